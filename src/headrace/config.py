@@ -1,0 +1,198 @@
+"""The typed options: one set of names for flags, YAML and Python."""
+
+import dataclasses
+import datetime
+import difflib
+import math
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from headrace.errors import UserError
+
+
+def _option(group: str, default: Any, text: str, **bounds: float) -> Any:
+    """A field of `Options`. `bounds` may hold `least` (inclusive), `above` and `below` (exclusive)."""
+    return dataclasses.field(default=default, metadata={"group": group, "help": text, **bounds})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Everything that describes a run. `None` marks a value that is worked out from the model or the machine."""
+
+    model: str = _option("Model", "", "a hub id, a model folder, or a bare config.json for random weights")
+    tokenizer: str | None = _option("Model", None, "a hub id or folder with the tokenizer (default: the model's)")
+    dtype: Literal["bfloat16", "float32"] = _option("Model", "bfloat16", "precision of weights and activations")
+    device: Literal["cuda", "cpu"] | None = _option("Model", None, "where to run (default: cuda if there is a GPU)")
+    seed: int = _option("Model", 0, "seeds random weights, packing, data order and rounding", least=0, below=2**63)
+
+    data: tuple[str, ...] = _option("Data", (), ".txt or .jsonl files")
+    seq_len: int = _option("Data", 2048, "tokens in a packed row", least=2)
+    micro_batch_size: int = _option("Data", 1, "rows in one pass through the model", least=1)
+    prompt_field: str | None = _option("Data", None, "the field that holds the prompt of a pair")
+    response_field: str | None = _option("Data", None, "the field that holds the response of a pair")
+    text_field: str | None = _option("Data", None, "the field that holds plain text")
+    template_date: datetime.date | None = _option("Data", None, "the date that chat templates print (default: today)")
+
+    global_batch_size: int = _option("Training", 8, "rows in one optimizer step", least=1)
+    max_steps: int | None = _option("Training", None, "steps to train, over as many epochs as that takes", least=1)
+    epochs: float | None = _option("Training", None, "passes over the data (default: 1)", above=0)
+    eval_data: tuple[str, ...] = _option("Training", (), "held-out files, evaluated after the last step")
+    eval_steps: int | None = _option("Training", None, "also evaluate after every so many steps", least=1)
+    aux_loss_coef: float | None = _option(
+        "Training",
+        None,
+        "weight of the balance loss (default: the config's if it is bare or sets output_router_logits, else 0)",
+        least=0,
+    )
+
+    learning_rate: float = _option("Optimizer", 2e-5, "the peak learning rate", least=0)
+    lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option("Optimizer", "cosine", "the schedule")
+    warmup_steps: int = _option("Optimizer", 0, "steps over which the learning rate rises to its peak", least=0)
+    weight_decay: float = _option("Optimizer", 0.0, "decoupled decay; norms and biases are exempt", least=0)
+    max_grad_norm: float = _option("Optimizer", 1.0, "clip gradients to this norm; 0 turns clipping off", least=0)
+    adam_beta1: float = _option("Optimizer", 0.9, "decay of the first moment", least=0, below=1)
+    adam_beta2: float = _option("Optimizer", 0.95, "decay of the second moment", least=0, below=1)
+    adam_epsilon: float = _option("Optimizer", 1e-8, "added to the root of the second moment", least=1e-30)
+    optimizer_state: Literal["fp32", "bf16"] = _option("Optimizer", "fp32", "precision of moments and gradient sums")
+
+    cuda_graph: Literal["full", "off"] | None = _option(
+        "Execution", None, "replay the step as one CUDA graph (default: full on a GPU)"
+    )
+    recompute: bool = _option("Execution", False, "keep only each block's input, and rerun the block in backward")
+
+    output_dir: str = _option("Saving", "", "the folder for run.yaml, metrics.jsonl and final/")
+    no_export: bool = _option("Saving", False, "write no final/, and skip the disk check for it")
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _convert(field, getattr(self, field.name))
+            _check_bounds(field, value)
+            object.__setattr__(self, field.name, value)
+        if self.max_steps is not None and self.epochs is not None:
+            raise UserError("--max-steps and --epochs both set the length of the run. Give one of them.")
+        if self.eval_steps is not None and not self.eval_data:
+            raise UserError("--eval-steps has nothing to evaluate. Give --eval-data as well.")
+        if (self.prompt_field is None) != (self.response_field is None):
+            raise UserError("--prompt-field and --response-field name the two halves of a pair. Give both.")
+        if self.text_field is not None and self.prompt_field is not None:
+            raise UserError("--text-field and --prompt-field ask for different forms of data. Give one of them.")
+
+    def require(self, *names: str) -> None:
+        """Refuses options that lack a value which the command needs."""
+        missing = [flag(name) for name in names if not getattr(self, name)]
+        if missing:
+            raise UserError(f"Missing {' and '.join(missing)}. Give a flag, or a key in a YAML file.")
+
+    @property
+    def micro_batches(self) -> int:
+        """Passes through the model in one step."""
+        rows, micro = self.global_batch_size, self.micro_batch_size
+        if rows % micro:
+            divisors = ", ".join(str(size) for size in range(1, rows + 1) if rows % size == 0)
+            raise UserError(
+                f"--micro-batch-size {micro} does not divide --global-batch-size {rows}. "
+                f"Choose a micro-batch size from {divisors}, or a global batch size that is a multiple of {micro}."
+            )
+        return rows // micro
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def value_type(field: dataclasses.Field[Any]) -> Any:
+    """The field's type without its `| None`."""
+    if typing.get_origin(field.type) in (typing.Union, types.UnionType):
+        return typing.get_args(field.type)[0]
+    return field.type
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+    return f"Did you mean {close[0]}?" if close else "`headrace train --help` lists the options."
+
+
+def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
+    """Options from a YAML file, with flags laid over them."""
+    values = _read_yaml(yaml_file) if yaml_file else {}
+    if flags.keys() & {"max_steps", "epochs"}:  # Two spellings of one setting: either flag replaces either key.
+        values.pop("max_steps", None)
+        values.pop("epochs", None)
+    return Options(**{**values, **flags})
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    # Scalars stay text, as on the command line: YAML's own typing reads `off` as False and `2e-5` as a string.
+    try:
+        document = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read the run file {path}: {error.strerror}. Check the path.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML. Correct it here: {' '.join(str(error).split())}") from error
+    if not isinstance(document, yaml.MappingNode):
+        raise UserError(f"{path} holds no options. Write one `name: value` on each line.")
+
+    known = [field.name for field in dataclasses.fields(Options)]
+    values: dict[str, Any] = {}
+    for key, node in document.value:
+        name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+        if name not in known:
+            raise UserError(f"{place}: there is no option `{key.value}`. {suggestion(name, known)}")
+        if name in values:
+            raise UserError(f"{place}: `{key.value}` is set twice. Remove one.")
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise UserError(f"{place}: `{key.value}` is nested. Give a plain value, or a list of files.")
+        if isinstance(node, yaml.SequenceNode):
+            values[name] = [item.value for item in items]
+        else:
+            values[name] = None if node.tag.endswith(":null") else node.value
+    return {name: value for name, value in values.items() if value is not None}
+
+
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", datetime.date: "a date like 2026-01-31"}
+
+
+def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
+    """`value`, or its spelling as text, in the field's type."""
+    kind = value_type(field)
+    if value is None and field.default is None:
+        return None
+    if typing.get_origin(kind) is tuple:
+        return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
+    if typing.get_origin(kind) is Literal:
+        if value not in typing.get_args(kind):
+            raise UserError(f"{flag(field.name)} cannot be {value!r}. Choose from {', '.join(typing.get_args(kind))}.")
+        return value
+    parse = {bool: lambda text: _TRUTHS[text.lower()], datetime.date: datetime.date.fromisoformat}.get(kind, kind)
+    try:
+        if isinstance(value, list | tuple) or value is None:
+            raise ValueError
+        converted = parse(str(value))
+        if kind is float and not math.isfinite(converted):
+            raise ValueError
+    except (ValueError, KeyError):
+        raise UserError(f"{flag(field.name)} cannot be {value!r}. Give {_EXPECTED.get(kind, 'one value')}.") from None
+    return converted
+
+
+def _check_bounds(field: dataclasses.Field[Any], value: Any) -> None:
+    if value is None:
+        return
+    bounds = field.metadata
+    if "least" in bounds and value < bounds["least"]:
+        raise UserError(f"{flag(field.name)} cannot be {value}. Give at least {bounds['least']}.")
+    if "above" in bounds and value <= bounds["above"]:
+        raise UserError(f"{flag(field.name)} cannot be {value}. Give more than {bounds['above']}.")
+    if "below" in bounds and value >= bounds["below"]:
+        raise UserError(f"{flag(field.name)} cannot be {value}. Give less than {bounds['below']}.")
