@@ -50,8 +50,8 @@ def load_rows(
 def _encode(records: Iterable[Record], encoder: Callable[[], Encoder]) -> Iterator[Encoded]:
     """Keeps the order of the records, so a batch ends where the form changes."""
     for form, run in itertools.groupby(records, key=type):
-        batch: list[Any]
-        while batch := list(itertools.islice(run, _BATCH)):
+        alike: Iterator[Any] = run
+        while batch := list(itertools.islice(alike, _BATCH)):
             if form is Text:
                 yield from encoder().texts(batch)
             elif form is Pair:
