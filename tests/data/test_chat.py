@@ -1,0 +1,200 @@
+"""Chats: the ids are the template's, and the targets are the answers with their terminators."""
+
+import datetime
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.data.tiny import (
+    INST,
+    NO_GENERATION_PROMPT,
+    PLAIN,
+    THINKING,
+    TRIMMING,
+    chat,
+    documents,
+    marked,
+    tiny_tokenizer,
+)
+
+SYSTEM = {"role": "system", "content": "S"}
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+
+
+def each_turn(user, assistant, prompt=""):
+    """A template from two expressions of the content `c`, and a generation prompt."""
+    return (
+        "{% for m in messages %}{% set c = m.content %}"
+        f"{{{{ ({user}) if m.role == 'user' else ({assistant}) }}}}{{% endfor %}}"
+        f"{{{{ '{prompt}' if add_generation_prompt }}}}"
+    )
+
+
+@pytest.fixture
+def shown(load):
+    def run(template, record, **options):
+        tokenizer = tiny_tokenizer(template)
+        (text,) = marked(load([record], tokenizer, **options), tokenizer)
+        return text
+
+    return run
+
+
+@pytest.mark.parametrize("template", [PLAIN, TRIMMING, NO_GENERATION_PROMPT], ids=["plain", "trims", "no prompt"])
+def test_every_answer_and_its_terminator_are_targets_and_nothing_else(shown, template):
+    assert shown(template, chat("a", "b", "c", "d", "e")) == (
+        "<s><turn>user\na<end>\n<turn>assistant\n«b<end>»\n<turn>user\nc<end>\n<turn>assistant\n«d<end>»\n"
+        "<turn>user\ne<end>\n"
+    )
+
+
+@pytest.mark.parametrize("template", [PLAIN, THINKING, INST], ids=["plain", "thinking", "inst"])
+def test_ids_are_those_of_the_whole_conversation(load, template):
+    tokenizer, record = tiny_tokenizer(template), chat("héllo 水", "<think>r</think>yes", "c", "d")
+    ((tokens, _),) = documents(load([record], tokenizer))
+    assert tokens == tokenizer.apply_chat_template(record["messages"])["input_ids"]
+    assert tokens.count(tokenizer.bos_token_id) <= 1
+
+
+def test_answers_are_found_whatever_they_say(load):
+    tokenizer = tiny_tokenizer(TRIMMING)
+    words = st.sampled_from(["yes", " ", "\n", "assistant", "<end>", "<turn>", "HeadraceMarker", "X"])
+
+    @settings(derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(st.lists(st.lists(words, max_size=3).map("".join), min_size=2, max_size=5))
+    def check(contents):
+        turns = [
+            f"<turn>assistant\n«{content.strip()}<end>»\n" if index % 2 else f"<turn>user\n{content.strip()}<end>\n"
+            for index, content in enumerate(contents)
+        ]
+        assert marked(load([chat(*contents)], tokenizer), tokenizer) == ["<s>" + "".join(turns)]
+
+    check()
+
+
+def test_an_answer_that_the_prompt_quotes_is_a_target_only_as_the_answer(shown):
+    assert shown(PLAIN, chat("no", "no")) == "<s><turn>user\nno<end>\n<turn>assistant\n«no<end>»\n"
+
+
+def test_an_empty_answer_has_its_terminator_as_target(shown):
+    assert shown(PLAIN, chat("a", "")).endswith("assistant\n«<end>»\n")
+
+
+def test_characters_of_several_tokens_are_targets_whole(load):
+    tokenizer = tiny_tokenizer(PLAIN)
+    ((_, targets),) = documents(load([chat("水🌊", "🌊é")], tokenizer))
+    assert tokenizer.decode([target for target in targets if target >= 0]) == "🌊é<end>"
+
+
+def test_a_chat_may_open_with_the_assistant(shown):
+    assert shown(PLAIN, chat({"role": "assistant", "content": "hi"})) == "<s><turn>assistant\n«hi<end>»\n"
+
+
+def test_the_empty_think_block_of_the_last_turn_is_part_of_the_answer(shown):
+    assert shown(THINKING, chat("a", "b", "c", "d")) == (
+        "<turn>user\na<end>\n<turn>assistant\n«b<end>»\n<turn>user\nc<end>\n<turn>assistant\n«<think></think>d<end>»\n"
+    )
+
+
+def test_an_answer_that_loses_its_reasoning_as_history_is_still_a_target(shown):
+    assert shown(THINKING, chat("a", "<think>r</think>b", "c", "<think>s</think>d")) == (
+        "<turn>user\na<end>\n<turn>assistant\n«b<end>»\n<turn>user\nc<end>\n<turn>assistant\n«<think>s</think>d<end>»\n"
+    )
+
+
+def test_what_the_generation_prompt_supplies_is_no_target(shown):
+    template = THINKING.replace("{{ '<turn>assistant\n' }}", "{{ '<turn>assistant\n<think>' }}")
+    text = shown(template, chat("a", "b", "c", "<think>s</think>d"))
+    assert "assistant\n«b<end>»" in text
+    assert text.endswith("assistant\n<think>«s</think>d<end>»\n")
+
+
+def test_tools_and_other_message_keys_reach_the_template(shown):
+    answer = {"role": "assistant", "content": "b", "reasoning": "r"}
+    assert shown(THINKING, chat("a", CALL, {"role": "tool", "content": "7"}, answer, tools=[{"name": "f"}])) == (
+        '<turn>tools\n[{"name": "f"}]<end>\n<turn>user\na<end>\n'
+        "<turn>assistant\n«<think></think><call>f</call><end>»\n<turn>tool\n7<end>\n"
+        "<turn>assistant\n«<think>r</think>b<end>»\n"
+    )
+
+
+def test_inst_templates_supervise_one_eos_per_answer_though_pad_is_eos(shown):
+    assert shown(INST, chat("a", "yes", "c", "4")) == "<s>[INST] a[/INST]« yes</s>»[INST] c[/INST]« 4</s>»"
+
+
+def test_a_system_message_that_moves_to_the_last_turn_hides_no_answer(shown):
+    user, answer = chat("a", "yes")["messages"]
+    record = chat(SYSTEM, user, answer, user, answer)
+    assert shown(INST, record) == "<s>[INST] a[/INST]« yes</s>»[INST] S\na[/INST]« yes</s>»"
+
+
+def test_a_token_that_joins_header_and_answer_is_a_target(shown):
+    assert shown(PLAIN, chat("a", "\nb")).endswith("assistant«\n\nb<end>»\n")
+
+
+def test_a_header_token_that_swallows_the_answers_whitespace_is_no_target(load):
+    tokenizer = tiny_tokenizer(each_turn("c", "'<bot>' + c + '<end>'", "<bot>"), greedy_header=True)
+    assert marked(load([chat("a", "  b")], tokenizer), tokenizer) == ["a<bot>«b<end>»"]
+
+
+@pytest.mark.parametrize(
+    ("closing", "expected"),
+    [(" </s>", "«b </s>»"), ("</answer><end>", "«b</answer><end>»"), ("<end></s>", "«b<end>»</s>")],
+)
+def test_targets_run_up_to_the_first_special_token_that_closes_the_answer(shown, closing, expected):
+    template = each_turn("c", f"'<bot>' + c + '{closing}'", "<bot>")
+    assert shown(template, chat("a", "b", "a", "b")) == f"a<bot>{expected}" * 2
+
+
+def test_answers_without_a_terminator_are_reported_and_take_no_token_of_a_later_turn(load):
+    tokenizer = tiny_tokenizer(each_turn("'Q:' + c", "'<bot>' + c + '\n'", "<bot>"))
+    rows = load([chat("a", "b", "c", "d")], tokenizer)
+    assert marked(rows, tokenizer) == ["Q:a<bot>«b»\nQ:c<bot>«d»\n"]
+    assert "does not learn to stop there (first: data.jsonl, line 1)" in rows.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "assistant",
+    ["'<end>'", "c + c + '<end>'", "c + '<end>' + c | length | string", "c | length | string + c + '<end>'"],
+    ids=["dropped", "repeated", "changes what follows", "changes what precedes"],
+)
+def test_an_answer_that_cannot_be_located_stops_the_run(refusal, assistant):
+    message = refusal([chat("a", "b")], tiny_tokenizer(each_turn("c", assistant)))
+    assert message.startswith("data.jsonl, line 1: the answer in `messages[1]` cannot be located")
+
+
+def test_tool_calls_that_the_template_ignores_are_refused(refusal):
+    assert "ignores `tool_calls`" in refusal([chat("a", CALL)], tiny_tokenizer(PLAIN))
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ raise_exception('roles must\nalternate') }}", "roles must alternate"),
+        ("{{ 1 + messages[0].content }}", "TypeError"),
+        ("{% if %}", "TemplateSyntaxError"),
+        ("{{ raise_exception('no prompts') if add_generation_prompt }}" + PLAIN, "a part of the chat"),
+    ],
+)
+def test_a_template_that_raises_gives_a_message_with_its_cause(refusal, template, cause):
+    message = refusal([chat("a", "b")], tiny_tokenizer(template))
+    assert message.startswith("data.jsonl, line 1:")
+    assert cause in message
+
+
+def test_a_chat_needs_a_template(refusal):
+    assert "needs a chat template" in refusal([chat("a", "b")], tiny_tokenizer())
+
+
+def test_a_chat_needs_a_tokenizer_that_reports_offsets(refusal, monkeypatch):
+    tokenizer = tiny_tokenizer(PLAIN)
+    monkeypatch.setattr(type(tokenizer), "is_fast", False)
+    assert "tokenizer.json" in refusal([chat("a", "b")], tokenizer)
+
+
+def test_templates_print_the_given_date_and_otherwise_today(shown):
+    template = "{{ strftime_now('%Y-%m-%d') }}" + PLAIN
+    assert shown(template, chat("a", "b"), template_date=datetime.date(2001, 2, 3)).startswith("2001-02-03<s>")
+    before = datetime.date.today()
+    assert before <= datetime.date.fromisoformat(shown(template, chat("a", "b"))[:10]) <= datetime.date.today()
