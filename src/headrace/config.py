@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import yaml
 
-from headrace.errors import UserError
+from headrace.errors import UserError, one_line
 
 
 def _option(group: str, default: Any, text: str, **bounds: float) -> Any:
@@ -83,23 +83,22 @@ class Options:
         if self.text_field is not None and self.prompt_field is not None:
             raise UserError("--text-field and --prompt-field ask for different forms of data. Give one of them.")
 
-    def require(self, *names: str) -> None:
-        """Refuses options that lack a value which the command needs."""
-        missing = [flag(name) for name in names if not getattr(self, name)]
-        if missing:
+    def check(self, training: bool) -> None:
+        """Refuses options that are not enough to train with, or to evaluate with."""
+        needed = ("model", "data", "output_dir") if training else ("model", "data")
+        if missing := [flag(name) for name in needed if not getattr(self, name)]:
             raise UserError(f"Missing {' and '.join(missing)}. Give a flag, or a key in a YAML file.")
+        rows, micro = self.global_batch_size, self.micro_batch_size
+        if training and rows % micro:
+            raise UserError(
+                f"--micro-batch-size {micro} does not divide --global-batch-size {rows}. Choose a micro-batch size "
+                f"such as {math.gcd(rows, micro)}, or a global batch size such as {rows + -rows % micro}."
+            )
 
     @property
     def micro_batches(self) -> int:
         """Passes through the model in one step."""
-        rows, micro = self.global_batch_size, self.micro_batch_size
-        if rows % micro:
-            divisors = ", ".join(str(size) for size in range(1, rows + 1) if rows % size == 0)
-            raise UserError(
-                f"--micro-batch-size {micro} does not divide --global-batch-size {rows}. "
-                f"Choose a micro-batch size from {divisors}, or a global batch size that is a multiple of {micro}."
-            )
-        return rows // micro
+        return self.global_batch_size // self.micro_batch_size
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)
@@ -137,7 +136,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise UserError(f"Cannot read the run file {path}: {error.strerror}. Check the path.") from error
     except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML. Correct it here: {' '.join(str(error).split())}") from error
+        raise UserError(f"{path} is not valid YAML. Correct it here: {one_line(error)}") from error
     if not isinstance(document, yaml.MappingNode):
         raise UserError(f"{path} holds no options. Write one `name: value` on each line.")
 

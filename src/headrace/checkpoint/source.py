@@ -1,0 +1,101 @@
+"""Finds what `--model` and `--tokenizer` name: a hub id, a folder, or a bare config."""
+
+import json
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from headrace.errors import UserError, one_line
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = (
+    *_VOCABULARIES,
+    "merges.txt",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path} as JSON: {one_line(error)}. Correct it, or fetch it again.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object. Correct it, or fetch it again.")
+    return content
+
+
+def _folder(name: str, files: tuple[str, ...]) -> Path:
+    """A local folder as it is, or the hub's cached copy of `files`."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file. Give the folder that holds it.")
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".json"):
+        raise UserError(f"{name} does not exist. Give a folder, a config.json, or a hub id like `owner/name`.")
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(files)))
+    except Exception as error:  # The hub client passes on the errors of its HTTP library, and of the file system.
+        raise UserError(
+            f"{name} is no local folder, and the hub did not deliver it. "
+            f"Check the name, the network and, for a gated model, `hf auth login`. ({one_line(error)})"
+        ) from error
+
+
+class Source:
+    """The model that a run starts from."""
+
+    def __init__(self, model: str, tokenizer: str | None) -> None:
+        self.model = model
+        path = Path(model).expanduser()
+        self.bare = path.is_file() and path.suffix == ".json"
+        self._tokenizer_name = tokenizer or (None if self.bare else model)
+        self._tokenizer_given = tokenizer is not None
+        self.config_file = (
+            path if self.bare else _folder(model, ("config.json", "generation_config.json")) / "config.json"
+        )
+        if not self.config_file.is_file():
+            raise UserError(f"{model} has no config.json. Give a Hugging Face model folder.")
+        self.config = read_json(self.config_file)
+
+    def weight_folder(self) -> Path:
+        return _folder(self.model, _WEIGHT_FILES)
+
+    @cached_property
+    def tokenizer_files(self) -> dict[str, Path]:
+        """By their path in a model folder. Empty for a model that has no tokenizer."""
+        if self._tokenizer_name is None:
+            return {}
+        folder = self._tokenizer_folder
+        files = {str(file.relative_to(folder)): file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}
+        if self._tokenizer_given and not files.keys() & _VOCABULARIES:
+            raise UserError(f"--tokenizer {self._tokenizer_name} has no tokenizer.json. Give a folder with one.")
+        return files
+
+    @cached_property
+    def _tokenizer_folder(self) -> Path:
+        assert self._tokenizer_name is not None
+        return _folder(self._tokenizer_name, (*_TOKENIZER_FILES, "config.json"))
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        # Given a folder without a vocabulary, transformers would build an empty tokenizer and say nothing.
+        if not self.tokenizer_files.keys() & _VOCABULARIES:
+            raise UserError(f"The data is text, and {self.model} has no tokenizer. Give --tokenizer, or token ids.")
+        try:
+            return AutoTokenizer.from_pretrained(self._tokenizer_folder, trust_remote_code=False)
+        except Exception as error:  # The tokenizers library raises plain `Exception`.
+            raise UserError(
+                f"Cannot load the tokenizer of {self._tokenizer_name}. Give another --tokenizer. ({one_line(error)})"
+            ) from error

@@ -1,0 +1,99 @@
+"""Options in, messages out. Commands import torch only once their options are known to be good."""
+
+import argparse
+import dataclasses
+import datetime
+import sys
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from headrace.config import Options, flag, load_options, suggestion, value_type
+from headrace.errors import UserError
+
+_EVAL_GROUPS = ("Model", "Data")
+_PLACEHOLDERS = {int: "N", float: "X", str: "NAME", datetime.date: "YYYY-MM-DD"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def _add_options(parser: argparse.ArgumentParser, shown: Sequence[str] | None = None) -> None:
+    """One flag for each field of `Options`. Values stay text: `Options` converts and checks them, as it does YAML's."""
+    parser.add_argument("run_file", nargs="?", type=Path, default=None, metavar="RUN.yaml", help="options; flags win")
+    groups: dict[str, Any] = {}
+    for field in dataclasses.fields(Options):
+        title, text, kind = field.metadata["group"], field.metadata["help"], value_type(field)
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        if field.default not in (None, "", ()) and kind is not bool:
+            text += f" (default: {field.default})"
+        settings: dict[str, Any] = {"help": text if shown is None or title in shown else argparse.SUPPRESS}
+        if kind is bool:
+            settings["action"] = "store_true"
+            opposite = field.name[3:] if field.name.startswith("no_") else f"no_{field.name}"
+            groups[title].add_argument(flag(opposite), dest=field.name, action="store_false", help=argparse.SUPPRESS)
+        elif typing.get_origin(kind) is tuple:
+            settings |= {"nargs": "+", "action": "extend", "metavar": "FILE"}
+        else:
+            settings["metavar"] = _PLACEHOLDERS.get(kind) or "|".join(typing.get_args(kind))
+        groups[title].add_argument(flag(field.name), **settings)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="headrace", description="Trains Mixture-of-Experts language models.", allow_abbrev=False)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, usage: str) -> argparse.ArgumentParser:
+        settings: dict[str, Any] = {"allow_abbrev": False, "argument_default": argparse.SUPPRESS}
+        return commands.add_parser(name, help=text, description=text, usage=f"headrace {name} {usage}", **settings)
+
+    demo = command("demo", "train a small model on built-in text, and print a sample", "[--output-dir DIR]")
+    demo.add_argument("--output-dir", type=Path, default=None, metavar="DIR", help="keep the run here")
+    inputs = "[RUN.yaml] --model M --data FILE..."
+    _add_options(command("train", "train a model and export it", f"{inputs} --output-dir DIR [options]"))
+    _add_options(command("eval", "print a model's loss on data, as JSON", f"{inputs} [options]"), _EVAL_GROUPS)
+    return parser
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    namespace, unknown = _parser().parse_known_args(arguments)
+    if unknown:
+        name = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
+        known = [flag(field.name) for field in dataclasses.fields(Options) if namespace.command != "demo"]
+        raise UserError(f"`headrace {namespace.command}` has no option {name}. {suggestion(name, known)}")
+    flags = vars(namespace)
+    command = flags.pop("command")
+    if command == "demo":
+        from headrace.demo import run_demo
+
+        run_demo(flags["output_dir"])
+        return
+
+    options = load_options(flags.pop("run_file"), flags)
+    if command == "eval" and "eval_data" in flags:
+        raise UserError("`headrace eval` evaluates --data. Give the files there, not in --eval-data.")
+    options.check(training=command == "train")
+    from headrace.train.loop import run_evaluation, run_training
+    from headrace.train.run_folder import json_line
+
+    if command == "train":
+        run_training(options)
+    else:
+        result = run_evaluation(options)
+        print(json_line({"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        _run(arguments)
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

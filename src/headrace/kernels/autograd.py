@@ -1,0 +1,32 @@
+"""Fused kernels as differentiable functions, for stages that are written as a plain forward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.kernels import norm, swiglu
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return norm.rms_norm(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight = ctx.saved_tensors
+        return *norm.rms_norm_backward(dy[0].contiguous(), x, weight, ctx.eps), None
+
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return swiglu.swiglu(x)
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> Tensor:
+        return swiglu.swiglu_backward(dy[0].contiguous(), *ctx.saved_tensors)[0]

@@ -1,0 +1,102 @@
+"""AdamW with clipping and stochastic rounding: each element is read once and written once."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels import noise
+from headrace.kernels.adamw import Update
+
+_BLOCK = 2048
+_BLOCKS_PER_SUM = 16
+_MIX_A, _MIX_B, _GOLDEN = (tl.constexpr(number) for number in (noise.MIX_A, noise.MIX_B, noise.GOLDEN))
+
+
+@triton.jit
+def _random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
+    x = (index.to(tl.int32) + (index >> 32).to(tl.int32) * _GOLDEN) ^ key
+    x = (x ^ ((x >> 16) & 0xFFFF)) * _MIX_A
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * _MIX_B
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+@triton.jit
+def _round_stochastically(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    """Stays fp32, at a value that bf16 holds exactly."""
+    return ((x.to(tl.int32, bitcast=True) + (bits & 0xFFFF)) & -0x10000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _sum_of_squares(X: tl.tensor, OUT: tl.tensor, size: tl.tensor, BLOCKS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    total = tl.zeros([BLOCK], tl.float32)
+    for block in range(BLOCKS):
+        at = (tl.program_id(0).to(tl.int64) * BLOCKS + block) * BLOCK + tl.arange(0, BLOCK)
+        x = tl.load(X + at, at < size, 0.0).to(tl.float32)
+        total += x * x
+    tl.store(OUT + tl.program_id(0), tl.sum(total))
+
+
+@triton.jit(do_not_specialize=["first"])
+def _adamw(
+    VALUE: tl.tensor,
+    MASTER: tl.tensor,
+    GRADIENT: tl.tensor,
+    MEAN: tl.tensor,
+    VARIANCE: tl.tensor,
+    size: tl.tensor,
+    first: tl.tensor,
+    decay: tl.tensor,
+    COMMIT: tl.tensor,
+    LEARNING_RATE: tl.tensor,
+    GRADIENT_SCALE: tl.tensor,
+    CORRECTION1: tl.tensor,
+    CORRECTION2: tl.tensor,
+    KEY: tl.tensor,
+    BETA1: tl.constexpr,
+    BETA2: tl.constexpr,
+    EPSILON: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < size
+    g = tl.load(GRADIENT + at, inside, 0.0).to(tl.float32) * tl.load(GRADIENT_SCALE)
+    m = tl.load(MEAN + at, inside, 0.0).to(tl.float32) * BETA1 + g * (1 - BETA1)
+    v = tl.load(VARIANCE + at, inside, 0.0).to(tl.float32) * BETA2 + g * g * (1 - BETA2)
+    w = tl.load((VALUE if MASTER is None else MASTER) + at, inside, 0.0).to(tl.float32)
+    direction = m * (1 / tl.load(CORRECTION1)) / (tl.sqrt(v * (1 / tl.load(CORRECTION2))) + EPSILON)
+    learning_rate = tl.load(LEARNING_RATE)
+    w = tl.where(learning_rate != 0, w - learning_rate * (direction + decay * w), w)
+    if MEAN.dtype.element_ty == tl.bfloat16:
+        bits = _random_bits(tl.load(KEY), first + at)
+        m, v = _round_stochastically(m, bits >> 16), _round_stochastically(v, (bits * _GOLDEN) >> 16)
+        if VALUE.dtype.element_ty == tl.bfloat16:
+            w = _round_stochastically(w, bits)
+    inside &= tl.load(COMMIT)
+    tl.store(MEAN + at, m, inside)
+    tl.store(VARIANCE + at, v, inside)
+    tl.store(VALUE + at, w, inside)
+    if MASTER is not None:
+        tl.store(MASTER + at, w, inside)
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    sums = x.new_empty(triton.cdiv(len(x), _BLOCKS_PER_SUM * _BLOCK), dtype=torch.float32)
+    _sum_of_squares[(len(sums),)](x, sums, len(x), _BLOCKS_PER_SUM, _BLOCK)
+    return sums.sum()
+
+
+def adamw(
+    value: Tensor,
+    master: Tensor | None,
+    gradient: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    first: int,
+    decay: float,
+    update: Update,
+) -> None:
+    size = len(value)
+    _adamw[(triton.cdiv(size, _BLOCK),)](
+        value, master, gradient, mean, variance, size, first, decay, *update, _BLOCK, num_warps=8
+    )

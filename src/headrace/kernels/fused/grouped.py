@@ -1,0 +1,151 @@
+"""Grouped GEMMs. They pick tokens as they load, so no permuted copy is made, and add gradients as they store."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+_FP32 = Tile(64, 64, 32, 4, 2)
+_SMALL = Tile(128, 128, 32, 4, 4)  # Fits the 99 KiB of shared memory that Ampere and Ada give a block.
+_PRODUCT = Tile(128, 256, 64, 8, 4)
+_GRADIENT = Tile(128, 256, 64, 8, 5)
+
+
+def _choose_tile(x: Tensor, large: Tile) -> Tile:
+    if x.dtype == torch.float32:
+        return _FP32
+    return large if torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin >= 200_000 else _SMALL
+
+
+@triton.jit
+def _product(
+    X: tl.tensor,
+    W: tl.tensor,
+    OFFSETS: tl.tensor,
+    TOKENS: tl.tensor,
+    OUT: tl.tensor,
+    E: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    STRIDE_M: tl.constexpr,
+    STRIDE_N: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    # The grid has room for any split of the slots. Each program finds the expert that its band of rows belongs to.
+    band, column_tile = tl.program_id(0) // tl.cdiv(N, COLUMNS), tl.program_id(0) % tl.cdiv(N, COLUMNS)
+    experts = tl.arange(0, BLOCK_E)
+    starts, ends = tl.load(OFFSETS + experts, experts < E, 0), tl.load(OFFSETS + experts + 1, experts < E, 0)
+    bands = tl.cdiv(ends - starts, ROWS)
+    bands_through = tl.cumsum(bands, 0)
+    expert = tl.sum((bands_through <= band).to(tl.int32))
+    if expert >= E:
+        return
+    first = tl.sum(tl.where(experts == expert, starts + (band - bands_through + bands) * ROWS, 0))
+    end = tl.sum(tl.where(experts == expert, ends, 0))
+
+    slot = first + tl.arange(0, ROWS)
+    row = tl.minimum(slot, end - 1)  # Spare rows repeat the last one, so the loop needs no mask for them.
+    if TOKENS is not None:
+        row = tl.load(TOKENS + row)
+    column, depth = column_tile * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
+    in_columns = (column[None, :] < N) | (N % COLUMNS == 0)
+    x_at = X + row.to(tl.int64)[:, None] * M + depth[None, :]
+    w_at = W + expert.to(tl.int64) * (M * N) + depth[:, None] * STRIDE_M + column[None, :] * STRIDE_N
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, M, DEPTH):
+        in_depth = (depth < M - start) | (M % DEPTH == 0)
+        x = tl.load(x_at, in_depth[None, :], 0.0)
+        w = tl.load(w_at, in_depth[:, None] & in_columns, 0.0)
+        total = tl.dot(x, w, total, input_precision="ieee")
+        x_at += DEPTH
+        w_at += DEPTH * STRIDE_M
+    tl.store(OUT + slot.to(tl.int64)[:, None] * N + column[None, :], total, (slot[:, None] < end) & in_columns)
+
+
+@triton.jit
+def _slot_rows(
+    X: tl.tensor, TOKENS: tl.tensor, slot: tl.tensor, used: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    row = slot if TOKENS is None else tl.load(TOKENS + slot, used, 0)
+    inside = used[:, None] & ((column[None, :] < WIDTH) | (WIDTH % column.shape[0] == 0))
+    return tl.load(X + row.to(tl.int64)[:, None] * WIDTH + column[None, :], inside, 0.0)
+
+
+@triton.jit
+def _gradient(
+    DY: tl.tensor,
+    X: tl.tensor,
+    OFFSETS: tl.tensor,
+    DY_TOKENS: tl.tensor,
+    X_TOKENS: tl.tensor,
+    OUT: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    N: tl.constexpr,
+    M: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    expert = tl.program_id(2)
+    first, end = tl.load(OFFSETS + expert), tl.load(OFFSETS + expert + 1)
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(first, end, DEPTH):
+        slot = start + tl.arange(0, DEPTH)
+        dy = _slot_rows(DY, DY_TOKENS, slot, slot < end, row, N)
+        x = _slot_rows(X, X_TOKENS, slot, slot < end, column, M)
+        total = tl.dot(dy.T, x, total, input_precision="ieee")
+    at = OUT + expert.to(tl.int64) * (N * M) + row[:, None] * M + column[None, :]
+    inside = (row[:, None] < N) & (column[None, :] < M)
+    if ACCUMULATE:
+        total += tl.load(at, inside, 0.0).to(tl.float32)
+    tl.store(at, total, inside)
+
+
+def grouped_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None = None) -> Tensor:
+    experts, depth, width = weight.shape
+    tile = _choose_tile(x, _PRODUCT)
+    out = x.new_empty(len(x if tokens is None else tokens), width)
+    bands = len(out) // tile.rows + experts  # Each expert may end in a part-filled band.
+    _product[(bands * triton.cdiv(width, tile.columns),)](
+        *(x, weight, offsets, tokens, out),
+        *(experts, depth, width, weight.stride(1), weight.stride(2), triton.next_power_of_2(experts)),
+        *(tile.rows, tile.columns, tile.depth),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out
+
+
+def grouped_gradient(
+    dy: Tensor,
+    x: Tensor,
+    offsets: Tensor,
+    out: Tensor,
+    accumulate: bool,
+    dy_tokens: Tensor | None = None,
+    x_tokens: Tensor | None = None,
+) -> None:
+    experts, height, width = out.shape
+    tile = _choose_tile(x, _GRADIENT)
+    _gradient[(triton.cdiv(width, tile.columns), triton.cdiv(height, tile.rows), experts)](
+        *(dy, x, offsets, dy_tokens, x_tokens, out),
+        *(accumulate, height, width, tile.rows, tile.columns, tile.depth),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )

@@ -1,0 +1,74 @@
+"""RMSNorm: a program holds whole rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels.fused.launch import split_rows, warps_for
+
+
+@triton.jit
+def _forward(X: tl.tensor, W: tl.tensor, Y: tl.tensor, eps: tl.tensor, H: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    column = tl.arange(0, BLOCK)
+    inside = column < H
+    at = tl.program_id(0).to(tl.int64) * H + column
+    x = tl.load(X + at, inside, 0.0).to(tl.float32)
+    w = tl.load(W + column, inside, 0.0).to(tl.float32)
+    tl.store(Y + at, x * tl.rsqrt(tl.sum(x * x) / H + eps) * w, inside)
+
+
+@triton.jit
+def _backward(
+    DY: tl.tensor,
+    X: tl.tensor,
+    W: tl.tensor,
+    RESIDUAL: tl.tensor,
+    DX: tl.tensor,
+    DW: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
+    EACH: tl.constexpr,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    w = tl.load(W + column, column < H, 0.0).to(tl.float32)
+    dw = tl.zeros([BLOCK], tl.float32)
+    for i in range(EACH):
+        row = program * EACH + i
+        inside = (column < H) & (row < rows)
+        at = row * H + column
+        x = tl.load(X + at, inside, 0.0).to(tl.float32)
+        dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
+        dx = tl.zeros([BLOCK], tl.float32)
+        if RESIDUAL is not None:
+            dx = tl.load(RESIDUAL + at, inside, 0.0).to(tl.float32)
+        scale = tl.where(row < rows, tl.rsqrt(tl.sum(x * x) / H + eps), 0.0)
+        unit = x * scale
+        dw += dy * unit
+        dunit = dy * w
+        tl.store(DX + at, dx + (dunit - unit * (tl.sum(dunit * unit) / H)) * scale, inside)
+    tl.store(DW + program * H + column, dw, column < H)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, width = x.shape
+    block = triton.next_power_of_2(width)
+    y = torch.empty_like(x)
+    _forward[(rows,)](x, weight, y, eps, width, block, num_warps=warps_for(block))
+    return y
+
+
+def rms_norm_backward(
+    dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    block = triton.next_power_of_2(width)
+    programs, each = split_rows(rows)
+    dx, dweight = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
+    _backward[(programs,)](
+        dy, x, weight, residual, dx, dweight, rows, eps, each, width, block, num_warps=warps_for(block)
+    )
+    return dx, dweight.sum(0)

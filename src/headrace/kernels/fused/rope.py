@@ -1,0 +1,143 @@
+"""Norm, clamp and RoPE: a program holds all heads of a token, as the two halves that rotate into each other."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels.fused.launch import split_rows, warps_for
+
+
+@triton.jit
+def _halves(P: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(P, inside, 0.0).to(tl.float32), tl.load(P + HALF, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _mean(x: tl.tensor, NORM: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """Over the NORM elements that are normed together: one head, or all."""
+    total = tl.sum(x, 1, keep_dims=True)
+    if NORM != 2 * HALF:
+        total = tl.sum(total, 0, keep_dims=True)
+    return total / NORM
+
+
+@triton.jit
+def _forward(
+    X: tl.tensor,
+    W: tl.tensor,
+    COS: tl.tensor,
+    SIN: tl.tensor,
+    Y: tl.tensor,
+    stride: tl.tensor,
+    eps: tl.tensor,
+    clip: tl.tensor,
+    NORM: tl.constexpr,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head, pair = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
+    at, inside = head * (2 * HALF) + pair, (head < HEADS) & (pair < HALF)
+    a, b = _halves(X + token * stride + at, inside, HALF)
+    cos = tl.load(COS + token * HALF + pair, pair < HALF, 0.0)
+    sin = tl.load(SIN + token * HALF + pair, pair < HALF, 0.0)
+    if W is not None:
+        wa, wb = _halves(W + head * (0 if NORM == 2 * HALF else 2 * HALF) + pair, inside, HALF)
+        scale = tl.rsqrt(_mean(a * a + b * b, NORM, HALF) + eps)
+        a, b = a * scale * wa, b * scale * wb
+    if clip is not None:
+        a, b = tl.clamp(a, -clip, clip, tl.PropagateNan.ALL), tl.clamp(b, -clip, clip, tl.PropagateNan.ALL)
+    out = Y + token * (HEADS * 2 * HALF) + at
+    tl.store(out, a * cos - b * sin, inside)
+    tl.store(out + HALF, b * cos + a * sin, inside)
+
+
+@triton.jit
+def _backward(
+    DY: tl.tensor,
+    X: tl.tensor,
+    W: tl.tensor,
+    COS: tl.tensor,
+    SIN: tl.tensor,
+    DX: tl.tensor,
+    DW: tl.tensor,
+    tokens: tl.tensor,
+    stride: tl.tensor,
+    eps: tl.tensor,
+    clip: tl.tensor,
+    EACH: tl.constexpr,
+    NORM: tl.constexpr,
+    HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_HALF: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    head, pair = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
+    at, in_tile = head * (2 * HALF) + pair, (head < HEADS) & (pair < HALF)
+    if W is not None:
+        wa, wb = _halves(W + head * (0 if NORM == 2 * HALF else 2 * HALF) + pair, in_tile, HALF)
+        dwa, dwb = tl.zeros_like(wa), tl.zeros_like(wb)
+    for i in range(EACH):
+        token = program * EACH + i
+        inside = in_tile & (token < tokens)
+        dya, dyb = _halves(DY + token * (HEADS * 2 * HALF) + at, inside, HALF)
+        cos = tl.load(COS + token * HALF + pair, (pair < HALF) & (token < tokens), 0.0)
+        sin = tl.load(SIN + token * HALF + pair, (pair < HALF) & (token < tokens), 0.0)
+        a, b = _halves(X + token * stride + at, inside, HALF)
+        da, db = dya * cos + dyb * sin, dyb * cos - dya * sin
+        if W is not None:
+            scale = tl.where(inside, tl.rsqrt(_mean(a * a + b * b, NORM, HALF) + eps), 0.0)
+            unit_a, unit_b = a * scale, b * scale
+            a, b = unit_a * wa, unit_b * wb
+        if clip is not None:
+            da, db = tl.where(tl.abs(a) > clip, 0.0, da), tl.where(tl.abs(b) > clip, 0.0, db)
+        if W is not None:
+            dwa, dwb = dwa + da * unit_a, dwb + db * unit_b
+            da, db = da * wa, db * wb
+            along = _mean(da * unit_a + db * unit_b, NORM, HALF)
+            da, db = (da - unit_a * along) * scale, (db - unit_b * along) * scale
+        tl.store(DX + token * stride + at, da, inside)
+        tl.store(DX + token * stride + at + HALF, db, inside)
+    if W is not None:
+        if NORM == 2 * HALF:
+            tl.store(DW + program * NORM + pair, tl.sum(dwa, 0, keep_dims=True), pair < HALF)
+            tl.store(DW + program * NORM + pair + HALF, tl.sum(dwb, 0, keep_dims=True), pair < HALF)
+        else:
+            tl.store(DW + program * NORM + at, dwa, in_tile)
+            tl.store(DW + program * NORM + at + HALF, dwb, in_tile)
+
+
+def _tile(x: Tensor, weight: Tensor | None) -> dict[str, Any]:
+    heads, half = x.shape[1], x.shape[2] // 2
+    block_heads, block_half = triton.next_power_of_2(heads), triton.next_power_of_2(half)
+    return {
+        "NORM": 0 if weight is None else len(weight),
+        "HEADS": heads,
+        "HALF": half,
+        "BLOCK_HEADS": block_heads,
+        "BLOCK_HALF": block_half,
+        "num_warps": warps_for(2 * block_heads * block_half),
+    }
+
+
+def norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None) -> Tensor:
+    y = x.new_empty(x.shape)
+    _forward[(len(x),)](x, weight, cos, sin, y, x.stride(0), eps, clip, **_tile(x, weight))
+    return y
+
+
+def norm_rope_backward(
+    dy: Tensor, x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None, dx: Tensor
+) -> Tensor | None:
+    programs, each = split_rows(len(x))
+    dweight = None if weight is None else x.new_empty(programs, len(weight), dtype=torch.float32)
+    _backward[(programs,)](
+        dy.contiguous(), x, weight, cos, sin, dx, dweight, len(x), x.stride(0), eps, clip, each, **_tile(x, weight)
+    )
+    return None if dweight is None else dweight.sum(0)

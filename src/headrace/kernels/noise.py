@@ -1,0 +1,44 @@
+"""Random numbers as a hash of a key and an element's index.
+
+They hold no state, and are the same on every device and under any split of a tensor.
+"""
+
+import hashlib
+import math
+
+import torch
+from torch import Tensor
+
+# Odd multipliers, as signed 32-bit integers: the two of Chris Wellons's lowbias32 hash, and the golden ratio.
+MIX_A, MIX_B, GOLDEN = 0x7FEB352D, 0x846CA68B - 2**32, 0x9E3779B9 - 2**32
+
+
+def make_key(*parts: object) -> int:
+    """A signed 32-bit key for one stream of numbers."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little", signed=True)
+
+
+def mix(x: Tensor) -> Tensor:
+    """Scrambles int32 values. The masks turn torch's arithmetic shifts into logical ones."""
+    x = (x ^ ((x >> 16) & 0xFFFF)) * MIX_A
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * MIX_B
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+def random_bits(key: Tensor | int, first: int, count: int, device: torch.device) -> Tensor:
+    """32 bits for each of the elements from `first` on."""
+    index = torch.arange(first, first + count, device=device)
+    return mix((index.int() + (index >> 32).int() * GOLDEN) ^ key)
+
+
+def normal(key: int, first: int, count: int, device: torch.device) -> Tensor:
+    """Standard normal values for the elements from `first` on, by the Box-Muller transform."""
+    radius, angle = (
+        ((random_bits(make_key(key, part), first, count, device) & 0x7FFFFF) + 0.5) / 2**23 for part in range(2)
+    )
+    return (-2 * radius.log()).sqrt() * (2 * math.pi * angle).cos()
+
+
+def round_stochastically(x: Tensor, bits: Tensor) -> Tensor:
+    """fp32 to bf16, away from zero with the probability that makes it unbiased. Uses the low 16 of `bits`."""
+    return ((x.view(torch.int32) + (bits & 0xFFFF)) & -0x10000).view(torch.float32).bfloat16()

@@ -1,0 +1,30 @@
+"""The first stage: token ids to the residual stream, and the RoPE angles that all layers share."""
+
+from headrace.kernels.embedding import embedding_backward
+from headrace.model.rotary import Rotary
+from headrace.model.spec import Spec
+from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, by_role
+
+
+class Embedding:
+    def __init__(self, spec: Spec, rotary: Rotary) -> None:
+        self.spec, self.rotary = spec, rotary
+        self.weights = by_role(Weight("embedding", None, (spec.vocab_size, spec.hidden_size), zero_row=spec.pad_token))
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        hidden = weights["embedding"].index_select(0, batch.tokens)
+        if self.spec.embedding_scale != 1:
+            hidden *= self.spec.embedding_scale
+        cos, sin = self.rotary(batch.positions, batch.lengths)
+        return {"hidden": hidden, "cos": cos, "sin": sin}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        gradient = gradients["embedding"]
+        if not gradient.accumulate:
+            gradient.buffer.zero_()
+        skipped = batch.lengths.flatten() == 0
+        if self.spec.pad_token is not None:
+            skipped |= batch.tokens == self.spec.pad_token
+        tokens = batch.tokens.masked_fill(skipped, -1)
+        embedding_backward(dflow["hidden"], tokens, gradient.buffer, self.spec.embedding_scale)
+        return {}

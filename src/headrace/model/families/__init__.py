@@ -1,0 +1,60 @@
+"""The supported families, and the reading of a config.json into a spec."""
+
+import copy
+from typing import Any
+
+from transformers import CONFIG_MAPPING
+
+from headrace.errors import UserError, one_line
+from headrace.model.families import granitemoe, mixtral, olmoe, qwen2_moe, qwen3_moe
+from headrace.model.families.family import Family
+from headrace.model.spec import Spec
+
+FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in (granitemoe, mixtral, olmoe, qwen2_moe, qwen3_moe)}
+
+
+def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
+    """`config` is a config.json as transformers 4.x or 5.x wrote it."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise UserError(f"Models of type `{model_type}` are not supported. Choose one of {', '.join(FAMILIES)}.")
+    _refuse_unsupported(config)
+    family = FAMILIES[model_type]
+    try:
+        spec = family.describe(CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(config)))
+    except Exception as error:  # The config classes validate with several unrelated exception types.
+        raise UserError(f"The config is not a valid {model_type} config. Correct it: {one_line(error)}") from error
+    _check_sizes(spec)
+    return family, spec
+
+
+def _refuse_unsupported(config: dict[str, Any]) -> None:
+    if quantization := config.get("quantization_config"):
+        method = quantization.get("quant_method", "?") if isinstance(quantization, dict) else quantization
+        raise UserError(
+            f"The model is quantized (`quantization_config`: {method}), which is not supported. "
+            "Use its bf16, fp16 or fp32 release."
+        )
+    for name in ("attention_dropout", "router_jitter_noise"):
+        if config.get(name):
+            raise UserError(f"The config sets `{name}` to {config[name]}, which is not supported. Set it to 0.")
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise UserError(f"The config sets `hidden_act` to {config['hidden_act']}. Only models with silu are supported.")
+    if config.get("is_causal") is False:
+        raise UserError("The config sets `is_causal` to false, so every token would see its own target. Remove it.")
+
+
+def _check_sizes(spec: Spec) -> None:
+    rules = {
+        "sizes must be positive": min(spec.vocab_size, spec.hidden_size, spec.layers, spec.kv_heads, spec.head_dim) > 0
+        and min(spec.expert_width, spec.dense_width, spec.shared_expert_width or 0) >= 0,
+        "`num_key_value_heads` must divide `num_attention_heads`": spec.heads % max(spec.kv_heads, 1) == 0,
+        "the size of a head must be even": spec.head_dim % 2 == 0,
+        "`num_experts_per_tok` must be from 1 to the number of experts": not spec.moe_layers
+        or 1 <= spec.top_k <= spec.experts,
+        "a sliding layer needs a positive `sliding_window`": all(size is None or size > 0 for size in spec.windows),
+        "`pad_token_id` must be in the vocabulary": spec.pad_token is None or 0 <= spec.pad_token < spec.vocab_size,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise UserError(f"The config describes no valid model: {rule}. Correct it.")

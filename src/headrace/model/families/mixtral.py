@@ -1,0 +1,38 @@
+"""Mixtral: gates that always sum to one, and experts named w1 (gate), w3 (up) and w2 (down)."""
+
+from typing import Any
+
+from headrace.model.families.family import NAMES, Family, make_spec
+from headrace.model.spec import Spec
+
+
+def _describe(config: Any) -> Spec:
+    return make_spec(
+        config,
+        experts=config.num_local_experts,
+        expert_width=config.intermediate_size,
+        normalize_gates=True,
+        windows=(config.sliding_window,) * config.num_hidden_layers,
+    )
+
+
+FAMILY = Family(
+    "mixtral",
+    _describe,
+    {
+        **NAMES,
+        "router": [("block_sparse_moe.gate.weight",), ("mlp.gate.weight",)],
+        "fc1": [
+            ("block_sparse_moe.experts.{e}.w1.weight", "block_sparse_moe.experts.{e}.w3.weight"),
+            ("mlp.experts.{e}.w1.weight", "mlp.experts.{e}.w3.weight"),
+            ("block_sparse_moe.experts.gate_up_proj",),
+            ("mlp.experts.gate_up_proj",),
+        ],
+        "fc2": [
+            ("block_sparse_moe.experts.{e}.w2.weight",),
+            ("mlp.experts.{e}.w2.weight",),
+            ("block_sparse_moe.experts.down_proj",),
+            ("mlp.experts.down_proj",),
+        ],
+    },
+)

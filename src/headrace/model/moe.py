@@ -1,0 +1,91 @@
+"""The three stages of a routed layer: the router, FC1 (gate and up) and FC2 (down).
+
+FC1 and FC2 are apart because their weights may arrive apart. Between the three, the flow also carries:
+
+    normed [T, H]     the layer's input          gates, tokens, slots, offsets     see `Routing`
+    wide [A, 2I]      FC1's output
+"""
+
+from headrace.kernels.dense import product_fp32
+from headrace.kernels.grouped import grouped_gradient, grouped_product
+from headrace.kernels.norm import rms_norm, rms_norm_backward
+from headrace.kernels.routing import combine, route, route_backward
+from headrace.kernels.swiglu import swiglu, swiglu_backward
+from headrace.model.spec import Spec
+from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, by_role, without
+
+_DISPATCH = ("gates", "tokens", "slots", "offsets")
+
+
+class Router:
+    """Norms the residual stream, chooses experts, and adds this layer's share of the balance loss.
+
+    A row of n tokens has the balance loss E * sum(counts / n * mass / n), and counts as n of the step's tokens.
+    """
+
+    def __init__(self, spec: Spec, layer: int, aux_loss_coef: float) -> None:
+        self.spec, self.layer, self.aux_loss_coef = spec, layer, aux_loss_coef
+        self.balance_scale = spec.experts / spec.moe_layers
+        self.weights = by_role(
+            Weight("mlp_norm", layer, (spec.hidden_size,), "ones"),
+            Weight("router", layer, (spec.experts, spec.hidden_size)),
+        )
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        spec, hidden = self.spec, flow["hidden"]
+        x = rms_norm(hidden, weights["mlp_norm"], spec.norm_eps)
+        logits = product_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
+        if tape.choice is None:
+            tape.choice = routing = route(logits, batch.lengths, spec.top_k, spec.normalize_gates, spec.residual_scale)
+            tally.balance.add_((routing.counts * batch.row_weight * routing.mass).sum(), alpha=self.balance_scale)
+            tally.assignments[self.layer].add_(routing.counts.sum(0))
+        tape.saved = (hidden, x, logits)
+        return {**flow, "normed": x, **{name: getattr(tape.choice, name) for name in _DISPATCH}}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        spec, routing = self.spec, tape.choice
+        hidden, x, logits = tape.saved
+        dmass = routing.counts * (batch.row_weight * (self.balance_scale * self.aux_loss_coef))
+        dlogits = route_backward(
+            logits, routing, dflow["gates"], dmass, spec.normalize_gates, spec.residual_scale, x.dtype
+        )
+        gradients["router"].add_product(dlogits.T, x)
+        dx = dflow["normed"].addmm_(dlogits, weights["router"])
+        dhidden, dnorm = rms_norm_backward(dx, hidden, weights["mlp_norm"], spec.norm_eps, dflow["hidden"])
+        gradients["mlp_norm"].add(dnorm)
+        return {**without(dflow, "normed", "gates"), "hidden": dhidden}
+
+
+class ExpertFC1:
+    def __init__(self, spec: Spec, layer: int) -> None:
+        width = spec.expert_width
+        self.weights = by_role(Weight("fc1", layer, (spec.experts, 2 * width, spec.hidden_size), parts=(width, width)))
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        tape.saved = x, tokens, _, offsets = flow["normed"], flow["tokens"], flow["slots"], flow["offsets"]
+        return {**without(flow, "normed"), "wide": grouped_product(x, weights["fc1"].mT, offsets, tokens)}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        x, tokens, slots, offsets = tape.saved
+        dwide, gradient = dflow["wide"], gradients["fc1"]
+        grouped_gradient(dwide, x, offsets, gradient.buffer, gradient.accumulate, x_tokens=tokens)
+        return {**without(dflow, "wide"), "normed": combine(grouped_product(dwide, weights["fc1"], offsets), slots)}
+
+
+class ExpertFC2:
+    def __init__(self, spec: Spec, layer: int) -> None:
+        shape = (spec.experts, spec.hidden_size, spec.expert_width)
+        self.weights = by_role(Weight("fc2", layer, shape, parts=(spec.hidden_size,)))
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        tape.saved = wide, gates, _, offsets = flow["wide"], flow["gates"], flow["tokens"], flow["offsets"]
+        y = grouped_product(swiglu(wide, gates, offsets[-1:]), weights["fc2"].mT, offsets)
+        return {**without(flow, "wide", *_DISPATCH), "hidden": combine(y, flow["slots"], flow["hidden"])}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        wide, gates, tokens, offsets = tape.saved
+        dhidden, gradient = dflow["hidden"], gradients["fc2"]
+        dnarrow = grouped_product(dhidden, weights["fc2"], offsets, tokens)
+        dwide, dgates, narrow = swiglu_backward(dnarrow, wide, gates, offsets[-1:])
+        grouped_gradient(dhidden, narrow, offsets, gradient.buffer, gradient.accumulate, dy_tokens=tokens)
+        return {**dflow, "wide": dwide, "gates": dgates}

@@ -1,0 +1,1 @@
+"""Where weights live, and the executor that hands them to stages."""

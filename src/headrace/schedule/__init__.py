@@ -1,0 +1,1 @@
+"""When each stage runs. Plain data: nothing here imports torch."""

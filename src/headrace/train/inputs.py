@@ -1,0 +1,60 @@
+"""A step's data in fixed device buffers. Whatever varies from step to step is in them, so that a graph can replay."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.data import IGNORE, RowBatch, Rows
+from headrace.kernels.attention import Packing
+from headrace.model.stage import Batch
+
+
+def describe_packing(rows: Rows, micro_batch_size: int) -> Packing:
+    fullest = np.sort(rows.documents_per_row)[-micro_batch_size:]
+    return Packing(rows.longest_document, documents=int(fullest.sum()), one_per_row=bool(fullest[-1] == 1))
+
+
+def upload(buffer: Tensor, values: np.ndarray) -> None:
+    """Queues a copy behind the work on the current stream, without waiting for that work."""
+    staged = torch.from_numpy(values).to(buffer.dtype)
+    buffer.copy_(staged.pin_memory() if buffer.is_cuda else staged, non_blocking=True)
+
+
+class Inputs:
+    def __init__(self, micro_batches: int, rows: int, seq_len: int, packing: Packing, device: torch.device) -> None:
+        self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
+        # Each row's padding takes one more boundary, and so does the end.
+        self._boundaries = torch.zeros(micro_batches, packing.documents + rows + 1, dtype=torch.int32, device=device)
+        self._weights = torch.zeros(1 + micro_batches * rows, dtype=torch.float32, device=device)
+        tokens, targets, positions, lengths = self._grids
+        self.batches = [
+            Batch(
+                tokens=tokens[index].flatten(),
+                targets=targets[index].flatten(),
+                positions=positions[index],
+                lengths=lengths[index],
+                boundaries=self._boundaries[index],
+                target_weight=self._weights[:1],
+                row_weight=self._weights[1:].view(micro_batches, rows, 1)[index],
+                packing=packing,
+            )
+            for index in range(micro_batches)
+        ]
+
+    def load(self, rows: RowBatch) -> tuple[int, int]:
+        """Returns the number of real tokens and of targets."""
+        upload(
+            self._grids, np.stack([rows.tokens, rows.targets, rows.positions, rows.lengths]).reshape(self._grids.shape)
+        )
+
+        starts = rows.positions.reshape(len(self.batches), -1) == 0
+        boundaries = np.full(self._boundaries.shape, starts.shape[1], dtype=np.int32)
+        for index, flags in enumerate(starts):
+            found = np.flatnonzero(flags)
+            boundaries[index, :-1][np.arange(len(found))] = found
+        upload(self._boundaries, boundaries)
+
+        row_tokens = np.count_nonzero(rows.lengths, axis=1)
+        tokens, targets = int(row_tokens.sum()), int(np.count_nonzero(rows.targets != IGNORE))
+        upload(self._weights, 1 / np.maximum([targets, *(row_tokens * tokens)], 1))
+        return tokens, targets

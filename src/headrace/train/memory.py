@@ -1,0 +1,49 @@
+"""Turns running out of memory into advice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from headrace.errors import UserError
+from headrace.runtime.storage import state_dtypes
+from headrace.train.setup import Setup
+
+# Only torch's own GPU allocator has an exception type for it. The driver, cuBLAS, cuDNN and the CPU just say so.
+_SIGNS = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
+
+
+def _advice(setup: Setup, training: bool) -> str:
+    options, parameters = setup.options, sum(weight.size for weight in setup.model.weights)
+
+    def gib(kinds: dict[str, torch.dtype]) -> str:
+        return f"{parameters * sum(dtype.itemsize for dtype in kinds.values()) / 2**30:.1f} GiB"
+
+    remedies = {
+        f"--optimizer-state bf16 (they would take {gib(state_dtypes(setup.dtype, 'bf16'))})": training
+        and options.optimizer_state == "fp32",
+        "--dtype bfloat16": options.dtype == "float32",
+        f"a smaller --micro-batch-size than {options.micro_batch_size}": options.micro_batch_size > 1,
+        "--recompute": training and not options.recompute,
+        f"a shorter --seq-len than {options.seq_len}": True,
+    }
+    held = gib(state_dtypes(setup.dtype, options.optimizer_state if training else None))
+    if setup.device.type == "cuda":
+        total = torch.cuda.get_device_properties(setup.device).total_memory
+        cause = f"The GPU ran out of memory (it has {total / 2**30:.1f} GiB)."
+    else:
+        cause = "The machine ran out of memory."
+    return (
+        f"{cause} The weights{', gradients and optimizer state' if training else ''} take {held}, and activations come "
+        f"on top. These would help: {'; '.join(remedy for remedy, applies in remedies.items() if applies)}."
+    )
+
+
+@contextmanager
+def explain_out_of_memory(setup: Setup, training: bool) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS):
+            raise UserError(_advice(setup, training)) from error
+        raise
