@@ -177,7 +177,7 @@ def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
     try:
         if isinstance(value, list | tuple) or value is None:
             raise ValueError
-        converted = parse(str(value))
+        converted: Any = parse(str(value))
         if kind is float and not math.isfinite(converted):
             raise ValueError
     except (ValueError, KeyError):

@@ -8,7 +8,7 @@ _ROWS, _COLUMNS = 8, 512
 
 
 @triton.jit
-def _backward(
+def _embedding_backward(
     DY: tl.tensor,
     SORTED: tl.tensor,
     ORDER: tl.tensor,
@@ -38,4 +38,6 @@ def _backward(
 def embedding_backward(dy: Tensor, tokens: Tensor, out: Tensor, scale: float) -> None:
     size, width = dy.shape
     ordered, order = tokens.sort(stable=True)
-    _backward[(size, triton.cdiv(width, _COLUMNS))](dy, ordered, order, out, size, scale, width, _ROWS, _COLUMNS)
+    _embedding_backward[(size, triton.cdiv(width, _COLUMNS))](
+        dy, ordered, order, out, size, scale, width, _ROWS, _COLUMNS
+    )

@@ -25,11 +25,11 @@ _GRADIENT = Tile(128, 256, 64, 8, 5)
 def _choose_tile(x: Tensor, large: Tile) -> Tile:
     if x.dtype == torch.float32:
         return _FP32
-    return large if torch.cuda.get_device_properties(x.device).shared_memory_per_block_optin >= 200_000 else _SMALL
+    return large if torch.cuda.get_device_capability(x.device) == (9, 0) else _SMALL
 
 
 @triton.jit
-def _product(
+def _grouped_product(
     X: tl.tensor,
     W: tl.tensor,
     OFFSETS: tl.tensor,
@@ -78,15 +78,21 @@ def _product(
 
 @triton.jit
 def _slot_rows(
-    X: tl.tensor, TOKENS: tl.tensor, slot: tl.tensor, used: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+    X: tl.tensor,
+    TOKENS: tl.tensor,
+    slot: tl.tensor,
+    used: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     row = slot if TOKENS is None else tl.load(TOKENS + slot, used, 0)
-    inside = used[:, None] & ((column[None, :] < WIDTH) | (WIDTH % column.shape[0] == 0))
+    inside = used[:, None] & ((column[None, :] < WIDTH) | (WIDTH % BLOCK == 0))
     return tl.load(X + row.to(tl.int64)[:, None] * WIDTH + column[None, :], inside, 0.0)
 
 
 @triton.jit
-def _gradient(
+def _grouped_gradient(
     DY: tl.tensor,
     X: tl.tensor,
     OFFSETS: tl.tensor,
@@ -107,8 +113,8 @@ def _gradient(
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(first, end, DEPTH):
         slot = start + tl.arange(0, DEPTH)
-        dy = _slot_rows(DY, DY_TOKENS, slot, slot < end, row, N)
-        x = _slot_rows(X, X_TOKENS, slot, slot < end, column, M)
+        dy = _slot_rows(DY, DY_TOKENS, slot, slot < end, row, N, ROWS)
+        x = _slot_rows(X, X_TOKENS, slot, slot < end, column, M, COLUMNS)
         total = tl.dot(dy.T, x, total, input_precision="ieee")
     at = OUT + expert.to(tl.int64) * (N * M) + row[:, None] * M + column[None, :]
     inside = (row[:, None] < N) & (column[None, :] < M)
@@ -122,7 +128,7 @@ def grouped_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor |
     tile = _choose_tile(x, _PRODUCT)
     out = x.new_empty(len(x if tokens is None else tokens), width)
     bands = len(out) // tile.rows + experts  # Each expert may end in a part-filled band.
-    _product[(bands * triton.cdiv(width, tile.columns),)](
+    _grouped_product[(bands * triton.cdiv(width, tile.columns),)](
         *(x, weight, offsets, tokens, out),
         *(experts, depth, width, weight.stride(1), weight.stride(2), triton.next_power_of_2(experts)),
         *(tile.rows, tile.columns, tile.depth),
@@ -143,7 +149,7 @@ def grouped_gradient(
 ) -> None:
     experts, height, width = out.shape
     tile = _choose_tile(x, _GRADIENT)
-    _gradient[(triton.cdiv(width, tile.columns), triton.cdiv(height, tile.rows), experts)](
+    _grouped_gradient[(triton.cdiv(width, tile.columns), triton.cdiv(height, tile.rows), experts)](
         *(dy, x, offsets, dy_tokens, x_tokens, out),
         *(accumulate, height, width, tile.rows, tile.columns, tile.depth),
         num_warps=tile.warps,

@@ -9,7 +9,9 @@ from headrace.kernels.fused.launch import split_rows, warps_for
 
 
 @triton.jit
-def _forward(X: tl.tensor, W: tl.tensor, Y: tl.tensor, eps: tl.tensor, H: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _norm_forward(
+    X: tl.tensor, W: tl.tensor, Y: tl.tensor, eps: tl.tensor, H: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     column = tl.arange(0, BLOCK)
     inside = column < H
     at = tl.program_id(0).to(tl.int64) * H + column
@@ -19,7 +21,7 @@ def _forward(X: tl.tensor, W: tl.tensor, Y: tl.tensor, eps: tl.tensor, H: tl.con
 
 
 @triton.jit
-def _backward(
+def _norm_backward(
     DY: tl.tensor,
     X: tl.tensor,
     W: tl.tensor,
@@ -57,7 +59,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     y = torch.empty_like(x)
-    _forward[(rows,)](x, weight, y, eps, width, block, num_warps=warps_for(block))
+    _norm_forward[(rows,)](x, weight, y, eps, width, block, num_warps=warps_for(block))
     return y
 
 
@@ -68,7 +70,7 @@ def rms_norm_backward(
     block = triton.next_power_of_2(width)
     programs, each = split_rows(rows)
     dx, dweight = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
-    _backward[(programs,)](
+    _norm_backward[(programs,)](
         dy, x, weight, residual, dx, dweight, rows, eps, each, width, block, num_warps=warps_for(block)
     )
     return dx, dweight.sum(0)

@@ -25,7 +25,7 @@ def _mean(x: tl.tensor, NORM: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _forward(
+def _rope_forward(
     X: tl.tensor,
     W: tl.tensor,
     COS: tl.tensor,
@@ -58,7 +58,7 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _rope_backward(
     DY: tl.tensor,
     X: tl.tensor,
     W: tl.tensor,
@@ -128,7 +128,7 @@ def _tile(x: Tensor, weight: Tensor | None) -> dict[str, Any]:
 
 def norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None) -> Tensor:
     y = x.new_empty(x.shape)
-    _forward[(len(x),)](x, weight, cos, sin, y, x.stride(0), eps, clip, **_tile(x, weight))
+    _rope_forward[(len(x),)](x, weight, cos, sin, y, x.stride(0), eps, clip, **_tile(x, weight))
     return y
 
 
@@ -137,7 +137,7 @@ def norm_rope_backward(
 ) -> Tensor | None:
     programs, each = split_rows(len(x))
     dweight = None if weight is None else x.new_empty(programs, len(weight), dtype=torch.float32)
-    _backward[(programs,)](
+    _rope_backward[(programs,)](
         dy.contiguous(), x, weight, cos, sin, dx, dweight, len(x), x.stride(0), eps, clip, each, **_tile(x, weight)
     )
     return None if dweight is None else dweight.sum(0)

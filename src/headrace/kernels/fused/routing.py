@@ -106,7 +106,7 @@ def _assign(
 
 
 @triton.jit
-def _backward(
+def _route_backward(
     LOGITS: tl.tensor,
     EXPERTS: tl.tensor,
     SLOTS: tl.tensor,
@@ -190,7 +190,7 @@ def route_backward(
     grid, tile = _tile(logits, len(dmass), routing.experts.shape[1])
     dlogits = torch.empty_like(logits, dtype=dtype)
     tensors = (logits, routing.experts, routing.slots, dgates, dmass.contiguous(), dlogits)
-    _backward[grid](*tensors, scale=scale, NORMALIZE=normalize, **tile)
+    _route_backward[grid](*tensors, scale=scale, NORMALIZE=normalize, **tile)
     return dlogits
 
 

@@ -20,7 +20,7 @@ def _rows(
 
 
 @triton.jit
-def _forward(
+def _swiglu_forward(
     X: tl.tensor,
     GATES: tl.tensor,
     COUNT: tl.tensor,
@@ -40,7 +40,7 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _swiglu_backward(
     DY: tl.tensor,
     X: tl.tensor,
     GATES: tl.tensor,
@@ -74,7 +74,7 @@ def _backward(
 def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None) -> Tensor:
     rows, width = len(x), x.shape[1] // 2
     y = x.new_empty(rows, width)
-    _forward[(triton.cdiv(rows, _ROWS),)](x, gates, count, y, rows, width, _ROWS, _COLUMNS)
+    _swiglu_forward[(triton.cdiv(rows, _ROWS),)](x, gates, count, y, rows, width, _ROWS, _COLUMNS)
     return y
 
 
@@ -83,5 +83,5 @@ def swiglu_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, width = dy.shape
     dx, dgates, y = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32), torch.empty_like(dy)
-    _backward[(triton.cdiv(rows, _ROWS),)](dy, x, gates, count, dx, dgates, y, rows, width, _ROWS, _COLUMNS)
+    _swiglu_backward[(triton.cdiv(rows, _ROWS),)](dy, x, gates, count, dx, dgates, y, rows, width, _ROWS, _COLUMNS)
     return dx, dgates, y

@@ -1,0 +1,1 @@
+"""Speed beside a peer. Run `python -m benchmarks --help` in the repository's root."""

@@ -1,0 +1,64 @@
+"""Trains one workload with `headrace train`, then with compiled transformers, each in its own process."""
+
+import argparse
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, flops_per_token
+from headrace.data import Order
+from headrace.train.setup import Setup
+
+_SIDES = {"headrace": ["headrace", "train"], "compiled transformers": ["benchmarks.peer"]}
+
+
+def workload_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--optimizer-state", choices=["bf16", "fp32"], default="bf16", help="on both sides")
+    parser.add_argument("--packed", action="store_true", help="rows of documents of 50 to 2,000 tokens")
+    return parser
+
+
+def compare(name: str, packed: bool, optimizer_state: str, folder: Path) -> None:
+    workload = WORKLOADS[name]
+    options = workload.write(folder, packed, optimizer_state)
+    (folder / "run.yaml").write_text(options.to_yaml())
+    setup = Setup(dataclasses.replace(options, device="cpu"))
+    rows = setup.read_rows(options.data)
+    order = Order(len(rows), options.global_batch_size, options.seed)
+    lengths = np.stack([rows.take(order.batch(WARMUP_STEPS + step)).lengths for step in range(workload.steps)])
+    tokens = np.count_nonzero(lengths)
+    flops = flops_per_token(setup.model, context=lengths.sum() / tokens)
+
+    print(f"{name}{', packed' if packed else ''}, {optimizer_state} state")
+    print(f"{'':22}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}")
+    rates = []
+    for side, module in _SIDES.items():
+        subprocess.run([sys.executable, "-m", *module, str(folder / "run.yaml")], check=True, stdout=subprocess.DEVNULL)
+        records = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
+        shutil.rmtree(folder / "run")
+        last = records[-1]
+        seconds = last["seconds"] - records[WARMUP_STEPS - 1]["seconds"]
+        rates.append(tokens / seconds)
+        print(
+            f"{side:22}{rates[-1]:10,.0f}{rates[-1] * flops / 1e12:9.0f}{last['peak_memory'] / 2**30:10.1f}"
+            f"{seconds / workload.steps * 1000:9.1f}{last['loss']:11.3f}",
+            flush=True,
+        )
+    print(f"ratio {rates[0] / rates[1]:.2f}")
+
+
+if __name__ == "__main__":
+    arguments = workload_parser().parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a CUDA GPU.")
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(arguments.workload, arguments.packed, arguments.optimizer_state, Path(scratch))

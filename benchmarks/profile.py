@@ -1,0 +1,34 @@
+"""`python -m benchmarks.profile WORKLOAD`: the GPU time of one replayed step, by kernel."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks.__main__ import workload_parser
+from benchmarks.workloads import WORKLOADS
+from headrace.data import Order
+from headrace.train.inputs import describe_packing
+from headrace.train.setup import Setup
+from headrace.train.trainer import Trainer
+
+
+def profile(name: str, packed: bool, optimizer_state: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        setup = Setup(WORKLOADS[name].write(Path(folder), packed, optimizer_state))
+        options, rows = setup.options, setup.read_rows(setup.options.data)
+    trainer = Trainer(setup.model, setup.load(training=True), options, describe_packing(rows, options.micro_batch_size))
+    batch = rows.take(Order(len(rows), options.global_batch_size, options.seed).batch(0))
+    for _ in range(3):
+        trainer.submit(batch, 0.0).outcome()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        trainer.submit(batch, 0.0).outcome()
+    kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
+    print(f"{name}: {sum(kernel.self_device_time_total for kernel in kernels) / 1000:.1f} ms in kernels")
+    for kernel in kernels[:30]:
+        print(f"{kernel.self_device_time_total / 1000:8.2f} ms {kernel.count:6} x  {kernel.key[:90]}")
+
+
+if __name__ == "__main__":
+    arguments = workload_parser().parse_args()
+    profile(arguments.workload, arguments.packed, arguments.optimizer_state)

@@ -1,0 +1,108 @@
+"""The model shapes, batch shapes and data that both sides train on. Weights and tokens are random."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.config import Options
+from headrace.model.build import Model
+
+WARMUP_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: dict[str, Any]
+    rows: int
+    seq_len: int
+    accumulation: int
+    steps: int  # that are timed
+
+    def write(self, folder: Path, packed: bool, optimizer_state: str) -> Options:
+        """Writes the config and the data, and returns the options of the run."""
+        steps, random = WARMUP_STEPS + self.steps, np.random.default_rng(0)
+        (folder / "config.json").write_text(json.dumps(self.config))
+        with (folder / "data.jsonl").open("w") as file:
+            left = steps * self.rows * self.accumulation * self.seq_len
+            while left > 0:
+                length = int(random.integers(50, 2001)) if packed else self.seq_len
+                ids = random.integers(self.config["vocab_size"], size=length)
+                file.write(json.dumps({"input_ids": ids.tolist()}) + "\n")
+                left -= length
+        values: dict[str, Any] = {"optimizer_state": optimizer_state}
+        return Options(
+            model=str(folder / "config.json"),
+            data=(str(folder / "data.jsonl"),),
+            output_dir=str(folder / "run"),
+            device="cuda",
+            seq_len=self.seq_len,
+            micro_batch_size=self.rows,
+            global_batch_size=self.rows * self.accumulation,
+            max_steps=steps,
+            learning_rate=1e-5,
+            lr_scheduler="constant",
+            aux_loss_coef=0.0,
+            no_export=True,
+            **values,
+        )
+
+
+def flops_per_token(model: Model, context: float) -> float:
+    """6 x active parameters, without the input embedding, plus causal attention over documents of length `context`."""
+    spec = model.spec
+    used = [*model.head.weights.values(), *(weight for stage in model.stages[1:] for weight in stage.weights.values())]
+    active = sum(weight.size * (spec.top_k / spec.experts if len(weight.shape) == 3 else 1) for weight in used)
+    return 6 * active + 6 * spec.layers * spec.heads * spec.head_dim * context
+
+
+# Qwen3-30B-A3B with a twelfth of its layers and of its vocabulary.
+_SLICE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 12672,
+    "hidden_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "rope_theta": 1e6,
+}
+_OLMOE_1B_7B = {
+    "model_type": "olmoe",
+    "vocab_size": 50304,
+    "hidden_size": 2048,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "intermediate_size": 1024,
+}
+_GRANITE_1B_A400M = {
+    "model_type": "granitemoe",
+    "vocab_size": 49155,
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+    "intermediate_size": 512,
+    "attention_multiplier": 0.015625,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "tie_word_embeddings": True,
+    "pad_token_id": 0,
+    "rope_theta": 1.5e6,
+}
+WORKLOADS = {
+    "slice": Workload(_SLICE, rows=4, seq_len=4096, accumulation=4, steps=10),
+    "olmoe": Workload(_OLMOE_1B_7B, rows=2, seq_len=4096, accumulation=4, steps=5),
+    "small-batch": Workload(_GRANITE_1B_A400M, rows=1, seq_len=1024, accumulation=1, steps=40),
+}

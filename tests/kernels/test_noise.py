@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from headrace.kernels.noise import make_key, mix, normal, random_bits, round_stochastically
+
+CPU = torch.device("cpu")
+
+
+def test_values_do_not_depend_on_how_a_tensor_is_split_or_where_it_is(device):
+    pieces = [normal(5, first, count, torch.device(device)) for first, count in ((0, 300), (300, 700))]
+    torch.testing.assert_close(torch.cat(pieces).cpu(), normal(5, 0, 1000, CPU))
+
+
+def test_normal_values_have_the_right_moments_and_differ_by_key():
+    a, b = (normal(make_key(0, name), 0, 400_000, CPU) for name in "ab")
+    moments = [a.mean(), a.var(), (a**4).mean() / 3, (a * b).mean(), (a[1:] * a[:-1]).mean()]
+    assert [x.item() for x in moments] == pytest.approx([0, 1, 1, 0, 0], abs=0.015)
+
+
+def test_elements_four_billion_apart_get_different_bits():
+    assert (random_bits(1, 0, 1000, CPU) != random_bits(1, 2**32, 1000, CPU)).all()
+
+
+@pytest.mark.parametrize("value", [1 + 2**-10, -0.3, 1e-20])
+def test_rounding_is_unbiased_over_elements_and_over_steps(value):
+    x = torch.full((200_000,), value)
+    over_steps = random_bits(mix(torch.arange(len(x), dtype=torch.int32)), 7, 1, CPU)
+    for bits in (random_bits(3, 0, len(x), CPU), over_steps):
+        rounded = round_stochastically(x, bits)
+        assert len(rounded.unique()) == 2
+        assert rounded.double().mean().item() == pytest.approx(value, rel=3e-5, abs=0)

@@ -1,0 +1,162 @@
+"""Each Triton kernel against its reference: compiled on a GPU, or in Triton's interpreter without one."""
+
+import pytest
+import torch
+
+from headrace.kernels import adamw, embedding, grouped, loss, norm, rope, routing, swiglu
+from headrace.kernels.dispatch import twin
+from tests.tiny import relative_error
+
+pytest.importorskip("triton")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=["fp32", "bf16"])
+def dtype(request):
+    torch.manual_seed(0)
+    return request.param
+
+
+def moved(value, device):
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(value)
+    return type(value)(*(moved(x, device) for x in value)) if isinstance(value, tuple) else value
+
+
+def both(kernel, *arguments):
+    """Results and arguments afterwards, of the twin and then of the reference, each on its own copies."""
+    ours, theirs = [moved(x, DEVICE) for x in arguments], [moved(x, "cpu") for x in arguments]
+    return (twin(kernel.__wrapped__)(*ours), ours), (kernel.__wrapped__(*theirs), theirs)
+
+
+def assert_near(actual, expected, rows=None):
+    if isinstance(expected, tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_near(*pair, rows)
+    elif expected is None:
+        assert actual is None
+    else:
+        assert actual.dtype == expected.dtype
+        actual, expected = (torch.atleast_1d(x)[:rows] for x in (actual, expected))
+        assert relative_error(actual, expected) < (4e-3 if expected.dtype == torch.bfloat16 else 1e-5)
+
+
+def assert_agree(kernel, *arguments, rows=None, written=None):
+    (actual, ours), (expected, theirs) = both(kernel, *arguments)
+    assert_near(actual, expected, rows)
+    if written is not None:
+        assert_near(ours[written], theirs[written])
+
+
+@pytest.mark.parametrize("shape", [(1, 8), (7, 200), (5, 2048)])
+def test_rms_norm(dtype, shape):
+    x, dy, residual = torch.randn(3, *shape, dtype=dtype)
+    weight = torch.randn(shape[1], dtype=dtype)
+    assert_agree(norm.rms_norm, x, weight, 1e-2)
+    assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, residual)
+    assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, None)
+
+
+@pytest.mark.parametrize(("heads", "size"), [(3, 20), (32, 128)])
+@pytest.mark.parametrize(("normed", "clip"), [(None, None), ("each", None), ("all", 0.8), (None, 0.8)])
+def test_norm_rope(dtype, heads, size, normed, clip):
+    x = torch.randn(5, heads + 2, size, dtype=dtype)[:, 1:-1]
+    weight = normed and torch.randn(size if normed == "each" else heads * size, dtype=dtype)
+    angles = torch.randn(5, size // 2)
+    rest = (weight, angles.cos(), angles.sin(), 1e-2, clip)
+    assert_agree(rope.norm_rope, x, *rest)
+    assert_agree(rope.norm_rope_backward, torch.randn(x.shape, dtype=dtype), x, *rest, x, written=-1)
+
+
+@pytest.mark.parametrize("width", [12, 300, 768])
+def test_swiglu(dtype, width):
+    x, dy = torch.randn(11, 2 * width, dtype=dtype), torch.randn(11, width, dtype=dtype)
+    for extra, rows in (((), 11), ((torch.rand(11), torch.tensor([6], dtype=torch.int32)), 6)):
+        assert_agree(swiglu.swiglu, x, *extra, rows=rows)
+        assert_agree(swiglu.swiglu_backward, dy, x, *extra, rows=rows)
+
+
+def some_routing(experts, top_k, normalize, logits=None):
+    logits = (torch.randn(3 * 21, experts) * 8).round() / 4 if logits is None else logits  # with many ties
+    lengths = (torch.arange(21) < torch.tensor([[21], [0], [18]])).int()
+    (actual, _), (expected, _) = both(routing.route, logits, lengths, top_k, normalize, 0.5)
+    return logits, actual, expected
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "normalize"), [(5, 2, True), (5, 5, False), (60, 4, False), (128, 8, True)]
+)
+def test_routing(dtype, experts, top_k, normalize):
+    logits, actual, expected = some_routing(experts, top_k, normalize)
+    used = 39 * top_k
+    assert expected.offsets[-1] == used
+    for name in ("experts", "slots", "offsets", "counts"):
+        assert torch.equal(getattr(actual, name).cpu(), getattr(expected, name)), name
+    assert torch.equal(actual.tokens[:used].cpu(), expected.tokens[:used])
+    assert_near(actual.gates, expected.gates, used)
+    assert_near(actual.mass, expected.mass)
+
+    dgates, x = torch.randn(63 * top_k), torch.randn(63 * top_k, 1100 if experts == 5 else 24, dtype=dtype)
+    dgates[used:], x[used:] = torch.nan, torch.nan
+    assert_agree(routing.route_backward, logits, expected, dgates, torch.randn(3, experts), normalize, 0.5, dtype)
+    assert_agree(routing.combine, x, expected.slots, torch.randn(63, x.shape[1], dtype=dtype) if normalize else None)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_still_fill_each_slot_once(value):
+    _, actual, _ = some_routing(5, 3, True, torch.full((63, 5), value))
+    assert sorted(actual.slots[actual.slots >= 0].tolist()) == list(range(39 * 3))
+    assert actual.experts.max() < 5
+
+
+@pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0, 300], [0, 0], [128, 1, 127]], ids=str)
+@pytest.mark.parametrize(("inner", "outer"), [(20, 70), (128, 256)])
+def test_grouped_products(dtype, counts, inner, outer):
+    used, experts = sum(counts), len(counts)
+    offsets = torch.tensor([0, *counts]).cumsum(0).int()
+    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
+    by_token, by_slot = torch.randn(50, inner, dtype=dtype), torch.randn(used + 9, outer, dtype=dtype)
+    by_slot[used:] = torch.nan
+    weight = torch.randn(experts, outer, inner, dtype=dtype)
+    assert_agree(grouped.grouped_product, by_token, weight.mT, offsets, tokens, rows=used)
+    assert_agree(grouped.grouped_product, by_slot, weight, offsets, rows=used)
+
+    fresh, held = torch.full_like(weight, torch.nan), torch.randn(experts, inner, outer)
+    assert_agree(grouped.grouped_gradient, by_slot, by_token, offsets, fresh, False, None, tokens, written=3)
+    assert_agree(grouped.grouped_gradient, by_token, by_slot, offsets, held, True, tokens, None, written=3)
+
+
+@pytest.mark.parametrize("vocabulary", [7, 4096, 9001])
+def test_cross_entropy(dtype, vocabulary):
+    logits = (torch.randn(5, vocabulary + 7, dtype=dtype) * 5)[:, :vocabulary]
+    targets = torch.tensor([0, -100, vocabulary - 1, 3, -100], dtype=torch.int32)
+    assert_agree(loss.cross_entropy, logits, targets, 0.5, torch.tensor([0.1]), written=0)
+    assert_agree(loss.cross_entropy, logits, targets, 0.5, None, written=0)
+
+
+@pytest.mark.parametrize("width", [24, 600])
+def test_embedding_backward(dtype, width):
+    tokens = torch.tensor([4] * 19 + [-1, 0, 9, -1, 4, 9, 2], dtype=torch.int32)
+    dy, out = torch.randn(26, width, dtype=dtype), torch.randn(10, width, dtype=dtype)
+    assert_agree(embedding.embedding_backward, dy, tokens, out, 3.0, written=2)
+
+
+def test_sum_of_squares(dtype):
+    assert_agree(adamw.sum_of_squares, torch.randn(70_001, dtype=dtype))
+
+
+@pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("commit", [True, False])
+def test_adamw(dtype, state, commit):
+    value, gradient, mean = torch.randn(3, 5000)
+    master = value if (dtype, state) == (torch.bfloat16, torch.float32) else None
+    scalars = [torch.tensor(x) for x in (commit, 0.1, 0.5, 0.19, 0.0975)]
+    update = adamw.Update(*scalars, torch.tensor(-77, dtype=torch.int32), 0.9, 0.95, 1e-8)
+    tensors = (value.to(dtype), master, gradient.to(dtype), mean.to(state), mean.square().to(state))
+    (_, ours), (_, theirs) = both(adamw.adamw, *tensors, 2**32 - 1000, 0.1, update)
+    for actual, expected in zip(ours[:5], theirs[:5], strict=True):
+        assert_near(actual, expected)
+        if expected is not None and expected.dtype == torch.bfloat16:  # Both round by the same random bits.
+            assert (actual.cpu() == expected).float().mean() > 0.99
+    assert torch.equal(ours[0].cpu(), value.to(dtype)) != commit

@@ -1,0 +1,127 @@
+"""Every family, and every switch of its config, against transformers."""
+
+import statistics
+
+import pytest
+import torch
+
+from headrace.kernels import dispatch
+from headrace.model import head
+from tests.oracle import Oracle, unpack
+from tests.tiny import FAMILIES, MODELS, Run, documents, flatten, relative_error, save_model
+
+LENGTHS = [32, 17, 13, 9, 8, 7, 5, 3, 2]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    assert actual.keys() == expected.keys()
+    errors = {name: relative_error(actual[name], expected[name]) for name in expected}
+    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+
+
+def assert_step_matches(folder, **options):
+    run, oracle, examples = Run(folder, aux_loss_coef=0.3, **options), Oracle(folder), documents(LENGTHS)
+    outcome = run.step(examples)
+    loss, balance = oracle.backward(run.batch(examples), aux_loss_coef=0.3)
+    assert (outcome.loss, outcome.aux_loss) == pytest.approx((loss, balance), rel=1e-5)
+    expected = oracle.gradients()
+    assert_close(run.gradients(), expected)
+    assert outcome.grad_norm == pytest.approx(flatten(expected).norm().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_loss_and_every_gradient_match(folders, name, device):
+    assert_step_matches(folders(name), device=device)
+
+
+@pytest.mark.parametrize("name", ["qwen2_layer_types", "olmoe_clip_biases"])
+def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, name, monkeypatch):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the kernels run compiled on this machine")
+    monkeypatch.setattr(dispatch, "runs_fused", lambda tensor: True)
+    assert_step_matches(folders(name), micro_batch_size=2, global_batch_size=4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_packed_documents_have_the_logits_they_have_alone(folders, name, monkeypatch):
+    chunks, cross_entropy = [], head.cross_entropy
+
+    def spy(logits, targets, scale, weight):
+        chunks.append(logits * scale)
+        return cross_entropy(logits, targets, scale, weight)
+
+    monkeypatch.setattr(head, "cross_entropy", spy)
+    run, oracle, examples = Run(folders(name)), Oracle(folders(name)), documents(LENGTHS)
+    run.step(examples)
+    batch = run.batch(examples)
+    expected = [oracle.logits(tokens) for row in unpack(batch) for tokens, _ in row]
+    actual = torch.cat(chunks)[torch.from_numpy(batch.lengths.flatten() > 0)].split([len(x) for x in expected])
+    assert max(map(relative_error, actual, expected)) < 1e-4
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_weights_match_after_three_clipped_adamw_steps(folders, name):
+    run, oracle = Run(folders(name), weight_decay=0.1, max_grad_norm=0.5), Oracle(folders(name))
+    start, parameters = run.weights(), list(oracle.model.parameters())
+    groups = [
+        {"params": [x for x in parameters if x.ndim > 1], "weight_decay": 0.1},
+        {"params": [x for x in parameters if x.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-4)
+    for seed in range(3):
+        examples = documents(LENGTHS, seed)
+        assert run.step(examples, 3e-3).grad_norm > 0.5
+        oracle.backward(run.batch(examples))
+        torch.nn.utils.clip_grad_norm_(parameters, 0.5)
+        optimizer.step()
+    assert_close(run.weights(), oracle.weights())
+    assert relative_error(flatten(run.weights()), flatten(start)) > 1e-2
+
+
+def test_the_head_holds_one_chunk_of_logits_at_a_time(folders, monkeypatch):
+    sizes, cross_entropy = [], head.cross_entropy
+    monkeypatch.setattr(head, "_MOST_TOKENS", 24)
+    monkeypatch.setattr(head, "cross_entropy", lambda x, *rest: sizes.append(len(x)) or cross_entropy(x, *rest))
+    assert_step_matches(folders("granitemoe"))
+    assert sizes == [24, 24, 16] * 2
+
+
+WIDE = {
+    "hidden_size": 256,
+    "num_attention_heads": 4,
+    "head_dim": 64,
+    "intermediate_size": 128,
+    "moe_intermediate_size": 128,
+    "vocab_size": 1003,
+    "initializer_range": 0.04,
+}
+BF16_CASES = [
+    *((name, one_per_row, "bf16", WIDE) for name in FAMILIES for one_per_row in (False, True)),
+    ("qwen3_moe", False, "fp32", WIDE),
+    ("qwen2_alternating_window", True, "fp32", WIDE),
+    ("olmoe_clip_biases", False, "bf16", WIDE),
+    ("mixtral_window", False, "bf16", {}),
+    ("qwen2_moe", True, "bf16", {"head_dim": 12}),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "one_per_row", "state", "sizes"), BF16_CASES)
+def test_bf16_gradients_are_as_accurate_as_those_of_transformers(tmp_path, name, one_per_row, state, sizes):
+    config, ratios = MODELS[name] | sizes, []
+    options = {"seq_len": 256, "device": "cuda", "dtype": "bfloat16", "optimizer_state": state}
+    for seed in range(5):
+        folder = save_model(tmp_path / str(seed), config, seed, torch.bfloat16)
+        run = Run(folder, one_per_row, **options)
+        lengths = [256, 256, 201, 130] if one_per_row else [256, 190, 131, 100, 64, 51, 33, 9]
+        examples = documents(lengths, seed, config["vocab_size"])
+        run.step(examples)
+        exact, peer = Oracle(folder), Oracle(folder, torch.bfloat16, "cuda")
+        for oracle in (exact, peer):
+            oracle.backward(run.batch(examples))
+        expected = flatten(exact.gradients())
+        ours, theirs = (relative_error(flatten(x.gradients()), expected) for x in (run, peer))
+        ratios.append(ours / theirs)
+    print(f"error ratio {name} one_per_row={one_per_row} {state}: {statistics.median(ratios):.2f}")
+    assert statistics.median(ratios) <= 1.5

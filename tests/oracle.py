@@ -1,0 +1,92 @@
+"""transformers as the reference. It sees each document alone, so it knows nothing of packing."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+
+def load_tensors(folder):
+    return {name: x for file in Path(folder).glob("*.safetensors") for name, x in load_file(file).items()}
+
+
+def unpack(batch):
+    """Each row as a list of (tokens, targets)."""
+    rows = []
+    for tokens, targets, positions, lengths in zip(
+        batch.tokens, batch.targets, batch.positions, batch.lengths, strict=True
+    ):
+        spans = [slice(i, i + n) for i, n in enumerate(lengths) if n and positions[i] == 0]
+        rows.append([(torch.tensor(tokens[span]).long(), torch.tensor(targets[span]).long()) for span in spans])
+    return [row for row in rows if row]
+
+
+class Oracle:
+    def __init__(self, folder, dtype=torch.float32, device="cpu"):
+        self.model, report = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
+        )
+        assert not any(report.values()), report
+        self.model.to(device)
+        self.routed = []
+        for name, module in self.model.named_modules():
+            if name.endswith((".gate", ".router")):
+                module.register_forward_hook(self._note_routing)
+
+    def _note_routing(self, router, inputs, _):
+        self.routed.append((inputs[0].flatten(0, -2) @ router.weight.T).float().softmax(-1))
+
+    def logits(self, tokens):
+        body = self.model.model
+        # Dynamic RoPE remembers the longest sequence that it has seen.
+        body.rotary_emb = type(body.rotary_emb)(self.model.config).to(self.model.device)
+        self.routed = []
+        return self.model(tokens[None].to(self.model.device), use_cache=False).logits[0].float()
+
+    def losses(self, batch):
+        """The loss and, by its definition, the balance loss. That of transformers pools the layers."""
+        loss = balance = targets = tokens = 0
+        for row in unpack(batch):
+            routed = []
+            for ids, labels in row:
+                logits = self.logits(ids)
+                loss = loss + torch.nn.functional.cross_entropy(logits, labels.to(logits.device), reduction="sum")
+                targets += int((labels >= 0).sum())
+                routed.append(self.routed)
+            size = sum(len(ids) for ids, _ in row)
+            tokens += size
+            for layer in zip(*routed, strict=True):
+                probs = torch.cat(layer)
+                chosen = probs.topk(self.model.config.num_experts_per_tok).indices.flatten()
+                shares = chosen.bincount(minlength=probs.shape[1]) / size
+                balance = balance + probs.shape[1] * (shares * probs.mean(0)).sum() * size / len(self.routed)
+        return loss / targets, torch.as_tensor(balance / tokens)
+
+    def backward(self, batch, aux_loss_coef=0.0):
+        self.model.zero_grad()
+        loss, balance = self.losses(batch)
+        (loss + aux_loss_coef * balance).backward()
+        self.routed = []
+        for parameter in self.model.parameters():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        return loss.item(), balance.item()
+
+    def _on_disk(self, pick):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(self.model.config), dtype=torch.float32)
+        with torch.no_grad():
+            for target, source in zip(model.parameters(), self.model.parameters(), strict=True):
+                target.copy_(pick(source))
+        with tempfile.TemporaryDirectory() as folder:
+            model.save_pretrained(folder)
+            return {name: tensor.clone() for name, tensor in load_tensors(folder).items()}
+
+    def weights(self):
+        """Under the names and in the layouts that transformers saves."""
+        return self._on_disk(lambda parameter: parameter)
+
+    def gradients(self):
+        return self._on_disk(lambda parameter: parameter.grad)

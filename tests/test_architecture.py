@@ -1,0 +1,36 @@
+"""The rules of docs/architecture.md that can be read off the source."""
+
+import ast
+from pathlib import Path
+
+import headrace
+
+ROOT = Path(headrace.__file__).parent
+LAYERS = ["__main__", "cli", "demo", "train", "checkpoint", "data", "runtime", "schedule", "model", "kernels"]
+LAYERS += ["config", "errors", "__init__"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_point_down():
+    upward = [
+        (path, name)
+        for path in ROOT.rglob("*.py")
+        for name in imports(path)
+        if name[0] == "headrace"
+        and LAYERS.index(name[1]) < LAYERS.index(path.relative_to(ROOT).parts[0].removesuffix(".py"))
+    ]
+    assert upward == []
+
+
+def test_the_schedule_is_plain_data():
+    names = [name for path in (ROOT / "schedule").glob("*.py") for name in imports(path)]
+    assert names
+    assert [name for name in names if name[0] == "torch" or (name[0] == "headrace" and name[1] != "schedule")] == []

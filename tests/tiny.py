@@ -1,0 +1,195 @@
+"""Tiny models with awkward sizes, data for them, and a trainer that a test can step and look into."""
+
+import copy
+import json
+
+import numpy as np
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+
+from headrace.cli import main
+from headrace.config import Options
+from headrace.data import IGNORE, Example, pack
+from headrace.kernels.attention import Packing
+from headrace.train.setup import Setup
+from headrace.train.trainer import Trainer
+
+VOCAB = 101
+_SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "intermediate_size": 20,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 64,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,
+}
+_QWEN = {**_SHAPE, "num_experts": 5, "moe_intermediate_size": 12}
+FAMILIES = {
+    "qwen3_moe": {**_QWEN, "model_type": "qwen3_moe", "head_dim": 16, "norm_topk_prob": True},
+    "qwen2_moe": {**_QWEN, "model_type": "qwen2_moe", "shared_expert_intermediate_size": 28},
+    "mixtral": {**_SHAPE, "model_type": "mixtral", "num_local_experts": 5},
+    "olmoe": {**_SHAPE, "model_type": "olmoe", "num_experts": 5},
+    "granitemoe": {
+        **_SHAPE,
+        "model_type": "granitemoe",
+        "num_local_experts": 5,
+        "attention_multiplier": 0.2,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+        "tie_word_embeddings": True,
+        "pad_token_id": 0,
+    },
+}
+
+
+def _variant(family, **switches):
+    return {**FAMILIES[family], **switches}
+
+
+def _rope(family, kind, **parameters):
+    return _variant(family, rope_theta=500.0, rope_scaling={"rope_type": kind, **parameters})
+
+
+SWITCHES = {
+    "qwen3_biases_window_tied": _variant(
+        "qwen3_moe",
+        attention_bias=True,
+        use_sliding_window=True,
+        sliding_window=5,
+        tie_word_embeddings=True,
+        norm_topk_prob=False,
+        pad_token_id=7,
+    ),
+    "qwen3_dense_layers": _variant("qwen3_moe", num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3]),
+    "qwen3_no_experts": _variant("qwen3_moe", num_experts=0),
+    "qwen2_alternating_window": _variant(
+        "qwen2_moe", use_sliding_window=True, sliding_window=4, qkv_bias=False, norm_topk_prob=True
+    ),
+    "qwen2_layer_types": _variant(
+        "qwen2_moe",
+        use_sliding_window=True,
+        sliding_window=6,
+        layer_types=["full_attention", "sliding_attention"],
+        mlp_only_layers=[0],
+        head_dim=12,
+    ),
+    "qwen2_empty_shared_expert": _variant("qwen2_moe", shared_expert_intermediate_size=0),
+    "mixtral_window": _variant("mixtral", sliding_window=3, head_dim=10, rms_norm_eps=0.01, hidden_act="swish"),
+    "olmoe_clip_biases": _variant("olmoe", clip_qkv=0.7, attention_bias=True, norm_topk_prob=True),
+    "granite_biases_untied": _variant(
+        "granitemoe", attention_bias=True, tie_word_embeddings=False, num_key_value_heads=6, num_experts_per_tok=5
+    ),
+    "rope_linear": _rope("mixtral", "linear", factor=3.0) | {"head_dim": 8},
+    "rope_yarn": _rope("qwen3_moe", "yarn", factor=4.0, original_max_position_embeddings=16),
+    "rope_llama3": _rope(
+        "olmoe", "llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=16
+    ),
+    "rope_dynamic": _rope("qwen2_moe", "dynamic", factor=4.0) | {"max_position_embeddings": 10},
+    "rope_longrope": _rope(
+        "granitemoe",
+        "longrope",
+        short_factor=[1.0, 1.5, 2.0, 2.5],
+        long_factor=[2.0, 3.0, 5.0, 7.0],
+        original_max_position_embeddings=10,
+    ),
+}
+MODELS = FAMILIES | SWITCHES
+
+
+def save_model(folder, config, seed=0, dtype=torch.float32, **saving):
+    """Norms and biases are random too, so that none of them can be left out unnoticed."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+    model.to(dtype).save_pretrained(folder, **saving)
+    return folder
+
+
+def documents(lengths, seed=0, vocab=VOCAB, prompts=True):
+    """Random tokens. With `prompts`, the first third of each document has no target."""
+    random, examples = np.random.default_rng(seed), []
+    for length in lengths:
+        ids = random.integers(0, vocab, length, dtype=np.int32)
+        examples.append(Example(ids, np.where(np.arange(length) < prompts * length // 3, IGNORE, ids).astype(np.int32)))
+    return examples
+
+
+def batch_of(examples, seq_len, rows):
+    """The examples packed into one batch, which is filled up with empty rows."""
+    packed = pack(examples, seq_len, seed=0)
+    assert len(packed) <= rows
+    return packed.take(np.array([*range(len(packed)), *[-1] * (rows - len(packed))]))
+
+
+def write_jsonl(path, examples):
+    lines = [json.dumps({"input_ids": x.input_ids.tolist(), "labels": x.labels.tolist()}) + "\n" for x in examples]
+    path.write_text("".join(lines))
+    return path
+
+
+def command(name, *arguments, **options):
+    """Runs the command line in this process, on the CPU in fp32 unless told otherwise."""
+    words = [name, *map(str, arguments)]
+    for key, value in {"device": "cpu", "dtype": "float32", **options}.items():
+        words += ["--" + key.replace("_", "-"), *([] if value is True else [str(value)])]
+    return main(words)
+
+
+def read_metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    assert actual.shape == expected.shape
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+def flatten(tensors):
+    return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
+
+
+class Run:
+    def __init__(self, model, one_per_row=False, **options):
+        defaults = {"device": "cpu", "dtype": "float32", "seq_len": 32, "global_batch_size": 4, "micro_batch_size": 2}
+        self.setup = Setup(Options(model=str(model), **{**defaults, "adam_epsilon": 1e-4, **options}))
+        self.options = options = self.setup.options
+        self.storage = self.setup.load(training=True)
+        packing = Packing(options.seq_len, options.micro_batch_size * (1 if one_per_row else 16), one_per_row)
+        self.trainer = Trainer(self.setup.model, self.storage, options, packing)
+
+    def batch(self, examples):
+        return batch_of(examples, self.options.seq_len, self.options.global_batch_size)
+
+    def step(self, examples, learning_rate=0.0):
+        return self.trainer.submit(self.batch(examples), learning_rate).outcome()
+
+    def _by_name(self, whole):
+        tensors = {}
+        for name, part in self.setup.layout.parts.items():
+            elements = whole(part.weight).flatten()[part.start :][: np.prod(part.entry.shape)]
+            tensors[name] = elements.view(part.entry.shape).cpu().clone()
+        return tensors
+
+    def weights(self):
+        """Copies, under the names of the tensors on disk."""
+        return self._by_name(lambda weight: self.storage.read(weight, 0, weight.size))
+
+    def gradients(self):
+        return self._by_name(self.storage.gradient)
+
+    def state(self):
+        """The bits of everything that one step hands to the next."""
+        spans = self.storage.spans()
+        tensors = [x for span in spans for x in (span.value, span.master, span.mean, span.variance) if x is not None]
+        return (
+            torch.cat([x.flatten().float() for x in (*tensors, self.trainer.optimizer.updates)]).cpu().view(torch.int32)
+        )
