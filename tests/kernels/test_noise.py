@@ -29,3 +29,9 @@ def test_rounding_is_unbiased_over_elements_and_over_steps(value):
         rounded = round_stochastically(x, bits)
         assert len(rounded.unique()) == 2
         assert rounded.double().mean().item() == pytest.approx(value, rel=3e-5, abs=0)
+
+
+@pytest.mark.parametrize("pattern", [0x7FFFFFFF, 0x7FC00000, -1])
+def test_rounding_keeps_every_nan(pattern):
+    x = torch.full((100,), pattern, dtype=torch.int32).view(torch.float32)
+    assert round_stochastically(x, random_bits(0, 0, 100, CPU)).isnan().all()

@@ -30,8 +30,8 @@ def companion_files(source: Source, dtype: str) -> dict[str, bytes]:
     """
     files = {name: path.read_bytes() for name, path in source.tokenizer_files.items()}
     if source.bare:
-        keys = [key for key in ("torch_dtype", "dtype") if key in source.config] or ["torch_dtype"]
-        files["config.json"] = _json({**source.config, **{key: dtype for key in keys}})
+        keys: list[str] = [key for key in ("torch_dtype", "dtype") if key in source.config] or ["torch_dtype"]
+        files["config.json"] = _json(source.config | dict.fromkeys(keys, dtype))
     else:
         files["config.json"] = source.config_file.read_bytes()
     generation = source.config_file.with_name("generation_config.json")

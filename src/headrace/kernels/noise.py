@@ -41,4 +41,5 @@ def normal(key: int, first: int, count: int, device: torch.device) -> Tensor:
 
 def round_stochastically(x: Tensor, bits: Tensor) -> Tensor:
     """fp32 to bf16, away from zero with the probability that makes it unbiased. Uses the low 16 of `bits`."""
-    return ((x.view(torch.int32) + (bits & 0xFFFF)) & -0x10000).view(torch.float32).bfloat16()
+    rounded = ((x.view(torch.int32) + (bits & 0xFFFF)) & -0x10000).view(torch.float32)
+    return x.where(x.isnan(), rounded).bfloat16()  # The carry would turn a GPU's NaN, whose bits are all set, into 0.

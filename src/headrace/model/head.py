@@ -1,5 +1,7 @@
 """The last stage: final norm, head and cross-entropy, a chunk of tokens at a time."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -11,37 +13,38 @@ from headrace.model.stage import Batch, Flow, Gradients, Tally, Weight, Weights
 
 # Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth.
 _MOST_TOKENS, _MOST_LOGITS = 4096, 1 << 29
+_ALIGNMENT = 64
 
 
 class Head:
     def __init__(self, spec: Spec, embedding: Weight) -> None:
         self.spec = spec
         self.chunk = min(_MOST_TOKENS, max(_MOST_LOGITS // spec.vocab_size // 256, 1) * 256)
+        # cuBLAS is several times slower on odd sizes, so the last few words of an odd vocabulary go apart.
+        even = spec.vocab_size // _ALIGNMENT * _ALIGNMENT if spec.vocab_size % 8 else 0
+        self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, spec.vocab_size}))]
         self.weights = {
             "final_norm": Weight("final_norm", None, (spec.hidden_size,), "ones"),
             "head": embedding if spec.tied_head else Weight("head", None, embedding.shape),
         }
-
-    def _project(self, x: Tensor, head: Tensor) -> Tensor:
-        # Aligned rows keep cuBLAS and the loss on their fast paths when the vocabulary is odd.
-        logits = x.new_empty(len(x), -(-len(head) // 64) * 64)[:, : len(head)]
-        return logits.addmm_(x, head.T, beta=0)
 
     def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
         spec, hidden, head = self.spec, flow["hidden"], weights["head"]
         x = rms_norm(hidden, weights["final_norm"], spec.norm_eps)
         dx = torch.empty_like(x)
         weight = None if gradients is None else batch.target_weight
+        buffer = x.new_empty(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
         for start in range(0, len(x), self.chunk):
             part = slice(start, start + self.chunk)
-            logits = self._project(x[part], head)
+            logits = buffer[: len(x[part]), : len(head)]
+            for words in self.vocabulary:
+                accumulate_product(x[part], head[words].T, logits[:, words], accumulate=False)
             tally.loss.add_(cross_entropy(logits, batch.targets[part], spec.logit_scale, weight).sum())
             if gradients is not None:  # `logits` now holds their gradient.
-                torch.mm(logits, head, out=dx[part])
-                accumulate_product(
-                    logits.T, x[part], gradients["head"].buffer, gradients["head"].accumulate or start > 0
-                )
-            del logits
+                for words in self.vocabulary:
+                    accumulate_product(logits[:, words], head[words], dx[part], accumulate=words.start > 0)
+                dhead = gradients["head"]
+                accumulate_product(logits.T, x[part], dhead.buffer, dhead.accumulate or start > 0)
         if gradients is None:
             return {}
         dhidden, dnorm = rms_norm_backward(dx, hidden, weights["final_norm"], spec.norm_eps)

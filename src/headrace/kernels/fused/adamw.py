@@ -24,7 +24,8 @@ def _random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
 @triton.jit
 def _round_stochastically(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """Stays fp32, at a value that bf16 holds exactly."""
-    return ((x.to(tl.int32, bitcast=True) + (bits & 0xFFFF)) & -0x10000).to(tl.float32, bitcast=True)
+    rounded = ((x.to(tl.int32, bitcast=True) + (bits & 0xFFFF)) & -0x10000).to(tl.float32, bitcast=True)
+    return tl.where(x != x, x, rounded)
 
 
 @triton.jit
