@@ -5,7 +5,7 @@ with, so the last writer in that order is the last writer in every execution.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from headrace.schedule.order import Order, UnsafePlan
