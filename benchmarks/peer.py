@@ -57,7 +57,7 @@ def main(run_file: Path) -> None:
     )
     steps = []
     for step in range(options.max_steps or 0):
-        inputs = Inputs(options.micro_batches, options.micro_batch_size, options.seq_len, packing, setup.device)
+        inputs = Inputs(options.micro_batches, options, packing, setup.world, setup.device)
         inputs.load(rows.take(order.batch(step)))
         steps.append(inputs.batches)
 

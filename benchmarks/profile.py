@@ -17,12 +17,14 @@ def profile(name: str, packed: bool, optimizer_state: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         setup = Setup(WORKLOADS[name].write(Path(folder), packed, optimizer_state))
         options, rows = setup.options, setup.read_rows(setup.options.data)
-    trainer = Trainer(setup.model, setup.load(training=True), options, describe_packing(rows, options.micro_batch_size))
+    trainer = Trainer(setup, setup.load(training=True), describe_packing(rows, options.micro_batch_size))
     batch = rows.take(Order(len(rows), options.global_batch_size, options.seed).batch(0))
     for _ in range(3):
-        trainer.submit(batch, 0.0).outcome()
+        trainer.submit(batch, 0.0)
+        trainer.finish()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        trainer.submit(batch, 0.0).outcome()
+        trainer.submit(batch, 0.0)
+        trainer.finish()
     kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
     print(f"{name}: {sum(kernel.self_device_time_total for kernel in kernels) / 1000:.1f} ms in kernels")
     for kernel in kernels[:30]:

@@ -6,8 +6,21 @@ from pathlib import Path
 import headrace
 
 ROOT = Path(headrace.__file__).parent
-LAYERS = ["__main__", "cli", "demo", "train", "checkpoint", "data", "runtime", "schedule", "model", "kernels"]
-LAYERS += ["config", "errors", "__init__"]
+LAYERS = [
+    "__main__",
+    "__init__",
+    "cli",
+    "demo",
+    "preview",
+    "train",
+    "checkpoint",
+    "data",
+    "runtime",
+    "schedule",
+    "model",
+    "kernels",
+]
+LAYERS += ["config", "hooks", "errors"]
 
 
 def imports(path):
@@ -33,4 +46,8 @@ def test_imports_point_down():
 def test_the_schedule_is_plain_data():
     names = [name for path in (ROOT / "schedule").glob("*.py") for name in imports(path)]
     assert names
-    assert [name for name in names if name[0] == "torch" or (name[0] == "headrace" and name[1] != "schedule")] == []
+    assert [
+        name
+        for name in names
+        if name[0] == "torch" or (name[0] == "headrace" and name[1] not in ("schedule", "errors"))
+    ] == []

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -17,6 +18,8 @@ from transformers import AutoTokenizer
 from headrace.checkpoint import source
 from headrace.cli import main
 from headrace.config import Options, load_options
+from headrace.data import Order, pack
+from headrace.train.moment import Moment
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, batch_of, command, documents, read_metrics, write_jsonl
 
@@ -41,6 +44,46 @@ def test_each_epoch_trains_on_every_target_once_and_logs_each_step(tmp_path, fol
     assert all(record[key] > 0 for record in metrics for key in ("loss", "aux_loss", "grad_norm", "lr", "tokens_per_s"))
     resolved = yaml.safe_load((tmp_path / "run/run.yaml").read_text())
     assert resolved["cuda_graph"] == {"cpu": "off", "cuda": "full"}[device]
+
+
+def test_steps_follow_the_schedule_and_the_seeded_order_of_each_epoch(tmp_path, folders, data):
+    options = {**SMALL, "epochs": 3, "seed": 7, "lr_scheduler": "linear", "warmup_steps": 4}
+    assert command("train", model=folders("mixtral"), data=data, output_dir=tmp_path / "run", **options) == 0
+    metrics, rows, order = read_metrics(tmp_path / "run"), pack(EXAMPLES, 32, seed=7), Order(5, 2, seed=7)
+    assert [x["lr"] * 100 for x in metrics] == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.8, 0.6, 0.4, 0.2])
+    assert [x["tokens"] for x in metrics] == [(rows.take(order.batch(step)).targets >= 0).sum() for step in range(9)]
+
+
+def test_speed_counts_real_input_tokens(tmp_path, folders, data, monkeypatch):
+    monkeypatch.setattr(Moment, "since", lambda *_: 2.0)
+    assert command("train", model=folders("mixtral"), data=data, output_dir=tmp_path / "run", **SMALL) == 0
+    assert sum(x["tokens_per_s"] for x in read_metrics(tmp_path / "run")) == sum(map(len, EXAMPLES)) / 2
+
+
+def test_steps_that_change_nothing_are_reported_and_many_in_a_row_stop_the_run(tmp_path, folders, data, capsys):
+    options = {"model": folders("mixtral"), "data": data, **SMALL, "learning_rate": 1e38}
+    assert command("train", output_dir=tmp_path / "short", max_steps=3, **options) == 0
+    assert [(x["skipped"], x["grad_norm"] is None) for x in read_metrics(tmp_path / "short")[1:]] == [(True, True)] * 2
+    assert "2 of 3 steps changed nothing" in capsys.readouterr().err
+    assert command("eval", **options | {"model": tmp_path / "short/final"}) == 2
+    assert "not finite" in capsys.readouterr().err
+    assert command("train", output_dir=tmp_path / "long", max_steps=100, **options) == 2
+    assert "No step since step 1" in capsys.readouterr().err
+    assert len(read_metrics(tmp_path / "long")) == 21
+
+
+def test_a_config_beside_weights_is_flagged_as_random(folders, data, capsys):
+    assert command("eval", model=folders("olmoe") / "config.json", data=data, seq_len=32) == 0
+    assert "weights beside it are not used" in capsys.readouterr().err
+
+
+def test_a_closed_pipe_does_not_end_the_run(tmp_path, folders, data, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert command("train", model=folders("olmoe"), data=data, output_dir=tmp_path / "run", **SMALL) == 0
+    assert (tmp_path / "run/final/model.safetensors").exists()
 
 
 def test_run_yaml_holds_every_option_and_repeats_the_run_from_anywhere(tmp_path, folders, data, monkeypatch):

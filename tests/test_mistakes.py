@@ -53,6 +53,9 @@ def refused(tmp_path, model, capsys):
         ({"num_key_value_heads": 4}, ["num_key_value_heads"]),
         ({"num_experts_per_tok": 6}, ["num_experts_per_tok"]),
         ({"rope_scaling": {"rope_type": "spiral"}}, ["spiral"]),
+        ({"rope_theta": "1e6"}, ["RoPE", "rope_theta"]),
+        ({"transformers_weights": "other.safetensors"}, ["transformers_weights"]),
+        ({"model_type": "qwen2_moe", "layer_types": ["full_attention", "linear_attention"]}, ["linear_attention"]),
         ({"num_hidden_layers": 1}, ["model.layers.1.", "no place"]),
         ({"tie_word_embeddings": True}, ["lm_head.weight", "tie_word_embeddings"]),
     ],
@@ -129,6 +132,10 @@ def test_bad_data(tmp_path, refused, option, lines, words):
         ({"global_batch_size": 6, "micro_batch_size": 4}, ["--micro-batch-size 4", "--global-batch-size 6"]),
         ({"cuda_graph": "full"}, ["needs a GPU"]),
         ({"output_dir": ""}, ["Missing --output-dir"]),
+        ({"nproc": 3}, ["3 ranks", "--global-batch-size 8", "such as 9"]),
+        ({"nproc": 4, "gtp": 3}, ["--gtp 3", "1, 2, 4"]),
+        ({"nproc": 4, "ep": 2, "egtp": 4}, ["--ep 2", "--egtp 4", "1, 2, 4"]),
+        ({"ep": 2}, ["--ep 2", "--nproc"]),
         ({"seed": True}, ["--seed"]),
     ],
 )
@@ -159,10 +166,10 @@ def test_an_output_folder_that_holds_a_run_or_is_a_file(tmp_path, model, refused
 
 
 def test_running_out_of_memory_names_the_options_that_would_help(refused, monkeypatch):
-    def exhausted(self):
+    def exhausted(self, op):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(trainer.Trainer, "_step", exhausted)
+    monkeypatch.setattr(trainer.Trainer, "perform", exhausted)
     refused("--optimizer-state bf16", "--micro-batch-size", "--recompute", "--seq-len", micro_batch_size=2)
     message = refused("--seq-len", optimizer_state="bf16", recompute=True)
     assert not any(option in message for option in ("--optimizer-state", "--micro-batch-size", "--recompute"))

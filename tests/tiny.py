@@ -82,9 +82,14 @@ SWITCHES = {
     "mixtral_window": _variant("mixtral", sliding_window=3, head_dim=10, rms_norm_eps=0.01, hidden_act="swish"),
     "olmoe_clip_biases": _variant("olmoe", clip_qkv=0.7, attention_bias=True, norm_topk_prob=True),
     "granite_biases_untied": _variant(
-        "granitemoe", attention_bias=True, tie_word_embeddings=False, num_key_value_heads=6, num_experts_per_tok=5
+        "granitemoe",
+        attention_multiplier=None,
+        attention_bias=True,
+        tie_word_embeddings=False,
+        num_key_value_heads=6,
+        num_experts_per_tok=5,
     ),
-    "rope_linear": _rope("mixtral", "linear", factor=3.0) | {"head_dim": 8},
+    "rope_linear": _rope("mixtral", "linear", factor=3.0),
     "rope_yarn": _rope("qwen3_moe", "yarn", factor=4.0, original_max_position_embeddings=16),
     "rope_llama3": _rope(
         "olmoe", "llama3", factor=4.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=16
@@ -158,38 +163,64 @@ def flatten(tensors):
 
 
 class Run:
-    def __init__(self, model, one_per_row=False, **options):
+    """On several ranks, each makes its own, and they call the same methods in the same order."""
+
+    def __init__(self, model, one_per_row=False, world=None, hooks=(), variant=None, **options):
         defaults = {"device": "cpu", "dtype": "float32", "seq_len": 32, "global_batch_size": 4, "micro_batch_size": 2}
-        self.setup = Setup(Options(model=str(model), **{**defaults, "adam_epsilon": 1e-4, **options}))
+        self.setup = Setup(Options(model=str(model), **{**defaults, "adam_epsilon": 1e-4, **options}), world)
         self.options = options = self.setup.options
         self.storage = self.setup.load(training=True)
         packing = Packing(options.seq_len, options.micro_batch_size * (1 if one_per_row else 16), one_per_row)
-        self.trainer = Trainer(self.setup.model, self.storage, options, packing)
+        self.trainer = Trainer(self.setup, self.storage, packing, hooks, variant)
 
     def batch(self, examples):
         return batch_of(examples, self.options.seq_len, self.options.global_batch_size)
 
     def step(self, examples, learning_rate=0.0):
-        return self.trainer.submit(self.batch(examples), learning_rate).outcome()
+        self.trainer.submit(self.batch(examples), learning_rate)
+        return self.trainer.finish()
 
-    def _by_name(self, whole):
-        tensors = {}
-        for name, part in self.setup.layout.parts.items():
-            elements = whole(part.weight).flatten()[part.start :][: np.prod(part.entry.shape)]
-            tensors[name] = elements.view(part.entry.shape).cpu().clone()
-        return tensors
+    def assignments(self):
+        return self.trainer.executor.totals.tally.assignments.tolist()
+
+    def _by_name(self, pick):
+        """Puts all ranks' shards together. Replicas must agree bit for bit."""
+        own = {name: (x.share.first, pick(x).cpu().clone()) for name, x in self.storage.shards.items()}
+        everyone, wholes = self.setup.world.collect(own), {}
+        for weight in self.setup.model.weights:
+            pieces = {}
+            for first, values in (shards[weight.name] for shards in everyone):
+                if len(values):
+                    assert torch.equal(pieces.setdefault(first, values).view(torch.uint8), values.view(torch.uint8))
+            wholes[weight] = torch.cat([torch.empty(0, dtype=values.dtype), *(pieces[x] for x in sorted(pieces))])
+            assert len(wholes[weight]) == weight.size
+        return {
+            name: wholes[part.weight][part.start :][: np.prod(part.entry.shape)].view(part.entry.shape)
+            for name, part in self.setup.layout.parts.items()
+        }
 
     def weights(self):
         """Copies, under the names of the tensors on disk."""
-        return self._by_name(lambda weight: self.storage.read(weight, 0, weight.size))
+        return self._by_name(lambda shard: shard.precise)
 
     def gradients(self):
-        return self._by_name(self.storage.gradient)
+        return self._by_name(lambda shard: shard.real("gradient"))
 
     def state(self):
-        """The bits of everything that one step hands to the next."""
-        spans = self.storage.spans()
-        tensors = [x for span in spans for x in (span.value, span.master, span.mean, span.variance) if x is not None]
+        """The bits of everything that one step hands to the next, on this rank."""
+        tensors = [
+            x for shard in self.storage.shards.values() for kind, x in shard.tensors.items() if kind != "gradient"
+        ]
         return (
             torch.cat([x.flatten().float() for x in (*tensors, self.trainer.optimizer.updates)]).cpu().view(torch.int32)
         )
+
+
+def figures(outcome):
+    return [outcome.loss, outcome.aux_loss, outcome.grad_norm]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    assert actual.keys() == expected.keys()
+    errors = {name: relative_error(actual[name], expected[name]) for name in expected}
+    assert {name: error for name, error in errors.items() if not error < tolerance} == {}

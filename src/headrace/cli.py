@@ -3,7 +3,9 @@
 import argparse
 import dataclasses
 import datetime
+import os
 import sys
+import time
 import typing
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,8 +13,9 @@ from typing import Any, NoReturn
 
 from headrace.config import Options, flag, load_options, suggestion, value_type
 from headrace.errors import UserError
+from headrace.train.launch import launch
 
-_EVAL_GROUPS = ("Model", "Data")
+_EVAL_GROUPS = ("Model", "Data", "Placement")
 _PLACEHOLDERS = {int: "N", float: "X", str: "NAME", datetime.date: "YYYY-MM-DD"}
 
 
@@ -56,10 +59,19 @@ def _parser() -> argparse.ArgumentParser:
     inputs = "[RUN.yaml] --model M --data FILE..."
     _add_options(command("train", "train a model and export it", f"{inputs} --output-dir DIR [options]"))
     _add_options(command("eval", "print a model's loss on data, as JSON", f"{inputs} [options]"), _EVAL_GROUPS)
+    plan = command(
+        "plan", "simulate a run from its config alone: memory, traffic, step time", "[RUN.yaml] --model M [options]"
+    )
+    plan.add_argument(
+        "--hardware", default="h100", metavar="NAME", help="h100, h200, b200, gb300 or a file (default: h100)"
+    )
+    plan.add_argument("--timeline", type=Path, default=None, metavar="FILE", help="write a trace that Perfetto opens")
+    plan.add_argument("--json", action="store_true", default=False, help="print one JSON object")
+    _add_options(plan, ("Model", "Data", "Training", "Optimizer", "Placement", "Execution"))
     return parser
 
 
-def _run(arguments: Sequence[str] | None) -> None:
+def _run(arguments: Sequence[str] | None) -> int:
     namespace, unknown = _parser().parse_known_args(arguments)
     if unknown:
         name = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
@@ -71,29 +83,41 @@ def _run(arguments: Sequence[str] | None) -> None:
         from headrace.demo import run_demo
 
         run_demo(flags["output_dir"])
-        return
+        return 0
+
+    if command == "plan":
+        outputs = [flags.pop(name) for name in ("hardware", "timeline", "json")]
+        options = load_options(flags.pop("run_file"), flags)
+        options.require("model")
+        from headrace.preview import run_plan
+
+        run_plan(options, *outputs)
+        return 0
 
     options = load_options(flags.pop("run_file"), flags)
     if command == "eval" and "eval_data" in flags:
         raise UserError("`headrace eval` evaluates --data. Give the files there, not in --eval-data.")
     options.check(training=command == "train")
+    if (options.nproc or 1) > 1 and "WORLD_SIZE" not in os.environ:
+        return launch(command, options)
     from headrace.train.loop import run_evaluation, run_training
-    from headrace.train.run_folder import json_line
 
     if command == "train":
         run_training(options)
     else:
-        result = run_evaluation(options)
-        print(json_line({"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}))
+        run_evaluation(options)
+    return 0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        _run(arguments)
+        return _run(arguments)
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        if os.environ.get("LOCAL_RANK", "0") == "0" or "WORLD_SIZE" not in os.environ:
+            print(f"error: {error}", file=sys.stderr)
+        else:  # Every rank finds the same fault in the options. The first shows it, before torchrun stops them all.
+            time.sleep(2)
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    return 0

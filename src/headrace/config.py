@@ -61,8 +61,15 @@ class Options:
     adam_epsilon: float = _option("Optimizer", 1e-8, "added to the root of the second moment", least=1e-30)
     optimizer_state: Literal["fp32", "bf16"] = _option("Optimizer", "fp32", "precision of moments and gradient sums")
 
-    cuda_graph: Literal["full", "off"] | None = _option(
-        "Execution", None, "replay the step as one CUDA graph (default: full on a GPU)"
+    nproc: int | None = _option(
+        "Placement", None, "ranks to start on this machine (default: 1, or torchrun's)", least=1
+    )
+    gtp: int | None = _option("Placement", None, "ranks that dense weights are sharded over", least=1)
+    ep: int | None = _option("Placement", None, "ranks that the experts are split over", least=1)
+    egtp: int | None = _option("Placement", None, "ranks that each group of experts is sharded over", least=1)
+
+    cuda_graph: Literal["full", "local", "off"] | None = _option(
+        "Execution", None, "one graph for the step, one for each stage, or none (default: full on a GPU)"
     )
     recompute: bool = _option("Execution", False, "keep only each block's input, and rerun the block in backward")
 
@@ -83,22 +90,30 @@ class Options:
         if self.text_field is not None and self.prompt_field is not None:
             raise UserError("--text-field and --prompt-field ask for different forms of data. Give one of them.")
 
+    def require(self, *names: str) -> None:
+        if missing := [flag(name) for name in names if not getattr(self, name)]:
+            raise UserError(f"Missing {' and '.join(missing)}. Give a flag, or a key in a YAML file.")
+
     def check(self, training: bool) -> None:
         """Refuses options that are not enough to train with, or to evaluate with."""
-        needed = ("model", "data", "output_dir") if training else ("model", "data")
-        if missing := [flag(name) for name in needed if not getattr(self, name)]:
-            raise UserError(f"Missing {' and '.join(missing)}. Give a flag, or a key in a YAML file.")
-        rows, micro = self.global_batch_size, self.micro_batch_size
-        if training and rows % micro:
+        self.require("model", "data", *(["output_dir"] if training else []))
+        if training:
+            self.check_batch()
+
+    def check_batch(self) -> None:
+        rows, micro, ranks = self.global_batch_size, self.micro_batch_size, self.nproc or 1
+        if rows % (micro * ranks):
+            on_ranks = f" on each of {ranks} ranks" if ranks > 1 else ""
+            smaller = "" if rows % ranks else f", or a micro-batch size such as {math.gcd(rows // ranks, micro)}"
             raise UserError(
-                f"--micro-batch-size {micro} does not divide --global-batch-size {rows}. Choose a micro-batch size "
-                f"such as {math.gcd(rows, micro)}, or a global batch size such as {rows + -rows % micro}."
+                f"--micro-batch-size {micro}{on_ranks} does not divide --global-batch-size {rows}. "
+                f"Choose a global batch size such as {rows + -rows % (micro * ranks)}{smaller}."
             )
 
     @property
     def micro_batches(self) -> int:
-        """Passes through the model in one step."""
-        return self.global_batch_size // self.micro_batch_size
+        """Passes through the model that each rank makes in one step."""
+        return self.global_batch_size // (self.micro_batch_size * (self.nproc or 1))
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)

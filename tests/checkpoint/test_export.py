@@ -2,11 +2,14 @@
 
 import errno
 import json
+import os
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from headrace.checkpoint import export, files
 from tests.oracle import Oracle, load_tensors
@@ -143,3 +146,50 @@ def test_too_little_disk_is_refused_before_training_unless_nothing_is_exported(f
     final = train(folders("olmoe"), no_export=True)
     assert len(read_metrics(final.parent)) == 2
     assert not final.exists()
+
+
+def test_an_export_tokenizes_and_stops_as_it_was_trained(tmp_path, folders):
+    borrowed = tmp_path / "tokenizer"
+    vocabulary = {word: index for index, word in enumerate(["?", "<s>", "</s>", "<end>", "user", "assistant", "hi"])}
+    backend = Tokenizer(models.WordLevel(vocabulary, "?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(["<s>", "</s>", "<end>"])
+    template = (
+        "{% for m in messages %}{{ m.role }} <s> {{ m.content }}<end> {% endfor %}"
+        "{% if add_generation_prompt %}assistant <s> {% endif %}"
+    )
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", chat_template=template).save_pretrained(
+        borrowed
+    )
+    (borrowed / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    source = shutil.copytree(folders("qwen3_moe"), tmp_path / "source")
+    (source / "generation_config.json").unlink()
+    (source / "config.json").write_text(json.dumps(FAMILIES["qwen3_moe"] | {"repetition_penalty": 1.5}))
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "hi hi", "response": "hi"}')
+
+    assert (
+        command(
+            "train",
+            model=source,
+            tokenizer=borrowed,
+            data=tmp_path / "pairs.jsonl",
+            seq_len=32,
+            output_dir=tmp_path / "run",
+        )
+        == 0
+    )
+    final, chat = tmp_path / "run/final", [{"role": "user", "content": "hi"}]
+    assert AutoTokenizer.from_pretrained(final).apply_chat_template(chat)["input_ids"] == [4, 1, 6, 3]
+    settings = GenerationConfig.from_pretrained(final)
+    assert (settings.eos_token_id, settings.repetition_penalty) == ([2, 3], 1.5)
+
+
+def test_every_file_is_flushed_before_the_folder_gets_its_name(folders, train, tmp_path, monkeypatch):
+    flushed = {}
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: flushed.update({os.fstat(fd).st_ino: (tmp_path / "run/final").exists()})
+    )
+    final = train(folders("olmoe"))
+    assert flushed == {path.stat().st_ino: False for path in (final, *final.iterdir())} | {
+        final.parent.stat().st_ino: True
+    }

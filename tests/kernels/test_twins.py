@@ -143,7 +143,7 @@ def test_embedding_backward(dtype, width):
 
 
 def test_sum_of_squares(dtype):
-    assert_agree(adamw.sum_of_squares, torch.randn(70_001, dtype=dtype))
+    assert_agree(adamw.sum_squares, torch.randn(70_001, dtype=dtype), torch.empty(3), written=1)
 
 
 @pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])

@@ -8,15 +8,9 @@ import torch
 from headrace.kernels import dispatch
 from headrace.model import head
 from tests.oracle import Oracle, unpack
-from tests.tiny import FAMILIES, MODELS, Run, documents, flatten, relative_error, save_model
+from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, flatten, relative_error, save_model
 
 LENGTHS = [32, 17, 13, 9, 8, 7, 5, 3, 2]
-
-
-def assert_close(actual, expected, tolerance=1e-4):
-    assert actual.keys() == expected.keys()
-    errors = {name: relative_error(actual[name], expected[name]) for name in expected}
-    assert {name: error for name, error in errors.items() if not error < tolerance} == {}
 
 
 def assert_step_matches(folder, **options):
@@ -62,13 +56,16 @@ def test_packed_documents_have_the_logits_they_have_alone(folders, name, monkeyp
 
 @pytest.mark.parametrize("name", MODELS)
 def test_weights_match_after_three_clipped_adamw_steps(folders, name):
-    run, oracle = Run(folders(name), weight_decay=0.1, max_grad_norm=0.5), Oracle(folders(name))
+    run, oracle = (
+        Run(folders(name), weight_decay=0.1, max_grad_norm=0.5, adam_beta1=0.8, adam_beta2=0.99),
+        Oracle(folders(name)),
+    )
     start, parameters = run.weights(), list(oracle.model.parameters())
     groups = [
         {"params": [x for x in parameters if x.ndim > 1], "weight_decay": 0.1},
         {"params": [x for x in parameters if x.ndim == 1], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95), eps=1e-4)
+    optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.8, 0.99), eps=1e-4)
     for seed in range(3):
         examples = documents(LENGTHS, seed)
         assert run.step(examples, 3e-3).grad_norm > 0.5

@@ -17,6 +17,7 @@ BF16 = {"device": "cuda", "dtype": "bfloat16", "aux_loss_coef": 0.05, "weight_de
 CASES = [
     *((name, {"optimizer_state": "bf16"}) for name in FAMILIES),
     ("qwen3_moe", {"one_per_row": True}),
+    ("granitemoe", {"micro_batch_size": 4}),
     ("granitemoe", {"one_per_row": True, "optimizer_state": "bf16", "recompute": True}),
     ("qwen2_layer_types", {"recompute": True}),
     ("olmoe_clip_biases", {"dtype": "float32"}),
@@ -33,13 +34,14 @@ def six_steps(run, one_per_row=False, between=lambda: None):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "options"), CASES)
-def test_six_replayed_steps_match_six_eager_ones(folders, name, options):
-    graphed, eager = (Run(folders(name), **BF16 | options, cuda_graph=mode) for mode in ("full", "off"))
+@pytest.mark.parametrize("graph", ["full", "local"])
+def test_six_replayed_steps_match_six_eager_ones(folders, name, options, graph):
+    graphed, eager = (Run(folders(name), **BF16 | options, cuda_graph=mode) for mode in (graph, "off"))
     start = flatten(eager.weights())
     outcomes = [six_steps(run, options.get("one_per_row", False)) for run in (graphed, eager)]
     assert outcomes[0] == outcomes[1]
     assert torch.equal(graphed.state(), eager.state())
-    assert torch.equal(graphed.trainer.tally.assignments, eager.trainer.tally.assignments)
+    assert graphed.assignments() == eager.assignments()
     assert relative_error(flatten(eager.weights()), start) > 1e-2
 
 
@@ -50,17 +52,17 @@ def test_an_eager_step_never_waits_for_the_device(folders, name, options):
     batch = run.batch(documents(ONE_PER_ROW[0] if "one_per_row" in options else PACKED[0]))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        queued = run.trainer.submit(batch, 1e-3)
+        run.trainer.submit(batch, 1e-3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert queued.outcome().grad_norm > 0
+    assert run.trainer.finish().grad_norm > 0
 
 
 @pytest.mark.gpu
 def test_a_replay_runs_no_python_stage(folders, monkeypatch):
     run = Run(folders("qwen3_moe"), **BF16)
     first = run.step(documents(PACKED[0]), 1e-2)
-    monkeypatch.setattr(run.trainer, "_step", None)
+    monkeypatch.setattr(run.trainer, "perform", None)
     assert run.step(documents(PACKED[0]), 1e-2).loss < first.loss
 
 
@@ -92,7 +94,7 @@ def test_evaluation_and_other_trainers_between_steps_change_nothing(folders, dev
     def disturb():
         other.step(documents(PACKED[1]), 1e-2)
         Run(folders("qwen3_moe"), **options).step(documents(PACKED[0]), 1e-2)
-        evaluate(disturbed.setup.model, disturbed.storage, rows, 2)
+        evaluate(disturbed.setup, disturbed.storage, rows)
         gc.collect()
         torch.cuda.empty_cache()
 
@@ -107,5 +109,6 @@ def test_steps_queued_far_ahead_keep_their_own_data(folders):
     batches = [hurried.batch(documents(lengths, seed)) for seed, lengths in enumerate(PACKED)]
     hurried.trainer.prepare(batches[0])
     torch.cuda._sleep(500_000_000)
-    queued = [hurried.trainer.submit(batch, rate) for batch, rate in zip(batches, RATES, strict=True)]
-    assert [step.outcome() for step in queued] == expected
+    for batch, rate in zip(batches, RATES, strict=True):
+        hurried.trainer.submit(batch, rate)
+    assert [hurried.trainer.finish() for _ in batches] == expected

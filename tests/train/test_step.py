@@ -1,6 +1,7 @@
 """What a step means: its loss, its routing and its update."""
 
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from safetensors.torch import save_file
 
 from headrace.model import moe
 from tests.oracle import Oracle, load_tensors
-from tests.tiny import FAMILIES, Run, documents, flatten, relative_error, save_model
+from tests.tiny import FAMILIES, Run, documents, figures, flatten, relative_error, save_model
 
 LENGTHS = [32, 19, 13, 11, 9, 8, 7, 3]
 
@@ -30,10 +31,10 @@ def test_rows_of_10_and_100_targets_give_the_summed_loss_over_110(folders, micro
     folder, examples = folders("qwen3_moe"), documents([101, 101], prompts=False)
     examples[0].labels[:91] = -100
     run, oracle = Run(folder, seq_len=104, micro_batch_size=micro_batch_size, device=device), Oracle(folder)
-    queued = run.trainer.submit(run.batch(examples), 0.0)
+    outcome = run.step(examples)
     short, long = (oracle.losses(run.batch([example]))[0].item() for example in examples)
-    assert queued.targets == 110
-    assert queued.outcome().loss == pytest.approx((10 * short + 100 * long) / 110, rel=1e-5)
+    assert outcome.targets == 110
+    assert outcome.loss == pytest.approx((10 * short + 100 * long) / 110, rel=1e-5)
     oracle.backward(run.batch(examples))
     assert relative_error(flatten(run.gradients()), flatten(oracle.gradients())) < 1e-5
 
@@ -59,11 +60,10 @@ def test_padding_is_neither_routed_nor_counted(folders, device):
     outcomes = []
     for seq_len in (16, 64):
         run = Run(folders("mixtral"), seq_len=seq_len, aux_loss_coef=0.1, device=device)
-        queued = run.trainer.submit(run.batch(documents([10])), 0.0)
-        outcomes.append(queued.outcome())
-        assert queued.tokens == 10
-        assert run.trainer.tally.assignments.sum(1).tolist() == [10 * 2, 10 * 2]
-    assert vars(outcomes[0]) == pytest.approx(vars(outcomes[1]), rel=1e-5)
+        outcomes.append(run.step(documents([10])))
+        assert outcomes[-1].tokens == 10
+        assert [sum(layer) for layer in run.assignments()] == [10 * 2, 10 * 2]
+    assert figures(outcomes[0]) == pytest.approx(figures(outcomes[1]), rel=1e-5)
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def test_an_idle_expert_gets_a_gradient_of_exactly_zero(tmp_path, dtype, device,
     folder = fix_routing(save_model(tmp_path, FAMILIES["qwen3_moe"]), [(0, 3), (1, 2)])
     run = Run(folder, dtype=dtype, device=device, cuda_graph="off")
     for weight in run.setup.model.weights:
-        run.storage.gradient(weight).fill_(torch.nan)
+        run.storage.gradient(weight.name).fill_(torch.nan)
     outcome = run.step(documents([20, 9]), 1e-3)  # The second micro-batch is all padding.
     assert np.isfinite([outcome.loss, outcome.aux_loss, outcome.grad_norm]).all()
     assert run.state().view(torch.float32).isfinite().all()
@@ -93,7 +93,7 @@ def test_an_idle_expert_gets_a_gradient_of_exactly_zero(tmp_path, dtype, device,
 def test_recompute_changes_nothing(folders, name, device):
     runs = [Run(folders(name), recompute=recompute, aux_loss_coef=0.1, device=device) for recompute in (False, True)]
     plain, recomputed = (run.step(documents(LENGTHS)) for run in runs)
-    assert vars(recomputed) == pytest.approx(vars(plain), rel=1e-6)
+    assert figures(recomputed) == pytest.approx(figures(plain), rel=1e-6)
     assert relative_error(*(flatten(run.gradients()) for run in runs)) < 1e-6
 
 
@@ -110,7 +110,7 @@ def test_recompute_reuses_the_choice_of_the_forward_at_a_near_tie_and_counts_it_
     run = Run(folder, recompute=True, micro_batch_size=4)
     run.step(documents(LENGTHS))
     assert len(calls) == 4
-    assert run.trainer.tally.assignments.tolist() == [[sum(LENGTHS), sum(LENGTHS), 0, 0, 0]] * 2
+    assert run.assignments() == [[sum(LENGTHS), sum(LENGTHS), 0, 0, 0]] * 2
     assert run.gradients()["model.layers.1.mlp.experts.0.down_proj.weight"].any()
     assert not run.gradients()["model.layers.1.mlp.experts.2.down_proj.weight"].any()
 
@@ -155,3 +155,38 @@ def test_a_norm_of_zero_turns_clipping_off(folders):
         run.step(documents(LENGTHS), 1e-2)
     assert torch.equal(runs[0].state(), runs[1].state())
     assert not torch.equal(runs[0].state(), runs[2].state())
+
+
+def test_many_micro_batches_are_summed_in_fp32_also_with_bf16_state(folders):
+    options = {"dtype": "bfloat16", "seq_len": 4, "global_batch_size": 40, "micro_batch_size": 1}
+    runs = [Run(folders("mixtral"), optimizer_state=state, **options) for state in ("bf16", "fp32")]
+    for run in runs:
+        run.step(documents([4] * 40))
+    assert torch.equal(*(flatten(run.gradients()) for run in runs))
+
+
+def test_the_seed_decides_the_rounding(folders):
+    runs = [Run(folders("olmoe"), dtype="bfloat16", optimizer_state="bf16", seed=seed) for seed in (0, 0, 1)]
+    for run in runs:
+        run.step(documents(LENGTHS), 1e-4)
+    assert [torch.equal(run.state(), runs[0].state()) for run in runs[1:]] == [True, False]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_recompute_frees_a_layers_activations_before_the_loss(folders, monkeypatch, recompute):
+    product, outputs, alive = moe.grouped_product, [], []
+    run = Run(folders("mixtral"), recompute=recompute, micro_batch_size=4)
+    loss = run.setup.model.head.loss
+
+    def watched(*arguments):
+        outputs.append(weakref.ref(output := product(*arguments)))
+        return output
+
+    def count(*arguments):
+        alive.append(sum(output() is not None for output in outputs))
+        return loss(*arguments)
+
+    monkeypatch.setattr(moe, "grouped_product", watched)
+    monkeypatch.setattr(run.setup.model.head, "loss", count)
+    run.step(documents(LENGTHS))
+    assert alive == [0 if recompute else 2]

@@ -1,51 +1,32 @@
 """Writes a model folder from views of the stacked weights. It appears under its name only once it is whole."""
 
-import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from headrace.checkpoint.companions import json_bytes
 from headrace.checkpoint.files import FLOAT_TYPES, INDEX_FILE, SINGLE_FILE, Entry, write_file
 from headrace.checkpoint.layout import Layout
-from headrace.checkpoint.source import Source
 from headrace.errors import UserError, one_line
 from headrace.runtime.storage import Storage
+from headrace.runtime.world import World
+from headrace.schedule.mesh import Share
 
 _FILE_BYTES = 5 * 10**9
 _PIECE = 1 << 24
 
 
-def _json(content: object) -> bytes:
-    return (json.dumps(content, indent=2) + "\n").encode()
-
-
-def companion_files(source: Source, dtype: str) -> dict[str, bytes]:
-    """Config, generation config and tokenizer. They are copied as they are, so whatever read the source reads them.
-
-    Only a bare config changes: it is made to name `dtype`, in which its weights are exported.
-    """
-    files = {name: path.read_bytes() for name, path in source.tokenizer_files.items()}
-    if source.bare:
-        keys: list[str] = [key for key in ("torch_dtype", "dtype") if key in source.config] or ["torch_dtype"]
-        files["config.json"] = _json(source.config | dict.fromkeys(keys, dtype))
-    else:
-        files["config.json"] = source.config_file.read_bytes()
-    generation = source.config_file.with_name("generation_config.json")
-    if not source.bare and generation.is_file():
-        files[generation.name] = generation.read_bytes()
-    else:
-        ids = {key: source.config.get(key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        files[generation.name] = _json({key: value for key, value in ids.items() if value is not None})
-    return files
-
-
 def check_disk(folder: Path, layout: Layout, companions: dict[str, bytes]) -> None:
+    """`folder` exists."""
     needed = sum(entry.nbytes for entry in layout.entries) + sum(map(len, companions.values()))
-    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    free = shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
             f"The exported model needs {needed / 1e9:.2f} GB, and the disk of {folder} has {free / 1e9:.2f} GB free. "
@@ -62,6 +43,8 @@ def _split_into_files(entries: Sequence[Entry]) -> dict[str, list[Entry]]:
             size = 0
         groups[-1].append(entry)
         size += entry.nbytes
+    for group in groups:  # Widest types first, so that every tensor starts at a multiple of its element's size.
+        group.sort(key=lambda entry: -(entry.nbytes // max(math.prod(entry.shape), 1)))
     if len(groups) == 1:
         return {SINGLE_FILE: groups[0]}
     return {f"model-{number:05}-of-{len(groups):05}.safetensors": group for number, group in enumerate(groups, 1)}
@@ -75,19 +58,52 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def export(folder: Path, storage: Storage, layout: Layout, companions: dict[str, bytes]) -> None:
-    def pieces(entry: Entry) -> Iterable[Tensor]:
-        if entry.name in layout.untrained:
-            return layout.untrained[entry.name].pieces()
-        part = layout.parts[entry.name]
-        elements = storage.read(part.weight, part.start, math.prod(entry.shape))
-        return (piece.to(FLOAT_TYPES[entry.dtype]) for piece in elements.split(_PIECE))
+class _Collector:
+    """Streams tensors to rank 0 in bounded pieces. Every rank must go through the same entries in the same order."""
 
+    def __init__(self, storage: Storage, layout: Layout, world: World) -> None:
+        self.storage, self.layout, self.rank = storage, layout, world.rank
+        self.group = world.host_group() if world.size > 1 else None
+        self.owners: dict[str, list[tuple[int, Share]]] = {}
+        for name, weight in storage.outline.weights.items():
+            shares = [(rank, storage.mesh.share(weight, rank)) for rank in range(world.size)]
+            self.owners[name] = sorted((x for x in shares if x[1].primary), key=lambda x: x[1].first)
+
+    def pieces(self, entry: Entry) -> Iterator[Tensor]:
+        """Yields on rank 0 alone."""
+        if entry.name in self.layout.untrained:
+            yield from self.layout.untrained[entry.name].pieces() if self.rank == 0 else ()
+            return
+        part, dtype = self.layout.parts[entry.name], FLOAT_TYPES[entry.dtype]
+        for owner, share in self.owners[part.weight.name]:
+            held = share.overlap(part.start, math.prod(entry.shape))
+            for start in held[::_PIECE] if self.rank in (0, owner) else ():
+                count = min(_PIECE, held.stop - start)
+                if owner == self.rank:
+                    piece = self.storage.shards[part.weight.name].read(start, count).to(dtype)
+                else:
+                    dist.recv(piece := torch.empty(count, dtype=dtype), owner, self.group)
+                if self.rank == 0:
+                    yield piece
+                else:
+                    dist.send(piece.cpu(), 0, self.group)
+
+
+def export(folder: Path, storage: Storage, layout: Layout, companions: dict[str, bytes], world: World) -> None:
+    """All ranks call it, and rank 0 writes."""
+    pieces = _Collector(storage, layout, world).pieces
     files = _split_into_files(layout.entries)
+    if world.rank:
+        for entry in chain(*files.values()):
+            next(pieces(entry), None)
+        return
     if len(files) > 1:
         weight_map = {entry.name: name for name, entries in files.items() for entry in entries}
         total = sum(entry.nbytes for entry in layout.entries)
-        companions = {**companions, INDEX_FILE: _json({"metadata": {"total_size": total}, "weight_map": weight_map})}
+        companions = {
+            **companions,
+            INDEX_FILE: json_bytes({"metadata": {"total_size": total}, "weight_map": weight_map}),
+        }
 
     temporary = folder.with_name(f".{folder.name}")
     try:

@@ -38,12 +38,13 @@ class Stored:
     file: Path
     offset: int
 
-    def pieces(self) -> Iterable[Tensor]:
-        """Its bytes, a bounded piece at a time, so that memory stays flat."""
+    def pieces(self, part: range | None = None) -> Iterable[Tensor]:
+        """Its bytes, or a range of them, a bounded piece at a time, so that memory stays flat."""
+        part = range(self.entry.nbytes) if part is None else part
         with self.file.open("rb") as file:
-            file.seek(self.offset)
-            for start in range(0, self.entry.nbytes, _PIECE_BYTES):
-                piece = torch.empty(min(_PIECE_BYTES, self.entry.nbytes - start), dtype=torch.uint8)
+            file.seek(self.offset + part.start)
+            for start in part[::_PIECE_BYTES]:
+                piece = torch.empty(min(_PIECE_BYTES, part.stop - start), dtype=torch.uint8)
                 if file.readinto(piece.numpy().data) != len(piece):
                     raise UserError(f"{self.file} has changed and now ends inside {self.entry.name}. Fetch it again.")
                 yield piece
@@ -94,8 +95,6 @@ def list_tensors(folder: Path) -> dict[str, Stored]:
 
 def write_file(path: Path, entries: Sequence[Entry], pieces: Callable[[Entry], Iterable[Tensor]]) -> None:
     """Writes and flushes one file. `pieces` gives an entry's elements in order, as flat tensors on any device."""
-    # Widest types first, so that every tensor starts at a multiple of its element's size.
-    entries = sorted(entries, key=lambda entry: -(entry.nbytes // max(math.prod(entry.shape), 1)))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for entry in entries:

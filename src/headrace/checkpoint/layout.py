@@ -84,6 +84,8 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored]) -> La
 def _checked(name: str, shape: tuple[int, ...], stored: Mapping[str, Stored]) -> Entry:
     remedy = "Check that config.json belongs to these weights, and that the download is complete."
     if name not in stored:
+        if name.removeprefix("model.") in stored:
+            remedy = "The folder holds a model without its head. Save it from `AutoModelForCausalLM`."
         raise UserError(f"The tensor {name} is missing. {remedy}")
     entry = stored[name].entry
     if entry.dtype not in FLOAT_TYPES:

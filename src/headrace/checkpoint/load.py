@@ -1,5 +1,6 @@
-"""Fills the storage, a bounded piece at a time: from a folder's tensors, or with random weights."""
+"""Fills this rank's shards, a bounded piece at a time: from a folder's tensors, or with random weights."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -15,16 +16,22 @@ _PIECE = 1 << 22
 
 
 def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored]) -> None:
+    """Reads only the bytes that belong to this rank."""
     loaded: dict[tuple[str, int], str] = {}
     for name, part in layout.parts.items():
-        dtype = FLOAT_TYPES[part.entry.dtype]
+        shard, dtype = storage.shards[part.weight.name], FLOAT_TYPES[part.entry.dtype]
+        own = shard.share.overlap(part.start, math.prod(part.entry.shape))
+        if not own:
+            continue
         first_name = loaded.setdefault((part.weight.name, part.start), name)
-        start = part.start
-        for piece in stored[name].pieces():
+        start = own.start
+        for piece in stored[name].pieces(
+            range(*((end - part.start) * dtype.itemsize for end in (own.start, own.stop)))
+        ):
             values = piece.view(dtype).to(storage.device)
             if first_name == name:
-                storage.write(part.weight, start, values)
-            elif not torch.equal(held := storage.read(part.weight, start, len(values)), values.to(held.dtype)):
+                shard.write(start, values)
+            elif not torch.equal(held := shard.read(start, len(values)), values.to(held.dtype)):
                 raise UserError(
                     f"config.json ties {name} to {first_name}, but their values differ. "
                     "Set `tie_word_embeddings` to false."
@@ -35,12 +42,16 @@ def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored])
 def initialize_weights(storage: Storage, model: Model, seed: int) -> None:
     """The distributions of transformers. An element's value depends on the seed, its weight's name and its index."""
     for weight in model.weights:
-        for start in range(0, weight.size, _PIECE):
-            count = min(_PIECE, weight.size - start)
+        shard = storage.shards[weight.name]
+        own = shard.share.overlap(0, weight.size)
+        for start in own[::_PIECE]:
+            count = min(_PIECE, own.stop - start)
             if weight.init == "normal":
                 values = normal(make_key(seed, weight.name), start, count, storage.device) * model.spec.init_std
             else:
                 values = torch.full((count,), float(weight.init == "ones"), device=storage.device)
-            storage.write(weight, start, values)
-        if weight.zero_row is not None:
-            storage.write(weight, weight.zero_row * weight.shape[1], torch.zeros(weight.shape[1]))
+            shard.write(start, values)
+        if weight.zero_row is not None and (
+            row := shard.share.overlap(weight.zero_row * weight.shape[1], weight.shape[1])
+        ):
+            shard.write(row.start, torch.zeros(len(row)))

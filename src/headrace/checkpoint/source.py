@@ -1,6 +1,7 @@
 """Finds what `--model` and `--tokenizer` name: a hub id, a folder, or a bare config."""
 
 import json
+import os
 import re
 from functools import cached_property
 from pathlib import Path
@@ -37,7 +38,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def _folder(name: str, files: tuple[str, ...]) -> Path:
     """A local folder as it is, or the hub's cached copy of `files`."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         return path
     if path.exists():
@@ -58,16 +59,21 @@ class Source:
 
     def __init__(self, model: str, tokenizer: str | None) -> None:
         self.model = model
-        path = Path(model).expanduser()
+        path = Path(os.path.expanduser(model))
         self.bare = path.is_file() and path.suffix == ".json"
         self._tokenizer_name = tokenizer or (None if self.bare else model)
-        self._tokenizer_given = tokenizer is not None
+        self.borrows_tokenizer = tokenizer is not None
         self.config_file = (
             path if self.bare else _folder(model, ("config.json", "generation_config.json")) / "config.json"
         )
         if not self.config_file.is_file():
             raise UserError(f"{model} has no config.json. Give a Hugging Face model folder.")
         self.config = read_json(self.config_file)
+        if not self.bare and (named := self.config.get("transformers_weights")):
+            raise UserError(
+                f"config.json points to {named} with `transformers_weights`, which is not supported. "
+                "Save the model again with `save_pretrained`."
+            )
 
     def weight_folder(self) -> Path:
         return _folder(self.model, _WEIGHT_FILES)
@@ -79,7 +85,7 @@ class Source:
             return {}
         folder = self._tokenizer_folder
         files = {str(file.relative_to(folder)): file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}
-        if self._tokenizer_given and not files.keys() & _VOCABULARIES:
+        if self.borrows_tokenizer and not files.keys() & _VOCABULARIES:
             raise UserError(f"--tokenizer {self._tokenizer_name} has no tokenizer.json. Give a folder with one.")
         return files
 

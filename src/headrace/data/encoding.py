@@ -28,6 +28,7 @@ class Encoded:
     example: Example
     splittable: bool
     terminated: bool = True
+    stop_token: int | None = None  # The token that it teaches the model to end with.
 
 
 class Encoder:
@@ -41,7 +42,11 @@ class Encoder:
         encoded = []
         for text, ids in zip(texts, self._tokenize([text.text for text in texts])["input_ids"], strict=True):
             input_ids = self._checked(text.place, self._closed(text.place, self._opened(ids)))
-            encoded.append(Encoded(text.place, "text", Example(input_ids, input_ids), splittable=True))
+            encoded.append(
+                Encoded(
+                    text.place, "text", Example(input_ids, input_ids), splittable=True, stop_token=int(input_ids[-1])
+                )
+            )
         return encoded
 
     def pairs(self, pairs: Sequence[Pair]) -> list[Encoded]:
@@ -64,7 +69,15 @@ class Encoder:
             labels = input_ids.copy()
             labels[: len(prompt)] = IGNORE
             example = Example(input_ids, labels)
-            encoded.append(Encoded(pair.place, "pairs without a chat template", example, splittable=False))
+            encoded.append(
+                Encoded(
+                    pair.place,
+                    "pairs without a chat template",
+                    example,
+                    splittable=False,
+                    stop_token=int(input_ids[-1]),
+                )
+            )
         return encoded
 
     def chats(self, chats: Sequence[Chat], form: str = "chats") -> list[Encoded]:
@@ -91,7 +104,9 @@ class Encoder:
                 labels[tokens] = input_ids[tokens]
             terminated = all(answer.terminated for answer in answers)
             example = Example(input_ids, labels)
-            encoded.append(Encoded(chat.place, form, example, splittable=False, terminated=terminated))
+            ending = labels[labels != IGNORE][-1:].tolist()
+            stop = ending[0] if terminated and ending and ending[0] in self._added_ids else None
+            encoded.append(Encoded(chat.place, form, example, splittable=False, terminated=terminated, stop_token=stop))
         return encoded
 
     def _tokens_of(self, answer: Answer, ids: list[int], offsets: list[tuple[int, int]]) -> slice:

@@ -33,10 +33,11 @@ def load_rows(
     date = options.template_date or datetime.date.today()
     encoder = functools.cache(lambda: Encoder(tokenizer(), vocab_size, date))
 
-    fitter = Fitter(options.seq_len)
+    fitter, stop_tokens = Fitter(options.seq_len), set()
     for file in files:
         for encoded in _encode(read_records(file, options, vocab_size), encoder):
             fitter.add(encoded)
+            stop_tokens.add(encoded.stop_token)
     if not fitter.documents:
         raise UserError(f"There is no target in {', '.join(files)}. {' '.join(fitter.warnings)}")
 
@@ -44,6 +45,7 @@ def load_rows(
     forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fitter.kept.items())
     rows.summary = f"{forms}: {rows.summary}"
     rows.warnings = fitter.warnings
+    rows.stop_tokens = sorted(token for token in stop_tokens if token is not None)
     return rows
 
 

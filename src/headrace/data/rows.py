@@ -1,5 +1,6 @@
 """Examples, the packed rows that hold them, and the arrays that a step takes from those rows."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -65,9 +66,17 @@ class Rows:
             f"of {seq_len}, {tokens / (len(rows) * seq_len):.1%} full"
         )
         self.warnings: list[str] = []
+        self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
 
     def __len__(self) -> int:
         return len(self.documents_per_row)
+
+    def digest(self) -> str:
+        """Equal for equal rows."""
+        digest = hashlib.sha256()
+        for array in (self.documents_per_row, self._lengths, self._tokens, self._targets):
+            digest.update(array.data)
+        return digest.hexdigest()
 
     def take(self, indices: np.ndarray) -> RowBatch:
         """The rows at `indices`. Index -1 gives a row of padding."""

@@ -11,9 +11,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.train.display import say
 from headrace.train.loop import run_training
-from headrace.train.run_folder import check_unused
+from headrace.train.run_folder import check_usable
 
 _TEXT = Path(__file__).with_name("text.txt")
 _END = "<|endoftext|>"
@@ -60,7 +59,7 @@ def _sample(folder: Path) -> str:
 def run_demo(output_dir: Path | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (output_dir or Path(scratch)).expanduser()
-        check_unused(folder)
+        check_usable(folder)
         source = folder / "demo-source"
         _write_source(source)
         run_training(
@@ -78,7 +77,7 @@ def run_demo(output_dir: Path | None) -> None:
                 warmup_steps=20,
             )
         )
-        say("\nA sample from the exported model, which has learned its short text by heart:\n")
-        say(_sample(folder / "final") + "\n")
+        print("\nA sample from the exported model, which has learned its short text by heart:\n")
+        print(_sample(folder / "final") + "\n")
         if output_dir is None:
-            say("The run was temporary. Pass --output-dir to keep it.")
+            print("The run was temporary. Pass --output-dir to keep it.")

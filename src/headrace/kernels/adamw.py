@@ -8,6 +8,7 @@ from torch import Tensor
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.noise import GOLDEN, random_bits, round_stochastically
 
+SUMMED_TOGETHER = 1 << 15
 _CHUNK = 1 << 18  # The reference's fp32 temporaries stay in the cache.
 
 
@@ -26,9 +27,9 @@ class Update(NamedTuple):
 
 
 @kernel
-def sum_of_squares(x: Tensor) -> Tensor:
-    """Of a flat tensor, in fp32."""
-    return torch.stack([chunk.float().square().sum() for chunk in x.split(_CHUNK)]).sum()
+def sum_squares(x: Tensor, out: Tensor) -> None:
+    """Writes a sum to `out`, in fp32, for each run of `SUMMED_TOGETHER` elements of a flat tensor."""
+    torch.stack([run.float().square().sum() for run in x.split(SUMMED_TOGETHER)], out=out)
 
 
 @kernel

@@ -18,8 +18,8 @@ class Attention:
         hidden, widths = spec.hidden_size, tuple(heads * spec.head_dim for heads in self.heads)
         weights = [
             Weight("attention_norm", layer, (hidden,), "ones"),
-            Weight("qkv", layer, (sum(widths), hidden), parts=widths),
-            Weight("out", layer, (hidden, widths[0])),
+            Weight("qkv", layer, (sum(widths), hidden), parts=widths, chain="dense"),
+            Weight("out", layer, (hidden, widths[0]), chain="dense"),
         ]
         if spec.qkv_bias:
             weights.append(Weight("qkv_bias", layer, (sum(widths),), "zeros", parts=widths))

@@ -19,12 +19,12 @@ class Model:
     """Stages in the order of the forward pass. It describes weights and holds none."""
 
     spec: Spec
-    blocks: tuple[tuple[Stage, ...], ...]  # the embedding, then the layers
+    blocks: tuple[dict[str, Stage], ...]  # the embedding, then the layers; stages by kind
     head: LossStage
 
     @property
     def stages(self) -> list[Stage]:
-        return [stage for block in self.blocks for stage in block]
+        return [stage for block in self.blocks for stage in block.values()]
 
     @property
     def weights(self) -> list[Weight]:
@@ -33,15 +33,17 @@ class Model:
         return list(dict.fromkeys(weight for weights in used for weight in weights.values()))
 
 
-def _layer(spec: Spec, layer: int, aux_loss_coef: float) -> tuple[Stage, ...]:
+def _layer(spec: Spec, layer: int, aux_loss_coef: float) -> dict[str, Stage]:
+    stages: dict[str, Stage] = {"attention": Attention(spec, layer)}
     if layer in spec.dense_layers:
-        return Attention(spec, layer), dense_mlp(spec, layer)
-    shared = [] if spec.shared_expert_width is None else [shared_expert(spec, layer, spec.shared_expert_width)]
-    router = Router(spec, layer, aux_loss_coef)
-    return Attention(spec, layer), router, *shared, ExpertFC1(spec, layer), ExpertFC2(spec, layer)
+        return {**stages, "mlp": dense_mlp(spec, layer)}
+    stages["router"] = Router(spec, layer, aux_loss_coef)
+    if spec.shared_expert_width is not None:
+        stages["shared expert"] = shared_expert(spec, layer, spec.shared_expert_width)
+    return {**stages, "fc1": ExpertFC1(spec, layer), "fc2": ExpertFC2(spec, layer)}
 
 
 def build_model(spec: Spec, seq_len: int, aux_loss_coef: float, device: torch.device) -> Model:
     embedding = Embedding(spec, Rotary(spec, seq_len, device))
     layers = [_layer(spec, layer, aux_loss_coef) for layer in range(spec.layers)]
-    return Model(spec, ((embedding,), *layers), Head(spec, embedding.weights["embedding"]))
+    return Model(spec, ({"embedding": embedding}, *layers), Head(spec, embedding.weights["embedding"]))

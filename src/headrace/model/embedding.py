@@ -9,7 +9,8 @@ from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, We
 class Embedding:
     def __init__(self, spec: Spec, rotary: Rotary) -> None:
         self.spec, self.rotary = spec, rotary
-        self.weights = by_role(Weight("embedding", None, (spec.vocab_size, spec.hidden_size), zero_row=spec.pad_token))
+        shape = (spec.vocab_size, spec.hidden_size)
+        self.weights = by_role(Weight("embedding", None, shape, zero_row=spec.pad_token, chain="dense"))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         hidden = weights["embedding"].index_select(0, batch.tokens)

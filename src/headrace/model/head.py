@@ -3,7 +3,6 @@
 from itertools import pairwise
 
 import torch
-from torch import Tensor
 
 from headrace.kernels.dense import accumulate_product
 from headrace.kernels.loss import cross_entropy
@@ -25,7 +24,7 @@ class Head:
         self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, spec.vocab_size}))]
         self.weights = {
             "final_norm": Weight("final_norm", None, (spec.hidden_size,), "ones"),
-            "head": embedding if spec.tied_head else Weight("head", None, embedding.shape),
+            "head": embedding if spec.tied_head else Weight("head", None, embedding.shape, chain="dense"),
         }
 
     def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:

@@ -11,8 +11,8 @@ from headrace.model.stage import Weight, Weights, by_role
 
 def _projections(prefix: str, layer: int, hidden_size: int, width: int) -> tuple[Weight, Weight]:
     return (
-        Weight(f"{prefix}_fc1", layer, (2 * width, hidden_size), parts=(width, width)),
-        Weight(f"{prefix}_fc2", layer, (hidden_size, width)),
+        Weight(f"{prefix}_fc1", layer, (2 * width, hidden_size), parts=(width, width), chain="dense"),
+        Weight(f"{prefix}_fc2", layer, (hidden_size, width), chain="dense"),
     )
 
 

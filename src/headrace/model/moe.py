@@ -2,8 +2,12 @@
 
 FC1 and FC2 are apart because their weights may arrive apart. Between the three, the flow also carries:
 
-    normed [T, H]     the layer's input          gates, tokens, slots, offsets     see `Routing`
-    wide [A, 2I]      FC1's output
+    normed [T, H]                             the layer's input
+    experts, gates, tokens, slots, offsets    see `Routing`
+    wide [A, 2I]                              FC1's output
+
+FC1 and FC2 take their sizes from the tensors, so they also serve one rank's experts on tokens from other ranks. There
+is then no residual stream for FC2 to add to.
 """
 
 from headrace.kernels.dense import product_fp32
@@ -14,7 +18,7 @@ from headrace.kernels.swiglu import swiglu, swiglu_backward
 from headrace.model.spec import Spec
 from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, by_role, without
 
-_DISPATCH = ("gates", "tokens", "slots", "offsets")
+_DISPATCH = ("experts", "gates", "tokens", "slots", "offsets")
 
 
 class Router:
@@ -59,7 +63,9 @@ class Router:
 class ExpertFC1:
     def __init__(self, spec: Spec, layer: int) -> None:
         width = spec.expert_width
-        self.weights = by_role(Weight("fc1", layer, (spec.experts, 2 * width, spec.hidden_size), parts=(width, width)))
+        self.weights = by_role(
+            Weight("fc1", layer, (spec.experts, 2 * width, spec.hidden_size), parts=(width, width), chain="fc1")
+        )
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         tape.saved = x, tokens, _, offsets = flow["normed"], flow["tokens"], flow["slots"], flow["offsets"]
@@ -75,12 +81,12 @@ class ExpertFC1:
 class ExpertFC2:
     def __init__(self, spec: Spec, layer: int) -> None:
         shape = (spec.experts, spec.hidden_size, spec.expert_width)
-        self.weights = by_role(Weight("fc2", layer, shape, parts=(spec.hidden_size,)))
+        self.weights = by_role(Weight("fc2", layer, shape, parts=(spec.hidden_size,), chain="fc2"))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         tape.saved = wide, gates, _, offsets = flow["wide"], flow["gates"], flow["tokens"], flow["offsets"]
         y = grouped_product(swiglu(wide, gates, offsets[-1:]), weights["fc2"].mT, offsets)
-        return {**without(flow, "wide", *_DISPATCH), "hidden": combine(y, flow["slots"], flow["hidden"])}
+        return {**without(flow, "wide", *_DISPATCH), "hidden": combine(y, flow["slots"], flow.get("hidden"))}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         wide, gates, tokens, offsets = tape.saved

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from headrace.errors import UserError
+from headrace.errors import UserError, one_line
 from headrace.model.spec import Spec
 
 
@@ -23,19 +23,27 @@ def _frequencies(spec: Spec, length: int) -> tuple[Tensor, float]:
     return frequencies, factor
 
 
+def _distinct_lengths(spec: Spec, seq_len: int) -> tuple[int, int]:
+    """Lengths up to the first share their frequencies, and so do lengths from the second on."""
+    parameters = spec.config.rope_parameters
+    if parameters["rope_type"] == "longrope":
+        return parameters["original_max_position_embeddings"], parameters["original_max_position_embeddings"] + 1
+    if parameters["rope_type"] == "dynamic":
+        return min(spec.config.max_position_embeddings, seq_len), seq_len
+    return seq_len, seq_len
+
+
 class Rotary:
     """Where a variant depends on the sequence's length, a document gets what it would get alone."""
 
     def __init__(self, spec: Spec, seq_len: int, device: torch.device) -> None:
-        parameters = spec.config.rope_parameters
-        # Lengths up to `shortest` share their frequencies, and so do lengths from `longest` on.
-        self.shortest = self.longest = seq_len
-        if parameters["rope_type"] == "dynamic":
-            self.shortest = min(spec.config.max_position_embeddings, seq_len)
-        elif parameters["rope_type"] == "longrope":
-            self.shortest = parameters["original_max_position_embeddings"]
-            self.longest = self.shortest + 1
-        table = [_frequencies(spec, length) for length in range(self.shortest, self.longest + 1)]
+        try:
+            self.shortest, self.longest = _distinct_lengths(spec, seq_len)
+            table = [_frequencies(spec, length) for length in range(self.shortest, self.longest + 1)]
+        except (TypeError, ValueError, KeyError, RuntimeError) as error:
+            raise UserError(
+                f"The config's RoPE settings, {spec.config.rope_parameters}, are not valid. Correct them. ({one_line(error)})"
+            ) from error
         self.table = torch.stack([frequencies for frequencies, _ in table]).to(device)
         self.factor = table[0][1]
 

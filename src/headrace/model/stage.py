@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-import torch
 from torch import Tensor
 
 from headrace.kernels.attention import Packing
@@ -26,6 +25,7 @@ class Weight:
     init: Literal["normal", "ones", "zeros"] = "normal"
     parts: tuple[int, ...] = ()  # Rows of the projections that are stacked in it, or in each of its experts.
     zero_row: int | None = None
+    chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
 
     @property
     def name(self) -> str:
@@ -57,18 +57,6 @@ class Tally:
     loss: Tensor  # cross-entropy, summed over targets
     balance: Tensor  # the balance loss, without its coefficient
     assignments: Tensor  # [layers, E]
-
-    @classmethod
-    def zeros(cls, layers: int, experts: int, device: torch.device) -> "Tally":
-        return cls(
-            loss=torch.zeros((), dtype=torch.float64, device=device),
-            balance=torch.zeros((), dtype=torch.float32, device=device),
-            assignments=torch.zeros(layers, experts, dtype=torch.int64, device=device),
-        )
-
-    def clear(self) -> None:
-        for total in (self.loss, self.balance, self.assignments):
-            total.zero_()
 
 
 @dataclass(frozen=True)

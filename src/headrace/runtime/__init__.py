@@ -1,1 +1,1 @@
-"""Where weights live, and the executor that hands them to stages."""
+"""Where weights live, how they and the tokens travel between ranks, and the executor of plans."""

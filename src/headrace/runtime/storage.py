@@ -1,82 +1,94 @@
-"""Weights, gradients and optimizer state, resident on one device as flat tensors that share one layout."""
+"""This rank's shard of each weight, with its gradient and its optimizer state. On one rank, a shard is the weight."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from headrace.model.stage import Weight
+from headrace.schedule.mesh import Mesh, Share
+from headrace.schedule.outline import Outline
+from headrace.schedule.plan import Buffer
 
-_ALIGNMENT = 128  # elements; the gaps stay zero
-
-
-class Span(NamedTuple):
-    """A run of elements that one optimizer launch updates."""
-
-    value: Tensor
-    master: Tensor | None
-    gradient: Tensor
-    mean: Tensor
-    variance: Tensor
-    first: int  # the logical index of its first element
-    decays: bool
+_ALIGNMENT = 128  # elements
+# Each addition to a bf16 sum is rounded. The gradient's error was 0.8% after 64 micro-batches, and 7% after 1,024.
+_MOST_BF16_ADDITIONS = 32
 
 
-def state_dtypes(dtype: torch.dtype, state: Literal["fp32", "bf16"] | None) -> dict[str, torch.dtype]:
-    """The tensors kept for each weight. Without `state` the weights are not trained."""
+def state_dtypes(dtype: torch.dtype, state: Literal["fp32", "bf16"] | None, passes: int) -> dict[str, torch.dtype]:
+    """The tensors kept for each weight, which is not trained without `state`. A step has `passes` micro-batches in all."""
     if state is None:
         return {"value": dtype}
     if state == "bf16":
-        return {"value": dtype, "gradient": dtype, "mean": torch.bfloat16, "variance": torch.bfloat16}
+        gradient = dtype if passes <= _MOST_BF16_ADDITIONS else torch.float32
+        return {"value": dtype, "gradient": gradient, "mean": torch.bfloat16, "variance": torch.bfloat16}
     wide = ["gradient", "mean", "variance"] + ([] if dtype == torch.float32 else ["master"])
     return {"value": dtype, **dict.fromkeys(wide, torch.float32)}
 
 
+@dataclass(frozen=True)
+class Shard:
+    share: Share
+    index: int  # Of its first element among those of the whole model. No mesh changes an element's index.
+    tensors: dict[str, Tensor]  # Flat, by kind. Their padding stays zero.
+
+    def real(self, kind: str) -> Tensor:
+        return self.tensors[kind][: self.share.count]
+
+    @property
+    def precise(self) -> Tensor:
+        """The real elements of the weight's most precise copy."""
+        return self.real("master" if "master" in self.tensors else "value")
+
+    def read(self, start: int, count: int) -> Tensor:
+        return self.precise.narrow(0, start - self.share.first, count)
+
+    def write(self, start: int, values: Tensor) -> None:
+        """Sets elements of the weight, all of which are here."""
+        precise = self.read(start, len(values)).copy_(values)
+        self.real("value").narrow(0, start - self.share.first, len(values)).copy_(precise)
+
+
 class Storage:
     def __init__(
-        self,
-        weights: Sequence[Weight],
-        dtype: torch.dtype,
-        state: Literal["fp32", "bf16"] | None,
-        device: torch.device,
+        self, outline: Outline, mesh: Mesh, rank: int, dtypes: dict[str, torch.dtype], device: torch.device
     ) -> None:
-        self.device = device
-        # Matrices decay and vectors (norms, biases) do not. With the matrices first, each kind is one span.
-        self._starts: dict[Weight, int] = {}
-        size = self._decayed = 0
-        for weight in sorted(weights, key=lambda weight: len(weight.shape) == 1):
-            self._starts[weight] = size
-            size += -(-weight.size // _ALIGNMENT) * _ALIGNMENT
-            if len(weight.shape) > 1:
-                self._decayed = size
-        self._flat = {
-            kind: torch.zeros(size, dtype=kind_dtype, device=device)
-            for kind, kind_dtype in state_dtypes(dtype, state).items()
+        self.outline, self.mesh, self.device, self.dtypes = outline, mesh, device, dtypes
+        shares = {name: mesh.share(weight, rank) for name, weight in outline.weights.items()}
+        rooms = [-(-share.size // _ALIGNMENT) * _ALIGNMENT for share in shares.values()]
+        # One allocation of each kind, since the allocator rounds every one up.
+        flat = {
+            kind: torch.zeros(sum(rooms), dtype=kind_dtype, device=device).split(rooms)
+            for kind, kind_dtype in self.dtypes.items()
+            if kind != "gradient"
         }
+        self.shards: dict[str, Shard] = {}
+        index = 0
+        for number, (name, share) in enumerate(shares.items()):
+            tensors = {kind: pieces[number][: share.size] for kind, pieces in flat.items()}
+            self.shards[name] = Shard(share, index + share.first, tensors)
+            index += torch.Size(outline.weights[name].shape).numel()
+        self.buffers: dict[tuple[Buffer, int], Tensor] = {}
 
-    def _view(self, kind: str, weight: Weight) -> Tensor:
-        return self._flat[kind].narrow(0, self._starts[weight], weight.size).view(weight.shape)
+    def gradient(self, name: str) -> Tensor:
+        """The shard's gradient sum. It is allocated, but not cleared, when first asked for."""
+        shard = self.shards[name]
+        if "gradient" not in shard.tensors:
+            shard.tensors["gradient"] = torch.empty(shard.share.size, dtype=self.dtypes["gradient"], device=self.device)
+        return shard.tensors["gradient"]
 
-    def value(self, weight: Weight) -> Tensor:
-        """What stages compute with."""
-        return self._view("value", weight)
+    def release_gradients(self) -> None:
+        """Lets the next forward's activations have their memory, until backward asks for each again."""
+        for shard in self.shards.values():
+            shard.tensors.pop("gradient", None)
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            # The allocator reuses memory only within one block, so the graph's pool starts with one that both share.
+            size = sum(shard.share.size for shard in self.shards.values())
+            torch.empty(size, dtype=self.dtypes["gradient"], device=self.device)
 
-    def gradient(self, weight: Weight) -> Tensor:
-        return self._view("gradient", weight)
-
-    def read(self, weight: Weight, start: int, count: int) -> Tensor:
-        """A flat view of some of the weight's elements, from its most precise copy."""
-        return self._view("master" if "master" in self._flat else "value", weight).view(-1).narrow(0, start, count)
-
-    def write(self, weight: Weight, start: int, values: Tensor) -> None:
-        """Sets the weight's elements from `start` on."""
-        precise = self.read(weight, start, values.numel()).copy_(values.flatten())
-        self.value(weight).view(-1).narrow(0, start, values.numel()).copy_(precise)
-
-    def spans(self) -> list[Span]:
-        spans = []
-        for part, decays in ((slice(0, self._decayed), True), (slice(self._decayed, None), False)):
-            flat = {kind: tensor[part] for kind, tensor in self._flat.items()}
-            spans.append(Span(master=flat.pop("master", None), first=part.start, decays=decays, **flat))
-        return spans
+    def buffer(self, buffer: Buffer, size: int) -> Tensor:
+        """A chain's buffer. Plans that take turns on this storage, as training and evaluation do, share it."""
+        if (buffer, size) not in self.buffers:
+            dtype = self.dtypes["value" if buffer.holds == "values" else "gradient"]
+            self.buffers[buffer, size] = torch.empty(size, dtype=dtype, device=self.device)
+        return self.buffers[buffer, size]

@@ -1,1 +1,1 @@
-"""When each stage runs. Plain data: nothing here imports torch."""
+"""When each stage runs and when each weight moves. Plain data: nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""The loss on held-out rows."""
+"""The loss on held-out rows, over all ranks."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,12 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from headrace.data import Rows
-from headrace.model.build import Model
-from headrace.model.stage import Tally
-from headrace.runtime.executor import Executor, outline
+from headrace.runtime.executor import Executor
 from headrace.runtime.storage import Storage
+from headrace.runtime.totals import Totals
+from headrace.schedule.build import build_plan
 from headrace.schedule.uses import evaluation_uses
 from headrace.train.inputs import Inputs, describe_packing
+from headrace.train.moment import Moment
+from headrace.train.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,24 @@ class Evaluation:
         return math.inf if self.loss > 700 else math.exp(self.loss)
 
 
-def evaluate(
-    model: Model, storage: Storage, rows: Rows, micro_batch_size: int, track: Callable[[range], Iterable[int]] = iter
-) -> Evaluation:
-    """Runs eagerly, in buffers of its own, so a trainer on the same weights notices nothing."""
-    executor, uses = Executor(model, storage), evaluation_uses(outline(model))
-    inputs = Inputs(1, micro_batch_size, rows.seq_len, describe_packing(rows, micro_batch_size), storage.device)
-    tally = Tally.zeros(model.spec.layers, model.spec.experts, storage.device)
-    targets = 0
-    for first in track(range(0, len(rows), micro_batch_size)):
-        indices = np.arange(first, first + micro_batch_size)
+def _run(executor: Executor) -> Totals:
+    while True:
+        executor.streams.issue(executor.perform)
+        totals = executor.totals.to_host()
+        Moment(executor.storage.device).wait()
+        if not executor.make_room(totals):
+            return totals
+
+
+def evaluate(setup: Setup, storage: Storage, rows: Rows, track: Callable[[range], Iterable[int]] = iter) -> Evaluation:
+    """Runs eagerly. Between two steps of a trainer on the same storage, it leaves no trace."""
+    options, world = setup.options, setup.world
+    inputs = Inputs(1, options, describe_packing(rows, options.micro_batch_size), world, storage.device)
+    plan = build_plan(setup.outline, evaluation_uses(setup.outline), setup.mesh)
+    executor = Executor(setup.model, storage, plan, world, inputs.batches)
+    loss, targets, at_once = 0.0, 0, options.micro_batch_size * world.size
+    for first in track(range(0, len(rows), at_once)):
+        indices = np.arange(first, first + at_once)
         targets += inputs.load(rows.take(np.where(indices < len(rows), indices, -1)))[1]
-        executor.run(uses, inputs.batches, tally)
-    return Evaluation(tally.loss.item() / targets, targets)
+        loss += _run(executor).tally.loss.item()
+    return Evaluation(loss / targets, targets)

@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.config import Options
 from headrace.data import IGNORE, RowBatch, Rows
 from headrace.kernels.attention import Packing
 from headrace.model.stage import Batch
+from headrace.runtime.world import World
 
 
 def describe_packing(rows: Rows, micro_batch_size: int) -> Packing:
@@ -21,7 +23,11 @@ def upload(buffer: Tensor, values: np.ndarray) -> None:
 
 
 class Inputs:
-    def __init__(self, micro_batches: int, rows: int, seq_len: int, packing: Packing, device: torch.device) -> None:
+    def __init__(
+        self, micro_batches: int, options: Options, packing: Packing, world: World, device: torch.device
+    ) -> None:
+        rows, seq_len = options.micro_batch_size, options.seq_len
+        self._own = slice(world.rank, None, world.size)  # Dealt out in turn, so a short last batch is spread evenly.
         self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
         # Each row's padding takes one more boundary, and so does the end.
         self._boundaries = torch.zeros(micro_batches, packing.documents + rows + 1, dtype=torch.int32, device=device)
@@ -42,12 +48,11 @@ class Inputs:
         ]
 
     def load(self, rows: RowBatch) -> tuple[int, int]:
-        """Returns the number of real tokens and of targets."""
-        upload(
-            self._grids, np.stack([rows.tokens, rows.targets, rows.positions, rows.lengths]).reshape(self._grids.shape)
-        )
+        """Takes this rank's rows of the global batch. Returns the real tokens and the targets of all ranks."""
+        grids = [grid[self._own] for grid in (rows.tokens, rows.targets, rows.positions, rows.lengths)]
+        upload(self._grids, np.stack(grids).reshape(self._grids.shape))
 
-        starts = rows.positions.reshape(len(self.batches), -1) == 0
+        starts = rows.positions[self._own].reshape(len(self.batches), -1) == 0
         boundaries = np.full(self._boundaries.shape, starts.shape[1], dtype=np.int32)
         for index, flags in enumerate(starts):
             found = np.flatnonzero(flags)
@@ -56,5 +61,5 @@ class Inputs:
 
         row_tokens = np.count_nonzero(rows.lengths, axis=1)
         tokens, targets = int(row_tokens.sum()), int(np.count_nonzero(rows.targets != IGNORE))
-        upload(self._weights, 1 / np.maximum([targets, *(row_tokens * tokens)], 1))
+        upload(self._weights, 1 / np.maximum([targets, *(row_tokens[self._own] * tokens)], 1))
         return tokens, targets

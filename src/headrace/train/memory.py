@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 
 from headrace.errors import UserError
-from headrace.runtime.storage import state_dtypes
 from headrace.train.setup import Setup
 
 # Only torch's own GPU allocator has an exception type for it. The driver, cuBLAS, cuDNN and the CPU just say so.
@@ -14,28 +13,32 @@ _SIGNS = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate 
 
 
 def _advice(setup: Setup, training: bool) -> str:
-    options, parameters = setup.options, sum(weight.size for weight in setup.model.weights)
+    options, mesh = setup.options, setup.mesh
+    parameters = sum(mesh.share(weight, 0).size for weight in setup.outline.weights.values())
 
     def gib(kinds: dict[str, torch.dtype]) -> str:
         return f"{parameters * sum(dtype.itemsize for dtype in kinds.values()) / 2**30:.1f} GiB"
 
     remedies = {
-        f"--optimizer-state bf16 (they would take {gib(state_dtypes(setup.dtype, 'bf16'))})": training
+        f"--optimizer-state bf16 (they would take {gib(setup.dtypes('bf16'))})": training
         and options.optimizer_state == "fp32",
         "--dtype bfloat16": options.dtype == "float32",
         f"a smaller --micro-batch-size than {options.micro_batch_size}": options.micro_batch_size > 1,
         "--recompute": training and not options.recompute,
         f"a shorter --seq-len than {options.seq_len}": True,
+        "a larger --gtp, --ep or --egtp": min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks,
+        "more GPUs, with --nproc": setup.device.type == "cuda",
     }
-    held = gib(state_dtypes(setup.dtype, options.optimizer_state if training else None))
+    advice = "; ".join(remedy for remedy, applies in remedies.items() if applies)
+    held = gib(setup.dtypes(options.optimizer_state if training else None))
     if setup.device.type == "cuda":
         total = torch.cuda.get_device_properties(setup.device).total_memory
         cause = f"The GPU ran out of memory (it has {total / 2**30:.1f} GiB)."
     else:
         cause = "The machine ran out of memory."
     return (
-        f"{cause} The weights{', gradients and optimizer state' if training else ''} take {held}, and activations come "
-        f"on top. These would help: {'; '.join(remedy for remedy, applies in remedies.items() if applies)}."
+        f"{cause} The weights{', gradients and optimizer state' if training else ''} take {held} on each rank, "
+        f"and activations come on top. These would help: {advice}."
     )
 
 
@@ -43,7 +46,7 @@ def _advice(setup: Setup, training: bool) -> str:
 def explain_out_of_memory(setup: Setup, training: bool) -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS):
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _SIGNS):
             raise UserError(_advice(setup, training)) from error
         raise

@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from headrace.config import Options
 from headrace.errors import UserError
@@ -19,28 +19,34 @@ def json_line(record: Mapping[str, Any]) -> str:
     return json.dumps(finite)
 
 
-def check_unused(folder: Path) -> None:
-    if found := [path.name for pattern in _RUN_FILES for path in folder.glob(pattern)]:
-        raise UserError(f"{folder} already holds a run ({found[0]}). Choose another --output-dir, or delete this one.")
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.absolute().parents) if place.exists())
 
 
-@contextmanager
-def open_run(options: Options) -> Iterator[IO[str]]:
-    """Claims the folder, and yields metrics.jsonl. A run that ends before its first step leaves the folder free."""
-    folder = Path(options.output_dir)
-    run_file, metrics_file = folder / "run.yaml", folder / "metrics.jsonl"
+def _unwritable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot write to {folder}: {error.strerror}. Check that disk, or choose another --output-dir.")
+
+
+def check_usable(folder: Path) -> None:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        metrics = metrics_file.open("x", buffering=1)  # Of two runs that start together, only one gets it.
+        if found := [path.name for pattern in _RUN_FILES for path in folder.glob(pattern)]:
+            raise UserError(f"{folder} already holds a run ({found[0]}). Choose another --output-dir.")
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
     except OSError as error:
-        check_unused(folder)
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from error
+        raise _unwritable(folder, error) from error
+
+
+def log_step(options: Options, record: Mapping[str, Any]) -> None:
+    """The first step claims the folder, so a run that fails before it, in whatever way, can simply be tried again."""
+    folder, first = Path(options.output_dir), record["step"] == 1
     try:
-        with metrics:
-            run_file.write_text(options.to_yaml(), encoding="utf-8")
-            yield metrics
-    except BaseException:
-        if metrics_file.is_file() and metrics_file.stat().st_size == 0:
-            run_file.unlink(missing_ok=True)
-            metrics_file.unlink()
-        raise
+        if first:
+            folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "metrics.jsonl").open("x" if first else "a") as metrics:  # Of two runs, one gets to create it.
+            if first:
+                (folder / "run.yaml").write_text(options.to_yaml(), encoding="utf-8")
+            metrics.write(json_line(record) + "\n")
+    except OSError as error:
+        if isinstance(error, FileExistsError):
+            check_usable(folder)
+        raise _unwritable(folder, error) from error

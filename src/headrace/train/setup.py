@@ -2,9 +2,11 @@
 
 import dataclasses
 import datetime
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import torch
 
@@ -12,59 +14,85 @@ from headrace.checkpoint.files import Stored, list_tensors
 from headrace.checkpoint.layout import Layout, match_layout, published_layout
 from headrace.checkpoint.load import initialize_weights, load_weights
 from headrace.checkpoint.source import Source
-from headrace.config import Options
+from headrace.config import Options, flag
 from headrace.data import Rows, load_rows
 from headrace.errors import UserError
 from headrace.model.build import build_model
 from headrace.model.families import describe
-from headrace.runtime.storage import Storage
+from headrace.runtime.program import outline_model
+from headrace.runtime.storage import Storage, state_dtypes
+from headrace.runtime.world import World
+from headrace.schedule.mesh import choose_mesh
+
+_PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir")
 
 
 def _absolute(name: str) -> str:
     """A local path as it reads from anywhere. A hub id stays as it is."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     return str(path.absolute()) if path.exists() else name
 
 
-def _resolve_machine(options: Options) -> Options:
+def _resolve_machine(options: Options, world: World) -> Options:
+    if options.nproc not in (None, world.size):
+        raise UserError(
+            f"--nproc is {options.nproc}, but the job has {world.size} rank(s). Under torchrun, leave --nproc out. "
+            "From Python, start the ranks with torchrun."
+        )
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError("--device cuda needs a GPU, and torch finds none. Check the installation, or use --device cpu.")
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         raise UserError(f"The {torch.cuda.get_device_name()} is older than Ampere. Use a newer GPU, or --device cpu.")
-    if device == "cpu" and options.cuda_graph == "full":
-        raise UserError("--cuda-graph full needs a GPU, and this run is on the CPU. Use --cuda-graph off.")
+    if device == "cpu" and options.cuda_graph not in (None, "off"):
+        raise UserError(f"--cuda-graph {options.cuda_graph} needs a GPU, and this run has none. Use --cuda-graph off.")
     cuda_graph = options.cuda_graph or ("full" if device == "cuda" else "off")
-    return dataclasses.replace(options, device=device, cuda_graph=cuda_graph)
+    return dataclasses.replace(options, device=device, cuda_graph=cuda_graph, nproc=world.size)
 
 
 class Setup:
     """`options` has every default filled in, and its paths are absolute."""
 
-    def __init__(self, options: Options) -> None:
-        options = _resolve_machine(options)
+    def __init__(self, options: Options, world: World | None = None) -> None:
+        self.world = world = world or World()
+        options = _resolve_machine(options, world)
         self.source = Source(options.model, options.tokenizer)
         self.family, spec = describe(self.source.config)
         aux_loss_coef = options.aux_loss_coef
         if aux_loss_coef is None:
             wanted = self.source.bare or spec.config.output_router_logits
             aux_loss_coef = (spec.config.router_aux_loss_coef or 0.0) if wanted else 0.0
+        experts = spec.experts if spec.moe_layers else 0
+        self.mesh = choose_mesh(world.size, world.local_size, experts, options.gtp, options.ep, options.egtp)
         self.options = dataclasses.replace(
             options,
             model=_absolute(options.model),
             tokenizer=options.tokenizer and _absolute(options.tokenizer),
             data=tuple(map(_absolute, options.data)),
             eval_data=tuple(map(_absolute, options.eval_data)),
-            output_dir=str(Path(options.output_dir).expanduser().absolute()),
+            output_dir=str(Path(os.path.expanduser(options.output_dir)).absolute()),
             epochs=options.epochs or (None if options.max_steps else 1),
             template_date=options.template_date or datetime.date.today(),
             aux_loss_coef=aux_loss_coef,
+            gtp=self.mesh.gtp,
+            ep=self.mesh.ep,
+            egtp=self.mesh.egtp,
         )
-        self.device, self.dtype = torch.device(str(options.device)), getattr(torch, options.dtype)
+        self.device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
+        self.dtype = getattr(torch, options.dtype)
         self.model = build_model(spec, options.seq_len, aux_loss_coef, self.device)
+        self.outline = outline_model(self.model, self.mesh)
 
     def read_rows(self, files: Sequence[str]) -> Rows:
         return load_rows(files, self.options, self.model.spec.vocab_size, lambda: self.source.tokenizer)
+
+    def agree(self, *data: Rows | None) -> None:
+        """Compares what decides the step across ranks. Only paths may differ between nodes."""
+        if self.world.size > 1:
+            options = dataclasses.asdict(self.options)
+            facts = {flag(name): value for name, value in options.items() if name not in _PATHS}
+            digests = [rows and rows.digest() for rows in data]
+            self.world.agree({**facts, "the model's config": self.source.config, "the data": digests})
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:
@@ -76,9 +104,12 @@ class Setup:
             return published_layout(self.model, self.family.names, self.dtype)
         return match_layout(self.model, self.family.names, self._stored)
 
+    def dtypes(self, state: Literal["fp32", "bf16"] | None) -> dict[str, torch.dtype]:
+        return state_dtypes(self.dtype, state, self.options.global_batch_size // self.options.micro_batch_size)
+
     def load(self, training: bool) -> Storage:
-        layout, state = self.layout, self.options.optimizer_state if training else None
-        storage = Storage(self.model.weights, self.dtype, state, self.device)
+        layout, dtypes = self.layout, self.dtypes(self.options.optimizer_state if training else None)
+        storage = Storage(self.outline, self.mesh, self.world.rank, dtypes, self.device)
         if self.source.bare:
             initialize_weights(storage, self.model, self.options.seed)
         else:

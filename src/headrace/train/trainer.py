@@ -1,51 +1,40 @@
-"""The step, eager or replayed as one CUDA graph."""
+"""The step: one plan, run eagerly or replayed from CUDA graphs."""
 
 import math
-import time
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from headrace.config import Options
 from headrace.data import RowBatch
+from headrace.hooks import GradientHook, ReadyGradient
 from headrace.kernels.attention import Packing
-from headrace.model.build import Model
-from headrace.model.stage import Tally
-from headrace.runtime.executor import Executor, outline
+from headrace.runtime.executor import Executor
 from headrace.runtime.storage import Storage
+from headrace.runtime.totals import Totals
+from headrace.schedule.build import Variant, build_plan
+from headrace.schedule.plan import Op
 from headrace.schedule.uses import training_uses
+from headrace.train.graphs import capture
 from headrace.train.inputs import Inputs, upload
+from headrace.train.moment import Moment
 from headrace.train.optimizer import AdamW
-
-
-class Moment:
-    """The time at which the device finishes what has been queued so far."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._clock = time.perf_counter()
-        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
-        if self._event:
-            self._event.record()
-
-    def wait(self) -> None:
-        if self._event:
-            self._event.synchronize()
-
-    def since(self, earlier: "Moment") -> float:
-        """In seconds."""
-        self.wait()
-        if self._event and earlier._event:
-            return earlier._event.elapsed_time(self._event) / 1000
-        return self._clock - earlier._clock
+from headrace.train.setup import Setup
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """Of one step, over all ranks."""
+
     loss: float
     aux_loss: float
     grad_norm: float
+    learning_rate: float
+    tokens: int
+    targets: int
+    end: Moment = field(compare=False)
 
     @property
     def skipped(self) -> bool:
@@ -53,69 +42,111 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class QueuedStep:
-    """A step that the device may still be working on."""
-
+class _Queued:
+    rows: RowBatch
     learning_rate: float
-    tokens: int
-    targets: int
+    counts: tuple[int, int]
+    totals: Totals  # on the host; valid from `end` on
     end: Moment
-    figures: Tensor  # on the host; valid from `end` on
-
-    def outcome(self) -> Outcome:
-        self.end.wait()
-        loss, aux_loss, grad_norm = self.figures.tolist()
-        return Outcome(loss / max(self.targets, 1), aux_loss, grad_norm)
 
 
 class Trainer:
-    def __init__(self, model: Model, storage: Storage, options: Options, packing: Packing) -> None:
-        self.device, self.graphed = storage.device, options.cuda_graph == "full"
-        self.executor, self.optimizer = Executor(model, storage), AdamW(storage, options)
-        self.uses = training_uses(outline(model), options.micro_batches, options.recompute)
-        self.inputs = Inputs(options.micro_batches, options.micro_batch_size, options.seq_len, packing, self.device)
-        self.tally = Tally.zeros(model.spec.layers, model.spec.experts, self.device)
-        self._controls = torch.zeros(2, device=self.device)  # the learning rate, and 1 to update
-        self._figures = torch.zeros(3, dtype=torch.float64, device=self.device)
-        self._graph: torch.cuda.CUDAGraph | None = None
+    def __init__(
+        self,
+        setup: Setup,
+        storage: Storage,
+        packing: Packing,
+        hooks: Sequence[GradientHook] = (),
+        variant: Variant | None = None,
+    ) -> None:
+        self.options = options = setup.options
+        self.storage, self.device, self.hooks = storage, storage.device, hooks
+        self.inputs = Inputs(options.micro_batches, options, packing, setup.world, self.device)
+        uses = training_uses(setup.outline, options.micro_batches, options.recompute)
+        plan = build_plan(setup.outline, uses, setup.mesh, variant)
+        self.executor = Executor(setup.model, storage, plan, setup.world, self.inputs.batches)
+        if self.executor.needless_waits and variant is None:
+            raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
+        self.optimizer = AdamW(storage, options)
+        if options.micro_batches > 1:  # Then activations and all gradients coexist anyway.
+            for name in storage.shards:
+                storage.gradient(name)
+        self._learning_rate = torch.zeros((), device=self.device)
+        self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
+        self._replay: Callable[[], None] | None = None
+        self._queue: deque[_Queued] = deque()
 
-    def _step(self) -> None:
-        """The whole step. It reads and writes fixed buffers only, and never waits for the device."""
-        self.tally.clear()
-        self.executor.run(self.uses, self.inputs.batches, self.tally)
-        norm = self.optimizer.step(learning_rate=self._controls[0], enabled=self._controls[1] != 0)
-        torch.stack([self.tally.loss, self.tally.balance.double(), norm.double()], out=self._figures)
+    def perform(self, op: Op) -> None:
+        """One operation of the step. None waits for the device, and what varies between steps is in fixed buffers."""
+        totals = self.executor.totals
+        self.executor.perform(op)
+        match op.kind:
+            case "begin" if self.options.micro_batches == 1:
+                self.storage.release_gradients()
+            case "ready":
+                self._finish_gradient(str(op.weight))
+            case "sum":
+                totals.squares.copy_(self.optimizer.squares())
+            case "end":
+                # It stays set, so that steps which are already queued behind an overflow commit nothing either.
+                self._halted |= totals.exceed(self.executor.budget)
+                self.optimizer.step(totals.squares, self._learning_rate, enabled=~self._halted)
+
+    def _finish_gradient(self, name: str) -> None:
+        shard, shape = self.storage.shards[name], self.storage.outline.weights[name].shape
+        for hook in self.hooks:
+            hook(ReadyGradient(name, shape, shard.share.first, shard.real("gradient")))
+        self.optimizer.measure(name)
 
     def prepare(self, rows: RowBatch) -> None:
-        """On a GPU, compiles the kernels by a step that updates nothing, and captures the graph."""
-        if self.device.type != "cuda":
-            return
-        self.inputs.load(rows)
-        self._controls.zero_()
-        if not self.graphed:
-            self._step()
-            return
-        # Libraries set up workspaces for each stream, so the warm-up runs on the one that will be captured.
-        stream = torch.cuda.Stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._step()
-        stream.synchronize()
-        torch.cuda.empty_cache()  # The graph gets its own pool, and cannot use what the warm-up left cached.
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
-            self._step()
-        self._graph = graph
+        """On a GPU, compiles kernels and connects ranks by a step that leaves no trace, and then captures."""
+        self.close()
+        if self.device.type == "cuda":
+            self.inputs.load(rows)
+            self._halted.fill_(True)
+            # Libraries set up workspaces for each stream, so the warm-up runs on the one that will compute.
+            graphed = self.options.cuda_graph != "off"
+            stream = torch.cuda.Stream(self.device) if graphed else torch.cuda.current_stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            hooks, self.hooks = self.hooks, ()
+            with torch.cuda.stream(stream):
+                self.executor.streams.issue(self.perform)
+            self.hooks = hooks
+            if graphed:
+                if self.options.micro_batches == 1:
+                    self.storage.release_gradients()
+                self._replay = capture(str(self.options.cuda_graph), self.executor.streams, self.perform, stream)
+        self._halted.fill_(False)
 
-    def submit(self, rows: RowBatch, learning_rate: float) -> QueuedStep:
+    def submit(self, rows: RowBatch, learning_rate: float) -> None:
         """Queues one step on a global batch and, on a GPU, returns without waiting for it."""
-        if self.graphed and self._graph is None:
+        if self.options.cuda_graph != "off" and self._replay is None:
             self.prepare(rows)
-        tokens, targets = self.inputs.load(rows)
-        upload(self._controls, np.array([learning_rate, 1]))
-        if self._graph is None:
-            self._step()
+        counts = self.inputs.load(rows)
+        upload(self._learning_rate, np.array(learning_rate))
+        if self._replay is None:
+            self.executor.streams.issue(self.perform)
         else:
-            self._graph.replay()
-        figures = self._figures.to("cpu", non_blocking=True, copy=True)
-        return QueuedStep(learning_rate, tokens, targets, Moment(self.device), figures)
+            self._replay()
+        totals = self.executor.totals.to_host()
+        self._queue.append(_Queued(rows, learning_rate, counts, totals, Moment(self.device)))
+
+    def finish(self) -> Outcome:
+        """Waits for the oldest queued step. If it overflowed the token exchange, it and all behind it are redone."""
+        self._queue[0].end.wait()
+        while self.executor.make_room(self._queue[0].totals):
+            redo, self._queue = self._queue, deque()
+            self.prepare(redo[0].rows)
+            for step in redo:
+                self.submit(step.rows, step.learning_rate)
+            self._queue[0].end.wait()
+        step = self._queue.popleft()
+        (tokens, targets), tally = step.counts, step.totals.tally
+        loss, norm = tally.loss.item() / max(targets, 1), step.totals.squares.sqrt().item()
+        return Outcome(loss, tally.balance.item(), norm, step.learning_rate, tokens, targets, step.end)
+
+    def close(self) -> None:
+        """Destroys the graphs. NCCL cannot shut down while one still holds its communicators."""
+        if self._replay is not None:
+            torch.cuda.synchronize(self.device)
+            self._replay = None

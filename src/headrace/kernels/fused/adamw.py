@@ -1,15 +1,13 @@
 """AdamW with clipping and stochastic rounding: each element is read once and written once."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels import noise
-from headrace.kernels.adamw import Update
+from headrace.kernels.adamw import SUMMED_TOGETHER, Update
 
 _BLOCK = 2048
-_BLOCKS_PER_SUM = 16
 _MIX_A, _MIX_B, _GOLDEN = (tl.constexpr(number) for number in (noise.MIX_A, noise.MIX_B, noise.GOLDEN))
 
 
@@ -29,7 +27,7 @@ def _round_stochastically(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _sum_of_squares(X: tl.tensor, OUT: tl.tensor, size: tl.tensor, BLOCKS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _sum_squares(X: tl.tensor, OUT: tl.tensor, size: tl.tensor, BLOCKS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     total = tl.zeros([BLOCK], tl.float32)
     for block in range(BLOCKS):
         at = (tl.program_id(0).to(tl.int64) * BLOCKS + block) * BLOCK + tl.arange(0, BLOCK)
@@ -81,10 +79,8 @@ def _adamw(
         tl.store(MASTER + at, w, inside)
 
 
-def sum_of_squares(x: Tensor) -> Tensor:
-    sums = x.new_empty(triton.cdiv(len(x), _BLOCKS_PER_SUM * _BLOCK), dtype=torch.float32)
-    _sum_of_squares[(len(sums),)](x, sums, len(x), _BLOCKS_PER_SUM, _BLOCK)
-    return sums.sum()
+def sum_squares(x: Tensor, out: Tensor) -> None:
+    _sum_squares[(len(out),)](x, out, len(x), SUMMED_TOGETHER // _BLOCK, _BLOCK)
 
 
 def adamw(

@@ -44,8 +44,9 @@ NAMES: Names = {
 
 
 def make_spec(config: Any, **particular: Any) -> Spec:
-    """The spec of a config, given the fields that are particular to its family."""
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    """The spec of a config, given the fields that are particular to its family. None leaves a field at its default."""
+    # Set on the config too, because the RoPE variants of transformers fail on a `head_dim` of None.
+    config.head_dim = head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     pad = config.pad_token_id
     common = {
         "config": config,
@@ -63,4 +64,4 @@ def make_spec(config: Any, **particular: Any) -> Spec:
         "windows": (None,) * config.num_hidden_layers,
         "top_k": config.num_experts_per_tok,
     }
-    return Spec(**{**common, **particular})
+    return Spec(**common | {name: value for name, value in particular.items() if value is not None})

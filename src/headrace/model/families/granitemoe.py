@@ -14,7 +14,7 @@ def _describe(config: Any) -> Spec:
         normalize_gates=True,
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
-        attention_scale=float(config.attention_multiplier),
+        attention_scale=config.attention_multiplier,
         embedding_scale=float(config.embedding_multiplier),
         residual_scale=float(config.residual_multiplier),
         logit_scale=1 / config.logits_scaling,

@@ -23,6 +23,8 @@ def qwen_mlps(config: Any) -> dict[str, Any]:
 
 
 def _describe(config: Any) -> Spec:
+    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"`layer_types` holds {min(unknown)}, which this family lacks.")
     return make_spec(
         config,
         **qwen_mlps(config),

@@ -1,0 +1,49 @@
+"""The small files of an exported folder: config, generation config and tokenizer.
+
+They are the source's own bytes wherever those are still true, so that whatever read the source reads the export.
+"""
+
+import json
+from collections.abc import Sequence
+
+from transformers import GenerationConfig
+
+from headrace.checkpoint.source import Source, read_json
+
+_GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"
+
+
+def json_bytes(content: object) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
+
+
+def _config(source: Source, dtype: str) -> bytes:
+    if not source.bare:
+        return source.config_file.read_bytes()
+    keys: list[str] = [key for key in ("torch_dtype", "dtype") if key in source.config] or ["torch_dtype"]
+    return json_bytes(source.config | dict.fromkeys(keys, dtype))
+
+
+def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
+    file = source.config_file.with_name(_GENERATION)
+    if copied := not source.bare and file.is_file():
+        settings = read_json(file)
+    else:  # Older models keep these settings in config.json, which a generation config would hide.
+        known = GenerationConfig().to_dict().keys() - {"transformers_version"}
+        settings = {key: value for key, value in source.config.items() if key in known and value is not None}
+    stops = settings.get("eos_token_id")
+    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
+    if missing := [token for token in stop_tokens if token not in stops]:
+        return json_bytes(settings | {"eos_token_id": stops + missing})
+    return file.read_bytes() if copied else json_bytes(settings)
+
+
+def companion_files(source: Source, dtype: str, stop_tokens: Sequence[int]) -> dict[str, bytes]:
+    """A bare config's weights are exported in `dtype`. `stop_tokens` are those that training ends examples with."""
+    files = {name: path.read_bytes() for name, path in source.tokenizer_files.items()}
+    if source.borrows_tokenizer:
+        # Where no class is named, the model's type would choose one, which may split text differently.
+        settings = read_json(source.tokenizer_files[_TOKENIZER]) if _TOKENIZER in files else {}
+        if not settings.get("tokenizer_class"):
+            files[_TOKENIZER] = json_bytes(settings | {"tokenizer_class": type(source.tokenizer).__name__})
+    return files | {"config.json": _config(source, dtype), _GENERATION: _generation_config(source, stop_tokens)}

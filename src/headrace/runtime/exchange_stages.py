@@ -1,0 +1,85 @@
+"""The two stages that expert parallelism puts around FC1 and FC2. Between them, the flow is that of received rows."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, without
+from headrace.runtime.exchange import TokenExchange, sort_by_key
+
+_HANDLE = "handle "
+
+
+@dataclass(frozen=True)
+class ExpertGroup:
+    """This rank's experts, and how tokens get to them."""
+
+    exchange: TokenExchange
+    experts: int
+    slots: int  # the budget
+    demand: Tensor  # [2]: the largest `Budget` that this rank has needed in the step
+
+
+def _pick(values: Tensor, slots: Tensor) -> Tensor:
+    """From the order of slots to [tokens, K]."""
+    return values[slots.clamp(min=0)].masked_fill(slots < 0, 0)
+
+
+class Dispatch:
+    """The residual stream stays behind, as "home"."""
+
+    def __init__(self, group: ExpertGroup) -> None:
+        self.group = group
+        self.weights: dict[str, Weight] = {}
+
+    def _route(self, flow: Flow) -> tuple[Flow, Flow, Tensor]:
+        group = self.group
+        experts, gates, longest, handle = group.exchange.route(flow["experts"], _pick(flow["gates"], flow["slots"]))
+        order, places, offsets = sort_by_key(experts.masked_fill(experts < 0, group.experts), group.experts)
+        torch.maximum(group.demand, torch.stack([longest, offsets[-1]]).double(), out=group.demand)
+        order = order[: group.slots]
+        routing = {
+            "gates": gates.flatten()[order],
+            "tokens": (order // experts.shape[1]).int(),
+            "slots": places.masked_fill((experts < 0) | (places >= group.slots), -1).int(),
+            "offsets": offsets.clamp(max=group.slots).int(),
+        }
+        return routing, handle, flow["slots"]
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        routing, handle, _ = tape.choice = tape.choice or self._route(flow)
+        return {
+            **without(flow, "hidden"),
+            **routing,
+            **{_HANDLE + name: tensor for name, tensor in handle.items()},
+            "home": flow["hidden"],
+            "normed": self.group.exchange.spread(flow["normed"], handle),
+        }
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        exchange, (routing, handle, home_slots) = self.group.exchange, tape.choice
+        by_token = exchange.collect(_pick(dflow["gates"], routing["slots"]), handle)
+        spare = home_slots.numel()  # Padding writes to one more slot, which nothing reads.
+        index = home_slots.masked_fill(home_slots < 0, spare).flatten().long()
+        return {
+            **without(dflow, "home"),
+            "hidden": dflow["home"],
+            "gates": by_token.new_empty(spare + 1).scatter_(0, index, by_token.flatten())[:spare],
+            "normed": exchange.collect(dflow["normed"], handle),
+        }
+
+
+class Return:
+    def __init__(self, group: ExpertGroup) -> None:
+        self.exchange = group.exchange
+        self.weights: dict[str, Weight] = {}
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        names = [name for name in flow if name.startswith(_HANDLE)]
+        tape.choice = {name.removeprefix(_HANDLE): flow[name] for name in names}
+        hidden = self.exchange.collect(flow["hidden"], tape.choice, flow["home"])
+        return {**without(flow, "home", *names), "hidden": hidden}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        return {**dflow, "home": dflow["hidden"], "hidden": self.exchange.spread(dflow["hidden"], tape.choice)}

@@ -1,0 +1,102 @@
+"""Prefetch chains: into which buffer each sharded weight arrives, and how early.
+
+A chain sees the step as a series of visits: runs of its uses that belong to one block. While one visit computes, the
+chain fetches the next. It has two slots for layers, and a block that is still in its slot is not fetched again, which
+is so at each turn between forward and backward. The embedding and the head have a slot each.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.plan import Buffer, Region
+from headrace.schedule.uses import Use
+
+_ALIGNMENT = 128  # elements
+
+
+@dataclass
+class Visit:
+    unit: int  # The block. In a merged chain, the stage.
+    outer: bool  # Whether it is the embedding's or the head's.
+    needs: list[tuple[int, WeightOutline]] = field(default_factory=list)  # by the position of the use in the step
+
+
+@dataclass
+class Arrival:
+    weight: WeightOutline
+    region: Region
+    issue: int  # It is issued just before the use at this position,
+    after: int | None  # starts after this one, the last to read what it overwrites,
+    need: int  # and is first read by this one.
+
+
+def is_sharded(weight: WeightOutline, mesh: Mesh) -> bool:
+    return mesh.share(weight, 0).shards > 1
+
+
+def find_visits(outline: Outline, uses: Sequence[Use], mesh: Mesh, merged: bool) -> dict[str, list[Visit]]:
+    """For each chain. Uses outside the positions listed need nothing of that chain."""
+    sharded = [[weight for weight in stage.weights if is_sharded(weight, mesh)] for stage in outline.stages]
+    chains: dict[str, list[Visit]] = {}
+    for position, use in enumerate(uses):
+        unit = use.stage if merged else outline.stages[use.stage].block
+        for weight in sharded[use.stage]:
+            visits = chains.setdefault("merged" if merged else str(weight.chain), [])
+            if not visits or visits[-1].unit != unit:
+                visits.append(Visit(unit, outer=use.stage in (0, len(outline.stages) - 1)))
+            visits[-1].needs.append((position, weight))
+    return chains
+
+
+def _lay_out(buffer: Buffer, visit: Visit, mesh: Mesh) -> dict[str, Region]:
+    regions, start = {}, 0
+    for name, weight in sorted({weight.name: weight for _, weight in visit.needs}.items()):
+        share = mesh.share(weight, 0)
+        regions[name] = Region(buffer, start, share.size * share.shards)
+        start += -(-regions[name].size // _ALIGNMENT) * _ALIGNMENT
+    return regions
+
+
+def place_values(
+    chain: str, visits: Sequence[Visit], mesh: Mesh, prefetch: bool
+) -> tuple[list[Arrival], dict[tuple[int, str], Region]]:
+    """The chain's arrivals, and the region that each use reads each weight from."""
+    arrivals: list[Arrival] = []
+    reads: dict[tuple[int, str], Region] = {}
+    last_read = {"a": -1, "b": -1}
+    held: dict[str, set[str]] = {}
+    for number, visit in enumerate(visits):
+        names = {weight.name for _, weight in visit.needs}
+        slot = next((slot for slot in held if held[slot] == names), None)
+        present = slot is not None
+        slot = slot or (min(names) if visit.outer else min("ab", key=last_read.__getitem__))
+        regions = _lay_out(Buffer(chain, "values", slot), visit, mesh)
+        ahead = visits[number - 1].needs[0][0] if number else 0
+        missing = set() if present else set(names)
+        after = last_read.get(slot, -1)
+        for position, weight in visit.needs:
+            reads[position, weight.name] = region = regions[weight.name]
+            if weight.name in missing:
+                missing.remove(weight.name)
+                issue, after = (ahead, after) if prefetch else (position, position - 1)
+                arrivals.append(Arrival(weight, region, issue, None if after < 0 else after, position))
+        held[slot], last_read[slot] = names, visit.needs[-1][0]
+    return arrivals, reads
+
+
+def place_gradients(
+    chain: str, visits: Sequence[Visit], uses: Sequence[Use], mesh: Mesh
+) -> dict[tuple[int, str], Region]:
+    """The region that each use writes each gradient to. One slot fills while the other is reduced."""
+    writes: dict[tuple[int, str], Region] = {}
+    slot: Literal["a", "b"] = "b"
+    for visit in visits:
+        needs = [(position, weight) for position, weight in visit.needs if uses[position].differentiates]
+        if needs and not visit.outer:
+            slot = "a" if slot == "b" else "b"
+        regions = _lay_out(Buffer(chain, "gradients", "outer" if visit.outer else slot), visit, mesh)
+        writes |= {(position, weight.name): regions[weight.name] for position, weight in needs}
+    return writes

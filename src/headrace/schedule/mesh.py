@@ -1,0 +1,110 @@
+"""How ranks are grouped, and which part of each weight a rank holds."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from headrace.errors import UserError
+from headrace.schedule.outline import WeightOutline
+
+Group = Literal["all", "gtp", "gtp_replicas", "ep", "egtp", "egtp_replicas"]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of a weight: a contiguous range of its elements, then padding."""
+
+    shape: tuple[int, ...]  # What a stage is handed: the weight, or this rank's group of experts.
+    shards: int  # The ranks that gather it.
+    size: int  # Of a shard, padding included. It is the same on all ranks.
+    first: int
+    count: int  # Real elements. It may be 0.
+    primary: bool  # True on one of its replicas: the one that counts it in the norm and exports it.
+
+    def overlap(self, start: int, count: int) -> range:
+        """Those of `count` elements of the weight, from `start` on, that are in this share."""
+        return range(max(start, self.first), min(start + count, self.first + self.count))
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Consecutive ranks form the `gtp` and the `ep` groups, so these get the fastest links."""
+
+    ranks: int = 1
+    gtp: int = 1
+    ep: int = 1
+    egtp: int = 1
+
+    def _axis(self, group: Group) -> tuple[int, int]:
+        """The group's size, and the distance between its ranks."""
+        experts = self.ep * self.egtp
+        return {
+            "all": (self.ranks, 1),
+            "gtp": (self.gtp, 1),
+            "gtp_replicas": (self.ranks // self.gtp, self.gtp),
+            "ep": (self.ep, 1),
+            "egtp": (self.egtp, self.ep),
+            "egtp_replicas": (self.ranks // experts, experts),
+        }[group]
+
+    def size(self, group: Group) -> int:
+        return self._axis(group)[0]
+
+    def index(self, group: Group, rank: int) -> int:
+        size, stride = self._axis(group)
+        return rank // stride % size
+
+    def members(self, group: Group, rank: int) -> range:
+        size, stride = self._axis(group)
+        first = rank - self.index(group, rank) * stride
+        return range(first, first + size * stride, stride)
+
+    def local_experts(self, experts: int) -> int:
+        """Experts for each `ep` rank. The last ranks' may be padding, which gets no token."""
+        return -(-experts // self.ep)
+
+    def share(self, weight: WeightOutline, rank: int) -> Share:
+        """Shards are whole rows of the flattened stack."""
+        sharded, replicas = groups_of(weight)
+        shards, index = (1, 0) if sharded is None else (self.size(sharded), self.index(sharded, rank))
+        shape, start = weight.shape, 0
+        if weight.is_expert:
+            shape = (self.local_experts(shape[0]), *shape[1:])
+            start = self.index("ep", rank) * math.prod(shape)
+        end = min(start + math.prod(shape), math.prod(weight.shape))
+        size = -(-math.prod(shape[:-1]) // shards) * shape[-1]
+        first = min(start + index * size, end)
+        return Share(shape, shards, size, first, min(size, end - first), self.index(replicas, rank) == 0)
+
+    def __str__(self) -> str:
+        return f"{self.ranks} ranks, --gtp {self.gtp} --ep {self.ep} --egtp {self.egtp}"
+
+
+def groups_of(weight: WeightOutline) -> tuple[Group | None, Group]:
+    """The group that a weight is sharded over, and the group that holds replicas of each shard."""
+    if weight.chain is None:
+        return None, "all"
+    return ("egtp", "egtp_replicas") if weight.is_expert else ("gtp", "gtp_replicas")
+
+
+def _divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def choose_mesh(
+    ranks: int, ranks_per_node: int, experts: int, gtp: int | None, ep: int | None, egtp: int | None
+) -> Mesh:
+    """Where no axis is given, everything is sharded, and tokens stay inside a node. Otherwise an axis defaults to 1."""
+    if (gtp, ep, egtp) == (None, None, None):
+        ep = math.gcd(ranks, ranks_per_node, experts) if experts else 1
+        return Mesh(ranks, gtp=ranks, ep=ep, egtp=ranks // ep)
+    mesh = Mesh(ranks, gtp or 1, ep or 1, egtp or 1)
+    sizes, of = ", ".join(map(str, _divisors(ranks))), f"the number of ranks, {ranks}"
+    if ranks % mesh.gtp:
+        raise UserError(f"--gtp {mesh.gtp} does not divide {of}. Choose from {sizes}, or change --nproc.")
+    if ranks % (mesh.ep * mesh.egtp):
+        raise UserError(
+            f"--ep {mesh.ep} times --egtp {mesh.egtp} does not divide {of}. "
+            f"Choose them so that their product is one of {sizes}, or change --nproc."
+        )
+    return mesh

@@ -1,0 +1,44 @@
+"""A model as the schedule sees it: stages that use weights."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+Chain = Literal["dense", "fc1", "fc2"]
+
+
+@dataclass(frozen=True)
+class WeightOutline:
+    name: str
+    shape: tuple[int, ...]  # Of the logical weight. In the chains fc1 and fc2, the first axis is the experts.
+    chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
+
+    @property
+    def is_expert(self) -> bool:
+        return self.chain in ("fc1", "fc2")
+
+
+@dataclass(frozen=True)
+class StageOutline:
+    name: str
+    block: int  # The embedding is block 0, and the head is the last. Both are blocks of one stage.
+    weights: tuple[WeightOutline, ...] = ()
+    exchanges: bool = False  # Whether it sends tokens among the `ep` ranks, forward and backward.
+    saves: bool = True  # Whether its backward needs activations, which recompute then has to bring back.
+
+
+@dataclass(frozen=True)
+class Outline:
+    stages: tuple[StageOutline, ...]
+
+    @cached_property
+    def weights(self) -> dict[str, WeightOutline]:
+        return {weight.name: weight for stage in self.stages for weight in stage.weights}
+
+    @cached_property
+    def blocks(self) -> list[list[int]]:
+        """The indices of each block's stages."""
+        blocks: dict[int, list[int]] = {}
+        for index, stage in enumerate(self.stages):
+            blocks.setdefault(stage.block, []).append(index)
+        return list(blocks.values())

@@ -1,0 +1,113 @@
+"""A plan: the operations of one step in the order that the host issues them. It is the same on every rank.
+
+An operation starts once the one before it on its stream, and those that it `waits` for, have finished. Waiting for an
+operation means waiting for an event that is recorded right behind it, so no plan can record a gather's event late
+without a `record` operation that says so. Collectives also start in the order of issue, across communicators.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from headrace.schedule.mesh import Group, Mesh
+from headrace.schedule.outline import Outline
+from headrace.schedule.uses import Use
+
+COMPUTE = "compute"
+
+Kind = Literal[
+    "begin",  # First, on the compute stream, and so behind the last step's update. It clears the step's sums.
+    "gather",  # All-gathers the shards of `weight` into `region`.
+    "record",  # Does nothing. It only offers a point of its stream to wait for.
+    "use",  # Runs a stage. With a communicator, the stage exchanges tokens.
+    "reduce_scatter",  # Sums the gradient in `region`, which it may overwrite, into the ranks' shards.
+    "all_reduce",  # Sums the gradient of `weight`'s shard over its replicas.
+    "ready",  # The gradient of `weight` is whole: runs the hooks, and takes its part of the norm.
+    "sum",  # Adds up this rank's parts of the norm.
+    "totals",  # All-reduces the step's sums: loss, routing counts, the norm and the demand on the token exchange.
+    "end",  # Last, on the compute stream. In training, it is the optimizer's update of every shard.
+]
+
+
+class Communicator(NamedTuple):
+    """Each has one stream, so the stream is part of its name."""
+
+    group: Group
+    stream: str
+
+
+class Buffer(NamedTuple):
+    chain: str  # its owner
+    holds: Literal["values", "gradients"]
+    slot: str
+
+
+class Region(NamedTuple):
+    """In elements. It has room for all of a weight's shards, padding included."""
+
+    buffer: Buffer
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Op:
+    id: int
+    kind: Kind
+    stream: str
+    waits: tuple[int, ...] = ()
+    group: Group | None = None  # The ranks that take part, if it is a collective.
+    use: Use | None = None
+    weight: str | None = None
+    region: Region | None = None
+    # For a use, by name: where it finds sharded weights, and where it writes their gradients. It finds other weights,
+    # and their gradient sums, in the storage.
+    reads: Mapping[str, Region] = field(default_factory=dict)
+    writes: Mapping[str, Region] = field(default_factory=dict)
+    # Gradient sums in the storage that this use or reduce-scatter starts. Later ones add to them.
+    starts: frozenset[str] = frozenset()
+
+    @property
+    def communicator(self) -> Communicator | None:
+        return None if self.group is None else Communicator(self.group, self.stream)
+
+    @property
+    def is_transfer(self) -> bool:
+        """Whether it only moves data between fixed buffers. Local graphs leave such operations between replays."""
+        return self.kind in ("gather", "reduce_scatter", "all_reduce", "totals")
+
+
+@dataclass(frozen=True)
+class Plan:
+    outline: Outline
+    mesh: Mesh
+    ops: tuple[Op, ...]
+
+    @cached_property
+    def buffers(self) -> dict[Buffer, int]:
+        """The elements that each needs."""
+        sizes: dict[Buffer, int] = {}
+        for op in self.ops:
+            if op.region is not None:
+                buffer, start, size = op.region
+                sizes[buffer] = max(sizes.get(buffer, 0), start + size)
+        return sizes
+
+    @cached_property
+    def streams(self) -> list[str]:
+        return list(dict.fromkeys(op.stream for op in self.ops))
+
+    @cached_property
+    def communicators(self) -> list[Communicator]:
+        return list(dict.fromkeys(op.communicator for op in self.ops if op.communicator))
+
+    @cached_property
+    def awaited(self) -> frozenset[int]:
+        """The operations that need an event."""
+        return frozenset(target for op in self.ops for target in op.waits)
+
+    def describe(self, op: Op) -> str:
+        if op.use is not None:
+            return f"{op.use.phase} of {self.outline.stages[op.use.stage].name} (micro-batch {op.use.micro_batch})"
+        return op.kind if op.weight is None else f"{op.kind} of {op.weight}"

@@ -1,0 +1,35 @@
+"""What a command says before its work starts: the model, where it runs, and what looks unintended."""
+
+import torch
+
+from headrace.data import Rows
+from headrace.kernels.attention import choose_backend
+from headrace.train.display import Display
+from headrace.train.inputs import describe_packing
+from headrace.train.setup import Setup
+
+
+def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) -> None:
+    options, spec, source = setup.options, setup.model.spec, setup.source
+    parameters = sum(weight.size for weight in setup.model.weights)
+    origin = "random weights" if source.bare else f"from {options.model}"
+    display.say(f"Model: {setup.family.model_type}, {parameters:,} parameters, {origin}")
+    if source.bare and any(source.config_file.parent.glob("*.safetensors")):
+        display.warn("--model names a config.json, so the weights beside it are not used. Give the folder to use them.")
+    if training and (untrained := list(setup.layout.untrained)):
+        display.say(f"Not trained, and exported as they are: {len(untrained)} tensors, such as {untrained[0]}")
+    if rows.longest_document > (most := spec.config.max_position_embeddings):
+        display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
+
+    packing = describe_packing(rows, options.micro_batch_size)
+    backends = {choose_backend(setup.device, setup.dtype, spec.head_dim, window, packing) for window in spec.windows}
+    place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
+    facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
+    if training:
+        sums = "fp32" if setup.dtypes(options.optimizer_state)["gradient"] == torch.float32 else "bf16"
+        facts += [f"{options.optimizer_state} state", f"{sums} gradient sums", f"CUDA graph {options.cuda_graph}"]
+    display.say(f"On {place}: {', '.join(facts)}")
+    if setup.mesh.ranks > 1:
+        display.say(f"Placement: {setup.mesh}")
+    if setup.world.shares_gpus:
+        display.warn("Several ranks share a GPU. That is right for tests, but very slow. Start one rank for each GPU.")

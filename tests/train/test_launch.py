@@ -1,0 +1,158 @@
+"""Jobs of several ranks, started as a user starts them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from headrace.errors import UserError
+from tests.oracle import load_tensors
+from tests.ranks import on_ranks
+from tests.tiny import assert_close, command, documents, read_metrics, write_jsonl
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
+
+
+@pytest.fixture
+def run_file(tmp_path, folders):
+    data = str(write_jsonl(tmp_path / "data.jsonl", documents([30, 28, 26, 20, 12, 6, 4, 2] * 2)))
+    options = {"model": str(folders("qwen3_moe")), "data": data, "eval_data": data, "output_dir": str(tmp_path / "run")}
+    options |= {"seq_len": 32, "global_batch_size": 4, "max_steps": 3, "learning_rate": 1e-2, "adam_epsilon": 1e-4}
+    (tmp_path / "options.yaml").write_text(yaml.safe_dump(options | {"device": "cpu", "dtype": "float32"}))
+    return tmp_path / "options.yaml"
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def start(*arguments):
+        paths = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        processes.append(subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | paths, **pipes))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.terminate()
+        process.wait()
+
+
+@pytest.fixture
+def two_nodes(start):
+    def launch(*program):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        return [start(*torchrun, f"--node-rank={node}", *program) for node in range(2)]
+
+    return launch
+
+
+def assert_as_on_one_rank(run_file):
+    assert command("train", run_file, output_dir=run_file.with_name("alone")) == 0
+    folders = [run_file.with_name(name) for name in ("run", "alone")]
+    keys = ("loss", "grad_norm", "tokens", "eval_loss")
+    actual, expected = ([x.get(key, 0) for x in read_metrics(folder) for key in keys] for folder in folders)
+    assert actual == pytest.approx(expected, rel=1e-4)
+    assert_close(*(load_tensors(folder / "final") for folder in folders))
+
+
+def ranks_of(launcher, run_file):
+    """Once they are training."""
+    deadline = time.monotonic() + 200
+    while not run_file.with_name("run").joinpath("run.yaml").exists():
+        assert launcher.poll() is None, launcher.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return [int(pid) for x in Path(f"/proc/{launcher.pid}/task").glob("*/children") for pid in x.read_text().split()]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def test_nproc_chooses_and_prints_a_placement_and_trains_as_one_rank(start, run_file, device):
+    launcher = start("-m", "headrace", "train", run_file, "--nproc", 2, "--device", device)
+    output, errors = launcher.communicate(timeout=200)
+    assert launcher.returncode == 0, errors
+    assert output.count("Placement: 2 ranks, --gtp 2 --ep 1 --egtp 2") == output.count("step 3/3") == 1
+    resolved = yaml.safe_load((run_file.with_name("run") / "run.yaml").read_text())
+    assert [resolved[key] for key in ("nproc", "gtp", "ep", "egtp")] == [2, 2, 1, 2]
+    assert_as_on_one_rank(run_file)
+
+
+def test_eval_spans_its_ranks(start, run_file, capsys):
+    output, errors = start("-m", "headrace", "eval", run_file, "--nproc", 2, "--ep", 2).communicate(timeout=200)
+    assert errors == ""
+    assert command("eval", run_file) == 0
+    actual, expected = (json.loads(text.splitlines()[-1]) for text in (output, capsys.readouterr().out))
+    assert actual == pytest.approx(expected, rel=1e-5)
+
+
+def test_two_launchers_train_as_one_job(two_nodes, run_file):
+    for node in two_nodes("-m", "headrace", "train", run_file, "--gtp", 2, "--ep", 2):
+        errors = node.communicate(timeout=200)[1]
+        assert node.returncode == 0, errors
+    assert_as_on_one_rank(run_file)
+
+
+def test_a_mistake_that_every_rank_finds_is_shown_once(start, run_file):
+    run_file.with_name("data.jsonl").write_text("{")
+    launcher = start("-m", "headrace", "train", run_file, "--nproc", 2)
+    (message,) = launcher.communicate(timeout=200)[1].splitlines()
+    assert launcher.returncode == 2
+    assert "data.jsonl, line 1" in message
+
+
+@pytest.mark.parametrize("victim", ["rank", "launcher"])
+def test_when_a_process_is_killed_the_others_stop(start, run_file, victim):
+    launcher = start("-m", "headrace", "train", run_file, "--nproc", 2, "--max-steps", 10**6)
+    ranks = ranks_of(launcher, run_file)
+    os.kill(ranks[1] if victim == "rank" else launcher.pid, signal.SIGKILL)
+    errors = launcher.communicate(timeout=60)[1]  # The pipes close when the last rank is gone.
+    if victim == "rank":
+        assert launcher.returncode == 2
+        assert [line[:35] for line in errors.splitlines()] == ["error: Rank 1 was killed by SIGKILL"]
+    time.sleep(0.5)
+    assert not any(map(is_running, ranks))
+
+
+SCRIPT = """
+import os, sys, yaml, headrace
+
+def hook(gradient):
+    if os.environ["RANK"] == "1":
+        raise ValueError("the hook" + " broke")
+
+headrace.fit(headrace.Options(**yaml.safe_load(open(sys.argv[1]))), gradient_hooks=[hook])
+"""
+
+
+def test_when_a_rank_raises_all_nodes_stop_and_its_error_is_shown_once(two_nodes, run_file):
+    run_file.with_name("script.py").write_text(SCRIPT)
+    nodes = two_nodes(run_file.with_name("script.py"), run_file)
+    second, first = nodes[1].communicate(timeout=200)[1], nodes[0].communicate(timeout=60)[1]
+    assert all(node.returncode for node in nodes)
+    assert (first + second).count("the hook broke") == second.count("Rank 1 failed") == 1
+    assert "rank 1 reported on another node" in first
+
+
+def disagree(world):
+    with pytest.raises(UserError) as error:
+        world.agree({"--seed": 0, "the data": world.rank // 2})
+    return str(error.value)
+
+
+def test_ranks_that_differ_are_refused_with_what_differs():
+    assert all("Ranks 0 and 2 differ in the data" in message for message in on_ranks(3, disagree))
