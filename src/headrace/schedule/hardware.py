@@ -1,0 +1,114 @@
+"""A GPU and its links, as the simulator sees them. The figures and their sources are in hardware.yaml."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from headrace.errors import UserError, one_line
+
+Link = Literal["nvlink", "network"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """Each figure is for one GPU, and links are counted in one direction."""
+
+    name: str
+    bf16_tflops: float
+    memory_gib: float
+    memory_gb_per_s: float
+    gpus_per_node: int
+    gpus_per_nvlink_domain: int
+    nvlink_gb_per_s: float
+    network_gb_per_s: float
+
+    dense_efficiency: float
+    grouped_efficiency: float
+    attention_efficiency: float
+    memory_efficiency: float
+    link_efficiency: float
+    kernel_latency_us: float
+    collective_latency_us: float
+    nvlink_latency_us: float
+    network_latency_us: float
+    reserved_gib: float
+
+    @property
+    def available_bytes(self) -> int:
+        """What is left for tensors."""
+        return int((self.memory_gib - self.reserved_gib) * 2**30)
+
+    def link_rate(self, link: Link) -> float:
+        """In bytes a second."""
+        return {"nvlink": self.nvlink_gb_per_s, "network": self.network_gb_per_s}[link] * 1e9 * self.link_efficiency
+
+    def ranks_per_node(self, ranks: int) -> int:
+        """A job takes as few nodes as it can while each has the same number of ranks."""
+        return max(size for size in range(1, min(ranks, self.gpus_per_node) + 1) if ranks % size == 0)
+
+    def ranks_per_domain(self, ranks: int) -> int:
+        """It fills NVLink domains evenly too, so 256 ranks take 64 GPUs in each of four racks of 72."""
+        node = self.ranks_per_node(ranks)
+        nodes = min(ranks // node, self.gpus_per_nvlink_domain // self.gpus_per_node)
+        return node * max(count for count in range(1, nodes + 1) if ranks % (count * node) == 0)
+
+
+_FIGURES = {field.name: field.type for field in dataclasses.fields(Hardware) if field.name != "name"}
+
+
+def load_hardware(name: str) -> Hardware:
+    """`name` is an entry of hardware.yaml, or the path of a file that holds one."""
+    table = yaml.safe_load(resources.files("headrace.schedule").joinpath("hardware.yaml").read_bytes())
+    entry = table["gpus"].get(name.lower()) or _read_entry(name, list(table["gpus"]))
+    figures = table["common"] | entry
+    if unknown := [str(key) for key in figures if key not in _FIGURES]:
+        raise UserError(f"{name} has the unknown key `{unknown[0]}`. The keys are {', '.join(_FIGURES)}.")
+    if missing := [key for key in _FIGURES if key not in figures]:
+        raise UserError(f"{name} lacks {', '.join(missing)}. Add a `key: number` line for each.")
+    hardware = Hardware(name=name, **{key: _figure(name, key, value) for key, value in figures.items()})
+    if hardware.gpus_per_nvlink_domain % hardware.gpus_per_node:
+        raise UserError(
+            f"{name}: an NVLink domain is made of whole nodes. Make `gpus_per_nvlink_domain` a multiple of "
+            "`gpus_per_node`. Without NVLink, make them equal and give the rate of PCIe as `nvlink_gb_per_s`."
+        )
+    if hardware.available_bytes <= 0:
+        raise UserError(f"{name}: `reserved_gib`, {hardware.reserved_gib}, takes all of `memory_gib`. Reserve less.")
+    return hardware
+
+
+def _read_entry(name: str, known: list[str]) -> dict[Any, Any]:
+    try:
+        entry = yaml.safe_load(Path(name).expanduser().read_bytes())
+    except OSError as error:
+        raise UserError(
+            f"--hardware {name} is no known GPU, and cannot be read as a file: {error.strerror}. "
+            f"Choose from {', '.join(known)}, or give a YAML file."
+        ) from error
+    except (yaml.YAMLError, ValueError) as error:  # An impossible date is a ValueError.
+        raise UserError(f"{name} is not valid YAML. Correct it here: {one_line(error)}") from error
+    if not isinstance(entry, dict):
+        raise UserError(f"{name} describes no hardware. Write one `key: number` on each line, as in `memory_gib: 80`.")
+    return entry
+
+
+def _figure(name: str, key: str, value: Any) -> Any:
+    try:
+        number = float(str(value))  # YAML reads `1e3` as text.
+    except ValueError:
+        number = math.nan
+    if _FIGURES[key] is int:
+        valid, wanted = number >= 1 and number.is_integer(), "a whole number, at least 1"
+    elif key.endswith("_efficiency"):
+        valid, wanted = 0 < number <= 1, "a fraction above 0, at most 1"
+    elif key.endswith("_us") or key == "reserved_gib":
+        valid, wanted = 0 <= number < math.inf, "a number, at least 0"
+    else:
+        valid, wanted = 0 < number < math.inf, "a number above 0"
+    if not valid:
+        raise UserError(f"{name}: `{key}` cannot be {value!r}. Give {wanted}.")
+    return int(number) if _FIGURES[key] is int else number
