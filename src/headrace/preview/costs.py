@@ -1,0 +1,59 @@
+"""The costs of a whole step: those of the stages, the traffic of weights and gradients, and the optimizer."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from headrace.config import Options
+from headrace.model.build import Model
+from headrace.preview.stages import StageCosts
+from headrace.runtime.storage import state_dtypes
+from headrace.runtime.totals import Totals
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.outline import Outline, StageOutline
+from headrace.schedule.simulate import Costs, StageCost, Work
+
+
+def _with_traffic(work: Work, traffic: float) -> Work:
+    return replace(work, traffic=work.traffic + traffic)
+
+
+def estimate_costs(model: Model, outline: Outline, mesh: Mesh, options: Options) -> Costs:
+    passes = options.global_batch_size // options.micro_batch_size
+    dtypes = state_dtypes(getattr(torch, options.dtype), options.optimizer_state, passes)
+    sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
+    value, gradient = sizes.pop("value"), sizes.pop("gradient")
+    state = sum(sizes.values())
+    kinds = StageCosts(model, mesh, options.micro_batch_size, options.seq_len, value)
+
+    def stage_cost(stage: StageOutline) -> StageCost:
+        cost, sweeps = kinds.of(stage), kinds.passes(stage)
+        read = written = 0.0
+        for share in (mesh.share(weight, 0) for weight in stage.weights):
+            # A gradient is written once and from then on read and written: over the step, or in a chain's buffer over
+            # one use. The embedding's is only cleared.
+            started = 1 if share.shards > 1 else 1 / options.micro_batches
+            read += math.prod(share.shape) * value * sweeps
+            written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
+        forwards = stage is outline.stages[-1]  # The head's backward includes its forward.
+        return replace(
+            cost,
+            forward=_with_traffic(cost.forward, read),
+            backward=_with_traffic(cost.backward, read * (1 + forwards) + written),
+            recompute=cost.recompute and _with_traffic(cost.recompute, read),
+        )
+
+    shards = [mesh.share(weight, 0).size for weight in outline.weights.values()]
+    # With a master copy, the update writes the value without reading it.
+    updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
+    return Costs(
+        stages=[stage_cost(stage) for stage in outline.stages],
+        value_size=value,
+        gradient_size=gradient,
+        state_size=state,
+        block_input=kinds.hidden,
+        totals=Totals.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
+        norm=Work(traffic=sum(shards) * gradient),
+        update=Work(traffic=sum(shards) * updated, kernels=len(shards)),
+    )

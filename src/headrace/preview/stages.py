@@ -1,0 +1,187 @@
+"""What each kind of stage costs on one micro-batch. The counts follow the code in `model/` and `runtime/`.
+
+Traffic here is that of activations in memory-bound kernels: a GEMM's is part of its efficiency. Rows are taken to be
+full and to hold one document each, and routing to be balanced.
+"""
+
+import math
+from dataclasses import replace
+
+from headrace.model.build import Model
+from headrace.runtime.exchange import Budget, first_budget
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.outline import StageOutline
+from headrace.schedule.simulate import StageCost, Work
+
+_FP32 = 4
+
+
+class StageCosts:
+    """A method for each kind of stage. Sizes are in bytes."""
+
+    def __init__(self, model: Model, mesh: Mesh, rows: int, seq_len: int, element: int) -> None:
+        self.spec = spec = model.spec
+        self.mesh, self.seq_len, self.element, self.tokens = mesh, seq_len, element, rows * seq_len
+        self.chunk = min(getattr(model.head, "chunk", self.tokens), self.tokens)
+        self.row = spec.hidden_size * element
+        self.hidden = self.tokens * self.row
+
+        # Expert kernels work on the slots that are filled, in tensors that have the size of the budget.
+        self.budget = Budget(self.tokens, self.tokens * spec.top_k)
+        self.filled: float = self.budget.slots
+        if mesh.ep > 1 and spec.moe_layers:
+            self.budget = first_budget(self.tokens, mesh.ep, spec.experts, spec.top_k)
+            self.filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
+        self.received = mesh.ep * self.budget.message * self.row
+
+    def of(self, stage: StageOutline) -> StageCost:
+        kinds = {
+            "embedding": self.embedding,
+            "attention": self.attention,
+            "mlp": self.mlp,
+            "router": self.router,
+            "shared expert": self.shared_expert,
+            "dispatch": self.dispatch,
+            "fc1": self.fc1,
+            "fc2": self.fc2,
+            "return": self.return_,
+            "head": self.head,
+        }
+        return kinds[stage.name.removesuffix(f" {stage.block - 1}")](stage)
+
+    def _gemms(self, stage: StageOutline) -> int:
+        """The forward FLOPs of taking every token through each of the stage's matrices."""
+        return 2 * self.tokens * sum(math.prod(weight.shape) for weight in stage.weights if len(weight.shape) == 2)
+
+    def embedding(self, stage: StageOutline) -> StageCost:
+        angles = self.tokens * self.spec.head_dim * _FP32
+        forward = Work(traffic=2 * self.hidden + 4 * angles, kernels=9, transient=self.hidden)
+        return StageCost(forward, Work(traffic=3 * self.hidden, kernels=8, transient=self.hidden), saved=angles)
+
+    def attention(self, stage: StageOutline) -> StageCost:
+        spec, hidden, gemms = self.spec, self.hidden, self._gemms(stage)
+        q, k = (self.tokens * heads * spec.head_dim * self.element for heads in (spec.heads, spec.kv_heads))
+        qkv = q + 2 * k
+        window = min(spec.windows[stage.block - 1] or self.seq_len, self.seq_len)
+        keys = window - window * (window - 1) / (2 * self.seq_len)  # that a query sees, on average
+        scores = 4 * self.tokens * keys * spec.heads * spec.head_dim
+        return StageCost(
+            Work(dense=gemms, attention=scores, traffic=4 * hidden + 2 * (q + k), kernels=7, transient=hidden),
+            Work(
+                dense=2 * gemms,
+                attention=2 * scores,
+                traffic=4 * hidden + 3 * (q + k) + 2 * k,
+                kernels=17,
+                # In the attention kernel, which sums the gradient of q in fp32; or at the end.
+                transient=max(hidden + q + q // self.element * _FP32 + qkv, 3 * hidden + 2 * qkv),
+            ),
+            # The input and its norm, the projection, q and k after RoPE, and the result with its log-sum-exp.
+            saved=2 * hidden + qkv + (q + k) + q + self.tokens * spec.heads * _FP32,
+        )
+
+    def router(self, stage: StageOutline) -> StageCost:
+        hidden, gemms, logits = self.hidden, self._gemms(stage), self.tokens * self.spec.experts * _FP32
+        choices = 4 * self.tokens * self.spec.top_k * _FP32
+        return StageCost(
+            Work(dense=gemms, traffic=2 * hidden + 2 * logits, kernels=10),
+            Work(dense=2 * gemms, traffic=6 * hidden + 2 * logits, kernels=8, transient=3 * hidden + logits),
+            saved=2 * hidden + logits + choices,
+            recompute=Work(dense=gemms, traffic=2 * hidden, kernels=2),  # It keeps its choice.
+        )
+
+    def _feed_forward(self, stage: StageOutline, width: int) -> StageCost:
+        hidden, gemms, narrow = self.hidden, self._gemms(stage), self.tokens * width * self.element
+        # Autograd returns the weights' gradients before they are added to their buffers.
+        gradients = sum(math.prod(weight.shape) for weight in stage.weights) * self.element
+        return StageCost(
+            Work(dense=gemms, traffic=5 * hidden + 3 * narrow, kernels=6, transient=2 * hidden),
+            Work(
+                dense=2 * gemms,
+                traffic=6 * hidden + 6 * narrow + 2 * gradients,
+                kernels=12,
+                transient=2 * hidden + 4 * narrow + gradients,
+            ),
+            saved=2 * hidden + 3 * narrow,
+        )
+
+    def mlp(self, stage: StageOutline) -> StageCost:
+        return self._feed_forward(stage, self.spec.dense_width)
+
+    def shared_expert(self, stage: StageOutline) -> StageCost:
+        return self._feed_forward(stage, self.spec.shared_expert_width or 0)
+
+    def fc1(self, stage: StageOutline) -> StageCost:
+        spec, slots = self.spec, self.budget.slots
+        flops = 4 * self.filled * spec.expert_width * spec.hidden_size
+        wide = 2 * slots * spec.expert_width * self.element
+        return StageCost(
+            Work(grouped=flops, kernels=1, transient=wide),
+            Work(
+                grouped=2 * flops,
+                traffic=self.filled * self.row + self.received,
+                kernels=3,
+                transient=self.hidden + wide + slots * self.row + self.received + self._exchanged,
+            ),
+            saved=self._exchanged,  # Without an exchange, its input is what the router has saved.
+        )
+
+    def fc2(self, stage: StageOutline) -> StageCost:
+        spec, slots, hidden = self.spec, self.budget.slots, self.hidden
+        flops, narrow = 2 * self.filled * spec.expert_width * spec.hidden_size, spec.expert_width * self.element
+        return StageCost(
+            Work(
+                grouped=flops,
+                traffic=self.filled * (3 * narrow + self.row) + (self._exchanged or 2 * hidden),
+                kernels=3,
+                transient=slots * self.row + max(slots * narrow, self.received),
+            ),
+            Work(
+                grouped=2 * flops,
+                traffic=6 * self.filled * narrow,
+                kernels=3,
+                transient=hidden + self._exchanged + 4 * slots * narrow,
+            ),
+            saved=2 * slots * narrow,
+        )
+
+    @property
+    def _exchanged(self) -> int:
+        return self.received if self.mesh.ep > 1 else 0
+
+    def _exchange(self) -> Work:
+        """Spreading rows to the ranks that have their experts, or collecting them."""
+        rows = self.budget.message * self.row
+        return Work(traffic=2 * self.received, kernels=1, transient=self.hidden + 2 * self.received, messages=(rows,))
+
+    def dispatch(self, stage: StageOutline) -> StageCost:
+        rows, gates = self._exchange(), self.budget.message * self.spec.top_k * _FP32
+        return StageCost(
+            replace(rows, kernels=60, messages=(2 * gates, *rows.messages)),  # Expert numbers travel with the gates.
+            replace(rows, kernels=12, messages=(gates, *rows.messages)),
+            saved=self.mesh.ep * gates + 2 * self.budget.slots * _FP32,
+            recompute=rows,
+        )
+
+    def return_(self, stage: StageOutline) -> StageCost:
+        return StageCost(self._exchange(), self._exchange())
+
+    def head(self, stage: StageOutline) -> StageCost:
+        hidden, gemms, chunks = self.hidden, self._gemms(stage), self.passes(stage)
+        logits = self.spec.vocab_size * self.element
+        forward = Work(
+            dense=gemms,
+            traffic=2 * hidden + self.tokens * logits,
+            kernels=1 + 4 * chunks,
+            transient=3 * hidden + self.chunk * logits,
+        )
+        both = Work(
+            dense=3 * gemms,
+            traffic=5 * hidden + 3 * self.tokens * logits,
+            kernels=4 + 6 * chunks,
+            transient=4 * hidden + self.chunk * logits,
+        )
+        return StageCost(forward, both)
+
+    def passes(self, stage: StageOutline) -> int:
+        """How often one use goes over the stage's weights."""
+        return {"embedding": 0, "head": -(-self.tokens // self.chunk)}.get(stage.name, 1)
