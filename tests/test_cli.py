@@ -23,7 +23,7 @@ from headrace.train.moment import Moment
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, batch_of, command, documents, read_metrics, write_jsonl
 
-EXAMPLES = documents([32, 30, 28, 26, 20, 12, 6, 4, 2])  # They pack into five rows of 32.
+EXAMPLES = documents([32, 30, 28, 26, 20, 12, 6, 4, 2])  # They pack into five or six rows of 32.
 SMALL = {"seq_len": 32, "global_batch_size": 2, "learning_rate": 1e-2}
 
 
@@ -49,7 +49,7 @@ def test_each_epoch_trains_on_every_target_once_and_logs_each_step(tmp_path, fol
 def test_steps_follow_the_schedule_and_the_seeded_order_of_each_epoch(tmp_path, folders, data):
     options = {**SMALL, "epochs": 3, "seed": 7, "lr_scheduler": "linear", "warmup_steps": 4}
     assert command("train", model=folders("mixtral"), data=data, output_dir=tmp_path / "run", **options) == 0
-    metrics, rows, order = read_metrics(tmp_path / "run"), pack(EXAMPLES, 32, seed=7), Order(5, 2, seed=7)
+    metrics, rows, order = read_metrics(tmp_path / "run"), pack(EXAMPLES, 32, seed=7), Order(6, 2, seed=7)
     assert [x["lr"] * 100 for x in metrics] == pytest.approx([0.25, 0.5, 0.75, 1, 1, 0.8, 0.6, 0.4, 0.2])
     assert [x["tokens"] for x in metrics] == [(rows.take(order.batch(step)).targets >= 0).sum() for step in range(9)]
 

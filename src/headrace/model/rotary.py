@@ -42,7 +42,7 @@ class Rotary:
             table = [_frequencies(spec, length) for length in range(self.shortest, self.longest + 1)]
         except (TypeError, ValueError, KeyError, RuntimeError) as error:
             raise UserError(
-                f"The config's RoPE settings, {spec.config.rope_parameters}, are not valid. Correct them. ({one_line(error)})"
+                f"The config's RoPE settings are not valid. Correct {spec.config.rope_parameters}. ({one_line(error)})"
             ) from error
         self.table = torch.stack([frequencies for frequencies, _ in table]).to(device)
         self.factor = table[0][1]

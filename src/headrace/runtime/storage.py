@@ -16,7 +16,7 @@ _MOST_BF16_ADDITIONS = 32
 
 
 def state_dtypes(dtype: torch.dtype, state: Literal["fp32", "bf16"] | None, passes: int) -> dict[str, torch.dtype]:
-    """The tensors kept for each weight, which is not trained without `state`. A step has `passes` micro-batches in all."""
+    """The tensors kept for each weight. `state` is None in evaluation; `passes` counts all ranks' micro-batches."""
     if state is None:
         return {"value": dtype}
     if state == "bf16":
