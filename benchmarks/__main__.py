@@ -49,7 +49,7 @@ def compare(name: str, packed: bool, optimizer_state: str, folder: Path) -> None
         seconds = last["seconds"] - records[WARMUP_STEPS - 1]["seconds"]
         rates.append(tokens / seconds)
         print(
-            f"{side:22}{rates[-1]:10,.0f}{rates[-1] * flops / 1e12:9.0f}{last['peak_memory'] / 2**30:10.1f}"
+            f"{side:22}{rates[-1]:10,.0f}{rates[-1] * flops / 1e12:9.0f}{last['peak_memory'] / 2**30:10.2f}"
             f"{seconds / workload.steps * 1000:9.1f}{last['loss']:11.3f}",
             flush=True,
         )

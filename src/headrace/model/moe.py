@@ -42,7 +42,7 @@ class Router:
         if tape.choice is None:
             tape.choice = routing = route(logits, batch.lengths, spec.top_k, spec.normalize_gates, spec.residual_scale)
             tally.balance.add_((routing.counts * batch.row_weight * routing.mass).sum(), alpha=self.balance_scale)
-            tally.assignments[self.layer].add_(routing.counts.sum(0))
+            tally.assignments[self.layer].add_(routing.offsets.diff())
         tape.saved = (hidden, x, logits)
         return {**flow, "normed": x, **{name: getattr(tape.choice, name) for name in _DISPATCH}}
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.fused.launch import warps_for
+from headrace.kernels.fused.rows import warps_for
 
 
 @triton.jit

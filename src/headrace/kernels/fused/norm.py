@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.fused.launch import split_rows, warps_for
+from headrace.kernels.fused.rows import split_rows, sum_partials, warps_for
 
 
 @triton.jit
@@ -73,4 +73,4 @@ def rms_norm_backward(
     _norm_backward[(programs,)](
         dy, x, weight, residual, dx, dweight, rows, eps, each, width, block, num_warps=warps_for(block)
     )
-    return dx, dweight.sum(0)
+    return dx, sum_partials(dweight)

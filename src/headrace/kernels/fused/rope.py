@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.fused.launch import split_rows, warps_for
+from headrace.kernels.fused.rows import split_rows, sum_partials, warps_for
 
 
 @triton.jit
@@ -140,4 +140,4 @@ def norm_rope_backward(
     _rope_backward[(programs,)](
         dy.contiguous(), x, weight, cos, sin, dx, dweight, len(x), x.stride(0), eps, clip, each, **_tile(x, weight)
     )
-    return None if dweight is None else dweight.sum(0)
+    return None if dweight is None else sum_partials(dweight)
