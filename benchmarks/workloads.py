@@ -59,7 +59,7 @@ def flops_per_token(model: Model, context: float) -> float:
 
 
 # Qwen3-30B-A3B with a twelfth of its layers and of its vocabulary.
-_SLICE = {
+SLICE = {
     "model_type": "qwen3_moe",
     "vocab_size": 12672,
     "hidden_size": 2048,
@@ -102,7 +102,7 @@ _GRANITE_1B_A400M = {
     "rope_theta": 1.5e6,
 }
 WORKLOADS = {
-    "slice": Workload(_SLICE, rows=4, seq_len=4096, accumulation=4, steps=10),
+    "slice": Workload(SLICE, rows=4, seq_len=4096, accumulation=4, steps=10),
     "olmoe": Workload(_OLMOE_1B_7B, rows=2, seq_len=4096, accumulation=4, steps=5),
     "small-batch": Workload(_GRANITE_1B_A400M, rows=1, seq_len=1024, accumulation=1, steps=40),
 }

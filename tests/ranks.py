@@ -13,6 +13,8 @@ import torch
 from headrace.runtime.world import join_world
 from headrace.train.launch import rank_environment
 
+PRELOADED = ["headrace.train.commands", "tests.tiny", "pytest"]
+
 
 def _main(function, arguments, rank, ranks, scratch):
     os.environ.update(rank_environment(rank, ranks, scratch))
@@ -25,7 +27,7 @@ def on_ranks(ranks, function, *arguments, gpu=False, seconds=300):
     """Each rank's result of `function(world, *arguments)`. A rank that fails prints its traceback."""
     # Forking from a server that has the imports is much quicker, but CUDA does not survive it.
     context = multiprocessing.get_context("spawn" if gpu else "forkserver")
-    multiprocessing.set_forkserver_preload(["headrace.train.loop", "tests.tiny", "pytest"])
+    multiprocessing.set_forkserver_preload(PRELOADED)
     with tempfile.TemporaryDirectory() as scratch:
         processes = [
             context.Process(target=_main, args=(function, arguments, rank, ranks, scratch)) for rank in range(ranks)

@@ -73,7 +73,12 @@ class Options:
     )
     recompute: bool = _option("Execution", False, "keep only each block's input, and rerun the block in backward")
 
-    output_dir: str = _option("Saving", "", "the folder for run.yaml, metrics.jsonl and final/")
+    output_dir: str = _option("Saving", "", "the folder for run.yaml, metrics.jsonl, checkpoints and final/")
+    save_steps: int | None = _option(
+        "Saving", None, "save a checkpoint after every so many steps, and the last", least=1
+    )
+    save_total_limit: int | None = _option("Saving", None, "checkpoints to keep (default: all)", least=1)
+    resume: bool = _option("Saving", False, "continue from the newest checkpoint, or start afresh if there is none")
     no_export: bool = _option("Saving", False, "write no final/, and skip the disk check for it")
 
     def __post_init__(self) -> None:
@@ -141,6 +146,10 @@ def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
     if flags.keys() & {"max_steps", "epochs"}:  # Two spellings of one setting: either flag replaces either key.
         values.pop("max_steps", None)
         values.pop("epochs", None)
+    if (
+        "nproc" in flags and values.get("nproc", flags["nproc"]) != flags["nproc"]
+    ):  # The file's mesh is for other ranks.
+        values = {name: value for name, value in values.items() if name not in ("gtp", "ep", "egtp")}
     return Options(**{**values, **flags})
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from headrace.checkpoint import export, files
+from headrace.checkpoint import files, writer
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, Run, batch_of, command, documents, read_metrics, save_model, write_jsonl
 
@@ -89,8 +89,8 @@ def test_transformers_gives_the_export_the_loss_that_training_reached(tmp_path, 
 
 
 def test_a_large_model_is_read_and_written_in_pieces_and_split_into_files(folders, train, monkeypatch):
-    monkeypatch.setattr(export, "_FILE_BYTES", 50_000)
-    monkeypatch.setattr(export, "_PIECE", 100)
+    monkeypatch.setattr(writer, "_LARGEST_FILE", 50_000)
+    monkeypatch.setattr(writer, "BUFFER_BYTES", 400)
     monkeypatch.setattr(files, "_PIECE_BYTES", 1000)
     final = train(folders("qwen2_moe"))
     assert len(list(final.glob("model-*-of-*.safetensors"))) > 2
@@ -128,11 +128,10 @@ def test_random_weights_follow_the_config_and_the_seed(tmp_path):
 
 
 def test_a_failed_export_publishes_nothing(folders, train, monkeypatch, capsys):
-    def full_disk(path, *_):
-        path.write_bytes(b"half")
+    def full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(export, "write_file", full_disk)
+    monkeypatch.setattr(os, "pwrite", full_disk)
     final = train(folders("olmoe"), code=2)
     assert "No space left on device" in capsys.readouterr().err
     assert sorted(path.name for path in final.parent.iterdir()) == ["metrics.jsonl", "run.yaml"]

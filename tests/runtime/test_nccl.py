@@ -3,9 +3,13 @@
 import pytest
 import torch
 
+from headrace.checkpoint.manifest import Progress
+from headrace.checkpoint.saver import Saver
+from headrace.data import pack
 from headrace.runtime.exchange import Budget
 from headrace.runtime.world import World
 from headrace.schedule.build import Variant
+from headrace.train.evaluate import evaluate
 from tests.ranks import on_ranks
 from tests.runtime.faults import Stopwatch, poison
 from tests.tiny import FAMILIES, Run, assert_close, documents, figures, save_model
@@ -33,13 +37,21 @@ def six_steps(run, before=lambda step: None):
     return outcomes, run.state().tolist()
 
 
-def in_every_mode(world, model, options):
+def in_every_mode(world, model, options, folder):
     def start(**more):
         return Run(model, world=world, **BF16 | options | more)
 
     results = {"off": six_steps(start(cuda_graph="off"))}
     for mode in ("full", "local"):
-        results[mode] = six_steps(start(cuda_graph=mode))
+        run = start(cuda_graph=mode)
+        with Saver(run.storage, run.setup.layout, {}, world) as saver:
+
+            def interrupt(step, run=run, saver=saver):
+                if step == 3:
+                    evaluate(run.setup, run.storage, pack(documents(LENGTHS[1]), 32, seed=0))
+                    saver.save_checkpoint(folder, Progress(step, step, {}), keep=None)
+
+            results[f"{mode}, evaluated and saved"] = six_steps(run, interrupt)
 
         run = start(cuda_graph=mode, variant=Variant(blocking=True))
         poison(run.trainer)
@@ -70,10 +82,10 @@ def in_every_mode(world, model, options):
     ],
     ids=["2-sharded", "2-ep", "4-sharded", "4-ep"],
 )
-def test_graphs_match_eager_bit_for_bit_and_eager_matches_one_rank(model, ranks, options):
+def test_graphs_match_eager_bit_for_bit_and_eager_matches_one_rank(model, ranks, options, tmp_path):
     alone = Run(model, world=World(), aux_loss_coef=0.1)
     alone.step(documents(LENGTHS[0]))
-    for results, gradients in on_ranks(ranks, in_every_mode, model, options, gpu=True):
+    for results, gradients in on_ranks(ranks, in_every_mode, model, options, tmp_path, gpu=True):
         assert torch.tensor(results["off"][0]).isfinite().all()
         assert [name for name, result in results.items() if result != results["off"]] == []
         assert_close(gradients, alone.gradients())

@@ -1,12 +1,13 @@
 """Several gloo ranks against one."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
 
-from headrace.checkpoint import files
-from headrace.checkpoint.export import export
+from headrace.checkpoint import files, writer
+from headrace.checkpoint.saver import Saver
 from headrace.data import pack
 from headrace.runtime.exchange import Budget
 from headrace.runtime.world import World
@@ -40,7 +41,9 @@ def six_steps(world, model, final, options):
             result[f"gradients {step}"] = run.gradients()
         if step == 2:
             result["eval"] = evaluate(run.setup, run.storage, pack(examples(7), 16, seed=0))
-    export(final, run.storage, run.setup.layout, {"config.json": run.setup.source.config_file.read_bytes()}, world)
+    config = {"config.json": run.setup.source.config_file.read_bytes()}
+    with mock.patch.object(writer, "BUFFER_BYTES", 1000), Saver(run.storage, run.setup.layout, config, world) as saver:
+        saver.save_model(final)
     padding = [x[shard.share.count :] for shard in run.storage.shards.values() for x in shard.tensors.values()]
     assert not torch.cat(padding).any()
     return result | {"weights": run.weights()}

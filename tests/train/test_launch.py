@@ -12,10 +12,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from headrace.config import Options
 from headrace.errors import UserError
+from headrace.train.identity import check_ranks_agree
+from headrace.train.setup import Setup
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import assert_close, command, documents, read_metrics, write_jsonl
+from tests.tiny import FAMILIES, assert_close, command, documents, read_metrics, save_model, write_jsonl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 
@@ -148,11 +151,42 @@ def test_when_a_rank_raises_all_nodes_stop_and_its_error_is_shown_once(two_nodes
     assert "rank 1 reported on another node" in first
 
 
-def disagree(world):
+def disagree(world, folders):
     with pytest.raises(UserError) as error:
-        world.agree({"--seed": 0, "the data": world.rank // 2})
+        check_ranks_agree(Setup(Options(model=str(folders[world.rank // 2]), device="cpu"), world))
     return str(error.value)
 
 
-def test_ranks_that_differ_are_refused_with_what_differs():
-    assert all("Ranks 0 and 2 differ in the data" in message for message in on_ranks(3, disagree))
+def test_ranks_whose_copies_of_the_model_differ_are_refused(tmp_path):
+    folders = [save_model(tmp_path / str(seed), FAMILIES["olmoe"], seed) for seed in range(2)]
+    assert all("Ranks 0 and 2 differ in the model's weights" in message for message in on_ranks(3, disagree, folders))
+
+
+@pytest.mark.parametrize(
+    ("environment", "words"), [({"WORLD_SIZE": "2"}, "RANK"), ({"SLURM_STEP_NUM_TASKS": "2"}, "srun started several")]
+)
+def test_ranks_that_were_started_wrongly_say_so(run_file, monkeypatch, capsys, environment, words):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert command("train", run_file) == 2
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("nproc", "victim", "number"),
+    [(1, "launcher", signal.SIGINT), (2, "launcher", signal.SIGINT), (2, "rank", signal.SIGTERM)],
+)
+def test_a_signal_saves_and_stops_all_ranks(start, run_file, nproc, victim, number):
+    arguments = [run_file, "--lr-scheduler", "constant"]
+    launcher = start("-m", "headrace", "train", *arguments, "--nproc", nproc, "--max-steps", 10**6)
+    ranks = ranks_of(launcher, run_file)
+    os.kill(ranks[1] if victim == "rank" else launcher.pid, number)
+    output, errors = launcher.communicate(timeout=60)
+    folder = run_file.with_name("run")
+    steps = len(read_metrics(folder))
+    assert (launcher.returncode, errors) == (128 + number, "")
+    assert f"Stopped after step {steps}" in output
+    assert sorted(path.name for path in folder.iterdir()) == [f"checkpoint-{steps}", "metrics.jsonl", "run.yaml"]
+    assert command("train", *arguments, max_steps=steps + 1, resume=True) == 0
+    assert command("train", *arguments, max_steps=steps + 1, output_dir=run_file.with_name("alone")) == 0
+    assert_close(load_tensors(folder / "final"), load_tensors(run_file.with_name("alone") / "final"))

@@ -11,8 +11,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.train.loop import run_training
-from headrace.train.run_folder import check_usable
+from headrace.train.commands import run_training
+from headrace.train.run_folder import check_unused
 
 _TEXT = Path(__file__).with_name("text.txt")
 _END = "<|endoftext|>"
@@ -59,7 +59,7 @@ def _sample(folder: Path) -> str:
 def run_demo(output_dir: Path | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (output_dir or Path(scratch)).expanduser()
-        check_usable(folder)
+        check_unused(folder)
         source = folder / "demo-source"
         _write_source(source)
         run_training(

@@ -40,13 +40,14 @@ class Shard:
         """The real elements of the weight's most precise copy."""
         return self.real("master" if "master" in self.tensors else "value")
 
-    def read(self, start: int, count: int) -> Tensor:
-        return self.precise.narrow(0, start - self.share.first, count)
+    def read(self, start: int, count: int, kind: str | None = None) -> Tensor:
+        """A view of elements of the weight, or of that `kind` of its state, all of which are here."""
+        return (self.precise if kind is None else self.real(kind)).narrow(0, start - self.share.first, count)
 
-    def write(self, start: int, values: Tensor) -> None:
-        """Sets elements of the weight, all of which are here."""
-        precise = self.read(start, len(values)).copy_(values)
-        self.real("value").narrow(0, start - self.share.first, len(values)).copy_(precise)
+    def write(self, start: int, values: Tensor, kind: str | None = None) -> None:
+        written = self.read(start, len(values), kind).copy_(values)
+        if kind is None:
+            self.read(start, len(values), "value").copy_(written)
 
 
 class Storage:

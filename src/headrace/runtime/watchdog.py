@@ -38,7 +38,7 @@ class Watchdog:
         self._stopped.set()
         self._thread.join()
 
-    def fail(self, error: Exception) -> NoReturn:
+    def fail(self, error: BaseException) -> NoReturn:
         if isinstance(error, UserError):
             self._report(2, f"error: {error}" + (f" (on rank {self.rank})" if self.rank else ""))
         # This may be only the broken connection to a rank that was killed, which its launcher is about to report.
@@ -59,7 +59,8 @@ class Watchdog:
         _exit(code)
 
     def _watch(self) -> None:
-        neighbour, heard, heard_at = (self.rank + 1) % self.size, 0, time.monotonic()
+        # Silence is counted in polls and not by the clock, since a scheduler may suspend the whole job.
+        neighbour, heard, unchanged = (self.rank + 1) % self.size, 0, 0
         try:
             while not self._stopped.wait(_BEAT_SECONDS):
                 if self._parent not in (None, os.getppid()):
@@ -67,9 +68,9 @@ class Watchdog:
                 if self.store.check(["verdict"]):
                     self._follow(*map(int, self.store.get("verdict").split()))
                 self.store.add(f"beats/{self.rank}", 1)
-                if (beats := self.store.add(f"beats/{neighbour}", 0)) != heard:
-                    heard, heard_at = beats, time.monotonic()
-                elif time.monotonic() - heard_at > _SILENCE_SECONDS:
+                beats = self.store.add(f"beats/{neighbour}", 0)
+                heard, unchanged = beats, unchanged + 1 if beats == heard else 0
+                if unchanged > _SILENCE_SECONDS / _BEAT_SECONDS:
                     silent = f"Rank {neighbour} has given no sign of life for {_SILENCE_SECONDS:.0f} s."
                     self._report(2, f"error: {silent} Check its node, and that node's log.")
         except RuntimeError as error:

@@ -1,20 +1,24 @@
 """This process among the ranks of a job, and its communicators."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from headrace.errors import UserError
+from headrace.errors import UserError, one_line
 from headrace.runtime.watchdog import Watchdog
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import Communicator
 
 RENDEZVOUS = "HEADRACE_RENDEZVOUS"  # Set by `--nproc`. Without it, ranks meet as torchrun says.
+_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
+_PATIENCE = timedelta(days=7)  # A rank may download or tokenise for hours. The watchdog notices one that has died.
 
 
 @dataclass
@@ -23,7 +27,9 @@ class World:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    adopted: bool = False  # Whether the caller set up torch.distributed.
     shares_gpus: bool = False
+    _line: str = "host"
     _groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
 
     def select_gpu(self) -> torch.device:
@@ -32,7 +38,9 @@ class World:
         device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         # Branches of a graph have no order. This makes NCCL keep that of issue, on which freedom from deadlock rests.
-        os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"] = "1"
+        if self.adopted and os.environ.get(_ORDER) != "1":  # NCCL may have read it already.
+            raise UserError(f"The script has set up torch.distributed itself. Set {_ORDER}=1 before it does.")
+        os.environ[_ORDER] = "1"
         self.shares_gpus = len(set(self.collect(str(torch.cuda.get_device_properties(device).uuid)))) < self.size
         if self.shares_gpus:
             # NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they talk over sockets.
@@ -48,9 +56,11 @@ class World:
         key = (members, communicator.stream, device.type)
         if key not in self._groups:
             backend = "nccl" if device.type == "cuda" else "gloo"
-            self._groups[key] = dist.new_subgroups_by_enumeration([list(ranks) for ranks in members], backend=backend)[
-                0
-            ]
+            self._groups[key] = dist.new_subgroups_by_enumeration(
+                [list(ranks) for ranks in members],
+                backend=backend,
+                timeout=None if device.type == "cuda" else _PATIENCE,
+            )[0]
         return self._groups[key]
 
     def collect(self, value: Any) -> list[Any]:
@@ -61,7 +71,21 @@ class World:
         return values
 
     def host_group(self) -> dist.ProcessGroup:
-        return self.group(Mesh(self.size), Communicator("all", "host"), torch.device("cpu"))
+        return self.group(Mesh(self.size), Communicator("all", self._line), torch.device("cpu"))
+
+    def second_line(self, name: str) -> "World":
+        """The same ranks with a host group of their own, for another thread. All ranks must ask at the same point."""
+        world = dataclasses.replace(self, _line=name)
+        if self.size > 1:
+            world.host_group()
+        return world
+
+    def most(self, value: int) -> int:
+        """The largest of the ranks' values."""
+        values = torch.tensor([value])
+        if self.size > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX, group=self.host_group())
+        return int(values)
 
     def agree(self, facts: Mapping[str, Any]) -> None:
         """Ranks that differ in these would hang, or silently train on different things."""
@@ -71,8 +95,21 @@ class World:
                 raise UserError(f"Ranks 0 and {rank} differ in {name}. Give every node the same options and files.")
 
 
-def _from_environment(rank: int, size: int) -> World:
-    return World(rank, size, int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+def _from_environment(rank: int, size: int, adopted: bool = False) -> World:
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    return World(rank, size, local_rank, local_size, adopted)
+
+
+def _connect() -> tuple[World, Watchdog]:
+    world = _from_environment(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    store, _, _ = next(dist.rendezvous(os.environ.get(RENDEZVOUS, "env://"), world.rank, world.size))
+    # torchrun's store outlives restarts, and a script may join more than once.
+    attempt = f"headrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    prefix = f"{attempt}/{store.add(f'{attempt}/joins/{world.rank}', 1)}"
+    place: dict[str, Any] = {"rank": world.rank, "world_size": world.size, "timeout": _PATIENCE}
+    dist.init_process_group("gloo", store=dist.PrefixStore(prefix, store), **place)
+    own = dist.PrefixStore(prefix, store.clone())  # So that it keeps beating while the main thread waits for a key.
+    return world, Watchdog(own, world.rank, world.size, world.local_size, follow_parent=RENDEZVOUS in os.environ)
 
 
 @contextmanager
@@ -82,25 +119,27 @@ def join_world() -> Iterator[World]:
     Where the caller has set up torch.distributed, that is used, and failures are the caller's to handle.
     """
     if dist.is_available() and dist.is_initialized():
-        yield _from_environment(dist.get_rank(), dist.get_world_size())
+        yield _from_environment(dist.get_rank(), dist.get_world_size(), adopted=True)
         return
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if "WORLD_SIZE" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        raise UserError(
+            "srun started several tasks, and each would do the whole job alone. "
+            "Start one torchrun on each node, or unset SLURM_STEP_NUM_TASKS if the runs are meant to be separate."
+        )
+    if os.environ.get("WORLD_SIZE", "1") == "1":
         yield World()
         return
-    world = _from_environment(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    store, _, _ = next(dist.rendezvous(os.environ.get(RENDEZVOUS, "env://"), world.rank, world.size))
-    # torchrun's store outlives restarts, and a script may join more than once.
-    attempt = f"headrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    prefix = f"{attempt}/{store.add(f'{attempt}/joins/{world.rank}', 1)}"
-    dist.init_process_group("gloo", store=dist.PrefixStore(prefix, store), rank=world.rank, world_size=world.size)
-    # Its own connection, so that it keeps beating while the main thread waits for a key.
-    watchdog = Watchdog(
-        dist.PrefixStore(prefix, store.clone()), world.rank, world.size, world.local_size, RENDEZVOUS in os.environ
-    )
+    try:
+        world, watchdog = _connect()
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"WORLD_SIZE is set, but the ranks cannot meet ({type(error).__name__}: {one_line(error)}). "
+            "Start them with torchrun or --nproc, and check MASTER_ADDR and GLOO_SOCKET_IFNAME."
+        ) from error
     try:
         yield world
         dist.barrier()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         watchdog.fail(error)
     finally:
         watchdog.stop()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from headrace.runtime.garbage import paused_collector
 from headrace.runtime.streams import Streams
 from headrace.schedule.plan import COMPUTE, Op
 
@@ -57,10 +58,5 @@ def capture(mode: str, streams: Streams, perform: Perform, compute: torch.cuda.S
     torch.cuda.synchronize()
     gc.collect()
     torch.cuda.empty_cache()  # Graphs get their own pool, and cannot use what the warm-up left cached.
-    collecting = gc.isenabled()
-    gc.disable()  # Destroying some other graph would invalidate the capture.
-    try:
+    with paused_collector():  # Destroying some other graph would invalidate the capture.
         return (_full if mode == "full" else _local)(streams, perform, compute)
-    finally:
-        if collecting:
-            gc.enable()

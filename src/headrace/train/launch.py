@@ -11,8 +11,10 @@ from pathlib import Path
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.schedule.mesh import choose_mesh
+from headrace.train.signals import StopRequest, catch_stop_signals
 
 _REPORTED = (1, 2)  # A rank that exits with these has had its failure shown.
+_SAVED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 
 
 def rank_environment(rank: int, ranks: int, scratch: str) -> dict[str, str]:
@@ -23,16 +25,20 @@ def rank_environment(rank: int, ranks: int, scratch: str) -> dict[str, str]:
     return {**defaults, **os.environ, **{name: str(value) for name, value in place.items()}, **rendezvous}
 
 
-def _wait(processes: list[subprocess.Popen[bytes]]) -> int:
+def _wait(processes: list[subprocess.Popen[bytes]], request: StopRequest) -> int:
     while True:
         codes = [process.poll() for process in processes]
         for rank, code in enumerate(codes):
-            if code and code not in _REPORTED:
+            if request.signal and code == -signal.SIGTERM:  # It had not begun to train, so there is nothing to save.
+                return 128 + request.signal
+            if code and code not in (*_REPORTED, *_SAVED):
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
                 hint = " If nobody sent it, the machine ran out of memory." if code == -signal.SIGKILL else ""
                 raise UserError(f"Rank {rank} {how}, so all ranks were stopped.{hint}")
-        if any(codes) or None not in codes:
-            return max(code or 0 for code in codes)
+            if code in _REPORTED:
+                return code
+        if None not in codes:
+            return 128 + request.signal if request.signal and any(codes) else max(code or 0 for code in codes)
         time.sleep(0.05)
 
 
@@ -41,6 +47,11 @@ def launch(command: str, options: Options) -> int:
     ranks = options.nproc or 1
     choose_mesh(ranks, ranks, 0, options.gtp, options.ep, options.egtp)  # Refuses a bad one without starting anything.
     processes: list[subprocess.Popen[bytes]] = []
+
+    def pass_on() -> None:
+        for process in processes:
+            process.terminate()
+
     with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
         run_file = Path(scratch) / "options.yaml"
         run_file.write_text(options.to_yaml(), encoding="utf-8")
@@ -51,7 +62,8 @@ def launch(command: str, options: Options) -> int:
                 processes.append(
                     subprocess.Popen(arguments, env=rank_environment(rank, ranks, scratch), start_new_session=True)
                 )
-            return _wait(processes)
+            with catch_stop_signals(notify=pass_on) as request:
+                return _wait(processes, request)
         finally:
             for process in processes:
                 process.kill()

@@ -1,5 +1,7 @@
 """What a command says before its work starts: the model, where it runs, and what looks unintended."""
 
+import ctypes
+
 import torch
 
 from headrace.data import Rows
@@ -7,6 +9,12 @@ from headrace.kernels.attention import choose_backend
 from headrace.train.display import Display
 from headrace.train.inputs import describe_packing
 from headrace.train.setup import Setup
+
+
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
 
 
 def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) -> None:
@@ -31,5 +39,9 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
     display.say(f"On {place}: {', '.join(facts)}")
     if setup.mesh.ranks > 1:
         display.say(f"Placement: {setup.mesh}")
+    if setup.mesh.ranks > 1 and options.cuda_graph == "full" and _driver_version() < 12090:
+        display.warn(
+            "With a driver older than CUDA 12.9, NCCL runs a graph's transfers one by one. Upgrade the driver."
+        )
     if setup.world.shares_gpus:
         display.warn("Several ranks share a GPU. That is right for tests, but very slow. Start one rank for each GPU.")

@@ -1,9 +1,12 @@
-"""The output folder: run.yaml and metrics.jsonl."""
+"""The output folder as rank 0 keeps it: its lock, run.yaml and metrics.jsonl."""
 
+import fcntl
 import json
 import math
-import tempfile
-from collections.abc import Mapping
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,7 @@ from headrace.config import Options
 from headrace.errors import UserError
 
 _RUN_FILES = ("run.yaml", "metrics.jsonl", "final", "adapter", "checkpoint-*")
+_LEFTOVERS = (".checkpoint-*.partial", ".checkpoint-*.retired", ".final.partial", ".probe-*")
 
 
 def json_line(record: Mapping[str, Any]) -> str:
@@ -19,34 +23,73 @@ def json_line(record: Mapping[str, Any]) -> str:
     return json.dumps(finite)
 
 
-def nearest_existing(path: Path) -> Path:
-    return next(place for place in (path, *path.absolute().parents) if place.exists())
-
-
-def _unwritable(folder: Path, error: OSError) -> UserError:
-    return UserError(f"Cannot write to {folder}: {error.strerror}. Check that disk, or choose another --output-dir.")
-
-
-def check_usable(folder: Path) -> None:
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
     try:
-        if found := [path.name for pattern in _RUN_FILES for path in folder.glob(pattern)]:
-            raise UserError(f"{folder} already holds a run ({found[0]}). Choose another --output-dir.")
-        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+        yield
     except OSError as error:
-        raise _unwritable(folder, error) from error
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror}. Check that disk, or choose another --output-dir."
+        ) from error
 
 
-def log_step(options: Options, record: Mapping[str, Any]) -> None:
-    """The first step claims the folder, so a run that fails before it, in whatever way, can simply be tried again."""
-    folder, first = Path(options.output_dir), record["step"] == 1
-    try:
-        if first:
-            folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "metrics.jsonl").open("x" if first else "a") as metrics:  # Of two runs, one gets to create it.
-            if first:
-                (folder / "run.yaml").write_text(options.to_yaml(), encoding="utf-8")
-            metrics.write(json_line(record) + "\n")
-    except OSError as error:
-        if isinstance(error, FileExistsError):
-            check_usable(folder)
-        raise _unwritable(folder, error) from error
+def check_unused(folder: Path) -> None:
+    with _writing(folder):
+        found = [path.name for pattern in _RUN_FILES for path in folder.glob(pattern)]
+    if found:
+        raise UserError(f"{folder} already holds a run ({found[0]}). Choose another --output-dir, or pass --resume.")
+
+
+@contextmanager
+def claim(folder: Path, resume: bool) -> Iterator[None]:
+    """Locks the folder. The lock ends with the process, however that ends."""
+    lock_file = folder / ".lock"
+    with _writing(folder):
+        created = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = lock_file.open("a")
+    with lock:
+        with _writing(folder):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(lock.fileno()), lock_file.stat()):
+                    raise BlockingIOError  # Its holder removed it meanwhile, and a third run has made a new one.
+            except (BlockingIOError, FileNotFoundError):
+                raise UserError(
+                    f"{folder} is in use by another run. Stop that, or choose another --output-dir."
+                ) from None
+        try:
+            if not resume:
+                check_unused(folder)
+            for path in (path for pattern in _LEFTOVERS for path in folder.glob(pattern)):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            yield
+        finally:
+            with suppress(OSError):
+                lock_file.unlink()
+                if created:
+                    folder.rmdir()  # Only if it is still empty.
+
+
+class RunLog:
+    """Writes nothing before it has a step to log, so a run that fails earlier can simply be tried again."""
+
+    def __init__(self, options: Options, earlier: bytes) -> None:
+        """`earlier` is the metrics of the checkpoint that the run resumes. Later ones are dropped."""
+        self.options, self.folder = options, Path(options.output_dir)
+        self.metrics, self._begun = bytearray(earlier), False
+
+    def begin(self) -> None:
+        if not self._begun:
+            with _writing(self.folder):
+                for name, content in (("run.yaml", self.options.to_yaml().encode()), ("metrics.jsonl", self.metrics)):
+                    (self.folder / f".{name}.partial").write_bytes(content)
+                    (self.folder / f".{name}.partial").replace(self.folder / name)
+        self._begun = True
+
+    def add(self, record: Mapping[str, Any]) -> None:
+        self.begin()
+        line = (json_line(record) + "\n").encode()
+        self.metrics += line
+        with _writing(self.folder), (self.folder / "metrics.jsonl").open("ab") as file:
+            file.write(line)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import datetime
+import hashlib
+import math
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,8 +15,10 @@ import torch
 from headrace.checkpoint.files import Stored, list_tensors
 from headrace.checkpoint.layout import Layout, match_layout, published_layout
 from headrace.checkpoint.load import initialize_weights, load_weights
+from headrace.checkpoint.manifest import Manifest
+from headrace.checkpoint.resume import restore
 from headrace.checkpoint.source import Source
-from headrace.config import Options, flag
+from headrace.config import Options
 from headrace.data import Rows, load_rows
 from headrace.errors import UserError
 from headrace.model.build import build_model
@@ -24,7 +28,7 @@ from headrace.runtime.storage import Storage, state_dtypes
 from headrace.runtime.world import World
 from headrace.schedule.mesh import choose_mesh
 
-_PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir")
+_SAMPLE_BYTES = 256
 
 
 def _absolute(name: str) -> str:
@@ -36,8 +40,8 @@ def _absolute(name: str) -> str:
 def _resolve_machine(options: Options, world: World) -> Options:
     if options.nproc not in (None, world.size):
         raise UserError(
-            f"--nproc is {options.nproc}, but the job has {world.size} rank(s). Under torchrun, leave --nproc out. "
-            "From Python, start the ranks with torchrun."
+            f"--nproc is {options.nproc}, but the job has {world.size} rank(s). "
+            f"Give --nproc {world.size}, or start that many ranks with torchrun."
         )
     device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
@@ -63,7 +67,9 @@ class Setup:
             wanted = self.source.bare or spec.config.output_router_logits
             aux_loss_coef = (spec.config.router_aux_loss_coef or 0.0) if wanted else 0.0
         experts = spec.experts if spec.moe_layers else 0
-        self.mesh = choose_mesh(world.size, world.local_size, experts, options.gtp, options.ep, options.egtp)
+        # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
+        node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
+        self.mesh = choose_mesh(world.size, math.gcd(*node_sizes), experts, options.gtp, options.ep, options.egtp)
         self.options = dataclasses.replace(
             options,
             model=_absolute(options.model),
@@ -72,7 +78,7 @@ class Setup:
             eval_data=tuple(map(_absolute, options.eval_data)),
             output_dir=str(Path(os.path.expanduser(options.output_dir)).absolute()),
             epochs=options.epochs or (None if options.max_steps else 1),
-            template_date=options.template_date or datetime.date.today(),
+            template_date=options.template_date or dates[0],
             aux_loss_coef=aux_loss_coef,
             gtp=self.mesh.gtp,
             ep=self.mesh.ep,
@@ -86,14 +92,6 @@ class Setup:
     def read_rows(self, files: Sequence[str]) -> Rows:
         return load_rows(files, self.options, self.model.spec.vocab_size, lambda: self.source.tokenizer)
 
-    def agree(self, *data: Rows | None) -> None:
-        """Compares what decides the step across ranks. Only paths may differ between nodes."""
-        if self.world.size > 1:
-            options = dataclasses.asdict(self.options)
-            facts = {flag(name): value for name, value in options.items() if name not in _PATHS}
-            digests = [rows and rows.digest() for rows in data]
-            self.world.agree({**facts, "the model's config": self.source.config, "the data": digests})
-
     @cached_property
     def _stored(self) -> dict[str, Stored]:
         return list_tensors(self.source.weight_folder())
@@ -104,14 +102,30 @@ class Setup:
             return published_layout(self.model, self.family.names, self.dtype)
         return match_layout(self.model, self.family.names, self._stored)
 
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Tells the source's weights from those of another model, by a sample from the middle of every tensor."""
+        if self.source.bare:
+            return None
+        digest = hashlib.sha256()
+        for name, stored in sorted(self._stored.items()):
+            middle = stored.entry.nbytes // 2
+            digest.update(name.encode())
+            for piece in stored.pieces(range(middle, min(middle + _SAMPLE_BYTES, stored.entry.nbytes))):
+                digest.update(piece.numpy().data)
+        return digest.hexdigest()
+
     def dtypes(self, state: Literal["fp32", "bf16"] | None) -> dict[str, torch.dtype]:
         return state_dtypes(self.dtype, state, self.options.global_batch_size // self.options.micro_batch_size)
 
-    def load(self, training: bool) -> Storage:
+    def load(self, training: bool, checkpoint: Manifest | None = None) -> Storage:
         layout, dtypes = self.layout, self.dtypes(self.options.optimizer_state if training else None)
         storage = Storage(self.outline, self.mesh, self.world.rank, dtypes, self.device)
-        if self.source.bare:
+        if checkpoint:
+            restore(checkpoint, storage, self.model, self.family.names)
+        elif self.source.bare:
             initialize_weights(storage, self.model, self.options.seed)
         else:
             load_weights(storage, layout, self._stored)
+        self.world.collect(None)  # Ranks load at different speeds, and NCCL would not wait for long.
         return storage

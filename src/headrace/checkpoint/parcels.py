@@ -1,0 +1,73 @@
+"""Which rank writes which tensor. Every rank works it out alike, from the layout and the mesh.
+
+A tensor goes to a rank that holds the most of it and, among several, to the one with the least to write so far.
+"""
+
+import math
+from collections import defaultdict
+from itertools import groupby
+from typing import NamedTuple
+
+from headrace.checkpoint.files import Entry
+from headrace.checkpoint.layout import Layout, Part
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.outline import Outline, WeightOutline
+
+
+class Parcel(NamedTuple):
+    """Tensors that follow each other in one weight, and that one rank writes."""
+
+    weight: str
+    elements: range
+    entries: list[Entry]
+    owner: int
+    sources: list[tuple[int, range]]  # Each rank that supplies elements. Unless it spans ranks, that is the owner.
+
+
+def _holders(weight: WeightOutline, mesh: Mesh) -> dict[range, list[int]]:
+    """The ranks that hold each shard."""
+    holders: dict[range, list[int]] = defaultdict(list)
+    for rank in range(mesh.ranks):
+        share = mesh.share(weight, rank)
+        holders[range(share.first, share.first + share.count)].append(rank)
+    return holders
+
+
+def _overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _elements(part: Part) -> range:
+    return range(part.start, part.start + math.prod(part.entry.shape))
+
+
+def _stretches(parts: list[Part], shards: list[range]) -> list[tuple[range, list[Entry]]]:
+    """Joins neighbours of one dtype that lie in one shard."""
+    stretches: list[tuple[range, list[Entry]]] = []
+    start = stop = limit = -1
+    for part in parts:
+        elements = _elements(part)
+        if elements.start == stop and elements.stop <= limit and part.entry.dtype == stretches[-1][1][0].dtype:
+            stretches[-1][1].append(part.entry)
+            stretches[-1] = (range(start, elements.stop), stretches[-1][1])
+        else:
+            start, limit = elements.start, next((shard.stop for shard in shards if elements.start in shard), -1)
+            stretches.append((elements, [part.entry]))
+        stop = elements.stop
+    return stretches
+
+
+def assign_parcels(layout: Layout, outline: Outline, mesh: Mesh) -> list[Parcel]:
+    parcels, load = [], [0] * mesh.ranks
+    for weight, parts in groupby(layout.parts.values(), key=lambda part: part.weight):
+        holders = _holders(outline.weights[weight.name], mesh)
+        for elements, entries in _stretches(list(parts), list(holders)):
+            held = [(ranks, part) for shard, ranks in holders.items() if (part := _overlap(shard, elements))]
+            most = max((len(part) for _, part in held), default=0)
+            owner = min(
+                (rank for ranks, part in held if len(part) == most for rank in ranks), key=load.__getitem__, default=0
+            )
+            load[owner] += len(elements)
+            sources = [(owner if owner in ranks else ranks[owner % len(ranks)], part) for ranks, part in held]
+            parcels.append(Parcel(weight.name, elements, entries, owner, sources))
+    return parcels

@@ -1,0 +1,46 @@
+"""Reads a checkpoint back into the shards of any mesh."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from headrace.checkpoint import manifest
+from headrace.checkpoint.files import list_tensors
+from headrace.checkpoint.layout import match_layout
+from headrace.checkpoint.load import load_weights
+from headrace.checkpoint.manifest import Manifest
+from headrace.checkpoint.writer import THREADS
+from headrace.model.build import Model
+from headrace.model.families.family import Names
+from headrace.runtime.storage import Storage
+from headrace.runtime.world import World
+
+
+def _fault(checkpoint: Manifest, name: str) -> str | None:
+    path, expected = checkpoint.folder / name, checkpoint.files[name]
+    try:
+        if (size := path.stat().st_size) != expected["bytes"]:
+            return f"has {size:,} bytes instead of {expected['bytes']:,}"
+        return None if manifest.checksum_file(path) == expected["xxh3_64"] else "does not match its checksum"
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+
+
+def verify_files(checkpoint: Manifest, world: World) -> None:
+    """The ranks share the work, and all raise if one finds a fault."""
+    names = list(checkpoint.files)[world.rank :: world.size]
+    with ThreadPoolExecutor(THREADS) as pool:
+        own = list(zip(names, pool.map(lambda name: _fault(checkpoint, name), names), strict=True))
+    for name, fault in (found for theirs in world.collect(own) for found in theirs):
+        if fault:
+            raise manifest.damaged(checkpoint.folder, name, fault)
+
+
+def restore(checkpoint: Manifest, storage: Storage, model: Model, names: Names) -> None:
+    has_weights = any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files)
+    places = {manifest.WEIGHTS if has_weights else "": None, manifest.MEAN: "mean", manifest.VARIANCE: "variance"}
+    for place, kind in places.items():
+        stored = list_tensors(checkpoint.folder / place)
+        if unlisted := {str(x.file.relative_to(checkpoint.folder)) for x in stored.values()} - checkpoint.files.keys():
+            raise manifest.damaged(checkpoint.folder, min(unlisted), "was not written with this checkpoint")
+        load_weights(storage, match_layout(model, names, stored), stored, kind)

@@ -1,0 +1,132 @@
+"""Writes tensors from the shards of all ranks. Each rank writes final files, so nothing needs consolidating."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from headrace.checkpoint import writer
+from headrace.checkpoint.files import FLOAT_TYPES, Entry, float_entry
+from headrace.checkpoint.layout import Layout
+from headrace.checkpoint.parcels import Parcel, assign_parcels
+from headrace.checkpoint.writer import File, Run, Staging, file_names, index_of, lay_out, split_by_size, write_at
+from headrace.runtime.garbage import paused_collector
+from headrace.runtime.storage import Storage
+from headrace.runtime.world import World
+
+
+class _Outgoing(NamedTuple):
+    values: Tensor
+    dtype: torch.dtype
+
+
+class _Incoming(NamedTuple):
+    file: str
+    offset: int
+    nbytes: int
+
+
+@dataclass
+class Job:
+    """One rank's part in writing a folder."""
+
+    files: list[File] = field(default_factory=list)
+    contents: dict[str, dict[str, list[Entry]]] = field(default_factory=dict)  # of all ranks' files, by subfolder
+    outgoing: dict[int, list[_Outgoing]] = field(default_factory=lambda: defaultdict(list))  # by rank
+    incoming: dict[int, list[_Incoming]] = field(default_factory=lambda: defaultdict(list))
+
+    def indexes(self) -> dict[str, bytes]:
+        return {place + name: text for place, files in self.contents.items() for name, text in index_of(files).items()}
+
+
+class ShardWriter:
+    def __init__(self, storage: Storage, layout: Layout, world: World) -> None:
+        self.storage, self.layout, self.world = storage, layout, world
+        with paused_collector():
+            self.parcels = assign_parcels(layout, storage.outline, storage.mesh)
+
+    def prepare(self, kinds: Mapping[str, str | None]) -> Job:
+        """`kinds` says what each subfolder gets: one of the storage's tensors as it is, or for None the model itself.
+
+        A subfolder's name is empty or ends in a slash.
+        """
+        job = Job()
+        with paused_collector():  # Thousands of small objects could set off a full collection, which can take seconds.
+            for place, kind in kinds.items():
+                self._prepare(job, place, kind)
+        return job
+
+    def _view(self, parcel: Parcel, elements: range, kind: str | None, dtype: torch.dtype) -> Tensor:
+        shard = self.storage.shards[parcel.weight]
+        rounded = kind is None and self.storage.dtypes["value"] == dtype  # The master, in the dtype that is wanted.
+        return shard.read(elements.start, len(elements), "value" if rounded else kind)
+
+    def _run(self, parcel: Parcel, kind: str | None) -> Run:
+        dtype = FLOAT_TYPES[parcel.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
+        entries = parcel.entries if kind is None else [float_entry(x.name, dtype, x.shape) for x in parcel.entries]
+        own = [part for rank, part in parcel.sources if rank == parcel.owner]
+        skip = (own[0].start - parcel.elements.start) * dtype.itemsize if len(parcel.sources) > 1 else None
+        return Run(entries, lambda: [self._view(parcel, part, kind, dtype) for part in own], dtype, skip)
+
+    def _prepare(self, job: Job, place: str, kind: str | None) -> None:
+        rank, runs = self.world.rank, [self._run(parcel, kind) for parcel in self.parcels]
+        by_owner: list[list[Run]] = [[] for _ in range(self.world.size)]
+        for parcel, run in zip(self.parcels, runs, strict=True):
+            by_owner[parcel.owner].append(run)
+        if kind is None:
+            by_owner[0] += [Run([stored.entry], stored.pieces) for stored in self.layout.untrained.values()]
+        groups = [
+            (owner, owned[group.start : group.stop])
+            for owner, owned in enumerate(by_owner)
+            for group in split_by_size([run.nbytes for run in owned])
+        ]
+
+        job.contents[place] = {}
+        starts: dict[str, tuple[str, int]] = {}  # The file and offset of each own run, by its first tensor.
+        for name, (owner, group) in zip(file_names(len(groups)), groups, strict=True):
+            job.contents[place][name] = [entry for run in group for entry in run.entries]
+            if owner == rank:
+                job.files.append(file := lay_out(place + name, group))
+                starts |= {run.entries[0].name: (file.name, x) for run, x in zip(file.runs, file.offsets, strict=False)}
+
+        for parcel, run in zip(self.parcels, runs, strict=True):
+            for source, part in parcel.sources:
+                assert run.dtype is not None
+                if parcel.owner == rank != source:
+                    name, start = starts[run.entries[0].name]
+                    offset = start + (part.start - parcel.elements.start) * run.dtype.itemsize
+                    job.incoming[source].append(_Incoming(name, offset, len(part) * run.dtype.itemsize))
+                elif source == rank != parcel.owner:
+                    job.outgoing[parcel.owner].append(_Outgoing(self._view(parcel, part, kind, run.dtype), run.dtype))
+
+    def write(self, folder: Path, job: Job) -> None:
+        """All ranks call it. When it returns, this rank's shards may change again."""
+        writer.write_files(folder, job.files, lambda staging: self._stream(folder, job, staging))
+
+    def _stream(self, folder: Path, job: Job, staging: Staging) -> None:
+        """Moves the parts of tensors that span ranks. In each round, every rank sends to one and receives from one."""
+        rank, size = self.world.rank, self.world.size
+        for distance in range(1, size):
+            to, origin, group = (rank + distance) % size, (rank - distance) % size, self.world.host_group()
+            sends = (data for part in job.outgoing[to] for data in staging.host_bytes(*part))
+            for data, piece in zip_longest(sends, _pieces(job.incoming[origin])):
+                sending = None if data is None else dist.isend(data, to, group)
+                if piece is not None:
+                    dist.recv(received := torch.empty(piece.nbytes, dtype=torch.uint8), origin, group)
+                    with (folder / piece.file).open("r+b", buffering=0) as target:
+                        write_at(target.fileno(), received.numpy().data, piece.offset)
+                if sending is not None:
+                    sending.wait()
+
+
+def _pieces(parts: list[_Incoming]) -> Iterator[_Incoming]:
+    """Cut as the sender's staging cuts them."""
+    for file, offset, nbytes in parts:
+        for start in range(0, nbytes, writer.BUFFER_BYTES):
+            yield _Incoming(file, offset + start, min(writer.BUFFER_BYTES, nbytes - start))

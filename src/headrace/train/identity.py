@@ -1,0 +1,77 @@
+"""What makes two runs the same run: ranks compare it at the start, and `--resume` compares it with the checkpoint's."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from headrace.config import Options, flag, load_options
+from headrace.data import Rows
+from headrace.errors import UserError
+from headrace.train.setup import Setup
+
+_PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir")
+# These decide the result. Options of the data count through its digest. An option that is added here later is missing
+# in older checkpoints, and stands for its default there.
+_FIXED = (
+    *("dtype", "seed", "seq_len", "global_batch_size", "aux_loss_coef", "optimizer_state"),
+    *("learning_rate", "lr_scheduler", "warmup_steps", "weight_decay", "max_grad_norm"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon"),
+)
+_INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
+
+
+def describe_run(setup: Setup, rows: Rows) -> dict[str, Any]:
+    run = {
+        "options": {name: getattr(setup.options, name) for name in _FIXED},
+        "template_date": str(setup.options.template_date),
+        "config": {key: value for key, value in setup.source.config.items() if key not in _INCIDENTAL_CONFIG},
+        "weights": setup.fingerprint,
+        "data": {"sha256": rows.digest(), "summary": rows.summary},
+    }
+    return dict(json.loads(json.dumps(run)))
+
+
+def check_ranks_agree(setup: Setup, *data: Rows | None) -> None:
+    """Only paths may differ between nodes."""
+    if setup.world.size > 1:
+        facts = {flag(name): value for name, value in dataclasses.asdict(setup.options).items() if name not in _PATHS}
+        facts |= {"the model's config": setup.source.config, "the model's weights": setup.fingerprint}
+        setup.world.agree(facts | {"the data": [rows and rows.digest() for rows in data]})
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any], label: str = "{}") -> list[str]:
+    keys = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    return [f"{label.format(key)} was {before.get(key)} and is now {now.get(key)}" for key in keys]
+
+
+def _option_changes(before: dict[str, Any], now: Options, names: tuple[str, ...]) -> list[str]:
+    defaults = Options()
+    was = {flag(name): before.get(name, getattr(defaults, name)) for name in names}
+    return _changes(was, {flag(name): getattr(now, name) for name in names})
+
+
+def _refuse(what: Path, changes: list[str]) -> None:
+    if changes:
+        raise UserError(
+            f"{what} belongs to another run: {'; '.join(changes)}. "
+            "Resume with the same model, data and options, or choose another --output-dir."
+        )
+
+
+def check_same_run(checkpoint: Path, before: dict[str, Any], now: dict[str, Any], options: Options) -> None:
+    changes = _option_changes(before["options"], options, _FIXED)
+    changes += _changes(before["config"], now["config"], "`{}` in the model's config")
+    if before["weights"] != now["weights"]:
+        changes.append("--model has other weights than it started from")
+    if before["data"]["sha256"] != now["data"]["sha256"] and not changes:  # The seed and --seq-len change the rows too.
+        changes.append(f"the data differs (it was {before['data']['summary']}, and is now {now['data']['summary']})")
+    _refuse(checkpoint, changes)
+
+
+def check_may_replace(options: Options) -> None:
+    """Without a checkpoint `--resume` starts afresh, but not over the result of a different run."""
+    folder = Path(options.output_dir)
+    if (folder / "final").exists():
+        before = dataclasses.asdict(load_options(folder / "run.yaml", {}))
+        _refuse(folder / "final", _option_changes(before, options, (*_FIXED, "model", "data")))

@@ -1,0 +1,154 @@
+"""What a save costs training, and what happens when it goes wrong."""
+
+import errno
+import gc
+import json
+import os
+import shutil
+import threading
+
+import pytest
+import torch
+
+from headrace.checkpoint import publish, saver, writer
+from headrace.checkpoint.manifest import Progress, list_checkpoints, read_manifest
+from headrace.checkpoint.resume import verify_files
+from headrace.checkpoint.saver import Saver, check_shared_folder
+from headrace.errors import UserError
+from headrace.runtime.world import World
+from tests.checkpoint.runs import options_for, snapshot, train
+from tests.oracle import load_tensors
+from tests.ranks import on_ranks
+from tests.tiny import FAMILIES, Run, documents
+
+
+def saver_of(run):
+    return Saver(run.storage, run.setup.layout, {}, run.setup.world)
+
+
+def test_training_goes_on_while_a_slow_disk_flushes_and_the_checkpoint_holds_the_earlier_step(
+    tmp_path, folders, monkeypatch, device
+):
+    release, fsync = threading.Event(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda descriptor: (release.wait(60), fsync(descriptor)))
+    run = Run(folders("qwen3_moe"), device=device, dtype="bfloat16")
+    run.step(documents([20, 9]), 1e-2)
+    expected = run.weights()
+    with saver_of(run) as saving:
+        saving.save_checkpoint(tmp_path, Progress(1, 1, {}), keep=None)
+        run.step(documents([20, 9]), 1e-2)
+        assert [path.name[0] for path in tmp_path.iterdir()] == ["."]
+        release.set()
+    assert all(torch.equal(x, expected[name]) for name, x in load_tensors(tmp_path / "checkpoint-1").items())
+    assert not torch.equal(run.weights()["lm_head.weight"], expected["lm_head.weight"])
+
+
+def test_a_save_runs_no_full_collection_and_leaves_no_garbage_that_holds_tensors(tmp_path, device):
+    config = FAMILIES["qwen3_moe"] | {"num_experts": 300, "num_hidden_layers": 3}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run, generations = Run(tmp_path / "config.json", device=device), []
+    gc.collect()
+    gc.callbacks.append(watch := lambda _, info: generations.append(info["generation"]))
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        with saver_of(run) as saving:
+            saving.save_checkpoint(tmp_path, Progress(1, 1, {}), keep=None)
+        during = list(generations)
+        del saving
+        gc.collect()
+        leaked = [type(x) for x in gc.garbage if isinstance(x, torch.Tensor | writer.Staging)]
+    finally:
+        gc.set_debug(0)
+        gc.callbacks.remove(watch)
+        gc.garbage.clear()
+    assert len(load_tensors(tmp_path / "checkpoint-1")) > 2700
+    assert 2 not in during
+    assert leaked == []
+
+
+@pytest.mark.gpu
+def test_converting_large_weights_takes_one_small_scratch_buffer(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(FAMILIES["mixtral"] | {"intermediate_size": 2**17}))
+    run = Run(tmp_path / "config.json", device="cuda")
+    run.setup.dtype = torch.float16
+    del run.setup.layout
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with saver_of(run) as saving:
+        saving.save_model(tmp_path / "final")
+    assert 0 < torch.cuda.max_memory_allocated() - before <= writer.BUFFER_BYTES
+    assert torch.cuda.memory_allocated() == before
+    weights = run.weights()
+    assert all(torch.equal(x, weights[name].half()) for name, x in load_tensors(tmp_path / "final").items())
+
+
+@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+def test_a_full_disk_stops_the_run_with_its_cause_and_older_checkpoints_stay(tmp_path, folders, monkeypatch, call):
+    options = options_for(folders("olmoe"), tmp_path, save_total_limit=1, resume=True, no_export=True)
+    train(options | {"max_steps": 4})
+    before = snapshot(tmp_path / "run/checkpoint-4")
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, call, full)
+    with pytest.raises(UserError, match=r"checkpoint-8.*No space left on device"):
+        train(options | {"max_steps": 1000, "save_steps": 8})
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoint-4", "metrics.jsonl", "run.yaml"]
+    assert snapshot(tmp_path / "run/checkpoint-4") == before
+
+
+def test_too_little_disk_for_the_first_checkpoint_is_reported_before_training(tmp_path, folders, monkeypatch):
+    model, usage = (folders("olmoe") / "model.safetensors").stat().st_size, shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=2 * model))
+    with pytest.raises(UserError, match="a checkpoint and final/"):
+        train(options_for(folders("olmoe"), tmp_path))
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_limit_keeps_the_newest_checkpoints(tmp_path, folders):
+    train(options_for(folders("olmoe"), tmp_path, max_steps=11, save_steps=3, save_total_limit=2))
+    assert [path.name for path in list_checkpoints(tmp_path / "run")] == ["checkpoint-9", "checkpoint-11"]
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_publishing_replaces_a_folder_whole(tmp_path, monkeypatch, can_exchange):
+    if not can_exchange:
+        monkeypatch.setattr(publish, "_exchange", lambda *_: False)
+    for name in ("old", "new"):
+        publish.start_draft(tmp_path / "final")
+        publish.publish(tmp_path / "final", {name: b""})
+    assert [str(path.relative_to(tmp_path)) for path in sorted(tmp_path.rglob("*"))] == ["final", "final/new"]
+
+
+def failing_rank(world, model, folder, fault):
+    run = Run(model, world=world, micro_batch_size=1)
+    with saver_of(run) as saving:
+        saving.save_checkpoint(folder, Progress(1, 1, {}), keep=1)
+    if world.rank == 1 and fault == "flush":
+        saver.sync = lambda path: os.fsync(10**6)
+    elif world.rank == 1:
+        folder = folder / "another disk"
+    with pytest.raises(UserError) as error, saver_of(run) as saving:
+        saving.save_checkpoint(folder, Progress(2, 2, {}), keep=1)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(("fault", "words"), [("flush", "Bad file descriptor"), ("apart", "all nodes share")])
+def test_when_one_rank_cannot_deliver_all_say_why_and_nothing_is_published(tmp_path, folders, fault, words):
+    assert all(words in message for message in on_ranks(2, failing_rank, folders("mixtral"), tmp_path, fault))
+    (only,) = list_checkpoints(tmp_path)
+    verify_files(read_manifest(only), World())
+    assert only.name == "checkpoint-1"
+
+
+def probe(world, root):
+    check_shared_folder(root, world)
+    (own := root / str(world.rank)).mkdir()
+    with pytest.raises(UserError, match="all nodes share"):
+        check_shared_folder(own, world)
+    return list(own.iterdir())
+
+
+def test_ranks_that_see_different_file_systems_are_refused_at_the_start(tmp_path):
+    assert on_ranks(2, probe, tmp_path) == [[], []]
