@@ -3,13 +3,16 @@
 Public are the command line, the files that it writes, and the names in `__all__`. All submodules are internal.
 """
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.hooks import GradientHook, ReadyGradient
 
-__all__ = ["GradientHook", "Options", "ReadyGradient", "UserError", "fit"]
+__all__ = ["GradientHook", "Options", "ReadyGradient", "UserError", "fit", "save_model"]
 
 
 def fit(options: Options, *, gradient_hooks: Sequence[GradientHook] = ()) -> None:
@@ -19,6 +22,31 @@ def fit(options: Options, *, gradient_hooks: Sequence[GradientHook] = ()) -> Non
     Under CUDA graphs it is called at capture, and the device work that it queued is replayed in every step. So it must
     not read the device from the host.
     """
-    from headrace.train.loop import run_training  # Not at the top, so that `headrace --help` needs no torch.
+    from headrace.train.commands import run_training  # Not at the top, so that `headrace --help` needs no torch.
 
     run_training(options, tuple(gradient_hooks))
+
+
+def save_model(
+    state_dict: Mapping[str, Any],
+    config: Any,
+    folder: str | os.PathLike[str],
+    *,
+    layout: str | None = None,
+    dtype: Any = None,
+) -> None:
+    """Saves a whole model's tensors, on any device, as a Hugging Face folder, without copying the experts.
+
+    The experts may be a tensor each, transformers' fused stacks, NeMo Automodel's stacks or Transformer Engine's
+    `GroupedLinear` weights; their names tell which. All other tensors have their Hugging Face names.
+
+    `config` is a dict, a transformers config, or the path of a model folder or its config.json, whose tokenizer and
+    generation config are then copied too. `folder` must be absent or empty, and appears once it is complete and
+    durable. `layout` is the one to write: "per-expert", "fused", "automodel" or "transformer-engine", and by default
+    the one in which the family is published. `dtype` is a torch dtype or its name; by default tensors keep theirs.
+
+    A missing, extra or misshapen tensor raises a `UserError` that names it.
+    """
+    from headrace.checkpoint.state_dict import save_state_dict
+
+    save_state_dict(state_dict, config, Path(folder).expanduser(), layout, dtype)

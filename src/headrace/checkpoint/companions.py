@@ -4,7 +4,9 @@ They are the source's own bytes wherever those are still true, so that whatever 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from transformers import GenerationConfig
 
@@ -17,11 +19,25 @@ def json_bytes(content: object) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
+def open_config(name: str) -> Source:
+    """A file that is called config.json stands for its folder, so the files beside it come along."""
+    path = Path(name).expanduser()
+    return Source(str(path.parent) if path.name == "config.json" and path.is_file() else name, None)
+
+
+def restate(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
+    """The config of the same model when it is not quantised, and in `dtype` if there is one."""
+    keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    return plain | dict.fromkeys(keys if dtype else (), dtype)
+
+
 def _config(source: Source, dtype: str) -> bytes:
-    if not source.bare:
-        return source.config_file.read_bytes()
-    keys: list[str] = [key for key in ("torch_dtype", "dtype") if key in source.config] or ["torch_dtype"]
-    return json_bytes(source.config | dict.fromkeys(keys, dtype))
+    if source.bare:
+        return json_bytes(restate(source.config, dtype))
+    if source.config.get("quantization_config"):
+        return json_bytes(restate(source.config, "bfloat16"))
+    return source.config_file.read_bytes()
 
 
 def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:

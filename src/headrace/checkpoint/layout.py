@@ -1,12 +1,14 @@
 """Which tensor on disk is which part of which weight. Every one is a contiguous range, so none needs converting."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from headrace.checkpoint.experts import foreign_layouts, prefix_of, spell
 from headrace.checkpoint.files import FLOAT_TYPES, Entry, Stored, float_entry
+from headrace.checkpoint.fp8 import Dequantized, fold_scales
 from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.families.family import Names, Spelling
@@ -22,10 +24,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
-    """The tensors of the source, which are those of an export too."""
+    """The tensors of the source, which are those of an export too. An FP8 source is exported in bf16."""
 
     parts: dict[str, Part]
-    untrained: dict[str, Stored] = field(default_factory=dict)  # copied to an export as they are
+    untrained: dict[str, Stored | Dequantized] = field(default_factory=dict)  # copied to an export as they are
 
     @property
     def entries(self) -> list[Entry]:
@@ -34,16 +36,10 @@ class Layout:
 
 def _spell(weight: Weight, spelling: Spelling) -> Iterator[tuple[str, tuple[int, ...], int]]:
     """The name, shape and first element of each tensor, in the weight's order."""
-    prefix = "" if weight.layer is None else f"model.layers.{weight.layer}."
-    if "{e}" in spelling[0]:
-        experts, shapes = weight.shape[0], [(rows, *weight.shape[2:]) for rows in weight.parts]
-    else:
-        experts, shapes = 1, [(rows, *weight.shape[1:]) for rows in weight.parts] if spelling[1:] else [weight.shape]
-    start = 0
-    for expert in range(experts):
-        for name, shape in zip(spelling, shapes, strict=True):
-            yield prefix + name.format(e=expert), shape, start
-            start += math.prod(shape)
+    prefix, start = prefix_of(weight), 0
+    for name, shape in spell(weight, spelling):
+        yield prefix + name, shape, start
+        start += math.prod(shape)
 
 
 def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
@@ -59,7 +55,8 @@ def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
 
 def match_layout(model: Model, names: Names, stored: Mapping[str, Stored]) -> Layout:
     """Accounts for every element of every weight, and for every stored tensor."""
-    parts = {}
+    quantized = bool(getattr(model.spec.config, "quantization_config", None))
+    parts, tensors = {}, fold_scales(stored, quantized)
     for weight in model.weights:
         spellings = list(names[weight.role])
         if weight.role == "embedding" and model.spec.tied_head:
@@ -68,31 +65,46 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored]) -> La
         # A tied matrix may be stored under both its names. Any other second spelling is refused as unexpected.
         for spelling in (found if weight.role == "embedding" else found[:1]) or spellings[:1]:
             for name, shape, start in _spell(weight, spelling):
-                parts[name] = Part(_checked(name, shape, stored), weight, start)
+                entry = _checked(name, shape, tensors)
+                parts[name] = Part(float_entry(name, torch.bfloat16, shape) if quantized else entry, weight, start)
 
-    untrained = {name: tensor for name, tensor in stored.items() if name not in parts}
-    modules = ("model.layers.", *(name.rpartition(".")[0] + "." for name in parts if parts[name].weight.layer is None))
-    unexpected = [name for name in untrained if name.startswith(modules) and not name.endswith("rotary_emb.inv_freq")]
+    untrained = {name: tensor for name, tensor in tensors.items() if name not in parts}
+    refuse_unexpected(misplaced(untrained, names))
+    return Layout(parts, untrained)
+
+
+def misplaced(leftovers: Iterable[str], names: Names) -> list[str]:
+    """Those that lie within the model's own modules. The others, such as an MTP head, are merely not trained."""
+    roles = ["embedding", "final_norm", "head"]
+    modules = ("model.layers.", *(names[role][0][0].rpartition(".")[0] + "." for role in roles))
+    return [name for name in leftovers if name.startswith(modules) and not name.endswith("rotary_emb.inv_freq")]
+
+
+def refuse_unexpected(unexpected: Sequence[str]) -> None:
     if unexpected:
         raise UserError(
             f"The tensor {unexpected[0]} ({len(unexpected)} such in all) has no place in the model that config.json "
             "describes. Check that the config belongs to these weights."
         )
-    return Layout(parts, untrained)
 
 
-def _checked(name: str, shape: tuple[int, ...], stored: Mapping[str, Stored]) -> Entry:
+def refuse_quantized(entry: Entry) -> None:
+    if entry.dtype not in FLOAT_TYPES:
+        raise UserError(
+            f"The tensor {entry.name} is quantized ({entry.dtype}), which is not supported. "
+            "Use the model's bf16, fp16, fp32 or block-FP8 release."
+        )
+
+
+def _checked(name: str, shape: tuple[int, ...], stored: Mapping[str, Stored | Dequantized]) -> Entry:
     remedy = "Check that config.json belongs to these weights, and that the download is complete."
     if name not in stored:
         if name.removeprefix("model.") in stored:
             remedy = "The folder holds a model without its head. Save it from `AutoModelForCausalLM`."
+        elif any(key.endswith(layout.fc1[0].format(e=0)) for layout in foreign_layouts() for key in stored):
+            remedy = "The experts are in another trainer's layout. Run `headrace convert` on the folder first."
         raise UserError(f"The tensor {name} is missing. {remedy}")
-    entry = stored[name].entry
-    if entry.dtype not in FLOAT_TYPES:
-        raise UserError(
-            f"The tensor {name} is quantized ({entry.dtype}), which is not supported. "
-            "Use the model's bf16, fp16 or fp32 release."
-        )
+    refuse_quantized(entry := stored[name].entry)
     if entry.shape != shape:
         raise UserError(f"The tensor {name} has the shape {list(entry.shape)} instead of {list(shape)}. {remedy}")
     return entry

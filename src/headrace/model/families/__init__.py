@@ -28,13 +28,23 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     return family, spec
 
 
+def _refuse_quantization(settings: Any) -> None:
+    """Block FP8 alone passes."""
+    remedy = "Use its bf16, fp16, fp32 or block-FP8 release."
+    method = settings.get("quant_method", "?") if isinstance(settings, dict) else settings
+    if method != "fp8" or not isinstance(settings, dict):
+        raise UserError(f"The model is quantized (`quantization_config`: {method}), which is not supported. {remedy}")
+    usual = {"fmt": "e4m3", "activation_scheme": "dynamic"}
+    for name, supported in {**usual, "weight_block_size": [128, 128]}.items():
+        if (value := settings.get(name, usual.get(name))) != supported:
+            raise UserError(
+                f"The model is quantized to FP8 with `{name}` {value}, and only {supported} is supported. {remedy}"
+            )
+
+
 def _refuse_unsupported(config: dict[str, Any]) -> None:
     if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "?") if isinstance(quantization, dict) else quantization
-        raise UserError(
-            f"The model is quantized (`quantization_config`: {method}), which is not supported. "
-            "Use its bf16, fp16 or fp32 release."
-        )
+        _refuse_quantization(quantization)
     for name in ("attention_dropout", "router_jitter_noise"):
         if config.get(name):
             raise UserError(f"The config sets `{name}` to {config[name]}, which is not supported. Set it to 0.")

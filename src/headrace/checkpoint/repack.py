@@ -1,0 +1,93 @@
+"""From weights in one layout to the writer's runs in another, in any dtype or as block FP8.
+
+Nothing is read or sliced here until the writer asks for a run's pieces.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint import fp8
+from headrace.checkpoint.bands import BAND_ELEMENTS
+from headrace.checkpoint.experts import Naming, prefix_of, spell
+from headrace.checkpoint.files import FP8, Entry, float_entry
+from headrace.checkpoint.survey import Found
+from headrace.checkpoint.writer import Run
+from headrace.errors import UserError
+
+_HALF_OVERFLOW = 65520.0  # the smallest value that float16 rounds to infinity
+
+
+def is_projection(found: Found) -> bool:
+    """Whether block FP8 applies to it: attention, MLPs and experts, but no embedding, head or router."""
+    return found.weight.layer is not None and found.weight.chain is not None
+
+
+def _bands(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
+    for name, band in found.bands():
+        if dtype == torch.float16 != band.dtype and band.numel() and float(band.abs().max()) >= _HALF_OVERFLOW:
+            raise UserError(f"The tensor {name} has values that are too large for float16. Use bfloat16.")
+        yield band
+
+
+def _transposed(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
+    """Each row of the result runs through all of an expert's rows, so its bands are collected first."""
+    _, rows, columns = found.weight.shape
+    step, expert = max(BAND_ELEMENTS // max(rows, 1), 1), []
+    for band in _bands(found, dtype):
+        expert.append(band)
+        if sum(map(len, expert)) == rows:
+            for start in range(0, columns, step):
+                yield torch.cat([part[:, start : start + step].T for part in expert], 1)
+            expert.clear()
+
+
+def _pieces(found: Found, transposed: bool, dtype: torch.dtype) -> Iterator[Tensor]:
+    views = [x for x in found.tensors if isinstance(x, Tensor) and (dtype != torch.float16 or x.dtype == dtype)]
+    if len(views) == len(found.tensors) and (len(views) == 1 or not transposed):
+        return (view if found.transposed == transposed else view.mT for view in views)
+    return _transposed(found, dtype) if transposed else _bands(found, dtype)
+
+
+def _scales(found: Found) -> Iterator[Tensor]:
+    for name, band in found.bands():
+        if not (scales := fp8.scales_of(band)).isfinite().all():
+            raise UserError(f"The tensor {name} holds NaN or infinity, which FP8 cannot scale. Use a sound checkpoint.")
+        yield scales
+
+
+def _quantized(found: Found, entries: Sequence[Entry]) -> list[Run]:
+    """Values and scales may land in different files, so each run reads the weight for itself."""
+    values = [Entry(entry.name, FP8, entry.shape, math.prod(entry.shape)) for entry in entries]
+    scales = [float_entry(entry.name + fp8.SCALE, torch.float32, fp8.grid(entry.shape)) for entry in entries]
+    return [Run(scales, partial(_scales, found)), Run(values, lambda: (fp8.quantize(x) for _, x in found.bands()))]
+
+
+def _own_dtype(found: Found) -> torch.dtype:
+    dtype = found.tensors[0].dtype
+    for name, tensor in zip(found.names, found.tensors, strict=True):
+        if tensor.dtype is not dtype:
+            raise UserError(f"The tensor {name} is {tensor.dtype}, but {found.names[0]} is {dtype}. Choose a dtype.")
+    return dtype
+
+
+def repack(weights: Sequence[Found], naming: Naming, dtype: torch.dtype | None, quantize: bool = False) -> list[Run]:
+    """A run for each weight, or two if it is quantised. Without a `dtype`, each keeps its own."""
+    runs = []
+    templates: dict[tuple[str, torch.dtype], list[Entry]] = {}  # Layers differ only in their prefix.
+    for found in weights:
+        weight, written = found.weight, dtype or _own_dtype(found)
+        if (key := (weight.role, written)) not in templates:
+            tensors = spell(weight, naming.spellings[weight.role], naming.transposed)
+            templates[key] = [float_entry(name, written, shape) for name, shape in tensors]
+        prefix = prefix_of(weight)
+        entries = [Entry(prefix + name, kind, shape, nbytes) for name, kind, shape, nbytes in templates[key]]
+        if quantize and is_projection(found):
+            runs += _quantized(found, entries)
+        else:
+            transposed = naming.transposed and len(weight.shape) == 3
+            runs.append(Run(entries, partial(_pieces, found, transposed, written), written))
+    return runs
