@@ -12,6 +12,7 @@ from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, command, documents, save_model, write_jsonl
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 @pytest.fixture
@@ -45,6 +46,9 @@ def refused(tmp_path, model, capsys):
     [
         ({"model_type": "llama"}, ["llama", "qwen3_moe", "granitemoe"]),
         ({"quantization_config": {"quant_method": "gptq"}}, ["quantized", "gptq"]),
+        ({"quantization_config": {"quant_method": "fp8"}}, ["quantized", "weight_block_size"]),
+        ({"quantization_config": FP8 | {"weight_block_size": [1, 32]}}, ["weight_block_size", "[1, 32]"]),
+        ({"quantization_config": FP8 | {"activation_scheme": "static"}}, ["activation_scheme", "static"]),
         ({"attention_dropout": 0.1}, ["attention_dropout"]),
         ({"model_type": "mixtral", "router_jitter_noise": 0.01}, ["router_jitter_noise"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
@@ -80,6 +84,23 @@ def test_a_missing_misshapen_quantized_or_extra_tensor(model, refused, name, ten
     tensors = {key: x.clone() for key, x in (load_tensors(model) | {name: tensor}).items() if x is not None}
     save_file(tensors, model / "model.safetensors")
     refused(name, *words)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "words"),
+    [
+        (torch.float8_e4m3fn, None, ["_scale_inv is missing"]),
+        (torch.float8_e4m3fn, torch.ones(12, 1), ["[12, 1]", "[1, 1]"]),
+        (torch.float8_e4m3fn, torch.ones(1, 1, dtype=torch.uint8), ["U8"]),
+        (torch.float8_e5m2, torch.ones(1, 1), ["F8_E5M2"]),
+        (torch.bfloat16, torch.ones(1, 1), ["_scale_inv", "no place"]),
+    ],
+)
+def test_fp8_values_and_scales_that_do_not_match(model, refused, dtype, scales, words):
+    tensors = load_tensors(model) | {EXPERT: torch.zeros(12, 48).to(dtype), EXPERT + "_scale_inv": scales}
+    save_file({key: x.clone() for key, x in tensors.items() if x is not None}, model / "model.safetensors")
+    (model / "config.json").write_text(json.dumps(FAMILIES["qwen3_moe"] | {"quantization_config": FP8}))
+    refused(EXPERT, *words)
 
 
 def test_a_truncated_absent_or_foreign_weight_file(tmp_path, model, refused):

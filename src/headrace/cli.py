@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from headrace.checkpoint.experts import LAYOUTS
 from headrace.config import Options, flag, load_options, suggestion, value_type
 from headrace.errors import UserError
 from headrace.train.launch import launch
@@ -46,6 +47,18 @@ def _add_options(parser: argparse.ArgumentParser, shown: Sequence[str] | None = 
         groups[title].add_argument(flag(field.name), **settings)
 
 
+def _add_convert(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SRC", help="a hub id, a model folder, or a folder of torch's shards")
+    parser.add_argument("target", metavar="DST", help="the folder to write")
+    for name, choices, text in (
+        ("--dtype", ("bfloat16", "float16", "float32"), "default: the source's, or bfloat16 for an FP8 source"),
+        ("--quantize", ("fp8",), "store the projections as E4M3, in blocks of 128 x 128"),
+        ("--layout", LAYOUTS, "of the experts in DST (default: the one in which the family is published)"),
+        ("--config", None, "a model folder, hub id or config.json that describes SRC (default: SRC)"),
+    ):
+        parser.add_argument(name, choices=choices, default=None, metavar="|".join(choices or "M"), help=text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="headrace", description="Trains Mixture-of-Experts language models.", allow_abbrev=False)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -68,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--timeline", type=Path, default=None, metavar="FILE", help="write a trace that Perfetto opens")
     plan.add_argument("--json", action="store_true", default=False, help="print one JSON object")
     _add_options(plan, ("Model", "Data", "Training", "Optimizer", "Placement", "Execution"))
+    _add_convert(command("convert", "rewrite a checkpoint as a model folder", "SRC DST [options]"))
     return parser
 
 
@@ -76,6 +90,8 @@ def _run(arguments: Sequence[str] | None) -> int:
     if unknown:
         name = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
         known = [flag(field.name) for field in dataclasses.fields(Options) if namespace.command != "demo"]
+        if namespace.command == "convert":
+            known = [flag(option) for option in vars(namespace).keys() - {"command", "source", "target"}]
         raise UserError(f"`headrace {namespace.command}` has no option {name}. {suggestion(name, known)}")
     flags = vars(namespace)
     command = flags.pop("command")
@@ -83,6 +99,12 @@ def _run(arguments: Sequence[str] | None) -> int:
         from headrace.demo import run_demo
 
         run_demo(flags["output_dir"])
+        return 0
+
+    if command == "convert":
+        from headrace.checkpoint.convert import run_convert
+
+        run_convert(**flags)
         return 0
 
     if command == "plan":
@@ -98,9 +120,9 @@ def _run(arguments: Sequence[str] | None) -> int:
     if command == "eval" and "eval_data" in flags:
         raise UserError("`headrace eval` evaluates --data. Give the files there, not in --eval-data.")
     options.check(training=command == "train")
-    if (options.nproc or 1) > 1 and "WORLD_SIZE" not in os.environ:
+    if (options.nproc or 1) > 1 and os.environ.get("WORLD_SIZE", "1") == "1":
         return launch(command, options)
-    from headrace.train.loop import run_evaluation, run_training
+    from headrace.train.commands import run_evaluation, run_training
 
     if command == "train":
         run_training(options)

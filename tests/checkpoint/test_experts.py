@@ -8,11 +8,11 @@ import weakref
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from headrace import UserError, save_model
 from tests.oracle import Oracle, load_tensors
-from tests.tiny import FAMILIES, MODELS, VOCAB
+from tests.tiny import FAMILIES, MODELS, VOCAB, relative_error
 
 LAYOUTS = ["per-expert", "fused", "automodel", "transformer-engine"]
 TOKENS = torch.arange(3, 40) * 7 % VOCAB
@@ -44,6 +44,11 @@ def assert_same(actual, expected):
     assert [name for name, x in expected.items() if not torch.equal(actual[name].cpu(), x.cpu())] == []
 
 
+def assert_same_logits(actual, expected):
+    """Not bit for bit: transformers maps the files, and a product's rounding depends on its operands' alignment."""
+    assert relative_error(actual.logits(TOKENS), expected.logits(TOKENS)) < 1e-5
+
+
 @pytest.fixture(scope="module")
 def qwen(folders):
     return Oracle(folders("qwen3_moe")).model.state_dict()
@@ -67,7 +72,7 @@ def test_any_layout_is_saved_as_published_and_gives_the_same_logits(tmp_path, fo
     save_model(state, folders(name), tmp_path / "saved")
     assert_same(load_tensors(tmp_path / "saved"), load_tensors(folders(name)))
     oracle.model.cpu()
-    assert torch.equal(Oracle(tmp_path / "saved").logits(TOKENS), oracle.logits(TOKENS))
+    assert_same_logits(Oracle(tmp_path / "saved"), oracle)
 
 
 @pytest.mark.parametrize("source", LAYOUTS)
@@ -83,7 +88,7 @@ def test_transformers_loads_the_fused_layout(tmp_path, folders, name):
     oracle = Oracle(folders(name))
     save_model(load_tensors(folders(name)), oracle.model.config, tmp_path, layout="fused")
     assert load_tensors(tmp_path).keys() <= oracle.model.state_dict().keys()
-    assert torch.equal(Oracle(tmp_path).logits(TOKENS), oracle.logits(TOKENS))
+    assert_same_logits(Oracle(tmp_path), oracle)
 
 
 def test_the_config_keeps_its_spellings_and_brings_its_neighbours(tmp_path, qwen):
@@ -160,8 +165,6 @@ def test_saving_runs_no_full_collection_and_keeps_no_tensor_alive(tmp_path, qwen
 @pytest.mark.gpu
 @pytest.mark.parametrize(("source", "target"), [("automodel", "per-expert"), ("per-expert", "automodel")])
 def test_transposing_576_mib_of_experts_takes_little_gpu_memory(tmp_path, source, target):
-    from transformers import AutoModelForCausalLM
-
     sizes = {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 32}
     config = AutoConfig.for_model(**FAMILIES["qwen3_moe"] | sizes)
     with torch.device("cuda"):

@@ -54,6 +54,10 @@ def _folder(name: str, files: tuple[str, ...]) -> Path:
         ) from error
 
 
+def weight_folder(model: str) -> Path:
+    return _folder(model, _WEIGHT_FILES)
+
+
 class Source:
     """The model that a run starts from."""
 
@@ -76,7 +80,7 @@ class Source:
             )
 
     def weight_folder(self) -> Path:
-        return _folder(self.model, _WEIGHT_FILES)
+        return weight_folder(self.model)
 
     @cached_property
     def tokenizer_files(self) -> dict[str, Path]:

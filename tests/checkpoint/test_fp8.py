@@ -1,0 +1,156 @@
+"""Block FP8, written by `convert` and read by `convert`, `train` and `eval`, against a block-by-block reference."""
+
+import json
+from itertools import product
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from headrace.checkpoint import bands
+from tests import tiny
+from tests.checkpoint.test_convert import convert, folder_of
+from tests.checkpoint.test_experts import TOKENS, assert_same, in_layout
+from tests.oracle import Oracle, load_tensors
+from tests.ranks import on_ranks
+
+# No side is a multiple of 128, and all exceed it.
+SIZES = {"hidden_size": 136, "moe_intermediate_size": 260, "shared_expert_intermediate_size": 130, "head_dim": 24}
+CONFIG = tiny.FAMILIES["qwen2_moe"] | SIZES | {"num_experts": 3, "num_hidden_layers": 1, "torch_dtype": "float32"}
+SETTINGS = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
+UP = "model.layers.0.mlp.experts.1.up_proj.weight"
+
+
+def blocks(x):
+    """The index of each block's scale, and that of its values."""
+    for *stack, i, j in product(*map(range, x.shape[:-2]), *(range(0, side, 128) for side in x.shape[-2:])):
+        yield (*stack, i // 128, j // 128), (*stack, slice(i, i + 128), slice(j, j + 128))
+
+
+def dequantize(tensors):
+    plain = {name: x.float() for name, x in tensors.items() if not name.endswith("_scale_inv")}
+    for name, x in plain.items():
+        for scale, block in blocks(x) if name + "_scale_inv" in tensors else ():
+            x[block] *= tensors[name + "_scale_inv"][scale].float()
+    return plain
+
+
+def as_fp8(tensors):
+    """With scales that differ widely, so that a neighbour's scale would show."""
+    result, random = {name: x.bfloat16() for name, x in tensors.items()}, torch.Generator().manual_seed(0)
+    for name, x in tensors.items():
+        if ("proj" in name or "linear_fc" in name) and x.ndim > 1:
+            result[name] = (x * 500).to(torch.float8_e4m3fn)
+            shape = (*x.shape[:-2], *((side + 127) // 128 for side in x.shape[-2:]))
+            result[name + "_scale_inv"] = (0.2 + torch.rand(shape, generator=random)) / 500
+    return result
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("plain"), CONFIG)
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory, plain):
+    """Its scales are in a file of their own, and it has an FP8 tensor that is not trained."""
+    folder = tmp_path_factory.mktemp("fp8")
+    tensors = as_fp8(load_tensors(plain) | {"mtp.proj.weight": torch.randn(130, 7) / 10})
+    files = {name: f"model-{int('scale' in name)}.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({name: x for name, x in tensors.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"quantization_config": SETTINGS}))
+    return folder
+
+
+def trained(folder):
+    return {name: x for name, x in dequantize(load_tensors(folder)).items() if not name.startswith("mtp.")}
+
+
+@pytest.mark.parametrize("layout", ["per-expert", "automodel"])
+def test_every_block_is_scaled_by_its_own_largest_value(tmp_path, plain, monkeypatch, capsys, layout):
+    monkeypatch.setattr(bands, "BAND_ELEMENTS", 1)
+    fused = Oracle(plain).model.state_dict()
+    up = fused["model.layers.0.mlp.experts.gate_up_proj"][1, 260:]
+    up[:128, :128], up[256:, 128:], up[128:256, 128:] = 0, up[256:, 128:] * 1e-4, up[128:256, 128:] * 1e3
+    source = folder_of(tmp_path / "source", in_layout(fused, layout), CONFIG)
+    out = tmp_path / "out"
+    assert convert(source, out, "--quantize", "fp8") == 0
+    assert "last blocks are smaller" in capsys.readouterr().out
+
+    written, original = load_tensors(out), in_layout(fused, "per-expert")
+    for name, x in original.items():
+        if not name.endswith("_proj.weight"):
+            assert torch.equal(written.pop(name), x)
+            continue
+        values, scales = written.pop(name), written.pop(name + "_scale_inv")
+        assert (values.dtype, scales.dtype) == (torch.float8_e4m3fn, torch.float32)
+        assert scales.numel() == len(list(blocks(x)))
+        for scale, block in blocks(x):
+            assert scales[scale] == (x[block].abs().max() / 448 or 1)
+            assert torch.equal(values[block].float(), (x[block] / scales[scale]).to(values.dtype).float())
+    assert written == {}
+    kept = ["lm_head", "model.layers.0.mlp.gate", "model.layers.0.mlp.shared_expert_gate"]
+    settings = SETTINGS | {"modules_to_not_convert": kept}
+    assert json.loads((out / "config.json").read_text()) == CONFIG | {"quantization_config": settings}
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "mixtral"])
+def test_transformers_reads_what_was_quantized(tmp_path, family):
+    pytest.importorskip("accelerate", reason="transformers needs it for FP8")
+    sizes = dict.fromkeys([*SIZES, "intermediate_size"], 128) | {"hidden_size": 256, "num_hidden_layers": 1}
+    config = tiny.FAMILIES[family] | sizes
+    out = tmp_path / "out"
+    assert convert(tiny.save_model(tmp_path / "plain", config), out, "--quantize", "fp8") == 0
+    expected = Oracle(folder_of(tmp_path / "reference", dequantize(load_tensors(out)), config)).logits(TOKENS)
+    settings = json.loads((out / "config.json").read_text())
+    settings["quantization_config"]["dequantize"] = True  # as it does by itself where there is no GPU
+    (out / "config.json").write_text(json.dumps(settings))
+    assert tiny.relative_error(Oracle(out).logits(TOKENS), expected) < 1e-5
+
+
+def test_values_that_are_not_finite_are_refused(tmp_path, plain, capsys):
+    tensors = {name: x.clone() for name, x in load_tensors(plain).items()}
+    tensors[UP][-1, -1] = torch.nan
+    assert convert(folder_of(tmp_path / "source", tensors, CONFIG), tmp_path / "out", "--quantize", "fp8") == 2
+    assert f"{UP} holds NaN" in capsys.readouterr().err
+    assert list(tmp_path.glob("*out*")) == []
+
+
+@pytest.mark.parametrize("layout", ["per-expert", "fused", "automodel", "transformer-engine"])
+def test_fp8_in_any_layout_converts_to_its_values(tmp_path, plain, layout):
+    tensors = as_fp8(in_layout(Oracle(plain).model.state_dict(), layout))
+    source = folder_of(tmp_path / "source", tensors, CONFIG | {"quantization_config": SETTINGS})
+    out = tmp_path / "out"
+    assert convert(source, out, "--layout", layout) == 0
+    assert_same(load_tensors(out), {name: x.bfloat16() for name, x in dequantize(tensors).items()})
+    assert json.loads((out / "config.json").read_text()) == CONFIG | {"torch_dtype": "bfloat16"}
+
+
+def test_eval_gives_the_loss_of_the_dequantized_model(tmp_path, quantized, capsys):
+    examples = tiny.documents([9, 20])
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", examples)
+    assert tiny.command("eval", model=quantized, data=data, seq_len=32) == 0
+    loss = json.loads(capsys.readouterr().out.splitlines()[-1])["loss"]
+    oracle = Oracle(folder_of(tmp_path / "reference", trained(quantized), CONFIG))
+    assert loss == pytest.approx(oracle.losses(tiny.batch_of(examples, 32, 2))[0].item(), rel=1e-5)
+
+
+def loaded_weights(world, folder):
+    return tiny.Run(folder, world=world, gtp=2, ep=1, egtp=2).weights()
+
+
+def test_a_shard_may_start_inside_a_block(quantized):
+    for weights in on_ranks(2, loaded_weights, quantized):
+        assert_same(weights, trained(quantized))
+
+
+def test_training_exports_and_resumes_plain_bf16(tmp_path, quantized):
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", tiny.documents([9, 20]))
+    options = {"model": quantized, "data": data, "seq_len": 32, "output_dir": tmp_path / "run", "learning_rate": 0}
+    assert tiny.command("train", **options, max_steps=1, save_steps=1) == 0
+    assert tiny.command("train", **options, max_steps=2, save_steps=1, resume=True) == 0
+    final = tmp_path / "run" / "final"
+    assert_same(load_tensors(final), {name: x.bfloat16() for name, x in dequantize(load_tensors(quantized)).items()})
+    assert json.loads((final / "config.json").read_text()) == CONFIG | {"torch_dtype": "bfloat16"}
