@@ -94,6 +94,8 @@ def preparing(setup: Setup, storage: Storage) -> None:
         gc.collect()
         print(f"Preparing {len(setup.layout.parts):,} keys with {len(live):,} more live objects; ms, median and worst")
         for name, (repeats, work) in ways.items():
+            if objects and repeats == 1:
+                continue  # It takes long enough without them.
             times = [1000 * seconds(work) for _ in range(repeats)]
             print(f"  {name:40}{statistics.median(times):10.1f}{max(times):10.1f}", flush=True)
 

@@ -5,7 +5,9 @@ A tensor goes to a rank that holds the most of it and, among several, to the one
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from headrace.checkpoint.files import Entry
@@ -37,31 +39,30 @@ def _overlap(a: range, b: range) -> range:
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 
-def _elements(part: Part) -> range:
-    return range(part.start, part.start + math.prod(part.entry.shape))
-
-
-def _stretches(parts: list[Part], shards: list[range]) -> list[tuple[range, list[Entry]]]:
+def _stretches(parts: Iterable[Part], shards: Iterable[range]) -> Iterator[tuple[range, list[Entry]]]:
     """Joins neighbours of one dtype that lie in one shard."""
-    stretches: list[tuple[range, list[Entry]]] = []
+    entries: list[Entry] = []
     start = stop = limit = -1
     for part in parts:
-        elements = _elements(part)
-        if elements.start == stop and elements.stop <= limit and part.entry.dtype == stretches[-1][1][0].dtype:
-            stretches[-1][1].append(part.entry)
-            stretches[-1] = (range(start, elements.stop), stretches[-1][1])
-        else:
-            start, limit = elements.start, next((shard.stop for shard in shards if elements.start in shard), -1)
-            stretches.append((elements, [part.entry]))
-        stop = elements.stop
-    return stretches
+        entry, end = part.entry, part.start + math.prod(part.entry.shape)
+        if part.start != stop or end > limit or entry.dtype != entries[0].dtype:
+            if entries:
+                yield range(start, stop), entries
+            entries, start = [], part.start
+            limit = next((shard.stop for shard in shards if start in shard), -1)
+        entries.append(entry)
+        stop = end
+    yield range(start, stop), entries
 
 
 def assign_parcels(layout: Layout, outline: Outline, mesh: Mesh) -> list[Parcel]:
     parcels, load = [], [0] * mesh.ranks
-    for weight, parts in groupby(layout.parts.values(), key=lambda part: part.weight):
-        holders = _holders(outline.weights[weight.name], mesh)
-        for elements, entries in _stretches(list(parts), list(holders)):
+    alike: dict[object, dict[range, list[int]]] = {}  # Layers repeat their shapes.
+    for weight, parts in groupby(layout.parts.values(), key=attrgetter("weight")):
+        if (kind := (weight.shape, weight.chain)) not in alike:
+            alike[kind] = _holders(outline.weights[weight.name], mesh)
+        holders = alike[kind]
+        for elements, entries in _stretches(parts, holders):
             held = [(ranks, part) for shard, ranks in holders.items() if (part := _overlap(shard, elements))]
             most = max((len(part) for _, part in held), default=0)
             owner = min(

@@ -3,6 +3,7 @@
 When it returns, the bytes are in the page cache. `publish` makes them durable.
 """
 
+import functools
 import json
 import math
 import os
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,21 +78,22 @@ def _element_size(entry: Entry) -> int:
     return entry.nbytes // max(math.prod(entry.shape), 1)
 
 
+@functools.lru_cache(maxsize=256)
+def _describe(dtype: str, shape: tuple[int, ...]) -> str:
+    return f'{{"dtype":"{dtype}","shape":[{",".join(map(str, shape))}],"data_offsets":['
+
+
 def lay_out(name: str, runs: Iterable[Run]) -> File:
     # Widest types first, so that every tensor starts at a multiple of its element's size.
     runs = sorted(runs, key=lambda run: -_element_size(run.entries[0]))
-    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    starts, offset = [], 0
+    # Formatted by hand, since building a dict for each of thousands of experts would take most of the time.
+    fields, starts, offset = ['"__metadata__":{"format":"pt"}'], [], 0
     for run in runs:
         starts.append(offset)
-        for entry in run.entries:
-            table[entry.name] = {
-                "dtype": entry.dtype,
-                "shape": entry.shape,
-                "data_offsets": (offset, offset + entry.nbytes),
-            }
-            offset += entry.nbytes
-    text = json.dumps(table, separators=(",", ":"), check_circular=False).encode()
+        for key, dtype, shape, nbytes in run.entries:
+            fields.append(f"{encode_basestring_ascii(key)}:{_describe(dtype, shape)}{offset},{offset + nbytes}]}}")
+            offset += nbytes
+    text = ("{" + ",".join(fields) + "}").encode()
     text += b" " * (-len(text) % 8)
     return File(name, struct.pack("<Q", len(text)) + text, runs, [8 + len(text) + start for start in (*starts, offset)])
 
