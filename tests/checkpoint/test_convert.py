@@ -20,7 +20,7 @@ from headrace.cli import main
 from tests.checkpoint.test_experts import LAYOUTS, assert_same, assert_same_logits, in_layout
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES
+from tests.tiny import FAMILIES, Run
 
 
 def convert(*words):
@@ -115,6 +115,12 @@ def test_what_cannot_be_written_is_refused(folders, refused, name, options, word
 def test_a_folder_with_files_is_never_the_target(folders, capsys):
     assert convert(folders("olmoe"), folders("olmoe")) == 2
     assert "is taken" in capsys.readouterr().err
+
+
+def test_training_points_a_foreign_layout_to_convert(tmp_path, folders):
+    tensors = in_layout(Oracle(folders("olmoe")).model.state_dict(), "automodel")
+    with pytest.raises(UserError, match="headrace convert"):
+        Run(folder_of(tmp_path / "source", tensors, FAMILIES["olmoe"]))
 
 
 def write_shards(world, tensors, folder):

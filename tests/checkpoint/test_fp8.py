@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from headrace.checkpoint import bands
@@ -126,6 +127,14 @@ def test_fp8_in_any_layout_converts_to_its_values(tmp_path, plain, layout):
     assert convert(source, out, "--layout", layout) == 0
     assert_same(load_tensors(out), {name: x.bfloat16() for name, x in dequantize(tensors).items()})
     assert json.loads((out / "config.json").read_text()) == CONFIG | {"torch_dtype": "bfloat16"}
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_fp8_in_torchs_shards_converts_to_its_values(tmp_path, plain, quantized):
+    tensors, shards = as_fp8(load_tensors(plain)), tmp_path / "shards"
+    dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(shards), save_distributed=True), no_dist=True)
+    assert convert(shards, tmp_path / "out", "--config", quantized / "config.json", "--dtype", "float32") == 0
+    assert_same(load_tensors(tmp_path / "out"), dequantize(tensors))
 
 
 def test_eval_gives_the_loss_of_the_dequantized_model(tmp_path, quantized, capsys):
