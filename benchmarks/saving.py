@@ -22,9 +22,10 @@ from transformers import AutoModelForCausalLM
 from benchmarks.workloads import SLICE
 from headrace.checkpoint.companions import companion_files
 from headrace.checkpoint.manifest import Progress
-from headrace.checkpoint.publish import sync
+from headrace.checkpoint.publish import plan_files, sync
 from headrace.checkpoint.saver import Saver
 from headrace.checkpoint.sharded import ShardWriter
+from headrace.checkpoint.state_dict import prepare_runs
 from headrace.checkpoint.writer import BUFFER_BYTES, THREADS
 from headrace.config import Options
 from headrace.runtime.storage import Storage
@@ -77,6 +78,11 @@ def preparing(setup: Setup, storage: Storage) -> None:
         if len(shard.share.shape) == 3
     }
 
+    grouped = {name: x for name, x in state_dict(setup, storage).items() if ".experts." not in name}
+    for name, stack in stacks.items():
+        suffix = "gate_and_up_projs" if name.endswith("fc1") else "down_projs"
+        grouped[f"model.{name.rpartition('.')[0]}.mlp.experts.{suffix}"] = stack
+
     def copies(generation: int) -> None:
         """From transposed stacks, a copy of each projection, and a collection after each stack."""
         kept = []
@@ -86,6 +92,10 @@ def preparing(setup: Setup, storage: Storage) -> None:
 
     ways: dict[str, tuple[int, Callable[[], object]]] = {
         "headrace, from its shards": (9, lambda: ShardWriter(storage, setup.layout, setup.world).prepare({"": None})),
+        "save_model, from Automodel's stacks": (
+            9,
+            lambda: plan_files(prepare_runs(grouped, setup.model, setup.family)),
+        ),
         "copies, generation-0 collections": (3, lambda: copies(0)),
         "copies, full collections": (1, lambda: copies(2)),
     }

@@ -1,18 +1,21 @@
 """Fills this rank's shards, a bounded piece at a time: from a folder's tensors, or with random weights."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from headrace.checkpoint.files import FLOAT_TYPES, FP8, Stored
 from headrace.checkpoint.fp8 import dequantized
-from headrace.checkpoint.layout import Layout
+from headrace.checkpoint.layout import Layout, Part
+from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
 from headrace.kernels.noise import make_key, normal
 from headrace.model.build import Model
-from headrace.runtime.storage import Storage
+from headrace.runtime.storage import Shard, Storage
 
 _PIECE = 1 << 22
 
@@ -25,18 +28,17 @@ def _read(name: str, stored: Mapping[str, Stored], elements: range) -> Iterable[
     return (piece.view(dtype) for piece in pieces)
 
 
-def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored], kind: str | None = None) -> None:
-    """Reads only the bytes that belong to this rank. They become the weights, or that `kind` of their state."""
-    loaded: dict[tuple[str, int], str] = {}
-    for name, part in layout.parts.items():
-        shard = storage.shards[part.weight.name]
+def _load_shard(shard: Shard, parts: Iterable[Part], stored: Mapping[str, Stored], kind: str | None) -> None:
+    loaded: dict[int, str] = {}
+    for part in parts:
+        name = part.entry.name
         own = shard.share.overlap(part.start, math.prod(part.entry.shape))
         if not own:
             continue
-        first_name = loaded.setdefault((part.weight.name, part.start), name)
+        first_name = loaded.setdefault(part.start, name)
         start = own.start
         for piece in _read(name, stored, range(own.start - part.start, own.stop - part.start)):
-            values = piece.to(storage.device)
+            values = piece.to(shard.precise.device)
             if first_name == name:
                 shard.write(start, values, kind)
             elif not torch.equal(held := shard.read(start, len(values), kind), values.to(held.dtype)):
@@ -45,6 +47,21 @@ def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored],
                     "Set `tie_word_embeddings` to false."
                 )
             start += len(values)
+
+
+def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored], kind: str | None = None) -> None:
+    """Reads only the bytes that belong to this rank. They become the weights, or that `kind` of their state."""
+    parts = defaultdict(list)
+    for part in layout.parts.values():
+        parts[part.weight.name].append(part)
+    if storage.device.type == "cuda":
+        torch.cuda.synchronize(
+            storage.device
+        )  # The threads write on the default stream, which may not be the caller's.
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(lambda name: _load_shard(storage.shards[name], parts[name], stored, kind), parts))
+    if storage.device.type == "cuda":
+        torch.cuda.synchronize(storage.device)
 
 
 def initialize_weights(storage: Storage, model: Model, seed: int) -> None:
