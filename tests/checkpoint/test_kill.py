@@ -1,4 +1,4 @@
-"""SIGKILL at random moments of saving. HEADRACE_KILLS=100 runs the full count."""
+"""SIGKILL at random moments of saving. HEADRACE_KILLS sets how many for each number of ranks."""
 
 import multiprocessing
 import os
@@ -22,7 +22,7 @@ from tests.checkpoint.runs import history, options_for, same_tensors, train, tra
 from tests.oracle import load_tensors
 from tests.ranks import PRELOADED
 
-KILLS = int(os.environ.get("HEADRACE_KILLS", 4))
+KILLS = int(os.environ.get("HEADRACE_KILLS", 2))
 
 
 def doomed(options, rank, ranks, scratch, fuse):
@@ -74,7 +74,7 @@ def attempt(options, ranks, victim, fuse):
         return Path(scratch, "killed").read_text() if killed else None
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_kills_never_leave_an_incomplete_folder_and_the_run_ends_as_an_unbroken_one(tmp_path, folders, ranks):
     options = options_for(folders("mixtral"), tmp_path, dtype="bfloat16", max_steps=6, save_steps=1)
     options |= {"save_total_limit": 2, "resume": True}
@@ -83,7 +83,7 @@ def test_kills_never_leave_an_incomplete_folder_and_the_run_ends_as_an_unbroken_
     names = load_tensors(tmp_path / "unbroken/final").keys()
 
     while True:
-        fuse = (chance.randint(1, 2), chance.randrange(130)) if len(deaths) < KILLS // 2 else None
+        fuse = (chance.randint(1, 2), chance.randrange(130)) if len(deaths) < KILLS else None
         death = attempt(options, ranks, chance.randrange(ranks), fuse)
         checkpoints = [read_manifest(path) for path in list_checkpoints(folder)]
         for checkpoint in checkpoints:
@@ -100,7 +100,7 @@ def test_kills_never_leave_an_incomplete_folder_and_the_run_ends_as_an_unbroken_
         assert same_tensors(folder / "final", tmp_path / "unbroken/final")
         assert history(folder) == history(tmp_path / "unbroken")
         assert not list(folder.glob(".*"))
-        if len(deaths) == KILLS // 2:
+        if len(deaths) == KILLS:
             break
         shutil.rmtree(folder)
         newest = 0

@@ -2,12 +2,15 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 import torch
 
+from headrace import Options, fit
 from headrace.checkpoint import manifest
+from headrace.checkpoint.saver import Saver
 from headrace.cli import main
 from headrace.errors import UserError
 from headrace.train.run_folder import claim
@@ -159,19 +162,74 @@ def test_every_damaged_file_that_resume_reads_is_named_and_the_older_checkpoint_
     ]
 
 
-def test_a_finished_run_resumes_to_export_alone(tmp_path, saved):
+def test_a_finished_run_is_left_alone_unless_its_export_is_missing(tmp_path, saved):
+    (tmp_path / "run/final/README.md").write_text("mine")
+    before = snapshot(tmp_path / "run")
+    train(saved | {"max_steps": 4})
+    assert snapshot(tmp_path / "run") == before
     final = shutil.move(tmp_path / "run/final", tmp_path / "first")
     train(saved | {"max_steps": 4})
     assert same_tensors(tmp_path / "run/final", final)
     assert len(history(tmp_path / "run")) == 4
 
 
-def test_without_a_checkpoint_resume_starts_afresh_but_not_over_another_runs_model(tmp_path, folders):
+def test_without_a_checkpoint_resume_starts_afresh_but_not_over_another_or_a_longer_run(tmp_path, folders):
     options = options_for(folders("olmoe"), tmp_path, resume=True, save_steps=None, max_steps=2)
     train(options)
-    assert_refused(options | {"model": folders("mixtral")}, "final", "--model was")
     train(options | {"max_steps": 3})
     assert [x[0] for x in history(tmp_path / "run")] == [1, 2, 3]
+    assert_refused(options, "final", "--max-steps 3")
+    assert_refused(options | {"model": folders("mixtral")}, "final", "model_type")
+    write_jsonl(tmp_path / "data.jsonl", documents([9]))
+    assert_refused(options | {"max_steps": 3}, "final", "data differs")
+    (tmp_path / "run/final" / manifest.EXPORT).unlink()
+    assert_refused(options, "may be another run's")
+
+
+def test_a_run_resumes_exactly_after_skipped_steps(tmp_path, folders):
+    def spoil_second_step():
+        calls = iter(range(100))
+        return [lambda x: x.values.fill_(torch.nan) if x.name == "embedding" and next(calls) == 1 else None]
+
+    options = options_for(folders("olmoe"), tmp_path, dtype="bfloat16", optimizer_state="bf16")
+    fit(Options(**options | {"output_dir": tmp_path / "unbroken"}), gradient_hooks=spoil_second_step())
+    fit(Options(**options | {"max_steps": 4}), gradient_hooks=spoil_second_step())
+    assert manifest.read_manifest(tmp_path / "run/checkpoint-4").progress.updates == 3
+    fit(Options(**options | {"resume": True}))
+    assert same_tensors(tmp_path / "run/final", tmp_path / "unbroken/final")
+
+
+def test_a_signal_in_the_last_step_or_in_the_export_is_not_swallowed(tmp_path, folders, monkeypatch):
+    options = options_for(folders("olmoe"), tmp_path, save_steps=None, max_steps=1, resume=True)
+    with pytest.raises(SystemExit, match="143"):
+        fit(Options(**options), gradient_hooks=[lambda _: signal.raise_signal(signal.SIGTERM)])
+    assert [path.name for path in (tmp_path / "run").iterdir() if path.is_dir()] == ["checkpoint-1"]
+    save_model = Saver.save_model
+    monkeypatch.setattr(Saver, "save_model", lambda *x: (signal.raise_signal(signal.SIGTERM), save_model(*x)))
+    with pytest.raises(SystemExit, match="143"):
+        train(options)
+    assert same_tensors(tmp_path / "run/final", tmp_path / "run/checkpoint-1")
+
+
+def test_linked_folders_are_unlinked_and_what_they_point_to_stays(tmp_path, saved):
+    for name in ("checkpoint-4", "final"):
+        (tmp_path / "run" / name).symlink_to(shutil.move(tmp_path / "run" / name, tmp_path / name))
+    before = snapshot(tmp_path / "checkpoint-4") | snapshot(tmp_path / "final")
+    train(saved)
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        "checkpoint-8",
+        "final",
+        "metrics.jsonl",
+        "run.yaml",
+    ]
+    assert snapshot(tmp_path / "checkpoint-4") | snapshot(tmp_path / "final") == before
+
+
+def test_a_final_whose_replacement_was_cut_short_comes_back(tmp_path, saved):
+    before = snapshot(tmp_path / "run")
+    (tmp_path / "run/final").rename(tmp_path / "run/.final.retired")
+    train(saved | {"max_steps": 4, "no_export": True})
+    assert snapshot(tmp_path / "run") == before
 
 
 def test_a_folder_that_is_in_use_is_refused(tmp_path, saved):

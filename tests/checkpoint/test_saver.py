@@ -6,11 +6,15 @@ import json
 import os
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from headrace import Options, fit
 from headrace.checkpoint import publish, saver, writer
+from headrace.checkpoint.files import float_entry
 from headrace.checkpoint.manifest import Progress, list_checkpoints, read_manifest
 from headrace.checkpoint.resume import verify_files
 from headrace.checkpoint.saver import Saver, check_shared_folder
@@ -116,9 +120,52 @@ def test_publishing_replaces_a_folder_whole(tmp_path, monkeypatch, can_exchange)
     if not can_exchange:
         monkeypatch.setattr(publish, "_exchange", lambda *_: False)
     for name in ("old", "new"):
-        publish.start_draft(tmp_path / "final")
+        publish.start_draft(publish.draft_of(tmp_path / "final"))
         publish.publish(tmp_path / "final", {name: b""})
     assert [str(path.relative_to(tmp_path)) for path in sorted(tmp_path.rglob("*"))] == ["final", "final/new"]
+
+
+def test_a_run_that_diverges_keeps_the_last_checkpoint_from_before(tmp_path, folders):
+    calls = iter(range(100))
+    hooks = [lambda x: x.values.fill_(torch.nan) if x.name == "embedding" and next(calls) >= 5 else None]
+    options = options_for(folders("olmoe"), tmp_path, max_steps=60, save_steps=4, save_total_limit=1)
+    with pytest.raises(UserError, match="No step since step 5"):
+        fit(Options(**options), gradient_hooks=hooks)
+    assert list_checkpoints(tmp_path / "run")[0].name == "checkpoint-4"
+
+
+def test_untrained_tensors_reach_the_export_though_the_source_is_gone(tmp_path, folders):
+    source = shutil.copytree(folders("olmoe"), tmp_path / "model")
+    tensors = {name: x.clone() for name, x in load_tensors(source).items()} | {"mtp.weight": torch.arange(5.0)}
+    save_file(tensors, source / "model.safetensors")
+    options = options_for(source, tmp_path, max_steps=1)
+    fit(Options(**options), gradient_hooks=[lambda _: shutil.rmtree(source, ignore_errors=True)])
+    assert load_tensors(tmp_path / "run/final")["mtp.weight"].tolist() == [0, 1, 2, 3, 4]
+
+
+def run_of(value, before=lambda: None):
+    return [writer.Run([float_entry("x", torch.float32, (1,))], lambda: before() or [torch.tensor([value])])]
+
+
+def test_of_two_writers_of_one_folder_one_succeeds_and_the_other_is_told(tmp_path):
+    def overtake():
+        publish.write_folder(tmp_path / "model", run_of(2.0), {})
+
+    with pytest.raises(UserError, match="is taken"):
+        publish.write_folder(tmp_path / "model", run_of(1.0, overtake), {})
+    assert load_tensors(tmp_path / "model")["x"].tolist() == [2.0]
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_link_to_an_empty_folder_is_written_through_and_the_working_folder_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "target").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "target")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="working folder"):
+        patch.chdir(tmp_path / "target")
+        publish.write_folder(Path("."), run_of(1.0), {})
+    publish.write_folder(tmp_path / "link", run_of(1.0), {})
+    assert (tmp_path / "link").is_symlink()
+    assert load_tensors(tmp_path / "target")["x"].tolist() == [1.0]
 
 
 def failing_rank(world, model, folder, fault):

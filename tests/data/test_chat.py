@@ -193,6 +193,15 @@ def test_a_chat_needs_a_tokenizer_that_reports_offsets(refusal, monkeypatch):
     assert "tokenizer.json" in refusal([chat("a", "b")], tokenizer)
 
 
+@pytest.mark.parametrize("form", ["%B %d, %Y", "%d %b %Y", "%A, %-d/%-m/%y %H:%M", "100%% %%d %F"])
+def test_the_date_has_the_format_that_the_template_asks_for(shown, form):
+    template, date = (
+        f"\n  {{% set today = strftime_now('{form}') %}}{{{{ today + '|' }}}}" + PLAIN,
+        datetime.date(2001, 2, 3),
+    )
+    assert shown(template, chat("a", "b"), template_date=date).startswith(f"\n{date.strftime(form)}|<s>")
+
+
 def test_templates_print_the_given_date_and_otherwise_today(shown):
     template = "{{ strftime_now('%Y-%m-%d') }}" + PLAIN
     assert shown(template, chat("a", "b"), template_date=datetime.date(2001, 2, 3)).startswith("2001-02-03<s>")

@@ -13,7 +13,7 @@ from headrace.checkpoint.companions import companion_files, json_bytes, open_con
 from headrace.checkpoint.experts import Naming, is_extra_state, naming_of
 from headrace.checkpoint.files import FLOAT_TYPES, FP8, list_tensors
 from headrace.checkpoint.layout import misplaced, refuse_quantized, refuse_unexpected
-from headrace.checkpoint.publish import write_folder
+from headrace.checkpoint.publish import check_free, write_folder
 from headrace.checkpoint.repack import repack
 from headrace.checkpoint.source import Source, weight_folder
 from headrace.checkpoint.survey import Found, describe_weights, survey
@@ -84,8 +84,7 @@ def run_convert(
     source: str, target: str, *, config: str | None, dtype: str | None, quantize: str | None, layout: str | None
 ) -> None:
     folder, local = Path(os.path.expanduser(target)), Path(os.path.expanduser(source))
-    if os.path.lexists(folder) and not (folder.is_dir() and not os.listdir(folder)):  # Before any download.
-        raise UserError(f"{folder} is taken. Give a DST that is absent, or an empty folder.")
+    check_free(folder)  # Before any download.
     if local.is_file():
         raise UserError(f"{source} is a file. Give the folder that holds the weights.")
     if config is None and local.is_dir() and not (local / "config.json").is_file():

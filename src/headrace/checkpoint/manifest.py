@@ -14,6 +14,7 @@ from headrace.errors import UserError
 
 FORMAT_VERSION = 1
 STATE, METRICS = "trainer/state.json", "trainer/metrics.jsonl"
+EXPORT = "headrace.json"
 MEAN, VARIANCE, WEIGHTS = "trainer/mean/", "trainer/variance/", "trainer/weights/"
 
 
@@ -70,6 +71,20 @@ def describe(
         "files": {name: {"bytes": size, "xxh3_64": checksum} for name, (size, checksum) in sorted(files.items())},
     }
     return {**small, STATE: json_bytes({**state, "xxh3_64": _checksum_state(state)})}
+
+
+def describe_export(progress: Progress) -> dict[str, bytes]:
+    return {EXPORT: json_bytes({"step": progress.step, "updates": progress.updates, "run": progress.run})}
+
+
+def read_export(folder: Path) -> Progress:
+    try:
+        state = json.loads((folder / EXPORT).read_bytes())
+        return Progress(int(state["step"]), int(state["updates"]), dict(state["run"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{folder / EXPORT} cannot be read, so {folder.name}/ may be another run's. Move it away to resume."
+        ) from None
 
 
 def damaged(folder: Path, name: str, how: str) -> UserError:

@@ -3,9 +3,10 @@
 import ctypes
 import os
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from headrace.checkpoint.writer import THREADS, File, Run, file_names, index_of, lay_out, split_by_size, write_files
@@ -19,24 +20,33 @@ def draft_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def start_draft(folder: Path) -> Path:
-    draft = draft_of(folder)
-    shutil.rmtree(draft, ignore_errors=True)
+def remove(path: Path) -> None:
+    """Of a link, only the link. What cannot be removed stays: it has no name that anything reads."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+def start_draft(draft: Path) -> None:
+    remove(draft)
     draft.mkdir(parents=True)
-    return draft
+
+
+def cannot_write(folder: Path, error: Exception) -> UserError:
+    return UserError(f"Cannot write {folder}: {one_line(error)}. Check that disk, and its free space.")
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[None]:
+def drafting(folder: Path, draft: Path) -> Iterator[None]:
     """On any failure inside, removes the draft, which may be what fills the disk."""
     try:
         yield
     except BaseException as error:
-        shutil.rmtree(draft_of(folder), ignore_errors=True)
+        remove(draft)
         if isinstance(error, OSError):
-            raise UserError(
-                f"Cannot write {folder}: {one_line(error)}. Make room on that disk, or check it."
-            ) from error
+            raise cannot_write(folder, error) from error
         raise
 
 
@@ -69,25 +79,39 @@ def _exchange(a: Path, b: Path) -> bool:
 def retire(folder: Path) -> Path:
     """Takes a folder's name from it, so that nobody sees it half deleted."""
     retired = folder.with_name(f".{folder.name}.retired")
-    shutil.rmtree(retired, ignore_errors=True)
+    remove(retired)
     return folder.rename(retired)
 
 
-def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
-    """Adds the small files to the draft, whose other files are durable already. It replaces a folder of that name."""
-    draft = draft_of(folder)
+def _complete(draft: Path, small_files: Mapping[str, bytes]) -> None:
+    """Adds the small files to a draft whose other files are durable already."""
     for name, content in small_files.items():
-        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        for parent in reversed(Path(name).parents[:-1]):  # Never the draft itself, in case it has been taken away.
+            (draft / parent).mkdir(exist_ok=True)
         (draft / name).write_bytes(content)
     folders = [path for path in draft.rglob("*") if path.is_dir()]
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(sync, [*(draft / name for name in small_files), *folders, draft]))
-    old = draft
+
+
+def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
+    """Completes the folder's draft, and puts it in the place of any folder of that name."""
+    draft = old = draft_of(folder)
+    _complete(draft, small_files)
     if not (folder.exists() and _exchange(draft, folder)):
         old = retire(folder) if folder.exists() else draft
         draft.rename(folder)
     sync(folder.parent)
-    shutil.rmtree(old, ignore_errors=True)
+    remove(old)
+
+
+def tidy(run_folder: Path) -> None:
+    """Removes what a killed run left, after undoing a replacement of final/ that it had only begun."""
+    if (retired := run_folder / ".final.retired").exists() and not (run_folder / "final").exists():
+        retired.rename(run_folder / "final")
+    for pattern in (".checkpoint-*.partial", ".checkpoint-*.retired", ".final.partial", ".final.retired", ".probe-*"):
+        for path in run_folder.glob(pattern):
+            remove(path)
 
 
 def plan_files(runs: Sequence[Run]) -> list[File]:
@@ -97,16 +121,27 @@ def plan_files(runs: Sequence[Run]) -> list[File]:
         return [lay_out(name, runs[group.start : group.stop]) for name, group in zip(names, groups, strict=True)]
 
 
+def check_free(folder: Path) -> None:
+    """Whether a finished draft can be renamed to it."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} is taken. Give a folder that is absent or empty.")
+    if folder.is_mount() or folder.resolve() == Path.cwd():
+        raise UserError(f"{folder} is a mount point or the working folder, and cannot be replaced. Give one inside it.")
+
+
 def write_folder(folder: Path, runs: Sequence[Run], companions: Mapping[str, bytes]) -> None:
-    """A whole model folder, from one process. `folder` must be absent or empty."""
-    with drafting(folder := folder.absolute()):
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} exists and is not an empty folder. Choose another.")
+    """A whole model folder, from one process. It replaces nothing, so of several callers at once one succeeds."""
+    folder = folder.resolve()
+    with drafting(folder, draft := folder.parent / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"):
+        check_free(folder)
         files = plan_files(runs)
         check_disk(folder, sum(file.offsets[-1] for file in files), "The model needs", "Make room, or choose another.")
-        draft = start_draft(folder)
+        start_draft(draft)
         write_files(draft, files)
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(sync, (draft / file.name for file in files)))
         index = index_of({file.name: [entry for run in file.runs for entry in run.entries] for file in files})
-        publish(folder, {**companions, **index})
+        _complete(draft, {**companions, **index})
+        check_free(folder)
+        draft.rename(folder)
+        sync(folder.parent)

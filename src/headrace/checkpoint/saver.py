@@ -1,6 +1,5 @@
 """Saves checkpoints and the final model. Training waits for the bytes to leave the device, and for nothing else."""
 
-import shutil
 import threading
 import uuid
 from collections.abc import Callable, Mapping
@@ -14,10 +13,10 @@ from headrace.checkpoint import manifest
 from headrace.checkpoint.files import FLOAT_TYPES
 from headrace.checkpoint.layout import Layout
 from headrace.checkpoint.manifest import Progress
-from headrace.checkpoint.publish import draft_of, drafting, publish, retire, start_draft, sync
+from headrace.checkpoint.publish import cannot_write, draft_of, drafting, publish, remove, retire, start_draft, sync
 from headrace.checkpoint.sharded import Job, ShardWriter
 from headrace.checkpoint.writer import THREADS
-from headrace.errors import UserError, one_line
+from headrace.errors import UserError
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World
 
@@ -77,8 +76,10 @@ class Saver:
             # A checkpoint in flight is still good. Its ranks may be gone, though, and then it would never end.
             self._thread.join(None if self.world.size == 1 else _LAST_CHANCE_SECONDS)
 
-    def save_model(self, folder: Path) -> None:
-        self._start(folder, {"": None}, lambda job, files: publish(folder, {**self.companions, **job.indexes()}), False)
+    def save_model(self, folder: Path, progress: Progress | None = None) -> None:
+        """With `progress`, the folder also says which run and step it is the result of."""
+        small = {**self.companions, **(manifest.describe_export(progress) if progress else {})}
+        self._start(folder, {"": None}, lambda job, files: publish(folder, {**small, **job.indexes()}), False)
 
     def save_checkpoint(self, run_folder: Path, progress: Progress, keep: int | None) -> None:
         folder = manifest.checkpoint_folder(run_folder, progress.step)
@@ -87,7 +88,7 @@ class Saver:
             publish(folder, {**self.companions, **manifest.describe(progress, files, job.indexes())})
             # Only now is there a newer good checkpoint to take their place.
             for old in manifest.list_checkpoints(run_folder)[:-keep] if keep else ():
-                shutil.rmtree(retire(old))
+                remove(retire(old))
 
         self._start(folder, {"": None, **self._state}, finish, True)
 
@@ -100,9 +101,9 @@ class Saver:
     ) -> None:
         self.wait()
         job = self.writer.prepare(kinds)
-        with drafting(folder):
+        with drafting(folder, draft_of(folder)):
             if self.world.rank == 0:
-                start_draft(folder)
+                start_draft(draft_of(folder))
             self.world.collect(None)
             self.writer.write(draft_of(folder), job)
         job.outgoing.clear()
@@ -116,8 +117,7 @@ class Saver:
         try:
             result = work()
         except Exception as error:
-            cause = f"Cannot write {folder}: {one_line(error)}. Make room on that disk, or check it."
-            result = error if isinstance(error, UserError) else UserError(cause)
+            result = error if isinstance(error, UserError) else cannot_write(folder, error)
         results = self._background.collect(result)
         for result in results:
             if isinstance(result, UserError):
@@ -140,10 +140,11 @@ class Saver:
             finish(job, files)
 
         try:
-            with drafting(folder):
-                files = {name: x for flushed in self._together(folder, flush) for name, x in flushed.items()}
-                self._together(folder, lambda: conclude(files) if self.world.rank == 0 else None)
+            files = {name: x for flushed in self._together(folder, flush) for name, x in flushed.items()}
+            self._together(folder, lambda: conclude(files) if self.world.rank == 0 else None)
         except BaseException as error:
+            if self.world.rank == 0:  # Any other might take the draft away while it is being published.
+                remove(draft)
             self._failure = error
 
     def check(self) -> None:

@@ -50,6 +50,11 @@ class ShardWriter:
         self.storage, self.layout, self.world = storage, layout, world
         with paused_collector():
             self.parcels = assign_parcels(layout, storage.outline, storage.mesh)
+        # Read now, since the source may be changed or gone by the time of a save.
+        self._untrained = [
+            Run([stored.entry], (list(stored.pieces()) if world.rank == 0 else []).copy)
+            for stored in layout.untrained.values()
+        ]
 
     def prepare(self, kinds: Mapping[str, str | None]) -> Job:
         """`kinds` says what each subfolder gets: one of the storage's tensors as it is, or for None the model itself.
@@ -80,7 +85,7 @@ class ShardWriter:
         for parcel, run in zip(self.parcels, runs, strict=True):
             by_owner[parcel.owner].append(run)
         if kind is None:
-            by_owner[0] += [Run([stored.entry], stored.pieces) for stored in self.layout.untrained.values()]
+            by_owner[0] += self._untrained
         groups = [
             (owner, owned[group.start : group.stop])
             for owner, owned in enumerate(by_owner)

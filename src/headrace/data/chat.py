@@ -17,6 +17,13 @@ from headrace.errors import UserError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# It hides the template's global of this name, which reads the clock. Templates may be handed plain data only.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set date = namespace(text=part) %}"
+    "{% for code, value in fixed_date_fields %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
+_DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"
 _REMEDY = "Give --tokenizer one with another template, or give this chat as `input_ids` and `labels`."
 
 
@@ -32,7 +39,8 @@ class Answer:
 class ChatTemplate:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date) -> None:
         self._tokenizer = tokenizer
-        self._date = date
+        codes = [*(f"%{letter}" for letter in _DATE_CODES), *(f"%-{letter}" for letter in "dmjHIMS")]
+        self._date_fields = [[code, date.strftime(code)] for code in codes]
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         longest_first = sorted(special.union(tokenizer.all_special_tokens), key=len, reverse=True)
         self._special_token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -46,12 +54,14 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]], generation_prompt: bool = False) -> str:
         try:
+            template = self._tokenizer.get_chat_template(tools=chat.tools)
             return self._tokenizer.apply_chat_template(
                 messages,
+                chat_template=_FIXED_CLOCK + template if "strftime_now" in template else template,
                 tools=chat.tools,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
-                strftime_now=self._date.strftime,  # hides the template's global of that name, which reads the clock
+                fixed_date_fields=self._date_fields,
             )
         except Exception as error:  # A template is a program: beside jinja's errors it can raise any other.
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from headrace.checkpoint.companions import companion_files
-from headrace.checkpoint.manifest import METRICS, Manifest, list_checkpoints, read_manifest
+from headrace.checkpoint.manifest import METRICS, Manifest, list_checkpoints, read_export, read_manifest
 from headrace.checkpoint.publish import check_disk
 from headrace.checkpoint.resume import verify_files
 from headrace.checkpoint.saver import Saver, check_shared_folder, saved_bytes
@@ -19,7 +19,7 @@ from headrace.hooks import GradientHook
 from headrace.runtime.world import World, join_world
 from headrace.train.display import Display
 from headrace.train.evaluate import evaluate
-from headrace.train.identity import check_may_replace, check_ranks_agree, check_same_run, describe_run
+from headrace.train.identity import check_ranks_agree, check_same_run, describe_run
 from headrace.train.inputs import describe_packing
 from headrace.train.loop import Loop
 from headrace.train.memory import explain_out_of_memory
@@ -76,8 +76,13 @@ def _check_disk(setup: Setup, will_step: bool) -> None:
 
 
 def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: Sequence[GradientHook]) -> int:
-    if checkpoint and options.template_date is None:
-        options = dataclasses.replace(options, template_date=checkpoint.progress.run["template_date"])
+    # What `--resume` builds on or replaces must be this very run, and no further along than it will get.
+    final = Path(os.path.expanduser(options.output_dir)).absolute() / "final"
+    earlier = {checkpoint.folder: checkpoint.progress} if checkpoint else {}
+    if options.resume and final.exists():
+        earlier[final] = read_export(final)
+    if earlier and options.template_date is None:
+        options = dataclasses.replace(options, template_date=next(iter(earlier.values())).run["template_date"])
     setup, display = Setup(options, world), Display(world.rank)
     options, folder = setup.options, Path(setup.options.output_dir)
     options.check_batch()
@@ -92,14 +97,17 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
 
     identity, steps = describe_run(setup, rows), _count_steps(options, len(rows))
     done = checkpoint.progress.step if checkpoint else 0
+    for path, progress in earlier.items():
+        check_same_run(path, progress.run, identity)
+        if steps < progress.step:
+            raise UserError(f"{path} is past the run's {steps} steps. Give --max-steps {progress.step} or more.")
     if checkpoint:
-        check_same_run(checkpoint.folder, checkpoint.progress.run, identity, options)
-        if steps < done:
-            raise UserError(f"{checkpoint.folder} is past the run's {steps} steps. Give --max-steps {done} or more.")
         verify_files(checkpoint, world)
+        if final in earlier and earlier[final].step == done == steps:
+            display.say(f"The run is finished, and its model is {final}")
+            return 0
         display.say(f"Resuming from {checkpoint.folder}")
     elif options.resume:
-        check_may_replace(options)
         display.say(f"There is no checkpoint in {folder}, so the run starts afresh")
     if options.warmup_steps > steps:
         display.warn(f"The run ends after {steps} of its {options.warmup_steps} --warmup-steps, below --learning-rate.")
@@ -123,12 +131,12 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
                 stop = loop.run(request, show)
             trainer.close()
             if not stop and not options.no_export:
-                saver.save_model(folder / "final")
+                saver.save_model(final, loop.progress())
 
     if skipped := loop.finished - int(trainer.optimizer.updates):
         display.warn(f"{skipped} of {loop.finished} steps changed nothing. Check the weights and the learning rate.")
     if stop:
         display.say(f"Stopped after step {loop.finished}, which is saved. Pass --resume to go on.")
     elif not options.no_export:
-        display.say(f"Wrote {folder / 'final'}")
-    return stop
+        display.say(f"Wrote {final}")
+    return stop or world.most(request.signal)  # One that came during the export let it finish.

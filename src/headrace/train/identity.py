@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from headrace.config import Options, flag, load_options
+from headrace.config import Options, flag
 from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.train.setup import Setup
@@ -45,33 +45,16 @@ def _changes(before: dict[str, Any], now: dict[str, Any], label: str = "{}") -> 
     return [f"{label.format(key)} was {before.get(key)} and is now {now.get(key)}" for key in keys]
 
 
-def _option_changes(before: dict[str, Any], now: Options, names: tuple[str, ...]) -> list[str]:
-    defaults = Options()
-    was = {flag(name): before.get(name, getattr(defaults, name)) for name in names}
-    return _changes(was, {flag(name): getattr(now, name) for name in names})
-
-
-def _refuse(what: Path, changes: list[str]) -> None:
-    if changes:
-        raise UserError(
-            f"{what} belongs to another run: {'; '.join(changes)}. "
-            "Resume with the same model, data and options, or choose another --output-dir."
-        )
-
-
-def check_same_run(checkpoint: Path, before: dict[str, Any], now: dict[str, Any], options: Options) -> None:
-    changes = _option_changes(before["options"], options, _FIXED)
+def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    was = {flag(name): before["options"].get(name, getattr(Options, name)) for name in _FIXED}
+    changes = _changes(was, {flag(name): value for name, value in now["options"].items()})
     changes += _changes(before["config"], now["config"], "`{}` in the model's config")
     if before["weights"] != now["weights"]:
         changes.append("--model has other weights than it started from")
     if before["data"]["sha256"] != now["data"]["sha256"] and not changes:  # The seed and --seq-len change the rows too.
         changes.append(f"the data differs (it was {before['data']['summary']}, and is now {now['data']['summary']})")
-    _refuse(checkpoint, changes)
-
-
-def check_may_replace(options: Options) -> None:
-    """Without a checkpoint `--resume` starts afresh, but not over the result of a different run."""
-    folder = Path(options.output_dir)
-    if (folder / "final").exists():
-        before = dataclasses.asdict(load_options(folder / "run.yaml", {}))
-        _refuse(folder / "final", _option_changes(before, options, (*_FIXED, "model", "data")))
+    if changes:
+        raise UserError(
+            f"{folder} belongs to another run: {'; '.join(changes)}. "
+            "Resume with the same model, data and options, or choose another --output-dir."
+        )

@@ -50,7 +50,7 @@ class Loop:
             evaluate(self.setup, self.trainer.storage, self.eval_rows, track=lambda batches: batches[:1])
 
     def run(self, request: StopRequest, show: Callable[[Mapping[str, Any]], None]) -> int:
-        """Returns the signal that stopped the run before its end, or 0.
+        """Returns the signal that stopped the run, or 0.
 
         A GPU gets the next step before the last is read, so it never waits for the host.
         """
@@ -58,7 +58,7 @@ class Loop:
         for step in range(self.finished + 1, self.steps + 1):
             self.trainer.submit(self.rows.take(self.order.batch(step - 1)), learning_rate(options, step, self.steps))
             self.saver.check()
-            stop = self.setup.world.most(request.signal) if step < self.steps else 0
+            stop = self.setup.world.most(request.signal)
             saves = bool(stop) or bool(options.save_steps and self._is_due(step, options.save_steps))
             evaluates = self.eval_rows is not None and self._is_due(step, options.eval_steps or self.steps)
             pauses = saves or evaluates or step == self.steps
@@ -105,12 +105,16 @@ class Loop:
         elif self.finished - self._last_update == _MOST_SKIPPED_IN_A_ROW:
             raise UserError(
                 f"No step since step {self._last_update} had finite gradients, so the run was stopped. "
-                "Lower --learning-rate, or check the model's weights."
+                "Start a new run with a lower --learning-rate. Its --model may be an earlier checkpoint."
             )
+
+    def progress(self) -> Progress:
+        metrics = bytes(self.log.metrics) if self.log else b""
+        return Progress(self.finished, int(self.trainer.optimizer.updates), self.identity, metrics)
 
     def _save(self) -> None:
         options, began = self.setup.options, time.perf_counter()
-        metrics = bytes(self.log.metrics) if self.log else b""
-        progress = Progress(self.finished, int(self.trainer.optimizer.updates), self.identity, metrics)
-        self.saver.save_checkpoint(Path(options.output_dir), progress, options.save_total_limit)
+        # After a skipped step the run may have diverged, and an older checkpoint may be the last good one.
+        keep = options.save_total_limit if self._last_update == self.finished else None
+        self.saver.save_checkpoint(Path(options.output_dir), self.progress(), keep)
         self.display.say(f"Saving checkpoint-{self.finished}; training paused for {time.perf_counter() - began:.2f} s")

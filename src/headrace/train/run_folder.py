@@ -4,17 +4,16 @@ import fcntl
 import json
 import math
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from headrace.checkpoint.publish import tidy
 from headrace.config import Options
 from headrace.errors import UserError
 
 _RUN_FILES = ("run.yaml", "metrics.jsonl", "final", "adapter", "checkpoint-*")
-_LEFTOVERS = (".checkpoint-*.partial", ".checkpoint-*.retired", ".final.partial", ".probe-*")
 
 
 def json_line(record: Mapping[str, Any]) -> str:
@@ -61,8 +60,8 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
         try:
             if not resume:
                 check_unused(folder)
-            for path in (path for pattern in _LEFTOVERS for path in folder.glob(pattern)):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            with _writing(folder):
+                tidy(folder)
             yield
         finally:
             with suppress(OSError):
