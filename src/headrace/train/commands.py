@@ -19,7 +19,7 @@ from headrace.hooks import GradientHook
 from headrace.runtime.world import World, join_world
 from headrace.train.display import Display
 from headrace.train.evaluate import evaluate
-from headrace.train.identity import check_ranks_agree, check_same_run, describe_run
+from headrace.train.identity import check_ranks_agree, check_continues, describe_run
 from headrace.train.inputs import describe_packing
 from headrace.train.loop import Loop
 from headrace.train.memory import explain_out_of_memory
@@ -76,7 +76,6 @@ def _check_disk(setup: Setup, will_step: bool) -> None:
 
 
 def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: Sequence[GradientHook]) -> int:
-    # What `--resume` builds on or replaces must be this very run, and no further along than it will get.
     final = Path(os.path.expanduser(options.output_dir)).absolute() / "final"
     earlier = {checkpoint.folder: checkpoint.progress} if checkpoint else {}
     if options.resume and final.exists():
@@ -98,9 +97,7 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
     identity, steps = describe_run(setup, rows), _count_steps(options, len(rows))
     done = checkpoint.progress.step if checkpoint else 0
     for path, progress in earlier.items():
-        check_same_run(path, progress.run, identity)
-        if steps < progress.step:
-            raise UserError(f"{path} is past the run's {steps} steps. Give --max-steps {progress.step} or more.")
+        check_continues(path, progress, identity, steps)
     if checkpoint:
         verify_files(checkpoint, world)
         if final in earlier and earlier[final].step == done == steps:

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from headrace.checkpoint.manifest import Progress
 from headrace.config import Options, flag
 from headrace.data import Rows
 from headrace.errors import UserError
@@ -45,7 +46,9 @@ def _changes(before: dict[str, Any], now: dict[str, Any], label: str = "{}") -> 
     return [f"{label.format(key)} was {before.get(key)} and is now {now.get(key)}" for key in keys]
 
 
-def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+def check_continues(folder: Path, progress: Progress, now: dict[str, Any], steps: int) -> None:
+    """What `--resume` builds on or replaces must be this very run, and no further along than it will get."""
+    before = progress.run
     was = {flag(name): before["options"].get(name, getattr(Options, name)) for name in _FIXED}
     changes = _changes(was, {flag(name): value for name, value in now["options"].items()})
     changes += _changes(before["config"], now["config"], "`{}` in the model's config")
@@ -58,3 +61,5 @@ def check_same_run(folder: Path, before: dict[str, Any], now: dict[str, Any]) ->
             f"{folder} belongs to another run: {'; '.join(changes)}. "
             "Resume with the same model, data and options, or choose another --output-dir."
         )
+    if steps < progress.step:
+        raise UserError(f"{folder} is past the run's {steps} steps. Give --max-steps {progress.step} or more.")
