@@ -20,7 +20,7 @@ def fit(options: Options, *, gradient_hooks: Sequence[GradientHook] = ()) -> Non
 
     Each hook is called for each weight once its gradient is whole, with the stream that reduced it as the current one.
     Under CUDA graphs it is called at capture, and the device work that it queued is replayed in every step. So it must
-    not read the device from the host.
+    not read the device from the host. A step that overflows the token exchange is done again, hooks included.
     """
     from headrace.train.commands import run_training  # Not at the top, so that `headrace --help` needs no torch.
 

@@ -19,7 +19,7 @@ from headrace.hooks import GradientHook
 from headrace.runtime.world import World, join_world
 from headrace.train.display import Display
 from headrace.train.evaluate import evaluate
-from headrace.train.identity import check_ranks_agree, check_continues, describe_run
+from headrace.train.identity import check_continues, check_ranks_agree, describe_run
 from headrace.train.inputs import describe_packing
 from headrace.train.loop import Loop
 from headrace.train.memory import explain_out_of_memory
