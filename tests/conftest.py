@@ -1,3 +1,5 @@
+import functools
+import importlib.util
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -5,8 +7,27 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import pytest
 import torch
 
-if not torch.cuda.is_available():
+
+def interpret_triton():
     os.environ["TRITON_INTERPRET"] = "1"
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    # The interpreter labels a comparison with its operands' type, and from 3.9 on refuses that as a mask once it has
+    # been broadcast. The compiler gives it the type int1.
+    binary_op = InterpreterBuilder.binary_op
+
+    def labelled(*arguments):
+        result = binary_op(*arguments)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1
+        return result
+
+    InterpreterBuilder.binary_op = labelled
+
+
+if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+    interpret_triton()
 
 
 def pytest_runtest_setup(item):
@@ -22,8 +43,6 @@ def device(request):
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     """`folders(name)` is a model folder that transformers wrote for that entry of `MODELS`. Do not change it."""
-    import functools
-
     from tests.tiny import MODELS, save_model
 
     return functools.cache(lambda name: save_model(tmp_path_factory.mktemp(name), MODELS[name]))

@@ -18,7 +18,7 @@ from headrace.checkpoint.manifest import list_checkpoints, read_manifest
 from headrace.checkpoint.resume import verify_files
 from headrace.runtime.world import World
 from headrace.train.launch import rank_environment
-from tests.checkpoint.runs import history, options_for, same_tensors, train, train_on
+from tests.checkpoint.runs import history, options_for, same_tensors, train_on
 from tests.oracle import load_tensors
 from tests.ranks import PRELOADED
 
@@ -78,7 +78,7 @@ def attempt(options, ranks, victim, fuse):
 def test_kills_never_leave_an_incomplete_folder_and_the_run_ends_as_an_unbroken_one(tmp_path, folders, ranks):
     options = options_for(folders("mixtral"), tmp_path, dtype="bfloat16", max_steps=6, save_steps=1)
     options |= {"save_total_limit": 2, "resume": True}
-    train(options | {"output_dir": tmp_path / "unbroken"}, ranks)
+    attempt(options | {"output_dir": tmp_path / "unbroken"}, ranks, 0, None)  # On as many threads, to round alike.
     folder, chance, deaths, newest = tmp_path / "run", random.Random(ranks), [], 0
     names = load_tensors(tmp_path / "unbroken/final").keys()
 
