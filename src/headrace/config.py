@@ -15,6 +15,8 @@ import yaml
 
 from headrace.errors import UserError, one_line
 
+State = Literal["fp32", "bf16", "8bit"]
+
 
 def _option(group: str, default: Any, text: str, **bounds: float) -> Any:
     """A field of `Options`. `bounds` may hold `least` (inclusive), `above` and `below` (exclusive)."""
@@ -59,7 +61,15 @@ class Options:
     adam_beta1: float = _option("Optimizer", 0.9, "decay of the first moment", least=0, below=1)
     adam_beta2: float = _option("Optimizer", 0.95, "decay of the second moment", least=0, below=1)
     adam_epsilon: float = _option("Optimizer", 1e-8, "added to the root of the second moment", least=1e-30)
-    optimizer_state: Literal["fp32", "bf16"] = _option("Optimizer", "fp32", "precision of moments and gradient sums")
+    optimizer_state: State = _option("Optimizer", "fp32", "precision of moments and gradient sums")
+    early_update: bool = _option(
+        "Optimizer", False, "update each weight once its gradient is whole, and store no gradients; it cannot clip"
+    )
+
+    lora_rank: int | None = _option("Adapters", None, "freeze the model, and train adapters of this rank", least=1)
+    lora_alpha: float | None = _option(
+        "Adapters", None, "adapters are scaled by alpha / rank (default: twice the rank)", above=0
+    )
 
     nproc: int | None = _option(
         "Placement", None, "ranks to start on this machine (default: 1, or torchrun's)", least=1
@@ -94,6 +104,13 @@ class Options:
             raise UserError("--prompt-field and --response-field name the two halves of a pair. Give both.")
         if self.text_field is not None and self.prompt_field is not None:
             raise UserError("--text-field and --prompt-field ask for different forms of data. Give one of them.")
+        if self.lora_alpha is not None and self.lora_rank is None:
+            raise UserError("--lora-alpha scales adapters, and this run has none. Give --lora-rank as well.")
+        if self.early_update and self.max_grad_norm:
+            raise UserError(
+                "--early-update changes weights before the gradient's norm is known, so it cannot clip. "
+                "Give --max-grad-norm 0 as well."
+            )
 
     def require(self, *names: str) -> None:
         if missing := [flag(name) for name in names if not getattr(self, name)]:

@@ -1,11 +1,12 @@
-"""Reads a checkpoint back into the shards of any mesh."""
+"""Fills the shards of any mesh at the start of a run: from a checkpoint, or from the source."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from headrace.checkpoint import manifest
-from headrace.checkpoint.files import list_tensors
-from headrace.checkpoint.layout import match_layout
-from headrace.checkpoint.load import load_weights
+from headrace.checkpoint.files import Stored, list_tensors
+from headrace.checkpoint.layout import Layout, match_layout
+from headrace.checkpoint.load import initialize_weights, load_weights
 from headrace.checkpoint.manifest import Manifest
 from headrace.checkpoint.writer import THREADS
 from headrace.model.build import Model
@@ -44,3 +45,21 @@ def restore(checkpoint: Manifest, storage: Storage, model: Model, names: Names) 
         if unlisted := {str(x.file.relative_to(checkpoint.folder)) for x in stored.values()} - checkpoint.files.keys():
             raise manifest.damaged(checkpoint.folder, min(unlisted), "was not written with this checkpoint")
         load_weights(storage, match_layout(model, names, stored), stored, kind)
+
+
+def fill_storage(
+    storage: Storage,
+    model: Model,
+    names: Names,
+    layout: Layout,
+    stored: Mapping[str, Stored] | None,
+    seed: int,
+    checkpoint: Manifest | None,
+) -> None:
+    """`layout` and `stored` are the source's. A bare config has nothing stored."""
+    if checkpoint:
+        restore(checkpoint, storage, model, names)
+    elif stored is None:
+        initialize_weights(storage, model, seed)
+    else:
+        load_weights(storage, layout, stored)

@@ -128,9 +128,10 @@ class Saver:
         draft, sizes = draft_of(folder), {file.name: file.offsets[-1] for file in job.files}
 
         def flush() -> dict[str, Any]:
-            with ThreadPoolExecutor(2 * THREADS) as pool:
-                sums = {name: pool.submit(manifest.checksum_file, draft / name) for name in sizes if checksums}
-                list(pool.map(sync, (draft / name for name in sizes)))
+            # Two pools, so that the disk does not wait for the checksums.
+            with ThreadPoolExecutor(THREADS) as summing, ThreadPoolExecutor(THREADS) as syncing:
+                sums = {name: summing.submit(manifest.checksum_file, draft / name) for name in sizes if checksums}
+                list(syncing.map(sync, (draft / name for name in sizes)))
             return {name: (size, sums[name].result() if checksums else None) for name, size in sizes.items()}
 
         def conclude(files: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from headrace.model.head import Head
 from headrace.model.mlp import dense_mlp, shared_expert
 from headrace.model.moe import ExpertFC1, ExpertFC2, Router
 from headrace.model.rotary import Rotary
-from headrace.model.spec import Spec
+from headrace.model.spec import Lora, Spec
 from headrace.model.stage import LossStage, Stage, Weight
 
 
@@ -43,7 +43,9 @@ def _layer(spec: Spec, layer: int, aux_loss_coef: float) -> dict[str, Stage]:
     return {**stages, "fc1": ExpertFC1(spec, layer), "fc2": ExpertFC2(spec, layer)}
 
 
-def build_model(spec: Spec, seq_len: int, aux_loss_coef: float, device: torch.device) -> Model:
+def build_model(
+    spec: Spec, seq_len: int, aux_loss_coef: float, device: torch.device, lora: Lora | None = None
+) -> Model:
     embedding = Embedding(spec, Rotary(spec, seq_len, device))
     layers = [_layer(spec, layer, aux_loss_coef) for layer in range(spec.layers)]
     return Model(spec, ({"embedding": embedding}, *layers), Head(spec, embedding.weights["embedding"]))

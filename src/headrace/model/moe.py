@@ -85,6 +85,8 @@ class ExpertFC2:
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         tape.saved = wide, gates, _, offsets = flow["wide"], flow["gates"], flow["tokens"], flow["offsets"]
+        if not tape.passes_on:
+            return {}
         y = grouped_product(swiglu(wide, gates, offsets[-1:]), weights["fc2"].mT, offsets)
         return {**without(flow, "wide", *_DISPATCH), "hidden": combine(y, flow["slots"], flow.get("hidden"))}
 

@@ -40,3 +40,11 @@ class Spec:
     @property
     def moe_layers(self) -> int:
         return self.layers - len(self.dense_layers)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Adapters add (alpha / rank) * B @ A to frozen weights."""
+
+    rank: int
+    alpha: float

@@ -17,7 +17,7 @@ from headrace.kernels.dense import accumulate_product
 
 @dataclass(frozen=True)
 class Weight:
-    """The description of one trained tensor. Stages that name the same weight share it."""
+    """The description of one tensor of the model. Stages that name the same weight share it."""
 
     role: str
     layer: int | None
@@ -26,6 +26,7 @@ class Weight:
     parts: tuple[int, ...] = ()  # Rows of the projections that are stacked in it, or in each of its experts.
     zero_row: int | None = None
     chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
+    frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
 
     @property
     def name(self) -> str:
@@ -78,6 +79,7 @@ class Tape:
     """What one stage keeps of one micro-batch between forward and backward. It never holds a weight."""
 
     saving: bool  # Whether a backward will follow this very forward.
+    passes_on: bool = True  # If not, nothing reads the result, and the stage may stop once it has saved.
     saved: tuple[Any, ...] = ()
     choice: Any = None  # A discrete decision. It outlives `saved`, so that recompute repeats it exactly.
 
@@ -89,7 +91,7 @@ A stage passes on the entries that it has no use for.
 """
 
 Weights = Mapping[str, Tensor]  # by role
-Gradients = Mapping[str, Gradient]  # by role
+Gradients = Mapping[str, Gradient]  # by role, without the frozen weights
 
 
 class Stage(Protocol):

@@ -38,7 +38,10 @@ class Executor:
         self.model, self.storage, self.plan, self.world, self.batches = model, storage, plan, world, batches
         self.streams = Streams(plan, storage.device)
         self.groups = {name: world.group(plan.mesh, name, storage.device) for name in plan.communicators}
-        self.buffers = {buffer: storage.buffer(buffer, size) for buffer, size in plan.buffers.items()}
+        self.buffers = {
+            buffer: storage.buffer(buffer, size, storage.dtypes["value" if buffer.holds == "values" else "gradient"])
+            for buffer, size in plan.buffers.items()
+        }
         self.totals = Totals.zeros(model.spec, world.size, storage.device)
         self._passes: dict[int, _Pass] = defaultdict(_Pass)
         self._exchange_group = self.groups.get(Communicator("ep", COMPUTE))
@@ -125,6 +128,8 @@ class Executor:
     def _gradients(self, op: Op, declared: dict[str, Weight]) -> Gradients:
         gradients = {}
         for role, weight in declared.items():
+            if weight.frozen:
+                continue
             # Also where a reduce-scatter will write it: memory that compute has freed is safe only behind this use.
             total, region = self.storage.gradient(weight.name), op.writes.get(weight.name)
             buffer = self._shaped(weight, self.region(region) if region else total)

@@ -1,13 +1,18 @@
 """This rank's shard of each weight, with its gradient and its optimizer state. On one rank, a shard is the weight."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from headrace.config import State
+from headrace.kernels.moments import count_scales
+from headrace.runtime.pinned import host_zeros
 from headrace.schedule.mesh import Mesh, Share
-from headrace.schedule.outline import Outline
+from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Buffer
 
 _ALIGNMENT = 128  # elements
@@ -15,15 +20,31 @@ _ALIGNMENT = 128  # elements
 _MOST_BF16_ADDITIONS = 32
 
 
-def state_dtypes(dtype: torch.dtype, state: Literal["fp32", "bf16"] | None, passes: int) -> dict[str, torch.dtype]:
-    """The tensors kept for each weight. `state` is None in evaluation; `passes` counts all ranks' micro-batches."""
+def state_dtypes(dtype: torch.dtype, state: State | None, passes: int) -> dict[str, torch.dtype]:
+    """What is kept of a trained weight. `state` is None in evaluation; `passes` counts all ranks' micro-batches."""
     if state is None:
         return {"value": dtype}
+    if state == "fp32":
+        wide = ["gradient", "mean", "variance"] + ([] if dtype == torch.float32 else ["master"])
+        return {"value": dtype, **dict.fromkeys(wide, torch.float32)}
+    kinds = {"value": dtype, "gradient": dtype if passes <= _MOST_BF16_ADDITIONS else torch.float32}
     if state == "bf16":
-        gradient = dtype if passes <= _MOST_BF16_ADDITIONS else torch.float32
-        return {"value": dtype, "gradient": gradient, "mean": torch.bfloat16, "variance": torch.bfloat16}
-    wide = ["gradient", "mean", "variance"] + ([] if dtype == torch.float32 else ["master"])
-    return {"value": dtype, **dict.fromkeys(wide, torch.float32)}
+        return {**kinds, "mean": torch.bfloat16, "variance": torch.bfloat16}
+    return {**kinds, "mean": torch.uint8, "variance": torch.uint8, "scales": torch.int32}
+
+
+def entries(kind: str, elements: int, shape: tuple[int, ...]) -> int:
+    """How many entries of that kind belong to so many elements of a weight. For scales, those are whole rows."""
+    return count_scales(elements, shape[-1]) if kind == "scales" else elements
+
+
+def homes(weight: WeightOutline, dtypes: dict[str, torch.dtype], placement: Placement) -> dict[str, bool]:
+    """The kinds that are stored for a weight, and for each whether that is on the host."""
+    hosted = {"value": placement.values, "gradient": placement.gradients}
+    found = {kind: weight.name in hosted.get(kind, placement.state) for kind in dtypes}
+    if placement.early and weight.chain:
+        found.pop("gradient", None)
+    return {"value": found["value"]} if weight.frozen else found
 
 
 @dataclass(frozen=True)
@@ -31,9 +52,15 @@ class Shard:
     share: Share
     index: int  # Of its first element among those of the whole model. No mesh changes an element's index.
     tensors: dict[str, Tensor]  # Flat, by kind. Their padding stays zero.
+    on_host: frozenset[str] = frozenset()  # kinds
+
+    def piece(self, kind: str, part: range) -> Tensor:
+        """What belongs to these elements, counted from the shard's first."""
+        start, stop = (entries(kind, end, self.share.shape) for end in (part.start, part.stop))
+        return self.tensors[kind][start:stop]
 
     def real(self, kind: str) -> Tensor:
-        return self.tensors[kind][: self.share.count]
+        return self.piece(kind, range(self.share.count))
 
     @property
     def precise(self) -> Tensor:
@@ -41,38 +68,57 @@ class Shard:
         return self.real("master" if "master" in self.tensors else "value")
 
     def read(self, start: int, count: int, kind: str | None = None) -> Tensor:
-        """A view of elements of the weight, or of that `kind` of its state, all of which are here."""
-        return (self.precise if kind is None else self.real(kind)).narrow(0, start - self.share.first, count)
+        """A view of elements of the weight, or of entries of that `kind` of its state, all of which are here."""
+        first = entries(kind or "value", self.share.first, self.share.shape)
+        return (self.precise if kind is None else self.real(kind)).narrow(0, start - first, count)
 
     def write(self, start: int, values: Tensor, kind: str | None = None) -> None:
-        written = self.read(start, len(values), kind).copy_(values)
-        if kind is None:
-            self.read(start, len(values), "value").copy_(written)
+        """`values` may be on any device, and are converted there."""
+        for each in [kind] if kind else [name for name in ("master", "value") if name in self.tensors]:
+            target = self.read(start, len(values), each)
+            target.copy_(values := values.to(target.dtype))
 
 
 class Storage:
     def __init__(
-        self, outline: Outline, mesh: Mesh, rank: int, dtypes: dict[str, torch.dtype], device: torch.device
+        self,
+        outline: Outline,
+        mesh: Mesh,
+        rank: int,
+        dtypes: dict[str, torch.dtype],
+        device: torch.device,
+        placement: Placement | None = None,
     ) -> None:
         self.outline, self.mesh, self.device, self.dtypes = outline, mesh, device, dtypes
-        shares = {name: mesh.share(weight, rank) for name, weight in outline.weights.items()}
-        rooms = [-(-share.size // _ALIGNMENT) * _ALIGNMENT for share in shares.values()]
-        # One allocation of each kind, since the allocator rounds every one up.
-        flat = {
-            kind: torch.zeros(sum(rooms), dtype=kind_dtype, device=device).split(rooms)
-            for kind, kind_dtype in self.dtypes.items()
-            if kind != "gradient"
-        }
+        self.placement = placement or Placement()
         self.shards: dict[str, Shard] = {}
+        self.resident_gradients: list[str] = []
+        groups: dict[tuple[str, bool], list[Shard]] = defaultdict(list)
         index = 0
-        for number, (name, share) in enumerate(shares.items()):
-            tensors = {kind: pieces[number][: share.size] for kind, pieces in flat.items()}
-            self.shards[name] = Shard(share, index + share.first, tensors)
-            index += torch.Size(outline.weights[name].shape).numel()
-        self.buffers: dict[tuple[Buffer, int], Tensor] = {}
+        for name, weight in outline.weights.items():
+            share, kinds = mesh.share(weight, rank), homes(weight, dtypes, self.placement)
+            self.shards[name] = Shard(share, index + share.first, {}, frozenset(x for x in kinds if kinds[x]))
+            index += torch.Size(weight.shape).numel()
+            for kind, on_host in kinds.items():
+                if (kind, on_host) == ("gradient", False):
+                    self.resident_gradients.append(name)
+                else:
+                    groups[kind, on_host].append(self.shards[name])
+        for (kind, on_host), shards in groups.items():
+            self._allocate(kind, on_host, shards)
+        self._buffers: dict[tuple[Buffer, int], Tensor] = {}
+
+    def _allocate(self, kind: str, on_host: bool, shards: list[Shard]) -> None:
+        """In one piece, since the allocator rounds every one up."""
+        sizes = [entries(kind, shard.share.size, shard.share.shape) for shard in shards]
+        rooms = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
+        zeros: Callable[..., Tensor] = host_zeros if on_host else torch.zeros
+        flat = zeros(sum(rooms), dtype=self.dtypes[kind], device=self.device)
+        for shard, size, room in zip(shards, sizes, flat.split(rooms), strict=True):
+            shard.tensors[kind] = room[:size]
 
     def gradient(self, name: str) -> Tensor:
-        """The shard's gradient sum. It is allocated, but not cleared, when first asked for."""
+        """A resident gradient sum. It is allocated, but not cleared, when first asked for."""
         shard = self.shards[name]
         if "gradient" not in shard.tensors:
             shard.tensors["gradient"] = torch.empty(shard.share.size, dtype=self.dtypes["gradient"], device=self.device)
@@ -80,16 +126,15 @@ class Storage:
 
     def release_gradients(self) -> None:
         """Lets the next forward's activations have their memory, until backward asks for each again."""
-        for shard in self.shards.values():
-            shard.tensors.pop("gradient", None)
+        for name in self.resident_gradients:
+            self.shards[name].tensors.pop("gradient", None)
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # The allocator reuses memory only within one block, so the graph's pool starts with one that both share.
-            size = sum(shard.share.size for shard in self.shards.values())
+            size = sum(self.shards[name].share.size for name in self.resident_gradients)
             torch.empty(size, dtype=self.dtypes["gradient"], device=self.device)
 
-    def buffer(self, buffer: Buffer, size: int) -> Tensor:
+    def buffer(self, buffer: Buffer, size: int, dtype: torch.dtype) -> Tensor:
         """A chain's buffer. Plans that take turns on this storage, as training and evaluation do, share it."""
-        if (buffer, size) not in self.buffers:
-            dtype = self.dtypes["value" if buffer.holds == "values" else "gradient"]
-            self.buffers[buffer, size] = torch.empty(size, dtype=dtype, device=self.device)
-        return self.buffers[buffer, size]
+        if (buffer, size) not in self._buffers:
+            self._buffers[buffer, size] = torch.empty(size, dtype=dtype, device=self.device)
+        return self._buffers[buffer, size]

@@ -12,6 +12,7 @@ class WeightOutline:
     name: str
     shape: tuple[int, ...]  # Of the logical weight. In the chains fc1 and fc2, the first axis is the experts.
     chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
+    frozen: bool = False
 
     @property
     def is_expert(self) -> bool:
@@ -26,6 +27,10 @@ class StageOutline:
     exchanges: bool = False  # Whether it sends tokens among the `ep` ranks, forward and backward.
     saves: bool = True  # Whether its backward needs activations, which recompute then has to bring back.
 
+    @property
+    def trained(self) -> list[WeightOutline]:
+        return [weight for weight in self.weights if not weight.frozen]
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -34,6 +39,10 @@ class Outline:
     @cached_property
     def weights(self) -> dict[str, WeightOutline]:
         return {weight.name: weight for stage in self.stages for weight in stage.weights}
+
+    @cached_property
+    def trained(self) -> dict[str, WeightOutline]:
+        return {name: weight for name, weight in self.weights.items() if not weight.frozen}
 
     @cached_property
     def blocks(self) -> list[list[int]]:

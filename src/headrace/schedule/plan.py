@@ -12,22 +12,32 @@ from typing import Literal, NamedTuple
 
 from headrace.schedule.mesh import Group, Mesh
 from headrace.schedule.outline import Outline
+from headrace.schedule.placement import Placement
 from headrace.schedule.uses import Use
 
 COMPUTE = "compute"
 
 Kind = Literal[
     "begin",  # First, on the compute stream, and so behind the last step's update. It clears the step's sums.
-    "gather",  # All-gathers the shards of `weight` into `region`.
+    "gather",  # Brings `weight` into `region`: its shard from the host if it is there, and the other ranks' shards.
     "record",  # Does nothing. It only offers a point of its stream to wait for.
     "use",  # Runs a stage. With a communicator, the stage exchanges tokens.
+    "park",  # Copies the block input `parked` from `region` to the host.
+    "fetch",  # Copies it back, into `region`.
     "reduce_scatter",  # Sums the gradient in `region`, which it may overwrite, into the ranks' shards.
     "all_reduce",  # Sums the gradient of `weight`'s shard over its replicas.
     "ready",  # The gradient of `weight` is whole: runs the hooks, and takes its part of the norm.
+    "evict",  # Copies the whole gradient of `weight`'s shard from `sums` to the host.
     "sum",  # Adds up this rank's parts of the norm.
     "totals",  # All-reduces the step's sums: loss, routing counts, the norm and the demand on the token exchange.
-    "end",  # Last, on the compute stream. In training, it is the optimizer's update of every shard.
+    "agree",  # Before early updates, tells all ranks whether one has overflowed the token exchange in forward.
+    "decide",  # On the compute stream, works out what all updates share: whether to commit, and the clipping.
+    "load",  # Copies all that the host holds of `part` of `weight`'s shard into `region`.
+    "update",  # Updates that part, in `region` as far as it came from the host. Without a region, all is resident.
+    "store",  # Copies its value and state from `region` back to the host.
+    "end",  # Last, on the compute stream. In training, it updates every trained shard that has no "update".
 ]
+_TRANSFERS = ("gather", "park", "fetch", "reduce_scatter", "all_reduce", "evict", "totals", "agree", "load", "store")
 
 
 class Communicator(NamedTuple):
@@ -39,12 +49,15 @@ class Communicator(NamedTuple):
 
 class Buffer(NamedTuple):
     chain: str  # its owner
-    holds: Literal["values", "gradients"]
+    holds: Literal["values", "gradients", "state", "inputs"]
     slot: str
 
 
 class Region(NamedTuple):
-    """In elements. It has room for all of a weight's shards, padding included."""
+    """Values and gradients count elements, and have room for all of a weight's shards, padding included.
+
+    State counts the elements of a part, and starts at 0. Inputs count micro-batches.
+    """
 
     buffer: Buffer
     start: int
@@ -61,12 +74,19 @@ class Op:
     use: Use | None = None
     weight: str | None = None
     region: Region | None = None
-    # For a use, by name: where it finds sharded weights, and where it writes their gradients. It finds other weights,
-    # and their gradient sums, in the storage.
+    # For a use, by name: where it finds weights that arrive, and where it writes gradients that are sharded or summed
+    # in a buffer. It finds other weights, and other gradient sums, in the storage.
     reads: Mapping[str, Region] = field(default_factory=dict)
     writes: Mapping[str, Region] = field(default_factory=dict)
+    continues: frozenset[str] = frozenset()  # Of `writes`, those that it adds to. It overwrites the others.
     # Gradient sums in the storage that this use or reduce-scatter starts. Later ones add to them.
     starts: frozenset[str] = frozenset()
+    # For a gradient that is summed in a buffer, from its reduce-scatter on: the region that its uses wrote. The shard's
+    # sum is this rank's piece of it.
+    sums: Region | None = None
+    # A block input, by its first stage and micro-batch. A forward copies it to `region`; a recompute reads it there.
+    parked: tuple[int, int] | None = None
+    part: range | None = None  # whole rows of the shard, in elements
 
     @property
     def communicator(self) -> Communicator | None:
@@ -75,7 +95,7 @@ class Op:
     @property
     def is_transfer(self) -> bool:
         """Whether it only moves data between fixed buffers. Local graphs leave such operations between replays."""
-        return self.kind in ("gather", "reduce_scatter", "all_reduce", "totals")
+        return self.kind in _TRANSFERS
 
 
 @dataclass(frozen=True)
@@ -83,14 +103,14 @@ class Plan:
     outline: Outline
     mesh: Mesh
     ops: tuple[Op, ...]
+    placement: Placement = Placement()
 
     @cached_property
     def buffers(self) -> dict[Buffer, int]:
         """The elements that each needs."""
         sizes: dict[Buffer, int] = {}
         for op in self.ops:
-            if op.region is not None:
-                buffer, start, size = op.region
+            for buffer, start, size in filter(None, (op.region, op.sums)):
                 sizes[buffer] = max(sizes.get(buffer, 0), start + size)
         return sizes
 
@@ -110,4 +130,8 @@ class Plan:
     def describe(self, op: Op) -> str:
         if op.use is not None:
             return f"{op.use.phase} of {self.outline.stages[op.use.stage].name} (micro-batch {op.use.micro_batch})"
+        if op.parked is not None:
+            return f"{op.kind} of the input of {self.outline.stages[op.parked[0]].name} (micro-batch {op.parked[1]})"
+        if op.part is not None:
+            return f"{op.kind} of {op.weight}[{op.part.start}:{op.part.stop}]"
         return op.kind if op.weight is None else f"{op.kind} of {op.weight}"

@@ -13,7 +13,11 @@ class AdamW:
     def __init__(self, storage: Storage, options: Options) -> None:
         self.storage, self.options = storage, options
         self.updates = torch.zeros((), dtype=torch.int32, device=storage.device)
-        self._shards = {name: shard for name, shard in storage.shards.items() if shard.share.count}
+        self._shards = {
+            name: shard
+            for name, shard in storage.shards.items()
+            if shard.share.count and name in storage.outline.trained
+        }
         sizes = {name: -(-x.share.count // SUMMED_TOGETHER) for name, x in self._shards.items() if x.share.primary}
         self._squares = torch.zeros(sum(sizes.values()), dtype=torch.float32, device=storage.device)
         self._squares_of = dict(zip(sizes, self._squares.split(list(sizes.values())), strict=False))

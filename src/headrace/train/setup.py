@@ -8,21 +8,20 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 import torch
 
 from headrace.checkpoint.files import Stored, list_tensors
 from headrace.checkpoint.layout import Layout, match_layout, published_layout
-from headrace.checkpoint.load import initialize_weights, load_weights
 from headrace.checkpoint.manifest import Manifest
-from headrace.checkpoint.resume import restore
+from headrace.checkpoint.resume import fill_storage
 from headrace.checkpoint.source import Source
-from headrace.config import Options
+from headrace.config import Options, State
 from headrace.data import Rows, load_rows
 from headrace.errors import UserError
 from headrace.model.build import build_model
 from headrace.model.families import describe
+from headrace.model.spec import Lora
 from headrace.runtime.program import outline_model
 from headrace.runtime.storage import Storage, state_dtypes
 from headrace.runtime.world import World
@@ -66,6 +65,7 @@ class Setup:
         if aux_loss_coef is None:
             wanted = self.source.bare or spec.config.output_router_logits
             aux_loss_coef = (spec.config.router_aux_loss_coef or 0.0) if wanted else 0.0
+        lora = Lora(options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank) if options.lora_rank else None
         experts = spec.experts if spec.moe_layers else 0
         # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
         node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
@@ -80,13 +80,14 @@ class Setup:
             epochs=options.epochs or (None if options.max_steps else 1),
             template_date=options.template_date or dates[0],
             aux_loss_coef=aux_loss_coef,
+            lora_alpha=lora and lora.alpha,
             gtp=self.mesh.gtp,
             ep=self.mesh.ep,
             egtp=self.mesh.egtp,
         )
         self.device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
         self.dtype = getattr(torch, options.dtype)
-        self.model = build_model(spec, options.seq_len, aux_loss_coef, self.device)
+        self.model = build_model(spec, options.seq_len, aux_loss_coef, self.device, lora)
         self.outline = outline_model(self.model, self.mesh)
 
     def read_rows(self, files: Sequence[str]) -> Rows:
@@ -115,17 +116,13 @@ class Setup:
                 digest.update(piece.numpy().data)
         return digest.hexdigest()
 
-    def dtypes(self, state: Literal["fp32", "bf16"] | None) -> dict[str, torch.dtype]:
+    def dtypes(self, state: State | None) -> dict[str, torch.dtype]:
         return state_dtypes(self.dtype, state, self.options.global_batch_size // self.options.micro_batch_size)
 
     def load(self, training: bool, checkpoint: Manifest | None = None) -> Storage:
         layout, dtypes = self.layout, self.dtypes(self.options.optimizer_state if training else None)
         storage = Storage(self.outline, self.mesh, self.world.rank, dtypes, self.device)
-        if checkpoint:
-            restore(checkpoint, storage, self.model, self.family.names)
-        elif self.source.bare:
-            initialize_weights(storage, self.model, self.options.seed)
-        else:
-            load_weights(storage, layout, self._stored)
+        stored = None if self.source.bare else self._stored
+        fill_storage(storage, self.model, self.family.names, layout, stored, self.options.seed, checkpoint)
         self.world.collect(None)  # Ranks load at different speeds, and NCCL would not wait for long.
         return storage

@@ -69,7 +69,7 @@ class Trainer:
             raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
         self.optimizer = AdamW(storage, options)
         if options.micro_batches > 1:  # Then activations and all gradients coexist anyway.
-            for name in storage.shards:
+            for name in storage.resident_gradients:
                 storage.gradient(name)
         self._learning_rate = torch.zeros((), device=self.device)
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)

@@ -1,0 +1,47 @@
+"""What lives in host memory, and when weights are updated."""
+
+from dataclasses import dataclass
+
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.outline import Outline, WeightOutline
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """The sets name weights whose shards keep that part on the host. A weight outside the chains is never in them."""
+
+    values: frozenset[str] = frozenset()
+    gradients: frozenset[str] = frozenset()
+    state: frozenset[str] = frozenset()  # the master and the moments
+    inputs: frozenset[int] = frozenset()  # Blocks whose inputs wait on the host for their recompute.
+    early: bool = False  # A weight of a chain is updated once its gradient is whole, and that is not kept.
+    piece: int = 1 << 24  # Elements that an update brings from the host at a time.
+
+    @property
+    def offloads(self) -> bool:
+        return bool(self.values or self.gradients or self.state or self.inputs)
+
+    def arrives(self, weight: WeightOutline, mesh: Mesh) -> bool:
+        """Whether uses find the weight in a chain's buffer."""
+        return weight.name in self.values or mesh.share(weight, 0).shards > 1
+
+    def sums_in_buffer(self, weight: WeightOutline) -> bool:
+        """Whether the GPU has no lasting room for its gradient, which is then summed in a chain's buffer."""
+        return weight.name in self.gradients or (self.early and weight.chain is not None and not weight.frozen)
+
+    def loads(self, weight: WeightOutline) -> bool:
+        """Whether its update needs anything from the host."""
+        return not weight.frozen and any(weight.name in names for names in (self.values, self.gradients, self.state))
+
+
+def all_on_host(outline: Outline, *, recompute: bool, early: bool) -> Placement:
+    """The placement that takes the least of the GPU."""
+    chained = frozenset(name for name, weight in outline.weights.items() if weight.chain)
+    trained = chained & frozenset(outline.trained)
+    return Placement(
+        values=chained,
+        gradients=frozenset() if early else trained,
+        state=trained,
+        inputs=frozenset(range(1, len(outline.blocks) - 1) if recompute else ()),
+        early=early,
+    )
