@@ -1,14 +1,16 @@
 """From uses to a plan."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from headrace.schedule.chains import Arrival, find_visits, place_gradients, place_values
+from headrace.schedule.host import STORE, Parking, Updates
 from headrace.schedule.mesh import Group, Mesh, groups_of
+from headrace.schedule.oplist import BEGIN, OpList
 from headrace.schedule.outline import Outline, WeightOutline
-from headrace.schedule.plan import COMPUTE, Kind, Op, Plan, Region
+from headrace.schedule.placement import Placement
+from headrace.schedule.plan import COMPUTE, Buffer, Op, Plan, Region
 from headrace.schedule.uses import Use
 
 _REDUCE_DENSE, _REDUCE_EXPERTS = "reduce dense", "reduce experts"
@@ -27,49 +29,51 @@ def _overlap(a: Region, b: Region) -> bool:
     return a.start < b.start + b.size and b.start < a.start + a.size
 
 
-class _Builder:
-    def __init__(self, outline: Outline, uses: Sequence[Use], mesh: Mesh, variant: Variant) -> None:
-        self.outline, self.uses, self.mesh, self.variant = outline, uses, mesh, variant
-        self.ops: list[Op] = []
-        self.tails: dict[str, int] = {}  # each stream's latest operation
+class _Builder(OpList):
+    def __init__(
+        self, outline: Outline, uses: Sequence[Use], mesh: Mesh, placement: Placement, variant: Variant
+    ) -> None:
+        super().__init__()
+        self.outline, self.uses, self.mesh, self.placement, self.variant = outline, uses, mesh, placement, variant
+        self.parking, self.updates = Parking(self, outline, placement), Updates(self, mesh, placement)
+        self.sharded = {name for name, weight in outline.weights.items() if mesh.share(weight, 0).shards > 1}
         self.use_ids: list[int] = []
         self.in_flight: dict[str, Op] = {}  # gathers that no use has waited for yet
-        self.reducing: dict[Any, list[Op]] = defaultdict(list)  # by buffer: reduce-scatters that still read it
+        self.leaving: dict[Buffer, dict[Region, int]] = defaultdict(dict)  # gradients' regions, and their last readers
         self.started: set[str] = set()
-        self.last_gradient = {
-            weight.name: position
-            for position, use in enumerate(uses)
-            if use.differentiates
-            for weight in outline.stages[use.stage].weights
-        }
+        self.open: set[str] = set()  # gradients that wait in their regions for more
+        self.decided = BEGIN
+        backward = [(position, use) for position, use in enumerate(uses) if use.differentiates]
+        self.turn = backward[0][0] if backward else None
+        self.last_gradient = {x.name: position for position, use in backward for x in outline.stages[use.stage].trained}
 
         self.reads: dict[tuple[int, str], Region] = {}
-        self.writes: dict[tuple[int, str], Region] = {}
         arrivals: list[Arrival] = []
-        for chain, visits in find_visits(outline, uses, mesh, variant.merged).items():
+        chains = find_visits(outline, enumerate(uses), lambda weight: placement.arrives(weight, mesh), variant.merged)
+        for chain, visits in chains.items():
             found, reads = place_values(chain, visits, mesh, prefetch=not variant.blocking)
             arrivals += found
             self.reads |= reads
-            self.writes |= place_gradients(chain, visits, uses, mesh)
         self.due: dict[int, list[Arrival]] = defaultdict(list)
         for arrival in sorted(arrivals, key=lambda arrival: arrival.need):
             self.due[arrival.issue].append(arrival)
 
-    def add(self, kind: Kind, stream: str, waits: Iterable[int] = (), **fields: Any) -> Op:
-        # A stream runs in order, so only the latest operation of each other stream needs waiting for.
-        latest = {self.ops[target].stream: target for target in sorted(waits)}
-        latest.pop(stream, None)
-        self.ops.append(Op(len(self.ops), kind, stream, tuple(latest.values()), **fields))
-        self.tails[stream] = self.ops[-1].id
-        return self.ops[-1]
+        self.writes: dict[tuple[int, str], Region] = {}
+        self.held_open: set[tuple[int, str]] = set()
+        for chain, visits in find_visits(outline, backward, self._leaves, variant.merged).items():
+            writes, held_open = place_gradients(chain, visits, mesh, placement)
+            self.writes |= writes
+            self.held_open |= held_open
+
+    def _leaves(self, weight: WeightOutline) -> bool:
+        return not weight.frozen and (weight.name in self.sharded or self.placement.sums_in_buffer(weight))
 
     def gather(self, arrival: Arrival) -> None:
         # Into a fresh buffer, it waits for `begin` alone: the shard must have had the last step's update.
-        after = 0 if arrival.after is None else self.use_ids[arrival.after]
-        weight = arrival.weight
-        stream, group = f"gather {arrival.region.buffer.chain}", groups_of(weight)[0]
-        op = self.add("gather", stream, [after], group=group, weight=weight.name, region=arrival.region)
-        self.in_flight[weight.name] = op
+        after = BEGIN if arrival.after is None else self.use_ids[arrival.after]
+        name, stream = arrival.weight.name, f"gather {arrival.region.buffer.chain}"
+        group = groups_of(arrival.weight)[0] if name in self.sharded else None
+        self.in_flight[name] = self.add("gather", stream, [after], group=group, weight=name, region=arrival.region)
 
     def use(self, position: int, use: Use) -> None:
         stage = self.outline.stages[use.stage]
@@ -77,27 +81,28 @@ class _Builder:
         reads = {key[1]: self.reads[key] for key in keys if key in self.reads}
         writes = {key[1]: self.writes[key] for key in keys if key in self.writes}
 
-        waits = []
+        waits, fields = self.parking.operands(use)
         for gather in [self.in_flight.pop(name) for name in reads if name in self.in_flight]:
             waits.append(self.add("record", gather.stream).id if self.variant.late_events else gather.id)
         for region in writes.values():
-            busy = self.reducing[region.buffer]
-            waits += [op.id for op in busy if op.region and _overlap(op.region, region)]
-            busy[:] = [op for op in busy if op.id not in waits]
+            busy = self.leaving[region.buffer]
+            waits += [busy.pop(other) for other in list(busy) if _overlap(other, region)]
 
-        direct = [weight.name for weight in stage.weights if use.differentiates and weight.name not in writes]
+        direct = [weight.name for weight in stage.trained if use.differentiates and weight.name not in writes]
+        fields |= {"starts": self._start(direct), "continues": frozenset(self.open.intersection(writes))}
+        self.open = self.open.difference(writes).union(name for name in writes if (position, name) in self.held_open)
         group: Group | None = "ep" if stage.exchanges else None
-        op = self.add(
-            "use", COMPUTE, waits, group=group, use=use, reads=reads, writes=writes, starts=self._start(direct)
-        )
+        op = self.add("use", COMPUTE, waits, group=group, use=use, reads=reads, writes=writes, **fields)
         self.use_ids.append(op.id)
+        self.parking.follow(op)
 
     def reduce(self, position: int) -> None:
         use, op = self.uses[position], self.ops[self.use_ids[position]]
         if use.differentiates:
-            # Sharded weights first: theirs is the work that later uses wait for.
-            for weight in sorted(self.outline.stages[use.stage].weights, key=lambda x: x.name not in op.writes):
-                self._reduce(weight, op, whole=self.last_gradient[weight.name] == position)
+            # Those in buffers first: theirs is the work that later uses wait for.
+            for weight in sorted(self.outline.stages[use.stage].trained, key=lambda x: x.name not in op.writes):
+                if (position, weight.name) not in self.held_open:
+                    self._reduce(weight, op, whole=self.last_gradient[weight.name] == position)
 
     def _start(self, names: list[str]) -> frozenset[str]:
         fresh = frozenset(names) - self.started
@@ -107,21 +112,41 @@ class _Builder:
     def _reduce(self, weight: WeightOutline, use: Op, whole: bool) -> None:
         stream, name = _REDUCE_EXPERTS if weight.is_expert else _REDUCE_DENSE, weight.name
         sharded, replicas = groups_of(weight)
-        waits = [use.id]
-        if (region := use.writes.get(name)) is not None:
-            starts = self._start([name])
-            op = self.add("reduce_scatter", stream, waits, group=sharded, weight=name, region=region, starts=starts)
-            self.reducing[region.buffer].append(op)
-            waits = []
+        region = use.writes.get(name)
+        sums = region if self.placement.sums_in_buffer(weight) else None
+        last = use
+        if name in self.sharded:
+            starts = frozenset() if sums else self._start([name])
+            last = self.add(
+                "reduce_scatter", stream, [use.id], group=sharded, weight=name, region=region, sums=sums, starts=starts
+            )
+        reader = last
         if whole and self.mesh.size(replicas) > 1:
-            self.add("all_reduce", stream, waits, group=replicas, weight=name)
-            waits = []
+            last = self.add("all_reduce", stream, [last.id], group=replicas, weight=name, sums=sums)
         if whole:
-            self.add("ready", stream, waits, weight=name)
+            last = self.add("ready", stream, [last.id], weight=name, sums=sums)
+        if sums and self.placement.early:
+            reader = self.updates.add(weight, [last.id, self.decided], sums)
+        elif sums:
+            reader = self.add("evict", STORE, [last.id], weight=name, sums=sums)
+        if region:
+            self.leaving[region.buffer][region] = reader.id
+
+    def decide_early(self) -> None:
+        """Every forward has run by now, so it is known whether the token exchange has overflowed."""
+        waits = [self.add("agree", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all").id] if self.mesh.ep > 1 else []
+        self.decided = self.add("decide", COMPUTE, waits).id
+
+    def decide_late(self) -> None:
+        decided = self.add("decide", COMPUTE, self.tails.values()).id
+        for weight in filter(self.placement.loads, self.outline.trained.values()):
+            self.updates.add(weight, [decided])
 
     def build(self) -> Plan:
         self.add("begin", COMPUTE)
         for position, use in enumerate(self.uses):
+            if position == self.turn and self.placement.early:
+                self.decide_early()
             # Collectives start in the order of issue. A token exchange goes ahead of the reductions of the use before
             # it, or it could not start until all but the last of them had finished.
             overtakes = self.outline.stages[use.stage].exchanges
@@ -133,13 +158,22 @@ class _Builder:
             if position and overtakes:
                 self.reduce(position - 1)
         self.reduce(len(self.uses) - 1)
-        if self.last_gradient:
+        if self.turn is not None:
             self.add("sum", COMPUTE, self.tails.values())
         if self.mesh.ranks > 1:
             self.add("totals", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all")
+        if self.turn is not None and not self.placement.early:
+            self.decide_late()
         self.add("end", COMPUTE, self.tails.values())  # The one rule for joining: it waits for every stream.
-        return Plan(self.outline, self.mesh, tuple(self.ops))
+        return Plan(self.outline, self.mesh, tuple(self.ops), self.placement)
 
 
-def build_plan(outline: Outline, uses: Sequence[Use], mesh: Mesh, variant: Variant | None = None) -> Plan:
-    return _Builder(outline, uses, mesh, variant or Variant()).build()
+def build_plan(
+    outline: Outline,
+    uses: Sequence[Use],
+    mesh: Mesh,
+    variant: Variant | None = None,
+    placement: Placement | None = None,
+) -> Plan:
+    """With gradients on the host or the early update, several micro-batches must go block by block."""
+    return _Builder(outline, uses, mesh, placement or Placement(), variant or Variant()).build()

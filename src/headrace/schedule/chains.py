@@ -1,16 +1,17 @@
-"""Prefetch chains: into which buffer each sharded weight arrives, and how early.
+"""Prefetch chains: into which buffer each sharded or offloaded weight arrives, and how early.
 
 A chain sees the step as a series of visits: runs of its uses that belong to one block. While one visit computes, the
 chain fetches the next. It has two slots for layers, and a block that is still in its slot is not fetched again, which
 is so at each turn between forward and backward. The embedding and the head have a slot each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Buffer, Region
 from headrace.schedule.uses import Use
 
@@ -33,17 +34,15 @@ class Arrival:
     need: int  # and is first read by this one.
 
 
-def is_sharded(weight: WeightOutline, mesh: Mesh) -> bool:
-    return mesh.share(weight, 0).shards > 1
-
-
-def find_visits(outline: Outline, uses: Sequence[Use], mesh: Mesh, merged: bool) -> dict[str, list[Visit]]:
-    """For each chain. Uses outside the positions listed need nothing of that chain."""
-    sharded = [[weight for weight in stage.weights if is_sharded(weight, mesh)] for stage in outline.stages]
+def find_visits(
+    outline: Outline, uses: Iterable[tuple[int, Use]], moves: Callable[[WeightOutline], bool], merged: bool
+) -> dict[str, list[Visit]]:
+    """For each chain, from uses and their positions. Uses outside the positions listed need nothing of that chain."""
+    moving = [list(filter(moves, stage.weights)) for stage in outline.stages]
     chains: dict[str, list[Visit]] = {}
-    for position, use in enumerate(uses):
+    for position, use in uses:
         unit = use.stage if merged else outline.stages[use.stage].block
-        for weight in sharded[use.stage]:
+        for weight in moving[use.stage]:
             visits = chains.setdefault("merged" if merged else str(weight.chain), [])
             if not visits or visits[-1].unit != unit:
                 visits.append(Visit(unit, outer=use.stage in (0, len(outline.stages) - 1)))
@@ -88,15 +87,24 @@ def place_values(
 
 
 def place_gradients(
-    chain: str, visits: Sequence[Visit], uses: Sequence[Use], mesh: Mesh
-) -> dict[tuple[int, str], Region]:
-    """The region that each use writes each gradient to. One slot fills while the other is reduced."""
+    chain: str, visits: Sequence[Visit], mesh: Mesh, placement: Placement
+) -> tuple[dict[tuple[int, str], Region], set[tuple[int, str]]]:
+    """The region that each use writes each gradient to, and the writes that the weight's next one adds to.
+
+    One slot fills while the other is reduced. A gradient leaves once for each visit or, if the GPU has no other room
+    for it, once in all.
+    """
     writes: dict[tuple[int, str], Region] = {}
+    held_open: set[tuple[int, str]] = set()
+    latest: dict[str, tuple[int, Visit]] = {}
     slot: Literal["a", "b"] = "b"
     for visit in visits:
-        needs = [(position, weight) for position, weight in visit.needs if uses[position].differentiates]
-        if needs and not visit.outer:
+        if not visit.outer:
             slot = "a" if slot == "b" else "b"
         regions = _lay_out(Buffer(chain, "gradients", "outer" if visit.outer else slot), visit, mesh)
-        writes |= {(position, weight.name): regions[weight.name] for position, weight in needs}
-    return writes
+        for position, weight in visit.needs:
+            name = weight.name
+            if name in latest and (latest[name][1] is visit or placement.sums_in_buffer(weight)):
+                held_open.add((latest[name][0], name))
+            writes[position, name], latest[name] = regions[name], (position, visit)
+    return writes, held_open

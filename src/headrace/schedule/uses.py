@@ -1,6 +1,6 @@
 """A step as the list of its uses: every forward, recompute and backward of every stage, in order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from headrace.schedule.outline import Outline
@@ -12,33 +12,43 @@ class Use:
     micro_batch: int
     phase: Literal["forward", "recompute", "backward", "loss", "eval_loss"]  # "loss" is forward and backward in one.
     keeps: Literal["nothing", "inputs", "activations"] = "nothing"  # until the stage's next use on this micro-batch
+    passes_on: bool = True  # Whether a later use reads its result.
 
     @property
     def differentiates(self) -> bool:
-        """Whether it yields a gradient for each of its stage's weights."""
+        """Whether it yields a gradient for each of its stage's trained weights."""
         return self.phase in ("backward", "loss")
 
 
-def training_uses(outline: Outline, micro_batches: int, recompute: bool) -> list[Use]:
+def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[Use]:
+    """A leg is one micro-batch's way through one block, in one direction."""
+    batches = range(micro_batches)
+    order = [(leg, x) for leg in legs for x in batches] if by_block else [(leg, x) for x in batches for leg in legs]
+    return [replace(use, micro_batch=batch) for leg, batch in order for use in leg]
+
+
+def training_uses(outline: Outline, micro_batches: int, recompute: bool, by_block: bool = False) -> list[Use]:
+    """`by_block` takes all micro-batches through a block before the next, so that one arrival serves them all."""
+    embedding, *layers, (head,) = outline.blocks
+    legs = [[Use(stage, 0, "forward", "activations") for stage in embedding]]  # It has nothing worth recomputing.
+    for block in layers:
+        if recompute:
+            legs.append([Use(stage, 0, "forward", "inputs" if stage == block[0] else "nothing") for stage in block])
+        else:
+            legs.append([Use(stage, 0, "forward", "activations") for stage in block])
+    legs.append([Use(head, 0, "loss")])
+    for block in reversed(layers):
+        last = max(stage for stage in block if outline.stages[stage].saves or stage == block[0])
+        again = [Use(stage, 0, "recompute", "activations", stage < last) for stage in block if stage <= last]
+        legs.append((again if recompute else []) + [Use(stage, 0, "backward") for stage in reversed(block)])
+    if any(outline.stages[stage].trained for stage in embedding):
+        legs.append([Use(stage, 0, "backward") for stage in reversed(embedding)])
+    legs[-1][-1] = replace(legs[-1][-1], passes_on=False)
+    return _repeat(legs, micro_batches, by_block)
+
+
+def evaluation_uses(outline: Outline, micro_batches: int = 1) -> list[Use]:
+    """Forward only, block by block."""
     *blocks, (head,) = outline.blocks
-    rerun = blocks[1:] if recompute else []  # The embedding saves nothing.
-    uses: list[Use] = []
-    for batch in range(micro_batches):
-        for block in blocks:
-            if block in rerun:
-                uses += [Use(stage, batch, "forward", "inputs" if stage == block[0] else "nothing") for stage in block]
-            else:
-                uses += [Use(stage, batch, "forward", "activations") for stage in block]
-        uses.append(Use(head, batch, "loss"))
-        for block in reversed(blocks):
-            if block in rerun:
-                last = max(stage for stage in block if outline.stages[stage].saves or stage == block[0])
-                uses += [Use(stage, batch, "recompute", "activations") for stage in block if stage <= last]
-            uses += [Use(stage, batch, "backward") for stage in reversed(block)]
-    return uses
-
-
-def evaluation_uses(outline: Outline) -> list[Use]:
-    """One micro-batch, forward only."""
-    head = len(outline.stages) - 1
-    return [*(Use(stage, 0, "forward") for stage in range(head)), Use(head, 0, "eval_loss")]
+    legs = [[Use(stage, 0, "forward") for stage in block] for block in blocks]
+    return _repeat([*legs, [Use(head, 0, "eval_loss", passes_on=False)]], micro_batches, by_block=True)

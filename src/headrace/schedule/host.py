@@ -1,0 +1,78 @@
+"""The operations that only the host link has: block inputs that wait on the host, and updates over streamed state.
+
+The link carries one copy at a time in each direction, so all chains share a stream for each direction here.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.oplist import BEGIN, OpList
+from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.placement import Placement
+from headrace.schedule.plan import Buffer, Op, Region
+from headrace.schedule.uses import Use
+
+LOAD, STORE, UPDATE = "load", "store", "update"
+_STATE_SLOTS = "abc"  # One is loaded and one stored while the third is updated.
+
+
+class Parking:
+    """Blocks take turns in two slots. An input comes back as soon as the recompute two blocks above has left its slot.
+
+    The inputs of the last two blocks are still in their slots when they are needed, and never travel.
+    """
+
+    def __init__(self, ops: OpList, outline: Outline, placement: Placement) -> None:
+        self.ops = ops
+        self.stages = [outline.blocks[block][0] for block in sorted(placement.inputs)]
+        self.turns = {stage: turn for turn, stage in enumerate(self.stages)}
+        self.copies: dict[Region, int] = {}  # the latest into or out of each region
+
+    def operands(self, use: Use) -> tuple[list[int], dict[str, Any]]:
+        """What a use waits for, and its fields."""
+        if use.stage not in self.turns or (use.keeps != "inputs" and use.phase != "recompute"):
+            return [], {}
+        region = Region(Buffer("dense", "inputs", "ab"[self.turns[use.stage] % 2]), use.micro_batch, 1)
+        waits = [self.copies.pop(region)] if region in self.copies else []
+        return waits, {"region": region, "parked": (use.stage, use.micro_batch)}
+
+    def follow(self, op: Op) -> None:
+        if op.use is None or op.region is None:
+            return
+        turn = self.turns[op.use.stage]
+        if op.use.phase == "forward" and turn + 2 < len(self.stages):
+            self.copies[op.region] = self.ops.add("park", STORE, [op.id], region=op.region, parked=op.parked).id
+        elif op.use.phase == "recompute" and turn >= 2:
+            parked = (self.stages[turn - 2], op.use.micro_batch)
+            self.copies[op.region] = self.ops.add("fetch", LOAD, [op.id], region=op.region, parked=parked).id
+
+
+class Updates:
+    """What the host holds of a shard passes through its chain's slots, a piece at a time."""
+
+    def __init__(self, ops: OpList, mesh: Mesh, placement: Placement) -> None:
+        self.ops, self.mesh, self.placement = ops, mesh, placement
+        self.pieces: Counter[str] = Counter()  # by chain
+        self.last_readers: dict[Buffer, int] = {}
+
+    def add(self, weight: WeightOutline, after: Iterable[int], sums: Region | None = None) -> Op:
+        """Behind `after`, the gradient is whole and the step is decided. Returns the last update."""
+        placement, name, chain, after = self.placement, weight.name, str(weight.chain), list(after)
+        size, width = self.mesh.share(weight, 0).size, weight.shape[-1]
+        if not (size and placement.loads(weight)):
+            return self.ops.add("update", UPDATE, after, weight=name, part=range(size), sums=sums)
+        step = max(placement.piece // width, 1) * width
+        for start in range(0, size, step):
+            part = range(start, min(start + step, size))
+            buffer = Buffer(chain, "state", _STATE_SLOTS[self.pieces[chain] % len(_STATE_SLOTS)])
+            self.pieces[chain] += 1
+            fields: dict[str, Any] = {"weight": name, "part": part, "region": Region(buffer, 0, len(part))}
+            waits = [self.last_readers.get(buffer, BEGIN), *(after if name in placement.gradients else ())]
+            load = self.ops.add("load", LOAD, waits, **fields)
+            last = update = self.ops.add("update", UPDATE, [load.id, *after], sums=sums, **fields)
+            if name in placement.values or name in placement.state:
+                last = self.ops.add("store", STORE, [update.id], **fields)
+            self.last_readers[buffer] = last.id
+        return update
