@@ -9,7 +9,7 @@ from headrace.kernels.dispatch import kernel
 from headrace.kernels.noise import GOLDEN, random_bits, round_stochastically
 
 SUMMED_TOGETHER = 1 << 15
-_CHUNK = 1 << 18  # The reference's fp32 temporaries stay in the cache.
+CHUNK = 1 << 18  # The reference's fp32 temporaries stay in the cache.
 
 
 class Update(NamedTuple):
@@ -32,6 +32,27 @@ def sum_squares(x: Tensor, out: Tensor) -> None:
     torch.stack([run.float().square().sum() for run in x.split(SUMMED_TOGETHER)], out=out)
 
 
+def advance(
+    weight: Tensor, gradient: Tensor, mean: Tensor, variance: Tensor, decay: float, update: Update
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The next weight, mean and variance, in fp32.
+
+    An element keeps all three if its gradient's square is not finite. That guards the early update, which cannot wait
+    for the norm.
+    """
+    g = gradient.float() * update.gradient_scale
+    square = g * g
+    m = mean * update.beta1 + g * (1 - update.beta1)
+    v = variance * update.beta2 + square * (1 - update.beta2)
+    direction = m / update.correction1 / ((v / update.correction2).sqrt() + update.epsilon)
+    # Subtracting a zero could still flip the sign of a zero.
+    w = weight - update.learning_rate * (direction + decay * weight) if update.learning_rate != 0 else weight
+    if square.max().isfinite():
+        return w, m, v
+    sound = square.isfinite()
+    return w.where(sound, weight), m.where(sound, mean), v.where(sound, variance)
+
+
 @kernel
 def adamw(
     value: Tensor,
@@ -49,17 +70,12 @@ def adamw(
     """
     if not update.commit:
         return
-    for start in range(0, len(value), _CHUNK):
-        part = slice(start, start + _CHUNK)
-        g = gradient[part].float() * update.gradient_scale
-        m = mean[part].float() * update.beta1 + g * (1 - update.beta1)
-        v = variance[part].float() * update.beta2 + g * g * (1 - update.beta2)
-        w = (value if master is None else master)[part].float()
-        direction = m / update.correction1 / ((v / update.correction2).sqrt() + update.epsilon)
-        if update.learning_rate != 0:  # Subtracting a zero could still flip the sign of a zero.
-            w = w - update.learning_rate * (direction + decay * w)
+    for start in range(0, len(value), CHUNK):
+        part = slice(start, start + CHUNK)
+        w, m, v = (x[part].float() for x in (value if master is None else master, mean, variance))
+        w, m, v = advance(w, gradient[part], m, v, decay, update)
         if mean.dtype == torch.bfloat16:
-            bits = random_bits(update.key, first + start, len(g), g.device)
+            bits = random_bits(update.key, first + start, len(w), w.device)
             m, v = round_stochastically(m, bits >> 16), round_stochastically(v, (bits * GOLDEN) >> 16)
             if value.dtype == torch.bfloat16:
                 w = round_stochastically(w, bits)

@@ -8,22 +8,45 @@ from headrace.kernels import noise
 from headrace.kernels.adamw import SUMMED_TOGETHER, Update
 
 _BLOCK = 2048
-_MIX_A, _MIX_B, _GOLDEN = (tl.constexpr(number) for number in (noise.MIX_A, noise.MIX_B, noise.GOLDEN))
+_MIX_A, _MIX_B, GOLDEN = (tl.constexpr(number) for number in (noise.MIX_A, noise.MIX_B, noise.GOLDEN))
 
 
 @triton.jit
-def _random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
-    x = (index.to(tl.int32) + (index >> 32).to(tl.int32) * _GOLDEN) ^ key
+def random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
+    x = (index.to(tl.int32) + (index >> 32).to(tl.int32) * GOLDEN) ^ key
     x = (x ^ ((x >> 16) & 0xFFFF)) * _MIX_A
     x = (x ^ ((x >> 15) & 0x1FFFF)) * _MIX_B
     return x ^ ((x >> 16) & 0xFFFF)
 
 
 @triton.jit
-def _round_stochastically(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+def round_stochastically(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """Stays fp32, at a value that bf16 holds exactly."""
     rounded = ((x.to(tl.int32, bitcast=True) + (bits & 0xFFFF)) & -0x10000).to(tl.float32, bitcast=True)
     return tl.where(x != x, x, rounded)
+
+
+@triton.jit
+def advance(
+    weight: tl.tensor,
+    g: tl.tensor,
+    mean: tl.tensor,
+    variance: tl.tensor,
+    decay: tl.tensor,
+    LEARNING_RATE: tl.tensor,
+    CORRECTION1: tl.tensor,
+    CORRECTION2: tl.tensor,
+    BETA1: tl.constexpr,
+    BETA2: tl.constexpr,
+    EPSILON: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Selects what an element keeps, since a mask that differs between neighbours would make the stores narrow."""
+    m = mean * BETA1 + g * (1 - BETA1)
+    v = variance * BETA2 + g * g * (1 - BETA2)
+    direction = m * (1 / tl.load(CORRECTION1)) / (tl.sqrt(v * (1 / tl.load(CORRECTION2))) + EPSILON)
+    learning_rate, sound = tl.load(LEARNING_RATE), g * g < float("inf")
+    w = tl.where(sound & (learning_rate != 0), weight - learning_rate * (direction + decay * weight), weight)
+    return w, tl.where(sound, m, mean), tl.where(sound, v, variance)
 
 
 @triton.jit
@@ -60,17 +83,15 @@ def _adamw(
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < size
     g = tl.load(GRADIENT + at, inside, 0.0).to(tl.float32) * tl.load(GRADIENT_SCALE)
-    m = tl.load(MEAN + at, inside, 0.0).to(tl.float32) * BETA1 + g * (1 - BETA1)
-    v = tl.load(VARIANCE + at, inside, 0.0).to(tl.float32) * BETA2 + g * g * (1 - BETA2)
+    m = tl.load(MEAN + at, inside, 0.0).to(tl.float32)
+    v = tl.load(VARIANCE + at, inside, 0.0).to(tl.float32)
     w = tl.load((VALUE if MASTER is None else MASTER) + at, inside, 0.0).to(tl.float32)
-    direction = m * (1 / tl.load(CORRECTION1)) / (tl.sqrt(v * (1 / tl.load(CORRECTION2))) + EPSILON)
-    learning_rate = tl.load(LEARNING_RATE)
-    w = tl.where(learning_rate != 0, w - learning_rate * (direction + decay * w), w)
+    w, m, v = advance(w, g, m, v, decay, LEARNING_RATE, CORRECTION1, CORRECTION2, BETA1, BETA2, EPSILON)
     if MEAN.dtype.element_ty == tl.bfloat16:
-        bits = _random_bits(tl.load(KEY), first + at)
-        m, v = _round_stochastically(m, bits >> 16), _round_stochastically(v, (bits * _GOLDEN) >> 16)
+        bits = random_bits(tl.load(KEY), first + at)
+        m, v = round_stochastically(m, bits >> 16), round_stochastically(v, (bits * GOLDEN) >> 16)
         if VALUE.dtype.element_ty == tl.bfloat16:
-            w = _round_stochastically(w, bits)
+            w = round_stochastically(w, bits)
     inside &= tl.load(COMMIT)
     tl.store(MEAN + at, m, inside)
     tl.store(VARIANCE + at, v, inside)
