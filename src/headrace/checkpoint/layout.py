@@ -13,6 +13,12 @@ from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.families.family import Names, Spelling
 from headrace.model.stage import Weight
+from headrace.runtime.storage import entries
+
+
+def span(kind: str | None, elements: range, weight: Weight) -> range:
+    """The entries of that kind of state that belong to these elements of a weight."""
+    return range(*(entries(kind or "value", end, weight.shape) for end in (elements.start, elements.stop)))
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,12 @@ class Part:
     entry: Entry
     weight: Weight
     start: int  # its first element in the weight
+
+    def state_entry(self, kind: str, dtype: torch.dtype) -> Entry:
+        name, _, shape, _ = self.entry
+        if kind == "scales":  # Those of its first row. A bias of q, k or v is only a part of one.
+            shape = (*shape[:-1], len(span(kind, range(self.start, self.start + shape[-1]), self.weight)))
+        return float_entry(name, dtype, shape)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.files import FLOAT_TYPES, FP8, Stored
+from headrace.checkpoint.files import FP8, TYPES, Stored
 from headrace.checkpoint.fp8 import dequantized
-from headrace.checkpoint.layout import Layout, Part
+from headrace.checkpoint.layout import Layout, Part, span
 from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
 from headrace.kernels.noise import make_key, normal
@@ -23,7 +23,7 @@ _PIECE = 1 << 22
 def _read(name: str, stored: Mapping[str, Stored], elements: range) -> Iterable[Tensor]:
     if stored[name].entry.dtype == FP8:
         return dequantized(name, stored).elements(elements)
-    dtype = FLOAT_TYPES[stored[name].entry.dtype]
+    dtype = TYPES[stored[name].entry.dtype]
     pieces = stored[name].pieces(range(elements.start * dtype.itemsize, elements.stop * dtype.itemsize))
     return (piece.view(dtype) for piece in pieces)
 
@@ -32,16 +32,17 @@ def _load_shard(shard: Shard, parts: Iterable[Part], stored: Mapping[str, Stored
     loaded: dict[int, str] = {}
     for part in parts:
         name = part.entry.name
-        own = shard.share.overlap(part.start, math.prod(part.entry.shape))
+        own = span(kind, shard.share.overlap(part.start, math.prod(part.entry.shape)), part.weight)
         if not own:
             continue
         first_name = loaded.setdefault(part.start, name)
-        start = own.start
-        for piece in _read(name, stored, range(own.start - part.start, own.stop - part.start)):
-            values = piece.to(shard.precise.device)
+        start, origin = own.start, len(span(kind, range(part.start), part.weight))
+        for piece in _read(name, stored, range(own.start - origin, own.stop - origin)):
+            held = shard.read(start, len(piece), kind)
+            values = piece.to(held.device)
             if first_name == name:
                 shard.write(start, values, kind)
-            elif not torch.equal(held := shard.read(start, len(values), kind), values.to(held.dtype)):
+            elif not torch.equal(held, values.to(held.dtype)):
                 raise UserError(
                     f"config.json ties {name} to {first_name}, but their values differ. "
                     "Set `tie_word_embeddings` to false."

@@ -15,7 +15,8 @@ from headrace.errors import UserError
 FORMAT_VERSION = 1
 STATE, METRICS = "trainer/state.json", "trainer/metrics.jsonl"
 EXPORT = "headrace.json"
-MEAN, VARIANCE, WEIGHTS = "trainer/mean/", "trainer/variance/", "trainer/weights/"
+WEIGHTS = "trainer/weights/"
+MOMENTS = {"trainer/mean/": "mean", "trainer/variance/": "variance", "trainer/scales/": "scales"}  # storage's kinds
 
 
 @dataclass(frozen=True)

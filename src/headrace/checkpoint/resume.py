@@ -37,14 +37,24 @@ def verify_files(checkpoint: Manifest, world: World) -> None:
             raise manifest.damaged(checkpoint.folder, name, fault)
 
 
+def _list(checkpoint: Manifest, place: str) -> dict[str, Stored]:
+    stored = list_tensors(checkpoint.folder / place)
+    if unlisted := {str(x.file.relative_to(checkpoint.folder)) for x in stored.values()} - checkpoint.files.keys():
+        raise manifest.damaged(checkpoint.folder, min(unlisted), "was not written with this checkpoint")
+    return stored
+
+
 def restore(checkpoint: Manifest, storage: Storage, model: Model, names: Names) -> None:
     has_weights = any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files)
-    places = {manifest.WEIGHTS if has_weights else "": None, manifest.MEAN: "mean", manifest.VARIANCE: "variance"}
-    for place, kind in places.items():
-        stored = list_tensors(checkpoint.folder / place)
-        if unlisted := {str(x.file.relative_to(checkpoint.folder)) for x in stored.values()} - checkpoint.files.keys():
-            raise manifest.damaged(checkpoint.folder, min(unlisted), "was not written with this checkpoint")
-        load_weights(storage, match_layout(model, names, stored), stored, kind)
+    stored = _list(checkpoint, manifest.WEIGHTS if has_weights else "")
+    load_weights(storage, layout := match_layout(model, names, stored), stored)
+    for place, kind in manifest.MOMENTS.items():
+        if kind in storage.dtypes:
+            stored = _list(checkpoint, place)
+            expected = {part.state_entry(kind, storage.dtypes[kind]) for part in layout.parts.values()}
+            if wrong := expected ^ {x.entry for x in stored.values()}:
+                raise manifest.damaged(checkpoint.folder, place, f"does not fit the model in {min(wrong).name}")
+            load_weights(storage, layout, stored, kind)
 
 
 def fill_storage(

@@ -29,14 +29,15 @@ def state_kinds(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> dict[str, 
     precise = "master" if "master" in dtypes else "value"
     exported = {FLOAT_TYPES[part.entry.dtype] for part in layout.parts.values()}
     exact = all(torch.promote_types(dtype, dtypes[precise]) == dtype for dtype in exported)
-    return {manifest.MEAN: "mean", manifest.VARIANCE: "variance", **({} if exact else {manifest.WEIGHTS: precise})}
+    moments = {place: kind for place, kind in manifest.MOMENTS.items() if kind in dtypes}
+    return moments | ({} if exact else {manifest.WEIGHTS: precise})
 
 
 def saved_bytes(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> tuple[int, int]:
     """Of the model, and of a checkpoint."""
     model = sum(entry.nbytes for entry in layout.entries)
-    elements = sum(torch.Size(part.entry.shape).numel() for part in layout.parts.values())
-    return model, model + elements * sum(dtypes[kind].itemsize for kind in state_kinds(layout, dtypes).values())
+    kinds, parts = state_kinds(layout, dtypes).values(), layout.parts.values()
+    return model, model + sum(part.state_entry(kind, dtypes[kind]).nbytes for kind in kinds for part in parts)
 
 
 def check_shared_folder(folder: Path, world: World) -> None:

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.checkpoint import writer
-from headrace.checkpoint.files import FLOAT_TYPES, Entry, float_entry
-from headrace.checkpoint.layout import Layout
+from headrace.checkpoint.files import FLOAT_TYPES, Entry
+from headrace.checkpoint.layout import Layout, span
 from headrace.checkpoint.parcels import Parcel, assign_parcels
 from headrace.checkpoint.writer import File, Run, Staging, file_names, index_of, lay_out, split_by_size, write_at
 from headrace.runtime.garbage import paused_collector
@@ -67,6 +67,12 @@ class ShardWriter:
                 self._prepare(job, place, kind)
         return job
 
+    def _counted(self, parcel: Parcel, kind: str | None) -> Parcel:
+        """With its ranges counted in entries of that kind."""
+        weight = self.layout.parts[parcel.entries[0].name].weight
+        sources = [(rank, span(kind, part, weight)) for rank, part in parcel.sources]
+        return parcel._replace(elements=span(kind, parcel.elements, weight), sources=sources)
+
     def _view(self, parcel: Parcel, elements: range, kind: str | None, dtype: torch.dtype) -> Tensor:
         shard = self.storage.shards[parcel.weight]
         rounded = kind is None and self.storage.dtypes["value"] == dtype  # The master, in the dtype that is wanted.
@@ -74,15 +80,16 @@ class ShardWriter:
 
     def _run(self, parcel: Parcel, kind: str | None) -> Run:
         dtype = FLOAT_TYPES[parcel.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
-        entries = parcel.entries if kind is None else [float_entry(x.name, dtype, x.shape) for x in parcel.entries]
+        entries = [self.layout.parts[x.name].state_entry(kind, dtype) if kind else x for x in parcel.entries]
         own = [part for rank, part in parcel.sources if rank == parcel.owner]
         skip = (own[0].start - parcel.elements.start) * dtype.itemsize if len(parcel.sources) > 1 else None
         return Run(entries, lambda: [self._view(parcel, part, kind, dtype) for part in own], dtype, skip)
 
     def _prepare(self, job: Job, place: str, kind: str | None) -> None:
-        rank, runs = self.world.rank, [self._run(parcel, kind) for parcel in self.parcels]
+        parcels = [self._counted(parcel, kind) for parcel in self.parcels]
+        rank, runs = self.world.rank, [self._run(parcel, kind) for parcel in parcels]
         by_owner: list[list[Run]] = [[] for _ in range(self.world.size)]
-        for parcel, run in zip(self.parcels, runs, strict=True):
+        for parcel, run in zip(parcels, runs, strict=True):
             by_owner[parcel.owner].append(run)
         if kind is None:
             by_owner[0] += self._untrained
@@ -100,7 +107,7 @@ class ShardWriter:
                 job.files.append(file := lay_out(place + name, group))
                 starts |= {run.entries[0].name: (file.name, x) for run, x in zip(file.runs, file.offsets, strict=False)}
 
-        for parcel, run in zip(self.parcels, runs, strict=True):
+        for parcel, run in zip(parcels, runs, strict=True):
             for source, part in parcel.sources:
                 assert run.dtype is not None
                 if parcel.owner == rank != source:

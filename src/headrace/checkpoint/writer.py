@@ -132,7 +132,8 @@ class Staging:
                 yield piece.as_strided((piece.numel(),), (1,)).view(torch.uint8)
                 continue
             if not hasattr(self._local, "buffer"):
-                self._local.buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, pin_memory=piece.is_cuda)
+                pinned = torch.cuda.is_initialized()  # Later pieces may be on the GPU even if this one is not.
+                self._local.buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, pin_memory=pinned)
             host = _like(self._local.buffer, piece, dtype)
             if piece.is_cpu or ready:
                 host.copy_(piece)

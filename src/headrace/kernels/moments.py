@@ -21,8 +21,8 @@ TOP_MEAN, TOP_VARIANCE = 127, 255  # codes
 
 
 def count_scales(elements: int, width: int) -> int:
-    """For whole rows of `width` elements."""
-    return elements // width * -(-width // BLOCK) if width else 0
+    """The blocks that begin within the first `elements` of rows of that `width`."""
+    return elements // width * -(-width // BLOCK) + -(-(elements % width) // BLOCK) if width else 0
 
 
 def _to_blocks(x: Tensor, width: int) -> Tensor:
