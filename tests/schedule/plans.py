@@ -1,10 +1,13 @@
 """Outlines, meshes and plans for the schedule's tests, random ones too."""
 
+import math
 import random
+from dataclasses import replace
 
 from headrace.schedule.build import build_plan
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline, WeightOutline
+from headrace.schedule.placement import Placement
 from headrace.schedule.uses import evaluation_uses, training_uses
 
 MESH = Mesh(8, gtp=4, ep=2, egtp=2)  # Every group has several ranks.
@@ -45,10 +48,43 @@ def make_outline(layers, *, tied=False, shared=False, exchanges=False, experts=4
     return Outline(tuple(stages))
 
 
-def make_plan(layers="MMM", mesh=MESH, *, micro_batches=2, recompute=False, evaluation=False, variant=None, **model):
+def with_adapters(outline):
+    """Freezes every weight, and trains a pair of adapters in the chain of each attention and expert matrix."""
+
+    def adapted(weight):
+        yield replace(weight, frozen=True)
+        if weight.name.endswith(("qkv", "out", "fc1", "fc2")):
+            *experts, rows, columns = weight.shape
+            yield WeightOutline(f"{weight.name}.a", (*experts, 2, columns), weight.chain)
+            yield WeightOutline(f"{weight.name}.b", (*experts, rows, 2), weight.chain)
+
+    stages = [
+        replace(stage, weights=tuple(x for old in stage.weights for x in adapted(old))) for stage in outline.stages
+    ]
+    return Outline(tuple(stages))
+
+
+def make_plan(
+    layers="MMM",
+    mesh=MESH,
+    *,
+    micro_batches=2,
+    recompute=False,
+    by_block=False,
+    evaluation=False,
+    adapters=False,
+    place=lambda outline: Placement(),
+    variant=None,
+    **model,
+):
     outline = make_outline(layers, exchanges=mesh.ep > 1, **model)
-    uses = evaluation_uses(outline) if evaluation else training_uses(outline, micro_batches, recompute)
-    return build_plan(outline, uses, mesh, variant)
+    if adapters:
+        outline = with_adapters(outline)
+    if evaluation:
+        uses = evaluation_uses(outline, micro_batches if by_block else 1)
+    else:
+        uses = training_uses(outline, micro_batches, recompute, by_block)
+    return build_plan(outline, uses, mesh, variant, place(outline))
 
 
 def random_mesh(rng):
@@ -76,3 +112,35 @@ def random_plan(seed, variant=None, *, depth=6, **fixed):
         "vocabulary": rng.randint(5, 200),
     }
     return make_plan(variant=variant, **options | fixed)
+
+
+def random_placement(rng, outline, sums_in_buffers):
+    def some(items):
+        share = rng.choice([0, 0.5, 1, 1])
+        return frozenset(item for item in items if rng.random() < share)
+
+    chained = [weight for weight in outline.weights.values() if weight.chain]
+    trained = [weight for weight in chained if not weight.frozen]
+    early = sums_in_buffers and rng.random() < 0.5
+    largest = max(math.prod(weight.shape) for weight in trained)
+    return Placement(
+        values=some(weight.name for weight in chained),
+        gradients=some(weight.name for weight in trained if sums_in_buffers and not early),
+        state=some(weight.name for weight in trained),
+        inputs=some(range(1, len(outline.blocks) - 1)),
+        early=early,
+        piece=1 + largest // rng.choice([1, 2, 5]),
+    )
+
+
+def random_offloaded_plan(seed, variant=None, **fixed):
+    rng = random.Random(f"offloaded {seed}")
+    options = {
+        "mesh": rng.choice([Mesh(), random_mesh(rng), random_mesh(rng)]),
+        "micro_batches": 1 if variant and variant.merged else rng.randint(1, 3),
+        "recompute": rng.random() < 0.7,
+        "by_block": rng.random() < 0.7,
+        "adapters": rng.random() < 0.3,
+    } | fixed
+    sums_in_buffers = options["by_block"] or options["micro_batches"] == 1
+    return random_plan(seed, variant, place=lambda outline: random_placement(rng, outline, sums_in_buffers), **options)

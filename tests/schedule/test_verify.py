@@ -11,7 +11,7 @@ from headrace.schedule.build import Variant
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Buffer, Op
 from headrace.schedule.verify import UnsafePlan, verify
-from tests.schedule.plans import MESH, make_plan, random_plan
+from tests.schedule.plans import MESH, make_plan, random_offloaded_plan, random_plan
 
 VARIANTS = [Variant(*flags) for flags in itertools.product([False, True], repeat=3)]
 PLAN = make_plan(tied=True)
@@ -39,9 +39,10 @@ def drop(plan, op):
     """What waited for it inherits its waits, so that only the operation itself is missing."""
     earlier = [old.id for old in plan.ops[: plan.ops.index(op)] if old.stream == op.stream]
     inherited = (*op.waits, *earlier[-1:])
+    successor = next((old for old in plan.ops[plan.ops.index(op) + 1 :] if old.stream == op.stream), None)
     ops = []
     for old in plan.ops:
-        if op.id in old.waits:
+        if op.id in old.waits or old is successor:
             old = replace(old, waits=(*(target for target in old.waits if target != op.id), *inherited))
         if old.id != op.id:
             ops.append(old)
@@ -102,7 +103,7 @@ def ancestors(plan, op):
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_plans_for_random_models_meshes_and_modes_verify(variant):
     for seed in range(60):
-        needless = verify(random_plan(seed, variant))
+        needless = verify(random_plan(seed, variant)) + verify(random_offloaded_plan(seed, variant))
         assert not needless or (variant.late_events and not variant.blocking), seed
 
 
@@ -294,7 +295,7 @@ BROKEN = {
     "unforked stream": {"a stream that waits for nothing": with_stray("other", ())},
     "unjoined stream": {
         "a stream that nothing waits for": with_stray("other", (FORWARD.id,)),
-        "end without its joins": edit(PLAN, first("end"), waits=()),
+        "end without its joins": edit(EVALUATION, EVALUATION.ops[-1], waits=()),
     },
     "lost gradient": {
         "a backward that writes nowhere": edit(PLAN, BACKWARD, writes={}),

@@ -1,15 +1,18 @@
 """Happens-before among a plan's operations, and the error that the proofs built on it raise."""
 
+from collections import defaultdict
 from typing import Literal
 
 from headrace.schedule.plan import Op, Plan
 
 Fault = Literal[
     "malformed",  # The operations do not describe a step.
+    "wrong placement",  # It puts on the host what cannot be there.
     "wrong group",  # A collective runs over other ranks than its data is spread over.
     "wrong region",  # It has the wrong size, or lies in a buffer that is for something else.
     "wrong weight",  # A region does not hold what its reader expects.
-    "wrong version",  # A gather may overlap an update of its shard.
+    "wrong input",  # A recompute or a backward does not get what its own forward left.
+    "wrong version",  # A gather or a use may overlap or follow an update of the shard that it reads.
     "early read",  # An operation may start before what it reads is complete.
     "overwrite",  # A region may be written while it is still needed.
     "lost gradient",
@@ -18,6 +21,10 @@ Fault = Literal[
     "unordered sum",  # Two additions to a gradient sum may overlap.
     "wrong ready",  # A weight's signal is missing or repeated.
     "wrong stream",  # What follows a gradient is not on the stream of its reduce-scatter.
+    "wrong part",  # It is not whole rows of the shard, or a slot holds another than its reader expects.
+    "lost update",  # Elements of a shard are not loaded, not updated or not stored.
+    "doubled update",
+    "undecided update",  # It may start before the step is known to commit.
     "unforked stream",
     "unjoined stream",
     "mismatched collectives",
@@ -48,6 +55,7 @@ class Order:
         self._lanes = {stream: lane for lane, stream in enumerate(plan.streams)}
         # By id: for each stream, the position of its latest operation that is complete once this one is.
         self._clocks: dict[int, list[int]] = {}
+        self._selections: dict[tuple[str, str | None], list[Op]] = defaultdict(list)
         tails = {stream: [-1] * len(self._lanes) for stream in self._lanes}
         for position, op in enumerate(plan.ops):
             if op.id in self.position:
@@ -60,9 +68,24 @@ class Order:
                 clock = list(map(max, clock, self._clocks[target]))
             clock[self._lanes[op.stream]] = self.position[op.id] = position
             self._clocks[op.id] = tails[op.stream] = clock
+            for weight in {None, op.weight}:
+                self._selections[op.kind, weight].append(op)
+
+    def select(self, kind: str, weight: str | None = None) -> list[Op]:
+        """In the order of issue."""
+        return self._selections.get((kind, weight), [])
+
+    def expect(self, kind: str, wanted: bool) -> list[Op]:
+        """The operations of a kind that a step has once or not at all."""
+        if len(ops := self.select(kind)) != wanted:
+            raise UnsafePlan("malformed", f"the step needs {int(wanted)} {kind}, but has {self.names(ops)}")
+        return ops
 
     def name(self, op: Op) -> str:
         return label(self.plan, op)
+
+    def names(self, ops: list[Op]) -> str:
+        return " and ".join(map(self.name, ops)) or "none"
 
     def latest(self, stream: str, op: Op) -> int:
         """The position of the stream's last operation that is complete once `op` is, or -1."""

@@ -1,18 +1,21 @@
 """Proves, before a run starts, that a plan is safe however its streams and ranks are timed.
 
-The proof reads only the operations, the outline and the mesh. It shares no logic with the builder, so that a mistake
-there is not repeated here.
+The proof reads only the operations, the outline, the mesh and the placement's sets. It shares no logic with the
+builder, so that a mistake there is not repeated here.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from headrace.schedule.mesh import Group, groups_of
 from headrace.schedule.order import Order, UnsafePlan, label
-from headrace.schedule.plan import COMPUTE, Op, Plan
+from headrace.schedule.plan import Op, Plan
 from headrace.schedule.verify_buffers import check_buffers
 from headrace.schedule.verify_gradients import check_gradients
+from headrace.schedule.verify_inputs import check_inputs
+from headrace.schedule.verify_operands import Roles, check_operands
 from headrace.schedule.verify_ranks import check_ranks
+from headrace.schedule.verify_updates import check_updates
+from headrace.schedule.verify_uses import check_uses
 
 __all__ = ["NeedlessWait", "UnsafePlan", "verify"]
 
@@ -43,8 +46,8 @@ def verify(plan: Plan | Sequence[Plan]) -> list[NeedlessWait]:
     for rank, own in enumerate(plan):
         if own in distinct:
             continue
-        if (own.mesh, own.outline) != (plan[0].mesh, plan[0].outline):
-            raise UnsafePlan("malformed", f"ranks 0 and {rank} differ in their mesh or their model")
+        if (own.mesh, own.outline, own.placement.early) != (plan[0].mesh, plan[0].outline, plan[0].placement.early):
+            raise UnsafePlan("malformed", f"ranks 0 and {rank} differ in their mesh, their model or when they update")
         distinct.append(own)
         try:
             needless += _verify_rank(own)
@@ -56,60 +59,16 @@ def verify(plan: Plan | Sequence[Plan]) -> list[NeedlessWait]:
 
 
 def _verify_rank(plan: Plan) -> list[NeedlessWait]:
-    _check_frame(plan)
-    _check_operands(plan)
+    roles = Roles(plan)
+    check_operands(plan, roles)
     order = Order(plan)
     _check_forks_and_joins(order)
-    first_readers = check_buffers(order)
-    check_gradients(order)
+    check_uses(order, roles.trains)
+    first_readers = check_buffers(order, roles)
+    check_inputs(order)
+    check_gradients(order, roles)
+    check_updates(order, roles)
     return _needless_waits(order, first_readers)
-
-
-def _check_frame(plan: Plan) -> None:
-    mesh, ops = plan.mesh, plan.ops
-    if mesh.ranks % mesh.gtp or mesh.ranks % (mesh.ep * mesh.egtp):
-        raise UnsafePlan("malformed", f"the groups do not divide the ranks in the mesh of {mesh}")
-    if not ops or (ops[0].kind, ops[-1].kind) != ("begin", "end"):
-        raise UnsafePlan("malformed", "begin must be the first operation, and end the last")
-    for op in ops[1:-1]:
-        if op.kind in ("begin", "end"):
-            raise UnsafePlan("malformed", f"{label(plan, op)} is in the middle of the step")
-    for op in ops:
-        if op.kind in ("begin", "use", "end") and op.stream != COMPUTE:
-            raise UnsafePlan("malformed", f"{label(plan, op)} is not on the compute stream")
-
-
-def _check_operands(plan: Plan) -> None:
-    """Each operation by itself: it has the fields of its kind and no others, which the later checks rely on."""
-    stages = plan.outline.stages
-    groups = {name: groups_of(weight) for name, weight in plan.outline.weights.items()}
-    sharded = {name for name, (group, _) in groups.items() if group is not None and plan.mesh.size(group) > 1}
-    needs = [{weight.name for weight in stage.weights} & sharded for stage in stages]
-    for op in plan.ops:
-        if op.use is not None and not 0 <= op.use.stage < len(stages):
-            raise UnsafePlan("malformed", f"op {op.id} runs stage {op.use.stage}, which the model does not have")
-        moves = op.kind in ("gather", "reduce_scatter")
-        weights = sharded if moves else groups if op.kind in ("all_reduce", "ready") else (None,)
-        if op.weight not in weights or (op.region is not None) != moves or (op.use is not None) != (op.kind == "use"):
-            raise UnsafePlan("malformed", f"{label(plan, op)} has a weight, region or use that does not fit its kind")
-
-        reads = needs[op.use.stage] if op.use else set()
-        writes = reads if op.use and op.use.differentiates else set()
-        if op.reads.keys() != reads:
-            raise UnsafePlan("wrong weight", f"{label(plan, op)} reads {sorted(op.reads)}, not {sorted(reads)}")
-        if op.writes.keys() != writes:
-            raise UnsafePlan(
-                "lost gradient" if writes - op.writes.keys() else "malformed",
-                f"{label(plan, op)} writes the gradients of {sorted(op.writes)}, not of {sorted(writes)}",
-            )
-
-        group: Group | None = "all" if op.kind == "totals" else None
-        if op.use is not None and stages[op.use.stage].exchanges:
-            group = "ep"
-        elif op.weight is not None and op.kind != "ready":
-            group = groups[op.weight][0] if moves else groups[op.weight][1]
-        if op.group != group:
-            raise UnsafePlan("wrong group", f"{label(plan, op)} runs over the group {op.group}, not {group}")
 
 
 def _check_forks_and_joins(order: Order) -> None:
