@@ -23,7 +23,7 @@ def _magnitude_bits(codes: tl.tensor, lowest: tl.tensor) -> tl.tensor:
 @triton.jit
 def _level(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     noise = (bits >> (32 - _DROPPED_BITS)) & _NOISE_MASK
-    return tl.minimum((x.to(tl.int32, bitcast=True) + noise) >> _DROPPED_BITS, _LAST_FINITE_LEVEL)
+    return (x.to(tl.int32, bitcast=True) + noise) >> _DROPPED_BITS
 
 
 @triton.jit(do_not_specialize=["blocks", "first"])
@@ -70,11 +70,12 @@ def _adamw_8bit(
     bits = random_bits(tl.load(KEY), first + at)
     if VALUE.dtype.element_ty == tl.bfloat16:
         w = round_stochastically(w, bits)
-    sign = (m.to(tl.int32, bitcast=True) >> 24) & 0x80
-    m, v = _level(tl.abs(m), bits), tl.maximum(_level(v, bits * GOLDEN), tl.minimum(v.to(tl.int32, bitcast=True), 1))
+    sign, positive = (m.to(tl.int32, bitcast=True) >> 24) & 0x80, tl.minimum(v.to(tl.int32, bitcast=True), 1)
+    m = _level(tl.abs(m), bits)  # A mean of gradients with finite squares is far from overflowing.
+    v = tl.minimum(tl.maximum(_level(v, bits * GOLDEN), positive), _LAST_FINITE_LEVEL)
     top_m, top_v = tl.max(m, 1, keep_dims=True), tl.max(v, 1, keep_dims=True)
     m = tl.maximum(m - (top_m - _TOP_MEAN), 0) * tl.minimum(m, 1) | sign
-    v = tl.maximum(v - (top_v - _TOP_VARIANCE), 1) * tl.minimum(v, 1)
+    v = tl.maximum(v - (top_v - _TOP_VARIANCE), 1) * positive
 
     commit = tl.load(COMMIT)
     tl.store(VALUE + at, w, inside & commit)
