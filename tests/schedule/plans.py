@@ -7,7 +7,7 @@ from dataclasses import replace
 from headrace.schedule.build import build_plan
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline, WeightOutline
-from headrace.schedule.placement import Placement
+from headrace.schedule.placement import Placement, all_on_host
 from headrace.schedule.uses import evaluation_uses, training_uses
 
 MESH = Mesh(8, gtp=4, ep=2, egtp=2)  # Every group has several ranks.
@@ -64,6 +64,13 @@ def with_adapters(outline):
     return Outline(tuple(stages))
 
 
+def with_frozen(outline, names):
+    def weights(stage):
+        return tuple(replace(weight, frozen=weight.name in names) for weight in stage.weights)
+
+    return Outline(tuple(replace(stage, weights=weights(stage)) for stage in outline.stages))
+
+
 def make_plan(
     layers="MMM",
     mesh=MESH,
@@ -72,19 +79,22 @@ def make_plan(
     recompute=False,
     by_block=False,
     evaluation=False,
-    adapters=False,
+    tune=lambda outline: outline,
     place=lambda outline: Placement(),
     variant=None,
     **model,
 ):
-    outline = make_outline(layers, exchanges=mesh.ep > 1, **model)
-    if adapters:
-        outline = with_adapters(outline)
+    outline = tune(make_outline(layers, exchanges=mesh.ep > 1, **model))
     if evaluation:
         uses = evaluation_uses(outline, micro_batches if by_block else 1)
     else:
         uses = training_uses(outline, micro_batches, recompute, by_block)
     return build_plan(outline, uses, mesh, variant, place(outline))
+
+
+def on_host(*, early, **changes):
+    """For `make_plan`: everything on the host, but for the changes."""
+    return lambda outline: replace(all_on_host(outline, recompute=True, early=early), **changes)
 
 
 def random_mesh(rng):
@@ -122,7 +132,7 @@ def random_placement(rng, outline, sums_in_buffers):
     chained = [weight for weight in outline.weights.values() if weight.chain]
     trained = [weight for weight in chained if not weight.frozen]
     early = sums_in_buffers and rng.random() < 0.5
-    largest = max(math.prod(weight.shape) for weight in trained)
+    largest = max((math.prod(weight.shape) for weight in trained), default=0)
     return Placement(
         values=some(weight.name for weight in chained),
         gradients=some(weight.name for weight in trained if sums_in_buffers and not early),
@@ -135,12 +145,16 @@ def random_placement(rng, outline, sums_in_buffers):
 
 def random_offloaded_plan(seed, variant=None, **fixed):
     rng = random.Random(f"offloaded {seed}")
+
+    def freeze_some(outline):
+        return with_frozen(outline, rng.sample(list(outline.weights), len(outline.weights) // 2))
+
     options = {
         "mesh": rng.choice([Mesh(), random_mesh(rng), random_mesh(rng)]),
         "micro_batches": 1 if variant and variant.merged else rng.randint(1, 3),
         "recompute": rng.random() < 0.7,
         "by_block": rng.random() < 0.7,
-        "adapters": rng.random() < 0.3,
+        "tune": rng.choice([lambda outline: outline] * 2 + [with_adapters, freeze_some]),
     } | fixed
     sums_in_buffers = options["by_block"] or options["micro_batches"] == 1
     return random_plan(seed, variant, place=lambda outline: random_placement(rng, outline, sums_in_buffers), **options)

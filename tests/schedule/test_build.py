@@ -1,10 +1,12 @@
 """What the chains prefetch, and how much they hold. That plans are safe is the subject of test_verify.py."""
 
+from collections import Counter
+
 import pytest
 
 from headrace.schedule.build import Variant
 from headrace.schedule.mesh import Mesh
-from tests.schedule.plans import MESH, make_plan, random_plan
+from tests.schedule.plans import MESH, make_plan, on_host, random_offloaded_plan, random_plan, with_adapters
 
 
 def prefetches(plan, weight):
@@ -101,3 +103,51 @@ def test_a_tied_weight_is_ready_once_after_its_last_use(mesh):
 def test_one_rank_moves_nothing():
     plan = make_plan(mesh=Mesh())
     assert not plan.buffers and not plan.communicators
+
+
+def test_block_by_block_a_weight_moves_as_often_for_many_micro_batches_as_for_one():
+    def moves(seed, micro_batches):
+        plan = random_offloaded_plan(seed, by_block=True, micro_batches=micro_batches)
+        return Counter((op.kind, op.weight) for op in plan.ops if op.weight)
+
+    seen = set()
+    for seed in range(25):
+        one = moves(seed, 1)
+        assert moves(seed, 4) == one, seed
+        assert all(count <= 2 for (kind, _), count in one.items() if kind == "gather"), seed  # once each way
+        seen |= {kind for kind, _ in one}
+    assert seen >= {"gather", "reduce_scatter", "all_reduce", "evict", "load", "store"}
+
+
+@pytest.mark.parametrize("mesh", [Mesh(), MESH], ids=str)
+@pytest.mark.parametrize("early", [False, True])
+def test_frozen_weights_arrive_and_never_travel_back(mesh, early):
+    plan = make_plan(mesh=mesh, tune=with_adapters, by_block=True, recompute=True, place=on_host(early=early))
+    frozen = {name for name, weight in plan.outline.weights.items() if weight.frozen}
+    assert {op.kind for op in plan.ops if op.weight in frozen} == {"gather"}
+    assert not any(frozen & {*op.writes, *op.starts} for op in plan.ops)
+    assert {op.weight for op in plan.ops if op.kind == "store"} == plan.outline.weights.keys() - frozen
+
+
+@pytest.mark.parametrize("mesh", [Mesh(), MESH], ids=str)
+@pytest.mark.parametrize("early", [False, True])
+def test_with_everything_on_the_host_buffers_do_not_grow_with_depth(mesh, early):
+    shallow, deep = (
+        make_plan("M" * depth, mesh, by_block=True, recompute=True, place=on_host(early=early)).buffers
+        for depth in (6, 15)
+    )
+    assert shallow == deep
+    assert {buffer.holds for buffer in deep} == {"values", "gradients", "state", "inputs"}
+
+
+@pytest.mark.parametrize(("piece", "rows"), [(1, 1), (16, 1), (50, 3)])
+def test_an_update_takes_the_whole_rows_that_fit_in_a_piece_and_at_least_one(piece, rows):
+    plan = make_plan("D", Mesh(), micro_batches=1, place=on_host(early=False, piece=piece))
+    parts = [op.part for op in plan.ops if op.kind == "update" and op.weight == "head"]
+    assert parts == [range(16 * row, 16 * min(row + rows, 50)) for row in range(0, 50, rows)]
+
+
+def test_the_inputs_of_the_last_two_blocks_never_travel():
+    plan = make_plan("DDDD", Mesh(), micro_batches=1, recompute=True, place=on_host(early=False))
+    copies = [(op.kind, plan.outline.stages[op.parked[0]].block) for op in plan.ops if op.kind in ("park", "fetch")]
+    assert copies == [("park", 1), ("park", 2), ("fetch", 2), ("fetch", 1)]

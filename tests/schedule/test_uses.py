@@ -1,7 +1,9 @@
 """The order in which a step runs its stages."""
 
+from itertools import groupby
+
 from headrace.schedule.uses import evaluation_uses, training_uses
-from tests.schedule.plans import make_outline
+from tests.schedule.plans import make_outline, with_adapters
 
 
 def listed(outline, uses):
@@ -60,3 +62,24 @@ def test_evaluation_runs_forward_and_keeps_nothing():
         ("1.mlp", "forward", "nothing"),
         ("head", "eval_loss", "nothing"),
     ]
+
+
+def test_block_by_block_all_micro_batches_pass_a_block_before_the_next():
+    outline = make_outline("DD")
+    uses = training_uses(outline, 2, recompute=True, by_block=True)
+    legs = [leg for leg, _ in groupby((outline.stages[use.stage].block, use.micro_batch) for use in uses)]
+    assert legs == [(block, batch) for block in (0, 1, 2, 3, 2, 1, 0) for batch in (0, 1)]
+
+
+def test_each_micro_batch_has_the_same_uses_in_either_order():
+    outline = make_outline("MD", exchanges=True)
+    for recompute in (False, True):
+        by_block = training_uses(outline, 3, recompute, by_block=True)
+        assert sorted(by_block, key=lambda use: use.micro_batch) == training_uses(outline, 3, recompute)
+
+
+def test_backward_stops_above_a_frozen_embedding():
+    outline = with_adapters(make_outline("D"))
+    uses = training_uses(outline, 1, recompute=False)
+    assert listed(outline, uses)[-1] == ("1.attention", "backward", "nothing")
+    assert [use for use in uses if not use.passes_on] == uses[-1:]

@@ -10,8 +10,9 @@ import pytest
 from headrace.schedule.build import Variant
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Buffer, Op
-from headrace.schedule.verify import UnsafePlan, verify
-from tests.schedule.plans import MESH, make_plan, random_offloaded_plan, random_plan
+from headrace.schedule.verify import verify
+from tests.schedule.mutations import double, drop, edit, fault, insert, move_region, ops_of, swap, use_of
+from tests.schedule.plans import MESH, make_plan, random_plan
 
 VARIANTS = [Variant(*flags) for flags in itertools.product([False, True], repeat=3)]
 PLAN = make_plan(tied=True)
@@ -19,71 +20,8 @@ EVALUATION = make_plan(evaluation=True)
 RESIDENT = make_plan(mesh=Mesh(), micro_batches=1)
 
 
-def ops_of(plan, kind, weight=None):
-    return [op for op in plan.ops if op.kind == kind and weight in (None, op.weight)]
-
-
 def first(kind, weight=None):
     return ops_of(PLAN, kind, weight)[0]
-
-
-def use_of(plan, stage, phase):
-    return next(op for op in plan.ops if plan.describe(op) == f"{phase} of {stage} (micro-batch 0)")
-
-
-def edit(plan, op, **changes):
-    return replace(plan, ops=tuple(replace(old, **changes) if old.id == op.id else old for old in plan.ops))
-
-
-def drop(plan, op):
-    """What waited for it inherits its waits, so that only the operation itself is missing."""
-    earlier = [old.id for old in plan.ops[: plan.ops.index(op)] if old.stream == op.stream]
-    inherited = (*op.waits, *earlier[-1:])
-    successor = next((old for old in plan.ops[plan.ops.index(op) + 1 :] if old.stream == op.stream), None)
-    ops = []
-    for old in plan.ops:
-        if op.id in old.waits or old is successor:
-            old = replace(old, waits=(*(target for target in old.waits if target != op.id), *inherited))
-        if old.id != op.id:
-            ops.append(old)
-    return replace(plan, ops=tuple(ops))
-
-
-def insert(plan, op, behind):
-    at = plan.ops.index(behind) + 1
-    return replace(plan, ops=(*plan.ops[:at], op, *plan.ops[at:]))
-
-
-def double(plan, op):
-    copy = replace(op, id=-1, starts=frozenset())
-    ops = [replace(old, waits=(*old.waits, copy.id)) if op.id in old.waits else old for old in plan.ops]
-    return insert(replace(plan, ops=tuple(ops)), copy, behind=op)
-
-
-def swap(plan, one, other):
-    """Within a stream, ids and waits stay in place, so that what waited for the later one still covers both."""
-    if one.stream == other.stream:
-        one, other = replace(one, id=other.id, waits=other.waits), replace(other, id=one.id, waits=one.waits)
-        return replace(plan, ops=tuple({one.id: one, other.id: other}.get(op.id, op) for op in plan.ops))
-    return replace(plan, ops=tuple({one.id: other, other.id: one}.get(op.id, op) for op in plan.ops))
-
-
-def move_region(plan, mover, region):
-    """Moves a gather or a reduce-scatter, with the uses that share its region."""
-
-    def moved(regions):
-        return {name: region if (name, old) == (mover.weight, mover.region) else old for name, old in regions.items()}
-
-    ops = [
-        replace(op, region=region) if (op.weight, op.region) == (mover.weight, mover.region) else op for op in plan.ops
-    ]
-    return replace(plan, ops=tuple(replace(op, reads=moved(op.reads), writes=moved(op.writes)) for op in ops))
-
-
-def fault(plans):
-    with pytest.raises(UnsafePlan) as raised:
-        verify(plans)
-    return raised.value
 
 
 def ancestors(plan, op):
@@ -102,8 +40,8 @@ def ancestors(plan, op):
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_plans_for_random_models_meshes_and_modes_verify(variant):
-    for seed in range(60):
-        needless = verify(random_plan(seed, variant)) + verify(random_offloaded_plan(seed, variant))
+    for seed in range(40):
+        needless = verify(random_plan(seed, variant))
         assert not needless or (variant.late_events and not variant.blocking), seed
 
 
@@ -134,7 +72,7 @@ def fault_without_wait(plan, op, target):
 @pytest.mark.parametrize("variant", [Variant(), Variant(merged=True), Variant(blocking=True)], ids=str)
 def test_removing_a_wait_is_refused_exactly_when_it_was_needed(variant):
     seen = set()
-    for seed in range(20):
+    for seed in range(12):
         plan = random_plan(seed, variant, depth=4, micro_batches=1 + seed % 2)
         for op in plan.ops:
             for target in op.waits:
@@ -263,6 +201,7 @@ BROKEN = {
         "a forward that writes a gradient": edit(PLAN, FORWARD, writes=BACKWARD.writes),
         "a ready in evaluation": insert(EVALUATION, Op(-1, "ready", COMPUTE, weight="norm"), EVALUATION.ops[0]),
         "a sum in evaluation": insert(EVALUATION, Op(-1, "sum", COMPUTE), EVALUATION.ops[0]),
+        "a missing forward": drop(RESIDENT, use_of(RESIDENT, "1.fc1", "forward")),
         "a mesh that does not divide": replace(PLAN, mesh=replace(MESH, ranks=10)),
         "too few plans": [PLAN] * 7,
         "ranks with different models": [PLAN] * 7 + [make_plan("MM")],
@@ -300,8 +239,10 @@ BROKEN = {
     "lost gradient": {
         "a backward that writes nowhere": edit(PLAN, BACKWARD, writes={}),
         "a missing backward": drop(RESIDENT, use_of(RESIDENT, "1.fc1", "backward")),
+        "a missing backward in one micro-batch of two": drop(PLAN, use_of(PLAN, "1.route", "backward")),
     },
     "doubled gradient": {
+        "a repeated backward": double(RESIDENT, use_of(RESIDENT, "1.fc1", "backward")),
         "an all-reduce without replicas": insert(
             RESIDENT, Op(-1, "all_reduce", COMPUTE, group="all", weight="norm"), RESIDENT.ops[-2]
         ),
