@@ -53,11 +53,11 @@ def main(run_file: Path) -> None:
     rows = setup.read_rows(options.data)
     order, packing = (
         Order(len(rows), options.global_batch_size, options.seed),
-        describe_packing(rows, options.micro_batch_size),
+        describe_packing(rows, setup.choice.rows),
     )
     steps = []
     for step in range(options.max_steps or 0):
-        inputs = Inputs(options.micro_batches, options, packing, setup.world, setup.device)
+        inputs = Inputs(setup.choice.micro_batches, options, packing, setup.world, setup.device)
         inputs.load(rows.take(order.batch(step)))
         steps.append(inputs.batches)
 

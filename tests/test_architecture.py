@@ -15,6 +15,7 @@ LAYERS = [
     "train",
     "checkpoint",
     "data",
+    "planner",
     "runtime",
     "schedule",
     "model",

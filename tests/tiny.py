@@ -165,10 +165,13 @@ def flatten(tensors):
 class Run:
     """On several ranks, each makes its own, and they call the same methods in the same order."""
 
-    def __init__(self, model, one_per_row=False, world=None, hooks=(), variant=None, **options):
+    def __init__(self, model, one_per_row=False, world=None, hooks=(), variant=None, arrange=None, **options):
+        """`arrange` changes the planner's choice."""
         defaults = {"device": "cpu", "dtype": "float32", "seq_len": 32, "global_batch_size": 4, "micro_batch_size": 2}
         self.setup = Setup(Options(model=str(model), **{**defaults, "adam_epsilon": 1e-4, **options}), world)
         self.options = options = self.setup.options
+        if arrange:
+            self.setup.choice = arrange(self.setup.choice)
         self.storage = self.setup.load(training=True)
         packing = Packing(options.seq_len, options.micro_batch_size * (1 if one_per_row else 16), one_per_row)
         self.trainer = Trainer(self.setup, self.storage, packing, hooks, variant)
@@ -209,11 +212,9 @@ class Run:
     def state(self):
         """The bits of everything that one step hands to the next, on this rank."""
         tensors = [
-            x for shard in self.storage.shards.values() for kind, x in shard.tensors.items() if kind != "gradient"
+            x.tensors[kind] for x in self.storage.shards.values() for kind in sorted(x.tensors.keys() - {"gradient"})
         ]
-        return (
-            torch.cat([x.flatten().float() for x in (*tensors, self.trainer.optimizer.updates)]).cpu().view(torch.int32)
-        )
+        return torch.cat([x.flatten().cpu().view(torch.uint8) for x in (*tensors, self.trainer.optimizer.updates)])
 
 
 def figures(outcome):

@@ -76,11 +76,14 @@ def _parser() -> argparse.ArgumentParser:
         "plan", "simulate a run from its config alone: memory, traffic, step time", "[RUN.yaml] --model M [options]"
     )
     plan.add_argument(
-        "--hardware", default="h100", metavar="NAME", help="h100, h200, b200, gb300 or a file (default: h100)"
+        "--hardware",
+        default=None,
+        metavar="NAME",
+        help="h100, h200, b200, gb300 or a file (default: this GPU, or h100)",
     )
     plan.add_argument("--timeline", type=Path, default=None, metavar="FILE", help="write a trace that Perfetto opens")
     plan.add_argument("--json", action="store_true", default=False, help="print one JSON object")
-    _add_options(plan, ("Model", "Data", "Training", "Optimizer", "Placement", "Execution"))
+    _add_options(plan, ("Model", "Data", "Training", "Optimizer", "Adapters", "Placement", "Execution"))
     _add_convert(command("convert", "rewrite a checkpoint as a model folder", "SRC DST [options]"))
     return parser
 

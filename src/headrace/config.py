@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import difflib
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -35,7 +36,9 @@ class Options:
 
     data: tuple[str, ...] = _option("Data", (), ".txt or .jsonl files")
     seq_len: int = _option("Data", 2048, "tokens in a packed row", least=2)
-    micro_batch_size: int = _option("Data", 1, "rows in one pass through the model", least=1)
+    micro_batch_size: int | None = _option(
+        "Data", None, "rows in one pass through the model (default: the fastest that fits)", least=1
+    )
     prompt_field: str | None = _option("Data", None, "the field that holds the prompt of a pair")
     response_field: str | None = _option("Data", None, "the field that holds the response of a pair")
     text_field: str | None = _option("Data", None, "the field that holds plain text")
@@ -77,11 +80,19 @@ class Options:
     gtp: int | None = _option("Placement", None, "ranks that dense weights are sharded over", least=1)
     ep: int | None = _option("Placement", None, "ranks that the experts are split over", least=1)
     egtp: int | None = _option("Placement", None, "ranks that each group of experts is sharded over", least=1)
+    offload: bool | None = _option(
+        "Placement", None, "keep on the host all that can be, or all beyond --gpu-memory (default: what does not fit)"
+    )
+    gpu_memory: str | None = _option(
+        "Placement", None, "the most to take of each GPU, such as 24GiB (default: what is free)"
+    )
 
     cuda_graph: Literal["full", "local", "off"] | None = _option(
         "Execution", None, "one graph for the step, one for each stage, or none (default: full on a GPU)"
     )
-    recompute: bool = _option("Execution", False, "keep only each block's input, and rerun the block in backward")
+    recompute: bool | None = _option(
+        "Execution", None, "keep only each block's input, and rerun the block in backward (default: if needed)"
+    )
 
     output_dir: str = _option("Saving", "", "the folder for run.yaml, metrics.jsonl, checkpoints and final/")
     save_steps: int | None = _option(
@@ -104,6 +115,8 @@ class Options:
             raise UserError("--prompt-field and --response-field name the two halves of a pair. Give both.")
         if self.text_field is not None and self.prompt_field is not None:
             raise UserError("--text-field and --prompt-field ask for different forms of data. Give one of them.")
+        if self.gpu_memory is not None and not self.gpu_memory_bytes:
+            raise UserError(f"--gpu-memory cannot be {self.gpu_memory!r}. Give a size with its unit, such as 24GiB.")
         if self.lora_alpha is not None and self.lora_rank is None:
             raise UserError("--lora-alpha scales adapters, and this run has none. Give --lora-rank as well.")
         if self.early_update and self.max_grad_norm:
@@ -123,7 +136,7 @@ class Options:
             self.check_batch()
 
     def check_batch(self) -> None:
-        rows, micro, ranks = self.global_batch_size, self.micro_batch_size, self.nproc or 1
+        rows, micro, ranks = self.global_batch_size, self.micro_batch_size or 1, self.nproc or 1
         if rows % (micro * ranks):
             on_ranks = f" on each of {ranks} ranks" if ranks > 1 else ""
             smaller = "" if rows % ranks else f", or a micro-batch size such as {math.gcd(rows // ranks, micro)}"
@@ -133,9 +146,11 @@ class Options:
             )
 
     @property
-    def micro_batches(self) -> int:
-        """Passes through the model that each rank makes in one step."""
-        return self.global_batch_size // (self.micro_batch_size * (self.nproc or 1))
+    def gpu_memory_bytes(self) -> int | None:
+        found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt])(ib|b|)", (self.gpu_memory or "").lower())
+        if not found:
+            return None
+        return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** ("kmgt".index(found[2]) + 1))
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)

@@ -34,7 +34,7 @@ def test_ranks_fill_nodes_and_domains_evenly(name, ranks, node, domain):
 
 def test_a_file_takes_the_common_figures_that_it_does_not_set(tmp_path):
     hardware = load(tmp_path, {"link_efficiency": 0.5, "reserved_gib": 1})
-    assert (hardware.bf16_tflops, hardware.link_rate("network"), hardware.available_bytes) == (100, 5e9, 23 * 2**30)
+    assert (hardware.bf16_tflops, hardware.link_rate("network"), hardware.reserved_bytes(1)) == (100, 5e9, 2**30)
     assert hardware.grouped_efficiency == load_hardware("h100").grouped_efficiency
 
 
@@ -57,7 +57,7 @@ def test_an_unknown_name_gets_the_known_ones():
         ({"dense_efficiency": 77}, "at most 1"),
         ({"network_latency_us": -1}, "at least 0"),
         ({"gpus_per_nvlink_domain": 3}, "whole nodes"),
-        ({"memory_gib": 2}, "Reserve less"),
+        ({"memory_gib": 1}, "Reserve less"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_cause(tmp_path, content, message):

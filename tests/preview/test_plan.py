@@ -45,16 +45,16 @@ def plan(config, capsys):
 
 
 def forecast(config, **options):
-    return make_forecast(Options(model=str(config), seq_len=10, **options), load_hardware("h100"))
+    return make_forecast(Options(model=str(config), seq_len=10, micro_batch_size=1, **options), load_hardware("h100"))
 
 
 def total(result, kind):
-    return sum(getattr(result.costs.work(op), kind) for op in result.plan.ops)
+    return sum(getattr(result.choice.costs.work(op), kind) for op in result.choice.plan.ops)
 
 
 @pytest.mark.parametrize(("state", "sizes"), [("fp32", (2, 4, 12)), ("bf16", (2, 2, 4))])
 def test_one_rank_holds_every_weight_and_sends_nothing(plan, state, sizes):
-    summary = plan("--json", "--optimizer-state", state, "--global-batch-size", 2)
+    summary = plan("--json", "--optimizer-state", state, "--global-batch-size", 2, "--micro-batch-size", 1)
     memory, parameters = summary["memory_bytes"], 2 * TABLE + ATTENTION + EXPERTS + WHOLE
     assert [memory[kind] for kind in ("weights", "gradients", "optimizer")] == [parameters * size for size in sizes]
     assert memory["peak"] == parameters * sum(sizes) + memory["activations"]
@@ -93,7 +93,8 @@ def test_flops_are_those_of_the_active_weights_and_of_causal_attention(config):
     assert total(result, "dense") == 6 * 30 * (ATTENTION + 4 * 16 + TABLE)
     assert total(result, "grouped") == 6 * 30 * EXPERTS // 2
     assert total(result, "attention") == 3 * 12 * 16 * 55  # A row has 55 pairs.
-    assert total(forecast(config, global_batch_size=3, recompute=True), "grouped") == 8 * 30 * EXPERTS // 2
+    # Nothing reads FC2's result under recompute, so only FC1 runs again.
+    assert total(forecast(config, global_batch_size=3, recompute=True), "grouped") == (6 * 30 + 2 * 20) * EXPERTS // 2
 
 
 def test_a_sliding_window_shortens_attention(config):
@@ -103,7 +104,9 @@ def test_a_sliding_window_shortens_attention(config):
 
 def test_expert_activations_have_the_size_of_the_budget(config):
     def saved_by_fc2(result):
-        return result.costs.stages[[stage.name for stage in result.plan.outline.stages].index("fc2 0")].saved
+        return result.choice.costs.stages[
+            [stage.name for stage in result.choice.plan.outline.stages].index("fc2 0")
+        ].saved
 
     assert saved_by_fc2(forecast(config)) == 20 * 16 * 2
     assert saved_by_fc2(forecast(config, nproc=2)) == 40 * 16 * 2
@@ -125,7 +128,7 @@ def test_the_text_says_that_it_is_simulated_and_whether_it_fits(plan):
     text = plan(*ONE_ROW_EACH)
     assert all(words in text for words in ("--gtp 2 --ep 2 --egtp 1", "Simulated speed", "It fits", "token exchange"))
     huge = ("--seq-len", 2**20, "--micro-batch-size", 1024, "--global-batch-size", 1024)
-    assert re.search("does NOT fit.*a smaller --micro-batch-size", plan(*huge))
+    assert re.search("does NOT fit.*Each of these fits: leaving out --micro-batch-size", plan(*huge))
     assert plan("--json", *huge)["fits"] is False
 
 

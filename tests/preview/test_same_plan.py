@@ -11,4 +11,4 @@ def plan_of_a_trainer(world, model):
 
 def test_the_plan_that_is_simulated_is_the_one_that_trains(folders):
     for options, plan in on_ranks(2, plan_of_a_trainer, folders("qwen2_layer_types")):
-        assert make_forecast(options, load_hardware("h100")).plan == plan
+        assert make_forecast(options, load_hardware("h100")).choice.plan == plan

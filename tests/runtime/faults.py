@@ -1,28 +1,44 @@
 """Makes a trainer's races visible: NaN in every free buffer, and streams that fall behind."""
 
+from collections import defaultdict
+
 import torch
+
+
+def _spoil(tensor):
+    tensor.view(torch.uint8).fill_(255)  # NaN in every float type, and the largest code of 8-bit state
 
 
 def poison(trainer):
     """Fills each region with NaN as soon as its last reader is done, on that reader's stream."""
     executor, perform = trainer.executor, trainer.perform
-    last_readers, reader = {}, {}
+    last_readers, contents = defaultdict(list), {}  # A content is known by its region and what is in it.
+
+    def touch(op, region, what, fresh):
+        if fresh and (region, what) in contents:
+            last_readers[contents[region, what]].append(region)
+        contents[region, what] = op.id
+
     for op in executor.plan.ops:
-        if op.kind == "gather":
-            reader[op.weight] = op
-        for name in op.reads:
-            last_readers[reader[name].id] = (op.id, reader[name].region)
-        if op.kind == "reduce_scatter":
-            last_readers[op.id] = (op.id, op.region)
+        for name, region in op.reads.items():
+            touch(op, region, name, False)
+        for name, region in op.writes.items():
+            touch(op, region, name, name not in op.continues)
+        if op.region:
+            fresh = op.kind in ("gather", "load", "fetch") or (op.use and op.use.phase == "forward")
+            touch(op, op.region, op.parked or (op.weight, op.part) if op.parked or op.part else op.weight, fresh)
+        if op.sums:
+            touch(op, op.sums, op.weight, False)
+    for (region, _), reader in contents.items():
+        last_readers[reader].append(region)
 
     def poisoning(op):
         perform(op)
-        for reader_id, region in last_readers.values():
-            if reader_id == op.id:
-                executor.region(region).fill_(torch.nan)
+        for region in last_readers[op.id]:
+            _spoil(executor.buffers[region])
 
-    for buffer in executor.buffers.values():
-        buffer.fill_(torch.nan)
+    for tensor in (*executor.buffers.tensors.values(), *executor.transport.parked.values()):
+        _spoil(tensor)
     trainer.perform = poisoning
 
 

@@ -164,7 +164,7 @@ def memory_of(world, model, mesh):
         blocks |= {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in shard.tensors.values()}
     assert sum(blocks.values()) < 1.1 * sum(held.values())  # The shards are no views of something larger.
     buffers = dict.fromkeys(["dense", "fc1", "fc2"], 0)
-    for buffer, tensor in run.trainer.executor.buffers.items():
+    for buffer, tensor in run.trainer.executor.buffers.tensors.items():
         buffers[buffer.chain] += len(tensor) * (buffer.holds == "values")
     return held, buffers, sum(read)
 

@@ -7,11 +7,13 @@ from itertools import pairwise
 import pytest
 
 from headrace.schedule.build import Variant, build_plan
+from headrace.schedule.costs import Costs, StageCost, Work
 from headrace.schedule.hardware import Hardware
+from headrace.schedule.memory import Memory
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline, WeightOutline
 from headrace.schedule.plan import COMPUTE, Buffer, Op, Plan, Region
-from headrace.schedule.simulate import Costs, Memory, StageCost, Work, simulate
+from headrace.schedule.simulate import simulate
 from headrace.schedule.timeline import trace
 from headrace.schedule.uses import Use, training_uses
 from tests.schedule.plans import make_plan, random_plan
@@ -28,6 +30,11 @@ UNIT = Hardware(
     **{f"{kind}_efficiency": 1 for kind in ("dense", "grouped", "attention", "memory", "link")},
     **{f"{kind}_latency_us": 0 for kind in ("kernel", "collective", "nvlink", "network")},
     reserved_gib=0,
+    nccl_reserved_gib=0,
+    host_gib=1,
+    host_in_gb_per_s=2e-9,
+    host_out_gb_per_s=4e-9,
+    host_both_gb_per_s=4e-9,
 )
 SLOW_PLANS = [Variant(merged=True, late_events=True), Variant(late_events=True), Variant(blocking=True)]
 PAIR = Mesh(2, gtp=2)

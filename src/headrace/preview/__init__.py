@@ -11,11 +11,11 @@ from headrace.schedule.timeline import trace
 __all__ = ["run_plan"]
 
 
-def run_plan(options: Options, hardware: str, timeline: Path | None, as_json: bool) -> None:
+def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_json: bool) -> None:
     if not options.model:
         raise UserError("Missing --model. Give a flag, or a key in a YAML file.")
     options.check_batch()
-    gpu = load_hardware(hardware)
+    gpu = load_hardware(hardware) if hardware else None
 
     # Not at the top, so that the mistakes above show without the wait for torch.
     from headrace.preview.forecast import make_forecast
@@ -24,7 +24,7 @@ def run_plan(options: Options, hardware: str, timeline: Path | None, as_json: bo
     forecast = make_forecast(options, gpu)
     if timeline is not None:
         try:
-            timeline.expanduser().write_text(json.dumps(trace(forecast.plan, forecast.simulation)))
+            timeline.expanduser().write_text(json.dumps(trace(forecast.choice.plan, forecast.simulation)))
         except OSError as error:
             raise UserError(
                 f"Cannot write the timeline to {timeline}: {error.strerror}. "

@@ -1,41 +1,49 @@
 """From options to the plan that training would run, verified and simulated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from headrace.checkpoint.source import Source
 from headrace.config import Options
-from headrace.model.build import build_model
 from headrace.model.families import describe
-from headrace.preview.costs import estimate_costs
-from headrace.runtime.program import outline_model
-from headrace.schedule.build import Variant, build_plan
-from headrace.schedule.hardware import Hardware
+from headrace.planner.advice import smallest, why_not
+from headrace.planner.choice import Choice
+from headrace.planner.machine import Machine, described_machine, this_machine
+from headrace.planner.search import search
+from headrace.runtime.world import World
+from headrace.schedule.hardware import Hardware, load_hardware
 from headrace.schedule.mesh import choose_mesh
-from headrace.schedule.plan import Plan
-from headrace.schedule.simulate import Costs, Simulation, simulate
-from headrace.schedule.uses import training_uses
+from headrace.schedule.simulate import Simulation, simulate
 from headrace.schedule.verify import verify
 
 
 @dataclass(frozen=True)
 class Forecast:
     options: Options
-    hardware: Hardware
-    plan: Plan
-    costs: Costs
+    machine: Machine
+    choice: Choice
     simulation: Simulation
+    obstacle: str | None  # Why it does not fit. The choice is then the smallest.
 
 
-def make_forecast(options: Options, hardware: Hardware, variant: Variant | None = None) -> Forecast:
+def _machine(hardware: Hardware | None, ranks: int) -> Machine:
+    if hardware is None and torch.cuda.is_available():
+        return this_machine(torch.device("cuda"), World(), ranks, min(ranks, torch.cuda.device_count()))
+    return described_machine(hardware or load_hardware("h100"), ranks)
+
+
+def make_forecast(options: Options, hardware: Hardware | None) -> Forecast:
+    options = replace(options, device="cuda")
     _, spec = describe(Source(options.model, None).config)
     ranks, experts = options.nproc or 1, spec.experts if spec.moe_layers else 0
-    mesh = choose_mesh(ranks, hardware.ranks_per_node(ranks), experts, options.gtp, options.ep, options.egtp)
-    model = build_model(spec, options.seq_len, aux_loss_coef=0.0, device=torch.device("cpu"))
-    outline = outline_model(model, mesh)
-    plan = build_plan(outline, training_uses(outline, options.micro_batches, options.recompute), mesh, variant)
-    if (needless := verify(plan)) and variant is None:
+    machine = _machine(hardware, ranks)
+    mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, options.gtp, options.ep, options.egtp)
+    job = (options, spec, mesh, machine, True)
+    choice, obstacle = search(*job), None
+    if choice is None:
+        choice, obstacle = smallest(*job), why_not(*job)
+    if needless := verify(choice.plan):
         raise AssertionError(f"The plan would stall: {needless[0]}")
-    costs = estimate_costs(model, outline, mesh, options)
-    return Forecast(options, hardware, plan, costs, simulate(plan, hardware, costs))
+    simulation = simulate(choice.plan, machine.hardware, choice.costs)
+    return Forecast(options, machine.within(options), choice, simulation, obstacle)

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, get_args
 
+from headrace.planner.advice import describe_batch, describe_residence, format_size, host_bytes
 from headrace.preview.forecast import Forecast
 from headrace.schedule.hardware import Link
+from headrace.schedule.memory import buffer_bytes
 from headrace.schedule.outline import Chain
 
 _COLLECTIVES = {
@@ -15,6 +17,7 @@ _COLLECTIVES = {
     "reduce_scatter": "reduce_scatter",
     "all_reduce": "all_reduce",
     "totals": "all_reduce",
+    "agree": "all_reduce",
     "use": "token_exchange",
 }
 _MEMORY = {"optimizer": "optimizer state", "buffers": "chain buffers"}
@@ -22,31 +25,39 @@ _MEMORY = {"optimizer": "optimizer state", "buffers": "chain buffers"}
 
 def _link_bytes(forecast: Forecast) -> dict[str, dict[str, int]]:
     links = {link: dict.fromkeys(_COLLECTIVES.values(), 0) for link in get_args(Link)}
-    for op, transfer in zip(forecast.plan.ops, forecast.simulation.transfers, strict=True):
+    for op, transfer in zip(forecast.choice.plan.ops, forecast.simulation.transfers, strict=True):
         for link, size in transfer.sent.items():
             links[link][_COLLECTIVES[op.kind]] += size
     return links
 
 
 def _chains(forecast: Forecast) -> dict[str, dict[str, int]]:
-    plan = forecast.plan
+    plan = forecast.choice.plan
     gathers = Counter(op.weight for op in plan.ops if op.kind == "gather")
-    chains = {}
+    chains, sizes = {}, buffer_bytes(plan, forecast.choice.costs)
     for chain in get_args(Chain):
         counts = [count for name, count in gathers.items() if plan.outline.weights[str(name)].chain == chain]
-        buffers = [size * forecast.costs.element_size(x) for x, size in plan.buffers.items() if x.chain == chain]
+        buffers = [size for buffer, size in sizes.items() if buffer.chain == chain]
         chains[chain] = {"weights": len(counts), "gathers": sum(counts), "buffer_bytes": sum(buffers)}
     return chains
 
 
 def summarize(forecast: Forecast) -> dict[str, Any]:
-    options, mesh, simulation = forecast.options, forecast.plan.mesh, forecast.simulation
-    available = forecast.hardware.available_bytes
+    options, mesh, simulation = forecast.options, forecast.choice.plan.mesh, forecast.simulation
+    choice, memory = forecast.choice, dataclasses.asdict(forecast.choice.memory)
+    del memory["host"]
     return {
-        "hardware": forecast.hardware.name,
+        "hardware": forecast.machine.hardware.name,
         "placement": {"ranks": mesh.ranks, "gtp": mesh.gtp, "ep": mesh.ep, "egtp": mesh.egtp},
-        "memory_bytes": {**dataclasses.asdict(simulation.memory), "available": available},
-        "fits": simulation.memory.peak <= available,
+        "choice": {"micro_batch_size": choice.rows, "recompute": choice.recompute, "by_block": choice.by_block},
+        "memory_bytes": {**memory, "available": int(forecast.machine.available)},
+        "host_memory_bytes": {**host_bytes(choice), "available": int(forecast.machine.host)},
+        "fits": forecast.obstacle is None,
+        "obstacle": forecast.obstacle,
+        "host_link_bytes": {
+            "in": sum(transfer.copied_in for transfer in simulation.transfers),
+            "out": sum(transfer.copied_out for transfer in simulation.transfers),
+        },
         "link_bytes": _link_bytes(forecast),
         "chains": _chains(forecast),
         "simulated": {
@@ -57,20 +68,13 @@ def summarize(forecast: Forecast) -> dict[str, Any]:
     }
 
 
-def _size(size: int) -> str:
-    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
-        if size >= unit:
-            return f"{size / unit:,.2f} {name}"
-    return f"{size} B"
-
-
 def _table(title: str, columns: Sequence[str], rows: dict[str, Sequence[str]]) -> str:
     lines = {title: columns, **{f"  {name}": cells for name, cells in rows.items()}}
     return "\n".join(f"{name:<32}{''.join(f'{cell:>14}' for cell in cells)}".rstrip() for name, cells in lines.items())
 
 
 def _heading(forecast: Forecast) -> str:
-    options, hardware, plan = forecast.options, forecast.hardware, forecast.plan
+    options, hardware, plan = forecast.options, forecast.machine.hardware, forecast.choice.plan
     mesh, parameters = plan.mesh, sum(math.prod(weight.shape) for weight in plan.outline.weights.values())
     placement = f"1 x {hardware.name}"
     if mesh.ranks > 1:
@@ -81,54 +85,49 @@ def _heading(forecast: Forecast) -> str:
     return (
         f"Model      {options.model}, {parameters:,} parameters\n"
         f"Placement  {placement}\n"
-        f"Batch      {options.global_batch_size} x {options.seq_len} tokens, on each rank in {options.micro_batches} "
-        f"micro-batch(es) of {options.micro_batch_size} row(s){', with recompute' if options.recompute else ''}\n"
+        f"Batch      {options.global_batch_size} x {options.seq_len} tokens, "
+        f"on each rank in {describe_batch(forecast.choice)}\n"
+        f"Residence  {describe_residence(forecast.choice)}\n"
         f"Plan       {len(plan.ops):,} operations on {len(plan.streams)} streams, verified"
     )
 
 
-def _verdict(forecast: Forecast, fits: bool) -> str:
-    options, hardware, mesh = forecast.options, forecast.hardware, forecast.plan.mesh
-    room = f"the {_size(hardware.available_bytes)} that this GPU has for tensors"
-    if fits:
-        return f"It fits in {room}."
-    remedies = {
-        "--optimizer-state bf16": options.optimizer_state == "fp32",
-        "--recompute": not options.recompute,
-        "a smaller --micro-batch-size": options.micro_batch_size > 1,
-        "a larger --gtp, --ep or --egtp": min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks,
-        "more GPUs, with --nproc": True,
-    }
-    return f"It does NOT fit in {room}. These would help: {'; '.join(x for x in remedies if remedies[x])}."
+def _verdict(forecast: Forecast) -> str:
+    if forecast.obstacle:
+        return f"It does NOT fit. {forecast.obstacle}"
+    return f"It fits in the {format_size(forecast.machine.available)} that this GPU has for tensors."
 
 
 def render(forecast: Forecast) -> str:
     summary = summarize(forecast)
     memory, links, times = summary["memory_bytes"], summary["link_bytes"], summary["simulated"]
-    held: dict[str, Sequence[str]] = {_MEMORY.get(x, x): [_size(memory[x])] for x in memory if x != "available"}
+    held: dict[str, Sequence[str]] = {_MEMORY.get(x, x): [format_size(memory[x])] for x in memory if x != "available"}
     parts = [
         _heading(forecast),
-        f"{_table('Simulated memory per rank', [], held)}\n{_verdict(forecast, summary['fits'])}",
+        f"{_table('Simulated memory per rank', [], held)}\n{_verdict(forecast)}",
     ]
-    if forecast.plan.mesh.ranks > 1:
+    if forecast.choice.placement.offloads:
+        copied: dict[str, Sequence[str]] = {way: [format_size(x)] for way, x in summary["host_link_bytes"].items()}
+        parts.append(_table("Host link, bytes per step", [], copied))
+    if forecast.choice.plan.mesh.ranks > 1:
         sent: dict[str, Sequence[str]] = {
-            kind.replace("_", " "): [_size(links[link][kind]) for link in links] for kind in _COLLECTIVES.values()
+            kind.replace("_", " "): [format_size(links[link][kind]) for link in links] for kind in _COLLECTIVES.values()
         }
-        sent["total"] = [_size(sum(kinds.values())) for kinds in links.values()]
+        sent["total"] = [format_size(sum(kinds.values())) for kinds in links.values()]
         parts.append(_table("Simulated bytes sent per step", ["NVLink", "network"], sent))
-    if forecast.plan.buffers:
+    if forecast.choice.plan.buffers:
         chains: dict[str, Sequence[str]] = {
-            name: [f"{chain['weights']:,}", f"{chain['gathers']:,}", _size(chain["buffer_bytes"])]
+            name: [f"{chain['weights']:,}", f"{chain['gathers']:,}", format_size(chain["buffer_bytes"])]
             for name, chain in summary["chains"].items()
         }
         parts.append(_table("Prefetch chains", ["weights", "gathers/step", "buffers"], chains))
     else:
-        parts.append("No weight is sharded, so the prefetch chains are empty.")
+        parts.append("Every weight is resident, so the prefetch chains are empty.")
     speed: dict[str, Sequence[str]] = {
         "step": [f"{times['step_s'] * 1e3:,.1f} ms"],
         "exposed transfers": [f"{times['exposed_transfer_s'] * 1e3:,.1f} ms"],
         "tokens/s": [f"{times['tokens_per_s']:,.0f}"],
-        "tokens/s per GPU": [f"{times['tokens_per_s'] / forecast.plan.mesh.ranks:,.0f}"],
+        "tokens/s per GPU": [f"{times['tokens_per_s'] / forecast.choice.plan.mesh.ranks:,.0f}"],
     }
     parts.append(_table("Simulated speed", [], speed))
     caveat = "Nothing was run. The simulation takes balanced routing, full rows of one document, and a CUDA graph."

@@ -5,20 +5,22 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from headrace.model.build import Model
-from headrace.model.stage import Batch, Flow, Gradient, Gradients, Tape, Weight
-from headrace.runtime import transport
+from headrace.model.stage import Batch, Flow, Gradient, Gradients, Tape, Weight, without
+from headrace.runtime.buffers import Buffers
 from headrace.runtime.exchange import AllToAll, Budget, first_budget, grown_budget
 from headrace.runtime.exchange_stages import ExpertGroup
 from headrace.runtime.program import list_stages
 from headrace.runtime.storage import Storage
 from headrace.runtime.streams import Streams
 from headrace.runtime.totals import Totals
+from headrace.runtime.transport import Transport
 from headrace.runtime.world import World
-from headrace.schedule.plan import COMPUTE, Communicator, Op, Plan, Region
+from headrace.schedule.plan import COMPUTE, Communicator, Op, Plan
 from headrace.schedule.verify import verify
 
 
@@ -38,14 +40,14 @@ class Executor:
         self.model, self.storage, self.plan, self.world, self.batches = model, storage, plan, world, batches
         self.streams = Streams(plan, storage.device)
         self.groups = {name: world.group(plan.mesh, name, storage.device) for name in plan.communicators}
-        self.buffers = {
-            buffer: storage.buffer(buffer, size, storage.dtypes["value" if buffer.holds == "values" else "gradient"])
-            for buffer, size in plan.buffers.items()
-        }
-        self.totals = Totals.zeros(model.spec, world.size, storage.device)
-        self._passes: dict[int, _Pass] = defaultdict(_Pass)
-        self._exchange_group = self.groups.get(Communicator("ep", COMPUTE))
         spec, tokens = model.spec, len(batches[0].tokens)
+        self.buffers = Buffers(plan, storage, world.rank, block_input=(tokens, spec.hidden_size))
+        self.transport = Transport(self.buffers)
+        self.totals = Totals.zeros(model.spec, world.size, storage.device)
+        self._overflows = torch.zeros((), device=storage.device)  # ranks, as of the last "agree"
+        self._passes: dict[int, _Pass] = defaultdict(_Pass)
+        self._trains = any(op.use and op.use.differentiates for op in plan.ops)
+        self._exchange_group = self.groups.get(Communicator("ep", COMPUTE))
         self.set_budget(
             first_budget(tokens, plan.mesh.ep, spec.experts, spec.top_k) if self._exchange_group else Budget(0, 0)
         )
@@ -65,8 +67,9 @@ class Executor:
             self.set_budget(grown_budget(self.budget, totals.most_demand(), len(self.batches[0].tokens)))
         return overflowed
 
-    def region(self, region: Region) -> Tensor:
-        return self.buffers[region.buffer].narrow(0, region.start, region.size)
+    def overflowed(self) -> Tensor:
+        """On the device, and alike on all ranks once they have shared their totals, or agreed."""
+        return self.totals.exceed(self.budget) | (self._overflows > 0)
 
     def perform(self, op: Op) -> None:
         """Queues the operation's work on the current stream."""
@@ -77,19 +80,15 @@ class Executor:
         elif op.kind == "end":
             self._passes.clear()
         elif op.is_transfer:
-            self._transfer(op)
+            self._transfer(op, self.groups[op.communicator] if op.communicator else None)
 
-    def _transfer(self, op: Op) -> None:
-        assert op.communicator is not None
-        group = self.groups[op.communicator]
-        if op.weight is None:
+    def _transfer(self, op: Op, group: dist.ProcessGroup | None) -> None:
+        if op.kind == "totals":
             dist.all_reduce(self.totals.flat, group=group)
-        elif op.region is None:
-            dist.all_reduce(self.storage.gradient(op.weight), group=group)
-        elif op.kind == "gather":
-            transport.gather(self.storage.shards[op.weight], self.region(op.region), group)
+        elif op.kind == "agree":
+            dist.all_reduce(self._overflows.copy_(self.totals.exceed(self.budget)), group=group)
         else:
-            transport.reduce_scatter(self.storage.shards[op.weight], self.region(op.region), bool(op.starts), group)
+            getattr(self.transport, op.kind)(op, group)
 
     def _use(self, op: Op) -> None:
         use, head, tally = op.use, self.model.head, self.totals.tally
@@ -97,23 +96,38 @@ class Executor:
         state, batch = self._passes[use.micro_batch], self.batches[use.micro_batch]
         declared = head.weights if use.stage == len(self.stages) else self.stages[use.stage].weights
         weights = {role: self._value(op, weight) for role, weight in declared.items()}
+        flow, state.flow = state.flow, {}
         match use.phase:
             case "forward" | "recompute":
-                flow = state.block_inputs.pop(use.stage, state.flow)
-                if use.keeps == "inputs":
-                    state.block_inputs[use.stage] = flow
+                flow = self._block_input(op, state, flow)
                 tape = state.tapes.setdefault(use.stage, Tape(saving=False))
-                tape.saving = use.keeps == "activations"
-                state.flow = self.stages[use.stage].forward(weights, flow, batch, tape, tally)
+                tape.saving, tape.passes_on = use.keeps == "activations", use.passes_on
+                flow = self.stages[use.stage].forward(weights, flow, batch, tape, tally)
+                state.flow = flow if use.passes_on else {}
                 if not tape.saving:
                     tape.saved = ()
+                if not self._trains:
+                    del state.tapes[use.stage]
             case "loss" | "eval_loss":
                 gradients = self._gradients(op, declared) if use.differentiates else None
-                state.dflow = head.loss(weights, gradients, state.flow, batch, tally)
+                state.dflow = head.loss(weights, gradients, flow, batch, tally)
             case "backward":
-                state.flow = {}
                 tape, gradients = state.tapes.pop(use.stage), self._gradients(op, declared)
                 state.dflow = self.stages[use.stage].backward(weights, gradients, state.dflow, batch, tape)
+                if not use.passes_on:
+                    del self._passes[use.micro_batch]
+
+    def _block_input(self, op: Op, state: _Pass, flow: Flow) -> Flow:
+        """Keeps it in forward, and brings it back for recompute. Only the residual stream is ever parked."""
+        assert op.use is not None
+        if op.use.keeps == "inputs":
+            state.block_inputs[op.use.stage] = without(flow, "hidden") if op.region else flow
+            if op.region:
+                self.buffers[op.region].copy_(flow["hidden"])
+            return flow
+        flow = state.block_inputs.pop(op.use.stage, flow)
+        # A copy, since the stage may save it for longer than the plan keeps the region.
+        return {**flow, "hidden": self.buffers[op.region].clone()} if op.region else flow
 
     def _shaped(self, weight: Weight, flat: Tensor) -> Tensor:
         shape = self.storage.shards[weight.name].share.shape
@@ -122,16 +136,18 @@ class Executor:
     def _value(self, op: Op, weight: Weight) -> Tensor:
         region = op.reads.get(weight.name)
         return self._shaped(
-            weight, self.region(region) if region else self.storage.shards[weight.name].tensors["value"]
+            weight, self.buffers[region] if region else self.storage.shards[weight.name].tensors["value"]
         )
 
     def _gradients(self, op: Op, declared: dict[str, Weight]) -> Gradients:
         gradients = {}
         for role, weight in declared.items():
-            if weight.frozen:
-                continue
-            # Also where a reduce-scatter will write it: memory that compute has freed is safe only behind this use.
-            total, region = self.storage.gradient(weight.name), op.writes.get(weight.name)
-            buffer = self._shaped(weight, self.region(region) if region else total)
-            gradients[role] = Gradient(buffer, accumulate=not region and weight.name not in op.starts)
+            name, region = weight.name, op.writes.get(weight.name)
+            if name in self.storage.resident_gradients:
+                # Also where a reduce-scatter will write it: memory that compute has freed is safe only behind this use.
+                self.storage.gradient(name)
+            if region:
+                gradients[role] = Gradient(self._shaped(weight, self.buffers[region]), name in op.continues)
+            elif not weight.frozen:
+                gradients[role] = Gradient(self._shaped(weight, self.storage.gradient(name)), name not in op.starts)
         return gradients

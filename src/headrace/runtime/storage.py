@@ -92,7 +92,7 @@ class Storage:
         self.outline, self.mesh, self.device, self.dtypes = outline, mesh, device, dtypes
         self.placement = placement or Placement()
         self.shards: dict[str, Shard] = {}
-        self.resident_gradients: list[str] = []
+        self.resident_gradients: dict[str, int] = {}  # their sizes
         groups: dict[tuple[str, bool], list[Shard]] = defaultdict(list)
         index = 0
         for name, weight in outline.weights.items():
@@ -101,12 +101,12 @@ class Storage:
             index += torch.Size(weight.shape).numel()
             for kind, on_host in kinds.items():
                 if (kind, on_host) == ("gradient", False):
-                    self.resident_gradients.append(name)
+                    self.resident_gradients[name] = share.size
                 else:
                     groups[kind, on_host].append(self.shards[name])
         for (kind, on_host), shards in groups.items():
             self._allocate(kind, on_host, shards)
-        self._buffers: dict[tuple[Buffer, int], Tensor] = {}
+        self._buffers: dict[tuple[Buffer, tuple[int, ...]], Tensor] = {}
 
     def _allocate(self, kind: str, on_host: bool, shards: list[Shard]) -> None:
         """In one piece, since the allocator rounds every one up."""
@@ -130,11 +130,10 @@ class Storage:
             self.shards[name].tensors.pop("gradient", None)
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # The allocator reuses memory only within one block, so the graph's pool starts with one that both share.
-            size = sum(self.shards[name].share.size for name in self.resident_gradients)
-            torch.empty(size, dtype=self.dtypes["gradient"], device=self.device)
+            torch.empty(sum(self.resident_gradients.values()), dtype=self.dtypes["gradient"], device=self.device)
 
-    def buffer(self, buffer: Buffer, size: int, dtype: torch.dtype) -> Tensor:
+    def buffer(self, buffer: Buffer, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A chain's buffer. Plans that take turns on this storage, as training and evaluation do, share it."""
-        if (buffer, size) not in self._buffers:
-            self._buffers[buffer, size] = torch.empty(size, dtype=dtype, device=self.device)
-        return self._buffers[buffer, size]
+        if (buffer, shape) not in self._buffers:
+            self._buffers[buffer, shape] = torch.empty(shape, dtype=dtype, device=self.device)
+        return self._buffers[buffer, shape]

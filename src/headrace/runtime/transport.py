@@ -1,30 +1,76 @@
-"""The sharded transport: how a weight arrives and its gradient leaves. Resident weights need none.
+"""How a weight arrives and its gradient leaves: through the host link, between ranks, or both. Resident ones stay.
 
-Each call is queued on the current stream and, with NCCL, returns at once. With gloo it blocks.
+Each call is queued on the current stream and, on a GPU, returns at once. On the CPU it blocks.
 """
 
 import math
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from headrace.runtime.storage import Shard
+from headrace.runtime.buffers import Buffers
+from headrace.runtime.pinned import host_zeros
+from headrace.schedule.plan import Op
 
 # torch 2.13 renamed both, and warns of the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-
-def gather(shard: Shard, region: Tensor, group: dist.ProcessGroup) -> None:
-    _all_gather(region, shard.tensors["value"], group=group)
+_Group = dist.ProcessGroup | None
 
 
-def reduce_scatter(shard: Shard, region: Tensor, starts: bool, group: dist.ProcessGroup) -> None:
-    """Sums the ranks' regions into the shard's gradient, or onto it. The region is scratch space from here on."""
-    if len(padding := region[math.prod(shard.share.shape) :]):
-        padding.zero_()  # No stage writes it, and the buffer held another weight's gradient before.
-    total = shard.tensors["gradient"]
-    own = total if starts else region.narrow(0, group.rank() * len(total), len(total))
-    _reduce_scatter(own, region, group=group)
-    if not starts:
-        total += own
+class Transport:
+    """A method for each kind of operation that moves a weight, its gradient, its state or a block input."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self.buffers, self.shards, storage = buffers, buffers.storage.shards, buffers.storage
+        parked = [op.parked for op in buffers.plan.ops if op.kind == "park"]
+        shape = torch.Size((len(parked), *buffers.block_input))
+        room = host_zeros(shape.numel(), storage.dtypes["value"], storage.device).view(shape)
+        self.parked = dict(zip(parked, room, strict=True))
+
+    def gather(self, op: Op, group: _Group) -> None:
+        assert op.weight and op.region
+        shard = self.shards[op.weight]
+        own = shard.tensors["value"]
+        if "value" in shard.on_host:
+            own = self.buffers.own(op.weight, op.region).copy_(own, non_blocking=True)
+        if group:
+            _all_gather(self.buffers[op.region], own, group=group)
+
+    def reduce_scatter(self, op: Op, group: _Group) -> None:
+        """Sums the ranks' regions into the shard's gradient, or onto it."""
+        assert op.weight and op.region
+        region, total = self.buffers[op.region], self.buffers.gradient(op)
+        if len(padding := region[math.prod(self.shards[op.weight].share.shape) :]):
+            padding.zero_()  # No stage writes it, and the buffer held another weight's gradient before.
+        adds = not (op.starts or op.sums)
+        own = self.buffers.own(op.weight, op.region) if adds else total
+        _reduce_scatter(own, region, group=group)
+        if adds:
+            total += own
+
+    def all_reduce(self, op: Op, group: _Group) -> None:
+        dist.all_reduce(self.buffers.gradient(op), group=group)
+
+    def evict(self, op: Op, group: _Group) -> None:
+        self.shards[str(op.weight)].tensors["gradient"].copy_(self.buffers.gradient(op), non_blocking=True)
+
+    def park(self, op: Op, group: _Group) -> None:
+        assert op.region
+        self.parked[op.parked].copy_(self.buffers[op.region], non_blocking=True)
+
+    def fetch(self, op: Op, group: _Group) -> None:
+        assert op.region
+        self.buffers[op.region].copy_(self.parked[op.parked], non_blocking=True)
+
+    def load(self, op: Op, group: _Group) -> None:
+        assert op.weight and op.part
+        for kind, staged in self.buffers.staged(op).items():
+            staged.copy_(self.shards[op.weight].piece(kind, op.part), non_blocking=True)
+
+    def store(self, op: Op, group: _Group) -> None:
+        assert op.weight and op.part
+        for kind, staged in self.buffers.staged(op).items():
+            if kind != "gradient":
+                self.shards[op.weight].piece(kind, op.part).copy_(staged, non_blocking=True)

@@ -27,6 +27,10 @@ class Hardware:
     nvlink_gb_per_s: float
     network_gb_per_s: float
 
+    host_gib: float
+    host_in_gb_per_s: float
+    host_out_gb_per_s: float
+    host_both_gb_per_s: float
     dense_efficiency: float
     grouped_efficiency: float
     attention_efficiency: float
@@ -37,11 +41,11 @@ class Hardware:
     nvlink_latency_us: float
     network_latency_us: float
     reserved_gib: float
+    nccl_reserved_gib: float
 
-    @property
-    def available_bytes(self) -> int:
-        """What is left for tensors."""
-        return int((self.memory_gib - self.reserved_gib) * 2**30)
+    def reserved_bytes(self, ranks: int) -> int:
+        """What no tensor accounts for."""
+        return int((self.reserved_gib + self.nccl_reserved_gib * (ranks > 1)) * 2**30)
 
     def link_rate(self, link: Link) -> float:
         """In bytes a second."""
@@ -61,9 +65,18 @@ class Hardware:
 _FIGURES = {field.name: field.type for field in dataclasses.fields(Hardware) if field.name != "name"}
 
 
+def _read_table() -> dict[str, Any]:
+    return dict(yaml.safe_load(resources.files("headrace.schedule").joinpath("hardware.yaml").read_bytes()))
+
+
+def known_gpus() -> list[str]:
+    """Longer names first, since one may hold another."""
+    return sorted(_read_table()["gpus"], key=len, reverse=True)
+
+
 def load_hardware(name: str) -> Hardware:
     """`name` is an entry of hardware.yaml, or the path of a file that holds one."""
-    table = yaml.safe_load(resources.files("headrace.schedule").joinpath("hardware.yaml").read_bytes())
+    table = _read_table()
     entry = table["gpus"].get(name.lower()) or _read_entry(name, list(table["gpus"]))
     figures = table["common"] | entry
     if unknown := [str(key) for key in figures if key not in _FIGURES]:
@@ -76,7 +89,7 @@ def load_hardware(name: str) -> Hardware:
             f"{name}: an NVLink domain is made of whole nodes. Make `gpus_per_nvlink_domain` a multiple of "
             "`gpus_per_node`. Without NVLink, make them equal and give the rate of PCIe as `nvlink_gb_per_s`."
         )
-    if hardware.available_bytes <= 0:
+    if hardware.reserved_gib >= hardware.memory_gib:
         raise UserError(f"{name}: `reserved_gib`, {hardware.reserved_gib}, takes all of `memory_gib`. Reserve less.")
     return hardware
 
@@ -105,7 +118,7 @@ def _figure(name: str, key: str, value: Any) -> Any:
         valid, wanted = number >= 1 and number.is_integer(), "a whole number, at least 1"
     elif key.endswith("_efficiency"):
         valid, wanted = 0 < number <= 1, "a fraction above 0, at most 1"
-    elif key.endswith("_us") or key == "reserved_gib":
+    elif key.endswith(("_us", "reserved_gib")):
         valid, wanted = 0 <= number < math.inf, "a number, at least 0"
     else:
         valid, wanted = 0 < number < math.inf, "a number above 0"

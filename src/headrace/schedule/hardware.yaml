@@ -8,6 +8,7 @@
 #              older than these GPUs.
 #   [slice]    The kernel times of `python -m benchmarks slice` on one H100, with bf16 state. They are carried over to
 #              the other GPUs unmeasured.
+#   [link]     Copies between pinned memory and one H100, over PCIe 5. They are carried over likewise.
 #   [assumed]  Neither measured nor published.
 
 common:
@@ -22,7 +23,12 @@ common:
   collective_latency_us: 10  # [nccl], once for each collective
   nvlink_latency_us: 1.9  # [nccl], for each hop
   network_latency_us: 4  # [nccl], for each hop
-  reserved_gib: 3.5  # [aic], its allowance for memory that no tensor accounts for
+  reserved_gib: 1.25  # [assumed], for CUDA's context, kernels and graphs
+  nccl_reserved_gib: 2.25  # on several ranks; [aic] allows 3.5 in all for memory that no tensor accounts for
+  host_gib: 120  # [assumed], the host memory that each GPU's rank may pin
+  host_in_gb_per_s: 46  # [link]
+  host_out_gb_per_s: 50  # [link]
+  host_both_gb_per_s: 52  # [link], the sum of both directions at once
 
 gpus:
   h100:

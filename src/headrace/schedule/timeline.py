@@ -16,7 +16,9 @@ def trace(plan: Plan, simulation: Simulation) -> dict[str, Any]:
         # Perfetto counts whole nanoseconds, and drops a slice that rounding has made overlap its neighbour.
         start, end = (round(times[op.id] * 1e9) for times in (simulation.starts, simulation.ends))
         if end > start:
-            sent = {f"{link} bytes": size for link, size in simulation.transfers[op.id].sent.items() if size}
+            transfer = simulation.transfers[op.id]
+            moved = [*transfer.sent.items(), ("host", transfer.copied_in + transfer.copied_out)]
+            sent = {f"{link} bytes": size for link, size in moved if size}
             awaited = {"waits for": [plan.describe(plan.ops[target]) for target in op.waits]} if op.waits else {}
             name = "optimizer update" if op.kind == "end" else plan.describe(op)
             place = {"pid": 1, "tid": tracks[op.stream], "ts": start / 1e3, "dur": (end - start) / 1e3}

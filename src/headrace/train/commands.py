@@ -33,7 +33,10 @@ from headrace.train.trainer import Trainer
 def run_evaluation(options: Options) -> None:
     options.check(training=False)
     with join_world() as world:
-        setup, display = Setup(dataclasses.replace(options, cuda_graph="off"), world), Display(world.rank)
+        setup, display = (
+            Setup(dataclasses.replace(options, cuda_graph="off"), world, training=False),
+            Display(world.rank),
+        )
         rows = setup.read_rows(setup.options.data)
         display.rows("Data", rows)
         show_overview(setup, rows, display, training=False)
@@ -84,7 +87,6 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
         options = dataclasses.replace(options, template_date=next(iter(earlier.values())).run["template_date"])
     setup, display = Setup(options, world), Display(world.rank)
     options, folder = setup.options, Path(setup.options.output_dir)
-    options.check_batch()
     rows = setup.read_rows(options.data)
     display.rows("Data", rows)
     eval_rows = setup.read_rows(options.eval_data) if options.eval_data else None
@@ -115,7 +117,7 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
 
     with explain_out_of_memory(setup, training=True):
         storage = setup.load(training=True, checkpoint=checkpoint)
-        trainer = Trainer(setup, storage, describe_packing(rows, options.micro_batch_size), hooks)
+        trainer = Trainer(setup, storage, describe_packing(rows, setup.choice.rows), hooks)
         trainer.optimizer.updates.fill_(checkpoint.progress.updates if checkpoint else 0)
         saver = Saver(storage, setup.layout, companions, world)
         loop = Loop(setup, trainer, saver, rows, eval_rows, log, display, identity, steps, done)

@@ -1,5 +1,6 @@
 """What the user sees of a run: progress bars on a terminal, plain lines elsewhere."""
 
+import math
 import os
 import sys
 import time
@@ -61,6 +62,8 @@ class Display:
             bar.update(task, completed=step, description=line)
             if record["skipped"]:
                 self.warn(f"step {step} changed nothing, because its gradients were not finite.")
+            elif not math.isfinite(record["grad_norm"]):
+                self.warn(f"step {step} had gradients that were not finite. The early update left those elements out.")
             if "eval_loss" in record:
                 line += f"  eval loss {record['eval_loss']:.4f}"
             if step in (1, steps) or "eval_loss" in record or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:

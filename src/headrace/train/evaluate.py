@@ -10,8 +10,6 @@ from headrace.data import Rows
 from headrace.runtime.executor import Executor
 from headrace.runtime.storage import Storage
 from headrace.runtime.totals import Totals
-from headrace.schedule.build import build_plan
-from headrace.schedule.uses import evaluation_uses
 from headrace.train.inputs import Inputs, describe_packing
 from headrace.train.moment import Moment
 from headrace.train.setup import Setup
@@ -38,11 +36,12 @@ def _run(executor: Executor) -> Totals:
 
 def evaluate(setup: Setup, storage: Storage, rows: Rows, track: Callable[[range], Iterable[int]] = iter) -> Evaluation:
     """Runs eagerly. Between two steps of a trainer on the same storage, it leaves no trace."""
-    options, world = setup.options, setup.world
-    inputs = Inputs(1, options, describe_packing(rows, options.micro_batch_size), world, storage.device)
-    plan = build_plan(setup.outline, evaluation_uses(setup.outline), setup.mesh)
-    executor = Executor(setup.model, storage, plan, world, inputs.batches)
-    loss, targets, at_once = 0.0, 0, options.micro_batch_size * world.size
+    choice, world = setup.choice, setup.world
+    inputs = Inputs(
+        choice.evaluated_together, setup.options, describe_packing(rows, choice.rows), world, storage.device
+    )
+    executor = Executor(setup.model, storage, choice.evaluation_plan, world, inputs.batches)
+    loss, targets, at_once = 0.0, 0, choice.evaluated_together * choice.rows * world.size
     for first in track(range(0, len(rows), at_once)):
         indices = np.arange(first, first + at_once)
         targets += inputs.load(rows.take(np.where(indices < len(rows), indices, -1)))[1]

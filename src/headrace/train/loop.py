@@ -100,7 +100,7 @@ class Loop:
         }
 
     def _check_progress(self, outcome: Outcome) -> None:
-        if not outcome.skipped:
+        if outcome.finite:
             self._last_update = self.finished
         elif self.finished - self._last_update == _MOST_SKIPPED_IN_A_ROW:
             raise UserError(

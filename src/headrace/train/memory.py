@@ -1,4 +1,4 @@
-"""Turns running out of memory into advice."""
+"""Holds a run to --gpu-memory, and turns running out of memory all the same into advice."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,47 +6,54 @@ from contextlib import contextmanager
 import torch
 
 from headrace.errors import UserError
+from headrace.planner.advice import describe_batch, format_size
 from headrace.train.setup import Setup
 
 # Only torch's own GPU allocator has an exception type for it. The driver, cuBLAS, cuDNN and the CPU just say so.
 _SIGNS = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate memory")
 
 
-def _advice(setup: Setup, training: bool) -> str:
-    options, mesh = setup.options, setup.mesh
-    parameters = sum(mesh.share(weight, 0).size for weight in setup.outline.weights.values())
-
-    def gib(kinds: dict[str, torch.dtype]) -> str:
-        return f"{parameters * sum(dtype.itemsize for dtype in kinds.values()) / 2**30:.1f} GiB"
-
+def _advice(setup: Setup, training: bool, on_gpu: bool) -> str:
+    options, choice = setup.options, setup.choice
+    planned = choice.gpu_bytes + setup.machine.reserved
     remedies = {
-        f"--optimizer-state bf16 (they would take {gib(setup.dtypes('bf16'))})": training
-        and options.optimizer_state == "fp32",
+        f"a --gpu-memory below {format_size(planned).replace(' ', '')}": on_gpu,
+        f"a smaller --micro-batch-size than {choice.rows}": choice.rows > 1,
+        "--recompute": training and not choice.recompute,
+        "--optimizer-state bf16": training and options.optimizer_state == "fp32",
         "--dtype bfloat16": options.dtype == "float32",
-        f"a smaller --micro-batch-size than {options.micro_batch_size}": options.micro_batch_size > 1,
-        "--recompute": training and not options.recompute,
         f"a shorter --seq-len than {options.seq_len}": True,
-        "a larger --gtp, --ep or --egtp": min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks,
-        "more GPUs, with --nproc": setup.device.type == "cuda",
     }
-    advice = "; ".join(remedy for remedy, applies in remedies.items() if applies)
-    held = gib(setup.dtypes(options.optimizer_state if training else None))
-    if setup.device.type == "cuda":
-        total = torch.cuda.get_device_properties(setup.device).total_memory
-        cause = f"The GPU ran out of memory (it has {total / 2**30:.1f} GiB)."
-    else:
-        cause = "The machine ran out of memory."
+    size = planned if on_gpu or setup.device.type == "cpu" else choice.memory.host
     return (
-        f"{cause} The weights{', gradients and optimizer state' if training else ''} take {held} on each rank, "
-        f"and activations come on top. These would help: {advice}."
+        f"The {'GPU' if on_gpu else 'machine'} ran out of memory, though the plan ({describe_batch(choice)}) counted "
+        f"on {format_size(size)} for each rank. Another process may have taken some. "
+        f"These would help: {'; '.join(remedy for remedy, applies in remedies.items() if applies)}."
     )
+
+
+@contextmanager
+def _capped(setup: Setup) -> Iterator[None]:
+    """The allocator then returns its cache, or fails, before it passes the budget."""
+    if setup.device.type != "cuda" or not setup.options.gpu_memory:
+        yield
+        return
+    before, total = torch.cuda.get_per_process_memory_fraction(setup.device), torch.cuda.mem_get_info(setup.device)[1]
+    allowed = setup.machine.within(setup.options).available + torch.cuda.memory_allocated(setup.device)
+    torch.cuda.set_per_process_memory_fraction(min(allowed / total, before), setup.device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, setup.device)
 
 
 @contextmanager
 def explain_out_of_memory(setup: Setup, training: bool) -> Iterator[None]:
     try:
-        yield
+        with _capped(setup):
+            yield
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _SIGNS):
-            raise UserError(_advice(setup, training)) from error
+            on_host = isinstance(error, MemoryError) or _SIGNS[-1] in str(error)
+            raise UserError(_advice(setup, training, on_gpu=setup.device.type == "cuda" and not on_host)) from error
         raise

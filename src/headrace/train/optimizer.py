@@ -1,44 +1,50 @@
 """Clipping and AdamW on this rank's shards. Every decision, also whether to update at all, is taken on the device."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from headrace.config import Options
 from headrace.kernels.adamw import SUMMED_TOGETHER, Update, adamw, sum_squares
+from headrace.kernels.moments import adamw_8bit
 from headrace.kernels.noise import make_key, mix
-from headrace.runtime.storage import Storage
+from headrace.runtime.storage import Storage, entries
 
 
 class AdamW:
+    """A step is one `decide`, an `update` of each part of each trained shard, and `finish`."""
+
     def __init__(self, storage: Storage, options: Options) -> None:
         self.storage, self.options = storage, options
         self.updates = torch.zeros((), dtype=torch.int32, device=storage.device)
-        self._shards = {
-            name: shard
-            for name, shard in storage.shards.items()
-            if shard.share.count and name in storage.outline.trained
-        }
-        sizes = {name: -(-x.share.count // SUMMED_TOGETHER) for name, x in self._shards.items() if x.share.primary}
+        shares = {name: storage.shards[name].share for name in storage.outline.trained}
+        sizes = {name: -(-x.count // SUMMED_TOGETHER) for name, x in shares.items() if x.primary and x.count}
         self._squares = torch.zeros(sum(sizes.values()), dtype=torch.float32, device=storage.device)
         self._squares_of = dict(zip(sizes, self._squares.split(list(sizes.values())), strict=False))
+        self._decided: Update | None = None
 
-    def measure(self, name: str) -> None:
+    def measure(self, name: str, gradient: Tensor) -> None:
         """Takes a whole gradient's part of the norm. Of a shard's replicas, only one does."""
         if name in self._squares_of:
-            sum_squares(self._shards[name].real("gradient"), self._squares_of[name])
+            sum_squares(gradient, self._squares_of[name])
 
     def squares(self) -> Tensor:
         """This rank's part of the squared norm."""
         return self._squares.sum(dtype=torch.float64)
 
-    def step(self, squares: Tensor, learning_rate: Tensor, enabled: Tensor) -> None:
-        """`squares` is that of all ranks. If it is not finite, or the step is not `enabled`, nothing changes."""
-        options, commit, number = self.options, squares.isfinite() & enabled, self.updates + 1
-        clipped = (options.max_grad_norm / (squares.sqrt() + 1e-6)).clamp(max=1).float()
-        update = Update(
-            commit=commit,
+    def decide(self, squares: Tensor | None, learning_rate: Tensor, enabled: Tensor) -> None:
+        """If `squares`, that of all ranks, is not finite, or the step is not `enabled`, nothing will change.
+
+        The early update has no `squares` yet.
+        """
+        options, number, scale = self.options, self.updates + 1, torch.ones_like(learning_rate)
+        if squares is not None and options.max_grad_norm:
+            scale = (options.max_grad_norm / (squares.sqrt() + 1e-6)).clamp(max=1).float()
+        self._decided = Update(
+            commit=enabled if squares is None else squares.isfinite() & enabled,
             learning_rate=learning_rate,
-            gradient_scale=clipped if options.max_grad_norm else torch.ones_like(clipped),
+            gradient_scale=scale,
             correction1=_correction(options.adam_beta1, number),
             correction2=_correction(options.adam_beta2, number),
             key=mix(number ^ make_key(options.seed, "rounding")),
@@ -46,12 +52,26 @@ class AdamW:
             beta2=options.adam_beta2,
             epsilon=options.adam_epsilon,
         )
-        for name, shard in self._shards.items():
-            decay = options.weight_decay if len(self.storage.outline.weights[name].shape) > 1 else 0.0
-            master = shard.real("master") if "master" in shard.tensors else None
-            value, gradient, mean, variance = map(shard.real, ("value", "gradient", "mean", "variance"))
-            adamw(value, master, gradient, mean, variance, shard.index, decay, update)
-        self.updates += commit
+
+    def update(self, name: str, part: range, elsewhere: Mapping[str, Tensor]) -> None:
+        """`elsewhere` has those kinds of the part that the GPU holds outside the storage."""
+        assert self._decided is not None
+        shard, shape = self.storage.shards[name], self.storage.outline.weights[name].shape
+        count = min(part.stop, shard.share.count) - part.start
+        if count <= 0:
+            return
+        found = {kind: shard.piece(kind, part) for kind in shard.tensors} | dict(elsewhere)
+        x = {kind: tensor[: entries(kind, count, shape)] for kind, tensor in found.items()}
+        shared = (shard.index + part.start, self.options.weight_decay if len(shape) > 1 else 0.0, self._decided)
+        if "scales" in x:
+            adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
+        else:
+            adamw(x["value"], x.get("master"), x["gradient"], x["mean"], x["variance"], *shared)
+
+    def finish(self) -> None:
+        assert self._decided is not None
+        self.updates += self._decided.commit
+        self._decided = None
 
 
 def _correction(beta: float, number: Tensor) -> Tensor:

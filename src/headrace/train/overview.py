@@ -6,6 +6,7 @@ import torch
 
 from headrace.data import Rows
 from headrace.kernels.attention import choose_backend
+from headrace.planner.advice import describe_batch, describe_residence, format_size
 from headrace.train.display import Display
 from headrace.train.inputs import describe_packing
 from headrace.train.setup import Setup
@@ -29,14 +30,18 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
     if rows.longest_document > (most := spec.config.max_position_embeddings):
         display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
 
-    packing = describe_packing(rows, options.micro_batch_size)
+    packing = describe_packing(rows, setup.choice.rows)
     backends = {choose_backend(setup.device, setup.dtype, spec.head_dim, window, packing) for window in spec.windows}
     place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
     facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
     if training:
         sums = "fp32" if setup.dtypes(options.optimizer_state)["gradient"] == torch.float32 else "bf16"
         facts += [f"{options.optimizer_state} state", f"{sums} gradient sums", f"CUDA graph {options.cuda_graph}"]
+        facts += ["early update"] * options.early_update
     display.say(f"On {place}: {', '.join(facts)}")
+    choice = setup.choice
+    peak = f"; {format_size(choice.memory.peak)} of tensors on the GPU at most" if setup.device.type == "cuda" else ""
+    display.say(f"Plan: {describe_batch(choice)}; {describe_residence(choice)}{peak}")
     if setup.mesh.ranks > 1:
         display.say(f"Placement: {setup.mesh}")
     if setup.mesh.ranks > 1 and options.cuda_graph == "full" and _driver_version() < 12090:

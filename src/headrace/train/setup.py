@@ -21,11 +21,14 @@ from headrace.data import Rows, load_rows
 from headrace.errors import UserError
 from headrace.model.build import build_model
 from headrace.model.families import describe
-from headrace.model.spec import Lora
-from headrace.runtime.program import outline_model
+from headrace.model.spec import Spec
+from headrace.planner.advice import why_not
+from headrace.planner.choice import Choice
+from headrace.planner.machine import Machine, this_machine
+from headrace.planner.search import lora_of, search
 from headrace.runtime.storage import Storage, state_dtypes
 from headrace.runtime.world import World
-from headrace.schedule.mesh import choose_mesh
+from headrace.schedule.mesh import Mesh, choose_mesh
 
 _SAMPLE_BYTES = 256
 
@@ -53,23 +56,35 @@ def _resolve_machine(options: Options, world: World) -> Options:
     return dataclasses.replace(options, device=device, cuda_graph=cuda_graph, nproc=world.size)
 
 
-class Setup:
-    """`options` has every default filled in, and its paths are absolute."""
+def _choose(options: Options, spec: Spec, mesh: Mesh, machine: Machine, training: bool) -> Choice:
+    choice = search(options, spec, mesh, machine, training)
+    if choice is None:
+        raise UserError(f"The run does not fit. {why_not(options, spec, mesh, machine, training)}")
+    return choice
 
-    def __init__(self, options: Options, world: World | None = None) -> None:
+
+class Setup:
+    """`options` has its defaults filled in and its paths absolute. Where things live is in `choice`."""
+
+    def __init__(self, options: Options, world: World | None = None, training: bool = True) -> None:
         self.world = world = world or World()
         options = _resolve_machine(options, world)
+        if training:
+            options.check_batch()
         self.source = Source(options.model, options.tokenizer)
         self.family, spec = describe(self.source.config)
         aux_loss_coef = options.aux_loss_coef
         if aux_loss_coef is None:
             wanted = self.source.bare or spec.config.output_router_logits
             aux_loss_coef = (spec.config.router_aux_loss_coef or 0.0) if wanted else 0.0
-        lora = Lora(options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank) if options.lora_rank else None
+        lora = lora_of(options)
         experts = spec.experts if spec.moe_layers else 0
         # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
         node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
         self.mesh = choose_mesh(world.size, math.gcd(*node_sizes), experts, options.gtp, options.ep, options.egtp)
+        self.device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
+        self.machine = this_machine(self.device, world, world.size, world.local_size)
+        self.choice = _choose(options, spec, self.mesh, self.machine, training)
         self.options = dataclasses.replace(
             options,
             model=_absolute(options.model),
@@ -80,15 +95,16 @@ class Setup:
             epochs=options.epochs or (None if options.max_steps else 1),
             template_date=options.template_date or dates[0],
             aux_loss_coef=aux_loss_coef,
-            lora_alpha=lora and lora.alpha,
+            micro_batch_size=self.choice.rows,
+            recompute=self.choice.recompute,
+            lora_alpha=lora.alpha if lora else None,
             gtp=self.mesh.gtp,
             ep=self.mesh.ep,
             egtp=self.mesh.egtp,
         )
-        self.device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
         self.dtype = getattr(torch, options.dtype)
         self.model = build_model(spec, options.seq_len, aux_loss_coef, self.device, lora)
-        self.outline = outline_model(self.model, self.mesh)
+        self.outline = self.choice.outline
 
     def read_rows(self, files: Sequence[str]) -> Rows:
         return load_rows(files, self.options, self.model.spec.vocab_size, lambda: self.source.tokenizer)
@@ -117,11 +133,11 @@ class Setup:
         return digest.hexdigest()
 
     def dtypes(self, state: State | None) -> dict[str, torch.dtype]:
-        return state_dtypes(self.dtype, state, self.options.global_batch_size // self.options.micro_batch_size)
+        return state_dtypes(self.dtype, state, self.options.global_batch_size // self.choice.rows)
 
     def load(self, training: bool, checkpoint: Manifest | None = None) -> Storage:
         layout, dtypes = self.layout, self.dtypes(self.options.optimizer_state if training else None)
-        storage = Storage(self.outline, self.mesh, self.world.rank, dtypes, self.device)
+        storage = Storage(self.outline, self.mesh, self.world.rank, dtypes, self.device, self.choice.placement)
         stored = None if self.source.bare else self._stored
         fill_storage(storage, self.model, self.family.names, layout, stored, self.options.seed, checkpoint)
         self.world.collect(None)  # Ranks load at different speeds, and NCCL would not wait for long.

@@ -14,9 +14,8 @@ from headrace.kernels.attention import Packing
 from headrace.runtime.executor import Executor
 from headrace.runtime.storage import Storage
 from headrace.runtime.totals import Totals
-from headrace.schedule.build import Variant, build_plan
+from headrace.schedule.build import Variant
 from headrace.schedule.plan import Op
-from headrace.schedule.uses import training_uses
 from headrace.train.graphs import capture
 from headrace.train.inputs import Inputs, upload
 from headrace.train.moment import Moment
@@ -34,11 +33,17 @@ class Outcome:
     learning_rate: float
     tokens: int
     targets: int
+    early: bool
     end: Moment = field(compare=False)
 
     @property
+    def finite(self) -> bool:
+        return math.isfinite(self.grad_norm)
+
+    @property
     def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
+        """The early update leaves out only those elements whose gradient is not finite."""
+        return not (self.finite or self.early)
 
 
 @dataclass(frozen=True)
@@ -61,14 +66,16 @@ class Trainer:
     ) -> None:
         self.options = options = setup.options
         self.storage, self.device, self.hooks = storage, storage.device, hooks
-        self.inputs = Inputs(options.micro_batches, options, packing, setup.world, self.device)
-        uses = training_uses(setup.outline, options.micro_batches, options.recompute)
-        plan = build_plan(setup.outline, uses, setup.mesh, variant)
+        self.inputs = Inputs(setup.choice.micro_batches, options, packing, setup.world, self.device)
+        plan = setup.choice.training_plan(variant) if variant else setup.choice.plan
         self.executor = Executor(setup.model, storage, plan, setup.world, self.inputs.batches)
         if self.executor.needless_waits and variant is None:
             raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
         self.optimizer = AdamW(storage, options)
-        if options.micro_batches > 1:  # Then activations and all gradients coexist anyway.
+        updated_apart = {op.weight for op in plan.ops if op.kind == "update"}
+        self._updated_last = [name for name in plan.outline.trained if name not in updated_apart]
+        self._releases_gradients = setup.choice.micro_batches == 1
+        if not self._releases_gradients:  # Then activations and all gradients coexist anyway.
             for name in storage.resident_gradients:
                 storage.gradient(name)
         self._learning_rate = torch.zeros((), device=self.device)
@@ -81,22 +88,37 @@ class Trainer:
         totals = self.executor.totals
         self.executor.perform(op)
         match op.kind:
-            case "begin" if self.options.micro_batches == 1:
+            case "begin" if self._releases_gradients:
                 self.storage.release_gradients()
             case "ready":
-                self._finish_gradient(str(op.weight))
+                self._finish_gradient(op)
             case "sum":
                 totals.squares.copy_(self.optimizer.squares())
-            case "end":
+            case "decide":
                 # It stays set, so that steps which are already queued behind an overflow commit nothing either.
-                self._halted |= totals.exceed(self.executor.budget)
-                self.optimizer.step(totals.squares, self._learning_rate, enabled=~self._halted)
+                self._halted |= self.executor.overflowed()
+                squares = None if self.options.early_update else totals.squares
+                self.optimizer.decide(squares, self._learning_rate, enabled=~self._halted)
+            case "update":
+                self._update(op)
+            case "end":
+                for name in self._updated_last:
+                    self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
+                self.optimizer.finish()
 
-    def _finish_gradient(self, name: str) -> None:
-        shard, shape = self.storage.shards[name], self.storage.outline.weights[name].shape
+    def _finish_gradient(self, op: Op) -> None:
+        name = str(op.weight)
+        share, shape = self.storage.shards[name].share, self.storage.outline.weights[name].shape
+        gradient = self.executor.buffers.gradient(op)[: share.count]
         for hook in self.hooks:
-            hook(ReadyGradient(name, shape, shard.share.first, shard.real("gradient")))
-        self.optimizer.measure(name)
+            hook(ReadyGradient(name, shape, share.first, gradient))
+        self.optimizer.measure(name, gradient)
+
+    def _update(self, op: Op) -> None:
+        assert op.weight is not None and op.part is not None
+        buffers = self.executor.buffers
+        summed = {"gradient": buffers.gradient(op)[op.part.start : op.part.stop]} if op.sums else {}
+        self.optimizer.update(op.weight, op.part, {**buffers.staged(op), **summed})
 
     def prepare(self, rows: RowBatch) -> None:
         """On a GPU, compiles kernels and connects ranks by a step that leaves no trace, and then captures."""
@@ -113,7 +135,7 @@ class Trainer:
                 self.executor.streams.issue(self.perform)
             self.hooks = hooks
             if graphed:
-                if self.options.micro_batches == 1:
+                if self._releases_gradients:
                     self.storage.release_gradients()
                 self._replay = capture(str(self.options.cuda_graph), self.executor.streams, self.perform, stream)
         self._halted.fill_(False)
@@ -143,7 +165,9 @@ class Trainer:
         step = self._queue.popleft()
         (tokens, targets), tally = step.counts, step.totals.tally
         loss, norm = tally.loss.item() / max(targets, 1), step.totals.squares.sqrt().item()
-        return Outcome(loss, tally.balance.item(), norm, step.learning_rate, tokens, targets, step.end)
+        return Outcome(
+            loss, tally.balance.item(), norm, step.learning_rate, tokens, targets, self.options.early_update, step.end
+        )
 
     def close(self) -> None:
         """Destroys the graphs. NCCL cannot shut down while one still holds its communicators."""

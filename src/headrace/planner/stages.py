@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from headrace.model.build import Model
 from headrace.runtime.exchange import Budget, first_budget
+from headrace.schedule.costs import StageCost, Work
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import StageOutline
-from headrace.schedule.simulate import StageCost, Work
 
 _FP32 = 4
 
@@ -65,6 +65,8 @@ class StageCosts:
         window = min(spec.windows[stage.block - 1] or self.seq_len, self.seq_len)
         keys = window - window * (window - 1) / (2 * self.seq_len)  # that a query sees, on average
         scores = 4 * self.tokens * keys * spec.heads * spec.head_dim
+        # In fp32 the kernel takes a mask, and k and v repeated for each head.
+        masked = self.tokens * self.seq_len * _FP32 + 2 * q if self.element == _FP32 else 0
         return StageCost(
             Work(dense=gemms, attention=scores, traffic=4 * hidden + 2 * (q + k), kernels=7, transient=hidden),
             Work(
@@ -73,10 +75,10 @@ class StageCosts:
                 traffic=4 * hidden + 3 * (q + k) + 2 * k,
                 kernels=17,
                 # In the attention kernel, which sums the gradient of q in fp32; or at the end.
-                transient=max(hidden + q + q // self.element * _FP32 + qkv, 3 * hidden + 2 * qkv),
+                transient=max(hidden + q + q // self.element * _FP32 + qkv, 3 * hidden + 2 * qkv) + masked,
             ),
             # The input and its norm, the projection, q and k after RoPE, and the result with its log-sum-exp.
-            saved=2 * hidden + qkv + (q + k) + q + self.tokens * spec.heads * _FP32,
+            saved=2 * hidden + qkv + (q + k) + q + self.tokens * spec.heads * _FP32 + masked,
         )
 
     def router(self, stage: StageOutline) -> StageCost:
@@ -86,6 +88,7 @@ class StageCosts:
             Work(dense=gemms, traffic=2 * hidden + 2 * logits, kernels=10),
             Work(dense=2 * gemms, traffic=6 * hidden + 2 * logits, kernels=8, transient=3 * hidden + logits),
             saved=2 * hidden + logits + choices,
+            choice=choices,
             recompute=Work(dense=gemms, traffic=2 * hidden, kernels=2),  # It keeps its choice.
         )
 
@@ -142,6 +145,7 @@ class StageCosts:
                 transient=hidden + self._exchanged + 4 * slots * narrow,
             ),
             saved=2 * slots * narrow,
+            saving_only=Work(),
         )
 
     @property
@@ -155,10 +159,12 @@ class StageCosts:
 
     def dispatch(self, stage: StageOutline) -> StageCost:
         rows, gates = self._exchange(), self.budget.message * self.spec.top_k * _FP32
+        routing = self.mesh.ep * gates + 2 * self.budget.slots * _FP32
         return StageCost(
             replace(rows, kernels=60, messages=(2 * gates, *rows.messages)),  # Expert numbers travel with the gates.
             replace(rows, kernels=12, messages=(gates, *rows.messages)),
-            saved=self.mesh.ep * gates + 2 * self.budget.slots * _FP32,
+            saved=routing,
+            choice=routing,
             recompute=rows,
         )
 

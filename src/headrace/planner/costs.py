@@ -6,36 +6,40 @@ from dataclasses import replace
 import torch
 
 from headrace.config import Options
+from headrace.kernels.moments import BLOCK
 from headrace.model.build import Model
-from headrace.preview.stages import StageCosts
+from headrace.planner.stages import StageCosts
 from headrace.runtime.storage import state_dtypes
 from headrace.runtime.totals import Totals
+from headrace.schedule.costs import Costs, StageCost, Work
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline
-from headrace.schedule.simulate import Costs, StageCost, Work
 
 
 def _with_traffic(work: Work, traffic: float) -> Work:
     return replace(work, traffic=work.traffic + traffic)
 
 
-def estimate_costs(model: Model, outline: Outline, mesh: Mesh, options: Options) -> Costs:
-    passes = options.global_batch_size // options.micro_batch_size
-    dtypes = state_dtypes(getattr(torch, options.dtype), options.optimizer_state, passes)
+def estimate_costs(model: Model, outline: Outline, mesh: Mesh, options: Options, training: bool) -> Costs:
+    rows = options.micro_batch_size or 1
+    passes = max(options.global_batch_size // rows, 1)
+    dtypes = state_dtypes(getattr(torch, options.dtype), options.optimizer_state if training else None, passes)
     sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
-    value, gradient = sizes.pop("value"), sizes.pop("gradient")
-    state = sum(sizes.values())
-    kinds = StageCosts(model, mesh, options.micro_batch_size, options.seq_len, value)
+    value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
+    state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
+    kinds = StageCosts(model, mesh, rows, options.seq_len, value)
 
     def stage_cost(stage: StageOutline) -> StageCost:
         cost, sweeps = kinds.of(stage), kinds.passes(stage)
         read = written = 0.0
-        for share in (mesh.share(weight, 0) for weight in stage.weights):
+        for weight in stage.weights:
             # A gradient is written once and from then on read and written: over the step, or in a chain's buffer over
             # one use. The embedding's is only cleared.
-            started = 1 if share.shards > 1 else 1 / options.micro_batches
+            share = mesh.share(weight, 0)
+            started = 1 if share.shards > 1 else mesh.ranks / passes
             read += math.prod(share.shape) * value * sweeps
-            written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
+            if not weight.frozen:
+                written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
         forwards = stage is outline.stages[-1]  # The head's backward includes its forward.
         return replace(
             cost,
@@ -44,7 +48,7 @@ def estimate_costs(model: Model, outline: Outline, mesh: Mesh, options: Options)
             recompute=cost.recompute and _with_traffic(cost.recompute, read),
         )
 
-    shards = [mesh.share(weight, 0).size for weight in outline.weights.values()]
+    shards = [mesh.share(weight, 0).size for weight in outline.trained.values() if training]
     # With a master copy, the update writes the value without reading it.
     updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
     return Costs(

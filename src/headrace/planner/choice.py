@@ -1,0 +1,67 @@
+"""One way to run a step, and what it costs."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from headrace.planner.machine import Machine
+from headrace.schedule.build import Variant, build_plan
+from headrace.schedule.costs import Costs
+from headrace.schedule.memory import Memory, count_memory
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.outline import Outline
+from headrace.schedule.placement import Placement
+from headrace.schedule.plan import Plan
+from headrace.schedule.uses import evaluation_uses, training_uses
+
+_ALLOCATOR_SLACK = 0.25  # of the activations: the holes that tensors of many sizes leave between them
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """None of it changes what the step computes, beyond rounding."""
+
+    outline: Outline
+    mesh: Mesh
+    costs: Costs
+    trains: bool
+    evaluates: bool
+    rows: int  # in a micro-batch
+    micro_batches: int
+    recompute: bool
+    by_block: bool
+    placement: Placement
+
+    def training_plan(self, variant: Variant | None = None) -> Plan:
+        uses = training_uses(self.outline, self.micro_batches, self.recompute, self.by_block)
+        return build_plan(self.outline, uses, self.mesh, variant, self.placement)
+
+    @property
+    def evaluated_together(self) -> int:
+        """The micro-batches of one pass of evaluation. Several share the arrival of weights from the host."""
+        return self.micro_batches if self.placement.values else 1
+
+    @cached_property
+    def evaluation_plan(self) -> Plan:
+        uses = evaluation_uses(self.outline, self.evaluated_together)
+        return build_plan(self.outline, uses, self.mesh, placement=Placement(values=self.placement.values))
+
+    @cached_property
+    def plan(self) -> Plan:
+        return self.training_plan() if self.trains else self.evaluation_plan
+
+    @cached_property
+    def memory(self) -> Memory:
+        memory = count_memory(self.plan, self.costs)
+        if self.trains and self.evaluates:  # A graph keeps its memory meanwhile.
+            more = count_memory(self.evaluation_plan, self.costs).activations
+            return replace(memory, activations=memory.activations + more, peak=memory.peak + more)
+        return memory
+
+    @property
+    def gpu_bytes(self) -> int:
+        """What the allocator needs to serve the peak."""
+        return self.memory.peak + math.ceil(_ALLOCATOR_SLACK * self.memory.activations)
+
+    def fits(self, machine: Machine) -> bool:
+        return self.gpu_bytes <= machine.available and self.memory.host <= machine.host

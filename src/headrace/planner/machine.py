@@ -1,0 +1,99 @@
+"""What one rank may use of a machine: of this one, or of one that hardware.yaml describes."""
+
+import dataclasses
+import math
+import os
+import re
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from headrace.config import Options
+from headrace.runtime.world import World
+from headrace.schedule.hardware import Hardware, known_gpus, load_hardware
+
+# The rest of the process grows by the data, the kernels' libraries and a save's buffers.
+_HOST_RESERVE = 2 * 2**30
+# For cgroups 2 and 1: the folder, and the names of the limit, the use and the page cache, which gives way.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    hardware: Hardware
+    gpu: float  # bytes that the process may take there,
+    reserved: int  # of which these go to CUDA and NCCL
+    host: float  # bytes that it may pin
+
+    @property
+    def available(self) -> float:
+        """For tensors on the GPU."""
+        return self.gpu - self.reserved
+
+    def within(self, options: Options) -> "Machine":
+        return dataclasses.replace(self, gpu=min(self.gpu, options.gpu_memory_bytes or math.inf))
+
+
+def _counters(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number in re.findall(r"^(\w+):? +(\d+)", path.read_text(), re.MULTILINE)}
+
+
+def free_host_memory(root: Path = Path("/")) -> int:
+    """The least that the system, and any container around this process, has left."""
+    free = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    memberships: list[tuple[str, str]] = []
+    with suppress(OSError, KeyError):
+        free = [_counters(root / "proc/meminfo")["MemAvailable"] * 1024]
+        memberships = re.findall(r"^\d+:(memory|):/(.*)$", (root / "proc/self/cgroup").read_text(), re.MULTILINE)
+    for controller, group in memberships:
+        mount, limit, used, cache = _CGROUPS[controller]
+        # A container may see its own group as the root, whatever the path says.
+        for folder in (root / "sys/fs/cgroup" / mount / level for level in (Path(group), *Path(group).parents)):
+            with suppress(OSError, ValueError):  # No such level, or the limit "max".
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                free.append(room + sum(_counters(folder / "memory.stat").get(name, 0) for name in cache))
+    return min(free)
+
+
+def described_machine(hardware: Hardware, ranks: int) -> Machine:
+    return Machine(hardware, hardware.memory_gib * 2**30, hardware.reserved_bytes(ranks), hardware.host_gib * 2**30)
+
+
+def _link_ratio(device: torch.device, hardware: Hardware) -> float:
+    """The host link's rate over the table's. It is a power of two, so that noise does not change the choice."""
+    source = torch.empty(32 << 20, dtype=torch.uint8, pin_memory=True)
+    target, times = torch.empty_like(source, device=device), []
+    for _ in range(4):
+        start = time.perf_counter()
+        target.copy_(source)
+        times.append(time.perf_counter() - start)
+    return 2.0 ** round(math.log2(len(source) / min(times) / (hardware.host_in_gb_per_s * 1e9)))
+
+
+def this_machine(device: torch.device, world: World, ranks: int, ranks_per_node: int) -> Machine:
+    """Alike on all ranks. A GPU that the table lacks is taken to compute as fast as an H100."""
+    if device.type != "cuda":  # Its memory serves as both.
+        memory = min(world.collect(free_host_memory() // ranks_per_node))
+        return Machine(load_hardware("h100"), memory, 0, memory)
+    host = max(free_host_memory() // ranks_per_node - _HOST_RESERVE, 0)
+    name = torch.cuda.get_device_name(device).lower()
+    table = load_hardware(next((known for known in known_gpus() if known in name), "h100"))
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free //= -(-world.local_size // torch.cuda.device_count()) if world.shares_gpus else 1
+    everyone = world.collect((free, host, _link_ratio(device, table), table))
+    frees, hosts, ratios, (table, *_) = zip(*everyone, strict=True)
+    rates = {
+        key: getattr(table, key) * min(ratios) for key in (f"host_{way}_gb_per_s" for way in ("in", "out", "both"))
+    }
+    return Machine(dataclasses.replace(table, **rates), min(frees), table.reserved_bytes(ranks), min(hosts))

@@ -1,0 +1,72 @@
+"""What stays on the GPU when not everything can: first whatever saves the most time on the host link."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from headrace.planner.choice import Choice
+from headrace.planner.machine import Machine
+from headrace.schedule.placement import Placement, all_on_host
+
+_PIECE_BYTES = 128 << 20  # A copy this long hides its launch, and nine slots of it are small beside a block.
+_GOLDEN = 0.6180339887
+
+
+class _Item(NamedTuple):
+    part: str  # a field of `Placement`
+    member: str | int
+    size: float  # bytes
+
+
+def _spread(block: int) -> float:
+    """An order of blocks of which every beginning is spread evenly, so that the link always has time for the rest."""
+    return block * _GOLDEN % 1
+
+
+def _items(choice: Choice) -> Iterator[_Item]:
+    """A trained value crosses the link four times in a step, and all else twice. Compute hides frozen values best."""
+    outline, costs, placement = choice.outline, choice.costs, choice.placement
+    blocks = {weight.name: stage.block for stage in outline.stages for weight in stage.weights}
+    weights = sorted(outline.weights.values(), key=lambda x: (x.is_expert, _spread(blocks[x.name])))
+    for part, frozen, size in (
+        ("values", False, costs.value_size),
+        ("state", False, costs.state_size),
+        ("gradients", False, costs.gradient_size),
+        ("values", True, costs.value_size),
+    ):
+        for weight in weights:
+            if weight.frozen == frozen and weight.name in getattr(placement, part):
+                yield _Item(part, weight.name, choice.mesh.share(weight, 0).size * size)
+    for block in sorted(placement.inputs, reverse=True):
+        yield _Item("inputs", block, choice.micro_batches * costs.block_input)
+
+
+def leanest(choice: Choice) -> Choice:
+    """With all on the host that its loop order allows."""
+    costs, early = choice.costs, choice.placement.early
+    placement = all_on_host(choice.outline, recompute=choice.recompute, early=early)
+    if not choice.trains:
+        placement = Placement(values=placement.values)
+    elif not choice.by_block:  # Each micro-batch would bring every weight over again.
+        placement = Placement(state=placement.state)
+    piece = int(_PIECE_BYTES / (costs.value_size + costs.gradient_size + costs.state_size))
+    return replace(choice, placement=replace(placement, piece=piece))
+
+
+def fill_gpu(choice: Choice, machine: Machine, sparing: bool) -> Choice:
+    """Moves things to the GPU while there is room or, if `sparing`, only until the host can hold the rest.
+
+    It takes a few rounds, since a chain that has nothing left to move gives up its buffers.
+    """
+    while True:
+        room, host = machine.available - choice.gpu_bytes, float(choice.memory.host)
+        moved: dict[str, set[Any]] = {}
+        for item in _items(choice):
+            if item.size <= room and not (sparing and host <= machine.host):
+                moved.setdefault(item.part, set()).add(item.member)
+                room, host = room - item.size, host - item.size
+        rest = {part: getattr(choice.placement, part) - members for part, members in moved.items()}
+        fuller = replace(choice, placement=replace(choice.placement, **rest))
+        if not moved or fuller.gpu_bytes > machine.available:
+            return choice
+        choice = fuller

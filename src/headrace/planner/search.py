@@ -1,0 +1,115 @@
+"""Of the ways to run a step that the options leave open, the fastest that fits."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import torch
+
+from headrace.config import Options
+from headrace.model.build import build_model
+from headrace.model.spec import Lora, Spec
+from headrace.planner.choice import Choice
+from headrace.planner.costs import estimate_costs
+from headrace.planner.machine import Machine
+from headrace.planner.residence import fill_gpu, leanest
+from headrace.runtime.program import outline_model
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.placement import Placement
+from headrace.schedule.simulate import simulate
+
+_MOST_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
+_WORTHWHILE = 0.98  # A choice that could not even be this much faster than the best so far is not tried.
+
+
+def lora_of(options: Options) -> Lora | None:
+    return Lora(options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank) if options.lora_rank else None
+
+
+def _sizes(options: Options, rows: int) -> list[int]:
+    if options.micro_batch_size or options.device == "cpu":  # A CPU is no faster on more rows.
+        return [options.micro_batch_size or 1]
+    return [size for size in range(max(min(rows, _MOST_TOKENS // options.seq_len), 1), 0, -1) if rows % size == 0]
+
+
+def may_offload(options: Options) -> bool:
+    """On a CPU it frees nothing, and is only done on request."""
+    return bool(options.gpu_memory or options.device != "cpu") if options.offload is None else options.offload
+
+
+def _is_forced(options: Options) -> bool:
+    return bool(options.offload and not options.gpu_memory)
+
+
+def candidates(options: Options, spec: Spec, mesh: Mesh, training: bool) -> Iterator[Choice]:
+    """With everything resident. The last needs the least memory."""
+    model = build_model(spec, options.seq_len, 0.0, torch.device("cpu"), lora_of(options))
+    outline, rows = outline_model(model, mesh), max(options.global_batch_size // mesh.ranks, 1)
+    early = options.early_update and training
+    for size in _sizes(options, rows):
+        micro_batches = max(rows // size, 1)
+        costs = estimate_costs(model, outline, mesh, replace(options, micro_batch_size=size), training)
+        recomputes = [False, True] if options.recompute is None and training else [bool(options.recompute and training)]
+        orders = [False, True] if may_offload(options) else [False]
+        if early or micro_batches == 1 or _is_forced(options) or not training:
+            orders = [True]
+        for recompute, by_block in product(recomputes, orders):
+            yield Choice(
+                outline=outline,
+                mesh=mesh,
+                costs=costs,
+                trains=training,
+                evaluates=bool(options.eval_data),
+                rows=size,
+                micro_batches=micro_batches,
+                recompute=recompute,
+                by_block=by_block,
+                placement=Placement(early=early),
+            )
+
+
+def _kernel_seconds(choice: Choice, machine: Machine) -> float:
+    """No placement makes a step shorter than this."""
+    costs, hardware = choice.costs, machine.hardware
+    works = [stage.forward for stage in costs.stages[:-1]] + [stage.backward for stage in costs.stages if choice.trains]
+    works += [x.saving_only or x.recompute or x.forward for x in costs.stages[1:-1] if choice.recompute]
+    return choice.micro_batches * sum(work.seconds(hardware) for work in works) + costs.update.seconds(hardware)
+
+
+def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
+    """A quick bound, which spares building the plan."""
+    costs, shards = choice.costs, {x: choice.mesh.share(x, 0).size for x in choice.outline.weights.values()}
+    trained = sum(size for weight, size in shards.items() if not weight.frozen)
+    values, state = sum(shards.values()) * costs.value_size, trained * costs.state_size
+    gradients = 0 if choice.placement.early else trained * costs.gradient_size
+    saved = sum(stage.saved for stage in costs.stages) * (choice.trains and not choice.recompute)
+    pinned_down = saved * choice.micro_batches if choice.by_block else saved + values + gradients
+    room = machine.available + machine.host * offloads
+    return pinned_down > machine.available or values + gradients + state > room
+
+
+def _place(choice: Choice, options: Options, machine: Machine) -> Choice | None:
+    if _is_hopeless(choice, machine, may_offload(options)):
+        return None
+    if not _is_forced(options) and choice.fits(machine):
+        return choice
+    if not may_offload(options):
+        return None
+    choice = fill_gpu(leanest(choice), machine, sparing=_is_forced(options))
+    return choice if choice.fits(machine) else None
+
+
+def search(options: Options, spec: Spec, mesh: Mesh, machine: Machine, training: bool) -> Choice | None:
+    machine, best, shortest = machine.within(options), None, math.inf
+    bounds = [(_kernel_seconds(choice, machine), choice) for choice in candidates(options, spec, mesh, training)]
+    for bound, candidate in sorted(bounds, key=lambda pair: pair[0]):
+        if bound > _WORTHWHILE * shortest:
+            break
+        if (choice := _place(candidate, options, machine)) is None:
+            continue
+        # Links between GPUs have never been measured, so their simulated times decide nothing.
+        seconds = simulate(choice.plan, machine.hardware, choice.costs).step if choice.placement.offloads else bound
+        if seconds < shortest:
+            best, shortest = choice, seconds
+    return best

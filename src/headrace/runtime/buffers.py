@@ -1,0 +1,62 @@
+"""A plan's regions as tensors."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from headrace.runtime.storage import Storage, entries
+from headrace.schedule.mesh import groups_of
+from headrace.schedule.plan import Op, Plan, Region
+
+_ALIGNMENT = 256  # bytes
+
+
+class Buffers:
+    """`block_input` is the shape of the residual stream. A state slot is plain bytes, which each part divides anew."""
+
+    def __init__(self, plan: Plan, storage: Storage, rank: int, block_input: tuple[int, ...]) -> None:
+        self.plan, self.storage, self.rank, self.block_input = plan, storage, rank, block_input
+        sizes = {buffer: 0 if buffer.holds == "state" else size for buffer, size in plan.buffers.items()}
+        for op in plan.ops:
+            if op.kind == "load" and op.region:
+                sizes[op.region.buffer] = max(sizes[op.region.buffer], *(x.stop for x in self._spans(op).values()))
+        dtypes = {"gradients": storage.dtypes.get("gradient"), "state": torch.uint8}
+        self.tensors = {
+            buffer: storage.buffer(
+                buffer,
+                (size, *block_input) if buffer.holds == "inputs" else (size,),
+                dtypes.get(buffer.holds) or storage.dtypes["value"],
+            )
+            for buffer, size in sizes.items()
+        }
+
+    def __getitem__(self, region: Region) -> Tensor:
+        tensor = self.tensors[region.buffer]
+        if region.buffer.holds == "state":
+            return tensor
+        return tensor[region.start] if region.buffer.holds == "inputs" else tensor.narrow(0, region.start, region.size)
+
+    def own(self, name: str, region: Region) -> Tensor:
+        """This rank's shard of the weight, or of its gradient, within a region."""
+        group, size = groups_of(self.plan.outline.weights[name])[0], self.storage.shards[name].share.size
+        return self[region].narrow(0, size * (self.plan.mesh.index(group, self.rank) if group else 0), size)
+
+    def gradient(self, op: Op) -> Tensor:
+        """The sum of the shard's gradient on the GPU."""
+        name = str(op.weight)
+        return self.own(name, op.sums) if op.sums else self.storage.gradient(name)
+
+    def _spans(self, op: Op) -> dict[str, slice]:
+        shard, spans, start = self.storage.shards[str(op.weight)], {}, 0
+        for kind in sorted(shard.on_host):
+            size = entries(kind, len(op.part or ()), shard.share.shape) * self.storage.dtypes[kind].itemsize
+            spans[kind] = slice(start, start + size)
+            start += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return spans
+
+    def staged(self, op: Op) -> Mapping[str, Tensor]:
+        """By kind, the GPU's copies of what the host holds of the operation's part."""
+        if op.region is None:
+            return {}
+        return {kind: self[op.region][span].view(self.storage.dtypes[kind]) for kind, span in self._spans(op).items()}

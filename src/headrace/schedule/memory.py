@@ -1,0 +1,75 @@
+"""The memory that one rank needs for a plan. Only uses allocate and free, in order, so timing plays no part."""
+
+import math
+from dataclasses import dataclass
+
+from headrace.schedule.costs import Costs
+from headrace.schedule.plan import Buffer, Plan
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, with padding. The peak is below the sum where gradients take the place of activations."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    buffers: int
+    activations: int
+    peak: int
+    host: int = 0  # All others are the GPU's.
+
+
+def buffer_bytes(plan: Plan, costs: Costs) -> dict[Buffer, int]:
+    each = {"values": costs.value_size, "gradients": costs.gradient_size, "inputs": costs.block_input, "state": 0}
+    sizes = {buffer: size * each[buffer.holds] for buffer, size in plan.buffers.items()}
+    for op in plan.ops:
+        if op.kind == "load" and op.region:
+            size = math.ceil(op.region.size * costs.on_host(str(op.weight), plan.placement))
+            sizes[op.region.buffer] = max(sizes[op.region.buffer], size)
+    return sizes
+
+
+def _activations(plan: Plan, costs: Costs, gradients: dict[str, int]) -> tuple[int, int]:
+    """Their peak, alone and together with the resident gradients."""
+    uses = [(op, op.use) for op in plan.ops if op.use]
+    trains = any(use.differentiates for _, use in uses)
+    # With one micro-batch the trainer allocates each gradient when backward first needs it.
+    absent = {} if any(use.micro_batch for _, use in uses) else dict(gradients)
+    allocated = sum(gradients.values()) - sum(absent.values())
+    kept: dict[int, dict[int, int]] = {}  # by micro-batch under way, and stage
+    held = activations = both = 0
+    for op, use in uses:
+        stage, own = costs.stages[use.stage], kept.setdefault(use.micro_batch, {})
+        if use.differentiates:
+            allocated += sum(absent.pop(weight.name, 0) for weight in plan.outline.stages[use.stage].weights)
+        held -= own.pop(use.stage, 0)
+        # Each other micro-batch waits between two blocks, and a rerun block has the gradient of its output beside it.
+        waiting = (len(kept) - 1 + (use.phase == "recompute")) * costs.block_input
+        during = held + stage.saved + stage.work(use).transient + waiting
+        activations, both = max(activations, during), max(both, during + allocated)
+        if use.keeps == "activations":
+            own[use.stage] = stage.saved
+        elif use.phase == "forward":
+            own[use.stage] = stage.choice * trains + costs.block_input * (use.keeps == "inputs" and not op.parked)
+        held += own.get(use.stage, 0)
+        if not use.passes_on and use.phase != "recompute":
+            held -= sum(kept.pop(use.micro_batch).values())
+    return activations, both
+
+
+def count_memory(plan: Plan, costs: Costs) -> Memory:
+    placement, outline = plan.placement, plan.outline
+    shards = {name: plan.mesh.share(weight, 0).size for name, weight in outline.weights.items()}
+    values = sum(size for name, size in shards.items() if name not in placement.values) * costs.value_size
+    state = math.ceil(sum(shards[name] for name in outline.trained if name not in placement.state) * costs.state_size)
+    gradients = {
+        name: shards[name] * costs.gradient_size
+        for name, weight in outline.trained.items()
+        if not placement.sums_in_buffer(weight)
+    }
+    buffers = sum(buffer_bytes(plan, costs).values())
+    activations, both = _activations(plan, costs, gradients)
+    host = math.ceil(sum(size * costs.on_host(name, placement) for name, size in shards.items()))
+    host += sum(op.kind == "park" for op in plan.ops) * costs.block_input
+    return Memory(values, sum(gradients.values()), state, buffers, activations, values + state + buffers + both, host)
