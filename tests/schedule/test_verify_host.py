@@ -135,6 +135,7 @@ BROKEN = {
         "an update without a part": edit(LATE, UPDATE, part=None),
         "a forward that keeps its input on the GPU": edit(LATE, FORWARD, region=None, parked=None),
         "a forward that continues": edit(LATE, FORWARD, continues=frozenset({"1.qkv"})),
+        "a second loss": double(LATE, use_of(LATE, "head", "loss")),
         "an input of no stage": edit(LATE, PARK, parked=(99, 0)),
         "decide off the compute stream": edit(LATE, ops_of(LATE, "decide")[0], stream="other"),
         "agree before a late update": on_compute(LATE, "agree", group="all"),
@@ -164,6 +165,9 @@ BROKEN = {
         "a park of another block's": edit(LATE, PARK, parked=use_of(LATE, "2.attention", "forward").parked),
         "no parks and no fetches": without(LATE, "park", "fetch"),
         "a park that is never fetched": parked_in_vain(),
+        "a park that is repeated": double(LATE, PARK),
+        "a recompute that follows no other": drop(LATE, use_of(LATE, "1.dispatch", "recompute")),
+        "a recompute whose input is dropped": edit(LATE, RECOMPUTE, use=replace(RECOMPUTE.use, passes_on=False)),
         "a backward without its recompute": drop(LATE, use_of(LATE, "1.fc2", "recompute")),
     },
     "wrong version": {
@@ -195,6 +199,9 @@ BROKEN = {
     "early read": {
         "a fetch before its park": fetched_ahead_of_park(),
         "an evict before the hooks": edit(LATE, EVICT, waits=(SCATTER.id,)),
+        "an early update of a norm before its backward": on_compute(
+            EARLY_RESIDENT, "update", ops_of(EARLY_RESIDENT, "decide")[0], weight="norm", part=range(16)
+        ),
         "a load before the evict": loaded_ahead_of_evict(),
         "an update before its load": edit(LATE, UPDATE, waits=()),
         "a store before its update": edit(LATE, STORE, waits=(LOAD.id,)),
