@@ -55,6 +55,7 @@ def test_rms_norm(dtype, shape):
     assert_agree(norm.rms_norm, x, weight, 1e-2)
     assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, residual)
     assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, None)
+    assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, residual, False)
 
 
 @pytest.mark.parametrize(("heads", "size"), [(3, 20), (32, 128)])
@@ -66,6 +67,7 @@ def test_norm_rope(dtype, heads, size, normed, clip):
     rest = (weight, angles.cos(), angles.sin(), 1e-2, clip)
     assert_agree(rope.norm_rope, x, *rest)
     assert_agree(rope.norm_rope_backward, torch.randn(x.shape, dtype=dtype), x, *rest, x, written=-1)
+    assert_agree(rope.norm_rope_backward, torch.randn(x.shape, dtype=dtype), x, *rest, x, False, written=-2)
 
 
 @pytest.mark.parametrize("width", [12, 300, 768])
@@ -125,6 +127,37 @@ def test_grouped_products(dtype, counts, inner, outer):
     fresh, held = torch.full_like(weight, torch.nan), torch.randn(experts, inner, outer)
     assert_agree(grouped.grouped_gradient, by_slot, by_token, offsets, fresh, False, None, tokens, written=3)
     assert_agree(grouped.grouped_gradient, by_token, by_slot, offsets, held, True, tokens, None, written=3)
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "rank"),
+    [
+        (20, 70, 1),
+        (70, 20, 8),
+        (128, 64, 67),
+        # FC1 and FC2 of Qwen3-30B-A3B
+        *(pytest.param(2048, 1536, rank, marks=pytest.mark.gpu) for rank in (8, 5)),
+        *(pytest.param(768, 2048, rank, marks=pytest.mark.gpu) for rank in (8, 64)),
+    ],
+)
+@pytest.mark.parametrize("picks", ["x", "dy"])
+def test_grouped_products_with_an_adapter(dtype, inner, outer, rank, picks):
+    counts = [0, 3, 0, 130, 64, 0] if inner < 768 else [0, 3, 0, 700, 128, 0, 129, 0]
+    used, experts, offsets = sum(counts), len(counts), torch.tensor([0, *counts]).cumsum(0).int()
+    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
+    x_tokens, dy_tokens = (tokens, None) if picks == "x" else (None, tokens)
+    x, dy, low = (torch.randn(used + 9, width, dtype=dtype) for width in (inner, outer, rank))
+    x[used:], dy[used:], low[used:] = torch.nan, torch.nan, torch.nan
+    weight = torch.randn(experts, outer, inner, dtype=dtype) * (rank / inner) ** 0.5  # Both terms count alike.
+    a, b = torch.randn(experts, rank, inner, dtype=dtype), torch.randn(experts, outer, rank, dtype=dtype)
+
+    assert_agree(grouped.thin_product, x, a.mT, offsets, x_tokens, 0.7, rows=used)
+    assert_agree(grouped.thin_product, dy, b, offsets, dy_tokens, 0.7, rows=used)
+    assert_agree(grouped.grouped_product, x, weight.mT, offsets, x_tokens, low, b.mT, rows=used)
+    assert_agree(grouped.grouped_product, dy, weight, offsets, dy_tokens, low, a, rows=used)
+    da, db = (torch.full_like(a, torch.nan), b.float()) if picks == "x" else (a.float(), torch.full_like(b, torch.nan))
+    assert_agree(grouped.thin_gradient, low, x, offsets, da, picks != "x", None, x_tokens, written=3)
+    assert_agree(grouped.thin_gradient, dy, low, offsets, db, picks == "x", dy_tokens, None, written=3)
 
 
 @pytest.mark.parametrize("vocabulary", [7, 4096, 9001])

@@ -16,9 +16,9 @@ class RMSNorm(torch.autograd.Function):
         return norm.rms_norm(x, weight, eps)
 
     @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        return *norm.rms_norm_backward(dy[0].contiguous(), x, weight, ctx.eps), None
+        return *norm.rms_norm_backward(dy[0].contiguous(), x, weight, ctx.eps, None, ctx.needs_input_grad[1]), None
 
 
 class SwiGLU(torch.autograd.Function):

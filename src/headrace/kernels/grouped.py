@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from headrace.kernels.dense import accumulate_product
@@ -13,14 +14,34 @@ def _take(x: Tensor, tokens: Tensor | None, start: int, end: int) -> Tensor:
 
 
 @kernel
-def grouped_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None = None) -> Tensor:
+def grouped_product(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    tokens: Tensor | None = None,
+    low: Tensor | None = None,
+    lift: Tensor | None = None,
+) -> Tensor:
     """Each slot's row of x times its expert's matrix in weight [E, M, N], which may be a transposed view.
 
     x is [A, M], or [T, M] with `tokens` [A] to pick each slot's row. Slots past the last offset are undefined.
+    An adapter adds each slot's row of `low` [A, r] times its expert's matrix in `lift` [E, r, N], before rounding.
     """
     out = x.new_zeros(len(x if tokens is None else tokens), weight.shape[2])
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
-        out[start:end] = _take(x, tokens, start, end) @ weight[expert]
+        rows, matrix = _take(x, tokens, start, end), weight[expert]
+        if low is not None and lift is not None:
+            rows, matrix = torch.cat([rows, low[start:end]], 1), torch.cat([matrix, lift[expert]])
+        out[start:end] = rows @ matrix
+    return out
+
+
+@kernel
+def thin_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:
+    """`grouped_product` times `scale`, where N is an adapter's rank."""
+    out = x.new_zeros(len(x if tokens is None else tokens), weight.shape[2])
+    for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
+        out[start:end] = _take(x, tokens, start, end).float() @ weight[expert].float() * scale
     return out
 
 
@@ -37,3 +58,17 @@ def grouped_gradient(
     """Writes, or adds, each expert's dy.T @ x to out [E, N, M]. Either operand may be picked by tokens."""
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         accumulate_product(_take(dy, dy_tokens, start, end).T, _take(x, x_tokens, start, end), out[expert], accumulate)
+
+
+@kernel
+def thin_gradient(
+    dy: Tensor,
+    x: Tensor,
+    offsets: Tensor,
+    out: Tensor,
+    accumulate: bool,
+    dy_tokens: Tensor | None,
+    x_tokens: Tensor | None,
+) -> None:
+    """`grouped_gradient`, where N or M is an adapter's rank."""
+    grouped_gradient(dy, x, offsets, out, accumulate, dy_tokens, x_tokens)

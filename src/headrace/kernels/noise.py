@@ -31,11 +31,14 @@ def random_bits(key: Tensor | int, first: int, count: int, device: torch.device)
     return mix((index.int() + (index >> 32).int() * GOLDEN) ^ key)
 
 
+def uniform(key: int, first: int, count: int, device: torch.device) -> Tensor:
+    """Values strictly between 0 and 1 for the elements from `first` on."""
+    return ((random_bits(key, first, count, device) & 0x7FFFFF) + 0.5) / 2**23
+
+
 def normal(key: int, first: int, count: int, device: torch.device) -> Tensor:
     """Standard normal values for the elements from `first` on, by the Box-Muller transform."""
-    radius, angle = (
-        ((random_bits(make_key(key, part), first, count, device) & 0x7FFFFF) + 0.5) / 2**23 for part in range(2)
-    )
+    radius, angle = (uniform(make_key(key, part), first, count, device) for part in range(2))
     return (-2 * radius.log()).sqrt() * (2 * math.pi * angle).cos()
 
 

@@ -19,9 +19,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @kernel
 def rms_norm_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The gradient of x, plus the gradient that bypassed the norm in `residual`; and the weight's, in fp32."""
+    dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, trained: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """The gradient of x, plus the gradient that bypassed the norm in `residual`; and a `trained` weight's, in fp32."""
     _, pullback = torch.func.vjp(lambda x, weight: normalize(x, weight, eps), x.float(), weight.float())[:2]
     dx, dweight = pullback(dy.float())
-    return (dx if residual is None else dx + residual).to(x.dtype), dweight
+    return (dx if residual is None else dx + residual).to(x.dtype), dweight if trained else None

@@ -28,11 +28,19 @@ def norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: f
 
 @kernel
 def norm_rope_backward(
-    dy: Tensor, x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None, dx: Tensor
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    clip: float | None,
+    dx: Tensor,
+    trained: bool = True,
 ) -> Tensor | None:
-    """Writes the gradient of x to `dx`, which is laid out like x. Returns the weight's, in fp32."""
+    """Writes the gradient of x to `dx`, which is laid out like x. Returns a `trained` weight's, in fp32."""
     inputs = [x.float()] if weight is None else [x.float(), weight.float()]
     _, pullback = torch.func.vjp(lambda x, weight=None: _rotate(x, weight, cos, sin, eps, clip), *inputs)[:2]
     gradients = pullback(dy.float())
     dx.copy_(gradients[0])
-    return None if weight is None else gradients[1]
+    return None if weight is None or not trained else gradients[1]

@@ -7,12 +7,13 @@ from torch.nn.functional import linear
 from headrace.kernels.attention import attend
 from headrace.kernels.norm import rms_norm, rms_norm_backward
 from headrace.kernels.rope import norm_rope, norm_rope_backward
-from headrace.model.spec import Spec
-from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, by_role
+from headrace.model.lora import DenseAdapter, declare
+from headrace.model.spec import Lora, Spec
+from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights
 
 
 class Attention:
-    def __init__(self, spec: Spec, layer: int) -> None:
+    def __init__(self, spec: Spec, layer: int, lora: Lora | None) -> None:
         self.spec, self.window = spec, spec.windows[layer]
         self.heads = [spec.heads, spec.kv_heads, spec.kv_heads]
         hidden, widths = spec.hidden_size, tuple(heads * spec.head_dim for heads in self.heads)
@@ -28,7 +29,10 @@ class Attention:
         if spec.qk_norm:
             for role, width in zip(("q_norm", "k_norm"), widths, strict=False):
                 weights.append(Weight(role, layer, (spec.head_dim if spec.qk_norm == "each head" else width,), "ones"))
-        self.weights = by_role(*weights)
+        self.weights = declare(lora, *weights)
+        self.adapters = {role: DenseAdapter(self.weights[role], lora) for role in ("qkv", "out")} if lora else {}
+        for adapter in self.adapters.values():
+            self.weights |= adapter.weights
 
     def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
         """Views [T, heads, D] of q, k and v."""
@@ -38,7 +42,11 @@ class Attention:
         spec, hidden = self.spec, flow["hidden"]
         rope = (flow["cos"], flow["sin"], spec.norm_eps, spec.clip_qkv)
         x = rms_norm(hidden, weights["attention_norm"], spec.norm_eps)
-        qkv = linear(x, weights["qkv"], weights.get("qkv_bias"))
+        lows = {}
+        if self.adapters:
+            qkv, lows["qkv"] = self.adapters["qkv"].forward(weights, x, weights.get("qkv_bias"))
+        else:
+            qkv = linear(x, weights["qkv"], weights.get("qkv_bias"))
         q, k, v = self._split(qkv)
         q, k = norm_rope(q, weights.get("q_norm"), *rope), norm_rope(k, weights.get("k_norm"), *rope)
 
@@ -48,35 +56,51 @@ class Attention:
                 v = v.clamp(-spec.clip_qkv, spec.clip_qkv)
             geometry = (batch.positions, batch.boundaries, batch.packing)
             mixed = attend(q, k, v, *geometry, spec.attention_scale, self.window).flatten(1)
-        tape.saved = (hidden, x, qkv, rope, leaves, mixed)
+        tape.saved = (hidden, x, qkv, rope, leaves, mixed, lows)
 
+        if self.adapters:
+            out, lows["out"] = self.adapters["out"].forward(weights, mixed.detach(), weights.get("out_bias"))
+            return {**flow, "hidden": torch.add(hidden, out, alpha=spec.residual_scale, out=out)}
         hidden = torch.addmm(hidden, mixed.detach(), weights["out"].T, alpha=spec.residual_scale)
         if spec.out_bias:
             hidden.add_(weights["out_bias"], alpha=spec.residual_scale)
         return {**flow, "hidden": hidden}
 
+    def _project_backward(
+        self, role: str, weights: Weights, gradients: Gradients, dy: Tensor, x: Tensor, lows: dict[str, Tensor]
+    ) -> Tensor:
+        """The gradient of the projection's input."""
+        if role in gradients:
+            gradients[role].add_product(dy.T, x)
+        if bias := gradients.get(f"{role}_bias"):
+            bias.add(dy.sum(0, dtype=torch.float32))
+        if self.adapters:
+            return self.adapters[role].backward(weights, gradients, dy, x, lows[role])
+        return dy @ weights[role]
+
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         spec, dhidden = self.spec, dflow["hidden"]
-        hidden, x, qkv, rope, leaves, mixed = tape.saved
+        hidden, x, qkv, rope, leaves, mixed, lows = tape.saved
         dout = dhidden if spec.residual_scale == 1 else dhidden * spec.residual_scale
-        gradients["out"].add_product(dout.T, mixed.detach())
-        if spec.out_bias:
-            gradients["out_bias"].add(dout.sum(0, dtype=torch.float32))
-        dq, dk, dv = torch.autograd.grad(mixed, leaves, dout @ weights["out"])
+        dq, dk, dv = torch.autograd.grad(
+            mixed, leaves, self._project_backward("out", weights, gradients, dout, mixed.detach(), lows)
+        )
 
         dqkv = torch.empty_like(qkv)
         inputs, dinputs = self._split(qkv), self._split(dqkv)
         for part, (role, drotated) in enumerate((("q_norm", dq), ("k_norm", dk))):
             cos, sin, eps, clip = rope
-            dnorm = norm_rope_backward(drotated, inputs[part], weights.get(role), cos, sin, eps, clip, dinputs[part])
+            dnorm = norm_rope_backward(
+                drotated, inputs[part], weights.get(role), cos, sin, eps, clip, dinputs[part], role in gradients
+            )
             if dnorm is not None:
                 gradients[role].add(dnorm)
         dinputs[2].copy_(dv)
 
-        gradients["qkv"].add_product(dqkv.T, x)
-        if spec.qkv_bias:
-            gradients["qkv_bias"].add(dqkv.sum(0, dtype=torch.float32))
-        dx = dqkv @ weights["qkv"]
-        dhidden, dnorm = rms_norm_backward(dx, hidden, weights["attention_norm"], spec.norm_eps, dhidden)
-        gradients["attention_norm"].add(dnorm)
+        dx = self._project_backward("qkv", weights, gradients, dqkv, x, lows)
+        dhidden, dnorm = rms_norm_backward(
+            dx, hidden, weights["attention_norm"], spec.norm_eps, dhidden, "attention_norm" in gradients
+        )
+        if dnorm is not None:
+            gradients["attention_norm"].add(dnorm)
         return {**dflow, "hidden": dhidden}

@@ -1,16 +1,17 @@
 """The first stage: token ids to the residual stream, and the RoPE angles that all layers share."""
 
 from headrace.kernels.embedding import embedding_backward
+from headrace.model.lora import declare
 from headrace.model.rotary import Rotary
-from headrace.model.spec import Spec
-from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, by_role
+from headrace.model.spec import Lora, Spec
+from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights
 
 
 class Embedding:
-    def __init__(self, spec: Spec, rotary: Rotary) -> None:
+    def __init__(self, spec: Spec, rotary: Rotary, lora: Lora | None) -> None:
         self.spec, self.rotary = spec, rotary
         shape = (spec.vocab_size, spec.hidden_size)
-        self.weights = by_role(Weight("embedding", None, shape, zero_row=spec.pad_token, chain="dense"))
+        self.weights = declare(lora, Weight("embedding", None, shape, zero_row=spec.pad_token, chain="dense"))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         hidden = weights["embedding"].index_select(0, batch.tokens)
@@ -20,7 +21,8 @@ class Embedding:
         return {"hidden": hidden, "cos": cos, "sin": sin}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        gradient = gradients["embedding"]
+        if (gradient := gradients.get("embedding")) is None:
+            return {}
         if not gradient.accumulate:
             gradient.buffer.zero_()
         skipped = batch.lengths.flatten() == 0

@@ -7,7 +7,8 @@ import torch
 from headrace.kernels.dense import accumulate_product
 from headrace.kernels.loss import cross_entropy
 from headrace.kernels.norm import rms_norm, rms_norm_backward
-from headrace.model.spec import Spec
+from headrace.model.lora import declare
+from headrace.model.spec import Lora, Spec
 from headrace.model.stage import Batch, Flow, Gradients, Tally, Weight, Weights
 
 # Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth.
@@ -16,16 +17,16 @@ _ALIGNMENT = 64
 
 
 class Head:
-    def __init__(self, spec: Spec, embedding: Weight) -> None:
+    def __init__(self, spec: Spec, embedding: Weight, lora: Lora | None) -> None:
         self.spec = spec
         self.chunk = min(_MOST_TOKENS, max(_MOST_LOGITS // spec.vocab_size // 256, 1) * 256)
         # cuBLAS is several times slower on odd sizes, so the last few words of an odd vocabulary go apart.
         even = spec.vocab_size // _ALIGNMENT * _ALIGNMENT if spec.vocab_size % 8 else 0
         self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, spec.vocab_size}))]
-        self.weights = {
-            "final_norm": Weight("final_norm", None, (spec.hidden_size,), "ones"),
-            "head": embedding if spec.tied_head else Weight("head", None, embedding.shape, chain="dense"),
-        }
+        norm = Weight("final_norm", None, (spec.hidden_size,), "ones")
+        self.weights = declare(lora, norm, Weight("head", None, embedding.shape, chain="dense"))
+        if spec.tied_head:
+            self.weights["head"] = embedding
 
     def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
         spec, hidden, head = self.spec, flow["hidden"], weights["head"]
@@ -42,10 +43,13 @@ class Head:
             if gradients is not None:  # `logits` now holds their gradient.
                 for words in self.vocabulary:
                     accumulate_product(logits[:, words], head[words], dx[part], accumulate=words.start > 0)
-                dhead = gradients["head"]
-                accumulate_product(logits.T, x[part], dhead.buffer, dhead.accumulate or start > 0)
+                if dhead := gradients.get("head"):
+                    accumulate_product(logits.T, x[part], dhead.buffer, dhead.accumulate or start > 0)
         if gradients is None:
             return {}
-        dhidden, dnorm = rms_norm_backward(dx, hidden, weights["final_norm"], spec.norm_eps)
-        gradients["final_norm"].add(dnorm)
+        dhidden, dnorm = rms_norm_backward(
+            dx, hidden, weights["final_norm"], spec.norm_eps, None, "final_norm" in gradients
+        )
+        if dnorm is not None:
+            gradients["final_norm"].add(dnorm)
         return {"hidden": dhidden}

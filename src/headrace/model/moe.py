@@ -15,8 +15,9 @@ from headrace.kernels.grouped import grouped_gradient, grouped_product
 from headrace.kernels.norm import rms_norm, rms_norm_backward
 from headrace.kernels.routing import combine, route, route_backward
 from headrace.kernels.swiglu import swiglu, swiglu_backward
-from headrace.model.spec import Spec
-from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, by_role, without
+from headrace.model.lora import ExpertAdapter, declare
+from headrace.model.spec import Lora, Spec
+from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, without
 
 _DISPATCH = ("experts", "gates", "tokens", "slots", "offsets")
 
@@ -27,10 +28,11 @@ class Router:
     A row of n tokens has the balance loss E * sum(counts / n * mass / n), and counts as n of the step's tokens.
     """
 
-    def __init__(self, spec: Spec, layer: int, aux_loss_coef: float) -> None:
+    def __init__(self, spec: Spec, layer: int, aux_loss_coef: float, lora: Lora | None) -> None:
         self.spec, self.layer, self.aux_loss_coef = spec, layer, aux_loss_coef
         self.balance_scale = spec.experts / spec.moe_layers
-        self.weights = by_role(
+        self.weights = declare(
+            lora,
             Weight("mlp_norm", layer, (spec.hidden_size,), "ones"),
             Weight("router", layer, (spec.experts, spec.hidden_size)),
         )
@@ -43,7 +45,7 @@ class Router:
             tape.choice = routing = route(logits, batch.lengths, spec.top_k, spec.normalize_gates, spec.residual_scale)
             tally.balance.add_((routing.counts * batch.row_weight * routing.mass).sum(), alpha=self.balance_scale)
             tally.assignments[self.layer].add_(routing.offsets.diff())
-        tape.saved = (hidden, x, logits)
+        tape.saved = (hidden, None if self.weights["router"].frozen else x, logits)
         return {**flow, "normed": x, **{name: getattr(tape.choice, name) for name in _DISPATCH}}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
@@ -51,49 +53,79 @@ class Router:
         hidden, x, logits = tape.saved
         dmass = routing.counts * (batch.row_weight * (self.balance_scale * self.aux_loss_coef))
         dlogits = route_backward(
-            logits, routing, dflow["gates"], dmass, spec.normalize_gates, spec.residual_scale, x.dtype
+            logits, routing, dflow["gates"], dmass, spec.normalize_gates, spec.residual_scale, hidden.dtype
         )
-        gradients["router"].add_product(dlogits.T, x)
+        if "router" in gradients:
+            gradients["router"].add_product(dlogits.T, x)
         dx = dflow["normed"].addmm_(dlogits, weights["router"])
-        dhidden, dnorm = rms_norm_backward(dx, hidden, weights["mlp_norm"], spec.norm_eps, dflow["hidden"])
-        gradients["mlp_norm"].add(dnorm)
+        dhidden, dnorm = rms_norm_backward(
+            dx, hidden, weights["mlp_norm"], spec.norm_eps, dflow["hidden"], "mlp_norm" in gradients
+        )
+        if dnorm is not None:
+            gradients["mlp_norm"].add(dnorm)
         return {**without(dflow, "normed", "gates"), "hidden": dhidden}
 
 
-class ExpertFC1:
-    def __init__(self, spec: Spec, layer: int) -> None:
+class _Experts:
+    def __init__(self, weight: Weight, lora: Lora | None) -> None:
+        self.weights = declare(lora, weight)
+        self.adapter = ExpertAdapter(self.weights[weight.role], lora) if lora else None
+        if self.adapter:
+            self.weights |= self.adapter.weights
+
+
+class ExpertFC1(_Experts):
+    def __init__(self, spec: Spec, layer: int, lora: Lora | None) -> None:
         width = spec.expert_width
-        self.weights = by_role(
-            Weight("fc1", layer, (spec.experts, 2 * width, spec.hidden_size), parts=(width, width), chain="fc1")
-        )
+        shape = (spec.experts, 2 * width, spec.hidden_size)
+        super().__init__(Weight("fc1", layer, shape, parts=(width, width), chain="fc1"), lora)
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        tape.saved = x, tokens, _, offsets = flow["normed"], flow["tokens"], flow["slots"], flow["offsets"]
-        return {**without(flow, "normed"), "wide": grouped_product(x, weights["fc1"].mT, offsets, tokens)}
+        x, tokens, offsets = flow["normed"], flow["tokens"], flow["offsets"]
+        if self.adapter:
+            wide, low = self.adapter.forward(weights, x, offsets, tokens)
+        else:
+            wide, low = grouped_product(x, weights["fc1"].mT, offsets, tokens), None
+        tape.saved = (x, tokens, flow["slots"], offsets, low)
+        return {**without(flow, "normed"), "wide": wide}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        x, tokens, slots, offsets = tape.saved
-        dwide, gradient = dflow["wide"], gradients["fc1"]
-        grouped_gradient(dwide, x, offsets, gradient.buffer, gradient.accumulate, x_tokens=tokens)
-        return {**without(dflow, "wide"), "normed": combine(grouped_product(dwide, weights["fc1"], offsets), slots)}
+        (x, tokens, slots, offsets, low), dwide = tape.saved, dflow["wide"]
+        if gradient := gradients.get("fc1"):
+            grouped_gradient(dwide, x, offsets, gradient.buffer, gradient.accumulate, x_tokens=tokens)
+        if self.adapter:
+            dx, dlow = self.adapter.backward(weights, dwide, offsets)
+            self.adapter.add_gradients(gradients, dwide, x, dlow, low, offsets, x_tokens=tokens)
+        else:
+            dx = grouped_product(dwide, weights["fc1"], offsets)
+        return {**without(dflow, "wide"), "normed": combine(dx, slots)}
 
 
-class ExpertFC2:
-    def __init__(self, spec: Spec, layer: int) -> None:
+class ExpertFC2(_Experts):
+    def __init__(self, spec: Spec, layer: int, lora: Lora | None) -> None:
         shape = (spec.experts, spec.hidden_size, spec.expert_width)
-        self.weights = by_role(Weight("fc2", layer, shape, parts=(spec.hidden_size,), chain="fc2"))
+        super().__init__(Weight("fc2", layer, shape, parts=(spec.hidden_size,), chain="fc2"), lora)
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         tape.saved = wide, gates, _, offsets = flow["wide"], flow["gates"], flow["tokens"], flow["offsets"]
         if not tape.passes_on:
             return {}
-        y = grouped_product(swiglu(wide, gates, offsets[-1:]), weights["fc2"].mT, offsets)
+        if self.adapter:
+            y = self.adapter.forward(weights, swiglu(wide, gates, offsets[-1:]), offsets)[0]
+        else:
+            y = grouped_product(swiglu(wide, gates, offsets[-1:]), weights["fc2"].mT, offsets)
         return {**without(flow, "wide", *_DISPATCH), "hidden": combine(y, flow["slots"], flow.get("hidden"))}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        wide, gates, tokens, offsets = tape.saved
-        dhidden, gradient = dflow["hidden"], gradients["fc2"]
-        dnarrow = grouped_product(dhidden, weights["fc2"], offsets, tokens)
+        (wide, gates, tokens, offsets), dhidden = tape.saved, dflow["hidden"]
+        if self.adapter:
+            dnarrow, dlow = self.adapter.backward(weights, dhidden, offsets, tokens)
+        else:
+            dnarrow = grouped_product(dhidden, weights["fc2"], offsets, tokens)
         dwide, dgates, narrow = swiglu_backward(dnarrow, wide, gates, offsets[-1:])
-        grouped_gradient(dhidden, narrow, offsets, gradient.buffer, gradient.accumulate, dy_tokens=tokens)
+        if gradient := gradients.get("fc2"):
+            grouped_gradient(dhidden, narrow, offsets, gradient.buffer, gradient.accumulate, dy_tokens=tokens)
+        if self.adapter:
+            low = self.adapter.low(weights, narrow, offsets)  # Recompute stops short of it.
+            self.adapter.add_gradients(gradients, dhidden, narrow, dlow, low, offsets, dy_tokens=tokens)
         return {**dflow, "wide": dwide, "gates": dgates}

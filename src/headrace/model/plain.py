@@ -47,11 +47,11 @@ class PlainStage:
     reads: tuple[str, ...] = ("hidden",)
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        leaves = {role: weight.detach().requires_grad_() for role, weight in weights.items()}
+        leaves = {role: x.detach().requires_grad_() for role, x in weights.items() if not self.weights[role].frozen}
         inputs = [flow[name].detach().requires_grad_() for name in self.reads]
         swap = _WeightSwap(weights)
         with torch.set_grad_enabled(tape.saving), torch.autograd.graph.saved_tensors_hooks(swap.pack, swap.unpack):
-            hidden = self.function(leaves, *inputs)
+            hidden = self.function({**weights, **leaves}, *inputs)
         tape.saved = (hidden, inputs, leaves, swap)
         return {**flow, "hidden": hidden.detach()}
 

@@ -22,7 +22,7 @@ class Weight:
     role: str
     layer: int | None
     shape: tuple[int, ...]
-    init: Literal["normal", "ones", "zeros"] = "normal"
+    init: Literal["normal", "uniform", "ones", "zeros"] = "normal"  # Uniform is within 1 / sqrt(columns) of 0.
     parts: tuple[int, ...] = ()  # Rows of the projections that are stacked in it, or in each of its experts.
     zero_row: int | None = None
     chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.

@@ -20,12 +20,20 @@ _FP32 = Tile(64, 64, 32, 4, 2)
 _SMALL = Tile(128, 128, 32, 4, 4)  # Fits the 99 KiB of shared memory that Ampere and Ada give a block.
 _PRODUCT = Tile(128, 256, 64, 8, 4)
 _GRADIENT = Tile(128, 256, 64, 8, 5)
+# An adapter's products only stream their wide operand. Few warps and little shared memory let several blocks share a
+# multiprocessor, which keeps enough loads in flight. The rank takes the place of the columns.
+_THIN = Tile(128, 64, 64, 4, 4)
 
 
 def _choose_tile(x: Tensor, large: Tile) -> Tile:
     if x.dtype == torch.float32:
         return _FP32
     return large if torch.cuda.get_device_capability(x.device) == (9, 0) else _SMALL
+
+
+def _thin_tile(x: Tensor, rank: int) -> Tile:
+    tile = _FP32 if x.dtype == torch.float32 else _THIN
+    return tile._replace(columns=min(max(triton.next_power_of_2(rank), 16), tile.columns))  # tl.dot needs 16.
 
 
 @triton.jit
@@ -35,6 +43,9 @@ def _grouped_product(
     OFFSETS: tl.tensor,
     TOKENS: tl.tensor,
     OUT: tl.tensor,
+    LOW: tl.tensor,
+    LIFT: tl.tensor,
+    scale: tl.tensor,
     E: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
@@ -44,6 +55,9 @@ def _grouped_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    RANK: tl.constexpr = 0,
+    LIFT_STRIDE_RANK: tl.constexpr = 0,
+    LIFT_STRIDE_N: tl.constexpr = 0,
 ) -> None:
     # The grid has room for any split of the slots. Each program finds the expert that its band of rows belongs to.
     band, column_tile = tl.program_id(0) // tl.cdiv(N, COLUMNS), tl.program_id(0) % tl.cdiv(N, COLUMNS)
@@ -66,6 +80,15 @@ def _grouped_product(
     x_at = X + row.to(tl.int64)[:, None] * M + depth[None, :]
     w_at = W + expert.to(tl.int64) * (M * N) + depth[:, None] * STRIDE_M + column[None, :] * STRIDE_N
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    if LOW is not None:
+        low_at = LOW + tl.minimum(slot, end - 1).to(tl.int64)[:, None] * RANK
+        lift_at = LIFT + expert.to(tl.int64) * (RANK * N) + column[None, :] * LIFT_STRIDE_N
+        # In small steps and unpipelined, since the main loop leaves little shared memory.
+        for first_rank in tl.range(0, RANK, 16, num_stages=1):
+            rank = first_rank + tl.arange(0, 16)
+            low = tl.load(low_at + rank[None, :], rank[None, :] < RANK, 0.0)
+            lift = tl.load(lift_at + rank[:, None] * LIFT_STRIDE_RANK, (rank[:, None] < RANK) & in_columns, 0.0)
+            total = tl.dot(low, lift, total, input_precision="ieee")
     for start in range(0, M, DEPTH):
         in_depth = (depth < M - start) | (M % DEPTH == 0)
         x = tl.load(x_at, in_depth[None, :], 0.0)
@@ -73,6 +96,8 @@ def _grouped_product(
         total = tl.dot(x, w, total, input_precision="ieee")
         x_at += DEPTH
         w_at += DEPTH * STRIDE_M
+    if scale is not None:
+        total *= scale
     tl.store(OUT + slot.to(tl.int64)[:, None] * N + column[None, :], total, (slot[:, None] < end) & in_columns)
 
 
@@ -123,19 +148,43 @@ def _grouped_gradient(
     tl.store(at, total, inside)
 
 
-def grouped_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None = None) -> Tensor:
+def _product(
+    tile: Tile,
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    tokens: Tensor | None,
+    low: Tensor | None = None,
+    lift: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
     experts, depth, width = weight.shape
-    tile = _choose_tile(x, _PRODUCT)
+    adapter = () if lift is None else (lift.shape[1], *lift.stride()[1:])
     out = x.new_empty(len(x if tokens is None else tokens), width)
     bands = len(out) // tile.rows + experts  # Each expert may end in a part-filled band.
     _grouped_product[(bands * triton.cdiv(width, tile.columns),)](
-        *(x, weight, offsets, tokens, out),
+        *(x, weight, offsets, tokens, out, low, lift, scale),
         *(experts, depth, width, weight.stride(1), weight.stride(2), triton.next_power_of_2(experts)),
-        *(tile.rows, tile.columns, tile.depth),
+        *(tile.rows, tile.columns, tile.depth, *adapter),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     return out
+
+
+def grouped_product(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    tokens: Tensor | None = None,
+    low: Tensor | None = None,
+    lift: Tensor | None = None,
+) -> Tensor:
+    return _product(_choose_tile(x, _PRODUCT), x, weight, offsets, tokens, low, lift)
+
+
+def thin_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:
+    return _product(_thin_tile(x, weight.shape[2]), x, weight, offsets, tokens, scale=float(scale))
 
 
 def grouped_gradient(
@@ -146,12 +195,31 @@ def grouped_gradient(
     accumulate: bool,
     dy_tokens: Tensor | None = None,
     x_tokens: Tensor | None = None,
+    tile: Tile | None = None,
 ) -> None:
     experts, height, width = out.shape
-    tile = _choose_tile(x, _GRADIENT)
+    tile = tile or _choose_tile(x, _GRADIENT)
     _grouped_gradient[(triton.cdiv(width, tile.columns), triton.cdiv(height, tile.rows), experts)](
         *(dy, x, offsets, dy_tokens, x_tokens, out),
         *(accumulate, height, width, tile.rows, tile.columns, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+
+
+def thin_gradient(
+    dy: Tensor,
+    x: Tensor,
+    offsets: Tensor,
+    out: Tensor,
+    accumulate: bool,
+    dy_tokens: Tensor | None,
+    x_tokens: Tensor | None,
+) -> None:
+    _, height, width = out.shape
+    tile = _thin_tile(x, min(height, width))
+    if height < width:
+        tile = tile._replace(rows=tile.columns, columns=tile.rows)
+    if dy_tokens is not None or x_tokens is not None:
+        tile = tile._replace(stages=2 * tile.stages - 1)  # Loading the tokens takes half of the stages.
+    grouped_gradient(dy, x, offsets, out, accumulate, dy_tokens, x_tokens, tile)

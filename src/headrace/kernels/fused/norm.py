@@ -52,7 +52,8 @@ def _norm_backward(
         dw += dy * unit
         dunit = dy * w
         tl.store(DX + at, dx + (dunit - unit * (tl.sum(dunit * unit) / H)) * scale, inside)
-    tl.store(DW + program * H + column, dw, column < H)
+    if DW is not None:
+        tl.store(DW + program * H + column, dw, column < H)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -64,13 +65,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rms_norm_backward(
-    dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+    dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, trained: bool = True
+) -> tuple[Tensor, Tensor | None]:
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     programs, each = split_rows(rows)
-    dx, dweight = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32)
+    dx, dweight = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32) if trained else None
     _norm_backward[(programs,)](
         dy, x, weight, residual, dx, dweight, rows, eps, each, width, block, num_warps=warps_for(block)
     )
-    return dx, sum_partials(dweight)
+    return dx, None if dweight is None else sum_partials(dweight)

@@ -104,7 +104,7 @@ def _rope_backward(
             da, db = (da - unit_a * along) * scale, (db - unit_b * along) * scale
         tl.store(DX + token * stride + at, da, inside)
         tl.store(DX + token * stride + at + HALF, db, inside)
-    if W is not None:
+    if DW is not None:
         if NORM == 2 * HALF:
             tl.store(DW + program * NORM + pair, tl.sum(dwa, 0, keep_dims=True), pair < HALF)
             tl.store(DW + program * NORM + pair + HALF, tl.sum(dwb, 0, keep_dims=True), pair < HALF)
@@ -133,10 +133,18 @@ def norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: f
 
 
 def norm_rope_backward(
-    dy: Tensor, x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None, dx: Tensor
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    clip: float | None,
+    dx: Tensor,
+    trained: bool = True,
 ) -> Tensor | None:
     programs, each = split_rows(len(x))
-    dweight = None if weight is None else x.new_empty(programs, len(weight), dtype=torch.float32)
+    dweight = None if weight is None or not trained else x.new_empty(programs, len(weight), dtype=torch.float32)
     _rope_backward[(programs,)](
         dy.contiguous(), x, weight, cos, sin, dx, dweight, len(x), x.stride(0), eps, clip, each, **_tile(x, weight)
     )
