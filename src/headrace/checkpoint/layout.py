@@ -40,6 +40,7 @@ class Layout:
 
     parts: dict[str, Part]
     untrained: dict[str, Stored | Dequantized] = field(default_factory=dict)  # copied to an export as they are
+    stored: Mapping[str, Stored] = field(default_factory=dict)  # where the source has them
 
     @property
     def entries(self) -> list[Entry]:
@@ -59,7 +60,7 @@ def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
     return Layout(
         {
             name: Part(float_entry(name, dtype, shape), weight, start)
-            for weight in model.weights
+            for weight in model.base_weights
             for name, shape, start in _spell(weight, names[weight.role][0])
         }
     )
@@ -69,7 +70,7 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored]) -> La
     """Accounts for every element of every weight, and for every stored tensor."""
     quantized = bool(getattr(model.spec.config, "quantization_config", None))
     parts, tensors = {}, fold_scales(stored, quantized)
-    for weight in model.weights:
+    for weight in model.base_weights:
         spellings = list(names[weight.role])
         if weight.role == "embedding" and model.spec.tied_head:
             spellings += names["head"]
@@ -82,7 +83,7 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored]) -> La
 
     untrained = {name: tensor for name, tensor in tensors.items() if name not in parts}
     refuse_unexpected(misplaced(untrained, names))
-    return Layout(parts, untrained)
+    return Layout(parts, untrained, stored)
 
 
 def misplaced(leftovers: Iterable[str], names: Names) -> list[str]:

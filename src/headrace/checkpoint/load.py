@@ -13,14 +13,14 @@ from headrace.checkpoint.fp8 import dequantized
 from headrace.checkpoint.layout import Layout, Part, span
 from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
-from headrace.kernels.noise import make_key, normal
-from headrace.model.build import Model
+from headrace.kernels.noise import make_key, normal, uniform
+from headrace.model.stage import Weight
 from headrace.runtime.storage import Shard, Storage
 
 _PIECE = 1 << 22
 
 
-def _read(name: str, stored: Mapping[str, Stored], elements: range) -> Iterable[Tensor]:
+def read_elements(name: str, stored: Mapping[str, Stored], elements: range) -> Iterable[Tensor]:
     if stored[name].entry.dtype == FP8:
         return dequantized(name, stored).elements(elements)
     dtype = TYPES[stored[name].entry.dtype]
@@ -37,7 +37,7 @@ def _load_shard(shard: Shard, parts: Iterable[Part], stored: Mapping[str, Stored
             continue
         first_name = loaded.setdefault(part.start, name)
         start, origin = own.start, len(span(kind, range(part.start), part.weight))
-        for piece in _read(name, stored, range(own.start - origin, own.stop - origin)):
+        for piece in read_elements(name, stored, range(own.start - origin, own.stop - origin)):
             held = shard.read(start, len(piece), kind)
             values = piece.to(held.device)
             if first_name == name:
@@ -65,15 +65,18 @@ def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored],
         torch.cuda.synchronize(storage.device)
 
 
-def initialize_weights(storage: Storage, model: Model, seed: int) -> None:
-    """The distributions of transformers. An element's value depends on the seed, its weight's name and its index."""
-    for weight in model.weights:
+def initialize_weights(storage: Storage, weights: Iterable[Weight], std: float, seed: int) -> None:
+    """As in transformers and PEFT. An element's value depends on the seed, its weight's name and its index."""
+    for weight in weights:
         shard = storage.shards[weight.name]
         own = shard.share.overlap(0, weight.size)
         for start in own[::_PIECE]:
             count = min(_PIECE, own.stop - start)
             if weight.init == "normal":
-                values = normal(make_key(seed, weight.name), start, count, storage.device) * model.spec.init_std
+                values = normal(make_key(seed, weight.name), start, count, storage.device) * std
+            elif weight.init == "uniform":
+                values = uniform(make_key(seed, weight.name), start, count, storage.device)
+                values = (2 * values - 1) * weight.shape[-1] ** -0.5
             else:
                 values = torch.full((count,), float(weight.init == "ones"), device=storage.device)
             shard.write(start, values)

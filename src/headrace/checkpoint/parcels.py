@@ -6,13 +6,14 @@ A tensor goes to a rank that holds the most of it and, among several, to the one
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
 from headrace.checkpoint.files import Entry
 from headrace.checkpoint.layout import Layout, Part
-from headrace.schedule.mesh import Mesh
+from headrace.schedule.mesh import Mesh, Share
 from headrace.schedule.outline import Outline, WeightOutline
 
 
@@ -26,20 +27,15 @@ class Parcel(NamedTuple):
     sources: list[tuple[int, range]]  # Each rank that supplies elements. Unless it spans ranks, that is the owner.
 
 
-def _holders(weight: WeightOutline, mesh: Mesh) -> dict[range, list[int]]:
+def _holders(weight: WeightOutline, mesh: Mesh) -> dict[Share, list[int]]:
     """The ranks that hold each shard."""
-    holders: dict[range, list[int]] = defaultdict(list)
+    holders: dict[Share, list[int]] = defaultdict(list)
     for rank in range(mesh.ranks):
-        share = mesh.share(weight, rank)
-        holders[range(share.first, share.first + share.count)].append(rank)
+        holders[replace(mesh.share(weight, rank), primary=True)].append(rank)
     return holders
 
 
-def _overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
-
-
-def _stretches(parts: Iterable[Part], shards: Iterable[range]) -> Iterator[tuple[range, list[Entry]]]:
+def _stretches(parts: Iterable[Part], shards: Iterable[Share]) -> Iterator[tuple[range, list[Entry]]]:
     """Joins neighbours of one dtype that lie in one shard."""
     entries: list[Entry] = []
     start = stop = limit = -1
@@ -49,7 +45,7 @@ def _stretches(parts: Iterable[Part], shards: Iterable[range]) -> Iterator[tuple
             if entries:
                 yield range(start, stop), entries
             entries, start = [], part.start
-            limit = next((shard.stop for shard in shards if start in shard), -1)
+            limit = next((shard.first + shard.count for shard in shards if shard.overlap(start, 1)), -1)
         entries.append(entry)
         stop = end
     yield range(start, stop), entries
@@ -57,13 +53,14 @@ def _stretches(parts: Iterable[Part], shards: Iterable[range]) -> Iterator[tuple
 
 def assign_parcels(layout: Layout, outline: Outline, mesh: Mesh) -> list[Parcel]:
     parcels, load = [], [0] * mesh.ranks
-    alike: dict[object, dict[range, list[int]]] = {}  # Layers repeat their shapes.
+    alike: dict[object, dict[Share, list[int]]] = {}  # Layers repeat their shapes.
     for weight, parts in groupby(layout.parts.values(), key=attrgetter("weight")):
         if (kind := (weight.shape, weight.chain)) not in alike:
             alike[kind] = _holders(outline.weights[weight.name], mesh)
         holders = alike[kind]
         for elements, entries in _stretches(parts, holders):
-            held = [(ranks, part) for shard, ranks in holders.items() if (part := _overlap(shard, elements))]
+            parts_held = ((ranks, shard.overlap(elements.start, len(elements))) for shard, ranks in holders.items())
+            held = [(ranks, part) for ranks, part in parts_held if part]
             most = max((len(part) for _, part in held), default=0)
             owner = min(
                 (rank for ranks, part in held if len(part) == most for rank in ranks), key=load.__getitem__, default=0

@@ -106,10 +106,13 @@ def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
 
 
 def tidy(run_folder: Path) -> None:
-    """Removes what a killed run left, after undoing a replacement of final/ that it had only begun."""
-    if (retired := run_folder / ".final.retired").exists() and not (run_folder / "final").exists():
-        retired.rename(run_folder / "final")
-    for pattern in (".checkpoint-*.partial", ".checkpoint-*.retired", ".final.partial", ".final.retired", ".probe-*"):
+    """Removes what a killed run left, after undoing a replacement of an export that it had only begun."""
+    exports = ("final", "adapter")
+    for name in exports:
+        if (retired := run_folder / f".{name}.retired").exists() and not (run_folder / name).exists():
+            retired.rename(run_folder / name)
+    drafts = [f".{name}.{stage}" for name in ("checkpoint-*", *exports) for stage in ("partial", "retired")]
+    for pattern in (*drafts, ".probe-*"):
         for path in run_folder.glob(pattern):
             remove(path)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from headrace.checkpoint import manifest
+from headrace.checkpoint.adapter import PeftFormat
 from headrace.checkpoint.files import Stored, list_tensors
 from headrace.checkpoint.layout import Layout, match_layout
 from headrace.checkpoint.load import initialize_weights, load_weights
@@ -48,6 +49,19 @@ def restore(checkpoint: Manifest, storage: Storage, model: Model, names: Names) 
     has_weights = any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files)
     stored = _list(checkpoint, manifest.WEIGHTS if has_weights else "")
     load_weights(storage, layout := match_layout(model, names, stored), stored)
+    _restore_moments(checkpoint, storage, layout)
+
+
+def _restore_adapters(checkpoint: Manifest, storage: Storage, peft: PeftFormat) -> None:
+    stored = peft.open(checkpoint.folder)
+    for weight in peft.entries:
+        if (shard := storage.shards[weight.name]).share.count:
+            first, count = shard.share.first, shard.share.count
+            shard.write(first, peft.read(weight, stored).flatten().narrow(0, first, count))
+    _restore_moments(checkpoint, storage, peft.state_layout)
+
+
+def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> None:
     for place, kind in manifest.MOMENTS.items():
         if kind in storage.dtypes:
             stored = _list(checkpoint, place)
@@ -67,9 +81,15 @@ def fill_storage(
     checkpoint: Manifest | None,
 ) -> None:
     """`layout` and `stored` are the source's. A bare config has nothing stored."""
-    if checkpoint:
+    if checkpoint and not model.lora:
         restore(checkpoint, storage, model, names)
     elif stored is None:
-        initialize_weights(storage, model, seed)
+        initialize_weights(storage, model.base_weights, model.spec.init_std, seed)
     else:
         load_weights(storage, layout, stored)
+    if model.lora:
+        peft = PeftFormat(model, names, storage.dtypes)
+        if checkpoint:
+            _restore_adapters(checkpoint, storage, peft)
+        else:
+            initialize_weights(storage, peft.entries, model.spec.init_std, seed)

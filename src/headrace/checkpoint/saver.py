@@ -60,8 +60,16 @@ def check_shared_folder(folder: Path, world: World) -> None:
 class Saver:
     """All ranks make the same calls. One save is in flight at a time, so the next waits for it."""
 
-    def __init__(self, storage: Storage, layout: Layout, companions: Mapping[str, bytes], world: World) -> None:
-        self.writer, self.companions, self.world = ShardWriter(storage, layout, world), companions, world
+    def __init__(
+        self,
+        storage: Storage,
+        layout: Layout,
+        companions: Mapping[str, bytes],
+        world: World,
+        writer: ShardWriter | None = None,
+    ) -> None:
+        """`writer` is for tensors that are not the shards as they are."""
+        self.writer, self.companions, self.world = writer or ShardWriter(storage, layout, world), companions, world
         self._state = state_kinds(layout, storage.dtypes)
         self._background = world.second_line("saving")
         self._thread: threading.Thread | None = None

@@ -1,7 +1,7 @@
 """Writes tensors from the shards of all ranks. Each rank writes final files, so nothing needs consolidating."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
@@ -22,7 +22,7 @@ from headrace.runtime.world import World
 
 
 class _Outgoing(NamedTuple):
-    values: Tensor
+    values: Iterable[Tensor]
     dtype: torch.dtype
 
 
@@ -73,17 +73,18 @@ class ShardWriter:
         sources = [(rank, span(kind, part, weight)) for rank, part in parcel.sources]
         return parcel._replace(elements=span(kind, parcel.elements, weight), sources=sources)
 
-    def _view(self, parcel: Parcel, elements: range, kind: str | None, dtype: torch.dtype) -> Tensor:
+    def _values(self, parcel: Parcel, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Every piece but the last fills whole buffers, since another rank may be receiving them."""
         shard = self.storage.shards[parcel.weight]
         rounded = kind is None and self.storage.dtypes["value"] == dtype  # The master, in the dtype that is wanted.
-        return shard.read(elements.start, len(elements), "value" if rounded else kind)
+        yield shard.read(elements.start, len(elements), "value" if rounded else kind)
 
     def _run(self, parcel: Parcel, kind: str | None) -> Run:
         dtype = FLOAT_TYPES[parcel.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
         entries = [self.layout.parts[x.name].state_entry(kind, dtype) if kind else x for x in parcel.entries]
         own = [part for rank, part in parcel.sources if rank == parcel.owner]
         skip = (own[0].start - parcel.elements.start) * dtype.itemsize if len(parcel.sources) > 1 else None
-        return Run(entries, lambda: [self._view(parcel, part, kind, dtype) for part in own], dtype, skip)
+        return Run(entries, lambda: (x for part in own for x in self._values(parcel, part, kind, dtype)), dtype, skip)
 
     def _prepare(self, job: Job, place: str, kind: str | None) -> None:
         parcels = [self._counted(parcel, kind) for parcel in self.parcels]
@@ -115,7 +116,7 @@ class ShardWriter:
                     offset = start + (part.start - parcel.elements.start) * run.dtype.itemsize
                     job.incoming[source].append(_Incoming(name, offset, len(part) * run.dtype.itemsize))
                 elif source == rank != parcel.owner:
-                    job.outgoing[parcel.owner].append(_Outgoing(self._view(parcel, part, kind, run.dtype), run.dtype))
+                    job.outgoing[parcel.owner].append(_Outgoing(self._values(parcel, part, kind, run.dtype), run.dtype))
 
     def write(self, folder: Path, job: Job) -> None:
         """All ranks call it. When it returns, this rank's shards may change again."""
@@ -126,7 +127,9 @@ class ShardWriter:
         rank, size = self.world.rank, self.world.size
         for distance in range(1, size):
             to, origin, group = (rank + distance) % size, (rank - distance) % size, self.world.host_group()
-            sends = (data for part in job.outgoing[to] for data in staging.host_bytes(*part))
+            sends = (
+                data for values, dtype in job.outgoing[to] for x in values for data in staging.host_bytes(x, dtype)
+            )
             for data, piece in zip_longest(sends, _pieces(job.incoming[origin])):
                 sending = None if data is None else dist.isend(data, to, group)
                 if piece is not None:

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from headrace.errors import UserError, one_line
 
+ADAPTER_CONFIG = "adapter_config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_FILES = (
     *_VOCABULARIES,
@@ -68,8 +69,15 @@ class Source:
         self._tokenizer_name = tokenizer or (None if self.bare else model)
         self.borrows_tokenizer = tokenizer is not None
         self.config_file = (
-            path if self.bare else _folder(model, ("config.json", "generation_config.json")) / "config.json"
+            path
+            if self.bare
+            else _folder(model, ("config.json", "generation_config.json", ADAPTER_CONFIG)) / "config.json"
         )
+        if not self.config_file.is_file() and self.config_file.with_name(ADAPTER_CONFIG).is_file():
+            raise UserError(
+                f"{model} holds an adapter, not a model. Give the merged model, which a run writes to final/, "
+                "or continue that run with --resume."
+            )
         if not self.config_file.is_file():
             raise UserError(f"{model} has no config.json. Give a Hugging Face model folder.")
         self.config = read_json(self.config_file)

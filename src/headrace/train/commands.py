@@ -9,9 +9,8 @@ from pathlib import Path
 
 from headrace.checkpoint.companions import companion_files
 from headrace.checkpoint.manifest import METRICS, Manifest, list_checkpoints, read_export, read_manifest
-from headrace.checkpoint.publish import check_disk
 from headrace.checkpoint.resume import verify_files
-from headrace.checkpoint.saver import Saver, check_shared_folder, saved_bytes
+from headrace.checkpoint.saver import check_shared_folder
 from headrace.config import Options
 from headrace.data import steps_per_epoch
 from headrace.errors import UserError
@@ -23,6 +22,7 @@ from headrace.train.identity import check_continues, check_ranks_agree, describe
 from headrace.train.inputs import describe_packing
 from headrace.train.loop import Loop
 from headrace.train.memory import explain_out_of_memory
+from headrace.train.outputs import ADAPTER, FINAL, check_room, list_exports, make_savers
 from headrace.train.overview import show_overview
 from headrace.train.run_folder import RunLog, claim, json_line
 from headrace.train.setup import Setup
@@ -33,10 +33,9 @@ from headrace.train.trainer import Trainer
 def run_evaluation(options: Options) -> None:
     options.check(training=False)
     with join_world() as world:
-        setup, display = (
-            Setup(dataclasses.replace(options, cuda_graph="off"), world, training=False),
-            Display(world.rank),
-        )
+        # A run.yaml may ask for adapters. New ones add nothing to the model.
+        options = dataclasses.replace(options, cuda_graph="off", lora_rank=None, lora_alpha=None)
+        setup, display = Setup(options, world, training=False), Display(world.rank)
         rows = setup.read_rows(setup.options.data)
         display.rows("Data", rows)
         show_overview(setup, rows, display, training=False)
@@ -66,27 +65,16 @@ def _count_steps(options: Options, rows: int) -> int:
     return options.max_steps or max(math.ceil(in_epochs), 1)
 
 
-def _check_disk(setup: Setup, will_step: bool) -> None:
-    options = setup.options
-    model, checkpoint = saved_bytes(setup.layout, setup.dtypes(options.optimizer_state))
-    sizes = {
-        "a checkpoint": checkpoint * bool(options.save_steps and will_step),
-        "final/": model * (not options.no_export),
-    }
-    what = f"Writing {' and '.join(name for name, size in sizes.items() if size)} takes"
-    remedy = "Make room, choose another --output-dir, or save less (no --save-steps, or --no-export)."
-    check_disk(Path(options.output_dir), sum(sizes.values()), what, remedy)
-
-
 def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: Sequence[GradientHook]) -> int:
-    final = Path(os.path.expanduser(options.output_dir)).absolute() / "final"
+    folder = Path(os.path.expanduser(options.output_dir)).absolute()
+    final, exports = folder / FINAL, [folder / name for name in list_exports(options)]
     earlier = {checkpoint.folder: checkpoint.progress} if checkpoint else {}
-    if options.resume and final.exists():
-        earlier[final] = read_export(final)
+    if options.resume:
+        earlier |= {path: read_export(path) for path in (final, folder / ADAPTER) if path.exists()}
     if earlier and options.template_date is None:
         options = dataclasses.replace(options, template_date=next(iter(earlier.values())).run["template_date"])
     setup, display = Setup(options, world), Display(world.rank)
-    options, folder = setup.options, Path(setup.options.output_dir)
+    options = setup.options
     rows = setup.read_rows(options.data)
     display.rows("Data", rows)
     eval_rows = setup.read_rows(options.eval_data) if options.eval_data else None
@@ -102,8 +90,9 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
         check_continues(path, progress, identity, steps)
     if checkpoint:
         verify_files(checkpoint, world)
-        if final in earlier and earlier[final].step == done == steps:
-            display.say(f"The run is finished, and its model is {final}")
+        results = exports or [final]
+        if all(path in earlier and earlier[path].step == done == steps for path in results):
+            display.say(f"The run is finished, and its model is {results[-1]}")
             return 0
         display.say(f"Resuming from {checkpoint.folder}")
     elif options.resume:
@@ -112,14 +101,14 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
         display.warn(f"The run ends after {steps} of its {options.warmup_steps} --warmup-steps, below --learning-rate.")
     log = None
     if world.rank == 0:
-        _check_disk(setup, will_step=done < steps)
+        check_room(setup, will_step=done < steps)
         log = RunLog(options, (checkpoint.folder / METRICS).read_bytes() if checkpoint else b"")
 
     with explain_out_of_memory(setup, training=True):
         storage = setup.load(training=True, checkpoint=checkpoint)
         trainer = Trainer(setup, storage, describe_packing(rows, setup.choice.rows), hooks)
         trainer.optimizer.updates.fill_(checkpoint.progress.updates if checkpoint else 0)
-        saver = Saver(storage, setup.layout, companions, world)
+        saver, exporters = make_savers(setup, storage, companions)
         loop = Loop(setup, trainer, saver, rows, eval_rows, log, display, identity, steps, done)
         if done < steps:
             loop.prepare()
@@ -129,13 +118,18 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
             with display.steps(steps) as show:
                 stop = loop.run(request, show)
             trainer.close()
-            if not stop and not options.no_export:
-                saver.save_model(final, loop.progress())
+            for path in () if stop else exports:
+                with exporters[path.name] as exporter:  # final/ comes last, so it is never ahead of adapter/.
+                    exporter.save_model(path, loop.progress())
 
     if skipped := loop.finished - int(trainer.optimizer.updates):
         display.warn(f"{skipped} of {loop.finished} steps changed nothing. Check the weights and the learning rate.")
     if stop:
         display.say(f"Stopped after step {loop.finished}, which is saved. Pass --resume to go on.")
-    elif not options.no_export:
-        display.say(f"Wrote {final}")
+    elif exports:
+        display.say(f"Wrote {' and '.join(map(str, exports))}")
+        if final not in exports and final in earlier and earlier[final].step < steps:
+            display.warn(
+                f"{final} is still that of step {earlier[final].step}. Resume without --no-export to replace it."
+            )
     return stop or world.most(request.signal)  # One that came during the export let it finish.

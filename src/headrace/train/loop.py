@@ -103,9 +103,10 @@ class Loop:
         if outcome.finite:
             self._last_update = self.finished
         elif self.finished - self._last_update == _MOST_SKIPPED_IN_A_ROW:
+            start = "" if self.setup.model.lora else " Its --model may be an earlier checkpoint."
             raise UserError(
                 f"No step since step {self._last_update} had finite gradients, so the run was stopped. "
-                "Start a new run with a lower --learning-rate. Its --model may be an earlier checkpoint."
+                f"Start a new run with a lower --learning-rate.{start}"
             )
 
     def progress(self) -> Progress:

@@ -1,0 +1,91 @@
+"""PEFT's format for adapters: the names and layouts of their tensors, and adapter_config.json."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.companions import json_bytes
+from headrace.checkpoint.experts import prefix_of
+from headrace.checkpoint.files import FLOAT_TYPES, Entry, Stored, float_entry, read_header
+from headrace.checkpoint.layout import Layout, Part
+from headrace.checkpoint.source import ADAPTER_CONFIG
+from headrace.errors import UserError
+from headrace.model.build import Model
+from headrace.model.families.family import Names
+from headrace.model.stage import Weight
+
+ADAPTER_FILE = "adapter_model.safetensors"
+
+
+class PeftFormat:
+    """The adapters of one model. They are saved in the dtype of their most precise copy, so saving loses nothing."""
+
+    def __init__(self, model: Model, names: Names, dtypes: Mapping[str, torch.dtype]) -> None:
+        assert model.lora is not None
+        self.lora, self.adapters = model.lora, {adapter.base.name: adapter for adapter in model.adapters}
+        self.dtype = dtypes.get("master", dtypes["value"])
+        self.entries: dict[Weight, list[Entry]] = {}
+        self._targets: dict[str, set[str]] = {"target_modules": set(), "target_parameters": set()}
+        self._interleaved: set[Weight] = set()
+        for adapter in model.adapters:
+            base, a, b = adapter.base, adapter.a, adapter.b
+            spelling = names[base.role][-1]  # as transformers' modules are named in memory
+            modules = [name.rpartition(".")[0] for name in spelling]
+            if len(base.shape) == 2:
+                self._targets["target_modules"] |= {module.rpartition(".")[2] for module in modules}
+                shapes = {weight: [(rows, weight.shape[1]) for rows in weight.parts] for weight in (a, b)}
+            else:
+                self._targets["target_parameters"] |= set(spelling)
+                self._interleaved.add(b)
+                # PEFT wraps the experts' module once for each parameter. FC1 comes first, and so ends up inside.
+                modules = [modules[0] + ".base_layer" * (base.role == "fc1")]
+                experts, height, width = base.shape
+                shapes = {a: [(experts * adapter.rank, width)], b: [(height, adapter.rank * experts)]}
+            for weight, letter in ((a, "A"), (b, "B")):
+                self.entries[weight] = [
+                    float_entry(f"base_model.model.{prefix_of(base)}{module}.lora_{letter}.weight", self.dtype, shape)
+                    for module, shape in zip(modules, shapes[weight], strict=True)
+                ]
+
+    @property
+    def state_layout(self) -> Layout:
+        """That of the optimizer's state, which keeps each weight's own name and shape."""
+        return Layout({x.name: Part(float_entry(x.name, self.dtype, x.shape), x, 0) for x in self.entries})
+
+    def companions(self, base_model: str | None, of_model: Mapping[str, bytes]) -> dict[str, bytes]:
+        """The small files of an adapter's folder. With a config.json, it would pass for a model's."""
+        alpha = self.lora.alpha
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+            "r": self.lora.rank,
+            "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "inference_mode": True,
+            **{key: sorted(targets) for key, targets in self._targets.items() if targets},
+        }
+        others = {name: content for name, content in of_model.items() if name != "config.json"}
+        return {**others, ADAPTER_CONFIG: json_bytes(config)}
+
+    def arrange(self, weight: Weight, values: Tensor) -> Tensor:
+        """A weight's elements in the order of the file. Expert e's B is `B[:, e::E]` there."""
+        return values.view(weight.shape).permute(1, 2, 0) if weight in self._interleaved else values
+
+    def open(self, folder: Path) -> dict[str, Stored]:
+        stored = {x.entry.name: x for x in read_header(folder / ADAPTER_FILE)[0]}
+        if wrong := {x.entry for x in stored.values()} ^ {x for entries in self.entries.values() for x in entries}:
+            raise UserError(f"{folder / ADAPTER_FILE} does not fit this run in {min(wrong).name}. Restore the file.")
+        return stored
+
+    def read(self, weight: Weight, stored: Mapping[str, Stored]) -> Tensor:
+        """One whole weight, on the host."""
+        entries, values = self.entries[weight], torch.empty(weight.shape, dtype=self.dtype)
+        if weight.size:
+            data = torch.cat([piece for entry in entries for piece in stored[entry.name].pieces()])
+            target = self.arrange(weight, values)
+            target.copy_(data.view(FLOAT_TYPES[entries[0].dtype]).view(target.shape))
+        return values

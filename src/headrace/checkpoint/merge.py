@@ -1,0 +1,101 @@
+"""Writes the base model with its adapters added in. It works on the host, a bounded piece at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint import writer
+from headrace.checkpoint.adapter import PeftFormat
+from headrace.checkpoint.bands import cut
+from headrace.checkpoint.files import Stored
+from headrace.checkpoint.layout import Layout
+from headrace.checkpoint.load import read_elements
+from headrace.checkpoint.parcels import Parcel
+from headrace.checkpoint.sharded import Job, ShardWriter
+from headrace.errors import UserError
+from headrace.model.stage import Weight
+from headrace.runtime.storage import Storage
+from headrace.runtime.world import World
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def _add_products(values: Tensor, first: int, factors: list[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Tensor:
+    """`values` are the elements, from `first` on, of a weight that stacks one matrix for each pair of A and B."""
+    merged, top = torch.empty_like(values, dtype=dtype), 0
+    for a, b in factors:
+        width = a.shape[1]
+        touched = range(max(first // width - top, 0), min(-(-(first + len(values)) // width) - top, len(b)))
+        for rows in cut(touched, width):
+            start = (top + rows.start) * width - first
+            delta = (b[rows.start : rows.stop] @ a).flatten()[max(-start, 0) : len(values) - start]
+            part = slice(max(start, 0), max(start, 0) + len(delta))
+            merged[part] = torch.where(delta == 0, values[part], values[part] + delta)  # Adding 0 would change -0.
+        top += len(b)
+    return merged
+
+
+class MergingWriter(ShardWriter):
+    """Adapters are read from `folder`, where they have just been published: their shards do not match the base's."""
+
+    def __init__(self, storage: Storage, layout: Layout, peft: PeftFormat, folder: Path, world: World) -> None:
+        super().__init__(storage, layout, world)
+        self.peft, self.folder = peft, folder
+        self._stored: dict[str, Stored] = {}
+
+    def prepare(self, kinds: Mapping[str, str | None]) -> Job:
+        list(self.folder.parent.iterdir())  # Listing refreshes a network client's cache.
+        self._stored = self.peft.open(self.folder)
+        return super().prepare(kinds)
+
+    def _values(self, parcel: Parcel, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
+        factors, size = self._factors(parcel.weight), writer.BUFFER_BYTES // dtype.itemsize
+        for start in range(0, len(elements), size):
+            base = self._base(parcel, part := elements[start : start + size], dtype)
+            yield _add_products(base, part.start, factors, dtype) if factors else base
+
+    def _factors(self, name: str) -> list[tuple[Tensor, Tensor]]:
+        """A and the scaled B of each matrix in that weight, in fp32."""
+        if (adapter := self.peft.adapters.get(name)) is None:
+            return []
+        a, b = self._read(adapter.a).float(), self._read(adapter.b).float().mul_(adapter.scale)
+        if a.ndim == 3:
+            return list(zip(a, b, strict=True))
+        return list(zip(a.split(adapter.rank), b.split(list(adapter.parts)), strict=True))
+
+    def _read(self, weight: Weight) -> Tensor:
+        values, shard = self.peft.read(weight, self._stored), self.storage.shards[weight.name]
+        if not _same(values.flatten().narrow(0, shard.share.first, shard.share.count), shard.precise.cpu()):
+            raise UserError(
+                f"Rank {self.world.rank} finds another adapter in {self.folder} than this run wrote. "
+                "Check that all nodes see the same files there, and pass --resume."
+            )
+        return values
+
+    def _base(self, parcel: Parcel, elements: range, dtype: torch.dtype) -> Tensor:
+        """Where the run holds the source's values rounded, they are read again."""
+        held = self.storage.shards[parcel.weight].read(elements.start, len(elements)).cpu()
+        if torch.promote_types(held.dtype, dtype) == held.dtype:
+            return held
+        pieces: list[Tensor] = []
+        for entry in parcel.entries:
+            start = self.layout.parts[entry.name].start
+            wanted = range(max(elements.start - start, 0), min(elements.stop - start, math.prod(entry.shape)))
+            try:
+                pieces += read_elements(entry.name, self.layout.stored, wanted)
+            except OSError as error:
+                raise self._changed(entry.name) from error
+        if not _same((values := torch.cat(pieces)).to(held.dtype), held):
+            raise self._changed(parcel.entries[0].name)
+        return values
+
+    def _changed(self, name: str) -> UserError:
+        return UserError(
+            f"The model in {self.layout.stored[name].file.parent} has changed or gone during the run, so it cannot be "
+            f"merged with {self.folder}, which is complete. Restore the model, and merge the two with PEFT or --resume."
+        )

@@ -1,0 +1,225 @@
+"""What a run with adapters saves, and resuming it."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from headrace.checkpoint import bands, merge, publish, saver, writer
+from headrace.checkpoint.manifest import read_export
+from headrace.errors import UserError
+from headrace.train import loop
+from headrace.train.outputs import make_savers
+from tests.adapters import ALPHA, RANK, PeftOracle, randomize, whole
+from tests.checkpoint.runs import history, options_for, same_tensors, snapshot, train
+from tests.oracle import Oracle, load_tensors
+from tests.ranks import on_ranks
+from tests.tiny import FAMILIES, MODELS, Run, assert_close, command, relative_error, save_model
+
+TOKENS = torch.arange(3, 99, 4)
+
+
+def lora_options(model, root, **options):
+    lora = {"lora_rank": RANK, "lora_alpha": ALPHA, "learning_rate": 3e-2, "max_steps": 4, "save_steps": 2}
+    return options_for(model, root, **lora | {"warmup_steps": 0, **options})
+
+
+def bits(tensors):
+    return {name: (x.dtype, x.shape, x.flatten().view(torch.uint8).numpy().tobytes()) for name, x in tensors.items()}
+
+
+def export(world, source, folder, options):
+    """Saves random adapters, in pieces and bands that end inside rows and matrices."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "BUFFER_BYTES", 1000)
+        patch.setattr(bands, "BLOCK", 2)
+        patch.setattr(bands, "BAND_ELEMENTS", 100)
+        run = Run(source, world=world, lora_rank=RANK, lora_alpha=ALPHA, output_dir=str(folder), **options)
+        randomize(run)
+        companions = {"config.json": (source / "config.json").read_bytes()}
+        for name, exporter in make_savers(run.setup, run.storage, companions)[1].items():
+            with exporter:
+                exporter.save_model(folder / name)
+        return whole(run)
+
+
+def assert_same_logits(source, folder, adapters):
+    expected = PeftOracle(source).adapt(adapters).logits(TOKENS)
+    assert relative_error(Oracle(source).logits(TOKENS), expected) > 1e-2
+    assert torch.equal(PeftOracle(source).load(folder / "adapter").logits(TOKENS), expected)
+    assert relative_error(Oracle(folder / "final").logits(TOKENS), expected) < 1e-5
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_dense_layers", "qwen3_no_experts"])
+def test_peft_loads_the_adapter_and_gives_the_logits_of_the_merged_model(tmp_path, folders, name, device):
+    assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, {"device": device}))
+
+
+def _export_all(world, cases):
+    return [export(world, *case) for case in cases]
+
+
+def test_any_mesh_writes_the_same_adapter_and_merged_model(tmp_path, folders):
+    meshes = [
+        {"gtp": 4, "ep": 2, "egtp": 2},
+        {"gtp": 2, "ep": 4},
+        {"egtp": 4},
+        {"ep": 2},
+        {"egtp": 2, "dtype": "bfloat16"},
+    ]
+    cases = [
+        (folders(name), tmp_path / name, {"micro_batch_size": 1, **mesh})
+        for name, mesh in zip(FAMILIES, meshes, strict=True)
+    ]
+    for (source, folder, _), adapters in zip(cases, on_ranks(4, _export_all, cases)[0], strict=True):
+        assert_same_logits(source, folder, adapters)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_the_sum_is_rounded_once_to_the_dtype_of_the_source(tmp_path, dtype):
+    source = save_model(tmp_path / "source", MODELS["mixtral"], dtype=dtype)
+    adapters = export(None, source, tmp_path, {"dtype": "bfloat16"})
+    before, after = load_tensors(source), load_tensors(tmp_path / "final")
+    name = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
+    delta = adapters["layers.1.fc2_b"][3].double() @ adapters["layers.1.fc2_a"][3].double() * (ALPHA / RANK)
+    expected = before[name] + delta
+    assert relative_error(after[name], expected) < 1.001 * relative_error(expected.to(dtype), expected) + 1e-7
+    assert {name: x.dtype for name, x in after.items()} == dict.fromkeys(before, dtype)
+    changed = bits(before).items() - bits(after).items()
+    assert {name for name, _ in changed} == {name for name in before if "_proj" in name or "experts" in name}
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype"), [(torch.float32, "bfloat16"), (torch.bfloat16, "bfloat16"), (torch.bfloat16, "float32")]
+)
+def test_a_learning_rate_of_zero_gives_the_source_back_bit_for_bit(tmp_path, stored, dtype):
+    source = save_model(tmp_path / "source", MODELS["qwen2_moe"], dtype=stored)
+    tensors = {name: x.clone() for name, x in load_tensors(source).items()} | {"mtp.weight": torch.randn(3)}
+    tensors["model.layers.0.self_attn.k_proj.weight"][1] = -0.0
+    save_file(tensors, source / "model.safetensors")
+    train(lora_options(source, tmp_path, dtype=dtype, learning_rate=0, max_steps=1, optimizer_state="bf16"))
+    assert bits(load_tensors(tmp_path / "run/final")) == bits(tensors)
+
+
+@pytest.mark.parametrize("happens", ["changed", "gone"])
+def test_a_source_that_is_needed_again_must_be_the_same(tmp_path, monkeypatch, happens):
+    source, run = save_model(tmp_path / "source", MODELS["olmoe"]), loop.Loop.run
+
+    def meddling(*arguments):
+        shutil.rmtree(source) if happens == "gone" else save_model(source, MODELS["olmoe"], seed=1)
+        return run(*arguments)
+
+    monkeypatch.setattr(loop.Loop, "run", meddling)
+    with pytest.raises(UserError, match="has changed or gone during the run"):
+        train(lora_options(source, tmp_path, dtype="bfloat16", max_steps=1))
+    assert (tmp_path / "run/adapter").exists()
+    assert not list((tmp_path / "run").glob("*final*"))
+
+
+def test_an_outdated_view_of_the_adapter_is_not_merged(tmp_path, folders, monkeypatch):
+    options, prepare = lora_options(folders("olmoe"), tmp_path), merge.MergingWriter.prepare
+
+    def outdated(self, kinds):
+        self.folder = tmp_path / "run/checkpoint-2"
+        return prepare(self, kinds)
+
+    monkeypatch.setattr(merge.MergingWriter, "prepare", outdated)
+    with pytest.raises(UserError, match="finds another adapter"):
+        train(options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "state"), [("float32", "fp32"), *(("bfloat16", x) for x in ("fp32", "bf16", "8bit"))]
+)
+def test_resume_is_exact_and_replaces_both_exports(tmp_path, folders, dtype, state, device):
+    source, run, unbroken = folders("qwen3_moe"), tmp_path / "run", tmp_path / "unbroken"
+    options = lora_options(source, tmp_path, dtype=dtype, optimizer_state=state, device=device)
+    train(options | {"output_dir": str(unbroken)})
+    train(options | {"max_steps": 2})
+    assert not same_tensors(run / "adapter", unbroken / "adapter")
+    train(options | {"resume": True})
+    assert history(run) == history(unbroken)
+    for place in ("adapter", "final", "checkpoint-4", "checkpoint-4/trainer/variance"):
+        assert same_tensors(run / place, unbroken / place)
+    assert same_tensors(run / "checkpoint-4", run / "adapter")
+    assert all(name.endswith(("_a", "_b")) for name in load_tensors(run / "checkpoint-4/trainer/mean"))
+    assert not (run / "checkpoint-4/trainer/weights").exists()
+    logits = PeftOracle(source).load(run / "checkpoint-4").logits(TOKENS)
+    assert relative_error(logits, Oracle(run / "final").logits(TOKENS)) < 1e-5
+
+
+def test_resume_on_other_meshes_from_a_bare_config(tmp_path):
+    (config := tmp_path / "config.json").write_text(json.dumps(MODELS["mixtral"]))
+    options = lora_options(config, tmp_path, max_steps=6, resume=True)
+    train(options | {"output_dir": str(tmp_path / "unbroken")})
+    train(options | {"max_steps": 2})
+    train(options | {"max_steps": 4, "gtp": 2, "ep": 2, "egtp": 2}, ranks=4)
+    train(options)
+    for place in ("adapter", "final"):
+        assert_close(load_tensors(tmp_path / "run" / place), load_tensors(tmp_path / "unbroken" / place))
+
+
+@pytest.mark.parametrize("earlier", [0, 2])
+@pytest.mark.parametrize("at", ["adapter", "final"])
+def test_a_run_that_died_among_its_exports_is_finished_by_resume(tmp_path, folders, monkeypatch, capsys, earlier, at):
+    options, run = lora_options(folders("mixtral"), tmp_path, resume=True), tmp_path / "run"
+    if earlier:
+        train(options | {"max_steps": earlier})
+
+    def dying(folder, files):
+        if folder.name == at:
+            if folder.exists():
+                publish.retire(folder)  # as where names cannot be swapped in one step
+            raise OSError("gone")
+        publish.publish(folder, files)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError):
+        patch.setattr(saver, "publish", dying)
+        train(options)
+    assert not (run / "final").exists() or read_export(run / "final").step == earlier
+    train(options)
+    assert [read_export(run / name).step for name in ("adapter", "final")] == [4, 4]
+    assert not list(run.glob(".*"))
+    assert "is finished" not in capsys.readouterr().out
+    before = snapshot(run)
+    train(options)
+    assert "is finished" in capsys.readouterr().out
+    assert snapshot(run) == before
+
+
+def test_no_export_keeps_the_adapter_and_leaves_merging_for_later(tmp_path, folders, capsys):
+    options, run = lora_options(folders("mixtral"), tmp_path, resume=True), tmp_path / "run"
+    train(options | {"no_export": True, "max_steps": 2})
+    assert (run / "adapter").exists() and not (run / "final").exists()
+    train(options | {"max_steps": 2})
+    train(options | {"no_export": True})
+    assert [read_export(run / name).step for name in ("adapter", "final")] == [4, 2]
+    assert "is still that of step 2" in " ".join("".join(capsys.readouterr()).split())
+
+
+def test_the_disk_check_counts_the_adapter_and_no_base_in_a_checkpoint(tmp_path, folders, monkeypatch):
+    options = lora_options(folders("mixtral"), tmp_path, max_steps=2, no_export=True)
+    train(options | {"output_dir": str(tmp_path / "measured")})
+    needed = 4 * sum(x.nbytes for x in load_tensors(tmp_path / "measured/adapter").values())  # twice, and two moments
+    monkeypatch.setattr(publish.shutil, "disk_usage", lambda _: SimpleNamespace(free=needed - 1))
+    with pytest.raises(UserError, match="Writing a checkpoint and adapter/ takes"):
+        train(options)
+    monkeypatch.setattr(publish.shutil, "disk_usage", lambda _: SimpleNamespace(free=needed))
+    with pytest.raises(UserError, match="and final/ takes"):
+        train(options | {"no_export": False})
+    train(options)
+
+
+def test_eval_takes_the_options_of_the_run_and_refuses_an_adapter_as_model(tmp_path, folders, capsys):
+    train(lora_options(folders("mixtral"), tmp_path))
+    run, losses = tmp_path / "run", []
+    for model in ({}, {"model": run / "final"}):
+        assert command("eval", run / "run.yaml", **model) == 0
+        losses.append(json.loads(capsys.readouterr().out.splitlines()[-1])["loss"])
+    assert losses[1] < losses[0]
+    for name, folder in (("eval", "adapter"), ("train", "checkpoint-2")):
+        assert command(name, run / "run.yaml", model=run / folder, output_dir=tmp_path / "other") != 0
+        assert "holds an adapter, not a model" in " ".join(capsys.readouterr().err.split())

@@ -1,0 +1,133 @@
+"""Adapters against PEFT's."""
+
+import statistics
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from headrace.kernels import dispatch
+from headrace.model import head
+from tests.adapters import ALPHA, RANK, PeftOracle, as_in_peft, randomize, whole
+from tests.model.test_parity import LENGTHS, WIDE
+from tests.oracle import unpack
+from tests.ranks import on_ranks
+from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, flatten, relative_error, save_model
+
+EXAMPLES = documents(LENGTHS)
+
+
+def adapted(folder, **options):
+    run = Run(folder, **{"lora_rank": RANK, "lora_alpha": ALPHA, "aux_loss_coef": 0.3, **options})
+    randomize(run)
+    return run
+
+
+def assert_step_matches(folder, run, examples=EXAMPLES):
+    oracle = PeftOracle(folder).adapt(whole(run), run.options.lora_rank)
+    outcome = run.step(examples)
+    assert (outcome.loss, outcome.aux_loss) == pytest.approx(oracle.backward(run.batch(examples), 0.3), rel=1e-5)
+    expected = oracle.adapter_gradients()
+    assert_close(as_in_peft(whole(run, "gradient"), oracle.peft), expected)
+    assert outcome.grad_norm == pytest.approx(flatten(expected).norm().item(), rel=1e-4)
+    return oracle
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_dense_layers", "olmoe_clip_biases", "granite_biases_untied"])
+def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
+    chunks, cross_entropy = [], head.cross_entropy
+
+    def spy(logits, targets, scale, weight):
+        chunks.append(logits * scale)
+        return cross_entropy(logits, targets, scale, weight)
+
+    monkeypatch.setattr(head, "cross_entropy", spy)
+    run = adapted(folders(name), device=device, cuda_graph="off")
+    oracle, batch = assert_step_matches(folders(name), run), run.batch(EXAMPLES)
+    expected = [oracle.logits(tokens) for row in unpack(batch) for tokens, _ in row]
+    actual = torch.cat(chunks[-2:]).cpu()[torch.from_numpy(batch.lengths.flatten() > 0)]
+    assert max(map(relative_error, actual.split([len(x) for x in expected]), expected)) < 1e-4
+
+
+@pytest.mark.parametrize("rank", [1, 20])
+def test_any_rank_matches_under_recompute(folders, rank, device):
+    run = adapted(folders("qwen2_moe"), device=device, lora_rank=rank, recompute=True)
+    assert_step_matches(folders("qwen2_moe"), run)
+
+
+def test_triton_kernels_give_the_same_step_in_the_interpreter(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the kernels run compiled on this machine")
+    monkeypatch.setattr(dispatch, "runs_fused", lambda tensor: True)
+    folder = save_model(tmp_path, FAMILIES["qwen3_moe"] | {"num_hidden_layers": 1})
+    assert_step_matches(folder, adapted(folder, seq_len=12, global_batch_size=1, micro_batch_size=1), documents([6, 4]))
+
+
+def _step_on(world, folder, mesh):
+    run = adapted(folder, world=world, micro_batch_size=1, **mesh)
+    run.step(EXAMPLES)
+    return whole(run), whole(run, "gradient")
+
+
+def test_sharded_adapters_start_the_same_and_get_the_same_gradients(folders):
+    weights, gradients = _step_on(None, folders("qwen2_moe"), {})
+    sharded = on_ranks(4, _step_on, folders("qwen2_moe"), {"gtp": 4, "ep": 2, "egtp": 2})[0]
+    assert torch.equal(flatten(sharded[0]), flatten(weights))
+    assert_close(sharded[1], gradients)
+
+
+def test_adapters_start_as_those_of_peft(tmp_path):
+    folder = save_model(tmp_path, FAMILIES["qwen3_moe"] | {"num_hidden_layers": 1})
+    oracle, run = PeftOracle(folder).adapt(rank=128), Run(folder, lora_rank=128)
+    for name, ours in as_in_peft(whole(run), oracle.peft).items():
+        theirs, levels = oracle.peft.get_parameter(name).detach(), torch.linspace(0, 1, 11)
+        assert (ours.quantile(levels) - theirs.quantile(levels)).abs().max() <= 0.06 * theirs.abs().max()
+    assert not torch.equal(flatten(whole(run)), flatten(whole(Run(folder, lora_rank=128, seed=7))))
+
+
+@pytest.mark.parametrize("name", ["qwen2_layer_types", "granite_biases_untied"])
+def test_only_adapters_have_gradients_and_change(folders, name, device):
+    run = adapted(folders(name), device=device, weight_decay=0.1)
+    base, adapters = run.weights(), whole(run)
+    for _ in range(2):
+        run.step(EXAMPLES, 1e-2)
+    assert torch.equal(flatten(run.weights()), flatten(base))
+    assert not any(torch.equal(x, adapters[name]) for name, x in whole(run).items())
+    assert {name for name, x in run.storage.shards.items() if set(x.tensors) != {"value"}} == set(adapters)
+
+
+def test_no_product_is_spent_on_a_frozen_gradient(folders):
+    def products(**options):
+        run = Run(folders("qwen2_layer_types"), **options)
+        in_place = {torch.ops.aten.addmm_: lambda _, a, b, **rest: 2 * a[0] * a[1] * b[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            run.step(EXAMPLES)
+        counts = counter.get_flop_counts()["Global"]
+        return sum(counts.get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_))
+
+    # Each weight costs three equal products, and a frozen one two. What adapters add is linear in their rank.
+    assert 3 * (2 * products(lora_rank=1) - products(lora_rank=2)) == 2 * products()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "rank", "state"),
+    [("qwen3_moe", 8, "fp32"), ("qwen2_moe", 5, "bf16"), ("granite_biases_untied", 1, "fp32")],
+)
+def test_bf16_gradients_are_as_accurate_as_those_of_peft(tmp_path, name, rank, state):
+    config, ratios = MODELS[name] | WIDE | {"num_key_value_heads": 2}, []
+    options = {"seq_len": 256, "device": "cuda", "dtype": "bfloat16", "optimizer_state": state, "aux_loss_coef": 0.0}
+    for seed in range(5):
+        folder = save_model(tmp_path / str(seed), config, seed, torch.bfloat16)
+        run = adapted(folder, lora_rank=rank, **options)
+        examples = documents([256, 190, 131, 100, 64, 51, 33, 9], seed, config["vocab_size"])
+        run.step(examples)
+        exact, peer = PeftOracle(folder), PeftOracle(folder, torch.bfloat16, "cuda")
+        for oracle in (exact, peer):
+            oracle.adapt(whole(run), rank).backward(run.batch(examples))
+        expected = flatten(exact.adapter_gradients())
+        ours = relative_error(flatten(as_in_peft(whole(run, "gradient"), exact.peft)), expected)
+        ratios.append(ours / relative_error(flatten(peer.adapter_gradients()), expected))
+    print(f"error ratio {name} rank {rank} {state}: {statistics.median(ratios):.2f}")
+    assert statistics.median(ratios) <= 1.5
