@@ -1,7 +1,7 @@
 """The peer: transformers with grouped experts, compiled blocks, a compiled loss and fused AdamW.
 
 `python -m benchmarks.peer RUN.yaml` trains on the rows of that run, in its order, and writes its metrics.jsonl.
-The rows are on the GPU before the clock starts.
+The rows are on the GPU before the clock starts. With `offload`, FSDP2 keeps fp32 weights and state on the host.
 """
 
 import json
@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from headrace.config import load_options
 from headrace.data import Order
+from headrace.model.stage import Batch
 from headrace.train.inputs import Inputs, describe_packing
 from headrace.train.setup import Setup
 
@@ -47,6 +50,40 @@ def _with_master(parameter: Tensor) -> Tensor:
     return master
 
 
+class _Objective(torch.nn.Module):
+    """The model with its loss, as one module, so that FSDP2 sees every use of a weight."""
+
+    def __init__(self, model: Any, logit_scale: float) -> None:
+        super().__init__()
+        self.model = model
+
+        @torch.compile
+        def loss_of(hidden: Tensor, head: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
+            logits = torch.nn.functional.linear(hidden, head).flatten(0, 1).float() * logit_scale
+            return torch.nn.functional.cross_entropy(logits, targets.long(), reduction="sum") * weight[0]
+
+        self.loss_of = loss_of
+
+    def forward(self, batch: Batch) -> Tensor:
+        packed = {} if batch.packing.one_per_row else {"position_ids": batch.positions, "boundaries": batch.boundaries}
+        hidden = self.model.model(batch.tokens.view_as(batch.positions), use_cache=False, **packed).last_hidden_state
+        return self.loss_of(hidden, self.model.lm_head.weight, batch.targets.clone(), batch.target_weight)
+
+
+def _offload(objective: _Objective, device: torch.device) -> None:
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    policies: dict[str, Any] = {
+        "mesh": dist.init_device_mesh(device.type, (1,)),
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda"),
+    }
+    for module in (*objective.model.model.layers, objective):
+        fully_shard(module, **policies)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()  # The model was built on the GPU only to save time.
+
+
 def main(run_file: Path) -> None:
     setup = Setup(load_options(run_file, {}))
     options, spec = setup.options, setup.model.spec
@@ -65,32 +102,30 @@ def main(run_file: Path) -> None:
     with setup.device:
         model = AutoModelForCausalLM.from_config(
             spec.config,
-            dtype=torch.bfloat16,
+            dtype=torch.float32 if options.offload else torch.bfloat16,
             experts_implementation="grouped_mm",
             attn_implementation="sdpa" if packing.one_per_row else "packed",
         )
     for layer in model.model.layers:
         layer.compile()
-
-    @torch.compile
-    def loss_of(hidden: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
-        logits = model.lm_head(hidden).flatten(0, 1).float() * spec.logit_scale
-        return torch.nn.functional.cross_entropy(logits, targets.long(), reduction="sum") * weight[0]
+    objective = _Objective(model, spec.logit_scale)
+    if options.offload:
+        _offload(objective, setup.device)
 
     parameters = list(model.parameters())
-    trained = [_with_master(x) for x in parameters] if options.optimizer_state == "fp32" else parameters
+    masters = options.optimizer_state == "fp32" and not options.offload
+    trained = [_with_master(x) for x in parameters] if masters else parameters
     optimizer = torch.optim.AdamW(trained, options.learning_rate, (0.9, 0.95), weight_decay=0, fused=True)
 
     records = []
     for batches in steps:
         losses = []
         for batch in batches:
-            packed = {} if packing.one_per_row else {"position_ids": batch.positions, "boundaries": batch.boundaries}
-            hidden = model.model(batch.tokens.view_as(batch.positions), use_cache=False, **packed).last_hidden_state
-            loss = loss_of(hidden, batch.targets.clone(), batch.target_weight)
+            loss = objective(batch)
             loss.backward()
             losses.append(loss.detach())
-        torch.nn.utils.clip_grad_norm_(trained, options.max_grad_norm)
+        if options.max_grad_norm:
+            torch.nn.utils.clip_grad_norm_(trained, options.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
         if trained is not parameters:

@@ -13,6 +13,15 @@ from headrace.model.build import Model
 WARMUP_STEPS = 3
 
 
+def write_tokens(path: Path, rows: int, seq_len: int, vocabulary: int, packed: bool) -> None:
+    random, left = np.random.default_rng(0), rows * seq_len
+    with path.open("w") as file:
+        while left > 0:
+            length = int(random.integers(50, 2001)) if packed else seq_len
+            file.write(json.dumps({"input_ids": random.integers(vocabulary, size=length).tolist()}) + "\n")
+            left -= length
+
+
 @dataclass(frozen=True)
 class Workload:
     config: dict[str, Any]
@@ -23,15 +32,12 @@ class Workload:
 
     def write(self, folder: Path, packed: bool, optimizer_state: str) -> Options:
         """Writes the config and the data, and returns the options of the run."""
-        steps, random = WARMUP_STEPS + self.steps, np.random.default_rng(0)
         (folder / "config.json").write_text(json.dumps(self.config))
-        with (folder / "data.jsonl").open("w") as file:
-            left = steps * self.rows * self.accumulation * self.seq_len
-            while left > 0:
-                length = int(random.integers(50, 2001)) if packed else self.seq_len
-                ids = random.integers(self.config["vocab_size"], size=length)
-                file.write(json.dumps({"input_ids": ids.tolist()}) + "\n")
-                left -= length
+        rows = (WARMUP_STEPS + self.steps) * self.rows * self.accumulation
+        write_tokens(folder / "data.jsonl", rows, self.seq_len, self.config["vocab_size"], packed)
+        return self.options(folder, optimizer_state)
+
+    def options(self, folder: Path, optimizer_state: str) -> Options:
         values: dict[str, Any] = {"optimizer_state": optimizer_state}
         return Options(
             model=str(folder / "config.json"),
@@ -41,7 +47,7 @@ class Workload:
             seq_len=self.seq_len,
             micro_batch_size=self.rows,
             global_batch_size=self.rows * self.accumulation,
-            max_steps=steps,
+            max_steps=WARMUP_STEPS + self.steps,
             learning_rate=1e-5,
             lr_scheduler="constant",
             aux_loss_coef=0.0,

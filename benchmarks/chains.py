@@ -1,0 +1,87 @@
+"""`python -m benchmarks.chains`: what independent prefetch chains gain on the host link, beside `simulate`.
+
+The step is rank-8 LoRA on 8 layers of Qwen3-30B-A3B, as one micro-batch with recompute. All frozen matrices stream in.
+"""
+
+import argparse
+import dataclasses
+import gc
+import json
+import statistics
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.workloads import SLICE, Workload
+from headrace.runtime.storage import Storage
+from headrace.schedule.build import Variant
+from headrace.schedule.placement import Placement
+from headrace.schedule.simulate import simulate
+from headrace.train.inputs import describe_packing
+from headrace.train.setup import Setup
+from headrace.train.trainer import Trainer
+
+_MODEL = SLICE | {"num_hidden_layers": 8}
+# The graph mode, the variant, and whether weights stream.
+PLANS = {
+    "merged, late events": ("full", Variant(merged=True, late_events=True), True),
+    "split, late events": ("full", Variant(late_events=True), True),
+    "split, eager": ("off", None, True),
+    "split": ("full", None, True),
+    "resident": ("full", None, False),
+}
+
+
+def arrange(folder: Path, rows: int, mode: Any, streamed: bool) -> Setup:
+    options = Workload(_MODEL, rows, 4096, accumulation=1, steps=0).options(folder, "fp32")
+    setup = Setup(dataclasses.replace(options, lora_rank=8, recompute=True, cuda_graph=mode))
+    frozen = frozenset(name for name, weight in setup.outline.weights.items() if weight.frozen and weight.chain)
+    setup.choice = dataclasses.replace(setup.choice, placement=Placement(values=frozen) if streamed else Placement())
+    return setup
+
+
+def time_step(setup: Setup, storage: Storage, variant: Variant | None, data: Any, steps: int) -> dict[str, float]:
+    trainer = Trainer(setup, storage, describe_packing(data, setup.choice.rows), variant=variant)
+    batch = data.take(np.arange(setup.choice.rows))
+    for _ in range(steps + 1):  # The first only starts the clock.
+        trainer.submit(batch, 1e-4)
+    ends = [trainer.finish().end for _ in range(steps + 1)]
+    trainer.close()
+    return {
+        "measured": statistics.median(end.since(start) for start, end in pairwise(ends)),
+        "simulated": simulate(trainer.executor.plan, setup.machine.hardware, setup.choice.costs).step,
+    }
+
+
+def compare(sizes: list[int], steps: int, folder: Path) -> dict[str, dict[str, dict[str, float]]]:
+    options = Workload(_MODEL, max(sizes), 4096, accumulation=1, steps=0).write(folder, False, "fp32")
+    first = {streamed: arrange(folder, sizes[0], "off", streamed) for streamed in (True, False)}
+    storages, data = {x: setup.load(training=True) for x, setup in first.items()}, first[True].read_rows(options.data)
+    results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in PLANS}
+    print(f"ms a step, measured (simulated)\n{'rows':4}{''.join(f'{name:>21}' for name in PLANS)}", flush=True)
+    for rows in sizes:
+        cells = []
+        for name, (mode, variant, streamed) in PLANS.items():
+            times = time_step(arrange(folder, rows, mode, streamed), storages[streamed], variant, data, steps)
+            results[name][str(rows)] = times
+            cells.append(f"{1000 * times['measured']:.0f} ({1000 * times['simulated']:.0f})")
+            gc.collect()
+            torch.cuda.empty_cache()
+        print(f"{rows:4}{''.join(f'{cell:>21}' for cell in cells)}", flush=True)
+    return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", type=int, default=[2, 4, 8, 12, 16, 24], help="of 4,096 tokens")
+    parser.add_argument("--steps", type=int, default=3, help="that are timed")
+    parser.add_argument("--output", type=Path, help="a JSON file for `python -m benchmarks.chains_plot`")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        figures = compare(arguments.rows, arguments.steps, Path(scratch))
+    if arguments.output:
+        arguments.output.write_text(json.dumps(figures, indent=1))
