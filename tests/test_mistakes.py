@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from headrace.train import trainer
+from headrace.train import setup, trainer
 from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, command, documents, save_model, write_jsonl
 
@@ -196,13 +196,23 @@ def test_running_out_of_memory_names_the_options_that_would_help(refused, monkey
     assert not any(option in message for option in ("--optimizer-state", "--micro-batch-size", "--recompute"))
 
 
+def test_a_run_that_cannot_fit_is_refused_before_any_loading(tmp_path, refused, device, monkeypatch):
+    (tmp_path / "config.json").write_text(json.dumps(FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 2**32}))
+    monkeypatch.delattr(setup.Setup, "load")
+    refused("does not fit", "GiB of", model=tmp_path / "config.json", device=device)
+    refused("--gpu-memory allows 10.00 KiB", "leaving out --gpu-memory", gpu_memory="10KiB", device=device)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "sizes",
-    [{"moe_intermediate_size": 2**29}, {"moe_intermediate_size": 2**18, "num_experts_per_tok": 5}],
-    ids=["weights", "activations"],
-)
-def test_really_running_out_of_gpu_memory(tmp_path, refused, sizes):
-    (tmp_path / "config.json").write_text(json.dumps(FAMILIES["qwen3_moe"] | sizes | {"hidden_size": 6}))
-    options = {"device": "cuda", "dtype": "bfloat16", "seq_len": 16384, "micro_batch_size": 8, "no_export": True}
-    refused("GPU ran out of memory", "--recompute", "--optimizer-state bf16", model=tmp_path / "config.json", **options)
+def test_the_allocator_stops_at_the_budget_when_a_plan_is_wrong(tmp_path, refused, monkeypatch):
+    def greedy(self, op):
+        torch.empty(3 << 30, dtype=torch.uint8, device="cuda")
+
+    monkeypatch.setattr(trainer.Trainer, "perform", greedy)
+    refused("GPU ran out of memory", "a --gpu-memory below", device="cuda", gpu_memory="3GiB")
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+
+
+def test_options_that_contradict_each_other(refused):
+    refused("cannot clip", "--max-grad-norm 0", early_update=True)
+    refused("--lora-rank as well", lora_alpha=4)

@@ -98,6 +98,12 @@ def test_offloaded_runs_equal_resident_ones(model, name, device, tmp_path):
             assert disturbed(run, tmp_path) == expected, (mode, arrange.__name__)
 
 
+def test_stages_that_autograd_differentiates_find_their_weights_again(tmp_path):
+    config = FAMILIES["qwen2_moe"] | {"num_hidden_layers": 4, "mlp_only_layers": [0]}
+    model, options = save_model(tmp_path / "model", config), BASE | {"recompute": False}
+    assert disturbed(Run(model, **options), tmp_path) == plainly(model, options, 2)
+
+
 def test_offload_leaves_only_small_weights_on_the_device(model, device):
     run = Run(model, device=device, **BASE)
     assert {"gather", "park", "fetch", "evict", "load", "store"} <= {op.kind for op in run.trainer.executor.plan.ops}

@@ -12,11 +12,12 @@ from headrace.schedule.hardware import Hardware
 from headrace.schedule.memory import Memory
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline, WeightOutline
+from headrace.schedule.placement import all_on_host
 from headrace.schedule.plan import COMPUTE, Buffer, Op, Plan, Region
 from headrace.schedule.simulate import simulate
 from headrace.schedule.timeline import trace
 from headrace.schedule.uses import Use, training_uses
-from tests.schedule.plans import make_plan, random_plan
+from tests.schedule.plans import make_outline, make_plan, random_plan
 
 UNIT = Hardware(
     name="unit",
@@ -185,3 +186,27 @@ def test_the_timeline_has_a_track_for_each_stream_and_counts_microseconds():
     gathers = [event for event in events if event.get("cat") == "gather"]
     assert len(gathers) == sum(op.kind == "gather" for op in plan.ops)
     assert first["ts"] == pytest.approx(gathers[0]["ts"] + gathers[0]["dur"])
+
+
+def test_the_host_links_directions_have_their_own_rates_and_a_common_limit():
+    def copying(*kinds):
+        region = Region(Buffer("dense", "inputs", "a"), 0, 1)
+        ops = [Op(n, kind, kind, region=region, parked=(0, 0)) for n, kind in enumerate(kinds)]
+        plan = Plan(Outline(()), Mesh(), (*ops, Op(len(ops), "end", COMPUTE, tuple(range(len(ops))))))
+        return simulate(plan, replace(UNIT, host_both_gb_per_s=3e-9), costs_of([], block_input=12)).step
+
+    assert [copying("fetch"), copying("park"), copying("fetch", "park")] == pytest.approx([6, 4, 8])
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_an_offloaded_step_moves_each_byte_as_often_as_it_must(early):
+    outline = make_outline("MMMM")
+    placement = all_on_host(outline, recompute=True, early=early)
+    plan = build_plan(outline, training_uses(outline, 3, True, by_block=True), Mesh(), placement=placement)
+    result = simulate(plan, UNIT, replace(even_costs(plan, 1), block_input=1000))
+    weights = sum(math.prod(outline.weights[name].shape) for name in placement.values)
+    again = sum(math.prod(outline.weights[name].shape) for name in placement.values if name[0] in "12")
+    gradients, inputs = weights * (not early), 2 * 3 * 1000
+    assert sum(x.copied_in for x in result.transfers) == weights + again + (1 + 4) * weights + gradients + inputs
+    assert sum(x.copied_out for x in result.transfers) == (1 + 4) * weights + gradients + inputs
+    assert result.memory.host == (1 + 4) * weights + gradients + inputs

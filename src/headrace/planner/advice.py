@@ -106,16 +106,16 @@ def why_not(options: Options, spec: Spec, mesh: Mesh, machine: Machine, training
     choice, room = smallest(options, spec, mesh, machine, training), machine.within(options)
     memory, rank = choice.memory, " on each rank" if mesh.ranks > 1 else ""
     kind = "memory" if options.device == "cpu" else "GPU memory"
-    limit = "--gpu-memory allows" if room.gpu < machine.gpu else "there are"
-    needs = f"{format_size(choice.gpu_bytes + room.reserved)} of {kind}, where {limit} {format_size(room.gpu)}"
-    if memory.host:
-        needs += f", and {format_size(memory.host)} of host memory, of which {format_size(room.host)} are free"
+    limit = f"{'--gpu-memory allows' if room.gpu < machine.gpu else 'there are'} {format_size(room.gpu)}"
+    needs = f"{format_size(choice.gpu_bytes + room.reserved)} of {kind}{rank}, where {limit}"
+    if memory.host > room.host:
+        needs += f", and {format_size(memory.host)} of host memory, where {format_size(room.host)} are free"
     remedies = nearest_settings(options, spec, mesh, machine, training)
     more = "" if options.device == "cpu" else "More GPUs, with --nproc, each hold less."
     if min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks:
         more = "A larger --gtp, --ep or --egtp leaves less on each rank."
     return (
-        f"Even as {describe_batch(choice)}, it needs{rank} {needs}. "
+        f"Even as {describe_batch(choice)}, it needs {needs}. "
         + (f"Each of these fits: {'; '.join(remedies)}. " if remedies else "No single change of options makes it fit. ")
         + more
     ).rstrip()

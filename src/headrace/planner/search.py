@@ -85,8 +85,9 @@ def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
     gradients = 0 if choice.placement.early else trained * costs.gradient_size
     saved = sum(stage.saved for stage in costs.stages) * (choice.trains and not choice.recompute)
     pinned_down = saved * choice.micro_batches if choice.by_block else saved + values + gradients
+    inputs = costs.block_input * (len(choice.outline.blocks) - 2) * (choice.micro_batches if choice.by_block else 1)
     room = machine.available + machine.host * offloads
-    return pinned_down > machine.available or values + gradients + state > room
+    return pinned_down > machine.available or values + gradients + state + inputs * choice.recompute > room
 
 
 def _place(choice: Choice, options: Options, machine: Machine) -> Choice | None:

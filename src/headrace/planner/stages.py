@@ -47,11 +47,26 @@ class StageCosts:
             "return": self.return_,
             "head": self.head,
         }
-        return kinds[stage.name.removesuffix(f" {stage.block - 1}")](stage)
+        cost = kinds[stage.name.removesuffix(f" {stage.block - 1}")](stage)
+        return self._adapted(stage, cost) if any(weight.frozen for weight in stage.weights) else cost
+
+    def _adapted(self, stage: StageOutline, cost: StageCost) -> StageCost:
+        """Frozen weights spare one of backward's two products. An adapter's thin products only stream activations."""
+        forward, backward = cost.forward, cost.backward
+        backward = replace(backward, dense=backward.dense - forward.dense, grouped=backward.grouped - forward.grouped)
+        for weight in stage.trained:
+            # A passes over the projection's input, and B over its output. An expert's B is part of the large product.
+            width = max(weight.shape[-2:]) * self.element
+            size, fused = width * (self.filled if weight.is_expert else self.tokens), weight.is_expert
+            passes = (1, 1 if fused else 3) if weight.name.endswith("_a") else (0 if fused else 2, 2)
+            forward = replace(forward, traffic=forward.traffic + passes[0] * size, kernels=forward.kernels + 1)
+            backward = replace(backward, traffic=backward.traffic + passes[1] * size, kernels=backward.kernels + 2)
+        return replace(cost, forward=forward, backward=backward)
 
     def _gemms(self, stage: StageOutline) -> int:
         """The forward FLOPs of taking every token through each of the stage's matrices."""
-        return 2 * self.tokens * sum(math.prod(weight.shape) for weight in stage.weights if len(weight.shape) == 2)
+        large = [weight for weight in stage.weights if weight.frozen] or stage.weights  # Adapters are counted apart.
+        return 2 * self.tokens * sum(math.prod(weight.shape) for weight in large if len(weight.shape) == 2)
 
     def embedding(self, stage: StageOutline) -> StageCost:
         angles = self.tokens * self.spec.head_dim * _FP32
@@ -95,7 +110,7 @@ class StageCosts:
     def _feed_forward(self, stage: StageOutline, width: int) -> StageCost:
         hidden, gemms, narrow = self.hidden, self._gemms(stage), self.tokens * width * self.element
         # Autograd returns the weights' gradients before they are added to their buffers.
-        gradients = sum(math.prod(weight.shape) for weight in stage.weights) * self.element
+        gradients = sum(math.prod(weight.shape) for weight in stage.trained) * self.element
         return StageCost(
             Work(dense=gemms, traffic=5 * hidden + 3 * narrow, kernels=6, transient=2 * hidden),
             Work(

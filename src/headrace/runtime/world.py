@@ -71,7 +71,9 @@ class World:
         return values
 
     def host_group(self) -> dist.ProcessGroup:
-        return self.group(Mesh(self.size), Communicator("all", self._line), torch.device("cpu"))
+        if self._line not in self._groups:  # Every step asks for it, and listing the members is slow on many ranks.
+            self._groups[self._line] = self.group(Mesh(self.size), Communicator("all", self._line), torch.device("cpu"))
+        return self._groups[self._line]
 
     def second_line(self, name: str) -> "World":
         """The same ranks with a host group of their own, for another thread. All ranks must ask at the same point."""

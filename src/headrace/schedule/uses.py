@@ -24,7 +24,7 @@ def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[U
     """A leg is one micro-batch's way through one block, in one direction."""
     batches = range(micro_batches)
     order = [(leg, x) for leg in legs for x in batches] if by_block else [(leg, x) for x in batches for leg in legs]
-    return [replace(use, micro_batch=batch) for leg, batch in order for use in leg]
+    return [Use(x.stage, batch, x.phase, x.keeps, x.passes_on) for leg, batch in order for x in leg]
 
 
 def training_uses(outline: Outline, micro_batches: int, recompute: bool, by_block: bool = False) -> list[Use]:

@@ -1,0 +1,115 @@
+"""What the planner chooses, for Qwen3-30B-A3B cut to a few layers on machines of many sizes."""
+
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from headrace.config import Options
+from headrace.model.families import describe
+from headrace.planner.advice import nearest_settings, why_not
+from headrace.planner.machine import Machine
+from headrace.planner.search import search
+from headrace.schedule.hardware import load_hardware
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.verify import verify
+
+GIB = 2**30
+CONFIG = json.loads((Path(__file__).parents[2] / "benchmarks" / "qwen3-30b-a3b.json").read_text())
+SPEC = describe(CONFIG | {"num_hidden_layers": 6, "vocab_size": 12672})[1]  # 3.8B: 64 GiB with fp32 state
+EARLY = {"early_update": True, "max_grad_norm": 0}
+
+
+def job(gpu, host=500, link=1, mesh=None, **options):
+    table = load_hardware("h100")
+    rates = {key: getattr(table, key) * link for key in (f"host_{way}_gb_per_s" for way in ("in", "out", "both"))}
+    machine = Machine(replace(table, **rates), gpu * GIB, GIB, host * GIB)
+    options = {"device": "cuda", "seq_len": 4096, "global_batch_size": 4, "nproc": (mesh or Mesh()).ranks} | options
+    return Options(**options), SPEC, mesh or Mesh(), machine, True
+
+
+def choose(*machine, **options):
+    return search(*job(*machine, **options))
+
+
+def test_with_room_for_all_nothing_is_offloaded_or_recomputed():
+    choice = choose(140)
+    assert (choice.rows, choice.recompute, choice.placement.offloads) == (4, False, False)
+
+
+def test_smaller_micro_batches_and_recompute_come_before_the_host():
+    smaller, recomputed = choose(70, global_batch_size=8), choose(70, global_batch_size=8, micro_batch_size=4)
+    assert smaller.rows < 4 and not smaller.recompute and not smaller.placement.offloads
+    assert recomputed.recompute and not recomputed.placement.offloads
+
+
+def test_state_leaves_the_gpu_before_weights_do():
+    some, most = choose(45).placement, choose(12).placement
+    assert some.state and not some.values
+    assert most.values and most.gradients
+
+
+def test_on_a_slow_link_it_recomputes_to_keep_more_resident():
+    fast, slow = (choose(45, 500, link, micro_batch_size=4) for link in (64, 1 / 4))
+    assert (fast.recompute, slow.recompute) == (False, True)
+    assert slow.memory.host < fast.memory.host
+
+
+def test_what_the_user_has_fixed_stays():
+    choice = choose(140, micro_batch_size=2, recompute=True)
+    assert (choice.rows, choice.recompute) == (2, True)
+    assert not choose(30, recompute=False).recompute
+    assert choose(30, offload=False) is None
+
+
+def test_offload_alone_takes_all_that_the_host_can_hold_and_with_a_budget_only_the_rest():
+    assert choose(140, offload=True).memory.weights < 0.01 * GIB
+    assert 35 * GIB < choose(140, 40, offload=True).memory.host <= 40 * GIB
+    assert not choose(140, offload=True, gpu_memory="130GiB").placement.offloads
+    assert 0.95 * 29 * GIB < choose(140, offload=True, gpu_memory="30GiB").gpu_bytes <= 29 * GIB
+
+
+def test_resident_blocks_are_spread_among_those_that_stream():
+    values = choose(9, lora_rank=8, micro_batch_size=1).placement.values
+    streams = "".join("s" if f"layers.{layer}.fc1" in values else "r" for layer in range(6))
+    assert {"s", "r"} <= set(streams) and "sr" in streams and "rs" in streams
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_choice_keeps_to_both_limits_and_is_safe(seed):
+    rng = random.Random(seed)
+    gpu, host = rng.uniform(14, 60), rng.uniform(60, 90)
+    options = rng.choice(
+        [{}, EARLY, {"lora_rank": 8, "gpu_memory": "9GiB"}, {"optimizer_state": "8bit", "eval_data": "x"}]
+    )
+    choice = choose(gpu, host, mesh=rng.choice([Mesh(), Mesh(2, 2, 2), Mesh(2, 1, 1, 2)]), **options)
+    assert choice.memory.peak < (8 if "gpu_memory" in options else gpu - 1) * GIB and choice.memory.host <= host * GIB
+    assert verify(choice.plan) == verify(choice.evaluation_plan) == []
+    assert choice.placement.early == (options is EARLY)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "host", "options", "nearest"),
+    [
+        (24, 20, {}, ["--optimizer-state bf16", "--lora-rank 8"]),
+        (
+            16,
+            7,
+            {"optimizer_state": "bf16"},
+            ["--optimizer-state 8bit --early-update --max-grad-norm 0", "--lora-rank 8"],
+        ),
+        (10, 4, {}, ["--lora-rank 8"]),
+        (80, 0, {"gpu_memory": "8GiB", "lora_rank": 8}, ["leaving out --gpu-memory"]),
+        (2, 500, {}, []),
+    ],
+)
+def test_what_changes_the_step_is_named_and_never_done(gpu, host, options, nearest):
+    assert choose(gpu, host, **options) is None
+    assert nearest_settings(*job(gpu, host, **options)) == nearest
+
+
+def test_a_refusal_has_both_sizes():
+    message = why_not(*job(24, 20))
+    assert all(words in message for words in ("24.00 GiB", "of host memory", "20.00 GiB", "--optimizer-state bf16"))
