@@ -19,6 +19,7 @@ import torch
 from benchmarks.workloads import SLICE, Workload
 from headrace.runtime.storage import Storage
 from headrace.schedule.build import Variant
+from headrace.schedule.hardware import load_hardware
 from headrace.schedule.placement import Placement
 from headrace.schedule.simulate import simulate
 from headrace.train.inputs import describe_packing
@@ -53,7 +54,7 @@ def time_step(setup: Setup, storage: Storage, variant: Variant | None, data: Any
     trainer.close()
     return {
         "measured": statistics.median(end.since(start) for start, end in pairwise(ends)),
-        "simulated": simulate(trainer.executor.plan, setup.machine.hardware, setup.choice.costs).step,
+        "simulated": simulate(trainer.executor.plan, load_hardware("h100"), setup.choice.costs).step,
     }
 
 
@@ -78,7 +79,7 @@ def compare(sizes: list[int], steps: int, folder: Path) -> dict[str, dict[str, d
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", type=int, default=[2, 4, 8, 12, 16, 24], help="of 4,096 tokens")
-    parser.add_argument("--steps", type=int, default=3, help="that are timed")
+    parser.add_argument("--steps", type=int, default=2, help="that are timed")
     parser.add_argument("--output", type=Path, help="a JSON file for `python -m benchmarks.chains_plot`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

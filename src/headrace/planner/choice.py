@@ -1,6 +1,5 @@
 """One way to run a step, and what it costs."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,8 +12,6 @@ from headrace.schedule.outline import Outline
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Plan
 from headrace.schedule.uses import evaluation_uses, training_uses
-
-_ALLOCATOR_SLACK = 0.25  # of the activations: the holes that tensors of many sizes leave between them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +57,13 @@ class Choice:
 
     @property
     def gpu_bytes(self) -> int:
-        """What the allocator needs to serve the peak."""
-        return self.memory.peak + math.ceil(_ALLOCATOR_SLACK * self.memory.activations)
+        """What torch's allocator needs to serve the peak.
+
+        While it captures a graph it can return nothing, so one stage's tensors may stay unused beside the next's.
+        """
+        works = [(x, x.backward if self.trains else x.forward) for x in self.costs.stages]
+        largest = max(stage.saved + max(work.transient, stage.forward.transient) for stage, work in works)
+        return self.memory.peak + largest + self.memory.activations // 10
 
     def fits(self, machine: Machine) -> bool:
         return self.gpu_bytes <= machine.available and self.memory.host <= machine.host

@@ -4,14 +4,15 @@ import dataclasses
 import math
 import os
 import re
-import time
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 
 from headrace.config import Options
+from headrace.runtime.pinned import host_zeros
 from headrace.runtime.world import World
 from headrace.schedule.hardware import Hardware, known_gpus, load_hardware
 
@@ -71,14 +72,15 @@ def described_machine(hardware: Hardware, ranks: int) -> Machine:
 
 
 def _link_ratio(device: torch.device, hardware: Hardware) -> float:
-    """The host link's rate over the table's. It is a power of two, so that noise does not change the choice."""
-    source = torch.empty(32 << 20, dtype=torch.uint8, pin_memory=True)
-    target, times = torch.empty_like(source, device=device), []
-    for _ in range(4):
-        start = time.perf_counter()
-        target.copy_(source)
-        times.append(time.perf_counter() - start)
-    return 2.0 ** round(math.log2(len(source) / min(times) / (hardware.host_in_gb_per_s * 1e9)))
+    """The host link's rate over the table's. It is 1 or a power of two, so that noise does not change the choice."""
+    source = host_zeros(32 << 20, torch.uint8, device)
+    target, stream, events = torch.empty_like(source, device=device), torch.cuda.current_stream(device), []
+    for _ in range(32):  # An idle link takes some milliseconds to come up to speed.
+        target.copy_(source, non_blocking=True)
+        events.append(stream.record_event(torch.cuda.Event(enable_timing=True)))
+    events[-1].synchronize()
+    ratio = len(target) / min(a.elapsed_time(b) for a, b in pairwise(events)) / (hardware.host_in_gb_per_s * 1e6)
+    return 1.0 if 0.65 < ratio < 2 else 2.0 ** round(math.log2(ratio))
 
 
 def this_machine(device: torch.device, world: World, ranks: int, ranks_per_node: int) -> Machine:

@@ -1,0 +1,38 @@
+"""The predicted memory, against the allocations of a real step at real widths."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.workloads import SLICE, WORKLOADS
+from headrace.config import Options
+from headrace.planner.machine import described_machine
+from headrace.schedule.hardware import load_hardware
+from headrace.train.setup import Setup
+
+EARLY = {"early_update": True, "max_grad_norm": 0}
+QWEN2 = SLICE | {"model_type": "qwen2_moe", "num_experts": 60, "num_experts_per_tok": 4, "mlp_only_layers": [0]}
+CASES = {
+    "resident": (SLICE, {"micro_batch_size": 2}),
+    "one micro-batch": (WORKLOADS["small-batch"].config | {"num_hidden_layers": 6}, {"global_batch_size": 1}),
+    "lora": (
+        SLICE | {"vocab_size": 151936},
+        {"lora_rank": 8, "offload": True, "recompute": True, "micro_batch_size": 4},
+    ),
+    "early": (SLICE, {"optimizer_state": "8bit", "gpu_memory": "12GiB", **EARLY}),
+    "shared expert": (QWEN2, {"offload": True, "recompute": True, "micro_batch_size": 4}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkeypatch):
+    trace_step = pytest.importorskip("tests.planner.tracing").trace_step
+    config, options = CASES[name]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr("headrace.train.setup.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
+    options = Options(model=str(tmp_path / "config.json"), device="cpu", seq_len=4096, **options)
+    setup = Setup(replace(options, micro_batch_size=options.micro_batch_size or 1))
+    allocations, memory = trace_step(setup), setup.choice.memory
+    assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations
+    assert allocations.reserved() <= setup.choice.gpu_bytes

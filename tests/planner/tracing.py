@@ -1,0 +1,108 @@
+"""A step's allocations as on a GPU, without one: tensors have no data, and Triton's launches do nothing."""
+
+import weakref
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import KernelInterface
+
+from headrace.kernels.attention import Packing
+from headrace.model.build import build_model
+from headrace.planner.search import lora_of
+from headrace.runtime.storage import Storage
+from headrace.train.trainer import Trainer
+
+META = torch.device("meta")
+
+
+class Allocations(TorchDispatchMode):
+    """`events` has (address, bytes) for each allocation, and negative bytes for each release."""
+
+    def __init__(self):
+        super().__init__()
+        self.events, self.live = [], set()
+
+    def _release(self, key, size):
+        self.live.remove(key)
+        self.events.append((key, -size))
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor) and x.is_meta):
+            if (key := storage._cdata) not in self.live:
+                self.live.add(key)
+                self.events.append((key, storage.nbytes()))
+                weakref.finalize(storage, self._release, key, storage.nbytes())
+        return result
+
+    def reserved(self):
+        """What torch's allocator takes for them if it returns nothing: the best fit, or else a new segment."""
+        free, used, total = set(), {}, 0  # Blocks are (size, start). Segments lie apart, so that they never merge.
+        for key, size in self.events:
+            if size > 0:
+                found = min((block for block in free if block[0] >= size), default=None)
+                room, start = found or (size, 2 * total)
+                free = free - {found} | ({(room - size, start + size)} if room > size else set())
+                used[key], total = (size, start), total + (0 if found else size)
+            elif size:
+                size, start = used.pop(key)
+                beside = {block for block in free if sum(block) == start or block[1] == start + size}
+                free = free - beside | {(size + sum(x for x, _ in beside), min([start, *(x for _, x in beside)]))}
+        return total
+
+    def peak(self):
+        return max(torch.tensor([size for _, size in self.events]).cumsum(0).tolist())
+
+
+class _Attention(torch.autograd.Function):
+    """What cuDNN keeps and takes."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, scale):
+        out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+        ctx.save_for_backward(q, k, v, out, q.new_empty(q.shape[:3], dtype=torch.float32))
+        return out
+
+    @staticmethod
+    def backward(ctx, dout):
+        q, k, v, *_ = ctx.saved_tensors
+        workspace = torch.empty_like(q, dtype=torch.float32)
+        found = [torch.empty_like(x) for x in (q, k, v)]
+        del workspace
+        return *found, None
+
+
+def trace_step(setup):
+    """From the creation of the storage to the end of one step."""
+    options, choice = setup.options, setup.choice
+    with ExitStack() as stack:
+        for target, stand_in in {
+            "headrace.kernels.dispatch.runs_fused": lambda _: True,
+            "headrace.kernels.attention.choose_backend": lambda *_: "cudnn",
+            "headrace.kernels.attention._cudnn": _Attention.apply,
+            "headrace.runtime.storage.host_zeros": _on_host,
+            "headrace.runtime.transport.host_zeros": _on_host,
+            "headrace.runtime.executor.Executor._transfer": lambda *_: None,
+            "torch.cuda.get_device_capability": lambda *_: (9, 0),
+            "torch.Tensor.is_cuda": property(lambda x: x.is_meta),
+            "torch.addmm": _addmm,
+        }.items():
+            stack.enter_context(patch(target, stand_in))
+        stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None))
+        allocations = stack.enter_context(Allocations())
+        setup.model = build_model(setup.model.spec, options.seq_len, 0.0, META, lora_of(options))
+        storage = Storage(setup.outline, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, choice.placement)
+        trainer = Trainer(setup, storage, Packing(options.seq_len, choice.rows, one_per_row=True))
+        trainer.executor.streams.issue(trainer.perform)
+    return allocations
+
+
+def _on_host(count, dtype, device):
+    return torch.empty(1, dtype=dtype).expand(count)
+
+
+def _addmm(*arguments, out=None, real=torch.addmm, **keywords):
+    return real(*arguments, **keywords) if out is None else out
