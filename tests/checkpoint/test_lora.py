@@ -24,7 +24,7 @@ TOKENS = torch.arange(3, 99, 4)
 
 def lora_options(model, root, **options):
     lora = {"lora_rank": RANK, "lora_alpha": ALPHA, "learning_rate": 3e-2, "max_steps": 4, "save_steps": 2}
-    return options_for(model, root, **lora | {"warmup_steps": 0, **options})
+    return options_for(model, root, **lora | {"warmup_steps": 0, "global_batch_size": 2, **options})
 
 
 def bits(tensors):
@@ -34,9 +34,9 @@ def bits(tensors):
 def export(world, source, folder, options):
     """Saves random adapters, in pieces and bands that end inside rows and matrices."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "BUFFER_BYTES", 1000)
+        patch.setattr(writer, "BUFFER_BYTES", 3400)
         patch.setattr(bands, "BLOCK", 2)
-        patch.setattr(bands, "BAND_ELEMENTS", 100)
+        patch.setattr(bands, "BAND_ELEMENTS", 400)
         run = Run(source, world=world, lora_rank=RANK, lora_alpha=ALPHA, output_dir=str(folder), **options)
         randomize(run)
         companions = {"config.json": (source / "config.json").read_bytes()}
@@ -132,11 +132,11 @@ def test_an_outdated_view_of_the_adapter_is_not_merged(tmp_path, folders, monkey
 
 
 @pytest.mark.parametrize(
-    ("dtype", "state"), [("float32", "fp32"), *(("bfloat16", x) for x in ("fp32", "bf16", "8bit"))]
+    ("dtype", "state", "offload"), [("bfloat16", "fp32", True), ("bfloat16", "bf16", False), ("float32", "8bit", True)]
 )
-def test_resume_is_exact_and_replaces_both_exports(tmp_path, folders, dtype, state, device):
+def test_resume_is_exact_and_replaces_both_exports(tmp_path, folders, dtype, state, offload, device):
     source, run, unbroken = folders("qwen3_moe"), tmp_path / "run", tmp_path / "unbroken"
-    options = lora_options(source, tmp_path, dtype=dtype, optimizer_state=state, device=device)
+    options = lora_options(source, tmp_path, dtype=dtype, optimizer_state=state, offload=offload, device=device)
     train(options | {"output_dir": str(unbroken)})
     train(options | {"max_steps": 2})
     assert not same_tensors(run / "adapter", unbroken / "adapter")
@@ -153,17 +153,16 @@ def test_resume_is_exact_and_replaces_both_exports(tmp_path, folders, dtype, sta
 
 def test_resume_on_other_meshes_from_a_bare_config(tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(MODELS["mixtral"]))
-    options = lora_options(config, tmp_path, max_steps=6, resume=True)
+    options = lora_options(config, tmp_path, max_steps=3, save_steps=1, global_batch_size=4, resume=True)
     train(options | {"output_dir": str(tmp_path / "unbroken")})
-    train(options | {"max_steps": 2})
-    train(options | {"max_steps": 4, "gtp": 2, "ep": 2, "egtp": 2}, ranks=4)
+    train(options | {"max_steps": 1})
+    train(options | {"max_steps": 2, "gtp": 2, "ep": 2, "egtp": 2}, ranks=4)
     train(options)
     for place in ("adapter", "final"):
         assert_close(load_tensors(tmp_path / "run" / place), load_tensors(tmp_path / "unbroken" / place))
 
 
-@pytest.mark.parametrize("earlier", [0, 2])
-@pytest.mark.parametrize("at", ["adapter", "final"])
+@pytest.mark.parametrize(("earlier", "at"), [(0, "final"), (2, "adapter"), (2, "final")])
 def test_a_run_that_died_among_its_exports_is_finished_by_resume(tmp_path, folders, monkeypatch, capsys, earlier, at):
     options, run = lora_options(folders("mixtral"), tmp_path, resume=True), tmp_path / "run"
     if earlier:

@@ -49,9 +49,9 @@ def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
     assert max(map(relative_error, actual.split([len(x) for x in expected]), expected)) < 1e-4
 
 
-@pytest.mark.parametrize("rank", [1, 20])
-def test_any_rank_matches_under_recompute(folders, rank, device):
-    run = adapted(folders("qwen2_moe"), device=device, lora_rank=rank, recompute=True)
+@pytest.mark.parametrize(("rank", "offload"), [(1, False), (20, True)])
+def test_any_rank_matches_under_recompute(folders, rank, offload, device):
+    run = adapted(folders("qwen2_moe"), device=device, lora_rank=rank, recompute=True, offload=offload)
     assert_step_matches(folders("qwen2_moe"), run)
 
 
