@@ -13,6 +13,7 @@ from headrace.data import IGNORE, Example, pack
 from headrace.kernels.attention import Packing
 from headrace.train.setup import Setup
 from headrace.train.trainer import Trainer
+from tests.configs import deepseek_v3, deepseek_v4, gpt_oss
 
 VOCAB = 101
 _SHAPE = {
@@ -103,6 +104,9 @@ SWITCHES = {
         original_max_position_embeddings=10,
     ),
 }
+for _module in (deepseek_v3, deepseek_v4, gpt_oss):
+    FAMILIES |= _module.FAMILIES
+    SWITCHES |= _module.SWITCHES
 MODELS = FAMILIES | SWITCHES
 
 
@@ -114,6 +118,11 @@ def save_model(folder, config, seed=0, dtype=torch.float32, **saving):
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("e_score_correction_bias", "proj_bias", "position_bias")):
+                tensor.add_(torch.randn_like(tensor) * 0.1)
+            elif name.endswith("tid2eid"):
+                tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).argsort()[:, : tensor.shape[1]])
     model.to(dtype).save_pretrained(folder, **saving)
     return folder
 
@@ -186,11 +195,12 @@ class Run:
     def assignments(self):
         return self.trainer.executor.totals.tally.assignments.tolist()
 
-    def _by_name(self, pick):
+    def _by_name(self, pick, weights):
         """Puts all ranks' shards together. Replicas must agree bit for bit."""
-        own = {name: (x.share.first, pick(x).cpu().clone()) for name, x in self.storage.shards.items()}
+        shards = {weight.name: self.storage.shards[weight.name] for weight in weights}
+        own = {name: (x.share.first, pick(x).cpu().clone()) for name, x in shards.items()}
         everyone, wholes = self.setup.world.collect(own), {}
-        for weight in self.setup.model.weights:
+        for weight in weights:
             pieces = {}
             for first, values in (shards[weight.name] for shards in everyone):
                 if len(values):
@@ -200,14 +210,17 @@ class Run:
         return {
             name: wholes[part.weight][part.start :][: np.prod(part.entry.shape)].view(part.entry.shape)
             for name, part in self.setup.layout.parts.items()
+            if part.weight in wholes
         }
 
     def weights(self):
         """Copies, under the names of the tensors on disk."""
-        return self._by_name(lambda shard: shard.precise)
+        return self._by_name(lambda shard: shard.precise, self.setup.model.weights)
 
     def gradients(self):
-        return self._by_name(lambda shard: shard.real("gradient"))
+        return self._by_name(
+            lambda shard: shard.real("gradient"), [x for x in self.setup.model.weights if not x.frozen]
+        )
 
     def state(self):
         """The bits of everything that one step hands to the next, on this rank."""

@@ -31,6 +31,9 @@ class Options:
     model: str = _option("Model", "", "a hub id, a model folder, or a bare config.json for random weights")
     tokenizer: str | None = _option("Model", None, "a hub id or folder with the tokenizer (default: the model's)")
     dtype: Literal["bfloat16", "float32"] = _option("Model", "bfloat16", "precision of weights and activations")
+    weight_format: Literal["native", "mxfp8"] = _option(
+        "Model", "native", "the form in which layers' matrices are used"
+    )
     device: Literal["cuda", "cpu"] | None = _option("Model", None, "where to run (default: cuda if there is a GPU)")
     seed: int = _option("Model", 0, "seeds random weights, packing, data order and rounding", least=0, below=2**63)
 
@@ -55,6 +58,10 @@ class Options:
         "weight of the balance loss (default: the config's if it is bare or sets output_router_logits, else 0)",
         least=0,
     )
+    router_bias_rate: float = _option(
+        "Training", 0.0, "after each step, move each expert's router bias this far toward an even load", least=0
+    )
+    mtp_loss_weight: float = _option("Training", 0.0, "weight of the loss of multi-token prediction", least=0)
 
     learning_rate: float = _option("Optimizer", 2e-5, "the peak learning rate", least=0)
     lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option("Optimizer", "cosine", "the schedule")
@@ -100,7 +107,9 @@ class Options:
     )
     save_total_limit: int | None = _option("Saving", None, "checkpoints to keep (default: all)", least=1)
     resume: bool = _option("Saving", False, "continue from the newest checkpoint, or start afresh if there is none")
-    no_export: bool = _option("Saving", False, "write no final/, and skip the disk check for it")
+    no_export: bool = _option(
+        "Saving", False, "write no final/, and skip the disk check for it; adapter/ is still written"
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -9,7 +9,7 @@ from headrace.kernels.norm import rms_norm, rms_norm_backward
 from headrace.kernels.rope import norm_rope, norm_rope_backward
 from headrace.model.lora import DenseAdapter, declare
 from headrace.model.spec import Lora, Spec
-from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weight, Weights
 
 
 class Attention:
@@ -104,3 +104,7 @@ class Attention:
         if dnorm is not None:
             gradients["attention_norm"].add(dnorm)
         return {**dflow, "hidden": dhidden}
+
+
+def attention_stages(spec: Spec, layer: int, lora: Lora | None) -> dict[str, Stage]:
+    return {"attention": Attention(spec, layer, lora)}

@@ -1,10 +1,11 @@
 """From a spec to the list of stages."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from headrace.model.attention import Attention
+from headrace.model.attention import attention_stages
 from headrace.model.embedding import Embedding
 from headrace.model.head import Head
 from headrace.model.lora import Adapter
@@ -41,27 +42,44 @@ class Model:
         return [weight for weight in self.weights if self.lora is None or weight.frozen]
 
 
-def _layer(spec: Spec, layer: int, aux_loss_coef: float, lora: Lora | None) -> dict[str, Stage]:
-    stages: dict[str, Stage] = {"attention": Attention(spec, layer, lora)}
-    if layer in spec.dense_layers:
-        return {**stages, "mlp": dense_mlp(spec, layer, lora)}
-    stages["router"] = Router(spec, layer, aux_loss_coef, lora)
-    if spec.shared_expert_width is not None:
-        stages["shared expert"] = shared_expert(spec, layer, spec.shared_expert_width, lora)
-    return {**stages, "fc1": ExpertFC1(spec, layer, lora), "fc2": ExpertFC2(spec, layer, lora)}
+@dataclass(frozen=True)
+class Architecture:
+    """How most families put their blocks together. A block is its stages, by kind."""
+
+    spec: Spec
+    seq_len: int
+    aux_loss_coef: float
+    device: torch.device
+    lora: Lora | None
+
+    def embedding(self) -> Stage:
+        return Embedding(self.spec, Rotary(self.spec, self.seq_len, self.device), self.lora)
+
+    def feed_forward(self, layer: int) -> dict[str, Stage]:
+        spec, lora = self.spec, self.lora
+        if layer in spec.dense_layers:
+            return {"mlp": dense_mlp(spec, layer, lora)}
+        stages: dict[str, Stage] = {"router": Router(spec, layer, self.aux_loss_coef, lora)}
+        if spec.shared_expert_width is not None:
+            stages["shared expert"] = shared_expert(spec, layer, spec.shared_expert_width, lora)
+        return {**stages, "fc1": ExpertFC1(spec, layer, lora), "fc2": ExpertFC2(spec, layer, lora)}
+
+    def layer(self, layer: int) -> dict[str, Stage]:
+        return {**attention_stages(self.spec, layer, self.lora), **self.feed_forward(layer)}
+
+    def head(self, embedding: Weight) -> LossStage:
+        return Head(self.spec, embedding, self.lora)
 
 
-def _adapters(stage: Stage) -> list[Adapter]:
-    if isinstance(stage, Attention):
-        return list(stage.adapters.values())
-    return [stage.adapter] if isinstance(stage, ExpertFC1 | ExpertFC2) and stage.adapter else []
+def _adapters(stage: Any) -> list[Adapter]:
+    """A stage has one as `adapter`, several by role as `adapters`, or none."""
+    return list(filter(None, [getattr(stage, "adapter", None), *getattr(stage, "adapters", {}).values()]))
 
 
 def build_model(
     spec: Spec, seq_len: int, aux_loss_coef: float, device: torch.device, lora: Lora | None = None
 ) -> Model:
-    embedding = Embedding(spec, Rotary(spec, seq_len, device), lora)
-    layers = [_layer(spec, layer, aux_loss_coef, lora) for layer in range(spec.layers)]
-    head = Head(spec, embedding.weights["embedding"], lora)
+    parts = (spec.architecture or Architecture)(spec, seq_len, aux_loss_coef, device, lora)
+    embedding, layers = parts.embedding(), [parts.layer(layer) for layer in range(spec.layers)]
     adapters = tuple(adapter for layer in layers for stage in layer.values() for adapter in _adapters(stage))
-    return Model(spec, ({"embedding": embedding}, *layers), head, lora, adapters)
+    return Model(spec, ({"embedding": embedding}, *layers), parts.head(embedding.weights["embedding"]), lora, adapters)

@@ -27,6 +27,7 @@ class Weight:
     zero_row: int | None = None
     chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
     frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
+    dtype: Literal["float32", "int64"] | None = None  # for a frozen one that is not held in the run's precision
 
     @property
     def name(self) -> str:

@@ -47,7 +47,7 @@ class StageCosts:
             "return": self.return_,
             "head": self.head,
         }
-        cost = kinds[stage.name.removesuffix(f" {stage.block - 1}")](stage)
+        cost = kinds.get(stage.name.removesuffix(f" {stage.block - 1}"), self.mlp)(stage)
         return self._adapted(stage, cost) if any(weight.frozen for weight in stage.weights) else cost
 
     def _adapted(self, stage: StageOutline, cost: StageCost) -> StageCost:

@@ -41,7 +41,7 @@ class Executor:
         self.streams = Streams(plan, storage.device)
         self.groups = {name: world.group(plan.mesh, name, storage.device) for name in plan.communicators}
         spec, tokens = model.spec, len(batches[0].tokens)
-        self.buffers = Buffers(plan, storage, world.rank, block_input=(tokens, spec.hidden_size))
+        self.buffers = Buffers(plan, storage, world.rank, block_input=(tokens, spec.streams * spec.hidden_size))
         self.transport = Transport(self.buffers)
         self.totals = Totals.zeros(model.spec, world.size, storage.device)
         self._overflows = torch.zeros((), device=storage.device)  # ranks, as of the last "agree"

@@ -21,7 +21,10 @@ def _walk(model: Model, mesh: Mesh) -> Iterator[tuple[int, str, Stage | None]]:
 
 
 def _outline_weights(weights: dict[str, Weight]) -> tuple[WeightOutline, ...]:
-    return tuple(WeightOutline(weight.name, weight.shape, weight.chain, weight.frozen) for weight in weights.values())
+    return tuple(
+        WeightOutline(weight.name, weight.shape, weight.chain, weight.frozen, weight.dtype)
+        for weight in weights.values()
+    )
 
 
 def outline_model(model: Model, mesh: Mesh) -> Outline:

@@ -59,6 +59,11 @@ class Shard:
         start, stop = (entries(kind, end, self.share.shape) for end in (part.start, part.stop))
         return self.tensors[kind][start:stop]
 
+    @property
+    def lossy(self) -> bool:
+        """Whether only a quantised form is held, so that `read` gives an expanded copy."""
+        return "value" not in self.tensors
+
     def real(self, kind: str) -> Tensor:
         return self.piece(kind, range(self.share.count))
 
@@ -93,7 +98,7 @@ class Storage:
         self.placement = placement or Placement()
         self.shards: dict[str, Shard] = {}
         self.resident_gradients: dict[str, int] = {}  # their sizes
-        groups: dict[tuple[str, bool], list[Shard]] = defaultdict(list)
+        groups: dict[tuple[str, torch.dtype, bool], list[Shard]] = defaultdict(list)
         index = 0
         for name, weight in outline.weights.items():
             share, kinds = mesh.share(weight, rank), homes(weight, dtypes, self.placement)
@@ -103,17 +108,18 @@ class Storage:
                 if (kind, on_host) == ("gradient", False):
                     self.resident_gradients[name] = share.size
                 else:
-                    groups[kind, on_host].append(self.shards[name])
-        for (kind, on_host), shards in groups.items():
-            self._allocate(kind, on_host, shards)
+                    dtype = getattr(torch, weight.dtype) if weight.dtype else dtypes[kind]
+                    groups[kind, dtype, on_host].append(self.shards[name])
+        for group, shards in groups.items():
+            self._allocate(*group, shards)
         self._buffers: dict[tuple[Buffer, tuple[int, ...]], Tensor] = {}
 
-    def _allocate(self, kind: str, on_host: bool, shards: list[Shard]) -> None:
+    def _allocate(self, kind: str, dtype: torch.dtype, on_host: bool, shards: list[Shard]) -> None:
         """In one piece, since the allocator rounds every one up."""
         sizes = [entries(kind, shard.share.size, shard.share.shape) for shard in shards]
         rooms = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
         zeros: Callable[..., Tensor] = host_zeros if on_host else torch.zeros
-        flat = zeros(sum(rooms), dtype=self.dtypes[kind], device=self.device)
+        flat = zeros(sum(rooms), dtype=dtype, device=self.device)
         for shard, size, room in zip(shards, sizes, flat.split(rooms), strict=True):
             shard.tensors[kind] = room[:size]
 

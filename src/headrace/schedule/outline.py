@@ -13,6 +13,7 @@ class WeightOutline:
     shape: tuple[int, ...]  # Of the logical weight. In the chains fc1 and fc2, the first axis is the experts.
     chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
     frozen: bool = False
+    dtype: str | None = None  # where it is not the run's
 
     @property
     def is_expert(self) -> bool:

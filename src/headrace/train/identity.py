@@ -18,6 +18,7 @@ _FIXED = (
     *("dtype", "seed", "seq_len", "global_batch_size", "aux_loss_coef", "optimizer_state"),
     *("learning_rate", "lr_scheduler", "warmup_steps", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon", "early_update", "lora_rank", "lora_alpha"),
+    *("weight_format", "router_bias_rate", "mtp_loss_weight"),
 )
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
 

@@ -54,7 +54,8 @@ class Loop:
 
         A GPU gets the next step before the last is read, so it never waits for the host.
         """
-        options, began, start = self.setup.options, time.perf_counter(), Moment(self.setup.device)
+        options = self.setup.options
+        began = start = Moment(self.setup.device)  # The host may read a step's end long after the device reached it.
         for step in range(self.finished + 1, self.steps + 1):
             self.trainer.submit(self.rows.take(self.order.batch(step - 1)), learning_rate(options, step, self.steps))
             self.saver.check()
@@ -65,7 +66,7 @@ class Loop:
             while self.finished < step - (self.on_gpu and not pauses):
                 outcome = self.trainer.finish()
                 self.finished += 1
-                record = self._measure(outcome, outcome.end.since(start), time.perf_counter() - began)
+                record = self._measure(outcome, outcome.end.since(start), outcome.end.since(began))
                 start = outcome.end
                 if evaluates and self.eval_rows is not None and self.finished == step:
                     record["eval_loss"] = evaluate(self.setup, self.trainer.storage, self.eval_rows).loss

@@ -20,9 +20,12 @@ def _driver_version() -> int:
 
 def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) -> None:
     options, spec, source = setup.options, setup.model.spec, setup.source
-    parameters = sum(weight.size for weight in setup.model.weights)
+    parameters = sum(weight.size for weight in setup.model.base_weights)
     origin = "random weights" if source.bare else f"from {options.model}"
     display.say(f"Model: {setup.family.model_type}, {parameters:,} parameters, {origin}")
+    if setup.model.lora:
+        adapters = sum(weight.size for weight in setup.model.weights) - parameters
+        display.say(f"Adapters: rank {options.lora_rank}, {adapters:,} parameters")
     if source.bare and any(source.config_file.parent.glob("*.safetensors")):
         display.warn("--model names a config.json, so the weights beside it are not used. Give the folder to use them.")
     if training and (untrained := list(setup.layout.untrained)):

@@ -1,16 +1,19 @@
 """The supported families, and the reading of a config.json into a spec."""
 
 import copy
+import importlib
+import pkgutil
 from typing import Any
 
 from transformers import CONFIG_MAPPING
 
 from headrace.errors import UserError, one_line
-from headrace.model.families import granitemoe, mixtral, olmoe, qwen2_moe, qwen3_moe
 from headrace.model.families.family import Family
+from headrace.model.families.quantization import refuse_quantization
 from headrace.model.spec import Spec
 
-FAMILIES = {module.FAMILY.model_type: module.FAMILY for module in (granitemoe, mixtral, olmoe, qwen2_moe, qwen3_moe)}
+_MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+FAMILIES: dict[str, Family] = {x.FAMILY.model_type: x.FAMILY for x in _MODULES if hasattr(x, "FAMILY")}
 
 
 def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
@@ -28,23 +31,9 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     return family, spec
 
 
-def _refuse_quantization(settings: Any) -> None:
-    """Block FP8 alone passes."""
-    remedy = "Use its bf16, fp16, fp32 or block-FP8 release."
-    method = settings.get("quant_method", "?") if isinstance(settings, dict) else settings
-    if method != "fp8" or not isinstance(settings, dict):
-        raise UserError(f"The model is quantized (`quantization_config`: {method}), which is not supported. {remedy}")
-    usual = {"fmt": "e4m3", "activation_scheme": "dynamic"}
-    for name, supported in {**usual, "weight_block_size": [128, 128]}.items():
-        if (value := settings.get(name, usual.get(name))) != supported:
-            raise UserError(
-                f"The model is quantized to FP8 with `{name}` {value}, and only {supported} is supported. {remedy}"
-            )
-
-
 def _refuse_unsupported(config: dict[str, Any]) -> None:
     if quantization := config.get("quantization_config"):
-        _refuse_quantization(quantization)
+        refuse_quantization(quantization)
     for name in ("attention_dropout", "router_jitter_noise"):
         if config.get(name):
             raise UserError(f"The config sets `{name}` to {config[name]}, which is not supported. Set it to 0.")
