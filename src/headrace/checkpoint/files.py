@@ -17,7 +17,8 @@ from headrace.errors import UserError, one_line
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-TYPES = {**FLOAT_TYPES, "U8": torch.uint8, "I32": torch.int32}  # with those of 8-bit state
+INDEX_TYPES = {"I64": torch.int64, "I32": torch.int32}
+TYPES = {**FLOAT_TYPES, **INDEX_TYPES, "U8": torch.uint8}  # with those of 8-bit state
 FP8 = "F8_E4M3"
 _SPELLINGS = {dtype: spelling for spelling, dtype in TYPES.items()}
 _PIECE_BYTES = 64 << 20

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from headrace.checkpoint.experts import foreign_layouts, prefix_of, spell
-from headrace.checkpoint.files import FLOAT_TYPES, Entry, Stored, float_entry
+from headrace.checkpoint.files import FLOAT_TYPES, INDEX_TYPES, Entry, Stored, float_entry
 from headrace.checkpoint.fp8 import Dequantized, fold_scales
 from headrace.errors import UserError
 from headrace.model.build import Model
@@ -43,6 +44,11 @@ class Layout:
     stored: Mapping[str, Stored] = field(default_factory=dict)  # where the source has them
 
     @property
+    def trained(self) -> "Layout":
+        """The tensors that have optimizer state."""
+        return Layout({name: part for name, part in self.parts.items() if not part.weight.frozen})
+
+    @property
     def entries(self) -> list[Entry]:
         return [part.entry for part in self.parts.values()] + [stored.entry for stored in self.untrained.values()]
 
@@ -59,15 +65,18 @@ def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
     """For a model that has no source tensors to follow."""
     return Layout(
         {
-            name: Part(float_entry(name, dtype, shape), weight, start)
+            name: Part(float_entry(name, getattr(torch, weight.dtype) if weight.dtype else dtype, shape), weight, start)
             for weight in model.base_weights
             for name, shape, start in _spell(weight, names[weight.role][0])
         }
     )
 
 
-def match_layout(model: Model, names: Names, stored: Mapping[str, Stored]) -> Layout:
-    """Accounts for every element of every weight, and for every stored tensor."""
+def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], moving_bias: bool = False) -> Layout:
+    """Accounts for every element of every weight, and for every stored tensor.
+
+    `moving_bias` says that training moves the selection bias, in steps that only fp32 can hold.
+    """
     quantized = bool(getattr(model.spec.config, "quantization_config", None))
     parts, tensors = {}, fold_scales(stored, quantized)
     for weight in model.base_weights:
@@ -78,12 +87,28 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored]) -> La
         # A tied matrix may be stored under both its names. Any other second spelling is refused as unexpected.
         for spelling in (found if weight.role == "embedding" else found[:1]) or spellings[:1]:
             for name, shape, start in _spell(weight, spelling):
-                entry = _checked(name, shape, tensors)
-                parts[name] = Part(float_entry(name, torch.bfloat16, shape) if quantized else entry, weight, start)
+                entry = _checked(name, shape, weight, tensors)
+                if weight.role == "hash_table":
+                    check_table(name, (x.view(INDEX_TYPES[entry.dtype]) for x in stored[name].pieces()), model)
+                elif weight.role == "selection_bias" and moving_bias:
+                    entry = float_entry(name, torch.float32, shape)
+                elif quantized and not weight.dtype:
+                    entry = float_entry(name, torch.bfloat16, shape)
+                parts[name] = Part(entry, weight, start)
 
     untrained = {name: tensor for name, tensor in tensors.items() if name not in parts}
     refuse_unexpected(misplaced(untrained, names))
     return Layout(parts, untrained, stored)
+
+
+def check_table(name: str, pieces: Iterable[Tensor], model: Model) -> None:
+    experts = model.spec.experts
+    for piece in pieces:
+        if len(wrong := piece[(piece < 0) | (piece >= experts)]):
+            raise UserError(
+                f"The tensor {name} sends a token to the expert {int(wrong[0])}, but the model's experts are 0 to "
+                f"{experts - 1}. Check that the config belongs to these weights."
+            )
 
 
 def misplaced(leftovers: Iterable[str], names: Names) -> list[str]:
@@ -109,7 +134,7 @@ def refuse_quantized(entry: Entry) -> None:
         )
 
 
-def _checked(name: str, shape: tuple[int, ...], stored: Mapping[str, Stored | Dequantized]) -> Entry:
+def _checked(name: str, shape: tuple[int, ...], weight: Weight, stored: Mapping[str, Stored | Dequantized]) -> Entry:
     remedy = "Check that config.json belongs to these weights, and that the download is complete."
     if name not in stored:
         if name.removeprefix("model.") in stored:
@@ -117,7 +142,13 @@ def _checked(name: str, shape: tuple[int, ...], stored: Mapping[str, Stored | De
         elif any(key.endswith(layout.fc1[0].format(e=0)) for layout in foreign_layouts() for key in stored):
             remedy = "The experts are in another trainer's layout. Run `headrace convert` on the folder first."
         raise UserError(f"The tensor {name} is missing. {remedy}")
-    refuse_quantized(entry := stored[name].entry)
+    entry = stored[name].entry
+    if weight.dtype != "int64":
+        refuse_quantized(entry)
+    elif entry.dtype not in INDEX_TYPES:
+        raise UserError(
+            f"The tensor {name} is {entry.dtype}, but it must hold experts' numbers, as I64 or I32. {remedy}"
+        )
     if entry.shape != shape:
         raise UserError(f"The tensor {name} has the shape {list(entry.shape)} instead of {list(shape)}. {remedy}")
     return entry

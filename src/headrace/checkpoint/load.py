@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -14,8 +14,9 @@ from headrace.checkpoint.layout import Layout, Part, span
 from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
 from headrace.kernels.noise import make_key, normal, uniform
+from headrace.model.spec import Spec
 from headrace.model.stage import Weight
-from headrace.runtime.storage import Shard, Storage
+from headrace.runtime.storage import Storage
 
 _PIECE = 1 << 22
 
@@ -28,26 +29,33 @@ def read_elements(name: str, stored: Mapping[str, Stored], elements: range) -> I
     return (piece.view(dtype) for piece in pieces)
 
 
-def _load_shard(shard: Shard, parts: Iterable[Part], stored: Mapping[str, Stored], kind: str | None) -> None:
-    loaded: dict[int, str] = {}
+def _check_tie(first: str, second: str, stored: Mapping[str, Stored], elements: range, dtype: torch.dtype) -> None:
+    for start in range(0, len(elements), _PIECE):
+        a, b = (torch.cat([*read_elements(x, stored, elements[start : start + _PIECE])]) for x in (first, second))
+        if not torch.equal(a.to(dtype), b.to(dtype)):
+            raise UserError(
+                f"config.json ties {second} to {first}, but their values differ. Set `tie_word_embeddings` to false."
+            )
+
+
+def _load_shard(storage: Storage, parts: Sequence[Part], stored: Mapping[str, Stored], kind: str | None) -> None:
+    """It writes in the order of the elements, which a quantised shard needs."""
+    shard, loaded = storage.shards[parts[0].weight.name], dict[int, str]()
+    target = kind or ("master" if "master" in shard.tensors else "value")
+    device = torch.device("cpu") if target in shard.on_host else storage.device
     for part in parts:
         name = part.entry.name
         own = span(kind, shard.share.overlap(part.start, math.prod(part.entry.shape)), part.weight)
         if not own:
             continue
-        first_name = loaded.setdefault(part.start, name)
         start, origin = own.start, len(span(kind, range(part.start), part.weight))
-        for piece in read_elements(name, stored, range(own.start - origin, own.stop - origin)):
-            held = shard.read(start, len(piece), kind)
-            values = piece.to(held.device)
-            if first_name == name:
-                shard.write(start, values, kind)
-            elif not torch.equal(held, values.to(held.dtype)):
-                raise UserError(
-                    f"config.json ties {name} to {first_name}, but their values differ. "
-                    "Set `tie_word_embeddings` to false."
-                )
-            start += len(values)
+        elements = range(own.start - origin, own.stop - origin)
+        if (first := loaded.setdefault(part.start, name)) != name:
+            _check_tie(first, name, stored, elements, storage.dtypes[target])
+            continue
+        for piece in read_elements(name, stored, elements):
+            shard.write(start, piece.to(device), kind)
+            start += len(piece)
 
 
 def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored], kind: str | None = None) -> None:
@@ -60,27 +68,38 @@ def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored],
             storage.device
         )  # The threads write on the default stream, which may not be the caller's.
     with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(lambda name: _load_shard(storage.shards[name], parts[name], stored, kind), parts))
+        list(pool.map(lambda own: _load_shard(storage, own, stored, kind), parts.values()))
     if storage.device.type == "cuda":
         torch.cuda.synchronize(storage.device)
 
 
-def initialize_weights(storage: Storage, weights: Iterable[Weight], std: float, seed: int) -> None:
+def _random_table(weight: Weight, experts: int, seed: int) -> Tensor:
+    """Each token gets experts that differ from each other."""
+    (tokens, top_k), key, rows = weight.shape, make_key(seed, weight.name), []
+    for start in range(0, tokens, step := max(_PIECE // experts, 1)):
+        draws = uniform(key, start * experts, min(step, tokens - start) * experts, torch.device("cpu"))
+        rows.append(draws.view(-1, experts).argsort(stable=True)[:, :top_k].flatten())
+    return torch.cat(rows)
+
+
+def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, seed: int) -> None:
     """As in transformers and PEFT. An element's value depends on the seed, its weight's name and its index."""
     for weight in weights:
         shard = storage.shards[weight.name]
         own = shard.share.overlap(0, weight.size)
+        if weight.role == "hash_table":  # transformers would send every token to the first expert.
+            shard.write(own.start, _random_table(weight, spec.experts, seed)[own.start : own.stop])
+            continue
         for start in own[::_PIECE]:
             count = min(_PIECE, own.stop - start)
             if weight.init == "normal":
-                values = normal(make_key(seed, weight.name), start, count, storage.device) * std
+                values = normal(make_key(seed, weight.name), start, count, storage.device) * spec.init_std
             elif weight.init == "uniform":
                 values = uniform(make_key(seed, weight.name), start, count, storage.device)
                 values = (2 * values - 1) * weight.shape[-1] ** -0.5
             else:
                 values = torch.full((count,), float(weight.init == "ones"), device=storage.device)
+            if weight.zero_row is not None:
+                first = weight.zero_row * weight.shape[1] - start
+                values[max(first, 0) : max(first + weight.shape[1], 0)] = 0
             shard.write(start, values)
-        if weight.zero_row is not None and (
-            row := shard.share.overlap(weight.zero_row * weight.shape[1], weight.shape[1])
-        ):
-            shard.write(row.start, torch.zeros(len(row)))

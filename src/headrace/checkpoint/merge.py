@@ -25,6 +25,11 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 def _add_products(values: Tensor, first: int, factors: list[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Tensor:
     """`values` are the elements, from `first` on, of a weight that stacks one matrix for each pair of A and B."""
     merged, top = torch.empty_like(values, dtype=dtype), 0
@@ -47,6 +52,7 @@ class MergingWriter(ShardWriter):
         super().__init__(storage, layout, world)
         self.peft, self.folder = peft, folder
         self._stored: dict[str, Stored] = {}
+        self._stamps = {file: _stamp(file) for file in {stored.file for stored in layout.stored.values()}}
 
     def prepare(self, kinds: Mapping[str, str | None]) -> Job:
         list(self.folder.parent.iterdir())  # Listing refreshes a network client's cache.
@@ -78,21 +84,30 @@ class MergingWriter(ShardWriter):
         return values
 
     def _base(self, parcel: Parcel, elements: range, dtype: torch.dtype) -> Tensor:
-        """Where the run holds the source's values rounded, they are read again."""
-        held = self.storage.shards[parcel.weight].read(elements.start, len(elements)).cpu()
-        if torch.promote_types(held.dtype, dtype) == held.dtype:
+        """Where the run holds the source's values rounded or quantised, they are read again."""
+        shard = self.storage.shards[parcel.weight]
+        if shard.lossy and self.layout.stored:
+            return self._source(parcel, elements, untouched=True)
+        held = shard.read(elements.start, len(elements)).cpu()
+        if shard.lossy or torch.promote_types(held.dtype, dtype) == held.dtype:
             return held
+        if not _same((values := self._source(parcel, elements, untouched=False)).to(held.dtype), held):
+            raise self._changed(parcel.entries[0].name)
+        return values
+
+    def _source(self, parcel: Parcel, elements: range, untouched: bool) -> Tensor:
+        """Values that cannot be compared with what the run holds must come from `untouched` files."""
         pieces: list[Tensor] = []
         for entry in parcel.entries:
-            start = self.layout.parts[entry.name].start
+            start, file = self.layout.parts[entry.name].start, self.layout.stored[entry.name].file
             wanted = range(max(elements.start - start, 0), min(elements.stop - start, math.prod(entry.shape)))
             try:
                 pieces += read_elements(entry.name, self.layout.stored, wanted)
+                if wanted and untouched and _stamp(file) != self._stamps[file]:
+                    raise self._changed(entry.name)
             except OSError as error:
                 raise self._changed(entry.name) from error
-        if not _same((values := torch.cat(pieces)).to(held.dtype), held):
-            raise self._changed(parcel.entries[0].name)
-        return values
+        return torch.cat(pieces)
 
     def _changed(self, name: str) -> UserError:
         return UserError(

@@ -46,10 +46,11 @@ def _list(checkpoint: Manifest, place: str) -> dict[str, Stored]:
 
 
 def restore(checkpoint: Manifest, storage: Storage, model: Model, names: Names) -> None:
-    has_weights = any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files)
-    stored = _list(checkpoint, manifest.WEIGHTS if has_weights else "")
+    stored = _list(checkpoint, "")
+    if any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files):
+        stored |= _list(checkpoint, manifest.WEIGHTS)
     load_weights(storage, layout := match_layout(model, names, stored), stored)
-    _restore_moments(checkpoint, storage, layout)
+    _restore_moments(checkpoint, storage, layout.trained)
 
 
 def _restore_adapters(checkpoint: Manifest, storage: Storage, peft: PeftFormat) -> None:
@@ -84,7 +85,7 @@ def fill_storage(
     if checkpoint and not model.lora:
         restore(checkpoint, storage, model, names)
     elif stored is None:
-        initialize_weights(storage, model.base_weights, model.spec.init_std, seed)
+        initialize_weights(storage, model.base_weights, model.spec, seed)
     else:
         load_weights(storage, layout, stored)
     if model.lora:
@@ -92,4 +93,4 @@ def fill_storage(
         if checkpoint:
             _restore_adapters(checkpoint, storage, peft)
         else:
-            initialize_weights(storage, peft.entries, model.spec.init_std, seed)
+            initialize_weights(storage, peft.entries, model.spec, seed)

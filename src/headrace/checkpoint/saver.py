@@ -27,7 +27,7 @@ _APART = "Ranks do not see each other's files in {}. Choose an --output-dir on a
 def state_kinds(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> dict[str, str]:
     """The storage's tensors that a checkpoint holds beside the model, by subfolder."""
     precise = "master" if "master" in dtypes else "value"
-    exported = {FLOAT_TYPES[part.entry.dtype] for part in layout.parts.values()}
+    exported = {FLOAT_TYPES[part.entry.dtype] for part in layout.trained.parts.values()}
     exact = all(torch.promote_types(dtype, dtypes[precise]) == dtype for dtype in exported)
     moments = {place: kind for place, kind in manifest.MOMENTS.items() if kind in dtypes}
     return moments | ({} if exact else {manifest.WEIGHTS: precise})
@@ -36,7 +36,7 @@ def state_kinds(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> dict[str, 
 def saved_bytes(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> tuple[int, int]:
     """Of the model, and of a checkpoint."""
     model = sum(entry.nbytes for entry in layout.entries)
-    kinds, parts = state_kinds(layout, dtypes).values(), layout.parts.values()
+    kinds, parts = state_kinds(layout, dtypes).values(), layout.trained.parts.values()
     return model, model + sum(part.state_entry(kind, dtypes[kind]).nbytes for kind in kinds for part in parts)
 
 

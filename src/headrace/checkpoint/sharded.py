@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.checkpoint import writer
-from headrace.checkpoint.files import FLOAT_TYPES, Entry
+from headrace.checkpoint.files import TYPES, Entry
 from headrace.checkpoint.layout import Layout, span
 from headrace.checkpoint.parcels import Parcel, assign_parcels
 from headrace.checkpoint.writer import File, Run, Staging, file_names, index_of, lay_out, split_by_size, write_at
@@ -76,18 +76,20 @@ class ShardWriter:
     def _values(self, parcel: Parcel, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
         """Every piece but the last fills whole buffers, since another rank may be receiving them."""
         shard = self.storage.shards[parcel.weight]
-        rounded = kind is None and self.storage.dtypes["value"] == dtype  # The master, in the dtype that is wanted.
+        # The value is the master, already in the dtype that is wanted.
+        rounded = kind is None and "master" in shard.tensors and self.storage.dtypes["value"] == dtype
         yield shard.read(elements.start, len(elements), "value" if rounded else kind)
 
     def _run(self, parcel: Parcel, kind: str | None) -> Run:
-        dtype = FLOAT_TYPES[parcel.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
+        dtype = TYPES[parcel.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
         entries = [self.layout.parts[x.name].state_entry(kind, dtype) if kind else x for x in parcel.entries]
         own = [part for rank, part in parcel.sources if rank == parcel.owner]
         skip = (own[0].start - parcel.elements.start) * dtype.itemsize if len(parcel.sources) > 1 else None
         return Run(entries, lambda: (x for part in own for x in self._values(parcel, part, kind, dtype)), dtype, skip)
 
     def _prepare(self, job: Job, place: str, kind: str | None) -> None:
-        parcels = [self._counted(parcel, kind) for parcel in self.parcels]
+        trained = self.storage.outline.trained
+        parcels = [self._counted(x, kind) for x in self.parcels if kind is None or x.weight in trained]
         rank, runs = self.world.rank, [self._run(parcel, kind) for parcel in parcels]
         by_owner: list[list[Run]] = [[] for _ in range(self.world.size)]
         for parcel, run in zip(parcels, runs, strict=True):
