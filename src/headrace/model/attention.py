@@ -29,6 +29,8 @@ class Attention:
         if spec.qk_norm:
             for role, width in zip(("q_norm", "k_norm"), widths, strict=False):
                 weights.append(Weight(role, layer, (spec.head_dim if spec.qk_norm == "each head" else width,), "ones"))
+        if spec.sinks:
+            weights.append(Weight("sinks", layer, (spec.heads,)))
         self.weights = declare(lora, *weights)
         self.adapters = {role: DenseAdapter(self.weights[role], lora) for role in ("qkv", "out")} if lora else {}
         for adapter in self.adapters.values():
@@ -51,11 +53,14 @@ class Attention:
         q, k = norm_rope(q, weights.get("q_norm"), *rope), norm_rope(k, weights.get("k_norm"), *rope)
 
         q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
+        sinks = weights["sinks"].to(torch.float32, copy=True) if spec.sinks else None
+        if sinks is not None and not self.weights["sinks"].frozen:
+            leaves.append(sinks.requires_grad_())
         with torch.set_grad_enabled(tape.saving):
             if spec.clip_qkv is not None:
                 v = v.clamp(-spec.clip_qkv, spec.clip_qkv)
             geometry = (batch.positions, batch.boundaries, batch.packing)
-            mixed = attend(q, k, v, *geometry, spec.attention_scale, self.window).flatten(1)
+            mixed = attend(q, k, v, *geometry, spec.attention_scale, self.window, sinks).flatten(1)
         tape.saved = (hidden, x, qkv, rope, leaves, mixed, lows)
 
         if self.adapters:
@@ -82,9 +87,11 @@ class Attention:
         spec, dhidden = self.spec, dflow["hidden"]
         hidden, x, qkv, rope, leaves, mixed, lows = tape.saved
         dout = dhidden if spec.residual_scale == 1 else dhidden * spec.residual_scale
-        dq, dk, dv = torch.autograd.grad(
+        dq, dk, dv, *dsinks = torch.autograd.grad(
             mixed, leaves, self._project_backward("out", weights, gradients, dout, mixed.detach(), lows)
         )
+        if dsinks:
+            gradients["sinks"].add(dsinks[0])
 
         dqkv = torch.empty_like(qkv)
         inputs, dinputs = self._split(qkv), self._split(dqkv)

@@ -32,6 +32,7 @@ NAMES: Names = {
     "qkv_bias": [tuple(f"self_attn.{part}_proj.bias" for part in "qkv")],
     "q_norm": [("self_attn.q_norm.weight",)],
     "k_norm": [("self_attn.k_norm.weight",)],
+    "sinks": [("self_attn.sinks",)],
     "out": [("self_attn.o_proj.weight",)],
     "out_bias": [("self_attn.o_proj.bias",)],
     "mlp_norm": [("post_attention_layernorm.weight",)],

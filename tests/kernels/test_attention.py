@@ -1,0 +1,96 @@
+"""Each attention back end against the definition, which sees each document alone."""
+
+import itertools
+
+import pytest
+import torch
+
+from headrace.kernels.attention import Packing, attend, choose_backend
+from tests.tiny import relative_error
+
+
+def geometry(rows, device):
+    """`rows` has the lengths of each row's documents. The boundaries have room for two more."""
+    lengths = [*itertools.chain(*rows)]
+    positions = torch.cat([torch.arange(n) for n in lengths]).view(len(rows), -1)
+    boundaries = torch.tensor([0, *lengths, 0, 0]).cumsum(0)
+    packing = Packing(max(lengths), len(lengths) + 2, one_per_row=len(lengths) == len(rows))
+    return positions.int().to(device), boundaries.int().to(device), packing
+
+
+def operands(tokens, heads, kv_heads, size, value_size, sinks, device, dtype):
+    """q, k, v and perhaps the sinks; and a gradient of the result. v is a column range, as it is in a stage."""
+    torch.manual_seed(0)
+    shapes = [(heads, size), (kv_heads, size), (2 * kv_heads, value_size), (heads, value_size)]
+    q, k, v, dout = (torch.randn(tokens, *shape, device=device).to(dtype) for shape in shapes)
+    leaves = [q, k, v[:, kv_heads:], *([torch.linspace(-2, 7, heads, device=device)] if sinks else [])]
+    return [x.detach().requires_grad_() for x in leaves], dout
+
+
+def definition(q, k, v, scale, window, sinks=None):
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    weights = (torch.einsum("qhd,khd->hqk", q, k) * scale).exp().tril().triu(1 - (window or len(q)))
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, v)
+
+
+def errors(rows, sizes, window, sinks, device, dtype):
+    """Of the result and of each gradient."""
+    lengths, scale = [*itertools.chain(*rows)], 1.3 * sizes[2] ** -0.5
+    leaves, dout = operands(sum(lengths), *sizes, sinks, device, dtype)
+    out = attend(*leaves[:3], *geometry(rows, device), scale, window, *leaves[3:])
+    exact = [x.detach().float().requires_grad_() for x in leaves]
+    parts = zip(*(x.split(lengths) for x in exact[:3]), strict=True)
+    expected = torch.cat([definition(*qkv, scale, window, *exact[3:]) for qkv in parts])
+    ours, theirs = torch.autograd.grad(out, leaves, dout), torch.autograd.grad(expected, exact, dout.float())
+    return [*map(relative_error, (out, *ours), (expected, *theirs))]
+
+
+@pytest.mark.parametrize("window", [None, 4])
+@pytest.mark.parametrize("sinks", [False, True])
+def test_masked_attention(window, sinks, device):
+    found = errors([[9, 1, 6], [16]], (6, 2, 10, 14), window, sinks, device, torch.float32)
+    assert all(error < 1e-5 for error in found), found
+
+
+GPT_OSS, MOONLIGHT = (64, 8, 64, 64), (16, 16, 192, 128)  # heads, KV heads, and the sizes of q and of v
+WHOLE, PACKED = [[600], [600]], [[333, 1, 129, 137], [600]]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("backend", "rows", "sizes", "window", "sinks"),
+    [
+        ("cudnn", WHOLE, GPT_OSS, None, True),
+        ("flash", WHOLE, GPT_OSS, 128, True),
+        ("flash", PACKED, GPT_OSS, None, True),
+        ("flash", PACKED, GPT_OSS, 128, True),
+        ("flash", PACKED, (6, 2, 10, 14), 5, True),
+        ("cudnn", WHOLE, MOONLIGHT, None, False),
+        ("flash", PACKED, MOONLIGHT, None, False),
+    ],
+)
+def test_fused_attention(backend, rows, sizes, window, sinks):
+    chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, geometry(rows, "cpu")[2], sizes[3])
+    if sizes != MOONLIGHT or torch.cuda.get_device_capability()[0] in (9, 10):
+        assert chosen == backend
+    found = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)
+    print(f"errors {chosen} {sizes} window={window}:", *(f"{error:.4f}" for error in found))
+    assert all(error < 1e-2 for error in found), found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("sizes", "window", "sinks"), [(GPT_OSS, None, True), (GPT_OSS, 128, True), (MOONLIGHT, None, False)]
+)
+def test_memory_grows_linearly_with_the_row(packed, sizes, window, sinks):
+    def peak(tokens):
+        leaves, dout = operands(tokens, *sizes, sinks, "cuda", torch.bfloat16)
+        layout = geometry([[tokens - 100, 100] if packed else [tokens]], "cuda")
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(attend(*leaves[:3], *layout, 0.1, window, *leaves[3:]), leaves, dout)
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(8192) < 4.5 * peak(2048)
