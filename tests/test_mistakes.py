@@ -216,3 +216,10 @@ def test_the_allocator_stops_at_the_budget_when_a_plan_is_wrong(tmp_path, refuse
 def test_options_that_contradict_each_other(refused):
     refused("cannot clip", "--max-grad-norm 0", early_update=True)
     refused("--lora-rank as well", lora_alpha=4)
+
+
+def test_options_that_a_family_cannot_honour(refused, folders):
+    refused("no router bias", "--aux-loss-coef", router_bias_rate=0.1)
+    refused("no layer for --mtp-loss-weight", mtp_loss_weight=0.1)
+    for option in ("router_bias_rate", "mtp_loss_weight"):
+        refused("an adapter cannot hold", model=folders("deepseek_v3"), lora_rank=2, **{option: 0.1})

@@ -37,7 +37,11 @@ def poison(trainer):
         for region in last_readers[op.id]:
             _spoil(executor.buffers[region])
 
-    for tensor in (*executor.buffers.tensors.values(), *executor.transport.parked.values()):
+    for tensor in (
+        *executor.buffers.tensors.values(),
+        *executor.transport.parked.values(),
+        *executor.transport.landing.values(),
+    ):
         _spoil(tensor)
     trainer.perform = poisoning
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -71,6 +72,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.documents_per_row)
 
+    @cached_property
     def digest(self) -> str:
         """Equal for equal rows."""
         digest = hashlib.sha256()

@@ -11,6 +11,7 @@ from headrace.model.head import Head
 from headrace.model.lora import Adapter
 from headrace.model.mlp import dense_mlp, shared_expert
 from headrace.model.moe import ExpertFC1, ExpertFC2, Router
+from headrace.model.mtp import MtpHead, MtpInput, projection
 from headrace.model.rotary import Rotary
 from headrace.model.spec import Lora, Spec
 from headrace.model.stage import LossStage, Stage, Weight
@@ -67,8 +68,14 @@ class Architecture:
     def layer(self, layer: int) -> dict[str, Stage]:
         return {**attention_stages(self.spec, layer, self.lora), **self.feed_forward(layer)}
 
+    def mtp_block(self) -> dict[str, Stage]:
+        return {"mtp input": MtpInput(projection(self.spec)), **self.layer(self.spec.layers)}
+
     def head(self, embedding: Weight) -> LossStage:
         return Head(self.spec, embedding, self.lora)
+
+    def mtp_head(self, embedding: Weight) -> LossStage:
+        return Head(self.spec, embedding, self.lora, mtp=True)
 
 
 def _adapters(stage: Any) -> list[Adapter]:
@@ -82,4 +89,8 @@ def build_model(
     parts = (spec.architecture or Architecture)(spec, seq_len, aux_loss_coef, device, lora)
     embedding, layers = parts.embedding(), [parts.layer(layer) for layer in range(spec.layers)]
     adapters = tuple(adapter for layer in layers for stage in layer.values() for adapter in _adapters(stage))
-    return Model(spec, ({"embedding": embedding}, *layers), parts.head(embedding.weights["embedding"]), lora, adapters)
+    head = parts.head(table := embedding.weights["embedding"])
+    if spec.mtp_loss_weight:
+        layers.append(parts.mtp_block())
+        head = MtpHead(head, parts.mtp_head(table), spec.mtp_loss_weight)
+    return Model(spec, ({"embedding": embedding}, *layers), head, lora, adapters)

@@ -18,7 +18,7 @@ class Embedding:
         if self.spec.embedding_scale != 1:
             hidden *= self.spec.embedding_scale
         cos, sin = self.rotary(batch.positions, batch.lengths)
-        return {"hidden": hidden, "cos": cos, "sin": sin}
+        return {"hidden": hidden, "cos": cos, "sin": sin, **({"embedded": hidden} if self.spec.mtp_loss_weight else {})}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         if (gradient := gradients.get("embedding")) is None:
@@ -29,5 +29,6 @@ class Embedding:
         if self.spec.pad_token is not None:
             skipped |= batch.tokens == self.spec.pad_token
         tokens = batch.tokens.masked_fill(skipped, -1)
-        embedding_backward(dflow["hidden"], tokens, gradient.buffer, self.spec.embedding_scale)
+        dhidden = dflow["hidden"] + dflow["embedded"] if "embedded" in dflow else dflow["hidden"]
+        embedding_backward(dhidden, tokens, gradient.buffer, self.spec.embedding_scale)
         return {}

@@ -16,21 +16,26 @@ _MOST_TOKENS, _MOST_LOGITS = 4096, 1 << 29
 _ALIGNMENT = 64
 
 
+def chunk_size(spec: Spec) -> int:
+    return min(_MOST_TOKENS, max(_MOST_LOGITS // spec.vocab_size // 256, 1) * 256)
+
+
 class Head:
-    def __init__(self, spec: Spec, embedding: Weight, lora: Lora | None) -> None:
+    def __init__(self, spec: Spec, embedding: Weight, lora: Lora | None, mtp: bool = False) -> None:
         self.spec = spec
-        self.chunk = min(_MOST_TOKENS, max(_MOST_LOGITS // spec.vocab_size // 256, 1) * 256)
+        self.chunk = chunk_size(spec)
         # cuBLAS is several times slower on odd sizes, so the last few words of an odd vocabulary go apart.
         even = spec.vocab_size // _ALIGNMENT * _ALIGNMENT if spec.vocab_size % 8 else 0
         self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, spec.vocab_size}))]
-        norm = Weight("final_norm", None, (spec.hidden_size,), "ones")
+        self.norm, layer = ("mtp_norm", spec.layers) if mtp else ("final_norm", None)
+        norm = Weight(self.norm, layer, (spec.hidden_size,), "ones")
         self.weights = declare(lora, norm, Weight("head", None, embedding.shape, chain="dense"))
         if spec.tied_head:
             self.weights["head"] = embedding
 
     def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
         spec, hidden, head = self.spec, flow["hidden"], weights["head"]
-        x = rms_norm(hidden, weights["final_norm"], spec.norm_eps)
+        x = rms_norm(hidden, weights[self.norm], spec.norm_eps)
         dx = torch.empty_like(x)
         weight = None if gradients is None else batch.target_weight
         buffer = x.new_empty(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
@@ -47,9 +52,7 @@ class Head:
                     accumulate_product(logits.T, x[part], dhead.buffer, dhead.accumulate or start > 0)
         if gradients is None:
             return {}
-        dhidden, dnorm = rms_norm_backward(
-            dx, hidden, weights["final_norm"], spec.norm_eps, None, "final_norm" in gradients
-        )
+        dhidden, dnorm = rms_norm_backward(dx, hidden, weights[self.norm], spec.norm_eps, None, self.norm in gradients)
         if dnorm is not None:
-            gradients["final_norm"].add(dnorm)
+            gradients[self.norm].add(dnorm)
         return {"hidden": dhidden}

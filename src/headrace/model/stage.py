@@ -57,6 +57,7 @@ class Tally:
     """Sums over a step, which stages add to."""
 
     loss: Tensor  # cross-entropy, summed over targets
+    mtp_loss: Tensor  # likewise
     balance: Tensor  # the balance loss, without its coefficient
     assignments: Tensor  # [layers, E]
 
@@ -71,6 +72,7 @@ class Batch:
     lengths: Tensor  # [R, S], of the token's document; 0 for padding
     boundaries: Tensor  # see `attend`
     target_weight: Tensor  # [1], 1 / targets of the step
+    mtp_weight: Tensor  # [1], 1 / those of them that multi-token prediction has too
     row_weight: Tensor  # [R, 1], 1 / (real tokens of the row * real tokens of the step)
     packing: Packing
 

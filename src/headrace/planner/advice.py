@@ -1,6 +1,6 @@
 """Words for a choice, and for a run that does not fit: its sizes, and the nearest settings that do."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from headrace.planner.machine import Machine
 from headrace.planner.residence import fill_gpu, leanest
 from headrace.planner.search import candidates, may_offload, search
 from headrace.schedule.mesh import Mesh
+from headrace.schedule.outline import WeightOutline
 
 _Change = dict[str, Any]
 
@@ -25,13 +26,13 @@ def format_size(size: float) -> str:
 def host_bytes(choice: Choice) -> dict[str, int]:
     placement, costs, weights = choice.placement, choice.costs, choice.outline.weights
 
-    def elements(names: frozenset[str]) -> int:
-        return sum(choice.mesh.share(weights[name], 0).size for name in names)
+    def total(names: frozenset[str], each: Callable[[WeightOutline], float]) -> int:
+        return round(sum(choice.mesh.share(weights[name], 0).size * each(weights[name]) for name in names))
 
     return {
-        "weights": elements(placement.values) * costs.value_size,
-        "gradients": elements(placement.gradients) * costs.gradient_size,
-        "optimizer": round(elements(placement.state) * costs.state_size),
+        "weights": total(placement.values, costs.values),
+        "gradients": total(placement.gradients, lambda _: costs.gradient_size),
+        "optimizer": total(placement.state, costs.state),
         "block_inputs": sum(op.kind == "park" for op in choice.plan.ops) * costs.block_input,
     }
 
@@ -72,6 +73,12 @@ def _other_arithmetic(options: Options) -> Iterator[_Change]:
             yield {**narrow, "optimizer_state": state, **early}
 
 
+def _adapters(options: Options) -> Iterator[_Change]:
+    if not (options.mtp_loss_weight or options.router_bias_rate):
+        yield {"lora_rank": options.lora_rank or 8}
+        yield {"lora_rank": options.lora_rank or 8, "weight_format": "mxfp8"}
+
+
 def _smaller_steps(options: Options) -> Iterator[_Change]:
     rows, length = options.micro_batch_size or 1, options.seq_len
     yield {"global_batch_size": rows * (options.nproc or 1)}
@@ -91,7 +98,7 @@ def nearest_settings(options: Options, spec: Spec, mesh: Mesh, machine: Machine,
     """The first that fits of each kind of change."""
     kinds = [_rearranged(options), _smaller_steps(options)]
     if training:
-        kinds[1:1] = [_other_arithmetic(options), iter([] if options.lora_rank else [{"lora_rank": 8}])]
+        kinds[1:1] = [_other_arithmetic(options), _adapters(options)]
     found = []
     for changes in kinds:
         for wanted in changes:

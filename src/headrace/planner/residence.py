@@ -29,14 +29,14 @@ def _items(choice: Choice) -> Iterator[_Item]:
     blocks = {weight.name: stage.block for stage in outline.stages for weight in stage.weights}
     weights = sorted(outline.weights.values(), key=lambda x: (x.is_expert, _spread(blocks[x.name])))
     for part, frozen, size in (
-        ("values", False, costs.value_size),
-        ("state", False, costs.state_size),
-        ("gradients", False, costs.gradient_size),
-        ("values", True, costs.value_size),
+        ("values", False, costs.values),
+        ("state", False, costs.state),
+        ("gradients", False, lambda _: costs.gradient_size),
+        ("values", True, costs.values),
     ):
         for weight in weights:
             if weight.frozen == frozen and weight.name in getattr(placement, part):
-                yield _Item(part, weight.name, choice.mesh.share(weight, 0).size * size)
+                yield _Item(part, weight.name, choice.mesh.share(weight, 0).size * size(weight))
     for block in sorted(placement.inputs, reverse=True):
         yield _Item("inputs", block, choice.micro_batches * costs.block_input)
 

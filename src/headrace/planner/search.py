@@ -45,7 +45,10 @@ def _is_forced(options: Options) -> bool:
 def candidates(options: Options, spec: Spec, mesh: Mesh, training: bool) -> Iterator[Choice]:
     """With everything resident. The last needs the least memory."""
     model = build_model(spec, options.seq_len, 0.0, torch.device("cpu"), lora_of(options))
-    outline, rows = outline_model(model, mesh), max(options.global_batch_size // mesh.ranks, 1)
+    outline, rows = (
+        outline_model(model, mesh, options.weight_format == "mxfp8"),
+        max(options.global_batch_size // mesh.ranks, 1),
+    )
     early = options.early_update and training
     for size in _sizes(options, rows):
         micro_batches = max(rows // size, 1)
@@ -81,7 +84,7 @@ def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
     """A quick bound, which spares building the plan."""
     costs, shards = choice.costs, {x: choice.mesh.share(x, 0).size for x in choice.outline.weights.values()}
     trained = sum(size for weight, size in shards.items() if not weight.frozen)
-    values, state = sum(shards.values()) * costs.value_size, trained * costs.state_size
+    values, state = (sum(size * each(x) for x, size in shards.items()) for each in (costs.values, costs.state))
     gradients = 0 if choice.placement.early else trained * costs.gradient_size
     saved = sum(stage.saved for stage in costs.stages) * (choice.trains and not choice.recompute)
     pinned_down = saved * choice.micro_batches if choice.by_block else saved + values + gradients

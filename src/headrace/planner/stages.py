@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 from headrace.model.build import Model
+from headrace.model.head import chunk_size
 from headrace.runtime.exchange import Budget, first_budget
 from headrace.schedule.costs import StageCost, Work
 from headrace.schedule.mesh import Mesh
@@ -22,7 +23,7 @@ class StageCosts:
     def __init__(self, model: Model, mesh: Mesh, rows: int, seq_len: int, element: int) -> None:
         self.spec = spec = model.spec
         self.mesh, self.seq_len, self.element, self.tokens = mesh, seq_len, element, rows * seq_len
-        self.chunk = min(getattr(model.head, "chunk", self.tokens), self.tokens)
+        self.chunk = min(chunk_size(spec), self.tokens)
         self.row = spec.hidden_size * element
         self.hidden = self.tokens * self.row
 

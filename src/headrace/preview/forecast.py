@@ -7,6 +7,7 @@ import torch
 from headrace.checkpoint.source import Source
 from headrace.config import Options
 from headrace.model.families import describe
+from headrace.model.features import configure
 from headrace.planner.advice import smallest, why_not
 from headrace.planner.choice import Choice
 from headrace.planner.machine import Machine, described_machine, this_machine
@@ -35,7 +36,7 @@ def _machine(hardware: Hardware | None, ranks: int) -> Machine:
 
 def make_forecast(options: Options, hardware: Hardware | None) -> Forecast:
     options = replace(options, device="cuda")
-    _, spec = describe(Source(options.model, None).config)
+    spec = configure(describe(Source(options.model, None).config)[1], options)
     ranks, experts = options.nproc or 1, spec.experts if spec.moe_layers else 0
     machine = _machine(hardware, ranks)
     mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, options.gtp, options.ep, options.egtp)

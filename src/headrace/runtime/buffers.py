@@ -39,8 +39,13 @@ class Buffers:
 
     def own(self, name: str, region: Region) -> Tensor:
         """This rank's shard of the weight, or of its gradient, within a region."""
-        group, size = groups_of(self.plan.outline.weights[name])[0], self.storage.shards[name].share.size
-        return self[region].narrow(0, size * (self.plan.mesh.index(group, self.rank) if group else 0), size)
+        return self.own_part(name, self[region])
+
+    def own_part(self, name: str, whole: Tensor) -> Tensor:
+        group = groups_of(self.plan.outline.weights[name])[0]
+        return (
+            whole.tensor_split(self.plan.mesh.size(group))[self.plan.mesh.index(group, self.rank)] if group else whole
+        )
 
     def gradient(self, op: Op) -> Tensor:
         """The sum of the shard's gradient on the GPU."""
@@ -50,7 +55,7 @@ class Buffers:
     def _spans(self, op: Op) -> dict[str, slice]:
         shard, spans, start = self.storage.shards[str(op.weight)], {}, 0
         for kind in sorted(shard.on_host):
-            size = entries(kind, len(op.part or ()), shard.share.shape) * self.storage.dtypes[kind].itemsize
+            size = entries(kind, len(op.part or ()), shard.share.shape) * shard.tensors[kind].itemsize
             spans[kind] = slice(start, start + size)
             start += -(-size // _ALIGNMENT) * _ALIGNMENT
         return spans
@@ -59,4 +64,5 @@ class Buffers:
         """By kind, the GPU's copies of what the host holds of the operation's part."""
         if op.region is None:
             return {}
-        return {kind: self[op.region][span].view(self.storage.dtypes[kind]) for kind, span in self._spans(op).items()}
+        held = self.storage.shards[str(op.weight)].tensors
+        return {kind: self[op.region][span].view(held[kind].dtype) for kind, span in self._spans(op).items()}

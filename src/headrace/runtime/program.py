@@ -1,6 +1,6 @@
 """A model's stages as a mesh runs them, and their outline for the schedule."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from headrace.model.build import Model
 from headrace.model.stage import Stage, Weight
@@ -20,20 +20,27 @@ def _walk(model: Model, mesh: Mesh) -> Iterator[tuple[int, str, Stage | None]]:
                 yield number, "return", None
 
 
-def _outline_weights(weights: dict[str, Weight]) -> tuple[WeightOutline, ...]:
-    return tuple(
-        WeightOutline(weight.name, weight.shape, weight.chain, weight.frozen, weight.dtype)
-        for weight in weights.values()
-    )
+def _outline_weights(weights: dict[str, Weight], quantized: Container[Weight] = ()) -> tuple[WeightOutline, ...]:
+    return tuple(WeightOutline(x.name, x.shape, x.chain, x.frozen, x.dtype, x in quantized) for x in weights.values())
 
 
-def outline_model(model: Model, mesh: Mesh) -> Outline:
+def _matrices(model: Model) -> set[Weight]:
+    """The large matrices of the layers. The embedding, the head, biases and adapters are not among them."""
+    return {
+        weight
+        for weight in model.base_weights
+        if weight.layer is not None and weight.chain and len(weight.shape) >= (2 if weight.chain == "dense" else 3)
+    }
+
+
+def outline_model(model: Model, mesh: Mesh, mxfp8: bool = False) -> Outline:
     """A stage's name is its kind, followed by its layer."""
+    quantized = _matrices(model) if mxfp8 else set()
     stages = [
         StageOutline(
             name=f"{kind} {block - 1}" if block else kind,
             block=block,
-            weights=() if stage is None else _outline_weights(stage.weights),
+            weights=() if stage is None else _outline_weights(stage.weights, quantized),
             exchanges=stage is None,
             saves=kind != "return",
         )

@@ -4,12 +4,16 @@ Each call is queued on the current stream and, on a GPU, returns at once. On the
 """
 
 import math
+from collections import defaultdict
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from headrace.kernels.mxfp8 import expand
 from headrace.runtime.buffers import Buffers
 from headrace.runtime.pinned import host_zeros
+from headrace.runtime.storage import QUANTIZED, entries
 from headrace.schedule.plan import Op
 
 # torch 2.13 renamed both, and warns of the old names.
@@ -29,14 +33,36 @@ class Transport:
         room = host_zeros(shape.numel(), storage.dtypes["value"], storage.device).view(shape)
         self.parked = dict(zip(parked, room, strict=True))
 
+        # Where a quantised weight lands. Its stream expands it before the next one comes, so each needs only one.
+        sizes: dict[tuple[str, str], int] = defaultdict(int)
+        for op in buffers.plan.ops:
+            if op.kind == "gather" and op.region and buffers.plan.lands(op):
+                for kind in QUANTIZED:
+                    size = entries(kind, op.region.size, self.shards[str(op.weight)].share.shape)
+                    sizes[op.stream, kind] = max(sizes[op.stream, kind], size)
+        self.landing = {key: storage.buffer(key, (size,), torch.uint8) for key, size in sizes.items()}
+
+    def _bring(self, name: str, kind: str, whole: Tensor, group: _Group) -> Tensor:
+        own = self.shards[name].tensors[kind]
+        if kind in self.shards[name].on_host:
+            own = self.buffers.own_part(name, whole).copy_(own, non_blocking=True)
+        if group:
+            _all_gather(whole, own, group=group)
+        return whole if group else own
+
     def gather(self, op: Op, group: _Group) -> None:
         assert op.weight and op.region
-        shard = self.shards[op.weight]
-        own = shard.tensors["value"]
-        if "value" in shard.on_host:
-            own = self.buffers.own(op.weight, op.region).copy_(own, non_blocking=True)
-        if group:
-            _all_gather(self.buffers[op.region], own, group=group)
+        shard, region = self.shards[op.weight], self.buffers[op.region]
+        if "codes" not in shard.tensors:
+            self._bring(op.weight, "value", region, group)
+        elif len(region):
+            landed = []
+            for kind in QUANTIZED:
+                room = self.landing.get((op.stream, kind), shard.tensors[kind])
+                landed.append(
+                    self._bring(op.weight, kind, room[: entries(kind, len(region), shard.share.shape)], group)
+                )
+            expand(region, shard.share.shape[-1], *landed)
 
     def reduce_scatter(self, op: Op, group: _Group) -> None:
         """Sums the ranks' regions into the shard's gradient, or onto it."""
@@ -67,7 +93,8 @@ class Transport:
     def load(self, op: Op, group: _Group) -> None:
         assert op.weight and op.part
         for kind, staged in self.buffers.staged(op).items():
-            staged.copy_(self.shards[op.weight].piece(kind, op.part), non_blocking=True)
+            if kind not in QUANTIZED:  # The update makes these anew.
+                staged.copy_(self.shards[op.weight].piece(kind, op.part), non_blocking=True)
 
     def store(self, op: Op, group: _Group) -> None:
         assert op.weight and op.part

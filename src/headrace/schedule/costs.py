@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.schedule.hardware import Hardware
+from headrace.schedule.outline import WeightOutline
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Op
 from headrace.schedule.uses import Use
@@ -59,6 +60,7 @@ class Costs:
     value_size: int  # bytes for each element of a weight
     gradient_size: int
     state_size: float
+    precise_size: int = 0  # more state for a quantised weight, where there is no master
     block_input: int = 0  # bytes that recompute keeps of each block
     totals: int = 0  # bytes of the step's sums
     # Kernels that run beside compute take its bandwidth, so they are charged to the `sum` and `end` operations.
@@ -70,10 +72,18 @@ class Costs:
             return self.stages[op.use.stage].work(op.use)
         return self.norm if op.kind == "sum" else self.update if op.kind == "end" else Work()
 
-    def on_host(self, name: str, placement: Placement, gradient: bool = True) -> float:
-        """The bytes that the host holds for each element of a weight."""
+    def values(self, weight: WeightOutline) -> float:
+        """The bytes for each element of the form that is gathered."""
+        width = max(weight.shape[-1], 1)
+        return 1 + -(-width // 32) / width if weight.quantized else self.value_size
+
+    def state(self, weight: WeightOutline) -> float:
+        return 0 if weight.frozen else self.state_size + self.precise_size * weight.quantized
+
+    def on_host(self, weight: WeightOutline, placement: Placement, copy: str | None = None) -> float:
+        """The bytes for each element that the host holds, or that a "load" or a "store" moves."""
         return (
-            self.value_size * (name in placement.values)
-            + self.gradient_size * (gradient and name in placement.gradients)
-            + self.state_size * (name in placement.state)
+            self.values(weight) * (weight.name in placement.values and not (weight.quantized and copy == "load"))
+            + self.gradient_size * (weight.name in placement.gradients and copy != "store")
+            + self.state(weight) * (weight.name in placement.state)
         )

@@ -25,8 +25,12 @@ def buffer_bytes(plan: Plan, costs: Costs) -> dict[Buffer, int]:
     sizes = {buffer: size * each[buffer.holds] for buffer, size in plan.buffers.items()}
     for op in plan.ops:
         if op.kind == "load" and op.region:
-            size = math.ceil(op.region.size * costs.on_host(str(op.weight), plan.placement))
+            size = math.ceil(op.region.size * costs.on_host(plan.outline.weights[str(op.weight)], plan.placement))
             sizes[op.region.buffer] = max(sizes[op.region.buffer], size)
+        elif op.kind == "gather" and op.region and plan.lands(op):
+            landing = op.region.buffer._replace(slot="landing")
+            size = math.ceil(op.region.size * costs.values(plan.outline.weights[str(op.weight)]))
+            sizes[landing] = max(sizes.get(landing, 0), size)
     return sizes
 
 
@@ -60,16 +64,16 @@ def _activations(plan: Plan, costs: Costs, gradients: dict[str, int]) -> tuple[i
 
 def count_memory(plan: Plan, costs: Costs) -> Memory:
     placement, outline = plan.placement, plan.outline
-    shards = {name: plan.mesh.share(weight, 0).size for name, weight in outline.weights.items()}
-    values = sum(size for name, size in shards.items() if name not in placement.values) * costs.value_size
-    state = math.ceil(sum(shards[name] for name in outline.trained if name not in placement.state) * costs.state_size)
+    shards = {weight: plan.mesh.share(weight, 0).size for weight in outline.weights.values()}
+    values = math.ceil(sum(size * costs.values(x) for x, size in shards.items() if x.name not in placement.values))
+    state = math.ceil(sum(size * costs.state(x) for x, size in shards.items() if x.name not in placement.state))
     gradients = {
-        name: shards[name] * costs.gradient_size
+        name: shards[weight] * costs.gradient_size
         for name, weight in outline.trained.items()
         if not placement.sums_in_buffer(weight)
     }
     buffers = sum(buffer_bytes(plan, costs).values())
     activations, both = _activations(plan, costs, gradients)
-    host = math.ceil(sum(size * costs.on_host(name, placement) for name, size in shards.items()))
+    host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
     host += sum(op.kind == "park" for op in plan.ops) * costs.block_input
     return Memory(values, sum(gradients.values()), state, buffers, activations, values + state + buffers + both, host)

@@ -14,6 +14,7 @@ class WeightOutline:
     chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
     frozen: bool = False
     dtype: str | None = None  # where it is not the run's
+    quantized: bool = False  # It is kept and moved as MXFP8, and uses find it expanded in a chain's buffer.
 
     @property
     def is_expert(self) -> bool:

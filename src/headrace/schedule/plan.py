@@ -19,7 +19,7 @@ COMPUTE = "compute"
 
 Kind = Literal[
     "begin",  # First, on the compute stream, and so behind the last step's update. It clears the step's sums.
-    "gather",  # Brings `weight` into `region`: its shard from the host if it is there, and the other ranks' shards.
+    "gather",  # Brings `weight` into `region`: from the host, from other ranks, and out of its quantised form.
     "record",  # Does nothing. It only offers a point of its stream to wait for.
     "use",  # Runs a stage. With a communicator, the stage exchanges tokens.
     "park",  # Copies the block input `parked` from `region` to the host.
@@ -126,6 +126,11 @@ class Plan:
     def awaited(self) -> frozenset[int]:
         """The operations that need an event."""
         return frozenset(target for op in self.ops for target in op.waits)
+
+    def lands(self, gather: Op) -> bool:
+        """Whether it brings a quantised form from elsewhere, which then needs room until it is expanded."""
+        travels = gather.group is not None or gather.weight in self.placement.values
+        return travels and self.outline.weights[str(gather.weight)].quantized
 
     def describe(self, op: Op) -> str:
         if op.use is not None:

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from headrace.schedule.costs import Costs
+from headrace.schedule.costs import Costs, Work
 from headrace.schedule.hardware import Hardware, Link
 from headrace.schedule.memory import Memory, count_memory
 from headrace.schedule.mesh import Group, Mesh
@@ -43,6 +43,11 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     transfers = [_transfer(plan, op, costs, routes[op.group]) if op.group else Transfer() for op in plan.ops]
     transfers = [_with_copies(transfer, plan, op, costs) for op, transfer in zip(plan.ops, transfers, strict=True)]
     kernels = [costs.work(op).seconds(hardware) for op in plan.ops]
+    for op in plan.ops:
+        # Expanding runs beside compute but takes its bandwidth, so it is charged to the next use.
+        if op.kind == "gather" and op.region and (weight := plan.outline.weights[str(op.weight)]).quantized:
+            user = next(later for later in range(op.id, len(plan.ops)) if plan.ops[later].use)
+            kernels[user] += Work(traffic=op.region.size * (costs.values(weight) + costs.value_size)).seconds(hardware)
     phases = []
     for op, transfer, busy in zip(plan.ops, transfers, kernels, strict=True):
         sending: _Phase = {link: size / hardware.link_rate(link) for link, size in transfer.sent.items()}
@@ -98,7 +103,8 @@ def _transfer(plan: Plan, op: Op, costs: Costs, route: _Route) -> Transfer:
         return route.all_reduce(costs.totals)
     if op.region is None:
         return route.all_reduce(plan.mesh.share(plan.outline.weights[op.weight], 0).size * costs.gradient_size)
-    return route.ring(op.region.size // route.size * (costs.value_size if op.kind == "gather" else costs.gradient_size))
+    each = costs.values(plan.outline.weights[op.weight]) if op.kind == "gather" else costs.gradient_size
+    return route.ring(round(op.region.size // route.size * each))
 
 
 def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transfer:
@@ -106,10 +112,10 @@ def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transf
     if op.kind in ("park", "fetch"):
         size: float = costs.block_input
     elif op.kind in ("load", "store"):
-        size = len(op.part or ()) * costs.on_host(name, placement, gradient=op.kind == "load")
+        size = len(op.part or ()) * costs.on_host(plan.outline.weights[name], placement, op.kind)
     elif op.kind == "evict" or (op.kind == "gather" and name in placement.values):
         size = plan.mesh.share(plan.outline.weights[name], 0).size
-        size *= costs.value_size if op.kind == "gather" else costs.gradient_size
+        size *= costs.values(plan.outline.weights[name]) if op.kind == "gather" else costs.gradient_size
     else:
         return transfer
     if op.kind in ("gather", "fetch", "load"):

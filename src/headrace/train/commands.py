@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from headrace.checkpoint.companions import companion_files
 from headrace.checkpoint.manifest import METRICS, Manifest, list_checkpoints, read_export, read_manifest
@@ -33,8 +34,9 @@ from headrace.train.trainer import Trainer
 def run_evaluation(options: Options) -> None:
     options.check(training=False)
     with join_world() as world:
-        # A run.yaml may ask for adapters. New ones add nothing to the model.
-        options = dataclasses.replace(options, cuda_graph="off", lora_rank=None, lora_alpha=None)
+        # A run.yaml may ask for these. New adapters add nothing to the model, and the others only train it.
+        untrained: dict[str, Any] = {"lora_rank": None, "lora_alpha": None, "mtp_loss_weight": 0, "router_bias_rate": 0}
+        options = dataclasses.replace(options, cuda_graph="off", **untrained)
         setup, display = Setup(options, world, training=False), Display(world.rank)
         rows = setup.read_rows(setup.options.data)
         display.rows("Data", rows)

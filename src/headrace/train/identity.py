@@ -29,7 +29,7 @@ def describe_run(setup: Setup, rows: Rows) -> dict[str, Any]:
         "template_date": str(setup.options.template_date),
         "config": {key: value for key, value in setup.source.config.items() if key not in _INCIDENTAL_CONFIG},
         "weights": setup.fingerprint,
-        "data": {"sha256": rows.digest(), "summary": rows.summary},
+        "data": {"sha256": rows.digest, "summary": rows.summary},
     }
     return dict(json.loads(json.dumps(run)))
 
@@ -39,7 +39,7 @@ def check_ranks_agree(setup: Setup, *data: Rows | None) -> None:
     if setup.world.size > 1:
         facts = {flag(name): value for name, value in dataclasses.asdict(setup.options).items() if name not in _PATHS}
         facts |= {"the model's config": setup.source.config, "the model's weights": setup.fingerprint}
-        setup.world.agree(facts | {"the data": [rows and rows.digest() for rows in data]})
+        setup.world.agree(facts | {"the data": [rows and rows.digest for rows in data]})
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any], label: str = "{}") -> list[str]:

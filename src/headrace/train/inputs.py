@@ -31,7 +31,7 @@ class Inputs:
         self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
         # Each row's padding takes one more boundary, and so does the end.
         self._boundaries = torch.zeros(micro_batches, packing.documents + rows + 1, dtype=torch.int32, device=device)
-        self._weights = torch.zeros(1 + micro_batches * rows, dtype=torch.float32, device=device)
+        self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)
         tokens, targets, positions, lengths = self._grids
         self.batches = [
             Batch(
@@ -41,14 +41,15 @@ class Inputs:
                 lengths=lengths[index],
                 boundaries=self._boundaries[index],
                 target_weight=self._weights[:1],
-                row_weight=self._weights[1:].view(micro_batches, rows, 1)[index],
+                mtp_weight=self._weights[1:2],
+                row_weight=self._weights[2:].view(micro_batches, rows, 1)[index],
                 packing=packing,
             )
             for index in range(micro_batches)
         ]
 
-    def load(self, rows: RowBatch) -> tuple[int, int]:
-        """Takes this rank's rows of the global batch. Returns the real tokens and the targets of all ranks."""
+    def load(self, rows: RowBatch) -> tuple[int, int, int]:
+        """Takes this rank's rows of the global batch. Returns all ranks' real tokens, targets and MTP targets."""
         grids = [grid[self._own] for grid in (rows.tokens, rows.targets, rows.positions, rows.lengths)]
         upload(self._grids, np.stack(grids).reshape(self._grids.shape))
 
@@ -61,5 +62,6 @@ class Inputs:
 
         row_tokens = np.count_nonzero(rows.lengths, axis=1)
         tokens, targets = int(row_tokens.sum()), int(np.count_nonzero(rows.targets != IGNORE))
-        upload(self._weights, 1 / np.maximum([targets, *(row_tokens[self._own] * tokens)], 1))
-        return tokens, targets
+        ahead = int(np.count_nonzero((rows.targets != IGNORE) & (rows.positions > 0)))
+        upload(self._weights, 1 / np.maximum([targets, ahead, *(row_tokens[self._own] * tokens)], 1))
+        return tokens, targets, ahead

@@ -90,6 +90,7 @@ class Loop:
             "step": self.finished,
             "loss": outcome.loss,
             "aux_loss": outcome.aux_loss,
+            **({"mtp_loss": outcome.mtp_loss} if self.setup.options.mtp_loss_weight else {}),
             "grad_norm": outcome.grad_norm,
             "lr": outcome.learning_rate,
             "tokens": outcome.targets,

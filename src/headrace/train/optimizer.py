@@ -8,6 +8,7 @@ from torch import Tensor
 from headrace.config import Options
 from headrace.kernels.adamw import SUMMED_TOGETHER, Update, adamw, sum_squares
 from headrace.kernels.moments import adamw_8bit
+from headrace.kernels.mxfp8 import quantize
 from headrace.kernels.noise import make_key, mix
 from headrace.runtime.storage import Storage, entries
 
@@ -57,21 +58,25 @@ class AdamW:
         """`elsewhere` has those kinds of the part that the GPU holds outside the storage."""
         assert self._decided is not None
         shard, shape = self.storage.shards[name], self.storage.outline.weights[name].shape
-        count = min(part.stop, shard.share.count) - part.start
-        if count <= 0:
-            return
         found = {kind: shard.piece(kind, part) for kind in shard.tensors} | dict(elsewhere)
-        x = {kind: tensor[: entries(kind, count, shape)] for kind, tensor in found.items()}
-        shared = (shard.index + part.start, self.options.weight_decay if len(shape) > 1 else 0.0, self._decided)
-        if "scales" in x:
-            adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
-        else:
-            adamw(x["value"], x.get("master"), x["gradient"], x["mean"], x["variance"], *shared)
+        if "value" not in found:  # Uses read its quantised form, so it needs no copy beside the master.
+            found["value"] = found.pop("master")
+        if (count := min(part.stop, shard.share.count) - part.start) > 0:
+            x = {kind: tensor[: entries(kind, count, shape)] for kind, tensor in found.items()}
+            shared = (shard.index + part.start, self.options.weight_decay if len(shape) > 1 else 0.0, self._decided)
+            if "scales" in x:
+                adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
+            else:
+                adamw(x["value"], x.get("master"), x["gradient"], x["mean"], x["variance"], *shared)
+        if "codes" in found and part:
+            quantize(found["value"], shape[-1], found["codes"], found["exponents"])
 
-    def finish(self) -> None:
+    def finish(self) -> Tensor:
+        """Whether the step was committed."""
         assert self._decided is not None
-        self.updates += self._decided.commit
-        self._decided = None
+        commit, self._decided = self._decided.commit, None
+        self.updates += commit
+        return commit
 
 
 def _correction(beta: float, number: Tensor) -> Tensor:

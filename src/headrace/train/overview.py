@@ -37,6 +37,7 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
     backends = {choose_backend(setup.device, setup.dtype, spec.head_dim, window, packing) for window in spec.windows}
     place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
     facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
+    facts += ["MXFP8 weights"] * (options.weight_format == "mxfp8")
     if training:
         sums = "fp32" if setup.dtypes(options.optimizer_state)["gradient"] == torch.float32 else "bf16"
         facts += [f"{options.optimizer_state} state", f"{sums} gradient sums", f"CUDA graph {options.cuda_graph}"]

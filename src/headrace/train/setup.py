@@ -21,6 +21,7 @@ from headrace.data import Rows, load_rows
 from headrace.errors import UserError
 from headrace.model.build import build_model
 from headrace.model.families import describe
+from headrace.model.features import configure, default_aux_loss_coef
 from headrace.model.spec import Spec
 from headrace.planner.advice import why_not
 from headrace.planner.choice import Choice
@@ -73,10 +74,9 @@ class Setup:
             options.check_batch()
         self.source = Source(options.model, options.tokenizer)
         self.family, spec = describe(self.source.config)
-        aux_loss_coef = options.aux_loss_coef
+        spec, aux_loss_coef = configure(spec, options), options.aux_loss_coef
         if aux_loss_coef is None:
-            wanted = self.source.bare or spec.config.output_router_logits
-            aux_loss_coef = (spec.config.router_aux_loss_coef or 0.0) if wanted else 0.0
+            aux_loss_coef = default_aux_loss_coef(spec, self.source.bare)
         lora = lora_of(options)
         experts = spec.experts if spec.moe_layers else 0
         # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
@@ -117,7 +117,9 @@ class Setup:
     def layout(self) -> Layout:
         if self.source.bare:
             return published_layout(self.model, self.family.names, self.dtype)
-        return match_layout(self.model, self.family.names, self._stored)
+        return match_layout(
+            self.model, self.family.names, self._stored, moving_bias=bool(self.options.router_bias_rate)
+        )
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -140,5 +142,6 @@ class Setup:
         storage = Storage(self.outline, self.mesh, self.world.rank, dtypes, self.device, self.choice.placement)
         stored = None if self.source.bare else self._stored
         fill_storage(storage, self.model, self.family.names, layout, stored, self.options.seed, checkpoint)
+        storage.quantize()
         self.world.collect(None)  # Ranks load at different speeds, and NCCL would not wait for long.
         return storage

@@ -16,6 +16,7 @@ from headrace.runtime.storage import Storage
 from headrace.runtime.totals import Totals
 from headrace.schedule.build import Variant
 from headrace.schedule.plan import Op
+from headrace.train.balance import RouterBiases
 from headrace.train.graphs import capture
 from headrace.train.inputs import Inputs, upload
 from headrace.train.moment import Moment
@@ -29,6 +30,7 @@ class Outcome:
 
     loss: float
     aux_loss: float
+    mtp_loss: float
     grad_norm: float
     learning_rate: float
     tokens: int
@@ -50,7 +52,7 @@ class Outcome:
 class _Queued:
     rows: RowBatch
     learning_rate: float
-    counts: tuple[int, int]
+    counts: tuple[int, int, int]
     totals: Totals  # on the host; valid from `end` on
     end: Moment
 
@@ -72,6 +74,7 @@ class Trainer:
         if self.executor.needless_waits and variant is None:
             raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
         self.optimizer = AdamW(storage, options)
+        self.biases = RouterBiases(setup.model, storage, options.router_bias_rate)
         updated_apart = {op.weight for op in plan.ops if op.kind == "update"}
         self._updated_last = [name for name in plan.outline.trained if name not in updated_apart]
         self._releases_gradients = setup.choice.micro_batches == 1
@@ -104,7 +107,7 @@ class Trainer:
             case "end":
                 for name in self._updated_last:
                     self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
-                self.optimizer.finish()
+                self.biases.update(totals.tally.assignments, commit=self.optimizer.finish())
 
     def _finish_gradient(self, op: Op) -> None:
         name = str(op.weight)
@@ -163,10 +166,17 @@ class Trainer:
                 self.submit(step.rows, step.learning_rate)
             self._queue[0].end.wait()
         step = self._queue.popleft()
-        (tokens, targets), tally = step.counts, step.totals.tally
-        loss, norm = tally.loss.item() / max(targets, 1), step.totals.squares.sqrt().item()
+        (tokens, targets, mtp_targets), tally = step.counts, step.totals.tally
         return Outcome(
-            loss, tally.balance.item(), norm, step.learning_rate, tokens, targets, self.options.early_update, step.end
+            loss=tally.loss.item() / max(targets, 1),
+            aux_loss=tally.balance.item(),
+            mtp_loss=tally.mtp_loss.item() / max(mtp_targets, 1),
+            grad_norm=step.totals.squares.sqrt().item(),
+            learning_rate=step.learning_rate,
+            tokens=tokens,
+            targets=targets,
+            early=self.options.early_update,
+            end=step.end,
         )
 
     def close(self) -> None:
