@@ -8,6 +8,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+_BUFFERS = (".e_score_correction_bias", ".gate.bias", ".tid2eid")  # Saved, but without a gradient.
+_SCORES = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+}
+
 
 def load_tensors(folder):
     return {name: x for file in Path(folder).glob("*.safetensors") for name, x in load_file(file).items()}
@@ -33,11 +40,20 @@ class Oracle:
         self.model.to(device)
         self.routed = []
         for name, module in self.model.named_modules():
-            if name.endswith((".gate", ".router")):
+            if name.endswith((".gate", ".router")) and ".self_attn." not in name:
                 module.register_forward_hook(self._note_routing)
 
-    def _note_routing(self, router, inputs, _):
-        self.routed.append((inputs[0].flatten(0, -2) @ router.weight.T).float().softmax(-1))
+    def _note_routing(self, router, inputs, outputs):
+        """Each token's scores, normalised over all experts, and the experts that transformers chose."""
+        logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None))
+        config = self.model.config
+        default = "sigmoid" if hasattr(router, "e_score_correction_bias") else "softmax"
+        scores = _SCORES[getattr(config, "scoring_func", default)](logits.float())
+        if hasattr(router, "e_score_correction_bias") or hasattr(router, "tid2eid"):
+            (chosen,) = (x for x in outputs if not x.is_floating_point())
+        else:
+            chosen = scores.topk(config.num_experts_per_tok).indices
+        self.routed.append((scores / scores.sum(-1, keepdim=True), chosen))
 
     def logits(self, tokens):
         body = self.model.model
@@ -59,9 +75,8 @@ class Oracle:
             size = sum(len(ids) for ids, _ in row)
             tokens += size
             for layer in zip(*routed, strict=True):
-                probs = torch.cat(layer)
-                chosen = probs.topk(self.model.config.num_experts_per_tok).indices.flatten()
-                shares = chosen.bincount(minlength=probs.shape[1]) / size
+                probs, chosen = map(torch.cat, zip(*layer, strict=True))
+                shares = chosen.flatten().bincount(minlength=probs.shape[1]) / size
                 balance = balance + probs.shape[1] * (shares * probs.mean(0)).sum() * size / len(self.routed)
         return loss / targets, torch.as_tensor(balance / tokens)
 
@@ -75,18 +90,20 @@ class Oracle:
                 parameter.grad = torch.zeros_like(parameter)
         return loss.item(), balance.item()
 
-    def _on_disk(self, pick):
+    def _on_disk(self, pick, buffers):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(self.model.config), dtype=torch.float32)
+        model.load_state_dict(self.model.state_dict())
         with torch.no_grad():
             for target, source in zip(model.parameters(), self.model.parameters(), strict=True):
                 target.copy_(pick(source))
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            return {name: tensor.clone() for name, tensor in load_tensors(folder).items()}
+            tensors = load_tensors(folder).items()
+            return {name: x.clone() for name, x in tensors if buffers or not name.endswith(_BUFFERS)}
 
     def weights(self):
         """Under the names and in the layouts that transformers saves."""
-        return self._on_disk(lambda parameter: parameter)
+        return self._on_disk(lambda parameter: parameter, buffers=True)
 
     def gradients(self):
-        return self._on_disk(lambda parameter: parameter.grad)
+        return self._on_disk(lambda parameter: parameter.grad, buffers=False)

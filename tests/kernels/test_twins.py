@@ -70,27 +70,39 @@ def test_norm_rope(dtype, heads, size, normed, clip):
     assert_agree(rope.norm_rope_backward, torch.randn(x.shape, dtype=dtype), x, *rest, x, False, written=-2)
 
 
-@pytest.mark.parametrize("width", [12, 300, 768])
-def test_swiglu(dtype, width):
-    x, dy = torch.randn(11, 2 * width, dtype=dtype), torch.randn(11, width, dtype=dtype)
-    for extra, rows in (((), 11), ((torch.rand(11), torch.tensor([6], dtype=torch.int32)), 6)):
-        assert_agree(swiglu.swiglu, x, *extra, rows=rows)
-        assert_agree(swiglu.swiglu_backward, dy, x, *extra, rows=rows)
-
-
-def some_routing(experts, top_k, normalize, logits=None):
-    logits = (torch.randn(3 * 21, experts) * 8).round() / 4 if logits is None else logits  # with many ties
-    lengths = (torch.arange(21) < torch.tensor([[21], [0], [18]])).int()
-    (actual, _), (expected, _) = both(routing.route, logits, lengths, top_k, normalize, 0.5)
-    return logits, actual, expected
-
-
 @pytest.mark.parametrize(
-    ("experts", "top_k", "normalize"), [(5, 2, True), (5, 5, False), (60, 4, False), (128, 8, True)]
+    ("width", "form"),
+    [
+        *((width, swiglu.PLAIN) for width in (12, 300, 768)),
+        (300, swiglu.Activation(limit=0.5)),
+        *((width, swiglu.Activation(0.5, 1.702, 1.0, interleaved=True)) for width in (13, 2880)),
+    ],
 )
-def test_routing(dtype, experts, top_k, normalize):
-    logits, actual, expected = some_routing(experts, top_k, normalize)
-    used = 39 * top_k
+def test_swiglu(dtype, width, form):
+    x, dy = torch.randn(11, 2 * width, dtype=dtype), torch.randn(11, width, dtype=dtype)
+    x[0], x[1] = 0.5, -0.5  # On the limit itself, a gradient still passes.
+    for gates, count, rows in ((None, None, 11), (torch.rand(11), torch.tensor([6], dtype=torch.int32), 6)):
+        assert_agree(swiglu.swiglu, x, gates, count, form, rows=rows)
+        assert_agree(swiglu.swiglu_backward, dy, x, gates, count, form, rows=rows)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_limit_of_swiglu_hides_no_nan():
+    x = torch.zeros(2, 600)
+    x[0, 0] = x[1, 300] = torch.nan
+    (actual, _), _ = both(swiglu.swiglu, x, None, None, swiglu.Activation(limit=0.5))
+    assert actual[:, 0].isnan().all()
+
+
+def some_routing(logits, rule, bias=None, given=None):
+    lengths = (torch.arange(21) < torch.tensor([[21], [0], [18]])).int()
+    (actual, _), (expected, _) = both(routing.route, logits, lengths, rule, bias, given)
+    return actual, expected
+
+
+def assert_routing_agrees(dtype, logits, rule, bias=None, given=None):
+    actual, expected = some_routing(logits, rule, bias, given)
+    used = 39 * rule.top_k
     assert expected.offsets[-1] == used
     for name in ("experts", "slots", "offsets", "counts"):
         assert torch.equal(getattr(actual, name).cpu(), getattr(expected, name)), name
@@ -98,18 +110,71 @@ def test_routing(dtype, experts, top_k, normalize):
     assert_near(actual.gates, expected.gates, used)
     assert_near(actual.mass, expected.mass)
 
-    dgates, x = torch.randn(63 * top_k), torch.randn(63 * top_k, 1100 if experts == 5 else 24, dtype=dtype)
-    dgates[used:], x[used:] = torch.nan, torch.nan
-    assert_agree(routing.route_backward, logits, expected, dgates, torch.randn(3, experts), normalize, 0.5, dtype)
+    dgates = torch.randn(63 * rule.top_k)
+    dgates[used:] = torch.nan
+    assert_agree(routing.route_backward, logits, expected, dgates, torch.randn(3, logits.shape[1]), rule, dtype)
+    return expected
+
+
+def tied_logits(experts):
+    return (torch.randn(3 * 21, experts) * 8).round() / 4
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "normalize"), [(5, 2, True), (5, 5, False), (60, 4, False), (128, 8, True)]
+)
+def test_routing(dtype, experts, top_k, normalize):
+    expected = assert_routing_agrees(dtype, tied_logits(experts), routing.Rule(top_k, normalize, 0.5))
+    x = torch.randn(63 * top_k, 1100 if experts == 5 else 24, dtype=dtype)
+    x[39 * top_k :] = torch.nan
     assert_agree(routing.combine, x, expected.slots, torch.randn(63, x.shape[1], dtype=dtype) if normalize else None)
+
+
+@pytest.mark.parametrize(
+    ("experts", "rule", "biased"),
+    [
+        (12, routing.Rule(4, False, 2.5, "sigmoid", groups=3, top_groups=2), True),
+        (6, routing.Rule(2, True, 1.0, "sigmoid", groups=3, top_groups=1), False),
+        (256, routing.Rule(8, True, 2.5, "sigmoid", groups=8, top_groups=4), True),
+        (384, routing.Rule(6, True, 2.5, "sqrtsoftplus"), True),
+    ],
+)
+def test_routing_with_a_bias_or_groups(dtype, experts, rule, biased):
+    # Few values, so that experts and groups tie, and irregular ones, so that unequal sums differ by more than rounding.
+    logits = torch.randn(5)[torch.randint(5, (63, experts))] * 2
+    bias = torch.tensor([-1.0, -1.1])[torch.randint(2, (experts,))]  # Experts outside the groups rank lower still.
+    logits[:, bias < -1] = torch.randn(5)[torch.randint(5, (63, int((bias < -1).sum())))]
+    assert_routing_agrees(dtype, logits, rule, bias if biased else None)
+
+
+@pytest.mark.parametrize(("experts", "normalize"), [(5, False), (384, True)])
+def test_given_experts_may_repeat_or_be_out_of_range(dtype, experts, normalize):
+    given = torch.randint(experts, (63, 3))
+    given[:4] = torch.tensor([[1, 1, 1], [2, 0, 2], [-1, experts, 3], [2**32 + 1, -(2**40), 0]])
+    rule = routing.Rule(3, normalize, 2.5, "sqrtsoftplus")
+    expected = assert_routing_agrees(dtype, tied_logits(experts), rule, None, given)
+    assert torch.equal(expected.experts[:21], given[:21].clamp(0, experts - 1).int())
+    assert sorted(expected.slots[expected.slots >= 0].tolist()) == list(range(39 * 3))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("scoring", ["sigmoid", "sqrtsoftplus"])
+@pytest.mark.parametrize("centre", [-16, 0])
+def test_scores_of_extreme_logits_are_accurate(scoring, centre):
+    torch.manual_seed(0)
+    logits = torch.randn(63, 5) * 2 + centre
+    logits[:, 4] = torch.tensor([-200.0, 200.0 if centre == 0 else -90.0]).repeat(32)[:63]
+    assert_routing_agrees(torch.float32, logits, routing.Rule(3, True, 1.0, scoring))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_logits_that_are_not_finite_still_fill_each_slot_once(value):
-    _, actual, _ = some_routing(5, 3, True, torch.full((63, 5), value))
-    assert sorted(actual.slots[actual.slots >= 0].tolist()) == list(range(39 * 3))
-    assert actual.experts.max() < 5
+@pytest.mark.parametrize("limited", [False, True])
+def test_logits_that_are_not_finite_still_fill_each_slot_once(value, limited):
+    experts, rule = (12, routing.Rule(4, False, 2.5, "sigmoid", 3, 2)) if limited else (5, routing.Rule(3, True, 0.5))
+    actual, _ = some_routing(torch.full((63, experts), value), rule, torch.full((experts,), value) if limited else None)
+    assert sorted(actual.slots[actual.slots >= 0].tolist()) == list(range(39 * rule.top_k))
+    assert actual.experts.max() < experts
 
 
 @pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0, 300], [0, 0], [128, 1, 127]], ids=str)

@@ -23,10 +23,11 @@ class RMSNorm(torch.autograd.Function):
 
 class SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, form: swiglu.Activation) -> Tensor:
         ctx.save_for_backward(x)
-        return swiglu.swiglu(x)
+        ctx.form = form
+        return swiglu.swiglu(x, form=form)
 
     @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> Tensor:
-        return swiglu.swiglu_backward(dy[0].contiguous(), *ctx.saved_tensors)[0]
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None]:
+        return swiglu.swiglu_backward(dy[0].contiguous(), ctx.saved_tensors[0], form=ctx.form)[0], None

@@ -1,6 +1,6 @@
 """Dropless top-k routing: each real token gets K slots, and slots are sorted by expert, then by token."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,42 +17,87 @@ class Routing(NamedTuple):
     gates: Tensor  # [A] fp32, the weight of each slot
     offsets: Tensor  # [E + 1] int32, each expert's first slot
     counts: Tensor  # [R, E] int32, assignments
-    mass: Tensor  # [R, E] fp32, summed probabilities
+    mass: Tensor  # [R, E] fp32, summed scores, of which each token's are normalised over all experts
 
 
-def _gates(logits: Tensor, experts: Tensor, normalize: bool, scale: float) -> Tensor:
-    if normalize:
-        return logits.gather(1, experts).softmax(-1) * scale
-    return logits.softmax(-1).gather(1, experts) * scale
+class Rule(NamedTuple):
+    """How logits become experts and gates."""
+
+    top_k: int
+    normalize: bool
+    scale: float
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    groups: int = 1
+    top_groups: int = 1  # Experts come from the groups whose two best have the largest sum.
+
+
+def _scores(logits: Tensor, rule: Rule) -> Tensor:
+    if rule.scoring == "sqrtsoftplus":
+        return torch.nn.functional.softplus(logits.clamp(min=-80)).sqrt()  # The root of 0 would have no gradient.
+    return logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(-1)
+
+
+def _shares(logits: Tensor, rule: Rule) -> Tensor:
+    scores = _scores(logits, rule)
+    return scores if rule.scoring == "softmax" else scores / (scores.sum(-1, keepdim=True) + 1e-20)
+
+
+def _gates(logits: Tensor, experts: Tensor, rule: Rule) -> Tensor:
+    if rule.normalize:
+        return _shares(logits.gather(1, experts), rule) * rule.scale
+    return _scores(logits, rule).gather(1, experts) * rule.scale
+
+
+def _best(rank: Tensor, count: int) -> Tensor:
+    return rank.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+def _choose(logits: Tensor, rule: Rule, bias: Tensor | None) -> Tensor:
+    limited = rule.top_groups < rule.groups
+    if bias is None and not limited:
+        return _best(logits, rule.top_k)
+    rank = _scores(logits, rule) + (0 if bias is None else bias)
+    if limited:
+        groups = rank.unflatten(1, (rule.groups, -1))
+        merit = groups.topk(2).values.sum(-1)
+        closed = torch.ones_like(merit, dtype=torch.bool).scatter(1, _best(merit, rule.top_groups), False)
+        rank = groups.masked_fill(closed[:, :, None], -torch.inf).flatten(1)
+    return _best(rank, rule.top_k)
 
 
 @kernel
-def route(logits: Tensor, lengths: Tensor, top_k: int, normalize: bool, scale: float) -> Routing:
-    """logits [T, E] in fp32; lengths [R, T / R], zero for padding. A tie goes to the lower expert."""
-    (rows, _), (size, n_experts) = lengths.shape, logits.shape
+def route(
+    logits: Tensor, lengths: Tensor, rule: Rule, bias: Tensor | None = None, given: Tensor | None = None
+) -> Routing:
+    """logits [T, E] in fp32; lengths [R, T / R], zero for padding. A tie goes to the lower expert, or group.
+
+    `bias` [E] is added to the scores for choosing only. `given` [T, K] replaces the choice: an expert that it repeats
+    gets several slots, and it is clamped to the experts that exist, because it is used as an address.
+    """
+    (rows, _), (size, n_experts), top_k = lengths.shape, logits.shape, rule.top_k
     real = lengths.reshape(size, 1) > 0
-    experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    experts = _choose(logits, rule, bias) if given is None else given.clamp(0, n_experts - 1)
     order = experts.where(real, n_experts).flatten().argsort(stable=True)
-    chosen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, experts, True) & real
+    chosen = experts.new_zeros(logits.shape).scatter_add(1, experts, real.long().expand_as(experts))
     counts = chosen.view(rows, -1, n_experts).sum(1)
     return Routing(
         experts=experts.where(real, -1).int(),
         slots=order.argsort().view(size, top_k).where(real, -1).int(),
         tokens=(order // top_k).int(),
-        gates=_gates(logits, experts, normalize, scale).flatten()[order],
+        gates=_gates(logits, experts, rule).flatten()[order],
         offsets=torch.nn.functional.pad(counts.sum(0).cumsum(0), (1, 0)).int(),
         counts=counts.int(),
-        mass=logits.softmax(-1).where(real, 0).view(rows, -1, n_experts).sum(1),
+        mass=_shares(logits, rule).where(real, 0).view(rows, -1, n_experts).sum(1),
     )
 
 
 @kernel
 def route_backward(
-    logits: Tensor, routing: Routing, dgates: Tensor, dmass: Tensor, normalize: bool, scale: float, dtype: torch.dtype
+    logits: Tensor, routing: Routing, dgates: Tensor, dmass: Tensor, rule: Rule, dtype: torch.dtype
 ) -> Tensor:
     """The gradient of the logits, from those of `routing.gates` and `routing.mass`. It is zero for padding."""
     experts = routing.experts.clamp(min=0).long()
-    _, pullback = torch.func.vjp(lambda x: (_gates(x, experts, normalize, scale), x.softmax(-1)), logits)[:2]
+    _, pullback = torch.func.vjp(lambda x: (_gates(x, experts, rule), _shares(x, rule)), logits)[:2]
     (dlogits,) = pullback((dgates[routing.slots], dmass.repeat_interleave(len(logits) // len(dmass), dim=0)))
     return dlogits.where(routing.slots[:, :1] >= 0, 0).to(dtype)
 

@@ -4,6 +4,9 @@ Weighting the narrow activation instead of the expert's output gives the same re
 kept for the router's gradient.
 """
 
+from functools import partial
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -11,22 +14,38 @@ from torch.nn.functional import silu
 from headrace.kernels.dispatch import kernel
 
 
-def _activate(x: Tensor, gates: Tensor) -> Tensor:
-    gate, up = x.chunk(2, dim=-1)
-    return silu(gate) * up * gates[:, None]
+class Activation(NamedTuple):
+    """gate * sigmoid(slope * gate) * (up + shift), once gate is clamped from above and up from both sides."""
+
+    limit: float | None = None
+    slope: float = 1.0
+    shift: float = 0.0
+    interleaved: bool = False  # Columns alternate between gate and up. Otherwise the gate has the first half.
+
+
+PLAIN = Activation()
+
+
+def _activate(x: Tensor, gates: Tensor, form: Activation) -> Tensor:
+    gate, up = x.unflatten(1, (-1, 2)).unbind(2) if form.interleaved else x.chunk(2, dim=-1)
+    if form.limit is not None:
+        gate, up = gate.clamp(max=form.limit), up.clamp(-form.limit, form.limit)
+    smooth = silu(gate) if form.slope == 1 else gate * (form.slope * gate).sigmoid()
+    return smooth * (up + form.shift if form.shift else up) * gates[:, None]
 
 
 @kernel
-def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None) -> Tensor:
-    """x [A, 2I] (gate, then up) and gates [A] give [A, I]. Rows from `count` [1] on are undefined."""
-    return _activate(x.float(), x.new_ones(len(x)) if gates is None else gates).to(x.dtype)
+def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN) -> Tensor:
+    """x [A, 2I] and gates [A] give [A, I]. Rows from `count` [1] on are undefined."""
+    return _activate(x.float(), x.new_ones(len(x)) if gates is None else gates, form).to(x.dtype)
 
 
 @kernel
 def swiglu_backward(
-    dy: Tensor, x: Tensor, gates: Tensor | None = None, count: Tensor | None = None
+    dy: Tensor, x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of x and (in fp32) of the gates, and the forward's result again, which spares saving it."""
-    y, pullback = torch.func.vjp(_activate, x.float(), x.new_ones(len(x)).float() if gates is None else gates)[:2]
+    gates = x.new_ones(len(x)).float() if gates is None else gates
+    y, pullback = torch.func.vjp(partial(_activate, form=form), x.float(), gates)[:2]
     dx, dgates = pullback(dy.float())
     return dx.to(x.dtype), dgates, y.to(x.dtype)

@@ -17,7 +17,7 @@ from headrace.model.stage import Gradients, Weight, Weights, by_role
 
 def declare(lora: Lora | None, *weights: Weight) -> dict[str, Weight]:
     """Weights of the base model, which LoRA freezes."""
-    return by_role(*(replace(weight, frozen=lora is not None) for weight in weights))
+    return by_role(*(replace(weight, frozen=weight.frozen or lora is not None) for weight in weights))
 
 
 class Adapter:

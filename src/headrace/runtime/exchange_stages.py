@@ -27,7 +27,7 @@ def _pick(values: Tensor, slots: Tensor) -> Tensor:
 
 
 class Dispatch:
-    """The residual stream stays behind, as "home"."""
+    """What the experts' result is added to, if anything, stays behind, as "home"."""
 
     def __init__(self, group: ExpertGroup) -> None:
         self.group = group
@@ -53,7 +53,7 @@ class Dispatch:
             **without(flow, "hidden"),
             **routing,
             **{_HANDLE + name: tensor for name, tensor in handle.items()},
-            "home": flow["hidden"],
+            **({"home": flow["hidden"]} if "hidden" in flow else {}),
             "normed": self.group.exchange.spread(flow["normed"], handle),
         }
 
@@ -78,7 +78,7 @@ class Return:
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         names = [name for name in flow if name.startswith(_HANDLE)]
         tape.choice = {name.removeprefix(_HANDLE): flow[name] for name in names}
-        hidden = self.exchange.collect(flow["hidden"], tape.choice, flow["home"])
+        hidden = self.exchange.collect(flow["hidden"], tape.choice, flow.get("home"))
         return {**without(flow, "home", *names), "hidden": hidden}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:

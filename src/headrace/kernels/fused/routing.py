@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.routing import Routing
+from headrace.kernels.routing import Routing, Rule
 
 
 @triton.jit
@@ -28,24 +28,66 @@ def _table_column(BLOCK_E: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _softmax(
-    LOGITS: tl.tensor, token: tl.tensor, real: tl.tensor, E: tl.constexpr, BLOCK_E: tl.constexpr
+def _softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))  # 1 + small would round its digits away.
+    return tl.where(x < 0, 0.0, x) + tl.where(small < 0.03, series, tl.log(1 + small))
+
+
+@triton.jit
+def _score(
+    LOGITS: tl.tensor, token: tl.tensor, real: tl.tensor, SCORING: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Logits and scores, which are -inf and 0 past the last expert."""
     expert = tl.arange(0, BLOCK_E)[None, :]
     logits = tl.load(LOGITS + token[:, None] * E + expert, real[:, None] & (expert < E), 0.0)
     logits = tl.where(expert < E, logits, float("-inf"))
-    odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-    return logits, odds / tl.sum(odds, 1, keep_dims=True)
+    if SCORING == "softmax":
+        odds = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+        scores = odds / tl.sum(odds, 1, keep_dims=True)
+    elif SCORING == "sigmoid":
+        scores = tl.where(expert < E, tl.sigmoid(logits), 0.0)
+    else:
+        scores = tl.where(expert < E, tl.sqrt(_softplus(tl.where(logits < -80, -80.0, logits))), 0.0)
+    return logits, scores
+
+
+@triton.jit
+def _shares(scores: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    return scores if SCORING == "softmax" else scores / (tl.sum(scores, 1, keep_dims=True) + 1e-20)
+
+
+@triton.jit
+def _limit_groups(
+    rank: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr
+) -> tl.tensor:
+    """Ranks the experts outside the best groups below all others."""
+    expert = tl.arange(0, BLOCK_E)[None, :]
+    group = expert // (E // GROUPS)
+    merit = tl.full(rank.shape, float("-inf"), tl.float32)  # of each expert's group
+    for number in range(GROUPS):
+        members = tl.where(group == number, rank, float("-inf"))
+        first, best = tl.max(members, 1, return_indices=True)
+        second = tl.max(tl.where(expert == best[:, None], float("-inf"), members), 1)
+        merit = tl.where(group == number, tl.maximum(first + second, -3e38)[:, None], merit)
+    for _ in range(TOP_GROUPS):
+        merit = tl.where(group == (tl.argmax(merit, 1) // (E // GROUPS))[:, None], float("-inf"), merit)
+    return tl.where(merit == float("-inf"), rank, -3.2e38)
 
 
 @triton.jit
 def _choose(
     LOGITS: tl.tensor,
     LENGTHS: tl.tensor,
+    BIAS: tl.tensor,
+    GIVEN: tl.tensor,
     EXPERTS: tl.tensor,
     COUNTS: tl.tensor,
     MASS: tl.tensor,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     length: tl.tensor,
+    SCORING: tl.constexpr,
     K: tl.constexpr,
     E: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -54,16 +96,30 @@ def _choose(
     token, exists = _block(length, BLOCK_T)
     real = tl.load(LENGTHS + token, exists, 0) > 0
     expert = tl.arange(0, BLOCK_E)
-    logits, probs = _softmax(LOGITS, token, real, E, BLOCK_E)
-    # Logits that are not finite must still give K distinct, valid experts: the choice is used as an address.
-    rank = tl.where(logits > -3e38, logits, tl.where(expert < E, -3e38, float("-inf"))[None, :])
-    for k in range(K):
-        best = tl.argmax(rank, 1)
-        tl.store(EXPERTS + token * K + k, tl.where(real, best, -1), exists)
-        rank = tl.where(expert[None, :] == best[:, None], float("-inf"), rank)
-    chosen = (rank == float("-inf")) & real[:, None]
-    tl.store(COUNTS + _table_column(BLOCK_E), tl.sum(chosen.to(tl.int32), 0), expert < E)
-    tl.store(MASS + _table_column(BLOCK_E), tl.sum(tl.where(real[:, None], probs, 0.0), 0), expert < E)
+    rank, scores = _score(LOGITS, token, real, SCORING, E, BLOCK_E)
+    if GIVEN is not None:
+        chosen = tl.zeros([BLOCK_T, BLOCK_E], tl.int32)
+        for k in range(K):
+            given = tl.minimum(tl.maximum(tl.load(GIVEN + token * K + k, real, 0), 0), E - 1).to(tl.int32)
+            tl.store(EXPERTS + token * K + k, tl.where(real, given, -1), exists)
+            chosen += (expert[None, :] == given[:, None]).to(tl.int32)
+    else:
+        if BIAS is not None:
+            rank = scores + tl.load(BIAS + expert, expert < E, float("-inf"))[None, :]
+        elif TOP_GROUPS < GROUPS:
+            rank = tl.where(expert[None, :] < E, scores, float("-inf"))
+        # Logits that are not finite must still give K distinct, valid experts: the choice is used as an address.
+        rank = tl.where(rank > -3e38, rank, tl.where(expert < E, -3e38, float("-inf"))[None, :])
+        if TOP_GROUPS < GROUPS:
+            rank = _limit_groups(rank, GROUPS, TOP_GROUPS, E, BLOCK_E)
+        for k in range(K):
+            best = tl.argmax(rank, 1)
+            tl.store(EXPERTS + token * K + k, tl.where(real, best, -1), exists)
+            rank = tl.where(expert[None, :] == best[:, None], float("-inf"), rank)
+        chosen = (rank == float("-inf")).to(tl.int32)
+    tl.store(COUNTS + _table_column(BLOCK_E), tl.sum(tl.where(real[:, None], chosen, 0), 0), expert < E)
+    mass = tl.sum(tl.where(real[:, None], _shares(scores, SCORING), 0.0), 0)
+    tl.store(MASS + _table_column(BLOCK_E), mass, expert < E)
 
 
 @triton.jit
@@ -78,6 +134,7 @@ def _assign(
     length: tl.tensor,
     scale: tl.tensor,
     NORMALIZE: tl.constexpr,
+    SCORING: tl.constexpr,
     K: tl.constexpr,
     E: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -89,14 +146,15 @@ def _assign(
     chosen = tl.zeros([BLOCK_T, BLOCK_E], tl.int32)
     for k in range(K):
         chosen += (expert[None, :] == tl.load(EXPERTS + token * K + k, exists, -1)[:, None]).to(tl.int32)
-    _, gates = _softmax(LOGITS, token, real, E, BLOCK_E)
+    _, gates = _score(LOGITS, token, real, SCORING, E, BLOCK_E)
     if NORMALIZE:
-        gates /= tl.where(real, tl.sum(gates * chosen, 1), 1.0)[:, None]
+        gates /= tl.sum(gates * chosen, 1, keep_dims=True) + 1e-20
     ends = tl.load(ENDS + _table_column(BLOCK_E), expert < E, 0)
-    slots = (ends - tl.sum(chosen, 0))[None, :] + tl.cumsum(chosen, 0) - 1
+    slots = (ends - tl.sum(chosen, 0))[None, :] + tl.cumsum(chosen, 0) - chosen
     for k in range(K):
         picked = expert[None, :] == tl.load(EXPERTS + token * K + k, exists, -1)[:, None]
         slot = tl.sum(tl.where(picked, slots, 0), 1)
+        slots += picked.to(tl.int32)  # A given choice may repeat an expert.
         tl.store(SLOTS + token * K + k, tl.where(real, slot, -1), exists)
         tl.store(TOKENS + slot, token, real)
         tl.store(GATES + slot, tl.sum(tl.where(picked, gates, 0.0), 1) * scale, real)
@@ -116,6 +174,7 @@ def _route_backward(
     length: tl.tensor,
     scale: tl.tensor,
     NORMALIZE: tl.constexpr,
+    SCORING: tl.constexpr,
     K: tl.constexpr,
     E: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -124,19 +183,28 @@ def _route_backward(
     token, exists = _block(length, BLOCK_T)
     real = tl.load(EXPERTS + token * K, exists, -1) >= 0
     expert = tl.arange(0, BLOCK_E)[None, :]
-    _, probs = _softmax(LOGITS, token, real, E, BLOCK_E)
-    gates = tl.zeros([BLOCK_T, BLOCK_E], tl.float32)
+    logits, scores = _score(LOGITS, token, real, SCORING, E, BLOCK_E)
+    chosen = tl.zeros([BLOCK_T, BLOCK_E], tl.float32)
     dgates = tl.zeros([BLOCK_T, BLOCK_E], tl.float32)
     for k in range(K):
         picked = expert == tl.load(EXPERTS + token * K + k, exists, -1)[:, None]
         dgate = tl.load(DGATES + tl.load(SLOTS + token * K + k, real, 0), real, 0.0)
-        gates = tl.where(picked, probs, gates)
-        dgates = tl.where(picked, dgate[:, None] * scale, dgates)
-    # Normalised gates are a softmax over the chosen experts; others are entries of the softmax over all.
-    gates = gates / tl.where(real, tl.sum(gates, 1), 1.0)[:, None] if NORMALIZE else probs
-    dmass = tl.load(DMASS + tl.program_id(1) * E + expert, expert < E, 0.0)
-    dlogits = gates * (dgates - tl.sum(gates * dgates, 1, keep_dims=True))
-    dlogits += probs * (dmass - tl.sum(probs * dmass, 1, keep_dims=True))
+        chosen += picked.to(tl.float32)
+        dgates += tl.where(picked, dgate[:, None] * scale, 0.0)
+    # Whatever is normalised is a softmax of the scores' logarithms, so their gradient comes first.
+    if NORMALIZE:
+        gates = scores / (tl.sum(scores * chosen, 1, keep_dims=True) + 1e-20)
+        dlogits = gates * (dgates - chosen * tl.sum(gates * dgates, 1, keep_dims=True))
+    elif SCORING == "softmax":
+        dlogits = scores * (dgates - tl.sum(scores * dgates, 1, keep_dims=True))
+    else:
+        dlogits = scores * dgates
+    shares, dmass = _shares(scores, SCORING), tl.load(DMASS + tl.program_id(1) * E + expert, expert < E, 0.0)
+    dlogits += shares * (dmass - tl.sum(shares * dmass, 1, keep_dims=True))
+    if SCORING == "sigmoid":
+        dlogits *= 1 - scores
+    elif SCORING == "sqrtsoftplus":
+        dlogits *= tl.where(logits < -80, 0.0, 0.5 * tl.sigmoid(logits)) / tl.maximum(scores * scores, 1e-36)
     at = token[:, None] * E + expert
     tl.store(DLOGITS + at, tl.where(real[:, None], dlogits, 0.0), exists[:, None] & (expert < E))
 
@@ -162,35 +230,39 @@ def _combine(
     tl.store(OUT + token * H + column, total, column < H)
 
 
-def _tile(logits: Tensor, rows: int, top_k: int) -> tuple[tuple[int, int], dict[str, Any]]:
+def _tile(logits: Tensor, rows: int, rule: Rule) -> tuple[tuple[int, int], dict[str, Any]]:
     size, experts = logits.shape
     block_experts = triton.next_power_of_2(experts)
     block_tokens = min(max(2048 // block_experts, 4), 16)
     grid = (triton.cdiv(size // rows, block_tokens), rows)
-    return grid, {"length": size // rows, "K": top_k, "E": experts, "BLOCK_T": block_tokens, "BLOCK_E": block_experts}
+    sizes = {"length": size // rows, "K": rule.top_k, "E": experts, "BLOCK_T": block_tokens, "BLOCK_E": block_experts}
+    return grid, {**sizes, "SCORING": rule.scoring}
 
 
-def route(logits: Tensor, lengths: Tensor, top_k: int, normalize: bool, scale: float) -> Routing:
-    (size, n_experts), rows = logits.shape, len(lengths)
-    grid, tile = _tile(logits, rows, top_k)
+def route(
+    logits: Tensor, lengths: Tensor, rule: Rule, bias: Tensor | None = None, given: Tensor | None = None
+) -> Routing:
+    (size, n_experts), rows, top_k = logits.shape, len(lengths), rule.top_k
+    grid, tile = _tile(logits, rows, rule)
     experts, slots = lengths.new_empty(size, top_k), lengths.new_empty(size, top_k)
     tokens, gates = lengths.new_empty(size * top_k), logits.new_empty(size * top_k)
     counts, mass = lengths.new_empty(n_experts, rows, grid[0]), logits.new_empty(n_experts, rows, grid[0])
     offsets = lengths.new_empty(n_experts + 1)
-    _choose[grid](logits, lengths, experts, counts, mass, **tile)
+    _choose[grid](logits, lengths, bias, given, experts, counts, mass, rule.groups, rule.top_groups, **tile)
     ends = counts.flatten().cumsum(0, dtype=torch.int32)
-    _assign[grid](logits, experts, ends, slots, tokens, gates, offsets, scale=scale, NORMALIZE=normalize, **tile)
+    tensors = (logits, experts, ends, slots, tokens, gates, offsets)
+    _assign[grid](*tensors, scale=float(rule.scale), NORMALIZE=rule.normalize, **tile)
     row_counts = counts.transpose(0, 1).sum(2, dtype=torch.int32)
     return Routing(experts, slots, tokens, gates, offsets, row_counts, mass.transpose(0, 1).sum(2))
 
 
 def route_backward(
-    logits: Tensor, routing: Routing, dgates: Tensor, dmass: Tensor, normalize: bool, scale: float, dtype: torch.dtype
+    logits: Tensor, routing: Routing, dgates: Tensor, dmass: Tensor, rule: Rule, dtype: torch.dtype
 ) -> Tensor:
-    grid, tile = _tile(logits, len(dmass), routing.experts.shape[1])
+    grid, tile = _tile(logits, len(dmass), rule)
     dlogits = torch.empty_like(logits, dtype=dtype)
     tensors = (logits, routing.experts, routing.slots, dgates, dmass.contiguous(), dlogits)
-    _route_backward[grid](*tensors, scale=scale, NORMALIZE=normalize, **tile)
+    _route_backward[grid](*tensors, scale=float(rule.scale), NORMALIZE=rule.normalize, **tile)
     return dlogits
 
 

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.swiglu import PLAIN, Activation
+
 _ROWS, _COLUMNS = 4, 256
 
 
@@ -20,6 +22,37 @@ def _rows(
 
 
 @triton.jit
+def _load(
+    X: tl.tensor,
+    used: tl.tensor,
+    start: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Gate and up, from the rows that begin at X [ROWS, 1]."""
+    if INTERLEAVED:
+        column = 2 * start + tl.arange(0, 2 * COLUMNS)[None, :]
+        pairs = tl.load(X + column, used & (column < 2 * WIDTH), 0.0)
+        gate, up = tl.split(tl.reshape(pairs, [pairs.shape[0], COLUMNS, 2]))
+    else:
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        gate = tl.load(X + column, used & (column < WIDTH), 0.0)
+        up = tl.load(X + WIDTH + column, used & (column < WIDTH), 0.0)
+    return gate.to(tl.float32), up.to(tl.float32)
+
+
+@triton.jit
+def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if LIMIT is not None:  # tl.minimum would hide a NaN.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    if SHIFT != 0:
+        up += SHIFT
+    return gate, up
+
+
+@triton.jit
 def _swiglu_forward(
     X: tl.tensor,
     GATES: tl.tensor,
@@ -29,14 +62,17 @@ def _swiglu_forward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    SHIFT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     row, used, weight = _rows(GATES, COUNT, count, ROWS)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        inside = used & (column < WIDTH)
-        gate = tl.load(X + row * (2 * WIDTH) + column, inside, 0.0).to(tl.float32)
-        up = tl.load(X + row * (2 * WIDTH) + WIDTH + column, inside, 0.0).to(tl.float32)
-        tl.store(Y + row * WIDTH + column, gate * tl.sigmoid(gate) * up * weight, inside)
+        gate, up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
+        gate, up = _factors(gate, up, LIMIT, SHIFT)
+        tl.store(Y + row * WIDTH + column, gate * tl.sigmoid(SLOPE * gate) * up * weight, used & (column < WIDTH))
 
 
 @triton.jit
@@ -52,6 +88,10 @@ def _swiglu_backward(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    SHIFT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
 ) -> None:
     row, used, weight = _rows(GATES, COUNT, count, ROWS)
     dweight = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -59,29 +99,37 @@ def _swiglu_backward(
         column = start + tl.arange(0, COLUMNS)[None, :]
         inside = used & (column < WIDTH)
         narrow, wide = row * WIDTH + column, row * (2 * WIDTH) + column
-        gate = tl.load(X + wide, inside, 0.0).to(tl.float32)
-        up = tl.load(X + wide + WIDTH, inside, 0.0).to(tl.float32)
+        free_gate, free_up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
+        gate, up = _factors(free_gate, free_up, LIMIT, SHIFT)
         dy = tl.load(DY + narrow, inside, 0.0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
+        sigmoid = tl.sigmoid(SLOPE * gate)
         silu = gate * sigmoid
         dweight += dy * silu * up
         tl.store(Y + narrow, silu * up * weight, inside)
-        tl.store(DX + wide, dy * weight * up * (sigmoid + silu * (1 - sigmoid)), inside)
-        tl.store(DX + wide + WIDTH, dy * weight * silu, inside)
+        dgate, dup = dy * weight * up * (sigmoid + SLOPE * silu * (1 - sigmoid)), dy * weight * silu
+        if LIMIT is not None:
+            dgate, dup = tl.where(free_gate > LIMIT, 0.0, dgate), tl.where(tl.abs(free_up) > LIMIT, 0.0, dup)
+        if INTERLEAVED:
+            both = 2 * start + tl.arange(0, 2 * COLUMNS)[None, :]
+            tl.store(DX + row * (2 * WIDTH) + both, tl.interleave(dgate, dup), used & (both < 2 * WIDTH))
+        else:
+            tl.store(DX + wide, dgate, inside)
+            tl.store(DX + wide + WIDTH, dup, inside)
     tl.store(DGATES + row, tl.sum(dweight, 1, keep_dims=True), used)
 
 
-def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None) -> Tensor:
+def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN) -> Tensor:
     rows, width = len(x), x.shape[1] // 2
     y = x.new_empty(rows, width)
-    _swiglu_forward[(triton.cdiv(rows, _ROWS),)](x, gates, count, y, rows, width, _ROWS, _COLUMNS)
+    _swiglu_forward[(triton.cdiv(rows, _ROWS),)](x, gates, count, y, rows, width, _ROWS, _COLUMNS, *form)
     return y
 
 
 def swiglu_backward(
-    dy: Tensor, x: Tensor, gates: Tensor | None = None, count: Tensor | None = None
+    dy: Tensor, x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, width = dy.shape
     dx, dgates, y = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32), torch.empty_like(dy)
-    _swiglu_backward[(triton.cdiv(rows, _ROWS),)](dy, x, gates, count, dx, dgates, y, rows, width, _ROWS, _COLUMNS)
+    tensors = (dy, x, gates, count, dx, dgates, y)
+    _swiglu_backward[(triton.cdiv(rows, _ROWS),)](*tensors, rows, width, _ROWS, _COLUMNS, *form)
     return dx, dgates, y
