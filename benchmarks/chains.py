@@ -26,7 +26,7 @@ from headrace.train.inputs import describe_packing
 from headrace.train.setup import Setup
 from headrace.train.trainer import Trainer
 
-_MODEL = SLICE | {"num_hidden_layers": 8}
+MODEL = SLICE | {"num_hidden_layers": 8}
 # The graph mode, the variant, and whether weights stream.
 PLANS = {
     "merged, late events": ("full", Variant(merged=True, late_events=True), True),
@@ -37,9 +37,9 @@ PLANS = {
 }
 
 
-def arrange(folder: Path, rows: int, mode: Any, streamed: bool) -> Setup:
-    options = Workload(_MODEL, rows, 4096, accumulation=1, steps=0).options(folder, "fp32")
-    setup = Setup(dataclasses.replace(options, lora_rank=8, recompute=True, cuda_graph=mode))
+def arrange(folder: Path, rows: int, mode: Any, streamed: bool, **more: Any) -> Setup:
+    options = Workload(MODEL, rows, 4096, accumulation=1, steps=0).options(folder, "fp32")
+    setup = Setup(dataclasses.replace(options, lora_rank=8, recompute=True, cuda_graph=mode, **more))
     frozen = frozenset(name for name, weight in setup.outline.weights.items() if weight.frozen and weight.chain)
     setup.choice = dataclasses.replace(setup.choice, placement=Placement(values=frozen) if streamed else Placement())
     return setup
@@ -59,7 +59,7 @@ def time_step(setup: Setup, storage: Storage, variant: Variant | None, data: Any
 
 
 def compare(sizes: list[int], steps: int, folder: Path) -> dict[str, dict[str, dict[str, float]]]:
-    options = Workload(_MODEL, max(sizes), 4096, accumulation=1, steps=0).write(folder, False, "fp32")
+    options = Workload(MODEL, max(sizes), 4096, accumulation=1, steps=0).write(folder, False, "fp32")
     first = {streamed: arrange(folder, sizes[0], "off", streamed) for streamed in (True, False)}
     storages, data = {x: setup.load(training=True) for x, setup in first.items()}, first[True].read_rows(options.data)
     results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in PLANS}

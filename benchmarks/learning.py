@@ -23,6 +23,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "8bit": {"optimizer_state": "8bit"},
     "early": _EARLY,
     "8bit-early": {"optimizer_state": "8bit", **_EARLY},
+    "mxfp8": {"weight_format": "mxfp8"},
 }
 SEEDS, STEPS, LEAST_FALL, MOST_DIFFERENCE = (0, 1, 2), 300, 0.4, 0.02
 # Rows of 256 fill a block of 8-bit state. Those of FC2 are shorter.

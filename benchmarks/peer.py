@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoModelForCausalLM
 
@@ -37,6 +38,15 @@ def _packed_attention(
     return out.unflatten(0, (rows, length)), None
 
 
+def _block_masks(length: int, window: int, device: torch.device) -> dict[str, Any]:
+    """Sinks need FlexAttention. Its masks are made once, and not in every forward as transformers would."""
+
+    def within(reach: int) -> Any:
+        return create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < reach), None, None, length, length, device)
+
+    return {"full_attention": within(length), "sliding_attention": within(window)}
+
+
 def _with_master(parameter: Tensor) -> Tensor:
     """An fp32 copy that collects the parameter's gradients in fp32."""
     master = parameter.detach().float()
@@ -53,9 +63,9 @@ def _with_master(parameter: Tensor) -> Tensor:
 class _Objective(torch.nn.Module):
     """The model with its loss, as one module, so that FSDP2 sees every use of a weight."""
 
-    def __init__(self, model: Any, logit_scale: float) -> None:
+    def __init__(self, model: Any, logit_scale: float, masks: dict[str, Any] | None) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.masks = model, masks
 
         @torch.compile
         def loss_of(hidden: Tensor, head: Tensor, targets: Tensor, weight: Tensor) -> Tensor:
@@ -66,7 +76,9 @@ class _Objective(torch.nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         packed = {} if batch.packing.one_per_row else {"position_ids": batch.positions, "boundaries": batch.boundaries}
-        hidden = self.model.model(batch.tokens.view_as(batch.positions), use_cache=False, **packed).last_hidden_state
+        hidden = self.model.model(
+            batch.tokens.view_as(batch.positions), self.masks, use_cache=False, **packed
+        ).last_hidden_state
         return self.loss_of(hidden, self.model.lm_head.weight, batch.targets.clone(), batch.target_weight)
 
 
@@ -98,17 +110,20 @@ def main(run_file: Path) -> None:
         inputs.load(rows.take(order.batch(step)))
         steps.append(inputs.batches)
 
+    if not packing.one_per_row and (spec.sinks or spec.latent):
+        sys.exit("The peer has no attention kernel for packed rows of this model.")
+    masks = _block_masks(options.seq_len, spec.config.sliding_window, setup.device) if spec.sinks else None
     AttentionInterface.register("packed", _packed_attention)
     with setup.device:
         model = AutoModelForCausalLM.from_config(
             spec.config,
             dtype=torch.float32 if options.offload else torch.bfloat16,
             experts_implementation="grouped_mm",
-            attn_implementation="sdpa" if packing.one_per_row else "packed",
+            attn_implementation="flex_attention" if masks else "sdpa" if packing.one_per_row else "packed",
         )
     for layer in model.model.layers:
         layer.compile()
-    objective = _Objective(model, spec.logit_scale)
+    objective = _Objective(model, spec.logit_scale, masks)
     if options.offload:
         _offload(objective, setup.device)
 

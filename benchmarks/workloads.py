@@ -61,7 +61,9 @@ def flops_per_token(model: Model, context: float) -> float:
     spec = model.spec
     used = [*model.head.weights.values(), *(weight for stage in model.stages[1:] for weight in stage.weights.values())]
     active = sum(weight.size * (spec.top_k / spec.experts if len(weight.shape) == 3 else 1) for weight in used)
-    return 6 * active + 6 * spec.layers * spec.heads * spec.head_dim * context
+    width = spec.heads * (spec.head_dim + (spec.latent.value_dim if spec.latent else spec.head_dim)) / 2
+    reaches = [min(window or context, context) for window in spec.windows[: spec.layers]]
+    return 6 * active + 6 * width * sum(reach * (2 - reach / context) for reach in reaches)
 
 
 # Qwen3-30B-A3B with a twelfth of its layers and of its vocabulary.
@@ -107,8 +109,48 @@ _GRANITE_1B_A400M = {
     "pad_token_id": 0,
     "rope_theta": 1.5e6,
 }
+# These two have about a sixth of their layers and of their vocabulary.
+_MOONLIGHT = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 30336,
+    "hidden_size": 2048,
+    "num_hidden_layers": 5,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 11264,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.446,
+    "rope_theta": 5e4,
+    "max_position_embeddings": 8192,
+}
+_GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "vocab_size": 33536,
+    "hidden_size": 2880,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 2880,
+}
 WORKLOADS = {
     "slice": Workload(SLICE, rows=4, seq_len=4096, accumulation=4, steps=10),
     "olmoe": Workload(_OLMOE_1B_7B, rows=2, seq_len=4096, accumulation=4, steps=5),
     "small-batch": Workload(_GRANITE_1B_A400M, rows=1, seq_len=1024, accumulation=1, steps=40),
+    "moonlight": Workload(_MOONLIGHT, rows=4, seq_len=4096, accumulation=4, steps=6),
+    "gpt-oss": Workload(_GPT_OSS_20B, rows=4, seq_len=4096, accumulation=4, steps=6),
 }
