@@ -1,0 +1,41 @@
+"""The arithmetic of hyper-connections: each token's own linear map between residual streams."""
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.dispatch import kernel
+
+
+@kernel
+def mix(x: Tensor, matrix: Tensor, base: Tensor | None = None) -> Tensor:
+    """Streams x [T, N * H] and a matrix [T, M, N] in fp32 give streams [T, M * H], which are added to `base`."""
+    y = (matrix @ x.float().unflatten(1, (matrix.shape[2], -1))).flatten(1)
+    return (y if base is None else y + base).to(x.dtype)
+
+
+@kernel
+def mix_gradient(dy: Tensor, x: Tensor, width: int) -> Tensor:
+    """That of the matrix, for streams of H = `width`."""
+    return dy.float().unflatten(1, (-1, width)) @ x.float().unflatten(1, (-1, width)).mT
+
+
+@kernel
+def sinkhorn(x: Tensor, iterations: int, eps: float) -> tuple[Tensor, Tensor]:
+    """Divides positive matrices [T, N, N] by their column sums and row sums in turn, from columns to columns.
+
+    Also returns the divisors [T, 2 * iterations - 1, N], with which backward retraces the steps.
+    """
+    divisors = []
+    for step in range(2 * iterations - 1):
+        divisors.append(x.sum(1 + step % 2) + eps)
+        x = x / divisors[-1].unsqueeze(1 + step % 2)
+    return x, torch.stack(divisors, 1)
+
+
+@kernel
+def sinkhorn_backward(dy: Tensor, y: Tensor, divisors: Tensor) -> Tensor:
+    for step in reversed(range(divisors.shape[1])):
+        axis = 1 + step % 2
+        divisor = divisors[:, step].unsqueeze(axis)
+        dy, y = (dy - (dy * y).sum(axis, keepdim=True)) / divisor, y * divisor
+    return dy

@@ -1,0 +1,164 @@
+"""DeepSeek-V4: several residual streams, attention over pooled tokens, and hash routing. Its stages are in `v4/`."""
+
+from typing import Any
+
+from headrace.model.families.family import Family, Names, Spelling, make_spec
+from headrace.model.v4.architecture import V4Architecture
+from headrace.model.v4.rotary import frequencies
+from headrace.model.v4.spec import AttentionKind, V4Spec
+
+_KINDS: dict[str, AttentionKind] = {
+    "sliding_attention": "sliding attention",
+    "compressed_sparse_attention": "sparse attention",
+    "heavily_compressed_attention": "compressed attention",
+}
+# transformers reads most of these and then ignores them.
+_FIXED = {
+    "num_key_value_heads": 1,
+    "n_shared_experts": 1,
+    "norm_topk_prob": True,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
+_POSITIVE = (
+    "sliding_window",
+    "q_lora_rank",
+    "qk_rope_head_dim",
+    "o_groups",
+    "o_lora_rank",
+    "index_n_heads",
+    "index_head_dim",
+    "index_topk",
+    "hc_sinkhorn_iters",
+    "swiglu_limit",
+)
+
+
+def _check(config: Any) -> None:
+    for name, value in _FIXED.items():
+        if getattr(config, name) != value:
+            raise ValueError(f"`{name}` must be {str(value).lower()} in this family.")
+    for name in _POSITIVE:
+        if getattr(config, name) <= 0:
+            raise ValueError(f"`{name}` must be positive.")
+    rotary, narrowest = config.qk_rope_head_dim, min(config.head_dim, config.index_head_dim)
+    rules = {
+        "`scoring_func` must be sqrtsoftplus or sigmoid.": config.scoring_func in ("sqrtsoftplus", "sigmoid"),
+        "`hc_mult` must be at least 2.": config.hc_mult >= 2,
+        "`compress_rates` must be positive.": min(config.compress_rates.values()) > 0,
+        "`o_groups` must divide the width of all heads.": not config.num_attention_heads
+        * config.head_dim
+        % config.o_groups,
+        "`qk_rope_head_dim` must be even, and fit `head_dim` and `index_head_dim`.": rotary % 2 == 0
+        and rotary <= narrowest,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise ValueError(rule)
+    frequencies(config)
+
+
+def _describe(config: Any) -> V4Spec:
+    _check(config)
+    common = make_spec(
+        config,
+        architecture=V4Architecture,
+        streams=config.hc_mult,
+        windows=(config.sliding_window,) * (config.num_hidden_layers + 1),
+        rotary_dim=config.qk_rope_head_dim,
+        interleaved_rope=True,
+        sinks=True,
+        experts=config.n_routed_experts,
+        expert_width=config.moe_intermediate_size,
+        normalize_gates=True,
+        scoring=config.scoring_func,
+        gate_scale=config.routed_scaling_factor,
+        selection_bias=True,
+        hash_layers=frozenset(layer for layer, kind in enumerate(config.mlp_layer_types) if kind == "hash_moe"),
+        swiglu_limit=config.swiglu_limit,
+        shared_expert_width=config.moe_intermediate_size,
+        shared_expert_gate=False,
+        has_mtp=True,
+    )
+    return V4Spec(
+        **vars(common),
+        # The last is that of the MTP layer. transformers drops its entry of `compress_ratios`, which is 0 as published.
+        attention_kinds=(*(_KINDS[kind] for kind in config.layer_types), "sliding attention"),
+        window=config.sliding_window,
+        query_rank=config.q_lora_rank,
+        out_groups=config.o_groups,
+        out_rank=config.o_lora_rank,
+        sparse_rate=config.compress_rates["compressed_sparse_attention"],
+        compressed_rate=config.compress_rates["heavily_compressed_attention"],
+        index_heads=config.index_n_heads,
+        index_dim=config.index_head_dim,
+        index_top_k=config.index_topk,
+        sinkhorn_iterations=config.hc_sinkhorn_iters,
+        stream_eps=config.hc_eps,
+    )
+
+
+def _each(*names: str) -> list[Spelling]:
+    return [(name,) for name in names]
+
+
+def _mix_names(prefix: str, *stems: str) -> Names:
+    roles = {f"{prefix}_mix": "fn", f"{prefix}_mix_base": "base", f"{prefix}_mix_scale": "scale"}
+    return {role: _each(*(stem + name for stem in stems)) for role, name in roles.items()}
+
+
+def _pool_names(role: str, saved: str, module: str) -> Names:
+    return {
+        role: [
+            (f"{saved}.wkv.weight", f"{saved}.wgate.weight"),
+            (f"{module}.kv_proj.weight", f"{module}.gate_proj.weight"),
+        ],
+        f"{role}_positions": _each(f"{saved}.ape", f"{module}.position_bias"),
+        f"{role}_norm": _each(f"{saved}.norm.weight", f"{module}.kv_norm.weight"),
+    }
+
+
+# First as DeepSeek publishes them, then as `save_pretrained` writes them, and last as transformers has them in memory.
+_NAMES: Names = {
+    "layer": _each("layers.{n}.", "model.layers.{n}."),
+    "mtp_layer": _each("mtp.0."),
+    "embedding": _each("embed.weight", "model.embed_tokens.weight"),
+    "final_norm": _each("norm.weight", "model.norm.weight"),
+    "head": _each("head.weight", "lm_head.weight"),
+    **_mix_names("head", "hc_head_", "model.hc_head.hc_"),
+    **_mix_names("attention", "hc_attn_", "attn_hc."),
+    **_mix_names("mlp", "hc_ffn_", "ffn_hc."),
+    "attention_norm": _each("attn_norm.weight", "input_layernorm.weight"),
+    "query_down": _each("attn.wq_a.weight", "self_attn.q_a_proj.weight"),
+    "query_norm": _each("attn.q_norm.weight", "self_attn.q_a_norm.weight"),
+    "query_up": _each("attn.wq_b.weight", "self_attn.q_b_proj.weight"),
+    "key_value": _each("attn.wkv.weight", "self_attn.kv_proj.weight"),
+    "key_value_norm": _each("attn.kv_norm.weight", "attn.norm.weight", "self_attn.kv_norm.weight"),
+    "sinks": _each("attn.attn_sink", "self_attn.sinks"),
+    "out_groups": _each("attn.wo_a.weight", "self_attn.o_a_proj.weight"),
+    "out": _each("attn.wo_b.weight", "self_attn.o_b_proj.weight"),
+    **_pool_names("pool", "attn.compressor", "self_attn.compressor"),
+    **_pool_names("index_pool", "attn.indexer.compressor", "self_attn.compressor.indexer"),
+    "index_query": _each("attn.indexer.wq_b.weight", "self_attn.compressor.indexer.q_b_proj.weight"),
+    "index_heads": _each("attn.indexer.weights_proj.weight", "self_attn.compressor.indexer.scorer.weights_proj.weight"),
+    "mlp_norm": _each("ffn_norm.weight", "post_attention_layernorm.weight"),
+    "router": _each("ffn.gate.weight", "mlp.gate.weight"),
+    "selection_bias": _each("ffn.gate.bias", "mlp.gate.e_score_correction_bias"),
+    "hash_table": _each("ffn.gate.tid2eid", "mlp.gate.tid2eid"),
+    "shared_fc1": [
+        ("ffn.shared_experts.w1.weight", "ffn.shared_experts.w3.weight"),
+        ("mlp.shared_experts.gate_proj.weight", "mlp.shared_experts.up_proj.weight"),
+    ],
+    "shared_fc2": _each("ffn.shared_experts.w2.weight", "mlp.shared_experts.down_proj.weight"),
+    "fc1": [("ffn.experts.{e}.w1.weight", "ffn.experts.{e}.w3.weight"), ("mlp.experts.gate_up_proj",)],
+    "fc2": _each("ffn.experts.{e}.w2.weight", "mlp.experts.down_proj"),
+    # transformers has no MTP layer, so these are DeepSeek's.
+    "mtp_embedding_norm": _each("enorm.weight"),
+    "mtp_hidden_norm": _each("hnorm.weight"),
+    "mtp_embedding_projection": _each("e_proj.weight"),
+    "mtp_hidden_projection": _each("h_proj.weight"),
+    "mtp_norm": _each("norm.weight"),
+    **_mix_names("mtp", "hc_head_"),
+}
+
+FAMILY = Family("deepseek_v4", _describe, _NAMES)
