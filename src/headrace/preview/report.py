@@ -132,5 +132,5 @@ def render(forecast: Forecast) -> str:
     parts.append(_table("Simulated speed", [], speed))
     caveat = "Nothing was run. The simulation takes balanced routing, full rows of one document, and a CUDA graph."
     if forecast.options.dtype == "float32":
-        caveat += "\nIt knows only bf16 kernels: a run with --dtype float32 is much slower, and its attention larger."
+        caveat += "\nIt knows only bf16 kernels: a run with --dtype float32 is much slower."
     return "\n\n".join([*parts, caveat])

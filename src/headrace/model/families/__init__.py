@@ -51,6 +51,12 @@ def _check_sizes(spec: Spec) -> None:
         "the size of a head must be even": spec.head_dim % 2 == 0,
         "`num_experts_per_tok` must be from 1 to the number of experts": not spec.moe_layers
         or 1 <= spec.top_k <= spec.experts,
+        "`n_group` must divide the experts, and `topk_group` be from 1 to it": not spec.moe_layers
+        or (1 <= spec.top_groups <= spec.expert_groups and spec.experts % spec.expert_groups == 0),
+        "the `topk_group` groups must hold a token's experts, and at least two each": spec.top_groups
+        >= spec.expert_groups
+        or max(spec.top_k / max(spec.top_groups, 1), 2) <= spec.experts / max(spec.expert_groups, 1),
+        "`swiglu_limit` must be positive": spec.swiglu_limit is None or spec.swiglu_limit > 0,
         "a sliding layer needs a positive `sliding_window`": all(size is None or size > 0 for size in spec.windows),
         "`pad_token_id` must be in the vocabulary": spec.pad_token is None or 0 <= spec.pad_token < spec.vocab_size,
     }
