@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels import adamw, embedding, grouped, loss, norm, rope, routing, swiglu
+from headrace.kernels import adamw, bias, embedding, grouped, loss, norm, rope, routing, swiglu
 from headrace.kernels.dispatch import twin
 from tests.tiny import relative_error
 
@@ -94,14 +94,14 @@ def test_the_limit_of_swiglu_hides_no_nan():
     assert actual[:, 0].isnan().all()
 
 
-def some_routing(logits, rule, bias=None, given=None):
+def some_routing(logits, rule, selection=None, given=None):
     lengths = (torch.arange(21) < torch.tensor([[21], [0], [18]])).int()
-    (actual, _), (expected, _) = both(routing.route, logits, lengths, rule, bias, given)
+    (actual, _), (expected, _) = both(routing.route, logits, lengths, rule, selection, given)
     return actual, expected
 
 
-def assert_routing_agrees(dtype, logits, rule, bias=None, given=None):
-    actual, expected = some_routing(logits, rule, bias, given)
+def assert_routing_agrees(dtype, logits, rule, selection=None, given=None):
+    actual, expected = some_routing(logits, rule, selection, given)
     used = 39 * rule.top_k
     assert expected.offsets[-1] == used
     for name in ("experts", "slots", "offsets", "counts"):
@@ -142,9 +142,9 @@ def test_routing(dtype, experts, top_k, normalize):
 def test_routing_with_a_bias_or_groups(dtype, experts, rule, biased):
     # Few values, so that experts and groups tie, and irregular ones, so that unequal sums differ by more than rounding.
     logits = torch.randn(5)[torch.randint(5, (63, experts))] * 2
-    bias = torch.tensor([-1.0, -1.1])[torch.randint(2, (experts,))]  # Experts outside the groups rank lower still.
-    logits[:, bias < -1] = torch.randn(5)[torch.randint(5, (63, int((bias < -1).sum())))]
-    assert_routing_agrees(dtype, logits, rule, bias if biased else None)
+    selection = torch.tensor([-1.0, -1.1])[torch.randint(2, (experts,))]  # Experts outside the groups rank lower still.
+    logits[:, selection < -1] = torch.randn(5)[torch.randint(5, (63, int((selection < -1).sum())))]
+    assert_routing_agrees(dtype, logits, rule, selection if biased else None)
 
 
 @pytest.mark.parametrize(("experts", "normalize"), [(5, False), (384, True)])
@@ -192,6 +192,31 @@ def test_grouped_products(dtype, counts, inner, outer):
     fresh, held = torch.full_like(weight, torch.nan), torch.randn(experts, inner, outer)
     assert_agree(grouped.grouped_gradient, by_slot, by_token, offsets, fresh, False, None, tokens, written=3)
     assert_agree(grouped.grouped_gradient, by_token, by_slot, offsets, held, True, tokens, None, written=3)
+
+
+@pytest.mark.parametrize(
+    ("counts", "inner", "outer"),
+    [
+        ([0, 3, 0, 130, 64, 0], 20, 70),
+        ([0] * 380 + [2, 0, 65, 0], 40, 24),
+        pytest.param([0, 3, 0, 700, 128, 0, 129, 0], 320, 2880, marks=pytest.mark.gpu),
+    ],
+    ids=["awkward", "many", "wide"],
+)
+def test_grouped_products_with_biases(dtype, counts, inner, outer):
+    used, experts, offsets = sum(counts), len(counts), torch.tensor([0, *counts]).cumsum(0).int()
+    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
+    x, dy = (torch.randn(used + 9, width, dtype=dtype) for width in (inner, outer))
+    gates, dgates = torch.rand(2, used + 9)
+    x[used:], dy[used:], gates[used:] = torch.nan, torch.nan, torch.nan
+    weight = torch.randn(experts, inner, outer, dtype=dtype) * inner**-0.5  # Both terms count alike.
+    biases = torch.randn(experts, outer, dtype=dtype)
+
+    assert_agree(grouped.grouped_product, x, weight, offsets, tokens, None, None, biases, rows=used)
+    assert_agree(grouped.grouped_product, x, weight, offsets, None, None, None, biases, gates, rows=used)
+    assert_agree(bias.add_gate_gradient, dy, biases, offsets, tokens, dgates, written=4)
+    assert_agree(bias.bias_gradient, dy, offsets, torch.full_like(biases, torch.nan), False, None, None, written=2)
+    assert_agree(bias.bias_gradient, dy, offsets, biases.float(), True, tokens, gates, written=2)
 
 
 @pytest.mark.parametrize(

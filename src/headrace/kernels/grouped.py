@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from headrace.kernels.dense import accumulate_product
+from headrace.kernels.dense import accumulate_product, product_fp32
 from headrace.kernels.dispatch import kernel
 
 
@@ -21,18 +21,25 @@ def grouped_product(
     tokens: Tensor | None = None,
     low: Tensor | None = None,
     lift: Tensor | None = None,
+    bias: Tensor | None = None,
+    gates: Tensor | None = None,
 ) -> Tensor:
     """Each slot's row of x times its expert's matrix in weight [E, M, N], which may be a transposed view.
 
     x is [A, M], or [T, M] with `tokens` [A] to pick each slot's row. Slots past the last offset are undefined.
     An adapter adds each slot's row of `low` [A, r] times its expert's matrix in `lift` [E, r, N], before rounding.
+    Its expert's row of `bias` [E, N] is added too, times the slot's entry in `gates` [A] if those are given.
     """
     out = x.new_zeros(len(x if tokens is None else tokens), weight.shape[2])
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         rows, matrix = _take(x, tokens, start, end), weight[expert]
         if low is not None and lift is not None:
             rows, matrix = torch.cat([rows, low[start:end]], 1), torch.cat([matrix, lift[expert]])
-        out[start:end] = rows @ matrix
+        if bias is None:
+            out[start:end] = rows @ matrix
+        else:
+            share = 1.0 if gates is None else gates[start:end, None]
+            out[start:end] = product_fp32(rows, matrix) + share * bias[expert].float()
     return out
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.dense import accumulate_product, product_fp32
-from headrace.kernels.grouped import grouped_product, thin_gradient, thin_product
+from headrace.kernels.grouped import thin_gradient, thin_product
 from headrace.model.spec import Lora
 from headrace.model.stage import Gradients, Weight, Weights, by_role
 
@@ -21,10 +21,16 @@ def declare(lora: Lora | None, *weights: Weight) -> dict[str, Weight]:
 
 
 class Adapter:
-    """Each projection that is stacked in a dense weight has its own A and B. An expert's gate and up share an A."""
+    """Each projection that is stacked in a dense weight has its own A and B. An expert's gate and up share an A.
 
-    def __init__(self, base: Weight, lora: Lora) -> None:
+    A `transposed` base is stored as [E, in, out]. A and B keep their shapes, so it gains the transpose of B @ A.
+    """
+
+    def __init__(self, base: Weight, lora: Lora, transposed: bool = False) -> None:
         *experts, height, width = base.shape
+        if transposed:
+            height, width = width, height
+        self.transposed = transposed
         self.base, self.rank, self.scale = base, lora.rank, lora.alpha / lora.rank
         self.parts = parts = base.parts if base.parts and not experts else (height,)
         ranks, chain = (lora.rank,) * len(parts), base.chain if experts else None
@@ -66,19 +72,8 @@ class ExpertAdapter(Adapter):
     def low(self, weights: Weights, x: Tensor, offsets: Tensor, tokens: Tensor | None = None) -> Tensor:
         return thin_product(x, weights[self.a.role].mT, offsets, tokens, self.scale)
 
-    def forward(
-        self, weights: Weights, x: Tensor, offsets: Tensor, tokens: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The adapted product, and `low`."""
-        low = self.low(weights, x, offsets, tokens)
-        return grouped_product(x, weights[self.base.role].mT, offsets, tokens, low, weights[self.b.role].mT), low
-
-    def backward(
-        self, weights: Weights, dy: Tensor, offsets: Tensor, tokens: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The gradient of each slot's input, and `dlow`."""
-        dlow = thin_product(dy, weights[self.b.role], offsets, tokens, self.scale)
-        return grouped_product(dy, weights[self.base.role], offsets, tokens, dlow, weights[self.a.role]), dlow
+    def dlow(self, weights: Weights, dy: Tensor, offsets: Tensor, tokens: Tensor | None = None) -> Tensor:
+        return thin_product(dy, weights[self.b.role], offsets, tokens, self.scale)
 
     def add_gradients(
         self,

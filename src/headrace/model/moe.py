@@ -11,6 +11,11 @@ is then no residual stream for FC2 to add to. Nor is there in a model of several
 result in by itself: the router takes "hidden" out of the flow, and FC2 finds at most the shared expert's result there.
 """
 
+from typing import Literal
+
+from torch import Tensor
+
+from headrace.kernels.bias import add_gate_gradient, bias_gradient
 from headrace.kernels.dense import product_fp32
 from headrace.kernels.grouped import grouped_gradient, grouped_product
 from headrace.kernels.norm import rms_norm, rms_norm_backward
@@ -84,66 +89,109 @@ class Router:
 
 
 class _Experts:
-    def __init__(self, weight: Weight, lora: Lora | None) -> None:
-        self.weights = declare(lora, weight)
-        self.adapter = ExpertAdapter(self.weights[weight.role], lora) if lora else None
+    """One projection of all experts, with its bias and its adapter. `tokens` picks each slot's row of x or dy."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        role: Literal["fc1", "fc2"],
+        layer: int,
+        inputs: int,
+        parts: tuple[int, ...],
+        lora: Lora | None,
+    ) -> None:
+        self.role, self.bias, self.transposed = role, f"{role}_bias", spec.gpt_oss_experts
+        outputs = sum(parts)
+        parts, columns = ((inputs,), outputs) if self.transposed else (parts, inputs)
+        weights = [Weight(role, layer, (spec.experts, sum(parts), columns), parts=parts, chain=role)]
+        if spec.expert_bias:
+            weights.append(Weight(self.bias, layer, (spec.experts, outputs), "zeros", chain=role))
+        self.weights = declare(lora, *weights)
+        self.adapter = ExpertAdapter(self.weights[role], lora, self.transposed) if lora else None
         if self.adapter:
             self.weights |= self.adapter.weights
+
+    def _matrices(self, weights: Weights) -> Tensor:
+        """[E, out, in]"""
+        return weights[self.role].mT if self.transposed else weights[self.role]
+
+    def _project(
+        self, weights: Weights, x: Tensor, offsets: Tensor, tokens: Tensor | None = None, gates: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The result and the adapter's `low`. x has been multiplied by `gates` already, and the bias has not."""
+        low = lift = None
+        if self.adapter:
+            low, lift = self.adapter.low(weights, x, offsets, tokens), weights[self.adapter.b.role].mT
+        bias = (weights[self.bias], gates) if self.bias in weights else ()
+        return grouped_product(x, self._matrices(weights).mT, offsets, tokens, low, lift, *bias), low
+
+    def _pull_back(
+        self, weights: Weights, dy: Tensor, offsets: Tensor, tokens: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradient of each slot's input, and the adapter's `dlow`."""
+        dlow = lift = None
+        if self.adapter:
+            dlow, lift = self.adapter.dlow(weights, dy, offsets, tokens), weights[self.adapter.a.role]
+        return grouped_product(dy, self._matrices(weights), offsets, tokens, dlow, lift), dlow
+
+    def _add_gradients(
+        self,
+        gradients: Gradients,
+        dy: Tensor,
+        x: Tensor,
+        offsets: Tensor,
+        dy_tokens: Tensor | None = None,
+        x_tokens: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> None:
+        if gradient := gradients.get(self.role):
+            if self.transposed:
+                grouped_gradient(x, dy, offsets, gradient.buffer, gradient.accumulate, x_tokens, dy_tokens)
+            else:
+                grouped_gradient(dy, x, offsets, gradient.buffer, gradient.accumulate, dy_tokens, x_tokens)
+        if gradient := gradients.get(self.bias):
+            bias_gradient(dy, offsets, gradient.buffer, gradient.accumulate, dy_tokens, gates)
 
 
 class ExpertFC1(_Experts):
     def __init__(self, spec: Spec, layer: int, lora: Lora | None) -> None:
-        width = spec.expert_width
-        shape = (spec.experts, 2 * width, spec.hidden_size)
-        super().__init__(Weight("fc1", layer, shape, parts=(width, width), chain="fc1"), lora)
+        super().__init__(spec, "fc1", layer, spec.hidden_size, (spec.expert_width,) * 2, lora)
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         x, tokens, offsets = flow["normed"], flow["tokens"], flow["offsets"]
-        if self.adapter:
-            wide, low = self.adapter.forward(weights, x, offsets, tokens)
-        else:
-            wide, low = grouped_product(x, weights["fc1"].mT, offsets, tokens), None
+        wide, low = self._project(weights, x, offsets, tokens)
         tape.saved = (x, tokens, flow["slots"], offsets, low)
         return {**without(flow, "normed"), "wide": wide}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         (x, tokens, slots, offsets, low), dwide = tape.saved, dflow["wide"]
-        if gradient := gradients.get("fc1"):
-            grouped_gradient(dwide, x, offsets, gradient.buffer, gradient.accumulate, x_tokens=tokens)
-        if self.adapter:
-            dx, dlow = self.adapter.backward(weights, dwide, offsets)
+        self._add_gradients(gradients, dwide, x, offsets, x_tokens=tokens)
+        dx, dlow = self._pull_back(weights, dwide, offsets)
+        if self.adapter and dlow is not None:
             self.adapter.add_gradients(gradients, dwide, x, dlow, low, offsets, x_tokens=tokens)
-        else:
-            dx = grouped_product(dwide, weights["fc1"], offsets)
         return {**without(dflow, "wide"), "normed": combine(dx, slots)}
 
 
 class ExpertFC2(_Experts):
     def __init__(self, spec: Spec, layer: int, lora: Lora | None) -> None:
-        shape = (spec.experts, spec.hidden_size, spec.expert_width)
-        super().__init__(Weight("fc2", layer, shape, parts=(spec.hidden_size,), chain="fc2"), lora)
+        super().__init__(spec, "fc2", layer, spec.expert_width, (spec.hidden_size,), lora)
         self.activation = activation(spec)
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         tape.saved = wide, gates, _, offsets = flow["wide"], flow["gates"], flow["tokens"], flow["offsets"]
         if not tape.passes_on:
             return {}
-        if self.adapter:
-            y = self.adapter.forward(weights, swiglu(wide, gates, offsets[-1:], self.activation), offsets)[0]
-        else:
-            y = grouped_product(swiglu(wide, gates, offsets[-1:], self.activation), weights["fc2"].mT, offsets)
+        y = self._project(weights, swiglu(wide, gates, offsets[-1:], self.activation), offsets, gates=gates)[0]
         return {**without(flow, "wide", *_DISPATCH), "hidden": combine(y, flow["slots"], flow.get("hidden"))}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         (wide, gates, tokens, offsets), dhidden = tape.saved, dflow["hidden"]
-        if self.adapter:
-            dnarrow, dlow = self.adapter.backward(weights, dhidden, offsets, tokens)
-        else:
-            dnarrow = grouped_product(dhidden, weights["fc2"], offsets, tokens)
+        dnarrow, dlow = self._pull_back(weights, dhidden, offsets, tokens)
         dwide, dgates, narrow = swiglu_backward(dnarrow, wide, gates, offsets[-1:], self.activation)
-        if gradient := gradients.get("fc2"):
-            grouped_gradient(dhidden, narrow, offsets, gradient.buffer, gradient.accumulate, dy_tokens=tokens)
-        if self.adapter:
+        if self.bias in weights:
+            add_gate_gradient(dhidden, weights[self.bias], offsets, tokens, dgates)
+        self._add_gradients(gradients, dhidden, narrow, offsets, dy_tokens=tokens, gates=gates)
+        if self.adapter and dlow is not None:
             low = self.adapter.low(weights, narrow, offsets)  # Recompute stops short of it.
             self.adapter.add_gradients(gradients, dhidden, narrow, dlow, low, offsets, dy_tokens=tokens)
         return {**dflow, "wide": dwide, "gates": dgates}

@@ -45,6 +45,8 @@ def _grouped_product(
     OUT: tl.tensor,
     LOW: tl.tensor,
     LIFT: tl.tensor,
+    BIAS: tl.tensor,
+    GATES: tl.tensor,
     scale: tl.tensor,
     E: tl.constexpr,
     M: tl.constexpr,
@@ -98,6 +100,9 @@ def _grouped_product(
         w_at += DEPTH * STRIDE_M
     if scale is not None:
         total *= scale
+    if BIAS is not None:
+        bias = tl.load(BIAS + expert * N + column[None, :], in_columns, 0.0).to(tl.float32)
+        total += bias if GATES is None else bias * tl.load(GATES + slot[:, None], slot[:, None] < end, 0.0)
     tl.store(OUT + slot.to(tl.int64)[:, None] * N + column[None, :], total, (slot[:, None] < end) & in_columns)
 
 
@@ -156,6 +161,8 @@ def _product(
     tokens: Tensor | None,
     low: Tensor | None = None,
     lift: Tensor | None = None,
+    bias: Tensor | None = None,
+    gates: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
     experts, depth, width = weight.shape
@@ -163,7 +170,7 @@ def _product(
     out = x.new_empty(len(x if tokens is None else tokens), width)
     bands = len(out) // tile.rows + experts  # Each expert may end in a part-filled band.
     _grouped_product[(bands * triton.cdiv(width, tile.columns),)](
-        *(x, weight, offsets, tokens, out, low, lift, scale),
+        *(x, weight, offsets, tokens, out, low, lift, bias, gates, scale),
         *(experts, depth, width, weight.stride(1), weight.stride(2), triton.next_power_of_2(experts)),
         *(tile.rows, tile.columns, tile.depth, *adapter),
         num_warps=tile.warps,
@@ -179,8 +186,10 @@ def grouped_product(
     tokens: Tensor | None = None,
     low: Tensor | None = None,
     lift: Tensor | None = None,
+    bias: Tensor | None = None,
+    gates: Tensor | None = None,
 ) -> Tensor:
-    return _product(_choose_tile(x, _PRODUCT), x, weight, offsets, tokens, low, lift)
+    return _product(_choose_tile(x, _PRODUCT), x, weight, offsets, tokens, low, lift, bias, gates)
 
 
 def thin_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:
