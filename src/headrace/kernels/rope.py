@@ -7,23 +7,41 @@ from headrace.kernels.dispatch import kernel
 from headrace.kernels.norm import normalize
 
 
-def _rotate(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None) -> Tensor:
+def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """RoPE on x [T, heads, P], with cos and sin [T, P / 2]. It pairs neighbours if `interleaved`, and else halves."""
+    shape, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    first, second = x.unflatten(-1, shape).unbind(axis)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=axis).flatten(-2)
+
+
+def _rotate(
+    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None, interleaved: bool
+) -> Tensor:
     if weight is not None:
         x = normalize(x.reshape(len(x), -1, len(weight)), weight, eps).view(x.shape)
     if clip is not None:
         x = x.clamp(-clip, clip)
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    turned = 2 * cos.shape[1]
+    return torch.cat([turn(x[..., :turned], cos, sin, interleaved), x[..., turned:]], dim=-1)
 
 
 @kernel
-def norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None) -> Tensor:
-    """x [T, heads, D], which may be a column range of a wider tensor; cos and sin [T, D / 2].
+def norm_rope(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    clip: float | None,
+    interleaved: bool = False,
+) -> Tensor:
+    """x [T, heads, D], which may be a column range of a wider tensor; cos and sin [T, P / 2].
 
+    RoPE turns the first P values of each head.
     A weight [D] norms each head, and a weight [heads * D] norms all heads as one vector.
     """
-    return _rotate(x.float(), None if weight is None else weight.float(), cos, sin, eps, clip).to(x.dtype)
+    return _rotate(x.float(), None if weight is None else weight.float(), cos, sin, eps, clip, interleaved).to(x.dtype)
 
 
 @kernel
@@ -37,10 +55,13 @@ def norm_rope_backward(
     clip: float | None,
     dx: Tensor,
     trained: bool = True,
+    interleaved: bool = False,
 ) -> Tensor | None:
     """Writes the gradient of x to `dx`, which is laid out like x. Returns a `trained` weight's, in fp32."""
     inputs = [x.float()] if weight is None else [x.float(), weight.float()]
-    _, pullback = torch.func.vjp(lambda x, weight=None: _rotate(x, weight, cos, sin, eps, clip), *inputs)[:2]
+    _, pullback = torch.func.vjp(lambda x, weight=None: _rotate(x, weight, cos, sin, eps, clip, interleaved), *inputs)[
+        :2
+    ]
     gradients = pullback(dy.float())
     dx.copy_(gradients[0])
     return None if weight is None or not trained else gradients[1]

@@ -9,17 +9,21 @@ from headrace.model.spec import Spec
 
 
 def _frequencies(spec: Spec, length: int) -> tuple[Tensor, float]:
-    """Frequencies [D / 2] for a document of `length` tokens, and the factor on cos and sin."""
+    """A frequency for each pair that turns, in a document of `length` tokens, and the factor on cos and sin."""
     parameters = spec.config.rope_parameters
-    variant = parameters["rope_type"]
+    variant, turned = parameters["rope_type"], spec.rotary_dim or spec.head_dim
+    if turned % 2:
+        raise ValueError(f"It turns pairs, and cannot turn {turned} values of a head.")
     if variant == "default":
-        return 1.0 / parameters["rope_theta"] ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim), 1.0
+        return 1.0 / parameters["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned), 1.0
     if variant not in ROPE_INIT_FUNCTIONS:
         known = ", ".join(["default", *ROPE_INIT_FUNCTIONS])
         raise UserError(f"The config asks for RoPE of type `{variant}`, which transformers lacks. Use one of {known}.")
     frequencies, factor = ROPE_INIT_FUNCTIONS[variant](spec.config, seq_len=length)
-    if 2 * len(frequencies) != spec.head_dim:
-        raise UserError("This family rotates whole heads. Remove `partial_rotary_factor` from the config.")
+    if 2 * len(frequencies) != turned:
+        raise UserError(
+            f"RoPE turns {turned} values of a head in this family. Remove `partial_rotary_factor` from the config."
+        )
     return frequencies, factor
 
 
@@ -48,7 +52,7 @@ class Rotary:
         self.factor = table[0][1]
 
     def __call__(self, positions: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin [T, D / 2], in fp32."""
+        """cos and sin [T, pairs], in fp32."""
         row = lengths.flatten().clamp(self.shortest, self.longest) - self.shortest
         angles = positions.reshape(-1, 1) * self.table.index_select(0, row)
         return angles.cos() * self.factor, angles.sin() * self.factor

@@ -11,8 +11,22 @@ from headrace.kernels.fused.rows import split_rows, sum_partials, warps_for
 
 
 @triton.jit
-def _halves(P: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    return tl.load(P, inside, 0.0).to(tl.float32), tl.load(P + HALF, inside, 0.0).to(tl.float32)
+def _columns(
+    pair: tl.tensor, HALF: tl.constexpr, TURNED: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first column of each pair, and how far on its partner is. Values that do not turn are paired too."""
+    if INTERLEAVED:
+        first, gap = 2 * pair, 1
+    elif TURNED == HALF:
+        first, gap = pair, HALF
+    else:
+        first, gap = pair + tl.where(pair < TURNED, 0, TURNED), tl.where(pair < TURNED, TURNED, HALF - TURNED)
+    return first, gap
+
+
+@triton.jit
+def _halves(P: tl.tensor, inside: tl.tensor, gap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.load(P, inside, 0.0).to(tl.float32), tl.load(P + gap, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -37,24 +51,27 @@ def _rope_forward(
     NORM: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    TURNED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head, pair = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
-    at, inside = head * (2 * HALF) + pair, (head < HEADS) & (pair < HALF)
-    a, b = _halves(X + token * stride + at, inside, HALF)
-    cos = tl.load(COS + token * HALF + pair, pair < HALF, 0.0)
-    sin = tl.load(SIN + token * HALF + pair, pair < HALF, 0.0)
+    first, gap = _columns(pair, HALF, TURNED, INTERLEAVED)
+    at, inside = head * (2 * HALF) + first, (head < HEADS) & (pair < HALF)
+    a, b = _halves(X + token * stride + at, inside, gap)
+    cos = tl.load(COS + token * TURNED + pair, pair < TURNED, 1.0)
+    sin = tl.load(SIN + token * TURNED + pair, pair < TURNED, 0.0)
     if W is not None:
-        wa, wb = _halves(W + head * (0 if NORM == 2 * HALF else 2 * HALF) + pair, inside, HALF)
+        wa, wb = _halves(W + head * (0 if NORM == 2 * HALF else 2 * HALF) + first, inside, gap)
         scale = tl.rsqrt(_mean(a * a + b * b, NORM, HALF) + eps)
         a, b = a * scale * wa, b * scale * wb
     if clip is not None:
         a, b = tl.clamp(a, -clip, clip, tl.PropagateNan.ALL), tl.clamp(b, -clip, clip, tl.PropagateNan.ALL)
     out = Y + token * (HEADS * 2 * HALF) + at
     tl.store(out, a * cos - b * sin, inside)
-    tl.store(out + HALF, b * cos + a * sin, inside)
+    tl.store(out + gap, b * cos + a * sin, inside)
 
 
 @triton.jit
@@ -74,22 +91,25 @@ def _rope_backward(
     NORM: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    TURNED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     head, pair = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
-    at, in_tile = head * (2 * HALF) + pair, (head < HEADS) & (pair < HALF)
+    first, gap = _columns(pair, HALF, TURNED, INTERLEAVED)
+    at, in_tile = head * (2 * HALF) + first, (head < HEADS) & (pair < HALF)
     if W is not None:
-        wa, wb = _halves(W + head * (0 if NORM == 2 * HALF else 2 * HALF) + pair, in_tile, HALF)
+        wa, wb = _halves(W + head * (0 if NORM == 2 * HALF else 2 * HALF) + first, in_tile, gap)
         dwa, dwb = tl.zeros_like(wa), tl.zeros_like(wb)
     for i in range(EACH):
         token = program * EACH + i
         inside = in_tile & (token < tokens)
-        dya, dyb = _halves(DY + token * (HEADS * 2 * HALF) + at, inside, HALF)
-        cos = tl.load(COS + token * HALF + pair, (pair < HALF) & (token < tokens), 0.0)
-        sin = tl.load(SIN + token * HALF + pair, (pair < HALF) & (token < tokens), 0.0)
-        a, b = _halves(X + token * stride + at, inside, HALF)
+        dya, dyb = _halves(DY + token * (HEADS * 2 * HALF) + at, inside, gap)
+        cos = tl.load(COS + token * TURNED + pair, (pair < TURNED) & (token < tokens), 1.0)
+        sin = tl.load(SIN + token * TURNED + pair, (pair < TURNED) & (token < tokens), 0.0)
+        a, b = _halves(X + token * stride + at, inside, gap)
         da, db = dya * cos + dyb * sin, dyb * cos - dya * sin
         if W is not None:
             scale = tl.where(inside, tl.rsqrt(_mean(a * a + b * b, NORM, HALF) + eps), 0.0)
@@ -103,32 +123,42 @@ def _rope_backward(
             along = _mean(da * unit_a + db * unit_b, NORM, HALF)
             da, db = (da - unit_a * along) * scale, (db - unit_b * along) * scale
         tl.store(DX + token * stride + at, da, inside)
-        tl.store(DX + token * stride + at + HALF, db, inside)
+        tl.store(DX + token * stride + at + gap, db, inside)
     if DW is not None:
         if NORM == 2 * HALF:
-            tl.store(DW + program * NORM + pair, tl.sum(dwa, 0, keep_dims=True), pair < HALF)
-            tl.store(DW + program * NORM + pair + HALF, tl.sum(dwb, 0, keep_dims=True), pair < HALF)
+            tl.store(DW + program * NORM + first, tl.sum(dwa, 0, keep_dims=True), pair < HALF)
+            tl.store(DW + program * NORM + first + gap, tl.sum(dwb, 0, keep_dims=True), pair < HALF)
         else:
             tl.store(DW + program * NORM + at, dwa, in_tile)
-            tl.store(DW + program * NORM + at + HALF, dwb, in_tile)
+            tl.store(DW + program * NORM + at + gap, dwb, in_tile)
 
 
-def _tile(x: Tensor, weight: Tensor | None) -> dict[str, Any]:
+def _tile(x: Tensor, weight: Tensor | None, cos: Tensor, interleaved: bool) -> dict[str, Any]:
     heads, half = x.shape[1], x.shape[2] // 2
     block_heads, block_half = triton.next_power_of_2(heads), triton.next_power_of_2(half)
     return {
         "NORM": 0 if weight is None else len(weight),
         "HEADS": heads,
         "HALF": half,
+        "TURNED": cos.shape[1],
+        "INTERLEAVED": interleaved,
         "BLOCK_HEADS": block_heads,
         "BLOCK_HALF": block_half,
         "num_warps": warps_for(2 * block_heads * block_half),
     }
 
 
-def norm_rope(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, clip: float | None) -> Tensor:
+def norm_rope(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float,
+    clip: float | None,
+    interleaved: bool = False,
+) -> Tensor:
     y = x.new_empty(x.shape)
-    _rope_forward[(len(x),)](x, weight, cos, sin, y, x.stride(0), eps, clip, **_tile(x, weight))
+    _rope_forward[(len(x),)](x, weight, cos, sin, y, x.stride(0), eps, clip, **_tile(x, weight, cos, interleaved))
     return y
 
 
@@ -142,10 +172,11 @@ def norm_rope_backward(
     clip: float | None,
     dx: Tensor,
     trained: bool = True,
+    interleaved: bool = False,
 ) -> Tensor | None:
-    programs, each = split_rows(len(x))
+    (programs, each), tile = split_rows(len(x)), _tile(x, weight, cos, interleaved)
     dweight = None if weight is None or not trained else x.new_empty(programs, len(weight), dtype=torch.float32)
     _rope_backward[(programs,)](
-        dy.contiguous(), x, weight, cos, sin, dx, dweight, len(x), x.stride(0), eps, clip, each, **_tile(x, weight)
+        dy.contiguous(), x, weight, cos, sin, dx, dweight, len(x), x.stride(0), eps, clip, each, **tile
     )
     return None if dweight is None else sum_partials(dweight)

@@ -13,7 +13,10 @@ A layer's names leave out `model.layers.N.`. Names with `{e}` are repeated for e
 """
 
 Names = Mapping[str, Sequence[Spelling]]
-"""The spellings of each role that transformers loads. The family's models are published in the first."""
+"""The spellings of each role that transformers loads. The family's models are published in the first.
+
+"layer" and "mtp_layer", where a family has them, list the prefixes of layers, with `{n}` for the number.
+"""
 
 
 @dataclass(frozen=True)
