@@ -8,9 +8,8 @@ from tests.kernels.test_twins import assert_agree, dtype  # noqa: F401
 
 
 @pytest.fixture
-def randn(request):
-    precision = request.getfixturevalue("dtype")
-    return lambda *shape: torch.randn(shape, dtype=precision)
+def randn(dtype):  # noqa: F811
+    return lambda *shape: torch.randn(shape, dtype=dtype)
 
 
 def angles(tokens, turned):

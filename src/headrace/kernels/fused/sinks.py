@@ -23,13 +23,13 @@ def _add_sinks(
     BLOCK_D: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    head, column = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    head, column = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_D)[None, :]
     query = (token // length * HEADS + head) * length + token % length
     lse, sink = tl.load(LSE + query, head < HEADS, 0.0), tl.load(SINKS + head, head < HEADS, 0.0)
     total = tl.maximum(lse, sink) + tl.log(1 + tl.exp(-tl.abs(lse - sink)))
     tl.store(TOTAL + query, total, head < HEADS)
-    out, inside = OUT + (token * HEADS + head) * D + column, (head < HEADS) & (column < D)
-    tl.store(out, tl.load(out, inside, 0.0).to(tl.float32) * tl.exp(lse - total), inside)
+    out, inside = OUT + (token * HEADS + head[:, None]) * D + column, (head[:, None] < HEADS) & (column < D)
+    tl.store(out, tl.load(out, inside, 0.0).to(tl.float32) * tl.exp(lse - total)[:, None], inside)
 
 
 @triton.jit
@@ -48,17 +48,17 @@ def _sinks_gradient(
     BLOCK_D: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
-    head, column = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    head, column = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_D)[None, :]
     sink = tl.load(SINKS + head, head < HEADS, 0.0)
     total = tl.zeros([BLOCK_HEADS, BLOCK_D], tl.float32)
     for i in range(EACH):
         token = program * EACH + i
         real = (head < HEADS) & (token < tokens)
         lse = tl.load(LSE + (token // length * HEADS + head) * length + token % length, real, float("inf"))
-        at, inside = (token * HEADS + head) * D + column, real & (column < D)
+        at, inside = (token * HEADS + head[:, None]) * D + column, real[:, None] & (column < D)
         dout, out = tl.load(DOUT + at, inside, 0.0).to(tl.float32), tl.load(OUT + at, inside, 0.0).to(tl.float32)
-        total -= dout * out * tl.exp(sink - lse)
-    tl.store(DSINKS + program * HEADS + head, tl.sum(total, 1, keep_dims=True), head < HEADS)
+        total -= dout * out * tl.exp(sink - lse)[:, None]
+    tl.store(DSINKS + program * HEADS + head, tl.sum(total, 1), head < HEADS)
 
 
 def _tile(out: Tensor) -> dict[str, Any]:
