@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.companions import json_bytes
-from headrace.checkpoint.experts import prefix_of
 from headrace.checkpoint.files import FLOAT_TYPES, Entry, Stored, float_entry, read_header
 from headrace.checkpoint.layout import Layout, Part
+from headrace.checkpoint.naming import LAYER
 from headrace.checkpoint.source import ADAPTER_CONFIG
 from headrace.errors import UserError
 from headrace.model.build import Model
@@ -45,7 +45,9 @@ class PeftFormat:
                 shapes = {a: [(experts * adapter.rank, width)], b: [(height, adapter.rank * experts)]}
             for weight, letter in ((a, "A"), (b, "B")):
                 self.entries[weight] = [
-                    float_entry(f"base_model.model.{prefix_of(base)}{module}.lora_{letter}.weight", self.dtype, shape)
+                    float_entry(
+                        f"base_model.model.{LAYER.format(n=base.layer)}{module}.lora_{letter}.weight", self.dtype, shape
+                    )
                     for module, shape in zip(modules, shapes[weight], strict=True)
                 ]
 

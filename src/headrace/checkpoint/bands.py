@@ -10,11 +10,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.files import FLOAT_TYPES, FP8, Stored
+from headrace.checkpoint.files import FP8, TYPES, Stored
 
 BLOCK = 128  # the side of an FP8 block
 BAND_ELEMENTS = 1 << 20
-_TYPES = {**FLOAT_TYPES, FP8: torch.float8_e4m3fn}
+READABLE_TYPES = {**TYPES, FP8: torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu, "I8": torch.int8}
 
 
 class Banded(Protocol):
@@ -56,7 +56,7 @@ class OnDisk:
     """Its shards cover it exactly. It reads instead of mapping the files, whose pages would stay resident."""
 
     def __init__(self, shape: tuple[int, ...], shards: Sequence[Shard]) -> None:
-        self.shape, self.shards, self.dtype = shape, shards, _TYPES[shards[0].stored.entry.dtype]
+        self.shape, self.shards, self.dtype = shape, shards, READABLE_TYPES[shards[0].stored.entry.dtype]
 
     @classmethod
     def whole(cls, stored: Stored) -> "OnDisk":

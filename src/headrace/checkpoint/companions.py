@@ -28,7 +28,7 @@ def open_config(name: str) -> Source:
 def restate(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
     """The config of the same model when it is not quantised, and in `dtype` if there is one."""
     keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
-    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    plain = {key: value for key, value in config.items() if key not in ("quantization_config", "expert_dtype")}
     return plain | dict.fromkeys(keys if dtype else (), dtype)
 
 

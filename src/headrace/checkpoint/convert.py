@@ -1,7 +1,7 @@
 """`headrace convert`: a folder in any expert layout, quantised or not, whole or in shards, to a model folder."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,50 +10,65 @@ import torch
 from headrace.checkpoint import fp8, unconsolidated
 from headrace.checkpoint.bands import BLOCK, Banded, OnDisk
 from headrace.checkpoint.companions import companion_files, json_bytes, open_config, restate
-from headrace.checkpoint.experts import Naming, is_extra_state, naming_of
-from headrace.checkpoint.files import FLOAT_TYPES, FP8, list_tensors
-from headrace.checkpoint.layout import misplaced, refuse_quantized, refuse_unexpected
+from headrace.checkpoint.experts import is_extra_state
+from headrace.checkpoint.files import FLOAT_TYPES, FP8, INDEX_TYPES, list_tensors
+from headrace.checkpoint.locate import is_table, misplaced, refuse_quantized, refuse_unexpected
+from headrace.checkpoint.naming import Naming, naming_of
 from headrace.checkpoint.publish import check_free, write_folder
+from headrace.checkpoint.quantized import Dequantized, dequantized, fold_scales, plain_dtype, scaled_names
 from headrace.checkpoint.repack import repack
 from headrace.checkpoint.source import Source, weight_folder
 from headrace.checkpoint.survey import Found, describe_weights, survey
 from headrace.checkpoint.writer import Run
 from headrace.errors import UserError
 from headrace.model.build import Model
-from headrace.model.families.family import Names
 
 _REMEDY = "Check that the config belongs to these weights, and that the download is complete."
 
 
-def _read_shards(files: list[Path], model: Model, names: Names, quantized: bool) -> list[Found]:
+def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Found], list[Run]]:
     """Nothing passes through, since without a shape from the config a tensor cannot be known to be whole."""
     shards = unconsolidated.list_sharded(files)
+    family, model = describe_weights(config, shards)
+    entries = {name: x.shards[0].stored.entry for name, x in shards.items()}
     tensors: dict[str, Banded] = dict(shards)
-    for name in fp8.scaled_names({name: x.shards[0].stored.entry.dtype for name, x in shards.items()}, quantized):
-        tensors[name] = fp8.Dequantized(name, tensors[name], tensors.pop(name + fp8.SCALE))
-    weights, extra = survey(model, names, tensors, unconsolidated.REMEDY)
+    dtypes = {name: entry.dtype for name, entry in entries.items()}
+    for name, scales in scaled_names(dtypes, bool(config.get("quantization_config"))).items():
+        tensors[name] = dequantized(name, tensors[name], tensors.pop(scales))
+        del entries[name], entries[scales]
+    for entry in entries.values():
+        refuse_quantized(entry, family.names)
+    weights, extra = survey(model, family.names, tensors, unconsolidated.REMEDY)
     refuse_unexpected(extra)
-    return weights
+    return weights, []
 
 
-def _read_folder(folder: Path, model: Model, names: Names, quantized: bool) -> tuple[list[Found], list[Run]]:
-    """The weights, and the tensors outside the model, which pass through as they do in training."""
-    stored = fp8.fold_scales(list_tensors(folder), quantized)
-    tensors: dict[str, Banded] = {}
-    for name, tensor in stored.items():
-        if tensor.entry.dtype in FLOAT_TYPES:
-            tensors[name] = tensor if isinstance(tensor, fp8.Dequantized) else OnDisk.whole(tensor)
-    others = [name for name in stored if name not in tensors and not is_extra_state(name)]
-    for name in misplaced(others, names):
-        refuse_quantized(stored[name].entry)
-    weights, extra = survey(model, names, tensors, _REMEDY)
-    refuse_unexpected(misplaced(extra, names))
-    return weights, [Run([stored[name].entry], stored[name].pieces) for name in (*extra, *others)]
+def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], list[Run]]:
+    """With the tensors outside the model, which pass through as they do in training."""
+    stored = fold_scales(list_tensors(folder), bool(config.get("quantization_config")))
+    family, model = describe_weights(config, stored)
+    stored = {name: tensor for name, tensor in stored.items() if not is_extra_state(name)}
+    for name in misplaced(stored, family.names, model.spec, stored):
+        refuse_quantized(stored[name].entry, family.names)
+    tensors: dict[str, Banded] = {
+        name: tensor if isinstance(tensor, Dequantized) else OnDisk.whole(tensor)
+        for name, tensor in stored.items()
+        if tensor.entry.dtype in FLOAT_TYPES or (tensor.entry.dtype in INDEX_TYPES and is_table(name, family.names))
+    }
+    weights, extra = survey(model, family.names, tensors, _REMEDY)
+    extra += [name for name in stored if name not in tensors]
+    refuse_unexpected(misplaced(extra, family.names, model.spec, stored))
+    return weights, [Run([stored[name].entry], stored[name].pieces) for name in extra]
 
 
 def _refuse_unquantizable(naming: Naming, model: Model, layout: str | None) -> None:
+    family = model.spec.config.model_type
+    if family == "deepseek_v4":
+        raise UserError(
+            f"--quantize fp8 does not write the power-of-two scales that servers need for {family}. Leave it out."
+        )
     if model.spec.moe_layers and not naming.spellings["fc1"][1:]:
-        what = f"--layout {layout}" if layout else model.spec.config.model_type
+        what = f"--layout {layout}" if layout else family
         raise UserError(
             f"--quantize fp8 needs a tensor for each projection of each expert, and {what} stacks them in "
             f"{naming.spellings['fc1'][0].format(e=0)}. Leave out {'--layout or ' if layout else ''}--quantize."
@@ -91,19 +106,23 @@ def run_convert(
         raise UserError(f"{source} has no config.json. Give the model's folder, hub id or config with --config.")
     origin = Source(source, None) if config is None else open_config(config)
     family, model = describe_weights(origin.config)
-    naming, quantized = naming_of(family, layout), bool(origin.config.get("quantization_config"))
+    naming, quantized = naming_of(family, model.spec, layout), bool(origin.config.get("quantization_config"))
     if quantize:
         _refuse_unquantizable(naming, model, layout)
-    dtype = dtype or ("bfloat16" if quantized else None)
     files = companion_files(origin, "float32", ())
 
     if shards := unconsolidated.shard_files(local):
-        weights, passed = _read_shards(shards, model, family.names, quantized), list[Run]()
+        weights, passed = _read_shards(shards, origin.config)
     else:
-        weights, passed = _read_folder(weight_folder(source), model, family.names, quantized)
-    runs = repack(weights, naming, getattr(torch, dtype) if dtype else None, bool(quantize)) + passed
+        weights, passed = _read_folder(weight_folder(source), origin.config)
 
-    if shards or config:  # The config was not written with these tensors, which may be fp32 masters.
+    def written(found: Found) -> torch.dtype | None:
+        if dtype:
+            return getattr(torch, dtype)
+        return plain_dtype(found.tensors[0], weights[0].tensors[0]) if quantized else None
+
+    runs = repack(weights, naming, written, bool(quantize)) + passed
+    if shards or config or quantized:  # The config was not written with these tensors, which may be fp32 masters.
         dtype = str(runs[0].dtype).removeprefix("torch.")
     settings = restate(origin.config, dtype)
     if quantize:

@@ -41,6 +41,10 @@ class Stored:
     file: Path
     offset: int
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape
+
     def pieces(self, part: range | None = None) -> Iterable[Tensor]:
         """Its bytes, or a range of them, a bounded piece at a time, so that memory stays flat."""
         part = range(self.entry.nbytes) if part is None else part

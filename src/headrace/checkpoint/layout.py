@@ -1,18 +1,21 @@
 """Which tensor on disk is which part of which weight. Every one is a contiguous range, so none needs converting."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from headrace.checkpoint.experts import foreign_layouts, prefix_of, spell
-from headrace.checkpoint.files import FLOAT_TYPES, INDEX_TYPES, Entry, Stored, float_entry
-from headrace.checkpoint.fp8 import Dequantized, fold_scales
-from headrace.errors import UserError
+from headrace.checkpoint import mtp
+from headrace.checkpoint.experts import foreign_layouts
+from headrace.checkpoint.files import FLOAT_TYPES, TYPES, Entry, Stored, float_entry
+from headrace.checkpoint.locate import check_table, locate, misplaced, refuse_quantized, refuse_unexpected
+from headrace.checkpoint.naming import published_naming
+from headrace.checkpoint.quantized import Readable, fold_scales, plain_dtype
 from headrace.model.build import Model
-from headrace.model.families.family import Names, Spelling
+from headrace.model.families.family import Names
 from headrace.model.stage import Weight
 from headrace.runtime.storage import entries
 
@@ -27,6 +30,7 @@ class Part:
     entry: Entry
     weight: Weight
     start: int  # its first element in the weight
+    copy: bool = False  # It is written, but never read: other tensors hold the same elements.
 
     def state_entry(self, kind: str, dtype: torch.dtype) -> Entry:
         name, _, shape, _ = self.entry
@@ -37,39 +41,56 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
-    """The tensors of the source, which are those of an export too. An FP8 source is exported in bf16."""
+    """The tensors of the source, which are those of an export too. A quantised source is exported in bf16."""
 
     parts: dict[str, Part]
-    untrained: dict[str, Stored | Dequantized] = field(default_factory=dict)  # copied to an export as they are
-    stored: Mapping[str, Stored] = field(default_factory=dict)  # where the source has them
+    untrained: dict[str, Readable] = field(default_factory=dict)  # copied to an export as they are
+    stored: Mapping[str, Readable] = field(default_factory=dict)  # where the source has them
+    files: frozenset[Path] = frozenset()  # of the source
 
     @property
     def trained(self) -> "Layout":
         """The tensors that have optimizer state."""
-        return Layout({name: part for name, part in self.parts.items() if not part.weight.frozen})
+        return Layout({name: part for name, part in self.parts.items() if not part.weight.frozen and not part.copy})
+
+    @property
+    def fresh(self) -> list[Weight]:
+        """The weights that the source lacks."""
+        return list({part.weight: 0 for name, part in self.parts.items() if name not in self.stored and not part.copy})
 
     @property
     def entries(self) -> list[Entry]:
         return [part.entry for part in self.parts.values()] + [stored.entry for stored in self.untrained.values()]
 
+    def with_frozen_untrained(self) -> "Layout":
+        """Frozen weights come from the source too, since a run may hold them rounded or quantised."""
+        frozen = (name for name, part in self.parts.items() if part.weight.frozen and not part.weight.dtype)
+        copied = {name: self.stored[name] for name in frozen if name in self.stored}
+        parts = {name: part for name, part in self.parts.items() if name not in copied}
+        return replace(self, parts=parts, untrained=self.untrained | copied)
 
-def _spell(weight: Weight, spelling: Spelling) -> Iterator[tuple[str, tuple[int, ...], int]]:
-    """The name, shape and first element of each tensor, in the weight's order."""
-    prefix, start = prefix_of(weight), 0
-    for name, shape in spell(weight, spelling):
-        yield prefix + name, shape, start
-        start += math.prod(shape)
+
+def _parts(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Weight]) -> dict[str, Part]:
+    parts, start, original = {}, 0, copies.get(weight)
+    for entry in tensors:
+        parts[entry.name] = Part(entry, original or weight, start, original is not None)
+        start += math.prod(entry.shape)
+    return parts
+
+
+def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[Weight]) -> dict[str, Part]:
+    """Of all weights but the `known` ones."""
+    naming, copies, parts = published_naming(names, model.spec), mtp.copies(model, names), {}
+    for weight in (*model.base_weights, *copies):
+        if weight not in known:
+            prefix, own = naming.prefix(weight), getattr(torch, weight.dtype) if weight.dtype else dtype
+            parts |= _parts(weight, (float_entry(prefix + x, own, shape) for x, shape in naming.spell(weight)), copies)
+    return parts
 
 
 def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
     """For a model that has no source tensors to follow."""
-    return Layout(
-        {
-            name: Part(float_entry(name, getattr(torch, weight.dtype) if weight.dtype else dtype, shape), weight, start)
-            for weight in model.base_weights
-            for name, shape, start in _spell(weight, names[weight.role][0])
-        }
-    )
+    return Layout(_published(model, names, dtype, ()))
 
 
 def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], moving_bias: bool = False) -> Layout:
@@ -77,78 +98,38 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], movin
 
     `moving_bias` says that training moves the selection bias, in steps that only fp32 can hold.
     """
-    quantized = bool(getattr(model.spec.config, "quantization_config", None))
-    parts, tensors = {}, fold_scales(stored, quantized)
-    for weight in model.base_weights:
-        spellings = list(names[weight.role])
-        if weight.role == "embedding" and model.spec.tied_head:
-            spellings += names["head"]
-        found = [spelling for spelling in spellings if any(name in stored for name, _, _ in _spell(weight, spelling))]
-        # A tied matrix may be stored under both its names. Any other second spelling is refused as unexpected.
-        for spelling in (found if weight.role == "embedding" else found[:1]) or spellings[:1]:
-            for name, shape, start in _spell(weight, spelling):
-                entry = _checked(name, shape, weight, tensors)
-                if weight.role == "hash_table":
-                    check_table(name, (x.view(INDEX_TYPES[entry.dtype]) for x in stored[name].pieces()), model)
-                elif weight.role == "selection_bias" and moving_bias:
-                    entry = float_entry(name, torch.float32, shape)
-                elif quantized and not weight.dtype:
-                    entry = float_entry(name, torch.bfloat16, shape)
-                parts[name] = Part(entry, weight, start)
+    spec, copies = model.spec, mtp.copies(model, names)
+    quantized = bool(getattr(spec.config, "quantization_config", None))
+    tensors = fold_scales(stored, quantized)
+    for name in misplaced((x for x in tensors if tensors[x].entry.dtype not in FLOAT_TYPES), names, spec, tensors):
+        refuse_quantized(tensors[name].entry, names)
+    found = locate(model, names, tensors, partial(_remedy, tensors), foreign=False)
+    embedding = next(x.names[0] for x in found if x.weight.role == "embedding")
 
+    def exported(weight: Weight, tensor: Readable) -> Entry:
+        name, dtype, shape, _ = tensor.entry
+        if weight.role == "hash_table":
+            check_table(name, (piece.view(TYPES[dtype]) for piece in tensor.pieces()), spec)
+        elif weight.role == "selection_bias" and moving_bias:
+            return float_entry(name, torch.float32, shape)
+        elif quantized and not weight.dtype:
+            return float_entry(name, plain_dtype(tensor, tensors[embedding]), shape)
+        return tensor.entry
+
+    parts: dict[str, Part] = {}
+    for weight, own, _ in found:
+        parts |= _parts(weight, (exported(weight, tensors[name]) for name in own), copies)
+    if spec.mtp_loss_weight and not mtp.has_tensors(names, spec, tensors):
+        parts |= _published(model, names, TYPES[parts[embedding].entry.dtype], {x.weight for x in found})
     untrained = {name: tensor for name, tensor in tensors.items() if name not in parts}
-    refuse_unexpected(misplaced(untrained, names))
-    return Layout(parts, untrained, stored)
+    refuse_unexpected(misplaced(untrained, names, spec, tensors))
+    return Layout(parts, untrained, tensors, frozenset(x.file for x in stored.values()))
 
 
-def check_table(name: str, pieces: Iterable[Tensor], model: Model) -> None:
-    experts = model.spec.experts
-    for piece in pieces:
-        if len(wrong := piece[(piece < 0) | (piece >= experts)]):
-            raise UserError(
-                f"The tensor {name} sends a token to the expert {int(wrong[0])}, but the model's experts are 0 to "
-                f"{experts - 1}. Check that the config belongs to these weights."
-            )
-
-
-def misplaced(leftovers: Iterable[str], names: Names) -> list[str]:
-    """Those that lie within the model's own modules. The others, such as an MTP head, are merely not trained."""
-    roles = ["embedding", "final_norm", "head"]
-    modules = ("model.layers.", *(names[role][0][0].rpartition(".")[0] + "." for role in roles))
-    return [name for name in leftovers if name.startswith(modules) and not name.endswith("rotary_emb.inv_freq")]
-
-
-def refuse_unexpected(unexpected: Sequence[str]) -> None:
-    if unexpected:
-        raise UserError(
-            f"The tensor {unexpected[0]} ({len(unexpected)} such in all) has no place in the model that config.json "
-            "describes. Check that the config belongs to these weights."
-        )
-
-
-def refuse_quantized(entry: Entry) -> None:
-    if entry.dtype not in FLOAT_TYPES:
-        raise UserError(
-            f"The tensor {entry.name} is quantized ({entry.dtype}), which is not supported. "
-            "Use the model's bf16, fp16, fp32 or block-FP8 release."
-        )
-
-
-def _checked(name: str, shape: tuple[int, ...], weight: Weight, stored: Mapping[str, Stored | Dequantized]) -> Entry:
-    remedy = "Check that config.json belongs to these weights, and that the download is complete."
-    if name not in stored:
-        if name.removeprefix("model.") in stored:
-            remedy = "The folder holds a model without its head. Save it from `AutoModelForCausalLM`."
-        elif any(key.endswith(layout.fc1[0].format(e=0)) for layout in foreign_layouts() for key in stored):
-            remedy = "The experts are in another trainer's layout. Run `headrace convert` on the folder first."
-        raise UserError(f"The tensor {name} is missing. {remedy}")
-    entry = stored[name].entry
-    if weight.dtype != "int64":
-        refuse_quantized(entry)
-    elif entry.dtype not in INDEX_TYPES:
-        raise UserError(
-            f"The tensor {name} is {entry.dtype}, but it must hold experts' numbers, as I64 or I32. {remedy}"
-        )
-    if entry.shape != shape:
-        raise UserError(f"The tensor {name} has the shape {list(entry.shape)} instead of {list(shape)}. {remedy}")
-    return entry
+def _remedy(tensors: Mapping[str, Readable], name: str) -> str:
+    if name not in tensors and name.removeprefix("model.") in tensors:
+        return "The folder holds a model without its head. Save it from `AutoModelForCausalLM`."
+    foreign = tuple(layout.fc1[0].format(e=0) for layout in foreign_layouts())
+    if name not in tensors and any(key.endswith(foreign) for key in tensors):
+        return "The experts are in another trainer's layout. Run `headrace convert` on the folder first."
+    return "Check that config.json belongs to these weights, and that the download is complete."

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.files import FP8, TYPES, Stored
-from headrace.checkpoint.fp8 import dequantized
+from headrace.checkpoint.files import TYPES
 from headrace.checkpoint.layout import Layout, Part, span
+from headrace.checkpoint.quantized import Dequantized, Readable
 from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
 from headrace.kernels.noise import make_key, normal, uniform
@@ -21,24 +21,24 @@ from headrace.runtime.storage import Storage
 _PIECE = 1 << 22
 
 
-def read_elements(name: str, stored: Mapping[str, Stored], elements: range) -> Iterable[Tensor]:
-    if stored[name].entry.dtype == FP8:
-        return dequantized(name, stored).elements(elements)
-    dtype = TYPES[stored[name].entry.dtype]
-    pieces = stored[name].pieces(range(elements.start * dtype.itemsize, elements.stop * dtype.itemsize))
+def read_elements(tensor: Readable, elements: range) -> Iterable[Tensor]:
+    if isinstance(tensor, Dequantized):
+        return tensor.elements(elements)
+    dtype = TYPES[tensor.entry.dtype]
+    pieces = tensor.pieces(range(elements.start * dtype.itemsize, elements.stop * dtype.itemsize))
     return (piece.view(dtype) for piece in pieces)
 
 
-def _check_tie(first: str, second: str, stored: Mapping[str, Stored], elements: range, dtype: torch.dtype) -> None:
+def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements: range, dtype: torch.dtype) -> None:
     for start in range(0, len(elements), _PIECE):
-        a, b = (torch.cat([*read_elements(x, stored, elements[start : start + _PIECE])]) for x in (first, second))
+        a, b = (torch.cat([*read_elements(stored[x], elements[start : start + _PIECE])]) for x in (first, second))
         if not torch.equal(a.to(dtype), b.to(dtype)):
             raise UserError(
                 f"config.json ties {second} to {first}, but their values differ. Set `tie_word_embeddings` to false."
             )
 
 
-def _load_shard(storage: Storage, parts: Sequence[Part], stored: Mapping[str, Stored], kind: str | None) -> None:
+def _load_shard(storage: Storage, parts: Sequence[Part], stored: Mapping[str, Readable], kind: str | None) -> None:
     """It writes in the order of the elements, which a quantised shard needs."""
     shard, loaded = storage.shards[parts[0].weight.name], dict[int, str]()
     target = kind or ("master" if "master" in shard.tensors else "value")
@@ -53,16 +53,17 @@ def _load_shard(storage: Storage, parts: Sequence[Part], stored: Mapping[str, St
         if (first := loaded.setdefault(part.start, name)) != name:
             _check_tie(first, name, stored, elements, storage.dtypes[target])
             continue
-        for piece in read_elements(name, stored, elements):
+        for piece in read_elements(stored[name], elements):
             shard.write(start, piece.to(device), kind)
             start += len(piece)
 
 
-def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Stored], kind: str | None = None) -> None:
+def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Readable], kind: str | None = None) -> None:
     """Reads only the bytes that belong to this rank. They become the weights, or that `kind` of their state."""
     parts = defaultdict(list)
-    for part in layout.parts.values():
-        parts[part.weight.name].append(part)
+    for name, part in layout.parts.items():
+        if name in stored and not part.copy:
+            parts[part.weight.name].append(part)
     if storage.device.type == "cuda":
         torch.cuda.synchronize(
             storage.device

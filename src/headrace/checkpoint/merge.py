@@ -25,11 +25,6 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 
-def _stamp(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
-
-
 def _add_products(values: Tensor, first: int, factors: list[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Tensor:
     """`values` are the elements, from `first` on, of a weight that stacks one matrix for each pair of A and B."""
     merged, top = torch.empty_like(values, dtype=dtype), 0
@@ -52,12 +47,17 @@ class MergingWriter(ShardWriter):
         super().__init__(storage, layout, world)
         self.peft, self.folder = peft, folder
         self._stored: dict[str, Stored] = {}
-        self._stamps = {file: _stamp(file) for file in {stored.file for stored in layout.stored.values()}}
+        self._first_stamp = self._stamp()
 
     def prepare(self, kinds: Mapping[str, str | None]) -> Job:
         list(self.folder.parent.iterdir())  # Listing refreshes a network client's cache.
         self._stored = self.peft.open(self.folder)
         return super().prepare(kinds)
+
+    def write(self, folder: Path, job: Job) -> None:
+        super().write(folder, job)
+        if self._stamp() != self._first_stamp:
+            raise self._changed()
 
     def _values(self, parcel: Parcel, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
         factors, size = self._factors(parcel.weight), writer.BUFFER_BYTES // dtype.itemsize
@@ -87,30 +87,36 @@ class MergingWriter(ShardWriter):
         """Where the run holds the source's values rounded or quantised, they are read again."""
         shard = self.storage.shards[parcel.weight]
         if shard.lossy and self.layout.stored:
-            return self._source(parcel, elements, untouched=True)
+            return self._source(parcel, elements)
         held = shard.read(elements.start, len(elements)).cpu()
         if shard.lossy or torch.promote_types(held.dtype, dtype) == held.dtype:
             return held
-        if not _same((values := self._source(parcel, elements, untouched=False)).to(held.dtype), held):
-            raise self._changed(parcel.entries[0].name)
+        if not _same((values := self._source(parcel, elements)).to(held.dtype), held):
+            raise self._changed()
         return values
 
-    def _source(self, parcel: Parcel, elements: range, untouched: bool) -> Tensor:
-        """Values that cannot be compared with what the run holds must come from `untouched` files."""
+    def _source(self, parcel: Parcel, elements: range) -> Tensor:
         pieces: list[Tensor] = []
         for entry in parcel.entries:
-            start, file = self.layout.parts[entry.name].start, self.layout.stored[entry.name].file
+            start = self.layout.parts[entry.name].start
             wanted = range(max(elements.start - start, 0), min(elements.stop - start, math.prod(entry.shape)))
             try:
-                pieces += read_elements(entry.name, self.layout.stored, wanted)
-                if wanted and untouched and _stamp(file) != self._stamps[file]:
-                    raise self._changed(entry.name)
+                pieces += read_elements(self.layout.stored[entry.name], wanted)
             except OSError as error:
-                raise self._changed(entry.name) from error
+                raise self._changed() from error
         return torch.cat(pieces)
 
-    def _changed(self, name: str) -> UserError:
+    def _stamp(self) -> list[tuple[int, int]]:
+        """Tells a source that has been touched, where values cannot: those that the run holds only quantised."""
+        if not any(shard.lossy for shard in self.storage.shards.values()):
+            return []
+        try:
+            return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, self.layout.files)]
+        except OSError as error:
+            raise self._changed() from error
+
+    def _changed(self) -> UserError:
         return UserError(
-            f"The model in {self.layout.stored[name].file.parent} has changed or gone during the run, so it cannot be "
+            f"The model in {min(self.layout.files).parent} has changed or gone during the run, so it cannot be "
             f"merged with {self.folder}, which is complete. Restore the model, and merge the two with PEFT or --resume."
         )

@@ -4,7 +4,7 @@ Nothing is read or sliced here until the writer asks for a run's pieces.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -12,18 +12,21 @@ from torch import Tensor
 
 from headrace.checkpoint import fp8
 from headrace.checkpoint.bands import BAND_ELEMENTS
-from headrace.checkpoint.experts import Naming, prefix_of, spell
 from headrace.checkpoint.files import FP8, Entry, float_entry
+from headrace.checkpoint.naming import Naming
 from headrace.checkpoint.survey import Found
 from headrace.checkpoint.writer import Run
 from headrace.errors import UserError
 
 _HALF_OVERFLOW = 65520.0  # the smallest value that float16 rounds to infinity
+Dtypes = Callable[[Found], torch.dtype | None]
 
 
 def is_projection(found: Found) -> bool:
-    """Whether block FP8 applies to it: attention, MLPs and experts, but no embedding, head or router."""
-    return found.weight.layer is not None and found.weight.chain is not None
+    """Whether block FP8 applies to it: attention, MLPs and experts, but no embedding, head, router or MTP input."""
+    weight = found.weight
+    matrix = len(weight.shape) == (2 if weight.chain == "dense" else 3)
+    return weight.layer is not None and weight.chain is not None and matrix and not weight.role.startswith("mtp_")
 
 
 def _bands(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -74,20 +77,19 @@ def _own_dtype(found: Found) -> torch.dtype:
     return dtype
 
 
-def repack(weights: Sequence[Found], naming: Naming, dtype: torch.dtype | None, quantize: bool = False) -> list[Run]:
-    """A run for each weight, or two if it is quantised. Without a `dtype`, each keeps its own."""
+def repack(weights: Sequence[Found], naming: Naming, dtype: Dtypes, quantize: bool = False) -> list[Run]:
+    """A run for each weight, or two if it is quantised. It keeps its dtype if that is fixed, or if it gets None."""
     runs = []
-    templates: dict[tuple[str, torch.dtype], list[Entry]] = {}  # Layers differ only in their prefix.
+    templates: dict[object, list[Entry]] = {}  # Layers differ only in their prefix.
     for found in weights:
-        weight, written = found.weight, dtype or _own_dtype(found)
-        if (key := (weight.role, written)) not in templates:
-            tensors = spell(weight, naming.spellings[weight.role], naming.transposed)
-            templates[key] = [float_entry(name, written, shape) for name, shape in tensors]
-        prefix = prefix_of(weight)
+        weight = found.weight
+        written = (None if weight.dtype else dtype(found)) or _own_dtype(found)
+        if (key := (weight.role, weight.shape, weight.parts, written)) not in templates:
+            templates[key] = [float_entry(name, written, shape) for name, shape in naming.spell(weight)]
+        prefix = naming.prefix(weight)
         entries = [Entry(prefix + name, kind, shape, nbytes) for name, kind, shape, nbytes in templates[key]]
         if quantize and is_projection(found):
             runs += _quantized(found, entries)
         else:
-            transposed = naming.transposed and len(weight.shape) == 3
-            runs.append(Run(entries, partial(_pieces, found, transposed, written), written))
+            runs.append(Run(entries, partial(_pieces, found, naming.transposes(weight), written), written))
     return runs

@@ -49,7 +49,9 @@ def restore(checkpoint: Manifest, storage: Storage, model: Model, names: Names) 
     stored = _list(checkpoint, "")
     if any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files):
         stored |= _list(checkpoint, manifest.WEIGHTS)
-    load_weights(storage, layout := match_layout(model, names, stored), stored)
+    if (layout := match_layout(model, names, stored)).fresh:
+        raise manifest.damaged(checkpoint.folder, "", "has no MTP layer")
+    load_weights(storage, layout, layout.stored)
     _restore_moments(checkpoint, storage, layout.trained)
 
 
@@ -84,10 +86,10 @@ def fill_storage(
     """`layout` and `stored` are the source's. A bare config has nothing stored."""
     if checkpoint and not model.lora:
         restore(checkpoint, storage, model, names)
-    elif stored is None:
-        initialize_weights(storage, model.base_weights, model.spec, seed)
     else:
-        load_weights(storage, layout, stored)
+        initialize_weights(storage, layout.fresh, model.spec, seed)
+        if stored is not None:
+            load_weights(storage, layout, layout.stored)
     if model.lora:
         peft = PeftFormat(model, names, storage.dtypes)
         if checkpoint:

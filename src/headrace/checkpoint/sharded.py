@@ -45,16 +45,23 @@ class Job:
         return {place + name: text for place, files in self.contents.items() for name, text in index_of(files).items()}
 
 
+def _hold_untrained(layout: Layout, world: World) -> list[tuple[int, Run]]:
+    """Each with the one rank that holds it. They are read now, since the source may be gone by the time of a save."""
+    runs, load = [], [0] * world.size
+    for stored in layout.untrained.values():
+        owner = load.index(min(load))
+        load[owner] += stored.entry.nbytes
+        runs.append((owner, Run([stored.entry], (list(stored.pieces()) if owner == world.rank else []).copy)))
+    return runs
+
+
 class ShardWriter:
     def __init__(self, storage: Storage, layout: Layout, world: World) -> None:
         self.storage, self.layout, self.world = storage, layout, world
         with paused_collector():
             self.parcels = assign_parcels(layout, storage.outline, storage.mesh)
-        # Read now, since the source may be changed or gone by the time of a save.
-        self._untrained = [
-            Run([stored.entry], (list(stored.pieces()) if world.rank == 0 else []).copy)
-            for stored in layout.untrained.values()
-        ]
+        self._trained = layout.trained.parts
+        self._untrained = _hold_untrained(layout, world)
 
     def prepare(self, kinds: Mapping[str, str | None]) -> Job:
         """`kinds` says what each subfolder gets: one of the storage's tensors as it is, or for None the model itself.
@@ -88,14 +95,14 @@ class ShardWriter:
         return Run(entries, lambda: (x for part in own for x in self._values(parcel, part, kind, dtype)), dtype, skip)
 
     def _prepare(self, job: Job, place: str, kind: str | None) -> None:
-        trained = self.storage.outline.trained
-        parcels = [self._counted(x, kind) for x in self.parcels if kind is None or x.weight in trained]
+        parcels = [self._counted(x, kind) for x in self.parcels if kind is None or x.entries[0].name in self._trained]
         rank, runs = self.world.rank, [self._run(parcel, kind) for parcel in parcels]
         by_owner: list[list[Run]] = [[] for _ in range(self.world.size)]
         for parcel, run in zip(parcels, runs, strict=True):
             by_owner[parcel.owner].append(run)
         if kind is None:
-            by_owner[0] += self._untrained
+            for owner, run in self._untrained:
+                by_owner[owner].append(run)
         groups = [
             (owner, owned[group.start : group.stop])
             for owner, owned in enumerate(by_owner)

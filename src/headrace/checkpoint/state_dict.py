@@ -11,26 +11,28 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from headrace.checkpoint.companions import companion_files, json_bytes, open_config, restate
-from headrace.checkpoint.experts import is_extra_state, naming_of
+from headrace.checkpoint.experts import is_extra_state
 from headrace.checkpoint.files import FLOAT_TYPES
-from headrace.checkpoint.layout import refuse_unexpected
+from headrace.checkpoint.locate import is_table, refuse_unexpected
+from headrace.checkpoint.naming import naming_of
 from headrace.checkpoint.publish import write_folder
 from headrace.checkpoint.repack import repack
 from headrace.checkpoint.survey import describe_weights, survey
 from headrace.checkpoint.writer import Run
 from headrace.errors import UserError, one_line
 from headrace.model.build import Model
-from headrace.model.families.family import Family
+from headrace.model.families.family import Family, Names
 from headrace.runtime.garbage import paused_collector
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_TYPES.values()}
 _REMEDY = "Give the whole model's state dict, with Hugging Face names outside the experts, and its own config."
 
 
-def _refuse_unwritable(state_dict: Mapping[str, Any]) -> None:
+def _refuse_unwritable(state_dict: Mapping[str, Any], names: Names) -> None:
     plain, floats = (Tensor, torch.nn.Parameter), set(FLOAT_TYPES.values())
     for name, value in state_dict.items():
-        if (type(value) in plain and value.dtype in floats and not value.is_meta) or is_extra_state(name):
+        readable = type(value) in plain and not value.is_meta
+        if (readable and (value.dtype in floats or is_table(name, names))) or is_extra_state(name):
             continue
         if isinstance(value, Tensor) and hasattr(value, "full_tensor"):
             raise UserError(
@@ -53,11 +55,11 @@ def prepare_runs(
 ) -> list[Run]:
     """Checks every tensor and touches none. `describe_weights` gives the family and the model."""
     with paused_collector():
-        naming = naming_of(family, layout)
-        _refuse_unwritable(state_dict)
+        naming = naming_of(family, model.spec, layout)
+        _refuse_unwritable(state_dict, family.names)
         weights, extra = survey(model, family.names, state_dict, _REMEDY)
         refuse_unexpected(extra)
-        return repack(weights, naming, dtype)
+        return repack(weights, naming, lambda _: dtype)
 
 
 def _read_config(config: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -84,7 +86,7 @@ def save_state_dict(
         raise UserError(f"A model cannot be saved in {dtype}. Choose one of {', '.join(_DTYPES)}.")
     with paused_collector():
         settings, files = _read_config(config)
-        family, model = describe_weights(settings)
+        family, model = describe_weights(settings, state_dict)
         chosen = None if dtype is None else _DTYPES[str(dtype).removeprefix("torch.")]
         runs = prepare_runs(state_dict, model, family, layout, chosen)
         # The first run is the embedding, whose dtype transformers takes for the model's too.

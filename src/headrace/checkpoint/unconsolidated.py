@@ -10,10 +10,9 @@ from functools import cache
 from itertools import combinations
 from pathlib import Path
 
-from headrace.checkpoint.bands import OnDisk, Shard, as_stack
+from headrace.checkpoint.bands import READABLE_TYPES, OnDisk, Shard, as_stack
 from headrace.checkpoint.experts import is_extra_state
-from headrace.checkpoint.files import FP8, INDEX_FILE, SINGLE_FILE, Stored, read_header
-from headrace.checkpoint.layout import refuse_quantized
+from headrace.checkpoint.files import INDEX_FILE, SINGLE_FILE, Stored, read_header
 from headrace.errors import UserError
 
 REMEDY = "Check that the folder holds the files of every rank, all from one save, and that the config is this model's."
@@ -64,8 +63,8 @@ def list_sharded(files: list[Path]) -> dict[str, OnDisk]:
         stores, boxes = zip(*([shard for shard in shards if shard[0].entry.nbytes] or shards), strict=True)
         if len({(stored.entry.dtype, len(stored.entry.shape)) for stored in stores}) > 1:
             raise UserError(f"The shards of {name} differ in dtype or in their number of axes. {REMEDY}")
-        if stores[0].entry.dtype != FP8:
-            refuse_quantized(stores[0].entry)
+        if (dtype := stores[0].entry.dtype) not in READABLE_TYPES or (dtype == "U8" and len(boxes[0]) > 3):
+            raise UserError(f"The shards of {name} are quantized ({dtype}), which is not supported. Save them as bf16.")
         if pair := overlapping(boxes):
             raise UserError(
                 f"The shards of {name} in {stores[pair[0]].file} and {stores[pair[1]].file} overlap. {REMEDY}"

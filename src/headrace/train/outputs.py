@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from headrace.checkpoint import mtp
 from headrace.checkpoint.adapter import PeftFormat
 from headrace.checkpoint.adapter_writer import AdapterWriter
 from headrace.checkpoint.merge import MergingWriter
@@ -37,7 +38,9 @@ def make_savers(setup: Setup, storage: Storage, companions: Mapping[str, bytes])
     """The saver of checkpoints, and that of each export."""
     options, layout, world = setup.options, setup.layout, setup.world
     if not setup.model.lora:
-        saver = Saver(storage, layout, companions, world)
+        if setup.model.spec.mtp_loss_weight:
+            companions = mtp.announce(companions, setup.model.spec, fresh=bool(layout.fresh))
+        saver = Saver(storage, layout.with_frozen_untrained(), companions, world)
         return saver, dict.fromkeys(list_exports(options), saver)
     peft = PeftFormat(setup.model, setup.family.names, storage.dtypes)
     small = peft.companions(None if setup.source.bare else options.model, companions)
