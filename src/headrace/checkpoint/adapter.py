@@ -19,6 +19,13 @@ from headrace.model.stage import Weight
 ADAPTER_FILE = "adapter_model.safetensors"
 
 
+def _target(module: str, names: Names) -> str:
+    """PEFT adapts every module whose name ends so. The last word will do, unless another module has it too."""
+    leaf = module.rpartition(".")[2]
+    alike = {name for known in names.values() for name in known[-1] if name.endswith(f".{leaf}.weight")}
+    return module if len(alike) > 1 else leaf
+
+
 class PeftFormat:
     """The adapters of one model. They are saved in the dtype of their most precise copy, so saving loses nothing."""
 
@@ -34,14 +41,14 @@ class PeftFormat:
             spelling = names[base.role][-1]  # as transformers' modules are named in memory
             modules = [name.rpartition(".")[0] for name in spelling]
             if len(base.shape) == 2:
-                self._targets["target_modules"] |= {module.rpartition(".")[2] for module in modules}
+                self._targets["target_modules"] |= {_target(module, names) for module in modules}
                 shapes = {weight: [(rows, weight.shape[1]) for rows in weight.parts] for weight in (a, b)}
             else:
                 self._targets["target_parameters"] |= set(spelling)
                 self._interleaved.add(b)
                 # PEFT wraps the experts' module once for each parameter. FC1 comes first, and so ends up inside.
                 modules = [modules[0] + ".base_layer" * (base.role == "fc1")]
-                experts, height, width = base.shape
+                (experts, height, _), width = b.shape, a.shape[2]  # The base may be [E, in, out].
                 shapes = {a: [(experts * adapter.rank, width)], b: [(height, adapter.rank * experts)]}
             for weight, letter in ((a, "A"), (b, "B")):
                 self.entries[weight] = [

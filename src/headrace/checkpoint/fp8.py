@@ -40,7 +40,7 @@ def quantize(band: Tensor) -> Tensor:
 
 
 class BlockFp8:
-    """Values and scales, read as one tensor. Scales of one byte are E8M0, whichever type the file gives them."""
+    """Values and scales, read as one tensor. The scales may be of any float type, E8M0 too."""
 
     dtype = torch.float32
 
@@ -54,6 +54,4 @@ class BlockFp8:
 
     def band(self, matrix: int, rows: range) -> Tensor:
         scales = self.scales.band(matrix, range(rows.start // BLOCK, -(-rows.stop // BLOCK)))
-        if scales.dtype == torch.uint8:
-            scales = scales.view(torch.float8_e8m0fnu)
         return self.values.band(matrix, rows).float().mul_(_spread(scales, rows, self.shape[-1]))

@@ -80,7 +80,7 @@ def _parts(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Wei
 
 def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[Weight]) -> dict[str, Part]:
     """Of all weights but the `known` ones."""
-    naming, copies, parts = published_naming(names, model.spec), mtp.copies(model, names), {}
+    naming, copies, parts = published_naming(names, model.spec), mtp.copies(model, names), dict[str, Part]()
     for weight in (*model.base_weights, *copies):
         if weight not in known:
             prefix, own = naming.prefix(weight), getattr(torch, weight.dtype) if weight.dtype else dtype

@@ -66,12 +66,12 @@ class MergingWriter(ShardWriter):
             yield _add_products(base, part.start, factors, dtype) if factors else base
 
     def _factors(self, name: str) -> list[tuple[Tensor, Tensor]]:
-        """A and the scaled B of each matrix in that weight, in fp32."""
+        """The right and the left factor of what each matrix in that weight gains, in fp32."""
         if (adapter := self.peft.adapters.get(name)) is None:
             return []
         a, b = self._read(adapter.a).float(), self._read(adapter.b).float().mul_(adapter.scale)
         if a.ndim == 3:
-            return list(zip(a, b, strict=True))
+            return list(zip(b.mT, a.mT, strict=True) if adapter.transposed else zip(a, b, strict=True))
         return list(zip(a.split(adapter.rank), b.split(list(adapter.parts)), strict=True))
 
     def _read(self, weight: Weight) -> Tensor:

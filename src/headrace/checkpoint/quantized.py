@@ -66,7 +66,7 @@ def scaled_names(dtypes: Mapping[str, str], declared: bool) -> dict[str, str]:
             )
         if (scales := next((x for x in candidates if x in dtypes), None)) is None:
             raise UserError(f"The tensor {candidates[0]} is missing. Check that the download is complete.")
-        if dtypes[scales] not in (*FLOAT_TYPES, "F8_E8M0", "U8"):
+        if dtypes[scales] not in (*FLOAT_TYPES, "F8_E8M0") and not dtype == dtypes[scales] == "U8":
             raise UserError(
                 f"The scales {scales} are {dtypes[scales]}, which is not supported. Use the model's bf16 release."
             )
