@@ -22,10 +22,11 @@ def _bias_gradient(
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     partial = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(first, end, ROWS):
-        slot = start + tl.arange(0, ROWS)[:, None]
+        slot = start + tl.arange(0, ROWS)
         row = slot if TOKENS is None else tl.load(TOKENS + slot, slot < end, 0)
-        dy = tl.load(DY + row.to(tl.int64) * N + column[None, :], (slot < end) & (column[None, :] < N), 0.0)
-        partial += dy.to(tl.float32) if GATES is None else dy.to(tl.float32) * tl.load(GATES + slot, slot < end, 0.0)
+        inside = (slot[:, None] < end) & (column[None, :] < N)
+        dy = tl.load(DY + row.to(tl.int64)[:, None] * N + column[None, :], inside, 0.0).to(tl.float32)
+        partial += dy if GATES is None else dy * tl.load(GATES + slot, slot < end, 0.0)[:, None]
     total = tl.sum(partial, 0)
     if ACCUMULATE:
         total += tl.load(OUT + expert * N + column, column < N, 0.0).to(tl.float32)

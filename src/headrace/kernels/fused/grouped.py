@@ -101,8 +101,8 @@ def _grouped_product(
     if scale is not None:
         total *= scale
     if BIAS is not None:
-        bias = tl.load(BIAS + expert * N + column[None, :], in_columns, 0.0).to(tl.float32)
-        total += bias if GATES is None else bias * tl.load(GATES + slot[:, None], slot[:, None] < end, 0.0)
+        bias = tl.load(BIAS + expert * N + column, column < N, 0.0).to(tl.float32)[None, :]
+        total += bias if GATES is None else bias * tl.load(GATES + slot, slot < end, 0.0)[:, None]
     tl.store(OUT + slot.to(tl.int64)[:, None] * N + column[None, :], total, (slot[:, None] < end) & in_columns)
 
 
