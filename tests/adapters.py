@@ -7,6 +7,19 @@ import torch
 from tests.oracle import Oracle
 
 RANK, ALPHA = 3, 5.0
+# For each of attention's projections that gets an adapter, the roles that it has in one family or another.
+_ROLES = {
+    "q_proj": ("qkv", "q"),
+    "k_proj": ("qkv",),
+    "v_proj": ("qkv",),
+    "o_proj": ("out",),
+    "q_a_proj": ("q_down", "query_down"),
+    "q_b_proj": ("q_up", "query_up"),
+    "kv_a_proj_with_mqa": ("kv_down",),
+    "kv_b_proj": ("kv_up",),
+    "kv_proj": ("key_value",),
+    "o_b_proj": ("out",),
+}
 
 
 def adapter_weights(run):
@@ -43,12 +56,13 @@ def as_in_peft(tensors, model):
         if parameter := getattr(module, "parameter_name", None):
             a, b = (tensors[f"{prefix}{'fc2' if parameter == 'down_proj' else 'fc1'}_{x}"] for x in "ab")
             a, b = torch.cat(list(a)), torch.stack(list(b), -1).flatten(1)
-        elif name.endswith("o_proj"):
-            a, b = tensors[prefix + "out_a"], tensors[prefix + "out_b"]
         else:
-            attention, part = model.get_submodule(name.rpartition(".")[0]), "qkv".index(name[-len("q_proj")])
-            widths = [getattr(attention, f"{x}_proj").out_features for x in "qkv"]
-            a, b = tensors[prefix + "qkv_a"].chunk(3)[part], tensors[prefix + "qkv_b"].split(widths)[part]
+            parent, _, leaf = name.rpartition(".")
+            (role,) = (role for role in _ROLES[leaf] if f"{prefix}{role}_a" in tensors)
+            a, b = (tensors[f"{prefix}{role}_{x}"] for x in "ab")
+            if role == "qkv":
+                widths = [model.get_submodule(f"{parent}.{x}_proj").out_features for x in "qkv"]
+                a, b = a.chunk(3)["qkv".index(leaf[0])], b.split(widths)["qkv".index(leaf[0])]
         arranged |= {f"{name}.lora_A.default.weight": a, f"{name}.lora_B.default.weight": b}
     assert sum(x.numel() for x in arranged.values()) == sum(x.numel() for x in tensors.values())
     return arranged
@@ -60,8 +74,8 @@ class PeftOracle(Oracle):
     def adapt(self, tensors=None, rank=RANK, alpha=ALPHA):
         from peft import LoraConfig, get_peft_model
 
-        experts = [name for name, x in self.model.named_parameters() if x.ndim == 3]
-        modules = [f"{x}_proj" for x in "qkvo"]
+        experts = [name for name, x in self.model.named_parameters() if x.ndim == 3 and ".experts." in name]
+        modules = [f"self_attn.{name}" for name in _ROLES]
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=modules, target_parameters=experts)
         self.peft = get_peft_model(self.model, config)
         if tensors:

@@ -1,6 +1,7 @@
 """transformers as the reference. It sees each document alone, so it knows nothing of packing."""
 
 import copy
+import re
 import tempfile
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-_BUFFERS = (".e_score_correction_bias", ".gate.bias", ".tid2eid")  # Saved, but without a gradient.
+# Saved, but not trained: the routers' buffers, and DeepSeek-V4's indexer, which only chooses.
+_FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|gate\.bias|tid2eid)$")
 _SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
@@ -38,6 +40,8 @@ class Oracle:
         )
         assert not any(report.values()), report
         self.model.to(device)
+        for name, parameter in self.model.named_parameters():
+            parameter.requires_grad_(not _FROZEN.search(name))
         self.routed = []
         for name, module in self.model.named_modules():
             if name.endswith((".gate", ".router")) and ".self_attn." not in name:
@@ -86,11 +90,11 @@ class Oracle:
         (loss + aux_loss_coef * balance).backward()
         self.routed = []
         for parameter in self.model.parameters():
-            if parameter.grad is None:
+            if parameter.grad is None and parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
         return loss.item(), balance.item()
 
-    def _on_disk(self, pick, buffers):
+    def _on_disk(self, pick):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(self.model.config), dtype=torch.float32)
         model.load_state_dict(self.model.state_dict())
         with torch.no_grad():
@@ -98,12 +102,12 @@ class Oracle:
                 target.copy_(pick(source))
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            tensors = load_tensors(folder).items()
-            return {name: x.clone() for name, x in tensors if buffers or not name.endswith(_BUFFERS)}
+            return {name: tensor.clone() for name, tensor in load_tensors(folder).items()}
 
     def weights(self):
         """Under the names and in the layouts that transformers saves."""
-        return self._on_disk(lambda parameter: parameter, buffers=True)
+        return self._on_disk(lambda parameter: parameter)
 
     def gradients(self):
-        return self._on_disk(lambda parameter: parameter.grad, buffers=False)
+        tensors = self._on_disk(lambda parameter: parameter.grad if parameter.requires_grad else parameter)
+        return {name: tensor for name, tensor in tensors.items() if not _FROZEN.search(name)}

@@ -15,6 +15,7 @@ from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, flatten, relative_error, save_model
 
 EXAMPLES = documents(LENGTHS)
+SWITCHES = ["qwen3_dense_layers", "olmoe_clip_biases", "granite_biases_untied", "moonlight", "gpt_oss_clamped_square"]
 
 
 def adapted(folder, **options):
@@ -33,7 +34,7 @@ def assert_step_matches(folder, run, examples=EXAMPLES):
     return oracle
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_dense_layers", "olmoe_clip_biases", "granite_biases_untied"])
+@pytest.mark.parametrize("name", [*FAMILIES, *SWITCHES])
 def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
     chunks, cross_entropy = [], head.cross_entropy
 
@@ -55,12 +56,13 @@ def test_any_rank_matches_under_recompute(folders, rank, offload, device):
     assert_step_matches(folders("qwen2_moe"), run)
 
 
-def test_triton_kernels_give_the_same_step_in_the_interpreter(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_triton_kernels_give_the_same_step_in_the_interpreter(tmp_path, name, monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the kernels run compiled on this machine")
     monkeypatch.setattr(dispatch, "runs_fused", lambda tensor: True)
-    folder = save_model(tmp_path, FAMILIES["qwen3_moe"] | {"num_hidden_layers": 1})
+    folder = save_model(tmp_path, FAMILIES[name] | {"num_hidden_layers": 1})
     assert_step_matches(folder, adapted(folder, seq_len=12, global_batch_size=1, micro_batch_size=1), documents([6, 4]))
 
 
@@ -70,9 +72,10 @@ def _step_on(world, folder, mesh):
     return whole(run), whole(run, "gradient")
 
 
-def test_sharded_adapters_start_the_same_and_get_the_same_gradients(folders):
-    weights, gradients = _step_on(None, folders("qwen2_moe"), {})
-    sharded = on_ranks(4, _step_on, folders("qwen2_moe"), {"gtp": 4, "ep": 2, "egtp": 2})[0]
+@pytest.mark.parametrize("name", ["qwen2_moe", "gpt_oss"])
+def test_sharded_adapters_start_the_same_and_get_the_same_gradients(folders, name):
+    weights, gradients = _step_on(None, folders(name), {})
+    sharded = on_ranks(4, _step_on, folders(name), {"gtp": 4, "ep": 2, "egtp": 2})[0]
     assert torch.equal(flatten(sharded[0]), flatten(weights))
     assert_close(sharded[1], gradients)
 
@@ -113,7 +116,7 @@ def test_no_product_is_spent_on_a_frozen_gradient(folders):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "rank", "state"),
-    [("qwen3_moe", 8, "fp32"), ("qwen2_moe", 5, "bf16"), ("granite_biases_untied", 1, "fp32")],
+    [("qwen3_moe", 8, "fp32"), ("qwen2_moe", 5, "bf16"), ("granite_biases_untied", 1, "fp32"), ("gpt_oss", 8, "bf16")],
 )
 def test_bf16_gradients_are_as_accurate_as_those_of_peft(tmp_path, name, rank, state):
     config, ratios = MODELS[name] | WIDE | {"num_key_value_heads": 2}, []
