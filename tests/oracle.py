@@ -44,6 +44,8 @@ class Oracle:
             parameter.requires_grad_(not _FROZEN.search(name))
         self.routed = []
         for name, module in self.model.named_modules():
+            if name.endswith("norm"):
+                module.to(dtype)  # transformers 5.17 keeps DeepSeek-V4's in fp32, and then fails on their output.
             if name.endswith((".gate", ".router")) and ".self_attn." not in name:
                 module.register_forward_hook(self._note_routing)
 
