@@ -1,2 +1,52 @@
-FAMILIES = {}
-SWITCHES = {}
+"""With few index heads, entries would often tie at a score of 0, and transformers settles ties arbitrarily."""
+
+_V4 = {
+    "model_type": "deepseek_v4",
+    "vocab_size": 101,
+    "hidden_size": 48,
+    "num_hidden_layers": 3,
+    "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention", "sliding_attention"],
+    "compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 7},
+    "sliding_window": 5,
+    "num_attention_heads": 6,
+    "head_dim": 16,
+    "qk_rope_head_dim": 4,
+    "q_lora_rank": 20,
+    "o_groups": 2,
+    "o_lora_rank": 10,
+    "index_n_heads": 24,
+    "index_head_dim": 8,
+    "index_topk": 3,
+    "hc_mult": 3,
+    "n_routed_experts": 5,
+    "num_experts_per_tok": 2,
+    "num_hash_layers": 1,
+    "moe_intermediate_size": 12,
+    "swiglu_limit": 1.0,
+    "rope_theta": 50.0,
+    "compress_rope_theta": 500.0,
+    "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16},
+    "max_position_embeddings": 64,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,
+}
+FAMILIES = {"deepseek_v4": _V4}
+SWITCHES = {
+    "deepseek_v4_tied_sigmoid": {
+        **_V4,
+        "num_hidden_layers": 2,
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["moe", "hash_moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 2},
+        "index_topk": 8,
+        "o_groups": 4,
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 2,
+        "hc_eps": 0.01,
+        "rms_norm_eps": 0.02,
+        "scoring_func": "sigmoid",
+        "rope_scaling": None,
+        "tie_word_embeddings": True,
+        "pad_token_id": 7,
+    }
+}

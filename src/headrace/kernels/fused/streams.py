@@ -107,14 +107,14 @@ def mix(x: Tensor, matrix: Tensor, base: Tensor | None = None) -> Tensor:
     tokens, m, n = matrix.shape
     width = x.shape[1] // n
     y, block = x.new_empty(tokens, m * width), min(triton.next_power_of_2(width), 1024)
-    _mix[tokens, triton.cdiv(width, block)](x, matrix.contiguous(), base, y, m, n, width, block)
+    _mix[tokens, triton.cdiv(width, block)](x.contiguous(), matrix.contiguous(), base, y, m, n, width, block)
     return y
 
 
 def mix_gradient(dy: Tensor, x: Tensor, width: int) -> Tensor:
     m, n = dy.shape[1] // width, x.shape[1] // width
     out, block = x.new_empty(len(x), m, n, dtype=torch.float32), min(triton.next_power_of_2(width), 1024)
-    _mix_gradient[(len(x) * m,)](dy, x, out, m, n, width, triton.next_power_of_2(n), block)
+    _mix_gradient[(len(x) * m,)](dy.contiguous(), x.contiguous(), out, m, n, width, triton.next_power_of_2(n), block)
     return out
 
 

@@ -1,0 +1,37 @@
+"""The Triton kernels of hyper-connections against their references, and attention's memory."""
+
+import pytest
+import torch
+
+from headrace.kernels import streams
+from headrace.kernels.pooling import find_spans
+from headrace.kernels.shared_keys import Reach, choose_entries
+from tests.kernels.test_twins import assert_agree, dtype  # noqa: F401
+from tests.tiny import relative_error
+
+
+@pytest.mark.parametrize(("m", "n", "width"), [(1, 3, 48), (3, 3, 48), (4, 1, 1100), (4, 4, 1100)])
+def test_mixing_streams(dtype, m, n, width):  # noqa: F811
+    x, y = torch.randn(3, n * width, dtype=dtype), torch.randn(3, m * width, dtype=dtype)
+    assert_agree(streams.mix, x, torch.randn(3, n, m).mT, y if n == 1 else None)
+    assert_agree(streams.mix_gradient, y, x, width)
+
+
+@pytest.mark.parametrize(("n", "iterations", "eps"), [(3, 20, 1e-6), (4, 2, 1e-2)])
+def test_sinkhorn_and_its_retraced_gradient(n, iterations, eps):
+    torch.manual_seed(0)
+    x, dy = (torch.randn(37, n, n) * 3).softmax(2) + eps, torch.randn(37, n, n).mT
+    assert_agree(streams.sinkhorn, x, iterations, eps)
+    assert_agree(streams.sinkhorn_backward, dy, *streams.sinkhorn(x, iterations, eps))
+    exact = x.double().requires_grad_()
+    (expected,) = torch.autograd.grad(streams.sinkhorn(exact, iterations, eps)[0], exact, dy.double())
+    assert relative_error(streams.sinkhorn_backward(dy, *streams.sinkhorn(x, iterations, eps)), expected) < 1e-5
+
+
+@pytest.mark.parametrize("before", [1, 6, 19])
+def test_tied_entries_are_chosen_earliest_first_wherever_the_document_lies(before, device):
+    positions = torch.cat([torch.arange(before), torch.arange(64 - before)]).to(device)
+    ends = find_spans(positions, 4).ends
+    reach, zeros = Reach(positions[None], 8, 4, ends), torch.zeros(64, 2, 8, device=device)
+    (chosen,) = choose_entries(zeros, zeros[..., 0], zeros[: len(ends), 0], reach, 3)
+    assert (ends[chosen[-1].long()] - before).tolist() == [3, 7, 11]
