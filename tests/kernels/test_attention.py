@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from headrace.kernels.attention import Packing, attend, choose_backend
+from headrace.kernels.sinks import add_sinks, sinks_gradient
 from tests.tiny import relative_error
 
 
@@ -51,6 +52,16 @@ def errors(rows, sizes, window, sinks, device, dtype):
 def test_masked_attention(window, sinks, device):
     found = errors([[9, 1, 6], [16]], (6, 2, 10, 14), window, sinks, device, torch.float32)
     assert all(error < 1e-5 for error in found), found
+
+
+def test_sinks_can_be_added_afterwards():
+    (q, k, v, sinks), dout = operands(9, 3, 3, 10, 14, True, "cpu", torch.float32)
+    expected = definition(q, k, v, 0.4, None, sinks)
+    with torch.no_grad():
+        out, lse = definition(q, k, v, 0.4, None), (torch.einsum("qhd,khd->hqk", q, k) * 0.4).exp().tril().sum(-1).log()
+        dsinks = sinks_gradient(dout, out, add_sinks(out, lse[None], sinks), sinks)
+    assert relative_error(out, expected) < 1e-5
+    assert relative_error(dsinks, *torch.autograd.grad(expected, sinks, dout)) < 1e-5
 
 
 GPT_OSS, MOONLIGHT = (64, 8, 64, 64), (16, 16, 192, 128)  # heads, KV heads, and the sizes of q and of v

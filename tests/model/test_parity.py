@@ -93,8 +93,20 @@ WIDE = {
     "vocab_size": 1003,
     "initializer_range": 0.04,
 }
+WIDE_LATENT = WIDE | {
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+# Where rows of one document would test nothing new, or another row stands in for them.
+PACKED_ONLY = {"deepseek_v3": WIDE_LATENT, "glm4_moe": WIDE | {"num_hidden_layers": 2}, "deepseek_v4": WIDE}
 BF16_CASES = [
-    *((name, one_per_row, "bf16", WIDE) for name in FAMILIES for one_per_row in (False, True)),
+    *((name, False, "bf16", PACKED_ONLY.get(name, WIDE)) for name in FAMILIES),
+    *((name, True, "bf16", WIDE) for name in FAMILIES if name not in PACKED_ONLY),
+    ("moonlight", True, "bf16", WIDE_LATENT),
     ("qwen3_moe", False, "fp32", WIDE),
     ("qwen2_alternating_window", True, "fp32", WIDE),
     ("olmoe_clip_biases", False, "bf16", WIDE),

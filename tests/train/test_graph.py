@@ -20,6 +20,8 @@ CASES = [
     ("granitemoe", {"micro_batch_size": 4}),
     ("granitemoe", {"one_per_row": True, "optimizer_state": "bf16", "recompute": True}),
     ("qwen2_layer_types", {"recompute": True}),
+    ("moonlight", {"one_per_row": True, "recompute": True}),
+    ("gpt_oss", {"one_per_row": True, "recompute": True}),
     ("olmoe_clip_biases", {"dtype": "float32"}),
 ]
 

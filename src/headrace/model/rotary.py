@@ -12,8 +12,6 @@ def _frequencies(spec: Spec, length: int) -> tuple[Tensor, float]:
     """A frequency for each pair that turns, in a document of `length` tokens, and the factor on cos and sin."""
     parameters = spec.config.rope_parameters
     variant, turned = parameters["rope_type"], spec.rotary_dim or spec.head_dim
-    if turned % 2:
-        raise ValueError(f"It turns pairs, and cannot turn {turned} values of a head.")
     if variant == "default":
         return 1.0 / parameters["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned), 1.0
     if variant not in ROPE_INIT_FUNCTIONS:

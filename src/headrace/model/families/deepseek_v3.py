@@ -34,7 +34,7 @@ def deepseek_layers(config: Any) -> dict[str, Any]:
     if rest or size < min(groups, 2):
         raise ValueError("`n_group` must divide `n_routed_experts` into groups of two or more.")
     if not 0 < top_groups <= groups or top_groups * size < config.num_experts_per_tok:
-        raise ValueError("`topk_group` must be at most `n_group`, and so many groups must hold a token's experts.")
+        raise ValueError("`topk_group` must be at most `n_group`, and so many groups must hold `num_experts_per_tok`.")
     return {
         "experts": config.n_routed_experts,
         "expert_width": config.moe_intermediate_size,
@@ -65,9 +65,13 @@ def _describe(config: Any) -> Spec:
         raise ValueError("`num_key_value_heads` must equal `num_attention_heads` in latent attention.")
     if config.head_dim != config.qk_rope_head_dim:
         raise ValueError("`head_dim` must equal `qk_rope_head_dim`, or be left out.")
-    query_rank = 1 if config.q_lora_rank is None else config.q_lora_rank
-    if min(query_rank, config.kv_lora_rank, config.v_head_dim, config.qk_nope_head_dim, config.qk_rope_head_dim) < 1:
-        raise ValueError("the ranks and head sizes of latent attention must be positive.")
+    if config.q_lora_rank is not None and config.q_lora_rank < 1:
+        raise ValueError("`q_lora_rank` must be positive, or null.")
+    for name in ("kv_lora_rank", "v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"):
+        if (getattr(config, name) or 0) < 1:
+            raise ValueError(f"`{name}` must be positive.")
+    if config.qk_rope_head_dim % 2:
+        raise ValueError("`qk_rope_head_dim` must be even.")
     head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
     return make_spec(
         config,
