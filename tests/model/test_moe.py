@@ -60,6 +60,16 @@ def test_the_biases_of_an_expert_without_tokens_get_a_gradient_of_zero(tmp_path,
         assert gradients[f"model.layers.0.mlp.experts.{name}"].any(1).tolist() == [True, True, True, False, True]
 
 
+def repeating_table(folder):
+    """Every token goes to the first expert twice, as in a model that transformers has just initialised."""
+    return edited(save_model(folder, FAMILIES["deepseek_v4"]), tid2eid=torch.Tensor.zero_)
+
+
+def test_a_table_that_repeats_an_expert_counts_it_twice(tmp_path, device):
+    run = assert_step_matches(repeating_table(tmp_path), device=device)
+    assert run.assignments()[0] == [2 * 51, 0, 0, 0, 0]
+
+
 def two_steps(world, models, options):
     results = []
     for model in models:
@@ -71,9 +81,9 @@ def two_steps(world, models, options):
     return results
 
 
-def test_experts_that_are_split_and_sharded_match_one_rank(folders):
+def test_experts_that_are_split_and_sharded_match_one_rank(folders, tmp_path):
     """Neither five experts nor a rank's three rows of a bias divide by two."""
-    models = [folders(name) for name in ("gpt_oss", "deepseek_v3")]
+    models = [folders("gpt_oss"), folders("deepseek_v3"), repeating_table(tmp_path)]
     sharded = on_ranks(4, two_steps, models, {"gtp": 4, "ep": 2, "egtp": 2, "recompute": True})[0]
     for actual, expected in zip(sharded, two_steps(World(), models, {}), strict=True):
         assert actual[0] == pytest.approx(expected[0], rel=1e-5)
