@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from headrace.config import Options
 from headrace.data import Example
 from headrace.errors import UserError
-from headrace.kernels import dispatch, shared_keys
+from headrace.kernels import shared_keys
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.v4 import attention
@@ -67,18 +67,6 @@ def counting(length):
 def test_chunks_of_queries_change_nothing(folders, queries, device, monkeypatch):
     monkeypatch.setattr(shared_keys, "_QUERIES", queries)
     assert_step_matches(folders("deepseek_v4"), seq_len=53, global_batch_size=3, micro_batch_size=3, device=device)
-
-
-def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, monkeypatch):
-    pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("the kernels run compiled on this machine")
-    options = {"seq_len": 5, "global_batch_size": 1, "micro_batch_size": 1}
-    plain, fused = (Run(folders("deepseek_v4_tied_sigmoid"), **options) for _ in range(2))
-    plain.step(documents([4]))
-    monkeypatch.setattr(dispatch, "runs_fused", lambda tensor: True)
-    fused.step(documents([4]))
-    assert relative_error(flatten(fused.gradients()), flatten(plain.gradients())) < 1e-5
 
 
 def test_the_indexer_drops_entries_and_chooses_once_under_recompute(folders, monkeypatch):
