@@ -106,7 +106,8 @@ PACKED_ONLY = {"deepseek_v3": WIDE_LATENT, "glm4_moe": WIDE | {"num_hidden_layer
 BF16_CASES = [
     *((name, False, "bf16", PACKED_ONLY.get(name, WIDE)) for name in FAMILIES),
     *((name, True, "bf16", WIDE) for name in FAMILIES if name not in PACKED_ONLY),
-    ("moonlight", True, "bf16", WIDE_LATENT),
+    # With few experts, routing flips are so rare that a single one decides the ratio.
+    ("moonlight", True, "bf16", WIDE_LATENT | {"n_routed_experts": 16, "rms_norm_eps": 1e-5}),
     ("qwen3_moe", False, "fp32", WIDE),
     ("qwen2_alternating_window", True, "fp32", WIDE),
     ("olmoe_clip_biases", False, "bf16", WIDE),
