@@ -17,6 +17,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from headrace import UserError, save_model
 from headrace.checkpoint import bands, repack
 from headrace.cli import main
+from tests.checkpoint.published import as_published
 from tests.checkpoint.test_experts import LAYOUTS, assert_same, assert_same_logits, in_layout
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
@@ -106,6 +107,9 @@ def test_a_wrong_tensor_is_named(tmp_path, folders, refused, expert, value, word
         ("olmoe", ["--quantize", "fp8", "--layout", "automodel"], ["automodel", "gate_and_up_projs"]),
         ("granitemoe", ["--quantize", "fp8"], ["granitemoe", "input_linear"]),
         ("granitemoe", ["--layout", "per-expert"], ["granitemoe", "per expert"]),
+        ("gpt_oss", ["--layout", "automodel"], ["gpt_oss", "interleaves"]),
+        ("gpt_oss", ["--quantize", "fp8"], ["gpt_oss", "gate_up_proj"]),
+        ("deepseek_v4", ["--quantize", "fp8"], ["deepseek_v4", "power-of-two"]),
     ],
 )
 def test_what_cannot_be_written_is_refused(folders, refused, name, options, words):
@@ -155,6 +159,15 @@ def test_shards_cut_along_any_axis_become_the_model(tmp_path, folders, shards, p
     assert convert(shards.parent if parent else shards, out, "--config", model) == 0
     assert_same_logits(Oracle(out), Oracle(model))
     assert_same(load_tensors(out), load_tensors(model))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", ["deepseek_v4", "gpt_oss"])
+def test_shards_with_tables_or_stacks_of_biases_become_the_model(tmp_path, folders, name):
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path / "shards"), save_distributed=True)
+    dcp.save(Oracle(folders(name)).model.state_dict(), storage_writer=writer, no_dist=True)
+    assert convert(tmp_path / "shards", tmp_path / "out", "--config", folders(name)) == 0
+    assert_same(load_tensors(tmp_path / "out"), as_published(load_tensors(folders(name)), FAMILIES[name]))
 
 
 def test_shards_without_a_config_ask_for_one(shards, refused):

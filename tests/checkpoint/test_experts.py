@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from headrace import UserError, save_model
+from tests.checkpoint.published import as_published
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, MODELS, VOCAB, relative_error
 
@@ -62,6 +63,10 @@ def qwen(folders):
         ("qwen2_empty_shared_expert", "automodel"),
         ("qwen3_dense_layers", "transformer-engine"),
         ("olmoe_clip_biases", "fused"),
+        ("deepseek_v3", "automodel"),
+        ("glm4_moe", "transformer-engine"),
+        ("gpt_oss_clamped_square", "fused"),
+        *(("deepseek_v4", layout) for layout in LAYOUTS[1:3]),
     ],
 )
 def test_any_layout_is_saved_as_published_and_gives_the_same_logits(tmp_path, folders, device, name, layout):
@@ -70,7 +75,7 @@ def test_any_layout_is_saved_as_published_and_gives_the_same_logits(tmp_path, fo
     if layout == "transformer-engine":
         state |= {"model.layers.1.mlp.experts.linear_fc1._extra_state": io.BytesIO(), "lm_head._extra_state": None}
     save_model(state, folders(name), tmp_path / "saved")
-    assert_same(load_tensors(tmp_path / "saved"), load_tensors(folders(name)))
+    assert_same(load_tensors(tmp_path / "saved"), as_published(load_tensors(folders(name)), MODELS[name]))
     oracle.model.cpu()
     assert_same_logits(Oracle(tmp_path / "saved"), oracle)
 
@@ -83,7 +88,7 @@ def test_each_layout_is_written_from_each(tmp_path, qwen, device, source, target
     assert_same(load_tensors(tmp_path), {name: x.bfloat16() for name, x in in_layout(qwen, target).items()})
 
 
-@pytest.mark.parametrize("name", ["mixtral", "granitemoe"])
+@pytest.mark.parametrize("name", ["mixtral", "granitemoe", "deepseek_v4"])
 def test_transformers_loads_the_fused_layout(tmp_path, folders, name):
     oracle = Oracle(folders(name))
     save_model(load_tensors(folders(name)), oracle.model.config, tmp_path, layout="fused")

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 from headrace.checkpoint import files, writer
+from tests.checkpoint.published import as_published
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, Run, batch_of, command, documents, read_metrics, save_model, write_jsonl
 
@@ -82,7 +83,8 @@ def test_transformers_gives_the_export_the_loss_that_training_reached(tmp_path, 
     first, _, last = read_metrics(final.parent)
     assert last["eval_loss"] < first["loss"] - 0.3
     assert Oracle(final).losses(batch_of(EXAMPLES, 32, 2))[0].item() == pytest.approx(last["eval_loss"], rel=1e-5)
-    assert load_tensors(final).keys() == load_tensors(folders(name)).keys()
+    saved = load_tensors(folders(name))
+    assert load_tensors(final).keys() == (as_published(saved, FAMILIES[name]) if bare else saved).keys()
     if bare:
         assert json.loads((final / "config.json").read_text()) == FAMILIES[name] | {"torch_dtype": "float32"}
         assert json.loads((final / "generation_config.json").read_text())["eos_token_id"] == 2

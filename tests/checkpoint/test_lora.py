@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
@@ -53,7 +54,7 @@ def assert_same_logits(source, folder, adapters):
     assert relative_error(Oracle(folder / "final").logits(TOKENS), expected) < 1e-5
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_dense_layers", "qwen3_no_experts"])
+@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_dense_layers", "qwen3_no_experts", "gpt_oss_clamped_square"])
 def test_peft_loads_the_adapter_and_gives_the_logits_of_the_merged_model(tmp_path, folders, name, device):
     assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, {"device": device}))
 
@@ -71,8 +72,7 @@ def test_any_mesh_writes_the_same_adapter_and_merged_model(tmp_path, folders):
         {"egtp": 2, "dtype": "bfloat16"},
     ]
     cases = [
-        (folders(name), tmp_path / name, {"micro_batch_size": 1, **mesh})
-        for name, mesh in zip(FAMILIES, meshes, strict=True)
+        (folders(name), tmp_path / name, {"micro_batch_size": 1, **mesh}) for name, mesh in zip(FAMILIES, cycle(meshes))
     ]
     for (source, folder, _), adapters in zip(cases, on_ranks(4, _export_all, cases)[0], strict=True):
         assert_same_logits(source, folder, adapters)

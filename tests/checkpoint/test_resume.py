@@ -16,6 +16,7 @@ from headrace.errors import UserError
 from headrace.train.run_folder import claim
 from tests.checkpoint.runs import EXAMPLES, history, options_for, same_tensors, snapshot, train
 from tests.oracle import Oracle, load_tensors
+from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, assert_close, batch_of, documents, read_metrics, save_model, write_jsonl
 from tests.train.test_step import fix_routing
 
@@ -78,6 +79,22 @@ def test_any_mesh_and_batch_split_resumes_and_every_folder_is_the_trainers_model
             assert len(list((tmp_path / "run" / name).glob("*.safetensors"))) == ranks  # Each wrote its own.
     assert_close(load_tensors(tmp_path / "run/final"), load_tensors(tmp_path / "unbroken/final"))
     assert history(tmp_path / "run") == [pytest.approx(x, rel=1e-4) for x in history(tmp_path / "unbroken")]
+
+
+def train_all(world, runs):
+    for options in runs:
+        train(options)
+
+
+def test_every_kind_of_weight_moves_between_meshes(tmp_path, folders):
+    short = {"save_steps": 1, "warmup_steps": 0, "global_batch_size": 2, "resume": True}
+    meshes = {"deepseek_v3": "ep", "glm4_moe": "egtp", "gpt_oss": "egtp", "deepseek_v4": "ep"}
+    runs = {x: options_for(folders(x), tmp_path, **short, max_steps=3, output_dir=tmp_path / x) for x in meshes}
+    train_all(None, [options | {"max_steps": 1} for options in runs.values()])
+    on_ranks(2, train_all, [runs[name] | {"max_steps": 2, "gtp": 2, axis: 2} for name, axis in meshes.items()])
+    for name, options in runs.items():
+        train_all(None, [options, options | {"output_dir": tmp_path / f"{name}-unbroken"}])
+        assert_close(load_tensors(tmp_path / name / "final"), load_tensors(tmp_path / f"{name}-unbroken/final"))
 
 
 def test_an_expert_that_never_had_a_gradient_resumes(tmp_path):
