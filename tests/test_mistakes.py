@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from headrace.config import Options
+from headrace.data import pack
 from headrace.train import setup, trainer
 from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, command, documents, save_model, write_jsonl
@@ -223,3 +225,14 @@ def test_options_that_a_family_cannot_honour(refused, folders):
     refused("no layer for --mtp-loss-weight", mtp_loss_weight=0.1)
     for option in ("router_bias_rate", "mtp_loss_weight"):
         refused("an adapter cannot hold", model=folders("deepseek_v3"), lora_rank=2, **{option: 0.1})
+
+
+def test_tensors_that_only_pass_through_count_against_the_hosts_memory(tmp_path, monkeypatch):
+    model = save_model(tmp_path / "extra", FAMILIES["qwen3_moe"])
+    tensors = {name: x.clone() for name, x in load_tensors(model).items()} | {"mtp.weight": torch.zeros(1 << 21)}
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    monkeypatch.setattr("headrace.planner.machine.free_host_memory", lambda: 8 << 20)
+    chosen = setup.Setup(Options(model=str(model), device="cpu", seq_len=32, offload=True))
+    assert chosen.choice.memory.host > 0
+    chosen.settle(pack(documents([9]), 32, seed=0))
+    assert chosen.choice.memory.host == 0

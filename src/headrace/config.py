@@ -187,10 +187,9 @@ def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
     if flags.keys() & {"max_steps", "epochs"}:  # Two spellings of one setting: either flag replaces either key.
         values.pop("max_steps", None)
         values.pop("epochs", None)
-    if (
-        "nproc" in flags and values.get("nproc", flags["nproc"]) != flags["nproc"]
-    ):  # The file's mesh is for other ranks.
-        values = {name: value for name, value in values.items() if name not in ("gtp", "ep", "egtp")}
+    if "nproc" in flags and values.get("nproc", flags["nproc"]) != flags["nproc"]:
+        for name in ("gtp", "ep", "egtp", "micro_batch_size", "recompute"):  # They were chosen for other ranks.
+            values.pop(name, None)
     return Options(**{**values, **flags})
 
 

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -82,7 +81,7 @@ def test_the_logits_are_those_of_the_document_alone_and_no_target_leaves_it(fami
     run.step(examples)
     (_, (logits, targets)), start = seen, 0
     for ids, _ in unpack(run.batch(examples))[0]:
-        assert np.maximum(targets[start : start + len(ids)], -1).tolist() == [*ids[2:].tolist(), -1, -1][-len(ids) :]
+        assert targets[start : start + len(ids)].clamp(min=-1).tolist() == [*ids[2:].tolist(), -1, -1][-len(ids) :]
         assert relative_error(logits[start : start + len(ids) - 1], reference.both_logits(ids)[1]) < 1e-5
         start += len(ids)
 

@@ -62,8 +62,8 @@ def test_weights_match_after_three_clipped_adamw_steps(folders, name):
     )
     start, parameters = run.weights(), list(oracle.model.parameters())
     groups = [
-        {"params": [x for x in parameters if x.ndim > 1], "weight_decay": 0.1},
-        {"params": [x for x in parameters if x.ndim == 1], "weight_decay": 0.0},
+        {"params": [x], "weight_decay": 0.1 * (x.ndim > 1 and not name.endswith("bias"))}
+        for name, x in oracle.model.named_parameters()
     ]
     optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.8, 0.99), eps=1e-4)
     for seed in range(3):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,14 @@ from headrace.train.setup import Setup
 
 EARLY = {"early_update": True, "max_grad_norm": 0}
 QWEN2 = SLICE | {"model_type": "qwen2_moe", "num_experts": 60, "num_experts_per_tok": 4, "mlp_only_layers": [0]}
+V4 = json.loads((Path(__file__).parents[2] / "benchmarks" / "deepseek-v4-pro-30.json").read_text())
+V4 |= {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "n_routed_experts": 8, "vocab_size": 8192}
+MOONLIGHT = WORKLOADS["moonlight"].config | {"num_hidden_layers": 3}
 CASES = {
+    "latent": (MOONLIGHT, {"micro_batch_size": 4}),
+    "mtp": (MOONLIGHT, {"mtp_loss_weight": 0.1, "offload": True, "recompute": True, "global_batch_size": 24}),
+    "gpt-oss": (WORKLOADS["gpt-oss"].config, {"lora_rank": 8, "weight_format": "mxfp8", "micro_batch_size": 4}),
+    "v4": (V4, {"global_batch_size": 1, "recompute": False, "optimizer_state": "bf16"}),
     "resident": (SLICE, {"micro_batch_size": 2}),
     "one micro-batch": (WORKLOADS["small-batch"].config | {"num_hidden_layers": 6}, {"global_batch_size": 1}),
     "lora": (

@@ -9,10 +9,12 @@ import pytest
 
 from headrace.config import Options
 from headrace.model.families import describe
-from headrace.planner.advice import nearest_settings, why_not
+from headrace.planner.advice import nearest_settings, smallest, why_not
+from headrace.planner.job import Job
 from headrace.planner.machine import Machine
 from headrace.planner.search import search
 from headrace.schedule.hardware import load_hardware
+from headrace.schedule.memory import count_memory
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.verify import verify
 
@@ -27,11 +29,11 @@ def job(gpu, host=500, link=1, mesh=None, **options):
     rates = {key: getattr(table, key) * link for key in (f"host_{way}_gb_per_s" for way in ("in", "out", "both"))}
     machine = Machine(replace(table, **rates), gpu * GIB, GIB, host * GIB)
     options = {"device": "cuda", "seq_len": 4096, "global_batch_size": 4, "nproc": (mesh or Mesh()).ranks} | options
-    return Options(**options), SPEC, mesh or Mesh(), machine, True
+    return Job(Options(**options), SPEC, mesh or Mesh(), machine)
 
 
 def choose(*machine, **options):
-    return search(*job(*machine, **options))
+    return search(job(*machine, **options))
 
 
 def test_with_room_for_all_nothing_is_offloaded_or_recomputed():
@@ -87,6 +89,7 @@ def test_any_choice_keeps_to_both_limits_and_is_safe(seed):
     choice = choose(gpu, host, mesh=rng.choice([Mesh(), Mesh(2, 2, 2), Mesh(2, 1, 1, 2)]), **options)
     assert choice.memory.peak < (8 if "gpu_memory" in options else gpu - 1) * GIB and choice.memory.host <= host * GIB
     assert verify(choice.plan) == verify(choice.evaluation_plan) == []
+    assert choice.evaluates or choice.memory == count_memory(choice.plan, choice.costs)
     assert choice.placement.early == (options is EARLY)
 
 
@@ -107,9 +110,24 @@ def test_any_choice_keeps_to_both_limits_and_is_safe(seed):
 )
 def test_what_changes_the_step_is_named_and_never_done(gpu, host, options, nearest):
     assert choose(gpu, host, **options) is None
-    assert nearest_settings(*job(gpu, host, **options)) == nearest
+    assert nearest_settings(job(gpu, host, **options)) == nearest
 
 
 def test_a_refusal_has_both_sizes():
-    message = why_not(*job(24, 20))
+    message = why_not(job(24, 20), smallest(job(24, 20)))
     assert all(words in message for words in ("24.00 GiB", "of host memory", "20.00 GiB", "--optimizer-state bf16"))
+
+
+def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
+    assert nearest_settings(job(16, 16, global_batch_size=256, lora_rank=8))[-1] == "--global-batch-size 128"
+
+
+@pytest.mark.parametrize("gpu", [20, 24, 28, 32])
+def test_the_gpu_is_filled_also_where_the_layers_inputs_come_last(gpu):
+    choice = choose(gpu, global_batch_size=256, micro_batch_size=8, lora_rank=8)
+    assert choice.memory.weights > 4 * GIB or choice.gpu_bytes > (gpu - 2) * GIB
+
+
+def test_short_documents_get_room_for_the_attention_kernel():
+    plain = job(140, micro_batch_size=4)
+    assert search(replace(plain, documents=200)).memory.peak > search(plain).memory.peak + 0.5 * GIB

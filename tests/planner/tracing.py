@@ -75,6 +75,23 @@ class _Attention(torch.autograd.Function):
         return *found, None
 
 
+class _WithSinks:
+    @staticmethod
+    def apply(q, k, v, sinks, rows, scale):
+        out = _Attention.apply(*(x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, k, v)), scale)
+        return _Depends.apply(out.transpose(1, 2).flatten(0, 1), sinks)
+
+
+class _Depends(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, out, sinks):
+        return out.view_as(out)
+
+    @staticmethod
+    def backward(ctx, dout):
+        return dout, dout.new_empty(dout.shape[1], dtype=torch.float32)
+
+
 def trace_step(setup):
     """From the creation of the storage to the end of one step."""
     options, choice = setup.options, setup.choice
@@ -83,11 +100,13 @@ def trace_step(setup):
             "headrace.kernels.dispatch.runs_fused": lambda _: True,
             "headrace.kernels.attention.choose_backend": lambda *_: "cudnn",
             "headrace.kernels.attention._cudnn": _Attention.apply,
+            "headrace.kernels.attention.CudnnWithSinks": _WithSinks,
             "headrace.runtime.storage.host_zeros": _on_host,
             "headrace.runtime.transport.host_zeros": _on_host,
             "headrace.runtime.executor.Executor._transfer": lambda *_: None,
             "torch.cuda.get_device_capability": lambda *_: (9, 0),
             "torch.Tensor.is_cuda": property(lambda x: x.is_meta),
+            "torch.cuda.device_of": lambda _: ExitStack(),
             "torch.addmm": _addmm,
         }.items():
             stack.enter_context(patch(target, stand_in))

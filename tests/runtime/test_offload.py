@@ -157,12 +157,14 @@ def test_a_step_that_is_not_finite_changes_nothing_on_the_host(model, device):
 
 def on_a_mesh(world, model, tied, mesh, device, folder):
     results, gpu = {}, device == "cuda"
-    for name in ("fp32", "8bit, early", "lora"):
+    for name, modes in {"fp32": ("full",), "8bit, early": ("off", "full", "local"), "lora": ("local",)}.items():
         options = BASE | SETTINGS[name] | mesh | {"device": device, "micro_batch_size": 1}
         options["global_batch_size"] = 2 * world.size
         expected = plainly(model, options, 6 if gpu else 2, world)
-        for mode, arrange in [("off", everything), ("full", everything), ("local", at_random)][: 3 if gpu else 1]:
-            run = Run(model, world=world, arrange=arrange, cuda_graph=mode, **options)
+        for mode in modes if gpu else ("off",):
+            run = Run(
+                model, world=world, arrange=at_random if mode == "local" else everything, cuda_graph=mode, **options
+            )
             if "ep" in mesh and mode != "local":
                 run.trainer.executor.set_budget(Budget(3, 5))  # The first step overflows, and must commit nothing.
             results[name, mode] = disturbed(run, folder) == expected

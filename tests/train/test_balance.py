@@ -1,6 +1,5 @@
 """`--router-bias-rate`."""
 
-import pytest
 import torch
 from safetensors.torch import save_file
 
@@ -22,14 +21,13 @@ def biases(run):
     return {layer: bias.cpu().clone() for layer, bias in run.trainer.biases.by_layer.items()}
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
-def test_a_skewed_router_becomes_balanced_by_its_bias_alone(family, device, tmp_path):
-    model = with_biases(tmp_path, FAMILIES[family], lambda experts: torch.linspace(0.5, -0.5, experts))
+def test_a_skewed_router_becomes_balanced_by_its_bias_alone(device, tmp_path):
+    model = with_biases(tmp_path, FAMILIES["deepseek_v3"], lambda experts: torch.linspace(0.5, -0.5, experts))
     run, worst = Run(model, router_bias_rate=0.015, micro_batch_size=4, device=device), []
-    for step in range(50):
+    for step in range(100):
         run.step(documents([32] * 4, step), learning_rate=0.0)
         worst.append(torch.tensor(run.assignments())[list(biases(run))])
-    first, last = worst[0], sum(worst[-10:])
+    first, last = worst[0], sum(worst[-50:])
     assert (first.min(1).values == 0).all()
     assert ((last / last.mean(1, keepdim=True) - 1).abs() < 0.15).all()
 

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import torch
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -25,6 +27,9 @@ def kernel(reference: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(reference)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        return (twin(reference) if runs_fused(args[0]) else reference)(*args, **kwargs)
+        if not runs_fused(first := args[0]):
+            return reference(*args, **kwargs)
+        with torch.cuda.device_of(first):  # Triton launches on the thread's device, and a new thread's is the first.
+            return twin(reference)(*args, **kwargs)
 
     return run

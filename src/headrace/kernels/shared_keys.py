@@ -14,7 +14,7 @@ from torch import Tensor
 from headrace.kernels.dense import accumulate_product, product_fp32
 from headrace.kernels.pooling import ALIGNMENT
 
-_QUERIES = 256
+QUERIES = 256
 
 
 class Chunk(NamedTuple):
@@ -41,8 +41,8 @@ class Reach:
     def chunks(self) -> Iterator[Chunk]:
         length, back = self.positions.shape[1], -(-self.window // ALIGNMENT) * ALIGNMENT
         for row in range(0, self.positions.numel(), length):
-            for start in range(row, row + length, _QUERIES):
-                stop, entries = min(start + _QUERIES, row + length), slice(0, 0)
+            for start in range(row, row + length, QUERIES):
+                stop, entries = min(start + QUERIES, row + length), slice(0, 0)
                 if step := self.rate * ALIGNMENT:
                     entries = slice(row // step * ALIGNMENT, -(-stop // step) * ALIGNMENT)
                 yield Chunk(slice(start, stop), slice(max(start - back, row), stop), entries)

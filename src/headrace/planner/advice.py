@@ -1,16 +1,13 @@
 """Words for a choice, and for a run that does not fit: its sizes, and the nearest settings that do."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from headrace.config import Options, flag
-from headrace.model.spec import Spec
 from headrace.planner.choice import Choice
-from headrace.planner.machine import Machine
+from headrace.planner.job import Job
 from headrace.planner.residence import fill_gpu, leanest
-from headrace.planner.search import candidates, may_offload, search
-from headrace.schedule.mesh import Mesh
+from headrace.planner.search import can_fit, candidates
 from headrace.schedule.outline import WeightOutline
 
 _Change = dict[str, Any]
@@ -33,7 +30,7 @@ def host_bytes(choice: Choice) -> dict[str, int]:
         "weights": total(placement.values, costs.values),
         "gradients": total(placement.gradients, lambda _: costs.gradient_size),
         "optimizer": total(placement.state, costs.state),
-        "block_inputs": sum(op.kind == "park" for op in choice.plan.ops) * costs.block_input,
+        "block_inputs": max(len(placement.inputs) - 2, 0) * choice.micro_batches * costs.block_input,
     }
 
 
@@ -49,10 +46,10 @@ def describe_residence(choice: Choice) -> str:
     return f"in host memory {', '.join(held)}" if held else "all resident"
 
 
-def smallest(options: Options, spec: Spec, mesh: Mesh, machine: Machine, training: bool) -> Choice:
+def smallest(job: Job) -> Choice:
     """What to show of a run that does not fit."""
-    *_, choice = candidates(options, spec, mesh, training)
-    return fill_gpu(leanest(choice), machine.within(options), sparing=False) if may_offload(options) else choice
+    *_, choice = candidates(job)
+    return fill_gpu(leanest(choice), job.room, sparing=False) if job.may_offload else choice
 
 
 def _rearranged(options: Options) -> Iterator[_Change]:
@@ -70,7 +67,8 @@ def _other_arithmetic(options: Options) -> Iterator[_Change]:
     narrow = {"dtype": "bfloat16"} if options.dtype == "float32" else {}
     for early in ({}, {"early_update": True, "max_grad_norm": 0}):
         for state in states[states.index(options.optimizer_state) :]:
-            yield {**narrow, "optimizer_state": state, **early}
+            yield (least := {**narrow, "optimizer_state": state, **early})
+    yield from ({**least, **batch} for batch in _smaller_batches(options))
 
 
 def _adapters(options: Options) -> Iterator[_Change]:
@@ -79,9 +77,15 @@ def _adapters(options: Options) -> Iterator[_Change]:
         yield {"lora_rank": options.lora_rank or 8, "weight_format": "mxfp8"}
 
 
+def _smaller_batches(options: Options) -> Iterator[_Change]:
+    unit, rows = (options.micro_batch_size or 1) * (options.nproc or 1), options.global_batch_size
+    while rows > unit:
+        yield {"global_batch_size": (rows := max(rows // 2 // unit, 1) * unit)}
+
+
 def _smaller_steps(options: Options) -> Iterator[_Change]:
-    rows, length = options.micro_batch_size or 1, options.seq_len
-    yield {"global_batch_size": rows * (options.nproc or 1)}
+    yield from _smaller_batches(options)
+    length = options.seq_len
     while (length := length // 2) >= 128:
         yield {"seq_len": length}
 
@@ -94,30 +98,33 @@ def _spell(change: _Change) -> str:
     return " ".join(given) or f"leaving out {' and '.join(dropped)}"
 
 
-def nearest_settings(options: Options, spec: Spec, mesh: Mesh, machine: Machine, training: bool) -> list[str]:
+def nearest_settings(job: Job) -> list[str]:
     """The first that fits of each kind of change."""
+    options = job.options
     kinds = [_rearranged(options), _smaller_steps(options)]
-    if training:
+    if job.training:
         kinds[1:1] = [_other_arithmetic(options), _adapters(options)]
     found = []
     for changes in kinds:
         for wanted in changes:
             change = {name: value for name, value in wanted.items() if getattr(options, name) != value}
-            if change and search(replace(options, **change), spec, mesh, machine, training):
+            if change and can_fit(job.with_options(**change)):
                 found.append(_spell(change))
                 break
     return found
 
 
-def why_not(options: Options, spec: Spec, mesh: Mesh, machine: Machine, training: bool) -> str:
-    choice, room = smallest(options, spec, mesh, machine, training), machine.within(options)
-    memory, rank = choice.memory, " on each rank" if mesh.ranks > 1 else ""
-    kind = "memory" if options.device == "cpu" else "GPU memory"
-    limit = f"{'--gpu-memory allows' if room.gpu < machine.gpu else 'there are'} {format_size(room.gpu)}"
+def why_not(job: Job, choice: Choice) -> str:
+    """`choice` is the smallest."""
+    options, mesh, room = job.options, job.mesh, job.room
+    kind, rank = "memory" if options.device == "cpu" else "GPU memory", " on each rank" * (mesh.ranks > 1)
+    limit = f"{'--gpu-memory allows' if room.gpu < job.machine.gpu else 'there are'} {format_size(room.gpu)}"
     needs = f"{format_size(choice.gpu_bytes + room.reserved)} of {kind}{rank}, where {limit}"
-    if memory.host > room.host:
-        needs += f", and {format_size(memory.host)} of host memory, where {format_size(room.host)} are free"
-    remedies = nearest_settings(options, spec, mesh, machine, training)
+    if choice.memory.host > room.host:
+        host = f"{format_size(choice.memory.host)} of host memory{rank}, where {format_size(room.host)} are free"
+        full = f"{host}, beside all {format_size(room.gpu)} of {kind}"
+        needs = f"{needs}, and {host}" if choice.gpu_bytes > room.available else full
+    remedies = nearest_settings(job)
     more = "" if options.device == "cpu" else "More GPUs, with --nproc, each hold less."
     if min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks:
         more = "A larger --gtp, --ep or --egtp leaves less on each rank."

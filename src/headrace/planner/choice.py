@@ -49,9 +49,16 @@ class Choice:
 
     @cached_property
     def memory(self) -> Memory:
-        memory = count_memory(self.plan, self.costs)
-        if self.trains and self.evaluates:  # A graph keeps its memory meanwhile.
-            more = count_memory(self.evaluation_plan, self.costs).activations
+        short = replace(self, micro_batches=min(self.micro_batches, 2))
+        if not self.trains or self.evaluates:
+            uses = evaluation_uses(self.outline, self.evaluated_together)
+            evaluation = count_memory(short.evaluation_plan, self.costs, uses)
+        if not self.trains:
+            return evaluation
+        uses = training_uses(self.outline, self.micro_batches, self.recompute, self.by_block)
+        memory = count_memory(short.plan, self.costs, uses)
+        if self.evaluates:  # A graph keeps its memory meanwhile.
+            more = evaluation.activations
             return replace(memory, activations=memory.activations + more, peak=memory.peak + more)
         return memory
 

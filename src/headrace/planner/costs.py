@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from headrace.config import Options
 from headrace.kernels.moments import BLOCK
 from headrace.model.build import Model
+from headrace.model.v4.spec import V4Spec
+from headrace.planner.job import Job
 from headrace.planner.stages import StageCosts
+from headrace.planner.v4_stages import V4StageCosts
 from headrace.runtime.storage import state_dtypes
 from headrace.runtime.totals import Totals
 from headrace.schedule.costs import Costs, StageCost, Work
-from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline
 
 
@@ -20,14 +21,17 @@ def _with_traffic(work: Work, traffic: float) -> Work:
     return replace(work, traffic=work.traffic + traffic)
 
 
-def estimate_costs(model: Model, outline: Outline, mesh: Mesh, options: Options, training: bool) -> Costs:
-    rows = options.micro_batch_size or 1
+def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs:
+    """For micro-batches of `rows`."""
+    options, mesh, training = job.options, job.mesh, job.training
     passes = max(options.global_batch_size // rows, 1)
     dtypes = state_dtypes(getattr(torch, options.dtype), options.optimizer_state if training else None, passes)
     sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
     value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
     state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
-    kinds = StageCosts(model, mesh, rows, options.seq_len, value)
+    kinds = (V4StageCosts if isinstance(model.spec, V4Spec) else StageCosts)(
+        model, mesh, rows, options.seq_len, value, job.documents
+    )
 
     def stage_cost(stage: StageOutline) -> StageCost:
         cost, sweeps = kinds.of(stage), kinds.passes(stage)
@@ -58,6 +62,8 @@ def estimate_costs(model: Model, outline: Outline, mesh: Mesh, options: Options,
         state_size=state,
         precise_size=value * (training and "master" not in sizes),
         block_input=kinds.hidden * model.spec.streams,
+        # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
+        carried=kinds.hidden * model.spec.streams * bool(model.spec.mtp_loss_weight),
         totals=Totals.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
         norm=Work(traffic=sum(shards) * gradient),
         update=Work(traffic=sum(shards) * updated, kernels=len(shards)),

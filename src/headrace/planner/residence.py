@@ -58,15 +58,19 @@ def fill_gpu(choice: Choice, machine: Machine, sparing: bool) -> Choice:
 
     It takes a few rounds, since a chain that has nothing left to move gives up its buffers.
     """
+    margin = 0.0
     while True:
-        room, host = machine.available - choice.gpu_bytes, float(choice.memory.host)
+        room, host = machine.available - choice.gpu_bytes - margin, float(choice.memory.host)
         moved: dict[str, set[Any]] = {}
         for item in _items(choice):
             if item.size <= room and not (sparing and host <= machine.host):
                 moved.setdefault(item.part, set()).add(item.member)
                 room, host = room - item.size, host - item.size
+        if not moved:
+            return choice
         rest = {part: getattr(choice.placement, part) - members for part, members in moved.items()}
         fuller = replace(choice, placement=replace(choice.placement, **rest))
-        if not moved or fuller.gpu_bytes > machine.available:
-            return choice
-        choice = fuller
+        if (excess := fuller.gpu_bytes - machine.available) > 0:  # Inputs cost more than their size, for one.
+            margin += room + excess
+        else:
+            choice, margin = fuller, 0.0

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import product
 
 import torch
 
 from headrace.config import Options
 from headrace.model.build import build_model
-from headrace.model.spec import Lora, Spec
+from headrace.model.spec import Lora
 from headrace.planner.choice import Choice
 from headrace.planner.costs import estimate_costs
+from headrace.planner.job import Job
 from headrace.planner.machine import Machine
 from headrace.planner.residence import fill_gpu, leanest
 from headrace.runtime.program import outline_model
-from headrace.schedule.mesh import Mesh
 from headrace.schedule.placement import Placement
 from headrace.schedule.simulate import simulate
 
@@ -33,29 +32,19 @@ def _sizes(options: Options, rows: int) -> list[int]:
     return [size for size in range(max(min(rows, _MOST_TOKENS // options.seq_len), 1), 0, -1) if rows % size == 0]
 
 
-def may_offload(options: Options) -> bool:
-    """On a CPU it frees nothing, and is only done on request."""
-    return bool(options.gpu_memory or options.device != "cpu") if options.offload is None else options.offload
-
-
-def _is_forced(options: Options) -> bool:
-    return bool(options.offload and not options.gpu_memory)
-
-
-def candidates(options: Options, spec: Spec, mesh: Mesh, training: bool) -> Iterator[Choice]:
+def candidates(job: Job) -> Iterator[Choice]:
     """With everything resident. The last needs the least memory."""
-    model = build_model(spec, options.seq_len, 0.0, torch.device("cpu"), lora_of(options))
-    outline, rows = (
-        outline_model(model, mesh, options.weight_format == "mxfp8"),
-        max(options.global_batch_size // mesh.ranks, 1),
-    )
+    options, mesh, training = job.options, job.mesh, job.training
+    model = build_model(job.spec, options.seq_len, 0.0, torch.device("cpu"), lora_of(options))
+    outline = outline_model(model, mesh, options.weight_format == "mxfp8")
+    rows = max(options.global_batch_size // mesh.ranks, 1)
     early = options.early_update and training
     for size in _sizes(options, rows):
         micro_batches = max(rows // size, 1)
-        costs = estimate_costs(model, outline, mesh, replace(options, micro_batch_size=size), training)
+        costs = estimate_costs(job, model, outline, size)
         recomputes = [False, True] if options.recompute is None and training else [bool(options.recompute and training)]
-        orders = [False, True] if may_offload(options) else [False]
-        if early or micro_batches == 1 or _is_forced(options) or not training:
+        orders = [False, True] if job.may_offload else [False]
+        if early or micro_batches == 1 or job.must_offload or not training:
             orders = [True]
         for recompute, by_block in product(recomputes, orders):
             yield Choice(
@@ -93,27 +82,31 @@ def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
     return pinned_down > machine.available or values + gradients + state + inputs * choice.recompute > room
 
 
-def _place(choice: Choice, options: Options, machine: Machine) -> Choice | None:
-    if _is_hopeless(choice, machine, may_offload(options)):
+def _place(choice: Choice, job: Job) -> Choice | None:
+    if _is_hopeless(choice, job.room, job.may_offload):
         return None
-    if not _is_forced(options) and choice.fits(machine):
+    if not job.must_offload and choice.fits(job.room):
         return choice
-    if not may_offload(options):
+    if not job.may_offload:
         return None
-    choice = fill_gpu(leanest(choice), machine, sparing=_is_forced(options))
-    return choice if choice.fits(machine) else None
+    choice = fill_gpu(leanest(choice), job.room, sparing=job.must_offload)
+    return choice if choice.fits(job.room) else None
 
 
-def search(options: Options, spec: Spec, mesh: Mesh, machine: Machine, training: bool) -> Choice | None:
-    machine, best, shortest = machine.within(options), None, math.inf
-    bounds = [(_kernel_seconds(choice, machine), choice) for choice in candidates(options, spec, mesh, training)]
+def can_fit(job: Job) -> bool:
+    return any(_place(candidate, job) for candidate in candidates(job))
+
+
+def search(job: Job) -> Choice | None:
+    best, shortest = None, math.inf
+    bounds = [(_kernel_seconds(choice, job.machine), choice) for choice in candidates(job)]
     for bound, candidate in sorted(bounds, key=lambda pair: pair[0]):
         if bound > _WORTHWHILE * shortest:
             break
-        if (choice := _place(candidate, options, machine)) is None:
+        if (choice := _place(candidate, job)) is None:
             continue
         # Links between GPUs have never been measured, so their simulated times decide nothing.
-        seconds = simulate(choice.plan, machine.hardware, choice.costs).step if choice.placement.offloads else bound
+        seconds = simulate(choice.plan, job.machine.hardware, choice.costs).step if choice.placement.offloads else bound
         if seconds < shortest:
             best, shortest = choice, seconds
     return best

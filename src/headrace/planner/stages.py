@@ -14,16 +14,19 @@ from headrace.schedule.costs import StageCost, Work
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import StageOutline
 
-_FP32 = 4
+FP32 = 4
 
 
 class StageCosts:
     """A method for each kind of stage. Sizes are in bytes."""
 
-    def __init__(self, model: Model, mesh: Mesh, rows: int, seq_len: int, element: int) -> None:
+    def __init__(self, model: Model, mesh: Mesh, rows: int, seq_len: int, element: int, documents: int) -> None:
         self.spec = spec = model.spec
         self.mesh, self.seq_len, self.element, self.tokens = mesh, seq_len, element, rows * seq_len
+        self.adapted, self.heads = model.lora is not None, 1 + bool(spec.mtp_loss_weight)
         self.chunk = min(chunk_size(spec), self.tokens)
+        # FlashAttention's backward sums the gradient of q in fp32, with room for a tile more for each document.
+        self.summed = (self.tokens + 128 * rows * documents * (documents > 1)) * spec.heads * spec.head_dim * FP32
         self.row = spec.hidden_size * element
         self.hidden = self.tokens * self.row
 
@@ -36,20 +39,8 @@ class StageCosts:
         self.received = mesh.ep * self.budget.message * self.row
 
     def of(self, stage: StageOutline) -> StageCost:
-        kinds = {
-            "embedding": self.embedding,
-            "attention": self.attention,
-            "mlp": self.mlp,
-            "router": self.router,
-            "shared expert": self.shared_expert,
-            "dispatch": self.dispatch,
-            "fc1": self.fc1,
-            "fc2": self.fc2,
-            "return": self.return_,
-            "head": self.head,
-        }
-        cost = kinds.get(stage.name.removesuffix(f" {stage.block - 1}"), self.mlp)(stage)
-        return self._adapted(stage, cost) if any(weight.frozen for weight in stage.weights) else cost
+        cost: StageCost = getattr(self, stage.kind.replace("return", "return_").replace(" ", "_"))(stage)
+        return self._adapted(stage, cost) if self.adapted and stage.weights else cost
 
     def _adapted(self, stage: StageOutline, cost: StageCost) -> StageCost:
         """Frozen weights spare one of backward's two products. An adapter's thin products only stream activations."""
@@ -66,23 +57,28 @@ class StageCosts:
 
     def _gemms(self, stage: StageOutline) -> int:
         """The forward FLOPs of taking every token through each of the stage's matrices."""
-        large = [weight for weight in stage.weights if weight.frozen] or stage.weights  # Adapters are counted apart.
-        return 2 * self.tokens * sum(math.prod(weight.shape) for weight in large if len(weight.shape) == 2)
+        large = [weight for weight in stage.weights if weight.frozen or not self.adapted]  # Adapters are counted apart.
+        matrices = [weight for weight in large if len(weight.shape) == 2 and weight.dtype is None]
+        return 2 * self.tokens * sum(math.prod(weight.shape) for weight in matrices)
+
+    def _keys(self, stage: StageOutline) -> float:
+        """That a query sees, on average."""
+        window = min(self.spec.windows[stage.block - 1] or self.seq_len, self.seq_len)
+        return window - window * (window - 1) / (2 * self.seq_len)
 
     def embedding(self, stage: StageOutline) -> StageCost:
-        angles = self.tokens * self.spec.head_dim * _FP32
+        angles = self.tokens * (self.spec.rotary_dim or self.spec.head_dim) * FP32
         forward = Work(traffic=2 * self.hidden + 4 * angles, kernels=9, transient=self.hidden)
-        return StageCost(forward, Work(traffic=3 * self.hidden, kernels=8, transient=self.hidden), saved=angles)
+        backward = Work(traffic=3 * self.hidden, kernels=8, transient=self.hidden * self.spec.streams)
+        return StageCost(forward, backward, saved=angles + self.hidden * (self.heads - 1))
 
     def attention(self, stage: StageOutline) -> StageCost:
         spec, hidden, gemms = self.spec, self.hidden, self._gemms(stage)
         q, k = (self.tokens * heads * spec.head_dim * self.element for heads in (spec.heads, spec.kv_heads))
         qkv = q + 2 * k
-        window = min(spec.windows[stage.block - 1] or self.seq_len, self.seq_len)
-        keys = window - window * (window - 1) / (2 * self.seq_len)  # that a query sees, on average
-        scores = 4 * self.tokens * keys * spec.heads * spec.head_dim
+        scores = 4 * self.tokens * self._keys(stage) * spec.heads * spec.head_dim
         # In fp32 the kernel takes a mask, and k and v repeated for each head.
-        masked = self.tokens * self.seq_len * _FP32 + 2 * q if self.element == _FP32 else 0
+        masked = self.tokens * self.seq_len * FP32 + 2 * q if self.element == FP32 else 0
         return StageCost(
             Work(dense=gemms, attention=scores, traffic=4 * hidden + 2 * (q + k), kernels=7, transient=hidden),
             Work(
@@ -91,15 +87,43 @@ class StageCosts:
                 traffic=4 * hidden + 3 * (q + k) + 2 * k,
                 kernels=17,
                 # In the attention kernel, which sums the gradient of q in fp32; or at the end.
-                transient=max(hidden + q + q // self.element * _FP32 + qkv, 3 * hidden + 2 * qkv) + masked,
+                transient=max(hidden + q + self.summed + qkv, 3 * hidden + 2 * qkv) + masked,
             ),
             # The input and its norm, the projection, q and k after RoPE, and the result with its log-sum-exp.
-            saved=2 * hidden + qkv + (q + k) + q + self.tokens * spec.heads * _FP32 + masked,
+            saved=2 * hidden + qkv + (q + k) + q + self.tokens * spec.heads * FP32 + masked,
+        )
+
+    def latent_attention(self, stage: StageOutline) -> StageCost:
+        spec, hidden, gemms, rows = self.spec, self.hidden, self._gemms(stage), self.tokens * self.element
+        assert spec.latent is not None
+        q, v = rows * spec.heads * spec.head_dim, rows * spec.heads * spec.latent.value_dim
+        latents = 2 * rows * (spec.latent.key_value_rank + (spec.latent.query_rank or 0))
+        scores = 2 * self.tokens * self._keys(stage) * spec.heads * (spec.head_dim + spec.latent.value_dim)
+        masked = self.tokens * self.seq_len * FP32 if self.element == FP32 else 0
+        return StageCost(
+            Work(dense=gemms, attention=scores, traffic=4 * hidden + 2 * (q + v), kernels=11, transient=hidden + v),
+            Work(
+                dense=2 * gemms,
+                attention=2 * scores,
+                traffic=4 * hidden + 3 * (q + v),
+                kernels=22,
+                transient=hidden + self.summed + 2 * (q + v) + masked,
+            ),
+            saved=2 * hidden + latents + 2 * (q + v) + self.tokens * spec.heads * FP32 + masked,
+        )
+
+    def mtp_input(self, stage: StageOutline) -> StageCost:
+        hidden, streams, gemms = self.hidden, self.hidden * self.spec.streams, self._gemms(stage)
+        gemms = gemms * (1 + self.spec.streams) // 2
+        return StageCost(
+            Work(dense=gemms, traffic=8 * hidden + 4 * streams, kernels=10, transient=2 * streams),
+            Work(dense=2 * gemms, traffic=8 * hidden + 8 * streams, kernels=20, transient=2 * hidden + 4 * streams),
+            saved=3 * hidden + 3 * streams,
         )
 
     def router(self, stage: StageOutline) -> StageCost:
-        hidden, gemms, logits = self.hidden, self._gemms(stage), self.tokens * self.spec.experts * _FP32
-        choices = 4 * self.tokens * self.spec.top_k * _FP32
+        hidden, gemms, logits = self.hidden, self._gemms(stage), self.tokens * self.spec.experts * FP32
+        choices = 4 * self.tokens * self.spec.top_k * FP32
         return StageCost(
             Work(dense=gemms, traffic=2 * hidden + 2 * logits, kernels=10),
             Work(dense=2 * gemms, traffic=6 * hidden + 2 * logits, kernels=8, transient=3 * hidden + logits),
@@ -108,7 +132,7 @@ class StageCosts:
             recompute=Work(dense=gemms, traffic=2 * hidden, kernels=2),  # It keeps its choice.
         )
 
-    def _feed_forward(self, stage: StageOutline, width: int) -> StageCost:
+    def _feed_forward(self, stage: StageOutline, width: int, inputs: int) -> StageCost:
         hidden, gemms, narrow = self.hidden, self._gemms(stage), self.tokens * width * self.element
         # Autograd returns the weights' gradients before they are added to their buffers.
         gradients = sum(math.prod(weight.shape) for weight in stage.trained) * self.element
@@ -120,14 +144,14 @@ class StageCosts:
                 kernels=12,
                 transient=2 * hidden + 4 * narrow + gradients,
             ),
-            saved=2 * hidden + 3 * narrow,
+            saved=inputs * hidden + (2 if self.adapted else 3) * narrow,
         )
 
     def mlp(self, stage: StageOutline) -> StageCost:
-        return self._feed_forward(stage, self.spec.dense_width)
+        return self._feed_forward(stage, self.spec.dense_width, inputs=2 - self.adapted)
 
     def shared_expert(self, stage: StageOutline) -> StageCost:
-        return self._feed_forward(stage, self.spec.shared_expert_width or 0)
+        return self._feed_forward(stage, self.spec.shared_expert_width or 0, inputs=1 + self.spec.shared_expert_gate)
 
     def fc1(self, stage: StageOutline) -> StageCost:
         spec, slots = self.spec, self.budget.slots
@@ -174,8 +198,8 @@ class StageCosts:
         return Work(traffic=2 * self.received, kernels=1, transient=self.hidden + 2 * self.received, messages=(rows,))
 
     def dispatch(self, stage: StageOutline) -> StageCost:
-        rows, gates = self._exchange(), self.budget.message * self.spec.top_k * _FP32
-        routing = self.mesh.ep * gates + 2 * self.budget.slots * _FP32
+        rows, gates = self._exchange(), self.budget.message * self.spec.top_k * FP32
+        routing = self.mesh.ep * gates + 2 * self.budget.slots * FP32
         return StageCost(
             replace(rows, kernels=60, messages=(2 * gates, *rows.messages)),  # Expert numbers travel with the gates.
             replace(rows, kernels=12, messages=(gates, *rows.messages)),
@@ -188,17 +212,18 @@ class StageCosts:
         return StageCost(self._exchange(), self._exchange())
 
     def head(self, stage: StageOutline) -> StageCost:
-        hidden, gemms, chunks = self.hidden, self._gemms(stage), self.passes(stage)
+        """With MTP, it runs twice."""
+        hidden, gemms, chunks = self.hidden * self.heads, self._gemms(stage) * self.heads, self.passes(stage)
         logits = self.spec.vocab_size * self.element
         forward = Work(
             dense=gemms,
-            traffic=2 * hidden + self.tokens * logits,
+            traffic=2 * hidden + self.heads * self.tokens * logits,
             kernels=1 + 4 * chunks,
             transient=3 * hidden + self.chunk * logits,
         )
         both = Work(
             dense=3 * gemms,
-            traffic=5 * hidden + 3 * self.tokens * logits,
+            traffic=5 * hidden + 3 * self.heads * self.tokens * logits,
             kernels=4 + 6 * chunks,
             transient=4 * hidden + self.chunk * logits,
         )
@@ -206,4 +231,4 @@ class StageCosts:
 
     def passes(self, stage: StageOutline) -> int:
         """How often one use goes over the stage's weights."""
-        return {"embedding": 0, "head": -(-self.tokens // self.chunk)}.get(stage.name, 1)
+        return {"embedding": 0, "head": self.heads * -(-self.tokens // self.chunk)}.get(stage.name, 1)

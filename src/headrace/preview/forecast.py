@@ -10,6 +10,7 @@ from headrace.model.families import describe
 from headrace.model.features import configure
 from headrace.planner.advice import smallest, why_not
 from headrace.planner.choice import Choice
+from headrace.planner.job import Job
 from headrace.planner.machine import Machine, described_machine, this_machine
 from headrace.planner.search import search
 from headrace.runtime.world import World
@@ -40,10 +41,10 @@ def make_forecast(options: Options, hardware: Hardware | None) -> Forecast:
     ranks, experts = options.nproc or 1, spec.experts if spec.moe_layers else 0
     machine = _machine(hardware, ranks)
     mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, options.gtp, options.ep, options.egtp)
-    job = (options, spec, mesh, machine, True)
-    choice, obstacle = search(*job), None
+    job = Job(options, spec, mesh, machine)
+    choice, obstacle = search(job), None
     if choice is None:
-        choice, obstacle = smallest(*job), why_not(*job)
+        obstacle = why_not(job, choice := smallest(job))
     if needless := verify(choice.plan):
         raise AssertionError(f"The plan would stall: {needless[0]}")
     simulation = simulate(choice.plan, machine.hardware, choice.costs)

@@ -1,10 +1,12 @@
 """The memory that one rank needs for a plan. Only uses allocate and free, in order, so timing plays no part."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.schedule.costs import Costs
 from headrace.schedule.plan import Buffer, Plan
+from headrace.schedule.uses import Use
 
 
 @dataclass(frozen=True)
@@ -34,35 +36,41 @@ def buffer_bytes(plan: Plan, costs: Costs) -> dict[Buffer, int]:
     return sizes
 
 
-def _activations(plan: Plan, costs: Costs, gradients: dict[str, int]) -> tuple[int, int]:
+def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[str, int]) -> tuple[int, int]:
     """Their peak, alone and together with the resident gradients."""
-    uses = [(op, op.use) for op in plan.ops if op.use]
-    trains = any(use.differentiates for _, use in uses)
+    parked = {plan.outline.blocks[block][0] for block in plan.placement.inputs}
+    trains = any(use.differentiates for use in uses)
     # With one micro-batch the trainer allocates each gradient when backward first needs it.
-    absent = {} if any(use.micro_batch for _, use in uses) else dict(gradients)
+    absent = {} if any(use.micro_batch for use in uses) else dict(gradients)
     allocated = sum(gradients.values()) - sum(absent.values())
     kept: dict[int, dict[int, int]] = {}  # by micro-batch under way, and stage
     held = activations = both = 0
-    for op, use in uses:
+    for use in uses:
         stage, own = costs.stages[use.stage], kept.setdefault(use.micro_batch, {})
         if use.differentiates:
             allocated += sum(absent.pop(weight.name, 0) for weight in plan.outline.stages[use.stage].weights)
         held -= own.pop(use.stage, 0)
         # Each other micro-batch waits between two blocks, and a rerun block has the gradient of its output beside it.
-        waiting = (len(kept) - 1 + (use.phase == "recompute")) * costs.block_input
+        waiting = (len(kept) - 1 + (use.phase == "recompute")) * costs.block_input + len(kept) * costs.carried
         during = held + stage.saved + stage.work(use).transient + waiting
         activations, both = max(activations, during), max(both, during + allocated)
         if use.keeps == "activations":
             own[use.stage] = stage.saved
         elif use.phase == "forward":
-            own[use.stage] = stage.choice * trains + costs.block_input * (use.keeps == "inputs" and not op.parked)
+            own[use.stage] = stage.choice * trains + costs.block_input * (
+                use.keeps == "inputs" and use.stage not in parked
+            )
         held += own.get(use.stage, 0)
         if not use.passes_on and use.phase != "recompute":
             held -= sum(kept.pop(use.micro_batch).values())
     return activations, both
 
 
-def count_memory(plan: Plan, costs: Costs) -> Memory:
+def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None) -> Memory:
+    """With `uses`, the plan may have fewer micro-batches than those. That spares building a long one."""
+    planned = [op.use for op in plan.ops if op.use]
+    uses = uses or planned
+    scale = len(uses) / len(planned) if planned else 1
     placement, outline = plan.placement, plan.outline
     shards = {weight: plan.mesh.share(weight, 0).size for weight in outline.weights.values()}
     values = math.ceil(sum(size * costs.values(x) for x, size in shards.items() if x.name not in placement.values))
@@ -72,8 +80,8 @@ def count_memory(plan: Plan, costs: Costs) -> Memory:
         for name, weight in outline.trained.items()
         if not placement.sums_in_buffer(weight)
     }
-    buffers = sum(buffer_bytes(plan, costs).values())
-    activations, both = _activations(plan, costs, gradients)
+    buffers = sum(round(size * scale) if x.holds == "inputs" else size for x, size in buffer_bytes(plan, costs).items())
+    activations, both = _activations(plan, uses, costs, gradients)
     host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
-    host += sum(op.kind == "park" for op in plan.ops) * costs.block_input
+    host += round(sum(op.kind == "park" for op in plan.ops) * scale) * costs.block_input
     return Memory(values, sum(gradients.values()), state, buffers, activations, values + state + buffers + both, host)

@@ -30,6 +30,10 @@ class StageOutline:
     saves: bool = True  # Whether its backward needs activations, which recompute then has to bring back.
 
     @property
+    def kind(self) -> str:
+        return self.name.removesuffix(f" {self.block - 1}")
+
+    @property
     def trained(self) -> list[WeightOutline]:
         return [weight for weight in self.weights if not weight.frozen]
 

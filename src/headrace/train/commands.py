@@ -40,8 +40,9 @@ def run_evaluation(options: Options) -> None:
         setup, display = Setup(options, world, training=False), Display(world.rank)
         rows = setup.read_rows(setup.options.data)
         display.rows("Data", rows)
-        show_overview(setup, rows, display, training=False)
         check_ranks_agree(setup, rows)
+        setup.settle(rows)
+        show_overview(setup, rows, display, training=False)
         with explain_out_of_memory(setup, training=False):
             result = evaluate(setup, setup.load(training=False), rows, display.track_evaluation)
         if not math.isfinite(result.loss):
@@ -83,8 +84,10 @@ def _train(options: Options, world: World, checkpoint: Manifest | None, hooks: S
     if eval_rows is not None:
         display.rows("Eval data", eval_rows)
     companions = companion_files(setup.source, options.dtype, rows.stop_tokens)
-    show_overview(setup, rows, display, training=True)
     check_ranks_agree(setup, rows, eval_rows)
+    setup.settle(rows, eval_rows)
+    options = setup.options
+    show_overview(setup, rows, display, training=True)
 
     identity, steps = describe_run(setup, rows), _count_steps(options, len(rows))
     done = checkpoint.progress.step if checkpoint else 0

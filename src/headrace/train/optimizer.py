@@ -63,7 +63,8 @@ class AdamW:
             found["value"] = found.pop("master")
         if (count := min(part.stop, shard.share.count) - part.start) > 0:
             x = {kind: tensor[: entries(kind, count, shape)] for kind, tensor in found.items()}
-            shared = (shard.index + part.start, self.options.weight_decay if len(shape) > 1 else 0.0, self._decided)
+            decays = len(shape) > 1 and not name.endswith(("_bias", "_positions"))  # Some biases are matrices.
+            shared = (shard.index + part.start, self.options.weight_decay * decays, self._decided)
             if "scales" in x:
                 adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
             else:

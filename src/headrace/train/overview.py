@@ -6,6 +6,7 @@ import torch
 
 from headrace.data import Rows
 from headrace.kernels.attention import choose_backend
+from headrace.model.v4.spec import V4Spec
 from headrace.planner.advice import describe_batch, describe_residence, format_size
 from headrace.train.display import Display
 from headrace.train.inputs import describe_packing
@@ -34,7 +35,11 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
         display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
 
     packing = describe_packing(rows, setup.choice.rows)
-    backends = {choose_backend(setup.device, setup.dtype, spec.head_dim, window, packing) for window in spec.windows}
+    value_dim = spec.latent.value_dim if spec.latent else None
+    backends: set[str] = {
+        choose_backend(setup.device, setup.dtype, spec.head_dim, window, packing, value_dim) for window in spec.windows
+    }
+    backends = {"chunked"} if isinstance(spec, V4Spec) else set(backends)
     place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
     facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
     facts += ["MXFP8 weights"] * (options.weight_format == "mxfp8")

@@ -22,14 +22,13 @@ from headrace.errors import UserError
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.features import configure, default_aux_loss_coef
-from headrace.model.spec import Spec
-from headrace.planner.advice import why_not
-from headrace.planner.choice import Choice
-from headrace.planner.machine import Machine, this_machine
+from headrace.planner.advice import smallest, why_not
+from headrace.planner.job import Job
+from headrace.planner.machine import this_machine
 from headrace.planner.search import lora_of, search
 from headrace.runtime.storage import Storage, state_dtypes
 from headrace.runtime.world import World
-from headrace.schedule.mesh import Mesh, choose_mesh
+from headrace.schedule.mesh import choose_mesh
 
 _SAMPLE_BYTES = 256
 
@@ -57,13 +56,6 @@ def _resolve_machine(options: Options, world: World) -> Options:
     return dataclasses.replace(options, device=device, cuda_graph=cuda_graph, nproc=world.size)
 
 
-def _choose(options: Options, spec: Spec, mesh: Mesh, machine: Machine, training: bool) -> Choice:
-    choice = search(options, spec, mesh, machine, training)
-    if choice is None:
-        raise UserError(f"The run does not fit. {why_not(options, spec, mesh, machine, training)}")
-    return choice
-
-
 class Setup:
     """`options` has its defaults filled in and its paths absolute. Where things live is in `choice`."""
 
@@ -84,7 +76,7 @@ class Setup:
         self.mesh = choose_mesh(world.size, math.gcd(*node_sizes), experts, options.gtp, options.ep, options.egtp)
         self.device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
         self.machine = this_machine(self.device, world, world.size, world.local_size)
-        self.choice = _choose(options, spec, self.mesh, self.machine, training)
+        self._job = Job(options, spec, self.mesh, self.machine, training)
         self.options = dataclasses.replace(
             options,
             model=_absolute(options.model),
@@ -95,8 +87,6 @@ class Setup:
             epochs=options.epochs or (None if options.max_steps else 1),
             template_date=options.template_date or dates[0],
             aux_loss_coef=aux_loss_coef,
-            micro_batch_size=self.choice.rows,
-            recompute=self.choice.recompute,
             lora_alpha=lora.alpha if lora else None,
             gtp=self.mesh.gtp,
             ep=self.mesh.ep,
@@ -104,7 +94,27 @@ class Setup:
         )
         self.dtype = getattr(torch, options.dtype)
         self.model = build_model(spec, options.seq_len, aux_loss_coef, self.device, lora)
+        self._choose()
         self.outline = self.choice.outline
+
+    def _choose(self) -> None:
+        if (choice := search(self._job)) is None:
+            raise UserError(f"The run does not fit. {why_not(self._job, smallest(self._job))}")
+        self.choice = choice
+        self.options = dataclasses.replace(self.options, micro_batch_size=choice.rows, recompute=choice.recompute)
+
+    def settle(self, *data: Rows | None) -> None:
+        """Chooses again if need be, now that the rows are known and in memory. A save holds untrained tensors there."""
+        world, job = self.world, self._job
+        untrained = sum(x.entry.nbytes for x in self.layout.untrained.values()) * job.training
+        machine = this_machine(self.device, world, world.size, world.local_size)
+        host = max(machine.host - untrained / world.size, 0)
+        documents = max(world.collect(max(int(rows.documents_per_row.max()) for rows in data if rows is not None)))
+        if self.choice.memory.host > host or (documents > 1 and self.device.type == "cuda"):
+            self._job = dataclasses.replace(
+                job, machine=dataclasses.replace(job.machine, host=host), documents=documents
+            )
+            self._choose()
 
     def read_rows(self, files: Sequence[str]) -> Rows:
         return load_rows(files, self.options, self.model.spec.vocab_size, lambda: self.source.tokenizer)
