@@ -40,7 +40,7 @@ SHARE |= {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 64}
 def build(config: dict[str, Any], world: World, training: bool, **options: Any) -> tuple[Setup, Storage, Saver]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        setup = Setup(Options(model=f"{folder}/config.json", optimizer_state="bf16", **options), world)
+        setup = Setup(Options(model=f"{folder}/config.json", optimizer_state="bf16", **options), world, training)
     storage = setup.load(training)
     for shard in storage.shards.values():
         for kind in shard.tensors.keys() - {"value"}:
@@ -160,7 +160,7 @@ def loading(saver: Saver, root: Path) -> None:
     with saver:
         saver.save_model(folder)
     ways: dict[str, Callable[[], object]] = {
-        "headrace": lambda: Setup(Options(model=str(folder))).load(training=False),
+        "headrace": lambda: Setup(Options(model=str(folder)), training=False).load(training=False),
         "from_pretrained": lambda: AutoModelForCausalLM.from_pretrained(folder, device_map=saver.writer.storage.device),
     }
     print(f"Loading onto the GPU from {root}, with the files in the page cache; s, first and second time")

@@ -153,7 +153,7 @@ def test_when_a_rank_raises_all_nodes_stop_and_its_error_is_shown_once(two_nodes
 
 def disagree(world, folders):
     with pytest.raises(UserError) as error:
-        check_ranks_agree(Setup(Options(model=str(folders[world.rank // 2]), device="cpu"), world))
+        check_ranks_agree(Setup(Options(model=str(folders[world.rank // 2]), device="cpu", global_batch_size=3), world))
     return str(error.value)
 
 
