@@ -12,6 +12,8 @@ LAYERS = [
     "cli",
     "demo",
     "preview",
+    "inspect",
+    "report",
     "train",
     "checkpoint",
     "data",

@@ -37,7 +37,7 @@ class Options:
     device: Literal["cuda", "cpu"] | None = _option("Model", None, "where to run (default: cuda if there is a GPU)")
     seed: int = _option("Model", 0, "seeds random weights, packing, data order and rounding", least=0, below=2**63)
 
-    data: tuple[str, ...] = _option("Data", (), ".txt or .jsonl files")
+    data: tuple[str, ...] = _option("Data", (), "files, folders, patterns or a hub data set")
     seq_len: int = _option("Data", 2048, "tokens in a packed row", least=2)
     micro_batch_size: int | None = _option(
         "Data", None, "rows in one pass through the model (default: the fastest that fits)", least=1
@@ -45,12 +45,19 @@ class Options:
     prompt_field: str | None = _option("Data", None, "the field that holds the prompt of a pair")
     response_field: str | None = _option("Data", None, "the field that holds the response of a pair")
     text_field: str | None = _option("Data", None, "the field that holds plain text")
+    chat_template: str | None = _option(
+        "Data", None, "a .jinja file, or a model whose template to use (default: the tokenizer's)"
+    )
+    data_cache: str | None = _option("Data", None, "the folder for tokenised data (default: ~/.cache/headrace)")
     template_date: datetime.date | None = _option("Data", None, "the date that chat templates print (default: today)")
 
     global_batch_size: int = _option("Training", 8, "rows in one optimizer step", least=1)
     max_steps: int | None = _option("Training", None, "steps to train, over as many epochs as that takes", least=1)
     epochs: float | None = _option("Training", None, "passes over the data (default: 1)", above=0)
     eval_data: tuple[str, ...] = _option("Training", (), "held-out files, evaluated after the last step")
+    eval_split: float | None = _option(
+        "Training", None, "hold this fraction of --data out, in place of --eval-data", above=0, below=1
+    )
     eval_steps: int | None = _option("Training", None, "also evaluate after every so many steps", least=1)
     aux_loss_coef: float | None = _option(
         "Training",
@@ -110,6 +117,8 @@ class Options:
     no_export: bool = _option(
         "Saving", False, "write no final/, and skip the disk check for it; adapter/ is still written"
     )
+    tensorboard: bool = _option("Saving", False, "also log to TensorBoard, in the output folder")
+    wandb_project: str | None = _option("Saving", None, "also log to this Weights & Biases project")
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -118,8 +127,10 @@ class Options:
             object.__setattr__(self, field.name, value)
         if self.max_steps is not None and self.epochs is not None:
             raise UserError("--max-steps and --epochs both set the length of the run. Give one of them.")
-        if self.eval_steps is not None and not self.eval_data:
-            raise UserError("--eval-steps has nothing to evaluate. Give --eval-data as well.")
+        if self.eval_split and self.eval_data:
+            raise UserError("--eval-split and --eval-data both say what is held out. Give one of them.")
+        if self.eval_steps is not None and not (self.eval_data or self.eval_split):
+            raise UserError("--eval-steps has nothing to evaluate. Give --eval-data or --eval-split as well.")
         if (self.prompt_field is None) != (self.response_field is None):
             raise UserError("--prompt-field and --response-field name the two halves of a pair. Give both.")
         if self.text_field is not None and self.prompt_field is not None:

@@ -283,3 +283,16 @@ def test_adamw(dtype, state, commit):
         if expected is not None and expected.dtype == torch.bfloat16:  # Both round by the same random bits.
             assert (actual.cpu() == expected).float().mean() > 0.99
     assert torch.equal(ours[0].cpu(), value.to(dtype)) != commit
+
+
+def test_adamw_gives_the_same_bits_in_pieces_of_any_alignment():
+    def scalar(value, dtype=torch.float32):
+        return torch.tensor(value, dtype=dtype, device=DEVICE)
+
+    figures = (scalar(True, torch.bool), scalar(0.01), scalar(0.7), scalar(0.3), scalar(0.2), scalar(5, torch.int32))
+    update, whole = adamw.Update(*figures, 0.9, 0.95, 1e-4), torch.rand(4, 4096, device=DEVICE)
+    cut, run = whole.clone(), twin(adamw.adamw.__wrapped__)
+    run(whole[0], None, *whole[1:], 0, 0.1, update)
+    for piece in cut.split(1992, dim=1):
+        run(piece[0], None, *piece[1:], 0, 0.1, update)
+    assert torch.equal(cut, whole)

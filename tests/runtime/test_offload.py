@@ -1,5 +1,6 @@
 """Where things live changes no bit of the result."""
 
+import hashlib
 import json
 import random
 from dataclasses import replace
@@ -60,7 +61,7 @@ def steps(run, count=6, before=lambda step: None):
         before(step)
         outcomes += figures(run.step(documents(lengths, step), rate))
     run.trainer.close()
-    return outcomes, run.state().tolist()
+    return outcomes, hashlib.sha256(run.state().numpy()).hexdigest()
 
 
 def plainly(model, options, count=6, world=None):

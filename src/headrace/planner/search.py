@@ -52,7 +52,7 @@ def candidates(job: Job) -> Iterator[Choice]:
                 mesh=mesh,
                 costs=costs,
                 trains=training,
-                evaluates=bool(options.eval_data),
+                evaluates=bool(options.eval_data or options.eval_split),
                 rows=size,
                 micro_batches=micro_batches,
                 recompute=recompute,

@@ -28,7 +28,7 @@ common:
   host_gib: 120  # [assumed], the host memory that each GPU's rank may pin
   host_in_gb_per_s: 46  # [link]
   host_out_gb_per_s: 50  # [link]
-  host_both_gb_per_s: 52  # [link], the sum of both directions at once
+  host_both_gb_per_s: 68  # [link], the sum of both directions at once
 
 gpus:
   h100:

@@ -11,7 +11,7 @@ from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.train.setup import Setup
 
-_PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir")
+_PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
 # These decide the result. Options of the data count through its digest. An option that is added here later is missing
 # in older checkpoints, and stands for its default there.
 _FIXED = (

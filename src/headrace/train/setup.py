@@ -83,6 +83,7 @@ class Setup:
             tokenizer=options.tokenizer and _absolute(options.tokenizer),
             data=tuple(map(_absolute, options.data)),
             eval_data=tuple(map(_absolute, options.eval_data)),
+            chat_template=options.chat_template and _absolute(options.chat_template),
             output_dir=str(Path(os.path.expanduser(options.output_dir)).absolute()),
             epochs=options.epochs or (None if options.max_steps else 1),
             template_date=options.template_date or dates[0],

@@ -115,6 +115,8 @@ def adamw(
     update: Update,
 ) -> None:
     size = len(value)
+    # The compiler fuses different products for sizes of different alignment, so bits would depend on the pieces.
+    settings = {"num_warps": 8, "enable_fp_fusion": False}
     _adamw[(triton.cdiv(size, _BLOCK),)](
-        value, master, gradient, mean, variance, size, first, decay, *update, _BLOCK, num_warps=8
+        value, master, gradient, mean, variance, size, first, decay, *update, _BLOCK, **settings
     )
