@@ -24,7 +24,7 @@ _FIXED_CLOCK = (
     "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
 )
 _DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"
-_REMEDY = "Give --tokenizer one with another template, or give this chat as `input_ids` and `labels`."
+_REMEDY = "Give another --chat-template, or give this chat as `input_ids` and `labels`."
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ class Answer:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date, source: str | None) -> None:
+        self._source = source
         self._tokenizer = tokenizer
         codes = [*(f"%{letter}" for letter in _DATE_CODES), *(f"%-{letter}" for letter in "dmjHIMS")]
         self._date_fields = [[code, date.strftime(code)] for code in codes]
@@ -54,7 +55,7 @@ class ChatTemplate:
 
     def _render(self, chat: Chat, messages: list[dict[str, Any]], generation_prompt: bool = False) -> str:
         try:
-            template = self._tokenizer.get_chat_template(tools=chat.tools)
+            template = self._source or self._tokenizer.get_chat_template(tools=chat.tools)
             return self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=_FIXED_CLOCK + template if "strftime_now" in template else template,
@@ -68,7 +69,7 @@ class ChatTemplate:
             if messages is chat.messages:
                 raise chat.place.error(
                     f"the chat template refuses these messages ({cause}). Change them to suit it, "
-                    "or give --tokenizer one with another template."
+                    "or give another --chat-template."
                 ) from error
             raise chat.place.error(
                 f"the answers cannot be located, because the chat template refuses a part of the chat ({cause}). "

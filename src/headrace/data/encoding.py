@@ -32,10 +32,14 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", vocab_size: int, date: datetime.date) -> None:
+    """`template` is the text of a chat template that replaces the tokenizer's."""
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", vocab_size: int, date: datetime.date, template: str | None = None
+    ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._template = ChatTemplate(tokenizer, date) if tokenizer.chat_template else None
+        self._template = ChatTemplate(tokenizer, date, template) if template or tokenizer.chat_template else None
         self._added_ids = set(tokenizer.added_tokens_decoder)
 
     def texts(self, texts: Sequence[Text]) -> list[Encoded]:

@@ -45,7 +45,7 @@ def check_file(file: str) -> None:
             raise UserError(f"{file} is a folder. Name the .txt or .jsonl files in it, such as {path / '*.jsonl'}.")
         path.open("rb").close()
     except OSError as error:
-        raise _unreadable(file, error) from error
+        raise unreadable(file, error) from error
     if not is_text_file(file) and path.suffix.lower() != ".jsonl":
         raise UserError(
             f"{file} is not a kind of file that headrace reads. Convert it to .txt (one document of plain text) or "
@@ -94,7 +94,7 @@ def _lines(file: str) -> Iterator[tuple[Place, str]]:
                     raise place.error("there is a NUL byte, as in binary or UTF-16 data. Save the file as UTF-8 text.")
                 yield place, line
     except OSError as error:
-        raise _unreadable(file, error) from error
+        raise unreadable(file, error) from error
     except UnicodeDecodeError as error:
         place = Place(file, _undecodable_line(file, encoding))
         raise place.error(f"the bytes are not valid {error.encoding.upper()}. Save the file as UTF-8 text.") from error
@@ -133,7 +133,7 @@ def _parse(place: Place, line: str) -> dict[str, Any]:
     return value
 
 
-def _unreadable(file: str, error: OSError) -> UserError:
+def unreadable(file: str, error: OSError) -> UserError:
     return UserError(f"Cannot read the data file {file}: {error.strerror}. Check the path and its permissions.")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from headrace.config import Options
 from headrace.data.files import Place, describe, is_text_file, read_objects, read_text
 from headrace.data.rows import Example
+from headrace.data.sources import DataSource
 from headrace.data.token_ids import read_token_ids
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -25,6 +26,7 @@ class Pair:
     place: Place
     prompt: str
     response: str
+    form: str = "pairs"
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Chat:
     place: Place
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
+    form: str = "chats"
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class TokenIds:
 Record = Text | Pair | Chat | TokenIds
 
 
-def read_records(file: str, options: Options, vocab_size: int) -> Iterator[Record]:
+def read_records(source: DataSource | str, options: Options, vocab_size: int) -> Iterator[Record]:
+    file = source if isinstance(source, str) else source.path
     if is_text_file(file):
         yield Text(Place(file), read_text(file))
         return

@@ -1,0 +1,54 @@
+"""Finds the text of the template that `--chat-template` names: a file, a model folder or a hub id."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from headrace.data.files import Place, read_text
+from headrace.errors import UserError, one_line
+
+_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # The first that exists counts.
+_REMEDY = "Give a .jinja file, or the folder or hub id of a model that has a chat template."
+
+
+def find_template(name: str | None) -> str | None:
+    """None stands for the tokenizer's own template."""
+    if name is None:
+        return None
+    path = Path(os.path.expanduser(name))
+    if not path.exists():
+        path = _download(name)
+    if path.is_dir():
+        path = next((path / file for file in _FILES if (path / file).is_file()), path)
+    template = "" if path.is_dir() else _read(path)
+    if "messages" not in template:
+        raise UserError(f"--chat-template {name} holds no chat template. {_REMEDY}")
+    return template
+
+
+def _download(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith((".jinja", ".json")):
+        raise UserError(f"--chat-template {name} does not exist. {_REMEDY}")
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(_FILES)))
+    except Exception as error:  # The hub client passes on the errors of its HTTP library, and of the file system.
+        raise UserError(
+            f"--chat-template {name} is no local file, and the hub did not deliver it. "
+            f"Check the name, the network and, for a gated model, `hf auth login`. ({one_line(error)})"
+        ) from error
+
+
+def _read(path: Path) -> str:
+    text = read_text(str(path))
+    if path.suffix != ".json":
+        return text
+    try:
+        template = json.loads(text).get("chat_template")
+        if isinstance(template, list):
+            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise Place(str(path)).error(f"this is no tokenizer config ({one_line(error)}). {_REMEDY}") from error
+    return template if isinstance(template, str) else ""
