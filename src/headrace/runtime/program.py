@@ -25,12 +25,12 @@ def _outline_weights(weights: dict[str, Weight], quantized: Container[Weight] = 
 
 
 def _matrices(model: Model) -> set[Weight]:
-    """The large matrices of the layers. The embedding, the head, biases and adapters are not among them."""
-    return {
-        weight
-        for weight in model.base_weights
-        if weight.layer is not None and weight.chain and len(weight.shape) >= (2 if weight.chain == "dense" else 3)
-    }
+    """The large matrices of the layers. The embedding, the head, biases and adapters are not among them.
+
+    Nor is a frozen one in a model that is trained, since a checkpoint must hold it whole.
+    """
+    chained = [x for x in model.base_weights if x.layer is not None and x.chain and x.frozen == bool(model.lora)]
+    return {weight for weight in chained if len(weight.shape) >= (2 if weight.chain == "dense" else 3)}
 
 
 def outline_model(model: Model, mesh: Mesh, mxfp8: bool = False) -> Outline:
