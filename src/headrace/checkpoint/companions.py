@@ -54,12 +54,26 @@ def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
     return file.read_bytes() if copied else json_bytes(settings)
 
 
-def companion_files(source: Source, dtype: str, stop_tokens: Sequence[int]) -> dict[str, bytes]:
-    """A bare config's weights are exported in `dtype`. `stop_tokens` are those that training ends examples with."""
+def _tokenizer_files(source: Source, chat_template: str | None) -> dict[str, bytes]:
     files = {name: path.read_bytes() for name, path in source.tokenizer_files.items()}
-    if source.borrows_tokenizer:
-        # Where no class is named, the model's type would choose one, which may split text differently.
-        settings = read_json(source.tokenizer_files[_TOKENIZER]) if _TOKENIZER in files else {}
-        if not settings.get("tokenizer_class"):
-            files[_TOKENIZER] = json_bytes(settings | {"tokenizer_class": type(source.tokenizer).__name__})
+    if not source.borrows_tokenizer and chat_template is None:
+        return files
+    settings, changes = read_json(source.tokenizer_files[_TOKENIZER]) if _TOKENIZER in files else {}, {}
+    # Where no class is named, the model's type would choose one, which may split text differently.
+    if source.borrows_tokenizer and not settings.get("tokenizer_class"):
+        changes["tokenizer_class"] = type(source.tokenizer).__name__
+    if chat_template is not None:  # Loaders differ in where they look first, so no other template may be left.
+        files = {name: content for name, content in files.items() if "chat_template" not in name}
+        files["chat_template.jinja"], changes["chat_template"] = chat_template.encode(), chat_template
+    return files | ({_TOKENIZER: json_bytes(settings | changes)} if changes else {})
+
+
+def companion_files(
+    source: Source, dtype: str, stop_tokens: Sequence[int], chat_template: str | None = None
+) -> dict[str, bytes]:
+    """A bare config's weights are exported in `dtype`. `stop_tokens` are those that training ends examples with.
+
+    `chat_template` is the text of the one that training used in place of the tokenizer's.
+    """
+    files = _tokenizer_files(source, chat_template)
     return files | {"config.json": _config(source, dtype), _GENERATION: _generation_config(source, stop_tokens)}

@@ -108,4 +108,7 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if state.pop("xxh3_64", None) != _checksum_state(state):
         raise damaged(folder, STATE, "does not match its checksum")
+    for name in state["files"]:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise damaged(folder, STATE, f"lists {name}, which is outside the checkpoint")
     return Manifest(folder, Progress(state["step"], state["updates"], state["run"]), state["files"])
