@@ -1,8 +1,20 @@
 """Training data: files become examples, examples are packed into rows, and each epoch orders the rows."""
 
-from headrace.data.load import load_rows
+from headrace.data.cache import Progress
+from headrace.data.load import load_data, load_rows
 from headrace.data.order import Order, steps_per_epoch
 from headrace.data.packing import pack
 from headrace.data.rows import IGNORE, Example, RowBatch, Rows
 
-__all__ = ["IGNORE", "Example", "Order", "RowBatch", "Rows", "load_rows", "pack", "steps_per_epoch"]
+__all__ = [
+    "IGNORE",
+    "Example",
+    "Order",
+    "Progress",
+    "RowBatch",
+    "Rows",
+    "load_data",
+    "load_rows",
+    "pack",
+    "steps_per_epoch",
+]

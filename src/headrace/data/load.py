@@ -1,64 +1,138 @@
-"""From data files to packed rows: read, tokenise, fit, pack."""
+"""From data files to packed rows: read, tokenise, split, fit, pack. Both the tokens and the packing are cached."""
 
 import datetime
-import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from headrace.config import Options
-from headrace.data.encoding import Encoded, Encoder
-from headrace.data.files import check_file
-from headrace.data.fitting import Fitter
-from headrace.data.packing import pack
-from headrace.data.records import Chat, Pair, Record, Text, read_records
-from headrace.data.rows import Rows, counted
+from headrace.data.archive import ArchiveWriter
+from headrace.data.cache import Cache, Progress, cache_root
+from headrace.data.corpus import Corpus, write_corpus
+from headrace.data.encoding import Encoder
+from headrace.data.fitting import Fit
+from headrace.data.keys import data_key, key, template_key, tokenizer_key
+from headrace.data.packing import pack_documents
+from headrace.data.records import Record, Text, TokenIds, read_records
+from headrace.data.rows import SPAN, Rows, counted
+from headrace.data.sources import find_sources
+from headrace.data.split import held_out
+from headrace.data.templates import find_template
+from headrace.data.tokenising import tokenise
 from headrace.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Enough to keep the tokenizer's threads busy, while its Python lists stay small beside the arrays that they become.
-_BATCH = 256
+GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]  # It is called only if a record holds text.
 
 
 def load_rows(
-    files: Sequence[str], options: Options, vocab_size: int, tokenizer: "Callable[[], PreTrainedTokenizerBase]"
+    files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None
 ) -> Rows:
-    """The packed rows of `files`. `tokenizer` is called only if a record holds text."""
-    if not files:
-        raise UserError("There is no data. Give --data one or more .txt or .jsonl files.")
-    for file in files:
-        check_file(file)
-    date = options.template_date or datetime.date.today()
-    encoder = functools.cache(lambda: Encoder(tokenizer(), vocab_size, date))
-
-    fitter, stop_tokens = Fitter(options.seq_len), set()
-    for file in files:
-        for encoded in _encode(read_records(file, options, vocab_size), encoder):
-            fitter.add(encoded)
-            stop_tokens.add(encoded.stop_token)
-    if not fitter.documents:
-        raise UserError(f"There is no target in {', '.join(files)}. {' '.join(fitter.warnings)}")
-
-    rows = pack(fitter.documents, options.seq_len, options.seed)
-    forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fitter.kept.items())
-    rows.summary = f"{forms}: {rows.summary}"
-    rows.warnings = fitter.warnings
-    rows.stop_tokens = sorted(token for token in stop_tokens if token is not None)
-    return rows
+    """The packed rows of all of `files`."""
+    return Data(files, options, vocab_size, tokenizer, progress).rows()
 
 
-def _encode(records: Iterable[Record], encoder: Callable[[], Encoder]) -> Iterator[Encoded]:
-    """Keeps the order of the records, so a batch ends where the form changes."""
-    for form, run in itertools.groupby(records, key=type):
-        alike: Iterator[Any] = run
-        while batch := list(itertools.islice(alike, _BATCH)):
-            if form is Text:
-                yield from encoder().texts(batch)
-            elif form is Pair:
-                yield from encoder().pairs(batch)
-            elif form is Chat:
-                yield from encoder().chats(batch)
-            else:
-                yield from (Encoded(record.place, "token ids", record.example, splittable=True) for record in batch)
+def load_data(
+    options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None
+) -> tuple[Rows, Rows | None]:
+    """The rows to train on, and those that are held out."""
+    other = Data(options.eval_data, options, vocab_size, tokenizer, progress) if options.eval_data else None
+    data = Data(options.data, options, vocab_size, tokenizer, progress, options.eval_split)
+    return data.rows(), other.rows() if other else data.rows(held=True) if options.eval_split else None
+
+
+class Data:
+    """The examples in `files`, of which the fraction `split` is held out. Making one only checks and names them."""
+
+    def __init__(
+        self,
+        files: Sequence[str],
+        options: Options,
+        vocab_size: int,
+        tokenizer: GetTokenizer,
+        progress: Progress | None = None,
+        split: float | None = None,
+    ) -> None:
+        self._files, self._options, self._vocab_size, self._split = files, options, vocab_size, split
+        self._get_tokenizer = tokenizer
+        self._sources = find_sources(files)
+        self._stamps = [source.stamp() for source in self._sources]
+        self._template = find_template(options.chat_template)
+        self._date = options.template_date or datetime.date.today()
+        self._cache = Cache(cache_root(options.data_cache) / data_key(self._sources, options, vocab_size), progress)
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return Corpus(self._cache.fetch(self._find_tokens, self._write_tokens))
+
+    def fit(self, held: bool = False) -> Fit:
+        chosen = np.ones(len(self.corpus.entries), dtype=bool)
+        if self._split:
+            chosen = held_out(self.corpus, self._split, self._options.seed) == held
+        fit = Fit(self.corpus, chosen, self._options.seq_len)
+        if not fit.documents:
+            part = "what --eval-split holds out of " if held else ""
+            raise UserError(f"There is no target in {part}{', '.join(self._files)}. {' '.join(fit.warnings)}")
+        return fit
+
+    def rows(self, held: bool = False) -> Rows:
+        seq_len, seed = self._options.seq_len, self._options.seed
+        name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held)}.rows"
+
+        def write(writer: ArchiveWriter, _: Progress) -> str:
+            fit = self.fit(held)
+            rows = pack_documents(fit.documents, seq_len, seed)
+            forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fit.forms.items())
+            writer.append("spans", rows.documents.spans)
+            writer.append("documents_per_row", rows.documents_per_row)
+            facts = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}"}
+            writer.finish(facts | {"warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
+            return name
+
+        archive = self._cache.fetch(lambda: name, write)
+        documents, facts = self.corpus.documents(archive.array("spans", SPAN)), archive.facts
+        measured = facts["digest"], facts["summary"]
+        rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
+        rows.warnings, rows.stop_tokens = self._cache.take_warnings() + facts["warnings"], facts["stop_tokens"]
+        return rows
+
+    @cached_property
+    def _tokenizer(self) -> "PreTrainedTokenizerBase":
+        return self._get_tokenizer()
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return Encoder(self._tokenizer, self._vocab_size, self._date, self._template)
+
+    def _tokens_name(self, holds: str) -> str:
+        """Token ids depend on no tokenizer, and plain text on no template or date."""
+        keys = [] if holds == "ids" else [tokenizer_key(self._tokenizer)]
+        if holds == "chats":
+            keys.append(template_key(self._template or self._tokenizer.chat_template, self._date))
+        return f"{holds}-{key(keys)}.tokens"
+
+    def _find_tokens(self) -> str | None:
+        """Any earlier build tells what these files hold."""
+        earlier = next(self._cache.folder.glob("*-*.tokens"), None)
+        return self._tokens_name(earlier.name.partition("-")[0]) if earlier else None
+
+    def _write_tokens(self, writer: ArchiveWriter, progress: Progress) -> str:
+        seen: set[type] = set()
+
+        def records() -> Iterator[Record]:
+            for source in self._sources:
+                for record in read_records(source, self._options, self._vocab_size):
+                    seen.add(type(record))
+                    yield record
+
+        with closing(tokenise(records(), lambda: self._encoder)) as chunks:
+            write_corpus(writer, chunks, progress)
+        for source, stamp in zip(self._sources, self._stamps, strict=True):
+            if source.stamp() != stamp:
+                raise UserError(f"{source.name} changed while it was read. Start again once it is complete.")
+        return self._tokens_name("ids" if seen <= {TokenIds} else "text" if seen <= {TokenIds, Text} else "chats")

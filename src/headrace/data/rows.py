@@ -1,13 +1,14 @@
 """Examples, the packed rows that hold them, and the arrays that a step takes from those rows."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 IGNORE = -100
+# Where a document's ids and its labels start in an array of values, and how many there are of each.
+SPAN = np.dtype([("ids", "<i8"), ("labels", "<i8"), ("length", "<i4")])
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,39 @@ class Example:
     def __len__(self) -> int:
         return len(self.input_ids)
 
-    def piece(self, start: int, stop: int) -> "Example":
-        return Example(self.input_ids[start:stop], self.labels[start:stop])
-
     @property
     def has_target(self) -> bool:
         # Nothing comes before the first token, so its label is never predicted.
         return bool((self.labels[1:] != IGNORE).any())
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Spans of an int32 array. Where that maps a file, `read(start, count)` copies values without mapping them."""
+
+    values: np.ndarray
+    spans: np.ndarray
+    read: Callable[[int, int], np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, index: int) -> Example:
+        ids, labels, length = self.spans[index].item()
+        return Example(self.values[ids : ids + length], self.values[labels : labels + length])
+
+    def __iter__(self) -> Iterator[Example]:
+        """A pass through the map would leave the whole file counted as this process's memory."""
+        if self.read is None:
+            yield from (self[index] for index in range(len(self)))
+            return
+        for span in self.spans:
+            ids, labels, length = span.item()
+            input_ids = self.read(ids, length)
+            yield Example(input_ids, input_ids if labels == ids else self.read(labels, length))
+
+    def select(self, which: np.ndarray) -> "Documents":
+        return Documents(self.values, self.spans[which], self.read)
 
 
 @dataclass(frozen=True)
@@ -44,41 +71,45 @@ def counted(number: int, noun: str) -> str:
 
 
 class Rows:
-    """Packed rows, stored end to end without their padding."""
+    """Packed rows: documents in the order of their rows, and how many each row holds."""
 
-    def __init__(self, rows: Sequence[Sequence[Example]], seq_len: int) -> None:
-        documents = [example for row in rows for example in row]
-        self.seq_len = seq_len
-        self.documents_per_row = np.array([len(row) for row in rows], dtype=np.int64)
-        self._lengths = np.array([len(example) for example in documents], dtype=np.int32)
-        self.longest_document = int(self._lengths.max())
-
-        document_starts = np.concatenate([[0], np.cumsum(self._lengths, dtype=np.int64)])
-        self._first_document = np.concatenate([[0], np.cumsum(self.documents_per_row)])
-        self._first_token = document_starts[self._first_document]
-        self._tokens = np.concatenate([example.input_ids for example in documents], dtype=np.int32)
-        self._targets = np.concatenate([example.labels for example in documents], dtype=np.int32)
-        self._targets[:-1] = self._targets[1:]
-        self._targets[document_starts[1:] - 1] = IGNORE
-
-        tokens, targets = len(self._tokens), int(np.count_nonzero(self._targets != IGNORE))
-        self.summary = (
-            f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(len(rows), 'row')} "
-            f"of {seq_len}, {tokens / (len(rows) * seq_len):.1%} full"
-        )
+    def __init__(
+        self,
+        documents: Documents,
+        documents_per_row: np.ndarray,
+        seq_len: int,
+        measured: tuple[str, str] | None = None,
+    ) -> None:
+        """`measured` is the digest and summary where they are known, which saves reading every token."""
+        self.documents, self.documents_per_row, self.seq_len = documents, documents_per_row, seq_len
+        self.longest_document = int(documents.spans["length"].max())
+        self._first_document = np.concatenate([[0], np.cumsum(documents_per_row)])
+        self.digest, self.summary = measured or self._measure()  # The digest is equal for equal rows.
         self.warnings: list[str] = []
         self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
 
     def __len__(self) -> int:
         return len(self.documents_per_row)
 
-    @cached_property
-    def digest(self) -> str:
-        """Equal for equal rows."""
-        digest = hashlib.sha256()
-        for array in (self.documents_per_row, self._lengths, self._tokens, self._targets):
-            digest.update(array.data)
-        return digest.hexdigest()
+    @property
+    def row_lengths(self) -> np.ndarray:
+        return np.add.reduceat(self.documents.spans["length"], self._first_document[:-1], dtype=np.int64)
+
+    def _measure(self) -> tuple[str, str]:
+        # Checkpoints hold the digest, so the bytes that go into it must stay as they are.
+        digest = hashlib.sha256(self.documents_per_row.tobytes() + self.documents.spans["length"].tobytes())
+        for document in self.documents:
+            digest.update(document.input_ids.data)
+        targets, no_target = 0, np.int32(IGNORE).tobytes()
+        for document in self.documents:
+            shifted = document.labels[1:]
+            digest.update(shifted.tobytes() + no_target)
+            targets += int(np.count_nonzero(shifted != IGNORE))
+        tokens = int(self.row_lengths.sum())
+        return digest.hexdigest(), (
+            f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(len(self), 'row')} "
+            f"of {self.seq_len}, {tokens / (len(self) * self.seq_len):.1%} full"
+        )
 
     def take(self, indices: np.ndarray) -> RowBatch:
         """The rows at `indices`. Index -1 gives a row of padding."""
@@ -91,12 +122,13 @@ class Rows:
                 raise IndexError(f"There is no row {row} among {len(self)}.")
             used = 0
             if row != -1:
-                for length in self._lengths[self._first_document[row] : self._first_document[row + 1]].tolist():
+                for index in range(*self._first_document[row : row + 2]):
+                    document = self.documents[index]
+                    length = len(document)
+                    tokens[slot, used : used + length] = document.input_ids
+                    targets[slot, used : used + length - 1] = document.labels[1:]
                     positions[slot, used : used + length] = ramp[:length]
                     lengths[slot, used : used + length] = length
                     used += length
-                start = self._first_token[row]
-                tokens[slot, :used] = self._tokens[start : start + used]
-                targets[slot, :used] = self._targets[start : start + used]
             positions[slot, used:] = ramp[: self.seq_len - used]
         return RowBatch(tokens, targets, positions, lengths)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import glob
 import hashlib
 import math
 import os
@@ -17,7 +18,8 @@ from headrace.checkpoint.manifest import Manifest
 from headrace.checkpoint.resume import fill_storage
 from headrace.checkpoint.source import Source
 from headrace.config import Options, State
-from headrace.data import Rows, load_rows
+from headrace.data import Progress, Rows, load_data, load_rows
+from headrace.data.sources import is_pattern
 from headrace.errors import UserError
 from headrace.model.build import build_model
 from headrace.model.families import describe
@@ -34,9 +36,11 @@ _SAMPLE_BYTES = 256
 
 
 def _absolute(name: str) -> str:
-    """A local path as it reads from anywhere. A hub id stays as it is."""
+    """A local path or pattern as it reads from anywhere. A hub id stays as it is."""
     path = Path(os.path.expanduser(name))
-    return str(path.absolute()) if path.exists() else name
+    if path.exists():
+        return str(path.absolute())
+    return str(Path(glob.escape(os.getcwd()), path)) if is_pattern(name) else name
 
 
 def _resolve_machine(options: Options, world: World) -> Options:
@@ -84,6 +88,7 @@ class Setup:
             data=tuple(map(_absolute, options.data)),
             eval_data=tuple(map(_absolute, options.eval_data)),
             chat_template=options.chat_template and _absolute(options.chat_template),
+            data_cache=options.data_cache and str(Path(os.path.expanduser(options.data_cache)).absolute()),
             output_dir=str(Path(os.path.expanduser(options.output_dir)).absolute()),
             epochs=options.epochs or (None if options.max_steps else 1),
             template_date=options.template_date or dates[0],
@@ -117,8 +122,12 @@ class Setup:
             )
             self._choose()
 
-    def read_rows(self, files: Sequence[str]) -> Rows:
-        return load_rows(files, self.options, self.model.spec.vocab_size, lambda: self.source.tokenizer)
+    def read_rows(self, files: Sequence[str], progress: Progress | None = None) -> Rows:
+        return load_rows(files, self.options, self.model.spec.vocab_size, lambda: self.source.tokenizer, progress)
+
+    def read_data(self, progress: Progress | None = None) -> tuple[Rows, Rows | None]:
+        """The rows to train on, and those that --eval-data or --eval-split hold out."""
+        return load_data(self.options, self.model.spec.vocab_size, lambda: self.source.tokenizer, progress)
 
     @cached_property
     def _stored(self) -> dict[str, Stored]:

@@ -1,0 +1,122 @@
+"""Time and memory of loading data, at the first start and at the second: `python -m benchmarks.data`.
+
+Each start is a fresh process that does what `headrace train` does up to the first batch. Memory is the sum of the
+proportional set sizes of that process and its workers, sampled five times a second: a page that several share counts
+once, a page of the cache counts while it is mapped, and the kernel's page cache does not count otherwise. Linux only.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+_WORDS = 8000
+_MODEL = {
+    "model_type": "qwen3_moe",
+    **{"vocab_size": 262144, "hidden_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 2048},
+    **{"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32},
+    **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+
+
+def make_words() -> list[str]:
+    random = np.random.default_rng(0)
+    letters = list("abcdefghijklmnopqrstuvwxyz")
+    return sorted({"".join(random.choice(letters, random.integers(2, 8))) for _ in range(_WORDS)})
+
+
+def write_tokenizer(folder: Path, words: list[str]) -> None:
+    """A token for each word. It is several times as fast as BPE, so the rest of the path weighs more."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(["<eos>", *words])}, "<eos>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    folder.mkdir()
+    core.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_data(file: Path, words: list[str], size: int) -> None:
+    """Texts and pairs in turns of a thousand, with a median of 700 characters and a long tail."""
+    random = np.random.default_rng(1)
+    pool = " ".join(random.choice(words, 1_000_000))
+    with file.open("w") as output:
+        while output.tell() < size:
+            for pairs in (False, True):
+                lengths = random.lognormal(np.log(700), 0.8, 1000).astype(int) + 40
+                for start, length in zip(random.integers(len(pool) // 2, size=1000), lengths, strict=True):
+                    text = pool[pool.index(" ", start) + 1 : pool.index(" ", start + length)]
+                    prompt, _, response = text.partition(" a")
+                    record = {"prompt": prompt, "response": "a" + response} if pairs else {"text": text}
+                    output.write(json.dumps(record) + "\n")
+
+
+def load(folder: Path, tokenizer: str) -> None:
+    from headrace.config import Options
+    from headrace.data import Order
+    from headrace.train.setup import Setup
+
+    paths = {"model": str(folder / "config.json"), "tokenizer": tokenizer, "data_cache": str(folder / "cache")}
+    setup = Setup(Options(**paths, data=(str(folder / "data.jsonl"),), device="cpu"))  # type: ignore[arg-type]
+    began = time.perf_counter()
+    rows, _ = setup.read_data()
+    rows.take(Order(len(rows), 8, seed=0).batch(0))
+    print(json.dumps({"load_s": round(time.perf_counter() - began, 1), "digest": rows.digest, "rows": rows.summary}))
+
+
+def memory(process: int) -> int:
+    """In KiB, with its descendants."""
+    total = 0
+    with suppress(OSError):  # It may end at any moment.
+        total += sum(map(int, re.findall(r"^Pss: +(\d+)", Path(f"/proc/{process}/smaps_rollup").read_text(), re.M)))
+        for children in Path(f"/proc/{process}/task").glob("*/children"):
+            total += sum(memory(int(child)) for child in children.read_text().split())
+    return total
+
+
+def measure(folder: Path, tokenizer: str) -> dict[str, object]:
+    command = [sys.executable, "-m", "benchmarks.data", "--load", str(folder), "--tokenizer", tokenizer]
+    before, peak = os.times(), 0
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+        while child.poll() is None:
+            peak = max(peak, memory(child.pid))
+            time.sleep(0.2)
+        if child.returncode:
+            raise SystemExit(child.returncode)
+        result = json.loads(child.communicate()[0])
+    _, _, user, system, wall = np.subtract(os.times(), before)
+    return {"process_s": round(wall, 1), "cpu_s": round(user + system, 1), "peak_mib": peak // 1024, **result}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--tokenizer", help="a hub id or folder (default: one token for each generated word)")
+    parser.add_argument("--load", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.load:
+        return load(arguments.load, arguments.tokenizer)
+    words = make_words()
+    for megabytes in arguments.megabytes:
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            (folder / "config.json").write_text(json.dumps(_MODEL))
+            write_tokenizer(folder / "tokenizer", words)
+            write_data(folder / "data.jsonl", words, megabytes * 10**6)
+            for start in ("first", "second"):
+                result = measure(folder, arguments.tokenizer or str(folder / "tokenizer"))
+                cached = sum(file.stat().st_size for file in folder.glob("cache/*/*")) // 10**6
+                print(json.dumps({"megabytes": megabytes, "start": start, "cache_mb": cached, **result}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""Tokenises records in batches, in their order, on several cores once the data proves large."""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+from headrace.data.corpus import Chunk
+from headrace.data.encoding import Encoded, Encoder
+from headrace.data.records import Chat, Pair, Record, Text, TokenIds
+from headrace.errors import UserError
+
+# A batch ends at either. The tokenizer needs a hundred times the room of its text.
+_BATCH_RECORDS, _BATCH_CHARACTERS = 256, 1 << 19
+_BATCHES_ALONE = 8  # Less data than this is done before workers would have started.
+_MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot feed more.
+
+_inherited: Encoder  # Set only in a worker.
+
+
+def tokenise(records: Iterable[Record], encoder: Callable[[], Encoder]) -> Generator[Chunk, None, None]:
+    """`encoder` is called only if a record holds text."""
+    batches, workers, alone = _batches(records), _count_workers(), 0
+    for batch in batches:
+        yield _encode(batch, encoder)
+        alone += not isinstance(batch[0], TokenIds)
+        if alone == _BATCHES_ALONE and workers > 1:
+            yield from _in_parallel(batches, encoder(), workers)
+
+
+def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
+    for _, alike in itertools.groupby(records, key=type):
+        batch, size = [], 0
+        for record in alike:
+            batch.append(record)
+            size += _size(record)
+            if len(batch) == _BATCH_RECORDS or size >= _BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+
+def _size(record: Record) -> int:
+    if isinstance(record, Text):
+        return len(record.text)
+    if isinstance(record, Pair):
+        return len(record.prompt) + len(record.response)
+    if isinstance(record, Chat):
+        return sum(len(message["content"]) for message in record.messages)
+    return len(record.example)
+
+
+def _encode(batch: list[Any], encoder: Callable[[], Encoder]) -> Chunk:
+    if isinstance(batch[0], Text):
+        return Chunk.of(encoder().texts(batch))
+    if isinstance(batch[0], Pair):
+        return Chunk.of(encoder().pairs(batch))
+    if isinstance(batch[0], Chat):
+        return Chunk.of(encoder().chats(batch))
+    return Chunk.of([Encoded(record.place, "token ids", record.example, splittable=True) for record in batch])
+
+
+def _count_workers() -> int:
+    """Without workers, the tokenizer's own threads still share a batch."""
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return 1
+    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+
+
+def _in_parallel(batches: Iterator[list[Record]], encoder: Encoder, workers: int) -> Iterator[Chunk]:
+    # Processes, because templates run in Python. Forked, so that they share the loaded tokenizer and import nothing.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
+    pending: deque[Future[Chunk]] = deque()
+    try:
+        with warnings.catch_warnings():  # Python warns of other threads' locks, which workers never take.
+            warnings.simplefilter("ignore", DeprecationWarning)
+            pool.submit(int).result()  # The first task forks them all.
+        for batch in batches:
+            pending.append(pool.submit(_work, batch))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool as error:
+        raise UserError(
+            "A process that was tokenising the data was killed, most likely for lack of memory. "
+            "Free some, or split the longest records."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(encoder: Encoder, parent: int) -> None:
+    global _inherited
+    _inherited = encoder
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads stayed behind in the parent.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+
+
+def _follow(parent: int) -> None:
+    """A worker that outlived a killed parent would hold the cache's lock for ever."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _work(batch: list[Record]) -> Chunk:
+    return _encode(batch, lambda: _inherited)
