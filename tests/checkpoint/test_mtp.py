@@ -121,3 +121,14 @@ def test_fp8_covers_the_layers_block_and_leaves_a_run_as_bf16(tmp_path):
     train(options_for(tmp_path / "fp8", tmp_path, **SHORT | {"max_steps": 1}))
     expected = {name: x if "correction" in name else x.bfloat16() for name, x in dequantize(written).items()}
     assert_same(in_layer(load_tensors(tmp_path / "run/final"), V3), expected)
+
+
+def test_a_v4_layer_may_have_copies_too_and_is_announced_as_sliding(tmp_path):
+    config = FAMILIES["deepseek_v4"] | {"compress_ratios": [128, 4, 0, 4, 128]}  # As in a model that was cut short.
+    tensors, copies = with_mtp(tmp_path / "saved", config), ["mtp.0.emb.tok_emb.weight", "mtp.0.head.weight"]
+    tensors |= {name: torch.zeros(config["vocab_size"], config["hidden_size"]) for name in copies}
+    source = write_folder(tmp_path / "source", tensors, config)
+    train(options_for(source, tmp_path, **SHORT | {"max_steps": 1}, mtp_loss_weight=0.3))
+    exported = load_tensors(tmp_path / "run/final")
+    assert torch.equal(exported[copies[1]], exported["head.weight"])
+    assert json.loads((tmp_path / "run/final/config.json").read_text())["compress_ratios"] == [128, 4, 0, 0]

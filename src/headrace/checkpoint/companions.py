@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from headrace.checkpoint.source import Source, read_json
 
 _GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"
+_NO_LONGER_TRUE = ("quantization_config", "expert_dtype", "auto_map")  # The last names code, which no export holds.
 
 
 def json_bytes(content: object) -> bytes:
@@ -28,7 +29,7 @@ def open_config(name: str) -> Source:
 def restate(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
     """The config of the same model when it is not quantised, and in `dtype` if there is one."""
     keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
-    plain = {key: value for key, value in config.items() if key not in ("quantization_config", "expert_dtype")}
+    plain = {key: value for key, value in config.items() if key not in _NO_LONGER_TRUE}
     return plain | dict.fromkeys(keys if dtype else (), dtype)
 
 
@@ -37,7 +38,7 @@ def _config(source: Source, dtype: str) -> bytes:
         return json_bytes(restate(source.config, dtype))
     if source.config.get("quantization_config"):
         return json_bytes(restate(source.config, "bfloat16"))
-    return source.config_file.read_bytes()
+    return json_bytes(restate(source.config, None)) if "auto_map" in source.config else source.config_file.read_bytes()
 
 
 def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
@@ -56,12 +57,14 @@ def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
 
 def _tokenizer_files(source: Source, chat_template: str | None) -> dict[str, bytes]:
     files = {name: path.read_bytes() for name, path in source.tokenizer_files.items()}
-    if not source.borrows_tokenizer and chat_template is None:
-        return files
-    settings, changes = read_json(source.tokenizer_files[_TOKENIZER]) if _TOKENIZER in files else {}, {}
-    # Where no class is named, the model's type would choose one, which may split text differently.
-    if source.borrows_tokenizer and not settings.get("tokenizer_class"):
-        changes["tokenizer_class"] = type(source.tokenizer).__name__
+    settings = read_json(source.tokenizer_files[_TOKENIZER]) if _TOKENIZER in files else {}
+    changes: dict[str, Any] = {}
+    # The model's type would choose a class where none is named, and the named one may not be what training used.
+    if source.borrows_tokenizer or ("tokenizer.json" in files and source.tokenizer_names_code):
+        used = type(source.tokenizer)
+        if used is PreTrainedTokenizerFast or not settings.get("tokenizer_class"):
+            settings.pop("auto_map", None)
+            changes["tokenizer_class"] = "PreTrainedTokenizerFast" if used is PreTrainedTokenizerFast else used.__name__
     if chat_template is not None:  # Loaders differ in where they look first, so no other template may be left.
         files = {name: content for name, content in files.items() if "chat_template" not in name}
         files["chat_template.jinja"], changes["chat_template"] = chat_template.encode(), chat_template

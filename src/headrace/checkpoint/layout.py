@@ -81,7 +81,8 @@ def _parts(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Wei
 def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[Weight]) -> dict[str, Part]:
     """Of all weights but the `known` ones."""
     naming, copies, parts = published_naming(names, model.spec), mtp.copies(model, names), dict[str, Part]()
-    for weight in (*model.base_weights, *copies):
+    # A family whose MTP layer has a prefix of its own is mostly published without the copies.
+    for weight in (*model.base_weights, *(() if "mtp_layer" in names else copies)):
         if weight not in known:
             prefix, own = naming.prefix(weight), getattr(torch, weight.dtype) if weight.dtype else dtype
             parts |= _parts(weight, (float_entry(prefix + x, own, shape) for x, shape in naming.spell(weight)), copies)

@@ -47,6 +47,7 @@ def announce(companions: Mapping[str, bytes], spec: Spec, fresh: bool) -> dict[s
     """The small files, with a config that counts the trained MTP layer. A `fresh` one is the only one."""
     config = json.loads(companions["config.json"])
     stated = config | {"num_nextn_predict_layers": 1 if fresh else config.get("num_nextn_predict_layers") or 1}
-    if len(ratios := config.get("compress_ratios") or ()) == spec.layers:  # DeepSeek-V4's list includes the layer.
-        stated["compress_ratios"] = [*ratios, 0]
+    ratios = config.get("compress_ratios")
+    if ratios and ratios[spec.layers : spec.layers + 1] != [0]:  # DeepSeek-V4's list includes the layer, which slides.
+        stated["compress_ratios"] = [*ratios[: spec.layers], 0]
     return {**companions, **({} if stated == config else {"config.json": json_bytes(stated)})}

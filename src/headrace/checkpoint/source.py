@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from headrace.errors import UserError, one_line
 
@@ -55,6 +55,11 @@ def _folder(name: str, files: tuple[str, ...]) -> Path:
         ) from error
 
 
+def _loses_bytes(described: dict[str, Any], loaded: dict[str, Any]) -> bool:
+    on_disk, in_memory = ('"ByteLevel"' in json.dumps(rules.get("pre_tokenizer")) for rules in (described, loaded))
+    return on_disk and not in_memory
+
+
 def weight_folder(model: str) -> Path:
     return _folder(model, _WEIGHT_FILES)
 
@@ -99,7 +104,12 @@ class Source:
         files = {str(file.relative_to(folder)): file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}
         if self.borrows_tokenizer and not files.keys() & _VOCABULARIES:
             raise UserError(f"--tokenizer {self._tokenizer_name} has no tokenizer.json. Give a folder with one.")
-        return files
+        return {} if self.tokenizer_names_code and not files.keys() & _VOCABULARIES else files
+
+    @cached_property
+    def tokenizer_names_code(self) -> bool:
+        settings = self._tokenizer_name and self._tokenizer_folder / "tokenizer_config.json"
+        return bool(settings and settings.is_file() and read_json(settings).get("auto_map"))
 
     @cached_property
     def _tokenizer_folder(self) -> Path:
@@ -110,9 +120,19 @@ class Source:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         # Given a folder without a vocabulary, transformers would build an empty tokenizer and say nothing.
         if not self.tokenizer_files.keys() & _VOCABULARIES:
-            raise UserError(f"The data is text, and {self.model} has no tokenizer. Give --tokenizer, or token ids.")
+            has = "a tokenizer that is remote code, which is never run" if self.tokenizer_names_code else "no tokenizer"
+            raise UserError(
+                f"The data is text, and {self.model} has {has}. Give --tokenizer with a tokenizer.json, or token ids."
+            )
+        folder, described = self._tokenizer_folder, self.tokenizer_files.get("tokenizer.json")
         try:
-            return AutoTokenizer.from_pretrained(self._tokenizer_folder, trust_remote_code=False)
+            if not (described and self.tokenizer_names_code):
+                tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                # DeepSeek's files name a class that would replace their byte-level rules, and so drop every space.
+                backend = getattr(tokenizer, "backend_tokenizer", None)
+                if not (described and backend and _loses_bytes(read_json(described), json.loads(backend.to_str()))):
+                    return tokenizer
+            return PreTrainedTokenizerFast.from_pretrained(folder)
         except Exception as error:  # The tokenizers library raises plain `Exception`.
             raise UserError(
                 f"Cannot load the tokenizer of {self._tokenizer_name}. Give another --tokenizer. ({one_line(error)})"

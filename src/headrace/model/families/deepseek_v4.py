@@ -158,6 +158,8 @@ _NAMES: Names = {
     "mtp_embedding_projection": _each("e_proj.weight"),
     "mtp_hidden_projection": _each("h_proj.weight"),
     "mtp_norm": _each("norm.weight"),
+    "mtp_embedding": _each("emb.tok_emb.weight"),
+    "mtp_head": _each("head.weight"),
     **_mix_names("mtp", "hc_head_"),
 }
 
