@@ -12,7 +12,7 @@ class Fit:
     """The documents that the `chosen` examples become, in their order: each fits a row and has a target."""
 
     def __init__(self, corpus: Corpus, chosen: np.ndarray, seq_len: int) -> None:
-        self._corpus, self._seq_len = corpus, seq_len
+        self._corpus, self.chosen, self._seq_len = corpus, chosen, seq_len
         lengths, first_target, kinds = (corpus.entries[name] for name in ("length", "first_target", "kind"))
         splittable = np.array([kind.splittable for kind in corpus.kinds], dtype=bool)[kinds]
         terminated = np.array([kind.terminated for kind in corpus.kinds], dtype=bool)[kinds]

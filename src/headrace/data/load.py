@@ -64,11 +64,11 @@ class Data:
         self._stamps = [source.stamp() for source in self._sources]
         self._template = find_template(options.chat_template)
         self._date = options.template_date or datetime.date.today()
-        self._cache = Cache(cache_root(options.data_cache) / data_key(self._sources, options, vocab_size), progress)
+        self.cache = Cache(cache_root(options.data_cache) / data_key(self._sources, options, vocab_size), progress)
 
     @cached_property
     def corpus(self) -> Corpus:
-        return Corpus(self._cache.fetch(self._find_tokens, self._write_tokens))
+        return Corpus(self.cache.fetch(self._find_tokens, self._write_tokens))
 
     def fit(self, held: bool = False) -> Fit:
         chosen = np.ones(len(self.corpus.entries), dtype=bool)
@@ -94,11 +94,11 @@ class Data:
             writer.finish(facts | {"warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
             return name
 
-        archive = self._cache.fetch(lambda: name, write)
+        archive = self.cache.fetch(lambda: name, write)
         documents, facts = self.corpus.documents(archive.array("spans", SPAN)), archive.facts
         measured = facts["digest"], facts["summary"]
         rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
-        rows.warnings, rows.stop_tokens = self._cache.take_warnings() + facts["warnings"], facts["stop_tokens"]
+        rows.warnings, rows.stop_tokens = self.cache.take_warnings() + facts["warnings"], facts["stop_tokens"]
         return rows
 
     @cached_property
@@ -118,7 +118,7 @@ class Data:
 
     def _find_tokens(self) -> str | None:
         """Any earlier build tells what these files hold."""
-        earlier = next(self._cache.folder.glob("*-*.tokens"), None)
+        earlier = next(self.cache.folder.glob("*-*.tokens"), None)
         return self._tokens_name(earlier.name.partition("-")[0]) if earlier else None
 
     def _write_tokens(self, writer: ArchiveWriter, progress: Progress) -> str:

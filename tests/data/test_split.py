@@ -1,0 +1,55 @@
+"""`--eval-split` holds out whole examples, chosen by the seed."""
+
+import json
+
+import pytest
+
+from headrace.config import Options
+from headrace.data import load_data
+from headrace.errors import UserError
+from tests.data.tiny import VOCAB_SIZE, documents, tiny_tokenizer
+
+
+@pytest.fixture
+def split(tmp_path):
+    """Example n is ten times the id n. Returns the ids on each side."""
+
+    def run(examples, **options):
+        file = tmp_path / "data.jsonl"
+        file.write_text("".join(json.dumps({"input_ids": [n] * 10}) + "\n" for n in range(examples)))
+        sides = load_data(Options(data=[file], **options), VOCAB_SIZE, pytest.fail)
+        return [rows and sorted(token for tokens, _ in documents(rows) for token in tokens) for rows in sides]
+
+    return run
+
+
+def test_every_example_is_whole_on_one_side_whatever_the_row_length(split):
+    trained, held = split(40, eval_split=0.25, seq_len=4)
+    assert (len(set(held)), set(held) & set(trained)) == (10, set())
+    assert sorted(trained + held) == sorted([*range(40)] * 10)
+    assert split(40, eval_split=0.25, seq_len=64) == [trained, held]
+
+
+def test_the_seed_alone_chooses_them(split, tmp_path):
+    held = split(40, eval_split=0.1)[1]
+    assert split(40, eval_split=0.1, data_cache=str(tmp_path / "other"))[1] == held
+    assert split(40, eval_split=0.1, seed=1)[1] != held
+
+
+def test_without_a_split_nothing_is_held_out_and_eval_data_is_taken_whole(split, tmp_path):
+    split(3, eval_split=0.3)
+    everything, held = split(3)
+    assert (len(everything), held) == (30, None)
+    assert split(3, eval_data=[tmp_path / "data.jsonl"]) == [everything, everything]
+
+
+@pytest.mark.parametrize(("fraction", "cause"), [(0.05, "none to evaluate"), (0.95, "none to train on")])
+def test_an_empty_side_is_refused(split, fraction, cause):
+    with pytest.raises(UserError, match=f"of 5 examples leaves {cause}"):
+        split(5, eval_split=fraction)
+
+
+def test_one_document_is_never_divided(tmp_path):
+    (tmp_path / "book.txt").write_text("word " * 100)
+    with pytest.raises(UserError, match=r"only one \(.*book\.txt.*--eval-data"):
+        load_data(Options(data=[tmp_path / "book.txt"], eval_split=0.5, seq_len=8), VOCAB_SIZE, tiny_tokenizer)
