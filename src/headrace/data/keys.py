@@ -46,7 +46,7 @@ def tokenizer_key(tokenizer: "PreTrainedTokenizerBase") -> str:
         settings = {name: repr(value) for name, value in tokenizer.init_kwargs.items()}
         files = [value for value in tokenizer.init_kwargs.values() if isinstance(value, str) and os.path.isfile(value)]
         rules = [tokenizer.get_vocab(), settings, [_content(Path(file)) for file in files]]
-    special = [tokenizer.special_tokens_map, tokenizer.all_special_tokens, tokenizer.split_special_tokens]
+    special = [tokenizer.special_tokens_map, sorted(tokenizer.all_special_tokens), tokenizer.split_special_tokens]
     return key(type(tokenizer).__name__, rules, special, probe, tokenizers.__version__, transformers.__version__)
 
 

@@ -65,10 +65,13 @@ class Data:
         self._template = find_template(options.chat_template)
         self._date = options.template_date or datetime.date.today()
         self.cache = Cache(cache_root(options.data_cache) / data_key(self._sources, options, vocab_size), progress)
+        self._corpus: Corpus | None = None
 
-    @cached_property
+    @property
     def corpus(self) -> Corpus:
-        return Corpus(self.cache.fetch(self._find_tokens, self._write_tokens))
+        # Python 3.11's cached_property would make every other thread's data wait for this.
+        self._corpus = self._corpus or Corpus(self.cache.fetch(self._find_tokens, self._write_tokens))
+        return self._corpus
 
     def fit(self, held: bool = False) -> Fit:
         chosen = np.ones(len(self.corpus.entries), dtype=bool)
