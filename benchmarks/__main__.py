@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, flops_per_token
+from benchmarks.workloads import WARMUP_STEPS, WORKLOADS
 from headrace.data import Order
+from headrace.model.flops import flops_per_token
 from headrace.train.setup import Setup
 
 _SIDES = {"headrace": ["headrace", "train"], "compiled transformers": ["benchmarks.peer"]}

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from headrace.config import Options
-from headrace.model.build import Model
 
 WARMUP_STEPS = 3
 
@@ -54,16 +53,6 @@ class Workload:
             no_export=True,
             **values,
         )
-
-
-def flops_per_token(model: Model, context: float) -> float:
-    """6 x active parameters, without the input embedding, plus causal attention over documents of length `context`."""
-    spec = model.spec
-    used = [*model.head.weights.values(), *(weight for stage in model.stages[1:] for weight in stage.weights.values())]
-    active = sum(weight.size * (spec.top_k / spec.experts if len(weight.shape) == 3 else 1) for weight in used)
-    width = spec.heads * (spec.head_dim + (spec.latent.value_dim if spec.latent else spec.head_dim)) / 2
-    reaches = [min(window or context, context) for window in spec.windows[: spec.layers]]
-    return 6 * active + 6 * width * sum(reach * (2 - reach / context) for reach in reaches)
 
 
 # Qwen3-30B-A3B with a twelfth of its layers and of its vocabulary.

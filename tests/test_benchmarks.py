@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from benchmarks.workloads import WORKLOADS, flops_per_token
+from benchmarks.workloads import WORKLOADS
 from headrace.model.build import build_model
 from headrace.model.families import describe
+from headrace.model.flops import flops_per_token
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,29 @@ from typing import Any
 
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.hooks import GradientHook, ReadyGradient
+from headrace.hooks import Evaluation, GradientHook, ReadyGradient, Result, Step, StepCallback
 
-__all__ = ["GradientHook", "Options", "ReadyGradient", "UserError", "fit", "save_model"]
+__all__ = [
+    "Evaluation",
+    "GradientHook",
+    "Options",
+    "ReadyGradient",
+    "Result",
+    "Step",
+    "StepCallback",
+    "UserError",
+    "evaluate",
+    "fit",
+    "save_model",
+]
 
 
-def fit(options: Options, *, gradient_hooks: Sequence[GradientHook] = ()) -> None:
+def fit(
+    options: Options, *, callbacks: Sequence[StepCallback] = (), gradient_hooks: Sequence[GradientHook] = ()
+) -> Result:
     """Does what `headrace train` does, in this process. For several ranks, run the script under torchrun.
+
+    Each callback is called after each step, on every rank that was given it.
 
     Each hook is called for each weight once its gradient is whole, with the stream that reduced it as the current one.
     Under CUDA graphs it is called at capture, and the device work that it queued is replayed in every step. So it must
@@ -24,7 +40,14 @@ def fit(options: Options, *, gradient_hooks: Sequence[GradientHook] = ()) -> Non
     """
     from headrace.train.commands import run_training  # Not at the top, so that `headrace --help` needs no torch.
 
-    run_training(options, tuple(gradient_hooks))
+    return run_training(options, tuple(gradient_hooks), tuple(callbacks))
+
+
+def evaluate(options: Options) -> Evaluation:
+    """Does what `headrace eval` does: the loss of `options.model` on `options.data`, alike on every rank."""
+    from headrace.train.commands import run_evaluation
+
+    return run_evaluation(options)
 
 
 def save_model(

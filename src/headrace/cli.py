@@ -72,6 +72,9 @@ def _parser() -> argparse.ArgumentParser:
     inputs = "[RUN.yaml] --model M --data FILE..."
     _add_options(command("train", "train a model and export it", f"{inputs} --output-dir DIR [options]"))
     _add_options(command("eval", "print a model's loss on data, as JSON", f"{inputs} [options]"), _EVAL_GROUPS)
+    data = command("data", "show the examples and rows that training would see", f"{inputs} [--json] [options]")
+    data.add_argument("--json", action="store_true", default=False, help="print each example's input_ids and labels")
+    _add_options(data, ("Model", "Data"))
     plan = command(
         "plan", "simulate a run from its config alone: memory, traffic, step time", "[RUN.yaml] --model M [options]"
     )
@@ -85,6 +88,8 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true", default=False, help="print one JSON object")
     _add_options(plan, ("Model", "Data", "Training", "Optimizer", "Adapters", "Placement", "Execution"))
     _add_convert(command("convert", "rewrite a checkpoint as a model folder", "SRC DST [options]"))
+    report = command("report", "write DIR/report.html, for a run that is finished or still going", "DIR")
+    report.add_argument("folder", type=Path, metavar="DIR", help="the run's --output-dir")
     return parser
 
 
@@ -92,7 +97,9 @@ def _run(arguments: Sequence[str] | None) -> int:
     namespace, unknown = _parser().parse_known_args(arguments)
     if unknown:
         name = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-        known = [flag(field.name) for field in dataclasses.fields(Options) if namespace.command != "demo"]
+        known = [
+            flag(field.name) for field in dataclasses.fields(Options) if namespace.command not in ("demo", "report")
+        ]
         if namespace.command == "convert":
             known = [flag(option) for option in vars(namespace).keys() - {"command", "source", "target"}]
         raise UserError(f"`headrace {namespace.command}` has no option {name}. {suggestion(name, known)}")
@@ -104,10 +111,25 @@ def _run(arguments: Sequence[str] | None) -> int:
         run_demo(flags["output_dir"])
         return 0
 
+    if command == "report":
+        from headrace.report import run_report
+
+        run_report(flags["folder"])
+        return 0
+
     if command == "convert":
         from headrace.checkpoint.convert import run_convert
 
         run_convert(**flags)
+        return 0
+
+    if command == "data":
+        as_json = flags.pop("json")
+        options = load_options(flags.pop("run_file"), flags)
+        options.check(training=False)
+        from headrace.inspect import run_data
+
+        run_data(options, as_json)
         return 0
 
     if command == "plan":

@@ -1,7 +1,9 @@
-"""What a gradient-ready hook is given."""
+"""What Python callers are handed: in hooks, in callbacks and as results."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,4 +20,34 @@ class ReadyGradient:
     values: "Tensor"  # Flat, without padding, and possibly empty. Changes in place reach the norm and the update.
 
 
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """A finished step."""
+
+    metrics: Mapping[str, float]  # Its line of metrics.jsonl, with NaN or infinity where that has null.
+    rank: int
+    stop: Callable[[], None]  # Ends the run early, on all ranks. It is exported as if it had reached its last step.
+
+
 GradientHook = Callable[[ReadyGradient], None]
+StepCallback = Callable[[Step], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Of `fit`. Paths are absolute."""
+
+    output_dir: Path
+    model: Path | None  # None with `no_export`
+    adapter: Path | None  # None without LoRA
+    metrics: Mapping[str, float]  # of the last step
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    tokens: int  # targets
+
+    @property
+    def perplexity(self) -> float:
+        return math.inf if self.loss > 700 else math.exp(self.loss)

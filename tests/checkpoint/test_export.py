@@ -136,7 +136,12 @@ def test_a_failed_export_publishes_nothing(folders, train, monkeypatch, capsys):
     monkeypatch.setattr(os, "pwrite", full_disk)
     final = train(folders("olmoe"), code=2)
     assert "No space left on device" in capsys.readouterr().err
-    assert sorted(path.name for path in final.parent.iterdir()) == ["metrics.jsonl", "run.yaml"]
+    assert sorted(path.name for path in final.parent.iterdir()) == [
+        "experts.jsonl",
+        "metrics.jsonl",
+        "plan.json",
+        "run.yaml",
+    ]
 
 
 def test_too_little_disk_is_refused_before_training_unless_nothing_is_exported(folders, train, monkeypatch, capsys):

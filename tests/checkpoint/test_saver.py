@@ -98,7 +98,13 @@ def test_a_full_disk_stops_the_run_with_its_cause_and_older_checkpoints_stay(tmp
     monkeypatch.setattr(os, call, full)
     with pytest.raises(UserError, match=r"checkpoint-8.*No space left on device"):
         train(options | {"max_steps": 1000, "save_steps": 8})
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["checkpoint-4", "metrics.jsonl", "run.yaml"]
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
+        "checkpoint-4",
+        "experts.jsonl",
+        "metrics.jsonl",
+        "plan.json",
+        "run.yaml",
+    ]
     assert snapshot(tmp_path / "run/checkpoint-4") == before
 
 

@@ -186,7 +186,13 @@ def test_a_signal_saves_and_stops_all_ranks(start, run_file, nproc, victim, numb
     steps = len(read_metrics(folder))
     assert (launcher.returncode, errors) == (128 + number, "")
     assert f"Stopped after step {steps}" in output
-    assert sorted(path.name for path in folder.iterdir()) == [f"checkpoint-{steps}", "metrics.jsonl", "run.yaml"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        f"checkpoint-{steps}",
+        "experts.jsonl",
+        "metrics.jsonl",
+        "plan.json",
+        "run.yaml",
+    ]
     assert command("train", *arguments, max_steps=steps + 1, resume=True) == 0
     assert command("train", *arguments, max_steps=steps + 1, output_dir=run_file.with_name("alone")) == 0
     assert_close(load_tensors(folder / "final"), load_tensors(run_file.with_name("alone") / "final"))

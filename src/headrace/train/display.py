@@ -1,19 +1,26 @@
 """What the user sees of a run: progress bars on a terminal, plain lines elsewhere."""
 
+import functools
 import math
 import os
+import resource
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
 import rich.progress
 from rich.console import Console
 
 from headrace.data import Rows
+from headrace.planner.advice import format_size
 
 _SECONDS_BETWEEN_LINES = 2.0
+_SECONDS_BETWEEN_REMINDERS = 15.0
+_STEPS_OF_PACE = 1000  # Time left goes by so many of the last steps, with their pauses.
 
 
 def _print(message: str, stream: TextIO) -> None:
@@ -23,11 +30,31 @@ def _print(message: str, stream: TextIO) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def describe_step(record: Mapping[str, Any], steps: int, seconds_left: float) -> str:
+    parts = [f"step {record['step']}/{steps}", f"loss {record['loss']:.4f}", f"{record['tokens_per_s']:,.0f} tokens/s"]
+    if "mfu" in record:
+        parts.append(f"MFU {record['mfu']:.1%}")
+    parts.append(format_size(record["peak_memory"] if "peak_memory" in record else _peak_host_memory()))
+    if record["step"] < steps:
+        parts.append(f"{_clock(seconds_left)} left")
+    return "  ".join(parts)
+
+
+def _peak_host_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 class Display:
     def __init__(self, rank: int) -> None:
         """Only the first rank shows anything."""
         self.visible = rank == 0
-        self._bars = self.visible and sys.stdout.isatty()
+        self._bars = self.visible and sys.stdout.isatty() and Console().is_interactive
+        self._live: rich.progress.Progress | None = None
 
     def say(self, message: str) -> None:
         if self.visible:
@@ -42,24 +69,75 @@ class Display:
         for warning in rows.warnings:
             self.warn(warning)
 
-    def track_evaluation(self, batches: range) -> Iterable[int]:
-        return rich.progress.track(batches, "Evaluating", transient=True) if self._bars else batches
+    @contextmanager
+    def _bar(self, title: str) -> Iterator[Callable[..., None]]:
+        """Yields the function that updates it. Bars within others are drawn below them."""
+        if not self._bars:
+            yield lambda **_: None
+            return
+        with ExitStack() as stack:
+            if self._live is None:
+                columns = rich.progress.BarColumn(12), "{task.description}"
+                self._live = rich.progress.Progress(
+                    *columns,
+                    console=Console(),
+                    transient=True,
+                    refresh_per_second=4,
+                    redirect_stderr=sys.stderr.isatty(),
+                )
+                stack.callback(setattr, self, "_live", None)
+                stack.enter_context(self._live)
+            task = self._live.add_task(title, total=None)
+            stack.callback(self._live.remove_task, task)
+            yield functools.partial(self._live.update, task)
 
     @contextmanager
-    def steps(self, steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    def phase(self, title: str, announce: bool = True, bar: bool = True) -> Iterator[Callable[..., None]]:
+        """Shows that work goes on, and for how long it has. Work may call `(done, total)`, or `(examples)`.
+
+        Off a terminal, one that is not announced shows only if it lasts.
+        """
+        if self._bars and not bar:
+            self.say(title)
+            yield lambda *_: None
+            return
+        began, ended, how_far = time.monotonic(), threading.Event(), ""
+
+        def advance(done: int, total: int | None = None) -> None:
+            nonlocal how_far
+            how_far = f", {done / total:.0%}" if total else f", {done:,} examples"
+            update(completed=done, total=total)
+
+        def remind() -> None:
+            while self.visible and not ended.wait(1 if self._bars else _SECONDS_BETWEEN_REMINDERS):
+                line = f"{title}: {_clock(time.monotonic() - began)}{how_far}"
+                if self._bars:
+                    update(description=line)
+                else:
+                    self.say(line)
+
+        if announce and not self._bars:
+            self.say(title)
+        with self._bar(title) as update:
+            reminder = threading.Thread(target=remind, name="headrace progress", daemon=True)
+            reminder.start()
+            try:
+                yield advance
+            finally:
+                ended.set()
+                reminder.join()
+
+    @contextmanager
+    def steps(self, done: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
         """Yields the function that shows one step's metrics."""
-        columns = (rich.progress.BarColumn(), rich.progress.TimeRemainingColumn(), "{task.description}")
-        bar = rich.progress.Progress(
-            *columns, console=Console(quiet=not self._bars), transient=True, disable=not self._bars
-        )
-        task = bar.add_task("", total=steps)
-        last_line = -_SECONDS_BETWEEN_LINES
+        last_line, ends = -math.inf, deque([0.0], maxlen=_STEPS_OF_PACE)
 
         def show(record: Mapping[str, Any]) -> None:
             nonlocal last_line
             step = record["step"]
-            line = f"step {step}/{steps}  loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s"
-            bar.update(task, completed=step, description=line)
+            ends.append(record["seconds"])
+            line = describe_step(record, steps, (steps - step) * (ends[-1] - ends[0]) / (len(ends) - 1))
+            update(completed=step, description=line)
             if record["skipped"]:
                 self.warn(f"step {step} changed nothing, because its gradients were not finite.")
             elif not math.isfinite(record["grad_norm"]):
@@ -70,5 +148,6 @@ class Display:
                 last_line = time.monotonic()
                 self.say(line)
 
-        with bar:
+        with self._bar("Training") as update:
+            update(completed=done, total=steps)
             yield show

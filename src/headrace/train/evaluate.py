@@ -1,28 +1,17 @@
 """The loss on held-out rows, over all ranks."""
 
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 
 from headrace.data import Rows
+from headrace.hooks import Evaluation
 from headrace.runtime.executor import Executor
 from headrace.runtime.storage import Storage
 from headrace.runtime.totals import Totals
 from headrace.train.inputs import Inputs, describe_packing
 from headrace.train.moment import Moment
 from headrace.train.setup import Setup
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    loss: float
-    tokens: int  # targets
-
-    @property
-    def perplexity(self) -> float:
-        return math.inf if self.loss > 700 else math.exp(self.loss)
 
 
 def _run(executor: Executor) -> Totals:
@@ -34,7 +23,13 @@ def _run(executor: Executor) -> Totals:
             return totals
 
 
-def evaluate(setup: Setup, storage: Storage, rows: Rows, track: Callable[[range], Iterable[int]] = iter) -> Evaluation:
+def evaluate(
+    setup: Setup,
+    storage: Storage,
+    rows: Rows,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+    passes: int | None = None,
+) -> Evaluation:
     """Runs eagerly. Between two steps of a trainer on the same storage, it leaves no trace."""
     choice, world = setup.choice, setup.world
     inputs = Inputs(
@@ -42,7 +37,8 @@ def evaluate(setup: Setup, storage: Storage, rows: Rows, track: Callable[[range]
     )
     executor = Executor(setup.model, storage, choice.evaluation_plan, world, inputs.batches)
     loss, targets, at_once = 0.0, 0, choice.evaluated_together * choice.rows * world.size
-    for first in track(range(0, len(rows), at_once)):
+    for first in range(0, len(rows), at_once)[:passes]:
+        progress(first, len(rows))
         indices = np.arange(first, first + at_once)
         targets += inputs.load(rows.take(np.where(indices < len(rows), indices, -1)))[1]
         loss += _run(executor).tally.loss.item()

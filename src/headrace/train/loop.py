@@ -1,7 +1,7 @@
 """The steps of a run, with their metrics, evaluations and checkpoints."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from headrace.checkpoint.manifest import Progress
 from headrace.checkpoint.saver import Saver
 from headrace.data import Order, Rows, steps_per_epoch
 from headrace.errors import UserError
+from headrace.hooks import Step, StepCallback
 from headrace.train.display import Display
 from headrace.train.evaluate import evaluate
 from headrace.train.learning_rate import learning_rate
@@ -20,6 +21,7 @@ from headrace.train.run_folder import RunLog
 from headrace.train.setup import Setup
 from headrace.train.signals import StopRequest
 from headrace.train.trainer import Outcome, Trainer
+from headrace.train.utilization import Utilization
 
 _MOST_SKIPPED_IN_A_ROW = 20
 
@@ -36,51 +38,72 @@ class Loop:
     identity: dict[str, Any]
     steps: int
     finished: int  # steps whose outcome is known
+    callbacks: Sequence[StepCallback]
 
     def __post_init__(self) -> None:
         self.order = Order(len(self.rows), self.setup.options.global_batch_size, self.setup.options.seed)
         self.on_gpu = self.setup.device.type == "cuda"
+        self.last_record: Mapping[str, Any] = {}
         self._last_update = self.finished
+        self._utilization = Utilization(self.setup)
+        self._asked_to_end = False
+        self._may_end = bool(self.setup.world.most(len(self.callbacks)))  # A script may give them to one rank only.
 
     def prepare(self) -> None:
         self.trainer.prepare(self.rows.take(self.order.batch(self.finished)))
-        if (
-            self.on_gpu and self.eval_rows is not None
-        ):  # It needs memory beside the graph's. If there is none, say so now.
-            evaluate(self.setup, self.trainer.storage, self.eval_rows, track=lambda batches: batches[:1])
+        # Evaluation needs memory beside the graph's. If there is none, say so now.
+        if self.on_gpu and self.eval_rows is not None:
+            evaluate(self.setup, self.trainer.storage, self.eval_rows, passes=1)
 
-    def run(self, request: StopRequest, show: Callable[[Mapping[str, Any]], None]) -> int:
-        """Returns the signal that stopped the run, or 0.
+    def run(self, request: StopRequest, *outlets: Callable[[Mapping[str, Any]], None]) -> int:
+        """Returns the signal that stopped the run, or 0. Each outlet gets each step's metrics.
 
         A GPU gets the next step before the last is read, so it never waits for the host.
         """
-        options = self.setup.options
-        began = start = Moment(self.setup.device)  # The host may read a step's end long after the device reached it.
+        options, world = self.setup.options, self.setup.world
+        self._began = self._start = Moment(self.setup.device)
+        stop, ends = 0, False
         for step in range(self.finished + 1, self.steps + 1):
             self.trainer.submit(self.rows.take(self.order.batch(step - 1)), learning_rate(options, step, self.steps))
             self.saver.check()
-            stop = self.setup.world.most(request.signal)
+            stop = world.most(request.signal)
             saves = bool(stop) or bool(options.save_steps and self._is_due(step, options.save_steps))
             evaluates = self.eval_rows is not None and self._is_due(step, options.eval_steps or self.steps)
             pauses = saves or evaluates or step == self.steps
-            while self.finished < step - (self.on_gpu and not pauses):
-                outcome = self.trainer.finish()
-                self.finished += 1
-                record = self._measure(outcome, outcome.end.since(start), outcome.end.since(began))
-                start = outcome.end
-                if evaluates and self.eval_rows is not None and self.finished == step:
-                    record["eval_loss"] = evaluate(self.setup, self.trainer.storage, self.eval_rows).loss
-                if self.log:
-                    self.log.add(record)
-                show(record)
-                self._check_progress(outcome)
-            if saves:
+            while self.finished < step - (self.on_gpu and not (pauses or ends)):
+                self._finish_step(outlets, evaluates and self.finished + 1 == step)
+                ends = self._may_end and bool(world.most(int(self._asked_to_end)))
+            if saves or (ends and options.save_steps):
                 self._save()
-            if stop:
-                return stop
+            if stop or ends:
+                break
             if pauses:
-                start = Moment(self.setup.device)
-        return 0
+                self._start = Moment(self.setup.device)
+        if self.log:
+            self.log.end()
+        return stop
+
+    def _finish_step(self, outlets: Sequence[Callable[[Mapping[str, Any]], None]], evaluates: bool) -> None:
+        outcome = self.trainer.finish()
+        self.finished += 1
+        # The host may read a step's end long after the device reached it.
+        self.last_record = record = self._measure(
+            outcome, outcome.end.since(self._start), outcome.end.since(self._began)
+        )
+        self._start = outcome.end
+        if evaluates and self.eval_rows is not None:
+            with self.display.phase("Evaluating", announce=False) as advance:
+                record["eval_loss"] = evaluate(self.setup, self.trainer.storage, self.eval_rows, advance).loss
+        if self.log:
+            self.log.add(record, outcome.assignments if outcome.finite else None)  # NaN scores choose no real expert.
+        for outlet in outlets:
+            outlet(record)
+        for callback in self.callbacks:
+            callback(Step(metrics=dict(record), rank=self.setup.world.rank, stop=self._ask_to_end))
+        self._check_progress(outcome)
+
+    def _ask_to_end(self) -> None:
+        self._asked_to_end = True
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.steps
@@ -95,6 +118,7 @@ class Loop:
             "lr": outcome.learning_rate,
             "tokens": outcome.targets,
             "tokens_per_s": outcome.tokens / seconds,
+            **self._utilization.measure(outcome.tokens / seconds, outcome.context),
             "epoch": self.finished / steps_per_epoch(len(self.rows), self.setup.options.global_batch_size),
             "seconds": since_start,
             "skipped": outcome.skipped,
@@ -119,5 +143,6 @@ class Loop:
         options, began = self.setup.options, time.perf_counter()
         # After a skipped step the run may have diverged, and an older checkpoint may be the last good one.
         keep = options.save_total_limit if self._last_update == self.finished else None
-        self.saver.save_checkpoint(Path(options.output_dir), self.progress(), keep)
+        with self.display.phase(f"Saving checkpoint-{self.finished}", announce=False):
+            self.saver.save_checkpoint(Path(options.output_dir), self.progress(), keep)
         self.display.say(f"Saving checkpoint-{self.finished}; training paused for {time.perf_counter() - began:.2f} s")

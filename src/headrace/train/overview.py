@@ -31,6 +31,10 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
         display.warn("--model names a config.json, so the weights beside it are not used. Give the folder to use them.")
     if training and (untrained := list(setup.layout.untrained)):
         display.say(f"Not trained, and exported as they are: {len(untrained)} tensors, such as {untrained[0]}")
+    if training and setup.layout.fresh and not source.bare:
+        display.say("The model has no MTP layer, so one starts from random weights")
+    if training and source.bare and spec.moe_layers and not (options.aux_loss_coef or options.router_bias_rate):
+        display.warn("Nothing balances the experts, so a new router may collapse. Give --aux-loss-coef, such as 0.01.")
     if rows.longest_document > (most := spec.config.max_position_embeddings):
         display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
 

@@ -1,4 +1,4 @@
-"""The output folder as rank 0 keeps it: its lock, run.yaml and metrics.jsonl."""
+"""The output folder as rank 0 keeps it: its lock, run.yaml, metrics.jsonl and what the report reads beside them."""
 
 import fcntl
 import json
@@ -9,9 +9,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from headrace.checkpoint.publish import tidy
 from headrace.config import Options
 from headrace.errors import UserError
+from headrace.train.expert_load import ExpertLoad, windows_until
 
 _RUN_FILES = ("run.yaml", "metrics.jsonl", "final", "adapter", "checkpoint-*")
 
@@ -20,6 +23,11 @@ def json_line(record: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
     return json.dumps(finite)
+
+
+def last_record(metrics: bytes) -> dict[str, float]:
+    last = metrics.rstrip().rpartition(b"\n")[2]
+    return {key: math.nan if x is None else x for key, x in json.loads(last or b"{}").items()}
 
 
 @contextmanager
@@ -73,22 +81,38 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
 class RunLog:
     """Writes nothing before it has a step to log, so a run that fails earlier can simply be tried again."""
 
-    def __init__(self, options: Options, earlier: bytes) -> None:
-        """`earlier` is the metrics of the checkpoint that the run resumes. Later ones are dropped."""
+    def __init__(self, options: Options, earlier: bytes, done: int, load: ExpertLoad, plan: Mapping[str, Any]) -> None:
+        """`earlier` is the metrics of the checkpoint that the run resumes, at step `done`. Later ones are dropped."""
         self.options, self.folder = options, Path(options.output_dir)
         self.metrics, self._begun = bytearray(earlier), False
+        self._done, self._load, self._plan = done, load, plan
 
     def begin(self) -> None:
         if not self._begun:
             with _writing(self.folder):
-                for name, content in (("run.yaml", self.options.to_yaml().encode()), ("metrics.jsonl", self.metrics)):
+                experts = self.folder / "experts.jsonl"
+                for name, content in (
+                    ("run.yaml", self.options.to_yaml().encode()),
+                    ("metrics.jsonl", self.metrics),
+                    (experts.name, windows_until(experts.read_bytes(), self._done) if experts.exists() else b""),
+                    ("plan.json", json.dumps(self._plan, separators=(",", ":")).encode()),
+                ):
                     (self.folder / f".{name}.partial").write_bytes(content)
                     (self.folder / f".{name}.partial").replace(self.folder / name)
         self._begun = True
 
-    def add(self, record: Mapping[str, Any]) -> None:
+    def add(self, record: Mapping[str, Any], assignments: np.ndarray | None) -> None:
         self.begin()
         line = (json_line(record) + "\n").encode()
         self.metrics += line
-        with _writing(self.folder), (self.folder / "metrics.jsonl").open("ab") as file:
-            file.write(line)
+        self._append("metrics.jsonl", line)
+        if assignments is not None:
+            self._append("experts.jsonl", self._load.add(record["step"], assignments))
+
+    def end(self) -> None:
+        self._append("experts.jsonl", self._load.flush())
+
+    def _append(self, name: str, line: bytes) -> None:
+        if line:
+            with _writing(self.folder), (self.folder / name).open("ab") as file:
+                file.write(line)

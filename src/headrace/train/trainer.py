@@ -35,6 +35,8 @@ class Outcome:
     learning_rate: float
     tokens: int
     targets: int
+    context: float  # the length of a token's document, on average
+    assignments: np.ndarray = field(compare=False)  # [layers, E]
     early: bool
     end: Moment = field(compare=False)
 
@@ -175,6 +177,8 @@ class Trainer:
             learning_rate=step.learning_rate,
             tokens=tokens,
             targets=targets,
+            context=int(step.rows.lengths.sum(dtype=np.int64)) / tokens if tokens else 1.0,
+            assignments=tally.assignments.numpy(),
             early=self.options.early_update,
             end=step.end,
         )

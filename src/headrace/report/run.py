@@ -1,0 +1,118 @@
+"""Reads a run's folder, which may be in the middle of being written."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import yaml
+
+from headrace.errors import UserError
+
+T = TypeVar("T")
+_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, yaml.YAMLError)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The tokens that each expert got from step `first` to `last`."""
+
+    first: int
+    last: int
+    top_k: int
+    layers: tuple[int, ...]
+    counts: np.ndarray  # [layers, E]
+
+
+@dataclass(frozen=True)
+class Sketch:
+    steps: int
+    summary: str
+    hardware: str
+    seconds: float
+    streams: dict[str, list[tuple[str, int]]]  # activities, and the thousandths of the step that they last
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    options: dict[str, str]
+    records: list[dict[str, float]]  # NaN stands for null.
+    windows: list[Window]
+    plan: Sketch | None
+    damage: list[str]
+
+    def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
+        """The steps that have it, and its values."""
+        pairs = np.array([(x["step"], x[metric]) for x in self.records if metric in x]).reshape(-1, 2)
+        return pairs[:, 0], pairs[:, 1]
+
+
+def _options(text: bytes) -> dict[str, str]:
+    pairs = yaml.compose(text, Loader=yaml.SafeLoader).value
+    options = {}
+    for key, node in pairs:
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if items and not node.tag.endswith(":null"):
+            options["".join(key.value)] = ", ".join(item.value for item in items)
+    return options
+
+
+def _record(line: bytes) -> dict[str, float]:
+    fields = json.loads(line)
+    figures = {key: math.nan if x is None else float(x) for key, x in fields.items() if not isinstance(x, str)}
+    return figures | {"step": int(fields["step"])}
+
+
+def _window(line: bytes) -> Window:
+    fields = json.loads(line)
+    counts, layers = np.array(fields["counts"], dtype=np.int64), tuple(map(int, fields["layers"]))
+    if counts.ndim != 2 or len(counts) != len(layers) or counts.min() < 0:
+        raise ValueError
+    return Window(int(fields["first"]), int(fields["last"]), int(fields["top_k"]), layers, counts)
+
+
+def _sketch(text: bytes) -> Sketch:
+    plan = json.loads(text)
+    streams = {name: [(str(what), int(slots)) for what, slots in spans] for name, spans in plan["streams"].items()}
+    return Sketch(int(plan["steps"]), str(plan["summary"]), str(plan["hardware"]), float(plan["seconds"]), streams)
+
+
+def _parse(path: Path, parse: Callable[[Any], T], damage: list[str]) -> list[T]:
+    """Each line of a .jsonl file, or the whole of another. A missing file gives nothing."""
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    by_line = path.suffix == ".jsonl"
+    parsed, bad = [], []
+    for number, piece in enumerate(content.splitlines(keepends=True) if by_line else [content], 1):
+        try:
+            parsed.append(parse(piece))
+        except _MALFORMED:
+            if not by_line or piece.endswith(b"\n"):  # A last line without its end is still being written.
+                bad.append(number)
+    if bad:
+        what = f"{len(bad):,} line(s) of {path.name}, first line {bad[0]}" if by_line else path.name
+        damage.append(f"The report leaves out what it cannot read: {what}.")
+    return parsed
+
+
+def read_run(folder: Path) -> Run:
+    # Before its first step, a run has written nothing but its lock.
+    if not any(os.path.exists(folder / name) for name in ("run.yaml", "metrics.jsonl", ".lock")):
+        raise UserError(f"{folder} holds no run: it has no metrics.jsonl. Give the --output-dir of `headrace train`.")
+    damage: list[str] = []
+    options = next(iter(_parse(folder / "run.yaml", _options, damage)), {})
+    records = _parse(folder / "metrics.jsonl", _record, damage)
+    windows = _parse(folder / "experts.jsonl", _window, damage)
+    # A layer without any token has no shares to compare.
+    windows = [x for x in windows if x.counts.shape == windows[-1].counts.shape and x.counts.any(1).all()]
+    plan = next(iter(_parse(folder / "plan.json", _sketch, damage)), None)
+    return Run(folder.resolve().name, options, records, windows, plan, damage)

@@ -1,0 +1,44 @@
+"""Sums the experts' tokens over windows of steps, so that a run of any length has about a hundred lines of them."""
+
+import json
+import math
+
+import numpy as np
+
+from headrace.model.spec import Spec
+
+_WINDOWS = 100
+
+
+class ExpertLoad:
+    def __init__(self, spec: Spec, steps: int) -> None:
+        self._layers = sorted(set(range(spec.all_layers)) - spec.dense_layers - spec.hash_layers)
+        self._top_k, self._longest = spec.top_k, math.ceil(steps / _WINDOWS)
+        self._counts = np.zeros((spec.all_layers, spec.experts), dtype=np.int64)
+        self._first = self._last = 0
+
+    def add(self, step: int, assignments: np.ndarray) -> bytes:
+        """Returns the window's line if this step fills it. Early windows are short, so a young run has some."""
+        self._first, self._last = self._first or step, step
+        self._counts += assignments.astype(np.int64)
+        return self.flush() if step - self._first + 1 >= min(step // 4, self._longest) else b""
+
+    def flush(self) -> bytes:
+        if not (self._first and self._layers):
+            return b""
+        window = {"first": self._first, "last": self._last, "top_k": self._top_k, "layers": self._layers}
+        line = json.dumps({**window, "counts": self._counts[self._layers].tolist()}, separators=(",", ":"))
+        self._counts[:], self._first = 0, 0
+        return line.encode() + b"\n"
+
+
+def windows_until(lines: bytes, step: int) -> bytes:
+    """Those that a run which resumes after `step` keeps. It takes the later steps again."""
+
+    def kept(line: bytes) -> bool:
+        try:
+            return line.endswith(b"\n") and json.loads(line)["last"] <= step
+        except (ValueError, KeyError, TypeError):  # A crash cut it short.
+            return False
+
+    return b"".join(filter(kept, lines.splitlines(keepends=True)))

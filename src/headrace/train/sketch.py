@@ -1,0 +1,46 @@
+"""What the report needs to know of a run's plan, at a size that does not grow with it."""
+
+import itertools
+import math
+from typing import Any
+
+from headrace.planner.advice import describe_batch, describe_residence
+from headrace.schedule.plan import Op
+from headrace.schedule.simulate import simulate
+from headrace.train.setup import Setup
+
+_SLOTS = 1000
+
+
+def _activity(op: Op) -> str:
+    if op.use is not None:
+        return "token exchange" if op.group else op.use.phase
+    if op.kind in ("gather", "fetch", "load"):
+        return "arrival"
+    if op.kind in ("park", "evict", "store"):
+        return "copy to host"
+    return "reduction" if op.is_transfer else "update"
+
+
+def sketch_plan(setup: Setup, steps: int) -> dict[str, Any]:
+    """Each stream is a list of [activity, slots]: what it does in the middle of each thousandth of a simulated step."""
+    choice, hardware = setup.choice, setup.machine.hardware
+    simulation = simulate(choice.plan, hardware, choice.costs)
+    streams = {name: [""] * _SLOTS for name in choice.plan.streams}
+    for op in choice.plan.ops:
+        start, end = (
+            min(math.ceil(times[op.id] / simulation.step * _SLOTS - 0.5), _SLOTS)
+            for times in (simulation.starts, simulation.ends)
+        )
+        streams[op.stream][start:end] = [_activity(op)] * (end - start)
+    return {
+        "steps": steps,
+        "summary": f"{describe_batch(choice)}; {describe_residence(choice)}",
+        "hardware": hardware.name,
+        "seconds": simulation.step,
+        "streams": {
+            name: [[activity, len(list(run))] for activity, run in itertools.groupby(slots)]
+            for name, slots in streams.items()
+            if any(slots)
+        },
+    }
