@@ -7,9 +7,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.data.tiny import (
+    CHANNELS,
     INST,
     NO_GENERATION_PROMPT,
     PLAIN,
+    STRING_CALLS,
     THINKING,
     TRIMMING,
     chat,
@@ -20,6 +22,7 @@ from tests.data.tiny import (
 
 SYSTEM = {"role": "system", "content": "S"}
 CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+RESULT = {"role": "tool", "content": "7"}
 
 
 def each_turn(user, assistant, prompt=""):
@@ -113,7 +116,7 @@ def test_what_the_generation_prompt_supplies_is_no_target(shown):
 def test_tools_and_other_message_keys_reach_the_template(shown):
     answer = {"role": "assistant", "content": "b", "reasoning": "r"}
     assert shown(THINKING, chat("a", CALL, {"role": "tool", "content": "7"}, answer, tools=[{"name": "f"}])) == (
-        '<turn>tools\n[{"name": "f"}]<end>\n<turn>user\na<end>\n'
+        '<turn>tools\n[{"type": "function", "function": {"name": "f"}}]<end>\n<turn>user\na<end>\n'
         "<turn>assistant\n«<think></think><call>f</call><end>»\n<turn>tool\n7<end>\n"
         "<turn>assistant\n«<think>r</think>b<end>»\n"
     )
@@ -166,6 +169,52 @@ def test_an_answer_that_cannot_be_located_stops_the_run(refusal, assistant):
 
 def test_tool_calls_that_the_template_ignores_are_refused(refusal):
     assert "ignores `tool_calls`" in refusal([chat("a", CALL)], tiny_tokenizer(PLAIN))
+
+
+def test_a_second_call_that_the_template_ignores_is_refused(refusal):
+    both = {**CALL, "tool_calls": [{"name": "f"}, {"name": "f"}]}
+    assert "ignores `tool_calls`" in refusal([chat("a", both)], tiny_tokenizer(CHANNELS))
+
+
+def test_tools_that_the_template_ignores_are_refused(refusal):
+    assert "ignores `tools`" in refusal([chat("a", "b", tools=[{"name": "f"}])], tiny_tokenizer(PLAIN))
+
+
+@pytest.mark.parametrize("answer", [{"content": "b", "reasoning": "r"}, {"content": "<think>r</think>b"}])
+def test_reasoning_that_the_template_never_writes_is_refused(refusal, answer):
+    assert "drops the reasoning" in refusal([chat("a", {"role": "assistant", **answer})], tiny_tokenizer(STRING_CALLS))
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *({"content": "b", name: "r"} for name in ("reasoning_content", "reasoning", "thinking")),
+        {"content": [{"type": "thinking", "thinking": "r"}, {"type": "text", "text": "b"}]},
+    ],
+)
+def test_reasoning_reaches_the_template_under_the_name_that_it_reads(shown, answer):
+    record = chat("a", {"role": "assistant", **answer})
+    assert shown(THINKING, record).endswith("«<think>r</think>b<end>»\n")
+    assert shown(CHANNELS, record).endswith("assistant«:think r<end><turn>assistant:final b</s>»")
+
+
+def test_an_answer_whose_terminator_changes_as_history_is_a_target_with_it(shown):
+    assert shown(CHANNELS, chat("a", "b", "c", "d")) == (
+        "<turn>user:a<end><turn>assistant«:final b<end>»<turn>user:c<end><turn>assistant«:final d</s>»"
+    )
+
+
+def test_a_call_is_a_target_and_a_result_headed_by_its_name_is_none(shown):
+    call, answer = {**CALL, "thinking": "r"}, {"role": "assistant", "content": "b", "thinking": "s"}
+    assert shown(CHANNELS, chat("a", call, RESULT, call, RESULT, answer)) == (
+        "<turn>user:a<end>"
+        + "<turn>assistant«>f{}<bot>»<turn>f:7<end>" * 2
+        + "<turn>assistant«:think s<end><turn>assistant:final b</s>»"
+    )
+
+
+def test_calls_reach_a_template_that_wants_strings_and_no_content(shown):
+    assert shown(STRING_CALLS, chat("a", CALL, RESULT, "b")) == "<turn>a<bot>«f{}</s>»(7)«b</s>»"
 
 
 @pytest.mark.parametrize(

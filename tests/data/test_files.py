@@ -1,13 +1,15 @@
 """Files give the same tokens however they were saved, and a bad one is refused by name and line."""
 
 import codecs
+import datetime
+import gzip
+import json
 
 import pytest
 
-from headrace.config import Options
-from headrace.data import load_rows
-from headrace.errors import UserError
-from tests.data.tiny import documents, marked, tiny_tokenizer
+from headrace.data import records
+from headrace.data.encoding import Encoder
+from tests.data.tiny import documents, marked, read, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 GOOD = b'{"text": "a"}\n'
@@ -15,6 +17,8 @@ SAVED = {
     "utf-8 with bom": lambda text: text.encode("utf-8-sig"),
     "utf-16-le": lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16-le"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16 without bom": lambda text: text.encode("utf-16-le"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "utf-32": lambda text: text.encode("utf-32"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
@@ -43,11 +47,12 @@ def test_a_text_file_is_one_document(load):
 
 
 BAD_LINES = {
-    "broken": (b'{"text": "a}', "not valid JSON (Unterminated string starting at column 10)"),
-    "list": (b'[{"text": "a"}]', "holds a list, not an object"),
+    "broken": (b'{"text": "a}', "not valid JSON (the line ends inside a string at character 13"),
+    "list": (b'[["a"]]', "is a list, not an object"),
+    "unclosed array": (b'[{"text": "a"},', "never closed"),
     "repeated key": (b'{"text": "a", "text": "b"}', '"text" appears twice'),
     "latin-1": (b'{"text": "caf\xe9"}', "not valid UTF-8"),
-    "utf-16 without bom": ('{"text": "a"}'.encode("utf-16-le"), "NUL byte"),
+    "utf-16 within utf-8": ('{"text": "a"}'.encode("utf-16-le"), "NUL byte"),
     "nested": (b'{"text": ' + b"[" * 200_000, "nested too deeply"),
     "long number": (b'{"input_ids": [' + b"9" * 5000 + b"]}", "too many digits"),
 }
@@ -71,14 +76,21 @@ def test_an_empty_file_is_refused(refusal, name, content):
     assert refusal(content, name=name).startswith(f"{name} is empty")
 
 
-@pytest.mark.parametrize("name", ["data.parquet", "data.csv", "data.json", "data.jsonl.gz", "data"])
-def test_other_kinds_of_file_are_refused_with_those_that_are_read(refusal, name):
-    message = refusal(GOOD, name=name)
-    assert all(word in message for word in (name, ".txt", ".jsonl", "`messages`"))
+@pytest.mark.parametrize("end", [b"", b"\n", b"\r\n \r\n\r\n"])
+def test_blank_lines_at_the_end_of_a_text_file_do_not_count(load, end):
+    assert marked(load(b"a" + end, TOKENIZER, "data.txt"), TOKENIZER) == ["<s>«a\n</s>»"]
 
 
-@pytest.mark.parametrize(("name", "cause"), [("missing.jsonl", "No such file"), (".", "is a folder")])
-def test_a_wrong_path_is_refused_before_any_file_is_read(tmp_path, name, cause):
-    (tmp_path / "first.jsonl").write_bytes(GOOD)
-    with pytest.raises(UserError, match=cause):
-        load_rows([str(tmp_path / "first.jsonl"), str(tmp_path / name)], Options(), 300, pytest.fail)
+@pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])
+def test_a_long_text_is_tokenised_in_pieces_as_if_it_were_whole(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(records, "_PIECE", 16)
+    text = "say yes you " * 9 + "水" * 40 + "\n"
+    (tmp_path / name).write_text(text if name == "data.txt" else json.dumps({"text": text}), "utf-8")
+    pieces = read(tmp_path / name)
+    encoded = Encoder(TOKENIZER, 300, datetime.date.min).texts(pieces)
+    assert max(len(piece.text) for piece in pieces) <= 16
+    assert [token for piece in encoded for token in piece.example.input_ids] == TOKENIZER.encode(text + "</s>")
+
+
+def test_damaged_gzip_is_refused(refusal):
+    assert "the gzip data is damaged" in refusal(gzip.compress(GOOD)[:-4], TOKENIZER, "data.jsonl.gz")

@@ -1,8 +1,10 @@
 """Each record's form is recognised from its fields, and a bad field is refused by name."""
 
+import json
+
 import pytest
 
-from tests.data.tiny import PLAIN, chat, documents, marked, tiny_tokenizer
+from tests.data.tiny import CHANNELS, PLAIN, chat, documents, marked, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 
@@ -38,7 +40,7 @@ def test_a_named_field_that_is_missing_is_not_replaced_by_a_usual_one(refusal):
 @pytest.mark.parametrize(
     ("record", "words"),
     [
-        ({"question": "a", "answer": "b"}, ['"question", "answer"', "--prompt-field", "--text-field", "`messages`"]),
+        ({"ask": "a", "reply": "b"}, ['"ask", "reply"', "--prompt-field", "--text-field", "`messages`"]),
         ({}, ["no fields"]),
         ({"prompt": "a", "response": None}, ['"response" (null)']),
         (chat("a", "b", text="c"), ["as `text` or as `messages`"]),
@@ -49,12 +51,26 @@ def test_a_named_field_that_is_missing_is_not_replaced_by_a_usual_one(refusal):
         ({"messages": "a"}, ['`messages` is "a"']),
         ({"messages": []}, ["`messages` is an empty list"]),
         ({"messages": ["a"]}, ['`messages[0]` is "a"']),
-        (chat({"from": "human", "value": "a"}), ["`messages[0]` lacks `role`", '"from"']),
+        (chat({"who": "human", "value": "a"}), ["`messages[0]` lacks `role`", '"who"']),
+        ({"conversations": [{"from": "Bob", "value": "a"}]}, ['`conversations[0].from` is "Bob"']),
+        (chat({"role": "user", "from": "gpt", "value": "a"}), ["both `role` and `from`"]),
+        ({"text": "a", "Text": "b"}, ["`text` appears twice"]),
+        ({"input": "a", "output": "b"}, ["no form"]),
+        ({"instruction": "a", "output": "b", "text": "c"}, ["as `text` or as `instruction`"]),
+        ({"question": "a", "answer": "b", "context": "c"}, ["`context` may or may not belong", "--prompt-field"]),
+        ({"instruction": "a", "output": "b", "history": ["c"]}, ["`history` is a list"]),
+        (chat({"role": "system", "content": "a"}, system="b"), ["`system` differs"]),
+        (chat("a", {"role": "assistant", "content": "b", "weight": 0.5}), ["`messages[1].weight` is 0.5"]),
+        (chat("a", {"role": "assistant", "tool_calls": [{}]}), ["`messages[1].tool_calls[0]` names no function"]),
+        (chat("a", {"role": "assistant", "tool_calls": [{"name": "f", "args": {}}]}), ['"args" but no `arguments`']),
+        (chat("a", {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{x"}]}), ["not valid JSON"]),
+        (chat({"role": "user", "content": {"text": "a"}}), ["`messages[0].content` is an object"]),
+        (chat(*"ab" * 1001), ["2,002 messages, and the limit is 2,000"]),
         (chat("a", {"role": "assistant"}), ["`messages[1]` lacks `content`"]),
         (chat("a", {"role": "bot", "content": "b"}), ['`messages[1].role` is "bot"', "system, user, assistant, tool"]),
-        (chat({"role": "user", "content": [{"text": "a"}]}), ["`messages[0].content` is a list"]),
+        (chat({"role": "user", "content": [{"type": "image_url"}]}), ["`messages[0].content[0]`", '"image_url"']),
         (chat({"role": "user", "content": "a", "name": ["\udc00"]}), ["`messages[0].name` holds the lone surrogate"]),
-        (chat("a", "b", tools="[]"), ['`tools` is "[]"']),
+        (chat("a", "b", tools=["f"]), ["`tools` is a list"]),
         (chat("a", "b", tools=[{"name": "\udc00"}]), ["`tools` holds the lone surrogate"]),
     ],
 )
@@ -62,3 +78,78 @@ def test_a_bad_record_is_refused_by_file_line_and_field(refusal, record, words):
     message = refusal([{"input_ids": [1, 2]}, record])
     assert message.startswith("data.jsonl, line 2: ")
     assert [word for word in words if word not in message] == []
+
+
+def turn(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def said(who, value):
+    return {"from": who, "value": value}
+
+
+TURNS = [turn("system", "S"), turn("user", "a"), turn("assistant", "b"), turn("user", "c\n\nd"), turn("assistant", "e")]
+SHARED = [said("human", "a"), said("gpt", "b"), said("human", "c\n\nd"), said("gpt", "e")]
+ONE_CHAT = [
+    ("chats", {"Messages": [{"ROLE": m["role"].title(), "Content ": m["content"]} for m in TURNS]}),
+    (
+        "chats",
+        chat(turn("developer", [{"type": "text", "text": "S"}]), *TURNS[1:3], turn("user", ["c\n", "\nd"]), TURNS[4]),
+    ),
+    ("chats", {"messages": json.dumps(TURNS), "tools": ""}),
+    ("ShareGPT chats", {"conversations": [said("system", "S"), *SHARED]}),
+    ("ShareGPT chats", {"conversations": SHARED, "system": "S"}),
+    ("Alpaca pairs", {"system": "S", "history": [["a", "b"]], "instruction": "c", "input": "d", "output": "e"}),
+]
+
+
+@pytest.mark.parametrize(("form", "record"), ONE_CHAT)
+def test_one_chat_gives_the_same_tokens_in_every_form_and_the_form_is_named(load, form, record):
+    tokenizer = tiny_tokenizer(PLAIN)
+    rows = load([record], tokenizer)
+    assert f"({form})" in rows.summary
+    assert documents(rows) == documents(load([chat(*TURNS)], tokenizer))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"question": "a", "answer": "b"},
+        {"Prompt": "a", "COMPLETION": "b"},
+        {"instruction": "a", "input": "", "output": "b", "text": "### Instruction: a ### Response: b"},
+        {"instruction": "a", "context": None, "response": "b"},
+    ],
+)
+def test_a_pair_is_a_chat_of_one_turn(load, record):
+    tokenizer = tiny_tokenizer(PLAIN)
+    assert documents(load([record], tokenizer)) == documents(load([chat("a", "b")], tokenizer))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": TURNS[:4], "completion": TURNS[4:]},
+        chat(*TURNS[:2], turn("assistant", "b", weight=0), TURNS[3], turn("assistant", "e", weight=1)),
+    ],
+)
+def test_an_answer_that_is_only_context_is_no_target(load, record):
+    tokenizer = tiny_tokenizer(PLAIN)
+    (text,) = marked(load([record], tokenizer), tokenizer)
+    assert "assistant\nb<end>" in text
+    assert text[text.index("«") :] == "«e<end>»\n"
+
+
+def test_calls_and_tools_give_the_same_tokens_in_every_spelling(load):
+    tokenizer, call, tool = tiny_tokenizer("{{ tools | tojson }}" + CHANNELS), {"name": "f"}, {"name": "f"}
+    call["arguments"] = {"x": "é"}
+    packed = {"type": "function", "function": {"name": "f", "arguments": '{"x":"\\u00e9"}'}}
+    records = [
+        chat("a", turn("assistant", None, tool_calls=[packed]), turn("tool", "7"), "b"),
+        chat("a", turn("assistant", None, function_call=call), turn("function", "7"), "b"),
+        {"conversations": [SHARED[0], said("function_call", json.dumps(call)), said("observation", "7"), SHARED[1]]},
+    ]
+    tools = [[{"type": "function", "function": tool}], [tool], json.dumps([tool])]
+    rows = load([record | {"tools": spelling} for record, spelling in zip(records, tools, strict=True)], tokenizer)
+    first, *others = documents(rows)
+    assert others == [first, first]
+    assert 'f{"x": "é"}' in tokenizer.decode(first[0])

@@ -4,7 +4,10 @@ import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from headrace.config import Options
 from headrace.data import IGNORE
+from headrace.data.records import read_records
+from headrace.data.sources import find_sources
 
 VOCAB_SIZE = 300
 
@@ -28,7 +31,7 @@ THINKING = """
             {{- '<think>' + (parts[0].replace('<think>', '') if parts[1:] else m.reasoning or '') + '</think>' }}
         {%- endif %}
         {{- parts[-1] }}
-        {%- for call in m.tool_calls %}{{ '<call>' + call.name + '</call>' }}{% endfor %}
+        {%- for call in m.tool_calls %}{{ '<call>' + call.function.name + '</call>' }}{% endfor %}
     {%- else %}
         {{- m.content }}
     {%- endif %}
@@ -44,6 +47,37 @@ INST = """
 {%- for m in messages %}
     {%- if m.role == 'user' %}{{ '[INST] ' + (system if m is sameas last_user else '') + m.content + '[/INST]' }}
     {%- elif m.role == 'assistant' %}{{ ' ' + m.content | trim + eos_token }}
+    {%- endif %}
+{%- endfor %}"""
+
+# Answers go to channels. Only a turn's first call is written, and its result is headed by its name. The last answer has
+# a terminator of its own, and reasoning is dropped from every turn that a later plain answer follows.
+CHANNELS = """
+{%- set state = namespace(called=none) %}
+{%- for m in messages %}
+    {%- if m.role == 'assistant' %}
+        {%- set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') %}
+        {%- if m.thinking and not later | list %}{{ '<turn>assistant:think ' + m.thinking + '<end>' }}{% endif %}
+        {%- if m.tool_calls %}
+            {%- set state.called = m.tool_calls[0].function.name %}
+            {{- '<turn>assistant>' + state.called + m.tool_calls[0].function.arguments | tojson + '<bot>' }}
+        {%- else %}
+            {{- '<turn>assistant:final ' + m.content + (eos_token if loop.last else '<end>') }}
+        {%- endif %}
+    {%- else %}
+        {{- '<turn>' + (state.called if m.role == 'tool' else m.role) + ':' + m.content + '<end>' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<turn>assistant' }}{% endif %}"""
+
+# Calls are written only where the content is null, from arguments in a string. No header follows a tool's result.
+STRING_CALLS = """
+{%- for m in messages %}
+    {%- if m.role == 'user' %}{{ '<turn>' + m.content + '<bot>' }}
+    {%- elif m.role == 'tool' %}{{ '(' + m.content + ')' }}
+    {%- elif m.content is none %}
+        {%- for call in m.tool_calls %}{{ call.function.name + call.function.arguments }}{% endfor %}{{ eos_token }}
+    {%- else %}{{ m.content.split('</think>')[-1] + eos_token }}
     {%- endif %}
 {%- endfor %}"""
 
@@ -67,6 +101,12 @@ def chat(*contents, **fields):
     roles = ("user", "assistant")
     messages = [c if isinstance(c, dict) else {"role": roles[i % 2], "content": c} for i, c in enumerate(contents)]
     return {"messages": messages, **fields}
+
+
+def read(name, **options):
+    """The records in what `--data` would call `name`."""
+    sources = find_sources([str(name)])
+    return [record for source in sources for record in read_records(source, Options(**options), VOCAB_SIZE)]
 
 
 def documents(rows):

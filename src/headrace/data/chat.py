@@ -7,11 +7,13 @@ whole conversation, and a chat that fails the check is refused.
 """
 
 import datetime
+import json
 import re
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from headrace.data.records import Chat
+from headrace.data.forms import Chat
+from headrace.data.messages import REASONING, Message
 from headrace.errors import UserError
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ _FIXED_CLOCK = (
     "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
 )
 _DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"
+_MARKER = "HeadraceMarker"
 _REMEDY = "Give another --chat-template, or give this chat as `input_ids` and `labels`."
 
 
@@ -47,13 +50,17 @@ class ChatTemplate:
         self._special_token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def render(self, chat: Chat) -> tuple[str, list[Answer]]:
+        if any("tool_calls" in message for message in chat.messages):
+            chat = self._with_calls_shown(chat)
         text = self._render(chat, chat.messages)
-        if any(message.get("tool_calls") for message in chat.messages):
-            self._check_tool_calls_are_shown(chat, text)
-        turns = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        return text, [self._locate(chat, turn, text) for turn in turns]
+        self._check_nothing_is_ignored(chat, text)
+        return text, [
+            self._locate(chat, turn, text)
+            for turn, message in enumerate(chat.messages)
+            if message["role"] == "assistant" and message.get("weight", 1)
+        ]
 
-    def _render(self, chat: Chat, messages: list[dict[str, Any]], generation_prompt: bool = False) -> str:
+    def _render(self, chat: Chat, messages: list[Message], generation_prompt: bool = False) -> str:
         try:
             template = self._source or self._tokenizer.get_chat_template(tools=chat.tools)
             return self._tokenizer.apply_chat_template(
@@ -76,22 +83,48 @@ class ChatTemplate:
                 + _REMEDY
             ) from error
 
-    def _check_tool_calls_are_shown(self, chat: Chat, text: str) -> None:
-        without_calls = [
-            {**message, "tool_calls": []} if "tool_calls" in message else message for message in chat.messages
-        ]
-        try:
-            shown = self._render(chat, without_calls) != text
-        except UserError:  # A template that cannot do without the calls does read them.
-            shown = True
-        if not shown:
-            raise chat.place.error(
-                "the chat template ignores `tool_calls`, so the calls would not be learnt. "
-                "Write them into `content` in the form that this model uses."
+    def _with_calls_shown(self, chat: Chat) -> Chat:
+        """Templates differ in how they want a call spelled. This is the first spelling that shows every call."""
+        refusals = []
+        for as_string, no_content in ((False, ""), (True, ""), (False, None), (True, None)):
+            probe = _respelled(chat, as_string, no_content, mark=True)
+            try:
+                text = self._render(probe, probe.messages)
+            except UserError as refusal:
+                refusals.append(refusal)
+                continue
+            if all(call["function"]["name"] in text for m in probe.messages for call in m.get("tool_calls", ())):
+                return _respelled(chat, as_string, no_content, mark=False)
+            refusals.insert(
+                0,
+                chat.place.error(
+                    "the chat template ignores `tool_calls`, or some of them, so they would not be learnt. Write them "
+                    "into `content` in the form that this model uses, or give each call a message of its own."
+                ),
             )
+        raise refusals[0]
+
+    def _check_nothing_is_ignored(self, chat: Chat, text: str) -> None:
+        if chat.tools and self._render(replace(chat, tools=None), chat.messages) == text:
+            raise chat.place.error(
+                "the chat template ignores `tools`, so the model would not see them. "
+                "Describe them in the system message instead, or give another --chat-template."
+            )
+        # Templates rightly drop the reasoning of earlier answers, so only the last one tells.
+        *earlier, last = chat.messages
+        thought, closed, answer = (last["content"] or "").rpartition("</think>")
+        if last["role"] == "assistant" and (REASONING[0] in last or thought.replace("<think>", "").strip()):
+            plain = _without_reasoning(last) | ({"content": answer} if closed else {})
+            if self._render(chat, [*earlier, plain]) == text:
+                raise chat.place.error(
+                    "the chat template drops the reasoning of the last answer, so it would not be learnt. "
+                    "Remove the reasoning, or give a --chat-template that writes it."
+                )
 
     def _locate(self, chat: Chat, turn: int, text: str) -> Answer:
-        marker = "HeadraceMarker"
+        if turn > 0 and "tool_calls" in chat.messages[turn] and (answer := self._locate_calls(chat, turn, text)):
+            return answer
+        marker = _MARKER
         while marker in text:
             marker += "X"
         marked = [*chat.messages[:turn], {"role": "assistant", "content": marker}]
@@ -107,10 +140,19 @@ class ChatTemplate:
             f"or changes the text around it. {_REMEDY}"
         )
 
+    def _locate_calls(self, chat: Chat, turn: int, text: str) -> Answer | None:
+        """A marker cannot stand in for a call whose result is headed by its name. The chat up to the call can."""
+        for messages in _as_history(chat.messages[: turn + 1]):
+            history, whole = messages[:-1], self._render(chat, messages).rstrip()
+            prompt = self._render(chat, history, generation_prompt=True)
+            closed = any(token.end() == len(whole) for token in self._special_token.finditer(whole, len(prompt)))
+            if closed and text.startswith(whole) and whole.startswith(prompt) and prompt != self._render(chat, history):
+                return Answer(len(prompt), len(whole), terminated=True)
+        return None
+
     def _start(self, chat: Chat, turn: int, text: str, before: str) -> int | None:
         """Where the model takes over. `before` is what the template writes ahead of a plain answer's content."""
-        if turn > 0:
-            history = chat.messages[:turn]
+        for history in _as_history(chat.messages[:turn]) if turn > 0 else ():
             prompt = self._render(chat, history, generation_prompt=True)
             # Text between the prompt and the content, such as an empty think block, is the model's to write.
             # But where the template has no generation prompt at all, that text is the role's header.
@@ -120,7 +162,7 @@ class ChatTemplate:
         # The prompt of this turn is not in the conversation: later turns changed how the template writes it.
         return len(before) if text.startswith(before) else None
 
-    def _closing(self, chat: Chat, marked: list[dict[str, Any]], after: str) -> str:
+    def _closing(self, chat: Chat, marked: list[Message], after: str) -> str:
         """The start of `after` up to and including the terminator, or nothing if the answer has no terminator."""
         token = self._special_token.search(after)
         if token is None:
@@ -130,3 +172,31 @@ class ChatTemplate:
             return closing
         # Text before the token either closes this answer or belongs to later turns. Without those, it must remain.
         return closing if marked[-1]["content"] + closing in self._render(chat, marked) else ""
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING}
+
+
+def _as_history(messages: list[Message]) -> list[list[Message]]:
+    """The messages as they are, and as a template may write them once a later answer has ended their train of calls."""
+    bare = [_without_reasoning(m) | ({"content": ""} if "tool_calls" in m else {}) for m in messages]
+    return [messages] if bare == messages else [messages, bare]
+
+
+def _respelled(chat: Chat, as_string: bool, no_content: str | None, mark: bool) -> Chat:
+    """`mark` gives each call a name that nothing else in the chat has."""
+    messages = []
+    for turn, message in enumerate(chat.messages):
+        calls = []
+        for index, call in enumerate(message.get("tool_calls", ())):
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            function = {
+                "name": f"{_MARKER}_{turn}_{index}_" if mark else name,
+                "arguments": json.dumps(arguments, ensure_ascii=False) if as_string else arguments,
+            }
+            calls.append(call | {"function": function})
+        messages.append(
+            message | {"tool_calls": calls, "content": message["content"] or no_content} if calls else message
+        )
+    return replace(chat, messages=messages)

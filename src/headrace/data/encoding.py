@@ -12,7 +12,7 @@ import numpy as np
 
 from headrace.data.chat import Answer, ChatTemplate
 from headrace.data.files import Place
-from headrace.data.records import Chat, Pair, Text
+from headrace.data.forms import Chat, Pair, Text
 from headrace.data.rows import IGNORE, Example
 
 if TYPE_CHECKING:
@@ -45,12 +45,10 @@ class Encoder:
     def texts(self, texts: Sequence[Text]) -> list[Encoded]:
         encoded = []
         for text, ids in zip(texts, self._tokenize([text.text for text in texts])["input_ids"], strict=True):
-            input_ids = self._checked(text.place, self._closed(text.place, self._opened(ids)))
-            encoded.append(
-                Encoded(
-                    text.place, "text", Example(input_ids, input_ids), splittable=True, stop_token=int(input_ids[-1])
-                )
-            )
+            ids = self._opened(ids) if text.opens else ids
+            input_ids = self._checked(text.place, self._closed(text.place, ids) if text.closes else ids)
+            stop = int(input_ids[-1]) if text.closes else None
+            encoded.append(Encoded(text.place, "text", Example(input_ids, input_ids), splittable=True, stop_token=stop))
         return encoded
 
     def pairs(self, pairs: Sequence[Pair]) -> list[Encoded]:
@@ -59,10 +57,11 @@ class Encoder:
                 Chat(
                     pair.place,
                     [{"role": "user", "content": pair.prompt}, {"role": "assistant", "content": pair.response}],
+                    form=f"{pair.form} in the chat template",
                 )
                 for pair in pairs
             ]
-            return self.chats(chats, form="pairs in the chat template")
+            return self.chats(chats)
         # Apart, so that no token spans both, and the prompt has the ids that it will have at inference.
         prompts = self._tokenize([pair.prompt for pair in pairs])["input_ids"]
         responses = self._tokenize([pair.response for pair in pairs])["input_ids"]
@@ -76,7 +75,7 @@ class Encoder:
             encoded.append(
                 Encoded(
                     pair.place,
-                    "pairs without a chat template",
+                    f"{pair.form} without a chat template",
                     example,
                     splittable=False,
                     stop_token=int(input_ids[-1]),
@@ -84,11 +83,11 @@ class Encoder:
             )
         return encoded
 
-    def chats(self, chats: Sequence[Chat], form: str = "chats") -> list[Encoded]:
+    def chats(self, chats: Sequence[Chat]) -> list[Encoded]:
         if self._template is None:
             raise chats[0].place.error(
-                "`messages` needs a chat template, and the tokenizer has none. Give --tokenizer one that has, "
-                "such as that of the model's instruct version, or write the data as `prompt` and `response`."
+                "a chat needs a chat template, and the tokenizer has none. Give --chat-template a .jinja file, "
+                "or a model that has one, such as this model's instruct version."
             )
         if not self._tokenizer.is_fast:
             raise chats[0].place.error(
@@ -110,7 +109,9 @@ class Encoder:
             example = Example(input_ids, labels)
             ending = labels[labels != IGNORE][-1:].tolist()
             stop = ending[0] if terminated and ending and ending[0] in self._added_ids else None
-            encoded.append(Encoded(chat.place, form, example, splittable=False, terminated=terminated, stop_token=stop))
+            encoded.append(
+                Encoded(chat.place, chat.form, example, splittable=False, terminated=terminated, stop_token=stop)
+            )
         return encoded
 
     def _tokens_of(self, answer: Answer, ids: list[int], offsets: list[tuple[int, int]]) -> slice:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from headrace.data.files import Place, read_text
+from headrace.data.files import Place, read_blocks
 from headrace.errors import UserError, one_line
 
 _FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # The first that exists counts.
@@ -42,7 +42,7 @@ def _download(name: str) -> Path:
 
 
 def _read(path: Path) -> str:
-    text = read_text(str(path))
+    text = "".join(read_blocks(str(path)))
     if path.suffix != ".json":
         return text
     try:

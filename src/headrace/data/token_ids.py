@@ -9,6 +9,7 @@ from headrace.data.rows import IGNORE, Example
 
 # Other trainers take their targets from these. Passing over one would train on the prompts.
 _TARGET_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS)
 
 
 def read_token_ids(place: Place, fields: dict[str, Any], vocab_size: int) -> Example:

@@ -1,0 +1,165 @@
+"""Recognises the form of a record (text, chat, pair or token ids) by its fields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from headrace.config import Options
+from headrace.data.fields import as_text, fold, folded, listed, unpacked
+from headrace.data.files import Place, describe
+from headrace.data.messages import Message, check_length, read_messages, read_tools
+from headrace.data.rows import Example
+from headrace.data.token_ids import TOKEN_FIELDS, read_token_ids
+
+_CHATS = (("messages",), ("conversations",), ("conversation",))
+_PAIRS = (
+    *(("prompt", "response"), ("prompt", "completion"), ("question", "answer"), ("question", "response")),
+    *(("instruction", "output"), ("instruction", "response")),
+)
+_FORMS = (("text",), *_CHATS, *_PAIRS)
+_BESIDE = ("input", "system", "system_prompt", "context", "history", "tools")
+_KNOWN = frozenset((*(name for form in _FORMS for name in form), *_BESIDE, *TOKEN_FIELDS))
+_FLAGS = "--text-field, or with --prompt-field and --response-field"
+
+
+@dataclass(frozen=True)
+class Text:
+    """A long document comes in pieces, of which only the first `opens` it and only the last `closes` it."""
+
+    place: Place
+    text: str
+    opens: bool = True
+    closes: bool = True
+
+
+@dataclass(frozen=True)
+class Pair:
+    place: Place
+    prompt: str
+    response: str
+    form: str = "pairs"
+
+
+@dataclass(frozen=True)
+class Chat:
+    place: Place
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    form: str = "chats"
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    place: Place
+    example: Example
+
+
+Record = Text | Pair | Chat | TokenIds
+
+
+def is_read(options: Options, name: str) -> bool:
+    return fold(name) in (_flagged(options) or _KNOWN)
+
+
+def has_form(options: Options, names: list[str]) -> bool:
+    forms = [_flagged(options)] if _flagged(options) else [*_FORMS, ("input_ids",)]
+    return any(set(map(fold, names)).issuperset(form) for form in forms)
+
+
+def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_size: int) -> Record:
+    if options.text_field is not None:
+        return Text(place, _named(place, fields, options.text_field, "--text-field"))
+    if options.prompt_field is not None and options.response_field is not None:
+        prompt = _named(place, fields, options.prompt_field, "--prompt-field")
+        return Pair(place, prompt, _named(place, fields, options.response_field, "--response-field"))
+
+    given = folded(place, fields, _KNOWN)
+    if "input_ids" in given:  # Tokenised data often keeps the text that it was made from.
+        lists = {name: unpacked(place, name, given[name]) for name in TOKEN_FIELDS if name in given}
+        return TokenIds(place, read_token_ids(place, lists, vocab_size))
+    form = _form(place, fields, given)
+    if form == ("text",):
+        return Text(place, as_text(place, "text", given["text"]))
+    if form in _CHATS:
+        stored = unpacked(place, form[0], given[form[0]])
+        messages = read_messages(place, form[0], stored)
+        return _chat(place, given, messages, "ShareGPT chats" if "from" in map(fold, stored[0]) else "chats")
+    return _pair(place, given, *form)
+
+
+def _flagged(options: Options) -> tuple[str, ...]:
+    names = (options.text_field, options.prompt_field, options.response_field)
+    return tuple(fold(name) for name in names if name is not None)
+
+
+def _named(place: Place, fields: dict[str, Any], name: str, flag: str) -> str:
+    matches = [name] if name in fields else [key for key in fields if fold(key) == fold(name)]
+    if len(matches) != 1:
+        raise place.error(
+            f"{flag} names `{name}`, but the record has {listed(fields)}. Correct the flag or the record."
+        )
+    return as_text(place, name, fields[matches[0]])
+
+
+def _form(place: Place, fields: dict[str, Any], given: dict[str, Any]) -> tuple[str, ...]:
+    forms = [form for form in _FORMS if all(name in given for name in form)]
+    if len(forms) == 2 and forms[0] == ("text",) and forms[1] in _PAIRS:
+        text, *halves = (given[name] for form in forms for name in form)
+        if isinstance(text, str) and all(isinstance(half, str) and half.strip() in text for half in halves):
+            return forms[1]  # The text is the pair in some other model's template.
+    if len(forms) == 1:
+        return forms[0]
+    if forms:
+        choices = " or as ".join(" with ".join(f"`{name}`" for name in form) for form in forms)
+        raise place.error(
+            f"the record can be read as {choices}. Remove the fields that are not meant, or choose with {_FLAGS}."
+        )
+    raise place.error(
+        f"the record has {listed(fields)}, which is no form that headrace reads. It reads `text`, `messages`, "
+        "`conversations`, `prompt` with `response` or `completion`, `question` with `answer`, `instruction` with "
+        f"`output`, and `input_ids`. Fill in what is missing, or name other fields with {_FLAGS}."
+    )
+
+
+def _pair(place: Place, given: dict[str, Any], first: str, second: str) -> Pair | Chat:
+    form = "Alpaca pairs" if first == "instruction" else f"{first}/{second} pairs"
+    if isinstance(given[first], list):  # Answers within the prompt are context, and only the completion is learnt.
+        context = [{**message, "weight": 0} for message in read_messages(place, first, given[first])]
+        answer = given[second]
+        answer = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+        return _chat(place, given, context + read_messages(place, second, answer), form)
+
+    prompt, response = as_text(place, first, given[first]), as_text(place, second, given[second])
+    for name in ("instruction", "input", "context"):
+        if name != first and given.get(name):
+            if first != "instruction":
+                raise place.error(
+                    f"`{name}` may or may not belong to the prompt in `{first}`. Move it there, "
+                    f"or leave it out with --prompt-field {first} --response-field {second}."
+                )
+            prompt += "\n\n" + as_text(place, name, given[name])
+    turns = [*_history(place, given), (prompt, response)]
+    messages = [
+        {"role": role, "content": content}
+        for turn in turns
+        for role, content in zip(("user", "assistant"), turn, strict=True)
+    ]
+    chat = _chat(place, given, messages, form)
+    return Pair(place, prompt, response, form) if len(chat.messages) == 2 and not chat.tools else chat
+
+
+def _history(place: Place, given: dict[str, Any]) -> list[tuple[str, ...]]:
+    history = unpacked(place, "history", given.get("history")) or []
+    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise place.error(f"`history` is {describe(history)}. Give a list of [prompt, response] lists.")
+    return [tuple(as_text(place, f"history[{index}]", text) for text in turn) for index, turn in enumerate(history)]
+
+
+def _chat(place: Place, given: dict[str, Any], messages: list[Message], form: str) -> Chat:
+    for name in ("system", "system_prompt"):
+        if system := as_text(place, name, given.get(name, "")):
+            if messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": system}, *messages]
+            elif messages[0]["content"] != system:
+                raise place.error(f"`{name}` differs from the chat's own system message. Remove one.")
+    check_length(place, messages)
+    return Chat(place, messages, read_tools(place, given.get("tools")) or None, form)
