@@ -43,7 +43,7 @@ def test_a_unicode_line_separator_in_a_string_is_no_line_break(load):
 
 
 def test_a_text_file_is_one_document(load):
-    assert marked(load(b"a\n\nb\n", TOKENIZER, "data.txt"), TOKENIZER) == ["<s>«a\n\nb\n</s>»"]
+    assert marked(load(b"a\n\nb\n", TOKENIZER, "data.txt"), TOKENIZER) == ["<s>«a\n\nb</s>»"]
 
 
 BAD_LINES = {
@@ -78,13 +78,13 @@ def test_an_empty_file_is_refused(refusal, name, content):
 
 @pytest.mark.parametrize("end", [b"", b"\n", b"\r\n \r\n\r\n"])
 def test_blank_lines_at_the_end_of_a_text_file_do_not_count(load, end):
-    assert marked(load(b"a" + end, TOKENIZER, "data.txt"), TOKENIZER) == ["<s>«a\n</s>»"]
+    assert marked(load(b"a" + end, TOKENIZER, "data.txt"), TOKENIZER) == ["<s>«a</s>»"]
 
 
 @pytest.mark.parametrize("name", ["data.txt", "data.jsonl"])
 def test_a_long_text_is_tokenised_in_pieces_as_if_it_were_whole(tmp_path, monkeypatch, name):
     monkeypatch.setattr(records, "_PIECE", 16)
-    text = "say yes you " * 9 + "水" * 40 + "\n"
+    text = "say yes you " * 9 + "水" * 40
     (tmp_path / name).write_text(text if name == "data.txt" else json.dumps({"text": text}), "utf-8")
     pieces = read(tmp_path / name)
     encoded = Encoder(TOKENIZER, 300, datetime.date.min).texts(pieces)

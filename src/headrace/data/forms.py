@@ -121,7 +121,7 @@ def _form(place: Place, fields: dict[str, Any], given: dict[str, Any]) -> tuple[
 
 
 def _pair(place: Place, given: dict[str, Any], first: str, second: str) -> Pair | Chat:
-    form = "Alpaca pairs" if first == "instruction" else f"{first}/{second} pairs"
+    form = {"instruction": "Alpaca pairs", "question": "question/answer pairs"}.get(first, "pairs")
     if isinstance(given[first], list):  # Answers within the prompt are context, and only the completion is learnt.
         context = [{**message, "weight": 0} for message in read_messages(place, first, given[first])]
         answer = given[second]

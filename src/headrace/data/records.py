@@ -37,7 +37,7 @@ def _records(source: DataSource, options: Options, vocab_size: int) -> Iterator[
             if not piece.closes:
                 yield piece
             elif piece.text.strip() or not piece.opens:  # Editors differ in how many line ends they leave at the end.
-                yield replace(piece, text=piece.text.rstrip() + "\n")
+                yield replace(piece, text=piece.text.rstrip())
         return
     for place, fields in _objects(source, options):
         record = read_record(place, fields, options, vocab_size)
