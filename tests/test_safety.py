@@ -115,12 +115,13 @@ def test_a_checkpoint_holds_no_pickle_and_resuming_reads_none(tmp_path, train, t
 
 
 @pytest.mark.parametrize(("model_type", "status"), [("mixtral", 0), ("custom_moe", 2)])
-def test_a_config_s_code_is_not_run(model, read_model, trap, model_type, status):
+def test_a_config_s_code_is_neither_run_nor_exported(tmp_path, model, read_model, trap, model_type, status):
     (model / "custom.py").write_text(trap.module)
     classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     amend(model / "config.json", model_type=model_type, auto_map=classes)
     assert read_model() == status
     assert not trap.marker.exists()
+    assert list(tmp_path.glob("run/**/*.py")) == []
 
 
 @pytest.mark.parametrize("named", ["PreTrainedTokenizerFast", "CustomTokenizer"])
