@@ -29,8 +29,17 @@ def names(*given):
 
 
 def test_a_folder_gives_its_data_files_in_order_without_the_paperwork(write):
-    write("d/b.txt", "d/a/z.csv.gz", "d/c.JSONL", "d/README.md", "d/set_LICENSE.txt", "d/.git/x", "d/_SUCCESS")
-    assert names("d") == ["d/a/z.csv.gz", "d/b.txt", "d/c.JSONL"]
+    write(
+        "d/b.txt",
+        "d/a/z.csv.gz",
+        "d/c.JSONL",
+        "d/license.csv",
+        "d/README.md",
+        "d/set_LICENSE.txt",
+        "d/.git/x",
+        "d/_SUCCESS",
+    )
+    assert names("d") == ["d/a/z.csv.gz", "d/b.txt", "d/c.JSONL", "d/license.csv"]
 
 
 def test_patterns_are_sorted_and_names_keep_their_order(write):

@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 # It hides the template's global of this name, which reads the clock. Templates may be handed plain data only.
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set date = namespace(text=part) %}"
-    "{% for code, value in fixed_date_fields %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{% for code, value in fixed_date_fields if code in part %}"
+    "{% set date.text = date.text.replace(code, value) %}{% endfor %}"
     "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
 )
 _DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"

@@ -18,7 +18,7 @@ _KINDS = {
     ".txt": "text",
 }
 _READ = "headrace reads .jsonl, .json, .csv, .tsv and .txt, each also as .gz, and .parquet."
-_PAPERWORK = re.compile(r"(.*[-_.])?(readme|licen[cs]e|copying|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_PAPERWORK = re.compile(r"((?i:readme|licen[cs]e)|.*LICEN[CS]E)(\.txt|\.md)?|dataset_infos?\.json")
 
 
 @dataclass(frozen=True)
