@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from headrace.config import Options
-from headrace.data import load_rows, tokenising
+from headrace.data import load_rows, records, tokenising
 from headrace.data.archive import ArchiveWriter
 from headrace.data.cache import cache_root
 from headrace.errors import UserError
@@ -28,8 +28,8 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write(*records):
-    Path("data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+def write(*lines):
+    Path("data.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def start(tokenizer=None, progress=None, vocab_size=VOCAB_SIZE, **options):
@@ -184,6 +184,14 @@ def test_workers_give_the_rows_that_one_process_gives(workers, monkeypatch):
     assert (together.digest, together.summary, together.warnings) == (alone.digest, alone.summary, alone.warnings)
     assert len(children) == 2
     assert not any(child.is_alive() for child in children)
+
+
+def test_a_text_that_is_tokenised_in_parts_is_still_one_example(workers, monkeypatch):
+    write({"text": "a"}, {"text": "some words " * 40}, {"text": "more words " * 3}, {"text": "b"})
+    whole, _ = start(tiny_tokenizer(), seq_len=50)
+    monkeypatch.setattr(records, "_PIECE", 16)
+    parts, _ = start(tiny_tokenizer(), seq_len=50, data_cache="other")
+    assert (parts.digest, parts.summary, parts.stop_tokens) == (whole.digest, whole.summary, whole.stop_tokens)
 
 
 def test_a_mistake_that_a_worker_finds_keeps_its_place(workers):

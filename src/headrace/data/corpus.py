@@ -11,10 +11,12 @@ from headrace.data.archive import Archive, ArchiveWriter
 from headrace.data.cache import Progress
 from headrace.data.encoding import Encoded
 from headrace.data.files import Place
-from headrace.data.rows import IGNORE, SPAN, Documents
+from headrace.data.rows import IGNORE, Documents
 
 # `first_target` is 0 for an example without one, and `line` for one that is a whole file.
-_ENTRY = np.dtype([*SPAN.descr, ("first_target", "<i4"), ("kind", "<i4"), ("line", "<i8")])
+_ENTRY = np.dtype(
+    [*((name, "<i8") for name in ("ids", "labels", "length", "line")), ("first_target", "<i4"), ("kind", "<i4")]
+)
 
 
 class Kind(NamedTuple):
@@ -34,9 +36,10 @@ class Chunk:
     values: np.ndarray
     entries: np.ndarray
     kinds: list[Kind]
+    unfinished: Sequence[int]  # Entries that are parts of a long text, which goes on in the next.
 
     @classmethod
-    def of(cls, batch: Sequence[Encoded]) -> "Chunk":
+    def of(cls, batch: Sequence[Encoded], unfinished: Sequence[int] = ()) -> "Chunk":
         kinds: dict[Kind, int] = {}
         arrays, entries, size = [], [], 0
         for encoded in batch:
@@ -50,14 +53,15 @@ class Chunk:
             origin = tuple(item for item in vars(encoded.place).items() if item[0] != "line")
             kind = Kind(encoded.form, encoded.splittable, encoded.terminated, encoded.stop_token, origin)
             number = kinds.setdefault(kind, len(kinds))
-            entries.append((start, size, len(ids), first_target, number, encoded.place.line or 0))
+            entries.append((start, size, len(ids), encoded.place.line or 0, first_target, number))
             size += len(ids)
-        return cls(np.concatenate(arrays, dtype=np.int32), np.array(entries, _ENTRY), list(kinds))
+        return cls(np.concatenate(arrays, dtype=np.int32), np.array(entries, _ENTRY), list(kinds), unfinished)
 
 
 def write_corpus(writer: ArchiveWriter, chunks: Iterable[Chunk], progress: Progress) -> None:
     kinds: dict[Kind, int] = {}
     parts, size, done = [np.empty(0, _ENTRY)], 0, 0
+    carried = 0  # Tokens of a long text so far. They lie right before its next part.
     writer.append("values", np.empty(0, np.int32))
     for chunk in chunks:
         writer.append("values", chunk.values)
@@ -65,12 +69,25 @@ def write_corpus(writer: ArchiveWriter, chunks: Iterable[Chunk], progress: Progr
         entries["ids"] += size
         entries["labels"] += size
         entries["kind"] = np.array([kinds.setdefault(kind, len(kinds)) for kind in chunk.kinds])[entries["kind"]]
+        if carried or chunk.unfinished:
+            entries, carried = _join(entries, chunk.unfinished, carried)
         parts.append(entries)
         size, done = size + len(chunk.values), done + len(entries)
         progress(done)
     for entries in parts:
         writer.append("entries", entries)
     writer.finish({"kinds": list(kinds)})
+
+
+def _join(entries: np.ndarray, unfinished: Sequence[int], carried: int) -> tuple[np.ndarray, int]:
+    """Makes a long text's last part span them all, so that it is counted, split and held out as one example."""
+    for index, entry in enumerate(entries):
+        if carried:
+            entry["ids"] = entry["labels"] = entry["ids"] - carried
+            entry["length"] += carried
+            entry["first_target"] = entry["length"] > 1
+        carried = int(entry["length"]) if index in unfinished else 0
+    return np.delete(entries, list(unfinished)), carried
 
 
 class Corpus:

@@ -62,7 +62,7 @@ def _size(record: Record) -> int:
 
 def _encode(batch: list[Any], encoder: Callable[[], Encoder]) -> Chunk:
     if isinstance(batch[0], Text):
-        return Chunk.of(encoder().texts(batch))
+        return Chunk.of(encoder().texts(batch), [index for index, text in enumerate(batch) if not text.closes])
     if isinstance(batch[0], Pair):
         return Chunk.of(encoder().pairs(batch))
     if isinstance(batch[0], Chat):
@@ -77,14 +77,25 @@ def _count_workers() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
 
 
-def _in_parallel(batches: Iterator[list[Record]], encoder: Encoder, workers: int) -> Iterator[Chunk]:
-    # Processes, because templates run in Python. Forked, so that they share the loaded tokenizer and import nothing.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
-    pending: deque[Future[Chunk]] = deque()
+def _fork(encoder: Encoder, workers: int) -> ProcessPoolExecutor:
+    """Processes, because templates run in Python. Forked, so that they share the tokenizer and import nothing."""
     try:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
         with warnings.catch_warnings():  # Python warns of other threads' locks, which workers never take.
             warnings.simplefilter("ignore", DeprecationWarning)
-            pool.submit(int).result()  # The first task forks them all.
+            pool.submit(int)  # The first task forks them all.
+    except OSError as error:
+        raise UserError(
+            f"Cannot start {workers} processes to tokenise the data: {error.strerror}. "
+            "Check the limits on memory and processes, and that /dev/shm can be written."
+        ) from error
+    return pool
+
+
+def _in_parallel(batches: Iterator[list[Record]], encoder: Encoder, workers: int) -> Iterator[Chunk]:
+    pool = _fork(encoder, workers)
+    pending: deque[Future[Chunk]] = deque()
+    try:
         for batch in batches:
             pending.append(pool.submit(_work, batch))
             if len(pending) > 2 * workers:
