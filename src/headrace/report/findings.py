@@ -68,7 +68,7 @@ def _judge_routers(windows: Sequence[Window], remedy: str) -> list[str]:
         names = _some(f"expert {expert} of layer {now.layers[row]}" for row, expert in dead)
         warnings.append(
             f"Dead experts: {len(dead):,} of {now.counts.size:,} got under {DEAD:.1%} of an even share in {span}: "
-            f"{names}. Narrow data can leave a trained model's experts idle. If it is not that: {remedy}"
+            f"{names}. {remedy} In a fine-tune, narrow data may be the whole cause."
         )
     return warnings
 

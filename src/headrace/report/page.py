@@ -85,7 +85,7 @@ def _experts(run: Run) -> list[str]:
 def _plan(run: Run) -> list[str]:
     if run.plan is None:
         return []
-    note = f"Simulated with the figures of one {run.plan.hardware.upper()}, not measured. Plan: {run.plan.summary}."
+    note = f"Simulated for one rank with {run.plan.hardware.upper()} figures, not measured. Plan: {run.plan.summary}."
     return [_card("One step of the plan, simulated", 3, timeline(run.plan, _WIDTHS[3]), note)]
 
 

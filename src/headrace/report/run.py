@@ -53,9 +53,9 @@ class Run:
 
 
 def _options(text: bytes) -> dict[str, str]:
-    pairs = yaml.compose(text, Loader=yaml.SafeLoader).value
+    document: Any = yaml.compose(text, Loader=yaml.SafeLoader)
     options = {}
-    for key, node in pairs:
+    for key, node in document.value:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if items and not node.tag.endswith(":null"):
             options["".join(key.value)] = ", ".join(item.value for item in items)

@@ -41,4 +41,4 @@ def windows_until(lines: bytes, step: int) -> bytes:
         except (ValueError, KeyError, TypeError):  # A crash cut it short.
             return False
 
-    return b"".join(filter(kept, lines.splitlines(keepends=True)))
+    return b"".join(line for line in lines.splitlines(keepends=True) if kept(line))
