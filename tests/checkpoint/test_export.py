@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -133,7 +134,8 @@ def test_a_failed_export_publishes_nothing(folders, train, monkeypatch, capsys):
     def full_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "pwrite", full_disk)
+    # Only the writer's disk is full, not that of the data cache.
+    monkeypatch.setattr("headrace.checkpoint.writer.os", SimpleNamespace(**vars(os) | {"pwrite": full_disk}))
     final = train(folders("olmoe"), code=2)
     assert "No space left on device" in capsys.readouterr().err
     assert sorted(path.name for path in final.parent.iterdir()) == [
