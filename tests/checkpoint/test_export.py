@@ -198,6 +198,5 @@ def test_every_file_is_flushed_before_the_folder_gets_its_name(folders, train, t
         os, "fsync", lambda fd: flushed.update({os.fstat(fd).st_ino: (tmp_path / "run/final").exists()})
     )
     final = train(folders("olmoe"))
-    assert flushed == {path.stat().st_ino: False for path in (final, *final.iterdir())} | {
-        final.parent.stat().st_ino: True
-    }
+    expected = {path.stat().st_ino: False for path in (final, *final.iterdir())} | {final.parent.stat().st_ino: True}
+    assert {inode: flushed.get(inode) for inode in expected} == expected  # The data's cache is flushed too.

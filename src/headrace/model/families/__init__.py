@@ -39,6 +39,9 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
             raise UserError(f"The config sets `{name}` to {config[name]}, which is not supported. Set it to 0.")
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise UserError(f"The config sets `hidden_act` to {config['hidden_act']}. Only models with silu are supported.")
+    # Newer releases of transformers refuse this themselves, but under another setting's name.
+    if isinstance(rotary := config.get("qk_rope_head_dim"), int) and rotary % 2:
+        raise UserError(f"The config sets `qk_rope_head_dim` to {rotary}, and RoPE turns pairs. Make it even.")
     if config.get("is_causal") is False:
         raise UserError("The config sets `is_causal` to false, so every token would see its own target. Remove it.")
 

@@ -70,8 +70,6 @@ def _describe(config: Any) -> Spec:
     for name in ("kv_lora_rank", "v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"):
         if (getattr(config, name) or 0) < 1:
             raise ValueError(f"`{name}` must be positive.")
-    if config.qk_rope_head_dim % 2:
-        raise ValueError("`qk_rope_head_dim` must be even.")
     head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
     return make_spec(
         config,
