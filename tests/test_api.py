@@ -37,10 +37,19 @@ def test_the_result_names_only_what_was_written(options, tmp_path):
     assert (result.model, result.adapter) == (None, tmp_path / "run/adapter")
 
 
-@pytest.mark.parametrize(("ahead", "asked", "last"), [(False, 2, 2), (True, 2, 3), (True, 4, 4)])
-def test_a_stopped_run_is_exported_and_resumes_as_if_it_had_gone_on(options, tmp_path, monkeypatch, ahead, asked, last):
+@pytest.mark.parametrize(
+    ("device", "ahead", "asked", "last"),
+    [
+        *[("cpu", False, 2, 2), ("cpu", True, 2, 3), ("cpu", True, 4, 4)],
+        *(pytest.param("cuda", False, *steps, marks=pytest.mark.gpu) for steps in [(2, 3), (4, 4)]),
+    ],
+)
+def test_a_stopped_run_is_exported_and_resumes_as_if_it_had_gone_on(
+    options, tmp_path, monkeypatch, device, ahead, asked, last
+):
+    options = dataclasses.replace(options, device=device)
     whole = headrace.fit(dataclasses.replace(options, output_dir=str(tmp_path / "whole")))
-    if ahead:  # A GPU has the next step queued already, except at a save.
+    if ahead:  # Like a GPU, which has the next step queued already, except at a save.
         run = Loop.run
         monkeypatch.setattr(Loop, "run", lambda loop, *rest: setattr(loop, "on_gpu", True) or run(loop, *rest))
         monkeypatch.setattr("torch.cuda.max_memory_allocated", lambda _: 0)

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from headrace import UserError
+from headrace.cli import main
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.flops import attention_flops, flops_per_token, weight_flops
@@ -83,6 +84,16 @@ def test_mfu_counts_attention_by_each_document_s_length(options, tmp_path, monke
     model = build_model(SPEC, 32, 0.0, torch.device("cpu"))
     flops = sum(len(example) * flops_per_token(model, len(example)) for example in EXAMPLES)
     assert sum(x["mfu"] for x in read_metrics(tmp_path / "run")) == pytest.approx(flops / 1e9, rel=1e-2)
+
+
+@pytest.mark.gpu
+def test_a_run_on_a_gpu_shows_its_compiling_and_memory_and_has_a_report(options, tmp_path, capsys):
+    train(options | {"device": "cuda", "dtype": "bfloat16", "eval_data": options["data"]})
+    shown, last = "".join(capsys.readouterr()), read_metrics(tmp_path / "run")[-1]
+    assert "Compiling kernels" in shown and last["peak_memory"] > 0 and last["eval_loss"] > 0
+    assert (0 < last.get("mfu", 0) < 1) == bool(utilization.peak_flops(torch.cuda.get_device_name()))
+    assert main(["report", str(tmp_path / "run")]) == 0
+    assert "<svg" in (tmp_path / "run" / "report.html").read_text()
 
 
 def test_frozen_weights_cost_two_thirds():
