@@ -15,10 +15,9 @@ import torch
 import yaml
 from transformers import AutoTokenizer
 
-from headrace.checkpoint import source
 from headrace.cli import main
 from headrace.config import Options, load_options
-from headrace.data import Order, pack
+from headrace.data import Order, hub, pack
 from headrace.train.moment import Moment
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, batch_of, command, documents, read_metrics, write_jsonl
@@ -148,11 +147,11 @@ def test_eval_ends_with_the_loss_of_transformers_as_json(folders, data, capsys, 
 def test_a_hub_id_downloads_its_weights_only_after_the_data_is_read(tmp_path, folders, data, monkeypatch):
     asked = []
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, **_):
         asked.append((name, any("safetensors" in pattern for pattern in allow_patterns)))
         return folders("olmoe")
 
-    monkeypatch.setattr(source, "snapshot_download", download)
+    monkeypatch.setattr(hub, "snapshot_download", download)
     assert command("train", model="owner/name", data="absent.jsonl", output_dir=tmp_path / "run") == 2
     assert asked == [("owner/name", False)]
     assert command("train", model="owner/name", data=data, output_dir=tmp_path / "run", **SMALL) == 0

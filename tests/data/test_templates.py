@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.data import templates
+from headrace.data import hub
 from tests.data.tiny import INST, PLAIN, chat, documents, tiny_tokenizer
 
 
@@ -21,7 +21,7 @@ from tests.data.tiny import INST, PLAIN, chat, documents, tiny_tokenizer
     ids=["file", "folder", "named templates", "hub"],
 )
 def test_the_given_template_is_used(load, monkeypatch, own, name, file, content):
-    monkeypatch.setattr(templates, "snapshot_download", lambda name, allow_patterns: "m")
+    monkeypatch.setattr(hub, "snapshot_download", lambda name, **_: "m")
     Path("m").mkdir()
     Path("m", file).write_bytes(content.encode())
     records = [chat("a", "b"), {"prompt": "c", "response": "d"}]

@@ -2,14 +2,13 @@
 
 import json
 import os
-import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from headrace.data.hub import HUB_ID, fetch_files
 from headrace.errors import UserError, one_line
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -44,15 +43,9 @@ def _folder(name: str, files: tuple[str, ...]) -> Path:
         return path
     if path.exists():
         raise UserError(f"{name} is a file. Give the folder that holds it.")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".json"):
+    if not HUB_ID.fullmatch(name) or name.endswith(".json"):
         raise UserError(f"{name} does not exist. Give a folder, a config.json, or a hub id like `owner/name`.")
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(files)))
-    except Exception as error:  # The hub client passes on the errors of its HTTP library, and of the file system.
-        raise UserError(
-            f"{name} is no local folder, and the hub did not deliver it. "
-            f"Check the name, the network and, for a gated model, `hf auth login`. ({one_line(error)})"
-        ) from error
+    return fetch_files(name, files, f"{name} is no local folder")
 
 
 def _loses_bytes(described: dict[str, Any], loaded: dict[str, Any]) -> bool:

@@ -1,10 +1,35 @@
-"""Fetches a data set from the Hugging Face hub, through the `datasets` extra."""
+"""Fetches from the Hugging Face hub: files of a model, or a data set through the `datasets` extra."""
 
 import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 
 from headrace.errors import UserError, one_line
 
-HUB_NAME = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]*)(:(?P<split>[\w.-]+))?)?")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_NAME = re.compile(rf"(?P<id>{HUB_ID.pattern})(:(?P<subset>[\w.-]*)(:(?P<split>[\w.-]+))?)?")
+
+
+class _TerminalBar(tqdm):
+    """The hub's client would draw its count of files into a log too. With `disable=None`, tqdm asks the stream."""
+
+    def __init__(self, *args: Any, disable: bool | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, disable=disable or None, **kwargs)
+
+
+def fetch_files(hub_id: str, patterns: Sequence[str], not_local: str) -> Path:
+    """The folder in the hub's cache that holds a model's matching files. `not_local` begins the message on failure."""
+    try:
+        return Path(snapshot_download(hub_id, allow_patterns=list(patterns), tqdm_class=_TerminalBar))
+    except Exception as error:  # The hub client passes on the errors of its HTTP library, and of the file system.
+        raise UserError(
+            f"{not_local}, and the hub did not deliver it. "
+            f"Check the name, the network and, for a gated model, `hf auth login`. ({one_line(error)})"
+        ) from error
 
 
 def fetch_data_set(name: str) -> list[str]:

@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from headrace.data.files import Place, read_blocks
+from headrace.data.hub import HUB_ID, fetch_files
 from headrace.errors import UserError, one_line
 
 _FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # The first that exists counts.
@@ -20,25 +18,15 @@ def find_template(name: str | None) -> str | None:
         return None
     path = Path(os.path.expanduser(name))
     if not path.exists():
-        path = _download(name)
+        if not HUB_ID.fullmatch(name) or name.endswith((".jinja", ".json")):
+            raise UserError(f"--chat-template {name} does not exist. {_REMEDY}")
+        path = fetch_files(name, _FILES, f"--chat-template {name} is no local file")
     if path.is_dir():
         path = next((path / file for file in _FILES if (path / file).is_file()), path)
     template = "" if path.is_dir() else _read(path)
     if "messages" not in template:
         raise UserError(f"--chat-template {name} holds no chat template. {_REMEDY}")
     return template
-
-
-def _download(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith((".jinja", ".json")):
-        raise UserError(f"--chat-template {name} does not exist. {_REMEDY}")
-    try:
-        return Path(snapshot_download(name, allow_patterns=list(_FILES)))
-    except Exception as error:  # The hub client passes on the errors of its HTTP library, and of the file system.
-        raise UserError(
-            f"--chat-template {name} is no local file, and the hub did not deliver it. "
-            f"Check the name, the network and, for a gated model, `hf auth login`. ({one_line(error)})"
-        ) from error
 
 
 def _read(path: Path) -> str:
