@@ -26,6 +26,12 @@ _FIXED_CLOCK = (
     "{% set date.text = date.text.replace(code, value) %}{% endfor %}"
     "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
 )
+# Newer releases of transformers drop a message's null fields, but DeepSeek's templates ask if `content is none`.
+_NULL_CONTENT = (
+    "{% set restored = namespace(messages=[]) %}{% for message in messages %}"
+    "{% set restored.messages = restored.messages + [dict(message, content=message.get('content'))] %}"
+    "{% endfor %}{% set messages = restored.messages %}\n"
+)
 _DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"
 _MARKER = "HeadraceMarker"
 _REMEDY = "Give another --chat-template, or give this chat as `input_ids` and `labels`."
@@ -64,6 +70,8 @@ class ChatTemplate:
     def _render(self, chat: Chat, messages: list[Message], generation_prompt: bool = False) -> str:
         try:
             template = self._source or self._tokenizer.get_chat_template(tools=chat.tools)
+            if any(message["content"] is None for message in messages):
+                template = _NULL_CONTENT + template
             return self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=_FIXED_CLOCK + template if "strftime_now" in template else template,
