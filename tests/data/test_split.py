@@ -43,6 +43,16 @@ def test_without_a_split_nothing_is_held_out_and_eval_data_is_taken_whole(split,
     assert split(3, eval_data=[tmp_path / "data.jsonl"]) == [everything, everything]
 
 
+@pytest.mark.parametrize(("data", "warnings"), [("corpus", 1), ("corpus/train.jsonl", 0)])
+def test_eval_data_that_is_also_trained_on_is_reported(tmp_path, data, warnings):
+    (tmp_path / "corpus").mkdir()
+    for name in ("train", "test"):
+        (tmp_path / f"corpus/{name}.jsonl").write_text('{"input_ids": [1, 2]}')
+    options = Options(data=[tmp_path / data], eval_data=[f"{tmp_path}/corpus/../corpus/test.jsonl"])
+    _, held = load_data(options, VOCAB_SIZE, pytest.fail)
+    assert ["test.jsonl is also in --data" in warning for warning in held.warnings] == [True] * warnings
+
+
 @pytest.mark.parametrize(("fraction", "cause"), [(0.05, "none to evaluate"), (0.95, "none to train on")])
 def test_an_empty_side_is_refused(split, fraction, cause):
     with pytest.raises(UserError, match=f"of 5 examples leaves {cause}"):

@@ -1,6 +1,7 @@
 """From data files to packed rows: read, tokenise, split, fit, pack. Both the tokens and the packing are cached."""
 
 import datetime
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -41,9 +42,16 @@ def load_data(
     options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None
 ) -> tuple[Rows, Rows | None]:
     """The rows to train on, and those that are held out."""
+    data, other = open_data(options, vocab_size, tokenizer, progress)
+    return data.rows(), data.eval_rows(other)
+
+
+def open_data(
+    options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None
+) -> tuple["Data", "Data | None"]:
+    """--data and --eval-data. A wrong name in either is refused before anything is tokenised."""
     other = Data(options.eval_data, options, vocab_size, tokenizer, progress) if options.eval_data else None
-    data = Data(options.data, options, vocab_size, tokenizer, progress, options.eval_split)
-    return data.rows(), other.rows() if other else data.rows(held=True) if options.eval_split else None
+    return Data(options.data, options, vocab_size, tokenizer, progress, options.eval_split), other
 
 
 class Data:
@@ -102,6 +110,15 @@ class Data:
         measured = facts["digest"], facts["summary"]
         rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
         rows.warnings, rows.stop_tokens = self.cache.take_warnings() + facts["warnings"], facts["stop_tokens"]
+        return rows
+
+    def eval_rows(self, other: "Data | None") -> Rows | None:
+        """Those of `other` if there is one, or else those that are held out, if any."""
+        if other is None:
+            return self.rows(held=True) if self._split else None
+        rows, trained = other.rows(), {os.path.realpath(source.path) for source in self._sources}
+        if both := [source.name for source in other._sources if os.path.realpath(source.path) in trained]:
+            rows.warnings.append(f"{both[0]} is also in --data, so its loss is that of data which was trained on.")
         return rows
 
     @cached_property

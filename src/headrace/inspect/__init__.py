@@ -14,7 +14,7 @@ from rich.progress import SpinnerColumn, TimeElapsedColumn
 from headrace.checkpoint.source import Source
 from headrace.config import Options
 from headrace.data import Progress
-from headrace.data.load import Data
+from headrace.data.load import open_data
 from headrace.errors import UserError
 from headrace.inspect.examples import printable, show_examples
 from headrace.inspect.lengths import show_lengths
@@ -29,14 +29,11 @@ def run_data(options: Options, as_json: bool) -> None:
     source = Source(options.model, options.tokenizer)
     vocab_size = describe(source.config)[1].vocab_size
     with _progress() as progress:
-        data = Data(options.data, options, vocab_size, lambda: source.tokenizer, progress, options.eval_split)
+        data, other = open_data(options, vocab_size, lambda: source.tokenizer, progress)
         fit = data.fit()
         packed = {} if as_json else {"Data": data.rows()}
-        if options.eval_split and not as_json:
-            packed["Eval data"] = data.rows(held=True)
-        if options.eval_data and not as_json:
-            other = Data(options.eval_data, options, vocab_size, lambda: source.tokenizer, progress)
-            packed["Eval data"] = other.rows()
+        if not as_json and (held := data.eval_rows(other)) is not None:
+            packed["Eval data"] = held
 
     if as_json:
         _write(sys.stderr, (f"warning: {printable(x)}" for x in data.cache.take_warnings() + fit.warnings))
