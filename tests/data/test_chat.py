@@ -176,6 +176,17 @@ def test_a_second_call_that_the_template_ignores_is_refused(refusal):
     assert "ignores `tool_calls`" in refusal([chat("a", both)], tiny_tokenizer(CHANNELS))
 
 
+@pytest.mark.parametrize("role", ["system", "tool"])
+def test_a_message_that_the_template_ignores_is_refused(refusal, role):
+    template = PLAIN.replace("in messages", f"in messages if m.role != '{role}'")
+    message = refusal([chat("a", {"role": role, "content": "Be brief."}, "b", "c")], tiny_tokenizer(template))
+    assert f"ignores the {role} message in `messages[1]`" in message
+
+
+def test_a_message_that_the_template_rewrites_is_not_taken_for_ignored(shown):
+    assert shown(each_turn("c | upper", "'<bot>' + c + '<end>'", "<bot>"), chat("x", "y")) == "X<bot>«y<end>»"
+
+
 def test_tools_that_the_template_ignores_are_refused(refusal):
     assert "ignores `tools`" in refusal([chat("a", "b", tools=[{"name": "f"}])], tiny_tokenizer(PLAIN))
 

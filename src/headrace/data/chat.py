@@ -119,6 +119,15 @@ class ChatTemplate:
                 "the chat template ignores `tools`, so the model would not see them. "
                 "Describe them in the system message instead, or give another --chat-template."
             )
+        for turn, message in enumerate(chat.messages):
+            # A template may also escape or trim the text. Only if another text changes nothing is it ignored.
+            if message["role"] != "assistant" and message["content"].strip() not in text:
+                swapped = [*chat.messages[:turn], message | {"content": _MARKER}, *chat.messages[turn + 1 :]]
+                if self._render(chat, swapped) == text:
+                    raise chat.place.error(
+                        f"the chat template ignores the {message['role']} message in `messages[{turn}]`, so the model "
+                        "would not see it. Move its text into another message, or give another --chat-template."
+                    )
         # Templates rightly drop the reasoning of earlier answers, so only the last one tells.
         *earlier, last = chat.messages
         thought, closed, answer = (last["content"] or "").rpartition("</think>")
