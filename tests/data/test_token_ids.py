@@ -15,6 +15,10 @@ def test_labels_are_unshifted_and_may_differ_from_the_ids(load):
     assert documents(rows) == [([1, 2, 3, 4], [IGNORE, 9, 4, IGNORE])]
 
 
+def test_the_labels_of_one_repeated_id_are_not_taken_for_shifted(load):
+    assert documents(load([{"input_ids": [5] * 12, "labels": [5] * 12}])) == [([5] * 12, [5] * 11 + [IGNORE])]
+
+
 @pytest.mark.parametrize("labels", [None, [9, 1, 2, 9, 9]])
 def test_padding_under_an_attention_mask_is_removed(load, labels):
     rows = load([{"input_ids": [9, 1, 2, 9, 9], "attention_mask": [0, 1, 1, 0, 0], "labels": labels}])
@@ -38,6 +42,7 @@ def test_padding_under_an_attention_mask_is_removed(load, labels):
         ({"attention_mask": [1, 0, 1]}, "`attention_mask` is not one run of ones"),
         ({"attention_mask": [1, 1, 2]}, "`attention_mask` is not one run of ones"),
         ({"attention_mask": [1, 1]}, "`attention_mask` has length 2"),
+        ({"input_ids": [*range(12)], "labels": [IGNORE, *range(2, 13)]}, "`labels` are the ids shifted by one"),
         ({"completion_mask": [0, 1, 1]}, "`completion_mask` is not read"),
     ],
 )

@@ -10,6 +10,7 @@ from headrace.data.rows import IGNORE, Example
 # Other trainers take their targets from these. Passing over one would train on the prompts.
 _TARGET_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS)
+_BEYOND_CHANCE = 8  # Labels that must equal the next id, and not their own, before they count as shifted.
 
 
 def read_token_ids(place: Place, fields: dict[str, Any], vocab_size: int) -> Example:
@@ -17,12 +18,22 @@ def read_token_ids(place: Place, fields: dict[str, Any], vocab_size: int) -> Exa
     real = _unpadded(place, _integers(place, fields, "attention_mask")) if "attention_mask" in fields else slice(None)
     input_ids = _in_vocabulary(place, "input_ids", ids[real], vocab_size)
     if "labels" in fields:
-        labels = _integers(place, fields, "labels")[real]
-        return Example(input_ids, _in_vocabulary(place, "labels", labels, vocab_size, also=IGNORE))
+        labels = _in_vocabulary(place, "labels", _integers(place, fields, "labels")[real], vocab_size, also=IGNORE)
+        if _are_shifted(input_ids, labels):
+            raise place.error(
+                "`labels` are the ids shifted by one, so the model would learn the token after next. "
+                "Give them unshifted, as in transformers."
+            )
+        return Example(input_ids, labels)
     for name in _TARGET_MASKS:
         if name in fields:
             raise place.error(f"`{name}` is not read. Give `labels`: the ids, with {IGNORE} where the mask is 0.")
     return Example(input_ids, input_ids)
+
+
+def _are_shifted(input_ids: np.ndarray, labels: np.ndarray) -> bool:
+    at = np.flatnonzero(labels[:-1] != IGNORE)
+    return np.array_equal(labels[at], input_ids[at + 1]) and int((labels[at] != input_ids[at]).sum()) >= _BEYOND_CHANCE
 
 
 def _integers(place: Place, fields: dict[str, Any], name: str) -> list[int]:
