@@ -1,5 +1,7 @@
 """Each record's form is recognised from its fields, and a bad field is refused by name."""
 
+import csv
+import io
 import json
 
 import pytest
@@ -58,6 +60,17 @@ def test_a_named_field_that_is_missing_is_not_replaced_by_a_usual_one(refusal):
         ({"input": "a", "output": "b"}, ["no form"]),
         ({"instruction": "a", "output": "b", "text": "c"}, ["as `text` or as `instruction`"]),
         ({"question": "a", "answer": "b", "context": "c"}, ["`context` may or may not belong", "--prompt-field"]),
+        ({"instruction": "a", "question": "c", "output": "b"}, ["`question` may or may not belong"]),
+        ({"prompt": "c", "question": "a", "answer": "b"}, ["`prompt` may or may not belong"]),
+        ({"prompt": chat("a")["messages"], "completion": "b", "context": "c"}, ["`context` has no place"]),
+        ({"prompt": str(chat("a")["messages"]), "completion": "b"}, ["`prompt` is", "not valid JSON"]),
+        (chat("a", "b", "c", response="d"), ["`messages` ends without an answer, and `response`"]),
+        (chat("a", "b", "c", chosen={"role": "assistant", "content": "d"}), ["and `chosen`"]),
+        ({"prompt": "a", "completion": "b", "label": False}, ["`label` is false"]),
+        (chat("a", "b", kto_tag="False"), ['`kto_tag` is "False"']),
+        (chat("a", {"role": "assistant", "content": "b", "train": False}), ["`messages[1].train` is not read"]),
+        (chat("a", {"role": "assistant", "content": "b", "masked": True}), ["`messages[1].masked`", "`weight` 0"]),
+        (chat("a", "b", functions=[{"name": "f"}]), ["`functions` is not read", "`tools`"]),
         ({"instruction": "a", "output": "b", "history": ["c"]}, ["`history` is a list"]),
         (chat({"role": "system", "content": "a"}, system="b"), ["`system` differs"]),
         (chat("a", {"role": "assistant", "content": "b", "weight": 0.5}), ["`messages[1].weight` is 0.5"]),
@@ -118,6 +131,9 @@ def test_one_chat_gives_the_same_tokens_in_every_form_and_the_form_is_named(load
         {"Prompt": "a", "COMPLETION": "b"},
         {"instruction": "a", "input": "", "output": "b", "text": "### Instruction: a ### Response: b"},
         {"instruction": "a", "context": None, "response": "b"},
+        {"instruction": "a", "output": "b", "prompt": "### Instruction: a ### Response:"},
+        {"prompt": "a", "completion": "b", "label": True},
+        chat("a", turn("assistant", "b", train=True, masked=False), answer="42"),
     ],
 )
 def test_a_pair_is_a_chat_of_one_turn(load, record):
@@ -137,6 +153,20 @@ def test_an_answer_that_is_only_context_is_no_target(load, record):
     (text,) = marked(load([record], tokenizer), tokenizer)
     assert "assistant\nb<end>" in text
     assert text[text.index("«") :] == "«e<end>»\n"
+
+
+def test_lists_of_messages_in_a_table_s_cells_are_no_text(load):
+    tokenizer, table = tiny_tokenizer(PLAIN), io.StringIO()
+    record = {"prompt": TURNS[:4], "completion": TURNS[4:]}
+    csv.writer(table).writerows([record, map(json.dumps, record.values())])
+    assert documents(load(table.getvalue().encode(), tokenizer, "data.csv")) == documents(load([record], tokenizer))
+
+
+@pytest.mark.parametrize(("prompt", "response"), [('[{"name": "a"}]', "b"), ("a", json.dumps(TURNS))])
+def test_other_json_in_a_pair_is_text(load, prompt, response):
+    tokenizer = tiny_tokenizer(PLAIN)
+    pair = load([{"prompt": prompt, "response": response}], tokenizer)
+    assert documents(pair) == documents(load([chat(prompt, response)], tokenizer))
 
 
 def test_calls_and_tools_give_the_same_tokens_in_every_spelling(load):

@@ -1,5 +1,6 @@
 """Recognises the form of a record (text, chat, pair or token ids) by its fields."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,13 @@ _PAIRS = (
 )
 _FORMS = (("text",), *_CHATS, *_PAIRS)
 _BESIDE = ("input", "system", "system_prompt", "context", "history", "tools")
-_KNOWN = frozenset((*(name for form in _FORMS for name in form), *_BESIDE, *TOKEN_FIELDS))
+_ANSWERS = (*dict.fromkeys(second for _, second in _PAIRS), "chosen")
+_VERDICTS = ("label", "kto_tag")  # In preference data, false marks an answer to avoid.
+_KNOWN = frozenset(
+    (*(name for form in _FORMS for name in form), *_BESIDE, *_ANSWERS, *_VERDICTS, "functions", *TOKEN_FIELDS)
+)
+# A list of messages in a string, as a table holds it. pandas writes it with single quotes, which must not pass as text.
+_PACKED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 _FLAGS = "--text-field, or with --prompt-field and --response-field"
 
 
@@ -79,11 +86,13 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
     form = _form(place, fields, given)
     if form == ("text",):
         return Text(place, as_text(place, "text", given["text"]))
-    if form in _CHATS:
-        stored = unpacked(place, form[0], given[form[0]])
-        messages = read_messages(place, form[0], stored)
-        return _chat(place, given, messages, "ShareGPT chats" if "from" in map(fold, stored[0]) else "chats")
-    return _pair(place, given, *form)
+    for name in _VERDICTS:
+        if fold(str(given.get(name))) == "false":
+            raise place.error(
+                f"`{name}` is {describe(given[name])}, which in preference data marks an answer to avoid. "
+                "Remove such records, or the field if it means something else."
+            )
+    return _listed_chat(place, given, *form) if form in _CHATS else _pair(place, given, *form)
 
 
 def _flagged(options: Options) -> tuple[str, ...]:
@@ -120,23 +129,55 @@ def _form(place: Place, fields: dict[str, Any], given: dict[str, Any]) -> tuple[
     )
 
 
+def _listed_chat(place: Place, given: dict[str, Any], name: str) -> Chat:
+    stored = unpacked(place, name, given[name])
+    messages = read_messages(place, name, stored)
+    if messages[-1]["role"] != "assistant" and (answer := next(filter(given.get, _ANSWERS), None)):
+        raise place.error(
+            f"`{name}` ends without an answer, and `{answer}` beside it would not be learnt. "
+            "Make that the last message, or name the two fields `prompt` and `completion`."
+        )
+    if given.get("functions") and not given.get("tools"):
+        raise place.error("`functions` is not read, so the model would not see them. Name the field `tools`.")
+    return _chat(place, given, messages, "ShareGPT chats" if "from" in map(fold, stored[0]) else "chats")
+
+
+def _if_messages(place: Place, name: str, value: Any) -> Any:
+    return unpacked(place, name, value) if isinstance(value, str) and _PACKED_MESSAGES.match(value) else value
+
+
+def _prompt(place: Place, given: dict[str, Any], first: str, second: str) -> str:
+    prompt = as_text(place, first, given[first])
+    for name in ("instruction", "prompt", "question", "input", "context"):
+        if name == first or not (other := given.get(name)):
+            continue
+        if first == "instruction" and name in ("input", "context"):
+            prompt += "\n\n" + as_text(place, name, other)
+        elif name not in ("prompt", "question") or not _is_copy(prompt, other):
+            raise place.error(
+                f"`{name}` may or may not belong to the prompt in `{first}`. Move it there, "
+                f"or leave it out with --prompt-field {first} --response-field {second}."
+            )
+    return prompt
+
+
+def _is_copy(prompt: str, other: Any) -> bool:
+    """Data sets often keep a prompt twice: bare, and in some model's template."""
+    return isinstance(other, str) and (prompt.strip() in other or other.strip() in prompt)
+
+
 def _pair(place: Place, given: dict[str, Any], first: str, second: str) -> Pair | Chat:
     form = {"instruction": "Alpaca pairs", "question": "question/answer pairs"}.get(first, "pairs")
-    if isinstance(given[first], list):  # Answers within the prompt are context, and only the completion is learnt.
-        context = [{**message, "weight": 0} for message in read_messages(place, first, given[first])]
-        answer = given[second]
+    if isinstance(asked := _if_messages(place, first, given[first]), list):
+        if beside := next(filter(given.get, ("input", "context", "history")), None):
+            raise place.error(f"`{beside}` has no place beside the messages in `{first}`. Move it there, or remove it.")
+        # Answers within the prompt are context, and only the completion is learnt.
+        context = [{**message, "weight": 0} for message in read_messages(place, first, asked)]
+        answer = _if_messages(place, second, given[second])
         answer = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
         return _chat(place, given, context + read_messages(place, second, answer), form)
 
-    prompt, response = as_text(place, first, given[first]), as_text(place, second, given[second])
-    for name in ("instruction", "input", "context"):
-        if name != first and given.get(name):
-            if first != "instruction":
-                raise place.error(
-                    f"`{name}` may or may not belong to the prompt in `{first}`. Move it there, "
-                    f"or leave it out with --prompt-field {first} --response-field {second}."
-                )
-            prompt += "\n\n" + as_text(place, name, given[name])
+    prompt, response = _prompt(place, given, first, second), as_text(place, second, given[second])
     turns = [*_history(place, given), (prompt, response)]
     messages = [
         {"role": role, "content": content}

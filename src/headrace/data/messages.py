@@ -18,6 +18,8 @@ _ROLES = {
 _KEYS = frozenset(
     ("role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", "name", "weight", *REASONING)
 )
+# What other trainers take for "do not train on this answer".
+_NO_TARGET = {"train": False, "training": False, "loss": False, "loss_mask": False, "masked": True}
 _PART_KEYS = frozenset(("type", "text", *REASONING))
 _CALL_KEYS = frozenset(("type", "id", "function", "name", "arguments"))
 
@@ -65,7 +67,10 @@ def _message(place: Place, name: str, message: Any) -> Message:
     thought = as_text(place, f"{name}.{reasoning_key}", "" if reasoning is None else reasoning) or thought
     if given.get("weight", 1) not in (0, 1):
         raise place.error(f"`{name}.weight` is {describe(given['weight'])}. Give 1 to train on it, or 0 not to.")
+    is_target = _ROLES[fold(role)] == "assistant" and given.get("weight", 1)
     for key, value in given.items():
+        if is_target and _NO_TARGET.get(fold(key)) == value:
+            raise place.error(f"`{name}.{key}` is not read. To keep an answer from being learnt, give it `weight` 0.")
         check_characters(place, name, key)
         check_characters(place, f"{name}.{key}", value)
     read = {"role": _ROLES[fold(role)], "content": text, **given}
