@@ -169,6 +169,20 @@ def test_the_demo_learns_its_text_and_exports_its_tokenizer(tmp_path, capsys):
     assert exported("the headrace") == original("the headrace")
 
 
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ("data --jsn", "Did you mean --json?"),
+        ("plan --hardwre h100", "Did you mean --hardware?"),
+        ("demo --outputdir x", "Did you mean --output-dir?"),
+        ("report a --seq-len 8", "`headrace report --help` lists"),
+    ],
+)
+def test_an_unknown_option_leads_to_those_of_its_own_command(capsys, words, advice):
+    assert main(words.split()) == 2
+    assert advice in capsys.readouterr().err
+
+
 def test_help_needs_no_torch(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
     result = subprocess.run(

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import datetime
+import difflib
 import os
 import sys
 import time
@@ -12,11 +13,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from headrace.checkpoint.experts import LAYOUTS
-from headrace.config import Options, flag, load_options, suggestion, value_type
+from headrace.config import Options, flag, load_options, value_type
 from headrace.errors import UserError
 from headrace.train.launch import launch
 
 _EVAL_GROUPS = ("Model", "Data", "Placement")
+_POSITIONAL = {"command", "run_file", "folder", "source", "target"}
 _PLACEHOLDERS = {int: "N", float: "X", str: "NAME", datetime.date: "YYYY-MM-DD"}
 
 
@@ -93,16 +95,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _unknown_option(namespace: argparse.Namespace, words: Sequence[str]) -> UserError:
+    name = next((word for word in words if word.startswith("-")), words[0]).partition("=")[0]
+    known = vars(namespace).keys() - _POSITIONAL
+    if "run_file" in namespace:  # Then it takes all of `Options`, of which only those given are in the namespace.
+        known |= {field.name for field in dataclasses.fields(Options)}
+    command, close = f"headrace {namespace.command}", difflib.get_close_matches(name, [*map(flag, known)], 1, 0.7)
+    advice = f"Did you mean {close[0]}?" if close else f"`{command} --help` lists the options."
+    return UserError(f"`{command}` has no option {name}. {advice}")
+
+
 def _run(arguments: Sequence[str] | None) -> int:
     namespace, unknown = _parser().parse_known_args(arguments)
     if unknown:
-        name = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-        known = [
-            flag(field.name) for field in dataclasses.fields(Options) if namespace.command not in ("demo", "report")
-        ]
-        if namespace.command == "convert":
-            known = [flag(option) for option in vars(namespace).keys() - {"command", "source", "target"}]
-        raise UserError(f"`headrace {namespace.command}` has no option {name}. {suggestion(name, known)}")
+        raise _unknown_option(namespace, unknown)
     flags = vars(namespace)
     command = flags.pop("command")
     if command == "demo":
