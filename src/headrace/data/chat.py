@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from headrace.data.forms import Chat
 from headrace.data.messages import REASONING, Message
-from headrace.errors import UserError
+from headrace.errors import UserError, one_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -81,7 +81,7 @@ class ChatTemplate:
                 fixed_date_fields=self._date_fields,
             )
         except Exception as error:  # A template is a program: beside jinja's errors it can raise any other.
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            cause = f"{type(error).__name__}: {one_line(error)}"
             if messages is chat.messages:
                 raise chat.place.error(
                     f"the chat template refuses these messages ({cause}). Change them to suit it, "
