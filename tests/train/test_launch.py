@@ -25,8 +25,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks
 
 @pytest.fixture
 def run_file(tmp_path, folders):
-    data = str(write_jsonl(tmp_path / "data.jsonl", documents([30, 28, 26, 20, 12, 6, 4, 2] * 2)))
-    options = {"model": str(folders("qwen3_moe")), "data": data, "eval_data": data, "output_dir": str(tmp_path / "run")}
+    examples = documents([30, 28, 26, 20, 12, 6, 4, 2] * 2)
+    data, held = (str(write_jsonl(tmp_path / name, examples)) for name in ("data.jsonl", "held.jsonl"))
+    options = {"model": str(folders("qwen3_moe")), "data": data, "eval_data": held, "output_dir": str(tmp_path / "run")}
     options |= {"seq_len": 32, "global_batch_size": 4, "max_steps": 3, "learning_rate": 1e-2, "adam_epsilon": 1e-4}
     (tmp_path / "options.yaml").write_text(yaml.safe_dump(options | {"device": "cpu", "dtype": "float32"}))
     return tmp_path / "options.yaml"
