@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.dispatch import kernel
+from headrace.kernels.limits import clamp
 from headrace.kernels.norm import normalize
 
 
@@ -21,7 +22,7 @@ def _rotate(
     if weight is not None:
         x = normalize(x.reshape(len(x), -1, len(weight)), weight, eps).view(x.shape)
     if clip is not None:
-        x = x.clamp(-clip, clip)
+        x = clamp(x, -clip, clip)
     turned = 2 * cos.shape[1]
     return torch.cat([turn(x[..., :turned], cos, sin, interleaved), x[..., turned:]], dim=-1)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from headrace.kernels.dispatch import kernel
+from headrace.kernels.limits import clamp
 
 
 class Activation(NamedTuple):
@@ -29,7 +30,7 @@ PLAIN = Activation()
 def _activate(x: Tensor, gates: Tensor, form: Activation) -> Tensor:
     gate, up = x.unflatten(1, (-1, 2)).unbind(2) if form.interleaved else x.chunk(2, dim=-1)
     if form.limit is not None:
-        gate, up = gate.clamp(max=form.limit), up.clamp(-form.limit, form.limit)
+        gate, up = clamp(gate, None, form.limit), clamp(up, -form.limit, form.limit)
     smooth = silu(gate) if form.slope == 1 else gate * (form.slope * gate).sigmoid()
     return smooth * (up + form.shift if form.shift else up) * gates[:, None]
 
