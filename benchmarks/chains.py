@@ -46,7 +46,7 @@ def arrange(folder: Path, rows: int, mode: Any, streamed: bool, **more: Any) -> 
 
 
 def time_step(setup: Setup, storage: Storage, variant: Variant | None, data: Any, steps: int) -> dict[str, float]:
-    trainer = Trainer(setup, storage, describe_packing(data, setup.choice.rows), variant=variant)
+    trainer = Trainer(setup, storage, describe_packing(data, setup.options), variant=variant)
     batch = data.take(np.arange(setup.choice.rows))
     for _ in range(steps + 1):  # The first only starts the clock.
         trainer.submit(batch, 1e-4)

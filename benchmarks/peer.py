@@ -38,6 +38,13 @@ def _packed_attention(
     return out.unflatten(0, (rows, length)), None
 
 
+def _boundaries(steps: list[list[Batch]]) -> list[list[Tensor]]:
+    """Each document's first token, and then the end. All have one length, so that the blocks compile once."""
+    starts = [[(batch.positions.flatten() == 0).nonzero()[:, 0].int() for batch in batches] for batches in steps]
+    size, end = 1 + max(len(x) for step in starts for x in step), len(steps[0][0].tokens)
+    return [[torch.nn.functional.pad(x, (0, size - len(x)), value=end) for x in step] for step in starts]
+
+
 def _block_masks(length: int, window: int, device: torch.device) -> dict[str, Any]:
     """Sinks need FlexAttention. Its masks are made once, and not in every forward as transformers would."""
 
@@ -74,8 +81,8 @@ class _Objective(torch.nn.Module):
 
         self.loss_of = loss_of
 
-    def forward(self, batch: Batch) -> Tensor:
-        packed = {} if batch.packing.one_per_row else {"position_ids": batch.positions, "boundaries": batch.boundaries}
+    def forward(self, batch: Batch, boundaries: Tensor) -> Tensor:
+        packed = {} if batch.packing.one_per_row else {"position_ids": batch.positions, "boundaries": boundaries}
         hidden = self.model.model(
             batch.tokens.view_as(batch.positions), self.masks, use_cache=False, **packed
         ).last_hidden_state
@@ -102,7 +109,7 @@ def main(run_file: Path) -> None:
     rows = setup.read_rows(options.data)
     order, packing = (
         Order(len(rows), options.global_batch_size, options.seed),
-        describe_packing(rows, setup.choice.rows),
+        describe_packing(rows, options),
     )
     steps = []
     for step in range(options.max_steps or 0):
@@ -133,10 +140,10 @@ def main(run_file: Path) -> None:
     optimizer = torch.optim.AdamW(trained, options.learning_rate, (0.9, 0.95), weight_decay=0, fused=True)
 
     records = []
-    for batches in steps:
+    for batches, boundaries in zip(steps, _boundaries(steps), strict=True):
         losses = []
-        for batch in batches:
-            loss = objective(batch)
+        for arguments in zip(batches, boundaries, strict=True):
+            loss = objective(*arguments)
             loss.backward()
             losses.append(loss.detach())
         if options.max_grad_norm:

@@ -17,7 +17,7 @@ def profile(name: str, packed: bool, optimizer_state: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         setup = Setup(WORKLOADS[name].write(Path(folder), packed, optimizer_state))
         options, rows = setup.options, setup.read_rows(setup.options.data)
-    trainer = Trainer(setup, setup.load(training=True), describe_packing(rows, setup.choice.rows))
+    trainer = Trainer(setup, setup.load(training=True), describe_packing(rows, options))
     batch = rows.take(Order(len(rows), options.global_batch_size, options.seed).batch(0))
     for _ in range(3):
         trainer.submit(batch, 0.0)

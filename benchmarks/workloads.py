@@ -138,6 +138,7 @@ _GPT_OSS_20B = {
 }
 WORKLOADS = {
     "slice": Workload(SLICE, rows=4, seq_len=4096, accumulation=4, steps=10),
+    "vocabulary": Workload(SLICE | {"vocab_size": 151936}, rows=4, seq_len=4096, accumulation=4, steps=6),
     "olmoe": Workload(_OLMOE_1B_7B, rows=2, seq_len=4096, accumulation=4, steps=5),
     "small-batch": Workload(_GRANITE_1B_A400M, rows=1, seq_len=1024, accumulation=1, steps=40),
     "moonlight": Workload(_MOONLIGHT, rows=4, seq_len=4096, accumulation=4, steps=6),

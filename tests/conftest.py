@@ -49,6 +49,14 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=["own", pytest.param("portable", marks=pytest.mark.gpu)])
+def tiles(request, monkeypatch):
+    """The kernels' tiles: this GPU's own, and then those that every GPU but Hopper takes."""
+    if request.param == "portable":
+        monkeypatch.setattr("headrace.kernels.chip.is_hopper", lambda _: False)
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     """`folders(name)` is a model folder that transformers wrote for that entry of `MODELS`. Do not change it."""

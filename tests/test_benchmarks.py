@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks import layer
+from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.flops import flops_per_token
+from tests.tiny import relative_error
 
 
 @pytest.mark.parametrize(
@@ -18,3 +20,13 @@ def test_workloads_have_the_size_and_the_cost_of_their_models(name, parameters, 
     model = build_model(describe(workload.config)[1], workload.seq_len, 0.0, torch.device("cpu"))
     assert sum(weight.size for weight in model.weights) == pytest.approx(parameters, rel=1e-3)
     assert flops_per_token(model, workload.seq_len) == pytest.approx(flops, rel=1e-3)
+
+
+@pytest.mark.parametrize("skewed", [False, True])
+def test_both_sides_of_the_layer_benchmark_do_the_same_work(skewed):
+    torch.manual_seed(0)
+    spec = describe(SLICE | {"hidden_size": 256, "moe_intermediate_size": 16})[1]
+    weights, dy = layer.random_weights(spec, torch.device("cpu"), torch.float32), torch.randn(64, 256)
+    x, (step, tally) = layer.random_input(dy, skewed), layer.ours(spec, weights, dy, rows=2)
+    assert relative_error(step(x) - dy, layer.theirs(spec, weights, dy, compiled=False)(x) - dy) < 1e-4
+    assert (tally.assignments[0, :8].sum() == 64 * 8 / 2) == skewed

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.config import Options
-from headrace.data import pack
 from headrace.train import setup, trainer
 from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, command, documents, save_model, write_jsonl
@@ -234,5 +233,5 @@ def test_tensors_that_only_pass_through_count_against_the_hosts_memory(tmp_path,
     monkeypatch.setattr("headrace.planner.machine.free_host_memory", lambda: 8 << 20)
     chosen = setup.Setup(Options(model=str(model), device="cpu", seq_len=32, offload=True))
     assert chosen.choice.memory.host > 0
-    chosen.settle(pack(documents([9]), 32, seed=0))
+    chosen.settle()
     assert chosen.choice.memory.host == 0

@@ -182,7 +182,7 @@ class Run:
         if arrange:
             self.setup.choice = arrange(self.setup.choice)
         self.storage = self.setup.load(training=True)
-        packing = Packing(options.seq_len, options.micro_batch_size * (1 if one_per_row else 16), one_per_row)
+        packing = Packing(options.seq_len, one_per_row)
         self.trainer = Trainer(self.setup, self.storage, packing, hooks, variant)
 
     def batch(self, examples):

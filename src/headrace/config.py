@@ -107,6 +107,7 @@ class Options:
     recompute: bool | None = _option(
         "Execution", None, "keep only each block's input, and rerun the block in backward (default: if needed)"
     )
+    deterministic: bool = _option("Execution", False, "give the same bits in every run, with slower attention")
 
     output_dir: str = _option("Saving", "", "the folder for run.yaml, metrics.jsonl, checkpoints and final/")
     save_steps: int | None = _option(

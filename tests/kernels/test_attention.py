@@ -5,18 +5,21 @@ import itertools
 import pytest
 import torch
 
+from headrace.kernels import chip
 from headrace.kernels.attention import Packing, attend, choose_backend
+from headrace.kernels.dispatch import twin
+from headrace.kernels.documents import attend_documents
 from headrace.kernels.sinks import add_sinks, sinks_gradient
 from tests.tiny import relative_error
 
 
 def geometry(rows, device):
-    """`rows` has the lengths of each row's documents. The boundaries have room for two more."""
-    lengths = [*itertools.chain(*rows)]
-    positions = torch.cat([torch.arange(n) for n in lengths]).view(len(rows), -1)
-    boundaries = torch.tensor([0, *lengths, 0, 0]).cumsum(0)
-    packing = Packing(max(lengths), len(lengths) + 2, one_per_row=len(lengths) == len(rows))
-    return positions.int().to(device), boundaries.int().to(device), packing
+    """`rows` has the lengths of each row's documents. A negative one is padding."""
+    counts = [*itertools.chain(*rows)]
+    positions = torch.cat([torch.arange(abs(n)) for n in counts])
+    lengths = torch.cat([torch.full((abs(n),), max(n, 0)) for n in counts])
+    packing = Packing(max(counts), one_per_row=len(counts) == len(rows))
+    return *(x.view(len(rows), -1).int().to(device) for x in (positions, lengths)), packing
 
 
 def operands(tokens, heads, kv_heads, size, value_size, sinks, device, dtype):
@@ -35,10 +38,10 @@ def definition(q, k, v, scale, window, sinks=None):
     return torch.einsum("hqk,khd->qhd", weights / total, v)
 
 
-def errors(rows, sizes, window, sinks, device, dtype):
+def errors(rows, sizes, window, sinks, device, dtype, attend=attend):
     """Of the result and of each gradient."""
-    lengths, scale = [*itertools.chain(*rows)], 1.3 * sizes[2] ** -0.5
-    leaves, dout = operands(sum(lengths), *sizes, sinks, device, dtype)
+    lengths = [part for n in itertools.chain(*rows) for part in ([n] if n > 0 else [1] * -n)]
+    (leaves, dout), scale = operands(sum(lengths), *sizes, sinks, device, dtype), 1.3 * sizes[2] ** -0.5
     out = attend(*leaves[:3], *geometry(rows, device), scale, window, *leaves[3:])
     exact = [x.detach().float().requires_grad_() for x in leaves]
     parts = zip(*(x.split(lengths) for x in exact[:3]), strict=True)
@@ -49,8 +52,29 @@ def errors(rows, sizes, window, sinks, device, dtype):
 
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("sinks", [False, True])
-def test_masked_attention(window, sinks, device):
-    found = errors([[9, 1, 6], [16]], (6, 2, 10, 14), window, sinks, device, torch.float32)
+def test_masked_attention(window, sinks):
+    found = errors([[9, 1, 4, -2], [16]], (6, 2, 10, 14), window, sinks, "cpu", torch.float32)
+    assert all(error < 1e-5 for error in found), found
+
+
+def in_triton(q, k, v, positions, lengths, packing, scale, window, sinks=None):
+    return twin(attend_documents.__wrapped__)(q, k, v, positions, lengths, scale, window, sinks)
+
+
+@pytest.mark.parametrize(
+    ("rows", "sizes", "window", "sinks"),
+    [
+        ([[70, 1, 2, 17], [33, 32, -25], [-90]], (4, 2, 10, 14), None, False),
+        ([[70, 1, 2, 17], [90]], (2, 1, 16, 16), 37, True),
+        ([[1] * 20 + [15]], (3, 3, 16, 16), 1, True),
+        ([[3]], (1, 1, 2, 2), 50, False),
+        ([[41, 26]], (2, 1, 192, 128), None, False),
+        ([[41, 26]], (2, 2, 72, 80), None, False),
+    ],
+)
+def test_the_triton_kernels_in_fp32(rows, sizes, window, sinks):
+    pytest.importorskip("triton")
+    found = errors(rows, sizes, window, sinks, "cuda" if torch.cuda.is_available() else "cpu", torch.float32, in_triton)
     assert all(error < 1e-5 for error in found), found
 
 
@@ -64,8 +88,9 @@ def test_sinks_can_be_added_afterwards():
     assert relative_error(dsinks, *torch.autograd.grad(expected, sinks, dout)) < 1e-5
 
 
-GPT_OSS, MOONLIGHT = (64, 8, 64, 64), (16, 16, 192, 128)  # heads, KV heads, and the sizes of q and of v
-WHOLE, PACKED = [[600], [600]], [[333, 1, 129, 137], [600]]
+# heads, KV heads, and the sizes of q and of v
+QWEN3, GPT_OSS, MOONLIGHT = (32, 4, 128, 128), (64, 8, 64, 64), (16, 16, 192, 128)
+WHOLE, PACKED = [[600], [600]], [[333, 1, 129, 100, -37], [600]]
 
 
 @pytest.mark.gpu
@@ -73,17 +98,22 @@ WHOLE, PACKED = [[600], [600]], [[333, 1, 129, 137], [600]]
     ("backend", "rows", "sizes", "window", "sinks"),
     [
         ("cudnn", WHOLE, GPT_OSS, None, True),
-        ("flash", WHOLE, GPT_OSS, 128, True),
-        ("flash", PACKED, GPT_OSS, None, True),
-        ("flash", PACKED, GPT_OSS, 128, True),
-        ("flash", PACKED, (6, 2, 10, 14), 5, True),
+        ("triton", WHOLE, GPT_OSS, 128, True),
+        ("triton", PACKED, GPT_OSS, None, True),
+        ("triton", PACKED, GPT_OSS, 128, True),
+        ("triton", PACKED, (6, 2, 10, 14), 5, True),
+        ("triton", PACKED, (2, 1, 256, 256), None, False),
+        ("triton", PACKED, (4, 2, 96, 96), None, False),
+        ("cudnn", WHOLE, QWEN3, None, False),
+        ("triton", PACKED, QWEN3, None, False),
+        ("triton", [[2500, 1596], [-4096], [50] * 81 + [46]], (8, 2, 128, 128), None, False),
         ("cudnn", WHOLE, MOONLIGHT, None, False),
-        ("flash", PACKED, MOONLIGHT, None, False),
+        ("triton", PACKED, MOONLIGHT, None, False),
     ],
 )
-def test_fused_attention(backend, rows, sizes, window, sinks):
+def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
     chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, geometry(rows, "cpu")[2], sizes[3])
-    if sizes != MOONLIGHT or torch.cuda.get_device_capability()[0] in (9, 10):
+    if sizes != MOONLIGHT or chip.is_hopper(torch.device("cuda")):
         assert chosen == backend
     found = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)
     print(f"errors {chosen} {sizes} window={window}:", *(f"{error:.4f}" for error in found))

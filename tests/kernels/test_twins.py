@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels import adamw, bias, embedding, grouped, loss, norm, rope, routing, swiglu
+from headrace.kernels import adamw, embedding, loss, norm, rope, routing, swiglu
 from headrace.kernels.dispatch import twin
 from tests.tiny import relative_error
 
@@ -175,79 +175,6 @@ def test_logits_that_are_not_finite_still_fill_each_slot_once(value, limited):
     actual, _ = some_routing(torch.full((63, experts), value), rule, torch.full((experts,), value) if limited else None)
     assert sorted(actual.slots[actual.slots >= 0].tolist()) == list(range(39 * rule.top_k))
     assert actual.experts.max() < experts
-
-
-@pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0, 300], [0, 0], [128, 1, 127]], ids=str)
-@pytest.mark.parametrize(("inner", "outer"), [(20, 70), (128, 256)])
-def test_grouped_products(dtype, counts, inner, outer):
-    used, experts = sum(counts), len(counts)
-    offsets = torch.tensor([0, *counts]).cumsum(0).int()
-    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
-    by_token, by_slot = torch.randn(50, inner, dtype=dtype), torch.randn(used + 9, outer, dtype=dtype)
-    by_slot[used:] = torch.nan
-    weight = torch.randn(experts, outer, inner, dtype=dtype)
-    assert_agree(grouped.grouped_product, by_token, weight.mT, offsets, tokens, rows=used)
-    assert_agree(grouped.grouped_product, by_slot, weight, offsets, rows=used)
-
-    fresh, held = torch.full_like(weight, torch.nan), torch.randn(experts, inner, outer)
-    assert_agree(grouped.grouped_gradient, by_slot, by_token, offsets, fresh, False, None, tokens, written=3)
-    assert_agree(grouped.grouped_gradient, by_token, by_slot, offsets, held, True, tokens, None, written=3)
-
-
-@pytest.mark.parametrize(
-    ("counts", "inner", "outer"),
-    [
-        ([0, 3, 0, 130, 64, 0], 20, 70),
-        ([0] * 380 + [2, 0, 65, 0], 40, 24),
-        pytest.param([0, 3, 0, 700, 128, 0, 129, 0], 320, 2880, marks=pytest.mark.gpu),
-    ],
-    ids=["awkward", "many", "wide"],
-)
-def test_grouped_products_with_biases(dtype, counts, inner, outer):
-    used, experts, offsets = sum(counts), len(counts), torch.tensor([0, *counts]).cumsum(0).int()
-    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
-    x, dy = (torch.randn(used + 9, width, dtype=dtype) for width in (inner, outer))
-    gates, dgates = torch.rand(2, used + 9)
-    x[used:], dy[used:], gates[used:] = torch.nan, torch.nan, torch.nan
-    weight = torch.randn(experts, inner, outer, dtype=dtype) * inner**-0.5  # Both terms count alike.
-    biases = torch.randn(experts, outer, dtype=dtype)
-
-    assert_agree(grouped.grouped_product, x, weight, offsets, tokens, None, None, biases, rows=used)
-    assert_agree(grouped.grouped_product, x, weight, offsets, None, None, None, biases, gates, rows=used)
-    assert_agree(bias.add_gate_gradient, dy, biases, offsets, tokens, dgates, written=4)
-    assert_agree(bias.bias_gradient, dy, offsets, torch.full_like(biases, torch.nan), False, None, None, written=2)
-    assert_agree(bias.bias_gradient, dy, offsets, biases.float(), True, tokens, gates, written=2)
-
-
-@pytest.mark.parametrize(
-    ("inner", "outer", "rank"),
-    [
-        (20, 70, 1),
-        (70, 20, 8),
-        (128, 64, 67),
-        # FC1 and FC2 of Qwen3-30B-A3B
-        *(pytest.param(2048, 1536, rank, marks=pytest.mark.gpu) for rank in (8, 5)),
-        *(pytest.param(768, 2048, rank, marks=pytest.mark.gpu) for rank in (8, 64)),
-    ],
-)
-@pytest.mark.parametrize("picks", ["x", "dy"])
-def test_grouped_products_with_an_adapter(dtype, inner, outer, rank, picks):
-    counts = [0, 3, 0, 130, 64, 0] if inner < 768 else [0, 3, 0, 700, 128, 0, 129, 0]
-    used, experts, offsets = sum(counts), len(counts), torch.tensor([0, *counts]).cumsum(0).int()
-    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
-    x_tokens, dy_tokens = (tokens, None) if picks == "x" else (None, tokens)
-    x, dy, low = (torch.randn(used + 9, width, dtype=dtype) for width in (inner, outer, rank))
-    x[used:], dy[used:], low[used:] = torch.nan, torch.nan, torch.nan
-    weight = torch.randn(experts, outer, inner, dtype=dtype) * (rank / inner) ** 0.5  # Both terms count alike.
-    a, b = torch.randn(experts, rank, inner, dtype=dtype), torch.randn(experts, outer, rank, dtype=dtype)
-
-    assert_agree(grouped.thin_product, x, a.mT, offsets, x_tokens, 0.7, rows=used)
-    assert_agree(grouped.thin_product, dy, b, offsets, dy_tokens, 0.7, rows=used)
-    assert_agree(grouped.grouped_product, x, weight.mT, offsets, x_tokens, low, b.mT, rows=used)
-    assert_agree(grouped.grouped_product, dy, weight, offsets, dy_tokens, low, a, rows=used)
-    da, db = (torch.full_like(a, torch.nan), b.float()) if picks == "x" else (a.float(), torch.full_like(b, torch.nan))
-    assert_agree(grouped.thin_gradient, low, x, offsets, da, picks != "x", None, x_tokens, written=3)
-    assert_agree(grouped.thin_gradient, dy, low, offsets, db, picks == "x", dy_tokens, None, written=3)
 
 
 @pytest.mark.parametrize("vocabulary", [7, 4096, 9001])

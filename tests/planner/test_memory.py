@@ -1,14 +1,21 @@
 """The predicted memory, against the allocations of a real step at real widths."""
 
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
+from headrace.model.families import describe
+from headrace.model.head import Head
+from headrace.model.stage import Gradient, Weight
 from headrace.planner.machine import described_machine
+from headrace.runtime.totals import Totals
 from headrace.schedule.hardware import load_hardware
 from headrace.train.setup import Setup
 
@@ -31,6 +38,23 @@ CASES = {
     "early": (SLICE, {"optimizer_state": "8bit", "gpu_memory": "12GiB", **EARLY}),
     "shared expert": (QWEN2, {"offload": True, "recompute": True, "micro_batch_size": 4}),
 }
+
+
+@pytest.mark.gpu
+def test_the_whole_vocabulary_at_32k_tokens_takes_under_2_gib_beside_its_weights():
+    spec = describe(SLICE | {"vocab_size": 151936})[1]
+    stage, device = Head(spec, Weight("embedding", None, (151936, 2048)), None), torch.device("cuda")
+    weights = {role: torch.randn(x.shape, device=device).bfloat16() * 0.02 for role, x in stage.weights.items()}
+    gradients = {role: Gradient(torch.empty_like(x), accumulate=False) for role, x in weights.items()}
+    targets, hidden = torch.randint(151936, (32768,), device=device).int(), torch.randn(32768, 2048, device=device)
+    batch = SimpleNamespace(targets=targets, target_weight=torch.ones(1, device=device))
+    flow, tally = {"hidden": hidden.bfloat16()}, Totals.zeros(spec, 1, device).tally
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    stage.loss(weights, gradients, flow, batch, tally)
+    print(f"The head took {(added := torch.cuda.max_memory_allocated() - before) / 2**30:.2f} GiB")
+    assert added < 2 << 30
+    assert tally.loss.item() / 32768 == pytest.approx(math.log(151936), rel=1e-2)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -126,8 +126,3 @@ def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
 def test_the_gpu_is_filled_also_where_the_layers_inputs_come_last(gpu):
     choice = choose(gpu, global_batch_size=256, micro_batch_size=8, lora_rank=8)
     assert choice.memory.weights > 4 * GIB or choice.gpu_bytes > (gpu - 2) * GIB
-
-
-def test_short_documents_get_room_for_the_attention_kernel():
-    plain = job(140, micro_batch_size=4)
-    assert search(replace(plain, documents=200)).memory.peak > search(plain).memory.peak + 0.5 * GIB

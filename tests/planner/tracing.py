@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -92,29 +93,30 @@ class _Depends(torch.autograd.Function):
         return dout, dout.new_empty(dout.shape[1], dtype=torch.float32)
 
 
-def trace_step(setup):
-    """From the creation of the storage to the end of one step."""
+def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True):
+    """From the creation of the storage to the end of one step. `launch` gets each Triton kernel and its arguments."""
     options, choice = setup.options, setup.choice
     with ExitStack() as stack:
         for target, stand_in in {
             "headrace.kernels.dispatch.runs_fused": lambda _: True,
-            "headrace.kernels.attention.choose_backend": lambda *_: "cudnn",
+            "headrace.kernels.attention.choose_backend": lambda *_: "cudnn" if one_per_row else "triton",
             "headrace.kernels.attention._cudnn": _Attention.apply,
             "headrace.kernels.attention.CudnnWithSinks": _WithSinks,
             "headrace.runtime.storage.host_zeros": _on_host,
             "headrace.runtime.transport.host_zeros": _on_host,
             "headrace.runtime.executor.Executor._transfer": lambda *_: None,
-            "torch.cuda.get_device_capability": lambda *_: (9, 0),
+            "torch.cuda.get_device_capability": lambda *_: capability,
+            "headrace.kernels.chip.multiprocessors": lambda _: 132,
             "torch.Tensor.is_cuda": property(lambda x: x.is_meta),
             "torch.cuda.device_of": lambda _: ExitStack(),
             "torch.addmm": _addmm,
         }.items():
             stack.enter_context(patch(target, stand_in))
-        stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None))
+        stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)))
         allocations = stack.enter_context(Allocations())
         setup.model = build_model(setup.model.spec, options.seq_len, 0.0, META, lora_of(options))
         storage = Storage(setup.outline, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, choice.placement)
-        trainer = Trainer(setup, storage, Packing(options.seq_len, choice.rows, one_per_row=True))
+        trainer = Trainer(setup, storage, Packing(options.seq_len, one_per_row))
         trainer.executor.streams.issue(trainer.perform)
     return allocations
 

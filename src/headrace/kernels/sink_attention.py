@@ -1,4 +1,4 @@
-"""Attention with sinks, through fused kernels that know nothing of them. Tensors are [T, heads, D].
+"""Attention with sinks, through cuDNN, which knows nothing of them. Tensors are [T, heads, D].
 
 A fused backward rebuilds the probabilities from the log-sum-exp, and the softmax's own term from the result. Given
 both with the sinks in them, it returns the exact gradients of q, k and v.
@@ -40,24 +40,3 @@ class CudnnWithSinks(torch.autograd.Function):
         )
         dsinks = sinks_gradient(dout, out, lse, sinks) if ctx.needs_input_grad[3] else None
         return *(x.transpose(1, 2).flatten(0, 1) for x in found), dsinks, None, None
-
-
-class FlashWithSinks(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, layout: tuple[Any, ...], options: dict[str, Any]
-    ) -> Tensor:
-        out, lse, random, unused, _ = aten._flash_attention_forward(q, k, v, *layout, False, **options)
-        # With variable lengths it is [heads, T], as if all tokens were one row.
-        total = add_sinks(out := out.contiguous(), lse.contiguous().view(1, len(sinks), len(q)), sinks)
-        ctx.save_for_backward(q, k, v, out, total, sinks, random, unused)
-        ctx.layout, ctx.options = layout, options
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, sinks, random, unused = ctx.saved_tensors
-        dout = dout.contiguous()
-        found = aten._flash_attention_backward(dout, q, k, v, out, lse[0], *ctx.layout, random, unused, **ctx.options)
-        dsinks = sinks_gradient(dout, out, lse, sinks) if ctx.needs_input_grad[3] else None
-        return *found, dsinks, None, None

@@ -54,7 +54,7 @@ class Attention(Projections):
         with torch.set_grad_enabled(tape.saving):
             if spec.clip_qkv is not None:
                 v = v.clamp(-spec.clip_qkv, spec.clip_qkv)
-            geometry = (batch.positions, batch.boundaries, batch.packing)
+            geometry = (batch.positions, batch.lengths, batch.packing)
             mixed = attend(q, k, v, *geometry, spec.attention_scale, self.window, sinks).flatten(1)
         tape.saved = (hidden, x, qkv, rope, leaves, mixed, lows)
         return {**flow, "hidden": self.project_onto(hidden, spec.residual_scale, "out", weights, mixed.detach(), lows)}

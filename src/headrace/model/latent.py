@@ -59,7 +59,7 @@ class LatentAttention(Projections):
 
         q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
         with torch.set_grad_enabled(tape.saving):
-            geometry = (batch.positions, batch.boundaries, batch.packing)
+            geometry = (batch.positions, batch.lengths, batch.packing)
             mixed = attend(q, k, v, *geometry, spec.attention_scale, self.window).flatten(1)
         tape.saved = (hidden, x, q_latent, q_normed, kv_latent, kv_normed, rope, leaves, mixed, lows)
         return {**flow, "hidden": self.project_onto(hidden, spec.residual_scale, "out", weights, mixed.detach(), lows)}

@@ -70,7 +70,6 @@ class Batch:
     targets: Tensor  # [T], the token to predict, or negative
     positions: Tensor  # [R, S]
     lengths: Tensor  # [R, S], of the token's document; 0 for padding
-    boundaries: Tensor  # see `attend`
     target_weight: Tensor  # [1], 1 / targets of the step
     mtp_weight: Tensor  # [1], 1 / those of them that multi-token prediction has too
     row_weight: Tensor  # [R, 1], 1 / (real tokens of the row * real tokens of the step)

@@ -30,7 +30,7 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
     value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
     state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
     kinds = (V4StageCosts if isinstance(model.spec, V4Spec) else StageCosts)(
-        model, mesh, rows, options.seq_len, value, job.documents
+        model, mesh, rows, options.seq_len, value, masked=options.device == "cpu"
     )
 
     def stage_cost(stage: StageOutline) -> StageCost:

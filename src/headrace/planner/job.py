@@ -16,7 +16,6 @@ class Job:
     mesh: Mesh
     machine: Machine
     training: bool = True
-    documents: int = 1  # in the fullest row
 
     def with_options(self, **changes: Any) -> "Job":
         return replace(self, options=replace(self.options, **changes))

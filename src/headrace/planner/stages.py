@@ -20,13 +20,13 @@ FP32 = 4
 class StageCosts:
     """A method for each kind of stage. Sizes are in bytes."""
 
-    def __init__(self, model: Model, mesh: Mesh, rows: int, seq_len: int, element: int, documents: int) -> None:
+    def __init__(self, model: Model, mesh: Mesh, rows: int, seq_len: int, element: int, masked: bool) -> None:
         self.spec = spec = model.spec
         self.mesh, self.seq_len, self.element, self.tokens = mesh, seq_len, element, rows * seq_len
         self.adapted, self.heads = model.lora is not None, 1 + bool(spec.mtp_loss_weight)
         self.chunk = min(chunk_size(spec), self.tokens)
-        # FlashAttention's backward sums the gradient of q in fp32, with room for a tile more for each document.
-        self.summed = (self.tokens + 128 * rows * documents * (documents > 1)) * spec.heads * spec.head_dim * FP32
+        self.summed = self.tokens * spec.heads * spec.head_dim * FP32  # cuDNN's backward sums the gradient of q there.
+        self.mask = self.tokens * seq_len * FP32 if masked and element == FP32 else 0
         self.row = spec.hidden_size * element
         self.hidden = self.tokens * self.row
 
@@ -77,8 +77,7 @@ class StageCosts:
         q, k = (self.tokens * heads * spec.head_dim * self.element for heads in (spec.heads, spec.kv_heads))
         qkv = q + 2 * k
         scores = 4 * self.tokens * self._keys(stage) * spec.heads * spec.head_dim
-        # In fp32 the kernel takes a mask, and k and v repeated for each head.
-        masked = self.tokens * self.seq_len * FP32 + 2 * q if self.element == FP32 else 0
+        masked = self.mask and self.mask + 2 * q  # With a mask, k and v are repeated for each head.
         return StageCost(
             Work(dense=gemms, attention=scores, traffic=4 * hidden + 2 * (q + k), kernels=7, transient=hidden),
             Work(
@@ -99,7 +98,6 @@ class StageCosts:
         q, v = rows * spec.heads * spec.head_dim, rows * spec.heads * spec.latent.value_dim
         latents = 2 * rows * (spec.latent.key_value_rank + (spec.latent.query_rank or 0))
         scores = 2 * self.tokens * self._keys(stage) * spec.heads * (spec.head_dim + spec.latent.value_dim)
-        masked = self.tokens * self.seq_len * FP32 if self.element == FP32 else 0
         return StageCost(
             Work(dense=gemms, attention=scores, traffic=4 * hidden + 2 * (q + v), kernels=11, transient=hidden + v),
             Work(
@@ -107,9 +105,9 @@ class StageCosts:
                 attention=2 * scores,
                 traffic=4 * hidden + 3 * (q + v),
                 kernels=22,
-                transient=hidden + self.summed + 2 * (q + v) + masked,
+                transient=hidden + self.summed + 2 * (q + v) + self.mask,
             ),
-            saved=2 * hidden + latents + 2 * (q + v) + self.tokens * spec.heads * FP32 + masked,
+            saved=2 * hidden + latents + 2 * (q + v) + self.tokens * spec.heads * FP32 + self.mask,
         )
 
     def mtp_input(self, stage: StageOutline) -> StageCost:

@@ -61,7 +61,7 @@ def run_evaluation(options: Options) -> Evaluation:
         _download(setup, display)
         with display.phase("Planning"):
             check_ranks_agree(setup, rows)
-            setup.settle(rows)
+            setup.settle()
         show_overview(setup, rows, display, training=False)
         with explain_out_of_memory(setup, training=False):
             with display.phase("Loading weights"):
@@ -125,7 +125,7 @@ def _train(
     _download(setup, display)
     with display.phase("Planning"):
         check_ranks_agree(setup, rows, eval_rows)
-        setup.settle(rows, eval_rows)
+        setup.settle()
     options = setup.options
     show_overview(setup, rows, display, training=True)
 
@@ -155,7 +155,7 @@ def _train(
     with explain_out_of_memory(setup, training=True):
         with display.phase("Loading weights"):
             storage = setup.load(training=True, checkpoint=checkpoint)
-        trainer = Trainer(setup, storage, describe_packing(rows, setup.choice.rows), hooks)
+        trainer = Trainer(setup, storage, describe_packing(rows, options), hooks)
         trainer.optimizer.updates.fill_(checkpoint.progress.updates if checkpoint else 0)
         saver, exporters = make_savers(setup, storage, companions)
         loop = Loop(setup, trainer, saver, rows, eval_rows, log, display, identity, steps, done, callbacks)

@@ -33,7 +33,7 @@ def evaluate(
     """Runs eagerly. Between two steps of a trainer on the same storage, it leaves no trace."""
     choice, world = setup.choice, setup.world
     inputs = Inputs(
-        choice.evaluated_together, setup.options, describe_packing(rows, choice.rows), world, storage.device
+        choice.evaluated_together, setup.options, describe_packing(rows, setup.options), world, storage.device
     )
     executor = Executor(setup.model, storage, choice.evaluation_plan, world, inputs.batches)
     loss, targets, at_once = 0.0, 0, choice.evaluated_together * choice.rows * world.size

@@ -11,9 +11,9 @@ from headrace.model.stage import Batch
 from headrace.runtime.world import World
 
 
-def describe_packing(rows: Rows, micro_batch_size: int) -> Packing:
-    fullest = np.sort(rows.documents_per_row)[-micro_batch_size:]
-    return Packing(rows.longest_document, documents=int(fullest.sum()), one_per_row=bool(fullest[-1] == 1))
+def describe_packing(rows: Rows, options: Options) -> Packing:
+    # Rows of one document would go to cuDNN, whose backward sums in no fixed order.
+    return Packing(rows.longest_document, bool(rows.documents_per_row.max() == 1) and not options.deterministic)
 
 
 def upload(buffer: Tensor, values: np.ndarray) -> None:
@@ -29,8 +29,6 @@ class Inputs:
         rows, seq_len = options.micro_batch_size or 1, options.seq_len
         self._own = slice(world.rank, None, world.size)  # Dealt out in turn, so a short last batch is spread evenly.
         self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
-        # Each row's padding takes one more boundary, and so does the end.
-        self._boundaries = torch.zeros(micro_batches, packing.documents + rows + 1, dtype=torch.int32, device=device)
         self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)
         tokens, targets, positions, lengths = self._grids
         self.batches = [
@@ -39,7 +37,6 @@ class Inputs:
                 targets=targets[index].flatten(),
                 positions=positions[index],
                 lengths=lengths[index],
-                boundaries=self._boundaries[index],
                 target_weight=self._weights[:1],
                 mtp_weight=self._weights[1:2],
                 row_weight=self._weights[2:].view(micro_batches, rows, 1)[index],
@@ -52,13 +49,6 @@ class Inputs:
         """Takes this rank's rows of the global batch. Returns all ranks' real tokens, targets and MTP targets."""
         grids = [grid[self._own] for grid in (rows.tokens, rows.targets, rows.positions, rows.lengths)]
         upload(self._grids, np.stack(grids).reshape(self._grids.shape))
-
-        starts = rows.positions[self._own].reshape(len(self.batches), -1) == 0
-        boundaries = np.full(self._boundaries.shape, starts.shape[1], dtype=np.int32)
-        for index, flags in enumerate(starts):
-            found = np.flatnonzero(flags)
-            boundaries[index, :-1][np.arange(len(found))] = found
-        upload(self._boundaries, boundaries)
 
         row_tokens = np.count_nonzero(rows.lengths, axis=1)
         tokens, targets = int(row_tokens.sum()), int(np.count_nonzero(rows.targets != IGNORE))

@@ -38,7 +38,7 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
     if rows.longest_document > (most := spec.config.max_position_embeddings):
         display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
 
-    packing = describe_packing(rows, setup.choice.rows)
+    packing = describe_packing(rows, options)
     value_dim = spec.latent.value_dim if spec.latent else None
     backends: set[str] = {
         choose_backend(setup.device, setup.dtype, spec.head_dim, window, packing, value_dim) for window in spec.windows

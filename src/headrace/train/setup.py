@@ -109,17 +109,14 @@ class Setup:
         self.choice = choice
         self.options = dataclasses.replace(self.options, micro_batch_size=choice.rows, recompute=choice.recompute)
 
-    def settle(self, *data: Rows | None) -> None:
-        """Chooses again if need be, now that the rows are known and in memory. A save holds untrained tensors there."""
+    def settle(self) -> None:
+        """Chooses again if need be, now that the rows are in memory. A save holds untrained tensors there."""
         world, job = self.world, self._job
         untrained = sum(x.entry.nbytes for x in self.layout.untrained.values()) * job.training
         machine = this_machine(self.device, world, world.size, world.local_size)
         host = max(machine.host - untrained / world.size, 0)
-        documents = max(world.collect(max(int(rows.documents_per_row.max()) for rows in data if rows is not None)))
-        if self.choice.memory.host > host or (documents > 1 and self.device.type == "cuda"):
-            self._job = dataclasses.replace(
-                job, machine=dataclasses.replace(job.machine, host=host), documents=documents
-            )
+        if self.choice.memory.host > host:
+            self._job = dataclasses.replace(job, machine=dataclasses.replace(job.machine, host=host))
             self._choose()
 
     def read_rows(self, files: Sequence[str], progress: Progress | None = None) -> Rows:

@@ -1,4 +1,7 @@
-"""Grouped GEMMs. They pick tokens as they load, so no permuted copy is made, and add gradients as they store."""
+"""Grouped GEMMs. They pick tokens as they load, so no permuted copy is made, and add gradients as they store.
+
+These serve any GPU, size and adapter. What `grouped_tma.py` takes goes there.
+"""
 
 from typing import NamedTuple
 
@@ -6,6 +9,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from headrace.kernels import chip
+from headrace.kernels.fused import grouped_tma
 
 
 class Tile(NamedTuple):
@@ -17,18 +23,15 @@ class Tile(NamedTuple):
 
 
 _FP32 = Tile(64, 64, 32, 4, 2)
-_SMALL = Tile(128, 128, 32, 4, 4)  # Fits the 99 KiB of shared memory that Ampere and Ada give a block.
-_PRODUCT = Tile(128, 256, 64, 8, 4)
-_GRADIENT = Tile(128, 256, 64, 8, 5)
+_PORTABLE = Tile(128, 128, 32, 4, 4)  # Fits the 99 KiB of shared memory that Ampere and Ada give a block.
+_HOPPER = Tile(128, 256, 64, 8, 4)
 # An adapter's products only stream their wide operand. Few warps and little shared memory let several blocks share a
 # multiprocessor, which keeps enough loads in flight. The rank takes the place of the columns.
 _THIN = Tile(128, 64, 64, 4, 4)
 
 
-def _choose_tile(x: Tensor, large: Tile) -> Tile:
-    if x.dtype == torch.float32:
-        return _FP32
-    return large if torch.cuda.get_device_capability(x.device) == (9, 0) else _SMALL
+def _choose_tile(x: Tensor) -> Tile:
+    return _FP32 if x.dtype == torch.float32 else _HOPPER if chip.is_hopper(x.device) else _PORTABLE
 
 
 def _thin_tile(x: Tensor, rank: int) -> Tile:
@@ -189,7 +192,9 @@ def grouped_product(
     bias: Tensor | None = None,
     gates: Tensor | None = None,
 ) -> Tensor:
-    return _product(_choose_tile(x, _PRODUCT), x, weight, offsets, tokens, low, lift, bias, gates)
+    if low is None and grouped_tma.takes(x, weight):
+        return grouped_tma.product(x, weight, offsets, tokens, bias, gates)
+    return _product(_choose_tile(x), x, weight, offsets, tokens, low, lift, bias, gates)
 
 
 def thin_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:
@@ -206,8 +211,10 @@ def grouped_gradient(
     x_tokens: Tensor | None = None,
     tile: Tile | None = None,
 ) -> None:
-    experts, height, width = out.shape
-    tile = tile or _choose_tile(x, _GRADIENT)
+    if tile is None and grouped_tma.takes(x, out):
+        grouped_tma.gradient(dy, x, offsets, out, accumulate, dy_tokens, x_tokens)
+        return
+    (experts, height, width), tile = out.shape, tile or _choose_tile(x)
     _grouped_gradient[(triton.cdiv(width, tile.columns), triton.cdiv(height, tile.rows), experts)](
         *(dy, x, offsets, dy_tokens, x_tokens, out),
         *(accumulate, height, width, tile.rows, tile.columns, tile.depth),

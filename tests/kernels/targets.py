@@ -1,0 +1,56 @@
+"""`python -m tests.kernels.targets CAPABILITY CASE...` compiles whole steps for a GPU that is not there.
+
+It prints each kernel's name and shared memory as JSON. It needs its own process, without Triton's interpreter.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from benchmarks.workloads import SLICE, WORKLOADS
+from headrace.config import Options
+from headrace.planner.machine import described_machine
+from headrace.schedule.hardware import load_hardware
+from headrace.train.setup import Setup
+from tests.planner.test_memory import V4
+from tests.planner.tracing import trace_step
+
+CASES = {
+    "qwen3": (SLICE | {"num_hidden_layers": 1}, {"optimizer_state": "fp32"}),
+    "fp32": (SLICE | {"num_hidden_layers": 1, "head_dim": 256}, {"dtype": "float32"}),
+    "wide heads": (SLICE | {"num_hidden_layers": 1, "head_dim": 256}, {"optimizer_state": "bf16"}),
+    "latent": (WORKLOADS["moonlight"].config | {"num_hidden_layers": 2}, {"optimizer_state": "8bit"}),
+    "gpt-oss": (WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 2}, {"weight_format": "mxfp8"}),
+    "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
+    "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
+}
+
+
+def compile_steps(capability, cases):
+    target, found = GPUTarget("cuda", capability, 32), {}
+    driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+
+    def launch(kernel, *arguments, **keywords):
+        compiled = kernel.run(*arguments, grid=None, warmup=True, **keywords)
+        found[compiled.name] = max(found.get(compiled.name, 0), compiled.metadata.shared)
+
+    machine = described_machine(load_hardware("h100"), 1)
+    for config, options in map(CASES.get, cases):
+        with tempfile.TemporaryDirectory() as folder, patch("headrace.train.setup.this_machine", lambda *_: machine):
+            Path(folder, "config.json").write_text(json.dumps(config))
+            options = {"seq_len": 4096, "global_batch_size": 2, "micro_batch_size": 1} | options
+            setup = Setup(Options(model=f"{folder}/config.json", device="cpu", **options))
+            trace_step(setup, launch, divmod(capability, 10), one_per_row=False)
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_steps(int(sys.argv[1]), sys.argv[2:] or CASES)))

@@ -1,0 +1,30 @@
+"""The kernels compile for each generation of GPU, and fit it. HEADRACE_ALL_TARGETS=1 tries every case on each."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+ROOT = Path(__file__).parents[2]
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # that a block may have, by compute capability
+EVERYTHING = bool(os.environ.get("HEADRACE_ALL_TARGETS"))
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB if EVERYTHING else [86])
+def test_a_steps_kernels_compile_and_fit_the_shared_memory(capability):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.targets", str(capability), *([] if EVERYTHING else ["qwen3"])]
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *sys.path])
+    output = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE).stdout
+    shared = json.loads(output.splitlines()[-1])
+    assert {
+        "attend",
+        "key_gradient",
+        "_persistent_product" if capability == 90 else "_grouped_product",
+    } <= shared.keys()
+    assert {name: size for name, size in shared.items() if size > SHARED_KIB[capability] * 1024} == {}
