@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import datetime
-import difflib
 import os
 import sys
 import time
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from headrace.checkpoint.experts import LAYOUTS
-from headrace.config import Options, flag, load_options, value_type
+from headrace.config import Options, flag, load_options, suggestion, value_type
 from headrace.errors import UserError
 from headrace.train.launch import launch
 
@@ -100,9 +99,8 @@ def _unknown_option(namespace: argparse.Namespace, words: Sequence[str]) -> User
     known = vars(namespace).keys() - _POSITIONAL
     if "run_file" in namespace:  # Then it takes all of `Options`, of which only those given are in the namespace.
         known |= {field.name for field in dataclasses.fields(Options)}
-    command, close = f"headrace {namespace.command}", difflib.get_close_matches(name, [*map(flag, known)], 1, 0.7)
-    advice = f"Did you mean {close[0]}?" if close else f"`{command} --help` lists the options."
-    return UserError(f"`{command}` has no option {name}. {advice}")
+    command = f"headrace {namespace.command}"
+    return UserError(f"`{command}` has no option {name}. {suggestion(name, [*map(flag, known)], command)}")
 
 
 def _run(arguments: Sequence[str] | None) -> int:

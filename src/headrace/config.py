@@ -188,9 +188,9 @@ def value_type(field: dataclasses.Field[Any]) -> Any:
     return field.type
 
 
-def suggestion(word: str, known: list[str]) -> str:
+def suggestion(word: str, known: list[str], command: str = "headrace train") -> str:
     close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
-    return f"Did you mean {close[0]}?" if close else "`headrace train --help` lists the options."
+    return f"Did you mean {close[0]}?" if close else f"`{command} --help` lists the options."
 
 
 def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
