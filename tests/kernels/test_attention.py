@@ -1,6 +1,7 @@
 """Each attention back end against the definition, which sees each document alone."""
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -27,8 +28,7 @@ def operands(tokens, heads, kv_heads, size, value_size, sinks, device, dtype):
     torch.manual_seed(0)
     shapes = [(heads, size), (kv_heads, size), (2 * kv_heads, value_size), (heads, value_size)]
     q, k, v, dout = (torch.randn(tokens, *shape, device=device).to(dtype) for shape in shapes)
-    leaves = [q, k, v[:, kv_heads:], *([torch.linspace(-2, 7, heads, device=device)] if sinks else [])]
-    return [x.detach().requires_grad_() for x in leaves], dout
+    return [q, k, v[:, kv_heads:], *([torch.linspace(-2, 7, heads, device=device)] if sinks else [])], dout
 
 
 def definition(q, k, v, scale, window, sinks=None):
@@ -42,11 +42,11 @@ def errors(rows, sizes, window, sinks, device, dtype, attend=attend):
     """Of the result and of each gradient."""
     lengths = [part for n in itertools.chain(*rows) for part in ([n] if n > 0 else [1] * -n)]
     (leaves, dout), scale = operands(sum(lengths), *sizes, sinks, device, dtype), 1.3 * sizes[2] ** -0.5
-    out = attend(*leaves[:3], *geometry(rows, device), scale, window, *leaves[3:])
+    out, backward = attend(*leaves[:3], *geometry(rows, device), scale, window, *leaves[3:])
     exact = [x.detach().float().requires_grad_() for x in leaves]
     parts = zip(*(x.split(lengths) for x in exact[:3]), strict=True)
     expected = torch.cat([definition(*qkv, scale, window, *exact[3:]) for qkv in parts])
-    ours, theirs = torch.autograd.grad(out, leaves, dout), torch.autograd.grad(expected, exact, dout.float())
+    ours, theirs = backward(dout, *leaves[:3], sinks)[: len(leaves)], torch.autograd.grad(expected, exact, dout.float())
     return [*map(relative_error, (out, *ours), (expected, *theirs))]
 
 
@@ -78,9 +78,19 @@ def test_the_triton_kernels_in_fp32(rows, sizes, window, sinks):
     assert all(error < 1e-5 for error in found), found
 
 
+@pytest.mark.parametrize("rows", [[[32]], [[20, 12]]], ids=["whole", "packed"])
+def test_backward_keeps_no_operand_alive(rows, device):
+    leaves, _ = operands(32, 4, 2, 16, 16, True, device, torch.bfloat16)
+    storages = [weakref.ref(x.untyped_storage()) for x in leaves[:3]]
+    kept = attend(*leaves[:3], *geometry(rows, device), 0.1, None, leaves[3])
+    assert all(storage() is not None for storage in storages)
+    del leaves
+    assert all(storage() is None for storage in storages), kept
+
+
 def test_sinks_can_be_added_afterwards():
     (q, k, v, sinks), dout = operands(9, 3, 3, 10, 14, True, "cpu", torch.float32)
-    expected = definition(q, k, v, 0.4, None, sinks)
+    expected = definition(q, k, v, 0.4, None, sinks.requires_grad_())
     with torch.no_grad():
         out, lse = definition(q, k, v, 0.4, None), (torch.einsum("qhd,khd->hqk", q, k) * 0.4).exp().tril().sum(-1).log()
         dsinks = sinks_gradient(dout, out, add_sinks(out, lse[None], sinks), sinks)
@@ -131,7 +141,7 @@ def test_memory_grows_linearly_with_the_row(packed, sizes, window, sinks):
         layout = geometry([[tokens - 100, 100] if packed else [tokens]], "cuda")
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        torch.autograd.grad(attend(*leaves[:3], *layout, 0.1, window, *leaves[3:]), leaves, dout)
+        attend(*leaves[:3], *layout, 0.1, window, *leaves[3:])[1](dout, *leaves[:3], sinks)
         return torch.cuda.max_memory_allocated() - before
 
     assert peak(8192) < 4.5 * peak(2048)

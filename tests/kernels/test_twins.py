@@ -83,7 +83,10 @@ def test_swiglu(dtype, width, form):
     x[0], x[1] = 0.5, -0.5  # On the limit itself, a gradient still passes.
     for gates, count, rows in ((None, None, 11), (torch.rand(11), torch.tensor([6], dtype=torch.int32), 6)):
         assert_agree(swiglu.swiglu, x, gates, count, form, rows=rows)
-        assert_agree(swiglu.swiglu_backward, dy, x, gates, count, form, rows=rows)
+        for again in (False, True):
+            (found, ours), (expected, _) = both(swiglu.swiglu_backward, dy, x, gates, count, form, again)
+            assert_near(found, expected, rows)
+            assert_near(ours[0], swiglu.swiglu(x, gates, count, form) if again else dy, rows)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

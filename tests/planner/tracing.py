@@ -58,39 +58,17 @@ class Allocations(TorchDispatchMode):
         return max(torch.tensor([size for _, size in self.events]).cumsum(0).tolist())
 
 
-class _Attention(torch.autograd.Function):
-    """What cuDNN keeps and takes."""
-
-    @staticmethod
-    def forward(ctx, q, k, v, scale):
-        out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
-        ctx.save_for_backward(q, k, v, out, q.new_empty(q.shape[:3], dtype=torch.float32))
-        return out
-
-    @staticmethod
-    def backward(ctx, dout):
-        q, k, v, *_ = ctx.saved_tensors
-        workspace = torch.empty_like(q, dtype=torch.float32)
-        found = [torch.empty_like(x) for x in (q, k, v)]
-        del workspace
-        return *found, None
+def _cudnn_forward(q, k, v, *_, scale):
+    """What cuDNN returns."""
+    out = q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3]).transpose(1, 2)
+    return out, q.new_empty(q.shape[:3], dtype=torch.float32), *[None] * 7
 
 
-class _WithSinks:
-    @staticmethod
-    def apply(q, k, v, sinks, rows, scale):
-        out = _Attention.apply(*(x.unflatten(0, (rows, -1)).transpose(1, 2) for x in (q, k, v)), scale)
-        return _Depends.apply(out.transpose(1, 2).flatten(0, 1), sinks)
-
-
-class _Depends(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, out, sinks):
-        return out.view_as(out)
-
-    @staticmethod
-    def backward(ctx, dout):
-        return dout, dout.new_empty(dout.shape[1], dtype=torch.float32)
+def _cudnn_backward(dout, q, k, v, *_, scale):
+    workspace = torch.empty_like(q, dtype=torch.float32)
+    found = [torch.empty_like(x) for x in (q, k, v)]
+    del workspace
+    return found
 
 
 def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True):
@@ -100,8 +78,8 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
         for target, stand_in in {
             "headrace.kernels.dispatch.runs_fused": lambda _: True,
             "headrace.kernels.attention.choose_backend": lambda *_: "cudnn" if one_per_row else "triton",
-            "headrace.kernels.attention._cudnn": _Attention.apply,
-            "headrace.kernels.attention.CudnnWithSinks": _WithSinks,
+            "headrace.kernels.cudnn._forward": _cudnn_forward,
+            "headrace.kernels.cudnn._backward": _cudnn_backward,
             "headrace.runtime.storage.host_zeros": _on_host,
             "headrace.runtime.transport.host_zeros": _on_host,
             "headrace.runtime.executor.Executor._transfer": lambda *_: None,

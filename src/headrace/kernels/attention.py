@@ -1,4 +1,4 @@
-"""Causal attention within the documents of packed rows, by the fastest kernel. Autograd differentiates it."""
+"""Causal attention within the documents of packed rows, by the fastest kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,16 +6,11 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
-from headrace.kernels import chip
-from headrace.kernels.documents import attend_documents, attend_with_mask
-from headrace.kernels.sink_attention import CudnnWithSinks
+from headrace.kernels import cudnn
+from headrace.kernels.documents import Backward, attend_documents, attend_with_mask
 
 Backend = Literal["cudnn", "triton", "masked"]
-
-_LATENT_SIZES = (192, 128)  # of q and of v. cuDNN has kernels for just this pair, from release 9.11 on.
 
 
 @dataclass(frozen=True)
@@ -24,12 +19,6 @@ class Packing:
 
     longest: int  # tokens in the longest document
     one_per_row: bool
-
-
-def _cudnn_takes(device: torch.device, head_dim: int, value_dim: int) -> bool:
-    if (head_dim, value_dim) == _LATENT_SIZES:
-        return chip.is_hopper(device) and (torch.backends.cudnn.version() or 0) >= 91100
-    return head_dim == value_dim <= 128 and head_dim % 8 == 0
 
 
 def choose_backend(
@@ -46,9 +35,7 @@ def choose_backend(
         return "masked"
     # A causal mask alone hides the padding at the end of a row from its one document.
     plain_causal = packing.one_per_row and (window is None or window >= packing.longest)
-    return (
-        "cudnn" if plain_causal and dtype == torch.bfloat16 and _cudnn_takes(device, head_dim, value_dim) else "triton"
-    )
+    return "cudnn" if plain_causal and cudnn.takes(device, dtype, head_dim, value_dim) else "triton"
 
 
 def attend(
@@ -61,22 +48,14 @@ def attend(
     scale: float,
     window: int | None,
     sinks: Tensor | None = None,
-) -> Tensor:
+) -> tuple[Tensor, Backward]:
     """q [T, heads, D], k [T, kv_heads, D] and v [T, kv_heads, Dv] give [T, heads, Dv]. sinks [heads] are fp32.
 
     positions [R, T / R] restart in each document, and `lengths` are those of each token's document, or 0 for padding.
     The result for padding is finite, and otherwise undefined. A window counts the query's own position.
     """
     backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1])
-    if backend != "cudnn":
-        run: Callable[..., Tensor] = attend_documents if backend == "triton" else attend_with_mask
-        return run(q, k, v, positions, lengths, scale, window, sinks)
-    if sinks is not None:
-        return CudnnWithSinks.apply(q, k, v, sinks, len(positions), scale)
-    q, k, v = (x.unflatten(0, positions.shape).transpose(1, 2) for x in (q, k, v))
-    return _cudnn(q, k, v, scale).transpose(1, 2).flatten(0, 1)
-
-
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    if backend == "cudnn":
+        return cudnn.attend_rows(q, k, v, len(positions), scale, sinks)
+    run: Callable[..., tuple[Tensor, Backward]] = attend_documents if backend == "triton" else attend_with_mask
+    return run(q, k, v, positions, lengths, scale, window, sinks)

@@ -1,5 +1,6 @@
 """Causal attention within the documents of packed rows. Arguments are those of `attend`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,8 +9,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from headrace.kernels.dispatch import kernel
 
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of q, k, v and the sinks
+Backward = Callable[[Tensor, Tensor, Tensor, Tensor, bool], Gradients]
+"""Takes the result's contiguous gradient, q, k, v, and whether the sinks need a gradient.
 
-def attend_with_mask(
+It holds on to none of q, k and v, so a caller may compute them again instead of keeping them.
+"""
+
+
+def _masked(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -19,7 +27,6 @@ def attend_with_mask(
     window: int | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """The reference. Unlike its twin, it takes memory that grows with the square of the row."""
     index = torch.arange(positions.shape[1], device=q.device)
     distance = index[:, None] - index
     reach = (positions if window is None else positions.clamp(max=window - 1)).where(lengths > 0, 0)
@@ -35,6 +42,22 @@ def attend_with_mask(
     return out.transpose(1, 2).flatten(0, 1)
 
 
+def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Backward]:
+    """The reference. Unlike its twin, it takes memory that grows with the square of the row, though it keeps none."""
+    positions, lengths, scale, window, sinks = rest
+
+    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> Gradients:
+        leaves = [x.detach().requires_grad_() for x in (q, k, v, sinks)[: 3 + for_sinks]]
+        with torch.enable_grad():
+            out = _masked(
+                leaves[0], leaves[1], leaves[2], positions, lengths, scale, window, leaves[3] if for_sinks else sinks
+            )
+        found = torch.autograd.grad(out, leaves, dout)
+        return found[0], found[1], found[2], found[3] if for_sinks else None
+
+    return _masked(q, k, v, *rest), backward
+
+
 @kernel
-def attend_documents(q: Tensor, *rest: Any) -> Tensor:
+def attend_documents(q: Tensor, *rest: Any) -> tuple[Tensor, Backward]:
     return attend_with_mask(q, *rest)

@@ -43,10 +43,17 @@ def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, 
 
 @kernel
 def swiglu_backward(
-    dy: Tensor, x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of x and (in fp32) of the gates, and the forward's result again, which spares saving it."""
+    dy: Tensor,
+    x: Tensor,
+    gates: Tensor | None = None,
+    count: Tensor | None = None,
+    form: Activation = PLAIN,
+    again: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x and (in fp32) of the gates. With `again`, the forward's result overwrites dy."""
     gates = x.new_ones(len(x)).float() if gates is None else gates
     y, pullback = torch.func.vjp(partial(_activate, form=form), x.float(), gates)[:2]
     dx, dgates = pullback(dy.float())
-    return dx.to(x.dtype), dgates, y.to(x.dtype)
+    if again:
+        dy.copy_(y)
+    return dx.to(x.dtype), dgates

@@ -57,20 +57,22 @@ class LatentAttention(Projections):
         k, v = assemble(q, kv, down[:, rank:], *rope)
         del down, kv
 
-        q, k, v = leaves = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
-        with torch.set_grad_enabled(tape.saving):
-            geometry = (batch.positions, batch.lengths, batch.packing)
-            mixed = attend(q, k, v, *geometry, spec.attention_scale, self.window).flatten(1)
-        tape.saved = (hidden, x, q_latent, q_normed, kv_latent, kv_normed, rope, leaves, mixed, lows)
-        return {**flow, "hidden": self.project_onto(hidden, spec.residual_scale, "out", weights, mixed.detach(), lows)}
+        mixed, pull_back = attend(
+            q, k, v, batch.positions, batch.lengths, batch.packing, spec.attention_scale, self.window
+        )
+        tape.saved = (hidden, x, q_latent, q_normed, kv_latent, kv_normed, rope, (q, k, v), mixed, pull_back, lows)
+        return {
+            **flow,
+            "hidden": self.project_onto(hidden, spec.residual_scale, "out", weights, mixed.flatten(1), lows),
+        }
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         spec, dhidden = self.spec, dflow["hidden"]
-        hidden, x, q_latent, q_normed, kv_latent, kv_normed, (cos, sin, interleaved), leaves, mixed, lows = tape.saved
+        hidden, x, q_latent, q_normed, kv_latent, kv_normed, rope, operands, mixed, pull_back, lows = tape.saved
         dout = dhidden if spec.residual_scale == 1 else dhidden * spec.residual_scale
-        dmixed = self.project_backward("out", weights, gradients, dout, mixed.detach(), lows)
-        dq, dk, dv = (gradient.contiguous() for gradient in torch.autograd.grad(mixed, leaves, dmixed))
-        dkv, dshared = assemble_backward(dq, dk, dv, cos, sin, interleaved)
+        dmixed = self.project_backward("out", weights, gradients, dout, mixed.flatten(1), lows).view_as(mixed)
+        dq, dk, dv = (gradient.contiguous() for gradient in pull_back(dmixed, *operands, False)[:3])
+        dkv, dshared = assemble_backward(dq, dk, dv, *rope)
         del dmixed, dk, dv
 
         if self.latent.query_rank is None:

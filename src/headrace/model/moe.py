@@ -186,8 +186,8 @@ class ExpertFC2(_Experts):
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         (wide, gates, tokens, offsets), dhidden = tape.saved, dflow["hidden"]
-        dnarrow, dlow = self._pull_back(weights, dhidden, offsets, tokens)
-        dwide, dgates, narrow = swiglu_backward(dnarrow, wide, gates, offsets[-1:], self.activation)
+        narrow, dlow = self._pull_back(weights, dhidden, offsets, tokens)  # First its gradient, and then itself.
+        dwide, dgates = swiglu_backward(narrow, wide, gates, offsets[-1:], self.activation, again=True)
         if self.bias in weights:
             add_gate_gradient(dhidden, weights[self.bias], offsets, tokens, dgates)
         self._add_gradients(gradients, dhidden, narrow, offsets, dy_tokens=tokens, gates=gates)

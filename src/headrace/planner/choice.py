@@ -66,11 +66,12 @@ class Choice:
     def gpu_bytes(self) -> int:
         """What torch's allocator needs to serve the peak.
 
-        While it captures a graph it can return nothing, so one stage's tensors may stay unused beside the next's.
+        While it captures a graph it can return nothing, so one stage's tensors may stay unused beside the next's. The
+        head counts apart, since its logits are one tensor that may fit in nothing that the others leave.
         """
         works = [(x, x.backward if self.trains else x.forward) for x in self.costs.stages]
-        largest = max(stage.saved + max(work.transient, stage.forward.transient) for stage, work in works)
-        return self.memory.peak + largest + self.memory.activations // 10
+        *others, head = (stage.saved + max(work.transient, stage.forward.transient) for stage, work in works)
+        return self.memory.peak + max(others) + head + self.memory.activations // 10
 
     def fits(self, machine: Machine) -> bool:
         return self.gpu_bytes <= machine.available and self.memory.host <= machine.host

@@ -79,17 +79,23 @@ class StageCosts:
         scores = 4 * self.tokens * self._keys(stage) * spec.heads * spec.head_dim
         masked = self.mask and self.mask + 2 * q  # With a mask, k and v are repeated for each head.
         return StageCost(
-            Work(dense=gemms, attention=scores, traffic=4 * hidden + 2 * (q + k), kernels=7, transient=hidden),
+            Work(
+                dense=gemms,
+                attention=scores,
+                traffic=4 * hidden + 2 * (q + k),
+                kernels=7,
+                transient=max(hidden, q + k + masked),
+            ),
             Work(
                 dense=2 * gemms,
                 attention=2 * scores,
-                traffic=4 * hidden + 3 * (q + k) + 2 * k,
-                kernels=17,
+                traffic=6 * hidden + 5 * (q + k) + 2 * k,
+                kernels=20,
                 # In the attention kernel, which sums the gradient of q in fp32; or at the end.
-                transient=max(hidden + q + self.summed + qkv, 3 * hidden + 2 * qkv) + masked,
+                transient=max(hidden + q + (q + k) + self.summed + qkv + masked, 4 * hidden + qkv),
             ),
-            # The input and its norm, the projection, q and k after RoPE, and the result with its log-sum-exp.
-            saved=2 * hidden + qkv + (q + k) + q + self.tokens * spec.heads * FP32 + masked,
+            # The input, the projection, and the result with its log-sum-exp.
+            saved=hidden + qkv + q + self.tokens * spec.heads * FP32,
         )
 
     def latent_attention(self, stage: StageOutline) -> StageCost:
@@ -99,7 +105,13 @@ class StageCosts:
         latents = 2 * rows * (spec.latent.key_value_rank + (spec.latent.query_rank or 0))
         scores = 2 * self.tokens * self._keys(stage) * spec.heads * (spec.head_dim + spec.latent.value_dim)
         return StageCost(
-            Work(dense=gemms, attention=scores, traffic=4 * hidden + 2 * (q + v), kernels=11, transient=hidden + v),
+            Work(
+                dense=gemms,
+                attention=scores,
+                traffic=4 * hidden + 2 * (q + v),
+                kernels=11,
+                transient=hidden + v + self.mask,
+            ),
             Work(
                 dense=2 * gemms,
                 attention=2 * scores,
@@ -107,7 +119,7 @@ class StageCosts:
                 kernels=22,
                 transient=hidden + self.summed + 2 * (q + v) + self.mask,
             ),
-            saved=2 * hidden + latents + 2 * (q + v) + self.tokens * spec.heads * FP32 + self.mask,
+            saved=2 * hidden + latents + 2 * (q + v) + self.tokens * spec.heads * FP32,
         )
 
     def mtp_input(self, stage: StageOutline) -> StageCost:
@@ -138,9 +150,9 @@ class StageCosts:
             Work(dense=gemms, traffic=5 * hidden + 3 * narrow, kernels=6, transient=2 * hidden),
             Work(
                 dense=2 * gemms,
-                traffic=6 * hidden + 6 * narrow + 2 * gradients,
+                traffic=6 * hidden + 5 * narrow + 2 * gradients,
                 kernels=12,
-                transient=2 * hidden + 4 * narrow + gradients,
+                transient=2 * hidden + (3 if self.adapted else 2) * narrow + gradients,  # A saved one is freed first.
             ),
             saved=inputs * hidden + (2 if self.adapted else 3) * narrow,
         )
@@ -180,7 +192,7 @@ class StageCosts:
                 grouped=2 * flops,
                 traffic=6 * self.filled * narrow,
                 kernels=3,
-                transient=hidden + self._exchanged + 4 * slots * narrow,
+                transient=hidden + self._exchanged + 3 * slots * narrow,
             ),
             saved=2 * slots * narrow,
             saving_only=Work(),

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import chip
+from headrace.kernels.documents import Backward, Gradients
 from headrace.kernels.fused import flash
 
 
@@ -103,28 +104,6 @@ class _Call:
         )
 
 
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, *settings: Any) -> Tensor:
-        out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
-        _Call(q, k, v, *settings).launch(flash.attend, _choose_tiles(q, v).forward, None, sinks, out, lse)
-        ctx.save_for_backward(q, k, v, sinks, out, lse)
-        ctx.settings = settings
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, sinks, out, lse), dout = ctx.saved_tensors, dy[0].contiguous()
-        call, tiles = _Call(q, k, v, *ctx.settings), _choose_tiles(q, v)
-        order = call.positions.new_empty(triton.cdiv(len(q), tiles.keys.own))
-        flash.order_keys[(len(order),)](order, *call.layout, tiles.keys.own, triton.next_power_of_2(len(order)))
-        dq, dk, dv, delta = (x.new_empty(x.shape) for x in (q, k, v, lse))
-        call.launch(flash.query_gradient, tiles.queries, dout, out, lse, delta, dq)
-        call.launch(flash.key_gradient, tiles.keys, dout, lse, delta, order, dk, dv)
-        dsinks = -((sinks[:, None] - lse * math.log(2)).exp() * delta).sum(1) if ctx.needs_input_grad[3] else None
-        return dq, dk, dv, dsinks, *(None for _ in ctx.settings)
-
-
 def attend_documents(
     q: Tensor,
     k: Tensor,
@@ -134,6 +113,25 @@ def attend_documents(
     scale: float,
     window: int | None,
     sinks: Tensor | None,
-) -> Tensor:
+) -> tuple[Tensor, Backward]:
     settings = (positions.contiguous(), lengths.contiguous(), float(scale), min(window or len(q), len(q)))
-    return _Attention.apply(q.contiguous(), k.contiguous(), v if v.stride(2) == 1 else v.contiguous(), sinks, *settings)
+    tiles = _choose_tiles(q, v)
+
+    def call_on(q: Tensor, k: Tensor, v: Tensor) -> _Call:
+        return _Call(q.contiguous(), k.contiguous(), v if v.stride(2) == 1 else v.contiguous(), *settings)
+
+    out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    call_on(q, k, v).launch(flash.attend, tiles.forward, None, sinks, out, lse)
+
+    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> Gradients:
+        call = call_on(q, k, v)
+        order = call.positions.new_empty(triton.cdiv(len(q), tiles.keys.own))
+        flash.order_keys[(len(order),)](order, *call.layout, tiles.keys.own, triton.next_power_of_2(len(order)))
+        dq, dk, dv, delta = (x.new_empty(x.shape) for x in (q, k, v, lse))
+        call.launch(flash.query_gradient, tiles.queries, dout, out, lse, delta, dq)
+        call.launch(flash.key_gradient, tiles.keys, dout, lse, delta, order, dk, dv)
+        if sinks is None or not for_sinks:
+            return dq, dk, dv, None
+        return dq, dk, dv, -((sinks[:, None] - lse * math.log(2)).exp() * delta).sum(1)
+
+    return out, backward

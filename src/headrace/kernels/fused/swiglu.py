@@ -83,8 +83,8 @@ def _swiglu_backward(
     COUNT: tl.tensor,
     DX: tl.tensor,
     DGATES: tl.tensor,
-    Y: tl.tensor,
     count: tl.tensor,
+    AGAIN: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -105,7 +105,9 @@ def _swiglu_backward(
         sigmoid = tl.sigmoid(SLOPE * gate)
         silu = gate * sigmoid
         dweight += dy * silu * up
-        tl.store(Y + narrow, silu * up * weight, inside)
+        if AGAIN:
+            tl.debug_barrier()  # Every thread has read dy before any overwrites it.
+            tl.store(DY + narrow, silu * up * weight, inside)
         dgate, dup = dy * weight * up * (sigmoid + SLOPE * silu * (1 - sigmoid)), dy * weight * silu
         if LIMIT is not None:
             dgate, dup = tl.where(free_gate > LIMIT, 0.0, dgate), tl.where(tl.abs(free_up) > LIMIT, 0.0, dup)
@@ -126,10 +128,15 @@ def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, 
 
 
 def swiglu_backward(
-    dy: Tensor, x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN
-) -> tuple[Tensor, Tensor, Tensor]:
+    dy: Tensor,
+    x: Tensor,
+    gates: Tensor | None = None,
+    count: Tensor | None = None,
+    form: Activation = PLAIN,
+    again: bool = False,
+) -> tuple[Tensor, Tensor]:
     rows, width = dy.shape
-    dx, dgates, y = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32), torch.empty_like(dy)
-    tensors = (dy, x, gates, count, dx, dgates, y)
-    _swiglu_backward[(triton.cdiv(rows, _ROWS),)](*tensors, rows, width, _ROWS, _COLUMNS, *form)
-    return dx, dgates, y
+    dx, dgates = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
+    tensors = (dy, x, gates, count, dx, dgates)
+    _swiglu_backward[(triton.cdiv(rows, _ROWS),)](*tensors, rows, again, width, _ROWS, _COLUMNS, *form)
+    return dx, dgates
