@@ -1,4 +1,4 @@
-"""Trains one workload with `headrace train`, then with compiled transformers, each in its own process."""
+"""Trains one workload with `headrace train`, then with set-ups of compiled transformers, each in its own process."""
 
 import argparse
 import dataclasses
@@ -12,12 +12,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.workloads import WARMUP_STEPS, WORKLOADS
+from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, PeerSetup
 from headrace.data import Order
 from headrace.model.flops import flops_per_token
 from headrace.train.setup import Setup
-
-_SIDES = {"headrace": ["headrace", "train"], "compiled transformers": ["benchmarks.peer"]}
 
 
 def workload_parser() -> argparse.ArgumentParser:
@@ -28,7 +26,7 @@ def workload_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def compare(name: str, packed: bool, optimizer_state: str, folder: Path) -> None:
+def compare(name: str, packed: bool, optimizer_state: str, peers: list[str], folder: Path) -> None:
     workload = WORKLOADS[name]
     options = workload.write(folder, packed, optimizer_state)
     (folder / "run.yaml").write_text(options.to_yaml())
@@ -40,26 +38,33 @@ def compare(name: str, packed: bool, optimizer_state: str, folder: Path) -> None
     flops = flops_per_token(setup.model, context=lengths.sum() / tokens)
 
     print(f"{name}{', packed' if packed else ''}, {optimizer_state} state")
-    print(f"{'':22}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}")
-    rates = []
-    for side, module in _SIDES.items():
-        subprocess.run([sys.executable, "-m", *module, str(folder / "run.yaml")], check=True, stdout=subprocess.DEVNULL)
+    print(f"{'':42}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}{'ratio':>7}")
+    run_file, rates = str(folder / "run.yaml"), []
+    sides = {"headrace": ["headrace", "train", run_file]} | {x: ["benchmarks.peer", run_file, x] for x in peers}
+    for side, command in sides.items():
+        subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
         records = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
         shutil.rmtree(folder / "run")
         last = records[-1]
         seconds = last["seconds"] - records[WARMUP_STEPS - 1]["seconds"]
         rates.append(tokens / seconds)
         print(
-            f"{side:22}{rates[-1]:10,.0f}{rates[-1] * flops / 1e12:9.0f}{last['peak_memory'] / 2**30:10.2f}"
-            f"{seconds / workload.steps * 1000:9.1f}{last['loss']:11.3f}",
+            f"{side:42}{rates[-1]:10,.0f}{rates[-1] * flops / 1e12:9.0f}{last['peak_memory'] / 2**30:10.2f}"
+            f"{seconds / workload.steps * 1000:9.1f}{last['loss']:11.3f}{rates[0] / rates[-1]:7.2f}",
             flush=True,
         )
-    print(f"ratio {rates[0] / rates[1]:.2f}")
 
 
 if __name__ == "__main__":
-    arguments = workload_parser().parse_args()
+    parser = workload_parser()
+    parser.add_argument("--peers", nargs="*", default=["default"], metavar="SET-UP", help=PeerSetup.__doc__)
+    arguments = parser.parse_args()
+    try:
+        for peer in arguments.peers:
+            PeerSetup.parse(peer)
+    except ValueError as error:
+        parser.error(str(error))
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a CUDA GPU.")
     with tempfile.TemporaryDirectory() as scratch:
-        compare(arguments.workload, arguments.packed, arguments.optimizer_state, Path(scratch))
+        compare(arguments.workload, arguments.packed, arguments.optimizer_state, arguments.peers, Path(scratch))

@@ -27,7 +27,7 @@ def profile(name: str, packed: bool, optimizer_state: str) -> None:
         trainer.finish()
     kernels = sorted(profiler.key_averages(), key=lambda kernel: -kernel.self_device_time_total)
     print(f"{name}: {sum(kernel.self_device_time_total for kernel in kernels) / 1000:.1f} ms in kernels")
-    for kernel in kernels[:30]:
+    for kernel in kernels[:45]:
         print(f"{kernel.self_device_time_total / 1000:8.2f} ms {kernel.count:6} x  {kernel.key[:90]}")
 
 

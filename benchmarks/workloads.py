@@ -10,6 +10,7 @@ import numpy as np
 from headrace.config import Options
 
 WARMUP_STEPS = 3
+_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 def write_tokens(path: Path, rows: int, seq_len: int, vocabulary: int, packed: bool) -> None:
@@ -19,6 +20,28 @@ def write_tokens(path: Path, rows: int, seq_len: int, vocabulary: int, packed: b
             length = int(random.integers(50, 2001)) if packed else seq_len
             file.write(json.dumps({"input_ids": random.integers(vocabulary, size=length).tolist()}) + "\n")
             left -= length
+
+
+@dataclass(frozen=True)
+class PeerSetup:
+    """Written as words joined by +: one mode of `torch.compile`, and any of liger-experts, liger-loss and flex."""
+
+    mode: str
+    liger_experts: bool
+    liger_loss: bool
+    flex: bool  # FlexAttention on packed rows, in place of FlashAttention
+
+    @classmethod
+    def parse(cls, text: str = "default") -> "PeerSetup":
+        words, extras = text.split("+"), ("liger-experts", "liger-loss", "flex")
+        mode, *surplus = [word for word in words if word not in extras] or ["default"]
+        if surplus or mode not in _MODES:
+            raise ValueError(f"A set-up is one of {', '.join(_MODES)}, and any of {', '.join(extras)}; not {text}.")
+        return cls(mode, *(extra in words for extra in extras))
+
+    @property
+    def graphed(self) -> bool:
+        return self.mode in ("reduce-overhead", "max-autotune")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import layer
-from benchmarks.workloads import SLICE, WORKLOADS
+from benchmarks.workloads import SLICE, WORKLOADS, PeerSetup
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.flops import flops_per_token
@@ -30,3 +30,11 @@ def test_both_sides_of_the_layer_benchmark_do_the_same_work(skewed):
     x, (step, tally) = layer.random_input(dy, skewed), layer.ours(spec, weights, dy, rows=2)
     assert relative_error(step(x) - dy, layer.theirs(spec, weights, dy, compiled=False)(x) - dy) < 1e-4
     assert (tally.assignments[0, :8].sum() == 64 * 8 / 2) == skewed
+
+
+def test_a_peers_set_up_is_read_from_its_words():
+    assert PeerSetup.parse() == PeerSetup("default", liger_experts=False, liger_loss=False, flex=False)
+    assert PeerSetup.parse("flex+max-autotune+liger-loss") == PeerSetup("max-autotune", False, True, True)
+    for text in ("liger", "default+max-autotune", ""):
+        with pytest.raises(ValueError, match="A set-up is one of"):
+            PeerSetup.parse(text)

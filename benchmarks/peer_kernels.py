@@ -1,0 +1,85 @@
+"""What the peer may use in place of transformers' own attention, experts and loss."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
+
+from headrace.model.stage import Batch
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # from the hidden states, the head and the targets to a sum
+_LIGER_CHUNK = 16  # By default Liger takes 256 tokens of a large vocabulary at a time, which starves its GEMMs.
+
+
+def flash_documents(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, boundaries: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    """FlashAttention over documents, as transformers' padding-free mode has it. Its SDPA would need a dense mask."""
+    rows, _heads, length, _size = q.shape
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+    grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
+    out: Any = varlen_attn(
+        q, k, v, boundaries, boundaries, length, length, scale=scaling, window_size=(-1, 0), **grouped
+    )
+    return out.unflatten(0, (rows, length)), None
+
+
+def flash_boundaries(steps: list[list[Batch]]) -> list[list[Any]]:
+    """Each document's first token, and then the end. All have one length, so that the blocks compile once."""
+    starts = [[(batch.positions.flatten() == 0).nonzero()[:, 0].int() for batch in batches] for batches in steps]
+    size, end = 1 + max(len(x) for step in starts for x in step), len(steps[0][0].tokens)
+    return [[torch.nn.functional.pad(x, (0, size - len(x)), value=end) for x in step] for step in starts]
+
+
+def flex_documents(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, boundaries: Any, **_: Any
+) -> tuple[Tensor, None]:
+    out: Any = flex_attention(q, k, v, block_mask=boundaries, scale=scaling, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+def flex_boundaries(steps: list[list[Batch]]) -> list[list[Any]]:
+    def mask_of(positions: Tensor) -> Any:
+        rows, length = positions.shape
+        return create_block_mask(
+            lambda b, h, q, k: (q >= k) & (q - k <= positions[b, q]), rows, None, length, length, positions.device
+        )
+
+    return [[mask_of(batch.positions.clone()) for batch in batches] for batches in steps]
+
+
+def window_masks(length: int, window: int, device: torch.device) -> dict[str, Any]:
+    """Sinks need FlexAttention. Its masks are made once, and not in every forward as transformers would."""
+
+    def within(reach: int) -> Any:
+        return create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < reach), None, None, length, length, device)
+
+    return {"full_attention": within(length), "sliding_attention": within(window)}
+
+
+def compiled_loss(logit_scale: float, mode: str) -> Loss:
+    @torch.compile(mode=mode)
+    def loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        logits = torch.nn.functional.linear(hidden, head).flatten(0, 1).float() * logit_scale
+        return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+    return loss
+
+
+def liger_loss(logit_scale: float) -> Loss:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return lambda hidden, head, targets: liger_fused_linear_cross_entropy(
+        hidden.flatten(0, 1) * logit_scale, head, targets, reduction="sum", chunk_mem_const=_LIGER_CHUNK
+    )
+
+
+@torch.compiler.disable
+def liger_experts(experts: Any, x: Tensor, choice: Tensor, gates: Tensor) -> Tensor:
+    """Liger's fused MoE, which tunes itself for some minutes at its first call."""
+    from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
+
+    return LigerFusedMoEFunction.apply(x, experts.gate_up_proj, experts.down_proj, choice.int(), gates)
