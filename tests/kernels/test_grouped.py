@@ -85,7 +85,10 @@ def test_grouped_products_with_an_adapter(dtype, inner, outer, rank, picks):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("counts", [[0, 40_000, 0, 1], [700, 0, 129, 1, 0, 128] * 20], ids=["huge", "many"])
-def test_programs_that_take_many_tiles(counts):
+@pytest.mark.parametrize("beside_nccl", [False, True])
+def test_programs_that_take_many_tiles(counts, beside_nccl, monkeypatch):
+    monkeypatch.setattr("headrace.kernels.chip.runs_collectives", lambda: beside_nccl)
+    monkeypatch.setattr("headrace.kernels.chip.multiprocessors", lambda _: 16)  # Then there are several waves.
     torch.manual_seed(0)
     used, offsets = sum(counts), torch.tensor([0, *counts]).cumsum(0).int()
     tokens, weight = torch.randint(0, 500, (used,)).int(), torch.randn(len(counts), 200, 520).bfloat16()
@@ -94,6 +97,8 @@ def test_programs_that_take_many_tiles(counts):
     assert_agree(grouped.grouped_product, x, weight, offsets, tokens)
     assert_agree(grouped.grouped_product, dy, weight.mT, offsets)
     assert_agree(grouped.grouped_gradient, x, dy, offsets, weight.float(), True, tokens, None, written=3)
+    held = weight.mT.float().contiguous()
+    assert_agree(grouped.grouped_gradient, dy, x, offsets, held, True, None, tokens, written=3)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs these kernels in the tests above")
@@ -113,7 +118,8 @@ def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
         ((dy, weight, offsets, None), (None,) * 2),
     ]:
         assert_near(grouped_tma.product(*operands, *rest), grouped.grouped_product(*operands, None, None, *rest), used)
-    ours, expected = torch.full((2, *weight.shape), torch.nan)
-    grouped_tma.gradient(dy, x, offsets, ours, False, None, tokens)
-    grouped.grouped_gradient(dy, x, offsets, expected, False, None, tokens)
-    assert_near(ours, expected)
+    for left, right, picks in [(dy, x, (None, tokens)), (x, dy, (tokens, None))]:
+        ours, expected = torch.full((2, len(counts), left.shape[1], right.shape[1]), torch.nan)
+        grouped_tma.gradient(left, right, offsets, ours, False, *picks)
+        grouped.grouped_gradient(left, right, offsets, expected, False, *picks)
+        assert_near(ours, expected)

@@ -12,6 +12,10 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def runs_collectives() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def suits_tma(x: Tensor) -> bool:
     """Hopper's copy engine takes rows that are contiguous and begin at multiples of 16 bytes."""
     *outer, last = x.stride()

@@ -11,8 +11,8 @@ from headrace.model.lora import declare
 from headrace.model.spec import Lora, Spec
 from headrace.model.stage import Batch, Flow, Gradients, Tally, Weight, Weights
 
-# Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth.
-_MOST_TOKENS, _MOST_LOGITS = 4096, 1 << 29
+# Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth. Qwen3's get 4,096 tokens.
+_MOST_TOKENS, _MOST_LOGITS = 4096, 5 << 27
 _ALIGNMENT = 64
 
 

@@ -15,7 +15,7 @@ common:
   # Fractions of the peak rates. Those of GEMMs are net of the time to read weights and write gradients, which the
   # simulator adds as memory traffic.
   dense_efficiency: 0.78  # [slice] 40.3 TFLOP in 54.4 ms, of which 2.4 ms are traffic and launches
-  grouped_efficiency: 0.59  # [slice] 59.4 TFLOP in 126.3 ms, of which 24.1 ms are traffic and launches
+  grouped_efficiency: 0.78  # [slice] 59.4 TFLOP in 101 ms, of which 24.1 ms are traffic and launches
   attention_efficiency: 0.39  # [slice] 26.4 TFLOP in 69.2 ms, with backward counted as twice forward
   memory_efficiency: 0.91  # [slice] AdamW moves 35.6 GB in 11.7 ms
   link_efficiency: 0.8  # [assumed]

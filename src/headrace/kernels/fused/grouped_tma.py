@@ -15,8 +15,8 @@ from headrace.kernels import chip
 
 _ROWS, _COLUMNS, _DEPTH = (tl.constexpr(size) for size in (128, 256, 64))
 _BANDS = 16  # that one program lists
-# One program for each multiprocessor would take twice as long whenever NCCL holds a few of them.
-_TILES_OF_A_PROGRAM = 12
+# One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
+_TILES_BESIDE_NCCL = 12
 
 
 @triton.jit(do_not_specialize=["room"])
@@ -130,13 +130,16 @@ def _reducing_gradient(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    expert, top, left = tl.program_id(2), tl.program_id(1) * _ROWS, tl.program_id(0) * _COLUMNS
+    HEIGHT: tl.constexpr = OUT.block_shape[1]
+    WIDTH: tl.constexpr = OUT.block_shape[2]
+    expert, top, left = tl.program_id(2), tl.program_id(1) * HEIGHT, tl.program_id(0) * WIDTH
     first, end = tl.load(OFFSETS + expert), tl.load(OFFSETS + expert + 1)
-    total = tl.zeros([_ROWS, _COLUMNS], tl.float32)
+    total = tl.zeros([_ROWS, _COLUMNS], tl.float32)  # An upright tile is summed on its side.
     for start in range(first, end, _DEPTH):
-        dy = _slots(DY, DY_TOKENS, start, end, top, N, _ROWS.value)
-        total = tl.dot(dy.T, _slots(X, X_TOKENS, start, end, left, M, _COLUMNS.value), total)
-    block = total.to(OUT.dtype).reshape(1, _ROWS, _COLUMNS)
+        x, dy = _slots(X, X_TOKENS, start, end, left, M, WIDTH), _slots(DY, DY_TOKENS, start, end, top, N, HEIGHT)
+        total = tl.dot(x.T, dy, total) if HEIGHT > WIDTH else tl.dot(dy.T, x, total)
+    block = total.to(OUT.dtype)
+    block = (block.T if HEIGHT > WIDTH else block).reshape(1, HEIGHT, WIDTH)
     if ACCUMULATE:  # The engine adds, so nothing waits for the old values. Each has one writer, so the order is fixed.
         OUT.atomic_add([expert, top, left], block)
     else:
@@ -163,7 +166,7 @@ def product(
     bands = offsets.new_empty(1 + 3 * room)
     _list_bands[(triton.cdiv(room, _BANDS),)](offsets, bands, room, experts, triton.next_power_of_2(experts), _BANDS)
     wave, across = chip.multiprocessors(x.device), triton.cdiv(width, columns)
-    waves = max(room * across // (wave * _TILES_OF_A_PROGRAM), 1)
+    waves = max(room * across // (wave * _TILES_BESIDE_NCCL), 1) if chip.runs_collectives() else 1
     _persistent_product[(wave * waves,)](
         TensorDescriptor.from_tensor(x, [rows, step]) if tokens is None else x,
         TensorDescriptor.from_tensor(stored, [1, step, columns] if stored is weight else [1, columns, step]),
@@ -185,6 +188,8 @@ def gradient(
     x_tokens: Tensor | None,
 ) -> None:
     (experts, height, width), rows, columns = out.shape, _ROWS.value, _COLUMNS.value
+    if x_tokens is not None:  # Picking rows is slower than the engine, so that operand gets the tile's short side.
+        rows, columns = columns, rows
     _reducing_gradient[(triton.cdiv(width, columns), triton.cdiv(height, rows), experts)](
         create_ragged_descriptor(dy, [_DEPTH.value, rows]) if dy_tokens is None else dy,
         create_ragged_descriptor(x, [_DEPTH.value, columns]) if x_tokens is None else x,

@@ -1,21 +1,18 @@
-"""Cross-entropy: a program makes one pass over a token's logits for the loss, and one more for the gradient."""
+"""Cross-entropy: a program makes one pass over a token's logits for the loss, and one back for the gradient.
+
+Blocks are so large that a multiprocessor works on one token at a time. Most of the way back is then still in L2.
+"""
+
+import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.fused.rows import warps_for
-
-
-@triton.jit
-def _chunk(
-    LOGITS: tl.tensor, start: tl.tensor, scale: tl.tensor, V: tl.constexpr, BLOCK: tl.constexpr, WHOLE: tl.constexpr
-) -> tl.tensor:
-    # An odd vocabulary's mask would stop wide loads, so only the last chunk has one.
-    column = start + tl.arange(0, BLOCK)
-    inside = (column < V) | WHOLE
-    return tl.where(inside, tl.load(LOGITS + column, inside, 0.0).to(tl.float32) * scale, float("-inf"))
+_LARGEST_BLOCK, _LARGEST_ODD_BLOCK = 32768, 8192  # An odd vocabulary's mask stops wide loads in its last block.
+_LANE = tl.constexpr(8)  # logits that one thread loads together. Each lane has its own peak, so threads need not meet.
+_LOG_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -32,34 +29,40 @@ def _cross_entropy(
     token = tl.program_id(0).to(tl.int64)
     LOGITS += token * STRIDE
     LAST: tl.constexpr = (V - 1) // BLOCK * BLOCK
+    column = tl.arange(0, BLOCK // _LANE)[:, None] * _LANE + tl.arange(0, _LANE)[None, :]
     target = tl.load(TARGETS + token)
-    tail = _chunk(LOGITS, LAST, scale, V, BLOCK, False)
-    peak = tl.max(tail)
-    total = tl.sum(tl.exp(tail - peak))
-    for start in range(0, LAST, BLOCK):
-        logits = _chunk(LOGITS, start, scale, V, BLOCK, True)
-        higher = tl.maximum(peak, tl.max(logits))
-        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(logits - higher))
-        peak = higher
-    log_total = peak + tl.log(total)
-    correct = tl.load(LOGITS + tl.maximum(target, 0)).to(tl.float32) * scale
-    tl.store(LOSSES + token, tl.where(target >= 0, log_total - correct, 0.0))
+    scored, factor = target >= 0, scale / _LOG_2  # Logits are in units of log 2 from here on.
+    correct = tl.load(LOGITS + tl.maximum(target, 0)).to(tl.float32) * factor
+
+    peak, total = tl.full([BLOCK // _LANE], -3e38, tl.float32), tl.zeros([BLOCK // _LANE], tl.float32)
+    for start in range(0, tl.where(scored, LAST, 0), BLOCK):
+        logits = tl.load(LOGITS + start + column).to(tl.float32) * factor
+        earlier, peak = peak, tl.maximum(peak, tl.max(logits, 1))
+        total = total * tl.exp2(earlier - peak) + tl.sum(tl.exp2(logits - peak[:, None]), 1)
+    inside = column < V - LAST
+    tail = tl.where(inside, tl.load(LOGITS + LAST + column, inside, 0.0).to(tl.float32) * factor, float("-inf"))
+    top = tl.max(tl.maximum(peak, tl.max(tail, 1)))
+    log_total = top + tl.log2(tl.sum(total * tl.exp2(peak - top) + tl.sum(tl.exp2(tail - top), 1)))
+    loss = (log_total - correct) * _LOG_2
+    tl.store(LOSSES + token, tl.where((target < 0) | (loss < 0), 0.0, loss))  # Rounding can take it below zero.
+
     if WEIGHT is not None:
         tl.debug_barrier()  # The target's logit is read before any thread overwrites it.
-        weight = tl.where(target >= 0, tl.load(WEIGHT) * scale, 0.0)
-        for start in range(0, LAST, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            probs = tl.exp(_chunk(LOGITS, start, scale, V, BLOCK, True) - log_total)
-            tl.store(LOGITS + column, (probs - (column == target).to(tl.float32)) * weight)
-        column = LAST + tl.arange(0, BLOCK)
-        tl.store(LOGITS + column, (tl.exp(tail - log_total) - (column == target).to(tl.float32)) * weight, column < V)
+        weight = tl.load(WEIGHT) * scale
+        gradient = (tl.exp2(tail - log_total) - (column == target - LAST).to(tl.float32)) * weight
+        tl.store(LOGITS + LAST + column, tl.where(scored, gradient, 0.0), inside, eviction_policy="evict_first")
+        for back in range(0, LAST, BLOCK):
+            start = LAST - BLOCK - back
+            logits = tl.load(LOGITS + start + column, scored, eviction_policy="evict_first").to(tl.float32) * factor
+            gradient = (tl.exp2(logits - log_total) - (column == target - start).to(tl.float32)) * weight
+            tl.store(LOGITS + start + column, tl.where(scored, gradient, 0.0), eviction_policy="evict_first")
 
 
 def cross_entropy(logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None) -> Tensor:
     size, vocabulary = logits.shape
-    block = min(triton.next_power_of_2(vocabulary), 4096)
+    block = min(max(triton.next_power_of_2(vocabulary), 1024), _LARGEST_ODD_BLOCK if vocabulary % 8 else _LARGEST_BLOCK)
     losses = logits.new_empty(size, dtype=torch.float32)
     _cross_entropy[(size,)](
-        logits, targets, weight, losses, scale, logits.stride(0), vocabulary, block, num_warps=warps_for(block)
+        logits, targets, weight, losses, float(scale), logits.stride(0), vocabulary, block, num_warps=block // 1024
     )
     return losses
