@@ -64,7 +64,7 @@ def test_grouped_products_with_biases(dtype, counts, inner, outer, tiles):
     ],
 )
 @pytest.mark.parametrize("picks", ["x", "dy"])
-def test_grouped_products_with_an_adapter(dtype, inner, outer, rank, picks):
+def test_grouped_products_with_an_adapter(dtype, inner, outer, rank, picks, tiles):
     counts = [0, 3, 0, 130, 64, 0] if inner < 768 else [0, 3, 0, 700, 128, 0, 129, 0]
     used, experts, offsets = sum(counts), len(counts), torch.tensor([0, *counts]).cumsum(0).int()
     tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
