@@ -26,9 +26,10 @@ def workload_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def compare(name: str, packed: bool, optimizer_state: str, peers: list[str], folder: Path) -> None:
+def compare(arguments: argparse.Namespace, folder: Path) -> None:
+    name, packed, optimizer_state = arguments.workload, arguments.packed, arguments.optimizer_state
     workload = WORKLOADS[name]
-    options = workload.write(folder, packed, optimizer_state)
+    options = dataclasses.replace(workload.write(folder, packed, optimizer_state), cuda_graph=arguments.cuda_graph)
     (folder / "run.yaml").write_text(options.to_yaml())
     setup = Setup(dataclasses.replace(options, device="cpu"))
     rows = setup.read_rows(options.data)
@@ -40,7 +41,8 @@ def compare(name: str, packed: bool, optimizer_state: str, peers: list[str], fol
     print(f"{name}{', packed' if packed else ''}, {optimizer_state} state")
     print(f"{'':42}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}{'ratio':>7}")
     run_file, rates = str(folder / "run.yaml"), []
-    sides = {"headrace": ["headrace", "train", run_file]} | {x: ["benchmarks.peer", run_file, x] for x in peers}
+    sides = {"headrace": ["headrace", "train", run_file]}
+    sides |= {peer: ["benchmarks.peer", run_file, peer] for peer in arguments.peers}
     for side, command in sides.items():
         subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
         records = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
@@ -58,6 +60,7 @@ def compare(name: str, packed: bool, optimizer_state: str, peers: list[str], fol
 if __name__ == "__main__":
     parser = workload_parser()
     parser.add_argument("--peers", nargs="*", default=["default"], metavar="SET-UP", help=PeerSetup.__doc__)
+    parser.add_argument("--cuda-graph", choices=["full", "local", "off"], help="of headrace")
     arguments = parser.parse_args()
     try:
         for peer in arguments.peers:
@@ -67,4 +70,4 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a CUDA GPU.")
     with tempfile.TemporaryDirectory() as scratch:
-        compare(arguments.workload, arguments.packed, arguments.optimizer_state, arguments.peers, Path(scratch))
+        compare(arguments, Path(scratch))

@@ -105,7 +105,8 @@ def main(run_file: Path, peer: PeerSetup) -> None:
         inputs = Inputs(setup.choice.micro_batches, options, packing, setup.world, setup.device)
         inputs.load(rows.take(order.batch(step)))
         steps.append(inputs.batches)
-    layouts = (peer_kernels.flex_boundaries if peer.flex else peer_kernels.flash_boundaries)(steps)
+    find_boundaries = peer_kernels.flex_boundaries if peer.flex else peer_kernels.flash_boundaries
+    layouts = [[None] * len(batches) for batches in steps] if packing.one_per_row else find_boundaries(steps)
 
     objective = _build(setup, not packing.one_per_row, peer)
     if options.offload:

@@ -1,6 +1,8 @@
-"""`python -m benchmarks.profile WORKLOAD`: the GPU time of one replayed step, by kernel."""
+"""`python -m benchmarks.profile WORKLOAD`: the GPU time of one replayed step, by kernel, and the GPU's limits."""
 
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -31,6 +33,26 @@ def profile(name: str, packed: bool, optimizer_state: str) -> None:
         print(f"{kernel.self_device_time_total / 1000:8.2f} ms {kernel.count:6} x  {kernel.key[:90]}")
 
 
+def _sustained(run: Callable[[], object], repeats: int) -> float:
+    """Calls a second, once as many earlier calls have brought the GPU to its power limit."""
+    for _ in range(2):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(repeats):
+            run()
+    torch.cuda.synchronize()
+    return repeats / (time.perf_counter() - began)
+
+
+def limits(size: int = 8192) -> None:
+    a, b, out = torch.randn(3, size, size, device="cuda", dtype=torch.bfloat16)
+    flops = 2 * size**3 * _sustained(lambda: torch.mm(a, b.T, out=out), 1000)
+    source, target = torch.randn(2, 1 << 28, device="cuda")
+    traffic = 2 * source.nbytes * _sustained(lambda: target.copy_(source), 200)
+    print(f"Sustained: a dense GEMM of size {size} {flops / 1e12:.0f} TFLOP/s, a copy {traffic / 1e9:.0f} GB/s")
+
+
 if __name__ == "__main__":
     arguments = workload_parser().parse_args()
     profile(arguments.workload, arguments.packed, arguments.optimizer_state)
+    limits()
