@@ -19,7 +19,7 @@ import torch
 from benchmarks.workloads import SLICE, Workload
 from headrace.runtime.storage import Storage
 from headrace.schedule.build import Variant
-from headrace.schedule.hardware import load_hardware
+from headrace.schedule.hardware import Hardware, load_hardware
 from headrace.schedule.placement import Placement
 from headrace.schedule.simulate import simulate
 from headrace.train.inputs import describe_packing
@@ -45,7 +45,9 @@ def arrange(folder: Path, rows: int, mode: Any, streamed: bool, **more: Any) -> 
     return setup
 
 
-def time_step(setup: Setup, storage: Storage, variant: Variant | None, data: Any, steps: int) -> dict[str, float]:
+def time_step(
+    setup: Setup, storage: Storage, variant: Variant | None, data: Any, steps: int, hardware: Hardware
+) -> dict[str, float]:
     trainer = Trainer(setup, storage, describe_packing(data, setup.options), variant=variant)
     batch = data.take(np.arange(setup.choice.rows))
     for _ in range(steps + 1):  # The first only starts the clock.
@@ -54,11 +56,11 @@ def time_step(setup: Setup, storage: Storage, variant: Variant | None, data: Any
     trainer.close()
     return {
         "measured": statistics.median(end.since(start) for start, end in pairwise(ends)),
-        "simulated": simulate(trainer.executor.plan, load_hardware("h100"), setup.choice.costs).step,
+        "simulated": simulate(trainer.executor.plan, hardware, setup.choice.costs).step,
     }
 
 
-def compare(sizes: list[int], steps: int, folder: Path) -> dict[str, dict[str, dict[str, float]]]:
+def compare(sizes: list[int], steps: int, hardware: Hardware, folder: Path) -> dict[str, dict[str, dict[str, float]]]:
     options = Workload(MODEL, max(sizes), 4096, accumulation=1, steps=0).write(folder, False, "fp32")
     first = {streamed: arrange(folder, sizes[0], "off", streamed) for streamed in (True, False)}
     storages, data = {x: setup.load(training=True) for x, setup in first.items()}, first[True].read_rows(options.data)
@@ -67,7 +69,7 @@ def compare(sizes: list[int], steps: int, folder: Path) -> dict[str, dict[str, d
     for rows in sizes:
         cells = []
         for name, (mode, variant, streamed) in PLANS.items():
-            times = time_step(arrange(folder, rows, mode, streamed), storages[streamed], variant, data, steps)
+            times = time_step(arrange(folder, rows, mode, streamed), storages[streamed], variant, data, steps, hardware)
             results[name][str(rows)] = times
             cells.append(f"{1000 * times['measured']:.0f} ({1000 * times['simulated']:.0f})")
             gc.collect()
@@ -80,9 +82,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", type=int, default=[2, 4, 8, 12, 16, 24], help="of 4,096 tokens")
     parser.add_argument("--steps", type=int, default=2, help="that are timed")
+    parser.add_argument("--hardware", default="h100", help="that is simulated, as in `headrace plan`")
     parser.add_argument("--output", type=Path, help="a JSON file for `python -m benchmarks.chains_plot`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        figures = compare(arguments.rows, arguments.steps, Path(scratch))
+        figures = compare(arguments.rows, arguments.steps, load_hardware(arguments.hardware), Path(scratch))
     if arguments.output:
         arguments.output.write_text(json.dumps(figures, indent=1))
