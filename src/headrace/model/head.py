@@ -38,7 +38,8 @@ class Head:
         x = rms_norm(hidden, weights[self.norm], spec.norm_eps)
         dx = torch.empty_like(x)
         weight = None if gradients is None else batch.target_weight
-        buffer = x.new_empty(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
+        # Zeros, because a CPU's bf16 product reads the padding behind a row, and NaN times 0 is NaN.
+        buffer = x.new_zeros(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
         for start in range(0, len(x), self.chunk):
             part = slice(start, start + self.chunk)
             logits = buffer[: len(x[part]), : len(head)]
