@@ -42,7 +42,9 @@ def _add_options(parser: argparse.ArgumentParser, shown: Sequence[str] | None = 
             opposite = field.name[3:] if field.name.startswith("no_") else f"no_{field.name}"
             groups[title].add_argument(flag(opposite), dest=field.name, action="store_false", help=argparse.SUPPRESS)
         elif typing.get_origin(kind) is tuple:
-            settings |= {"nargs": "+", "action": "extend", "metavar": "FILE"}
+            settings |= {"nargs": "+", "action": "extend", "metavar": "FILE" if "data" in field.name else "NAME"}
+        elif typing.get_origin(kind) is dict:
+            settings["metavar"] = "JSON"
         else:
             settings["metavar"] = _PLACEHOLDERS.get(kind) or "|".join(typing.get_args(kind))
         groups[title].add_argument(flag(field.name), **settings)

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import difflib
+import json
 import math
 import re
 import types
@@ -30,6 +31,7 @@ class Options:
 
     model: str = _option("Model", "", "a hub id, a model folder, or a bare config.json for random weights")
     tokenizer: str | None = _option("Model", None, "a hub id or folder with the tokenizer (default: the model's)")
+    revision: str | None = _option("Model", None, "the branch, tag or commit of a --model on the hub (default: main)")
     dtype: Literal["bfloat16", "float32"] = _option("Model", "bfloat16", "precision of weights and activations")
     weight_format: Literal["native", "mxfp8"] = _option(
         "Model", "native", "the form in which layers' matrices are used"
@@ -48,6 +50,10 @@ class Options:
     chat_template: str | None = _option(
         "Data", None, "a .jinja file, or a model whose template to use (default: the tokenizer's)"
     )
+    chat_template_kwargs: dict[str, Any] | None = _option(
+        "Data", None, "settings for the chat template, as a JSON object; a record's own win"
+    )
+    ignore_fields: tuple[str, ...] = _option("Data", (), "fields to read the records without")
     data_cache: str | None = _option("Data", None, "the folder for tokenised data (default: ~/.cache/headrace)")
     template_date: datetime.date | None = _option("Data", None, "the date that chat templates print (default: today)")
 
@@ -208,11 +214,16 @@ def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
 def _read_yaml(path: Path) -> dict[str, Any]:
     # Scalars stay text, as on the command line: YAML's own typing reads `off` as False and `2e-5` as a string.
     try:
-        document = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+        return _read_values(path, yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader))
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Write one `name: value` on each line.") from None
     except OSError as error:
         raise UserError(f"Cannot read the run file {path}: {error.strerror}. Check the path.") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML. Correct it here: {one_line(error)}") from error
+
+
+def _read_values(path: Path, document: yaml.Node | None) -> dict[str, Any]:
     if not isinstance(document, yaml.MappingNode):
         raise UserError(f"{path} holds no options. Write one `name: value` on each line.")
 
@@ -224,6 +235,9 @@ def _read_yaml(path: Path) -> dict[str, Any]:
             raise UserError(f"{place}: there is no option `{key.value}`. {suggestion(name, known)}")
         if name in values:
             raise UserError(f"{place}: `{key.value}` is set twice. Remove one.")
+        if name == "chat_template_kwargs" and isinstance(node, yaml.MappingNode):
+            values[name] = _read_settings(place, node)
+            continue
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise UserError(f"{place}: `{key.value}` is nested. Give a plain value, or a list of files.")
@@ -232,6 +246,14 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         else:
             values[name] = None if node.tag.endswith(":null") else node.value
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _read_settings(place: str, node: yaml.Node) -> Any:
+    """A template tells `false` from "false", so these keep YAML's types."""
+    text = yaml.serialize(node)
+    if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):  # A few can stand for gigabytes.
+        raise UserError(f"{place}: `chat_template_kwargs` has an alias. Write the value out.")
+    return yaml.safe_load(text)
 
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -245,6 +267,8 @@ def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
         return None
     if typing.get_origin(kind) is tuple:
         return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
+    if typing.get_origin(kind) is dict:
+        return _json_object(field.name, value)
     if typing.get_origin(kind) is Literal:
         if value not in typing.get_args(kind):
             raise UserError(f"{flag(field.name)} cannot be {value!r}. Choose from {', '.join(typing.get_args(kind))}.")
@@ -259,6 +283,16 @@ def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
     except (ValueError, KeyError):
         raise UserError(f"{flag(field.name)} cannot be {value!r}. Give {_EXPECTED.get(kind, 'one value')}.") from None
     return converted
+
+
+def _json_object(name: str, value: Any) -> dict[str, Any] | None:
+    try:
+        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
+    except (ValueError, TypeError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise UserError(f"""{flag(name)} is no JSON object. Give one such as '{{"enable_thinking": false}}'.""")
+    return parsed or None
 
 
 def _check_bounds(field: dataclasses.Field[Any], value: Any) -> None:

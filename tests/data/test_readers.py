@@ -14,6 +14,7 @@ import pytest
 from headrace.config import Options
 from headrace.data import files
 from headrace.data.files import MAX_DEPTH, MAX_RECORD
+from headrace.data.notes import Notes
 from headrace.data.records import read_records
 from headrace.data.sources import find_sources
 from headrace.errors import UserError
@@ -172,7 +173,9 @@ def test_a_file_is_never_held_whole(tmp_path, name, save):
     size = (tmp_path / name).write_text(save([{"text": "word " * 2000}] * 2000))
     tracemalloc.start()
     try:
-        characters = sum(len(r.text) for r in read_records(find_sources([str(tmp_path / name)])[0], Options(), 300))
+        characters = sum(
+            len(r.text) for r in read_records(find_sources([str(tmp_path / name)], Notes())[0], Options(), 300, Notes())
+        )
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

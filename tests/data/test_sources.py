@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from headrace.data.notes import Notes
 from headrace.data.sources import find_sources
 from headrace.errors import UserError
 from tests.data.tiny import chat, read
@@ -25,7 +26,7 @@ def write(tmp_path, monkeypatch):
 
 
 def names(*given):
-    return [source.name for source in find_sources(given)]
+    return [source.name for source in find_sources(given, Notes())]
 
 
 def test_a_folder_gives_its_data_files_in_order_without_the_paperwork(write):
@@ -67,7 +68,7 @@ def test_a_wrong_name_is_refused(write, name, cause):
 
 def test_the_stamp_follows_the_file(write):
     write("a.txt")
-    (source,) = find_sources(["a.txt"])
+    (source,) = find_sources(["a.txt"], Notes())
     before = source.stamp()
     assert source.stamp() == before
     write("a.txt", content="ab")

@@ -6,6 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from headrace.config import Options
 from headrace.data import IGNORE
+from headrace.data.notes import Notes
 from headrace.data.records import read_records
 from headrace.data.sources import find_sources
 
@@ -105,8 +106,8 @@ def chat(*contents, **fields):
 
 def read(name, **options):
     """The records in what `--data` would call `name`."""
-    sources = find_sources([str(name)])
-    return [record for source in sources for record in read_records(source, Options(**options), VOCAB_SIZE)]
+    sources = find_sources([str(name)], Notes())
+    return [record for source in sources for record in read_records(source, Options(**options), VOCAB_SIZE, Notes())]
 
 
 def documents(rows):

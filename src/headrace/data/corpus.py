@@ -11,6 +11,7 @@ from headrace.data.archive import Archive, ArchiveWriter
 from headrace.data.cache import Progress
 from headrace.data.encoding import Encoded
 from headrace.data.files import Place
+from headrace.data.notes import Notes
 from headrace.data.rows import IGNORE, Documents
 
 # `first_target` is 0 for an example without one, and `line` for one that is a whole file.
@@ -58,7 +59,8 @@ class Chunk:
         return cls(np.concatenate(arrays, dtype=np.int32), np.array(entries, _ENTRY), list(kinds), unfinished)
 
 
-def write_corpus(writer: ArchiveWriter, chunks: Iterable[Chunk], progress: Progress) -> None:
+def write_corpus(writer: ArchiveWriter, chunks: Iterable[Chunk], notes: Notes, progress: Progress) -> None:
+    """`notes` is complete once `chunks` ends."""
     kinds: dict[Kind, int] = {}
     parts, size, done = [np.empty(0, _ENTRY)], 0, 0
     carried = 0  # Tokens of a long text so far. They lie right before its next part.
@@ -76,7 +78,7 @@ def write_corpus(writer: ArchiveWriter, chunks: Iterable[Chunk], progress: Progr
         progress(done)
     for entries in parts:
         writer.append("entries", entries)
-    writer.finish({"kinds": list(kinds)})
+    writer.finish({"kinds": list(kinds), "notes": notes.sentences(), "unread": sorted(notes.unread)})
 
 
 def _join(entries: np.ndarray, unfinished: Sequence[int], carried: int) -> tuple[np.ndarray, int]:
@@ -96,6 +98,8 @@ class Corpus:
         self.checksum = archive.checksum
         self.entries = archive.array("entries", _ENTRY)
         self.kinds = [Kind(*kind) for kind in archive.facts["kinds"]]
+        self.notes: list[str] = archive.facts["notes"]
+        self.unread: list[str] = archive.facts["unread"]
 
     def documents(self, spans: np.ndarray) -> Documents:
         read = functools.partial(self._archive.read, "values", np.dtype(np.int32))

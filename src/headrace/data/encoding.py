@@ -35,7 +35,12 @@ class Encoder:
     """`template` is the text of a chat template that replaces the tokenizer's."""
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerBase", vocab_size: int, date: datetime.date, template: str | None = None
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        vocab_size: int,
+        date: datetime.date,
+        template: str | None = None,
+        settings: dict[str, Any] | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size

@@ -40,6 +40,7 @@ class Fit:
         stops = {corpus.kinds[kind].stop_token for kind in np.flatnonzero(np.bincount(kinds[chosen]))}
         self.stop_tokens = sorted(token for token in stops if token is not None)
 
+        self.notes: list[str] = []  # What tokenising did that the records do not show.
         self.warnings: list[str] = []
         self._warn(
             too_long & ~splittable & ~no_room,

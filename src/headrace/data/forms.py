@@ -8,6 +8,7 @@ from headrace.config import Options
 from headrace.data.fields import as_text, fold, folded, listed, unpacked
 from headrace.data.files import Place, describe
 from headrace.data.messages import Message, check_length, read_messages, read_tools
+from headrace.data.notes import Notes
 from headrace.data.rows import Example
 from headrace.data.token_ids import TOKEN_FIELDS, read_token_ids
 
@@ -47,11 +48,22 @@ class Pair:
 
 
 @dataclass(frozen=True)
+class Masked:
+    """Characters of an answer's `content` that are context, and no targets."""
+
+    message: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
 class Chat:
     place: Place
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     form: str = "chats"
+    settings: dict[str, Any] | None = None  # The record's own `chat_template_kwargs`.
+    masked: tuple[Masked, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,7 +84,8 @@ def has_form(options: Options, names: list[str]) -> bool:
     return any(set(map(fold, names)).issuperset(form) for form in forms)
 
 
-def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_size: int) -> Record:
+def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_size: int, notes: Notes) -> Record | None:
+    """None for a record that is left out, which `notes` counts."""
     if options.text_field is not None:
         return Text(place, _named(place, fields, options.text_field, "--text-field"))
     if options.prompt_field is not None and options.response_field is not None:

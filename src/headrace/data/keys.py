@@ -32,7 +32,8 @@ def data_key(sources: Sequence[DataSource], options: Options, vocab_size: int) -
             files.append((source.name, source.kind, _content(Path(source.path))))
         except OSError as error:
             raise unreadable(source.name, error) from error
-    return key(code, files, options.text_field, options.prompt_field, options.response_field, vocab_size)
+    fields = options.text_field, options.prompt_field, options.response_field, options.ignore_fields
+    return key(code, files, fields, json.dumps(options.chat_template_kwargs), vocab_size)
 
 
 def tokenizer_key(tokenizer: "PreTrainedTokenizerBase") -> str:

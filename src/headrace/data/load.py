@@ -16,6 +16,7 @@ from headrace.data.corpus import Corpus, write_corpus
 from headrace.data.encoding import Encoder
 from headrace.data.fitting import Fit
 from headrace.data.keys import data_key, key, template_key, tokenizer_key
+from headrace.data.notes import Notes
 from headrace.data.packing import pack_documents
 from headrace.data.records import Record, Text, TokenIds, read_records
 from headrace.data.rows import SPAN, Rows, counted
@@ -68,7 +69,8 @@ class Data:
     ) -> None:
         self._files, self._options, self._vocab_size, self._split = files, options, vocab_size, split
         self._get_tokenizer = tokenizer
-        self._sources = find_sources(files)
+        self._passed_over = Notes()
+        self._sources = find_sources(files, self._passed_over)
         self._stamps = [source.stamp() for source in self._sources]
         self._template = find_template(options.chat_template)
         self._date = options.template_date or datetime.date.today()
@@ -88,8 +90,12 @@ class Data:
         fit = Fit(self.corpus, chosen, self._options.seq_len)
         if not fit.documents:
             part = "what --eval-split holds out of " if held else ""
-            raise UserError(f"There is no target in {part}{', '.join(self._files)}. {' '.join(fit.warnings)}")
+            reasons = " ".join(self.notes(fit) + fit.warnings)
+            raise UserError(f"There is no target in {part}{', '.join(self._files)}. {reasons}")
         return fit
+
+    def notes(self, fit: Fit) -> list[str]:
+        return self._passed_over.sentences() + self.corpus.notes + fit.notes
 
     def rows(self, held: bool = False) -> Rows:
         seq_len, seed = self._options.seq_len, self._options.seed
@@ -101,15 +107,18 @@ class Data:
             forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fit.forms.items())
             writer.append("spans", rows.documents.spans)
             writer.append("documents_per_row", rows.documents_per_row)
-            facts = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}"}
-            writer.finish(facts | {"warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
+            unread = f". Not read: {', '.join(f'`{name}`' for name in self.corpus.unread)}" * bool(self.corpus.unread)
+            facts = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
+            writer.finish(facts | {"notes": fit.notes, "warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
             return name
 
         archive = self.cache.fetch(lambda: name, write)
         documents, facts = self.corpus.documents(archive.array("spans", SPAN)), archive.facts
         measured = facts["digest"], facts["summary"]
         rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
-        rows.warnings, rows.stop_tokens = self.cache.take_warnings() + facts["warnings"], facts["stop_tokens"]
+        rows.notes = self._passed_over.sentences() + self.corpus.notes + facts["notes"]
+        rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"]
+        rows.stop_tokens = facts["stop_tokens"]
         return rows
 
     def eval_rows(self, other: "Data | None") -> Rows | None:
@@ -127,7 +136,8 @@ class Data:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self._tokenizer, self._vocab_size, self._date, self._template)
+        settings = self._options.chat_template_kwargs
+        return Encoder(self._tokenizer, self._vocab_size, self._date, self._template, settings)
 
     def _tokens_name(self, holds: str) -> str:
         """Token ids depend on no tokenizer, and plain text on no template or date."""
@@ -143,15 +153,16 @@ class Data:
 
     def _write_tokens(self, writer: ArchiveWriter, progress: Progress) -> str:
         seen: set[type] = set()
+        notes = Notes()
 
         def records() -> Iterator[Record]:
             for source in self._sources:
-                for record in read_records(source, self._options, self._vocab_size):
+                for record in read_records(source, self._options, self._vocab_size, notes):
                     seen.add(type(record))
                     yield record
 
         with closing(tokenise(records(), lambda: self._encoder)) as chunks:
-            write_corpus(writer, chunks, progress)
+            write_corpus(writer, chunks, notes, progress)
         for source, stamp in zip(self._sources, self._stamps, strict=True):
             if source.stamp() != stamp:
                 raise UserError(f"{source.name} changed while it was read. Start again once it is complete.")

@@ -10,6 +10,7 @@ from headrace.config import Options
 from headrace.data.files import Place, read_blocks
 from headrace.data.forms import Chat, Pair, Record, Text, TokenIds, has_form, is_read, read_record
 from headrace.data.json_reader import read_json
+from headrace.data.notes import Notes
 from headrace.data.sources import DataSource
 from headrace.data.table_reader import read_table
 from headrace.errors import UserError
@@ -22,16 +23,18 @@ _PIECE = 2**20
 _CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n", re.DOTALL))
 
 
-def read_records(source: DataSource, options: Options, vocab_size: int) -> Iterator[Record]:
+def read_records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record]:
     empty = True
-    for record in _records(source, options, vocab_size):
+    for record in _records(source, options, vocab_size, notes):
         empty = False
-        yield record
+        if record is not None:
+            yield record
     if empty:
         raise UserError(f"{source.name} is empty. Put data in it, or leave it out.")
 
 
-def _records(source: DataSource, options: Options, vocab_size: int) -> Iterator[Record]:
+def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:
+    """None stands for a record that is left out."""
     if source.kind == "text":
         for piece in _pieces(Place(source.name), read_blocks(source.path)):
             if not piece.closes:
@@ -40,7 +43,7 @@ def _records(source: DataSource, options: Options, vocab_size: int) -> Iterator[
                 yield replace(piece, text=piece.text.rstrip())
         return
     for place, fields in _objects(source, options):
-        record = read_record(place, fields, options, vocab_size)
+        record = read_record(place, fields, options, vocab_size, notes)
         if isinstance(record, Text) and len(record.text) > _PIECE:
             yield from _pieces(place, [record.text])
         else:

@@ -85,6 +85,7 @@ class Rows:
         self.longest_document = int(documents.spans["length"].max())
         self._first_document = np.concatenate([[0], np.cumsum(documents_per_row)])
         self.digest, self.summary = measured or self._measure()  # The digest is equal for equal rows.
+        self.notes: list[str] = []  # What reading did that the files do not show. They are among the warnings too.
         self.warnings: list[str] = []
         self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from headrace.data.files import unreadable
 from headrace.data.hub import HUB_NAME, fetch_data_set
+from headrace.data.notes import Notes
 from headrace.errors import UserError
 
 _KINDS = {
@@ -38,7 +39,7 @@ class DataSource:
         return f"{os.path.realpath(self.path)}:{self.kind}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-def find_sources(names: Sequence[str]) -> list[DataSource]:
+def find_sources(names: Sequence[str], notes: Notes) -> list[DataSource]:
     """Refuses what will not be read, so that no time goes into the files before it."""
     if not names:
         raise UserError("There is no data. Give --data files, folders, patterns or a hub data set.")

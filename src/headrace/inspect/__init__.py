@@ -36,7 +36,10 @@ def run_data(options: Options, as_json: bool) -> None:
             packed["Eval data"] = held
 
     if as_json:
-        _write(sys.stderr, (f"warning: {printable(x)}" for x in data.cache.take_warnings() + fit.warnings))
+        _write(
+            sys.stderr,
+            (f"warning: {printable(x)}" for x in data.cache.take_warnings() + data.notes(fit) + fit.warnings),
+        )
         records = ({"input_ids": x.input_ids.tolist(), "labels": x.labels.tolist()} for x in fit.documents)
         _write(sys.stdout, map(json.dumps, records))
         return
