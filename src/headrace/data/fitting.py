@@ -42,6 +42,7 @@ class Fit:
 
         self.notes: list[str] = []  # What tokenising did that the records do not show.
         self.warnings: list[str] = []
+        self.losses: list[str] = []  # The warnings that a larger --seq-len would end.
         self._warn(
             too_long & ~splittable & ~no_room,
             "Cut {examples} short at {seq_len} tokens, since a chat or pair is never split (first: {first}); "
@@ -84,3 +85,5 @@ class Fit:
             self.warnings.append(
                 sentence.format(examples=counted(count, "example"), first=first, longest=longest, seq_len=self._seq_len)
             )
+            if "--seq-len" in sentence:
+                self.losses.append(self.warnings[-1])
