@@ -94,3 +94,9 @@ def test_a_long_text_is_tokenised_in_pieces_as_if_it_were_whole(tmp_path, monkey
 
 def test_damaged_gzip_is_refused(refusal):
     assert "the gzip data is damaged" in refusal(gzip.compress(GOOD)[:-4], TOKENIZER, "data.jsonl.gz")
+
+
+def test_control_characters_in_a_name_or_a_key_are_spelled_out(refusal):
+    message = refusal([{"\x1b[2J": 1}], TOKENIZER, "é\x1b]0;x\x07\n\u202e.jsonl", text_field="\x9b")
+    assert message.isprintable()
+    assert message.startswith(r"é\x1b]0;x\x07\n\u202e.jsonl, line 1: --text-field names `\x9b`")
