@@ -10,7 +10,7 @@ from headrace.errors import UserError
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_a_download_draws_its_bar_only_on_a_terminal(monkeypatch, capsys, terminal):
-    def download(name, allow_patterns, tqdm_class):
+    def download(name, allow_patterns, tqdm_class, **_):
         list(tqdm_class(allow_patterns, desc="Fetching"))
         return "folder"
 

@@ -17,7 +17,7 @@ from headrace.checkpoint.naming import Naming, naming_of
 from headrace.checkpoint.publish import check_free, write_folder
 from headrace.checkpoint.quantized import Dequantized, dequantized, fold_scales, plain_dtype, scaled_names
 from headrace.checkpoint.repack import repack
-from headrace.checkpoint.source import Source, weight_folder
+from headrace.checkpoint.source import Source, locate, weight_folder
 from headrace.checkpoint.survey import Found, describe_weights, survey
 from headrace.checkpoint.writer import Run
 from headrace.errors import UserError
@@ -96,7 +96,14 @@ def _warn_of_edges(runs: Sequence[Run]) -> None:
 
 
 def run_convert(
-    source: str, target: str, *, config: str | None, dtype: str | None, quantize: str | None, layout: str | None
+    source: str,
+    target: str,
+    *,
+    config: str | None,
+    dtype: str | None,
+    quantize: str | None,
+    layout: str | None,
+    revision: str | None = None,
 ) -> None:
     folder, local = Path(os.path.expanduser(target)), Path(os.path.expanduser(source))
     check_free(folder)  # Before any download.
@@ -104,7 +111,7 @@ def run_convert(
         raise UserError(f"{source} is a file. Give the folder that holds the weights.")
     if config is None and local.is_dir() and not (local / "config.json").is_file():
         raise UserError(f"{source} has no config.json. Give the model's folder, hub id or config with --config.")
-    origin = Source(source, None) if config is None else open_config(config)
+    origin = Source(source, None, revision) if config is None else open_config(config)
     family, model = describe_weights(origin.config)
     naming, quantized = naming_of(family, model.spec, layout), bool(origin.config.get("quantization_config"))
     if quantize:
@@ -114,7 +121,8 @@ def run_convert(
     if shards := unconsolidated.shard_files(local):
         weights, passed = _read_shards(shards, origin.config)
     else:
-        weights, passed = _read_folder(weight_folder(source), origin.config)
+        stored = origin.weight_folder() if config is None else weight_folder(locate(source, revision))
+        weights, passed = _read_folder(stored, origin.config)
 
     def written(found: Found) -> torch.dtype | None:
         if dtype:
@@ -130,6 +138,8 @@ def run_convert(
     files["config.json"] = origin.config_file.read_bytes() if settings == origin.config else json_bytes(settings)
     write_folder(folder, runs, files)
 
+    for warning in origin.warnings:
+        print(f"Note: {warning}")
     if passed:
         print(f"Note: {passed[0].entries[0].name} ({len(passed)} such in all) is outside the model, and was copied.")
     _warn_of_edges(runs)

@@ -12,10 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.checkpoint.source import read_json
+from headrace.checkpoint.source import INDEX_FILE, SINGLE_FILE, indexed_files
 from headrace.errors import UserError, one_line
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 INDEX_TYPES = {"I64": torch.int64, "I32": torch.int32}
 TYPES = {**FLOAT_TYPES, **INDEX_TYPES, "U8": torch.uint8}  # with those of 8-bit state
@@ -73,10 +72,7 @@ def _list_files(folder: Path) -> list[Path]:
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Save the model as safetensors, "
             "or give its config.json itself to start from random weights."
         )
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise UserError(f"{folder / INDEX_FILE} has no `weight_map`. Fetch the model again.")
-    names = sorted({str(name) for name in weight_map.values()})
+    names = indexed_files(folder)
     for name in names:
         if Path(name).name != name or not (folder / name).is_file():
             raise UserError(f"{INDEX_FILE} lists {name}, which is not a file in {folder}. Fetch the model again.")

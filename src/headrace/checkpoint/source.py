@@ -1,5 +1,6 @@
 """Finds what `--model` and `--tokenizer` name: a hub id, a folder, or a bare config."""
 
+import glob
 import json
 import os
 from functools import cached_property
@@ -8,10 +9,11 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from headrace.data.hub import HUB_ID, fetch_files
+from headrace.data.hub import HUB_ID, HubModel
 from headrace.errors import UserError, one_line
 
 ADAPTER_CONFIG = "adapter_config.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_FILES = (
     *_VOCABULARIES,
@@ -23,7 +25,6 @@ _TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-_WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,16 +37,49 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _folder(name: str, files: tuple[str, ...]) -> Path:
-    """A local folder as it is, or the hub's cached copy of `files`."""
+def indexed_files(folder: Path) -> list[str]:
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise UserError(f"{folder / INDEX_FILE} has no `weight_map`. Fetch the model again.")
+    return sorted({str(name) for name in weight_map.values()})
+
+
+def locate(name: str, revision: str | None = None) -> Path | HubModel:
     path = Path(os.path.expanduser(name))
     if path.is_dir():
+        _refuse_revision(name, revision)
         return path
     if path.exists():
         raise UserError(f"{name} is a file. Give the folder that holds it.")
     if not HUB_ID.fullmatch(name) or name.endswith(".json"):
         raise UserError(f"{name} does not exist. Give a folder, a config.json, or a hub id like `owner/name`.")
-    return fetch_files(name, files, f"{name} is no local folder")
+    return HubModel(name, revision, f"{name} is no local folder")
+
+
+def _refuse_revision(name: str, revision: str | None) -> None:
+    if revision is not None:
+        raise UserError(f"--revision chooses a commit on the hub, and {name} is local. Leave it out, or give a hub id.")
+
+
+def _folder(place: Path | HubModel, files: tuple[str, ...]) -> Path:
+    """A local folder as it is, or the hub's cached copy of `files`."""
+    return place if isinstance(place, Path) else place.fetch(files)
+
+
+def weight_folder(place: Path | HubModel) -> Path:
+    """Of the hub, it fetches the files that the index names, whatever they are called."""
+    if isinstance(place, Path):
+        return place
+    folder = place.fetch((SINGLE_FILE, INDEX_FILE))
+    if (folder / SINGLE_FILE).is_file():
+        return folder
+    if not (folder / INDEX_FILE).is_file():
+        raise place.undelivered(f"{SINGLE_FILE} or its index")
+    names = indexed_files(folder)
+    place.fetch([glob.escape(name) for name in names])
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise place.undelivered(missing[0])
+    return folder
 
 
 def _loses_bytes(described: dict[str, Any], loaded: dict[str, Any]) -> bool:
@@ -53,24 +87,57 @@ def _loses_bytes(described: dict[str, Any], loaded: dict[str, Any]) -> bool:
     return on_disk and not in_memory
 
 
-def weight_folder(model: str) -> Path:
-    return _folder(model, _WEIGHT_FILES)
+def _names_code(folder: Path) -> bool:
+    settings = folder / "tokenizer_config.json"
+    return bool(settings.is_file() and read_json(settings).get("auto_map"))
+
+
+def _load_tokenizer(name: str, folder: Path) -> PreTrainedTokenizerBase:
+    described, names_code = folder / "tokenizer.json", _names_code(folder)
+    try:
+        if not (described.exists() and names_code):
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # DeepSeek's files name a class that would replace their byte-level rules, and so drop every space.
+            backend = described.exists() and getattr(tokenizer, "backend_tokenizer", None)
+            if not (backend and _loses_bytes(read_json(described), json.loads(backend.to_str()))):
+                return tokenizer
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    except Exception as error:  # The tokenizers library raises plain `Exception`.
+        raise UserError(
+            f"Cannot load the tokenizer of {name}. Give another --tokenizer. ({one_line(error)})"
+        ) from error
+
+
+def _first_clash(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase) -> str | None:
+    """An added token that only one has is none, even in the place of another: models reserve ids for that."""
+    own_ids, given_ids = own.get_vocab(), given.get_vocab()
+    if moved := [token for token, number in own_ids.items() if given_ids.get(token, number) != number]:
+        token = min(moved, key=lambda token: own_ids[token])
+        return f"gives {token!r} the id {given_ids[token]}, where the model's own gives it {own_ids[token]}"
+    added = {*own.added_tokens_decoder, *given.added_tokens_decoder}
+    own_tokens = {number: token for token, number in own_ids.items() if number not in added}
+    if taken := [(number, token) for token, number in given_ids.items() if own_tokens.get(number, token) != token]:
+        number, token = min(taken)
+        return f"gives {token!r} the id {number}, which the model's own gives {own_tokens[number]!r}"
+    return None
 
 
 class Source:
-    """The model that a run starts from."""
+    """The model that a run starts from. All its files are of one `commit`, which is None for a local path."""
 
-    def __init__(self, model: str, tokenizer: str | None) -> None:
+    def __init__(self, model: str, tokenizer: str | None, revision: str | None = None) -> None:
         self.model = model
         path = Path(os.path.expanduser(model))
         self.bare = path.is_file() and path.suffix == ".json"
         self._tokenizer_name = tokenizer or (None if self.bare else model)
         self.borrows_tokenizer = tokenizer is not None
-        self.config_file = (
-            path
-            if self.bare
-            else _folder(model, ("config.json", "generation_config.json", ADAPTER_CONFIG)) / "config.json"
-        )
+        if self.bare:
+            _refuse_revision(model, revision)
+        self._place = place = path.parent if self.bare else locate(model, revision)
+        folder = _folder(place, ("config.json", "generation_config.json", ADAPTER_CONFIG))
+        self.config_file = path if self.bare else folder / "config.json"
+        self.commit = place.commit if isinstance(place, HubModel) else None
+        self.warnings = place.warnings if isinstance(place, HubModel) else []
         if not self.config_file.is_file() and self.config_file.with_name(ADAPTER_CONFIG).is_file():
             raise UserError(
                 f"{model} holds an adapter, not a model. Give the merged model, which a run writes to final/, "
@@ -86,7 +153,7 @@ class Source:
             )
 
     def weight_folder(self) -> Path:
-        return weight_folder(self.model)
+        return weight_folder(self._place)
 
     @cached_property
     def tokenizer_files(self) -> dict[str, Path]:
@@ -101,13 +168,13 @@ class Source:
 
     @cached_property
     def tokenizer_names_code(self) -> bool:
-        settings = self._tokenizer_name and self._tokenizer_folder / "tokenizer_config.json"
-        return bool(settings and settings.is_file() and read_json(settings).get("auto_map"))
+        return self._tokenizer_name is not None and _names_code(self._tokenizer_folder)
 
     @cached_property
     def _tokenizer_folder(self) -> Path:
         assert self._tokenizer_name is not None
-        return _folder(self._tokenizer_name, (*_TOKENIZER_FILES, "config.json"))
+        is_own = self._tokenizer_name == self.model and not self.bare
+        return _folder(self._place if is_own else locate(self._tokenizer_name), (*_TOKENIZER_FILES, "config.json"))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -117,16 +184,22 @@ class Source:
             raise UserError(
                 f"The data is text, and {self.model} has {has}. Give --tokenizer with a tokenizer.json, or token ids."
             )
-        folder, described = self._tokenizer_folder, self.tokenizer_files.get("tokenizer.json")
-        try:
-            if not (described and self.tokenizer_names_code):
-                tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                # DeepSeek's files name a class that would replace their byte-level rules, and so drop every space.
-                backend = getattr(tokenizer, "backend_tokenizer", None)
-                if not (described and backend and _loses_bytes(read_json(described), json.loads(backend.to_str()))):
-                    return tokenizer
-            return PreTrainedTokenizerFast.from_pretrained(folder)
-        except Exception as error:  # The tokenizers library raises plain `Exception`.
+        assert self._tokenizer_name is not None
+        tokenizer = _load_tokenizer(self._tokenizer_name, self._tokenizer_folder)
+        own = None if self.bare or self._tokenizer_name == self.model else self._own_tokenizer()
+        if own is not None and (clash := _first_clash(own, tokenizer)):
             raise UserError(
-                f"Cannot load the tokenizer of {self._tokenizer_name}. Give another --tokenizer. ({one_line(error)})"
-            ) from error
+                f"--tokenizer {self._tokenizer_name} {clash}, so the weights of {self.model} would read other text. "
+                "Leave --tokenizer out. To take only a chat template from it, give it as --chat-template."
+            )
+        return tokenizer
+
+    def _own_tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """None where the model has none that loads, which is what --tokenizer is for."""
+        folder = _folder(self._place, _TOKENIZER_FILES)
+        if not any((folder / name).is_file() for name in _VOCABULARIES):
+            return None
+        try:
+            return _load_tokenizer(self.model, folder)
+        except UserError:
+            return None

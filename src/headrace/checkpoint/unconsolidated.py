@@ -12,7 +12,8 @@ from pathlib import Path
 
 from headrace.checkpoint.bands import READABLE_TYPES, OnDisk, Shard, as_stack
 from headrace.checkpoint.experts import is_extra_state
-from headrace.checkpoint.files import INDEX_FILE, SINGLE_FILE, Stored, read_header
+from headrace.checkpoint.files import Stored, read_header
+from headrace.checkpoint.source import INDEX_FILE, SINGLE_FILE
 from headrace.errors import UserError
 
 REMEDY = "Check that the folder holds the files of every rank, all from one save, and that the config is this model's."

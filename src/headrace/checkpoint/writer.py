@@ -20,7 +20,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.files import INDEX_FILE, SINGLE_FILE, Entry
+from headrace.checkpoint.files import Entry
+from headrace.checkpoint.source import INDEX_FILE, SINGLE_FILE
 
 THREADS = 8  # Each has its own file, since writes to one file take turns.
 BUFFER_BYTES = 16 << 20

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, model_info, snapshot_download
+from huggingface_hub.errors import RevisionNotFoundError
 from huggingface_hub.utils import tqdm
 
 from headrace.errors import UserError, one_line
@@ -21,15 +22,53 @@ class _TerminalBar(tqdm):
         super().__init__(*args, disable=disable or None, **kwargs)
 
 
+class HubModel:
+    """One commit of a model: the first fetch settles which. Where the hub does not answer, its cache serves alone."""
+
+    def __init__(self, hub_id: str, revision: str | None, not_local: str) -> None:
+        """`not_local` begins the message on failure."""
+        self._id, self._revision, self._not_local = hub_id, revision, not_local
+        self.commit: str | None = None
+        self.trouble: Exception | None = None
+        try:  # The download asks the same without a time limit, and would wait for ever behind a silent firewall.
+            model_info(hub_id, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except Exception as error:  # The client passes on the errors of its HTTP library.
+            self.trouble = error
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """The folder in the hub's cache that holds the matching files."""
+        try:
+            folder = snapshot_download(
+                self._id,
+                revision=self.commit or self._revision,
+                allow_patterns=list(patterns),
+                local_files_only=self.trouble is not None,
+                tqdm_class=_TerminalBar,
+            )
+        except Exception as error:  # Those of the file system too.
+            raise self.undelivered("it", error) from error
+        self.commit = Path(folder).name
+        return Path(folder)
+
+    def undelivered(self, what: str, error: Exception | None = None) -> UserError:
+        if isinstance(self.trouble, RevisionNotFoundError):
+            return UserError(f"{self._id} has no branch, tag or commit `{self._revision}`. Correct --revision.")
+        # Where the hub is switched off, what the cache lacks says more.
+        cause = (error or self.trouble) if constants.HF_HUB_OFFLINE else (self.trouble or error)
+        return UserError(
+            f"{self._not_local}, and the hub did not deliver {what}. Check the name, the network and, "
+            f"for a gated model, `hf auth login`. ({one_line(cause) if cause else 'It has no such file.'})"
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        if self.trouble is None or constants.HF_HUB_OFFLINE:
+            return []
+        return [f"{self._id} is the cached commit {self.commit}, since the hub failed. ({one_line(self.trouble)})"]
+
+
 def fetch_files(hub_id: str, patterns: Sequence[str], not_local: str) -> Path:
-    """The folder in the hub's cache that holds a model's matching files. `not_local` begins the message on failure."""
-    try:
-        return Path(snapshot_download(hub_id, allow_patterns=list(patterns), tqdm_class=_TerminalBar))
-    except Exception as error:  # The hub client passes on the errors of its HTTP library, and of the file system.
-        raise UserError(
-            f"{not_local}, and the hub did not deliver it. "
-            f"Check the name, the network and, for a gated model, `hf auth login`. ({one_line(error)})"
-        ) from error
+    return HubModel(hub_id, None, not_local).fetch(patterns)
 
 
 def fetch_data_set(name: str) -> list[str]:
