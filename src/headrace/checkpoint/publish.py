@@ -50,12 +50,12 @@ def drafting(folder: Path, draft: Path) -> Iterator[None]:
         raise
 
 
-def nearest_existing(path: Path) -> Path:
-    return next(place for place in (path, *path.absolute().parents) if place.exists())
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(next(place for place in (path, *path.absolute().parents) if place.exists())).free
 
 
 def check_disk(folder: Path, needed: int, what: str, remedy: str) -> None:
-    free = shutil.disk_usage(nearest_existing(folder)).free
+    free = free_bytes(folder)
     if needed > free:
         raise UserError(
             f"{what} {needed / 1e9:.2f} GB, and the disk of {folder} has {free / 1e9:.2f} GB free. {remedy}"

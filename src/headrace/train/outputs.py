@@ -1,13 +1,14 @@
 """What a run saves: checkpoints and final/, and with LoRA also adapter/."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from headrace.checkpoint import mtp
 from headrace.checkpoint.adapter import PeftFormat
 from headrace.checkpoint.adapter_writer import AdapterWriter
+from headrace.checkpoint.manifest import list_checkpoints
 from headrace.checkpoint.merge import MergingWriter
-from headrace.checkpoint.publish import check_disk
+from headrace.checkpoint.publish import check_disk, free_bytes
 from headrace.checkpoint.saver import Saver, saved_bytes
 from headrace.config import Options
 from headrace.runtime.storage import Storage
@@ -32,6 +33,36 @@ def check_room(setup: Setup, will_step: bool) -> None:
     sizes |= {f"{name}/": exports[name] for name in list_exports(options)}
     remedy = "Make room, choose another --output-dir, or save less (no --save-steps, or --no-export)."
     check_disk(Path(options.output_dir), sum(sizes.values()), f"Writing {' and '.join(sizes)} takes", remedy)
+
+
+def added_checkpoints(saves: int, present: int, limit: int | None) -> tuple[int, int]:
+    """How many more than are `present` the disk holds at the most, and at the end. An old one goes after a new one."""
+    if not saves or limit is None:
+        return saves, saves
+    return max(min(saves, limit + 1 - present), 1), min(saves, limit - present)
+
+
+def check_space(setup: Setup, done: int, steps: int, exports: Sequence[Path]) -> list[str]:
+    """For all that is on the disk at one time, from step `done` on. Returns warnings."""
+    options, dtypes = setup.options, setup.dtypes(setup.options.optimizer_state)
+    folder, sizes = Path(options.output_dir), {}
+    sizes[FINAL], checkpoint = saved_bytes(setup.layout, dtypes)
+    if setup.model.lora:
+        layout = PeftFormat(setup.model, setup.family.names, dtypes).state_layout
+        sizes[ADAPTER], checkpoint = saved_bytes(layout, dtypes)
+    every = options.save_steps
+    saves = (steps - 1) // every - done // every + 1 if every and done < steps else 0
+    present = sum(not path.is_symlink() for path in list_checkpoints(folder))  # Removing a link makes no room.
+    most, in_the_end = added_checkpoints(saves, present, options.save_total_limit)
+    needed = max(most * checkpoint, in_the_end * checkpoint + sum(sizes[path.name] for path in exports))
+    parts = ["a checkpoint" if most == 1 else f"{most:,} checkpoints"] * bool(most)
+    parts += [f"{path.name}/" for path in exports]
+    less = "a low --save-total-limit, a larger --save-steps or none, or --no-export" if saves else "--no-export"
+    remedy = f"Make room, choose another --output-dir, or save less ({less})."
+    check_disk(folder, needed, f"Writing {' and '.join(parts)} takes", remedy)
+    if done < steps and checkpoint > free_bytes(folder):
+        return [f"A signal could not save this run: {folder} has no room for a checkpoint ({checkpoint / 1e9:.2f} GB)."]
+    return []
 
 
 def make_savers(setup: Setup, storage: Storage, companions: Mapping[str, bytes]) -> tuple[Saver, dict[str, Saver]]:

@@ -14,9 +14,13 @@ import numpy as np
 from headrace.checkpoint.publish import tidy
 from headrace.config import Options
 from headrace.errors import UserError
+from headrace.train import run_files
 from headrace.train.expert_load import ExpertLoad, windows_until
+from headrace.train.run_files import EXPERTS, METRICS, OPTIONS, PLAN, IsOurs
 
-_RUN_FILES = ("run.yaml", "metrics.jsonl", "final", "adapter", "checkpoint-*")
+_RUN_FILES = (METRICS, "final", "adapter", "checkpoint-*")
+_IS_METRICS = run_files.is_log_of("step", ("loss", "grad_norm", "lr", "tokens", "tokens_per_s"))
+_IS_EXPERTS = run_files.is_log_of("first", ("last", "layers", "counts"))
 
 
 def json_line(record: Mapping[str, Any]) -> str:
@@ -28,6 +32,14 @@ def json_line(record: Mapping[str, Any]) -> str:
 def last_record(metrics: bytes) -> dict[str, float]:
     last = metrics.rstrip().rpartition(b"\n")[2]
     return {key: math.nan if x is None else x for key, x in json.loads(last or b"{}").items()}
+
+
+def read_metrics(folder: Path) -> bytes:
+    """The whole lines that earlier starts have logged."""
+    with _writing(folder):
+        path = run_files.place(folder, METRICS, _IS_METRICS)
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return b"".join(line for line in lines if line.endswith(b"\n") and b"\0" not in line)
 
 
 @contextmanager
@@ -85,34 +97,56 @@ class RunLog:
         """`earlier` is the metrics of the checkpoint that the run resumes, at step `done`. Later ones are dropped."""
         self.options, self.folder = options, Path(options.output_dir)
         self.metrics, self._begun = bytearray(earlier), False
-        self._done, self._load, self._plan = done, load, plan
+        self._done, self._load = done, load
+        self._checks: dict[str, IsOurs] = {}
+        self._contents: dict[str, bytes] = {}
+        self._paths: dict[str, Path] = {}
+        self._add_file(OPTIONS, run_files.stamp(options.to_yaml().encode()), run_files.is_stamped)
+        self._add_file(METRICS, earlier, _IS_METRICS)
+        self._add_file(EXPERTS, b"", _IS_EXPERTS)
+        self.add_json(PLAN, plan)
+
+    def add_json(self, name: str, content: Mapping[str, Any]) -> None:
+        """Written when the log begins. It replaces only a file with the same keys, so give the same at every start."""
+        self._add_file(name, run_files.compact(content), run_files.is_json_like(content))
+
+    def _add_file(self, name: str, content: bytes, is_ours: IsOurs) -> None:
+        assert not self._begun
+        self._contents[name], self._checks[name] = content, is_ours
+
+    def _place(self) -> dict[str, Path]:
+        with _writing(self.folder):
+            return {name: run_files.place(self.folder, name, is_ours) for name, is_ours in self._checks.items()}
+
+    @property
+    def notes(self) -> list[str]:
+        """One for each file that takes another name."""
+        moved = {name: path for name, path in self._place().items() if path.name != name}
+        return [f"{self.folder / name} stays as it is, and this run's is {path.name}" for name, path in moved.items()]
 
     def begin(self) -> None:
-        if not self._begun:
-            with _writing(self.folder):
-                experts = self.folder / "experts.jsonl"
-                for name, content in (
-                    ("run.yaml", self.options.to_yaml().encode()),
-                    ("metrics.jsonl", self.metrics),
-                    (experts.name, windows_until(experts.read_bytes(), self._done) if experts.exists() else b""),
-                    ("plan.json", json.dumps(self._plan, separators=(",", ":")).encode()),
-                ):
-                    (self.folder / f".{name}.partial").write_bytes(content)
-                    (self.folder / f".{name}.partial").replace(self.folder / name)
+        if self._begun:
+            return
+        self._paths = self._place()
+        with _writing(self.folder):
+            if self._paths[EXPERTS].exists():
+                self._contents[EXPERTS] = windows_until(self._paths[EXPERTS].read_bytes(), self._done)
+            for name, content in self._contents.items():
+                run_files.replace(self._paths[name], content)
         self._begun = True
 
     def add(self, record: Mapping[str, Any], assignments: np.ndarray | None) -> None:
         self.begin()
         line = (json_line(record) + "\n").encode()
         self.metrics += line
-        self._append("metrics.jsonl", line)
+        self._append(METRICS, line)
         if assignments is not None:
-            self._append("experts.jsonl", self._load.add(record["step"], assignments))
+            self._append(EXPERTS, self._load.add(record["step"], assignments))
 
     def end(self) -> None:
-        self._append("experts.jsonl", self._load.flush())
+        self._append(EXPERTS, self._load.flush())
 
     def _append(self, name: str, line: bytes) -> None:
         if line:
-            with _writing(self.folder), (self.folder / name).open("ab") as file:
+            with _writing(self.folder), self._paths[name].open("ab") as file:
                 file.write(line)
