@@ -1,0 +1,46 @@
+"""`python -m benchmarks.rates MODEL TRAIN TEST RUN...`: held-out loss after a short run, by learning rate and warm-up.
+
+A RUN is `full:RATE:WARMUP_STEPS` or `lora:RATE:WARMUP_STEPS`.
+Each takes 25 steps of one row of 512 tokens: the kind of run that the defaults give small data.
+"""
+
+import argparse
+import contextlib
+import io
+import tempfile
+
+from headrace import Options, fit
+
+
+def held_out_loss(model: str, train: str, test: str, run: str) -> float:
+    kind, rate, warmup = run.split(":")
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        options = Options(
+            model=model,
+            data=(train,),
+            eval_data=(test,),
+            output_dir=folder,
+            no_export=True,
+            seq_len=512,
+            global_batch_size=1,
+            max_steps=25,
+            learning_rate=float(rate),
+            warmup_steps=int(warmup),
+            lora_rank={"full": None, "lora": 8}[kind],
+            optimizer_state="bf16" if kind == "full" else "fp32",
+        )
+        return fit(options).metrics["eval_loss"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("model", "train", "test"):
+        parser.add_argument(name)
+    parser.add_argument("runs", nargs="+")
+    arguments = parser.parse_args()
+    for run in arguments.runs:
+        print(f"{run} {held_out_loss(arguments.model, arguments.train, arguments.test, run):.4f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
