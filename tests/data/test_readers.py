@@ -13,7 +13,8 @@ import pytest
 
 from headrace.config import Options
 from headrace.data import files
-from headrace.data.files import MAX_DEPTH, MAX_RECORD
+from headrace.data.arrow_reader import read_arrow
+from headrace.data.files import MAX_DEPTH, MAX_RECORD, UNDECODED
 from headrace.data.notes import Notes
 from headrace.data.records import read_records
 from headrace.data.sources import find_sources
@@ -52,6 +53,12 @@ SAVED = {
     "indented.jsonl": "".join(json.dumps(pair, indent=1) for pair in PAIRS),
     "pandas.jsonl": lines(pair | {"text": float("nan")} for pair in PAIRS),
     "array.json.gz": gzip.compress(json.dumps(PAIRS).encode()),
+    "array.json.zst": pa.compress(json.dumps(PAIRS).encode(), "zstd", asbytes=True),
+    "lines.jsonl.zst": b"".join(pa.compress(lines([pair]).encode(), "zstd", asbytes=True) for pair in PAIRS),
+    "lines.txt": lines(PAIRS),
+    "array.txt": json.dumps(PAIRS, indent=2),
+    "commas.txt": table(PAIRS),
+    "unicode.txt": table(PAIRS, "\t").encode("utf-16"),
     "commas.csv": table(PAIRS),
     "semicolons.csv": table(PAIRS, ";").encode("utf-8-sig"),
     "hint.csv": "sep=|\r\n" + table(PAIRS, "|"),
@@ -94,6 +101,23 @@ def test_a_column_of_json_is_read_as_its_values(tmp_path):
     assert [record.text for record in read(tmp_path / "a.parquet")] == ["a\n"]
 
 
+def test_a_parquet_column_that_is_not_decoded_tells_filled_cells_from_empty_ones(tmp_path):
+    others = {
+        "images": [[{"bytes": b"\xff"}], [], None],
+        "image": [{"bytes": b"\xff"}, None, None],
+        "source": ["web", "", None],
+        "score": [0.0, float("nan"), None],
+        "kind": pa.array(["a", None, None]).dictionary_encode(),
+        "tags": pa.array([[("a", 1)], None, None], pa.map_(pa.string(), pa.int8())),
+    }
+    (tmp_path / "a.parquet").write_bytes(parquet(pa.table({"text": ["a"] * 3, "answer": ["b", "", None], **others})))
+    (source,) = find_sources([str(tmp_path / "a.parquet")], Notes())
+    assert [fields for _, fields in read_arrow(source, lambda name: name not in others)] == [
+        {"text": "a", "answer": answer} | dict.fromkeys(others, other)
+        for answer, other in [("b", UNDECODED), ("", None), (None, None)]
+    ]
+
+
 def test_flags_name_columns_and_a_single_column_keeps_its_commas(tmp_path):
     (tmp_path / "a.csv").write_text('Notes\nBody\na, b\n"c\nd"\n')
     found = [(record.place.line, record.text) for record in read(tmp_path / "a.csv", text_field="body")]
@@ -107,7 +131,6 @@ def test_flags_name_columns_and_a_single_column_keeps_its_commas(tmp_path):
         ("a.csv", "prompt,response,\na,b, c\n", "line 2: the header has 2 cells and this row has 3"),
         ("a.csv", "prompt,response\na\nb,c\n", "line 2: the header has 2 cells and this row has 1"),
         ("a.csv", 'prompt,response\na,"b\nc,d\n', "line 2: the quotes of this row do not pair up"),
-        ("a.csv", "prompt,response\na,\n", 'line 2: the record has the fields "prompt", "response" (null)'),
         ("a.csv", "prompt,response,prompt\na,b,c\n", 'line 1: the column "prompt" appears twice'),
         (
             "a.csv",
@@ -125,7 +148,7 @@ def test_flags_name_columns_and_a_single_column_keeps_its_commas(tmp_path):
             parquet([{"text": "a", "id": 1}, {"text": None, "input_ids": None}, {"text": "b"}])[:-9],
             "no whole Parquet file",
         ),
-        ("a.parquet", parquet([PAIRS[0], {"prompt": "a"}]), "row 2: the record has"),
+        ("a.parquet", parquet([PAIRS[0], {"response": "a"}]), "row 2: the record has"),
         ("a.parquet", parquet([{"text": b"a"}]), "row 1: `text` is of the type bytes"),
         ("a.parquet", parquet([{"body": "a"}]), 'row 1: the record has the field "body"'),
     ],
@@ -141,14 +164,9 @@ def test_what_is_ambiguous_is_refused_with_its_place_and_cause(refusal, name, co
     ("name", "start", "filler"),
     [("a.json", '[\n{"text": "', "a"), ("a.csv", "text\n", "a"), ("a.csv", 'text\n"', "a" * 63 + "\n")],
 )
-def test_an_endless_record_is_refused_once_it_passes_the_limit(tmp_path, monkeypatch, name, start, filler):
-    def endless(file):
-        yield start.encode()
-        yield from [(filler * (2**20 // len(filler))).encode()] * (2 * MAX_RECORD // 2**20 + 2)
-        pytest.fail("the reader went on")
-
-    monkeypatch.setattr(files, "_bytes", endless)
-    (tmp_path / name).touch()
+def test_an_endless_record_is_refused_once_it_passes_the_limit(tmp_path, name, start, filler):
+    # A reader that went on would come to the NUL byte, and name that.
+    (tmp_path / name).write_text(start + filler * ((2 * MAX_RECORD + 2**21) // len(filler)) + "\0")
     with pytest.raises(UserError, match="line 2: the record is longer than the limit of 16,777,216"):
         read(tmp_path / name)
 
@@ -168,7 +186,9 @@ def test_the_limit_on_depth_is_exact(tmp_path):
         nested(MAX_DEPTH + 1)
 
 
-@pytest.mark.parametrize(("name", "save"), [("a.json", json.dumps), ("a.csv", table), ("a.txt", table)])
+@pytest.mark.parametrize(
+    ("name", "save"), [("a.json", json.dumps), ("a.tsv", table), ("a.csv", table), ("a.txt", table)]
+)
 def test_a_file_is_never_held_whole(tmp_path, name, save):
     size = (tmp_path / name).write_text(save([{"text": "word " * 2000}] * 2000))
     tracemalloc.start()
@@ -240,7 +260,7 @@ def test_any_value_in_any_field_gives_records_or_a_message(tmp_path):
     assert outcomes == {0, 1}
 
 
-@pytest.mark.parametrize("name", ["array.json", "array.json.gz", "groups.parquet"])
+@pytest.mark.parametrize("name", ["array.json", "array.json.gz", "array.json.zst", "groups.parquet"])
 def test_a_file_that_marks_its_end_is_refused_wherever_it_is_cut(tmp_path, name):
     content = as_bytes(SAVED[name])
     for end in range(0, len(content), 1 + len(content) // 200):

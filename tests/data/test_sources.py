@@ -54,16 +54,74 @@ def test_patterns_are_sorted_and_names_keep_their_order(write):
         ("d/missing.jsonl", "No such file"),
         ("d/*.csv", "matches no file"),
         ("d/b.xlsx", "is not a kind of file that can be read: headrace reads .jsonl"),
+        ("f.jsonl.xz", "f.jsonl.xz is an archive.*Unpack it"),
+        ("f.tar.gz", "f.tar.gz is an archive"),
         ("d", "holds d/b.xlsx"),
         ("e", "holds no data file"),
         ("pipe.jsonl", "is a pipe"),
     ],
 )
 def test_a_wrong_name_is_refused(write, name, cause):
-    write("d/a.txt", "d/b.xlsx", "e/README.md")
+    write("d/a.txt", "d/b.xlsx", "e/README.md", "f.jsonl.xz", "f.tar.gz")
     os.mkfifo("pipe.jsonl")
     with pytest.raises(UserError, match=cause):
         names("d/a.txt", name)
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.parquet", "a.jsonl.gz", "a.bin"])
+def test_a_git_lfs_pointer_is_refused_whatever_its_suffix(write, name):
+    write(name, content=f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123\n")
+    with pytest.raises(UserError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        names(name)
+
+
+def found(*given, **how):
+    notes = Notes()
+    return [source.name for source in find_sources(given, notes, **how)], " ".join(notes.sentences())
+
+
+HELD_OUT = ["Dev.csv", "math.val.txt", "mathTest2.txt", "test/labels.xlsx", "test_sft-00000-of-00001.parquet"]
+HELD_OUT += ["held-out.txt", "v1/validation/0.jsonl", "valid.jsonl.gz", "evalset.txt"]
+TRAINED = ["contest.txt", "devices/interval.csv", "latest.jsonl", "train.jsonl", "train_test_split/train_val.txt"]
+
+
+def test_a_folders_test_and_validation_files_are_passed_over_with_a_note(write):
+    write(*(f"tests/{name}" for name in HELD_OUT + TRAINED))
+    os.symlink("Dev.csv", "tests/current.csv")
+    files, note = found("tests")
+    assert files == [f"tests/{name}" for name in TRAINED]
+    assert note.startswith("Did not train on 10 files named as test or validation data (first: tests/Dev.csv).")
+
+
+def test_held_out_files_are_read_where_they_are_asked_for(write):
+    write("d/train.txt", "d/test.txt", "d/dev/a.txt", "e/test.txt", "e/val.txt")
+    assert found("d/test.txt", "d/dev", "e") == (["d/test.txt", "d/dev/a.txt", "e/test.txt", "e/val.txt"], "")
+    assert names("d/*.txt") == ["d/test.txt", "d/train.txt"]
+
+
+def test_a_folder_for_evaluation_gives_all_but_its_training_files(write):
+    write("d/train.txt", "d/test.txt", "d/more.txt")
+    files, note = found("d", evaluating=True)
+    assert files == ["d/more.txt", "d/test.txt"]
+    assert "1 file named as training data (first: d/train.txt)" in note
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_file_that_is_reached_twice_through_a_link_is_read_once(write, link):
+    write("d/a.txt", "d/c.txt")
+    link(Path("d/a.txt").absolute(), "d/b.txt")
+    for given in (["d"], ["d/*"], ["d/a.txt", "d/b.txt", "d/c.txt"]):
+        files, note = found(*given)
+        assert files == ["d/a.txt", "d/c.txt"]
+        assert "1 link to a file that is read already (first: d/b.txt)" in note
+    assert found("d/a.txt", "./d/a.txt") == (["d/a.txt", "./d/a.txt"], "")
+
+
+def test_links_to_folders_add_no_file_twice_and_hide_none(write):
+    write("d/train/a.txt", "elsewhere/b.txt")
+    for name, target in [("dev", "train"), ("work", "train"), ("train/up", ".."), ("x", "../elsewhere")]:
+        os.symlink(target, f"d/{name}")
+    assert names("d") == ["d/train/a.txt", "d/x/b.txt"]
 
 
 def test_the_stamp_follows_the_file(write):

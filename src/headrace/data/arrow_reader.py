@@ -1,62 +1,109 @@
 """Streams the rows of a Parquet file, or of an Arrow file that `datasets` wrote."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from headrace.data.files import MAX_DEPTH, MAX_RECORD, Place
+from headrace.data.compression import check_growth
+from headrace.data.files import MAX_DEPTH, MAX_RECORD, UNDECODED, Place
 from headrace.data.json_reader import parse_embedded
 from headrace.data.sources import DataSource
 from headrace.errors import one_line
 
 _ROWS = 64
+_ROW_BYTES = 60  # What an example takes in the cache beside its tokens.
+_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
+_STRINGS = (pa.StringArray, pa.LargeStringArray, pa.BinaryArray, pa.LargeBinaryArray)
 
 
 def read_arrow(source: DataSource, is_read: Callable[[str], bool]) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """Columns for which `is_read` is false, which may hold images, are only named."""
+    """Columns for which `is_read` is false, which may hold images, only tell which of their cells are filled."""
     number = 0
     try:
-        for names, batch in _batches(source, is_read):
-            if len(set(batch.schema.names)) < batch.num_columns:
+        if source.kind == "parquet":
+            check_growth(source.path, _unpacked_sizes(source.path, is_read), "write it as JSON Lines")
+        for whole in _batches(source):
+            names = whole.schema.names
+            read = list(filter(is_read, names))
+            if len(set(read)) < len(read):
                 raise Place(source.name).error("two columns have the same name. Rename or remove one.")
+            batch = whole.select(read)
             batch.validate(full=True)
             if batch.nbytes > MAX_RECORD:
                 for index in range(batch.num_rows):
                     if batch.slice(index, 1).nbytes > MAX_RECORD:
                         raise Place(source.name, number + index + 1, "row").too_large()
             types = {field.name: field.type for field in batch.schema}
-            for row in batch.to_pylist():
+            filled = {name: _filled(whole.column(index)) for index, name in enumerate(names) if name not in types}
+            for index, row in enumerate(batch.to_pylist()):
                 number += 1
                 place = Place(source.name, number, "row")
                 fields = {name: _as_json(place, name, value, types[name], 1) for name, value in row.items()}
                 if not fields or any(value is not None for value in fields.values()):
-                    yield place, dict.fromkeys(names, "") | fields
+                    others = {name: UNDECODED if cells[index] else None for name, cells in filled.items()}
+                    yield place, dict.fromkeys(names) | others | fields
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise Place(source.name, number + 1 if number else None, "row").error(
             f"this is no whole {source.kind.title()} file ({one_line(error)}). Fetch or write it again."
         ) from error
 
 
-def _batches(source: DataSource, is_read: Callable[[str], bool]) -> Iterator[tuple[list[str], pa.RecordBatch]]:
+def _batches(source: DataSource) -> Iterator[pa.RecordBatch]:
     with pa.OSFile(source.path) as file:
         if source.kind == "parquet":
-            # Without a buffer size, a whole row group is read at once, and that may be the whole file.
-            table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-            names = table.schema_arrow.names
-            for batch in table.iter_batches(_ROWS, columns=list(filter(is_read, names)), use_threads=False):
-                yield names, batch
+            yield from _parquet_batches(_open_parquet(file))
         else:
             for stored in pa.ipc.open_stream(file):
-                names = stored.schema.names
                 for start in range(0, stored.num_rows, _ROWS):
-                    yield names, stored.select(list(filter(is_read, names))).slice(start, _ROWS)
+                    yield stored.slice(start, _ROWS)
+
+
+def _open_parquet(file: pa.OSFile) -> pq.ParquetFile:
+    # Without a buffer size, a whole row group is read at once, and that may be the whole file.
+    return pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+
+
+def _parquet_batches(table: pq.ParquetFile, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    """Fewer rows at a time where they are large, as they are with audio or video."""
+    size = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))
+    rows = MAX_RECORD * table.metadata.num_rows // max(size, 1)
+    yield from table.iter_batches(min(max(rows, 1), _ROWS), columns=columns, use_threads=False)
+
+
+def _unpacked_sizes(path: str, is_read: Callable[[str], bool]) -> Iterator[int]:
+    """The footer's sizes would not do: they count a value that many rows share only once."""
+    with pa.OSFile(path) as file:
+        table = _open_parquet(file)
+        yield table.metadata.num_rows * _ROW_BYTES
+        for batch in _parquet_batches(table, list(filter(is_read, table.schema_arrow.names))):
+            yield from map(_size, batch.columns)
+
+
+def _size(column: pa.Array) -> int:
+    """A token id counts as a character does, however wide its type."""
+    if pa.types.is_dictionary(column.type):
+        return int(column.dictionary_decode().nbytes)
+    if isinstance(column, _LISTS) and pa.types.is_integer(column.type.value_type):
+        return len(column.flatten())
+    return int(column.nbytes)
+
+
+def _filled(column: pa.Array) -> list[Any]:
+    """For each cell, something that is false if the cell is null or empty."""
+    if isinstance(column, _LISTS) and not pa.types.is_map(column.type):
+        return list(pc.list_value_length(column).to_pylist())
+    if isinstance(column, _STRINGS):
+        return list(pc.binary_length(column).to_pylist())
+    return list(pc.invert(pc.is_null(column, nan_is_null=True)).to_pylist())
 
 
 def _as_json(place: Place, name: str, value: Any, stored: pa.DataType, depth: int) -> Any:
     """The value as JSON had it. A column's objects all get the same keys, with null where they had none."""
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     if getattr(stored, "extension_name", None) == "arrow.json":
         return parse_embedded(place, name, value)

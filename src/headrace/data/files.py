@@ -1,26 +1,22 @@
 """Streams a file's text however it was saved, and says where in a file something is."""
 
 import codecs
-import gzip
 import io
 import json
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.data.compression import open_unpacked
 from headrace.errors import UserError, one_line
 
 MAX_RECORD = 2**24  # Characters. It bounds what a reader holds.
 MAX_DEPTH = 64
 _BLOCK = 2**18
-# UTF-32 comes first because its little-endian mark begins with that of UTF-16.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+UNDECODED = "(not decoded)"  # Stands for what a column holds that is only named.
+# Bytes that are no text become a character that no decoder gives, so that their line can be named.
+_INVALID = "\udcff"
+codecs.register_error("headrace.mark", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)
@@ -66,26 +62,20 @@ def unreadable(file: str, error: OSError) -> UserError:
 
 def read_blocks(file: str) -> Iterator[str]:
     """The text without its byte order mark, with CRLF and CR as LF."""
-    blocks = _bytes(file)
-    block = next(blocks, b"")
-    encoding = _encoding(block[:4])
-    decoder, newlines = codecs.getincrementaldecoder(encoding)(), io.IncrementalNewlineDecoder(None, translate=True)
-    line, first = 1, True
-    while True:
-        try:
-            text = newlines.decode(decoder.decode(block, final=not block), final=not block)
-        except UnicodeDecodeError as error:
-            line += newlines.decode(error.object[: error.start].decode(encoding), final=True).count("\n")
-            message = f"the bytes are not valid {encoding.upper()}. Save the file as UTF-8 text."
-            raise Place(file, line).error(message) from error
-        if "\0" in text:
-            line += text.count("\n", 0, text.index("\0"))
-            raise Place(file, line).error("there is a NUL byte, as in binary data. Save the file as UTF-8 text.")
-        if text:
-            yield text.lstrip("\ufeff") if first else text
-        if not block:
-            return
-        line, first, block = line + text.count("\n"), False, next(blocks, b"")
+    try:
+        with open_unpacked(file) as stream:
+            text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="headrace.mark")
+            encoding, line = text.encoding.upper().removesuffix("-SIG"), 1
+            causes = {_INVALID: f"the bytes are not valid {encoding}", "\0": "there is a NUL byte, as in binary data"}
+            while block := text.read(_BLOCK):
+                for character, cause in causes.items():
+                    if character in block:
+                        line += block.count("\n", 0, block.index(character))
+                        raise Place(file, line).error(f"{cause}. Save the file as UTF-8 text.")
+                yield block
+                line += block.count("\n")
+    except OSError as error:
+        raise unreadable(file, error) from error
 
 
 def read_lines(file: str) -> Iterator[str]:
@@ -99,25 +89,3 @@ def read_lines(file: str) -> Iterator[str]:
             raise Place(file, number).too_large()
     if rest:
         yield rest
-
-
-def _bytes(file: str) -> Iterator[bytes]:
-    """The content decides whether to unpack: a download may have been unpacked and kept its name."""
-    try:
-        with open(file, "rb") as raw:
-            stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            while block := stream.read(_BLOCK):
-                yield block
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise Place(file).error(f"the gzip data is damaged ({one_line(error)}). Fetch or pack it again.") from error
-    except OSError as error:
-        raise unreadable(file, error) from error
-
-
-def _encoding(head: bytes) -> str:
-    for mark, name in _ENCODINGS.items():
-        if head.startswith(mark):
-            return name
-    # Without a mark, UTF-16 shows in the zero half of its first two characters.
-    zeros = tuple(index for index, byte in enumerate(head) if not byte)
-    return "utf-16-le" if zeros == (1, 3) else "utf-16-be" if zeros == (0, 2) else "utf-8"

@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any
 
 from headrace.config import Options
-from headrace.data.files import Place, read_blocks
+from headrace.data.compression import check_unpacked_size
+from headrace.data.files import Place, read_blocks, unreadable
 from headrace.data.forms import Chat, Pair, Record, Text, TokenIds, has_form, is_read, read_record
+from headrace.data.headers import Columns
 from headrace.data.json_reader import read_json
 from headrace.data.notes import Notes
 from headrace.data.sources import DataSource
 from headrace.data.table_reader import read_table
+from headrace.data.text_kind import kind_of_text
 from headrace.errors import UserError
 
 __all__ = ["Chat", "Pair", "Record", "Text", "TokenIds", "read_records"]
@@ -35,29 +38,50 @@ def read_records(source: DataSource, options: Options, vocab_size: int, notes: N
 
 def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:
     """None stands for a record that is left out."""
-    if source.kind == "text":
-        for piece in _pieces(Place(source.name), read_blocks(source.path)):
-            if not piece.closes:
-                yield piece
-            elif piece.text.strip() or not piece.opens:  # Editors differ in how many line ends they leave at the end.
-                yield replace(piece, text=piece.text.rstrip())
+    if source.kind in ("parquet", "arrow"):
+        from headrace.data.arrow_reader import read_arrow  # pyarrow is slow to import.
+
+        yield from _of_objects(read_arrow(source, partial(is_read, options)), options, vocab_size, notes)
         return
-    for place, fields in _objects(source, options):
+    try:
+        check_unpacked_size(source.path)
+    except OSError as error:
+        raise unreadable(source.name, error) from error
+    columns = Columns(partial(has_form, options), partial(is_read, options))
+    kind = kind_of_text(source.path, columns) if source.kind == "text" else source.kind
+    if kind == "text":
+        yield from _document(source)
+        return
+    objects = read_json(source.path) if kind == "json" else read_table(source.path, columns, notes)
+    if kind == source.kind:
+        yield from _of_objects(objects, options, vocab_size, notes)
+        return
+    held = "JSON" if kind == "json" else "a table"
+    notes.add(f"Read {{count}} named .txt as {held}, not as one document (first: {{first}}).", source.name, "file")
+    try:
+        yield from _of_objects(objects, options, vocab_size, notes)
+    except UserError as error:
+        remedy = 'If the file is meant as one document, give it as {"text": "..."} in a .jsonl file.'
+        raise UserError(f"{error} This .txt file holds {held}. {remedy}") from error
+
+
+def _document(source: DataSource) -> Iterator[Text]:
+    for piece in _pieces(Place(source.name), read_blocks(source.path)):
+        if not piece.closes:
+            yield piece
+        elif piece.text.strip() or not piece.opens:  # Editors differ in how many line ends they leave at the end.
+            yield replace(piece, text=piece.text.rstrip())
+
+
+def _of_objects(
+    objects: Iterable[tuple[Place, dict[str, Any]]], options: Options, vocab_size: int, notes: Notes
+) -> Iterator[Record | None]:
+    for place, fields in objects:
         record = read_record(place, fields, options, vocab_size, notes)
         if isinstance(record, Text) and len(record.text) > _PIECE:
             yield from _pieces(place, [record.text])
         else:
             yield record
-
-
-def _objects(source: DataSource, options: Options) -> Iterator[tuple[Place, dict[str, Any]]]:
-    if source.kind == "json":
-        return read_json(source.path)
-    if source.kind == "table":
-        return read_table(source.path, partial(has_form, options))
-    from headrace.data.arrow_reader import read_arrow  # pyarrow is slow to import.
-
-    return read_arrow(source, partial(is_read, options))
 
 
 def _pieces(place: Place, blocks: Iterable[str]) -> Iterator[Text]:
