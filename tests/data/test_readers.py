@@ -67,7 +67,7 @@ SAVED = {
     "title.csv": 'Export, "May",\n\n' + table(PAIRS, header=["Prompt ", "RESPONSE"]) + ",\r\n\r\n",
     "index.csv": table([{"": index, **pair} for index, pair in enumerate(PAIRS)]),
     "joined.csv": b"".join(table([pair]).encode("utf-8-sig") for pair in PAIRS),
-    "groups.parquet": parquet([pair | {"image": b"\xff"} for pair in PAIRS], row_group_size=1),
+    "groups.parquet": parquet([pair | {"blob": b"\xff"} for pair in PAIRS], row_group_size=1),
 }
 
 

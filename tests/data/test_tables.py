@@ -139,6 +139,7 @@ def test_a_joined_table_with_other_columns_is_refused(read, content):
     [
         ("kind,text\ntext,a\n7,text\n", ["a", "text"]),
         ("kind,text\nimage,a b\ntext,c d\ntext,Yes\n", ["a b", "c d", "Yes"]),
+        ("prompt,response\na,b\nformat,text\n", [("a", "b"), ("format", "text")]),
         ("id,prompt,response\n1,question,answer\n", [("question", "answer")]),
         ("text\nimages, text, and sound\ntext, mostly\ntext,\n", ["images, text, and sound", "text, mostly", "text,"]),
     ],

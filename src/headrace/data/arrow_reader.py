@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -107,6 +108,8 @@ def _as_json(place: Place, name: str, value: Any, stored: pa.DataType, depth: in
         return None
     if getattr(stored, "extension_name", None) == "arrow.json":
         return parse_embedded(place, name, value)
+    if depth == 1 and pa.types.is_float32(stored):
+        return float(str(np.float32(value)))  # 0.1, not 0.10000000149.
     if not pa.types.is_nested(stored):
         return value
     if depth >= MAX_DEPTH:

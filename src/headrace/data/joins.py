@@ -43,9 +43,10 @@ class Join:
             return False
         familiar = {name for _, name in known} | (names & before)
         mostly_familiar = len(familiar) > max(1, len(names) // 2)
-        has_same_form = len(familiar) > 1 and self._columns.has_form(sorted(names & before))
+        has_same_form = self._columns.has_form(sorted(names & before))
+        # A form of one word, such as `text`, needs more evidence.
         only_new_words = self._has_rows and all(map(str.isidentifier, cells)) and not known & self._seen
-        if not (mostly_familiar or has_same_form or only_new_words):
+        if not (mostly_familiar or (has_same_form and (len(familiar) > 1 or only_new_words))):
             return False
         read_before = {(index, fold(name)) for index, name in enumerate(self.names) if self._columns.is_read(name)}
         if known == read_before and len(cells) == len(self.names):  # Only columns that are not read have other names.

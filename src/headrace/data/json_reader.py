@@ -13,6 +13,18 @@ _FILLER = re.compile(r"[\s,\ufeff]*")
 _LONGEST_WORD = 16
 
 
+class Spelled(float):
+    """A number that remembers how the file wrote it, such as 4.50."""
+
+    spelling: str
+
+
+def _spelled(text: str) -> Spelled:
+    number = Spelled(text)
+    number.spelling = text
+    return number
+
+
 class _RepeatedKey(Exception):
     pass
 
@@ -30,7 +42,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 # Python writes a missing value as NaN.
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_without_repeats, parse_constant=lambda word: None if word == "NaN" else float(word)
+    object_pairs_hook=_without_repeats,
+    parse_float=_spelled,
+    parse_constant=lambda word: None if word == "NaN" else float(word),
 )
 
 
