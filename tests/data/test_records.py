@@ -4,6 +4,8 @@ import csv
 import io
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.data.tiny import CHANNELS, PLAIN, chat, documents, marked, tiny_tokenizer
@@ -44,11 +46,11 @@ def test_a_named_field_that_is_missing_is_not_replaced_by_a_usual_one(refusal):
     [
         ({"ask": "a", "reply": "b"}, ['"ask", "reply"', "--prompt-field", "--text-field", "`messages`"]),
         ({}, ["no fields"]),
-        ({"prompt": "a", "response": None}, ['"response" (null)']),
+        ({"prompt": None, "response": "b"}, ['"prompt" (null)']),
         (chat("a", "b", text="c"), ["as `text` or as `messages`"]),
         ({"prompt": "a", "response": "b", "completion": "c"}, ["`response` or as", "--response-field"]),
         ({"text": {"en": "a"}}, ["`text` is an object"]),
-        ({"prompt": "a", "response": 42}, ["`response` is 42"]),
+        ({"prompt": "a", "response": True}, ["`response` is true"]),
         ({"text": "a\ud83d"}, ["`text` holds the lone surrogate \\ud83d"]),
         ({"messages": "a"}, ['`messages` is "a"']),
         ({"messages": []}, ["`messages` is an empty list"]),
@@ -68,8 +70,6 @@ def test_a_named_field_that_is_missing_is_not_replaced_by_a_usual_one(refusal):
         (chat("a", "b", "c", chosen={"role": "assistant", "content": "d"}), ["and `chosen`"]),
         ({"prompt": "a", "completion": "b", "label": False}, ["`label` is false"]),
         (chat("a", "b", kto_tag="False"), ['`kto_tag` is "False"']),
-        (chat("a", {"role": "assistant", "content": "b", "train": False}), ["`messages[1].train` is not read"]),
-        (chat("a", {"role": "assistant", "content": "b", "masked": True}), ["`messages[1].masked`", "`weight` 0"]),
         (chat("a", "b", functions=[{"name": "f"}]), ["`functions` is not read", "`tools`"]),
         ({"instruction": "a", "output": "b", "history": ["c"]}, ["`history` is a list"]),
         (chat({"role": "system", "content": "a"}, system="b"), ["`system` differs"]),
@@ -83,6 +83,8 @@ def test_a_named_field_that_is_missing_is_not_replaced_by_a_usual_one(refusal):
         (chat("a", {"role": "bot", "content": "b"}), ['`messages[1].role` is "bot"', "system, user, assistant, tool"]),
         (chat({"role": "user", "content": [{"type": "image_url"}]}), ["`messages[0].content[0]`", '"image_url"']),
         (chat({"role": "user", "content": "a", "name": ["\udc00"]}), ["`messages[0].name` holds the lone surrogate"]),
+        (chat("a", "b", chat_template_kwargs=["x"]), ["`chat_template_kwargs` is a list"]),
+        (chat("a", "b", template_kwargs={"enable_thinking": True}, enable_thinking=False), ["a second value"]),
         (chat("a", "b", tools=["f"]), ["`tools` is a list"]),
         (chat("a", "b", tools=[{"name": "\udc00"}]), ["`tools` holds the lone surrogate"]),
     ],
@@ -183,3 +185,72 @@ def test_calls_and_tools_give_the_same_tokens_in_every_spelling(load):
     first, *others = documents(rows)
     assert others == [first, first]
     assert 'f{"x": "é"}' in tokenizer.decode(first[0])
+
+
+@pytest.mark.parametrize("key", ["value", "content", "Text"])
+def test_a_part_may_keep_its_text_under_another_name(load, key):
+    tokenizer = tiny_tokenizer(CHANNELS)
+    parts = [{"type": "reasoning", key: "t"}, {"type": "text", key: "b"}]
+    rows = load([chat(turn("user", [{"type": "text", key: "a"}]), turn("assistant", parts))], tokenizer)
+    assert documents(rows) == documents(load([chat("a", turn("assistant", "b", thinking="t"))], tokenizer))
+
+
+@pytest.mark.parametrize("number", ["4", "0", "-2.50", "1e3", "12345678901234567890"])
+def test_a_number_as_an_answer_is_trained_as_the_file_spells_it(load, number):
+    tokenizer = tiny_tokenizer(PLAIN)
+    records = [{"prompt": "a", "response": "?"}, chat("a", "?"), {"prompt": chat("a")["messages"], "completion": "?"}]
+    content = json.dumps(records).replace('"?"', number).encode()
+    assert documents(load(content, tokenizer)) == documents(load([chat("a", number)] * 3, tokenizer))
+
+
+def saved(name, records):
+    if name.endswith(".parquet"):
+        pq.write_table(pa.Table.from_pylist(records), sink := io.BytesIO())
+        return sink.getvalue()
+    if name.endswith(".csv"):
+        rows = [[json.dumps(cell) if isinstance(cell, list) else cell for cell in r.values()] for r in records]
+        csv.writer(table := io.StringIO()).writerows([records[0], *rows])
+        return table.getvalue().encode()
+    return records
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(
+    ("record", "options"),
+    [
+        (lambda answer: {"prompt": "a", "response": answer}, {}),
+        (lambda answer: {"instruction": "a", "input": "", "output": answer}, {}),
+        (lambda answer: {"q": "a", "r": answer}, {"prompt_field": "q", "response_field": "r"}),
+        (lambda answer: {"prompt": chat("a")["messages"], "completion": answer}, {}),
+        (lambda answer: chat("a", turn("assistant", answer)), {}),
+    ],
+)
+def test_an_empty_answer_is_left_out_and_counted(load, name, record, options):
+    tokenizer = tiny_tokenizer(PLAIN)
+    rows = load(saved(name, [record(answer) for answer in ("b", "", None, " \n")]), tokenizer, name, **options)
+    assert documents(rows) == documents(load([chat("a", "b")], tokenizer))
+    assert [note.partition(" (")[0] for note in rows.notes] == ["Left out 3 records with an empty answer"]
+
+
+@pytest.mark.parametrize("record", [chat("a", "", "c", "d"), {"history": [["a", ""]], "prompt": "c", "response": "d"}])
+def test_an_empty_answer_in_a_longer_chat_is_context(load, record):
+    tokenizer = tiny_tokenizer(PLAIN)
+    rows = load([record], tokenizer)
+    assert documents(rows) == documents(load([chat("a", turn("assistant", "", weight=0), "c", "d")], tokenizer))
+    assert "1 empty answer" in rows.notes[0]
+
+
+@pytest.mark.parametrize("record", [chat("a", "b"), {"prompt": "a", "response": "b"}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"chat_template_kwargs": {"reasoning_effort": "high", "enable_thinking": False, "other": None}},
+        {"Chat_Template_Kwargs": '{"reasoning_effort": "high", "enable_thinking": false}'},
+        {"reasoning_effort": "high", "enable_thinking": "False", "chat_template_kwargs": ""},
+    ],
+)
+def test_a_record_s_settings_reach_the_template(load, record, fields):
+    tokenizer = tiny_tokenizer("{{ reasoning_effort }},{{ enable_thinking is false }},{{ other is defined }}" + PLAIN)
+    rows = load([record | fields], tokenizer)
+    assert marked(rows, tokenizer)[0].startswith("high,True,False<s>")
+    assert rows.notes == ["The chat template gets settings from 1 record (first: data.jsonl, line 1)."]

@@ -26,6 +26,27 @@ def test_padding_under_an_attention_mask_is_removed(load, labels):
 
 
 @pytest.mark.parametrize(
+    "fields",
+    [
+        {"loss_mask": [0, 0, 1, 1]},
+        {"Completion_Mask": "[0, 0, 1, 1]", "position_ids": [0, 1, 2, 3], "prompt_length": 2},
+        {"assistant_masks": [False, False, True, True], "labels": [1, 2, 3, 4]},
+        {"weights": [0.0, 1.0, 1.0, 1.0], "completion_mask": [0, 0, 1, 1]},
+        {"loss_mask": [0, 1, 1, 0], "labels": [IGNORE, IGNORE, 3, 4]},
+        {"mask": [True, True, False, False], "labels": [IGNORE, IGNORE, 3, 4], "label": 0},
+    ],
+)
+def test_a_mask_chooses_the_targets(load, fields):
+    assert documents(load([{"input_ids": [1, 2, 3, 4], **fields}])) == [([1, 2, 3, 4], [IGNORE, 3, 4, IGNORE])]
+
+
+def test_a_mask_loses_its_padding_with_the_ids_and_is_counted(load):
+    rows = load([{"input_ids": [9, 1, 2, 3], "attention_mask": [0, 1, 1, 1], "loss_mask": [0, 0, 0, 1]}])
+    assert documents(rows) == [([1, 2, 3], [IGNORE, 3, IGNORE])]
+    assert rows.notes == ["Masks in the data keep tokens of 1 record from being learnt (first: data.jsonl, line 1)."]
+
+
+@pytest.mark.parametrize(
     ("fields", "cause"),
     [
         ({"input_ids": "1 2 3"}, '`input_ids` is "1 2 3"'),
@@ -43,7 +64,14 @@ def test_padding_under_an_attention_mask_is_removed(load, labels):
         ({"attention_mask": [1, 1, 2]}, "`attention_mask` is not one run of ones"),
         ({"attention_mask": [1, 1]}, "`attention_mask` has length 2"),
         ({"input_ids": [*range(12)], "labels": [IGNORE, *range(2, 13)]}, "`labels` are the ids shifted by one"),
-        ({"completion_mask": [0, 1, 1]}, "`completion_mask` is not read"),
+        ({"completion_mask": [0, 1]}, "`completion_mask` is not a 0 or a 1 for each id"),
+        ({"labels": [1, 2, 3], "weights": [0, 0.5, 1]}, "`weights` is not a 0 or a 1 for each id"),
+        ({"mask": [True, False, False]}, "`mask` seems to choose the targets"),
+        ({"prompt_length": 1}, "`prompt_length` seems to choose the targets"),
+        ({"position_ids": [0, 1, 0]}, "`position_ids` divides the ids"),
+        ({"seq_lengths": [2, 1]}, "`seq_lengths` divides the ids"),
+        ({"pixel_values": [[0.5]]}, "`pixel_values` holds images"),
+        ({"rejected_input_ids": [1, 2]}, "`rejected_input_ids` marks preference data"),
     ],
 )
 def test_bad_ids_are_refused_by_field(refusal, fields, cause):

@@ -2,33 +2,39 @@
 
 from typing import Any
 
-from headrace.data.fields import as_text, check_characters, fold, folded, listed, unpacked
+from headrace.data.calls import RESULT_IDS, read_call
+from headrace.data.fields import Reading, as_text, check_characters, fold, folded, listed, path, take, unpacked
 from headrace.data.files import Place, describe
+from headrace.data.masks import Range, contradiction, gaps, only_answers, take_mask, take_ranges
+from headrace.data.parts import REASONING, Content, read_content
+from headrace.data.shapes import Message
+from headrace.data.unread import Beside, check_verdicts, pass_over
 
-Message = dict[str, Any]
+__all__ = ["MASKED", "REASONING", "TEMPLATE_ONLY", "Message", "check_length", "mask_messages", "read_messages"]
 
 MAX_MESSAGES = 2000  # A chat is rendered again for each answer, so its cost grows with the square.
-REASONING = ("reasoning_content", "reasoning", "thinking")
+MASKED = "masked"  # The key of an answer's masked ranges, until the chat's messages have their final order.
+# Keys that hold content which only some templates write.
+TEMPLATE_ONLY = ("functions", "function_calls", "tools", "tool_plan", "tool_responses")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
 }
-_KEYS = frozenset(
-    ("role", "from", "content", "value", "tool_calls", "function_call", "tool_call_id", "name", "weight", *REASONING)
-)
-# What other trainers take for "do not train on this answer".
-_NO_TARGET = {"train": False, "training": False, "loss": False, "loss_mask": False, "masked": True}
-_PART_KEYS = frozenset(("type", "text", *REASONING))
-_CALL_KEYS = frozenset(("type", "id", "function", "name", "arguments"))
+_CALLS = ("tool_calls", "function_call", "tool_call")
+_FOR_THE_TEMPLATE = frozenset(("name", *RESULT_IDS, *TEMPLATE_ONLY))
+_KEYS = frozenset(("role", "from", "content", "value", "weight", "name", *_CALLS, *RESULT_IDS, *REASONING))
+_MASKED_ANSWERS = "Masks in the data keep {count} from being learnt (first: {first})."
+_MASKED_PARTS = "Masks in the data keep parts of {count} from being learnt (first: {first})."
 
 
-def read_messages(place: Place, name: str, messages: Any) -> list[Message]:
+def read_messages(reading: Reading, name: str, messages: Any, as_context: bool = False) -> list[Message]:
+    place = reading.place
     if not isinstance(messages, list) or not messages:
         raise place.error(f"`{name}` is {describe(messages)}. Give a list of objects with `role` and `content`.")
     check_length(place, messages)
-    return [_message(place, f"{name}[{index}]", message) for index, message in enumerate(messages)]
+    return [_message(reading, f"{name}[{index}]", message, as_context) for index, message in enumerate(messages)]
 
 
 def check_length(place: Place, messages: list[Any]) -> None:
@@ -36,92 +42,118 @@ def check_length(place: Place, messages: list[Any]) -> None:
         raise place.error(f"the chat has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
 
 
-def read_tools(place: Place, tools: Any) -> list[dict[str, Any]] | None:
-    tools = unpacked(place, "tools", tools)
-    if tools is None:
-        return None
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise place.error(f"`tools` is {describe(tools)}. Give a list that holds an object for each tool.")
-    check_characters(place, "tools", tools)
-    return [tool if tool.keys() & {"type", "function"} else {"type": "function", "function": tool} for tool in tools]
+def mask_messages(reading: Reading, messages: list[Message], name: str, learnt: list[bool]) -> None:
+    """Applies the list `name`, which stands beside the messages."""
+    for index, (message, is_learnt) in enumerate(zip(messages, learnt, strict=True)):
+        if message["role"] != "assistant":
+            if is_learnt:
+                raise only_answers(reading, f"{path('', name)}[{index}]", name, message["role"])
+        elif not is_learnt and message.get("weight", 1):
+            message["weight"] = 0
+            reading.notes.add(_MASKED_ANSWERS, reading.place, "answer")
 
 
-def _message(place: Place, name: str, message: Any) -> Message:
+def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Message:
+    place = reading.place
     if not isinstance(message, dict):
         raise place.error(f"`{name}` is {describe(message)}. Give an object with `role` and `content`.")
+    message = reading.without_ignored(message, name)
     given = folded(place, message, _KEYS)
-    role_key, role = _take(place, name, given, ("role", "from"))
-    content_key, content = _take(place, name, given, ("content", "value"))
-    calls_key, calls = _take(place, name, given, ("tool_calls", "function_call"))
-    reasoning_key, reasoning = _take(place, name, given, REASONING)
+    role_key, role = take(place, name, given, ("role", "from"))
+    content_key, stored = take(place, name, given, ("content", "value"))
+    calls_key, calls = take(place, name, given, _CALLS)
+    reasoning_key, reasoning = take(place, name, given, REASONING)
     calls = unpacked(place, f"{name}.{calls_key}", calls)
-    if role is None or (content is None and not calls):
+    if role is not None and (not isinstance(role, str) or fold(role) not in _ROLES):
+        raise place.error(f"`{name}.{role_key}` is {describe(role)}. Choose from system, user, assistant, tool.")
+    if role is None or (stored is None and not calls and not _is_null_answer(place, message, role, given)):
         lacking = "role" if role is None else "content"
         raise place.error(f"`{name}` lacks `{lacking}`: it has {listed(message)}. Give it `role` and `content`.")
-    if not isinstance(role, str) or fold(role) not in _ROLES:
-        raise place.error(f"`{name}.{role_key}` is {describe(role)}. Choose from system, user, assistant, tool.")
     if fold(role) == "function_call" and not calls:
-        calls_key, calls, content = content_key, unpacked(place, f"{name}.{content_key}", content), None
+        calls_key, calls, stored = content_key, unpacked(place, f"{name}.{content_key}", stored), None
 
-    text, thought = _content(place, f"{name}.{content_key}", "" if content is None else content)
-    thought = as_text(place, f"{name}.{reasoning_key}", "" if reasoning is None else reasoning) or thought
-    if given.get("weight", 1) not in (0, 1):
-        raise place.error(f"`{name}.weight` is {describe(given['weight'])}. Give 1 to train on it, or 0 not to.")
-    is_target = _ROLES[fold(role)] == "assistant" and given.get("weight", 1)
-    for key, value in given.items():
-        if is_target and _NO_TARGET.get(fold(key)) == value:
-            raise place.error(f"`{name}.{key}` is not read. To keep an answer from being learnt, give it `weight` 0.")
-        check_characters(place, name, key)
-        check_characters(place, f"{name}.{key}", value)
-    read = {"role": _ROLES[fold(role)], "content": text, **given}
-    if thought:  # Each family of templates looks under a name of its own.
+    content = read_content(reading, f"{name}.{content_key}", "" if stored is None else stored)
+    read: Message = {"role": _ROLES[fold(role)], "content": content.text}
+    thought = "" if reasoning is None else as_text(place, f"{name}.{reasoning_key}", reasoning)
+    if thought and content.thought and thought != content.thought:
+        raise reading.refusal(f"`{name}.{reasoning_key}` differs from the parts' reasoning", "Join them", reasoning_key)
+    if thought := thought or content.thought:  # Each family of templates looks under a name of its own.
         read |= dict.fromkeys(REASONING, thought)
     if calls:
         calls = calls if isinstance(calls, list) else [calls]
-        read["tool_calls"] = [_call(place, f"{name}.{calls_key}[{index}]", call) for index, call in enumerate(calls)]
-    return read
+        read["tool_calls"] = [read_call(place, f"{name}.{calls_key}[{n}]", call) for n, call in enumerate(calls)]
+    if as_context:
+        read["weight"] = 0
+    if given or isinstance(stored, list):
+        _mask(reading, name, read, given, content)
+        _check_others(reading, name, read, given)
+    return read | given
 
 
-def _take(place: Place, name: str, given: dict[str, Any], keys: tuple[str, ...]) -> tuple[str, Any]:
-    """Removes a field that goes by any of `keys`."""
-    found = [(key, given.pop(key)) for key in keys if key in given]
-    found = [(key, value) for key, value in found if value] or found
-    if any(value != found[0][1] for _, value in found if value):
-        raise place.error(f"`{name}` has both `{found[0][0]}` and `{found[-1][0]}`, and they differ. Remove one.")
-    return found[0] if found else (keys[0], None)
+def _is_null_answer(place: Place, message: Message, role: str, others: dict[str, Any]) -> bool:
+    """As opposed to an answer whose text is under some other key. Columnar files drop the keys that are null."""
+    has_key = any(fold(key) in ("content", "value") for key in message)
+    may_hold_text = any(isinstance(value, str | list | dict) for key, value in others.items() if key != "name")
+    is_carried = any(others.get(key) for key in TEMPLATE_ONLY)
+    return _ROLES[fold(role)] == "assistant" and (has_key or is_carried or (place.unit == "row" and not may_hold_text))
 
 
-def _content(place: Place, name: str, content: Any) -> tuple[str, str]:
-    """The text and the reasoning. Parts are joined with nothing between them."""
-    if not isinstance(content, list):
-        return as_text(place, name, content), ""
-    text = thought = ""
-    for index, part in enumerate(content):
-        given = folded(place, part, _PART_KEYS) if isinstance(part, dict) else {"text": part}
-        kind = fold(as_text(place, f"{name}[{index}].type", given.get("type", "text")))
-        if kind in ("text", "input_text", "output_text"):
-            text += as_text(place, f"{name}[{index}].text", given.get("text"))
-        elif kind in REASONING:
-            thought += as_text(place, f"{name}[{index}].{kind}", given.get(kind, given.get("text")))
+def _mask(reading: Reading, name: str, read: Message, given: dict[str, Any], content: Content) -> None:
+    """Moves the masks in `given` and in the parts to `read`."""
+    length = len(content.text)
+    mask, learnt = take_mask(reading, given, name)
+    detail, ranges = take_ranges(reading, given, length, name)
+    learnt_by = (path(name, detail), detail) if ranges else content.learnt_by
+    if read["role"] != "assistant":
+        if learnt_by := (path(name, mask), mask) if learnt else learnt_by:
+            raise only_answers(reading, *learnt_by, read["role"])
+        return
+    if learnt is False and learnt_by:
+        raise contradiction(reading, path(name, mask), *learnt_by)
+    if "weight" in read:
+        return
+
+    masked = _joined(content.masked + ([] if ranges is None else gaps(ranges, length)))
+    has_more = "tool_calls" in read or (REASONING[0] in read and not content.thought_masked_by)
+    is_text_learnt = any(content.text[start:stop].strip() for start, stop in gaps(masked, length))
+    if learnt is False or ((masked or content.thought_masked_by) and not is_text_learnt and not has_more):
+        read["weight"] = 0
+        if mask != "weight" or learnt:
+            reading.notes.add(_MASKED_ANSWERS, reading.place, "answer")
+    elif content.thought_masked_by:
+        shown, key = content.thought_masked_by
+        raise reading.refusal(
+            f"`{shown}` masks the reasoning of an answer that is learnt, which cannot be honoured",
+            "Mask the whole answer, write the reasoning as a text part",
+            key,
+        )
+    elif masked:
+        read[MASKED] = masked
+        reading.notes.add(_MASKED_PARTS, reading.place, "answer")
+
+
+def _joined(ranges: list[Range]) -> list[Range]:
+    joined: list[Range] = []
+    for start, stop in sorted(ranges):
+        if joined and start <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
         else:
-            raise place.error(
-                f"`{name}[{index}]` is a part of the type {describe(kind)}, and only text and reasoning can be "
-                "trained on. Remove the part or the record."
+            joined.append((start, stop))
+    return joined
+
+
+def _check_others(reading: Reading, name: str, read: Message, given: dict[str, Any]) -> None:
+    for key, value in given.items():
+        check_characters(reading.place, name, key)
+        check_characters(reading.place, path(name, key), value)
+    if read["role"] == "assistant" and read.get("weight", 1):
+        check_verdicts(reading, given, name)
+        if given.get("channel") == "analysis":
+            raise reading.refusal(
+                f"`{name}.channel` marks reasoning, which would be learnt as an answer",
+                "Give it as the `reasoning_content` of the next answer",
+                "channel",
             )
-    return text, thought
-
-
-def _call(place: Place, name: str, call: Any) -> dict[str, Any]:
-    given = folded(place, call, _CALL_KEYS) if isinstance(call, dict) else {}
-    function = folded(place, given["function"], _CALL_KEYS) if isinstance(given.get("function"), dict) else given
-    if not isinstance(function.get("name"), str):
-        raise place.error(f"`{name}` names no function. Give an object with `name` and `arguments`.")
-    if "arguments" not in function and (others := function.keys() - _CALL_KEYS - {"index"}):
-        raise place.error(f"`{name}` has {describe(min(others))} but no `arguments`. Put the arguments there.")
-    arguments = unpacked(place, f"{name}.arguments", function.get("arguments"))
-    if not isinstance(arguments, dict | None):
-        raise place.error(f"`{name}.arguments` is {describe(arguments)}. Give an object.")
-    read = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
-    read |= {"id": given["id"]} if "id" in given else {}
-    check_characters(place, name, read)
-    return read
+    others = {key: value for key, value in given.items() if key not in _FOR_THE_TEMPLATE}
+    texts = [read["content"], read.get(REASONING[0], "")]
+    pass_over(reading, others, Beside.MESSAGE, texts, texts, name)

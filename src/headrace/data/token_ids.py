@@ -4,19 +4,33 @@ from typing import Any
 
 import numpy as np
 
+from headrace.data.fields import Reading, is_filled, path, snake, unpacked
 from headrace.data.files import Place, describe
+from headrace.data.masks import may_mask
 from headrace.data.rows import IGNORE, Example
 
-# Other trainers take their targets from these. Passing over one would train on the prompts.
-_TARGET_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS)
+# Other trainers take their targets from these, which are 1 at each token that is learnt.
+_TARGET_MASKS = (
+    *("loss_mask", "loss_masks", "completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask"),
+    *("response_mask", "action_mask", "label_mask", "labels_mask", "target_mask", "train_mask"),
+    *("weights", "loss_weights", "loss_weight", "loss_scale"),
+)
+# These tell the targets too, but not in one agreed way.
+_OTHER_TARGETS = ("prompt_len", "prompt_length", "answer_start_idx", "label_ids", "target_ids")
+_BOUNDARIES = ("position_ids", "seq_lengths", "seq_start_id")
+TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS, *_OTHER_TARGETS, *_BOUNDARIES)
 _BEYOND_CHANCE = 8  # Labels that must equal the next id, and not their own, before they count as shifted.
+_MASKED = "Masks in the data keep tokens of {count} from being learnt (first: {first})."
 
 
-def read_token_ids(place: Place, fields: dict[str, Any], vocab_size: int) -> Example:
+def take_token_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> Example:
+    """Removes from `given` what it reads."""
+    place = reading.place
+    names = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS)
+    fields = {name: unpacked(place, name, given.pop(name)) for name in names if name in given}
     ids = _integers(place, fields, "input_ids")
     real = _unpadded(place, _integers(place, fields, "attention_mask")) if "attention_mask" in fields else slice(None)
-    input_ids = _in_vocabulary(place, "input_ids", ids[real], vocab_size)
+    labels = input_ids = _in_vocabulary(place, "input_ids", ids[real], vocab_size)
     if "labels" in fields:
         labels = _in_vocabulary(place, "labels", _integers(place, fields, "labels")[real], vocab_size, also=IGNORE)
         if _are_shifted(input_ids, labels):
@@ -24,11 +38,60 @@ def read_token_ids(place: Place, fields: dict[str, Any], vocab_size: int) -> Exa
                 "`labels` are the ids shifted by one, so the model would learn the token after next. "
                 "Give them unshifted, as in transformers."
             )
-        return Example(input_ids, labels)
-    for name in _TARGET_MASKS:
-        if name in fields:
-            raise place.error(f"`{name}` is not read. Give `labels`: the ids, with {IGNORE} where the mask is 0.")
-    return Example(input_ids, input_ids)
+    masks = [
+        _mask(reading, name, fields[name], len(ids))[real] for name in _TARGET_MASKS if is_filled(fields.get(name))
+    ]
+    _check_one_example(reading, given, real)
+    if "labels" not in fields and not masks:
+        _check_no_other_targets(reading, given)
+    return Example(input_ids, _masked(reading, labels, masks) if masks else labels)
+
+
+def _mask(reading: Reading, name: str, values: Any, length: int) -> np.ndarray:
+    if not isinstance(values, list) or len(values) != length or values.count(0) + values.count(1) != length:
+        raise reading.refusal(
+            f"`{name}` is not a 0 or a 1 for each id, and cannot be honoured",
+            f"Give `labels` with {IGNORE} where there is no target",
+            name,
+        )
+    return np.array(values, dtype=bool)
+
+
+def _masked(reading: Reading, labels: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+    targets = learnt = labels != IGNORE
+    for mask in masks:
+        # Some trainers mark the positions that predict the labels. Such a mask says what the labels say.
+        if targets.all() or not np.array_equal(mask[:-1], targets[1:]):
+            learnt = learnt & mask
+    if not np.array_equal(learnt[1:], targets[1:]):
+        reading.notes.add(_MASKED, reading.place)
+    return np.where(learnt, labels, IGNORE).astype(np.int32)
+
+
+def _check_one_example(reading: Reading, given: dict[str, Any], real: slice) -> None:
+    for name in _BOUNDARIES:
+        values = unpacked(reading.place, name, given.get(name))
+        if not isinstance(values, list):
+            continue
+        restarts = 0 in values[real][1:] if name == "position_ids" else len(values) > 1
+        if restarts:
+            raise reading.refusal(
+                f"`{name}` divides the ids into several examples, which would be read as one",
+                "Give each example a line of its own",
+                name,
+            )
+
+
+def _check_no_other_targets(reading: Reading, given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        is_list = isinstance(value, list) or (isinstance(value, str) and value.startswith("["))
+        is_mask = is_list and (may_mask(name) or snake(name) == "label") and snake(name) != "special_tokens_mask"
+        if (is_mask or name in _OTHER_TARGETS) and is_filled(value):
+            raise reading.refusal(
+                f"`{path('', name)}` seems to choose the targets, in a way that differs between trainers",
+                f"Give `labels`: the ids, with {IGNORE} where there is no target",
+                name,
+            )
 
 
 def _are_shifted(input_ids: np.ndarray, labels: np.ndarray) -> bool:
