@@ -19,6 +19,8 @@ from tests.ranks import on_ranks
 SIZES = {"hidden_size": 136, "moe_intermediate_size": 260, "shared_expert_intermediate_size": 130, "head_dim": 24}
 CONFIG = tiny.FAMILIES["qwen2_moe"] | SIZES | {"num_experts": 3, "num_hidden_layers": 1, "torch_dtype": "float32"}
 SETTINGS = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
+WHOLE = CONFIG | {"hidden_size": 256, "moe_intermediate_size": 384, "shared_expert_intermediate_size": 128}
+WHOLE |= {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 UP = "model.layers.0.mlp.experts.1.up_proj.weight"
 
 
@@ -70,15 +72,14 @@ def trained(folder):
 
 
 @pytest.mark.parametrize("layout", ["per-expert", "automodel"])
-def test_every_block_is_scaled_by_its_own_largest_value(tmp_path, plain, monkeypatch, capsys, layout):
+def test_every_block_is_scaled_by_its_own_largest_value(tmp_path, monkeypatch, layout):
     monkeypatch.setattr(bands, "BAND_ELEMENTS", 1)
-    fused = Oracle(plain).model.state_dict()
-    up = fused["model.layers.0.mlp.experts.gate_up_proj"][1, 260:]
+    fused = Oracle(tiny.save_model(tmp_path / "plain", WHOLE)).model.state_dict()
+    up = fused["model.layers.0.mlp.experts.gate_up_proj"][1, 384:]
     up[:128, :128], up[256:, 128:], up[128:256, 128:] = 0, up[256:, 128:] * 1e-4, up[128:256, 128:] * 1e3
-    source = folder_of(tmp_path / "source", in_layout(fused, layout), CONFIG)
+    source = folder_of(tmp_path / "source", in_layout(fused, layout), WHOLE)
     out = tmp_path / "out"
     assert convert(source, out, "--quantize", "fp8") == 0
-    assert "last blocks are smaller" in capsys.readouterr().out
 
     written, original = load_tensors(out), in_layout(fused, "per-expert")
     for name, x in original.items():
@@ -94,14 +95,46 @@ def test_every_block_is_scaled_by_its_own_largest_value(tmp_path, plain, monkeyp
     assert written == {}
     kept = ["lm_head", "model.layers.0.mlp.gate", "model.layers.0.mlp.shared_expert_gate"]
     settings = SETTINGS | {"modules_to_not_convert": kept}
-    assert json.loads((out / "config.json").read_text()) == CONFIG | {"quantization_config": settings}
+    assert json.loads((out / "config.json").read_text()) == WHOLE | {"quantization_config": settings}
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "mixtral"])
-def test_transformers_reads_what_was_quantized(tmp_path, family):
+LATENT = tiny.FAMILIES["deepseek_v3"] | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "hidden_size": 128}
+LATENT |= {"intermediate_size": 128, "moe_intermediate_size": 128, "q_lora_rank": 128, "kv_lora_rank": 128}
+LATENT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "qk_nope_head_dim": 64, "v_head_dim": 64}
+LATENT |= {"qk_rope_head_dim": 64, "head_dim": 64}
+MLP = ("gate_proj", "up_proj", "down_proj")
+
+
+@pytest.mark.parametrize(
+    ("config", "kept"),
+    [
+        (WHOLE | {"shared_expert_intermediate_size": 192}, [f"shared_expert.{name}" for name in MLP]),
+        (WHOLE | {"moe_intermediate_size": 192}, [f"experts.{e}.{name}" for e in range(3) for name in MLP]),
+        (WHOLE | {"head_dim": 64, "num_key_value_heads": 1}, ["q_proj", "k_proj", "v_proj"]),
+        (LATENT | {"kv_lora_rank": 512, "intermediate_size": 192}, [f"0.mlp.{name}" for name in MLP]),
+        (LATENT | {"kv_lora_rank": 512, "q_lora_rank": 64}, ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]),
+        (LATENT, ["q_a_proj", "kv_a_proj_with_mqa"]),  # Its 192 rows would be taken for two blocks of 96.
+    ],
+)
+def test_what_a_server_cannot_load_as_blocks_stays_as_it_is_and_is_listed(tmp_path, capsys, config, kept):
+    source, out = tiny.save_model(tmp_path / "plain", config, dtype=torch.bfloat16), tmp_path / "out"
+    assert convert(source, out, "--quantize", "fp8") == 0
+    assert "are not quantised" in capsys.readouterr().out
+    written, original = load_tensors(out), load_tensors(source)
+    listed = json.loads((out / "config.json").read_text())["quantization_config"]["modules_to_not_convert"]
+    for name in (name for name in original if "_proj" in name and name.endswith(".weight")):
+        module = name.removesuffix(".weight")
+        stays = module.endswith(tuple(f".{end}" for end in kept))
+        assert (module in listed, name + "_scale_inv" not in written) == (stays, stays), name
+        assert torch.equal(written[name], original[name]) if stays else written[name].dtype == torch.float8_e4m3fn
+    assert ("model.layers.0.mlp.experts" in listed) == ("experts.0.up_proj" in kept)
+
+
+@pytest.mark.parametrize(("family", "width"), [("qwen2_moe", 128), ("qwen2_moe", 192), ("mixtral", 128)])
+def test_transformers_reads_what_was_quantized(tmp_path, family, width):
     pytest.importorskip("accelerate", reason="transformers needs it for FP8")
     sizes = dict.fromkeys([*SIZES, "intermediate_size"], 128) | {"hidden_size": 256, "num_hidden_layers": 1}
-    config = tiny.FAMILIES[family] | sizes
+    config = tiny.FAMILIES[family] | sizes | {"moe_intermediate_size": width}
     out = tmp_path / "out"
     assert convert(tiny.save_model(tmp_path / "plain", config), out, "--quantize", "fp8") == 0
     expected = Oracle(folder_of(tmp_path / "reference", dequantize(load_tensors(out)), config)).logits(TOKENS)
@@ -111,10 +144,10 @@ def test_transformers_reads_what_was_quantized(tmp_path, family):
     assert tiny.relative_error(Oracle(out).logits(TOKENS), expected) < 1e-5
 
 
-def test_values_that_are_not_finite_are_refused(tmp_path, plain, capsys):
-    tensors = {name: x.clone() for name, x in load_tensors(plain).items()}
+def test_values_that_are_not_finite_are_refused(tmp_path, capsys):
+    tensors = {name: x.clone() for name, x in load_tensors(tiny.save_model(tmp_path / "plain", WHOLE)).items()}
     tensors[UP][-1, -1] = torch.nan
-    assert convert(folder_of(tmp_path / "source", tensors, CONFIG), tmp_path / "out", "--quantize", "fp8") == 2
+    assert convert(folder_of(tmp_path / "source", tensors, WHOLE), tmp_path / "out", "--quantize", "fp8") == 2
     assert f"{UP} holds NaN" in capsys.readouterr().err
     assert list(tmp_path.glob("*out*")) == []
 

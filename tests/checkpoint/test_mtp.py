@@ -112,7 +112,8 @@ def test_converting_covers_the_layer(tmp_path, family):
 
 
 def test_fp8_covers_the_layers_block_and_leaves_a_run_as_bf16(tmp_path):
-    source = write_folder(tmp_path / "source", with_mtp(tmp_path / "saved", V3), V3)
+    blocks = V3 | {"hidden_size": 128, "moe_intermediate_size": 128}
+    source = write_folder(tmp_path / "source", with_mtp(tmp_path / "saved", blocks), blocks)
     assert convert(source, tmp_path / "fp8", "--quantize", "fp8", "--dtype", "bfloat16") == 0
     written = in_layer(load_tensors(tmp_path / "fp8"), V3)
     names = ["mlp.experts.0.up_proj.weight", "eh_proj.weight", "mlp.gate.e_score_correction_bias"]

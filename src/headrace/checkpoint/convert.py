@@ -9,6 +9,7 @@ import torch
 
 from headrace.checkpoint import fp8, unconsolidated
 from headrace.checkpoint.bands import BLOCK, Banded, OnDisk
+from headrace.checkpoint.blockable import choose_blocked, is_projection
 from headrace.checkpoint.companions import companion_files, json_bytes, open_config, restate
 from headrace.checkpoint.experts import is_extra_state
 from headrace.checkpoint.files import FLOAT_TYPES, FP8, INDEX_TYPES, list_tensors
@@ -83,7 +84,20 @@ def _quantization_config(runs: Sequence[Run], embedding: str) -> dict[str, Any]:
         for entry in run.entries
         if entry.dtype != FP8 and len(entry.shape) == 2 and entry.name.endswith(".weight") and entry.name != embedding
     ]
-    return {**fp8.SETTINGS, "modules_to_not_convert": sorted({"lm_head", *kept})}
+    # To a loader, all experts of a layer are one module.
+    experts = [name.partition(".experts.")[0] + ".experts" for name in kept if ".experts." in name]
+    return {**fp8.SETTINGS, "modules_to_not_convert": sorted({"lm_head", *kept, *experts})}
+
+
+def _note_unblocked(weights: Sequence[Found]) -> None:
+    projections = [found for found in weights if is_projection(found.weight)]
+    blocked = choose_blocked([found.weight for found in projections])
+    if plain := [found for found in projections if found.weight.name not in blocked]:
+        share = sum(found.weight.size for found in plain) / sum(found.weight.size for found in projections)
+        print(
+            f"Note: {share:.1%} of the projections' values are not quantised, such as {plain[0].names[0]}, "
+            f"since servers cannot load their shapes as blocks of {BLOCK} x {BLOCK}."
+        )
 
 
 def _warn_of_edges(runs: Sequence[Run]) -> None:
@@ -91,7 +105,7 @@ def _warn_of_edges(runs: Sequence[Run]) -> None:
     if ragged := next((entry for entry in entries if any(n > BLOCK and n % BLOCK for n in entry.shape)), None):
         print(
             f"Note: {ragged.name} is {list(ragged.shape)}, so its last blocks are smaller than {BLOCK} x {BLOCK}. "
-            "Check that your loader reads them right: transformers 5.17, when it dequantizes, does not."
+            "vLLM reads them. transformers 5.17 refuses them where it dequantizes, as on a CPU."
         )
 
 
@@ -142,6 +156,8 @@ def run_convert(
         print(f"Note: {warning}")
     if passed:
         print(f"Note: {passed[0].entries[0].name} ({len(passed)} such in all) is outside the model, and was copied.")
+    if quantize:
+        _note_unblocked(weights)
     _warn_of_edges(runs)
     count, size = sum(len(run.entries) for run in runs), sum(run.nbytes for run in runs)
     print(f"Wrote {folder}: {count:,} tensors, {size / 1e9:.2f} GB.")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headrace.checkpoint import fp8
 from headrace.checkpoint.bands import BAND_ELEMENTS
+from headrace.checkpoint.blockable import choose_blocked
 from headrace.checkpoint.files import FP8, Entry, float_entry
 from headrace.checkpoint.naming import Naming
 from headrace.checkpoint.survey import Found
@@ -20,13 +21,6 @@ from headrace.errors import UserError
 
 _HALF_OVERFLOW = 65520.0  # the smallest value that float16 rounds to infinity
 Dtypes = Callable[[Found], torch.dtype | None]
-
-
-def is_projection(found: Found) -> bool:
-    """Whether block FP8 applies to it: attention, MLPs and experts, but no embedding, head, router or MTP input."""
-    weight = found.weight
-    matrix = len(weight.shape) == (2 if weight.chain == "dense" else 3)
-    return weight.layer is not None and weight.chain is not None and matrix and not weight.role.startswith("mtp_")
 
 
 def _bands(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -80,6 +74,7 @@ def _own_dtype(found: Found) -> torch.dtype:
 def repack(weights: Sequence[Found], naming: Naming, dtype: Dtypes, quantize: bool = False) -> list[Run]:
     """A run for each weight, or two if it is quantised. It keeps its dtype if that is fixed, or if it gets None."""
     runs = []
+    blocked = choose_blocked([found.weight for found in weights]) if quantize else set()
     templates: dict[object, list[Entry]] = {}  # Layers differ only in their prefix.
     for found in weights:
         weight = found.weight
@@ -88,7 +83,7 @@ def repack(weights: Sequence[Found], naming: Naming, dtype: Dtypes, quantize: bo
             templates[key] = [float_entry(name, written, shape) for name, shape in naming.spell(weight)]
         prefix = naming.prefix(weight)
         entries = [Entry(prefix + name, kind, shape, nbytes) for name, kind, shape, nbytes in templates[key]]
-        if quantize and is_projection(found):
+        if weight.name in blocked:
             runs += _quantized(found, entries)
         else:
             runs.append(Run(entries, partial(_pieces, found, naming.transposes(weight), written), written))
