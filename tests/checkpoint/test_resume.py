@@ -193,6 +193,7 @@ def test_a_finished_run_is_left_alone_unless_its_export_is_missing(tmp_path, sav
 def test_without_a_checkpoint_resume_starts_afresh_but_not_over_another_or_a_longer_run(tmp_path, folders):
     options = options_for(folders("olmoe"), tmp_path, resume=True, save_steps=None, max_steps=2)
     train(options)
+    shutil.rmtree(tmp_path / "run/final")
     train(options | {"max_steps": 3})
     assert [x[0] for x in history(tmp_path / "run")] == [1, 2, 3]
     assert_refused(options, "final", "--max-steps 3")

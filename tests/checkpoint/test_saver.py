@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from headrace import Options, fit
 from headrace.checkpoint import publish, saver, writer
 from headrace.checkpoint.files import float_entry
-from headrace.checkpoint.manifest import Progress, list_checkpoints, read_manifest
+from headrace.checkpoint.manifest import Progress, describe_export, list_checkpoints, read_manifest
 from headrace.checkpoint.resume import verify_files
 from headrace.checkpoint.saver import Saver, check_shared_folder
 from headrace.errors import UserError
@@ -95,9 +95,9 @@ def test_a_full_disk_stops_the_run_with_its_cause_and_older_checkpoints_stay(tmp
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, call, full)
     with pytest.raises(UserError, match=r"checkpoint-8.*No space left on device"):
-        train(options | {"max_steps": 1000, "save_steps": 8})
+        longer = Options(**options | {"max_steps": 1000, "save_steps": 8})
+        fit(longer, gradient_hooks=[lambda _: monkeypatch.setattr(os, call, full)])
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == [
         "checkpoint-4",
         "experts.jsonl",
@@ -111,7 +111,7 @@ def test_a_full_disk_stops_the_run_with_its_cause_and_older_checkpoints_stay(tmp
 def test_too_little_disk_for_the_first_checkpoint_is_reported_before_training(tmp_path, folders, monkeypatch):
     model, usage = (folders("olmoe") / "model.safetensors").stat().st_size, shutil.disk_usage(".")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=2 * model))
-    with pytest.raises(UserError, match="a checkpoint and final/"):
+    with pytest.raises(UserError, match=r"checkpoints? and final/"):
         train(options_for(folders("olmoe"), tmp_path))
     assert not (tmp_path / "run").exists()
 
@@ -125,10 +125,12 @@ def test_the_limit_keeps_the_newest_checkpoints(tmp_path, folders):
 def test_publishing_replaces_a_folder_whole(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
         monkeypatch.setattr(publish, "_exchange", lambda *_: False)
-    for name in ("old", "new"):
+    for step in (1, 2):
         publish.start_draft(publish.draft_of(tmp_path / "final"))
-        publish.publish(tmp_path / "final", {name: b""})
-    assert [str(path.relative_to(tmp_path)) for path in sorted(tmp_path.rglob("*"))] == ["final", "final/new"]
+        weights = {f"model-0000{step}-of-00002.safetensors": b""}
+        publish.publish(tmp_path / "final", weights | describe_export(Progress(step, step, {})))
+    names = ["final", "final/headrace.json", "final/model-00002-of-00002.safetensors"]
+    assert [str(path.relative_to(tmp_path)) for path in sorted(tmp_path.rglob("*"))] == names
 
 
 def test_a_run_that_diverges_keeps_the_last_checkpoint_from_before(tmp_path, folders):

@@ -2,6 +2,7 @@
 
 import datetime
 import errno
+import fcntl
 import json
 import multiprocessing
 import os
@@ -41,7 +42,7 @@ def start(tokenizer=None, progress=None, vocab_size=VOCAB_SIZE, **options):
 
 
 def cached(pattern="*"):
-    return [path for path in Path("cache").glob(f"*/{pattern}") if path.name != "lock"]
+    return [path for path in Path("cache").glob(f"*/{pattern}") if path.name != ".lock"]
 
 
 def test_a_second_start_tokenises_nothing_and_says_the_same():
@@ -137,7 +138,13 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached():
     assert cached() == []
 
 
-def test_one_builds_while_another_waits_and_sees_its_progress():
+def no_flock(*_):
+    raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+
+@pytest.mark.parametrize("flock", [fcntl.flock, no_flock, lambda *_: None], ids=["shared", "absent", "local to a node"])
+def test_one_builds_while_another_waits_and_sees_its_progress(monkeypatch, flock):
+    monkeypatch.setattr(fcntl, "flock", flock)
     write({"text": "a"})
     building, waiting = threading.Event(), threading.Event()
 
@@ -153,6 +160,22 @@ def test_one_builds_while_another_waits_and_sees_its_progress():
         rows, _ = start(tiny_tokenizer(), lambda _: waiting.set())
     assert rows.digest == builder.result()[0].digest
     assert [file.stat().st_ino for file in cached("*.tokens")] == [inode]
+
+
+def test_a_builder_that_is_overtaken_loses_no_file_and_replaces_none(monkeypatch):
+    def stall(_):
+        if not overtaken:
+            (lock,) = Path("cache").glob("*/*lock")
+            lock.unlink()  # As another node does when this one has been silent.
+            overtaken.append(start(tiny_tokenizer())[0])
+            overtaken.extend(file.stat().st_ino for file in cached("*.tokens"))
+
+    write({"text": "a"})
+    overtaken = []
+    rows, _ = start(tiny_tokenizer(), stall)
+    assert rows.digest == overtaken[0].digest
+    assert [file.stat().st_ino for file in cached("*.tokens")] == overtaken[1:]
+    assert cached("*.partial") == []
 
 
 @pytest.fixture

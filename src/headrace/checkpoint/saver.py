@@ -13,7 +13,17 @@ from headrace.checkpoint import manifest
 from headrace.checkpoint.files import FLOAT_TYPES
 from headrace.checkpoint.layout import Layout
 from headrace.checkpoint.manifest import Progress
-from headrace.checkpoint.publish import cannot_write, draft_of, drafting, publish, remove, retire, start_draft, sync
+from headrace.checkpoint.publish import (
+    cannot_write,
+    draft_of,
+    drafting,
+    progress_of,
+    publish,
+    remove,
+    retire,
+    start_draft,
+    sync,
+)
 from headrace.checkpoint.sharded import Job, ShardWriter
 from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
@@ -153,7 +163,8 @@ class Saver:
             files = {name: x for flushed in self._together(folder, flush) for name, x in flushed.items()}
             self._together(folder, lambda: conclude(files) if self.world.rank == 0 else None)
         except BaseException as error:
-            if self.world.rank == 0:  # Any other might take the draft away while it is being published.
+            # Any other rank might take the draft away while it is being published.
+            if self.world.rank == 0 and progress_of(draft) is None:
                 remove(draft)
             self._failure = error
 

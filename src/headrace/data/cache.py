@@ -1,23 +1,23 @@
 """A folder of archives that processes share: one builds what is missing while the others wait.
 
-An archive gets its name by a rename once it is whole, so reading takes no lock. The lock is the kernel's, and ends with
-the process that holds it.
+An archive gets its name by a rename once it is whole, so reading takes no lock. The lock only saves work: two that
+build at once leave each other's files alone.
 """
 
-import fcntl
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from headrace.data.archive import Archive, ArchiveWriter, Damaged
+from headrace.data.disk import Lock, flush, has_ended, this_process
 from headrace.errors import UserError
 
 Progress = Callable[[int], None]  # Takes the number of examples tokenised so far.
 
-_SECONDS_BETWEEN_TRIES = 0.1
+_DAY = 24 * 3600
 
 
 def cache_root(data_cache: str | None) -> Path:
@@ -46,7 +46,7 @@ class Cache:
         except OSError as error:
             raise UserError(
                 f"Cannot keep the tokenised data in {self.folder.parent}: {error.strerror}. "
-                "Give --data-cache a folder that can be written and locked, and has room for 8 bytes a token."
+                "Give --data-cache a folder that can be written, and has room for 8 bytes a token."
             ) from error
 
     def _open(self, name: str | None) -> Archive | None:
@@ -60,15 +60,23 @@ class Cache:
             self._damaged.add(name)
             return None
 
+    def _remove_leftovers(self) -> None:
+        """Of builders that were killed."""
+        for path in self.folder.glob(".*.partial"):
+            with suppress(FileNotFoundError):
+                if has_ended(path.stem[1:].partition(".")[2]) or time.time() - path.stat().st_mtime > _DAY:
+                    path.unlink()
+
     def _build(self, build: Callable[[ArchiveWriter, Progress], str], report: Progress) -> Archive:
-        for leftover in self.folder.glob(".*.partial"):  # Of a builder that was killed.
-            leftover.unlink(missing_ok=True)
-        partial = self.folder / f".{uuid.uuid4().hex}.partial"
+        self._remove_leftovers()
+        partial = self.folder / f".{uuid.uuid4().hex}.{this_process()}.partial"
         try:
             with open(partial, "xb") as file:
                 name = build(ArchiveWriter(file), report)
                 file.flush()
-                os.fsync(file.fileno())
+                flush(file.fileno())
+            if archive := self._open(name):  # Replacing it would take it from under a node that has it mapped.
+                return archive
             archive = Archive(partial)
             partial.replace(self.folder / name)
             return archive
@@ -82,29 +90,14 @@ class Cache:
         """The holder's progress goes through the lock file, since the rank that shows it may be one that waits."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)  # The tokens are as private as the data.
-        lock = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        lock = Lock(self.folder / ".lock")
 
         def report(done: int) -> None:
-            os.pwrite(lock, done.to_bytes(8, "little"), 0)
+            lock.report(done)
             self._progress(done)
 
+        lock.acquire(lambda done: self._progress(done) if done else None)
         try:
-            while not _try_lock(lock):
-                if done := int.from_bytes(os.pread(lock, 8, 0), "little"):
-                    self._progress(done)
-                time.sleep(_SECONDS_BETWEEN_TRIES)
-            os.ftruncate(lock, 0)
-            try:
-                yield report
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # Closing would not end it while a forked process has a copy.
+            yield report
         finally:
-            os.close(lock)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+            lock.release()

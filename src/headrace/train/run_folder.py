@@ -1,9 +1,7 @@
 """The output folder as rank 0 keeps it: its lock, run.yaml, metrics.jsonl and what the report reads beside them."""
 
-import fcntl
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from headrace.checkpoint.publish import tidy
+from headrace.checkpoint.leftovers import tidy
+from headrace.checkpoint.publish import check_can_publish
 from headrace.config import Options
+from headrace.data.disk import Lock
 from headrace.errors import UserError
 from headrace.train import run_files
 from headrace.train.expert_load import ExpertLoad, windows_until
 from headrace.train.run_files import EXPERTS, METRICS, OPTIONS, PLAN, IsOurs
 
-_RUN_FILES = (METRICS, "final", "adapter", "checkpoint-*")
+_RUN_FOLDERS = ("final", "adapter", "checkpoint-*")
 _IS_METRICS = run_files.is_log_of("step", ("loss", "grad_norm", "lr", "tokens", "tokens_per_s"))
 _IS_EXPERTS = run_files.is_log_of("first", ("last", "layers", "counts"))
 
@@ -54,40 +54,44 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def check_unused(folder: Path) -> None:
     with _writing(folder):
-        found = [path.name for pattern in _RUN_FILES for path in folder.glob(pattern)]
+        found = [path.name for pattern in _RUN_FOLDERS for path in folder.glob(pattern)]
+        if not found and run_files.place(folder, METRICS, _IS_METRICS).exists():
+            found = [METRICS]
     if found:
         raise UserError(f"{folder} already holds a run ({found[0]}). Choose another --output-dir, or pass --resume.")
 
 
+def _check_links(folder: Path) -> None:
+    for path in (folder / "final", folder / "adapter"):
+        if path.is_symlink() and not path.exists():
+            raise UserError(f"{path} is a link to nothing, in the place of the run's result. Remove it.")
+
+
 @contextmanager
 def claim(folder: Path, resume: bool) -> Iterator[None]:
-    """Locks the folder. The lock ends with the process, however that ends."""
-    lock_file = folder / ".lock"
+    """Locks the folder, puts it in order, and tries whether a model can be published in it."""
+
+    def refuse(_: int) -> None:
+        raise UserError(f"{folder} is in use by another run. Stop that, or choose another --output-dir.")
+
+    lock = Lock(folder / ".lock")
     with _writing(folder):
         created = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
-        lock = lock_file.open("a")
-    with lock:
+        lock.acquire(refuse)
+    try:
         with _writing(folder):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not os.path.samestat(os.fstat(lock.fileno()), lock_file.stat()):
-                    raise BlockingIOError  # Its holder removed it meanwhile, and a third run has made a new one.
-            except (BlockingIOError, FileNotFoundError):
-                raise UserError(
-                    f"{folder} is in use by another run. Stop that, or choose another --output-dir."
-                ) from None
-        try:
-            if not resume:
-                check_unused(folder)
-            with _writing(folder):
-                tidy(folder)
-            yield
-        finally:
+            _check_links(folder)
+            tidy(folder)
+        if not resume:
+            check_unused(folder)
+        check_can_publish(folder, "Choose an --output-dir on another disk, and copy the result from there.")
+        yield
+    finally:
+        lock.release()
+        if created:
             with suppress(OSError):
-                lock_file.unlink()
-                if created:
-                    folder.rmdir()  # Only if it is still empty.
+                folder.rmdir()  # Only if it is still empty.
 
 
 class RunLog:

@@ -1,0 +1,121 @@
+"""Flushing and locking, also on file systems that lack `fsync` or `flock`, or whose `flock` ends at the node."""
+
+import errno
+import fcntl
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+_NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_MARK, _HOLDER_BYTES = b"headrace ", 512
+_POLL_SECONDS, _BEAT_SECONDS, _SILENT_SECONDS = 0.1, 1.0, 30.0
+_LONG_AGO_SECONDS = 3600  # More than the clocks of two nodes differ by.
+
+
+def flush(descriptor: int) -> None:
+    """A file system that says it has no such call keeps its data as well as it can. Any other failure is one."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NOT_OFFERED:
+            raise
+
+
+def this_process() -> str:
+    return f"{socket.gethostname()}@{os.getpid()}"
+
+
+def has_ended(process: str) -> bool:
+    """Whether that is certain, which it never is for another node's."""
+    host, _, pid = process.rpartition("@")
+    if host != socket.gethostname() or not pid.isdecimal():
+        return False
+    try:
+        os.kill(int(pid), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _is_flocked(descriptor: int) -> bool:
+    """Otherwise the caller has it now, if the file system has any to give."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class Lock:
+    """Whoever creates the file holds it, and touches it every second.
+
+    Another takes it over once the holder's process has ended, or has been silent for half a minute. Where `flock`
+    reaches, it also protects a holder that is stopped.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._released = threading.Event()
+        self._beat: tuple[int, int] | None = None  # the inode and time at which it was last seen
+        self._silent_since = 0.0
+
+    def acquire(self, on_holder: Callable[[int], None]) -> None:
+        """Waits. `on_holder` gets the last `report` of a holder that is seen to be alive, and may raise."""
+        while True:
+            try:
+                self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+                break
+            except FileExistsError:
+                self._watch(on_holder)
+        try:
+            while _is_flocked(self._descriptor):  # By one that is looking at it.
+                time.sleep(_POLL_SECONDS)
+            os.write(self._descriptor, (_MARK + this_process().encode()).ljust(_HOLDER_BYTES))
+        except BaseException:
+            self.release()
+            raise
+        threading.Thread(target=self._keep_touching, name="headrace lock", daemon=True).start()
+
+    def report(self, count: int) -> None:
+        os.pwrite(self._descriptor, count.to_bytes(8, "little"), _HOLDER_BYTES)
+
+    def release(self) -> None:
+        self._released.set()
+        with suppress(OSError):
+            self._remove(self._descriptor)
+        with suppress(OSError):
+            os.close(self._descriptor)
+
+    def _remove(self, descriptor: int) -> None:
+        if os.path.samestat(os.fstat(descriptor), self.path.stat()):  # Otherwise the name is a later holder's.
+            self.path.unlink()
+
+    def _keep_touching(self) -> None:
+        while not self._released.wait(_BEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(self.path)
+
+    def _watch(self, on_holder: Callable[[int], None]) -> None:
+        """One look. The file is opened anew, since only that makes a network client ask its server."""
+        with suppress(FileNotFoundError), open(os.open(self.path, os.O_RDWR | os.O_NOFOLLOW), "rb") as file:
+            flocked, status = _is_flocked(file.fileno()), os.fstat(file.fileno())
+            holder, count = file.read(_HOLDER_BYTES), int.from_bytes(file.read(8), "little")
+            if holder.strip(b"\0") and not holder.startswith(_MARK):
+                raise OSError(errno.EEXIST, f"its {self.path.name} is not headrace's, so move that away")
+            before, self._beat = self._beat, (status.st_ino, status.st_mtime_ns)
+            if flocked or self._beat != before:
+                self._silent_since = time.monotonic()
+            if flocked or before not in (None, self._beat):
+                on_holder(count)
+            elif self._is_abandoned(holder.removeprefix(_MARK).decode(errors="replace").strip(), status.st_mtime):
+                self._remove(file.fileno())
+                return
+        time.sleep(_POLL_SECONDS)
+
+    def _is_abandoned(self, holder: str, touched: float) -> bool:
+        silent = time.monotonic() - self._silent_since
+        return has_ended(holder) or silent > _SILENT_SECONDS or time.time() - touched > _LONG_AGO_SECONDS
