@@ -223,6 +223,7 @@ def test_records_in_a_txt_file_that_cannot_be_read_are_not_taken_for_prose(read,
         f"{PAIR}\n[That] is how a record looks.",
         f"A record looks so:\n{PAIR}\nIt has two fields.",
         "A table looks so:\nprompt,response\na,b\nIt has two columns.",
+        "| Question | Answer |\n|---|---|\n| a | b |",
         "HAMLET\tWho is there?\nGUARD\tA friend.\nHAMLET\tGood.",
     ],
 )

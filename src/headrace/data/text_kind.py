@@ -10,6 +10,7 @@ from headrace.data.sources import named_kind
 _HEAD = 2**18  # Characters.
 _TITLE_LINES = 3
 _OPENS_RECORD = re.compile(r"""\s*(\[\s*)?\{\s*["'][^"'\n]*["']\s*:""")
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*---)[|: -]+")
 _KEYS = re.compile(r'"([^"]+)"\s*:')
 _AFTER_JSON = re.compile(r"[\s,\ufeff]*((\[\s*)?\{\s*(\"|\Z)|\Z)")
 
@@ -57,6 +58,8 @@ def _is_table(lines: list[str], columns: Columns) -> bool:
     """Whether there is a header near the top, above rows as wide. One with unknown names needs more evidence."""
     for index, line in enumerate(lines[: _TITLE_LINES + 1]):
         below = lines[index + 1 :]
+        if below and _MARKDOWN_RULE.fullmatch(below[0]):
+            return False
         for cells, separator in split_all_ways(line):
             names = folded_names(cells)
             is_known = columns.are_named_by(cells)
