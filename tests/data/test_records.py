@@ -85,6 +85,8 @@ def test_a_named_field_that_is_missing_is_not_replaced_by_a_usual_one(refusal):
         (chat({"role": "user", "content": "a", "name": ["\udc00"]}), ["`messages[0].name` holds the lone surrogate"]),
         (chat("a", "b", chat_template_kwargs=["x"]), ["`chat_template_kwargs` is a list"]),
         (chat("a", "b", template_kwargs={"enable_thinking": True}, enable_thinking=False), ["a second value"]),
+        (chat({"role": "user", "content": "a", "thinking": "t"}), ["`messages[0]` has `thinking`, but is no answer"]),
+        (chat("a", {"role": "assistant", "tool_calls": [{"name": "f", "train": False}]}), ["masks a single call"]),
         (chat("a", "b", tools=["f"]), ["`tools` is a list"]),
         (chat("a", "b", tools=[{"name": "\udc00"}]), ["`tools` holds the lone surrogate"]),
     ],

@@ -96,9 +96,10 @@ def test_the_list_of_unread_fields_is_short_and_printable(load):
     assert len(summary) < 1500
 
 
-def test_field_flags_choose_among_texts_but_pass_no_verdict_and_no_image(load, refusal):
-    rows = load([PAIR | CHOICES[0] | WORSE[0] | {"system": "s"}], TOKENIZER, **FLAGS)
-    assert rows.summary.endswith("Not read: `choices`, `rejected_response`, `system`")
+def test_field_flags_choose_among_texts_but_pass_no_verdict_image_or_choices(load, refusal):
+    rows = load([PAIR | PASSAGES[2] | WORSE[0] | {"system": "s"}], TOKENIZER, **FLAGS)
+    assert rows.summary.endswith("Not read: `context`, `rejected_response`, `system`")
+    assert "`choices` holds" in refusal([PAIR | CHOICES[0]], TOKENIZER, **FLAGS)
     assert "`label` is 0" in refusal([PAIR | {"label": 0}], TOKENIZER, **FLAGS)
     assert "`images` holds" in refusal([PAIR | MEDIA[0]], TOKENIZER, **FLAGS)
 
@@ -108,7 +109,8 @@ def test_a_record_of_preferences_alone_is_refused_as_such(refusal):
 
 
 def test_ignoring_a_field_settles_a_record_of_two_forms(load):
-    rows = load([CHAT | {"text": "other"}], TOKENIZER, ignore_fields=("text",))
+    record = chat({"role": "user", "content": [{"type": "text", "text": "Which tree?"}]}, "Oak", text="other")
+    rows = load([record], TOKENIZER, ignore_fields=("text",))
     assert documents(rows) == documents(load([CHAT], TOKENIZER))
 
 

@@ -4,8 +4,9 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.data.fields import Reading, check_characters, folded, unpacked
+from headrace.data.fields import Reading, check_characters, folded, path, unpacked
 from headrace.data.files import Place, describe
+from headrace.data.masks import take_mask
 from headrace.data.shapes import Message
 
 RESULT_IDS = ("tool_call_id", "call_id", "tool_use_id")
@@ -23,8 +24,13 @@ def read_tools(place: Place, tools: Any) -> list[dict[str, Any]] | None:
     return [tool if tool.keys() & {"type", "function"} else {"type": "function", "function": tool} for tool in tools]
 
 
-def read_call(place: Place, name: str, call: Any) -> dict[str, Any]:
-    given = folded(place, call, _CALL_KEYS) if isinstance(call, dict) else {}
+def read_call(reading: Reading, name: str, call: Any) -> dict[str, Any]:
+    place = reading.place
+    given = folded(place, reading.without_ignored(call, name, _CALL_KEYS), _CALL_KEYS) if isinstance(call, dict) else {}
+    mask, learnt = take_mask(reading, given, name)
+    if learnt is False:
+        cause = f"`{path(name, mask)}` masks a single call, which cannot be honoured"
+        raise reading.refusal(cause, "Mask the whole answer", mask)
     function = folded(place, given["function"], _CALL_KEYS) if isinstance(given.get("function"), dict) else given
     if not isinstance(function.get("name"), str):
         raise place.error(f"`{name}` names no function. Give an object with `name` and `arguments`.")
@@ -33,6 +39,7 @@ def read_call(place: Place, name: str, call: Any) -> dict[str, Any]:
     arguments = unpacked(place, f"{name}.arguments", function.get("arguments"))
     if not isinstance(arguments, dict | None):
         raise place.error(f"`{name}.arguments` is {describe(arguments)}. Give an object.")
+    reading.note_unread((key for key in given if key not in _CALL_KEYS), name)
     read = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
     read |= next(({"id": given[key]} for key in ("call_id", "id", "tool_call_id") if key in given), {})
     check_characters(place, name, read)
@@ -83,7 +90,9 @@ def _ordered(reading: Reading, messages: list[Message], turns: list[int], earlie
                 "answer a later call. Move it to directly after its own."
             )
 
-    places, asked, latest = {}, [], turns[0]
+    places: dict[int, tuple[int, int]] = {}  # To sort by: the turn of a call, and its index there.
+    asked: list[_Call] = []
+    latest = turns[0]
     for are_results, group in itertools.groupby(turns, lambda turn: messages[turn]["role"] == "tool"):
         run = list(group)
         if are_results:

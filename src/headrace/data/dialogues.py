@@ -57,7 +57,8 @@ def read_named_pair(
     prompt = as_written(reading.place, *first) if answer.strip() else ""
     take_message_masks(reading, given, None)
     settings = take_settings(reading, given)
-    pass_over(reading, given, Beside.NAMED_PAIR)
+    if answer.strip():
+        pass_over(reading, given, Beside.NAMED_PAIR, [prompt])
     return _as_pair(_learnt(reading, _turn(prompt, answer), None, "pairs", settings))
 
 

@@ -28,11 +28,13 @@ class Reading:
     ignored: frozenset[str]  # Folded names.
     notes: Notes
 
-    def without_ignored(self, fields: dict[str, Any], within: str = "") -> dict[str, Any]:
+    def without_ignored(self, fields: dict[str, Any], within: str = "", needed: Iterable[str] = ()) -> dict[str, Any]:
+        """To ignore a name that is `needed` here means the record's own field of that name."""
         if not self.ignored:
             return fields
-        self.note_unread((name for name in fields if fold(name) in self.ignored), within)
-        return {name: value for name, value in fields.items() if fold(name) not in self.ignored}
+        ignored = self.ignored.difference(needed)
+        self.note_unread((name for name in fields if fold(name) in ignored), within)
+        return {name: value for name, value in fields.items() if fold(name) not in ignored}
 
     def note_unread(self, names: Iterable[str], within: str = "") -> None:
         """`within` is the path of a message or a part."""

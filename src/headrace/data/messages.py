@@ -57,7 +57,7 @@ def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Mes
     place = reading.place
     if not isinstance(message, dict):
         raise place.error(f"`{name}` is {describe(message)}. Give an object with `role` and `content`.")
-    message = reading.without_ignored(message, name)
+    message = reading.without_ignored(message, name, ("role", "from", "content", "value"))
     given = folded(place, message, _KEYS)
     role_key, role = take(place, name, given, ("role", "from"))
     content_key, stored = take(place, name, given, ("content", "value"))
@@ -81,7 +81,10 @@ def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Mes
         read |= dict.fromkeys(REASONING, thought)
     if calls:
         calls = calls if isinstance(calls, list) else [calls]
-        read["tool_calls"] = [read_call(place, f"{name}.{calls_key}[{n}]", call) for n, call in enumerate(calls)]
+        read["tool_calls"] = [read_call(reading, f"{name}.{calls_key}[{n}]", call) for n, call in enumerate(calls)]
+    if read["role"] != "assistant" and (thought or calls):
+        key = reasoning_key if thought else calls_key
+        raise reading.refusal(f"`{name}` has `{key}`, but is no answer", "Move that to an answer", key)
     if as_context:
         read["weight"] = 0
     if given or isinstance(stored, list):

@@ -33,9 +33,8 @@ def read_content(reading: Reading, name: str, parts: Any) -> Content:
     content, texts, thoughts, length = Content(), [], [], 0
     for index, part in enumerate(parts):
         within = f"{name}[{index}]"
-        given = (
-            folded(place, reading.without_ignored(part, within), _KEYS) if isinstance(part, dict) else {"text": part}
-        )
+        fields = part if isinstance(part, dict) else {"text": part}
+        given = folded(place, reading.without_ignored(fields, within, ("type", *_TEXT_KEYS)), _KEYS)
         kind = fold(as_text(place, f"{within}.type", given.pop("type", "text")))
         if kind != "text" and kind in reading.ignored:
             reading.note_unread([kind], within)

@@ -20,7 +20,7 @@ class Beside(Enum):
     UNANSWERED_CHAT = auto()
     MESSAGE = auto()
     TOKEN_IDS = auto()
-    NAMED_PAIR = auto()  # The user chose the text, so other text may go.
+    NAMED_PAIR = auto()  # The user chose the text, so other text may go, unless the answer points into it.
     NO_FORM = auto()
 
 
@@ -61,7 +61,7 @@ _LINKED_MEDIA = _Loss(f"{_MEDIUM}_?(url|uri|link)s?", {*_DIALOGUE, Beside.NAMED_
 _CHOICES = _Loss(
     r"(answer_|mc_|multiple_)?(choice|option)s?(_list|_text)?|(choice|option|distractor|ending)(_?\d+|_?[a-j]|s)"
     r"|(answer|ans)_?[a-e]|op[a-e]|candidates|candidate_answers|alternatives",
-    {*_DIALOGUE, Beside.TEXT},
+    {*_DIALOGUE, Beside.TEXT, Beside.NAMED_PAIR},
     "holds choices that the model would not see",
     "Write them into the prompt",
 )
@@ -142,7 +142,7 @@ def pass_over(
         for loss in _losses(name)
         if beside in loss.beside and _is_content(loss, value) and not _is_repeated(loss, value, prompts, answers)
     ]
-    if beside is Beside.PAIR and len(fields) >= len(_LETTERS):
+    if beside in (Beside.PAIR, Beside.NAMED_PAIR) and len(fields) >= len(_LETTERS):
         lost += [(name, _CHOICES) for name in _lettered(fields) if not _is_in(fields[name], prompts)]
     if lost:
         name, loss = lost[0]
