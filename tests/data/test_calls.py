@@ -82,9 +82,11 @@ def test_results_with_missing_or_repeated_ids_keep_to_their_calls(outline, messa
     assert outline(*messages) == expected
 
 
-def test_a_result_gets_the_name_of_its_call(tmp_path):
-    (tmp_path / "chat.jsonl").write_text(json.dumps(chat("go", calls("f", "g"), result("2", "G"), result("1", "F"))))
-    assert [message.get("name") for message in read(tmp_path / "chat.jsonl")[0].messages[2:]] == ["f", "g"]
+def test_a_result_gets_the_name_of_its_call(load):
+    tokenizer = tiny_tokenizer(CHANNELS.replace("state.called if m.role", "m.name if m.role"))
+    rows = load([chat("go", calls("f"), result("1", "F"), DONE)], tokenizer)
+    assert "<turn>f:1<end>" in marked(rows, tokenizer)[-1]
+    assert any("get the name of their call's function in 1 chat" in note for note in rows.notes)
 
 
 @pytest.mark.parametrize(

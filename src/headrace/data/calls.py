@@ -12,6 +12,7 @@ from headrace.data.shapes import Message
 RESULT_IDS = ("tool_call_id", "call_id", "tool_use_id")
 _CALL_KEYS = frozenset(("type", "id", "call_id", "tool_call_id", "function", "name", "arguments"))
 _MOVED = "Tool results are moved to follow their calls in {count} (first: {first})."
+_NAMED = "Tool results get the name of their call's function in {count} (first: {first})."
 
 
 def read_tools(place: Place, tools: Any) -> list[dict[str, Any]] | None:
@@ -59,6 +60,7 @@ def in_call_order(reading: Reading, messages: list[Message]) -> list[Message]:
     """Most templates write no ids, so the model can tell a result's call only by its position."""
     if not any("tool_calls" in message for message in messages):
         return messages
+    nameless = [message for message in messages if message["role"] == "tool" and not message.get("name")]
     order: list[int] = []
     earlier: list[_Call] = []
     for in_exchange, group in itertools.groupby(range(len(messages)), lambda turn: _is_exchange(messages[turn])):
@@ -66,6 +68,8 @@ def in_call_order(reading: Reading, messages: list[Message]) -> list[Message]:
         order += _ordered(reading, messages, turns, earlier) if in_exchange else turns
     if order != sorted(order):
         reading.notes.add(_MOVED, reading.place, "chat")
+    elif any(result.get("name") for result in nameless):  # Some templates write it.
+        reading.notes.add(_NAMED, reading.place, "chat")
     return [messages[turn] for turn in order]
 
 
