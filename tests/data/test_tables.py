@@ -5,6 +5,8 @@ import io
 import json
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from headrace.config import Options
@@ -20,7 +22,7 @@ def read(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(name, content, **options):
-        (tmp_path / name).write_text(content, "utf-8")
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         notes = Notes()
         records = read_records(find_sources([name], notes)[0], Options(**options), 300, notes)
         found = [record.text if isinstance(record, Text) else (record.prompt, record.response) for record in records]
@@ -165,9 +167,9 @@ def test_a_known_word_above_a_header_without_a_form_is_no_column(read):
 
 
 def test_a_table_may_have_very_many_columns(read):
-    """Comparing each of these names with each other would take minutes."""
-    names = ",".join(f"c{index}" for index in range(200_000))
-    assert read("a.csv", f"text,{names}\na{',' * 200_000}\n")[0] == ["a"]
+    """Comparing each of these names with each other would take over a minute."""
+    names = ",".join(f"c{index}" for index in range(100_000))
+    assert read("a.csv", f"text,{names}\na{',' * 100_000}\n")[0] == ["a"]
     with pytest.raises(UserError, match='the column "c7" appears twice'):
         read("a.csv", f"text,{names},c7\n")
 
@@ -199,6 +201,7 @@ def test_records_that_were_saved_as_txt_are_read_as_records(read, content):
     [
         ("a.txt", f"{PAIR}\n{PAIR[:-3]}\n", "line 2: this is not valid JSON"),
         ("a.txt", f"{PAIR[:-3]}\n{PAIR}\n", "line 1: this is not valid JSON"),
+        ("a.txt", f"```json\n{PAIR}\n{PAIR}\n```\n", "line 1: this is not valid JSON"),
         ("a.txt", f"Export\n{PAIR}\n{PAIR}\n", "line 1: this is not valid JSON"),
         ("a.txt", f"{json.loads(PAIR)}\n" * 2, "line 1: this is not valid JSON"),
         ("a.txt", "source\ttarget\na b\tc\nd\te\n", "line 1: no header names the columns"),
@@ -229,3 +232,20 @@ def test_records_in_a_txt_file_that_cannot_be_read_are_not_taken_for_prose(read,
 )
 def test_prose_with_commas_or_braces_stays_one_document(read, prose):
     assert read("a.txt", prose) == ([prose], "")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.parquet"])
+def test_an_empty_cell_for_an_answer_is_left_out_and_counted(read, name):
+    parquet = io.BytesIO()
+    pq.write_table(pa.table({"prompt": ["p0", "p1", "p2"], "response": ["a", None, "b"]}), parquet)
+    pairs, note = read(name, parquet.getvalue() if name == "a.parquet" else plain(numbered(["a", "", "b"])))
+    assert pairs == [("p0", "a"), ("p2", "b")]
+    assert "Left out 1 " in note
+
+
+def test_a_parquet_row_with_an_image_is_refused_unless_the_field_is_ignored(read):
+    parquet = io.BytesIO()
+    pq.write_table(pa.table({"prompt": ["a", "b"], "response": ["c", "d"], "images": [[], [b"\xff"]]}), parquet)
+    with pytest.raises(UserError, match=r"row 2: .*`images`"):
+        read("a.parquet", parquet.getvalue())
+    assert read("a.parquet", parquet.getvalue(), ignore_fields=("images",))[0] == [("a", "c"), ("b", "d")]

@@ -24,12 +24,13 @@ class Join:
         """The header may come again in another order or letter case. One with other columns is refused."""
         if self._one_column and len(cells[0]) <= _LONGEST_NAME:
             cells = _ANY_SEPARATOR.split(cells[0])
-        short = ((index, unquoted(cell)) for index, cell in enumerate(cells) if len(cell) <= _LONGEST_NAME)
-        known = {(index, fold(name)) for index, name in short if self._columns.is_read(name)}
-        if known and self._is_header(place, cells, known):
-            return True
+        short = {index: unquoted(cell) for index, cell in enumerate(cells) if len(cell) <= _LONGEST_NAME}
+        if self._columns.has_form(list(short.values())):
+            known = {(index, fold(name)) for index, name in short.items() if self._columns.is_read(name)}
+            if self._is_header(place, cells, known):
+                return True
+            self._seen |= known
         self._has_rows = True
-        self._seen |= known
         return False
 
     def _is_header(self, place: Place, cells: list[str], known: set[tuple[int, str]]) -> bool:
@@ -41,7 +42,7 @@ class Join:
             return True
         if len(cells) < 2 or not self._columns.are_named_by(cells) or any(map(str.isdigit, cells)):
             return False
-        familiar = {name for _, name in known} | (names & before)
+        familiar = {name for _, name in known if len(name) > 1} | (names & before)  # Letters name choices, too.
         mostly_familiar = len(familiar) > max(1, len(names) // 2)
         has_same_form = self._columns.has_form(sorted(names & before))
         # A form of one word, such as `text`, needs more evidence.

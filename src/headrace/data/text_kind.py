@@ -25,8 +25,8 @@ def kind_of_text(file: str, columns: Columns) -> str:
         if len(head) >= _HEAD:
             break
     head, is_cut = head[:_HEAD].lstrip(), len(head) >= _HEAD
-    lines = [line for line in head.split("\n") if line.strip()]
-    if _is_json(head, is_cut) or _is_json_lines(lines, columns):
+    lines = [line for line in head.split("\n") if line.strip() and not line.startswith("```")]
+    if _is_json(head, is_cut) or _is_json_lines(lines, bool(_OPENS_RECORD.match(head)), columns):
         return "json"
     return "table" if _is_table(lines, columns) else "text"
 
@@ -46,12 +46,12 @@ def _is_json(head: str, is_cut: bool) -> bool:
     return bool(_AFTER_JSON.match(head, end))
 
 
-def _is_json_lines(lines: list[str], columns: Columns) -> bool:
+def _is_json_lines(lines: list[str], opens_with_record: bool, columns: Columns) -> bool:
     """Also with records that are broken, or with a title above records that could be trained on."""
     records = [line for line in lines if _OPENS_RECORD.match(line)]
     if len(records) < 2 or 2 * len(records) <= len(lines):
         return False
-    return records[0] == lines[0] or columns.has_form(_KEYS.findall(records[0]))
+    return opens_with_record or columns.has_form(_KEYS.findall(records[0]))
 
 
 def _is_table(lines: list[str], columns: Columns) -> bool:
