@@ -1,6 +1,7 @@
 """`python -m tests.kernels.targets CAPABILITY CASE...` compiles whole steps for a GPU that is not there.
 
-It prints each kernel's name and shared memory as JSON. It needs its own process, without Triton's interpreter.
+It prints each kernel's shared memory, and whether it fuses multiply-add, as JSON. It needs its own process, without
+Triton's interpreter.
 """
 
 import json
@@ -40,7 +41,8 @@ def compile_steps(capability, cases):
 
     def launch(kernel, *arguments, **keywords):
         compiled = kernel.run(*arguments, grid=None, warmup=True, **keywords)
-        found[compiled.name] = max(found.get(compiled.name, 0), compiled.metadata.shared)
+        shared = max(found.get(compiled.name, {}).get("shared", 0), compiled.metadata.shared)
+        found[compiled.name] = {"shared": shared, "fuses": compiled.metadata.enable_fp_fusion}
 
     machine = described_machine(load_hardware("h100"), 1)
     for config, options in map(CASES.get, cases):

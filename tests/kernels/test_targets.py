@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,13 +16,37 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # that a blo
 EVERYTHING = bool(os.environ.get("HEADRACE_ALL_TARGETS"))
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB if EVERYTHING else [86])
-def test_a_steps_kernels_compile_and_fit_the_shared_memory(capability):
+@pytest.fixture(scope="module", params=SHARED_KIB if EVERYTHING else [86])
+def capability(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def compiled(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.targets", str(capability), *([] if EVERYTHING else ["qwen3"])]
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *sys.path])
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"
     output = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE).stdout
-    shared = json.loads(output.splitlines()[-1])
+    return json.loads(output.splitlines()[-1])
+
+
+def test_kernels_fuse_multiply_add_whatever_tritons_default_unless_they_opt_out(compiled):
+    unfused = {name for name, kernel in compiled.items() if not kernel["fuses"]}
+    assert unfused - {"_adamw_8bit"} == {"_adamw"}
+
+
+def test_every_triton_function_takes_the_decorator_that_states_the_fusion():
+    users = [
+        x
+        for x in (ROOT / "src").rglob("*.py")
+        if re.search(r"triton\.jit|from triton\S* import .*\bjit\b", x.read_text())
+    ]
+    assert [path.name for path in users] == ["jit.py"]
+
+
+def test_a_steps_kernels_compile_and_fit_the_shared_memory(capability, compiled):
+    shared = {name: kernel["shared"] for name, kernel in compiled.items()}
     assert {
         "attend",
         "key_gradient",

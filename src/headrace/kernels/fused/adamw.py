@@ -6,12 +6,13 @@ from torch import Tensor
 
 from headrace.kernels import noise
 from headrace.kernels.adamw import SUMMED_TOGETHER, Update
+from headrace.kernels.fused.jit import jit
 
 _BLOCK = 2048
 _MIX_A, _MIX_B, GOLDEN = (tl.constexpr(number) for number in (noise.MIX_A, noise.MIX_B, noise.GOLDEN))
 
 
-@triton.jit
+@jit
 def random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
     x = (index.to(tl.int32) + (index >> 32).to(tl.int32) * GOLDEN) ^ key
     x = (x ^ ((x >> 16) & 0xFFFF)) * _MIX_A
@@ -19,14 +20,14 @@ def random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
     return x ^ ((x >> 16) & 0xFFFF)
 
 
-@triton.jit
+@jit
 def round_stochastically(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """Stays fp32, at a value that bf16 holds exactly."""
     rounded = ((x.to(tl.int32, bitcast=True) + (bits & 0xFFFF)) & -0x10000).to(tl.float32, bitcast=True)
     return tl.where(x != x, x, rounded)
 
 
-@triton.jit
+@jit
 def advance(
     weight: tl.tensor,
     g: tl.tensor,
@@ -49,7 +50,7 @@ def advance(
     return w, tl.where(sound, m, mean), tl.where(sound, v, variance)
 
 
-@triton.jit
+@jit
 def _sum_squares(X: tl.tensor, OUT: tl.tensor, size: tl.tensor, BLOCKS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     total = tl.zeros([BLOCK], tl.float32)
     for block in range(BLOCKS):
@@ -59,7 +60,7 @@ def _sum_squares(X: tl.tensor, OUT: tl.tensor, size: tl.tensor, BLOCKS: tl.const
     tl.store(OUT + tl.program_id(0), tl.sum(total))
 
 
-@triton.jit(do_not_specialize=["first"])
+@jit(do_not_specialize=["first"])
 def _adamw(
     VALUE: tl.tensor,
     MASTER: tl.tensor,

@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
 
-@triton.jit
+
+@jit
 def _bias_gradient(
     DY: tl.tensor,
     OFFSETS: tl.tensor,
@@ -33,7 +35,7 @@ def _bias_gradient(
     tl.store(OUT + expert * N + column, total, column < N)
 
 
-@triton.jit
+@jit
 def _add_gate_gradient(
     DY: tl.tensor,
     BIAS: tl.tensor,

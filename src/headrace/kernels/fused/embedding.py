@@ -4,10 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
+
 _ROWS, _COLUMNS = 8, 512
 
 
-@triton.jit
+@jit
 def _embedding_backward(
     DY: tl.tensor,
     SORTED: tl.tensor,

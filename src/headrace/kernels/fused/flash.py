@@ -8,13 +8,14 @@ A head of q or k has SIZE columns, held in two blocks of MAIN and REST, since a 
 operand is a tensor descriptor or a pointer. Logits and `LSE` [HEADS, T] are in units of log 2.
 """
 
-import triton
 import triton.language as tl
+
+from headrace.kernels.fused.jit import jit
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-@triton.jit
+@jit
 def _load(
     X: tl.tensor,
     start: tl.tensor,
@@ -38,7 +39,7 @@ def _load(
     return block
 
 
-@triton.jit
+@jit
 def _store(
     X: tl.tensor,
     block: tl.tensor,
@@ -54,12 +55,12 @@ def _store(
     tl.store(at, block, (token[:, None] < tokens) & (column < SIZE))
 
 
-@triton.jit
+@jit
 def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
 
 
-@triton.jit
+@jit
 def _first_key(
     POSITIONS: tl.tensor, LENGTHS: tl.tensor, query: tl.tensor, tokens: tl.tensor, window: tl.tensor
 ) -> tl.tensor:
@@ -68,7 +69,7 @@ def _first_key(
     return query - tl.where(tl.load(LENGTHS + query) > 0, tl.minimum(tl.load(POSITIONS + query), window - 1), 0)
 
 
-@triton.jit
+@jit
 def _last_query(
     POSITIONS: tl.tensor, LENGTHS: tl.tensor, key: tl.tensor, tokens: tl.tensor, window: tl.tensor
 ) -> tl.tensor:
@@ -76,14 +77,14 @@ def _last_query(
     return key + tl.minimum(tl.maximum(tl.load(LENGTHS + key) - tl.load(POSITIONS + key), 1), window) - 1
 
 
-@triton.jit
+@jit
 def _hide(scores: tl.tensor, start: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
     """Columns are the tokens from `start` on. Each row keeps those from its `first` to its `last`."""
     column = tl.arange(0, scores.shape[1])[None, :]
     return tl.where((column >= (first - start)[:, None]) & (column <= (last - start)[:, None]), scores, -float("inf"))
 
 
-@triton.jit(do_not_specialize=["tokens", "window"])
+@jit(do_not_specialize=["tokens", "window"])
 def attend(
     Q: tl.tensor,
     Q_REST: tl.tensor,
@@ -142,7 +143,7 @@ def attend(
     tl.store(LSE + head * tokens + query, peak + tl.log2(mass), query < tokens)
 
 
-@triton.jit(do_not_specialize=["tokens", "window"])
+@jit(do_not_specialize=["tokens", "window"])
 def query_gradient(
     Q: tl.tensor,
     Q_REST: tl.tensor,
@@ -207,7 +208,7 @@ def query_gradient(
         _store(DQ, dq_rest * scale, query, head, tokens, MAIN, SIZE, HEADS)
 
 
-@triton.jit(do_not_specialize=["tokens", "window"])
+@jit(do_not_specialize=["tokens", "window"])
 def order_keys(
     ORDER: tl.tensor,
     POSITIONS: tl.tensor,
@@ -225,7 +226,7 @@ def order_keys(
     tl.store(ORDER + tl.sum(before.to(tl.int32)), tile)
 
 
-@triton.jit(do_not_specialize=["tokens", "window"])
+@jit(do_not_specialize=["tokens", "window"])
 def key_gradient(
     Q: tl.tensor,
     Q_REST: tl.tensor,

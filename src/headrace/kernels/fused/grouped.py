@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headrace.kernels import chip
 from headrace.kernels.fused import grouped_tma
+from headrace.kernels.fused.jit import jit
 
 
 class Tile(NamedTuple):
@@ -39,7 +40,7 @@ def _thin_tile(x: Tensor, rank: int) -> Tile:
     return tile._replace(columns=min(max(triton.next_power_of_2(rank), 16), tile.columns))  # tl.dot needs 16.
 
 
-@triton.jit
+@jit
 def _grouped_product(
     X: tl.tensor,
     W: tl.tensor,
@@ -109,7 +110,7 @@ def _grouped_product(
     tl.store(OUT + slot.to(tl.int64)[:, None] * N + column[None, :], total, (slot[:, None] < end) & in_columns)
 
 
-@triton.jit
+@jit
 def _slot_rows(
     X: tl.tensor,
     TOKENS: tl.tensor,
@@ -124,7 +125,7 @@ def _slot_rows(
     return tl.load(X + row.to(tl.int64)[:, None] * WIDTH + column[None, :], inside, 0.0)
 
 
-@triton.jit
+@jit
 def _grouped_gradient(
     DY: tl.tensor,
     X: tl.tensor,

@@ -12,6 +12,7 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import chip
+from headrace.kernels.fused.jit import jit
 
 _ROWS, _COLUMNS, _DEPTH = (tl.constexpr(size) for size in (128, 256, 64))
 _BANDS = 16  # that one program lists
@@ -19,7 +20,7 @@ _BANDS = 16  # that one program lists
 _TILES_BESIDE_NCCL = 12
 
 
-@triton.jit(do_not_specialize=["room"])
+@jit(do_not_specialize=["room"])
 def _list_bands(
     OFFSETS: tl.tensor, BANDS: tl.tensor, room: tl.tensor, E: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
@@ -38,7 +39,7 @@ def _list_bands(
         tl.store(BANDS, tl.sum(bands))
 
 
-@triton.jit
+@jit
 def _finish(
     total: tl.tensor,
     OUT: tl.tensor,
@@ -58,7 +59,7 @@ def _finish(
     OUT.store([a, b, row, left], total.to(OUT.dtype).reshape(1, 1, _ROWS, total.shape[1]))
 
 
-@triton.jit
+@jit
 def _persistent_product(
     X: tl.tensor,
     W: tl.tensor,
@@ -96,7 +97,7 @@ def _persistent_product(
         _finish(far, OUT, BIAS, GATES, expert, first, end, left + _COLUMNS // 2, N)
 
 
-@triton.jit
+@jit
 def _slots(
     X: tl.tensor,
     TOKENS: tl.tensor,
@@ -118,7 +119,7 @@ def _slots(
     return block
 
 
-@triton.jit
+@jit
 def _reducing_gradient(
     DY: tl.tensor,
     X: tl.tensor,

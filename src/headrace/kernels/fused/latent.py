@@ -7,19 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
 from headrace.kernels.fused.rows import warps_for
 
 _HEADS_AT_ONCE = 16
 
 
-@triton.jit
+@jit
 def _pairs(HALF: tl.constexpr, BLOCK_HALF: tl.constexpr, INTERLEAVED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The columns that turn, each beside its partner, and which of them exist."""
     index = tl.arange(0, 2 * BLOCK_HALF)[None, :]
     return index if INTERLEAVED else index // 2 + index % 2 * HALF, index < 2 * HALF
 
 
-@triton.jit
+@jit
 def _angles(
     COS: tl.tensor, SIN: tl.tensor, token: tl.tensor, HALF: tl.constexpr, BLOCK_HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -27,20 +28,20 @@ def _angles(
     return tl.load(COS + token * HALF + pair, pair < HALF, 0.0), tl.load(SIN + token * HALF + pair, pair < HALF, 0.0)
 
 
-@triton.jit
+@jit
 def _turn(x: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
     a, b = tl.split(tl.reshape(x.to(tl.float32), [x.shape[0], x.shape[1] // 2, 2]))
     return tl.reshape(tl.join(a * cos - b * sin, b * cos + a * sin), x.shape)
 
 
-@triton.jit
+@jit
 def _copy(FROM: tl.tensor, TO: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     column = tl.arange(0, BLOCK)[None, :]
     inside = real & (column < WIDTH)
     tl.store(TO + column, tl.load(FROM + column, inside), inside)
 
 
-@triton.jit
+@jit
 def _assemble(
     Q: tl.tensor,
     KV: tl.tensor,
@@ -73,7 +74,7 @@ def _assemble(
         _copy(KV + row * (PLAIN + VALUE) + PLAIN, V + row * VALUE, real, VALUE, BLOCK)
 
 
-@triton.jit
+@jit
 def _assemble_backward(
     DQ: tl.tensor,
     DK: tl.tensor,

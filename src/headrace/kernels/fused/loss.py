@@ -10,12 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
+
 _LARGEST_BLOCK, _LARGEST_ODD_BLOCK = 32768, 8192  # An odd vocabulary's mask stops wide loads in its last block.
 _LANE = tl.constexpr(8)  # logits that one thread loads together. Each lane has its own peak, so threads need not meet.
 _LOG_2 = tl.constexpr(math.log(2))
 
 
-@triton.jit
+@jit
 def _cross_entropy(
     LOGITS: tl.tensor,
     TARGETS: tl.tensor,

@@ -7,6 +7,7 @@ from torch import Tensor
 from headrace.kernels import moments
 from headrace.kernels.adamw import Update
 from headrace.kernels.fused.adamw import GOLDEN, advance, random_bits, round_stochastically
+from headrace.kernels.fused.jit import jit
 
 # Eight elements for each thread give bytes and bf16 one layout, and put a whole block in one warp.
 _TILE, _WARPS = 1024, 4
@@ -15,18 +16,18 @@ _TOP_MEAN, _TOP_VARIANCE = tl.constexpr(moments.TOP_MEAN), tl.constexpr(moments.
 _NOISE_MASK = tl.constexpr((1 << moments.DROPPED_BITS) - 1)
 
 
-@triton.jit
+@jit
 def _magnitude_bits(codes: tl.tensor, lowest: tl.tensor) -> tl.tensor:
     return tl.where(codes != 0, (codes + lowest) << _DROPPED_BITS, 0)
 
 
-@triton.jit
+@jit
 def _level(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     noise = (bits >> (32 - _DROPPED_BITS)) & _NOISE_MASK
     return (x.to(tl.int32, bitcast=True) + noise) >> _DROPPED_BITS
 
 
-@triton.jit(do_not_specialize=["blocks", "first"])
+@jit(do_not_specialize=["blocks", "first"])
 def _adamw_8bit(
     VALUE: tl.tensor,
     GRADIENT: tl.tensor,

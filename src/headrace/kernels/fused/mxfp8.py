@@ -5,12 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels import mxfp8
+from headrace.kernels.fused.jit import jit
 
 _BLOCKS = 128  # for each program
 _BLOCK, _NAN, _LARGEST = (tl.constexpr(number) for number in (mxfp8.BLOCK, mxfp8.NAN, mxfp8.LARGEST))
 
 
-@triton.jit
+@jit
 def _locate(blocks: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's blocks [BLOCKS], their elements [BLOCKS, 32], and which of those exist."""
     IN_ROW: tl.constexpr = (WIDTH + _BLOCK - 1) // _BLOCK
@@ -22,7 +23,7 @@ def _locate(blocks: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr) -> tup
         return block, (block // IN_ROW * WIDTH)[:, None] + column, (block[:, None] < blocks) & (column < WIDTH)
 
 
-@triton.jit
+@jit
 def _quantize(
     X: tl.tensor, CODES: tl.tensor, EXPONENTS: tl.tensor, blocks: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr
 ) -> None:
@@ -42,7 +43,7 @@ def _quantize(
     tl.store(EXPONENTS + block, exponent.to(tl.uint8), block < blocks)
 
 
-@triton.jit
+@jit
 def _expand(
     OUT: tl.tensor, CODES: tl.tensor, EXPONENTS: tl.tensor, blocks: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr
 ) -> None:

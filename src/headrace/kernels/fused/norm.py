@@ -5,10 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
 from headrace.kernels.fused.rows import split_rows, sum_partials, warps_for
 
 
-@triton.jit
+@jit
 def _norm_forward(
     X: tl.tensor, W: tl.tensor, Y: tl.tensor, eps: tl.tensor, H: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
@@ -20,7 +21,7 @@ def _norm_forward(
     tl.store(Y + at, x * tl.rsqrt(tl.sum(x * x) / H + eps) * w, inside)
 
 
-@triton.jit
+@jit
 def _norm_backward(
     DY: tl.tensor,
     X: tl.tensor,

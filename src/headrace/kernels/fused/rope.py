@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
 from headrace.kernels.fused.rows import split_rows, sum_partials, warps_for
 
 
-@triton.jit
+@jit
 def _columns(
     pair: tl.tensor, HALF: tl.constexpr, TURNED: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -24,12 +25,12 @@ def _columns(
     return first, gap
 
 
-@triton.jit
+@jit
 def _halves(P: tl.tensor, inside: tl.tensor, gap: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.load(P, inside, 0.0).to(tl.float32), tl.load(P + gap, inside, 0.0).to(tl.float32)
 
 
-@triton.jit
+@jit
 def _mean(x: tl.tensor, NORM: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """Over the NORM elements that are normed together: one head, or all."""
     total = tl.sum(x, 1, keep_dims=True)
@@ -38,7 +39,7 @@ def _mean(x: tl.tensor, NORM: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     return total / NORM
 
 
-@triton.jit
+@jit
 def _rope_forward(
     X: tl.tensor,
     W: tl.tensor,
@@ -74,7 +75,7 @@ def _rope_forward(
     tl.store(out + gap, b * cos + a * sin, inside)
 
 
-@triton.jit
+@jit
 def _rope_backward(
     DY: tl.tensor,
     X: tl.tensor,

@@ -11,30 +11,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
 from headrace.kernels.routing import Routing, Rule
 
 
-@triton.jit
+@jit
 def _block(length: tl.tensor, BLOCK_T: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The tokens of this program, whose grid is (blocks in a row, rows), and which of them exist."""
     position = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
     return tl.program_id(1).to(tl.int64) * length + position, position < length
 
 
-@triton.jit
+@jit
 def _table_column(BLOCK_E: tl.constexpr) -> tl.tensor:
     """This program's entries in a table [E, R, blocks]."""
     return (tl.arange(0, BLOCK_E) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
 
 
-@triton.jit
+@jit
 def _softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     series = small * (1 - small * (0.5 - small * (1 / 3 - small * 0.25)))  # 1 + small would round its digits away.
     return tl.where(x < 0, 0.0, x) + tl.where(small < 0.03, series, tl.log(1 + small))
 
 
-@triton.jit
+@jit
 def _score(
     LOGITS: tl.tensor, token: tl.tensor, real: tl.tensor, SCORING: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -52,12 +53,12 @@ def _score(
     return logits, scores
 
 
-@triton.jit
+@jit
 def _shares(scores: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
     return scores if SCORING == "softmax" else scores / (tl.sum(scores, 1, keep_dims=True) + 1e-20)
 
 
-@triton.jit
+@jit
 def _limit_groups(
     rank: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr
 ) -> tl.tensor:
@@ -75,7 +76,7 @@ def _limit_groups(
     return tl.where(merit == float("-inf"), rank, -3.2e38)
 
 
-@triton.jit
+@jit
 def _choose(
     LOGITS: tl.tensor,
     LENGTHS: tl.tensor,
@@ -122,7 +123,7 @@ def _choose(
     tl.store(MASS + _table_column(BLOCK_E), mass, expert < E)
 
 
-@triton.jit
+@jit
 def _assign(
     LOGITS: tl.tensor,
     EXPERTS: tl.tensor,
@@ -163,7 +164,7 @@ def _assign(
         tl.store(OFFSETS + 1 + expert, ends, expert < E)
 
 
-@triton.jit
+@jit
 def _route_backward(
     LOGITS: tl.tensor,
     EXPERTS: tl.tensor,
@@ -209,7 +210,7 @@ def _route_backward(
     tl.store(DLOGITS + at, tl.where(real[:, None], dlogits, 0.0), exists[:, None] & (expert < E))
 
 
-@triton.jit
+@jit
 def _combine(
     X: tl.tensor,
     SLOTS: tl.tensor,

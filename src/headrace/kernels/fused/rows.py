@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
+
 _MOST_PARTIAL_SUMS = 1024
 
 
@@ -18,7 +20,7 @@ def split_rows(rows: int) -> tuple[int, int]:
     return triton.cdiv(rows, each), each
 
 
-@triton.jit
+@jit
 def _sum_rows(
     X: tl.tensor, OUT: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:

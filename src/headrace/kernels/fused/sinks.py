@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
 from headrace.kernels.fused.rows import split_rows, sum_partials, warps_for
 
 
-@triton.jit
+@jit
 def _add_sinks(
     OUT: tl.tensor,
     LSE: tl.tensor,
@@ -32,7 +33,7 @@ def _add_sinks(
     tl.store(out, tl.load(out, inside, 0.0).to(tl.float32) * tl.exp(lse - total)[:, None], inside)
 
 
-@triton.jit
+@jit
 def _sinks_gradient(
     DOUT: tl.tensor,
     OUT: tl.tensor,

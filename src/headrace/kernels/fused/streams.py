@@ -5,10 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
+
 _TOKENS = 32
 
 
-@triton.jit
+@jit
 def _mix(
     X: tl.tensor,
     MATRIX: tl.tensor,
@@ -31,7 +33,7 @@ def _mix(
         tl.store(Y + row * H + column, y, inside)
 
 
-@triton.jit
+@jit
 def _mix_gradient(
     DY: tl.tensor,
     X: tl.tensor,
@@ -53,7 +55,7 @@ def _mix_gradient(
     tl.store(OUT + row * N + n, tl.sum(sums, 1), n < N)
 
 
-@triton.jit
+@jit
 def _sinkhorn(
     X: tl.tensor,
     Y: tl.tensor,
@@ -77,7 +79,7 @@ def _sinkhorn(
     tl.store(Y + at, x, inside)
 
 
-@triton.jit
+@jit
 def _sinkhorn_backward(
     DY: tl.tensor,
     Y: tl.tensor,

@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.fused.jit import jit
 from headrace.kernels.swiglu import PLAIN, Activation
 
 _ROWS, _COLUMNS = 4, 256
 
 
-@triton.jit
+@jit
 def _rows(
     GATES: tl.tensor, COUNT: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -21,7 +22,7 @@ def _rows(
     return row, used, weight
 
 
-@triton.jit
+@jit
 def _load(
     X: tl.tensor,
     used: tl.tensor,
@@ -42,7 +43,7 @@ def _load(
     return gate.to(tl.float32), up.to(tl.float32)
 
 
-@triton.jit
+@jit
 def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if LIMIT is not None:  # tl.minimum would hide a NaN.
         gate = tl.where(gate > LIMIT, LIMIT, gate)
@@ -52,7 +53,7 @@ def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.cons
     return gate, up
 
 
-@triton.jit
+@jit
 def _swiglu_forward(
     X: tl.tensor,
     GATES: tl.tensor,
@@ -75,7 +76,7 @@ def _swiglu_forward(
         tl.store(Y + row * WIDTH + column, gate * tl.sigmoid(SLOPE * gate) * up * weight, used & (column < WIDTH))
 
 
-@triton.jit
+@jit
 def _swiglu_backward(
     DY: tl.tensor,
     X: tl.tensor,
