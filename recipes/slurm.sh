@@ -7,7 +7,12 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=TERM@600
 set -euo pipefail
+
+# SIGTERM comes ten minutes before the time limit, and the ranks save. torchrun would kill them after 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 

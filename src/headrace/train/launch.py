@@ -1,20 +1,26 @@
 """`--nproc`: starts the ranks on this machine, and stops them all when one ends badly. It imports no torch."""
 
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.schedule.mesh import choose_mesh
-from headrace.train.signals import StopRequest, catch_stop_signals
+from headrace.train.signals import STOP_SIGNALS, StopRequest, catch_stop_signals, handling
 
 _REPORTED = (1, 2)  # A rank that exits with these has had its failure shown.
-_SAVED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_SAVED = tuple(128 + number for number in STOP_SIGNALS)
+_PR_SET_PDEATHSIG = 1
+
+_Rank = subprocess.Popen[bytes]
 
 
 def rank_environment(rank: int, ranks: int, scratch: str) -> dict[str, str]:
@@ -25,11 +31,48 @@ def rank_environment(rank: int, ranks: int, scratch: str) -> dict[str, str]:
     return {**defaults, **os.environ, **{name: str(value) for name, value in place.items()}, **rendezvous}
 
 
-def _wait(processes: list[subprocess.Popen[bytes]], request: StopRequest) -> int:
+@contextmanager
+def _starting() -> Iterator[Callable[[], None]]:
+    """Holds signals back until all ranks are there to get them. Yields what a rank does before its program starts."""
+    launcher, libc = os.getpid(), ctypes.CDLL(None)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*STOP_SIGNALS, signal.SIGTSTP))
+
+    def tie_to_launcher() -> None:
+        # The kernel then ends it even while it imports or is suspended. Elsewhere, its watchdog does.
+        if sys.platform == "linux":
+            libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != launcher:
+            os._exit(1)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    try:
+        yield tie_to_launcher
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _signal_groups(processes: list[_Rank], number: int) -> None:
+    """Reaches the ranks' own children too, such as a compiler."""
+    for process in processes:
+        if process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):  # Some systems refuse a group that has just ended.
+                os.killpg(process.pid, number)
+
+
+def _suspend(processes: list[_Rank]) -> None:
+    """Ctrl-Z. Returns when the shell continues this process."""
+    _signal_groups(processes, signal.SIGSTOP)
+    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTSTP)
+    signal.signal(signal.SIGTSTP, handler)
+    _signal_groups(processes, signal.SIGCONT)
+
+
+def _wait(processes: list[_Rank], request: StopRequest) -> int:
     while True:
         codes = [process.poll() for process in processes]
         for rank, code in enumerate(codes):
-            if request.signal and code == -signal.SIGTERM:  # It had not begun to train, so there is nothing to save.
+            if request.signal and code and -code in STOP_SIGNALS:  # It had not begun to train: nothing is to be saved.
                 return 128 + request.signal
             if code and code not in (*_REPORTED, *_SAVED):
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
@@ -46,7 +89,7 @@ def launch(command: str, options: Options) -> int:
     """Returns the exit status."""
     ranks = options.nproc or 1
     choose_mesh(ranks, ranks, 0, options.gtp, options.ep, options.egtp)  # Refuses a bad one without starting anything.
-    processes: list[subprocess.Popen[bytes]] = []
+    processes: list[_Rank] = []
 
     def pass_on() -> None:
         for process in processes:
@@ -57,15 +100,18 @@ def launch(command: str, options: Options) -> int:
         run_file.write_text(options.to_yaml(), encoding="utf-8")
         arguments = [sys.executable, "-m", "headrace", command, str(run_file)]
         try:
-            for rank in range(ranks):
-                # In a session of its own, a rank does not see Ctrl-C. It ends when this process ends it, or is gone.
-                processes.append(
-                    subprocess.Popen(arguments, env=rank_environment(rank, ranks, scratch), start_new_session=True)
-                )
-            with catch_stop_signals(notify=pass_on) as request:
+            with catch_stop_signals(pass_on) as request, handling([signal.SIGTSTP], lambda *_: _suspend(processes)):
+                with _starting() as prepare:
+                    for rank in range(ranks):
+                        environment = rank_environment(rank, ranks, scratch) | {"HEADRACE_LAUNCHER": str(os.getpid())}
+                        # In a session of its own, a rank gets the terminal's signals only through this process.
+                        processes.append(
+                            subprocess.Popen(arguments, env=environment, start_new_session=True, preexec_fn=prepare)
+                        )
+                if request.signal:  # It may have come before the ranks.
+                    pass_on()
                 return _wait(processes, request)
         finally:
-            for process in processes:
-                process.kill()
+            _signal_groups(processes, signal.SIGKILL)
             for process in processes:
                 process.wait()

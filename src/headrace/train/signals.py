@@ -1,10 +1,15 @@
-"""Turns SIGTERM, and the first Ctrl-C, into a request to stop."""
+"""Turns SIGTERM, SIGHUP and the first Ctrl-C into a request to stop."""
 
+import os
+import select
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass
@@ -13,21 +18,41 @@ class StopRequest:
 
 
 @contextmanager
+def handling(numbers: Iterable[int], handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Outside the main thread, no signal can be caught."""
+    caught = numbers if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in caught}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _discard_lost_output() -> None:
+    """A write to a terminal or a pipe that is gone fails, and would end the run before it has saved."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLOUT)
+    for descriptor, events in outputs.poll(0):
+        if events & (select.POLLERR | select.POLLHUP):
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), descriptor)
+
+
+@contextmanager
 def catch_stop_signals(notify: Callable[[], None] = lambda: None) -> Iterator[StopRequest]:
-    """Ctrl-C after a request interrupts as usual. Outside the main thread, no signal can be caught."""
+    """Ctrl-C after a request interrupts as usual. Under nohup, SIGHUP stays ignored."""
     request = StopRequest()
 
     def handle(number: int, _frame: object) -> None:
+        _discard_lost_output()
         if request.signal and number == signal.SIGINT:
             raise KeyboardInterrupt
         if not request.signal:
             request.signal = number
             notify()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
-    try:
+    ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+    with handling(set(STOP_SIGNALS) - ignored, handle):
         yield request
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
