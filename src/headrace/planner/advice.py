@@ -49,7 +49,8 @@ def describe_residence(choice: Choice) -> str:
 def smallest(job: Job) -> Choice:
     """What to show of a run that does not fit."""
     *_, choice = candidates(job)
-    return fill_gpu(leanest(choice), job.room, sparing=False) if job.may_offload else choice
+    offloads = job.may_offload and not job.machine.unified
+    return fill_gpu(leanest(choice), job.room, sparing=False) if offloads else choice
 
 
 def _rearranged(options: Options) -> Iterator[_Change]:
@@ -117,7 +118,8 @@ def nearest_settings(job: Job) -> list[str]:
 def why_not(job: Job, choice: Choice) -> str:
     """`choice` is the smallest."""
     options, mesh, room = job.options, job.mesh, job.room
-    kind, rank = "memory" if options.device == "cpu" else "GPU memory", " on each rank" * (mesh.ranks > 1)
+    kind = "memory" if options.device == "cpu" or room.unified else "GPU memory"
+    rank = " on each rank" * (mesh.ranks > 1)
     limit = f"{'--gpu-memory allows' if room.gpu < job.machine.gpu else 'there are'} {format_size(room.gpu)}"
     needs = f"{format_size(choice.gpu_bytes + room.reserved)} of {kind}{rank}, where {limit}"
     if choice.memory.host > room.host:

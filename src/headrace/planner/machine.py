@@ -36,6 +36,7 @@ class Machine:
     gpu: float  # bytes that the process may take there,
     reserved: int  # of which these go to CUDA and NCCL
     host: float  # bytes that it may pin
+    unified: bool = False  # Whether the GPU's memory is the host's. All of it then counts as the GPU's.
 
     @property
     def available(self) -> float:
@@ -44,6 +45,15 @@ class Machine:
 
     def within(self, options: Options) -> "Machine":
         return dataclasses.replace(self, gpu=min(self.gpu, options.gpu_memory_bytes or math.inf))
+
+    def reserving(self, more: int) -> "Machine":
+        return dataclasses.replace(self, reserved=self.reserved + more)
+
+    def settled(self, now: "Machine", held: float) -> "Machine":
+        """With the host memory that a later measurement found free, less `held` bytes that the run will keep there."""
+        if self.unified:
+            return dataclasses.replace(self, gpu=min(self.gpu, now.gpu - held))
+        return dataclasses.replace(self, host=max(now.host - held, 0))
 
 
 def _counters(path: Path) -> dict[str, int]:
@@ -91,11 +101,18 @@ def this_machine(device: torch.device, world: World, ranks: int, ranks_per_node:
     host = max(free_host_memory() // ranks_per_node - _HOST_RESERVE, 0)
     name = torch.cuda.get_device_name(device).lower()
     table = load_hardware(next((known for known in known_gpus() if known in name), "h100"))
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free //= -(-world.local_size // torch.cuda.device_count()) if world.shares_gpus else 1
-    everyone = world.collect((free, host, _link_ratio(device, table), table))
-    frees, hosts, ratios, (table, *_) = zip(*everyone, strict=True)
+    unified = bool(torch.cuda.get_device_properties(device).is_integrated)
+    if unified:  # As on GB10. There CUDA counts the page cache as taken, and offloading would free nothing.
+        free, host = host, 0
+    else:
+        free = torch.cuda.mem_get_info(device)[0]
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free //= 1 if unified else world.ranks_per_gpu
+    everyone = world.collect((free, host, world.nccl_bytes, _link_ratio(device, table), table, unified))
+    frees, hosts, taken, ratios, (table, *_), (unified, *_) = zip(*everyone, strict=True)
     rates = {
         key: getattr(table, key) * min(ratios) for key in (f"host_{way}_gb_per_s" for way in ("in", "out", "both"))
     }
-    return Machine(dataclasses.replace(table, **rates), min(frees), table.reserved_bytes(ranks), min(hosts))
+    # What NCCL has taken is part of what the process takes, which --gpu-memory limits.
+    gpu, reserved = min(frees) + max(taken), table.reserved_bytes(ranks) + max(taken)
+    return Machine(dataclasses.replace(table, **rates), gpu, reserved, min(hosts), unified)

@@ -85,6 +85,8 @@ def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
 def _place(choice: Choice, job: Job) -> Choice | None:
     if _is_hopeless(choice, job.room, job.may_offload):
         return None
+    if job.machine.unified:  # The host has no other memory to offload to.
+        return choice if choice.fits(job.room) else None
     if not job.must_offload and choice.fits(job.room):
         return choice
     if not job.may_offload:

@@ -73,6 +73,7 @@ class Executor:
 
     def perform(self, op: Op) -> None:
         """Queues the operation's work on the current stream."""
+        self.world.pulse.advance()
         if op.kind == "begin":
             self.totals.flat.zero_()
         elif op.kind == "use":

@@ -12,13 +12,10 @@ from torch import Tensor
 
 from headrace.kernels.mxfp8 import expand
 from headrace.runtime.buffers import Buffers
+from headrace.runtime.nccl import all_gather, reduce_scatter
 from headrace.runtime.pinned import host_zeros
 from headrace.runtime.storage import QUANTIZED, entries
 from headrace.schedule.plan import Op
-
-# torch 2.13 renamed both, and warns of the old names.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 _Group = dist.ProcessGroup | None
 
@@ -47,7 +44,7 @@ class Transport:
         if kind in self.shards[name].on_host:
             own = self.buffers.own_part(name, whole).copy_(own, non_blocking=True)
         if group:
-            _all_gather(whole, own, group=group)
+            all_gather(whole, own, group=group)
         return whole if group else own
 
     def gather(self, op: Op, group: _Group) -> None:
@@ -72,7 +69,7 @@ class Transport:
             padding.zero_()  # No stage writes it, and the buffer held another weight's gradient before.
         adds = not (op.starts or op.sums)
         own = self.buffers.own(op.weight, op.region) if adds else total
-        _reduce_scatter(own, region, group=group)
+        reduce_scatter(own, region, group=group)
         if adds:
             total += own
 

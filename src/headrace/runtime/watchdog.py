@@ -1,35 +1,83 @@
-"""Stops every rank when one fails, and sees to it that the failure is shown once.
+"""Stops every rank when one fails or the job stalls, and sees to it that the failure is shown once.
 
 A rank that waits in a collective, or for a graph that holds one, cannot be interrupted. So each has a thread that
 watches a shared store, and ends the process from there.
 """
 
+import math
 import os
 import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 import torch.distributed as dist
 
 from headrace.errors import UserError, one_line
+from headrace.runtime.pulse import Pulse
 
 _BEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 40.0
 _GRACE_SECONDS = 3.0
+_STALL = "HEADRACE_STALL_SECONDS"
+_STALL_SECONDS = 600.0
+_STALL_STEPS = 10  # A replayed step shows no progress until it ends, so long steps get this many times their length.
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):  # The terminal may be gone.
+        print(message, file=sys.stderr, flush=True)
 
 
 def _exit(code: int, message: str = "") -> NoReturn:
-    sys.stdout.flush()
-    print(message, end="\n" if message else "", file=sys.stderr, flush=True)
+    with suppress(OSError):
+        sys.stdout.flush()
+    if message:
+        _say(message)
     os._exit(code)
 
 
+def _stall_seconds() -> float:
+    try:
+        seconds = float(os.environ.get(_STALL, _STALL_SECONDS))
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise UserError(f"{_STALL} cannot be {os.environ[_STALL]!r}. Give a number of seconds above 0, or inf.")
+    return seconds
+
+
+class _Counter:
+    """One in the store, and for how long it has stood still.
+
+    That is counted in polls and not by the clock, since Ctrl-Z or a scheduler may suspend the whole job.
+    """
+
+    def __init__(self, store: dist.Store, key: str) -> None:
+        self.store, self.key = store, key
+        self.value = self._unchanged = 0
+
+    def poll(self, add: int = 0) -> float:
+        """Returns the seconds since its last change."""
+        before, self.value = self.value, self.store.add(self.key, add)
+        self._unchanged = self._unchanged + 1 if self.value == before else 0
+        return self._unchanged * _BEAT_SECONDS
+
+
 class Watchdog:
-    def __init__(self, store: dist.Store, rank: int, size: int, node_size: int, follow_parent: bool) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, node_size: int, follow_parent: bool, pulse: Pulse | None = None
+    ) -> None:
         self.store, self.rank, self.size, self.node_size = store, rank, size, node_size
-        self._parent = os.getppid() if follow_parent else None
+        # The launcher says who it is, since it may be gone already.
+        self._parent = int(os.environ.get("HEADRACE_LAUNCHER", os.getppid())) if follow_parent else None
+        self._pulse, self._patience = pulse or Pulse(), _stall_seconds()
+        self._neighbour = (rank + 1) % size
+        self._beats, self._progress = _Counter(store, f"beats/{self._neighbour}"), _Counter(store, "progress")
+        self._warned = False
+        store.add(f"beats/{rank}", 1)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="headrace watchdog", daemon=True)
         self._thread.start()
@@ -51,7 +99,7 @@ class Watchdog:
             if self.store.add("failures", 1) > 1:
                 time.sleep(_SILENCE_SECONDS)  # The thread sees the first failure's verdict, and exits.
                 _exit(code)
-            print(message, file=sys.stderr, flush=True)
+            _say(message)
             self.store.set("verdict", f"{self.rank} {code}")
         except RuntimeError:
             _exit(code, message)
@@ -59,8 +107,6 @@ class Watchdog:
         _exit(code)
 
     def _watch(self) -> None:
-        # Silence is counted in polls and not by the clock, since a scheduler may suspend the whole job.
-        neighbour, heard, unchanged = (self.rank + 1) % self.size, 0, 0
         try:
             while not self._stopped.wait(_BEAT_SECONDS):
                 if self._parent not in (None, os.getppid()):
@@ -68,15 +114,39 @@ class Watchdog:
                 if self.store.check(["verdict"]):
                     self._follow(*map(int, self.store.get("verdict").split()))
                 self.store.add(f"beats/{self.rank}", 1)
-                beats = self.store.add(f"beats/{neighbour}", 0)
-                heard, unchanged = beats, unchanged + 1 if beats == heard else 0
-                if unchanged > _SILENCE_SECONDS / _BEAT_SECONDS:
-                    silent = f"Rank {neighbour} has given no sign of life for {_SILENCE_SECONDS:.0f} s."
-                    self._report(2, f"error: {silent} Check its node, and that node's log.")
+                self._check_neighbour()
+                self._check_progress()
         except RuntimeError as error:
             if not self._stopped.wait(_GRACE_SECONDS):
                 lost = f"error: Lost the connection to the job's first node. Check its log. ({one_line(error)})"
                 _exit(2, "" if self.rank % self.node_size else lost)
+
+    def _check_neighbour(self) -> None:
+        silence = self._beats.poll()
+        if self._beats.value:
+            if silence > _SILENCE_SECONDS:
+                silent = f"Rank {self._neighbour} has given no sign of life for {_SILENCE_SECONDS:.0f} s."
+                self._report(2, f"error: {silent} Check its node, and that node's log.")
+            return
+        # It may be importing from a slow disk, or its script may have work to do first.
+        absent = f"Rank {self._neighbour} has not joined the job after"
+        if silence > self._patience:
+            remedy = f"Check its node, and that node's log. If it only needs longer, raise {_STALL}."
+            self._report(2, f"error: {absent} {self._patience:.0f} s. {remedy}")
+        if silence > _SILENCE_SECONDS and not self._warned:
+            self._warned = True
+            _say(f"warning: {absent} {_SILENCE_SECONDS:.0f} s. The others wait for up to {self._patience:.0f} s.")
+
+    def _check_progress(self) -> None:
+        """All ranks add to one counter, since a rank may rightly wait for another that is slow."""
+        still = self._progress.poll(int(self._pulse.poll()))
+        patience = max(self._patience, _STALL_STEPS * self._pulse.longest_step * _BEAT_SECONDS)
+        if self.rank == 0 and still > patience:
+            self._report(
+                2,
+                f"error: No rank has made progress for {still:.0f} s, though all are alive. A collective or a kernel "
+                f"hangs. Run again with --resume and NCCL_DEBUG=WARN. If a step only needs longer, raise {_STALL}.",
+            )
 
     def _follow(self, failed: int, code: int) -> None:
         if failed == self.rank:

@@ -2,23 +2,26 @@
 
 import dataclasses
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from headrace.errors import UserError, one_line
+from headrace.runtime import nccl
+from headrace.runtime.pulse import Pulse
 from headrace.runtime.watchdog import Watchdog
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.plan import Communicator
+from headrace.schedule.plan import Collective, Communicator, Plan
 
 RENDEZVOUS = "HEADRACE_RENDEZVOUS"  # Set by `--nproc`. Without it, ranks meet as torchrun says.
-_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
-_PATIENCE = timedelta(days=7)  # A rank may download or tokenise for hours. The watchdog notices one that has died.
+_PATIENCE = timedelta(days=7)  # A rank may download for hours, or be suspended. The watchdog notices real trouble.
 
 
 @dataclass
@@ -29,7 +32,10 @@ class World:
     local_size: int = 1
     adopted: bool = False  # Whether the caller set up torch.distributed.
     shares_gpus: bool = False
+    nccl_bytes: int = 0  # of this rank's GPU, as `connect` measured them
+    pulse: Pulse = field(default_factory=Pulse)
     _line: str = "host"
+    _exercised: set[tuple[dist.ProcessGroup, Collective]] = field(default_factory=set)
     _groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
 
     def select_gpu(self) -> torch.device:
@@ -37,37 +43,60 @@ class World:
             return torch.device("cuda", torch.cuda.current_device())
         device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
-        # Branches of a graph have no order. This makes NCCL keep that of issue, on which freedom from deadlock rests.
-        if self.adopted and os.environ.get(_ORDER) != "1":  # NCCL may have read it already.
-            raise UserError(f"The script has set up torch.distributed itself. Set {_ORDER}=1 before it does.")
-        os.environ[_ORDER] = "1"
+        nccl.configure(self.adopted)
         self.shares_gpus = len(set(self.collect(str(torch.cuda.get_device_properties(device).uuid)))) < self.size
         if self.shares_gpus:
-            # NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they talk over sockets.
-            os.environ.setdefault("NCCL_HOSTID", f"headrace-{self.rank}")
-            os.environ.setdefault("NCCL_IB_DISABLE", "1")
-            if self.local_size == self.size:
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            nccl.pose_as_host(self.rank, one_node=self.local_size == self.size)
+        else:
+            _separate_kernel_cache(self.local_rank)
         return device
+
+    @property
+    def ranks_per_gpu(self) -> int:
+        return -(-self.local_size // torch.cuda.device_count()) if self.shares_gpus else 1
 
     def group(self, mesh: Mesh, communicator: Communicator, device: torch.device) -> dist.ProcessGroup:
         """Every rank must ask for its communicators in the same order."""
         members = tuple(sorted({mesh.members(communicator.group, rank) for rank in range(self.size)}, key=min))
         key = (members, communicator.stream, device.type)
         if key not in self._groups:
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            self._groups[key] = dist.new_subgroups_by_enumeration(
-                [list(ranks) for ranks in members],
-                backend=backend,
-                timeout=None if device.type == "cuda" else _PATIENCE,
-            )[0]
+            settings: dict[str, Any] = {"backend": "gloo", "timeout": _PATIENCE}
+            if device.type == "cuda":  # An adopted job has no watchdog, so there torch's own time-out stays.
+                timeout = None if self.adopted else _PATIENCE
+                settings = {"backend": nccl.backend(), "timeout": timeout, "device_id": device}
+            for ranks in members:  # Every rank takes part in making every group.
+                group = dist.new_group(list(ranks), **settings)
+                if self.rank in ranks:
+                    self._groups[key] = group
         return self._groups[key]
+
+    def connect(self, plan: Plan, device: torch.device) -> None:
+        """Opens the plan's communicators and uses each, since NCCL takes its memory only then."""
+        known, before = len(self._exercised), self._settled_free_memory(device)
+        for name, collectives in plan.collectives.items():
+            with self.pulse.step(device):
+                group = self.group(plan.mesh, name, device)
+                if fresh := [kind for kind in collectives if (group, kind) not in self._exercised]:
+                    nccl.exercise(group, fresh, device)
+            self._exercised |= {(group, kind) for kind in fresh}
+        if len(self._exercised) > known:
+            self.nccl_bytes += max(before - self._settled_free_memory(device), 0) // self.ranks_per_gpu
+
+    def _settled_free_memory(self, device: torch.device) -> int:
+        """Ranks may share the GPU, so none reads it while another allocates."""
+        torch.cuda.empty_cache()
+        torch.cuda.mem_get_info(device)  # The first call makes CUDA's context.
+        self.collect(None)
+        free = torch.cuda.mem_get_info(device)[0]
+        self.collect(None)
+        return free
 
     def collect(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.host_group())
+            with self.pulse.waiting():
+                dist.all_gather_object(values, value, group=self.host_group())
         return values
 
     def host_group(self) -> dist.ProcessGroup:
@@ -77,7 +106,7 @@ class World:
 
     def second_line(self, name: str) -> "World":
         """The same ranks with a host group of their own, for another thread. All ranks must ask at the same point."""
-        world = dataclasses.replace(self, _line=name)
+        world = dataclasses.replace(self, _line=name, pulse=Pulse())
         if self.size > 1:
             world.host_group()
         return world
@@ -86,7 +115,8 @@ class World:
         """The largest of the ranks' values."""
         values = torch.tensor([value])
         if self.size > 1:
-            dist.all_reduce(values, dist.ReduceOp.MAX, group=self.host_group())
+            with self.pulse.waiting():
+                dist.all_reduce(values, dist.ReduceOp.MAX, group=self.host_group())
         return int(values)
 
     def agree(self, facts: Mapping[str, Any]) -> None:
@@ -95,6 +125,12 @@ class World:
         for rank, theirs in enumerate(everyone):
             if name := next((name for name in facts if theirs.get(name) != everyone[0][name]), None):
                 raise UserError(f"Ranks 0 and {rank} differ in {name}. Give every node the same options and files.")
+
+
+def _separate_kernel_cache(local_rank: int) -> None:
+    """Processes that fill one Triton cache on a network file system crash each other (triton-lang/triton#11512)."""
+    shared = Path(os.environ.get("TRITON_HOME", "~")).expanduser() / ".triton" / "cache"
+    os.environ.setdefault("TRITON_CACHE_DIR", str(shared / f"{socket.gethostname()}-{local_rank}"))
 
 
 def _from_environment(rank: int, size: int, adopted: bool = False) -> World:
@@ -109,9 +145,15 @@ def _connect() -> tuple[World, Watchdog]:
     attempt = f"headrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefix = f"{attempt}/{store.add(f'{attempt}/joins/{world.rank}', 1)}"
     place: dict[str, Any] = {"rank": world.rank, "world_size": world.size, "timeout": _PATIENCE}
-    dist.init_process_group("gloo", store=dist.PrefixStore(prefix, store), **place)
     own = dist.PrefixStore(prefix, store.clone())  # So that it keeps beating while the main thread waits for a key.
-    return world, Watchdog(own, world.rank, world.size, world.local_size, follow_parent=RENDEZVOUS in os.environ)
+    launched = RENDEZVOUS in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    watchdog = Watchdog(own, world.rank, world.size, world.local_size, follow_parent=launched, pulse=world.pulse)
+    try:
+        dist.init_process_group("gloo", store=dist.PrefixStore(prefix, store), **place)
+    except BaseException:
+        watchdog.stop()
+        raise
+    return world, watchdog
 
 
 @contextmanager
@@ -140,7 +182,8 @@ def join_world() -> Iterator[World]:
         ) from error
     try:
         yield world
-        dist.barrier()
+        with world.pulse.waiting():
+            dist.barrier()
     except (Exception, SystemExit) as error:
         watchdog.fail(error)
     finally:

@@ -42,9 +42,11 @@ class Hardware:
     network_latency_us: float
     reserved_gib: float
     nccl_reserved_gib: float
+    nccl_communicator_gib: float = 0
+    nccl_peer_gib: float = 0
 
     def reserved_bytes(self, ranks: int) -> int:
-        """What no tensor accounts for."""
+        """What neither a tensor nor a communicator accounts for."""
         return int((self.reserved_gib + self.nccl_reserved_gib * (ranks > 1)) * 2**30)
 
     def link_rate(self, link: Link) -> float:
@@ -118,7 +120,7 @@ def _figure(name: str, key: str, value: Any) -> Any:
         valid, wanted = number >= 1 and number.is_integer(), "a whole number, at least 1"
     elif key.endswith("_efficiency"):
         valid, wanted = 0 < number <= 1, "a fraction above 0, at most 1"
-    elif key.endswith(("_us", "reserved_gib")):
+    elif key.endswith(("_us", "reserved_gib")) or key.startswith("nccl_"):
         valid, wanted = 0 <= number < math.inf, "a number, at least 0"
     else:
         valid, wanted = 0 < number < math.inf, "a number above 0"

@@ -6,6 +6,8 @@
 #              h200_sxm.yaml at e2cd9f3, b200_sxm.yaml at 06d26da and gb300.yaml at 0b077da
 #   [nccl]     github.com/NVIDIA/nccl, src/graph/tuning.cc at 01afd20: rings with the LL128 protocol. The table is
 #              older than these GPUs.
+#   [nccl964]  github.com/NVIDIA/nccl/issues/964: an all-reduce on 4 A100s takes 688 MB
+#   [nccl1685] github.com/NVIDIA/nccl/issues/1685: an all-to-all on 8 H100s takes 3.28 GB
 #   [slice]    The kernel times of `python -m benchmarks slice` on one H100, with bf16 state. They are carried over to
 #              the other GPUs unmeasured.
 #   [link]     Copies between pinned memory and one H100, over PCIe 5. They are carried over likewise.
@@ -24,7 +26,10 @@ common:
   nvlink_latency_us: 1.9  # [nccl], for each hop
   network_latency_us: 4  # [nccl], for each hop
   reserved_gib: 1.25  # [assumed], for CUDA's context, kernels and graphs
-  nccl_reserved_gib: 2.25  # on several ranks; [aic] allows 3.5 in all for memory that no tensor accounts for
+  nccl_reserved_gib: 0.25  # [assumed], on several ranks, for what NCCL adds after it has connected
+  # `train` measures what communicators take. `plan` counts it:
+  nccl_communicator_gib: 0.67  # [nccl964], for each communicator
+  nccl_peer_gib: 0.44  # [nccl1685], for each peer of the token exchange, and [assumed] for no more than a node's
   host_gib: 120  # [assumed], the host memory that each GPU's rank may pin
   host_in_gb_per_s: 46  # [link]
   host_out_gb_per_s: 50  # [link]

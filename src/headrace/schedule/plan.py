@@ -39,6 +39,16 @@ Kind = Literal[
 ]
 _TRANSFERS = ("gather", "park", "fetch", "reduce_scatter", "all_reduce", "evict", "totals", "agree", "load", "store")
 
+Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
+_COLLECTIVES: dict[Kind, Collective] = {
+    "gather": "all_gather",
+    "use": "all_to_all",
+    "reduce_scatter": "reduce_scatter",
+    "all_reduce": "all_reduce",
+    "totals": "all_reduce",
+    "agree": "all_reduce",
+}
+
 
 class Communicator(NamedTuple):
     """Each has one stream, so the stream is part of its name."""
@@ -121,6 +131,15 @@ class Plan:
     @cached_property
     def communicators(self) -> list[Communicator]:
         return list(dict.fromkeys(op.communicator for op in self.ops if op.communicator))
+
+    @cached_property
+    def collectives(self) -> dict[Communicator, set[Collective]]:
+        """What runs on each communicator."""
+        found: dict[Communicator, set[Collective]] = {name: set() for name in self.communicators}
+        for op in self.ops:
+            if op.communicator:
+                found[op.communicator].add(_COLLECTIVES[op.kind])
+        return found
 
     @cached_property
     def awaited(self) -> frozenset[int]:
