@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from benchmarks.rows import read_rows
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, PeerSetup
 from headrace.data import Order
 from headrace.model.flops import flops_per_token
@@ -32,8 +33,8 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     options = dataclasses.replace(workload.write(folder, packed, optimizer_state), cuda_graph=arguments.cuda_graph)
     (folder / "run.yaml").write_text(options.to_yaml())
     setup = Setup(dataclasses.replace(options, device="cpu"))
-    rows = setup.read_rows(options.data)
-    order = Order(len(rows), options.global_batch_size, options.seed)
+    rows = read_rows(setup)
+    order = Order(len(rows), options.batch_rows, options.seed)
     lengths = np.stack([rows.take(order.batch(WARMUP_STEPS + step)).lengths for step in range(workload.steps)])
     tokens = np.count_nonzero(lengths)
     flops = flops_per_token(setup.model, context=lengths.sum() / tokens)

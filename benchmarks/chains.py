@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.rows import read_rows
 from benchmarks.workloads import SLICE, Workload
 from headrace.runtime.storage import Storage
 from headrace.schedule.build import Variant
@@ -61,9 +62,9 @@ def time_step(
 
 
 def compare(sizes: list[int], steps: int, hardware: Hardware, folder: Path) -> dict[str, dict[str, dict[str, float]]]:
-    options = Workload(MODEL, max(sizes), 4096, accumulation=1, steps=0).write(folder, False, "fp32")
+    Workload(MODEL, max(sizes), 4096, accumulation=1, steps=0).write(folder, False, "fp32")
     first = {streamed: arrange(folder, sizes[0], "off", streamed) for streamed in (True, False)}
-    storages, data = {x: setup.load(training=True) for x, setup in first.items()}, first[True].read_rows(options.data)
+    storages, data = {x: setup.load(training=True) for x, setup in first.items()}, read_rows(first[True])
     results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in PLANS}
     print(f"ms a step, measured (simulated)\n{'rows':4}{''.join(f'{name:>21}' for name in PLANS)}", flush=True)
     for rows in sizes:

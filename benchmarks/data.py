@@ -61,6 +61,7 @@ def write_data(file: Path, words: list[str], size: int) -> None:
 
 
 def load(folder: Path, tokenizer: str) -> None:
+    from benchmarks.rows import read_rows
     from headrace.config import Options
     from headrace.data import Order
     from headrace.train.setup import Setup
@@ -68,7 +69,7 @@ def load(folder: Path, tokenizer: str) -> None:
     paths = {"model": str(folder / "config.json"), "tokenizer": tokenizer, "data_cache": str(folder / "cache")}
     setup = Setup(Options(**paths, data=(str(folder / "data.jsonl"),), device="cpu"))  # type: ignore[arg-type]
     began = time.perf_counter()
-    rows, _ = setup.read_data()
+    rows = read_rows(setup)
     rows.take(Order(len(rows), 8, seed=0).batch(0))
     print(json.dumps({"load_s": round(time.perf_counter() - began, 1), "digest": rows.digest, "rows": rows.summary}))
 

@@ -36,7 +36,7 @@ def measure(title: str, module: list[str], options: Options, warmup: int) -> tup
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     shutil.rmtree(folder)
     seconds = (records[-1]["seconds"] - records[warmup - 1]["seconds"]) / (len(records) - warmup)
-    rate, peak = options.global_batch_size * options.seq_len / seconds, records[-1]["peak_memory"]
+    rate, peak = options.batch_rows * options.row_length / seconds, records[-1]["peak_memory"]
     print(
         f"{title}: {rate:,.0f} tokens/s, {seconds:.3f} s a step, last loss {records[-1]['loss']:.3f}; "
         f"GiB: {peak / 2**30:.2f} of tensors, {whole:.2f} by nvidia-smi, {usage.ru_maxrss / 2**20:.1f} on the host",
@@ -49,7 +49,7 @@ def whole_model(name: str, folder: Path) -> None:
     data = folder / "data.jsonl"
     options = load_options(Path(__file__).with_name(f"{name}.yaml"), {"data": data, "output_dir": folder / "run"})
     vocabulary = json.loads(Path(options.model).read_text())["vocab_size"]
-    write_tokens(data, (options.max_steps or 1) * options.global_batch_size, options.seq_len, vocabulary, packed=False)
+    write_tokens(data, (options.max_steps or 1) * options.batch_rows, options.row_length, vocabulary, packed=False)
     measure(name, ["headrace", "train"], options, warmup=1)
 
 

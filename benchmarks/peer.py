@@ -17,11 +17,13 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from benchmarks import peer_kernels
+from benchmarks.rows import read_rows
 from benchmarks.workloads import PeerSetup
 from headrace.config import load_options
 from headrace.data import Order
 from headrace.model.stage import Batch
 from headrace.train.inputs import Inputs, describe_packing
+from headrace.train.learning_rate import peak_rate
 from headrace.train.setup import Setup
 
 
@@ -71,7 +73,9 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
     options, spec = setup.options, setup.model.spec
     if packed and (spec.sinks or spec.latent):
         sys.exit("The peer has no attention kernel for packed rows of this model.")
-    masks = peer_kernels.window_masks(options.seq_len, spec.config.sliding_window, setup.device) if spec.sinks else None
+    masks = (
+        peer_kernels.window_masks(options.row_length, spec.config.sliding_window, setup.device) if spec.sinks else None
+    )
     AttentionInterface.register("packed", peer_kernels.flex_documents if peer.flex else peer_kernels.flash_documents)
     with setup.device:
         model = AutoModelForCausalLM.from_config(
@@ -95,9 +99,9 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
 def main(run_file: Path, peer: PeerSetup) -> None:
     setup = Setup(load_options(run_file, {}))
     options = setup.options
-    rows = setup.read_rows(options.data)
+    rows = read_rows(setup)
     order, packing = (
-        Order(len(rows), options.global_batch_size, options.seed),
+        Order(len(rows), options.batch_rows, options.seed),
         describe_packing(rows, options),
     )
     steps = []
@@ -115,7 +119,7 @@ def main(run_file: Path, peer: PeerSetup) -> None:
     parameters: list[Tensor] = list(objective.parameters())
     masters = options.optimizer_state == "fp32" and not options.offload
     trained = [_with_master(x) for x in parameters] if masters else parameters
-    optimizer = torch.optim.AdamW(trained, options.learning_rate, (0.9, 0.95), weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(trained, peak_rate(options), (0.9, 0.95), weight_decay=0, fused=True)
     # A CUDA graph overwrites its results at the next replay, so sums over micro-batches need memory of their own.
     keeps_gradients = peer.graphed and len(steps[0]) > 1
     for parameter in trained if keeps_gradients else ():

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.__main__ import workload_parser
+from benchmarks.rows import read_rows
 from benchmarks.workloads import WORKLOADS
 from headrace.data import Order
 from headrace.train.inputs import describe_packing
@@ -18,9 +19,9 @@ from headrace.train.trainer import Trainer
 def profile(name: str, packed: bool, optimizer_state: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         setup = Setup(WORKLOADS[name].write(Path(folder), packed, optimizer_state))
-        options, rows = setup.options, setup.read_rows(setup.options.data)
+        options, rows = setup.options, read_rows(setup)
     trainer = Trainer(setup, setup.load(training=True), describe_packing(rows, options))
-    batch = rows.take(Order(len(rows), options.global_batch_size, options.seed).batch(0))
+    batch = rows.take(Order(len(rows), options.batch_rows, options.seed).batch(0))
     for _ in range(3):
         trainer.submit(batch, 0.0)
         trainer.finish()

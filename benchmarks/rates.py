@@ -1,7 +1,8 @@
 """`python -m benchmarks.rates MODEL TRAIN TEST RUN...`: held-out loss after a short run, by learning rate and warm-up.
 
 A RUN is `full:RATE:WARMUP_STEPS` or `lora:RATE:WARMUP_STEPS`.
-Each takes 25 steps of one row of 512 tokens: the kind of run that the defaults give small data.
+Each takes 25 steps of one row of 256 tokens: the kind of run that the defaults give small data.
+It computes in fp32, which every CPU does quickly. Full runs take the early update, and so fit in 20 GB.
 """
 
 import argparse
@@ -21,13 +22,15 @@ def held_out_loss(model: str, train: str, test: str, run: str) -> float:
             eval_data=(test,),
             output_dir=folder,
             no_export=True,
-            seq_len=512,
+            dtype="float32",
+            seq_len=256,
             global_batch_size=1,
             max_steps=25,
             learning_rate=float(rate),
             warmup_steps=int(warmup),
             lora_rank={"full": None, "lora": 8}[kind],
-            optimizer_state="bf16" if kind == "full" else "fp32",
+            early_update=kind == "full",
+            max_grad_norm=0 if kind == "full" else 1,
         )
         return fit(options).metrics["eval_loss"]
 

@@ -61,11 +61,10 @@ def test_speed_counts_real_input_tokens(tmp_path, folders, data, monkeypatch):
 
 def test_steps_that_change_nothing_are_reported_and_many_in_a_row_stop_the_run(tmp_path, folders, data, capsys):
     options = {"model": folders("mixtral"), "data": data, **SMALL, "learning_rate": 1e38}
-    assert command("train", output_dir=tmp_path / "short", max_steps=3, **options) == 0
+    assert command("train", output_dir=tmp_path / "short", max_steps=3, **options) == 2
     assert [(x["skipped"], x["grad_norm"] is None) for x in read_metrics(tmp_path / "short")[1:]] == [(True, True)] * 2
-    assert "2 of 3 steps changed nothing" in capsys.readouterr().err
-    assert command("eval", **options | {"model": tmp_path / "short/final"}) == 2
-    assert "not finite" in capsys.readouterr().err
+    assert "step 3 changed nothing" in capsys.readouterr().err
+    assert not (tmp_path / "short/final").exists()
     assert command("train", output_dir=tmp_path / "long", max_steps=100, **options) == 2
     assert "No step since step 1" in capsys.readouterr().err
     assert len(read_metrics(tmp_path / "long")) == 21

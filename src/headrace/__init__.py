@@ -44,8 +44,11 @@ def fit(
 
 
 def evaluate(options: Options) -> Evaluation:
-    """Does what `headrace eval` does: the loss of `options.model` on `options.data`, alike on every rank."""
-    from headrace.train.commands import run_evaluation
+    """Does what `headrace eval` does: the loss of `options.model`, alike on every rank.
+
+    It scores what `eval_data` or `eval_split` holds out, and without those all of `options.data`.
+    """
+    from headrace.train.scoring import run_evaluation
 
     return run_evaluation(options)
 

@@ -15,6 +15,7 @@ from headrace.checkpoint.experts import LAYOUTS
 from headrace.config import Options, flag, load_options, suggestion, value_type
 from headrace.errors import UserError
 from headrace.train.launch import launch
+from headrace.train.scored import options_to_score
 
 _EVAL_GROUPS = ("Model", "Data", "Placement")
 _POSITIONAL = {"command", "run_file", "folder", "source", "target"}
@@ -57,6 +58,7 @@ def _add_convert(parser: argparse.ArgumentParser) -> None:
         ("--dtype", ("bfloat16", "float16", "float32"), "default: the source's, or bfloat16 for an FP8 source"),
         ("--quantize", ("fp8",), "store the projections as E4M3, in blocks of 128 x 128"),
         ("--layout", LAYOUTS, "of the experts in DST (default: the one in which the family is published)"),
+        ("--revision", None, "the branch, tag or commit of a SRC on the hub (default: main)"),
         ("--config", None, "a model folder, hub id or config.json that describes SRC (default: SRC)"),
     ):
         parser.add_argument(name, choices=choices, default=None, metavar="|".join(choices or "M"), help=text)
@@ -147,13 +149,13 @@ def _run(arguments: Sequence[str] | None) -> int:
         run_plan(options, *outputs)
         return 0
 
-    options = load_options(flags.pop("run_file"), flags)
-    if command == "eval" and "eval_data" in flags:
-        raise UserError("`headrace eval` evaluates --data. Give the files there, not in --eval-data.")
+    run_file = flags.pop("run_file")
+    options = load_options(run_file, flags) if command == "train" else options_to_score(run_file, flags)
     options.check(training=command == "train")
     if (options.nproc or 1) > 1 and os.environ.get("WORLD_SIZE", "1") == "1":
         return launch(command, options)
-    from headrace.train.commands import run_evaluation, run_training
+    from headrace.train.commands import run_training
+    from headrace.train.scoring import run_evaluation
 
     if command == "train":
         run_training(options)

@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import difflib
+import enum
 import json
 import math
 import re
@@ -11,7 +12,7 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import yaml
 
@@ -20,112 +21,175 @@ from headrace.errors import UserError, one_line
 State = Literal["fp32", "bf16", "8bit"]
 
 
-def _option(group: str, default: Any, text: str, **bounds: float) -> Any:
-    """A field of `Options`. `bounds` may hold `least` (inclusive), `above` and `below` (exclusive)."""
-    return dataclasses.field(default=default, metadata={"group": group, "help": text, **bounds})
+class OnResume(enum.Enum):
+    FIXED = "It takes the checkpoint's value, and another is refused."
+    KEPT = "It takes the checkpoint's value, unless it is given."
+    FREE = "It belongs to one start, or to one machine."
+
+
+FIXED, KEPT, FREE = OnResume
+USUAL_SEQ_LEN = 2048
+_MOST_ROWS_ON_A_RANK = 4096  # in a step. Each micro-batch is a part of the plan, and of the graph.
+# Options that say one thing in different ways. Whatever sets one of a group displaces the others.
+_RIVALS = (
+    {"max_steps", "epochs"},
+    {"warmup_steps", "warmup_ratio"},
+    {"eval_data", "eval_split"},
+    {"text_field", "prompt_field", "response_field"},
+)
+
+
+def _option(group: str, on_resume: OnResume, default: Any, text: str, **bounds: float) -> Any:
+    """A field of `Options`. `bounds` may hold `least` and `most` (inclusive), `above` and `below` (exclusive)."""
+    return dataclasses.field(default=default, metadata={"group": group, "resume": on_resume, "help": text, **bounds})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Everything that describes a run. `None` marks a value that is worked out from the model or the machine."""
+    """Everything that describes a run. `None` marks a value that is worked out from the model, data or machine."""
 
-    model: str = _option("Model", "", "a hub id, a model folder, or a bare config.json for random weights")
-    tokenizer: str | None = _option("Model", None, "a hub id or folder with the tokenizer (default: the model's)")
-    revision: str | None = _option("Model", None, "the branch, tag or commit of a --model on the hub (default: main)")
-    dtype: Literal["bfloat16", "float32"] = _option("Model", "bfloat16", "precision of weights and activations")
+    model: str = _option("Model", FREE, "", "a hub id, a model folder, or a bare config.json for random weights")
+    tokenizer: str | None = _option("Model", FREE, None, "a hub id or folder with the tokenizer (default: the model's)")
+    revision: str | None = _option(
+        "Model", KEPT, None, "the branch, tag or commit of a --model on the hub (default: main)"
+    )
+    dtype: Literal["bfloat16", "float32"] = _option("Model", FIXED, "bfloat16", "precision of weights and activations")
     weight_format: Literal["native", "mxfp8"] = _option(
-        "Model", "native", "the form in which layers' matrices are used"
+        "Model", FIXED, "native", "the form in which layers' matrices are used"
     )
-    device: Literal["cuda", "cpu"] | None = _option("Model", None, "where to run (default: cuda if there is a GPU)")
-    seed: int = _option("Model", 0, "seeds random weights, packing, data order and rounding", least=0, below=2**63)
+    device: Literal["cuda", "cpu"] | None = _option(
+        "Model", FREE, None, "where to run (default: cuda if there is a GPU)"
+    )
+    seed: int = _option(
+        "Model", FIXED, 0, "seeds random weights, packing, data order and rounding", least=0, below=2**63
+    )
 
-    data: tuple[str, ...] = _option("Data", (), "files, folders, patterns or a hub data set")
-    seq_len: int = _option("Data", 2048, "tokens in a packed row", least=2)
-    micro_batch_size: int | None = _option(
-        "Data", None, "rows in one pass through the model (default: the fastest that fits)", least=1
+    data: tuple[str, ...] = _option("Data", FREE, (), "files, folders, patterns or a hub data set")
+    seq_len: int | None = _option(
+        "Data", FIXED, None, "tokens in a packed row (default: 2048, fitted to the data)", least=2
     )
-    prompt_field: str | None = _option("Data", None, "the field that holds the prompt of a pair")
-    response_field: str | None = _option("Data", None, "the field that holds the response of a pair")
-    text_field: str | None = _option("Data", None, "the field that holds plain text")
+    examples_per_row: int | None = _option(
+        "Data", FIXED, None, "the most examples in a row (default: all that fit, unless the data is small)", least=1
+    )
+    micro_batch_size: int | None = _option(
+        "Data", FREE, None, "rows in one pass through the model (default: the fastest that fits)", least=1
+    )
+    prompt_field: str | None = _option("Data", KEPT, None, "the field that holds the prompt of a pair")
+    response_field: str | None = _option("Data", KEPT, None, "the field that holds the response of a pair")
+    text_field: str | None = _option("Data", KEPT, None, "the field that holds plain text")
     chat_template: str | None = _option(
-        "Data", None, "a .jinja file, or a model whose template to use (default: the tokenizer's)"
+        "Data", FREE, None, "a .jinja file, or a model whose template to use (default: the tokenizer's)"
     )
     chat_template_kwargs: dict[str, Any] | None = _option(
-        "Data", None, "settings for the chat template, as a JSON object; a record's own win"
+        "Data", KEPT, None, "settings for the chat template, as a JSON object; a record's own win"
     )
-    ignore_fields: tuple[str, ...] = _option("Data", (), "fields to read the records without")
-    data_cache: str | None = _option("Data", None, "the folder for tokenised data (default: ~/.cache/headrace)")
-    template_date: datetime.date | None = _option("Data", None, "the date that chat templates print (default: today)")
+    ignore_fields: tuple[str, ...] = _option("Data", KEPT, (), "fields to read the records without")
+    data_cache: str | None = _option("Data", FREE, None, "the folder for tokenised data (default: ~/.cache/headrace)")
+    template_date: datetime.date | None = _option(
+        "Data", KEPT, None, "the date that chat templates print (default: today)"
+    )
 
-    global_batch_size: int = _option("Training", 8, "rows in one optimizer step", least=1)
-    max_steps: int | None = _option("Training", None, "steps to train, over as many epochs as that takes", least=1)
-    epochs: float | None = _option("Training", None, "passes over the data (default: 1)", above=0)
-    eval_data: tuple[str, ...] = _option("Training", (), "held-out files, evaluated after the last step")
-    eval_split: float | None = _option(
-        "Training", None, "hold this fraction of --data out, in place of --eval-data", above=0, below=1
+    global_batch_size: int | None = _option(
+        "Training",
+        FIXED,
+        None,
+        "rows in one optimizer step (default: --max-batch-size, or fewer for small data)",
+        least=1,
     )
-    eval_steps: int | None = _option("Training", None, "also evaluate after every so many steps", least=1)
+    max_batch_size: int = _option("Training", FREE, 8, "the default batch where the data is large", least=1)
+    max_steps: int | None = _option(
+        "Training", KEPT, None, "steps to train, over as many epochs as that takes", least=1
+    )
+    epochs: float | None = _option("Training", KEPT, None, "passes over the data (default: 1)", above=0)
+    eval_data: tuple[str, ...] = _option("Training", FREE, (), "held-out files, evaluated after the last step")
+    eval_split: float | None = _option(
+        "Training", KEPT, None, "hold this fraction of --data out, in place of --eval-data", above=0, below=1
+    )
+    eval_steps: int | None = _option("Training", KEPT, None, "also evaluate after every so many steps", least=1)
     aux_loss_coef: float | None = _option(
         "Training",
+        FIXED,
         None,
         "weight of the balance loss (default: the config's if it is bare or sets output_router_logits, else 0)",
         least=0,
     )
     router_bias_rate: float = _option(
-        "Training", 0.0, "after each step, move each expert's router bias this far toward an even load", least=0
+        "Training", FIXED, 0.0, "after each step, move each expert's router bias this far toward an even load", least=0
     )
-    mtp_loss_weight: float = _option("Training", 0.0, "weight of the loss of multi-token prediction", least=0)
+    mtp_loss_weight: float = _option("Training", FIXED, 0.0, "weight of the loss of multi-token prediction", least=0)
 
-    learning_rate: float = _option("Optimizer", 2e-5, "the peak learning rate", least=0)
-    lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option("Optimizer", "cosine", "the schedule")
-    warmup_steps: int = _option("Optimizer", 0, "steps over which the learning rate rises to its peak", least=0)
-    weight_decay: float = _option("Optimizer", 0.0, "decoupled decay; norms and biases are exempt", least=0)
-    max_grad_norm: float = _option("Optimizer", 1.0, "clip gradients to this norm; 0 turns clipping off", least=0)
-    adam_beta1: float = _option("Optimizer", 0.9, "decay of the first moment", least=0, below=1)
-    adam_beta2: float = _option("Optimizer", 0.95, "decay of the second moment", least=0, below=1)
-    adam_epsilon: float = _option("Optimizer", 1e-8, "added to the root of the second moment", least=1e-30)
-    optimizer_state: State = _option("Optimizer", "fp32", "precision of moments and gradient sums")
+    learning_rate: float | None = _option(
+        "Optimizer", FIXED, None, "the peak learning rate (default: 1e-5, or 3e-4 with LoRA)", least=0
+    )
+    lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option("Optimizer", FIXED, "cosine", "the schedule")
+    warmup_ratio: float = _option(
+        "Optimizer", KEPT, 0.1, "the share of the steps over which the learning rate rises to its peak", least=0, most=1
+    )
+    warmup_steps: int | None = _option("Optimizer", FIXED, None, "that as a number of steps, which wins", least=0)
+    weight_decay: float = _option("Optimizer", FIXED, 0.0, "decoupled decay; norms and biases are exempt", least=0)
+    max_grad_norm: float = _option(
+        "Optimizer", FIXED, 1.0, "clip gradients to this norm; 0 turns clipping off", least=0
+    )
+    adam_beta1: float = _option("Optimizer", FIXED, 0.9, "decay of the first moment", least=0, below=1)
+    adam_beta2: float = _option("Optimizer", FIXED, 0.95, "decay of the second moment", least=0, below=1)
+    adam_epsilon: float = _option("Optimizer", FIXED, 1e-8, "added to the root of the second moment", least=1e-30)
+    optimizer_state: State = _option("Optimizer", FIXED, "fp32", "precision of moments and gradient sums")
     early_update: bool = _option(
-        "Optimizer", False, "update each weight once its gradient is whole, and store no gradients; it cannot clip"
+        "Optimizer",
+        FIXED,
+        False,
+        "update each weight once its gradient is whole, and store no gradients; it cannot clip",
     )
 
-    lora_rank: int | None = _option("Adapters", None, "freeze the model, and train adapters of this rank", least=1)
+    lora_rank: int | None = _option(
+        "Adapters", FIXED, None, "freeze the model, and train adapters of this rank", least=1
+    )
     lora_alpha: float | None = _option(
-        "Adapters", None, "adapters are scaled by alpha / rank (default: twice the rank)", above=0
+        "Adapters", FIXED, None, "adapters are scaled by alpha / rank (default: twice the rank)", above=0
     )
 
     nproc: int | None = _option(
-        "Placement", None, "ranks to start on this machine (default: 1, or torchrun's)", least=1
+        "Placement", FREE, None, "ranks to start on this machine (default: 1, or torchrun's)", least=1
     )
-    gtp: int | None = _option("Placement", None, "ranks that dense weights are sharded over", least=1)
-    ep: int | None = _option("Placement", None, "ranks that the experts are split over", least=1)
-    egtp: int | None = _option("Placement", None, "ranks that each group of experts is sharded over", least=1)
+    gtp: int | None = _option("Placement", FREE, None, "ranks that dense weights are sharded over", least=1)
+    ep: int | None = _option("Placement", FREE, None, "ranks that the experts are split over", least=1)
+    egtp: int | None = _option("Placement", FREE, None, "ranks that each group of experts is sharded over", least=1)
     offload: bool | None = _option(
-        "Placement", None, "keep on the host all that can be, or all beyond --gpu-memory (default: what does not fit)"
+        "Placement",
+        FREE,
+        None,
+        "keep on the host all that can be, or all beyond --gpu-memory (default: what does not fit)",
     )
     gpu_memory: str | None = _option(
-        "Placement", None, "the most to take of each GPU, such as 24GiB (default: what is free)"
+        "Placement", FREE, None, "the most to take of each GPU, such as 24GiB (default: what is free)"
     )
 
     cuda_graph: Literal["full", "local", "off"] | None = _option(
-        "Execution", None, "one graph for the step, one for each stage, or none (default: full on a GPU)"
+        "Execution", FREE, None, "one graph for the step, one for each stage, or none (default: full on a GPU)"
     )
     recompute: bool | None = _option(
-        "Execution", None, "keep only each block's input, and rerun the block in backward (default: if needed)"
+        "Execution", FREE, None, "keep only each block's input, and rerun the block in backward (default: if needed)"
     )
-    deterministic: bool = _option("Execution", False, "give the same bits in every run, with slower attention")
+    deterministic: bool = _option("Execution", FREE, False, "give the same bits in every run, with slower attention")
 
-    output_dir: str = _option("Saving", "", "the folder for run.yaml, metrics.jsonl, checkpoints and final/")
+    output_dir: str = _option("Saving", FREE, "", "the folder for run.yaml, metrics.jsonl, checkpoints and final/")
     save_steps: int | None = _option(
-        "Saving", None, "save a checkpoint after every so many steps, and the last", least=1
+        "Saving", KEPT, None, "save a checkpoint after every so many steps, and the last", least=1
     )
-    save_total_limit: int | None = _option("Saving", None, "checkpoints to keep (default: all)", least=1)
-    resume: bool = _option("Saving", False, "continue from the newest checkpoint, or start afresh if there is none")
+    save_total_limit: int | None = _option("Saving", KEPT, None, "checkpoints to keep (default: all)", least=1)
+    resume: bool = _option(
+        "Saving", FREE, False, "continue from the newest checkpoint, or start afresh if there is none"
+    )
     no_export: bool = _option(
-        "Saving", False, "write no final/, and skip the disk check for it; adapter/ is still written"
+        "Saving", FREE, False, "write no final/, and skip the disk check for it; adapter/ is still written"
     )
-    tensorboard: bool = _option("Saving", False, "also log to TensorBoard, in the output folder")
-    wandb_project: str | None = _option("Saving", None, "also log to this Weights & Biases project")
+    tensorboard: bool = _option("Saving", FREE, False, "also log to TensorBoard, in the output folder")
+    wandb_project: str | None = _option("Saving", FREE, None, "also log to this Weights & Biases project")
+
+    def __new__(cls, **values: Any) -> Self:
+        options = super().__new__(cls)
+        object.__setattr__(options, "_named", frozenset(values))
+        return options
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -152,6 +216,27 @@ class Options:
                 "Give --max-grad-norm 0 as well."
             )
 
+    @property
+    def given(self) -> dict[str, Any]:
+        """What the caller set, also where that is the default."""
+        values = {name: getattr(self, name) for name in vars(self)["_named"]}
+        return {name: value for name, value in values.items() if value not in (None, ())}
+
+    @property
+    def row_length(self) -> int:
+        """`seq_len`, which the data decides if it is not given. Without data it is the usual one."""
+        return self.seq_len or USUAL_SEQ_LEN
+
+    @property
+    def batch_unit(self) -> int:
+        """Every batch is a multiple of this."""
+        return (self.micro_batch_size or 1) * (self.nproc or 1)
+
+    @property
+    def batch_rows(self) -> int:
+        """`global_batch_size`, which the data decides if it is not given. Without data it is that of large data."""
+        return self.global_batch_size or self.max_batch_size + -self.max_batch_size % self.batch_unit
+
     def require(self, *names: str) -> None:
         if missing := [flag(name) for name in names if not getattr(self, name)]:
             raise UserError(f"Missing {' and '.join(missing)}. Give a flag, or a key in a YAML file.")
@@ -163,7 +248,12 @@ class Options:
             self.check_batch()
 
     def check_batch(self) -> None:
-        rows, micro, ranks = self.global_batch_size, self.micro_batch_size or 1, self.nproc or 1
+        rows, micro, ranks = self.batch_rows, self.micro_batch_size or 1, self.nproc or 1
+        if rows > _MOST_ROWS_ON_A_RANK * ranks:
+            raise UserError(
+                f"--global-batch-size {rows} counts rows, not tokens, and a rank takes at most "
+                f"{_MOST_ROWS_ON_A_RANK:,} in a step. Give a smaller one, or leave it out."
+            )
         if rows % (micro * ranks):
             on_ranks = f" on each of {ranks} ranks" if ranks > 1 else ""
             smaller = "" if rows % ranks else f", or a micro-batch size such as {math.gcd(rows // ranks, micro)}"
@@ -179,8 +269,20 @@ class Options:
             return None
         return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** ("kmgt".index(found[2]) + 1))
 
-    def to_yaml(self) -> str:
-        return yaml.safe_dump(dataclasses.asdict(self), sort_keys=False, allow_unicode=True)
+    def to_yaml(self, only_given: bool = False) -> str:
+        values = self.given if only_given else dataclasses.asdict(self)
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def options_that_are(on_resume: OnResume) -> list[str]:
+    return [field.name for field in dataclasses.fields(Options) if field.metadata["resume"] is on_resume]
+
+
+def lay_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    displaced = {name for group in _RIVALS if group & above.keys() for name in group}
+    if above.keys() & {"prompt_field", "response_field"}:  # The two halves of a pair are no rivals of each other.
+        displaced -= {"prompt_field", "response_field"}
+    return {name: value for name, value in below.items() if name not in displaced} | dict(above)
 
 
 def flag(name: str) -> str:
@@ -202,13 +304,12 @@ def suggestion(word: str, known: list[str], command: str = "headrace train") -> 
 def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
     """Options from a YAML file, with flags laid over them."""
     values = _read_yaml(yaml_file) if yaml_file else {}
-    if flags.keys() & {"max_steps", "epochs"}:  # Two spellings of one setting: either flag replaces either key.
-        values.pop("max_steps", None)
-        values.pop("epochs", None)
+    if "model" in flags and values.get("model", flags["model"]) != flags["model"]:
+        values.pop("revision", None)
     if "nproc" in flags and values.get("nproc", flags["nproc"]) != flags["nproc"]:
         for name in ("gtp", "ep", "egtp", "micro_batch_size", "recompute"):  # They were chosen for other ranks.
             values.pop(name, None)
-    return Options(**{**values, **flags})
+    return Options(**lay_over(values, flags))
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -301,6 +402,8 @@ def _check_bounds(field: dataclasses.Field[Any], value: Any) -> None:
     bounds = field.metadata
     if "least" in bounds and value < bounds["least"]:
         raise UserError(f"{flag(field.name)} cannot be {value}. Give at least {bounds['least']}.")
+    if "most" in bounds and value > bounds["most"]:
+        raise UserError(f"{flag(field.name)} cannot be {value}. Give at most {bounds['most']}.")
     if "above" in bounds and value <= bounds["above"]:
         raise UserError(f"{flag(field.name)} cannot be {value}. Give more than {bounds['above']}.")
     if "below" in bounds and value >= bounds["below"]:

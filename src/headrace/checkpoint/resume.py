@@ -61,7 +61,8 @@ def _restore_adapters(checkpoint: Manifest, storage: Storage, peft: PeftFormat) 
         if (shard := storage.shards[weight.name]).share.count:
             first, count = shard.share.first, shard.share.count
             shard.write(first, peft.read(weight, stored).flatten().narrow(0, first, count))
-    _restore_moments(checkpoint, storage, peft.state_layout)
+    if checkpoint.files:  # A finished adapter/ has no moments.
+        _restore_moments(checkpoint, storage, peft.state_layout)
 
 
 def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> None:

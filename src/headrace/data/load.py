@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from headrace.errors import UserError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_MOST_LISTED = 10_000
 GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]  # It is called only if a record holds text.
 
 
@@ -36,7 +37,7 @@ def load_rows(
     files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None
 ) -> Rows:
     """The packed rows of all of `files`."""
-    return Data(files, options, vocab_size, tokenizer, progress).rows()
+    return Data(files, options, vocab_size, tokenizer, progress).rows(options)
 
 
 def load_data(
@@ -44,15 +45,20 @@ def load_data(
 ) -> tuple[Rows, Rows | None]:
     """The rows to train on, and those that are held out."""
     data, other = open_data(options, vocab_size, tokenizer, progress)
-    return data.rows(), data.eval_rows(other)
+    return data.rows(options), data.eval_rows(other, options)
 
 
 def open_data(
-    options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None
+    options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None, training: bool = True
 ) -> tuple["Data", "Data | None"]:
     """--data and --eval-data. A wrong name in either is refused before anything is tokenised."""
-    other = Data(options.eval_data, options, vocab_size, tokenizer, progress) if options.eval_data else None
-    return Data(options.data, options, vocab_size, tokenizer, progress, options.eval_split), other
+    other = (
+        Data(options.eval_data, options, vocab_size, tokenizer, progress, evaluating=True)
+        if options.eval_data
+        else None
+    )
+    evaluating = not (training or options.eval_split)  # A split is that of the files which training read.
+    return Data(options.data, options, vocab_size, tokenizer, progress, options.eval_split, evaluating), other
 
 
 class Data:
@@ -66,11 +72,12 @@ class Data:
         tokenizer: GetTokenizer,
         progress: Progress | None = None,
         split: float | None = None,
+        evaluating: bool = False,
     ) -> None:
         self._files, self._options, self._vocab_size, self._split = files, options, vocab_size, split
         self._get_tokenizer = tokenizer
         self._passed_over = Notes()
-        self._sources = find_sources(files, self._passed_over)
+        self._sources = find_sources(files, self._passed_over, evaluating)
         self._stamps = [source.stamp() for source in self._sources]
         self._template = find_template(options.chat_template)
         self._date = options.template_date or datetime.date.today()
@@ -83,11 +90,11 @@ class Data:
         self._corpus = self._corpus or Corpus(self.cache.fetch(self._find_tokens, self._write_tokens))
         return self._corpus
 
-    def fit(self, held: bool = False) -> Fit:
+    def fit(self, seq_len: int, held: bool = False) -> Fit:
         chosen = np.ones(len(self.corpus.entries), dtype=bool)
         if self._split:
             chosen = held_out(self.corpus, self._split, self._options.seed) == held
-        fit = Fit(self.corpus, chosen, self._options.seq_len)
+        fit = Fit(self.corpus, chosen, seq_len)
         if not fit.documents:
             part = "what --eval-split holds out of " if held else ""
             reasons = " ".join(self.notes(fit) + fit.warnings)
@@ -97,18 +104,20 @@ class Data:
     def notes(self, fit: Fit) -> list[str]:
         return self._passed_over.sentences() + self.corpus.notes + fit.notes
 
-    def rows(self, held: bool = False) -> Rows:
-        seq_len, seed = self._options.seq_len, self._options.seed
-        name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held)}.rows"
+    def rows(self, shaped: Options, held: bool = False, dense: bool = False) -> Rows:
+        """`shaped` has the rows' length. `dense` rows are full whatever the data's size, as evaluation wants them."""
+        seq_len, seed, most = shaped.row_length, self._options.seed, None if dense else shaped.examples_per_row
+        name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held, most)}.rows"
 
         def write(writer: ArchiveWriter, _: Progress) -> str:
-            fit = self.fit(held)
-            rows = pack_documents(fit.documents, seq_len, seed)
+            fit = self.fit(seq_len, held)
+            rows = pack_documents(fit.documents, seq_len, seed, most)
             forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fit.forms.items())
             writer.append("spans", rows.documents.spans)
             writer.append("documents_per_row", rows.documents_per_row)
             unread = f". Not read: {', '.join(f'`{name}`' for name in self.corpus.unread)}" * bool(self.corpus.unread)
-            facts = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
+            facts: dict[str, Any] = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
+            facts["losses"] = {"warnings": fit.losses, "examples": self._too_long(fit, seq_len)}
             writer.finish(facts | {"notes": fit.notes, "warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
             return name
 
@@ -118,14 +127,26 @@ class Data:
         rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
         rows.notes = self._passed_over.sentences() + self.corpus.notes + facts["notes"]
         rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"]
-        rows.stop_tokens = facts["stop_tokens"]
+        rows.stop_tokens, rows.losses = facts["stop_tokens"], facts["losses"]
         return rows
 
-    def eval_rows(self, other: "Data | None") -> Rows | None:
+    def _too_long(self, fit: Fit, seq_len: int) -> list[dict[str, Any]]:
+        lengths = self.corpus.entries["length"]
+        examples = np.flatnonzero(fit.chosen & self.answered & (lengths > seq_len))[:_MOST_LISTED].tolist()
+        return [{"place": str(self.corpus.place(example)), "tokens": int(lengths[example])} for example in examples]
+
+    @property
+    def answered(self) -> np.ndarray:
+        """A mask of the examples that lose something unless one row holds them: chats, pairs, and ids with a prompt."""
+        entries = self.corpus.entries
+        splittable = np.array([kind.splittable for kind in self.corpus.kinds], dtype=bool)[entries["kind"]]
+        return entries["first_target"] > np.where(splittable, 1, 0)
+
+    def eval_rows(self, other: "Data | None", shaped: Options) -> Rows | None:
         """Those of `other` if there is one, or else those that are held out, if any."""
         if other is None:
-            return self.rows(held=True) if self._split else None
-        rows, trained = other.rows(), {os.path.realpath(source.path) for source in self._sources}
+            return self.rows(shaped, held=True, dense=True) if self._split else None
+        rows, trained = other.rows(shaped, dense=True), {os.path.realpath(source.path) for source in self._sources}
         if both := [source.name for source in other._sources if os.path.realpath(source.path) in trained]:
             rows.warnings.append(f"{both[0]} is also in --data, so its loss is that of data which was trained on.")
         return rows

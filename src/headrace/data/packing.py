@@ -24,13 +24,14 @@ def pack(examples: Sequence[Example], seq_len: int, seed: int) -> Rows:
     return pack_documents(Documents(values, spans), seq_len, seed)
 
 
-def pack_documents(documents: Documents, seq_len: int, seed: int) -> Rows:
+def pack_documents(documents: Documents, seq_len: int, seed: int, most_per_row: int | None = None) -> Rows:
     """Shuffles the documents, then puts each into the fullest row that has room for it.
 
     Sorting by length first would fill rows a little better, but each row would then hold examples of one length.
     """
     order = permutation(len(documents), seed)
     row_of, rows = np.empty_like(order), 0
+    held: list[int] = []  # documents, by row
     rows_with_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of rows_with_room, sorted; never more than seq_len of them
     for index, length in enumerate(documents.spans["length"][order].data):
@@ -38,13 +39,15 @@ def pack_documents(documents: Documents, seq_len: int, seed: int) -> Rows:
         if tightest == len(rooms):
             row, room = rows, seq_len
             rows += 1
+            held.append(0)
         else:
             room = rooms[tightest]
             row = rows_with_room[room].pop()
             if not rows_with_room[room]:
                 del rows_with_room[room], rooms[tightest]
         row_of[index] = row
-        if room := room - length:
+        held[row] += 1
+        if (room := room - length) and held[row] != most_per_row:
             if room not in rows_with_room:
                 rows_with_room[room] = []
                 bisect.insort(rooms, room)

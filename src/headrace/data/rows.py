@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -87,6 +88,7 @@ class Rows:
         self.digest, self.summary = measured or self._measure()  # The digest is equal for equal rows.
         self.notes: list[str] = []  # What reading did that the files do not show. They are among the warnings too.
         self.warnings: list[str] = []
+        self.losses: dict[str, Any] = {}  # What the row length cuts or leaves out: `warnings`, and `examples`.
         self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
 
     def __len__(self) -> int:

@@ -61,6 +61,8 @@ def run_demo(output_dir: Path | None) -> None:
         folder = (output_dir or Path(scratch)).expanduser()
         check_unused(folder)
         source = folder / "demo-source"
+        if source.exists():
+            raise UserError(f"{source} is in the way. Remove it, or choose another --output-dir.")
         _write_source(source)
         run_training(
             Options(

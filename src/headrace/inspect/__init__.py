@@ -15,8 +15,9 @@ from headrace.checkpoint.source import Source
 from headrace.config import Options
 from headrace.data import Progress
 from headrace.data.load import open_data
-from headrace.errors import UserError
-from headrace.inspect.examples import printable, show_examples
+from headrace.data.shape import choose_shape, count_steps, describe_steps
+from headrace.errors import UserError, printable
+from headrace.inspect.examples import show_examples
 from headrace.inspect.lengths import show_lengths
 from headrace.model.families import describe
 
@@ -26,13 +27,14 @@ __all__ = ["run_data"]
 def run_data(options: Options, as_json: bool) -> None:
     """With `as_json`, stdout gets the examples to train on as they are after cutting and splitting, in file order."""
     options.check(training=False)
-    source = Source(options.model, options.tokenizer)
-    vocab_size = describe(source.config)[1].vocab_size
+    source = Source(options.model, options.tokenizer, options.revision)
+    spec = describe(source.config)[1]
     with _progress() as progress:
-        data, other = open_data(options, vocab_size, lambda: source.tokenizer, progress)
-        fit = data.fit()
-        packed = {} if as_json else {"Data": data.rows()}
-        if not as_json and (held := data.eval_rows(other)) is not None:
+        data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress)
+        shaped = choose_shape(options, data, other, spec.config.max_position_embeddings, training=True).options
+        fit = data.fit(shaped.row_length)
+        packed = {} if as_json else {"Data": data.rows(shaped)}
+        if not as_json and (held := data.eval_rows(other, shaped)) is not None:
             packed["Eval data"] = held
 
     if as_json:
@@ -50,9 +52,10 @@ def run_data(options: Options, as_json: bool) -> None:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     lines = [*show_examples(data.corpus, fit, tokenizer, colour), *show_lengths(data.corpus, fit, packed["Data"])]
     for title, rows in packed.items():
-        lines += ["", f"{title}: {rows.summary}"]
+        lines += ["", f"{title}: {printable(rows.summary)}"]
         lines += [f"  {printable(warning)}" for warning in rows.warnings or ["Nothing was cut or left out."]]
-    _write(sys.stdout, lines)
+    count = len(packed["Data"])
+    _write(sys.stdout, [*lines, "", f"Steps: {describe_steps(shaped, count, count_steps(shaped, count))}"])
 
 
 @contextmanager

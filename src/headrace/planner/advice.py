@@ -79,14 +79,14 @@ def _adapters(options: Options) -> Iterator[_Change]:
 
 
 def _smaller_batches(options: Options) -> Iterator[_Change]:
-    unit, rows = (options.micro_batch_size or 1) * (options.nproc or 1), options.global_batch_size
+    unit, rows = (options.micro_batch_size or 1) * (options.nproc or 1), options.batch_rows
     while rows > unit:
         yield {"global_batch_size": (rows := max(rows // 2 // unit, 1) * unit)}
 
 
 def _smaller_steps(options: Options) -> Iterator[_Change]:
     yield from _smaller_batches(options)
-    length = options.seq_len
+    length = options.row_length
     while (length := length // 2) >= 128:
         yield {"seq_len": length}
 

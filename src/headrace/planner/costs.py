@@ -24,13 +24,13 @@ def _with_traffic(work: Work, traffic: float) -> Work:
 def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs:
     """For micro-batches of `rows`."""
     options, mesh, training = job.options, job.mesh, job.training
-    passes = max(options.global_batch_size // rows, 1)
+    passes = max(options.batch_rows // rows, 1)
     dtypes = state_dtypes(getattr(torch, options.dtype), options.optimizer_state if training else None, passes)
     sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
     value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
     state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
     kinds = (V4StageCosts if isinstance(model.spec, V4Spec) else StageCosts)(
-        model, mesh, rows, options.seq_len, value, masked=options.device == "cpu"
+        model, mesh, rows, options.row_length, value, masked=options.device == "cpu"
     )
 
     def stage_cost(stage: StageOutline) -> StageCost:

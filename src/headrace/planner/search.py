@@ -29,15 +29,15 @@ def lora_of(options: Options) -> Lora | None:
 def _sizes(options: Options, rows: int) -> list[int]:
     if options.micro_batch_size or options.device == "cpu":  # A CPU is no faster on more rows.
         return [options.micro_batch_size or 1]
-    return [size for size in range(max(min(rows, _MOST_TOKENS // options.seq_len), 1), 0, -1) if rows % size == 0]
+    return [size for size in range(max(min(rows, _MOST_TOKENS // options.row_length), 1), 0, -1) if rows % size == 0]
 
 
 def candidates(job: Job) -> Iterator[Choice]:
     """With everything resident. The last needs the least memory."""
     options, mesh, training = job.options, job.mesh, job.training
-    model = build_model(job.spec, options.seq_len, 0.0, torch.device("cpu"), lora_of(options))
+    model = build_model(job.spec, options.row_length, 0.0, torch.device("cpu"), lora_of(options))
     outline = outline_model(model, mesh, options.weight_format == "mxfp8")
-    rows = max(options.global_batch_size // mesh.ranks, 1)
+    rows = max(options.batch_rows // mesh.ranks, 1)
     early = options.early_update and training
     for size in _sizes(options, rows):
         micro_batches = max(rows // size, 1)

@@ -6,8 +6,11 @@ import torch
 
 from headrace.checkpoint.source import Source
 from headrace.config import Options
+from headrace.data.load import open_data
+from headrace.data.shape import Shape, choose_shape
 from headrace.model.families import describe
 from headrace.model.features import configure
+from headrace.model.spec import Spec
 from headrace.planner.advice import smallest, why_not
 from headrace.planner.choice import Choice
 from headrace.planner.job import Job
@@ -35,16 +38,26 @@ def _machine(hardware: Hardware | None, ranks: int) -> Machine:
     return described_machine(hardware or load_hardware("h100"), ranks)
 
 
-def make_forecast(options: Options, hardware: Hardware | None) -> Forecast:
-    options = replace(options, device="cuda")
-    spec = configure(describe(Source(options.model, None).config)[1], options)
+def _shape(options: Options, source: Source, spec: Spec) -> Shape:
+    """As training would choose it. Without data it is the usual one."""
+    if not options.data or (options.seq_len and options.global_batch_size):
+        return Shape(options)
+    data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer)
+    return choose_shape(options, data, other, spec.config.max_position_embeddings, training=True)
+
+
+def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
+    source = Source(asked.model, asked.tokenizer if asked.data else None, asked.revision)
+    spec = configure(describe(source.config)[1], asked)
+    shape = _shape(asked, source, spec)
+    options = replace(shape.options, device="cuda")
     ranks, experts = options.nproc or 1, spec.experts if spec.moe_layers else 0
     machine = _machine(hardware, ranks)
     mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, options.gtp, options.ep, options.egtp)
     job = Job(options, spec, mesh, machine)
     choice, obstacle = search(job), None
     if choice is None:
-        obstacle = why_not(job, choice := smallest(job))
+        obstacle = shape.explain(why_not(job, choice := smallest(job)))
     if needless := verify(choice.plan):
         raise AssertionError(f"The plan would stall: {needless[0]}")
     simulation = simulate(choice.plan, machine.hardware, choice.costs)

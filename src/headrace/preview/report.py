@@ -49,6 +49,7 @@ def summarize(forecast: Forecast) -> dict[str, Any]:
     return {
         "hardware": forecast.machine.hardware.name,
         "placement": {"ranks": mesh.ranks, "gtp": mesh.gtp, "ep": mesh.ep, "egtp": mesh.egtp},
+        "batch": {"rows": options.batch_rows, "seq_len": options.row_length, "assumed": not options.seq_len},
         "choice": {"micro_batch_size": choice.rows, "recompute": choice.recompute, "by_block": choice.by_block},
         "memory_bytes": {**memory, "available": int(forecast.machine.available)},
         "host_memory_bytes": {**host_bytes(choice), "available": int(forecast.machine.host)},
@@ -63,7 +64,7 @@ def summarize(forecast: Forecast) -> dict[str, Any]:
         "simulated": {
             "step_s": simulation.step,
             "exposed_transfer_s": simulation.exposed,
-            "tokens_per_s": options.global_batch_size * options.seq_len / simulation.step,
+            "tokens_per_s": options.batch_rows * options.row_length / simulation.step,
         },
     }
 
@@ -85,7 +86,7 @@ def _heading(forecast: Forecast) -> str:
     return (
         f"Model      {options.model}, {parameters:,} parameters\n"
         f"Placement  {placement}\n"
-        f"Batch      {options.global_batch_size} x {options.seq_len} tokens, "
+        f"Batch      {options.batch_rows} x {options.row_length} tokens, "
         f"on each rank in {describe_batch(forecast.choice)}\n"
         f"Residence  {describe_residence(forecast.choice)}\n"
         f"Plan       {len(plan.ops):,} operations on {len(plan.streams)} streams, verified"
@@ -131,6 +132,8 @@ def render(forecast: Forecast) -> str:
     }
     parts.append(_table("Simulated speed", [], speed))
     caveat = "Nothing was run. The simulation takes balanced routing, full rows of one document, and a CUDA graph."
+    if not forecast.options.seq_len:
+        caveat += f"\nIt assumes rows of {forecast.options.row_length:,} tokens. Give --data, or --seq-len."
     if forecast.options.dtype == "float32":
         caveat += "\nIt knows only bf16 kernels: a run with --dtype float32 is much slower."
     return "\n\n".join([*parts, caveat])

@@ -4,10 +4,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from headrace.errors import UserError
+from headrace.errors import UserError, printable
 from headrace.report.findings import find_warnings
 from headrace.report.page import render
 from headrace.report.run import read_run
+from headrace.train import run_files
 
 __all__ = ["run_report"]
 
@@ -18,6 +19,7 @@ def run_report(folder: Path) -> None:
     warnings = find_warnings(run)
     page, draft = folder / "report.html", folder / f".report.{os.getpid()}.partial"
     try:
+        page = run_files.place(folder, page.name, lambda path: "· headrace</title>".encode() in path.read_bytes())
         draft.write_text(render(run, warnings), encoding="utf-8", errors="replace")
         draft.replace(page)  # A browser that reloads meanwhile never gets half a page.
     except OSError as error:
@@ -27,5 +29,5 @@ def run_report(folder: Path) -> None:
             f"Cannot write {page}: {error.strerror}. Copy run.yaml, plan.json and *.jsonl to a folder of your own."
         ) from error
     for warning in warnings:
-        print(f"warning: {warning}")
+        print(f"warning: {printable(warning)}")
     print(f"Wrote {page}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from headrace.report.run import Run, Window
+from headrace.train.divergence import describe_divergence
 
 LEAST_STEPS = 20
 LEAST_SHARE = 1000  # tokens that each expert would have got under an even load
@@ -83,4 +84,6 @@ def find_warnings(run: Run) -> list[str]:
             f"Gradients were not finite in {len(bad):,} of {len(steps):,} steps, first in step {bad[0]:,.0f}. "
             "Check the weights and the learning rate."
         )
-    return warnings + run.damage
+    if divergence := describe_divergence(*(x.tolist() for x in run.series("loss"))):
+        warnings.insert(0, divergence)
+    return warnings + run.cuts + run.damage

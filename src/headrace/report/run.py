@@ -12,6 +12,7 @@ import numpy as np
 import yaml
 
 from headrace.errors import UserError
+from headrace.train.run_files import find
 
 T = TypeVar("T")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, yaml.YAMLError)
@@ -44,6 +45,7 @@ class Run:
     records: list[dict[str, float]]  # NaN stands for null.
     windows: list[Window]
     plan: Sketch | None
+    cuts: list[str]  # What --seq-len cut or left out.
     damage: list[str]
 
     def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
@@ -56,6 +58,9 @@ def _options(text: bytes) -> dict[str, str]:
     document: Any = yaml.compose(text, Loader=yaml.SafeLoader)
     options = {}
     for key, node in document.value:
+        if key.value == "chat_template_kwargs" and isinstance(node, yaml.MappingNode):
+            options["".join(key.value)] = ", ".join(yaml.serialize(node).splitlines())
+            continue
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if items and not node.tag.endswith(":null"):
             options["".join(key.value)] = ", ".join(item.value for item in items)
@@ -80,6 +85,12 @@ def _sketch(text: bytes) -> Sketch:
     plan = json.loads(text)
     streams = {name: [(str(what), int(slots)) for what, slots in spans] for name, spans in plan["streams"].items()}
     return Sketch(int(plan["steps"]), str(plan["summary"]), str(plan["hardware"]), float(plan["seconds"]), streams)
+
+
+def _cuts(text: bytes) -> list[str]:
+    sides = json.loads(text)
+    titles = {"data": "Data", "eval_data": "Eval data"}
+    return [f"{titles[name]}: {warning}" for name in titles if sides[name] for warning in sides[name]["warnings"]]
 
 
 def _parse(path: Path, parse: Callable[[Any], T], damage: list[str]) -> list[T]:
@@ -109,10 +120,11 @@ def read_run(folder: Path) -> Run:
     if not any(os.path.exists(folder / name) for name in ("run.yaml", "metrics.jsonl", ".lock")):
         raise UserError(f"{folder} holds no run: it has no metrics.jsonl. Give the --output-dir of `headrace train`.")
     damage: list[str] = []
-    options = next(iter(_parse(folder / "run.yaml", _options, damage)), {})
-    records = _parse(folder / "metrics.jsonl", _record, damage)
-    windows = _parse(folder / "experts.jsonl", _window, damage)
+    options = next(iter(_parse(find(folder, "run.yaml"), _options, damage)), {})
+    records = _parse(find(folder, "metrics.jsonl"), _record, damage)
+    windows = _parse(find(folder, "experts.jsonl"), _window, damage)
     # A layer without any token has no shares to compare.
     windows = [x for x in windows if x.counts.shape == windows[-1].counts.shape and x.counts.any(1).all()]
-    plan = next(iter(_parse(folder / "plan.json", _sketch, damage)), None)
-    return Run(folder.resolve().name, options, records, windows, plan, damage)
+    plan = next(iter(_parse(find(folder, "plan.json"), _sketch, damage)), None)
+    cuts = next(iter(_parse(find(folder, "rows.json"), _cuts, damage)), [])
+    return Run(folder.resolve().name, options, records, windows, plan, cuts, damage)

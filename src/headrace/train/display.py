@@ -16,6 +16,7 @@ import rich.progress
 from rich.console import Console
 
 from headrace.data import Rows
+from headrace.errors import printable
 from headrace.planner.advice import format_size
 
 _SECONDS_BETWEEN_LINES = 2.0
@@ -58,11 +59,11 @@ class Display:
 
     def say(self, message: str) -> None:
         if self.visible:
-            _print(message, sys.stdout)
+            _print(printable(message), sys.stdout)
 
     def warn(self, message: str) -> None:
         if self.visible:
-            _print(f"warning: {message}", sys.stderr)
+            _print(f"warning: {printable(message)}", sys.stderr)
 
     def rows(self, title: str, rows: Rows) -> None:
         self.say(f"{title}: {rows.summary}")

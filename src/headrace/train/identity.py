@@ -2,36 +2,52 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.manifest import Progress
-from headrace.config import Options, flag
+from headrace.config import FIXED, KEPT, Options, flag, lay_over, options_that_are
 from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.train.setup import Setup
 
 _PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
-# These decide the result. Options of the data count through its digest. An option that is added here later is missing
-# in older checkpoints, and stands for its default there.
-_FIXED = (
-    *("dtype", "seed", "seq_len", "global_batch_size", "aux_loss_coef", "optimizer_state"),
-    *("learning_rate", "lr_scheduler", "warmup_steps", "weight_decay", "max_grad_norm"),
-    *("adam_beta1", "adam_beta2", "adam_epsilon", "early_update", "lora_rank", "lora_alpha"),
-    *("weight_format", "router_bias_rate", "mtp_loss_weight"),
-)
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
+_READING = 2  # It rises whenever a release turns some data into other rows than the release before.
 
 
-def describe_run(setup: Setup, rows: Rows) -> dict[str, Any]:
+def describe_run(setup: Setup, rows: Rows, weights_hash: str | None) -> dict[str, Any]:
+    """It is published with the model, so it holds no path."""
     run = {
-        "options": {name: getattr(setup.options, name) for name in _FIXED},
-        "template_date": str(setup.options.template_date),
+        "options": {name: getattr(setup.options, name) for name in options_that_are(FIXED)},
+        "kept": {name: getattr(setup.options, name) for name in options_that_are(KEPT)},
+        "template_date": setup.options.template_date,
         "config": {key: value for key, value in setup.source.config.items() if key not in _INCIDENTAL_CONFIG},
         "weights": setup.fingerprint,
-        "data": {"sha256": rows.digest, "summary": rows.summary},
+        "weights_xxh3_128": weights_hash,
+        "data": {"sha256": rows.digest, "summary": rows.summary, "reading": _READING},
     }
-    return dict(json.loads(json.dumps(run)))
+    return dict(json.loads(json.dumps(run, default=str)))
+
+
+def _fixed_options(run: dict[str, Any]) -> dict[str, Any]:
+    """An option that is younger than the checkpoint stands for its default there."""
+    return {name: run["options"].get(name, getattr(Options, name)) for name in options_that_are(FIXED)}
+
+
+def inherit(options: Options, run: dict[str, Any]) -> Options:
+    """`options`, with the values of the stored `run` for those that were not given."""
+    stored = {**_fixed_options(run), "template_date": run["template_date"], **run.get("kept", {})}
+    given = options.given
+    if given.get("warmup_ratio") == stored.get("warmup_ratio"):  # The warm-up keeps its length in a longer run.
+        given.pop("warmup_ratio", None)
+    if os.path.exists(os.path.expanduser(options.model)):
+        stored.pop("revision", None)
+    values = lay_over(stored, given)
+    if not (values.get("eval_data") or values.get("eval_split") or options.eval_steps):
+        values.pop("eval_steps", None)
+    return Options(**values)
 
 
 def check_ranks_agree(setup: Setup, *data: Rows | None) -> None:
@@ -47,16 +63,29 @@ def _changes(before: dict[str, Any], now: dict[str, Any], label: str = "{}") -> 
     return [f"{label.format(key)} was {before.get(key)} and is now {now.get(key)}" for key in keys]
 
 
-def check_continues(folder: Path, progress: Progress, now: dict[str, Any], steps: int) -> None:
+def explain_other_rows(progress: Progress, rows: Rows) -> str | None:
+    """Why the rows are not those of a stored run, where the reason is that its release read such data otherwise."""
+    before = progress.run["data"]
+    if before["sha256"] == rows.digest or before.get("reading", 1) == _READING or not rows.notes:
+        return None
+    return (
+        f"The release that began this run read its data differently. This one does as follows. {' '.join(rows.notes)} "
+        f"The data was {before['summary']}, and is {rows.summary}. The run goes on from step {progress.step} with its "
+        "weights and optimizer state, on the new rows. This epoch may repeat some examples and miss others."
+    )
+
+
+def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows: Rows, steps: int) -> None:
     """What `--resume` builds on or replaces must be this very run, and no further along than it will get."""
     before = progress.run
-    was = {flag(name): before["options"].get(name, getattr(Options, name)) for name in _FIXED}
-    changes = _changes(was, {flag(name): value for name, value in now["options"].items()})
+    was, is_now = ({flag(name): x for name, x in _fixed_options(run).items()} for run in (before, now))
+    changes = _changes(was, is_now)
     changes += _changes(before["config"], now["config"], "`{}` in the model's config")
-    if before["weights"] != now["weights"]:
+    if any(before[key] != now[key] for key in before.keys() & {"weights", "weights_xxh3_128"}):
         changes.append("--model has other weights than it started from")
-    if before["data"]["sha256"] != now["data"]["sha256"] and not changes:  # The seed and --seq-len change the rows too.
-        changes.append(f"the data differs (it was {before['data']['summary']}, and is now {now['data']['summary']})")
+    other_data = before["data"]["sha256"] != rows.digest and not explain_other_rows(progress, rows)
+    if other_data and not changes:  # The seed and --seq-len change the rows too.
+        changes.append(f"the data differs (it was {before['data']['summary']}, and is now {rows.summary})")
     if changes:
         raise UserError(
             f"{folder} belongs to another run: {'; '.join(changes)}. "

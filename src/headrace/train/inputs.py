@@ -26,7 +26,7 @@ class Inputs:
     def __init__(
         self, micro_batches: int, options: Options, packing: Packing, world: World, device: torch.device
     ) -> None:
-        rows, seq_len = options.micro_batch_size or 1, options.seq_len
+        rows, seq_len = options.micro_batch_size or 1, options.row_length
         self._own = slice(world.rank, None, world.size)  # Dealt out in turn, so a short last batch is spread evenly.
         self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
         self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)

@@ -5,11 +5,24 @@ import math
 from headrace.config import Options
 
 _WSD_DECAY_SHARE = 0.2
+_RATE, _LORA_RATE = 1e-5, 3e-4  # docs/training.md has the measurements.
+
+
+def peak_rate(options: Options) -> float:
+    if options.learning_rate is not None:
+        return options.learning_rate
+    return _LORA_RATE if options.lora_rank else _RATE
+
+
+def warmup_steps(options: Options, steps: int) -> int:
+    if options.warmup_steps is not None:
+        return options.warmup_steps
+    return math.ceil(round(options.warmup_ratio * steps, 6))
 
 
 def learning_rate(options: Options, step: int, steps: int) -> float:
     """For `step` of `steps`, counted from 1. Decay would reach zero one step after the last, so no step is wasted."""
-    peak, warmup = options.learning_rate, options.warmup_steps
+    peak, warmup = peak_rate(options), warmup_steps(options, steps)
     if step <= warmup:
         return peak * step / warmup
     left = (steps - step + 1) / (steps - warmup)

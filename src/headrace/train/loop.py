@@ -1,5 +1,6 @@
 """The steps of a run, with their metrics, evaluations and checkpoints."""
 
+import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,16 +15,19 @@ from headrace.data import Order, Rows, steps_per_epoch
 from headrace.errors import UserError
 from headrace.hooks import Step, StepCallback
 from headrace.train.display import Display
+from headrace.train.divergence import describe_divergence
 from headrace.train.evaluate import evaluate
 from headrace.train.learning_rate import learning_rate
 from headrace.train.moment import Moment
-from headrace.train.run_folder import RunLog
+from headrace.train.run_folder import RunLog, last_record
 from headrace.train.setup import Setup
 from headrace.train.signals import StopRequest
+from headrace.train.soundness import check_outcome, check_trained
 from headrace.train.trainer import Outcome, Trainer
 from headrace.train.utilization import Utilization
 
 _MOST_SKIPPED_IN_A_ROW = 20
+_STEPS_BETWEEN_LOOKS = 100  # for divergence
 
 
 @dataclass
@@ -38,12 +42,17 @@ class Loop:
     identity: dict[str, Any]
     steps: int
     finished: int  # steps whose outcome is known
+    history: bytes  # their metrics
     callbacks: Sequence[StepCallback]
 
     def __post_init__(self) -> None:
-        self.order = Order(len(self.rows), self.setup.options.global_batch_size, self.setup.options.seed)
+        self.order = Order(len(self.rows), self.setup.options.batch_rows, self.setup.options.seed)
         self.on_gpu = self.setup.device.type == "cuda"
-        self.last_record: Mapping[str, Any] = {}
+        self.last_record: Mapping[str, Any] = last_record(self.history)
+        earlier = [last_record(line) for line in self.history.splitlines()]
+        self._losses = [record["loss"] for record in earlier]
+        self._learnt = any(math.isfinite(record["grad_norm"]) for record in earlier)
+        self._named_divergence = False
         self._last_update = self.finished
         self._utilization = Utilization(self.setup)
         self._asked_to_end = False
@@ -100,7 +109,22 @@ class Loop:
             outlet(record)
         for callback in self.callbacks:
             callback(Step(metrics=dict(record), rank=self.setup.world.rank, stop=self._ask_to_end))
+        self._losses.append(outcome.loss)
+        if self.finished % _STEPS_BETWEEN_LOOKS == 0 and not self._named_divergence:
+            self._name_divergence()
         self._check_progress(outcome)
+
+    def _name_divergence(self) -> None:
+        steps = range(self.finished - len(self._losses) + 1, self.finished + 1)
+        if divergence := describe_divergence(steps, self._losses):
+            self.display.warn(divergence)
+            self._named_divergence = True
+
+    def check_result(self) -> None:
+        """Refuses to export a broken model."""
+        self._name_divergence()
+        check_trained(self.setup, self.trainer.storage, self.finished)
+        check_outcome(self.last_record, self._learnt)
 
     def _ask_to_end(self) -> None:
         self._asked_to_end = True
@@ -119,7 +143,7 @@ class Loop:
             "tokens": outcome.targets,
             "tokens_per_s": outcome.tokens / seconds,
             **self._utilization.measure(outcome.tokens / seconds, outcome.context),
-            "epoch": self.finished / steps_per_epoch(len(self.rows), self.setup.options.global_batch_size),
+            "epoch": self.finished / steps_per_epoch(len(self.rows), self.setup.options.batch_rows),
             "seconds": since_start,
             "skipped": outcome.skipped,
             **({"peak_memory": torch.cuda.max_memory_allocated(self.setup.device)} if self.on_gpu else {}),
@@ -127,7 +151,7 @@ class Loop:
 
     def _check_progress(self, outcome: Outcome) -> None:
         if outcome.finite:
-            self._last_update = self.finished
+            self._last_update, self._learnt = self.finished, True
         elif self.finished - self._last_update == _MOST_SKIPPED_IN_A_ROW:
             start = "" if self.setup.model.lora else " Its --model may be an earlier checkpoint."
             raise UserError(
@@ -141,6 +165,7 @@ class Loop:
 
     def _save(self) -> None:
         options, began = self.setup.options, time.perf_counter()
+        check_trained(self.setup, self.trainer.storage, self.finished)
         # After a skipped step the run may have diverged, and an older checkpoint may be the last good one.
         keep = options.save_total_limit if self._last_update == self.finished else None
         with self.display.phase(f"Saving checkpoint-{self.finished}", announce=False):

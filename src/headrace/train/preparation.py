@@ -1,0 +1,62 @@
+"""What `train` and `eval` do alike before weights are loaded: they read the data, shape it, and plan for that shape."""
+
+import os
+from dataclasses import dataclass, replace
+
+from headrace.config import Options
+from headrace.data import Rows
+from headrace.data.load import open_data
+from headrace.data.shape import choose_shape, count_steps
+from headrace.runtime.world import World
+from headrace.train.display import Display
+from headrace.train.identity import check_ranks_agree
+from headrace.train.learning_rate import peak_rate, warmup_steps
+from headrace.train.overview import show_overview
+from headrace.train.setup import Setup, check_may_fit
+from headrace.train.start import begin
+
+
+@dataclass(frozen=True)
+class Prepared:
+    setup: Setup
+    rows: Rows
+    eval_rows: Rows | None
+    steps: int
+
+
+def prepare(options: Options, world: World, display: Display, training: bool) -> Prepared:
+    """Without `training`, `rows` are those to score: what `eval_split` holds out, or else all."""
+    with display.phase("Planning", announce=False):
+        start = begin(options, world, training)
+        check_may_fit(start, training)
+    for warning in start.source.warnings:
+        display.warn(warning)
+
+    with display.phase("Tokenising", announce=False) as advance:
+        data, other = open_data(start.options, start.spec.vocab_size, lambda: start.source.tokenizer, advance, training)
+        shape = choose_shape(start.options, data, other, start.spec.config.max_position_embeddings, training)
+        if training:
+            rows, eval_rows = data.rows(shape.options), data.eval_rows(other, shape.options)
+        else:
+            rows, eval_rows = data.rows(shape.options, held=bool(options.eval_split), dense=True), None
+    display.rows("Data", rows)
+    if eval_rows is not None:
+        display.rows("Eval data", eval_rows)
+
+    steps = count_steps(shape.options, len(rows))
+    scheduled = replace(shape.options, learning_rate=peak_rate(options), warmup_steps=warmup_steps(options, steps))
+    with display.phase("Planning", announce=False):
+        setup = Setup(options, world, training, begun=(start, replace(shape, options=scheduled)))
+    return Prepared(setup, rows, eval_rows, steps)
+
+
+def fetch_and_settle(prepared: Prepared, display: Display, training: bool) -> None:
+    setup = prepared.setup
+    if not os.path.exists(setup.options.model):
+        # On a terminal the hub's client draws bars of its own.
+        with display.phase(f"Fetching {setup.options.model} from the hub or its cache", bar=False):
+            setup.source.weight_folder()
+    with display.phase("Planning"):
+        check_ranks_agree(setup, prepared.rows, prepared.eval_rows)
+        setup.settle()
+    show_overview(setup, prepared.rows, display, training)

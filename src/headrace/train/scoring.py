@@ -1,0 +1,50 @@
+"""`eval`, from options to a loss."""
+
+import math
+from dataclasses import replace
+
+from headrace.config import Options
+from headrace.errors import UserError
+from headrace.hooks import Evaluation
+from headrace.runtime.world import join_world
+from headrace.train.display import Display
+from headrace.train.evaluate import evaluate
+from headrace.train.memory import explain_out_of_memory
+from headrace.train.preparation import fetch_and_settle, prepare
+from headrace.train.run_folder import json_line
+
+
+def _for_scoring(options: Options) -> Options:
+    """A run file may ask for more. New adapters add nothing to the model, and the other options only train it."""
+    return replace(
+        options,
+        data=options.eval_data or options.data,
+        eval_data=(),
+        eval_steps=None,
+        cuda_graph="off",
+        lora_rank=None,
+        lora_alpha=None,
+        mtp_loss_weight=0,
+        router_bias_rate=0,
+    )
+
+
+def run_evaluation(asked: Options) -> Evaluation:
+    options = _for_scoring(asked)
+    options.check(training=False)
+    with join_world() as world:
+        display = Display(world.rank)
+        prepared = prepare(options, world, display, training=False)
+        fetch_and_settle(prepared, display, training=False)
+        setup = prepared.setup
+        with explain_out_of_memory(setup, training=False):
+            with display.phase("Loading weights"):
+                storage = setup.load(training=False)
+            with display.phase("Evaluating") as advance:
+                result = evaluate(setup, storage, prepared.rows, advance)
+        if not math.isfinite(result.loss):
+            raise UserError("The loss is not finite. Check the model's weights for NaN and infinity.")
+        part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else "all of"
+        display.say(f"Scored {setup.options.model} on {part} {', '.join(setup.options.data)}")
+        display.say(json_line({"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}))
+    return result

@@ -1,0 +1,64 @@
+"""Keeps a broken model from being trained, saved or published."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from headrace.checkpoint.files import FLOAT_TYPES
+from headrace.errors import UserError
+from headrace.runtime.storage import Shard, Storage
+from headrace.train.setup import Setup
+
+_NAN_CODE = 0x7F  # of E4M3, without its sign
+_PIECE = 1 << 24
+
+
+def _largest(shard: Shard) -> torch.Tensor:
+    """Of the magnitudes, or NaN. It stays where the shard is, so that a GPU is waited for once."""
+    if shard.lossy:
+        has_nan = [((codes & _NAN_CODE) == _NAN_CODE).any() for codes in shard.real("codes").split(_PIECE)]
+        return torch.where(torch.stack(has_nan).any(), math.nan, 0.0)
+    return torch.stack(shard.precise.aminmax()).abs().max().float()
+
+
+def _unsound_weight(setup: Setup, storage: Storage, names: list[str], limits: Mapping[str, float]) -> str | None:
+    if setup.device.type == "cuda":
+        torch.cuda.synchronize(setup.device)  # A copy to the host may be under way.
+    sizes = {name: _largest(storage.shards[name]) for name in names if storage.shards[name].share.count}
+    widest = torch.finfo(setup.dtype).max
+    own = next((name for name, size in sizes.items() if not size.item() <= min(limits.get(name, widest), widest)), None)
+    return next(filter(None, setup.world.collect(own)), None)
+
+
+def check_loaded(setup: Setup, storage: Storage, origin: str) -> None:
+    if name := _unsound_weight(setup, storage, list(storage.shards), {}):
+        raise UserError(f"The weight {name} of {origin} is not finite. Fetch the model again, or choose another.")
+
+
+def check_trained(setup: Setup, storage: Storage, step: int) -> None:
+    """Before a save. A weight must be finite in the dtype that it leaves in, too."""
+    limits = {
+        part.weight.name: torch.finfo(FLOAT_TYPES[part.entry.dtype]).max
+        for part in setup.layout.parts.values()
+        if part.entry.dtype in FLOAT_TYPES
+    }
+    if name := _unsound_weight(setup, storage, list(storage.outline.trained), limits):
+        raise UserError(
+            f"After step {step} the weight {name} is not finite, so it was not saved. "
+            "Start a new run with a lower --learning-rate."
+        )
+
+
+def check_outcome(last: Mapping[str, float], learnt: bool) -> None:
+    """Before an export. `learnt` says whether any step had finite gradients."""
+    if not learnt:
+        raise UserError(
+            "No step had finite gradients, so nothing was learnt and no model was written. "
+            "Check that --model gives a finite loss with `headrace eval`."
+        )
+    if not all(math.isfinite(last.get(name, 0)) for name in ("loss", "eval_loss")):
+        raise UserError(
+            f"The loss has diverged, and is not finite at step {last['step']}, so no model was written. "
+            "Start a new run with a lower --learning-rate."
+        )

@@ -1,0 +1,105 @@
+"""What the options name: the machine, the model and the mesh. These checks are quick, so a mistake shows at once."""
+
+import datetime
+import glob
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from headrace.checkpoint.source import Source
+from headrace.config import Options
+from headrace.data.sources import is_pattern
+from headrace.errors import UserError
+from headrace.model.families import describe
+from headrace.model.families.family import Family
+from headrace.model.features import configure, default_aux_loss_coef
+from headrace.model.spec import Spec
+from headrace.planner.machine import Machine, this_machine
+from headrace.planner.search import lora_of
+from headrace.runtime.world import World
+from headrace.schedule.mesh import Mesh, choose_mesh
+
+
+@dataclass(frozen=True)
+class Start:
+    """`options` has its paths absolute, and those defaults filled in that do not depend on the data."""
+
+    options: Options
+    world: World
+    source: Source
+    family: Family
+    spec: Spec
+    mesh: Mesh
+    device: torch.device
+    machine: Machine
+
+
+def begin(asked: Options, world: World, training: bool) -> Start:
+    options = _with_absolute_paths(_on_this_machine(asked, world))
+    if training:
+        options.check_batch()
+    source = Source(asked.model, asked.tokenizer, asked.revision)
+    family, published = describe(source.config)
+    spec = configure(published, options)
+
+    # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
+    node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
+    experts = spec.experts if spec.moe_layers else 0
+    mesh = choose_mesh(world.size, math.gcd(*node_sizes), experts, options.gtp, options.ep, options.egtp)
+    device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
+    machine = this_machine(device, world, world.size, world.local_size)
+
+    lora, balance = lora_of(options), options.aux_loss_coef
+    resolved = replace(
+        options,
+        revision=source.commit,
+        epochs=options.epochs or (None if options.max_steps else 1),
+        template_date=options.template_date or dates[0],
+        aux_loss_coef=default_aux_loss_coef(spec, source.bare) if balance is None else balance,
+        lora_alpha=lora.alpha if lora else None,
+        gtp=mesh.gtp,
+        ep=mesh.ep,
+        egtp=mesh.egtp,
+    )
+    return Start(resolved, world, source, family, spec, mesh, device, machine)
+
+
+def _on_this_machine(options: Options, world: World) -> Options:
+    if options.nproc not in (None, world.size):
+        raise UserError(
+            f"--nproc is {options.nproc}, but the job has {world.size} rank(s). "
+            f"Give --nproc {world.size}, or start that many ranks with torchrun."
+        )
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda needs a GPU, and torch finds none. Check the installation, or use --device cpu.")
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        raise UserError(f"The {torch.cuda.get_device_name()} is older than Ampere. Use a newer GPU, or --device cpu.")
+    if device == "cpu" and options.cuda_graph not in (None, "off"):
+        raise UserError(f"--cuda-graph {options.cuda_graph} needs a GPU, and this run has none. Use --cuda-graph off.")
+    cuda_graph = options.cuda_graph or ("full" if device == "cuda" else "off")
+    return replace(options, device=device, cuda_graph=cuda_graph, nproc=world.size)
+
+
+def _absolute(name: str) -> str:
+    """A local path or pattern as it reads from anywhere. A hub id stays as it is."""
+    path = Path(os.path.expanduser(name))
+    if path.exists():
+        return str(path.absolute())
+    return str(Path(glob.escape(os.getcwd()), path)) if is_pattern(name) else name
+
+
+def _with_absolute_paths(options: Options) -> Options:
+    return replace(
+        options,
+        model=_absolute(options.model),
+        tokenizer=options.tokenizer and _absolute(options.tokenizer),
+        data=tuple(map(_absolute, options.data)),
+        eval_data=tuple(map(_absolute, options.eval_data)),
+        chat_template=options.chat_template and _absolute(options.chat_template),
+        data_cache=options.data_cache and str(Path(os.path.expanduser(options.data_cache)).absolute()),
+        output_dir=str(Path(os.path.expanduser(options.output_dir)).absolute()),
+    )
