@@ -15,6 +15,7 @@ TOKENIZER = tiny_tokenizer()
 GOOD = b'{"text": "a"}\n'
 SAVED = {
     "utf-8 with bom": lambda text: text.encode("utf-8-sig"),
+    "two boms": lambda text: codecs.BOM_UTF8 + text.encode("utf-8-sig"),
     "utf-16-le": lambda text: codecs.BOM_UTF16_LE + text.encode("utf-16-le"),
     "utf-16-be": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
     "utf-16 without bom": lambda text: text.encode("utf-16-le"),
@@ -28,7 +29,7 @@ SAVED = {
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
 @pytest.mark.parametrize("name", ["data.jsonl", "DATA.TXT"])
 def test_encoding_and_line_ends_do_not_change_the_tokens(load, save, name):
-    text = '{"text": "é 🌊"}\n{"text": "b"}\n'
+    text = '{"text": "é 🌊"}\n{"text": "b"}\n' if name == "data.jsonl" else "é 🌊\nb\n"
     assert documents(load(save(text), TOKENIZER, name)) == documents(load(text.encode(), TOKENIZER, name))
 
 

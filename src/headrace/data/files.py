@@ -67,13 +67,14 @@ def read_blocks(file: str) -> Iterator[str]:
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="headrace.mark")
             encoding, line = text.encoding.upper().removesuffix("-SIG"), 1
             causes = {_INVALID: f"the bytes are not valid {encoding}", "\0": "there is a NUL byte, as in binary data"}
-            while block := text.read(_BLOCK):
+            block = text.read(_BLOCK).lstrip("\ufeff")  # Saving a file again may have added a second mark.
+            while block:
                 for character, cause in causes.items():
                     if character in block:
                         line += block.count("\n", 0, block.index(character))
                         raise Place(file, line).error(f"{cause}. Save the file as UTF-8 text.")
                 yield block
-                line += block.count("\n")
+                line, block = line + block.count("\n"), text.read(_BLOCK)
     except OSError as error:
         raise unreadable(file, error) from error
 
