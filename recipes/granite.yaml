@@ -3,8 +3,6 @@
 #   headrace train recipes/granite.yaml --data chats.jsonl
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 output_dir: runs/granite
-seq_len: 2048
-global_batch_size: 8
 optimizer_state: bf16
 learning_rate: 5e-6
 eval_split: 0.02

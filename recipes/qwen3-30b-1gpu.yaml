@@ -3,13 +3,11 @@
 #   headrace train recipes/qwen3-30b-1gpu.yaml --data chats.jsonl
 model: Qwen/Qwen3-30B-A3B
 output_dir: runs/qwen3-30b-1gpu
-seq_len: 4096
-global_batch_size: 32  # A large batch hides the time that the state spends on the host link.
+max_batch_size: 64  # A large batch hides the time that the state spends on the host link.
 optimizer_state: 8bit
 early_update: true
 max_grad_norm: 0  # The early update cannot clip.
 learning_rate: 5e-6
-warmup_steps: 10
 eval_split: 0.02
 save_steps: 200
 save_total_limit: 1

@@ -4,11 +4,9 @@
 model: Qwen/Qwen3-30B-A3B
 output_dir: runs/qwen3-30b-8gpu
 nproc: 8
-seq_len: 4096
-global_batch_size: 32
+max_batch_size: 64
 optimizer_state: bf16
 learning_rate: 5e-6
-warmup_steps: 10
 eval_split: 0.02
 save_steps: 200
 save_total_limit: 2

@@ -3,10 +3,8 @@
 #   headrace train recipes/qwen3-30b-lora.yaml --data chats.jsonl
 model: Qwen/Qwen3-30B-A3B
 output_dir: runs/qwen3-30b-lora
-seq_len: 4096
-global_batch_size: 32  # A large batch hides the time that weights spend on the host link.
+max_batch_size: 64  # A large batch hides the time that weights spend on the host link.
 lora_rank: 8
-learning_rate: 1e-4
 eval_split: 0.02
 save_steps: 100
 save_total_limit: 2

@@ -15,7 +15,7 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
     if "data" in flags and "eval_data" in flags:
         raise UserError("`headrace eval` scores one set of files. Give either --data or --eval-data.")
     options = load_options(run_file, flags)
-    changes: dict[str, Any] = {"eval_steps": None}
+    changes: dict[str, Any] = {"eval_steps": None, "output_dir": ""}  # Ranks read these again, as a file of their own.
     if "data" in flags:
         changes |= {"eval_data": (), "eval_split": flags.get("eval_split")}
     elif options.eval_data:

@@ -10,15 +10,13 @@ from headrace.errors import UserError
 from headrace.runtime.storage import Shard, Storage
 from headrace.train.setup import Setup
 
-_NAN_CODE = 0x7F  # of E4M3, without its sign
-_PIECE = 1 << 24
+_INFINITE_EXPONENT = 247  # of an MXFP8 block that held an infinity. That of one with a NaN is larger.
 
 
 def _largest(shard: Shard) -> torch.Tensor:
     """Of the magnitudes, or NaN. It stays where the shard is, so that a GPU is waited for once."""
     if shard.lossy:
-        has_nan = [((codes & _NAN_CODE) == _NAN_CODE).any() for codes in shard.real("codes").split(_PIECE)]
-        return torch.where(torch.stack(has_nan).any(), math.nan, 0.0)
+        return torch.where(shard.real("exponents").max() < _INFINITE_EXPONENT, 0.0, math.nan)
     return torch.stack(shard.precise.aminmax()).abs().max().float()
 
 
