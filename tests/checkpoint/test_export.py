@@ -131,8 +131,10 @@ def test_random_weights_follow_the_config_and_the_seed(tmp_path):
 
 
 def test_a_failed_export_publishes_nothing(folders, train, monkeypatch, capsys):
-    def full_disk(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def full_disk(descriptor, data, offset):
+        if offset + len(data) > 1000:  # There is room for the trial before training.
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return os.pwrite(descriptor, data, offset)
 
     # Only the writer's disk is full, not that of the data cache.
     monkeypatch.setattr("headrace.checkpoint.writer.os", SimpleNamespace(**vars(os) | {"pwrite": full_disk}))
@@ -142,6 +144,7 @@ def test_a_failed_export_publishes_nothing(folders, train, monkeypatch, capsys):
         "experts.jsonl",
         "metrics.jsonl",
         "plan.json",
+        "rows.json",
         "run.yaml",
     ]
 

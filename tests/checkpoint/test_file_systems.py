@@ -137,3 +137,13 @@ def test_a_draft_that_is_incomplete_or_was_replaced_is_removed(tmp_path, options
     with claim(tmp_path / "run", resume=True):
         pass
     assert snapshot(tmp_path / "run") == before
+
+
+def test_a_complete_draft_is_not_given_up_for_another_runs_result(tmp_path, options):
+    train(options)
+    train(options | {"seed": 1, "output_dir": tmp_path / "other"})
+    (tmp_path / "other/final").rename(tmp_path / "run/.final.partial")
+    before = snapshot(tmp_path / "run")
+    with pytest.raises(UserError, match=r"taken that name.*\.final\.partial"):
+        train(options | {"resume": True})
+    assert snapshot(tmp_path / "run") == before

@@ -57,7 +57,7 @@ def test_resolved_options_are_replaced_until_they_are_edited(folder, options):
 
 @pytest.mark.parametrize("text", ['{"step": 1, "loss": 2.0}\n', "mine", '{"steps":2}'])
 def test_a_users_file_under_any_name_that_a_run_writes_stays_and_the_report_finds_the_runs(folder, options, text):
-    names = ["run.yaml", "metrics.jsonl", "experts.jsonl", "plan.json", "data.json", "report.html"]
+    names = ["run.yaml", "metrics.jsonl", "experts.jsonl", "plan.json", "rows.json", "report.html"]
     for name in names:
         (folder / name).write_text(text)
     for steps in (1, 2):

@@ -44,7 +44,16 @@ def test_four_steps_and_four_more_equal_eight_bit_for_bit(tmp_path, stored, dtyp
     train(options | {"resume": True})
     assert same_tensors(tmp_path / "run/final", tmp_path / "unbroken/final")
     assert history(tmp_path / "run") == history(tmp_path / "unbroken")
-    names = ["checkpoint-4", "checkpoint-8", "experts.jsonl", "final", "metrics.jsonl", "plan.json", "run.yaml"]
+    names = [
+        "checkpoint-4",
+        "checkpoint-8",
+        "experts.jsonl",
+        "final",
+        "metrics.jsonl",
+        "plan.json",
+        "rows.json",
+        "run.yaml",
+    ]
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == names
 
 
@@ -240,6 +249,7 @@ def test_linked_folders_are_unlinked_and_what_they_point_to_stays(tmp_path, save
         "final",
         "metrics.jsonl",
         "plan.json",
+        "rows.json",
         "run.yaml",
     ]
     assert snapshot(tmp_path / "checkpoint-4") | snapshot(tmp_path / "final") == before

@@ -103,6 +103,7 @@ def test_a_full_disk_stops_the_run_with_its_cause_and_older_checkpoints_stay(tmp
         "experts.jsonl",
         "metrics.jsonl",
         "plan.json",
+        "rows.json",
         "run.yaml",
     ]
     assert snapshot(tmp_path / "run/checkpoint-4") == before

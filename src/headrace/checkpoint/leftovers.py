@@ -6,6 +6,7 @@ from pathlib import Path
 from headrace.checkpoint.publish import NAME_TAKEN, draft_of, progress_of, publish_draft, remove, unpublished
 
 _UNNAMED = re.compile(r"\.(?P<name>final|adapter|checkpoint-[0-9]+)\.(?P<stage>partial|retired)")
+_SAME_IN_A_RUN = ("options", "config", "weights", "data")
 _PROBE = re.compile(r"\.?\.probe-[0-9a-f]{32}(\.partial)?")
 
 
@@ -22,7 +23,7 @@ def _settle_draft(folder: Path) -> None:
     drafted, published = progress_of(draft), progress_of(folder)
     if drafted is None:
         remove(draft)
-    elif published is not None and published.run != drafted.run:
+    elif published is not None and any(published.run.get(key) != drafted.run.get(key) for key in _SAME_IN_A_RUN):
         raise unpublished(draft, folder, NAME_TAKEN)
     elif published is not None and published.step >= drafted.step:
         remove(draft)  # After a swap, the draft's name holds the step that was replaced.

@@ -22,19 +22,6 @@ def list_exports(options: Options) -> list[str]:
     return [ADAPTER] * bool(options.lora_rank) + [FINAL] * (not options.no_export)
 
 
-def check_room(setup: Setup, will_step: bool) -> None:
-    options, dtypes = setup.options, setup.dtypes(setup.options.optimizer_state)
-    exports = {}
-    exports[FINAL], checkpoint = saved_bytes(setup.layout, dtypes)
-    if setup.model.lora:
-        layout = PeftFormat(setup.model, setup.family.names, dtypes).state_layout
-        exports[ADAPTER], checkpoint = saved_bytes(layout, dtypes)
-    sizes = {"a checkpoint": checkpoint} if options.save_steps and will_step else {}
-    sizes |= {f"{name}/": exports[name] for name in list_exports(options)}
-    remedy = "Make room, choose another --output-dir, or save less (no --save-steps, or --no-export)."
-    check_disk(Path(options.output_dir), sum(sizes.values()), f"Writing {' and '.join(sizes)} takes", remedy)
-
-
 def added_checkpoints(saves: int, present: int, limit: int | None) -> tuple[int, int]:
     """How many more than are `present` the disk holds at the most, and at the end. An old one goes after a new one."""
     if not saves or limit is None:

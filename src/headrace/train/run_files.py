@@ -17,7 +17,7 @@ OPTIONS, METRICS, EXPERTS, PLAN = "run.yaml", "metrics.jsonl", "experts.jsonl", 
 
 IsOurs = Callable[[Path], bool]
 
-_LARGEST_JSON = 64 << 20  # A user's data.json may be the whole data set.
+_LARGEST_JSON = 64 << 20  # A user's rows.json may be a whole data set.
 
 
 def _numbered(folder: Path, name: str, number: int) -> Path:
