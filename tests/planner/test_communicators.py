@@ -1,12 +1,15 @@
 """NCCL's memory is measured after connecting, or counted by communicator."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from headrace.cli import main
 from headrace.config import Options
 from headrace.planner import machine as machines
 from headrace.planner.advice import smallest, why_not
@@ -48,6 +51,16 @@ def test_plan_counts_each_communicator_and_each_peer_of_the_exchange(mesh, commu
     bare = machines.described_machine(hardware, mesh.ranks)
     counted = with_communicators(bare, Options(), SPEC, mesh)
     assert bare.available - counted.available == (communicators + peers / 8) * GIB
+
+
+def test_plan_leaves_room_for_an_all_to_all_on_eight_gpus(capsys):
+    def available(ranks):
+        config = Path(__file__).parents[2] / "benchmarks" / "qwen3-30b-a3b.json"
+        batch = ["--global-batch-size", "8", "--micro-batch-size", "1", "--lora-rank", "8"]
+        assert main(["plan", "--model", str(config), "--hardware", "h200", "--nproc", ranks, "--json", *batch]) == 0
+        return json.loads(capsys.readouterr().out)["memory_bytes"]["available"]
+
+    assert available("1") - available("8") > 3.3e9
 
 
 def cuda_with(free, integrated=0):

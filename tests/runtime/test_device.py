@@ -7,8 +7,10 @@ import warnings
 import pytest
 import torch
 
+from headrace.cli import main
 from headrace.errors import UserError
 from headrace.runtime.device import choose_device
+from tests.tiny import documents, write_jsonl
 
 OLD = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver."
 
@@ -90,6 +92,29 @@ def test_without_a_visible_gpu_the_run_goes_to_the_cpu(driver_says, monkeypatch,
     assert choose_device(None) == "cpu"
     with pytest.raises(UserError, match="torch finds none"):
         choose_device("cuda")
+
+
+@pytest.mark.parametrize("name", ["train", "eval"])
+def test_the_gpu_is_refused_before_the_model_is_looked_up(driver_says, monkeypatch, tmp_path, capsys, name):
+    driver_says("GPU 0: NVIDIA H100 (UUID: GPU-1)")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    data = write_jsonl(tmp_path / "data.jsonl", documents([8]))
+    assert main([name, "--model", "not/cached", "--data", str(data), "--output-dir", str(tmp_path / "run")]) == 2
+    assert "has a GPU, but torch cannot use it" in capsys.readouterr().err
+
+
+def test_the_demo_says_so_and_takes_the_cpu(h100, monkeypatch, capsys):
+    started = []
+
+    def stop(options):
+        started.append((options.device, options.dtype))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr("headrace.demo.run_training", stop)
+    main(["demo"])
+    assert started == [("cpu", "float32")]
+    assert "ROCm" in capsys.readouterr().err
 
 
 def test_rocm_is_refused(h100, monkeypatch):

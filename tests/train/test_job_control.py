@@ -138,4 +138,4 @@ def test_ranks_get_the_launchers_options_with_nothing_filled_in(monkeypatch, giv
 
     monkeypatch.setattr(subprocess, "Popen", read_options)
     assert launch.launch("train", options) == 0
-    assert seen == [options] * 2
+    assert [rank.given for rank in seen] == [options.given] * 2

@@ -178,7 +178,7 @@ def test_ranks_that_were_started_wrongly_say_so(run_file, monkeypatch, capsys, e
     [(1, "launcher", signal.SIGINT), (2, "launcher", signal.SIGINT), (2, "rank", signal.SIGTERM)],
 )
 def test_a_signal_saves_and_stops_all_ranks(start, run_file, nproc, victim, number):
-    arguments = [run_file, "--lr-scheduler", "constant"]
+    arguments = [run_file, "--lr-scheduler", "constant", "--warmup-steps", 0]
     launcher = start("-m", "headrace", "train", *arguments, "--nproc", nproc, "--max-steps", 10**6)
     ranks = ranks_of(launcher, run_file)
     os.kill(ranks[1] if victim == "rank" else launcher.pid, number)
@@ -192,6 +192,7 @@ def test_a_signal_saves_and_stops_all_ranks(start, run_file, nproc, victim, numb
         "experts.jsonl",
         "metrics.jsonl",
         "plan.json",
+        "rows.json",
         "run.yaml",
     ]
     assert command("train", *arguments, max_steps=steps + 1, resume=True) == 0

@@ -1,16 +1,18 @@
 """`headrace demo`: trains a small MoE on the text beside this file, and lets transformers sample from the export."""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
+from typing import Literal
 
-import torch
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
 from headrace.config import Options
 from headrace.errors import UserError
+from headrace.runtime.device import choose_device
 from headrace.train.commands import run_training
 from headrace.train.run_folder import check_unused
 
@@ -56,7 +58,17 @@ def _sample(folder: Path) -> str:
     return str(tokenizer.decode(output[0], skip_special_tokens=True))
 
 
+def _device() -> Literal["cpu", "cuda"]:
+    """The demo is quick on a CPU too, so a GPU that cannot be used does not stop it."""
+    try:
+        return choose_device(None)
+    except UserError as error:
+        print(f"warning: The demo runs on the CPU, but `headrace train` would say: {error}", file=sys.stderr)
+        return "cpu"
+
+
 def run_demo(output_dir: Path | None) -> None:
+    device = _device()
     with tempfile.TemporaryDirectory() as scratch:
         folder = (output_dir or Path(scratch)).expanduser()
         check_unused(folder)
@@ -70,7 +82,8 @@ def run_demo(output_dir: Path | None) -> None:
                 tokenizer=str(source),
                 data=(str(_TEXT),),
                 output_dir=str(folder),
-                dtype="bfloat16" if torch.cuda.is_available() else "float32",  # Many CPUs only emulate bf16.
+                device=device,
+                dtype="bfloat16" if device == "cuda" else "float32",  # Many CPUs only emulate bf16.
                 seq_len=128,
                 global_batch_size=8,
                 micro_batch_size=8,

@@ -13,6 +13,7 @@ from headrace.model.features import configure
 from headrace.model.spec import Spec
 from headrace.planner.advice import smallest, why_not
 from headrace.planner.choice import Choice
+from headrace.planner.communicators import with_communicators
 from headrace.planner.job import Job
 from headrace.planner.machine import Machine, described_machine, this_machine
 from headrace.planner.search import search
@@ -54,6 +55,7 @@ def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
     ranks, experts = options.nproc or 1, spec.experts if spec.moe_layers else 0
     machine = _machine(hardware, ranks)
     mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, options.gtp, options.ep, options.egtp)
+    machine = with_communicators(machine, options, spec, mesh)
     job = Job(options, spec, mesh, machine)
     choice, obstacle = search(job), None
     if choice is None:

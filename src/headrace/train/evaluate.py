@@ -16,9 +16,10 @@ from headrace.train.setup import Setup
 
 def _run(executor: Executor) -> Totals:
     while True:
-        executor.streams.issue(executor.perform)
-        totals = executor.totals.to_host()
-        Moment(executor.storage.device).wait()
+        with executor.world.pulse.step(executor.storage.device):
+            executor.streams.issue(executor.perform)
+            totals = executor.totals.to_host()
+            Moment(executor.storage.device).wait()
         if not executor.make_room(totals):
             return totals
 

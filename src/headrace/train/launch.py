@@ -97,7 +97,7 @@ def launch(command: str, options: Options) -> int:
 
     with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
         run_file = Path(scratch) / "options.yaml"
-        run_file.write_text(options.to_yaml(), encoding="utf-8")
+        run_file.write_text(options.to_yaml(only_given=True), encoding="utf-8")
         arguments = [sys.executable, "-m", "headrace", command, str(run_file)]
         try:
             with catch_stop_signals(pass_on) as request, handling([signal.SIGTSTP], lambda *_: _suspend(processes)):

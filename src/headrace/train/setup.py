@@ -72,10 +72,10 @@ class Setup:
         """Chooses again if need be, now that the rows are in memory. A save holds untrained tensors there."""
         world, job = self.world, self._job
         untrained = sum(x.entry.nbytes for x in self.layout.untrained.values()) * job.training
-        machine = this_machine(self.device, world, world.size, world.local_size)
-        host = max(machine.host - untrained / world.size, 0)
-        if self.choice.memory.host > host:
-            self._job = replace(job, machine=replace(job.machine, host=host))
+        measured = this_machine(self.device, world, world.size, world.local_size)
+        settled = replace(job, machine=job.machine.settled(measured, held=untrained / world.size))
+        if not self.choice.fits(settled.room):
+            self._job = settled
             self._choose()
 
     @cached_property

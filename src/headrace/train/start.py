@@ -17,8 +17,10 @@ from headrace.model.families import describe
 from headrace.model.families.family import Family
 from headrace.model.features import configure, default_aux_loss_coef
 from headrace.model.spec import Spec
+from headrace.planner.communicators import connect_ranks
 from headrace.planner.machine import Machine, this_machine
 from headrace.planner.search import lora_of
+from headrace.runtime.device import choose_device
 from headrace.runtime.world import World
 from headrace.schedule.mesh import Mesh, choose_mesh
 
@@ -50,6 +52,7 @@ def begin(asked: Options, world: World, training: bool) -> Start:
     experts = spec.experts if spec.moe_layers else 0
     mesh = choose_mesh(world.size, math.gcd(*node_sizes), experts, options.gtp, options.ep, options.egtp)
     device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
+    connect_ranks(world, device, options, spec, mesh, training)
     machine = this_machine(device, world, world.size, world.local_size)
 
     lora, balance = lora_of(options), options.aux_loss_coef
@@ -73,11 +76,7 @@ def _on_this_machine(options: Options, world: World) -> Options:
             f"--nproc is {options.nproc}, but the job has {world.size} rank(s). "
             f"Give --nproc {world.size}, or start that many ranks with torchrun."
         )
-    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise UserError("--device cuda needs a GPU, and torch finds none. Check the installation, or use --device cpu.")
-    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-        raise UserError(f"The {torch.cuda.get_device_name()} is older than Ampere. Use a newer GPU, or --device cpu.")
+    device = choose_device(options.device)
     if device == "cpu" and options.cuda_graph not in (None, "off"):
         raise UserError(f"--cuda-graph {options.cuda_graph} needs a GPU, and this run has none. Use --cuda-graph off.")
     cuda_graph = options.cuda_graph or ("full" if device == "cuda" else "off")

@@ -1,5 +1,6 @@
 """The step: one plan, run eagerly or replayed from CUDA graphs."""
 
+import functools
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -87,6 +88,7 @@ class Trainer:
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
         self._replay: Callable[[], None] | None = None
         self._queue: deque[_Queued] = deque()
+        self._stepping = functools.partial(setup.world.pulse.step, self.device)  # The watchdog looks for hangs in it.
 
     def perform(self, op: Op) -> None:
         """One operation of the step. None waits for the device, and what varies between steps is in fixed buffers."""
@@ -129,44 +131,53 @@ class Trainer:
         """On a GPU, compiles kernels and connects ranks by a step that leaves no trace, and then captures."""
         self.close()
         if self.device.type == "cuda":
-            self.inputs.load(rows)
-            self._halted.fill_(True)
-            # Libraries set up workspaces for each stream, so the warm-up runs on the one that will compute.
-            graphed = self.options.cuda_graph != "off"
-            stream = torch.cuda.Stream(self.device) if graphed else torch.cuda.current_stream()
-            stream.wait_stream(torch.cuda.current_stream())
-            hooks, self.hooks = self.hooks, ()
-            with torch.cuda.stream(stream):
-                self.executor.streams.issue(self.perform)
-            self.hooks = hooks
-            if graphed:
-                if self._releases_gradients:
-                    self.storage.release_gradients()
-                self._replay = capture(str(self.options.cuda_graph), self.executor.streams, self.perform, stream)
+            with self._stepping():
+                self._warm_up(rows)
         self._halted.fill_(False)
+
+    def _warm_up(self, rows: RowBatch) -> None:
+        self.inputs.load(rows)
+        self._halted.fill_(True)
+        # Libraries set up workspaces for each stream, so the warm-up runs on the one that will compute.
+        graphed = self.options.cuda_graph != "off"
+        stream = torch.cuda.Stream(self.device) if graphed else torch.cuda.current_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        hooks, self.hooks = self.hooks, ()
+        with torch.cuda.stream(stream):
+            self.executor.streams.issue(self.perform)
+        self.hooks = hooks
+        if graphed:
+            if self._releases_gradients:
+                self.storage.release_gradients()
+            self._replay = capture(str(self.options.cuda_graph), self.executor.streams, self.perform, stream)
 
     def submit(self, rows: RowBatch, learning_rate: float) -> None:
         """Queues one step on a global batch and, on a GPU, returns without waiting for it."""
         if self.options.cuda_graph != "off" and self._replay is None:
             self.prepare(rows)
-        counts = self.inputs.load(rows)
-        upload(self._learning_rate, np.array(learning_rate))
-        if self._replay is None:
-            self.executor.streams.issue(self.perform)
-        else:
-            self._replay()
-        totals = self.executor.totals.to_host()
+        with self._stepping():
+            counts = self.inputs.load(rows)
+            upload(self._learning_rate, np.array(learning_rate))
+            if self._replay is None:
+                self.executor.streams.issue(self.perform)
+            else:
+                self._replay()
+            totals = self.executor.totals.to_host()
         self._queue.append(_Queued(rows, learning_rate, counts, totals, Moment(self.device)))
+
+    def _wait_for_oldest(self) -> None:
+        with self._stepping():
+            self._queue[0].end.wait()
 
     def finish(self) -> Outcome:
         """Waits for the oldest queued step. If it overflowed the token exchange, it and all behind it are redone."""
-        self._queue[0].end.wait()
+        self._wait_for_oldest()
         while self.executor.make_room(self._queue[0].totals):
             redo, self._queue = self._queue, deque()
             self.prepare(redo[0].rows)
             for step in redo:
                 self.submit(step.rows, step.learning_rate)
-            self._queue[0].end.wait()
+            self._wait_for_oldest()
         step = self._queue.popleft()
         (tokens, targets, mtp_targets), tally = step.counts, step.totals.tally
         return Outcome(
@@ -186,5 +197,6 @@ class Trainer:
     def close(self) -> None:
         """Destroys the graphs. NCCL cannot shut down while one still holds its communicators."""
         if self._replay is not None:
-            torch.cuda.synchronize(self.device)
+            with self._stepping():
+                torch.cuda.synchronize(self.device)
             self._replay = None

@@ -1,0 +1,61 @@
+"""Real ranks that stall, with the watchdog's patience cut to seconds."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from headrace.train.launch import rank_environment
+from tests.tiny import documents, write_jsonl
+
+SCRIPT = """
+import os, sys, time, headrace
+from headrace.runtime.world import join_world
+
+def fit(name, **extras):
+    options = {"model": sys.argv[1], "data": sys.argv[2], "output_dir": name, "device": "cpu", "dtype": "float32"}
+    headrace.fit(headrace.Options(**options, seq_len=32, global_batch_size=2, max_steps=2), **extras)
+
+def pause(seconds):
+    time.sleep(seconds if os.environ["RANK"] == "1" else 0)
+
+with join_world():  # Evens out the imports.
+    import headrace.train.commands
+os.environ["HEADRACE_STALL_SECONDS"] = "3"
+"""
+
+
+@pytest.fixture
+def run(tmp_path, folders):
+    data, processes = write_jsonl(tmp_path / "data.jsonl", documents([30, 28, 26, 20])), []
+
+    def run(program):
+        """The first rank's exit status and errors."""
+        command = [sys.executable, "-c", SCRIPT + program, folders("qwen3_moe"), data]
+        for rank in range(2):
+            environment = rank_environment(rank, 2, str(tmp_path)) | {"PYTHONPATH": os.pathsep.join(sys.path)}
+            processes.append(
+                subprocess.Popen(command, env=environment, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+            )
+        errors = processes[0].communicate(timeout=150)[1]
+        return processes[0].returncode, errors
+
+    yield run
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+def test_a_rank_that_stalls_before_the_rendezvous_is_named(run):
+    status, errors = run("pause(1000); fit('run')")
+    assert status == 2
+    assert errors.startswith("error: Rank 1 has not joined the job after 3 s.")
+
+
+def test_a_step_that_hangs_ends_the_job_and_a_slow_callback_does_not(run, tmp_path):
+    slow = "callbacks=[lambda step: pause(5 * (step.metrics['step'] == 2))]"
+    status, errors = run(f"fit('slow', {slow}); fit('stuck', gradient_hooks=[lambda _: pause(1000)])")
+    assert (tmp_path / "slow" / "final").is_dir()
+    assert status == 2
+    assert errors.splitlines()[-1].startswith("error: No rank has made progress")
