@@ -72,14 +72,14 @@ def test_other_ways_to_mask_a_whole_answer(load, record):
 @pytest.mark.parametrize(
     "message",
     [
-        answer([part("no ", train=False), part("yes", train=True), part("no", weight=0), part("!")]),
-        answer([part("n", masked=True), part("o ", loss_weight=0.0), "yes", part("no", loss=False), "!"]),
-        answer("no yesno!", train_detail=[span(0, 2, False), span(3, 5, True), span(8, 20, True)]),
+        answer([part("no,", train=False), part("yes", train=True), part("no", weight=0), part("!")]),
+        answer([part("n", masked=True), part("o,", loss_weight=0.0), "yes", part("no", loss=False), "!"]),
+        answer("no,yesno!", train_detail=[span(0, 2, False), span(3, 5, True), span(8, 20, True)]),
     ],
 )
 def test_masked_parts_are_context_wherever_their_answer_ends_up(load, message):
     rows = load([chat("a", message, system="s")], TOKENIZER)
-    assert marked(rows, TOKENIZER)[0].endswith("assistant\nno «yes»no«!<end>»\n")
+    assert marked(rows, TOKENIZER)[0].endswith("assistant\nno,«yes»no«!<end>»\n")
     assert rows.notes == ["Masks in the data keep parts of 1 answer from being learnt (first: data.jsonl, line 1)."]
 
 
