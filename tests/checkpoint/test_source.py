@@ -10,9 +10,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
 import pytest
+import yaml
 
 from headrace.checkpoint.source import Source
+from headrace.cli import main
 from headrace.errors import UserError
+from tests.checkpoint.runs import options_for, same_tensors, train
+from tests.tiny import FAMILIES, save_model
 
 OLD, NEW = "a" * 40, "b" * 40
 SHARDS = ["model-00001-of-00001.safetensors", "mtp.safetensors"]
@@ -144,3 +148,32 @@ def test_a_local_model_has_no_commit_and_takes_no_revision(folders, name):
     assert Source(str(folders("olmoe") / name), None).commit is None
     with pytest.raises(UserError, match=r"--revision .* is local"):
         Source(str(folders("olmoe") / name), None, "main")
+
+
+@pytest.fixture
+def refs(tmp_path, monkeypatch):
+    """The branches of a model with two commits, behind a stand-in for the client."""
+    refs = {"main": OLD, "next": NEW, OLD: OLD, NEW: NEW}
+    for seed, commit in enumerate((OLD, NEW)):
+        save_model(tmp_path / commit, FAMILIES["olmoe"], seed)
+    monkeypatch.setattr("headrace.data.hub.model_info", lambda *_, **__: None)
+    monkeypatch.setattr(
+        "headrace.data.hub.snapshot_download", lambda _, revision, **__: tmp_path / refs[revision or "main"]
+    )
+    return refs
+
+
+def test_a_run_records_its_commit_and_resumes_with_it_after_the_branch_has_moved(tmp_path, refs):
+    options = options_for("owner/name", tmp_path, max_steps=1, lora_rank=2, resume=True)
+    train(options)
+    refs["main"] = NEW
+    train(options | {"max_steps": 2})
+    assert yaml.safe_load((tmp_path / "run/run.yaml").read_text())["revision"] == OLD
+    assert json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["revision"] == OLD
+    with pytest.raises(UserError, match="--model has other weights"):
+        train(options | {"max_steps": 3, "revision": "main"})
+
+
+def test_convert_takes_a_revision(tmp_path, refs):
+    assert main(["convert", "owner/name", str(tmp_path / "converted"), "--revision", "next"]) == 0
+    assert same_tensors(tmp_path / "converted", tmp_path / NEW)

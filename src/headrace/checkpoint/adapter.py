@@ -63,13 +63,14 @@ class PeftFormat:
         """That of the optimizer's state, which keeps each weight's own name and shape."""
         return Layout({x.name: Part(float_entry(x.name, self.dtype, x.shape), x, 0) for x in self.entries})
 
-    def companions(self, base_model: str | None, of_model: Mapping[str, bytes]) -> dict[str, bytes]:
+    def companions(self, base_model: str | None, commit: str | None, of_model: Mapping[str, bytes]) -> dict[str, bytes]:
         """The small files of an adapter's folder. With a config.json, it would pass for a model's."""
         alpha = self.lora.alpha
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base_model,
+            "revision": commit,
             "r": self.lora.rank,
             "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
             "lora_dropout": 0.0,

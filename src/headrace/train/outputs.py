@@ -61,7 +61,7 @@ def make_savers(setup: Setup, storage: Storage, companions: Mapping[str, bytes])
         saver = Saver(storage, layout.with_frozen_untrained(), companions, world)
         return saver, dict.fromkeys(list_exports(options), saver)
     peft = PeftFormat(setup.model, setup.family.names, storage.dtypes)
-    small = peft.companions(None if setup.source.bare else options.model, companions)
+    small = peft.companions(None if setup.source.bare else options.model, setup.source.commit, companions)
     savers = {ADAPTER: Saver(storage, peft.state_layout, small, world, AdapterWriter(storage, peft, world))}
     if not options.no_export:
         merging = MergingWriter(storage, layout, peft, Path(options.output_dir) / ADAPTER, world)
