@@ -61,6 +61,16 @@ def test_flags_win_and_their_data_is_scored_whole(tmp_path, run_file, folders, s
 
 
 @pytest.mark.parametrize("run_file", ["eval_split"], indirect=True)
+def test_the_split_is_the_run_s_where_flags_of_train_overrode_the_file(tmp_path, run_file, score, capfd):
+    assert main(["train", str(run_file), "--seed", "4", "--eval-split", "0.1"]) == 0
+    assert score(run_file)[1]["loss"] == pytest.approx(read_metrics(tmp_path / "run")[-1]["eval_loss"], rel=1e-5)
+    shutil.rmtree(tmp_path / "run")
+    assert main(["train", str(run_file), "--eval-data", str(tmp_path / "held.jsonl")]) == 0
+    assert main(["eval", str(run_file)]) == 2
+    assert "trained on all its data" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("run_file", ["eval_split"], indirect=True)
 def test_ranks_score_what_the_flags_say(run_file, folders, score):
     before = score(run_file)[1]
     assert main(["train", str(run_file)]) == 0

@@ -22,7 +22,10 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
         changes |= {"data": options.eval_data, "eval_data": ()}
     if run_file and "model" not in flags and (folder := _run_folder(run_file, options)):
         changes |= {"model": str(_result(folder)), "revision": None}
-        changes["template_date"] = options.template_date or _date_of(folder)
+        trained = _as_trained(folder) or options
+        changes["template_date"] = options.template_date or trained.template_date
+        if options.eval_split and not flags.keys() & {"data", "eval_split", "seed"}:
+            changes |= _split_of(trained, folder)
     return Options(**options.given | changes)
 
 
@@ -39,9 +42,18 @@ def _has_begun(folder: Path) -> bool:
     return run_files.find(folder, run_files.METRICS).exists() or (folder / "final").exists()
 
 
-def _date_of(folder: Path) -> Any:
+def _as_trained(folder: Path) -> Options | None:
     written = run_files.find(folder, run_files.OPTIONS)
-    return load_options(written, {}).template_date if written.exists() else None
+    return load_options(written, {}) if written.exists() else None
+
+
+def _split_of(trained: Options, folder: Path) -> dict[str, Any]:
+    """A flag of `train` may have overridden the file, whose own split would then score what was trained on."""
+    if not trained.eval_split:
+        raise UserError(
+            f"The run in {folder} had no --eval-split, so it trained on all its data. Give --data to score."
+        )
+    return {"eval_split": trained.eval_split, "seed": trained.seed}
 
 
 def _step_of(path: Path) -> int | None:
