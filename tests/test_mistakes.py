@@ -154,7 +154,7 @@ def test_bad_data(tmp_path, refused, option, lines, words):
         ({"global_batch_size": 6, "micro_batch_size": 4}, ["--micro-batch-size 4", "--global-batch-size 6"]),
         ({"cuda_graph": "full"}, ["needs a GPU"]),
         ({"output_dir": ""}, ["Missing --output-dir"]),
-        ({"nproc": 3}, ["3 ranks", "--global-batch-size 8", "such as 9"]),
+        ({"nproc": 3, "global_batch_size": 8}, ["3 ranks", "--global-batch-size 8", "such as 9"]),
         ({"nproc": 4, "gtp": 3}, ["--gtp 3", "1, 2, 4"]),
         ({"nproc": 4, "ep": 2, "egtp": 4}, ["--ep 2", "--egtp 4", "1, 2, 4"]),
         ({"ep": 2}, ["--ep 2", "--nproc"]),
