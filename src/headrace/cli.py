@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from headrace.checkpoint.experts import LAYOUTS
 from headrace.config import Options, flag, load_options, suggestion, value_type
 from headrace.errors import UserError
-from headrace.train.launch import launch
+from headrace.train.launch import LAUNCHER, launch
 from headrace.train.scored import options_to_score
 
 _EVAL_GROUPS = ("Model", "Data", "Placement")
@@ -150,7 +150,8 @@ def _run(arguments: Sequence[str] | None) -> int:
         return 0
 
     run_file = flags.pop("run_file")
-    options = load_options(run_file, flags) if command == "train" else options_to_score(run_file, flags)
+    as_given = command == "train" or LAUNCHER in os.environ  # A launcher has chosen what its ranks score.
+    options = load_options(run_file, flags) if as_given else options_to_score(run_file, flags)
     options.check(training=command == "train")
     if (options.nproc or 1) > 1 and os.environ.get("WORLD_SIZE", "1") == "1":
         return launch(command, options)

@@ -60,14 +60,52 @@ def test_flags_win_and_their_data_is_scored_whole(tmp_path, run_file, folders, s
     assert said == f"Scored {tmp_path / 'run/final'} on all of {tmp_path / 'data.jsonl'}"
 
 
+def drop_split(run_file):
+    options = yaml.safe_load(run_file.read_text())
+    run_file.write_text(yaml.safe_dump(options | {"eval_split": None}))
+
+
 @pytest.mark.parametrize("run_file", ["eval_split"], indirect=True)
-def test_the_split_is_the_run_s_where_flags_of_train_overrode_the_file(tmp_path, run_file, score, capfd):
-    assert main(["train", str(run_file), "--seed", "4", "--eval-split", "0.1"]) == 0
-    assert score(run_file)[1]["loss"] == pytest.approx(read_metrics(tmp_path / "run")[-1]["eval_loss"], rel=1e-5)
-    shutil.rmtree(tmp_path / "run")
-    assert main(["train", str(run_file), "--eval-data", str(tmp_path / "held.jsonl")]) == 0
+@pytest.mark.parametrize("flags", [["--seed", "4", "--eval-split", "0.1"], ["--eval-data", "held.jsonl"]])
+def test_what_is_held_out_is_the_run_s_where_flags_of_train_said_it(tmp_path, run_file, score, monkeypatch, flags):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", str(run_file), *flags]) == 0
+    expected = pytest.approx(read_metrics(tmp_path / "run")[-1]["eval_loss"], rel=1e-5)
+    assert score(run_file)[1]["loss"] == expected
+    assert score(run_file, "--model", "run/final")[1]["loss"] == expected
+    drop_split(run_file)
+    assert score(run_file)[1]["loss"] == expected
+
+
+@pytest.mark.parametrize("run_file", ["eval_split"], indirect=True)
+def test_a_split_that_the_run_did_not_have_is_refused(run_file, capfd):
+    with_split = run_file.read_text()
+    drop_split(run_file)
+    assert main(["train", str(run_file)]) == 0
+    run_file.write_text(with_split)
     assert main(["eval", str(run_file)]) == 2
     assert "trained on all its data" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("run_file", ["eval_split"], indirect=True)
+def test_a_split_of_data_that_has_changed_since_the_run_is_refused(tmp_path, run_file, score, capfd):
+    assert main(["train", str(run_file), "--save-steps", "2"]) == 0
+    data = write_jsonl(tmp_path / "data.jsonl", EXAMPLES + documents([10], seed=2))
+    for flags in ([], ["--model", str(tmp_path / "run/checkpoint-2")]):
+        assert main(["eval", str(run_file), *flags]) == 2
+        assert "would not hold out the same examples" in capfd.readouterr().err
+    with pytest.raises(headrace.UserError, match="would not hold out the same examples"):
+        headrace.evaluate(headrace.Options(**yaml.safe_load(run_file.read_text()) | {"model": tmp_path / "run/final"}))
+    assert score(run_file, "--data", data)[1]["tokens"] > TARGETS
+
+
+@pytest.mark.parametrize("run_file", ["eval_split"], indirect=True)
+def test_an_output_folder_in_a_flag_wins_over_the_one_that_the_file_lies_in(tmp_path, run_file, score):
+    for name in ("run", "other"):
+        assert main(["train", str(run_file), "--output-dir", str(tmp_path / name)]) == 0
+    assert (
+        f"Scored {tmp_path / 'other/final'}" in score(tmp_path / "run/run.yaml", "--output-dir", tmp_path / "other")[0]
+    )
 
 
 @pytest.mark.parametrize("run_file", ["eval_split"], indirect=True)

@@ -16,6 +16,7 @@ from headrace.errors import UserError
 from headrace.schedule.mesh import choose_mesh
 from headrace.train.signals import STOP_SIGNALS, StopRequest, catch_stop_signals, handling
 
+LAUNCHER = "HEADRACE_LAUNCHER"  # Its process id, in the environment of its ranks.
 _REPORTED = (1, 2)  # A rank that exits with these has had its failure shown.
 _SAVED = tuple(128 + number for number in STOP_SIGNALS)
 _PR_SET_PDEATHSIG = 1
@@ -103,7 +104,7 @@ def launch(command: str, options: Options) -> int:
             with catch_stop_signals(pass_on) as request, handling([signal.SIGTSTP], lambda *_: _suspend(processes)):
                 with _starting() as prepare:
                     for rank in range(ranks):
-                        environment = rank_environment(rank, ranks, scratch) | {"HEADRACE_LAUNCHER": str(os.getpid())}
+                        environment = rank_environment(rank, ranks, scratch) | {LAUNCHER: str(os.getpid())}
                         # In a session of its own, a rank gets the terminal's signals only through this process.
                         processes.append(
                             subprocess.Popen(arguments, env=environment, start_new_session=True, preexec_fn=prepare)

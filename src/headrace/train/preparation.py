@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from headrace.config import Options
 from headrace.data import Rows
-from headrace.data.load import open_data
+from headrace.data.load import Data, open_data
 from headrace.data.shape import choose_shape, count_steps
 from headrace.runtime.world import World
 from headrace.train.display import Display
@@ -19,6 +19,7 @@ from headrace.train.start import begin
 @dataclass(frozen=True)
 class Prepared:
     setup: Setup
+    data: Data
     rows: Rows
     eval_rows: Rows | None
     steps: int
@@ -47,7 +48,7 @@ def prepare(options: Options, world: World, display: Display, training: bool) ->
     scheduled = replace(shape.options, learning_rate=peak_rate(options), warmup_steps=warmup_steps(options, steps))
     with display.phase("Planning", announce=False):
         setup = Setup(options, world, training, begun=(start, replace(shape, options=scheduled)))
-    return Prepared(setup, rows, eval_rows, steps)
+    return Prepared(setup, data, rows, eval_rows, steps)
 
 
 def fetch_and_settle(prepared: Prepared, display: Display, training: bool) -> None:

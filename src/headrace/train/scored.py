@@ -15,25 +15,27 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
     if "data" in flags and "eval_data" in flags:
         raise UserError("`headrace eval` scores one set of files. Give either --data or --eval-data.")
     options = load_options(run_file, flags)
-    changes: dict[str, Any] = {"eval_steps": None, "output_dir": ""}  # Ranks read these again, as a file of their own.
-    if "data" in flags:
-        changes |= {"eval_data": (), "eval_split": flags.get("eval_split")}
-    elif options.eval_data:
-        changes |= {"data": options.eval_data, "eval_data": ()}
-    if run_file and "model" not in flags and (folder := _run_folder(run_file, options)):
-        changes |= {"model": str(_result(folder)), "revision": None}
-        trained = _as_trained(folder) or options
+    folder = _run_folder(run_file, options, "output_dir" in flags) if run_file else None
+    trained = _as_trained(folder) if folder else None
+    changes: dict[str, Any] = {"eval_data": (), "eval_steps": None, "output_dir": ""}
+    if trained:
         changes["template_date"] = options.template_date or trained.template_date
-        if options.eval_split and not flags.keys() & {"data", "eval_split", "seed"}:
-            changes |= _split_of(trained, folder)
+    if "data" in flags:
+        changes["eval_split"] = flags.get("eval_split")
+    elif options.eval_data:
+        changes["data"] = options.eval_data
+    elif folder and not flags.keys() & {"eval_split", "seed"}:
+        changes |= _held_out(options, trained or options, folder)
+    if folder and "model" not in flags:
+        changes |= {"model": str(_result(folder)), "revision": None}
     return Options(**options.given | changes)
 
 
-def _run_folder(run_file: Path, options: Options) -> Path | None:
+def _run_folder(run_file: Path, options: Options, named_by_a_flag: bool) -> Path | None:
     """That of the run which the file describes, if it has begun. A folder may have been moved since."""
     beside, named = run_file.parent, Path(options.output_dir).expanduser()
     written_by_a_run = run_file == run_files.find(beside, run_files.OPTIONS) and named.is_absolute()
-    if written_by_a_run and _has_begun(beside):
+    if written_by_a_run and not named_by_a_flag and _has_begun(beside):
         return beside
     return named if options.output_dir and _has_begun(named) else None
 
@@ -47,13 +49,16 @@ def _as_trained(folder: Path) -> Options | None:
     return load_options(written, {}) if written.exists() else None
 
 
-def _split_of(trained: Options, folder: Path) -> dict[str, Any]:
-    """A flag of `train` may have overridden the file, whose own split would then score what was trained on."""
-    if not trained.eval_split:
+def _held_out(options: Options, trained: Options, folder: Path) -> dict[str, Any]:
+    """A flag of `train` may have overridden the file, which would then score what was trained on."""
+    if trained.eval_data:
+        return {"data": trained.eval_data, "eval_split": None}
+    if options.eval_split and not trained.eval_split:
         raise UserError(
             f"The run in {folder} had no --eval-split, so it trained on all its data. Give --data to score."
         )
-    return {"eval_split": trained.eval_split, "seed": trained.seed}
+    split = {"data": options.data or trained.data, "eval_split": trained.eval_split, "seed": trained.seed}
+    return split | {"output_dir": str(folder)}  # With that, the rows are compared with the run's.
 
 
 def _step_of(path: Path) -> int | None:
