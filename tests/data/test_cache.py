@@ -20,7 +20,7 @@ from headrace.data.cache import cache_root
 from headrace.errors import UserError
 from tests.data.tiny import PLAIN, TRIMMING, VOCAB_SIZE, chat, tiny_tokenizer
 
-DATED = "{{ strftime_now('%d') }}" + PLAIN
+DATED = "<turn>system\n{{ strftime_now('%d') }}<end>\n" + PLAIN
 TOMORROW = datetime.date(2030, 1, 2)
 
 
@@ -75,8 +75,9 @@ def test_a_changed_file_is_noticed_though_its_size_and_time_stay():
         ({"text": "a", "body": "b"}, {"text_field": "body"}, True),
         ({"text": "a"}, {"adds": "$A"}, True),
         ({"text": "a"}, {"eos_token": "<end>"}, True),
-        ({"text": "a<end>"}, {"split_special_tokens": True}, True),
-        ({"text": "a"}, {"template": TRIMMING, "template_date": TOMORROW}, False),
+        ({"text": "a<bot>"}, {"split_special_tokens": True}, True),
+        ({"text": "a"}, {"template": DATED.replace(PLAIN, TRIMMING), "template_date": TOMORROW}, False),
+        ({"text": "a<end>"}, {"template": None}, True),
         ({"input_ids": [1, 2]}, {"adds": "$A"}, False),
     ],
 )

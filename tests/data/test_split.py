@@ -7,7 +7,7 @@ import pytest
 from headrace.config import Options
 from headrace.data import load_data
 from headrace.errors import UserError
-from tests.data.tiny import VOCAB_SIZE, documents, tiny_tokenizer
+from tests.data.tiny import THINKING, VOCAB_SIZE, chat, documents, marked, tiny_tokenizer
 
 
 @pytest.fixture
@@ -30,6 +30,16 @@ def test_every_example_is_whole_on_one_side_whatever_the_row_length(split):
     assert split(40, eval_split=0.25, seq_len=64) == [trained, held]
 
 
+def test_the_examples_of_one_chat_stay_on_the_side_that_the_chat_has_unsplit(split, tmp_path):
+    tokenizer, file = tiny_tokenizer(THINKING), tmp_path / "chats.jsonl"
+    records = [chat(f"q{n}.", "<think>r</think>b" if n % 3 else "b", "c", "d") for n in range(12)]
+    file.write_text("".join(json.dumps(record) + "\n" for record in records))
+    sides = load_data(Options(data=[file], eval_split=0.25), VOCAB_SIZE, lambda: tokenizer)
+    for rows, numbers in zip(sides, split(12, eval_split=0.25), strict=True):
+        found = [int(text.partition("q")[2].partition(".")[0]) for text in marked(rows, tokenizer)]
+        assert sorted(found) == sorted(n for n in set(numbers) for _ in range(2 if n % 3 else 1))
+
+
 def test_the_seed_alone_chooses_them(split, tmp_path):
     held = split(40, eval_split=0.1)[1]
     assert split(40, eval_split=0.1, data_cache=str(tmp_path / "other"))[1] == held
@@ -46,11 +56,11 @@ def test_without_a_split_nothing_is_held_out_and_eval_data_is_taken_whole(split,
 @pytest.mark.parametrize(("data", "warnings"), [("corpus", 1), ("corpus/train.jsonl", 0)])
 def test_eval_data_that_is_also_trained_on_is_reported(tmp_path, data, warnings):
     (tmp_path / "corpus").mkdir()
-    for name in ("train", "test"):
+    for name in ("train", "other"):
         (tmp_path / f"corpus/{name}.jsonl").write_text('{"input_ids": [1, 2]}')
-    options = Options(data=[tmp_path / data], eval_data=[f"{tmp_path}/corpus/../corpus/test.jsonl"])
+    options = Options(data=[tmp_path / data], eval_data=[f"{tmp_path}/corpus/../corpus/other.jsonl"])
     _, held = load_data(options, VOCAB_SIZE, pytest.fail)
-    assert ["test.jsonl is also in --data" in warning for warning in held.warnings] == [True] * warnings
+    assert ["other.jsonl is also in --data" in warning for warning in held.warnings] == [True] * warnings
 
 
 @pytest.mark.parametrize(("fraction", "cause"), [(0.05, "none to evaluate"), (0.95, "none to train on")])

@@ -52,13 +52,14 @@ INST = """
 {%- endfor %}"""
 
 # Answers go to channels. Only a turn's first call is written, and its result is headed by its name. The last answer has
-# a terminator of its own, and reasoning is dropped from every turn that a later plain answer follows.
+# a terminator of its own. Reasoning is kept there, and in calls that no plain answer follows.
 CHANNELS = """
 {%- set state = namespace(called=none) %}
 {%- for m in messages %}
     {%- if m.role == 'assistant' %}
         {%- set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') %}
-        {%- if m.thinking and not later | list %}{{ '<turn>assistant:think ' + m.thinking + '<end>' }}{% endif %}
+        {%- set is_kept = loop.last or (m.tool_calls and not later | list) %}
+        {%- if m.thinking and is_kept %}{{ '<turn>assistant:think ' + m.thinking + '<end>' }}{% endif %}
         {%- if m.tool_calls %}
             {%- set state.called = m.tool_calls[0].function.name %}
             {{- '<turn>assistant>' + state.called + m.tool_calls[0].function.arguments | tojson + '<bot>' }}
@@ -81,6 +82,53 @@ STRING_CALLS = """
     {%- else %}{{ m.content.split('</think>')[-1] + eos_token }}
     {%- endif %}
 {%- endfor %}"""
+
+# No token closes a turn: the model stops by opening the user's or a tool's. Only the latest answers keep reasoning.
+OPENERS = """
+{%- set state = namespace(last_query=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set state.last_query = loop.index0 %}{% endif %}{% endfor %}
+{%- for m in messages %}
+    {%- if m.role == 'assistant' %}
+        {{- '<bot><think>' + (m.reasoning or '' if loop.index0 > state.last_query else '') + '</think>' + m.content }}
+        {%- for c in m.tool_calls %}{{ '(' + c.function.name + c.function.arguments | tojson + ')' }}{% endfor %}
+    {%- else %}
+        {{- ('<end>' if m.role == 'tool' else '<turn>' + m.role + ':') + m.content }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}<bot>{% endif %}"""
+
+# Questions and plain answers must alternate. The tools move to the last question, and calls have no text.
+ALTERNATING = """
+{%- for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}
+    {%- if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('roles must alternate') }}{% endif %}
+{%- endfor %}
+{%- set last_user = messages | selectattr('role', 'eq', 'user') | list | last %}
+{%- for m in messages %}
+    {%- if m.role != 'assistant' %}
+        {{- (tools | tojson if tools and m is sameas last_user else '') + '<turn>' + m.content + '<bot>' }}
+    {%- elif m.tool_calls %}{{ m.tool_calls | map(attribute='function') | list | tojson + eos_token }}
+    {%- else %}{{ m.content + eos_token }}
+    {%- endif %}
+{%- endfor %}"""
+
+# A switch turns reasoning on. Without it, the prompt differs from the header. Results are counted against their calls.
+SWITCHED = """
+{%- set state = namespace(last_query=0, open=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set state.last_query = loop.index0 %}{% endif %}{% endfor %}
+{%- for m in messages %}
+    {%- if m.role == 'assistant' %}
+        {%- set state.open = m.tool_calls | length %}
+        {{- '<bot>' + ('<think>' + (m.reasoning or '') if thinking and loop.index0 > state.last_query else '') }}
+        {{- '</think>' + m.content }}
+        {%- for c in m.tool_calls %}{{ '(' + c.function.name + c.function.arguments | tojson + ')' }}{% endfor %}
+        {{- eos_token }}
+    {%- elif m.role == 'tool' %}
+        {%- set state.open = state.open - 1 %}
+        {{- '[' + m.content + (']' if state.open else '].') }}
+    {%- else %}{{ '<turn>' + m.content }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<bot><think>' + ('' if thinking else '</think>') }}{% endif %}"""
 
 
 def tiny_tokenizer(template=None, adds="<s> $A", greedy_header=False, **special):
@@ -121,11 +169,13 @@ def documents(rows):
 
 
 def marked(rows, tokenizer):
-    """Every document as text, with each run of predicted tokens between « and »."""
+    """Every document as text, with each run of targets between « and ». `a→b` is the target b where the input has a."""
     texts = []
     for tokens, targets in documents(rows):
-        assert all(target in (IGNORE, token) for target, token in zip(targets, [*tokens[1:], IGNORE], strict=True))
-        pieces = [tokenizer.decode([token]) for token in tokens]
-        pieces = [p if t == IGNORE else f"«{p}»" for p, t in zip(pieces, [IGNORE, *targets[:-1]], strict=True)]
+        pieces = []
+        for token, target in zip(tokens, [IGNORE, *targets[:-1]], strict=True):
+            piece = tokenizer.decode([token])
+            piece += "" if target in (IGNORE, token) else f"→{tokenizer.decode([target])}"
+            pieces.append(piece if target == IGNORE else f"«{piece}»")
         texts.append("".join(pieces).replace("»«", ""))
     return sorted(texts)

@@ -14,9 +14,10 @@ from headrace.data.files import Place
 from headrace.data.notes import Notes
 from headrace.data.rows import IGNORE, Documents
 
-# `first_target` is 0 for an example without one, and `line` for one that is a whole file.
+# `first_target` is 0 for an example without one, `line` for one that is a whole file, and `part` for a record's first.
 _ENTRY = np.dtype(
-    [*((name, "<i8") for name in ("ids", "labels", "length", "line")), ("first_target", "<i4"), ("kind", "<i4")]
+    [(name, "<i8") for name in ("ids", "labels", "length", "line")]
+    + [(name, "<i4") for name in ("first_target", "kind", "part")]
 )
 
 
@@ -25,8 +26,8 @@ class Kind(NamedTuple):
 
     form: str
     splittable: bool
-    terminated: bool
-    stop_token: int | None
+    stop_tokens: tuple[int, ...]
+    remarks: tuple[str, ...]
     origin: tuple[tuple[str, Any], ...]
 
 
@@ -52,9 +53,9 @@ class Chunk:
                 size += len(ids)
                 first_target = int((labels[1:] != IGNORE).argmax()) + 1 if encoded.example.has_target else 0
             origin = tuple(item for item in vars(encoded.place).items() if item[0] != "line")
-            kind = Kind(encoded.form, encoded.splittable, encoded.terminated, encoded.stop_token, origin)
+            kind = Kind(encoded.form, encoded.splittable, encoded.stop_tokens, encoded.remarks, origin)
             number = kinds.setdefault(kind, len(kinds))
-            entries.append((start, size, len(ids), encoded.place.line or 0, first_target, number))
+            entries.append((start, size, len(ids), encoded.place.line or 0, first_target, number, encoded.part))
             size += len(ids)
         return cls(np.concatenate(arrays, dtype=np.int32), np.array(entries, _ENTRY), list(kinds), unfinished)
 

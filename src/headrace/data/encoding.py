@@ -1,22 +1,28 @@
 """Turns text, pairs and chats into token ids and labels, a batch at a time."""
 
-import bisect
 import datetime
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.data.chat import Answer, ChatTemplate
 from headrace.data.files import Place
 from headrace.data.forms import Chat, Pair, Text
+from headrace.data.labels import labelled
+from headrace.data.passages import Rendered, Renderer, check_size
+from headrace.data.remarks import Remark
+from headrace.data.rendering import Template
 from headrace.data.rows import IGNORE, Example
+from headrace.data.spelling import Offsets, PlainReader
+from headrace.data.turns import Turns
+from headrace.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+BATCH_CHARACTERS = 1 << 19  # The tokenizer needs a hundred times the room of its text.
 
 
 @dataclass(frozen=True)
@@ -27,12 +33,13 @@ class Encoded:
     form: str
     example: Example
     splittable: bool
-    terminated: bool = True
-    stop_token: int | None = None  # The token that it teaches the model to end with.
+    stop_tokens: tuple[int, ...] = ()  # Those that it teaches the model to end with.
+    remarks: tuple[Remark, ...] = ()
+    part: int = 0  # How many examples of the same record come before it.
 
 
 class Encoder:
-    """`template` is the text of a chat template that replaces the tokenizer's."""
+    """`template` is the text of a chat template that replaces the tokenizer's, and `settings` are its variables."""
 
     def __init__(
         self,
@@ -44,29 +51,28 @@ class Encoder:
     ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._template = ChatTemplate(tokenizer, date, template) if template or tokenizer.chat_template else None
-        self._added_ids = set(tokenizer.added_tokens_decoder)
+        has_template = template or tokenizer.chat_template
+        self._renderer = Renderer(Template(tokenizer, date, template, settings or {})) if has_template else None
+        self._added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+        self._readers: dict[frozenset[str], PlainReader] = {}
 
     def texts(self, texts: Sequence[Text]) -> list[Encoded]:
         encoded = []
         for text, ids in zip(texts, self._tokenize([text.text for text in texts])["input_ids"], strict=True):
-            ids = self._opened(ids) if text.opens else ids
-            input_ids = self._checked(text.place, self._closed(text.place, ids) if text.closes else ids)
-            stop = int(input_ids[-1]) if text.closes else None
-            encoded.append(Encoded(text.place, "text", Example(input_ids, input_ids), splittable=True, stop_token=stop))
+            ids = self._closed(text.place, ids) if text.closes else ids
+            stops = tuple(ids[-1:] if text.closes else ())
+            remarks: tuple[Remark, ...] = ()
+            if self._turns is not None:
+                ids, stops, remarks = self._with_turns(self._turns, text, ids)
+            input_ids = self._checked(text.place, self._opened(ids) if text.opens else ids)
+            encoded.append(Encoded(text.place, "text", Example(input_ids, input_ids), True, stops, remarks))
         return encoded
 
     def pairs(self, pairs: Sequence[Pair]) -> list[Encoded]:
-        if self._template is not None:
-            chats = [
-                Chat(
-                    pair.place,
-                    [{"role": "user", "content": pair.prompt}, {"role": "assistant", "content": pair.response}],
-                    form=f"{pair.form} in the chat template",
-                )
-                for pair in pairs
-            ]
-            return self.chats(chats)
+        if self._renderer is not None:
+            return self._encode(map(self._checked_renderer(pairs[0].place).pair, pairs))
+        for pair in pairs:
+            check_size(pair.place, pair.prompt, pair.response)
         # Apart, so that no token spans both, and the prompt has the ids that it will have at inference.
         prompts = self._tokenize([pair.prompt for pair in pairs])["input_ids"]
         responses = self._tokenize([pair.response for pair in pairs])["input_ids"]
@@ -76,58 +82,91 @@ class Encoder:
             input_ids = self._checked(pair.place, prompt + self._closed(pair.place, response))
             labels = input_ids.copy()
             labels[: len(prompt)] = IGNORE
-            example = Example(input_ids, labels)
-            encoded.append(
-                Encoded(
-                    pair.place,
-                    f"{pair.form} without a chat template",
-                    example,
-                    splittable=False,
-                    stop_token=int(input_ids[-1]),
-                )
-            )
+            form = f"{pair.form} without a chat template"
+            encoded.append(Encoded(pair.place, form, Example(input_ids, labels), False, (int(input_ids[-1]),)))
         return encoded
 
     def chats(self, chats: Sequence[Chat]) -> list[Encoded]:
-        if self._template is None:
-            raise chats[0].place.error(
+        return self._encode(map(self._checked_renderer(chats[0].place).chat, chats))
+
+    @property
+    def text_facts(self) -> list[object]:
+        """What the tokens of plain text depend on beside the tokenizer."""
+        return self._turns.facts if self._turns else []
+
+    def _checked_renderer(self, place: Place) -> Renderer:
+        if self._renderer is None:
+            raise place.error(
                 "a chat needs a chat template, and the tokenizer has none. Give --chat-template a .jinja file, "
                 "or a model that has one, such as this model's instruct version."
             )
         if not self._tokenizer.is_fast:
-            raise chats[0].place.error(
+            raise place.error(
                 "the answers cannot be located, because this tokenizer does not tell where its tokens lie in the "
                 "text. Give --tokenizer one with a tokenizer.json, or give the data as `input_ids` and `labels`."
             )
-        rendered = [self._template.render(chat) for chat in chats]
-        batch = self._tokenize([text for text, _ in rendered], return_offsets_mapping=True)
+        return self._renderer
+
+    def _encode(self, records: Iterable[Rendered]) -> list[Encoded]:
         encoded = []
-        for chat, (_, answers), ids, offsets in zip(
-            chats, rendered, batch["input_ids"], batch["offset_mapping"], strict=True
-        ):
-            input_ids = self._checked(chat.place, ids)
-            labels = np.full_like(input_ids, IGNORE)
-            for answer in answers:
-                tokens = self._tokens_of(answer, ids, offsets)
-                labels[tokens] = input_ids[tokens]
-            terminated = all(answer.terminated for answer in answers)
-            example = Example(input_ids, labels)
-            ending = labels[labels != IGNORE][-1:].tolist()
-            stop = ending[0] if terminated and ending and ending[0] in self._added_ids else None
-            encoded.append(
-                Encoded(chat.place, chat.form, example, splittable=False, terminated=terminated, stop_token=stop)
-            )
+        for batch in _batches(records):
+            tokens = self._tokenize([record.passages[part].text for record, part in batch], return_offsets_mapping=True)
+            for (record, part), ids, offsets in zip(batch, tokens["input_ids"], tokens["offset_mapping"], strict=True):
+                passage = record.passages[part]
+                if record.disguises:
+                    ids, offsets = self._read_plainly(record.place, record.tokens, passage.text, record.disguises)
+                stops = [self._added[stop] for stop in {record.stop, *(answer.stop for answer in passage.answers)}]
+                self._checked(record.place, stops)
+                example = labelled(passage, self._checked(record.place, ids), offsets, self._added)
+                taught = tuple(sorted(stops)) if passage.answers else ()
+                encoded.append(Encoded(record.place, record.form, example, False, taught, record.remarks, part))
         return encoded
 
-    def _tokens_of(self, answer: Answer, ids: list[int], offsets: list[tuple[int, int]]) -> slice:
-        """The tokens that hold any character of the answer."""
-        first = bisect.bisect_right(offsets, answer.start, key=itemgetter(1))
-        stop = bisect.bisect_left(offsets, answer.stop, key=itemgetter(0))
-        if first < stop and offsets[first][0] < answer.start and ids[first] in self._added_ids:
-            # A header's token may swallow the whitespace after it, and so may a terminator that before it.
-            is_terminator = answer.terminated and first == stop - 1
-            first += not is_terminator
-        return slice(first, stop)
+    @cached_property
+    def _turns(self) -> Turns | None:
+        """What text is compared with. Text needs no template, so one that cannot write a plain chat is no fault."""
+        if self._renderer is None or not self._tokenizer.is_fast:
+            return None
+        try:
+            return self._renderer.turns(Chat(Place(""), []))
+        except UserError:
+            return None
+
+    def _with_turns(
+        self, turns: Turns, text: Text, ids: list[int]
+    ) -> tuple[list[int], tuple[int, ...], tuple[Remark, ...]]:
+        """The ids, stop tokens and remarks of a text that may be in the template, or spell its tokens."""
+        ending = tuple(ids[-1:] if text.closes else ())
+        if turns.starts(text.text) if text.opens else turns.holds_turns(text.text):
+            if not text.closes:
+                return ids, (), ()
+            body, stop = turns.ended(text.text)
+            ended = self._tokenize([body + stop])["input_ids"][0]
+            return ended, (self._added[turns.stop], self._added[stop]), (Remark.TEMPLATED_TEXT,) * (ended != ids)
+        # A BOS at its start and an EOS at its end mean what they say.
+        bos, eos, body = self._tokenizer.bos_token, self._tokenizer.eos_token, text.text
+        opening = [self._added[bos]] if text.opens and bos and body.startswith(bos) else []
+        body = body[len(bos) :] if opening else body
+        while text.closes and body.rstrip().endswith(eos):
+            body = body.rstrip().removesuffix(eos)
+        if not turns.token.search(body):
+            return ids, ending, ()
+        plain = self._read_plainly(text.place, turns.tokens, body)[0]
+        return [*opening, *plain, *ending], ending, (Remark.SPELLED,)
+
+    def _read_plainly(
+        self, place: Place, tokens: frozenset[str], text: str, disguises: dict[str, str] | None = None
+    ) -> tuple[list[int], Offsets]:
+        if tokens not in self._readers:
+            self._readers[tokens] = PlainReader(self._tokenizer, tokens)
+        ids, offsets = self._readers[tokens].read(text, disguises)
+        for token in sorted(disguises.values() if disguises else tokens):
+            if ids.count(self._added[token]) > (text.count(token) if disguises else 0):
+                raise place.error(
+                    f"the record spells {token}, which opens or ends a turn, and this tokenizer cannot write that as "
+                    "plain text. Remove it, or give the record as `input_ids`."
+                )
+        return ids, offsets
 
     def _tokenize(self, texts: list[str], **extras: bool) -> Any:
         # verbose=False: text beyond the model's context is expected here, since it is split or cut afterwards.
@@ -166,3 +205,17 @@ class Encoder:
                 "model, or raise `vocab_size` in a bare config."
             )
         return input_ids
+
+
+def _batches(records: Iterable[Rendered]) -> Iterator[list[tuple[Rendered, int]]]:
+    """Each record with the number of each of its passages. A chat that is split is far larger than its record."""
+    batch, size = [], 0
+    for record in records:
+        for part, passage in enumerate(record.passages):
+            batch.append((record, part))
+            size += len(passage.text)
+            if size >= BATCH_CHARACTERS:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch

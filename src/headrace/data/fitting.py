@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from headrace.data.corpus import Corpus
+from headrace.data.remarks import NOTES, WARNINGS, Remark
 from headrace.data.rows import IGNORE, SPAN, counted
 
 
@@ -15,7 +16,6 @@ class Fit:
         self._corpus, self.chosen, self._seq_len = corpus, chosen, seq_len
         lengths, first_target, kinds = (corpus.entries[name] for name in ("length", "first_target", "kind"))
         splittable = np.array([kind.splittable for kind in corpus.kinds], dtype=bool)[kinds]
-        terminated = np.array([kind.terminated for kind in corpus.kinds], dtype=bool)[kinds]
         useful = chosen & (first_target > 0)
         too_long = useful & (lengths > seq_len)
         no_room = too_long & ~splittable & (first_target >= seq_len)
@@ -37,10 +37,10 @@ class Fit:
         self.forms: Counter[str] = Counter()
         for kind, count in zip(corpus.kinds, np.bincount(kinds[kept]).tolist(), strict=False):
             self.forms += {kind.form: count}
-        stops = {corpus.kinds[kind].stop_token for kind in np.flatnonzero(np.bincount(kinds[chosen]))}
-        self.stop_tokens = sorted(token for token in stops if token is not None)
+        present = [corpus.kinds[kind] for kind in np.flatnonzero(np.bincount(kinds[chosen]))]
+        self.stop_tokens = sorted({token for kind in present for token in kind.stop_tokens})
 
-        self.notes: list[str] = []  # What tokenising did that the records do not show.
+        self.notes = self._tell(NOTES)  # What tokenising did that the records do not show.
         self.warnings: list[str] = []
         self.losses: list[str] = []  # The warnings that a larger --seq-len would end.
         self._warn(
@@ -63,11 +63,7 @@ class Fit:
             "Split {examples} into pieces and left out those without a target (first: {first}); "
             "--seq-len {longest} would keep everything.",
         )
-        self._warn(
-            kept & ~terminated,
-            "Found {examples} in which the chat template ends an answer with no special token, so the model does not "
-            "learn to stop there (first: {first}); a template that ends each answer with EOS would teach it.",
-        )
+        self.warnings += self._tell(WARNINGS)
 
     def _pieces(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The spans of each example's first `counts` pieces, and the example of each."""
@@ -87,3 +83,15 @@ class Fit:
             )
             if "--seq-len" in sentence:
                 self.losses.append(self.warnings[-1])
+
+    def _tell(self, sentences: dict[Remark, tuple[str, str]]) -> list[str]:
+        """Counts the records that have each remark."""
+        entries, told = self._corpus.entries, []
+        for remark, (noun, sentence) in sentences.items():
+            remarked = np.array([remark in kind.remarks for kind in self._corpus.kinds], dtype=bool)
+            if not remarked.any():
+                continue
+            records = np.flatnonzero(self.chosen & remarked[entries["kind"]] & (entries["part"] == 0))
+            if len(records):
+                told.append(sentence.format(count=counted(len(records), noun), first=self._corpus.place(records[0])))
+        return told

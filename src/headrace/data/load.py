@@ -161,8 +161,10 @@ class Data:
         return Encoder(self._tokenizer, self._vocab_size, self._date, self._template, settings)
 
     def _tokens_name(self, holds: str) -> str:
-        """Token ids depend on no tokenizer, and plain text on no template or date."""
+        """Token ids depend on no tokenizer, and plain text only on how the template opens and ends turns."""
         keys = [] if holds == "ids" else [tokenizer_key(self._tokenizer)]
+        if holds == "text":
+            keys.append(key(self._encoder.text_facts))
         if holds == "chats":
             keys.append(template_key(self._template or self._tokenizer.chat_template, self._date))
         return f"{holds}-{key(keys)}.tokens"

@@ -15,12 +15,12 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from headrace.data.corpus import Chunk
-from headrace.data.encoding import Encoded, Encoder
+from headrace.data.encoding import BATCH_CHARACTERS, Encoded, Encoder
 from headrace.data.records import Chat, Pair, Record, Text, TokenIds
+from headrace.data.spelling import strings
 from headrace.errors import UserError
 
-# A batch ends at either. The tokenizer needs a hundred times the room of its text.
-_BATCH_RECORDS, _BATCH_CHARACTERS = 256, 1 << 19
+_BATCH_RECORDS, _BATCH_CHARACTERS = 256, BATCH_CHARACTERS  # A batch ends at either.
 _BATCHES_ALONE = 8  # Less data than this is done before workers would have started.
 _MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot feed more.
 
@@ -56,7 +56,7 @@ def _size(record: Record) -> int:
     if isinstance(record, Pair):
         return len(record.prompt) + len(record.response)
     if isinstance(record, Chat):
-        return sum(len(message["content"]) for message in record.messages)
+        return sum(map(len, strings([record.messages, record.tools])))
     return len(record.example)
 
 

@@ -1,6 +1,5 @@
 """A few examples as text, with the tokens that the model learns to predict marked."""
 
-import unicodedata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -10,6 +9,7 @@ from headrace.data import IGNORE, Example
 from headrace.data.corpus import Corpus
 from headrace.data.fitting import Fit
 from headrace.data.rows import counted
+from headrace.errors import printable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -17,14 +17,6 @@ if TYPE_CHECKING:
 _EXAMPLES = 3
 _EDGE = 300  # Characters that are shown at each end of a long stretch.
 _MARKERS, _GREEN = ("«", "»"), ("\x1b[32m", "\x1b[0m")
-_CONTROLS = ("Cc", "Cf", "Cs", "Zl", "Zp")
-
-
-def printable(text: str, also: tuple[str, ...] = ()) -> str:
-    """Spells out the characters that a terminal would obey or hide."""
-    return "".join(
-        c.encode("unicode_escape").decode() if c in also or unicodedata.category(c) in _CONTROLS else c for c in text
-    )
 
 
 def show_examples(corpus: Corpus, fit: Fit, tokenizer: "PreTrainedTokenizerBase | None", colour: bool) -> Iterator[str]:
@@ -59,7 +51,8 @@ def _choose(corpus: Corpus, fit: Fit) -> list[int]:
 def _stretches(
     document: Example, trained: np.ndarray, tokenizer: "PreTrainedTokenizerBase | None"
 ) -> Iterator[tuple[str, bool]]:
-    ids, before = document.input_ids.tolist(), ""
+    # An earlier answer's last target can be a stop token where the history has another.
+    ids, before = np.where(trained, document.labels, document.input_ids).tolist(), ""
     for stop in [*(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]:
         # From the start each time: decoded alone, a stretch may lose its leading space.
         if tokenizer is None or max(ids) >= len(tokenizer):

@@ -1,0 +1,45 @@
+"""What tokenising did to a record that the record does not show, and the sentence that tells of it."""
+
+from enum import StrEnum, auto
+
+
+class Remark(StrEnum):
+    SPLIT = auto()
+    STOP = auto()
+    SPELLED = auto()
+    TEMPLATED_PAIR = auto()
+    TEMPLATED_TEXT = auto()
+    UNREAD_SETTING = auto()
+
+
+# Each has the noun that it counts.
+NOTES = {
+    Remark.SPLIT: (
+        "chat",
+        "Split {count} into examples that end with an earlier answer, because the chat template drops text "
+        "once later messages follow (first: {first}).",
+    ),
+    Remark.STOP: (
+        "chat",
+        "Ended answers with the stop token in {count} where the chat template writes another token or none "
+        "(first: {first}).",
+    ),
+    Remark.SPELLED: (
+        "record",
+        "Read a token that opens or ends a turn as plain text in {count} whose content spells it (first: {first}).",
+    ),
+    Remark.TEMPLATED_PAIR: (
+        "pair",
+        "Added no template to {count} whose prompt starts as the chat template does (first: {first}).",
+    ),
+    Remark.TEMPLATED_TEXT: (
+        "text",
+        "Ended {count} in the chat template with the template's stop token and no further EOS (first: {first}).",
+    ),
+}
+WARNINGS = {
+    Remark.UNREAD_SETTING: (
+        "chat",
+        "Found a switch in `chat_template_kwargs` that the chat template does not read in {count} (first: {first}).",
+    ),
+}
