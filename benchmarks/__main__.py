@@ -15,7 +15,6 @@ import torch
 from benchmarks.rows import read_rows
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, PeerSetup
 from headrace.data import Order
-from headrace.model.flops import flops_per_token
 from headrace.train.setup import Setup
 
 
@@ -37,7 +36,7 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     order = Order(len(rows), options.batch_rows, options.seed)
     lengths = np.stack([rows.take(order.batch(WARMUP_STEPS + step)).lengths for step in range(workload.steps)])
     tokens = np.count_nonzero(lengths)
-    flops = flops_per_token(setup.model, context=lengths.sum() / tokens)
+    flops = setup.model.flops(context=lengths.sum() / tokens)
 
     print(f"{name}{', packed' if packed else ''}, {optimizer_state} state")
     print(f"{'':42}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}{'ratio':>7}")

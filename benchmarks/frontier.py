@@ -5,6 +5,7 @@ from pathlib import Path
 from headrace.config import load_options
 from headrace.preview.forecast import make_forecast
 from headrace.schedule.build import Variant
+from headrace.schedule.costs import seconds
 from headrace.schedule.hardware import load_hardware
 from headrace.schedule.simulate import simulate
 from headrace.schedule.verify import verify
@@ -19,4 +20,4 @@ if __name__ == "__main__":
         print(f"{name:20}{1000 * result.step:7,.0f} ms, of which {1000 * result.exposed:,.0f} are exposed transfers")
     for kind in ("attention", "fc", "collapse", "expand"):
         uses = [op for op in plan.ops if op.use and kind in plan.outline.stages[op.use.stage].kind.split()[-1]]
-        print(f"  {kind:18}{1000 * sum(choice.costs.work(op).seconds(hardware) for op in uses):7,.0f} ms of kernels")
+        print(f"  {kind:18}{1000 * sum(seconds(choice.costs.work(op), hardware) for op in uses):7,.0f} ms of kernels")

@@ -12,18 +12,23 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeRMSNorm, Qw
 
 from benchmarks.workloads import SLICE
 from headrace.kernels.attention import Packing
-from headrace.model.build import Architecture
+from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.spec import Spec
-from headrace.model.stage import Batch, Gradient, Tally, Tape
+from headrace.model.stage import Batch, Gradient, Stage, Tally, Tape
 from headrace.runtime.totals import Totals
 
 ROWS, SEQ_LEN = 8, 4096
 Step = Callable[[Tensor], Tensor]  # from the layer's input to its gradient
 
 
+def _routed_stages(spec: Spec, device: torch.device) -> tuple[Stage, ...]:
+    """The first layer without its attention."""
+    return build_model(spec, SEQ_LEN, 0.0, device).blocks[1][1:]
+
+
 def random_weights(spec: Spec, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    stages = Architecture(spec, SEQ_LEN, 0.0, device, None).feed_forward(0).values()
+    stages = _routed_stages(spec, device)
     shapes = {role: weight.shape for stage in stages for role, weight in stage.weights.items()}
     weights = {role: torch.randn(shape, device=device, dtype=dtype) * 0.02 for role, shape in shapes.items()}
     weights["mlp_norm"].fill_(1)
@@ -40,7 +45,7 @@ def random_input(like: Tensor, skewed: bool) -> Tensor:
 
 def ours(spec: Spec, weights: dict[str, Tensor], dy: Tensor, rows: int) -> tuple[Step, Tally]:
     device = dy.device
-    stages = list(Architecture(spec, SEQ_LEN, 0.0, device, None).feed_forward(0).values())
+    stages = _routed_stages(spec, device)
     gradients = {role: Gradient(torch.empty_like(weight), accumulate=False) for role, weight in weights.items()}
     grid, one = torch.ones(rows, len(dy) // rows, dtype=torch.int32, device=device), torch.ones(1, device=device)
     batch = Batch(grid.flatten(), grid.flatten(), grid, grid, one, one, one.expand(rows, 1), Packing(1, False))
@@ -62,7 +67,7 @@ def theirs(spec: Spec, weights: dict[str, Tensor], dy: Tensor, compiled: bool = 
     spec.config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
         layer = torch.nn.Sequential(
-            Qwen3MoeRMSNorm(spec.hidden_size, spec.norm_eps), Qwen3MoeSparseMoeBlock(spec.config)
+            Qwen3MoeRMSNorm(spec.hidden_size, spec.config.rms_norm_eps), Qwen3MoeSparseMoeBlock(spec.config)
         )
     names = {"0.weight": "mlp_norm", "1.gate.weight": "router"}
     names |= {"1.experts.gate_up_proj": "fc1", "1.experts.down_proj": "fc2"}
@@ -90,7 +95,7 @@ def main() -> None:
     spec, device = describe(SLICE)[1], torch.device("cuda")
     weights = random_weights(spec, device, torch.bfloat16)
     dy = torch.randn(ROWS * SEQ_LEN, spec.hidden_size, device=device, dtype=torch.bfloat16)
-    flops = 6 * len(dy) * spec.hidden_size * (3 * spec.top_k * spec.expert_width + spec.experts)
+    flops = 6 * len(dy) * spec.hidden_size * (3 * spec.top_k * spec.config.moe_intermediate_size + spec.experts)
     step, tally = ours(spec, weights, dy, ROWS)
     sides = {"headrace": step, "compiled transformers": theirs(spec, weights, dy)}
     for skewed in (False, True):

@@ -21,6 +21,8 @@ from benchmarks.rows import read_rows
 from benchmarks.workloads import PeerSetup
 from headrace.config import load_options
 from headrace.data import Order
+from headrace.model.parts.attention import Attention
+from headrace.model.parts.latent import LatentAttention
 from headrace.model.stage import Batch
 from headrace.train.inputs import Inputs, describe_packing
 from headrace.train.learning_rate import peak_rate
@@ -71,11 +73,11 @@ def _offload(objective: _Objective, device: torch.device) -> None:
 
 def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
     options, spec = setup.options, setup.model.spec
-    if packed and (spec.sinks or spec.latent):
+    first = spec.blocks[0][0]
+    sinks = isinstance(first, Attention) and first.sinks
+    if packed and (sinks or isinstance(first, LatentAttention)):
         sys.exit("The peer has no attention kernel for packed rows of this model.")
-    masks = (
-        peer_kernels.window_masks(options.row_length, spec.config.sliding_window, setup.device) if spec.sinks else None
-    )
+    masks = peer_kernels.window_masks(options.row_length, spec.config.sliding_window, setup.device) if sinks else None
     AttentionInterface.register("packed", peer_kernels.flex_documents if peer.flex else peer_kernels.flash_documents)
     with setup.device:
         model = AutoModelForCausalLM.from_config(
@@ -87,11 +89,11 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
     for layer in model.model.layers:
         layer.compile(mode=peer.mode)
     if peer.liger_experts:
-        if spec.gpt_oss_experts:
+        if spec.interleaves_experts:
             sys.exit("Liger's fused MoE has no biases and no limit.")
         (experts,) = {type(module) for module in model.modules() if hasattr(module, "gate_up_proj")}
         experts.forward = peer_kernels.liger_experts
-    scale = spec.logit_scale
+    scale = spec.head.scale
     loss = peer_kernels.liger_loss(scale) if peer.liger_loss else peer_kernels.compiled_loss(scale, peer.mode)
     return _Objective(model, loss, masks)
 

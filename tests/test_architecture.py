@@ -23,7 +23,7 @@ LAYERS = [
     "model",
     "kernels",
 ]
-LAYERS += ["config", "hooks", "errors"]
+LAYERS += ["work", "config", "hooks", "errors"]
 
 
 def imports(path):
@@ -52,5 +52,5 @@ def test_the_schedule_is_plain_data():
     assert [
         name
         for name in names
-        if name[0] == "torch" or (name[0] == "headrace" and name[1] not in ("schedule", "errors"))
+        if name[0] == "torch" or (name[0] == "headrace" and name[1] not in ("schedule", "work", "errors"))
     ] == []

@@ -7,7 +7,6 @@ from benchmarks import layer
 from benchmarks.workloads import SLICE, WORKLOADS, PeerSetup
 from headrace.model.build import build_model
 from headrace.model.families import describe
-from headrace.model.flops import flops_per_token
 from tests.tiny import relative_error
 
 
@@ -19,7 +18,7 @@ def test_workloads_have_the_size_and_the_cost_of_their_models(name, parameters, 
     workload = WORKLOADS[name]
     model = build_model(describe(workload.config)[1], workload.seq_len, 0.0, torch.device("cpu"))
     assert sum(weight.size for weight in model.weights) == pytest.approx(parameters, rel=1e-3)
-    assert flops_per_token(model, workload.seq_len) == pytest.approx(flops, rel=1e-3)
+    assert model.flops(workload.seq_len) == pytest.approx(flops, rel=1e-3)
 
 
 @pytest.mark.parametrize("skewed", [False, True])

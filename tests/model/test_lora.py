@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from headrace.kernels import dispatch
-from headrace.model import head
+from headrace.model.parts import head
 from tests.adapters import ALPHA, RANK, PeftOracle, as_in_peft, randomize, whole
 from tests.model.test_parity import LENGTHS, WIDE
 from tests.oracle import unpack

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.kernels import dispatch
-from headrace.model import head
+from headrace.model.parts import head
 from tests.oracle import Oracle, unpack
 from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, flatten, relative_error, save_model
 

@@ -1,28 +1,52 @@
+from types import SimpleNamespace
+
+import pytest
 import torch
-from torch.nn.functional import linear
 
+from headrace.model.build import _for_the_run
 from headrace.model.plain import PlainStage
-from headrace.model.stage import Gradient, Tape, Weight, by_role
+from headrace.model.stage import Gradient, Tape
+from headrace.model.weight import Lora, bias, gain, matrix
 
 
-def test_backward_uses_the_weights_it_is_handed_and_not_those_of_the_forward():
+class Stage(PlainStage):
+    inputs = ("hidden", "extra")
+    cost = None
+
+    def compute(self, call, hidden, extra):
+        narrow = call.project("a", hidden).tanh() * extra * call.batch.positions
+        return call.project("b", narrow * call.vector("g"))
+
+
+@pytest.mark.parametrize("lora", [None, Lora(2, 6)])
+def test_backward_uses_the_weights_it_is_handed_and_not_those_of_the_forward(lora):
     def function(weights, hidden, extra):
-        return linear(linear(hidden, weights["a"]).tanh() * extra, weights["b"][1:].T)
+        a = weights["a"] + 3 * weights["a_b"] @ weights["a_a"] if lora else weights["a"]
+        narrow = (hidden @ a.T + weights["a_bias"]).tanh() * extra * batch.positions
+        return (narrow * weights["g"]) @ torch.block_diag(*weights["b"].chunk(2)).T
 
     torch.manual_seed(0)
-    stage = PlainStage(by_role(Weight("a", 0, (3, 4)), Weight("b", 0, (4, 4))), function, ("hidden", "extra"))
-    weights = {"a": torch.randn(3, 4), "b": torch.randn(4, 4)}
-    hidden, extra, dhidden, dextra = torch.randn(5, 4), torch.randn(5, 3), torch.randn(5, 4), torch.randn(5, 3)
-    expected = torch.func.vjp(function, weights, hidden, extra)[1](dhidden)
+    a = matrix("a", 0, 6, 4, adaptable=True)
+    stage = Stage(a, bias(a), gain("g", 0, 6), matrix("b", 0, 4, 3, groups=2))
+    stage.revise(lambda weight: _for_the_run(weight, lora, "native"))
+    weights = {role: torch.randn(weight.shape) for role, weight in stage.weights.items()}
+    hidden, extra, dhidden, dextra = torch.randn(5, 4), torch.randn(5, 6), torch.randn(5, 4), torch.randn(5, 6)
+    batch = SimpleNamespace(positions=torch.arange(5)[:, None])
+    result, pull_back = torch.func.vjp(function, weights, hidden, extra)
+    expected = pull_back(dhidden)
 
     first = {role: weight.clone() for role, weight in weights.items()}
     tape = Tape(saving=True)
-    stage.forward(first, {"hidden": hidden, "extra": extra}, None, tape, None)
+    flow = stage.forward(first, {"hidden": hidden, "extra": extra}, batch, tape, None)
     for weight in first.values():
         weight.fill_(torch.nan)
-    gradients = {"a": Gradient(torch.ones(3, 4), True), "b": Gradient(torch.full((4, 4), torch.nan), False)}
-    dflow = stage.backward(weights, gradients, {"hidden": dhidden, "extra": dextra}, None, tape)
+    added, *written = [role for role, weight in stage.weights.items() if not weight.frozen]
+    gradients = {role: Gradient(torch.full_like(weights[role], torch.nan), False) for role in written}
+    gradients[added] = Gradient(torch.ones_like(weights[added]), True)
+    dflow = stage.backward(weights, gradients, {"hidden": dhidden, "extra": dextra}, batch, tape)
 
-    torch.testing.assert_close(gradients["a"].buffer, expected[0]["a"] + 1)
-    torch.testing.assert_close(gradients["b"].buffer, expected[0]["b"])
+    assert gradients.keys() == ({"a_a", "a_b"} if lora else {"a", "a_bias", "g", "b"})
+    torch.testing.assert_close(flow["hidden"], result)
+    for role, gradient in gradients.items():
+        torch.testing.assert_close(gradient.buffer, expected[0][role] + (role == added))
     torch.testing.assert_close(dflow, {"hidden": expected[1], "extra": expected[2] + dextra})

@@ -14,7 +14,7 @@ from headrace.errors import UserError
 from headrace.kernels import shared_keys
 from headrace.model.build import build_model
 from headrace.model.families import describe
-from headrace.model.v4 import attention
+from headrace.model.parts import pooled_attention as attention
 from headrace.train.setup import Setup
 from tests.model.test_parity import LENGTHS, assert_step_matches
 from tests.oracle import Oracle

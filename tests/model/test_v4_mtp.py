@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from headrace.model import head
+from headrace.model.parts import head
 from headrace.runtime.world import World
 from tests.oracle import Oracle, load_tensors, unpack
 from tests.ranks import on_ranks

@@ -11,9 +11,9 @@ import torch
 
 from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
+from headrace.model.build import build_model
 from headrace.model.families import describe
-from headrace.model.head import Head
-from headrace.model.stage import Gradient, Weight
+from headrace.model.stage import Gradient
 from headrace.planner.machine import described_machine
 from headrace.runtime.totals import Totals
 from headrace.schedule.hardware import load_hardware
@@ -43,7 +43,7 @@ CASES = {
 @pytest.mark.gpu
 def test_the_whole_vocabulary_at_32k_tokens_takes_under_2_gib_beside_its_weights():
     spec = describe(SLICE | {"vocab_size": 151936})[1]
-    stage, device = Head(spec, Weight("embedding", None, (151936, 2048)), None), torch.device("cuda")
+    stage, device = build_model(spec, 1, 0.0, torch.device("cpu")).head, torch.device("cuda")
     weights = {role: torch.randn(x.shape, device=device).bfloat16() * 0.02 for role, x in stage.weights.items()}
     gradients = {role: Gradient(torch.empty_like(x), accumulate=False) for role, x in weights.items()}
     targets, hidden = torch.randint(151936, (32768,), device=device).int(), torch.randn(32768, 2048, device=device)

@@ -92,7 +92,7 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
             stack.enter_context(patch(target, stand_in))
         stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)))
         allocations = stack.enter_context(Allocations())
-        setup.model = build_model(setup.model.spec, options.seq_len, 0.0, META, lora_of(options))
+        setup.model = build_model(setup.model.spec, options.seq_len, 0.0, META, lora_of(options), options.weight_format)
         storage = Storage(setup.outline, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, choice.placement)
         trainer = Trainer(setup, storage, Packing(options.seq_len, one_per_row))
         trainer.executor.streams.issue(trainer.perform)

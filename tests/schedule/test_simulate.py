@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from headrace.schedule.build import Variant, build_plan
-from headrace.schedule.costs import Costs, StageCost, Work
+from headrace.schedule.costs import Costs, seconds
 from headrace.schedule.hardware import Hardware
 from headrace.schedule.memory import Memory
 from headrace.schedule.mesh import Mesh
@@ -17,6 +17,7 @@ from headrace.schedule.plan import COMPUTE, Buffer, Op, Plan, Region
 from headrace.schedule.simulate import simulate
 from headrace.schedule.timeline import trace
 from headrace.schedule.uses import Use, training_uses
+from headrace.work import StageCost, Work
 from tests.schedule.plans import make_outline, make_plan, random_plan
 
 UNIT = Hardware(
@@ -70,7 +71,7 @@ def even_costs(plan, flops):
 def test_each_kind_of_work_runs_at_its_own_rate():
     rates = {"dense_efficiency": 0.5, "grouped_efficiency": 0.25, "attention_efficiency": 0.1, "memory_efficiency": 0.2}
     work = Work(dense=1, grouped=10, attention=100, traffic=1000, kernels=3)
-    assert work.seconds(replace(UNIT, kernel_latency_us=1e5, **rates)) == pytest.approx(2 + 40 + 1000 + 5000 + 0.3)
+    assert seconds(work, replace(UNIT, kernel_latency_us=1e5, **rates)) == pytest.approx(2 + 40 + 1000 + 5000 + 0.3)
 
 
 def test_only_the_part_of_a_transfer_that_compute_does_not_cover_is_exposed():

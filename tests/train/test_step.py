@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from headrace.model import moe
+from headrace.model import linear
+from headrace.model.parts import router
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, Run, documents, figures, flatten, relative_error, save_model
 
@@ -99,14 +100,14 @@ def test_recompute_changes_nothing(folders, name, device):
 
 def test_recompute_reuses_the_choice_of_the_forward_at_a_near_tie_and_counts_it_once(tmp_path, monkeypatch):
     folder = fix_routing(save_model(tmp_path, FAMILIES["qwen3_moe"]), [(0, 1, 2), (0, 1, 2)])
-    product, calls = moe.product_fp32, []
+    product, calls = router.product_fp32, []
 
     def wavering(a, b):
         """Favours experts 0 and 1 in the two forward calls, and 1 and 2 from then on."""
         calls.append(None)
         return product(a, b) + torch.tensor([1e-5, 1e-5, 0, 0, 0]).roll(int(len(calls) > 2))
 
-    monkeypatch.setattr(moe, "product_fp32", wavering)
+    monkeypatch.setattr(router, "product_fp32", wavering)
     run = Run(folder, recompute=True, micro_batch_size=4)
     run.step(documents(LENGTHS))
     assert len(calls) == 4
@@ -174,7 +175,7 @@ def test_the_seed_decides_the_rounding(folders):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_recompute_frees_a_layers_activations_before_the_loss(folders, monkeypatch, recompute):
-    product, outputs, alive = moe.grouped_product, [], []
+    product, outputs, alive = linear.grouped_product, [], []
     run = Run(folders("mixtral"), recompute=recompute, micro_batch_size=4)
     loss = run.setup.model.head.loss
 
@@ -186,7 +187,7 @@ def test_recompute_frees_a_layers_activations_before_the_loss(folders, monkeypat
         alive.append(sum(output() is not None for output in outputs))
         return loss(*arguments)
 
-    monkeypatch.setattr(moe, "grouped_product", watched)
+    monkeypatch.setattr(linear, "grouped_product", watched)
     monkeypatch.setattr(run.setup.model.head, "loss", count)
     run.step(documents(LENGTHS))
     assert alive == [0 if recompute else 2]

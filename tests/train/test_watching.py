@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,8 +16,7 @@ from headrace import UserError
 from headrace.cli import main
 from headrace.model.build import build_model
 from headrace.model.families import describe
-from headrace.model.flops import attention_flops, flops_per_token, weight_flops
-from headrace.model.spec import Lora
+from headrace.model.weight import Lora
 from headrace.train import display, utilization
 from headrace.train.expert_load import ExpertLoad
 from headrace.train.moment import Moment
@@ -82,7 +82,7 @@ def test_mfu_counts_attention_by_each_document_s_length(options, tmp_path, monke
     monkeypatch.setattr(Moment, "since", lambda *_: 1.0)
     train(options | {"max_steps": 3})
     model = build_model(SPEC, 32, 0.0, torch.device("cpu"))
-    flops = sum(len(example) * flops_per_token(model, len(example)) for example in EXAMPLES)
+    flops = sum(len(example) * model.flops(len(example)) for example in EXAMPLES)
     assert sum(x["mfu"] for x in read_metrics(tmp_path / "run")) == pytest.approx(flops / 1e9, rel=1e-2)
 
 
@@ -98,8 +98,16 @@ def test_a_run_on_a_gpu_shows_its_compiling_and_memory_and_has_a_report(options,
 
 def test_frozen_weights_cost_two_thirds():
     full, lora = (build_model(SPEC, 32, 0.0, torch.device("cpu"), x) for x in (None, Lora(1, 1)))
-    assert 2 / 3 < weight_flops(lora) / weight_flops(full) < 0.8
-    assert flops_per_token(lora, 32) - weight_flops(lora) == pytest.approx(attention_flops(SPEC, 32))
+    assert 2 / 3 < lora.flops(1) / full.flops(1) < 0.8
+    assert lora.flops(32) - lora.flops(1) == pytest.approx(full.flops(32) - full.flops(1))
+
+
+def test_the_mtp_layer_counts_with_its_attention_and_its_pass_through_the_head():
+    spec = describe(FAMILIES["glm4_moe"])[1]
+    plain, ahead = (build_model(replace(spec, mtp_loss_weight=x), 32, 0.0, torch.device("cpu")) for x in (0, 1))
+    last_layer = sum(stage.flops(32) for stage in plain.blocks[-1])
+    size = spec.hidden_size
+    assert ahead.flops(32) - plain.flops(32) == pytest.approx(last_layer + 6 * size * (2 * size + spec.vocab_size))
 
 
 def test_expert_load_spans_all_ranks_and_a_resume_counts_no_step_twice(options, tmp_path):

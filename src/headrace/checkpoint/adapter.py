@@ -14,7 +14,7 @@ from headrace.checkpoint.source import ADAPTER_CONFIG
 from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.families.family import Names
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -31,16 +31,16 @@ class PeftFormat:
 
     def __init__(self, model: Model, names: Names, dtypes: Mapping[str, torch.dtype]) -> None:
         assert model.lora is not None
-        self.lora, self.adapters = model.lora, {adapter.base.name: adapter for adapter in model.adapters}
+        self.lora, self.adapted = model.lora, {base.name: base for base in model.adapters}
         self.dtype = dtypes.get("master", dtypes["value"])
         self.entries: dict[Weight, list[Entry]] = {}
         self._targets: dict[str, set[str]] = {"target_modules": set(), "target_parameters": set()}
         self._interleaved: set[Weight] = set()
-        for adapter in model.adapters:
-            base, a, b = adapter.base, adapter.a, adapter.b
+        for base, adapter in model.adapters.items():
+            a, b = adapter.a, adapter.b
             spelling = names[base.role][-1]  # as transformers' modules are named in memory
             modules = [name.rpartition(".")[0] for name in spelling]
-            if len(base.shape) == 2:
+            if base.kind == "matrix":
                 self._targets["target_modules"] |= {_target(module, names) for module in modules}
                 shapes = {weight: [(rows, weight.shape[1]) for rows in weight.parts] for weight in (a, b)}
             else:

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.checkpoint.adapter import ADAPTER_FILE, PeftFormat
 from headrace.checkpoint.sharded import Job, ShardWriter
 from headrace.checkpoint.writer import Run, Staging, lay_out, write_at
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from headrace.checkpoint.bands import BLOCK
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 
 # vLLM makes one module of each pair, and a module has one precision.
 _FUSED_WITH = {"fc1": "fc2", "fc2": "fc1", "q_down": "kv_down", "kv_down": "q_down"}
@@ -11,8 +11,7 @@ _FUSED_WITH = {"fc1": "fc2", "fc2": "fc1", "q_down": "kv_down", "kv_down": "q_do
 
 def is_projection(weight: Weight) -> bool:
     """Whether block FP8 applies to it: attention, MLPs and experts, but no embedding, head, router or MTP input."""
-    matrix = len(weight.shape) == (2 if weight.chain == "dense" else 3)
-    return weight.layer is not None and weight.chain is not None and matrix and not weight.role.startswith("mtp_")
+    return weight.is_projection and not weight.role.startswith("mtp_")
 
 
 def _fits_blocks(weight: Weight) -> bool:

@@ -68,7 +68,7 @@ def _refuse_unquantizable(naming: Naming, model: Model, layout: str | None) -> N
         raise UserError(
             f"--quantize fp8 does not write the power-of-two scales that servers need for {family}. Leave it out."
         )
-    if model.spec.moe_layers and not naming.spellings["fc1"][1:]:
+    if model.spec.experts and not naming.spellings["fc1"][1:]:
         what = f"--layout {layout}" if layout else family
         raise UserError(
             f"--quantize fp8 needs a tensor for each projection of each expert, and {what} stacks them in "

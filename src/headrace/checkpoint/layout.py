@@ -16,7 +16,7 @@ from headrace.checkpoint.naming import published_naming
 from headrace.checkpoint.quantized import Readable, fold_scales, plain_dtype
 from headrace.model.build import Model
 from headrace.model.families.family import Names
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 from headrace.runtime.storage import entries
 
 
@@ -109,7 +109,7 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], movin
 
     def exported(weight: Weight, tensor: Readable) -> Entry:
         name, dtype, shape, _ = tensor.entry
-        if weight.role == "hash_table":
+        if weight.dtype == "int64":
             check_table(name, (piece.view(TYPES[dtype]) for piece in tensor.pieces()), spec)
         elif weight.role == "selection_bias" and moving_bias:
             return float_entry(name, torch.float32, shape)

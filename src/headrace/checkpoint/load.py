@@ -15,7 +15,7 @@ from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
 from headrace.kernels.noise import make_key, normal, uniform
 from headrace.model.spec import Spec
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 from headrace.runtime.storage import Storage
 
 _PIECE = 1 << 22
@@ -88,7 +88,7 @@ def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, 
     for weight in weights:
         shard = storage.shards[weight.name]
         own = shard.share.overlap(0, weight.size)
-        if weight.role == "hash_table":  # transformers would send every token to the first expert.
+        if weight.init == "experts":  # transformers would send every token to the first expert.
             shard.write(own.start, _random_table(weight, spec.experts, seed)[own.start : own.stop])
             continue
         for start in own[::_PIECE]:

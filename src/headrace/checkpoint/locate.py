@@ -12,7 +12,7 @@ from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.families.family import Names
 from headrace.model.spec import Spec
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 
 
 class Shaped(Protocol):
@@ -47,7 +47,7 @@ def locate(
     groups = [[weight for weight in model.base_weights if weight.layer != spec.layers]]
     if spec.mtp_loss_weight and mtp.has_tensors(names, spec, tensors):
         groups.append([weight for weight in (*model.base_weights, *copies) if weight.layer == spec.layers])
-    tied = [name for (name,) in (*names["embedding"], *names["head"]) if name in tensors] if spec.tied_head else []
+    tied = [name for (name,) in (*names["embedding"], *names["head"]) if name in tensors] if spec.head.tied else []
     for weights in groups:
         naming = detect(weights, names, spec, tensors, foreign)
         for weight in weights:

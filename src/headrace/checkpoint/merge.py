@@ -16,7 +16,7 @@ from headrace.checkpoint.load import read_elements
 from headrace.checkpoint.parcels import Parcel
 from headrace.checkpoint.sharded import Job, ShardWriter
 from headrace.errors import UserError
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World
 
@@ -67,12 +67,12 @@ class MergingWriter(ShardWriter):
 
     def _factors(self, name: str) -> list[tuple[Tensor, Tensor]]:
         """The right and the left factor of what each matrix in that weight gains, in fp32."""
-        if (adapter := self.peft.adapters.get(name)) is None:
+        if (base := self.peft.adapted.get(name)) is None or (adapter := base.adapter) is None:
             return []
         a, b = self._read(adapter.a).float(), self._read(adapter.b).float().mul_(adapter.scale)
-        if a.ndim == 3:
-            return list(zip(b.mT, a.mT, strict=True) if adapter.transposed else zip(a, b, strict=True))
-        return list(zip(a.split(adapter.rank), b.split(list(adapter.parts)), strict=True))
+        if base.kind == "experts":
+            return list(zip(b.mT, a.mT, strict=True) if base.transposed else zip(a, b, strict=True))
+        return list(zip(a.split(adapter.rank), b.split(list(adapter.b.parts)), strict=True))
 
     def _read(self, weight: Weight) -> Tensor:
         values, shard = self.peft.read(weight, self._stored), self.storage.shards[weight.name]

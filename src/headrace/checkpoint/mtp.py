@@ -9,7 +9,7 @@ from headrace.checkpoint.naming import layer_prefixes
 from headrace.model.build import Model
 from headrace.model.families.family import Names
 from headrace.model.spec import Spec
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 
 _COPIES = {"mtp_embedding": "embedding", "mtp_head": "head"}
 
@@ -20,7 +20,7 @@ def copies(model: Model, names: Names) -> dict[Weight, Weight]:
         return {}
     shared = {weight.role: weight for weight in model.weights if weight.layer is None}
     originals = {role: shared.get(original, shared["embedding"]) for role, original in _COPIES.items() if role in names}
-    return {Weight(role, model.spec.layers, weight.shape): weight for role, weight in originals.items()}
+    return {Weight(role, model.spec.layers, weight.shape, "table"): weight for role, weight in originals.items()}
 
 
 def numbered_prefixes(names: Names, spec: Spec, present: Container[str]) -> list[str]:

@@ -7,7 +7,7 @@ from headrace.checkpoint.experts import FOREIGN, LAYOUTS, ExpertLayout, foreign_
 from headrace.errors import UserError
 from headrace.model.families.family import Family, Names, Spelling
 from headrace.model.spec import Spec
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 
 LAYER = "model.layers.{n}."  # the prefix of transformers' modules, and of most families' tensors
 _Tensors = list[tuple[str, tuple[int, ...]]]
@@ -24,7 +24,7 @@ class Naming:
         return "" if weight.layer is None else self.prefixes[weight.layer]
 
     def transposes(self, weight: Weight) -> bool:
-        return self._transposed and weight.role in ("fc1", "fc2")
+        return self._transposed and weight.kind == "experts"
 
     def spell(self, weight: Weight) -> _Tensors:
         """The name after the prefix and the shape of each tensor, in the weight's order."""
@@ -66,7 +66,7 @@ def naming_of(family: Family, spec: Spec, layout: str | None) -> Naming:
         raise UserError(f"{family.model_type} has no names for a tensor per expert. Leave the layout out.")
     if layout not in FOREIGN:
         return naming
-    if spec.gpt_oss_experts:
+    if spec.interleaves_experts:
         raise UserError(
             f"{family.model_type} interleaves gate and up, which the layout `{layout}` does not. Leave the layout out."
         )
@@ -93,7 +93,7 @@ def detect(weights: Iterable[Weight], names: Names, spec: Spec, present: Contain
     if others:
         prefix = max(prefix, *others, key=lambda p: sum(hits(p, role, x) for role in layers for x in names[role]))
     layouts = list(map(ExpertLayout, names["fc1"], names["fc2"]))
-    layouts += foreign_layouts() if foreign and not spec.gpt_oss_experts else []
+    layouts += foreign_layouts() if foreign and not spec.interleaves_experts else []
     experts = max(layouts, key=lambda layout: hits(prefix, "fc1", layout.fc1) + hits(prefix, "fc2", layout.fc2))
     spellings = {"fc1": experts.fc1, "fc2": experts.fc2}
     for role in layers.keys() - spellings.keys():

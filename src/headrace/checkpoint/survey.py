@@ -15,7 +15,7 @@ from headrace.errors import UserError
 from headrace.model.build import Model, build_model
 from headrace.model.families import describe
 from headrace.model.families.family import Family, Names
-from headrace.model.stage import Weight
+from headrace.model.weight import Weight
 
 Tensors = Mapping[str, Tensor | Banded]
 
@@ -48,7 +48,7 @@ def describe_weights(config: Mapping[str, Any], present: Collection[str] = ()) -
     The model has its MTP layer if that is among the tensors that are `present`.
     """
     family, spec = describe({k: v for k, v in config.items() if k not in ("attention_dropout", "router_jitter_noise")})
-    if spec.has_mtp and mtp.has_tensors(family.names, spec, present):
+    if spec.mtp and mtp.has_tensors(family.names, spec, present):
         spec = replace(spec, mtp_loss_weight=1.0)
     return family, build_model(spec, 1, 0.0, torch.device("cpu"))
 
@@ -72,7 +72,7 @@ def survey(model: Model, names: Names, tensors: Tensors, remedy: str) -> tuple[l
                 f"The config ties {own[0]} to {first.names[0]}, but their values differ. "
                 "Set `tie_word_embeddings` to false."
             )
-        if weight.role == "hash_table":
+        if weight.dtype == "int64":
             check_table(own[0], (band for _, band in first.bands()), model.spec)
         used.update(own)
     return list(found.values()), sorted(name for name in tensors.keys() - used if not is_extra_state(name))

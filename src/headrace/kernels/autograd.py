@@ -31,3 +31,22 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None]:
         return swiglu.swiglu_backward(dy[0].contiguous(), ctx.saved_tensors[0], form=ctx.form)[0], None
+
+
+def _turn(x: Tensor, turns: Tensor) -> Tensor:
+    kept = x.shape[-1] - 2 * turns.shape[-1]
+    pairs = torch.view_as_complex(x[..., kept:].float().contiguous().unflatten(-1, (-1, 2)))
+    return torch.cat([x[..., :kept], torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)], -1)
+
+
+class Turn(torch.autograd.Function):
+    """Autograd's own backward would fill a tensor of the heads' size for each of the two slices."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, turns: Tensor) -> Tensor:
+        ctx.turns = turns
+        return _turn(x, turns)
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None]:
+        return _turn(dy[0], ctx.turns.conj()), None

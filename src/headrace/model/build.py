@@ -1,20 +1,16 @@
 """From a spec to the list of stages."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 
-from headrace.model.attention import attention_stages
-from headrace.model.embedding import Embedding
-from headrace.model.head import Head
-from headrace.model.lora import Adapter
-from headrace.model.mlp import dense_mlp, shared_expert
-from headrace.model.moe import ExpertFC1, ExpertFC2, Router
-from headrace.model.mtp import MtpHead, MtpInput, projection
-from headrace.model.rotary import Rotary
-from headrace.model.spec import Lora, Spec
-from headrace.model.stage import LossStage, Stage, Weight
+from headrace.model.part import Block, Site
+from headrace.model.parts.mtp import TwoHeads
+from headrace.model.rope import RopeTable
+from headrace.model.spec import Spec
+from headrace.model.stage import Described, LossStage, Stage
+from headrace.model.weight import Adapter, Format, Lora, Weight
 
 
 @dataclass(frozen=True)
@@ -22,75 +18,88 @@ class Model:
     """Stages in the order of the forward pass. It describes weights and holds none."""
 
     spec: Spec
-    blocks: tuple[dict[str, Stage], ...]  # the embedding, then the layers; stages by kind
+    blocks: tuple[tuple[Stage, ...], ...]  # the embedding, then the layers
     head: LossStage
     lora: Lora | None = None
-    adapters: tuple[Adapter, ...] = ()
 
     @property
     def stages(self) -> list[Stage]:
-        return [stage for block in self.blocks for stage in block.values()]
+        """All but the head."""
+        return [stage for block in self.blocks for stage in block]
 
-    @property
+    @cached_property
     def weights(self) -> list[Weight]:
-        """Each weight once, in order of first use."""
-        used = [*(stage.weights for stage in self.stages), self.head.weights]
-        return list(dict.fromkeys(weight for weights in used for weight in weights.values()))
+        """Each weight once, in order of first use. That order seeds initialisation and rounding."""
+        stages: list[Described] = [*self.stages, self.head]
+        return list(dict.fromkeys(weight for stage in stages for weight in stage.weights.values()))
 
-    @property
+    @cached_property
+    def adapters(self) -> dict[Weight, Adapter]:
+        """By the weights that they adapt."""
+        return {weight: weight.adapter for weight in self.weights if weight.adapter}
+
+    @cached_property
     def base_weights(self) -> list[Weight]:
         """Those that a model folder holds: all but the adapters'."""
-        return [weight for weight in self.weights if self.lora is None or weight.frozen]
+        thin = {weight.name for adapter in self.adapters.values() for weight in (adapter.a, adapter.b)}
+        return [weight for weight in self.weights if weight.name not in thin]
 
-
-@dataclass(frozen=True)
-class Architecture:
-    """How most families put their blocks together. A block is its stages, by kind."""
-
-    spec: Spec
-    seq_len: int
-    aux_loss_coef: float
-    device: torch.device
-    lora: Lora | None
-
-    def embedding(self) -> Stage:
-        return Embedding(self.spec, Rotary(self.spec, self.seq_len, self.device), self.lora)
-
-    def feed_forward(self, layer: int) -> dict[str, Stage]:
-        spec, lora = self.spec, self.lora
-        if layer in spec.dense_layers:
-            return {"mlp": dense_mlp(spec, layer, lora)}
-        stages: dict[str, Stage] = {"router": Router(spec, layer, self.aux_loss_coef, lora)}
-        if spec.shared_expert_width is not None:
-            stages["shared expert"] = shared_expert(spec, layer, spec.shared_expert_width, lora)
-        return {**stages, "fc1": ExpertFC1(spec, layer, lora), "fc2": ExpertFC2(spec, layer, lora)}
-
-    def layer(self, layer: int) -> dict[str, Stage]:
-        return {**attention_stages(self.spec, layer, self.lora), **self.feed_forward(layer)}
-
-    def mtp_block(self) -> dict[str, Stage]:
-        return {"mtp input": MtpInput(projection(self.spec)), **self.layer(self.spec.layers)}
-
-    def head(self, embedding: Weight) -> LossStage:
-        return Head(self.spec, embedding, self.lora)
-
-    def mtp_head(self, embedding: Weight) -> LossStage:
-        return Head(self.spec, embedding, self.lora, mtp=True)
-
-
-def _adapters(stage: Any) -> list[Adapter]:
-    """A stage has one as `adapter`, several by role as `adapters`, or none."""
-    return list(filter(None, [getattr(stage, "adapter", None), *getattr(stage, "adapters", {}).values()]))
+    def flops(self, context: float) -> float:
+        """The arithmetic that training a token needs, in documents of `context` tokens."""
+        return sum(stage.flops(context) for stage in self.stages) + self.head.flops(context)
 
 
 def build_model(
-    spec: Spec, seq_len: int, aux_loss_coef: float, device: torch.device, lora: Lora | None = None
+    spec: Spec,
+    seq_len: int,
+    aux_loss_coef: float,
+    device: torch.device,
+    lora: Lora | None = None,
+    weight_format: Format = "native",
 ) -> Model:
-    parts = (spec.architecture or Architecture)(spec, seq_len, aux_loss_coef, device, lora)
-    embedding, layers = parts.embedding(), [parts.layer(layer) for layer in range(spec.layers)]
-    adapters = tuple(adapter for layer in layers for stage in layer.values() for adapter in _adapters(stage))
-    head = parts.head(table := embedding.weights["embedding"])
-    if spec.mtp_loss_weight:
-        layers.append(parts.mtp_block())
-        head = MtpHead(head, parts.mtp_head(table), spec.mtp_loss_weight)
-    return Model(spec, ({"embedding": embedding}, *layers), head, lora, adapters)
+    blocks = spec.trained_blocks
+    outside = Site(None, spec.hidden_size, spec.vocab_size, len(spec.routers), aux_loss_coef)
+    parts = [part for block in blocks for part in block]
+    ropes = dict.fromkeys(rope for part in parts for rope in part.ropes)
+    tables = [RopeTable(rope, seq_len, device) for rope in ropes]
+    embedding = spec.embedding.stage(outside, tables, keeps=any("embedded" in part.reads for part in parts))
+    _check_flow(blocks, set(embedding.writes))
+
+    layers = [_stages(block, replace(outside, layer=layer)) for layer, block in enumerate(blocks)]
+    table = embedding.weights["embedding"]
+    head = spec.head.stage(outside, table)
+    if spec.mtp and spec.mtp_loss_weight:
+        second = spec.mtp.head.stage(replace(outside, layer=spec.layers), table)
+        head = TwoHeads(head, second, spec.mtp_loss_weight, spec.streams)
+
+    model = Model(spec, ((embedding,), *layers), head, lora)
+    for stage in (*model.stages, head):
+        stage.revise(partial(_for_the_run, lora=lora, weight_format=weight_format))
+    return model
+
+
+def _stages(block: Block, site: Site) -> tuple[Stage, ...]:
+    return tuple(stage for part in block for stage in part.stages(site))
+
+
+def _check_flow(blocks: tuple[Block, ...], present: set[str]) -> None:
+    """A fault here is one of the family's code, not of a config."""
+    for layer, block in enumerate(blocks):
+        for part in block:
+            if missing := set(part.reads) - present:
+                raise AssertionError(
+                    f"{type(part).__name__} of layer {layer} reads {min(missing)}, which is not there."
+                )
+            present = (present - set(part.takes)) | set(part.writes)
+
+
+def _for_the_run(weight: Weight, lora: Lora | None, weight_format: Format) -> Weight:
+    """The one place that decides what is frozen, what is adapted and what is held in a narrower format."""
+    # A frozen one in a model that is trained stays as it is, since a checkpoint must hold it whole.
+    narrows = weight.is_projection and (lora is not None or not weight.frozen)
+    return replace(
+        weight,
+        frozen=weight.frozen or lora is not None,
+        format=weight_format if narrows else "native",
+        adapter=Adapter.of(weight, lora) if lora and weight.adaptable else None,
+    )

@@ -16,11 +16,11 @@ def configure(spec: Spec, options: Options) -> Spec:
     """The spec as this run trains it."""
     kind, config = spec.config.model_type, spec.config
     if options.router_bias_rate:
-        if not spec.selection_bias or set(range(spec.layers)) <= spec.dense_layers | spec.hash_layers:
+        if not any(router.chooses_by == "selection bias" for router in spec.routers.values()):
             raise UserError(f"This {kind} model has no router bias for --router-bias-rate. Use --aux-loss-coef.")
         _refuse_beside_adapters(options, "--router-bias-rate")
     if options.mtp_loss_weight:
-        if not spec.has_mtp:
+        if spec.mtp is None:
             raise UserError(f"Models of type {kind} have no layer for --mtp-loss-weight. Leave it out.")
         if (depth := getattr(config, "num_nextn_predict_layers", None) or 0) > 1:
             raise UserError(f"The model has {depth} MTP layers, and only one can be trained. Drop --mtp-loss-weight.")

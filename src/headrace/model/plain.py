@@ -1,68 +1,97 @@
-"""The adapter that makes a stage of a plain forward function, with autograd for its backward."""
+"""Makes a stage of a plain forward function, with autograd for its backward.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+The gradients of matrices go straight to their buffers, and adapters work as in any other stage.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights
+from headrace.kernels.autograd import RMSNorm
+from headrace.model.linear import dense, dense_backward
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
+from headrace.model.weight import Weight
 
 
-class _WeightView(NamedTuple):
-    """Stands in autograd's record for a view of a weight, which may be elsewhere by the time of backward."""
-
-    role: str
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-
-
-class _WeightSwap:
-    """Hooks for autograd's saved tensors."""
+class _Handed:
+    """What the stage was handed in the current call. Autograd's record holds this, and never a weight."""
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-
-    def pack(self, tensor: Tensor) -> Tensor | _WeightView:
-        for role, weight in self.weights.items():
-            if 0 <= (offset := tensor.data_ptr() - weight.data_ptr()) < weight.nbytes:
-                return _WeightView(role, tensor.shape, tensor.stride(), offset // weight.itemsize)
-        return tensor.detach()
-
-    def unpack(self, packed: Tensor | _WeightView) -> Tensor:
-        if isinstance(packed, Tensor):
-            return packed
-        weight = self.weights[packed.role]
-        return weight.as_strided(packed.shape, packed.stride, int(weight.storage_offset()) + packed.offset)
+        self.gradients: Gradients = {}
 
 
-@dataclass
-class PlainStage:
-    """`function(weights, *inputs)` gives the new residual stream. `reads` names its inputs in the flow."""
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Weight, handed: _Handed) -> Tensor:
+        ctx.weight, ctx.handed, ctx.lows = weight, handed, {}
+        ctx.save_for_backward(x if weight.adapter or not weight.frozen else None)
+        return dense(weight, handed.weights, x, ctx.lows)
 
-    weights: dict[str, Weight]
-    function: Callable[..., Tensor]
-    reads: tuple[str, ...] = ("hidden",)
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None, None]:
+        (x,), handed = ctx.saved_tensors, ctx.handed
+        return dense_backward(ctx.weight, handed.weights, handed.gradients, dy[0], x, ctx.lows), None, None
+
+
+class Call:
+    """What a plain function works with. It uses each weight once at most."""
+
+    def __init__(self, declared: Mapping[str, Weight], weights: Weights, flow: Flow, batch: Batch, tape: Tape) -> None:
+        self.flow, self.batch = flow, batch  # No gradient goes back through `flow`.
+        self.tape = tape  # for its `choice`
+        self.declared, self.handed = declared, _Handed(weights)
+        self.leaves: dict[str, Tensor] = {}
+
+    def project(self, role: str, x: Tensor) -> Tensor:
+        """x [T, in] by that matrix, with its bias and its adapter."""
+        return _Project.apply(x, self.declared[role], self.handed)
+
+    def vector(self, role: str) -> Tensor:
+        """A copy in fp32, which autograd may keep."""
+        copy = self.handed.weights[role].to(torch.float32, copy=True)
+        if not self.declared[role].frozen:
+            self.leaves[role] = copy.requires_grad_()
+        return copy
+
+    def norm(self, role: str, x: Tensor, eps: float) -> Tensor:
+        return RMSNorm.apply(x, self.vector(role), eps)
+
+
+class _Saved(NamedTuple):
+    inputs: list[Tensor]
+    output: Tensor
+    leaves: dict[str, Tensor]
+    handed: _Handed
+
+
+class PlainStage(Stage):
+    inputs: tuple[str, ...] = ("hidden",)  # the entries of the flow that `compute` takes
+
+    @abstractmethod
+    def compute(self, call: Call, *inputs: Tensor) -> Tensor:
+        """The new "hidden"."""
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        leaves = {role: x.detach().requires_grad_() for role, x in weights.items() if not self.weights[role].frozen}
-        inputs = [flow[name].detach().requires_grad_() for name in self.reads]
-        swap = _WeightSwap(weights)
-        with torch.set_grad_enabled(tape.saving), torch.autograd.graph.saved_tensors_hooks(swap.pack, swap.unpack):
-            hidden = self.function({**weights, **leaves}, *inputs)
-        tape.saved = (hidden, inputs, leaves, swap)
-        return {**flow, "hidden": hidden.detach()}
+        call = Call(self.weights, weights, flow, batch, tape)
+        inputs = [flow[name].detach().requires_grad_() for name in self.inputs]
+        with torch.set_grad_enabled(tape.saving):
+            output = self.compute(call, *inputs)
+        call.handed.weights = {}
+        tape.saved = _Saved(inputs, output, call.leaves, call.handed)
+        return {**flow, "hidden": output.detach()}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        hidden, inputs, leaves, swap = tape.saved
-        swap.weights = weights
-        found = torch.autograd.grad(hidden, [*inputs, *leaves.values()], dflow["hidden"])
-        for role, gradient in zip(leaves, found[len(inputs) :], strict=True):
+        saved: _Saved = tape.saved
+        saved.handed.weights, saved.handed.gradients = weights, gradients
+        found = torch.autograd.grad(saved.output, [*saved.inputs, *saved.leaves.values()], dflow["hidden"])
+        for role, gradient in zip(saved.leaves, found[len(saved.inputs) :], strict=True):
             gradients[role].add(gradient)
         dflow = dict(dflow)
-        for name, gradient in zip(self.reads, found, strict=False):
+        for name, gradient in zip(self.inputs, found, strict=False):
             # The residual stream was replaced; any other input also went on to later stages.
             dflow[name] = gradient if name == "hidden" or name not in dflow else dflow[name] + gradient
         return dflow

@@ -1,84 +1,72 @@
-"""The shape and the switches of a model, in terms that all families share."""
+"""A model as its family describes it: an embedding, blocks of parts, a head, and perhaps a layer for MTP."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from headrace.model.part import Block, require
+from headrace.model.parts.embedding import Embedding
+from headrace.model.parts.experts import Experts
+from headrace.model.parts.head import Head
+from headrace.model.parts.router import Router
 
 
-@dataclass(frozen=True, kw_only=True)
-class Latent:
-    """Attention whose queries, keys and values come through narrow projections. `Spec.head_dim` is that of q and k."""
+class Mtp(NamedTuple):
+    """The layer for multi-token prediction. It has the number after the last block's."""
 
-    query_rank: int | None  # None projects the queries directly.
-    key_value_rank: int
-    value_dim: int
+    block: Block
+    head: Head
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    config: Any  # the transformers config, which defines the RoPE variant
-    vocab_size: int
+    config: Any  # that of transformers
     hidden_size: int
-    layers: int
-    norm_eps: float
-    tied_head: bool
-    pad_token: int | None  # Its embedding starts at zero and gets no gradient from the lookup.
     init_std: float
+    embedding: Embedding
+    blocks: tuple[Block, ...]
+    head: Head
+    mtp: Mtp | None = None
+    mtp_loss_weight: float = 0.0  # With one, this run trains that layer.
 
-    heads: int
-    kv_heads: int
-    head_dim: int
-    attention_scale: float
-    windows: tuple[int | None, ...]  # for each layer
-    qkv_bias: bool = False
-    out_bias: bool = False
-    qk_norm: Literal["each head", "all heads"] | None = None
-    clip_qkv: float | None = None
-    rotary_dim: int | None = None  # where RoPE turns only a part of each head
-    interleaved_rope: bool = False  # It pairs neighbours, not halves.
-    sinks: bool = False  # Each head has a learnt logit that takes part in the softmax, and has no value.
-    latent: Latent | None = None
-
-    experts: int
-    top_k: int
-    expert_width: int
-    normalize_gates: bool
-    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
-    gate_scale: float = 1.0
-    expert_groups: int = 1
-    top_groups: int = 1  # A token's experts come from so many groups.
-    selection_bias: bool = False  # It is added to the scores for choosing, and not to the gates. No gradient moves it.
-    hash_layers: frozenset[int] = frozenset()  # In these, a table gives each token id its experts.
-    router_bias: bool = False  # that of the router's linear layer
-    expert_bias: bool = False
-    # Experts as gpt-oss has them: stored as [E, in, out] with gate and up interleaved, and with its own activation.
-    gpt_oss_experts: bool = False
-    swiglu_limit: float | None = None
-    shared_expert_width: int | None = None
-    shared_expert_gate: bool = True
-    dense_layers: frozenset[int] = frozenset()  # These have a plain MLP in place of experts.
-    dense_width: int = 0
-
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logit_scale: float = 1.0
-    streams: int = 1  # of the residual, which is [T, streams * H] between blocks
-    architecture: Any = None  # a subclass of `build.Architecture`, where blocks are not put together as usual
-
-    has_mtp: bool = False  # Whether the family defines a layer for multi-token prediction,
-    mtp_loss_weight: float = 0.0  # and whether this run trains it. It has the number `layers`.
+    def __post_init__(self) -> None:
+        require({"Sizes must be positive": min(self.vocab_size, self.hidden_size, self.layers) > 0})
+        # The step's counts are one table, and the token exchange has one budget.
+        shapes = {(router.experts, router.rule.top_k) for router in self.routers.values()}
+        require({"All routed layers must have as many experts, and choose as many": len(shapes) <= 1})
 
     @property
-    def all_layers(self) -> int:
-        return self.layers + bool(self.mtp_loss_weight)
+    def vocab_size(self) -> int:
+        return self.embedding.vocab_size
 
     @property
-    def moe_layers(self) -> int:
-        return self.layers - len(self.dense_layers)
+    def streams(self) -> int:
+        """Of the residual, which is [T, streams * H] between blocks."""
+        return self.embedding.streams
 
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
 
-@dataclass(frozen=True)
-class Lora:
-    """Adapters add (alpha / rank) * B @ A to frozen weights."""
+    @property
+    def trained_blocks(self) -> tuple[Block, ...]:
+        return (*self.blocks, self.mtp.block) if self.mtp and self.mtp_loss_weight else self.blocks
 
-    rank: int
-    alpha: float
+    @cached_property
+    def routers(self) -> dict[int, Router]:
+        """By their layers."""
+        return {n: part for n, block in enumerate(self.trained_blocks) for part in block if isinstance(part, Router)}
+
+    @property
+    def experts(self) -> int:
+        """0 in a model without any."""
+        return next((router.experts for router in self.routers.values()), 0)
+
+    @property
+    def top_k(self) -> int:
+        return next((router.rule.top_k for router in self.routers.values()), 0)
+
+    @property
+    def interleaves_experts(self) -> bool:
+        """Whether the rows of gate and up alternate."""
+        return any(isinstance(part, Experts) and part.activation.interleaved for block in self.blocks for part in block)

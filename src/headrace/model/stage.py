@@ -4,38 +4,19 @@ A stage gets its weights and gradient buffers with each call and holds on to nei
 move. It reads nothing of the device from the host.
 """
 
-import math
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from headrace.kernels.attention import Packing
 from headrace.kernels.dense import accumulate_product
-
-
-@dataclass(frozen=True)
-class Weight:
-    """The description of one tensor of the model. Stages that name the same weight share it."""
-
-    role: str
-    layer: int | None
-    shape: tuple[int, ...]
-    init: Literal["normal", "uniform", "ones", "zeros"] = "normal"  # Uniform is within 1 / sqrt(columns) of 0.
-    parts: tuple[int, ...] = ()  # Rows of the projections that are stacked in it, or in each of its experts.
-    zero_row: int | None = None
-    chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
-    frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
-    dtype: Literal["float32", "int64"] | None = None  # for a frozen one that is not held in the run's precision
-
-    @property
-    def name(self) -> str:
-        return self.role if self.layer is None else f"layers.{self.layer}.{self.role}"
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+from headrace.model.sizes import Sizes
+from headrace.model.weight import Weight
+from headrace.work import StageCost
 
 
 @dataclass(frozen=True)
@@ -82,7 +63,7 @@ class Tape:
 
     saving: bool  # Whether a backward will follow this very forward.
     passes_on: bool = True  # If not, nothing reads the result, and the stage may stop once it has saved.
-    saved: tuple[Any, ...] = ()
+    saved: Any = None
     choice: Any = None  # A discrete decision. It outlives `saved`, so that recompute repeats it exactly.
 
 
@@ -96,24 +77,54 @@ Weights = Mapping[str, Tensor]  # by role
 Gradients = Mapping[str, Gradient]  # by role, without the frozen weights
 
 
-class Stage(Protocol):
-    weights: dict[str, Weight]
+class Described(ABC):
+    """What every stage tells of itself."""
 
+    kind: str
+
+    def __init__(self, *weights: Weight) -> None:
+        self.weights = {weight.role: weight for weight in weights}
+
+    def revise(self, change: Callable[[Weight], Weight]) -> None:
+        """Replaces each weight. Those of their adapters follow them all."""
+        self.weights = {role: change(weight) for role, weight in self.weights.items()}
+        adapters = [weight.adapter for weight in self.weights.values() if weight.adapter]
+        self.weights |= {thin.role: thin for adapter in adapters for thin in (adapter.a, adapter.b)}
+
+    @abstractmethod
+    def cost(self, sizes: Sizes) -> StageCost:
+        """The work that it executes, and its memory."""
+
+    def flops(self, context: float) -> float:
+        """The arithmetic that training a token needs, in documents of `context` tokens. Recompute does not count."""
+        return sum(training_flops(weight) for weight in self.weights.values() if weight.kind in ("matrix", "table"))
+
+
+class Stage(Described):
+    among_experts = False  # Whether it runs where its experts are, on the tokens that were sent there.
+
+    @abstractmethod
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow: ...
 
+    @abstractmethod
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow: ...
 
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str | None:
+        return None
 
-class LossStage(Protocol):
+
+class LossStage(Described):
     """The turning point. Forward and backward are one use, so that the logits need not be kept between them."""
 
-    weights: dict[str, Weight]
+    kind = "head"
 
+    @abstractmethod
     def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow: ...
 
 
-def by_role(*weights: Weight) -> dict[str, Weight]:
-    return {weight.role: weight for weight in weights}
+def training_flops(weight: Weight) -> int:
+    """Of taking a token through it and back. A frozen one has no gradient of its own."""
+    return (4 if weight.frozen else 6) * weight.size
 
 
 def without(flow: Flow, *names: str) -> Flow:

@@ -7,18 +7,40 @@ import torch
 
 from headrace.kernels.moments import BLOCK
 from headrace.model.build import Model
-from headrace.model.v4.spec import V4Spec
+from headrace.model.sizes import Sizes
 from headrace.planner.job import Job
-from headrace.planner.stages import StageCosts
-from headrace.planner.v4_stages import V4StageCosts
+from headrace.runtime.exchange import Budget, first_budget
+from headrace.runtime.program import cost_stages
 from headrace.runtime.storage import state_dtypes
 from headrace.runtime.totals import Totals
-from headrace.schedule.costs import Costs, StageCost, Work
+from headrace.schedule.costs import Costs
 from headrace.schedule.outline import Outline, StageOutline
+from headrace.work import StageCost, Work
 
 
 def _with_traffic(work: Work, traffic: float) -> Work:
     return replace(work, traffic=work.traffic + traffic)
+
+
+def _sizes(job: Job, rows: int, element: int) -> Sizes:
+    spec, mesh, tokens = job.spec, job.mesh, rows * job.options.row_length
+    budget = Budget(tokens, tokens * spec.top_k)
+    filled: float = budget.slots
+    if mesh.ep > 1 and spec.experts:
+        budget = first_budget(tokens, mesh.ep, spec.experts, spec.top_k)
+        filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
+    return Sizes(
+        rows=rows,
+        seq_len=job.options.row_length,
+        hidden_size=spec.hidden_size,
+        element=element,
+        masked=job.options.device == "cpu",
+        slots=budget.slots,
+        filled=filled,
+        top_k=spec.top_k,
+        expert_ranks=mesh.ep,
+        message=budget.message,
+    )
 
 
 def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs:
@@ -29,12 +51,11 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
     sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
     value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
     state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
-    kinds = (V4StageCosts if isinstance(model.spec, V4Spec) else StageCosts)(
-        model, mesh, rows, options.row_length, value, masked=options.device == "cpu"
-    )
+    micro_batch = _sizes(job, rows, value)
+    residual = micro_batch.hidden * model.spec.streams
 
-    def stage_cost(stage: StageOutline) -> StageCost:
-        cost, sweeps = kinds.of(stage), kinds.passes(stage)
+    def with_weights(stage: StageOutline, cost: StageCost) -> StageCost:
+        sweeps = cost.sweeps
         read = written = 0.0
         for weight in stage.weights:
             # A gradient is written once and from then on read and written: over the step, or in a chain's buffer over
@@ -56,14 +77,14 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
     # With a master copy, the update writes the value without reading it.
     updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
     return Costs(
-        stages=[stage_cost(stage) for stage in outline.stages],
+        stages=list(map(with_weights, outline.stages, cost_stages(model, mesh, micro_batch))),
         value_size=value,
         gradient_size=gradient,
         state_size=state,
         precise_size=value * (training and "master" not in sizes),
-        block_input=kinds.hidden * model.spec.streams,
+        block_input=residual,
         # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
-        carried=kinds.hidden * model.spec.streams * bool(model.spec.mtp_loss_weight),
+        carried=residual * bool(model.spec.mtp_loss_weight),
         totals=Totals.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
         norm=Work(traffic=sum(shards) * gradient),
         update=Work(traffic=sum(shards) * updated, kernels=len(shards)),

@@ -8,13 +8,14 @@ import torch
 
 from headrace.config import Options
 from headrace.model.build import build_model
-from headrace.model.spec import Lora
+from headrace.model.weight import Lora
 from headrace.planner.choice import Choice
 from headrace.planner.costs import estimate_costs
 from headrace.planner.job import Job
 from headrace.planner.machine import Machine
 from headrace.planner.residence import fill_gpu, leanest
 from headrace.runtime.program import outline_model
+from headrace.schedule.costs import seconds
 from headrace.schedule.placement import Placement
 from headrace.schedule.simulate import simulate
 
@@ -35,8 +36,8 @@ def _sizes(options: Options, rows: int) -> list[int]:
 def candidates(job: Job) -> Iterator[Choice]:
     """With everything resident. The last needs the least memory."""
     options, mesh, training = job.options, job.mesh, job.training
-    model = build_model(job.spec, options.row_length, 0.0, torch.device("cpu"), lora_of(options))
-    outline = outline_model(model, mesh, options.weight_format == "mxfp8")
+    model = build_model(job.spec, options.row_length, 0.0, torch.device("cpu"), lora_of(options), options.weight_format)
+    outline = outline_model(model, mesh)
     rows = max(options.batch_rows // mesh.ranks, 1)
     early = options.early_update and training
     for size in _sizes(options, rows):
@@ -66,7 +67,7 @@ def _kernel_seconds(choice: Choice, machine: Machine) -> float:
     costs, hardware = choice.costs, machine.hardware
     works = [stage.forward for stage in costs.stages[:-1]] + [stage.backward for stage in costs.stages if choice.trains]
     works += [x.saving_only or x.recompute or x.forward for x in costs.stages[1:-1] if choice.recompute]
-    return choice.micro_batches * sum(work.seconds(hardware) for work in works) + costs.update.seconds(hardware)
+    return choice.micro_batches * sum(seconds(work, hardware) for work in works) + seconds(costs.update, hardware)
 
 
 def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
@@ -108,7 +109,7 @@ def search(job: Job) -> Choice | None:
         if (choice := _place(candidate, job)) is None:
             continue
         # Links between GPUs have never been measured, so their simulated times decide nothing.
-        seconds = simulate(choice.plan, job.machine.hardware, choice.costs).step if choice.placement.offloads else bound
-        if seconds < shortest:
-            best, shortest = choice, seconds
+        step = simulate(choice.plan, job.machine.hardware, choice.costs).step if choice.placement.offloads else bound
+        if step < shortest:
+            best, shortest = choice, step
     return best

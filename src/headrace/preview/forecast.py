@@ -52,7 +52,7 @@ def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
     spec = configure(describe(source.config)[1], asked)
     shape = _shape(asked, source, spec)
     options = replace(shape.options, device="cuda")
-    ranks, experts = options.nproc or 1, spec.experts if spec.moe_layers else 0
+    ranks, experts = options.nproc or 1, spec.experts
     machine = _machine(hardware, ranks)
     mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, options.gtp, options.ep, options.egtp)
     machine = with_communicators(machine, options, spec, mesh)

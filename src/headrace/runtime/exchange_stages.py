@@ -1,12 +1,14 @@
 """The two stages that expert parallelism puts around FC1 and FC2. Between them, the flow is that of received rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from headrace.model.stage import Batch, Flow, Gradients, Tally, Tape, Weight, Weights, without
+from headrace.model.sizes import FP32, Sizes
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.runtime.exchange import TokenExchange, sort_by_key
+from headrace.work import StageCost, Work
 
 _HANDLE = "handle "
 
@@ -26,12 +28,32 @@ def _pick(values: Tensor, slots: Tensor) -> Tensor:
     return values[slots.clamp(min=0)].masked_fill(slots < 0, 0)
 
 
-class Dispatch:
+def _moving_rows(sizes: Sizes) -> Work:
+    """Spreading rows to the ranks that have their experts, or collecting them."""
+    held, message = sizes.hidden + 2 * sizes.received, sizes.message * sizes.row
+    return Work(traffic=2 * sizes.received, kernels=1, transient=held, messages=(message,))
+
+
+class Dispatch(Stage):
     """What the experts' result is added to, if anything, stays behind, as "home"."""
+
+    kind = "dispatch"
 
     def __init__(self, group: ExpertGroup) -> None:
         self.group = group
-        self.weights: dict[str, Weight] = {}
+        super().__init__()
+
+    @staticmethod
+    def cost(sizes: Sizes) -> StageCost:
+        rows, gates = _moving_rows(sizes), sizes.message * sizes.top_k * FP32
+        routing = sizes.expert_ranks * gates + 2 * sizes.slots * FP32
+        return StageCost(
+            replace(rows, kernels=60, messages=(2 * gates, *rows.messages)),  # Expert numbers travel with the gates.
+            replace(rows, kernels=12, messages=(gates, *rows.messages)),
+            saved=routing,
+            choice=routing,
+            recompute=rows,
+        )
 
     def _route(self, flow: Flow) -> tuple[Flow, Flow, Tensor]:
         group = self.group
@@ -70,10 +92,16 @@ class Dispatch:
         }
 
 
-class Return:
+class Return(Stage):
+    kind = "return"
+
     def __init__(self, group: ExpertGroup) -> None:
         self.exchange = group.exchange
-        self.weights: dict[str, Weight] = {}
+        super().__init__()
+
+    @staticmethod
+    def cost(sizes: Sizes) -> StageCost:
+        return StageCost(_moving_rows(sizes), _moving_rows(sizes))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         names = [name for name in flow if name.startswith(_HANDLE)]

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.model.build import Model
-from headrace.model.stage import Batch, Flow, Gradient, Gradients, Tape, Weight, without
+from headrace.model.stage import Batch, Flow, Gradient, Gradients, Tape, without
+from headrace.model.weight import Weight
 from headrace.runtime.buffers import Buffers
 from headrace.runtime.exchange import AllToAll, Budget, first_budget, grown_budget
 from headrace.runtime.exchange_stages import ExpertGroup
@@ -106,7 +107,7 @@ class Executor:
                 flow = self.stages[use.stage].forward(weights, flow, batch, tape, tally)
                 state.flow = flow if use.passes_on else {}
                 if not tape.saving:
-                    tape.saved = ()
+                    tape.saved = None
                 if not self._trains:
                     del state.tapes[use.stage]
             case "loss" | "eval_loss":

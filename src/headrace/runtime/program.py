@@ -1,55 +1,58 @@
 """A model's stages as a mesh runs them, and their outline for the schedule."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
+from itertools import groupby
 
 from headrace.model.build import Model
-from headrace.model.stage import Stage, Weight
+from headrace.model.sizes import Sizes
+from headrace.model.stage import Described, Stage
 from headrace.runtime.exchange_stages import Dispatch, ExpertGroup, Return
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline, WeightOutline
+from headrace.work import StageCost
+
+_Exchange = type[Dispatch] | type[Return]  # They can be made only once the ranks are connected.
 
 
-def _walk(model: Model, mesh: Mesh) -> Iterator[tuple[int, str, Stage | None]]:
-    """The block, kind and stage of all but the head. The token exchange's stages are None."""
+def _walk(model: Model, mesh: Mesh) -> Iterator[tuple[int, Stage | _Exchange]]:
+    """Each stage but the head, with its block. Tokens are exchanged around those that run among the experts."""
     for number, block in enumerate(model.blocks):
-        for kind, stage in block.items():
-            if kind == "fc1" and mesh.ep > 1:
-                yield number, "dispatch", None
-            yield number, kind, stage
-            if kind == "fc2" and mesh.ep > 1:
-                yield number, "return", None
+        for away, stages in groupby(block, key=lambda stage: stage.among_experts and mesh.ep > 1):
+            if away:
+                yield number, Dispatch
+            yield from ((number, stage) for stage in stages)
+            if away:
+                yield number, Return
 
 
-def _outline_weights(weights: dict[str, Weight], quantized: Container[Weight] = ()) -> tuple[WeightOutline, ...]:
-    return tuple(WeightOutline(x.name, x.shape, x.chain, x.frozen, x.dtype, x in quantized) for x in weights.values())
+def _outline_weights(stage: Described) -> tuple[WeightOutline, ...]:
+    return tuple(
+        WeightOutline(x.name, x.shape, x.chain, x.frozen, x.dtype, quantized=x.format != "native", decays=x.decays)
+        for x in stage.weights.values()
+    )
 
 
-def _matrices(model: Model) -> set[Weight]:
-    """The large matrices of the layers. The embedding, the head, biases and adapters are not among them.
-
-    Nor is a frozen one in a model that is trained, since a checkpoint must hold it whole.
-    """
-    chained = [x for x in model.base_weights if x.layer is not None and x.chain and x.frozen == bool(model.lora)]
-    return {weight for weight in chained if len(weight.shape) >= (2 if weight.chain == "dense" else 3)}
-
-
-def outline_model(model: Model, mesh: Mesh, mxfp8: bool = False) -> Outline:
+def outline_model(model: Model, mesh: Mesh) -> Outline:
     """A stage's name is its kind, followed by its layer."""
-    quantized = _matrices(model) if mxfp8 else set()
     stages = [
         StageOutline(
-            name=f"{kind} {block - 1}" if block else kind,
+            name=f"{stage.kind} {block - 1}" if block else stage.kind,
             block=block,
-            weights=() if stage is None else _outline_weights(stage.weights, quantized),
-            exchanges=stage is None,
-            saves=kind != "return",
+            weights=_outline_weights(stage) if isinstance(stage, Stage) else (),
+            exchanges=not isinstance(stage, Stage),
+            saves=stage is not Return,
         )
-        for block, kind, stage in _walk(model, mesh)
+        for block, stage in _walk(model, mesh)
     ]
-    return Outline((*stages, StageOutline("head", len(model.blocks), _outline_weights(model.head.weights))))
+    return Outline((*stages, StageOutline(model.head.kind, len(model.blocks), _outline_weights(model.head))))
+
+
+def cost_stages(model: Model, mesh: Mesh, sizes: Sizes) -> list[StageCost]:
+    """In the order of the outline."""
+    return [*(stage.cost(sizes) for _, stage in _walk(model, mesh)), model.head.cost(sizes)]
 
 
 def list_stages(model: Model, mesh: Mesh, group: ExpertGroup | None) -> list[Stage]:
     """Those of the outline, but for the head."""
-    exchange: dict[str, Stage] = {"dispatch": Dispatch(group), "return": Return(group)} if group else {}
-    return [stage or exchange[kind] for _, kind, stage in _walk(model, mesh)]
+    exchanges = {kind: kind(group) for kind in (Dispatch, Return)} if group else {}
+    return [stage if isinstance(stage, Stage) else exchanges[stage] for _, stage in _walk(model, mesh)]

@@ -13,15 +13,17 @@ class Totals:
 
     def __init__(self, flat: Tensor, spec: Spec, ranks: int) -> None:
         self.flat, self._spec, self._ranks = flat, spec, ranks
-        scalars, demand, assignments = flat.split([4, 2 * ranks, spec.all_layers * spec.experts])
-        self.tally = Tally(scalars[0], scalars[1], scalars[2], assignments.view(spec.all_layers, spec.experts))
+        scalars, demand, assignments = flat.split([4, 2 * ranks, len(spec.trained_blocks) * spec.experts])
+        self.tally = Tally(scalars[0], scalars[1], scalars[2], assignments.view(len(spec.trained_blocks), spec.experts))
         self.squares = scalars[3]  # of the gradient
         self.demand = demand.view(ranks, 2)  # Each rank fills its own row, so the sum lists them all.
 
     @classmethod
     def zeros(cls, spec: Spec, ranks: int, device: torch.device) -> "Totals":
         return cls(
-            torch.zeros(4 + 2 * ranks + spec.all_layers * spec.experts, dtype=torch.float64, device=device), spec, ranks
+            torch.zeros(4 + 2 * ranks + len(spec.trained_blocks) * spec.experts, dtype=torch.float64, device=device),
+            spec,
+            ranks,
         )
 
     def to_host(self) -> "Totals":

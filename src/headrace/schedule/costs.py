@@ -8,50 +8,28 @@ from headrace.schedule.outline import WeightOutline
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Op
 from headrace.schedule.uses import Use
+from headrace.work import StageCost, Work
 
 
-@dataclass(frozen=True, kw_only=True)
-class Work:
-    """What a use, or the optimizer, asks of the GPU."""
-
-    dense: float = 0  # FLOPs
-    grouped: float = 0
-    attention: float = 0
-    traffic: float = 0  # bytes to and from the GPU's memory
-    kernels: int = 0
-    transient: int = 0  # the most bytes that it holds at once, beyond what stages have saved
-    messages: tuple[int, ...] = ()  # for each of its all-to-alls, the bytes to each other rank
-
-    def seconds(self, hardware: Hardware) -> float:
-        flops = (
-            self.dense / hardware.dense_efficiency
-            + self.grouped / hardware.grouped_efficiency
-            + self.attention / hardware.attention_efficiency
-        )
-        return (
-            flops / (hardware.bf16_tflops * 1e12)
-            + self.traffic / (hardware.memory_gb_per_s * 1e9 * hardware.memory_efficiency)
-            + self.kernels * hardware.kernel_latency_us * 1e-6
-        )
+def seconds(work: Work, hardware: Hardware) -> float:
+    flops = (
+        work.dense / hardware.dense_efficiency
+        + work.grouped / hardware.grouped_efficiency
+        + work.attention / hardware.attention_efficiency
+    )
+    return (
+        flops / (hardware.bf16_tflops * 1e12)
+        + work.traffic / (hardware.memory_gb_per_s * 1e9 * hardware.memory_efficiency)
+        + work.kernels * hardware.kernel_latency_us * 1e-6
+    )
 
 
-@dataclass(frozen=True)
-class StageCost:
-    """For one micro-batch. The head's `backward` is its whole "loss" use."""
-
-    forward: Work
-    backward: Work
-    saved: int = 0  # bytes, from forward until backward
-    choice: int = 0  # bytes of those that stay under recompute too
-    recompute: Work | None = None  # where it differs from `forward`
-    saving_only: Work | None = None  # where it differs from `recompute` when nothing reads the result
-
-    def work(self, use: Use) -> Work:
-        if use.differentiates:
-            return self.backward
-        if use.phase != "recompute":
-            return self.forward
-        return (None if use.passes_on else self.saving_only) or self.recompute or self.forward
+def work_of(use: Use, cost: StageCost) -> Work:
+    if use.differentiates:
+        return cost.backward
+    if use.phase != "recompute":
+        return cost.forward
+    return (None if use.passes_on else cost.saving_only) or cost.recompute or cost.forward
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +48,7 @@ class Costs:
 
     def work(self, op: Op) -> Work:
         if op.use is not None:
-            return self.stages[op.use.stage].work(op.use)
+            return work_of(op.use, self.stages[op.use.stage])
         return self.norm if op.kind == "sum" else self.update if op.kind == "end" else Work()
 
     def values(self, weight: WeightOutline) -> float:

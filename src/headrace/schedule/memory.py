@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from headrace.schedule.costs import Costs
+from headrace.schedule.costs import Costs, work_of
 from headrace.schedule.plan import Buffer, Plan
 from headrace.schedule.uses import Use
 
@@ -52,7 +52,7 @@ def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[
         held -= own.pop(use.stage, 0)
         # Each other micro-batch waits between two blocks, and a rerun block has the gradient of its output beside it.
         waiting = (len(kept) - 1 + (use.phase == "recompute")) * costs.block_input + len(kept) * costs.carried
-        during = held + stage.saved + stage.work(use).transient + waiting
+        during = held + stage.saved + work_of(use, stage).transient + waiting
         activations, both = max(activations, during), max(both, during + allocated)
         if use.keeps == "activations":
             own[use.stage] = stage.saved

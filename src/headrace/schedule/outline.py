@@ -15,6 +15,7 @@ class WeightOutline:
     frozen: bool = False
     dtype: str | None = None  # where it is not the run's
     quantized: bool = False  # It is kept and moved as MXFP8, and uses find it expanded in a chain's buffer.
+    decays: bool = False
 
     @property
     def is_expert(self) -> bool:

@@ -10,11 +10,12 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from headrace.schedule.costs import Costs, Work
+from headrace.schedule.costs import Costs, seconds
 from headrace.schedule.hardware import Hardware, Link
 from headrace.schedule.memory import Memory, count_memory
 from headrace.schedule.mesh import Group, Mesh
 from headrace.schedule.plan import Op, Plan
+from headrace.work import Work
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,12 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     routes = {group: _Route(plan.mesh, group, hardware) for group in groups}
     transfers = [_transfer(plan, op, costs, routes[op.group]) if op.group else Transfer() for op in plan.ops]
     transfers = [_with_copies(transfer, plan, op, costs) for op, transfer in zip(plan.ops, transfers, strict=True)]
-    kernels = [costs.work(op).seconds(hardware) for op in plan.ops]
+    kernels = [seconds(costs.work(op), hardware) for op in plan.ops]
     for op in plan.ops:
         # Expanding runs beside compute but takes its bandwidth, so it is charged to the next use.
         if op.kind == "gather" and op.region and (weight := plan.outline.weights[str(op.weight)]).quantized:
             user = next(later for later in range(op.id, len(plan.ops)) if plan.ops[later].use)
-            kernels[user] += Work(traffic=op.region.size * (costs.values(weight) + costs.value_size)).seconds(hardware)
+            kernels[user] += seconds(Work(traffic=op.region.size * (costs.values(weight) + costs.value_size)), hardware)
     phases = []
     for op, transfer, busy in zip(plan.ops, transfers, kernels, strict=True):
         sending: _Phase = {link: size / hardware.link_rate(link) for link, size in transfer.sent.items()}
@@ -128,12 +129,12 @@ _Phase = dict[str, float]
 
 
 def _copying(transfer: Transfer, hardware: Hardware) -> _Phase:
-    seconds = {
+    times = {
         "host in": transfer.copied_in / hardware.host_in_gb_per_s,
         "host out": transfer.copied_out / hardware.host_out_gb_per_s,
         "host": (transfer.copied_in + transfer.copied_out) / hardware.host_both_gb_per_s,
     }
-    return {link: time / 1e9 for link, time in seconds.items() if time}
+    return {link: time / 1e9 for link, time in times.items() if time}
 
 
 def _play(plan: Plan, phases: Sequence[deque[_Phase]]) -> tuple[list[float], list[float]]:

@@ -12,9 +12,9 @@ _WINDOWS = 100
 
 class ExpertLoad:
     def __init__(self, spec: Spec, steps: int) -> None:
-        self._layers = sorted(set(range(spec.all_layers)) - spec.dense_layers - spec.hash_layers)
+        self._layers = [layer for layer, router in spec.routers.items() if router.chooses_by != "table"]
         self._top_k, self._longest = spec.top_k, math.ceil(steps / _WINDOWS)
-        self._counts = np.zeros((spec.all_layers, spec.experts), dtype=np.int64)
+        self._counts = np.zeros((len(spec.trained_blocks), spec.experts), dtype=np.int64)
         self._first = self._last = 0
 
     def add(self, step: int, assignments: np.ndarray) -> bytes:

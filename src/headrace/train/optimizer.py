@@ -57,14 +57,14 @@ class AdamW:
     def update(self, name: str, part: range, elsewhere: Mapping[str, Tensor]) -> None:
         """`elsewhere` has those kinds of the part that the GPU holds outside the storage."""
         assert self._decided is not None
-        shard, shape = self.storage.shards[name], self.storage.outline.weights[name].shape
+        shard, weight = self.storage.shards[name], self.storage.outline.weights[name]
+        shape = weight.shape
         found = {kind: shard.piece(kind, part) for kind in shard.tensors} | dict(elsewhere)
         if "value" not in found:  # Uses read its quantised form, so it needs no copy beside the master.
             found["value"] = found.pop("master")
         if (count := min(part.stop, shard.share.count) - part.start) > 0:
             x = {kind: tensor[: entries(kind, count, shape)] for kind, tensor in found.items()}
-            decays = len(shape) > 1 and not name.endswith(("_bias", "_positions"))  # Some biases are matrices.
-            shared = (shard.index + part.start, self.options.weight_decay * decays, self._decided)
+            shared = (shard.index + part.start, self.options.weight_decay * weight.decays, self._decided)
             if "scales" in x:
                 adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
             else:

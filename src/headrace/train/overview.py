@@ -5,8 +5,6 @@ import ctypes
 import torch
 
 from headrace.data import Rows
-from headrace.kernels.attention import choose_backend
-from headrace.model.v4.spec import V4Spec
 from headrace.planner.advice import describe_batch, describe_residence, format_size
 from headrace.train.display import Display
 from headrace.train.inputs import describe_packing
@@ -33,17 +31,13 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
         display.say(f"Not trained, and exported as they are: {len(untrained)} tensors, such as {untrained[0]}")
     if training and setup.layout.fresh and not source.bare:
         display.say("The model has no MTP layer, so one starts from random weights")
-    if training and source.bare and spec.moe_layers and not (options.aux_loss_coef or options.router_bias_rate):
+    if training and source.bare and spec.experts and not (options.aux_loss_coef or options.router_bias_rate):
         display.warn("Nothing balances the experts, so a new router may collapse. Give --aux-loss-coef, such as 0.01.")
     if rows.longest_document > (most := spec.config.max_position_embeddings):
         display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
 
     packing = describe_packing(rows, options)
-    value_dim = spec.latent.value_dim if spec.latent else None
-    backends: set[str] = {
-        choose_backend(setup.device, setup.dtype, spec.head_dim, window, packing, value_dim) for window in spec.windows
-    }
-    backends = {"chunked"} if isinstance(spec, V4Spec) else set(backends)
+    backends = set(filter(None, (x.attention_backend(setup.device, setup.dtype, packing) for x in setup.model.stages)))
     place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
     facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
     facts += ["MXFP8 weights"] * (options.weight_format == "mxfp8")

@@ -54,7 +54,9 @@ class Setup:
         self.mesh, self.device, self.machine = start.mesh, start.device, start.machine
         self.options = shaped = self._shape.options
         self.dtype = getattr(torch, shaped.dtype)
-        self.model = build_model(start.spec, shaped.row_length, shaped.aux_loss_coef or 0, self.device, lora_of(shaped))
+        self.model = build_model(
+            start.spec, shaped.row_length, shaped.aux_loss_coef or 0, self.device, lora_of(shaped), shaped.weight_format
+        )
         self._job = Job(shaped, start.spec, self.mesh, self.machine, training)
         self._choose()
         self.outline = self.choice.outline

@@ -49,8 +49,7 @@ def begin(asked: Options, world: World, training: bool) -> Start:
 
     # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
     node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
-    experts = spec.experts if spec.moe_layers else 0
-    mesh = choose_mesh(world.size, math.gcd(*node_sizes), experts, options.gtp, options.ep, options.egtp)
+    mesh = choose_mesh(world.size, math.gcd(*node_sizes), spec.experts, options.gtp, options.ep, options.egtp)
     device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
     connect_ranks(world, device, options, spec, mesh, training)
     machine = this_machine(device, world, world.size, world.local_size)

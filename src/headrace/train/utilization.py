@@ -2,7 +2,6 @@
 
 import torch
 
-from headrace.model.flops import attention_flops, weight_flops
 from headrace.schedule.hardware import known_gpus, load_hardware
 from headrace.train.setup import Setup
 
@@ -25,10 +24,10 @@ def job_peak(setup: Setup) -> float | None:
 
 class Utilization:
     def __init__(self, setup: Setup) -> None:
-        self._peak, self._spec, self._weights = job_peak(setup), setup.model.spec, weight_flops(setup.model)
+        self._peak, self._model = job_peak(setup), setup.model
 
     def measure(self, tokens_per_s: float, context: float) -> dict[str, float]:
         """Empty where the peak is not known."""
         if self._peak is None:
             return {}
-        return {"mfu": tokens_per_s * (self._weights + attention_flops(self._spec, context)) / self._peak}
+        return {"mfu": tokens_per_s * self._model.flops(context) / self._peak}

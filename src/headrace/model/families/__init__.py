@@ -27,7 +27,6 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
         spec = family.describe(CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(config)))
     except Exception as error:  # The config classes validate with several unrelated exception types.
         raise UserError(f"The config is not a valid {model_type} config. Correct it: {one_line(error)}") from error
-    _check_sizes(spec)
     return family, spec
 
 
@@ -44,25 +43,3 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
         raise UserError(f"The config sets `qk_rope_head_dim` to {rotary}, and RoPE turns pairs. Make it even.")
     if config.get("is_causal") is False:
         raise UserError("The config sets `is_causal` to false, so every token would see its own target. Remove it.")
-
-
-def _check_sizes(spec: Spec) -> None:
-    rules = {
-        "sizes must be positive": min(spec.vocab_size, spec.hidden_size, spec.layers, spec.kv_heads, spec.head_dim) > 0
-        and min(spec.expert_width, spec.dense_width, spec.shared_expert_width or 0) >= 0,
-        "`num_key_value_heads` must divide `num_attention_heads`": spec.heads % max(spec.kv_heads, 1) == 0,
-        "the size of a head must be even": spec.head_dim % 2 == 0,
-        "`num_experts_per_tok` must be from 1 to the number of experts": not spec.moe_layers
-        or 1 <= spec.top_k <= spec.experts,
-        "`n_group` must divide the experts, and `topk_group` be from 1 to it": not spec.moe_layers
-        or (1 <= spec.top_groups <= spec.expert_groups and spec.experts % spec.expert_groups == 0),
-        "the `topk_group` groups must hold a token's experts, and at least two each": spec.top_groups
-        >= spec.expert_groups
-        or max(spec.top_k / max(spec.top_groups, 1), 2) <= spec.experts / max(spec.expert_groups, 1),
-        "`swiglu_limit` must be positive": spec.swiglu_limit is None or spec.swiglu_limit > 0,
-        "a sliding layer needs a positive `sliding_window`": all(size is None or size > 0 for size in spec.windows),
-        "`pad_token_id` must be in the vocabulary": spec.pad_token is None or 0 <= spec.pad_token < spec.vocab_size,
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise UserError(f"The config describes no valid model: {rule}. Correct it.")

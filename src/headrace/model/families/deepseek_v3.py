@@ -3,8 +3,17 @@
 import math
 from typing import Any
 
-from headrace.model.families.family import NAMES, Family, Names, make_spec
-from headrace.model.spec import Latent, Spec
+from headrace.kernels.routing import Rule
+from headrace.model.families import usual
+from headrace.model.families.family import NAMES, Family, Names
+from headrace.model.part import Part
+from headrace.model.parts.latent import LatentAttention
+from headrace.model.parts.mlp import Mlp, SharedExpert
+from headrace.model.parts.mtp import MtpInput
+from headrace.model.parts.norm import Norm
+from headrace.model.parts.router import Router
+from headrace.model.rope import Rope
+from headrace.model.spec import Mtp, Spec
 
 # Settings of the models' own code. transformers, which reads the export, behaves as if they had these values.
 _FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
@@ -24,33 +33,26 @@ DEEPSEEK_NAMES: Names = {
 }
 
 
-def deepseek_layers(config: Any) -> dict[str, Any]:
-    """The fields of the feed-forward stages and of MTP, which GLM shares."""
+def deepseek_spec(config: Any, attention: Part) -> Spec:
+    """The feed-forward parts and MTP, which GLM shares."""
     for name, value in _FIXED.items():
         if getattr(config, name, value) != value:
             raise ValueError(f"`{name}` is {getattr(config, name)}, and only {value} is supported.")
-    groups, top_groups = config.n_group or 1, config.topk_group or 1
-    size, rest = divmod(config.n_routed_experts, groups)
-    if rest or size < min(groups, 2):
-        raise ValueError("`n_group` must divide `n_routed_experts` into groups of two or more.")
-    if not 0 < top_groups <= groups or top_groups * size < config.num_experts_per_tok:
-        raise ValueError("`topk_group` must be at most `n_group`, and so many groups must hold `num_experts_per_tok`.")
-    return {
-        "experts": config.n_routed_experts,
-        "expert_width": config.moe_intermediate_size,
-        "normalize_gates": bool(config.norm_topk_prob),
-        "scoring": "sigmoid",
-        "gate_scale": config.routed_scaling_factor,
-        "expert_groups": groups,
-        "top_groups": top_groups,
-        "selection_bias": True,
-        "shared_expert_width": config.moe_intermediate_size * config.n_shared_experts,
-        "shared_expert_gate": False,
-        "dense_layers": frozenset(range(min(config.first_k_dense_replace, config.num_hidden_layers))),
-        "dense_width": config.intermediate_size,
-        "has_mtp": True,
-        "windows": (None,) * (config.num_hidden_layers + 1),
-    }
+    eps, width = config.rms_norm_eps, config.moe_intermediate_size
+    rule = Rule(
+        config.num_experts_per_tok,
+        normalize=bool(config.norm_topk_prob),
+        scale=config.routed_scaling_factor,
+        scoring="sigmoid",
+        groups=config.n_group or 1,
+        top_groups=config.topk_group or 1,
+    )
+    router = Router(experts=config.n_routed_experts, rule=rule, chooses_by="selection bias")
+    shared = SharedExpert(width=width * config.n_shared_experts)
+    sparse = (attention, *usual.routed(Norm("mlp_norm", eps), router, width, shared))
+    dense = (attention, Mlp(width=config.intermediate_size, eps=eps))
+    blocks = [dense if layer < config.first_k_dense_replace else sparse for layer in range(config.num_hidden_layers)]
+    return usual.spec(config, blocks, mtp=Mtp((MtpInput(eps=eps), *sparse), usual.head(config, eps, norm="mtp_norm")))
 
 
 def _sharpening(rope: dict[str, Any]) -> float:
@@ -71,17 +73,19 @@ def _describe(config: Any) -> Spec:
         if (getattr(config, name) or 0) < 1:
             raise ValueError(f"`{name}` must be positive.")
     head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
-    return make_spec(
-        config,
-        **deepseek_layers(config),
-        latent=Latent(query_rank=config.q_lora_rank, key_value_rank=config.kv_lora_rank, value_dim=config.v_head_dim),
+    attention = LatentAttention(
+        heads=config.num_attention_heads,
         head_dim=head_dim,
-        rotary_dim=config.qk_rope_head_dim,
-        interleaved_rope=bool(config.rope_interleave),
-        attention_scale=head_dim**-0.5 * _sharpening(config.rope_parameters),
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
+        value_dim=config.v_head_dim,
+        query_rank=config.q_lora_rank,
+        key_value_rank=config.kv_lora_rank,
+        scale=head_dim**-0.5 * _sharpening(config.rope_parameters),
+        eps=config.rms_norm_eps,
+        rope=Rope(config, config.qk_rope_head_dim),
+        interleaved=bool(config.rope_interleave),
+        biases=config.attention_bias,
     )
+    return deepseek_spec(config, attention)
 
 
 FAMILY = Family(

@@ -1,17 +1,24 @@
-"""DeepSeek-V4: several residual streams, attention over pooled tokens, and hash routing. Its stages are in `v4/`."""
+"""DeepSeek-V4: several residual streams, attention over pooled tokens, and hash routing."""
 
+from dataclasses import replace
 from typing import Any
 
-from headrace.model.families.family import Family, Names, Spelling, make_spec
-from headrace.model.v4.architecture import V4Architecture
-from headrace.model.v4.rotary import frequencies
-from headrace.model.v4.spec import AttentionKind, V4Spec
+from headrace.kernels.routing import Rule
+from headrace.kernels.swiglu import Activation
+from headrace.model.families import usual
+from headrace.model.families.family import Family, Names, Spelling
+from headrace.model.part import Block
+from headrace.model.parts.head import Head
+from headrace.model.parts.mlp import SharedExpert
+from headrace.model.parts.mtp import MtpInput
+from headrace.model.parts.norm import Norm
+from headrace.model.parts.pooled_attention import Indexer, PooledAttention
+from headrace.model.parts.router import Router
+from headrace.model.parts.streams import Collapse, Expand
+from headrace.model.rope import Rope
+from headrace.model.spec import Mtp, Spec
 
-_KINDS: dict[str, AttentionKind] = {
-    "sliding_attention": "sliding attention",
-    "compressed_sparse_attention": "sparse attention",
-    "heavily_compressed_attention": "compressed attention",
-}
+_ROPE_VARIANTS = ("default", "linear", "yarn", "llama3")
 # transformers reads most of these and then ignores them.
 _FIXED = {
     "num_key_value_heads": 1,
@@ -21,6 +28,7 @@ _FIXED = {
     "mlp_bias": False,
 }
 _POSITIVE = (
+    "num_attention_heads",
     "sliding_window",
     "q_lora_rank",
     "qk_rope_head_dim",
@@ -55,46 +63,85 @@ def _check(config: Any) -> None:
     for rule, holds in rules.items():
         if not holds:
             raise ValueError(rule)
-    frequencies(config)
 
 
-def _describe(config: Any) -> V4Spec:
-    _check(config)
-    common = make_spec(
-        config,
-        architecture=V4Architecture,
-        streams=config.hc_mult,
-        windows=(config.sliding_window,) * (config.num_hidden_layers + 1),
-        rotary_dim=config.qk_rope_head_dim,
-        interleaved_rope=True,
-        sinks=True,
-        experts=config.n_routed_experts,
-        expert_width=config.moe_intermediate_size,
-        normalize_gates=True,
-        scoring=config.scoring_func,
-        gate_scale=config.routed_scaling_factor,
-        selection_bias=True,
-        hash_layers=frozenset(layer for layer, kind in enumerate(config.mlp_layer_types) if kind == "hash_moe"),
-        swiglu_limit=config.swiglu_limit,
-        shared_expert_width=config.moe_intermediate_size,
-        shared_expert_gate=False,
-        has_mtp=True,
-    )
-    return V4Spec(
-        **vars(common),
-        # The last is that of the MTP layer. transformers drops its entry of `compress_ratios`, which is 0 as published.
-        attention_kinds=(*(_KINDS[kind] for kind in config.layer_types), "sliding attention"),
-        window=config.sliding_window,
+def _rope(config: Any, label: str) -> Rope:
+    rope = Rope(config, config.qk_rope_head_dim, label)
+    if (variant := rope.parameters["rope_type"]) not in _ROPE_VARIANTS:
+        raise ValueError(f"this family lacks RoPE of type `{variant}`. Use one of {', '.join(_ROPE_VARIANTS)}.")
+    if int(config.head_dim * rope.parameters.get("partial_rotary_factor", 1.0)) != rope.turned:
+        raise ValueError(f"`partial_rotary_factor` in the `{label}` RoPE settings must be that of the model.")
+    return rope
+
+
+def _attentions(config: Any) -> dict[str, PooledAttention]:
+    """By their `layer_types`. Those that pool have frequencies of their own."""
+    sliding = PooledAttention(
+        heads=config.num_attention_heads,
+        head_dim=config.head_dim,
         query_rank=config.q_lora_rank,
         out_groups=config.o_groups,
         out_rank=config.o_lora_rank,
-        sparse_rate=config.compress_rates["compressed_sparse_attention"],
-        compressed_rate=config.compress_rates["heavily_compressed_attention"],
-        index_heads=config.index_n_heads,
-        index_dim=config.index_head_dim,
-        index_top_k=config.index_topk,
-        sinkhorn_iterations=config.hc_sinkhorn_iters,
-        stream_eps=config.hc_eps,
+        window=config.sliding_window,
+        eps=config.rms_norm_eps,
+        rope=_rope(config, "main"),
+        streams=config.hc_mult,
+    )
+    indexer = Indexer(config.index_n_heads, config.index_head_dim, config.index_topk)
+    pooling = {
+        kind: replace(sliding, rope=_rope(config, "compress"), rate=config.compress_rates[kind], indexer=ranked_by)
+        for kind, ranked_by in (("compressed_sparse_attention", indexer), ("heavily_compressed_attention", None))
+    }
+    return {"sliding_attention": sliding, **pooling}
+
+
+def _collapse(config: Any, name: str, final: bool = False) -> Collapse:
+    return Collapse(
+        name=name,
+        streams=config.hc_mult,
+        norm_eps=config.rms_norm_eps,
+        eps=config.hc_eps,
+        iterations=config.hc_sinkhorn_iters,
+        final=final,
+    )
+
+
+def _block(config: Any, attention: PooledAttention, hashes: bool) -> Block:
+    width, activation = config.moe_intermediate_size, Activation(limit=float(config.swiglu_limit))
+    rule = Rule(config.num_experts_per_tok, True, config.routed_scaling_factor, config.scoring_func)
+    router = Router(experts=config.n_routed_experts, rule=rule, chooses_by="table" if hashes else "selection bias")
+    norm = Norm("mlp_norm", config.rms_norm_eps, residual=False)
+    shared = SharedExpert(width=width, activation=activation, adds=False)
+    return (
+        _collapse(config, "attention"),
+        attention,
+        Expand(name="attention", streams=config.hc_mult),
+        _collapse(config, "mlp"),
+        *usual.routed(norm, router, width, shared, activation=activation),
+        Expand(name="mlp", streams=config.hc_mult),
+    )
+
+
+def _head(config: Any, name: str, norm: str) -> Head:
+    return usual.head(config, config.rms_norm_eps, norm=norm, before=_collapse(config, name, final=True))
+
+
+def _describe(config: Any) -> Spec:
+    _check(config)
+    attentions = _attentions(config)
+    blocks = [
+        _block(config, attentions[kind], hashes=feed_forward == "hash_moe")
+        for kind, feed_forward in zip(config.layer_types, config.mlp_layer_types, strict=True)
+    ]
+    # transformers drops the MTP layer's entry of `compress_ratios`, which is 0 as published.
+    mtp_block = _block(config, attentions["sliding_attention"], hashes=False)
+    mtp_input = MtpInput(eps=config.rms_norm_eps, streams=config.hc_mult)
+    return usual.spec(
+        config,
+        blocks,
+        first=usual.embedding(config, streams=config.hc_mult),
+        last=_head(config, "head", "final_norm"),
+        mtp=Mtp((mtp_input, *mtp_block), _head(config, "mtp", "mtp_norm")),
     )
 
 

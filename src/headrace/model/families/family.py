@@ -1,4 +1,4 @@
-"""What defines a family, and the config fields and tensor names that most families share."""
+"""What defines a family, and the tensor names that most families share."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -45,27 +45,3 @@ NAMES: Names = {
     "fc1": [("mlp.experts.{e}.gate_proj.weight", "mlp.experts.{e}.up_proj.weight"), ("mlp.experts.gate_up_proj",)],
     "fc2": [("mlp.experts.{e}.down_proj.weight",), ("mlp.experts.down_proj",)],
 }
-
-
-def make_spec(config: Any, **particular: Any) -> Spec:
-    """The spec of a config, given the fields that are particular to its family. None leaves a field at its default."""
-    # Set on the config too, because the RoPE variants of transformers fail on a `head_dim` of None.
-    config.head_dim = head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    pad = config.pad_token_id
-    common = {
-        "config": config,
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "layers": config.num_hidden_layers,
-        "norm_eps": config.rms_norm_eps,
-        "tied_head": config.tie_word_embeddings,
-        "pad_token": pad + config.vocab_size if pad is not None and pad < 0 else pad,
-        "init_std": config.initializer_range,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_key_value_heads or config.num_attention_heads,
-        "head_dim": head_dim,
-        "attention_scale": head_dim**-0.5,
-        "windows": (None,) * config.num_hidden_layers,
-        "top_k": config.num_experts_per_tok,
-    }
-    return Spec(**common | {name: value for name, value in particular.items() if value is not None})

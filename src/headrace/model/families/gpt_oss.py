@@ -2,33 +2,32 @@
 
 from typing import Any
 
-from headrace.model.families.family import NAMES, Family, make_spec
+from headrace.kernels.routing import Rule
+from headrace.kernels.swiglu import Activation
+from headrace.model.families import usual
+from headrace.model.families.family import NAMES, Family
+from headrace.model.parts.norm import Norm
+from headrace.model.parts.router import Router
 from headrace.model.spec import Spec
 
-_LIMIT = 7.0
+_ACTIVATION = Activation(limit=7.0, slope=1.702, shift=1.0, interleaved=True)
 
 
 def _describe(config: Any) -> Spec:
-    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"`layer_types` holds {min(unknown)}, which this family lacks.")
     # Not every reader of an export looks at these, so another value would give each its own model.
-    for name, value in (("swiglu_limit", _LIMIT), ("swiglu_alpha", 1.702)):
+    for name, value in (("swiglu_limit", _ACTIVATION.limit), ("swiglu_alpha", _ACTIVATION.slope)):
         if getattr(config, name, value) != value:
             raise ValueError(f"`{name}` is {getattr(config, name)}, but this family's activation needs {value}.")
-    return make_spec(
-        config,
-        windows=tuple((config.sliding_window or 0) if x == "sliding_attention" else None for x in config.layer_types),
-        sinks=True,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        experts=config.num_local_experts,
-        expert_width=config.intermediate_size,
-        normalize_gates=True,
-        router_bias=True,
-        expert_bias=True,
-        gpt_oss_experts=True,
-        swiglu_limit=_LIMIT,
+    eps, biased = config.rms_norm_eps, config.attention_bias
+    router = Router(experts=config.num_local_experts, rule=Rule(config.num_experts_per_tok, True, 1.0), bias=True)
+    experts = usual.routed(
+        Norm("mlp_norm", eps), router, config.intermediate_size, activation=_ACTIVATION, biases=True, transposed=True
     )
+    blocks = [
+        (usual.attention(config, eps, window=window, sinks=True, qkv_bias=biased, out_bias=biased), *experts)
+        for window in usual.windows(config)
+    ]
+    return usual.spec(config, blocks)
 
 
 FAMILY = Family(

@@ -2,22 +2,26 @@
 
 from typing import Any
 
-from headrace.model.families.family import NAMES, Family, make_spec
+from headrace.kernels.routing import Rule
+from headrace.model.families import usual
+from headrace.model.families.family import NAMES, Family
+from headrace.model.parts.norm import Norm
+from headrace.model.parts.router import Router
 from headrace.model.spec import Spec
 
 
 def _describe(config: Any) -> Spec:
-    return make_spec(
+    eps, biased, branch = config.rms_norm_eps, config.attention_bias, float(config.residual_multiplier)
+    attention = usual.attention(
+        config, eps, scale=config.attention_multiplier, qkv_bias=biased, out_bias=biased, residual_scale=branch
+    )
+    router = Router(experts=config.num_local_experts, rule=Rule(config.num_experts_per_tok, True, scale=branch))
+    experts = usual.routed(Norm("mlp_norm", eps), router, config.intermediate_size)
+    return usual.spec(
         config,
-        experts=config.num_local_experts,
-        expert_width=config.intermediate_size,
-        normalize_gates=True,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        attention_scale=config.attention_multiplier,
-        embedding_scale=float(config.embedding_multiplier),
-        residual_scale=float(config.residual_multiplier),
-        logit_scale=1 / config.logits_scaling,
+        [(attention, *experts)] * config.num_hidden_layers,
+        first=usual.embedding(config, scale=float(config.embedding_multiplier)),
+        last=usual.head(config, eps, scale=1 / config.logits_scaling),
     )
 
 

@@ -2,18 +2,15 @@
 
 from typing import Any
 
-from headrace.model.families.family import NAMES, Family, make_spec
+from headrace.model.families import usual
+from headrace.model.families.family import NAMES, Family
 from headrace.model.spec import Spec
 
 
 def _describe(config: Any) -> Spec:
-    return make_spec(
-        config,
-        experts=config.num_local_experts,
-        expert_width=config.intermediate_size,
-        normalize_gates=True,
-        windows=(config.sliding_window,) * config.num_hidden_layers,
-    )
+    attention = usual.attention(config, config.rms_norm_eps, window=config.sliding_window)
+    experts = usual.softmax_routed(config, config.num_local_experts, config.intermediate_size, normalize=True)
+    return usual.spec(config, [(attention, *experts)] * config.num_hidden_layers)
 
 
 FAMILY = Family(

@@ -2,21 +2,18 @@
 
 from typing import Any
 
-from headrace.model.families.family import NAMES, Family, make_spec
+from headrace.model.families import usual
+from headrace.model.families.family import NAMES, Family
 from headrace.model.spec import Spec
 
 
 def _describe(config: Any) -> Spec:
-    return make_spec(
-        config,
-        experts=config.num_experts,
-        expert_width=config.intermediate_size,
-        normalize_gates=config.norm_topk_prob,
-        qk_norm="all heads",
-        clip_qkv=config.clip_qkv,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
+    biased = config.attention_bias
+    attention = usual.attention(
+        config, config.rms_norm_eps, qk_norm="all heads", clip=config.clip_qkv, qkv_bias=biased, out_bias=biased
     )
+    experts = usual.softmax_routed(config, config.num_experts, config.intermediate_size, config.norm_topk_prob)
+    return usual.spec(config, [(attention, *experts)] * config.num_hidden_layers)
 
 
 FAMILY = Family("olmoe", _describe, NAMES)

@@ -2,36 +2,30 @@
 
 from typing import Any
 
-from headrace.model.families.family import NAMES, Family, make_spec
+from headrace.model.families import usual
+from headrace.model.families.family import NAMES, Family
+from headrace.model.part import Block
+from headrace.model.parts.mlp import Mlp, SharedExpert
 from headrace.model.spec import Spec
 
 
-def qwen_mlps(config: Any) -> dict[str, Any]:
-    """The feed-forward fields, which Qwen3 shares."""
-    dense = [
-        layer
-        for layer in range(config.num_hidden_layers)
-        if layer in config.mlp_only_layers or config.num_experts == 0 or (layer + 1) % config.decoder_sparse_step
-    ]
-    return {
-        "experts": config.num_experts,
-        "expert_width": config.moe_intermediate_size,
-        "normalize_gates": config.norm_topk_prob,
-        "dense_layers": frozenset(dense),
-        "dense_width": config.intermediate_size,
-    }
+def qwen_feed_forward(config: Any, layer: int, shared: SharedExpert | None = None) -> Block:
+    """Qwen3 shares it."""
+    if layer in config.mlp_only_layers or config.num_experts == 0 or (layer + 1) % config.decoder_sparse_step:
+        return (Mlp(width=config.intermediate_size, eps=config.rms_norm_eps),)
+    return usual.softmax_routed(config, config.num_experts, config.moe_intermediate_size, config.norm_topk_prob, shared)
 
 
 def _describe(config: Any) -> Spec:
-    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
-        raise ValueError(f"`layer_types` holds {min(unknown)}, which this family lacks.")
-    return make_spec(
-        config,
-        **qwen_mlps(config),
-        shared_expert_width=config.shared_expert_intermediate_size,
-        qkv_bias=config.qkv_bias,
-        windows=tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types),
-    )
+    shared = SharedExpert(width=config.shared_expert_intermediate_size, gated=True)
+    blocks = [
+        (
+            usual.attention(config, config.rms_norm_eps, window=window, qkv_bias=config.qkv_bias),
+            *qwen_feed_forward(config, layer, shared),
+        )
+        for layer, window in enumerate(usual.windows(config))
+    ]
+    return usual.spec(config, blocks)
 
 
 FAMILY = Family(

@@ -2,20 +2,18 @@
 
 from typing import Any
 
-from headrace.model.families.family import NAMES, Family, make_spec
-from headrace.model.families.qwen2_moe import qwen_mlps
+from headrace.model.families import usual
+from headrace.model.families.family import NAMES, Family
+from headrace.model.families.qwen2_moe import qwen_feed_forward
 from headrace.model.spec import Spec
 
 
 def _describe(config: Any) -> Spec:
-    return make_spec(
-        config,
-        **qwen_mlps(config),
-        qk_norm="each head",
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        windows=(config.sliding_window,) * config.num_hidden_layers,
+    biased = config.attention_bias
+    attention = usual.attention(
+        config, config.rms_norm_eps, qk_norm="each head", window=config.sliding_window, qkv_bias=biased, out_bias=biased
     )
+    return usual.spec(config, [(attention, *qwen_feed_forward(config, n)) for n in range(config.num_hidden_layers)])
 
 
 FAMILY = Family("qwen3_moe", _describe, NAMES)

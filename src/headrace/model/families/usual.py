@@ -1,0 +1,79 @@
+"""Parts as most families configure them. Keywords set what is particular to one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from headrace.kernels.routing import Rule
+from headrace.model.part import Block, Part
+from headrace.model.parts.attention import Attention
+from headrace.model.parts.embedding import Embedding
+from headrace.model.parts.experts import Experts
+from headrace.model.parts.head import Head
+from headrace.model.parts.norm import Norm
+from headrace.model.parts.router import Router
+from headrace.model.rope import Rope
+from headrace.model.spec import Mtp, Spec
+
+
+def head_dim(config: Any) -> int:
+    # Set on the config too, because the RoPE variants of transformers fail on a `head_dim` of None.
+    config.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(config.head_dim)
+
+
+def attention(config: Any, eps: float, **particular: Any) -> Attention:
+    """None leaves a field as usual."""
+    size = head_dim(config)
+    usual = {
+        "heads": config.num_attention_heads,
+        "kv_heads": config.num_key_value_heads or config.num_attention_heads,
+        "head_dim": size,
+        "scale": size**-0.5,
+        "rope": Rope(config, size),
+    }
+    return Attention(eps=eps, **usual | {name: value for name, value in particular.items() if value is not None})
+
+
+def windows(config: Any) -> list[int | None]:
+    """For each layer, by its `layer_types`."""
+    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"`layer_types` holds {min(unknown)}, which this family lacks.")
+    return [(config.sliding_window or 0) if kind == "sliding_attention" else None for kind in config.layer_types]
+
+
+def routed(norm: Norm, router: Router, width: int, shared: Part | None = None, **of_experts: Any) -> Block:
+    experts = Experts(count=router.experts, top_k=router.rule.top_k, width=width, **of_experts)
+    return (norm, router, experts) if shared is None else (norm, router, shared, experts)
+
+
+def softmax_routed(config: Any, experts: int, width: int, normalize: bool, shared: Part | None = None) -> Block:
+    router = Router(experts=experts, rule=Rule(config.num_experts_per_tok, normalize, 1.0))
+    return routed(Norm("mlp_norm", config.rms_norm_eps), router, width, shared)
+
+
+def embedding(config: Any, **particular: Any) -> Embedding:
+    pad = config.pad_token_id
+    pad = pad + config.vocab_size if pad is not None and pad < 0 else pad
+    return Embedding(vocab_size=config.vocab_size, pad_token=pad, **particular)
+
+
+def head(config: Any, eps: float, **particular: Any) -> Head:
+    return Head(eps=eps, tied=config.tie_word_embeddings, **particular)
+
+
+def spec(
+    config: Any,
+    blocks: Iterable[Block],
+    first: Embedding | None = None,
+    last: Head | None = None,
+    mtp: Mtp | None = None,
+) -> Spec:
+    return Spec(
+        config=config,
+        hidden_size=config.hidden_size,
+        init_std=config.initializer_range,
+        embedding=first or embedding(config),
+        blocks=tuple(blocks),
+        head=last or head(config, config.rms_norm_eps),
+        mtp=mtp,
+    )

@@ -1,0 +1,79 @@
+"""The first stage: token ids to the residual stream, and the tables of angles that the parts ask for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from headrace.kernels.embedding import embedding_backward
+from headrace.model.part import Site, require
+from headrace.model.rope import RopeTable
+from headrace.model.sizes import FP32, Sizes
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
+from headrace.model.weight import Weight
+from headrace.work import StageCost, Work
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding:
+    vocab_size: int
+    pad_token: int | None  # Its embedding starts at zero and gets no gradient from the lookup.
+    scale: float = 1.0
+    streams: int = 1  # Every stream of the residual starts as the embedding.
+
+    def __post_init__(self) -> None:
+        known = self.pad_token is None or 0 <= self.pad_token < self.vocab_size
+        require({"`pad_token_id` must be in the vocabulary": known})
+
+    def stage(self, site: Site, tables: Sequence[RopeTable], keeps: bool) -> "EmbeddingStage":
+        """With `keeps`, the flow also carries the result as "embedded", for a later part."""
+        return EmbeddingStage(self, site, tables, keeps)
+
+
+class EmbeddingStage(Stage):
+    kind = "embedding"
+
+    def __init__(self, part: Embedding, site: Site, tables: Sequence[RopeTable], keeps: bool) -> None:
+        self.part, self.tables, self.keeps = part, tables, keeps
+        self.writes = ["hidden", *["embedded"] * keeps, *(entry for table in tables for entry in table.rope.entries)]
+        shape = (part.vocab_size, site.hidden_size)
+        super().__init__(Weight("embedding", None, shape, "table", zero_row=part.pad_token, chain="dense", decays=True))
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        embedded = weights["embedding"].index_select(0, batch.tokens)
+        if self.part.scale != 1:
+            embedded *= self.part.scale
+        flow = {"hidden": embedded if self.part.streams == 1 else torch.cat([embedded] * self.part.streams, 1)}
+        if self.keeps:
+            flow["embedded"] = embedded
+        for table in self.tables:
+            flow |= table(batch)
+        return flow
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        if (gradient := gradients.get("embedding")) is None:
+            return {}
+        dembedded = dflow["hidden"]
+        if self.part.streams > 1:
+            dembedded = dembedded.unflatten(1, (self.part.streams, -1)).sum(1)
+        if self.keeps:
+            dembedded = dembedded + dflow["embedded"]
+        if not gradient.accumulate:
+            gradient.buffer.zero_()
+        skipped = batch.lengths.flatten() == 0
+        if self.part.pad_token is not None:
+            skipped |= batch.tokens == self.part.pad_token
+        embedding_backward(dembedded, batch.tokens.masked_fill(skipped, -1), gradient.buffer, self.part.scale)
+        return {}
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        hidden, angles = sizes.hidden, sizes.tokens * sum(table.rope.turned for table in self.tables) * FP32
+        return StageCost(
+            Work(traffic=2 * hidden + 4 * angles, kernels=1 + 8 * len(self.tables), transient=hidden),
+            Work(traffic=3 * hidden, kernels=8, transient=hidden * self.part.streams),
+            saved=angles + hidden * self.keeps,
+            sweeps=0,
+        )
+
+    def flops(self, context: float) -> float:
+        return 0

@@ -1,0 +1,100 @@
+"""The last stage: final norm, head and cross-entropy, a chunk of tokens at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+
+from headrace.kernels.dense import accumulate_product
+from headrace.kernels.loss import cross_entropy
+from headrace.kernels.norm import rms_norm
+from headrace.model.linear import cost_of_products
+from headrace.model.part import Part, Site
+from headrace.model.parts.norm import norm_backward
+from headrace.model.sizes import Sizes
+from headrace.model.stage import Batch, Flow, Gradients, LossStage, Stage, Tally, Tape, Weights
+from headrace.model.weight import Weight, gain
+from headrace.work import StageCost, Work
+
+# Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth. Qwen3's get 4,096 tokens.
+_MOST_TOKENS, _MOST_LOGITS = 4096, 5 << 27
+_ALIGNMENT = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    eps: float
+    tied: bool
+    scale: float = 1.0  # of the logits
+    norm: str = "final_norm"
+    before: Part | None = None  # One stage that runs within the head's use, as the collapse of several streams does.
+
+    def stage(self, site: Site, table: Weight) -> LossStage:
+        head = HeadStage(self, site, table)
+        return head if self.before is None else _PrecededHead(*self.before.stages(site), head=head)
+
+
+class HeadStage(LossStage):
+    def __init__(self, part: Head, site: Site, table: Weight) -> None:
+        self.part, words = part, site.vocab_size
+        self.chunk = min(_MOST_TOKENS, max(_MOST_LOGITS // words // 256, 1) * 256)
+        # cuBLAS is several times slower on odd sizes, so the last few words of an odd vocabulary go apart.
+        even = words // _ALIGNMENT * _ALIGNMENT if words % 8 else 0
+        self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, words}))]
+        super().__init__(gain(part.norm, site.layer, site.hidden_size))
+        self.weights["head"] = table if part.tied else replace(table, role="head", zero_row=None)
+
+    def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
+        part, hidden, head = self.part, flow["hidden"], weights["head"]
+        x = rms_norm(hidden, weights[part.norm], part.eps)
+        dx = torch.empty_like(x)
+        weight = None if gradients is None else batch.target_weight
+        # Zeros, because a CPU's bf16 product reads the padding behind a row, and NaN times 0 is NaN.
+        buffer = x.new_zeros(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
+        for start in range(0, len(x), self.chunk):
+            chunk = slice(start, start + self.chunk)
+            logits = buffer[: len(x[chunk]), : len(head)]
+            for words in self.vocabulary:
+                accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=False)
+            tally.loss.add_(cross_entropy(logits, batch.targets[chunk], part.scale, weight).sum())
+            if gradients is not None:  # `logits` now holds their gradient.
+                for words in self.vocabulary:
+                    accumulate_product(logits[:, words], head[words], dx[chunk], accumulate=words.start > 0)
+                if dhead := gradients.get("head"):
+                    accumulate_product(logits.T, x[chunk], dhead.buffer, dhead.accumulate or start > 0)
+        if gradients is None:
+            return {}
+        return {"hidden": norm_backward(part.norm, weights, gradients, dx, hidden, part.eps)}
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        hidden, chunks = sizes.hidden, -(-sizes.tokens // self.chunk)
+        logits = self.weights["head"].shape[0] * sizes.element  # of a token
+        held = min(self.chunk, sizes.tokens) * logits
+        products = cost_of_products(self.weights.values(), sizes)
+        forward = Work(traffic=2 * hidden + sizes.tokens * logits, kernels=1 + 4 * chunks, transient=3 * hidden + held)
+        both = Work(traffic=5 * hidden + 3 * sizes.tokens * logits, kernels=4 + 6 * chunks, transient=4 * hidden + held)
+        return StageCost(products.forward + forward, products.forward + products.backward + both, sweeps=chunks)
+
+
+class _PrecededHead(LossStage):
+    def __init__(self, first: Stage, *, head: HeadStage) -> None:
+        self.first, self.head = first, head
+        self.weights = first.weights | head.weights
+
+    def revise(self, change: Callable[[Weight], Weight]) -> None:
+        self.first.revise(change)
+        self.head.revise(change)
+        self.weights = self.first.weights | self.head.weights
+
+    def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
+        tape = Tape(saving=gradients is not None)
+        flow = self.first.forward(weights, flow, batch, tape, tally)
+        dflow = self.head.loss(weights, gradients, flow, batch, tally)
+        return {} if gradients is None else self.first.backward(weights, gradients, dflow, batch, tape)
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        first, head = self.first.cost(sizes), self.head.cost(sizes)
+        forward = replace(first.forward, transient=2 * first.saved)  # Its input, and the gradient of that.
+        backward = replace(first.backward, transient=0)
+        return replace(head, forward=forward + head.forward, backward=forward + head.backward + backward)

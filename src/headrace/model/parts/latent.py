@@ -1,0 +1,172 @@
+"""Latent attention: k and v, and in most models q, are projected down to a narrow latent, normed, and projected up.
+
+RoPE turns the end of each head. For k that part bypasses the latent, and all heads share it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.attention import Packing, attend, choose_backend
+from headrace.kernels.latent import assemble, assemble_backward
+from headrace.kernels.norm import rms_norm
+from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
+from headrace.model.part import Part, Site, require
+from headrace.model.parts.attention import causal_flops, keys_seen
+from headrace.model.parts.norm import norm_backward
+from headrace.model.rope import Rope
+from headrace.model.sizes import FP32, Sizes
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
+from headrace.model.weight import Weight, bias, gain, matrix
+from headrace.work import StageCost, Work
+
+_LATENT_EPS = 1e-6  # transformers does not hand the config's epsilon to these two norms.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention(Part):
+    heads: int
+    head_dim: int  # of q and k
+    value_dim: int
+    query_rank: int | None  # None projects the queries directly.
+    key_value_rank: int
+    scale: float
+    eps: float
+    rope: Rope
+    interleaved: bool  # RoPE pairs neighbours, not halves.
+    biases: bool  # on the projections from and to the residual stream
+
+    def __post_init__(self) -> None:
+        require({"Sizes must be positive": self.heads > 0, "The size of a head must be even": self.head_dim % 2 == 0})
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ("hidden", *self.rope.entries)
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return (self.rope,)
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [LatentAttentionStage(self, site)]
+
+
+class _Latent(NamedTuple):
+    raw: Tensor
+    normed: Tensor
+
+
+class _Saved(NamedTuple):
+    hidden: Tensor
+    x: Tensor
+    query: _Latent | None
+    key_value: _Latent
+    angles: tuple[Tensor, Tensor]
+    operands: tuple[Tensor, Tensor, Tensor]
+    mixed: Tensor
+    pull_back: Callable[..., Any]
+    lows: Lows
+
+
+class LatentAttentionStage(Stage):
+    kind = "latent attention"
+
+    def __init__(self, part: LatentAttention, site: Site) -> None:
+        self.part = part
+        layer, hidden, turned = site.layer, site.hidden_size, part.rope.turned
+
+        def projection(role: str, outputs: int, inputs: int, biased: bool = False) -> list[Weight]:
+            weight = matrix(role, layer, outputs, inputs, adaptable=True)
+            return [weight, bias(weight)] if biased else [weight]
+
+        weights = [gain("attention_norm", layer, hidden)]
+        if part.query_rank is None:
+            weights += projection("q", part.heads * part.head_dim, hidden)
+        else:
+            weights += projection("q_down", part.query_rank, hidden, part.biases)
+            weights += [gain("q_latent_norm", layer, part.query_rank)]
+            weights += projection("q_up", part.heads * part.head_dim, part.query_rank)
+        weights += projection("kv_down", part.key_value_rank + turned, hidden, part.biases)
+        weights += [gain("kv_latent_norm", layer, part.key_value_rank)]
+        weights += projection("kv_up", part.heads * (part.head_dim - turned + part.value_dim), part.key_value_rank)
+        weights += projection("out", hidden, part.heads * part.value_dim, part.biases)
+        super().__init__(*weights)
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        part, hidden = self.part, flow["hidden"]
+        angles = part.rope.angles(flow)
+        lows: Lows = {}
+
+        def project(role: str, x: Tensor) -> Tensor:
+            return dense(self.weights[role], weights, x, lows)
+
+        def latent(role: str, raw: Tensor) -> _Latent:
+            return _Latent(raw, rms_norm(raw, weights[role], _LATENT_EPS))
+
+        x = rms_norm(hidden, weights["attention_norm"], part.eps)
+        query = None if part.query_rank is None else latent("q_latent_norm", project("q_down", x))
+        q = project("q", x) if query is None else project("q_up", query.normed)
+        q = q.unflatten(1, (part.heads, -1))
+        down = project("kv_down", x)
+        key_value = latent("kv_latent_norm", down[:, : part.key_value_rank].contiguous())
+        kv = project("kv_up", key_value.normed).unflatten(1, (part.heads, -1))
+        k, v = assemble(q, kv, down[:, part.key_value_rank :], *angles, part.interleaved)
+        del down, kv
+
+        mixed, pull_back = attend(q, k, v, batch.positions, batch.lengths, batch.packing, part.scale, None)
+        tape.saved = _Saved(hidden, x, query, key_value, angles, (q, k, v), mixed, pull_back, lows)
+        return {**flow, "hidden": dense(self.weights["out"], weights, mixed.flatten(1), lows, onto=hidden)}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        part, dhidden = self.part, dflow["hidden"]
+        saved: _Saved = tape.saved
+
+        def pull(role: str, dy: Tensor, x: Tensor, dx: Tensor | None = None) -> Tensor:
+            return dense_backward(self.weights[role], weights, gradients, dy, x, saved.lows, dx)
+
+        def pull_latent(up: str, norm: str, dy: Tensor, latent: _Latent) -> Tensor:
+            dnormed = pull(up, dy.flatten(1), latent.normed)
+            return norm_backward(norm, weights, gradients, dnormed, latent.raw, _LATENT_EPS)
+
+        dmixed = pull("out", dhidden, saved.mixed.flatten(1)).view_as(saved.mixed)
+        dq, dk, dv = (gradient.contiguous() for gradient in saved.pull_back(dmixed, *saved.operands, False)[:3])
+        dkv, dshared = assemble_backward(dq, dk, dv, *saved.angles, part.interleaved)
+        del dmixed, dk, dv
+
+        if saved.query is None:
+            dx = pull("q", dq.flatten(1), saved.x)
+        else:
+            dx = pull("q_down", pull_latent("q_up", "q_latent_norm", dq, saved.query), saved.x)
+        dlatent = pull_latent("kv_up", "kv_latent_norm", dkv, saved.key_value)
+        dx = pull("kv_down", torch.cat([dlatent, dshared], dim=1), saved.x, dx)
+        dhidden = norm_backward("attention_norm", weights, gradients, dx, saved.hidden, part.eps, dhidden)
+        return {**dflow, "hidden": dhidden}
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        part, hidden = self.part, sizes.hidden
+        q, v = sizes.of(part.heads * part.head_dim), sizes.of(part.heads * part.value_dim)
+        latents = 2 * sizes.of(part.key_value_rank + (part.query_rank or 0))
+        summed = sizes.tokens * part.heads * part.head_dim * FP32  # The kernel sums the gradient of q there.
+        scores = 2 * sizes.tokens * keys_seen(sizes.seq_len, None) * part.heads * (part.head_dim + part.value_dim)
+        products = cost_of_products(self.weights.values(), sizes)
+        forward = Work(
+            attention=scores, traffic=4 * hidden + 2 * (q + v), kernels=11, transient=hidden + v + sizes.mask
+        )
+        backward = Work(
+            attention=2 * scores,
+            traffic=4 * hidden + 3 * (q + v),
+            kernels=22,
+            transient=hidden + summed + 2 * (q + v) + sizes.mask,
+        )
+        saved = 2 * hidden + latents + 2 * (q + v) + sizes.tokens * part.heads * FP32
+        return StageCost(products.forward + forward, products.backward + backward, saved)
+
+    def flops(self, context: float) -> float:
+        part = self.part
+        return super().flops(context) + causal_flops(part.heads * (part.head_dim + part.value_dim), context, None)
+
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:
+        return choose_backend(device, dtype, self.part.head_dim, None, packing, self.part.value_dim)

@@ -1,0 +1,168 @@
+"""Multi-token prediction: one more block, which takes a token's final state and the next token, and predicts a third.
+
+The next token's embedding is the embedding stage's own output, shifted. So that weight is read once, and gets one
+gradient. The main model's residual stream passes the block as "trunk", and the head takes both losses in one use.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from headrace.model.autograd_stage import AutogradStage
+from headrace.model.linear import cost_of_products
+from headrace.model.part import Part, Site
+from headrace.model.plain import Call, PlainStage
+from headrace.model.sizes import Sizes
+from headrace.model.stage import (
+    Batch,
+    Flow,
+    Gradients,
+    LossStage,
+    Stage,
+    Tally,
+    Tape,
+    Weights,
+    training_flops,
+    without,
+)
+from headrace.model.weight import Weight, gain, matrix
+from headrace.work import StageCost, Work
+
+
+def _continues(batch: Batch) -> Tensor:
+    """[T]: whether the token's document has a next one."""
+    return (batch.positions + 1 < batch.lengths).flatten()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpInput(Part):
+    """Makes the block's residual stream from the main model's and the following token."""
+
+    eps: float
+    streams: int = 1
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ("hidden", "embedded")
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return ("hidden", "trunk")
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        return ("embedded",)
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [(_Joined if self.streams == 1 else _ByStream)(self, site)]
+
+
+class _InputStage(PlainStage):
+    """The function's "following" is 0 at a document's end."""
+
+    kind = "mtp input"
+    inputs = ("hidden", "following")
+    part: MtpInput
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        following = flow["embedded"].roll(-1, 0).masked_fill_(~_continues(batch)[:, None], 0)
+        result = super().forward(weights, {**without(flow, "embedded"), "following": following}, batch, tape, tally)
+        return {**without(result, "following"), "trunk": flow["hidden"]}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        found = super().backward(weights, gradients, without(dflow, "trunk"), batch, tape)
+        embedded = found["following"].masked_fill(~_continues(batch)[:, None], 0).roll(1, 0)
+        return {**without(found, "following"), "hidden": found["hidden"] + dflow["trunk"], "embedded": embedded}
+
+    def _applied(self) -> list[Weight]:
+        """Each matrix, as often as a token goes through it."""
+        return [weight for weight in self.weights.values() if weight.kind == "matrix"]
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        hidden, streams = sizes.hidden, sizes.hidden * self.part.streams
+        products = cost_of_products(self._applied(), sizes)
+        return StageCost(
+            products.forward + Work(traffic=8 * hidden + 4 * streams, kernels=10, transient=2 * streams),
+            products.backward + Work(traffic=8 * hidden + 8 * streams, kernels=20, transient=2 * hidden + 4 * streams),
+            saved=3 * hidden + 3 * streams,
+        )
+
+    def flops(self, context: float) -> float:
+        return sum(map(training_flops, self._applied()))
+
+
+class _Joined(_InputStage, AutogradStage):
+    """As in DeepSeek-V3 and GLM. Servers hand it the main model's state after the final norm, so training does too."""
+
+    def __init__(self, part: MtpInput, site: Site) -> None:
+        self.part, size = part, site.hidden_size
+        super().__init__(
+            gain("final_norm", None, size),
+            gain("mtp_embedding_norm", site.layer, size),
+            gain("mtp_hidden_norm", site.layer, size),
+            matrix("mtp_projection", site.layer, size, 2 * size),
+        )
+
+    def compute(self, call: Call, *inputs: Tensor) -> Tensor:
+        (hidden, following), eps = inputs, self.part.eps
+        final = call.norm("final_norm", hidden, eps)
+        halves = [call.norm("mtp_embedding_norm", following, eps), call.norm("mtp_hidden_norm", final, eps)]
+        return call.project("mtp_projection", torch.cat(halves, dim=1))
+
+
+class _ByStream(_InputStage):
+    """As in DeepSeek-V4. Each stream is normed and projected, and gains the same projection of the following token."""
+
+    def __init__(self, part: MtpInput, site: Site) -> None:
+        self.part, size = part, site.hidden_size
+        super().__init__(
+            gain("mtp_embedding_norm", site.layer, size),
+            gain("mtp_hidden_norm", site.layer, size),
+            matrix("mtp_embedding_projection", site.layer, size, size),
+            matrix("mtp_hidden_projection", site.layer, size, size),
+        )
+
+    def compute(self, call: Call, *inputs: Tensor) -> Tensor:
+        (streams, following), eps = inputs, self.part.eps
+        tokens, size = following.shape
+        state = call.project("mtp_hidden_projection", call.norm("mtp_hidden_norm", streams.view(-1, size), eps))
+        token = call.project("mtp_embedding_projection", call.norm("mtp_embedding_norm", following, eps))
+        return (state.view(tokens, -1, size) + token[:, None]).flatten(1)
+
+    def _applied(self) -> list[Weight]:
+        return [self.weights["mtp_embedding_projection"], *[self.weights["mtp_hidden_projection"]] * self.part.streams]
+
+
+class TwoHeads(LossStage):
+    """Two loss stages that share the role "head", and no other."""
+
+    def __init__(self, main: LossStage, second: LossStage, loss_weight: float, streams: int) -> None:
+        self.main, self.second, self.loss_weight, self.streams = main, second, loss_weight, streams
+        self.weights = main.weights | second.weights
+
+    def revise(self, change: Callable[[Weight], Weight]) -> None:
+        self.main.revise(change)
+        self.second.revise(change)
+        self.weights = self.main.weights | self.second.weights
+
+    def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
+        dtrunk = self.main.loss(weights, gradients, {"hidden": flow["trunk"]}, batch, tally)
+        if gradients is None:  # Evaluation is of the main model.
+            return {}
+        targets = batch.targets.roll(-1).masked_fill_(~_continues(batch), -1)
+        ahead = replace(batch, targets=targets, target_weight=batch.mtp_weight * self.loss_weight)
+        gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}
+        dflow = self.second.loss(weights, gradients, flow, ahead, replace(tally, loss=tally.mtp_loss))
+        return {**dflow, "trunk": dtrunk["hidden"]}
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        main, second = self.main.cost(sizes), self.second.cost(sizes)
+        beside = sizes.hidden * (self.streams + 2)  # the other head's input, and what is left of its backward
+        forward = main.forward + Work(transient=beside)
+        both = replace(main.backward, transient=beside) + second.backward
+        return StageCost(forward, both, sweeps=main.sweeps + second.sweeps)
+
+    def flops(self, context: float) -> float:
+        return self.main.flops(context) + self.second.flops(context)

@@ -1,0 +1,69 @@
+"""A norm of the residual stream that several parts read, as "normed"."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from headrace.kernels.norm import rms_norm, rms_norm_backward
+from headrace.model.part import Part, Site
+from headrace.model.sizes import Sizes
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
+from headrace.model.weight import gain
+from headrace.work import StageCost, Work
+
+
+def norm_backward(
+    role: str, weights: Weights, gradients: Gradients, dy: Tensor, x: Tensor, eps: float, residual: Tensor | None = None
+) -> Tensor:
+    """The gradient of x, plus that in `residual`."""
+    dx, dweight = rms_norm_backward(dy, x, weights[role], eps, residual, role in gradients)
+    if dweight is not None:
+        gradients[role].add(dweight)
+    return dx
+
+
+@dataclass(frozen=True)
+class Norm(Part):
+    """With `residual`, "hidden" stays in the flow, and later parts add to it. Otherwise they start it anew."""
+
+    role: str
+    eps: float
+    residual: bool = True
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return ("normed",)
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        return () if self.residual else ("hidden",)
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [NormStage(self, site)]
+
+
+class NormStage(Stage):
+    kind = "norm"
+
+    def __init__(self, part: Norm, site: Site) -> None:
+        self.part = part
+        super().__init__(gain(part.role, site.layer, site.hidden_size))
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        tape.saved = flow["hidden"]
+        normed = rms_norm(flow["hidden"], weights[self.part.role], self.part.eps)
+        return {**without(flow, *self.part.takes), "normed": normed}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        part = self.part
+        residual = dflow["hidden"] if part.residual else None
+        dhidden = norm_backward(part.role, weights, gradients, dflow["normed"], tape.saved, part.eps, residual)
+        return {**without(dflow, "normed"), "hidden": dhidden}
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        hidden = sizes.hidden
+        return StageCost(
+            Work(traffic=2 * hidden, kernels=1),
+            Work(traffic=4 * hidden, kernels=3, transient=3 * hidden),
+            saved=2 * hidden,  # Its result too, which the parts that read it save.
+        )

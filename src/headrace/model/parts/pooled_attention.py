@@ -1,0 +1,177 @@
+"""DeepSeek-V4's attention. Each query sees a window of tokens and, by the layer's kind, pooled entries of its document:
+
+sliding attention       none
+compressed attention    all, each of which stands for many tokens
+sparse attention        those that the indexer ranks highest, each of which stands for a few tokens
+
+It has no residual of its own. Its kernels are plain products over chunks, so they cost as dense GEMMs do.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.attention import Packing
+from headrace.kernels.autograd import RMSNorm, Turn
+from headrace.kernels.pooling import Spans, find_spans, pool
+from headrace.kernels.shared_keys import QUERIES, Choice, Reach, SharedKeyAttention, choose_entries
+from headrace.model.linear import cost_of_products
+from headrace.model.part import Part, Site
+from headrace.model.parts.attention import causal_flops
+from headrace.model.plain import Call, PlainStage
+from headrace.model.rope import Rope
+from headrace.model.sizes import FP32, Sizes
+from headrace.model.stage import Stage
+from headrace.model.weight import Weight, gain, matrix
+from headrace.work import StageCost, Work
+
+
+class Indexer(NamedTuple):
+    heads: int
+    head_dim: int
+    top_k: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PooledAttention(Part):
+    heads: int
+    head_dim: int
+    query_rank: int
+    out_groups: int
+    out_rank: int  # of each group
+    window: int
+    eps: float
+    rope: Rope
+    streams: int  # of the residual, which waits meanwhile
+    rate: int = 0  # tokens for each entry, if it pools
+    indexer: Indexer | None = None
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ("hidden", *self.rope.entries)
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return (self.rope,)
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [PooledAttentionStage(self, site)]
+
+
+class PooledAttentionStage(PlainStage):
+    def __init__(self, part: PooledAttention, site: Site) -> None:
+        self.part = part
+        self.kind = f"{'sparse' if part.indexer else 'compressed' if part.rate else 'sliding'} attention"
+        layer, hidden = site.layer, site.hidden_size
+        heads, narrow = part.heads * part.head_dim, part.out_groups * part.out_rank
+        super().__init__(
+            gain("attention_norm", layer, hidden),
+            matrix("query_down", layer, part.query_rank, hidden, adaptable=True),
+            gain("query_norm", layer, part.query_rank),
+            matrix("query_up", layer, heads, part.query_rank, adaptable=True),
+            matrix("key_value", layer, part.head_dim, hidden, adaptable=True),
+            gain("key_value_norm", layer, part.head_dim),
+            *(self._pool_weights("pool", site, part.head_dim) if part.rate else ()),
+            Weight("sinks", layer, (part.heads,), "vector", "zeros"),
+            matrix("out_groups", layer, narrow, heads // part.out_groups, groups=part.out_groups),
+            matrix("out", layer, hidden, narrow, adaptable=True),
+            *(self._indexer_weights(site, part.indexer) if part.indexer else ()),
+        )
+
+    def _pool_weights(self, role: str, site: Site, size: int) -> list[Weight]:
+        width = 2 * size if self.part.indexer else size  # There, an entry also pools the span before its own.
+        return [
+            matrix(role, site.layer, (width, width), site.hidden_size),
+            Weight(f"{role}_positions", site.layer, (self.part.rate, width), "vector", "zeros"),
+            gain(f"{role}_norm", site.layer, size),
+        ]
+
+    def _indexer_weights(self, site: Site, indexer: Indexer) -> list[Weight]:
+        weights = [
+            *self._pool_weights("index_pool", site, indexer.head_dim),
+            matrix("index_query", site.layer, indexer.heads * indexer.head_dim, self.part.query_rank),
+            matrix("index_heads", site.layer, indexer.heads, site.hidden_size, chain=None),
+        ]
+        return [replace(weight, frozen=True) for weight in weights]  # It only chooses, and a choice has no gradient.
+
+    def _entries(self, call: Call, role: str, x: Tensor, spans: Spans, turns: Tensor) -> Tensor:
+        """An entry has the position of its first token."""
+        pooled = pool(call.project(role, x), call.vector(f"{role}_positions"), spans, overlap=bool(self.part.indexer))
+        normed = call.norm(f"{role}_norm", pooled, self.part.eps)
+        return Turn.apply(normed, turns.index_select(0, spans.members[:, 0]))
+
+    @torch.no_grad()
+    def _choose(self, call: Call, x: Tensor, low: Tensor, spans: Spans, turns: Tensor, reach: Reach) -> Choice:
+        """The scores' constant factors are left out, since they change no ranking."""
+        indexer = self.part.indexer
+        assert indexer is not None
+        q = Turn.apply(call.project("index_query", low).unflatten(1, (-1, indexer.head_dim)), turns[:, None])
+        keys = self._entries(call, "index_pool", x, spans, turns)
+        return choose_entries(q, call.project("index_heads", x), keys, reach, indexer.top_k)
+
+    def _ranks(self, length: float) -> bool:
+        """Whether documents so long have more entries than a query may see."""
+        return self.part.indexer is not None and length // self.part.rate > self.part.indexer.top_k
+
+    def compute(self, call: Call, *inputs: Tensor) -> Tensor:
+        part, eps, batch = self.part, self.part.eps, call.batch
+        turns = torch.complex(*part.rope.angles(call.flow))
+        x = call.norm("attention_norm", inputs[0], eps)
+        low = call.norm("query_norm", call.project("query_down", x), eps)
+        tokens = Turn.apply(call.norm("key_value_norm", call.project("key_value", x), eps), turns)
+        reach, entries = Reach(batch.positions, part.window), tokens.new_empty(0, part.head_dim)
+        if part.rate:
+            spans = find_spans(batch.positions.flatten(), part.rate)
+            reach = replace(reach, rate=part.rate, ends=spans.ends)
+            entries = self._entries(call, "pool", x, spans, turns)
+            if call.tape.choice is None and self._ranks(batch.packing.longest):
+                call.tape.choice = self._choose(call, x, low, spans, turns, reach)
+
+        ones = x.new_ones(part.head_dim, dtype=torch.float32)
+        q = RMSNorm.apply(call.project("query_up", low).view(-1, part.head_dim), ones, eps)
+        q = Turn.apply(q.view(len(x), part.heads, -1), turns[:, None])
+        sinks = call.vector("sinks")
+        mixed = SharedKeyAttention.apply(q, tokens, entries, sinks, reach, call.tape.choice, part.head_dim**-0.5)
+        # The values are the keys, and so are turned too. Turning back leaves only their distance from the query.
+        mixed = Turn.apply(mixed, turns[:, None].conj())
+        return call.project("out", call.project("out_groups", mixed.flatten(1)))
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        part, hidden, streams = self.part, sizes.hidden, sizes.hidden * self.part.streams
+        queries, most_entries = min(QUERIES, sizes.seq_len), sizes.seq_len // part.rate if part.rate else 0
+        scores = sizes.tokens * part.heads * (queries + part.window + most_entries / 2)
+        product, chunks = 2 * scores * part.head_dim, sizes.rows * -(-sizes.seq_len // queries)
+        chunk = queries * part.heads * (queries + part.window + most_entries) * FP32
+        q = sizes.of(part.heads * part.head_dim)
+        pooled = sizes.of(self.weights["pool_positions"].shape[1]) if part.rate else 0
+        chosen = 2 * sizes.tokens * part.indexer.top_k if part.indexer and self._ranks(sizes.seq_len) else 0
+        products = cost_of_products(self.weights.values(), sizes)
+        forward = Work(
+            dense=2 * product,
+            traffic=4 * hidden + 10 * q + 7 * FP32 * scores,
+            kernels=60 + 25 * chunks,
+            transient=streams + q + 2 * chunk,
+        )
+        backward = Work(
+            dense=5 * product,
+            traffic=6 * hidden + 12 * q + 17 * FP32 * scores,
+            kernels=120 + 40 * chunks,
+            transient=2 * streams + max(q + 4 * chunk, q + q // 2),
+        )
+        # The heads before their norm, after RoPE and after attention, which a frozen `out_groups` does not need.
+        heads = (2 if self.weights["out_groups"].frozen else 3) * q
+        narrow = sizes.of(2 * part.query_rank + part.out_groups * part.out_rank)
+        saved = 2 * hidden + heads + narrow + 8 * pooled + chosen
+        return StageCost(products.forward + forward, products.backward + backward, saved, choice=chosen)
+
+    def flops(self, context: float) -> float:
+        part, width = self.part, 2 * self.part.heads * self.part.head_dim
+        total = super().flops(context) + causal_flops(width, context, part.window)
+        if part.rate:
+            total += causal_flops(width, context / part.rate, part.indexer and part.indexer.top_k)
+        return total
+
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:
+        return "chunked"

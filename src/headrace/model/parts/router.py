@@ -1,0 +1,113 @@
+"""Chooses each token's experts from "normed", and adds this layer's share of the balance loss.
+
+A row of n tokens has the balance loss E * sum(counts / n * mass / n), and counts as n of the step's tokens.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from headrace.kernels.dense import product_fp32
+from headrace.kernels.routing import Routing, Rule, route, route_backward
+from headrace.model.linear import cost_of_products, dense_backward
+from headrace.model.part import Part, Site, require
+from headrace.model.sizes import FP32, Sizes
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
+from headrace.model.weight import Weight, bias, matrix
+from headrace.work import StageCost, Work
+
+ROUTING = ("experts", "gates", "tokens", "slots", "offsets")  # entries of the flow; see `Routing`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router(Part):
+    experts: int
+    rule: Rule
+    bias: bool = False  # that of its linear layer
+    # A selection bias is added to the scores for choosing, and not to the gates. A table gives each id its experts.
+    chooses_by: Literal["scores", "selection bias", "table"] = "scores"
+
+    def __post_init__(self) -> None:
+        top_k, groups, top_groups = self.rule.top_k, self.rule.groups, self.rule.top_groups
+        require(
+            {
+                "`num_experts_per_tok` must be from 1 to the number of experts": 1 <= top_k <= self.experts,
+                "`topk_group` must be from 1 to `n_group`": 1 <= top_groups <= groups,
+            }
+        )
+        size, rest = divmod(self.experts, groups)
+        require(
+            {
+                "`n_group` must divide the experts into groups of two or more": not rest and size >= min(groups, 2),
+                "The `topk_group` groups must hold `num_experts_per_tok`": top_groups * size >= top_k,
+            }
+        )
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ("normed",)
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return ROUTING
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [RouterStage(self, site)]
+
+
+class _Saved(NamedTuple):
+    x: Tensor | None  # for a router that is trained
+    logits: Tensor
+
+
+class RouterStage(Stage):
+    kind = "router"
+
+    def __init__(self, part: Router, site: Site) -> None:
+        assert site.layer is not None
+        self.rule, self.layer, self.experts = part.rule, site.layer, part.experts
+        self.balance_scale, self.aux_loss_coef = part.experts / site.routed_layers, site.aux_loss_coef
+        router = matrix("router", site.layer, part.experts, site.hidden_size, chain=None)
+        weights = [router, bias(router)] if part.bias else [router]
+        if part.chooses_by == "table":
+            shape: tuple[int, ...] = (site.vocab_size, part.rule.top_k)
+            weights.append(Weight("hash_table", site.layer, shape, "buffer", "experts", frozen=True, dtype="int64"))
+        elif part.chooses_by == "selection bias":
+            shape = (part.experts,)
+            weights.append(Weight("selection_bias", site.layer, shape, "buffer", "zeros", frozen=True, dtype="float32"))
+        super().__init__(*weights)
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        x = flow["normed"]
+        logits = product_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
+        if "router_bias" in weights:
+            logits += weights["router_bias"]
+        if tape.choice is None:
+            given = weights["hash_table"].index_select(0, batch.tokens) if "hash_table" in weights else None
+            routing = route(logits, batch.lengths, self.rule, weights.get("selection_bias"), given)
+            tally.balance.add_((routing.counts * batch.row_weight * routing.mass).sum(), alpha=self.balance_scale)
+            tally.assignments[self.layer].add_(routing.offsets.diff())
+            tape.choice = routing
+        tape.saved = _Saved(None if self.weights["router"].frozen else x, logits)
+        return flow | {name: getattr(tape.choice, name) for name in ROUTING}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        saved: _Saved = tape.saved
+        routing: Routing = tape.choice
+        dmass = routing.counts * (batch.row_weight * (self.balance_scale * self.aux_loss_coef))
+        dlogits = route_backward(saved.logits, routing, dflow["gates"], dmass, self.rule, dflow["normed"].dtype)
+        dnormed = dense_backward(self.weights["router"], weights, gradients, dlogits, saved.x, {}, dflow["normed"])
+        return {**without(dflow, "gates"), "normed": dnormed}
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        hidden, logits = sizes.hidden, sizes.tokens * self.experts * FP32
+        choices = 4 * sizes.tokens * self.rule.top_k * FP32
+        products = cost_of_products(self.weights.values(), sizes)
+        return StageCost(
+            products.forward + Work(traffic=2 * logits, kernels=9),
+            products.backward + Work(traffic=2 * hidden + 2 * logits, kernels=5, transient=2 * hidden + logits),
+            saved=logits + choices,
+            choice=choices,
+            recompute=replace(products.forward, kernels=1),  # It keeps its choice.
+        )

@@ -1,0 +1,82 @@
+"""RoPE angles, from the variants that transformers defines."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from headrace.errors import UserError, one_line
+from headrace.model.stage import Batch, Flow
+
+
+@dataclass(frozen=True)
+class Rope:
+    """`label` picks one of the config's `rope_parameters`, where it has several."""
+
+    config: Any = field(compare=False, repr=False)
+    turned: int  # values of a head
+    label: str | None = None
+
+    @property
+    def entries(self) -> tuple[str, str]:
+        """Of the flow: cos and sin [T, turned / 2], in fp32."""
+        name = f"{self.label or 'rope'} {self.turned}"
+        return f"cos of {name}", f"sin of {name}"
+
+    def angles(self, flow: Flow) -> tuple[Tensor, Tensor]:
+        cos, sin = self.entries
+        return flow[cos], flow[sin]
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return dict(self.config.rope_parameters[self.label] if self.label else self.config.rope_parameters)
+
+    def frequencies(self, length: int) -> tuple[Tensor, float]:
+        """One for each pair that turns, in a document of `length` tokens, and the factor on cos and sin."""
+        variant, turned = self.parameters["rope_type"], self.turned
+        if variant == "default":
+            return 1.0 / self.parameters["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned), 1.0
+        if variant not in ROPE_INIT_FUNCTIONS:
+            known = ", ".join(["default", *ROPE_INIT_FUNCTIONS])
+            raise UserError(
+                f"The config asks for RoPE of type `{variant}`, which transformers lacks. Use one of {known}."
+            )
+        frequencies, factor = ROPE_INIT_FUNCTIONS[variant](self.config, seq_len=length, layer_type=self.label)
+        if 2 * len(frequencies) != turned:
+            raise UserError(
+                f"RoPE turns {turned} values of a head in this family. Remove `partial_rotary_factor` from the config."
+            )
+        return frequencies, factor
+
+    def distinct_lengths(self, seq_len: int) -> tuple[int, int]:
+        """Lengths up to the first share their frequencies, and so do lengths from the second on."""
+        if self.parameters["rope_type"] == "longrope":
+            original = self.parameters["original_max_position_embeddings"]
+            return original, original + 1
+        if self.parameters["rope_type"] == "dynamic":
+            return min(self.config.max_position_embeddings, seq_len), seq_len
+        return seq_len, seq_len
+
+
+class RopeTable:
+    """Where a variant depends on the sequence's length, a document gets what it would get alone."""
+
+    def __init__(self, rope: Rope, seq_len: int, device: torch.device) -> None:
+        try:
+            self.shortest, self.longest = rope.distinct_lengths(seq_len)
+            table = [rope.frequencies(length) for length in range(self.shortest, self.longest + 1)]
+        except (TypeError, ValueError, KeyError, RuntimeError) as error:
+            raise UserError(
+                f"The config's RoPE settings are not valid. Correct {rope.config.rope_parameters}. ({one_line(error)})"
+            ) from error
+        self.rope = rope
+        self.table = torch.stack([frequencies for frequencies, _ in table]).to(device)
+        self.factor = table[0][1]
+
+    def __call__(self, batch: Batch) -> Flow:
+        row = batch.lengths.flatten().clamp(self.shortest, self.longest) - self.shortest
+        angles = batch.positions.reshape(-1, 1) * self.table.index_select(0, row)
+        cos, sin = self.rope.entries
+        return {cos: angles.cos() * self.factor, sin: angles.sin() * self.factor}

@@ -1,0 +1,99 @@
+"""The description of a model's tensors. What any other code needs to know of a weight, the weight says."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Kind = Literal[
+    "matrix",  # [out, in], which every token is multiplied by
+    "experts",  # [E, out, in]
+    "table",  # [vocabulary, H]
+    "vector",  # It acts on each channel apart: a norm, a bias, a convolution's taps.
+    "buffer",  # No gradient moves it.
+]
+Format = Literal["native", "mxfp8"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """Stages that name equal weights share one."""
+
+    role: str
+    layer: int | None
+    shape: tuple[int, ...]
+    kind: Kind
+    init: Literal["normal", "uniform", "ones", "zeros", "experts"] = "normal"  # Uniform is within 1 / sqrt(columns).
+    parts: tuple[int, ...] = ()  # Rows of the projections that are stacked in it, or in each of its experts.
+    zero_row: int | None = None
+    chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
+    decays: bool = False
+    dtype: Literal["float32", "int64"] | None = None  # for a buffer that is not held in the run's precision
+    groups: int = 1  # Each band of a matrix's rows takes its own band of the input's columns.
+    transposed: bool = False  # The experts are stored as [E, in, out].
+    adaptable: bool = False  # Whether LoRA gives it an adapter.
+
+    # `build_model` sets these for the run, in one pass. A part itself freezes only what can have no gradient.
+    frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
+    format: Format = "native"  # in which it is kept and moved. Uses find it expanded.
+    adapter: "Adapter | None" = None
+
+    @property
+    def name(self) -> str:
+        return self.role if self.layer is None else f"layers.{self.layer}.{self.role}"
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_projection(self) -> bool:
+        """One of a layer's large matrices, which a narrower format is for."""
+        return self.kind in ("matrix", "experts") and self.chain is not None
+
+
+def matrix(role: str, layer: int | None, outputs: int | tuple[int, ...], inputs: int, **more: Any) -> Weight:
+    """Several `outputs` are stacked projections. It is in the dense chain unless told otherwise."""
+    rows, parts = (outputs, ()) if isinstance(outputs, int) else (sum(outputs), outputs)
+    return replace(Weight(role, layer, (rows, inputs), "matrix", parts=parts, chain="dense", decays=True), **more)
+
+
+def gain(role: str, layer: int | None, size: int) -> Weight:
+    return Weight(role, layer, (size,), "vector", "ones")
+
+
+def bias(of: Weight) -> Weight:
+    return Weight(f"{of.role}_bias", of.layer, of.shape[:1], "vector", "zeros", of.parts)
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Adapters add (alpha / rank) * B @ A to frozen weights."""
+
+    rank: int
+    alpha: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Two thin weights beside a frozen one, which together stand for W + scale * B @ A.
+
+    Each projection that is stacked in a matrix has its own A and B. An expert's gate and up share an A.
+    A and B of transposed experts keep their shapes, so those gain the transpose of B @ A.
+    """
+
+    a: Weight
+    b: Weight
+    rank: int
+    scale: float
+
+    @classmethod
+    def of(cls, base: Weight, lora: Lora) -> "Adapter":
+        *experts, height, width = base.shape
+        if base.transposed:
+            height, width = width, height
+        parts = base.parts if base.parts and not experts else (height,)
+        ranks = (lora.rank,) * len(parts)
+        shared: dict[str, Any] = {"kind": base.kind, "chain": base.chain if experts else None, "decays": True}
+        a = Weight(f"{base.role}_a", base.layer, (*experts, sum(ranks), width), init="uniform", parts=ranks, **shared)
+        b = Weight(f"{base.role}_b", base.layer, (*experts, height, lora.rank), init="zeros", parts=parts, **shared)
+        return cls(a, b, lora.rank, lora.alpha / lora.rank)

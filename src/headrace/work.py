@@ -1,0 +1,32 @@
+"""What a stage asks of the GPU. Stages give these figures, and the simulator and the memory count take them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """Of one use, or of the optimizer."""
+
+    dense: float = 0  # FLOPs
+    grouped: float = 0
+    attention: float = 0
+    traffic: float = 0  # bytes to and from the GPU's memory
+    kernels: int = 0
+    transient: int = 0  # the most bytes that it holds at once, beyond what stages have saved
+    messages: tuple[int, ...] = ()  # for each of its all-to-alls, the bytes to each other rank
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """For one micro-batch. The head's `backward` is its whole "loss" use."""
+
+    forward: Work
+    backward: Work
+    saved: int = 0  # bytes, from forward until backward
+    choice: int = 0  # bytes of those that stay under recompute too
+    recompute: Work | None = None  # where it differs from `forward`
+    saving_only: Work | None = None  # where it differs from `recompute` when nothing reads the result
+    sweeps: int = 1  # How often one use goes over the stage's weights.
