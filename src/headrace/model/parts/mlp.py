@@ -6,10 +6,9 @@ from torch import Tensor
 
 from headrace.kernels.autograd import SwiGLU
 from headrace.kernels.swiglu import Activation
-from headrace.model.autograd_stage import AutogradStage
 from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site, require
-from headrace.model.plain import Call
+from headrace.model.plain import Call, PlainStage
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Stage
 from headrace.model.weight import Weight, gain, matrix
@@ -64,12 +63,10 @@ def _cost(stage: Stage, sizes: Sizes, width: int, frozen: bool, kept: int) -> St
     """`kept` counts the tensors of the residual's size that it saves."""
     hidden, narrow = sizes.hidden, sizes.of(width)
     products = cost_of_products(stage.weights.values(), sizes)
-    # Autograd returns the weights' gradients before they are added to their buffers.
-    gradients = sum(weight.size for weight in stage.weights.values() if not weight.frozen) * sizes.element
     backward = Work(
-        traffic=6 * hidden + 5 * narrow + 2 * gradients,
+        traffic=6 * hidden + 5 * narrow,
         kernels=12,
-        transient=2 * hidden + (3 if frozen else 2) * narrow + gradients,  # A saved one is freed first.
+        transient=2 * hidden + (3 if frozen else 2) * narrow,  # A saved one is freed first.
     )
     return StageCost(
         products.forward + Work(traffic=5 * hidden + 3 * narrow, kernels=6, transient=2 * hidden),
@@ -78,7 +75,7 @@ def _cost(stage: Stage, sizes: Sizes, width: int, frozen: bool, kept: int) -> St
     )
 
 
-class MlpStage(AutogradStage):
+class MlpStage(PlainStage):
     kind = "mlp"
 
     def __init__(self, part: Mlp, site: Site) -> None:
@@ -95,7 +92,7 @@ class MlpStage(AutogradStage):
         return _cost(self, sizes, self.part.width, frozen, kept=1 if frozen else 2)
 
 
-class SharedExpertStage(AutogradStage):
+class SharedExpertStage(PlainStage):
     kind = "shared expert"
 
     def __init__(self, part: SharedExpert, site: Site) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from headrace.model.autograd_stage import AutogradStage
 from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site
 from headrace.model.plain import Call, PlainStage
@@ -93,7 +92,7 @@ class _InputStage(PlainStage):
         return sum(map(training_flops, self._applied()))
 
 
-class _Joined(_InputStage, AutogradStage):
+class _Joined(_InputStage):
     """As in DeepSeek-V3 and GLM. Servers hand it the main model's state after the final norm, so training does too."""
 
     def __init__(self, part: MtpInput, site: Site) -> None:
