@@ -1,6 +1,7 @@
 """Several gloo ranks against one."""
 
 import json
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from headrace.checkpoint import files, writer
 from headrace.checkpoint.saver import Saver
 from headrace.data import pack
+from headrace.errors import UserError
 from headrace.runtime.exchange import Budget
 from headrace.runtime.world import World
 from headrace.schedule.build import Variant
@@ -210,3 +212,13 @@ def test_each_chain_prefetches_its_own_next_block_and_hooks_follow_the_last_redu
         assert f"reduce_scatter of {name}" not in later
         assert f"all_reduce of {name}" not in later
     assert log.count("reduce_scatter of embedding") == 4  # As the head and as the embedding, in two micro-batches.
+
+
+def with_its_own_plan(world, model):
+    with pytest.raises(UserError) as error:
+        Run(model, world=world, micro_batch_size=1, arrange=lambda choice: replace(choice, recompute=world.rank == 1))
+    return str(error.value)
+
+
+def test_ranks_whose_plans_differ_stop_before_the_first_collective(folders):
+    assert all("differ in their plan" in said for said in on_ranks(2, with_its_own_plan, folders("olmoe")))

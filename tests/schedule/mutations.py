@@ -64,7 +64,7 @@ def move_region(plan, mover, region):
     return replace(plan, ops=tuple(replace(op, reads=moved(op.reads), writes=moved(op.writes)) for op in ops))
 
 
-def fault(plans):
+def fault(plan):
     with pytest.raises(UnsafePlan) as raised:
-        verify(plans)
+        verify(plan)
     return raised.value

@@ -203,8 +203,6 @@ BROKEN = {
         "a sum in evaluation": insert(EVALUATION, Op(-1, "sum", COMPUTE), EVALUATION.ops[0]),
         "a missing forward": drop(RESIDENT, use_of(RESIDENT, "1.fc1", "forward")),
         "a mesh that does not divide": replace(PLAN, mesh=replace(MESH, ranks=10)),
-        "too few plans": [PLAN] * 7,
-        "ranks with different models": [PLAN] * 7 + [make_plan("MM")],
     },
     "wrong group": {
         "a gather": edit(PLAN, GATHER, group="gtp"),
@@ -272,52 +270,19 @@ def test_each_fault_is_named(kind, case):
     assert fault(BROKEN[kind][case]).kind == kind
 
 
-def on_rank(rank, plan):
-    return [plan if other == rank else PLAN for other in range(MESH.ranks)]
+def test_equal_plans_and_those_with_the_same_collectives_have_one_digest():
+    assert make_plan(tied=True).digest == PLAN.digest
+    assert insert(PLAN, Op(-1, "record", COMPUTE), behind=FORWARD).digest == PLAN.digest
 
 
-WITHIN = swap(PLAN, first("gather", "2.qkv"), first("gather", "2.out"))
-ACROSS = swap(PLAN, first("gather", "1.out"), first("gather", "1.fc1"))
-
-
-def test_equal_plans_are_checked_once():
-    late = [make_plan(variant=Variant(late_events=True)) for _ in range(MESH.ranks)]
-    assert verify(late) == verify(late[0]) != []
-
-
-def test_ranks_may_differ_where_their_collectives_agree():
-    assert verify(on_rank(3, insert(PLAN, Op(-1, "record", COMPUTE), behind=FORWARD))) == []
-
-
-def test_a_fault_on_one_rank_names_that_rank():
-    error = fault(on_rank(5, drop(PLAN, first("ready"))))
-    assert error.kind == "wrong ready" and "rank 5" in str(error)
-
-
-def test_collectives_swapped_within_a_communicator_are_a_mismatch():
-    assert verify([WITHIN] * MESH.ranks) == []
-    error = fault(on_rank(6, WITHIN))
-    assert error.kind == "mismatched collectives"
-    assert "rank 4 issues gather of 2.qkv" in str(error) and "rank 6 issues gather of 2.out" in str(error)
-
-
-def test_only_the_members_of_a_communicator_must_agree():
-    assert verify([PLAN] * MESH.gtp + [WITHIN] * MESH.gtp) == []
-
-
-def test_a_collective_that_one_rank_never_issues_is_a_mismatch():
-    extra = replace(GATHER, id=-1, region=GATHER.region._replace(buffer=Buffer("fc1", "values", "spare")))
-    longer = insert(edit(PLAN, first("end"), waits=(*first("end").waits, extra.id)), extra, behind=first("totals"))
-    error = fault(on_rank(2, longer))
-    assert error.kind == "mismatched collectives" and "rank 0 issues nothing" in str(error)
-
-
-def test_collectives_swapped_across_communicators_are_a_deadlock():
-    assert verify([ACROSS] * MESH.ranks) == []
-    error = fault(on_rank(1, ACROSS))
-    assert error.kind == "deadlock"
-    assert "rank 1 waits in gather of 1.fc1" in str(error) and "rank 3 waits in gather of 1.out" in str(error)
-    assert "rank 0" not in str(error)  # It is stuck too, but outside the cycle.
+def test_plans_whose_ranks_would_mismatch_or_deadlock_have_different_digests():
+    within = swap(PLAN, first("gather", "2.qkv"), first("gather", "2.out"))
+    across = swap(PLAN, first("gather", "1.out"), first("gather", "1.fc1"))
+    assert verify(within) == verify(across) == []  # Each is safe if all ranks run it.
+    longer = insert(PLAN, replace(GATHER, id=-1), behind=first("totals"))
+    early = replace(PLAN, placement=replace(PLAN.placement, early=True))
+    plans = [PLAN, within, across, longer, early, make_plan("MM"), replace(PLAN, mesh=replace(MESH, gtp=1))]
+    assert len({plan.digest for plan in plans}) == len(plans)
 
 
 def test_late_events_are_reported_for_exactly_the_uses_that_they_hold_up():

@@ -141,7 +141,6 @@ BROKEN = {
         "agree before a late update": on_compute(LATE, "agree", group="all"),
         "a decision in evaluation": on_compute(EVALUATION, "decide"),
         "an update in evaluation": on_compute(placed(EVALUATION, early=False), "update", weight="norm", part=range(16)),
-        "ranks that update at different times": [LATE] * 7 + [EARLY],
     },
     "wrong group": {
         "agree": edit(EARLY, ops_of(EARLY, "agree")[0], group="ep"),

@@ -38,6 +38,7 @@ class _Pass:
 class Executor:
     def __init__(self, model: Model, storage: Storage, plan: Plan, world: World, batches: Sequence[Batch]) -> None:
         self.needless_waits = verify(plan)
+        world.agree({"their plan for the step": plan.digest})
         self.model, self.storage, self.plan, self.world, self.batches = model, storage, plan, world, batches
         self.streams = Streams(plan, storage.device)
         self.groups = {name: world.group(plan.mesh, name, storage.device) for name in plan.communicators}

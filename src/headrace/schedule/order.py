@@ -27,8 +27,6 @@ Fault = Literal[
     "undecided update",  # It may start before the step is known to commit.
     "unforked stream",
     "unjoined stream",
-    "mismatched collectives",
-    "deadlock",
 ]
 
 

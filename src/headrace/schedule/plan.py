@@ -5,6 +5,7 @@ operation means waiting for an event that is recorded right behind it, so no pla
 without a `record` operation that says so. Collectives also start in the order of issue, across communicators.
 """
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -145,6 +146,12 @@ class Plan:
     def awaited(self) -> frozenset[int]:
         """The operations that need an event."""
         return frozenset(target for op in self.ops for target in op.waits)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that other ranks depend on: the mesh, the weights' shapes, and each collective in its order."""
+        collectives = [(op.kind, op.group, op.stream, op.weight, op.use) for op in self.ops if op.group]
+        return hashlib.sha256(repr((self.mesh, self.outline, self.placement.early, collectives)).encode()).hexdigest()
 
     def lands(self, gather: Op) -> bool:
         """Whether it brings a quantised form from elsewhere, which then needs room until it is expanded."""

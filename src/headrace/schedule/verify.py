@@ -4,7 +4,6 @@ The proof reads only the operations, the outline, the mesh and the placement's s
 builder, so that a mistake there is not repeated here.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from headrace.schedule.order import Order, UnsafePlan, label
@@ -13,7 +12,6 @@ from headrace.schedule.verify_buffers import check_buffers
 from headrace.schedule.verify_gradients import check_gradients
 from headrace.schedule.verify_inputs import check_inputs
 from headrace.schedule.verify_operands import Roles, check_operands
-from headrace.schedule.verify_ranks import check_ranks
 from headrace.schedule.verify_updates import check_updates
 from headrace.schedule.verify_uses import check_uses
 
@@ -34,31 +32,12 @@ class NeedlessWait:
         return f"{label(self.plan, self.use)} waits for {label(self.plan, self.gather)}, which {need}"
 
 
-def verify(plan: Plan | Sequence[Plan]) -> list[NeedlessWait]:
-    """Takes the plan of all ranks, or one for each. Raises `UnsafePlan` at the first fault."""
-    if isinstance(plan, Plan):
-        # One order of collectives for all ranks, over groups that partition them, can neither mismatch nor deadlock.
-        return _verify_rank(plan)
-    if not plan or len(plan) != plan[0].mesh.ranks:
-        raise UnsafePlan("malformed", f"{len(plan)} plans are not one for each rank of their mesh")
-    distinct: list[Plan] = []
-    needless: list[NeedlessWait] = []
-    for rank, own in enumerate(plan):
-        if own in distinct:
-            continue
-        if (own.mesh, own.outline, own.placement.early) != (plan[0].mesh, plan[0].outline, plan[0].placement.early):
-            raise UnsafePlan("malformed", f"ranks 0 and {rank} differ in their mesh, their model or when they update")
-        distinct.append(own)
-        try:
-            needless += _verify_rank(own)
-        except UnsafePlan as fault:
-            raise UnsafePlan(fault.kind, f"on rank {rank}, {fault.detail}") from None
-    if len(distinct) > 1:
-        check_ranks(plan)
-    return needless
+def verify(plan: Plan) -> list[NeedlessWait]:
+    """Raises `UnsafePlan` at the first fault.
 
-
-def _verify_rank(plan: Plan) -> list[NeedlessWait]:
+    Ranks that run one plan issue their collectives in one order, over groups that partition them.
+    So they can neither mismatch nor deadlock, and it is enough that they agree on the plan's digest.
+    """
     roles = Roles(plan)
     check_operands(plan, roles)
     order = Order(plan)
