@@ -24,7 +24,7 @@ from headrace.schedule.hardware import Hardware, load_hardware
 from headrace.schedule.placement import Placement
 from headrace.schedule.simulate import simulate
 from headrace.train.inputs import describe_packing
-from headrace.train.setup import Setup
+from headrace.train.setup import Setup, step_settings
 from headrace.train.trainer import Trainer
 
 MODEL = SLICE | {"num_hidden_layers": 8}
@@ -41,7 +41,7 @@ PLANS = {
 def arrange(folder: Path, rows: int, mode: Any, streamed: bool, **more: Any) -> Setup:
     options = Workload(MODEL, rows, 4096, accumulation=1, steps=0).options(folder, "fp32")
     setup = Setup(dataclasses.replace(options, lora_rank=8, recompute=True, cuda_graph=mode, **more))
-    frozen = frozenset(name for name, weight in setup.outline.weights.items() if weight.frozen and weight.chain)
+    frozen = frozenset(name for name, weight in setup.choice.outline.weights.items() if weight.frozen and weight.chain)
     setup.choice = dataclasses.replace(setup.choice, placement=Placement(values=frozen) if streamed else Placement())
     return setup
 
@@ -49,7 +49,8 @@ def arrange(folder: Path, rows: int, mode: Any, streamed: bool, **more: Any) -> 
 def time_step(
     setup: Setup, storage: Storage, variant: Variant | None, data: Any, steps: int, hardware: Hardware
 ) -> dict[str, float]:
-    trainer = Trainer(setup, storage, describe_packing(data, setup.options), variant=variant)
+    packing = describe_packing(data, setup.options.deterministic)
+    trainer = Trainer(setup.over(storage), step_settings(setup.options), packing, variant=variant)
     batch = data.take(np.arange(setup.choice.rows))
     for _ in range(steps + 1):  # The first only starts the clock.
         trainer.submit(batch, 1e-4)
@@ -64,7 +65,7 @@ def time_step(
 def compare(sizes: list[int], steps: int, hardware: Hardware, folder: Path) -> dict[str, dict[str, dict[str, float]]]:
     Workload(MODEL, max(sizes), 4096, accumulation=1, steps=0).write(folder, False, "fp32")
     first = {streamed: arrange(folder, sizes[0], "off", streamed) for streamed in (True, False)}
-    storages, data = {x: setup.load(training=True) for x, setup in first.items()}, read_rows(first[True])
+    storages, data = {x: setup.load(training=True).storage for x, setup in first.items()}, read_rows(first[True])
     results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in PLANS}
     print(f"ms a step, measured (simulated)\n{'rows':4}{''.join(f'{name:>21}' for name in PLANS)}", flush=True)
     for rows in sizes:

@@ -15,7 +15,9 @@ def compare(folder: Path) -> None:
     files, seconds = Workload(MODEL, _ROWS, 4096, accumulation=1, steps=0).write(folder, False, "fp32").data, []
     for weight_format in ("native", "mxfp8"):
         setup = arrange(folder, _ROWS, "full", streamed=True, weight_format=weight_format)
-        times = time_step(setup, setup.load(training=True), None, read_rows(setup, files), 5, load_hardware("h100"))
+        times = time_step(
+            setup, setup.load(training=True).storage, None, read_rows(setup, files), 5, load_hardware("h100")
+        )
         seconds.append(times["measured"])
         print(f"{weight_format:8}{1000 * seconds[-1]:6.0f} ms (simulated {1000 * times['simulated']:.0f})", flush=True)
     print(f"ratio {seconds[0] / seconds[1]:.2f}")

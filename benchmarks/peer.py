@@ -102,13 +102,12 @@ def main(run_file: Path, peer: PeerSetup) -> None:
     setup = Setup(load_options(run_file, {}))
     options = setup.options
     rows = read_rows(setup)
-    order, packing = (
-        Order(len(rows), options.batch_rows, options.seed),
-        describe_packing(rows, options),
-    )
+    order = Order(len(rows), options.batch_rows, options.seed)
+    packing = describe_packing(rows, options.deterministic)
+    shape = (setup.choice.micro_batches, setup.choice.rows, options.row_length)
     steps = []
     for step in range(options.max_steps or 0):
-        inputs = Inputs(setup.choice.micro_batches, options, packing, setup.world, setup.device)
+        inputs = Inputs(shape, packing, setup.world, setup.device)
         inputs.load(rows.take(order.batch(step)))
         steps.append(inputs.batches)
     find_boundaries = peer_kernels.flex_boundaries if peer.flex else peer_kernels.flash_boundaries

@@ -12,7 +12,7 @@ from benchmarks.rows import read_rows
 from benchmarks.workloads import WORKLOADS
 from headrace.data import Order
 from headrace.train.inputs import describe_packing
-from headrace.train.setup import Setup
+from headrace.train.setup import Setup, step_settings
 from headrace.train.trainer import Trainer
 
 
@@ -20,7 +20,7 @@ def profile(name: str, packed: bool, optimizer_state: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         setup = Setup(WORKLOADS[name].write(Path(folder), packed, optimizer_state))
         options, rows = setup.options, read_rows(setup)
-    trainer = Trainer(setup, setup.load(training=True), describe_packing(rows, options))
+    trainer = Trainer(setup.load(training=True), step_settings(options), describe_packing(rows, options.deterministic))
     batch = rows.take(Order(len(rows), options.batch_rows, options.seed).batch(0))
     for _ in range(3):
         trainer.submit(batch, 0.0)

@@ -41,17 +41,17 @@ def build(config: dict[str, Any], world: World, training: bool, **options: Any) 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         setup = Setup(Options(model=f"{folder}/config.json", optimizer_state="bf16", **options), world, training)
-    storage = setup.load(training)
+    storage = setup.load(training).storage
     for shard in storage.shards.values():
         for kind in shard.tensors.keys() - {"value"}:
             shard.tensors[kind].normal_()  # A disk may treat zeros specially.
-    return setup, storage, Saver(storage, setup.layout, companion_files(setup.source, "bfloat16", ()), world)
+    return setup, storage, Saver(storage, setup.weights.layout, companion_files(setup.source, "bfloat16", ()), world)
 
 
 def state_dict(setup: Setup, storage: Storage, kinds: tuple[str, ...] = ("value",)) -> dict[str, Tensor]:
     """Views of the tensors that this rank holds, for the peers."""
     views = {}
-    for name, part in setup.layout.parts.items():
+    for name, part in setup.weights.layout.parts.items():
         shard, count = storage.shards[part.weight.name], torch.Size(part.entry.shape).numel()
         for kind in kinds if shard.share.overlap(part.start, count) else ():
             views[f"{kind}.{name}".removeprefix("value.")] = shard.read(part.start, count, kind).view(part.entry.shape)
@@ -91,7 +91,10 @@ def preparing(setup: Setup, storage: Storage) -> None:
             gc.collect(generation)
 
     ways: dict[str, tuple[int, Callable[[], object]]] = {
-        "headrace, from its shards": (9, lambda: ShardWriter(storage, setup.layout, setup.world).prepare({"": None})),
+        "headrace, from its shards": (
+            9,
+            lambda: ShardWriter(storage, setup.weights.layout, setup.world).prepare({"": None}),
+        ),
         "save_model, from Automodel's stacks": (
             9,
             lambda: plan_files(prepare_runs(grouped, setup.model, setup.family)),
@@ -102,7 +105,9 @@ def preparing(setup: Setup, storage: Storage) -> None:
     for objects in (0, 5_000_000):
         live: list[list[int]] = [[] for _ in range(objects)]
         gc.collect()
-        print(f"Preparing {len(setup.layout.parts):,} keys with {len(live):,} more live objects; ms, median and worst")
+        print(
+            f"Preparing {len(setup.weights.layout.parts):,} keys with {len(live):,} more live objects; ms, median and worst"
+        )
         for name, (repeats, work) in ways.items():
             if objects and repeats == 1:
                 continue  # It takes long enough without them.

@@ -11,7 +11,7 @@ from headrace.cli import main
 from headrace.config import Options
 from headrace.data import IGNORE, Example, pack
 from headrace.kernels.attention import Packing
-from headrace.train.setup import Setup
+from headrace.train.setup import Setup, step_settings
 from headrace.train.trainer import Trainer
 from tests.configs import deepseek_v3, deepseek_v4, gpt_oss
 
@@ -181,9 +181,10 @@ class Run:
         self.options = options = self.setup.options
         if arrange:
             self.setup.choice = arrange(self.setup.choice)
-        self.storage = self.setup.load(training=True)
+        self.loaded = self.setup.load(training=True)
+        self.storage = self.loaded.storage
         packing = Packing(options.seq_len, one_per_row)
-        self.trainer = Trainer(self.setup, self.storage, packing, hooks, variant)
+        self.trainer = Trainer(self.loaded, step_settings(options), packing, hooks, variant)
 
     def batch(self, examples):
         return batch_of(examples, self.options.seq_len, self.options.global_batch_size)
@@ -209,7 +210,7 @@ class Run:
             assert len(wholes[weight]) == weight.size
         return {
             name: wholes[part.weight][part.start :][: np.prod(part.entry.shape)].view(part.entry.shape)
-            for name, part in self.setup.layout.parts.items()
+            for name, part in self.setup.weights.layout.parts.items()
             if part.weight in wholes
         }
 

@@ -48,7 +48,7 @@ def test_four_steps_and_four_more_equal_eight_bit_for_bit(tmp_path, saved, devic
 
 def restored(world, options, folder):
     setup = Setup(Options(**options), world)
-    storage = setup.load(training=True)
+    storage = setup.load(training=True).storage
     restore(manifest.read_manifest(folder), storage, setup.model, setup.family.names)
     return setup, storage
 
@@ -57,7 +57,7 @@ def pass_on(world, options, folder, legs):
     """Each mesh restores what the one before it saved, and saves it again."""
     for mesh, target in legs:
         setup, storage = restored(world, options | mesh, folder)
-        with Saver(storage, setup.layout, {}, setup.world) as saver:
+        with Saver(storage, setup.weights.layout, {}, setup.world) as saver:
             saver.save_checkpoint(target, manifest.read_manifest(folder).progress, None)
         folder = target / folder.name
 
@@ -106,7 +106,7 @@ def test_read_as_documented_the_moments_are_those_of_fp32_state(tmp_path, saved)
 def test_the_predicted_size_counts_codes_and_scales(saved):
     setup = Setup(Options(**options_in(saved)), None)
     tensors = [x for part in PARTS for x in load_tensors(saved / "run/checkpoint-2" / part).values()]
-    assert saved_bytes(setup.layout, setup.dtypes("8bit"))[1] == sum(x.nbytes for x in tensors)
+    assert saved_bytes(setup.weights.layout, setup.dtypes("8bit"))[1] == sum(x.nbytes for x in tensors)
 
 
 @pytest.mark.parametrize("fault", ["missing", "misshapen", "retyped", "extra"])

@@ -12,8 +12,9 @@ from triton.runtime.jit import KernelInterface
 
 from headrace.kernels.attention import Packing
 from headrace.model.build import build_model
-from headrace.planner.search import lora_of
+from headrace.model.features import lora_of
 from headrace.runtime.storage import Storage
+from headrace.train.setup import step_settings
 from headrace.train.trainer import Trainer
 
 META = torch.device("meta")
@@ -93,8 +94,10 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
         stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)))
         allocations = stack.enter_context(Allocations())
         setup.model = build_model(setup.model.spec, options.seq_len, 0.0, META, lora_of(options), options.weight_format)
-        storage = Storage(setup.outline, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, choice.placement)
-        trainer = Trainer(setup, storage, Packing(options.seq_len, one_per_row))
+        storage = Storage(
+            setup.choice.outline, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, choice.placement
+        )
+        trainer = Trainer(setup.over(storage), step_settings(options), Packing(options.seq_len, one_per_row))
         trainer.executor.streams.issue(trainer.perform)
     return allocations
 

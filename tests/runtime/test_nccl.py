@@ -44,11 +44,11 @@ def in_every_mode(world, model, options, folder):
     results = {"off": six_steps(start(cuda_graph="off"))}
     for mode in ("full", "local"):
         run = start(cuda_graph=mode)
-        with Saver(run.storage, run.setup.layout, {}, world) as saver:
+        with Saver(run.storage, run.setup.weights.layout, {}, world) as saver:
 
             def interrupt(step, run=run, saver=saver):
                 if step == 3:
-                    evaluate(run.setup, run.storage, pack(documents(LENGTHS[1]), 32, seed=0))
+                    evaluate(run.loaded, pack(documents(LENGTHS[1]), 32, seed=0))
                     saver.save_checkpoint(folder, Progress(step, step, {}), keep=None)
 
             results[f"{mode}, evaluated and saved"] = six_steps(run, interrupt)

@@ -75,13 +75,13 @@ def disturbed(run, folder):
     poison(run.trainer)
     watch = Stopwatch(run.trainer) if run.trainer.device.type == "cuda" else None
     streams = run.trainer.executor.plan.streams
-    with Saver(run.storage, run.setup.layout, {}, run.setup.world) as saver:
+    with Saver(run.storage, run.setup.weights.layout, {}, run.setup.world) as saver:
 
         def before(step):
             if watch:
                 watch.hold(1, lambda op: op.stream in streams[step::6])
             if step == 1:
-                evaluate(run.setup, run.storage, pack(documents(LENGTHS[1]), 32, seed=0))
+                evaluate(run.loaded, pack(documents(LENGTHS[1]), 32, seed=0))
                 if not run.options.lora_rank:
                     saver.save_checkpoint(folder, Progress(step, step, {}), keep=None)
 
@@ -109,7 +109,7 @@ def test_offload_leaves_only_small_weights_on_the_device(model, device):
     run = Run(model, device=device, **BASE)
     assert {"gather", "park", "fetch", "evict", "load", "store"} <= {op.kind for op in run.trainer.executor.plan.ops}
     for name, shard in run.storage.shards.items():
-        chained = run.setup.outline.weights[name].chain is not None
+        chained = run.setup.choice.outline.weights[name].chain is not None
         assert shard.on_host == (shard.tensors.keys() if chained else set())
         assert {x.is_pinned() for x in shard.tensors.values()} == {chained and device == "cuda"}
 

@@ -42,9 +42,12 @@ def six_steps(world, model, final, options):
         if step in (0, 4):
             result[f"gradients {step}"] = run.gradients()
         if step == 2:
-            result["eval"] = evaluate(run.setup, run.storage, pack(examples(7), 16, seed=0))
+            result["eval"] = evaluate(run.loaded, pack(examples(7), 16, seed=0))
     config = {"config.json": run.setup.source.config_file.read_bytes()}
-    with mock.patch.object(writer, "BUFFER_BYTES", 1000), Saver(run.storage, run.setup.layout, config, world) as saver:
+    with (
+        mock.patch.object(writer, "BUFFER_BYTES", 1000),
+        Saver(run.storage, run.setup.weights.layout, config, world) as saver,
+    ):
         saver.save_model(final)
     padding = [x[shard.share.count :] for shard in run.storage.shards.values() for x in shard.tensors.values()]
     assert not torch.cat(padding).any()
@@ -136,7 +139,7 @@ def skewed_steps(world, model, budget):
     for step in range(3):  # All are queued before the first is known to have overflowed.
         run.trainer.submit(run.batch(examples(step)), 3e-3)
     outcomes = [x for _ in range(3) for x in figures(run.trainer.finish())]
-    loss = evaluate(run.setup, run.storage, pack(examples(7), 16, seed=0)).loss
+    loss = evaluate(run.loaded, pack(examples(7), 16, seed=0)).loss
     torch.use_deterministic_algorithms(False)
     return [*outcomes, loss], run.weights(), run.gradients(), run.trainer.executor.budget
 
@@ -162,7 +165,7 @@ def memory_of(world, model, mesh):
     run.step(documents([9]))
     held, blocks = dict.fromkeys([None, "dense", "fc1", "fc2"], 0), {}
     for name, shard in run.storage.shards.items():
-        held[run.setup.outline.weights[name].chain] += sum(x.nbytes for x in shard.tensors.values())
+        held[run.setup.choice.outline.weights[name].chain] += sum(x.nbytes for x in shard.tensors.values())
         blocks |= {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in shard.tensors.values()}
     assert sum(blocks.values()) < 1.1 * sum(held.values())  # The shards are no views of something larger.
     buffers = dict.fromkeys(["dense", "fc1", "fc2"], 0)

@@ -105,7 +105,7 @@ def test_evaluation_and_other_trainers_between_steps_change_nothing(folders, dev
     def disturb():
         other.step(documents(PACKED[1]), 1e-2)
         Run(folders("qwen3_moe"), **options).step(documents(PACKED[0]), 1e-2)
-        evaluate(disturbed.setup, disturbed.storage, rows)
+        evaluate(disturbed.loaded, rows)
         gc.collect()
         torch.cuda.empty_cache()
 

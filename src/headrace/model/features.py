@@ -5,6 +5,11 @@ from dataclasses import replace
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.model.spec import Spec
+from headrace.model.weight import Lora
+
+
+def lora_of(options: Options) -> Lora | None:
+    return Lora(options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank) if options.lora_rank else None
 
 
 def _refuse_beside_adapters(options: Options, flag: str) -> None:

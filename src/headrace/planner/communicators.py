@@ -4,9 +4,9 @@ import torch
 
 from headrace.config import Options
 from headrace.model.build import build_model
+from headrace.model.features import lora_of
 from headrace.model.spec import Spec
 from headrace.planner.machine import Machine
-from headrace.planner.search import lora_of
 from headrace.runtime.program import outline_model
 from headrace.runtime.world import World
 from headrace.schedule.build import build_plan

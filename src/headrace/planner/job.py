@@ -3,7 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from headrace.config import Options
+from headrace.model.build import Model, build_model
+from headrace.model.features import lora_of
 from headrace.model.spec import Spec
 from headrace.planner.machine import Machine
 from headrace.schedule.mesh import Mesh
@@ -19,6 +23,11 @@ class Job:
 
     def with_options(self, **changes: Any) -> "Job":
         return replace(self, options=replace(self.options, **changes))
+
+    def build_model(self, device: torch.device) -> Model:
+        options = self.options
+        balance = options.aux_loss_coef or 0.0
+        return build_model(self.spec, options.row_length, balance, device, lora_of(options), options.weight_format)
 
     @property
     def room(self) -> Machine:

@@ -7,8 +7,6 @@ from itertools import product
 import torch
 
 from headrace.config import Options
-from headrace.model.build import build_model
-from headrace.model.weight import Lora
 from headrace.planner.choice import Choice
 from headrace.planner.costs import estimate_costs
 from headrace.planner.job import Job
@@ -23,10 +21,6 @@ _MOST_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
 _WORTHWHILE = 0.98  # A choice that could not even be this much faster than the best so far is not tried.
 
 
-def lora_of(options: Options) -> Lora | None:
-    return Lora(options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank) if options.lora_rank else None
-
-
 def _sizes(options: Options, rows: int) -> list[int]:
     if options.micro_batch_size or options.device == "cpu":  # A CPU is no faster on more rows.
         return [options.micro_batch_size or 1]
@@ -36,7 +30,7 @@ def _sizes(options: Options, rows: int) -> list[int]:
 def candidates(job: Job) -> Iterator[Choice]:
     """With everything resident. The last needs the least memory."""
     options, mesh, training = job.options, job.mesh, job.training
-    model = build_model(job.spec, options.row_length, 0.0, torch.device("cpu"), lora_of(options), options.weight_format)
+    model = job.build_model(torch.device("cpu"))
     outline = outline_model(model, mesh)
     rows = max(options.batch_rows // mesh.ranks, 1)
     early = options.early_update and training

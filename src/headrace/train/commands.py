@@ -29,6 +29,7 @@ from headrace.train.outputs import ADAPTER, FINAL, check_space, list_exports, ma
 from headrace.train.preparation import Prepared, fetch_and_settle, prepare
 from headrace.train.remaining import Remaining, what_remains
 from headrace.train.run_folder import RunLog, claim, last_record, read_metrics
+from headrace.train.setup import step_settings
 from headrace.train.signals import catch_stop_signals
 from headrace.train.sketch import sketch_plan
 from headrace.train.soundness import check_loaded
@@ -81,7 +82,7 @@ def _train(
     companions = companion_files(setup.source, options.dtype, rows.stop_tokens, find_template(options.chat_template))
     fetch_and_settle(run, display, training=True)
 
-    with hashing_weights(setup.stored, world) as weights_hash, explain_out_of_memory(setup, training=True):
+    with hashing_weights(setup.weights.stored, world) as weights_hash, explain_out_of_memory(setup, training=True):
         left = Remaining(exports=[folder / name for name in list_exports(options)])
         if earlier.progress:
             with display.phase("Comparing the model and the data with the run's", announce=False):
@@ -94,12 +95,12 @@ def _train(
         log = _open_log(run, history, done, left.exports, display) if world.rank == 0 else None
 
         with display.phase("Loading weights"):
-            storage = setup.load(training=True, checkpoint=left.start)
-            check_loaded(setup, storage, str(left.start.folder if left.start else setup.options.model))
+            loaded = setup.load(training=True, checkpoint=left.start)
+            check_loaded(setup, loaded.storage, str(left.start.folder if left.start else setup.options.model))
             identity = describe_run(setup, rows, weights_hash())
-        trainer = Trainer(setup, storage, describe_packing(rows, setup.options), hooks)
+        trainer = Trainer(loaded, step_settings(setup.options), describe_packing(rows, loaded.deterministic), hooks)
         trainer.optimizer.updates.fill_(left.start.progress.updates if left.start else 0)
-        saver, exporters = make_savers(setup, storage, companions)
+        saver, exporters = make_savers(setup, loaded.storage, companions)
         loop = Loop(setup, trainer, saver, rows, run.eval_rows, log, display, identity, steps, done, history, callbacks)
         if done < steps:
             with display.phase("Compiling kernels") if loop.on_gpu else nullcontext():

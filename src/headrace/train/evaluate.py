@@ -7,11 +7,10 @@ import numpy as np
 from headrace.data import Rows
 from headrace.hooks import Evaluation
 from headrace.runtime.executor import Executor
-from headrace.runtime.storage import Storage
 from headrace.runtime.totals import Totals
 from headrace.train.inputs import Inputs, describe_packing
+from headrace.train.loaded import Loaded
 from headrace.train.moment import Moment
-from headrace.train.setup import Setup
 
 
 def _run(executor: Executor) -> Totals:
@@ -25,19 +24,18 @@ def _run(executor: Executor) -> Totals:
 
 
 def evaluate(
-    setup: Setup,
-    storage: Storage,
+    loaded: Loaded,
     rows: Rows,
     progress: Callable[[int, int], None] = lambda done, total: None,
     passes: int | None = None,
 ) -> Evaluation:
     """Runs eagerly. Between two steps of a trainer on the same storage, it leaves no trace."""
-    choice, world = setup.choice, setup.world
-    inputs = Inputs(
-        choice.evaluated_together, setup.options, describe_packing(rows, setup.options), world, storage.device
-    )
-    executor = Executor(setup.model, storage, choice.evaluation_plan, world, inputs.batches)
-    loss, targets, at_once = 0.0, 0, choice.evaluated_together * choice.rows * world.size
+    storage, choice, world = loaded.storage, loaded.choice, loaded.world
+    shape = (choice.evaluated_together, choice.rows, loaded.seq_len)
+    inputs = Inputs(shape, describe_packing(rows, loaded.deterministic), world, storage.device)
+    executor = Executor(loaded.model, storage, choice.evaluation_plan, world, inputs.batches)
+    at_once = choice.evaluated_together * choice.rows * world.size
+    loss, targets = 0.0, 0
     for first in range(0, len(rows), at_once)[:passes]:
         progress(first, len(rows))
         indices = np.arange(first, first + at_once)

@@ -24,7 +24,7 @@ def describe_run(setup: Setup, rows: Rows, weights_hash: str | None) -> dict[str
         "kept": {name: getattr(setup.options, name) for name in options_that_are(KEPT)},
         "template_date": setup.options.template_date,
         "config": {key: value for key, value in setup.source.config.items() if key not in _INCIDENTAL_CONFIG},
-        "weights": setup.fingerprint,
+        "weights": setup.weights.fingerprint,
         "weights_xxh3_128": weights_hash,
         "data": {"sha256": rows.digest, "summary": rows.summary, "reading": _READING},
     }
@@ -54,7 +54,7 @@ def check_ranks_agree(setup: Setup, *data: Rows | None) -> None:
     """Only paths may differ between nodes."""
     if setup.world.size > 1:
         facts = {flag(name): value for name, value in dataclasses.asdict(setup.options).items() if name not in _PATHS}
-        facts |= {"the model's config": setup.source.config, "the model's weights": setup.fingerprint}
+        facts |= {"the model's config": setup.source.config, "the model's weights": setup.weights.fingerprint}
         setup.world.agree(facts | {"the data": [rows and rows.digest for rows in data]})
 
 

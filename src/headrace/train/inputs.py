@@ -4,16 +4,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.config import Options
 from headrace.data import IGNORE, RowBatch, Rows
 from headrace.kernels.attention import Packing
 from headrace.model.stage import Batch
 from headrace.runtime.world import World
 
 
-def describe_packing(rows: Rows, options: Options) -> Packing:
+def describe_packing(rows: Rows, deterministic: bool) -> Packing:
     # Rows of one document would go to cuDNN, whose backward sums in no fixed order.
-    return Packing(rows.longest_document, bool(rows.documents_per_row.max() == 1) and not options.deterministic)
+    one_per_row = bool(rows.documents_per_row.max() == 1) and not deterministic
+    return Packing(rows.longest_document, one_per_row)
 
 
 def upload(buffer: Tensor, values: np.ndarray) -> None:
@@ -23,10 +23,8 @@ def upload(buffer: Tensor, values: np.ndarray) -> None:
 
 
 class Inputs:
-    def __init__(
-        self, micro_batches: int, options: Options, packing: Packing, world: World, device: torch.device
-    ) -> None:
-        rows, seq_len = options.micro_batch_size or 1, options.row_length
+    def __init__(self, shape: tuple[int, int, int], packing: Packing, world: World, device: torch.device) -> None:
+        micro_batches, rows, seq_len = shape
         self._own = slice(world.rank, None, world.size)  # Dealt out in turn, so a short last batch is spread evenly.
         self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
         self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)

@@ -62,7 +62,7 @@ class Loop:
         self.trainer.prepare(self.rows.take(self.order.batch(self.finished)))
         # Evaluation needs memory beside the graph's. If there is none, say so now.
         if self.on_gpu and self.eval_rows is not None:
-            evaluate(self.setup, self.trainer.storage, self.eval_rows, passes=1)
+            evaluate(self.trainer.loaded, self.eval_rows, passes=1)
 
     def run(self, request: StopRequest, *outlets: Callable[[Mapping[str, Any]], None]) -> int:
         """Returns the signal that stopped the run, or 0. Each outlet gets each step's metrics.
@@ -73,15 +73,20 @@ class Loop:
         self._began = self._start = Moment(self.setup.device)
         stop, ends = 0, False
         for step in range(self.finished + 1, self.steps + 1):
-            self.trainer.submit(self.rows.take(self.order.batch(step - 1)), learning_rate(options, step, self.steps))
+            batch = self.rows.take(self.order.batch(step - 1))
+            self.trainer.submit(batch, learning_rate(options, step, self.steps))
             self.saver.check()
             stop = world.most(request.signal)
             saves = bool(stop) or bool(options.save_steps and self._is_due(step, options.save_steps))
             evaluates = self.eval_rows is not None and self._is_due(step, options.eval_steps or self.steps)
             pauses = saves or evaluates or step == self.steps
-            while self.finished < step - (self.on_gpu and not (pauses or ends)):
-                self._finish_step(outlets, evaluates and self.finished + 1 == step)
+            in_flight = 1 if self.on_gpu and not pauses else 0
+            while self.finished + in_flight < step:
+                is_this_step = self.finished + 1 == step
+                self._finish_step(outlets, evaluates and is_this_step)
                 ends = self._may_end and bool(world.most(int(self._asked_to_end)))
+                if ends:
+                    in_flight = 0
             if saves or (ends and options.save_steps):
                 self._save()
             if stop or ends:
@@ -96,13 +101,12 @@ class Loop:
         outcome = self.trainer.finish()
         self.finished += 1
         # The host may read a step's end long after the device reached it.
-        self.last_record = record = self._measure(
-            outcome, outcome.end.since(self._start), outcome.end.since(self._began)
-        )
+        seconds, since_start = outcome.end.since(self._start), outcome.end.since(self._began)
+        self.last_record = record = self._measure(outcome, seconds, since_start)
         self._start = outcome.end
         if evaluates and self.eval_rows is not None:
             with self.display.phase("Evaluating", announce=False) as advance:
-                record["eval_loss"] = evaluate(self.setup, self.trainer.storage, self.eval_rows, advance).loss
+                record["eval_loss"] = evaluate(self.trainer.loaded, self.eval_rows, advance).loss
         if self.log:
             self.log.add(record, outcome.assignments if outcome.finite else None)  # NaN scores choose no real expert.
         for outlet in outlets:

@@ -1,11 +1,11 @@
 """Clipping and AdamW on this rank's shards. Every decision, also whether to update at all, is taken on the device."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from headrace.config import Options
 from headrace.kernels.adamw import SUMMED_TOGETHER, Update, adamw, sum_squares
 from headrace.kernels.moments import adamw_8bit
 from headrace.kernels.mxfp8 import quantize
@@ -13,11 +13,21 @@ from headrace.kernels.noise import make_key, mix
 from headrace.runtime.storage import Storage, entries
 
 
+@dataclass(frozen=True, kw_only=True)
+class Adam:
+    beta1: float
+    beta2: float
+    epsilon: float
+    weight_decay: float
+    max_grad_norm: float  # 0 turns clipping off.
+    seed: int  # of stochastic rounding
+
+
 class AdamW:
     """A step is one `decide`, an `update` of each part of each trained shard, and `finish`."""
 
-    def __init__(self, storage: Storage, options: Options) -> None:
-        self.storage, self.options = storage, options
+    def __init__(self, storage: Storage, adam: Adam) -> None:
+        self.storage, self.adam = storage, adam
         self.updates = torch.zeros((), dtype=torch.int32, device=storage.device)
         shares = {name: storage.shards[name].share for name in storage.outline.trained}
         sizes = {name: -(-x.count // SUMMED_TOGETHER) for name, x in shares.items() if x.primary and x.count}
@@ -39,19 +49,20 @@ class AdamW:
 
         The early update has no `squares` yet.
         """
-        options, number, scale = self.options, self.updates + 1, torch.ones_like(learning_rate)
-        if squares is not None and options.max_grad_norm:
-            scale = (options.max_grad_norm / (squares.sqrt() + 1e-6)).clamp(max=1).float()
+        adam, number = self.adam, self.updates + 1
+        scale = torch.ones_like(learning_rate)
+        if squares is not None and adam.max_grad_norm:
+            scale = (adam.max_grad_norm / (squares.sqrt() + 1e-6)).clamp(max=1).float()
         self._decided = Update(
             commit=enabled if squares is None else squares.isfinite() & enabled,
             learning_rate=learning_rate,
             gradient_scale=scale,
-            correction1=_correction(options.adam_beta1, number),
-            correction2=_correction(options.adam_beta2, number),
-            key=mix(number ^ make_key(options.seed, "rounding")),
-            beta1=options.adam_beta1,
-            beta2=options.adam_beta2,
-            epsilon=options.adam_epsilon,
+            correction1=_correction(adam.beta1, number),
+            correction2=_correction(adam.beta2, number),
+            key=mix(number ^ make_key(adam.seed, "rounding")),
+            beta1=adam.beta1,
+            beta2=adam.beta2,
+            epsilon=adam.epsilon,
         )
 
     def update(self, name: str, part: range, elsewhere: Mapping[str, Tensor]) -> None:
@@ -64,7 +75,8 @@ class AdamW:
             found["value"] = found.pop("master")
         if (count := min(part.stop, shard.share.count) - part.start) > 0:
             x = {kind: tensor[: entries(kind, count, shape)] for kind, tensor in found.items()}
-            shared = (shard.index + part.start, self.options.weight_decay * weight.decays, self._decided)
+            decay = self.adam.weight_decay if weight.decays else 0.0
+            shared = (shard.index + part.start, decay, self._decided)
             if "scales" in x:
                 adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
             else:

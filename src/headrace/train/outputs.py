@@ -33,7 +33,7 @@ def check_space(setup: Setup, done: int, steps: int, exports: Sequence[Path]) ->
     """For all that is on the disk at one time, from step `done` on. Returns warnings."""
     options, dtypes = setup.options, setup.dtypes(setup.options.optimizer_state)
     folder, sizes = Path(options.output_dir), {}
-    sizes[FINAL], checkpoint = saved_bytes(setup.layout, dtypes)
+    sizes[FINAL], checkpoint = saved_bytes(setup.weights.layout, dtypes)
     if setup.model.lora:
         layout = PeftFormat(setup.model, setup.family.names, dtypes).state_layout
         sizes[ADAPTER], checkpoint = saved_bytes(layout, dtypes)
@@ -54,7 +54,7 @@ def check_space(setup: Setup, done: int, steps: int, exports: Sequence[Path]) ->
 
 def make_savers(setup: Setup, storage: Storage, companions: Mapping[str, bytes]) -> tuple[Saver, dict[str, Saver]]:
     """The saver of checkpoints, and that of each export."""
-    options, layout, world = setup.options, setup.layout, setup.world
+    options, layout, world = setup.options, setup.weights.layout, setup.world
     if not setup.model.lora:
         if setup.model.spec.mtp_loss_weight:
             companions = mtp.announce(companions, setup.model.spec, fresh=bool(layout.fresh))

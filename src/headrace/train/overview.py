@@ -27,16 +27,16 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
         display.say(f"Adapters: rank {options.lora_rank}, {adapters:,} parameters")
     if source.bare and any(source.config_file.parent.glob("*.safetensors")):
         display.warn("--model names a config.json, so the weights beside it are not used. Give the folder to use them.")
-    if training and (untrained := list(setup.layout.untrained)):
+    if training and (untrained := list(setup.weights.layout.untrained)):
         display.say(f"Not trained, and exported as they are: {len(untrained)} tensors, such as {untrained[0]}")
-    if training and setup.layout.fresh and not source.bare:
+    if training and setup.weights.layout.fresh and not source.bare:
         display.say("The model has no MTP layer, so one starts from random weights")
     if training and source.bare and spec.experts and not (options.aux_loss_coef or options.router_bias_rate):
         display.warn("Nothing balances the experts, so a new router may collapse. Give --aux-loss-coef, such as 0.01.")
     if rows.longest_document > (most := spec.config.max_position_embeddings):
         display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
 
-    packing = describe_packing(rows, options)
+    packing = describe_packing(rows, options.deterministic)
     backends = set(filter(None, (x.attention_backend(setup.device, setup.dtype, packing) for x in setup.model.stages)))
     place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
     facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]

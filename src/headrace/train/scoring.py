@@ -68,9 +68,9 @@ def run_evaluation(asked: Options) -> Evaluation:
         setup = prepared.setup
         with explain_out_of_memory(setup, training=False):
             with display.phase("Loading weights"):
-                storage = setup.load(training=False)
+                loaded = setup.load(training=False)
             with display.phase("Evaluating") as advance:
-                result = evaluate(setup, storage, prepared.rows, advance)
+                result = evaluate(loaded, prepared.rows, advance)
         if not math.isfinite(result.loss):
             raise UserError("The loss is not finite. Check the model's weights for NaN and infinity.")
         part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else "all of"

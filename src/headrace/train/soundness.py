@@ -38,7 +38,7 @@ def check_trained(setup: Setup, storage: Storage, step: int) -> None:
     """Before a save. A weight must be finite in the dtype that it leaves in, too."""
     limits = {
         part.weight.name: torch.finfo(FLOAT_TYPES[part.entry.dtype]).max
-        for part in setup.layout.parts.values()
+        for part in setup.weights.layout.parts.values()
         if part.entry.dtype in FLOAT_TYPES
     }
     if name := _unsound_weight(setup, storage, list(storage.outline.trained), limits):

@@ -15,11 +15,10 @@ from headrace.data.sources import is_pattern
 from headrace.errors import UserError
 from headrace.model.families import describe
 from headrace.model.families.family import Family
-from headrace.model.features import configure, default_aux_loss_coef
+from headrace.model.features import configure, default_aux_loss_coef, lora_of
 from headrace.model.spec import Spec
 from headrace.planner.communicators import connect_ranks
 from headrace.planner.machine import Machine, this_machine
-from headrace.planner.search import lora_of
 from headrace.runtime.device import choose_device
 from headrace.runtime.world import World
 from headrace.schedule.mesh import Mesh, choose_mesh

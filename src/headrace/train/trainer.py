@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,16 +14,22 @@ from headrace.data import RowBatch
 from headrace.hooks import GradientHook, ReadyGradient
 from headrace.kernels.attention import Packing
 from headrace.runtime.executor import Executor
-from headrace.runtime.storage import Storage
 from headrace.runtime.totals import Totals
 from headrace.schedule.build import Variant
 from headrace.schedule.plan import Op
 from headrace.train.balance import RouterBiases
 from headrace.train.graphs import capture
 from headrace.train.inputs import Inputs, upload
+from headrace.train.loaded import Loaded
 from headrace.train.moment import Moment
-from headrace.train.optimizer import AdamW
-from headrace.train.setup import Setup
+from headrace.train.optimizer import Adam, AdamW
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSettings:
+    adam: Adam
+    router_bias_rate: float
+    cuda_graph: Literal["full", "local", "off"]
 
 
 @dataclass(frozen=True)
@@ -63,24 +70,26 @@ class _Queued:
 class Trainer:
     def __init__(
         self,
-        setup: Setup,
-        storage: Storage,
+        loaded: Loaded,
+        settings: StepSettings,
         packing: Packing,
         hooks: Sequence[GradientHook] = (),
         variant: Variant | None = None,
     ) -> None:
-        self.options = options = setup.options
-        self.storage, self.device, self.hooks = storage, storage.device, hooks
-        self.inputs = Inputs(setup.choice.micro_batches, options, packing, setup.world, self.device)
-        plan = setup.choice.training_plan(variant) if variant else setup.choice.plan
-        self.executor = Executor(setup.model, storage, plan, setup.world, self.inputs.batches)
+        model, storage, choice, world = loaded.model, loaded.storage, loaded.choice, loaded.world
+        self.loaded, self.storage, self.device = loaded, storage, storage.device
+        self.cuda_graph, self.hooks = settings.cuda_graph, hooks
+        self.inputs = Inputs((choice.micro_batches, choice.rows, loaded.seq_len), packing, world, self.device)
+        plan = choice.training_plan(variant) if variant else choice.plan
+        self.executor = Executor(model, storage, plan, world, self.inputs.batches)
         if self.executor.needless_waits and variant is None:
             raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
-        self.optimizer = AdamW(storage, options)
-        self.biases = RouterBiases(setup.model, storage, options.router_bias_rate)
+        self.optimizer = AdamW(storage, settings.adam)
+        self.biases = RouterBiases(model, storage, settings.router_bias_rate)
+        self._early = choice.placement.early
         updated_apart = {op.weight for op in plan.ops if op.kind == "update"}
         self._updated_last = [name for name in plan.outline.trained if name not in updated_apart]
-        self._releases_gradients = setup.choice.micro_batches == 1
+        self._releases_gradients = choice.micro_batches == 1
         if not self._releases_gradients:  # Then activations and all gradients coexist anyway.
             for name in storage.resident_gradients:
                 storage.gradient(name)
@@ -88,7 +97,7 @@ class Trainer:
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
         self._replay: Callable[[], None] | None = None
         self._queue: deque[_Queued] = deque()
-        self._stepping = functools.partial(setup.world.pulse.step, self.device)  # The watchdog looks for hangs in it.
+        self._stepping = functools.partial(world.pulse.step, self.device)  # The watchdog looks for hangs in it.
 
     def perform(self, op: Op) -> None:
         """One operation of the step. None waits for the device, and what varies between steps is in fixed buffers."""
@@ -104,7 +113,7 @@ class Trainer:
             case "decide":
                 # It stays set, so that steps which are already queued behind an overflow commit nothing either.
                 self._halted |= self.executor.overflowed()
-                squares = None if self.options.early_update else totals.squares
+                squares = None if self._early else totals.squares
                 self.optimizer.decide(squares, self._learning_rate, enabled=~self._halted)
             case "update":
                 self._update(op)
@@ -139,7 +148,7 @@ class Trainer:
         self.inputs.load(rows)
         self._halted.fill_(True)
         # Libraries set up workspaces for each stream, so the warm-up runs on the one that will compute.
-        graphed = self.options.cuda_graph != "off"
+        graphed = self.cuda_graph != "off"
         stream = torch.cuda.Stream(self.device) if graphed else torch.cuda.current_stream()
         stream.wait_stream(torch.cuda.current_stream())
         hooks, self.hooks = self.hooks, ()
@@ -149,11 +158,11 @@ class Trainer:
         if graphed:
             if self._releases_gradients:
                 self.storage.release_gradients()
-            self._replay = capture(str(self.options.cuda_graph), self.executor.streams, self.perform, stream)
+            self._replay = capture(self.cuda_graph, self.executor.streams, self.perform, stream)
 
     def submit(self, rows: RowBatch, learning_rate: float) -> None:
         """Queues one step on a global batch and, on a GPU, returns without waiting for it."""
-        if self.options.cuda_graph != "off" and self._replay is None:
+        if self.cuda_graph != "off" and self._replay is None:
             self.prepare(rows)
         with self._stepping():
             counts = self.inputs.load(rows)
@@ -190,7 +199,7 @@ class Trainer:
             targets=targets,
             context=int(step.rows.lengths.sum(dtype=np.int64)) / tokens if tokens else 1.0,
             assignments=tally.assignments.numpy(),
-            early=self.options.early_update,
+            early=self._early,
             end=step.end,
         )
 

@@ -1,0 +1,20 @@
+"""All that a step runs on. Nothing from here down knows of options, files or a display."""
+
+from dataclasses import dataclass
+
+from headrace.model.build import Model
+from headrace.planner.choice import Choice
+from headrace.runtime.storage import Storage
+from headrace.runtime.world import World
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    """A model whose weights this rank holds its shards of, and the way in which its steps run."""
+
+    model: Model
+    storage: Storage
+    choice: Choice
+    world: World
+    seq_len: int
+    deterministic: bool  # Whether to avoid kernels that sum in no fixed order.

@@ -1,0 +1,46 @@
+"""The tensors that a run starts from, and which part of which weight each one is."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from headrace.checkpoint.files import Stored, list_tensors
+from headrace.checkpoint.fingerprint import sample_weights
+from headrace.checkpoint.layout import Layout, match_layout, published_layout
+from headrace.checkpoint.manifest import Manifest
+from headrace.checkpoint.resume import fill_storage
+from headrace.checkpoint.source import Source
+from headrace.model.build import Model
+from headrace.model.families.family import Names
+from headrace.runtime.storage import Storage
+
+
+@dataclass(frozen=True)
+class SourceWeights:
+    """Nothing is fetched or read before it is asked for."""
+
+    source: Source
+    model: Model
+    names: Names
+    dtype: torch.dtype  # of the tensors that a bare config gets
+    moving_bias: bool
+
+    @cached_property
+    def stored(self) -> dict[str, Stored] | None:
+        """A bare config has none."""
+        return None if self.source.bare else list_tensors(self.source.weight_folder())
+
+    @cached_property
+    def layout(self) -> Layout:
+        if self.stored is None:
+            return published_layout(self.model, self.names, self.dtype)
+        return match_layout(self.model, self.names, self.stored, self.moving_bias)
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        return None if self.stored is None else sample_weights(self.stored)
+
+    def fill(self, storage: Storage, seed: int, checkpoint: Manifest | None) -> None:
+        fill_storage(storage, self.model, self.names, self.layout, self.stored, seed, checkpoint)
+        storage.quantize()
