@@ -106,7 +106,7 @@ def preparing(setup: Setup, storage: Storage) -> None:
         live: list[list[int]] = [[] for _ in range(objects)]
         gc.collect()
         print(
-            f"Preparing {len(setup.weights.layout.parts):,} keys with {len(live):,} more live objects; ms, median and worst"
+            f"Preparing {len(setup.weights.layout.parts):,} keys with {len(live):,} more objects; ms, median and worst"
         )
         for name, (repeats, work) in ways.items():
             if objects and repeats == 1:

@@ -219,7 +219,7 @@ def test_each_chain_prefetches_its_own_next_block_and_hooks_follow_the_last_redu
 
 def with_its_own_plan(world, model):
     with pytest.raises(UserError) as error:
-        Run(model, world=world, micro_batch_size=1, arrange=lambda choice: replace(choice, recompute=world.rank == 1))
+        Run(model, world=world, ep=2, arrange=lambda choice: replace(choice, recompute=world.rank == 1))
     return str(error.value)
 
 
