@@ -7,18 +7,21 @@ import torch
 from tests.oracle import Oracle
 
 RANK, ALPHA = 3, 5.0
-# For each of attention's projections that gets an adapter, the roles that it has in one family or another.
+# For each projection that gets an adapter, the roles that it has in one family or another.
 _ROLES = {
-    "q_proj": ("qkv", "q"),
-    "k_proj": ("qkv",),
-    "v_proj": ("qkv",),
-    "o_proj": ("out",),
-    "q_a_proj": ("q_down", "query_down"),
-    "q_b_proj": ("q_up", "query_up"),
-    "kv_a_proj_with_mqa": ("kv_down",),
-    "kv_b_proj": ("kv_up",),
-    "kv_proj": ("key_value",),
-    "o_b_proj": ("out",),
+    "self_attn.q_proj": ("qkv", "q"),
+    "self_attn.k_proj": ("qkv",),
+    "self_attn.v_proj": ("qkv",),
+    "self_attn.o_proj": ("out",),
+    "self_attn.q_a_proj": ("q_down", "query_down"),
+    "self_attn.q_b_proj": ("q_up", "query_up"),
+    "self_attn.kv_a_proj_with_mqa": ("kv_down",),
+    "self_attn.kv_b_proj": ("kv_up",),
+    "self_attn.kv_proj": ("key_value",),
+    "self_attn.o_b_proj": ("out",),
+    "self_attn.out_proj": ("out",),
+    "conv.in_proj": ("mixer_in",),
+    "conv.out_proj": ("mixer_out",),
 }
 
 
@@ -58,7 +61,7 @@ def as_in_peft(tensors, model):
             a, b = torch.cat(list(a)), torch.stack(list(b), -1).flatten(1)
         else:
             parent, _, leaf = name.rpartition(".")
-            (role,) = (role for role in _ROLES[leaf] if f"{prefix}{role}_a" in tensors)
+            (role,) = (role for role in _ROLES[".".join(name.split(".")[-2:])] if f"{prefix}{role}_a" in tensors)
             a, b = (tensors[f"{prefix}{role}_{x}"] for x in "ab")
             if role == "qkv":
                 widths = [model.get_submodule(f"{parent}.{x}_proj").out_features for x in "qkv"]
@@ -75,8 +78,7 @@ class PeftOracle(Oracle):
         from peft import LoraConfig, get_peft_model
 
         experts = [name for name, x in self.model.named_parameters() if x.ndim == 3 and ".experts." in name]
-        modules = [f"self_attn.{name}" for name in _ROLES]
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=modules, target_parameters=experts)
+        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(_ROLES), target_parameters=experts)
         self.peft = get_peft_model(self.model, config)
         if tensors:
             assert not self.peft.load_state_dict(as_in_peft(tensors, self.peft), strict=False).unexpected_keys

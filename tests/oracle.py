@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 # Saved, but not trained: the routers' buffers, and DeepSeek-V4's indexer, which only chooses.
-_FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|gate\.bias|tid2eid)$")
+_FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|expert_bias|gate\.bias|tid2eid)$")
 _SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
@@ -53,9 +53,10 @@ class Oracle:
         """Each token's scores, normalised over all experts, and the experts that transformers chose."""
         logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None))
         config = self.model.config
-        default = "sigmoid" if hasattr(router, "e_score_correction_bias") else "softmax"
+        biased = hasattr(router, "e_score_correction_bias") or hasattr(router, "use_expert_bias")
+        default = "sigmoid" if biased else "softmax"
         scores = _SCORES[getattr(config, "scoring_func", default)](logits.float())
-        if hasattr(router, "e_score_correction_bias") or hasattr(router, "tid2eid"):
+        if biased or hasattr(router, "tid2eid"):
             (chosen,) = (x for x in outputs if not x.is_floating_point())
         else:
             chosen = scores.topk(config.num_experts_per_tok).indices

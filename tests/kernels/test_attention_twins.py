@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from headrace.kernels import latent, rope, sinks
-from tests.kernels.test_twins import assert_agree, dtype  # noqa: F401
+from tests.kernels.twins import assert_agree
 
 
 @pytest.fixture
-def randn(dtype):  # noqa: F811
+def randn(dtype):
     return lambda *shape: torch.randn(shape, dtype=dtype)
 
 

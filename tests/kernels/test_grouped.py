@@ -1,12 +1,10 @@
 """The grouped GEMMs against their references: with empty groups, one huge group, and sizes that fill no tile."""
 
-# ruff: noqa: F811
-
 import pytest
 import torch
 
 from headrace.kernels import bias, grouped
-from tests.kernels.test_twins import assert_agree, assert_near, dtype  # noqa: F401
+from tests.kernels.twins import assert_agree, assert_near
 
 
 @pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0, 300], [0, 0], [128, 1, 127]], ids=str)

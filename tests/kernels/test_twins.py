@@ -5,47 +5,7 @@ import torch
 
 from headrace.kernels import adamw, embedding, loss, norm, rope, routing, swiglu
 from headrace.kernels.dispatch import twin
-from tests.tiny import relative_error
-
-pytest.importorskip("triton")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-@pytest.fixture(params=[torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=["fp32", "bf16"])
-def dtype(request):
-    torch.manual_seed(0)
-    return request.param
-
-
-def moved(value, device):
-    if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(value)
-    return type(value)(*(moved(x, device) for x in value)) if isinstance(value, tuple) else value
-
-
-def both(kernel, *arguments):
-    """Results and arguments afterwards, of the twin and then of the reference, each on its own copies."""
-    ours, theirs = [moved(x, DEVICE) for x in arguments], [moved(x, "cpu") for x in arguments]
-    return (twin(kernel.__wrapped__)(*ours), ours), (kernel.__wrapped__(*theirs), theirs)
-
-
-def assert_near(actual, expected, rows=None):
-    if isinstance(expected, tuple):
-        for pair in zip(actual, expected, strict=True):
-            assert_near(*pair, rows)
-    elif expected is None:
-        assert actual is None
-    else:
-        assert actual.dtype == expected.dtype
-        actual, expected = (torch.atleast_1d(x)[:rows] for x in (actual, expected))
-        assert relative_error(actual, expected) < (4e-3 if expected.dtype == torch.bfloat16 else 1e-5)
-
-
-def assert_agree(kernel, *arguments, rows=None, written=None):
-    (actual, ours), (expected, theirs) = both(kernel, *arguments)
-    assert_near(actual, expected, rows)
-    if written is not None:
-        assert_near(ours[written], theirs[written])
+from tests.kernels.twins import DEVICE, assert_agree, assert_near, both
 
 
 @pytest.mark.parametrize("shape", [(1, 8), (7, 200), (5, 2048)])
@@ -140,6 +100,7 @@ def test_routing(dtype, experts, top_k, normalize):
         (6, routing.Rule(2, True, 1.0, "sigmoid", groups=3, top_groups=1), False),
         (256, routing.Rule(8, True, 2.5, "sigmoid", groups=8, top_groups=4), True),
         (384, routing.Rule(6, True, 2.5, "sqrtsoftplus"), True),
+        (5, routing.Rule(2, True, 1.0, "sigmoid", eps=0.1), True),
     ],
 )
 def test_routing_with_a_bias_or_groups(dtype, experts, rule, biased):

@@ -6,12 +6,12 @@ import torch
 from headrace.kernels import streams
 from headrace.kernels.pooling import find_spans
 from headrace.kernels.shared_keys import Reach, choose_entries
-from tests.kernels.test_twins import assert_agree, dtype  # noqa: F401
+from tests.kernels.twins import assert_agree
 from tests.tiny import relative_error
 
 
 @pytest.mark.parametrize(("m", "n", "width"), [(1, 3, 48), (3, 3, 48), (4, 1, 1100), (4, 4, 1100)])
-def test_mixing_streams(dtype, m, n, width):  # noqa: F811
+def test_mixing_streams(dtype, m, n, width):
     x, y = torch.randn(3, n * width, dtype=dtype), torch.randn(3, m * width, dtype=dtype)
     assert_agree(streams.mix, x, torch.randn(3, n, m).mT, y if n == 1 else None)
     assert_agree(streams.mix_gradient, y, x, width)

@@ -24,7 +24,9 @@ QWEN2 = SLICE | {"model_type": "qwen2_moe", "num_experts": 60, "num_experts_per_
 V4 = json.loads((Path(__file__).parents[2] / "benchmarks" / "deepseek-v4-pro-30.json").read_text())
 V4 |= {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "n_routed_experts": 8, "vocab_size": 8192}
 MOONLIGHT = WORKLOADS["moonlight"].config | {"num_hidden_layers": 3}
+LFM2 = {"model_type": "lfm2_moe", "num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]}
 CASES = {
+    "convolution": (LFM2, {"micro_batch_size": 4}),
     "latent": (MOONLIGHT, {"micro_batch_size": 4}),
     "mtp": (MOONLIGHT, {"mtp_loss_weight": 0.1, "offload": True, "recompute": True, "global_batch_size": 24}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config, {"lora_rank": 8, "weight_format": "mxfp8", "micro_batch_size": 4}),

@@ -29,6 +29,7 @@ class Rule(NamedTuple):
     scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     groups: int = 1
     top_groups: int = 1  # Experts come from the groups whose two best have the largest sum.
+    eps: float = 1e-20  # It is added to the sum that normalises gates which are no softmax.
 
 
 def _scores(logits: Tensor, rule: Rule) -> Tensor:
@@ -37,14 +38,14 @@ def _scores(logits: Tensor, rule: Rule) -> Tensor:
     return logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(-1)
 
 
-def _shares(logits: Tensor, rule: Rule) -> Tensor:
+def _shares(logits: Tensor, rule: Rule, eps: float = 1e-20) -> Tensor:
     scores = _scores(logits, rule)
-    return scores if rule.scoring == "softmax" else scores / (scores.sum(-1, keepdim=True) + 1e-20)
+    return scores if rule.scoring == "softmax" else scores / (scores.sum(-1, keepdim=True) + eps)
 
 
 def _gates(logits: Tensor, experts: Tensor, rule: Rule) -> Tensor:
     if rule.normalize:
-        return _shares(logits.gather(1, experts), rule) * rule.scale
+        return _shares(logits.gather(1, experts), rule, rule.eps) * rule.scale
     return _scores(logits, rule).gather(1, experts) * rule.scale
 
 

@@ -134,6 +134,7 @@ def _assign(
     OFFSETS: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
+    eps: tl.tensor,
     NORMALIZE: tl.constexpr,
     SCORING: tl.constexpr,
     K: tl.constexpr,
@@ -149,7 +150,7 @@ def _assign(
         chosen += (expert[None, :] == tl.load(EXPERTS + token * K + k, exists, -1)[:, None]).to(tl.int32)
     _, gates = _score(LOGITS, token, real, SCORING, E, BLOCK_E)
     if NORMALIZE:
-        gates /= tl.sum(gates * chosen, 1, keep_dims=True) + 1e-20
+        gates /= tl.sum(gates * chosen, 1, keep_dims=True) + eps
     ends = tl.load(ENDS + _table_column(BLOCK_E), expert < E, 0)
     slots = (ends - tl.sum(chosen, 0))[None, :] + tl.cumsum(chosen, 0) - chosen
     for k in range(K):
@@ -174,6 +175,7 @@ def _route_backward(
     DLOGITS: tl.tensor,
     length: tl.tensor,
     scale: tl.tensor,
+    eps: tl.tensor,
     NORMALIZE: tl.constexpr,
     SCORING: tl.constexpr,
     K: tl.constexpr,
@@ -194,7 +196,7 @@ def _route_backward(
         dgates += tl.where(picked, dgate[:, None] * scale, 0.0)
     # Whatever is normalised is a softmax of the scores' logarithms, so their gradient comes first.
     if NORMALIZE:
-        gates = scores / (tl.sum(scores * chosen, 1, keep_dims=True) + 1e-20)
+        gates = scores / (tl.sum(scores * chosen, 1, keep_dims=True) + eps)
         dlogits = gates * (dgates - chosen * tl.sum(gates * dgates, 1, keep_dims=True))
     elif SCORING == "softmax":
         dlogits = scores * (dgates - tl.sum(scores * dgates, 1, keep_dims=True))
@@ -252,7 +254,7 @@ def route(
     _choose[grid](logits, lengths, bias, given, experts, counts, mass, rule.groups, rule.top_groups, **tile)
     ends = counts.flatten().cumsum(0, dtype=torch.int32)
     tensors = (logits, experts, ends, slots, tokens, gates, offsets)
-    _assign[grid](*tensors, scale=float(rule.scale), NORMALIZE=rule.normalize, **tile)
+    _assign[grid](*tensors, scale=float(rule.scale), eps=rule.eps, NORMALIZE=rule.normalize, **tile)
     row_counts = counts.transpose(0, 1).sum(2, dtype=torch.int32)
     return Routing(experts, slots, tokens, gates, offsets, row_counts, mass.transpose(0, 1).sum(2))
 
@@ -263,7 +265,7 @@ def route_backward(
     grid, tile = _tile(logits, len(dmass), rule)
     dlogits = torch.empty_like(logits, dtype=dtype)
     tensors = (logits, routing.experts, routing.slots, dgates, dmass.contiguous(), dlogits)
-    _route_backward[grid](*tensors, scale=float(rule.scale), NORMALIZE=rule.normalize, **tile)
+    _route_backward[grid](*tensors, scale=float(rule.scale), eps=rule.eps, NORMALIZE=rule.normalize, **tile)
     return dlogits
 
 

@@ -1,7 +1,7 @@
 """Parts as most families configure them. Keywords set what is particular to one."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from headrace.kernels.routing import Rule
 from headrace.model.part import Block, Part
@@ -13,6 +13,8 @@ from headrace.model.parts.norm import Norm
 from headrace.model.parts.router import Router
 from headrace.model.rope import Rope
 from headrace.model.spec import Mtp, Spec
+
+T = TypeVar("T")
 
 
 def head_dim(config: Any) -> int:
@@ -34,11 +36,17 @@ def attention(config: Any, eps: float, **particular: Any) -> Attention:
     return Attention(eps=eps, **usual | {name: value for name, value in particular.items() if value is not None})
 
 
-def windows(config: Any) -> list[int | None]:
-    """For each layer, by its `layer_types`."""
-    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+def by_layer_type(config: Any, known: Mapping[str, T]) -> list[T]:
+    """For each layer, the entry that its `layer_types` names."""
+    if len(config.layer_types or ()) != config.num_hidden_layers:
+        raise ValueError("`layer_types` must name each of the `num_hidden_layers`.")
+    if unknown := set(config.layer_types) - known.keys():
         raise ValueError(f"`layer_types` holds {min(unknown)}, which this family lacks.")
-    return [(config.sliding_window or 0) if kind == "sliding_attention" else None for kind in config.layer_types]
+    return [known[kind] for kind in config.layer_types]
+
+
+def windows(config: Any) -> list[int | None]:
+    return by_layer_type(config, {"full_attention": None, "sliding_attention": config.sliding_window or 0})
 
 
 def routed(norm: Norm, router: Router, width: int, shared: Part | None = None, **of_experts: Any) -> Block:

@@ -1,0 +1,66 @@
+"""A gated short convolution, which LFM2 has in place of most attention layers."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from headrace.kernels.autograd import Convolve
+from headrace.kernels.convolution import MOST_TAPS
+from headrace.model.linear import cost_of_products
+from headrace.model.part import Part, Site, require
+from headrace.model.plain import Call, PlainStage
+from headrace.model.sizes import Sizes
+from headrace.model.stage import Stage
+from headrace.model.weight import Weight, bias, gain, matrix
+from headrace.work import StageCost, Work
+
+
+def taps_of(layer: int | None, channels: int, taps: int) -> Weight:
+    """In the shape of torch's depthwise `Conv1d`."""
+    return Weight("taps", layer, (channels, 1, taps), "vector", decays=True)
+
+
+def require_taps(taps: int) -> None:
+    require({f"A convolution must have from 1 to {MOST_TAPS} taps": 1 <= taps <= MOST_TAPS})
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatedConvolution(Part):
+    taps: int
+    eps: float
+    biases: bool = False
+
+    def __post_init__(self) -> None:
+        require_taps(self.taps)
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [GatedConvolutionStage(self, site)]
+
+
+class GatedConvolutionStage(PlainStage):
+    kind = "convolution"
+
+    def __init__(self, part: GatedConvolution, site: Site) -> None:
+        self.part, layer, size = part, site.layer, site.hidden_size
+        weights = [
+            matrix("mixer_in", layer, 3 * size, size, adaptable=True),
+            taps_of(layer, size, part.taps),
+            matrix("mixer_out", layer, size, size, adaptable=True),
+        ]
+        biases = map(bias, weights) if part.biases else ()
+        super().__init__(gain("attention_norm", layer, size), *weights, *biases)
+
+    def compute(self, call: Call, *inputs: Tensor) -> Tensor:
+        (hidden,) = inputs
+        before, after, x = call.project("mixer_in", call.norm("attention_norm", hidden, self.part.eps)).chunk(3, 1)
+        shift = call.vector("taps_bias") if self.part.biases else None
+        mixed = Convolve.apply(before * x, call.vector("taps")[:, 0], shift, call.batch.positions.flatten())
+        return hidden + call.project("mixer_out", after * mixed)
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        hidden, products = sizes.hidden, cost_of_products(self.weights.values(), sizes)
+        return StageCost(
+            products.forward + Work(traffic=13 * hidden, kernels=8, transient=2 * hidden),
+            products.backward + Work(traffic=30 * hidden, kernels=18, transient=5 * hidden),
+            saved=8 * hidden,
+        )

@@ -1,0 +1,43 @@
+"""The short convolution: its reference against torch's on each document alone, and its twin against that."""
+
+import pytest
+import torch
+from torch.nn.functional import conv1d
+
+from headrace.kernels.convolution import Finish, convolve, convolve_backward
+from tests.kernels.twins import assert_agree
+
+LENGTHS = [1, 2, 5, 1, 3, 120, 9]  # One crosses the span of a program.
+POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS]).int()
+
+
+def test_no_token_reads_another_document():
+    x, taps, bias = torch.randn(len(POSITIONS), 6), torch.randn(6, 4), torch.randn(6)
+    alone = [conv1d(part.T, taps[:, None], bias, padding=3, groups=6).T[: len(part)] for part in x.split(LENGTHS)]
+    torch.testing.assert_close(convolve(x, taps, bias, POSITIONS, Finish()), torch.cat(alone))
+
+
+@pytest.mark.parametrize(
+    ("channels", "count", "biased", "finish"),
+    [
+        (140, 3, False, Finish()),
+        (20, 4, True, Finish(silu=True)),
+        (24, 4, False, Finish(True, 12)),
+        (8, 1, True, Finish()),
+        pytest.param(4096, 4, False, Finish(True, 128), marks=pytest.mark.gpu),
+    ],
+)
+def test_the_twin_agrees(dtype, channels, count, biased, finish):
+    x, dy = (
+        torch.randn(len(POSITIONS), channels + 16, dtype=dtype)[:, 8:-8],
+        torch.randn(len(POSITIONS), channels, dtype=dtype),
+    )
+    rest = (
+        torch.randn(channels, count, dtype=dtype),
+        torch.randn(channels, dtype=dtype) if biased else None,
+        POSITIONS,
+        finish,
+    )
+    assert_agree(convolve, x, *rest)
+    for trained in (True, False):
+        assert_agree(convolve_backward, dy, x, *rest, x, trained, written=-2)
