@@ -46,7 +46,7 @@ def compile_steps(capability, cases):
 
     machine = described_machine(load_hardware("h100"), 1)
     for config, options in map(CASES.get, cases):
-        with tempfile.TemporaryDirectory() as folder, patch("headrace.train.setup.this_machine", lambda *_: machine):
+        with tempfile.TemporaryDirectory() as folder, patch("headrace.train.start.this_machine", lambda *_: machine):
             Path(folder, "config.json").write_text(json.dumps(config))
             options = {"seq_len": 4096, "global_batch_size": 2, "micro_batch_size": 1} | options
             setup = Setup(Options(model=f"{folder}/config.json", device="cpu", **options))

@@ -64,7 +64,7 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     trace_step = pytest.importorskip("tests.planner.tracing").trace_step
     config, options = CASES[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("headrace.train.setup.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
+    monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
     options = Options(model=str(tmp_path / "config.json"), device="cpu", seq_len=4096, **options)
     setup = Setup(replace(options, micro_batch_size=options.micro_batch_size or 1))
     allocations, memory = trace_step(setup), setup.choice.memory
