@@ -2,7 +2,7 @@
 
 A RUN is `full:RATE:WARMUP_STEPS` or `lora:RATE:WARMUP_STEPS`.
 Each takes 25 steps of one row of 256 tokens: the kind of run that the defaults give small data.
-It computes in fp32, which every CPU does quickly. Full runs take the early update, and so fit in 20 GB.
+Full runs keep their optimizer state in bf16, so that a model of a billion weights fits in 12 GB.
 """
 
 import argparse
@@ -22,15 +22,13 @@ def held_out_loss(model: str, train: str, test: str, run: str) -> float:
             eval_data=(test,),
             output_dir=folder,
             no_export=True,
-            dtype="float32",
             seq_len=256,
             global_batch_size=1,
             max_steps=25,
             learning_rate=float(rate),
             warmup_steps=int(warmup),
             lora_rank={"full": None, "lora": 8}[kind],
-            early_update=kind == "full",
-            max_grad_norm=0 if kind == "full" else 1,
+            optimizer_state="bf16" if kind == "full" else "fp32",
         )
         return fit(options).metrics["eval_loss"]
 

@@ -13,6 +13,11 @@ def _take(x: Tensor, tokens: Tensor | None, start: int, end: int) -> Tensor:
     return x[start:end] if tokens is None else x[tokens[start:end]]
 
 
+def _stacked(matrix: Tensor, more_rows: Tensor) -> Tensor:
+    """In the matrix's own layout: a copy that transposes it would take longer than the product."""
+    return torch.cat([matrix, more_rows]) if matrix.is_contiguous() else torch.cat([matrix.T, more_rows.T], 1).T
+
+
 @kernel
 def grouped_product(
     x: Tensor,
@@ -34,7 +39,7 @@ def grouped_product(
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         rows, matrix = _take(x, tokens, start, end), weight[expert]
         if low is not None and lift is not None:
-            rows, matrix = torch.cat([rows, low[start:end]], 1), torch.cat([matrix, lift[expert]])
+            rows, matrix = torch.cat([rows, low[start:end]], 1), _stacked(matrix, lift[expert])
         if bias is None:
             out[start:end] = rows @ matrix
         else:
