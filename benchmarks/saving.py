@@ -20,7 +20,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import SLICE
-from headrace.checkpoint.companions import companion_files
+from headrace.checkpoint.companions import gather_small_files
 from headrace.checkpoint.manifest import Progress
 from headrace.checkpoint.publish import plan_files, sync
 from headrace.checkpoint.saver import Saver
@@ -45,7 +45,7 @@ def build(config: dict[str, Any], world: World, training: bool, **options: Any) 
     for shard in storage.shards.values():
         for kind in shard.tensors.keys() - {"value"}:
             shard.tensors[kind].normal_()  # A disk may treat zeros specially.
-    return setup, storage, Saver(storage, setup.weights.layout, companion_files(setup.source, "bfloat16", ()), world)
+    return setup, storage, Saver(storage, setup.weights.layout, gather_small_files(setup.source, "bfloat16", ()), world)
 
 
 def state_dict(setup: Setup, storage: Storage, kinds: tuple[str, ...] = ("value",)) -> dict[str, Tensor]:

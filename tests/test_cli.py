@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from headrace.cli import main
 from headrace.config import Options, load_options
 from headrace.data import Order, hub, pack
-from headrace.train.moment import Moment
+from headrace.train.moment import Timestamp
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, batch_of, command, documents, read_metrics, write_jsonl
 
@@ -54,7 +54,7 @@ def test_steps_follow_the_schedule_and_the_seeded_order_of_each_epoch(tmp_path, 
 
 
 def test_speed_counts_real_input_tokens(tmp_path, folders, data, monkeypatch):
-    monkeypatch.setattr(Moment, "since", lambda *_: 2.0)
+    monkeypatch.setattr(Timestamp, "since", lambda *_: 2.0)
     assert command("train", model=folders("mixtral"), data=data, output_dir=tmp_path / "run", **SMALL) == 0
     assert sum(x["tokens_per_s"] for x in read_metrics(tmp_path / "run")) == sum(map(len, EXAMPLES)) / 2
 

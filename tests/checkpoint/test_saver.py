@@ -153,7 +153,7 @@ def test_untrained_tensors_reach_the_export_though_the_source_is_gone(tmp_path, 
 
 
 def run_of(value, before=lambda: None):
-    return [writer.Run([float_entry("x", torch.float32, (1,))], lambda: before() or [torch.tensor([value])])]
+    return [writer.Stretch([float_entry("x", torch.float32, (1,))], lambda: before() or [torch.tensor([value])])]
 
 
 def test_of_two_writers_of_one_folder_one_succeeds_and_the_other_is_told(tmp_path):

@@ -19,7 +19,7 @@ from headrace.model.families import describe
 from headrace.model.weight import Lora
 from headrace.train import display, utilization
 from headrace.train.expert_load import ExpertLoad
-from headrace.train.moment import Moment
+from headrace.train.moment import Timestamp
 from tests.checkpoint.runs import EXAMPLES, options_for, train
 from tests.tiny import FAMILIES, read_metrics
 
@@ -79,7 +79,7 @@ def test_the_peak_is_known_only_for_the_very_gpus_of_the_table(name, peak):
 
 def test_mfu_counts_attention_by_each_document_s_length(options, tmp_path, monkeypatch):
     monkeypatch.setattr(utilization, "job_peak", lambda _: 1e9)
-    monkeypatch.setattr(Moment, "since", lambda *_: 1.0)
+    monkeypatch.setattr(Timestamp, "since", lambda *_: 1.0)
     train(options | {"max_steps": 3})
     model = build_model(SPEC, 32, 0.0, torch.device("cpu"))
     flops = sum(len(example) * model.flops(len(example)) for example in EXAMPLES)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.checkpoint.companions import json_bytes
 from headrace.checkpoint.files import FLOAT_TYPES, Entry, Stored, float_entry, read_header
-from headrace.checkpoint.layout import Layout, Part
+from headrace.checkpoint.layout import Layout, Segment
 from headrace.checkpoint.naming import LAYER
 from headrace.checkpoint.source import ADAPTER_CONFIG
 from headrace.errors import UserError
@@ -61,7 +61,7 @@ class PeftFormat:
     @property
     def state_layout(self) -> Layout:
         """That of the optimizer's state, which keeps each weight's own name and shape."""
-        return Layout({x.name: Part(float_entry(x.name, self.dtype, x.shape), x, 0) for x in self.entries})
+        return Layout({x.name: Segment(float_entry(x.name, self.dtype, x.shape), x, 0) for x in self.entries})
 
     def companions(self, base_model: str | None, commit: str | None, of_model: Mapping[str, bytes]) -> dict[str, bytes]:
         """The small files of an adapter's folder. With a config.json, it would pass for a model's."""

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.checkpoint.adapter import ADAPTER_FILE, PeftFormat
-from headrace.checkpoint.sharded import Job, ShardWriter
-from headrace.checkpoint.writer import Run, Staging, lay_out, write_at
+from headrace.checkpoint.sharded import FolderWrite, ShardWriter
+from headrace.checkpoint.writer import Staging, Stretch, lay_out, write_at
 from headrace.model.weight import Weight
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World
@@ -22,15 +22,15 @@ class AdapterWriter(ShardWriter):
         super().__init__(storage, peft.state_layout, world)
         self.peft = peft
         entries = [entry for entries in peft.entries.values() for entry in entries]
-        self._file = lay_out(ADAPTER_FILE, [Run(entries, list, skip=0)])  # `write` fills it.
+        self._file = lay_out(ADAPTER_FILE, [Stretch(entries, list, skip=0)])  # `write` fills it.
 
-    def prepare(self, kinds: Mapping[str, str | None]) -> Job:
+    def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
         job = super().prepare({place: kind for place, kind in kinds.items() if kind})
         if self.world.rank == 0:
             job.files.append(self._file)
         return job
 
-    def write(self, folder: Path, job: Job) -> None:
+    def write(self, folder: Path, job: FolderWrite) -> None:
         super().write(folder, job)
         if self.world.rank > 0:
             for weight in self.peft.entries:

@@ -47,7 +47,7 @@ def read_band(tensor: Tensor | Banded, matrix: int, rows: range) -> Tensor:
     ]
 
 
-class Shard(NamedTuple):
+class Patch(NamedTuple):
     stored: Stored
     corner: tuple[int, int, int] = (0, 0, 0)  # its first matrix, row and column in the whole
 
@@ -55,12 +55,12 @@ class Shard(NamedTuple):
 class OnDisk:
     """Its shards cover it exactly. It reads instead of mapping the files, whose pages would stay resident."""
 
-    def __init__(self, shape: tuple[int, ...], shards: Sequence[Shard]) -> None:
+    def __init__(self, shape: tuple[int, ...], shards: Sequence[Patch]) -> None:
         self.shape, self.shards, self.dtype = shape, shards, READABLE_TYPES[shards[0].stored.entry.dtype]
 
     @classmethod
     def whole(cls, stored: Stored) -> "OnDisk":
-        return cls(stored.entry.shape, [Shard(stored)])
+        return cls(stored.entry.shape, [Patch(stored)])
 
     def band(self, matrix: int, rows: range) -> Tensor:
         size = self.dtype.itemsize

@@ -71,7 +71,7 @@ def _tokenizer_files(source: Source, chat_template: str | None) -> dict[str, byt
     return files | ({_TOKENIZER: json_bytes(settings | changes)} if changes else {})
 
 
-def companion_files(
+def gather_small_files(
     source: Source, dtype: str, stop_tokens: Sequence[int], chat_template: str | None = None
 ) -> dict[str, bytes]:
     """A bare config's weights are exported in `dtype`. `stop_tokens` are those that training ends examples with.

@@ -10,7 +10,7 @@ import torch
 from headrace.checkpoint import fp8, unconsolidated
 from headrace.checkpoint.bands import BLOCK, Banded, OnDisk
 from headrace.checkpoint.blockable import choose_blocked, is_projection
-from headrace.checkpoint.companions import companion_files, json_bytes, open_config, restate
+from headrace.checkpoint.companions import gather_small_files, json_bytes, open_config, restate
 from headrace.checkpoint.experts import is_extra_state
 from headrace.checkpoint.files import FLOAT_TYPES, FP8, INDEX_TYPES, list_tensors
 from headrace.checkpoint.locate import is_table, misplaced, refuse_quantized, refuse_unexpected
@@ -20,14 +20,14 @@ from headrace.checkpoint.quantized import Dequantized, dequantized, fold_scales,
 from headrace.checkpoint.repack import repack
 from headrace.checkpoint.source import Source, locate, weight_folder
 from headrace.checkpoint.survey import Found, describe_weights, survey
-from headrace.checkpoint.writer import Run
+from headrace.checkpoint.writer import Stretch
 from headrace.errors import UserError
 from headrace.model.build import Model
 
 _REMEDY = "Check that the config belongs to these weights, and that the download is complete."
 
 
-def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Found], list[Run]]:
+def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
     """Nothing passes through, since without a shape from the config a tensor cannot be known to be whole."""
     shards = unconsolidated.list_sharded(files)
     family, model = describe_weights(config, shards)
@@ -44,7 +44,7 @@ def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Fou
     return weights, []
 
 
-def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], list[Run]]:
+def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
     """With the tensors outside the model, which pass through as they do in training."""
     stored = fold_scales(list_tensors(folder), bool(config.get("quantization_config")))
     family, model = describe_weights(config, stored)
@@ -59,7 +59,7 @@ def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], 
     weights, extra = survey(model, family.names, tensors, _REMEDY)
     extra += [name for name in stored if name not in tensors]
     refuse_unexpected(misplaced(extra, family.names, model.spec, stored))
-    return weights, [Run([stored[name].entry], stored[name].pieces) for name in extra]
+    return weights, [Stretch([stored[name].entry], stored[name].pieces) for name in extra]
 
 
 def _refuse_unquantizable(naming: Naming, model: Model, layout: str | None) -> None:
@@ -76,7 +76,7 @@ def _refuse_unquantizable(naming: Naming, model: Model, layout: str | None) -> N
         )
 
 
-def _quantization_config(runs: Sequence[Run], embedding: str) -> dict[str, Any]:
+def _quantization_config(runs: Sequence[Stretch], embedding: str) -> dict[str, Any]:
     """Loaders take every linear module for FP8 unless it is listed, the head too where it is tied."""
     kept = [
         entry.name.removesuffix(".weight")
@@ -100,7 +100,7 @@ def _note_unblocked(weights: Sequence[Found]) -> None:
         )
 
 
-def _warn_of_edges(runs: Sequence[Run]) -> None:
+def _warn_of_edges(runs: Sequence[Stretch]) -> None:
     entries = (entry for run in runs for entry in run.entries if entry.dtype == FP8)
     if ragged := next((entry for entry in entries if any(n > BLOCK and n % BLOCK for n in entry.shape)), None):
         print(
@@ -130,7 +130,7 @@ def run_convert(
     naming, quantized = naming_of(family, model.spec, layout), bool(origin.config.get("quantization_config"))
     if quantize:
         _refuse_unquantizable(naming, model, layout)
-    files = companion_files(origin, "float32", ())
+    files = gather_small_files(origin, "float32", ())
 
     if shards := unconsolidated.shard_files(local):
         weights, passed = _read_shards(shards, origin.config)

@@ -26,7 +26,7 @@ def span(kind: str | None, elements: range, weight: Weight) -> range:
 
 
 @dataclass(frozen=True)
-class Part:
+class Segment:
     entry: Entry
     weight: Weight
     start: int  # its first element in the weight
@@ -43,7 +43,7 @@ class Part:
 class Layout:
     """The tensors of the source, which are those of an export too. A quantised source is exported in bf16."""
 
-    parts: dict[str, Part]
+    parts: dict[str, Segment]
     untrained: dict[str, Readable] = field(default_factory=dict)  # copied to an export as they are
     stored: Mapping[str, Readable] = field(default_factory=dict)  # where the source has them
     files: frozenset[Path] = frozenset()  # of the source
@@ -70,17 +70,17 @@ class Layout:
         return replace(self, parts=parts, untrained=self.untrained | copied)
 
 
-def _parts(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Weight]) -> dict[str, Part]:
+def _parts(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Weight]) -> dict[str, Segment]:
     parts, start, original = {}, 0, copies.get(weight)
     for entry in tensors:
-        parts[entry.name] = Part(entry, original or weight, start, original is not None)
+        parts[entry.name] = Segment(entry, original or weight, start, original is not None)
         start += math.prod(entry.shape)
     return parts
 
 
-def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[Weight]) -> dict[str, Part]:
+def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[Weight]) -> dict[str, Segment]:
     """Of all weights but the `known` ones."""
-    naming, copies, parts = published_naming(names, model.spec), mtp.copies(model, names), dict[str, Part]()
+    naming, copies, parts = published_naming(names, model.spec), mtp.copies(model, names), dict[str, Segment]()
     # A family whose MTP layer has a prefix of its own is mostly published without the copies.
     for weight in (*model.base_weights, *(() if "mtp_layer" in names else copies)):
         if weight not in known:
@@ -117,7 +117,7 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], movin
             return float_entry(name, plain_dtype(tensor, tensors[embedding]), shape)
         return tensor.entry
 
-    parts: dict[str, Part] = {}
+    parts: dict[str, Segment] = {}
     for weight, own, _ in found:
         parts |= _parts(weight, (exported(weight, tensors[name]) for name in own), copies)
     if spec.mtp_loss_weight and not mtp.has_tensors(names, spec, tensors):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.files import TYPES
-from headrace.checkpoint.layout import Layout, Part, span
+from headrace.checkpoint.layout import Layout, Segment, span
 from headrace.checkpoint.quantized import Dequantized, Readable
 from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
@@ -38,7 +38,7 @@ def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements
             )
 
 
-def _load_shard(storage: Storage, parts: Sequence[Part], stored: Mapping[str, Readable], kind: str | None) -> None:
+def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str, Readable], kind: str | None) -> None:
     """It writes in the order of the elements, which a quantised shard needs."""
     shard, loaded = storage.shards[parts[0].weight.name], dict[int, str]()
     target = kind or ("master" if "master" in shard.tensors else "value")

@@ -14,7 +14,7 @@ from headrace.checkpoint.files import Stored
 from headrace.checkpoint.layout import Layout
 from headrace.checkpoint.load import read_elements
 from headrace.checkpoint.parcels import Parcel
-from headrace.checkpoint.sharded import Job, ShardWriter
+from headrace.checkpoint.sharded import FolderWrite, ShardWriter
 from headrace.errors import UserError
 from headrace.model.weight import Weight
 from headrace.runtime.storage import Storage
@@ -49,12 +49,12 @@ class MergingWriter(ShardWriter):
         self._stored: dict[str, Stored] = {}
         self._first_stamp = self._stamp()
 
-    def prepare(self, kinds: Mapping[str, str | None]) -> Job:
+    def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
         list(self.folder.parent.iterdir())  # Listing refreshes a network client's cache.
         self._stored = self.peft.open(self.folder)
         return super().prepare(kinds)
 
-    def write(self, folder: Path, job: Job) -> None:
+    def write(self, folder: Path, job: FolderWrite) -> None:
         super().write(folder, job)
         if self._stamp() != self._first_stamp:
             raise self._changed()

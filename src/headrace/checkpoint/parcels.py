@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from headrace.checkpoint.files import Entry
-from headrace.checkpoint.layout import Layout, Part
+from headrace.checkpoint.layout import Layout, Segment
 from headrace.schedule.mesh import Mesh, Share
 from headrace.schedule.outline import Outline, WeightOutline
 
@@ -35,7 +35,7 @@ def _holders(weight: WeightOutline, mesh: Mesh) -> dict[Share, list[int]]:
     return holders
 
 
-def _stretches(parts: Iterable[Part], shards: Iterable[Share]) -> Iterator[tuple[range, list[Entry]]]:
+def _stretches(parts: Iterable[Segment], shards: Iterable[Share]) -> Iterator[tuple[range, list[Entry]]]:
     """Joins neighbours of one dtype that lie in one shard."""
     entries: list[Entry] = []
     start = stop = limit = -1

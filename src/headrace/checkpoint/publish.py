@@ -18,7 +18,7 @@ import torch
 from headrace.checkpoint.additions import carry_over
 from headrace.checkpoint.files import float_entry
 from headrace.checkpoint.manifest import EXPORT, STATE, Progress, read_export, read_manifest
-from headrace.checkpoint.writer import THREADS, File, Run, file_names, index_of, lay_out, split_by_size, write_files
+from headrace.checkpoint.writer import THREADS, File, Stretch, file_names, index_of, lay_out, split_by_size, write_files
 from headrace.data.disk import flush
 from headrace.errors import UserError, one_line
 from headrace.runtime.garbage import paused_collector
@@ -176,7 +176,7 @@ def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
 def check_can_publish(parent: Path, remedy: str) -> None:
     """Takes a tiny folder through every call that a model's takes."""
     probe = parent / f".probe-{uuid.uuid4().hex}"
-    files = plan_files([Run([float_entry("probe", torch.float32, (1,))], lambda: [torch.zeros(1)])])
+    files = plan_files([Stretch([float_entry("probe", torch.float32, (1,))], lambda: [torch.zeros(1)])])
     try:
         start_draft(draft_of(probe))
         write_files(draft_of(probe), files)
@@ -193,7 +193,7 @@ def check_can_publish(parent: Path, remedy: str) -> None:
         remove(probe)
 
 
-def plan_files(runs: Sequence[Run]) -> list[File]:
+def plan_files(runs: Sequence[Stretch]) -> list[File]:
     with paused_collector():
         groups = split_by_size([run.nbytes for run in runs])
         names = file_names(len(groups))
@@ -208,7 +208,7 @@ def check_free(folder: Path) -> None:
         raise UserError(f"{folder} is a mount point or the working folder, and cannot be replaced. Give one inside it.")
 
 
-def write_folder(folder: Path, runs: Sequence[Run], companions: Mapping[str, bytes]) -> None:
+def write_folder(folder: Path, runs: Sequence[Stretch], companions: Mapping[str, bytes]) -> None:
     """A whole model folder, from one process. It replaces nothing, so of several callers at once one succeeds."""
     folder = folder.resolve()
     with drafting(folder, draft := folder.parent / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"):

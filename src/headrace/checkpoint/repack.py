@@ -16,7 +16,7 @@ from headrace.checkpoint.blockable import choose_blocked
 from headrace.checkpoint.files import FP8, Entry, float_entry
 from headrace.checkpoint.naming import Naming
 from headrace.checkpoint.survey import Found
-from headrace.checkpoint.writer import Run
+from headrace.checkpoint.writer import Stretch
 from headrace.errors import UserError
 
 _HALF_OVERFLOW = 65520.0  # the smallest value that float16 rounds to infinity
@@ -56,11 +56,14 @@ def _scales(found: Found) -> Iterator[Tensor]:
         yield scales
 
 
-def _quantized(found: Found, entries: Sequence[Entry]) -> list[Run]:
+def _quantized(found: Found, entries: Sequence[Entry]) -> list[Stretch]:
     """Values and scales may land in different files, so each run reads the weight for itself."""
     values = [Entry(entry.name, FP8, entry.shape, math.prod(entry.shape)) for entry in entries]
     scales = [float_entry(entry.name + fp8.SCALE, torch.float32, fp8.grid(entry.shape)) for entry in entries]
-    return [Run(scales, partial(_scales, found)), Run(values, lambda: (fp8.quantize(x) for _, x in found.bands()))]
+    return [
+        Stretch(scales, partial(_scales, found)),
+        Stretch(values, lambda: (fp8.quantize(x) for _, x in found.bands())),
+    ]
 
 
 def _own_dtype(found: Found) -> torch.dtype:
@@ -71,7 +74,7 @@ def _own_dtype(found: Found) -> torch.dtype:
     return dtype
 
 
-def repack(weights: Sequence[Found], naming: Naming, dtype: Dtypes, quantize: bool = False) -> list[Run]:
+def repack(weights: Sequence[Found], naming: Naming, dtype: Dtypes, quantize: bool = False) -> list[Stretch]:
     """A run for each weight, or two if it is quantised. It keeps its dtype if that is fixed, or if it gets None."""
     runs = []
     blocked = choose_blocked([found.weight for found in weights]) if quantize else set()
@@ -86,5 +89,5 @@ def repack(weights: Sequence[Found], naming: Naming, dtype: Dtypes, quantize: bo
         if weight.name in blocked:
             runs += _quantized(found, entries)
         else:
-            runs.append(Run(entries, partial(_pieces, found, naming.transposes(weight), written), written))
+            runs.append(Stretch(entries, partial(_pieces, found, naming.transposes(weight), written), written))
     return runs

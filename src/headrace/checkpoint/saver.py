@@ -24,7 +24,7 @@ from headrace.checkpoint.publish import (
     start_draft,
     sync,
 )
-from headrace.checkpoint.sharded import Job, ShardWriter
+from headrace.checkpoint.sharded import FolderWrite, ShardWriter
 from headrace.checkpoint.writer import THREADS
 from headrace.errors import UserError
 from headrace.runtime.storage import Storage
@@ -103,7 +103,7 @@ class Saver:
     def save_checkpoint(self, run_folder: Path, progress: Progress, keep: int | None) -> None:
         folder = manifest.checkpoint_folder(run_folder, progress.step)
 
-        def finish(job: Job, files: dict[str, Any]) -> None:
+        def finish(job: FolderWrite, files: dict[str, Any]) -> None:
             publish(folder, {**self.companions, **manifest.describe(progress, files, job.indexes())})
             # Only now is there a newer good checkpoint to take their place.
             for old in manifest.list_checkpoints(run_folder)[:-keep] if keep else ():
@@ -115,7 +115,7 @@ class Saver:
         self,
         folder: Path,
         kinds: Mapping[str, str | None],
-        finish: Callable[[Job, dict[str, Any]], None],
+        finish: Callable[[FolderWrite, dict[str, Any]], None],
         checksums: bool,
     ) -> None:
         self.wait()
@@ -143,7 +143,9 @@ class Saver:
                 raise result
         return results
 
-    def _commit(self, folder: Path, job: Job, finish: Callable[[Job, dict[str, Any]], None], checksums: bool) -> None:
+    def _commit(
+        self, folder: Path, job: FolderWrite, finish: Callable[[FolderWrite, dict[str, Any]], None], checksums: bool
+    ) -> None:
         draft, sizes = draft_of(folder), {file.name: file.offsets[-1] for file in job.files}
 
         def flush() -> dict[str, Any]:

@@ -15,7 +15,7 @@ from headrace.checkpoint import writer
 from headrace.checkpoint.files import TYPES, Entry
 from headrace.checkpoint.layout import Layout, span
 from headrace.checkpoint.parcels import Parcel, assign_parcels
-from headrace.checkpoint.writer import File, Run, Staging, file_names, index_of, lay_out, split_by_size, write_at
+from headrace.checkpoint.writer import File, Staging, Stretch, file_names, index_of, lay_out, split_by_size, write_at
 from headrace.runtime.garbage import paused_collector
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World
@@ -33,7 +33,7 @@ class _Incoming(NamedTuple):
 
 
 @dataclass
-class Job:
+class FolderWrite:
     """One rank's part in writing a folder."""
 
     files: list[File] = field(default_factory=list)
@@ -45,13 +45,13 @@ class Job:
         return {place + name: text for place, files in self.contents.items() for name, text in index_of(files).items()}
 
 
-def _hold_untrained(layout: Layout, world: World) -> list[tuple[int, Run]]:
+def _hold_untrained(layout: Layout, world: World) -> list[tuple[int, Stretch]]:
     """Each with the one rank that holds it. They are read now, since the source may be gone by the time of a save."""
     runs, load = [], [0] * world.size
     for stored in layout.untrained.values():
         owner = load.index(min(load))
         load[owner] += stored.entry.nbytes
-        runs.append((owner, Run([stored.entry], (list(stored.pieces()) if owner == world.rank else []).copy)))
+        runs.append((owner, Stretch([stored.entry], (list(stored.pieces()) if owner == world.rank else []).copy)))
     return runs
 
 
@@ -63,12 +63,12 @@ class ShardWriter:
         self._trained = layout.trained.parts
         self._untrained = _hold_untrained(layout, world)
 
-    def prepare(self, kinds: Mapping[str, str | None]) -> Job:
+    def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
         """`kinds` says what each subfolder gets: one of the storage's tensors as it is, or for None the model itself.
 
         A subfolder's name is empty or ends in a slash.
         """
-        job = Job()
+        job = FolderWrite()
         with paused_collector():  # Thousands of small objects could set off a full collection, which can take seconds.
             for place, kind in kinds.items():
                 self._prepare(job, place, kind)
@@ -87,17 +87,19 @@ class ShardWriter:
         rounded = kind is None and "master" in shard.tensors and self.storage.dtypes["value"] == dtype
         yield shard.read(elements.start, len(elements), "value" if rounded else kind)
 
-    def _run(self, parcel: Parcel, kind: str | None) -> Run:
+    def _run(self, parcel: Parcel, kind: str | None) -> Stretch:
         dtype = TYPES[parcel.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
         entries = [self.layout.parts[x.name].state_entry(kind, dtype) if kind else x for x in parcel.entries]
         own = [part for rank, part in parcel.sources if rank == parcel.owner]
         skip = (own[0].start - parcel.elements.start) * dtype.itemsize if len(parcel.sources) > 1 else None
-        return Run(entries, lambda: (x for part in own for x in self._values(parcel, part, kind, dtype)), dtype, skip)
+        return Stretch(
+            entries, lambda: (x for part in own for x in self._values(parcel, part, kind, dtype)), dtype, skip
+        )
 
-    def _prepare(self, job: Job, place: str, kind: str | None) -> None:
+    def _prepare(self, job: FolderWrite, place: str, kind: str | None) -> None:
         parcels = [self._counted(x, kind) for x in self.parcels if kind is None or x.entries[0].name in self._trained]
         rank, runs = self.world.rank, [self._run(parcel, kind) for parcel in parcels]
-        by_owner: list[list[Run]] = [[] for _ in range(self.world.size)]
+        by_owner: list[list[Stretch]] = [[] for _ in range(self.world.size)]
         for parcel, run in zip(parcels, runs, strict=True):
             by_owner[parcel.owner].append(run)
         if kind is None:
@@ -127,11 +129,11 @@ class ShardWriter:
                 elif source == rank != parcel.owner:
                     job.outgoing[parcel.owner].append(_Outgoing(self._values(parcel, part, kind, run.dtype), run.dtype))
 
-    def write(self, folder: Path, job: Job) -> None:
+    def write(self, folder: Path, job: FolderWrite) -> None:
         """All ranks call it. When it returns, this rank's shards may change again."""
         writer.write_files(folder, job.files, lambda staging: self._stream(folder, job, staging))
 
-    def _stream(self, folder: Path, job: Job, staging: Staging) -> None:
+    def _stream(self, folder: Path, job: FolderWrite, staging: Staging) -> None:
         """Moves the parts of tensors that span ranks. In each round, every rank sends to one and receives from one."""
         rank, size = self.world.rank, self.world.size
         for distance in range(1, size):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from headrace.checkpoint.companions import companion_files, json_bytes, open_config, restate
+from headrace.checkpoint.companions import gather_small_files, json_bytes, open_config, restate
 from headrace.checkpoint.experts import is_extra_state
 from headrace.checkpoint.files import FLOAT_TYPES
 from headrace.checkpoint.locate import is_table, refuse_unexpected
@@ -18,7 +18,7 @@ from headrace.checkpoint.naming import naming_of
 from headrace.checkpoint.publish import write_folder
 from headrace.checkpoint.repack import repack
 from headrace.checkpoint.survey import describe_weights, survey
-from headrace.checkpoint.writer import Run
+from headrace.checkpoint.writer import Stretch
 from headrace.errors import UserError, one_line
 from headrace.model.build import Model
 from headrace.model.families.family import Family, Names
@@ -52,7 +52,7 @@ def prepare_runs(
     family: Family,
     layout: str | None = None,
     dtype: torch.dtype | None = None,
-) -> list[Run]:
+) -> list[Stretch]:
     """Checks every tensor and touches none. `describe_weights` gives the family and the model."""
     with paused_collector():
         naming = naming_of(family, model.spec, layout)
@@ -66,7 +66,7 @@ def _read_config(config: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The config, and the small files that come with it."""
     if isinstance(config, str | os.PathLike):
         source = open_config(os.fspath(config))
-        return source.config, companion_files(source, "float32", ())
+        return source.config, gather_small_files(source, "float32", ())
     if isinstance(config, PreTrainedConfig):
         return json.loads(config.to_json_string()), {}
     if not isinstance(config, Mapping):

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import combinations
 from pathlib import Path
 
-from headrace.checkpoint.bands import READABLE_TYPES, OnDisk, Shard, as_stack
+from headrace.checkpoint.bands import READABLE_TYPES, OnDisk, Patch, as_stack
 from headrace.checkpoint.experts import is_extra_state
 from headrace.checkpoint.files import Stored, read_header
 from headrace.checkpoint.source import INDEX_FILE, SINGLE_FILE
@@ -73,7 +73,7 @@ def list_sharded(files: list[Path]) -> dict[str, OnDisk]:
         shape = tuple(max(side.stop for side in axis) for axis in zip(*boxes, strict=True))
         if hole := math.prod(shape) - sum(math.prod(stored.entry.shape) for stored in stores):
             raise UserError(f"The shards of {name} leave a hole of {hole:,} elements. {REMEDY}")
-        tensors[name] = OnDisk(shape, [Shard(stored, _corner(box)) for stored, box in zip(stores, boxes, strict=True)])
+        tensors[name] = OnDisk(shape, [Patch(stored, _corner(box)) for stored, box in zip(stores, boxes, strict=True)])
     return tensors
 
 

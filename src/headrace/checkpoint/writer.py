@@ -28,7 +28,7 @@ BUFFER_BYTES = 16 << 20
 _SMALLEST_FILE, _LARGEST_FILE = 256 << 20, 5 * 10**9
 
 
-class Run(NamedTuple):
+class Stretch(NamedTuple):
     """Tensors that follow each other in a file, such as all the experts of a stack.
 
     `pieces()` gives their elements in order. It is called on a writer's thread, and each piece is written before the
@@ -49,7 +49,7 @@ class Run(NamedTuple):
 class File:
     name: str  # within the folder
     header: bytes
-    runs: Sequence[Run]
+    runs: Sequence[Stretch]
     offsets: Sequence[int]  # of each run, and of the end
 
 
@@ -84,7 +84,7 @@ def _describe(dtype: str, shape: tuple[int, ...]) -> str:
     return f'{{"dtype":"{dtype}","shape":[{",".join(map(str, shape))}],"data_offsets":['
 
 
-def lay_out(name: str, runs: Iterable[Run]) -> File:
+def lay_out(name: str, runs: Iterable[Stretch]) -> File:
     # Widest types first, so that every tensor starts at a multiple of its element's size.
     runs = sorted(runs, key=lambda run: -_element_size(run.entries[0]))
     # Formatted by hand, since building a dict for each of thousands of experts would take most of the time.

@@ -1,6 +1,6 @@
 """Training data: files become examples, examples are packed into rows, and each epoch orders the rows."""
 
-from headrace.data.cache import Progress
+from headrace.data.cache import OnProgress
 from headrace.data.load import load_data, load_rows
 from headrace.data.order import Order, steps_per_epoch
 from headrace.data.packing import pack
@@ -9,8 +9,8 @@ from headrace.data.rows import IGNORE, Example, RowBatch, Rows
 __all__ = [
     "IGNORE",
     "Example",
+    "OnProgress",
     "Order",
-    "Progress",
     "RowBatch",
     "Rows",
     "load_data",

@@ -15,7 +15,7 @@ from headrace.data.archive import Archive, ArchiveWriter, Damaged
 from headrace.data.disk import Lock, flush, has_ended, this_process
 from headrace.errors import UserError
 
-Progress = Callable[[int], None]  # Takes the number of examples tokenised so far.
+OnProgress = Callable[[int], None]  # Takes the number of examples tokenised so far.
 
 _DAY = 24 * 3600
 
@@ -27,7 +27,7 @@ def cache_root(data_cache: str | None) -> Path:
 
 
 class Cache:
-    def __init__(self, folder: Path, progress: Progress | None = None) -> None:
+    def __init__(self, folder: Path, progress: OnProgress | None = None) -> None:
         self.folder = folder
         self._progress = progress or (lambda done: None)
         self._damaged: set[str] = set()
@@ -36,7 +36,7 @@ class Cache:
         names, self._damaged = sorted(self._damaged), set()
         return [f"The cache file {self.folder / name} was damaged, and was made anew." for name in names]
 
-    def fetch(self, find: Callable[[], str | None], build: Callable[[ArchiveWriter, Progress], str]) -> Archive:
+    def fetch(self, find: Callable[[], str | None], build: Callable[[ArchiveWriter, OnProgress], str]) -> Archive:
         """The archive that `find` names. If there is none, `build` writes it and returns its name."""
         try:
             if archive := self._open(find()):
@@ -67,7 +67,7 @@ class Cache:
                 if has_ended(path.stem[1:].partition(".")[2]) or time.time() - path.stat().st_mtime > _DAY:
                     path.unlink()
 
-    def _build(self, build: Callable[[ArchiveWriter, Progress], str], report: Progress) -> Archive:
+    def _build(self, build: Callable[[ArchiveWriter, OnProgress], str], report: OnProgress) -> Archive:
         self._remove_leftovers()
         partial = self.folder / f".{uuid.uuid4().hex}.{this_process()}.partial"
         try:
@@ -86,7 +86,7 @@ class Cache:
             partial.unlink(missing_ok=True)
 
     @contextmanager
-    def _lock(self) -> Iterator[Progress]:
+    def _lock(self) -> Iterator[OnProgress]:
         """The holder's progress goes through the lock file, since the rank that shows it may be one that waits."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)  # The tokens are as private as the data.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from headrace.data.archive import Archive, ArchiveWriter
-from headrace.data.cache import Progress
+from headrace.data.cache import OnProgress
 from headrace.data.encoding import Encoded
 from headrace.data.files import Place
 from headrace.data.notes import Notes
@@ -32,7 +32,7 @@ class Kind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chunk:
+class StoredBatch:
     """A batch of examples in the stored form. Offsets and kinds count from the start of the chunk."""
 
     values: np.ndarray
@@ -41,7 +41,7 @@ class Chunk:
     unfinished: Sequence[int]  # Entries that are parts of a long text, which goes on in the next.
 
     @classmethod
-    def of(cls, batch: Sequence[Encoded], unfinished: Sequence[int] = ()) -> "Chunk":
+    def of(cls, batch: Sequence[Encoded], unfinished: Sequence[int] = ()) -> "StoredBatch":
         kinds: dict[Kind, int] = {}
         arrays, entries, size = [], [], 0
         for encoded in batch:
@@ -60,7 +60,7 @@ class Chunk:
         return cls(np.concatenate(arrays, dtype=np.int32), np.array(entries, _ENTRY), list(kinds), unfinished)
 
 
-def write_corpus(writer: ArchiveWriter, chunks: Iterable[Chunk], notes: Notes, progress: Progress) -> None:
+def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], notes: Notes, progress: OnProgress) -> None:
     """`notes` is complete once `chunks` ends."""
     kinds: dict[Kind, int] = {}
     parts, size, done = [np.empty(0, _ENTRY)], 0, 0

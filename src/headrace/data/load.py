@@ -11,7 +11,7 @@ import numpy as np
 
 from headrace.config import Options
 from headrace.data.archive import ArchiveWriter
-from headrace.data.cache import Cache, Progress, cache_root
+from headrace.data.cache import Cache, OnProgress, cache_root
 from headrace.data.corpus import Corpus, write_corpus
 from headrace.data.encoding import Encoder
 from headrace.data.fitting import Fit
@@ -34,14 +34,14 @@ GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]  # It is called only if a
 
 
 def load_rows(
-    files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None
+    files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: OnProgress | None = None
 ) -> Rows:
     """The packed rows of all of `files`."""
     return Data(files, options, vocab_size, tokenizer, progress).rows(options)
 
 
 def load_data(
-    options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None
+    options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: OnProgress | None = None
 ) -> tuple[Rows, Rows | None]:
     """The rows to train on, and those that are held out."""
     data, other = open_data(options, vocab_size, tokenizer, progress)
@@ -49,7 +49,11 @@ def load_data(
 
 
 def open_data(
-    options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: Progress | None = None, training: bool = True
+    options: Options,
+    vocab_size: int,
+    tokenizer: GetTokenizer,
+    progress: OnProgress | None = None,
+    training: bool = True,
 ) -> tuple["Data", "Data | None"]:
     """--data and --eval-data. A wrong name in either is refused before anything is tokenised."""
     other = (
@@ -70,7 +74,7 @@ class Data:
         options: Options,
         vocab_size: int,
         tokenizer: GetTokenizer,
-        progress: Progress | None = None,
+        progress: OnProgress | None = None,
         split: float | None = None,
         evaluating: bool = False,
     ) -> None:
@@ -109,7 +113,7 @@ class Data:
         seq_len, seed, most = shaped.row_length, self._options.seed, None if dense else shaped.examples_per_row
         name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held, most)}.rows"
 
-        def write(writer: ArchiveWriter, _: Progress) -> str:
+        def write(writer: ArchiveWriter, _: OnProgress) -> str:
             fit = self.fit(seq_len, held)
             rows = pack_documents(fit.documents, seq_len, seed, most)
             forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fit.forms.items())
@@ -174,7 +178,7 @@ class Data:
         earlier = next(self.cache.folder.glob("*-*.tokens"), None)
         return self._tokens_name(earlier.name.partition("-")[0]) if earlier else None
 
-    def _write_tokens(self, writer: ArchiveWriter, progress: Progress) -> str:
+    def _write_tokens(self, writer: ArchiveWriter, progress: OnProgress) -> str:
         seen: set[type] = set()
         notes = Notes()
 

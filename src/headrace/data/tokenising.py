@@ -14,7 +14,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from headrace.data.corpus import Chunk
+from headrace.data.corpus import StoredBatch
 from headrace.data.encoding import BATCH_CHARACTERS, Encoded, Encoder
 from headrace.data.records import Chat, Pair, Record, Text, TokenIds
 from headrace.data.spelling import strings
@@ -27,7 +27,7 @@ _MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot fe
 _inherited: Encoder  # Set only in a worker.
 
 
-def tokenise(records: Iterable[Record], encoder: Callable[[], Encoder]) -> Generator[Chunk, None, None]:
+def tokenise(records: Iterable[Record], encoder: Callable[[], Encoder]) -> Generator[StoredBatch, None, None]:
     """`encoder` is called only if a record holds text."""
     batches, workers, alone = _batches(records), _count_workers(), 0
     for batch in batches:
@@ -60,14 +60,14 @@ def _size(record: Record) -> int:
     return len(record.example)
 
 
-def _encode(batch: list[Any], encoder: Callable[[], Encoder]) -> Chunk:
+def _encode(batch: list[Any], encoder: Callable[[], Encoder]) -> StoredBatch:
     if isinstance(batch[0], Text):
-        return Chunk.of(encoder().texts(batch), [index for index, text in enumerate(batch) if not text.closes])
+        return StoredBatch.of(encoder().texts(batch), [index for index, text in enumerate(batch) if not text.closes])
     if isinstance(batch[0], Pair):
-        return Chunk.of(encoder().pairs(batch))
+        return StoredBatch.of(encoder().pairs(batch))
     if isinstance(batch[0], Chat):
-        return Chunk.of(encoder().chats(batch))
-    return Chunk.of([Encoded(record.place, "token ids", record.example, splittable=True) for record in batch])
+        return StoredBatch.of(encoder().chats(batch))
+    return StoredBatch.of([Encoded(record.place, "token ids", record.example, splittable=True) for record in batch])
 
 
 def _count_workers() -> int:
@@ -92,9 +92,9 @@ def _fork(encoder: Encoder, workers: int) -> ProcessPoolExecutor:
     return pool
 
 
-def _in_parallel(batches: Iterator[list[Record]], encoder: Encoder, workers: int) -> Iterator[Chunk]:
+def _in_parallel(batches: Iterator[list[Record]], encoder: Encoder, workers: int) -> Iterator[StoredBatch]:
     pool = _fork(encoder, workers)
-    pending: deque[Future[Chunk]] = deque()
+    pending: deque[Future[StoredBatch]] = deque()
     try:
         for batch in batches:
             pending.append(pool.submit(_work, batch))
@@ -126,5 +126,5 @@ def _follow(parent: int) -> None:
     os._exit(1)
 
 
-def _work(batch: list[Record]) -> Chunk:
+def _work(batch: list[Record]) -> StoredBatch:
     return _encode(batch, lambda: _inherited)

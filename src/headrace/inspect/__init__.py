@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from rich.console import Console
-from rich.progress import Progress as Bar
+from rich.progress import OnProgress as Bar
 from rich.progress import SpinnerColumn, TimeElapsedColumn
 
 from headrace.checkpoint.source import Source
 from headrace.config import Options
-from headrace.data import Progress
+from headrace.data import OnProgress
 from headrace.data.load import open_data
 from headrace.data.shape import choose_shape, count_steps, describe_steps
 from headrace.errors import UserError, printable
@@ -59,7 +59,7 @@ def run_data(options: Options, as_json: bool) -> None:
 
 
 @contextmanager
-def _progress() -> Iterator[Progress]:
+def _progress() -> Iterator[OnProgress]:
     columns = SpinnerColumn(), "Tokenising: {task.completed:,} examples", TimeElapsedColumn()
     shown = sys.stderr.isatty()
     with Bar(*columns, console=Console(stderr=True, quiet=not shown), transient=True, disable=not shown) as bar:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels import chip
-from headrace.kernels.documents import Backward, Gradients
+from headrace.kernels.documents import Backward, OperandGradients
 from headrace.kernels.sinks import add_sinks, sinks_gradient
 
 _forward = torch.ops.aten._scaled_dot_product_cudnn_attention
@@ -37,7 +37,7 @@ def attend_rows(
     if sinks is not None:
         lse = add_sinks(out, lse, sinks)
 
-    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> Gradients:
+    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> OperandGradients:
         tensors = (*_by_row(rows, dout, q, k, v, out), lse.view(shape), seed, offset)
         found = _backward(*tensors, None, *lengths, 0.0, True, scale=scale)
         dq, dk, dv = (x.transpose(1, 2).flatten(0, 1) for x in found)

@@ -9,8 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from headrace.kernels.dispatch import kernel
 
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of q, k, v and the sinks
-Backward = Callable[[Tensor, Tensor, Tensor, Tensor, bool], Gradients]
+OperandGradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of q, k, v and the sinks
+Backward = Callable[[Tensor, Tensor, Tensor, Tensor, bool], OperandGradients]
 """Takes the result's contiguous gradient, q, k, v, and whether the sinks need a gradient.
 
 It holds on to none of q, k and v, so a caller may compute them again instead of keeping them.
@@ -46,7 +46,7 @@ def attend_with_mask(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tenso
     """The reference. Unlike its twin, it takes memory that grows with the square of the row, though it keeps none."""
     positions, lengths, scale, window, sinks = rest
 
-    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> Gradients:
+    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> OperandGradients:
         leaves = [x.detach().requires_grad_() for x in (q, k, v, sinks)[: 3 + for_sinks]]
         with torch.enable_grad():
             out = _masked(

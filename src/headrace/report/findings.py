@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.report.run import Run, Window
+from headrace.report.run import RunRecord, Window
 from headrace.train.divergence import describe_divergence
 
 LEAST_STEPS = 20
@@ -74,7 +74,7 @@ def _judge_routers(windows: Sequence[Window], remedy: str) -> list[str]:
     return warnings
 
 
-def find_warnings(run: Run) -> list[str]:
+def find_warnings(run: RunRecord) -> list[str]:
     frozen = "lora_rank" in run.options
     remedy = "Lower --learning-rate." if frozen else "Raise --aux-loss-coef, or lower --learning-rate."
     warnings = _judge_routers(run.windows, remedy) if run.windows else []

@@ -6,7 +6,7 @@ import numpy as np
 
 from headrace.report.charts import label, legend, short, svg, ticks
 from headrace.report.findings import DEAD, is_enough
-from headrace.report.run import Sketch, Window
+from headrace.report.run import PlanSummary, Window
 
 _SHADES = ("≤ 1/8", "1/4", "1/2", "even", "2x", "4x", "≥ 8x")
 _ACTIVITIES = (
@@ -51,7 +51,7 @@ def heat_map(load: Window, width: int) -> str:
     return legend(keys) + svg(width, layers * down + bottom, "Expert load", parts)
 
 
-def timeline(plan: Sketch, width: int) -> str:
+def timeline(plan: PlanSummary, width: int) -> str:
     left, down = 20 + 7 * max(map(len, plan.streams), default=0), 26
     across, bottom = width - left - 24, down * len(plan.streams)
     paths, parts = defaultdict(list), []

@@ -11,7 +11,7 @@ import numpy as np
 from headrace.report.charts import Line, line_chart, short
 from headrace.report.findings import LEAST_SHARE, LEAST_STEPS, experts_in_use, is_enough, recent_load
 from headrace.report.maps import heat_map, timeline
-from headrace.report.run import Run
+from headrace.report.run import RunRecord
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _WIDTHS = {1: 340, 2: 730, 3: 1120}  # of a picture, by the columns that its card takes
@@ -22,15 +22,15 @@ def _card(title: str, columns: int, picture: str, note: str = "") -> str:
     return f'<section class="card span{columns}"><h2>{escape(title)}</h2>{picture}{below}</section>'
 
 
-def _last_step(run: Run) -> int:
+def _last_step(run: RunRecord) -> int:
     return int(max((record["step"] for record in run.records), default=0))
 
 
-def _chart(run: Run, title: str, *lines: Line, columns: int = 1, note: str = "", from_zero: bool = True) -> str:
+def _chart(run: RunRecord, title: str, *lines: Line, columns: int = 1, note: str = "", from_zero: bool = True) -> str:
     return _card(title, columns, line_chart(title, lines, _last_step(run), _WIDTHS[columns], from_zero), note)
 
 
-def _figures(run: Run) -> str:
+def _figures(run: RunRecord) -> str:
     def last(values: np.ndarray) -> float:
         return float(values[-1])
 
@@ -52,7 +52,7 @@ def _figures(run: Run) -> str:
     return "".join(f"<div><dt>{title}</dt><dd>{escape(text)}</dd></div>" for title, text in tiles.items())
 
 
-def _curves(run: Run) -> list[str]:
+def _curves(run: RunRecord) -> list[str]:
     def line(metric: str, name: str = "") -> Line:
         return Line(name, *run.series(metric), dots=metric == "eval_loss")
 
@@ -66,7 +66,7 @@ def _curves(run: Run) -> list[str]:
     ]
 
 
-def _experts(run: Run) -> list[str]:
+def _experts(run: RunRecord) -> list[str]:
     if not run.windows:
         return [_card("Expert load", 3, "", "The run has recorded no expert counts.")]
     load = recent_load(run.windows)
@@ -82,7 +82,7 @@ def _experts(run: Run) -> list[str]:
     ]
 
 
-def _plan(run: Run) -> list[str]:
+def _plan(run: RunRecord) -> list[str]:
     if run.plan is None:
         return []
     note = f"Simulated for one rank with {run.plan.hardware.upper()} figures, not measured. Plan: {run.plan.summary}."
@@ -94,7 +94,7 @@ def _without_folders(names: str) -> str:
     return ", ".join(PurePath(name).name if name.startswith("/") else name for name in names.split(", "))
 
 
-def render(run: Run, warnings: Sequence[str]) -> str:
+def render(run: RunRecord, warnings: Sequence[str]) -> str:
     style = resources.files("headrace.report").joinpath("style.css").read_text(encoding="utf-8")
     cards = [*_curves(run), *_experts(run)] if run.records else [_card("No step has finished yet", 3, "")]
     about = " on ".join(_without_folders(run.options[name]) for name in ("model", "data") if name in run.options)

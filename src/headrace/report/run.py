@@ -30,7 +30,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Sketch:
+class PlanSummary:
     steps: int
     summary: str
     hardware: str
@@ -39,12 +39,12 @@ class Sketch:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     name: str
     options: dict[str, str]
     records: list[dict[str, float]]  # NaN stands for null.
     windows: list[Window]
-    plan: Sketch | None
+    plan: PlanSummary | None
     cuts: list[str]  # What --seq-len cut or left out.
     damage: list[str]
 
@@ -81,10 +81,10 @@ def _window(line: bytes) -> Window:
     return Window(int(fields["first"]), int(fields["last"]), int(fields["top_k"]), layers, counts)
 
 
-def _sketch(text: bytes) -> Sketch:
+def _sketch(text: bytes) -> PlanSummary:
     plan = json.loads(text)
     streams = {name: [(str(what), int(slots)) for what, slots in spans] for name, spans in plan["streams"].items()}
-    return Sketch(int(plan["steps"]), str(plan["summary"]), str(plan["hardware"]), float(plan["seconds"]), streams)
+    return PlanSummary(int(plan["steps"]), str(plan["summary"]), str(plan["hardware"]), float(plan["seconds"]), streams)
 
 
 def _cuts(text: bytes) -> list[str]:
@@ -115,7 +115,7 @@ def _parse(path: Path, parse: Callable[[Any], T], damage: list[str]) -> list[T]:
     return parsed
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path) -> RunRecord:
     # Before its first step, a run has written nothing but its lock.
     if not any(os.path.exists(folder / name) for name in ("run.yaml", "metrics.jsonl", ".lock")):
         raise UserError(f"{folder} holds no run: it has no metrics.jsonl. Give the --output-dir of `headrace train`.")
@@ -127,4 +127,4 @@ def read_run(folder: Path) -> Run:
     windows = [x for x in windows if x.counts.shape == windows[-1].counts.shape and x.counts.any(1).all()]
     plan = next(iter(_parse(find(folder, "plan.json"), _sketch, damage)), None)
     cuts = next(iter(_parse(find(folder, "rows.json"), _cuts, damage)), [])
-    return Run(folder.resolve().name, options, records, windows, plan, cuts, damage)
+    return RunRecord(folder.resolve().name, options, records, windows, plan, cuts, damage)

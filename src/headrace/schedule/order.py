@@ -41,7 +41,7 @@ class UnsafePlan(Exception):
         return f"Unsafe plan, {self.kind}: {self.detail}."
 
 
-class Order:
+class HappensBefore:
     """Vector clocks over streams and events.
 
     The launch order of collectives is left out: it says when they start, and nothing of when they finish.

@@ -6,7 +6,7 @@ builder, so that a mistake there is not repeated here.
 
 from dataclasses import dataclass, field
 
-from headrace.schedule.order import Order, UnsafePlan, label
+from headrace.schedule.order import HappensBefore, UnsafePlan, label
 from headrace.schedule.plan import Op, Plan
 from headrace.schedule.verify_buffers import check_buffers
 from headrace.schedule.verify_gradients import check_gradients
@@ -40,7 +40,7 @@ def verify(plan: Plan) -> list[NeedlessWait]:
     """
     roles = Roles(plan)
     check_operands(plan, roles)
-    order = Order(plan)
+    order = HappensBefore(plan)
     _check_forks_and_joins(order)
     check_uses(order, roles.trains)
     first_readers = check_buffers(order, roles)
@@ -50,7 +50,7 @@ def verify(plan: Plan) -> list[NeedlessWait]:
     return _needless_waits(order, first_readers)
 
 
-def _check_forks_and_joins(order: Order) -> None:
+def _check_forks_and_joins(order: HappensBefore) -> None:
     """A graph captures only streams that its first one forked, and cannot end until they are joined."""
     begin, *inner, end = order.plan.ops
     for op in inner:
@@ -60,7 +60,7 @@ def _check_forks_and_joins(order: Order) -> None:
         order.require(op, end, "wrong version" if op.kind == "gather" else "unjoined stream")
 
 
-def _needless_waits(order: Order, first_readers: dict[int, Op]) -> list[NeedlessWait]:
+def _needless_waits(order: HappensBefore, first_readers: dict[int, Op]) -> list[NeedlessWait]:
     ops = order.plan.ops
     needless = []
     # By position: among the gathers of that stream up to there, when the one needed last is needed, and its position.

@@ -1,20 +1,20 @@
 """Proves that uses find their weights in the chains' buffers, and that each gradient written there leaves once."""
 
-from headrace.schedule.order import Order, UnsafePlan
+from headrace.schedule.order import HappensBefore, UnsafePlan
 from headrace.schedule.plan import Op, Region
-from headrace.schedule.verify_memory import Content, Memory
+from headrace.schedule.verify_memory import Held, Regions
 from headrace.schedule.verify_operands import Roles
 
 
 class _Buffers:
-    def __init__(self, order: Order, roles: Roles) -> None:
+    def __init__(self, order: HappensBefore, roles: Roles) -> None:
         self.name, self.roles = order.name, roles
-        self.memory = Memory(order, absent="wrong weight", lost="lost gradient")
+        self.memory = Regions(order, absent="wrong weight", lost="lost gradient")
         self.weights = order.plan.outline.weights
         shares = {name: order.plan.mesh.share(weight, 0) for name, weight in self.weights.items()}
         self.sizes = {name: share.size * share.shards for name, share in shares.items()}
         self.started: dict[str, Op] = {}  # for gradients that are summed in a buffer
-        self.scattered: dict[Content, Op] = {}
+        self.scattered: dict[Held, Op] = {}
 
     def access(self, op: Op, weight: str, region: Region, holds: str) -> tuple[Op, str, Region]:
         """The arguments for `Memory`, if the region suits the weight."""
@@ -45,7 +45,7 @@ class _Buffers:
                 del self.memory.owed[content]
 
 
-def check_buffers(order: Order, roles: Roles) -> dict[int, Op]:
+def check_buffers(order: HappensBefore, roles: Roles) -> dict[int, Op]:
     """Returns the first use to read each gather, by the gather's id."""
     buffers = _Buffers(order, roles)
     memory, access = buffers.memory, buffers.access

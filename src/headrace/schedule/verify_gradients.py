@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import pairwise
 
-from headrace.schedule.order import Order, UnsafePlan
+from headrace.schedule.order import HappensBefore, UnsafePlan
 from headrace.schedule.plan import Op, Plan
 from headrace.schedule.verify_operands import Roles
 
@@ -18,7 +18,7 @@ def _adds_to(plan: Plan, op: Op, roles: Roles) -> list[str]:
     return []
 
 
-def _steps(order: Order, kind: str, weight: str, wanted: bool) -> list[Op]:
+def _steps(order: HappensBefore, kind: str, weight: str, wanted: bool) -> list[Op]:
     ops = order.select(kind, weight)
     if len(ops) != wanted:
         raise UnsafePlan(
@@ -28,7 +28,7 @@ def _steps(order: Order, kind: str, weight: str, wanted: bool) -> list[Op]:
     return ops
 
 
-def _check_weight(order: Order, roles: Roles, weight: str, additions: list[Op]) -> None:
+def _check_weight(order: HappensBefore, roles: Roles, weight: str, additions: list[Op]) -> None:
     if not additions:
         raise UnsafePlan("lost gradient", f"the step updates {weight}, and nothing adds to its gradient")
     for earlier, later in pairwise(additions):
@@ -47,7 +47,7 @@ def _check_weight(order: Order, roles: Roles, weight: str, additions: list[Op]) 
         order.require(ready, reader, "early read")
 
 
-def _check_step_sums(order: Order, trains: bool) -> None:
+def _check_step_sums(order: HappensBefore, trains: bool) -> None:
     """That `end` follows these is proved by the joins."""
     sums, totals = order.expect("sum", trains), order.expect("totals", order.plan.mesh.ranks > 1)
     for op in sums:
@@ -58,7 +58,7 @@ def _check_step_sums(order: Order, trains: bool) -> None:
             order.require(part, op, "early read")
 
 
-def check_gradients(order: Order, roles: Roles) -> None:
+def check_gradients(order: HappensBefore, roles: Roles) -> None:
     """That each written region leaves once is proved with the buffers."""
     plan = order.plan
     additions: dict[str, list[Op]] = defaultdict(list)

@@ -1,12 +1,12 @@
 """Proves that each block input that waits in a slot, or on the host, reaches its own recompute unchanged."""
 
-from headrace.schedule.order import Order, UnsafePlan
+from headrace.schedule.order import HappensBefore, UnsafePlan
 from headrace.schedule.plan import Op
-from headrace.schedule.verify_memory import Memory
+from headrace.schedule.verify_memory import Regions
 
 
-def check_inputs(order: Order) -> None:
-    memory = Memory(order, absent="wrong input", lost="wrong input")
+def check_inputs(order: HappensBefore) -> None:
+    memory = Regions(order, absent="wrong input", lost="wrong input")
     on_host: dict[tuple[int, int], Op] = {}  # parks that no fetch has followed yet
     for op in order.plan.ops:
         if op.parked is None or op.region is None:

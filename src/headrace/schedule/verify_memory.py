@@ -8,12 +8,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from headrace.schedule.order import Fault, Order, UnsafePlan
+from headrace.schedule.order import Fault, HappensBefore, UnsafePlan
 from headrace.schedule.plan import Buffer, Op, Region
 
 
 @dataclass(eq=False)
-class Content:
+class Held:
     what: str  # Readers ask for it by this name, and messages show it.
     writer: Op  # The last to change it.
     readers: dict[str, Op] = field(default_factory=dict)  # Since then, by stream. A stream's last stands for all.
@@ -25,24 +25,24 @@ class _Span(NamedTuple):
 
     start: int
     end: int
-    content: Content
+    content: Held
 
 
-class Memory:
-    def __init__(self, order: Order, *, absent: Fault, lost: Fault) -> None:
+class Regions:
+    def __init__(self, order: HappensBefore, *, absent: Fault, lost: Fault) -> None:
         """The faults are those of a reader that finds something else, and of a result that nothing takes."""
         self.order, self.name, self.absent, self.lost = order, order.name, absent, lost
         self.spans: dict[Buffer, list[_Span]] = defaultdict(list)
-        self.latest: dict[tuple[str, Region], Content] = {}
-        self.owed: dict[Content, None] = {}  # An ordered set of the results that exist nowhere else.
+        self.latest: dict[tuple[str, Region], Held] = {}
+        self.owed: dict[Held, None] = {}  # An ordered set of the results that exist nowhere else.
 
-    def _exclude(self, content: Content, op: Op) -> None:
+    def _exclude(self, content: Held, op: Op) -> None:
         for other in content.readers.values() or (content.writer,):
             self.order.require(other, op, "overwrite")
 
-    def write(self, op: Op, what: str, region: Region) -> Content:
+    def write(self, op: Op, what: str, region: Region) -> Held:
         start, end = region.start, region.start + region.size
-        new = self.latest[what, region] = Content(what, op)
+        new = self.latest[what, region] = Held(what, op)
         spans = [_Span(start, end, new)]
         for span in self.spans[region.buffer]:
             if span.end <= start or end <= span.start:
@@ -61,7 +61,7 @@ class Memory:
         self.spans[region.buffer] = spans
         return new
 
-    def _find(self, op: Op, what: str, region: Region) -> Content:
+    def _find(self, op: Op, what: str, region: Region) -> Held:
         content = self.latest.get((what, region))
         if content is not None and content.overwriter is None:
             self.order.require(content.writer, op, "early read")
@@ -77,18 +77,18 @@ class Memory:
         found = f"was last written by {' and '.join(writers)}" if writers else "nothing has written"
         raise UnsafePlan(self.absent, f"{self.name(op)} looks for {what} in a region that {found}")
 
-    def read(self, op: Op, what: str, region: Region) -> Content:
+    def read(self, op: Op, what: str, region: Region) -> Held:
         content = self._find(op, what, region)
         content.readers[op.stream] = op
         return content
 
-    def change(self, op: Op, what: str, region: Region) -> Content:
+    def change(self, op: Op, what: str, region: Region) -> Held:
         content = self._find(op, what, region)
         self._exclude(content, op)
         content.writer, content.readers = op, {}
         return content
 
-    def describe(self, content: Content) -> str:
+    def describe(self, content: Held) -> str:
         return f"{content.what} from {self.name(content.writer)}"
 
     def close(self) -> None:

@@ -5,13 +5,13 @@ That an update finds its gradient whole is proved with the gradients, and that `
 
 from collections import defaultdict
 
-from headrace.schedule.order import Order, UnsafePlan
+from headrace.schedule.order import HappensBefore, UnsafePlan
 from headrace.schedule.plan import Op, Region
-from headrace.schedule.verify_memory import Memory
+from headrace.schedule.verify_memory import Regions
 from headrace.schedule.verify_operands import Roles
 
 
-def _check_decision(order: Order, trains: bool) -> None:
+def _check_decision(order: HappensBefore, trains: bool) -> None:
     early = order.plan.placement.early
     decisions, agreements = (
         order.expect("decide", trains),
@@ -31,7 +31,7 @@ def _check_decision(order: Order, trains: bool) -> None:
             order.require(decide, update, "undecided update")
 
 
-def _check_cover(order: Order, kind: str, weight: str) -> None:
+def _check_cover(order: HappensBefore, kind: str, weight: str) -> None:
     outline = order.plan.outline.weights[weight]
     size, width = order.plan.mesh.share(outline, 0).size, outline.shape[-1]
     parts = [(op.part, op) for op in order.select(kind, weight) if op.part is not None]
@@ -48,7 +48,7 @@ def _check_cover(order: Order, kind: str, weight: str) -> None:
         raise UnsafePlan("lost update", f"element {done} of the shard of {weight} has no {kind}")
 
 
-def _check_versions(order: Order, roles: Roles) -> None:
+def _check_versions(order: HappensBefore, roles: Roles) -> None:
     """Gathers read the shard of a weight that arrives, and uses that of any other."""
     readers: dict[str, dict[str, Op]] = defaultdict(dict)  # the last on each stream
     for op in order.select("gather"):
@@ -64,8 +64,8 @@ def _check_versions(order: Order, roles: Roles) -> None:
                 order.require(reader, writer, "wrong version")
 
 
-def _check_slots(order: Order, roles: Roles) -> None:
-    memory = Memory(order, absent="wrong part", lost="lost update")
+def _check_slots(order: HappensBefore, roles: Roles) -> None:
+    memory = Regions(order, absent="wrong part", lost="lost update")
     for op in order.plan.ops:
         if op.part is None or op.region is None:
             continue
@@ -86,7 +86,7 @@ def _check_slots(order: Order, roles: Roles) -> None:
     memory.close()
 
 
-def check_updates(order: Order, roles: Roles) -> None:
+def check_updates(order: HappensBefore, roles: Roles) -> None:
     _check_decision(order, roles.trains)
     for weight in sorted(roles.trained) if roles.trains else ():
         # `end` updates only what is wholly in the storage, and has no operation of its own.

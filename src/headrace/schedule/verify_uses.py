@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from headrace.schedule.order import Order, UnsafePlan
+from headrace.schedule.order import HappensBefore, UnsafePlan
 from headrace.schedule.outline import Outline
 from headrace.schedule.uses import Use
 
@@ -44,7 +44,7 @@ def _check_kept(outline: Outline, batch: int, uses: list[Use]) -> None:
         kept[use.stage], previous = use.keeps, use
 
 
-def check_uses(order: Order, trains: bool) -> None:
+def check_uses(order: HappensBefore, trains: bool) -> None:
     by_batch: dict[int, list[Use]] = defaultdict(list)
     for op in order.select("use"):
         if op.use is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoint.companions import companion_files
+from headrace.checkpoint.companions import gather_small_files
 from headrace.checkpoint.fingerprint import hashing_weights
 from headrace.checkpoint.manifest import METRICS, Manifest, Progress, list_checkpoints, read_export, read_manifest
 from headrace.checkpoint.resume import verify_files
@@ -31,7 +31,7 @@ from headrace.train.remaining import Remaining, what_remains
 from headrace.train.run_folder import RunLog, claim, last_record, read_metrics
 from headrace.train.setup import step_settings
 from headrace.train.signals import catch_stop_signals
-from headrace.train.sketch import sketch_plan
+from headrace.train.sketch import summarise_plan
 from headrace.train.soundness import check_loaded
 from headrace.train.trainer import Trainer
 
@@ -79,7 +79,7 @@ def _train(
     run = _count_again(prepare(options, world, display, training=True), earlier, display)
     setup, rows, steps = run.setup, run.rows, run.steps
     folder = Path(setup.options.output_dir)
-    companions = companion_files(setup.source, options.dtype, rows.stop_tokens, find_template(options.chat_template))
+    companions = gather_small_files(setup.source, options.dtype, rows.stop_tokens, find_template(options.chat_template))
     fetch_and_settle(run, display, training=True)
 
     with hashing_weights(setup.weights.stored, world) as weights_hash, explain_out_of_memory(setup, training=True):
@@ -167,7 +167,9 @@ def _open_log(run: Prepared, history: bytes, done: int, exports: Sequence[Path],
     setup = run.setup
     for warning in check_space(setup, done, run.steps, exports):
         display.warn(warning)
-    log = RunLog(setup.options, history, done, ExpertLoad(setup.model.spec, run.steps), sketch_plan(setup, run.steps))
+    log = RunLog(
+        setup.options, history, done, ExpertLoad(setup.model.spec, run.steps), summarise_plan(setup, run.steps)
+    )
     sides = {"data": run.rows, "eval_data": run.eval_rows}
     facts = {
         name: rows and {"summary": rows.summary, "notes": rows.notes, **rows.losses} for name, rows in sides.items()

@@ -10,7 +10,7 @@ from headrace.runtime.executor import Executor
 from headrace.runtime.totals import Totals
 from headrace.train.inputs import Inputs, describe_packing
 from headrace.train.loaded import Loaded
-from headrace.train.moment import Moment
+from headrace.train.moment import Timestamp
 
 
 def _run(executor: Executor) -> Totals:
@@ -18,7 +18,7 @@ def _run(executor: Executor) -> Totals:
         with executor.world.pulse.step(executor.storage.device):
             executor.streams.issue(executor.perform)
             totals = executor.totals.to_host()
-            Moment(executor.storage.device).wait()
+            Timestamp(executor.storage.device).wait()
         if not executor.make_room(totals):
             return totals
 

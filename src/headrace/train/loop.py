@@ -18,7 +18,7 @@ from headrace.train.display import Display
 from headrace.train.divergence import describe_divergence
 from headrace.train.evaluate import evaluate
 from headrace.train.learning_rate import learning_rate
-from headrace.train.moment import Moment
+from headrace.train.moment import Timestamp
 from headrace.train.run_folder import RunLog, last_record
 from headrace.train.setup import Setup
 from headrace.train.signals import StopRequest
@@ -70,7 +70,7 @@ class Loop:
         A GPU gets the next step before the last is read, so it never waits for the host.
         """
         options, world = self.setup.options, self.setup.world
-        self._began = self._start = Moment(self.setup.device)
+        self._began = self._start = Timestamp(self.setup.device)
         stop, ends = 0, False
         for step in range(self.finished + 1, self.steps + 1):
             batch = self.rows.take(self.order.batch(step - 1))
@@ -92,7 +92,7 @@ class Loop:
             if stop or ends:
                 break
             if pauses:
-                self._start = Moment(self.setup.device)
+                self._start = Timestamp(self.setup.device)
         if self.log:
             self.log.end()
         return stop

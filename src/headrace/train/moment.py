@@ -5,7 +5,7 @@ import time
 import torch
 
 
-class Moment:
+class Timestamp:
     """The time at which the device finishes what has been queued so far."""
 
     def __init__(self, device: torch.device) -> None:
@@ -18,7 +18,7 @@ class Moment:
         if self._event:
             self._event.synchronize()
 
-    def since(self, earlier: "Moment") -> float:
+    def since(self, earlier: "Timestamp") -> float:
         """In seconds."""
         self.wait()
         if self._event and earlier._event:

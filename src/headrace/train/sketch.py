@@ -22,7 +22,7 @@ def _activity(op: Op) -> str:
     return "reduction" if op.is_transfer else "update"
 
 
-def sketch_plan(setup: Setup, steps: int) -> dict[str, Any]:
+def summarise_plan(setup: Setup, steps: int) -> dict[str, Any]:
     """Each stream is a list of [activity, slots]: what it does in the middle of each thousandth of a simulated step."""
     choice, hardware = setup.choice, setup.machine.hardware
     simulation = simulate(choice.plan, hardware, choice.costs)

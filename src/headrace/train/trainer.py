@@ -21,7 +21,7 @@ from headrace.train.balance import RouterBiases
 from headrace.train.graphs import capture
 from headrace.train.inputs import Inputs, upload
 from headrace.train.loaded import Loaded
-from headrace.train.moment import Moment
+from headrace.train.moment import Timestamp
 from headrace.train.optimizer import Adam, AdamW
 
 
@@ -46,7 +46,7 @@ class Outcome:
     context: float  # the length of a token's document, on average
     assignments: np.ndarray = field(compare=False)  # [layers, E]
     early: bool
-    end: Moment = field(compare=False)
+    end: Timestamp = field(compare=False)
 
     @property
     def finite(self) -> bool:
@@ -64,7 +64,7 @@ class _Queued:
     learning_rate: float
     counts: tuple[int, int, int]
     totals: Totals  # on the host; valid from `end` on
-    end: Moment
+    end: Timestamp
 
 
 class Trainer:
@@ -172,7 +172,7 @@ class Trainer:
             else:
                 self._replay()
             totals = self.executor.totals.to_host()
-        self._queue.append(_Queued(rows, learning_rate, counts, totals, Moment(self.device)))
+        self._queue.append(_Queued(rows, learning_rate, counts, totals, Timestamp(self.device)))
 
     def _wait_for_oldest(self) -> None:
         with self._stepping():

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import chip
-from headrace.kernels.documents import Backward, Gradients
+from headrace.kernels.documents import Backward, OperandGradients
 from headrace.kernels.fused import flash
 
 
@@ -123,7 +123,7 @@ def attend_documents(
     out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
     call_on(q, k, v).launch(flash.attend, tiles.forward, None, sinks, out, lse)
 
-    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> Gradients:
+    def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> OperandGradients:
         call = call_on(q, k, v)
         order = call.positions.new_empty(triton.cdiv(len(q), tiles.keys.own))
         flash.order_keys[(len(order),)](order, *call.layout, tiles.keys.own, triton.next_power_of_2(len(order)))
