@@ -23,9 +23,9 @@ from headrace.schedule.build import Variant
 from headrace.schedule.hardware import Hardware, load_hardware
 from headrace.schedule.placement import Placement
 from headrace.schedule.simulate import simulate
-from headrace.train.inputs import describe_packing
 from headrace.train.setup import Setup, step_settings
-from headrace.train.trainer import Trainer
+from headrace.train.step.inputs import describe_packing
+from headrace.train.step.trainer import Trainer
 
 MODEL = SLICE | {"num_hidden_layers": 8}
 # The graph mode, the variant, and whether weights stream.

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from headrace.commands.plan.forecast import make_forecast
 from headrace.config import load_options
-from headrace.preview.forecast import make_forecast
 from headrace.schedule.build import Variant
 from headrace.schedule.costs import seconds
 from headrace.schedule.hardware import load_hardware

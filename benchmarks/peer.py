@@ -24,9 +24,9 @@ from headrace.data import Order
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.latent import LatentAttention
 from headrace.model.stage import Batch
-from headrace.train.inputs import Inputs, describe_packing
-from headrace.train.learning_rate import peak_rate
+from headrace.train.optim.learning_rate import peak_rate
 from headrace.train.setup import Setup
+from headrace.train.step.inputs import Inputs, describe_packing
 
 
 def _with_master(parameter: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from benchmarks.__main__ import workload_parser
 from benchmarks.rows import read_rows
 from benchmarks.workloads import WORKLOADS
 from headrace.data import Order
-from headrace.train.inputs import describe_packing
 from headrace.train.setup import Setup, step_settings
-from headrace.train.trainer import Trainer
+from headrace.train.step.inputs import describe_packing
+from headrace.train.step.trainer import Trainer
 
 
 def profile(name: str, packed: bool, optimizer_state: str) -> None:

@@ -20,13 +20,13 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import SLICE
-from headrace.checkpoint.companions import gather_small_files
-from headrace.checkpoint.manifest import Progress
-from headrace.checkpoint.publish import plan_files, sync
-from headrace.checkpoint.saver import Saver
-from headrace.checkpoint.sharded import ShardWriter
-from headrace.checkpoint.state_dict import prepare_runs
-from headrace.checkpoint.writer import BUFFER_BYTES, THREADS
+from headrace.checkpoint.convert.state_dict import prepare_runs
+from headrace.checkpoint.formats.manifest import Progress
+from headrace.checkpoint.formats.small_files import gather_small_files
+from headrace.checkpoint.write.publish import plan_files, sync
+from headrace.checkpoint.write.saver import Saver
+from headrace.checkpoint.write.sharded import ShardWriter
+from headrace.checkpoint.write.writer import BUFFER_BYTES, THREADS
 from headrace.config import Options
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World

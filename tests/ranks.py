@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
+from headrace.commands.launch import rank_environment
 from headrace.runtime.world import join_world
-from headrace.train.launch import rank_environment
 
-PRELOADED = ["headrace.train.commands", "tests.tiny", "pytest"]
+PRELOADED = ["headrace.commands.train", "tests.tiny", "pytest"]
 
 
 def _main(function, arguments, rank, ranks, scratch):

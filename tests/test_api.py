@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import headrace
-from headrace.checkpoint.manifest import read_export
+from headrace.checkpoint.formats.manifest import read_export
 from headrace.train.loop import Loop
 from tests.checkpoint.runs import history, options_for, same_tensors
 from tests.ranks import on_ranks

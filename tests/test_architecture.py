@@ -6,23 +6,8 @@ from pathlib import Path
 import headrace
 
 ROOT = Path(headrace.__file__).parent
-LAYERS = [
-    "__main__",
-    "__init__",
-    "cli",
-    "demo",
-    "preview",
-    "inspect",
-    "report",
-    "train",
-    "checkpoint",
-    "data",
-    "planner",
-    "runtime",
-    "schedule",
-    "model",
-    "kernels",
-]
+LAYERS = ["__main__", "__init__", "cli", "commands", "train", "checkpoint", "data"]
+LAYERS += ["planner", "runtime", "schedule", "model", "kernels"]
 LAYERS += ["work", "config", "hooks", "errors"]
 
 
@@ -47,10 +32,17 @@ def test_imports_point_down():
 
 
 def test_the_schedule_is_plain_data():
-    names = [name for path in (ROOT / "schedule").glob("*.py") for name in imports(path)]
+    names = [name for path in (ROOT / "schedule").rglob("*.py") for name in imports(path)]
     assert names
     assert [
         name
         for name in names
         if name[0] == "torch" or (name[0] == "headrace" and name[1] not in ("schedule", "work", "errors"))
     ] == []
+
+
+def test_the_step_knows_no_options_files_or_display():
+    paths = [*(ROOT / "train" / "step").glob("*.py"), ROOT / "train" / "optim" / "adamw.py"]
+    names = {".".join(name[1:3]) for path in paths for name in imports(path) if name[0] == "headrace"}
+    assert "runtime.executor" in names
+    assert {name for name in names if name.startswith(("config", "checkpoint", "train.logs", "train.setup"))} == set()

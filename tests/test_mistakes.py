@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.config import Options
-from headrace.train import setup, trainer
+from headrace.train import setup
+from headrace.train.step import trainer
 from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, command, documents, save_model, write_jsonl
 

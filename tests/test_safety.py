@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 import headrace
-from headrace.checkpoint import manifest
+from headrace.checkpoint.formats import manifest
 from headrace.cli import main
 from tests.data.tiny import VOCAB_SIZE, tiny_tokenizer
 from tests.oracle import load_tensors

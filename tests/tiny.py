@@ -12,7 +12,7 @@ from headrace.config import Options
 from headrace.data import IGNORE, Example, pack
 from headrace.kernels.attention import Packing
 from headrace.train.setup import Setup, step_settings
-from headrace.train.trainer import Trainer
+from headrace.train.step.trainer import Trainer
 from tests.configs import deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe
 
 VOCAB = 101

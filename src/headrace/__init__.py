@@ -38,7 +38,7 @@ def fit(
     Under CUDA graphs it is called at capture, and the device work that it queued is replayed in every step. So it must
     not read the device from the host. A step that overflows the token exchange is done again, hooks included.
     """
-    from headrace.train.commands import run_training  # Not at the top, so that `headrace --help` needs no torch.
+    from headrace.commands.train import run_training  # Not at the top, so that `headrace --help` needs no torch.
 
     return run_training(options, tuple(gradient_hooks), tuple(callbacks))
 
@@ -48,7 +48,7 @@ def evaluate(options: Options) -> Evaluation:
 
     It scores what `eval_data` or `eval_split` holds out, and without those all of `options.data`.
     """
-    from headrace.train.scoring import run_evaluation
+    from headrace.commands.eval import run_evaluation
 
     return run_evaluation(options)
 
@@ -73,6 +73,6 @@ def save_model(
 
     A missing, extra or misshapen tensor raises a `UserError` that names it.
     """
-    from headrace.checkpoint.state_dict import save_state_dict
+    from headrace.checkpoint.convert.state_dict import save_state_dict
 
     save_state_dict(state_dict, config, Path(folder).expanduser(), layout, dtype)

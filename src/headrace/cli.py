@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from headrace.checkpoint.experts import LAYOUTS
+from headrace.checkpoint.names.experts import LAYOUTS
+from headrace.commands.launch import LAUNCHER, launch
+from headrace.commands.what_to_score import options_to_score
 from headrace.config import Options, flag, load_options, suggestion, value_type
 from headrace.errors import UserError
-from headrace.train.launch import LAUNCHER, launch
-from headrace.train.scored import options_to_score
 
 _EVAL_GROUPS = ("Model", "Data", "Placement")
 _POSITIONAL = {"command", "run_file", "folder", "source", "target"}
@@ -114,19 +114,19 @@ def _run(arguments: Sequence[str] | None) -> int:
     flags = vars(namespace)
     command = flags.pop("command")
     if command == "demo":
-        from headrace.demo import run_demo
+        from headrace.commands.demo import run_demo
 
         run_demo(flags["output_dir"])
         return 0
 
     if command == "report":
-        from headrace.report import run_report
+        from headrace.commands.report import run_report
 
         run_report(flags["folder"])
         return 0
 
     if command == "convert":
-        from headrace.checkpoint.convert import run_convert
+        from headrace.commands.convert import run_convert
 
         run_convert(**flags)
         return 0
@@ -135,7 +135,7 @@ def _run(arguments: Sequence[str] | None) -> int:
         as_json = flags.pop("json")
         options = load_options(flags.pop("run_file"), flags)
         options.check(training=False)
-        from headrace.inspect import run_data
+        from headrace.commands.data import run_data
 
         run_data(options, as_json)
         return 0
@@ -144,7 +144,7 @@ def _run(arguments: Sequence[str] | None) -> int:
         outputs = [flags.pop(name) for name in ("hardware", "timeline", "json")]
         options = load_options(flags.pop("run_file"), flags)
         options.require("model")
-        from headrace.preview import run_plan
+        from headrace.commands.plan import run_plan
 
         run_plan(options, *outputs)
         return 0
@@ -155,8 +155,8 @@ def _run(arguments: Sequence[str] | None) -> int:
     options.check(training=command == "train")
     if (options.nproc or 1) > 1 and os.environ.get("WORLD_SIZE", "1") == "1":
         return launch(command, options)
-    from headrace.train.commands import run_training
-    from headrace.train.scoring import run_evaluation
+    from headrace.commands.eval import run_evaluation
+    from headrace.commands.train import run_training
 
     if command == "train":
         run_training(options)

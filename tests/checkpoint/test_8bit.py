@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from headrace.checkpoint import manifest
-from headrace.checkpoint.resume import restore
-from headrace.checkpoint.saver import Saver, saved_bytes
+from headrace.checkpoint.formats import manifest
+from headrace.checkpoint.read.resume import restore
+from headrace.checkpoint.write.saver import Saver, saved_bytes
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.train.setup import Setup

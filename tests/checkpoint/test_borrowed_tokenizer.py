@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from headrace.checkpoint.source import Source
+from headrace.checkpoint.read.source import Source
 from tests.tiny import command
 
 WORDS = ["<unk>", "</s>", "red", "green", "blue"]

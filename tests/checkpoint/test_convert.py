@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from headrace import UserError, save_model
-from headrace.checkpoint import bands, repack
+from headrace.checkpoint.convert import repack, row_reader
 from headrace.cli import main
 from tests.checkpoint.published import as_published
 from tests.checkpoint.test_experts import LAYOUTS, assert_same, assert_same_logits, in_layout
@@ -66,8 +66,8 @@ def test_any_layout_becomes_the_published_one_with_the_same_logits(tmp_path, fol
 
 @pytest.mark.parametrize(("source", "target"), list(zip(LAYOUTS, [*LAYOUTS[2:], "automodel", "fused"], strict=True)))
 def test_layout_and_dtype_hold_when_a_matrix_takes_several_bands(tmp_path, folders, monkeypatch, source, target):
-    monkeypatch.setattr(bands, "BLOCK", 5)
-    monkeypatch.setattr(bands, "BAND_ELEMENTS", 1)
+    monkeypatch.setattr(row_reader, "BLOCK", 5)
+    monkeypatch.setattr(row_reader, "BAND_ELEMENTS", 1)
     monkeypatch.setattr(repack, "BAND_ELEMENTS", 250)
     fused, config = Oracle(folders("olmoe")).model.state_dict(), FAMILIES["olmoe"] | {"dtype": "float32"}
     folder = folder_of(tmp_path / "source", in_layout(fused, source), config)

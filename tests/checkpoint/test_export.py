@@ -12,7 +12,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
-from headrace.checkpoint import files, writer
+from headrace.checkpoint.formats import tensor_files
+from headrace.checkpoint.write import writer
 from tests.checkpoint.published import as_published
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, Run, batch_of, command, documents, read_metrics, save_model, write_jsonl
@@ -94,7 +95,7 @@ def test_transformers_gives_the_export_the_loss_that_training_reached(tmp_path, 
 def test_a_large_model_is_read_and_written_in_pieces_and_split_into_files(folders, train, monkeypatch):
     monkeypatch.setattr(writer, "_LARGEST_FILE", 50_000)
     monkeypatch.setattr(writer, "BUFFER_BYTES", 400)
-    monkeypatch.setattr(files, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(tensor_files, "_PIECE_BYTES", 1000)
     final = train(folders("qwen2_moe"))
     assert len(list(final.glob("model-*-of-*.safetensors"))) > 2
     assert_same_bits(final, folders("qwen2_moe"))
@@ -137,7 +138,7 @@ def test_a_failed_export_publishes_nothing(folders, train, monkeypatch, capsys):
         return os.pwrite(descriptor, data, offset)
 
     # Only the writer's disk is full, not that of the data cache.
-    monkeypatch.setattr("headrace.checkpoint.writer.os", SimpleNamespace(**vars(os) | {"pwrite": full_disk}))
+    monkeypatch.setattr("headrace.checkpoint.write.writer.os", SimpleNamespace(**vars(os) | {"pwrite": full_disk}))
     final = train(folders("olmoe"), code=2)
     assert "No space left on device" in capsys.readouterr().err
     assert sorted(path.name for path in final.parent.iterdir()) == [

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from headrace import Options, fit
-from headrace.checkpoint import publish
-from headrace.checkpoint.manifest import read_export
-from headrace.data import disk
+from headrace.checkpoint.formats.manifest import read_export
+from headrace.checkpoint.write import publish
+from headrace.data.cache import disk
 from headrace.errors import UserError
-from headrace.train.run_folder import claim
+from headrace.train.logs.run_folder import claim
 from tests.checkpoint.runs import options_for, same_tensors, snapshot, train
 from tests.checkpoint.test_convert import convert
 

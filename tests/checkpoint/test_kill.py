@@ -13,11 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from headrace.checkpoint import saver
-from headrace.checkpoint.manifest import list_checkpoints, read_manifest
-from headrace.checkpoint.resume import verify_files
+from headrace.checkpoint.formats.manifest import list_checkpoints, read_manifest
+from headrace.checkpoint.read.resume import verify_files
+from headrace.checkpoint.write import saver
+from headrace.commands.launch import rank_environment
 from headrace.runtime.world import World
-from headrace.train.launch import rank_environment
 from tests.checkpoint.runs import history, options_for, same_tensors, train_on
 from tests.oracle import load_tensors
 from tests.ranks import PRELOADED

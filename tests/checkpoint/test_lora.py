@@ -9,8 +9,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from headrace.checkpoint import bands, merge, publish, saver, writer
-from headrace.checkpoint.manifest import read_export
+from headrace.checkpoint.convert import row_reader
+from headrace.checkpoint.formats.manifest import read_export
+from headrace.checkpoint.write import merge, publish, saver, writer
 from headrace.errors import UserError
 from headrace.train import loop
 from headrace.train.outputs import make_savers
@@ -36,12 +37,12 @@ def export(world, source, folder, options):
     """Saves random adapters, in pieces and bands that end inside rows and matrices."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(writer, "BUFFER_BYTES", 3400)
-        patch.setattr(bands, "BLOCK", 2)
-        patch.setattr(bands, "BAND_ELEMENTS", 400)
+        patch.setattr(row_reader, "BLOCK", 2)
+        patch.setattr(row_reader, "BAND_ELEMENTS", 400)
         run = Run(source, world=world, lora_rank=RANK, lora_alpha=ALPHA, output_dir=str(folder), **options)
         randomize(run)
-        companions = {"config.json": (source / "config.json").read_bytes()}
-        for name, exporter in make_savers(run.setup, run.storage, companions)[1].items():
+        small_files = {"config.json": (source / "config.json").read_bytes()}
+        for name, exporter in make_savers(run.setup, run.storage, small_files)[1].items():
             with exporter:
                 exporter.save_model(folder / name)
         return whole(run)

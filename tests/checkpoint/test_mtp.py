@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from headrace import UserError, save_model
-from headrace.checkpoint.sharded import ShardWriter
+from headrace.checkpoint.write.sharded import ShardWriter
 from tests.checkpoint.published import mtp_prefix, with_mtp, write_folder
 from tests.checkpoint.runs import history, options_for, same_tensors, train
 from tests.checkpoint.test_convert import convert

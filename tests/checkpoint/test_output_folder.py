@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from headrace import Options, fit
-from headrace.checkpoint.manifest import read_export
+from headrace.checkpoint.formats.manifest import read_export
 from headrace.cli import main
 from headrace.errors import UserError
 from headrace.train.outputs import added_checkpoints

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.checkpoint.layout import published_layout
+from headrace.checkpoint.names.layout import published_layout
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from tests.checkpoint.published import as_published, write_folder

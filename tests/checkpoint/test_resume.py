@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from headrace import Options, fit
-from headrace.checkpoint import manifest
-from headrace.checkpoint.saver import Saver
+from headrace.checkpoint.formats import manifest
+from headrace.checkpoint.write.saver import Saver
 from headrace.cli import main
 from headrace.errors import UserError
-from headrace.train.run_folder import claim
+from headrace.train.logs.run_folder import claim
 from tests.checkpoint.runs import EXAMPLES, history, options_for, same_tensors, snapshot, train
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks

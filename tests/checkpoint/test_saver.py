@@ -13,11 +13,11 @@ import torch
 from safetensors.torch import save_file
 
 from headrace import Options, fit
-from headrace.checkpoint import publish, saver, writer
-from headrace.checkpoint.files import float_entry
-from headrace.checkpoint.manifest import Progress, describe_export, list_checkpoints, read_manifest
-from headrace.checkpoint.resume import verify_files
-from headrace.checkpoint.saver import Saver, check_shared_folder
+from headrace.checkpoint.formats.manifest import Progress, describe_export, list_checkpoints, read_manifest
+from headrace.checkpoint.formats.tensor_files import float_entry
+from headrace.checkpoint.read.resume import verify_files
+from headrace.checkpoint.write import publish, saver, writer
+from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.errors import UserError
 from headrace.runtime.world import World
 from tests.checkpoint.runs import options_for, snapshot, train

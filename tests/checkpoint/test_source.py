@@ -12,7 +12,7 @@ from urllib.parse import urlparse
 import pytest
 import yaml
 
-from headrace.checkpoint.source import Source
+from headrace.checkpoint.read.source import Source
 from headrace.cli import main
 from headrace.errors import UserError
 from tests.checkpoint.runs import options_for, same_tensors, train
@@ -22,7 +22,7 @@ OLD, NEW = "a" * 40, "b" * 40
 SHARDS = ["model-00001-of-00001.safetensors", "mtp.safetensors"]
 CLIENT = """
 import json, sys
-from headrace.checkpoint.source import Source
+from headrace.checkpoint.read.source import Source
 from headrace.errors import UserError
 
 for line in sys.stdin:

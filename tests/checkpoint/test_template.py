@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from headrace.checkpoint.companions import gather_small_files
-from headrace.checkpoint.source import Source
+from headrace.checkpoint.formats.small_files import gather_small_files
+from headrace.checkpoint.read.source import Source
 from tests.data.tiny import INST, PLAIN, THINKING, tiny_tokenizer
 
 

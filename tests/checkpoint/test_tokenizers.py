@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
-from headrace.checkpoint.companions import gather_small_files
-from headrace.checkpoint.source import Source
+from headrace.checkpoint.formats.small_files import gather_small_files
+from headrace.checkpoint.read.source import Source
 from headrace.errors import UserError
 from tests.tiny import FAMILIES
 

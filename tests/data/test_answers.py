@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from headrace.data import chat as splitting
-from headrace.data.rendering import Template
+from headrace.data.chat import template as splitting
+from headrace.data.chat.rendering import Template
 from tests.data.tiny import (
     ALTERNATING,
     CHANNELS,

@@ -22,8 +22,8 @@ from jinja2 import TemplateError
 
 from headrace.data import IGNORE
 from headrace.data.encoding import Encoder
-from headrace.data.files import Place
-from headrace.data.forms import Chat
+from headrace.data.forms.recognise import Chat
+from headrace.data.read.files import Place
 from headrace.errors import UserError
 from tests.data import tiny
 

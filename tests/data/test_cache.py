@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 
 from headrace.config import Options
-from headrace.data import load_rows, records, tokenising
-from headrace.data.archive import ArchiveWriter
-from headrace.data.cache import cache_root
+from headrace.data import load_rows, tokenising
+from headrace.data.cache.archive import ArchiveWriter
+from headrace.data.cache.folder import cache_root
+from headrace.data.read import records
 from headrace.errors import UserError
 from tests.data.tiny import PLAIN, TRIMMING, VOCAB_SIZE, chat, tiny_tokenizer
 

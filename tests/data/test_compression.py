@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from headrace.data import compression
+from headrace.data.read import compression
 from tests.data.tiny import read
 
 LINES = b'{"text": "again and again"}\n' * 40_000

@@ -11,8 +11,8 @@ import pytest
 
 from headrace.config import Options
 from headrace.data.notes import Notes
-from headrace.data.records import Text, read_records
-from headrace.data.sources import find_sources
+from headrace.data.read.records import Text, read_records
+from headrace.data.read.sources import find_sources
 from headrace.errors import UserError
 
 

@@ -7,8 +7,8 @@ from transformers import PreTrainedTokenizerFast
 from headrace.config import Options
 from headrace.data import IGNORE
 from headrace.data.notes import Notes
-from headrace.data.records import read_records
-from headrace.data.sources import find_sources
+from headrace.data.read.records import read_records
+from headrace.data.read.sources import find_sources
 
 VOCAB_SIZE = 300
 

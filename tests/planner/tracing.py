@@ -15,7 +15,7 @@ from headrace.model.build import build_model
 from headrace.model.features import lora_of
 from headrace.runtime.storage import Storage
 from headrace.train.setup import step_settings
-from headrace.train.trainer import Trainer
+from headrace.train.step.trainer import Trainer
 
 META = torch.device("meta")
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.checkpoint.manifest import Progress
-from headrace.checkpoint.saver import Saver
+from headrace.checkpoint.formats.manifest import Progress
+from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
 from headrace.runtime.exchange import Budget
 from headrace.runtime.world import World
 from headrace.schedule.placement import Placement
-from headrace.train.evaluate import evaluate
+from headrace.train.step.evaluate import evaluate
 from tests.ranks import on_ranks
 from tests.runtime.faults import Stopwatch, poison
 from tests.tiny import FAMILIES, Run, assert_close, command, documents, figures, read_metrics, save_model, write_jsonl

@@ -7,14 +7,15 @@ from unittest import mock
 import pytest
 import torch
 
-from headrace.checkpoint import files, writer
-from headrace.checkpoint.saver import Saver
+from headrace.checkpoint.formats import tensor_files
+from headrace.checkpoint.write import writer
+from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
 from headrace.errors import UserError
 from headrace.runtime.exchange import Budget
 from headrace.runtime.world import World
 from headrace.schedule.build import Variant
-from headrace.train.evaluate import evaluate
+from headrace.train.step.evaluate import evaluate
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.runtime.faults import poison
@@ -158,10 +159,10 @@ def test_when_one_rank_gets_every_token_and_overflows_all_redo_the_step(tmp_path
 
 
 def memory_of(world, model, mesh):
-    pieces, read = files.Stored.pieces, []
-    files.Stored.pieces = lambda self, part: (read.append(len(x)) or x for x in pieces(self, part))
+    pieces, read = tensor_files.Stored.pieces, []
+    tensor_files.Stored.pieces = lambda self, part: (read.append(len(x)) or x for x in pieces(self, part))
     run = Run(model, world=world, dtype="bfloat16", micro_batch_size=1, **mesh)
-    files.Stored.pieces = pieces
+    tensor_files.Stored.pieces = pieces
     run.step(documents([9]))
     held, blocks = dict.fromkeys([None, "dense", "fc1", "fc2"], 0), {}
     for name, shard in run.storage.shards.items():

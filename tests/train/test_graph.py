@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.data import pack
-from headrace.train.evaluate import evaluate
+from headrace.train.step.evaluate import evaluate
 from tests.tiny import FAMILIES, Run, documents, flatten, relative_error
 
 # Row counts, document boundaries, target counts and learning rates all change from step to step.

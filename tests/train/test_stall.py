@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from headrace.train.launch import rank_environment
+from headrace.commands.launch import rank_environment
 from tests.tiny import documents, write_jsonl
 
 SCRIPT = """
@@ -21,7 +21,7 @@ def pause(seconds):
     time.sleep(seconds if os.environ["RANK"] == "1" else 0)
 
 with join_world():  # Evens out the imports.
-    import headrace.train.commands
+    import headrace.commands.train
 os.environ["HEADRACE_STALL_SECONDS"] = "3"
 """
 

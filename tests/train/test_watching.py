@@ -17,9 +17,9 @@ from headrace.cli import main
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.weight import Lora
-from headrace.train import display, utilization
-from headrace.train.expert_load import ExpertLoad
-from headrace.train.moment import Timestamp
+from headrace.train.logs import display, utilization
+from headrace.train.logs.expert_load import ExpertLoad
+from headrace.train.step.timestamp import Timestamp
 from tests.checkpoint.runs import EXAMPLES, options_for, train
 from tests.tiny import FAMILIES, read_metrics
 

@@ -1,10 +1,10 @@
 """Training data: files become examples, examples are packed into rows, and each epoch orders the rows."""
 
-from headrace.data.cache import OnProgress
+from headrace.data.cache.folder import OnProgress
 from headrace.data.load import load_data, load_rows
-from headrace.data.order import Order, steps_per_epoch
-from headrace.data.packing import pack
-from headrace.data.rows import IGNORE, Example, RowBatch, Rows
+from headrace.data.packing.best_fit import pack
+from headrace.data.packing.order import Order, steps_per_epoch
+from headrace.data.packing.rows import IGNORE, Example, RowBatch, Rows
 
 __all__ = [
     "IGNORE",

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.data.archive import Archive, ArchiveWriter
-from headrace.data.cache import OnProgress
+from headrace.data.cache.archive import Archive, ArchiveWriter
+from headrace.data.cache.folder import OnProgress
 from headrace.data.encoding import Encoded
-from headrace.data.files import Place
 from headrace.data.notes import Notes
-from headrace.data.rows import IGNORE, Documents
+from headrace.data.packing.rows import IGNORE, Documents
+from headrace.data.read.files import Place
 
 # `first_target` is 0 for an example without one, `line` for one that is a whole file, and `part` for a record's first.
 _ENTRY = np.dtype(

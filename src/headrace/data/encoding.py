@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.data.files import Place
-from headrace.data.forms import Chat, Pair, Text
-from headrace.data.labels import labelled
-from headrace.data.passages import Rendered, Renderer, check_size
-from headrace.data.remarks import Remark
-from headrace.data.rendering import Template
-from headrace.data.rows import IGNORE, Example
-from headrace.data.spelling import Offsets, PlainReader
-from headrace.data.turns import Turns
+from headrace.data.chat.labels import labelled
+from headrace.data.chat.passages import Rendered, Renderer, check_size
+from headrace.data.chat.remarks import Remark
+from headrace.data.chat.rendering import Template
+from headrace.data.chat.spelling import Offsets, PlainReader
+from headrace.data.chat.turns import Turns
+from headrace.data.forms.recognise import Chat, Pair, Text
+from headrace.data.packing.rows import IGNORE, Example
+from headrace.data.read.files import Place
 from headrace.errors import UserError
 
 if TYPE_CHECKING:

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from headrace.config import Options
-from headrace.data.archive import ArchiveWriter
-from headrace.data.cache import Cache, OnProgress, cache_root
+from headrace.data.cache.archive import ArchiveWriter
+from headrace.data.cache.folder import Cache, OnProgress, cache_root
+from headrace.data.cache.keys import data_key, key, template_key, tokenizer_key
+from headrace.data.chat.finding import find_template
 from headrace.data.corpus import Corpus, write_corpus
 from headrace.data.encoding import Encoder
-from headrace.data.fitting import Fit
-from headrace.data.keys import data_key, key, template_key, tokenizer_key
 from headrace.data.notes import Notes
-from headrace.data.packing import pack_documents
-from headrace.data.records import Record, Text, TokenIds, read_records
-from headrace.data.rows import SPAN, Rows, counted
-from headrace.data.sources import find_sources
-from headrace.data.split import held_out
-from headrace.data.templates import find_template
+from headrace.data.packing.best_fit import pack_documents
+from headrace.data.packing.fitting import Fit
+from headrace.data.packing.rows import SPAN, Rows, counted
+from headrace.data.packing.split import held_out
+from headrace.data.read.records import Record, Text, TokenIds, read_records
+from headrace.data.read.sources import find_sources
 from headrace.data.tokenising import tokenise
 from headrace.errors import UserError
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from headrace.data.files import Place
-from headrace.data.rows import counted
+from headrace.data.packing.rows import counted
+from headrace.data.read.files import Place
 
 
 @dataclass

@@ -14,10 +14,10 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from headrace.data.chat.spelling import strings
 from headrace.data.corpus import StoredBatch
 from headrace.data.encoding import BATCH_CHARACTERS, Encoded, Encoder
-from headrace.data.records import Chat, Pair, Record, Text, TokenIds
-from headrace.data.spelling import strings
+from headrace.data.read.records import Chat, Pair, Record, Text, TokenIds
 from headrace.errors import UserError
 
 _BATCH_RECORDS, _BATCH_CHARACTERS = 256, BATCH_CHARACTERS  # A batch ends at either.

@@ -1,5 +1,6 @@
 """A short causal convolution of each channel, which reads nothing from before the start of a token's document."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -52,7 +53,8 @@ def convolve_backward(
     trained: bool = True,
 ) -> tuple[Tensor, Tensor] | None:
     """Writes the gradient of x to `dx`, and may spoil `dy`. Returns those of `trained` taps and their bias, in fp32."""
-    _, pullback = torch.func.vjp(lambda *inputs: _convolve(*inputs, positions, finish), *_in_fp32(x, taps, bias))[:2]
+    forward = partial(_convolve, positions=positions, finish=finish)
+    _, pullback = torch.func.vjp(forward, *_in_fp32(x, taps, bias))[:2]
     dinput, dtaps, dbias = pullback(dy.float())
     dx.copy_(dinput)
     return (dtaps, dbias) if trained else None

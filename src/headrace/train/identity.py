@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoint.manifest import Progress
+from headrace.checkpoint.formats.manifest import Progress
 from headrace.config import FIXED, KEPT, Options, flag, lay_over, options_that_are
 from headrace.data import Rows
 from headrace.errors import UserError

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from headrace.checkpoint.manifest import Progress
-from headrace.checkpoint.saver import Saver
+from headrace.checkpoint.formats.manifest import Progress
+from headrace.checkpoint.write.saver import Saver
 from headrace.data import Order, Rows, steps_per_epoch
 from headrace.errors import UserError
 from headrace.hooks import Step, StepCallback
-from headrace.train.display import Display
-from headrace.train.divergence import describe_divergence
-from headrace.train.evaluate import evaluate
-from headrace.train.learning_rate import learning_rate
-from headrace.train.moment import Timestamp
-from headrace.train.run_folder import RunLog, last_record
+from headrace.train.logs.display import Display
+from headrace.train.logs.divergence import describe_divergence
+from headrace.train.logs.run_folder import RunLog, last_record
+from headrace.train.logs.utilization import Utilization
+from headrace.train.optim.learning_rate import learning_rate
 from headrace.train.setup import Setup
 from headrace.train.signals import StopRequest
 from headrace.train.soundness import check_outcome, check_trained
-from headrace.train.trainer import Outcome, Trainer
-from headrace.train.utilization import Utilization
+from headrace.train.step.evaluate import evaluate
+from headrace.train.step.timestamp import Timestamp
+from headrace.train.step.trainer import Outcome, Trainer
 
 _MOST_SKIPPED_IN_A_ROW = 20
 _STEPS_BETWEEN_LOOKS = 100  # for divergence

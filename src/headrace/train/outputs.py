@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from headrace.checkpoint import mtp
-from headrace.checkpoint.adapter import PeftFormat
-from headrace.checkpoint.adapter_writer import AdapterWriter
-from headrace.checkpoint.manifest import list_checkpoints
-from headrace.checkpoint.merge import MergingWriter
-from headrace.checkpoint.publish import check_disk, free_bytes
-from headrace.checkpoint.saver import Saver, saved_bytes
+from headrace.checkpoint.formats.manifest import list_checkpoints
+from headrace.checkpoint.formats.peft import PeftFormat
+from headrace.checkpoint.names import mtp
+from headrace.checkpoint.write.adapter_writer import AdapterWriter
+from headrace.checkpoint.write.merge import MergingWriter
+from headrace.checkpoint.write.publish import check_disk, free_bytes
+from headrace.checkpoint.write.saver import Saver, saved_bytes
 from headrace.config import Options
 from headrace.runtime.storage import Storage
 from headrace.train.setup import Setup
@@ -52,18 +52,18 @@ def check_space(setup: Setup, done: int, steps: int, exports: Sequence[Path]) ->
     return []
 
 
-def make_savers(setup: Setup, storage: Storage, companions: Mapping[str, bytes]) -> tuple[Saver, dict[str, Saver]]:
+def make_savers(setup: Setup, storage: Storage, small_files: Mapping[str, bytes]) -> tuple[Saver, dict[str, Saver]]:
     """The saver of checkpoints, and that of each export."""
     options, layout, world = setup.options, setup.weights.layout, setup.world
     if not setup.model.lora:
         if setup.model.spec.mtp_loss_weight:
-            companions = mtp.announce(companions, setup.model.spec, fresh=bool(layout.fresh))
-        saver = Saver(storage, layout.with_frozen_untrained(), companions, world)
+            small_files = mtp.announce(small_files, setup.model.spec, fresh=bool(layout.fresh))
+        saver = Saver(storage, layout.with_frozen_untrained(), small_files, world)
         return saver, dict.fromkeys(list_exports(options), saver)
     peft = PeftFormat(setup.model, setup.family.names, storage.dtypes)
-    small = peft.companions(None if setup.source.bare else options.model, setup.source.commit, companions)
+    small = peft.small_files(None if setup.source.bare else options.model, setup.source.commit, small_files)
     savers = {ADAPTER: Saver(storage, peft.state_layout, small, world, AdapterWriter(storage, peft, world))}
     if not options.no_export:
         merging = MergingWriter(storage, layout, peft, Path(options.output_dir) / ADAPTER, world)
-        savers[FINAL] = Saver(storage, layout, companions, world, merging)
+        savers[FINAL] = Saver(storage, layout, small_files, world, merging)
     return savers[ADAPTER], savers

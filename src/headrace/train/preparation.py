@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from headrace.config import Options
 from headrace.data import Rows
 from headrace.data.load import Data, open_data
-from headrace.data.shape import choose_shape, count_steps
+from headrace.data.packing.shape import choose_shape, count_steps
 from headrace.runtime.world import World
-from headrace.train.display import Display
 from headrace.train.identity import check_ranks_agree
-from headrace.train.learning_rate import peak_rate, warmup_steps
-from headrace.train.overview import show_overview
+from headrace.train.logs.display import Display
+from headrace.train.logs.overview import show_overview
+from headrace.train.optim.learning_rate import peak_rate, warmup_steps
 from headrace.train.setup import Setup, check_may_fit
 from headrace.train.start import begin
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.checkpoint.manifest import Manifest, Progress
+from headrace.checkpoint.formats.manifest import Manifest, Progress
 from headrace.errors import UserError
-from headrace.train import run_files
+from headrace.train.logs import run_files
 from headrace.train.outputs import ADAPTER, FINAL
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from headrace.checkpoint.manifest import Manifest
+from headrace.checkpoint.formats.manifest import Manifest
 from headrace.config import Options, State
-from headrace.data.shape import Shape
+from headrace.data.packing.shape import Shape
 from headrace.errors import UserError
 from headrace.planner.advice import smallest, why_not
 from headrace.planner.choice import Choice
@@ -15,11 +15,11 @@ from headrace.planner.machine import this_machine
 from headrace.planner.search import can_fit, search
 from headrace.runtime.storage import Storage, state_dtypes
 from headrace.runtime.world import World
-from headrace.train.loaded import Loaded
-from headrace.train.optimizer import Adam
+from headrace.train.optim.adamw import Adam
 from headrace.train.source_weights import SourceWeights
 from headrace.train.start import Start, begin
-from headrace.train.trainer import StepSettings
+from headrace.train.step.loaded import Loaded
+from headrace.train.step.trainer import StepSettings
 
 _SHORT_ROW = 64
 

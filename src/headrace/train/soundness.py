@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from headrace.checkpoint.files import FLOAT_TYPES
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES
 from headrace.errors import UserError
 from headrace.runtime.storage import Shard, Storage
 from headrace.train.setup import Setup

@@ -5,12 +5,12 @@ from functools import cached_property
 
 import torch
 
-from headrace.checkpoint.files import Stored, list_tensors
-from headrace.checkpoint.fingerprint import sample_weights
-from headrace.checkpoint.layout import Layout, match_layout, published_layout
-from headrace.checkpoint.manifest import Manifest
-from headrace.checkpoint.resume import fill_storage
-from headrace.checkpoint.source import Source
+from headrace.checkpoint.formats.manifest import Manifest
+from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
+from headrace.checkpoint.names.layout import Layout, match_layout, published_layout
+from headrace.checkpoint.read.fingerprint import sample_weights
+from headrace.checkpoint.read.resume import fill_storage
+from headrace.checkpoint.read.source import Source
 from headrace.model.build import Model
 from headrace.model.families.family import Names
 from headrace.runtime.storage import Storage

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from headrace.checkpoint.source import Source
+from headrace.checkpoint.read.source import Source
 from headrace.config import Options
-from headrace.data.sources import is_pattern
+from headrace.data.read.sources import is_pattern
 from headrace.errors import UserError
 from headrace.model.families import describe
 from headrace.model.families.family import Family

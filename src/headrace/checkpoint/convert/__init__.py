@@ -1,0 +1,1 @@
+"""From other trainers' tensors to a model folder."""

@@ -1,0 +1,78 @@
+"""A model's weights among tensors that are to be converted, in whichever expert layout they are."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.convert.row_reader import RowReadable, as_stack, cut, read_band
+from headrace.checkpoint.names import mtp
+from headrace.checkpoint.names.experts import is_extra_state
+from headrace.checkpoint.names.locate import check_table, locate
+from headrace.errors import UserError
+from headrace.model.build import Model, build_model
+from headrace.model.families import describe
+from headrace.model.families.family import Family, Names
+from headrace.model.weight import Weight
+
+Tensors = Mapping[str, Tensor | RowReadable]
+
+
+class Found(NamedTuple):
+    """A weight, and the tensors that hold it, in its order."""
+
+    weight: Weight
+    names: list[str]
+    tensors: list[Tensor | RowReadable]
+    transposed: bool
+
+    def bands(self) -> Iterator[tuple[str, Tensor]]:
+        """The weight's rows, with the name they came from. Each projection of each expert starts a new band."""
+        for name, tensor in zip(self.names, self.tensors, strict=True):
+            matrices, height, width = as_stack(tensor.shape)
+            rows, columns = (width, height) if self.transposed else (height, width)
+            parts = self.weight.parts if sum(self.weight.parts) == rows else (rows,)
+            for matrix in range(matrices):
+                # A band of a transposed matrix lies all over its file, so the expert is read whole.
+                whole = read_band(tensor, matrix, range(height)).T if self.transposed else None
+                for index, count in enumerate(parts):
+                    for band in cut(range(start := sum(parts[:index]), start + count), columns):
+                        yield name, read_band(tensor if whole is None else whole, matrix, band)
+
+
+def describe_weights(config: Mapping[str, Any], present: Collection[str] = ()) -> tuple[Family, Model]:
+    """Also for models whose training noise headrace does not implement, since that changes no weight's shape.
+
+    The model has its MTP layer if that is among the tensors that are `present`.
+    """
+    family, spec = describe({k: v for k, v in config.items() if k not in ("attention_dropout", "router_jitter_noise")})
+    if spec.mtp and mtp.has_tensors(family.names, spec, present):
+        spec = replace(spec, mtp_loss_weight=1.0)
+    return family, build_model(spec, 1, 0.0, torch.device("cpu"))
+
+
+def _same(a: Tensor | RowReadable, b: Tensor | RowReadable) -> bool:
+    if a.shape != b.shape:
+        return False
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.device == b.device and a.is_set_to(b):
+        return True
+    bands = cut(range(a.shape[0]), a.shape[-1])
+    return all(torch.equal(*(read_band(x, 0, rows).cpu().double() for x in (a, b))) for rows in bands)
+
+
+def survey(model: Model, names: Names, tensors: Tensors, remedy: str) -> tuple[list[Found], list[str]]:
+    """Every weight, and the names that are left over. `remedy` ends the message about a wrong or missing tensor."""
+    found, used = dict[Weight, Found](), set[str]()
+    for weight, own, transposed in locate(model, names, tensors, lambda _: remedy, foreign=True):
+        first = found.setdefault(weight, Found(weight, own, [tensors[name] for name in own], transposed))
+        if first.names is not own and not _same(first.tensors[0], tensors[own[0]]):
+            raise UserError(
+                f"The config ties {own[0]} to {first.names[0]}, but their values differ. "
+                "Set `tie_word_embeddings` to false."
+            )
+        if weight.dtype == "int64":
+            check_table(own[0], (band for _, band in first.bands()), model.spec)
+        used.update(own)
+    return list(found.values()), sorted(name for name in tensors.keys() - used if not is_extra_state(name))

@@ -1,0 +1,1 @@
+"""What the files hold, and how their values are encoded."""

@@ -1,0 +1,72 @@
+"""MXFP4: E2M1 values, two to a byte with the first in the low half, and a power of two for each 32 along a row."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.convert.row_reader import RowReadable
+from headrace.checkpoint.formats.tensor_files import Stored
+from headrace.checkpoint.write.writer import THREADS
+from headrace.errors import UserError
+
+_GROUP = 32
+_MAGNITUDES = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
+_VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])
+_PAIRS = torch.stack([_VALUES.repeat(16), _VALUES.repeat_interleave(16)], 1)  # by byte
+
+
+def _expand(packed: Tensor, exponents: Tensor) -> Tensor:
+    """From the bytes [R, C / 2] and [R, C / 32] to fp32 [R, C]."""
+    values = _PAIRS.index_select(0, packed.view(torch.uint8).flatten().int()).view(*exponents.shape, _GROUP)
+    return values.mul_(exponents.view(torch.float8_e8m0fnu).float()[..., None]).flatten(1)
+
+
+def _misfit(name: str, values: tuple[int, ...], scales: tuple[int, ...]) -> UserError:
+    return UserError(
+        f"The FP4 tensor {name} is {list(values)} and its scales are {list(scales)}, which is not one E8M0 byte for "
+        f"each {_GROUP} values. Use the model's bf16 release."
+    )
+
+
+class Fp4Rows:
+    """As DeepSeek-V4 has them: the bytes [..., out, in / 2] and the scales [..., out, in / 32]."""
+
+    dtype = torch.float32
+
+    def __init__(self, name: str, values: RowReadable, scales: RowReadable) -> None:
+        fits = len(scales.shape) > 1 and values.shape == (*scales.shape[:-1], scales.shape[-1] * _GROUP // 2)
+        if not fits or scales.dtype.itemsize != 1:
+            raise _misfit(name, values.shape, scales.shape)
+        self.values, self.scales, self.shape = values, scales, (*values.shape[:-1], 2 * values.shape[-1])
+
+    def band(self, matrix: int, rows: range) -> Tensor:
+        return _expand(self.values.band(matrix, rows), self.scales.band(matrix, rows))
+
+
+class Fp4Columns:
+    """As gpt-oss has them: [E, out, in / 32, 16] and [E, out, in / 32], which stand for the stack [E, in, out]."""
+
+    dtype = torch.float32
+
+    def __init__(self, blocks: Stored, scales: Stored) -> None:
+        fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _GROUP // 2)
+        if not fits or scales.entry.dtype not in ("U8", "F8_E8M0"):
+            raise _misfit(blocks.entry.name, blocks.shape, scales.shape)
+        experts, outputs, groups = scales.shape
+        self.blocks, self.scales, self.shape = blocks, scales, (experts, groups * _GROUP, outputs)
+
+    def band(self, matrix: int, rows: range) -> Tensor:
+        groups = slice(rows.start // _GROUP, -(-rows.stop // _GROUP))
+        blocks, scales = _read_expert(self, matrix)
+        values = _expand(blocks[:, groups].flatten(1), scales[:, groups])
+        return values.narrow(1, rows.start % _GROUP, len(rows)).T
+
+
+@lru_cache(maxsize=THREADS)
+def _read_expert(stack: Fp4Columns, expert: int) -> list[Tensor]:
+    """A band lies all over its expert's bytes, so these are kept for the next band."""
+    buffers = [torch.empty(stored.shape[1:], dtype=torch.uint8) for stored in (stack.blocks, stack.scales)]
+    for stored, buffer in zip((stack.blocks, stack.scales), buffers, strict=True):
+        stored.read_into(buffer, expert * buffer.numel())
+    return buffers

@@ -1,0 +1,114 @@
+"""The format of a checkpoint, which docs/checkpoints.md describes: its names, its state.json and its checksums."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from headrace.checkpoint.formats.small_files import json_bytes
+from headrace.errors import UserError
+
+FORMAT_VERSION = 1
+STATE, METRICS = "trainer/state.json", "trainer/metrics.jsonl"
+EXPORT = "headrace.json"
+WEIGHTS = "trainer/weights/"
+MOMENTS = {"trainer/mean/": "mean", "trainer/variance/": "variance", "trainer/scales/": "scales"}  # storage's kinds
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a checkpoint holds beside tensors. The step is also the position in the data and in the schedule."""
+
+    step: int
+    updates: int  # the steps that were not skipped
+    run: dict[str, Any]  # what identifies the run
+    metrics: bytes = b""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: Path
+    progress: Progress  # without its metrics, which are in a file of their own
+    files: dict[str, dict[str, Any]]
+
+
+def checkpoint_folder(run_folder: Path, step: int) -> Path:
+    return run_folder / f"checkpoint-{step}"
+
+
+def list_checkpoints(run_folder: Path) -> list[Path]:
+    """Oldest first. A folder that the user has renamed is none."""
+    found = [path for path in run_folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+
+
+def checksum_file(path: Path) -> str:
+    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(1 << 20))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
+
+
+def _checksum_state(state: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(state, sort_keys=True, separators=(",", ":")).encode())
+
+
+def describe(
+    progress: Progress, written: Mapping[str, tuple[int, str]], indexes: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """The small files that resume reads. `written` has the size and checksum of each large one."""
+    small = {**indexes, METRICS: progress.metrics}
+    files = {**written, **{name: (len(data), xxhash.xxh3_64_hexdigest(data)) for name, data in small.items()}}
+    state = {
+        "format_version": FORMAT_VERSION,
+        "step": progress.step,
+        "updates": progress.updates,
+        "run": progress.run,
+        "files": {name: {"bytes": size, "xxh3_64": checksum} for name, (size, checksum) in sorted(files.items())},
+    }
+    return {**small, STATE: json_bytes({**state, "xxh3_64": _checksum_state(state)})}
+
+
+def describe_export(progress: Progress) -> dict[str, bytes]:
+    return {EXPORT: json_bytes({"step": progress.step, "updates": progress.updates, "run": progress.run})}
+
+
+def read_export(folder: Path) -> Progress:
+    try:
+        state = json.loads((folder / EXPORT).read_bytes())
+        return Progress(int(state["step"]), int(state["updates"]), dict(state["run"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(
+            f"{folder / EXPORT} cannot be read, so {folder.name}/ may be another run's. Move it away to resume."
+        ) from None
+
+
+def damaged(folder: Path, name: str, how: str) -> UserError:
+    older = [path.name for path in list_checkpoints(folder.parent) if path != folder]
+    start = f"resume from {older[-1]}" if older else "start afresh"
+    return UserError(f"{folder / name} {how}. Restore the file, or move {folder.name} away to {start}.")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        state = json.loads((folder / STATE).read_bytes())
+        version = int(state["format_version"])
+    except FileNotFoundError:
+        raise damaged(folder, STATE, "is missing") from None
+    except (OSError, ValueError, KeyError, TypeError):
+        raise damaged(folder, STATE, "cannot be read") from None
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{folder} has format version {version}, and this headrace reads up to {FORMAT_VERSION}. Upgrade headrace."
+        )
+    if state.pop("xxh3_64", None) != _checksum_state(state):
+        raise damaged(folder, STATE, "does not match its checksum")
+    for name in state["files"]:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise damaged(folder, STATE, f"lists {name}, which is outside the checkpoint")
+    return Manifest(folder, Progress(state["step"], state["updates"], state["run"]), state["files"])

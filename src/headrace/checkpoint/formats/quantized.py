@@ -1,0 +1,102 @@
+"""Pairs a quantised source's values with their scales, so that each pair reads as one plain tensor."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.convert.row_reader import OnDisk, RowReadable, as_stack, cut
+from headrace.checkpoint.formats.fp4 import Fp4Columns, Fp4Rows
+from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored, float_entry
+from headrace.errors import UserError
+
+_BLOCKS = "_blocks"
+
+
+class Dequantized:
+    """It is read in fp32. An export holds it in bf16."""
+
+    dtype = torch.float32
+
+    def __init__(self, name: str, form: RowReadable) -> None:
+        self.form, self.shape, self.entry = form, form.shape, float_entry(name, torch.bfloat16, form.shape)
+
+    def band(self, matrix: int, rows: range) -> Tensor:
+        return self.form.band(matrix, rows)
+
+    def elements(self, part: range) -> Iterator[Tensor]:
+        """Flat pieces of any range, which may start and end inside a row."""
+        _, height, width = as_stack(self.shape)
+        if not part:
+            return
+        first, last = part.start // width, (part.stop - 1) // width
+        for matrix in range(first // height, last // height + 1):
+            top = matrix * height
+            for rows in cut(range(max(first - top, 0), min(last + 1 - top, height)), width):
+                start = (top + rows.start) * width
+                yield self.band(matrix, rows).flatten()[max(part.start - start, 0) : part.stop - start]
+
+    def pieces(self) -> Iterator[Tensor]:
+        return (piece.bfloat16() for piece in self.elements(range(math.prod(self.shape))))
+
+
+Readable = Stored | Dequantized
+
+
+def _scale_names(name: str, dtypes: Mapping[str, str]) -> list[str]:
+    """Those that the scales of a quantised tensor may have. Empty for any other tensor."""
+    usual = [name + SCALE, name.removesuffix(".weight") + ".scale"]  # The second is DeepSeek-V4's.
+    if dtypes[name] == "U8" and name.endswith(_BLOCKS):
+        return [name.removesuffix(_BLOCKS) + "_scales"]
+    return usual if dtypes[name] == FP8 or (dtypes[name] == "I8" and any(x in dtypes for x in usual)) else []
+
+
+def scaled_names(dtypes: Mapping[str, str], declared: bool) -> dict[str, str]:
+    """The quantised tensors among these, with their scales. `declared` says that the config is a quantised model's."""
+    pairs = {}
+    for name, dtype in dtypes.items():
+        if not (candidates := _scale_names(name, dtypes)):
+            continue
+        if not declared:
+            raise UserError(
+                f"The tensor {name} is quantized ({dtype}), but config.json has no `quantization_config`. "
+                "Use the config that belongs to these weights."
+            )
+        if (scales := next((x for x in candidates if x in dtypes), None)) is None:
+            raise UserError(f"The tensor {candidates[0]} is missing. Check that the download is complete.")
+        if dtypes[scales] not in (*FLOAT_TYPES, "F8_E8M0") and not dtype == dtypes[scales] == "U8":
+            raise UserError(
+                f"The scales {scales} are {dtypes[scales]}, which is not supported. Use the model's bf16 release."
+            )
+        pairs[name] = scales
+    return pairs
+
+
+def dequantized(name: str, values: RowReadable, scales: RowReadable) -> Dequantized:
+    return Dequantized(name, (Fp4Rows if values.dtype == torch.int8 else BlockFp8)(name, values, scales))
+
+
+def fold_scales(stored: Mapping[str, Stored], declared: bool) -> dict[str, Readable]:
+    """Each quantised tensor and its scales become one, under the name that it has in a model that is not quantised."""
+    tensors: dict[str, Readable] = dict(stored)
+    for name, scales in scaled_names({name: x.entry.dtype for name, x in stored.items()}, declared).items():
+        del tensors[scales]
+        if stored[name].entry.dtype != "U8":
+            tensors[name] = dequantized(name, OnDisk.whole(stored[name]), OnDisk.whole(stored[scales]))
+        elif (plain := name.removesuffix(_BLOCKS)) not in stored:  # Otherwise it is refused as a leftover.
+            del tensors[name]
+            tensors[plain] = Dequantized(plain, Fp4Columns(stored[name], stored[scales]))
+    return tensors
+
+
+def _is_fp32(tensor: Stored | Tensor | RowReadable) -> bool:
+    if isinstance(tensor, Stored | Dequantized):
+        return tensor.entry.dtype == "F32"
+    return tensor.dtype == torch.float32
+
+
+def plain_dtype(tensor: Stored | Tensor | RowReadable, embedding: Stored | Tensor | RowReadable) -> torch.dtype:
+    """That of a quantised model's tensor in an export: bf16, unless the publisher has singled it out for fp32."""
+    return torch.float32 if _is_fp32(tensor) and not _is_fp32(embedding) else torch.bfloat16

@@ -1,0 +1,1 @@
+"""Which tensor on disk is which weight."""

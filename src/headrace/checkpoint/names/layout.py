@@ -1,0 +1,136 @@
+"""Which tensor on disk is which part of which weight. Every one is a contiguous range, so none needs converting."""
+
+import math
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from headrace.checkpoint.formats.quantized import Readable, fold_scales, plain_dtype
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, TYPES, Entry, Stored, float_entry
+from headrace.checkpoint.names import mtp
+from headrace.checkpoint.names.experts import foreign_layouts
+from headrace.checkpoint.names.locate import check_table, locate, misplaced, refuse_quantized, refuse_unexpected
+from headrace.checkpoint.names.naming import published_naming
+from headrace.model.build import Model
+from headrace.model.families.family import Names
+from headrace.model.weight import Weight
+from headrace.runtime.storage import entries
+
+
+def span(kind: str | None, elements: range, weight: Weight) -> range:
+    """The entries of that kind of state that belong to these elements of a weight."""
+    return range(*(entries(kind or "value", end, weight.shape) for end in (elements.start, elements.stop)))
+
+
+@dataclass(frozen=True)
+class Segment:
+    entry: Entry
+    weight: Weight
+    start: int  # its first element in the weight
+    copy: bool = False  # It is written, but never read: other tensors hold the same elements.
+
+    def state_entry(self, kind: str, dtype: torch.dtype) -> Entry:
+        name, _, shape, _ = self.entry
+        if kind == "scales":  # Those of its first row. A bias of q, k or v is only a part of one.
+            shape = (*shape[:-1], len(span(kind, range(self.start, self.start + shape[-1]), self.weight)))
+        return float_entry(name, dtype, shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The tensors of the source, which are those of an export too. A quantised source is exported in bf16."""
+
+    parts: dict[str, Segment]
+    untrained: dict[str, Readable] = field(default_factory=dict)  # copied to an export as they are
+    stored: Mapping[str, Readable] = field(default_factory=dict)  # where the source has them
+    files: frozenset[Path] = frozenset()  # of the source
+
+    @property
+    def trained(self) -> "Layout":
+        """The tensors that have optimizer state."""
+        return Layout({name: part for name, part in self.parts.items() if not part.weight.frozen and not part.copy})
+
+    @property
+    def fresh(self) -> list[Weight]:
+        """The weights that the source lacks."""
+        return list({part.weight: 0 for name, part in self.parts.items() if name not in self.stored and not part.copy})
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [part.entry for part in self.parts.values()] + [stored.entry for stored in self.untrained.values()]
+
+    def with_frozen_untrained(self) -> "Layout":
+        """Frozen weights come from the source too, since a run may hold them rounded or quantised."""
+        frozen = (name for name, part in self.parts.items() if part.weight.frozen and not part.weight.dtype)
+        copied = {name: self.stored[name] for name in frozen if name in self.stored}
+        parts = {name: part for name, part in self.parts.items() if name not in copied}
+        return replace(self, parts=parts, untrained=self.untrained | copied)
+
+
+def _parts(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Weight]) -> dict[str, Segment]:
+    parts, start, original = {}, 0, copies.get(weight)
+    for entry in tensors:
+        parts[entry.name] = Segment(entry, original or weight, start, original is not None)
+        start += math.prod(entry.shape)
+    return parts
+
+
+def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[Weight]) -> dict[str, Segment]:
+    """Of all weights but the `known` ones."""
+    naming, copies, parts = published_naming(names, model.spec), mtp.copies(model, names), dict[str, Segment]()
+    # A family whose MTP layer has a prefix of its own is mostly published without the copies.
+    for weight in (*model.base_weights, *(() if "mtp_layer" in names else copies)):
+        if weight not in known:
+            prefix, own = naming.prefix(weight), getattr(torch, weight.dtype) if weight.dtype else dtype
+            parts |= _parts(weight, (float_entry(prefix + x, own, shape) for x, shape in naming.spell(weight)), copies)
+    return parts
+
+
+def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
+    """For a model that has no source tensors to follow."""
+    return Layout(_published(model, names, dtype, ()))
+
+
+def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], moving_bias: bool = False) -> Layout:
+    """Accounts for every element of every weight, and for every stored tensor.
+
+    `moving_bias` says that training moves the selection bias, in steps that only fp32 can hold.
+    """
+    spec, copies = model.spec, mtp.copies(model, names)
+    quantized = bool(getattr(spec.config, "quantization_config", None))
+    tensors = fold_scales(stored, quantized)
+    for name in misplaced((x for x in tensors if tensors[x].entry.dtype not in FLOAT_TYPES), names, spec, tensors):
+        refuse_quantized(tensors[name].entry, names)
+    found = locate(model, names, tensors, partial(_remedy, tensors), foreign=False)
+    embedding = next(x.names[0] for x in found if x.weight.role == "embedding")
+
+    def exported(weight: Weight, tensor: Readable) -> Entry:
+        name, dtype, shape, _ = tensor.entry
+        if weight.dtype == "int64":
+            check_table(name, (piece.view(TYPES[dtype]) for piece in tensor.pieces()), spec)
+        elif weight.role == "selection_bias" and moving_bias:
+            return float_entry(name, torch.float32, shape)
+        elif quantized and not weight.dtype:
+            return float_entry(name, plain_dtype(tensor, tensors[embedding]), shape)
+        return tensor.entry
+
+    parts: dict[str, Segment] = {}
+    for weight, own, _ in found:
+        parts |= _parts(weight, (exported(weight, tensors[name]) for name in own), copies)
+    if spec.mtp_loss_weight and not mtp.has_tensors(names, spec, tensors):
+        parts |= _published(model, names, TYPES[parts[embedding].entry.dtype], {x.weight for x in found})
+    untrained = {name: tensor for name, tensor in tensors.items() if name not in parts}
+    refuse_unexpected(misplaced(untrained, names, spec, tensors))
+    return Layout(parts, untrained, tensors, frozenset(x.file for x in stored.values()))
+
+
+def _remedy(tensors: Mapping[str, Readable], name: str) -> str:
+    if name not in tensors and name.removeprefix("model.") in tensors:
+        return "The folder holds a model without its head. Save it from `AutoModelForCausalLM`."
+    foreign = tuple(layout.fc1[0].format(e=0) for layout in foreign_layouts())
+    if name not in tensors and any(key.endswith(foreign) for key in tensors):
+        return "The experts are in another trainer's layout. Run `headrace convert` on the folder first."
+    return "Check that config.json belongs to these weights, and that the download is complete."

@@ -1,0 +1,107 @@
+"""Finds a model's weights among named tensors and checks their shapes, for training and for converting alike."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, INDEX_TYPES, Entry
+from headrace.checkpoint.names import mtp
+from headrace.checkpoint.names.naming import detect, layer_prefixes
+from headrace.errors import UserError
+from headrace.model.build import Model
+from headrace.model.families.family import Names
+from headrace.model.spec import Spec
+from headrace.model.weight import Weight
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class Located(NamedTuple):
+    weight: Weight
+    names: list[str]  # of the tensors that hold it, in its order
+    transposed: bool = False
+
+
+def _checked(name: str, shape: tuple[int, ...], tensors: Mapping[str, Shaped], remedy: Callable[[str], str]) -> str:
+    if (tensor := tensors.get(name)) is None:
+        raise UserError(f"The tensor {name} is missing. {remedy(name)}")
+    if tensor.shape != shape:
+        raise UserError(
+            f"The tensor {name} has the shape {list(tensor.shape)} instead of {list(shape)}. {remedy(name)}"
+        )
+    return name
+
+
+def locate(
+    model: Model, names: Names, tensors: Mapping[str, Shaped], remedy: Callable[[str], str], foreign: bool
+) -> list[Located]:
+    """Every weight, but for an MTP layer of which there is no tensor at all, and those of its copies that are there.
+
+    A tied matrix comes once for each name that it has. `remedy` ends the message about a wrong or missing tensor.
+    """
+    spec, copies, found = model.spec, mtp.copies(model, names), []
+    groups = [[weight for weight in model.base_weights if weight.layer != spec.layers]]
+    if spec.mtp_loss_weight and mtp.has_tensors(names, spec, tensors):
+        groups.append([weight for weight in (*model.base_weights, *copies) if weight.layer == spec.layers])
+    tied = [name for (name,) in (*names["embedding"], *names["head"]) if name in tensors] if spec.head.tied else []
+    for weights in groups:
+        naming = detect(weights, names, spec, tensors, foreign)
+        for weight in weights:
+            prefix, spelled = naming.prefix(weight), naming.spell(weight)
+            if weight.role == "embedding" and tied:
+                found += [Located(weight, [_checked(name, weight.shape, tensors, remedy)]) for name in tied]
+            elif weight not in copies or prefix + spelled[0][0] in tensors:
+                own = [_checked(prefix + name, shape, tensors, remedy) for name, shape in spelled]
+                found.append(Located(weight, own, naming.transposes(weight)))
+    return found
+
+
+def misplaced(leftovers: Iterable[str], names: Names, spec: Spec, present: Container[str]) -> list[str]:
+    """Those that lie within the model's own modules. The others, such as an MTP layer's, are merely not trained."""
+    within = [prefix.partition("{")[0] for prefix in layer_prefixes(names)]
+    within += [name.rpartition(".")[0] + "." for role in ("embedding", "final_norm", "head") for (name,) in names[role]]
+    outside = set(mtp.numbered_prefixes(names, spec, present))
+    if spec.mtp_loss_weight:
+        trained = [prefix.format(n=spec.layers) for prefix in layer_prefixes(names, mtp=True)]
+        within, outside = within + trained, outside.difference(trained)
+    own, other = tuple(within), tuple(outside)
+    return [
+        x for x in leftovers if x.startswith(own) and not x.startswith(other) and not x.endswith("rotary_emb.inv_freq")
+    ]
+
+
+def refuse_unexpected(unexpected: Sequence[str]) -> None:
+    if unexpected:
+        raise UserError(
+            f"The tensor {unexpected[0]} ({len(unexpected)} such in all) has no place in the model that config.json "
+            "describes. Check that the config belongs to these weights."
+        )
+
+
+def is_table(name: str, names: Names) -> bool:
+    """Whether it holds experts' numbers, where all other tensors hold floats."""
+    return any(name.endswith(spelling) for spelling in names.get("hash_table", ()))
+
+
+def refuse_quantized(entry: Entry, names: Names) -> None:
+    if entry.dtype not in FLOAT_TYPES and not (entry.dtype in INDEX_TYPES and is_table(entry.name, names)):
+        raise UserError(
+            f"The tensor {entry.name} is quantized ({entry.dtype}), which is not supported. "
+            "Use the model's bf16, fp16, fp32, block-FP8 or MXFP4 release."
+        )
+
+
+def check_table(name: str, pieces: Iterable[Tensor], spec: Spec) -> None:
+    remedy = "Check that the config belongs to these weights, and that nothing has cast the table."
+    for piece in pieces:
+        if piece.dtype not in INDEX_TYPES.values():
+            raise UserError(f"The tensor {name} is {piece.dtype}, but experts' numbers are int64 or int32. {remedy}")
+        if len(wrong := piece[(piece < 0) | (piece >= spec.experts)]):
+            raise UserError(
+                f"The tensor {name} sends a token to the expert {int(wrong[0])}, but the model's experts are 0 to "
+                f"{spec.experts - 1}. {remedy}"
+            )

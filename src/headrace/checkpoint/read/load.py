@@ -1,0 +1,106 @@
+"""Fills this rank's shards, a bounded piece at a time: from a folder's tensors, or with random weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.formats.quantized import Dequantized, Readable
+from headrace.checkpoint.formats.tensor_files import TYPES
+from headrace.checkpoint.names.layout import Layout, Segment, span
+from headrace.checkpoint.write.writer import THREADS
+from headrace.errors import UserError
+from headrace.kernels.noise import make_key, normal, uniform
+from headrace.model.spec import Spec
+from headrace.model.weight import Weight
+from headrace.runtime.storage import Storage
+
+_PIECE = 1 << 22
+
+
+def read_elements(tensor: Readable, elements: range) -> Iterable[Tensor]:
+    if isinstance(tensor, Dequantized):
+        return tensor.elements(elements)
+    dtype = TYPES[tensor.entry.dtype]
+    pieces = tensor.pieces(range(elements.start * dtype.itemsize, elements.stop * dtype.itemsize))
+    return (piece.view(dtype) for piece in pieces)
+
+
+def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements: range, dtype: torch.dtype) -> None:
+    for start in range(0, len(elements), _PIECE):
+        a, b = (torch.cat([*read_elements(stored[x], elements[start : start + _PIECE])]) for x in (first, second))
+        if not torch.equal(a.to(dtype), b.to(dtype)):
+            raise UserError(
+                f"config.json ties {second} to {first}, but their values differ. Set `tie_word_embeddings` to false."
+            )
+
+
+def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str, Readable], kind: str | None) -> None:
+    """It writes in the order of the elements, which a quantised shard needs."""
+    shard, loaded = storage.shards[parts[0].weight.name], dict[int, str]()
+    target = kind or ("master" if "master" in shard.tensors else "value")
+    device = torch.device("cpu") if target in shard.on_host else storage.device
+    for part in parts:
+        name = part.entry.name
+        own = span(kind, shard.share.overlap(part.start, math.prod(part.entry.shape)), part.weight)
+        if not own:
+            continue
+        start, origin = own.start, len(span(kind, range(part.start), part.weight))
+        elements = range(own.start - origin, own.stop - origin)
+        if (first := loaded.setdefault(part.start, name)) != name:
+            _check_tie(first, name, stored, elements, storage.dtypes[target])
+            continue
+        for piece in read_elements(stored[name], elements):
+            shard.write(start, piece.to(device), kind)
+            start += len(piece)
+
+
+def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Readable], kind: str | None = None) -> None:
+    """Reads only the bytes that belong to this rank. They become the weights, or that `kind` of their state."""
+    parts = defaultdict(list)
+    for name, part in layout.parts.items():
+        if name in stored and not part.copy:
+            parts[part.weight.name].append(part)
+    if storage.device.type == "cuda":
+        torch.cuda.synchronize(
+            storage.device
+        )  # The threads write on the default stream, which may not be the caller's.
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(lambda own: _load_shard(storage, own, stored, kind), parts.values()))
+    if storage.device.type == "cuda":
+        torch.cuda.synchronize(storage.device)
+
+
+def _random_table(weight: Weight, experts: int, seed: int) -> Tensor:
+    """Each token gets experts that differ from each other."""
+    (tokens, top_k), key, rows = weight.shape, make_key(seed, weight.name), []
+    for start in range(0, tokens, step := max(_PIECE // experts, 1)):
+        draws = uniform(key, start * experts, min(step, tokens - start) * experts, torch.device("cpu"))
+        rows.append(draws.view(-1, experts).argsort(stable=True)[:, :top_k].flatten())
+    return torch.cat(rows)
+
+
+def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, seed: int) -> None:
+    """As in transformers and PEFT. An element's value depends on the seed, its weight's name and its index."""
+    for weight in weights:
+        shard = storage.shards[weight.name]
+        own = shard.share.overlap(0, weight.size)
+        if weight.init == "experts":  # transformers would send every token to the first expert.
+            shard.write(own.start, _random_table(weight, spec.experts, seed)[own.start : own.stop])
+            continue
+        for start in own[::_PIECE]:
+            count = min(_PIECE, own.stop - start)
+            if weight.init == "normal":
+                values = normal(make_key(seed, weight.name), start, count, storage.device) * spec.init_std
+            elif weight.init == "uniform":
+                values = uniform(make_key(seed, weight.name), start, count, storage.device)
+                values = (2 * values - 1) * weight.shape[-1] ** -0.5
+            else:
+                values = torch.full((count,), float(weight.init == "ones"), device=storage.device)
+            if weight.zero_row is not None:
+                first = weight.zero_row * weight.shape[1] - start
+                values[max(first, 0) : max(first + weight.shape[1], 0)] = 0
+            shard.write(start, values)

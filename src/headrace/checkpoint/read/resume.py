@@ -1,0 +1,99 @@
+"""Fills the shards of any mesh at the start of a run: from a checkpoint, or from the source."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from headrace.checkpoint.formats import manifest
+from headrace.checkpoint.formats.manifest import Manifest
+from headrace.checkpoint.formats.peft import PeftFormat
+from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
+from headrace.checkpoint.names.layout import Layout, match_layout
+from headrace.checkpoint.read.load import initialize_weights, load_weights
+from headrace.checkpoint.write.writer import THREADS
+from headrace.model.build import Model
+from headrace.model.families.family import Names
+from headrace.runtime.storage import Storage
+from headrace.runtime.world import World
+
+
+def _fault(checkpoint: Manifest, name: str) -> str | None:
+    path, expected = checkpoint.folder / name, checkpoint.files[name]
+    try:
+        if (size := path.stat().st_size) != expected["bytes"]:
+            return f"has {size:,} bytes instead of {expected['bytes']:,}"
+        return None if manifest.checksum_file(path) == expected["xxh3_64"] else "does not match its checksum"
+    except FileNotFoundError:
+        return "is missing"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+
+
+def verify_files(checkpoint: Manifest, world: World) -> None:
+    """The ranks share the work, and all raise if one finds a fault."""
+    names = list(checkpoint.files)[world.rank :: world.size]
+    with ThreadPoolExecutor(THREADS) as pool:
+        own = list(zip(names, pool.map(lambda name: _fault(checkpoint, name), names), strict=True))
+    for name, fault in (found for theirs in world.collect(own) for found in theirs):
+        if fault:
+            raise manifest.damaged(checkpoint.folder, name, fault)
+
+
+def _list(checkpoint: Manifest, place: str) -> dict[str, Stored]:
+    stored = list_tensors(checkpoint.folder / place)
+    if unlisted := {str(x.file.relative_to(checkpoint.folder)) for x in stored.values()} - checkpoint.files.keys():
+        raise manifest.damaged(checkpoint.folder, min(unlisted), "was not written with this checkpoint")
+    return stored
+
+
+def restore(checkpoint: Manifest, storage: Storage, model: Model, names: Names) -> None:
+    stored = _list(checkpoint, "")
+    if any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files):
+        stored |= _list(checkpoint, manifest.WEIGHTS)
+    if (layout := match_layout(model, names, stored)).fresh:
+        raise manifest.damaged(checkpoint.folder, "", "has no MTP layer")
+    load_weights(storage, layout, layout.stored)
+    _restore_moments(checkpoint, storage, layout.trained)
+
+
+def _restore_adapters(checkpoint: Manifest, storage: Storage, peft: PeftFormat) -> None:
+    stored = peft.open(checkpoint.folder)
+    for weight in peft.entries:
+        if (shard := storage.shards[weight.name]).share.count:
+            first, count = shard.share.first, shard.share.count
+            shard.write(first, peft.read(weight, stored).flatten().narrow(0, first, count))
+    if checkpoint.files:  # A finished adapter/ has no moments.
+        _restore_moments(checkpoint, storage, peft.state_layout)
+
+
+def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> None:
+    for place, kind in manifest.MOMENTS.items():
+        if kind in storage.dtypes:
+            stored = _list(checkpoint, place)
+            expected = {part.state_entry(kind, storage.dtypes[kind]) for part in layout.parts.values()}
+            if wrong := expected ^ {x.entry for x in stored.values()}:
+                raise manifest.damaged(checkpoint.folder, place, f"does not fit the model in {min(wrong).name}")
+            load_weights(storage, layout, stored, kind)
+
+
+def fill_storage(
+    storage: Storage,
+    model: Model,
+    names: Names,
+    layout: Layout,
+    stored: Mapping[str, Stored] | None,
+    seed: int,
+    checkpoint: Manifest | None,
+) -> None:
+    """`layout` and `stored` are the source's. A bare config has nothing stored."""
+    if checkpoint and not model.lora:
+        restore(checkpoint, storage, model, names)
+    else:
+        initialize_weights(storage, layout.fresh, model.spec, seed)
+        if stored is not None:
+            load_weights(storage, layout, layout.stored)
+    if model.lora:
+        peft = PeftFormat(model, names, storage.dtypes)
+        if checkpoint:
+            _restore_adapters(checkpoint, storage, peft)
+        else:
+            initialize_weights(storage, peft.entries, model.spec, seed)

@@ -1,0 +1,1 @@
+"""From the shards to a durable folder."""

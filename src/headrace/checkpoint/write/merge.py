@@ -1,0 +1,122 @@
+"""Writes the base model with its adapters added in. It works on the host, a bounded piece at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.convert.row_reader import cut
+from headrace.checkpoint.formats.peft import PeftFormat
+from headrace.checkpoint.formats.tensor_files import Stored
+from headrace.checkpoint.names.layout import Layout
+from headrace.checkpoint.read.load import read_elements
+from headrace.checkpoint.write import writer
+from headrace.checkpoint.write.ownership import Owned
+from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
+from headrace.errors import UserError
+from headrace.model.weight import Weight
+from headrace.runtime.storage import Storage
+from headrace.runtime.world import World
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def _add_products(values: Tensor, first: int, factors: list[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Tensor:
+    """`values` are the elements, from `first` on, of a weight that stacks one matrix for each pair of A and B."""
+    merged, top = torch.empty_like(values, dtype=dtype), 0
+    for a, b in factors:
+        width = a.shape[1]
+        touched = range(max(first // width - top, 0), min(-(-(first + len(values)) // width) - top, len(b)))
+        for rows in cut(touched, width):
+            start = (top + rows.start) * width - first
+            delta = (b[rows.start : rows.stop] @ a).flatten()[max(-start, 0) : len(values) - start]
+            part = slice(max(start, 0), max(start, 0) + len(delta))
+            merged[part] = torch.where(delta == 0, values[part], values[part] + delta)  # Adding 0 would change -0.
+        top += len(b)
+    return merged
+
+
+class MergingWriter(ShardWriter):
+    """Adapters are read from `folder`, where they have just been published: their shards do not match the base's."""
+
+    def __init__(self, storage: Storage, layout: Layout, peft: PeftFormat, folder: Path, world: World) -> None:
+        super().__init__(storage, layout, world)
+        self.peft, self.folder = peft, folder
+        self._stored: dict[str, Stored] = {}
+        self._first_stamp = self._stamp()
+
+    def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
+        list(self.folder.parent.iterdir())  # Listing refreshes a network client's cache.
+        self._stored = self.peft.open(self.folder)
+        return super().prepare(kinds)
+
+    def write(self, folder: Path, job: FolderWrite) -> None:
+        super().write(folder, job)
+        if self._stamp() != self._first_stamp:
+            raise self._changed()
+
+    def _values(self, owned: Owned, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
+        factors, size = self._factors(owned.weight), writer.BUFFER_BYTES // dtype.itemsize
+        for start in range(0, len(elements), size):
+            base = self._base(owned, part := elements[start : start + size], dtype)
+            yield _add_products(base, part.start, factors, dtype) if factors else base
+
+    def _factors(self, name: str) -> list[tuple[Tensor, Tensor]]:
+        """The right and the left factor of what each matrix in that weight gains, in fp32."""
+        if (base := self.peft.adapted.get(name)) is None or (adapter := base.adapter) is None:
+            return []
+        a, b = self._read(adapter.a).float(), self._read(adapter.b).float().mul_(adapter.scale)
+        if base.kind == "experts":
+            return list(zip(b.mT, a.mT, strict=True) if base.transposed else zip(a, b, strict=True))
+        return list(zip(a.split(adapter.rank), b.split(list(adapter.b.parts)), strict=True))
+
+    def _read(self, weight: Weight) -> Tensor:
+        values, shard = self.peft.read(weight, self._stored), self.storage.shards[weight.name]
+        if not _same(values.flatten().narrow(0, shard.share.first, shard.share.count), shard.precise.cpu()):
+            raise UserError(
+                f"Rank {self.world.rank} finds another adapter in {self.folder} than this run wrote. "
+                "Check that all nodes see the same files there, and pass --resume."
+            )
+        return values
+
+    def _base(self, owned: Owned, elements: range, dtype: torch.dtype) -> Tensor:
+        """Where the run holds the source's values rounded or quantised, they are read again."""
+        shard = self.storage.shards[owned.weight]
+        if shard.lossy and self.layout.stored:
+            return self._source(owned, elements)
+        held = shard.read(elements.start, len(elements)).cpu()
+        if shard.lossy or torch.promote_types(held.dtype, dtype) == held.dtype:
+            return held
+        if not _same((values := self._source(owned, elements)).to(held.dtype), held):
+            raise self._changed()
+        return values
+
+    def _source(self, owned: Owned, elements: range) -> Tensor:
+        pieces: list[Tensor] = []
+        for entry in owned.entries:
+            start = self.layout.parts[entry.name].start
+            wanted = range(max(elements.start - start, 0), min(elements.stop - start, math.prod(entry.shape)))
+            try:
+                pieces += read_elements(self.layout.stored[entry.name], wanted)
+            except OSError as error:
+                raise self._changed() from error
+        return torch.cat(pieces)
+
+    def _stamp(self) -> list[tuple[int, int]]:
+        """Tells a source that has been touched, where values cannot: those that the run holds only quantised."""
+        if not any(shard.lossy for shard in self.storage.shards.values()):
+            return []
+        try:
+            return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, self.layout.files)]
+        except OSError as error:
+            raise self._changed() from error
+
+    def _changed(self) -> UserError:
+        return UserError(
+            f"The model in {min(self.layout.files).parent} has changed or gone during the run, so it cannot be "
+            f"merged with {self.folder}, which is complete. Restore the model, and merge the two with PEFT or --resume."
+        )

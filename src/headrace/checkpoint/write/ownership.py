@@ -1,0 +1,71 @@
+"""Which rank writes which tensor. Every rank works it out alike, from the layout and the mesh.
+
+A tensor goes to a rank that holds the most of it and, among several, to the one with the least to write so far.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
+
+from headrace.checkpoint.formats.tensor_files import Entry
+from headrace.checkpoint.names.layout import Layout, Segment
+from headrace.schedule.mesh import Mesh, Share
+from headrace.schedule.outline import Outline, WeightOutline
+
+
+class Owned(NamedTuple):
+    """Tensors that follow each other in one weight, and that one rank writes."""
+
+    weight: str
+    elements: range
+    entries: list[Entry]
+    owner: int
+    sources: list[tuple[int, range]]  # Each rank that supplies elements. Unless it spans ranks, that is the owner.
+
+
+def _holders(weight: WeightOutline, mesh: Mesh) -> dict[Share, list[int]]:
+    """The ranks that hold each shard."""
+    holders: dict[Share, list[int]] = defaultdict(list)
+    for rank in range(mesh.ranks):
+        holders[replace(mesh.share(weight, rank), primary=True)].append(rank)
+    return holders
+
+
+def _stretches(parts: Iterable[Segment], shards: Iterable[Share]) -> Iterator[tuple[range, list[Entry]]]:
+    """Joins neighbours of one dtype that lie in one shard."""
+    entries: list[Entry] = []
+    start = stop = limit = -1
+    for part in parts:
+        entry, end = part.entry, part.start + math.prod(part.entry.shape)
+        if part.start != stop or end > limit or entry.dtype != entries[0].dtype:
+            if entries:
+                yield range(start, stop), entries
+            entries, start = [], part.start
+            limit = next((shard.first + shard.count for shard in shards if shard.overlap(start, 1)), -1)
+        entries.append(entry)
+        stop = end
+    yield range(start, stop), entries
+
+
+def assign_owners(layout: Layout, outline: Outline, mesh: Mesh) -> list[Owned]:
+    assigned, load = [], [0] * mesh.ranks
+    alike: dict[object, dict[Share, list[int]]] = {}  # Layers repeat their shapes.
+    for weight, parts in groupby(layout.parts.values(), key=attrgetter("weight")):
+        if (kind := (weight.shape, weight.chain)) not in alike:
+            alike[kind] = _holders(outline.weights[weight.name], mesh)
+        holders = alike[kind]
+        for elements, entries in _stretches(parts, holders):
+            parts_held = ((ranks, shard.overlap(elements.start, len(elements))) for shard, ranks in holders.items())
+            held = [(ranks, part) for ranks, part in parts_held if part]
+            most = max((len(part) for _, part in held), default=0)
+            owner = min(
+                (rank for ranks, part in held if len(part) == most for rank in ranks), key=load.__getitem__, default=0
+            )
+            load[owner] += len(elements)
+            sources = [(owner if owner in ranks else ranks[owner % len(ranks)], part) for ranks, part in held]
+            assigned.append(Owned(weight.name, elements, entries, owner, sources))
+    return assigned

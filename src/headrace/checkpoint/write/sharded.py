@@ -1,0 +1,167 @@
+"""Writes tensors from the shards of all ranks. Each rank writes final files, so nothing needs consolidating."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from headrace.checkpoint.formats.tensor_files import TYPES, Entry
+from headrace.checkpoint.names.layout import Layout, span
+from headrace.checkpoint.write import writer
+from headrace.checkpoint.write.ownership import Owned, assign_owners
+from headrace.checkpoint.write.writer import (
+    File,
+    Staging,
+    Stretch,
+    file_names,
+    index_of,
+    lay_out,
+    split_by_size,
+    write_at,
+)
+from headrace.runtime.garbage import paused_collector
+from headrace.runtime.storage import Storage
+from headrace.runtime.world import World
+
+
+class _Outgoing(NamedTuple):
+    values: Iterable[Tensor]
+    dtype: torch.dtype
+
+
+class _Incoming(NamedTuple):
+    file: str
+    offset: int
+    nbytes: int
+
+
+@dataclass
+class FolderWrite:
+    """One rank's part in writing a folder."""
+
+    files: list[File] = field(default_factory=list)
+    contents: dict[str, dict[str, list[Entry]]] = field(default_factory=dict)  # of all ranks' files, by subfolder
+    outgoing: dict[int, list[_Outgoing]] = field(default_factory=lambda: defaultdict(list))  # by rank
+    incoming: dict[int, list[_Incoming]] = field(default_factory=lambda: defaultdict(list))
+
+    def indexes(self) -> dict[str, bytes]:
+        return {place + name: text for place, files in self.contents.items() for name, text in index_of(files).items()}
+
+
+def _hold_untrained(layout: Layout, world: World) -> list[tuple[int, Stretch]]:
+    """Each with the one rank that holds it. They are read now, since the source may be gone by the time of a save."""
+    runs, load = [], [0] * world.size
+    for stored in layout.untrained.values():
+        owner = load.index(min(load))
+        load[owner] += stored.entry.nbytes
+        runs.append((owner, Stretch([stored.entry], (list(stored.pieces()) if owner == world.rank else []).copy)))
+    return runs
+
+
+class ShardWriter:
+    def __init__(self, storage: Storage, layout: Layout, world: World) -> None:
+        self.storage, self.layout, self.world = storage, layout, world
+        with paused_collector():
+            self.assigned = assign_owners(layout, storage.outline, storage.mesh)
+        self._trained = layout.trained.parts
+        self._untrained = _hold_untrained(layout, world)
+
+    def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
+        """`kinds` says what each subfolder gets: one of the storage's tensors as it is, or for None the model itself.
+
+        A subfolder's name is empty or ends in a slash.
+        """
+        job = FolderWrite()
+        with paused_collector():  # Thousands of small objects could set off a full collection, which can take seconds.
+            for place, kind in kinds.items():
+                self._prepare(job, place, kind)
+        return job
+
+    def _counted(self, owned: Owned, kind: str | None) -> Owned:
+        """With its ranges counted in entries of that kind."""
+        weight = self.layout.parts[owned.entries[0].name].weight
+        sources = [(rank, span(kind, part, weight)) for rank, part in owned.sources]
+        return owned._replace(elements=span(kind, owned.elements, weight), sources=sources)
+
+    def _values(self, owned: Owned, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Every piece but the last fills whole buffers, since another rank may be receiving them."""
+        shard = self.storage.shards[owned.weight]
+        # The value is the master, already in the dtype that is wanted.
+        rounded = kind is None and "master" in shard.tensors and self.storage.dtypes["value"] == dtype
+        yield shard.read(elements.start, len(elements), "value" if rounded else kind)
+
+    def _run(self, owned: Owned, kind: str | None) -> Stretch:
+        dtype = TYPES[owned.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
+        entries = [self.layout.parts[x.name].state_entry(kind, dtype) if kind else x for x in owned.entries]
+        own = [part for rank, part in owned.sources if rank == owned.owner]
+        skip = (own[0].start - owned.elements.start) * dtype.itemsize if len(owned.sources) > 1 else None
+        return Stretch(
+            entries, lambda: (x for part in own for x in self._values(owned, part, kind, dtype)), dtype, skip
+        )
+
+    def _prepare(self, job: FolderWrite, place: str, kind: str | None) -> None:
+        assigned = [self._counted(x, kind) for x in self.assigned if kind is None or x.entries[0].name in self._trained]
+        rank, runs = self.world.rank, [self._run(owned, kind) for owned in assigned]
+        by_owner: list[list[Stretch]] = [[] for _ in range(self.world.size)]
+        for owned, run in zip(assigned, runs, strict=True):
+            by_owner[owned.owner].append(run)
+        if kind is None:
+            for owner, run in self._untrained:
+                by_owner[owner].append(run)
+        groups = [
+            (owner, owned[group.start : group.stop])
+            for owner, owned in enumerate(by_owner)
+            for group in split_by_size([run.nbytes for run in owned])
+        ]
+
+        job.contents[place] = {}
+        starts: dict[str, tuple[str, int]] = {}  # The file and offset of each own run, by its first tensor.
+        for name, (owner, group) in zip(file_names(len(groups)), groups, strict=True):
+            job.contents[place][name] = [entry for run in group for entry in run.entries]
+            if owner == rank:
+                job.files.append(file := lay_out(place + name, group))
+                starts |= {run.entries[0].name: (file.name, x) for run, x in zip(file.runs, file.offsets, strict=False)}
+
+        for owned, run in zip(assigned, runs, strict=True):
+            for source, part in owned.sources:
+                assert run.dtype is not None
+                if owned.owner == rank != source:
+                    name, start = starts[run.entries[0].name]
+                    offset = start + (part.start - owned.elements.start) * run.dtype.itemsize
+                    job.incoming[source].append(_Incoming(name, offset, len(part) * run.dtype.itemsize))
+                elif source == rank != owned.owner:
+                    job.outgoing[owned.owner].append(_Outgoing(self._values(owned, part, kind, run.dtype), run.dtype))
+
+    def write(self, folder: Path, job: FolderWrite) -> None:
+        """All ranks call it. When it returns, this rank's shards may change again."""
+        writer.write_files(folder, job.files, lambda staging: self._stream(folder, job, staging))
+
+    def _stream(self, folder: Path, job: FolderWrite, staging: Staging) -> None:
+        """Moves the parts of tensors that span ranks. In each round, every rank sends to one and receives from one."""
+        rank, size = self.world.rank, self.world.size
+        for distance in range(1, size):
+            to, origin, group = (rank + distance) % size, (rank - distance) % size, self.world.host_group()
+            sends = (
+                data for values, dtype in job.outgoing[to] for x in values for data in staging.host_bytes(x, dtype)
+            )
+            for data, piece in zip_longest(sends, _pieces(job.incoming[origin])):
+                sending = None if data is None else dist.isend(data, to, group)
+                if piece is not None:
+                    dist.recv(received := torch.empty(piece.nbytes, dtype=torch.uint8), origin, group)
+                    with (folder / piece.file).open("r+b", buffering=0) as target:
+                        write_at(target.fileno(), received.numpy().data, piece.offset)
+                if sending is not None:
+                    sending.wait()
+
+
+def _pieces(parts: list[_Incoming]) -> Iterator[_Incoming]:
+    """Cut as the sender's staging cuts them."""
+    for file, offset, nbytes in parts:
+        for start in range(0, nbytes, writer.BUFFER_BYTES):
+            yield _Incoming(file, offset + start, min(writer.BUFFER_BYTES, nbytes - start))

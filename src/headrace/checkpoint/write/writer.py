@@ -1,0 +1,184 @@
+"""Writes safetensors files straight from views, on any device, through a few small buffers and on several threads.
+
+When it returns, the bytes are in the page cache. `publish` makes them durable.
+"""
+
+import functools
+import json
+import math
+import os
+import struct
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate
+from json.encoder import encode_basestring_ascii
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.formats.tensor_files import Entry
+from headrace.checkpoint.read.source import INDEX_FILE, SINGLE_FILE
+
+THREADS = 8  # Each has its own file, since writes to one file take turns.
+BUFFER_BYTES = 16 << 20
+_SMALLEST_FILE, _LARGEST_FILE = 256 << 20, 5 * 10**9
+
+
+class Stretch(NamedTuple):
+    """Tensors that follow each other in a file, such as all the experts of a stack.
+
+    `pieces()` gives their elements in order. It is called on a writer's thread, and each piece is written before the
+    next is asked for. A piece may have any device, strides and size.
+    """
+
+    entries: Sequence[Entry]
+    pieces: Callable[[], Iterable[Tensor]]
+    dtype: torch.dtype | None = None  # What the pieces are converted to. None writes them as they are.
+    skip: int | None = None  # If the pieces are only a part, the bytes before it. Someone else writes the rest.
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries)
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # within the folder
+    header: bytes
+    runs: Sequence[Stretch]
+    offsets: Sequence[int]  # of each run, and of the end
+
+
+def split_by_size(sizes: Sequence[int]) -> list[range]:
+    """Cuts runs of these sizes into files: enough to keep the threads busy, unless they would be small."""
+    total = sum(sizes)
+    files = max(min(total // _SMALLEST_FILE, THREADS), math.ceil(total / _LARGEST_FILE), 1)
+    places = [(end - size / 2) * files // (total + 1) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    cuts = [index for index in range(len(sizes)) if index == 0 or places[index] != places[index - 1]]
+    return [range(start, stop) for start, stop in zip(cuts, [*cuts[1:], len(sizes)], strict=False)]
+
+
+def file_names(count: int) -> list[str]:
+    return [SINGLE_FILE] if count == 1 else [f"model-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)]
+
+
+def index_of(files: dict[str, list[Entry]]) -> dict[str, bytes]:
+    """The index of these files, if they need one."""
+    if len(files) == 1:
+        return {}
+    total = sum(entry.nbytes for entries in files.values() for entry in entries)
+    weight_map = {entry.name: name for name, entries in files.items() for entry in entries}
+    return {INDEX_FILE: json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2).encode()}
+
+
+def _element_size(entry: Entry) -> int:
+    return entry.nbytes // max(math.prod(entry.shape), 1)
+
+
+@functools.lru_cache(maxsize=256)
+def _describe(dtype: str, shape: tuple[int, ...]) -> str:
+    return f'{{"dtype":"{dtype}","shape":[{",".join(map(str, shape))}],"data_offsets":['
+
+
+def lay_out(name: str, runs: Iterable[Stretch]) -> File:
+    # Widest types first, so that every tensor starts at a multiple of its element's size.
+    runs = sorted(runs, key=lambda run: -_element_size(run.entries[0]))
+    # Formatted by hand, since building a dict for each of thousands of experts would take most of the time.
+    fields, starts, offset = ['"__metadata__":{"format":"pt"}'], [], 0
+    for run in runs:
+        starts.append(offset)
+        for key, dtype, shape, nbytes in run.entries:
+            fields.append(f"{encode_basestring_ascii(key)}:{_describe(dtype, shape)}{offset},{offset + nbytes}]}}")
+            offset += nbytes
+    text = ("{" + ",".join(fields) + "}").encode()
+    text += b" " * (-len(text) % 8)
+    return File(name, struct.pack("<Q", len(text)) + text, runs, [8 + len(text) + start for start in (*starts, offset)])
+
+
+def _bounded(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Views of at most `limit` elements, in row-major order."""
+    if tensor.numel() <= limit:
+        yield tensor
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(limit)
+    elif tensor[0].numel() <= limit:
+        yield from tensor.split(limit // tensor[0].numel())
+    else:
+        for row in tensor:
+            yield from _bounded(row, limit)
+
+
+def _like(buffer: Tensor, piece: Tensor, dtype: torch.dtype) -> Tensor:
+    return buffer[: piece.numel() * dtype.itemsize].view(dtype).view(piece.shape)
+
+
+class Staging:
+    """One host buffer for each thread, and one scratch buffer on the device for pieces that need converting."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+        self._scratch: dict[torch.device, Tensor] = {}
+        self._scratch_lock = threading.Lock()
+
+    def host_bytes(self, tensor: Tensor, dtype: torch.dtype | None) -> Iterator[Tensor]:
+        """Flat uint8 tensors on the host. Each is valid until the next is asked for."""
+        dtype = dtype or tensor.dtype
+        for piece in _bounded(tensor.detach(), BUFFER_BYTES // dtype.itemsize) if tensor.numel() else ():
+            ready = piece.is_contiguous() and piece.dtype == dtype
+            if piece.is_cpu and ready:
+                yield piece.as_strided((piece.numel(),), (1,)).view(torch.uint8)
+                continue
+            if not hasattr(self._local, "buffer"):
+                pinned = torch.cuda.is_initialized()  # Later pieces may be on the GPU even if this one is not.
+                self._local.buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, pin_memory=pinned)
+            host = _like(self._local.buffer, piece, dtype)
+            if piece.is_cpu or ready:
+                host.copy_(piece)
+            else:
+                with self._scratch_lock:
+                    if piece.device not in self._scratch:
+                        self._scratch[piece.device] = piece.new_empty(BUFFER_BYTES, dtype=torch.uint8)
+                    host.copy_(_like(self._scratch[piece.device], piece, dtype).copy_(piece))
+            yield self._local.buffer[: host.nbytes]
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
+    """Returns the offset behind it."""
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+    return offset
+
+
+def _write(folder: Path, file: File, staging: Staging) -> None:
+    with (folder / file.name).open("r+b", buffering=0) as target:
+        write_at(target.fileno(), file.header, 0)
+        for run, start, end in zip(file.runs, file.offsets, file.offsets[1:], strict=False):
+            offset = start + (run.skip or 0)
+            for piece in run.pieces():
+                for data in staging.host_bytes(piece, run.dtype):
+                    offset = write_at(target.fileno(), data.numpy().data, offset)
+            if offset > end or (offset < end and run.skip is None):
+                raise AssertionError(f"The run of {run.entries[0].name} has {offset - start} bytes, not {end - start}.")
+
+
+def write_files(folder: Path, files: Sequence[File], meanwhile: Callable[[Staging], None] = lambda _: None) -> None:
+    """`meanwhile` runs on the caller's thread, once the files exist."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # The threads copy on the default stream, which may not be the caller's.
+    for file in files:
+        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / file.name).touch()
+    staging, pool = Staging(), ThreadPoolExecutor(THREADS, "headrace writer")
+    try:
+        writes = [pool.submit(_write, folder, file, staging) for file in files]
+        meanwhile(staging)
+        for write in writes:
+            write.result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,164 @@
+"""`headrace convert`: a folder in any expert layout, quantised or not, whole or in shards, to a model folder."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace.checkpoint.convert import unconsolidated
+from headrace.checkpoint.convert.blockable import choose_blocked, is_projection
+from headrace.checkpoint.convert.repack import repack
+from headrace.checkpoint.convert.row_reader import BLOCK, OnDisk, RowReadable
+from headrace.checkpoint.convert.survey import Found, describe_weights, survey
+from headrace.checkpoint.formats import fp8
+from headrace.checkpoint.formats.quantized import Dequantized, dequantized, fold_scales, plain_dtype, scaled_names
+from headrace.checkpoint.formats.small_files import gather_small_files, json_bytes, open_config, restate
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, INDEX_TYPES, list_tensors
+from headrace.checkpoint.names.experts import is_extra_state
+from headrace.checkpoint.names.locate import is_table, misplaced, refuse_quantized, refuse_unexpected
+from headrace.checkpoint.names.naming import Naming, naming_of
+from headrace.checkpoint.read.source import Source, locate, weight_folder
+from headrace.checkpoint.write.publish import check_free, write_folder
+from headrace.checkpoint.write.writer import Stretch
+from headrace.errors import UserError
+from headrace.model.build import Model
+
+_REMEDY = "Check that the config belongs to these weights, and that the download is complete."
+
+
+def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
+    """Nothing passes through, since without a shape from the config a tensor cannot be known to be whole."""
+    shards = unconsolidated.list_sharded(files)
+    family, model = describe_weights(config, shards)
+    entries = {name: x.shards[0].stored.entry for name, x in shards.items()}
+    tensors: dict[str, RowReadable] = dict(shards)
+    dtypes = {name: entry.dtype for name, entry in entries.items()}
+    for name, scales in scaled_names(dtypes, bool(config.get("quantization_config"))).items():
+        tensors[name] = dequantized(name, tensors[name], tensors.pop(scales))
+        del entries[name], entries[scales]
+    for entry in entries.values():
+        refuse_quantized(entry, family.names)
+    weights, extra = survey(model, family.names, tensors, unconsolidated.REMEDY)
+    refuse_unexpected(extra)
+    return weights, []
+
+
+def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
+    """With the tensors outside the model, which pass through as they do in training."""
+    stored = fold_scales(list_tensors(folder), bool(config.get("quantization_config")))
+    family, model = describe_weights(config, stored)
+    stored = {name: tensor for name, tensor in stored.items() if not is_extra_state(name)}
+    for name in misplaced(stored, family.names, model.spec, stored):
+        refuse_quantized(stored[name].entry, family.names)
+    tensors: dict[str, RowReadable] = {
+        name: tensor if isinstance(tensor, Dequantized) else OnDisk.whole(tensor)
+        for name, tensor in stored.items()
+        if tensor.entry.dtype in FLOAT_TYPES or (tensor.entry.dtype in INDEX_TYPES and is_table(name, family.names))
+    }
+    weights, extra = survey(model, family.names, tensors, _REMEDY)
+    extra += [name for name in stored if name not in tensors]
+    refuse_unexpected(misplaced(extra, family.names, model.spec, stored))
+    return weights, [Stretch([stored[name].entry], stored[name].pieces) for name in extra]
+
+
+def _refuse_unquantizable(naming: Naming, model: Model, layout: str | None) -> None:
+    family = model.spec.config.model_type
+    if family == "deepseek_v4":
+        raise UserError(
+            f"--quantize fp8 does not write the power-of-two scales that servers need for {family}. Leave it out."
+        )
+    if model.spec.experts and not naming.spellings["fc1"][1:]:
+        what = f"--layout {layout}" if layout else family
+        raise UserError(
+            f"--quantize fp8 needs a tensor for each projection of each expert, and {what} stacks them in "
+            f"{naming.spellings['fc1'][0].format(e=0)}. Leave out {'--layout or ' if layout else ''}--quantize."
+        )
+
+
+def _quantization_config(runs: Sequence[Stretch], embedding: str) -> dict[str, Any]:
+    """Loaders take every linear module for FP8 unless it is listed, the head too where it is tied."""
+    kept = [
+        entry.name.removesuffix(".weight")
+        for run in runs
+        for entry in run.entries
+        if entry.dtype != FP8 and len(entry.shape) == 2 and entry.name.endswith(".weight") and entry.name != embedding
+    ]
+    # To a loader, all experts of a layer are one module.
+    experts = [name.partition(".experts.")[0] + ".experts" for name in kept if ".experts." in name]
+    return {**fp8.SETTINGS, "modules_to_not_convert": sorted({"lm_head", *kept, *experts})}
+
+
+def _note_unblocked(weights: Sequence[Found]) -> None:
+    projections = [found for found in weights if is_projection(found.weight)]
+    blocked = choose_blocked([found.weight for found in projections])
+    if plain := [found for found in projections if found.weight.name not in blocked]:
+        share = sum(found.weight.size for found in plain) / sum(found.weight.size for found in projections)
+        print(
+            f"Note: {share:.1%} of the projections' values are not quantised, such as {plain[0].names[0]}, "
+            f"since servers cannot load their shapes as blocks of {BLOCK} x {BLOCK}."
+        )
+
+
+def _warn_of_edges(runs: Sequence[Stretch]) -> None:
+    entries = (entry for run in runs for entry in run.entries if entry.dtype == FP8)
+    if ragged := next((entry for entry in entries if any(n > BLOCK and n % BLOCK for n in entry.shape)), None):
+        print(
+            f"Note: {ragged.name} is {list(ragged.shape)}, so its last blocks are smaller than {BLOCK} x {BLOCK}. "
+            "vLLM reads them. transformers 5.17 refuses them where it dequantizes, as on a CPU."
+        )
+
+
+def run_convert(
+    source: str,
+    target: str,
+    *,
+    config: str | None,
+    dtype: str | None,
+    quantize: str | None,
+    layout: str | None,
+    revision: str | None = None,
+) -> None:
+    folder, local = Path(os.path.expanduser(target)), Path(os.path.expanduser(source))
+    check_free(folder)  # Before any download.
+    if local.is_file():
+        raise UserError(f"{source} is a file. Give the folder that holds the weights.")
+    if config is None and local.is_dir() and not (local / "config.json").is_file():
+        raise UserError(f"{source} has no config.json. Give the model's folder, hub id or config with --config.")
+    origin = Source(source, None, revision) if config is None else open_config(config)
+    family, model = describe_weights(origin.config)
+    naming, quantized = naming_of(family, model.spec, layout), bool(origin.config.get("quantization_config"))
+    if quantize:
+        _refuse_unquantizable(naming, model, layout)
+    files = gather_small_files(origin, "float32", ())
+
+    if shards := unconsolidated.shard_files(local):
+        weights, passed = _read_shards(shards, origin.config)
+    else:
+        stored = origin.weight_folder() if config is None else weight_folder(locate(source, revision))
+        weights, passed = _read_folder(stored, origin.config)
+
+    def written(found: Found) -> torch.dtype | None:
+        if dtype:
+            return getattr(torch, dtype)
+        return plain_dtype(found.tensors[0], weights[0].tensors[0]) if quantized else None
+
+    runs = repack(weights, naming, written, bool(quantize)) + passed
+    if shards or config or quantized:  # The config was not written with these tensors, which may be fp32 masters.
+        dtype = str(runs[0].dtype).removeprefix("torch.")
+    settings = restate(origin.config, dtype)
+    if quantize:
+        settings["quantization_config"] = _quantization_config(runs, runs[0].entries[0].name)
+    files["config.json"] = origin.config_file.read_bytes() if settings == origin.config else json_bytes(settings)
+    write_folder(folder, runs, files)
+
+    for warning in origin.warnings:
+        print(f"Note: {warning}")
+    if passed:
+        print(f"Note: {passed[0].entries[0].name} ({len(passed)} such in all) is outside the model, and was copied.")
+    if quantize:
+        _note_unblocked(weights)
+    _warn_of_edges(runs)
+    count, size = sum(len(run.entries) for run in runs), sum(run.nbytes for run in runs)
+    print(f"Wrote {folder}: {count:,} tensors, {size / 1e9:.2f} GB.")

@@ -1,0 +1,27 @@
+"""How long the examples are, and how full the rows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from headrace.data import Rows
+from headrace.data.corpus import Corpus
+from headrace.data.packing.fitting import Fit
+from headrace.data.packing.rows import counted
+
+_QUANTILES = {"least": 0, "10%": 0.1, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
+
+
+def show_lengths(corpus: Corpus, fit: Fit, rows: Rows) -> Iterator[str]:
+    table = {
+        "Tokens in an example": corpus.entries["length"][fit.chosen],
+        "Tokens in a row": rows.row_lengths,
+        "Documents in a row": rows.documents_per_row,
+    }
+    yield ""
+    yield " " * 20 + "".join(f"{name:>10}" for name in _QUANTILES)
+    for title, values in table.items():
+        quantiles = np.quantile(values, list(_QUANTILES.values()), method="inverted_cdf")
+        yield f"{title:<20}" + "".join(f"{int(value):>10,}" for value in quantiles)
+    if fit.split:
+        yield f"Split {counted(fit.split, 'example')} of text or token ids into pieces of {rows.seq_len} tokens."

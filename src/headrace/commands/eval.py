@@ -1,0 +1,79 @@
+"""`eval`, from options to a loss."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from headrace.checkpoint.write.publish import progress_of
+from headrace.config import Options
+from headrace.errors import UserError
+from headrace.hooks import Evaluation
+from headrace.runtime.world import join_world
+from headrace.train.logs.display import Display
+from headrace.train.logs.run_folder import json_line
+from headrace.train.memory import explain_out_of_memory
+from headrace.train.preparation import Prepared, fetch_and_settle, prepare
+from headrace.train.step.evaluate import evaluate
+
+
+def _for_scoring(options: Options) -> Options:
+    """A run file may ask for more. New adapters add nothing to the model, and the other options only train it."""
+    return replace(
+        options,
+        data=options.eval_data or options.data,
+        eval_data=(),
+        eval_steps=None,
+        cuda_graph="off",
+        lora_rank=None,
+        lora_alpha=None,
+        mtp_loss_weight=0,
+        router_bias_rate=0,
+    )
+
+
+def _run_that_split(options: Options) -> dict[str, Any] | None:
+    """The run's record of itself, where the model is from its folder and is to be scored on its split."""
+    model, folder = (Path(name).expanduser() for name in (options.model, options.output_dir))
+    if not (options.eval_split and options.output_dir and model.parent.resolve() == folder.resolve()):
+        return None
+    progress = progress_of(model)
+    return progress.run if progress else None
+
+
+def _check_split(prepared: Prepared, run: dict[str, Any]) -> None:
+    """One example more or less gives another split, and most of that was trained on."""
+    options = prepared.setup.options
+    shape = {name: run["options"].get(name) for name in ("seq_len", "examples_per_row")}
+    rows = prepared.data.rows(replace(options, **shape))
+    if rows.digest != run["data"]["sha256"]:
+        raise UserError(
+            f"The data is not as {options.model} was trained on it (it was {run['data']['summary']}, and is "
+            f"{rows.summary}), so --eval-split would not hold out the same examples. Restore the data, give the "
+            "run.yaml in the run's folder, or give other --data to score whole."
+        )
+
+
+def run_evaluation(asked: Options) -> Evaluation:
+    options = _for_scoring(asked)
+    options.check(training=False)
+    if run := _run_that_split(options):
+        options = replace(options, template_date=options.template_date or run["template_date"])
+    with join_world() as world:
+        display = Display(world.rank)
+        prepared = prepare(options, world, display, training=False)
+        if run:
+            _check_split(prepared, run)
+        fetch_and_settle(prepared, display, training=False)
+        setup = prepared.setup
+        with explain_out_of_memory(setup, training=False):
+            with display.phase("Loading weights"):
+                loaded = setup.load(training=False)
+            with display.phase("Evaluating") as advance:
+                result = evaluate(loaded, prepared.rows, advance)
+        if not math.isfinite(result.loss):
+            raise UserError("The loss is not finite. Check the model's weights for NaN and infinity.")
+        part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else "all of"
+        display.say(f"Scored {setup.options.model} on {part} {', '.join(setup.options.data)}")
+        display.say(json_line({"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}))
+    return result

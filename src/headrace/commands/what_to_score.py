@@ -1,0 +1,84 @@
+"""Which model and data `headrace eval` scores, given a run file and flags. It imports no torch."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from headrace.config import Options, load_options
+from headrace.errors import UserError
+from headrace.train.logs import run_files
+
+
+def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options:
+    """A flag wins. Otherwise it is the run's result, on what the run held out."""
+    if "data" in flags and "eval_data" in flags:
+        raise UserError("`headrace eval` scores one set of files. Give either --data or --eval-data.")
+    options = load_options(run_file, flags)
+    folder = _run_folder(run_file, options, "output_dir" in flags) if run_file else None
+    trained = _as_trained(folder) if folder else None
+    changes: dict[str, Any] = {"eval_data": (), "eval_steps": None, "output_dir": ""}
+    if trained:
+        changes["template_date"] = options.template_date or trained.template_date
+    if "data" in flags:
+        changes["eval_split"] = flags.get("eval_split")
+    elif options.eval_data:
+        changes["data"] = options.eval_data
+    elif folder and not flags.keys() & {"eval_split", "seed"}:
+        changes |= _held_out(options, trained or options, folder)
+    if folder and "model" not in flags:
+        changes |= {"model": str(_result(folder)), "revision": None}
+    return Options(**options.given | changes)
+
+
+def _run_folder(run_file: Path, options: Options, named_by_a_flag: bool) -> Path | None:
+    """That of the run which the file describes, if it has begun. A folder may have been moved since."""
+    beside, named = run_file.parent, Path(options.output_dir).expanduser()
+    written_by_a_run = run_file == run_files.find(beside, run_files.OPTIONS) and named.is_absolute()
+    if written_by_a_run and not named_by_a_flag and _has_begun(beside):
+        return beside
+    return named if options.output_dir and _has_begun(named) else None
+
+
+def _has_begun(folder: Path) -> bool:
+    return run_files.find(folder, run_files.METRICS).exists() or (folder / "final").exists()
+
+
+def _as_trained(folder: Path) -> Options | None:
+    written = run_files.find(folder, run_files.OPTIONS)
+    return load_options(written, {}) if written.exists() else None
+
+
+def _held_out(options: Options, trained: Options, folder: Path) -> dict[str, Any]:
+    """A flag of `train` may have overridden the file, which would then score what was trained on."""
+    if trained.eval_data:
+        return {"data": trained.eval_data, "eval_split": None}
+    if options.eval_split and not trained.eval_split:
+        raise UserError(
+            f"The run in {folder} had no --eval-split, so it trained on all its data. Give --data to score."
+        )
+    split = {"data": options.data or trained.data, "eval_split": trained.eval_split, "seed": trained.seed}
+    return split | {"output_dir": str(folder)}  # With that, the rows are compared with the run's.
+
+
+def _step_of(path: Path) -> int | None:
+    """In the last line of the metrics, or in an export's description."""
+    try:
+        text = path.read_bytes()
+        return int(json.loads(text.splitlines()[-1] if path.suffix == ".jsonl" else text)["step"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _result(folder: Path) -> Path:
+    """The model of the run's last step."""
+    last = _step_of(run_files.find(folder, run_files.METRICS))
+    final, checkpoint = folder / "final", folder / f"checkpoint-{last}"
+    if final.exists() and last in (None, _step_of(final / "headrace.json")):
+        return final
+    if (checkpoint / "config.json").exists():
+        return checkpoint
+    raise UserError(
+        f"The run in {folder} has no model of its last step. Finish it with `headrace train --resume` and without "
+        "--no-export, or give the --model to score."
+    )

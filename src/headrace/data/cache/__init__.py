@@ -1,0 +1,1 @@
+"""Tokenised and packed data on disk."""

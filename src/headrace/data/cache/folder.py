@@ -1,0 +1,103 @@
+"""A folder of archives that processes share: one builds what is missing while the others wait.
+
+An archive gets its name by a rename once it is whole, so reading takes no lock. The lock only saves work: two that
+build at once leave each other's files alone.
+"""
+
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from headrace.data.cache.archive import Archive, ArchiveWriter, Damaged
+from headrace.data.cache.disk import Lock, flush, has_ended, this_process
+from headrace.errors import UserError
+
+OnProgress = Callable[[int], None]  # Takes the number of examples tokenised so far.
+
+_DAY = 24 * 3600
+
+
+def cache_root(data_cache: str | None) -> Path:
+    if data_cache:
+        return Path(os.path.expanduser(data_cache))
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headrace"
+
+
+class Cache:
+    def __init__(self, folder: Path, progress: OnProgress | None = None) -> None:
+        self.folder = folder
+        self._progress = progress or (lambda done: None)
+        self._damaged: set[str] = set()
+
+    def take_warnings(self) -> list[str]:
+        names, self._damaged = sorted(self._damaged), set()
+        return [f"The cache file {self.folder / name} was damaged, and was made anew." for name in names]
+
+    def fetch(self, find: Callable[[], str | None], build: Callable[[ArchiveWriter, OnProgress], str]) -> Archive:
+        """The archive that `find` names. If there is none, `build` writes it and returns its name."""
+        try:
+            if archive := self._open(find()):
+                return archive
+            with self._lock() as report:
+                return self._open(find()) or self._build(build, report)
+        except OSError as error:
+            raise UserError(
+                f"Cannot keep the tokenised data in {self.folder.parent}: {error.strerror}. "
+                "Give --data-cache a folder that can be written, and has room for 8 bytes a token."
+            ) from error
+
+    def _open(self, name: str | None) -> Archive | None:
+        if name is None:
+            return None
+        try:
+            return Archive(self.folder / name)
+        except FileNotFoundError:
+            return None
+        except Damaged:
+            self._damaged.add(name)
+            return None
+
+    def _remove_leftovers(self) -> None:
+        """Of builders that were killed."""
+        for path in self.folder.glob(".*.partial"):
+            with suppress(FileNotFoundError):
+                if has_ended(path.stem[1:].partition(".")[2]) or time.time() - path.stat().st_mtime > _DAY:
+                    path.unlink()
+
+    def _build(self, build: Callable[[ArchiveWriter, OnProgress], str], report: OnProgress) -> Archive:
+        self._remove_leftovers()
+        partial = self.folder / f".{uuid.uuid4().hex}.{this_process()}.partial"
+        try:
+            with open(partial, "xb") as file:
+                name = build(ArchiveWriter(file), report)
+                file.flush()
+                flush(file.fileno())
+            if archive := self._open(name):  # Replacing it would take it from under a node that has it mapped.
+                return archive
+            archive = Archive(partial)
+            partial.replace(self.folder / name)
+            return archive
+        except Damaged:
+            raise OSError(0, "what was written reads back differently") from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @contextmanager
+    def _lock(self) -> Iterator[OnProgress]:
+        """The holder's progress goes through the lock file, since the rank that shows it may be one that waits."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)  # The tokens are as private as the data.
+        lock = Lock(self.folder / ".lock")
+
+        def report(done: int) -> None:
+            lock.report(done)
+            self._progress(done)
+
+        lock.acquire(lambda done: self._progress(done) if done else None)
+        try:
+            yield report
+        finally:
+            lock.release()

@@ -1,0 +1,64 @@
+"""Names for cached data. Whatever can change a token changes the name, and little else does."""
+
+import datetime
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from headrace.config import Options
+from headrace.data.read.files import unreadable
+from headrace.data.read.sources import DataSource
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_BLOCK = 1 << 20
+
+
+def key(*facts: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def data_key(sources: Sequence[DataSource], options: Options, vocab_size: int) -> str:
+    """The records of `sources`, as this package's code reads them. Names count, because warnings quote them."""
+    code = [_content(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    files = []
+    for source in sources:
+        try:
+            files.append((source.name, source.kind, _content(Path(source.path))))
+        except OSError as error:
+            raise unreadable(source.name, error) from error
+    fields = options.text_field, options.prompt_field, options.response_field, options.ignore_fields
+    return key(code, files, fields, json.dumps(options.chat_template_kwargs), vocab_size)
+
+
+def tokenizer_key(tokenizer: "PreTrainedTokenizerBase") -> str:
+    import tokenizers
+    import transformers
+
+    probe = tokenizer("a")["input_ids"]  # It also resets the padding and truncation that a backend remembers.
+    if tokenizer.is_fast:
+        rules: Any = tokenizer.backend_tokenizer.to_str()
+    else:
+        settings = {name: repr(value) for name, value in tokenizer.init_kwargs.items()}
+        files = [value for value in tokenizer.init_kwargs.values() if isinstance(value, str) and os.path.isfile(value)]
+        rules = [tokenizer.get_vocab(), settings, [_content(Path(file)) for file in files]]
+    special = [tokenizer.special_tokens_map, sorted(tokenizer.all_special_tokens), tokenizer.split_special_tokens]
+    return key(type(tokenizer).__name__, rules, special, probe, tokenizers.__version__, transformers.__version__)
+
+
+def template_key(template: str | dict[str, str] | None, date: datetime.date) -> str:
+    return key(template, str(date) if "strftime_now" in json.dumps(template) else None)
+
+
+def _content(path: Path) -> str:
+    """Times and sizes would be quicker to compare, but can stay the same when a file changes."""
+    digest = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while block := file.read(_BLOCK):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Chats in their template, and where their answers are."""

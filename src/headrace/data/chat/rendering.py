@@ -1,0 +1,123 @@
+"""Runs a chat template, with a fixed date and with the settings of the run and of the record."""
+
+import datetime
+import inspect
+import os
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from headrace.data.forms.messages import Message
+from headrace.data.forms.recognise import Chat
+from headrace.errors import one_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MARKER = "HeadraceMarker"  # Stands in for a text, to show what the template writes around it.
+REMEDY = "Give another --chat-template, or give this chat as `input_ids` and `labels`."
+
+# It hides the template's global of this name, which reads the clock. Templates may be handed plain data only.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set date = namespace(text=part) %}"
+    "{% for code, value in fixed_date_fields if code in part %}"
+    "{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
+# Newer releases of transformers drop a message's null fields, but DeepSeek's templates ask if `content is none`.
+_NULL_CONTENT = (
+    "{% set restored = namespace(messages=[]) %}{% for message in messages %}"
+    "{% set restored.messages = restored.messages + [dict(message, content=message.get('content'))] %}"
+    "{% endfor %}{% set messages = restored.messages %}\n"
+)
+_DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"
+_GIVEN = ("self", "messages", "conversations", "fixed_date_fields", "strftime_now", "raise_exception")
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def shared_length(first: str, second: str) -> int:
+    """How many characters both start with."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
+
+
+def marker_for(text: str) -> str:
+    marker = MARKER
+    while marker in text:
+        marker += "X"
+    return marker
+
+
+class Template:
+    """`source` replaces the tokenizer's template. `settings` hold for each chat that does not set them itself."""
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date, source: str | None, settings: dict[str, Any]
+    ) -> None:
+        self.tokenizer, self._source, self._settings = tokenizer, source, settings
+        codes = [*(f"%{letter}" for letter in _DATE_CODES), *(f"%-{letter}" for letter in "dmjHIMS")]
+        self._date_fields = [[code, date.strftime(code)] for code in codes]
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}.union(tokenizer.all_special_tokens)
+        self.special_token = any_of(special)
+        # DeepSeek's role tokens are not marked as special. Nor are the runs of spaces that others add.
+        self.tag = any_of(special.union(token.content for token in added if token.content[:1] in ("<", "[")))
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        self._reserved = parameters.union(_GIVEN, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
+
+    def source(self, chat: Chat) -> str:
+        return self._source or self.tokenizer.get_chat_template(tools=chat.tools)
+
+    def settings(self, chat: Chat) -> dict[str, Any]:
+        return self._settings | (chat.settings or {})
+
+    def reads(self, chat: Chat, name: str) -> bool:
+        return re.search(rf"\b{re.escape(name)}\b", self.source(chat)) is not None
+
+    def check_settings(self, chat: Chat) -> list[str]:
+        """The record's switches that mean nothing to this template. Any other setting must be one that it reads."""
+        unread = []
+        for name, value in self.settings(chat).items():
+            own = name in (chat.settings or {})
+            setting = f"`{name}` in {'`chat_template_kwargs`' if own else '--chat-template-kwargs'}"
+            if name in self._reserved:
+                raise chat.place.error(f"{setting} is a reserved name, and no setting of a template. Remove it.")
+            if self.reads(chat, name):
+                continue
+            if own and (value is True or not value):
+                unread.append(name)
+                continue
+            raise chat.place.error(
+                f"the chat template does not read {setting}, so it would have no effect. Correct or remove it"
+                + (", or give --ignore-fields chat_template_kwargs." if own else ".")
+            )
+        return unread
+
+    def render(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
+        """`messages` with the tools and settings of `chat`, and with the generation prompt if `prompt`."""
+        try:
+            source = self.source(chat)
+            if any(message["content"] is None for message in messages):
+                source = _NULL_CONTENT + source
+            return self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=_FIXED_CLOCK + source if "strftime_now" in source else source,
+                tools=chat.tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                fixed_date_fields=self._date_fields,
+                **self.settings(chat),
+            )
+        except Exception as error:  # A template is a program: beside jinja's errors it can raise any other.
+            cause = f"{type(error).__name__}: {one_line(error)}"
+            if messages is chat.messages:
+                raise chat.place.error(
+                    f"the chat template refuses these messages ({cause}). Change them to suit it, "
+                    "or give another --chat-template."
+                ) from error
+            raise chat.place.error(
+                f"the answers cannot be located, because the chat template refuses a part of the chat ({cause}). "
+                + REMEDY
+            ) from error

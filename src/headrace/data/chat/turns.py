@@ -1,0 +1,157 @@
+"""How a template opens and ends turns, as a few small chats show it."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from headrace.data.chat.call_forms import with_calls_shown
+from headrace.data.chat.rendering import MARKER, REMEDY, Template, any_of, shared_length
+from headrace.data.forms.messages import Message
+from headrace.data.forms.recognise import Chat
+from headrace.errors import UserError
+
+_SYSTEM, _USER, _ANSWER, _NEXT, _RESULT = (f"{MARKER}{letter}" for letter in "SUANR")
+_CALL_ID = "call00001"  # Mistral's templates want nine characters.
+_CALL = {"type": "function", "id": _CALL_ID, "function": {"name": "f", "arguments": {}}}
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _between(text: str, first: str, second: str) -> str:
+    return text.rpartition(first)[2].partition(second)[0]
+
+
+class Turns:
+    """The habits of `template` under the tools and settings of `chat`."""
+
+    def __init__(self, template: Template, chat: Chat) -> None:
+        self._template, self._chat = template, chat
+        self.question = [_said("user", _USER)]  # The shortest history that an answer can follow.
+        try:
+            asked = self._render(self.question)
+        except UserError:
+            self.question = [_said("system", _SYSTEM), *self.question]
+            asked = self._render(self.question)
+        exchange = [*self.question, _said("assistant", _ANSWER)]
+        prompt, answered = template.render(chat, self.question, prompt=True), self._render(exchange)
+        before = answered.partition(_ANSWER)[0]
+        self.prompt = prompt[shared_length(asked, prompt) :]  # The generation prompt.
+        self.lead = before[shared_length(asked, before) :]  # What comes ahead of a plain last answer.
+        self._handover = before.rpartition(_USER)[2]
+
+        ending = answered.rpartition(_ANSWER)[2]
+        onward = _between(self._optional([*exchange, _said("user", _NEXT)]), _ANSWER, _NEXT)
+        closer = self.closer(ending)
+        self.closes = closer is not None  # Otherwise the model stops by opening the next turn.
+        self.trailer = ending[closer.end() :] if closer else ""
+        self.stop: str
+        self.gap, self.stop = self._opener(onward) or ("", template.tokenizer.eos_token)
+        if closer:
+            self.gap, self.stop = "", closer[0]
+        if self.stop is None:
+            raise chat.place.error(
+                "the chat template ends an answer with no special token, and the tokenizer has no EOS, so the model "
+                f"could not learn to stop. {REMEDY}"
+            )
+
+        instructed = self._optional([_said("system", _SYSTEM), *exchange[-2:]])
+        self._call_ending: tuple[str, str] | None = None
+        found = [self.stop, *template.tag.findall(onward), *self._handover_tokens(), *self._call_tokens()]
+        if _SYSTEM in instructed:
+            ahead, _, behind = instructed.partition(_SYSTEM)
+            found += template.tag.findall(self._without_bos(ahead))[-1:] + template.tag.findall(behind)[:1]
+        # Some headers hold a think tag, which content must be able to use.
+        self.tokens = frozenset(token for token in found if "think" not in token.lower())
+        self.token = any_of(self.tokens)
+        self.call_gap, self.call_stop = self._call_ending or (self.gap, self.stop)
+
+        ended = template.tag.match(onward.lstrip()) if self.closes else None
+        self._user_header = (onward.lstrip()[ended.end() :] if ended else onward).strip()
+        starts = [self._header(text) for text in (answered, instructed) if text]
+        self._starts = {header for header in (*starts, self._user_header) if header}
+        self._bare_system = "" in starts
+        self.bos = template.tokenizer.bos_token if self._without_bos(answered) != answered.lstrip() else ""
+
+    @property
+    def facts(self) -> list[object]:
+        """All that decides how a text is read."""
+        headers = sorted(self._starts), self._user_header, self._handover, self._bare_system
+        return [sorted(self.tokens), self.stop, self.call_stop, self.trailer, *headers]
+
+    def closer(self, ending: str) -> re.Match[str] | None:
+        """The token that closes an answer, in the text that follows it."""
+        return self._template.special_token.search(ending) or self._template.tag.search(ending)
+
+    def starts(self, text: str) -> bool:
+        """Whether `text` starts as the template does."""
+        text = self._without_bos(text)
+        for header in self._starts:
+            # Plain words such as "User:" also start texts that no template wrote.
+            if text.startswith(header) and (self._template.tag.search(header) or self._handover.strip() in text):
+                return True
+        return self._bare_system and self.holds_turns(text)
+
+    def ended(self, text: str) -> tuple[str, str]:
+        """Text in the template up to its stop token, and that token, which the text may lack."""
+        body = text.rstrip().removesuffix(self.trailer.rstrip()).rstrip() if self.trailer.strip() else text.rstrip()
+        for stop in (self.stop, self.call_stop, self._template.tokenizer.eos_token):
+            for candidate in (body, text.rstrip()):
+                if stop and candidate.endswith(stop):
+                    return candidate.removesuffix(stop), stop
+        return text, self.stop
+
+    def holds_turns(self, text: str) -> bool:
+        handover = self._template.tag.search(self._handover)
+        return bool(self._user_header and handover and self._user_header in text and handover[0] in text)
+
+    def _render(self, messages: list[Message]) -> str:
+        return self._template.render(self._chat, messages)
+
+    def _optional(self, messages: list[Message]) -> str:
+        """Empty where the template takes no such chat."""
+        try:
+            return self._render(messages)
+        except UserError:
+            return ""
+
+    def _opener(self, text: str) -> tuple[str, str] | None:
+        """The whitespace and the token that `text` starts with."""
+        token = self._template.tag.search(text)
+        return (text[: token.start()], token[0]) if token and not text[: token.start()].strip() else None
+
+    def _handover_tokens(self) -> list[str]:
+        """Those that end the user's turn, and the first of the answer's header."""
+        header = len(self._handover) - len(self.lead)
+        tags = list(self._template.tag.finditer(self._handover))
+        return [tag[0] for tag in tags[: sum(tag.end() <= header for tag in tags) + 1]]
+
+    def _call_tokens(self) -> list[str]:
+        """Those that end a call, and that open and end its result."""
+        call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        result = {"role": "tool", "content": _RESULT, "tool_call_id": _CALL_ID, "name": "f"}
+        with suppress(UserError):  # Not every template writes calls.
+            chat = with_calls_shown(self._template, replace(self._chat, messages=[*self.question, call, result]))
+            called, answered = self._render(chat.messages[:-1]).rstrip(), self._render(chat.messages)
+            special = self._template.special_token
+            opener = self._opener(answered[len(called) :]) if answered.startswith(called) else None
+            found = [opener[1]] if opener else []
+            if not self.closes:
+                self._call_ending = opener
+                return found
+            ends = [token[0] for token in special.finditer(called) if token.end() == len(called)]
+            self._call_ending = ("", ends[0]) if ends else None
+            return found + ends + special.findall(answered.rpartition(_RESULT)[2])[-1:]
+        return []
+
+    def _without_bos(self, text: str) -> str:
+        bos = self._template.tokenizer.bos_token or ""
+        # Where BOS also opens each turn, it belongs to the header.
+        return text.lstrip().removeprefix("" if bos in self._handover else bos).lstrip()
+
+    def _header(self, text: str) -> str:
+        """The first header in a rendered chat, without a default system message that follows it."""
+        header = self._without_bos(text).partition(MARKER)[0].partition("\n")[0]
+        tokens = list(self.token.finditer(header))
+        return (header[: tokens[1].end()] if len(tokens) > 1 else header).strip()

@@ -1,0 +1,169 @@
+"""Assembles a chat or a pair from the fields of a record, and removes those fields from `given`."""
+
+import re
+from typing import Any
+
+from headrace.data.forms.calls import in_call_order, read_tools
+from headrace.data.forms.fields import Reading, as_text, as_written, fold, is_filled, unpacked
+from headrace.data.forms.kinds import Chat, Masked, Message, Pair
+from headrace.data.forms.masks import take_message_masks
+from headrace.data.forms.messages import MASKED, REASONING, TEMPLATE_ONLY, check_length, mask_messages, read_messages
+from headrace.data.forms.settings import take_settings
+from headrace.data.forms.unread import Beside, pass_over
+from headrace.data.read.files import Place, describe
+
+# A list of messages in a string, as a table holds it. pandas writes it with single quotes, which must not pass as text.
+_PACKED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_EMPTY_RECORDS = "Left out {count} with an empty answer (first: {first})."
+_EMPTY_ANSWERS = "Left out of the targets: {count} in longer chats (first: {first})."
+
+
+def read_chat(reading: Reading, given: dict[str, Any], name: str) -> Chat | None:
+    stored = unpacked(reading.place, name, given.pop(name))
+    messages = read_messages(reading, name, stored)
+    for mask, learnt in take_message_masks(reading, given, len(messages)):
+        mask_messages(reading, messages, mask, learnt)
+    form = "ShareGPT chats" if "from" in map(fold, stored[0]) else "chats"
+    if messages[-1]["role"] == "assistant":
+        return _chat(reading, given, messages, form, Beside.CHAT)
+    return _chat(reading, given, messages, form, Beside.UNANSWERED_CHAT, f"`{name}` ends without an answer, and ")
+
+
+def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) -> Pair | Chat | None:
+    place, answer = reading.place, given.pop(second, None)
+    form = {"instruction": "Alpaca pairs", "question": "question/answer pairs"}.get(first, "pairs")
+    take_message_masks(reading, given, None)
+    if not isinstance(asked := _if_messages(place, first, given.get(first)), list):
+        turn = _turn(_prompt(reading, given, first, second), _answer(place, second, answer))
+        return _as_pair(_chat(reading, given, _history(place, given) + turn, form, Beside.PAIR))
+
+    del given[first]
+    if beside := next(filter(given.get, ("input", "context", "history")), None):
+        raise reading.refusal(f"`{beside}` has no place beside the messages in `{first}`", "Move it there", beside)
+    # Answers within the prompt are context, and only the completion is learnt.
+    messages = read_messages(reading, first, asked, as_context=True)
+    if isinstance(answer := _if_messages(place, second, answer), list) and answer:
+        messages += read_messages(reading, second, answer)
+    else:
+        messages.append({"role": "assistant", "content": _answer(place, second, answer)})
+    return _chat(reading, given, messages, form, Beside.PAIR)
+
+
+def read_named_pair(
+    reading: Reading, given: dict[str, Any], first: tuple[str, Any], second: tuple[str, Any]
+) -> Pair | Chat | None:
+    """`first` and `second` are the name and the value of the fields that the flags chose."""
+    answer = _answer(reading.place, *second)
+    prompt = as_written(reading.place, *first) if answer.strip() else ""
+    take_message_masks(reading, given, None)
+    settings = take_settings(reading, given)
+    if answer.strip():
+        pass_over(reading, given, Beside.NAMED_PAIR, [prompt])
+    return _as_pair(_learnt(reading, _turn(prompt, answer), None, "pairs", settings))
+
+
+def _if_messages(place: Place, name: str, value: Any) -> Any:
+    return unpacked(place, name, value) if isinstance(value, str) and _PACKED_MESSAGES.match(value) else value
+
+
+def _prompt(reading: Reading, given: dict[str, Any], first: str, second: str) -> str:
+    prompt = as_written(reading.place, first, given.pop(first, ""))
+    for name in ("instruction", "prompt", "question", "input", "context"):
+        other = given.get(name)
+        if other is None or other is False or other in ("", [], {}):
+            given.pop(name, None)
+        elif first == "instruction" and name in ("input", "context"):
+            prompt += "\n\n" + as_written(reading.place, name, given.pop(name))
+        elif is_filled(other) and (name not in ("prompt", "question") or not _is_copy(prompt, other)):
+            raise reading.refusal(
+                f"`{name}` may or may not belong to the prompt in `{first}`",
+                f"Move it there, choose with --prompt-field {first} --response-field {second}",
+                name,
+            )
+    return prompt
+
+
+def _is_copy(prompt: str, other: Any) -> bool:
+    """Data sets often keep a prompt twice: bare, and in some model's template."""
+    return isinstance(other, str) and (prompt.strip() in other or other.strip() in prompt)
+
+
+def _answer(place: Place, name: str, value: Any) -> str:
+    return "" if value is None or value == [] else as_written(place, name, value)
+
+
+def _turn(prompt: str, answer: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+
+def _history(place: Place, given: dict[str, Any]) -> list[Message]:
+    history = unpacked(place, "history", given.pop("history", None)) or []
+    if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        raise place.error(f"`history` is {describe(history)}. Give a list of [prompt, response] lists.")
+    messages = []
+    for index, (prompt, answer) in enumerate(history):
+        messages += _turn(as_written(place, f"history[{index}]", prompt), _answer(place, f"history[{index}]", answer))
+    return messages
+
+
+def _as_pair(chat: Chat | None) -> Pair | Chat | None:
+    if chat is None or len(chat.messages) != 2 or chat.tools or chat.settings:
+        return chat
+    return Pair(chat.place, chat.messages[0]["content"], chat.messages[1]["content"], chat.form)
+
+
+def _chat(
+    reading: Reading, given: dict[str, Any], messages: list[Message], form: str, beside: Beside, opening: str = ""
+) -> Chat | None:
+    place, tools, settings = reading.place, None, None
+    if given:
+        messages = _with_system(place, given, messages)
+        tools = read_tools(place, given.pop("tools", None)) or None
+        if is_filled(given.get("functions")) and not tools:
+            cause = "`functions` is not read, so the model would not see them"
+            raise reading.refusal(cause, "Name the field `tools`", "functions")
+        settings = take_settings(reading, given)
+        prompts = [m["content"] for m in messages if m["role"] != "assistant"]
+        answers = [m.get(key, "") for m in messages if m["role"] == "assistant" for key in ("content", REASONING[0])]
+        pass_over(reading, given, beside, prompts, answers, opening=opening)
+    check_length(place, messages)
+    return _learnt(reading, in_call_order(reading, messages), tools, form, settings)
+
+
+def _with_system(place: Place, given: dict[str, Any], messages: list[Message]) -> list[Message]:
+    for name in ("system", "system_prompt"):
+        if system := as_text(place, name, given.pop(name, "")):
+            if messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": system}, *messages]
+            elif messages[0]["content"] != system:
+                raise place.error(f"`{name}` differs from the chat's own system message. Remove one.")
+    return messages
+
+
+def _learnt(
+    reading: Reading,
+    messages: list[Message],
+    tools: list[dict[str, Any]] | None,
+    form: str,
+    settings: dict[str, Any] | None,
+) -> Chat | None:
+    """An empty answer would teach the model to stop at once. It is context, if the chat has another answer."""
+    targets = [turn for turn, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1)]
+    empty = [turn for turn in targets if _is_empty(messages, turn)]
+    if empty and empty == targets:
+        reading.notes.add(_EMPTY_RECORDS, reading.place)
+        return None
+    for turn in empty:
+        messages[turn]["weight"] = 0
+        reading.notes.add(_EMPTY_ANSWERS, reading.place, "empty answer")
+    ranges = [(turn, span) for turn, message in enumerate(messages) for span in message.pop(MASKED, ())]
+    masked = tuple(Masked(turn, *span) for turn, span in ranges if messages[turn].get("weight", 1))
+    return Chat(reading.place, messages, tools, form, settings, masked)
+
+
+def _is_empty(messages: list[Message], turn: int) -> bool:
+    answer = messages[turn]
+    if answer["content"].strip() or any(answer.get(key) for key in ("tool_calls", *TEMPLATE_ONLY)):
+        return False
+    goes_on = turn + 1 < len(messages) and messages[turn + 1]["role"] == "assistant"
+    return not (goes_on and REASONING[0] in answer)

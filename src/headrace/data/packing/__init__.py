@@ -1,0 +1,1 @@
+"""From examples to rows, and from rows to batches."""

@@ -1,0 +1,55 @@
+"""Packs whole examples into rows by best fit."""
+
+import bisect
+from collections.abc import Sequence
+
+import numpy as np
+
+from headrace.data.packing.order import permutation
+from headrace.data.packing.rows import SPAN, Documents, Example, Rows
+
+
+def pack(examples: Sequence[Example], seq_len: int, seed: int) -> Rows:
+    """Rows of examples that are in memory."""
+    if not examples:
+        raise ValueError("There are no examples to pack.")
+    spans, size = np.empty(len(examples), SPAN), 0
+    for index, example in enumerate(examples):
+        length = len(example)
+        if not 0 < length <= seq_len or len(example.labels) != length:
+            raise ValueError(f"Example {index} has {length} ids and {len(example.labels)} labels; rows hold {seq_len}.")
+        spans[index] = size, size + length, length
+        size += 2 * length
+    values = np.concatenate([part for x in examples for part in (x.input_ids, x.labels)], dtype=np.int32)
+    return pack_documents(Documents(values, spans), seq_len, seed)
+
+
+def pack_documents(documents: Documents, seq_len: int, seed: int, most_per_row: int | None = None) -> Rows:
+    """Shuffles the documents, then puts each into the fullest row that has room for it.
+
+    Sorting by length first would fill rows a little better, but each row would then hold examples of one length.
+    """
+    order = permutation(len(documents), seed)
+    row_of, rows = np.empty_like(order), 0
+    held: list[int] = []  # documents, by row
+    rows_with_room: dict[int, list[int]] = {}
+    rooms: list[int] = []  # the keys of rows_with_room, sorted; never more than seq_len of them
+    for index, length in enumerate(documents.spans["length"][order].data):
+        tightest = bisect.bisect_left(rooms, length)
+        if tightest == len(rooms):
+            row, room = rows, seq_len
+            rows += 1
+            held.append(0)
+        else:
+            room = rooms[tightest]
+            row = rows_with_room[room].pop()
+            if not rows_with_room[room]:
+                del rows_with_room[room], rooms[tightest]
+        row_of[index] = row
+        held[row] += 1
+        if (room := room - length) and held[row] != most_per_row:
+            if room not in rows_with_room:
+                rows_with_room[room] = []
+                bisect.insort(rooms, room)
+            rows_with_room[room].append(row)
+    return Rows(documents.select(order[np.argsort(row_of, kind="stable")]), np.bincount(row_of), seq_len)

@@ -1,0 +1,97 @@
+"""Makes each example fit a row, by splitting or cutting it, and keeps account of what that loses."""
+
+from collections import Counter
+
+import numpy as np
+
+from headrace.data.chat.remarks import NOTES, WARNINGS, Remark
+from headrace.data.corpus import Corpus
+from headrace.data.packing.rows import IGNORE, SPAN, counted
+
+
+class Fit:
+    """The documents that the `chosen` examples become, in their order: each fits a row and has a target."""
+
+    def __init__(self, corpus: Corpus, chosen: np.ndarray, seq_len: int) -> None:
+        self._corpus, self.chosen, self._seq_len = corpus, chosen, seq_len
+        lengths, first_target, kinds = (corpus.entries[name] for name in ("length", "first_target", "kind"))
+        splittable = np.array([kind.splittable for kind in corpus.kinds], dtype=bool)[kinds]
+        useful = chosen & (first_target > 0)
+        too_long = useful & (lengths > seq_len)
+        no_room = too_long & ~splittable & (first_target >= seq_len)
+
+        split = too_long & splittable
+        spans, examples = self._pieces(np.where(split, -(-lengths // seq_len), useful & ~no_room))
+        # A tail of one token never has a target, and is not worth a warning.
+        keep, lost_piece = spans["length"] > 1, np.zeros_like(chosen)
+        doubtful = np.flatnonzero(keep & split[examples] & (spans["labels"] != spans["ids"]))
+        for index, piece in zip(doubtful, corpus.documents(spans[doubtful]), strict=True):
+            if not piece.has_target:
+                keep[index], lost_piece[examples[index]] = False, True
+        self.documents = corpus.documents(spans[keep])
+        self.examples = examples[keep]  # that each document comes from
+        kept = np.zeros_like(chosen)
+        kept[self.examples] = True
+
+        self.split = int(np.count_nonzero(split))
+        self.forms: Counter[str] = Counter()
+        for kind, count in zip(corpus.kinds, np.bincount(kinds[kept]).tolist(), strict=False):
+            self.forms += {kind.form: count}
+        present = [corpus.kinds[kind] for kind in np.flatnonzero(np.bincount(kinds[chosen]))]
+        self.stop_tokens = sorted({token for kind in present for token in kind.stop_tokens})
+
+        self.notes = self._tell(NOTES)  # What tokenising did that the records do not show.
+        self.warnings: list[str] = []
+        self.losses: list[str] = []  # The warnings that a larger --seq-len would end.
+        self._warn(
+            too_long & ~splittable & ~no_room,
+            "Cut {examples} short at {seq_len} tokens, since a chat or pair is never split (first: {first}); "
+            "--seq-len {longest} would keep everything.",
+        )
+        self._warn(
+            no_room,
+            "Left out {examples} whose prompt leaves no room for the answer in {seq_len} tokens (first: {first}); "
+            "--seq-len {longest} would keep everything.",
+        )
+        self._warn(
+            chosen & ~useful,
+            "Left out {examples} with nothing to predict (first: {first}); an example needs an answer, "
+            f"or a token after its first whose label is not {IGNORE}.",
+        )
+        self._warn(
+            lost_piece,
+            "Split {examples} into pieces and left out those without a target (first: {first}); "
+            "--seq-len {longest} would keep everything.",
+        )
+        self.warnings += self._tell(WARNINGS)
+
+    def _pieces(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The spans of each example's first `counts` pieces, and the example of each."""
+        entries, examples = self._corpus.entries, np.repeat(np.arange(len(counts)), counts)
+        offsets = (np.arange(len(examples)) - (np.cumsum(counts) - counts)[examples]) * self._seq_len
+        spans = np.empty(len(examples), SPAN)
+        spans["ids"] = entries["ids"][examples] + offsets
+        spans["labels"] = entries["labels"][examples] + offsets
+        spans["length"] = np.minimum(entries["length"][examples] - offsets, self._seq_len)
+        return spans, examples
+
+    def _warn(self, affected: np.ndarray, sentence: str) -> None:
+        if count := int(np.count_nonzero(affected)):
+            first, longest = self._corpus.place(int(affected.argmax())), self._corpus.entries["length"][affected].max()
+            self.warnings.append(
+                sentence.format(examples=counted(count, "example"), first=first, longest=longest, seq_len=self._seq_len)
+            )
+            if "--seq-len" in sentence:
+                self.losses.append(self.warnings[-1])
+
+    def _tell(self, sentences: dict[Remark, tuple[str, str]]) -> list[str]:
+        """Counts the records that have each remark."""
+        entries, told = self._corpus.entries, []
+        for remark, (noun, sentence) in sentences.items():
+            remarked = np.array([remark in kind.remarks for kind in self._corpus.kinds], dtype=bool)
+            if not remarked.any():
+                continue
+            records = np.flatnonzero(self.chosen & remarked[entries["kind"]] & (entries["part"] == 0))
+            if len(records):
+                told.append(sentence.format(count=counted(len(records), noun), first=self._corpus.place(records[0])))
+        return told

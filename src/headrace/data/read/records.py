@@ -1,0 +1,96 @@
+"""Reads any source as a stream of records."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from headrace.config import Options
+from headrace.data.forms.recognise import Chat, Pair, Record, Text, TokenIds, has_form, is_read, read_record
+from headrace.data.notes import Notes
+from headrace.data.read.compression import check_unpacked_size
+from headrace.data.read.files import Place, read_blocks, unreadable
+from headrace.data.read.headers import Columns
+from headrace.data.read.json_reader import read_json
+from headrace.data.read.sources import DataSource
+from headrace.data.read.table_reader import read_table
+from headrace.data.read.text_kind import kind_of_text
+from headrace.errors import UserError
+
+__all__ = ["Chat", "Pair", "Record", "Text", "TokenIds", "read_records"]
+
+# A tokenizer needs over a hundred bytes for each character that it is given at once.
+_PIECE = 2**20
+# Tokenizers begin a token at the space before a word, so a cut there changes none. Not every script has spaces.
+_CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n", re.DOTALL))
+
+
+def read_records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record]:
+    empty = True
+    for record in _records(source, options, vocab_size, notes):
+        empty = False
+        if record is not None:
+            yield record
+    if empty:
+        raise UserError(f"{source.name} is empty. Put data in it, or leave it out.")
+
+
+def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:
+    """None stands for a record that is left out."""
+    if source.kind in ("parquet", "arrow"):
+        from headrace.data.read.arrow_reader import read_arrow  # pyarrow is slow to import.
+
+        yield from _of_objects(read_arrow(source, partial(is_read, options)), options, vocab_size, notes)
+        return
+    try:
+        check_unpacked_size(source.path)
+    except OSError as error:
+        raise unreadable(source.name, error) from error
+    columns = Columns(partial(has_form, options), partial(is_read, options))
+    kind = kind_of_text(source.path, columns) if source.kind == "text" else source.kind
+    if kind == "text":
+        yield from _document(source)
+        return
+    objects = read_json(source.path) if kind == "json" else read_table(source.path, columns, notes)
+    if kind == source.kind:
+        yield from _of_objects(objects, options, vocab_size, notes)
+        return
+    held = "JSON" if kind == "json" else "a table"
+    notes.add(f"Read {{count}} named .txt as {held}, not as one document (first: {{first}}).", source.name, "file")
+    try:
+        yield from _of_objects(objects, options, vocab_size, notes)
+    except UserError as error:
+        remedy = 'If the file is meant as one document, give it as {"text": "..."} in a .jsonl file.'
+        raise UserError(f"{error} This .txt file holds {held}. {remedy}") from error
+
+
+def _document(source: DataSource) -> Iterator[Text]:
+    for piece in _pieces(Place(source.name), read_blocks(source.path)):
+        if not piece.closes:
+            yield piece
+        elif piece.text.strip() or not piece.opens:  # Editors differ in how many line ends they leave at the end.
+            yield replace(piece, text=piece.text.rstrip())
+
+
+def _of_objects(
+    objects: Iterable[tuple[Place, dict[str, Any]]], options: Options, vocab_size: int, notes: Notes
+) -> Iterator[Record | None]:
+    for place, fields in objects:
+        record = read_record(place, fields, options, vocab_size, notes)
+        if isinstance(record, Text) and len(record.text) > _PIECE:
+            yield from _pieces(place, [record.text])
+        else:
+            yield record
+
+
+def _pieces(place: Place, blocks: Iterable[str]) -> Iterator[Text]:
+    """Where the cuts fall depends on the text alone, not on its blocks."""
+    rest, opens = "", True
+    for block in blocks:
+        rest += block
+        while len(rest) > _PIECE:
+            cut = next((found.end() for cut in _CUTS if (found := cut.match(rest, _PIECE // 2, _PIECE))), _PIECE)
+            yield Text(place, rest[:cut], opens, closes=False)
+            rest, opens = rest[cut:], False
+    yield Text(place, rest, opens)

@@ -1,0 +1,67 @@
+"""Proves that uses find their weights in the chains' buffers, and that each gradient written there leaves once."""
+
+from headrace.schedule.plan import Op, Region
+from headrace.schedule.verify.happens_before import HappensBefore, UnsafePlan
+from headrace.schedule.verify.operands import Roles
+from headrace.schedule.verify.regions import Held, Regions
+
+
+class _Buffers:
+    def __init__(self, order: HappensBefore, roles: Roles) -> None:
+        self.name, self.roles = order.name, roles
+        self.memory = Regions(order, absent="wrong weight", lost="lost gradient")
+        self.weights = order.plan.outline.weights
+        shares = {name: order.plan.mesh.share(weight, 0) for name, weight in self.weights.items()}
+        self.sizes = {name: share.size * share.shards for name, share in shares.items()}
+        self.started: dict[str, Op] = {}  # for gradients that are summed in a buffer
+        self.scattered: dict[Held, Op] = {}
+
+    def access(self, op: Op, weight: str, region: Region, holds: str) -> tuple[Op, str, Region]:
+        """The arguments for `Memory`, if the region suits the weight."""
+        buffer = region.buffer
+        if region.start < 0 or region.size != self.sizes[weight]:
+            problem = f"{region.size} elements at {region.start} for {weight}, which needs {self.sizes[weight]}"
+        elif buffer.holds != holds or buffer.chain not in (self.weights[weight].chain, "merged"):
+            problem = f"the {holds} of {weight} in a buffer for the {buffer.holds} of the chain {buffer.chain}"
+        else:
+            return op, weight if holds == "values" else f"the gradient of {weight}", region
+        raise UnsafePlan("wrong region", f"{self.name(op)} has {problem}")
+
+    def start(self, op: Op, weight: str, region: Region) -> None:
+        self.memory.owed[self.memory.write(*self.access(op, weight, region, "gradients"))] = None
+        if weight in self.roles.buffered and self.started.setdefault(weight, op) is not op:
+            both = f"{self.name(self.started[weight])} and {self.name(op)}"
+            raise UnsafePlan("wrong start", f"{both} both start the gradient of {weight}, which has only one sum")
+
+    def add(self, op: Op, weight: str, region: Region) -> None:
+        """A use adds to the region, or a reduce-scatter adds it up."""
+        content = self.memory.change(*self.access(op, weight, region, "gradients"))
+        if content in self.scattered:
+            earlier = self.name(self.scattered[content])
+            raise UnsafePlan("doubled gradient", f"{self.name(op)} takes up {content.what}, which {earlier} has added")
+        if op.kind == "reduce_scatter":
+            self.scattered[content] = op
+            if op.sums is None:
+                del self.memory.owed[content]
+
+
+def check_buffers(order: HappensBefore, roles: Roles) -> dict[int, Op]:
+    """Returns the first use to read each gather, by the gather's id."""
+    buffers = _Buffers(order, roles)
+    memory, access = buffers.memory, buffers.access
+    first_readers: dict[int, Op] = {}
+    for op in order.plan.ops:
+        if op.kind == "gather" and op.region:
+            memory.write(*access(op, str(op.weight), op.region, "values"))
+        elif op.kind == "reduce_scatter" and op.region:
+            buffers.add(op, str(op.weight), op.region)
+        elif op.kind in ("all_reduce", "ready") and op.sums:  # Hooks may write.
+            memory.change(*access(op, str(op.weight), op.sums, "gradients"))
+        elif op.sums:
+            memory.owed.pop(memory.read(*access(op, str(op.weight), op.sums, "gradients")), None)
+        for weight, region in op.reads.items():
+            first_readers.setdefault(memory.read(*access(op, weight, region, "values")).writer.id, op)
+        for weight, region in op.writes.items():
+            (buffers.add if weight in op.continues else buffers.start)(op, weight, region)
+    memory.close()
+    return first_readers

@@ -1,0 +1,54 @@
+"""Proves that each micro-batch passes every stage once on the way up, and once on the way back."""
+
+from collections import defaultdict
+
+from headrace.schedule.outline import Outline
+from headrace.schedule.uses import Use
+from headrace.schedule.verify.happens_before import HappensBefore, UnsafePlan
+
+
+def _check_passes(outline: Outline, batch: int, uses: list[Use], trains: bool) -> None:
+    stages, head = outline.stages, len(outline.stages) - 1
+    path = [(use.phase, use.stage) for use in uses if use.phase != "recompute"]
+    up = [*(("forward", stage) for stage in range(head)), ("loss" if trains else "eval_loss", head)]
+    if path[: len(up)] != up:
+        raise UnsafePlan("malformed", f"micro-batch {batch} does not pass each stage once, in order, up to its loss")
+    stage = head
+    for phase, found in path[len(up) :]:
+        if phase != "backward" or not trains:
+            raise UnsafePlan("malformed", f"micro-batch {batch} has a {phase} of {stages[found].name} after its loss")
+        if found >= stage:
+            raise UnsafePlan("doubled gradient", f"micro-batch {batch} goes back through {stages[found].name} again")
+        if found < stage - 1:
+            break
+        stage = found
+    if trains and any(not weight.frozen for below in stages[:stage] for weight in below.weights):
+        raise UnsafePlan("lost gradient", f"micro-batch {batch} has no backward of {stages[stage - 1].name}")
+
+
+def _check_kept(outline: Outline, batch: int, uses: list[Use]) -> None:
+    kept: dict[int, str] = {}
+    previous = None
+    for use in uses:
+        stage, found = outline.stages[use.stage], kept.get(use.stage)
+        if use.phase == "recompute":
+            handed = previous and (previous.phase, previous.stage + 1, previous.passes_on) == (
+                use.phase,
+                use.stage,
+                True,
+            )
+            if found != "inputs" and not handed:
+                raise UnsafePlan("wrong input", f"the recompute of {stage.name} (micro-batch {batch}) has no input")
+        elif use.phase == "backward" and stage.saves and found != "activations":
+            raise UnsafePlan("wrong input", f"the backward of {stage.name} (micro-batch {batch}) has no activations")
+        kept[use.stage], previous = use.keeps, use
+
+
+def check_uses(order: HappensBefore, trains: bool) -> None:
+    by_batch: dict[int, list[Use]] = defaultdict(list)
+    for op in order.select("use"):
+        if op.use is not None:
+            by_batch[op.use.micro_batch].append(op.use)
+    for batch in range(max(len(by_batch), 1)):
+        _check_passes(order.plan.outline, batch, by_batch[batch], trains)
+        _check_kept(order.plan.outline, batch, by_batch[batch])

@@ -1,0 +1,98 @@
+"""TensorBoard and Weights & Biases. They get copies of the metrics, so one that fails is dropped with a warning."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from headrace.config import Options
+from headrace.errors import UserError, one_line
+from headrace.train.logs.display import Display
+
+
+class _TensorBoard:
+    title, option, extra, module = "TensorBoard", "--tensorboard", "tensorboard", "torch.utils.tensorboard"
+
+    def __init__(self, options: Options, done: int) -> None:
+        # The purge hides what an earlier start logged beyond its checkpoint.
+        self._writer = importlib.import_module(self.module).SummaryWriter(
+            str(Path(options.output_dir) / "tensorboard"), purge_step=done + 1, flush_secs=10, max_queue=1000
+        )
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class _WandB:
+    title, option, extra, module = "Weights & Biases", "--wandb-project", "wandb", "wandb"
+
+    def __init__(self, options: Options, done: int) -> None:
+        # A W&B run cannot go back to a checkpoint's step, so each start is a run of its own, in one group.
+        name = Path(options.output_dir).name
+        self._run = importlib.import_module(self.module).init(
+            project=options.wandb_project,
+            group=name,
+            name=f"{name} from step {done + 1}" if done else name,
+            dir=options.output_dir,
+            config=dataclasses.asdict(options) | {"template_date": str(options.template_date)},
+        )
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        self._run.log(figures, step=step, commit=True)
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+def _asked_for(options: Options) -> list[type[_TensorBoard] | type[_WandB]]:
+    return [*[_TensorBoard] * options.tensorboard, *[_WandB] * bool(options.wandb_project)]
+
+
+def check_loggers(options: Options) -> None:
+    for kind in _asked_for(options):
+        try:
+            importlib.import_module(kind.module)
+        except Exception as error:  # A protobuf of the wrong version raises all sorts.
+            raise UserError(
+                f"{kind.option} needs the `{kind.extra}` extra, which cannot be imported ({one_line(error)}). "
+                f"Run `pip install {kind.extra}`."
+            ) from error
+
+
+@contextmanager
+def open_loggers(options: Options, done: int, display: Display) -> Iterator[Callable[[Mapping[str, float]], None]]:
+    """Yields the function that logs one step's metrics. Only the rank that shows things has loggers."""
+    opened: list[_TensorBoard | _WandB] = []
+    broken: set[str] = set()
+
+    @contextmanager
+    def guarded(title: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if title not in broken:
+                display.warn(f"Logging to {title} failed, and has stopped. metrics.jsonl is whole. ({one_line(error)})")
+            broken.add(title)
+
+    def log(record: Mapping[str, float]) -> None:
+        for logger in opened:
+            if logger.title not in broken:
+                with guarded(logger.title):
+                    logger.log(int(record["step"]), {name: float(x) for name, x in record.items() if name != "step"})
+
+    for kind in _asked_for(options) if display.visible else ():
+        with guarded(kind.title):
+            opened.append(kind(options, done))
+    failed = True
+    try:
+        yield log
+        failed = False
+    finally:
+        for logger in opened:
+            with guarded(logger.title):
+                logger.close(failed)

@@ -1,0 +1,59 @@
+"""What a command says before its work starts: the model, where it runs, and what looks unintended."""
+
+import ctypes
+
+import torch
+
+from headrace.data import Rows
+from headrace.planner.advice import describe_batch, describe_residence, format_size
+from headrace.train.logs.display import Display
+from headrace.train.setup import Setup
+from headrace.train.step.inputs import describe_packing
+
+
+def _driver_version() -> int:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) -> None:
+    options, spec, source = setup.options, setup.model.spec, setup.source
+    parameters = sum(weight.size for weight in setup.model.base_weights)
+    origin = "random weights" if source.bare else f"from {options.model}"
+    display.say(f"Model: {setup.family.model_type}, {parameters:,} parameters, {origin}")
+    if setup.model.lora:
+        adapters = sum(weight.size for weight in setup.model.weights) - parameters
+        display.say(f"Adapters: rank {options.lora_rank}, {adapters:,} parameters")
+    if source.bare and any(source.config_file.parent.glob("*.safetensors")):
+        display.warn("--model names a config.json, so the weights beside it are not used. Give the folder to use them.")
+    if training and (untrained := list(setup.weights.layout.untrained)):
+        display.say(f"Not trained, and exported as they are: {len(untrained)} tensors, such as {untrained[0]}")
+    if training and setup.weights.layout.fresh and not source.bare:
+        display.say("The model has no MTP layer, so one starts from random weights")
+    if training and source.bare and spec.experts and not (options.aux_loss_coef or options.router_bias_rate):
+        display.warn("Nothing balances the experts, so a new router may collapse. Give --aux-loss-coef, such as 0.01.")
+    if rows.longest_document > (most := spec.config.max_position_embeddings):
+        display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
+
+    packing = describe_packing(rows, options.deterministic)
+    backends = set(filter(None, (x.attention_backend(setup.device, setup.dtype, packing) for x in setup.model.stages)))
+    place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
+    facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
+    facts += ["MXFP8 weights"] * (options.weight_format == "mxfp8")
+    if training:
+        sums = "fp32" if setup.dtypes(options.optimizer_state)["gradient"] == torch.float32 else "bf16"
+        facts += [f"{options.optimizer_state} state", f"{sums} gradient sums", f"CUDA graph {options.cuda_graph}"]
+        facts += ["early update"] * options.early_update
+    display.say(f"On {place}: {', '.join(facts)}")
+    choice = setup.choice
+    peak = f"; {format_size(choice.memory.peak)} of tensors on the GPU at most" if setup.device.type == "cuda" else ""
+    display.say(f"Plan: {describe_batch(choice)}; {describe_residence(choice)}{peak}")
+    if setup.mesh.ranks > 1:
+        display.say(f"Placement: {setup.mesh}")
+    if setup.mesh.ranks > 1 and options.cuda_graph == "full" and _driver_version() < 12090:
+        display.warn(
+            "With a driver older than CUDA 12.9, NCCL runs a graph's transfers one by one. Upgrade the driver."
+        )
+    if setup.world.shares_gpus:
+        display.warn("Several ranks share a GPU. That is right for tests, but very slow. Start one rank for each GPU.")

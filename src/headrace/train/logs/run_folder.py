@@ -1,0 +1,156 @@
+"""The output folder as rank 0 keeps it: its lock, run.yaml, metrics.jsonl and what the report reads beside them."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from headrace.checkpoint.write.leftovers import tidy
+from headrace.checkpoint.write.publish import check_can_publish
+from headrace.config import Options
+from headrace.data.cache.disk import Lock
+from headrace.errors import UserError
+from headrace.train.logs import run_files
+from headrace.train.logs.expert_load import ExpertLoad, windows_until
+from headrace.train.logs.run_files import EXPERTS, METRICS, OPTIONS, PLAN, IsOurs
+
+_RUN_FOLDERS = ("final", "adapter", "checkpoint-*")
+_IS_METRICS = run_files.is_log_of("step", ("loss", "grad_norm", "lr", "tokens", "tokens_per_s"))
+_IS_EXPERTS = run_files.is_log_of("first", ("last", "layers", "counts"))
+
+
+def json_line(record: Mapping[str, Any]) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
+    return json.dumps(finite)
+
+
+def last_record(metrics: bytes) -> dict[str, float]:
+    last = metrics.rstrip().rpartition(b"\n")[2]
+    return {key: math.nan if x is None else x for key, x in json.loads(last or b"{}").items()}
+
+
+def read_metrics(folder: Path) -> bytes:
+    """The whole lines that earlier starts have logged."""
+    with _writing(folder):
+        path = run_files.place(folder, METRICS, _IS_METRICS)
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    return b"".join(line for line in lines if line.endswith(b"\n") and b"\0" not in line)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror}. Check that disk, or choose another --output-dir."
+        ) from error
+
+
+def check_unused(folder: Path) -> None:
+    with _writing(folder):
+        found = [path.name for pattern in _RUN_FOLDERS for path in folder.glob(pattern)]
+        if not found and run_files.place(folder, METRICS, _IS_METRICS).exists():
+            found = [METRICS]
+    if found:
+        raise UserError(f"{folder} already holds a run ({found[0]}). Choose another --output-dir, or pass --resume.")
+
+
+def _check_links(folder: Path) -> None:
+    for path in (folder / "final", folder / "adapter"):
+        if path.is_symlink() and not path.exists():
+            raise UserError(f"{path} is a link to nothing, in the place of the run's result. Remove it.")
+
+
+@contextmanager
+def claim(folder: Path, resume: bool) -> Iterator[None]:
+    """Locks the folder, puts it in order, and tries whether a model can be published in it."""
+
+    def refuse(_: int) -> None:
+        raise UserError(f"{folder} is in use by another run. Stop that, or choose another --output-dir.")
+
+    lock = Lock(folder / ".lock")
+    with _writing(folder):
+        created = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(refuse)
+    try:
+        with _writing(folder):
+            _check_links(folder)
+            tidy(folder)
+        if not resume:
+            check_unused(folder)
+        check_can_publish(folder, "Choose an --output-dir on another disk, and copy the result from there.")
+        yield
+    finally:
+        lock.release()
+        if created:
+            with suppress(OSError):
+                folder.rmdir()  # Only if it is still empty.
+
+
+class RunLog:
+    """Writes nothing before it has a step to log, so a run that fails earlier can simply be tried again."""
+
+    def __init__(self, options: Options, earlier: bytes, done: int, load: ExpertLoad, plan: Mapping[str, Any]) -> None:
+        """`earlier` is the metrics of the checkpoint that the run resumes, at step `done`. Later ones are dropped."""
+        self.options, self.folder = options, Path(options.output_dir)
+        self.metrics, self._begun = bytearray(earlier), False
+        self._done, self._load = done, load
+        self._checks: dict[str, IsOurs] = {}
+        self._contents: dict[str, bytes] = {}
+        self._paths: dict[str, Path] = {}
+        self._add_file(OPTIONS, run_files.stamp(options.to_yaml().encode()), run_files.is_stamped)
+        self._add_file(METRICS, earlier, _IS_METRICS)
+        self._add_file(EXPERTS, b"", _IS_EXPERTS)
+        self.add_json(PLAN, plan)
+
+    def add_json(self, name: str, content: Mapping[str, Any]) -> None:
+        """Written when the log begins. It replaces only a file with the same keys, so give the same at every start."""
+        self._add_file(name, run_files.compact(content), run_files.is_json_like(content))
+
+    def _add_file(self, name: str, content: bytes, is_ours: IsOurs) -> None:
+        assert not self._begun
+        self._contents[name], self._checks[name] = content, is_ours
+
+    def _place(self) -> dict[str, Path]:
+        with _writing(self.folder):
+            return {name: run_files.place(self.folder, name, is_ours) for name, is_ours in self._checks.items()}
+
+    @property
+    def notes(self) -> list[str]:
+        """One for each file that takes another name."""
+        moved = {name: path for name, path in self._place().items() if path.name != name}
+        return [f"{self.folder / name} stays as it is, and this run's is {path.name}" for name, path in moved.items()]
+
+    def begin(self) -> None:
+        if self._begun:
+            return
+        self._paths = self._place()
+        with _writing(self.folder):
+            if self._paths[EXPERTS].exists():
+                self._contents[EXPERTS] = windows_until(self._paths[EXPERTS].read_bytes(), self._done)
+            for name, content in self._contents.items():
+                run_files.replace(self._paths[name], content)
+        self._begun = True
+
+    def add(self, record: Mapping[str, Any], assignments: np.ndarray | None) -> None:
+        self.begin()
+        line = (json_line(record) + "\n").encode()
+        self.metrics += line
+        self._append(METRICS, line)
+        if assignments is not None:
+            self._append(EXPERTS, self._load.add(record["step"], assignments))
+
+    def end(self) -> None:
+        self._append(EXPERTS, self._load.flush())
+
+    def _append(self, name: str, line: bytes) -> None:
+        if line:
+            with _writing(self.folder), self._paths[name].open("ab") as file:
+                file.write(line)

@@ -1,0 +1,1 @@
+"""The step: a plan on fixed buffers, eager or replayed."""
