@@ -8,24 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # Workers whose threads spin on e
 import pytest
 import torch
 
-
-def interpret_triton():
-    os.environ["TRITON_INTERPRET"] = "1"
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder
-
-    # The interpreter labels a comparison with its operands' type, and from 3.9 on refuses that as a mask once it has
-    # been broadcast. The compiler gives it the type int1.
-    binary_op = InterpreterBuilder.binary_op
-
-    def labelled(*arguments):
-        result = binary_op(*arguments)
-        if result.data.dtype == bool:
-            result.dtype = tl.int1
-        return result
-
-    InterpreterBuilder.binary_op = labelled
-
+from tests.interpreter import interpret_triton
 
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     interpret_triton()
