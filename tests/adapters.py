@@ -9,8 +9,8 @@ from tests.oracle import Oracle
 RANK, ALPHA = 3, 5.0
 # For each projection that gets an adapter, the roles that it has in one family or another.
 _ROLES = {
-    "self_attn.q_proj": ("qkv", "q"),
-    "self_attn.k_proj": ("qkv",),
+    "self_attn.q_proj": ("qkv", "qk", "q"),
+    "self_attn.k_proj": ("qkv", "qk"),
     "self_attn.v_proj": ("qkv",),
     "self_attn.o_proj": ("out",),
     "self_attn.q_a_proj": ("q_down", "query_down"),
@@ -20,8 +20,19 @@ _ROLES = {
     "self_attn.kv_proj": ("key_value",),
     "self_attn.o_b_proj": ("out",),
     "self_attn.out_proj": ("out",),
+    **{f"linear_attn.in_proj_{x}": ("mixer_in",) for x in ("qkv", "z", "b", "a", "qkvz", "ba")},
+    "linear_attn.out_proj": ("mixer_out",),
+    **{f"mixer.{x}_proj": ("qkv",) for x in "qkv"},
+    "mixer.o_proj": ("out",),
+    "mixer.in_proj": ("mixer_in",),
+    "mamba.in_proj": ("mixer_in",),
     "conv.in_proj": ("mixer_in",),
     "conv.out_proj": ("mixer_out",),
+}
+_STACKS = {
+    "qkv": [["q_proj", "k_proj", "v_proj"]],
+    "qk": [["q_proj", "k_proj"]],
+    "mixer_in": [["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"], ["in_proj_qkvz", "in_proj_ba"]],
 }
 
 
@@ -63,9 +74,9 @@ def as_in_peft(tensors, model):
             parent, _, leaf = name.rpartition(".")
             (role,) = (role for role in _ROLES[".".join(name.split(".")[-2:])] if f"{prefix}{role}_a" in tensors)
             a, b = (tensors[f"{prefix}{role}_{x}"] for x in "ab")
-            if role == "qkv":
-                widths = [model.get_submodule(f"{parent}.{x}_proj").out_features for x in "qkv"]
-                a, b = a.chunk(3)["qkv".index(leaf[0])], b.split(widths)["qkv".index(leaf[0])]
+            if stack := next((stack for stack in _STACKS.get(role, ()) if leaf in stack), None):
+                widths = [model.get_submodule(f"{parent}.{x}").out_features for x in stack]
+                a, b = a.chunk(len(stack))[stack.index(leaf)], b.split(widths)[stack.index(leaf)]
         arranged |= {f"{name}.lora_A.default.weight": a, f"{name}.lora_B.default.weight": b}
     assert sum(x.numel() for x in arranged.values()) == sum(x.numel() for x in tensors.values())
     return arranged

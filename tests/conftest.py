@@ -10,6 +10,8 @@ import torch
 
 from tests.interpreter import interpret_triton
 
+pytest.register_assert_rewrite("tests.tiny", "tests.kernels.twins")
+
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     interpret_triton()
 

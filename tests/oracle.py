@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 # Saved, but not trained: the routers' buffers, and DeepSeek-V4's indexer, which only chooses.
-_FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|expert_bias|gate\.bias|tid2eid)$")
+_FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|expert_bias|layer_scalar|gate\.bias|tid2eid)$")
 _SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
@@ -51,6 +51,9 @@ class Oracle:
 
     def _note_routing(self, router, inputs, outputs):
         """Each token's scores, normalised over all experts, and the experts that transformers chose."""
+        if hasattr(router, "per_expert_scale"):  # Gemma's has a norm of its own, and returns its scores.
+            self.routed.append((outputs[0], outputs[2]))
+            return
         logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None))
         config = self.model.config
         biased = hasattr(router, "e_score_correction_bias") or hasattr(router, "use_expert_bias")
@@ -65,7 +68,8 @@ class Oracle:
     def logits(self, tokens):
         body = self.model.model
         # Dynamic RoPE remembers the longest sequence that it has seen.
-        body.rotary_emb = type(body.rotary_emb)(self.model.config).to(self.model.device)
+        if getattr(body, "rotary_emb", None):
+            body.rotary_emb = type(body.rotary_emb)(self.model.config).to(self.model.device)
         self.routed = []
         return self.model(tokens[None].to(self.model.device), use_cache=False).logits[0].float()
 

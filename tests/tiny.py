@@ -13,7 +13,7 @@ from headrace.data import IGNORE, Example, pack
 from headrace.kernels.attention import Packing
 from headrace.train.setup import Setup, step_settings
 from headrace.train.step.trainer import Trainer
-from tests.configs import deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe
+from tests.configs import deepseek_v3, deepseek_v4, gpt_oss, hybrids, lfm2_moe
 
 VOCAB = 101
 _SHAPE = {
@@ -104,7 +104,7 @@ SWITCHES = {
         original_max_position_embeddings=10,
     ),
 }
-for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe):
+for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids):
     FAMILIES |= _module.FAMILIES
     SWITCHES |= _module.SWITCHES
 MODELS = FAMILIES | SWITCHES
@@ -119,8 +119,12 @@ def save_model(folder, config, seed=0, dtype=torch.float32, **saving):
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
         for name, tensor in model.state_dict().items():
-            if name.endswith(("e_score_correction_bias", "expert_bias", "proj_bias", "position_bias")):
+            if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar", "proj_bias", "position_bias")):
                 tensor.add_(torch.randn_like(tensor) * 0.1)
+            elif name.endswith(".A_log"):  # Slow decays, so that a state which crossed a document would show.
+                tensor.copy_(torch.linspace(-4, 1, len(tensor)))
+            elif name.endswith(".dt_bias"):
+                tensor.copy_(torch.linspace(1, -1, len(tensor)))
             elif name.endswith("tid2eid"):
                 tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).argsort()[:, : tensor.shape[1]])
     model.to(dtype).save_pretrained(folder, **saving)

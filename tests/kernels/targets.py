@@ -29,6 +29,7 @@ CASES = {
     "latent": (WORKLOADS["moonlight"].config | {"num_hidden_layers": 2}, {"optimizer_state": "8bit"}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 2}, {"weight_format": "mxfp8"}),
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
+    **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
 }
 

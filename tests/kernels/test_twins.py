@@ -30,16 +30,24 @@ def test_norm_rope(dtype, heads, size, normed, clip):
     assert_agree(rope.norm_rope_backward, torch.randn(x.shape, dtype=dtype), x, *rest, x, False, written=-2)
 
 
+def test_norm_without_rope_of_heads_that_lie_apart(dtype):
+    x, no_angles = torch.randn(5, 3, 2, 20, dtype=dtype)[:, :, 0], torch.empty(5, 0)
+    rest = (torch.randn(20), no_angles, no_angles, 1e-2, None)
+    assert_agree(rope.norm_rope, x, *rest)
+    assert_agree(rope.norm_rope_backward, torch.randn(x.shape, dtype=dtype), x, *rest, x.contiguous(), written=-1)
+
+
 @pytest.mark.parametrize(
     ("width", "form"),
     [
         *((width, swiglu.PLAIN) for width in (12, 300, 768)),
         (300, swiglu.Activation(limit=0.5)),
+        *((300, swiglu.Activation(kind=kind)) for kind in ("gelu", "relu2")),
         *((width, swiglu.Activation(0.5, 1.702, 1.0, interleaved=True)) for width in (13, 2880)),
     ],
 )
 def test_swiglu(dtype, width, form):
-    x, dy = torch.randn(11, 2 * width, dtype=dtype), torch.randn(11, width, dtype=dtype)
+    x, dy = torch.randn(11, form.inputs * width, dtype=dtype), torch.randn(11, width, dtype=dtype)
     x[0], x[1] = 0.5, -0.5  # On the limit itself, a gradient still passes.
     for gates, count, rows in ((None, None, 11), (torch.rand(11), torch.tensor([6], dtype=torch.int32), 6)):
         assert_agree(swiglu.swiglu, x, gates, count, form, rows=rows)
@@ -149,6 +157,7 @@ def test_cross_entropy(dtype, vocabulary):
     assert_agree(loss.cross_entropy, logits, targets, 0.5, None, written=0)
     logits[1] = torch.nan  # It has no target.
     assert_agree(loss.cross_entropy, logits, targets, 0.5, torch.tensor([0.1]), written=0)
+    assert_agree(loss.cross_entropy, logits, targets, 0.5, torch.tensor([0.1]), 3.0, written=0)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

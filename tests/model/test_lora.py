@@ -38,9 +38,9 @@ def assert_step_matches(folder, run, examples=EXAMPLES):
 def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
     chunks, cross_entropy = [], head.cross_entropy
 
-    def spy(logits, targets, scale, weight):
-        chunks.append(logits * scale)
-        return cross_entropy(logits, targets, scale, weight)
+    def spy(logits, targets, scale, weight, cap):
+        chunks.append(cap * (logits * scale / cap).tanh() if cap else logits * scale)
+        return cross_entropy(logits, targets, scale, weight, cap)
 
     monkeypatch.setattr(head, "cross_entropy", spy)
     run = adapted(folders(name), device=device, cuda_graph="off")

@@ -13,8 +13,8 @@ from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, flatten, 
 LENGTHS = [32, 17, 13, 9, 8, 7, 5, 3, 2]
 
 
-def assert_step_matches(folder, **options):
-    run, oracle, examples = Run(folder, aux_loss_coef=0.3, **options), Oracle(folder), documents(LENGTHS)
+def assert_step_matches(folder, lengths=LENGTHS, **options):
+    run, oracle, examples = Run(folder, aux_loss_coef=0.3, **options), Oracle(folder), documents(lengths)
     outcome = run.step(examples)
     loss, balance = oracle.backward(run.batch(examples), aux_loss_coef=0.3)
     assert (outcome.loss, outcome.aux_loss) == pytest.approx((loss, balance), rel=1e-5)
@@ -26,6 +26,11 @@ def assert_step_matches(folder, **options):
 @pytest.mark.parametrize("name", MODELS)
 def test_loss_and_every_gradient_match(folders, name, device):
     assert_step_matches(folders(name), device=device)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2_moe"])
+def test_documents_of_one_token_and_around_a_chunk_share_no_state(folders, name, device):
+    assert_step_matches(folders(name), [1, 63, 65, 64, 1, 31, 33, 2], device=device, seq_len=140, global_batch_size=2)
 
 
 @pytest.mark.parametrize("name", ["qwen2_layer_types", "olmoe_clip_biases"])
@@ -41,9 +46,9 @@ def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, name, mon
 def test_packed_documents_have_the_logits_they_have_alone(folders, name, monkeypatch):
     chunks, cross_entropy = [], head.cross_entropy
 
-    def spy(logits, targets, scale, weight):
-        chunks.append(logits * scale)
-        return cross_entropy(logits, targets, scale, weight)
+    def spy(logits, targets, scale, weight, cap):
+        chunks.append(cap * (logits * scale / cap).tanh() if cap else logits * scale)
+        return cross_entropy(logits, targets, scale, weight, cap)
 
     monkeypatch.setattr(head, "cross_entropy", spy)
     run, oracle, examples = Run(folders(name)), Oracle(folders(name)), documents(LENGTHS)

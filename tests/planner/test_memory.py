@@ -19,6 +19,7 @@ from headrace.runtime.totals import Totals
 from headrace.schedule.hardware import load_hardware
 from headrace.train.setup import Setup
 
+BF16 = {"optimizer_state": "bf16"}
 EARLY = {"early_update": True, "max_grad_norm": 0}
 QWEN2 = SLICE | {"model_type": "qwen2_moe", "num_experts": 60, "num_experts_per_tok": 4, "mlp_only_layers": [0]}
 V4 = json.loads((Path(__file__).parents[2] / "benchmarks" / "deepseek-v4-pro-30.json").read_text())
@@ -26,6 +27,8 @@ V4 |= {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "n_routed_experts
 MOONLIGHT = WORKLOADS["moonlight"].config | {"num_hidden_layers": 3}
 LFM2 = {"model_type": "lfm2_moe", "num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]}
 CASES = {
+    **{name: (WORKLOADS[name].config, {"micro_batch_size": 2, **BF16}) for name in ("qwen3.5", "gemma4", "nemotron")},
+    "delta rule, lora": (WORKLOADS["qwen3.5"].config, {"lora_rank": 8, "recompute": True, "micro_batch_size": 4}),
     "convolution": (LFM2, {"micro_batch_size": 4}),
     "latent": (MOONLIGHT, {"micro_batch_size": 4}),
     "mtp": (MOONLIGHT, {"mtp_loss_weight": 0.1, "offload": True, "recompute": True, "global_batch_size": 24}),

@@ -78,7 +78,7 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
     with ExitStack() as stack:
         for target, stand_in in {
             "headrace.kernels.dispatch.runs_fused": lambda _: True,
-            "headrace.kernels.attention.choose_backend": lambda *_: "cudnn" if one_per_row else "triton",
+            "headrace.kernels.attention.choose_backend": partial(_backend, one_per_row),
             "headrace.kernels.cudnn._forward": _cudnn_forward,
             "headrace.kernels.cudnn._backward": _cudnn_backward,
             "headrace.runtime.storage.host_zeros": _on_host,
@@ -100,6 +100,10 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
         trainer = Trainer(setup.over(storage), step_settings(options), Packing(options.seq_len, one_per_row))
         trainer.executor.streams.issue(trainer.perform)
     return allocations
+
+
+def _backend(one_per_row, device, dtype, head_dim, *_):
+    return "cudnn" if one_per_row and head_dim <= 192 else "triton"
 
 
 def _on_host(count, dtype, device):

@@ -31,7 +31,7 @@ def choose_backend(
 ) -> Backend:
     """The fastest kernel that is right for this case. `value_dim` is the size of v, where it is not that of q."""
     value_dim = value_dim or head_dim
-    if device.type != "cuda" or max(head_dim, value_dim) > 256:
+    if device.type != "cuda" or max(head_dim, value_dim) > 512:
         return "masked"
     # A causal mask alone hides the padding at the end of a row from its one document.
     plain_causal = packing.one_per_row and (window is None or window >= packing.longest)

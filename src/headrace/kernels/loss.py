@@ -7,16 +7,23 @@ from headrace.kernels.dispatch import kernel
 
 
 @kernel
-def cross_entropy(logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None) -> Tensor:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None, cap: float | None = None
+) -> Tensor:
     """Each token's loss [T], in fp32, for scale * logits [T, V]. A negative target has no loss and no gradient.
 
     With `weight` [1], the logits are overwritten by the gradient of weight * loss.sum().
+    With `cap`, the scaled logits first become cap * tanh(logits / cap).
     """
     scored = targets[:, None] >= 0
     index = targets[:, None].clamp(min=0).long()
-    log_probs = (logits.float() * scale).log_softmax(-1)
+    scaled = logits.float() * scale
+    bent = None if cap is None else (scaled / cap).tanh()
+    log_probs = (scaled if bent is None else bent * cap).log_softmax(-1)
     losses = -log_probs.gather(1, index).where(scored, 0)[:, 0]
     if weight is not None:
         gradient = log_probs.exp_().scatter_add_(1, index, torch.full_like(losses[:, None], -1))
+        if bent is not None:
+            gradient *= 1 - bent.square()
         logits.copy_(gradient.mul_(weight * scale).where(scored, 0))
     return losses

@@ -10,7 +10,7 @@ from headrace.kernels.norm import normalize
 
 def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """RoPE on x [T, heads, P], with cos and sin [T, P / 2]. It pairs neighbours if `interleaved`, and else halves."""
-    shape, axis = ((-1, 2), -1) if interleaved else ((2, -1), -2)
+    shape, axis = ((cos.shape[1], 2), -1) if interleaved else ((2, cos.shape[1]), -2)
     first, second = x.unflatten(-1, shape).unbind(axis)
     cos, sin = cos[:, None], sin[:, None]
     return torch.stack([first * cos - second * sin, second * cos + first * sin], dim=axis).flatten(-2)
@@ -37,7 +37,7 @@ def norm_rope(
     clip: float | None,
     interleaved: bool = False,
 ) -> Tensor:
-    """x [T, heads, D], which may be a column range of a wider tensor; cos and sin [T, P / 2].
+    """x [T, heads, D], whose tokens and heads may lie apart; cos and sin [T, P / 2].
 
     RoPE turns the first P values of each head.
     A weight [D] norms each head, and a weight [heads * D] norms all heads as one vector.
@@ -58,7 +58,7 @@ def norm_rope_backward(
     trained: bool = True,
     interleaved: bool = False,
 ) -> Tensor | None:
-    """Writes the gradient of x to `dx`, which is laid out like x. Returns a `trained` weight's, in fp32."""
+    """Writes the gradient of x to `dx`. Returns a `trained` weight's, in fp32."""
     inputs = [x.float()] if weight is None else [x.float(), weight.float()]
     _, pullback = torch.func.vjp(lambda x, weight=None: _rotate(x, weight, cos, sin, eps, clip, interleaved), *inputs)[
         :2

@@ -74,6 +74,8 @@ def build_model(
 
     model = Model(spec, ((embedding,), *layers), head, lora)
     for stage in (*model.stages, head):
+        if spec.centred_norms:
+            stage.revise(_centred)
         stage.revise(partial(_for_the_run, lora=lora, weight_format=weight_format))
     return model
 
@@ -91,6 +93,10 @@ def _check_flow(blocks: tuple[Block, ...], present: set[str]) -> None:
                     f"{type(part).__name__} of layer {layer} reads {min(missing)}, which is not there."
                 )
             present = (present - set(part.takes)) | set(part.writes)
+
+
+def _centred(weight: Weight) -> Weight:
+    return replace(weight, centred=True, init="zeros") if weight.is_gain else weight
 
 
 def _for_the_run(weight: Weight, lora: Lora | None, weight_format: Format) -> Weight:

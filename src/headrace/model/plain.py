@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.kernels.autograd import RMSNorm
 from headrace.model.linear import dense, dense_backward
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import Weight
 
 
@@ -28,7 +28,7 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, handed: _Handed) -> Tensor:
         ctx.weight, ctx.handed, ctx.lows = weight, handed, {}
-        ctx.save_for_backward(x if weight.adapter or not weight.frozen else None)
+        ctx.save_for_backward(x if weight.needs_input else None)
         return dense(weight, handed.weights, x, ctx.lows)
 
     @staticmethod
@@ -70,6 +70,7 @@ class _Saved(NamedTuple):
 
 class PlainStage(Stage):
     inputs: tuple[str, ...] = ("hidden",)  # the entries of the flow that `compute` takes
+    takes: tuple[str, ...] = ()  # those of them that go no further
 
     @abstractmethod
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
@@ -82,7 +83,7 @@ class PlainStage(Stage):
             output = self.compute(call, *inputs)
         call.handed.weights = {}
         tape.saved = _Saved(inputs, output, call.leaves, call.handed)
-        return {**flow, "hidden": output.detach()}
+        return {**without(flow, *self.takes), "hidden": output.detach()}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _Saved = tape.saved

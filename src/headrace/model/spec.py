@@ -27,6 +27,7 @@ class Spec:
     blocks: tuple[Block, ...]
     head: Head
     mtp: Mtp | None = None
+    centred_norms: bool = False  # They scale by 1 + their gain.
     mtp_loss_weight: float = 0.0  # With one, this run trains that layer.
 
     def __post_init__(self) -> None:

@@ -29,6 +29,9 @@ class Gradient:
     def add(self, value: Tensor) -> None:
         (self.buffer.add_ if self.accumulate else self.buffer.copy_)(value)
 
+    def rows(self, rows: slice) -> "Gradient":
+        return Gradient(self.buffer[rows], self.accumulate)
+
     def add_product(self, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         accumulate_product(a, b, self.buffer, self.accumulate, scale)
 

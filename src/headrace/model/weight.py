@@ -11,6 +11,15 @@ Kind = Literal[
     "vector",  # It acts on each channel apart: a norm, a bias, a convolution's taps.
     "buffer",  # No gradient moves it.
 ]
+Init = Literal[
+    "normal",
+    "uniform",  # within 1 / sqrt(columns)
+    "ones",
+    "zeros",
+    "experts",  # Each row names different ones.
+    "log rates",  # of decay, for rates from 1 to 16
+    "steps",  # Their softplus lies from 0.001 to 0.1.
+]
 Format = Literal["native", "mxfp8"]
 
 
@@ -22,7 +31,7 @@ class Weight:
     layer: int | None
     shape: tuple[int, ...]
     kind: Kind
-    init: Literal["normal", "uniform", "ones", "zeros", "experts"] = "normal"  # Uniform is within 1 / sqrt(columns).
+    init: Init = "normal"
     parts: tuple[int, ...] = ()  # Rows of the projections that are stacked in it, or in each of its experts.
     zero_row: int | None = None
     chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
@@ -31,6 +40,8 @@ class Weight:
     groups: int = 1  # Each band of a matrix's rows takes its own band of the input's columns.
     transposed: bool = False  # The experts are stored as [E, in, out].
     adaptable: bool = False  # Whether LoRA gives it an adapter.
+    is_gain: bool = False  # of a norm
+    centred: bool = False  # Uses find 1 + its value, in fp32.
 
     # `build_model` sets these for the run, in one pass. A part itself freezes only what can have no gradient.
     frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
@@ -46,6 +57,11 @@ class Weight:
         return math.prod(self.shape)
 
     @property
+    def needs_input(self) -> bool:
+        """Whether backward needs what it was multiplied by."""
+        return self.adapter is not None or not self.frozen
+
+    @property
     def is_projection(self) -> bool:
         """One of a layer's large matrices, which a narrower format is for."""
         return self.kind in ("matrix", "experts") and self.chain is not None
@@ -58,7 +74,7 @@ def matrix(role: str, layer: int | None, outputs: int | tuple[int, ...], inputs:
 
 
 def gain(role: str, layer: int | None, size: int) -> Weight:
-    return Weight(role, layer, (size,), "vector", "ones")
+    return Weight(role, layer, (size,), "vector", "ones", is_gain=True)
 
 
 def bias(of: Weight) -> Weight:

@@ -138,9 +138,9 @@ class Executor:
 
     def _value(self, op: Op, weight: Weight) -> Tensor:
         region = op.reads.get(weight.name)
-        return self._shaped(
-            weight, self.buffers[region] if region else self.storage.shards[weight.name].tensors["value"]
-        )
+        flat = self.buffers[region] if region else self.storage.shards[weight.name].tensors["value"]
+        value = self._shaped(weight, flat)
+        return value.float() + 1 if weight.centred else value
 
     def _gradients(self, op: Op, declared: dict[str, Weight]) -> Gradients:
         gradients = {}

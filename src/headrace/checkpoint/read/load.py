@@ -83,8 +83,22 @@ def _random_table(weight: Weight, experts: int, seed: int) -> Tensor:
     return torch.cat(rows)
 
 
+def _initial(weight: Weight, std: float, key: int, start: int, count: int, device: torch.device) -> Tensor:
+    match weight.init:
+        case "normal":
+            return normal(key, start, count, device) * std
+        case "uniform":
+            return (2 * uniform(key, start, count, device) - 1) * weight.shape[-1] ** -0.5
+        case "log rates":
+            return (1 + 15 * uniform(key, start, count, device)).log()
+        case "steps":
+            return (0.001 * 100 ** uniform(key, start, count, device)).expm1().log()
+        case _:
+            return torch.full((count,), float(weight.init == "ones"), device=device)
+
+
 def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, seed: int) -> None:
-    """As in transformers and PEFT. An element's value depends on the seed, its weight's name and its index."""
+    """As in transformers, PEFT and Mamba. An element's value depends on the seed, its weight's name and its index."""
     for weight in weights:
         shard = storage.shards[weight.name]
         own = shard.share.overlap(0, weight.size)
@@ -93,13 +107,7 @@ def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, 
             continue
         for start in own[::_PIECE]:
             count = min(_PIECE, own.stop - start)
-            if weight.init == "normal":
-                values = normal(make_key(seed, weight.name), start, count, storage.device) * spec.init_std
-            elif weight.init == "uniform":
-                values = uniform(make_key(seed, weight.name), start, count, storage.device)
-                values = (2 * values - 1) * weight.shape[-1] ** -0.5
-            else:
-                values = torch.full((count,), float(weight.init == "ones"), device=storage.device)
+            values = _initial(weight, spec.init_std, make_key(seed, weight.name), start, count, storage.device)
             if weight.zero_row is not None:
                 first = weight.zero_row * weight.shape[1] - start
                 values[max(first, 0) : max(first + weight.shape[1], 0)] = 0

@@ -26,6 +26,7 @@ class Tiles(NamedTuple):
     forward: Tile
     queries: Tile
     keys: Tile
+    values: Tile | None = None  # where the gradient of v has a launch of its own. It owns as many tokens as `keys`.
 
 
 # By the largest head that they serve. Two small programs on a multiprocessor beat one large one: while one of them
@@ -34,10 +35,15 @@ _HOPPER = {
     64: Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3, tma=True), Tile(64, 64, 4, 3, tma=True)),
     128: Tiles(Tile(64, 64, 4, 3, tma=True), Tile(64, 64, 4, 2, tma=True), Tile(64, 64, 4, 2, tma=True)),
     192: Tiles(Tile(64, 64, 4, 2, tma=True), Tile(64, 32, 4, 3, tma=True), Tile(64, 32, 4, 3, tma=True)),
+    256: Tiles(
+        Tile(128, 64, 8, 2, True), Tile(128, 32, 8, 2, True), Tile(128, 32, 8, 2, True), Tile(128, 64, 8, 2, True)
+    ),
+    512: Tiles(Tile(32, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 32, 8, 2)),
 }
 _PORTABLE = {
     128: Tiles(Tile(128, 32, 4, 3), Tile(64, 32, 4, 3), Tile(64, 32, 4, 3)),
     256: Tiles(Tile(64, 32, 4, 2), Tile(32, 32, 4, 2), Tile(32, 32, 4, 2)),
+    512: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
 }
 _FP32 = Tiles(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1))
 
@@ -129,7 +135,9 @@ def attend_documents(
         flash.order_keys[(len(order),)](order, *call.layout, tiles.keys.own, triton.next_power_of_2(len(order)))
         dq, dk, dv, delta = (x.new_empty(x.shape) for x in (q, k, v, lse))
         call.launch(flash.query_gradient, tiles.queries, dout, out, lse, delta, dq)
-        call.launch(flash.key_gradient, tiles.keys, dout, lse, delta, order, dk, dv)
+        call.launch(flash.key_gradient, tiles.keys, dout, lse, delta, order, dk, None if tiles.values else dv)
+        if tiles.values:
+            call.launch(flash.key_gradient, tiles.values, dout, lse, delta, order, None, dv)
         if sinks is None or not for_sinks:
             return dq, dk, dv, None
         return dq, dk, dv, -((sinks[:, None] - lse * math.log(2)).exp() * delta).sum(1)

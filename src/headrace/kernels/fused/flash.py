@@ -256,14 +256,18 @@ def key_gradient(
     OWN: tl.constexpr,
     OTHER: tl.constexpr,
 ) -> None:
-    """The gradients of k and v, summed over the heads that share them. Rows of its scores are keys."""
+    """The gradients of k and v, summed over the heads that share them. Rows of its scores are keys.
+
+    Wide heads have no registers for both sums, and take one launch without `DK` and one without `DV`.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     own, kv_head = tl.load(ORDER + tl.program_id(0) // KV_HEADS) * OWN, tl.program_id(0) % KV_HEADS
     key = own + tl.arange(0, OWN)
     last = _last_query(POSITIONS, LENGTHS, key, tokens, window)
     highest = _last_query(POSITIONS, LENGTHS, own + OWN - 1, tokens, window)
     k = _load(K, own, kv_head, tokens, OWN, 0, MAIN, SIZE, KV_HEADS * SIZE, SIZE)
-    v = _load(V, own, kv_head, tokens, OWN, 0, V_BLOCK, V_SIZE, V_TOKEN, V_HEAD)
+    if DK is not None:
+        v = _load(V, own, kv_head, tokens, OWN, 0, V_BLOCK, V_SIZE, V_TOKEN, V_HEAD)
     dk, dv = tl.zeros([OWN, MAIN], tl.float32), tl.zeros([OWN, V_BLOCK], tl.float32)
     if REST:
         k_rest = _load(K_REST, own, kv_head, tokens, OWN, MAIN, REST, SIZE, KV_HEADS * SIZE, SIZE)
@@ -282,12 +286,16 @@ def key_gradient(
             scores = _dot(k_rest, q_rest.T, scores)
         scores = _hide(scores, start, key, last)  # Here, a branch around it costs more than it saves.
         p = tl.exp2(scores * (scale * LOG2_E) - lse[None, :])
-        dv = _dot(p, dout, dv)
-        dscores = p * (_dot(v, dout.T, None) - delta[None, :])
-        dk = _dot(dscores, q, dk)
-        if REST:
-            dk_rest = _dot(dscores, q_rest, dk_rest)
-    _store(DV, dv, key, kv_head, tokens, 0, V_SIZE, KV_HEADS)
-    _store(DK, dk * scale, key, kv_head, tokens, 0, SIZE, KV_HEADS)
-    if REST:
+        if DV is not None:
+            dv = _dot(p, dout, dv)
+        if DK is not None:
+            dscores = p * (_dot(v, dout.T, None) - delta[None, :])
+            dk = _dot(dscores, q, dk)
+            if REST:
+                dk_rest = _dot(dscores, q_rest, dk_rest)
+    if DV is not None:
+        _store(DV, dv, key, kv_head, tokens, 0, V_SIZE, KV_HEADS)
+    if DK is not None:
+        _store(DK, dk * scale, key, kv_head, tokens, 0, SIZE, KV_HEADS)
+    if DK is not None and REST:
         _store(DK, dk_rest * scale, key, kv_head, tokens, MAIN, SIZE, KV_HEADS)

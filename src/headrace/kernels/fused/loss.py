@@ -18,12 +18,32 @@ _LOG_2 = tl.constexpr(math.log(2))
 
 
 @jit
+def _scaled(logits: tl.tensor, scale: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    """In units of log 2."""
+    if CAP is None:
+        scaled = logits.to(tl.float32) * (scale / _LOG_2)
+    else:
+        scaled = (2 * tl.sigmoid(logits.to(tl.float32) * (2 * scale / CAP)) - 1) * (CAP / _LOG_2)
+    return scaled
+
+
+@jit
+def _gradient(scaled: tl.tensor, log_total: tl.tensor, is_target: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    gradient = tl.exp2(scaled - log_total) - is_target.to(tl.float32)
+    if CAP is not None:
+        bent = scaled * (_LOG_2 / CAP)
+        gradient *= 1 - bent * bent
+    return gradient
+
+
+@jit
 def _cross_entropy(
     LOGITS: tl.tensor,
     TARGETS: tl.tensor,
     WEIGHT: tl.tensor,
     LOSSES: tl.tensor,
     scale: tl.tensor,
+    CAP: tl.constexpr,
     STRIDE: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -33,16 +53,16 @@ def _cross_entropy(
     LAST: tl.constexpr = (V - 1) // BLOCK * BLOCK
     column = tl.arange(0, BLOCK // _LANE)[:, None] * _LANE + tl.arange(0, _LANE)[None, :]
     target = tl.load(TARGETS + token)
-    scored, factor = target >= 0, scale / _LOG_2  # Logits are in units of log 2 from here on.
-    correct = tl.load(LOGITS + tl.maximum(target, 0)).to(tl.float32) * factor
+    scored = target >= 0
+    correct = _scaled(tl.load(LOGITS + tl.maximum(target, 0)), scale, CAP)
 
     peak, total = tl.full([BLOCK // _LANE], -3e38, tl.float32), tl.zeros([BLOCK // _LANE], tl.float32)
     for start in range(0, tl.where(scored, LAST, 0), BLOCK):
-        logits = tl.load(LOGITS + start + column).to(tl.float32) * factor
+        logits = _scaled(tl.load(LOGITS + start + column), scale, CAP)
         earlier, peak = peak, tl.maximum(peak, tl.max(logits, 1))
         total = total * tl.exp2(earlier - peak) + tl.sum(tl.exp2(logits - peak[:, None]), 1)
     inside = column < V - LAST
-    tail = tl.where(inside, tl.load(LOGITS + LAST + column, inside, 0.0).to(tl.float32) * factor, float("-inf"))
+    tail = tl.where(inside, _scaled(tl.load(LOGITS + LAST + column, inside, 0.0), scale, CAP), float("-inf"))
     top = tl.max(tl.maximum(peak, tl.max(tail, 1)))
     log_total = top + tl.log2(tl.sum(total * tl.exp2(peak - top) + tl.sum(tl.exp2(tail - top), 1)))
     loss = (log_total - correct) * _LOG_2
@@ -51,20 +71,22 @@ def _cross_entropy(
     if WEIGHT is not None:
         tl.debug_barrier()  # The target's logit is read before any thread overwrites it.
         weight = tl.load(WEIGHT) * scale
-        gradient = (tl.exp2(tail - log_total) - (column == target - LAST).to(tl.float32)) * weight
+        gradient = _gradient(tail, log_total, column == target - LAST, CAP) * weight
         tl.store(LOGITS + LAST + column, tl.where(scored, gradient, 0.0), inside, eviction_policy="evict_first")
         for back in range(0, LAST, BLOCK):
             start = LAST - BLOCK - back
-            logits = tl.load(LOGITS + start + column, scored, eviction_policy="evict_first").to(tl.float32) * factor
-            gradient = (tl.exp2(logits - log_total) - (column == target - start).to(tl.float32)) * weight
+            logits = _scaled(tl.load(LOGITS + start + column, scored, eviction_policy="evict_first"), scale, CAP)
+            gradient = _gradient(logits, log_total, column == target - start, CAP) * weight
             tl.store(LOGITS + start + column, tl.where(scored, gradient, 0.0), eviction_policy="evict_first")
 
 
-def cross_entropy(logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None) -> Tensor:
+def cross_entropy(
+    logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None, cap: float | None = None
+) -> Tensor:
     size, vocabulary = logits.shape
     block = min(max(triton.next_power_of_2(vocabulary), 1024), _LARGEST_ODD_BLOCK if vocabulary % 8 else _LARGEST_BLOCK)
     losses = logits.new_empty(size, dtype=torch.float32)
     _cross_entropy[(size,)](
-        logits, targets, weight, losses, float(scale), logits.stride(0), vocabulary, block, num_warps=block // 1024
+        logits, targets, weight, losses, float(scale), cap, logits.stride(0), vocabulary, block, num_warps=block // 1024
     )
     return losses

@@ -46,7 +46,8 @@ def _rope_forward(
     COS: tl.tensor,
     SIN: tl.tensor,
     Y: tl.tensor,
-    stride: tl.tensor,
+    X_TOKEN: tl.constexpr,
+    X_HEAD: tl.constexpr,
     eps: tl.tensor,
     clip: tl.tensor,
     NORM: tl.constexpr,
@@ -61,7 +62,7 @@ def _rope_forward(
     head, pair = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_HALF)[None, :]
     first, gap = _columns(pair, HALF, TURNED, INTERLEAVED)
     at, inside = head * (2 * HALF) + first, (head < HEADS) & (pair < HALF)
-    a, b = _halves(X + token * stride + at, inside, gap)
+    a, b = _halves(X + token * X_TOKEN + head * X_HEAD + first, inside, gap)
     cos = tl.load(COS + token * TURNED + pair, pair < TURNED, 1.0)
     sin = tl.load(SIN + token * TURNED + pair, pair < TURNED, 0.0)
     if W is not None:
@@ -85,7 +86,10 @@ def _rope_backward(
     DX: tl.tensor,
     DW: tl.tensor,
     tokens: tl.tensor,
-    stride: tl.tensor,
+    X_TOKEN: tl.constexpr,
+    X_HEAD: tl.constexpr,
+    DX_TOKEN: tl.constexpr,
+    DX_HEAD: tl.constexpr,
     eps: tl.tensor,
     clip: tl.tensor,
     EACH: tl.constexpr,
@@ -110,7 +114,7 @@ def _rope_backward(
         dya, dyb = _halves(DY + token * (HEADS * 2 * HALF) + at, inside, gap)
         cos = tl.load(COS + token * TURNED + pair, (pair < TURNED) & (token < tokens), 1.0)
         sin = tl.load(SIN + token * TURNED + pair, (pair < TURNED) & (token < tokens), 0.0)
-        a, b = _halves(X + token * stride + at, inside, gap)
+        a, b = _halves(X + token * X_TOKEN + head * X_HEAD + first, inside, gap)
         da, db = dya * cos + dyb * sin, dyb * cos - dya * sin
         if W is not None:
             scale = tl.where(inside, tl.rsqrt(_mean(a * a + b * b, NORM, HALF) + eps), 0.0)
@@ -123,8 +127,8 @@ def _rope_backward(
             da, db = da * wa, db * wb
             along = _mean(da * unit_a + db * unit_b, NORM, HALF)
             da, db = (da - unit_a * along) * scale, (db - unit_b * along) * scale
-        tl.store(DX + token * stride + at, da, inside)
-        tl.store(DX + token * stride + at + gap, db, inside)
+        tl.store(DX + token * DX_TOKEN + head * DX_HEAD + first, da, inside)
+        tl.store(DX + token * DX_TOKEN + head * DX_HEAD + first + gap, db, inside)
     if DW is not None:
         if NORM == 2 * HALF:
             tl.store(DW + program * NORM + first, tl.sum(dwa, 0, keep_dims=True), pair < HALF)
@@ -159,7 +163,7 @@ def norm_rope(
     interleaved: bool = False,
 ) -> Tensor:
     y = x.new_empty(x.shape)
-    _rope_forward[(len(x),)](x, weight, cos, sin, y, x.stride(0), eps, clip, **_tile(x, weight, cos, interleaved))
+    _rope_forward[(len(x),)](x, weight, cos, sin, y, *x.stride()[:2], eps, clip, **_tile(x, weight, cos, interleaved))
     return y
 
 
@@ -177,7 +181,6 @@ def norm_rope_backward(
 ) -> Tensor | None:
     (programs, each), tile = split_rows(len(x)), _tile(x, weight, cos, interleaved)
     dweight = None if weight is None or not trained else x.new_empty(programs, len(weight), dtype=torch.float32)
-    _rope_backward[(programs,)](
-        dy.contiguous(), x, weight, cos, sin, dx, dweight, len(x), x.stride(0), eps, clip, each, **tile
-    )
+    tensors, strides = (dy.contiguous(), x, weight, cos, sin, dx, dweight), (*x.stride()[:2], *dx.stride()[:2])
+    _rope_backward[(programs,)](*tensors, len(x), *strides, eps, clip, each, **tile)
     return None if dweight is None else sum_partials(dweight)

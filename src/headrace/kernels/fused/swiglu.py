@@ -1,5 +1,7 @@
 """SwiGLU: a program walks along a few rows, so that a gate's gradient is summed in one place."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +11,7 @@ from headrace.kernels.fused.jit import jit
 from headrace.kernels.swiglu import PLAIN, Activation
 
 _ROWS, _COLUMNS = 4, 256
+_GELU, _CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(0.044715)
 
 
 @jit
@@ -54,6 +57,18 @@ def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.cons
 
 
 @jit
+def _smooth(gate: tl.tensor, SLOPE: tl.constexpr, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """SiLU or GELU, and its derivative. Both are the gate times a sigmoid."""
+    if KIND == "gelu":
+        sigmoid = tl.sigmoid(gate * _GELU * (1 + gate * gate * _CUBIC))
+        slope = (1 + gate * gate * (3 * _CUBIC)) * _GELU
+    else:
+        sigmoid, slope = tl.sigmoid(SLOPE * gate), SLOPE
+    smooth = gate * sigmoid
+    return smooth, sigmoid + slope * smooth * (1 - sigmoid)
+
+
+@jit
 def _swiglu_forward(
     X: tl.tensor,
     GATES: tl.tensor,
@@ -67,13 +82,15 @@ def _swiglu_forward(
     SLOPE: tl.constexpr,
     SHIFT: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> None:
     row, used, weight = _rows(GATES, COUNT, count, ROWS)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         gate, up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
         gate, up = _factors(gate, up, LIMIT, SHIFT)
-        tl.store(Y + row * WIDTH + column, gate * tl.sigmoid(SLOPE * gate) * up * weight, used & (column < WIDTH))
+        smooth, _ = _smooth(gate, SLOPE, KIND)
+        tl.store(Y + row * WIDTH + column, smooth * up * weight, used & (column < WIDTH))
 
 
 @jit
@@ -93,6 +110,7 @@ def _swiglu_backward(
     SLOPE: tl.constexpr,
     SHIFT: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> None:
     row, used, weight = _rows(GATES, COUNT, count, ROWS)
     dweight = tl.zeros([ROWS, COLUMNS], tl.float32)
@@ -103,13 +121,12 @@ def _swiglu_backward(
         free_gate, free_up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
         gate, up = _factors(free_gate, free_up, LIMIT, SHIFT)
         dy = tl.load(DY + narrow, inside, 0.0).to(tl.float32)
-        sigmoid = tl.sigmoid(SLOPE * gate)
-        silu = gate * sigmoid
-        dweight += dy * silu * up
+        smooth, derivative = _smooth(gate, SLOPE, KIND)
+        dweight += dy * smooth * up
         if AGAIN:
             tl.debug_barrier()  # Every thread has read dy before any overwrites it.
-            tl.store(DY + narrow, silu * up * weight, inside)
-        dgate, dup = dy * weight * up * (sigmoid + SLOPE * silu * (1 - sigmoid)), dy * weight * silu
+            tl.store(DY + narrow, smooth * up * weight, inside)
+        dgate, dup = dy * weight * up * derivative, dy * weight * smooth
         if LIMIT is not None:
             dgate, dup = tl.where(free_gate > LIMIT, 0.0, dgate), tl.where(tl.abs(free_up) > LIMIT, 0.0, dup)
         if INTERLEAVED:
@@ -121,10 +138,46 @@ def _swiglu_backward(
     tl.store(DGATES + row, tl.sum(dweight, 1, keep_dims=True), used)
 
 
+@jit
+def _squared_relu(
+    DY: tl.tensor,
+    X: tl.tensor,
+    GATES: tl.tensor,
+    COUNT: tl.tensor,
+    Y: tl.tensor,
+    DX: tl.tensor,
+    DGATES: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Forward with `Y`, backward with `DY`, or both."""
+    row, used, weight = _rows(GATES, COUNT, count, ROWS)
+    dweight = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        at, inside = row * WIDTH + column, used & (column < WIDTH)
+        x = tl.load(X + at, inside, 0.0).to(tl.float32)
+        x = tl.where(x < 0, 0.0, x)  # tl.maximum would hide a NaN.
+        if DY is not None:
+            dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
+            dweight += dy * x * x
+            tl.store(DX + at, 2 * dy * weight * x, inside)
+            tl.debug_barrier()  # `Y` may be `DY`.
+        if Y is not None:
+            tl.store(Y + at, x * x * weight, inside)
+    if DY is not None:
+        tl.store(DGATES + row, tl.sum(dweight, 1, keep_dims=True), used)
+
+
 def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN) -> Tensor:
-    rows, width = len(x), x.shape[1] // 2
-    y = x.new_empty(rows, width)
-    _swiglu_forward[(triton.cdiv(rows, _ROWS),)](x, gates, count, y, rows, width, _ROWS, _COLUMNS, *form)
+    rows, width = len(x), x.shape[1] // form.inputs
+    y, grid = x.new_empty(rows, width), (triton.cdiv(rows, _ROWS),)
+    if form.kind == "relu2":
+        _squared_relu[grid](None, x, gates, count, y, None, None, rows, width, _ROWS, _COLUMNS)
+    else:
+        _swiglu_forward[grid](x, gates, count, y, rows, width, _ROWS, _COLUMNS, *form)
     return y
 
 
@@ -138,6 +191,9 @@ def swiglu_backward(
 ) -> tuple[Tensor, Tensor]:
     rows, width = dy.shape
     dx, dgates = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
-    tensors = (dy, x, gates, count, dx, dgates)
-    _swiglu_backward[(triton.cdiv(rows, _ROWS),)](*tensors, rows, again, width, _ROWS, _COLUMNS, *form)
+    grid = (triton.cdiv(rows, _ROWS),)
+    if form.kind == "relu2":
+        _squared_relu[grid](dy, x, gates, count, dy if again else None, dx, dgates, rows, width, _ROWS, _COLUMNS)
+    else:
+        _swiglu_backward[grid](dy, x, gates, count, dx, dgates, rows, again, width, _ROWS, _COLUMNS, *form)
     return dx, dgates

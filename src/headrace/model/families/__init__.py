@@ -1,7 +1,7 @@
 """The supported families, and the reading of a config.json into a spec."""
 
-import copy
 import importlib
+import json
 import pkgutil
 from typing import Any
 
@@ -24,10 +24,15 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     _refuse_unsupported(config)
     family = FAMILIES[model_type]
     try:
-        spec = family.describe(CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(config)))
+        spec = family.describe(CONFIG_MAPPING[model_type].from_dict(_decoded(config)))
     except Exception as error:  # The config classes validate with several unrelated exception types.
         raise UserError(f"The config is not a valid {model_type} config. Correct it: {one_line(error)}") from error
     return family, spec
+
+
+def _decoded(config: dict[str, Any]) -> Any:
+    """A copy. transformers 5 writes an infinity as {"__float__": "Infinity"}."""
+    return json.loads(json.dumps(config), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:

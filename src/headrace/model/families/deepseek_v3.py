@@ -33,12 +33,7 @@ DEEPSEEK_NAMES: Names = {
 }
 
 
-def deepseek_spec(config: Any, attention: Part) -> Spec:
-    """The feed-forward parts and MTP, which GLM shares."""
-    for name, value in _FIXED.items():
-        if getattr(config, name, value) != value:
-            raise ValueError(f"`{name}` is {getattr(config, name)}, and only {value} is supported.")
-    eps, width = config.rms_norm_eps, config.moe_intermediate_size
+def sigmoid_router(config: Any) -> Router:
     rule = Rule(
         config.num_experts_per_tok,
         normalize=bool(config.norm_topk_prob),
@@ -47,7 +42,13 @@ def deepseek_spec(config: Any, attention: Part) -> Spec:
         groups=config.n_group or 1,
         top_groups=config.topk_group or 1,
     )
-    router = Router(experts=config.n_routed_experts, rule=rule, chooses_by="selection bias")
+    return Router(experts=config.n_routed_experts, rule=rule, chooses_by="selection bias")
+
+
+def deepseek_spec(config: Any, attention: Part) -> Spec:
+    """The feed-forward parts and MTP, which GLM shares."""
+    usual.refuse_other_values(config, _FIXED)
+    eps, width, router = config.rms_norm_eps, config.moe_intermediate_size, sigmoid_router(config)
     shared = SharedExpert(width=width * config.n_shared_experts)
     sparse = (attention, *usual.routed(Norm("mlp_norm", eps), router, width, shared))
     dense = (attention, Mlp(width=config.intermediate_size, eps=eps))

@@ -110,7 +110,7 @@ def _block(config: Any, attention: PooledAttention, hashes: bool) -> Block:
     width, activation = config.moe_intermediate_size, Activation(limit=float(config.swiglu_limit))
     rule = Rule(config.num_experts_per_tok, True, config.routed_scaling_factor, config.scoring_func)
     router = Router(experts=config.n_routed_experts, rule=rule, chooses_by="table" if hashes else "selection bias")
-    norm = Norm("mlp_norm", config.rms_norm_eps, residual=False)
+    norm = Norm("mlp_norm", config.rms_norm_eps, residual="ends")
     shared = SharedExpert(width=width, activation=activation, adds=False)
     return (
         _collapse(config, "attention"),

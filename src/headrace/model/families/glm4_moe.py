@@ -5,18 +5,13 @@ from typing import Any
 from headrace.model.families import usual
 from headrace.model.families.deepseek_v3 import DEEPSEEK_NAMES, deepseek_spec
 from headrace.model.families.family import Family
-from headrace.model.rope import Rope
 from headrace.model.spec import Spec
 
 
 def _describe(config: Any) -> Spec:
-    size = usual.head_dim(config)
-    turned = int(size * config.rope_parameters.get("partial_rotary_factor", 1.0))
-    if turned % 2 or not 0 < turned <= size:
-        raise ValueError(f"`partial_rotary_factor` must give an even part of a head, not {turned} of {size}.")
     qk_norm = "each head" if config.use_qk_norm else None
     attention = usual.attention(
-        config, config.rms_norm_eps, rope=Rope(config, turned), qkv_bias=config.attention_bias, qk_norm=qk_norm
+        config, config.rms_norm_eps, rope=usual.partial_rope(config), qkv_bias=config.attention_bias, qk_norm=qk_norm
     )
     return deepseek_spec(config, attention)
 

@@ -5,24 +5,35 @@ from typing import Any
 from headrace.kernels.routing import Rule
 from headrace.model.families import usual
 from headrace.model.families.family import NAMES, Family
+from headrace.model.part import Block, Part
 from headrace.model.parts.norm import Norm
 from headrace.model.parts.router import Router
 from headrace.model.spec import Spec
 
 
-def _describe(config: Any) -> Spec:
-    eps, biased, branch = config.rms_norm_eps, config.attention_bias, float(config.residual_multiplier)
-    attention = usual.attention(
-        config, eps, scale=config.attention_multiplier, qkv_bias=biased, out_bias=biased, residual_scale=branch
-    )
-    router = Router(experts=config.num_local_experts, rule=Rule(config.num_experts_per_tok, True, scale=branch))
-    experts = usual.routed(Norm("mlp_norm", eps), router, config.intermediate_size)
+def attention(config: Any, turns: bool = True) -> Part:
+    biased, branch = config.attention_bias, float(config.residual_multiplier)
+    particular = {"scale": config.attention_multiplier, "qkv_bias": biased, "out_bias": biased}
+    return usual.attention(config, config.rms_norm_eps, turns, residual_scale=branch, **particular)
+
+
+def experts(config: Any, shared: Part | None = None) -> Block:
+    rule = Rule(config.num_experts_per_tok, True, scale=float(config.residual_multiplier))
+    router = Router(experts=config.num_local_experts, rule=rule)
+    return usual.routed(Norm("mlp_norm", config.rms_norm_eps), router, config.intermediate_size, shared)
+
+
+def spec(config: Any, blocks: list[Block]) -> Spec:
     return usual.spec(
         config,
-        [(attention, *experts)] * config.num_hidden_layers,
+        blocks,
         first=usual.embedding(config, scale=float(config.embedding_multiplier)),
-        last=usual.head(config, eps, scale=1 / config.logits_scaling),
+        last=usual.head(config, config.rms_norm_eps, scale=1 / config.logits_scaling),
     )
+
+
+def _describe(config: Any) -> Spec:
+    return spec(config, [(attention(config), *experts(config))] * config.num_hidden_layers)
 
 
 FAMILY = Family(

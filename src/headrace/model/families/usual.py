@@ -23,15 +23,29 @@ def head_dim(config: Any) -> int:
     return int(config.head_dim)
 
 
-def attention(config: Any, eps: float, **particular: Any) -> Attention:
-    """None leaves a field as usual."""
+def refuse_other_values(config: Any, fixed: Mapping[str, Any]) -> None:
+    for name, value in fixed.items():
+        if getattr(config, name, value) != value:
+            raise ValueError(f"`{name}` is {getattr(config, name)}, and only {value} is supported.")
+
+
+def partial_rope(config: Any) -> Rope:
+    size = head_dim(config)
+    turned = int(size * config.rope_parameters.get("partial_rotary_factor", 1.0))
+    if turned % 2 or not 0 < turned <= size:
+        raise ValueError(f"`partial_rotary_factor` must give an even part of a head, not {turned} of {size}.")
+    return Rope(config, turned)
+
+
+def attention(config: Any, eps: float, turns: bool = True, **particular: Any) -> Attention:
+    """None leaves a field as usual. Without `turns` it has no RoPE."""
     size = head_dim(config)
     usual = {
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads or config.num_attention_heads,
         "head_dim": size,
         "scale": size**-0.5,
-        "rope": Rope(config, size),
+        "rope": Rope(config, size) if turns else None,
     }
     return Attention(eps=eps, **usual | {name: value for name, value in particular.items() if value is not None})
 

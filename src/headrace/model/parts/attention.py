@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.attention import Packing, attend, choose_backend
+from headrace.kernels.gating import sigmoid_gate, sigmoid_gate_backward
 from headrace.kernels.norm import rms_norm
 from headrace.kernels.rope import norm_rope, norm_rope_backward
 from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
@@ -42,7 +43,7 @@ class Attention(Part):
     head_dim: int
     scale: float
     eps: float
-    rope: Rope
+    rope: Rope | None
     window: int | None = None
     qkv_bias: bool = False
     out_bias: bool = False
@@ -50,6 +51,10 @@ class Attention(Part):
     clip: float | None = None  # of q, k and v
     sinks: bool = False  # Each head has a learnt logit that takes part in the softmax, and has no value.
     residual_scale: float = 1.0
+    gated: bool = False  # The projection gives each head of q a gate, whose sigmoid multiplies that head's result.
+    value_norm: bool = False  # of each head, without a gain
+    keys_are_values: bool = False  # before their norms
+    post_norm: bool = False  # of the output projection, before it joins the residual stream
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": min(self.heads, self.kv_heads, self.head_dim) > 0})
@@ -63,11 +68,11 @@ class Attention(Part):
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return ("hidden", *self.rope.entries)
+        return ("hidden", *(entry for rope in self.ropes for entry in rope.entries))
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
-        return (self.rope,)
+        return (self.rope,) if self.rope else ()
 
     def stages(self, site: Site) -> list[Stage]:
         return [AttentionStage(self, site)]
@@ -80,103 +85,152 @@ class _Saved(NamedTuple):
     mixed: Tensor
     pull_back: Callable[..., Any]
     lows: Lows
+    unnormed: Tensor | None  # the input of the post-norm
+
+
+class _Heads(NamedTuple):
+    """Views [T, heads, D] of the projection."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gate: Tensor  # Where there is none, this is q again.
 
 
 class AttentionStage(Stage):
     kind = "attention"
 
     def __init__(self, part: Attention, site: Site) -> None:
-        self.part, self.heads = part, [part.heads, part.kv_heads, part.kv_heads]
-        layer, widths = site.layer, tuple(heads * part.head_dim for heads in self.heads)
-        qkv = matrix("qkv", layer, widths, site.hidden_size, adaptable=True)
-        out = matrix("out", layer, site.hidden_size, widths[0], adaptable=True)
+        self.part, layer = part, site.layer
+        q, k = part.heads * part.head_dim, part.kv_heads * part.head_dim
+        self.widths = (q * (1 + part.gated), k) if part.keys_are_values else (q * (1 + part.gated), k, k)
+        self.projection = "qk" if part.keys_are_values else "qkv"
+        qkv = matrix(self.projection, layer, self.widths, site.hidden_size, adaptable=True)
+        out = matrix("out", layer, site.hidden_size, q, adaptable=True)
         weights = [gain("attention_norm", layer, site.hidden_size), qkv, out]
         weights += [bias(qkv)] * part.qkv_bias + [bias(out)] * part.out_bias
         if part.qk_norm:
-            q_size, k_size = (part.head_dim,) * 2 if part.qk_norm == "each head" else widths[:2]
+            q_size, k_size = (part.head_dim,) * 2 if part.qk_norm == "each head" else (q, k)
             weights += [gain("q_norm", layer, q_size), gain("k_norm", layer, k_size)]
         if part.sinks:
             weights.append(Weight("sinks", layer, (part.heads,), "vector"))
+        if part.post_norm:
+            weights.append(gain("attention_post_norm", layer, site.hidden_size))
         super().__init__(*weights)
 
-    def _split(self, qkv: Tensor) -> tuple[Tensor, ...]:
-        """Views [T, heads, D] of q, k and v."""
-        return qkv.unflatten(1, (-1, self.part.head_dim)).split(self.heads, dim=1)
+    def _split(self, qkv: Tensor) -> _Heads:
+        first, *others = qkv.split(list(self.widths), dim=1)
+        queries = first.unflatten(1, (self.part.heads, -1, self.part.head_dim))
+        k, v = (x.unflatten(1, (-1, self.part.head_dim)) for x in (others[0], others[-1]))
+        return _Heads(q=queries[:, :, 0], k=k, v=v, gate=queries[:, :, -1])
+
+    def _value_norm(self, v: Tensor) -> tuple[Tensor, Tensor, Tensor, float, None]:
+        """The arguments that make `norm_rope` a plain norm."""
+        return v.new_ones(self.part.head_dim), *_no_angles(v), self.part.eps, None
 
     def _operands(self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, as attention takes them."""
         eps, clip = self.part.eps, self.part.clip
-        q, k, v = self._split(qkv)
+        q, k, v, _ = self._split(qkv)
         q = norm_rope(q, weights.get("q_norm"), *angles, eps, clip)
         k = norm_rope(k, weights.get("k_norm"), *angles, eps, clip)
+        if self.part.value_norm:
+            v = norm_rope(v, *self._value_norm(v))
         return q, k, v if clip is None else v.clamp(-clip, clip)
+
+    def _gated(self, mixed: Tensor, qkv: Tensor) -> Tensor:
+        return (sigmoid_gate(mixed, self._split(qkv).gate) if self.part.gated else mixed).flatten(1)
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         part, hidden = self.part, flow["hidden"]
-        angles = part.rope.angles(flow)
+        angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
         lows: Lows = {}
-        qkv = dense(self.weights["qkv"], weights, rms_norm(hidden, weights["attention_norm"], part.eps), lows)
+        qkv = dense(self.weights[self.projection], weights, rms_norm(hidden, weights["attention_norm"], part.eps), lows)
         sinks = weights["sinks"].to(torch.float32, copy=True) if part.sinks else None
         q, k, v = self._operands(weights, qkv, angles)
         mixed, pull_back = attend(
             q, k, v, batch.positions, batch.lengths, batch.packing, part.scale, part.window, sinks
         )
         del q, k, v
-        tape.saved = _Saved(hidden, qkv, angles, mixed, pull_back, lows)
-        result = dense(self.weights["out"], weights, mixed.flatten(1), lows, onto=hidden, scale=part.residual_scale)
+        gated, unnormed = self._gated(mixed, qkv), None
+        if part.post_norm:
+            unnormed = dense(self.weights["out"], weights, gated, lows)
+            branch = rms_norm(unnormed, weights["attention_post_norm"], part.eps)
+            result = torch.add(hidden, branch, alpha=part.residual_scale, out=branch)
+        else:
+            result = dense(self.weights["out"], weights, gated, lows, onto=hidden, scale=part.residual_scale)
+        tape.saved = _Saved(hidden, qkv, angles, mixed, pull_back, lows, unnormed)
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         part, dhidden = self.part, dflow["hidden"]
         saved: _Saved = tape.saved
-        dout = dhidden if part.residual_scale == 1 else dhidden * part.residual_scale
-        dmixed = dense_backward(self.weights["out"], weights, gradients, dout, saved.mixed.flatten(1), saved.lows)
-        dmixed = dmixed.view_as(saved.mixed)
+        dmixed, dqkv = self._out_backward(weights, gradients, saved, dhidden), None
+        if part.gated:
+            dqkv = torch.empty_like(saved.qkv)
+            dmixed = sigmoid_gate_backward(dmixed, saved.mixed, self._split(saved.qkv).gate, self._split(dqkv).gate)
         operands = self._operands(weights, saved.qkv, saved.angles)
-        dq, dk, dv, dsinks = saved.pull_back(dmixed, *operands, "sinks" in gradients)
+        *doperands, dsinks = saved.pull_back(dmixed, *operands, "sinks" in gradients)
         del dmixed, operands
         if dsinks is not None:
             gradients["sinks"].add(dsinks)
-        dqkv = self._operands_backward(weights, gradients, saved, dq, dk, dv)
-        del dq, dk, dv
+        dqkv = torch.empty_like(saved.qkv) if dqkv is None else dqkv
+        self._operands_backward(weights, gradients, saved, doperands, self._split(dqkv))
+        del doperands
 
         x = rms_norm(saved.hidden, weights["attention_norm"], part.eps)
-        dx = dense_backward(self.weights["qkv"], weights, gradients, dqkv, x, saved.lows)
+        dx = dense_backward(self.weights[self.projection], weights, gradients, dqkv, x, saved.lows)
         dhidden = norm_backward("attention_norm", weights, gradients, dx, saved.hidden, part.eps, dhidden)
         return {**dflow, "hidden": dhidden}
 
+    def _out_backward(self, weights: Weights, gradients: Gradients, saved: _Saved, dhidden: Tensor) -> Tensor:
+        part = self.part
+        dout = dhidden if part.residual_scale == 1 else dhidden * part.residual_scale
+        if saved.unnormed is not None:
+            dout = norm_backward("attention_post_norm", weights, gradients, dout, saved.unnormed, part.eps)
+        gated = self._gated(saved.mixed, saved.qkv)
+        return dense_backward(self.weights["out"], weights, gradients, dout, gated, saved.lows).view_as(saved.mixed)
+
     def _operands_backward(
-        self, weights: Weights, gradients: Gradients, saved: _Saved, dq: Tensor, dk: Tensor, dv: Tensor
-    ) -> Tensor:
+        self, weights: Weights, gradients: Gradients, saved: _Saved, doperands: list[Tensor], dinputs: _Heads
+    ) -> None:
         eps, clip = self.part.eps, self.part.clip
-        dqkv = torch.empty_like(saved.qkv)
-        inputs, dinputs = self._split(saved.qkv), self._split(dqkv)
-        for role, dturned, x, dx in zip(("q_norm", "k_norm"), (dq, dk), inputs, dinputs, strict=False):
+        inputs, dv = self._split(saved.qkv), doperands[2]
+        for role, dturned, x, dx in zip(("q_norm", "k_norm"), doperands, inputs, dinputs, strict=False):
             dnorm = norm_rope_backward(dturned, x, weights.get(role), *saved.angles, eps, clip, dx, role in gradients)
             if dnorm is not None:
                 gradients[role].add(dnorm)
-        dinputs[2].copy_(dv if clip is None else dv.masked_fill(inputs[2].abs() > clip, 0))
-        return dqkv
+        if self.part.value_norm:
+            dnormed, dv = dv, dv.new_empty(dv.shape)
+            norm_rope_backward(dnormed, inputs.v, *self._value_norm(dv), dv, False)
+        if clip is not None:
+            dv = dv.masked_fill(inputs.v.abs() > clip, 0)
+        (dinputs.v.add_ if self.part.keys_are_values else dinputs.v.copy_)(dv)
 
     def cost(self, sizes: Sizes) -> StageCost:
         part, hidden = self.part, sizes.hidden
         q, k = sizes.of(part.heads * part.head_dim), sizes.of(part.kv_heads * part.head_dim)
-        qkv = q + 2 * k
-        summed = sizes.tokens * part.heads * part.head_dim * FP32  # The kernel sums the gradient of q there.
+        qkv, operands = sizes.of(sum(self.widths)), q + k + k * part.value_norm
+        summed = sizes.tokens * part.heads * part.head_dim * FP32  # cuDNN sums the gradient of q there.
         scores = 4 * sizes.tokens * keys_seen(sizes.seq_len, part.window) * part.heads * part.head_dim
         masked = sizes.mask and sizes.mask + 2 * q  # With a mask, k and v are repeated for each head.
+        extras = 3 * q * part.gated + 2 * k * part.value_norm + 4 * hidden * part.post_norm  # traffic
         products = cost_of_products(self.weights.values(), sizes)
         forward = Work(
-            attention=scores, traffic=4 * hidden + 2 * (q + k), kernels=7, transient=max(hidden, q + k + masked)
+            attention=scores,
+            traffic=4 * hidden + 2 * (q + k) + extras,
+            kernels=7,
+            transient=max(hidden, operands + masked),
         )
+        in_kernel = hidden + q + operands + (q + 2 * k) + masked + qkv * part.gated + summed * (part.head_dim <= 192)
         backward = Work(
             attention=2 * scores,
-            traffic=6 * hidden + 5 * (q + k) + 2 * k,
+            traffic=6 * hidden + 5 * (q + k) + 2 * k + 2 * extras,
             kernels=20,
-            transient=max(hidden + q + (q + k) + summed + qkv + masked, 4 * hidden + qkv),  # in the kernel, or after
+            transient=max(in_kernel, 4 * hidden + qkv),
         )
-        log_sums = sizes.tokens * part.heads * FP32
-        return StageCost(products.forward + forward, products.backward + backward, saved=hidden + qkv + q + log_sums)
+        saved = hidden * (1 + part.post_norm) + qkv + q + sizes.tokens * part.heads * FP32
+        return StageCost(products.forward + forward, products.backward + backward, saved=saved)
 
     def flops(self, context: float) -> float:
         part = self.part
@@ -184,3 +238,8 @@ class AttentionStage(Stage):
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:
         return choose_backend(device, dtype, self.part.head_dim, self.part.window, packing, None)
+
+
+def _no_angles(x: Tensor) -> tuple[Tensor, Tensor]:
+    empty = x.new_empty(len(x), 0, dtype=torch.float32)
+    return empty, empty

@@ -19,6 +19,7 @@ class Embedding:
     vocab_size: int
     pad_token: int | None  # Its embedding starts at zero and gets no gradient from the lookup.
     scale: float = 1.0
+    rounds_scale: bool = False  # to the run's precision, as Gemma was trained
     streams: int = 1  # Every stream of the residual starts as the embedding.
 
     def __post_init__(self) -> None:
@@ -39,10 +40,13 @@ class EmbeddingStage(Stage):
         shape = (part.vocab_size, site.hidden_size)
         super().__init__(Weight("embedding", None, shape, "table", zero_row=part.pad_token, chain="dense", decays=True))
 
+    def _scale(self, dtype: torch.dtype) -> float:
+        return torch.tensor(self.part.scale, dtype=dtype).item() if self.part.rounds_scale else self.part.scale
+
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         embedded = weights["embedding"].index_select(0, batch.tokens)
         if self.part.scale != 1:
-            embedded *= self.part.scale
+            embedded *= self._scale(embedded.dtype)
         flow = {"hidden": embedded if self.part.streams == 1 else torch.cat([embedded] * self.part.streams, 1)}
         if self.keeps:
             flow["embedded"] = embedded
@@ -63,7 +67,9 @@ class EmbeddingStage(Stage):
         skipped = batch.lengths.flatten() == 0
         if self.part.pad_token is not None:
             skipped |= batch.tokens == self.part.pad_token
-        embedding_backward(dembedded, batch.tokens.masked_fill(skipped, -1), gradient.buffer, self.part.scale)
+        embedding_backward(
+            dembedded, batch.tokens.masked_fill(skipped, -1), gradient.buffer, self._scale(dembedded.dtype)
+        )
         return {}
 
     def cost(self, sizes: Sizes) -> StageCost:

@@ -1,7 +1,8 @@
 """Routed experts, as two stages: FC1 (gate and up) and FC2 (down). They are apart because their weights arrive apart.
 
-Between them the flow carries "wide" [A, 2I]. They take their sizes from the tensors, so they also serve one rank's
-experts on tokens from other ranks. FC2 adds its result to "hidden", or starts that where the flow has none.
+Between them the flow carries "wide" [A, 2I], or [A, I] where they have no gate.
+They take their sizes from the tensors, so they also serve one rank's experts on tokens from other ranks.
+FC2 adds its result to "hidden", or starts that where the flow has none.
 """
 
 from dataclasses import dataclass, replace
@@ -36,6 +37,7 @@ class Experts(Part):
     activation: Activation = Activation()
     biases: bool = False
     transposed: bool = False  # They are stored as [E, in, out].
+    size: int | None = None  # of their input and output, where it is not the residual stream's
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
@@ -49,9 +51,10 @@ class Experts(Part):
         return self.reads
 
     def stages(self, site: Site) -> list[Stage]:
+        size = self.size or site.hidden_size
         return [
-            FC1(self, "fc1", site.layer, site.hidden_size, (self.width, self.width)),
-            FC2(self, "fc2", site.layer, self.width, (site.hidden_size,)),
+            FC1(self, "fc1", site.layer, size, (self.width,) * self.activation.inputs),
+            FC2(self, "fc2", site.layer, self.width, (size,)),
         ]
 
 
@@ -95,7 +98,8 @@ class FC1(_Projection):
         return {**without(dflow, "wide"), "normed": combine(dx, saved.slots)}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        wide = 2 * sizes.slots * self.part.width * sizes.element
+        sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)
+        wide = self.part.activation.inputs * sizes.slots * self.part.width * sizes.element
         products = cost_of_products(self.weights.values(), sizes)
         backward = Work(
             traffic=sizes.filled * sizes.row + sizes.received,
@@ -141,16 +145,20 @@ class FC2(_Projection):
         return {**dflow, "wide": dwide, "gates": dgates}
 
     def cost(self, sizes: Sizes) -> StageCost:
+        sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)
         slots, filled, narrow = sizes.slots, sizes.filled, self.part.width * sizes.element
+        wide = self.part.activation.inputs * narrow
         products = cost_of_products(self.weights.values(), sizes)
         forward = Work(
-            traffic=filled * (3 * narrow + sizes.row) + (sizes.exchanged or 2 * sizes.hidden),
+            traffic=filled * (wide + narrow + sizes.row) + (sizes.exchanged or 2 * sizes.hidden),
             kernels=3,
             transient=slots * sizes.row + max(slots * narrow, sizes.received),
         )
         backward = Work(
-            traffic=6 * filled * narrow, kernels=3, transient=sizes.hidden + sizes.exchanged + 3 * slots * narrow
+            traffic=2 * filled * (wide + narrow),
+            kernels=3,
+            transient=sizes.hidden + sizes.exchanged + slots * (wide + narrow),
         )
         return StageCost(
-            products.forward + forward, products.backward + backward, saved=2 * slots * narrow, saving_only=Work()
+            products.forward + forward, products.backward + backward, saved=slots * wide, saving_only=Work()
         )

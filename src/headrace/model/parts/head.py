@@ -27,6 +27,7 @@ class Head:
     eps: float
     tied: bool
     scale: float = 1.0  # of the logits
+    cap: float | None = None  # They then become cap * tanh(logits / cap).
     norm: str = "final_norm"
     before: Part | None = None  # One stage that runs within the head's use, as the collapse of several streams does.
 
@@ -57,7 +58,7 @@ class HeadStage(LossStage):
             logits = buffer[: len(x[chunk]), : len(head)]
             for words in self.vocabulary:
                 accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=False)
-            tally.loss.add_(cross_entropy(logits, batch.targets[chunk], part.scale, weight).sum())
+            tally.loss.add_(cross_entropy(logits, batch.targets[chunk], part.scale, weight, part.cap).sum())
             if gradients is not None:  # `logits` now holds their gradient.
                 for words in self.vocabulary:
                     accumulate_product(logits[:, words], head[words], dx[chunk], accumulate=words.start > 0)

@@ -14,6 +14,8 @@ from headrace.model.stage import Stage
 from headrace.model.weight import Weight, gain, matrix
 from headrace.work import StageCost, Work
 
+_NOTHING = Work()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(Part):
@@ -22,6 +24,7 @@ class Mlp(Part):
     width: int
     eps: float
     activation: Activation = Activation()
+    scale: float = 1.0  # of its result
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
@@ -34,8 +37,9 @@ class Mlp(Part):
 class SharedExpert(Part):
     width: int
     activation: Activation = Activation()
+    scale: float = 1.0  # of its result
     gated: bool = False  # by a sigmoid for each token
-    adds: bool = True  # to "hidden". Otherwise it starts that.
+    adds: bool = True  # to "hidden". Otherwise it starts that, with neither gate nor scale.
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
@@ -48,31 +52,27 @@ class SharedExpert(Part):
         return [SharedExpertStage(self, site)]
 
 
-def _projections(prefix: str, site: Site, width: int) -> tuple[Weight, Weight]:
+def projections(prefix: str, site: Site, width: int, activation: Activation) -> tuple[Weight, Weight]:
     return (
-        matrix(f"{prefix}_fc1", site.layer, (width, width), site.hidden_size),
+        matrix(f"{prefix}_fc1", site.layer, (width,) * activation.inputs, site.hidden_size),
         matrix(f"{prefix}_fc2", site.layer, site.hidden_size, width),
     )
 
 
-def _feed_forward(call: Call, prefix: str, x: Tensor, activation: Activation) -> Tensor:
+def feed_forward(call: Call, prefix: str, x: Tensor, activation: Activation) -> Tensor:
     return call.project(f"{prefix}_fc2", SwiGLU.apply(call.project(f"{prefix}_fc1", x), activation))
 
 
-def _cost(stage: Stage, sizes: Sizes, width: int, frozen: bool, kept: int) -> StageCost:
-    """`kept` counts the tensors of the residual's size that it saves."""
-    hidden, narrow = sizes.hidden, sizes.of(width)
+def feed_forward_cost(stage: Stage, prefix: str, sizes: Sizes, kept: int, more: Work = _NOTHING) -> StageCost:
+    """`kept` counts the tensors of the residual's size that it saves. `more` is other work, in each direction."""
+    fc1, fc2 = stage.weights[f"{prefix}_fc1"], stage.weights[f"{prefix}_fc2"]
+    hidden, wide, narrow = sizes.hidden, sizes.of(fc1.shape[0]), sizes.of(fc2.shape[1])
+    held = narrow if fc2.needs_input else 0  # Backward frees it before it makes the gradient of `wide`.
     products = cost_of_products(stage.weights.values(), sizes)
-    backward = Work(
-        traffic=6 * hidden + 5 * narrow,
-        kernels=12,
-        transient=2 * hidden + (3 if frozen else 2) * narrow,  # A saved one is freed first.
-    )
-    return StageCost(
-        products.forward + Work(traffic=5 * hidden + 3 * narrow, kernels=6, transient=2 * hidden),
-        products.backward + backward,
-        saved=kept * hidden + (2 if frozen else 3) * narrow,
-    )
+    forward = Work(traffic=5 * hidden + wide + narrow, kernels=6, transient=2 * hidden)
+    backward = Work(traffic=6 * hidden + 2 * wide + narrow, kernels=12, transient=2 * hidden + wide + narrow - held)
+    saved = kept * hidden + wide + held
+    return StageCost(products.forward + forward + more, products.backward + backward + more, saved=saved)
 
 
 class MlpStage(PlainStage):
@@ -80,16 +80,16 @@ class MlpStage(PlainStage):
 
     def __init__(self, part: Mlp, site: Site) -> None:
         self.part = part
-        super().__init__(gain("mlp_norm", site.layer, site.hidden_size), *_projections("dense", site, part.width))
+        norm = gain("mlp_norm", site.layer, site.hidden_size)
+        super().__init__(norm, *projections("dense", site, part.width, part.activation))
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         (hidden,) = inputs
         x = call.norm("mlp_norm", hidden, self.part.eps)
-        return hidden + _feed_forward(call, "dense", x, self.part.activation)
+        return hidden.add(feed_forward(call, "dense", x, self.part.activation), alpha=self.part.scale)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        frozen = self.weights["dense_fc1"].frozen
-        return _cost(self, sizes, self.part.width, frozen, kept=1 if frozen else 2)
+        return feed_forward_cost(self, "dense", sizes, kept=1 + self.weights["dense_fc1"].needs_input)
 
 
 class SharedExpertStage(PlainStage):
@@ -98,15 +98,16 @@ class SharedExpertStage(PlainStage):
     def __init__(self, part: SharedExpert, site: Site) -> None:
         self.part, self.inputs = part, part.reads
         gate = matrix("shared_gate", site.layer, 1, site.hidden_size, chain=None)
-        super().__init__(*_projections("shared", site, part.width), *[gate] * part.gated)
+        super().__init__(*projections("shared", site, part.width, part.activation), *[gate] * part.gated)
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
-        hidden, x = inputs[0], inputs[-1]
-        y = _feed_forward(call, "shared", x, self.part.activation)
-        if not self.part.gated:
-            return hidden + y if self.part.adds else y
-        gate = call.project("shared_gate", x).sigmoid()
-        return hidden.addcmul(y, gate) if self.part.adds else y * gate
+        part, hidden, x = self.part, inputs[0], inputs[-1]
+        y = feed_forward(call, "shared", x, part.activation)
+        if not part.adds:
+            return y
+        if part.gated:
+            return hidden.addcmul(y, call.project("shared_gate", x).sigmoid(), value=part.scale)
+        return hidden.add(y, alpha=part.scale)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        return _cost(self, sizes, self.part.width, self.weights["shared_fc1"].frozen, kept=1 + self.part.gated)
+        return feed_forward_cost(self, "shared", sizes, kept=1 + self.part.gated)

@@ -1,6 +1,7 @@
 """A norm of the residual stream that several parts read, as "normed"."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
@@ -24,19 +25,19 @@ def norm_backward(
 
 @dataclass(frozen=True)
 class Norm(Part):
-    """With `residual`, "hidden" stays in the flow, and later parts add to it. Otherwise they start it anew."""
+    """Where "hidden" stays in the flow, later parts add to it. Otherwise they start it anew."""
 
     role: str
     eps: float
-    residual: bool = True
+    residual: Literal["stays", "ends", "aside"] = "stays"  # Aside, it goes on as "residual".
 
     @property
     def writes(self) -> tuple[str, ...]:
-        return ("normed",)
+        return ("normed", "residual") if self.residual == "aside" else ("normed",)
 
     @property
     def takes(self) -> tuple[str, ...]:
-        return () if self.residual else ("hidden",)
+        return () if self.residual == "stays" else ("hidden",)
 
     def stages(self, site: Site) -> list[Stage]:
         return [NormStage(self, site)]
@@ -52,13 +53,14 @@ class NormStage(Stage):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         tape.saved = flow["hidden"]
         normed = rms_norm(flow["hidden"], weights[self.part.role], self.part.eps)
-        return {**without(flow, *self.part.takes), "normed": normed}
+        aside = {"residual": flow["hidden"]} if self.part.residual == "aside" else {}
+        return {**without(flow, *self.part.takes), **aside, "normed": normed}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         part = self.part
-        residual = dflow["hidden"] if part.residual else None
+        residual = None if part.residual == "ends" else dflow["hidden" if part.residual == "stays" else "residual"]
         dhidden = norm_backward(part.role, weights, gradients, dflow["normed"], tape.saved, part.eps, residual)
-        return {**without(dflow, "normed"), "hidden": dhidden}
+        return {**without(dflow, *part.writes), "hidden": dhidden}
 
     def cost(self, sizes: Sizes) -> StageCost:
         hidden = sizes.hidden

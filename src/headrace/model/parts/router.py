@@ -25,6 +25,7 @@ class Router(Part):
     experts: int
     rule: Rule
     bias: bool = False  # that of its linear layer
+    logit_scale: float = 1.0
     # A selection bias is added to the scores for choosing, and not to the gates. A table gives each id its experts.
     chooses_by: Literal["scores", "selection bias", "table"] = "scores"
 
@@ -67,6 +68,7 @@ class RouterStage(Stage):
     def __init__(self, part: Router, site: Site) -> None:
         assert site.layer is not None
         self.rule, self.layer, self.experts = part.rule, site.layer, part.experts
+        self.logit_scale = part.logit_scale
         self.balance_scale, self.aux_loss_coef = part.experts / site.routed_layers, site.aux_loss_coef
         router = matrix("router", site.layer, part.experts, site.hidden_size, chain=None)
         weights = [router, bias(router)] if part.bias else [router]
@@ -83,6 +85,8 @@ class RouterStage(Stage):
         logits = product_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
         if "router_bias" in weights:
             logits += weights["router_bias"]
+        if self.logit_scale != 1:
+            logits *= self.logit_scale
         if tape.choice is None:
             given = weights["hash_table"].index_select(0, batch.tokens) if "hash_table" in weights else None
             routing = route(logits, batch.lengths, self.rule, weights.get("selection_bias"), given)
@@ -96,8 +100,10 @@ class RouterStage(Stage):
         saved: _Saved = tape.saved
         routing: Routing = tape.choice
         dmass = routing.counts * (batch.row_weight * (self.balance_scale * self.aux_loss_coef))
-        dlogits = route_backward(saved.logits, routing, dflow["gates"], dmass, self.rule, dflow["normed"].dtype)
-        dnormed = dense_backward(self.weights["router"], weights, gradients, dlogits, saved.x, {}, dflow["normed"])
+        dlogits = route_backward(saved.logits, routing, dflow["gates"], dmass, self.rule, weights["router"].dtype)
+        if self.logit_scale != 1:
+            dlogits *= self.logit_scale
+        dnormed = dense_backward(self.weights["router"], weights, gradients, dlogits, saved.x, {}, dflow.get("normed"))
         return {**without(dflow, "gates"), "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:

@@ -1,0 +1,60 @@
+"""Qwen3.5 and 3.6: the gated delta rule between gated attention layers, norms that scale by 1 + w, and MTP."""
+
+from dataclasses import replace
+from typing import Any
+
+from headrace.model.families import qwen2_moe, usual
+from headrace.model.families.family import Family, Names
+from headrace.model.part import Block, Part
+from headrace.model.parts.delta import DeltaRule
+from headrace.model.parts.mlp import SharedExpert
+from headrace.model.parts.mtp import MtpInput
+from headrace.model.parts.recurrent import Heads
+from headrace.model.spec import Mtp, Spec
+
+HYBRID_NAMES: Names = {
+    **qwen2_moe.FAMILY.names,
+    "mixer_in": [tuple(f"linear_attn.in_proj_{part}.weight" for part in ("qkv", "z", "b", "a"))],
+    "taps": [("linear_attn.conv1d.weight",)],
+    "log_rates": [("linear_attn.A_log",)],
+    "step_bias": [("linear_attn.dt_bias",)],
+    "mixer_norm": [("linear_attn.norm.weight",)],
+    "mixer_out": [("linear_attn.out_proj.weight",)],
+    "mtp_layer": [("mtp.layers.0.",)],
+    "mtp_embedding_norm": [("pre_fc_norm_embedding.weight",)],
+    "mtp_hidden_norm": [("pre_fc_norm_hidden.weight",)],
+    "mtp_projection": [("fc.weight",)],
+    "mtp_norm": [("norm.weight",)],
+}
+
+
+def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) -> Spec:
+    """`feed_forward` has an entry for each layer, and then that of MTP."""
+    if not getattr(config, "attn_output_gate", True):
+        raise ValueError("`attn_output_gate` is false, and transformers always gates.")
+    if getattr(config, "mtp_use_dedicated_embeddings", False):
+        raise ValueError("`mtp_use_dedicated_embeddings` is not supported.")
+    eps, biased = config.rms_norm_eps, config.attention_bias
+    attention = usual.attention(
+        config, eps, rope=usual.partial_rope(config), qk_norm="each head", gated=True, qkv_bias=biased, out_bias=biased
+    )
+    heads = Heads(
+        count=config.linear_num_value_heads,
+        groups=config.linear_num_key_heads,
+        key_dim=config.linear_key_head_dim,
+        value_dim=config.linear_value_head_dim,
+    )
+    delta = DeltaRule(heads=heads, taps=config.linear_conv_kernel_dim, eps=eps, by_group=by_group)
+    known: dict[str, Part] = {"linear_attention": delta, "full_attention": attention}
+    blocks = [(mixer, *rest) for mixer, rest in zip(usual.by_layer_type(config, known), feed_forward, strict=False)]
+    mtp = Mtp((MtpInput(eps=eps), attention, *feed_forward[-1]), usual.head(config, eps, norm="mtp_norm"))
+    return replace(usual.spec(config, blocks, mtp=mtp), centred_norms=True)
+
+
+def _describe(config: Any) -> Spec:
+    shared = SharedExpert(width=config.shared_expert_intermediate_size, gated=True)
+    experts = usual.softmax_routed(config, config.num_experts, config.moe_intermediate_size, True, shared)
+    return hybrid_spec(config, [experts] * (config.num_hidden_layers + 1))
+
+
+FAMILY = Family("qwen3_5_moe_text", _describe, HYBRID_NAMES)

@@ -1,0 +1,121 @@
+"""Gemma's feed-forward parts: an MLP between two norms, perhaps beside routed experts, and the experts' scales."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.swiglu import Activation
+from headrace.model.part import Part, Site, require
+from headrace.model.parts.mlp import feed_forward, feed_forward_cost, projections
+from headrace.model.parts.router import ROUTING
+from headrace.model.plain import Call, PlainStage
+from headrace.model.sizes import FP32, Sizes
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
+from headrace.model.weight import Weight, gain
+from headrace.work import StageCost, Work
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandwichMlp(Part):
+    """It ends its layer, whose whole result a stored number scales.
+
+    With `beside_experts`, "hidden" is their result, and the residual stream waits as "residual".
+    """
+
+    width: int
+    eps: float
+    activation: Activation
+    beside_experts: bool
+
+    def __post_init__(self) -> None:
+        require({"Sizes must be positive": self.width >= 0})
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return (*self.takes, "hidden")
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        return ("residual",) if self.beside_experts else ()
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [SandwichStage(self, site)]
+
+
+class SandwichStage(PlainStage):
+    kind = "mlp"
+
+    def __init__(self, part: SandwichMlp, site: Site) -> None:
+        self.part, self.inputs, self.takes = part, part.reads, part.takes
+        norms = ["mlp_norm", "mlp_post_norm", *["dense_post_norm", "experts_post_norm"] * part.beside_experts]
+        super().__init__(
+            *(gain(role, site.layer, site.hidden_size) for role in norms),
+            *projections("dense", site, part.width, part.activation),
+            Weight("layer_scale", site.layer, (1,), "buffer", "ones", frozen=True),
+        )
+
+    def compute(self, call: Call, *inputs: Tensor) -> Tensor:
+        residual, eps = inputs[0], self.part.eps
+        y = feed_forward(call, "dense", call.norm("mlp_norm", residual, eps), self.part.activation)
+        if self.part.beside_experts:
+            y = call.norm("dense_post_norm", y, eps) + call.norm("experts_post_norm", inputs[1], eps)
+        return (residual + call.norm("mlp_post_norm", y, eps)) * call.vector("layer_scale")[0]
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        # Each norm keeps its input. The residual stream is counted with the norm before the experts, if there are any.
+        kept = 3 if self.part.beside_experts else 2
+        more = Work(traffic=(13 if self.part.beside_experts else 5) * sizes.hidden, kernels=10)
+        return feed_forward_cost(self, "dense", sizes, kept, more)
+
+
+@dataclass(frozen=True)
+class ExpertScales(Part):
+    """Multiplies each gate by a learnt number for its expert."""
+
+    experts: int
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        return ROUTING
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return ("gates",)
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [ExpertScalesStage(Weight("expert_scales", site.layer, (self.experts,), "vector", "ones"))]
+
+
+class _Saved(NamedTuple):
+    gates: Tensor
+    factors: Tensor
+    experts: Tensor
+    slots: Tensor
+
+
+class ExpertScalesStage(Stage):
+    kind = "expert scales"
+
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+        gates, offsets = flow["gates"], flow["offsets"]
+        slots = torch.arange(len(gates), dtype=offsets.dtype, device=gates.device)
+        factors = weights["expert_scales"].float()[torch.bucketize(slots, offsets[1:-1], right=True)]
+        tape.saved = _Saved(gates, factors, flow["experts"], flow["slots"])
+        return {**flow, "gates": gates * factors}
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        saved: _Saved = tape.saved
+        if gradient := gradients.get("expert_scales"):
+            # Through a table of tokens and experts, so that the sum has a fixed order.
+            terms = (dflow["gates"] * saved.gates)[saved.slots.clamp(min=0)].masked_fill(saved.slots < 0, 0)
+            table = terms.new_zeros(len(terms), len(gradient.buffer))
+            gradient.add(table.scatter_(1, saved.experts.clamp(min=0).long(), terms).sum(0))
+        return {**dflow, "gates": dflow["gates"] * saved.factors}
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        gates = sizes.tokens * sizes.top_k * FP32
+        table = sizes.tokens * self.weights["expert_scales"].size * FP32
+        backward = Work(traffic=8 * gates + 2 * table, kernels=12, transient=table)
+        return StageCost(Work(traffic=8 * gates, kernels=5), backward, saved=2 * gates)
