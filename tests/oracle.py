@@ -57,6 +57,7 @@ class Oracle:
         logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None))
         config = self.model.config
         biased = hasattr(router, "e_score_correction_bias") or hasattr(router, "use_expert_bias")
+        biased |= config.model_type == "minimax_m2"  # Its bias lies beside the router.
         default = "sigmoid" if biased else "softmax"
         scores = _SCORES[getattr(config, "scoring_func", default)](logits.float())
         if biased or hasattr(router, "tid2eid"):

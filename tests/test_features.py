@@ -30,7 +30,7 @@ def test_the_table_has_every_family_and_only_features_that_are_tested_here():
 
 def test_another_model_gets_the_list_of_families():
     with pytest.raises(UserError) as error:
-        describe({"model_type": "llama"})
+        describe({"model_type": "falcon"})
     assert all(family in str(error.value) for family in TABLE)
 
 

@@ -46,7 +46,7 @@ def refused(tmp_path, model, capsys):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"model_type": "llama"}, ["llama", "qwen3_moe", "granitemoe"]),
+        ({"model_type": "falcon"}, ["falcon", "qwen3_moe", "granitemoe"]),
         ({"quantization_config": {"quant_method": "gptq"}}, ["quantized", "gptq"]),
         ({"quantization_config": {"quant_method": "fp8"}}, ["quantized", "weight_block_size"]),
         ({"quantization_config": FP8 | {"weight_block_size": [1, 32]}}, ["weight_block_size", "[1, 32]"]),

@@ -13,7 +13,7 @@ from headrace.data import IGNORE, Example, pack
 from headrace.kernels.attention import Packing
 from headrace.train.setup import Setup, step_settings
 from headrace.train.step.trainer import Trainer
-from tests.configs import deepseek_v3, deepseek_v4, gpt_oss, hybrids, lfm2_moe
+from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2
 
 VOCAB = 101
 _SHAPE = {
@@ -104,7 +104,7 @@ SWITCHES = {
         original_max_position_embeddings=10,
     ),
 }
-for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids):
+for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids, dense, minimax_m2):
     FAMILIES |= _module.FAMILIES
     SWITCHES |= _module.SWITCHES
 MODELS = FAMILIES | SWITCHES

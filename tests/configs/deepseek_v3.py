@@ -55,3 +55,12 @@ SWITCHES = {
     | {"use_qk_norm": False, "attention_bias": False, "head_dim": 16, "partial_rotary_factor": 0.25}
     | {"first_k_dense_replace": 0, "rope_theta": 500.0, "rope_scaling": _YARN},
 }
+FAMILIES["glm4_moe_lite"] = {key: x for key, x in FAMILIES["deepseek_v3"].items() if key != "first_k_dense_replace"} | {
+    "model_type": "glm4_moe_lite",
+    "num_hidden_layers": 2,
+}
+SWITCHES["glm_lite_dense_last"] = FAMILIES["glm4_moe_lite"] | {
+    "mlp_layer_types": ["sparse", "dense"],
+    "q_lora_rank": None,
+    "rope_interleave": False,
+}

@@ -1,6 +1,7 @@
 """DeepSeek-V3 and Moonlight: latent attention, sigmoid routing within the best groups of experts, shared experts."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 from headrace.kernels.routing import Rule
@@ -45,14 +46,14 @@ def sigmoid_router(config: Any) -> Router:
     return Router(experts=config.n_routed_experts, rule=rule, chooses_by="selection bias")
 
 
-def deepseek_spec(config: Any, attention: Part) -> Spec:
+def deepseek_spec(config: Any, attention: Part, dense_layers: Container[int]) -> Spec:
     """The feed-forward parts and MTP, which GLM shares."""
     usual.refuse_other_values(config, _FIXED)
     eps, width, router = config.rms_norm_eps, config.moe_intermediate_size, sigmoid_router(config)
     shared = SharedExpert(width=width * config.n_shared_experts)
     sparse = (attention, *usual.routed(Norm("mlp_norm", eps), router, width, shared))
     dense = (attention, Mlp(width=config.intermediate_size, eps=eps))
-    blocks = [dense if layer < config.first_k_dense_replace else sparse for layer in range(config.num_hidden_layers)]
+    blocks = [dense if layer in dense_layers else sparse for layer in range(config.num_hidden_layers)]
     return usual.spec(config, blocks, mtp=Mtp((MtpInput(eps=eps), *sparse), usual.head(config, eps, norm="mtp_norm")))
 
 
@@ -63,7 +64,7 @@ def _sharpening(rope: dict[str, Any]) -> float:
     return (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
 
 
-def _describe(config: Any) -> Spec:
+def latent_attention(config: Any) -> LatentAttention:
     if config.num_key_value_heads != config.num_attention_heads:
         raise ValueError("`num_key_value_heads` must equal `num_attention_heads` in latent attention.")
     if config.head_dim != config.qk_rope_head_dim:
@@ -74,7 +75,7 @@ def _describe(config: Any) -> Spec:
         if (getattr(config, name) or 0) < 1:
             raise ValueError(f"`{name}` must be positive.")
     head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
-    attention = LatentAttention(
+    return LatentAttention(
         heads=config.num_attention_heads,
         head_dim=head_dim,
         value_dim=config.v_head_dim,
@@ -86,7 +87,10 @@ def _describe(config: Any) -> Spec:
         interleaved=bool(config.rope_interleave),
         biases=config.attention_bias,
     )
-    return deepseek_spec(config, attention)
+
+
+def _describe(config: Any) -> Spec:
+    return deepseek_spec(config, latent_attention(config), range(config.first_k_dense_replace))
 
 
 FAMILY = Family(

@@ -13,7 +13,7 @@ def _describe(config: Any) -> Spec:
     attention = usual.attention(
         config, config.rms_norm_eps, rope=usual.partial_rope(config), qkv_bias=config.attention_bias, qk_norm=qk_norm
     )
-    return deepseek_spec(config, attention)
+    return deepseek_spec(config, attention, range(config.first_k_dense_replace))
 
 
 FAMILY = Family("glm4_moe", _describe, DEEPSEEK_NAMES)

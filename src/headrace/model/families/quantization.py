@@ -14,6 +14,8 @@ def refuse_quantization(settings: Any) -> None:
     if method == "mxfp4":
         return
     usual = {"fmt": "e4m3", "activation_scheme": "dynamic"}
+    if settings.get("fmt") == "float8_e4m3fn":  # MiniMax's name for the same
+        settings = settings | {"fmt": "e4m3"}
     for name, supported in {**usual, "weight_block_size": [128, 128]}.items():
         if (value := settings.get(name, usual.get(name))) != supported:
             raise UserError(

@@ -1,0 +1,52 @@
+"""MiniMax-M2: one norm over all heads of q and one over those of k, RoPE on part of a head, and sigmoid routing."""
+
+from typing import Any
+
+from headrace.kernels.routing import Rule
+from headrace.model.families import mixtral, usual
+from headrace.model.families.family import Family
+from headrace.model.parts.norm import Norm
+from headrace.model.parts.router import Router
+from headrace.model.spec import Spec
+
+# Settings of the model's own code. transformers, which reads the export, behaves as if they had these values.
+_FIXED = {
+    "scoring_func": "sigmoid",
+    "use_routing_bias": True,
+    "use_qk_norm": True,
+    "qk_norm_type": "per_layer",
+    "shared_intermediate_size": 0,
+    "sliding_window": None,
+}
+
+
+def _follow_rotary_dim(config: Any) -> None:
+    """The published configs have no `partial_rotary_factor`, and transformers 5.17 overlooks what they have."""
+    if (turned := getattr(config, "rotary_dim", None)) is None:
+        return
+    factor = config.rope_parameters.setdefault("partial_rotary_factor", turned / config.head_dim)
+    if int(factor * config.head_dim) != turned:
+        raise ValueError(f"`rotary_dim` is {turned}, but `partial_rotary_factor` is {factor} of {config.head_dim}.")
+
+
+def _describe(config: Any) -> Spec:
+    usual.refuse_other_values(config, _FIXED)
+    if any(kind != 1 for kind in getattr(config, "attn_type_list", None) or ()):
+        raise ValueError("`attn_type_list` must hold only 1, which is full attention.")
+    _follow_rotary_dim(config)
+    eps = config.rms_norm_eps
+    attention = usual.attention(config, eps, rope=usual.partial_rope(config), qk_norm="all heads")
+    rule = Rule(config.num_experts_per_tok, normalize=True, scale=1.0, scoring="sigmoid")
+    router = Router(experts=config.num_local_experts, rule=rule, chooses_by="selection bias")
+    experts = usual.routed(Norm("mlp_norm", eps), router, config.intermediate_size)
+    return usual.spec(config, [(attention, *experts)] * config.num_hidden_layers)
+
+
+FAMILY = Family(
+    "minimax_m2",
+    _describe,
+    {
+        **mixtral.FAMILY.names,
+        "selection_bias": [("block_sparse_moe.e_score_correction_bias",), ("mlp.e_score_correction_bias",)],
+    },
+)
