@@ -82,6 +82,13 @@ def test_where_no_token_lies_between_turns_an_answer_ends_in_eos(learnt, refusal
     assert "could not learn to stop" in refusal([chat("a", "b")], tiny_tokenizer(template, eos_token=None))
 
 
+def test_a_token_that_also_closes_the_parts_of_an_answer_is_no_stop_token(learnt):
+    template = PLAIN.replace("m.content + '<end>", "m.content + '<bot>text<bot>message<end>")
+    (text,), stops, _ = learnt(template, chat("a", "b"))
+    assert text.endswith("«b<bot>text<bot>message<end>»\n")
+    assert stops == ["<end>"]
+
+
 def test_a_template_that_ends_a_thought_with_the_stop_token_is_refused(refusal):
     template = CHANNELS.replace("m.thinking + '<end>'", "m.thinking + eos_token")
     assert "would stop early" in refusal([chat("a", answer("b", "r"))], tiny_tokenizer(template))
@@ -160,17 +167,45 @@ def test_a_template_that_counts_results_and_whose_prompt_is_no_header_takes_call
     ]
 
 
+def test_a_function_that_the_template_writes_in_a_form_of_its_own_is_learnt(learnt):
+    template = PLAIN.replace("m.content", "m.content + ('SEARCH' if name == 'search' else name)").replace(
+        "in messages %}", "in messages %}{% set name = m.tool_calls[0].function.name if m.tool_calls else '' %}"
+    )
+    (text,) = learnt(template, chat("a", call("search"), result("search", "7"), "b"))[0]
+    assert re.findall("«(.*?)»", text) == ["SEARCH<end>", "b<end>"]
+
+
+def test_a_think_block_that_only_the_history_closes_is_context(learnt):
+    record = chat("a", call("f"), result("f", "7"), "b", "c", "d", chat_template_kwargs={"thinking": True})
+    assert learnt(SWITCHED, record)[0] == [
+        "<turn>a<bot></think>«(f{})</s>»[7].<bot></think>«b</s>»<turn>c<bot><think>«</think>d</s>»"
+    ]
+
+
+def test_a_dropped_system_message_is_refused_though_a_question_has_its_words(refusal):
+    template = PLAIN.replace("in messages", "in messages if m.role != 'system'")
+    record = chat({"role": "system", "content": "Be brief."}, user("Be brief. Why?"), answer("b"))
+    assert "ignores the system message" in refusal([record], tiny_tokenizer(template))
+
+
+def test_reasoning_that_the_template_never_writes_can_be_ignored(refusal, learnt):
+    record = chat("a", answer("b", "r"))
+    assert "--ignore-fields" in refusal([record], tiny_tokenizer(PLAIN))
+    assert learnt(PLAIN, record, ignore_fields=("thinking",))[0] == learnt(PLAIN, chat("a", "b"))[0]
+
+
 def test_an_answer_sees_the_tools_though_they_move_to_a_later_question(learnt):
     texts = learnt(ALTERNATING, chat("a", "b", "c", "d", tools=TOOLS))[0]
     assert [text.index('"f"') < text.index("«") for text in texts] == [True, True]
 
 
-def test_a_system_message_that_only_prompts_have_is_seen_by_each_answer(learnt):
+@pytest.mark.parametrize("ending", [[], [user("Thanks.")]], ids=["ends with an answer", "ends with the user"])
+def test_a_system_message_that_only_prompts_have_is_seen_by_each_answer(learnt, ending):
     template = (
         "{% for m in messages[1:] %}{{ '<turn>' + (messages[0].content if loop.last else '') + m.content + '<bot>' "
         "if m.role == 'user' else m.content + eos_token }}{% endfor %}"
     ).replace("messages[1:]", "messages if m.role != 'system'")
-    record = chat({"role": "system", "content": "S"}, user("a"), answer("b"), user("c"), answer("d"))
+    record = chat({"role": "system", "content": "S"}, user("a"), answer("b"), user("c"), answer("d"), *ending)
     assert learnt(template, record)[0] == ["<turn>Sa<bot>«b</s>»", "<turn>a<bot>b</s><turn>Sc<bot>«d</s>»"]
 
 

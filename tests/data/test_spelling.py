@@ -36,6 +36,13 @@ def test_a_pair_in_the_template_gets_no_second_one(load, start, ending):
     assert rows.notes[0].startswith("Added no template to 1 pair")
 
 
+def test_text_that_ends_as_the_history_does_gets_the_stop_token_in_that_place(load):
+    tokenizer, asked = tiny_tokenizer(CHANNELS), "<turn>user:a<end><turn>assistant"
+    rows = load([{"text": f"{asked}:final b<end>"}, {"prompt": asked, "response": ":final c<end>"}], tokenizer)
+    assert marked(rows, tokenizer) == [f"<s>«{asked}:final b</s>»", f"{asked}«:final c</s>»"]
+    assert tokenizer.convert_ids_to_tokens(rows.stop_tokens) == ["</s>"]
+
+
 @pytest.mark.parametrize(
     ("template", "prompt", "expected"),
     [

@@ -39,7 +39,7 @@ class Last:
 
 @dataclass(frozen=True)
 class _Probe:
-    """`anchor` is where a plain answer's content ends, or else the name in its first call."""
+    """`anchor` is where a plain answer's content ends, or else lies at or ahead of the name in its first call."""
 
     anchor: int
     before: str | None = None  # What comes ahead of the content of a plain answer without reasoning.
@@ -95,6 +95,8 @@ class Locator:
         start = probe.anchor - len(kept)
         if last.prompt and last.answer.start == len(last.prompt) and rendered.startswith(last.prompt):
             start = min(start, len(last.prompt))
+        elif not rendered.endswith(turns.prompt, 0, start) and added and rendered.startswith(added, start):
+            start += len(added)  # No prompt leads to it, so it is part of the history's header.
         elif probe.before is not None and rendered.startswith(probe.before):
             start = min(start, len(probe.before))
         # Mistral's templates move the tools to the last question, so earlier answers would not see them.
@@ -113,7 +115,8 @@ class Locator:
             marked = message | {"tool_calls": [first | {"function": function}, *others]}
         parts = self._template.render(self._chat, [*messages[:turn], marked, *messages[turn + 1 :]]).split(marker)
         if "tool_calls" in message:
-            return _Probe(len(parts[0])) if len(parts) > 1 and rendered.startswith(parts[0]) else None
+            # A template may write some functions in a form of their own, as Llama 3.1 does its built-in tools.
+            return _Probe(shared_length(parts[0], rendered)) if len(parts) > 1 else None
         if len(parts) == 2 and rendered.endswith(parts[1]):
             return _Probe(len(rendered) - len(parts[1]), parts[0])
         return None

@@ -39,7 +39,9 @@ def ignored_message(
 ) -> UserError | None:
     """The refusal for a system, user or tool message that makes no difference to `rendered`."""
     for turn, message in enumerate(messages):
-        if message["role"] == "assistant" or message["content"].strip() in rendered:
+        if message["role"] == "assistant" or not (text := message["content"].strip()):
+            continue
+        if message["role"] != "system" and text in rendered:  # A system message is often repeated in a question.
             continue
         swapped = [*messages[:turn], message | {"content": marker_for(rendered)}, *messages[turn + 1 :]]
         if template.render(chat, swapped, prompt) == rendered:
@@ -69,9 +71,10 @@ def check_answer(template: Template, chat: Chat, turn: int, last: Last) -> None:
                 f"Set it in the record's `chat_template_kwargs`, or give --chat-template-kwargs '{{\"{name}\": true}}'."
             )
     if not lost or ("</think>" in content and content.count("</think>") == 1 and lost in content.split("</think>")[0]):
+        ignoring = "" if lost else ", name its field in --ignore-fields"
         raise chat.place.error(
             f"the chat template drops the reasoning in {where} even where that answer comes last, so it would not be "
-            "learnt. Remove the reasoning, or give a --chat-template that writes it."
+            f"learnt. Remove the reasoning{ignoring}, or give a --chat-template that writes it."
         )
     beside = " beside a call" if "tool_calls" in message else ""
     raise chat.place.error(

@@ -45,7 +45,7 @@ class Splitter:
         """`rendered` is the whole chat. The shortest passage comes first."""
         chat = self._chat
         check_tools(self._template, chat, rendered)
-        ignored = ignored_message(self._template, chat, chat.messages, rendered)
+        ignored = ignored_message(self._template, chat, chat.messages, rendered) or self._ignored_until_the_end()
         passages, size = [], 0
         for passage in self._after_prompts(rendered, ignored) if ignored else self._split(rendered):
             passages.append(passage)
@@ -56,6 +56,18 @@ class Splitter:
                     f"together pass the limit of {MAX_SPLIT:,} characters. Divide the chat into shorter ones."
                 )
         return [passage for passage in reversed(passages) if passage.answers] or [Passage(rendered)]
+
+    def _ignored_until_the_end(self) -> UserError | None:
+        """The refusal for a system message that is written only into a last question, where no answer sees it."""
+        messages = self._chat.messages
+        answers = [turn for turn, message in enumerate(messages) if message["role"] == "assistant"]
+        if not answers or messages[0]["role"] != "system" or messages[-1]["role"] != "user":
+            return None
+        answered = messages[: answers[-1] + 1]
+        try:
+            return ignored_message(self._template, self._chat, answered, self._template.render(self._chat, answered))
+        except UserError:  # The template refuses a greeting without a question.
+            return None
 
     def _split(self, rendered: str) -> Iterator[Passage]:
         """A passage still gains answers after it is yielded."""

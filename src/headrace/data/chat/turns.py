@@ -68,6 +68,7 @@ class Turns:
         self.call_gap, self.call_stop = self._call_ending or (self.gap, self.stop)
 
         ended = template.tag.match(onward.lstrip()) if self.closes else None
+        self._history_closer = ended[0] if ended else self.stop
         self._user_header = (onward.lstrip()[ended.end() :] if ended else onward).strip()
         starts = [self._header(text) for text in (answered, instructed) if text]
         self._starts = {header for header in (*starts, self._user_header) if header}
@@ -78,11 +79,12 @@ class Turns:
     def facts(self) -> list[object]:
         """All that decides how a text is read."""
         headers = sorted(self._starts), self._user_header, self._handover, self._bare_system
-        return [sorted(self.tokens), self.stop, self.call_stop, self.trailer, *headers]
+        return [sorted(self.tokens), self.stop, self.call_stop, self._history_closer, self.trailer, *headers]
 
     def closer(self, ending: str) -> re.Match[str] | None:
-        """The token that closes an answer, in the text that follows it."""
-        return self._template.special_token.search(ending) or self._template.tag.search(ending)
+        """The token that closes an answer, in the text that follows it. One that recurs there only closes a part."""
+        tokens = list(self._template.special_token.finditer(ending)) or list(self._template.tag.finditer(ending))
+        return min(tokens, key=lambda token: ending.count(token[0]) > 1, default=None)
 
     def starts(self, text: str) -> bool:
         """Whether `text` starts as the template does."""
@@ -100,6 +102,8 @@ class Turns:
             for candidate in (body, text.rstrip()):
                 if stop and candidate.endswith(stop):
                     return candidate.removesuffix(stop), stop
+        if body.endswith(self._history_closer):
+            return body.removesuffix(self._history_closer), self.stop
         return text, self.stop
 
     def holds_turns(self, text: str) -> bool:
