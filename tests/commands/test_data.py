@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
+from headrace import cli
 from headrace.commands.data import run_data
 from headrace.config import Options
 from headrace.data import IGNORE
-from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
+from tests.data.tiny import CHANNELS, PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
 
 
 @pytest.fixture
@@ -44,6 +45,14 @@ def test_control_characters_and_marks_in_the_data_are_spelled_out(show, monkeypa
     out = show({"text": "\x1b[2J\r\x9b\u202e[red]é»"}).out
     text = r"\x1b[2J\r\x9b\u202e[red]é"
     assert (f"<s>\x1b[32m{text}»</s>\x1b[0m" if terminal else rf"<s>«{text}\xbb</s>»") in out
+
+
+def test_it_shows_the_settings_of_the_flag_and_the_stop_token_of_an_earlier_answer(show, tmp_path, capsys):
+    show(chat("a", "b", "c", "d"))
+    (tmp_path / "other.jinja").write_text("{{ 'effort ' + effort }}" + CHANNELS)
+    flags = ["--model=config.json", "--tokenizer=tokenizer", "--data=data.jsonl", "--chat-template=other.jinja"]
+    assert cli.main(["data", *flags, '--chat-template-kwargs={"effort": "high"}']) == 0
+    assert "effort high<turn>user:a<end><turn>assistant«:final b</s>»<turn>user:c" in capsys.readouterr().out
 
 
 def test_token_ids_without_a_tokenizer_are_shown_as_numbers(show):
