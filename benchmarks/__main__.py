@@ -17,6 +17,8 @@ from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, PeerSetup
 from headrace.data import Order
 from headrace.train.setup import Setup
 
+_UNSLOTH = "unsloth"
+
 
 def workload_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -29,9 +31,10 @@ def workload_parser() -> argparse.ArgumentParser:
 def compare(arguments: argparse.Namespace, folder: Path) -> None:
     name, packed, optimizer_state = arguments.workload, arguments.packed, arguments.optimizer_state
     workload = WORKLOADS[name]
-    options = dataclasses.replace(workload.write(folder, packed, optimizer_state), cuda_graph=arguments.cuda_graph)
+    chosen = {name: getattr(arguments, name) for name in ("cuda_graph", "recompute", "weight_format")}
+    options = dataclasses.replace(workload.write(folder, packed, optimizer_state), **chosen)
     (folder / "run.yaml").write_text(options.to_yaml())
-    setup = Setup(dataclasses.replace(options, device="cpu"))
+    setup = Setup(dataclasses.replace(options, device="cpu", cuda_graph=None))
     rows = read_rows(setup)
     order = Order(len(rows), options.batch_rows, options.seed)
     lengths = np.stack([rows.take(order.batch(WARMUP_STEPS + step)).lengths for step in range(workload.steps)])
@@ -42,7 +45,8 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     print(f"{'':42}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}{'ratio':>7}")
     run_file, rates = str(folder / "run.yaml"), []
     sides = {"headrace": ["headrace", "train", run_file]}
-    sides |= {peer: ["benchmarks.peer", run_file, peer] for peer in arguments.peers}
+    for peer in arguments.peers:
+        sides[peer] = ["benchmarks.peer_unsloth", run_file] if peer == _UNSLOTH else ["benchmarks.peer", run_file, peer]
     for side, command in sides.items():
         subprocess.run([sys.executable, "-m", *command], check=True, stdout=subprocess.DEVNULL)
         records = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
@@ -59,11 +63,15 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = workload_parser()
-    parser.add_argument("--peers", nargs="*", default=["default"], metavar="SET-UP", help=PeerSetup.__doc__)
+    parser.add_argument(
+        "--peers", nargs="*", default=["default"], metavar="SET-UP", help=f"{PeerSetup.__doc__} Or {_UNSLOTH}."
+    )
     parser.add_argument("--cuda-graph", choices=["full", "local", "off"], help="of headrace")
+    parser.add_argument("--recompute", action="store_true", help="of headrace and Unsloth")
+    parser.add_argument("--weight-format", choices=["native", "nvfp4"], default="native", help="Unsloth then takes NF4")
     arguments = parser.parse_args()
     try:
-        for peer in arguments.peers:
+        for peer in set(arguments.peers) - {_UNSLOTH}:
             PeerSetup.parse(peer)
     except ValueError as error:
         parser.error(str(error))

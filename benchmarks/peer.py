@@ -17,13 +17,14 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from benchmarks import peer_kernels
-from benchmarks.rows import read_rows
+from benchmarks.rows import adapter_targets, read_rows
 from benchmarks.workloads import PeerSetup
 from headrace.config import load_options
 from headrace.data import Order
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.latent import LatentAttention
 from headrace.model.stage import Batch
+from headrace.model.weight import Lora
 from headrace.train.optim.learning_rate import peak_rate
 from headrace.train.setup import Setup
 from headrace.train.step.inputs import Inputs, describe_packing
@@ -52,7 +53,7 @@ class _Objective(torch.nn.Module):
     def forward(self, batch: Batch, boundaries: Any) -> Tensor:
         packed = {} if batch.packing.one_per_row else {"position_ids": batch.positions, "boundaries": boundaries}
         hidden = self.model.model(
-            batch.tokens.view_as(batch.positions), self.masks, use_cache=False, **packed
+            batch.tokens.view_as(batch.positions), attention_mask=self.masks, use_cache=False, **packed
         ).last_hidden_state
         return self.loss(hidden, self.model.lm_head.weight, batch.targets.long()) * batch.target_weight[0]
 
@@ -71,6 +72,13 @@ def _offload(objective: _Objective, device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats()  # The model was built on the GPU only to save time.
 
 
+def add_adapters(model: Any, setup: Setup, lora: Lora) -> None:
+    """PEFT's, on the weights that headrace adapts."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    inject_adapter_in_model(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **adapter_targets(setup)), model)
+
+
 def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
     options, spec = setup.options, setup.model.spec
     first = spec.blocks[0][0]
@@ -86,6 +94,12 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
             experts_implementation="grouped_mm",
             attn_implementation="flex_attention" if masks else "packed" if packed else "sdpa",
         )
+    if peer.eager_scan or peer.fla:
+        modeling: Any = sys.modules[type(model).__module__]
+        rule = peer_kernels.fla_delta_rule if peer.fla else modeling.torch_chunk_gated_delta_rule
+        modeling.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
+    if lora := setup.model.lora:
+        add_adapters(model, setup, lora)
     for layer in model.model.layers:
         layer.compile(mode=peer.mode)
     if peer.liger_experts:
@@ -93,8 +107,8 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
             sys.exit("Liger's fused MoE has no biases and no limit.")
         (experts,) = {type(module) for module in model.modules() if hasattr(module, "gate_up_proj")}
         experts.forward = peer_kernels.liger_experts
-    scale = spec.head.scale
-    loss = peer_kernels.liger_loss(scale) if peer.liger_loss else peer_kernels.compiled_loss(scale, peer.mode)
+    logits = (spec.head.scale, spec.head.cap)
+    loss = peer_kernels.liger_loss(*logits) if peer.liger_loss else peer_kernels.compiled_loss(*logits, peer.mode)
     return _Objective(model, loss, masks)
 
 
@@ -117,7 +131,7 @@ def main(run_file: Path, peer: PeerSetup) -> None:
     if options.offload:
         _offload(objective, setup.device)
 
-    parameters: list[Tensor] = list(objective.parameters())
+    parameters: list[Tensor] = [x for x in objective.parameters() if x.requires_grad]
     masters = options.optimizer_state == "fp32" and not options.offload
     trained = [_with_master(x) for x in parameters] if masters else parameters
     optimizer = torch.optim.AdamW(trained, peak_rate(options), (0.9, 0.95), weight_decay=0, fused=True)

@@ -11,18 +11,32 @@ from torch.nn.attention.varlen import varlen_attn
 from headrace.model.stage import Batch
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # from the hidden states, the head and the targets to a sum
+_WIDEST_FLASH_HEAD = 256
 _LIGER_CHUNK = 16  # By default Liger takes 256 tokens of a large vocabulary at a time, which starves its GEMMs.
 
 
+def _masked_documents(q: Tensor, k: Tensor, v: Tensor, scaling: float, boundaries: Tensor) -> Tensor:
+    """SDPA's memory-efficient kernel, which takes heads of any size."""
+    rows, heads, length, _ = q.shape
+    tokens = torch.arange(rows * length, device=q.device, dtype=boundaries.dtype)
+    documents = torch.bucketize(tokens, boundaries, right=True).view(rows, 1, length)
+    visible = (documents[..., None] == documents[:, :, None]).tril()
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, scale=scaling).transpose(1, 2)
+
+
 def flash_documents(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, boundaries: Tensor, **_: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, boundaries: Tensor, **more: Any
 ) -> tuple[Tensor, None]:
     """FlashAttention over documents, as transformers' padding-free mode has it. Its SDPA would need a dense mask."""
-    rows, _heads, length, _size = q.shape
+    rows, _heads, length, size = q.shape
+    if size > _WIDEST_FLASH_HEAD:
+        return _masked_documents(q, k, v, scaling, boundaries), None
+    window = ((more.get("sliding_window") or 0) - 1, 0)
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
     grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or {}) else {}
     out: Any = varlen_attn(
-        q, k, v, boundaries, boundaries, length, length, scale=scaling, window_size=(-1, 0), **grouped
+        q, k, v, boundaries, boundaries, length, length, scale=scaling, window_size=window, **grouped
     )
     return out.unflatten(0, (rows, length)), None
 
@@ -60,20 +74,21 @@ def window_masks(length: int, window: int, device: torch.device) -> dict[str, An
     return {"full_attention": within(length), "sliding_attention": within(window)}
 
 
-def compiled_loss(logit_scale: float, mode: str) -> Loss:
+def compiled_loss(logit_scale: float, cap: float | None, mode: str) -> Loss:
     @torch.compile(mode=mode)
     def loss(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
         logits = torch.nn.functional.linear(hidden, head).flatten(0, 1).float() * logit_scale
+        logits = logits if cap is None else cap * (logits / cap).tanh()
         return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
     return loss
 
 
-def liger_loss(logit_scale: float) -> Loss:
+def liger_loss(logit_scale: float, cap: float | None) -> Loss:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
     return lambda hidden, head, targets: liger_fused_linear_cross_entropy(
-        hidden.flatten(0, 1) * logit_scale, head, targets, reduction="sum", chunk_mem_const=_LIGER_CHUNK
+        hidden.flatten(0, 1) * logit_scale, head, targets, reduction="sum", softcap=cap, chunk_mem_const=_LIGER_CHUNK
     )
 
 
@@ -83,3 +98,9 @@ def liger_experts(experts: Any, x: Tensor, choice: Tensor, gates: Tensor) -> Ten
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
     return LigerFusedMoEFunction.apply(x, experts.gate_up_proj, experts.down_proj, choice.int(), gates)
+
+
+def fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: Any) -> Any:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    return chunk_gated_delta_rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True)

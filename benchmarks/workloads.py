@@ -24,16 +24,18 @@ def write_tokens(path: Path, rows: int, seq_len: int, vocabulary: int, packed: b
 
 @dataclass(frozen=True)
 class PeerSetup:
-    """Written as words joined by +: one mode of `torch.compile`, and any of liger-experts, liger-loss and flex."""
+    """Words joined by +: a mode of `torch.compile`, and any of liger-experts, liger-loss, flex, eager-scan and fla."""
 
     mode: str
     liger_experts: bool
     liger_loss: bool
     flex: bool  # FlexAttention on packed rows, in place of FlashAttention
+    eager_scan: bool  # The delta rule's loop over chunks is not compiled.
+    fla: bool  # The delta rule takes the kernels of the package `fla`.
 
     @classmethod
     def parse(cls, text: str = "default") -> "PeerSetup":
-        words, extras = text.split("+"), ("liger-experts", "liger-loss", "flex")
+        words, extras = text.split("+"), ("liger-experts", "liger-loss", "flex", "eager-scan", "fla")
         mode, *surplus = [word for word in words if word not in extras] or ["default"]
         if surplus or mode not in _MODES:
             raise ValueError(f"A set-up is one of {', '.join(_MODES)}, and any of {', '.join(extras)}; not {text}.")
@@ -51,6 +53,7 @@ class Workload:
     seq_len: int
     accumulation: int
     steps: int  # that are timed
+    lora_rank: int | None = None
 
     def write(self, folder: Path, packed: bool, optimizer_state: str) -> Options:
         """Writes the config and the data, and returns the options of the run."""
@@ -74,6 +77,7 @@ class Workload:
             lr_scheduler="constant",
             aux_loss_coef=0.0,
             no_export=True,
+            lora_rank=self.lora_rank,
             **values,
         )
 
@@ -224,6 +228,7 @@ WORKLOADS = {
     "moonlight": Workload(_MOONLIGHT, rows=4, seq_len=4096, accumulation=4, steps=6),
     "gpt-oss": Workload(_GPT_OSS_20B, rows=4, seq_len=4096, accumulation=4, steps=6),
     "qwen3.5": Workload(QWEN3_5, rows=4, seq_len=4096, accumulation=4, steps=5),
+    "qwen3.5-lora": Workload(QWEN3_5, rows=8, seq_len=2048, accumulation=1, steps=8, lora_rank=16),
     "gemma4": Workload(_GEMMA_4_26B, rows=4, seq_len=4096, accumulation=4, steps=4),
     "nemotron": Workload(_NEMOTRON_3_NANO, rows=4, seq_len=4096, accumulation=4, steps=4),
 }

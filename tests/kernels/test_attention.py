@@ -113,6 +113,8 @@ WHOLE, PACKED = [[600], [600]], [[333, 1, 129, 100, -37], [600]]
         ("triton", PACKED, GPT_OSS, 128, True),
         ("triton", PACKED, (6, 2, 10, 14), 5, True),
         ("triton", PACKED, (2, 1, 256, 256), None, False),
+        ("triton", PACKED, (16, 8, 256, 256), 100, False),
+        ("triton", PACKED, (8, 1, 512, 512), None, False),
         ("triton", PACKED, (4, 2, 96, 96), None, False),
         ("cudnn", WHOLE, QWEN3, None, False),
         ("triton", PACKED, QWEN3, None, False),
@@ -133,7 +135,8 @@ def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
 @pytest.mark.gpu
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(
-    ("sizes", "window", "sinks"), [(GPT_OSS, None, True), (GPT_OSS, 128, True), (MOONLIGHT, None, False)]
+    ("sizes", "window", "sinks"),
+    [(GPT_OSS, None, True), (GPT_OSS, 128, True), (MOONLIGHT, None, False), ((8, 1, 512, 512), None, False)],
 )
 def test_memory_grows_linearly_with_the_row(packed, sizes, window, sinks):
     def peak(tokens):

@@ -74,9 +74,10 @@ def test_the_twin_follows_the_definition(delta):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("sizes", "delta"), [((16, 32, 128, 128), True), ((8, 64, 128, 64), False), ((2, 6, 24, 40), True)]
+    ("sizes", "delta"),
+    [((16, 32, 128, 128), True), ((8, 64, 128, 64), False), ((2, 6, 24, 40), True), ((1, 3, 70, 12), False)],
 )
-def test_the_twin_follows_it_in_bf16_at_real_sizes(sizes, delta, tiles):
+def test_the_twin_follows_it_in_bf16_at_real_sizes(sizes, delta):
     rows = [[*AWKWARD[0], 190], [*AWKWARD[1], 127, 64]]
     assert_matches(twin(scan.__wrapped__), rows, sizes, delta, torch.bfloat16, "cuda", 1e-2)
 

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from headrace.kernels.dispatch import kernel
 
 CHUNK = 64
-LARGEST_HEAD = 256
+LARGEST_HEAD = 128
 
 
 class Operands(NamedTuple):

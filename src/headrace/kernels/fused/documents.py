@@ -36,9 +36,9 @@ _HOPPER = {
     128: Tiles(Tile(64, 64, 4, 3, tma=True), Tile(64, 64, 4, 2, tma=True), Tile(64, 64, 4, 2, tma=True)),
     192: Tiles(Tile(64, 64, 4, 2, tma=True), Tile(64, 32, 4, 3, tma=True), Tile(64, 32, 4, 3, tma=True)),
     256: Tiles(
-        Tile(128, 64, 8, 2, True), Tile(128, 32, 8, 2, True), Tile(128, 32, 8, 2, True), Tile(128, 64, 8, 2, True)
+        Tile(64, 64, 4, 1, True), Tile(128, 32, 8, 3, True), Tile(128, 32, 8, 3, True), Tile(128, 32, 8, 4, True)
     ),
-    512: Tiles(Tile(32, 32, 8, 2), Tile(32, 32, 8, 2), Tile(32, 32, 8, 2)),
+    512: Tiles(Tile(64, 32, 8, 2), Tile(64, 32, 8, 1), Tile(16, 32, 4, 2)),
 }
 _PORTABLE = {
     128: Tiles(Tile(128, 32, 4, 3), Tile(64, 32, 4, 3), Tile(64, 32, 4, 3)),
