@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from tests.oracle import Oracle
+from tests.oracle import TOWER, Oracle
 
 RANK, ALPHA = 3, 5.0
 # For each projection that gets an adapter, the roles that it has in one family or another.
@@ -90,6 +90,7 @@ class PeftOracle(Oracle):
 
         experts = [name for name, x in self.model.named_parameters() if x.ndim == 3 and ".experts." in name]
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(_ROLES), target_parameters=experts)
+        config.exclude_modules = f".*{TOWER.pattern}.*"
         self.peft = get_peft_model(self.model, config)
         if tensors:
             assert not self.peft.load_state_dict(as_in_peft(tensors, self.peft), strict=False).unexpected_keys

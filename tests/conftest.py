@@ -45,6 +45,6 @@ def tiles(request, monkeypatch):
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     """`folders(name)` is a model folder that transformers wrote for that entry of `MODELS`. Do not change it."""
-    from tests.tiny import MODELS, save_model
+    from tests.tiny import save_named
 
-    return functools.cache(lambda name: save_model(tmp_path_factory.mktemp(name), MODELS[name]))
+    return functools.cache(lambda name: save_named(tmp_path_factory.mktemp(name), name))

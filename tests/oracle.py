@@ -7,15 +7,21 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 # Saved, but not trained: the routers' buffers, and DeepSeek-V4's indexer, which only chooses.
 _FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|expert_bias|layer_scalar|gate\.bias|tid2eid)$")
+TOWER = re.compile(r"(^|\.)(visual|vision_tower|embed_vision|mm_projector)\.")
 _SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
     "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
 }
+
+
+def auto_class(config):
+    """`AutoModelForCausalLM` would leave out some wrappers' towers."""
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 def load_tensors(folder):
@@ -35,13 +41,14 @@ def unpack(batch):
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32, device="cpu"):
-        self.model, report = AutoModelForCausalLM.from_pretrained(
+        self.model, report = auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(
             folder, dtype=dtype, experts_implementation="eager", output_loading_info=True
         )
         assert not any(report.values()), report
         self.model.to(device)
+        self.body = getattr(self.model.model, "language_model", self.model.model)
         for name, parameter in self.model.named_parameters():
-            parameter.requires_grad_(not _FROZEN.search(name))
+            parameter.requires_grad_(not _FROZEN.search(name) and not TOWER.search(name))
         self.routed = []
         for name, module in self.model.named_modules():
             if name.endswith("norm"):
@@ -55,7 +62,7 @@ class Oracle:
             self.routed.append((outputs[0], outputs[2]))
             return
         logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None))
-        config = self.model.config
+        config = self.body.config
         biased = hasattr(router, "e_score_correction_bias") or hasattr(router, "use_expert_bias")
         biased |= config.model_type == "minimax_m2"  # Its bias lies beside the router.
         default = "sigmoid" if biased else "softmax"
@@ -67,10 +74,10 @@ class Oracle:
         self.routed.append((scores / scores.sum(-1, keepdim=True), chosen))
 
     def logits(self, tokens):
-        body = self.model.model
+        body = self.body
         # Dynamic RoPE remembers the longest sequence that it has seen.
         if getattr(body, "rotary_emb", None):
-            body.rotary_emb = type(body.rotary_emb)(self.model.config).to(self.model.device)
+            body.rotary_emb = type(body.rotary_emb)(body.config).to(self.model.device)
         self.routed = []
         return self.model(tokens[None].to(self.model.device), use_cache=False).logits[0].float()
 
@@ -103,17 +110,17 @@ class Oracle:
         return loss.item(), balance.item()
 
     def _on_disk(self, pick):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(self.model.config), dtype=torch.float32)
+        model = auto_class(self.model.config).from_config(copy.deepcopy(self.model.config), dtype=torch.float32)
         model.load_state_dict(self.model.state_dict())
         with torch.no_grad():
             for target, source in zip(model.parameters(), self.model.parameters(), strict=True):
                 target.copy_(pick(source))
         with tempfile.TemporaryDirectory() as folder:
             model.save_pretrained(folder)
-            return {name: tensor.clone() for name, tensor in load_tensors(folder).items()}
+            return {name: tensor.clone() for name, tensor in load_tensors(folder).items() if not TOWER.search(name)}
 
     def weights(self):
-        """Under the names and in the layouts that transformers saves."""
+        """Under the names and in the layouts that transformers saves. A tower is left out."""
         return self._on_disk(lambda parameter: parameter)
 
     def gradients(self):

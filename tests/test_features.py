@@ -7,6 +7,7 @@ import torch
 
 from headrace.errors import UserError
 from headrace.model.families import FAMILIES, describe
+from tests.configs.wrappers import WRAPPERS
 from tests.ranks import on_ranks
 from tests.tiny import Run, assert_close, documents
 
@@ -32,6 +33,20 @@ def test_another_model_gets_the_list_of_families():
     with pytest.raises(UserError) as error:
         describe({"model_type": "falcon"})
     assert all(family in str(error.value) for family in TABLE)
+
+
+@pytest.mark.parametrize(
+    ("config", "nearest"),
+    [
+        ({"model_type": "gemma3_text"}, "gemma4_text"),
+        ({"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}, "gemma4"),
+        ({"model_type": "deepseek_v32", "kv_lora_rank": 512}, "deepseek_v3"),
+        ({"model_type": "qwen4_moe", "text_config": WRAPPERS["qwen3_5_moe"]["text_config"]}, "qwen3_5_moe"),
+    ],
+)
+def test_the_nearest_families_come_first(config, nearest):
+    with pytest.raises(UserError, match=f"nearest supported types are {nearest},"):
+        describe(config)
 
 
 def losses(model, **options):

@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING
 
 from headrace.cli import main
 from headrace.config import Options
@@ -14,6 +14,8 @@ from headrace.kernels.attention import Packing
 from headrace.train.setup import Setup, step_settings
 from headrace.train.step.trainer import Trainer
 from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2
+from tests.configs.wrappers import HEADLESS, WRAPPERS
+from tests.oracle import auto_class
 
 VOCAB = 101
 _SHAPE = {
@@ -107,13 +109,14 @@ SWITCHES = {
 for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids, dense, minimax_m2):
     FAMILIES |= _module.FAMILIES
     SWITCHES |= _module.SWITCHES
-MODELS = FAMILIES | SWITCHES
+MODELS = FAMILIES | SWITCHES | WRAPPERS
 
 
 def save_model(folder, config, seed=0, dtype=torch.float32, **saving):
     """Norms and biases are random too, so that none of them can be left out unnoticed."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config)))
+    settings = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
+    model = auto_class(settings).from_config(settings)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -128,6 +131,15 @@ def save_model(folder, config, seed=0, dtype=torch.float32, **saving):
             elif name.endswith("tid2eid"):
                 tensor.copy_(torch.rand(len(tensor), model.config.n_routed_experts).argsort()[:, : tensor.shape[1]])
     model.to(dtype).save_pretrained(folder, **saving)
+    return folder
+
+
+def save_named(folder, name):
+    if name not in HEADLESS:
+        return save_model(folder, MODELS[name])
+    config, like = HEADLESS[name]
+    save_model(folder, config | {"model_type": like}, save_original_format=False)
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

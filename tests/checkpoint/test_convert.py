@@ -64,6 +64,14 @@ def test_any_layout_becomes_the_published_one_with_the_same_logits(tmp_path, fol
     assert (out / "config.json").read_bytes() == (source / "config.json").read_bytes()
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_goes_to_another_trainers_layout_and_back(tmp_path, folders, name):
+    layout = "fused" if name == "gpt_oss" else "automodel"
+    assert convert(folders(name), tmp_path / "there", "--layout", layout) == 0
+    assert convert(tmp_path / "there", tmp_path / "back") == 0
+    assert_same(load_tensors(tmp_path / "back"), as_published(load_tensors(folders(name)), FAMILIES[name]))
+
+
 @pytest.mark.parametrize(("source", "target"), list(zip(LAYOUTS, [*LAYOUTS[2:], "automodel", "fused"], strict=True)))
 def test_layout_and_dtype_hold_when_a_matrix_takes_several_bands(tmp_path, folders, monkeypatch, source, target):
     monkeypatch.setattr(row_reader, "BLOCK", 5)
@@ -109,6 +117,8 @@ def test_a_wrong_tensor_is_named(tmp_path, folders, refused, expert, value, word
         ("granitemoe", ["--layout", "per-expert"], ["granitemoe", "per expert"]),
         ("gpt_oss", ["--layout", "automodel"], ["gpt_oss", "interleaves"]),
         ("gpt_oss", ["--quantize", "fp8"], ["gpt_oss", "gate_up_proj"]),
+        ("gemma4", ["--quantize", "fp8"], ["gemma4", "gate_up_proj"]),
+        ("qwen3_vl_moe", ["--quantize", "fp8"], ["qwen3_vl_moe", "gate_up_proj"]),
         ("deepseek_v4", ["--quantize", "fp8"], ["deepseek_v4", "power-of-two"]),
     ],
 )

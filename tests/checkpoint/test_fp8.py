@@ -144,6 +144,35 @@ def test_transformers_reads_what_was_quantized(tmp_path, family, width):
     assert tiny.relative_error(Oracle(out).logits(TOKENS), expected) < 1e-5
 
 
+BLOCK_WIDE = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+
+
+@pytest.mark.parametrize(
+    ("family", "blocked"),
+    [
+        ("llama", "mlp.down_proj"),
+        ("qwen3_next", "experts.0.up_proj"),
+        ("glm4_moe_lite", "experts.0.up_proj"),
+        ("minimax_m2", "experts.0.w1"),
+        ("nemotron_h", "experts.0.up_proj"),
+        ("lfm2_moe", "conv.in_proj"),
+    ],
+)
+def test_a_family_is_quantized_and_trains_as_transformers_reads_it(tmp_path, family, blocked):
+    pytest.importorskip("accelerate", reason="transformers needs it for FP8")
+    config, out = tiny.FAMILIES[family] | BLOCK_WIDE, tmp_path / "out"
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+    assert convert(tiny.save_model(tmp_path / "plain", config), out, "--quantize", "fp8") == 0
+    scales = [name for name in load_tensors(out) if name.endswith("_scale_inv")]
+    assert any(blocked in name for name in scales)
+    assert not any("mixer.in_proj" in name for name in scales)
+    settings = json.loads((out / "config.json").read_text())
+    settings["quantization_config"] |= {"dequantize": True, "fmt": "float8_e4m3fn"}  # as MiniMax spells it
+    (out / "config.json").write_text(json.dumps(settings))
+    run, examples = tiny.Run(out), tiny.documents([20, 11])
+    assert run.step(examples).loss == pytest.approx(Oracle(out).losses(run.batch(examples))[0].item(), rel=1e-5)
+
+
 def test_values_that_are_not_finite_are_refused(tmp_path, capsys):
     tensors = {name: x.clone() for name, x in load_tensors(tiny.save_model(tmp_path / "plain", WHOLE)).items()}
     tensors[UP][-1, -1] = torch.nan

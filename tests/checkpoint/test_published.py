@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from headrace.checkpoint.names.layout import published_layout
+from headrace.checkpoint.names.tower import Tower
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from tests.checkpoint.published import as_published, write_folder
@@ -84,12 +85,68 @@ REAL = {
 }
 
 
+def qwen3_5(kind, hidden, layers, heads, kv_heads, value_heads, **others):
+    text = sizes(
+        f"{kind}_text", 248320, hidden, layers, heads, kv_heads, 8, linear_num_value_heads=value_heads, **others
+    )
+    return {"model_type": kind, "text_config": text, "vision_config": {"out_hidden_size": hidden}}
+
+
+def wrapped(kind, text, **tower):
+    return {"model_type": kind, "text_config": text, "vision_config": tower, "tie_word_embeddings": kind == "gemma4"}
+
+
+QWEN3_VL = REAL["Qwen3-30B-A3B"][0] | {"model_type": "qwen3_vl_moe_text"}
+GEMMA = sizes("gemma4_text", 262144, 2816, 30, 16, 8, 8, intermediate_size=2112, hidden_size_per_layer_input=0)
+GEMMA |= {"attention_k_eq_v": True, "num_global_key_value_heads": 2}
+GEMMA |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+GEMMA_TOWER = {"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "standardize": True}
+GEMMA_TOWER |= {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 72}
+KIMI = sizes("kimi_k2", 163840, 7168, 61, 64, 64, 8, q_lora_rank=1536) | LATENT | deepseek(1, 18432, 384, 2048, 1)
+NEMOTRON = sizes("nemotron_h", 131072, 2688, 52, 32, 2, 6, head_dim=128, mamba_num_heads=64, mamba_head_dim=64)
+NEMOTRON |= {"n_routed_experts": 128, "moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712}
+NEMOTRON |= {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*E" + "ME" * 4}
+REAL |= {
+    "Qwen3.5-35B-A3B": (qwen3_5("qwen3_5_moe", 2048, 40, 16, 2, 32), True, 35_951_822_704),
+    "Qwen3.5-122B-A10B": (
+        qwen3_5("qwen3_5_moe", 3072, 48, 32, 2, 64, moe_intermediate_size=1024, shared_expert_intermediate_size=1024),
+        True,
+        125_086_497_008,
+    ),
+    "Qwen3.5-27B": (qwen3_5("qwen3_5", 5120, 64, 24, 4, 48, intermediate_size=17408), True, 27_781_427_952),
+    "Qwen3-Next-80B-A3B": (sizes("qwen3_next", 151936, 2048, 48, 16, 2, 10, num_experts=512), True, 81_324_862_720),
+    "Qwen3-VL-30B-A3B": (wrapped("qwen3_vl_moe", QWEN3_VL, out_hidden_size=2048), False, 31_070_754_032),
+    "gemma-4-26B-A4B": (wrapped("gemma4", GEMMA, **GEMMA_TOWER), False, 25_805_936_206),
+    "Kimi-K2.5": (wrapped("kimi_k25", KIMI), False, 1_026_879_376_368),
+    "Nemotron-3-Nano-30B-A3B": (NEMOTRON, False, 31_577_940_288),
+    "MiniMax-M2.7": (sizes("minimax_m2", 200064, 3072, 62, 48, 8, 8, num_local_experts=256), False, 228_689_764_864),
+    "GLM-4.7-Flash": (sizes("glm4_moe_lite", 154880, 2048, 47, 20, 20, 4, n_routed_experts=64), True, 31_221_488_576),
+    "SmolLM2-135M": (
+        sizes("llama", 49152, 576, 30, 9, 3, 0, intermediate_size=1536, tie_word_embeddings=True),
+        False,
+        134_515_008,
+    ),
+}
+# The count of tensors in the published index, where that is known.
+TENSORS = {
+    "Qwen3-Next-80B-A3B": 75_944,
+    "Qwen3-VL-30B-A3B": 882,
+    "gemma-4-26B-A4B": 1_013,
+    "Nemotron-3-Nano-30B-A3B": 6_243,
+    "GLM-4.7-Flash": 9_703,
+}
+
+
 @pytest.mark.parametrize("name", REAL)
 def test_a_real_model_has_its_published_size(name):
     config, mtp, elements = REAL[name]
     family, spec = describe(config)
     model = build_model(replace(spec, mtp_loss_weight=float(mtp)), 8, 0.0, torch.device("cpu"))
-    assert sum(math.prod(x.shape) for x in published_layout(model, family.names, torch.bfloat16).entries) == elements
+    entries = published_layout(model, family.names, torch.bfloat16).entries
+    entries += [x.entry for x in Tower(config).random().values()] if family.wraps else []
+    assert sum(math.prod(x.shape) for x in entries) == elements
+    if name in TENSORS:
+        assert len(entries) == TENSORS[name]
 
 
 def test_deepseek_v4_trains_alike_under_its_own_names_and_keeps_them(tmp_path, folders):
@@ -100,3 +157,9 @@ def test_deepseek_v4_trains_alike_under_its_own_names_and_keeps_them(tmp_path, f
         train(options_for(source, tmp_path, max_steps=1, warmup_steps=0, output_dir=tmp_path / name))
     assert_same(load_tensors(tmp_path / "own/final"), as_published(load_tensors(tmp_path / "saved/final"), config))
     assert_same_logits(Oracle(tmp_path / "own/final"), Oracle(tmp_path / "saved/final"))
+
+
+def test_minimax_turns_the_part_of_a_head_that_its_published_config_names():
+    config = {key: x for key, x in FAMILIES["minimax_m2"].items() if key != "rope_parameters"}
+    (attention, *_), _ = describe(config | {"rotary_dim": 4, "rope_theta": 500})[1].blocks
+    assert attention.rope.turned == 4

@@ -57,6 +57,15 @@ def test_four_steps_and_four_more_equal_eight_bit_for_bit(tmp_path, stored, dtyp
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == names
 
 
+@pytest.mark.parametrize("name", ["nemotron_h", "granitemoehybrid", "lfm2_moe", "minimax_m2", "glm4_moe_lite", "llama"])
+def test_other_kinds_of_layer_resume_bit_for_bit_with_8bit_state(tmp_path, folders, name):
+    options = options_for(folders(name), tmp_path, dtype="bfloat16", optimizer_state="8bit", max_steps=2, save_steps=1)
+    train(options | {"output_dir": tmp_path / "unbroken", "save_steps": None})
+    train(options | {"max_steps": 1})
+    train(options | {"resume": True})
+    assert same_tensors(tmp_path / "run/final", tmp_path / "unbroken/final")
+
+
 @pytest.mark.parametrize("state", ["fp32", "bf16"])
 def test_several_ranks_resume_bit_for_bit_in_the_middle_of_a_schedule(tmp_path, folders, state):
     options = options_for(folders("granitemoe"), tmp_path, dtype="bfloat16", optimizer_state=state, gtp=2, ep=2)

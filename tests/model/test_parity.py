@@ -108,6 +108,7 @@ WIDE_LATENT = WIDE | {
 }
 # Where rows of one document would test nothing new, or another row stands in for them.
 PACKED_ONLY = {"deepseek_v3": WIDE_LATENT, "glm4_moe": WIDE | {"num_hidden_layers": 2}, "deepseek_v4": WIDE}
+PACKED_ONLY["glm4_moe_lite"] = WIDE_LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256}
 BF16_CASES = [
     *((name, False, "bf16", PACKED_ONLY.get(name, WIDE)) for name in FAMILIES),
     *((name, True, "bf16", WIDE) for name in FAMILIES if name not in PACKED_ONLY),

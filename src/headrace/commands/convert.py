@@ -1,7 +1,8 @@
 """`headrace convert`: a folder in any expert layout, quantised or not, whole or in shards, to a model folder."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,39 +16,47 @@ from headrace.checkpoint.convert.survey import Found, describe_weights, survey
 from headrace.checkpoint.formats import fp8
 from headrace.checkpoint.formats.quantized import Dequantized, dequantized, fold_scales, plain_dtype, scaled_names
 from headrace.checkpoint.formats.small_files import gather_small_files, json_bytes, open_config, restate
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, INDEX_TYPES, list_tensors
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, INDEX_TYPES, float_entry, list_tensors
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import is_table, misplaced, refuse_quantized, refuse_unexpected
-from headrace.checkpoint.names.naming import Naming, naming_of
+from headrace.checkpoint.names.naming import naming_of, per_expert_spellings
+from headrace.checkpoint.names.tower import Tower
 from headrace.checkpoint.read.source import Source, locate, weight_folder
 from headrace.checkpoint.write.publish import check_free, write_folder
 from headrace.checkpoint.write.writer import Stretch
 from headrace.errors import UserError
-from headrace.model.build import Model
+from headrace.model.families.family import Family
+from headrace.model.families.quantization import quantization_of
+from headrace.model.spec import Spec
 
 _REMEDY = "Check that the config belongs to these weights, and that the download is complete."
 
 
 def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
-    """Nothing passes through, since without a shape from the config a tensor cannot be known to be whole."""
+    """Only a tower passes through, since without a shape from the config a tensor cannot be known to be whole."""
     shards = unconsolidated.list_sharded(files)
     family, model = describe_weights(config, shards)
     entries = {name: x.shards[0].stored.entry for name, x in shards.items()}
     tensors: dict[str, RowReadable] = dict(shards)
     dtypes = {name: entry.dtype for name, entry in entries.items()}
-    for name, scales in scaled_names(dtypes, bool(config.get("quantization_config"))).items():
+    for name, scales in scaled_names(dtypes, bool(quantization_of(config))).items():
         tensors[name] = dequantized(name, tensors[name], tensors.pop(scales))
         del entries[name], entries[scales]
     for entry in entries.values():
         refuse_quantized(entry, family.names)
     weights, extra = survey(model, family.names, tensors, unconsolidated.REMEDY)
-    refuse_unexpected(extra)
-    return weights, []
+    plain = {name: shards[name] for name in entries}
+    tower = {name: plain[name] for name in Tower(config).find(plain, unconsolidated.REMEDY)} if family.wraps else {}
+    refuse_unexpected([name for name in extra if name not in tower])
+    return weights, [
+        Stretch([float_entry(name, x.dtype, x.shape)], partial(unconsolidated.assembled, x))
+        for name, x in tower.items()
+    ]
 
 
 def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
     """With the tensors outside the model, which pass through as they do in training."""
-    stored = fold_scales(list_tensors(folder), bool(config.get("quantization_config")))
+    stored = fold_scales(list_tensors(folder), bool(quantization_of(config)))
     family, model = describe_weights(config, stored)
     stored = {name: tensor for name, tensor in stored.items() if not is_extra_state(name)}
     for name in misplaced(stored, family.names, model.spec, stored):
@@ -63,22 +72,29 @@ def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], 
     return weights, [Stretch([stored[name].entry], stored[name].pieces) for name in extra]
 
 
-def _refuse_unquantizable(naming: Naming, model: Model, layout: str | None) -> None:
-    family = model.spec.config.model_type
-    if family == "deepseek_v4":
+def _layout_for_fp8(family: Family, spec: Spec, layout: str | None) -> str | None:
+    """`layout` is the one that was asked for."""
+    kind = family.model_type
+    if kind == "deepseek_v4":
         raise UserError(
-            f"--quantize fp8 does not write the power-of-two scales that servers need for {family}. Leave it out."
+            f"--quantize fp8 does not write the power-of-two scales that servers need for {kind}. Leave it out."
         )
-    if model.spec.experts and not naming.spellings["fc1"][1:]:
-        what = f"--layout {layout}" if layout else family
-        raise UserError(
-            f"--quantize fp8 needs a tensor for each projection of each expert, and {what} stacks them in "
-            f"{naming.spellings['fc1'][0].format(e=0)}. Leave out {'--layout or ' if layout else ''}--quantize."
-        )
+    if not spec.experts:
+        return layout
+    if layout in (None, "per-expert") and per_expert_spellings(family.names):
+        return "per-expert"
+    stack, what = naming_of(family, spec, layout).spellings["fc1"][0], f"--layout {layout}" if layout else kind
+    raise UserError(
+        f"--quantize fp8 needs a tensor for each projection of each expert, and {what} stacks them in "
+        f"{stack.format(e=0)}. Leave out {'--layout or ' if layout else ''}--quantize."
+    )
 
 
-def _quantization_config(runs: Sequence[Stretch], embedding: str) -> dict[str, Any]:
-    """Loaders take every linear module for FP8 unless it is listed, the head too where it is tied."""
+def _quantization_config(runs: Sequence[Stretch], embedding: str, towers: Iterable[str]) -> dict[str, Any]:
+    """Loaders take every linear module for FP8 unless it is listed, the head too where it is tied.
+
+    `towers` are listed whole, since transformers' modules within them need not be named as their tensors are.
+    """
     kept = [
         entry.name.removesuffix(".weight")
         for run in runs
@@ -87,17 +103,17 @@ def _quantization_config(runs: Sequence[Stretch], embedding: str) -> dict[str, A
     ]
     # To a loader, all experts of a layer are one module.
     experts = [name.partition(".experts.")[0] + ".experts" for name in kept if ".experts." in name]
-    return {**fp8.SETTINGS, "modules_to_not_convert": sorted({"lm_head", *kept, *experts})}
+    return {**fp8.SETTINGS, "modules_to_not_convert": sorted({"lm_head", *kept, *experts, *towers})}
 
 
 def _note_unblocked(weights: Sequence[Found]) -> None:
     projections = [found for found in weights if is_projection(found.weight)]
-    blocked = choose_blocked([found.weight for found in projections])
+    blocked = choose_blocked([found.weight for found in weights])
     if plain := [found for found in projections if found.weight.name not in blocked]:
         share = sum(found.weight.size for found in plain) / sum(found.weight.size for found in projections)
         print(
             f"Note: {share:.1%} of the projections' values are not quantised, such as {plain[0].names[0]}, "
-            f"since servers cannot load their shapes as blocks of {BLOCK} x {BLOCK}."
+            f"since servers cannot load them as blocks of {BLOCK} x {BLOCK}."
         )
 
 
@@ -128,9 +144,8 @@ def run_convert(
         raise UserError(f"{source} has no config.json. Give the model's folder, hub id or config with --config.")
     origin = Source(source, None, revision) if config is None else open_config(config)
     family, model = describe_weights(origin.config)
-    naming, quantized = naming_of(family, model.spec, layout), bool(origin.config.get("quantization_config"))
-    if quantize:
-        _refuse_unquantizable(naming, model, layout)
+    naming = naming_of(family, model.spec, _layout_for_fp8(family, model.spec, layout) if quantize else layout)
+    quantized = bool(quantization_of(origin.config))
     files = gather_small_files(origin, "float32", ())
 
     if shards := unconsolidated.shard_files(local):
@@ -149,7 +164,8 @@ def run_convert(
         dtype = str(runs[0].dtype).removeprefix("torch.")
     settings = restate(origin.config, dtype)
     if quantize:
-        settings["quantization_config"] = _quantization_config(runs, runs[0].entries[0].name)
+        towers = Tower(settings).modules if family.wraps else {}
+        settings["quantization_config"] = _quantization_config(runs, runs[0].entries[0].name, towers)
     files["config.json"] = origin.config_file.read_bytes() if settings == origin.config else json_bytes(settings)
     write_folder(folder, runs, files)
 

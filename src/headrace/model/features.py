@@ -19,7 +19,7 @@ def _refuse_beside_adapters(options: Options, flag: str) -> None:
 
 def configure(spec: Spec, options: Options) -> Spec:
     """The spec as this run trains it."""
-    kind, config = spec.config.model_type, spec.config
+    kind = spec.config.model_type
     if options.router_bias_rate:
         if not any(router.chooses_by == "selection bias" for router in spec.routers.values()):
             raise UserError(f"This {kind} model has no router bias for --router-bias-rate. Use --aux-loss-coef.")
@@ -27,7 +27,7 @@ def configure(spec: Spec, options: Options) -> Spec:
     if options.mtp_loss_weight:
         if spec.mtp is None:
             raise UserError(f"Models of type {kind} have no layer for --mtp-loss-weight. Leave it out.")
-        if (depth := getattr(config, "num_nextn_predict_layers", None) or 0) > 1:
+        if (depth := spec.mtp_depth) > 1:
             raise UserError(f"The model has {depth} MTP layers, and only one can be trained. Drop --mtp-loss-weight.")
         _refuse_beside_adapters(options, "--mtp-loss-weight")
     return replace(spec, mtp_loss_weight=options.mtp_loss_weight)

@@ -16,6 +16,7 @@ class Mtp(NamedTuple):
 
     block: Block
     head: Head
+    counted_in: str = "num_nextn_predict_layers"  # the setting that says how many such layers the model has
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Spec:
     head: Head
     mtp: Mtp | None = None
     centred_norms: bool = False  # They scale by 1 + their gain.
+    either_orientation: bool = False  # Fused experts are published as [E, in, out], and also load as [E, out, in].
     mtp_loss_weight: float = 0.0  # With one, this run trains that layer.
 
     def __post_init__(self) -> None:
@@ -48,6 +50,11 @@ class Spec:
     @property
     def layers(self) -> int:
         return len(self.blocks)
+
+    @property
+    def mtp_depth(self) -> int:
+        """The MTP layers that the config states."""
+        return (getattr(self.config, self.mtp.counted_in, None) or 0) if self.mtp else 0
 
     @property
     def trained_blocks(self) -> tuple[Block, ...]:

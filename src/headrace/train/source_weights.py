@@ -1,6 +1,6 @@
 """The tensors that a run starts from, and which part of which weight each one is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
 from headrace.checkpoint.names.layout import Layout, match_layout, published_layout
+from headrace.checkpoint.names.tower import Tower
 from headrace.checkpoint.read.fingerprint import sample_weights
 from headrace.checkpoint.read.resume import fill_storage
 from headrace.checkpoint.read.source import Source
@@ -33,9 +34,12 @@ class SourceWeights:
 
     @cached_property
     def layout(self) -> Layout:
-        if self.stored is None:
-            return published_layout(self.model, self.names, self.dtype)
-        return match_layout(self.model, self.names, self.stored, self.moving_bias)
+        if self.stored is not None:
+            return match_layout(self.model, self.names, self.stored, self.moving_bias)
+        layout = published_layout(self.model, self.names, self.dtype)
+        if not self.source.wraps:
+            return layout
+        return replace(layout, untrained=Tower(self.source.config, self.dtype).random())
 
     @cached_property
     def fingerprint(self) -> str | None:

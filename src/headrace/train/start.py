@@ -9,12 +9,14 @@ from pathlib import Path
 
 import torch
 
+from headrace.checkpoint.read.orient import orient
 from headrace.checkpoint.read.source import Source
 from headrace.config import Options
 from headrace.data.read.sources import is_pattern
 from headrace.errors import UserError
 from headrace.model.families import describe
 from headrace.model.families.family import Family
+from headrace.model.families.quantization import refuse_quantization
 from headrace.model.features import configure, default_aux_loss_coef, lora_of
 from headrace.model.spec import Spec
 from headrace.planner.communicators import connect_ranks
@@ -44,7 +46,9 @@ def begin(asked: Options, world: World, training: bool) -> Start:
         options.check_batch()
     source = Source(asked.model, asked.tokenizer, asked.revision)
     family, published = describe(source.config)
-    spec = configure(published, options)
+    if not source.bare:
+        refuse_quantization(source.config)
+    spec = orient(configure(published, options), family.names, source)
 
     # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
     node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)

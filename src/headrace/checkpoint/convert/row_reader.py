@@ -50,6 +50,7 @@ def read_band(tensor: Tensor | RowReadable, matrix: int, rows: range) -> Tensor:
 class Patch(NamedTuple):
     stored: Stored
     corner: tuple[int, int, int] = (0, 0, 0)  # its first matrix, row and column in the whole
+    starts: tuple[int, ...] = ()  # the same, along each axis
 
 
 class OnDisk:
@@ -65,7 +66,7 @@ class OnDisk:
     def band(self, matrix: int, rows: range) -> Tensor:
         size = self.dtype.itemsize
         band = torch.empty(len(rows), as_stack(self.shape)[2] * size, dtype=torch.uint8)
-        for stored, (front, top, left) in self.shards:
+        for stored, (front, top, left), _ in self.shards:
             depth, height, width = as_stack(stored.entry.shape)
             start, stop = max(rows.start, top), min(rows.stop, top + height)
             if front <= matrix < front + depth and start < stop and width:

@@ -13,10 +13,11 @@ from transformers import PreTrainedConfig
 from headrace.checkpoint.convert.repack import repack
 from headrace.checkpoint.convert.survey import describe_weights, survey
 from headrace.checkpoint.formats.small_files import gather_small_files, json_bytes, open_config, restate
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, float_entry
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import is_table, refuse_unexpected
 from headrace.checkpoint.names.naming import naming_of
+from headrace.checkpoint.names.tower import Tower
 from headrace.checkpoint.write.publish import write_folder
 from headrace.checkpoint.write.writer import Stretch
 from headrace.errors import UserError, one_line
@@ -46,20 +47,26 @@ def _refuse_unwritable(state_dict: Mapping[str, Any], names: Names) -> None:
         raise UserError(f"The tensor {name} is {value.dtype}. Give it in one of {', '.join(_DTYPES)}.")
 
 
+def _as_it_is(name: str, tensor: Tensor) -> Stretch:
+    return Stretch([float_entry(name, tensor.dtype, tuple(tensor.shape))], lambda: [tensor])
+
+
 def prepare_runs(
     state_dict: Mapping[str, Any],
     model: Model,
     family: Family,
     layout: str | None = None,
     dtype: torch.dtype | None = None,
+    tower: Tower | None = None,
 ) -> list[Stretch]:
     """Checks every tensor and touches none. `describe_weights` gives the family and the model."""
     with paused_collector():
         naming = naming_of(family, model.spec, layout)
         _refuse_unwritable(state_dict, family.names)
         weights, extra = survey(model, family.names, state_dict, _REMEDY)
-        refuse_unexpected(extra)
-        return repack(weights, naming, lambda _: dtype)
+        beside = tower.find(state_dict, _REMEDY) if tower else []
+        refuse_unexpected(sorted(set(extra).difference(beside)))
+        return repack(weights, naming, lambda _: dtype) + [_as_it_is(name, state_dict[name]) for name in beside]
 
 
 def _read_config(config: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -88,7 +95,7 @@ def save_state_dict(
         settings, files = _read_config(config)
         family, model = describe_weights(settings, state_dict)
         chosen = None if dtype is None else _DTYPES[str(dtype).removeprefix("torch.")]
-        runs = prepare_runs(state_dict, model, family, layout, chosen)
+        runs = prepare_runs(state_dict, model, family, layout, chosen, Tower(settings) if family.wraps else None)
         # The first run is the embedding, whose dtype transformers takes for the model's too.
         files["config.json"] = json_bytes(restate(settings, str(runs[0].dtype).removeprefix("torch.")))
         write_folder(folder, runs, files)

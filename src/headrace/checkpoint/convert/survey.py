@@ -15,9 +15,12 @@ from headrace.errors import UserError
 from headrace.model.build import Model, build_model
 from headrace.model.families import describe
 from headrace.model.families.family import Family, Names
+from headrace.model.families.quantization import refuse_quantization
+from headrace.model.families.wrapping import text_settings, with_text_settings
 from headrace.model.weight import Weight
 
 Tensors = Mapping[str, Tensor | RowReadable]
+_NOISE = ("attention_dropout", "router_jitter_noise")
 
 
 class Found(NamedTuple):
@@ -47,7 +50,9 @@ def describe_weights(config: Mapping[str, Any], present: Collection[str] = ()) -
 
     The model has its MTP layer if that is among the tensors that are `present`.
     """
-    family, spec = describe({k: v for k, v in config.items() if k not in ("attention_dropout", "router_jitter_noise")})
+    quiet = {key: value for key, value in text_settings(config).items() if key not in _NOISE}
+    family, spec = describe(with_text_settings(config, quiet))
+    refuse_quantization(config)
     if spec.mtp and mtp.has_tensors(family.names, spec, present):
         spec = replace(spec, mtp_loss_weight=1.0)
     return family, build_model(spec, 1, 0.0, torch.device("cpu"))

@@ -6,9 +6,13 @@ Each file's metadata says where its tensors start in the whole, but not how larg
 import json
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import cache
 from itertools import combinations
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from headrace.checkpoint.convert.row_reader import READABLE_TYPES, OnDisk, Patch, as_stack
 from headrace.checkpoint.formats.tensor_files import Stored, read_header
@@ -73,11 +77,24 @@ def list_sharded(files: list[Path]) -> dict[str, OnDisk]:
         shape = tuple(max(side.stop for side in axis) for axis in zip(*boxes, strict=True))
         if hole := math.prod(shape) - sum(math.prod(stored.entry.shape) for stored in stores):
             raise UserError(f"The shards of {name} leave a hole of {hole:,} elements. {REMEDY}")
-        tensors[name] = OnDisk(shape, [Patch(stored, _corner(box)) for stored, box in zip(stores, boxes, strict=True)])
+        patches = [
+            Patch(x, _corner(box), tuple(side.start for side in box)) for x, box in zip(stores, boxes, strict=True)
+        ]
+        tensors[name] = OnDisk(shape, patches)
     return tensors
 
 
+def assembled(tensor: OnDisk) -> Iterator[Tensor]:
+    """In one piece. It is for a tower's tensors, which are small and may have any number of axes."""
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype)
+    for stored, _, starts in tensor.shards:
+        if stored.entry.nbytes:
+            box = tuple(slice(start, start + size) for start, size in zip(starts, stored.shape, strict=True))
+            whole[box] = torch.cat([*stored.pieces()]).view(tensor.dtype).view(stored.shape)
+    yield whole.flatten()
+
+
 def _corner(box: _Box) -> tuple[int, int, int]:
-    """No weight has more than three axes, so a tensor with more is refused before it is read."""
+    """No weight has more than three axes, and a tensor with more is not read in bands."""
     front, top, left = as_stack([side.start + 1 for side in box])
     return front - 1, top - 1, left - 1

@@ -1,5 +1,6 @@
 """PEFT's format for adapters: the names and layouts of their tensors, and adapter_config.json."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,11 +10,12 @@ from torch import Tensor
 from headrace.checkpoint.formats.small_files import json_bytes
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Entry, Stored, float_entry, read_header
 from headrace.checkpoint.names.layout import Layout, Segment
-from headrace.checkpoint.names.naming import LAYER
+from headrace.checkpoint.names.naming import layer_prefixes
 from headrace.checkpoint.read.source import ADAPTER_CONFIG
 from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.families.family import Names
+from headrace.model.families.wrapping import TEXT_MODULE
 from headrace.model.weight import Weight
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -26,6 +28,30 @@ def _target(module: str, names: Names) -> str:
     return module if len(alike) > 1 else leaf
 
 
+def _targets(model: Model, names: Names) -> dict[str, str | list[str]]:
+    """The entries of adapter_config.json that say what is adapted.
+
+    A wrapper's are whole names. Endings would match its tower too, and the modules of its text-only class, where PEFT
+    would find no adapter's tensors, and only warn.
+    """
+    layer, modules, parameters = layer_prefixes(names)[-1], set[str](), set[str]()
+    wrapped = layer.startswith(TEXT_MODULE)
+    for base in model.adapters:
+        spelling = names[base.role][-1]
+        if base.kind == "matrix":
+            modules |= {name.rpartition(".")[0] for name in spelling}
+        else:
+            parameters |= {layer.format(n=base.layer) * wrapped + name for name in spelling}
+    targets: dict[str, str | list[str]] = {
+        "target_modules": sorted({_target(module, names) for module in modules}),
+        "target_parameters": sorted(parameters),
+    }
+    if wrapped:
+        any_layer = r"\d+".join(map(re.escape, layer.split("{n}")))
+        targets["target_modules"] = f"{any_layer}({'|'.join(map(re.escape, sorted(modules)))})"
+    return {key: value for key, value in targets.items() if value}
+
+
 class PeftFormat:
     """The adapters of one model. They are saved in the dtype of their most precise copy, so saving loses nothing."""
 
@@ -34,27 +60,24 @@ class PeftFormat:
         self.lora, self.adapted = model.lora, {base.name: base for base in model.adapters}
         self.dtype = dtypes.get("master", dtypes["value"])
         self.entries: dict[Weight, list[Entry]] = {}
-        self._targets: dict[str, set[str]] = {"target_modules": set(), "target_parameters": set()}
+        self._targets = _targets(model, names)
         self._interleaved: set[Weight] = set()
         for base, adapter in model.adapters.items():
             a, b = adapter.a, adapter.b
             spelling = names[base.role][-1]  # as transformers' modules are named in memory
             modules = [name.rpartition(".")[0] for name in spelling]
             if base.kind == "matrix":
-                self._targets["target_modules"] |= {_target(module, names) for module in modules}
                 shapes = {weight: [(rows, weight.shape[1]) for rows in weight.parts] for weight in (a, b)}
             else:
-                self._targets["target_parameters"] |= set(spelling)
                 self._interleaved.add(b)
                 # PEFT wraps the experts' module once for each parameter. FC1 comes first, and so ends up inside.
                 modules = [modules[0] + ".base_layer" * (base.role == "fc1")]
                 (experts, height, _), width = b.shape, a.shape[2]  # The base may be [E, in, out].
                 shapes = {a: [(experts * adapter.rank, width)], b: [(height, adapter.rank * experts)]}
+            prefix = "base_model.model." + layer_prefixes(names)[-1].format(n=base.layer)
             for weight, letter in ((a, "A"), (b, "B")):
                 self.entries[weight] = [
-                    float_entry(
-                        f"base_model.model.{LAYER.format(n=base.layer)}{module}.lora_{letter}.weight", self.dtype, shape
-                    )
+                    float_entry(f"{prefix}{module}.lora_{letter}.weight", self.dtype, shape)
                     for module, shape in zip(modules, shapes[weight], strict=True)
                 ]
 
@@ -78,7 +101,7 @@ class PeftFormat:
             "lora_dropout": 0.0,
             "bias": "none",
             "inference_mode": True,
-            **{key: sorted(targets) for key, targets in self._targets.items() if targets},
+            **self._targets,
         }
         others = {name: content for name, content in of_model.items() if name != "config.json"}
         return {**others, ADAPTER_CONFIG: json_bytes(config)}

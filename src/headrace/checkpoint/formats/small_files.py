@@ -1,4 +1,4 @@
-"""The small files of an exported folder: config, generation config and tokenizer.
+"""The small files of an exported folder: config, generation config, tokenizer and processor.
 
 They are the source's own bytes wherever those are still true, so that whatever read the source reads the export.
 """
@@ -11,6 +11,8 @@ from typing import Any
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from headrace.checkpoint.read.source import Source, read_json
+from headrace.model.families.quantization import quantization_of
+from headrace.model.families.wrapping import TEXT_CONFIG, text_settings
 
 _GENERATION, _TOKENIZER = "generation_config.json", "tokenizer_config.json"
 _NO_LONGER_TRUE = ("quantization_config", "expert_dtype", "auto_map")  # The last names code, which no export holds.
@@ -26,19 +28,25 @@ def open_config(name: str) -> Source:
     return Source(str(path.parent) if path.name == "config.json" and path.is_file() else name, None)
 
 
-def restate(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
-    """The config of the same model when it is not quantised, and in `dtype` if there is one."""
-    keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"]
+def _restate_level(config: Mapping[str, Any], dtype: str | None, usual_keys: Sequence[str]) -> dict[str, Any]:
+    keys = [key for key in ("torch_dtype", "dtype") if key in config] or usual_keys
     plain = {key: value for key, value in config.items() if key not in _NO_LONGER_TRUE}
     return plain | dict.fromkeys(keys if dtype else (), dtype)
+
+
+def restate(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
+    """The config of the same model when it is not quantised, and in `dtype` if there is one."""
+    outer, text = _restate_level(config, dtype, ["torch_dtype"]), text_settings(config)
+    return outer if text is config else outer | {TEXT_CONFIG: _restate_level(text, dtype, [])}
 
 
 def _config(source: Source, dtype: str) -> bytes:
     if source.bare:
         return json_bytes(restate(source.config, dtype))
-    if source.config.get("quantization_config"):
+    if quantization_of(source.config):
         return json_bytes(restate(source.config, "bfloat16"))
-    return json_bytes(restate(source.config, None)) if "auto_map" in source.config else source.config_file.read_bytes()
+    names_code = "auto_map" in source.config or "auto_map" in text_settings(source.config)
+    return json_bytes(restate(source.config, None)) if names_code else source.config_file.read_bytes()
 
 
 def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
@@ -47,7 +55,8 @@ def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
         settings = read_json(file)
     else:  # Older models keep these settings in config.json, which a generation config would hide.
         known = GenerationConfig().to_dict().keys() - {"transformers_version"}
-        settings = {key: value for key, value in source.config.items() if key in known and value is not None}
+        stated = (*text_settings(source.config).items(), *source.config.items())
+        settings = {key: value for key, value in stated if key in known and value is not None}
     stops = settings.get("eos_token_id")
     stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
     if missing := [token for token in stop_tokens if token not in stops]:
@@ -78,5 +87,5 @@ def gather_small_files(
 
     `chat_template` is the text of the one that training used in place of the tokenizer's.
     """
-    files = _tokenizer_files(source, chat_template)
+    files = _tokenizer_files(source, chat_template) | {file.name: file.read_bytes() for file in source.processor_files}
     return files | {"config.json": _config(source, dtype), _GENERATION: _generation_config(source, stop_tokens)}

@@ -14,6 +14,7 @@ from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import foreign_layouts
 from headrace.checkpoint.names.locate import check_table, locate, misplaced, refuse_quantized, refuse_unexpected
 from headrace.checkpoint.names.naming import published_naming
+from headrace.checkpoint.names.tower import RandomTensor
 from headrace.model.build import Model
 from headrace.model.families.family import Names
 from headrace.model.weight import Weight
@@ -44,7 +45,7 @@ class Layout:
     """The tensors of the source, which are those of an export too. A quantised source is exported in bf16."""
 
     parts: dict[str, Segment]
-    untrained: dict[str, Readable] = field(default_factory=dict)  # copied to an export as they are
+    untrained: Mapping[str, Readable | RandomTensor] = field(default_factory=dict)  # copied to an export as they are
     stored: Mapping[str, Readable] = field(default_factory=dict)  # where the source has them
     files: frozenset[Path] = frozenset()  # of the source
 
@@ -67,7 +68,7 @@ class Layout:
         frozen = (name for name, part in self.parts.items() if part.weight.frozen and not part.weight.dtype)
         copied = {name: self.stored[name] for name in frozen if name in self.stored}
         parts = {name: part for name, part in self.parts.items() if name not in copied}
-        return replace(self, parts=parts, untrained=self.untrained | copied)
+        return replace(self, parts=parts, untrained={**self.untrained, **copied})
 
 
 def _parts(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Weight]) -> dict[str, Segment]:

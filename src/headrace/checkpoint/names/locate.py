@@ -1,13 +1,15 @@
 """Finds a model's weights among named tensors and checks their shapes, for training and for converting alike."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, INDEX_TYPES, Entry
 from headrace.checkpoint.names import mtp
-from headrace.checkpoint.names.naming import detect, layer_prefixes
+from headrace.checkpoint.names.naming import Naming, detect, layer_prefixes, mtp_block
+from headrace.checkpoint.names.orientation import stored_transposed
 from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.families.family import Names
@@ -26,7 +28,7 @@ class Located(NamedTuple):
     transposed: bool = False
 
 
-def _checked(name: str, shape: tuple[int, ...], tensors: Mapping[str, Shaped], remedy: Callable[[str], str]) -> str:
+def checked(name: str, shape: tuple[int, ...], tensors: Mapping[str, Shaped], remedy: Callable[[str], str]) -> str:
     if (tensor := tensors.get(name)) is None:
         raise UserError(f"The tensor {name} is missing. {remedy(name)}")
     if tensor.shape != shape:
@@ -34,6 +36,14 @@ def _checked(name: str, shape: tuple[int, ...], tensors: Mapping[str, Shaped], r
             f"The tensor {name} has the shape {list(tensor.shape)} instead of {list(shape)}. {remedy(name)}"
         )
     return name
+
+
+def _as_stored(naming: Naming, spec: Spec, tensors: Mapping[str, Shaped]) -> Naming:
+    def shape_of(layer: int, role: str) -> tuple[int, ...] | None:
+        tensor = tensors.get(naming.prefixes[layer] + naming.spellings[role][0])
+        return None if tensor is None else tuple(tensor.shape)
+
+    return replace(naming, transposed=stored_transposed(spec, shape_of))
 
 
 def locate(
@@ -47,15 +57,18 @@ def locate(
     groups = [[weight for weight in model.base_weights if weight.layer != spec.layers]]
     if spec.mtp_loss_weight and mtp.has_tensors(names, spec, tensors):
         groups.append([weight for weight in (*model.base_weights, *copies) if weight.layer == spec.layers])
-    tied = [name for (name,) in (*names["embedding"], *names["head"]) if name in tensors] if spec.head.tied else []
+    ends = dict.fromkeys(name for (name,) in (*names["embedding"], *names["head"]))
+    tied = [name for name in ends if name in tensors] if spec.head.tied else []
     for weights in groups:
         naming = detect(weights, names, spec, tensors, foreign)
+        if foreign and naming.spellings["fc1"] in names["fc1"]:  # Training has turned its weights instead.
+            naming = _as_stored(naming, spec, tensors)
         for weight in weights:
             prefix, spelled = naming.prefix(weight), naming.spell(weight)
             if weight.role == "embedding" and tied:
-                found += [Located(weight, [_checked(name, weight.shape, tensors, remedy)]) for name in tied]
+                found += [Located(weight, [checked(name, weight.shape, tensors, remedy)]) for name in tied]
             elif weight not in copies or prefix + spelled[0][0] in tensors:
-                own = [_checked(prefix + name, shape, tensors, remedy) for name, shape in spelled]
+                own = [checked(prefix + name, shape, tensors, remedy) for name, shape in spelled]
                 found.append(Located(weight, own, naming.transposes(weight)))
     return found
 
@@ -68,6 +81,8 @@ def misplaced(leftovers: Iterable[str], names: Names, spec: Spec, present: Conta
     if spec.mtp_loss_weight:
         trained = [prefix.format(n=spec.layers) for prefix in layer_prefixes(names, mtp=True)]
         within, outside = within + trained, outside.difference(trained)
+        if "mtp_block" in names:  # Further layers share the prefix of the first.
+            outside |= {prefix + mtp_block(names, depth) for prefix in trained for depth in range(1, spec.mtp_depth)}
     own, other = tuple(within), tuple(outside)
     return [
         x for x in leftovers if x.startswith(own) and not x.startswith(other) and not x.endswith("rotary_emb.inv_freq")

@@ -8,6 +8,7 @@ from headrace.checkpoint.formats.small_files import json_bytes
 from headrace.checkpoint.names.naming import layer_prefixes
 from headrace.model.build import Model
 from headrace.model.families.family import Names
+from headrace.model.families.wrapping import text_settings, with_text_settings
 from headrace.model.spec import Spec
 from headrace.model.weight import Weight
 
@@ -45,9 +46,12 @@ def has_tensors(names: Names, spec: Spec, present: Iterable[str]) -> bool:
 
 def announce(small_files: Mapping[str, bytes], spec: Spec, fresh: bool) -> dict[str, bytes]:
     """The small files, with a config that counts the trained MTP layer. A `fresh` one is the only one."""
-    config = json.loads(small_files["config.json"])
-    stated = config | {"num_nextn_predict_layers": 1 if fresh else config.get("num_nextn_predict_layers") or 1}
+    assert spec.mtp is not None
+    whole, key = json.loads(small_files["config.json"]), spec.mtp.counted_in
+    config = text_settings(whole)
+    stated = {**config, key: 1 if fresh else config.get(key) or 1}
     ratios = config.get("compress_ratios")
     if ratios and ratios[spec.layers : spec.layers + 1] != [0]:  # DeepSeek-V4's list includes the layer, which slides.
         stated["compress_ratios"] = [*ratios[: spec.layers], 0]
-    return {**small_files, **({} if stated == config else {"config.json": json_bytes(stated)})}
+    changed = {} if stated == config else {"config.json": json_bytes(with_text_settings(whole, stated))}
+    return {**small_files, **changed}

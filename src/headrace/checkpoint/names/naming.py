@@ -2,29 +2,37 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from headrace.checkpoint.names.experts import FOREIGN, LAYOUTS, ExpertLayout, foreign_layouts, foreign_spellings
+from headrace.checkpoint.names.orientation import published_transposed
 from headrace.errors import UserError
 from headrace.model.families.family import Family, Names, Spelling
 from headrace.model.spec import Spec
 from headrace.model.weight import Weight
 
-LAYER = "model.layers.{n}."  # the prefix of transformers' modules, and of most families' tensors
+_LAYER = "model.layers.{n}."  # the prefix of transformers' modules, and of most families' tensors
 _Tensors = list[tuple[str, tuple[int, ...]]]
 
 
+@dataclass(frozen=True)
 class Naming:
-    """One spelling for each role, and one prefix for each layer. `transposed` applies to the experts alone."""
+    """One spelling for each role, and one prefix for each layer. The last prefix is that of the MTP layer."""
 
-    def __init__(self, spellings: dict[str, Spelling], prefixes: Sequence[str], transposed: bool = False) -> None:
-        self.spellings, self.prefixes, self._transposed = spellings, prefixes, transposed
-        self._spelled: dict[object, _Tensors] = {}  # Layers repeat their shapes.
+    spellings: dict[str, Spelling]
+    prefixes: Sequence[str]
+    mtp_block: str  # It follows that prefix in the names of the layer's block.
+    transposed: bool = False  # It applies to the experts alone.
+    _spelled: dict[object, _Tensors] = field(default_factory=dict, init=False)  # Layers repeat their shapes.
 
     def prefix(self, weight: Weight) -> str:
-        return "" if weight.layer is None else self.prefixes[weight.layer]
+        if weight.layer is None:
+            return ""
+        in_mtp_block = weight.layer == len(self.prefixes) - 1 and not weight.role.startswith("mtp_")
+        return self.prefixes[weight.layer] + self.mtp_block * in_mtp_block
 
     def transposes(self, weight: Weight) -> bool:
-        return self._transposed and weight.kind == "experts"
+        return self.transposed and weight.kind == "experts"
 
     def spell(self, weight: Weight) -> _Tensors:
         """The name after the prefix and the shape of each tensor, in the weight's order."""
@@ -41,8 +49,12 @@ class Naming:
 
 def layer_prefixes(names: Names, mtp: bool = False) -> list[str]:
     """The published one comes first."""
-    usual = names.get("layer", [(LAYER,)])
+    usual = names.get("layer", [(_LAYER,)])
     return [prefix for (prefix,) in (names.get("mtp_layer", usual) if mtp else usual)]
+
+
+def mtp_block(names: Names, depth: int = 0) -> str:
+    return names["mtp_block"][0][0].format(n=depth) if "mtp_block" in names else ""
 
 
 def _numbered(layer: str, mtp: str, spec: Spec) -> list[str]:
@@ -52,7 +64,13 @@ def _numbered(layer: str, mtp: str, spec: Spec) -> list[str]:
 def published_naming(names: Names, spec: Spec, choice: int = 0) -> Naming:
     """With the `choice` -1, it is that of transformers' modules in memory."""
     prefixes = _numbered(layer_prefixes(names)[choice], layer_prefixes(names, mtp=True)[choice], spec)
-    return Naming({role: known[choice] for role, known in names.items()}, prefixes)
+    return Naming({role: known[choice] for role, known in names.items()}, prefixes, mtp_block(names))
+
+
+def per_expert_spellings(names: Names) -> dict[str, Spelling]:
+    """Empty for a family that has none."""
+    pairs = zip(names["fc1"], names["fc2"], strict=True)
+    return next(({"fc1": fc1, "fc2": fc2} for fc1, fc2 in pairs if "{e}" in fc1[0]), {})
 
 
 def naming_of(family: Family, spec: Spec, layout: str | None) -> Naming:
@@ -62,16 +80,21 @@ def naming_of(family: Family, spec: Spec, layout: str | None) -> Naming:
     # No other trainer takes a publisher's own names for layers.
     in_memory = layout == "fused" or (layout in FOREIGN and "layer" in family.names)
     naming = published_naming(family.names, spec, -1 if in_memory else 0)
-    if layout == "per-expert" and "{e}" not in naming.spellings["fc1"][0]:
-        raise UserError(f"{family.model_type} has no names for a tensor per expert. Leave the layout out.")
-    if layout not in FOREIGN:
+    if layout is None:
+        return replace(naming, transposed=published_transposed(spec))
+    if layout == "per-expert":
+        if not (apart := per_expert_spellings(family.names)):
+            raise UserError(f"{family.model_type} has no names for a tensor per expert. Leave the layout out.")
+        return replace(naming, spellings=naming.spellings | apart)
+    if layout == "fused":
         return naming
     if spec.interleaves_experts:
         raise UserError(
             f"{family.model_type} interleaves gate and up, which the layout `{layout}` does not. Leave the layout out."
         )
     experts = foreign_spellings(layout)
-    return Naming(naming.spellings | {"fc1": experts.fc1, "fc2": experts.fc2}, naming.prefixes, experts.transposed)
+    spellings = naming.spellings | {"fc1": experts.fc1, "fc2": experts.fc2}
+    return replace(naming, spellings=spellings, transposed=experts.transposed)
 
 
 def detect(weights: Iterable[Weight], names: Names, spec: Spec, present: Container[str], foreign: bool) -> Naming:
@@ -86,7 +109,8 @@ def detect(weights: Iterable[Weight], names: Names, spec: Spec, present: Contain
 
     def hits(prefix: str, role: str, spelling: Spelling) -> int:
         probes = {spelling[0].format(e=0), spelling[-1].format(e=1)}
-        starts = ("" if layer is None else prefix.format(n=layer) for layer in layers.get(role, ()))
+        block = mtp_block(names) if mtp and not role.startswith("mtp_") else ""
+        starts = ("" if layer is None else prefix.format(n=layer) + block for layer in layers.get(role, ()))
         return sum(start + probe in present for start in starts for probe in probes)
 
     prefix, *others = layer_prefixes(names, mtp)
@@ -98,4 +122,4 @@ def detect(weights: Iterable[Weight], names: Names, spec: Spec, present: Contain
     spellings = {"fc1": experts.fc1, "fc2": experts.fc2}
     for role in layers.keys() - spellings.keys():
         spellings[role] = max(names[role], key=lambda x: hits(prefix, role, x)) if names[role][1:] else names[role][0]
-    return Naming(spellings, _numbered(prefix, prefix, spec), experts.transposed)
+    return Naming(spellings, _numbered(prefix, prefix, spec), mtp_block(names), experts.transposed)

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from headrace.data.hub import HUB_ID, HubModel
 from headrace.errors import UserError, one_line
+from headrace.model.families import FAMILIES
 
 ADAPTER_CONFIG = "adapter_config.json"
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
@@ -25,6 +26,7 @@ _TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
+_PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -154,6 +156,31 @@ class Source:
 
     def weight_folder(self) -> Path:
         return weight_folder(self._place)
+
+    def file_with(self, tensor: str) -> Path | None:
+        """The file that would hold that tensor. Of the hub, it fetches no other."""
+        folder = _folder(self._place, (SINGLE_FILE, INDEX_FILE))
+        if (folder / SINGLE_FILE).is_file():
+            return folder / SINGLE_FILE
+        weight_map = read_json(folder / INDEX_FILE).get("weight_map") if (folder / INDEX_FILE).is_file() else None
+        name = weight_map.get(tensor) if isinstance(weight_map, dict) else None
+        if not isinstance(name, str) or Path(name).name != name:
+            return None
+        return _folder(self._place, (glob.escape(name),)) / name
+
+    @property
+    def wraps(self) -> bool:
+        """Whether a vision tower lies beside the text model."""
+        family = FAMILIES.get(str(self.config.get("model_type")))
+        return family is not None and family.wraps is not None
+
+    @cached_property
+    def processor_files(self) -> list[Path]:
+        """Those that say how images, video and sound are prepared for the tower."""
+        if self.bare or not self.wraps:
+            return []
+        folder = _folder(self._place, _PROCESSOR_FILES)
+        return [file for pattern in _PROCESSOR_FILES for file in sorted(folder.glob(pattern))]
 
     @cached_property
     def tokenizer_files(self) -> dict[str, Path]:

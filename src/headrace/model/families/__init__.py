@@ -9,25 +9,46 @@ from transformers import CONFIG_MAPPING
 
 from headrace.errors import UserError, one_line
 from headrace.model.families.family import Family
-from headrace.model.families.quantization import refuse_quantization
+from headrace.model.families.nearest import unsupported
+from headrace.model.families.quantization import quantization_of
+from headrace.model.families.wrapping import TEXT_CONFIG
 from headrace.model.spec import Spec
 
 _MODULES = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-FAMILIES: dict[str, Family] = {x.FAMILY.model_type: x.FAMILY for x in _MODULES if hasattr(x, "FAMILY")}
+_FOUND = [getattr(module, name) for module in _MODULES for name in ("FAMILY", "WRAPPER") if hasattr(module, name)]
+FAMILIES: dict[str, Family] = {family.model_type: family for family in _FOUND}
 
 
 def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
-    """`config` is a config.json as transformers 4.x or 5.x wrote it."""
+    """`config` is a config.json as transformers 4.x or 5.x wrote it. It may be of weights that cannot be read."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise UserError(f"Models of type `{model_type}` are not supported. Choose one of {', '.join(FAMILIES)}.")
-    _refuse_unsupported(config)
+        raise unsupported(config, FAMILIES)
     family = FAMILIES[model_type]
+    settings = _unwrapped(config, family.wraps) if family.wraps else config
+    _refuse_unsupported(settings)
     try:
-        spec = family.describe(CONFIG_MAPPING[model_type].from_dict(_decoded(config)))
+        text = CONFIG_MAPPING[family.text_class].from_dict(_decoded(settings | {"model_type": family.text_class}))
+        spec = family.describe(text)
     except Exception as error:  # The config classes validate with several unrelated exception types.
         raise UserError(f"The config is not a valid {model_type} config. Correct it: {one_line(error)}") from error
     return family, spec
+
+
+def _unwrapped(config: dict[str, Any], text: Family) -> dict[str, Any]:
+    """The text model's settings, with those that the wrapper decides."""
+    model_type, settings = config["model_type"], config.get(TEXT_CONFIG)
+    if not isinstance(settings, dict):
+        raise UserError(f"The config of this {model_type} model has no `{TEXT_CONFIG}` object. Give its own config.")
+    if (inner := settings.get("model_type", text.model_type)) not in (text.model_type, text.text_class):
+        raise UserError(f"`{TEXT_CONFIG}` is of type `{inner}`, but {model_type} wraps {text.model_type}. Correct it.")
+    # The head is the wrapper's, so that of `text_config` says nothing: Qwen3-VL's is tied by default, and wrongly.
+    decided = {"tie_word_embeddings": config.get("tie_word_embeddings", CONFIG_MAPPING[model_type].tie_word_embeddings)}
+    if quantization := quantization_of(config):
+        decided["quantization_config"] = quantization
+    if config.get("is_causal") is False:
+        decided["is_causal"] = False
+    return settings | decided
 
 
 def _decoded(config: dict[str, Any]) -> Any:
@@ -36,8 +57,6 @@ def _decoded(config: dict[str, Any]) -> Any:
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:
-    if quantization := config.get("quantization_config"):
-        refuse_quantization(quantization)
     for name in ("attention_dropout", "router_jitter_noise"):
         if config.get(name):
             raise UserError(f"The config sets `{name}` to {config[name]}, which is not supported. Set it to 0.")

@@ -16,6 +16,7 @@ Names = Mapping[str, Sequence[Spelling]]
 """The spellings of each role that transformers loads. The family's models are published in the first.
 
 "layer" and "mtp_layer", where a family has them, list the prefixes of layers, with `{n}` for the number.
+"mtp_block" follows the MTP layer's prefix in the names of its block, which are the roles that do not start with `mtp_`.
 """
 
 
@@ -24,6 +25,13 @@ class Family:
     model_type: str
     describe: Callable[[Any], Spec]  # from the transformers config
     names: Names
+    wraps: "Family | None" = None  # the text model's, where a vision tower lies beside that
+    read_as: str | None = None  # the type whose config class reads it, where transformers has none of its own
+
+    @property
+    def text_class(self) -> str:
+        """The type of the config that `describe` takes."""
+        return self.wraps.text_class if self.wraps else self.read_as or self.model_type
 
 
 NAMES: Names = {

@@ -6,6 +6,7 @@ from headrace.kernels.routing import Rule
 from headrace.kernels.swiglu import Activation
 from headrace.model.families import usual
 from headrace.model.families.family import NAMES, Family
+from headrace.model.families.wrapping import wrapper
 from headrace.model.part import Block, Part
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.experts import Experts
@@ -90,3 +91,4 @@ FAMILY = Family(
         "fc2": [("experts.down_proj",)],
     },
 )
+WRAPPER = wrapper("gemma4", FAMILY)

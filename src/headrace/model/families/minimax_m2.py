@@ -48,5 +48,8 @@ FAMILY = Family(
     {
         **mixtral.FAMILY.names,
         "selection_bias": [("block_sparse_moe.e_score_correction_bias",), ("mlp.e_score_correction_bias",)],
+        # These tell an MTP layer, which is never trained, from an ordinary layer that the config leaves out.
+        "mtp_embedding_norm": [("enorm.weight",)],
+        "mtp_projection": [("eh_proj.weight",)],
     },
 )

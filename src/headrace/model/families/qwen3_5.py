@@ -3,7 +3,8 @@
 from typing import Any
 
 from headrace.model.families.family import Family
-from headrace.model.families.qwen3_5_moe import HYBRID_NAMES, hybrid_spec
+from headrace.model.families.qwen3_5_moe import TEXT_NAMES, hybrid_spec
+from headrace.model.families.wrapping import wrapper
 from headrace.model.parts.mlp import Mlp
 from headrace.model.spec import Spec
 
@@ -13,4 +14,5 @@ def _describe(config: Any) -> Spec:
     return hybrid_spec(config, [(mlp,)] * (config.num_hidden_layers + 1))
 
 
-FAMILY = Family("qwen3_5_text", _describe, HYBRID_NAMES)
+FAMILY = Family("qwen3_5_text", _describe, TEXT_NAMES)
+WRAPPER = wrapper("qwen3_5", FAMILY)

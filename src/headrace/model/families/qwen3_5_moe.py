@@ -5,6 +5,7 @@ from typing import Any
 
 from headrace.model.families import qwen2_moe, usual
 from headrace.model.families.family import Family, Names
+from headrace.model.families.wrapping import TEXT_MODULE, under, wrapper
 from headrace.model.part import Block, Part
 from headrace.model.parts.delta import DeltaRule
 from headrace.model.parts.mlp import SharedExpert
@@ -20,12 +21,15 @@ HYBRID_NAMES: Names = {
     "step_bias": [("linear_attn.dt_bias",)],
     "mixer_norm": [("linear_attn.norm.weight",)],
     "mixer_out": [("linear_attn.out_proj.weight",)],
-    "mtp_layer": [("mtp.layers.0.",)],
+    "mtp_layer": [("mtp.",)],
+    "mtp_block": [("layers.{n}.",)],
     "mtp_embedding_norm": [("pre_fc_norm_embedding.weight",)],
     "mtp_hidden_norm": [("pre_fc_norm_hidden.weight",)],
     "mtp_projection": [("fc.weight",)],
     "mtp_norm": [("norm.weight",)],
 }
+# A text model that transformers took out of its wrapper is saved under the wrapper's names.
+TEXT_NAMES = under(HYBRID_NAMES, ["model.", TEXT_MODULE, "model."])
 
 
 def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) -> Spec:
@@ -47,7 +51,8 @@ def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) 
     delta = DeltaRule(heads=heads, taps=config.linear_conv_kernel_dim, eps=eps, by_group=by_group)
     known: dict[str, Part] = {"linear_attention": delta, "full_attention": attention}
     blocks = [(mixer, *rest) for mixer, rest in zip(usual.by_layer_type(config, known), feed_forward, strict=False)]
-    mtp = Mtp((MtpInput(eps=eps), attention, *feed_forward[-1]), usual.head(config, eps, norm="mtp_norm"))
+    mtp_block = (MtpInput(eps=eps), attention, *feed_forward[-1])
+    mtp = Mtp(mtp_block, usual.head(config, eps, norm="mtp_norm"), counted_in="mtp_num_hidden_layers")
     return replace(usual.spec(config, blocks, mtp=mtp), centred_norms=True)
 
 
@@ -57,4 +62,6 @@ def _describe(config: Any) -> Spec:
     return hybrid_spec(config, [experts] * (config.num_hidden_layers + 1))
 
 
-FAMILY = Family("qwen3_5_moe_text", _describe, HYBRID_NAMES)
+FAMILY = Family("qwen3_5_moe_text", _describe, TEXT_NAMES)
+_FUSED_FIRST = {role: [HYBRID_NAMES[role][-1], *HYBRID_NAMES[role]] for role in ("fc1", "fc2")}
+WRAPPER = wrapper("qwen3_5_moe", FAMILY, names=under({**HYBRID_NAMES, **_FUSED_FIRST}, [TEXT_MODULE]))

@@ -1,0 +1,70 @@
+"""What a wrapper holds beside its text model, as transformers builds it: a vision tower, and whatever joins the two.
+
+A folder's tower is simply copied. This is for sources that have none, or whose tower may be incomplete.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+
+from headrace.checkpoint.formats.tensor_files import Entry, float_entry
+from headrace.checkpoint.names.locate import Shaped, checked
+from headrace.errors import UserError, one_line
+from headrace.model.families.wrapping import TEXT_MODULE
+
+
+class Tower:
+    """It takes no memory until its random values are asked for."""
+
+    def __init__(self, config: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> None:
+        try:
+            settings = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
+            with torch.device("meta"):
+                self._model = AutoModelForImageTextToText.from_config(
+                    settings, dtype=dtype, attn_implementation="eager"
+                )
+        except Exception as error:  # The config classes validate with several unrelated exception types.
+            raise UserError(f"The config describes no valid vision tower. Correct it: {one_line(error)}") from error
+        children = {f"model.{name}": module for name, module in self._model.model.named_children()}
+        self.modules = {name: module for name, module in children.items() if f"{name}." != TEXT_MODULE}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        states = (module.state_dict(prefix=f"{name}.") for name, module in self.modules.items())
+        return {name: tensor for state in states for name, tensor in state.items()}
+
+    def find(self, tensors: Mapping[str, Shaped], remedy: str) -> list[str]:
+        """The names of all its tensors, each of which must be among these."""
+        return [checked(name, tuple(x.shape), tensors, lambda _: remedy) for name, x in self._tensors().items()]
+
+    def random(self) -> dict[str, "RandomTensor"]:
+        entries = (float_entry(name, x.dtype, tuple(x.shape)) for name, x in self._tensors().items())
+        return {entry.name: RandomTensor(entry, self) for entry in entries}
+
+    @cached_property
+    def values(self) -> dict[str, Tensor]:
+        """The same on every rank, and in a resumed run."""
+        for module in self.modules.values():
+            module.to_empty(device="cpu")
+        for tensor in self._tensors().values():
+            tensor.zero_()
+        for module in self._model.modules():
+            module._is_hf_initialized = False
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            self._model.initialize_weights()
+        return self._tensors()
+
+
+@dataclass(frozen=True)
+class RandomTensor:
+    entry: Entry
+    tower: Tower
+
+    def pieces(self) -> Iterator[Tensor]:
+        yield self.tower.values[self.entry.name].flatten()

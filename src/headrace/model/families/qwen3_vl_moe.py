@@ -1,0 +1,26 @@
+"""Qwen3-VL-MoE: Qwen3-MoE's layers, with fused experts. In text the three axes of its RoPE have one position."""
+
+from dataclasses import replace
+from typing import Any
+
+from headrace.model.families import qwen3_moe, usual
+from headrace.model.families.family import NAMES, Family
+from headrace.model.families.wrapping import under, wrapper
+from headrace.model.spec import Spec
+
+_NAMES = {**NAMES, "fc1": [("mlp.experts.gate_up_proj",)], "fc2": [("mlp.experts.down_proj",)]}
+
+
+def _describe(config: Any) -> Spec:
+    usual.refuse_other_values(config, {"norm_topk_prob": True})  # transformers always normalises.
+    config.norm_topk_prob, config.sliding_window = True, None
+    return qwen3_moe.FAMILY.describe(config)
+
+
+def _describe_wrapped(config: Any) -> Spec:
+    return replace(_describe(config), either_orientation=True)
+
+
+# Its only class in transformers has no head, and saves its tensors without `model.`.
+FAMILY = Family("qwen3_vl_moe_text", _describe, under(_NAMES, ["model.", "", "model."]))
+WRAPPER = wrapper("qwen3_vl_moe", FAMILY, describe=_describe_wrapped)
