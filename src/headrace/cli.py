@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 from headrace.checkpoint.names.experts import LAYOUTS
 from headrace.commands.launch import LAUNCHER, launch
 from headrace.commands.what_to_score import options_to_score
-from headrace.config import Options, flag, load_options, suggestion, value_type
+from headrace.config import Options, flag, load_options
 from headrace.errors import UserError
+from headrace.option_values import suggestion, value_type
 
 _EVAL_GROUPS = ("Model", "Data", "Placement")
 _POSITIONAL = {"command", "run_file", "folder", "source", "target"}

@@ -2,13 +2,9 @@
 
 import dataclasses
 import datetime
-import difflib
 import enum
-import json
 import math
 import re
-import types
-import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +12,10 @@ from typing import Any, Literal, Self
 
 import yaml
 
-from headrace.errors import UserError, one_line
+from headrace.errors import UserError
+from headrace.option_values import check_bounds, convert
+from headrace.option_values import flag as flag
+from headrace.run_file import read_run_file
 
 State = Literal["fp32", "bf16", "8bit"]
 
@@ -193,8 +192,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = _convert(field, getattr(self, field.name))
-            _check_bounds(field, value)
+            value = convert(field, getattr(self, field.name))
+            check_bounds(field, value)
             object.__setattr__(self, field.name, value)
         if self.max_steps is not None and self.epochs is not None:
             raise UserError("--max-steps and --epochs both set the length of the run. Give one of them.")
@@ -285,126 +284,13 @@ def lay_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, An
     return {name: value for name, value in below.items() if name not in displaced} | dict(above)
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def value_type(field: dataclasses.Field[Any]) -> Any:
-    """The field's type without its `| None`."""
-    if typing.get_origin(field.type) in (typing.Union, types.UnionType):
-        return typing.get_args(field.type)[0]
-    return field.type
-
-
-def suggestion(word: str, known: list[str], command: str = "headrace train") -> str:
-    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
-    return f"Did you mean {close[0]}?" if close else f"`{command} --help` lists the options."
-
-
 def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
     """Options from a YAML file, with flags laid over them."""
-    values = _read_yaml(yaml_file) if yaml_file else {}
+    known = [field.name for field in dataclasses.fields(Options)]
+    values = read_run_file(yaml_file, known) if yaml_file else {}
     if "model" in flags and values.get("model", flags["model"]) != flags["model"]:
         values.pop("revision", None)
     if "nproc" in flags and values.get("nproc", flags["nproc"]) != flags["nproc"]:
         for name in ("gtp", "ep", "egtp", "micro_batch_size", "recompute"):  # They were chosen for other ranks.
             values.pop(name, None)
     return Options(**lay_over(values, flags))
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    # Scalars stay text, as on the command line: YAML's own typing reads `off` as False and `2e-5` as a string.
-    try:
-        return _read_values(path, yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader))
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply. Write one `name: value` on each line.") from None
-    except OSError as error:
-        raise UserError(f"Cannot read the run file {path}: {error.strerror}. Check the path.") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML. Correct it here: {one_line(error)}") from error
-
-
-def _read_values(path: Path, document: yaml.Node | None) -> dict[str, Any]:
-    if not isinstance(document, yaml.MappingNode):
-        raise UserError(f"{path} holds no options. Write one `name: value` on each line.")
-
-    known = [field.name for field in dataclasses.fields(Options)]
-    values: dict[str, Any] = {}
-    for key, node in document.value:
-        name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
-        if name not in known:
-            raise UserError(f"{place}: there is no option `{key.value}`. {suggestion(name, known)}")
-        if name in values:
-            raise UserError(f"{place}: `{key.value}` is set twice. Remove one.")
-        if name == "chat_template_kwargs" and isinstance(node, yaml.MappingNode):
-            values[name] = _read_settings(place, node)
-            continue
-        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
-        if not all(isinstance(item, yaml.ScalarNode) for item in items):
-            raise UserError(f"{place}: `{key.value}` is nested. Give a plain value, or a list of files.")
-        if isinstance(node, yaml.SequenceNode):
-            values[name] = [item.value for item in items]
-        else:
-            values[name] = None if node.tag.endswith(":null") else node.value
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _read_settings(place: str, node: yaml.Node) -> Any:
-    """A template tells `false` from "false", so these keep YAML's types."""
-    text = yaml.serialize(node)
-    if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):  # A few can stand for gigabytes.
-        raise UserError(f"{place}: `chat_template_kwargs` has an alias. Write the value out.")
-    return yaml.safe_load(text)
-
-
-_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", datetime.date: "a date like 2026-01-31"}
-
-
-def _convert(field: dataclasses.Field[Any], value: Any) -> Any:
-    """`value`, or its spelling as text, in the field's type."""
-    kind = value_type(field)
-    if value is None and field.default is None:
-        return None
-    if typing.get_origin(kind) is tuple:
-        return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
-    if typing.get_origin(kind) is dict:
-        return _json_object(field.name, value)
-    if typing.get_origin(kind) is Literal:
-        if value not in typing.get_args(kind):
-            raise UserError(f"{flag(field.name)} cannot be {value!r}. Choose from {', '.join(typing.get_args(kind))}.")
-        return value
-    parse = {bool: lambda text: _TRUTHS[text.lower()], datetime.date: datetime.date.fromisoformat}.get(kind, kind)
-    try:
-        if isinstance(value, list | tuple) or value is None:
-            raise ValueError
-        converted: Any = parse(str(value))
-        if kind is float and not math.isfinite(converted):
-            raise ValueError
-    except (ValueError, KeyError):
-        raise UserError(f"{flag(field.name)} cannot be {value!r}. Give {_EXPECTED.get(kind, 'one value')}.") from None
-    return converted
-
-
-def _json_object(name: str, value: Any) -> dict[str, Any] | None:
-    try:
-        parsed = json.loads(value if isinstance(value, str) else json.dumps(value))
-    except (ValueError, TypeError, RecursionError):
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise UserError(f"""{flag(name)} is no JSON object. Give one such as '{{"enable_thinking": false}}'.""")
-    return parsed or None
-
-
-def _check_bounds(field: dataclasses.Field[Any], value: Any) -> None:
-    if value is None:
-        return
-    bounds = field.metadata
-    if "least" in bounds and value < bounds["least"]:
-        raise UserError(f"{flag(field.name)} cannot be {value}. Give at least {bounds['least']}.")
-    if "most" in bounds and value > bounds["most"]:
-        raise UserError(f"{flag(field.name)} cannot be {value}. Give at most {bounds['most']}.")
-    if "above" in bounds and value <= bounds["above"]:
-        raise UserError(f"{flag(field.name)} cannot be {value}. Give more than {bounds['above']}.")
-    if "below" in bounds and value >= bounds["below"]:
-        raise UserError(f"{flag(field.name)} cannot be {value}. Give less than {bounds['below']}.")
