@@ -8,7 +8,7 @@ import headrace
 ROOT = Path(headrace.__file__).parent
 LAYERS = ["__main__", "__init__", "cli", "commands", "train", "checkpoint", "data"]
 LAYERS += ["planner", "runtime", "schedule", "model", "kernels"]
-LAYERS += ["work", "config", "run_file", "option_values", "hooks", "errors"]
+LAYERS += ["work", "formats", "config", "run_file", "option_values", "hooks", "errors"]
 
 
 def imports(path):
@@ -37,7 +37,7 @@ def test_the_schedule_is_plain_data():
     assert [
         name
         for name in names
-        if name[0] == "torch" or (name[0] == "headrace" and name[1] not in ("schedule", "work", "errors"))
+        if name[0] == "torch" or (name[0] == "headrace" and name[1] not in ("schedule", "work", "formats", "errors"))
     ] == []
 
 

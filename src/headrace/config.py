@@ -53,8 +53,8 @@ class Options:
         "Model", KEPT, None, "the branch, tag or commit of a --model on the hub (default: main)"
     )
     dtype: Literal["bfloat16", "float32"] = _option("Model", FIXED, "bfloat16", "precision of weights and activations")
-    weight_format: Literal["native", "mxfp8"] = _option(
-        "Model", FIXED, "native", "the form in which layers' matrices are used"
+    weight_format: Literal["native", "plain", "mxfp8", "nvfp4"] = _option(
+        "Model", FIXED, "native", "the form in which layers' matrices are held; native keeps a frozen source's own"
     )
     device: Literal["cuda", "cpu"] | None = _option(
         "Model", FREE, None, "where to run (default: cuda if there is a GPU)"

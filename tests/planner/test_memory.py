@@ -27,6 +27,7 @@ V4 |= {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "n_routed_experts
 MOONLIGHT = WORKLOADS["moonlight"].config | {"num_hidden_layers": 3}
 LFM2 = {"model_type": "lfm2_moe", "num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]}
 CASES = {
+    "nvfp4": (SLICE, {"lora_rank": 8, "weight_format": "nvfp4", "recompute": True, "micro_batch_size": 4}),
     **{name: (WORKLOADS[name].config, {"micro_batch_size": 2, **BF16}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "delta rule, lora": (WORKLOADS["qwen3.5"].config, {"lora_rank": 8, "recompute": True, "micro_batch_size": 4}),
     "convolution": (LFM2, {"micro_batch_size": 4}),

@@ -11,8 +11,6 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from headrace.kernels.attention import Packing
-from headrace.model.build import build_model
-from headrace.model.features import lora_of
 from headrace.runtime.storage import Storage
 from headrace.train.setup import step_settings
 from headrace.train.step.trainer import Trainer
@@ -93,7 +91,7 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
             stack.enter_context(patch(target, stand_in))
         stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)))
         allocations = stack.enter_context(Allocations())
-        setup.model = build_model(setup.model.spec, options.seq_len, 0.0, META, lora_of(options), options.weight_format)
+        setup.model = setup.job.build_model(META)
         storage = Storage(
             setup.choice.outline, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, choice.placement
         )

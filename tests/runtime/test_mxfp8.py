@@ -50,7 +50,7 @@ def test_each_step_has_the_gradients_of_the_weights_as_last_quantised(model, sta
 
 def test_a_frozen_base_is_held_only_in_that_form(model, tmp_path):
     run, examples = Run(model, lora_rank=2, **MXFP8), documents(LENGTHS[0])
-    assert run.storage.shards["layers.1.fc1"].tensors.keys() == {"codes", "exponents"}
+    assert run.storage.shards["layers.1.fc1"].tensors.keys() == {"codes", "block_scales"}
     expected = Oracle(quantized_copy(load_tensors(model), tmp_path / "copy")).losses(run.batch(examples))[0]
     assert run.step(examples).loss == pytest.approx(expected.item(), rel=1e-5)
 

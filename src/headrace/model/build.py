@@ -5,12 +5,13 @@ from functools import cached_property, partial
 
 import torch
 
+from headrace.model.narrowing import Narrowing
 from headrace.model.part import Block, Site
 from headrace.model.parts.mtp import TwoHeads
 from headrace.model.rope import RopeTable
 from headrace.model.spec import Spec
 from headrace.model.stage import Described, LossStage, Stage
-from headrace.model.weight import Adapter, Format, Lora, Weight
+from headrace.model.weight import Adapter, Lora, Weight
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def build_model(
     aux_loss_coef: float,
     device: torch.device,
     lora: Lora | None = None,
-    weight_format: Format = "native",
+    narrowing: Narrowing | None = None,
 ) -> Model:
     blocks = spec.trained_blocks
     outside = Site(None, spec.hidden_size, spec.vocab_size, len(spec.routers), aux_loss_coef)
@@ -76,7 +77,7 @@ def build_model(
     for stage in (*model.stages, head):
         if spec.centred_norms:
             stage.revise(_centred)
-        stage.revise(partial(_for_the_run, lora=lora, weight_format=weight_format))
+        stage.revise(partial(_for_the_run, lora=lora, narrowing=narrowing or Narrowing()))
     return model
 
 
@@ -99,13 +100,11 @@ def _centred(weight: Weight) -> Weight:
     return replace(weight, centred=True, init="zeros") if weight.is_gain else weight
 
 
-def _for_the_run(weight: Weight, lora: Lora | None, weight_format: Format) -> Weight:
+def _for_the_run(weight: Weight, lora: Lora | None, narrowing: Narrowing) -> Weight:
     """The one place that decides what is frozen, what is adapted and what is held in a narrower format."""
-    # A frozen one in a model that is trained stays as it is, since a checkpoint must hold it whole.
-    narrows = weight.is_projection and (lora is not None or not weight.frozen)
     return replace(
         weight,
         frozen=weight.frozen or lora is not None,
-        format=weight_format if narrows else "native",
+        narrow=narrowing(weight),
         adapter=Adapter.of(weight, lora) if lora and weight.adaptable else None,
     )

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from headrace.formats import Narrow
+
 Kind = Literal[
     "matrix",  # [out, in], which every token is multiplied by
     "experts",  # [E, out, in]
@@ -20,7 +22,6 @@ Init = Literal[
     "log rates",  # of decay, for rates from 1 to 16
     "steps",  # Their softplus lies from 0.001 to 0.1.
 ]
-Format = Literal["native", "mxfp8"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Weight:
 
     # `build_model` sets these for the run, in one pass. A part itself freezes only what can have no gradient.
     frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
-    format: Format = "native"  # in which it is kept and moved. Uses find it expanded.
+    narrow: Narrow | None = None  # the format in which it is kept and moved. Uses find it expanded.
     adapter: "Adapter | None" = None
 
     @property

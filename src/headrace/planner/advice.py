@@ -3,7 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from headrace.config import Options, flag
+from headrace.formats import NVFP4
+from headrace.model.narrowing import narrow
 from headrace.planner.choice import Choice
 from headrace.planner.job import Job
 from headrace.planner.residence import fill_gpu, leanest
@@ -78,6 +82,27 @@ def _adapters(options: Options) -> Iterator[_Change]:
         yield {"lora_rank": options.lora_rank or 8, "weight_format": "mxfp8"}
 
 
+def _four_bits(job: Job) -> Iterator[_Change]:
+    """Where that would narrow the experts."""
+    options, model = job.options, job.build_model(torch.device("cpu"))
+    experts = [weight for weight in model.base_weights if weight.kind == "experts"]
+    wide = any(x.narrow is None or x.narrow.format.bits > 4 for x in experts)
+    if wide and all(narrow(x, NVFP4) for x in experts) and not (options.mtp_loss_weight or options.router_bias_rate):
+        yield {"weight_format": "nvfp4"} | ({"lora_rank": options.lora_rank or 8} if job.training else {})
+
+
+def four_bits_hint(job: Job, choice: Choice) -> str | None:
+    """For a run with adapters that fits, but whose frozen experts wait on the host."""
+    waiting = [x for x in map(choice.outline.weights.__getitem__, choice.placement.values) if x.is_expert and x.frozen]
+    if not (job.options.lora_rank and waiting and any(_four_bits(job))) or job.must_offload:
+        return None
+    held = sum(choice.mesh.share(x, 0).size * choice.costs.values(x) for x in waiting)
+    return (
+        f"{format_size(held)} of frozen experts wait in host memory. "
+        "--weight-format nvfp4 holds them in 4.5 bits, which takes less memory and less time on the link."
+    )
+
+
 def _smaller_batches(options: Options) -> Iterator[_Change]:
     unit, rows = (options.micro_batch_size or 1) * (options.nproc or 1), options.batch_rows
     while rows > unit:
@@ -105,6 +130,7 @@ def nearest_settings(job: Job) -> list[str]:
     kinds = [_rearranged(options), _smaller_steps(options)]
     if job.training:
         kinds[1:1] = [_other_arithmetic(options), _adapters(options)]
+    kinds.append(_four_bits(job))
     found = []
     for changes in kinds:
         for wanted in changes:

@@ -1,13 +1,18 @@
 """What the planner is asked."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from headrace.config import Options
+from headrace.errors import UserError
+from headrace.formats import Format
 from headrace.model.build import Model, build_model
+from headrace.model.families.quantization import announced_formats
 from headrace.model.features import lora_of
+from headrace.model.narrowing import Narrowing
 from headrace.model.spec import Spec
 from headrace.planner.machine import Machine
 from headrace.schedule.mesh import Mesh
@@ -20,6 +25,13 @@ class Job:
     mesh: Mesh
     machine: Machine
     training: bool = True
+    stored_formats: Mapping[str, Format] | None = None  # of the source's tensors, by weight, once they are known
+
+    def __post_init__(self) -> None:
+        if self.options.weight_format == "nvfp4" and self.training and not self.options.lora_rank:
+            raise UserError("--weight-format nvfp4 is for frozen experts. Give --lora-rank as well, or use mxfp8.")
+        if self.options.weight_format == "nvfp4" and not self.spec.experts:
+            raise UserError("--weight-format nvfp4 is for experts, and this model has none. Use mxfp8.")
 
     def with_options(self, **changes: Any) -> "Job":
         return replace(self, options=replace(self.options, **changes))
@@ -27,7 +39,9 @@ class Job:
     def build_model(self, device: torch.device) -> Model:
         options = self.options
         balance = options.aux_loss_coef or 0.0
-        return build_model(self.spec, options.row_length, balance, device, lora_of(options), options.weight_format)
+        keeps_source = bool(options.lora_rank) or not self.training
+        narrowing = Narrowing(options.weight_format, keeps_source, announced_formats(self.spec), self.stored_formats)
+        return build_model(self.spec, options.row_length, balance, device, lora_of(options), narrowing)
 
     @property
     def room(self) -> Machine:

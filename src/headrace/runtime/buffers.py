@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from headrace.runtime.storage import Storage, entries
+from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import groups_of
 from headrace.schedule.plan import Op, Plan, Region
 
@@ -55,7 +55,7 @@ class Buffers:
     def _spans(self, op: Op) -> dict[str, slice]:
         shard, spans, start = self.storage.shards[str(op.weight)], {}, 0
         for kind in sorted(shard.on_host):
-            size = entries(kind, len(op.part or ()), shard.share.shape) * shard.tensors[kind].itemsize
+            size = shard.entries(kind, len(op.part or ())) * shard.tensors[kind].itemsize
             spans[kind] = slice(start, start + size)
             start += -(-size // _ALIGNMENT) * _ALIGNMENT
         return spans

@@ -140,6 +140,8 @@ class Executor:
         region = op.reads.get(weight.name)
         flat = self.buffers[region] if region else self.storage.shards[weight.name].tensors["value"]
         value = self._shaped(weight, flat)
+        if weight.narrow and weight.narrow.transposed:
+            return value.view(value.mT.shape).mT
         return value.float() + 1 if weight.centred else value
 
     def _gradients(self, op: Op, declared: dict[str, Weight]) -> Gradients:

@@ -27,7 +27,7 @@ def _walk(model: Model, mesh: Mesh) -> Iterator[tuple[int, Stage | _Exchange]]:
 
 def _outline_weights(stage: Described) -> tuple[WeightOutline, ...]:
     return tuple(
-        WeightOutline(x.name, x.shape, x.chain, x.frozen, x.dtype, quantized=x.format != "native", decays=x.decays)
+        WeightOutline(x.name, x.shape, x.chain, x.frozen, x.dtype, narrow=x.narrow, decays=x.decays)
         for x in stage.weights.values()
     )
 

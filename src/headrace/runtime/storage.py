@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from headrace.config import State
+from headrace.formats import Narrow
 from headrace.kernels.moments import count_scales
-from headrace.kernels.mxfp8 import count_exponents, expand, quantize
+from headrace.kernels.narrow import expand, quantize
 from headrace.runtime.pinned import host_zeros
 from headrace.schedule.mesh import Mesh, Share
 from headrace.schedule.outline import Outline, WeightOutline
 from headrace.schedule.placement import Placement
 
-QUANTIZED = ("codes", "exponents")
 _ALIGNMENT = 128  # elements
-_PIECE = 1 << 24  # elements
+_PIECE = 1 << 22  # elements
 # Each addition to a bf16 sum is rounded. The gradient's error was 0.8% after 64 micro-batches, and 7% after 1,024.
 _MOST_BF16_ADDITIONS = 32
 
@@ -37,8 +37,7 @@ def state_dtypes(dtype: torch.dtype, state: State | None, passes: int) -> dict[s
 
 def entries(kind: str, elements: int, shape: tuple[int, ...]) -> int:
     """How many entries of that kind belong to so many elements of a weight. For scales, those are whole rows."""
-    count = {"scales": count_scales, "exponents": count_exponents}.get(kind)
-    return count(elements, shape[-1]) if count else elements
+    return count_scales(elements, shape[-1]) if kind == "scales" else elements
 
 
 def homes(weight: WeightOutline, dtypes: dict[str, torch.dtype], placement: Placement) -> dict[str, bool]:
@@ -46,7 +45,7 @@ def homes(weight: WeightOutline, dtypes: dict[str, torch.dtype], placement: Plac
 
     Where uses read a quantised form, the precise one is part of the optimizer's state.
     """
-    used = QUANTIZED if weight.quantized else ("value",)
+    used = tuple(weight.narrow.planes) if weight.narrow else ("value",)
     found = dict.fromkeys(used, weight.name in placement.values)
     for kind in () if weight.frozen else dtypes:
         found.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
@@ -64,11 +63,22 @@ class Shard:
     tensors: dict[str, Tensor]  # Flat, by kind. Their padding stays zero.
     on_host: frozenset[str]  # kinds
     device: torch.device  # that computes
-    _unfinished_row: list[Tensor] = field(default_factory=list)
+    narrow: Narrow | None = None
+    _unfinished: list[Tensor] = field(default_factory=list)
+
+    def entries(self, kind: str, elements: int) -> int:
+        if self.narrow and kind in self.narrow.planes:
+            return self.narrow.count(kind, elements)
+        return entries(kind, elements, self.share.shape)
+
+    def planes(self, part: range) -> list[Tensor]:
+        """Those of the narrow form, for whole rows."""
+        assert self.narrow is not None
+        return [self.piece(kind, part) for kind in self.narrow.planes]
 
     def piece(self, kind: str, part: range) -> Tensor:
         """What belongs to these elements, counted from the shard's first."""
-        start, stop = (entries(kind, end, self.share.shape) for end in (part.start, part.stop))
+        start, stop = (self.entries(kind, end) for end in (part.start, part.stop))
         return self.tensors[kind][start:stop]
 
     @property
@@ -93,33 +103,39 @@ class Shard:
         return whole.narrow(0, start - first, count)
 
     def _expanded(self, start: int, count: int) -> Tensor:
-        width = self.share.shape[-1]
-        rows = range(start // width * width, -(-(start + count) // width) * width)
-        values = torch.empty(len(rows), device=self.device)
-        expand(values, width, *(self.piece(kind, rows).to(self.device) for kind in QUANTIZED))
-        return values.narrow(0, start - rows.start, count)
+        form = self.narrow
+        assert form is not None
+        part = range(start // form.unit * form.unit, -(-(start + count) // form.unit) * form.unit)
+        values = torch.empty(len(part), device=self.device)
+        expand(values, form.format, form.width, [plane.to(self.device) for plane in self.planes(part)])
+        if form.transposed:
+            values = values.view(-1, sum(form.parts), form.width).mT.flatten()
+        return values.narrow(0, start - part.start, count)
 
     def write(self, start: int, values: Tensor, kind: str | None = None) -> None:
         """`values` may be on any device, and are converted there. A lossy shard must get them in order."""
-        if self.lossy:
-            values = torch.cat([*self._unfinished_row, values.to(self.device, torch.float32)])
-            start -= sum(map(len, self._unfinished_row))
-            whole = len(values) - len(values) % self.share.shape[-1]
-            self._unfinished_row[:] = [values[whole:].clone()] if whole < len(values) else []
+        if self.narrow and self.lossy:
+            start -= sum(map(len, self._unfinished))
+            values = torch.cat([*self._unfinished, values.to(self.device)])
+            whole = len(values) - len(values) % self.narrow.unit
+            self._unfinished[:] = [values[whole:].clone()] if whole < len(values) else []
             self.quantize(start - self.share.first, values[:whole])
             return
         for each in [kind] if kind else [name for name in ("master", "value") if name in self.tensors]:
             target = self.read(start, len(values), each)
             target.copy_(values := values.to(target.dtype))
 
-    def quantize(self, start: int, rows: Tensor) -> None:
-        """Sets the quantised form of whole rows, counted from the shard's first element."""
-        if len(rows):
-            targets = [self.piece(kind, range(start, start + len(rows))) for kind in QUANTIZED]
+    def quantize(self, start: int, values: Tensor) -> None:
+        """Sets the narrow form of whole repeats of it, counted from the shard's first element."""
+        assert self.narrow is not None
+        step = max(_PIECE // self.narrow.unit, 1) * self.narrow.unit
+        for first in range(0, len(values), step):
+            piece = values[first : first + step].to(self.device)
+            targets = self.planes(range(start + first, start + first + len(piece)))
             found = [torch.empty_like(target, device=self.device) for target in targets]
-            quantize(rows.to(self.device), self.share.shape[-1], *found)
-            for target, values in zip(targets, found, strict=True):
-                target.copy_(values)
+            quantize(piece, self.narrow, found)
+            for target, plane in zip(targets, found, strict=True):
+                target.copy_(plane)
 
 
 class Storage:
@@ -140,7 +156,8 @@ class Storage:
         index = 0
         for name, weight in outline.weights.items():
             share, kinds = mesh.share(weight, rank), homes(weight, dtypes, self.placement)
-            self.shards[name] = Shard(share, index + share.first, {}, frozenset(filter(kinds.get, kinds)), device)
+            hosted = frozenset(filter(kinds.get, kinds))
+            self.shards[name] = Shard(share, index + share.first, {}, hosted, device, weight.narrow)
             index += torch.Size(weight.shape).numel()
             for kind, on_host in kinds.items():
                 if (kind, on_host) == ("gradient", False):
@@ -154,7 +171,7 @@ class Storage:
 
     def _allocate(self, kind: str, dtype: torch.dtype, on_host: bool, shards: list[Shard]) -> None:
         """In one piece, since the allocator rounds every one up."""
-        sizes = [entries(kind, shard.share.size, shard.share.shape) for shard in shards]
+        sizes = [shard.entries(kind, shard.share.size) for shard in shards]
         rooms = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
         zeros: Callable[..., Tensor] = host_zeros if on_host else torch.zeros
         flat = zeros(sum(rooms), dtype=dtype, device=self.device)
@@ -164,10 +181,8 @@ class Storage:
     def quantize(self) -> None:
         """Once the precise values are loaded. From then on, each update does it."""
         for shard in self.shards.values():
-            if "codes" in shard.tensors and not shard.lossy and shard.share.count:
-                step = max(_PIECE // shard.share.shape[-1], 1) * shard.share.shape[-1]
-                for number, rows in enumerate(shard.precise.split(step)):
-                    shard.quantize(number * step, rows)
+            if shard.narrow and not shard.lossy and shard.share.count:
+                shard.quantize(0, shard.precise)
 
     def gradient(self, name: str) -> Tensor:
         """A resident gradient sum. It is allocated, but not cleared, when first asked for."""

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headrace.kernels.mxfp8 import expand
+from headrace.formats import PLANES
+from headrace.kernels.narrow import expand
 from headrace.runtime.buffers import Buffers
 from headrace.runtime.nccl import all_gather, reduce_scatter
 from headrace.runtime.pinned import host_zeros
-from headrace.runtime.storage import QUANTIZED, entries
 from headrace.schedule.plan import Op
 
 _Group = dist.ProcessGroup | None
@@ -34,9 +34,9 @@ class Transport:
         sizes: dict[tuple[str, str], int] = defaultdict(int)
         for op in buffers.plan.ops:
             if op.kind == "gather" and op.region and buffers.plan.lands(op):
-                for kind in QUANTIZED:
-                    size = entries(kind, op.region.size, self.shards[str(op.weight)].share.shape)
-                    sizes[op.stream, kind] = max(sizes[op.stream, kind], size)
+                shard = self.shards[str(op.weight)]
+                for kind in shard.tensors.keys() & PLANES:
+                    sizes[op.stream, kind] = max(sizes[op.stream, kind], shard.entries(kind, op.region.size))
         self.landing = {key: storage.buffer(key, (size,), torch.uint8) for key, size in sizes.items()}
 
     def _bring(self, name: str, kind: str, whole: Tensor, group: _Group) -> Tensor:
@@ -50,16 +50,14 @@ class Transport:
     def gather(self, op: Op, group: _Group) -> None:
         assert op.weight and op.region
         shard, region = self.shards[op.weight], self.buffers[op.region]
-        if "codes" not in shard.tensors:
+        if shard.narrow is None:
             self._bring(op.weight, "value", region, group)
         elif len(region):
             landed = []
-            for kind in QUANTIZED:
+            for kind in shard.narrow.planes:
                 room = self.landing.get((op.stream, kind), shard.tensors[kind])
-                landed.append(
-                    self._bring(op.weight, kind, room[: entries(kind, len(region), shard.share.shape)], group)
-                )
-            expand(region, shard.share.shape[-1], *landed)
+                landed.append(self._bring(op.weight, kind, room[: shard.entries(kind, len(region))], group))
+            expand(region, shard.narrow.format, shard.narrow.width, landed)
 
     def reduce_scatter(self, op: Op, group: _Group) -> None:
         """Sums the ranks' regions into the shard's gradient, or onto it."""
@@ -90,7 +88,7 @@ class Transport:
     def load(self, op: Op, group: _Group) -> None:
         assert op.weight and op.part
         for kind, staged in self.buffers.staged(op).items():
-            if kind not in QUANTIZED:  # The update makes these anew.
+            if kind not in PLANES:  # The update makes these anew.
                 staged.copy_(self.shards[op.weight].piece(kind, op.part), non_blocking=True)
 
     def store(self, op: Op, group: _Group) -> None:

@@ -53,8 +53,7 @@ class Costs:
 
     def values(self, weight: WeightOutline) -> float:
         """The bytes for each element of the form that is gathered."""
-        width = max(weight.shape[-1], 1)
-        return 1 + -(-width // 32) / width if weight.quantized else self.value_size
+        return weight.narrow.element_bytes if weight.narrow else self.value_size
 
     def state(self, weight: WeightOutline) -> float:
         return 0 if weight.frozen else self.state_size + self.precise_size * weight.quantized

@@ -64,7 +64,7 @@ class Mesh:
         return -(-experts // self.ep)
 
     def share(self, weight: WeightOutline, rank: int) -> Share:
-        """Shards are whole rows of the flattened stack."""
+        """Shards are whole rows of the flattened stack, or whole repeats of a narrow format."""
         sharded, replicas = groups_of(weight)
         shards, index = (1, 0) if sharded is None else (self.size(sharded), self.index(sharded, rank))
         shape, start = weight.shape, 0
@@ -72,7 +72,8 @@ class Mesh:
             shape = (self.local_experts(shape[0]), *shape[1:])
             start = self.index("ep", rank) * math.prod(shape)
         end = min(start + math.prod(shape), math.prod(weight.shape))
-        size = -(-math.prod(shape[:-1]) // shards) * shape[-1]
+        unit = weight.narrow.unit if weight.narrow else shape[-1]
+        size = -(-math.prod(shape) // max(unit * shards, 1)) * unit
         first = min(start + index * size, end)
         return Share(shape, shards, size, first, min(size, end - first), self.index(replicas, rank) == 0)
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from headrace.formats import Narrow
+
 Chain = Literal["dense", "fc1", "fc2"]
 
 
@@ -14,8 +16,12 @@ class WeightOutline:
     chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
     frozen: bool = False
     dtype: str | None = None  # where it is not the run's
-    quantized: bool = False  # It is kept and moved as MXFP8, and uses find it expanded in a chain's buffer.
+    narrow: Narrow | None = None  # It is kept and moved so, and uses find it expanded in a chain's buffer.
     decays: bool = False
+
+    @property
+    def quantized(self) -> bool:
+        return self.narrow is not None
 
     @property
     def is_expert(self) -> bool:

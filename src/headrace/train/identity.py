@@ -10,6 +10,7 @@ from headrace.checkpoint.formats.manifest import Progress
 from headrace.config import FIXED, KEPT, Options, flag, lay_over, options_that_are
 from headrace.data import Rows
 from headrace.errors import UserError
+from headrace.model.families.quantization import quantization_of
 from headrace.train.setup import Setup
 
 _PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
@@ -33,7 +34,10 @@ def describe_run(setup: Setup, rows: Rows, weights_hash: str | None) -> dict[str
 
 def _fixed_options(run: dict[str, Any]) -> dict[str, Any]:
     """An option that is younger than the checkpoint stands for its default there."""
-    return {name: run["options"].get(name, getattr(Options, name)) for name in options_that_are(FIXED)}
+    fixed = {name: run["options"].get(name, getattr(Options, name)) for name in options_that_are(FIXED)}
+    # The release that stored no "kept" drew a bare config's weights unquantised, whatever that config said.
+    unquantized = "kept" not in run and run["weights"] is None and quantization_of(run["config"])
+    return fixed | {"weight_format": "plain"} if unquantized and fixed["weight_format"] == "native" else fixed
 
 
 def inherit(options: Options, run: dict[str, Any]) -> Options:

@@ -5,9 +5,11 @@ from dataclasses import replace
 import torch
 
 from headrace.checkpoint.formats.manifest import Manifest
+from headrace.checkpoint.read.load import stored_formats
 from headrace.config import Options, State
 from headrace.data.packing.shape import Shape
 from headrace.errors import UserError
+from headrace.model.families.quantization import announced_formats
 from headrace.planner.advice import smallest, why_not
 from headrace.planner.choice import Choice
 from headrace.planner.job import Job
@@ -65,16 +67,29 @@ class Setup:
         self.mesh, self.device, self.machine = start.mesh, start.device, start.machine
         shaped = self._shape.options
         self.dtype = getattr(torch, shaped.dtype)
-        self._job = Job(shaped, start.spec, self.mesh, self.machine, training)
-        self.model = self._job.build_model(self.device)
-        moving_bias = bool(shaped.router_bias_rate)
-        self.weights = SourceWeights(self.source, self.model, self.family.names, self.dtype, moving_bias)
+        self.job = Job(shaped, start.spec, self.mesh, self.machine, training)
+        self._build()
+        if self.source.commit is None:  # The hub's weights are fetched only once the run is known to fit.
+            self._hold_as_stored()
         self.choice = self._choose()
+
+    def _build(self) -> None:
+        self.model = self.job.build_model(self.device)
+        moving_bias = bool(self.job.options.router_bias_rate)
+        self.weights = SourceWeights(self.source, self.model, self.family.names, self.dtype, moving_bias)
+
+    def _hold_as_stored(self) -> bool:
+        """Whether anything changed. A config says that a model is quantised, and only its tensors say which ones."""
+        if self.source.bare or self.job.stored_formats is not None or not announced_formats(self.job.spec):
+            return False
+        self.job = replace(self.job, stored_formats=stored_formats(self.weights.layout))
+        self._build()
+        return True
 
     def _choose(self) -> Choice:
         """Also sets `options`, with every default filled in that the step depends on."""
-        if (choice := search(self._job)) is None:
-            raise UserError(self._shape.explain(_does_not_fit(self._job)))
+        if (choice := search(self.job)) is None:
+            raise UserError(self._shape.explain(_does_not_fit(self.job)))
         shaped = self._shape.options
         self.options = replace(
             shaped, global_batch_size=shaped.batch_rows, micro_batch_size=choice.rows, recompute=choice.recompute
@@ -82,13 +97,17 @@ class Setup:
         return choice
 
     def settle(self) -> None:
-        """Chooses again if need be, now that the rows are in memory. A save holds untrained tensors there."""
-        world, job = self.world, self._job
+        """Chooses again if need be, now that the weights are known and the rows are in memory.
+
+        A save holds untrained tensors there too.
+        """
+        changed = self._hold_as_stored()
+        world, job = self.world, self.job
         untrained = sum(x.entry.nbytes for x in self.weights.layout.untrained.values()) * job.training
         measured = this_machine(self.device, world, world.size, world.local_size)
         settled = replace(job, machine=job.machine.settled(measured, held=untrained / world.size))
-        if not self.choice.fits(settled.room):
-            self._job = settled
+        if changed or not self.choice.fits(settled.room):
+            self.job = settled
             self.choice = self._choose()
 
     def dtypes(self, state: State | None) -> dict[str, torch.dtype]:

@@ -7,16 +7,15 @@ import torch
 
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES
 from headrace.errors import UserError
+from headrace.kernels.narrow import is_finite
 from headrace.runtime.storage import Shard, Storage
 from headrace.train.setup import Setup
-
-_INFINITE_EXPONENT = 247  # of an MXFP8 block that held an infinity. That of one with a NaN is larger.
 
 
 def _largest(shard: Shard) -> torch.Tensor:
     """Of the magnitudes, or NaN. It stays where the shard is, so that a GPU is waited for once."""
-    if shard.lossy:
-        return torch.where(shard.real("exponents").max() < _INFINITE_EXPONENT, 0.0, math.nan)
+    if shard.narrow and shard.lossy:
+        return torch.where(is_finite(shard.narrow.format, shard.planes(range(shard.share.count))), 0.0, math.nan)
     return torch.stack(shard.precise.aminmax()).abs().max().float()
 
 

@@ -9,17 +9,22 @@ from headrace.checkpoint.convert.row_reader import RowReadable
 from headrace.checkpoint.formats.tensor_files import Stored
 from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
+from headrace.formats import MXFP4
+from headrace.kernels.narrow import expand
 
-_GROUP = 32
-_MAGNITUDES = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
-_VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])
-_PAIRS = torch.stack([_VALUES.repeat(16), _VALUES.repeat_interleave(16)], 1)  # by byte
+_GROUP = MXFP4.block
 
 
 def _expand(packed: Tensor, exponents: Tensor) -> Tensor:
     """From the bytes [R, C / 2] and [R, C / 32] to fp32 [R, C]."""
-    values = _PAIRS.index_select(0, packed.view(torch.uint8).flatten().int()).view(*exponents.shape, _GROUP)
-    return values.mul_(exponents.view(torch.float8_e8m0fnu).float()[..., None]).flatten(1)
+    values = torch.empty(len(packed), 2 * packed.shape[1])
+    expand(
+        values.view(-1),
+        MXFP4,
+        values.shape[1],
+        [x.contiguous().view(torch.uint8).flatten() for x in (packed, exponents)],
+    )
+    return values
 
 
 def _misfit(name: str, values: tuple[int, ...], scales: tuple[int, ...]) -> UserError:
@@ -32,7 +37,7 @@ def _misfit(name: str, values: tuple[int, ...], scales: tuple[int, ...]) -> User
 class Fp4Rows:
     """As DeepSeek-V4 has them: the bytes [..., out, in / 2] and the scales [..., out, in / 32]."""
 
-    dtype = torch.float32
+    dtype, format, transposed = torch.float32, MXFP4, False
 
     def __init__(self, name: str, values: RowReadable, scales: RowReadable) -> None:
         fits = len(scales.shape) > 1 and values.shape == (*scales.shape[:-1], scales.shape[-1] * _GROUP // 2)
@@ -40,14 +45,17 @@ class Fp4Rows:
             raise _misfit(name, values.shape, scales.shape)
         self.values, self.scales, self.shape = values, scales, (*values.shape[:-1], 2 * values.shape[-1])
 
+    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+        return [self.values.band(matrix, rows), self.scales.band(matrix, rows)]
+
     def band(self, matrix: int, rows: range) -> Tensor:
-        return _expand(self.values.band(matrix, rows), self.scales.band(matrix, rows))
+        return _expand(*self.planes(matrix, rows))
 
 
 class Fp4Columns:
     """As gpt-oss has them: [E, out, in / 32, 16] and [E, out, in / 32], which stand for the stack [E, in, out]."""
 
-    dtype = torch.float32
+    dtype, format, transposed = torch.float32, MXFP4, True
 
     def __init__(self, blocks: Stored, scales: Stored) -> None:
         fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _GROUP // 2)
@@ -55,6 +63,9 @@ class Fp4Columns:
             raise _misfit(blocks.entry.name, blocks.shape, scales.shape)
         experts, outputs, groups = scales.shape
         self.blocks, self.scales, self.shape = blocks, scales, (experts, groups * _GROUP, outputs)
+
+    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+        return [plane[rows.start : rows.stop] for plane in _read_expert(self, matrix)]
 
     def band(self, matrix: int, rows: range) -> Tensor:
         groups = slice(rows.start // _GROUP, -(-rows.stop // _GROUP))

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from headrace.checkpoint.convert.row_reader import BLOCK, RowReadable
 from headrace.errors import UserError
+from headrace.formats import FP8
 
 SCALE = "_scale_inv"  # follows the name of the values
 SETTINGS = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
@@ -20,10 +21,14 @@ def grid(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-2], *(-(-side // BLOCK) for side in shape[-2:]))
 
 
+def _for_each_row(scales: Tensor, rows: range) -> Tensor:
+    """`scales` begins with the block that holds the first of the rows."""
+    return scales[torch.arange(rows.start, rows.stop) // BLOCK - rows.start // BLOCK]
+
+
 def _spread(scales: Tensor, rows: range, columns: int) -> Tensor:
-    """A factor for each element. `scales` begins with the block that holds the first of the rows."""
-    wide = scales.float().repeat_interleave(BLOCK, 1)[:, :columns]
-    return wide[torch.arange(rows.start, rows.stop) // BLOCK - rows.start // BLOCK]
+    """A factor for each element."""
+    return _for_each_row(scales.float().repeat_interleave(BLOCK, 1)[:, :columns], rows)
 
 
 def scales_of(band: Tensor) -> Tensor:
@@ -42,7 +47,7 @@ def quantize(band: Tensor) -> Tensor:
 class BlockFp8:
     """Values and scales, read as one tensor. The scales may be of any float type, E8M0 too."""
 
-    dtype = torch.float32
+    dtype, format, transposed = torch.float32, FP8, False
 
     def __init__(self, name: str, values: RowReadable, scales: RowReadable) -> None:
         if len(values.shape) < 2 or scales.shape != grid(values.shape):
@@ -52,6 +57,11 @@ class BlockFp8:
             )
         self.values, self.scales, self.shape = values, scales, values.shape
 
+    def _scales(self, matrix: int, rows: range) -> Tensor:
+        return self.scales.band(matrix, range(rows.start // BLOCK, -(-rows.stop // BLOCK)))
+
+    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+        return [self.values.band(matrix, rows), _for_each_row(self._scales(matrix, rows).float(), rows)]
+
     def band(self, matrix: int, rows: range) -> Tensor:
-        scales = self.scales.band(matrix, range(rows.start // BLOCK, -(-rows.stop // BLOCK)))
-        return self.values.band(matrix, rows).float().mul_(_spread(scales, rows, self.shape[-1]))
+        return self.values.band(matrix, rows).float().mul_(_spread(self._scales(matrix, rows), rows, self.shape[-1]))

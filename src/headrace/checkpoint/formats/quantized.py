@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,10 +10,20 @@ from torch import Tensor
 from headrace.checkpoint.convert.row_reader import OnDisk, RowReadable, as_stack, cut
 from headrace.checkpoint.formats.fp4 import Fp4Columns, Fp4Rows
 from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8
+from headrace.checkpoint.formats.packed import take_packed
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored, float_entry
 from headrace.errors import UserError
+from headrace.formats import Format
 
 _BLOCKS = "_blocks"
+
+
+class Encoded(RowReadable, Protocol):
+    format: Format
+    transposed: bool  # Whether its planes are those of each matrix's transpose.
+
+    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+        """As `format` has them. If they are transposed, so are the rows."""
 
 
 class Dequantized:
@@ -20,7 +31,7 @@ class Dequantized:
 
     dtype = torch.float32
 
-    def __init__(self, name: str, form: RowReadable) -> None:
+    def __init__(self, name: str, form: Encoded) -> None:
         self.form, self.shape, self.entry = form, form.shape, float_entry(name, torch.bfloat16, form.shape)
 
     def band(self, matrix: int, rows: range) -> Tensor:
@@ -37,6 +48,17 @@ class Dequantized:
             for rows in cut(range(max(first - top, 0), min(last + 1 - top, height)), width):
                 start = (top + rows.start) * width
                 yield self.band(matrix, rows).flatten()[max(part.start - start, 0) : part.stop - start]
+
+    def planes(self, part: range) -> Iterator[tuple[int, list[Tensor]]]:
+        """Of whole rows, or of whole matrices if they are transposed; each with the elements that it stands for."""
+        _, height, width = as_stack(self.shape)
+        if self.form.transposed:
+            height, width = width, height
+        first, end = part.start // width, part.stop // width
+        for matrix in range(first // height, -(-end // height)):
+            top = matrix * height
+            for rows in cut(range(max(first - top, 0), min(end - top, height)), width):
+                yield len(rows) * width, self.form.planes(matrix, rows)
 
     def pieces(self) -> Iterator[Tensor]:
         return (piece.bfloat16() for piece in self.elements(range(math.prod(self.shape))))
@@ -80,7 +102,8 @@ def dequantized(name: str, values: RowReadable, scales: RowReadable) -> Dequanti
 
 def fold_scales(stored: Mapping[str, Stored], declared: bool) -> dict[str, Readable]:
     """Each quantised tensor and its scales become one, under the name that it has in a model that is not quantised."""
-    tensors: dict[str, Readable] = dict(stored)
+    packed, stored = take_packed(stored) if declared else ({}, stored)
+    tensors: dict[str, Readable] = {**stored, **{name: Dequantized(name, form) for name, form in packed.items()}}
     for name, scales in scaled_names({name: x.entry.dtype for name, x in stored.items()}, declared).items():
         del tensors[scales]
         if stored[name].entry.dtype != "U8":

@@ -106,7 +106,7 @@ def refuse_quantized(entry: Entry, names: Names) -> None:
     if entry.dtype not in FLOAT_TYPES and not (entry.dtype in INDEX_TYPES and is_table(entry.name, names)):
         raise UserError(
             f"The tensor {entry.name} is quantized ({entry.dtype}), which is not supported. "
-            "Use the model's bf16, fp16, fp32, block-FP8 or MXFP4 release."
+            "Use the model's bf16, fp16, fp32, block-FP8, MXFP4, NVFP4 or INT4 release."
         )
 
 

@@ -13,10 +13,12 @@ from headrace.checkpoint.formats.tensor_files import TYPES
 from headrace.checkpoint.names.layout import Layout, Segment, span
 from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
+from headrace.formats import Format
 from headrace.kernels.noise import make_key, normal, uniform
+from headrace.model.narrowing import narrow
 from headrace.model.spec import Spec
 from headrace.model.weight import Weight
-from headrace.runtime.storage import Storage
+from headrace.runtime.storage import Shard, Storage
 
 _PIECE = 1 << 22
 
@@ -38,11 +40,36 @@ def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements
             )
 
 
+def _format_of(segment: Segment, tensor: Readable) -> Format | None:
+    """That of a tensor whose planes a shard can take as they are."""
+    if not isinstance(tensor, Dequantized) or (form := narrow(segment.weight, tensor.form.format)) is None:
+        return None
+    return form.format if form.transposed == tensor.form.transposed else None
+
+
+def stored_formats(layout: Layout) -> dict[str, Format]:
+    """For each weight whose tensors all have one narrow format."""
+    found = defaultdict(set)
+    for name, segment in layout.parts.items():
+        found[segment.weight.name].add(_format_of(segment, layout.stored[name]) if name in layout.stored else None)
+    return {name: format for name, (format, *others) in found.items() if format and not others}
+
+
+def _copy_planes(shard: Shard, start: int, tensor: Dequantized, elements: range) -> None:
+    """`start` counts from the shard's first element."""
+    for count, planes in tensor.planes(elements):
+        for target, plane in zip(shard.planes(range(start, start + count)), planes, strict=True):
+            target.copy_(plane.view(torch.uint8).flatten())
+        start += count
+
+
 def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str, Readable], kind: str | None) -> None:
     """It writes in the order of the elements, which a quantised shard needs."""
     shard, loaded = storage.shards[parts[0].weight.name], dict[int, str]()
     target = kind or ("master" if "master" in shard.tensors else "value")
     device = torch.device("cpu") if target in shard.on_host else storage.device
+    formats = {_format_of(part, stored[part.entry.name]) for part in parts}
+    kept = shard.narrow is not None and shard.lossy and formats == {shard.narrow.format}
     for part in parts:
         name = part.entry.name
         own = span(kind, shard.share.overlap(part.start, math.prod(part.entry.shape)), part.weight)
@@ -53,7 +80,11 @@ def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str,
         if (first := loaded.setdefault(part.start, name)) != name:
             _check_tie(first, name, stored, elements, storage.dtypes[target])
             continue
-        for piece in read_elements(stored[name], elements):
+        tensor = stored[name]
+        if kept and isinstance(tensor, Dequantized):
+            _copy_planes(shard, start - shard.share.first, tensor, elements)
+            continue
+        for piece in read_elements(tensor, elements):
             shard.write(start, piece.to(device), kind)
             start += len(piece)
 
@@ -65,9 +96,8 @@ def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Readable
         if name in stored and not part.copy:
             parts[part.weight.name].append(part)
     if storage.device.type == "cuda":
-        torch.cuda.synchronize(
-            storage.device
-        )  # The threads write on the default stream, which may not be the caller's.
+        # The threads write on the default stream, which may not be the caller's.
+        torch.cuda.synchronize(storage.device)
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(lambda own: _load_shard(storage, own, stored, kind), parts.values()))
     if storage.device.type == "cuda":

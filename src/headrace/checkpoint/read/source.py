@@ -12,9 +12,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 from headrace.data.hub import HUB_ID, HubModel
 from headrace.errors import UserError, one_line
 from headrace.model.families import FAMILIES
+from headrace.model.families.quantization import quantization_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_MODELOPT = "hf_quant_config.json"  # Older releases of ModelOpt say only here that a model is quantised.
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_FILES = (
     *_VOCABULARIES,
@@ -136,7 +138,7 @@ class Source:
         if self.bare:
             _refuse_revision(model, revision)
         self._place = place = path.parent if self.bare else locate(model, revision)
-        folder = _folder(place, ("config.json", "generation_config.json", ADAPTER_CONFIG))
+        folder = _folder(place, ("config.json", "generation_config.json", ADAPTER_CONFIG, _MODELOPT))
         self.config_file = path if self.bare else folder / "config.json"
         self.commit = place.commit if isinstance(place, HubModel) else None
         self.warnings = place.warnings if isinstance(place, HubModel) else []
@@ -148,6 +150,12 @@ class Source:
         if not self.config_file.is_file():
             raise UserError(f"{model} has no config.json. Give a Hugging Face model folder.")
         self.config = read_json(self.config_file)
+        if not self.bare and (folder / _MODELOPT).is_file() and not quantization_of(self.config):
+            settings = read_json(folder / _MODELOPT).get("quantization")
+            self.config["quantization_config"] = {
+                "quant_method": "modelopt",
+                **(settings if isinstance(settings, dict) else {}),
+            }
         if not self.bare and (named := self.config.get("transformers_weights")):
             raise UserError(
                 f"config.json points to {named} with `transformers_weights`, which is not supported. "

@@ -11,7 +11,7 @@ from headrace.data.packing.shape import Shape, choose_shape
 from headrace.model.families import describe
 from headrace.model.features import configure
 from headrace.model.spec import Spec
-from headrace.planner.advice import smallest, why_not
+from headrace.planner.advice import four_bits_hint, smallest, why_not
 from headrace.planner.choice import Choice
 from headrace.planner.communicators import with_communicators
 from headrace.planner.job import Job
@@ -31,6 +31,7 @@ class Forecast:
     choice: Choice
     simulation: Simulation
     obstacle: str | None  # Why it does not fit. The choice is then the smallest.
+    hint: str | None  # What would make it quicker.
 
 
 def _machine(hardware: Hardware | None, ranks: int) -> Machine:
@@ -63,4 +64,4 @@ def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
     if needless := verify(choice.plan):
         raise AssertionError(f"The plan would stall: {needless[0]}")
     simulation = simulate(choice.plan, machine.hardware, choice.costs)
-    return Forecast(options, machine.within(options), choice, simulation, obstacle)
+    return Forecast(options, machine.within(options), choice, simulation, obstacle, four_bits_hint(job, choice))

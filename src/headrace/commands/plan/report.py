@@ -96,7 +96,8 @@ def _heading(forecast: Forecast) -> str:
 def _verdict(forecast: Forecast) -> str:
     if forecast.obstacle:
         return f"It does NOT fit. {forecast.obstacle}"
-    return f"It fits in the {format_size(forecast.machine.available)} that this GPU has for tensors."
+    fits = f"It fits in the {format_size(forecast.machine.available)} that this GPU has for tensors."
+    return f"{fits} {forecast.hint}" if forecast.hint else fits
 
 
 def render(forecast: Forecast) -> str:

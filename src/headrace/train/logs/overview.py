@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from headrace.data import Rows
-from headrace.planner.advice import describe_batch, describe_residence, format_size
+from headrace.planner.advice import describe_batch, describe_residence, format_size, four_bits_hint
 from headrace.train.logs.display import Display
 from headrace.train.setup import Setup
 from headrace.train.step.inputs import describe_packing
@@ -40,7 +40,7 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
     backends = set(filter(None, (x.attention_backend(setup.device, setup.dtype, packing) for x in setup.model.stages)))
     place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
     facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
-    facts += ["MXFP8 weights"] * (options.weight_format == "mxfp8")
+    facts += sorted({f"{weight.narrow.format.title} weights" for weight in setup.model.weights if weight.narrow})
     if training:
         sums = "fp32" if setup.dtypes(options.optimizer_state)["gradient"] == torch.float32 else "bf16"
         facts += [f"{options.optimizer_state} state", f"{sums} gradient sums", f"CUDA graph {options.cuda_graph}"]
@@ -49,6 +49,8 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
     choice = setup.choice
     peak = f"; {format_size(choice.memory.peak)} of tensors on the GPU at most" if setup.device.type == "cuda" else ""
     display.say(f"Plan: {describe_batch(choice)}; {describe_residence(choice)}{peak}")
+    if hint := four_bits_hint(setup.job, choice):
+        display.say(hint)
     if setup.mesh.ranks > 1:
         display.say(f"Placement: {setup.mesh}")
     if setup.mesh.ranks > 1 and options.cuda_graph == "full" and _driver_version() < 12090:

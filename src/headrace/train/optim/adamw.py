@@ -10,7 +10,7 @@ from headrace.kernels.adamw import SUMMED_TOGETHER, Update, adamw, sum_squares
 from headrace.kernels.moments import adamw_8bit
 from headrace.kernels.mxfp8 import quantize
 from headrace.kernels.noise import make_key, mix
-from headrace.runtime.storage import Storage, entries
+from headrace.runtime.storage import Storage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +74,7 @@ class AdamW:
         if "value" not in found:  # Uses read its quantised form, so it needs no copy beside the master.
             found["value"] = found.pop("master")
         if (count := min(part.stop, shard.share.count) - part.start) > 0:
-            x = {kind: tensor[: entries(kind, count, shape)] for kind, tensor in found.items()}
+            x = {kind: tensor[: shard.entries(kind, count)] for kind, tensor in found.items()}
             decay = self.adam.weight_decay if weight.decays else 0.0
             shared = (shard.index + part.start, decay, self._decided)
             if "scales" in x:
@@ -82,7 +82,7 @@ class AdamW:
             else:
                 adamw(x["value"], x.get("master"), x["gradient"], x["mean"], x["variance"], *shared)
         if "codes" in found and part:
-            quantize(found["value"], shape[-1], found["codes"], found["exponents"])
+            quantize(found["value"], shape[-1], found["codes"], found["block_scales"])
 
     def finish(self) -> Tensor:
         """Whether the step was committed."""

@@ -1,0 +1,95 @@
+"""NVFP4 and INT4, as compressed-tensors and NVIDIA's ModelOpt publish them.
+
+Both keep [out, in / 2] bytes, with the first of two codes in the low half. INT4's are stored as int32, eight at a time.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.convert.row_reader import OnDisk
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored
+from headrace.errors import UserError
+from headrace.formats import INT4, NVFP4, Format
+from headrace.kernels.narrow import expand
+
+# They say how a server quantises activations and its cache, which training does not do.
+_FOR_SERVERS = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".q_scale")
+_FACTORS = {".weight": ".weight_scale_2", ".weight_packed": ".weight_global_scale"}  # The second divides.
+
+
+class _Packed:
+    dtype, transposed = torch.float32, False
+    format: Format
+
+    def __init__(self, codes: Stored, scales: Stored) -> None:
+        self.codes, self.scales = OnDisk.whole(codes), OnDisk.whole(scales)
+        self.shape = (*codes.shape[:-1], 2 * codes.shape[-1] * self.codes.dtype.itemsize)
+
+    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+        raise NotImplementedError
+
+    def band(self, matrix: int, rows: range) -> Tensor:
+        values, planes = torch.empty(len(rows), self.shape[-1]), self.planes(matrix, rows)
+        expand(values.view(-1), self.format, self.shape[-1], [x.view(torch.uint8).flatten() for x in planes])
+        return values
+
+
+def _misfit(codes: Stored, scales: Stored, wanted: str) -> UserError:
+    return UserError(
+        f"The 4-bit tensor {codes.entry.name} is {list(codes.shape)} and its scales are {list(scales.shape)} "
+        f"({scales.entry.dtype}), which is not {wanted}. Use the model's bf16 release."
+    )
+
+
+class Nvfp4(_Packed):
+    format = NVFP4
+
+    def __init__(self, codes: Stored, scales: Stored, factor: Stored, divides: bool) -> None:
+        super().__init__(codes, scales)
+        fits = len(scales.shape) == 2 and self.shape == (scales.shape[0], scales.shape[1] * NVFP4.block)
+        if not fits or scales.entry.dtype != FP8 or (factor.entry.dtype, factor.entry.nbytes) != ("F32", 4):
+            raise _misfit(codes, scales, f"an E4M3 scale for each {NVFP4.block} values, and one fp32 factor")
+        self.factor, self.divides = factor, divides
+
+    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+        factor = torch.cat([*self.factor.pieces()]).view(torch.float32)
+        factors = (1 / factor if self.divides else factor).repeat(len(rows))
+        return [self.codes.band(matrix, rows), self.scales.band(matrix, rows), factors]
+
+
+class Int4(_Packed):
+    format = INT4
+
+    def __init__(self, codes: Stored, scales: Stored) -> None:
+        super().__init__(codes, scales)
+        fits = len(self.shape) == len(scales.shape) == 2 and self.shape[0] == scales.shape[0] and scales.shape[1]
+        if not fits or self.shape[1] % (scales.shape[1] * INT4.block) or scales.entry.dtype not in FLOAT_TYPES:
+            raise _misfit(codes, scales, f"a scale for each group of a multiple of {INT4.block} values")
+
+    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+        scales = self.scales.band(matrix, rows).float()
+        repeats = self.shape[1] // INT4.block // scales.shape[1]
+        return [self.codes.band(matrix, rows), scales.repeat_interleave(repeats, 1)]
+
+
+def take_packed(stored: Mapping[str, Stored]) -> tuple[dict[str, Nvfp4 | Int4], dict[str, Stored]]:
+    """The 4-bit tensors, by the names that they have in a plain model, and all other tensors."""
+    rest = {name: x for name, x in stored.items() if not name.endswith(_FOR_SERVERS)}
+
+    def take(name: str) -> Stored:
+        if name not in rest:
+            raise UserError(f"The tensor {name} is missing. Check that the download is complete.")
+        return rest.pop(name)
+
+    packed: dict[str, Nvfp4 | Int4] = {}
+    for name, codes in stored.items():
+        module, dot, leaf = name.rpartition(".")
+        if codes.entry.dtype == "U8" and (factor := _FACTORS.get(dot + leaf)):
+            tensors = (take(name), take(f"{module}.weight_scale"), take(module + factor))
+            packed[f"{module}.weight"] = Nvfp4(*tensors, divides=leaf == "weight_packed")
+        elif codes.entry.dtype == "I32" and leaf == "weight_packed":
+            packed[f"{module}.weight"] = Int4(take(name), take(f"{module}.weight_scale"))
+            rest.pop(f"{module}.weight_shape", None)
+    return packed, rest

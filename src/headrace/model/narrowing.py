@@ -1,0 +1,48 @@
+"""Which weights a run holds in a narrow format, and in which."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from headrace.errors import UserError
+from headrace.formats import MXFP8, NVFP4, Format, Narrow
+from headrace.model.weight import Weight
+
+
+def narrow(weight: Weight, format: Format) -> Narrow | None:
+    """None if the format cannot hold it. Blocks of 4 bits run along a product's inputs, as they are published."""
+    *_, height, width = weight.shape
+    if weight.transposed and format.bits == 4:
+        found = Narrow(format, height, (width,), transposed=True)
+    else:
+        found = Narrow(
+            format, width, (weight.parts or (height,)) if format is NVFP4 and weight.kind == "experts" else (1,)
+        )
+    return found if format.takes(found.width) else None
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    asked: str = "native"  # --weight-format
+    keeps_source: bool = (
+        False  # Whether nothing changes or saves the model's own weights: with adapters, or in scoring.
+    )
+    announced: Mapping[str, Format] | None = None  # what the config says of the source, by kind of weight
+    found: Mapping[str, Format] | None = None  # what its tensors are, by weight, once they are known
+
+    def __call__(self, weight: Weight) -> Narrow | None:
+        if not weight.is_projection or self.asked == "plain":
+            return None
+        if self.asked == "mxfp8":
+            # A frozen one in a model that is trained stays as it is, since a checkpoint must hold it whole.
+            return narrow(weight, MXFP8) if self.keeps_source or not weight.frozen else None
+        if not (self.keeps_source and weight.size):
+            return None
+        own = (self.announced or {}).get(weight.kind) if self.found is None else self.found.get(weight.name)
+        if self.asked == "nvfp4" and weight.kind == "experts" and not (own and own.bits == 4):
+            if (found := narrow(weight, NVFP4)) is None:
+                raise UserError(
+                    f"NVFP4 has blocks of {NVFP4.block} inputs, and {weight.name} is {list(weight.shape)}. "
+                    "Use --weight-format mxfp8."
+                )
+            return found
+        return narrow(weight, own) if own else None

@@ -1,0 +1,219 @@
+"""Frozen weights stay small: in their source's own format, or as NVFP4."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from headrace.cli import main
+from headrace.config import Options
+from headrace.errors import UserError
+from headrace.formats import NVFP4, Narrow
+from headrace.train.identity import inherit
+from tests.adapters import randomize, whole
+from tests.checkpoint import test_fp4
+from tests.checkpoint.published import as_published, write_folder
+from tests.checkpoint.test_convert import convert
+from tests.kernels.test_narrow import rounded
+from tests.oracle import load_tensors
+from tests.ranks import on_ranks
+from tests.runtime.test_offload import BASE, LENGTHS, disturbed, everything, plainly
+from tests.tiny import FAMILIES, Run, assert_close, command, documents, flatten, save_model, write_jsonl
+
+QWEN = FAMILIES["qwen3_moe"] | {"hidden_size": 64, "moe_intermediate_size": 32, "num_attention_heads": 4}
+GPT_OSS = test_fp4.plain(test_fp4.CONFIGS["gpt_oss"]) | {"intermediate_size": 32}
+INT4_GROUP = {"weights": {"num_bits": 4, "type": "int", "symmetric": True, "group_size": 32, "actorder": None}}
+PACKED = {
+    "int4": {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"g": INT4_GROUP}},
+    "nvfp4": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"},
+    "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+}
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+EXAMPLES = documents(LENGTHS[0])
+
+
+def packed(kind, module, shape):
+    """Random tensors as their publishers write them, and the weight that they stand for."""
+    codes = torch.randint(16, shape)
+    pairs = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
+    if kind == "int4":
+        scales = (torch.rand(shape[0], 1 if "o_proj" in module else shape[1] // 32) / 30).bfloat16()
+        tensors = {
+            "weight_packed": pairs.view(torch.int32),
+            "weight_scale": scales,
+            "weight_shape": torch.tensor(shape),
+        }
+        values = (codes - 8) * scales.float().repeat_interleave(shape[1] // scales.shape[1], 1)
+    else:
+        scales, factor = (torch.rand(shape[0], shape[1] // 16) * 400).to(torch.float8_e4m3fn), torch.tensor(2.0**-13)
+        tensors = {"weight_packed": pairs, "weight_global_scale": 1 / factor[None], "input_global_scale": torch.ones(1)}
+        if kind == "modelopt":
+            tensors = {"weight": pairs, "weight_scale_2": factor, "input_scale": torch.tensor(1.0)}
+        tensors["weight_scale"] = scales
+        values = E2M1[codes] * (factor * scales.float()).repeat_interleave(16, 1)
+    return {f"{module}.{name}": x for name, x in tensors.items()}, values
+
+
+def packed_folder(root, kind):
+    """The experts, o_proj and k_proj are quantised, but not the q_proj that is stacked with the last."""
+    tensors, plain = {}, {}
+    for name, x in load_tensors(save_model(root / "plain", QWEN)).items():
+        quantized = re.search(r"(experts\.\d+\.\w+|[ok]_proj)\.weight", name)
+        own, plain[name] = packed(kind, name.removesuffix(".weight"), x.shape) if quantized else ({name: x}, x)
+        tensors |= own
+    return write_folder(root / "source", tensors, QWEN | {"quantization_config": PACKED[kind]}), plain
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    found = {kind: packed_folder(tmp_path_factory.mktemp(kind), kind) for kind in PACKED}
+    for family, config in test_fp4.CONFIGS.items():
+        root = tmp_path_factory.mktemp(family)
+        saved = as_published(load_tensors(save_model(root / "plain", test_fp4.plain(config))), config)
+        tensors = {
+            key: y for name, x in sorted(saved.items()) for key, y in test_fp4.quantized(name, x, family).items()
+        }
+        found[family] = write_folder(root / "source", tensors, config), None
+    return found
+
+
+def stepped(world, folder, **options):
+    run = Run(folder, world=world, lora_rank=2, **options)
+    randomize(run)
+    loss = run.step(EXAMPLES).loss
+    held = {x.role: x.narrow.format.name for x in run.setup.model.weights if x.narrow}
+    assert all(shard.lossy == bool(shard.narrow) for shard in run.storage.shards.values())
+    return loss, whole(run, "gradient"), held
+
+
+@pytest.mark.parametrize("kind", PACKED)
+def test_published_4_bit_folders_hold_the_values_that_they_stand_for(sources, kind):
+    folder, plain = sources[kind]
+    assert torch.equal(flatten(Run(folder).weights()), flatten(plain))
+
+
+@pytest.mark.parametrize(
+    ("source", "held"),
+    [
+        ("gpt_oss", {"fc1": "mxfp4", "fc2": "mxfp4", "qkv": None}),
+        ("deepseek_v3", {"fc1": "fp8", "shared_fc1": "fp8", "kv_up": "fp8", "router": None}),
+        ("deepseek_v4", {"fc1": "mxfp4", "out": "fp8"}),
+        ("int4", {"fc1": "int4", "out": "int4", "qkv": None}),
+        ("nvfp4", {"fc2": "nvfp4", "out": "nvfp4", "qkv": None}),
+    ],
+)
+def test_a_frozen_source_keeps_its_format_and_no_value_changes(sources, source, held, device):
+    loss, gradients, formats = stepped(None, sources[source][0], device=device)
+    expected_loss, expected, none = stepped(None, sources[source][0], device=device, weight_format="plain")
+    assert {role: formats.get(role) for role in held} == held and not none
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert_close(gradients, expected, 1e-5)
+
+
+@pytest.mark.parametrize("config", [QWEN, GPT_OSS], ids=lambda x: x["model_type"])
+def test_nvfp4_is_each_experts_projection_quantised_along_its_inputs(tmp_path, config):
+    def quantized(x):
+        return rounded(x, Narrow(NVFP4, x.shape[1], (len(x),))).view(x.shape)
+
+    tensors = load_tensors(source := save_model(tmp_path / "source", config))
+    for name, x in tensors.items():
+        if ".experts." in name and not name.endswith("bias"):
+            tensors[name] = quantized(x) if x.ndim == 2 else torch.stack([quantized(y.T).T for y in x])
+    loss, gradients, held = stepped(None, source, weight_format="nvfp4")
+    expected_loss, expected, _ = stepped(None, write_folder(tmp_path / "copy", tensors, config))
+    assert held == {"fc1": "nvfp4", "fc2": "nvfp4"}
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert_close(gradients, expected, 1e-5)
+
+
+def on_a_mesh(world, cases):
+    mesh = {"gtp": 4, "ep": 2, "egtp": 2, "offload": True} if world else {}
+    return [stepped(world, folder, micro_batch_size=1, **options, **mesh) for folder, options in cases]
+
+
+def test_sharded_and_offloaded_it_equals_one_rank(sources, tmp_path):
+    cases = [(sources[name][0], {}) for name in ("gpt_oss", "deepseek_v3", "modelopt")]
+    cases.append((save_model(tmp_path, QWEN), {"weight_format": "nvfp4"}))
+    for ours, expected in zip(on_ranks(4, on_a_mesh, cases)[0], on_a_mesh(None, cases), strict=True):
+        assert ours[2] == expected[2] != {}
+        assert_close(ours[1], expected[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("source", "format"), [("gpt_oss", "native"), ("deepseek_v3", "nvfp4"), ("int4", "native")])
+def test_offloaded_and_replayed_it_equals_resident_and_eager(sources, source, format, tmp_path):
+    folder, options = sources[source][0], BASE | {"lora_rank": 2, "weight_format": format, "device": "cuda"}
+    assert disturbed(Run(folder, arrange=everything, cuda_graph="full", **options), tmp_path) == plainly(
+        folder, options, 6
+    )
+
+
+def train(model, folder, **options):
+    data = write_jsonl(folder.with_suffix(".jsonl"), EXAMPLES)
+    return command("train", model=model, data=data, output_dir=folder, seq_len=32, lora_rank=2, max_steps=1, **options)
+
+
+@pytest.mark.parametrize("source", ["gpt_oss", "int4"])
+def test_the_merge_is_of_the_sources_values(sources, source, tmp_path):
+    assert (
+        train(sources[source][0], tmp_path / "run", learning_rate=0)
+        == convert(sources[source][0], tmp_path / "out")
+        == 0
+    )
+    assert torch.equal(flatten(load_tensors(tmp_path / "run/final")), flatten(load_tensors(tmp_path / "out")))
+
+
+def test_a_bare_configs_quantisation_counts_and_its_export_is_what_was_trained_on(tmp_path):
+    (config := tmp_path / "config.json").write_text(
+        json.dumps(GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}})
+    )
+    assert train(config, tmp_path / "run", learning_rate=0) == 0
+    bare, exported = (Run(model, lora_rank=2) for model in (config, tmp_path / "run/final"))
+    assert bare.storage.shards["layers.0.fc1"].narrow.format.name == "mxfp4"
+    assert bare.step(EXAMPLES).loss == pytest.approx(exported.step(EXAMPLES).loss, rel=1e-6)
+
+
+def test_modelopts_own_file_may_be_all_that_says_that_a_model_is_quantised(sources, tmp_path):
+    folder = write_folder(tmp_path / "source", load_tensors(sources["modelopt"][0]), QWEN)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert torch.equal(flatten(Run(folder).weights()), flatten(sources["modelopt"][1]))
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "said"),
+    [
+        ({}, {"weight_format": "nvfp4"}, "--lora-rank"),
+        ({"moe_intermediate_size": 12}, {"weight_format": "nvfp4", "lora_rank": 2}, "blocks of 16"),
+        ({"num_experts": 0}, {"weight_format": "nvfp4", "lora_rank": 2}, "has none"),
+        ({"quantization_config": PACKED["modelopt"] | {"quant_algo": "W4A8_AWQ"}}, {}, "quant_algo"),
+        (
+            {"quantization_config": PACKED["int4"] | {"config_groups": {"g": {"weights": {"num_bits": 8}}}}},
+            {},
+            "num_bits",
+        ),
+        ({"quantization_config": PACKED["int4"] | {"transform_config": {"u": {}}}}, {}, "transform_config"),
+    ],
+)
+def test_what_cannot_be_held_so_is_refused(tmp_path, change, options, said):
+    (config := tmp_path / "config.json").write_text(json.dumps(QWEN | change))
+    with pytest.raises(UserError, match=said):
+        Run(config, **options)
+
+
+def test_a_bare_run_of_the_first_release_resumes_on_the_unquantised_weights_that_it_had():
+    config = GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}
+    stored = {"options": {"lora_rank": 2}, "template_date": None, "config": config, "weights": None}
+    assert inherit(Options(), stored).weight_format == "plain"
+    assert inherit(Options(), stored | {"kept": {}}).weight_format == "native"
+
+
+def test_plan_names_4_bits_where_experts_wait_on_the_host(capsys):
+    def said(*flags):
+        model = Path(__file__).parents[2] / "benchmarks" / "qwen3-30b-a3b.json"
+        assert main(["plan", "--model", str(model), "--lora-rank", "8", "--hardware", "h100", *flags]) == 0
+        return "--weight-format nvfp4 holds" in capsys.readouterr().out
+
+    assert said("--gpu-memory", "24GiB")
+    assert not said("--gpu-memory", "24GiB", "--weight-format", "nvfp4")
