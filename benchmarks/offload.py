@@ -1,7 +1,7 @@
 """`python -m benchmarks.offload NAME...`: runs that do not fit on the GPU, through `headrace train`.
 
-lora30b and full30b are the run files beside this one. slice has fp32 state and no clipping, and runs beside FSDP2's CPU
-offload, in half of what that allocates.
+Each but slice is a recipe, on random weights and tokens. slice has fp32 state and no clipping, and runs beside FSDP2's
+CPU offload, in half of what that allocates.
 """
 
 import argparse
@@ -12,12 +12,46 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from benchmarks.workloads import SLICE, Workload, write_tokens
+import numpy as np
+
+from benchmarks.workloads import SLICE, WHOLE_MODELS, Workload, write_tokens
 from headrace.config import Options, load_options
+from headrace.data import Order, load_rows
 
 _MEMORY_IN_USE = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=100"]
+_RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+class RecipeRun(NamedTuple):
+    recipe: str
+    rows: int
+    seq_len: int
+    packed: bool
+    steps: int
+    gpu_memory: str | None = None
+
+
+RUNS = {
+    "qwen3-full": RecipeRun("qwen3-30b-1gpu", 32, 4096, packed=False, steps=4),
+    "qwen3.5-full": RecipeRun("qwen3.5-35b-1gpu", 32, 4096, packed=False, steps=3),
+    "qwen3-lora": RecipeRun("qwen3-30b-lora", 8, 2048, packed=True, steps=6, gpu_memory="24GiB"),
+    "qwen3-lora-2": RecipeRun("qwen3-30b-lora", 2, 2048, packed=True, steps=10, gpu_memory="24GiB"),
+    "qwen3.5-lora": RecipeRun("qwen3.5-35b-lora", 8, 2048, packed=True, steps=6, gpu_memory="24GiB"),
+    "gpt-oss-lora": RecipeRun("gpt-oss-20b-lora", 8, 2048, packed=True, steps=6, gpu_memory="16GiB"),
+}
+
+
+def _real_tokens(options: Options, warmup: int) -> float:
+    """In a timed step, without padding."""
+    config = json.loads(Path(options.model).read_text())
+    rows = load_rows(options.data, options, config["vocab_size"], lambda: None)
+    order = Order(len(rows), options.batch_rows, options.seed)
+    return fmean(np.count_nonzero(rows.take(order.batch(x)).lengths) for x in range(warmup, options.max_steps or 0))
 
 
 def measure(title: str, module: list[str], options: Options, warmup: int) -> tuple[float, int]:
@@ -34,9 +68,10 @@ def measure(title: str, module: list[str], options: Options, warmup: int) -> tup
     if status:
         sys.exit(f"{title} failed, with {whole:.2f} GiB of the GPU in use.")
     records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    timed = list(pairwise(records))[warmup - 1 :]
     shutil.rmtree(folder)
-    seconds = (records[-1]["seconds"] - records[warmup - 1]["seconds"]) / (len(records) - warmup)
-    rate, peak = options.batch_rows * options.row_length / seconds, records[-1]["peak_memory"]
+    seconds, peak = fmean(now["seconds"] - before["seconds"] for before, now in timed), records[-1]["peak_memory"]
+    rate = _real_tokens(options, warmup) / seconds
     print(
         f"{title}: {rate:,.0f} tokens/s, {seconds:.3f} s a step, last loss {records[-1]['loss']:.3f}; "
         f"GiB: {peak / 2**30:.2f} of tensors, {whole:.2f} by nvidia-smi, {usage.ru_maxrss / 2**20:.1f} on the host",
@@ -46,11 +81,14 @@ def measure(title: str, module: list[str], options: Options, warmup: int) -> tup
 
 
 def whole_model(name: str, folder: Path) -> None:
-    data = folder / "data.jsonl"
-    options = load_options(Path(__file__).with_name(f"{name}.yaml"), {"data": data, "output_dir": folder / "run"})
-    vocabulary = json.loads(Path(options.model).read_text())["vocab_size"]
-    write_tokens(data, (options.max_steps or 1) * options.batch_rows, options.row_length, vocabulary, packed=False)
-    measure(name, ["headrace", "train"], options, warmup=1)
+    run, data, model = RUNS[name], folder / "data.jsonl", folder / "config.json"
+    recipe = load_options(_RECIPES / f"{run.recipe}.yaml", {})
+    model.write_text(json.dumps(config := WHOLE_MODELS[recipe.model]))
+    write_tokens(data, run.steps * run.rows, run.seq_len, config["vocab_size"], run.packed)
+    changes: dict[str, Any] = {"model": str(model), "data": (str(data),), "output_dir": str(folder / "run")}
+    changes |= {"seq_len": run.seq_len, "global_batch_size": run.rows, "max_steps": run.steps}
+    changes |= {"gpu_memory": run.gpu_memory, "eval_split": None, "save_steps": None, "no_export": True}
+    measure(name, ["headrace", "train"], dataclasses.replace(recipe, **changes, aux_loss_coef=0.0), warmup=1)
 
 
 def beside_fsdp(folder: Path) -> None:
@@ -64,7 +102,7 @@ def beside_fsdp(folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=["lora30b", "full30b", "slice"])
+    parser.add_argument("names", nargs="+", choices=[*RUNS, "slice"])
     for chosen in parser.parse_args().names:
         with tempfile.TemporaryDirectory() as scratch:
             beside_fsdp(Path(scratch)) if chosen == "slice" else whole_model(chosen, Path(scratch))

@@ -232,3 +232,9 @@ WORKLOADS = {
     "gemma4": Workload(_GEMMA_4_26B, rows=4, seq_len=4096, accumulation=4, steps=4),
     "nemotron": Workload(_NEMOTRON_3_NANO, rows=4, seq_len=4096, accumulation=4, steps=4),
 }
+WHOLE_MODELS: dict[str, dict[str, Any]] = {
+    "Qwen/Qwen3-30B-A3B": json.loads(Path(__file__).with_name("qwen3-30b-a3b.json").read_text()),
+    "Qwen/Qwen3.5-35B-A3B": QWEN3_5 | {"num_hidden_layers": 40, "vocab_size": 248320},
+    "openai/gpt-oss-20b": _GPT_OSS_20B
+    | {"num_hidden_layers": 24, "vocab_size": 201088, "quantization_config": {"quant_method": "mxfp4"}},
+}
