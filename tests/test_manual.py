@@ -59,7 +59,9 @@ def shrink(options):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    folder = save_model(tmp_path_factory.mktemp("tiny"), FAMILIES["qwen3_moe"] | {"vocab_size": VOCAB_SIZE})
+    folder = save_model(
+        tmp_path_factory.mktemp("tiny"), FAMILIES["qwen3_moe"] | {"vocab_size": VOCAB_SIZE, "moe_intermediate_size": 16}
+    )
     tiny_tokenizer(PLAIN).save_pretrained(folder)
     return folder
 

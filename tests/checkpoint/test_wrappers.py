@@ -13,7 +13,6 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from headrace import UserError, save_model
 from headrace.checkpoint.read.source import Source
-from headrace.cli import main
 from headrace.model.families import describe
 from tests import tiny
 from tests.adapters import RANK, PeftOracle
@@ -252,14 +251,12 @@ def test_small_fp32_weights_beside_bf16_ones_keep_their_dtype(tmp_path, sources)
     assert_same(load_tensors(tmp_path / "out"), tensors)
 
 
-def test_int4_is_planned_for_but_not_read(tmp_path, folders, capsys):
-    config = with_text(WRAPPERS["kimi_k25"], quantization_config={"quant_method": "compressed-tensors"})
+def test_a_text_models_quantisation_counts(tmp_path):
+    int4 = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    config = with_text(WRAPPERS["kimi_k25"], hidden_size=64, quantization_config=int4)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert main(["plan", "--model", str(tmp_path), "--hardware", "h100"]) == 0
-    with pytest.raises(UserError, match="INT4"):
-        Run(tmp_path)
-    assert convert(tmp_path, tmp_path / "out") == 2
-    assert "INT4" in capsys.readouterr().err
+    weights = Run(tmp_path / "config.json", lora_rank=2).setup.model.weights
+    assert {(x.role, x.narrow.format.name) for x in weights if x.narrow} == {("fc1", "int4")}
 
 
 def test_no_level_of_an_exported_config_names_code(tmp_path, sources):
