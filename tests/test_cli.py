@@ -138,6 +138,7 @@ def test_eval_ends_with_the_loss_of_transformers_as_json(folders, data, capsys, 
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     batch = batch_of(EXAMPLES, 32, 6)
     loss = Oracle(folders("granitemoe")).losses(batch)[0].item()
+    assert 0 <= result.pop("accuracy") < 0.2
     assert result == pytest.approx(
         {"loss": loss, "perplexity": math.exp(loss), "tokens": (batch.targets >= 0).sum()}, 1e-5
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.hooks import Evaluation, GradientHook, ReadyGradient, Result, Step, StepCallback
+from headrace.hooks import Evaluation, GradientHook, ReadyGradient, Result, Step, StepCallback, TokenLoss
 
 __all__ = [
     "Evaluation",
@@ -20,6 +20,7 @@ __all__ = [
     "Result",
     "Step",
     "StepCallback",
+    "TokenLoss",
     "UserError",
     "evaluate",
     "fit",
@@ -44,7 +45,7 @@ def fit(
 
 
 def evaluate(options: Options) -> Evaluation:
-    """Does what `headrace eval` does: the loss of `options.model`, alike on every rank.
+    """Does what `headrace eval` does: the scores of `options.model`, alike on every rank.
 
     It scores what `eval_data` or `eval_split` holds out, and without those all of `options.data`.
     """

@@ -100,7 +100,7 @@ class Options:
         "Training", KEPT, None, "steps to train, over as many epochs as that takes", least=1
     )
     epochs: float | None = _option("Training", KEPT, None, "passes over the data (default: 1)", above=0)
-    eval_data: tuple[str, ...] = _option("Training", FREE, (), "held-out files, evaluated after the last step")
+    eval_data: tuple[str, ...] = _option("Training", FREE, (), "held-out files, evaluated before and after training")
     eval_split: float | None = _option(
         "Training", KEPT, None, "hold this fraction of --data out, in place of --eval-data", above=0, below=1
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,9 +44,22 @@ class Result:
 
 
 @dataclass(frozen=True)
+class TokenLoss:
+    """How well one token of the vocabulary is predicted."""
+
+    id: int
+    text: str | None  # None without a tokenizer
+    count: int  # how often it is the target
+    loss: float  # the mean over those
+
+
+@dataclass(frozen=True)
 class Evaluation:
     loss: float
     tokens: int  # targets
+    accuracy: float = math.nan  # the share of the targets that are the likeliest token
+    sources: Mapping[str, float] = field(default_factory=dict, hash=False)  # the loss of each entry of the data
+    worst_tokens: tuple[TokenLoss, ...] = ()  # Those that add most to the loss, beyond what average targets would.
 
     @property
     def perplexity(self) -> float:

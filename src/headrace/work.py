@@ -30,3 +30,4 @@ class StageCost:
     recompute: Work | None = None  # where it differs from `forward`
     saving_only: Work | None = None  # where it differs from `recompute` when nothing reads the result
     sweeps: int = 1  # How often one use goes over the stage's weights.
+    scores: int = 0  # bytes that it fills in an evaluation, which stay for the whole pass

@@ -61,7 +61,7 @@ def test_every_picture_is_drawn_nothing_is_loaded_and_names_stay_text(chromium, 
     page = measure(chromium, tmp_path)
     text = page.pop("text")
     curves = ["Loss", "Learning rate", "Gradient norm", "Tokens per second", "Balance loss"]
-    drawn = [*curves, "Expert load", "Experts in use", "Simulated step"]
+    drawn = [*curves, "Eval token accuracy", "Expert load", "Experts in use", "Simulated step"]
     assert page == {"active": 0, "loaded": 0, "drawn": drawn, "clipped": [], "columns": 3, "overflows": False}
     assert text.count(MARKUP) == 7  # the title, the data under it, a stream, the plan and three options
     assert all(words in text for words in ("8 of 8", "Last eval loss", "not measured"))

@@ -33,6 +33,11 @@ def examples(step):
     return documents(LENGTHS[: 2 if step == 4 else len(LENGTHS) - 3 * step], seed=step)
 
 
+def scores(evaluation):
+    worst = [figure for token in evaluation.worst_tokens for figure in (token.id, token.count, token.loss)]
+    return [evaluation.loss, evaluation.tokens, evaluation.accuracy, *evaluation.sources.values(), *worst]
+
+
 def six_steps(world, model, final, options):
     run = Run(model, world=world, **BATCH, **options)
     poison(run.trainer)
@@ -86,7 +91,7 @@ def test_six_steps_and_the_export_match_one_rank(tmp_path, models, ranks, name, 
     for result in results:
         assert result["figures"] == pytest.approx(expected["figures"], rel=1e-5)
         assert result["assignments"] == expected["assignments"]
-        assert vars(result["eval"]) == pytest.approx(vars(expected["eval"]), rel=1e-5)
+        assert scores(result["eval"]) == pytest.approx(scores(expected["eval"]), rel=1e-5)
     result = results[0]
     assert_close(result["start"], expected["start"], 1e-7)
     for key in ("gradients 0", "gradients 4", "weights"):

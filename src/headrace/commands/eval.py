@@ -1,4 +1,4 @@
-"""`eval`, from options to a loss."""
+"""`eval`, from options to scores."""
 
 import math
 from dataclasses import replace
@@ -11,6 +11,7 @@ from headrace.errors import UserError
 from headrace.hooks import Evaluation
 from headrace.runtime.world import join_world
 from headrace.train.logs.display import Display
+from headrace.train.logs.evaluations import Speller, describe_evaluation, source_losses
 from headrace.train.logs.run_folder import json_line
 from headrace.train.memory import explain_out_of_memory
 from headrace.train.preparation import Prepared, fetch_and_settle, prepare
@@ -70,10 +71,13 @@ def run_evaluation(asked: Options) -> Evaluation:
             with display.phase("Loading weights"):
                 loaded = setup.load(training=False)
             with display.phase("Evaluating") as advance:
-                result = evaluate(loaded, prepared.rows, advance)
+                result = Speller(setup.source).spell(evaluate(loaded, prepared.rows, advance))
         if not math.isfinite(result.loss):
             raise UserError("The loss is not finite. Check the model's weights for NaN and infinity.")
+        for line in describe_evaluation(result):
+            display.say(line)
         part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else "all of"
         display.say(f"Scored {setup.options.model} on {part} {', '.join(setup.options.data)}")
-        display.say(json_line({"loss": result.loss, "perplexity": result.perplexity, "tokens": result.tokens}))
+        figures = {name: getattr(result, name) for name in ("loss", "perplexity", "tokens", "accuracy")}
+        display.say(json_line(figures | source_losses(result, "loss/")))
     return result

@@ -106,6 +106,16 @@ class Corpus:
         read = functools.partial(self._archive.read, "values", np.dtype(np.int32))
         return Documents(self._archive.array("values", np.int32), spans, read)
 
+    @property
+    def sources(self) -> np.ndarray:
+        """For each example, the entry of --data that it comes from."""
+        of_kinds = np.array([dict(kind.origin)["source"] for kind in self.kinds], dtype=np.int32)
+        return np.asarray(of_kinds[self.entries["kind"]])
+
+    def examples_of(self, documents: Documents) -> np.ndarray:
+        """The example that each document is, or is a piece of."""
+        return np.searchsorted(self.entries["ids"], documents.spans["ids"], side="right") - 1
+
     def place(self, example: int) -> Place:
         entry = self.entries[example]
         return Place(**dict(self.kinds[entry["kind"]].origin), line=int(entry["line"]) or None)

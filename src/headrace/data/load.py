@@ -22,7 +22,7 @@ from headrace.data.packing.fitting import Fit
 from headrace.data.packing.rows import SPAN, Rows, counted
 from headrace.data.packing.split import held_out
 from headrace.data.read.records import Record, Text, TokenIds, read_records
-from headrace.data.read.sources import find_sources
+from headrace.data.read.sources import find_sources, short_names
 from headrace.data.tokenising import tokenise
 from headrace.errors import UserError
 
@@ -132,6 +132,9 @@ class Data:
         rows.notes = self._passed_over.sentences() + self.corpus.notes + facts["notes"]
         rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"]
         rows.stop_tokens, rows.losses = facts["stop_tokens"], facts["losses"]
+        if dense:
+            rows.source_names = short_names(self._files)
+            rows.sources = self.corpus.sources[self.corpus.examples_of(documents)] if self._files[1:] else None
         return rows
 
     def _too_long(self, fit: Fit, seq_len: int) -> list[dict[str, Any]]:

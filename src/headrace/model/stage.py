@@ -47,6 +47,14 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """What the head finds for each token of a micro-batch, in a use without gradients. Zero where it has no target."""
+
+    losses: Tensor  # [T] in fp32: minus the target's log-probability
+    hits: Tensor  # [T]: whether the target is the likeliest token
+
+
+@dataclass(frozen=True)
 class Batch:
     """One micro-batch of R packed rows of S tokens. The weights refer to the global batch, so gradients just add up."""
 
@@ -58,6 +66,7 @@ class Batch:
     mtp_weight: Tensor  # [1], 1 / those of them that multi-token prediction has too
     row_weight: Tensor  # [R, 1], 1 / (real tokens of the row * real tokens of the step)
     packing: Packing
+    scores: Scores | None = None  # Fixed buffers, where they are wanted.
 
 
 @dataclass

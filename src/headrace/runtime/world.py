@@ -119,6 +119,13 @@ class World:
                 dist.all_reduce(values, dist.ReduceOp.MAX, group=self.host_group())
         return int(values)
 
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        """Sums a tensor on the host over the ranks, in place."""
+        if self.size > 1:
+            with self.pulse.waiting():
+                dist.all_reduce(values, group=self.host_group())
+        return values
+
     def agree(self, facts: Mapping[str, Any]) -> None:
         """Ranks that differ in these would hang, or silently train on different things."""
         everyone = self.collect(facts)

@@ -44,7 +44,8 @@ def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[
     absent = {} if any(use.micro_batch for use in uses) else dict(gradients)
     allocated = sum(gradients.values()) - sum(absent.values())
     kept: dict[int, dict[int, int]] = {}  # by micro-batch under way, and stage
-    held = activations = both = 0
+    activations = both = 0
+    held = sum(costs.stages[use.stage].scores for use in uses if use.phase == "eval_loss")
     for use in uses:
         stage, own = costs.stages[use.stage], kept.setdefault(use.micro_batch, {})
         if use.differentiates:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from headrace.checkpoint.write.saver import Saver
 from headrace.data import Order, Rows, steps_per_epoch
 from headrace.errors import UserError
 from headrace.hooks import Step, StepCallback
-from headrace.train.logs.display import Display
+from headrace.train.logs.display import Display, describe_scores
 from headrace.train.logs.divergence import describe_divergence
+from headrace.train.logs.evaluations import Speller, as_metrics, as_record
+from headrace.train.logs.metric_names import INITIAL
 from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
 from headrace.train.optim.learning_rate import learning_rate
@@ -55,13 +58,14 @@ class Loop:
         self._named_divergence = False
         self._last_update = self.finished
         self._utilization = Utilization(self.setup)
+        self._initial: dict[str, float] = {}  # the metrics from before step 1, which that step's line takes
         self._asked_to_end = False
         self._may_end = bool(self.setup.world.most(len(self.callbacks)))  # A script may give them to one rank only.
 
     def prepare(self) -> None:
         self.trainer.prepare(self.rows.take(self.order.batch(self.finished)))
-        # Evaluation needs memory beside the graph's. If there is none, say so now.
-        if self.on_gpu and self.eval_rows is not None:
+        # Evaluation needs memory beside the graph's. If there is none, say so now, as a new run does anyway.
+        if self.on_gpu and self.eval_rows is not None and self.finished:
             evaluate(self.trainer.loaded, self.eval_rows, passes=1)
 
     def run(self, request: StopRequest, *outlets: Callable[[Mapping[str, Any]], None]) -> int:
@@ -70,6 +74,10 @@ class Loop:
         A GPU gets the next step before the last is read, so it never waits for the host.
         """
         options, world = self.setup.options, self.setup.world
+        if self.eval_rows is not None and not self.finished:
+            scores = self._evaluate(self.eval_rows)
+            self._initial = {INITIAL + name: value for name, value in scores.items()}
+            self.display.say(f"Before training: {describe_scores(scores)}")
         self._began = self._start = Timestamp(self.setup.device)
         stop, ends = 0, False
         for step in range(self.finished + 1, self.steps + 1):
@@ -104,9 +112,10 @@ class Loop:
         seconds, since_start = outcome.end.since(self._start), outcome.end.since(self._began)
         self.last_record = record = self._measure(outcome, seconds, since_start)
         self._start = outcome.end
+        if self.finished == 1:
+            record |= self._initial
         if evaluates and self.eval_rows is not None:
-            with self.display.phase("Evaluating", announce=False) as advance:
-                record["eval_loss"] = evaluate(self.trainer.loaded, self.eval_rows, advance).loss
+            record |= self._evaluate(self.eval_rows)
         if self.log:
             self.log.add(record, outcome.assignments if outcome.finite else None)  # NaN scores choose no real expert.
         for outlet in outlets:
@@ -117,6 +126,17 @@ class Loop:
         if self.finished % _STEPS_BETWEEN_LOOKS == 0 and not self._named_divergence:
             self._name_divergence()
         self._check_progress(outcome)
+
+    def _evaluate(self, rows: Rows) -> dict[str, float]:
+        with self.display.phase("Evaluating", announce=False) as advance:
+            evaluation = evaluate(self.trainer.loaded, rows, advance)
+        if self.log:
+            self.log.add_evaluation(as_record(self.finished, self._speller.spell(evaluation)))
+        return as_metrics(evaluation)
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.setup.source)
 
     def _name_divergence(self) -> None:
         steps = range(self.finished - len(self._losses) + 1, self.finished + 1)

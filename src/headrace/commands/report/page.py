@@ -1,5 +1,6 @@
 """The page. All text from the run's files passes through `escape`, and the policy lets nothing load or run."""
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from html import escape
@@ -11,9 +12,11 @@ import numpy as np
 from headrace.commands.report.charts import Line, line_chart, short
 from headrace.commands.report.findings import LEAST_SHARE, LEAST_STEPS, experts_in_use, is_enough, recent_load
 from headrace.commands.report.maps import heat_map, timeline
-from headrace.commands.report.run import RunRecord
+from headrace.commands.report.run import RunRecord, WorstTokens
+from headrace.train.logs.metric_names import SOURCE_LOSS
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MOST_SOURCES = 6  # in the chart, which has so many colours
 _WIDTHS = {1: 340, 2: 730, 3: 1120}  # of a picture, by the columns that its card takes
 
 
@@ -40,6 +43,7 @@ def _figures(run: RunRecord) -> str:
     wanted: list[tuple[str, str, Callable[[np.ndarray], float], Callable[[float], str]]] = [
         ("Last loss", "loss", last, "{:.4f}".format),
         ("Last eval loss", "eval_loss", last, "{:.4f}".format),
+        ("Last eval accuracy", "eval_accuracy", last, "{:.1%}".format),
         ("Tokens trained on", "tokens", np.nansum, short),
         ("Median tokens/s", "tokens_per_s", typical, "{:,.0f}".format),
         ("Median MFU", "mfu", typical, "{:.1%}".format),
@@ -64,6 +68,41 @@ def _curves(run: RunRecord) -> list[str]:
         _chart(run, "Tokens per second", line("tokens_per_s")),
         _chart(run, "Balance loss", line("aux_loss"), from_zero=False),
     ]
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return f"<table>{row('th', heads)}{''.join(row('td', cells) for cells in rows)}</table>"
+
+
+def _sources(run: RunRecord) -> list[str]:
+    names = [name for name in run.metrics if name.startswith(SOURCE_LOSS)]
+    lines = [Line(name.removeprefix(SOURCE_LOSS), *run.series(name), dots=True) for name in names]
+    if not lines:
+        return []
+    title = "Eval loss by source"
+    if len(lines) <= _MOST_SOURCES:
+        return [_chart(run, title, *lines, columns=3, from_zero=False)]
+    rows = [(line.name, f"{line.values[0]:.4f}", f"{line.values[-1]:.4f}") for line in lines]
+    return [_card(title, 3, _table(("Source", "First", "Last"), rows))]
+
+
+def _worst_tokens(worst: WorstTokens) -> str:
+    rows = [
+        (f"id {x.id}" if x.text is None else json.dumps(x.text, ensure_ascii=False), f"{x.count:,}", f"{x.loss:.2f}")
+        for x in worst.tokens
+    ]
+    title = f"Worst tokens at step {worst.step:,}" if worst.step else "Worst tokens before training"
+    return _card(title, 1, _table(("Token", "Targets", "Loss"), rows), "By what they add to the loss, beyond its mean.")
+
+
+def _evaluations(run: RunRecord) -> list[str]:
+    accuracy = Line("", *run.series("eval_accuracy"), dots=True)
+    cards = [_chart(run, "Eval token accuracy", accuracy, from_zero=False)] if len(accuracy.steps) else []
+    first_and_last = run.worst[:1] + run.worst[1:][-1:]
+    return [*cards, *map(_worst_tokens, first_and_last), *_sources(run)]
 
 
 def _experts(run: RunRecord) -> list[str]:
@@ -96,7 +135,11 @@ def _without_folders(names: str) -> str:
 
 def render(run: RunRecord, warnings: Sequence[str]) -> str:
     style = resources.files("headrace.commands.report").joinpath("style.css").read_text(encoding="utf-8")
-    cards = [*_curves(run), *_experts(run)] if run.records else [_card("No step has finished yet", 3, "")]
+    cards = (
+        [*_curves(run), *_evaluations(run), *_experts(run)]
+        if run.records
+        else [_card("No step has finished yet", 3, "")]
+    )
     about = " on ".join(_without_folders(run.options[name]) for name in ("model", "data") if name in run.options)
     options = "".join(f"<div><dt>{escape(key)}</dt><dd>{escape(x)}</dd></div>" for key, x in run.options.items())
     return f"""<!doctype html>

@@ -12,7 +12,9 @@ import numpy as np
 import yaml
 
 from headrace.errors import UserError
-from headrace.train.logs.run_files import find
+from headrace.hooks import TokenLoss
+from headrace.train.logs.metric_names import INITIAL, is_initial
+from headrace.train.logs.run_files import EVALUATIONS, find
 
 T = TypeVar("T")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, yaml.YAMLError)
@@ -39,6 +41,12 @@ class PlanSummary:
 
 
 @dataclass(frozen=True)
+class WorstTokens:
+    step: int
+    tokens: tuple[TokenLoss, ...]
+
+
+@dataclass(frozen=True)
 class RunRecord:
     name: str
     options: dict[str, str]
@@ -47,11 +55,20 @@ class RunRecord:
     plan: PlanSummary | None
     cuts: list[str]  # What --seq-len cut or left out.
     damage: list[str]
+    worst: list[WorstTokens]  # of each evaluation
 
     def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps that have it, and its values."""
-        pairs = np.array([(x["step"], x[metric]) for x in self.records if metric in x]).reshape(-1, 2)
+        """The steps that have it, and its values. Step 0 stands for the evaluation before training."""
+        before = INITIAL + metric
+        initial = [(0, x[before]) for x in self.records[:1] if before in x and is_initial(before)]
+        pairs = np.array([*initial, *((x["step"], x[metric]) for x in self.records if metric in x)]).reshape(-1, 2)
         return pairs[:, 0], pairs[:, 1]
+
+    @property
+    def metrics(self) -> list[str]:
+        """The names that have a series, in the order in which they appear."""
+        names = dict.fromkeys(name for record in self.records for name in record)
+        return list(dict.fromkeys(name.removeprefix(INITIAL) if is_initial(name) else name for name in names))
 
 
 def _options(text: bytes) -> dict[str, str]:
@@ -79,6 +96,12 @@ def _window(line: bytes) -> Window:
     if counts.ndim != 2 or len(counts) != len(layers) or counts.min() < 0:
         raise ValueError
     return Window(int(fields["first"]), int(fields["last"]), int(fields["top_k"]), layers, counts)
+
+
+def _worst_tokens(line: bytes) -> WorstTokens:
+    fields = json.loads(line)
+    tokens = [TokenLoss(int(x["id"]), x["text"], int(x["count"]), float(x["loss"])) for x in fields["worst_tokens"]]
+    return WorstTokens(int(fields["step"]), tuple(tokens))
 
 
 def _plan_summary(text: bytes) -> PlanSummary:
@@ -127,4 +150,5 @@ def read_run(folder: Path) -> RunRecord:
     windows = [x for x in windows if x.counts.shape == windows[-1].counts.shape and x.counts.any(1).all()]
     plan = next(iter(_parse(find(folder, "plan.json"), _plan_summary, damage)), None)
     cuts = next(iter(_parse(find(folder, "rows.json"), _cuts, damage)), [])
-    return RunRecord(folder.resolve().name, options, records, windows, plan, cuts, damage)
+    worst = _parse(find(folder, EVALUATIONS), _worst_tokens, damage)
+    return RunRecord(folder.resolve().name, options, records, windows, plan, cuts, damage, worst)

@@ -29,7 +29,7 @@ def data_key(sources: Sequence[DataSource], options: Options, vocab_size: int) -
     files = []
     for source in sources:
         try:
-            files.append((source.name, source.kind, _content(Path(source.path))))
+            files.append((source.name, source.kind, source.number, _content(Path(source.path))))
         except OSError as error:
             raise unreadable(source.name, error) from error
     fields = options.text_field, options.prompt_field, options.response_field, options.ignore_fields

@@ -90,6 +90,8 @@ class Rows:
         self.warnings: list[str] = []
         self.losses: dict[str, Any] = {}  # What the row length cuts or leaves out: `warnings`, and `examples`.
         self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
+        self.source_names = ["data"]
+        self.sources: np.ndarray | None = None  # For each document, an index of those, where there are several.
 
     def __len__(self) -> int:
         return len(self.documents_per_row)
@@ -113,6 +115,16 @@ class Rows:
             f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(len(self), 'row')} "
             f"of {self.seq_len}, {tokens / (len(self) * self.seq_len):.1%} full"
         )
+
+    def take_sources(self, indices: np.ndarray) -> np.ndarray:
+        """The source of each position in `take(indices)`, and 0 at padding."""
+        found = np.zeros((len(indices), self.seq_len), dtype=np.int32)
+        for slot, row in enumerate(indices.tolist()):
+            if row != -1 and self.sources is not None:
+                held = slice(*self._first_document[row : row + 2])
+                sources = np.repeat(self.sources[held], self.documents.spans["length"][held])
+                found[slot, : len(sources)] = sources
+        return found
 
     def take(self, indices: np.ndarray) -> RowBatch:
         """The rows at `indices`. Index -1 gives a row of padding."""

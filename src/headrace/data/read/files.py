@@ -26,6 +26,7 @@ class Place:
     file: str
     line: int | None = None
     unit: str = "line"
+    source: int = 0  # Which entry of --data or --eval-data led to the file.
 
     def __str__(self) -> str:
         return self.file if self.line is None else f"{self.file}, {self.unit} {self.line}"

@@ -31,7 +31,7 @@ def read_records(source: DataSource, options: Options, vocab_size: int, notes: N
     for record in _records(source, options, vocab_size, notes):
         empty = False
         if record is not None:
-            yield record
+            yield replace(record, place=replace(record.place, source=source.number)) if source.number else record
     if empty:
         raise UserError(f"{source.name} is empty. Put data in it, or leave it out.")
 

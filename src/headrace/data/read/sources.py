@@ -3,8 +3,9 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from headrace.data.hub import HUB_NAME, fetch_data_set
@@ -36,6 +37,7 @@ class DataSource:
     name: str
     path: str
     kind: str
+    number: int = 0  # of the entry of --data or --eval-data that names it
 
     def stamp(self) -> str:
         """Changes whenever the content may have, without reading it. The change time cannot be set back."""
@@ -50,8 +52,24 @@ def find_sources(names: Sequence[str], notes: Notes, evaluating: bool = False) -
     """Refuses what will not be read, so that no time goes into the files before it."""
     if not names:
         raise UserError("There is no data. Give --data files, folders, patterns or a hub data set.")
-    sources = [source for name in names for source in _expand(name, notes, evaluating)]
+    expanded = [_expand(name, notes, evaluating) for name in names]
+    sources = [replace(source, number=number) for number, files in enumerate(expanded) for source in files]
     return list(_without_links(sources, notes))
+
+
+def short_names(names: Sequence[str]) -> list[str]:
+    """What metrics call the entries of --data: each path's shortest end that tells it from the others."""
+    parts = [Path(name).parts for name in names]
+    deepest = max(map(len, parts))
+    ends = Counter(path[-length:] for path in set(parts) for length in range(1, len(path) + 1))
+    seen: Counter[str] = Counter()
+    short = []
+    for name, path in zip(names, parts, strict=True):
+        if os.path.isabs(name):
+            name = str(Path(*next((path[-n:] for n in range(1, deepest) if ends[path[-n:]] == 1), path)))
+        seen[name] += 1
+        short.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+    return short
 
 
 def is_pattern(name: str) -> bool:

@@ -20,6 +20,8 @@ from headrace.work import StageCost, Work
 # Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth. Qwen3's get 4,096 tokens.
 _MOST_TOKENS, _MOST_LOGITS = 4096, 5 << 27
 _ALIGNMENT = 64
+_SCORE_BYTES = 4 + 1  # of a token: its loss, and whether it is a hit
+_SCORING_BYTES = 4 + 8 + 8 + 1  # of a token in a chunk: its loss, the likeliest token, the target as wide, and the hit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +60,11 @@ class HeadStage(LossStage):
             logits = buffer[: len(x[chunk]), : len(head)]
             for words in self.vocabulary:
                 accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=False)
-            tally.loss.add_(cross_entropy(logits, batch.targets[chunk], part.scale, weight, part.cap).sum())
+            losses = cross_entropy(logits, batch.targets[chunk], part.scale, weight, part.cap)
+            tally.loss.add_(losses.sum())
+            if gradients is None and batch.scores is not None:  # The scale and the cap keep the logits' order.
+                batch.scores.losses[chunk].copy_(losses)
+                batch.scores.hits[chunk].copy_(logits.argmax(-1) == batch.targets[chunk])
             if gradients is not None:  # `logits` now holds their gradient.
                 for words in self.vocabulary:
                     accumulate_product(logits[:, words], head[words], dx[chunk], accumulate=words.start > 0)
@@ -75,7 +81,15 @@ class HeadStage(LossStage):
         products = cost_of_products(self.weights.values(), sizes)
         forward = Work(traffic=2 * hidden + sizes.tokens * logits, kernels=1 + 4 * chunks, transient=3 * hidden + held)
         both = Work(traffic=5 * hidden + 3 * sizes.tokens * logits, kernels=4 + 6 * chunks, transient=4 * hidden + held)
-        return StageCost(products.forward + forward, products.forward + products.backward + both, sweeps=chunks)
+        scoring = Work(
+            traffic=sizes.tokens * logits, kernels=4 * chunks, transient=min(self.chunk, sizes.tokens) * _SCORING_BYTES
+        )
+        return StageCost(
+            products.forward + forward + scoring,
+            products.forward + products.backward + both,
+            sweeps=chunks,
+            scores=sizes.tokens * _SCORE_BYTES,
+        )
 
 
 class _PrecededHead(LossStage):

@@ -161,7 +161,7 @@ class TwoHeads(LossStage):
         beside = sizes.hidden * (self.streams + 2)  # the other head's input, and what is left of its backward
         forward = main.forward + Work(transient=beside)
         both = replace(main.backward, transient=beside) + second.backward
-        return StageCost(forward, both, sweeps=main.sweeps + second.sweeps)
+        return StageCost(forward, both, sweeps=main.sweeps + second.sweeps, scores=main.scores)
 
     def flops(self, context: float) -> float:
         return self.main.flops(context) + self.second.flops(context)

@@ -46,6 +46,10 @@ def describe_step(record: Mapping[str, Any], steps: int, seconds_left: float) ->
     return "  ".join(parts)
 
 
+def describe_scores(record: Mapping[str, Any]) -> str:
+    return f"eval loss {record['eval_loss']:.4f}  accuracy {record['eval_accuracy']:.1%}"
+
+
 def _peak_host_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
@@ -144,7 +148,7 @@ class Display:
             elif not math.isfinite(record["grad_norm"]):
                 self.warn(f"step {step} had gradients that were not finite. The early update left those elements out.")
             if "eval_loss" in record:
-                line += f"  eval loss {record['eval_loss']:.4f}"
+                line += f"  {describe_scores(record)}"
             if step in (1, steps) or "eval_loss" in record or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
                 self.say(line)

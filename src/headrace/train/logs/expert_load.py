@@ -30,15 +30,3 @@ class ExpertLoad:
         line = json.dumps({**window, "counts": self._counts[self._layers].tolist()}, separators=(",", ":"))
         self._counts[:], self._first = 0, 0
         return line.encode() + b"\n"
-
-
-def windows_until(lines: bytes, step: int) -> bytes:
-    """Those that a run which resumes after `step` keeps. It takes the later steps again."""
-
-    def kept(line: bytes) -> bool:
-        try:
-            return line.endswith(b"\n") and json.loads(line)["last"] <= step
-        except (ValueError, KeyError, TypeError):  # A crash cut it short.
-            return False
-
-    return b"".join(line for line in lines.splitlines(keepends=True) if kept(line))

@@ -9,6 +9,7 @@ from pathlib import Path
 from headrace.config import Options
 from headrace.errors import UserError, one_line
 from headrace.train.logs.display import Display
+from headrace.train.logs.metric_names import INITIAL, is_initial
 
 
 class _TensorBoard:
@@ -17,7 +18,7 @@ class _TensorBoard:
     def __init__(self, options: Options, done: int) -> None:
         # The purge hides what an earlier start logged beyond its checkpoint.
         self._writer = importlib.import_module(self.module).SummaryWriter(
-            str(Path(options.output_dir) / "tensorboard"), purge_step=done + 1, flush_secs=10, max_queue=1000
+            str(Path(options.output_dir) / "tensorboard"), purge_step=done and done + 1, flush_secs=10, max_queue=1000
         )
 
     def log(self, step: int, figures: dict[str, float]) -> None:
@@ -80,10 +81,15 @@ def open_loggers(options: Options, done: int, display: Display) -> Iterator[Call
             broken.add(title)
 
     def log(record: Mapping[str, float]) -> None:
+        figures = {name: float(x) for name, x in record.items() if name != "step"}
+        # What was measured before step 1 begins the same curves, at step 0.
+        initial = {name.removeprefix(INITIAL): figures.pop(name) for name in record if is_initial(name)}
         for logger in opened:
             if logger.title not in broken:
                 with guarded(logger.title):
-                    logger.log(int(record["step"]), {name: float(x) for name, x in record.items() if name != "step"})
+                    if initial:
+                        logger.log(0, initial)
+                    logger.log(int(record["step"]), figures)
 
     for kind in _asked_for(options) if display.visible else ():
         with guarded(kind.title):

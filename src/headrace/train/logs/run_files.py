@@ -14,6 +14,7 @@ from typing import Any
 import xxhash
 
 OPTIONS, METRICS, EXPERTS, PLAN = "run.yaml", "metrics.jsonl", "experts.jsonl", "plan.json"
+EVALUATIONS = "evaluations.jsonl"
 
 IsOurs = Callable[[Path], bool]
 
@@ -86,6 +87,18 @@ def is_json_like(content: Mapping[str, Any]) -> IsOurs:
         return found.keys() == content.keys() and compact(found) == text
 
     return is_ours
+
+
+def lines_until(lines: bytes, key: str, step: int) -> bytes:
+    """Those that a run which resumes after `step` keeps. It takes the later steps again."""
+
+    def kept(line: bytes) -> bool:
+        try:
+            return line.endswith(b"\n") and json.loads(line)[key] <= step
+        except (ValueError, KeyError, TypeError):  # A crash cut it short.
+            return False
+
+    return b"".join(line for line in lines.splitlines(keepends=True) if kept(line))
 
 
 def is_log_of(first: str, keys: Collection[str]) -> IsOurs:

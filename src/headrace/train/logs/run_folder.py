@@ -15,18 +15,24 @@ from headrace.config import Options
 from headrace.data.cache.disk import Lock
 from headrace.errors import UserError
 from headrace.train.logs import run_files
-from headrace.train.logs.expert_load import ExpertLoad, windows_until
-from headrace.train.logs.run_files import EXPERTS, METRICS, OPTIONS, PLAN, IsOurs
+from headrace.train.logs.expert_load import ExpertLoad
+from headrace.train.logs.run_files import EVALUATIONS, EXPERTS, METRICS, OPTIONS, PLAN, IsOurs
 
 _RUN_FOLDERS = ("final", "adapter", "checkpoint-*")
 _IS_METRICS = run_files.is_log_of("step", ("loss", "grad_norm", "lr", "tokens", "tokens_per_s"))
 _IS_EXPERTS = run_files.is_log_of("first", ("last", "layers", "counts"))
+_IS_EVALUATIONS = run_files.is_log_of("step", ("loss", "accuracy", "sources", "worst_tokens"))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def json_line(record: Mapping[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in record.items()}
-    return json.dumps(finite)
+    return json.dumps(_finite(record))
 
 
 def last_record(metrics: bytes) -> dict[str, float]:
@@ -108,6 +114,9 @@ class RunLog:
         self._add_file(OPTIONS, run_files.stamp(options.to_yaml().encode()), run_files.is_stamped)
         self._add_file(METRICS, earlier, _IS_METRICS)
         self._add_file(EXPERTS, b"", _IS_EXPERTS)
+        evaluated = b'"eval_loss"' in earlier  # A resume may go on without held-out data.
+        if options.eval_data or options.eval_split or evaluated:
+            self._add_file(EVALUATIONS, b"", _IS_EVALUATIONS)
         self.add_json(PLAN, plan)
 
     def add_json(self, name: str, content: Mapping[str, Any]) -> None:
@@ -133,8 +142,9 @@ class RunLog:
             return
         self._paths = self._place()
         with _writing(self.folder):
-            if self._paths[EXPERTS].exists():
-                self._contents[EXPERTS] = windows_until(self._paths[EXPERTS].read_bytes(), self._done)
+            for name, key in ((EXPERTS, "last"), (EVALUATIONS, "step")):
+                if self._done and name in self._paths and self._paths[name].exists():
+                    self._contents[name] = run_files.lines_until(self._paths[name].read_bytes(), key, self._done)
             for name, content in self._contents.items():
                 run_files.replace(self._paths[name], content)
         self._begun = True
@@ -146,6 +156,13 @@ class RunLog:
         self._append(METRICS, line)
         if assignments is not None:
             self._append(EXPERTS, self._load.add(record["step"], assignments))
+
+    def add_evaluation(self, record: Mapping[str, Any]) -> None:
+        line = (json_line(record) + "\n").encode()
+        if self._begun:
+            self._append(EVALUATIONS, line)
+        else:
+            self._contents[EVALUATIONS] += line
 
     def end(self) -> None:
         self._append(EXPERTS, self._load.flush())

@@ -1,12 +1,14 @@
 """A step's data in fixed device buffers. Whatever varies from step to step is in them, so that a graph can replay."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from headrace.data import IGNORE, RowBatch, Rows
 from headrace.kernels.attention import Packing
-from headrace.model.stage import Batch
+from headrace.model.stage import Batch, Scores
 from headrace.runtime.world import World
 
 
@@ -25,7 +27,7 @@ def upload(buffer: Tensor, values: np.ndarray) -> None:
 class Inputs:
     def __init__(self, shape: tuple[int, int, int], packing: Packing, world: World, device: torch.device) -> None:
         micro_batches, rows, seq_len = shape
-        self._own = slice(world.rank, None, world.size)  # Dealt out in turn, so a short last batch is spread evenly.
+        self.own = slice(world.rank, None, world.size)  # Dealt out in turn, so a short last batch is spread evenly.
         self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
         self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)
         tokens, targets, positions, lengths = self._grids
@@ -45,11 +47,28 @@ class Inputs:
 
     def load(self, rows: RowBatch) -> tuple[int, int, int]:
         """Takes this rank's rows of the global batch. Returns all ranks' real tokens, targets and MTP targets."""
-        grids = [grid[self._own] for grid in (rows.tokens, rows.targets, rows.positions, rows.lengths)]
+        grids = [grid[self.own] for grid in (rows.tokens, rows.targets, rows.positions, rows.lengths)]
         upload(self._grids, np.stack(grids).reshape(self._grids.shape))
 
         row_tokens = np.count_nonzero(rows.lengths, axis=1)
         tokens, targets = int(row_tokens.sum()), int(np.count_nonzero(rows.targets != IGNORE))
         ahead = int(np.count_nonzero((rows.targets != IGNORE) & (rows.positions > 0)))
-        upload(self._weights, 1 / np.maximum([targets, ahead, *(row_tokens[self._own] * tokens)], 1))
+        upload(self._weights, 1 / np.maximum([targets, ahead, *(row_tokens[self.own] * tokens)], 1))
         return tokens, targets, ahead
+
+
+class ScoredInputs(Inputs):
+    """With buffers in which the head leaves each token's loss and hit."""
+
+    def __init__(self, shape: tuple[int, int, int], packing: Packing, world: World, device: torch.device) -> None:
+        super().__init__(shape, packing, world, device)
+        self._losses = torch.zeros(shape, dtype=torch.float32, device=device)
+        self._hits = torch.zeros(shape, dtype=torch.bool, device=device)
+        self.batches = [
+            replace(batch, scores=Scores(losses.flatten(), hits.flatten()))
+            for batch, losses, hits in zip(self.batches, self._losses, self._hits, strict=True)
+        ]
+
+    def read_scores(self) -> tuple[np.ndarray, np.ndarray]:
+        """The losses and the hits of this rank's rows, [rows, seq_len], once their pass has ended."""
+        return self._losses.flatten(0, 1).cpu().numpy(), self._hits.flatten(0, 1).cpu().numpy()
