@@ -216,10 +216,10 @@ def test_the_disk_check_counts_the_adapter_and_no_base_in_a_checkpoint(tmp_path,
 def test_eval_takes_the_options_of_the_run_and_refuses_an_adapter_as_model(tmp_path, folders, capsys):
     train(lora_options(folders("mixtral"), tmp_path))
     run, losses = tmp_path / "run", []
-    for model in ({}, {"model": run / "final"}):
+    for model in ({"model": folders("mixtral")}, {"model": run / "final"}, {}):
         assert command("eval", run / "run.yaml", **model) == 0
         losses.append(json.loads(capsys.readouterr().out.splitlines()[-1])["loss"])
-    assert losses[1] < losses[0]
+    assert losses[2] == losses[1] < losses[0]
     for name, folder in (("eval", "adapter"), ("train", "checkpoint-2")):
         assert command(name, run / "run.yaml", model=run / folder, output_dir=tmp_path / "other") != 0
         assert "holds an adapter, not a model" in " ".join(capsys.readouterr().err.split())

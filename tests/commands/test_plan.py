@@ -150,7 +150,7 @@ def test_the_manual_lists_every_key_of_the_json(plan):
     ("flags", "message"),
     [
         (("--model", ""), "Missing --model"),
-        (("--nproc", 3), "does not divide --global-batch-size 8"),
+        (("--nproc", 3, "--global-batch-size", 8), "does not divide --global-batch-size 8"),
         (("--nproc", 4, "--gtp", 3), "Choose from 1, 2, 4"),
         (("--hardware", "a100"), "no known GPU"),
     ],
