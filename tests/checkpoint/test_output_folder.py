@@ -120,6 +120,13 @@ def test_a_finished_adapter_is_merged_without_training(tmp_path, folder, options
     assert history(folder) == logged
 
 
+def test_an_adapter_is_merged_in_a_folder_that_holds_nothing_else(tmp_path, folder, options):
+    train(options := options | {"lora_rank": 2})
+    shutil.copytree(folder / "adapter", tmp_path / "copy/adapter")
+    fit(Options(**options | {"output_dir": tmp_path / "copy"}), gradient_hooks=[never])
+    assert same_tensors(tmp_path / "copy/final", folder / "final")
+
+
 def test_what_a_user_added_to_a_result_or_changed_in_it_outlives_a_longer_run(folder, options):
     train(options := options | {"save_steps": 2})
     final = folder / "final"

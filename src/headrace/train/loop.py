@@ -55,6 +55,8 @@ class Loop:
         earlier = [last_record(line) for line in self.history.splitlines()]
         self._losses = [record["loss"] for record in earlier]
         self._learnt = any(math.isfinite(record["grad_norm"]) for record in earlier)
+        if not earlier:  # An adapter that is only to be merged may have come without its metrics.
+            self._learnt = bool(self.trainer.optimizer.updates)
         self._named_divergence = False
         self._last_update = self.finished
         self._utilization = Utilization(self.setup)
