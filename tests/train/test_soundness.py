@@ -126,3 +126,15 @@ def test_a_run_goes_on_where_its_data_is_read_differently_and_not_where_it_is_ot
     assert [record["tokens"] for record in read_metrics(tmp_path / "run")] == [116, 116, 80]
     before, after = (load_tensors(tmp_path / f"run/checkpoint-{step}/trainer/variance") for step in (2, 3))
     assert all((after[name] >= 0.949 * before[name]).all() for name in before)
+
+
+def test_a_run_of_the_first_release_keeps_its_split_and_length_though_its_data_is_read_differently(tmp_path, folders):
+    records = [{"input_ids": x.input_ids.tolist(), "loss_mask": [0] * 10 + [1] * 20} for x in documents([30] * 8)]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    options = options_for(folders("mixtral"), tmp_path, max_steps=None, save_steps=2, no_export=True, resume=True)
+    train(options | {"eval_split": 0.25, "max_steps": 3})
+    whole = [(record["loss"], record.get("eval_loss")) for record in read_metrics(tmp_path / "run")]
+    shutil.rmtree(tmp_path / "run/checkpoint-3")
+    as_of_the_first_release(tmp_path / "run/checkpoint-2")
+    train(options)
+    assert [(record["loss"], record.get("eval_loss")) for record in read_metrics(tmp_path / "run")] == whole

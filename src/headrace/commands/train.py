@@ -62,7 +62,7 @@ def run_training(asked: Options, hooks: Sequence[GradientHook] = (), callbacks: 
             check_loggers(asked)
         check_shared_folder(folder, world)
         earlier = _find_earlier(folder) if asked.resume else _Earlier(None, {})
-        options = inherit(asked, next(iter(earlier.progress.values())).run) if earlier.progress else asked
+        options = inherit(asked, next(iter(earlier.progress.values())).run, folder) if earlier.progress else asked
         stop, metrics = _train(options, world, earlier, hooks, callbacks)
     if stop:
         raise SystemExit(128 + stop)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.formats.manifest import Progress
-from headrace.config import FIXED, KEPT, Options, flag, lay_over, options_that_are
+from headrace.config import FIXED, KEPT, Options, flag, lay_over, load_options, options_that_are
 from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.model.families.quantization import quantization_of
+from headrace.train.logs import run_files
 from headrace.train.setup import Setup
 
 _PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
@@ -40,9 +41,22 @@ def _fixed_options(run: dict[str, Any]) -> dict[str, Any]:
     return fixed | {"weight_format": "plain"} if unquantized and fixed["weight_format"] == "native" else fixed
 
 
-def inherit(options: Options, run: dict[str, Any]) -> Options:
-    """`options`, with the values of the stored `run` for those that were not given."""
-    stored = {**_fixed_options(run), "template_date": run["template_date"], **run.get("kept", {})}
+def _kept_options(run: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The first release recorded them only in run.yaml, which counts if it agrees with the checkpoint."""
+    if "kept" in run:
+        return dict(run["kept"])
+    try:
+        written = load_options(run_files.find(folder, run_files.OPTIONS), {})
+    except UserError:
+        return {}
+    if any(getattr(written, name, None) != value for name, value in run["options"].items()):
+        return {}
+    return {name: value for name, value in written.given.items() if name in options_that_are(KEPT)}
+
+
+def inherit(options: Options, run: dict[str, Any], folder: Path) -> Options:
+    """`options`, with the values of the `run` that is stored in `folder` for those that were not given."""
+    stored = {**_fixed_options(run), "template_date": run["template_date"], **_kept_options(run, folder)}
     given = options.given
     if given.get("warmup_ratio") == stored.get("warmup_ratio"):  # The warm-up keeps its length in a longer run.
         given.pop("warmup_ratio", None)
