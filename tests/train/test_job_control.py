@@ -45,6 +45,7 @@ def start(tmp_path, folders):
         words = [f"--{name}={value}" for name, value in (flags | {"nproc": nproc}).items()]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "TMPDIR": str(tmp_path)}
         command = [sys.executable, "-m", "headrace", "train", *words]
+        settings["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # pytest may run under nohup.
         processes.append(subprocess.Popen(command, env=environment | {"TERM": "xterm"}, process_group=0, **settings))
         return processes[-1]
 
