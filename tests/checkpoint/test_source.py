@@ -18,7 +18,7 @@ from headrace.errors import UserError
 from tests.checkpoint.runs import options_for, same_tensors, train
 from tests.tiny import FAMILIES, save_model
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD, NEW, UNLISTED = "a" * 40, "b" * 40, "c" * 40
 SHARDS = ["model-00001-of-00001.safetensors", "mtp.safetensors"]
 CLIENT = """
 import json, sys
@@ -58,6 +58,8 @@ class Hub(BaseHTTPRequestHandler):
         if kind == "revision":
             siblings = [{"rfilename": name} for name in files]
             return self.answer(200, json.dumps({"id": "owner/name", "sha": commit, "siblings": siblings}), {})
+        if kind == "tree" and commit == UNLISTED:
+            return self.answer(404, "", {})
         if kind == "tree":
             tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": tags[name]} for name in files]
             return self.answer(200, json.dumps(tree), {})
@@ -118,6 +120,12 @@ def whole(commit):
 def test_the_files_that_the_index_names_are_fetched_and_no_others(hub):
     hub.ask("open")
     assert hub.ask("fetch") == whole(OLD)
+
+
+def test_a_mirror_that_lists_no_tree_delivers_file_by_file(hub):
+    hub.refs |= {"mirrored": UNLISTED, UNLISTED: UNLISTED}
+    assert hub.ask("open mirrored") == {"commit": UNLISTED, "warnings": []}
+    assert hub.ask("fetch") == whole(UNLISTED)
 
 
 def test_all_files_are_of_one_commit_though_the_branch_moves(hub):

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, model_info, snapshot_download
-from huggingface_hub.errors import RevisionNotFoundError
-from huggingface_hub.utils import tqdm
+from huggingface_hub import ModelInfo, constants, hf_hub_download, model_info, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from headrace.errors import UserError, one_line
 
@@ -30,25 +30,47 @@ class HubModel:
         self._id, self._revision, self._not_local = hub_id, revision, not_local
         self.commit: str | None = None
         self.trouble: Exception | None = None
+        self._info: ModelInfo | None = None
         try:  # The download asks the same without a time limit, and would wait for ever behind a silent firewall.
-            model_info(hub_id, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            self._info = model_info(hub_id, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         except Exception as error:  # The client passes on the errors of its HTTP library.
             self.trouble = error
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """The folder in the hub's cache that holds the matching files."""
         try:
-            folder = snapshot_download(
-                self._id,
-                revision=self.commit or self._revision,
-                allow_patterns=list(patterns),
-                local_files_only=self.trouble is not None,
-                tqdm_class=_TerminalBar,
-            )
+            folder = self._download(patterns)
         except Exception as error:  # Those of the file system too.
             raise self.undelivered("it", error) from error
-        self.commit = Path(folder).name
-        return Path(folder)
+        self.commit = folder.name
+        return folder
+
+    def _download(self, patterns: Sequence[str]) -> Path:
+        """A mirror may serve files, but not the listing that a snapshot needs. The client then has only its cache."""
+        try:
+            folder = Path(
+                snapshot_download(
+                    self._id,
+                    revision=self.commit or self._revision,
+                    allow_patterns=list(patterns),
+                    local_files_only=self.trouble is not None,
+                    tqdm_class=_TerminalBar,
+                )
+            )
+        except LocalEntryNotFoundError:
+            if not (files := self._file_by_file(patterns)):
+                raise
+            return next(path.parents[name.count("/")] for name, path in files.items())
+        if self._info and folder.name == self._info.sha:
+            self._file_by_file(patterns)
+        return folder
+
+    def _file_by_file(self, patterns: Sequence[str]) -> dict[str, Path]:
+        """A file that is in the cache costs no request."""
+        if self._info is None or self.commit not in (None, self._info.sha):
+            return {}
+        names = filter_repo_objects((x.rfilename for x in self._info.siblings or ()), allow_patterns=list(patterns))
+        return {name: Path(hf_hub_download(self._id, name, revision=self._info.sha)) for name in names}
 
     def undelivered(self, what: str, error: Exception | None = None) -> UserError:
         if isinstance(self.trouble, RevisionNotFoundError):
