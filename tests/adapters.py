@@ -90,7 +90,8 @@ class PeftOracle(Oracle):
 
         experts = [name for name, x in self.model.named_parameters() if x.ndim == 3 and ".experts." in name]
         config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(_ROLES), target_parameters=experts)
-        config.exclude_modules = f".*{TOWER.pattern}.*"
+        if self.model.config.model_type == "gemma4":  # Its tower has projections of the same names.
+            config.exclude_modules = f".*{TOWER.pattern}.*"
         self.peft = get_peft_model(self.model, config)
         if tensors:
             assert not self.peft.load_state_dict(as_in_peft(tensors, self.peft), strict=False).unexpected_keys

@@ -28,6 +28,8 @@ SHAPES = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": WORKLOADS["small-batch"].config,
     "Qwen/Qwen3-30B-A3B": json.loads((ROOT / "benchmarks/qwen3-30b-a3b.json").read_text()),
     "openai/gpt-oss-20b": WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 24, "vocab_size": 201088},
+    "Qwen/Qwen3.5-35B-A3B": WORKLOADS["qwen3.5"].config | {"num_hidden_layers": 40, "vocab_size": 248320},
+    "HuggingFaceTB/SmolLM2-135M-Instruct": FAMILIES["llama"],
     "recipes/pretrain.json": json.loads((ROOT / "recipes/pretrain.json").read_text()),
 }
 # They install, download, measure or serve.

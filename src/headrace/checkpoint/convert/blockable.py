@@ -29,7 +29,7 @@ def choose_blocked(weights: Sequence[Weight]) -> set[str]:
     """By their names."""
     projections = [weight for weight in weights if is_projection(weight)]
     plain = {(weight.layer, weight.role) for weight in projections if not _fits_blocks(weight)}
-    # transformers' Mamba2 kernel takes a projection's values without their scales.
+    # transformers' Mamba2 kernel takes the output projection's values without their scales.
     plain |= {(x.layer, role) for x in weights if x.role == "skip" for role in ("mixer_in", "mixer_out")}
     plain |= {(layer, _FUSED_WITH[role]) for layer, role in plain if role in _FUSED_WITH}
     return {weight.name for weight in projections if (weight.layer, weight.role) not in plain}
