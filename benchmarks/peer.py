@@ -76,7 +76,8 @@ def add_adapters(model: Any, setup: Setup, lora: Lora) -> None:
     """PEFT's, on the weights that headrace adapts."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    inject_adapter_in_model(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, **adapter_targets(setup)), model)
+    settings: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, **adapter_targets(setup)}
+    inject_adapter_in_model(LoraConfig(**settings), model)
 
 
 def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:

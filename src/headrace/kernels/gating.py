@@ -1,5 +1,6 @@
 """What gates a token mixer's result before its output projection. A gate may be a column range of a wider tensor."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -36,9 +37,7 @@ def gated_norm_backward(
     dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, form: GatedNorm, dgate: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and (in fp32) of the weight. That of the gate goes to `dgate`, which is laid out like it."""
-    _, pullback = torch.func.vjp(lambda *inputs: _gated_norm(*inputs, form), x.float(), gate.float(), weight.float())[
-        :2
-    ]
+    _, pullback = torch.func.vjp(partial(_gated_norm, form=form), x.float(), gate.float(), weight.float())[:2]
     dx, found, dweight = pullback(dy.float())
     dgate.copy_(found)
     return dx.to(x.dtype), dweight

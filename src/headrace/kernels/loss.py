@@ -18,12 +18,13 @@ def cross_entropy(
     scored = targets[:, None] >= 0
     index = targets[:, None].clamp(min=0).long()
     scaled = logits.float() * scale
-    bent = None if cap is None else (scaled / cap).tanh()
-    log_probs = (scaled if bent is None else bent * cap).log_softmax(-1)
+    if cap is not None:
+        scaled = cap * (scaled / cap).tanh()
+    log_probs = scaled.log_softmax(-1)
     losses = -log_probs.gather(1, index).where(scored, 0)[:, 0]
     if weight is not None:
         gradient = log_probs.exp_().scatter_add_(1, index, torch.full_like(losses[:, None], -1))
-        if bent is not None:
-            gradient *= 1 - bent.square()
+        if cap is not None:
+            gradient *= 1 - (scaled / cap).square()
         logits.copy_(gradient.mul_(weight * scale).where(scored, 0))
     return losses

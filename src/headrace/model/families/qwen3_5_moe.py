@@ -43,7 +43,7 @@ def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) 
         config, eps, rope=usual.partial_rope(config), qk_norm="each head", gated=True, qkv_bias=biased, out_bias=biased
     )
     heads = Heads(
-        count=config.linear_num_value_heads,
+        total=config.linear_num_value_heads,
         groups=config.linear_num_key_heads,
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,

@@ -37,16 +37,16 @@ class DeltaStage(RecurrentStage):
 
     def __init__(self, part: DeltaRule, site: Site) -> None:
         heads, layer, mixed = part.heads, site.layer, part.heads.addresses + part.heads.values
-        ends = accumulate((heads.addresses, heads.values, heads.values, 2 * heads.count), initial=0)
+        ends = accumulate((heads.addresses, heads.values, heads.values, 2 * heads.total), initial=0)
         addresses, values, gate, rates = (slice(*pair) for pair in pairwise(ends))
         columns = Columns(addresses, values, gate, rates, address_taps=addresses, value_taps=values)
-        apart, joined = (mixed, heads.values, heads.count, heads.count), (mixed + heads.values, 2 * heads.count)
+        apart, joined = (mixed, heads.values, heads.total, heads.total), (mixed + heads.values, 2 * heads.total)
         super().__init__(
             Form(heads, columns, delta=True, norm=GatedNorm(heads.value_dim, part.eps, gate_first=False), eps=part.eps),
             gain("attention_norm", layer, site.hidden_size),
             matrix("mixer_in", layer, joined if part.by_group else apart, site.hidden_size, adaptable=True),
             taps_of(layer, mixed, part.taps),
-            *rate_weights(layer, heads.count),
+            *rate_weights(layer, heads.total),
             Weight("mixer_norm", layer, (heads.value_dim,), "vector", "ones"),  # It is never centred.
             matrix("mixer_out", layer, site.hidden_size, heads.values, adaptable=True),
         )
@@ -60,7 +60,7 @@ class _ByGroup(DeltaStage):
     def _views(self, x: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The six kinds of columns as [T, groups, width]: where they are in stored order, and where in ours."""
         heads = self.form.heads
-        members = heads.count // heads.groups
+        members = heads.total // heads.groups
         wide, narrow = [heads.key_dim] * 2 + [members * heads.value_dim] * 2, [members] * 2
         first, second = (
             each.unflatten(1, (heads.groups, -1)) for each in x.tensor_split([heads.groups * sum(wide)], 1)

@@ -39,7 +39,7 @@ class Mamba2Stage(RecurrentStage):
 
     def __init__(self, part: Mamba2, site: Site) -> None:
         self.part, heads, layer = part, part.heads, site.layer
-        ends = accumulate((heads.values, heads.values, heads.addresses, heads.count), initial=0)
+        ends = accumulate((heads.values, heads.values, heads.addresses, heads.total), initial=0)
         gate, values, addresses, rates = (slice(*pair) for pair in pairwise(ends))
         columns = Columns(addresses, values, gate, rates, slice(heads.values, None), slice(heads.values))
         norm = GatedNorm(heads.values // heads.groups, part.eps, gate_first=True)
@@ -52,8 +52,8 @@ class Mamba2Stage(RecurrentStage):
             gain("attention_norm", layer, site.hidden_size),
             inward,
             taps,
-            *rate_weights(layer, heads.count),
-            Weight("skip", layer, (heads.count,), "vector", "ones"),
+            *rate_weights(layer, heads.total),
+            Weight("skip", layer, (heads.total,), "vector", "ones"),
             gain("mixer_norm", layer, heads.values),
             outward,
             *[bias(taps)] * part.taps_bias,

@@ -22,7 +22,7 @@ _RATE_ROLES = ("log_rates", "step_bias")
 
 
 class Heads(NamedTuple):
-    count: int
+    total: int
     groups: int  # Each has one query and one key for its heads.
     key_dim: int
     value_dim: int
@@ -32,7 +32,7 @@ class Heads(NamedTuple):
         require({"Sizes must be positive": min(self) > 0})
         require(
             {
-                "A recurrent layer's groups must divide its heads": self.count % self.groups == 0,
+                "A recurrent layer's groups must divide its heads": self.total % self.groups == 0,
                 f"A recurrent layer's heads must have at most {most} values": max(self.key_dim, self.value_dim) <= most,
             }
         )
@@ -44,7 +44,7 @@ class Heads(NamedTuple):
 
     @property
     def values(self) -> int:
-        return self.count * self.value_dim
+        return self.total * self.value_dim
 
 
 class Columns(NamedTuple):
@@ -141,7 +141,7 @@ class RecurrentStage(Stage):
         rates = self._record_rates(weights, projected, tape.saving)
         operands = recurrence.Operands(
             *self._queries_and_keys(addresses),
-            v=values.unflatten(1, (form.heads.count, -1)),
+            v=values.unflatten(1, (form.heads.total, -1)),
             decay=rates.decay.detach(),
             strength=rates.strength.detach(),
             skip=weights["skip"].to(torch.float32, copy=True) if "skip" in weights else None,
@@ -165,7 +165,7 @@ class RecurrentStage(Stage):
         del dgated
 
         daddresses = dmixed.new_empty(len(dmixed), form.heads.addresses)
-        found = saved.pull_back(dmixed.unflatten(1, (form.heads.count, -1)), *self._queries_and_keys(daddresses))
+        found = saved.pull_back(dmixed.unflatten(1, (form.heads.total, -1)), *self._queries_and_keys(daddresses))
         del dmixed
         rates = saved.rates
         drates, *dsmall = torch.autograd.grad(
@@ -202,9 +202,9 @@ class RecurrentStage(Stage):
         heads, hidden, chunk = self.form.heads, sizes.hidden, recurrence.CHUNK
         projected, addresses, values = map(sizes.of, (self.weights["mixer_in"].shape[0], heads.addresses, heads.values))
         states = values * heads.key_dim // chunk
-        inverses = sizes.of(heads.count * chunk) * self.form.delta
+        inverses = sizes.of(heads.total * chunk) * self.form.delta
         squares = sizes.of(heads.groups * chunk) * (1 + self.form.delta)
-        rates = sizes.tokens * heads.count * FP32
+        rates = sizes.tokens * heads.total * FP32
         products = cost_of_products(self.weights.values(), sizes)
         # The recurrence's products are small, and it takes about twice as long as its traffic alone would.
         walk = addresses + 3 * values + states + 2 * inverses
