@@ -109,6 +109,11 @@ WIDE_LATENT = WIDE | {
 # Where rows of one document would test nothing new, or another row stands in for them.
 PACKED_ONLY = {"deepseek_v3": WIDE_LATENT, "glm4_moe": WIDE | {"num_hidden_layers": 2}, "deepseek_v4": WIDE}
 PACKED_ONLY["glm4_moe_lite"] = WIDE_LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256}
+_WIDE_DELTA = WIDE | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+PACKED_ONLY |= dict.fromkeys(("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"), _WIDE_DELTA)
+PACKED_ONLY["gemma4_text"] = WIDE | {"head_dim": 256, "global_head_dim": 512, "sliding_window": 100}
+PACKED_ONLY["nemotron_h"] = WIDE | {"mamba_head_dim": 64, "ssm_state_size": 128}
+PACKED_ONLY |= dict.fromkeys(("granitemoehybrid", "lfm2_moe", "minimax_m2", "mistral", "qwen2", "qwen3"), WIDE)
 BF16_CASES = [
     *((name, False, "bf16", PACKED_ONLY.get(name, WIDE)) for name in FAMILIES),
     *((name, True, "bf16", WIDE) for name in FAMILIES if name not in PACKED_ONLY),

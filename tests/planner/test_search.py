@@ -21,6 +21,7 @@ from headrace.schedule.verify import verify
 GIB = 2**30
 CONFIG = json.loads((Path(__file__).parents[2] / "benchmarks" / "qwen3-30b-a3b.json").read_text())
 SPEC = describe(CONFIG | {"num_hidden_layers": 6, "vocab_size": 12672})[1]  # 3.8B: 64 GiB with fp32 state
+FOUR_BITS = "--weight-format nvfp4 --lora-rank 8"
 EARLY = {"early_update": True, "max_grad_norm": 0}
 
 
@@ -96,15 +97,15 @@ def test_any_choice_keeps_to_both_limits_and_is_safe(seed):
 @pytest.mark.parametrize(
     ("gpu", "host", "options", "nearest"),
     [
-        (24, 20, {}, ["--optimizer-state bf16", "--lora-rank 8"]),
+        (24, 20, {}, ["--optimizer-state bf16", "--lora-rank 8", FOUR_BITS]),
         (
             16,
             7,
             {"optimizer_state": "bf16"},
-            ["--optimizer-state 8bit --early-update --max-grad-norm 0", "--lora-rank 8"],
+            ["--optimizer-state 8bit --early-update --max-grad-norm 0", "--lora-rank 8", FOUR_BITS],
         ),
-        (10, 4, {}, ["--lora-rank 8"]),
-        (80, 0, {"gpu_memory": "8GiB", "lora_rank": 8}, ["leaving out --gpu-memory"]),
+        (10, 4, {}, ["--lora-rank 8", FOUR_BITS]),
+        (80, 0, {"gpu_memory": "8GiB", "lora_rank": 8}, ["leaving out --gpu-memory", "--weight-format nvfp4"]),
         (2, 500, {}, []),
     ],
 )
@@ -119,7 +120,7 @@ def test_a_refusal_has_both_sizes():
 
 
 def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
-    assert nearest_settings(job(16, 16, global_batch_size=256, lora_rank=8))[-1] == "--global-batch-size 128"
+    assert nearest_settings(job(16, 16, global_batch_size=256, lora_rank=8))[0] == "--global-batch-size 128"
 
 
 @pytest.mark.parametrize("gpu", [20, 24, 28, 32])
