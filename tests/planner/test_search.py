@@ -120,7 +120,7 @@ def test_a_refusal_has_both_sizes():
 
 
 def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
-    assert nearest_settings(job(16, 16, global_batch_size=256, lora_rank=8))[0] == "--global-batch-size 128"
+    assert nearest_settings(job(16, 16, global_batch_size=256, lora_rank=8))[-2] == "--global-batch-size 128"
 
 
 @pytest.mark.parametrize("gpu", [20, 24, 28, 32])
