@@ -176,6 +176,9 @@ class Options:
         "Saving", KEPT, None, "save a checkpoint after every so many steps, and the last", least=1
     )
     save_total_limit: int | None = _option("Saving", KEPT, None, "checkpoints to keep (default: all)", least=1)
+    keep_best: bool = _option(
+        "Saving", FIXED, False, "keep the checkpoint with the lowest eval loss, and export it instead of the last step"
+    )
     resume: bool = _option(
         "Saving", FREE, False, "continue from the newest checkpoint, or start afresh if there is none"
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, SupportsFloat
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,6 +27,7 @@ class Step:
     metrics: Mapping[str, float]  # Its line of metrics.jsonl, with NaN or infinity where that has null.
     rank: int
     stop: Callable[[], None]  # Ends the run early, on all ranks. It is exported as if it had reached its last step.
+    log: Callable[[str, SupportsFloat], None] = lambda name, value: None  # Adds a metric to this step's line.
 
 
 GradientHook = Callable[[ReadyGradient], None]

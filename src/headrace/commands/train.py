@@ -25,6 +25,7 @@ from headrace.data.packing.shape import describe_steps
 from headrace.errors import UserError
 from headrace.hooks import GradientHook, Result, StepCallback
 from headrace.runtime.world import World, join_world
+from headrace.train.best import check_can_judge
 from headrace.train.identity import check_continues, describe_run, explain_other_rows, inherit
 from headrace.train.logs.display import Display
 from headrace.train.logs.expert_load import ExpertLoad
@@ -63,6 +64,7 @@ def run_training(asked: Options, hooks: Sequence[GradientHook] = (), callbacks: 
         check_shared_folder(folder, world)
         earlier = _find_earlier(folder) if asked.resume else _Earlier(None, {})
         options = inherit(asked, next(iter(earlier.progress.values())).run, folder) if earlier.progress else asked
+        check_can_judge(options)
         stop, metrics = _train(options, world, earlier, hooks, callbacks)
     if stop:
         raise SystemExit(128 + stop)
@@ -95,7 +97,8 @@ def _train(
         left = Remaining(exports=[folder / name for name in list_exports(options)])
         if earlier.progress:
             with display.phase("Comparing the model and the data with the run's", announce=False):
-                left = _what_is_left(run, earlier, describe_run(setup, rows, weights_hash()), left.exports)
+                identity = describe_run(setup, rows, weights_hash(), run.eval_rows)
+                left = _what_is_left(run, earlier, identity, left.exports)
         if left.result:
             display.say(f"The run is finished, and its model is {left.result}")
             return 0, last_record(read_metrics(folder))
@@ -106,7 +109,7 @@ def _train(
         with display.phase("Loading weights"):
             loaded = setup.load(training=True, checkpoint=left.start)
             check_loaded(setup, loaded.storage, str(left.start.folder if left.start else setup.options.model))
-            identity = describe_run(setup, rows, weights_hash())
+            identity = describe_run(setup, rows, weights_hash(), run.eval_rows)
         trainer = Trainer(loaded, step_settings(setup.options), describe_packing(rows, loaded.deterministic), hooks)
         trainer.optimizer.updates.fill_(left.start.progress.updates if left.start else 0)
         saver, exporters = make_savers(setup, loaded.storage, small_files)
@@ -121,6 +124,10 @@ def _train(
             with display.steps(done, steps) as show:
                 stop = loop.run(request, show, send)
             trainer.close()
+            if left.start and not left.start.files:  # Only the merge is left, of an adapter that is chosen already.
+                loop.best.step = left.start.progress.best_step
+            elif left.exports and not stop:
+                loop.rewind_to_best()
             if not stop:
                 loop.check_result()
             for path in () if stop else left.exports:

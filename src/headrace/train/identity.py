@@ -19,7 +19,7 @@ _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
 _READING = 2  # It rises whenever a release turns some data into other rows than the release before.
 
 
-def describe_run(setup: Setup, rows: Rows, weights_hash: str | None) -> dict[str, Any]:
+def describe_run(setup: Setup, rows: Rows, weights_hash: str | None, eval_rows: Rows | None = None) -> dict[str, Any]:
     """It is published with the model, so it holds no path."""
     run = {
         "options": {name: getattr(setup.options, name) for name in options_that_are(FIXED)},
@@ -30,6 +30,8 @@ def describe_run(setup: Setup, rows: Rows, weights_hash: str | None) -> dict[str
         "weights_xxh3_128": weights_hash,
         "data": {"sha256": rows.digest, "summary": rows.summary, "reading": _READING},
     }
+    if setup.options.keep_best and eval_rows is not None:
+        run["held_out"] = eval_rows.digest
     return dict(json.loads(json.dumps(run, default=str)))
 
 
@@ -104,6 +106,8 @@ def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows:
     other_data = before["data"]["sha256"] != rows.digest and not explain_other_rows(progress, rows)
     if other_data and not changes:  # The seed and --seq-len change the rows too.
         changes.append(f"the data differs (it was {before['data']['summary']}, and is now {rows.summary})")
+    if before.get("held_out") != now.get("held_out") and not (changes or explain_other_rows(progress, rows)):
+        changes.append("the held-out data differs, on which --keep-best compares the steps")
     if changes:
         raise UserError(
             f"{folder} belongs to another run: {'; '.join(changes)}. "

@@ -10,11 +10,14 @@ from typing import Any
 
 import torch
 
-from headrace.checkpoint.formats.manifest import Progress
+from headrace.checkpoint.formats.manifest import Progress, checkpoint_folder, read_manifest
+from headrace.checkpoint.read.resume import rewind_weights
 from headrace.checkpoint.write.saver import Saver
 from headrace.data import Order, Rows, steps_per_epoch
 from headrace.errors import UserError
-from headrace.hooks import Step, StepCallback
+from headrace.hooks import StepCallback
+from headrace.train.best import Best, best_so_far
+from headrace.train.callbacks import Callbacks
 from headrace.train.logs.display import Display, describe_scores
 from headrace.train.logs.divergence import describe_divergence
 from headrace.train.logs.evaluations import Speller, as_metrics, as_record
@@ -28,6 +31,8 @@ from headrace.train.soundness import check_outcome, check_trained
 from headrace.train.step.evaluate import evaluate
 from headrace.train.step.timestamp import Timestamp
 from headrace.train.step.trainer import Outcome, Trainer
+
+Outlet = Callable[[Mapping[str, Any]], None]  # It gets each step's metrics.
 
 _MOST_SKIPPED_IN_A_ROW = 20
 _STEPS_BETWEEN_LOOKS = 100  # for divergence
@@ -61,8 +66,12 @@ class Loop:
         self._last_update = self.finished
         self._utilization = Utilization(self.setup)
         self._initial: dict[str, float] = {}  # the metrics from before step 1, which that step's line takes
-        self._asked_to_end = False
-        self._may_end = bool(self.setup.world.most(len(self.callbacks)))  # A script may give them to one rank only.
+        self._callbacks = Callbacks(self.callbacks, self.setup.world)
+        self.best = Best()
+        if self.setup.options.keep_best:
+            self.best, lost = self.setup.world.collect(best_so_far(earlier, Path(self.setup.options.output_dir)))[0]
+            if lost:
+                self.display.warn(lost)
 
     def prepare(self) -> None:
         self.trainer.prepare(self.rows.take(self.order.batch(self.finished)))
@@ -70,8 +79,8 @@ class Loop:
         if self.on_gpu and self.eval_rows is not None and self.finished:
             evaluate(self.trainer.loaded, self.eval_rows, passes=1)
 
-    def run(self, request: StopRequest, *outlets: Callable[[Mapping[str, Any]], None]) -> int:
-        """Returns the signal that stopped the run, or 0. Each outlet gets each step's metrics.
+    def run(self, request: StopRequest, show: Outlet, send: Outlet) -> int:
+        """Returns the signal that stopped the run, or 0. `send` also gets the metrics that callbacks log.
 
         A GPU gets the next step before the last is read, so it never waits for the host.
         """
@@ -93,12 +102,13 @@ class Loop:
             in_flight = 1 if self.on_gpu and not pauses else 0
             while self.finished + in_flight < step:
                 is_this_step = self.finished + 1 == step
-                self._finish_step(outlets, evaluates and is_this_step)
-                ends = self._may_end and bool(world.most(int(self._asked_to_end)))
+                self._finish_step(show, send, evaluates and is_this_step)
+                ends = self._callbacks.end_the_run()
                 if ends:
                     in_flight = 0
-            if saves or (ends and options.save_steps):
-                self._save()
+            saves = saves or (ends and bool(options.save_steps))
+            if saves or self.best.step == step:
+                self._save(only_as_best=not saves)
             if stop or ends:
                 break
             if pauses:
@@ -107,7 +117,7 @@ class Loop:
             self.log.end()
         return stop
 
-    def _finish_step(self, outlets: Sequence[Callable[[Mapping[str, Any]], None]], evaluates: bool) -> None:
+    def _finish_step(self, show: Outlet, send: Outlet, evaluates: bool) -> None:
         outcome = self.trainer.finish()
         self.finished += 1
         # The host may read a step's end long after the device reached it.
@@ -118,12 +128,15 @@ class Loop:
             record |= self._initial
         if evaluates and self.eval_rows is not None:
             record |= self._evaluate(self.eval_rows)
-        if self.log:
-            self.log.add(record, outcome.assignments if outcome.finite else None)  # NaN scores choose no real expert.
-        for outlet in outlets:
-            outlet(record)
-        for callback in self.callbacks:
-            callback(Step(metrics=dict(record), rank=self.setup.world.rank, stop=self._ask_to_end))
+        if self.setup.options.keep_best:
+            self.best.consider(record)
+        show(record)
+        try:
+            record |= self._callbacks.call(record)
+        finally:  # A callback that fails costs the step no line.
+            if self.log:  # NaN scores choose no real expert.
+                self.log.add(record, outcome.assignments if outcome.finite else None)
+            send(record)
         self._losses.append(outcome.loss)
         if self.finished % _STEPS_BETWEEN_LOOKS == 0 and not self._named_divergence:
             self._name_divergence()
@@ -146,14 +159,23 @@ class Loop:
             self.display.warn(divergence)
             self._named_divergence = True
 
+    def rewind_to_best(self) -> None:
+        """For the export. Without --keep-best there is no best."""
+        setup, step = self.setup, self.best.step
+        if step is None:
+            return
+        self.display.say(f"The best step is {step}, with an eval loss of {self.best.loss:.4f}")
+        if step != self.finished:
+            self.saver.wait()
+            with self.display.phase(f"Loading checkpoint-{step}"):
+                checkpoint = read_manifest(checkpoint_folder(Path(setup.options.output_dir), step))
+                rewind_weights(checkpoint, self.trainer.storage, setup.model, setup.family.names, setup.world)
+
     def check_result(self) -> None:
-        """Refuses to export a broken model."""
+        """Refuses to export a broken model. What came after the best step is no part of it."""
         self._name_divergence()
         check_trained(self.setup, self.trainer.storage, self.finished)
-        check_outcome(self.last_record, self._learnt)
-
-    def _ask_to_end(self) -> None:
-        self._asked_to_end = True
+        check_outcome({} if self.best.step else self.last_record, self._learnt)
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.steps
@@ -185,15 +207,16 @@ class Loop:
                 f"Start a new run with a lower --learning-rate.{start}"
             )
 
-    def progress(self) -> Progress:
+    def progress(self, only_as_best: bool = False) -> Progress:
         metrics = bytes(self.log.metrics) if self.log else b""
-        return Progress(self.finished, int(self.trainer.optimizer.updates), self.identity, metrics)
+        updates = int(self.trainer.optimizer.updates)
+        return Progress(self.finished, updates, self.identity, metrics, self.best.step, only_as_best)
 
-    def _save(self) -> None:
+    def _save(self, only_as_best: bool) -> None:
         options, began = self.setup.options, time.perf_counter()
         check_trained(self.setup, self.trainer.storage, self.finished)
         # After a skipped step the run may have diverged, and an older checkpoint may be the last good one.
         keep = options.save_total_limit if self._last_update == self.finished else None
         with self.display.phase(f"Saving checkpoint-{self.finished}", announce=False):
-            self.saver.save_checkpoint(Path(options.output_dir), self.progress(), keep)
+            self.saver.save_checkpoint(Path(options.output_dir), self.progress(only_as_best), keep)
         self.display.say(f"Saving checkpoint-{self.finished}; training paused for {time.perf_counter() - began:.2f} s")

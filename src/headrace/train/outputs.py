@@ -1,5 +1,6 @@
 """What a run saves: checkpoints and final/, and with LoRA also adapter/."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -29,6 +30,18 @@ def added_checkpoints(saves: int, present: int, limit: int | None) -> tuple[int,
     return max(min(saves, limit + 1 - present), 1), min(saves, limit - present)
 
 
+def _saves_as_best(options: Options, done: int, steps: int) -> int:
+    """How many evaluations after step `done` may save a checkpoint that --save-steps would not."""
+    if not options.keep_best or done >= steps:
+        return 0
+
+    def before_the_last(every: int) -> int:
+        return (steps - 1) // every - done // every
+
+    evaluates, saves = options.eval_steps or steps, options.save_steps
+    return before_the_last(evaluates) + (-before_the_last(math.lcm(evaluates, saves)) if saves else 1)
+
+
 def check_space(setup: Setup, done: int, steps: int, exports: Sequence[Path]) -> list[str]:
     """For all that is on the disk at one time, from step `done` on. Returns warnings."""
     options, dtypes = setup.options, setup.dtypes(setup.options.optimizer_state)
@@ -40,11 +53,15 @@ def check_space(setup: Setup, done: int, steps: int, exports: Sequence[Path]) ->
     every = options.save_steps
     saves = (steps - 1) // every - done // every + 1 if every and done < steps else 0
     present = sum(not path.is_symlink() for path in list_checkpoints(folder))  # Removing a link makes no room.
-    most, in_the_end = added_checkpoints(saves, present, options.save_total_limit)
+    # The best stays beside the limit. Of those that are saved only as the best, a new one replaces the one before.
+    limit, as_best = options.save_total_limit, _saves_as_best(options, done, steps)
+    most, in_the_end = added_checkpoints(saves + min(as_best, 2), present, limit and limit + options.keep_best)
+    in_the_end = min(in_the_end, saves + min(as_best, 1))
     needed = max(most * checkpoint, in_the_end * checkpoint + sum(sizes[path.name] for path in exports))
     parts = ["a checkpoint" if most == 1 else f"{most:,} checkpoints"] * bool(most)
     parts += [f"{path.name}/" for path in exports]
     less = "a low --save-total-limit, a larger --save-steps or none, or --no-export" if saves else "--no-export"
+    less = f"no --keep-best, {less}" if options.keep_best and most else less
     remedy = f"Make room, choose another --output-dir, or save less ({less})."
     check_disk(folder, needed, f"Writing {' and '.join(parts)} takes", remedy)
     if done < steps and checkpoint > free_bytes(folder):

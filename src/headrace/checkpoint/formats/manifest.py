@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import xxhash
 
@@ -27,6 +27,18 @@ class Progress:
     updates: int  # the steps that were not skipped
     run: dict[str, Any]  # what identifies the run
     metrics: bytes = b""
+    best_step: int | None = None  # With --keep-best. An export has the weights of that step.
+    only_as_best: bool = False  # Whether nothing else asked for this checkpoint, so that it goes once it is beaten.
+
+    def as_json(self) -> dict[str, Any]:
+        best = {} if self.best_step is None else {"best_step": self.best_step}
+        reason = {"only_as_best": True} if self.only_as_best else {}
+        return {"step": self.step, "updates": self.updates, "run": self.run, **best, **reason}
+
+    @classmethod
+    def from_json(cls, state: Mapping[str, Any]) -> Self:
+        best = {name: state[name] for name in ("best_step", "only_as_best") if name in state}
+        return cls(int(state["step"]), int(state["updates"]), dict(state["run"]), **best)
 
 
 @dataclass(frozen=True)
@@ -66,22 +78,19 @@ def describe(
     files = {**written, **{name: (len(data), xxhash.xxh3_64_hexdigest(data)) for name, data in small.items()}}
     state = {
         "format_version": FORMAT_VERSION,
-        "step": progress.step,
-        "updates": progress.updates,
-        "run": progress.run,
+        **progress.as_json(),
         "files": {name: {"bytes": size, "xxh3_64": checksum} for name, (size, checksum) in sorted(files.items())},
     }
     return {**small, STATE: json_bytes({**state, "xxh3_64": _checksum_state(state)})}
 
 
 def describe_export(progress: Progress) -> dict[str, bytes]:
-    return {EXPORT: json_bytes({"step": progress.step, "updates": progress.updates, "run": progress.run})}
+    return {EXPORT: json_bytes(progress.as_json())}
 
 
 def read_export(folder: Path) -> Progress:
     try:
-        state = json.loads((folder / EXPORT).read_bytes())
-        return Progress(int(state["step"]), int(state["updates"]), dict(state["run"]))
+        return Progress.from_json(json.loads((folder / EXPORT).read_bytes()))
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(
             f"{folder / EXPORT} cannot be read, so {folder.name}/ may be another run's. Move it away to resume."
@@ -111,4 +120,4 @@ def read_manifest(folder: Path) -> Manifest:
     for name in state["files"]:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise damaged(folder, STATE, f"lists {name}, which is outside the checkpoint")
-    return Manifest(folder, Progress(state["step"], state["updates"], state["run"]), state["files"])
+    return Manifest(folder, Progress.from_json(state), state["files"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.manifest import Manifest
@@ -46,13 +47,17 @@ def _list(checkpoint: Manifest, place: str) -> dict[str, Stored]:
 
 
 def restore(checkpoint: Manifest, storage: Storage, model: Model, names: Names) -> None:
+    _restore_moments(checkpoint, storage, _restore_model(checkpoint, storage, model, names).trained)
+
+
+def _restore_model(checkpoint: Manifest, storage: Storage, model: Model, names: Names) -> Layout:
     stored = _list(checkpoint, "")
     if any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files):
         stored |= _list(checkpoint, manifest.WEIGHTS)
     if (layout := match_layout(model, names, stored)).fresh:
         raise manifest.damaged(checkpoint.folder, "", "has no MTP layer")
     load_weights(storage, layout, layout.stored)
-    _restore_moments(checkpoint, storage, layout.trained)
+    return layout
 
 
 def _restore_adapters(checkpoint: Manifest, storage: Storage, peft: PeftFormat) -> None:
@@ -73,6 +78,16 @@ def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> 
             if wrong := expected ^ {x.entry for x in stored.values()}:
                 raise manifest.damaged(checkpoint.folder, place, f"does not fit the model in {min(wrong).name}")
             load_weights(storage, layout, stored, kind)
+
+
+def rewind_weights(checkpoint: Manifest, storage: Storage, model: Model, names: Names, world: World) -> None:
+    """Gives the trained weights an earlier checkpoint's values, for an export. Training cannot go on from there."""
+    files = {name: x for name, x in checkpoint.files.items() if not name.startswith(tuple(manifest.MOMENTS))}
+    verify_files(replace(checkpoint, files=files), world)
+    if model.lora:
+        _restore_adapters(replace(checkpoint, files={}), storage, PeftFormat(model, names, storage.dtypes))
+    else:
+        _restore_model(checkpoint, storage, model, names)
 
 
 def fill_storage(

@@ -67,6 +67,15 @@ def check_shared_folder(folder: Path, world: World) -> None:
             raise UserError(_APART.format(folder))
 
 
+def _outdated(run_folder: Path, keep: int | None, best_step: int | None) -> list[Path]:
+    """All checkpoints but the best and the newest `keep` of those that were asked for."""
+    present = manifest.list_checkpoints(run_folder)
+    once_best = [path for path in present if best_step and (found := progress_of(path)) and found.only_as_best]
+    too_old = [path for path in present if path not in once_best][:-keep] if keep else []
+    best = best_step and manifest.checkpoint_folder(run_folder, best_step)
+    return [path for path in once_best + too_old if path != best]
+
+
 class Saver:
     """All ranks make the same calls. One save is in flight at a time, so the next waits for it."""
 
@@ -106,7 +115,7 @@ class Saver:
         def finish(job: FolderWrite, files: dict[str, Any]) -> None:
             publish(folder, {**self.small_files, **manifest.describe(progress, files, job.indexes())})
             # Only now is there a newer good checkpoint to take their place.
-            for old in manifest.list_checkpoints(run_folder)[:-keep] if keep else ():
+            for old in _outdated(run_folder, keep, progress.best_step):
                 remove(retire(old))
 
         self._start(folder, {"": None, **self._state}, finish, True)

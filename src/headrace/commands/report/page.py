@@ -13,7 +13,7 @@ from headrace.commands.report.charts import Line, line_chart, short
 from headrace.commands.report.findings import LEAST_SHARE, LEAST_STEPS, experts_in_use, is_enough, recent_load
 from headrace.commands.report.maps import heat_map, timeline
 from headrace.commands.report.run import RunRecord, WorstTokens
-from headrace.train.logs.metric_names import SOURCE_LOSS
+from headrace.train.logs.metric_names import SOURCE_LOSS, is_built_in
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_SOURCES = 6  # in the chart, which has so many colours
@@ -53,6 +53,10 @@ def _figures(run: RunRecord) -> str:
     for title, metric, pick, spell in wanted:
         if len(values := run.series(metric)[1]):
             tiles[title] = spell(value) if math.isfinite(value := pick(values)) else "not finite"
+    steps, losses = run.series("eval_loss")
+    judged = (steps > 0) & np.isfinite(losses)
+    if run.options.get("keep_best") == "true" and judged.any():
+        tiles["Best eval loss"] = f"{losses[judged].min():.4f} at step {steps[judged][losses[judged].argmin()]:,.0f}"
     return "".join(f"<div><dt>{title}</dt><dd>{escape(text)}</dd></div>" for title, text in tiles.items())
 
 
@@ -68,6 +72,12 @@ def _curves(run: RunRecord) -> list[str]:
         _chart(run, "Tokens per second", line("tokens_per_s")),
         _chart(run, "Balance loss", line("aux_loss"), from_zero=False),
     ]
+
+
+def _logged(run: RunRecord) -> list[str]:
+    """What callbacks have logged."""
+    names = [name for name in run.metrics if not is_built_in(name)]
+    return [_chart(run, name, Line("", *run.series(name), dots=True), from_zero=False) for name in names]
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -136,7 +146,7 @@ def _without_folders(names: str) -> str:
 def render(run: RunRecord, warnings: Sequence[str]) -> str:
     style = resources.files("headrace.commands.report").joinpath("style.css").read_text(encoding="utf-8")
     cards = (
-        [*_curves(run), *_evaluations(run), *_experts(run)]
+        [*_curves(run), *_evaluations(run), *_logged(run), *_experts(run)]
         if run.records
         else [_card("No step has finished yet", 3, "")]
     )

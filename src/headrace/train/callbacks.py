@@ -1,0 +1,53 @@
+"""Calls a script's callbacks after a step, and brings what they ask for to all ranks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, SupportsFloat
+
+from headrace.errors import UserError
+from headrace.hooks import Step, StepCallback
+from headrace.runtime.world import World
+from headrace.train.logs.metric_names import is_built_in
+
+
+def _as_figure(name: str, value: Any) -> float:
+    if not isinstance(name, str) or not name:
+        raise UserError('A callback logged a metric without a name. Call it as step.log("bleu", 0.3).')
+    if is_built_in(name):
+        raise UserError(f"A callback logged `{name}`, which is a metric of headrace's own. Choose another name.")
+    try:
+        if not isinstance(value, str | bytes):
+            return float(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):  # A tensor of several elements raises either.
+        pass
+    raise UserError(f"A callback logged a {type(value).__name__} as `{name}`. Give one number.")
+
+
+class Callbacks:
+    def __init__(self, callbacks: Sequence[StepCallback], world: World) -> None:
+        self._callbacks, self._world = callbacks, world
+        self._anywhere = bool(world.most(len(callbacks)))  # A script may give them to one rank only.
+        self._asked_to_end = False
+
+    def call(self, record: Mapping[str, float]) -> dict[str, float]:
+        """Returns what they logged, on any rank. Of several ranks' values the lowest rank's counts."""
+        logged: dict[str, float] = {}
+        is_open = True
+
+        def log(name: str, value: SupportsFloat) -> None:
+            if not is_open:
+                raise UserError(f"`{name}` was logged after its step's line was written. Log within the callback.")
+            logged[name] = _as_figure(name, value)
+
+        for callback in self._callbacks:
+            callback(Step(metrics={**record, **logged}, rank=self._world.rank, stop=self._ask_to_end, log=log))
+        is_open = False
+        if not (self._anywhere and self._world.most(len(logged))):
+            return {}
+        return {name: value for theirs in reversed(self._world.collect(logged)) for name, value in theirs.items()}
+
+    def _ask_to_end(self) -> None:
+        self._asked_to_end = True
+
+    def end_the_run(self) -> bool:
+        """Alike on all ranks."""
+        return self._anywhere and bool(self._world.most(int(self._asked_to_end)))
