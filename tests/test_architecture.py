@@ -8,7 +8,7 @@ import headrace
 ROOT = Path(headrace.__file__).parent
 LAYERS = ["__main__", "__init__", "cli", "commands", "train", "checkpoint", "data"]
 LAYERS += ["planner", "runtime", "schedule", "model", "kernels"]
-LAYERS += ["work", "formats", "config", "run_file", "option_values", "hooks", "errors"]
+LAYERS += ["work", "formats", "config", "run_file", "option_values", "in_memory", "hooks", "errors"]
 
 
 def imports(path):

@@ -33,6 +33,8 @@ def fit(
 ) -> Result:
     """Does what `headrace train` does, in this process. For several ranks, run the script under torchrun.
 
+    `options.data` and `options.eval_data` may also be, or hold, a `datasets.Dataset` or a list of records.
+
     Each callback is called after each step, on every rank that was given it.
 
     Each hook is called for each weight once its gradient is whole, with the stream that reduced it as the current one.

@@ -16,11 +16,12 @@ from headrace.commands.launch import LAUNCHER, launch
 from headrace.commands.what_to_score import options_to_score
 from headrace.config import Options, flag, load_options
 from headrace.errors import UserError
-from headrace.option_values import suggestion, value_type
+from headrace.option_values import DataEntries, suggestion, value_type
 
 _EVAL_GROUPS = ("Model", "Data", "Placement")
 _POSITIONAL = {"command", "run_file", "folder", "source", "target"}
 _PLACEHOLDERS = {int: "N", float: "X", str: "NAME", datetime.date: "YYYY-MM-DD"}
+_ITEMS = {"data": "FILE", "eval_data": "FILE", "data_weights": "X", "data_samples": "N"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,8 +44,8 @@ def _add_options(parser: argparse.ArgumentParser, shown: Sequence[str] | None = 
             settings["action"] = "store_true"
             opposite = field.name[3:] if field.name.startswith("no_") else f"no_{field.name}"
             groups[title].add_argument(flag(opposite), dest=field.name, action="store_false", help=argparse.SUPPRESS)
-        elif typing.get_origin(kind) is tuple:
-            settings |= {"nargs": "+", "action": "extend", "metavar": "FILE" if "data" in field.name else "NAME"}
+        elif kind is DataEntries or typing.get_origin(kind) is tuple:
+            settings |= {"nargs": "+", "action": "extend", "metavar": _ITEMS.get(field.name, "NAME")}
         elif typing.get_origin(kind) is dict:
             settings["metavar"] = "JSON"
         else:

@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 import yaml
 
 from headrace.errors import UserError
-from headrace.option_values import check_bounds, convert
+from headrace.option_values import DataEntries, check_bounds, convert, parse_fields
 from headrace.option_values import flag as flag
 from headrace.run_file import read_run_file
 
@@ -36,6 +36,7 @@ _RIVALS = (
     {"eval_data", "eval_split"},
     {"text_field", "prompt_field", "response_field"},
 )
+_ONE_FOR_EACH = {"data_weights": "data", "data_samples": "data", "data_fields": "data", "eval_fields": "eval_data"}
 
 
 def _option(group: str, on_resume: OnResume, default: Any, text: str, **bounds: float) -> Any:
@@ -63,7 +64,16 @@ class Options:
         "Model", FIXED, 0, "seeds random weights, packing, data order and rounding", least=0, below=2**63
     )
 
-    data: tuple[str, ...] = _option("Data", FREE, (), "files, folders, patterns or a hub data set")
+    data: DataEntries = _option("Data", FREE, (), "files, folders, patterns or a hub data set")
+    data_weights: tuple[float, ...] = _option(
+        "Data", KEPT, (), "one for each --data: how often it is seen in an epoch (default: 1)", above=0, most=10_000
+    )
+    data_samples: tuple[int | Literal["all"], ...] = _option(
+        "Data", KEPT, (), "one for each --data: how many of its examples to take, or all", least=1
+    )
+    data_fields: tuple[str, ...] = _option(
+        "Data", KEPT, (), "one for each --data: its field of text, its fields as PROMPT:RESPONSE, or auto"
+    )
     seq_len: int | None = _option(
         "Data", FIXED, None, "tokens in a packed row (default: 2048, fitted to the data)", least=2
     )
@@ -100,7 +110,8 @@ class Options:
         "Training", KEPT, None, "steps to train, over as many epochs as that takes", least=1
     )
     epochs: float | None = _option("Training", KEPT, None, "passes over the data (default: 1)", above=0)
-    eval_data: tuple[str, ...] = _option("Training", FREE, (), "held-out files, evaluated before and after training")
+    eval_data: DataEntries = _option("Training", FREE, (), "held-out files, evaluated before and after training")
+    eval_fields: tuple[str, ...] = _option("Training", KEPT, (), "one for each --eval-data, as in --data-fields")
     eval_split: float | None = _option(
         "Training", KEPT, None, "hold this fraction of --data out, in place of --eval-data", above=0, below=1
     )
@@ -208,6 +219,9 @@ class Options:
             raise UserError("--prompt-field and --response-field name the two halves of a pair. Give both.")
         if self.text_field is not None and self.prompt_field is not None:
             raise UserError("--text-field and --prompt-field ask for different forms of data. Give one of them.")
+        for name in ("data_fields", "eval_fields"):
+            for fields in getattr(self, name):
+                parse_fields(name, fields)
         if self.gpu_memory is not None and not self.gpu_memory_bytes:
             raise UserError(f"--gpu-memory cannot be {self.gpu_memory!r}. Give a size with its unit, such as 24GiB.")
         if self.lora_alpha is not None and self.lora_rank is None:
@@ -246,8 +260,19 @@ class Options:
     def check(self, training: bool) -> None:
         """Refuses options that are not enough to train with, or to evaluate with."""
         self.require("model", "data", *(["output_dir"] if training else []))
+        self.check_lists()
         if training:
             self.check_batch()
+
+    def check_lists(self) -> None:
+        """Not at construction, since a recipe may leave the data to a flag."""
+        for name, data in _ONE_FOR_EACH.items():
+            given, entries = len(getattr(self, name)), len(getattr(self, data))
+            if given and given != entries:
+                raise UserError(
+                    f"{flag(name)} needs one value for each entry of {flag(data)}, and has {given} for {entries}. "
+                    "A folder or a quoted pattern is one entry."
+                )
 
     def check_batch(self) -> None:
         rows, micro, ranks = self.batch_rows, self.micro_batch_size or 1, self.nproc or 1
@@ -284,6 +309,8 @@ def lay_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, An
     displaced = {name for group in _RIVALS if group & above.keys() for name in group}
     if above.keys() & {"prompt_field", "response_field"}:  # The two halves of a pair are no rivals of each other.
         displaced -= {"prompt_field", "response_field"}
+    if "eval_split" in above:
+        displaced.add("eval_fields")
     return {name: value for name, value in below.items() if name not in displaced} | dict(above)
 
 

@@ -7,9 +7,13 @@ import json
 import math
 import types
 import typing
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from headrace.errors import UserError
+from headrace.in_memory import as_entries
+
+DataEntries = Sequence[Any]  # Once converted, a tuple of names and of `InMemory` data.
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", datetime.date: "a date like 2026-01-31"}
@@ -36,14 +40,30 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
     kind = value_type(field)
     if value is None and field.default is None:
         return None
+    if kind is DataEntries:
+        return as_entries(field.name, value)
     if typing.get_origin(kind) is tuple:
-        return tuple(map(str, value)) if isinstance(value, list | tuple) else (str(value),)
+        items = value if isinstance(value, list | tuple) else (value,)
+        return tuple(_convert_item(field.name, typing.get_args(kind)[0], item) for item in items)
     if typing.get_origin(kind) is dict:
         return _json_object(field.name, value)
     if typing.get_origin(kind) is Literal:
         if value not in typing.get_args(kind):
             raise UserError(f"{flag(field.name)} cannot be {value!r}. Choose from {', '.join(typing.get_args(kind))}.")
         return value
+    return _convert_scalar(field.name, kind, value)
+
+
+def _convert_item(name: str, kind: Any, value: Any) -> Any:
+    """Of a list. Its type may be a number or a word, as in `int | Literal["all"]`."""
+    if kind is str:
+        return str(value)
+    number, *others = typing.get_args(kind) or (kind,)
+    words = [word for other in others for word in typing.get_args(other)]
+    return value if value in words else _convert_scalar(name, number, value, words)
+
+
+def _convert_scalar(name: str, kind: Any, value: Any, words: Sequence[str] = ()) -> Any:
     parse = {bool: lambda text: _TRUTHS[text.lower()], datetime.date: datetime.date.fromisoformat}.get(kind, kind)
     try:
         if isinstance(value, list | tuple) or value is None:
@@ -52,8 +72,20 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
         if kind is float and not math.isfinite(converted):
             raise ValueError
     except (ValueError, KeyError):
-        raise UserError(f"{flag(field.name)} cannot be {value!r}. Give {_EXPECTED.get(kind, 'one value')}.") from None
+        expected = " or ".join([_EXPECTED.get(kind, "one value"), *(f"`{word}`" for word in words)])
+        raise UserError(f"{flag(name)} cannot be {value!r}. Give {expected}.") from None
     return converted
+
+
+def parse_fields(name: str, value: str) -> dict[str, str | None]:
+    """The options that one value of --data-fields stands for."""
+    if value == "auto":
+        return {}
+    fields = value.split(":")
+    if len(fields) > 2 or not all(fields):
+        raise UserError(f"{flag(name)} cannot be {value!r}. Give a field of text, PROMPT:RESPONSE, or `auto`.")
+    values = (None, *fields) if fields[1:] else (fields[0], None, None)
+    return dict(zip(("text_field", "prompt_field", "response_field"), values, strict=True))
 
 
 def _json_object(name: str, value: Any) -> dict[str, Any] | None:
@@ -67,7 +99,10 @@ def _json_object(name: str, value: Any) -> dict[str, Any] | None:
 
 
 def check_bounds(field: dataclasses.Field[Any], value: Any) -> None:
-    if value is None:
+    if isinstance(value, tuple):
+        for item in value:
+            check_bounds(field, item)
+    if not isinstance(value, int | float):
         return
     bounds = field.metadata
     if "least" in bounds and value < bounds["least"]:

@@ -20,10 +20,14 @@ from headrace.train.step.evaluate import evaluate
 
 def _for_scoring(options: Options) -> Options:
     """A run file may ask for more. New adapters add nothing to the model, and the other options only train it."""
+    if options.eval_data:
+        options = replace(options, data_weights=(), data_samples=(), data_fields=())
+        options.check_lists()
+        options = replace(options, data=options.eval_data, data_fields=options.eval_fields)
     return replace(
         options,
-        data=options.eval_data or options.data,
         eval_data=(),
+        eval_fields=(),
         eval_steps=None,
         cuda_graph="off",
         lora_rank=None,
@@ -76,7 +80,8 @@ def run_evaluation(asked: Options) -> Evaluation:
             raise UserError("The loss is not finite. Check the model's weights for NaN and infinity.")
         for line in describe_evaluation(result):
             display.say(line)
-        part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else "all of"
+        whole = "what --data-samples takes of" if options.data_samples else "all of"
+        part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else whole
         display.say(f"Scored {setup.options.model} on {part} {', '.join(setup.options.data)}")
         figures = {name: getattr(result, name) for name in ("loss", "perplexity", "tokens", "accuracy")}
         display.say(json_line(figures | source_losses(result, "loss/")))

@@ -1,13 +1,16 @@
 """Which model and data `headrace eval` scores, given a run file and flags. It imports no torch."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from headrace.config import Options, load_options
 from headrace.errors import UserError
 from headrace.train.logs import run_files
+
+_MIXING = ("data_weights", "data_samples", "data_fields")
 
 
 def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options:
@@ -17,18 +20,43 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
     options = load_options(run_file, flags)
     folder = _run_folder(run_file, options, "output_dir" in flags) if run_file else None
     trained = _as_trained(folder) if folder else None
-    changes: dict[str, Any] = {"eval_data": (), "eval_steps": None, "output_dir": ""}
+    described = [x for x in (run_file and load_options(run_file, {}), trained) if x]
+    changes: dict[str, Any] = {"eval_data": (), "eval_fields": (), "eval_steps": None, "output_dir": ""}
     if trained:
         changes["template_date"] = options.template_date or trained.template_date
     if "data" in flags:
         changes["eval_split"] = flags.get("eval_split")
+        changes |= _as_in_the_run(options.data, described, "eval_split" in flags)
+        changes |= {name: flags[name] for name in _MIXING if name in flags}
     elif options.eval_data:
-        changes["data"] = options.eval_data
+        changes |= _whole(options.eval_data, options.eval_fields)
+        if "eval_data" in flags and "eval_fields" not in flags:
+            changes |= _as_in_the_run(options.eval_data, described, splits=False)
     elif folder and not flags.keys() & {"eval_split", "seed"}:
         changes |= _held_out(options, trained or options, folder)
     if folder and "model" not in flags:
         changes |= {"model": str(_result(folder)), "revision": None}
     return Options(**options.given | changes)
+
+
+def _whole(names: Sequence[str], fields: Sequence[str]) -> dict[str, Any]:
+    return {"data": names, "data_fields": fields, "data_weights": (), "data_samples": ()}
+
+
+def _as_in_the_run(names: Sequence[str], described: Sequence[Options], splits: bool) -> dict[str, Any]:
+    """A file that the run names too keeps its fields and, since a split depends on that, its sample."""
+    fields: dict[str, str] = {}
+    samples: dict[str, int | str] = {}
+    for run in described:
+        fields |= zip(map(_absolute, run.data), run.data_fields, strict=False)
+        fields |= zip(map(_absolute, run.eval_data), run.eval_fields, strict=False)
+        samples |= zip(map(_absolute, run.data), run.data_samples if splits else (), strict=False)
+    changes = _whole(names, [fields.get(_absolute(name), "auto") for name in names] if fields else ())
+    return changes | {"data_samples": [samples.get(_absolute(name), "all") for name in names] if samples else ()}
+
+
+def _absolute(name: str) -> str:
+    return os.path.abspath(os.path.expanduser(name))
 
 
 def _run_folder(run_file: Path, options: Options, named_by_a_flag: bool) -> Path | None:
@@ -52,12 +80,13 @@ def _as_trained(folder: Path) -> Options | None:
 def _held_out(options: Options, trained: Options, folder: Path) -> dict[str, Any]:
     """A flag of `train` may have overridden the file, which would then score what was trained on."""
     if trained.eval_data:
-        return {"data": trained.eval_data, "eval_split": None}
+        return _whole(trained.eval_data, trained.eval_fields) | {"eval_split": None}
     if options.eval_split and not trained.eval_split:
         raise UserError(
             f"The run in {folder} had no --eval-split, so it trained on all its data. Give --data to score."
         )
     split = {"data": options.data or trained.data, "eval_split": trained.eval_split, "seed": trained.seed}
+    split |= {name: getattr(trained, name) for name in _MIXING}
     return split | {"output_dir": str(folder)}  # With that, the rows are compared with the run's.
 
 

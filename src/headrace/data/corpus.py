@@ -112,6 +112,11 @@ class Corpus:
         of_kinds = np.array([dict(kind.origin)["source"] for kind in self.kinds], dtype=np.int32)
         return np.asarray(of_kinds[self.entries["kind"]])
 
+    @property
+    def records(self) -> np.ndarray:
+        """For each example, its record. The examples of one chat share its text, so they stay together."""
+        return np.cumsum(self.entries["part"] == 0)
+
     def examples_of(self, documents: Documents) -> np.ndarray:
         """The example that each document is, or is a piece of."""
         return np.searchsorted(self.entries["ids"], documents.spans["ids"], side="right") - 1

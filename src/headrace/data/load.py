@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
@@ -16,6 +17,7 @@ from headrace.data.cache.keys import data_key, key, template_key, tokenizer_key
 from headrace.data.chat.finding import find_template
 from headrace.data.corpus import Corpus, write_corpus
 from headrace.data.encoding import Encoder
+from headrace.data.mixture import Mixture, describe_shares, mixture_of_data, mixture_of_eval_data
 from headrace.data.notes import Notes
 from headrace.data.packing.best_fit import pack_documents
 from headrace.data.packing.fitting import Fit
@@ -37,7 +39,7 @@ def load_rows(
     files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: OnProgress | None = None
 ) -> Rows:
     """The packed rows of all of `files`."""
-    return Data(files, options, vocab_size, tokenizer, progress).rows(options)
+    return Data(Mixture(files), options, vocab_size, tokenizer, progress).rows(options)
 
 
 def load_data(
@@ -56,21 +58,19 @@ def open_data(
     training: bool = True,
 ) -> tuple["Data", "Data | None"]:
     """--data and --eval-data. A wrong name in either is refused before anything is tokenised."""
-    other = (
-        Data(options.eval_data, options, vocab_size, tokenizer, progress, evaluating=True)
-        if options.eval_data
-        else None
-    )
+    options.check_lists()
+    trained, held = mixture_of_data(options), mixture_of_eval_data(options)
+    other = Data(held, options, vocab_size, tokenizer, progress, evaluating=True) if held.names else None
     evaluating = not (training or options.eval_split)  # A split is that of the files which training read.
-    return Data(options.data, options, vocab_size, tokenizer, progress, options.eval_split, evaluating), other
+    return Data(trained, options, vocab_size, tokenizer, progress, options.eval_split, evaluating), other
 
 
 class Data:
-    """The examples in `files`, of which the fraction `split` is held out. Making one only checks and names them."""
+    """The examples of `mixture`, of which the fraction `split` is held out. Making one only checks and names them."""
 
     def __init__(
         self,
-        files: Sequence[str],
+        mixture: Mixture,
         options: Options,
         vocab_size: int,
         tokenizer: GetTokenizer,
@@ -78,15 +78,31 @@ class Data:
         split: float | None = None,
         evaluating: bool = False,
     ) -> None:
-        self._files, self._options, self._vocab_size, self._split = files, options, vocab_size, split
+        self._files, self._options, self._vocab_size, self._split = mixture.names, options, vocab_size, split
+        self._mixture, self._readings = mixture, mixture.readings(options)
         self._get_tokenizer = tokenizer
         self._passed_over = Notes()
-        self._sources = find_sources(files, self._passed_over, evaluating)
+        self._sources = find_sources(mixture.names, self._passed_over, evaluating)
+        self._leaks: list[str] = []
+        if split:
+            self._check_no_file_twice()
         self._stamps = [source.stamp() for source in self._sources]
         self._template = find_template(options.chat_template)
         self._date = options.template_date or datetime.date.today()
-        self.cache = Cache(cache_root(options.data_cache) / data_key(self._sources, options, vocab_size), progress)
+        folder = cache_root(options.data_cache) / data_key(self._sources, self._readings, vocab_size)
+        self.cache = Cache(folder, progress)
         self._corpus: Corpus | None = None
+
+    def _check_no_file_twice(self) -> None:
+        """A plain mixture is let through, since checkpoints rest on its rows."""
+        counts = Counter(os.path.realpath(source.path) for source in self._sources)
+        if twice := [source.name for source in self._sources if counts[os.path.realpath(source.path)] > 1]:
+            self._leaks.append(
+                f"{twice[0]} is in --data more than once, so --eval-split would hold out examples that are trained on. "
+                "Name it once with a weight in --data-weights, or give --eval-data."
+            )
+            if not self._mixture.is_plain:
+                raise UserError(self._leaks[0])
 
     @property
     def corpus(self) -> Corpus:
@@ -94,11 +110,17 @@ class Data:
         self._corpus = self._corpus or Corpus(self.cache.fetch(self._find_tokens, self._write_tokens))
         return self._corpus
 
-    def fit(self, seq_len: int, held: bool = False) -> Fit:
-        chosen = np.ones(len(self.corpus.entries), dtype=bool)
+    @property
+    def sampled(self) -> np.ndarray:
+        """A mask of the examples that are used at all."""
+        return self._mixture.sample(self.corpus, self._options.seed)
+
+    def fit(self, seq_len: int, held: bool = False, weighted: bool = True) -> Fit:
+        chosen, seed = self.sampled, self._options.seed
         if self._split:
-            chosen = held_out(self.corpus, self._split, self._options.seed) == held
-        fit = Fit(self.corpus, chosen, seq_len)
+            chosen &= held_out(self.corpus, self._split, seed, chosen) == held
+        copies = self._mixture.copies(self.corpus, chosen, seed) if weighted and not held else chosen
+        fit = Fit(self.corpus, copies, seq_len)
         if not fit.documents:
             part = "what --eval-split holds out of " if held else ""
             reasons = " ".join(self.notes(fit) + fit.warnings)
@@ -109,12 +131,13 @@ class Data:
         return self._passed_over.sentences() + self.corpus.notes + fit.notes
 
     def rows(self, shaped: Options, held: bool = False, dense: bool = False) -> Rows:
-        """`shaped` has the rows' length. `dense` rows are full whatever the data's size, as evaluation wants them."""
+        """`shaped` has the rows' length. `dense` rows are for evaluation: full, and with each example once."""
         seq_len, seed, most = shaped.row_length, self._options.seed, None if dense else shaped.examples_per_row
-        name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held, most)}.rows"
+        mixing = self._mixture.samples, () if dense else self._mixture.weights
+        name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held, most, mixing)}.rows"
 
         def write(writer: ArchiveWriter, _: OnProgress) -> str:
-            fit = self.fit(seq_len, held)
+            fit = self.fit(seq_len, held, weighted=not dense)
             rows = pack_documents(fit.documents, seq_len, seed, most)
             forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fit.forms.items())
             writer.append("spans", rows.documents.spans)
@@ -130,11 +153,12 @@ class Data:
         measured = facts["digest"], facts["summary"]
         rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
         rows.notes = self._passed_over.sentences() + self.corpus.notes + facts["notes"]
-        rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"]
+        rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"] + self._leaks * held
         rows.stop_tokens, rows.losses = facts["stop_tokens"], facts["losses"]
-        if dense:
+        if dense or any(mixing):
             rows.source_names = short_names(self._files)
             rows.sources = self.corpus.sources[self.corpus.examples_of(documents)] if self._files[1:] else None
+            rows.shares = [] if dense else describe_shares(rows)
         return rows
 
     def _too_long(self, fit: Fit, seq_len: int) -> list[dict[str, Any]]:
@@ -147,7 +171,7 @@ class Data:
         """A mask of the examples that lose something unless one row holds them: chats, pairs, and ids with a prompt."""
         entries = self.corpus.entries
         splittable = np.array([kind.splittable for kind in self.corpus.kinds], dtype=bool)[entries["kind"]]
-        return entries["first_target"] > np.where(splittable, 1, 0)
+        return self.sampled & (entries["first_target"] > np.where(splittable, 1, 0))
 
     def eval_rows(self, other: "Data | None", shaped: Options) -> Rows | None:
         """Those of `other` if there is one, or else those that are held out, if any."""
@@ -187,7 +211,7 @@ class Data:
 
         def records() -> Iterator[Record]:
             for source in self._sources:
-                for record in read_records(source, self._options, self._vocab_size, notes):
+                for record in read_records(source, self._readings[source.number], self._vocab_size, notes):
                     seen.add(type(record))
                     yield record
 

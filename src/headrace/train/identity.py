@@ -67,6 +67,8 @@ def inherit(options: Options, run: dict[str, Any], folder: Path) -> Options:
     values = lay_over(stored, given)
     if not (values.get("eval_data") or values.get("eval_split") or options.eval_steps):
         values.pop("eval_steps", None)
+    if "eval_data" not in values and not options.eval_fields:
+        values.pop("eval_fields", None)
     return Options(**values)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from headrace.config import Options
 from headrace.data import Rows
+from headrace.data.cache.handed_over import store_records
 from headrace.data.load import Data, open_data
 from headrace.data.packing.shape import choose_shape, count_steps
 from headrace.runtime.world import World
@@ -27,6 +28,8 @@ class Prepared:
 
 def prepare(options: Options, world: World, display: Display, training: bool) -> Prepared:
     """Without `training`, `rows` are those to score: what `eval_split` holds out, or else all."""
+    with display.phase("Copying the records", announce=False):
+        options = store_records(options)
     with display.phase("Planning", announce=False):
         start = begin(options, world, training)
         check_may_fit(start, training)

@@ -53,6 +53,7 @@ def run_data(options: Options, as_json: bool) -> None:
     lines = [*show_examples(data.corpus, fit, tokenizer, colour), *show_lengths(data.corpus, fit, packed["Data"])]
     for title, rows in packed.items():
         lines += ["", f"{title}: {printable(rows.summary)}"]
+        lines += [f"  {printable(share)}" for share in rows.shares]
         lines += [f"  {printable(warning)}" for warning in rows.warnings or ["Nothing was cut or left out."]]
     count = len(packed["Data"])
     _write(sys.stdout, [*lines, "", f"Steps: {describe_steps(shaped, count, count_steps(shaped, count))}"])

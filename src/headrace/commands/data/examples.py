@@ -44,7 +44,8 @@ def _choose(corpus: Corpus, fit: Fit) -> list[int]:
     """The first document of each form, and then those that come first."""
     forms = np.unique([kind.form for kind in corpus.kinds], return_inverse=True)[1]
     firsts = np.unique(forms[corpus.entries["kind"][fit.examples]], return_index=True)[1].tolist()
-    others = [index for index in range(min(_EXAMPLES, len(fit.documents))) if index not in firsts]
+    without_copies = np.unique(fit.documents.spans["ids"], return_index=True)[1]
+    others = [index for index in without_copies[:_EXAMPLES].tolist() if index not in firsts]
     return sorted(firsts + others[: max(_EXAMPLES - len(firsts), 0)])
 
 

@@ -23,17 +23,17 @@ def key(*facts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
-def data_key(sources: Sequence[DataSource], options: Options, vocab_size: int) -> str:
+def data_key(sources: Sequence[DataSource], readings: Sequence[Options], vocab_size: int) -> str:
     """The records of `sources`, as this package's code reads them. Names count, because warnings quote them."""
-    code = [_content(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    code = [hash_file(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
     files = []
     for source in sources:
         try:
-            files.append((source.name, source.kind, source.number, _content(Path(source.path))))
+            files.append((source.name, source.kind, source.number, hash_file(Path(source.path))))
         except OSError as error:
             raise unreadable(source.name, error) from error
-    fields = options.text_field, options.prompt_field, options.response_field, options.ignore_fields
-    return key(code, files, fields, json.dumps(options.chat_template_kwargs), vocab_size)
+    fields = [(x.text_field, x.prompt_field, x.response_field, x.ignore_fields) for x in readings]
+    return key(code, files, fields, json.dumps(readings[0].chat_template_kwargs), vocab_size)
 
 
 def tokenizer_key(tokenizer: "PreTrainedTokenizerBase") -> str:
@@ -46,7 +46,7 @@ def tokenizer_key(tokenizer: "PreTrainedTokenizerBase") -> str:
     else:
         settings = {name: repr(value) for name, value in tokenizer.init_kwargs.items()}
         files = [value for value in tokenizer.init_kwargs.values() if isinstance(value, str) and os.path.isfile(value)]
-        rules = [tokenizer.get_vocab(), settings, [_content(Path(file)) for file in files]]
+        rules = [tokenizer.get_vocab(), settings, [hash_file(Path(file)) for file in files]]
     special = [tokenizer.special_tokens_map, sorted(tokenizer.all_special_tokens), tokenizer.split_special_tokens]
     return key(type(tokenizer).__name__, rules, special, probe, tokenizers.__version__, transformers.__version__)
 
@@ -55,7 +55,7 @@ def template_key(template: str | dict[str, str] | None, date: datetime.date) -> 
     return key(template, str(date) if "strftime_now" in json.dumps(template) else None)
 
 
-def _content(path: Path) -> str:
+def hash_file(path: Path) -> str:
     """Times and sizes would be quicker to compare, but can stay the same when a file changes."""
     digest = xxhash.xxh3_128()
     with open(path, "rb") as file:

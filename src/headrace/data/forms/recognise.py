@@ -87,12 +87,14 @@ def _named(place: Place, fields: dict[str, Any], options: Options) -> tuple[list
         flags = {"--prompt-field": options.prompt_field, "--response-field": options.response_field}
     else:
         return [], fields
+    listing = "--eval-fields" if options.eval_fields else "--data-fields" if options.data_fields else None
     names = []
     for flag, name in flags.items():
         matches = [name] if name in fields else [key for key in fields if fold(key) == fold(name)]
         if len(matches) != 1:
             raise place.error(
-                f"{flag} names `{name}`, but the record has {listed(fields)}. Correct the flag or the record."
+                f"{listing or flag} names `{name}`, but the record has {listed(fields)}. "
+                "Correct the flag or the record."
             )
         names += matches
     return [(name, fields[name]) for name in names], {key: fields[key] for key in fields if key not in names}

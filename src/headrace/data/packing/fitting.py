@@ -10,9 +10,11 @@ from headrace.data.packing.rows import IGNORE, SPAN, counted
 
 
 class Fit:
-    """The documents that the `chosen` examples become, in their order: each fits a row and has a target."""
+    """The documents that the examples become, in their order: each fits a row and has a target."""
 
-    def __init__(self, corpus: Corpus, chosen: np.ndarray, seq_len: int) -> None:
+    def __init__(self, corpus: Corpus, copies: np.ndarray, seq_len: int) -> None:
+        """`copies` says how often each example is wanted. The account counts it once."""
+        chosen = copies > 0
         self._corpus, self.chosen, self._seq_len = corpus, chosen, seq_len
         lengths, first_target, kinds = (corpus.entries[name] for name in ("length", "first_target", "kind"))
         splittable = np.array([kind.splittable for kind in corpus.kinds], dtype=bool)[kinds]
@@ -28,8 +30,9 @@ class Fit:
         for index, piece in zip(doubtful, corpus.documents(spans[doubtful]), strict=True):
             if not piece.has_target:
                 keep[index], lost_piece[examples[index]] = False, True
-        self.documents = corpus.documents(spans[keep])
-        self.examples = examples[keep]  # that each document comes from
+        repeats = keep * copies[examples].astype(np.int64)
+        self.documents = corpus.documents(np.repeat(spans, repeats))
+        self.examples = np.repeat(examples, repeats)  # that each document comes from
         kept = np.zeros_like(chosen)
         kept[self.examples] = True
 

@@ -92,6 +92,7 @@ class Rows:
         self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
         self.source_names = ["data"]
         self.sources: np.ndarray | None = None  # For each document, an index of those, where there are several.
+        self.shares: list[str] = []  # What each source makes up, where options mix them.
 
     def __len__(self) -> int:
         return len(self.documents_per_row)

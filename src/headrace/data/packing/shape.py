@@ -84,7 +84,7 @@ def _spread(asked: Options, shaped: Options, sides: list[Data]) -> Options:
 
     while too_few() and not asked.global_batch_size and batch > unit:
         batch = max(batch // 2 // unit, 1) * unit
-    longest = max(int(data.corpus.entries["length"].max(initial=0)) for data in sides)
+    longest = max(int(data.corpus.entries["length"][data.sampled].max(initial=0)) for data in sides)
     while too_few() and not asked.seq_len and seq_len // 2 >= max(longest, _SHORTEST_ROW):
         seq_len //= 2
     per_row = asked.examples_per_row

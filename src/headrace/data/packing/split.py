@@ -10,10 +10,10 @@ from headrace.errors import UserError
 _STREAM = (0, 1)  # Packing and each epoch have streams of their own.
 
 
-def held_out(corpus: Corpus, fraction: float, seed: int) -> np.ndarray:
+def held_out(corpus: Corpus, fraction: float, seed: int, among: np.ndarray) -> np.ndarray:
     """A mask over the examples. It does not depend on --seq-len, so runs that differ in that can be compared."""
-    records = np.cumsum(corpus.entries["part"] == 0)  # The examples of one chat share its text, so they stay together.
-    useful = np.flatnonzero(corpus.entries["first_target"])
+    records = corpus.records
+    useful = np.flatnonzero(among & (corpus.entries["first_target"] > 0))
     candidates = np.unique(records[useful])
     total, count = len(candidates), round(fraction * len(candidates))
     if total == 1:

@@ -17,6 +17,7 @@ _KINDS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
+    ".arrows": "arrow",  # A `datasets.Dataset` from Python is kept as such a stream.
     ".txt": "text",
 }
 _READ = "headrace reads .jsonl, .json, .csv, .tsv and .txt, each also as .gz or .zst, and .parquet."

@@ -71,6 +71,8 @@ class Display:
 
     def rows(self, title: str, rows: Rows) -> None:
         self.say(f"{title}: {rows.summary}")
+        for share in rows.shares:
+            self.say(f"  {share}")
         for warning in rows.warnings:
             self.warn(warning)
 
