@@ -70,7 +70,7 @@ class Loop:
         self.best = Best()
         if self.setup.options.keep_best:
             self.best, lost = self.setup.world.collect(best_so_far(earlier, Path(self.setup.options.output_dir)))[0]
-            if lost:
+            if lost and self.finished < self.steps:
                 self.display.warn(lost)
 
     def prepare(self) -> None:
