@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
         "--hardware",
         default=None,
         metavar="NAME",
-        help="h100, h200, b200, gb300 or a file (default: this GPU, or h100)",
+        help="a GPU such as h100, a100 or rtx-4090, or a file (default: this GPU, or h100)",
     )
     plan.add_argument("--timeline", type=Path, default=None, metavar="FILE", help="write a trace that Perfetto opens")
     plan.add_argument("--json", action="store_true", default=False, help="print one JSON object")

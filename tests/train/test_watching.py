@@ -70,8 +70,9 @@ def test_time_left_after_a_resume_goes_by_the_steps_of_this_start(capsys):
 
 @pytest.mark.parametrize(
     ("name", "peak"),
-    [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA B200", 2250e12)]
-    + [(name, None) for name in ("NVIDIA H100 PCIe", "NVIDIA H200 NVL", "NVIDIA GB200", "NVIDIA A100-SXM4-80GB")],
+    [("NVIDIA H100 80GB HBM3", 989e12), ("NVIDIA B200", 2250e12), ("NVIDIA A100 80GB PCIe", 312e12)]
+    + [("NVIDIA GeForce RTX 3090", 71e12), ("NVIDIA GeForce RTX 5090 Laptop GPU", None), ("NVIDIA GB10", None)]
+    + [(name, None) for name in ("NVIDIA H100 PCIe", "NVIDIA H200 NVL", "NVIDIA GB200", "NVIDIA L40")],
 )
 def test_the_peak_is_known_only_for_the_very_gpus_of_the_table(name, peak):
     assert utilization.peak_flops(name) == peak

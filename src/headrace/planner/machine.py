@@ -14,7 +14,7 @@ import torch
 from headrace.config import Options
 from headrace.runtime.pinned import host_zeros
 from headrace.runtime.world import World
-from headrace.schedule.hardware import Hardware, known_gpus, load_hardware
+from headrace.schedule.hardware import Hardware, load_hardware, recognise
 
 # The rest of the process grows by the data, the kernels' libraries and a save's buffers.
 _HOST_RESERVE = 2 * 2**30
@@ -78,7 +78,8 @@ def free_host_memory(root: Path = Path("/")) -> int:
 
 
 def described_machine(hardware: Hardware, ranks: int) -> Machine:
-    return Machine(hardware, hardware.memory_gib * 2**30, hardware.reserved_bytes(ranks), hardware.host_gib * 2**30)
+    host = 0 if hardware.unified_memory else hardware.host_gib * 2**30
+    return Machine(hardware, hardware.memory_gib * 2**30, hardware.reserved_bytes(ranks), host, hardware.unified_memory)
 
 
 def _link_ratio(device: torch.device, hardware: Hardware) -> float:
@@ -99,8 +100,7 @@ def this_machine(device: torch.device, world: World, ranks: int, ranks_per_node:
         memory = min(world.collect(free_host_memory() // ranks_per_node))
         return Machine(load_hardware("h100"), memory, 0, memory)
     host = max(free_host_memory() // ranks_per_node - _HOST_RESERVE, 0)
-    name = torch.cuda.get_device_name(device).lower()
-    table = load_hardware(next((known for known in known_gpus() if known in name), "h100"))
+    table = load_hardware(recognise(torch.cuda.get_device_name(device)) or "h100")
     unified = bool(torch.cuda.get_device_properties(device).is_integrated)
     if unified:  # As on GB10. There CUDA counts the page cache as taken, and offloading would free nothing.
         free, host = host, 0

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -44,6 +45,7 @@ class Hardware:
     nccl_reserved_gib: float
     nccl_communicator_gib: float = 0
     nccl_peer_gib: float = 0
+    unified_memory: bool = False
 
     def reserved_bytes(self, ranks: int) -> int:
         """What neither a tensor nor a communicator accounts for."""
@@ -71,15 +73,22 @@ def _read_table() -> dict[str, Any]:
     return dict(yaml.safe_load(resources.files("headrace.schedule").joinpath("hardware.yaml").read_bytes()))
 
 
-def known_gpus() -> list[str]:
-    """Longer names first, since one may hold another."""
-    return sorted(_read_table()["gpus"], key=len, reverse=True)
+def words_of(name: str) -> list[str]:
+    return re.split(r"[ _-]+", name.lower())
+
+
+def recognise(device_name: str) -> str | None:
+    """The entry for a GPU that CUDA calls so. It goes by whole words, since an L40 is no L4 and an A1000 no A100."""
+    words = set(words_of(device_name))
+    words |= {word[1:] for word in words & {"gh200", "gb200"}}  # Each is that GPU beside a Grace CPU.
+    return max((name for name in _read_table()["gpus"] if words.issuperset(words_of(name))), key=len, default=None)
 
 
 def load_hardware(name: str) -> Hardware:
     """`name` is an entry of hardware.yaml, or the path of a file that holds one."""
     table = _read_table()
-    entry = table["gpus"].get(name.lower()) or _read_entry(name, list(table["gpus"]))
+    built_in = {"".join(words_of(known)): entry for known, entry in table["gpus"].items()}
+    entry = built_in.get("".join(words_of(name))) or _read_entry(name, list(table["gpus"]))
     figures = table["common"] | entry
     if unknown := [str(key) for key in figures if key not in _FIGURES]:
         raise UserError(f"{name} has the unknown key `{unknown[0]}`. The keys are {', '.join(_FIGURES)}.")
@@ -112,6 +121,10 @@ def _read_entry(name: str, known: list[str]) -> dict[Any, Any]:
 
 
 def _figure(name: str, key: str, value: Any) -> Any:
+    if _FIGURES[key] is bool:
+        if not isinstance(value, bool):
+            raise UserError(f"{name}: `{key}` cannot be {value!r}. Give true or false.")
+        return value
     try:
         number = float(str(value))  # YAML reads `1e3` as text.
     except ValueError:

@@ -2,17 +2,19 @@
 
 import torch
 
-from headrace.schedule.hardware import known_gpus, load_hardware
+from headrace.schedule.hardware import load_hardware, recognise, words_of
 from headrace.train.setup import Setup
 
-_SLOWER_FORMS = {"pcie", "nvl", "mig"}  # They bear the name of a GPU in the table, and do not reach its peak.
+# They are planned as a GPU in the table, and have another peak. That of the GB10 is only assumed.
+_OTHER_FORMS = {"pcie", "nvl", "mig", "gh200", "gb200", "laptop", "ti", "d", "max", "server", "gb10"}
 
 
 def peak_flops(gpu_name: str) -> float | None:
     """In bf16, where the table has this very GPU."""
-    words = set(gpu_name.lower().replace("-", " ").split())
-    known = words.intersection(known_gpus())
-    return load_hardware(known.pop()).bf16_tflops * 1e12 if known and not words & _SLOWER_FORMS else None
+    known, words = recognise(gpu_name), set(words_of(gpu_name))
+    if "a100" in words:  # Its forms compute alike.
+        words.discard("pcie")
+    return load_hardware(known).bf16_tflops * 1e12 if known and not words & _OTHER_FORMS else None
 
 
 def job_peak(setup: Setup) -> float | None:
