@@ -47,10 +47,6 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
         return tuple(_convert_item(field.name, typing.get_args(kind)[0], item) for item in items)
     if typing.get_origin(kind) is dict:
         return _json_object(field.name, value)
-    if typing.get_origin(kind) is Literal:
-        if value not in typing.get_args(kind):
-            raise UserError(f"{flag(field.name)} cannot be {value!r}. Choose from {', '.join(typing.get_args(kind))}.")
-        return value
     return _convert_scalar(field.name, kind, value)
 
 
@@ -58,12 +54,18 @@ def _convert_item(name: str, kind: Any, value: Any) -> Any:
     """Of a list. Its type may be a number or a word, as in `int | Literal["all"]`."""
     if kind is str:
         return str(value)
-    number, *others = typing.get_args(kind) or (kind,)
+    if typing.get_origin(kind) is not typing.Union:
+        return _convert_scalar(name, kind, value)
+    number, *others = typing.get_args(kind)
     words = [word for other in others for word in typing.get_args(other)]
     return value if value in words else _convert_scalar(name, number, value, words)
 
 
 def _convert_scalar(name: str, kind: Any, value: Any, words: Sequence[str] = ()) -> Any:
+    if typing.get_origin(kind) is Literal:
+        if value not in typing.get_args(kind):
+            raise UserError(f"{flag(name)} cannot be {value!r}. Choose from {', '.join(typing.get_args(kind))}.")
+        return value
     parse = {bool: lambda text: _TRUTHS[text.lower()], datetime.date: datetime.date.fromisoformat}.get(kind, kind)
     try:
         if isinstance(value, list | tuple) or value is None:
