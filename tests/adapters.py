@@ -7,6 +7,8 @@ import torch
 from tests.oracle import TOWER, Oracle
 
 RANK, ALPHA = 3, 5.0
+ALL_TARGETS = ("attention", "experts", "mlp", "head")
+ROW_TOKENS = ("0", "7", "51", "100")  # The first two are some models' padding.
 # For each projection that gets an adapter, the roles that it has in one family or another.
 _ROLES = {
     "self_attn.q_proj": ("qkv", "qk", "q"),
@@ -28,11 +30,22 @@ _ROLES = {
     "mamba.in_proj": ("mixer_in",),
     "conv.in_proj": ("mixer_in",),
     "conv.out_proj": ("mixer_out",),
+    **{f"{x}.{y}_proj": ("dense_fc1",) for x in ("mlp", "mixer") for y in ("gate", "up")},
+    **{f"{x}.down_proj": ("dense_fc2",) for x in ("mlp", "mixer")},
+    **{f"shared_expert{s}.{y}_proj": ("shared_fc1",) for s in ("", "s") for y in ("gate", "up")},
+    **{f"shared_expert{s}.down_proj": ("shared_fc2",) for s in ("", "s")},
+    **{f"feed_forward.{x}": ("dense_fc1",) for x in ("w1", "w3")},
+    "feed_forward.w2": ("dense_fc2",),
+    "shared_mlp.input_linear": ("dense_fc1", "shared_fc1"),
+    "shared_mlp.output_linear": ("dense_fc2", "shared_fc2"),
+    "lm_head": ("head",),
 }
 _STACKS = {
     "qkv": [["q_proj", "k_proj", "v_proj"]],
     "qk": [["q_proj", "k_proj"]],
     "mixer_in": [["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"], ["in_proj_qkvz", "in_proj_ba"]],
+    "dense_fc1": [["gate_proj", "up_proj"], ["w1", "w3"]],
+    "shared_fc1": [["gate_proj", "up_proj"]],
 }
 
 
@@ -44,7 +57,7 @@ def randomize(run, seed=0, std=0.1):
     """B starts at zero, which would hide every mistake in A. The values do not depend on the mesh."""
     generator = torch.Generator().manual_seed(seed)
     for weight in adapter_weights(run):
-        if weight.init == "zeros":
+        if weight.init != "uniform":
             shard, values = run.storage.shards[weight.name], torch.randn(weight.size, generator=generator) * std
             shard.write(shard.share.first, values.bfloat16().narrow(0, shard.share.first, shard.share.count))
 
@@ -60,21 +73,37 @@ def whole(run, kind=None):
     return tensors
 
 
+def _prefix(name):
+    return f"layers.{name.partition('.layers.')[2].partition('.')[0]}." if ".layers." in name else ""
+
+
+def _roles(name):
+    return _ROLES.get(".".join(name.split(".")[-2:] if ".layers." in name else name.split(".")[-1:]), ())
+
+
+def _stack_role(parameter):
+    return "fc2" if parameter.endswith("down_proj") else "fc1"
+
+
 def as_in_peft(tensors, model):
     """By the names of that PEFT model's parameters."""
     arranged = {}
     for name, module in model.named_modules():
+        if name.endswith(".token_adapter") and not module.tied_adapter:
+            table = "head" if ".lm_head." in name else "embedding"
+            arranged[f"{name}.trainable_tokens_delta.default"] = tensors[f"{table}_rows"]
         if not hasattr(module, "lora_A"):
             continue
-        prefix = f"layers.{name.partition('.layers.')[2].partition('.')[0]}."
+        prefix = _prefix(name)
         if parameter := getattr(module, "parameter_name", None):
-            a, b = (tensors[f"{prefix}{'fc2' if parameter == 'down_proj' else 'fc1'}_{x}"] for x in "ab")
+            a, b = (tensors[f"{prefix}{_stack_role(parameter)}_{x}"] for x in "ab")
             a, b = torch.cat(list(a)), torch.stack(list(b), -1).flatten(1)
         else:
             parent, _, leaf = name.rpartition(".")
-            (role,) = (role for role in _ROLES[".".join(name.split(".")[-2:])] if f"{prefix}{role}_a" in tensors)
+            (role,) = (role for role in _roles(name) if f"{prefix}{role}_a" in tensors)
             a, b = (tensors[f"{prefix}{role}_{x}"] for x in "ab")
             if stack := next((stack for stack in _STACKS.get(role, ()) if leaf in stack), None):
+                stack = [x for x in stack if hasattr(model.get_submodule(parent), x)]
                 widths = [model.get_submodule(f"{parent}.{x}").out_features for x in stack]
                 a, b = a.chunk(len(stack))[stack.index(leaf)], b.split(widths)[stack.index(leaf)]
         arranged |= {f"{name}.lora_A.default.weight": a, f"{name}.lora_B.default.weight": b}
@@ -85,17 +114,37 @@ def as_in_peft(tensors, model):
 class PeftOracle(Oracle):
     """PEFT changes the model in place, so the oracle's methods see the adapters."""
 
-    def adapt(self, tensors=None, rank=RANK, alpha=ALPHA):
+    def adapt(self, tensors=None, rank=RANK, alpha=ALPHA, tokens=ROW_TOKENS):
+        """Adapts what `tensors` has, or else all but the head."""
         from peft import LoraConfig, get_peft_model
 
-        experts = [name for name, x in self.model.named_parameters() if x.ndim == 3 and ".experts." in name]
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(_ROLES), target_parameters=experts)
-        if self.model.config.model_type == "gemma4":  # Its tower has projections of the same names.
-            config.exclude_modules = f".*{TOWER.pattern}.*"
+        def wanted(name, roles):
+            return any(f"{_prefix(name)}{role}_a" in tensors if tensors else role != "head" for role in roles)
+
+        stacks = [name for name, x in self.model.named_parameters() if x.ndim == 3 and ".experts." in name]
+        modules = {name: x for name, x in self.model.named_modules() if not TOWER.search(name)}
+        embedding = next(name for name, x in modules.items() if x is self.model.get_input_embeddings())
+        tables = [
+            name for role, name in (("embedding", embedding), ("head", "lm_head")) if f"{role}_rows" in (tensors or ())
+        ]
+        config = LoraConfig(
+            r=rank,
+            lora_alpha=alpha,
+            target_modules=[name for name in modules if wanted(name, _roles(name))],
+            target_parameters=[name for name in stacks if wanted(name, [_stack_role(name)])],
+            trainable_token_indices={name: list(map(int, tokens)) for name in tables} or None,
+        )
         self.peft = get_peft_model(self.model, config)
         if tensors:
             assert not self.peft.load_state_dict(as_in_peft(tensors, self.peft), strict=False).unexpected_keys
         return self
+
+    def drop(self, factor_of, tensors):
+        """Multiplies each dense adapter's input by what `factor_of` gives for the name of its weight."""
+        for name, module in self.peft.named_modules():
+            if hasattr(module, "lora_A") and not getattr(module, "parameter_name", None):
+                (own,) = (_prefix(name) + role for role in _roles(name) if f"{_prefix(name)}{role}_a" in tensors)
+                module.lora_A.default.register_forward_pre_hook(lambda _, x, own=own: x[0] * factor_of(own))
 
     def load(self, folder):
         from peft import PeftModel, get_peft_model_state_dict
@@ -103,10 +152,11 @@ class PeftOracle(Oracle):
 
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)  # PEFT only warns of missing keys.
+            warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
             self.peft = PeftModel.from_pretrained(self.model, folder)
         expected = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
         assert set(safe_open(folder / "adapter_model.safetensors", "pt").keys()) == set(expected)
         return self
 
     def adapter_gradients(self):
-        return {name: x.grad for name, x in self.peft.named_parameters() if ".lora_" in name}
+        return {name: x.grad for name, x in self.peft.named_parameters() if ".lora_" in name or "_delta." in name}

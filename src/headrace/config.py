@@ -18,6 +18,9 @@ from headrace.option_values import flag as flag
 from headrace.run_file import read_run_file
 
 State = Literal["fp32", "bf16", "8bit"]
+LORA_TARGETS = ("attention", "experts", "mlp", "head")
+FREEZABLE = ("router", "experts", "attention", "mlp", "embedding", "head")
+LAYER_RANGE = re.compile(r"layers:([0-9]{1,6})(?:-([0-9]{1,6}))?")
 
 
 class OnResume(enum.Enum):
@@ -127,6 +130,7 @@ class Options:
         "Training", FIXED, 0.0, "after each step, move each expert's router bias this far toward an even load", least=0
     )
     mtp_loss_weight: float = _option("Training", FIXED, 0.0, "weight of the loss of multi-token prediction", least=0)
+    freeze: tuple[str, ...] = _option("Training", FIXED, (), f"what not to train: {', '.join(FREEZABLE)}, layers:A-B")
 
     learning_rate: float | None = _option(
         "Optimizer", FIXED, None, "the peak learning rate (default: 1e-5, or 3e-4 with LoRA)", least=0
@@ -156,6 +160,15 @@ class Options:
     )
     lora_alpha: float | None = _option(
         "Adapters", FIXED, None, "adapters are scaled by alpha / rank (default: twice the rank)", above=0
+    )
+    lora_targets: tuple[str, ...] = _option(
+        "Adapters", FIXED, (), f"what gets adapters: {', '.join(LORA_TARGETS)} (default: all but the head)"
+    )
+    lora_dropout: float = _option(
+        "Adapters", FIXED, 0.0, "the share of an adapter's inputs to drop; experts drop none", least=0, below=1
+    )
+    train_tokens: tuple[str, ...] = _option(
+        "Adapters", FIXED, (), "tokens or ids whose rows to train, or none (default: auto, the data's special tokens)"
     )
 
     nproc: int | None = _option(
@@ -224,13 +237,25 @@ class Options:
                 parse_fields(name, fields)
         if self.gpu_memory is not None and not self.gpu_memory_bytes:
             raise UserError(f"--gpu-memory cannot be {self.gpu_memory!r}. Give a size with its unit, such as 24GiB.")
-        if self.lora_alpha is not None and self.lora_rank is None:
-            raise UserError("--lora-alpha scales adapters, and this run has none. Give --lora-rank as well.")
+        self._check_what_is_trained()
         if self.early_update and self.max_grad_norm:
             raise UserError(
                 "--early-update changes weights before the gradient's norm is known, so it cannot clip. "
                 "Give --max-grad-norm 0 as well."
             )
+
+    def _check_what_is_trained(self) -> None:
+        for name in ("lora_alpha", "lora_targets", "lora_dropout", "train_tokens"):
+            if getattr(self, name) not in (None, (), 0, ("none",)) and not self.lora_rank:
+                raise UserError(f"{flag(name)} is for adapters, and this run has none. Give --lora-rank as well.")
+        if self.freeze and self.lora_rank:
+            raise UserError("--freeze is for whole weights, and LoRA freezes them all. Choose with --lora-targets.")
+        if unknown := [word for word in self.lora_targets if word not in LORA_TARGETS]:
+            raise UserError(f"--lora-targets cannot be {unknown[0]!r}. Choose from {', '.join(LORA_TARGETS)}.")
+        if unknown := [word for word in self.freeze if word not in FREEZABLE and not LAYER_RANGE.fullmatch(word)]:
+            raise UserError(f"--freeze cannot be {unknown[0]!r}. Choose from {', '.join(FREEZABLE)}, layers:A-B.")
+        if self.train_tokens[1:] and {"auto", "none"}.intersection(self.train_tokens):
+            raise UserError("--train-tokens takes auto, none, or a list of tokens. Give one of the three.")
 
     @property
     def given(self) -> dict[str, Any]:

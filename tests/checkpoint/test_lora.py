@@ -10,18 +10,22 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.checkpoint.convert import row_reader
+from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.manifest import read_export
 from headrace.checkpoint.write import merge, publish, saver, writer
 from headrace.errors import UserError
+from headrace.model.families import describe
 from headrace.train import loop
 from headrace.train.outputs import make_savers
-from tests.adapters import ALPHA, RANK, PeftOracle, randomize, whole
+from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, randomize, whole
 from tests.checkpoint.runs import history, options_for, same_tensors, snapshot, train
+from tests.data.tiny import VOCAB_SIZE, tiny_tokenizer
+from tests.model.test_lora import adapted, assert_step_matches
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, MODELS, Run, assert_close, command, relative_error, save_model
+from tests.tiny import FAMILIES, MODELS, Run, assert_close, command, documents, relative_error, save_model, write_jsonl
 
-TOKENS = torch.arange(3, 99, 4)
+TOKENS = torch.arange(3, 99, 4)  # Two of them have trained rows.
 
 
 def lora_options(model, root, **options):
@@ -39,6 +43,7 @@ def export(world, source, folder, options):
         patch.setattr(writer, "BUFFER_BYTES", 3400)
         patch.setattr(row_reader, "BLOCK", 2)
         patch.setattr(row_reader, "BAND_ELEMENTS", 400)
+        options = {"train_tokens": ROW_TOKENS, **options}
         run = Run(source, world=world, lora_rank=RANK, lora_alpha=ALPHA, output_dir=str(folder), **options)
         randomize(run)
         small_files = {"config.json": (source / "config.json").read_bytes()}
@@ -58,6 +63,46 @@ def assert_same_logits(source, folder, adapters):
 @pytest.mark.parametrize("name", [*FAMILIES, "qwen3_dense_layers", "qwen3_no_experts", "gpt_oss_clamped_square"])
 def test_peft_loads_the_adapter_and_gives_the_logits_of_the_merged_model(tmp_path, folders, name, device):
     assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, {"device": device}))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_target_at_once_is_exported_and_has_the_gradients_of_peft(tmp_path, folders, name):
+    tied = describe(json.loads((folders(name) / "config.json").read_text()))[1].head.tied
+    options = {"lora_targets": ALL_TARGETS, "train_tokens": "none" if tied else ROW_TOKENS}
+    assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, options))
+    assert_step_matches(folders(name), adapted(folders(name), **options), documents([14, 9]))
+
+
+@pytest.mark.parametrize("name", ["qwen2_layer_types", "moonlight"])
+@pytest.mark.parametrize("target", ALL_TARGETS)
+def test_each_target_alone_is_exported(tmp_path, folders, name, target):
+    assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, {"lora_targets": target}))
+
+
+@pytest.mark.parametrize(("targets", "stated"), [(("attention",), 0.25), (("attention", "experts"), 0)])
+def test_the_config_states_dropout_only_where_peft_allows_it(tmp_path, folders, targets, stated):
+    options = {"lora_targets": targets, "lora_dropout": 0.25}
+    assert_same_logits(folders("olmoe"), tmp_path, export(None, folders("olmoe"), tmp_path, options))
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["lora_dropout"] == stated
+
+
+def test_a_checkpoint_from_before_there_were_targets_keeps_attention_and_experts(tmp_path):
+    source, run = save_model(tmp_path / "source", MODELS["qwen2_moe"] | {"vocab_size": VOCAB_SIZE}), tmp_path / "run"
+    tiny_tokenizer().save_pretrained(source)
+    write_jsonl(tmp_path / "data.jsonl", documents([32] * 12, vocab=VOCAB_SIZE))
+    options, then = lora_options(source, tmp_path), {"lora_targets": ("attention", "experts"), "train_tokens": "none"}
+    train(options | then | {"output_dir": str(tmp_path / "unbroken")})
+    train(options | then | {"max_steps": 2, "no_export": True})
+    shutil.rmtree(run / "adapter")
+    state = json.loads((file := run / "checkpoint-2" / manifest.STATE).read_text())
+    del state["xxh3_64"]
+    for name in ("lora_targets", "lora_dropout", "train_tokens", "freeze"):
+        del state["run"]["options"][name]
+    file.write_text(json.dumps(state | {"xxh3_64": manifest._checksum_state(state)}))
+    with pytest.raises(UserError, match="--train-tokens was"):
+        train(options | {"resume": True, "train_tokens": "auto"})
+    train(options | {"resume": True})
+    assert same_tensors(run / "adapter", tmp_path / "unbroken/adapter")
 
 
 def _export_all(world, cases):
@@ -82,7 +127,7 @@ def test_any_mesh_writes_the_same_adapter_and_merged_model(tmp_path, folders):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_sum_is_rounded_once_to_the_dtype_of_the_source(tmp_path, dtype):
     source = save_model(tmp_path / "source", MODELS["mixtral"], dtype=dtype)
-    adapters = export(None, source, tmp_path, {"dtype": "bfloat16"})
+    adapters = export(None, source, tmp_path, {"dtype": "bfloat16", "train_tokens": "none"})
     before, after = load_tensors(source), load_tensors(tmp_path / "final")
     name = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
     delta = adapters["layers.1.fc2_b"][3].double() @ adapters["layers.1.fc2_a"][3].double() * (ALPHA / RANK)
@@ -101,7 +146,11 @@ def test_a_learning_rate_of_zero_gives_the_source_back_bit_for_bit(tmp_path, sto
     tensors = {name: x.clone() for name, x in load_tensors(source).items()} | {"mtp.weight": torch.randn(3)}
     tensors["model.layers.0.self_attn.k_proj.weight"][1] = -0.0
     save_file(tensors, source / "model.safetensors")
-    train(lora_options(source, tmp_path, dtype=dtype, learning_rate=0, max_steps=1, optimizer_state="bf16"))
+    train(
+        lora_options(
+            source, tmp_path, dtype=dtype, learning_rate=0, max_steps=1, optimizer_state="bf16", train_tokens=ROW_TOKENS
+        )
+    )
     assert bits(load_tensors(tmp_path / "run/final")) == bits(tensors)
 
 
@@ -138,6 +187,7 @@ def test_an_outdated_view_of_the_adapter_is_not_merged(tmp_path, folders, monkey
 def test_resume_is_exact_and_replaces_both_exports(tmp_path, folders, dtype, state, offload, device):
     source, run, unbroken = folders("qwen3_moe"), tmp_path / "run", tmp_path / "unbroken"
     options = lora_options(source, tmp_path, dtype=dtype, optimizer_state=state, offload=offload, device=device)
+    options |= {"train_tokens": ROW_TOKENS, "lora_dropout": 0.1}
     train(options | {"output_dir": str(unbroken)})
     train(options | {"max_steps": 2})
     assert not same_tensors(run / "adapter", unbroken / "adapter")
@@ -146,7 +196,7 @@ def test_resume_is_exact_and_replaces_both_exports(tmp_path, folders, dtype, sta
     for place in ("adapter", "final", "checkpoint-4", "checkpoint-4/trainer/variance"):
         assert same_tensors(run / place, unbroken / place)
     assert same_tensors(run / "checkpoint-4", run / "adapter")
-    assert all(name.endswith(("_a", "_b")) for name in load_tensors(run / "checkpoint-4/trainer/mean"))
+    assert all(name.endswith(("_a", "_b", "_rows")) for name in load_tensors(run / "checkpoint-4/trainer/mean"))
     assert not (run / "checkpoint-4/trainer/weights").exists()
     logits = PeftOracle(source).load(run / "checkpoint-4").logits(TOKENS)
     assert relative_error(logits, Oracle(run / "final").logits(TOKENS)) < 1e-5
@@ -155,6 +205,7 @@ def test_resume_is_exact_and_replaces_both_exports(tmp_path, folders, dtype, sta
 def test_resume_on_other_meshes_from_a_bare_config(tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(MODELS["mixtral"]))
     options = lora_options(config, tmp_path, max_steps=3, save_steps=1, global_batch_size=4, resume=True)
+    options |= {"train_tokens": ROW_TOKENS}
     train(options | {"output_dir": str(tmp_path / "unbroken")})
     train(options | {"max_steps": 1})
     train(options | {"max_steps": 2, "gtp": 2, "ep": 2, "egtp": 2}, ranks=4)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from headrace.kernels.noise import make_key, mix, normal, random_bits, round_stochastically
+from headrace.kernels.noise import dropped, make_key, mix, normal, random_bits, round_stochastically, token_noise
 
 CPU = torch.device("cpu")
 
@@ -35,3 +35,17 @@ def test_rounding_is_unbiased_over_elements_and_over_steps(value):
 def test_rounding_keeps_every_nan(pattern):
     x = torch.full((100,), pattern, dtype=torch.int32).view(torch.float32)
     assert round_stochastically(x, random_bits(0, 0, 100, CPU)).isnan().all()
+
+
+def test_dropout_masks_have_their_share_and_neighbours_are_independent(device):
+    def mask(step, key, on=device):
+        places = torch.arange(512, dtype=torch.int32, device=on)[:, None]
+        return dropped(token_noise(torch.tensor(step, dtype=torch.int32, device=on), places), key, 512, 0.1).cpu()
+
+    first = mask(1, 5)
+    assert torch.equal(first, mask(1, 5, "cpu"))
+    assert abs(first.float().mean() - 0.1) < 0.003
+    for axis in (0, 1):  # Independent draws would spread by 0.0133.
+        assert 0.01 < first.float().mean(axis).std() < 0.017
+    for other in (first.roll(1, 0), first.roll(1, 1), mask(2, 5), mask(1, 6)):
+        assert abs((first & other).float().mean() - 0.01) < 0.001

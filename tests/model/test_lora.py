@@ -6,9 +6,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from headrace.kernels import dispatch
+from headrace.data import pack
+from headrace.kernels import dispatch, noise
+from headrace.model import linear
 from headrace.model.parts import head
-from tests.adapters import ALPHA, RANK, PeftOracle, as_in_peft, randomize, whole
+from headrace.train.step.evaluate import evaluate
+from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
 from tests.model.test_parity import LENGTHS, WIDE
 from tests.oracle import unpack
 from tests.ranks import on_ranks
@@ -19,7 +22,9 @@ SWITCHES = ["qwen3_dense_layers", "olmoe_clip_biases", "granite_biases_untied", 
 
 
 def adapted(folder, **options):
-    run = Run(folder, **{"lora_rank": RANK, "lora_alpha": ALPHA, "aux_loss_coef": 0.3, **options})
+    run = Run(
+        folder, **{"lora_rank": RANK, "lora_alpha": ALPHA, "aux_loss_coef": 0.3, "train_tokens": ROW_TOKENS, **options}
+    )
     randomize(run)
     return run
 
@@ -50,6 +55,61 @@ def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
     assert max(map(relative_error, actual.split([len(x) for x in expected]), expected)) < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("name", "targets", "roles"),
+    [
+        ("qwen2_layer_types", ["attention"], {"qkv", "out"}),
+        ("qwen2_layer_types", ["experts"], {"fc1", "fc2"}),
+        ("qwen2_layer_types", ["mlp"], {"dense_fc1", "dense_fc2", "shared_fc1", "shared_fc2"}),
+        ("qwen2_layer_types", ["head"], {"head"}),
+        ("granitemoehybrid", ["attention"], {"qkv", "out", "mixer_in"}),
+        ("granitemoehybrid", ["mlp"], {"shared_fc1", "shared_fc2"}),
+        ("granitemoe", ["head"], {"head"}),
+        ("deepseek_v4", ["head", "experts"], {"head", "fc1", "fc2"}),
+        ("qwen2_empty_shared_expert", ALL_TARGETS, {"qkv", "out", "fc1", "fc2", "head"}),
+    ],
+)
+def test_each_target_is_adapted_alone(folders, name, targets, roles, device, monkeypatch):
+    monkeypatch.setattr(head, "_MOST_TOKENS", 24)
+    tokens = ROW_TOKENS if name.startswith("qwen2") else "none"
+    run = adapted(folders(name), device=device, lora_targets=targets, train_tokens=tokens, recompute=True)
+    assert {weight.role for weight in run.setup.model.adapters} == roles
+    assert_step_matches(folders(name), run)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe"], ids=["untied", "tied"])
+def test_token_rows_start_as_the_tables_and_span_the_heads_chunks(folders, name, device, monkeypatch):
+    monkeypatch.setattr(head, "_MOST_TOKENS", 24)
+    plain, run = (Run(folders(name), device=device, lora_rank=RANK, train_tokens=x) for x in ("none", ROW_TOKENS))
+    assert run.step(EXAMPLES).loss == pytest.approx(plain.step(EXAMPLES).loss, rel=1e-6)
+    assert_step_matches(folders(name), adapted(folders(name), device=device, offload=True))
+
+
+def test_dropout_gives_the_gradients_of_peft_under_the_same_masks(folders, device, monkeypatch):
+    masks, folder, examples = {}, folders("qwen2_layer_types"), documents([32])
+    monkeypatch.setattr(linear, "dropped", lambda x, key, *rest: masks.setdefault(key, noise.dropped(x, key, *rest)))
+    options = {"lora_targets": ALL_TARGETS, "global_batch_size": 1, "micro_batch_size": 1, "cuda_graph": "off"}
+    run = adapted(folder, device=device, lora_dropout=0.25, **options)
+    oracle, outcome = PeftOracle(folder).adapt(whole(run)), run.step(examples)
+    oracle.drop(lambda name: ~masks[noise.make_key(name)].cpu() / 0.75, whole(run))
+    assert outcome.loss == pytest.approx(oracle.backward(run.batch(examples), 0.3)[0], rel=1e-5)
+    assert_close(as_in_peft(whole(run, "gradient"), oracle.peft), oracle.adapter_gradients())
+    assert torch.cat([x.flatten() for x in masks.values()]).float().mean().item() == pytest.approx(0.25, abs=0.02)
+
+
+def test_dropout_depends_on_the_step_and_not_on_how_it_runs(folders, device):
+    folder, options = folders("qwen2_layer_types"), {"device": device, "lora_targets": ALL_TARGETS}
+    run, other = (
+        adapted(folder, lora_dropout=0.25, **options, **x) for x in ({}, {"micro_batch_size": 1, "recompute": True})
+    )
+    first = run.step(EXAMPLES).loss
+    assert other.step(EXAMPLES).loss == pytest.approx(first, rel=1e-6)
+    assert_close(whole(other, "gradient"), whole(run, "gradient"))
+    assert abs(run.step(EXAMPLES).loss - first) > 1e-4
+    rows = pack(EXAMPLES, 32, seed=0)
+    assert evaluate(run.loaded, rows).loss == evaluate(adapted(folder, **options).loaded, rows).loss
+
+
 @pytest.mark.parametrize(("rank", "offload"), [(1, False), (20, True)])
 def test_any_rank_matches_under_recompute(folders, rank, offload, device):
     run = adapted(folders("qwen2_moe"), device=device, lora_rank=rank, recompute=True, offload=offload)
@@ -67,7 +127,7 @@ def test_triton_kernels_give_the_same_step_in_the_interpreter(tmp_path, name, mo
 
 
 def _step_on(world, folder, mesh):
-    run = adapted(folder, world=world, micro_batch_size=1, **mesh)
+    run = adapted(folder, world=world, micro_batch_size=1, lora_dropout=0.1, **mesh)
     run.step(EXAMPLES)
     return whole(run), whole(run, "gradient")
 

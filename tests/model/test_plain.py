@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from headrace.model.build import _for_the_run
+from headrace.model.narrowing import Narrowing
 from headrace.model.plain import PlainStage
 from headrace.model.stage import Gradient, Tape
+from headrace.model.tuning import Tuning
 from headrace.model.weight import Lora, bias, gain, matrix
 
 
@@ -26,9 +28,9 @@ def test_backward_uses_the_weights_it_is_handed_and_not_those_of_the_forward(lor
         return (narrow * weights["g"]) @ torch.block_diag(*weights["b"].chunk(2)).T
 
     torch.manual_seed(0)
-    a = matrix("a", 0, 6, 4, adaptable=True)
+    a = matrix("a", 0, 6, 4, adaptable=True, section="mlp")
     stage = Stage(a, bias(a), gain("g", 0, 6), matrix("b", 0, 4, 3, groups=2))
-    stage.revise(lambda weight: _for_the_run(weight, lora, "native"))
+    stage.revise(lambda weight: _for_the_run(weight, Tuning(), lora, Narrowing()))
     weights = {role: torch.randn(weight.shape) for role, weight in stage.weights.items()}
     hidden, extra, dhidden, dextra = torch.randn(5, 4), torch.randn(5, 6), torch.randn(5, 4), torch.randn(5, 6)
     batch = SimpleNamespace(positions=torch.arange(5)[:, None])

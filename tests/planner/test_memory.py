@@ -1,5 +1,6 @@
 """The predicted memory, against the allocations of a real step at real widths."""
 
+import gc
 import json
 import math
 from dataclasses import replace
@@ -18,6 +19,8 @@ from headrace.planner.machine import described_machine
 from headrace.runtime.totals import Totals
 from headrace.schedule.hardware import load_hardware
 from headrace.train.setup import Setup
+from tests.adapters import ALL_TARGETS, ROW_TOKENS
+from tests.tiny import Run, documents
 
 BF16 = {"optimizer_state": "bf16"}
 EARLY = {"early_update": True, "max_grad_norm": 0}
@@ -31,6 +34,15 @@ CASES = {
     **{name: (WORKLOADS[name].config, {"micro_batch_size": 2, **BF16}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "delta rule, lora": (WORKLOADS["qwen3.5"].config, {"lora_rank": 8, "recompute": True, "micro_batch_size": 4}),
     "convolution": (LFM2, {"micro_batch_size": 4}),
+    "frozen layers": (SLICE, {"freeze": ("embedding", "layers:0-1"), "micro_batch_size": 2}),
+    "frozen experts": (
+        SLICE,
+        {"freeze": ("experts", "embedding", "layers:0"), "recompute": True, "micro_batch_size": 4},
+    ),
+    "every target": (
+        QWEN2,
+        {"lora_rank": 8, "lora_targets": ALL_TARGETS, "lora_dropout": 0.1, "train_tokens": ROW_TOKENS},
+    ),
     "latent": (MOONLIGHT, {"micro_batch_size": 4}),
     "mtp": (MOONLIGHT, {"mtp_loss_weight": 0.1, "offload": True, "recompute": True, "global_batch_size": 24}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config, {"lora_rank": 8, "weight_format": "mxfp8", "micro_batch_size": 4}),
@@ -39,7 +51,7 @@ CASES = {
     "one micro-batch": (WORKLOADS["small-batch"].config | {"num_hidden_layers": 6}, {"global_batch_size": 1}),
     "lora": (
         SLICE | {"vocab_size": 151936},
-        {"lora_rank": 8, "offload": True, "recompute": True, "micro_batch_size": 4},
+        {"lora_rank": 8, "offload": True, "recompute": True, "micro_batch_size": 4, "train_tokens": ROW_TOKENS},
     ),
     "early": (SLICE, {"optimizer_state": "8bit", "gpu_memory": "12GiB", **EARLY}),
     "shared expert": (QWEN2, {"offload": True, "recompute": True, "micro_batch_size": 4}),
@@ -74,3 +86,31 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     allocations, memory = trace_step(setup), setup.choice.memory
     assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations
     assert allocations.reserved() <= setup.choice.gpu_bytes
+
+
+@pytest.mark.parametrize("how", ["traced", pytest.param("measured", marks=pytest.mark.gpu)])
+def test_freezing_lowers_the_predicted_peak_and_the_real_one(tmp_path, how, monkeypatch):
+    (config := tmp_path / "config.json").write_text(json.dumps(SLICE | {"num_hidden_layers": 3, "num_experts": 16}))
+    shape = {"seq_len": 2048, "global_batch_size": 2, "micro_batch_size": 2, "recompute": False, "dtype": "bfloat16"}
+
+    def traced(freeze):
+        trace_step = pytest.importorskip("tests.planner.tracing").trace_step
+        monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
+        setup = Setup(Options(model=str(config), device="cpu", freeze=freeze, **shape))
+        return setup.choice.memory, trace_step(setup).peak()
+
+    def measured(freeze):
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        run = Run(config, device="cuda", cuda_graph="off", freeze=freeze, **shape)
+        torch.cuda.reset_peak_memory_stats()
+        run.step(documents([2048, 2048]), 1e-4)
+        return run.setup.choice.memory, torch.cuda.max_memory_allocated() - before
+
+    find = traced if how == "traced" else measured
+    (free, free_peak), *others = map(find, [(), ("experts",), ("embedding", "layers:0-1")])
+    for memory, peak in others:
+        print(f"Predicted {free.peak:,} -> {memory.peak:,} bytes, {how} {free_peak:,} -> {peak:,}")
+        assert memory.peak < 0.8 * free.peak
+        assert free_peak - peak == pytest.approx(free.peak - memory.peak, rel=0.15)
+    assert others[1][0].activations < 0.8 * free.activations

@@ -1,5 +1,6 @@
 """The order in which a step runs its stages."""
 
+from dataclasses import replace
 from itertools import groupby
 
 from headrace.schedule.uses import evaluation_uses, training_uses
@@ -83,3 +84,24 @@ def test_backward_stops_above_a_frozen_embedding():
     uses = training_uses(outline, 1, recompute=False)
     assert listed(outline, uses)[-1] == ("1.attention", "backward", "nothing")
     assert [use for use in uses if not use.passes_on] == uses[-1:]
+
+
+def test_backward_stops_within_the_block_of_the_first_trained_weight():
+    outline = make_outline("DD")
+    first = [stage.name for stage in outline.stages].index("2.mlp")
+    frozen = [replace(x, weights=tuple(replace(y, frozen=True) for y in x.weights)) for x in outline.stages[:first]]
+    outline = replace(outline, stages=(*frozen, *outline.stages[first:]))
+    assert listed(outline, training_uses(outline, 1, recompute=True))[1:] == [
+        ("1.attention", "forward", "nothing"),
+        ("1.mlp", "forward", "nothing"),
+        ("2.attention", "forward", "inputs"),
+        ("2.mlp", "forward", "nothing"),
+        ("head", "loss", "nothing"),
+        ("2.attention", "recompute", "nothing"),
+        ("2.mlp", "recompute", "activations"),
+        ("2.mlp", "backward", "nothing"),
+    ]
+    assert [keeps for _, _, keeps in listed(outline, training_uses(outline, 1, False))[1:5]] == [
+        *["nothing"] * 3,
+        "activations",
+    ]

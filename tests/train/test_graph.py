@@ -7,6 +7,7 @@ import torch
 
 from headrace.data import pack
 from headrace.train.step.evaluate import evaluate
+from tests.adapters import ALL_TARGETS, ROW_TOKENS, whole
 from tests.tiny import FAMILIES, Run, documents, flatten, relative_error
 
 # Row counts, document boundaries, target counts and learning rates all change from step to step.
@@ -23,6 +24,11 @@ CASES = [
     ("moonlight", {"one_per_row": True, "recompute": True}),
     ("gpt_oss", {"one_per_row": True, "recompute": True}),
     ("olmoe_clip_biases", {"dtype": "float32"}),
+    ("granitemoe", {"lora_rank": 3, "train_tokens": ROW_TOKENS}),
+    ("qwen3_moe", {"lora_rank": 8, "train_tokens": ROW_TOKENS, "lora_targets": "attention", "optimizer_state": "bf16"}),
+    ("qwen2_layer_types", {"lora_rank": 3, "lora_targets": ALL_TARGETS, "lora_dropout": 0.2, "recompute": True}),
+    ("qwen2_moe", {"freeze": ("embedding", "layers:0", "attention"), "recompute": True}),
+    ("granitemoe", {"freeze": ("router", "experts", "head")}),
 ]
 
 
@@ -39,12 +45,12 @@ def six_steps(run, one_per_row=False, between=lambda: None):
 @pytest.mark.parametrize("graph", ["full", "local"])
 def test_six_replayed_steps_match_six_eager_ones(folders, name, options, graph):
     graphed, eager = (Run(folders(name), **BF16 | options, cuda_graph=mode) for mode in (graph, "off"))
-    start = flatten(eager.weights())
+    start = flatten(whole(eager))
     outcomes = [six_steps(run, options.get("one_per_row", False)) for run in (graphed, eager)]
     assert outcomes[0] == outcomes[1]
     assert torch.equal(graphed.state(), eager.state())
     assert graphed.assignments() == eager.assignments()
-    assert relative_error(flatten(eager.weights()), start) > 1e-2
+    assert relative_error(flatten(whole(eager)), start) > 1e-2
 
 
 @pytest.mark.gpu

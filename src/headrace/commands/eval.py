@@ -32,6 +32,10 @@ def _for_scoring(options: Options) -> Options:
         cuda_graph="off",
         lora_rank=None,
         lora_alpha=None,
+        lora_targets=(),
+        lora_dropout=0,
+        train_tokens=(),
+        freeze=(),
         mtp_loss_weight=0,
         router_bias_rate=0,
     )

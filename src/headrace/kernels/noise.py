@@ -46,3 +46,19 @@ def round_stochastically(x: Tensor, bits: Tensor) -> Tensor:
     """fp32 to bf16, away from zero with the probability that makes it unbiased. Uses the low 16 of `bits`."""
     rounded = ((x.view(torch.int32) + (bits & 0xFFFF)) & -0x10000).view(torch.float32)
     return x.where(x.isnan(), rounded).bfloat16()  # The carry would turn a GPU's NaN, whose bits are all set, into 0.
+
+
+def token_noise(key: Tensor, places: Tensor) -> Tensor:
+    """[2, *places.shape]: a factor and an offset for `dropped`, for the token at each int32 place of a step."""
+    factor = mix(mix(places) ^ key)
+    return torch.stack([factor | 1, mix(factor + GOLDEN)])
+
+
+def dropped(noise: Tensor, key: int, width: int, share: float) -> Tensor:
+    """A mask [T, width] in which that share is set. `noise` is [2, T, 1].
+
+    Tokens and columns are hashed apart, and one multiply-add joins them. That leaves any two elements independent, for
+    a tenth of the traffic that `mix` would take on the whole matrix.
+    """
+    columns = random_bits(key, 0, width, noise.device)
+    return torch.addcmul(noise[1], noise[0], columns) < min(round(share * 2**32), 2**32 - 1) - 2**31

@@ -11,7 +11,12 @@ from headrace.model.parts.mtp import TwoHeads
 from headrace.model.rope import RopeTable
 from headrace.model.spec import Spec
 from headrace.model.stage import Described, LossStage, Stage
-from headrace.model.weight import Adapter, Lora, Weight
+from headrace.model.tuning import Tuning
+from headrace.model.weight import Adapter, Lora, Section, Weight
+
+# transformers has these beside a layer's modules, so they belong to the layer and to none of its sections.
+_LAYER_NORMS = {"attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm"}
+_LAYER_NORMS |= {"dense_post_norm", "experts_post_norm"}
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,9 @@ class Model:
 
     @cached_property
     def base_weights(self) -> list[Weight]:
-        """Those that a model folder holds: all but the adapters'."""
-        thin = {weight.name for adapter in self.adapters.values() for weight in (adapter.a, adapter.b)}
-        return [weight for weight in self.weights if weight.name not in thin]
+        """Those that a model folder holds: all but what LoRA adds."""
+        added = {addition.name for weight in self.weights for addition in weight.additions}
+        return [weight for weight in self.weights if weight.name not in added]
 
     def flops(self, context: float) -> float:
         """The arithmetic that training a token needs, in documents of `context` tokens."""
@@ -59,7 +64,7 @@ def build_model(
     narrowing: Narrowing | None = None,
 ) -> Model:
     blocks = spec.trained_blocks
-    outside = Site(None, spec.hidden_size, spec.vocab_size, len(spec.routers), aux_loss_coef)
+    outside = Site(None, spec.hidden_size, spec.vocab_size, len(spec.routers), aux_loss_coef, device)
     parts = [part for block in blocks for part in block]
     ropes = dict.fromkeys(rope for part in parts for rope in part.ropes)
     tables = [RopeTable(rope, seq_len, device) for rope in ropes]
@@ -77,12 +82,19 @@ def build_model(
     for stage in (*model.stages, head):
         if spec.centred_norms:
             stage.revise(_centred)
-        stage.revise(partial(_for_the_run, lora=lora, narrowing=narrowing or Narrowing()))
+        stage.revise(partial(_for_the_run, tuning=spec.tuning, lora=lora, narrowing=narrowing or Narrowing()))
     return model
 
 
 def _stages(block: Block, site: Site) -> tuple[Stage, ...]:
-    return tuple(stage for part in block for stage in part.stages(site))
+    stages = [(stage, part.section) for part in block for stage in part.stages(site)]
+    for stage, section in stages:
+        stage.revise(partial(_within, section))
+    return tuple(stage for stage, _ in stages)
+
+
+def _within(section: Section | None, weight: Weight) -> Weight:
+    return weight if section is None or weight.role in _LAYER_NORMS else replace(weight, section=section)
 
 
 def _check_flow(blocks: tuple[Block, ...], present: set[str]) -> None:
@@ -100,11 +112,13 @@ def _centred(weight: Weight) -> Weight:
     return replace(weight, centred=True, init="zeros") if weight.is_gain else weight
 
 
-def _for_the_run(weight: Weight, lora: Lora | None, narrowing: Narrowing) -> Weight:
+def _for_the_run(weight: Weight, tuning: Tuning, lora: Lora | None, narrowing: Narrowing) -> Weight:
     """The one place that decides what is frozen, what is adapted and what is held in a narrower format."""
+    weight = replace(weight, frozen=weight.frozen or tuning.freezes(weight))
     return replace(
         weight,
         frozen=weight.frozen or lora is not None,
         narrow=narrowing(weight),
-        adapter=Adapter.of(weight, lora) if lora and weight.adaptable else None,
+        adapter=tuning.adapter_of(weight, lora) if lora else None,
+        rows=tuning.rows_of(weight) if lora else None,
     )

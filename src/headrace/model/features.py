@@ -2,14 +2,20 @@
 
 from dataclasses import replace
 
-from headrace.config import Options
+import torch
+
+from headrace.config import LAYER_RANGE, LORA_TARGETS, Options
 from headrace.errors import UserError
+from headrace.model.build import build_model
 from headrace.model.spec import Spec
 from headrace.model.weight import Lora
 
 
 def lora_of(options: Options) -> Lora | None:
-    return Lora(options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank) if options.lora_rank else None
+    if not options.lora_rank:
+        return None
+    targets = tuple(target for target in LORA_TARGETS if target in (options.lora_targets or Lora.targets))
+    return Lora(options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank, targets, options.lora_dropout)
 
 
 def _refuse_beside_adapters(options: Options, flag: str) -> None:
@@ -30,7 +36,52 @@ def configure(spec: Spec, options: Options) -> Spec:
         if (depth := spec.mtp_depth) > 1:
             raise UserError(f"The model has {depth} MTP layers, and only one can be trained. Drop --mtp-loss-weight.")
         _refuse_beside_adapters(options, "--mtp-loss-weight")
-    return replace(spec, mtp_loss_weight=options.mtp_loss_weight)
+    spec = replace(spec, mtp_loss_weight=options.mtp_loss_weight)
+    if lora := lora_of(options):
+        return _adapted(spec, lora)
+    return _frozen(spec, options) if options.freeze else spec
+
+
+def untied(spec: Spec) -> Spec:
+    if not spec.head.tied:
+        return spec
+    return replace(spec, head=replace(spec.head, tied=False), tuning=replace(spec.tuning, unties=True))
+
+
+def _adapted(spec: Spec, lora: Lora) -> Spec:
+    spec = untied(spec) if "head" in lora.targets else spec
+    model = build_model(spec, 1, 0.0, torch.device("cpu"), lora)
+    if not model.adapters and spec.tuning.adapters is None:
+        present = [target for target in LORA_TARGETS if any(x.adaptable and x.section == target for x in model.weights)]
+        raise UserError(
+            f"This model has no {' or '.join(lora.targets)} for --lora-targets. Choose from {', '.join(present)}."
+        )
+    if lora.dropout and not any(adapter.dropout for adapter in model.adapters.values()):
+        raise UserError("--lora-dropout does not apply to experts, and only they have adapters. Leave it out.")
+    return spec
+
+
+def _frozen_layers(word: str, count: int) -> range:
+    if not (found := LAYER_RANGE.fullmatch(word)):
+        return range(0)
+    first, last = int(found[1]), int(found[2] or found[1])
+    if not first <= last < count:
+        raise UserError(f"--freeze cannot be {word}. Give a first and a last layer within layers:0-{count - 1}.")
+    return range(first, last + 1)
+
+
+def _frozen(spec: Spec, options: Options) -> Spec:
+    sections = {word for word in options.freeze if not LAYER_RANGE.fullmatch(word)}
+    if spec.head.tied and "head" in sections:
+        sections.add("embedding")
+    layers = frozenset(layer for word in options.freeze for layer in _frozen_layers(word, spec.layers))
+    spec = replace(spec, tuning=replace(spec.tuning, frozen_sections=frozenset(sections), frozen_layers=layers))
+    weights = build_model(spec, 1, 0.0, torch.device("cpu")).weights
+    if all(weight.frozen for weight in weights if weight.layer is not None or weight.kind == "table"):
+        raise UserError("--freeze leaves no layer, embedding or head to train. Freeze less.")
+    if options.router_bias_rate and all(spec.tuning.freezes(x) for x in weights if x.role == "selection_bias"):
+        raise UserError("--freeze holds every router's bias, which --router-bias-rate would move. Leave one out.")
+    return spec
 
 
 def default_aux_loss_coef(spec: Spec, bare: bool) -> float:

@@ -3,6 +3,7 @@
 Forward, `low` is scale * x @ A.T, and the result gains low @ B.T. Backward, `dlow` is scale * dy @ B, and the input's
 gradient gains dlow @ A. With the scale in these two, the gradients of B and A are just dy.T @ low and dlow.T @ x.
 The small term is written first and the large product adds to it, so their sum is rounded once.
+Dropout zeroes elements of the x that an adapter sees, and its scale makes up for them. Backward draws the mask again.
 """
 
 from collections.abc import Iterable
@@ -15,17 +16,48 @@ from torch.nn.functional import linear
 from headrace.kernels.bias import bias_gradient
 from headrace.kernels.dense import accumulate_product, product_fp32
 from headrace.kernels.grouped import grouped_gradient, grouped_product, thin_gradient, thin_product
+from headrace.kernels.noise import dropped, make_key
 from headrace.model.sizes import Sizes
-from headrace.model.stage import Gradients, Weights
+from headrace.model.stage import Batch, Gradients, Weights
 from headrace.model.weight import Adapter, Weight
 from headrace.work import Work
 
-Lows = dict[str, Tensor]  # what adapters keep for backward, by role
+
+class Lows(dict[str, Tensor]):
+    """What adapters keep of one micro-batch for backward, by role."""
+
+    def __init__(self, batch: Batch) -> None:
+        super().__init__()
+        self.batch = batch
 
 
-def _diagonal(adapter: Adapter, weights: Weights) -> Tensor:
-    b, parts = weights[adapter.b.role], adapter.b.parts
-    return torch.block_diag(*b.split(list(parts))) if parts[1:] else b
+class Dropout(NamedTuple):
+    """How an adapter sees its input in one micro-batch."""
+
+    mask: Tensor | None
+    scale: float
+
+    @classmethod
+    def of(cls, weight: Weight, batch: Batch) -> "Dropout":
+        adapter = weight.adapter
+        assert adapter is not None
+        if not adapter.dropout or batch.noise is None:
+            return cls(None, adapter.scale)
+        mask = dropped(batch.noise, make_key(weight.name), weight.shape[1], adapter.dropout)
+        return cls(mask, adapter.scale / (1 - adapter.dropout))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x if self.mask is None else x.masked_fill(self.mask, 0)
+
+
+def _diagonal(weight: Weight, adapter: Adapter, weights: Weights) -> Tensor:
+    b, (heights, _) = weights[adapter.b.role], weight.sides
+    if not heights[1:]:
+        return b
+    blocks = list(b.split(list(adapter.b.parts)))
+    for number in adapter.skipped:
+        blocks.insert(number, b.new_empty(heights[number], 0))
+    return torch.block_diag(*blocks)
 
 
 def _scaled(x: Tensor, thin: Tensor, scale: float) -> Tensor:
@@ -44,8 +76,9 @@ def dense(
     """The projection of x; or `onto` plus `scale` times that."""
     values, bias = weights[weight.role], weights.get(f"{weight.role}_bias")
     if adapter := weight.adapter:
-        low = lows[weight.role] = _scaled(x, weights[adapter.a.role].T, adapter.scale)
-        y = linear(low, _diagonal(adapter, weights)).addmm_(x, values.T)
+        drop = Dropout.of(weight, lows.batch)
+        low = lows[weight.role] = _scaled(drop(x), weights[adapter.a.role].T, drop.scale)
+        y = linear(low, _diagonal(weight, adapter, weights)).addmm_(x, values.T)
     elif weight.groups > 1:
         y = x.new_empty(len(x), len(values))
         for inputs, band, outputs in _bands(weight, x, values, y):
@@ -80,11 +113,13 @@ def dense_backward(
 
     if adapter := weight.adapter:
         assert x is not None
-        dlow = _scaled(dy, _diagonal(adapter, weights), adapter.scale)
-        gradients[adapter.a.role].add_product(dlow.T, x)
-        bands = product_fp32(dy.T, lows[weight.role]).split(list(adapter.b.parts))
+        drop = Dropout.of(weight, lows.batch)
+        dlow = _scaled(dy, _diagonal(weight, adapter, weights), drop.scale)
+        gradients[adapter.a.role].add_product(dlow.T, drop(x))
+        stacked = product_fp32(dy.T, lows[weight.role]).split(list(weight.sides[0]))
+        bands = [band for number, band in enumerate(stacked) if number not in adapter.skipped]
         gradients[adapter.b.role].add(torch.cat([band.split(adapter.rank, 1)[n] for n, band in enumerate(bands)]))
-        own = (dlow @ weights[adapter.a.role]).addmm_(dy, values)
+        own = drop(dlow @ weights[adapter.a.role]).addmm_(dy, values)
     elif weight.groups > 1:
         own = dy.new_empty(len(dy), weight.groups * values.shape[1])
         for dinputs, band, doutputs in _bands(weight, own, values, dy):
@@ -176,4 +211,8 @@ def cost_of_products(weights: Iterable[Weight], sizes: Sizes) -> Products:
             inputs, outputs = (rows * sizes.element * width for width in (adapter.a.shape[-1], adapter.b.shape[-2]))
             forward += Work(traffic=inputs + (0 if routed else 2 * outputs), kernels=2)
             backward += Work(traffic=(1 if routed else 3) * inputs + 2 * outputs, kernels=4)
-    return Products(forward, backward)
+    masks = [sizes.tokens * x.shape[1] for x in weights if x.adapter and x.adapter.dropout]
+    # An element takes 4 bytes of noise and one of the mask. One mask is held at a time.
+    drawing = Work(traffic=9 * sum(masks), kernels=20 * len(masks), transient=5 * max(masks, default=0))
+    masking = Work(traffic=(1 + 4 * sizes.element) * sum(masks), kernels=2 * len(masks))
+    return Products(forward + drawing + masking, backward + drawing + masking + masking)

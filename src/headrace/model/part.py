@@ -4,8 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from headrace.model.rope import Rope
 from headrace.model.stage import Stage
+from headrace.model.weight import Section
 
 
 @dataclass(frozen=True)
@@ -17,10 +20,16 @@ class Site:
     vocab_size: int
     routed_layers: int
     aux_loss_coef: float
+    device: torch.device
 
 
 class Part(ABC):
     """A frozen config beside its stages. It refuses sizes that make no model with a `ValueError`."""
+
+    @property
+    def section(self) -> Section | None:
+        """That of its weights, by which the options freeze and adapt them."""
+        return None
 
     @property
     def reads(self) -> tuple[str, ...]:

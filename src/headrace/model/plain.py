@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.autograd import RMSNorm
-from headrace.model.linear import dense, dense_backward
+from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import Weight
 
@@ -19,15 +19,15 @@ from headrace.model.weight import Weight
 class _Handed:
     """What the stage was handed in the current call. Autograd's record holds this, and never a weight."""
 
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(self, weights: Weights, batch: Batch) -> None:
+        self.weights, self.batch = weights, batch
         self.gradients: Gradients = {}
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, handed: _Handed) -> Tensor:
-        ctx.weight, ctx.handed, ctx.lows = weight, handed, {}
+        ctx.weight, ctx.handed, ctx.lows = weight, handed, Lows(handed.batch)
         ctx.save_for_backward(x if weight.needs_input else None)
         return dense(weight, handed.weights, x, ctx.lows)
 
@@ -43,7 +43,7 @@ class Call:
     def __init__(self, declared: Mapping[str, Weight], weights: Weights, flow: Flow, batch: Batch, tape: Tape) -> None:
         self.flow, self.batch = flow, batch  # No gradient goes back through `flow`.
         self.tape = tape  # for its `choice`
-        self.declared, self.handed = declared, _Handed(weights)
+        self.declared, self.handed = declared, _Handed(weights, batch)
         self.leaves: dict[str, Tensor] = {}
 
     def project(self, role: str, x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from headrace.model.parts.embedding import Embedding
 from headrace.model.parts.experts import Experts
 from headrace.model.parts.head import Head
 from headrace.model.parts.router import Router
+from headrace.model.tuning import Tuning
 
 
 class Mtp(NamedTuple):
@@ -31,6 +32,7 @@ class Spec:
     centred_norms: bool = False  # They scale by 1 + their gain.
     either_orientation: bool = False  # Fused experts are published as [E, in, out], and also load as [E, out, in].
     mtp_loss_weight: float = 0.0  # With one, this run trains that layer.
+    tuning: Tuning = Tuning()
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": min(self.vocab_size, self.hidden_size, self.layers) > 0})

@@ -67,6 +67,7 @@ class Batch:
     row_weight: Tensor  # [R, 1], 1 / (real tokens of the row * real tokens of the step)
     packing: Packing
     scores: Scores | None = None  # Fixed buffers, where they are wanted.
+    noise: Tensor | None = None  # [2, T, 1]: each token's random numbers, in a step that has dropout
 
 
 @dataclass
@@ -98,10 +99,9 @@ class Described(ABC):
         self.weights = {weight.role: weight for weight in weights}
 
     def revise(self, change: Callable[[Weight], Weight]) -> None:
-        """Replaces each weight. Those of their adapters follow them all."""
+        """Replaces each weight. What LoRA adds to them follows them all."""
         self.weights = {role: change(weight) for role, weight in self.weights.items()}
-        adapters = [weight.adapter for weight in self.weights.values() if weight.adapter]
-        self.weights |= {thin.role: thin for adapter in adapters for thin in (adapter.a, adapter.b)}
+        self.weights |= {added.role: added for weight in self.weights.values() for added in weight.additions}
 
     @abstractmethod
     def cost(self, sizes: Sizes) -> StageCost:

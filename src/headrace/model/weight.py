@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from headrace.formats import Narrow
 
@@ -22,6 +22,7 @@ Init = Literal[
     "log rates",  # of decay, for rates from 1 to 16
     "steps",  # Their softplus lies from 0.001 to 0.1.
 ]
+Section = Literal["attention", "experts", "mlp", "router", "embedding", "head"]  # as the options name them
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Weight:
     dtype: Literal["float32", "int64"] | None = None  # for a buffer that is not held in the run's precision
     groups: int = 1  # Each band of a matrix's rows takes its own band of the input's columns.
     transposed: bool = False  # The experts are stored as [E, in, out].
-    adaptable: bool = False  # Whether LoRA gives it an adapter.
+    section: Section | None = None
+    adaptable: bool = False  # Whether LoRA gives it an adapter, where its section is a target.
+    one_module: bool = False  # Its parts are one module in transformers, and so share an adapter.
     is_gain: bool = False  # of a norm
     centred: bool = False  # Uses find 1 + its value, in fp32.
 
@@ -48,6 +51,7 @@ class Weight:
     frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
     narrow: Narrow | None = None  # the format in which it is kept and moved. Uses find it expanded.
     adapter: "Adapter | None" = None
+    rows: "TokenRows | None" = None
 
     @property
     def name(self) -> str:
@@ -56,6 +60,19 @@ class Weight:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def additions(self) -> tuple["Weight", ...]:
+        """What LoRA trains in its place."""
+        thin = (self.adapter.a, self.adapter.b) if self.adapter else ()
+        return (*thin, self.rows.weight) if self.rows else thin
+
+    @property
+    def sides(self) -> tuple[tuple[int, ...], int]:
+        """The outputs of each projection that takes an adapter of its own, and their inputs."""
+        height, width = self.shape[:-3:-1] if self.transposed else self.shape[-2:]
+        apart = self.parts and self.kind != "experts" and not self.one_module
+        return (self.parts if apart else (height,)), width
 
     @property
     def needs_input(self) -> bool:
@@ -88,6 +105,14 @@ class Lora:
 
     rank: int
     alpha: float
+    targets: tuple[str, ...] = ("attention", "experts", "mlp")
+    dropout: float = 0.0
+
+
+class AdapterShape(NamedTuple):
+    rank: int
+    alpha: float
+    skipped: tuple[int, ...] = ()  # those projections of a stack that have no adapter
 
 
 @dataclass(frozen=True)
@@ -101,16 +126,32 @@ class Adapter:
     a: Weight
     b: Weight
     rank: int
-    scale: float
+    alpha: float
+    skipped: tuple[int, ...]
+    dropout: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
     @classmethod
-    def of(cls, base: Weight, lora: Lora) -> "Adapter":
-        *experts, height, width = base.shape
-        if base.transposed:
-            height, width = width, height
-        parts = base.parts if base.parts and not experts else (height,)
-        ranks = (lora.rank,) * len(parts)
+    def of(cls, base: Weight, shape: AdapterShape, dropout: float) -> "Adapter":
+        experts, (heights, width), rank = base.shape[:-2], base.sides, shape.rank
+        parts = tuple(height for number, height in enumerate(heights) if number not in shape.skipped)
+        ranks = (rank,) * len(parts)
         shared: dict[str, Any] = {"kind": base.kind, "chain": base.chain if experts else None, "decays": True}
         a = Weight(f"{base.role}_a", base.layer, (*experts, sum(ranks), width), init="uniform", parts=ranks, **shared)
-        b = Weight(f"{base.role}_b", base.layer, (*experts, height, lora.rank), init="zeros", parts=parts, **shared)
-        return cls(a, b, lora.rank, lora.alpha / lora.rank)
+        b = Weight(f"{base.role}_b", base.layer, (*experts, sum(parts), rank), init="zeros", parts=parts, **shared)
+        return cls(a, b, rank, shape.alpha, shape.skipped, 0.0 if experts else dropout)
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """A small weight that replaces the rows of some tokens in a frozen table. Decay would wear away what they knew."""
+
+    weight: Weight
+    tokens: tuple[int, ...]
+
+    @classmethod
+    def of(cls, table: Weight, tokens: tuple[int, ...]) -> "TokenRows":
+        return cls(Weight(f"{table.role}_rows", None, (len(tokens), table.shape[1]), "matrix"), tokens)

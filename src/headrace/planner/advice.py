@@ -76,8 +76,12 @@ def _other_arithmetic(options: Options) -> Iterator[_Change]:
     yield from ({**least, **batch} for batch in _smaller_batches(options))
 
 
+def _takes_adapters(options: Options) -> bool:
+    return not (options.mtp_loss_weight or options.router_bias_rate or options.freeze)
+
+
 def _adapters(options: Options) -> Iterator[_Change]:
-    if not (options.mtp_loss_weight or options.router_bias_rate):
+    if _takes_adapters(options):
         yield {"lora_rank": options.lora_rank or 8}
         yield {"lora_rank": options.lora_rank or 8, "weight_format": "mxfp8"}
 
@@ -87,7 +91,7 @@ def _four_bits(job: Job) -> Iterator[_Change]:
     options, model = job.options, job.build_model(torch.device("cpu"))
     experts = [weight for weight in model.base_weights if weight.kind == "experts"]
     wide = any(x.narrow is None or x.narrow.format.bits > 4 for x in experts)
-    if wide and all(narrow(x, NVFP4) for x in experts) and not (options.mtp_loss_weight or options.router_bias_rate):
+    if wide and all(narrow(x, NVFP4) for x in experts) and _takes_adapters(options):
         yield {"weight_format": "nvfp4"} | ({"lora_rank": options.lora_rank or 8} if job.training else {})
 
 

@@ -59,8 +59,10 @@ def candidates(job: Job) -> Iterator[Choice]:
 def _kernel_seconds(choice: Choice, machine: Machine) -> float:
     """No placement makes a step shorter than this."""
     costs, hardware = choice.costs, machine.hardware
-    works = [stage.forward for stage in costs.stages[:-1]] + [stage.backward for stage in costs.stages if choice.trains]
-    works += [x.saving_only or x.recompute or x.forward for x in costs.stages[1:-1] if choice.recompute]
+    first = choice.outline.first_trained
+    works = [stage.forward for stage in costs.stages[:-1]]
+    works += [stage.backward for stage in costs.stages[first:] if choice.trains]
+    works += [x.saving_only or x.recompute or x.forward for x in costs.stages[max(first, 1) : -1] if choice.recompute]
     return choice.micro_batches * sum(seconds(work, hardware) for work in works) + seconds(costs.update, hardware)
 
 
@@ -70,9 +72,10 @@ def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
     trained = sum(size for weight, size in shards.items() if not weight.frozen)
     values, state = (sum(size * each(x) for x, size in shards.items()) for each in (costs.values, costs.state))
     gradients = 0 if choice.placement.early else trained * costs.gradient_size
-    saved = sum(stage.saved for stage in costs.stages) * (choice.trains and not choice.recompute)
+    saving = costs.stages[choice.outline.first_trained :]
+    saved = sum(stage.saved for stage in saving) * (choice.trains and not choice.recompute)
     pinned_down = saved * choice.micro_batches if choice.by_block else saved + values + gradients
-    inputs = costs.block_input * (len(choice.outline.blocks) - 2) * (choice.micro_batches if choice.by_block else 1)
+    inputs = costs.block_input * len(choice.outline.backward_layers) * (choice.micro_batches if choice.by_block else 1)
     room = machine.available + machine.host * offloads
     return pinned_down > machine.available or values + gradients + state + inputs * choice.recompute > room
 

@@ -48,7 +48,7 @@ class Executor:
         self.totals = Totals.zeros(model.spec, world.size, storage.device)
         self._overflows = torch.zeros((), device=storage.device)  # ranks, as of the last "agree"
         self._passes: dict[int, _Pass] = defaultdict(_Pass)
-        self._trains = any(op.use and op.use.differentiates for op in plan.ops)
+        self._revisited = {op.use.stage for op in plan.ops if op.use and op.use.phase in ("recompute", "backward")}
         self._exchange_group = self.groups.get(Communicator("ep", COMPUTE))
         self.set_budget(
             first_budget(tokens, plan.mesh.ep, spec.experts, spec.top_k) if self._exchange_group else Budget(0, 0)
@@ -109,7 +109,7 @@ class Executor:
                 state.flow = flow if use.passes_on else {}
                 if not tape.saving:
                     tape.saved = None
-                if not self._trains:
+                if use.stage not in self._revisited:
                     del state.tapes[use.stage]
             case "loss" | "eval_loss":
                 gradients = self._gradients(op, declared) if use.differentiates else None
@@ -117,8 +117,8 @@ class Executor:
             case "backward":
                 tape, gradients = state.tapes.pop(use.stage), self._gradients(op, declared)
                 state.dflow = self.stages[use.stage].backward(weights, gradients, state.dflow, batch, tape)
-                if not use.passes_on:
-                    del self._passes[use.micro_batch]
+        if use.differentiates and not use.passes_on:
+            del self._passes[use.micro_batch]
 
     def _block_input(self, op: Op, state: _Pass, flow: Flow) -> Flow:
         """Keeps it in forward, and brings it back for recompute. Only the residual stream is ever parked."""

@@ -39,7 +39,7 @@ def buffer_bytes(plan: Plan, costs: Costs) -> dict[Buffer, int]:
 def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[str, int]) -> tuple[int, int]:
     """Their peak, alone and together with the resident gradients."""
     parked = {plan.outline.blocks[block][0] for block in plan.placement.inputs}
-    trains = any(use.differentiates for use in uses)
+    revisited = {use.stage for use in uses if use.phase in ("recompute", "backward")}
     # With one micro-batch the trainer allocates each gradient when backward first needs it.
     absent = {} if any(use.micro_batch for use in uses) else dict(gradients)
     allocated = sum(gradients.values()) - sum(absent.values())
@@ -57,10 +57,8 @@ def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[
         activations, both = max(activations, during), max(both, during + allocated)
         if use.keeps == "activations":
             own[use.stage] = stage.saved
-        elif use.phase == "forward":
-            own[use.stage] = stage.choice * trains + costs.block_input * (
-                use.keeps == "inputs" and use.stage not in parked
-            )
+        elif use.phase == "forward" and use.stage in revisited:
+            own[use.stage] = stage.choice + costs.block_input * (use.keeps == "inputs" and use.stage not in parked)
         held += own.get(use.stage, 0)
         if not use.passes_on and use.phase != "recompute":
             held -= sum(kept.pop(use.micro_batch).values())

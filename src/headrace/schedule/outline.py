@@ -58,6 +58,16 @@ class Outline:
         return {name: weight for name, weight in self.weights.items() if not weight.frozen}
 
     @cached_property
+    def first_trained(self) -> int:
+        """The stage at which backward ends."""
+        return next((index for index, stage in enumerate(self.stages) if stage.trained), len(self.stages) - 1)
+
+    @property
+    def backward_layers(self) -> range:
+        """The blocks between the embedding and the head that backward reaches."""
+        return range(max(self.stages[self.first_trained].block, 1), len(self.blocks) - 1)
+
+    @cached_property
     def blocks(self) -> list[list[int]]:
         """The indices of each block's stages."""
         blocks: dict[int, list[int]] = {}

@@ -42,6 +42,6 @@ def all_on_host(outline: Outline, *, recompute: bool, early: bool) -> Placement:
         values=chained,
         gradients=frozenset() if early else trained,
         state=trained,
-        inputs=frozenset(range(1, len(outline.blocks) - 1) if recompute else ()),
+        inputs=frozenset(outline.backward_layers if recompute else ()),
         early=early,
     )

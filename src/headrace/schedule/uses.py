@@ -27,21 +27,34 @@ def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[U
     return [Use(x.stage, batch, x.phase, x.keeps, x.passes_on) for leg, batch in order for x in leg]
 
 
+def _keeps(outline: Outline, stage: int) -> Literal["nothing", "activations"]:
+    return "activations" if stage >= outline.first_trained else "nothing"
+
+
+def _forward(outline: Outline, block: list[int], recompute: bool) -> list[Use]:
+    if recompute and block[-1] >= outline.first_trained:
+        return [Use(stage, 0, "forward", "inputs" if stage == block[0] else "nothing") for stage in block]
+    return [Use(stage, 0, "forward", _keeps(outline, stage)) for stage in block]
+
+
+def _backward(outline: Outline, block: list[int], recompute: bool) -> list[Use]:
+    last = max(stage for stage in block if outline.stages[stage].saves or stage == block[0])
+    again = [Use(stage, 0, "recompute", _keeps(outline, stage), stage < last) for stage in block if stage <= last]
+    back = [Use(stage, 0, "backward") for stage in reversed(block) if stage >= outline.first_trained]
+    return again + back if recompute else back
+
+
 def training_uses(outline: Outline, micro_batches: int, recompute: bool, by_block: bool = False) -> list[Use]:
-    """`by_block` takes all micro-batches through a block before the next, so that one arrival serves them all."""
+    """`by_block` takes all micro-batches through a block before the next, so that one arrival serves them all.
+
+    Backward ends at the first stage that is trained, and those before it keep nothing.
+    """
     embedding, *layers, (head,) = outline.blocks
     legs = [[Use(stage, 0, "forward", "activations") for stage in embedding]]  # It has nothing worth recomputing.
-    for block in layers:
-        if recompute:
-            legs.append([Use(stage, 0, "forward", "inputs" if stage == block[0] else "nothing") for stage in block])
-        else:
-            legs.append([Use(stage, 0, "forward", "activations") for stage in block])
+    legs += [_forward(outline, block, recompute) for block in layers]
     legs.append([Use(head, 0, "loss")])
-    for block in reversed(layers):
-        last = max(stage for stage in block if outline.stages[stage].saves or stage == block[0])
-        again = [Use(stage, 0, "recompute", "activations", stage < last) for stage in block if stage <= last]
-        legs.append((again if recompute else []) + [Use(stage, 0, "backward") for stage in reversed(block)])
-    if any(outline.stages[stage].trained for stage in embedding):
+    legs += [_backward(outline, outline.blocks[block], recompute) for block in reversed(outline.backward_layers)]
+    if outline.first_trained in embedding:
         legs.append([Use(stage, 0, "backward") for stage in reversed(embedding)])
     legs[-1][-1] = replace(legs[-1][-1], passes_on=False)
     return _repeat(legs, micro_batches, by_block)

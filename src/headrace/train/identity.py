@@ -17,6 +17,7 @@ from headrace.train.setup import Setup
 _PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
 _READING = 2  # It rises whenever a release turns some data into other rows than the release before.
+_FIRST_ADAPTERS = {"lora_targets": ["attention", "experts"], "train_tokens": ["none"]}  # before these were options
 
 
 def describe_run(setup: Setup, rows: Rows, weights_hash: str | None, eval_rows: Rows | None = None) -> dict[str, Any]:
@@ -37,7 +38,9 @@ def describe_run(setup: Setup, rows: Rows, weights_hash: str | None, eval_rows: 
 
 def _fixed_options(run: dict[str, Any]) -> dict[str, Any]:
     """An option that is younger than the checkpoint stands for its default there."""
-    fixed = {name: run["options"].get(name, getattr(Options, name)) for name in options_that_are(FIXED)}
+    defaults = json.loads(json.dumps({name: getattr(Options, name) for name in options_that_are(FIXED)}))
+    defaults |= _FIRST_ADAPTERS if run["options"].get("lora_rank") else {}
+    fixed = {name: run["options"].get(name, default) for name, default in defaults.items()}
     # The release that stored no "kept" drew a bare config's weights unquantised, whatever that config said.
     unquantized = "kept" not in run and run["weights"] is None and quantization_of(run["config"])
     return fixed | {"weight_format": "plain"} if unquantized and fixed["weight_format"] == "native" else fixed

@@ -7,6 +7,7 @@ from pathlib import Path
 from headrace.checkpoint.formats.manifest import list_checkpoints
 from headrace.checkpoint.formats.peft import PeftFormat
 from headrace.checkpoint.names import mtp
+from headrace.checkpoint.names.untying import untied_files
 from headrace.checkpoint.write.adapter_writer import AdapterWriter
 from headrace.checkpoint.write.merge import MergingWriter
 from headrace.checkpoint.write.publish import check_disk, free_bytes
@@ -75,12 +76,13 @@ def make_savers(setup: Setup, storage: Storage, small_files: Mapping[str, bytes]
     if not setup.model.lora:
         if setup.model.spec.mtp_loss_weight:
             small_files = mtp.announce(small_files, setup.model.spec, fresh=bool(layout.fresh))
-        saver = Saver(storage, layout.with_frozen_untrained(), small_files, world)
+        saver = Saver(storage, layout.with_frozen_untrained(setup.dtype), small_files, world)
         return saver, dict.fromkeys(list_exports(options), saver)
     peft = PeftFormat(setup.model, setup.family.names, storage.dtypes)
     small = peft.small_files(None if setup.source.bare else options.model, setup.source.commit, small_files)
     savers = {ADAPTER: Saver(storage, peft.state_layout, small, world, AdapterWriter(storage, peft, world))}
     if not options.no_export:
         merging = MergingWriter(storage, layout, peft, Path(options.output_dir) / ADAPTER, world)
-        savers[FINAL] = Saver(storage, layout, small_files, world, merging)
+        merged_files = untied_files(small_files) if setup.model.spec.tuning.unties else small_files
+        savers[FINAL] = Saver(storage, layout, merged_files, world, merging)
     return savers[ADAPTER], savers

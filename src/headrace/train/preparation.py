@@ -15,6 +15,7 @@ from headrace.train.logs.overview import show_overview
 from headrace.train.optim.learning_rate import peak_rate, warmup_steps
 from headrace.train.setup import Setup, check_may_fit
 from headrace.train.start import begin
+from headrace.train.tokens import with_token_rows
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def prepare(options: Options, world: World, display: Display, training: bool) ->
     steps = count_steps(shape.options, len(rows))
     scheduled = replace(shape.options, learning_rate=peak_rate(options), warmup_steps=warmup_steps(options, steps))
     with display.phase("Planning", announce=False):
+        scheduled, spec = with_token_rows(scheduled, start.spec, start.source, rows)
+        start = replace(start, spec=spec)
         setup = Setup(options, world, training, begun=(start, replace(shape, options=scheduled)))
     return Prepared(setup, data, rows, eval_rows, steps)
 

@@ -103,7 +103,8 @@ class Setup:
         """
         changed = self._hold_as_stored()
         world, job = self.world, self.job
-        untrained = sum(x.entry.nbytes for x in self.weights.layout.untrained.values()) * job.training
+        layout = self.weights.layout if self.model.lora else self.weights.layout.with_frozen_untrained(self.dtype)
+        untrained = sum(x.entry.nbytes for x in layout.untrained.values()) * job.training
         measured = this_machine(self.device, world, world.size, world.local_size)
         settled = replace(job, machine=job.machine.settled(measured, held=untrained / world.size))
         if changed or not self.choice.fits(settled.room):

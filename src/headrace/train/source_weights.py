@@ -9,6 +9,7 @@ from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
 from headrace.checkpoint.names.layout import Layout, match_layout, published_layout
 from headrace.checkpoint.names.tower import Tower
+from headrace.checkpoint.names.untying import with_both_tables
 from headrace.checkpoint.read.fingerprint import sample_weights
 from headrace.checkpoint.read.resume import fill_storage
 from headrace.checkpoint.read.source import Source
@@ -35,7 +36,8 @@ class SourceWeights:
     @cached_property
     def layout(self) -> Layout:
         if self.stored is not None:
-            return match_layout(self.model, self.names, self.stored, self.moving_bias)
+            stored = with_both_tables(self.stored, self.names) if self.model.spec.tuning.unties else self.stored
+            return match_layout(self.model, self.names, stored, self.moving_bias)
         layout = published_layout(self.model, self.names, self.dtype)
         if not self.source.wraps:
             return layout

@@ -24,6 +24,7 @@ from headrace.planner.machine import Machine, this_machine
 from headrace.runtime.device import choose_device
 from headrace.runtime.world import World
 from headrace.schedule.mesh import Mesh, choose_mesh
+from headrace.train.tokens import with_token_rows
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ def begin(asked: Options, world: World, training: bool) -> Start:
     if not source.bare:
         refuse_quantization(source.config)
     spec = orient(configure(published, options), family.names, source)
+    options, spec = with_token_rows(options, spec, source)
 
     # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
     node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
@@ -65,6 +67,8 @@ def begin(asked: Options, world: World, training: bool) -> Start:
         template_date=options.template_date or dates[0],
         aux_loss_coef=default_aux_loss_coef(spec, source.bare) if balance is None else balance,
         lora_alpha=lora.alpha if lora else None,
+        lora_targets=lora.targets if lora else (),
+        freeze=tuple(sorted(set(options.freeze))),
         gtp=mesh.gtp,
         ep=mesh.ep,
         egtp=mesh.egtp,

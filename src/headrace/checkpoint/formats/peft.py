@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,40 +18,72 @@ from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.families.family import Names
 from headrace.model.families.wrapping import TEXT_MODULE
-from headrace.model.weight import Weight
+from headrace.model.weight import Adapter, Lora, Weight
 
 ADAPTER_FILE = "adapter_model.safetensors"
+ROOT = "base_model.model."  # of every tensor's name
+ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of that name, they replace a table's rows.
 
 
-def _target(module: str, names: Names) -> str:
-    """PEFT adapts every module whose name ends so. The last word will do, unless another module has it too."""
-    leaf = module.rpartition(".")[2]
+def paths_of(weight: Weight, names: Names) -> list[str]:
+    """In transformers' model: the module of each projection in the weight or, for experts, their parameter."""
+    prefix = "" if weight.layer is None else layer_prefixes(names)[-1].format(n=weight.layer)
+    return [prefix + name.removesuffix(".weight") for name in names[weight.role][-1]]
+
+
+def _adapted_paths(weight: Weight, names: Names) -> list[str]:
+    skipped = weight.adapter.skipped if weight.adapter else None
+    return [] if skipped is None else [path for n, path in enumerate(paths_of(weight, names)) if n not in skipped]
+
+
+def _ending(weight: Weight, path: str, names: Names) -> str:
+    """PEFT adapts everything whose name ends so. The last word will do, unless another module has it too."""
+    within = path.removeprefix(layer_prefixes(names)[-1].format(n=weight.layer))
+    leaf = path.rpartition(".")[2]
     alike = {name for known in names.values() for name in known[-1] if name.endswith(f".{leaf}.weight")}
-    return module if len(alike) > 1 else leaf
+    return leaf if weight.section == "attention" and len(alike) == 1 else within
 
 
-def _targets(model: Model, names: Names) -> dict[str, str | list[str]]:
+def _targets(model: Model, names: Names) -> dict[str, Any]:
     """The entries of adapter_config.json that say what is adapted.
 
-    A wrapper's are whole names. Endings would match its tower too, and the modules of its text-only class, where PEFT
-    would find no adapter's tensors, and only warn.
+    Whole names are for an adapter that leaves some layers out, and for a wrapper. There, endings would match the tower
+    too, and the modules of the text-only class, where PEFT would find no adapter's tensors, and only warn.
     """
-    layer, modules, parameters = layer_prefixes(names)[-1], set[str](), set[str]()
-    wrapped = layer.startswith(TEXT_MODULE)
-    for base in model.adapters:
-        spelling = names[base.role][-1]
-        if base.kind == "matrix":
-            modules |= {name.rpartition(".")[0] for name in spelling}
-        else:
-            parameters |= {layer.format(n=base.layer) * wrapped + name for name in spelling}
-    targets: dict[str, str | list[str]] = {
-        "target_modules": sorted({_target(module, names) for module in modules}),
-        "target_parameters": sorted(parameters),
+    adapted = {path: weight for weight in model.adapters for path in _adapted_paths(weight, names)}
+    endings = {_ending(weight, path, names) for path, weight in adapted.items()}
+    others = (path for weight in model.base_weights for path in paths_of(weight, names) if path not in adapted)
+    suffixes = tuple(f".{ending}" for ending in endings)
+    whole = layer_prefixes(names)[-1].startswith(TEXT_MODULE) or any(path.endswith(suffixes) for path in others)
+    targets: dict[str, set[str]] = {"target_modules": set(), "target_parameters": set()}
+    for path, weight in adapted.items():
+        key = "target_parameters" if weight.kind == "experts" else "target_modules"
+        targets[key].add(path if whole else _ending(weight, path, names))
+    # Without a list of modules, PEFT would take its own default.
+    return {key: sorted(found) for key, found in targets.items() if found or key == "target_modules"}
+
+
+def plain_number(value: float) -> float:
+    return int(value) if value == int(value) else value
+
+
+def _settings(model: Model, lora: Lora, names: Names) -> dict[str, Any]:
+    targets = _targets(model, names)
+    own = {re.escape(path): x for weight, x in model.adapters.items() for path in _adapted_paths(weight, names)}
+    optional = {
+        "rank_pattern": {path: x.rank for path, x in own.items() if x.rank != lora.rank},
+        "alpha_pattern": {path: plain_number(x.alpha) for path, x in own.items() if x.alpha != lora.alpha},
+        "trainable_token_indices": {paths_of(x, names)[0]: list(x.rows.tokens) for x in model.weights if x.rows},
     }
-    if wrapped:
-        any_layer = r"\d+".join(map(re.escape, layer.split("{n}")))
-        targets["target_modules"] = f"{any_layer}({'|'.join(map(re.escape, sorted(modules)))})"
-    return {key: value for key, value in targets.items() if value}
+    return {
+        "r": lora.rank,
+        "lora_alpha": plain_number(lora.alpha),
+        "lora_dropout": 0.0 if "target_parameters" in targets else lora.dropout,  # PEFT refuses the two together.
+        "bias": "none",
+        "inference_mode": True,
+        **targets,
+        **{key: value for key, value in optional.items() if value},
+    }
 
 
 class PeftFormat:
@@ -57,29 +91,34 @@ class PeftFormat:
 
     def __init__(self, model: Model, names: Names, dtypes: Mapping[str, torch.dtype]) -> None:
         assert model.lora is not None
-        self.lora, self.adapted = model.lora, {base.name: base for base in model.adapters}
+        self.adapted = {base.name: base for base in model.weights if base.additions}
         self.dtype = dtypes.get("master", dtypes["value"])
         self.entries: dict[Weight, list[Entry]] = {}
-        self._targets = _targets(model, names)
+        self._settings = _settings(model, model.lora, names)
         self._interleaved: set[Weight] = set()
-        for base, adapter in model.adapters.items():
-            a, b = adapter.a, adapter.b
-            spelling = names[base.role][-1]  # as transformers' modules are named in memory
-            modules = [name.rpartition(".")[0] for name in spelling]
-            if base.kind == "matrix":
-                shapes = {weight: [(rows, weight.shape[1]) for rows in weight.parts] for weight in (a, b)}
-            else:
-                self._interleaved.add(b)
-                # PEFT wraps the experts' module once for each parameter. FC1 comes first, and so ends up inside.
-                modules = [modules[0] + ".base_layer" * (base.role == "fc1")]
-                (experts, height, _), width = b.shape, a.shape[2]  # The base may be [E, in, out].
-                shapes = {a: [(experts * adapter.rank, width)], b: [(height, adapter.rank * experts)]}
-            prefix = "base_model.model." + layer_prefixes(names)[-1].format(n=base.layer)
-            for weight, letter in ((a, "A"), (b, "B")):
-                self.entries[weight] = [
-                    float_entry(f"{prefix}{module}.lora_{letter}.weight", self.dtype, shape)
-                    for module, shape in zip(modules, shapes[weight], strict=True)
-                ]
+        for base in self.adapted.values():
+            if base.adapter:
+                self._add_adapter(base, base.adapter, _adapted_paths(base, names))
+            if base.rows:
+                name = ROOT + paths_of(base, names)[0] + ROWS
+                self.entries[base.rows.weight] = [float_entry(name, self.dtype, base.rows.weight.shape)]
+
+    def _add_adapter(self, base: Weight, adapter: Adapter, modules: list[str]) -> None:
+        a, b = adapter.a, adapter.b
+        if base.kind == "experts":
+            self._interleaved.add(b)
+            # PEFT wraps the experts' module once for each parameter. FC1 comes first, and so ends up inside.
+            inside = base.role == "fc1" and replace(base, role="fc2").name in self.adapted
+            modules = [modules[0].rpartition(".")[0] + ".base_layer" * inside]
+            (experts, height, _), width = b.shape, a.shape[2]  # The base may be [E, in, out].
+            shapes = {a: [(experts * adapter.rank, width)], b: [(height, adapter.rank * experts)]}
+        else:
+            shapes = {weight: [(rows, weight.shape[1]) for rows in weight.parts] for weight in (a, b)}
+        for weight, letter in ((a, "A"), (b, "B")):
+            self.entries[weight] = [
+                float_entry(f"{ROOT}{module}.lora_{letter}.weight", self.dtype, shape)
+                for module, shape in zip(modules, shapes[weight], strict=True)
+            ]
 
     @property
     def state_layout(self) -> Layout:
@@ -90,18 +129,12 @@ class PeftFormat:
         self, base_model: str | None, commit: str | None, of_model: Mapping[str, bytes]
     ) -> dict[str, bytes]:
         """The small files of an adapter's folder. With a config.json, it would pass for a model's."""
-        alpha = self.lora.alpha
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base_model,
             "revision": commit,
-            "r": self.lora.rank,
-            "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
-            "lora_dropout": 0.0,
-            "bias": "none",
-            "inference_mode": True,
-            **self._targets,
+            **self._settings,
         }
         others = {name: content for name, content in of_model.items() if name != "config.json"}
         return {**others, ADAPTER_CONFIG: json_bytes(config)}

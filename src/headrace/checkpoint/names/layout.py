@@ -63,10 +63,11 @@ class Layout:
     def entries(self) -> list[Entry]:
         return [part.entry for part in self.parts.values()] + [stored.entry for stored in self.untrained.values()]
 
-    def with_frozen_untrained(self) -> "Layout":
-        """Frozen weights come from the source too, since a run may hold them rounded or quantised."""
-        frozen = (name for name, part in self.parts.items() if part.weight.frozen and not part.weight.dtype)
-        copied = {name: self.stored[name] for name in frozen if name in self.stored}
+    def with_frozen_untrained(self, dtype: torch.dtype) -> "Layout":
+        """Frozen weights come from the source too, where a run in `dtype` holds them rounded."""
+        frozen = {name: part for name, part in self.parts.items() if part.weight.frozen and not part.weight.dtype}
+        rounded = (x for x, part in frozen.items() if torch.promote_types(TYPES[part.entry.dtype], dtype) != dtype)
+        copied = {name: self.stored[name] for name in rounded if name in self.stored}
         parts = {name: part for name, part in self.parts.items() if name not in copied}
         return replace(self, parts=parts, untrained={**self.untrained, **copied})
 

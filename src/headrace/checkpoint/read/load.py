@@ -127,6 +127,14 @@ def _initial(weight: Weight, std: float, key: int, start: int, count: int, devic
             return torch.full((count,), float(weight.init == "ones"), device=device)
 
 
+def initial_values(weight: Weight, spec: Spec, seed: int, start: int, count: int, device: torch.device) -> Tensor:
+    values = _initial(weight, spec.init_std, make_key(seed, weight.name), start, count, device)
+    if weight.zero_row is not None:
+        first = weight.zero_row * weight.shape[1] - start
+        values[max(first, 0) : max(first + weight.shape[1], 0)] = 0
+    return values
+
+
 def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, seed: int) -> None:
     """As in transformers, PEFT and Mamba. An element's value depends on the seed, its weight's name and its index."""
     for weight in weights:
@@ -137,8 +145,4 @@ def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, 
             continue
         for start in own[::_PIECE]:
             count = min(_PIECE, own.stop - start)
-            values = _initial(weight, spec.init_std, make_key(seed, weight.name), start, count, storage.device)
-            if weight.zero_row is not None:
-                first = weight.zero_row * weight.shape[1] - start
-                values[max(first, 0) : max(first + weight.shape[1], 0)] = 0
-            shard.write(start, values)
+            shard.write(start, initial_values(weight, spec, seed, start, count, storage.device))

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import torch
+
 from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.formats.peft import PeftFormat
 from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
 from headrace.checkpoint.names.layout import Layout, match_layout
-from headrace.checkpoint.read.load import initialize_weights, load_weights
+from headrace.checkpoint.read.load import initial_values, initialize_weights, load_weights, read_elements
 from headrace.checkpoint.write.writer import THREADS
 from headrace.model.build import Model
 from headrace.model.families.family import Names
@@ -70,6 +72,22 @@ def _restore_adapters(checkpoint: Manifest, storage: Storage, peft: PeftFormat) 
         _restore_moments(checkpoint, storage, peft.state_layout)
 
 
+def _start_token_rows(storage: Storage, model: Model, layout: Layout, seed: int) -> None:
+    """As the table has them. That may be sharded, so they come from where it came from."""
+    for table in model.weights:
+        if table.rows is None:
+            continue
+        name = next(name for name, part in layout.parts.items() if part.weight == table)
+        shard, width = storage.shards[table.rows.weight.name], table.shape[1]
+        for place, token in enumerate(table.rows.tokens):
+            if name in layout.stored:
+                row = torch.cat([*read_elements(layout.stored[name], range(token * width, (token + 1) * width))])
+            else:
+                row = initial_values(table, model.spec, seed, token * width, width, storage.device)
+                row = row.to(storage.dtypes["value"])
+            shard.write(place * width, row)
+
+
 def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> None:
     for place, kind in manifest.MOMENTS.items():
         if kind in storage.dtypes:
@@ -112,3 +130,4 @@ def fill_storage(
             _restore_adapters(checkpoint, storage, peft)
         else:
             initialize_weights(storage, peft.entries, model.spec, seed)
+            _start_token_rows(storage, model, layout, seed)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.convert.row_reader import cut
+from headrace.checkpoint.convert.change import Change
 from headrace.checkpoint.formats.peft import PeftFormat
 from headrace.checkpoint.formats.tensor_files import Stored
 from headrace.checkpoint.names.layout import Layout
@@ -23,21 +23,6 @@ from headrace.runtime.world import World
 
 def _same(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a, b) or torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-
-
-def _add_products(values: Tensor, first: int, factors: list[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Tensor:
-    """`values` are the elements, from `first` on, of a weight that stacks one matrix for each pair of A and B."""
-    merged, top = torch.empty_like(values, dtype=dtype), 0
-    for a, b in factors:
-        width = a.shape[1]
-        touched = range(max(first // width - top, 0), min(-(-(first + len(values)) // width) - top, len(b)))
-        for rows in cut(touched, width):
-            start = (top + rows.start) * width - first
-            delta = (b[rows.start : rows.stop] @ a).flatten()[max(-start, 0) : len(values) - start]
-            part = slice(max(start, 0), max(start, 0) + len(delta))
-            merged[part] = torch.where(delta == 0, values[part], values[part] + delta)  # Adding 0 would change -0.
-        top += len(b)
-    return merged
 
 
 class MergingWriter(ShardWriter):
@@ -60,19 +45,11 @@ class MergingWriter(ShardWriter):
             raise self._changed()
 
     def _values(self, owned: Owned, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
-        factors, size = self._factors(owned.weight), writer.BUFFER_BYTES // dtype.itemsize
+        adapted, size = self.peft.adapted.get(owned.weight), writer.BUFFER_BYTES // dtype.itemsize
+        change = Change(adapted, self._read) if adapted else None
         for start in range(0, len(elements), size):
             base = self._base(owned, part := elements[start : start + size], dtype)
-            yield _add_products(base, part.start, factors, dtype) if factors else base
-
-    def _factors(self, name: str) -> list[tuple[Tensor, Tensor]]:
-        """The right and the left factor of what each matrix in that weight gains, in fp32."""
-        if (base := self.peft.adapted.get(name)) is None or (adapter := base.adapter) is None:
-            return []
-        a, b = self._read(adapter.a).float(), self._read(adapter.b).float().mul_(adapter.scale)
-        if base.kind == "experts":
-            return list(zip(b.mT, a.mT, strict=True) if base.transposed else zip(a, b, strict=True))
-        return list(zip(a.split(adapter.rank), b.split(list(adapter.b.parts)), strict=True))
+            yield change.apply(base, part.start, dtype) if change else base
 
     def _read(self, weight: Weight) -> Tensor:
         values, shard = self.peft.read(weight, self._stored), self.storage.shards[weight.name]

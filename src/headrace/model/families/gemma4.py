@@ -41,7 +41,7 @@ def _attention(config: Any, layer: int, window: int | None) -> Part:
 def _experts(config: Any) -> Block:
     eps, count, top_k = config.rms_norm_eps, config.num_experts, config.top_k_experts
     return (
-        Norm("router_norm", eps),
+        Norm("router_norm", eps, within="router"),
         Router(experts=count, rule=Rule(top_k, True, 1.0), logit_scale=config.hidden_size**-0.5),
         ExpertScales(count),
         Norm("experts_norm", eps, residual="aside"),

@@ -15,8 +15,8 @@ from headrace.model.spec import Spec
 def _feed_forward(config: Any) -> Block:
     width, branch = config.shared_intermediate_size, float(config.residual_multiplier)
     if not config.num_local_experts:
-        return (Mlp(width=width, eps=config.rms_norm_eps, scale=branch),)
-    return granitemoe.experts(config, SharedExpert(width=width, scale=branch))
+        return (Mlp(width=width, eps=config.rms_norm_eps, scale=branch, one_module=True),)
+    return granitemoe.experts(config, SharedExpert(width=width, scale=branch, one_module=True))
 
 
 def _describe(config: Any) -> Spec:

@@ -20,7 +20,7 @@ from headrace.model.parts.norm import norm_backward
 from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
-from headrace.model.weight import Weight, bias, gain, matrix
+from headrace.model.weight import Section, Weight, bias, gain, matrix
 from headrace.work import StageCost, Work
 
 
@@ -73,6 +73,10 @@ class Attention(Part):
     @property
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,) if self.rope else ()
+
+    @property
+    def section(self) -> Section:
+        return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
         return [AttentionStage(self, site)]
@@ -144,7 +148,7 @@ class AttentionStage(Stage):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         part, hidden = self.part, flow["hidden"]
         angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
-        lows: Lows = {}
+        lows = Lows(batch)
         qkv = dense(self.weights[self.projection], weights, rms_norm(hidden, weights["attention_norm"], part.eps), lows)
         sinks = weights["sinks"].to(torch.float32, copy=True) if part.sinks else None
         q, k, v = self._operands(weights, qkv, angles)

@@ -11,7 +11,7 @@ from headrace.model.part import Part, Site, require
 from headrace.model.plain import Call, PlainStage
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Stage
-from headrace.model.weight import Weight, bias, gain, matrix
+from headrace.model.weight import Section, Weight, bias, gain, matrix
 from headrace.work import StageCost, Work
 
 
@@ -32,6 +32,10 @@ class GatedConvolution(Part):
 
     def __post_init__(self) -> None:
         require_taps(self.taps)
+
+    @property
+    def section(self) -> Section:
+        return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
         return [GatedConvolutionStage(self, site)]

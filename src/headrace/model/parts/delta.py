@@ -12,7 +12,7 @@ from headrace.model.part import Part, Site
 from headrace.model.parts.convolution import require_taps, taps_of
 from headrace.model.parts.recurrent import Columns, Form, Heads, RecurrentStage, rate_weights
 from headrace.model.stage import Stage
-from headrace.model.weight import Weight, gain, matrix
+from headrace.model.weight import Section, Weight, gain, matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,10 @@ class DeltaRule(Part):
     def __post_init__(self) -> None:
         self.heads.check()
         require_taps(self.taps)
+
+    @property
+    def section(self) -> Section:
+        return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
         return [(_ByGroup if self.by_group else DeltaStage)(self, site)]

@@ -1,7 +1,7 @@
 """The first stage: token ids to the residual stream, and the tables of angles that the parts ask for."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -36,15 +36,28 @@ class EmbeddingStage(Stage):
 
     def __init__(self, part: Embedding, site: Site, tables: Sequence[RopeTable], keeps: bool) -> None:
         self.part, self.tables, self.keeps = part, tables, keeps
+        self.device = site.device
         self.writes = ["hidden", *["embedded"] * keeps, *(entry for table in tables for entry in table.rope.entries)]
         shape = (part.vocab_size, site.hidden_size)
-        super().__init__(Weight("embedding", None, shape, "table", zero_row=part.pad_token, chain="dense", decays=True))
+        table = Weight("embedding", None, shape, "table", zero_row=part.pad_token, chain="dense", decays=True)
+        super().__init__(replace(table, section="embedding"))
+
+    def revise(self, change: Callable[[Weight], Weight]) -> None:
+        super().revise(change)
+        if rows := self.weights["embedding"].rows:
+            places = torch.full((self.part.vocab_size,), -1, dtype=torch.int32)
+            places[list(rows.tokens)] = torch.arange(len(rows.tokens), dtype=torch.int32)
+            self._places = places.to(self.device)  # of each token among the trained rows, or -1
 
     def _scale(self, dtype: torch.dtype) -> float:
         return torch.tensor(self.part.scale, dtype=dtype).item() if self.part.rounds_scale else self.part.scale
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         embedded = weights["embedding"].index_select(0, batch.tokens)
+        if rows := self.weights["embedding"].rows:
+            places = self._places.index_select(0, batch.tokens)
+            trained = weights[rows.weight.role].index_select(0, places.clamp(min=0))
+            torch.where(places[:, None] >= 0, trained, embedded, out=embedded)
         if self.part.scale != 1:
             embedded *= self._scale(embedded.dtype)
         flow = {"hidden": embedded if self.part.streams == 1 else torch.cat([embedded] * self.part.streams, 1)}
@@ -55,7 +68,8 @@ class EmbeddingStage(Stage):
         return flow
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        if (gradient := gradients.get("embedding")) is None:
+        rows = self.weights["embedding"].rows
+        if (gradient := gradients.get(rows.weight.role if rows else "embedding")) is None:
             return {}
         dembedded = dflow["hidden"]
         if self.part.streams > 1:
@@ -67,15 +81,15 @@ class EmbeddingStage(Stage):
         skipped = batch.lengths.flatten() == 0
         if self.part.pad_token is not None:
             skipped |= batch.tokens == self.part.pad_token
-        embedding_backward(
-            dembedded, batch.tokens.masked_fill(skipped, -1), gradient.buffer, self._scale(dembedded.dtype)
-        )
+        places = self._places.index_select(0, batch.tokens) if rows else batch.tokens
+        embedding_backward(dembedded, places.masked_fill(skipped, -1), gradient.buffer, self._scale(dembedded.dtype))
         return {}
 
     def cost(self, sizes: Sizes) -> StageCost:
         hidden, angles = sizes.hidden, sizes.tokens * sum(table.rope.turned for table in self.tables) * FP32
+        rows = Work(traffic=4 * hidden, kernels=5, transient=hidden) if self.weights["embedding"].rows else Work()
         return StageCost(
-            Work(traffic=2 * hidden + 4 * angles, kernels=1 + 8 * len(self.tables), transient=hidden),
+            Work(traffic=2 * hidden + 4 * angles, kernels=1 + 8 * len(self.tables), transient=hidden) + rows,
             Work(traffic=3 * hidden, kernels=8, transient=hidden * self.part.streams),
             saved=angles + hidden * self.keeps,
             sweeps=0,

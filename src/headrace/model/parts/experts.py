@@ -25,7 +25,7 @@ from headrace.model.part import Part, Site, require
 from headrace.model.parts.router import ROUTING
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, training_flops, without
-from headrace.model.weight import Weight
+from headrace.model.weight import Section, Weight
 from headrace.work import StageCost, Work
 
 
@@ -49,6 +49,10 @@ class Experts(Part):
     @property
     def takes(self) -> tuple[str, ...]:
         return self.reads
+
+    @property
+    def section(self) -> Section:
+        return "experts"
 
     def stages(self, site: Site) -> list[Stage]:
         size = self.size or site.hidden_size

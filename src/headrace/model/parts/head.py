@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
+from torch import Tensor
 
 from headrace.kernels.dense import accumulate_product
 from headrace.kernels.loss import cross_entropy
 from headrace.kernels.norm import rms_norm
 from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site
+from headrace.model.parts.head_additions import HeadAdapter, HeadRows
 from headrace.model.parts.norm import norm_backward
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, LossStage, Stage, Tally, Tape, Weights
@@ -46,32 +48,53 @@ class HeadStage(LossStage):
         even = words // _ALIGNMENT * _ALIGNMENT if words % 8 else 0
         self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, words}))]
         super().__init__(gain(part.norm, site.layer, site.hidden_size))
-        self.weights["head"] = table if part.tied else replace(table, role="head", zero_row=None)
+        own = replace(table, role="head", zero_row=None, section="head", adaptable=True)
+        self.weights["head"], self.device = table if part.tied else own, site.device
+
+    def revise(self, change: Callable[[Weight], Weight]) -> None:
+        super().revise(change)
+        if rows := self.weights["head"].rows:
+            self._tokens = torch.tensor(rows.tokens).to(self.device)
+
+    def _additions(self, weights: Weights, x: Tensor, batch: Batch) -> tuple[HeadAdapter | None, HeadRows | None]:
+        head = self.weights["head"]
+        adapter = HeadAdapter(head, head.adapter, weights, x, batch, self.vocabulary) if head.adapter else None
+        return adapter, HeadRows(head.rows, self._tokens, weights, x) if head.rows else None
 
     def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
         part, hidden, head = self.part, flow["hidden"], weights["head"]
         x = rms_norm(hidden, weights[part.norm], part.eps)
         dx = torch.empty_like(x)
+        adapter, rows = self._additions(weights, x, batch)
+        additions = [addition for addition in (adapter, rows) if addition]
         weight = None if gradients is None else batch.target_weight
         # Zeros, because a CPU's bf16 product reads the padding behind a row, and NaN times 0 is NaN.
         buffer = x.new_zeros(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
         for start in range(0, len(x), self.chunk):
             chunk = slice(start, start + self.chunk)
             logits = buffer[: len(x[chunk]), : len(head)]
+            if adapter:
+                adapter.start_logits(chunk, logits)
             for words in self.vocabulary:
-                accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=False)
+                accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=adapter is not None)
+            if rows:
+                rows.replace_logits(chunk, logits)
             losses = cross_entropy(logits, batch.targets[chunk], part.scale, weight, part.cap)
             tally.loss.add_(losses.sum())
             if gradients is None and batch.scores is not None:  # The scale and the cap keep the logits' order.
                 batch.scores.losses[chunk].copy_(losses)
                 batch.scores.hits[chunk].copy_(logits.argmax(-1) == batch.targets[chunk])
             if gradients is not None:  # `logits` now holds their gradient.
+                for addition in additions:
+                    addition.backward(gradients, chunk, logits)
                 for words in self.vocabulary:
                     accumulate_product(logits[:, words], head[words], dx[chunk], accumulate=words.start > 0)
                 if dhead := gradients.get("head"):
                     accumulate_product(logits.T, x[chunk], dhead.buffer, dhead.accumulate or start > 0)
         if gradients is None:
             return {}
+        for addition in additions:
+            addition.finish(gradients, dx)
         return {"hidden": norm_backward(part.norm, weights, gradients, dx, hidden, part.eps)}
 
     def cost(self, sizes: Sizes) -> StageCost:

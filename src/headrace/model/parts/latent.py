@@ -20,7 +20,7 @@ from headrace.model.parts.norm import norm_backward
 from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
-from headrace.model.weight import Weight, bias, gain, matrix
+from headrace.model.weight import Section, Weight, bias, gain, matrix
 from headrace.work import StageCost, Work
 
 _LATENT_EPS = 1e-6  # transformers does not hand the config's epsilon to these two norms.
@@ -49,6 +49,10 @@ class LatentAttention(Part):
     @property
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)
+
+    @property
+    def section(self) -> Section:
+        return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
         return [LatentAttentionStage(self, site)]
@@ -98,7 +102,7 @@ class LatentAttentionStage(Stage):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         part, hidden = self.part, flow["hidden"]
         angles = part.rope.angles(flow)
-        lows: Lows = {}
+        lows = Lows(batch)
 
         def project(role: str, x: Tensor) -> Tensor:
             return dense(self.weights[role], weights, x, lows)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from headrace.model.linear import cost_of_products, dense, dense_backward
+from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
 from headrace.model.part import Part, Site
 from headrace.model.plain import Call, PlainStage
 from headrace.model.sizes import Sizes
@@ -40,11 +40,13 @@ class _Into(Stage):
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         tape.saved = flow["normed"]
-        latent = dense(self.weights["latent_in"], weights, flow["normed"], {})
+        latent = dense(self.weights["latent_in"], weights, flow["normed"], Lows(batch))
         return {**without(flow, "hidden"), "residual": flow["hidden"], "normed": latent}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        dnormed = dense_backward(self.weights["latent_in"], weights, gradients, dflow["normed"], tape.saved, {})
+        dnormed = dense_backward(
+            self.weights["latent_in"], weights, gradients, dflow["normed"], tape.saved, Lows(batch)
+        )
         return {**without(dflow, "residual"), "hidden": dflow["residual"], "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:

@@ -11,7 +11,7 @@ from headrace.model.part import Part, Site
 from headrace.model.parts.convolution import require_taps, taps_of
 from headrace.model.parts.recurrent import Columns, Form, Heads, RecurrentStage, rate_weights
 from headrace.model.stage import Stage
-from headrace.model.weight import Weight, bias, gain, matrix
+from headrace.model.weight import Section, Weight, bias, gain, matrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,10 @@ class Mamba2(Part):
     def __post_init__(self) -> None:
         self.heads.check()
         require_taps(self.taps)
+
+    @property
+    def section(self) -> Section:
+        return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
         return [Mamba2Stage(self, site)]

@@ -11,7 +11,7 @@ from headrace.model.part import Part, Site, require
 from headrace.model.plain import Call, PlainStage
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Stage
-from headrace.model.weight import Weight, gain, matrix
+from headrace.model.weight import Section, Weight, gain, matrix
 from headrace.work import StageCost, Work
 
 _NOTHING = Work()
@@ -25,9 +25,14 @@ class Mlp(Part):
     eps: float
     activation: Activation = Activation()
     scale: float = 1.0  # of its result
+    one_module: bool = False  # for gate and up, in transformers
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
+
+    @property
+    def section(self) -> Section:
+        return "mlp"
 
     def stages(self, site: Site) -> list[Stage]:
         return [MlpStage(self, site)]
@@ -40,6 +45,7 @@ class SharedExpert(Part):
     scale: float = 1.0  # of its result
     gated: bool = False  # by a sigmoid for each token
     adds: bool = True  # to "hidden". Otherwise it starts that, with neither gate nor scale.
+    one_module: bool = False  # for gate and up, in transformers
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
@@ -48,14 +54,21 @@ class SharedExpert(Part):
     def reads(self) -> tuple[str, ...]:
         return ("hidden", "normed") if self.adds else ("normed",)
 
+    @property
+    def section(self) -> Section:
+        return "mlp"
+
     def stages(self, site: Site) -> list[Stage]:
         return [SharedExpertStage(self, site)]
 
 
-def projections(prefix: str, site: Site, width: int, activation: Activation) -> tuple[Weight, Weight]:
+def projections(
+    prefix: str, site: Site, width: int, activation: Activation, one_module: bool = False
+) -> tuple[Weight, Weight]:
+    widths, adaptable = (width,) * activation.inputs, width > 0
     return (
-        matrix(f"{prefix}_fc1", site.layer, (width,) * activation.inputs, site.hidden_size),
-        matrix(f"{prefix}_fc2", site.layer, site.hidden_size, width),
+        matrix(f"{prefix}_fc1", site.layer, widths, site.hidden_size, adaptable=adaptable, one_module=one_module),
+        matrix(f"{prefix}_fc2", site.layer, site.hidden_size, width, adaptable=adaptable),
     )
 
 
@@ -81,7 +94,7 @@ class MlpStage(PlainStage):
     def __init__(self, part: Mlp, site: Site) -> None:
         self.part = part
         norm = gain("mlp_norm", site.layer, site.hidden_size)
-        super().__init__(norm, *projections("dense", site, part.width, part.activation))
+        super().__init__(norm, *projections("dense", site, part.width, part.activation, part.one_module))
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         (hidden,) = inputs
@@ -98,7 +111,8 @@ class SharedExpertStage(PlainStage):
     def __init__(self, part: SharedExpert, site: Site) -> None:
         self.part, self.inputs = part, part.reads
         gate = matrix("shared_gate", site.layer, 1, site.hidden_size, chain=None)
-        super().__init__(*projections("shared", site, part.width, part.activation), *[gate] * part.gated)
+        matrices = projections("shared", site, part.width, part.activation, part.one_module)
+        super().__init__(*matrices, *[gate] * part.gated)
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         part, hidden, x = self.part, inputs[0], inputs[-1]

@@ -152,7 +152,8 @@ class TwoHeads(LossStage):
             return {}
         targets = batch.targets.roll(-1).masked_fill_(~_continues(batch), -1)
         ahead = replace(batch, targets=targets, target_weight=batch.mtp_weight * self.loss_weight)
-        gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}
+        if "head" in gradients:
+            gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}
         dflow = self.second.loss(weights, gradients, flow, ahead, replace(tally, loss=tally.mtp_loss))
         return {**dflow, "trunk": dtrunk["hidden"]}
 

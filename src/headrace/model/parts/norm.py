@@ -9,7 +9,7 @@ from headrace.kernels.norm import rms_norm, rms_norm_backward
 from headrace.model.part import Part, Site
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.model.weight import gain
+from headrace.model.weight import Section, gain
 from headrace.work import StageCost, Work
 
 
@@ -30,6 +30,7 @@ class Norm(Part):
     role: str
     eps: float
     residual: Literal["stays", "ends", "aside"] = "stays"  # Aside, it goes on as "residual".
+    within: Section | None = None  # for one that transformers counts as a piece of that module
 
     @property
     def writes(self) -> tuple[str, ...]:
@@ -38,6 +39,10 @@ class Norm(Part):
     @property
     def takes(self) -> tuple[str, ...]:
         return () if self.residual == "stays" else ("hidden",)
+
+    @property
+    def section(self) -> Section | None:
+        return self.within
 
     def stages(self, site: Site) -> list[Stage]:
         return [NormStage(self, site)]

@@ -24,7 +24,7 @@ from headrace.model.plain import Call, PlainStage
 from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Stage
-from headrace.model.weight import Weight, gain, matrix
+from headrace.model.weight import Section, Weight, gain, matrix
 from headrace.work import StageCost, Work
 
 
@@ -55,6 +55,10 @@ class PooledAttention(Part):
     @property
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)
+
+    @property
+    def section(self) -> Section:
+        return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
         return [PooledAttentionStage(self, site)]

@@ -130,7 +130,7 @@ class RecurrentStage(Stage):
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         form, hidden = self.form, flow["hidden"]
-        lows: Lows = {}
+        lows = Lows(batch)
         normed = rms_norm(hidden, weights["attention_norm"], form.eps)
         projected = self.arrange(dense(self.weights["mixer_in"], weights, normed, lows))
         del normed

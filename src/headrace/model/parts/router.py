@@ -10,11 +10,11 @@ from torch import Tensor
 
 from headrace.kernels.dense import product_fp32
 from headrace.kernels.routing import Routing, Rule, route, route_backward
-from headrace.model.linear import cost_of_products, dense_backward
+from headrace.model.linear import Lows, cost_of_products, dense_backward
 from headrace.model.part import Part, Site, require
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.model.weight import Weight, bias, matrix
+from headrace.model.weight import Section, Weight, bias, matrix
 from headrace.work import StageCost, Work
 
 ROUTING = ("experts", "gates", "tokens", "slots", "offsets")  # entries of the flow; see `Routing`
@@ -52,6 +52,10 @@ class Router(Part):
     @property
     def writes(self) -> tuple[str, ...]:
         return ROUTING
+
+    @property
+    def section(self) -> Section:
+        return "router"
 
     def stages(self, site: Site) -> list[Stage]:
         return [RouterStage(self, site)]
@@ -103,7 +107,8 @@ class RouterStage(Stage):
         dlogits = route_backward(saved.logits, routing, dflow["gates"], dmass, self.rule, weights["router"].dtype)
         if self.logit_scale != 1:
             dlogits *= self.logit_scale
-        dnormed = dense_backward(self.weights["router"], weights, gradients, dlogits, saved.x, {}, dflow.get("normed"))
+        router, lows = self.weights["router"], Lows(batch)
+        dnormed = dense_backward(router, weights, gradients, dlogits, saved.x, lows, dflow.get("normed"))
         return {**without(dflow, "gates"), "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:

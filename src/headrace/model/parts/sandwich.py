@@ -13,7 +13,7 @@ from headrace.model.parts.router import ROUTING
 from headrace.model.plain import Call, PlainStage
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
-from headrace.model.weight import Weight, gain
+from headrace.model.weight import Section, Weight, gain
 from headrace.work import StageCost, Work
 
 
@@ -39,6 +39,10 @@ class SandwichMlp(Part):
     @property
     def takes(self) -> tuple[str, ...]:
         return ("residual",) if self.beside_experts else ()
+
+    @property
+    def section(self) -> Section:
+        return "mlp"
 
     def stages(self, site: Site) -> list[Stage]:
         return [SandwichStage(self, site)]
@@ -83,6 +87,10 @@ class ExpertScales(Part):
     @property
     def writes(self) -> tuple[str, ...]:
         return ("gates",)
+
+    @property
+    def section(self) -> Section:
+        return "router"
 
     def stages(self, site: Site) -> list[Stage]:
         return [ExpertScalesStage(Weight("expert_scales", site.layer, (self.experts,), "vector", "ones"))]

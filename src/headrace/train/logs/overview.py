@@ -5,10 +5,13 @@ import ctypes
 import torch
 
 from headrace.data import Rows
+from headrace.data.packing.rows import counted
 from headrace.planner.advice import describe_batch, describe_residence, format_size, four_bits_hint
 from headrace.train.logs.display import Display
 from headrace.train.setup import Setup
 from headrace.train.step.inputs import describe_packing
+
+_MOST_LISTED = 12
 
 
 def _driver_version() -> int:
@@ -17,14 +20,31 @@ def _driver_version() -> int:
     return version.value
 
 
+def _describe_adapters(setup: Setup) -> str:
+    model, options = setup.model, setup.options
+    parameters = sum(addition.size for weight in model.weights for addition in weight.additions)
+    present = {weight.section for weight in model.adapters}
+    facts = [f"rank {options.lora_rank}, {parameters:,} parameters"]
+    facts += [f"on {', '.join(target for target in options.lora_targets if target in present)}"] * bool(present)
+    if options.lora_dropout:
+        facts.append(f"dropout {options.lora_dropout}{', but not on experts' * ('experts' in present)}")
+    if count := len({*model.spec.tuning.embedding_tokens, *model.spec.tuning.head_tokens}):
+        named = [word for word in options.train_tokens if word != "none"]
+        listed = f" ({' '.join(named)})" if len(named) == count <= _MOST_LISTED else ""
+        facts.append(f"the rows of {counted(count, 'token')}{listed}")
+    return "; ".join(facts)
+
+
 def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) -> None:
     options, spec, source = setup.options, setup.model.spec, setup.source
     parameters = sum(weight.size for weight in setup.model.base_weights)
     origin = "random weights" if source.bare else f"from {options.model}"
     display.say(f"Model: {setup.family.model_type}, {parameters:,} parameters, {origin}")
     if setup.model.lora:
-        adapters = sum(weight.size for weight in setup.model.weights) - parameters
-        display.say(f"Adapters: rank {options.lora_rank}, {adapters:,} parameters")
+        display.say(f"Adapters: {_describe_adapters(setup)}")
+    if options.freeze:
+        frozen = sum(weight.size for weight in setup.model.weights if weight.frozen)
+        display.say(f"Frozen: {', '.join(options.freeze)}, {frozen:,} parameters")
     if source.bare and any(source.config_file.parent.glob("*.safetensors")):
         display.warn("--model names a config.json, so the weights beside it are not used. Give the folder to use them.")
     if training and (untrained := list(setup.weights.layout.untrained)):

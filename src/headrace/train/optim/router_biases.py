@@ -10,7 +10,8 @@ class RouterBiases:
     def __init__(self, model: Model, storage: Storage, rate: float) -> None:
         self.rate = rate
         biases = [weight for weight in model.weights if weight.role == "selection_bias" and rate]
-        self.by_layer = {weight.layer: storage.shards[weight.name].real("value") for weight in biases}
+        moving = [weight for weight in biases if not model.spec.tuning.freezes(weight)]
+        self.by_layer = {weight.layer: storage.shards[weight.name].real("value") for weight in moving}
 
     def update(self, assignments: Tensor, commit: Tensor) -> None:
         """`assignments` [layers, E] are those of all ranks. In fp64 they are exact, and so is their comparison."""

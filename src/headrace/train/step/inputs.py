@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headrace.data import IGNORE, RowBatch, Rows
 from headrace.kernels.attention import Packing
+from headrace.kernels.noise import token_noise
 from headrace.model.stage import Batch, Scores
 from headrace.runtime.world import World
 
@@ -25,12 +26,18 @@ def upload(buffer: Tensor, values: np.ndarray) -> None:
 
 
 class Inputs:
-    def __init__(self, shape: tuple[int, int, int], packing: Packing, world: World, device: torch.device) -> None:
+    def __init__(
+        self, shape: tuple[int, int, int], packing: Packing, world: World, device: torch.device, noisy: bool = False
+    ) -> None:
         micro_batches, rows, seq_len = shape
         self.own = slice(world.rank, None, world.size)  # Dealt out in turn, so a short last batch is spread evenly.
         self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
         self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)
         tokens, targets, positions, lengths = self._grids
+        if noisy:  # A token's noise follows from its place in the global batch, however that is split.
+            places = torch.arange(micro_batches * rows * world.size * seq_len, dtype=torch.int32).view(-1, seq_len)
+            self._places = places[self.own].reshape(micro_batches, -1, 1).to(device)
+            self._noise = torch.zeros(2, *self._places.shape, dtype=torch.int32, device=device)
         self.batches = [
             Batch(
                 tokens=tokens[index].flatten(),
@@ -41,9 +48,14 @@ class Inputs:
                 mtp_weight=self._weights[1:2],
                 row_weight=self._weights[2:].view(micro_batches, rows, 1)[index],
                 packing=packing,
+                noise=self._noise[:, index] if noisy else None,
             )
             for index in range(micro_batches)
         ]
+
+    def draw(self, key: Tensor) -> None:
+        """New noise for each token. It is device work, so a graph replays it with the step's own `key`."""
+        self._noise.copy_(token_noise(key, self._places))
 
     def load(self, rows: RowBatch) -> tuple[int, int, int]:
         """Takes this rank's rows of the global batch. Returns all ranks' real tokens, targets and MTP targets."""

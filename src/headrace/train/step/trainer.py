@@ -13,6 +13,7 @@ import torch
 from headrace.data import RowBatch
 from headrace.hooks import GradientHook, ReadyGradient
 from headrace.kernels.attention import Packing
+from headrace.kernels.noise import make_key, mix
 from headrace.runtime.executor import Executor
 from headrace.runtime.totals import Totals
 from headrace.schedule.build import Variant
@@ -79,7 +80,9 @@ class Trainer:
         model, storage, choice, world = loaded.model, loaded.storage, loaded.choice, loaded.world
         self.loaded, self.storage, self.device = loaded, storage, storage.device
         self.cuda_graph, self.hooks = settings.cuda_graph, hooks
-        self.inputs = Inputs((choice.micro_batches, choice.rows, loaded.seq_len), packing, world, self.device)
+        self._drops = any(adapter.dropout for adapter in model.adapters.values())
+        shape = (choice.micro_batches, choice.rows, loaded.seq_len)
+        self.inputs = Inputs(shape, packing, world, self.device, noisy=self._drops)
         plan = choice.training_plan(variant) if variant else choice.plan
         self.executor = Executor(model, storage, plan, world, self.inputs.batches)
         if self.executor.needless_waits and variant is None:
@@ -104,8 +107,8 @@ class Trainer:
         totals = self.executor.totals
         self.executor.perform(op)
         match op.kind:
-            case "begin" if self._releases_gradients:
-                self.storage.release_gradients()
+            case "begin":
+                self._begin()
             case "ready":
                 self._finish_gradient(op)
             case "sum":
@@ -121,6 +124,12 @@ class Trainer:
                 for name in self._updated_last:
                     self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
                 self.biases.update(totals.tally.assignments, commit=self.optimizer.finish())
+
+    def _begin(self) -> None:
+        if self._releases_gradients:
+            self.storage.release_gradients()
+        if self._drops:
+            self.inputs.draw(mix(self.optimizer.updates ^ make_key(self.optimizer.adam.seed, "dropout")))
 
     def _finish_gradient(self, op: Op) -> None:
         name = str(op.weight)
