@@ -124,8 +124,9 @@ class PeftOracle(Oracle):
         stacks = [name for name, x in self.model.named_parameters() if x.ndim == 3 and ".experts." in name]
         modules = {name: x for name, x in self.model.named_modules() if not TOWER.search(name)}
         embedding = next(name for name, x in modules.items() if x is self.model.get_input_embeddings())
+        head = "lm_head" + ".base_layer" * wanted("lm_head", ["head"])
         tables = [
-            name for role, name in (("embedding", embedding), ("head", "lm_head")) if f"{role}_rows" in (tensors or ())
+            name for role, name in (("embedding", embedding), ("head", head)) if f"{role}_rows" in (tensors or ())
         ]
         config = LoraConfig(
             r=rank,

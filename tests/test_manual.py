@@ -110,13 +110,13 @@ def test_a_page_s_commands_and_examples_run(page, desk):
     if page != "README.md":  # The other pages go on from it.
         list(commands("".join(text for _, text in blocks("README.md", "bash")), variables))
     if "runs/chats" in script and not re.search(r"headrace train|\.fit\(", script):
-        assert cli.main(["train", "run.yaml"]) == 0
+        assert cli.main(["train", "run.yaml", *["--lora-rank", "2"] * ("runs/chats/adapter" in script)]) == 0
     for language, text in examples(page):
         if language == "python":
             exec(compile(text, page, "exec"), names)
             continue
         for words in commands(text, variables):
-            if words[0] == "train":  # A page may show several ways to start the same run.
+            if words[0] == "train" and "--adapter" not in words:  # A page may show several ways to start the same run.
                 shutil.rmtree("runs", ignore_errors=True)
             assert cli.main(words) == 0, words
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from headrace.checkpoint.names.experts import LAYOUTS
+from headrace.commands.generate.request import SHARED, Request
 from headrace.commands.launch import LAUNCHER, launch
 from headrace.commands.what_to_score import options_to_score
 from headrace.config import Options, flag, load_options
@@ -54,16 +55,35 @@ def _add_options(parser: argparse.ArgumentParser, shown: Sequence[str] | None = 
 
 
 def _add_convert(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SRC", help="a hub id, a model folder, or a folder of torch's shards")
+    parser.add_argument("source", metavar="SRC", help="a hub id, a model folder, torch's shards, or an adapter")
     parser.add_argument("target", metavar="DST", help="the folder to write")
     for name, choices, text in (
         ("--dtype", ("bfloat16", "float16", "float32"), "default: the source's, or bfloat16 for an FP8 source"),
         ("--quantize", ("fp8",), "store the projections as E4M3, in blocks of 128 x 128"),
         ("--layout", LAYOUTS, "of the experts in DST (default: the one in which the family is published)"),
+        ("--adapter", None, "a LoRA adapter to merge into SRC"),
         ("--revision", None, "the branch, tag or commit of a SRC on the hub (default: main)"),
-        ("--config", None, "a model folder, hub id or config.json that describes SRC (default: SRC)"),
+        (
+            "--config",
+            None,
+            "a model folder, hub id or config.json that describes SRC (default: SRC, or an adapter's base)",
+        ),
     ):
         parser.add_argument(name, choices=choices, default=None, metavar="|".join(choices or "M"), help=text)
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    texts = {"adapter": "a LoRA adapter to merge in", "seed": "for sampling", "dtype": "default: the model's own"}
+    texts |= {"model": "a hub id or a model folder"}
+    for field in (field for field in dataclasses.fields(Options) if field.name in SHARED):
+        parser.add_argument(flag(field.name), metavar="X", help=texts.get(field.name, field.metadata["help"]))
+    add = parser.add_argument
+    add("--prompt", default=None, metavar="TEXT", help="default: each line of the standard input, as one chat")
+    add("--system", default=None, metavar="TEXT", help="a system message")
+    add("--chat", type=Path, default=None, metavar="FILE", help="JSON with the `messages` so far, and any `tools`")
+    add("--raw", action="store_true", default=False, help="continue the text, without the chat template")
+    add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    add("--temperature", type=float, default=0.0, metavar="X", help="default: 0, which is greedy")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,6 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--json", action="store_true", default=False, help="print one JSON object")
     _add_options(plan, ("Model", "Data", "Training", "Optimizer", "Adapters", "Placement", "Execution"))
     _add_convert(command("convert", "rewrite a checkpoint as a model folder", "SRC DST [options]"))
+    _add_generate(command("generate", "answer a prompt or a chat, through transformers", "--model M [options]"))
     report = command("report", "write DIR/report.html, for a run that is finished or still going", "DIR")
     report.add_argument("folder", type=Path, metavar="DIR", help="the run's --output-dir")
     return parser
@@ -105,6 +126,7 @@ def _unknown_option(namespace: argparse.Namespace, words: Sequence[str]) -> User
     known = vars(namespace).keys() - _POSITIONAL
     if "run_file" in namespace:  # Then it takes all of `Options`, of which only those given are in the namespace.
         known |= {field.name for field in dataclasses.fields(Options)}
+    known |= set(SHARED if namespace.command == "generate" else ())
     command = f"headrace {namespace.command}"
     return UserError(f"`{command}` has no option {name}. {suggestion(name, [*map(flag, known)], command)}")
 
@@ -131,6 +153,14 @@ def _run(arguments: Sequence[str] | None) -> int:
         from headrace.commands.convert import run_convert
 
         run_convert(**flags)
+        return 0
+
+    if command == "generate":
+        options = Options(**{name: flags.pop(name) for name in SHARED if name in flags})
+        request = Request(options=options, **flags)
+        from headrace.commands.generate.answering import run_generate
+
+        run_generate(request)
         return 0
 
     if command == "data":

@@ -56,6 +56,7 @@ class Options:
     revision: str | None = _option(
         "Model", KEPT, None, "the branch, tag or commit of a --model on the hub (default: main)"
     )
+    adapter: str | None = _option("Model", FREE, None, "a LoRA adapter for the model, to score or to train on from")
     dtype: Literal["bfloat16", "float32"] = _option("Model", FIXED, "bfloat16", "precision of weights and activations")
     weight_format: Literal["native", "plain", "mxfp8", "nvfp4"] = _option(
         "Model", FIXED, "native", "the form in which layers' matrices are held; native keeps a frozen source's own"
@@ -246,9 +247,9 @@ class Options:
 
     def _check_what_is_trained(self) -> None:
         for name in ("lora_alpha", "lora_targets", "lora_dropout", "train_tokens"):
-            if getattr(self, name) not in (None, (), 0, ("none",)) and not self.lora_rank:
+            if getattr(self, name) not in (None, (), 0, ("none",)) and not self.adapts:
                 raise UserError(f"{flag(name)} is for adapters, and this run has none. Give --lora-rank as well.")
-        if self.freeze and self.lora_rank:
+        if self.freeze and self.adapts:
             raise UserError("--freeze is for whole weights, and LoRA freezes them all. Choose with --lora-targets.")
         if unknown := [word for word in self.lora_targets if word not in LORA_TARGETS]:
             raise UserError(f"--lora-targets cannot be {unknown[0]!r}. Choose from {', '.join(LORA_TARGETS)}.")
@@ -262,6 +263,11 @@ class Options:
         """What the caller set, also where that is the default."""
         values = {name: getattr(self, name) for name in vars(self)["_named"]}
         return {name: value for name, value in values.items() if value not in (None, ())}
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the run has adapters. A stored one brings its rank."""
+        return bool(self.lora_rank or self.adapter)
 
     @property
     def row_length(self) -> int:

@@ -14,7 +14,6 @@ from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.manifest import read_export
 from headrace.checkpoint.write import merge, publish, saver, writer
 from headrace.errors import UserError
-from headrace.model.families import describe
 from headrace.train import loop
 from headrace.train.outputs import make_savers
 from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, randomize, whole
@@ -67,8 +66,7 @@ def test_peft_loads_the_adapter_and_gives_the_logits_of_the_merged_model(tmp_pat
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_target_at_once_is_exported_and_has_the_gradients_of_peft(tmp_path, folders, name):
-    tied = describe(json.loads((folders(name) / "config.json").read_text()))[1].head.tied
-    options = {"lora_targets": ALL_TARGETS, "train_tokens": "none" if tied else ROW_TOKENS}
+    options = {"lora_targets": ALL_TARGETS}
     assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, options))
     assert_step_matches(folders(name), adapted(folders(name), **options), documents([14, 9]))
 

@@ -71,7 +71,7 @@ def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
 )
 def test_each_target_is_adapted_alone(folders, name, targets, roles, device, monkeypatch):
     monkeypatch.setattr(head, "_MOST_TOKENS", 24)
-    tokens = ROW_TOKENS if name.startswith("qwen2") else "none"
+    tokens = "none" if name == "deepseek_v4" else ROW_TOKENS
     run = adapted(folders(name), device=device, lora_targets=targets, train_tokens=tokens, recompute=True)
     assert {weight.role for weight in run.setup.model.adapters} == roles
     assert_step_matches(folders(name), run)

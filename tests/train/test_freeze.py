@@ -119,7 +119,6 @@ def test_a_frozen_layers_router_bias_stays(tmp_path):
         ("qwen3_moe", {"lora_rank": 2, "lora_targets": "experts", "lora_dropout": 0.1}, "does not apply to experts"),
         ("qwen3_moe", {"lora_rank": 2, "train_tokens": "101"}, "no token of the model. Give an id below 101"),
         ("qwen3_moe", {"lora_rank": 2, "train_tokens": ("auto", "5")}, "one of the three"),
-        ("granitemoe", {"lora_rank": 2, "lora_targets": "head", "train_tokens": "5"}, "PEFT cannot hold both"),
     ],
 )
 def test_a_wrong_choice_of_what_to_train_gets_one_message(folders, name, options, message):

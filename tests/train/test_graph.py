@@ -27,6 +27,7 @@ CASES = [
     ("granitemoe", {"lora_rank": 3, "train_tokens": ROW_TOKENS}),
     ("qwen3_moe", {"lora_rank": 8, "train_tokens": ROW_TOKENS, "lora_targets": "attention", "optimizer_state": "bf16"}),
     ("qwen2_layer_types", {"lora_rank": 3, "lora_targets": ALL_TARGETS, "lora_dropout": 0.2, "recompute": True}),
+    ("granitemoe", {"lora_rank": 8, "lora_targets": ALL_TARGETS, "train_tokens": ROW_TOKENS}),
     ("qwen2_moe", {"freeze": ("embedding", "layers:0", "attention"), "recompute": True}),
     ("granitemoe", {"freeze": ("router", "experts", "head")}),
 ]

@@ -21,9 +21,13 @@ from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import is_table, misplaced, refuse_quantized, refuse_unexpected
 from headrace.checkpoint.names.naming import naming_of, per_expert_spellings
 from headrace.checkpoint.names.tower import Tower
-from headrace.checkpoint.read.source import Source, locate, weight_folder
+from headrace.checkpoint.names.untying import untied_config
+from headrace.checkpoint.read.adapter import StoredAdapter
+from headrace.checkpoint.read.adapter_folder import AdapterFolder
+from headrace.checkpoint.read.source import ADAPTER_CONFIG, Source, locate, weight_folder
 from headrace.checkpoint.write.publish import check_free, write_folder
 from headrace.checkpoint.write.writer import Stretch
+from headrace.commands.convert_adapter import run_convert_adapter
 from headrace.errors import UserError
 from headrace.model.families.family import Family
 from headrace.model.families.quantization import quantization_of
@@ -70,6 +74,14 @@ def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], 
     extra += [name for name in stored if name not in tensors]
     refuse_unexpected(misplaced(extra, family.names, model.spec, stored))
     return weights, [Stretch([stored[name].entry], stored[name].pieces) for name in extra]
+
+
+def _merge(weights: list[Found], adapter: StoredAdapter) -> list[Found]:
+    """The first weight is the embedding. An adapter on a tied head makes that a weight of its own."""
+    if adapter.spec.tuning.unties:
+        weights = [*weights, weights[0]._replace(weight=adapter.model.head.weights["head"])]
+    changes = adapter.changes
+    return [found._replace(change=changes.get(found.weight.name)) for found in weights]
 
 
 def _layout_for_fp8(family: Family, spec: Spec, layout: str | None) -> str | None:
@@ -135,24 +147,39 @@ def run_convert(
     quantize: str | None,
     layout: str | None,
     revision: str | None = None,
+    adapter: str | None = None,
 ) -> None:
     folder, local = Path(os.path.expanduser(target)), Path(os.path.expanduser(source))
     check_free(folder)  # Before any download.
     if local.is_file():
         raise UserError(f"{source} is a file. Give the folder that holds the weights.")
+    if (local / ADAPTER_CONFIG).is_file() and not (local / "config.json").is_file():
+        if extra := [
+            flag for flag, x in {"--adapter": adapter, "--quantize": quantize, "--revision": revision}.items() if x
+        ]:
+            raise UserError(f"{source} is an adapter, and {extra[0]} is for a model. To merge, give its base as SRC.")
+        run_convert_adapter(source, folder, config, dtype, layout)
+        return
     if config is None and local.is_dir() and not (local / "config.json").is_file():
         raise UserError(f"{source} has no config.json. Give the model's folder, hub id or config with --config.")
     origin = Source(source, None, revision) if config is None else open_config(config)
     family, model = describe_weights(origin.config)
     naming = naming_of(family, model.spec, _layout_for_fp8(family, model.spec, layout) if quantize else layout)
     quantized = bool(quantization_of(origin.config))
-    files = gather_small_files(origin, "float32", ())
+    merged = StoredAdapter(AdapterFolder(adapter), family.names, model.spec) if adapter else None
+    stop_tokens = merged.folder.stop_tokens if merged else ()
+    files = gather_small_files(merged.folder.over(origin) if merged else origin, "float32", stop_tokens)
 
     if shards := unconsolidated.shard_files(local):
+        if merged:
+            raise UserError(f"{source} holds unconsolidated shards. Convert them first, and then merge --adapter.")
         weights, passed = _read_shards(shards, origin.config)
     else:
         stored = origin.weight_folder() if config is None else weight_folder(locate(source, revision))
         weights, passed = _read_folder(stored, origin.config)
+        if merged:
+            merged.check_base(source, list_tensors(stored))
+            weights = _merge(weights, merged)
 
     def written(found: Found) -> torch.dtype | None:
         if dtype:
@@ -162,7 +189,7 @@ def run_convert(
     runs = repack(weights, naming, written, bool(quantize)) + passed
     if shards or config or quantized:  # The config was not written with these tensors, which may be fp32 masters.
         dtype = str(runs[0].dtype).removeprefix("torch.")
-    settings = restate(origin.config, dtype)
+    settings = restate(untied_config(origin.config) if merged and merged.spec.tuning.unties else origin.config, dtype)
     if quantize:
         towers = Tower(settings).modules if family.wraps else {}
         settings["quantization_config"] = _quantization_config(runs, runs[0].entries[0].name, towers)

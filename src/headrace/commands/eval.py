@@ -34,7 +34,7 @@ def _for_scoring(options: Options) -> Options:
         lora_alpha=None,
         lora_targets=(),
         lora_dropout=0,
-        train_tokens=(),
+        train_tokens=("none",),
         freeze=(),
         mtp_loss_weight=0,
         router_bias_rate=0,
@@ -43,7 +43,7 @@ def _for_scoring(options: Options) -> Options:
 
 def _run_that_split(options: Options) -> dict[str, Any] | None:
     """The run's record of itself, where the model is from its folder and is to be scored on its split."""
-    model, folder = (Path(name).expanduser() for name in (options.model, options.output_dir))
+    model, folder = (Path(name).expanduser() for name in (options.adapter or options.model, options.output_dir))
     if not (options.eval_split and options.output_dir and model.parent.resolve() == folder.resolve()):
         return None
     progress = progress_of(model)
@@ -86,7 +86,8 @@ def run_evaluation(asked: Options) -> Evaluation:
             display.say(line)
         whole = "what --data-samples takes of" if options.data_samples else "all of"
         part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else whole
-        display.say(f"Scored {setup.options.model} on {part} {', '.join(setup.options.data)}")
+        adapter = f" with {setup.options.adapter}" if setup.adapter else ""
+        display.say(f"Scored {setup.options.model}{adapter} on {part} {', '.join(setup.options.data)}")
         figures = {name: getattr(result, name) for name in ("loss", "perplexity", "tokens", "accuracy")}
         display.say(json_line(figures | source_losses(result, "loss/")))
     return result

@@ -88,9 +88,8 @@ def _train(
     run = _count_again(prepare(options, world, display, training=True), earlier, display)
     setup, rows, steps = run.setup, run.rows, run.steps
     folder = Path(setup.options.output_dir)
-    small_files = gather_small_files(
-        setup.source, options.dtype, rows.stop_tokens, find_template(options.chat_template)
-    )
+    stop_tokens = list(dict.fromkeys([*(setup.adapter.folder.stop_tokens if setup.adapter else ()), *rows.stop_tokens]))
+    small_files = gather_small_files(setup.source, options.dtype, stop_tokens, find_template(options.chat_template))
     fetch_and_settle(run, display, training=True)
 
     with hashing_weights(setup.weights.stored, world) as weights_hash, explain_out_of_memory(setup, training=True):

@@ -34,8 +34,10 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
             changes |= _as_in_the_run(options.eval_data, described, splits=False)
     elif folder and not flags.keys() & {"eval_split", "seed"}:
         changes |= _held_out(options, trained or options, folder)
-    if folder and "model" not in flags:
-        changes |= {"model": str(_result(folder)), "revision": None}
+    if "model" in flags and "adapter" not in flags:  # The file's adapter is for the file's model.
+        changes["adapter"] = None
+    elif folder and "adapter" not in flags:
+        changes |= {"model": str(_result(folder)), "revision": None, "adapter": None}
     return Options(**options.given | changes)
 
 
@@ -109,5 +111,5 @@ def _result(folder: Path) -> Path:
         return checkpoint
     raise UserError(
         f"The run in {folder} has no model of its last step. Finish it with `headrace train --resume` and without "
-        "--no-export, or give the --model to score."
+        "--no-export, or give the --model or --adapter to score."
     )

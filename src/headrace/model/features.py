@@ -20,7 +20,8 @@ def lora_of(options: Options) -> Lora | None:
 
 def _refuse_beside_adapters(options: Options, flag: str) -> None:
     if options.lora_rank:
-        raise UserError(f"{flag} changes tensors that an adapter cannot hold. Leave out either it or --lora-rank.")
+        other = "--adapter" if options.adapter else "--lora-rank"
+        raise UserError(f"{flag} changes tensors that an adapter cannot hold. Leave out either it or {other}.")
 
 
 def configure(spec: Spec, options: Options) -> Spec:

@@ -1,7 +1,7 @@
 """Which of a model's weights a run trains, and by what means."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.model.weight import Adapter, AdapterShape, Lora, TokenRows, Weight
 
@@ -28,5 +28,7 @@ class Tuning:
         return Adapter.of(weight, shape, lora.dropout) if shape else None
 
     def rows_of(self, weight: Weight) -> TokenRows | None:
+        if self.unties and weight.role == "head":  # PEFT keeps their rows tied.
+            return self.rows_of(replace(weight, role="embedding"))
         tokens = {"embedding": self.embedding_tokens, "head": self.head_tokens}.get(weight.role)
         return TokenRows.of(weight, tokens) if tokens else None

@@ -68,6 +68,11 @@ class Weight:
         return (*thin, self.rows.weight) if self.rows else thin
 
     @property
+    def own_rows(self) -> "TokenRows | None":
+        """None also for a head that shares the embedding's."""
+        return self.rows if self.rows and self.rows.weight.role == f"{self.role}_rows" else None
+
+    @property
     def sides(self) -> tuple[tuple[int, ...], int]:
         """The outputs of each projection that takes an adapter of its own, and their inputs."""
         height, width = self.shape[:-3:-1] if self.transposed else self.shape[-2:]

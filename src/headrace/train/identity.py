@@ -14,7 +14,7 @@ from headrace.model.families.quantization import quantization_of
 from headrace.train.logs import run_files
 from headrace.train.setup import Setup
 
-_PATHS = ("model", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
+_PATHS = ("model", "adapter", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
 _READING = 2  # It rises whenever a release turns some data into other rows than the release before.
 _FIRST_ADAPTERS = {"lora_targets": ["attention", "experts"], "train_tokens": ["none"]}  # before these were options
@@ -29,6 +29,7 @@ def describe_run(setup: Setup, rows: Rows, weights_hash: str | None, eval_rows: 
         "config": {key: value for key, value in setup.source.config.items() if key not in _INCIDENTAL_CONFIG},
         "weights": setup.weights.fingerprint,
         "weights_xxh3_128": weights_hash,
+        **({"adapter_xxh3_64": setup.adapter.folder.checksum} if setup.adapter else {}),
         "data": {"sha256": rows.digest, "summary": rows.summary, "reading": _READING},
     }
     if setup.options.keep_best and eval_rows is not None:
@@ -80,12 +81,19 @@ def check_ranks_agree(setup: Setup, *data: Rows | None) -> None:
     if setup.world.size > 1:
         facts = {flag(name): value for name, value in dataclasses.asdict(setup.options).items() if name not in _PATHS}
         facts |= {"the model's config": setup.source.config, "the model's weights": setup.weights.fingerprint}
+        facts |= {"the adapter": setup.adapter and setup.adapter.folder.checksum}
         setup.world.agree(facts | {"the data": [rows and rows.digest for rows in data]})
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any], label: str = "{}") -> list[str]:
     keys = [key for key in {**before, **now} if before.get(key) != now.get(key)]
     return [f"{label.format(key)} was {before.get(key)} and is now {now.get(key)}" for key in keys]
+
+
+def _other_adapter(before: dict[str, Any], now: dict[str, Any]) -> str:
+    if "adapter_xxh3_64" not in before:
+        return "it started without an --adapter"
+    return f"it started from an --adapter, {'which was another' if 'adapter_xxh3_64' in now else 'and needs it again'}"
 
 
 def explain_other_rows(progress: Progress, rows: Rows) -> str | None:
@@ -108,6 +116,8 @@ def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows:
     changes += _changes(before["config"], now["config"], "`{}` in the model's config")
     if any(before[key] != now[key] for key in before.keys() & {"weights", "weights_xxh3_128"}):
         changes.append("--model has other weights than it started from")
+    if before.get("adapter_xxh3_64") != now.get("adapter_xxh3_64"):
+        changes.append(_other_adapter(before, now))
     other_data = before["data"]["sha256"] != rows.digest and not explain_other_rows(progress, rows)
     if other_data and not changes:  # The seed and --seq-len change the rows too.
         changes.append(f"the data differs (it was {before['data']['summary']}, and is now {rows.summary})")

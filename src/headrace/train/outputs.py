@@ -21,7 +21,7 @@ ADAPTER, FINAL = "adapter", "final"
 
 def list_exports(options: Options) -> list[str]:
     """In the order of writing. The adapter is small and is all that was learnt, so --no-export does not drop it."""
-    return [ADAPTER] * bool(options.lora_rank) + [FINAL] * (not options.no_export)
+    return [ADAPTER] * options.adapts + [FINAL] * (not options.no_export)
 
 
 def added_checkpoints(saves: int, present: int, limit: int | None) -> tuple[int, int]:

@@ -64,6 +64,8 @@ def fetch_and_settle(prepared: Prepared, display: Display, training: bool) -> No
         with display.phase(f"Fetching {setup.options.model} from the hub or its cache", bar=False):
             setup.source.weight_folder()
     with display.phase("Planning"):
+        if setup.adapter:
+            setup.adapter.check_base(setup.options.model, setup.weights.stored, setup.options.seed)
         check_ranks_agree(setup, prepared.rows, prepared.eval_rows)
         setup.settle()
     show_overview(setup, prepared.rows, display, training)

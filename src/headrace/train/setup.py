@@ -64,6 +64,7 @@ class Setup:
         start = begun[0] if begun else begin(options, world or World(), training)
         self._shape = begun[1] if begun else Shape(start.options)
         self.world, self.source, self.family = start.world, start.source, start.family
+        self.adapter = start.adapter
         self.mesh, self.device, self.machine = start.mesh, start.device, start.machine
         shaped = self._shape.options
         self.dtype = getattr(torch, shaped.dtype)
@@ -76,7 +77,7 @@ class Setup:
     def _build(self) -> None:
         self.model = self.job.build_model(self.device)
         moving_bias = bool(self.job.options.router_bias_rate)
-        self.weights = SourceWeights(self.source, self.model, self.family.names, self.dtype, moving_bias)
+        self.weights = SourceWeights(self.source, self.model, self.family.names, self.dtype, moving_bias, self.adapter)
 
     def _hold_as_stored(self) -> bool:
         """Whether anything changed. A config says that a model is quantised, and only its tensors say which ones."""

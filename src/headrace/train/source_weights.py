@@ -10,8 +10,9 @@ from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
 from headrace.checkpoint.names.layout import Layout, match_layout, published_layout
 from headrace.checkpoint.names.tower import Tower
 from headrace.checkpoint.names.untying import with_both_tables
+from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.fingerprint import sample_weights
-from headrace.checkpoint.read.resume import fill_storage
+from headrace.checkpoint.read.resume import fill_storage, load_adapter
 from headrace.checkpoint.read.source import Source
 from headrace.model.build import Model
 from headrace.model.families.family import Names
@@ -27,6 +28,7 @@ class SourceWeights:
     names: Names
     dtype: torch.dtype  # of the tensors that a bare config gets
     moving_bias: bool
+    adapter: StoredAdapter | None = None
 
     @cached_property
     def stored(self) -> dict[str, Stored] | None:
@@ -49,4 +51,6 @@ class SourceWeights:
 
     def fill(self, storage: Storage, seed: int, checkpoint: Manifest | None) -> None:
         fill_storage(storage, self.model, self.names, self.layout, self.stored, seed, checkpoint)
+        if self.adapter and not checkpoint:
+            load_adapter(storage, self.model, self.adapter)
         storage.quantize()

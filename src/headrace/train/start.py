@@ -9,21 +9,22 @@ from pathlib import Path
 
 import torch
 
+from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.orient import orient
 from headrace.checkpoint.read.source import Source
 from headrace.config import Options
 from headrace.data.read.sources import is_pattern
 from headrace.errors import UserError
-from headrace.model.families import describe
 from headrace.model.families.family import Family
 from headrace.model.families.quantization import refuse_quantization
-from headrace.model.features import configure, default_aux_loss_coef, lora_of
+from headrace.model.features import default_aux_loss_coef, lora_of
 from headrace.model.spec import Spec
 from headrace.planner.communicators import connect_ranks
 from headrace.planner.machine import Machine, this_machine
 from headrace.runtime.device import choose_device
 from headrace.runtime.world import World
 from headrace.schedule.mesh import Mesh, choose_mesh
+from headrace.train.opening import open_model
 from headrace.train.tokens import with_token_rows
 
 
@@ -39,17 +40,17 @@ class Start:
     mesh: Mesh
     device: torch.device
     machine: Machine
+    adapter: StoredAdapter | None
 
 
 def begin(asked: Options, world: World, training: bool) -> Start:
     options = _with_absolute_paths(_on_this_machine(asked, world))
     if training:
         options.check_batch()
-    source = Source(asked.model, asked.tokenizer, asked.revision)
-    family, published = describe(source.config)
+    options, source, family, spec, adapter = open_model(options, Source(asked.model, asked.tokenizer, asked.revision))
     if not source.bare:
         refuse_quantization(source.config)
-    spec = orient(configure(published, options), family.names, source)
+    spec = orient(spec, family.names, source)
     options, spec = with_token_rows(options, spec, source)
 
     # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
@@ -73,7 +74,7 @@ def begin(asked: Options, world: World, training: bool) -> Start:
         ep=mesh.ep,
         egtp=mesh.egtp,
     )
-    return Start(resolved, world, source, family, spec, mesh, device, machine)
+    return Start(resolved, world, source, family, spec, mesh, device, machine, adapter)
 
 
 def _on_this_machine(options: Options, world: World) -> Options:
@@ -101,6 +102,7 @@ def _with_absolute_paths(options: Options) -> Options:
     return replace(
         options,
         model=_absolute(options.model),
+        adapter=options.adapter and _absolute(options.adapter),
         tokenizer=options.tokenizer and _absolute(options.tokenizer),
         data=tuple(map(_absolute, options.data)),
         eval_data=tuple(map(_absolute, options.eval_data)),

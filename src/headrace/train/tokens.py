@@ -56,27 +56,19 @@ def _used(rows: Rows, source: Source, vocab_size: int) -> list[int]:
 
 
 def with_token_rows(options: Options, spec: Spec, source: Source, rows: Rows | None = None) -> tuple[Options, Spec]:
-    """The options with `train_tokens` spelled out, and the spec that trains them. `auto` waits for the `rows`.
-
-    PEFT cannot put both an adapter and rows on the head, and it puts those of a tied embedding there too.
-    """
+    """The options with `train_tokens` spelled out, and the spec that trains them. `auto` waits for the `rows`."""
     asked, tuning = options.train_tokens or AUTO, spec.tuning
     if not options.lora_rank:
         return replace(options, train_tokens=()), spec
-    if asked == NONE or (asked == AUTO and tuning.unties):
-        return replace(options, train_tokens=NONE), spec
-    if tuning.unties:
-        raise UserError(
-            "The model's head is tied to its embedding, so PEFT cannot hold both --train-tokens and an adapter on the "
-            "head. Leave out one of them."
-        )
+    if asked == NONE:
+        return options, spec
     if asked != AUTO:
         tokens = _named(asked, source, spec.vocab_size)
     elif rows is not None:
         tokens = _used(rows, source, spec.vocab_size)
     else:
         return options, spec
-    in_head = [] if spec.head.tied or "head" in options.lora_targets else tokens
+    in_head = [] if spec.head.tied or tuning.unties else tokens
     tuning = replace(
         tuning,
         embedding_tokens=tuple(dict.fromkeys([*tuning.embedding_tokens, *tokens])),

@@ -47,11 +47,15 @@ class Change:
 
     def apply(self, values: Tensor, first: int, dtype: torch.dtype) -> Tensor:
         """`values` are flat, and start at the weight's element `first`. The sum is rounded once, to `dtype`."""
-        changed = _add_products(values, first, self.factors, dtype) if self.factors else values.to(dtype, copy=True)
+        values = self._with_rows(values, first) if self.rows else values
+        return _add_products(values, first, self.factors, dtype) if self.factors else values.to(dtype)
+
+    def _with_rows(self, values: Tensor, first: int) -> Tensor:
+        changed = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
         for token, row in self.rows.items():
             start = token * len(row) - first
             if (low := max(start, 0)) < (high := min(start + len(row), len(values))):
-                old, new = values[low:high], row[low - start : high - start]
+                old, new = changed[low:high], row[low - start : high - start]
                 # An element that has not moved stays, since the adapter may hold it rounded.
-                changed[low:high] = torch.where(old.to(new.dtype) == new, old.to(dtype), new.to(dtype))
+                old.copy_(torch.where(old.to(new.dtype) == new, old, new))
         return changed

@@ -44,7 +44,7 @@ def _transposed(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
 
 def _pieces(found: Found, transposed: bool, dtype: torch.dtype) -> Iterator[Tensor]:
     views = [x for x in found.tensors if isinstance(x, Tensor) and (dtype != torch.float16 or x.dtype == dtype)]
-    if len(views) == len(found.tensors) and (len(views) == 1 or not transposed):
+    if len(views) == len(found.tensors) and (len(views) == 1 or not transposed) and not found.change:
         return (view if found.transposed == transposed else view.mT for view in views)
     return _transposed(found, dtype) if transposed else _bands(found, dtype)
 

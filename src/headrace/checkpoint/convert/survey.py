@@ -1,12 +1,13 @@
 """A model's weights among tensors that are to be converted, in whichever expert layout they are."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from headrace.checkpoint.convert.change import Change
 from headrace.checkpoint.convert.row_reader import RowReadable, as_stack, cut, read_band
 from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import is_extra_state
@@ -30,9 +31,16 @@ class Found(NamedTuple):
     names: list[str]
     tensors: list[Tensor | RowReadable]
     transposed: bool
+    change: Callable[[], Change] | None = None  # what an adapter makes of it
 
     def bands(self) -> Iterator[tuple[str, Tensor]]:
         """The weight's rows, with the name they came from. Each projection of each expert starts a new band."""
+        change, first = self.change() if self.change else None, 0
+        for name, band in self._stored_bands():
+            yield name, change.apply(band.flatten(), first, torch.float32).view(band.shape) if change else band
+            first += band.numel()
+
+    def _stored_bands(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in zip(self.names, self.tensors, strict=True):
             matrices, height, width = as_stack(tensor.shape)
             rows, columns = (width, height) if self.transposed else (height, width)

@@ -31,6 +31,15 @@ def paths_of(weight: Weight, names: Names) -> list[str]:
     return [prefix + name.removesuffix(".weight") for name in names[weight.role][-1]]
 
 
+def rows_path(table: str, adapted: bool) -> str:
+    """Of the module that takes token rows. PEFT can put them only inside an adapter's wrapper, not around it."""
+    return table + ".base_layer" * adapted
+
+
+def _rows_path(table: Weight, names: Names) -> str:
+    return rows_path(paths_of(table, names)[0], table.adapter is not None)
+
+
 def _adapted_paths(weight: Weight, names: Names) -> list[str]:
     skipped = weight.adapter.skipped if weight.adapter else None
     return [] if skipped is None else [path for n, path in enumerate(paths_of(weight, names)) if n not in skipped]
@@ -73,7 +82,7 @@ def _settings(model: Model, lora: Lora, names: Names) -> dict[str, Any]:
     optional = {
         "rank_pattern": {path: x.rank for path, x in own.items() if x.rank != lora.rank},
         "alpha_pattern": {path: plain_number(x.alpha) for path, x in own.items() if x.alpha != lora.alpha},
-        "trainable_token_indices": {paths_of(x, names)[0]: list(x.rows.tokens) for x in model.weights if x.rows},
+        "trainable_token_indices": {_rows_path(x, names): list(x.own_rows.tokens) for x in model.weights if x.own_rows},
     }
     return {
         "r": lora.rank,
@@ -99,9 +108,9 @@ class PeftFormat:
         for base in self.adapted.values():
             if base.adapter:
                 self._add_adapter(base, base.adapter, _adapted_paths(base, names))
-            if base.rows:
-                name = ROOT + paths_of(base, names)[0] + ROWS
-                self.entries[base.rows.weight] = [float_entry(name, self.dtype, base.rows.weight.shape)]
+            if rows := base.own_rows:
+                name = ROOT + _rows_path(base, names) + ROWS
+                self.entries[rows.weight] = [float_entry(name, self.dtype, rows.weight.shape)]
 
     def _add_adapter(self, base: Weight, adapter: Adapter, modules: list[str]) -> None:
         a, b = adapter.a, adapter.b

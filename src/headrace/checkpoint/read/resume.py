@@ -11,6 +11,7 @@ from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.formats.peft import PeftFormat
 from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
 from headrace.checkpoint.names.layout import Layout, match_layout
+from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.load import initial_values, initialize_weights, load_weights, read_elements
 from headrace.checkpoint.write.writer import THREADS
 from headrace.model.build import Model
@@ -72,14 +73,22 @@ def _restore_adapters(checkpoint: Manifest, storage: Storage, peft: PeftFormat) 
         _restore_moments(checkpoint, storage, peft.state_layout)
 
 
+def load_adapter(storage: Storage, model: Model, adapter: StoredAdapter) -> None:
+    """Over a fresh start, which stays for the rows of tokens that the adapter lacks."""
+    for added in (added for weight in model.weights for added in weight.additions):
+        shard, values = storage.shards[added.name], adapter.values(added)
+        if own := shard.share.overlap(0, len(values)):
+            shard.write(own.start, values[own.start : own.stop])
+
+
 def _start_token_rows(storage: Storage, model: Model, layout: Layout, seed: int) -> None:
     """As the table has them. That may be sharded, so they come from where it came from."""
     for table in model.weights:
-        if table.rows is None:
+        if (rows := table.own_rows) is None:
             continue
         name = next(name for name, part in layout.parts.items() if part.weight == table)
-        shard, width = storage.shards[table.rows.weight.name], table.shape[1]
-        for place, token in enumerate(table.rows.tokens):
+        shard, width = storage.shards[rows.weight.name], table.shape[1]
+        for place, token in enumerate(rows.tokens):
             if name in layout.stored:
                 row = torch.cat([*read_elements(layout.stored[name], range(token * width, (token + 1) * width))])
             else:

@@ -17,9 +17,9 @@ from headrace.model.families.quantization import quantization_of
 ADAPTER_CONFIG = "adapter_config.json"
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _MODELOPT = "hf_quant_config.json"  # Older releases of ModelOpt say only here that a model is quantised.
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TOKENIZER_FILES = (
-    *_VOCABULARIES,
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (
+    *VOCABULARIES,
     "merges.txt",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -145,7 +145,7 @@ class Source:
         if not self.config_file.is_file() and self.config_file.with_name(ADAPTER_CONFIG).is_file():
             raise UserError(
                 f"{model} holds an adapter, not a model. Give the merged model, which a run writes to final/, "
-                "or continue that run with --resume."
+                "or the base model with this as --adapter, or continue that run with --resume."
             )
         if not self.config_file.is_file():
             raise UserError(f"{model} has no config.json. Give a Hugging Face model folder.")
@@ -196,10 +196,10 @@ class Source:
         if self._tokenizer_name is None:
             return {}
         folder = self._tokenizer_folder
-        files = {str(file.relative_to(folder)): file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}
-        if self.borrows_tokenizer and not files.keys() & _VOCABULARIES:
+        files = {str(file.relative_to(folder)): file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+        if self.borrows_tokenizer and not files.keys() & VOCABULARIES:
             raise UserError(f"--tokenizer {self._tokenizer_name} has no tokenizer.json. Give a folder with one.")
-        return {} if self.tokenizer_names_code and not files.keys() & _VOCABULARIES else files
+        return {} if self.tokenizer_names_code and not files.keys() & VOCABULARIES else files
 
     @cached_property
     def tokenizer_names_code(self) -> bool:
@@ -209,12 +209,12 @@ class Source:
     def _tokenizer_folder(self) -> Path:
         assert self._tokenizer_name is not None
         is_own = self._tokenizer_name == self.model and not self.bare
-        return _folder(self._place if is_own else locate(self._tokenizer_name), (*_TOKENIZER_FILES, "config.json"))
+        return _folder(self._place if is_own else locate(self._tokenizer_name), (*TOKENIZER_FILES, "config.json"))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         # Given a folder without a vocabulary, transformers would build an empty tokenizer and say nothing.
-        if not self.tokenizer_files.keys() & _VOCABULARIES:
+        if not self.tokenizer_files.keys() & VOCABULARIES:
             has = "a tokenizer that is remote code, which is never run" if self.tokenizer_names_code else "no tokenizer"
             raise UserError(
                 f"The data is text, and {self.model} has {has}. Give --tokenizer with a tokenizer.json, or token ids."
@@ -231,8 +231,8 @@ class Source:
 
     def _own_tokenizer(self) -> PreTrainedTokenizerBase | None:
         """None where the model has none that loads, which is what --tokenizer is for."""
-        folder = _folder(self._place, _TOKENIZER_FILES)
-        if not any((folder / name).is_file() for name in _VOCABULARIES):
+        folder = _folder(self._place, TOKENIZER_FILES)
+        if not any((folder / name).is_file() for name in VOCABULARIES):
             return None
         try:
             return _load_tokenizer(self.model, folder)

@@ -217,12 +217,17 @@ def check_free(folder: Path) -> None:
         raise UserError(f"{folder} is a mount point or the working folder, and cannot be replaced. Give one inside it.")
 
 
-def write_folder(folder: Path, runs: Sequence[Stretch], small_files: Mapping[str, bytes]) -> None:
-    """A whole model folder, from one process. It replaces nothing, so of several callers at once one succeeds."""
+def write_folder(
+    folder: Path, runs: Sequence[Stretch], small_files: Mapping[str, bytes], one_file: str | None = None
+) -> None:
+    """A whole model folder, from one process. It replaces nothing, so of several callers at once one succeeds.
+
+    `one_file` is the name of a file for all the tensors, as an adapter has.
+    """
     folder = folder.resolve()
     with drafting(folder, draft := folder.parent / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"):
         check_free(folder)
-        files = plan_files(runs)
+        files = [lay_out(one_file, runs)] if one_file else plan_files(runs)
         check_disk(folder, sum(file.offsets[-1] for file in files), "The model needs", "Make room, or choose another.")
         check_can_publish(folder.parent, "Give a folder on another disk, and copy the model from there.")
         start_draft(draft)

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import Progress as Bar
 from rich.progress import SpinnerColumn, TimeElapsedColumn
 
+from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
 from headrace.commands.data.examples import show_examples
 from headrace.commands.data.lengths import show_lengths
@@ -28,6 +29,7 @@ def run_data(options: Options, as_json: bool) -> None:
     """With `as_json`, stdout gets the examples to train on as they are after cutting and splitting, in file order."""
     options.check(training=False)
     source = Source(options.model, options.tokenizer, options.revision)
+    source = AdapterFolder(options.adapter).over(source) if options.adapter else source
     spec = describe(source.config)[1]
     with _progress() as progress:
         data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress)

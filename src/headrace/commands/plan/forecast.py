@@ -8,8 +8,6 @@ from headrace.checkpoint.read.source import Source
 from headrace.config import Options
 from headrace.data.load import open_data
 from headrace.data.packing.shape import Shape, choose_shape
-from headrace.model.families import describe
-from headrace.model.features import configure
 from headrace.model.spec import Spec
 from headrace.planner.advice import four_bits_hint, smallest, why_not
 from headrace.planner.choice import Choice
@@ -22,6 +20,7 @@ from headrace.schedule.hardware import Hardware, load_hardware
 from headrace.schedule.mesh import choose_mesh
 from headrace.schedule.simulate import Simulation, simulate
 from headrace.schedule.verify import verify
+from headrace.train.opening import open_model
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def _shape(options: Options, source: Source, spec: Spec) -> Shape:
 
 def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
     source = Source(asked.model, asked.tokenizer if asked.data else None, asked.revision)
-    spec = configure(describe(source.config)[1], asked)
+    asked, source, _, spec, _ = open_model(asked, source)
     shape = _shape(asked, source, spec)
     options = replace(shape.options, device="cuda")
     ranks, experts = options.nproc or 1, spec.experts

@@ -66,7 +66,7 @@ class HeadStage(LossStage):
         x = rms_norm(hidden, weights[part.norm], part.eps)
         dx = torch.empty_like(x)
         adapter, rows = self._additions(weights, x, batch)
-        additions = [addition for addition in (adapter, rows) if addition]
+        additions = [addition for addition in (adapter, rows) if addition]  # The rows clear columns, and so go last.
         weight = None if gradients is None else batch.target_weight
         # Zeros, because a CPU's bf16 product reads the padding behind a row, and NaN times 0 is NaN.
         buffer = x.new_zeros(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
@@ -78,7 +78,7 @@ class HeadStage(LossStage):
             for words in self.vocabulary:
                 accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=adapter is not None)
             if rows:
-                rows.replace_logits(chunk, logits)
+                rows.replace_logits(chunk, logits, adapter)
             losses = cross_entropy(logits, batch.targets[chunk], part.scale, weight, part.cap)
             tally.loss.add_(losses.sum())
             if gradients is None and batch.scores is not None:  # The scale and the cap keep the logits' order.

@@ -1,4 +1,4 @@
-"""What LoRA adds to the head: an adapter, or the trained rows of some tokens. Neither makes a copy of the table.
+"""What LoRA adds to the head: an adapter, and the trained rows of some tokens. Neither makes a copy of the table.
 
 Each lives for one use of the head, which takes it through a chunk of tokens at a time.
 """
@@ -51,8 +51,12 @@ class HeadRows:
         self.values = weights[self.role]
         self.dlogits = x.new_empty(len(x), len(tokens))
 
-    def replace_logits(self, chunk: slice, logits: Tensor) -> None:
-        logits.index_copy_(1, self.tokens, self.x[chunk] @ self.values.T)
+    def replace_logits(self, chunk: slice, logits: Tensor, adapter: HeadAdapter | None) -> None:
+        """An adapter adds to the rows, as it does to the table."""
+        own = self.x[chunk] @ self.values.T
+        if adapter:
+            own.addmm_(adapter.low[chunk], adapter.b.index_select(0, self.tokens).T)
+        logits.index_copy_(1, self.tokens, own)
 
     def backward(self, gradients: Gradients, chunk: slice, dlogits: Tensor) -> None:
         """Takes its columns out of `dlogits`, so that nothing flows back through the rows that it replaces."""

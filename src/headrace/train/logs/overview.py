@@ -22,10 +22,11 @@ def _driver_version() -> int:
 
 def _describe_adapters(setup: Setup) -> str:
     model, options = setup.model, setup.options
-    parameters = sum(addition.size for weight in model.weights for addition in weight.additions)
+    parameters = sum(weight.size for weight in model.weights if not weight.frozen)
     present = {weight.section for weight in model.adapters}
     facts = [f"rank {options.lora_rank}, {parameters:,} parameters"]
     facts += [f"on {', '.join(target for target in options.lora_targets if target in present)}"] * bool(present)
+    facts += [f"from {options.adapter}"] * bool(options.adapter)
     if options.lora_dropout:
         facts.append(f"dropout {options.lora_dropout}{', but not on experts' * ('experts' in present)}")
     if count := len({*model.spec.tuning.embedding_tokens, *model.spec.tuning.head_tokens}):

@@ -11,7 +11,7 @@ _RATE, _LORA_RATE = 1e-5, 3e-4  # docs/training.md has the measurements.
 def peak_rate(options: Options) -> float:
     if options.learning_rate is not None:
         return options.learning_rate
-    return _LORA_RATE if options.lora_rank else _RATE
+    return _LORA_RATE if options.adapts else _RATE
 
 
 def warmup_steps(options: Options, steps: int) -> int:

@@ -1,0 +1,128 @@
+"""Reads an adapter_config.json. Each setting is honoured, known to change nothing, or refused by name."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from headrace.checkpoint.read.source import read_json
+from headrace.errors import UserError
+from headrace.model.weight import AdapterShape
+
+_HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "trainable_token_indices"}
+_HONOURED |= {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}
+# They describe the folder, say how the adapter was trained, or matter only beside a setting that is refused.
+_WITHOUT_EFFECT = {"base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"}
+_WITHOUT_EFFECT |= {"lora_dropout", "eva_config", "runtime_config", "ensure_weight_tying", "fan_in_fan_out"}
+_WITHOUT_EFFECT |= {"megatron_core", "qalora_group_size", "loftq_config"}
+_ONLY = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # The others also change the base.
+}
+REMEDY = "Merge it with PEFT's `merge_and_unload`, and give the result as the model."
+
+
+def _is_rank(value: Any) -> bool:
+    return type(value) is int and value > 0
+
+
+def _is_alpha(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
+
+
+def _is_regex(value: Any) -> bool:
+    try:
+        return isinstance(value, str) and bool(re.compile(f"({value})"))
+    except re.error:
+        return False
+
+
+def _is_list(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)
+
+
+def _is_selection(value: Any) -> bool:
+    return not value or _is_regex(value) or _is_list(value, str)
+
+
+def _is_pattern(value: Any, fits: Any) -> bool:
+    return not value or (isinstance(value, dict) and all(_is_regex(key) and fits(x) for key, x in value.items()))
+
+
+def _are_tokens(value: Any) -> bool:
+    lists = value.values() if isinstance(value, dict) else [value or []]
+    return all(_is_list(tokens, int) and len(set(tokens)) == len(tokens) for tokens in lists)
+
+
+_WELL_FORMED = {
+    "peft_type": bool,
+    "r": _is_rank,
+    "lora_alpha": _is_alpha,
+    "rank_pattern": lambda value: _is_pattern(value, _is_rank),
+    "alpha_pattern": lambda value: _is_pattern(value, _is_alpha),
+    "target_modules": _is_selection,
+    "exclude_modules": _is_selection,
+    "target_parameters": lambda value: not value or _is_list(value, str),
+    "layers_to_transform": lambda value: value is None or type(value) is int or _is_list(value, int),
+    "trainable_token_indices": _are_tokens,
+}
+
+
+def _matches(selection: str | list[str] | None, path: str) -> bool:
+    if isinstance(selection, str):
+        return bool(re.fullmatch(selection, path))
+    return any(f".{path}".endswith(f".{ending}") for ending in selection or ())
+
+
+def _by_pattern(patterns: Mapping[str, Any] | None, path: str, default: Any) -> Any:
+    return next((x for key, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", path)), default)
+
+
+class PeftSettings:
+    """A path is the name of a module in transformers' model, or of the parameter that holds fused experts."""
+
+    def __init__(self, file: Path) -> None:
+        self.values = values = read_json(file)
+        for name, value in values.items():
+            if value and name not in _HONOURED | _WITHOUT_EFFECT and value not in _ONLY.get(name, ()):
+                raise UserError(f"{file} sets `{name}` to {json.dumps(value)}, which is not supported. {REMEDY}")
+        for name, is_well_formed in _WELL_FORMED.items():
+            if not is_well_formed(values.get(name)):
+                raise UserError(f"{file} cannot have {json.dumps(values.get(name))} as `{name}`. Correct it.")
+
+    def shape(self, path: str | None = None) -> AdapterShape:
+        """Its alpha is the one that gives the adapter's scale as alpha / rank. Without a path it is the usual one."""
+        rank, alpha = self.values["r"], self.values["lora_alpha"]
+        if path is not None:
+            rank = _by_pattern(self.values.get("rank_pattern"), path, rank)
+            alpha = _by_pattern(self.values.get("alpha_pattern"), path, alpha)
+        return AdapterShape(rank, alpha * (math.sqrt(rank) if self.values.get("use_rslora") else 1.0))
+
+    def names_module(self, path: str, layer: int | None) -> bool | None:
+        """Whether PEFT would adapt it. None if that depends on the release of transformers."""
+        targets, layers = self.values.get("target_modules"), self.values.get("layers_to_transform")
+        if targets is None or targets == "all-linear":
+            return None
+        if _matches(self.values.get("exclude_modules"), path) or not _matches(targets, path):
+            return False
+        if layers in (None, []) or isinstance(targets, str) or path in targets:
+            return True
+        return layer in (layers if isinstance(layers, list) else [layers])
+
+    def names_parameter(self, path: str) -> bool:
+        return _matches(self.values.get("target_parameters"), path)
+
+    @property
+    def covers_all_layers(self) -> bool:
+        return self.values.get("layers_to_transform") in (None, []) and not self.values.get("exclude_modules")
+
+    def tokens(self, path: str, is_embedding: bool) -> tuple[int, ...]:
+        """Those whose rows it replaces in that table."""
+        found = self.values.get("trainable_token_indices") or {}
+        if isinstance(found, list):
+            return tuple(found) if is_embedding else ()
+        return next((tuple(tokens) for ending, tokens in found.items() if path.endswith(ending)), ())

@@ -1,0 +1,237 @@
+"""Matches a stored adapter to a model. Every tensor finds its place, or the adapter is refused."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.convert.change import Change
+from headrace.checkpoint.formats.peft import ROOT, ROWS, rows_path
+from headrace.checkpoint.formats.peft_settings import REMEDY
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Stored
+from headrace.checkpoint.names.adapter_modules import known_paths
+from headrace.checkpoint.read.adapter_folder import AdapterFolder
+from headrace.checkpoint.read.load import read_elements
+from headrace.config import LORA_TARGETS
+from headrace.errors import UserError
+from headrace.model.build import Model, build_model
+from headrace.model.families.family import Names
+from headrace.model.features import untied
+from headrace.model.spec import Spec
+from headrace.model.weight import AdapterShape, Lora, Weight
+
+_CPU = torch.device("cpu")
+_PIECE = 1 << 22  # elements
+
+
+class _Pair(NamedTuple):
+    a: Stored
+    b: Stored
+    shape: AdapterShape
+
+
+def _load(stored: Stored) -> Tensor:
+    values = torch.cat([*stored.pieces()]).view(FLOAT_TYPES[stored.entry.dtype]).view(stored.shape).float()
+    if not values.isfinite().all():
+        raise UserError(f"The tensor {stored.entry.name} of {stored.file} is not finite. Use an earlier checkpoint.")
+    return values
+
+
+def _stacked(tensors: Sequence[Stored]) -> Tensor:
+    return torch.cat([_load(x) for x in tensors])
+
+
+def _fused_b(stored: Stored, experts: int) -> Tensor:
+    return _load(stored).unflatten(1, (-1, experts)).permute(2, 0, 1)
+
+
+def _joined_b(experts: Sequence[Sequence[_Pair]], interleaved: bool) -> Tensor:
+    """Gate and up have an A each, so together they are an adapter of twice the rank."""
+    joined = torch.stack([torch.block_diag(*(_load(pair.b) for pair in pairs)) for pairs in experts])
+    return joined.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if interleaved else joined
+
+
+def _same_values(a: Stored, b: Stored) -> bool:
+    """As far as the narrower of their dtypes can tell."""
+    if a.shape != b.shape or not {a.entry.dtype, b.entry.dtype} <= FLOAT_TYPES.keys():
+        return False
+    dtype = min((FLOAT_TYPES[x.entry.dtype] for x in (a, b)), key=lambda dtype: dtype.itemsize)
+    elements = range(torch.Size(a.shape).numel())
+    pieces = (elements[start : start + _PIECE] for start in elements[::_PIECE])
+    return all(torch.equal(*(torch.cat([*read_elements(x, piece)]).to(dtype) for x in (a, b))) for piece in pieces)
+
+
+class StoredAdapter:
+    """`spec` is the model's with this adapter in its tuning, and `lora` has the adapter's usual rank and alpha."""
+
+    def __init__(self, folder: AdapterFolder, names: Names, spec: Spec) -> None:
+        self.folder, self.names, self._settings, self._base = folder, names, folder.settings, spec
+        self._left = {name.removeprefix(ROOT): x for name, x in folder.tensors.items()}
+        self._readers: dict[str, Callable[[], Tensor]] = {}  # by the names of the weights that LoRA adds
+        self._shapes: dict[str, AdapterShape] = {}
+        self._copies: dict[str, Stored] = {}  # of the base's tables, by role
+        weights = build_model(untied(spec), 1, 0.0, _CPU).weights
+        self.possible_targets = {weight.section for weight in weights if weight.adaptable}
+        lacking = [path for weight in weights if weight.adaptable for path in self._match(weight)]
+        tokens = {weight.role: self._match_table(weight) for weight in weights if weight.kind == "table"}
+        self._refuse_leftovers(weights)
+        if lacking or not self._shapes:
+            raise self._foreign(f"it has no tensors for {lacking[0] if lacking else 'any module'}")
+        if spec.head.tied and tokens["head"] not in ((), tokens["embedding"]):
+            raise self._unsupported("has other `trainable_token_indices` for the head than for the tied embedding")
+
+        spec = untied(spec) if "head" in self._shapes else spec
+        in_head = () if self._base.head.tied else tokens["head"]
+        tuning = replace(spec.tuning, adapters=self._shapes, embedding_tokens=tokens["embedding"], head_tokens=in_head)
+        self.spec = replace(spec, tuning=tuning)
+        sections = {weight.section for weight in weights if weight.name in self._shapes}
+        rank, alpha, _ = self._settings.shape()
+        self.lora = Lora(rank, alpha, tuple(target for target in LORA_TARGETS if target in sections))
+
+    def _foreign(self, why: str) -> UserError:
+        base = self._settings.values.get("base_model_name_or_path")
+        remedy = f"Give the model that it was trained on{f', which it names as {base}' if base else ''}."
+        return UserError(f"The adapter {self.folder.name} is for another model: {why}. {remedy}")
+
+    def _unsupported(self, what: str) -> UserError:
+        return UserError(f"The adapter {self.folder.name} {what}, which is not supported. {REMEDY}")
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if (stored := self._left.pop(name, None)) is None:
+            raise self._foreign(f"it has no tensor {name}")
+        if stored.shape != shape:
+            raise self._foreign(f"its tensor {name} is {list(stored.shape)}, where this model needs {list(shape)}")
+        if stored.entry.dtype not in FLOAT_TYPES:
+            raise self._unsupported(f"holds {name} as {stored.entry.dtype}")
+        return stored
+
+    def _has(self, module: str) -> bool:
+        return any(f"{module}.lora_{letter}.weight" in self._left for letter in "AB")
+
+    def _take_pair(self, module: str, path: str, outputs: int, inputs: int, experts: int = 1) -> _Pair:
+        shape = self._settings.shape(path)
+        a = self._take(f"{module}.lora_A.weight", (experts * shape.rank, inputs))
+        return _Pair(a, self._take(f"{module}.lora_B.weight", (outputs, experts * shape.rank)), shape)
+
+    def _one_shape(self, pairs: Sequence[_Pair], paths: Sequence[str]) -> AdapterShape:
+        if len({pair.shape for pair in pairs}) > 1:
+            pattern = "rank_pattern" if len({pair.shape.rank for pair in pairs}) > 1 else "alpha_pattern"
+            raise self._unsupported(f"has a `{pattern}` that differs among {', '.join(paths)}")
+        return pairs[0].shape
+
+    def _found(self, weight: Weight, shape: AdapterShape, a: Callable[[], Tensor], b: Callable[[], Tensor]) -> None:
+        self._shapes[weight.name] = shape
+        self._readers |= {f"{weight.name}_a": a, f"{weight.name}_b": b}
+
+    def _match(self, weight: Weight) -> list[str]:
+        """Takes the weight's tensors. Returns what the config adapts and the file lacks."""
+        spellings = known_paths(weight, self.names)
+        if weight.kind != "experts":
+            paths = next((paths for paths in spellings if any(map(self._has, paths))), spellings[0])
+            return self._match_dense(weight, paths)
+        if not any(
+            self._match_apart(weight, x) if "{e}" in x[0] else self._match_fused(weight, x[0]) for x in spellings
+        ):
+            named = self._settings.covers_all_layers and self._settings.names_parameter(spellings[0][0])
+            return spellings[0] * named
+        return []
+
+    def _match_dense(self, weight: Weight, paths: list[str]) -> list[str]:
+        (heights, inputs), named = weight.sides, {x: self._settings.names_module(x, weight.layer) for x in paths}
+        present = {path: height for path, height in zip(paths, heights, strict=True) if self._has(path)}
+        if unnamed := [path for path in present if named[path] is False]:
+            raise UserError(
+                f"{self.folder.name} has tensors for {unnamed[0]}, which its config leaves out. Correct that."
+            )
+        if pairs := [self._take_pair(path, path, height, inputs) for path, height in present.items()]:
+            skipped = tuple(number for number, path in enumerate(paths) if path not in present)
+            a, b = partial(_stacked, [x.a for x in pairs]), partial(_stacked, [x.b for x in pairs])
+            self._found(weight, self._one_shape(pairs, paths)._replace(skipped=skipped), a, b)
+        return [path for path in paths if named[path] and path not in present]
+
+    def _match_fused(self, weight: Weight, path: str) -> bool:
+        """PEFT wraps the experts' module once for each parameter. Where FC2 has a wrapper too, FC1's is inside."""
+        module, ((outputs,), inputs), experts = path.rpartition(".")[0], weight.sides, weight.shape[0]
+        if weight.role == "fc1" and self._has(f"{module}.base_layer"):
+            module += ".base_layer"
+        elif not self._has(module) or (weight.role == "fc1" and not self._settings.names_parameter(path)):
+            return False
+        pair = self._take_pair(module, path, outputs, inputs, experts)
+        self._found(weight, pair.shape, partial(_load, pair.a), partial(_fused_b, pair.b, experts))
+        return True
+
+    def _match_apart(self, weight: Weight, paths: list[str]) -> bool:
+        """A module for each projection of each expert, as transformers 4 and the servers have them."""
+        ((outputs,), inputs), count = weight.sides, len(paths)
+        modules = [[path.format(e=expert) for path in paths] for expert in range(weight.shape[0])]
+        if not any(present := [self._has(module) for own in modules for module in own]):
+            return False
+        if not all(present[:count]):
+            raise self._unsupported(f"adapts only some of {', '.join(paths).format(e='N')}")
+        experts = [[self._take_pair(module, module, outputs // count, inputs) for module in own] for own in modules]
+        pairs = [pair for own in experts for pair in own]
+        rank, alpha, _ = self._one_shape(pairs, [path.format(e="N") for path in paths])
+        b = partial(_joined_b, experts, self._base.interleaves_experts and count > 1)
+        self._found(weight, AdapterShape(count * rank, count * alpha), partial(_stacked, [x.a for x in pairs]), b)
+        return True
+
+    def _match_table(self, table: Weight) -> tuple[int, ...]:
+        """Returns the tokens that have rows. PEFT also saves the whole tables where it adapts one."""
+        paths = [path for (path,) in known_paths(table, self.names)]
+        for name in (path + ending for path in paths for ending in (".weight", ".base_layer.weight")):
+            if name in self._left:
+                self._copies[table.role] = self._left.pop(name)
+        paths = [rows_path(path, table.name in self._shapes) for path in paths]
+        path = next((path for path in paths if path + ROWS in self._left), paths[0])
+        tokens = self._settings.tokens(path, is_embedding=table.role == "embedding")
+        if outside := [token for token in tokens if not 0 <= token < table.shape[0]]:
+            raise self._foreign(f"it trains the token {outside[0]}, and this model has {table.shape[0]}")
+        if tokens and not (table.role == "head" and self._base.head.tied):
+            self._readers[f"{table.role}_rows"] = partial(_load, self._take(path + ROWS, (len(tokens), table.shape[1])))
+        return tokens
+
+    def _refuse_leftovers(self, weights: Sequence[Weight]) -> None:
+        if not self._left:
+            return
+        name = min(self._left)
+        module = name.partition(".lora_")[0].removesuffix(".base_layer")
+        if ".lora_" in name and any(module in paths for weight in weights for paths in known_paths(weight, self.names)):
+            raise self._unsupported(f"adapts {module}")
+        raise self._foreign(f"its tensor {name} has no place in this text model")
+
+    @property
+    def needs_base(self) -> bool:
+        """Whether its meaning depends on the values in the base's tables."""
+        return bool(self._copies or self.spec.tuning.embedding_tokens or self.spec.tuning.head_tokens)
+
+    def check_base(self, model: str, stored: Mapping[str, Stored] | None, seed: int | None = None) -> None:
+        """What only the model's tensors can tell. A bare config has none."""
+        self.folder.check_origin(model, stored, seed)
+        for role, copy in self._copies.items():
+            if (own := self.find_table(role, stored or {})) is None or not _same_values(copy, own):
+                raise self._unsupported(f"brings its own {copy.entry.name}, with other values than the model's")
+
+    def find_table(self, role: str, stored: Mapping[str, Stored]) -> Stored | None:
+        roles = (role, "embedding", "head") if self._base.head.tied else (role,)
+        return next((stored[name] for each in roles for (name,) in self.names[each] if name in stored), None)
+
+    def values(self, added: Weight) -> Tensor:
+        """Of a weight that LoRA adds, flat and in fp32. A run may have further token rows, which come after these."""
+        read = self._readers.get(added.name)
+        return read().flatten() if read else torch.empty(0)
+
+    def read(self, added: Weight) -> Tensor:
+        """One of the additions in `model`."""
+        return self.values(added).view(added.shape)
+
+    @cached_property
+    def model(self) -> Model:
+        return build_model(self.spec, 1, 0.0, _CPU, self.lora)
+
+    @property
+    def changes(self) -> dict[str, Callable[[], Change]]:
+        """By the names of the weights that it changes. Each reads its tensors when it is called."""
+        return {x.name: partial(Change, x, self.read) for x in self.model.weights if x.additions}

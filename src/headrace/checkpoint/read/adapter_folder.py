@@ -1,0 +1,87 @@
+"""Finds what `--adapter` names: a run's adapter/ or checkpoint, or PEFT's, in a folder or on the hub."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from headrace.checkpoint.formats import manifest
+from headrace.checkpoint.formats.peft import ADAPTER_FILE
+from headrace.checkpoint.formats.peft_settings import PeftSettings
+from headrace.checkpoint.formats.tensor_files import Stored, read_header
+from headrace.checkpoint.read.fingerprint import sample_weights
+from headrace.checkpoint.read.source import ADAPTER_CONFIG, TOKENIZER_FILES, VOCABULARIES, Source, locate, read_json
+from headrace.data.hub import HUB_ID
+from headrace.errors import UserError
+
+_GENERATION = "generation_config.json"
+
+
+def _find(name: str) -> Path:
+    if not Path(name).expanduser().exists() and not HUB_ID.fullmatch(name):
+        raise UserError(f"The adapter {name} does not exist. Give a folder with an {ADAPTER_CONFIG}.")
+    place = locate(name)
+    files = (ADAPTER_CONFIG, ADAPTER_FILE, _GENERATION, manifest.EXPORT, *TOKENIZER_FILES)
+    folder = place if isinstance(place, Path) else place.fetch(files)
+    if (folder / ADAPTER_CONFIG).is_file():
+        return folder
+    if (folder / "adapter" / ADAPTER_CONFIG).is_file():
+        raise UserError(f"{name} is a run's folder, not an adapter. Give {Path(name, 'adapter')}.")
+    if (folder / "config.json").is_file():
+        raise UserError(f"{name} holds a model, not an adapter. Give it as the model, without --adapter.")
+    raise UserError(f"{name} has no {ADAPTER_CONFIG}. Give a run's adapter/ or checkpoint, or a PEFT adapter.")
+
+
+class AdapterFolder:
+    def __init__(self, name: str) -> None:
+        self.name, self.folder = name, _find(name)
+        self.settings = PeftSettings(self.folder / ADAPTER_CONFIG)
+        if not (self.folder / ADAPTER_FILE).is_file():
+            raise UserError(f"{name} has no {ADAPTER_FILE}. Save the adapter as safetensors, which is PEFT's default.")
+        self.tensors = {x.entry.name: x for x in read_header(self.folder / ADAPTER_FILE)[0]}
+        self.run = self._read_run()
+
+    def _read_run(self) -> dict[str, Any] | None:
+        """The record of the run that wrote it, if that was one of ours."""
+        if (self.folder / manifest.STATE).is_file():
+            checkpoint = manifest.read_manifest(self.folder)
+            if checkpoint.files.get(ADAPTER_FILE, {}).get("xxh3_64") != self.checksum:
+                raise UserError(f"{self.folder / ADAPTER_FILE} does not match its checksum. Restore the file.")
+            return checkpoint.progress.run
+        run = read_json(export).get("run") if (export := self.folder / manifest.EXPORT).is_file() else None
+        return run if isinstance(run, dict) else None
+
+    @cached_property
+    def checksum(self) -> str:
+        return manifest.checksum_file(self.folder / ADAPTER_FILE)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        file = self.folder / _GENERATION
+        stops = read_json(file).get("eos_token_id") if file.is_file() else None
+        return [token for token in (stops if isinstance(stops, list) else [stops]) if type(token) is int]
+
+    def over(self, source: Source) -> Source:
+        """The source with the tokenizer, and so the chat template, that the adapter was trained with."""
+        own = {str(x.relative_to(self.folder)): x for pattern in TOKENIZER_FILES for x in self.folder.glob(pattern)}
+        if source.borrows_tokenizer or not own.keys() & VOCABULARIES:
+            return source
+        theirs = source.tokenizer_files
+        if all(name in theirs and file.read_bytes() == theirs[name].read_bytes() for name, file in own.items()):
+            return source
+        return Source(source.model, str(self.folder), source.commit)
+
+    def check_origin(self, model: str, stored: Mapping[str, Stored] | None, seed: int | None = None) -> None:
+        """Shapes cannot tell a base from its relatives, or from the model that already has this adapter merged in.
+
+        A bare config has nothing `stored`, and its weights come from the `seed`.
+        """
+        if self.run is None or "weights" not in self.run:
+            return
+        same = self.run["weights"] == (None if stored is None else sample_weights(stored))
+        if not same or (stored is None and self.run.get("options", {}).get("seed") != seed):
+            raise UserError(
+                f"The adapter {self.name} is for another model: it was trained on other weights than those of {model}. "
+                "Give its base. If this is that base in another format, give a copy of the adapter without "
+                f"{manifest.EXPORT} and trainer/."
+            )

@@ -1,0 +1,57 @@
+"""`headrace convert` of an adapter alone: to the folder that vLLM and SGLang load beside the base model."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from headrace.checkpoint.convert.served import serve
+from headrace.checkpoint.convert.survey import describe_weights
+from headrace.checkpoint.formats.peft import ADAPTER_FILE
+from headrace.checkpoint.formats.small_files import gather_small_files, json_bytes, open_config
+from headrace.checkpoint.formats.tensor_files import float_entry, list_tensors
+from headrace.checkpoint.read.adapter import StoredAdapter
+from headrace.checkpoint.read.adapter_folder import AdapterFolder
+from headrace.checkpoint.read.source import ADAPTER_CONFIG, Source
+from headrace.checkpoint.write.publish import write_folder
+from headrace.checkpoint.write.writer import Stretch
+from headrace.errors import UserError
+
+
+def _base(folder: AdapterFolder, config: str | None) -> Source:
+    if config is not None:
+        return open_config(config)
+    name, revision = (folder.settings.values.get(key) for key in ("base_model_name_or_path", "revision"))
+    remedy = "Give its base model with --config."
+    if not name or not isinstance(name, str):
+        raise UserError(f"The adapter {folder.name} does not name its base. {remedy}")
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise UserError(f"The adapter {folder.name} was trained on {name}, which is not there. {remedy}")
+    return Source(name, None, None if Path(name).exists() else revision)
+
+
+def run_convert_adapter(source: str, target: Path, config: str | None, dtype: str | None, layout: str | None) -> None:
+    if layout not in (None, "per-expert", "fused"):
+        raise UserError(f"{source} is an adapter, which has no --layout {layout}. Choose per-expert or fused.")
+    folder = AdapterFolder(source)
+    base = _base(folder, config)
+    family, model = describe_weights(base.config)
+    adapter = StoredAdapter(folder, family.names, model.spec)
+    stored = list_tensors(base.weight_folder()) if adapter.needs_base and not base.bare else {}
+    if stored:
+        adapter.check_base(base.model, stored)
+    fused = layout == "fused" or (layout is None and model.spec.interleaves_experts)
+    tensors, settings = serve(adapter, stored, fused)
+
+    written = getattr(torch, dtype or "float32")
+    runs = [
+        Stretch([float_entry(name, written, tuple(x.shape))], partial(iter, [x]), written)
+        for name, x in tensors.items()
+    ]
+    files = gather_small_files(folder.over(base), "float32", folder.stop_tokens)
+    del files["config.json"]
+    write_folder(target, runs, {**files, ADAPTER_CONFIG: json_bytes(settings)}, ADAPTER_FILE)
+    if settings["r"] != adapter.lora.rank:
+        print(f"Note: all modules are padded to the rank {settings['r']}, which the widest needs.")
+    size = sum(run.nbytes for run in runs)
+    print(f"Wrote {target}: an adapter of rank {settings['r']}, {len(runs):,} tensors, {size / 1e9:.2f} GB.")

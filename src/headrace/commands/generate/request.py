@@ -1,0 +1,73 @@
+"""What `headrace generate` is asked. It imports no torch."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from headrace.config import Options
+from headrace.errors import UserError, one_line
+
+# Those of training's options that it takes too.
+SHARED = (
+    "model",
+    "adapter",
+    "tokenizer",
+    "revision",
+    "device",
+    "dtype",
+    "seed",
+    "chat_template",
+    "chat_template_kwargs",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    options: Options
+    prompt: str | None
+    system: str | None
+    chat: Path | None
+    raw: bool
+    max_new_tokens: int
+    temperature: float
+
+    def __post_init__(self) -> None:
+        if not self.options.model:
+            raise UserError("Missing --model. Give a hub id or a model folder.")
+        if self.max_new_tokens < 1:
+            raise UserError(f"--max-new-tokens cannot be {self.max_new_tokens}. Give at least 1.")
+        if not 0 <= self.temperature < math.inf:
+            raise UserError(f"--temperature cannot be {self.temperature}. Give 0 for the likeliest tokens, or more.")
+        if self.raw and self.is_chat:
+            raise UserError(
+                "--raw continues a text, without a chat template. Leave out either it or the chat's options."
+            )
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether it can be nothing else."""
+        options = self.options
+        return bool(self.chat or self.system is not None or options.chat_template or options.chat_template_kwargs)
+
+    def opening(self) -> tuple[list[dict[str, Any]], Any]:
+        """The messages before the prompt, and the tools."""
+        record = _read_chat(self.chat) if self.chat else {"messages": []}
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return [*system, *record["messages"]], record.get("tools")
+
+
+def _read_chat(file: Path) -> dict[str, Any]:
+    form = 'Give one JSON object, as {"messages": [{"role": "user", "content": "..."}], "tools": [...]}.'
+    try:
+        content = json.loads(file.expanduser().read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read --chat {file}: {one_line(error)}. {form}") from error
+    record = content if isinstance(content, dict) else {"messages": content}
+    messages = record.get("messages")
+    if not isinstance(messages, list) or not all(isinstance(x, dict) and "role" in x for x in messages):
+        raise UserError(f"--chat {file} has no list of messages with a role each. {form}")
+    if unknown := record.keys() - {"messages", "tools"}:
+        raise UserError(f"--chat {file} has the field `{min(unknown)}`, which would not be read. {form}")
+    return record
