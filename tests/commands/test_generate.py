@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import pytest
 from transformers import AutoModelForCausalLM, GenerationMixin
@@ -106,3 +107,13 @@ def test_a_mistake_gets_one_message(taught, options, message, monkeypatch, capsy
     assert command("generate", **{"model": "base", **options}) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_the_served_folder_has_the_template_and_stop_token_and_announces_no_new_tokens(taught, tmp_path):
+    adapter, served = shutil.copytree(taught / "run/adapter", tmp_path / "adapter"), tmp_path / "served"
+    end = tiny_tokenizer().convert_tokens_to_ids("<end>")
+    (adapter / "added_tokens.json").write_text(json.dumps({"<end>": end}))
+    assert main(["convert", str(adapter), str(served)]) == 0
+    assert (served / "chat_template.jinja").read_text() == PLAIN
+    assert end in json.loads((served / "generation_config.json").read_text())["eos_token_id"]
+    assert not {"added_tokens.json", "config.json"} & {path.name for path in served.iterdir()}

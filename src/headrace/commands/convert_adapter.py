@@ -50,6 +50,7 @@ def run_convert_adapter(source: str, target: Path, config: str | None, dtype: st
     ]
     files = gather_small_files(folder.over(base), "float32", folder.stop_tokens)
     del files["config.json"]
+    files.pop("added_tokens.json", None)  # SGLang would take the base's own for new ones, and refuse the adapter.
     write_folder(target, runs, {**files, ADAPTER_CONFIG: json_bytes(settings)}, ADAPTER_FILE)
     if settings["r"] != adapter.lora.rank:
         print(f"Note: all modules are padded to the rank {settings['r']}, which the widest needs.")
