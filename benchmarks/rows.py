@@ -21,5 +21,5 @@ def adapter_targets(setup: Setup) -> dict[str, Any]:
         if weight.kind == "experts":
             targets["target_parameters"] |= set(names)
         else:
-            targets["target_modules"] |= {name.removesuffix(".weight") for name in names}
+            targets["target_modules"] |= {name.split(".")[-2] for name in names}
     return {key: sorted(names) for key, names in targets.items()}

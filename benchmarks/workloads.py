@@ -78,6 +78,7 @@ class Workload:
             aux_loss_coef=0.0,
             no_export=True,
             lora_rank=self.lora_rank,
+            lora_targets=("attention", "experts") if self.lora_rank else (),
             **values,
         )
 
@@ -223,6 +224,7 @@ _NEMOTRON_3_NANO = {
 WORKLOADS = {
     "slice": Workload(SLICE, rows=4, seq_len=4096, accumulation=4, steps=10),
     "vocabulary": Workload(SLICE | {"vocab_size": 151936}, rows=4, seq_len=4096, accumulation=4, steps=6),
+    "lora": Workload(SLICE | {"vocab_size": 151936}, rows=8, seq_len=2048, accumulation=1, steps=8, lora_rank=16),
     "olmoe": Workload(_OLMOE_1B_7B, rows=2, seq_len=4096, accumulation=4, steps=5),
     "small-batch": Workload(_GRANITE_1B_A400M, rows=1, seq_len=1024, accumulation=1, steps=40),
     "moonlight": Workload(_MOONLIGHT, rows=4, seq_len=4096, accumulation=4, steps=6),

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -74,8 +75,7 @@ def test_a_save_runs_no_full_collection_and_leaves_no_garbage_that_holds_tensors
 def test_converting_large_weights_takes_one_small_scratch_buffer(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES["mixtral"] | {"intermediate_size": 2**17}))
     run = Run(tmp_path / "config.json", device="cuda")
-    run.setup.dtype = torch.float16
-    del run.setup.weights.layout
+    run.setup.weights = replace(run.setup.weights, dtype=torch.float16)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with saver_of(run) as saving:
