@@ -3,6 +3,7 @@
 import dataclasses
 import datetime
 import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -75,9 +76,11 @@ def test_a_sample_is_drawn_before_the_split_and_the_weights():
 
 def test_a_file_that_comes_twice_is_not_split_in_silence():
     twice = {"data": ("a.jsonl", "a.jsonl"), "eval_split": 0.2}
-    assert "a.jsonl is in --data more than once" in load(**twice)[1].warnings[0]
-    with pytest.raises(UserError, match="more than once"):
-        load(**twice, data_weights=(1, 2))
+    for more in ({}, {"data_weights": (1, 2)}, {"resume": True, "output_dir": "run"}):
+        with pytest.raises(UserError, match="more than once"):
+            load(**twice, **more)
+    os.makedirs("run/checkpoint-2")
+    assert "a.jsonl is in --data more than once" in load(**twice, resume=True, output_dir="run")[1].warnings[0]
 
 
 def test_each_source_is_read_by_its_own_fields():

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -94,14 +95,14 @@ class Data:
         self._corpus: Corpus | None = None
 
     def _check_no_file_twice(self) -> None:
-        """A plain mixture is let through, since checkpoints rest on its rows."""
+        """Only a run that already has a checkpoint is let through, since that rests on its rows."""
         counts = Counter(os.path.realpath(source.path) for source in self._sources)
         if twice := [source.name for source in self._sources if counts[os.path.realpath(source.path)] > 1]:
             self._leaks.append(
                 f"{twice[0]} is in --data more than once, so --eval-split would hold out examples that are trained on. "
                 "Name it once with a weight in --data-weights, or give --eval-data."
             )
-            if not self._mixture.is_plain:
+            if not (self._options.resume and any(Path(self._options.output_dir).glob("checkpoint-*"))):
                 raise UserError(self._leaks[0])
 
     @property

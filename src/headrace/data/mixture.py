@@ -29,10 +29,6 @@ class Mixture:
     fields: Sequence[str] = ()
     fields_option: str = "data_fields"
 
-    @property
-    def is_plain(self) -> bool:
-        return not (self.weights or self.samples or self.fields)
-
     def readings(self, options: Options) -> list[Options]:
         """For each entry, the options by which its records are read."""
         fields = self.fields or ["auto"] * len(self.names)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from headrace.kernels.dispatch import kernel
+from headrace.kernels.pullback import vjp
 
 MOST_TAPS = 4
 UNIT_EPS = 1e-6
@@ -54,7 +55,7 @@ def convolve_backward(
 ) -> tuple[Tensor, Tensor] | None:
     """Writes the gradient of x to `dx`, and may spoil `dy`. Returns those of `trained` taps and their bias, in fp32."""
     forward = partial(_convolve, positions=positions, finish=finish)
-    _, pullback = torch.func.vjp(forward, *_in_fp32(x, taps, bias))[:2]
+    _, pullback = vjp(forward, *_in_fp32(x, taps, bias))
     dinput, dtaps, dbias = pullback(dy.float())
     dx.copy_(dinput)
     return (dtaps, dbias) if trained else None

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from headrace.kernels.dispatch import kernel
+from headrace.kernels.pullback import vjp
 
 
 class GatedNorm(NamedTuple):
@@ -37,7 +38,7 @@ def gated_norm_backward(
     dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, form: GatedNorm, dgate: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and (in fp32) of the weight. That of the gate goes to `dgate`, which is laid out like it."""
-    _, pullback = torch.func.vjp(partial(_gated_norm, form=form), x.float(), gate.float(), weight.float())[:2]
+    _, pullback = vjp(partial(_gated_norm, form=form), x.float(), gate.float(), weight.float())
     dx, found, dweight = pullback(dy.float())
     dgate.copy_(found)
     return dx.to(x.dtype), dweight

@@ -6,6 +6,7 @@ from torch import Tensor
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.limits import clamp
 from headrace.kernels.norm import normalize
+from headrace.kernels.pullback import vjp
 
 
 def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -60,9 +61,7 @@ def norm_rope_backward(
 ) -> Tensor | None:
     """Writes the gradient of x to `dx`. Returns a `trained` weight's, in fp32."""
     inputs = [x.float()] if weight is None else [x.float(), weight.float()]
-    _, pullback = torch.func.vjp(lambda x, weight=None: _rotate(x, weight, cos, sin, eps, clip, interleaved), *inputs)[
-        :2
-    ]
+    _, pullback = vjp(lambda x, weight=None: _rotate(x, weight, cos, sin, eps, clip, interleaved), *inputs)
     gradients = pullback(dy.float())
     dx.copy_(gradients[0])
     return None if weight is None or not trained else gradients[1]

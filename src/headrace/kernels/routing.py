@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.dispatch import kernel
+from headrace.kernels.pullback import vjp
 
 
 class Routing(NamedTuple):
@@ -98,7 +99,7 @@ def route_backward(
 ) -> Tensor:
     """The gradient of the logits, from those of `routing.gates` and `routing.mass`. It is zero for padding."""
     experts = routing.experts.clamp(min=0).long()
-    _, pullback = torch.func.vjp(lambda x: (_gates(x, experts, rule), _shares(x, rule)), logits)[:2]
+    _, pullback = vjp(lambda x: (_gates(x, experts, rule), _shares(x, rule)), logits)
     (dlogits,) = pullback((dgates[routing.slots], dmass.repeat_interleave(len(logits) // len(dmass), dim=0)))
     return dlogits.where(routing.slots[:, :1] >= 0, 0).to(dtype)
 

@@ -7,12 +7,12 @@ kept for the router's gradient.
 from functools import partial
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.limits import clamp
+from headrace.kernels.pullback import vjp
 
 
 class Activation(NamedTuple):
@@ -63,8 +63,8 @@ def swiglu_backward(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and (in fp32) of the gates. With `again`, the forward's result overwrites dy."""
     gates = x.new_ones(len(x)).float() if gates is None else gates
-    y, pullback = torch.func.vjp(partial(_activate, form=form), x.float(), gates)[:2]
+    y, pullback = vjp(partial(_activate, form=form), x.float(), gates)
     dx, dgates = pullback(dy.float())
     if again:
-        dy.copy_(y)
+        dy.copy_(y.detach())
     return dx.to(x.dtype), dgates

@@ -1,6 +1,7 @@
 """A GPU and its links, as the simulator sees them. The figures and their sources are in hardware.yaml."""
 
 import dataclasses
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class Hardware:
 _FIGURES = {field.name: field.type for field in dataclasses.fields(Hardware) if field.name != "name"}
 
 
+@functools.cache
 def _read_table() -> dict[str, Any]:
     return dict(yaml.safe_load(resources.files("headrace.schedule").joinpath("hardware.yaml").read_bytes()))
 
