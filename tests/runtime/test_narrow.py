@@ -202,11 +202,11 @@ def test_what_cannot_be_held_so_is_refused(tmp_path, change, options, said):
         Run(config, **options)
 
 
-def test_a_bare_run_of_the_first_release_resumes_on_the_unquantised_weights_that_it_had():
+def test_a_bare_run_of_the_first_release_resumes_on_the_unquantised_weights_that_it_had(tmp_path):
     config = GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}
     stored = {"options": {"lora_rank": 2}, "template_date": None, "config": config, "weights": None}
-    assert inherit(Options(), stored).weight_format == "plain"
-    assert inherit(Options(), stored | {"kept": {}}).weight_format == "native"
+    assert inherit(Options(), stored, tmp_path).weight_format == "plain"
+    assert inherit(Options(), stored | {"kept": {}}, tmp_path).weight_format == "native"
 
 
 def test_plan_names_4_bits_where_experts_wait_on_the_host(capsys):

@@ -189,6 +189,7 @@ def test_a_signal_saves_and_stops_all_ranks(start, run_file, nproc, victim, numb
     assert f"Stopped after step {steps}" in output
     assert sorted(path.name for path in folder.iterdir()) == [
         f"checkpoint-{steps}",
+        "evaluations.jsonl",
         "experts.jsonl",
         "metrics.jsonl",
         "plan.json",
