@@ -1,6 +1,6 @@
 """`python -m benchmarks.rates MODEL TRAIN TEST RUN...`: held-out loss after a short run, by learning rate and warm-up.
 
-A RUN is `full:RATE:WARMUP_STEPS` or `lora:RATE:WARMUP_STEPS`.
+A RUN is `KIND:RATE:WARMUP_STEPS`, where the kind is `full`, `lora`, or `nvfp4`: LoRA on 4-bit experts.
 Each takes 25 steps of one row of 256 tokens: the kind of run that the defaults give small data.
 Full runs keep their optimizer state in bf16, so that a model of a billion weights fits in 12 GB.
 """
@@ -27,7 +27,8 @@ def held_out_loss(model: str, train: str, test: str, run: str) -> float:
             max_steps=25,
             learning_rate=float(rate),
             warmup_steps=int(warmup),
-            lora_rank={"full": None, "lora": 8}[kind],
+            lora_rank={"full": None, "lora": 8, "nvfp4": 8}[kind],
+            weight_format="nvfp4" if kind == "nvfp4" else "native",
             optimizer_state="bf16" if kind == "full" else "fp32",
         )
         return fit(options).metrics["eval_loss"]

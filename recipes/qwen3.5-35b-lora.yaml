@@ -5,6 +5,7 @@ model: Qwen/Qwen3.5-35B-A3B
 output_dir: runs/qwen3.5-35b-lora
 weight_format: nvfp4
 lora_rank: 8
+lora_targets: [attention, experts, mlp]
 optimizer_state: bf16
 eval_split: 0.02
 save_steps: 100

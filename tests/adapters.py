@@ -1,13 +1,20 @@
 """PEFT as the reference for adapters. It is told of their layout here, apart from the code that saves them."""
 
 import warnings
+from importlib.metadata import version
 
+import pytest
 import torch
+from packaging.version import Version
 
 from tests.oracle import TOWER, Oracle
 
 RANK, ALPHA = 3, 5.0
 ALL_TARGETS = ("attention", "experts", "mlp", "head")
+# Before 0.22, PEFT takes the MLPs of an MoE family for its experts.
+_PEFT_ADAPTS_MLPS = Version(version("peft")) >= Version("0.22")
+LAYER_TARGETS = ALL_TARGETS[:3] if _PEFT_ADAPTS_MLPS else ()
+needs_mlp_adapters = pytest.mark.skipif(not _PEFT_ADAPTS_MLPS, reason="needs PEFT 0.22")
 ROW_TOKENS = ("0", "7", "51", "100")  # The first two are some models' padding.
 # For each projection that gets an adapter, the roles that it has in one family or another.
 _ROLES = {

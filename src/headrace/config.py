@@ -163,7 +163,10 @@ class Options:
         "Adapters", FIXED, None, "adapters are scaled by alpha / rank (default: twice the rank)", above=0
     )
     lora_targets: tuple[str, ...] = _option(
-        "Adapters", FIXED, (), f"what gets adapters: {', '.join(LORA_TARGETS)} (default: all but the head)"
+        "Adapters",
+        FIXED,
+        (),
+        f"what gets adapters: {', '.join(LORA_TARGETS)} (default: attention and experts, or mlp without any)",
     )
     lora_dropout: float = _option(
         "Adapters", FIXED, 0.0, "the share of an adapter's inputs to drop; experts drop none", least=0, below=1

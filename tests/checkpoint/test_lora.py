@@ -16,7 +16,7 @@ from headrace.checkpoint.write import merge, publish, saver, writer
 from headrace.errors import UserError
 from headrace.train import loop
 from headrace.train.outputs import make_savers
-from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, randomize, whole
+from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, needs_mlp_adapters, randomize, whole
 from tests.checkpoint.runs import history, options_for, same_tensors, snapshot, train
 from tests.data.tiny import VOCAB_SIZE, tiny_tokenizer
 from tests.model.test_lora import adapted, assert_step_matches
@@ -59,11 +59,20 @@ def assert_same_logits(source, folder, adapters):
     assert relative_error(Oracle(folder / "final").logits(TOKENS), expected) < 1e-5
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "qwen3_dense_layers", "qwen3_no_experts", "gpt_oss_clamped_square"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *FAMILIES,
+        "qwen3_dense_layers",
+        pytest.param("qwen3_no_experts", marks=needs_mlp_adapters),
+        "gpt_oss_clamped_square",
+    ],
+)
 def test_peft_loads_the_adapter_and_gives_the_logits_of_the_merged_model(tmp_path, folders, name, device):
     assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, {"device": device}))
 
 
+@needs_mlp_adapters
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_target_at_once_is_exported_and_has_the_gradients_of_peft(tmp_path, folders, name):
     options = {"lora_targets": ALL_TARGETS}

@@ -11,7 +11,7 @@ from headrace.kernels import dispatch, noise
 from headrace.model import linear
 from headrace.model.parts import head
 from headrace.train.step.evaluate import evaluate
-from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
+from tests.adapters import ALL_TARGETS, ALPHA, LAYER_TARGETS, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
 from tests.model.test_parity import LENGTHS, WIDE
 from tests.oracle import unpack
 from tests.ranks import on_ranks
@@ -22,9 +22,8 @@ SWITCHES = ["qwen3_dense_layers", "olmoe_clip_biases", "granite_biases_untied", 
 
 
 def adapted(folder, **options):
-    run = Run(
-        folder, **{"lora_rank": RANK, "lora_alpha": ALPHA, "aux_loss_coef": 0.3, "train_tokens": ROW_TOKENS, **options}
-    )
+    adapters = {"lora_rank": RANK, "lora_alpha": ALPHA, "lora_targets": LAYER_TARGETS, "train_tokens": ROW_TOKENS}
+    run = Run(folder, **{**adapters, "aux_loss_coef": 0.3, **options})
     randomize(run)
     return run
 
@@ -75,6 +74,14 @@ def test_each_target_is_adapted_alone(folders, name, targets, roles, device, mon
     run = adapted(folders(name), device=device, lora_targets=targets, train_tokens=tokens, recompute=True)
     assert {weight.role for weight in run.setup.model.adapters} == roles
     assert_step_matches(folders(name), run)
+
+
+@pytest.mark.parametrize(
+    ("name", "roles"),
+    [("qwen2_layer_types", {"qkv", "out", "fc1", "fc2"}), ("llama", {"qkv", "out", "dense_fc1", "dense_fc2"})],
+)
+def test_the_default_targets_are_attention_and_the_experts_or_else_the_mlps(folders, name, roles):
+    assert {weight.role for weight in Run(folders(name), lora_rank=RANK).setup.model.adapters} == roles
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe"], ids=["untied", "tied"])

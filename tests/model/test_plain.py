@@ -20,7 +20,7 @@ class Stage(PlainStage):
         return call.project("b", narrow * call.vector("g"))
 
 
-@pytest.mark.parametrize("lora", [None, Lora(2, 6)])
+@pytest.mark.parametrize("lora", [None, Lora(2, 6, ("mlp",))])
 def test_backward_uses_the_weights_it_is_handed_and_not_those_of_the_forward(lora):
     def function(weights, hidden, extra):
         a = weights["a"] + 3 * weights["a_b"] @ weights["a_a"] if lora else weights["a"]

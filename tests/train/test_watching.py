@@ -98,7 +98,9 @@ def test_a_run_on_a_gpu_shows_its_compiling_and_memory_and_has_a_report(options,
 
 
 def test_frozen_weights_cost_two_thirds():
-    full, lora = (build_model(SPEC, 32, 0.0, torch.device("cpu"), x) for x in (None, Lora(1, 1)))
+    full, lora = (
+        build_model(SPEC, 32, 0.0, torch.device("cpu"), x) for x in (None, Lora(1, 1, ("attention", "experts")))
+    )
     assert 2 / 3 < lora.flops(1) / full.flops(1) < 0.8
     assert lora.flops(32) - lora.flops(1) == pytest.approx(full.flops(32) - full.flops(1))
 

@@ -11,10 +11,12 @@ from headrace.model.spec import Spec
 from headrace.model.weight import Lora
 
 
-def lora_of(options: Options) -> Lora | None:
+def lora_of(options: Options, spec: Spec) -> Lora | None:
     if not options.lora_rank:
         return None
-    targets = tuple(target for target in LORA_TARGETS if target in (options.lora_targets or Lora.targets))
+    # Beside experts, MLPs are left out: PEFT before 0.22 takes their adapters for those of experts.
+    wanted = options.lora_targets or ("attention", "experts" if spec.experts else "mlp")
+    targets = tuple(target for target in LORA_TARGETS if target in wanted)
     return Lora(options.lora_rank, options.lora_alpha or 2.0 * options.lora_rank, targets, options.lora_dropout)
 
 
@@ -38,7 +40,7 @@ def configure(spec: Spec, options: Options) -> Spec:
             raise UserError(f"The model has {depth} MTP layers, and only one can be trained. Drop --mtp-loss-weight.")
         _refuse_beside_adapters(options, "--mtp-loss-weight")
     spec = replace(spec, mtp_loss_weight=options.mtp_loss_weight)
-    if lora := lora_of(options):
+    if lora := lora_of(options, spec):
         return _adapted(spec, lora)
     return _frozen(spec, options) if options.freeze else spec
 

@@ -110,7 +110,7 @@ class Lora:
 
     rank: int
     alpha: float
-    targets: tuple[str, ...] = ("attention", "experts", "mlp")
+    targets: tuple[str, ...]
     dropout: float = 0.0
 
 

@@ -19,7 +19,7 @@ _ANY_LENGTH = 128
 
 def _shortest_plan(options: Options, spec: Spec, mesh: Mesh, training: bool) -> Plan:
     """It has the communicators of every plan that the search may choose."""
-    model = build_model(spec, _ANY_LENGTH, 0.0, torch.device("cpu"), lora_of(options))
+    model = build_model(spec, _ANY_LENGTH, 0.0, torch.device("cpu"), lora_of(options, spec))
     outline = outline_model(model, mesh)
     uses = training_uses(outline, 1, recompute=False, by_block=False) if training else evaluation_uses(outline, 1)
     return build_plan(outline, uses, mesh)

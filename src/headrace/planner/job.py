@@ -41,7 +41,7 @@ class Job:
         balance = options.aux_loss_coef or 0.0
         keeps_source = bool(options.lora_rank) or not self.training
         narrowing = Narrowing(options.weight_format, keeps_source, announced_formats(self.spec), self.stored_formats)
-        return build_model(self.spec, options.row_length, balance, device, lora_of(options), narrowing)
+        return build_model(self.spec, options.row_length, balance, device, lora_of(options, self.spec), narrowing)
 
     @property
     def room(self) -> Machine:

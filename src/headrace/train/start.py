@@ -60,7 +60,7 @@ def begin(asked: Options, world: World, training: bool) -> Start:
     connect_ranks(world, device, options, spec, mesh, training)
     machine = this_machine(device, world, world.size, world.local_size)
 
-    lora, balance = lora_of(options), options.aux_loss_coef
+    lora, balance = lora_of(options, spec), options.aux_loss_coef
     resolved = replace(
         options,
         revision=source.commit,
