@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 
@@ -23,6 +24,10 @@ def data_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all that torch and transformers have imported.
 
 
 def pytest_runtest_setup(item):

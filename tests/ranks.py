@@ -1,5 +1,6 @@
 """Runs a plain function on several ranks."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -17,6 +18,7 @@ PRELOADED = ["headrace.commands.train", "tests.tiny", "pytest", "torch.fx.experi
 
 
 def _main(function, arguments, rank, ranks, scratch):
+    gc.freeze()
     os.environ.update(rank_environment(rank, ranks, scratch))
     torch.set_num_threads(1)
     with join_world() as world:

@@ -4,6 +4,7 @@ import copy
 import json
 
 import numpy as np
+import pytest
 import torch
 from transformers import CONFIG_MAPPING
 
@@ -110,6 +111,13 @@ for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids, dense, min
     FAMILIES |= _module.FAMILIES
     SWITCHES |= _module.SWITCHES
 MODELS = FAMILIES | SWITCHES | WRAPPERS
+
+
+def exhaustive(*case):
+    return pytest.param(*case, marks=pytest.mark.exhaustive)
+
+
+FAMILIES_THEN_THE_REST = [name if name in FAMILIES else exhaustive(name) for name in MODELS]
 
 
 def save_model(folder, config, seed=0, dtype=torch.float32, **saving):

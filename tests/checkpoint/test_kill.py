@@ -1,5 +1,6 @@
 """SIGKILL at random moments of saving. HEADRACE_KILLS sets how many for each number of ranks."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -21,12 +22,14 @@ from headrace.runtime.world import World
 from tests.checkpoint.runs import history, options_for, same_tensors, train_on
 from tests.oracle import load_tensors
 from tests.ranks import PRELOADED
+from tests.tiny import exhaustive
 
 KILLS = int(os.environ.get("HEADRACE_KILLS", 2))
 
 
 def doomed(options, rank, ranks, scratch, fuse):
     """A fuse (saves, calls) kills it at that call into the file system, counted from the start of that save."""
+    gc.freeze()
     os.environ.update(rank_environment(rank, ranks, scratch))
     torch.set_num_threads(1)
     left, lock = list(fuse or (10**9, 0)), threading.Lock()
@@ -74,7 +77,7 @@ def attempt(options, ranks, victim, fuse):
         return Path(scratch, "killed").read_text() if killed else None
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", [1, 2, exhaustive(4)])
 def test_kills_never_leave_an_incomplete_folder_and_the_run_ends_as_an_unbroken_one(tmp_path, folders, ranks):
     options = options_for(folders("mixtral"), tmp_path, dtype="bfloat16", max_steps=6, save_steps=1)
     options |= {"save_total_limit": 2, "resume": True}

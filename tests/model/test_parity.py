@@ -8,7 +8,18 @@ import torch
 from headrace.kernels import dispatch
 from headrace.model.parts import head
 from tests.oracle import Oracle, unpack
-from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, flatten, relative_error, save_model
+from tests.tiny import (
+    FAMILIES,
+    FAMILIES_THEN_THE_REST,
+    MODELS,
+    Run,
+    assert_close,
+    documents,
+    exhaustive,
+    flatten,
+    relative_error,
+    save_model,
+)
 
 LENGTHS = [32, 17, 13, 9, 8, 7, 5, 3, 2]
 
@@ -33,7 +44,7 @@ def test_documents_of_one_token_and_around_a_chunk_share_no_state(folders, name,
     assert_step_matches(folders(name), [1, 63, 65, 64, 1, 31, 33, 2], device=device, seq_len=140, global_batch_size=2)
 
 
-@pytest.mark.parametrize("name", ["qwen2_layer_types", "olmoe_clip_biases"])
+@pytest.mark.parametrize("name", [exhaustive("qwen2_layer_types"), "olmoe_clip_biases"])
 def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, name, monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
@@ -42,7 +53,7 @@ def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, name, mon
     assert_step_matches(folders(name), micro_batch_size=2, global_batch_size=4)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", FAMILIES_THEN_THE_REST)
 def test_packed_documents_have_the_logits_they_have_alone(folders, name, monkeypatch):
     chunks, cross_entropy = [], head.cross_entropy
 
@@ -59,7 +70,7 @@ def test_packed_documents_have_the_logits_they_have_alone(folders, name, monkeyp
     assert max(map(relative_error, actual, expected)) < 1e-4
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", FAMILIES_THEN_THE_REST)
 def test_weights_match_after_three_clipped_adamw_steps(folders, name):
     run, oracle = (
         Run(folders(name), weight_decay=0.1, max_grad_norm=0.5, adam_beta1=0.8, adam_beta2=0.99),

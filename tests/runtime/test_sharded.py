@@ -19,7 +19,7 @@ from headrace.train.step.evaluate import evaluate
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.runtime.faults import poison
-from tests.tiny import FAMILIES, MODELS, Run, assert_close, batch_of, documents, figures, save_model
+from tests.tiny import FAMILIES, MODELS, Run, assert_close, batch_of, documents, exhaustive, figures, save_model
 from tests.train.test_step import fix_routing
 
 # Tied, with shared experts and a dense layer between routed ones, and deep enough that every buffer is used again.
@@ -80,8 +80,8 @@ def models(tmp_path_factory):
         (3, "bare", {"ep": 3, "micro_batch_size": 8}),
         (4, "deep", {"gtp": 4, "ep": 2, "egtp": 2, "micro_batch_size": 3, "variant": Variant(blocking=True)}),
         (4, "bare", {"gtp": 2, "ep": 4, "micro_batch_size": 3}),
-        (8, "deep", {"gtp": 4, "ep": 2, "egtp": 2, "micro_batch_size": 3}),
-        (8, "bare", {"gtp": 8, "ep": 4, "egtp": 2, "micro_batch_size": 1, "recompute": True}),
+        exhaustive(8, "deep", {"gtp": 4, "ep": 2, "egtp": 2, "micro_batch_size": 3}),
+        exhaustive(8, "bare", {"gtp": 8, "ep": 4, "egtp": 2, "micro_batch_size": 1, "recompute": True}),
     ],
     ids=str,
 )
