@@ -14,7 +14,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import headrace
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WHOLE_MODELS, WORKLOADS
 from headrace import cli
 from headrace.config import Options, flag, load_options
 from tests.data.tiny import INST, PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
@@ -26,9 +26,7 @@ RECIPES = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("recipes/*.ya
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 SHAPES = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": WORKLOADS["small-batch"].config,
-    "Qwen/Qwen3-30B-A3B": json.loads((ROOT / "benchmarks/qwen3-30b-a3b.json").read_text()),
-    "openai/gpt-oss-20b": WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 24, "vocab_size": 201088},
-    "Qwen/Qwen3.5-35B-A3B": WORKLOADS["qwen3.5"].config | {"num_hidden_layers": 40, "vocab_size": 248320},
+    **WHOLE_MODELS,
     "HuggingFaceTB/SmolLM2-135M-Instruct": FAMILIES["llama"],
     "recipes/pretrain.json": json.loads((ROOT / "recipes/pretrain.json").read_text()),
 }

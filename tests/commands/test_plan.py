@@ -152,7 +152,7 @@ def test_the_manual_lists_every_key_of_the_json(plan):
         (("--model", ""), "Missing --model"),
         (("--nproc", 3, "--global-batch-size", 8), "does not divide --global-batch-size 8"),
         (("--nproc", 4, "--gtp", 3), "Choose from 1, 2, 4"),
-        (("--hardware", "a100"), "no known GPU"),
+        (("--hardware", "v100"), "no known GPU"),
     ],
 )
 def test_a_mistake_is_one_message(plan, flags, message):

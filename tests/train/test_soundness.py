@@ -97,9 +97,17 @@ def test_a_resume_notices_one_changed_element_of_its_base(tmp_path, folders, ran
         train(options | {"max_steps": 3})
 
 
+FIRST_FIXED_OPTIONS = (
+    *("dtype", "seed", "seq_len", "global_batch_size", "aux_loss_coef", "optimizer_state", "learning_rate"),
+    *("lr_scheduler", "warmup_steps", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("early_update", "lora_rank", "lora_alpha", "weight_format", "router_bias_rate", "mtp_loss_weight"),
+)
+
+
 def as_of_the_first_release(checkpoint):
     state = json.loads((checkpoint / manifest.STATE).read_text())
     del state["xxh3_64"], state["run"]["kept"], state["run"]["weights_xxh3_128"], state["run"]["data"]["reading"]
+    state["run"]["options"] = {name: state["run"]["options"][name] for name in FIRST_FIXED_OPTIONS}
     (checkpoint / manifest.STATE).write_text(json.dumps(state | {"xxh3_64": manifest._checksum_state(state)}))
 
 
