@@ -30,6 +30,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each full collection would walk all that torch and transformers have imported.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton reports whatever is left at the exit as a leak.
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

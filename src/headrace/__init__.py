@@ -6,11 +6,14 @@ Public are the command line, the files that it writes, and the names in `__all__
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.hooks import Evaluation, GradientHook, ReadyGradient, Result, Step, StepCallback, TokenLoss
+from headrace.hooks import Evaluation, GradientHook, ReadyGradient, Result, Scored, Step, StepCallback, TokenLoss
+
+if TYPE_CHECKING:
+    from headrace.train.session import Session
 
 __all__ = [
     "Evaluation",
@@ -18,6 +21,8 @@ __all__ = [
     "Options",
     "ReadyGradient",
     "Result",
+    "Scored",
+    "Session",
     "Step",
     "StepCallback",
     "TokenLoss",
@@ -26,6 +31,14 @@ __all__ = [
     "fit",
     "save_model",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Session":
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    from headrace.train.session import Session
+
+    return Session
 
 
 def fit(

@@ -39,6 +39,7 @@ _RIVALS = (
     {"eval_data", "eval_split"},
     {"text_field", "prompt_field", "response_field"},
 )
+_OF_AN_OBJECTIVE = {"dpo_beta": "dpo", "teacher": "distill", "teacher_top_k": "distill"}
 _ONE_FOR_EACH = {"data_weights": "data", "data_samples": "data", "data_fields": "data", "eval_fields": "eval_data"}
 
 
@@ -133,8 +134,19 @@ class Options:
     mtp_loss_weight: float = _option("Training", FIXED, 0.0, "weight of the loss of multi-token prediction", least=0)
     freeze: tuple[str, ...] = _option("Training", FIXED, (), f"what not to train: {', '.join(FREEZABLE)}, layers:A-B")
 
+    objective: Literal["sft", "dpo", "distill"] = _option(
+        "Objective", FIXED, "sft", "learn the data's tokens, its preferences, or what a --teacher makes of it"
+    )
+    dpo_beta: float = _option(
+        "Objective", FIXED, 0.1, "how closely DPO keeps to the model that it starts from", above=0
+    )
+    teacher: str | None = _option("Objective", FREE, None, "a hub id or folder with the model to distil")
+    teacher_top_k: int = _option(
+        "Objective", FIXED, 32, "how many of the teacher's likeliest tokens to learn from", least=1, most=256
+    )
+
     learning_rate: float | None = _option(
-        "Optimizer", FIXED, None, "the peak learning rate (default: 1e-5, or 3e-4 with LoRA)", least=0
+        "Optimizer", FIXED, None, "the peak learning rate (default: 1e-5, or 3e-4 with LoRA; a tenth for DPO)", least=0
     )
     lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option("Optimizer", FIXED, "cosine", "the schedule")
     warmup_ratio: float = _option(
@@ -297,6 +309,16 @@ class Options:
         self.check_lists()
         if training:
             self.check_batch()
+
+    def check_objective(self) -> None:
+        """Not at construction, since a resume may leave the objective to its checkpoint."""
+        for name, objective in _OF_AN_OBJECTIVE.items():
+            if self.objective != objective and getattr(self, name) != getattr(Options, name):
+                raise UserError(f"{flag(name)} is for --objective {objective}. Give that as well, or leave it out.")
+        if self.objective == "distill" and not self.teacher:
+            raise UserError("--objective distill needs a model to learn from. Give it as --teacher.")
+        if self.objective == "dpo" and self.mtp_loss_weight:
+            raise UserError("--mtp-loss-weight would learn the rejected answers too. Leave it out of a DPO run.")
 
     def check_lists(self) -> None:
         """Not at construction, since a recipe may leave the data to a flag."""

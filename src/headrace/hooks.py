@@ -44,6 +44,14 @@ class Result:
     metrics: Mapping[str, float]  # of the last step
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scored:
+    """Of `Session.forward_backward`."""
+
+    loss: float
+    logprobs: "list[Tensor]"  # as `Session.forward` gives them
+
+
 @dataclass(frozen=True)
 class TokenLoss:
     """How well one token of the vocabulary is predicted."""
@@ -61,6 +69,7 @@ class Evaluation:
     accuracy: float = math.nan  # the share of the targets that are the likeliest token
     sources: Mapping[str, float] = field(default_factory=dict, hash=False)  # the loss of each entry of the data
     worst_tokens: tuple[TokenLoss, ...] = ()  # Those that add most to the loss, beyond what average targets would.
+    figures: Mapping[str, float] = field(default_factory=dict, hash=False)  # what an `objective` adds to the loss
 
     @property
     def perplexity(self) -> float:

@@ -158,6 +158,8 @@ def test_cross_entropy(dtype, vocabulary):
     logits[1] = torch.nan  # It has no target.
     assert_agree(loss.cross_entropy, logits, targets, 0.5, torch.tensor([0.1]), written=0)
     assert_agree(loss.cross_entropy, logits, targets, 0.5, torch.tensor([0.1]), 3.0, written=0)
+    if vocabulary < 10_000:
+        assert_agree(loss.cross_entropy, logits, targets, 0.5, torch.tensor([0.1, 1, -2, 0, 3]), written=0)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

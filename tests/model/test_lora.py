@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from headrace.data import pack
 from headrace.kernels import dispatch, noise
 from headrace.model import linear
+from headrace.model.objectives import objective
 from headrace.model.parts import head
 from headrace.train.step.evaluate import evaluate
 from tests.adapters import ALL_TARGETS, ALPHA, LAYER_TARGETS, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
@@ -40,13 +41,13 @@ def assert_step_matches(folder, run, examples=EXAMPLES):
 
 @pytest.mark.parametrize("name", [*FAMILIES, *SWITCHES])
 def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
-    chunks, cross_entropy = [], head.cross_entropy
+    chunks, cross_entropy = [], objective.cross_entropy
 
     def spy(logits, targets, scale, weight, cap):
         chunks.append(cap * (logits * scale / cap).tanh() if cap else logits * scale)
         return cross_entropy(logits, targets, scale, weight, cap)
 
-    monkeypatch.setattr(head, "cross_entropy", spy)
+    monkeypatch.setattr(objective, "cross_entropy", spy)
     run = adapted(folders(name), device=device, cuda_graph="off")
     oracle, batch = assert_step_matches(folders(name), run), run.batch(EXAMPLES)
     expected = [oracle.logits(tokens) for row in unpack(batch) for tokens, _ in row]

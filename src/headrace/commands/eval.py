@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.write.publish import progress_of
 from headrace.config import Options
+from headrace.data.packing.pairs import only_chosen
 from headrace.errors import UserError
 from headrace.hooks import Evaluation
+from headrace.model.objectives.objective import CROSS_ENTROPY
 from headrace.runtime.world import join_world
 from headrace.train.logs.display import Display
 from headrace.train.logs.evaluations import Speller, describe_evaluation, source_losses
@@ -38,6 +41,7 @@ def _for_scoring(options: Options) -> Options:
         freeze=(),
         mtp_loss_weight=0,
         router_bias_rate=0,
+        objective="dpo" if options.objective == "dpo" else "sft",  # It says how the data is read.
     )
 
 
@@ -74,18 +78,21 @@ def run_evaluation(asked: Options) -> Evaluation:
         if run:
             _check_split(prepared, run)
         fetch_and_settle(prepared, display, training=False)
-        setup = prepared.setup
+        setup, rows = prepared.setup, prepared.rows
+        if rows.rejected is not None:
+            rows.annotation = partial(only_chosen, rows)
         with explain_out_of_memory(setup, training=False):
             with display.phase("Loading weights"):
-                loaded = setup.load(training=False)
+                loaded = replace(setup.load(training=False), objective=CROSS_ENTROPY)
             with display.phase("Evaluating") as advance:
-                result = Speller(setup.source).spell(evaluate(loaded, prepared.rows, advance))
+                result = Speller(setup.source).spell(evaluate(loaded, rows, advance))
         if not math.isfinite(result.loss):
             raise UserError("The loss is not finite. Check the model's weights for NaN and infinity.")
         for line in describe_evaluation(result):
             display.say(line)
         whole = "what --data-samples takes of" if options.data_samples else "all of"
         part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else whole
+        part = f"the chosen answers in {part}" if rows.rejected is not None else part
         adapter = f" with {setup.options.adapter}" if setup.adapter else ""
         display.say(f"Scored {setup.options.model}{adapter} on {part} {', '.join(setup.options.data)}")
         figures = {name: getattr(result, name) for name in ("loss", "perplexity", "tokens", "accuracy")}

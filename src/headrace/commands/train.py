@@ -26,7 +26,9 @@ from headrace.errors import UserError
 from headrace.hooks import GradientHook, Result, StepCallback
 from headrace.runtime.world import World, join_world
 from headrace.train.best import check_can_judge
-from headrace.train.identity import check_continues, describe_run, explain_other_rows, inherit
+from headrace.train.guidance.reference import Reference
+from headrace.train.guidance.teacher import Teacher
+from headrace.train.identity import TEACHER, check_continues, describe_run, explain_other_rows, inherit
 from headrace.train.logs.display import Display
 from headrace.train.logs.expert_load import ExpertLoad
 from headrace.train.logs.loggers import check_loggers, open_loggers
@@ -37,10 +39,11 @@ from headrace.train.memory import explain_out_of_memory
 from headrace.train.outputs import ADAPTER, FINAL, check_space, list_exports, make_savers
 from headrace.train.preparation import Prepared, fetch_and_settle, prepare
 from headrace.train.remaining import Remaining, what_remains
-from headrace.train.setup import step_settings
+from headrace.train.setup import Setup, step_settings
 from headrace.train.signals import catch_stop_signals
 from headrace.train.soundness import check_loaded
 from headrace.train.step.inputs import describe_packing
+from headrace.train.step.loaded import Loaded
 from headrace.train.step.trainer import Trainer
 
 _MOST_PADDING_ROWS = 256  # in a step. More is no last batch that falls short, but a mistake.
@@ -90,13 +93,15 @@ def _train(
     folder = Path(setup.options.output_dir)
     stop_tokens = list(dict.fromkeys([*(setup.adapter.folder.stop_tokens if setup.adapter else ()), *rows.stop_tokens]))
     small_files = gather_small_files(setup.source, options.dtype, stop_tokens, find_template(options.chat_template))
+    teacher = Teacher(run, display) if options.objective == "distill" else None
     fetch_and_settle(run, display, training=True)
+    taught = {TEACHER: teacher.weights_hash} if teacher else {}
 
     with hashing_weights(setup.weights.stored, world) as weights_hash, explain_out_of_memory(setup, training=True):
         left = Remaining(exports=[folder / name for name in list_exports(options)])
         if earlier.progress:
             with display.phase("Comparing the model and the data with the run's", announce=False):
-                identity = describe_run(setup, rows, weights_hash(), run.eval_rows)
+                identity = describe_run(setup, rows, weights_hash(), run.eval_rows) | taught
                 left = _what_is_left(run, earlier, identity, left.exports)
         if left.result:
             display.say(f"The run is finished, and its model is {left.result}")
@@ -105,10 +110,11 @@ def _train(
         done = left.start.progress.step if left.start else 0
         log = _open_log(run, history, done, left.exports, display) if world.rank == 0 else None
 
-        with display.phase("Loading weights"):
-            loaded = setup.load(training=True, checkpoint=left.start)
-            check_loaded(setup, loaded.storage, str(left.start.folder if left.start else setup.options.model))
-            identity = describe_run(setup, rows, weights_hash(), run.eval_rows)
+        if teacher and done < steps:
+            teacher.attach(display)
+        reference = Reference(run, weights_hash()) if options.objective == "dpo" and done < steps else None
+        loaded = _load(setup, left.start, reference, display)
+        identity = describe_run(setup, rows, weights_hash(), run.eval_rows) | taught
         trainer = Trainer(loaded, step_settings(setup.options), describe_packing(rows, loaded.deterministic), hooks)
         trainer.optimizer.updates.fill_(left.start.progress.updates if left.start else 0)
         saver, exporters = make_savers(setup, loaded.storage, small_files)
@@ -137,6 +143,21 @@ def _train(
     _show_ending(loop, stop, left.exports, earlier.progress.get(folder / FINAL))
     stop = stop or world.most(request.signal)  # One that came during the export let it finish.
     return stop, loop.last_record
+
+
+def _load(setup: Setup, checkpoint: Manifest | None, reference: Reference | None, display: Display) -> Loaded:
+    """A reference that is not cached needs the weights from before the checkpoint, too."""
+    first = None if reference and reference.missing else checkpoint
+    with display.phase("Loading weights"):
+        loaded = setup.load(training=True, checkpoint=first)
+        check_loaded(setup, loaded.storage, str(first.folder if first else setup.options.model))
+    if reference:
+        reference.attach(loaded, display)
+    if checkpoint and not first:
+        with display.phase(f"Loading {checkpoint.folder.name}"):
+            setup.weights.fill(loaded.storage, setup.options.seed, checkpoint)
+            setup.world.collect(None)
+    return loaded
 
 
 def _count_again(run: Prepared, earlier: _Earlier, display: Display) -> Prepared:

@@ -4,7 +4,7 @@ from headrace.data.cache.folder import OnProgress
 from headrace.data.load import load_data, load_rows
 from headrace.data.packing.best_fit import pack
 from headrace.data.packing.order import Order, steps_per_epoch
-from headrace.data.packing.rows import IGNORE, Example, RowBatch, Rows
+from headrace.data.packing.rows import IGNORE, Example, RowBatch, Rows, padding
 
 __all__ = [
     "IGNORE",
@@ -16,5 +16,6 @@ __all__ = [
     "load_data",
     "load_rows",
     "pack",
+    "padding",
     "steps_per_epoch",
 ]

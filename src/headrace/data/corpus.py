@@ -12,6 +12,7 @@ from headrace.data.cache.folder import OnProgress
 from headrace.data.encoding import Encoded
 from headrace.data.notes import Notes
 from headrace.data.packing.rows import IGNORE, Documents
+from headrace.data.preferences import REJECTED
 from headrace.data.read.files import Place
 
 # `first_target` is 0 for an example without one, `line` for one that is a whole file, and `part` for a record's first.
@@ -116,6 +117,21 @@ class Corpus:
     def records(self) -> np.ndarray:
         """For each example, its record. The examples of one chat share its text, so they stay together."""
         return np.cumsum(self.entries["part"] == 0)
+
+    @property
+    def rejected(self) -> np.ndarray:
+        """For each example, whether it is of a preference's rejected side."""
+        return np.array([kind.form == REJECTED for kind in self.kinds], dtype=bool)[self.entries["kind"]]
+
+    @property
+    def prefers(self) -> bool:
+        return any(kind.form == REJECTED for kind in self.kinds)
+
+    @property
+    def rooms(self) -> np.ndarray:
+        """For each example, the row that would hold it. That of a preference has to hold the whole record."""
+        lengths, records = self.entries["length"], self.records
+        return np.bincount(records, lengths).astype(np.int64)[records] if self.prefers else lengths
 
     def examples_of(self, documents: Documents) -> np.ndarray:
         """The example that each document is, or is a piece of."""

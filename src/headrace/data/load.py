@@ -18,10 +18,12 @@ from headrace.data.cache.keys import data_key, key, template_key, tokenizer_key
 from headrace.data.chat.finding import find_template
 from headrace.data.corpus import Corpus, write_corpus
 from headrace.data.encoding import Encoder
+from headrace.data.forms.kinds import sides_of
 from headrace.data.mixture import Mixture, describe_shares, mixture_of_data, mixture_of_eval_data
 from headrace.data.notes import Notes
 from headrace.data.packing.best_fit import pack_documents
 from headrace.data.packing.fitting import Fit
+from headrace.data.packing.pairs import PairFit
 from headrace.data.packing.rows import SPAN, Rows, counted
 from headrace.data.packing.split import held_out
 from headrace.data.read.records import Record, Text, TokenIds, read_records
@@ -121,7 +123,7 @@ class Data:
         if self._split:
             chosen &= held_out(self.corpus, self._split, seed, chosen) == held
         copies = self._mixture.copies(self.corpus, chosen, seed) if weighted and not held else chosen
-        fit = Fit(self.corpus, copies, seq_len)
+        fit = (PairFit if self.corpus.prefers else Fit)(self.corpus, copies, seq_len)
         if not fit.documents:
             part = "what --eval-split holds out of " if held else ""
             reasons = " ".join(self.notes(fit) + fit.warnings)
@@ -139,7 +141,7 @@ class Data:
 
         def write(writer: ArchiveWriter, _: OnProgress) -> str:
             fit = self.fit(seq_len, held, weighted=not dense)
-            rows = pack_documents(fit.documents, seq_len, seed, most)
+            rows = pack_documents(fit.documents, seq_len, seed, most, fit.groups)
             forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fit.forms.items())
             writer.append("spans", rows.documents.spans)
             writer.append("documents_per_row", rows.documents_per_row)
@@ -156,6 +158,8 @@ class Data:
         rows.notes = self._passed_over.sentences() + self.corpus.notes + facts["notes"]
         rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"] + self._leaks * held
         rows.stop_tokens, rows.losses = facts["stop_tokens"], facts["losses"]
+        if self.corpus.prefers:
+            rows.rejected = self.corpus.rejected[self.corpus.examples_of(documents)]
         if dense or any(mixing):
             rows.source_names = short_names(self._files)
             rows.sources = self.corpus.sources[self.corpus.examples_of(documents)] if self._files[1:] else None
@@ -163,7 +167,7 @@ class Data:
         return rows
 
     def _too_long(self, fit: Fit, seq_len: int) -> list[dict[str, Any]]:
-        lengths = self.corpus.entries["length"]
+        lengths = self.corpus.rooms
         examples = np.flatnonzero(fit.chosen & self.answered & (lengths > seq_len))[:_MOST_LISTED].tolist()
         return [{"place": str(self.corpus.place(example)), "tokens": int(lengths[example])} for example in examples]
 
@@ -213,7 +217,7 @@ class Data:
         def records() -> Iterator[Record]:
             for source in self._sources:
                 for record in read_records(source, self._readings[source.number], self._vocab_size, notes):
-                    seen.add(type(record))
+                    seen.update(map(type, sides_of(record)))
                     yield record
 
         with closing(tokenise(records(), lambda: self._encoder)) as chunks:

@@ -17,6 +17,8 @@ from typing import Any
 from headrace.data.chat.spelling import strings
 from headrace.data.corpus import StoredBatch
 from headrace.data.encoding import BATCH_CHARACTERS, Encoded, Encoder
+from headrace.data.forms.kinds import Preference, sides_of
+from headrace.data.preferences import encode_preferences
 from headrace.data.read.records import Chat, Pair, Record, Text, TokenIds
 from headrace.errors import UserError
 
@@ -32,7 +34,7 @@ def tokenise(records: Iterable[Record], encoder: Callable[[], Encoder]) -> Gener
     batches, workers, alone = _batches(records), _count_workers(), 0
     for batch in batches:
         yield _encode(batch, encoder)
-        alone += not isinstance(batch[0], TokenIds)
+        alone += not isinstance(sides_of(batch[0])[0], TokenIds)
         if alone == _BATCHES_ALONE and workers > 1:
             yield from _in_parallel(batches, encoder(), workers)
 
@@ -51,6 +53,8 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def _size(record: Record) -> int:
+    if isinstance(record, Preference):
+        return sum(map(_size, record.sides))
     if isinstance(record, Text):
         return len(record.text)
     if isinstance(record, Pair):
@@ -61,13 +65,20 @@ def _size(record: Record) -> int:
 
 
 def _encode(batch: list[Any], encoder: Callable[[], Encoder]) -> StoredBatch:
+    if isinstance(batch[0], Preference):
+        return StoredBatch.of(list(encode_preferences(batch, lambda sides: _examples(sides, encoder))))
+    unfinished = [index for index, record in enumerate(batch) if isinstance(record, Text) and not record.closes]
+    return StoredBatch.of(_examples(batch, encoder), unfinished)
+
+
+def _examples(batch: list[Any], encoder: Callable[[], Encoder]) -> list[Encoded]:
     if isinstance(batch[0], Text):
-        return StoredBatch.of(encoder().texts(batch), [index for index, text in enumerate(batch) if not text.closes])
+        return encoder().texts(batch)
     if isinstance(batch[0], Pair):
-        return StoredBatch.of(encoder().pairs(batch))
+        return encoder().pairs(batch)
     if isinstance(batch[0], Chat):
-        return StoredBatch.of(encoder().chats(batch))
-    return StoredBatch.of([Encoded(record.place, "token ids", record.example, splittable=True) for record in batch])
+        return encoder().chats(batch)
+    return [Encoded(record.place, "token ids", record.example, splittable=True) for record in batch]
 
 
 def _count_workers() -> int:

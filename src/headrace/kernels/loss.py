@@ -12,7 +12,7 @@ def cross_entropy(
 ) -> Tensor:
     """Each token's loss [T], in fp32, for scale * logits [T, V]. A negative target has no loss and no gradient.
 
-    With `weight` [1], the logits are overwritten by the gradient of weight * loss.sum().
+    With `weight`, [1] or [T], the logits are overwritten by the gradient of (weight * loss).sum().
     With `cap`, the scaled logits first become cap * tanh(logits / cap).
     """
     scored = targets[:, None] >= 0
@@ -26,5 +26,5 @@ def cross_entropy(
         gradient = log_probs.exp_().scatter_add_(1, index, torch.full_like(losses[:, None], -1))
         if cap is not None:
             gradient *= 1 - (scaled / cap).square()
-        logits.copy_(gradient.mul_(weight * scale).where(scored, 0))
+        logits.copy_(gradient.mul_(weight[:, None] * scale).where(scored, 0))
     return losses

@@ -7,6 +7,10 @@ import torch
 from headrace.config import LAYER_RANGE, LORA_TARGETS, Options
 from headrace.errors import UserError
 from headrace.model.build import build_model
+from headrace.model.objectives.distillation import Distillation
+from headrace.model.objectives.objective import CROSS_ENTROPY, Column, Objective
+from headrace.model.objectives.preference import Preference
+from headrace.model.parts.router import REPLAY
 from headrace.model.spec import Spec
 from headrace.model.weight import Lora
 
@@ -90,3 +94,14 @@ def _frozen(spec: Spec, options: Options) -> Spec:
 def default_aux_loss_coef(spec: Spec, bare: bool) -> float:
     wanted = bare or getattr(spec.config, "output_router_logits", False)
     return (getattr(spec.config, "router_aux_loss_coef", None) or 0.0) if wanted else 0.0
+
+
+def objective_of(options: Options) -> Objective:
+    if options.objective == "dpo":
+        return Preference(options.dpo_beta)
+    return Distillation(options.teacher_top_k) if options.objective == "distill" else CROSS_ENTROPY
+
+
+def replay_columns(spec: Spec) -> dict[str, Column]:
+    """With these, a batch can give the routers their choices, and gets them back."""
+    return {REPLAY: Column(torch.int16, (spec.layers, spec.top_k), absent=-1)} if spec.experts else {}

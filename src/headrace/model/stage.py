@@ -6,8 +6,8 @@ move. It reads nothing of the device from the host.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from headrace.kernels.dense import accumulate_product
 from headrace.model.sizes import Sizes
 from headrace.model.weight import Weight
 from headrace.work import StageCost
+
+if TYPE_CHECKING:
+    from headrace.model.objectives.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,19 @@ class Gradient:
 class Tally:
     """Sums over a step, which stages add to."""
 
-    loss: Tensor  # cross-entropy, summed over targets
-    mtp_loss: Tensor  # likewise
+    loss: Tensor  # the objective's, summed over its terms
+    mtp_loss: Tensor  # cross-entropy, summed over targets
     balance: Tensor  # the balance loss, without its coefficient
     assignments: Tensor  # [layers, E]
+    figures: Tensor  # other sums, which the objective names
 
 
 @dataclass(frozen=True)
 class Scores:
-    """What the head finds for each token of a micro-batch, in a use without gradients. Zero where it has no target."""
+    """What the head finds for each token of a micro-batch. Zero where it has no target."""
 
-    losses: Tensor  # [T] in fp32: minus the target's log-probability
-    hits: Tensor  # [T]: whether the target is the likeliest token
+    losses: Tensor  # [T] in fp32
+    hits: Tensor  # [T]: whether the target is the likeliest token, in a use without gradients
 
 
 @dataclass(frozen=True)
@@ -62,12 +66,14 @@ class Batch:
     targets: Tensor  # [T], the token to predict, or negative
     positions: Tensor  # [R, S]
     lengths: Tensor  # [R, S], of the token's document; 0 for padding
-    target_weight: Tensor  # [1], 1 / targets of the step
-    mtp_weight: Tensor  # [1], 1 / those of them that multi-token prediction has too
+    target_weight: Tensor  # [1], 1 / terms of the step's loss: its targets, or its pairs
+    mtp_weight: Tensor  # [1], 1 / targets that multi-token prediction has too
     row_weight: Tensor  # [R, 1], 1 / (real tokens of the row * real tokens of the step)
     packing: Packing
     scores: Scores | None = None  # Fixed buffers, where they are wanted.
     noise: Tensor | None = None  # [2, T, 1]: each token's random numbers, in a step that has dropout
+    objective: "Objective | None" = None  # where it is not the cross-entropy
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [T, ...], in fixed buffers
 
 
 @dataclass

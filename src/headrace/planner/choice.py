@@ -11,7 +11,7 @@ from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Plan
-from headrace.schedule.uses import evaluation_uses, training_uses
+from headrace.schedule.uses import Use, evaluation_uses, training_uses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +30,15 @@ class Choice:
     placement: Placement
 
     def training_plan(self, variant: Variant | None = None) -> Plan:
-        uses = training_uses(self.outline, self.micro_batches, self.recompute, self.by_block)
-        return build_plan(self.outline, uses, self.mesh, variant, self.placement)
+        return build_plan(self.outline, self._training_uses(), self.mesh, variant, self.placement)
+
+    def _training_uses(self) -> list[Use]:
+        return training_uses(self.outline, self.trained_together, self.recompute, self.by_block)
+
+    @property
+    def trained_together(self) -> int:
+        """The micro-batches of one run of the plan. Where sums outlast it, only a shared arrival is worth several."""
+        return 1 if self.placement.accumulates and not self.by_block else self.micro_batches
 
     @property
     def evaluated_together(self) -> int:
@@ -55,8 +62,7 @@ class Choice:
             evaluation = count_memory(short.evaluation_plan, self.costs, uses)
         if not self.trains:
             return evaluation
-        uses = training_uses(self.outline, self.micro_batches, self.recompute, self.by_block)
-        memory = count_memory(short.plan, self.costs, uses)
+        memory = count_memory(short.plan, self.costs, self._training_uses())
         if self.evaluates:  # A graph keeps its memory meanwhile.
             more = evaluation.activations
             return replace(memory, activations=memory.activations + more, peak=memory.peak + more)

@@ -7,6 +7,8 @@ import torch
 
 from headrace.kernels.moments import BLOCK
 from headrace.model.build import Model
+from headrace.model.features import objective_of, replay_columns
+from headrace.model.objectives.policy import POLICY
 from headrace.model.sizes import Sizes
 from headrace.planner.job import Job
 from headrace.runtime.exchange import Budget, first_budget
@@ -47,11 +49,13 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
     """For micro-batches of `rows`."""
     options, mesh, training = job.options, job.mesh, job.training
     passes = max(options.batch_rows // rows, 1)
-    dtypes = state_dtypes(getattr(torch, options.dtype), options.optimizer_state if training else None, passes)
+    precision = options.optimizer_state if training else None
+    dtypes = state_dtypes(getattr(torch, options.dtype), precision, job.additions(rows))
     sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
     value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
     state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
     micro_batch = _sizes(job, rows, value)
+    columns = {**POLICY.columns, **replay_columns(model.spec)} if job.accumulates else objective_of(options).columns
     residual = micro_batch.hidden * model.spec.streams
 
     def with_weights(stage: StageOutline, cost: StageCost) -> StageCost:
@@ -85,6 +89,7 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
         block_input=residual,
         # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
         carried=residual * bool(model.spec.mtp_loss_weight),
+        columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),
         totals=Totals.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
         norm=Work(traffic=sum(shards) * gradient),
         update=Work(traffic=sum(shards) * updated, kernels=len(shards)),

@@ -1,5 +1,6 @@
 """What the planner is asked."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +27,7 @@ class Job:
     machine: Machine
     training: bool = True
     stored_formats: Mapping[str, Format] | None = None  # of the source's tensors, by weight, once they are known
+    accumulates: bool = False  # Whether it is a `Session`'s, in which any number of passes make a step.
 
     def __post_init__(self) -> None:
         if self.options.weight_format == "nvfp4" and self.training and not self.options.lora_rank:
@@ -35,6 +37,10 @@ class Job:
 
     def with_options(self, **changes: Any) -> "Job":
         return replace(self, options=replace(self.options, **changes))
+
+    def additions(self, rows: int) -> float:
+        """To a gradient's sum in a step, by all ranks' micro-batches of so many rows."""
+        return math.inf if self.accumulates else self.options.batch_rows // rows
 
     def build_model(self, device: torch.device) -> Model:
         options = self.options

@@ -50,7 +50,7 @@ def leanest(choice: Choice) -> Choice:
     elif not choice.by_block:  # Each micro-batch would bring every weight over again.
         placement = Placement(state=placement.state)
     piece = int(_PIECE_BYTES / (costs.value_size + costs.gradient_size + costs.state_size))
-    return replace(choice, placement=replace(placement, piece=piece))
+    return replace(choice, placement=replace(placement, piece=piece, accumulates=choice.placement.accumulates))
 
 
 def fill_gpu(choice: Choice, machine: Machine, sparing: bool) -> Choice:

@@ -47,12 +47,12 @@ def candidates(job: Job) -> Iterator[Choice]:
                 mesh=mesh,
                 costs=costs,
                 trains=training,
-                evaluates=bool(options.eval_data or options.eval_split),
+                evaluates=bool(options.eval_data or options.eval_split or job.accumulates),
                 rows=size,
                 micro_batches=micro_batches,
                 recompute=recompute,
                 by_block=by_block,
-                placement=Placement(early=early),
+                placement=Placement(early=early, accumulates=job.accumulates),
             )
 
 
@@ -64,6 +64,10 @@ def _kernel_seconds(choice: Choice, machine: Machine) -> float:
     works += [stage.backward for stage in costs.stages[first:] if choice.trains]
     works += [x.saving_only or x.recompute or x.forward for x in costs.stages[max(first, 1) : -1] if choice.recompute]
     return choice.micro_batches * sum(seconds(work, hardware) for work in works) + seconds(costs.update, hardware)
+
+
+def _simulated_seconds(choice: Choice, machine: Machine) -> float:
+    return simulate(choice.plan, machine.hardware, choice.costs).step * (choice.micro_batches / choice.trained_together)
 
 
 def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
@@ -106,7 +110,7 @@ def search(job: Job) -> Choice | None:
         if (choice := _place(candidate, job)) is None:
             continue
         # Links between GPUs have never been measured, so their simulated times decide nothing.
-        step = simulate(choice.plan, job.machine.hardware, choice.costs).step if choice.placement.offloads else bound
+        step = _simulated_seconds(choice, job.machine) if choice.placement.offloads else bound
         if step < shortest:
             best, shortest = choice, step
     return best

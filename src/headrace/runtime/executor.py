@@ -78,6 +78,7 @@ class Executor:
         self.world.pulse.advance()
         if op.kind == "begin":
             self.totals.flat.zero_()
+            self._passes.clear()  # An error may have cut the last run short.
         elif op.kind == "use":
             self._use(op)
         elif op.kind == "end":

@@ -22,7 +22,7 @@ _PIECE = 1 << 22  # elements
 _MOST_BF16_ADDITIONS = 32
 
 
-def state_dtypes(dtype: torch.dtype, state: State | None, passes: int) -> dict[str, torch.dtype]:
+def state_dtypes(dtype: torch.dtype, state: State | None, passes: float) -> dict[str, torch.dtype]:
     """What is kept of a trained weight. `state` is None in evaluation; `passes` counts all ranks' micro-batches."""
     if state is None:
         return {"value": dtype}

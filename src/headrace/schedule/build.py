@@ -75,7 +75,7 @@ class _Builder(OpList):
         group = groups_of(arrival.weight)[0] if name in self.sharded else None
         self.in_flight[name] = self.add("gather", stream, [after], group=group, weight=name, region=arrival.region)
 
-    def use(self, position: int, use: Use) -> None:
+    def use(self, position: int, use: Use, after: Sequence[int]) -> None:
         stage = self.outline.stages[use.stage]
         keys = [(position, weight.name) for weight in stage.weights]
         reads = {key[1]: self.reads[key] for key in keys if key in self.reads}
@@ -92,7 +92,7 @@ class _Builder(OpList):
         fields |= {"starts": self._start(direct), "continues": frozenset(self.open.intersection(writes))}
         self.open = self.open.difference(writes).union(name for name in writes if (position, name) in self.held_open)
         group: Group | None = "ep" if stage.exchanges else None
-        op = self.add("use", COMPUTE, waits, group=group, use=use, reads=reads, writes=writes, **fields)
+        op = self.add("use", COMPUTE, [*waits, *after], group=group, use=use, reads=reads, writes=writes, **fields)
         self.use_ids.append(op.id)
         self.parking.follow(op)
 
@@ -105,7 +105,7 @@ class _Builder(OpList):
                     self._reduce(weight, op, whole=self.last_gradient[weight.name] == position)
 
     def _start(self, names: list[str]) -> frozenset[str]:
-        fresh = frozenset(names) - self.started
+        fresh = frozenset() if self.placement.accumulates else frozenset(names) - self.started
         self.started |= fresh
         return fresh
 
@@ -132,10 +132,9 @@ class _Builder(OpList):
         if region:
             self.leaving[region.buffer][region] = reader.id
 
-    def decide_early(self) -> None:
+    def agree(self) -> list[int]:
         """Every forward has run by now, so it is known whether the token exchange has overflowed."""
-        waits = [self.add("agree", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all").id] if self.mesh.ep > 1 else []
-        self.decided = self.add("decide", COMPUTE, waits).id
+        return [self.add("agree", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all").id] if self.mesh.ep > 1 else []
 
     def decide_late(self) -> None:
         decided = self.add("decide", COMPUTE, self.tails.values()).id
@@ -146,7 +145,8 @@ class _Builder(OpList):
         self.add("begin", COMPUTE)
         for position, use in enumerate(self.uses):
             if position == self.turn and self.placement.early:
-                self.decide_early()
+                self.decided = self.add("decide", COMPUTE, self.agree()).id
+            agreed = self.agree() if position == self.turn and self.placement.accumulates else []
             # Collectives start in the order of issue. A token exchange goes ahead of the reductions of the use before
             # it, or it could not start until all but the last of them had finished.
             overtakes = self.outline.stages[use.stage].exchanges
@@ -154,7 +154,7 @@ class _Builder(OpList):
                 self.reduce(position - 1)
             for arrival in self.due[position]:
                 self.gather(arrival)
-            self.use(position, use)
+            self.use(position, use, agreed)
             if position and overtakes:
                 self.reduce(position - 1)
         self.reduce(len(self.uses) - 1)
@@ -175,5 +175,5 @@ def build_plan(
     variant: Variant | None = None,
     placement: Placement | None = None,
 ) -> Plan:
-    """With gradients on the host or the early update, several micro-batches must go block by block."""
+    """With gradients on the host, the early update or sums that outlast a pass, micro-batches go block by block."""
     return _Builder(outline, uses, mesh, placement or Placement(), variant or Variant()).build()

@@ -41,6 +41,7 @@ class Costs:
     precise_size: int = 0  # more state for a quantised weight, where there is no master
     block_input: int = 0  # bytes that recompute keeps of each block
     carried: int = 0  # bytes that a micro-batch has between two blocks beside that
+    columns: int = 0  # bytes that a micro-batch has for its objective
     totals: int = 0  # bytes of the step's sums
     # Kernels that run beside compute take its bandwidth, so they are charged to the `sum` and `end` operations.
     norm: Work = Work()

@@ -41,7 +41,7 @@ def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[
     parked = {plan.outline.blocks[block][0] for block in plan.placement.inputs}
     revisited = {use.stage for use in uses if use.phase in ("recompute", "backward")}
     # With one micro-batch the trainer allocates each gradient when backward first needs it.
-    absent = {} if any(use.micro_batch for use in uses) else dict(gradients)
+    absent = {} if plan.placement.accumulates or any(use.micro_batch for use in uses) else dict(gradients)
     allocated = sum(gradients.values()) - sum(absent.values())
     kept: dict[int, dict[int, int]] = {}  # by micro-batch under way, and stage
     activations = both = 0
@@ -80,6 +80,7 @@ def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None) ->
         if not placement.sums_in_buffer(weight)
     }
     buffers = sum(round(size * scale) if x.holds == "inputs" else size for x, size in buffer_bytes(plan, costs).items())
+    buffers += costs.columns * len({use.micro_batch for use in uses})
     activations, both = _activations(plan, uses, costs, gradients)
     host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
     host += round(sum(op.kind == "park" for op in plan.ops) * scale) * costs.block_input

@@ -15,6 +15,7 @@ class Placement:
     state: frozenset[str] = frozenset()  # the master and the moments
     inputs: frozenset[int] = frozenset()  # Blocks whose inputs wait on the host for their recompute.
     early: bool = False  # A weight of a chain is updated once its gradient is whole, and that is not kept.
+    accumulates: bool = False  # Gradient sums outlast a pass, and it adds to them. Several passes share one update.
     piece: int = 1 << 24  # Elements that an update brings from the host at a time.
 
     @property

@@ -7,7 +7,7 @@ without a `record` operation that says so. Collectives also start in the order o
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -31,7 +31,7 @@ Kind = Literal[
     "evict",  # Copies the whole gradient of `weight`'s shard from `sums` to the host.
     "sum",  # Adds up this rank's parts of the norm.
     "totals",  # All-reduces the step's sums: loss, routing counts, the norm and the demand on the token exchange.
-    "agree",  # Before early updates, tells all ranks whether one has overflowed the token exchange in forward.
+    "agree",  # Before what cannot be undone, tells all ranks whether one has overflowed the token exchange in forward.
     "decide",  # On the compute stream, works out what all updates share: whether to commit, and the clipping.
     "load",  # Copies all that the host holds of `part` of `weight`'s shard into `region`.
     "update",  # Updates that part, in `region` as far as it came from the host. Without a region, all is resident.
@@ -152,6 +152,15 @@ class Plan:
         """Of all that other ranks depend on: the mesh, the weights' shapes, and each collective in its order."""
         collectives = [(op.kind, op.group, op.stream, op.weight, op.use) for op in self.ops if op.group]
         return hashlib.sha256(repr((self.mesh, self.outline, self.placement.early, collectives)).encode()).hexdigest()
+
+    def halves(self) -> tuple["Plan", "Plan"]:
+        """The plan up to its decision, and from there on. Every stream is joined at that point, so the cut is safe."""
+        begin, *_, end = self.ops
+        cut = next(position for position, op in enumerate(self.ops) if op.kind == "decide")
+        gradients = (*self.ops[:cut], replace(end, waits=self.ops[cut].waits))
+        later = {op.id for op in (begin, *self.ops[cut:])}
+        update = [replace(op, waits=tuple(x for x in op.waits if x in later)) for op in self.ops if op.id in later]
+        return replace(self, ops=gradients), replace(self, ops=tuple(update))
 
     def lands(self, gather: Op) -> bool:
         """Whether it brings a quantised form from elsewhere, which then needs room until it is expanded."""

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,18 @@ from headrace.model.families.quantization import quantization_of
 from headrace.train.logs import run_files
 from headrace.train.setup import Setup
 
-_PATHS = ("model", "adapter", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
+_PATHS = ("model", "adapter", "teacher", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
+TEACHER = "teacher_xxh3_128"
 _READING = 2  # It rises whenever a release turns some data into other rows than the release before.
 _FIRST_ADAPTERS = {"lora_targets": ["attention", "experts"], "train_tokens": ["none"]}  # before these were options
 
 
-def describe_run(setup: Setup, rows: Rows, weights_hash: str | None, eval_rows: Rows | None = None) -> dict[str, Any]:
-    """It is published with the model, so it holds no path."""
+def describe_run(
+    setup: Setup, rows: Rows | None, weights_hash: str | None, eval_rows: Rows | None = None
+) -> dict[str, Any]:
+    """It is published with the model, so it holds no path. A `Session` has no `rows`."""
+    digest, summary = (rows.digest, rows.summary) if rows else (None, "the examples of a Session")
     run = {
         "options": {name: getattr(setup.options, name) for name in options_that_are(FIXED)},
         "kept": {name: getattr(setup.options, name) for name in options_that_are(KEPT)},
@@ -30,14 +35,14 @@ def describe_run(setup: Setup, rows: Rows, weights_hash: str | None, eval_rows: 
         "weights": setup.weights.fingerprint,
         "weights_xxh3_128": weights_hash,
         **({"adapter_xxh3_64": setup.adapter.folder.checksum} if setup.adapter else {}),
-        "data": {"sha256": rows.digest, "summary": rows.summary, "reading": _READING},
+        "data": {"sha256": digest, "summary": summary, "reading": _READING},
     }
     if setup.options.keep_best and eval_rows is not None:
         run["held_out"] = eval_rows.digest
     return dict(json.loads(json.dumps(run, default=str)))
 
 
-def _fixed_options(run: dict[str, Any]) -> dict[str, Any]:
+def fixed_options(run: dict[str, Any]) -> dict[str, Any]:
     """An option that is younger than the checkpoint stands for its default there."""
     defaults = json.loads(json.dumps({name: getattr(Options, name) for name in options_that_are(FIXED)}))
     defaults |= _FIRST_ADAPTERS if run["options"].get("lora_rank") else {}
@@ -62,7 +67,7 @@ def _kept_options(run: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def inherit(options: Options, run: dict[str, Any], folder: Path) -> Options:
     """`options`, with the values of the `run` that is stored in `folder` for those that were not given."""
-    stored = {**_fixed_options(run), "template_date": run["template_date"], **_kept_options(run, folder)}
+    stored = {**fixed_options(run), "template_date": run["template_date"], **_kept_options(run, folder)}
     given = options.given
     if given.get("warmup_ratio") == stored.get("warmup_ratio"):  # The warm-up keeps its length in a longer run.
         given.pop("warmup_ratio", None)
@@ -108,16 +113,24 @@ def explain_other_rows(progress: Progress, rows: Rows) -> str | None:
     )
 
 
-def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows: Rows, steps: int) -> None:
-    """What `--resume` builds on or replaces must be this very run, and no further along than it will get."""
-    before = progress.run
-    was, is_now = ({flag(name): x for name, x in _fixed_options(run).items()} for run in (before, now))
+def other_start(before: dict[str, Any], now: dict[str, Any], options: Sequence[str]) -> list[str]:
+    """How two runs differ in these of their fixed options, and in the weights that they start from."""
+    was, is_now = ({flag(x): fixed_options(run)[x] for x in options} for run in (before, now))
     changes = _changes(was, is_now)
     changes += _changes(before["config"], now["config"], "`{}` in the model's config")
     if any(before[key] != now[key] for key in before.keys() & {"weights", "weights_xxh3_128"}):
         changes.append("--model has other weights than it started from")
     if before.get("adapter_xxh3_64") != now.get("adapter_xxh3_64"):
         changes.append(_other_adapter(before, now))
+    return changes
+
+
+def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows: Rows, steps: int) -> None:
+    """What `--resume` builds on or replaces must be this very run, and no further along than it will get."""
+    before = progress.run
+    changes = other_start(before, now, options_that_are(FIXED))
+    if before.get(TEACHER) != now.get(TEACHER) and not changes:
+        changes.append("--teacher has other weights")
     other_data = before["data"]["sha256"] != rows.digest and not explain_other_rows(progress, rows)
     if other_data and not changes:  # The seed and --seq-len change the rows too.
         changes.append(f"the data differs (it was {before['data']['summary']}, and is now {rows.summary})")

@@ -184,6 +184,7 @@ class Loop:
         return {
             "step": self.finished,
             "loss": outcome.loss,
+            **outcome.figures,
             "aux_loss": outcome.aux_loss,
             **({"mtp_loss": outcome.mtp_loss} if self.setup.options.mtp_loss_weight else {}),
             "grad_norm": outcome.grad_norm,

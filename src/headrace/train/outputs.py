@@ -9,7 +9,7 @@ from headrace.checkpoint.formats.peft import PeftFormat
 from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.untying import untied_files
 from headrace.checkpoint.write.adapter_writer import AdapterWriter
-from headrace.checkpoint.write.merge import MergingWriter
+from headrace.checkpoint.write.merge import MergingWriter, PublishedMergingWriter
 from headrace.checkpoint.write.publish import check_disk, free_bytes
 from headrace.checkpoint.write.saver import Saver, saved_bytes
 from headrace.config import Options
@@ -70,8 +70,10 @@ def check_space(setup: Setup, done: int, steps: int, exports: Sequence[Path]) ->
     return []
 
 
-def make_savers(setup: Setup, storage: Storage, small_files: Mapping[str, bytes]) -> tuple[Saver, dict[str, Saver]]:
-    """The saver of checkpoints, and that of each export."""
+def make_savers(
+    setup: Setup, storage: Storage, small_files: Mapping[str, bytes], publishes_adapter: bool = True
+) -> tuple[Saver, dict[str, Saver]]:
+    """The saver of checkpoints, and that of each export. A run `publishes_adapter` before it merges."""
     options, layout, world = setup.options, setup.weights.layout, setup.world
     if not setup.model.lora:
         if setup.model.spec.mtp_loss_weight:
@@ -82,7 +84,11 @@ def make_savers(setup: Setup, storage: Storage, small_files: Mapping[str, bytes]
     small = peft.small_files(None if setup.source.bare else options.model, setup.source.commit, small_files)
     savers = {ADAPTER: Saver(storage, peft.state_layout, small, world, AdapterWriter(storage, peft, world))}
     if not options.no_export:
-        merging = MergingWriter(storage, layout, peft, Path(options.output_dir) / ADAPTER, world)
+        merging = (
+            PublishedMergingWriter(storage, layout, peft, Path(options.output_dir) / ADAPTER, world)
+            if publishes_adapter
+            else MergingWriter(storage, layout, peft, world)
+        )
         merged_files = untied_files(small_files) if setup.model.spec.tuning.unties else small_files
         savers[FINAL] = Saver(storage, layout, merged_files, world, merging)
     return savers[ADAPTER], savers

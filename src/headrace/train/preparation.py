@@ -26,6 +26,10 @@ class Prepared:
     eval_rows: Rows | None
     steps: int
 
+    @property
+    def all_rows(self) -> list[Rows]:
+        return [self.rows] if self.eval_rows is None else [self.rows, self.eval_rows]
+
 
 def prepare(options: Options, world: World, display: Display, training: bool) -> Prepared:
     """Without `training`, `rows` are those to score: what `eval_split` holds out, or else all."""

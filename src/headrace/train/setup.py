@@ -10,6 +10,7 @@ from headrace.config import Options, State
 from headrace.data.packing.shape import Shape
 from headrace.errors import UserError
 from headrace.model.families.quantization import announced_formats
+from headrace.model.features import objective_of
 from headrace.planner.advice import smallest, why_not
 from headrace.planner.choice import Choice
 from headrace.planner.job import Job
@@ -21,7 +22,7 @@ from headrace.train.optim.adamw import Adam
 from headrace.train.source_weights import SourceWeights
 from headrace.train.start import Start, begin
 from headrace.train.step.loaded import Loaded
-from headrace.train.step.trainer import StepSettings
+from headrace.train.step.stepper import StepSettings
 
 _SHORT_ROW = 64
 
@@ -59,6 +60,7 @@ class Setup:
         world: World | None = None,
         training: bool = True,
         begun: tuple[Start, Shape] | None = None,
+        accumulates: bool = False,
     ) -> None:
         """`begun` is what came of `options` once their data was read. Without it, batches have the usual shape."""
         start = begun[0] if begun else begin(options, world or World(), training)
@@ -68,7 +70,7 @@ class Setup:
         self.mesh, self.device, self.machine = start.mesh, start.device, start.machine
         shaped = self._shape.options
         self.dtype = getattr(torch, shaped.dtype)
-        self.job = Job(shaped, start.spec, self.mesh, self.machine, training)
+        self.job = Job(shaped, start.spec, self.mesh, self.machine, training, accumulates=accumulates)
         self._build()
         if self.source.commit is None:  # The hub's weights are fetched only once the run is known to fit.
             self._hold_as_stored()
@@ -113,7 +115,7 @@ class Setup:
             self.choice = self._choose()
 
     def dtypes(self, state: State | None) -> dict[str, torch.dtype]:
-        return state_dtypes(self.dtype, state, self.options.batch_rows // self.choice.rows)
+        return state_dtypes(self.dtype, state, self.job.additions(self.choice.rows))
 
     def load(self, training: bool, checkpoint: Manifest | None = None) -> Loaded:
         choice, dtypes = self.choice, self.dtypes(self.options.optimizer_state if training else None)
@@ -130,4 +132,5 @@ class Setup:
             world=self.world,
             seq_len=self.options.row_length,
             deterministic=self.options.deterministic,
+            objective=objective_of(self.options),
         )

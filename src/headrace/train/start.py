@@ -47,6 +47,7 @@ def begin(asked: Options, world: World, training: bool) -> Start:
     options = _with_absolute_paths(_on_this_machine(asked, world))
     if training:
         options.check_batch()
+        options.check_objective()
     options, source, family, spec, adapter = open_model(options, Source(asked.model, asked.tokenizer, asked.revision))
     if not source.bare:
         refuse_quantization(source.config)
@@ -103,6 +104,7 @@ def _with_absolute_paths(options: Options) -> Options:
         options,
         model=_absolute(options.model),
         adapter=options.adapter and _absolute(options.adapter),
+        teacher=options.teacher and _absolute(options.teacher),
         tokenizer=options.tokenizer and _absolute(options.tokenizer),
         data=tuple(map(_absolute, options.data)),
         eval_data=tuple(map(_absolute, options.eval_data)),

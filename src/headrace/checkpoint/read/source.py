@@ -112,7 +112,7 @@ def _load_tokenizer(name: str, folder: Path) -> PreTrainedTokenizerBase:
         ) from error
 
 
-def _first_clash(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase) -> str | None:
+def first_clash(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase) -> str | None:
     """An added token that only one has is none, even in the place of another: models reserve ids for that."""
     own_ids, given_ids = own.get_vocab(), given.get_vocab()
     if moved := [token for token, number in own_ids.items() if given_ids.get(token, number) != number]:
@@ -222,7 +222,7 @@ class Source:
         assert self._tokenizer_name is not None
         tokenizer = _load_tokenizer(self._tokenizer_name, self._tokenizer_folder)
         own = None if self.bare or self._tokenizer_name == self.model else self._own_tokenizer()
-        if own is not None and (clash := _first_clash(own, tokenizer)):
+        if own is not None and (clash := first_clash(own, tokenizer)):
             raise UserError(
                 f"--tokenizer {self._tokenizer_name} {clash}, so the weights of {self.model} would read other text. "
                 "Leave --tokenizer out. To take only a chat template from it, give it as --chat-template."

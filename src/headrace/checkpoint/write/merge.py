@@ -15,6 +15,7 @@ from headrace.checkpoint.read.load import read_elements
 from headrace.checkpoint.write import writer
 from headrace.checkpoint.write.ownership import Owned
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
+from headrace.checkpoint.write.whole import whole_weight
 from headrace.errors import UserError
 from headrace.model.weight import Weight
 from headrace.runtime.storage import Storage
@@ -26,21 +27,24 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 class MergingWriter(ShardWriter):
-    """Adapters are read from `folder`, where they have just been published: their shards do not match the base's."""
+    """Every rank holds all adapters while it writes, since their shards do not match the base's."""
 
-    def __init__(self, storage: Storage, layout: Layout, peft: PeftFormat, folder: Path, world: World) -> None:
+    def __init__(self, storage: Storage, layout: Layout, peft: PeftFormat, world: World) -> None:
         super().__init__(storage, layout, world)
-        self.peft, self.folder = peft, folder
-        self._stored: dict[str, Stored] = {}
+        self.peft = peft
+        self._adapters: dict[Weight, Tensor] = {}
         self._first_stamp = self._stamp()
 
     def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
-        list(self.folder.parent.iterdir())  # Listing refreshes a network client's cache.
-        self._stored = self.peft.open(self.folder)
+        self._open_adapters()
         return super().prepare(kinds)
+
+    def _open_adapters(self) -> None:
+        self._adapters = {weight: whole_weight(self.storage, weight, self.world) for weight in self.peft.entries}
 
     def write(self, folder: Path, job: FolderWrite) -> None:
         super().write(folder, job)
+        self._adapters = {}
         if self._stamp() != self._first_stamp:
             raise self._changed()
 
@@ -52,13 +56,7 @@ class MergingWriter(ShardWriter):
             yield change.apply(base, part.start, dtype) if change else base
 
     def _read(self, weight: Weight) -> Tensor:
-        values, shard = self.peft.read(weight, self._stored), self.storage.shards[weight.name]
-        if not _same(values.flatten().narrow(0, shard.share.first, shard.share.count), shard.precise.cpu()):
-            raise UserError(
-                f"Rank {self.world.rank} finds another adapter in {self.folder} than this run wrote. "
-                "Check that all nodes see the same files there, and pass --resume."
-            )
-        return values
+        return self._adapters[weight]
 
     def _base(self, owned: Owned, elements: range, dtype: torch.dtype) -> Tensor:
         """Where the run holds the source's values rounded or quantised, they are read again."""
@@ -94,6 +92,38 @@ class MergingWriter(ShardWriter):
 
     def _changed(self) -> UserError:
         return UserError(
-            f"The model in {min(self.layout.files).parent} has changed or gone during the run, so it cannot be "
-            f"merged with {self.folder}, which is complete. Restore the model, and merge the two with PEFT or --resume."
+            f"The model in {min(self.layout.files).parent} has changed or gone during the run, {self._remedy}"
+        )
+
+    @property
+    def _remedy(self) -> str:
+        return "so it cannot be merged with the adapters. `save` them, or restore the model."
+
+
+class PublishedMergingWriter(MergingWriter):
+    """It reads one adapter at a time from `folder`, where they have just been published."""
+
+    def __init__(self, storage: Storage, layout: Layout, peft: PeftFormat, folder: Path, world: World) -> None:
+        self.folder = folder
+        self._stored: dict[str, Stored] = {}
+        super().__init__(storage, layout, peft, world)
+
+    def _open_adapters(self) -> None:
+        list(self.folder.parent.iterdir())  # Listing refreshes a network client's cache.
+        self._stored = self.peft.open(self.folder)
+
+    def _read(self, weight: Weight) -> Tensor:
+        values, shard = self.peft.read(weight, self._stored), self.storage.shards[weight.name]
+        if not _same(values.flatten().narrow(0, shard.share.first, shard.share.count), shard.precise.cpu()):
+            raise UserError(
+                f"Rank {self.world.rank} finds another adapter in {self.folder} than this run wrote. "
+                "Check that all nodes see the same files there, and pass --resume."
+            )
+        return values
+
+    @property
+    def _remedy(self) -> str:
+        return (
+            f"so it cannot be merged with {self.folder}, which is complete. "
+            "Restore the model, and merge the two with PEFT or --resume."
         )

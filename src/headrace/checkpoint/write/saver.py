@@ -111,11 +111,14 @@ class Saver:
 
     def save_checkpoint(self, run_folder: Path, progress: Progress, keep: int | None) -> None:
         folder = manifest.checkpoint_folder(run_folder, progress.step)
+        self.save_state(folder, progress, lambda: _outdated(run_folder, keep, progress.best_step))
+
+    def save_state(self, folder: Path, progress: Progress, outdated: Callable[[], list[Path]] = list) -> None:
+        """A checkpoint under any name."""
 
         def finish(job: FolderWrite, files: dict[str, Any]) -> None:
             publish(folder, {**self.small_files, **manifest.describe(progress, files, job.indexes())})
-            # Only now is there a newer good checkpoint to take their place.
-            for old in _outdated(run_folder, keep, progress.best_step):
+            for old in outdated():  # Only now is there a newer good checkpoint to take their place.
                 remove(retire(old))
 
         self._start(folder, {"": None, **self._state}, finish, True)
@@ -181,8 +184,9 @@ class Saver:
 
     def check(self) -> None:
         """Raises what went wrong in the background, if anything has."""
-        if self._failure is not None:
-            raise self._failure
+        if (failure := self._failure) is not None:
+            self._failure = None  # A `Session` may try another folder.
+            raise failure
 
     def wait(self) -> None:
         """Returns once the last save is durable and has its name."""

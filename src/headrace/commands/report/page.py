@@ -44,6 +44,7 @@ def _figures(run: RunRecord) -> str:
         ("Last loss", "loss", last, "{:.4f}".format),
         ("Last eval loss", "eval_loss", last, "{:.4f}".format),
         ("Last eval accuracy", "eval_accuracy", last, "{:.1%}".format),
+        ("Last eval preference accuracy", "eval_reward_accuracy", last, "{:.1%}".format),
         ("Tokens trained on", "tokens", np.nansum, short),
         ("Median tokens/s", "tokens_per_s", typical, "{:,.0f}".format),
         ("Median MFU", "mfu", typical, "{:.1%}".format),
@@ -72,6 +73,20 @@ def _curves(run: RunRecord) -> list[str]:
         _chart(run, "Tokens per second", line("tokens_per_s")),
         _chart(run, "Balance loss", line("aux_loss"), from_zero=False),
     ]
+
+
+def _objective(run: RunRecord) -> list[str]:
+    def lines(metric: str, name: str = "") -> list[Line]:
+        held_out = Line(f"{name} eval".strip(), *run.series(f"eval_{metric}"), dots=True)
+        return [Line(name or "training", *run.series(metric)), held_out]
+
+    charts = {
+        "Rewards": lines("reward_chosen", "chosen") + lines("reward_rejected", "rejected"),
+        "Reward margin": lines("reward_margin"),
+        "Preference accuracy": lines("reward_accuracy"),
+        "Cross-entropy of the data": lines("cross_entropy"),
+    }
+    return [_chart(run, title, *own, from_zero=False) for title, own in charts.items() if len(own[0].steps)]
 
 
 def _logged(run: RunRecord) -> list[str]:
@@ -111,7 +126,7 @@ def _worst_tokens(worst: WorstTokens) -> str:
 def _evaluations(run: RunRecord) -> list[str]:
     accuracy = Line("", *run.series("eval_accuracy"), dots=True)
     cards = [_chart(run, "Eval token accuracy", accuracy, from_zero=False)] if len(accuracy.steps) else []
-    first_and_last = run.worst[:1] + run.worst[1:][-1:]
+    first_and_last = run.worst[:1] + run.worst[1:][-1:] if len(accuracy.steps) else []
     return [*cards, *map(_worst_tokens, first_and_last), *_sources(run)]
 
 
@@ -146,7 +161,7 @@ def _without_folders(names: str) -> str:
 def render(run: RunRecord, warnings: Sequence[str]) -> str:
     style = resources.files("headrace.commands.report").joinpath("style.css").read_text(encoding="utf-8")
     cards = (
-        [*_curves(run), *_evaluations(run), *_logged(run), *_experts(run)]
+        [*_curves(run), *_objective(run), *_evaluations(run), *_logged(run), *_experts(run)]
         if run.records
         else [_card("No step has finished yet", 3, "")]
     )

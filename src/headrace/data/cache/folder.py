@@ -27,8 +27,11 @@ def cache_root(data_cache: str | None) -> Path:
 
 
 class Cache:
-    def __init__(self, folder: Path, progress: OnProgress | None = None) -> None:
-        self.folder = folder
+    def __init__(
+        self, folder: Path, progress: OnProgress | None = None, holds: str = "the tokenised data", size: int = 8
+    ) -> None:
+        """`holds` and `size`, in bytes for a token, are for messages."""
+        self.folder, self._holds, self._size = folder, holds, size
         self._progress = progress or (lambda done: None)
         self._damaged: set[str] = set()
 
@@ -38,15 +41,34 @@ class Cache:
 
     def fetch(self, find: Callable[[], str | None], build: Callable[[ArchiveWriter, OnProgress], str]) -> Archive:
         """The archive that `find` names. If there is none, `build` writes it and returns its name."""
-        try:
+        with self._explained():
             if archive := self._open(find()):
                 return archive
             with self._lock() as report:
                 return self._open(find()) or self._build(build, report)
+
+    def find(self, name: str) -> Archive | None:
+        with self._explained():
+            return self._open(name)
+
+    def put(self, build: Callable[[ArchiveWriter, OnProgress], str]) -> Archive:
+        """Without the lock, for a build in which other processes take part."""
+        with self._explained():
+            self._make_folder()
+            return self._build(build, self._progress)
+
+    def _make_folder(self) -> None:
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)  # The tokens are as private as the data.
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise UserError(
-                f"Cannot keep the tokenised data in {self.folder.parent}: {error.strerror}. "
-                "Give --data-cache a folder that can be written, and has room for 8 bytes a token."
+                f"Cannot keep {self._holds} in {self.folder.parent}: {error.strerror}. "
+                f"Give --data-cache a folder that can be written, and has room for {self._size} bytes a token."
             ) from error
 
     def _open(self, name: str | None) -> Archive | None:
@@ -88,8 +110,7 @@ class Cache:
     @contextmanager
     def _lock(self) -> Iterator[OnProgress]:
         """The holder's progress goes through the lock file, since the rank that shows it may be one that waits."""
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)  # The tokens are as private as the data.
+        self._make_folder()
         lock = Lock(self.folder / ".lock")
 
         def report(done: int) -> None:

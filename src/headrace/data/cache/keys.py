@@ -32,7 +32,7 @@ def data_key(sources: Sequence[DataSource], readings: Sequence[Options], vocab_s
             files.append((source.name, source.kind, source.number, hash_file(Path(source.path))))
         except OSError as error:
             raise unreadable(source.name, error) from error
-    fields = [(x.text_field, x.prompt_field, x.response_field, x.ignore_fields) for x in readings]
+    fields = [(x.text_field, x.prompt_field, x.response_field, x.ignore_fields, x.objective == "dpo") for x in readings]
     return key(code, files, fields, json.dumps(readings[0].chat_template_kwargs), vocab_size)
 
 

@@ -33,7 +33,7 @@ def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) 
     place, answer = reading.place, given.pop(second, None)
     form = {"instruction": "Alpaca pairs", "question": "question/answer pairs"}.get(first, "pairs")
     take_message_masks(reading, given, None)
-    if not isinstance(asked := _if_messages(place, first, given.get(first)), list):
+    if not isinstance(asked := if_messages(place, first, given.get(first)), list):
         turn = _turn(_prompt(reading, given, first, second), _answer(place, second, answer))
         return _as_pair(_chat(reading, given, _history(place, given) + turn, form, Beside.PAIR))
 
@@ -42,7 +42,7 @@ def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) 
         raise reading.refusal(f"`{beside}` has no place beside the messages in `{first}`", "Move it there", beside)
     # Answers within the prompt are context, and only the completion is learnt.
     messages = read_messages(reading, first, asked, as_context=True)
-    if isinstance(answer := _if_messages(place, second, answer), list) and answer:
+    if isinstance(answer := if_messages(place, second, answer), list) and answer:
         messages += read_messages(reading, second, answer)
     else:
         messages.append({"role": "assistant", "content": _answer(place, second, answer)})
@@ -62,7 +62,7 @@ def read_named_pair(
     return _as_pair(_learnt(reading, _turn(prompt, answer), None, "pairs", settings))
 
 
-def _if_messages(place: Place, name: str, value: Any) -> Any:
+def if_messages(place: Place, name: str, value: Any) -> Any:
     return unpacked(place, name, value) if isinstance(value, str) and _PACKED_MESSAGES.match(value) else value
 
 

@@ -1,5 +1,6 @@
-"""The four shapes that a record has once it is read."""
+"""The shapes that a record has once it is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,4 +53,28 @@ class TokenIds:
     example: Example
 
 
-Record = Text | Pair | Chat | TokenIds
+Side = Text | Pair | Chat | TokenIds
+
+
+@dataclass(frozen=True)
+class Preference:
+    place: Place
+    chosen: Side
+    rejected: Side
+
+    @property
+    def sides(self) -> tuple[Side, Side]:
+        return self.chosen, self.rejected
+
+
+Record = Side | Preference
+
+
+def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items two sides have alike before they part."""
+    differ = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differ, min(len(first), len(second)))
+
+
+def sides_of(record: Record) -> tuple[Side, ...]:
+    return record.sides if isinstance(record, Preference) else (record,)

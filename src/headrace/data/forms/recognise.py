@@ -1,4 +1,4 @@
-"""Recognises the form of a record (text, chat, pair or token ids) by its fields.
+"""Recognises the form of a record (text, chat, pair, token ids or preference) by its fields.
 
 Each step removes from `given` the fields that it reads, so that what is left at the end is what was not read.
 """
@@ -10,6 +10,7 @@ from headrace.data.forms.dialogues import read_chat, read_named_pair, read_pair
 from headrace.data.forms.fields import Reading, as_text, fold, folded, listed
 from headrace.data.forms.kinds import Chat, Masked, Pair, Record, Text, TokenIds
 from headrace.data.forms.masks import may_mask, take_message_masks, take_record_mask
+from headrace.data.forms.preference import PREFERENCE_FIELDS, has_preference, read_preference
 from headrace.data.forms.settings import SETTING_FIELDS
 from headrace.data.forms.token_ids import TOKEN_FIELDS, take_token_ids
 from headrace.data.forms.unread import Beside, check_verdicts, is_judged, pass_over
@@ -36,10 +37,13 @@ def is_read(options: Options, name: str) -> bool:
     if fold(name) in _ignored(options):
         return False
     is_known = fold(name) in (_flagged(options) or _KNOWN) or fold(name) in SETTING_FIELDS
+    is_known = is_known or (options.objective == "dpo" and fold(name) in PREFERENCE_FIELDS)
     return is_known or may_mask(name) or is_judged(name)
 
 
 def has_form(options: Options, names: list[str]) -> bool:
+    if has_preference(names):
+        return True
     forms = [_flagged(options)] if _flagged(options) else [*_FORMS, ("input_ids",)]
     return any(set(map(fold, names)).issuperset(form) for form in forms)
 
@@ -49,10 +53,13 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
     reading = Reading(place, _ignored(options), notes)
     fields = reading.without_ignored(fields)
     named, others = _named(place, fields, options)
-    given = folded(place, others, frozenset(SETTING_FIELDS) if named else _KNOWN)
+    known, prefers = frozenset(SETTING_FIELDS) if named else _KNOWN, options.objective == "dpo"
+    given = folded(place, others, known | PREFERENCE_FIELDS if prefers else known)
     if not take_record_mask(reading, given):
         notes.add(_MASKED_RECORDS, place)
         return None
+    if prefers:
+        return read_preference(reading, given, named, vocab_size)
     if named:
         return _from_named(reading, named, given)
     if "input_ids" in given:  # Tokenised data often keeps the text that it was made from.

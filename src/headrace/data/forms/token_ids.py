@@ -33,7 +33,7 @@ def take_token_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> 
     labels = input_ids = _in_vocabulary(place, "input_ids", ids[real], vocab_size)
     if "labels" in fields:
         labels = _in_vocabulary(place, "labels", _integers(place, fields, "labels")[real], vocab_size, also=IGNORE)
-        if _are_shifted(input_ids, labels):
+        if are_shifted(input_ids, labels):
             raise place.error(
                 "`labels` are the ids shifted by one, so the model would learn the token after next. "
                 "Give them unshifted, as in transformers."
@@ -94,7 +94,7 @@ def _check_no_other_targets(reading: Reading, given: dict[str, Any]) -> None:
             )
 
 
-def _are_shifted(input_ids: np.ndarray, labels: np.ndarray) -> bool:
+def are_shifted(input_ids: np.ndarray, labels: np.ndarray) -> bool:
     at = np.flatnonzero(labels[:-1] != IGNORE)
     return np.array_equal(labels[at], input_ids[at + 1]) and int((labels[at] != input_ids[at]).sum()) >= _BEYOND_CHANCE
 

@@ -42,13 +42,16 @@ _MEDIUM = "(input_)?(image|img|picture|photo|screenshot|audio|video|media|attach
 _PREFERENCE = "marks preference data, which plain tuning does not learn from"
 
 _REJECTED = _Loss(
-    f"{_WORSE}|({_WORSE}|negative|bad|worse|losing)_{_ANSWER}|{_ANSWER}_{_WORSE}",
+    f"{_WORSE}|({_WORSE}|negative|bad|worse|losing)_{_ANSWER}|{_ANSWER}_{_WORSE}|rejected_ids",
     {*_DIALOGUE, Beside.TEXT, Beside.TOKEN_IDS, Beside.NO_FORM},
     _PREFERENCE,
-    "Give only the good answers",
+    "Give --objective dpo, keep only the good answers",
 )
 _CHOSEN = _Loss(
-    f"{_BETTER}(_{_ANSWER})?|{_ANSWER}_{_BETTER}", {*_DIALOGUE, Beside.TEXT}, _PREFERENCE, "Make it the answer"
+    f"{_BETTER}(_{_ANSWER})?|{_ANSWER}_{_BETTER}",
+    {*_DIALOGUE, Beside.TEXT},
+    _PREFERENCE,
+    "Give --objective dpo, make it the answer",
 )
 _MEDIA = _Loss(
     rf"{_MEDIUM}(_?(path|file|file_?name|byte|base64|b64|data|list|\d+)s?)?|pixel_values|input_features",

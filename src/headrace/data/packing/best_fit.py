@@ -24,17 +24,32 @@ def pack(examples: Sequence[Example], seq_len: int, seed: int) -> Rows:
     return pack_documents(Documents(values, spans), seq_len, seed)
 
 
-def pack_documents(documents: Documents, seq_len: int, seed: int, most_per_row: int | None = None) -> Rows:
-    """Shuffles the documents, then puts each into the fullest row that has room for it.
+def pack_documents(
+    documents: Documents, seq_len: int, seed: int, most_per_row: int | None = None, groups: np.ndarray | None = None
+) -> Rows:
+    """`groups` has the sizes of runs of documents that stay together, and count as one."""
+    if groups is None:
+        order, held = _place(documents.spans["length"], seq_len, seed, most_per_row)
+        return Rows(documents.select(order), held, seq_len)
+    firsts = np.cumsum(groups) - groups
+    order, held = _place(np.add.reduceat(documents.spans["length"], firsts), seq_len, seed, most_per_row)
+    sizes = groups[order]
+    members = np.repeat(firsts[order] - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(documents))
+    return Rows(documents.select(members), np.add.reduceat(sizes, np.cumsum(held) - held), seq_len)
 
+
+def _place(lengths: np.ndarray, seq_len: int, seed: int, most_per_row: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Shuffles the items, then puts each into the fullest row that has room for it.
+
+    Returns the items in the order of their rows, and how many each row holds.
     Sorting by length first would fill rows a little better, but each row would then hold examples of one length.
     """
-    order = permutation(len(documents), seed)
+    order = permutation(len(lengths), seed)
     row_of, rows = np.empty_like(order), 0
-    held: list[int] = []  # documents, by row
+    held: list[int] = []  # items, by row
     rows_with_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of rows_with_room, sorted; never more than seq_len of them
-    for index, length in enumerate(documents.spans["length"][order].data):
+    for index, length in enumerate(lengths[order].data):
         tightest = bisect.bisect_left(rooms, length)
         if tightest == len(rooms):
             row, room = rows, seq_len
@@ -52,4 +67,4 @@ def pack_documents(documents: Documents, seq_len: int, seed: int, most_per_row: 
                 rows_with_room[room] = []
                 bisect.insort(rooms, room)
             rows_with_room[room].append(row)
-    return Rows(documents.select(order[np.argsort(row_of, kind="stable")]), np.bincount(row_of), seq_len)
+    return order[np.argsort(row_of, kind="stable")], np.bincount(row_of)

@@ -14,8 +14,25 @@ class Fit:
 
     def __init__(self, corpus: Corpus, copies: np.ndarray, seq_len: int) -> None:
         """`copies` says how often each example is wanted. The account counts it once."""
-        chosen = copies > 0
-        self._corpus, self.chosen, self._seq_len = corpus, chosen, seq_len
+        self._corpus, self.chosen, self._seq_len = corpus, copies > 0, seq_len
+        self.split = 0  # examples
+        self.groups: np.ndarray | None = None  # The sizes of runs of documents that must share a row, if any must.
+        self.warnings: list[str] = []
+        self.losses: list[str] = []  # The warnings that a larger --seq-len would end.
+        self._shape(copies)
+        self.warnings += self._tell(WARNINGS)
+        self.notes = self._tell(NOTES)  # What tokenising did that the records do not show.
+
+        kinds = corpus.entries["kind"]
+        self.forms: Counter[str] = Counter()
+        for kind, count in zip(corpus.kinds, np.bincount(kinds[np.unique(self.examples)]).tolist(), strict=False):
+            self.forms += {kind.form: count}
+        present = [corpus.kinds[kind] for kind in np.flatnonzero(np.bincount(kinds[self.chosen]))]
+        self.stop_tokens = sorted({token for kind in present for token in kind.stop_tokens})
+
+    def _shape(self, copies: np.ndarray) -> None:
+        """Sets `documents` and `examples`."""
+        corpus, chosen, seq_len = self._corpus, self.chosen, self._seq_len
         lengths, first_target, kinds = (corpus.entries[name] for name in ("length", "first_target", "kind"))
         splittable = np.array([kind.splittable for kind in corpus.kinds], dtype=bool)[kinds]
         useful = chosen & (first_target > 0)
@@ -33,19 +50,8 @@ class Fit:
         repeats = keep * copies[examples].astype(np.int64)
         self.documents = corpus.documents(np.repeat(spans, repeats))
         self.examples = np.repeat(examples, repeats)  # that each document comes from
-        kept = np.zeros_like(chosen)
-        kept[self.examples] = True
-
         self.split = int(np.count_nonzero(split))
-        self.forms: Counter[str] = Counter()
-        for kind, count in zip(corpus.kinds, np.bincount(kinds[kept]).tolist(), strict=False):
-            self.forms += {kind.form: count}
-        present = [corpus.kinds[kind] for kind in np.flatnonzero(np.bincount(kinds[chosen]))]
-        self.stop_tokens = sorted({token for kind in present for token in kind.stop_tokens})
 
-        self.notes = self._tell(NOTES)  # What tokenising did that the records do not show.
-        self.warnings: list[str] = []
-        self.losses: list[str] = []  # The warnings that a larger --seq-len would end.
         self._warn(
             too_long & ~splittable & ~no_room,
             "Cut {examples} short at {seq_len} tokens, since a chat or pair is never split (first: {first}); "
@@ -66,7 +72,6 @@ class Fit:
             "Split {examples} into pieces and left out those without a target (first: {first}); "
             "--seq-len {longest} would keep everything.",
         )
-        self.warnings += self._tell(WARNINGS)
 
     def _pieces(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The spans of each example's first `counts` pieces, and the example of each."""
@@ -78,11 +83,11 @@ class Fit:
         spans["length"] = np.minimum(entries["length"][examples] - offsets, self._seq_len)
         return spans, examples
 
-    def _warn(self, affected: np.ndarray, sentence: str) -> None:
+    def _warn(self, affected: np.ndarray, sentence: str, noun: str = "example") -> None:
         if count := int(np.count_nonzero(affected)):
-            first, longest = self._corpus.place(int(affected.argmax())), self._corpus.entries["length"][affected].max()
+            first, longest = self._corpus.place(int(affected.argmax())), self._corpus.rooms[affected].max()
             self.warnings.append(
-                sentence.format(examples=counted(count, "example"), first=first, longest=longest, seq_len=self._seq_len)
+                sentence.format(examples=counted(count, noun), first=first, longest=longest, seq_len=self._seq_len)
             )
             if "--seq-len" in sentence:
                 self.losses.append(self.warnings[-1])

@@ -1,8 +1,8 @@
 """Examples, the packed rows that hold them, and the arrays that a step takes from those rows."""
 
 import hashlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,17 @@ class RowBatch:
     targets: np.ndarray  # the token that this position must predict, or IGNORE
     positions: np.ndarray  # from 0 in each document, and in the padding
     lengths: np.ndarray  # the length of this position's document, 0 at padding
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # [rows, seq_len, ...], for the objective
+    terms: int | None = None  # What the loss is divided by, where that is not the number of targets.
+
+
+def padding(rows: int, seq_len: int) -> RowBatch:
+    tokens, lengths = np.zeros((2, rows, seq_len), dtype=np.int32)
+    positions = np.tile(np.arange(seq_len, dtype=np.int32), (rows, 1))
+    return RowBatch(tokens, np.full_like(tokens, IGNORE), positions, lengths)
+
+
+Annotation = Callable[[np.ndarray, RowBatch], RowBatch]  # Gives the rows at some indices their columns.
 
 
 def counted(number: int, noun: str) -> str:
@@ -93,6 +104,8 @@ class Rows:
         self.source_names = ["data"]
         self.sources: np.ndarray | None = None  # For each document, an index of those, where there are several.
         self.shares: list[str] = []  # What each source makes up, where options mix them.
+        self.rejected: np.ndarray | None = None  # For each document of preference data, whether it is that side's.
+        self.annotation: Annotation | None = None
 
     def __len__(self) -> int:
         return len(self.documents_per_row)
@@ -117,14 +130,21 @@ class Rows:
             f"of {self.seq_len}, {tokens / (len(self) * self.seq_len):.1%} full"
         )
 
+    def placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, slice]]:
+        """Each document in `take(indices)`: its index, its row there, and its positions in that row."""
+        for slot, row in enumerate(np.asarray(indices).tolist()):
+            used = 0
+            for index in range(*self._first_document[row : row + 2]) if row != -1 else ():
+                length = int(self.documents.spans["length"][index])
+                yield index, slot, slice(used, used + length)
+                used += length
+
     def take_sources(self, indices: np.ndarray) -> np.ndarray:
         """The source of each position in `take(indices)`, and 0 at padding."""
         found = np.zeros((len(indices), self.seq_len), dtype=np.int32)
-        for slot, row in enumerate(indices.tolist()):
-            if row != -1 and self.sources is not None:
-                held = slice(*self._first_document[row : row + 2])
-                sources = np.repeat(self.sources[held], self.documents.spans["length"][held])
-                found[slot, : len(sources)] = sources
+        if self.sources is not None:
+            for index, slot, span in self.placed(indices):
+                found[slot, span] = self.sources[index]
         return found
 
     def take(self, indices: np.ndarray) -> RowBatch:
@@ -147,4 +167,5 @@ class Rows:
                     lengths[slot, used : used + length] = length
                     used += length
             positions[slot, used:] = ramp[: self.seq_len - used]
-        return RowBatch(tokens, targets, positions, lengths)
+        batch = RowBatch(tokens, targets, positions, lengths)
+        return self.annotation(indices, batch) if self.annotation else batch

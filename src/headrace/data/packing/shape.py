@@ -1,11 +1,13 @@
 """The row length and the batch where they are not given: no answer is cut, and small data gets enough updates."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from headrace.config import USUAL_SEQ_LEN, Options
+from headrace.data.corpus import Corpus
 from headrace.data.load import Data
 from headrace.data.packing.order import steps_per_epoch
 from headrace.data.packing.rows import counted
@@ -56,27 +58,35 @@ def describe_steps(options: Options, rows: int, steps: int) -> str:
     return f"{steps:,} of {counted(batch, 'row')} each; an epoch has {steps_per_epoch(rows, batch):,}"
 
 
-def _hold_every_answer(options: Options, sides: list[Data], context: int) -> Shape:
+def _longest(sides: list[Data], measure: Callable[[Corpus], np.ndarray]) -> tuple[int, Place | None]:
     longest, place = 0, None
     for data in sides:
-        lengths = np.where(data.answered, data.corpus.entries["length"], 0)
+        lengths = np.where(data.answered, measure(data.corpus), 0)
         if lengths.max(initial=0) > longest:
             longest, place = int(lengths.max()), data.corpus.place(int(lengths.argmax()))
+    return longest, place
+
+
+def _hold_every_answer(options: Options, sides: list[Data], context: int) -> Shape:
+    longest, place = _longest(sides, lambda corpus: corpus.entries["length"])
     if longest > context:
         raise UserError(
             f"The longest example has {longest:,} tokens ({place}), and the model's context holds {context:,}. "
             f"Shorten or remove such examples, or give --seq-len: {context} cuts them, {longest} passes the context."
         )
-    if longest <= USUAL_SEQ_LEN:
+    room, place = _longest(sides, lambda corpus: corpus.rooms)
+    if room <= min(USUAL_SEQ_LEN, context):
         return Shape(replace(options, seq_len=min(USUAL_SEQ_LEN, context)))
-    return Shape(replace(options, seq_len=min(longest + -longest % _ROW_MULTIPLE, context)), place)
+    rounded = room + -room % _ROW_MULTIPLE  # The two sides of a preference may pass the context together.
+    return Shape(replace(options, seq_len=rounded if room > context else min(rounded, context)), place)
 
 
 def _spread(asked: Options, shaped: Options, sides: list[Data]) -> Options:
     """Takes fewer rows in a step, then shorter rows, and then fewer examples in each, until the updates are enough."""
     seq_len, batch, unit = shaped.row_length, shaped.batch_rows, shaped.batch_unit
-    lengths = sides[0].fit(seq_len).documents.spans["length"]
-    tokens, examples = int(lengths.sum(dtype=np.int64)), len(lengths)
+    fit = sides[0].fit(seq_len)
+    tokens = int(fit.documents.spans["length"].sum(dtype=np.int64))
+    examples = len(fit.documents if fit.groups is None else fit.groups)
 
     def too_few(per_row: int | None = asked.examples_per_row) -> bool:
         least_rows = max(math.ceil(tokens / seq_len), math.ceil(examples / (per_row or examples)))
@@ -84,7 +94,7 @@ def _spread(asked: Options, shaped: Options, sides: list[Data]) -> Options:
 
     while too_few() and not asked.global_batch_size and batch > unit:
         batch = max(batch // 2 // unit, 1) * unit
-    longest = max(int(data.corpus.entries["length"][data.sampled].max(initial=0)) for data in sides)
+    longest = max(int(data.corpus.rooms[data.sampled].max(initial=0)) for data in sides)
     while too_few() and not asked.seq_len and seq_len // 2 >= max(longest, _SHORTEST_ROW):
         seq_len //= 2
     per_row = asked.examples_per_row

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from headrace.config import Options
+from headrace.data.forms.kinds import Preference
 from headrace.data.forms.recognise import Chat, Pair, Record, Text, TokenIds, has_form, is_read, read_record
 from headrace.data.notes import Notes
 from headrace.data.read.compression import check_unpacked_size
@@ -31,9 +32,17 @@ def read_records(source: DataSource, options: Options, vocab_size: int, notes: N
     for record in _records(source, options, vocab_size, notes):
         empty = False
         if record is not None:
-            yield replace(record, place=replace(record.place, source=source.number)) if source.number else record
+            yield _from_entry(record, source.number) if source.number else record
     if empty:
         raise UserError(f"{source.name} is empty. Put data in it, or leave it out.")
+
+
+def _from_entry(record: Record, number: int) -> Record:
+    """Of --data."""
+    changes: dict[str, Any] = {"place": replace(record.place, source=number)}
+    if isinstance(record, Preference):
+        changes |= {"chosen": replace(record.chosen, **changes), "rejected": replace(record.rejected, **changes)}
+    return replace(record, **changes)
 
 
 def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:

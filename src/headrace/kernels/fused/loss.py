@@ -44,6 +44,7 @@ def _cross_entropy(
     LOSSES: tl.tensor,
     scale: tl.tensor,
     CAP: tl.constexpr,
+    WEIGHT_EACH: tl.constexpr,
     STRIDE: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -70,6 +71,8 @@ def _cross_entropy(
 
     if WEIGHT is not None:
         tl.debug_barrier()  # The target's logit is read before any thread overwrites it.
+        if WEIGHT_EACH:
+            WEIGHT += token
         weight = tl.load(WEIGHT) * scale
         gradient = _gradient(tail, log_total, column == target - LAST, CAP) * weight
         tl.store(LOGITS + LAST + column, tl.where(scored, gradient, 0.0), inside, eviction_policy="evict_first")
@@ -86,7 +89,6 @@ def cross_entropy(
     size, vocabulary = logits.shape
     block = min(max(triton.next_power_of_2(vocabulary), 1024), _LARGEST_ODD_BLOCK if vocabulary % 8 else _LARGEST_BLOCK)
     losses = logits.new_empty(size, dtype=torch.float32)
-    _cross_entropy[(size,)](
-        logits, targets, weight, losses, float(scale), cap, logits.stride(0), vocabulary, block, num_warps=block // 1024
-    )
+    shape = (weight is not None and len(weight) > 1, logits.stride(0), vocabulary, block)
+    _cross_entropy[(size,)](logits, targets, weight, losses, float(scale), cap, *shape, num_warps=block // 1024)
     return losses

@@ -1,6 +1,6 @@
-"""The last stage: final norm, head and cross-entropy, a chunk of tokens at a time."""
+"""The last stage: final norm, head and loss, a chunk of tokens at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.dense import accumulate_product
-from headrace.kernels.loss import cross_entropy
 from headrace.kernels.norm import rms_norm
 from headrace.model.linear import cost_of_products
+from headrace.model.objectives.objective import CROSS_ENTROPY, Logits
 from headrace.model.part import Part, Site
 from headrace.model.parts.head_additions import HeadAdapter, HeadRows
 from headrace.model.parts.norm import norm_backward
@@ -66,33 +66,34 @@ class HeadStage(LossStage):
         x = rms_norm(hidden, weights[part.norm], part.eps)
         dx = torch.empty_like(x)
         adapter, rows = self._additions(weights, x, batch)
-        additions = [addition for addition in (adapter, rows) if addition]  # The rows clear columns, and so go last.
-        weight = None if gradients is None else batch.target_weight
         # Zeros, because a CPU's bf16 product reads the padding behind a row, and NaN times 0 is NaN.
         buffer = x.new_zeros(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
-        for start in range(0, len(x), self.chunk):
-            chunk = slice(start, start + self.chunk)
-            logits = buffer[: len(x[chunk]), : len(head)]
-            if adapter:
-                adapter.start_logits(chunk, logits)
-            for words in self.vocabulary:
-                accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=adapter is not None)
-            if rows:
-                rows.replace_logits(chunk, logits, adapter)
-            losses = cross_entropy(logits, batch.targets[chunk], part.scale, weight, part.cap)
-            tally.loss.add_(losses.sum())
-            if gradients is None and batch.scores is not None:  # The scale and the cap keep the logits' order.
-                batch.scores.losses[chunk].copy_(losses)
-                batch.scores.hits[chunk].copy_(logits.argmax(-1) == batch.targets[chunk])
-            if gradients is not None:  # `logits` now holds their gradient.
-                for addition in additions:
-                    addition.backward(gradients, chunk, logits)
+
+        def sweep() -> Iterator[Logits]:
+            for start in range(0, len(x), self.chunk):
+                chunk = slice(start, start + self.chunk)
+                logits = buffer[: len(x[chunk]), : len(head)]
+                if adapter:
+                    adapter.start_logits(chunk, logits)
                 for words in self.vocabulary:
-                    accumulate_product(logits[:, words], head[words], dx[chunk], accumulate=words.start > 0)
-                if dhead := gradients.get("head"):
-                    accumulate_product(logits.T, x[chunk], dhead.buffer, dhead.accumulate or start > 0)
+                    accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=adapter is not None)
+                if rows:
+                    rows.replace_logits(chunk, logits, adapter)
+                yield Logits(logits, chunk, batch.targets[chunk], part.scale, part.cap)
+
+        objective = batch.objective or CROSS_ENTROPY
         if gradients is None:
+            objective.score(sweep, batch, tally)
             return {}
+        additions = [addition for addition in (adapter, rows) if addition]  # The rows clear columns, and so go last.
+        for found in objective.differentiate(sweep, batch, tally):
+            chunk, dlogits = found.tokens, found.values
+            for addition in additions:
+                addition.backward(gradients, chunk, dlogits)
+            for words in self.vocabulary:
+                accumulate_product(dlogits[:, words], head[words], dx[chunk], accumulate=words.start > 0)
+            if dhead := gradients.get("head"):
+                accumulate_product(dlogits.T, x[chunk], dhead.buffer, dhead.accumulate or chunk.start > 0)
         for addition in additions:
             addition.finish(gradients, dx)
         return {"hidden": norm_backward(part.norm, weights, gradients, dx, hidden, part.eps)}

@@ -151,7 +151,7 @@ class TwoHeads(LossStage):
         if gradients is None:  # Evaluation is of the main model.
             return {}
         targets = batch.targets.roll(-1).masked_fill_(~_continues(batch), -1)
-        ahead = replace(batch, targets=targets, target_weight=batch.mtp_weight * self.loss_weight)
+        ahead = replace(batch, targets=targets, target_weight=batch.mtp_weight * self.loss_weight, objective=None)
         if "head" in gradients:
             gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}
         dflow = self.second.loss(weights, gradients, flow, ahead, replace(tally, loss=tally.mtp_loss))

@@ -18,6 +18,8 @@ from headrace.model.weight import Section, Weight, bias, matrix
 from headrace.work import StageCost, Work
 
 ROUTING = ("experts", "gates", "tokens", "slots", "offsets")  # entries of the flow; see `Routing`
+# A column of the batch, [T, layers, K]: the experts that a token is to take, or -1. It is left with those that it took.
+REPLAY = "routing"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +86,15 @@ class RouterStage(Stage):
             weights.append(Weight("selection_bias", site.layer, shape, "buffer", "zeros", frozen=True, dtype="float32"))
         super().__init__(*weights)
 
+    def _route(self, weights: Weights, logits: Tensor, batch: Batch) -> Routing:
+        table = weights["hash_table"].index_select(0, batch.tokens) if "hash_table" in weights else None
+        routing = route(logits, batch.lengths, self.rule, weights.get("selection_bias"), table)
+        if REPLAY not in batch.columns:
+            return routing
+        given = batch.columns[REPLAY][:, self.layer]
+        given.copy_(given.where(given >= 0, routing.experts))
+        return route(logits, batch.lengths, self.rule, None, given.long().contiguous())
+
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         x = flow["normed"]
         logits = product_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
@@ -92,8 +103,7 @@ class RouterStage(Stage):
         if self.logit_scale != 1:
             logits *= self.logit_scale
         if tape.choice is None:
-            given = weights["hash_table"].index_select(0, batch.tokens) if "hash_table" in weights else None
-            routing = route(logits, batch.lengths, self.rule, weights.get("selection_bias"), given)
+            routing = self._route(weights, logits, batch)
             tally.balance.add_((routing.counts * batch.row_weight * routing.mass).sum(), alpha=self.balance_scale)
             tally.assignments[self.layer].add_(routing.offsets.diff())
             tape.choice = routing

@@ -64,7 +64,8 @@ def check_gradients(order: HappensBefore, roles: Roles) -> None:
     additions: dict[str, list[Op]] = defaultdict(list)
     for op in plan.ops:
         adds = _adds_to(plan, op, roles)
-        if wrong := op.starts ^ {x for x in adds if x not in additions and x not in roles.buffered}:
+        first = {x for x in adds if x not in additions and x not in roles.buffered and not plan.placement.accumulates}
+        if wrong := op.starts ^ first:
             weight = min(wrong)
             problem = (
                 "starts it, and is not the first" if weight in op.starts else "does not start it, and is the first"

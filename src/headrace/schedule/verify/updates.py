@@ -12,16 +12,18 @@ from headrace.schedule.verify.regions import Regions
 
 
 def _check_decision(order: HappensBefore, trains: bool) -> None:
-    early = order.plan.placement.early
+    early, accumulates = order.plan.placement.early, order.plan.placement.accumulates
     decisions, agreements = (
         order.expect("decide", trains),
-        order.expect("agree", trains and early and order.plan.mesh.ep > 1),
+        order.expect("agree", trains and (early or accumulates) and order.plan.mesh.ep > 1),
     )
     # Uses share a stream, so the last forward stands for all.
     forwards = [op for op in order.select("use") if op.use and op.use.phase == "forward"][-1:]
     for agree in agreements:
         for forward in forwards:
             order.require(forward, agree, "early read")
+        for loss in (op for op in order.select("use") if accumulates and op.use and op.use.phase == "loss"):
+            order.require(agree, loss, "doubled gradient")  # The pass would be redone, with this in the sums.
     for decide in decisions:
         for source in forwards + agreements if early else order.select("sum") + order.select("totals"):
             order.require(source, decide, "early read")

@@ -38,6 +38,8 @@ def _clock(seconds: float) -> str:
 
 def describe_step(record: Mapping[str, Any], steps: int, seconds_left: float) -> str:
     parts = [f"step {record['step']}/{steps}", f"loss {record['loss']:.4f}", f"{record['tokens_per_s']:,.0f} tokens/s"]
+    if "reward_margin" in record:
+        parts.insert(2, f"margin {record['reward_margin']:.3f}")
     if "mfu" in record:
         parts.append(f"MFU {record['mfu']:.1%}")
     parts.append(format_size(record["peak_memory"] if "peak_memory" in record else _peak_host_memory()))
@@ -47,6 +49,8 @@ def describe_step(record: Mapping[str, Any], steps: int, seconds_left: float) ->
 
 
 def describe_scores(record: Mapping[str, Any]) -> str:
+    if "eval_reward_accuracy" in record:
+        return f"eval loss {record['eval_loss']:.4f}  preferred {record['eval_reward_accuracy']:.1%}"
     return f"eval loss {record['eval_loss']:.4f}  accuracy {record['eval_accuracy']:.1%}"
 
 

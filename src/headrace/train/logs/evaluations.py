@@ -41,7 +41,9 @@ def source_losses(evaluation: Evaluation, prefix: str) -> dict[str, float]:
 
 
 def as_metrics(evaluation: Evaluation) -> dict[str, float]:
-    return {"eval_loss": evaluation.loss, "eval_accuracy": evaluation.accuracy} | source_losses(evaluation, SOURCE_LOSS)
+    by_token = {"accuracy": evaluation.accuracy} if evaluation.sources else {}
+    figures = {"loss": evaluation.loss, **by_token, **evaluation.figures}
+    return {f"eval_{name}": value for name, value in figures.items()} | source_losses(evaluation, SOURCE_LOSS)
 
 
 def as_record(step: int, evaluation: Evaluation) -> dict[str, Any]:

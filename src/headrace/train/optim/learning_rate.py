@@ -5,13 +5,15 @@ import math
 from headrace.config import Options
 
 _WSD_DECAY_SHARE = 0.2
-_RATE, _LORA_RATE = 1e-5, 3e-4  # docs/training.md has the measurements.
+_RATES = 1e-5, 3e-4  # without LoRA and with it. docs/training.md has the measurements.
+_DPO_RATES = 1e-6, 3e-5
 
 
 def peak_rate(options: Options) -> float:
     if options.learning_rate is not None:
         return options.learning_rate
-    return _LORA_RATE if options.adapts else _RATE
+    rate, with_lora = _DPO_RATES if options.objective == "dpo" else _RATES
+    return with_lora if options.adapts else rate
 
 
 def warmup_steps(options: Options, steps: int) -> int:

@@ -1,27 +1,18 @@
 """The scores of held-out rows, over all ranks."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
 from headrace.data import Rows
 from headrace.hooks import Evaluation
-from headrace.runtime.executor import Executor
-from headrace.runtime.totals import Totals
+from headrace.model.objectives.objective import TokenWise
 from headrace.train.step.breakdown import Breakdown
-from headrace.train.step.inputs import ScoredInputs, describe_packing
+from headrace.train.step.inputs import describe_packing
 from headrace.train.step.loaded import Loaded
-from headrace.train.step.timestamp import Timestamp
-
-
-def _run(executor: Executor) -> Totals:
-    while True:
-        with executor.world.pulse.step(executor.storage.device):
-            executor.streams.issue(executor.perform)
-            totals = executor.totals.to_host()
-            Timestamp(executor.storage.device).wait()
-        if not executor.make_room(totals):
-            return totals
+from headrace.train.step.scorer import Scorer, passes_over
 
 
 def evaluate(
@@ -30,19 +21,17 @@ def evaluate(
     progress: Callable[[int, int], None] = lambda done, total: None,
     passes: int | None = None,
 ) -> Evaluation:
-    """Runs eagerly. Between two steps of a trainer on the same storage, it leaves no trace."""
-    storage, choice, world = loaded.storage, loaded.choice, loaded.world
-    shape = (choice.evaluated_together, choice.rows, loaded.seq_len)
-    inputs = ScoredInputs(shape, describe_packing(rows, loaded.deterministic), world, storage.device)
-    executor = Executor(loaded.model, storage, choice.evaluation_plan, world, inputs.batches)
-    at_once = choice.evaluated_together * choice.rows * world.size
-    loss, targets, breakdown = 0.0, 0, Breakdown(loaded.model.spec.vocab_size, rows.source_names)
-    for first in range(0, len(rows), at_once)[:passes]:
-        progress(first, len(rows))
-        indices = np.arange(first, first + at_once)
-        indices[indices >= len(rows)] = -1
-        batch = rows.take(indices)
-        targets += inputs.load(batch)[1]
-        loss += _run(executor).tally.loss.item()
-        breakdown.add(batch.targets[inputs.own], rows.take_sources(indices[inputs.own]), *inputs.read_scores())
-    return breakdown.conclude(world, loss / targets, targets)
+    objective, breakdown = loaded.objective, Breakdown(loaded.model.spec.vocab_size, rows.source_names)
+    scorer = Scorer(loaded, describe_packing(rows, loaded.deterministic), objective)
+    loss, figures, targets, terms = 0.0, np.zeros(len(objective.figures)), 0, 0
+    for indices in islice(passes_over(len(rows), scorer.at_once), passes):
+        progress(int(indices[0]), len(rows))
+        batch, own = rows.take(indices), scorer.inputs.own
+        counts, tally = scorer.score(batch)
+        loss, targets, terms = loss + tally.loss.item(), targets + counts.targets, terms + counts.terms
+        figures += tally.figures[: len(figures)].numpy()
+        breakdown.add(batch.targets[own], rows.take_sources(indices[own]), *scorer.inputs.read_scores())
+    result = Evaluation(loss / terms, targets)
+    if isinstance(objective, TokenWise):  # Otherwise a token has no loss of its own.
+        result = breakdown.conclude(loaded.world, result.loss, targets)
+    return replace(result, figures=dict(zip(objective.figures, (figures / terms).tolist(), strict=True)))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from headrace.model.build import Model
+from headrace.model.objectives.objective import Objective
 from headrace.planner.choice import Choice
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World
@@ -18,3 +19,4 @@ class Loaded:
     world: World
     seq_len: int
     deterministic: bool  # Whether to avoid kernels that sum in no fixed order.
+    objective: Objective

@@ -1,0 +1,63 @@
+"""Preference pairs in rows. A pair stays whole and in one row, since a cut answer is not the one that was judged."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from headrace.data.packing.fitting import Fit
+from headrace.data.packing.rows import IGNORE, SPAN, RowBatch, Rows
+
+
+class PairFit(Fit):
+    def _shape(self, copies: np.ndarray) -> None:
+        corpus, entries = self._corpus, self._corpus.entries
+        records, opens = corpus.records - 1, entries["part"] == 0
+        useful = self.chosen & (entries["first_target"] > 0)
+        answered = [np.bincount(records, useful & side) > 0 for side in (~corpus.rejected, corpus.rejected)]
+        whole = (answered[0] & answered[1])[records]
+        fits = corpus.rooms <= self._seq_len
+        self._warn(
+            opens & whole & ~fits,
+            "Left out {examples} whose two sides do not fit a row of {seq_len} tokens together (first: {first}); "
+            "--seq-len {longest} would keep everything.",
+            "pair",
+        )
+        self._warn(
+            opens & self.chosen & ~whole,
+            "Left out {examples} with a side that has nothing to predict (first: {first}).",
+            "pair",
+        )
+
+        kept = np.flatnonzero(useful & whole & fits)
+        pairs = np.split(kept, np.flatnonzero(np.diff(records[kept])) + 1) if len(kept) else []
+        pairs = [pair for pair in pairs for _ in range(int(copies[pair[0]]))]
+        self.examples = np.concatenate([kept[:0], *pairs])
+        spans = np.empty(len(self.examples), SPAN)
+        for name in ("ids", "labels", "length"):
+            spans[name] = entries[name][self.examples]
+        self.documents, self.groups = corpus.documents(spans), np.array([len(pair) for pair in pairs], dtype=np.int64)
+
+
+def with_pairs(rows: Rows, indices: np.ndarray, batch: RowBatch, column: str) -> RowBatch:
+    """Gives each token the positions where its pair starts, where the rejected side does, and where it ends."""
+    assert rows.rejected is not None
+    pairs: list[tuple[int, list[int]]] = []
+    for index, slot, span in rows.placed(indices):
+        if not rows.rejected[index] and (span.start == 0 or rows.rejected[index - 1]):
+            pairs.append((slot, [span.start] * 3))
+        bounds = pairs[-1][1]
+        bounds[1:] = bounds[1] if rows.rejected[index] else span.stop, span.stop
+    found = np.zeros((*batch.tokens.shape, 3), dtype=np.int64)
+    for slot, bounds in pairs:
+        found[slot, bounds[0] : bounds[2]] = bounds
+    return replace(batch, columns={**batch.columns, column: found}, terms=len(pairs))
+
+
+def only_chosen(rows: Rows, indices: np.ndarray, batch: RowBatch) -> RowBatch:
+    """Takes their targets from the rejected sides."""
+    assert rows.rejected is not None
+    targets = batch.targets.copy()
+    for index, slot, span in rows.placed(indices):
+        if rows.rejected[index]:
+            targets[slot, span] = IGNORE
+    return replace(batch, targets=targets)

@@ -1,0 +1,235 @@
+"""The step for users to program. docs/post-training.md is its manual."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal, Self, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.checkpoint.formats.manifest import Progress
+from headrace.checkpoint.formats.small_files import gather_small_files
+from headrace.checkpoint.write.publish import check_free
+from headrace.checkpoint.write.saver import check_shared_folder
+from headrace.checkpoint.write.whole import named_tensors
+from headrace.config import Options
+from headrace.data import IGNORE
+from headrace.data.chat.finding import find_template
+from headrace.errors import UserError
+from headrace.hooks import Scored
+from headrace.kernels.attention import Packing
+from headrace.model.features import replay_columns
+from headrace.model.objectives.objective import CROSS_ENTROPY
+from headrace.model.objectives.policy import POLICY
+from headrace.model.parts.router import REPLAY
+from headrace.runtime.world import join_world
+from headrace.train.memory import explain_out_of_memory
+from headrace.train.optim.learning_rate import peak_rate
+from headrace.train.outputs import FINAL, make_savers
+from headrace.train.session.examples import Examples, Packed
+from headrace.train.session.losses import LossFunction, built_in_columns, differentiate
+from headrace.train.session.opening import load_session, plan_session, read_checkpoint
+from headrace.train.setup import step_settings
+from headrace.train.soundness import check_trained
+from headrace.train.step.accumulator import Accumulator
+from headrace.train.step.scorer import Scorer, passes_over
+
+Folder = str | os.PathLike[str]
+
+
+def _as_logprobs(losses: np.ndarray) -> Tensor:
+    """From the positions that predict to those that are predicted."""
+    return torch.from_numpy(0 - np.roll(losses, 1))
+
+
+class Session:
+    """A loaded model with its optimizer. Under torchrun, all ranks make the same calls with the same examples.
+
+    `checkpoint` is a folder that `save` wrote, or a run's checkpoint, to go on from.
+    """
+
+    def __init__(self, options: Options, checkpoint: Folder | None = None) -> None:
+        with ExitStack() as stack, torch.inference_mode(False):
+            self._world = stack.enter_context(join_world())
+            start = None if checkpoint is None else read_checkpoint(checkpoint)
+            self._setup = setup = plan_session(options, self._world, start)
+            stops = setup.adapter.folder.stop_tokens if setup.adapter else ()
+            small_files = gather_small_files(
+                setup.source, setup.options.dtype, stops, find_template(options.chat_template)
+            )
+            stack.enter_context(explain_out_of_memory(setup, training=True))
+            loaded, self._identity = load_session(setup, start)
+
+            packing, replay = Packing(loaded.seq_len, one_per_row=False), replay_columns(loaded.model.spec)
+            self._kinds = {**POLICY.columns, **replay}
+            self._scorer = Scorer(loaded, packing, CROSS_ENTROPY, replay)
+            self._stepper = Accumulator(loaded, step_settings(setup.options), packing, replay)
+            self._stepper.optimizer.updates.fill_(start.progress.updates if start else 0)
+            self._saver, exporters = make_savers(setup, loaded.storage, small_files, publishes_adapter=False)
+            self._exporter = exporters[FINAL]
+            self._steps = start.progress.step if start else 0
+            self._loss, self._targets = 0.0, 0  # since the last step
+            self._stack: ExitStack | None = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if stack := self._stack:
+            if error[0] is None:  # Otherwise other ranks may never finish what this one would wait for.
+                self._stepper.close()
+            self._stack = None
+            del self._scorer, self._stepper, self._saver, self._exporter
+            stack.__exit__(*error)
+
+    def close(self) -> None:
+        """Frees the model, and leaves the ranks."""
+        self.__exit__(None, None, None)
+
+    def _check_open(self) -> None:
+        if self._stack is None:
+            raise UserError("This Session is closed. Use it inside its `with` block.")
+
+    @contextmanager
+    def _alike(self, describe: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """If one rank fails inside, or ranks then `describe` their call differently, all raise, and so stay in step."""
+        self._check_open()
+        try:
+            yield
+        except Exception as error:
+            self._world.collect((f"{type(error).__name__}: {error}", None))
+            raise
+        failures, calls = zip(*self._world.collect((None, describe() if self._world.size > 1 else None)), strict=True)
+        if failure := next(filter(None, failures), None):
+            raise UserError(f"Rank {failures.index(failure)} failed in this call. {failure}")
+        if len(set(calls)) > 1:
+            raise UserError("The ranks differ in this call. Give them all the same examples and arguments.")
+
+    def _pack(self, examples: Examples) -> Packed:
+        return Packed(examples, self._setup.model.spec, self._setup.options.row_length)
+
+    def _in_order(self, own: dict[int, Tensor]) -> list[Tensor]:
+        found = {index: x for theirs in self._world.collect(own) for index, x in theirs.items()}
+        return [found[index] for index in range(len(found))]
+
+    def _score(self, packed: Packed, routes: bool = False) -> tuple[list[Tensor], list[Tensor]]:
+        inputs, layers = self._scorer.inputs, list(self._setup.model.spec.routers)
+        logprobs: dict[int, Tensor] = {}
+        routing: dict[int, Tensor] = {}
+        for indices in passes_over(len(packed.rows), self._scorer.at_once):
+            self._scorer.score(packed.take(indices, self._kinds))
+            logprobs |= packed.apart(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
+            if routes:
+                routing |= packed.apart(
+                    indices[inputs.own], inputs.read(REPLAY), lambda x: torch.tensor(x[:, layers]).long()
+                )
+        return self._in_order(logprobs), self._in_order(routing)
+
+    @overload
+    def forward(self, examples: Examples, *, return_routing: Literal[False] = False) -> list[Tensor]: ...
+
+    @overload
+    def forward(self, examples: Examples, *, return_routing: Literal[True]) -> tuple[list[Tensor], list[Tensor]]: ...
+
+    def forward(self, examples: Examples, *, return_routing: bool = False) -> Any:
+        """For each example, the log-probability of each label given the ids before it, and 0 without a target.
+
+        With `return_routing`, also the experts that each token took, in the form that an example's `routing` has.
+        """
+        with self._alike(lambda: ("forward", return_routing, packed.digest)):
+            if return_routing and not self._setup.model.spec.experts:
+                raise UserError("The model has no experts, so there is no routing to return.")
+            packed = self._pack(examples)
+        found = self._score(packed, return_routing)
+        return found if return_routing else found[0]
+
+    def forward_backward(
+        self,
+        examples: Examples,
+        loss: str | LossFunction = "cross_entropy",
+        *,
+        clip: Sequence[float] | float | None = None,
+    ) -> Scored:
+        """Adds the gradient of a loss to those since the last step.
+
+        `loss` is "cross_entropy", "importance_sampling" or "ppo", each summed over the targets.
+        Or it is a function of the examples and their log-probabilities, which costs one more forward pass.
+        """
+        with self._alike(lambda: ("forward_backward", callable(loss), packed.digest)):
+            if clip is not None and loss != "ppo":
+                raise UserError('`clip` is for loss="ppo". Leave it out.')
+            packed = self._pack(examples)
+            packed.columns |= {} if callable(loss) else built_in_columns(packed, loss, clip)
+        if callable(loss):
+            logprobs = self._score(packed)[0]
+            with self._alike():
+                value, columns = differentiate(packed, loss, logprobs)
+            packed.columns |= columns
+            self._add(packed)
+        else:
+            value, logprobs = self._add(packed)
+        self._loss += value
+        self._targets += sum(int(np.count_nonzero(x.labels[1:] != IGNORE)) for x in packed.documents)
+        return Scored(loss=value, logprobs=logprobs)
+
+    def _add(self, packed: Packed) -> tuple[float, list[Tensor]]:
+        inputs, loss = self._stepper.inputs, 0.0
+        logprobs: dict[int, Tensor] = {}
+        try:
+            for indices in passes_over(len(packed.rows), self._stepper.at_once):
+                loss += self._stepper.add(packed.take(indices, self._kinds))
+                logprobs |= packed.apart(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
+            return loss, self._in_order(logprobs)
+        except BaseException as error:
+            error.add_note("The sums held a part of this call, so all gradients since the last step were dropped.")
+            self._loss, self._targets = 0.0, 0
+            self._stepper.clear()
+            raise
+
+    def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:
+        """Clips the sum of the gradients since the last step, and updates. The rate defaults to that of the options."""
+        with self._alike(lambda: ("optim_step", rate)):
+            rate = peak_rate(self._setup.options) if learning_rate is None else float(learning_rate)
+            if not 0 <= rate < math.inf:
+                raise UserError(f"The learning rate cannot be {learning_rate}. Give a number from 0 up.")
+            if not self._targets:
+                raise UserError("There are no gradients to step by. Call `forward_backward` on examples with targets.")
+        norm = self._stepper.update(rate)
+        self._steps += 1
+        metrics = {"step": self._steps, "loss": self._loss, "tokens": self._targets, "grad_norm": norm, "lr": rate}
+        self._loss, self._targets = 0.0, 0
+        return metrics | {"skipped": not math.isfinite(norm)}
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of an export by their names, as copies on the host, one weight at a time."""
+        self._check_open()
+        return named_tensors(self._stepper.storage, self._setup.weights.layout, self._setup.model.weights, self._world)
+
+    def _claim(self, name: Folder) -> tuple[Path, Progress]:
+        folder = Path(name).expanduser().resolve()
+        with self._alike(lambda: folder.name):
+            if self._world.rank == 0:
+                check_free(folder)
+                folder.mkdir(parents=True, exist_ok=True)
+                folder.rmdir()  # The finished draft takes its name.
+        check_shared_folder(folder.parent, self._world)
+        check_trained(self._setup, self._stepper.storage, self._steps)
+        return folder, Progress(self._steps, int(self._stepper.optimizer.updates), self._identity)
+
+    def save(self, folder: Folder) -> None:
+        """A checkpoint, with the optimizer's state. Under LoRA it is also an adapter's folder."""
+        if self._targets:
+            raise UserError("A checkpoint holds no gradients, and there are some. Call `optim_step` before `save`.")
+        path, progress = self._claim(folder)
+        self._saver.save_state(path, progress)
+        self._saver.wait()
+
+    def export(self, folder: Folder) -> None:
+        """A model folder, with any adapters merged in."""
+        path, progress = self._claim(folder)
+        self._exporter.save_model(path, progress)
+        self._exporter.wait()

@@ -1,0 +1,119 @@
+"""The examples of one call of a `Session`: checked, packed into rows, and their results taken apart again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from headrace.data import IGNORE, Example, RowBatch, pack
+from headrace.data.forms.token_ids import are_shifted
+from headrace.errors import UserError
+from headrace.model.objectives.objective import Column
+from headrace.model.parts.router import REPLAY
+from headrace.model.spec import Spec
+
+Examples = Sequence[Mapping[str, Any]]
+Columns = dict[str, list[np.ndarray | None]]  # For each example, by the position that predicts; or None for `absent`.
+
+
+def numbers(examples: Examples, index: int, name: str, whole: bool = False) -> np.ndarray:
+    """An example's column, which may be a list, an array or a tensor on any device."""
+    value = examples[index][name]
+    try:
+        if isinstance(value, torch.Tensor):
+            value = value.detach().to("cpu", torch.float64 if value.is_floating_point() else None)
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        array = np.asarray(None)
+    if array.size and array.dtype.kind not in ("iu" if whole else "biuf"):
+        raise mistake(index, name, f"does not hold {'whole ' * whole}numbers in an even shape. Give an array of them.")
+    return array.astype(np.int64 if whole else np.float64)
+
+
+def mistake(index: int, name: str, what: str) -> UserError:
+    return UserError(f"`{name}` of example {index} {what}")
+
+
+def check_length(index: int, name: str, array: np.ndarray, length: int) -> None:
+    if array.shape != (length,):
+        raise mistake(index, name, f"has the shape {list(array.shape)}. Give one value for each of its {length} ids.")
+
+
+def _document(examples: Examples, index: int, spec: Spec, seq_len: int) -> Example:
+    example = examples[index]
+    if not isinstance(example, Mapping) or example.get("input_ids") is None:
+        raise UserError(f"Example {index} has no `input_ids`. Give a list of dicts that have them.")
+    ids = numbers(examples, index, "input_ids", whole=True)
+    if ids.ndim != 1 or not ids.size:
+        raise mistake(index, "input_ids", f"has the shape {list(ids.shape)}. Give one flat list of ids.")
+    if len(ids) > seq_len:
+        raise mistake(index, "input_ids", f"has {len(ids):,} ids, and a row holds {seq_len:,}. Raise `seq_len`.")
+    labels = ids if example.get("labels") is None else numbers(examples, index, "labels", whole=True)
+    check_length(index, "labels", labels, len(ids))
+    for name, values in (("input_ids", ids), ("labels", labels[labels != IGNORE])):
+        if len(wrong := values[(values < 0) | (values >= spec.vocab_size)]):
+            raise mistake(index, name, f"holds {wrong[0]}, and the model's ids run from 0 to {spec.vocab_size - 1}.")
+    if are_shifted(ids, labels):
+        raise mistake(index, "labels", "are its ids shifted by one. Give them unshifted, as in transformers.")
+    if example.get("attention_mask") is not None and not numbers(examples, index, "attention_mask").all():
+        raise mistake(index, "attention_mask", "marks padding. Give each example without any.")
+    return Example(ids.astype(np.int32), labels.astype(np.int32))
+
+
+def _routing(examples: Examples, index: int, length: int, spec: Spec) -> np.ndarray | None:
+    """For all layers, with -1 where the router chooses."""
+    if examples[index].get(REPLAY) is None:
+        return None
+    if not spec.experts:
+        raise mistake(index, REPLAY, "chooses experts, and the model has none. Leave it out.")
+    given, shape = numbers(examples, index, REPLAY, whole=True), [length, len(spec.routers), spec.top_k]
+    if list(given.shape) not in (shape, [length - 1, *shape[1:]]):  # A sampler never routes its last token.
+        meaning = "tokens, layers that have experts, and experts of a token"
+        raise mistake(index, REPLAY, f"has the shape {list(given.shape)}. Give {shape}: {meaning}.")
+    if len(wrong := given[(given < 0) | (given >= spec.experts)]):
+        raise mistake(index, REPLAY, f"names expert {wrong[0]}, and the model's run from 0 to {spec.experts - 1}.")
+    if len(twice := np.argwhere(np.diff(np.sort(given)) == 0)):
+        raise mistake(
+            index, REPLAY, f"names one expert twice for token {twice[0, 0]}. Give {spec.top_k} different ones."
+        )
+    routing = np.full((length, spec.layers, spec.top_k), -1, dtype=np.int16)
+    routing[: len(given), list(spec.routers)] = given
+    return routing
+
+
+class Packed:
+    def __init__(self, examples: Examples, spec: Spec, seq_len: int) -> None:
+        if isinstance(examples, Mapping) or not len(examples):
+            raise UserError("There are no examples. Give a list with a dict for each.")
+        self.examples = examples
+        self.documents = [_document(examples, index, spec, seq_len) for index in range(len(examples))]
+        self.rows = pack(self.documents, seq_len, seed=0)
+        self._example_of = np.argsort(np.argsort(self.rows.documents.spans["ids"]))  # by document
+        routing = [_routing(examples, index, len(x), spec) for index, x in enumerate(self.documents)]
+        self.columns: Columns = {REPLAY: routing} if any(x is not None for x in routing) else {}
+
+    @property
+    def digest(self) -> str:
+        """Of all that a pass reads."""
+        digest = xxhash.xxh3_128(self.rows.digest.encode() + self._example_of.tobytes())
+        for name, column in self.columns.items():
+            for values in column:
+                digest.update(name.encode() + (b"" if values is None else values.tobytes()))
+        return digest.hexdigest()
+
+    def take(self, indices: np.ndarray, kinds: Mapping[str, Column]) -> RowBatch:
+        batch, columns = self.rows.take(indices), {}
+        for name, values in self.columns.items():
+            kind = kinds[name]
+            columns[name] = torch.full((*batch.tokens.shape, *kind.shape), kind.absent, dtype=kind.dtype).numpy()
+            for document, slot, span in self.rows.placed(indices):
+                if (own := values[self._example_of[document]]) is not None:
+                    columns[name][slot, span] = own
+        return replace(batch, columns=columns)
+
+    def apart(self, indices: np.ndarray, found: np.ndarray, change: Callable[[np.ndarray], Any]) -> dict[int, Any]:
+        """By example, what `found` [rows, seq_len, ...] has for the rows at `indices`."""
+        return {int(self._example_of[x]): change(found[slot, span]) for x, slot, span in self.rows.placed(indices)}
