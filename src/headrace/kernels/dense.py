@@ -1,12 +1,49 @@
 """Dense matrix products whose result may be wider than their operands. On a GPU these are single cuBLAS calls."""
 
+import functools
+
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
+
+
+@functools.cache
+def _cpu_has_bf16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _widens(x: Tensor) -> bool:
+    """Whether its products are taken in fp32, and then rounded. torch's own take up to 100 times as long there."""
+    return x.is_cpu and x.dtype == torch.bfloat16 and not _cpu_has_bf16()
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    return (a.float() @ b.float()).to(a.dtype) if _widens(a) else a @ b
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias"""
+    if _widens(x):
+        return linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    return linear(x, weight, bias)
+
+
+def sum_with_product(onto: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    if _widens(a):
+        return torch.addmm(onto.float(), a.float(), b.float(), alpha=scale).to(a.dtype)
+    return torch.addmm(onto, a, b, alpha=scale)
+
+
+def add_product(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """In place."""
+    return out.copy_(sum_with_product(out, a, b, 1.0)) if _widens(out) else out.addmm_(a, b)
 
 
 def accumulate_product(a: Tensor, b: Tensor, out: Tensor, accumulate: bool, scale: float = 1.0) -> None:
     """Writes, or adds, scale * a @ b to `out`. Without `accumulate`, what `out` held is never read."""
-    if out.dtype == a.dtype:
+    if _widens(out):
+        out.copy_(torch.addmm(out.float(), a.float(), b.float(), beta=int(accumulate), alpha=scale))
+    elif out.dtype == a.dtype:
         out.addmm_(a, b, beta=int(accumulate), alpha=scale)
     elif out.is_cuda:
         torch.addmm(out, a, b, out.dtype, beta=int(accumulate), alpha=scale, out=out)

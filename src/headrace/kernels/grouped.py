@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from headrace.kernels.dense import accumulate_product, product_fp32
+from headrace.kernels.dense import accumulate_product, product, product_fp32
 from headrace.kernels.dispatch import kernel
 
 
@@ -41,7 +41,7 @@ def grouped_product(
         if low is not None and lift is not None:
             rows, matrix = torch.cat([rows, low[start:end]], 1), _stacked(matrix, lift[expert])
         if bias is None:
-            out[start:end] = rows @ matrix
+            out[start:end] = product(rows, matrix)
         else:
             share = 1.0 if gates is None else gates[start:end, None]
             out[start:end] = product_fp32(rows, matrix) + share * bias[expert].float()

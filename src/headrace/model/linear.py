@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from headrace.kernels.bias import bias_gradient
-from headrace.kernels.dense import accumulate_product, product_fp32
+from headrace.kernels.dense import accumulate_product, add_product, product, product_fp32, project, sum_with_product
 from headrace.kernels.grouped import grouped_gradient, grouped_product, thin_gradient, thin_product
 from headrace.kernels.noise import dropped, make_key
 from headrace.model.sizes import Sizes
@@ -78,15 +77,15 @@ def dense(
     if adapter := weight.adapter:
         drop = Dropout.of(weight, lows.batch)
         low = lows[weight.role] = _scaled(drop(x), weights[adapter.a.role].T, drop.scale)
-        y = linear(low, _diagonal(weight, adapter, weights)).addmm_(x, values.T)
+        y = add_product(project(low, _diagonal(weight, adapter, weights)), x, values.T)
     elif weight.groups > 1:
         y = x.new_empty(len(x), len(values))
         for inputs, band, outputs in _bands(weight, x, values, y):
             accumulate_product(inputs, band.T, outputs, accumulate=False)
     elif onto is None:
-        return linear(x, values, bias)
+        return project(x, values, bias)
     else:
-        y = torch.addmm(onto, x, values.T, alpha=scale)
+        y = sum_with_product(onto, x, values.T, scale)
         return y if bias is None else y.add_(bias, alpha=scale)
     if bias is not None:
         y.add_(bias)
@@ -119,13 +118,13 @@ def dense_backward(
         stacked = product_fp32(dy.T, lows[weight.role]).split(list(weight.sides[0]))
         bands = [band for number, band in enumerate(stacked) if number not in adapter.skipped]
         gradients[adapter.b.role].add(torch.cat([band.split(adapter.rank, 1)[n] for n, band in enumerate(bands)]))
-        own = drop(dlow @ weights[adapter.a.role]).addmm_(dy, values)
+        own = add_product(drop(product(dlow, weights[adapter.a.role])), dy, values)
     elif weight.groups > 1:
         own = dy.new_empty(len(dy), weight.groups * values.shape[1])
         for dinputs, band, doutputs in _bands(weight, own, values, dy):
             accumulate_product(doutputs, band, dinputs, accumulate=False)
     else:
-        return dy @ values if dx is None else dx.addmm_(dy, values)
+        return product(dy, values) if dx is None else add_product(dx, dy, values)
     return own if dx is None else dx.add_(own)
 
 
