@@ -11,10 +11,12 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import headrace
 from benchmarks.workloads import WHOLE_MODELS, WORKLOADS
+from examples import grpo
 from headrace import cli
 from headrace.config import Options, flag, load_options
 from tests.data.tiny import INST, PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
@@ -52,7 +54,13 @@ def shrink(options):
     options.check_batch()
     return dataclasses.replace(
         options,
-        **{"device": "cpu", "nproc": None, "seq_len": 64, "global_batch_size": 2, "micro_batch_size": None},
+        **{
+            "device": "cpu",
+            "nproc": None,
+            "seq_len": 128 if options.objective == "dpo" else 64,
+            "global_batch_size": 2,
+            "micro_batch_size": None,
+        },
         **{"max_steps": 2, "epochs": None, "eval_split": options.eval_split and 0.25, "wandb_project": None},
     )
 
@@ -73,13 +81,15 @@ def desk(tmp_path, tiny, monkeypatch):
     Path("recipes").mkdir()
     for recipe in RECIPES:
         Path(recipe).symlink_to(ROOT / recipe)
-    for name in ("my-model", *SHAPES):
+    for name in ("my-model", "my-teacher", *SHAPES):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(tiny / "config.json" if name.endswith(".json") else tiny)
     sums = [(f"{n} + {n}?", f"It is {2 * n}.") for n in range(24)]
     Path("chats.jsonl").write_text("".join(json.dumps(chat(*pair)) + "\n" for pair in sums))
     for name in ("train.jsonl", "test16.jsonl"):
         Path(name).write_text("".join(json.dumps({"question": q, "answer": a}) + "\n" for q, a in sums))
+    pairs = [{"prompt": q, "chosen": a, "rejected": "No."} for q, a in sums]
+    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     Path("corpus.jsonl").write_text("".join(json.dumps({"text": f"{q} {a}"}) + "\n" for q, a in sums))
     Path("run.yaml").write_text(blocks("docs/training.md", "yaml")[0][1])
     monkeypatch.setattr(cli, "load_options", lambda *arguments: shrink(load_options(*arguments)))
@@ -124,6 +134,22 @@ def test_an_export_carries_the_template_that_it_was_trained_with(desk):
     assert cli.main(["train", "run.yaml", "--chat-template", "other.jinja", "--save-steps", "2"]) == 0
     for folder in ("final", "checkpoint-2"):
         assert AutoTokenizer.from_pretrained(f"runs/chats/{folder}").chat_template == INST
+
+
+def test_the_grpo_example_hands_its_weights_to_the_sampler(tiny, tmp_path, monkeypatch):
+    model, samplers, roll_out = tmp_path / "model", [], grpo.roll_out
+    AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).save_pretrained(model)
+    tiny_tokenizer(PLAIN).save_pretrained(model)
+    monkeypatch.setattr(grpo, "roll_out", lambda sampler, *rest: samplers.append(sampler) or roll_out(sampler, *rest))
+    monkeypatch.setattr(grpo, "reward", lambda answer, _: len(set(answer)))
+    monkeypatch.setattr(grpo, "QUESTIONS", 1)
+    for steps in (1, 2):
+        grpo.main(["--model", str(model), "--steps", str(steps), "--export", str(tmp_path / str(steps))])
+    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "1", dtype=torch.bfloat16).state_dict()
+    before, after = (sampler.cpu().state_dict() for sampler in samplers[1:])
+    experts = "model.layers.0.mlp.experts.gate_up_proj"
+    assert not torch.equal(before[experts], after[experts])
+    torch.testing.assert_close(after, trained, atol=0, rtol=0)
 
 
 def recipe_command(recipe, name):

@@ -1,0 +1,91 @@
+"""`python -m benchmarks.lessons`: whether DPO and distillation teach a real model what they should. A CPU is enough.
+
+`dpo MODEL` prefers a word in capitals after a prompt that ends in "!", and in small letters after one that ends in ".".
+So a model that ignores the prompt is at chance. The held-out pairs have other words.
+
+`distill STUDENT TEACHER TRAIN TEST` trains the student twice, for the same steps: plainly, and from the teacher.
+transformers then gives each one's KL from the teacher, over the whole vocabulary, on the held-out answers.
+"""
+
+import argparse
+import contextlib
+import io
+import tempfile
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from headrace import Options, Result, fit
+from headrace.data import IGNORE, load_rows
+
+_WORDS = """apple river stone cloud tiger bread chair green table music paper light water horse night plant sugar train
+glass mouse house dream field heart metal ocean piano queen radio sheep smile snake storm tower truck voice whale wheel
+beach brush candy clock dance eagle flame fruit grape honey juice knife lemon money nurse onion pearl robot salad shirt
+spoon steam""".split()  # noqa: SIM905
+_HELD_OUT = 20  # words
+
+
+def _quietly(**options: Any) -> Result:
+    with contextlib.redirect_stdout(io.StringIO()):
+        return fit(Options(lora_rank=8, **options))
+
+
+def make_pairs(words: list[str]) -> list[dict[str, str]]:
+    cases = [("!", str.upper, str.lower), (".", str.lower, str.upper)]
+    return [
+        {"prompt": f"{verb} the word {word}{mark}", "chosen": chosen(word), "rejected": rejected(word)}
+        for word in words
+        for verb in ("Say", "Write", "Repeat")
+        for mark, chosen, rejected in cases
+    ]
+
+
+def dpo(model: str, folder: str, learning_rate: float | None, epochs: float) -> None:
+    data = {"data": make_pairs(_WORDS[_HELD_OUT:]), "eval_data": make_pairs(_WORDS[:_HELD_OUT])}
+    settings = {"learning_rate": learning_rate, "epochs": epochs, "no_export": True}
+    metrics = _quietly(model=model, output_dir=folder, objective="dpo", **data, **settings).metrics
+    loss, accuracy = metrics["eval_loss"], metrics["eval_reward_accuracy"]
+    print(f"{metrics['step']} steps: held-out loss {loss:.3f}, accuracy {accuracy:.1%}")
+
+
+@torch.no_grad()
+def _divergence(student: str, teacher: Any, test: str) -> float:
+    model = AutoModelForCausalLM.from_pretrained(student, dtype=torch.float32)
+    rows = load_rows([test], Options(), model.config.vocab_size, lambda: AutoTokenizer.from_pretrained(student))
+    terms = []
+    for document in rows.documents:
+        ids, scored = torch.tensor(document.input_ids)[None].long(), torch.tensor(document.labels[1:] != IGNORE)
+        theirs, own = (x(ids).logits[0, :-1][scored].log_softmax(-1) for x in (teacher, model))
+        terms.append((theirs.exp() * (theirs - own)).sum(-1))
+    return torch.cat(terms).mean().item()
+
+
+def distill(student: str, teacher: str, train: str, test: str, folder: str) -> None:
+    shared = {"model": student, "data": train, "seq_len": 512, "global_batch_size": 1, "max_steps": 25}
+    models = {
+        "before": student,
+        "plain tuning": _quietly(output_dir=f"{folder}/plain", **shared).model,
+        "distillation": _quietly(output_dir=f"{folder}/taught", objective="distill", teacher=teacher, **shared).model,
+    }
+    reference = AutoModelForCausalLM.from_pretrained(teacher, dtype=torch.float32)
+    for name, model in models.items():
+        print(f"{name}: KL {_divergence(str(model), reference, test):.4f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    lessons = parser.add_subparsers(dest="lesson", required=True)
+    preferring, distilling = lessons.add_parser("dpo"), lessons.add_parser("distill")
+    preferring.add_argument("model")
+    preferring.add_argument("--learning-rate", type=float)
+    preferring.add_argument("--epochs", type=float, default=1)
+    for name in ("student", "teacher", "train", "test"):
+        distilling.add_argument(name)
+    given = vars(parser.parse_args())
+    with tempfile.TemporaryDirectory() as folder:
+        (dpo if given.pop("lesson") == "dpo" else distill)(folder=folder, **given)
+
+
+if __name__ == "__main__":
+    main()
