@@ -1,6 +1,6 @@
 """`python -m benchmarks.lessons`: whether DPO and distillation teach a real model what they should. A CPU is enough.
 
-`dpo MODEL` prefers a word in capitals after a prompt that ends in "!", and in small letters after one that ends in ".".
+`dpo MODEL` prefers a word in capitals where the prompt says to shout it, and in small letters where to whisper it.
 So a model that ignores the prompt is at chance. The held-out pairs have other words.
 
 `distill STUDENT TEACHER TRAIN TEST` trains the student twice, for the same steps: plainly, and from the teacher.
@@ -28,16 +28,15 @@ _HELD_OUT = 20  # words
 
 def _quietly(**options: Any) -> Result:
     with contextlib.redirect_stdout(io.StringIO()):
-        return fit(Options(lora_rank=8, **options))
+        return fit(Options(lora_rank=8, dtype="float32", **options))
 
 
 def make_pairs(words: list[str]) -> list[dict[str, str]]:
-    cases = [("!", str.upper, str.lower), (".", str.lower, str.upper)]
+    loud, quiet = (str.upper, str.lower), (str.lower, str.upper)
     return [
-        {"prompt": f"{verb} the word {word}{mark}", "chosen": chosen(word), "rejected": rejected(word)}
+        {"system": "Obey.", "prompt": f"{verb} the word {word}", "chosen": chosen(word), "rejected": rejected(word)}
         for word in words
-        for verb in ("Say", "Write", "Repeat")
-        for mark, chosen, rejected in cases
+        for verb, (chosen, rejected) in {"Shout": loud, "Yell": loud, "Whisper": quiet, "Murmur": quiet}.items()
     ]
 
 

@@ -28,6 +28,7 @@ from headrace.model.weight import Lora
 from headrace.train.optim.learning_rate import peak_rate
 from headrace.train.setup import Setup
 from headrace.train.step.inputs import Inputs, describe_packing
+from headrace.train.step.loaded import Seat
 
 
 def _with_master(parameter: Tensor) -> Tensor:
@@ -122,7 +123,7 @@ def main(run_file: Path, peer: PeerSetup) -> None:
     shape = (setup.choice.micro_batches, setup.choice.rows, options.row_length)
     steps = []
     for step in range(options.max_steps or 0):
-        inputs = Inputs(shape, packing, setup.world, setup.device)
+        inputs = Inputs(shape, packing, Seat(setup.world, setup.mesh, setup.device))
         inputs.load(rows.take(order.batch(step)))
         steps.append(inputs.batches)
     find_boundaries = peer_kernels.flex_boundaries if peer.flex else peer_kernels.flash_boundaries

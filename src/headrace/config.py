@@ -193,6 +193,7 @@ class Options:
     gtp: int | None = _option("Placement", FREE, None, "ranks that dense weights are sharded over", least=1)
     ep: int | None = _option("Placement", FREE, None, "ranks that the experts are split over", least=1)
     egtp: int | None = _option("Placement", FREE, None, "ranks that each group of experts is sharded over", least=1)
+    cp: int | None = _option("Placement", FREE, None, "ranks that each row spans (default: 1)", least=1)
     offload: bool | None = _option(
         "Placement",
         FREE,
@@ -290,9 +291,18 @@ class Options:
         return self.seq_len or USUAL_SEQ_LEN
 
     @property
+    def axes(self) -> tuple[int | None, int | None, int | None, int | None]:
+        return self.gtp, self.ep, self.egtp, self.cp
+
+    @property
+    def readers(self) -> int:
+        """Groups of ranks that each have rows of their own."""
+        return max((self.nproc or 1) // (self.cp or 1), 1)
+
+    @property
     def batch_unit(self) -> int:
         """Every batch is a multiple of this."""
-        return (self.micro_batch_size or 1) * (self.nproc or 1)
+        return (self.micro_batch_size or 1) * self.readers
 
     @property
     def batch_rows(self) -> int:
@@ -331,14 +341,16 @@ class Options:
                 )
 
     def check_batch(self) -> None:
-        rows, micro, ranks = self.batch_rows, self.micro_batch_size or 1, self.nproc or 1
+        rows, micro, ranks = self.batch_rows, self.micro_batch_size or 1, self.readers
         if rows > _MOST_ROWS_ON_A_RANK * ranks:
             raise UserError(
                 f"--global-batch-size {rows} counts rows, not tokens, and a rank takes at most "
                 f"{_MOST_ROWS_ON_A_RANK:,} in a step. Give a smaller one, or leave it out."
             )
         if rows % (micro * ranks):
-            on_ranks = f" on each of {ranks} ranks" if ranks > 1 else ""
+            on_ranks = (
+                f" on each of {ranks} {'groups of --cp ranks' if (self.cp or 1) > 1 else 'ranks'}" if ranks > 1 else ""
+            )
             smaller = "" if rows % ranks else f", or a micro-batch size such as {math.gcd(rows // ranks, micro)}"
             raise UserError(
                 f"--micro-batch-size {micro}{on_ranks} does not divide --global-batch-size {rows}. "
@@ -377,6 +389,6 @@ def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
     if "model" in flags and values.get("model", flags["model"]) != flags["model"]:
         values.pop("revision", None)
     if "nproc" in flags and values.get("nproc", flags["nproc"]) != flags["nproc"]:
-        for name in ("gtp", "ep", "egtp", "micro_batch_size", "recompute"):  # They were chosen for other ranks.
+        for name in ("gtp", "ep", "egtp", "cp", "micro_batch_size", "recompute"):  # They were chosen for other ranks.
             values.pop(name, None)
     return Options(**lay_over(values, flags))

@@ -36,11 +36,11 @@ def make_outline(layers, *, tied=False, shared=False, exchanges=False, experts=4
         if shared == "before":
             add(block, "shared", *mlp("shared", inner))
         if exchanges:
-            add(block, "dispatch", exchanges=True)
+            add(block, "dispatch", exchanges="ep")
         add(block, "fc1", ("fc1", (experts, 2 * inner, hidden), "fc1"))
         add(block, "fc2", ("fc2", (experts, hidden, inner), "fc2"))
         if exchanges:
-            add(block, "combine", exchanges=True, saves=False)
+            add(block, "combine", exchanges="ep", saves=False)
         if shared == "after":
             add(block, "shared", *mlp("shared", inner))
     head = embedding if tied else WeightOutline("head", (vocabulary, hidden), "dense")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels import convolution, norm, swiglu
+from headrace.kernels import norm, swiglu
 
 
 class RMSNorm(torch.autograd.Function):
@@ -31,23 +31,6 @@ class SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None]:
         return swiglu.swiglu_backward(dy[0].contiguous(), ctx.saved_tensors[0], form=ctx.form)[0], None
-
-
-class Convolve(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor | None, positions: Tensor) -> Tensor:
-        ctx.save_for_backward(x, taps, bias, positions)
-        return convolution.convolve(x, taps, bias, positions, convolution.Finish())
-
-    @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
-        x, taps, bias, positions = ctx.saved_tensors
-        dx, trained = torch.empty_like(x), ctx.needs_input_grad[1]
-        found = convolution.convolve_backward(
-            dy[0].contiguous(), x, taps, bias, positions, convolution.Finish(), dx, trained
-        )
-        dtaps, dbias = found or (None, None)
-        return dx, dtaps, None if bias is None else dbias, None
 
 
 def _turn(x: Tensor, turns: Tensor) -> Tensor:

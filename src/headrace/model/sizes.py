@@ -6,6 +6,9 @@ and to hold one document each, and routing to be balanced.
 
 from dataclasses import dataclass
 
+from headrace.model.span import HALO, count_copies, piece_length
+from headrace.work import Work
+
 FP32 = 4
 
 
@@ -18,6 +21,7 @@ class Sizes:
     hidden_size: int
     element: int  # bytes
     masked: bool  # Whether attention takes a mask, as on a CPU.
+    span: int = 1  # ranks that a row spans
 
     # Expert kernels work on the slots that are filled, in tensors that have the size of the budget.
     slots: int
@@ -28,11 +32,34 @@ class Sizes:
 
     @property
     def tokens(self) -> int:
-        return self.rows * self.seq_len
+        return self.rows * piece_length(self.seq_len, self.span)
 
     def of(self, width: int) -> int:
         """The bytes of [T, width]."""
         return self.tokens * width * self.element
+
+    def own_heads(self, heads: int) -> int:
+        """As many as give this rank's work on its own tokens. Where rows span ranks, those may be padded."""
+        return heads + -heads % self.span
+
+    def own_keys(self, heads: int, groups: int) -> int:
+        """Likewise, of the keys that groups of heads share."""
+        return self.own_heads(groups * count_copies(heads, groups, self.span))
+
+    def trading(self, *widths: int) -> Work:
+        """Tensors [T, width], whose tokens are traded for heads or back. Each is copied before and after."""
+        if self.span == 1:
+            return Work()
+        sizes = [self.of(width) for width in widths]
+        messages = tuple(size // self.span for size in sizes)
+        return Work(traffic=4 * sum(sizes), kernels=2 * len(sizes), transient=2 * max(sizes), messages=messages)
+
+    def halo(self, width: int, times: int = 1) -> Work:
+        """A copy of [T, width] with a few tokens from the neighbours, and one without."""
+        if self.span == 1:
+            return Work()
+        size, message = self.of(width) * times, self.rows * HALO * width * self.element
+        return Work(traffic=4 * size, kernels=4 * times, transient=2 * size, messages=(message,) * times)
 
     @property
     def row(self) -> int:

@@ -7,7 +7,7 @@ move. It reads nothing of the device from the host.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from torch import Tensor
 from headrace.kernels.attention import Packing
 from headrace.kernels.dense import accumulate_product
 from headrace.model.sizes import Sizes
+from headrace.model.span import Span
 from headrace.model.weight import Weight
 from headrace.work import StageCost
 
@@ -74,6 +75,7 @@ class Batch:
     noise: Tensor | None = None  # [2, T, 1]: each token's random numbers, in a step that has dropout
     objective: "Objective | None" = None  # where it is not the cross-entropy
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # [T, ...], in fixed buffers
+    span: Span | None = None  # Where rows span ranks, all else is about this rank's pieces of them.
 
 
 @dataclass
@@ -100,6 +102,8 @@ class Described(ABC):
     """What every stage tells of itself."""
 
     kind: str
+    # What it does where a row spans ranks: nothing else, use `Batch.span`, or refuse.
+    along_row: Literal["token-wise", "exchanges", "needs all"] = "token-wise"
 
     def __init__(self, *weights: Weight) -> None:
         self.weights = {weight.role: weight for weight in weights}
@@ -135,6 +139,7 @@ class LossStage(Described):
     """The turning point. Forward and backward are one use, so that the logits need not be kept between them."""
 
     kind = "head"
+    along_row = "exchanges"  # MTP and DPO do.
 
     @abstractmethod
     def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow: ...

@@ -108,7 +108,7 @@ def four_bits_hint(job: Job, choice: Choice) -> str | None:
 
 
 def _smaller_batches(options: Options) -> Iterator[_Change]:
-    unit, rows = (options.micro_batch_size or 1) * (options.nproc or 1), options.batch_rows
+    unit, rows = options.batch_unit, options.batch_rows
     while rows > unit:
         yield {"global_batch_size": (rows := max(rows // 2 // unit, 1) * unit)}
 
@@ -160,6 +160,8 @@ def why_not(job: Job, choice: Choice) -> str:
     more = "" if options.device == "cpu" else "More GPUs, with --nproc, each hold less."
     if min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks:
         more = "A larger --gtp, --ep or --egtp leaves less on each rank."
+    elif mesh.cp < mesh.ranks:
+        more += " A larger --cp leaves less of a row on each."
     return (
         f"Even as {describe_batch(choice)}, it needs {needs}. "
         + (f"Each of these fits: {'; '.join(remedies)}. " if remedies else "No single change of options makes it fit. ")

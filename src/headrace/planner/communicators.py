@@ -36,6 +36,6 @@ def with_communicators(machine: Machine, options: Options, spec: Spec, mesh: Mes
     plan, hardware = _shortest_plan(options, spec, mesh, training=True), machine.hardware
     opened = {(mesh.members(name.group, 0), name.stream) for name in plan.communicators}
     exchanges = any("all_to_all" in collectives for collectives in plan.collectives.values())
-    peers = min(mesh.ep, hardware.gpus_per_node) - 1 if exchanges else 0
+    peers = min(max(mesh.ep, mesh.cp), hardware.gpus_per_node) - 1 if exchanges else 0
     gib = len(opened) * hardware.nccl_communicator_gib + peers * hardware.nccl_peer_gib
     return machine.reserving(int(gib * 2**30))

@@ -10,6 +10,7 @@ from headrace.model.build import Model
 from headrace.model.features import objective_of, replay_columns
 from headrace.model.objectives.policy import POLICY
 from headrace.model.sizes import Sizes
+from headrace.model.span import piece_length
 from headrace.planner.job import Job
 from headrace.runtime.exchange import Budget, first_budget
 from headrace.runtime.program import cost_stages
@@ -25,7 +26,7 @@ def _with_traffic(work: Work, traffic: float) -> Work:
 
 
 def _sizes(job: Job, rows: int, element: int) -> Sizes:
-    spec, mesh, tokens = job.spec, job.mesh, rows * job.options.row_length
+    spec, mesh, tokens = job.spec, job.mesh, rows * piece_length(job.options.row_length, job.mesh.cp)
     budget = Budget(tokens, tokens * spec.top_k)
     filled: float = budget.slots
     if mesh.ep > 1 and spec.experts:
@@ -37,6 +38,7 @@ def _sizes(job: Job, rows: int, element: int) -> Sizes:
         hidden_size=spec.hidden_size,
         element=element,
         masked=job.options.device == "cpu",
+        span=mesh.cp,
         slots=budget.slots,
         filled=filled,
         top_k=spec.top_k,
@@ -65,7 +67,7 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
             # A gradient is written once and from then on read and written: over the step, or in a chain's buffer over
             # one use. The embedding's is only cleared.
             share = mesh.share(weight, 0)
-            started = 1 if share.shards > 1 else mesh.ranks / passes
+            started = 1 if share.shards > 1 else mesh.readers / passes
             read += math.prod(share.shape) * value * sweeps
             if not weight.frozen:
                 written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)

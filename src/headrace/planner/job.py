@@ -40,7 +40,7 @@ class Job:
 
     def additions(self, rows: int) -> float:
         """To a gradient's sum in a step, by all ranks' micro-batches of so many rows."""
-        return math.inf if self.accumulates else self.options.batch_rows // rows
+        return math.inf if self.accumulates else self.options.batch_rows // rows * self.mesh.cp
 
     def build_model(self, device: torch.device) -> Model:
         options = self.options

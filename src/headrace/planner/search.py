@@ -24,7 +24,11 @@ _WORTHWHILE = 0.98  # A choice that could not even be this much faster than the 
 def _sizes(options: Options, rows: int) -> list[int]:
     if options.micro_batch_size or options.device == "cpu":  # A CPU is no faster on more rows.
         return [options.micro_batch_size or 1]
-    return [size for size in range(max(min(rows, _MOST_TOKENS // options.row_length), 1), 0, -1) if rows % size == 0]
+    return [
+        size
+        for size in range(max(min(rows, _MOST_TOKENS * (options.cp or 1) // options.row_length), 1), 0, -1)
+        if rows % size == 0
+    ]
 
 
 def candidates(job: Job) -> Iterator[Choice]:
@@ -32,7 +36,7 @@ def candidates(job: Job) -> Iterator[Choice]:
     options, mesh, training = job.options, job.mesh, job.training
     model = job.build_model(torch.device("cpu"))
     outline = outline_model(model, mesh)
-    rows = max(options.batch_rows // mesh.ranks, 1)
+    rows = max(options.batch_rows // mesh.readers, 1)
     early = options.early_update and training
     for size in _sizes(options, rows):
         micro_batches = max(rows // size, 1)

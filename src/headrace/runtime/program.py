@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Literal
 
-from headrace.model.build import Model
+import torch
+
+from headrace.errors import UserError
+from headrace.model.build import Model, build_model
 from headrace.model.sizes import Sizes
+from headrace.model.spec import Spec
 from headrace.model.stage import Described, Stage
 from headrace.runtime.exchange_stages import Dispatch, ExpertGroup, Return
 from headrace.schedule.mesh import Mesh
@@ -32,6 +37,18 @@ def _outline_weights(stage: Described) -> tuple[WeightOutline, ...]:
     )
 
 
+def _exchanges(stage: Described, mesh: Mesh) -> Literal["cp"] | None:
+    return "cp" if mesh.cp > 1 and stage.along_row == "exchanges" else None
+
+
+def check_span(spec: Spec, mesh: Mesh) -> None:
+    for stage in build_model(spec, mesh.cp, 0.0, torch.device("cpu")).stages if mesh.cp > 1 else ():
+        if stage.along_row == "needs all":
+            raise UserError(
+                f"The {stage.kind} of {spec.config.model_type} needs a whole row on one rank. Leave --cp out."
+            )
+
+
 def outline_model(model: Model, mesh: Mesh) -> Outline:
     """A stage's name is its kind, followed by its layer."""
     stages = [
@@ -39,12 +56,13 @@ def outline_model(model: Model, mesh: Mesh) -> Outline:
             name=f"{stage.kind} {block - 1}" if block else stage.kind,
             block=block,
             weights=_outline_weights(stage) if isinstance(stage, Stage) else (),
-            exchanges=not isinstance(stage, Stage),
+            exchanges=_exchanges(stage, mesh) if isinstance(stage, Stage) else "ep",
             saves=stage is not Return,
         )
         for block, stage in _walk(model, mesh)
     ]
-    return Outline((*stages, StageOutline(model.head.kind, len(model.blocks), _outline_weights(model.head))))
+    head = StageOutline(model.head.kind, len(model.blocks), _outline_weights(model.head), _exchanges(model.head, mesh))
+    return Outline((*stages, head))
 
 
 def cost_stages(model: Model, mesh: Mesh, sizes: Sizes) -> list[StageCost]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from headrace.schedule.chains import Arrival, find_visits, place_gradients, place_values
 from headrace.schedule.host import STORE, Parking, Updates
-from headrace.schedule.mesh import Group, Mesh, groups_of
+from headrace.schedule.mesh import Mesh, groups_of
 from headrace.schedule.oplist import BEGIN, OpList
 from headrace.schedule.outline import Outline, WeightOutline
 from headrace.schedule.placement import Placement
@@ -91,8 +91,9 @@ class _Builder(OpList):
         direct = [weight.name for weight in stage.trained if use.differentiates and weight.name not in writes]
         fields |= {"starts": self._start(direct), "continues": frozenset(self.open.intersection(writes))}
         self.open = self.open.difference(writes).union(name for name in writes if (position, name) in self.held_open)
-        group: Group | None = "ep" if stage.exchanges else None
-        op = self.add("use", COMPUTE, [*waits, *after], group=group, use=use, reads=reads, writes=writes, **fields)
+        op = self.add(
+            "use", COMPUTE, [*waits, *after], group=stage.exchanges, use=use, reads=reads, writes=writes, **fields
+        )
         self.use_ids.append(op.id)
         self.parking.follow(op)
 

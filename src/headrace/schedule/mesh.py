@@ -7,7 +7,7 @@ from typing import Literal
 from headrace.errors import UserError
 from headrace.schedule.outline import WeightOutline
 
-Group = Literal["all", "gtp", "gtp_replicas", "ep", "egtp", "egtp_replicas"]
+Group = Literal["all", "gtp", "gtp_replicas", "ep", "egtp", "egtp_replicas", "cp"]
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,18 @@ class Share:
 
 @dataclass(frozen=True)
 class Mesh:
-    """Consecutive ranks form the `gtp` and the `ep` groups, so these get the fastest links."""
+    """Consecutive ranks form the `gtp`, `ep` and `cp` groups, so these get the fastest links."""
 
     ranks: int = 1
     gtp: int = 1
     ep: int = 1
     egtp: int = 1
+    cp: int = 1  # Ranks that share their rows, and each take a piece. It has no part in where weights live.
+
+    @property
+    def readers(self) -> int:
+        """Groups of ranks that each have rows of their own."""
+        return self.ranks // self.cp
 
     def _axis(self, group: Group) -> tuple[int, int]:
         """The group's size, and the distance between its ranks."""
@@ -45,6 +51,7 @@ class Mesh:
             "ep": (self.ep, 1),
             "egtp": (self.egtp, self.ep),
             "egtp_replicas": (self.ranks // experts, experts),
+            "cp": (self.cp, 1),
         }[group]
 
     def size(self, group: Group) -> int:
@@ -77,8 +84,12 @@ class Mesh:
         first = min(start + index * size, end)
         return Share(shape, shards, size, first, min(size, end - first), self.index(replicas, rank) == 0)
 
+    @property
+    def flags(self) -> str:
+        return f"--gtp {self.gtp} --ep {self.ep} --egtp {self.egtp}" + f" --cp {self.cp}" * (self.cp > 1)
+
     def __str__(self) -> str:
-        return f"{self.ranks} ranks, --gtp {self.gtp} --ep {self.ep} --egtp {self.egtp}"
+        return f"{self.ranks} ranks, {self.flags}"
 
 
 def groups_of(weight: WeightOutline) -> tuple[Group | None, Group]:
@@ -93,14 +104,22 @@ def _divisors(number: int) -> list[int]:
 
 
 def choose_mesh(
-    ranks: int, ranks_per_node: int, experts: int, gtp: int | None, ep: int | None, egtp: int | None
+    ranks: int,
+    ranks_per_node: int,
+    experts: int,
+    gtp: int | None,
+    ep: int | None,
+    egtp: int | None,
+    cp: int | None = None,
 ) -> Mesh:
     """Where no axis is given, everything is sharded, and tokens stay inside a node. Otherwise an axis defaults to 1."""
+    sizes, of = ", ".join(map(str, _divisors(ranks))), f"the number of ranks, {ranks}"
+    if ranks % (cp := cp or 1):
+        raise UserError(f"--cp {cp} does not divide {of}. Choose from {sizes}, or change --nproc.")
     if (gtp, ep, egtp) == (None, None, None):
         ep = math.gcd(ranks, ranks_per_node, experts) if experts else 1
-        return Mesh(ranks, gtp=ranks, ep=ep, egtp=ranks // ep)
-    mesh = Mesh(ranks, gtp or 1, ep or 1, egtp or 1)
-    sizes, of = ", ".join(map(str, _divisors(ranks))), f"the number of ranks, {ranks}"
+        return Mesh(ranks, gtp=ranks, ep=ep, egtp=ranks // ep, cp=cp)
+    mesh = Mesh(ranks, gtp or 1, ep or 1, egtp or 1, cp)
     if ranks % mesh.gtp:
         raise UserError(f"--gtp {mesh.gtp} does not divide {of}. Choose from {sizes}, or change --nproc.")
     if ranks % (mesh.ep * mesh.egtp):

@@ -33,7 +33,7 @@ class StageOutline:
     name: str
     block: int  # The embedding is block 0, and the head is the last. Both are blocks of one stage.
     weights: tuple[WeightOutline, ...] = ()
-    exchanges: bool = False  # Whether it sends tokens among the `ep` ranks, forward and backward.
+    exchanges: Literal["ep", "cp"] | None = None  # The ranks among which it sends tokens.
     saves: bool = True  # Whether its backward needs activations, which recompute then has to bring back.
 
     @property

@@ -22,6 +22,7 @@ from headrace.model.spec import Spec
 from headrace.planner.communicators import connect_ranks
 from headrace.planner.machine import Machine, this_machine
 from headrace.runtime.device import choose_device
+from headrace.runtime.program import check_span
 from headrace.runtime.world import World
 from headrace.schedule.mesh import Mesh, choose_mesh
 from headrace.train.opening import open_model
@@ -56,7 +57,8 @@ def begin(asked: Options, world: World, training: bool) -> Start:
 
     # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
     node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
-    mesh = choose_mesh(world.size, math.gcd(*node_sizes), spec.experts, options.gtp, options.ep, options.egtp)
+    mesh = choose_mesh(world.size, math.gcd(*node_sizes), spec.experts, *options.axes)
+    check_span(spec, mesh)
     device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
     connect_ranks(world, device, options, spec, mesh, training)
     machine = this_machine(device, world, world.size, world.local_size)

@@ -15,6 +15,7 @@ from headrace.planner.communicators import with_communicators
 from headrace.planner.job import Job
 from headrace.planner.machine import Machine, described_machine, this_machine
 from headrace.planner.search import search
+from headrace.runtime.program import check_span
 from headrace.runtime.world import World
 from headrace.schedule.hardware import Hardware, load_hardware
 from headrace.schedule.mesh import choose_mesh
@@ -54,7 +55,8 @@ def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
     options = replace(shape.options, device="cuda")
     ranks, experts = options.nproc or 1, spec.experts
     machine = _machine(hardware, ranks)
-    mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, options.gtp, options.ep, options.egtp)
+    mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, *options.axes)
+    check_span(spec, mesh)
     machine = with_communicators(machine, options, spec, mesh)
     job = Job(options, spec, mesh, machine)
     choice, obstacle = search(job), None

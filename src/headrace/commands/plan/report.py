@@ -48,7 +48,7 @@ def summarize(forecast: Forecast) -> dict[str, Any]:
     del memory["host"]
     return {
         "hardware": forecast.machine.hardware.name,
-        "placement": {"ranks": mesh.ranks, "gtp": mesh.gtp, "ep": mesh.ep, "egtp": mesh.egtp},
+        "placement": {"ranks": mesh.ranks, "gtp": mesh.gtp, "ep": mesh.ep, "egtp": mesh.egtp, "cp": mesh.cp},
         "batch": {"rows": options.batch_rows, "seq_len": options.row_length, "assumed": not options.seq_len},
         "choice": {"micro_batch_size": choice.rows, "recompute": choice.recompute, "by_block": choice.by_block},
         "memory_bytes": {**memory, "available": int(forecast.machine.available)},
@@ -81,7 +81,7 @@ def _heading(forecast: Forecast) -> str:
     if mesh.ranks > 1:
         placement = (
             f"{mesh.ranks} x {hardware.name}, {hardware.ranks_per_domain(mesh.ranks)} in each NVLink domain: "
-            f"--gtp {mesh.gtp} --ep {mesh.ep} --egtp {mesh.egtp}"
+            f"{mesh.flags}"
         )
     return (
         f"Model      {options.model}, {parameters:,} parameters\n"

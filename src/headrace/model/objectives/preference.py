@@ -29,17 +29,19 @@ class Preference(Objective):
 
     def _weigh(self, sweep: Sweep, batch: Batch, tally: Tally) -> Tensor:
         """[T]: the derivative of its pair's loss by each token's loss."""
-        rows, seq_len = batch.lengths.shape
+        span, shape = batch.span, batch.lengths.shape
         losses = torch.cat([logits.losses() for logits in sweep()])
-        gains = (batch.columns[REFERENCE] - losses).view(rows, seq_len)
+        gains, pairs = (batch.columns[REFERENCE] - losses).view(shape), batch.columns[PAIR].view(*shape, 3)
+        place = torch.arange(shape[1], device=gains.device)
+        if span:
+            gains, place = span.whole(gains), place + span.index * shape[1]
         # In fp64, so that a pair's sum does not depend on what lies before it.
         before = pad(gains.cumsum(1, dtype=torch.float64), (1, 0)) * self.beta
-        start, middle, stop = batch.columns[PAIR].view(rows, seq_len, 3).unbind(2)
+        start, middle, stop = pairs.unbind(2)
         chosen = before.gather(1, middle) - before.gather(1, start)
         rejected = before.gather(1, stop) - before.gather(1, middle)
         margin = chosen - rejected
 
-        place = torch.arange(seq_len, device=margin.device)
         opens = (place == start) & (stop > 0)
         wins = (margin.sign() + 1) / 2  # A tie is half of one.
         tally.loss.sub_(logsigmoid(margin).where(opens, 0).sum())

@@ -4,16 +4,17 @@ Backward computes the norm and RoPE again. That takes a hundredth of a step, and
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from headrace.kernels.attention import Packing, attend, choose_backend
+from headrace.kernels.attention import Packing, choose_backend
 from headrace.kernels.gating import sigmoid_gate, sigmoid_gate_backward
 from headrace.kernels.norm import rms_norm
 from headrace.kernels.rope import norm_rope, norm_rope_backward
+from headrace.model.along_rows import attend
 from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
 from headrace.model.part import Part, Site, require
 from headrace.model.parts.norm import norm_backward
@@ -34,6 +35,18 @@ def causal_flops(width: int, context: float, window: int | None) -> float:
     """Of training one token. `width` is that of all heads' keys and values together."""
     reach = min(window or context, context)
     return 3 * width * reach * (2 - reach / context)
+
+
+def with_trading(cost: StageCost, sizes: Sizes, heads: int, kv_heads: int, key_dim: int, value_dim: int) -> StageCost:
+    """Where rows span ranks, q, k, v and their gradients are held twice, and the result is saved twice."""
+    if sizes.span == 1:
+        return cost
+    own, own_kv = sizes.own_heads(heads), sizes.own_keys(heads, kv_heads)
+    operands, result = (own * key_dim, own_kv * key_dim, own_kv * value_dim), own * value_dim
+    held = sizes.of(sum(operands))
+    forward = cost.forward + sizes.trading(*operands, result) + Work(transient=held)
+    backward = cost.backward + sizes.trading(result, *operands, *operands) + Work(transient=held)
+    return replace(cost, forward=forward, backward=backward, saved=cost.saved + sizes.of(result))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +116,7 @@ class _Heads(NamedTuple):
 
 class AttentionStage(Stage):
     kind = "attention"
+    along_row = "exchanges"
 
     def __init__(self, part: Attention, site: Site) -> None:
         self.part, layer = part, site.layer
@@ -152,9 +166,7 @@ class AttentionStage(Stage):
         qkv = dense(self.weights[self.projection], weights, rms_norm(hidden, weights["attention_norm"], part.eps), lows)
         sinks = weights["sinks"].to(torch.float32, copy=True) if part.sinks else None
         q, k, v = self._operands(weights, qkv, angles)
-        mixed, pull_back = attend(
-            q, k, v, batch.positions, batch.lengths, batch.packing, part.scale, part.window, sinks
-        )
+        mixed, pull_back = attend(q, k, v, batch, part.scale, part.window, sinks)
         del q, k, v
         gated, unnormed = self._gated(mixed, qkv), None
         if part.post_norm:
@@ -216,7 +228,7 @@ class AttentionStage(Stage):
         q, k = sizes.of(part.heads * part.head_dim), sizes.of(part.kv_heads * part.head_dim)
         qkv, operands = sizes.of(sum(self.widths)), q + k + k * part.value_norm
         summed = sizes.tokens * part.heads * part.head_dim * FP32  # cuDNN sums the gradient of q there.
-        scores = 4 * sizes.tokens * keys_seen(sizes.seq_len, part.window) * part.heads * part.head_dim
+        scores = 4 * sizes.tokens * keys_seen(sizes.seq_len, part.window) * sizes.own_heads(part.heads) * part.head_dim
         masked = sizes.mask and sizes.mask + 2 * q  # With a mask, k and v are repeated for each head.
         extras = 3 * q * part.gated + 2 * k * part.value_norm + 4 * hidden * part.post_norm  # traffic
         products = cost_of_products(self.weights.values(), sizes)
@@ -234,7 +246,8 @@ class AttentionStage(Stage):
             transient=max(in_kernel, 4 * hidden + qkv),
         )
         saved = hidden * (1 + part.post_norm) + qkv + q + sizes.tokens * part.heads * FP32
-        return StageCost(products.forward + forward, products.backward + backward, saved=saved)
+        cost = StageCost(products.forward + forward, products.backward + backward, saved=saved)
+        return with_trading(cost, sizes, part.heads, part.kv_heads, part.head_dim, part.head_dim)
 
     def flops(self, context: float) -> float:
         part = self.part

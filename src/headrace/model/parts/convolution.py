@@ -1,16 +1,18 @@
 """A gated short convolution, which LFM2 has in place of most attention layers."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from headrace.kernels.autograd import Convolve
-from headrace.kernels.convolution import MOST_TAPS
+from headrace.kernels.convolution import MOST_TAPS, Finish
+from headrace.model.along_rows import convolve, convolve_backward
 from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site, require
 from headrace.model.plain import Call, PlainStage
 from headrace.model.sizes import Sizes
-from headrace.model.stage import Stage
+from headrace.model.stage import Batch, Stage
 from headrace.model.weight import Section, Weight, bias, gain, matrix
 from headrace.work import StageCost, Work
 
@@ -41,8 +43,25 @@ class GatedConvolution(Part):
         return [GatedConvolutionStage(self, site)]
 
 
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
+        ctx.save_for_backward(x, taps, bias)
+        ctx.batch = batch
+        return convolve(x, taps, bias, batch, Finish())
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+        x, taps, bias = ctx.saved_tensors
+        dx, trained = torch.empty_like(x), ctx.needs_input_grad[1]
+        found = convolve_backward(dy[0].contiguous(), x, taps, bias, ctx.batch, Finish(), dx, trained)
+        dtaps, dbias = found or (None, None)
+        return dx, dtaps, None if bias is None else dbias, None
+
+
 class GatedConvolutionStage(PlainStage):
     kind = "convolution"
+    along_row = "exchanges"
 
     def __init__(self, part: GatedConvolution, site: Site) -> None:
         self.part, layer, size = part, site.layer, site.hidden_size
@@ -58,13 +77,17 @@ class GatedConvolutionStage(PlainStage):
         (hidden,) = inputs
         before, after, x = call.project("mixer_in", call.norm("attention_norm", hidden, self.part.eps)).chunk(3, 1)
         shift = call.vector("taps_bias") if self.part.biases else None
-        mixed = Convolve.apply(before * x, call.vector("taps")[:, 0], shift, call.batch.positions.flatten())
+        mixed = _Convolve.apply(before * x, call.vector("taps")[:, 0], shift, call.batch)
         return hidden + call.project("mixer_out", after * mixed)
 
     def cost(self, sizes: Sizes) -> StageCost:
         hidden, products = sizes.hidden, cost_of_products(self.weights.values(), sizes)
         return StageCost(
-            products.forward + Work(traffic=13 * hidden, kernels=8, transient=2 * hidden),
-            products.backward + Work(traffic=30 * hidden, kernels=18, transient=5 * hidden),
+            products.forward
+            + Work(traffic=13 * hidden, kernels=8, transient=2 * hidden)
+            + sizes.halo(sizes.hidden_size),
+            products.backward
+            + Work(traffic=30 * hidden, kernels=18, transient=5 * hidden)
+            + sizes.halo(sizes.hidden_size, 2),
             saved=8 * hidden,
         )

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.kernels.attention import Packing, attend, choose_backend
+from headrace.kernels.attention import Packing, choose_backend
 from headrace.kernels.latent import assemble, assemble_backward
 from headrace.kernels.norm import rms_norm
+from headrace.model.along_rows import attend
 from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
 from headrace.model.part import Part, Site, require
-from headrace.model.parts.attention import causal_flops, keys_seen
+from headrace.model.parts.attention import causal_flops, keys_seen, with_trading
 from headrace.model.parts.norm import norm_backward
 from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
@@ -77,6 +78,7 @@ class _Saved(NamedTuple):
 
 class LatentAttentionStage(Stage):
     kind = "latent attention"
+    along_row = "exchanges"
 
     def __init__(self, part: LatentAttention, site: Site) -> None:
         self.part = part
@@ -120,7 +122,7 @@ class LatentAttentionStage(Stage):
         k, v = assemble(q, kv, down[:, part.key_value_rank :], *angles, part.interleaved)
         del down, kv
 
-        mixed, pull_back = attend(q, k, v, batch.positions, batch.lengths, batch.packing, part.scale, None)
+        mixed, pull_back = attend(q, k, v, batch, part.scale, None)
         tape.saved = _Saved(hidden, x, query, key_value, angles, (q, k, v), mixed, pull_back, lows)
         return {**flow, "hidden": dense(self.weights["out"], weights, mixed.flatten(1), lows, onto=hidden)}
 
@@ -154,7 +156,13 @@ class LatentAttentionStage(Stage):
         q, v = sizes.of(part.heads * part.head_dim), sizes.of(part.heads * part.value_dim)
         latents = 2 * sizes.of(part.key_value_rank + (part.query_rank or 0))
         summed = sizes.tokens * part.heads * part.head_dim * FP32  # The kernel sums the gradient of q there.
-        scores = 2 * sizes.tokens * keys_seen(sizes.seq_len, None) * part.heads * (part.head_dim + part.value_dim)
+        scores = (
+            2
+            * sizes.tokens
+            * keys_seen(sizes.seq_len, None)
+            * sizes.own_heads(part.heads)
+            * (part.head_dim + part.value_dim)
+        )
         products = cost_of_products(self.weights.values(), sizes)
         forward = Work(
             attention=scores, traffic=4 * hidden + 2 * (q + v), kernels=11, transient=hidden + v + sizes.mask
@@ -166,7 +174,8 @@ class LatentAttentionStage(Stage):
             transient=hidden + summed + 2 * (q + v) + sizes.mask,
         )
         saved = 2 * hidden + latents + 2 * (q + v) + sizes.tokens * part.heads * FP32
-        return StageCost(products.forward + forward, products.backward + backward, saved)
+        cost = StageCost(products.forward + forward, products.backward + backward, saved)
+        return with_trading(cost, sizes, part.heads, part.heads, part.head_dim, part.value_dim)
 
     def flops(self, context: float) -> float:
         part = self.part

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from headrace.model.along_rows import roll
 from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site
 from headrace.model.plain import Call, PlainStage
@@ -62,17 +63,18 @@ class _InputStage(PlainStage):
     """The function's "following" is 0 at a document's end."""
 
     kind = "mtp input"
+    along_row = "exchanges"
     inputs = ("hidden", "following")
     part: MtpInput
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        following = flow["embedded"].roll(-1, 0).masked_fill_(~_continues(batch)[:, None], 0)
+        following = roll(flow["embedded"], -1, batch).masked_fill_(~_continues(batch)[:, None], 0)
         result = super().forward(weights, {**without(flow, "embedded"), "following": following}, batch, tape, tally)
         return {**without(result, "following"), "trunk": flow["hidden"]}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         found = super().backward(weights, gradients, without(dflow, "trunk"), batch, tape)
-        embedded = found["following"].masked_fill(~_continues(batch)[:, None], 0).roll(1, 0)
+        embedded = roll(found["following"].masked_fill(~_continues(batch)[:, None], 0), 1, batch)
         return {**without(found, "following"), "hidden": found["hidden"] + dflow["trunk"], "embedded": embedded}
 
     def _applied(self) -> list[Weight]:
@@ -150,7 +152,7 @@ class TwoHeads(LossStage):
         dtrunk = self.main.loss(weights, gradients, {"hidden": flow["trunk"]}, batch, tally)
         if gradients is None:  # Evaluation is of the main model.
             return {}
-        targets = batch.targets.roll(-1).masked_fill_(~_continues(batch), -1)
+        targets = roll(batch.targets, -1, batch).masked_fill_(~_continues(batch), -1)
         ahead = replace(batch, targets=targets, target_weight=batch.mtp_weight * self.loss_weight, objective=None)
         if "head" in gradients:
             gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}

@@ -65,6 +65,8 @@ class PooledAttention(Part):
 
 
 class PooledAttentionStage(PlainStage):
+    along_row = "needs all"
+
     def __init__(self, part: PooledAttention, site: Site) -> None:
         self.part = part
         self.kind = f"{'sparse' if part.indexer else 'compressed' if part.rate else 'sliding'} attention"

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from headrace.kernels import recurrence
-from headrace.kernels.convolution import Finish, convolve, convolve_backward
+from headrace.kernels.convolution import Finish
 from headrace.kernels.gating import GatedNorm, gated_norm, gated_norm_backward
 from headrace.kernels.norm import rms_norm
+from headrace.model.along_rows import convolve, convolve_backward, scan
 from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
 from headrace.model.part import require
 from headrace.model.parts.norm import norm_backward
@@ -95,6 +96,8 @@ class _Saved(NamedTuple):
 
 
 class RecurrentStage(Stage):
+    along_row = "exchanges"
+
     def __init__(self, form: Form, *weights: Weight) -> None:
         self.form, columns = form, form.columns
         unit = form.heads.key_dim if form.delta else None
@@ -135,7 +138,7 @@ class RecurrentStage(Stage):
         projected = self.arrange(dense(self.weights["mixer_in"], weights, normed, lows))
         del normed
         addresses, values = (
-            convolve(projected[:, columns], *self._taps(weights, channels), batch.positions.flatten(), finish)
+            convolve(projected[:, columns], *self._taps(weights, channels), batch, finish)
             for columns, channels, finish in self._convolutions
         )
         rates = self._record_rates(weights, projected, tape.saving)
@@ -147,7 +150,7 @@ class RecurrentStage(Stage):
             skip=weights["skip"].to(torch.float32, copy=True) if "skip" in weights else None,
         )
         scale = form.heads.key_dim**-0.5 if form.delta else 1.0
-        mixed, pull_back = recurrence.scan(batch.positions, operands, scale, form.delta, tape.saving)
+        mixed, pull_back = scan(batch, operands, scale, form.delta, tape.saving)
         mixed = mixed.flatten(1).contiguous()
         gated = gated_norm(mixed, projected[:, form.columns.gate], weights["mixer_norm"], form.norm)
         tape.saved = _Saved(hidden, projected, rates, pull_back, mixed, gated, lows)
@@ -190,10 +193,10 @@ class RecurrentStage(Stage):
     def _convolve_backward(
         self, weights: Weights, gradients: Gradients, dys: tuple[Tensor, Tensor], x: Tensor, dx: Tensor, batch: Batch
     ) -> None:
-        positions, trained = batch.positions.flatten(), "taps" in gradients
+        trained = "taps" in gradients
         for dy, (columns, channels, finish) in zip(dys, self._convolutions, strict=True):
             taps, bias = self._taps(weights, channels)
-            if found := convolve_backward(dy, x[:, columns], taps, bias, positions, finish, dx[:, columns], trained):
+            if found := convolve_backward(dy, x[:, columns], taps, bias, batch, finish, dx[:, columns], trained):
                 gradients["taps"].rows(channels).add(found[0][:, None])
                 if bias is not None:
                     gradients["taps_bias"].rows(channels).add(found[1])
@@ -216,6 +219,12 @@ class RecurrentStage(Stage):
             transient=hidden + projected + addresses + 3 * values + states + squares + 12 * rates,
         )
         saved = hidden + projected + addresses + 4 * values + states + inverses + 7 * rates
+        if sizes.span > 1:
+            own, keys = sizes.own_heads(heads.total), sizes.own_keys(heads.total, heads.groups) * heads.key_dim
+            traded = sizes.trading(keys, keys, *[own * heads.value_dim, own * FP32 // sizes.element] * 2)
+            forward += traded + sizes.halo(heads.addresses) + sizes.halo(heads.values)
+            backward += traded + sizes.halo(heads.addresses, 2) + sizes.halo(heads.values, 2)
+            saved += sizes.of(2 * keys) - addresses
         return StageCost(products.forward + forward, products.backward + backward, saved=saved)
 
     def flops(self, context: float) -> float:

@@ -70,6 +70,7 @@ class _Saved(NamedTuple):
 
 class RouterStage(Stage):
     kind = "router"
+    along_row = "exchanges"  # The balance loss has a whole row's counts.
 
     def __init__(self, part: Router, site: Site) -> None:
         assert site.layer is not None
@@ -104,6 +105,8 @@ class RouterStage(Stage):
             logits *= self.logit_scale
         if tape.choice is None:
             routing = self._route(weights, logits, batch)
+            if batch.span:
+                routing = routing._replace(counts=batch.span.total(routing.counts))
             tally.balance.add_((routing.counts * batch.row_weight * routing.mass).sum(), alpha=self.balance_scale)
             tally.assignments[self.layer].add_(routing.offsets.diff())
             tape.choice = routing
@@ -124,9 +127,10 @@ class RouterStage(Stage):
     def cost(self, sizes: Sizes) -> StageCost:
         hidden, logits = sizes.hidden, sizes.tokens * self.experts * FP32
         choices = 4 * sizes.tokens * self.rule.top_k * FP32
+        counts = (sizes.rows * self.experts * FP32,) * (sizes.span > 1)
         products = cost_of_products(self.weights.values(), sizes)
         return StageCost(
-            products.forward + Work(traffic=2 * logits, kernels=9),
+            products.forward + Work(traffic=2 * logits, kernels=9, messages=counts),
             products.backward + Work(traffic=2 * hidden + 2 * logits, kernels=5, transient=2 * hidden + logits),
             saved=logits + choices,
             choice=choices,

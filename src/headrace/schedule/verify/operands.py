@@ -27,7 +27,7 @@ class Roles:
 
 def _check_frame(plan: Plan) -> None:
     mesh, ops = plan.mesh, plan.ops
-    if mesh.ranks % mesh.gtp or mesh.ranks % (mesh.ep * mesh.egtp):
+    if mesh.ranks % mesh.gtp or mesh.ranks % mesh.cp or mesh.ranks % (mesh.ep * mesh.egtp):
         raise UnsafePlan("malformed", f"the groups do not divide the ranks in the mesh of {mesh}")
     if not ops or (ops[0].kind, ops[-1].kind) != ("begin", "end"):
         raise UnsafePlan("malformed", "begin must be the first operation, and end the last")
@@ -109,8 +109,8 @@ class _Operands:
 
     def check_group(self, op: Op) -> None:
         group: Group | None = "all" if op.kind in ("totals", "agree") else None
-        if op.use is not None and self.plan.outline.stages[op.use.stage].exchanges:
-            group = "ep"
+        if op.use is not None:
+            group = self.plan.outline.stages[op.use.stage].exchanges
         elif op.kind in ("gather", "reduce_scatter") and op.weight in self.roles.sharded:
             group = self.roles.groups[op.weight][0]
         elif op.kind == "all_reduce":

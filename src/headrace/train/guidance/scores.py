@@ -32,7 +32,7 @@ class CachedScores:
     def _passes(self, scorer: Scorer, read: Read, progress: Callable[[int, int], None]) -> Iterator[np.ndarray]:
         """Each row's scores, in order."""
         own = scorer.inputs.own
-        for indices in passes_over(len(self._rows), scorer.at_once):
+        for indices in passes_over(len(self._rows), scorer.inputs.at_once):
             progress(int(indices[0]), len(self._rows))
             batch = self._rows.take(indices)
             scorer.score(batch)
@@ -40,7 +40,8 @@ class CachedScores:
             for name, column in read(scorer.inputs).items():
                 found[name] = column
             everyone = self._world.collect([x[y != IGNORE] for x, y in zip(found, batch.targets[own], strict=True)])
-            dealt = [scores for turn in zip(*everyone, strict=True) for scores in turn]
+            readers = everyone[:: len(everyone) // own.step]  # Ranks that share their rows have the same.
+            dealt = [scores for turn in zip(*readers, strict=True) for scores in turn]
             yield from dealt[: np.count_nonzero(indices >= 0)]
 
     def compute(self, scorer: Scorer, read: Read, progress: Callable[[int, int], None], model: str) -> None:

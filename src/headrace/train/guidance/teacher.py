@@ -21,7 +21,7 @@ from headrace.train.setup import Setup
 from headrace.train.step.inputs import describe_packing
 from headrace.train.step.scorer import Scorer
 
-_SHARED = ("dtype", "device", "seq_len", "global_batch_size", "nproc", "offload", "gpu_memory", "deterministic")
+_SHARED = ("dtype", "device", "seq_len", "global_batch_size", "nproc", "cp", "offload", "gpu_memory", "deterministic")
 
 
 def _has_tokenizer(source: Source) -> bool:

@@ -120,7 +120,7 @@ class Session:
         inputs, layers = self._scorer.inputs, list(self._setup.model.spec.routers)
         logprobs: dict[int, Tensor] = {}
         routing: dict[int, Tensor] = {}
-        for indices in passes_over(len(packed.rows), self._scorer.at_once):
+        for indices in passes_over(len(packed.rows), inputs.at_once):
             self._scorer.score(packed.take(indices, self._kinds))
             logprobs |= packed.apart(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
             if routes:
@@ -180,7 +180,7 @@ class Session:
         inputs, loss = self._stepper.inputs, 0.0
         logprobs: dict[int, Tensor] = {}
         try:
-            for indices in passes_over(len(packed.rows), self._stepper.at_once):
+            for indices in passes_over(len(packed.rows), inputs.at_once):
                 loss += self._stepper.add(packed.take(indices, self._kinds))
                 logprobs |= packed.apart(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
             return loss, self._in_order(logprobs)

@@ -28,10 +28,9 @@ class Accumulator(Stepper):
     inputs: ScoredInputs
 
     def __init__(self, loaded: Loaded, settings: StepSettings, packing: Packing, columns: Mapping[str, Column]) -> None:
-        choice, world = loaded.choice, loaded.world
+        choice = loaded.choice
         shape = (choice.trained_together, choice.rows, loaded.seq_len)
-        self.at_once = choice.trained_together * choice.rows * world.size  # rows
-        super().__init__(loaded, settings, ScoredInputs(shape, packing, world, loaded.storage.device, POLICY, columns))
+        super().__init__(loaded, settings, ScoredInputs(shape, packing, loaded.seat, POLICY, columns))
         self.streams, self._update_streams = (Streams(half, self.device) for half in self.executor.plan.halves())
         self._assignments = torch.zeros_like(self.executor.totals.tally.assignments, device="cpu")
         self.clear()
@@ -60,7 +59,7 @@ class Accumulator(Stepper):
             piece += held.to(self.device, non_blocking=True)
 
     def add(self, rows: RowBatch) -> float:
-        """Adds the gradient of `at_once` rows, and returns their loss. Each token's scores are then in `inputs`."""
+        """Adds the gradient of one pass's rows, and returns their loss. Each token's scores are then in `inputs`."""
         while self.executor.make_room(totals := self._run(rows)):
             self.close()
         self._assignments += totals.tally.assignments
@@ -68,7 +67,7 @@ class Accumulator(Stepper):
 
     def _run(self, rows: RowBatch) -> Totals:
         if self.cuda_graph != "off" and self._replay is None:
-            self.prepare(padding(self.at_once, self.loaded.seq_len))  # It has no target, so it adds nothing.
+            self.prepare(padding(self.inputs.at_once, self.loaded.seq_len))  # It has no target, so it adds nothing.
         with self._stepping():
             self.inputs.load(rows)
             totals = self._launch()

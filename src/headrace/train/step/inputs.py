@@ -12,8 +12,10 @@ from headrace.data import IGNORE, RowBatch, Rows
 from headrace.kernels.attention import Packing
 from headrace.kernels.noise import token_noise
 from headrace.model.objectives.objective import CROSS_ENTROPY, Column, Objective
+from headrace.model.span import Span, piece_length
 from headrace.model.stage import Batch, Scores
-from headrace.runtime.world import World
+from headrace.schedule.plan import COMPUTE, Communicator
+from headrace.train.step.loaded import Seat
 
 
 def describe_packing(rows: Rows, deterministic: bool) -> Packing:
@@ -42,27 +44,37 @@ class Inputs:
         self,
         shape: tuple[int, int, int],
         packing: Packing,
-        world: World,
-        device: torch.device,
+        seat: Seat,
         objective: Objective = CROSS_ENTROPY,
         columns: Mapping[str, Column] | None = None,
         noisy: bool = False,
     ) -> None:
-        """`columns` are for other stages than the head."""
-        micro_batches, rows, seq_len = shape
-        self.own = slice(world.rank, None, world.size)  # Dealt out in turn, so a short last batch is spread evenly.
-        self._grids = torch.zeros(4, micro_batches, rows, seq_len, dtype=torch.int32, device=device)
+        """`shape` is [micro-batches, rows, seq_len]. `columns` are for other stages than the head."""
+        micro_batches, rows, self._seq_len = shape
+        world, mesh, device = seat
+        self.at_once = micro_batches * rows * mesh.readers  # rows of all ranks
+        self.own = slice(
+            world.rank // mesh.cp, None, mesh.readers
+        )  # Dealt out in turn, to spread a short batch evenly.
+        self._pieces, self._index = mesh.cp, mesh.index("cp", world.rank)
+        self._length = piece_length(self._seq_len, mesh.cp)
+        held = (micro_batches, rows, self._length)
+        self._grids = torch.zeros(4, *held, dtype=torch.int32, device=device)
         self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)
         self._kinds = {**objective.columns, **(columns or {})}
         self._columns = {
-            name: torch.zeros(*shape, *kind.shape, dtype=kind.dtype, device=device)
-            for name, kind in self._kinds.items()
+            name: torch.zeros(*held, *kind.shape, dtype=kind.dtype, device=device) for name, kind in self._kinds.items()
         }
-        tokens, targets, positions, lengths = self._grids
+        self._spans: list[Span] = []
+        if mesh.cp > 1:
+            group = world.group(mesh, Communicator("cp", COMPUTE), device)
+            self._whole = torch.zeros(2, micro_batches, rows, self._length * mesh.cp, dtype=torch.int32, device=device)
+            self._spans = [Span(group, mesh.cp, self._index, *whole) for whole in self._whole.unbind(1)]
         if noisy:  # A token's noise follows from its place in the global batch, however that is split.
-            places = torch.arange(micro_batches * rows * world.size * seq_len, dtype=torch.int32).view(-1, seq_len)
-            self._places = places[self.own].reshape(micro_batches, -1, 1).to(device)
+            places = np.arange(self.at_once * self._seq_len, dtype=np.int32).reshape(-1, self._seq_len)
+            self._places = torch.from_numpy(self._piece(places, 0)).reshape(micro_batches, -1, 1).to(device)
             self._noise = torch.zeros(2, *self._places.shape, dtype=torch.int32, device=device)
+        tokens, targets, positions, lengths = self._grids
         self.batches = [
             Batch(
                 tokens=tokens[index].flatten(),
@@ -76,9 +88,30 @@ class Inputs:
                 noise=self._noise[:, index] if noisy else None,
                 objective=objective,
                 columns={name: column[index].flatten(0, 1) for name, column in self._columns.items()},
+                span=self._spans[index] if self._spans else None,
             )
             for index in range(micro_batches)
         ]
+
+    def _padded(self, values: np.ndarray, padding: float | None) -> np.ndarray:
+        """This rank's rows, as long as their pieces together. Without `padding`, they go on as positions do."""
+        rows, missing = values[self.own], self._length * self._pieces - self._seq_len
+        if not missing:
+            return rows
+        tail = np.full(
+            (len(rows), missing, *rows.shape[2:]), np.arange(missing) if padding is None else padding, rows.dtype
+        )
+        return np.concatenate([rows, tail], 1)
+
+    def _piece(self, values: np.ndarray, padding: float | None) -> np.ndarray:
+        return np.ascontiguousarray(self._padded(values, padding)[:, self._index * self._length :][:, : self._length])
+
+    def _rows(self, buffer: Tensor) -> np.ndarray:
+        """A copy of what a pass has left for this rank's rows, [rows, seq_len, ...]. All ranks must ask."""
+        pieces = buffer.flatten(0, 1)
+        return (
+            (self._spans[0].whole(pieces)[:, : self._seq_len] if self._spans else pieces).to("cpu", copy=True).numpy()
+        )
 
     def draw(self, key: Tensor) -> None:
         """New noise for each token. It is device work, so a graph replays it with the step's own `key`."""
@@ -86,11 +119,13 @@ class Inputs:
 
     def load(self, rows: RowBatch) -> Counts:
         """Takes this rank's rows of the global batch."""
-        grids = [grid[self.own] for grid in (rows.tokens, rows.targets, rows.positions, rows.lengths)]
-        upload(self._grids, np.stack(grids).reshape(self._grids.shape))
+        grids = [(rows.tokens, 0), (rows.targets, IGNORE), (rows.positions, None), (rows.lengths, 0)]
+        upload(self._grids, np.stack([self._piece(*grid) for grid in grids]).reshape(self._grids.shape))
+        if self._spans:
+            upload(self._whole, np.stack([self._padded(*grid) for grid in grids[2:]]).reshape(self._whole.shape))
         for name, column in self._columns.items():
             if name in rows.columns:
-                upload(column, np.ascontiguousarray(rows.columns[name][self.own]).reshape(column.shape))
+                upload(column, self._piece(rows.columns[name], self._kinds[name].absent).reshape(column.shape))
             else:
                 column.fill_(self._kinds[name].absent)
 
@@ -106,8 +141,7 @@ class Inputs:
         self._weights.masked_fill_(condition, 0)
 
     def read(self, name: str) -> np.ndarray:
-        """A copy of a column of this rank's rows, [rows, seq_len, ...], as their pass has left it."""
-        return self._columns[name].flatten(0, 1).to("cpu", copy=True).numpy()
+        return self._rows(self._columns[name])
 
 
 class ScoredInputs(Inputs):
@@ -117,14 +151,13 @@ class ScoredInputs(Inputs):
         self,
         shape: tuple[int, int, int],
         packing: Packing,
-        world: World,
-        device: torch.device,
+        seat: Seat,
         objective: Objective = CROSS_ENTROPY,
         columns: Mapping[str, Column] | None = None,
     ) -> None:
-        super().__init__(shape, packing, world, device, objective, columns)
-        self._losses = torch.zeros(shape, dtype=torch.float32, device=device)
-        self._hits = torch.zeros(shape, dtype=torch.bool, device=device)
+        super().__init__(shape, packing, seat, objective, columns)
+        self._losses = torch.zeros_like(self._grids[0], dtype=torch.float32)
+        self._hits = torch.zeros_like(self._grids[0], dtype=torch.bool)
         self.batches = [
             replace(batch, scores=Scores(losses.flatten(), hits.flatten()))
             for batch, losses, hits in zip(self.batches, self._losses, self._hits, strict=True)
@@ -132,4 +165,4 @@ class ScoredInputs(Inputs):
 
     def read_scores(self) -> tuple[np.ndarray, np.ndarray]:
         """The losses and the hits of this rank's rows, [rows, seq_len], once their pass has ended."""
-        return self._losses.flatten(0, 1).cpu().numpy(), self._hits.flatten(0, 1).cpu().numpy()
+        return self._rows(self._losses), self._rows(self._hits)

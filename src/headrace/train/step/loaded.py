@@ -1,12 +1,24 @@
 """All that a step runs on. Nothing from here down knows of options, files or a display."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 from headrace.model.build import Model
 from headrace.model.objectives.objective import Objective
 from headrace.planner.choice import Choice
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World
+from headrace.schedule.mesh import Mesh
+
+
+class Seat(NamedTuple):
+    """Where a rank runs."""
+
+    world: World
+    mesh: Mesh
+    device: torch.device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,3 +32,7 @@ class Loaded:
     seq_len: int
     deterministic: bool  # Whether to avoid kernels that sum in no fixed order.
     objective: Objective
+
+    @property
+    def seat(self) -> Seat:
+        return Seat(self.world, self.choice.mesh, self.storage.device)

@@ -27,8 +27,7 @@ class Scorer:
     ) -> None:
         storage, choice, world = loaded.storage, loaded.choice, loaded.world
         shape = (choice.evaluated_together, choice.rows, loaded.seq_len)
-        self.at_once = choice.evaluated_together * choice.rows * world.size  # rows
-        self.inputs = ScoredInputs(shape, packing, world, storage.device, objective, columns)
+        self.inputs = ScoredInputs(shape, packing, loaded.seat, objective, columns)
         self._executor = Executor(loaded.model, storage, choice.evaluation_plan, world, self.inputs.batches)
 
     def score(self, rows: RowBatch) -> tuple[Counts, Tally]:

@@ -67,7 +67,7 @@ class Trainer(Stepper):
         choice, self.objective = loaded.choice, loaded.objective
         self._drops = any(adapter.dropout for adapter in loaded.model.adapters.values())
         shape = (choice.micro_batches, choice.rows, loaded.seq_len)
-        inputs = Inputs(shape, packing, loaded.world, loaded.storage.device, self.objective, noisy=self._drops)
+        inputs = Inputs(shape, packing, loaded.seat, self.objective, noisy=self._drops)
         super().__init__(loaded, settings, inputs, hooks, variant)
         self._queue: deque[_Queued] = deque()
 
