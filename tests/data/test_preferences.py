@@ -52,11 +52,21 @@ FORMS = {
     "ms-swift, query": {"query": "Hi", "response": "Yes", "rejected_response": "No"},
     "a question": {"System": "", "Question": "Hi", "Chosen": "Yes", "Rejected": "No"},
     "an input": {"input": "Hi", **SIDES},
+    "a chat that has its answer, spelled otherwise": {
+        "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes\n", "id": 3}],
+        **SIDES,
+    },
+    "a chat that has the rejected answer": {"messages": [ASKED, BAD], **SIDES},
+    "whole chats, spelled otherwise": {"chosen": [ASKED | {"name": None}, GOOD], "rejected": [ASKED, BAD]},
     "a chat that has its answer": {"messages": [ASKED, GOOD], **SIDES},
 }
 WITH_HISTORY = {
     "TRL, messages": {"prompt": [*EARLIER, ASKED], "chosen": [GOOD], "rejected": [BAD]},
     "TRL, whole chats": {"chosen": [*EARLIER, ASKED, GOOD], "rejected": [*EARLIER, ASKED, BAD]},
+    "whole chats, of which one masks it": {
+        "chosen": [EARLIER[0], EARLIER[1] | {"weight": 0}, ASKED, GOOD],
+        "rejected": [*EARLIER, ASKED, BAD],
+    },
     "LLaMA-Factory": {"instruction": "Hi", "history": [["A", "B"]], **SIDES},
     "ms-swift": {"messages": [*EARLIER, ASKED, GOOD], "rejected_response": "No"},
 }
@@ -106,6 +116,13 @@ def test_a_system_prompt_reaches_both_sides(tmp_path, form):
     assert pairs_of(load(tmp_path, [FORMS[form] | {"system": "S"}])[0]) == rendered("<turn>system\nS<end>\n")
 
 
+def test_a_rejected_response_replaces_every_message_of_the_last_answer(tmp_path):
+    record = {"messages": [ASKED, said("assistant", "Hm"), GOOD], "rejected_response": "No"}
+    ((chosen, rejected),) = pairs_of(load(tmp_path, [record])[0])
+    assert re.findall("«(.*?)»", chosen) == ["Hm<end>", "Yes<end>"]
+    assert rejected == rendered()[0][1]
+
+
 def test_two_whole_texts_are_learnt_from_where_they_part(tmp_path):
     rows, _ = load(tmp_path, [{"chosen": "Q: Hi A: Yes", "rejected": "Q: Hi A: No"}])
     assert pairs_of(rows) == [("<s>Q: Hi A: «Yes</s>»", "<s>Q: Hi A: «No</s>»")]
@@ -133,6 +150,15 @@ def test_tables_and_parquet(tmp_path):
         ({"messages": [ASKED], "rejected_response": "No"}, "no chosen answer"),
         ({"messages": [ASKED, GOOD]}, "no rejected answer"),
         ({"problem": "Hi", **SIDES}, "the record has no prompt"),
+        ({"problem": "Add 2 and 2", "chosen": "It is 4", "rejected": "It is 5"}, "unless that is `problem`"),
+        ({"prompt": None, "chosen": "It is 4", "rejected": "It is 5"}, "`prompt` is empty"),
+        ({"prompt": "", "chosen": "It is 4", "rejected": "It is 5"}, "`prompt` is empty"),
+        ({"chosen": "Yes", "rejected": "You no"}, "do not start alike"),
+        ({"prompt": [ASKED, said("assistant", "It is")], **SIDES}, "ends with an answer that is neither"),
+        ({"messages": [ASKED, said("tool_call", "{}")], "rejected_response": "No"}, "`messages[1].role`"),
+        ({"prompt": "Hi", **SIDES, "rejected_tools": [{"name": "f"}]}, "`rejected_tools` would change one side"),
+        ({"prompt_ids": [1], "chosen_ids": [2, 0], "rejected_ids": [3], "chosen_attention_mask": [1, 0]}, "one side"),
+        ({"prompt_ids": [1], "chosen_ids": [1, 2], "rejected_ids": [1, 3], "chosen_labels": [-100, 2]}, "one side"),
         (
             {"chosen": [ASKED, GOOD], "rejected": [said("user", "Ho"), BAD]},
             "does not answer a prompt that both sides share",

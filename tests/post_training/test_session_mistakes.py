@@ -47,6 +47,8 @@ def norm(session):
             "`completion_mask` of example 1 would be ignored",
         ),
         (RL, "cross_entropy", "`advantages` of example 1 would be ignored"),
+        (GOOD | {"position_ids": [*range(6)] * 2}, "cross_entropy", "do not count up"),
+        (GOOD | {"routed_experts": np.tile([0, 1], (12, 2, 1))}, "cross_entropy", "name them `routing`"),
         (GOOD, "ppo", "`advantages` of example 1 is missing"),
         (RL | {"advantages": [1.0] * 11}, "ppo", "`advantages` of example 1 has the shape [11]"),
         (RL | {"old_logprobs": [math.nan] * 12}, "ppo", "is nan at token 4"),
@@ -76,8 +78,9 @@ def test_a_step_needs_gradients_and_a_rate(session):
     with pytest.raises(UserError, match="no gradients"):
         session.optim_step(0.1)
     session.forward_backward([GOOD])
-    with pytest.raises(UserError, match="cannot be nan"):
-        session.optim_step(math.nan)
+    for rate in (math.nan, -1, "x"):
+        with pytest.raises(UserError, match="The learning rate cannot be"):
+            session.optim_step(rate)
     assert not session.optim_step(0)["skipped"]
 
 
@@ -101,10 +104,12 @@ def test_a_call_that_is_cut_short_drops_the_sums_and_says_so(session, monkeypatc
     assert norm(session) == expected
 
 
-def test_tensors_arrays_and_no_grad_are_fine(session):
-    expected = norm(session)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_tensors_arrays_and_the_caller_s_modes_change_nothing(session, mode):
+    expected, logprobs = norm(session), session.forward([GOOD])
     example = {"input_ids": torch.tensor(GOOD["input_ids"]), "labels": np.array(GOOD["labels"]), "source": "mine"}
-    with torch.no_grad():
+    with mode():
+        assert torch.equal(session.forward([example])[0], logprobs[0])
         session.forward_backward([example], lambda _, found: -found[0].sum())
     assert session.optim_step(0)["grad_norm"] == pytest.approx(expected, rel=1e-6)
 
@@ -114,6 +119,8 @@ def test_saving_replaces_nothing_and_forgets_no_gradient(session, tmp_path):
     for write in (session.save, session.export):
         with pytest.raises(UserError, match="is taken"):
             write(tmp_path)
+        with pytest.raises(UserError, match="Cannot write"):
+            write(tmp_path / "notes.txt/inside")
     session.forward_backward([GOOD])
     with pytest.raises(UserError, match="`optim_step` before `save`"):
         session.save(tmp_path / "saved")

@@ -57,7 +57,11 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
     value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
     state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
     micro_batch = _sizes(job, rows, value)
-    columns = {**POLICY.columns, **replay_columns(model.spec)} if job.accumulates else objective_of(options).columns
+    objective = POLICY if job.accumulates else objective_of(options)
+    columns = {**objective.columns, **(replay_columns(model.spec) if job.accumulates else {})}
+    *stages, head = cost_stages(model, mesh, micro_batch)
+    for _ in range(1, objective.sweeps):
+        head = replace(head, backward=head.backward + replace(head.forward, transient=0))
     residual = micro_batch.hidden * model.spec.streams
 
     def with_weights(stage: StageOutline, cost: StageCost) -> StageCost:
@@ -83,7 +87,7 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
     # With a master copy, the update writes the value without reading it.
     updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
     return Costs(
-        stages=list(map(with_weights, outline.stages, cost_stages(model, mesh, micro_batch))),
+        stages=list(map(with_weights, outline.stages, [*stages, head])),
         value_size=value,
         gradient_size=gradient,
         state_size=state,

@@ -1,7 +1,7 @@
 """Holds a run to --gpu-memory, and turns running out of memory all the same into advice."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -48,9 +48,10 @@ def _capped(setup: Setup) -> Iterator[None]:
 
 
 @contextmanager
-def explain_out_of_memory(setup: Setup, training: bool) -> Iterator[None]:
+def explain_out_of_memory(setup: Setup, training: bool, capped: bool = True) -> Iterator[None]:
+    """The cap is the whole process's."""
     try:
-        with _capped(setup):
+        with _capped(setup) if capped else nullcontext():
             yield
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _SIGNS):

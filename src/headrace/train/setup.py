@@ -99,6 +99,11 @@ class Setup:
         )
         return choice
 
+    def reserve(self, size: int) -> None:
+        """Bytes of the GPU that have gone since it was measured. `settle` then allows for them."""
+        self.machine = self.machine.reserving(size)
+        self.job = replace(self.job, machine=self.machine)
+
     def settle(self) -> None:
         """Chooses again if need be, now that the weights are known and the rows are in memory.
 

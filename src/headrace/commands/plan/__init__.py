@@ -15,6 +15,7 @@ def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_j
     if not options.model:
         raise UserError("Missing --model. Give a flag, or a key in a YAML file.")
     options.check_batch()
+    options.check_objective()
     gpu = load_hardware(hardware) if hardware else None
 
     # Not at the top, so that the mistakes above show without the wait for torch.

@@ -10,16 +10,7 @@ from headrace.data.forms.parts import REASONING, Content, read_content
 from headrace.data.forms.unread import Beside, check_verdicts, pass_over
 from headrace.data.read.files import Place, describe
 
-__all__ = [
-    "MASKED",
-    "REASONING",
-    "TEMPLATE_ONLY",
-    "Message",
-    "check_length",
-    "mask_messages",
-    "read_messages",
-    "role_of",
-]
+__all__ = ["MASKED", "REASONING", "TEMPLATE_ONLY", "Message", "check_length", "mask_messages", "read_messages"]
 
 MAX_MESSAGES = 2000  # A chat is rendered again for each answer, so its cost grows with the square.
 MASKED = "masked"  # The key of an answer's masked ranges, until the chat's messages have their final order.
@@ -44,14 +35,6 @@ def read_messages(reading: Reading, name: str, messages: Any, as_context: bool =
         raise place.error(f"`{name}` is {describe(messages)}. Give a list of objects with `role` and `content`.")
     check_length(place, messages)
     return [_message(reading, f"{name}[{index}]", message, as_context) for index, message in enumerate(messages)]
-
-
-def role_of(message: Any) -> str | None:
-    """Of a message as it is stored."""
-    stored = (
-        [x for key, x in message.items() if fold(key) in ("role", "from") and x] if isinstance(message, dict) else []
-    )
-    return _ROLES.get(fold(str(stored[0]))) if stored else None
 
 
 def check_length(place: Place, messages: list[Any]) -> None:

@@ -9,7 +9,7 @@ from headrace.data.forms.dialogues import if_messages, read_named_pair, read_pai
 from headrace.data.forms.fields import Reading, as_text, fold, is_filled, listed, take, unpacked
 from headrace.data.forms.kinds import Chat, Pair, Preference, Side, Text, TokenIds, shared_start
 from headrace.data.forms.masks import take_message_masks
-from headrace.data.forms.messages import role_of
+from headrace.data.forms.parting import Messages, as_messages, in_place_of_the_answer, part
 from headrace.data.forms.token_ids import take_token_ids
 from headrace.data.forms.unread import Beside, check_verdicts, pass_over
 from headrace.data.packing.rows import IGNORE
@@ -22,16 +22,25 @@ _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "input")
 _ANSWERS = ("response", "completion", "answer", "output")  # Beside a rejected one, it is the chosen.
 _IDS = {side: (f"{side}_ids", f"{side}_input_ids") for side in ("prompt", "chosen", "rejected")}
-PREFERENCE_FIELDS = frozenset((*_CHOSEN, *_REJECTED, *_CHATS, *_PROMPTS, *_ANSWERS, *sum(_IDS.values(), ())))
+_ONE_SIDED = [f"{side}_{x}" for side in _IDS for x in ("labels", "attention_mask", "loss_mask", "tools", "system")]
+PREFERENCE_FIELDS = frozenset(
+    (*_ONE_SIDED, *_CHOSEN, *_REJECTED, *_CHATS, *_PROMPTS, *_ANSWERS, *sum(_IDS.values(), ()))
+)
 _EQUAL = "Left out {count} with two equal answers, which prefer nothing (first: {first})."
 
 _Named = tuple[str, Any]
 
 
-def read_preference(reading: Reading, given: dict[str, Any], named: list[_Named], vocab_size: int) -> Preference | None:
-    """`named` has the prompt and the chosen answer, where flags name them. None for a record that is left out."""
+def read_preference(
+    reading: Reading, given: dict[str, Any], names: set[str], named: list[_Named], vocab_size: int
+) -> Preference | None:
+    """None for a record that is left out.
+
+    `names` has those of the null fields too. `named` has the prompt and the chosen answer, where flags name them.
+    """
     if len(named) == 1:
         raise reading.place.error("--objective dpo needs a prompt and two answers, and a field of text has neither.")
+    _check_one_sided(reading, given)
     if given.keys() & set(_IDS["rejected"]) and not named:
         sides = _of_ids(reading, given, vocab_size)
     else:
@@ -40,7 +49,7 @@ def read_preference(reading: Reading, given: dict[str, Any], named: list[_Named]
         if named:
             sides = [read_named_pair(reading, dict(given), named[0], answer) for answer in (chosen, rejected)]
         else:
-            sides = _of_answers(reading, given, chosen, rejected)
+            sides = _of_answers(reading, given, names, chosen, rejected)
     first, second = sides
     if first is None or second is None:
         return None
@@ -71,41 +80,29 @@ def _take_answers(reading: Reading, given: dict[str, Any], named: list[_Named]) 
     if chosen[1] is None:
         chosen = take(place, "the record", given, _ANSWERS)
     if chosen[1] is None:
-        name, chat = _take_chat(reading, given)
-        if not chat or role_of(chat[-1]) != "assistant":
+        chat = _take_chat(reading, given)
+        if chat.asked == len(chat.said):
             raise _lacks(reading, "chosen", whole)
-        return (name, chat), (rejected[0], _in_place_of_the_answer(chat, _as_messages(reading, *rejected)))
+        other = in_place_of_the_answer(chat, as_messages(reading, *rejected))
+        return (chat.name, chat.stored), (other.name, other.stored)
     return chosen, rejected
 
 
-def _take_chat(reading: Reading, given: dict[str, Any]) -> tuple[str, list[Any]]:
+def _take_chat(reading: Reading, given: dict[str, Any]) -> Messages:
     name, chat = take(reading.place, "the record", given, _CHATS)
     if not isinstance(chat := unpacked(reading.place, name, chat) or [], list):
         raise reading.place.error(f"`{name}` is {describe(chat)}. Give a list of objects with `role` and `content`.")
-    return name, chat
+    return as_messages(reading, name, chat)
 
 
-def _as_messages(reading: Reading, name: str, value: Any, role: str = "assistant") -> list[Any]:
-    if isinstance(value := if_messages(reading.place, name, value), list):
-        return value
-    return [value] if isinstance(value, dict) else [{"role": role, "content": as_text(reading.place, name, value)}]
-
-
-def _in_place_of_the_answer(chat: list[Any], answer: list[Any]) -> list[Any]:
-    """One message replaces the last, and several replace all that follows the user's last."""
-    if answer and role_of(answer[0]) != "assistant":
-        return answer
-    asked = max((turn + 1 for turn, message in enumerate(chat) if role_of(message) == "user"), default=0)
-    return chat[: -1 if len(answer) == 1 else asked] + answer
-
-
-def _of_answers(reading: Reading, given: dict[str, Any], *answers: _Named) -> list[Side | None]:
+def _of_answers(reading: Reading, given: dict[str, Any], names: set[str], *answers: _Named) -> list[Side | None]:
     place, prompt = reading.place, next((name for name in _PROMPTS if is_filled(given.get(name))), None)
-    values = [if_messages(place, *answer) for answer in answers] + [
-        if_messages(place, str(prompt), given.get(prompt or ""))
-    ]
-    if given.keys() & set(_CHATS) or any(isinstance(value, list | dict) for value in values):
+    fields = [*answers, (prompt, given[prompt])] if prompt else answers
+    if given.keys() & set(_CHATS) or any(isinstance(if_messages(place, *field), list | dict) for field in fields):
         return _of_messages(reading, given, prompt, *answers)
+    if prompt is None and (empty := [name for name in (*_PROMPTS, *_CHATS) if name in names]):
+        cause = f"`{empty[0]}` is empty, so the record has no prompt"
+        raise reading.refusal(cause, "Fill it in, remove the record", empty[0])
     if prompt is None:
         return _of_texts(reading, given, *answers)
     sides = [read_pair(reading, given | {name: answer}, prompt, name) for name, answer in answers]
@@ -116,56 +113,43 @@ def _of_answers(reading: Reading, given: dict[str, Any], *answers: _Named) -> li
 
 
 def _of_messages(reading: Reading, given: dict[str, Any], prompt: str | None, *answers: _Named) -> list[Side | None]:
-    """Only what follows the prompt is learnt. Where the sides are whole chats, that is where they part."""
-    name, asked = _take_chat(reading, given)
-    sides = [_as_messages(reading, *answer) for answer in answers]
-    if not asked and prompt:
-        name, asked = prompt, _as_messages(reading, prompt, given.pop(prompt), "user")
-    if all(side and role_of(side[0]) != "assistant" for side in sides):
-        length = shared_start(*sides) - (sides[0] == sides[1])
-        if not _is_within(asked, sides[0]):
-            cause = f"`{name}` is no part of the chat in `{answers[0][0]}`, so the model would not see it"
-            raise reading.refusal(cause, "Write it into both chats", name)
-        name, asked, sides = answers[0][0], sides[0][:length], [side[length:] for side in sides]
-    elif asked[-len(sides[0]) :] == sides[0]:  # The chat has the chosen answer once more.
-        asked = asked[: -len(sides[0])]
+    asked = _take_chat(reading, given)
+    if not asked.said and prompt:
+        asked = as_messages(reading, prompt, given.pop(prompt), "user")
+    asked, *sides = part(reading, asked, *(as_messages(reading, *answer) for answer in answers))
     for other in _PROMPTS:
-        if isinstance(text := given.get(other), str) and _is_within([{"content": text}], asked):
+        if isinstance(text := given.get(other), str) and asked.mentions(text):
             del given[other]
         elif is_filled(text):
-            raise reading.refusal(f"`{other}` has no place beside the messages in `{name}`", "Move it there", other)
-    for (answer, _), side in zip(answers, sides, strict=True):
-        if not asked or not side or role_of(side[0]) != "assistant":
-            raise reading.place.error(
-                f"`{answer}` does not answer a prompt that both sides share. "
-                "Give both the same messages up to an assistant's answer, in which they differ."
-            )
-    return [
-        read_pair(reading, given | {"prompt": asked, answer: side}, "prompt", answer)
-        for (answer, _), side in zip(answers, sides, strict=True)
-    ]
-
-
-def _is_within(messages: list[Any], chat: list[Any]) -> bool:
-    def texts(messages: list[Any]) -> list[str]:
-        return [str(x.get("content", x.get("value")) if isinstance(x, dict) else x).strip() for x in messages]
-
-    return all(any(text in other for other in texts(chat)) for text in texts(messages))
+            cause = f"`{other}` has no place beside the messages in `{asked.name}`"
+            raise reading.refusal(cause, "Move it there", other)
+    return [read_pair(reading, given | {"prompt": asked.stored, x.name: x.stored}, "prompt", x.name) for x in sides]
 
 
 def _of_texts(reading: Reading, given: dict[str, Any], *answers: _Named) -> list[Side | None]:
     """Each is a prompt with its answer, as the model is to read it."""
     texts = [as_text(reading.place, *answer) for answer in answers]
-    if not texts[0][: shared_start(*texts)].strip():
+    remedy = "Give it as `prompt`, name the fields with --prompt-field and --response-field"
+    for name, value in given.items():
+        is_prose = isinstance(value, str) and (len(value.split()) > 1 or name == "system" or not value.isascii())
+        if is_prose and value.strip() not in texts[0]:
+            raise reading.refusal(f"the record has no prompt, unless that is `{name}`", remedy, name)
+    shared = texts[0][: shared_start(*texts)].lstrip()
+    if shared.isascii() and not any(map(str.isspace, shared)):
         raise reading.place.error(
-            f"the record has no prompt: `{answers[0][0]}` and `{answers[1][0]}` do not start alike, and beside them "
-            f"there is {listed(given)}. Give `prompt`, or name the fields with --prompt-field and --response-field."
+            f"the record has no prompt: `{answers[0][0]}` and `{answers[1][0]}` do not start alike. {remedy}."
         )
-    if is_filled(given.get("system")):
-        raise reading.refusal("`system` has no place beside two whole texts", "Write it into both", "system")
     take_message_masks(reading, given, None)
     pass_over(reading, given, Beside.PAIR, texts, texts)
     return [Text(reading.place, text) for text in texts]
+
+
+def _check_one_sided(reading: Reading, given: dict[str, Any]) -> None:
+    for name in _ONE_SIDED:
+        value = unpacked(reading.place, name, given.get(name)) if name.endswith("mask") else given.get(name)
+        if is_filled(value) and not (name.endswith("mask") and isinstance(value, list) and all(value)):
+            cause = f"`{name}` would change one side alone, which cannot be honoured"
+            raise reading.refusal(cause, "Give the prompt once, and each answer without it or padding", name)
 
 
 def _of_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> list[Side | None]:

@@ -59,7 +59,7 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
         notes.add(_MASKED_RECORDS, place)
         return None
     if prefers:
-        return read_preference(reading, given, named, vocab_size)
+        return read_preference(reading, given, set(map(fold, fields)), named, vocab_size)
     if named:
         return _from_named(reading, named, given)
     if "input_ids" in given:  # Tokenised data often keeps the text that it was made from.

@@ -55,6 +55,7 @@ class Objective(ABC):
     """It adds its loss to `tally.loss`, and the sums that `figures` names to `tally.figures`."""
 
     figures: tuple[str, ...] = ()
+    sweeps = 1  # for its gradient
 
     @property
     def columns(self) -> Mapping[str, Column]:

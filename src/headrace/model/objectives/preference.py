@@ -22,6 +22,7 @@ REFERENCE = "reference"  # the token's loss under the reference model
 class Preference(Objective):
     beta: float
     figures = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
+    sweeps = 2
 
     @property
     def columns(self) -> Mapping[str, Column]:

@@ -27,7 +27,10 @@ class Reference:
         setup, options = run.setup, run.setup.options
         self._name = options.model
         weights = [weights_hash or options.seed, setup.adapter and setup.adapter.folder.checksum]
-        model = [setup.source.config, weights, options.dtype, options.weight_format, options.device]
+        held = repr(
+            list(setup.choice.outline.weights.values())
+        )  # Their formats, and the adapters, change the rounding.
+        model = [setup.source.config, weights, held, options.dtype, options.device]
         self._scores = {rows: CachedScores(rows, _KIND, model, run.data.cache, setup.world) for rows in run.all_rows}
         self.missing = any(scores.missing for scores in self._scores.values())
 

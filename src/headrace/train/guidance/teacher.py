@@ -60,7 +60,9 @@ class Teacher:
         self._run, self._name = run, str(options.teacher)
         with self._named():
             own = Options(model=self._name, cuda_graph="off", **{name: getattr(options, name) for name in _SHARED})
+            connected = student.world.nccl_bytes
             self._setup = setup = Setup(own, student.world, training=False)
+            student.reserve(student.world.nccl_bytes - connected)  # Its communicators outlast it.
             if setup.source.bare:
                 raise UserError("It is a config without weights, and knows nothing. Give the model's folder.")
             _check_tokenizers(setup, student, run)
@@ -94,7 +96,9 @@ class Teacher:
             with self._named(), explain_out_of_memory(setup, training=False):
                 self._teach(missing, display)
             gc.collect()
-            torch.cuda.empty_cache()
+            if setup.device.type == "cuda":
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats(setup.device)  # The run's metrics have the student's.
         for rows, scores in found.items():
             rows.annotation = scores.add_columns
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, SupportsFloat, overload
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.formats.small_files import gather_small_files
-from headrace.checkpoint.write.publish import check_free
+from headrace.checkpoint.write.publish import cannot_write, check_free
 from headrace.checkpoint.write.saver import check_shared_folder
 from headrace.checkpoint.write.whole import named_tensors
 from headrace.config import Options
@@ -46,6 +46,16 @@ def _as_logprobs(losses: np.ndarray) -> Tensor:
     return torch.from_numpy(0 - np.roll(losses, 1))
 
 
+def _make_free(folder: Path) -> None:
+    """A finished draft will take its name."""
+    try:
+        check_free(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        folder.rmdir()
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+
+
 class Session:
     """A loaded model with its optimizer. Under torchrun, all ranks make the same calls with the same examples.
 
@@ -61,13 +71,12 @@ class Session:
             small_files = gather_small_files(
                 setup.source, setup.options.dtype, stops, find_template(options.chat_template)
             )
-            stack.enter_context(explain_out_of_memory(setup, training=True))
-            loaded, self._identity = load_session(setup, start)
-
-            packing, replay = Packing(loaded.seq_len, one_per_row=False), replay_columns(loaded.model.spec)
+            with self._computing():
+                loaded, self._identity = load_session(setup, start)
+                packing, replay = Packing(loaded.seq_len, one_per_row=False), replay_columns(loaded.model.spec)
+                self._scorer = Scorer(loaded, packing, CROSS_ENTROPY, replay)
+                self._stepper = Accumulator(loaded, step_settings(setup.options), packing, replay)
             self._kinds = {**POLICY.columns, **replay}
-            self._scorer = Scorer(loaded, packing, CROSS_ENTROPY, replay)
-            self._stepper = Accumulator(loaded, step_settings(setup.options), packing, replay)
             self._stepper.optimizer.updates.fill_(start.progress.updates if start else 0)
             self._saver, exporters = make_savers(setup, loaded.storage, small_files, publishes_adapter=False)
             self._exporter = exporters[FINAL]
@@ -93,6 +102,17 @@ class Session:
     def _check_open(self) -> None:
         if self._stack is None:
             raise UserError("This Session is closed. Use it inside its `with` block.")
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        """Whatever modes the caller is in. A sampler may share the process, so its memory is not capped."""
+        with (
+            torch.inference_mode(False),
+            torch.autocast(self._setup.device.type, enabled=False),
+            torch.autocast("cpu", enabled=False),
+            explain_out_of_memory(self._setup, training=True, capped=False),
+        ):
+            yield
 
     @contextmanager
     def _alike(self, describe: Callable[[], object] = lambda: None) -> Iterator[None]:
@@ -121,7 +141,8 @@ class Session:
         logprobs: dict[int, Tensor] = {}
         routing: dict[int, Tensor] = {}
         for indices in passes_over(len(packed.rows), inputs.at_once):
-            self._scorer.score(packed.take(indices, self._kinds))
+            with self._computing():
+                self._scorer.score(packed.take(indices, self._kinds))
             logprobs |= packed.apart(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
             if routes:
                 routing |= packed.apart(
@@ -181,7 +202,8 @@ class Session:
         logprobs: dict[int, Tensor] = {}
         try:
             for indices in passes_over(len(packed.rows), inputs.at_once):
-                loss += self._stepper.add(packed.take(indices, self._kinds))
+                with self._computing():
+                    loss += self._stepper.add(packed.take(indices, self._kinds))
                 logprobs |= packed.apart(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
             return loss, self._in_order(logprobs)
         except BaseException as error:
@@ -193,12 +215,13 @@ class Session:
     def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:
         """Clips the sum of the gradients since the last step, and updates. The rate defaults to that of the options."""
         with self._alike(lambda: ("optim_step", rate)):
-            rate = peak_rate(self._setup.options) if learning_rate is None else float(learning_rate)
-            if not 0 <= rate < math.inf:
-                raise UserError(f"The learning rate cannot be {learning_rate}. Give a number from 0 up.")
+            rate = peak_rate(self._setup.options) if learning_rate is None else learning_rate
+            if not (isinstance(rate, SupportsFloat) and 0 <= (rate := float(rate)) < math.inf):
+                raise UserError(f"The learning rate cannot be {learning_rate!r}. Give a number from 0 up.")
             if not self._targets:
                 raise UserError("There are no gradients to step by. Call `forward_backward` on examples with targets.")
-        norm = self._stepper.update(rate)
+        with self._computing():
+            norm = self._stepper.update(rate)
         self._steps += 1
         metrics = {"step": self._steps, "loss": self._loss, "tokens": self._targets, "grad_norm": norm, "lr": rate}
         self._loss, self._targets = 0.0, 0
@@ -207,15 +230,21 @@ class Session:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors of an export by their names, as copies on the host, one weight at a time."""
         self._check_open()
-        return named_tensors(self._stepper.storage, self._setup.weights.layout, self._setup.model.weights, self._world)
+        tensors = named_tensors(
+            self._stepper.storage, self._setup.weights.layout, self._setup.model.weights, self._world
+        )
+        while True:
+            with self._computing():
+                found = next(tensors, None)
+            if found is None:
+                return
+            yield found
 
     def _claim(self, name: Folder) -> tuple[Path, Progress]:
         folder = Path(name).expanduser().resolve()
         with self._alike(lambda: folder.name):
             if self._world.rank == 0:
-                check_free(folder)
-                folder.mkdir(parents=True, exist_ok=True)
-                folder.rmdir()  # The finished draft takes its name.
+                _make_free(folder)
         check_shared_folder(folder.parent, self._world)
         check_trained(self._setup, self._stepper.storage, self._steps)
         return folder, Progress(self._steps, int(self._stepper.optimizer.updates), self._identity)
@@ -231,5 +260,6 @@ class Session:
     def export(self, folder: Folder) -> None:
         """A model folder, with any adapters merged in."""
         path, progress = self._claim(folder)
-        self._exporter.save_model(path, progress)
+        with self._computing():
+            self._exporter.save_model(path, progress)
         self._exporter.wait()

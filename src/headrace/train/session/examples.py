@@ -1,6 +1,6 @@
 """The examples of one call of a `Session`: checked, packed into rows, and their results taken apart again."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -60,6 +60,10 @@ def _document(examples: Examples, index: int, spec: Spec, seq_len: int) -> Examp
         raise mistake(index, "labels", "are its ids shifted by one. Give them unshifted, as in transformers.")
     if example.get("attention_mask") is not None and not numbers(examples, index, "attention_mask").all():
         raise mistake(index, "attention_mask", "marks padding. Give each example without any.")
+    if example.get("position_ids") is not None and np.any(np.diff(numbers(examples, index, "position_ids")) != 1):
+        raise mistake(index, "position_ids", "do not count up, and would be ignored. Give each document as an example.")
+    if example.get("routed_experts") is not None and example.get(REPLAY) is None:
+        raise mistake(index, "routed_experts", f"would be ignored. To replay them, name them `{REPLAY}`.")
     return Example(ids.astype(np.int32), labels.astype(np.int32))
 
 
@@ -86,7 +90,7 @@ def _routing(examples: Examples, index: int, length: int, spec: Spec) -> np.ndar
 
 class Packed:
     def __init__(self, examples: Examples, spec: Spec, seq_len: int) -> None:
-        if isinstance(examples, Mapping) or not len(examples):
+        if isinstance(examples, Mapping) or not isinstance(examples, Sized) or not len(examples):
             raise UserError("There are no examples. Give a list with a dict for each.")
         self.examples = examples
         self.documents = [_document(examples, index, spec, seq_len) for index in range(len(examples))]
