@@ -10,7 +10,7 @@ import statistics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 import headrace
 
@@ -47,7 +47,7 @@ def sample(sampler: Any, prompt: list[int], stop: int) -> list[list[int]]:
 def roll_out(sampler: Any, tokenizer: Any) -> tuple[list[dict[str, Any]], list[float]]:
     """One question's examples, and their rewards. An answer's advantage is how it compares within its group."""
     first, second = random.randrange(10), random.randrange(10)
-    chat = [{"role": "user", "content": f"What is {first} + {second}?"}]
+    chat = [{"role": "system", "content": "Answer."}, {"role": "user", "content": f"What is {first} + {second}?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     answers = sample(sampler, prompt, tokenizer.eos_token_id)
     rewards = [reward(tokenizer.decode(answer, skip_special_tokens=True), first + second) for answer in answers]
@@ -72,27 +72,32 @@ def train(session: headrace.Session, examples: list[dict[str, Any]], updates: in
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--updates", type=int, default=1, help="on each step's answers")
     parser.add_argument("--export", help="a folder for the trained model")
     given = parser.parse_args(arguments)
+    logging.disable_progress_bar()
     random.seed(0)
     torch.manual_seed(0)
 
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device, dtype = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
     tokenizer = AutoTokenizer.from_pretrained(given.model)
-    sampler = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16).to(device)
-    options = headrace.Options(model=given.model, lora_rank=8, learning_rate=3e-4, seq_len=256)
-    with headrace.Session(options) as session:
+    sampler = AutoModelForCausalLM.from_pretrained(given.model, dtype=dtype).to(device)
+    options: dict[str, Any] = {
+        "model": given.model,
+        "dtype": dtype,
+        "lora_rank": 8,
+        "learning_rate": 3e-4,
+        "seq_len": 256,
+    }
+    with headrace.Session(headrace.Options(**options)) as session:
         for step in range(1, given.steps + 1):
             groups = [roll_out(sampler, tokenizer) for _ in range(QUESTIONS)]
             print(f"step {step}: reward {statistics.mean(x for _, rewards in groups for x in rewards):.3f}", flush=True)
             train(session, [example for examples, _ in groups for example in examples], given.updates)
             # The names are those of the files, which `from_pretrained` knows how to turn into the modules' own.
             weights = dict(session.weights())
-            sampler = type(sampler).from_pretrained(
-                None, config=sampler.config, state_dict=weights, dtype=torch.bfloat16
-            )
+            sampler = type(sampler).from_pretrained(None, config=sampler.config, state_dict=weights, dtype=dtype)
             sampler.to(device)
         if given.export:
             session.export(given.export)

@@ -146,7 +146,7 @@ def test_the_grpo_example_hands_its_weights_to_the_sampler(tiny, tmp_path, monke
     for steps in (1, 2):
         grpo.main(["--model", str(model), "--steps", str(steps), "--export", str(tmp_path / str(steps))])
     trained = AutoModelForCausalLM.from_pretrained(tmp_path / "1", dtype=torch.bfloat16).state_dict()
-    before, after = (sampler.cpu().state_dict() for sampler in samplers[1:])
+    before, after = (sampler.to("cpu", torch.bfloat16).state_dict() for sampler in samplers[1:])
     experts = "model.layers.0.mlp.experts.gate_up_proj"
     assert not torch.equal(before[experts], after[experts])
     torch.testing.assert_close(after, trained, atol=0, rtol=0)

@@ -81,7 +81,7 @@ def test_every_target_at_once_is_exported_and_has_the_gradients_of_peft(tmp_path
 
 
 @pytest.mark.parametrize("name", ["qwen2_layer_types", "moonlight"])
-@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize("target", [pytest.param(x, marks=[needs_mlp_adapters] * (x == "mlp")) for x in ALL_TARGETS])
 def test_each_target_alone_is_exported(tmp_path, folders, name, target):
     assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, {"lora_targets": target}))
 
