@@ -9,7 +9,7 @@ from headrace.errors import UserError
 from headrace.model.families import FAMILIES, describe
 from tests.configs.wrappers import WRAPPERS
 from tests.ranks import on_ranks
-from tests.tiny import Run, assert_close, documents
+from tests.tiny import Run, assert_close, documents, exhaustive
 
 _LINES = (Path(__file__).parents[1] / "docs" / "models.md").read_text().split("\n\n")[1].splitlines()
 _HEAD, _, *_ROWS = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in _LINES)
@@ -78,8 +78,9 @@ def together(world, models, placement):
     return found
 
 
-def test_sharded_and_offloaded_each_family_equals_one_resident_rank(folders):
-    models = {family: folders(family) for family in TABLE}
+@pytest.mark.parametrize("families", [list(TABLE)[::3], exhaustive(list(TABLE))], ids=["a third", "all"])
+def test_sharded_and_offloaded_each_family_equals_one_resident_rank(folders, families):
+    models = {family: folders(family) for family in families}
     alone = together(None, models, {})
     (sharded, *_) = on_ranks(4, together, models, {"gtp": 2, "ep": 2, "egtp": 2, "offload": True, "recompute": True})
     for family, (gradients, weights) in alone.items():

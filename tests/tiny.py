@@ -119,6 +119,20 @@ def exhaustive(*case):
 
 FAMILIES_THEN_THE_REST = [name if name in FAMILIES else exhaustive(name) for name in MODELS]
 
+# For costly sweeps. These few have every kind of layer between them.
+_UNLIKE = (
+    "qwen3_moe",
+    "mixtral",
+    "granitemoe",
+    "deepseek_v3",
+    "deepseek_v4",
+    "gpt_oss",
+    "lfm2_moe",
+    "qwen3_5_moe_text",
+)
+_UNLIKE += ("gemma4_text", "nemotron_h")
+UNLIKE_FAMILIES_THEN_THE_REST = [name if name in _UNLIKE else exhaustive(name) for name in FAMILIES]
+
 
 def save_model(folder, config, seed=0, dtype=torch.float32, **saving):
     """Norms and biases are random too, so that none of them can be left out unnoticed."""

@@ -16,7 +16,17 @@ from headrace.checkpoint.formats import tensor_files
 from headrace.checkpoint.write import writer
 from tests.checkpoint.published import as_published
 from tests.oracle import Oracle, load_tensors
-from tests.tiny import FAMILIES, Run, batch_of, command, documents, read_metrics, save_model, write_jsonl
+from tests.tiny import (
+    FAMILIES,
+    UNLIKE_FAMILIES_THEN_THE_REST,
+    Run,
+    batch_of,
+    command,
+    documents,
+    read_metrics,
+    save_model,
+    write_jsonl,
+)
 
 EXAMPLES = documents([20, 11, 9, 7])
 
@@ -76,7 +86,7 @@ def test_a_learning_rate_of_zero_returns_every_bit_in_bf16_training(tmp_path, tr
     assert_same_bits(train(source, dtype="bfloat16", optimizer_state=state, weight_decay=0.1, device=device), source)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", UNLIKE_FAMILIES_THEN_THE_REST)
 @pytest.mark.parametrize("bare", [False, True], ids=["folder", "bare"])
 def test_transformers_gives_the_export_the_loss_that_training_reached(tmp_path, folders, train, name, bare):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES[name] | {"torch_dtype": "bfloat16"}))

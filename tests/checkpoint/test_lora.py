@@ -22,7 +22,19 @@ from tests.data.tiny import VOCAB_SIZE, tiny_tokenizer
 from tests.model.test_lora import adapted, assert_step_matches
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, MODELS, Run, assert_close, command, documents, relative_error, save_model, write_jsonl
+from tests.tiny import (
+    FAMILIES,
+    MODELS,
+    UNLIKE_FAMILIES_THEN_THE_REST,
+    Run,
+    assert_close,
+    command,
+    documents,
+    exhaustive,
+    relative_error,
+    save_model,
+    write_jsonl,
+)
 
 TOKENS = torch.arange(3, 99, 4)  # Two of them have trained rows.
 
@@ -73,7 +85,7 @@ def test_peft_loads_the_adapter_and_gives_the_logits_of_the_merged_model(tmp_pat
 
 
 @needs_mlp_adapters
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", UNLIKE_FAMILIES_THEN_THE_REST)
 def test_every_target_at_once_is_exported_and_has_the_gradients_of_peft(tmp_path, folders, name):
     options = {"lora_targets": ALL_TARGETS}
     assert_same_logits(folders(name), tmp_path, export(None, folders(name), tmp_path, options))
@@ -116,7 +128,8 @@ def _export_all(world, cases):
     return [export(world, *case) for case in cases]
 
 
-def test_any_mesh_writes_the_same_adapter_and_merged_model(tmp_path, folders):
+@pytest.mark.parametrize("part", [slice(5), exhaustive(slice(5, None))], ids=["five families", "the rest"])
+def test_any_mesh_writes_the_same_adapter_and_merged_model(tmp_path, folders, part):
     meshes = [
         {"gtp": 4, "ep": 2, "egtp": 2},
         {"gtp": 2, "ep": 4},
@@ -126,7 +139,7 @@ def test_any_mesh_writes_the_same_adapter_and_merged_model(tmp_path, folders):
     ]
     cases = [
         (folders(name), tmp_path / name, {"micro_batch_size": 1, **mesh}) for name, mesh in zip(FAMILIES, cycle(meshes))
-    ]
+    ][part]
     for (source, folder, _), adapters in zip(cases, on_ranks(4, _export_all, cases)[0], strict=True):
         assert_same_logits(source, folder, adapters)
 

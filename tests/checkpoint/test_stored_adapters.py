@@ -24,8 +24,8 @@ from tests.configs.wrappers import WRAPPERS
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.tiny import (
-    FAMILIES,
     MODELS,
+    UNLIKE_FAMILIES_THEN_THE_REST,
     Run,
     assert_close,
     batch_of,
@@ -131,7 +131,7 @@ def test_an_adapter_on_part_of_a_stack_has_the_gradients_of_peft(tmp_path, folde
     assert_close(whole(run, "gradient"), expected)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *WRAPPERS])
+@pytest.mark.parametrize("name", [*UNLIKE_FAMILIES_THEN_THE_REST, *WRAPPERS])
 def test_our_adapter_is_read_back_and_merges_to_the_runs_own_model(tmp_path, folders, name):
     adapters = export(None, folders(name), tmp_path, {})
     again = Run(folders(name), adapter=str(tmp_path / "adapter"))

@@ -65,7 +65,7 @@ def test_one_rank_holds_every_weight_and_sends_nothing(plan, state, sizes):
 
 def test_two_ranks_hold_and_send_padded_halves(plan):
     summary = plan("--json", *ONE_ROW_EACH)
-    assert summary["placement"] == {"ranks": 2, "gtp": 2, "ep": 2, "egtp": 1}
+    assert summary["placement"] == {"ranks": 2, "gtp": 2, "ep": 2, "egtp": 1, "cp": 1}
     dense = (2 * PADDED_TABLE + ATTENTION) // 2
     assert summary["memory_bytes"]["weights"] == 2 * (dense + EXPERTS // 2 + WHOLE)
     assert summary["link_bytes"]["nvlink"] == {

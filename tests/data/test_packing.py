@@ -28,7 +28,7 @@ def test_a_row_has_shifted_targets_and_restarts_positions_at_each_document_and_t
     assert batch.targets.tolist() == [[IGNORE, 7, IGNORE, IGNORE, 7, IGNORE, IGNORE, IGNORE], [IGNORE] * 8]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1, 2, 0, 1], list(range(8))]
     assert batch.lengths.tolist() == [[3, 3, 3, 3, 3, 3, 0, 0], [0] * 8]
-    assert {array.dtype for array in dataclasses.astuple(batch)} == {np.dtype(np.int32)}
+    assert {array.dtype for array in dataclasses.astuple(batch)[:4]} == {np.dtype(np.int32)}
     assert twin.labels.tolist() == [5, IGNORE, 7]
 
 

@@ -75,10 +75,10 @@ def models(tmp_path_factory):
     [
         (2, "deep", {"gtp": 2, "ep": 2, "micro_batch_size": 4, "recompute": True}),
         (2, "deep", {"gtp": 1, "micro_batch_size": 6}),
-        (2, "deep", {"egtp": 2, "micro_batch_size": 6, "variant": Variant(merged=True, late_events=True)}),
+        exhaustive(2, "deep", {"egtp": 2, "micro_batch_size": 6, "variant": Variant(merged=True, late_events=True)}),
         (3, "deep", {"gtp": 3, "egtp": 3, "micro_batch_size": 4, "recompute": True}),
-        (3, "bare", {"ep": 3, "micro_batch_size": 8}),
-        (4, "deep", {"gtp": 4, "ep": 2, "egtp": 2, "micro_batch_size": 3, "variant": Variant(blocking=True)}),
+        exhaustive(3, "bare", {"ep": 3, "micro_batch_size": 8}),
+        exhaustive(4, "deep", {"gtp": 4, "ep": 2, "egtp": 2, "micro_batch_size": 3, "variant": Variant(blocking=True)}),
         (4, "bare", {"gtp": 2, "ep": 4, "micro_batch_size": 3}),
         exhaustive(8, "deep", {"gtp": 4, "ep": 2, "egtp": 2, "micro_batch_size": 3}),
         exhaustive(8, "bare", {"gtp": 8, "ep": 4, "egtp": 2, "micro_batch_size": 1, "recompute": True}),
