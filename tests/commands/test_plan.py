@@ -71,7 +71,7 @@ def test_two_ranks_hold_and_send_padded_halves(plan):
     assert summary["link_bytes"]["nvlink"] == {
         "all_gather": 2 * dense,  # Backward finds all of it still in its buffers.
         "reduce_scatter": 4 * dense,
-        "all_reduce": 4 * WHOLE + 8 * (4 + 2 * 2 + 4),
+        "all_reduce": 4 * WHOLE + 8 * (4 + 4 + 2 * 2 + 4),  # scalars, figures, demand and assignments
         "token_exchange": 10 * (4 * 16 * 2 + 3 * 2 * 4),  # rows four times; experts, gates and their gradients
     }
     buffers = 2 * (2 * PADDED_TABLE + ATTENTION) + 4 * (PADDED_TABLE + ATTENTION)
