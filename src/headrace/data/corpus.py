@@ -130,8 +130,10 @@ class Corpus:
     @property
     def rooms(self) -> np.ndarray:
         """For each example, the row that would hold it. That of a preference has to hold the whole record."""
-        lengths, records = self.entries["length"], self.records
-        return np.bincount(records, lengths).astype(np.int64)[records] if self.prefers else lengths
+        if not self.prefers:
+            return self.entries["length"]
+        records = self.records
+        return np.bincount(records, self.entries["length"]).astype(np.int64)[records]
 
     def examples_of(self, documents: Documents) -> np.ndarray:
         """The example that each document is, or is a piece of."""

@@ -149,23 +149,16 @@ class Rows:
 
     def take(self, indices: np.ndarray) -> RowBatch:
         """The rows at `indices`. Index -1 gives a row of padding."""
-        shape = (len(indices), self.seq_len)
-        tokens, positions, lengths = (np.zeros(shape, dtype=np.int32) for _ in range(3))
-        targets = np.full(shape, IGNORE, dtype=np.int32)
-        ramp = np.arange(self.seq_len, dtype=np.int32)
-        for slot, row in enumerate(np.asarray(indices).tolist()):
-            if not -1 <= row < len(self):
-                raise IndexError(f"There is no row {row} among {len(self)}.")
-            used = 0
-            if row != -1:
-                for index in range(*self._first_document[row : row + 2]):
-                    document = self.documents[index]
-                    length = len(document)
-                    tokens[slot, used : used + length] = document.input_ids
-                    targets[slot, used : used + length - 1] = document.labels[1:]
-                    positions[slot, used : used + length] = ramp[:length]
-                    lengths[slot, used : used + length] = length
-                    used += length
-            positions[slot, used:] = ramp[: self.seq_len - used]
-        batch = RowBatch(tokens, targets, positions, lengths)
+        if missing := [row for row in np.asarray(indices).tolist() if not -1 <= row < len(self)]:
+            raise IndexError(f"There is no row {missing[0]} among {len(self)}.")
+        batch, ramp = padding(len(indices), self.seq_len), np.arange(self.seq_len, dtype=np.int32)
+        ends = {}
+        for index, slot, span in self.placed(indices):
+            document, ends[slot] = self.documents[index], span.stop
+            batch.tokens[slot, span] = document.input_ids
+            batch.targets[slot, span.start : span.stop - 1] = document.labels[1:]
+            batch.positions[slot, span] = ramp[: len(document)]
+            batch.lengths[slot, span] = len(document)
+        for slot, end in ends.items():
+            batch.positions[slot, end:] = ramp[: self.seq_len - end]
         return self.annotation(indices, batch) if self.annotation else batch

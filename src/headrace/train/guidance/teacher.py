@@ -11,6 +11,7 @@ from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.read.source import VOCABULARIES, Source, first_clash
 from headrace.config import Options
 from headrace.data import Rows
+from headrace.data.special import tokens_among
 from headrace.errors import UserError
 from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, Teaching
 from headrace.train.guidance.scores import CachedScores
@@ -41,16 +42,10 @@ def _check_tokenizers(teacher: Setup, student: Setup, run: Prepared) -> None:
         raise UserError(f"Its tokenizer {clash}. {remedy}")
     known = {number: token for token, number in theirs.get_vocab().items() if number < sizes[0]}
     spelled = {number: token for token, number in own.get_vocab().items()}
-    for number in np.flatnonzero(sum(_count_ids(rows, sizes[1]) for rows in run.all_rows)).tolist():
+    used = {number for rows in run.all_rows for number in tokens_among(rows.documents, range(sizes[1]), sizes[1])}
+    for number in sorted(used):
         if number >= sizes[0] or known.get(number) != spelled.get(number):
             raise UserError(f"Its tokenizer lacks the data's {spelled.get(number)!r}, which is id {number}. {remedy}")
-
-
-def _count_ids(rows: Rows, vocab_size: int) -> np.ndarray:
-    used = np.zeros(vocab_size, dtype=np.int64)
-    for document in rows.documents:
-        used[document.input_ids] = used[document.labels[document.labels >= 0]] = 1
-    return used
 
 
 class Teacher:

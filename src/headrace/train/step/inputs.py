@@ -53,9 +53,8 @@ class Inputs:
         micro_batches, rows, self._seq_len = shape
         world, mesh, device = seat
         self.at_once = micro_batches * rows * mesh.readers  # rows of all ranks
-        self.own = slice(
-            world.rank // mesh.cp, None, mesh.readers
-        )  # Dealt out in turn, to spread a short batch evenly.
+        # Dealt out in turn, to spread a short batch evenly.
+        self.own = slice(world.rank // mesh.cp, None, mesh.readers)
         self._pieces, self._index = mesh.cp, mesh.index("cp", world.rank)
         self._length = piece_length(self._seq_len, mesh.cp)
         held = (micro_batches, rows, self._length)
