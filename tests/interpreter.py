@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import os
 
+import torch
+
 
 def interpret_triton():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -11,6 +13,7 @@ def interpret_triton():
 
     _label_comparisons(interpreter)
     _patch_once_for_a_launch(interpreter)
+    _convert_fp8_as_a_gpu_does(interpreter)
     interpreter._get_np_dtype = _by_name(interpreter._get_np_dtype)
     # Each integer operation would be done again in 64 bits, for an assertion that is off.
     builder = interpreter.interpreter_builder
@@ -45,6 +48,20 @@ def _patch_once_for_a_launch(interpreter):
         return launch(*arguments, **keywords)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _convert_fp8_as_a_gpu_does(interpreter):
+    """Its own conversion rounds ties away from zero, loses a carry into the exponent, and knows no NaN."""
+    convert, tl = interpreter._convert_float, interpreter.tl
+    kinds = {tl.float8e4nv: torch.float8_e4m3fn, tl.float16: torch.float16, tl.float32: torch.float32}
+
+    def converted(values, source, target, rounding):
+        if tl.float8e4nv not in (source, target):
+            return convert(values, source, target, rounding)
+        found = torch.from_numpy(values.copy()).view(kinds[source]).float().clamp(-448, 448).to(kinds[target])
+        return (found.view(torch.uint8) if target == tl.float8e4nv else found).numpy()
+
+    interpreter._convert_float = converted
 
 
 def _by_name(lookup):

@@ -62,6 +62,9 @@ class Options:
     weight_format: Literal["native", "plain", "mxfp8", "nvfp4"] = _option(
         "Model", FIXED, "native", "the form in which layers' matrices are held; native keeps a frozen source's own"
     )
+    matmul: Literal["bf16", "fp8", "mxfp8"] = _option(
+        "Model", FIXED, "bf16", "multiply by layers' matrices in --dtype, or in 8 bits with scales by row or by block"
+    )
     device: Literal["cuda", "cpu"] | None = _option(
         "Model", FREE, None, "where to run (default: cuda if there is a GPU)"
     )
@@ -208,7 +211,7 @@ class Options:
         "Execution", FREE, None, "one graph for the step, one for each stage, or none (default: full on a GPU)"
     )
     recompute: bool | None = _option(
-        "Execution", FREE, None, "keep only each block's input, and rerun the block in backward (default: if needed)"
+        "Execution", FREE, None, "keep only each block's input, and rerun it in backward (default: those that must)"
     )
     deterministic: bool = _option("Execution", FREE, False, "give the same bits in every run, with slower attention")
 

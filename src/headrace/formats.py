@@ -1,4 +1,4 @@
-"""The narrow formats in which a weight is kept and moved. Uses find it expanded.
+"""The narrow formats in which a weight is kept and moved. Uses find it expanded, unless they multiply in 8 bits.
 
 A weight is held as planes of bytes. Each plane has equally many for every row, so that rows can be sharded.
 """
@@ -6,7 +6,8 @@ A weight is held as planes of bytes. Each plane has equally many for every row, 
 from dataclasses import dataclass
 from typing import Literal
 
-Name = Literal["mxfp8", "fp8", "mxfp4", "nvfp4", "int4"]
+Eight = Literal["fp8", "mxfp8"]  # how a product scales its 8-bit operands
+Name = Literal["mxfp8", "fp8", "fp8 rows", "mxfp4", "nvfp4", "int4"]
 PLANES = ("codes", "block_scales", "factors")
 
 
@@ -30,9 +31,12 @@ class Format:
 
 MXFP8 = Format("mxfp8", "MXFP8", 8, 32, 1)  # E4M3, with E8M0 scales
 FP8 = Format("fp8", "block FP8", 8, 128, 4)  # E4M3. Each row has its own copy of its blocks' fp32 scales.
+FP8_ROWS = Format("fp8 rows", "FP8", 8, 1 << 30, 4)  # E4M3, with a power of two in fp32 for each whole row
 MXFP4 = Format("mxfp4", "MXFP4", 4, 32, 1)  # E2M1, with E8M0 scales
 NVFP4 = Format("nvfp4", "NVFP4", 4, 16, 1, has_factors=True)  # E2M1, with E4M3 scales
 INT4 = Format("int4", "INT4", 4, 32, 4)  # from -8 to 7, stored plus 8, with fp32 scales
+
+MULTIPLIED: dict[Eight, Format] = {"fp8": FP8_ROWS, "mxfp8": MXFP8}
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Narrow:
     width: int  # of a row of the planes
     parts: tuple[int, ...] = (1,)  # These runs of rows repeat. Each has one factor, and no shard cuts a repeat.
     transposed: bool = False  # Each repeat is a matrix, whose transpose the planes hold.
+    direct: bool = False  # Uses find the planes themselves.
 
     @property
     def unit(self) -> int:

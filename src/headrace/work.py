@@ -9,6 +9,7 @@ class Work:
 
     dense: float = 0  # FLOPs
     grouped: float = 0
+    eight: float = 0  # dense or grouped, on 8-bit operands
     attention: float = 0
     traffic: float = 0  # bytes to and from the GPU's memory
     kernels: int = 0
@@ -29,5 +30,7 @@ class StageCost:
     choice: int = 0  # bytes of those that stay under recompute too
     recompute: Work | None = None  # where it differs from `forward`
     saving_only: Work | None = None  # where it differs from `recompute` when nothing reads the result
+    result: int = 0  # bytes of attention's result, which may stay too
+    from_result: Work | None = None  # `recompute`, where that has stayed
     sweeps: int = 1  # How often one use goes over the stage's weights.
     scores: int = 0  # bytes that it fills in an evaluation, which stay for the whole pass

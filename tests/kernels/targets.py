@@ -1,12 +1,14 @@
 """`python -m tests.kernels.targets CAPABILITY CASE...` compiles whole steps for a GPU that is not there.
 
-It prints each kernel's shared memory, and whether it fuses multiply-add, as JSON. It needs its own process, without
-Triton's interpreter.
+It prints each kernel's shared memory, whether it fuses multiply-add, and GEMMs' instructions, as JSON. It needs its own
+process, without Triton's interpreter.
 """
 
 import json
+import re
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -32,10 +34,16 @@ CASES = {
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
 }
+NEED_FP8 = {
+    "fp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "fp8"}),
+    "fp8 lora": (WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 2}, {"matmul": "fp8", "lora_rank": 16}),
+    "mxfp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "mxfp8"}),
+}
 
 
 def compile_steps(capability, cases):
     target, found = GPUTarget("cuda", capability, 32), {}
+    instructions = defaultdict(list)
     driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
@@ -44,9 +52,14 @@ def compile_steps(capability, cases):
         compiled = kernel.run(*arguments, grid=None, warmup=True, **keywords)
         shared = max(found.get(compiled.name, {}).get("shared", 0), compiled.metadata.shared)
         found[compiled.name] = {"shared": shared, "fuses": compiled.metadata.enable_fp_fusion}
+        if compiled.name in ("_grouped_product", "_band_gradient"):
+            products = set(re.findall(r"\b(?:tcgen05\.|wg)?mma[\w.:]*", compiled.asm["ptx"])) | set(
+                instructions[compiled.name]
+            )
+            found[compiled.name]["products"] = instructions[compiled.name] = sorted(products)
 
     machine = described_machine(load_hardware("h100"), 1)
-    for config, options in map(CASES.get, cases):
+    for config, options in map((CASES | NEED_FP8).get, cases):
         with tempfile.TemporaryDirectory() as folder, patch("headrace.train.start.this_machine", lambda *_: machine):
             Path(folder, "config.json").write_text(json.dumps(config))
             options = {"seq_len": 4096, "global_batch_size": 2, "micro_batch_size": 1} | options
@@ -56,4 +69,8 @@ def compile_steps(capability, cases):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_steps(int(sys.argv[1]), sys.argv[2:] or CASES)))
+    print(
+        json.dumps(
+            compile_steps(int(sys.argv[1]), sys.argv[2:] or CASES | (NEED_FP8 if int(sys.argv[1]) >= 89 else {}))
+        )
+    )

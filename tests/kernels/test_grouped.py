@@ -58,7 +58,7 @@ def test_grouped_products_with_biases(dtype, counts, inner, outer, tiles):
         (128, 64, 67),
         # FC1 and FC2 of Qwen3-30B-A3B
         *(pytest.param(2048, 1536, rank, marks=pytest.mark.gpu) for rank in (8, 5)),
-        *(pytest.param(768, 2048, rank, marks=pytest.mark.gpu) for rank in (8, 64)),
+        *(pytest.param(768, 2048, rank, marks=pytest.mark.gpu) for rank in (8, 16, 32, 64, 72)),
     ],
 )
 @pytest.mark.parametrize("picks", ["x", "dy"])
@@ -111,11 +111,14 @@ def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
     x, dy, gates = torch.randn(50, 72), torch.randn(used + 9, 264), torch.rand(used + 9)
     weight, biases = torch.randn(len(counts), 264, 72), torch.randn(len(counts), 264)
     dy[used:] = torch.nan
+    low, lift = torch.randn(used + 9, 8), torch.randn(len(counts), 8, 72)
     for operands, rest in [
-        ((x, weight.mT, offsets, tokens), (biases, gates)),
-        ((dy, weight, offsets, None), (None,) * 2),
+        ((x, weight.mT, offsets), (tokens, None, None, biases, gates)),
+        ((dy, weight, offsets), (None, low, lift, None, None)),
     ]:
-        assert_near(grouped_tma.product(*operands, *rest), grouped.grouped_product(*operands, None, None, *rest), used)
+        expected = grouped.grouped_product(*operands, *rest)
+        grouped_tma.product(*operands, ours := torch.full_like(expected, torch.nan), *rest)
+        assert_near(ours, expected, used)
     for left, right, picks in [(dy, x, (None, tokens)), (x, dy, (tokens, None))]:
         ours, expected = torch.full((2, len(counts), left.shape[1], right.shape[1]), torch.nan)
         grouped_tma.gradient(left, right, offsets, ours, False, *picks)

@@ -21,14 +21,26 @@ def capability(request):
     return request.param
 
 
-@pytest.fixture(scope="module")
-def compiled(capability):
+def compile_for(capability, *cases):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.targets", str(capability), *([] if EVERYTHING else ["qwen3"])]
+    command = [sys.executable, "-m", "tests.kernels.targets", str(capability), *cases]
     environment["PYTHONPATH"] = os.pathsep.join([str(ROOT / "src"), *sys.path])
     environment["TRITON_DEFAULT_FP_FUSION"] = "0"
     output = subprocess.run(command, cwd=ROOT, env=environment, check=True, stdout=subprocess.PIPE).stdout
     return json.loads(output.splitlines()[-1])
+
+
+@pytest.fixture(scope="module")
+def compiled(capability):
+    return compile_for(capability, *([] if EVERYTHING else ["qwen3"]))
+
+
+@pytest.mark.exhaustive
+def test_mxfp8_products_take_blackwells_block_scaled_instruction_and_no_other():
+    kernels = compile_for(100, "mxfp8")
+    for name in ("_grouped_product", "_band_gradient"):
+        (instruction,) = kernels[name]["products"]
+        assert instruction.startswith("tcgen05.mma") and "kind::mxf8f6f4.block_scale" in instruction
 
 
 def test_kernels_fuse_multiply_add_whatever_tritons_default_unless_they_opt_out(compiled):

@@ -5,14 +5,15 @@ import torch
 
 from headrace.kernels import adamw, embedding, loss, norm, rope, routing, swiglu
 from headrace.kernels.dispatch import twin
-from tests.kernels.twins import DEVICE, assert_agree, assert_near, both
+from headrace.kernels.scaled import Operand
+from tests.kernels.twins import DEVICE, assert_agree, assert_near, both, moved
 
 
 @pytest.mark.parametrize("shape", [(1, 8), (7, 200), (5, 2048)])
 def test_rms_norm(dtype, shape):
     x, dy, residual = torch.randn(3, *shape, dtype=dtype)
     weight = torch.randn(shape[1], dtype=dtype)
-    assert_agree(norm.rms_norm, x, weight, 1e-2)
+    assert_agree(norm.write_norm, x, weight, 1e-2, Operand(torch.zeros_like(x)), written=3)
     assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, residual)
     assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, None)
     assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, residual, False)
@@ -50,19 +51,22 @@ def test_swiglu(dtype, width, form):
     x, dy = torch.randn(11, form.inputs * width, dtype=dtype), torch.randn(11, width, dtype=dtype)
     x[0], x[1] = 0.5, -0.5  # On the limit itself, a gradient still passes.
     for gates, count, rows in ((None, None, 11), (torch.rand(11), torch.tensor([6], dtype=torch.int32), 6)):
-        assert_agree(swiglu.swiglu, x, gates, count, form, rows=rows)
-        for again in (False, True):
-            (found, ours), (expected, _) = both(swiglu.swiglu_backward, dy, x, gates, count, form, again)
-            assert_near(found, expected, rows)
-            assert_near(ours[0], swiglu.swiglu(x, gates, count, form) if again else dy, rows)
+        y, dx = Operand(torch.zeros_like(dy)), Operand(torch.zeros_like(x))
+        assert_agree(swiglu.write_swiglu, x, gates, count, form, y, rows=rows, written=4)
+        assert_agree(swiglu.swiglu_backward, dy, x, gates, count, form, dx, Operand(), rows=rows, written=5)
+
+        swiglu.write_swiglu(x, gates, count, form, y)
+        over, *arguments = (moved(each, DEVICE) for each in (dy, x, gates, count, form, dx))
+        twin(swiglu.swiglu_backward.__wrapped__)(over, *arguments, Operand(over))
+        assert_near(over, y.plain, rows)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_limit_of_swiglu_hides_no_nan():
     x = torch.zeros(2, 600)
     x[0, 0] = x[1, 300] = torch.nan
-    (actual, _), _ = both(swiglu.swiglu, x, None, None, swiglu.Activation(limit=0.5))
-    assert actual[:, 0].isnan().all()
+    (_, ours), _ = both(swiglu.write_swiglu, x, None, None, swiglu.Activation(limit=0.5), Operand(torch.zeros(2, 300)))
+    assert ours[4].plain[:, 0].isnan().all()
 
 
 def some_routing(logits, rule, selection=None, given=None):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels import streams
+from headrace.kernels import seen, streams
 from headrace.kernels.pooling import find_spans
 from headrace.kernels.shared_keys import Reach, choose_entries
 from tests.kernels.twins import assert_agree
@@ -35,3 +35,14 @@ def test_tied_entries_are_chosen_earliest_first_wherever_the_document_lies(befor
     reach, zeros = Reach(positions[None], 8, 4, ends), torch.zeros(64, 2, 8, device=device)
     (chosen,) = choose_entries(zeros, zeros[..., 0], zeros[: len(ends), 0], reach, 3)
     assert (ends[chosen[-1].long()] - before).tolist() == [3, 7, 11]
+
+
+@pytest.mark.parametrize(("entries", "chosen"), [(0, False), (150, False), (24, True)])
+def test_the_softmax_over_what_is_seen(dtype, entries, chosen):
+    positions, heads = torch.tensor([300, 301, 0, 1, 2], dtype=torch.int32), 11
+    ends = torch.arange(entries).mul(3).where(torch.rand(entries) > 0.2, -1)
+    allowed = torch.rand(5, entries) > 0.5 if chosen else None
+    sight = seen.Sight(positions, ends, allowed, first_query=340, first_token=324, near=21, window=9)
+    (scores, dp), sinks = torch.randn(2, 5 * heads, 32 + entries) * 3, torch.randn(heads)
+    assert_agree(seen.softmax_seen, scores, sinks, sight, 0.7, dtype)
+    assert_agree(seen.softmax_seen_backward, scores, dp, sinks, sight, 0.7, dtype, torch.zeros(5, heads), written=6)

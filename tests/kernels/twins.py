@@ -38,4 +38,4 @@ def assert_agree(kernel, *arguments, rows=None, written=None):
     (actual, ours), (expected, theirs) = both(kernel, *arguments)
     assert_near(actual, expected, rows)
     if written is not None:
-        assert_near(ours[written], theirs[written])
+        assert_near(ours[written], theirs[written], rows)

@@ -64,7 +64,7 @@ def test_plan_leaves_room_for_an_all_to_all_on_eight_gpus(capsys):
 
 
 def cuda_with(free, integrated=0):
-    properties = SimpleNamespace(is_integrated=integrated)
+    properties = SimpleNamespace(is_integrated=integrated, major=9, minor=0)
     answers = {"get_device_name": "NVIDIA H100", "get_device_properties": properties, "empty_cache": None}
     answers |= {"memory_reserved": 0, "memory_allocated": 0}
     stand_ins = {name: lambda *_, answer=answer: answer for name, answer in answers.items()}

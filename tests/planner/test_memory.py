@@ -5,16 +5,16 @@ import json
 import math
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
+from headrace.kernels.attention import Packing
 from headrace.model.build import build_model
 from headrace.model.families import describe
-from headrace.model.stage import Gradient
+from headrace.model.stage import Batch, Gradient
 from headrace.planner.machine import described_machine
 from headrace.runtime.totals import Totals
 from headrace.schedule.hardware import load_hardware
@@ -47,6 +47,12 @@ CASES = {
     "mtp": (MOONLIGHT, {"mtp_loss_weight": 0.1, "offload": True, "recompute": True, "global_batch_size": 24}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config, {"lora_rank": 8, "weight_format": "mxfp8", "micro_batch_size": 4}),
     "v4": (V4, {"global_batch_size": 1, "recompute": False, "optimizer_state": "bf16"}),
+    "fp8": (SLICE, {"matmul": "fp8", "micro_batch_size": 4, **BF16}),
+    "fp8, lora": (WORKLOADS["gpt-oss"].config, {"matmul": "fp8", "lora_rank": 8, "micro_batch_size": 4}),
+    "some recompute": (
+        SLICE | {"num_hidden_layers": 8},
+        {"lora_rank": 8, "gpu_memory": "21GiB", "micro_batch_size": 4},
+    ),
     "resident": (SLICE, {"micro_batch_size": 2}),
     "one micro-batch": (WORKLOADS["small-batch"].config | {"num_hidden_layers": 6}, {"global_batch_size": 1}),
     "lora": (
@@ -65,7 +71,8 @@ def test_the_whole_vocabulary_at_32k_tokens_takes_under_2_gib_beside_its_weights
     weights = {role: torch.randn(x.shape, device=device).bfloat16() * 0.02 for role, x in stage.weights.items()}
     gradients = {role: Gradient(torch.empty_like(x), accumulate=False) for role, x in weights.items()}
     targets, hidden = torch.randint(151936, (32768,), device=device).int(), torch.randn(32768, 2048, device=device)
-    batch = SimpleNamespace(targets=targets, target_weight=torch.ones(1, device=device))
+    one, grid = torch.ones(1, device=device), targets[None]
+    batch = Batch(targets, targets, grid, grid, one, one, one, Packing(len(targets), one_per_row=True))
     flow, tally = {"hidden": hidden.bfloat16()}, Totals.zeros(spec, 1, device).tally
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -43,8 +43,9 @@ def test_with_room_for_all_nothing_is_offloaded_or_recomputed():
 
 
 def test_smaller_micro_batches_and_recompute_come_before_the_host():
-    smaller, recomputed = choose(70, global_batch_size=8), choose(70, global_batch_size=8, micro_batch_size=4)
-    assert smaller.rows < 4 and not smaller.recompute and not smaller.placement.offloads
+    assert not choose(70, global_batch_size=8).placement.offloads
+    smaller, recomputed = (choose(70, global_batch_size=8, **x) for x in ({"recompute": False}, {"micro_batch_size": 4}))
+    assert smaller.rows < 4 and not smaller.placement.offloads
     assert recomputed.recompute and not recomputed.placement.offloads
 
 
@@ -127,3 +128,15 @@ def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
 def test_the_gpu_is_filled_also_where_the_layers_inputs_come_last(gpu):
     choice = choose(gpu, global_batch_size=256, micro_batch_size=8, lora_rank=8)
     assert choice.memory.weights > 4 * GIB or choice.gpu_bytes > (gpu - 2) * GIB
+
+
+def test_recompute_keeps_attentions_results_first_and_then_the_last_layers():
+    options = {"lora_rank": 8, "micro_batch_size": 4, "offload": False}
+    choices = [choice for gpu in range(24, 38) if (choice := choose(gpu / 2, **options)) and choice.recompute]
+    counts = [(len(x.spared.results), len(x.spared.blocks)) for x in choices]
+    assert counts == sorted(counts) and any(0 < results < 6 for results, _ in counts) and counts[-1][1] > 2
+    for choice in choices:
+        verify(choice.plan)
+        assert not choice.spared.blocks or len(choice.spared.results) == 6
+        assert sorted(choice.spared.blocks) == list(range(7 - len(choice.spared.blocks), 7))
+    assert choose(18, recompute=True, **options).recomputes_all

@@ -147,13 +147,14 @@ class Data:
             writer.append("documents_per_row", rows.documents_per_row)
             unread = f". Not read: {', '.join(f'`{name}`' for name in self.corpus.unread)}" * bool(self.corpus.unread)
             facts: dict[str, Any] = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
+            facts["most_targets"] = rows.most_targets
             facts["losses"] = {"warnings": fit.losses, "examples": self._too_long(fit, seq_len)}
             writer.finish(facts | {"notes": fit.notes, "warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
             return name
 
         archive = self.cache.fetch(lambda: name, write)
         documents, facts = self.corpus.documents(archive.array("spans", SPAN)), archive.facts
-        measured = facts["digest"], facts["summary"]
+        measured = facts["digest"], facts["summary"], facts["most_targets"]
         rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
         rows.notes = self._passed_over.sentences() + self.corpus.notes + facts["notes"]
         rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"] + self._leaks * held

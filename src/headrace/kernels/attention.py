@@ -19,6 +19,7 @@ class Packing:
 
     longest: int  # tokens in the longest document
     one_per_row: bool
+    targets: int | None = None  # the most in a row
 
 
 def choose_backend(

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from headrace.kernels import norm, swiglu
+from headrace.kernels.rope import norm_rope
+from headrace.kernels.scaled import Operand
 
 
 class RMSNorm(torch.autograd.Function):
@@ -26,27 +28,33 @@ class SwiGLU(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, form: swiglu.Activation) -> Tensor:
         ctx.save_for_backward(x)
         ctx.form = form
-        return swiglu.swiglu(x, form=form)
+        swiglu.write_swiglu(x, None, None, form, Operand(y := x.new_empty(len(x), x.shape[1] // form.inputs)))
+        return y
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None]:
-        return swiglu.swiglu_backward(dy[0].contiguous(), ctx.saved_tensors[0], form=ctx.form)[0], None
+        (x,) = ctx.saved_tensors
+        swiglu.swiglu_backward(
+            dy[0].contiguous(), x, None, None, ctx.form, Operand(dx := torch.empty_like(x)), Operand()
+        )
+        return dx, None
 
 
-def _turn(x: Tensor, turns: Tensor) -> Tensor:
-    kept = x.shape[-1] - 2 * turns.shape[-1]
-    pairs = torch.view_as_complex(x[..., kept:].float().contiguous().unflatten(-1, (-1, 2)))
-    return torch.cat([x[..., :kept], torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)], -1)
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    ends = x.detach().view(len(x), -1, x.shape[-1])[..., x.shape[-1] - 2 * cos.shape[1] :]
+    ends.copy_(norm_rope(ends, None, cos, sin, 0.0, None, interleaved=True))
+    return x.detach()
 
 
 class Turn(torch.autograd.Function):
-    """Autograd's own backward would fill a tensor of the heads' size for each of the two slices."""
+    """RoPE on the neighbouring pairs that end each head, in place. Nothing else may need x, or the result's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, turns: Tensor) -> Tensor:
-        ctx.turns = turns
-        return _turn(x, turns)
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return _turn(x, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None]:
-        return _turn(dy[0], ctx.turns.conj()), None
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.angles
+        return _turn(dy[0].contiguous(), cos, -sin), None, None

@@ -1,17 +1,20 @@
 """From values to the planes of a narrow format, and back. Planes are flat uint8, and hold whole rows.
 
-MXFP8 has its own kernels, since a trained weight is quantised in every step. The others are quantised once at most.
+MXFP8 and FP8 rows have their own kernels, since a trained weight is quantised in every step. The others are quantised
+once at most.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.formats import FP8, INT4, MXFP4, MXFP8, NVFP4, Format, Narrow
+from headrace.formats import FP8, FP8_ROWS, INT4, MXFP4, MXFP8, NVFP4, Format, Narrow
 from headrace.kernels import mxfp8
 from headrace.kernels.dispatch import kernel
+from headrace.kernels.scaled import E4M3, Scaled, write_scaled
 
 _CHUNK = 1 << 18  # elements; it keeps the reference's temporaries in the cache
 _E4M3 = torch.finfo(torch.float8_e4m3fn)
@@ -67,10 +70,21 @@ def _planes(rows: Tensor, form: Narrow) -> list[Tensor]:
     return [(blocks / scales).to(torch.float8_e4m3fn).flatten(1)[:, : form.width], scales]
 
 
+def as_scaled(format: Format, shape: Sequence[int], planes: Sequence[Tensor], dtype: torch.dtype) -> Scaled:
+    """The first elements of the planes of MXFP8 or FP8 rows, as an operand of that shape."""
+    rows, (codes, scales), each = math.prod(shape[:-1]), planes, format.row_bytes(shape[-1])["block_scales"]
+    scales = scales[: rows * each].view(torch.float32 if format is FP8_ROWS else torch.uint8)
+    return Scaled(codes[: rows * shape[-1]].view(E4M3).view(shape), scales.view(*shape[:-1], -1), dtype)
+
+
 def quantize(values: Tensor, form: Narrow, planes: Sequence[Tensor]) -> None:
     """`values` are flat, and whole repeats of `form`, in the order of the weight."""
     if form.format is MXFP8:
         mxfp8.quantize(values, form.width, *planes)
+        return
+    if form.format is FP8_ROWS:
+        rows = values.view(-1, form.width)
+        write_scaled(rows, as_scaled(FP8_ROWS, rows.shape, planes, values.dtype))
         return
     rows = values.view(-1, form.width, sum(form.parts)).mT if form.transposed else values
     for plane, found in zip(planes, _planes(rows.reshape(-1, form.width), form), strict=True):
@@ -81,6 +95,8 @@ def expand(out: Tensor, format: Format, width: int, planes: Sequence[Tensor]) ->
     """In the order of the planes. The product of code and scale is taken in fp32, and rounded once."""
     if format is MXFP8:
         mxfp8.expand(out, width, *planes)
+    elif format is FP8_ROWS:
+        out.copy_(as_scaled(format, (len(out) // width, width), planes, out.dtype).expanded().flatten())
     else:
         expand_blocks(out, format, width, *planes)
 

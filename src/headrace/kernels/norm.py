@@ -5,6 +5,7 @@ from torch import Tensor
 
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.pullback import vjp
+from headrace.kernels.scaled import Operand
 
 
 def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -13,9 +14,14 @@ def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @kernel
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def write_norm(x: Tensor, weight: Tensor, eps: float, y: Operand) -> None:
     """x [T, H], weight [H]."""
-    return normalize(x.float(), weight.float(), eps).to(x.dtype)
+    y.write(normalize(x.float(), weight.float(), eps))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    write_norm(x, weight, eps, Operand(y := torch.empty_like(x)))
+    return y
 
 
 @kernel

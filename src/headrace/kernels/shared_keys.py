@@ -13,8 +13,10 @@ from torch import Tensor
 
 from headrace.kernels.dense import accumulate_product, product_fp32
 from headrace.kernels.pooling import ALIGNMENT
+from headrace.kernels.seen import Sight, softmax_seen, softmax_seen_backward
 
 QUERIES = 256
+_KEY_ALIGNMENT = 16  # Rows of scores then load as whole vectors.
 
 
 class Chunk(NamedTuple):
@@ -47,22 +49,14 @@ class Reach:
                     entries = slice(row // step * ALIGNMENT, -(-stop // step) * ALIGNMENT)
                 yield Chunk(slice(start, stop), slice(max(start - back, row), stop), entries)
 
-    def _range(self, part: slice) -> Tensor:
-        return torch.arange(part.start, part.stop, device=self.positions.device)
-
-    def _distances(self, chunk: Chunk, keys: Tensor) -> tuple[Tensor, Tensor]:
-        """From each query back to each key, and to the start of its document."""
-        return self._range(chunk.queries)[:, None] - keys, self.positions.flatten()[chunk.queries, None]
-
-    def hidden_tokens(self, chunk: Chunk) -> Tensor:
-        distance, most = self._distances(chunk, self._range(chunk.tokens))
-        return (distance < 0) | (distance > most.clamp(max=self.window - 1))
-
-    def hidden_entries(self, chunk: Chunk, chosen: Tensor | None = None) -> Tensor:
-        assert self.ends is not None
-        distance, most = self._distances(chunk, self.ends[chunk.entries])
-        hidden = (distance < 0) | (distance > most)
-        return hidden if chosen is None else hidden | torch.ones_like(hidden).scatter_(1, chosen.long(), False)
+    def sight(self, chunk: Chunk, chosen: Tensor | None = None) -> Sight:
+        positions = self.positions.flatten()[chunk.queries]
+        ends = positions[:0] if self.ends is None else self.ends[chunk.entries]
+        allowed = None
+        if chosen is not None:
+            allowed = positions.new_zeros(len(positions), len(ends), dtype=torch.bool).scatter_(1, chosen.long(), True)
+        near = chunk.tokens.stop - chunk.tokens.start
+        return Sight(positions, ends, allowed, chunk.queries.start, chunk.tokens.start, near, self.window)
 
 
 def choose_entries(q: Tensor, head_weights: Tensor, keys: Tensor, reach: Reach, top_k: int) -> Choice:
@@ -76,27 +70,21 @@ def choose_entries(q: Tensor, head_weights: Tensor, keys: Tensor, reach: Reach, 
         scores = product_fp32(q[chunk.queries].flatten(0, 1), candidates.T).relu_().unflatten(0, (-1, q.shape[1]))
         scores = scores.mul_(head_weights[chunk.queries, :, None]).sum(1)
         # Scores of exactly 0 can tie, and `topk` would settle that by where the document lies in its row.
-        order = scores.masked_fill_(reach.hidden_entries(chunk), -torch.inf).argsort(descending=True, stable=True)
+        order = scores.masked_fill_(~reach.sight(chunk).entries(), -torch.inf).argsort(descending=True, stable=True)
         choice.append(order[:, :top_k].to(torch.int16 if len(candidates) <= 1 << 15 else torch.int32))
     return choice
 
 
-def _probabilities(
-    q: Tensor, tokens: Tensor, entries: Tensor, sinks: Tensor, reach: Reach, choice: Choice | None, scale: float
-) -> Iterator[tuple[Chunk, Tensor, Tensor]]:
-    """Each chunk, its keys [K, D], and fp32 probabilities [queries * heads, K]. The last key is 0: the sink."""
-    zeros = tokens.new_zeros(ALIGNMENT, tokens.shape[1])
-    filler = torch.ones(1, ALIGNMENT, dtype=torch.bool, device=q.device)
+def _scores(
+    q: Tensor, tokens: Tensor, entries: Tensor, reach: Reach, choice: Choice | None
+) -> Iterator[tuple[Chunk, Sight, Tensor, Tensor]]:
+    """Each chunk, what it sees, its keys [K, D], and their products with its heads [queries * heads, K] in fp32."""
+    zeros = tokens.new_zeros(_KEY_ALIGNMENT, tokens.shape[1])
     for index, chunk in enumerate(reach.chunks()):
-        queries, keys = q[chunk.queries], torch.cat([tokens[chunk.tokens], entries[chunk.entries], zeros])
-        hidden = [reach.hidden_tokens(chunk), filler.expand(len(queries), -1)]
-        if reach.rate:
-            hidden.insert(1, reach.hidden_entries(chunk, choice[index] if choice else None))
-        scores = q.new_empty(*queries.shape[:2], len(keys), dtype=torch.float32)
-        accumulate_product(queries.flatten(0, 1), keys.T, scores.flatten(0, 1), accumulate=False, scale=scale)
-        scores.masked_fill_(torch.cat(hidden, 1)[:, None], -torch.inf)[..., -1].copy_(sinks)
-        scores = scores.flatten(0, 1).softmax(1)
-        yield chunk, keys, scores
+        parts = [tokens[chunk.tokens], entries[chunk.entries]]
+        keys = torch.cat([*parts, zeros[: -sum(map(len, parts)) % _KEY_ALIGNMENT]])
+        sight = reach.sight(chunk, choice[index] if choice else None)
+        yield chunk, sight, keys, product_fp32(q[chunk.queries].flatten(0, 1), keys.T)
 
 
 class SharedKeyAttention(torch.autograd.Function):
@@ -115,25 +103,26 @@ class SharedKeyAttention(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(q, tokens, entries, sinks)
         ctx.settings, out = (reach, choice, scale), q.new_empty(q.shape)
-        for chunk, keys, p in _probabilities(q, tokens, entries, sinks, reach, choice, scale):
-            accumulate_product(p.to(q.dtype), keys, out[chunk.queries].flatten(0, 1), accumulate=False)
+        for chunk, sight, keys, scores in _scores(q, tokens, entries, reach, choice):
+            p = softmax_seen(scores, sinks, sight, scale, q.dtype)
+            accumulate_product(p, keys, out[chunk.queries].flatten(0, 1), accumulate=False)
+            del scores, p
         return out
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
         (q, tokens, entries, sinks), (reach, choice, scale) = ctx.saved_tensors, ctx.settings
-        dq = q.new_empty(q.shape)
-        dtokens, dentries, dsinks = (torch.zeros_like(x, dtype=torch.float32) for x in (tokens, entries, sinks))
-        for chunk, keys, p in _probabilities(q, tokens, entries, sinks, reach, choice, scale):
+        dq, dsinks = q.new_empty(q.shape), sinks.new_empty(q.shape[:2])
+        dtokens, dentries = (torch.zeros_like(x, dtype=torch.float32) for x in (tokens, entries))
+        for chunk, sight, keys, scores in _scores(q, tokens, entries, reach, choice):
             dout = dy[0][chunk.queries].flatten(0, 1)
-            dscores = product_fp32(dout, keys.T).mul_(p)
-            dscores.addcmul_(p, dscores.sum(1, keepdim=True), value=-1)
-            dsinks += dscores[:, -1].unflatten(0, (-1, len(sinks))).sum(0)
-            dscores = dscores.to(q.dtype)
+            p, dscores = softmax_seen_backward(
+                scores, product_fp32(dout, keys.T), sinks, sight, scale, q.dtype, dsinks[chunk.queries]
+            )
             accumulate_product(dscores, keys, dq[chunk.queries].flatten(0, 1), accumulate=False, scale=scale)
-            dkeys = product_fp32(p.to(q.dtype).T, dout)
+            dkeys = product_fp32(p.T, dout)
             accumulate_product(dscores.T, q[chunk.queries].flatten(0, 1), dkeys, accumulate=True, scale=scale)
-            near = chunk.tokens.stop - chunk.tokens.start
-            dtokens[chunk.tokens].add_(dkeys[:near])
-            dentries[chunk.entries].add_(dkeys[near:-ALIGNMENT])
-        return dq, dtokens.to(q.dtype), dentries.to(q.dtype), dsinks, None, None, None
+            dtokens[chunk.tokens].add_(dkeys[: sight.near])
+            dentries[chunk.entries].add_(dkeys[sight.near :][: len(sight.ends)])
+            del scores, p, dscores
+        return dq, dtokens.to(q.dtype), dentries.to(q.dtype), dsinks.sum(0), None, None, None

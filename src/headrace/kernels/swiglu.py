@@ -13,6 +13,7 @@ from torch.nn.functional import gelu, silu
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.limits import clamp
 from headrace.kernels.pullback import vjp
+from headrace.kernels.scaled import Operand
 
 
 class Activation(NamedTuple):
@@ -47,24 +48,19 @@ def _activate(x: Tensor, gates: Tensor, form: Activation) -> Tensor:
 
 
 @kernel
-def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN) -> Tensor:
+def write_swiglu(x: Tensor, gates: Tensor | None, count: Tensor | None, form: Activation, y: Operand) -> None:
     """x [A, form.inputs * I] and gates [A] give [A, I]. Rows from `count` [1] on are undefined."""
-    return _activate(x.float(), x.new_ones(len(x)) if gates is None else gates, form).to(x.dtype)
+    y.write(_activate(x.float(), x.new_ones(len(x)) if gates is None else gates, form))
 
 
 @kernel
 def swiglu_backward(
-    dy: Tensor,
-    x: Tensor,
-    gates: Tensor | None = None,
-    count: Tensor | None = None,
-    form: Activation = PLAIN,
-    again: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """The gradients of x and (in fp32) of the gates. With `again`, the forward's result overwrites dy."""
+    dy: Tensor, x: Tensor, gates: Tensor | None, count: Tensor | None, form: Activation, dx: Operand, y: Operand
+) -> Tensor:
+    """Writes the gradient of x and the forward's result, which may overwrite dy. Returns that of the gates, in fp32."""
     gates = x.new_ones(len(x)).float() if gates is None else gates
-    y, pullback = vjp(partial(_activate, form=form), x.float(), gates)
-    dx, dgates = pullback(dy.float())
-    if again:
-        dy.copy_(y.detach())
-    return dx.to(x.dtype), dgates
+    again, pullback = vjp(partial(_activate, form=form), x.float(), gates)
+    found, dgates = pullback(dy.float())
+    dx.write(found)
+    y.write(again.detach())
+    return dgates

@@ -113,12 +113,13 @@ def _centred(weight: Weight) -> Weight:
 
 
 def _for_the_run(weight: Weight, tuning: Tuning, lora: Lora | None, narrowing: Narrowing) -> Weight:
-    """The one place that decides what is frozen, what is adapted and what is held in a narrower format."""
+    """The one place that decides what is frozen, what is adapted and what is held or multiplied in a narrower format."""
     weight = replace(weight, frozen=weight.frozen or tuning.freezes(weight))
     return replace(
         weight,
         frozen=weight.frozen or lora is not None,
         narrow=narrowing(weight),
+        matmul=narrowing.matmul_of(weight),
         adapter=tuning.adapter_of(weight, lora) if lora else None,
         rows=tuning.rows_of(weight) if lora else None,
     )

@@ -4,6 +4,7 @@ Forward, `low` is scale * x @ A.T, and the result gains low @ B.T. Backward, `dl
 gradient gains dlow @ A. With the scale in these two, the gradients of B and A are just dy.T @ low and dlow.T @ x.
 The small term is written first and the large product adds to it, so their sum is rounded once.
 Dropout zeroes elements of the x that an adapter sees, and its scale makes up for them. Backward draws the mask again.
+Beside an 8-bit product, the adapter takes its operands unquantised.
 """
 
 from collections.abc import Iterable
@@ -16,10 +17,11 @@ from headrace.kernels.bias import bias_gradient
 from headrace.kernels.dense import accumulate_product, add_product, product, product_fp32, project, sum_with_product
 from headrace.kernels.grouped import grouped_gradient, grouped_product, thin_gradient, thin_product
 from headrace.kernels.noise import dropped, make_key
-from headrace.model.sizes import Sizes
+from headrace.kernels.scaled import Operand, Scaled
+from headrace.kernels.scaled_products import scaled_gradient, scaled_product
+from headrace.model.operands import Slots, plain, scaled, scaled_weight
 from headrace.model.stage import Batch, Gradients, Weights
 from headrace.model.weight import Adapter, Weight
-from headrace.work import Work
 
 
 class Lows(dict[str, Tensor]):
@@ -59,7 +61,7 @@ def _diagonal(weight: Weight, adapter: Adapter, weights: Weights) -> Tensor:
     return torch.block_diag(*blocks)
 
 
-def _scaled(x: Tensor, thin: Tensor, scale: float) -> Tensor:
+def _thin(x: Tensor, thin: Tensor, scale: float) -> Tensor:
     out = x.new_empty(len(x), thin.shape[1])
     accumulate_product(x, thin, out, accumulate=False, scale=scale)
     return out
@@ -69,27 +71,51 @@ def _bands(weight: Weight, x: Tensor, values: Tensor, y: Tensor) -> Iterable[tup
     return zip(x.chunk(weight.groups, 1), values.chunk(weight.groups), y.chunk(weight.groups, 1), strict=True)
 
 
+def _scaled_dense(
+    weight: Weight, weights: Weights, x: Scaled, over_rows: bool, low: Tensor | None, lift: Tensor | None
+) -> Tensor:
+    stack, thin = scaled_weight(weight, weights, x), (low, None if lift is None else lift[None])
+    return scaled_product(Slots.whole(x).offsets, x, stack, over_rows, None, *thin)
+
+
 def dense(
-    weight: Weight, weights: Weights, x: Tensor, lows: Lows, onto: Tensor | None = None, scale: float = 1.0
+    weight: Weight, weights: Weights, x: Tensor | Operand, lows: Lows, onto: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
     """The projection of x; or `onto` plus `scale` times that."""
-    values, bias = weights[weight.role], weights.get(f"{weight.role}_bias")
+    values, bias, low, lift = weights[weight.role], weights.get(f"{weight.role}_bias"), None, None
     if adapter := weight.adapter:
         drop = Dropout.of(weight, lows.batch)
-        low = lows[weight.role] = _scaled(drop(x), weights[adapter.a.role].T, drop.scale)
-        y = add_product(project(low, _diagonal(weight, adapter, weights)), x, values.T)
+        low = lows[weight.role] = _thin(drop(plain(x)), weights[adapter.a.role].T, drop.scale)
+        lift = _diagonal(weight, adapter, weights).T
+    if weight.matmul:
+        y = _scaled_dense(weight, weights, scaled(weight, x), False, low, lift)
+    elif low is not None and lift is not None:
+        y = add_product(product(low, lift), plain(x), values.T)
     elif weight.groups > 1:
-        y = x.new_empty(len(x), len(values))
-        for inputs, band, outputs in _bands(weight, x, values, y):
+        y = values.new_empty(len(plain(x)), len(values))
+        for inputs, band, outputs in _bands(weight, plain(x), values, y):
             accumulate_product(inputs, band.T, outputs, accumulate=False)
     elif onto is None:
-        return project(x, values, bias)
+        return project(plain(x), values, bias)
     else:
-        y = sum_with_product(onto, x, values.T, scale)
+        y = sum_with_product(onto, plain(x), values.T, scale)
         return y if bias is None else y.add_(bias, alpha=scale)
     if bias is not None:
         y.add_(bias)
     return y if onto is None else torch.add(onto, y, alpha=scale, out=y)
+
+
+def _adapter_backward(
+    weight: Weight, adapter: Adapter, weights: Weights, gradients: Gradients, dy: Tensor, x: Tensor, lows: Lows
+) -> tuple[Tensor, Dropout]:
+    """Adds the adapter's gradients, and returns `dlow`."""
+    drop = Dropout.of(weight, lows.batch)
+    dlow = _thin(dy, _diagonal(weight, adapter, weights), drop.scale)
+    gradients[adapter.a.role].add_product(dlow.T, drop(x))
+    stacked = product_fp32(dy.T, lows[weight.role]).split(list(weight.sides[0]))
+    bands = [band for number, band in enumerate(stacked) if number not in adapter.skipped]
+    gradients[adapter.b.role].add(torch.cat([band.split(adapter.rank, 1)[n] for n, band in enumerate(bands)]))
+    return dlow, drop
 
 
 def dense_backward(
@@ -97,28 +123,33 @@ def dense_backward(
     weights: Weights,
     gradients: Gradients,
     dy: Tensor,
-    x: Tensor | None,
+    x: Tensor | Operand | None,
     lows: Lows,
     dx: Tensor | None = None,
 ) -> Tensor:
     """The gradient of x, which is needed only if something is trained. `dx` has that of its other uses."""
-    values = weights[weight.role]
-    if gradient := gradients.get(weight.role):
-        assert x is not None
-        for inputs, band, doutputs in _bands(weight, x, gradient.buffer, dy):
+    values, eight = weights[weight.role], scaled(weight, dy) if weight.matmul else None
+    if (gradient := gradients.get(weight.role)) and eight:
+        scaled_gradient(
+            Slots.whole(eight).offsets, eight, scaled(weight, x), gradient.buffer[None], gradient.accumulate
+        )
+    elif gradient:
+        for inputs, band, doutputs in _bands(weight, plain(x), gradient.buffer, dy):
             accumulate_product(doutputs.T, inputs, band, gradient.accumulate)
     if gradient := gradients.get(f"{weight.role}_bias"):
         gradient.add(dy.sum(0, dtype=torch.float32))
 
     if adapter := weight.adapter:
-        assert x is not None
-        drop = Dropout.of(weight, lows.batch)
-        dlow = _scaled(dy, _diagonal(weight, adapter, weights), drop.scale)
-        gradients[adapter.a.role].add_product(dlow.T, drop(x))
-        stacked = product_fp32(dy.T, lows[weight.role]).split(list(weight.sides[0]))
-        bands = [band for number, band in enumerate(stacked) if number not in adapter.skipped]
-        gradients[adapter.b.role].add(torch.cat([band.split(adapter.rank, 1)[n] for n, band in enumerate(bands)]))
-        own = add_product(drop(product(dlow, weights[adapter.a.role])), dy, values)
+        dlow, drop = _adapter_backward(weight, adapter, weights, gradients, dy, plain(x), lows)
+        lift = weights[adapter.a.role]
+        if eight is None:
+            own = add_product(drop(product(dlow, lift)), dy, values)
+        elif drop.mask is None:
+            own = _scaled_dense(weight, weights, eight, True, dlow, lift)
+        else:
+            own = _scaled_dense(weight, weights, eight, True, None, None).add_(drop(product(dlow, lift)))
+    elif eight:
+        own = _scaled_dense(weight, weights, eight, True, None, None)
     elif weight.groups > 1:
         own = dy.new_empty(len(dy), weight.groups * values.shape[1])
         for dinputs, band, doutputs in _bands(weight, own, values, dy):
@@ -128,23 +159,18 @@ def dense_backward(
     return own if dx is None else dx.add_(own)
 
 
-class Slots(NamedTuple):
-    """Rows for the experts: those of `values` that `tokens` picks, or all. Expert e's start at offsets[e]."""
-
-    values: Tensor
-    offsets: Tensor
-    tokens: Tensor | None = None
-
-
-def _matrices(weight: Weight, weights: Weights) -> Tensor:
-    """[E, out, in]"""
-    return weights[weight.role].mT if weight.transposed else weights[weight.role]
+def _by_experts(weight: Weight, weights: Weights, x: Slots, backward: bool, *more: Tensor | None) -> Tensor:
+    """`more` are the adapter's operands, and then the bias's."""
+    over_rows, values = weight.transposed != backward, weights[weight.role]
+    if eight := x.values.scaled:
+        return scaled_product(x.offsets, eight, scaled_weight(weight, weights, eight), over_rows, x.tokens, *more)
+    return grouped_product(plain(x.values), values if over_rows else values.mT, x.offsets, x.tokens, *more)
 
 
 def grouped_low(weight: Weight, weights: Weights, x: Slots) -> Tensor | None:
     if weight.adapter is None:
         return None
-    return thin_product(x.values, weights[weight.adapter.a.role].mT, x.offsets, x.tokens, weight.adapter.scale)
+    return thin_product(plain(x.values), weights[weight.adapter.a.role].mT, x.offsets, x.tokens, weight.adapter.scale)
 
 
 def grouped(weight: Weight, weights: Weights, x: Slots, gates: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -152,16 +178,16 @@ def grouped(weight: Weight, weights: Weights, x: Slots, gates: Tensor | None = N
     low = grouped_low(weight, weights, x)
     lift = weights[weight.adapter.b.role].mT if weight.adapter else None
     bias = (weights[f"{weight.role}_bias"], gates) if f"{weight.role}_bias" in weights else ()
-    return grouped_product(x.values, _matrices(weight, weights).mT, x.offsets, x.tokens, low, lift, *bias), low
+    return _by_experts(weight, weights, x, False, low, lift, *bias), low
 
 
 def grouped_backward(weight: Weight, weights: Weights, dy: Slots) -> tuple[Tensor, Tensor | None]:
     """The gradient of each slot's input, and `dlow`."""
     dlow = lift = None
     if adapter := weight.adapter:
-        dlow = thin_product(dy.values, weights[adapter.b.role], dy.offsets, dy.tokens, adapter.scale)
+        dlow = thin_product(plain(dy.values), weights[adapter.b.role], dy.offsets, dy.tokens, adapter.scale)
         lift = weights[adapter.a.role]
-    return grouped_product(dy.values, _matrices(weight, weights), dy.offsets, dy.tokens, dlow, lift), dlow
+    return _by_experts(weight, weights, dy, True, dlow, lift), dlow
 
 
 def add_grouped_gradients(
@@ -176,42 +202,15 @@ def add_grouped_gradients(
     offsets = x.offsets
     if own := gradients.get(weight.role):
         left, right = (x, dy) if weight.transposed else (dy, x)
-        grouped_gradient(left.values, right.values, offsets, own.buffer, own.accumulate, left.tokens, right.tokens)
+        rest = (own.buffer, own.accumulate, left.tokens, right.tokens)
+        if weight.matmul:
+            scaled_gradient(offsets, scaled(weight, left.values), scaled(weight, right.values), *rest)
+        else:
+            grouped_gradient(plain(left.values), plain(right.values), offsets, *rest)
     if bias := gradients.get(f"{weight.role}_bias"):
-        bias_gradient(dy.values, offsets, bias.buffer, bias.accumulate, dy.tokens, gates)
+        bias_gradient(plain(dy.values), offsets, bias.buffer, bias.accumulate, dy.tokens, gates)
     if adapter := weight.adapter:
         assert dlow is not None and low is not None
         a, b = gradients[adapter.a.role], gradients[adapter.b.role]
-        thin_gradient(dlow, x.values, offsets, a.buffer, a.accumulate, None, x.tokens)
-        thin_gradient(dy.values, low, offsets, b.buffer, b.accumulate, dy.tokens, None)
-
-
-class Products(NamedTuple):
-    forward: Work
-    backward: Work
-
-
-def cost_of_products(weights: Iterable[Weight], sizes: Sizes) -> Products:
-    """Of taking each token through each matrix, and each slot through its expert. Other weights count nothing."""
-    weights = list(weights)
-    thin = {x.role for weight in weights if weight.adapter for x in (weight.adapter.a, weight.adapter.b)}
-    forward = backward = Work()
-    for weight in weights:
-        if weight.kind not in ("matrix", "table", "experts") or weight.role in thin:
-            continue
-        routed = weight.kind == "experts"
-        rows = sizes.filled if routed else sizes.tokens
-        flops = 2 * rows * weight.shape[-2] * weight.shape[-1]
-        product = Work(grouped=flops) if routed else Work(dense=flops)
-        forward += product
-        backward += product if weight.frozen else product + product
-        if adapter := weight.adapter:
-            # Thin products only stream activations. For experts, the second of each pair is part of the large one.
-            inputs, outputs = (rows * sizes.element * width for width in (adapter.a.shape[-1], adapter.b.shape[-2]))
-            forward += Work(traffic=inputs + (0 if routed else 2 * outputs), kernels=2)
-            backward += Work(traffic=(1 if routed else 3) * inputs + 2 * outputs, kernels=4)
-    masks = [sizes.tokens * x.shape[1] for x in weights if x.adapter and x.adapter.dropout]
-    # An element takes 4 bytes of noise and one of the mask. One mask is held at a time.
-    drawing = Work(traffic=9 * sum(masks), kernels=20 * len(masks), transient=5 * max(masks, default=0))
-    masking = Work(traffic=(1 + 4 * sizes.element) * sum(masks), kernels=2 * len(masks))
-    return Products(forward + drawing + masking, backward + drawing + masking + masking)
+        thin_gradient(dlow, plain(x.values), offsets, a.buffer, a.accumulate, None, x.tokens)
+        thin_gradient(plain(dy.values), low, offsets, b.buffer, b.accumulate, dy.tokens, None)

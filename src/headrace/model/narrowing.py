@@ -1,11 +1,13 @@
 """Which weights a run holds in a narrow format, and in which."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.errors import UserError
-from headrace.formats import MXFP8, NVFP4, Format, Narrow
+from headrace.formats import MULTIPLIED, MXFP8, NVFP4, Eight, Format, Narrow
 from headrace.model.weight import Weight
+
+_NARROWEST_DIRECT = 8  # Shorter rows and their scales would not fit in the place of their values.
 
 
 def narrow(weight: Weight, format: Format) -> Narrow | None:
@@ -28,13 +30,29 @@ class Narrowing:
     )
     announced: Mapping[str, Format] | None = None  # what the config says of the source, by kind of weight
     found: Mapping[str, Format] | None = None  # what its tensors are, by weight, once they are known
+    matmul: Eight | None = None
+
+    def matmul_of(self, weight: Weight) -> Eight | None:
+        return self.matmul if weight.is_projection and weight.size and weight.groups == 1 else None
 
     def __call__(self, weight: Weight) -> Narrow | None:
+        """A weight that is not held as its 8-bit products take it is quantised in each use."""
+        found, mode = self._asked(weight), self.matmul_of(weight)
+        if mode is None or weight.shape[-1] < _NARROWEST_DIRECT:
+            return found
+        if self.asked in ("native", "nvfp4") and self._may_round(weight) and not (found and found.format.bits == 4):
+            found = narrow(weight, MULTIPLIED[mode])
+        return replace(found, direct=True) if found and found.format is MULTIPLIED[mode] else found
+
+    def _may_round(self, weight: Weight) -> bool:
+        """A frozen one in a model that is trained stays as it is, since a checkpoint must hold it whole."""
+        return self.keeps_source or not weight.frozen
+
+    def _asked(self, weight: Weight) -> Narrow | None:
         if not weight.is_projection or self.asked == "plain":
             return None
         if self.asked == "mxfp8":
-            # A frozen one in a model that is trained stays as it is, since a checkpoint must hold it whole.
-            return narrow(weight, MXFP8) if self.keeps_source or not weight.frozen else None
+            return narrow(weight, MXFP8) if self._may_round(weight) else None
         if not (self.keeps_source and weight.size):
             return None
         own = (self.announced or {}).get(weight.kind) if self.found is None else self.found.get(weight.name)

@@ -84,6 +84,7 @@ class Tape:
 
     saving: bool  # Whether a backward will follow this very forward.
     passes_on: bool = True  # If not, nothing reads the result, and the stage may stop once it has saved.
+    keeps_result: bool = False  # Whether attention makes its result its `choice`, which spares recompute that kernel.
     saved: Any = None
     choice: Any = None  # A discrete decision. It outlives `saved`, so that recompute repeats it exactly.
 
@@ -95,6 +96,7 @@ A stage passes on the entries that it has no use for.
 """
 
 Weights = Mapping[str, Tensor]  # by role
+SCALES = " scales"  # It follows the role of a weight that is handed over as 8-bit codes.
 Gradients = Mapping[str, Gradient]  # by role, without the frozen weights
 
 

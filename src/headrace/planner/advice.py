@@ -41,7 +41,12 @@ def host_bytes(choice: Choice) -> dict[str, int]:
 def describe_batch(choice: Choice) -> str:
     facts = [f"{choice.micro_batches} micro-batch(es) of {choice.rows} row(s)"]
     facts += ["block by block"] * (choice.by_block and choice.micro_batches > 1)
-    return ", ".join(facts + ["with recompute"] * choice.recompute)
+    if choice.recomputes_all:
+        facts.append("with recompute")
+    elif choice.recompute:
+        layers = len(choice.outline.backward_layers)
+        facts.append(f"with recompute of {layers - len(choice.spared.blocks)} of {layers} layers")
+    return ", ".join(facts)
 
 
 def describe_residence(choice: Choice) -> str:

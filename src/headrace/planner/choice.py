@@ -11,7 +11,7 @@ from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Plan
-from headrace.schedule.uses import Use, evaluation_uses, training_uses
+from headrace.schedule.uses import NOTHING_SPARED, Spared, Use, evaluation_uses, training_uses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,12 +28,17 @@ class Choice:
     recompute: bool
     by_block: bool
     placement: Placement
+    spared: Spared = NOTHING_SPARED
 
     def training_plan(self, variant: Variant | None = None) -> Plan:
         return build_plan(self.outline, self._training_uses(), self.mesh, variant, self.placement)
 
     def _training_uses(self) -> list[Use]:
-        return training_uses(self.outline, self.trained_together, self.recompute, self.by_block)
+        return training_uses(self.outline, self.trained_together, self.recompute, self.by_block, self.spared)
+
+    @property
+    def recomputes_all(self) -> bool:
+        return self.recompute and self.spared == NOTHING_SPARED
 
     @property
     def trained_together(self) -> int:

@@ -72,7 +72,7 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
             # one use. The embedding's is only cleared.
             share = mesh.share(weight, 0)
             started = 1 if share.shards > 1 else mesh.readers / passes
-            read += math.prod(share.shape) * value * sweeps
+            read += math.prod(share.shape) * (1 if weight.narrow and weight.narrow.direct else value) * sweeps
             if not weight.frozen:
                 written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
         forwards = stage is outline.stages[-1]  # The head's backward includes its forward.
@@ -81,11 +81,13 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
             forward=_with_traffic(cost.forward, read),
             backward=_with_traffic(cost.backward, read * (1 + forwards) + written),
             recompute=cost.recompute and _with_traffic(cost.recompute, read),
+            from_result=cost.from_result and _with_traffic(cost.from_result, read),
         )
 
     shards = [mesh.share(weight, 0).size for weight in outline.trained.values() if training]
     # With a master copy, the update writes the value without reading it.
     updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
+    requantized = sum(mesh.share(x, 0).size * (value + 1) for x in outline.trained.values() if training and x.narrow)
     return Costs(
         stages=list(map(with_weights, outline.stages, [*stages, head])),
         value_size=value,
@@ -98,5 +100,5 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
         columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),
         totals=Totals.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
         norm=Work(traffic=sum(shards) * gradient),
-        update=Work(traffic=sum(shards) * updated, kernels=len(shards)),
+        update=Work(traffic=sum(shards) * updated + requantized, kernels=len(shards)),
     )

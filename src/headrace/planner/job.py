@@ -34,6 +34,11 @@ class Job:
             raise UserError("--weight-format nvfp4 is for frozen experts. Give --lora-rank as well, or use mxfp8.")
         if self.options.weight_format == "nvfp4" and not self.spec.experts:
             raise UserError("--weight-format nvfp4 is for experts, and this model has none. Use mxfp8.")
+        if self.options.matmul != "bf16" and not self.machine.hardware.has_fp8:
+            raise UserError(
+                f"--matmul {self.options.matmul} needs FP8, which this GPU ({self.machine.hardware.name}) lacks. "
+                "Use one from Ada or Hopper on, or leave --matmul out."
+            )
 
     def with_options(self, **changes: Any) -> "Job":
         return replace(self, options=replace(self.options, **changes))
@@ -46,7 +51,8 @@ class Job:
         options = self.options
         balance = options.aux_loss_coef or 0.0
         keeps_source = bool(options.lora_rank) or not self.training
-        narrowing = Narrowing(options.weight_format, keeps_source, announced_formats(self.spec), self.stored_formats)
+        formats, matmul = announced_formats(self.spec), None if options.matmul == "bf16" else options.matmul
+        narrowing = Narrowing(options.weight_format, keeps_source, formats, self.stored_formats, matmul)
         return build_model(self.spec, options.row_length, balance, device, lora_of(options, self.spec), narrowing)
 
     @property

@@ -18,6 +18,7 @@ from headrace.schedule.hardware import Hardware, load_hardware, recognise
 
 # The rest of the process grows by the data, the kernels' libraries and a save's buffers.
 _HOST_RESERVE = 2 * 2**30
+_FIRST_WITH_FP8 = (8, 9)  # Ada
 # For cgroups 2 and 1: the folder, and the names of the limit, the use and the page cache, which gives way.
 _CGROUPS = {
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -100,7 +101,9 @@ def this_machine(device: torch.device, world: World, ranks: int, ranks_per_node:
         memory = min(world.collect(free_host_memory() // ranks_per_node))
         return Machine(load_hardware("h100"), memory, 0, memory)
     host = max(free_host_memory() // ranks_per_node - _HOST_RESERVE, 0)
-    table = load_hardware(recognise(torch.cuda.get_device_name(device)) or "h100")
+    table = load_hardware(recognise(name := torch.cuda.get_device_name(device)) or "h100")
+    if torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
+        table = dataclasses.replace(table, has_fp8=False, name=recognise(name) or name)
     unified = bool(torch.cuda.get_device_properties(device).is_integrated)
     if unified:  # As on GB10. There CUDA counts the page cache as taken, and offloading would free nothing.
         free, host = host, 0

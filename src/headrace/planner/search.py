@@ -12,10 +12,12 @@ from headrace.planner.costs import estimate_costs
 from headrace.planner.job import Job
 from headrace.planner.machine import Machine
 from headrace.planner.residence import fill_gpu, leanest
+from headrace.planner.sparing import spare, spare_most
 from headrace.runtime.program import outline_model
-from headrace.schedule.costs import seconds
+from headrace.schedule.costs import seconds, work_of
 from headrace.schedule.placement import Placement
 from headrace.schedule.simulate import simulate
+from headrace.schedule.uses import training_uses
 
 _MOST_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
 _WORTHWHILE = 0.98  # A choice that could not even be this much faster than the best so far is not tried.
@@ -63,10 +65,10 @@ def candidates(job: Job) -> Iterator[Choice]:
 def _kernel_seconds(choice: Choice, machine: Machine) -> float:
     """No placement makes a step shorter than this."""
     costs, hardware = choice.costs, machine.hardware
-    first = choice.outline.first_trained
     works = [stage.forward for stage in costs.stages[:-1]]
-    works += [stage.backward for stage in costs.stages[first:] if choice.trains]
-    works += [x.saving_only or x.recompute or x.forward for x in costs.stages[max(first, 1) : -1] if choice.recompute]
+    if choice.trains:
+        uses = training_uses(choice.outline, 1, choice.recompute, spared=choice.spared)
+        works = [work_of(use, costs.stages[use.stage]) for use in uses]
     return choice.micro_batches * sum(seconds(work, hardware) for work in works) + seconds(costs.update, hardware)
 
 
@@ -105,16 +107,23 @@ def can_fit(job: Job) -> bool:
     return any(_place(candidate, job) for candidate in candidates(job))
 
 
+def _may_spare(choice: Choice, job: Job) -> bool:
+    """Weights on the host have the first claim on any room."""
+    return choice.recompute and job.options.recompute is None and not (job.must_offload or choice.placement.offloads)
+
+
 def search(job: Job) -> Choice | None:
     best, shortest = None, math.inf
-    bounds = [(_kernel_seconds(choice, job.machine), choice) for choice in candidates(job)]
+    bounds = [(_kernel_seconds(spare_most(x) if _may_spare(x, job) else x, job.machine), x) for x in candidates(job)]
     for bound, candidate in sorted(bounds, key=lambda pair: pair[0]):
         if bound > _WORTHWHILE * shortest:
             break
         if (choice := _place(candidate, job)) is None:
             continue
+        if _may_spare(choice, job):
+            choice = spare(choice, job.room)
         # Links between GPUs have never been measured, so their simulated times decide nothing.
-        step = _simulated_seconds(choice, job.machine) if choice.placement.offloads else bound
+        step = (_simulated_seconds if choice.placement.offloads else _kernel_seconds)(choice, job.machine)
         if step < shortest:
             best, shortest = choice, step
     return best

@@ -9,7 +9,7 @@ from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import groups_of
 from headrace.schedule.plan import Op, Plan, Region
 
-_ALIGNMENT = 256  # bytes
+_ALIGNMENT, _SCALE_ALIGNMENT = 256, 4  # bytes
 
 
 class Buffers:
@@ -36,6 +36,12 @@ class Buffers:
         if region.buffer.holds == "state":
             return tensor
         return tensor[region.start] if region.buffer.holds == "inputs" else tensor.narrow(0, region.start, region.size)
+
+    def planes(self, name: str, region: Region) -> dict[str, Tensor]:
+        """Where a weight arrives that is multiplied in its narrow form. They take about half of the region."""
+        shard, room = self.storage.shards[name], self[region].view(torch.uint8)
+        scales = room[region.size + -region.size % _SCALE_ALIGNMENT :]
+        return {"codes": room[: region.size], "block_scales": scales[: shard.entries("block_scales", region.size)]}
 
     def own(self, name: str, region: Region) -> Tensor:
         """This rank's shard of the weight, or of its gradient, within a region."""

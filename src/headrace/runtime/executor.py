@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from headrace.kernels.narrow import as_scaled
 from headrace.model.build import Model
-from headrace.model.stage import Batch, Flow, Gradient, Gradients, Tape, without
+from headrace.model.stage import SCALES, Batch, Flow, Gradient, Gradients, Tape, without
 from headrace.model.weight import Weight
 from headrace.runtime.buffers import Buffers
 from headrace.runtime.exchange import AllToAll, Budget, first_budget, grown_budget
@@ -99,13 +100,14 @@ class Executor:
         assert use is not None
         state, batch = self._passes[use.micro_batch], self.batches[use.micro_batch]
         declared = head.weights if use.stage == len(self.stages) else self.stages[use.stage].weights
-        weights = {role: self._value(op, weight) for role, weight in declared.items()}
+        weights = {role: x for weight in declared.items() for role, x in self._values(op, *weight).items()}
         flow, state.flow = state.flow, {}
         match use.phase:
             case "forward" | "recompute":
                 flow = self._block_input(op, state, flow)
                 tape = state.tapes.setdefault(use.stage, Tape(saving=False))
                 tape.saving, tape.passes_on = use.keeps == "activations", use.passes_on
+                tape.keeps_result = use.keeps_result
                 flow = self.stages[use.stage].forward(weights, flow, batch, tape, tally)
                 state.flow = flow if use.passes_on else {}
                 if not tape.saving:
@@ -136,6 +138,15 @@ class Executor:
     def _shaped(self, weight: Weight, flat: Tensor) -> Tensor:
         shape = self.storage.shards[weight.name].share.shape
         return flat[: math.prod(shape)].view(shape)
+
+    def _values(self, op: Op, role: str, weight: Weight) -> dict[str, Tensor]:
+        if not (weight.narrow and weight.narrow.direct):
+            return {role: self._value(op, weight)}
+        shard, region = self.storage.shards[weight.name], op.reads.get(weight.name)
+        planes = self.buffers.planes(weight.name, region) if region else shard.tensors
+        held = [planes[kind] for kind in weight.narrow.planes]
+        codes, scales, _ = as_scaled(weight.narrow.format, shard.share.shape, held, self.storage.dtypes["value"])
+        return {role: codes, role + SCALES: scales}
 
     def _value(self, op: Op, weight: Weight) -> Tensor:
         region = op.reads.get(weight.name)

@@ -52,6 +52,9 @@ class Transport:
         shard, region = self.shards[op.weight], self.buffers[op.region]
         if shard.narrow is None:
             self._bring(op.weight, "value", region, group)
+        elif shard.narrow.direct:
+            for kind, plane in self.buffers.planes(op.weight, op.region).items():
+                self._bring(op.weight, kind, plane, group)
         elif len(region):
             landed = []
             for kind in shard.narrow.planes:

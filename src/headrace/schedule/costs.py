@@ -15,6 +15,7 @@ def seconds(work: Work, hardware: Hardware) -> float:
     flops = (
         work.dense / hardware.dense_efficiency
         + work.grouped / hardware.grouped_efficiency
+        + work.eight / (2 * hardware.fp8_efficiency)
         + work.attention / hardware.attention_efficiency
     )
     return (
@@ -29,6 +30,8 @@ def work_of(use: Use, cost: StageCost) -> Work:
         return cost.backward
     if use.phase != "recompute":
         return cost.forward
+    if use.keeps_result and cost.from_result:
+        return cost.from_result
     return (None if use.passes_on else cost.saving_only) or cost.recompute or cost.forward
 
 

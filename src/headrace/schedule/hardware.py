@@ -36,6 +36,7 @@ class Hardware:
     dense_efficiency: float
     grouped_efficiency: float
     attention_efficiency: float
+    fp8_efficiency: float
     memory_efficiency: float
     link_efficiency: float
     kernel_latency_us: float
@@ -47,6 +48,7 @@ class Hardware:
     nccl_communicator_gib: float = 0
     nccl_peer_gib: float = 0
     unified_memory: bool = False
+    has_fp8: bool = True
 
     def reserved_bytes(self, ranks: int) -> int:
         """What neither a tensor nor a communicator accounts for."""

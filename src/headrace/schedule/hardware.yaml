@@ -29,6 +29,7 @@ common:
   dense_efficiency: 0.78  # [slice] 40.3 TFLOP in 54.4 ms, of which 2.4 ms are traffic and launches
   grouped_efficiency: 0.78  # [slice] 59.4 TFLOP in 101 ms, of which 24.1 ms are traffic and launches
   attention_efficiency: 0.39  # [slice] 26.4 TFLOP in 69.2 ms, with backward counted as twice forward
+  fp8_efficiency: 0.7  # [slice], of twice the rate of bf16
   memory_efficiency: 0.91  # [slice] AdamW moves 35.6 GB in 11.7 ms
   link_efficiency: 0.8  # [assumed]
   kernel_latency_us: 3  # [aic], its estimate of a memory-bound kernel's fixed cost
@@ -44,6 +45,7 @@ common:
   host_in_gb_per_s: 46  # [link]
   host_out_gb_per_s: 50  # [link]
   host_both_gb_per_s: 68  # [link], the sum of both directions at once
+  has_fp8: true
   unified_memory: false  # whether the GPU's memory is the host's
 
 # Figures that several entries share.
@@ -94,6 +96,7 @@ gpus:
   a100: &a100
     <<: *pcie4  # [aic]
     bf16_tflops: 312  # [aic]
+    has_fp8: false
     memory_gib: 80  # [aic]
     memory_gb_per_s: 2039  # [aic], of the SXM form
     gpus_per_node: 8  # [aic]
@@ -125,6 +128,7 @@ gpus:
   rtx-3090:
     <<: [*pcie4, *desktop]  # [3090], PCIe 4.0 x16
     bf16_tflops: 71  # [nanochat]
+    has_fp8: false
     memory_gib: 24  # [3090]
     memory_gb_per_s: 936  # [3090]
     nvlink_gb_per_s: 32  # [assumed], PCIe at its full rate, and no bridge

@@ -59,6 +59,7 @@ def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[
             own[use.stage] = stage.saved
         elif use.phase == "forward" and use.stage in revisited:
             own[use.stage] = stage.choice + costs.block_input * (use.keeps == "inputs" and use.stage not in parked)
+            own[use.stage] += stage.result * use.keeps_result
         held += own.get(use.stage, 0)
         if not use.passes_on and use.phase != "recompute":
             held -= sum(kept.pop(use.micro_batch).values())

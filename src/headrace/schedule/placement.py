@@ -24,7 +24,7 @@ class Placement:
 
     def arrives(self, weight: WeightOutline, mesh: Mesh) -> bool:
         """Whether uses find the weight in a chain's buffer."""
-        return weight.quantized or weight.name in self.values or mesh.share(weight, 0).shards > 1
+        return weight.expands or weight.name in self.values or mesh.share(weight, 0).shards > 1
 
     def sums_in_buffer(self, weight: WeightOutline) -> bool:
         """Whether the GPU has no lasting room for its gradient, which is then summed in a chain's buffer."""

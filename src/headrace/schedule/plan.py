@@ -165,7 +165,7 @@ class Plan:
     def lands(self, gather: Op) -> bool:
         """Whether it brings a quantised form from elsewhere, which then needs room until it is expanded."""
         travels = gather.group is not None or gather.weight in self.placement.values
-        return travels and self.outline.weights[str(gather.weight)].quantized
+        return travels and self.outline.weights[str(gather.weight)].expands
 
     def describe(self, op: Op) -> str:
         if op.use is not None:

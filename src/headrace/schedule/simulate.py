@@ -46,7 +46,7 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     kernels = [seconds(costs.work(op), hardware) for op in plan.ops]
     for op in plan.ops:
         # Expanding runs beside compute but takes its bandwidth, so it is charged to the next use.
-        if op.kind == "gather" and op.region and (weight := plan.outline.weights[str(op.weight)]).quantized:
+        if op.kind == "gather" and op.region and (weight := plan.outline.weights[str(op.weight)]).expands:
             user = next(later for later in range(op.id, len(plan.ops)) if plan.ops[later].use)
             kernels[user] += seconds(Work(traffic=op.region.size * (costs.values(weight) + costs.value_size)), hardware)
     phases = []

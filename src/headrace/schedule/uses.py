@@ -1,7 +1,7 @@
 """A step as the list of its uses: every forward, recompute and backward of every stage, in order."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from headrace.schedule.outline import Outline
 
@@ -13,6 +13,7 @@ class Use:
     phase: Literal["forward", "recompute", "backward", "loss", "eval_loss"]  # "loss" is forward and backward in one.
     keeps: Literal["nothing", "inputs", "activations"] = "nothing"  # until the stage's next use on this micro-batch
     passes_on: bool = True  # Whether a later use reads its result.
+    keeps_result: bool = False  # Whether attention's result stays from this forward, or has stayed for this recompute.
 
     @property
     def differentiates(self) -> bool:
@@ -20,40 +21,56 @@ class Use:
         return self.phase in ("backward", "loss")
 
 
+class Spared(NamedTuple):
+    """What a step with recompute keeps all the same."""
+
+    results: frozenset[int] = frozenset()  # stages
+    blocks: frozenset[int] = frozenset()
+
+
+NOTHING_SPARED = Spared()
+
+
 def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[Use]:
     """A leg is one micro-batch's way through one block, in one direction."""
     batches = range(micro_batches)
     order = [(leg, x) for leg in legs for x in batches] if by_block else [(leg, x) for x in batches for leg in legs]
-    return [Use(x.stage, batch, x.phase, x.keeps, x.passes_on) for leg, batch in order for x in leg]
+    return [Use(x.stage, batch, x.phase, x.keeps, x.passes_on, x.keeps_result) for leg, batch in order for x in leg]
 
 
 def _keeps(outline: Outline, stage: int) -> Literal["nothing", "activations"]:
     return "activations" if stage >= outline.first_trained else "nothing"
 
 
-def _forward(outline: Outline, block: list[int], recompute: bool) -> list[Use]:
+def _forward(outline: Outline, block: list[int], recompute: bool, results: frozenset[int]) -> list[Use]:
     if recompute and block[-1] >= outline.first_trained:
-        return [Use(stage, 0, "forward", "inputs" if stage == block[0] else "nothing") for stage in block]
+        return [Use(x, 0, "forward", "inputs" if x == block[0] else "nothing", True, x in results) for x in block]
     return [Use(stage, 0, "forward", _keeps(outline, stage)) for stage in block]
 
 
-def _backward(outline: Outline, block: list[int], recompute: bool) -> list[Use]:
+def _backward(outline: Outline, block: list[int], recompute: bool, results: frozenset[int]) -> list[Use]:
     last = max(stage for stage in block if outline.stages[stage].saves or stage == block[0])
-    again = [Use(stage, 0, "recompute", _keeps(outline, stage), stage < last) for stage in block if stage <= last]
+    again = [Use(x, 0, "recompute", _keeps(outline, x), x < last, x in results) for x in block if x <= last]
     back = [Use(stage, 0, "backward") for stage in reversed(block) if stage >= outline.first_trained]
     return again + back if recompute else back
 
 
-def training_uses(outline: Outline, micro_batches: int, recompute: bool, by_block: bool = False) -> list[Use]:
+def training_uses(
+    outline: Outline, micro_batches: int, recompute: bool, by_block: bool = False, spared: Spared = NOTHING_SPARED
+) -> list[Use]:
     """`by_block` takes all micro-batches through a block before the next, so that one arrival serves them all.
 
     Backward ends at the first stage that is trained, and those before it keep nothing.
     """
-    embedding, *layers, (head,) = outline.blocks
+    embedding, *_, (head,) = outline.blocks
+    layers = {
+        number: (outline, block, recompute and number not in spared.blocks, spared.results)
+        for number, block in enumerate(outline.blocks[1:-1], 1)
+    }
     legs = [[Use(stage, 0, "forward", "activations") for stage in embedding]]  # It has nothing worth recomputing.
-    legs += [_forward(outline, block, recompute) for block in layers]
+    legs += [_forward(*layer) for layer in layers.values()]
     legs.append([Use(head, 0, "loss")])
-    legs += [_backward(outline, outline.blocks[block], recompute) for block in reversed(outline.backward_layers)]
+    legs += [_backward(*layers[number]) for number in reversed(outline.backward_layers)]
     if outline.first_trained in embedding:
         legs.append([Use(stage, 0, "backward") for stage in reversed(embedding)])
     legs[-1][-1] = replace(legs[-1][-1], passes_on=False)

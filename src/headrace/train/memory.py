@@ -19,7 +19,7 @@ def _advice(setup: Setup, training: bool, on_gpu: bool) -> str:
     remedies = {
         f"a --gpu-memory below {format_size(planned).replace(' ', '')}": on_gpu,
         f"a smaller --micro-batch-size than {choice.rows}": choice.rows > 1,
-        "--recompute": training and not choice.recompute,
+        "--recompute": training and not choice.recomputes_all,
         "--optimizer-state bf16": training and options.optimizer_state == "fp32",
         "--dtype bfloat16": options.dtype == "float32",
         f"a shorter --seq-len than {options.seq_len}": True,

@@ -94,8 +94,9 @@ class Setup:
         if (choice := search(self.job)) is None:
             raise UserError(self._shape.explain(_does_not_fit(self.job)))
         shaped = self._shape.options
+        recompute = None if choice.recompute and not choice.recomputes_all else choice.recompute
         self.options = replace(
-            shaped, global_batch_size=shaped.batch_rows, micro_batch_size=choice.rows, recompute=choice.recompute
+            shaped, global_batch_size=shaped.batch_rows, micro_batch_size=choice.rows, recompute=recompute
         )
         return choice
 

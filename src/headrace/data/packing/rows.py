@@ -90,13 +90,13 @@ class Rows:
         documents: Documents,
         documents_per_row: np.ndarray,
         seq_len: int,
-        measured: tuple[str, str] | None = None,
+        measured: tuple[str, str, int] | None = None,
     ) -> None:
-        """`measured` is the digest and summary where they are known, which saves reading every token."""
+        """`measured` is the digest, the summary and the most targets in a row, where they are known."""
         self.documents, self.documents_per_row, self.seq_len = documents, documents_per_row, seq_len
         self.longest_document = int(documents.spans["length"].max())
         self._first_document = np.concatenate([[0], np.cumsum(documents_per_row)])
-        self.digest, self.summary = measured or self._measure()  # The digest is equal for equal rows.
+        self.digest, self.summary, self.most_targets = measured or self._measure()  # Equal rows have one digest.
         self.notes: list[str] = []  # What reading did that the files do not show. They are among the warnings too.
         self.warnings: list[str] = []
         self.losses: dict[str, Any] = {}  # What the row length cuts or leaves out: `warnings`, and `examples`.
@@ -114,21 +114,22 @@ class Rows:
     def row_lengths(self) -> np.ndarray:
         return np.add.reduceat(self.documents.spans["length"], self._first_document[:-1], dtype=np.int64)
 
-    def _measure(self) -> tuple[str, str]:
+    def _measure(self) -> tuple[str, str, int]:
         # Checkpoints hold the digest, so the bytes that go into it must stay as they are.
         digest = hashlib.sha256(self.documents_per_row.tobytes() + self.documents.spans["length"].tobytes())
         for document in self.documents:
             digest.update(document.input_ids.data)
-        targets, no_target = 0, np.int32(IGNORE).tobytes()
-        for document in self.documents:
+        counts, no_target = np.zeros(len(self.documents), np.int64), np.int32(IGNORE).tobytes()
+        for index, document in enumerate(self.documents):
             shifted = document.labels[1:]
             digest.update(shifted.tobytes() + no_target)
-            targets += int(np.count_nonzero(shifted != IGNORE))
-        tokens = int(self.row_lengths.sum())
-        return digest.hexdigest(), (
+            counts[index] = np.count_nonzero(shifted != IGNORE)
+        tokens, targets = int(self.row_lengths.sum()), int(counts.sum())
+        summary = (
             f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(len(self), 'row')} "
             f"of {self.seq_len}, {tokens / (len(self) * self.seq_len):.1%} full"
         )
+        return digest.hexdigest(), summary, int(np.add.reduceat(counts, self._first_document[:-1]).max())
 
     def placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, slice]]:
         """Each document in `take(indices)`: its index, its row there, and its positions in that row."""

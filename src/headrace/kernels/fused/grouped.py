@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels import chip
+from headrace.kernels import chip, mxfp8
 from headrace.kernels.fused import grouped_tma
 from headrace.kernels.fused.jit import jit
 
@@ -26,6 +26,8 @@ class Tile(NamedTuple):
 _FP32 = Tile(64, 64, 32, 4, 2)
 _PORTABLE = Tile(128, 128, 32, 4, 4)  # Fits the 99 KiB of shared memory that Ampere and Ada give a block.
 _HOPPER = Tile(128, 256, 64, 8, 4)
+_FP8, _MXFP8 = Tile(128, 128, 64, 4, 4), Tile(128, 128, 128, 8, 2)
+_BLOCK = tl.constexpr(mxfp8.BLOCK)
 # An adapter's products only stream their wide operand. Few warps and little shared memory let several blocks share a
 # multiprocessor, which keeps enough loads in flight. The rank takes the place of the columns.
 _THIN = Tile(128, 64, 64, 4, 4)
@@ -41,6 +43,14 @@ def _thin_tile(x: Tensor, rank: int) -> Tile:
 
 
 @jit
+def _exponents(SCALES: tl.tensor, row: tl.tensor, start: tl.tensor, M: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    """Those of the blocks of MXFP8 rows, from column `start` on."""
+    IN_ROW: tl.constexpr = (M + _BLOCK - 1) // _BLOCK
+    block = start // _BLOCK + tl.arange(0, DEPTH // _BLOCK)[None, :]
+    return tl.load(SCALES + row.to(tl.int64)[:, None] * IN_ROW + block, (block < IN_ROW) | (M % DEPTH == 0), 0)
+
+
+@jit
 def _grouped_product(
     X: tl.tensor,
     W: tl.tensor,
@@ -51,7 +61,10 @@ def _grouped_product(
     LIFT: tl.tensor,
     BIAS: tl.tensor,
     GATES: tl.tensor,
+    X_SCALES: tl.tensor,
+    W_SCALES: tl.tensor,
     scale: tl.tensor,
+    SCALES: tl.constexpr,
     E: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
@@ -86,6 +99,26 @@ def _grouped_product(
     x_at = X + row.to(tl.int64)[:, None] * M + depth[None, :]
     w_at = W + expert.to(tl.int64) * (M * N) + depth[:, None] * STRIDE_M + column[None, :] * STRIDE_N
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    IN_BLOCKS: tl.constexpr = SCALES == "blocks"
+    for start in range(0, M, DEPTH):
+        in_depth = (depth < M - start) | (M % DEPTH == 0)
+        x = tl.load(x_at, in_depth[None, :], 0.0)
+        w = tl.load(w_at, in_depth[:, None] & in_columns, 0.0)
+        if IN_BLOCKS:
+            x_scales = _exponents(X_SCALES, row, start, M, DEPTH)
+            w_scales = _exponents(W_SCALES, expert * N + tl.minimum(column, N - 1), start, M, DEPTH)
+            total = tl.dot_scaled(x, x_scales, "e4m3", w, w_scales, "e4m3", total)
+        else:
+            total = tl.dot(x, w, total, input_precision="ieee")
+        x_at += DEPTH
+        w_at += DEPTH * STRIDE_M
+    if X_SCALES is not None and not IN_BLOCKS:
+        total *= tl.load(X_SCALES + row)[:, None]
+        total *= (
+            tl.load(W_SCALES + expert * N + column[None, :], in_columns, 0.0)
+            if SCALES == "rows"
+            else tl.load(W_SCALES + expert)
+        )
     if LOW is not None:
         low_at = LOW + tl.minimum(slot, end - 1).to(tl.int64)[:, None] * RANK
         lift_at = LIFT + expert.to(tl.int64) * (RANK * N) + column[None, :] * LIFT_STRIDE_N
@@ -95,13 +128,6 @@ def _grouped_product(
             low = tl.load(low_at + rank[None, :], rank[None, :] < RANK, 0.0)
             lift = tl.load(lift_at + rank[:, None] * LIFT_STRIDE_RANK, (rank[:, None] < RANK) & in_columns, 0.0)
             total = tl.dot(low, lift, total, input_precision="ieee")
-    for start in range(0, M, DEPTH):
-        in_depth = (depth < M - start) | (M % DEPTH == 0)
-        x = tl.load(x_at, in_depth[None, :], 0.0)
-        w = tl.load(w_at, in_depth[:, None] & in_columns, 0.0)
-        total = tl.dot(x, w, total, input_precision="ieee")
-        x_at += DEPTH
-        w_at += DEPTH * STRIDE_M
     if scale is not None:
         total *= scale
     if BIAS is not None:
@@ -162,25 +188,56 @@ def _product(
     x: Tensor,
     weight: Tensor,
     offsets: Tensor,
+    out: Tensor,
     tokens: Tensor | None,
     low: Tensor | None = None,
     lift: Tensor | None = None,
     bias: Tensor | None = None,
     gates: Tensor | None = None,
+    scales: tuple[Tensor, Tensor] | None = None,
     scale: float | None = None,
-) -> Tensor:
+) -> None:
     experts, depth, width = weight.shape
     adapter = () if lift is None else (lift.shape[1], *lift.stride()[1:])
-    out = x.new_empty(len(x if tokens is None else tokens), width)
+    scaling = scales and ("blocks" if scales[1].dtype == torch.uint8 else "rows" if scales[1].shape[1] > 1 else "whole")
     bands = len(out) // tile.rows + experts  # Each expert may end in a part-filled band.
     _grouped_product[(bands * triton.cdiv(width, tile.columns),)](
-        *(x, weight, offsets, tokens, out, low, lift, bias, gates, scale),
+        *(x, weight, offsets, tokens, out, low, lift, bias, gates, *(scales or (None, None)), scale, scaling),
         *(experts, depth, width, weight.stride(1), weight.stride(2), triton.next_power_of_2(experts)),
         *(tile.rows, tile.columns, tile.depth, *adapter),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return out
+
+
+def multiply(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    out: Tensor,
+    tokens: Tensor | None,
+    low: Tensor | None,
+    lift: Tensor | None,
+    bias: Tensor | None,
+    gates: Tensor | None,
+    scales: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    """With `scales`, x and the weight are 8-bit codes."""
+    arguments = (x, weight, offsets, out, tokens, low, lift, bias, gates, scales)
+    if scales and scales[0].dtype == torch.uint8:
+        _product(_MXFP8, *arguments)
+    elif (
+        grouped_tma.takes(out.dtype, weight)
+        and (low is None or low.shape[1] <= grouped_tma.MOST_RANK)
+        and not grouped_tma.TUNE.get("portable")
+    ):
+        grouped_tma.product(*arguments)
+    else:
+        _product(_FP8 if scales else _choose_tile(x), *arguments)
+
+
+def _room(x: Tensor, weight: Tensor, tokens: Tensor | None) -> Tensor:
+    return x.new_empty(len(x if tokens is None else tokens), weight.shape[2])
 
 
 def grouped_product(
@@ -193,13 +250,14 @@ def grouped_product(
     bias: Tensor | None = None,
     gates: Tensor | None = None,
 ) -> Tensor:
-    if low is None and grouped_tma.takes(x, weight):
-        return grouped_tma.product(x, weight, offsets, tokens, bias, gates)
-    return _product(_choose_tile(x), x, weight, offsets, tokens, low, lift, bias, gates)
+    multiply(x, weight, offsets, out := _room(x, weight, tokens), tokens, low, lift, bias, gates)
+    return out
 
 
 def thin_product(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:
-    return _product(_thin_tile(x, weight.shape[2]), x, weight, offsets, tokens, scale=float(scale))
+    out = _room(x, weight, tokens)
+    _product(_thin_tile(x, weight.shape[2]), x, weight, offsets, out, tokens, scale=float(scale))
+    return out
 
 
 def grouped_gradient(
@@ -212,7 +270,7 @@ def grouped_gradient(
     x_tokens: Tensor | None = None,
     tile: Tile | None = None,
 ) -> None:
-    if tile is None and grouped_tma.takes(x, out):
+    if tile is None and grouped_tma.takes(x.dtype, out):
         grouped_tma.gradient(dy, x, offsets, out, accumulate, dy_tokens, x_tokens)
         return
     (experts, height, width), tile = out.shape, tile or _choose_tile(x)

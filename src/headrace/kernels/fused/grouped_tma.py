@@ -12,31 +12,14 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import chip
+from headrace.kernels.fused.bands import ROWS, list_bands, read_band
 from headrace.kernels.fused.jit import jit
 
-_ROWS, _COLUMNS, _DEPTH = (tl.constexpr(size) for size in (128, 256, 64))
-_BANDS = 16  # that one program lists
+_ROWS, _COLUMNS, _DEPTH = ROWS, tl.constexpr(256), tl.constexpr(64)
+_STEP_BYTES = 128  # of a row, in one step of a product
+MOST_RANK = 64  # of an adapter. Shared memory has no room for more.
 # One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
 _TILES_BESIDE_NCCL = 12
-
-
-@jit(do_not_specialize=["room"])
-def _list_bands(
-    OFFSETS: tl.tensor, BANDS: tl.tensor, room: tl.tensor, E: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    """A band is a tile's rows. Writes their number, and then each one's expert, first slot and expert's end."""
-    band, experts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_E)
-    starts, ends = tl.load(OFFSETS + experts, experts < E, 0), tl.load(OFFSETS + experts + 1, experts < E, 0)
-    bands = tl.cdiv(ends - starts, _ROWS)
-    through = tl.cumsum(bands, 0)
-    expert = tl.sum((through[None, :] <= band[:, None]).to(tl.int32), 1)
-    own = experts[None, :] == expert[:, None]
-    first = tl.sum(tl.where(own, (starts - (through - bands) * _ROWS)[None, :], 0), 1) + band * _ROWS
-    tl.store(BANDS + 1 + 3 * band, expert, band < room)
-    tl.store(BANDS + 2 + 3 * band, first, band < room)
-    tl.store(BANDS + 3 + 3 * band, tl.sum(tl.where(own, ends[None, :], 0), 1), band < room)
-    if tl.program_id(0) == 0:
-        tl.store(BANDS, tl.sum(bands))
 
 
 @jit
@@ -51,12 +34,38 @@ def _finish(
     left: tl.tensor,
     N: tl.constexpr,
 ) -> None:
-    if BIAS is not None:
-        slot, column = first + tl.arange(0, _ROWS), left + tl.arange(0, total.shape[1])
-        bias = tl.load(BIAS + expert * N + column, column < N, 0.0).to(tl.float32)[None, :]
-        total += bias if GATES is None else bias * tl.load(GATES + slot, slot < end, 0.0)[:, None]
-    a, b, row = to_ragged_indices(first, end - first, 0)
-    OUT.store([a, b, row, left], total.to(OUT.dtype).reshape(1, 1, _ROWS, total.shape[1]))
+    """Storing a part at a time leaves shared memory for a fourth stage."""
+    WIDTH: tl.constexpr = total.shape[1]
+    if OUT.block_shape[3] < WIDTH:
+        near, far = total.reshape(_ROWS, 2, WIDTH // 2).permute(0, 2, 1).split()
+        _finish(near, OUT, BIAS, GATES, expert, first, end, left, N)
+        _finish(far, OUT, BIAS, GATES, expert, first, end, left + WIDTH // 2, N)
+    else:
+        if BIAS is not None:
+            slot, column = first + tl.arange(0, _ROWS), left + tl.arange(0, WIDTH)
+            bias = tl.load(BIAS + expert * N + column, column < N, 0.0).to(tl.float32)[None, :]
+            total += bias if GATES is None else bias * tl.load(GATES + slot, slot < end, 0.0)[:, None]
+        a, b, row = to_ragged_indices(first, end - first, 0)
+        OUT.store([a, b, row, left], total.to(OUT.dtype).reshape(1, 1, _ROWS, WIDTH))
+
+
+@jit
+def _prefetch(AT: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.u32 $0, 0;", "=r,l", [AT], tl.int32, False, 1)
+
+
+@jit
+def _place(
+    tile: tl.tensor, bands: tl.tensor, ACROSS: tl.constexpr, TOGETHER: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's band and first column. Bands that go across together find a wide matrix's columns in the cache."""
+    if TOGETHER == 1:
+        band, left = tile // ACROSS, tile % ACROSS
+    else:
+        top, within = tile // (TOGETHER * ACROSS) * TOGETHER, tile % (TOGETHER * ACROSS)
+        height = tl.maximum(tl.minimum(bands - top, TOGETHER), 1)
+        band, left = top + within % height, within // height
+    return band, left * _COLUMNS
 
 
 @jit
@@ -68,33 +77,92 @@ def _persistent_product(
     OUT: tl.tensor,
     BIAS: tl.tensor,
     GATES: tl.tensor,
+    X_SCALES: tl.tensor,
+    W_SCALES: tl.tensor,
+    LOW: tl.tensor,
+    LIFT: tl.tensor,
     M: tl.constexpr,
     N: tl.constexpr,
     ACROSS: tl.constexpr,
+    TOGETHER: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    SCALES_EACH: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    LIFT_STRIDE_RANK: tl.constexpr,
+    LIFT_STRIDE_N: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
+    DEPTH: tl.constexpr = W.block_shape[2 if TRANSPOSED else 1]
+    bands = tl.load(BANDS)
     # Flattened into one loop, a tile's first loads run under the end of the tile before.
-    for tile in tl.range(tl.program_id(0), tl.load(BANDS) * ACROSS, tl.num_programs(0), flatten=True):
-        band, left, depth = BANDS + 3 * (tile // ACROSS), tile % ACROSS * _COLUMNS, tl.arange(0, _DEPTH)[None, :]
-        expert, first, end = tl.load(band + 1), tl.load(band + 2), tl.load(band + 3)
+    for tile in tl.range(tl.program_id(0), bands * ACROSS, tl.num_programs(0), flatten=True):
+        band, left = _place(tile, bands, ACROSS, TOGETHER)
+        expert, first, end = read_band(BANDS, band)
+        slot, depth = tl.minimum(first + tl.arange(0, _ROWS), end - 1), tl.arange(0, DEPTH)[None, :]
+        row = slot if TOKENS is None else tl.load(TOKENS + slot)
         if TOKENS is not None:
-            token = tl.load(TOKENS + tl.minimum(first + tl.arange(0, _ROWS), end - 1))
-            x_at = X + token.to(tl.int64)[:, None] * M + depth
+            x_at = X + row.to(tl.int64)[:, None] * M + depth
+        if X_SCALES is not None and AHEAD == 1:
+            x_scales = tl.load(X_SCALES + row)
+            if SCALES_EACH:
+                _prefetch(W_SCALES + expert * N + tl.minimum(left + tl.arange(0, _COLUMNS), N - 1))
+            else:
+                x_scales *= tl.load(W_SCALES + expert)
+        if LOW is not None and AHEAD == 1:
+            each = tl.arange(0, _COLUMNS)
+            _prefetch(LOW + tl.minimum(first + each // 2, end - 1).to(tl.int64) * RANK)
+            if LIFT_STRIDE_N == 1:
+                _prefetch(
+                    LIFT
+                    + expert.to(tl.int64) * (RANK * N)
+                    + each // 16 % RANK * N
+                    + tl.minimum(left + each % 16 * 16, N - 1)
+                )
+            else:
+                _prefetch(LIFT + expert.to(tl.int64) * (RANK * N) + tl.minimum(left + each, N - 1) * RANK)
         total = tl.zeros([_ROWS, _COLUMNS], tl.float32)
-        for start in range(0, M, _DEPTH):
+        for start in range(0, M + (DEPTH if AHEAD == 2 else 0), DEPTH):
+            xs, ws, at = X, W, start
+            if AHEAD == 2:
+                at = tl.where(start < M, start, 0)
+                if start >= M:
+                    ws = LIFT
+                    if TOKENS is None:
+                        xs = LOW
             if TOKENS is None:
-                x = X.load([first, start])
+                x = xs.load([first, at])
+            elif AHEAD == 2:
+                x = tl.load(
+                    tl.where(start < M, x_at + start, LOW + slot.to(tl.int64)[:, None] * RANK + depth),
+                    depth < tl.where(start < M, M - start, RANK),
+                    0.0,
+                )
             else:
-                x = tl.load(x_at + start, (depth < M - start) | (M % _DEPTH.value == 0), 0.0)
+                x = tl.load(x_at + start, (depth < M - start) | (M % DEPTH == 0), 0.0)
             if TRANSPOSED:
-                w = W.load([expert, left, start]).reshape(_COLUMNS, _DEPTH).T
+                w = ws.load([expert, left, at]).reshape(_COLUMNS, DEPTH).T
             else:
-                w = W.load([expert, start, left]).reshape(_DEPTH, _COLUMNS)
+                w = ws.load([expert, at, left]).reshape(DEPTH, _COLUMNS)
             total = tl.dot(x, w, total)
-        # Storing half at a time leaves shared memory for a fourth stage.
-        near, far = total.reshape(_ROWS, 2, _COLUMNS // 2).permute(0, 2, 1).split()
-        _finish(near, OUT, BIAS, GATES, expert, first, end, left, N)
-        _finish(far, OUT, BIAS, GATES, expert, first, end, left + _COLUMNS // 2, N)
+        slot, column = tl.minimum(first + tl.arange(0, _ROWS), end - 1), left + tl.arange(0, _COLUMNS)[None, :]
+        inside = (column < N) | (N % _COLUMNS.value == 0)
+        if X_SCALES is not None:
+            if AHEAD != 1:
+                x_scales = tl.load(X_SCALES + (slot if TOKENS is None else tl.load(TOKENS + slot)))
+                if not SCALES_EACH:
+                    x_scales *= tl.load(W_SCALES + expert)
+            total *= x_scales[:, None]
+            if SCALES_EACH:
+                total *= tl.load(W_SCALES + expert * N + column, inside, 0.0)
+        if LOW is not None and AHEAD != 2:
+            rank = tl.arange(0, BLOCK_RANK)
+            low = tl.load(LOW + slot.to(tl.int64)[:, None] * RANK + rank[None, :], rank[None, :] < RANK, 0.0)
+            lift_at = (
+                LIFT + expert.to(tl.int64) * (RANK * N) + rank[:, None] * LIFT_STRIDE_RANK + column * LIFT_STRIDE_N
+            )
+            total = tl.dot(low, tl.load(lift_at, (rank[:, None] < RANK) & inside, 0.0), total)
+        _finish(total, OUT, BIAS, GATES, expert, first, end, left, N)
 
 
 @jit
@@ -151,32 +219,65 @@ def _stored(weight: Tensor) -> Tensor:
     return weight if weight.stride(2) == 1 else weight.mT
 
 
-def takes(x: Tensor, stack: Tensor) -> bool:
-    """Whether these kernels serve the activation x and a stack of weights or gradients. Rows must fill 16 bytes."""
-    whole_vectors = all(size % 8 == 0 for size in stack.shape[1:])
-    return x.dtype == torch.bfloat16 and chip.is_hopper(x.device) and whole_vectors and stack.numel() > 0
+def takes(dtype: torch.dtype, stack: Tensor) -> bool:
+    """Whether these kernels serve activations of that type, and a stack of weights or gradients. Rows must fill 16 bytes."""
+    whole_vectors = all(size % max(8, 16 // stack.itemsize) == 0 for size in stack.shape[1:])
+    return dtype == torch.bfloat16 and chip.is_hopper(stack.device) and whole_vectors and stack.numel() > 0
+
+
+def waves(tiles: int, device: torch.device) -> int:
+    """The programs of a persistent kernel."""
+    wave = chip.multiprocessors(device)
+    return wave * (max(tiles // (wave * _TILES_BESIDE_NCCL), 1) if chip.runs_collectives() else 1)
+
+
+TUNE = {}
 
 
 def product(
-    x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, bias: Tensor | None, gates: Tensor | None
-) -> Tensor:
-    (experts, depth, width), stored = weight.shape, _stored(weight)
-    rows, columns, step = _ROWS.value, _COLUMNS.value, _DEPTH.value
-    out = x.new_empty(len(x if tokens is None else tokens), width)
-    room = len(out) // rows + experts  # Each expert may end in a part-filled band.
-    bands = offsets.new_empty(1 + 3 * room)
-    _list_bands[(triton.cdiv(room, _BANDS),)](offsets, bands, room, experts, triton.next_power_of_2(experts), _BANDS)
-    wave, across = chip.multiprocessors(x.device), triton.cdiv(width, columns)
-    waves = max(room * across // (wave * _TILES_BESIDE_NCCL), 1) if chip.runs_collectives() else 1
-    _persistent_product[(wave * waves,)](
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    out: Tensor,
+    tokens: Tensor | None,
+    low: Tensor | None,
+    lift: Tensor | None,
+    bias: Tensor | None,
+    gates: Tensor | None,
+    scales: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    """`scales` are those of x [T, 1], and of the weight: [E, N, 1] or [E, 1, 1]."""
+    (_, depth, width), stored = weight.shape, _stored(weight)
+    rows, columns, step = _ROWS.value, _COLUMNS.value, _STEP_BYTES // x.itemsize
+    bands, across = list_bands(offsets, len(out)), triton.cdiv(width, columns)
+    x_scales, weight_scales = scales or (None, None)
+    rank = 0 if lift is None else lift.shape[1]
+    block_rank = max(triton.next_power_of_2(rank), 16)
+    strides = (0, 0) if lift is None else lift.stride()[1:]
+    ahead = TUNE.get("ahead", 0)
+    if ahead == 2:
+        low = TensorDescriptor.from_tensor(low, [rows, step]) if tokens is None else low
+        lift = TensorDescriptor.from_tensor(
+            lift if stored is weight else lift.mT, [1, step, columns] if stored is weight else [1, columns, step]
+        )
+    _persistent_product[(waves(bands.room * across, x.device),)](
         TensorDescriptor.from_tensor(x, [rows, step]) if tokens is None else x,
         TensorDescriptor.from_tensor(stored, [1, step, columns] if stored is weight else [1, columns, step]),
-        *(bands, tokens, create_ragged_descriptor(out, [rows, columns // 2]), bias, gates),
-        *(depth, width, across, stored is not weight),
+        *(
+            bands.listing,
+            tokens,
+            create_ragged_descriptor(out, [rows, columns // TUNE.get("parts", 4 if rank and ahead != 2 else 2)]),
+            bias,
+            gates,
+        ),
+        *(x_scales, weight_scales, low, lift),
+        *(depth, width, across, TUNE.get("together", 8 if across > 12 else 1), stored is not weight),
+        *(weight_scales is not None and weight_scales.shape[1] > 1, rank, block_rank),
+        *strides,
+        ahead,
         num_warps=8,
-        num_stages=4,
+        num_stages=TUNE.get("stages", 4 if block_rank <= 16 else 3),
     )
-    return out
 
 
 def gradient(

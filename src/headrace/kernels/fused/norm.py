@@ -7,18 +7,26 @@ from torch import Tensor
 
 from headrace.kernels.fused.jit import jit
 from headrace.kernels.fused.rows import split_rows, sum_partials, warps_for
+from headrace.kernels.fused.scaled import store_operand
+from headrace.kernels.scaled import Operand
 
 
 @jit
 def _norm_forward(
-    X: tl.tensor, W: tl.tensor, Y: tl.tensor, eps: tl.tensor, H: tl.constexpr, BLOCK: tl.constexpr
+    X: tl.tensor,
+    W: tl.tensor,
+    Y: tl.tensor,
+    CODES: tl.tensor,
+    SCALES: tl.tensor,
+    eps: tl.tensor,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, BLOCK)
-    inside = column < H
-    at = tl.program_id(0).to(tl.int64) * H + column
-    x = tl.load(X + at, inside, 0.0).to(tl.float32)
-    w = tl.load(W + column, inside, 0.0).to(tl.float32)
-    tl.store(Y + at, x * tl.rsqrt(tl.sum(x * x) / H + eps) * w, inside)
+    row, column = tl.full([1, 1], tl.program_id(0), tl.int64), tl.arange(0, BLOCK)[None, :]
+    x = tl.load(X + row * H + column, column < H, 0.0).to(tl.float32)
+    w = tl.load(W + column, column < H, 0.0).to(tl.float32)
+    y = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / H + eps) * w
+    store_operand(Y, CODES, SCALES, y.to(X.dtype.element_ty), row, column, row >= 0, H)
 
 
 @jit
@@ -57,12 +65,10 @@ def _norm_backward(
         tl.store(DW + program * H + column, dw, column < H)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def write_norm(x: Tensor, weight: Tensor, eps: float, y: Operand) -> None:
     rows, width = x.shape
     block = triton.next_power_of_2(width)
-    y = torch.empty_like(x)
-    _norm_forward[(rows,)](x, weight, y, eps, width, block, num_warps=warps_for(block))
-    return y
+    _norm_forward[(rows,)](x, weight, *y.tensors, eps, width, block, num_warps=warps_for(block))
 
 
 def rms_norm_backward(

@@ -8,9 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.fused.jit import jit
-from headrace.kernels.swiglu import PLAIN, Activation
+from headrace.kernels.fused.scaled import row_tile, store_operand
+from headrace.kernels.scaled import Operand
+from headrace.kernels.swiglu import Activation
 
-_ROWS, _COLUMNS = 4, 256
+_TILE = (4, 256, 4)  # rows, columns and warps
 _GELU, _CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(0.044715)
 
 
@@ -74,6 +76,8 @@ def _swiglu_forward(
     GATES: tl.tensor,
     COUNT: tl.tensor,
     Y: tl.tensor,
+    Y_CODES: tl.tensor,
+    Y_SCALES: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -90,7 +94,8 @@ def _swiglu_forward(
         gate, up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
         gate, up = _factors(gate, up, LIMIT, SHIFT)
         smooth, _ = _smooth(gate, SLOPE, KIND)
-        tl.store(Y + row * WIDTH + column, smooth * up * weight, used & (column < WIDTH))
+        y = (smooth * up * weight).to(X.dtype.element_ty)
+        store_operand(Y, Y_CODES, Y_SCALES, y, row, column, used, WIDTH)
 
 
 @jit
@@ -99,10 +104,14 @@ def _swiglu_backward(
     X: tl.tensor,
     GATES: tl.tensor,
     COUNT: tl.tensor,
+    Y: tl.tensor,
+    Y_CODES: tl.tensor,
+    Y_SCALES: tl.tensor,
     DX: tl.tensor,
+    DX_CODES: tl.tensor,
+    DX_SCALES: tl.tensor,
     DGATES: tl.tensor,
     count: tl.tensor,
-    AGAIN: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -116,25 +125,23 @@ def _swiglu_backward(
     dweight = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        inside = used & (column < WIDTH)
-        narrow, wide = row * WIDTH + column, row * (2 * WIDTH) + column
         free_gate, free_up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
         gate, up = _factors(free_gate, free_up, LIMIT, SHIFT)
-        dy = tl.load(DY + narrow, inside, 0.0).to(tl.float32)
+        dy = tl.load(DY + row * WIDTH + column, used & (column < WIDTH), 0.0).to(tl.float32)
         smooth, derivative = _smooth(gate, SLOPE, KIND)
         dweight += dy * smooth * up
-        if AGAIN:
-            tl.debug_barrier()  # Every thread has read dy before any overwrites it.
-            tl.store(DY + narrow, smooth * up * weight, inside)
+        if Y is not None:
+            tl.debug_barrier()  # `Y` may be `DY`, which every thread has then read.
+        store_operand(Y, Y_CODES, Y_SCALES, (smooth * up * weight).to(X.dtype.element_ty), row, column, used, WIDTH)
         dgate, dup = dy * weight * up * derivative, dy * weight * smooth
         if LIMIT is not None:
             dgate, dup = tl.where(free_gate > LIMIT, 0.0, dgate), tl.where(tl.abs(free_up) > LIMIT, 0.0, dup)
+        dgate, dup = dgate.to(X.dtype.element_ty), dup.to(X.dtype.element_ty)
         if INTERLEAVED:
             both = 2 * start + tl.arange(0, 2 * COLUMNS)[None, :]
-            tl.store(DX + row * (2 * WIDTH) + both, tl.interleave(dgate, dup), used & (both < 2 * WIDTH))
+            store_operand(DX, DX_CODES, DX_SCALES, tl.interleave(dgate, dup), row, both, used, 2 * WIDTH)
         else:
-            tl.store(DX + wide, dgate, inside)
-            tl.store(DX + wide + WIDTH, dup, inside)
+            store_operand(DX, DX_CODES, DX_SCALES, dgate, row, column, used, WIDTH, dup)
     tl.store(DGATES + row, tl.sum(dweight, 1, keep_dims=True), used)
 
 
@@ -145,7 +152,11 @@ def _squared_relu(
     GATES: tl.tensor,
     COUNT: tl.tensor,
     Y: tl.tensor,
+    Y_CODES: tl.tensor,
+    Y_SCALES: tl.tensor,
     DX: tl.tensor,
+    DX_CODES: tl.tensor,
+    DX_SCALES: tl.tensor,
     DGATES: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
@@ -163,37 +174,36 @@ def _squared_relu(
         if DY is not None:
             dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
             dweight += dy * x * x
-            tl.store(DX + at, 2 * dy * weight * x, inside)
+            dx = (2 * dy * weight * x).to(X.dtype.element_ty)
+            store_operand(DX, DX_CODES, DX_SCALES, dx, row, column, used, WIDTH)
             tl.debug_barrier()  # `Y` may be `DY`.
-        if Y is not None:
-            tl.store(Y + at, x * x * weight, inside)
+        store_operand(Y, Y_CODES, Y_SCALES, (x * x * weight).to(X.dtype.element_ty), row, column, used, WIDTH)
     if DY is not None:
         tl.store(DGATES + row, tl.sum(dweight, 1, keep_dims=True), used)
 
 
-def swiglu(x: Tensor, gates: Tensor | None = None, count: Tensor | None = None, form: Activation = PLAIN) -> Tensor:
+def _tile(width: int, *outputs: Operand) -> tuple[int, int, int]:
+    return row_tile(width) if any(output.scaled for output in outputs) else _TILE
+
+
+def write_swiglu(x: Tensor, gates: Tensor | None, count: Tensor | None, form: Activation, y: Operand) -> None:
     rows, width = len(x), x.shape[1] // form.inputs
-    y, grid = x.new_empty(rows, width), (triton.cdiv(rows, _ROWS),)
+    height, columns, warps = _tile(width, y)
+    grid, sizes = (triton.cdiv(rows, height),), (rows, width, height, columns)
     if form.kind == "relu2":
-        _squared_relu[grid](None, x, gates, count, y, None, None, rows, width, _ROWS, _COLUMNS)
+        _squared_relu[grid](None, x, gates, count, *y.tensors, *Operand().tensors, None, *sizes, num_warps=warps)
     else:
-        _swiglu_forward[grid](x, gates, count, y, rows, width, _ROWS, _COLUMNS, *form)
-    return y
+        _swiglu_forward[grid](x, gates, count, *y.tensors, *sizes, *form, num_warps=warps)
 
 
 def swiglu_backward(
-    dy: Tensor,
-    x: Tensor,
-    gates: Tensor | None = None,
-    count: Tensor | None = None,
-    form: Activation = PLAIN,
-    again: bool = False,
-) -> tuple[Tensor, Tensor]:
-    rows, width = dy.shape
-    dx, dgates = torch.empty_like(x), x.new_empty(rows, dtype=torch.float32)
-    grid = (triton.cdiv(rows, _ROWS),)
+    dy: Tensor, x: Tensor, gates: Tensor | None, count: Tensor | None, form: Activation, dx: Operand, y: Operand
+) -> Tensor:
+    (rows, width), dgates = dy.shape, x.new_empty(len(x), dtype=torch.float32)
+    height, columns, warps = _tile(width, dx, y)
+    arguments = (dy, x, gates, count, *y.tensors, *dx.tensors, dgates, rows, width, height, columns)
     if form.kind == "relu2":
-        _squared_relu[grid](dy, x, gates, count, dy if again else None, dx, dgates, rows, width, _ROWS, _COLUMNS)
+        _squared_relu[(triton.cdiv(rows, height),)](*arguments, num_warps=warps)
     else:
-        _swiglu_backward[grid](dy, x, gates, count, dx, dgates, rows, again, width, _ROWS, _COLUMNS, *form)
-    return dx, dgates
+        _swiglu_backward[(triton.cdiv(rows, height),)](*arguments, *form, num_warps=warps)
+    return dgates

@@ -15,9 +15,10 @@ from headrace.kernels.gating import sigmoid_gate, sigmoid_gate_backward
 from headrace.kernels.norm import rms_norm
 from headrace.kernels.rope import norm_rope, norm_rope_backward
 from headrace.model.along_rows import attend
-from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
+from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import Part, Site, require
-from headrace.model.parts.norm import norm_backward
+from headrace.model.parts.norm import norm_backward, normed_for
+from headrace.model.product_costs import cost_of_products
 from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
@@ -46,7 +47,8 @@ def with_trading(cost: StageCost, sizes: Sizes, heads: int, kv_heads: int, key_d
     held = sizes.of(sum(operands))
     forward = cost.forward + sizes.trading(*operands, result) + Work(transient=held)
     backward = cost.backward + sizes.trading(result, *operands, *operands) + Work(transient=held)
-    return replace(cost, forward=forward, backward=backward, saved=cost.saved + sizes.of(result))
+    copy = sizes.of(result)
+    return replace(cost, forward=forward, backward=backward, saved=cost.saved + copy, result=cost.result + copy)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,11 +165,14 @@ class AttentionStage(Stage):
         part, hidden = self.part, flow["hidden"]
         angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
         lows = Lows(batch)
-        qkv = dense(self.weights[self.projection], weights, rms_norm(hidden, weights["attention_norm"], part.eps), lows)
+        projection = self.weights[self.projection]
+        qkv = dense(projection, weights, normed_for(projection, hidden, weights["attention_norm"], part.eps), lows)
         sinks = weights["sinks"].to(torch.float32, copy=True) if part.sinks else None
-        q, k, v = self._operands(weights, qkv, angles)
-        mixed, pull_back = attend(q, k, v, batch, part.scale, part.window, sinks)
-        del q, k, v
+        mixed, pull_back = tape.choice or attend(
+            *self._operands(weights, qkv, angles), batch, part.scale, part.window, sinks
+        )
+        if tape.keeps_result:
+            tape.choice = mixed, pull_back
         gated, unnormed = self._gated(mixed, qkv), None
         if part.post_norm:
             unnormed = dense(self.weights["out"], weights, gated, lows)
@@ -194,8 +199,13 @@ class AttentionStage(Stage):
         self._operands_backward(weights, gradients, saved, doperands, self._split(dqkv))
         del doperands
 
-        x = rms_norm(saved.hidden, weights["attention_norm"], part.eps)
-        dx = dense_backward(self.weights[self.projection], weights, gradients, dqkv, x, saved.lows)
+        projection = self.weights[self.projection]
+        x = (
+            normed_for(projection, saved.hidden, weights["attention_norm"], part.eps)
+            if projection.needs_input
+            else None
+        )
+        dx = dense_backward(projection, weights, gradients, dqkv, x, saved.lows)
         dhidden = norm_backward("attention_norm", weights, gradients, dx, saved.hidden, part.eps, dhidden)
         return {**dflow, "hidden": dhidden}
 
@@ -245,8 +255,12 @@ class AttentionStage(Stage):
             kernels=20,
             transient=max(in_kernel, 4 * hidden + qkv),
         )
-        saved = hidden * (1 + part.post_norm) + qkv + q + sizes.tokens * part.heads * FP32
-        cost = StageCost(products.forward + forward, products.backward + backward, saved=saved)
+        result = q + sizes.tokens * part.heads * FP32
+        saved = hidden * (1 + part.post_norm) + qkv + result
+        again = products.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden)
+        cost = StageCost(
+            products.forward + forward, products.backward + backward, saved, result=result, from_result=again
+        )
         return with_trading(cost, sizes, part.heads, part.kv_heads, part.head_dim, part.head_dim)
 
     def flops(self, context: float) -> float:

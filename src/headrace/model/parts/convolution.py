@@ -8,9 +8,9 @@ from torch import Tensor
 
 from headrace.kernels.convolution import MOST_TAPS, Finish
 from headrace.model.along_rows import convolve, convolve_backward
-from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site, require
 from headrace.model.plain import Call, PlainStage
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Stage
 from headrace.model.weight import Section, Weight, bias, gain, matrix

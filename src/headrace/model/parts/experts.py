@@ -12,21 +12,24 @@ from torch import Tensor
 
 from headrace.kernels.bias import add_gate_gradient
 from headrace.kernels.routing import combine
-from headrace.kernels.swiglu import Activation, swiglu, swiglu_backward
+from headrace.kernels.scaled import Operand, Scaled
+from headrace.kernels.swiglu import Activation, swiglu_backward, write_swiglu
 from headrace.model.linear import (
-    Slots,
     add_grouped_gradients,
-    cost_of_products,
     grouped,
     grouped_backward,
     grouped_low,
 )
+from headrace.model.operands import Slots, element_bytes, plain, room_for
 from headrace.model.part import Part, Site, require
 from headrace.model.parts.router import ROUTING
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, training_flops, without
 from headrace.model.weight import Section, Weight
 from headrace.work import StageCost, Work
+
+_DWIDE = ("wide", "wide codes", "wide scales")  # Backward, FC2 leaves those forms of its gradient that FC1 takes.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,10 +59,8 @@ class Experts(Part):
 
     def stages(self, site: Site) -> list[Stage]:
         size = self.size or site.hidden_size
-        return [
-            FC1(self, "fc1", site.layer, size, (self.width,) * self.activation.inputs),
-            FC2(self, "fc2", site.layer, self.width, (size,)),
-        ]
+        first = FC1(self, "fc1", site.layer, size, (self.width,) * self.activation.inputs)
+        return [first, FC2(first, site.layer, size)]
 
 
 class _Projection(Stage):
@@ -89,32 +90,43 @@ class _SavedInput(NamedTuple):
 
 class FC1(_Projection):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        x = Slots(flow["normed"], flow["offsets"], flow["tokens"])
+        x = Slots.of(self.weights["fc1"], flow["normed"], flow["offsets"], flow["tokens"])
         wide, low = grouped(self.weights["fc1"], weights, x)
-        tape.saved = _SavedInput(x, flow["slots"], low)
+        tape.saved = _SavedInput(x._replace(values=Operand(flow["normed"])), flow["slots"], low)
         return {**without(flow, "normed"), "wide": wide}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _SavedInput = tape.saved
-        dwide = Slots(dflow["wide"], saved.x.offsets)
-        dx, dlow = grouped_backward(self.weights["fc1"], weights, dwide)
-        add_grouped_gradients(self.weights["fc1"], gradients, dwide, saved.x, dlow, saved.low)
-        return {**without(dflow, "wide"), "normed": combine(dx, saved.slots)}
+        weight, (values, codes, scales) = self.weights["fc1"], map(dflow.get, _DWIDE)
+        eight = None if codes is None or scales is None else Scaled(codes, scales, plain(saved.x.values).dtype)
+        dwide = Slots.of(weight, Operand(values, eight), saved.x.offsets)
+        dx, dlow = grouped_backward(weight, weights, dwide)
+        dx = combine(dx, saved.slots)
+        add_grouped_gradients(weight, gradients, dwide, saved.x, dlow, saved.low)
+        return {**without(dflow, *_DWIDE), "normed": dx}
 
     def cost(self, sizes: Sizes) -> StageCost:
         sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)
-        wide = self.part.activation.inputs * sizes.slots * self.part.width * sizes.element
-        products = cost_of_products(self.weights.values(), sizes)
-        backward = Work(
-            traffic=sizes.filled * sizes.row + sizes.received,
-            kernels=3,
-            transient=sizes.hidden + wide + sizes.slots * sizes.row + sizes.received + sizes.exchanged,
-        )
+        elements = self.part.activation.inputs * sizes.slots * self.part.width
+        products, dwide = cost_of_products(self.weights.values(), sizes), elements * self.gradient_bytes(sizes)
+        codes = sizes.received // sizes.element * bool(self.weights["fc1"].matmul)
+        forward = Work(traffic=codes * (1 + sizes.element), kernels=1, transient=elements * sizes.element + codes)
+        backward = products.backward + Work(traffic=sizes.filled * sizes.row + sizes.received, kernels=3)
+        # The slots' gradients are summed and freed before the weight's gradient takes its memory.
+        most = max(sizes.slots * sizes.row, products.backward.transient)
+        held = sizes.hidden + dwide + most + sizes.received + sizes.exchanged
         return StageCost(
-            products.forward + Work(kernels=1, transient=wide),
-            products.backward + backward,
+            products.forward + forward,
+            replace(backward, transient=held),
             saved=sizes.exchanged,  # Without an exchange, its input is counted with the norm.
         )
+
+    def gradient_bytes(self, sizes: Sizes) -> int:
+        return element_bytes(self.weights["fc1"], sizes.element, self.takes_plain_gradient)
+
+    @property
+    def takes_plain_gradient(self) -> bool:
+        return self.part.biases and not self.weights["fc1_bias"].frozen
 
 
 class _SavedWide(NamedTuple):
@@ -125,33 +137,50 @@ class _SavedWide(NamedTuple):
 
 
 class FC2(_Projection):
+    def __init__(self, first: FC1, layer: int | None, size: int) -> None:
+        self.first = first
+        super().__init__(first.part, "fc2", layer, first.part.width, (size,))
+
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        gates, offsets = flow["gates"], flow["offsets"]
-        tape.saved = _SavedWide(flow["wide"], gates, flow["tokens"], offsets)
+        weight, wide, gates, offsets = self.weights["fc2"], flow["wide"], flow["gates"], flow["offsets"]
+        tape.saved = _SavedWide(wide, gates, flow["tokens"], offsets)
         if not tape.passes_on:
             return {}
-        narrow = Slots(swiglu(flow["wide"], gates, offsets[-1:], self.part.activation), offsets)
-        y, _ = grouped(self.weights["fc2"], weights, narrow, gates)
+        narrow = room_for(weight, wide, (len(wide), self.part.width))
+        write_swiglu(wide, gates, offsets[-1:], self.part.activation, narrow)
+        y, _ = grouped(weight, weights, Slots.of(weight, narrow, offsets), gates)
         del narrow
         return {**without(flow, "wide", *ROUTING), "hidden": combine(y, flow["slots"], flow.get("hidden"))}
+
+    def _room_for_narrow(self, dnarrow: Tensor) -> Operand:
+        """For the weight's gradient and the adapter's. Unquantised, it takes the place of its own gradient."""
+        weight = self.weights["fc2"]
+        if weight.matmul == "fp8" and not weight.frozen:
+            return Operand(scaled=Scaled.empty(dnarrow, dnarrow.shape, "fp8"))
+        return Operand(dnarrow if weight.needs_input else None)
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         weight = self.weights["fc2"]
         wide, gates, tokens, offsets = tape.saved
-        dy = Slots(dflow["hidden"], offsets, tokens)
+        dy = Slots.of(weight, dflow["hidden"], offsets, tokens)
         dnarrow, dlow = grouped_backward(weight, weights, dy)
-        dwide, dgates = swiglu_backward(dnarrow, wide, gates, offsets[-1:], self.part.activation, again=True)
-        narrow = Slots(dnarrow, offsets)  # `again` has written it over its gradient.
+        dwide = room_for(self.first.weights["fc1"], wide, wide.shape, self.first.takes_plain_gradient)
+        narrow = Slots(self._room_for_narrow(dnarrow), offsets)
+        dgates = swiglu_backward(dnarrow, wide, gates, offsets[-1:], self.part.activation, dwide, narrow.values)
+        del dnarrow
         if self.part.biases:
-            add_gate_gradient(dy.values, weights["fc2_bias"], offsets, tokens, dgates)
+            add_gate_gradient(dflow["hidden"], weights["fc2_bias"], offsets, tokens, dgates)
         low = grouped_low(weight, weights, narrow)  # Recompute stops short of it.
         add_grouped_gradients(weight, gradients, dy, narrow, dlow, low, gates)
-        return {**dflow, "wide": dwide, "gates": dgates}
+        forms = {name: x for name, x in zip(_DWIDE, dwide.tensors, strict=True) if x is not None}
+        return {**dflow, **forms, "gates": dgates}
 
     def cost(self, sizes: Sizes) -> StageCost:
         sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)
-        slots, filled, narrow = sizes.slots, sizes.filled, self.part.width * sizes.element
-        wide = self.part.activation.inputs * narrow
+        weight, slots, filled, width = self.weights["fc2"], sizes.slots, sizes.filled, self.part.width
+        wide, narrow = self.part.activation.inputs * width * sizes.element, width * element_bytes(weight, sizes.element)
+        dwide, dnarrow = self.part.activation.inputs * width * self.first.gradient_bytes(sizes), width * sizes.element
+        codes = sizes.received // sizes.element * bool(weight.matmul)
         products = cost_of_products(self.weights.values(), sizes)
         forward = Work(
             traffic=filled * (wide + narrow + sizes.row) + (sizes.exchanged or 2 * sizes.hidden),
@@ -159,9 +188,9 @@ class FC2(_Projection):
             transient=slots * sizes.row + max(slots * narrow, sizes.received),
         )
         backward = Work(
-            traffic=2 * filled * (wide + narrow),
+            traffic=filled * (wide + dwide + narrow + dnarrow) + codes * (1 + sizes.element),
             kernels=3,
-            transient=sizes.hidden + sizes.exchanged + slots * (wide + narrow),
+            transient=sizes.hidden + sizes.exchanged + codes + slots * (dwide + narrow),
         )
         return StageCost(
             products.forward + forward, products.backward + backward, saved=slots * wide, saving_only=Work()

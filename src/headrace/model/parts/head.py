@@ -9,11 +9,11 @@ from torch import Tensor
 
 from headrace.kernels.dense import accumulate_product
 from headrace.kernels.norm import rms_norm
-from headrace.model.linear import cost_of_products
-from headrace.model.objectives.objective import CROSS_ENTROPY, Logits
+from headrace.model.objectives.objective import CROSS_ENTROPY, Logits, TokenWise
 from headrace.model.part import Part, Site
 from headrace.model.parts.head_additions import HeadAdapter, HeadRows
 from headrace.model.parts.norm import norm_backward
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, LossStage, Stage, Tally, Tape, Weights
 from headrace.model.weight import Weight, gain
@@ -24,6 +24,16 @@ _MOST_TOKENS, _MOST_LOGITS = 4096, 5 << 27
 _ALIGNMENT = 64
 _SCORE_BYTES = 4 + 1  # of a token: its loss, and whether it is a hit
 _SCORING_BYTES = 4 + 8 + 8 + 1  # of a token in a chunk: its loss, the likeliest token, the target as wide, and the hit
+_WORTH_SKIPPING = 0.9  # the share of a row that may have targets
+
+
+def _places_of_targets(batch: Batch) -> Tensor | None:
+    """As many tokens as could have a target, with all that do among them. None where the head is to take every one."""
+    most, (rows, length) = batch.packing.targets, batch.positions.shape
+    token_wise = isinstance(batch.objective or CROSS_ENTROPY, TokenWise) and batch.scores is None
+    if most is None or most > _WORTH_SKIPPING * length or not token_wise:
+        return None
+    return (batch.targets < 0).to(torch.uint8).argsort(stable=True)[: rows * (most // 8 + 1) * 8]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +72,17 @@ class HeadStage(LossStage):
         return adapter, HeadRows(head.rows, self._tokens, weights, x) if head.rows else None
 
     def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
-        part, hidden, head = self.part, flow["hidden"], weights["head"]
+        hidden = flow["hidden"]
+        if gradients is None or (places := _places_of_targets(batch)) is None:
+            return self._loss(weights, gradients, hidden, batch, tally)
+        columns = {name: column.index_select(0, places) for name, column in batch.columns.items()}
+        noise = None if batch.noise is None else batch.noise.index_select(1, places)
+        scored = replace(batch, targets=batch.targets.index_select(0, places), noise=noise, columns=columns)
+        dflow = self._loss(weights, gradients, hidden.index_select(0, places), scored, tally)
+        return {"hidden": torch.zeros_like(hidden).index_copy_(0, places, dflow["hidden"])}
+
+    def _loss(self, weights: Weights, gradients: Gradients | None, hidden: Tensor, batch: Batch, tally: Tally) -> Flow:
+        part, head = self.part, weights["head"]
         x = rms_norm(hidden, weights[part.norm], part.eps)
         dx = torch.empty_like(x)
         adapter, rows = self._additions(weights, x, batch)

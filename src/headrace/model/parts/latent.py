@@ -4,7 +4,7 @@ RoPE turns the end of each head. For k that part bypasses the latent, and all he
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +14,11 @@ from headrace.kernels.attention import Packing, choose_backend
 from headrace.kernels.latent import assemble, assemble_backward
 from headrace.kernels.norm import rms_norm
 from headrace.model.along_rows import attend
-from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
+from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import Part, Site, require
 from headrace.model.parts.attention import causal_flops, keys_seen, with_trading
 from headrace.model.parts.norm import norm_backward
+from headrace.model.product_costs import cost_of_products
 from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
@@ -122,7 +123,9 @@ class LatentAttentionStage(Stage):
         k, v = assemble(q, kv, down[:, part.key_value_rank :], *angles, part.interleaved)
         del down, kv
 
-        mixed, pull_back = attend(q, k, v, batch, part.scale, None)
+        mixed, pull_back = tape.choice or attend(q, k, v, batch, part.scale, None)
+        if tape.keeps_result:
+            tape.choice = mixed, pull_back
         tape.saved = _Saved(hidden, x, query, key_value, angles, (q, k, v), mixed, pull_back, lows)
         return {**flow, "hidden": dense(self.weights["out"], weights, mixed.flatten(1), lows, onto=hidden)}
 
@@ -174,7 +177,10 @@ class LatentAttentionStage(Stage):
             transient=hidden + summed + 2 * (q + v) + sizes.mask,
         )
         saved = 2 * hidden + latents + 2 * (q + v) + sizes.tokens * part.heads * FP32
-        cost = StageCost(products.forward + forward, products.backward + backward, saved)
+        result, again = v + sizes.tokens * part.heads * FP32, products.forward + replace(forward, attention=0)
+        cost = StageCost(
+            products.forward + forward, products.backward + backward, saved, result=result, from_result=again
+        )
         return with_trading(cost, sizes, part.heads, part.heads, part.head_dim, part.value_dim)
 
     def flops(self, context: float) -> float:

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
+from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import Part, Site
 from headrace.model.plain import Call, PlainStage
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import matrix

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from headrace.kernels.autograd import SwiGLU
 from headrace.kernels.swiglu import Activation
-from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site, require
 from headrace.model.plain import Call, PlainStage
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Stage
 from headrace.model.weight import Section, Weight, gain, matrix

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from headrace.model.along_rows import roll
-from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site
 from headrace.model.plain import Call, PlainStage
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import (
     Batch,

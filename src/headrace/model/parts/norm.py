@@ -5,12 +5,20 @@ from typing import Literal
 
 from torch import Tensor
 
-from headrace.kernels.norm import rms_norm, rms_norm_backward
+from headrace.kernels.norm import rms_norm, rms_norm_backward, write_norm
+from headrace.kernels.scaled import Operand
+from headrace.model.operands import room_for
 from headrace.model.part import Part, Site
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.model.weight import Section, gain
+from headrace.model.weight import Section, Weight, gain
 from headrace.work import StageCost, Work
+
+
+def normed_for(weight: Weight, x: Tensor, gain: Tensor, eps: float) -> Operand:
+    """The norm of x, where only that weight's product reads it."""
+    write_norm(x, gain, eps, normed := room_for(weight, x, x.shape))
+    return normed
 
 
 def norm_backward(

@@ -17,15 +17,17 @@ from headrace.kernels.attention import Packing
 from headrace.kernels.autograd import RMSNorm, Turn
 from headrace.kernels.pooling import Spans, find_spans, pool
 from headrace.kernels.shared_keys import QUERIES, Choice, Reach, SharedKeyAttention, choose_entries
-from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site
 from headrace.model.parts.attention import causal_flops
 from headrace.model.plain import Call, PlainStage
+from headrace.model.product_costs import cost_of_products
 from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Stage
 from headrace.model.weight import Section, Weight, gain, matrix
 from headrace.work import StageCost, Work
+
+_Angles = tuple[Tensor, Tensor]
 
 
 class Indexer(NamedTuple):
@@ -102,18 +104,18 @@ class PooledAttentionStage(PlainStage):
         ]
         return [replace(weight, frozen=True) for weight in weights]  # It only chooses, and a choice has no gradient.
 
-    def _entries(self, call: Call, role: str, x: Tensor, spans: Spans, turns: Tensor) -> Tensor:
+    def _entries(self, call: Call, role: str, x: Tensor, spans: Spans, turns: _Angles) -> Tensor:
         """An entry has the position of its first token."""
         pooled = pool(call.project(role, x), call.vector(f"{role}_positions"), spans, overlap=bool(self.part.indexer))
         normed = call.norm(f"{role}_norm", pooled, self.part.eps)
-        return Turn.apply(normed, turns.index_select(0, spans.members[:, 0]))
+        return Turn.apply(normed, *(each.index_select(0, spans.members[:, 0]) for each in turns))
 
     @torch.no_grad()
-    def _choose(self, call: Call, x: Tensor, low: Tensor, spans: Spans, turns: Tensor, reach: Reach) -> Choice:
+    def _choose(self, call: Call, x: Tensor, low: Tensor, spans: Spans, turns: _Angles, reach: Reach) -> Choice:
         """The scores' constant factors are left out, since they change no ranking."""
         indexer = self.part.indexer
         assert indexer is not None
-        q = Turn.apply(call.project("index_query", low).unflatten(1, (-1, indexer.head_dim)), turns[:, None])
+        q = Turn.apply(call.project("index_query", low).unflatten(1, (-1, indexer.head_dim)), *turns)
         keys = self._entries(call, "index_pool", x, spans, turns)
         return choose_entries(q, call.project("index_heads", x), keys, reach, indexer.top_k)
 
@@ -123,10 +125,10 @@ class PooledAttentionStage(PlainStage):
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         part, eps, batch = self.part, self.part.eps, call.batch
-        turns = torch.complex(*part.rope.angles(call.flow))
+        cos, sin = turns = part.rope.angles(call.flow)
         x = call.norm("attention_norm", inputs[0], eps)
         low = call.norm("query_norm", call.project("query_down", x), eps)
-        tokens = Turn.apply(call.norm("key_value_norm", call.project("key_value", x), eps), turns)
+        tokens = Turn.apply(call.norm("key_value_norm", call.project("key_value", x), eps), cos, sin)
         reach, entries = Reach(batch.positions, part.window), tokens.new_empty(0, part.head_dim)
         if part.rate:
             spans = find_spans(batch.positions.flatten(), part.rate)
@@ -137,11 +139,11 @@ class PooledAttentionStage(PlainStage):
 
         ones = x.new_ones(part.head_dim, dtype=torch.float32)
         q = RMSNorm.apply(call.project("query_up", low).view(-1, part.head_dim), ones, eps)
-        q = Turn.apply(q.view(len(x), part.heads, -1), turns[:, None])
+        q = Turn.apply(q.view(len(x), part.heads, -1), cos, sin)
         sinks = call.vector("sinks")
         mixed = SharedKeyAttention.apply(q, tokens, entries, sinks, reach, call.tape.choice, part.head_dim**-0.5)
         # The values are the keys, and so are turned too. Turning back leaves only their distance from the query.
-        mixed = Turn.apply(mixed, turns[:, None].conj())
+        mixed = Turn.apply(mixed, cos, -sin)
         return call.project("out", call.project("out_groups", mixed.flatten(1)))
 
     def cost(self, sizes: Sizes) -> StageCost:
@@ -156,15 +158,15 @@ class PooledAttentionStage(PlainStage):
         products = cost_of_products(self.weights.values(), sizes)
         forward = Work(
             dense=2 * product,
-            traffic=4 * hidden + 10 * q + 7 * FP32 * scores,
-            kernels=60 + 25 * chunks,
-            transient=streams + q + 2 * chunk,
+            traffic=4 * hidden + 5 * q + 3 * FP32 * scores,
+            kernels=60 + 4 * chunks,
+            transient=streams + 3 * chunk // 2,
         )
         backward = Work(
             dense=5 * product,
-            traffic=6 * hidden + 12 * q + 17 * FP32 * scores,
-            kernels=120 + 40 * chunks,
-            transient=2 * streams + max(q + 4 * chunk, q + q // 2),
+            traffic=6 * hidden + 9 * q + 7 * FP32 * scores,
+            kernels=120 + 9 * chunks,
+            transient=2 * streams + q + 3 * chunk,
         )
         # The heads before their norm, after RoPE and after attention, which a frozen `out_groups` does not need.
         heads = (2 if self.weights["out_groups"].frozen else 3) * q

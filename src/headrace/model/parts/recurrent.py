@@ -9,11 +9,11 @@ from torch import Tensor
 from headrace.kernels import recurrence
 from headrace.kernels.convolution import Finish
 from headrace.kernels.gating import GatedNorm, gated_norm, gated_norm_backward
-from headrace.kernels.norm import rms_norm
 from headrace.model.along_rows import convolve, convolve_backward, scan
-from headrace.model.linear import Lows, cost_of_products, dense, dense_backward
+from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import require
-from headrace.model.parts.norm import norm_backward
+from headrace.model.parts.norm import norm_backward, normed_for
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
 from headrace.model.weight import Weight
@@ -134,7 +134,7 @@ class RecurrentStage(Stage):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         form, hidden = self.form, flow["hidden"]
         lows = Lows(batch)
-        normed = rms_norm(hidden, weights["attention_norm"], form.eps)
+        normed = normed_for(self.weights["mixer_in"], hidden, weights["attention_norm"], form.eps)
         projected = self.arrange(dense(self.weights["mixer_in"], weights, normed, lows))
         del normed
         addresses, values = (
@@ -184,7 +184,7 @@ class RecurrentStage(Stage):
         )
         del daddresses, found
 
-        normed = rms_norm(saved.hidden, weights["attention_norm"], form.eps)
+        normed = normed_for(self.weights["mixer_in"], saved.hidden, weights["attention_norm"], form.eps)
         dprojected = self.arrange_backward(dprojected)
         dnormed = dense_backward(self.weights["mixer_in"], weights, gradients, dprojected, normed, saved.lows)
         dhidden = norm_backward("attention_norm", weights, gradients, dnormed, saved.hidden, form.eps, dhidden)

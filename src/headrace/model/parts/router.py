@@ -10,8 +10,9 @@ from torch import Tensor
 
 from headrace.kernels.dense import product_fp32
 from headrace.kernels.routing import Routing, Rule, route, route_backward
-from headrace.model.linear import Lows, cost_of_products, dense_backward
+from headrace.model.linear import Lows, dense_backward
 from headrace.model.part import Part, Site, require
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import Section, Weight, bias, matrix

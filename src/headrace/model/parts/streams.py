@@ -16,8 +16,8 @@ from torch import Tensor
 
 from headrace.kernels.dense import product_fp32
 from headrace.kernels.streams import mix, mix_gradient, sinkhorn, sinkhorn_backward
-from headrace.model.linear import cost_of_products
 from headrace.model.part import Part, Site
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import Weight, gain, matrix

@@ -16,7 +16,7 @@ class Roles:
         self.trained = {name for name, weight in weights.items() if not weight.frozen}
         self.groups = {name: groups_of(weight) for name, weight in weights.items()}
         self.sharded = {name for name, (group, _) in self.groups.items() if group and plan.mesh.size(group) > 1}
-        self.arriving = self.sharded | placement.values | {name for name in weights if weights[name].quantized}
+        self.arriving = self.sharded | placement.values | {name for name in weights if weights[name].expands}
         self.evicted = self.trained & placement.gradients
         self.early = self.trained & self.chained if placement.early else set()
         self.buffered = self.evicted | self.early  # Their gradients have no sum in the storage.

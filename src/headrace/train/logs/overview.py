@@ -62,6 +62,7 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
     place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
     facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
     facts += sorted({f"{weight.narrow.format.title} weights" for weight in setup.model.weights if weight.narrow})
+    facts += [f"{options.matmul.upper()} products"] * (options.matmul != "bf16")
     if training:
         sums = "fp32" if setup.dtypes(options.optimizer_state)["gradient"] == torch.float32 else "bf16"
         facts += [f"{options.optimizer_state} state", f"{sums} gradient sums", f"CUDA graph {options.cuda_graph}"]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.kernels.adamw import SUMMED_TOGETHER, Update, adamw, sum_squares
 from headrace.kernels.moments import adamw_8bit
-from headrace.kernels.mxfp8 import quantize
+from headrace.kernels.narrow import quantize
 from headrace.kernels.noise import make_key, mix
 from headrace.runtime.storage import Storage
 
@@ -81,8 +81,8 @@ class AdamW:
                 adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
             else:
                 adamw(x["value"], x.get("master"), x["gradient"], x["mean"], x["variance"], *shared)
-        if "codes" in found and part:
-            quantize(found["value"], shape[-1], found["codes"], found["block_scales"])
+        if shard.narrow and part:
+            quantize(found["value"], shard.narrow, [found[kind] for kind in shard.narrow.planes])
 
     def finish(self) -> Tensor:
         """Whether the step was committed."""

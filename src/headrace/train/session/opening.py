@@ -21,7 +21,7 @@ from headrace.train.step.loaded import Loaded
 
 # What a checkpoint's tensors depend on, and what it lends to a session that does not give it.
 _ADAPTERS = ("lora_rank", "lora_alpha", "lora_targets", "train_tokens")
-_FIXED = ("dtype", "weight_format", "seed", "optimizer_state", "freeze", *_ADAPTERS)
+_FIXED = ("dtype", "weight_format", "matmul", "seed", "optimizer_state", "freeze", *_ADAPTERS)
 _KEPT = (
     "learning_rate",
     "weight_decay",

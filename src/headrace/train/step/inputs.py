@@ -21,7 +21,7 @@ from headrace.train.step.loaded import Seat
 def describe_packing(rows: Rows, deterministic: bool) -> Packing:
     # Rows of one document would go to cuDNN, whose backward sums in no fixed order.
     one_per_row = bool(rows.documents_per_row.max() == 1) and not deterministic
-    return Packing(rows.longest_document, one_per_row)
+    return Packing(rows.longest_document, one_per_row, rows.most_targets)
 
 
 def upload(buffer: Tensor, values: np.ndarray) -> None:
@@ -52,6 +52,7 @@ class Inputs:
         """`shape` is [micro-batches, rows, seq_len]. `columns` are for other stages than the head."""
         micro_batches, rows, self._seq_len = shape
         world, mesh, device = seat
+        self._most_targets = packing.targets
         self.at_once = micro_batches * rows * mesh.readers  # rows of all ranks
         # Dealt out in turn, to spread a short batch evenly.
         self.own = slice(world.rank // mesh.cp, None, mesh.readers)
@@ -118,6 +119,8 @@ class Inputs:
 
     def load(self, rows: RowBatch) -> Counts:
         """Takes this rank's rows of the global batch."""
+        if self._most_targets is not None and np.count_nonzero(rows.targets != IGNORE, 1).max() > self._most_targets:
+            raise AssertionError("A row has more targets than the head has room for.")
         grids = [(rows.tokens, 0), (rows.targets, IGNORE), (rows.positions, None), (rows.lengths, 0)]
         upload(self._grids, np.stack([self._piece(*grid) for grid in grids]).reshape(self._grids.shape))
         if self._spans:

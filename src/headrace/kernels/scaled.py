@@ -1,0 +1,101 @@
+"""The operands of 8-bit products: E4M3 codes, times a power of two for each row, or for each 32 elements of one.
+
+A scale is the smallest that brings its elements within E4M3's range, so none saturates. Elements round to nearest even.
+An element that is not finite makes its scale NaN.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from headrace.formats import Eight
+from headrace.kernels.dispatch import kernel
+from headrace.kernels.mxfp8 import BLOCK, NAN
+
+E4M3 = torch.float8_e4m3fn
+ROUNDS_UP = 0x1FFFFF  # Added to fp32's bits, it carries if the mantissa is above E4M3's largest, 1.75.
+INFINITE = 0x7F800000
+
+
+class Scaled(NamedTuple):
+    codes: Tensor  # [..., rows, width]
+    scales: Tensor  # [..., rows, 1] in fp32, or [..., rows, blocks] as E8M0 in uint8
+    dtype: torch.dtype  # of the tensor that it stands for
+
+    @property
+    def in_blocks(self) -> bool:
+        return self.scales.dtype == torch.uint8
+
+    @property
+    def mode(self) -> Eight:
+        return "mxfp8" if self.in_blocks else "fp8"
+
+    @classmethod
+    def empty(cls, like: Tensor, shape: tuple[int, ...], mode: Eight, dtype: torch.dtype | None = None) -> "Scaled":
+        count, kind = (-(-shape[-1] // BLOCK), torch.uint8) if mode == "mxfp8" else (1, torch.float32)
+        return cls(
+            like.new_empty(shape, dtype=E4M3), like.new_empty(*shape[:-1], count, dtype=kind), dtype or like.dtype
+        )
+
+    def pick(self, index: int | slice | Tensor | None) -> "Scaled":
+        return Scaled(self.codes.view(torch.uint8)[index].view(E4M3), self.scales[index], self.dtype)
+
+    def expanded(self) -> Tensor:
+        """In fp32, where it is exact."""
+        scales = self.scales
+        if self.in_blocks:
+            scales = scales.view(torch.float8_e8m0fnu).float().repeat_interleave(BLOCK, -1)[..., : self.codes.shape[-1]]
+        return self.codes.float().mul_(scales)
+
+
+@kernel
+def write_scaled(x: Tensor, out: Scaled) -> None:
+    """x is [rows, width]."""
+    width = x.shape[1]
+    block = BLOCK if out.in_blocks else width
+    blocks = pad(x.float(), (0, -width % block)).unflatten(1, (-1, block))
+    largest = blocks.abs().amax(-1).nan_to_num(torch.inf, torch.inf).view(torch.int32)
+    exponents, finite = (((largest + ROUNDS_UP) >> 23) - 8).clamp(min=1), largest < INFINITE
+    scales = (exponents << 23).view(torch.float32)
+    out.codes.copy_((blocks / scales[..., None]).flatten(1)[:, :width])
+    out.scales.copy_(exponents.where(finite, NAN) if out.in_blocks else scales.where(finite, torch.nan))
+
+
+def scale_rows(x: Tensor, mode: Eight) -> Scaled:
+    """x is [rows, width]."""
+    write_scaled(x, out := Scaled.empty(x, x.shape, mode))
+    return out
+
+
+class Operand(NamedTuple):
+    """A tensor in the forms that its products take. The kernel that produces it writes each that is there."""
+
+    plain: Tensor | None = None
+    scaled: Scaled | None = None  # by rows
+
+    def write(self, values: Tensor) -> None:
+        if self.plain is not None:
+            self.plain.copy_(values)
+        if self.scaled is not None:
+            write_scaled(values.to(self.scaled.dtype), self.scaled)
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        return (self.plain, None, None) if self.scaled is None else (self.plain, self.scaled.codes, self.scaled.scales)
+
+
+def transposed(x: Scaled) -> Tensor:
+    """A matrix's transpose, in fp32, as a product that sums over its rows sees it.
+
+    A scale must be the same along the sum, or along a block of it. So rows take the largest of their scales, and blocks
+    are drawn anew. Scales are powers of two, so this changes only elements that fall below E4M3's normal range.
+    """
+    values = x.expanded().T
+    if not len(x.codes):
+        return values
+    if x.in_blocks:
+        return scale_rows(values, "mxfp8").expanded()
+    largest = x.scales.max()
+    return (values / largest).to(E4M3).float() * largest

@@ -1,0 +1,59 @@
+"""The products of `grouped.py` on 8-bit operands. A dense product is that of one expert.
+
+`offsets` comes first, since the first argument's device chooses the kernel.
+"""
+
+from itertools import pairwise
+
+from torch import Tensor
+
+from headrace.kernels.dispatch import kernel
+from headrace.kernels.scaled import Scaled, transposed
+
+BAND = 128  # A GPU pads each expert's transposed slots to a multiple of it.
+
+
+def _take(x: Scaled, tokens: Tensor | None, start: int, end: int) -> Scaled:
+    return x.pick(slice(start, end) if tokens is None else tokens[start:end])
+
+
+@kernel
+def scaled_product(
+    offsets: Tensor,
+    x: Scaled,
+    weight: Scaled,
+    over_rows: bool,
+    tokens: Tensor | None = None,
+    low: Tensor | None = None,
+    lift: Tensor | None = None,
+    bias: Tensor | None = None,
+    gates: Tensor | None = None,
+) -> Tensor:
+    """`grouped_product` by the transposes of the matrices in `weight` or, `over_rows`, by the matrices themselves."""
+    width = weight.codes.shape[2 if over_rows else 1]
+    out = offsets.new_zeros(len(x.codes if tokens is None else tokens), width, dtype=x.dtype)
+    for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
+        matrix = transposed(weight.pick(expert)) if over_rows else weight.pick(expert).expanded()
+        total = _take(x, tokens, start, end).expanded() @ matrix.T
+        if low is not None and lift is not None:
+            total += low[start:end].float() @ lift[expert].float()
+        if bias is not None:
+            total += (1.0 if gates is None else gates[start:end, None]) * bias[expert].float()
+        out[start:end] = total
+    return out
+
+
+@kernel
+def scaled_gradient(
+    offsets: Tensor,
+    dy: Scaled,
+    x: Scaled,
+    out: Tensor,
+    accumulate: bool,
+    dy_tokens: Tensor | None = None,
+    x_tokens: Tensor | None = None,
+) -> None:
+    """As `grouped_gradient`."""
+    for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
+        total = transposed(_take(dy, dy_tokens, start, end)) @ transposed(_take(x, x_tokens, start, end)).T
+        out[expert] = out[expert] + total if accumulate else total

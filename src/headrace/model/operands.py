@@ -1,0 +1,70 @@
+"""The forms in which a weight's products take it and its activations: as they are, or in 8 bits."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.formats import MULTIPLIED, Narrow
+from headrace.kernels.narrow import quantize
+from headrace.kernels.scaled import Operand, Scaled, scale_rows
+from headrace.model.stage import SCALES, Weights
+from headrace.model.weight import Weight
+
+
+def room_for(weight: Weight, like: Tensor, shape: tuple[int, ...], plain: bool = False) -> Operand:
+    """For the kernel that produces an activation of that weight's. Adapters take it `plain`, and so may others."""
+    by_rows = weight.matmul == "fp8"
+    needs_plain = plain or not by_rows or weight.adapter
+    return Operand(
+        like.new_empty(shape) if needs_plain else None, Scaled.empty(like, shape, "fp8") if by_rows else None
+    )
+
+
+def element_bytes(weight: Weight, size: int, plain: bool = False) -> int:
+    """Of all forms of such an activation, where a plain element has that size."""
+    return size * bool(plain or weight.matmul != "fp8" or weight.adapter) + bool(weight.matmul)
+
+
+def plain(x: Tensor | Operand | None) -> Tensor:
+    found = x.plain if isinstance(x, Operand) else x
+    assert found is not None
+    return found
+
+
+def scaled(weight: Weight, x: Tensor | Operand | None) -> Scaled:
+    """It is quantised here unless its producer has done so."""
+    assert weight.matmul is not None
+    return x.scaled if isinstance(x, Operand) and x.scaled else scale_rows(plain(x), weight.matmul)
+
+
+def scaled_weight(weight: Weight, weights: Weights, like: Scaled) -> Scaled:
+    """A stack [E, rows, width], of which a dense matrix is one."""
+    values = weights[weight.role]
+    if weight.role + SCALES in weights:
+        found = Scaled(values, weights[weight.role + SCALES], like.dtype)
+    else:
+        found = Scaled.empty(values, values.shape, like.mode)
+        planes = [x.view(torch.uint8).flatten() for x in (found.codes, found.scales)]
+        quantize(values.flatten(), Narrow(MULTIPLIED[like.mode], values.shape[-1]), planes)
+    return found if values.ndim == 3 else found.pick(None)
+
+
+class Slots(NamedTuple):
+    """Rows for the experts: those of `values` that `tokens` picks, or all. Expert e's start at offsets[e]."""
+
+    values: Operand
+    offsets: Tensor
+    tokens: Tensor | None = None
+
+    @classmethod
+    def of(cls, weight: Weight, x: Tensor | Operand, offsets: Tensor, tokens: Tensor | None = None) -> "Slots":
+        """In each form that the weight's products take."""
+        values = x if isinstance(x, Operand) else Operand(x)
+        return cls(values._replace(scaled=scaled(weight, x)) if weight.matmul else values, offsets, tokens)
+
+    @classmethod
+    def whole(cls, x: Scaled) -> "Slots":
+        """All rows, for one expert."""
+        rows = len(x.codes)
+        return cls(Operand(scaled=x), torch.arange(0, rows + 1, rows, dtype=torch.int32, device=x.codes.device))

@@ -1,0 +1,159 @@
+"""The 8-bit kernels and their references against the plain definition: with empty groups, zero rows and outliers."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from headrace.kernels import norm, swiglu
+from headrace.kernels.scaled import Operand, Scaled, scale_rows, write_scaled
+from headrace.kernels.scaled_products import scaled_gradient, scaled_product
+from tests.eight_bits import MODES, by_columns, by_rows
+from tests.kernels.twins import DEVICE, both
+from tests.tiny import relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def awkward(rows, width, dtype):
+    """Rows of very different sizes, one of zeros, and one with an outlier."""
+    x = torch.randn(rows, width) * 2.0 ** torch.randint(-5, 6, (rows, 1))
+    x[1], x[2, 3] = 0, 3000
+    return x.to(dtype)
+
+
+def stack(x, mode):
+    codes, scales, dtype = scale_rows(x.flatten(0, 1), mode)
+    return Scaled(codes.unflatten(0, x.shape[:2]), scales.unflatten(0, x.shape[:2]), dtype)
+
+
+def assert_product(actual, expected, mode):
+    """Row by row, so that large ones hide nothing. A GPU's FP8 instruction keeps about 14 bits of its sum."""
+    coarse = actual.dtype == torch.bfloat16 or (actual.is_cuda and mode == "fp8")
+    errors = (actual.double().cpu() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-30)
+    assert (errors < (8e-3 if coarse else 1e-5)).all(), errors.max()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("width", [20, 96, 2880])
+def test_rows_round_as_defined(dtype, mode, width):
+    x = awkward(7, width + 8, dtype)[:, :width]
+    x[3, :5] = torch.tensor([448, 449, 17, 19, 2**-10])  # the edge of a scale, and ties
+    x[4, 0], x[5] = 448, x[5] * 1e-38
+    for _, (_, out) in both(write_scaled, x, Scaled.empty(x, x.shape, mode)):
+        found = Scaled(out.codes.cpu(), out.scales.cpu(), dtype).expanded()
+        assert torch.equal(found.double(), by_rows(x, mode))
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
+def test_what_is_not_finite_reaches_every_product(mode, fault):
+    torch.manual_seed(0)
+    x, weight, offsets = torch.randn(5, 32), stack(torch.randn(1, 32, 32), mode), torch.tensor([0, 5]).int()
+    x[2, 7] = fault
+    for _, (_, out) in both(write_scaled, x, Scaled.empty(x, x.shape, mode)):
+        x8 = Scaled(out.codes.cpu(), out.scales.cpu(), x.dtype)
+        for y, _ in both(scaled_product, offsets, x8, weight, False):
+            assert y.isfinite().all(1).tolist() == [True, True, False, True, True]
+        for _, written in both(scaled_gradient, offsets, x8, x8, torch.zeros(1, 32, 32), False):
+            assert not written[3].isfinite().all()
+
+
+SHAPES = [
+    ([0, 3, 0, 130, 64, 0], 20, 70),
+    ([0, 0], 48, 32),
+    ([128, 1, 127], 144, 272),
+    pytest.param([0, 3, 0, 700, 128, 0, 129, 0], 2880, 3600, marks=pytest.mark.gpu),
+    pytest.param([700, 0, 129, 1, 0, 128] * 20, 256, 528, marks=pytest.mark.gpu),
+]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("counts", "inner", "outer"), SHAPES, ids=lambda x: str(x)[:20])
+def test_products_and_gradients(dtype, mode, counts, inner, outer, tiles):
+    used, offsets = sum(counts), torch.tensor([0, *counts]).cumsum(0).int()
+    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
+    x, dy = awkward(50, inner, dtype), awkward(used + 9, outer, dtype)
+    dy[used:] = torch.nan
+    weight = awkward(len(counts) * outer, inner, dtype).view(-1, outer, inner)
+    x8, dy8, weight8 = scale_rows(x, mode), scale_rows(dy, mode), stack(weight, mode)
+    groups = [(x[tokens[a:b]], dy[a:b], w) for (a, b), w in zip(pairwise(offsets.tolist()), weight, strict=True)]
+
+    expected = torch.cat([by_rows(x, mode) @ by_rows(w, mode).T for x, _, w in groups])
+    for y, _ in both(scaled_product, offsets, x8, weight8, False, tokens):
+        assert_product(y[:used], expected, mode)
+    expected = torch.cat([by_rows(dy, mode) @ by_columns(w, mode) for _, dy, w in groups])
+    for dx, _ in both(scaled_product, offsets, dy8, weight8, True):
+        assert_product(dx[:used], expected, mode)
+
+    expected = torch.stack([by_columns(dy, mode).T @ by_columns(x, mode) for x, dy, _ in groups])
+    for _, written in both(scaled_gradient, offsets, dy8, x8, torch.full_like(weight, torch.nan), False, None, tokens):
+        assert_product(written[3].flatten(1), expected.flatten(1), mode)
+    held = torch.randn(len(counts), inner, outer) * 100
+    for _, written in both(scaled_gradient, offsets, x8, dy8, held, True, tokens, None):
+        assert_product(written[3].flatten(1), (held + expected.mT).flatten(1), mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("rank", [5, pytest.param(16, marks=pytest.mark.gpu), pytest.param(48, marks=pytest.mark.gpu)])
+def test_adapters_and_biases_join_unquantised(dtype, mode, rank, tiles):
+    offsets, gates = torch.tensor([0, 130, 130, 141]).int(), torch.rand(141)
+    x, weight, low = (torch.randn(shape, dtype=dtype) for shape in [(141, 48), (3, 272, 48), (141, rank)])
+    lift, bias = torch.randn(3, 272, rank, dtype=dtype).mT, torch.randn(3, 272, dtype=dtype) * 8
+    expert = torch.bucketize(torch.arange(141), offsets[1:], right=True)
+    expected = (by_rows(weight, mode)[expert] @ by_rows(x, mode)[..., None])[..., 0]
+    expected += (low.double()[:, None] @ lift.double()[expert])[:, 0] + gates[:, None] * bias[expert]
+    for y, _ in both(
+        scaled_product, offsets, scale_rows(x, mode), stack(weight, mode), False, None, low, lift, bias, gates
+    ):
+        assert_product(y, expected, mode)
+
+
+def room(x, width, plain=True):
+    return Operand(x.new_zeros(len(x), width) if plain else None, Scaled.empty(x, (len(x), width), "fp8"))
+
+
+def assert_both_forms(operand, rows):
+    plain, (codes, scales, dtype) = operand
+    found = Scaled(codes.cpu(), scales.cpu(), dtype).expanded()
+    assert torch.equal(found[:rows].double(), by_rows(plain[:rows].cpu(), "fp8"))
+
+
+@pytest.mark.parametrize(
+    ("width", "form"),
+    [
+        (12, swiglu.PLAIN),
+        (768, swiglu.PLAIN),
+        (300, swiglu.Activation(kind="relu2")),
+        (2880, swiglu.Activation(0.5, 1.702, 1.0, interleaved=True)),
+    ],
+)
+def test_producers_quantise_what_they_would_have_written(dtype, width, form):
+    x, dy = awkward(7, form.inputs * width, dtype), awkward(7, width, dtype)
+    settings = (torch.rand(7), torch.tensor([6], dtype=torch.int32), form)
+    forward = both(swiglu.write_swiglu, x, *settings, room(x, width))
+    backward = both(swiglu.swiglu_backward, dy, x, *settings, room(x, x.shape[1]), room(x, width))
+    normed = both(norm.write_norm, dy, dy[0], 1e-2, room(x, width))
+    for ((_, ours), (_, theirs)), place in [(forward, 4), (backward, 5), (backward, 6), (normed, 3)]:
+        assert_both_forms(ours[place], 6)
+        assert relative_error(ours[place].plain[:6], theirs[place].plain[:6]) < (1e-5 if dtype.itemsize == 4 else 4e-3)
+    (_, alone), _ = both(swiglu.write_swiglu, x, *settings, room(x, width, plain=False))
+    assert torch.equal(*(each[4].scaled.codes[:6].view(torch.uint8) for each in (alone, forward[0][1])))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs these kernels in the tests above")
+def test_hoppers_kernels_in_the_interpreter(monkeypatch):
+    """The interpreter cannot add through a descriptor, so only a GPU tests accumulation."""
+    monkeypatch.setattr("headrace.kernels.chip.multiprocessors", lambda _: 3)
+    monkeypatch.setattr("headrace.kernels.fused.grouped_tma.takes", lambda *_: True)
+    torch.manual_seed(0)
+    offsets, tokens = torch.tensor([0, 0, 130, 133]).int(), torch.randint(0, 50, (133,)).int()
+    x, dy = (scale_rows(awkward(*shape, torch.float32), "fp8") for shape in [(50, 144), (133, 272)])
+    weight = stack(torch.randn(3, 272, 144), "fp8")
+    for arguments in [(x, weight, False, tokens), (dy, weight, True)]:
+        (ours, _), (expected, _) = both(scaled_product, offsets, *arguments)
+        assert_product(ours, expected.double(), "fp8")
+    (_, ours), (_, expected) = both(
+        scaled_gradient, offsets, dy, x, torch.full((3, 272, 144), torch.nan), False, None, tokens
+    )
+    assert_product(ours[3], expected[3].double(), "fp8")
