@@ -33,7 +33,8 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     workload = WORKLOADS[name]
     chosen = {name: getattr(arguments, name) for name in ("cuda_graph", "recompute", "weight_format")}
     options = dataclasses.replace(workload.write(folder, packed, optimizer_state), **chosen)
-    (folder / "run.yaml").write_text(options.to_yaml())
+    for matmul in ("bf16", *arguments.matmul):
+        (folder / f"{matmul}.yaml").write_text(dataclasses.replace(options, matmul=matmul).to_yaml())
     setup = Setup(dataclasses.replace(options, device="cpu", cuda_graph=None))
     rows = read_rows(setup)
     order = Order(len(rows), options.batch_rows, options.seed)
@@ -42,9 +43,9 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     flops = setup.model.flops(context=lengths.sum() / tokens)
 
     print(f"{name}{', packed' if packed else ''}, {optimizer_state} state")
-    print(f"{'':42}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}{'ratio':>7}")
-    run_file, rates = str(folder / "run.yaml"), []
-    sides = {"headrace": ["headrace", "train", run_file]}
+    print(f"{'':42}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}{'ratios':>8}")
+    run_file, rates = str(folder / "bf16.yaml"), []
+    sides = {f"headrace {x}": ["headrace", "train", str(folder / f"{x}.yaml")] for x in arguments.matmul}
     for peer in arguments.peers:
         sides[peer] = ["benchmarks.peer_unsloth", run_file] if peer == _UNSLOTH else ["benchmarks.peer", run_file, peer]
     for side, command in sides.items():
@@ -54,9 +55,10 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
         last = records[-1]
         seconds = last["seconds"] - records[WARMUP_STEPS - 1]["seconds"]
         rates.append(tokens / seconds)
+        ratios = "".join(f"{ours / rates[-1]:7.2f}" for ours in rates[: len(arguments.matmul)])
         print(
             f"{side:42}{rates[-1]:10,.0f}{rates[-1] * flops / 1e12:9.0f}{last['peak_memory'] / 2**30:10.2f}"
-            f"{seconds / workload.steps * 1000:9.1f}{last['loss']:11.3f}{rates[0] / rates[-1]:7.2f}",
+            f"{seconds / workload.steps * 1000:9.1f}{last['loss']:11.3f}{ratios}",
             flush=True,
         )
 
@@ -66,6 +68,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--peers", nargs="*", default=["default"], metavar="SET-UP", help=f"{PeerSetup.__doc__} Or {_UNSLOTH}."
     )
+    parser.add_argument("--matmul", nargs="+", choices=["bf16", "fp8", "mxfp8"], default=["bf16"], help="of headrace")
     parser.add_argument("--cuda-graph", choices=["full", "local", "off"], help="of headrace")
     parser.add_argument("--recompute", action="store_true", help="of headrace and Unsloth")
     parser.add_argument("--weight-format", choices=["native", "nvfp4"], default="native", help="Unsloth then takes NF4")

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.learning TEXT_FILE`: does smaller state, or the early update, learn as well as fp32 state?
+"""`python -m benchmarks.learning TEXT_FILE`: do fewer bits, or the early update, learn as well as the defaults?
 
 A small MoE learns the text's characters from random weights. A row passes if its loss on the last tenth of the text,
 as the mean of three seeds, has fallen by at least 40% and is within 2% of fp32's.
@@ -24,6 +24,8 @@ ROWS: dict[str, dict[str, Any]] = {
     "early": _EARLY,
     "8bit-early": {"optimizer_state": "8bit", **_EARLY},
     "mxfp8": {"weight_format": "mxfp8"},
+    "fp8-gemms": {"matmul": "fp8"},
+    "mxfp8-gemms": {"matmul": "mxfp8"},
 }
 SEEDS, STEPS, LEAST_FALL, MOST_DIFFERENCE = (0, 1, 2), 300, 0.4, 0.02
 # Rows of 256 fill a block of 8-bit state. Those of FC2 are shorter.

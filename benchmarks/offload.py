@@ -1,4 +1,4 @@
-"""`python -m benchmarks.offload NAME...`: runs that do not fit on the GPU, through `headrace train`.
+"""`python -m benchmarks.offload NAME...`: whole models, and runs that do not fit on the GPU, through `headrace train`.
 
 Each but slice is a recipe, on random weights and tokens. slice has fp32 state and no clipping, and runs beside FSDP2's
 CPU offload, in half of what that allocates.
@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -34,12 +35,16 @@ class RecipeRun(NamedTuple):
     packed: bool
     steps: int
     gpu_memory: str | None = None
+    chats: bool = False
+    changes: Mapping[str, Any] = {}  # to the recipe
 
 
+_WHOLE_CARD = {"lora_rank": 16, "weight_format": "native"}
 RUNS = {
     "qwen3-full": RecipeRun("qwen3-30b-1gpu", 32, 4096, packed=False, steps=4),
     "qwen3.5-full": RecipeRun("qwen3.5-35b-1gpu", 32, 4096, packed=False, steps=3),
     "qwen3-lora": RecipeRun("qwen3-30b-lora", 8, 2048, packed=True, steps=6, gpu_memory="24GiB"),
+    "qwen3-chats": RecipeRun("qwen3-30b-lora", 8, 2048, packed=True, steps=6, chats=True, changes=_WHOLE_CARD),
     "qwen3-lora-2": RecipeRun("qwen3-30b-lora", 2, 2048, packed=True, steps=10, gpu_memory="24GiB"),
     "qwen3.5-lora": RecipeRun("qwen3.5-35b-lora", 8, 2048, packed=True, steps=6, gpu_memory="24GiB"),
     "gpt-oss-lora": RecipeRun("gpt-oss-20b-lora", 8, 2048, packed=True, steps=6, gpu_memory="16GiB"),
@@ -80,15 +85,18 @@ def measure(title: str, module: list[str], options: Options, warmup: int) -> tup
     return rate, peak
 
 
-def whole_model(name: str, folder: Path) -> None:
+def whole_model(name: str, folder: Path, matmul: str) -> None:
     run, data, model = RUNS[name], folder / "data.jsonl", folder / "config.json"
     recipe = load_options(_RECIPES / f"{run.recipe}.yaml", {})
     model.write_text(json.dumps(config := WHOLE_MODELS[recipe.model]))
-    write_tokens(data, run.steps * run.rows, run.seq_len, config["vocab_size"], run.packed)
+    write_tokens(data, run.steps * run.rows, run.seq_len, config["vocab_size"], run.packed, run.chats)
     changes: dict[str, Any] = {"model": str(model), "data": (str(data),), "output_dir": str(folder / "run")}
     changes |= {"seq_len": run.seq_len, "global_batch_size": run.rows, "max_steps": run.steps}
     changes |= {"gpu_memory": run.gpu_memory, "eval_split": None, "save_steps": None, "no_export": True}
-    measure(name, ["headrace", "train"], dataclasses.replace(recipe, **changes, aux_loss_coef=0.0), warmup=1)
+    changes |= {"matmul": matmul, **run.changes}
+    measure(
+        f"{name}, {matmul}", ["headrace", "train"], dataclasses.replace(recipe, **changes, aux_loss_coef=0.0), warmup=1
+    )
 
 
 def beside_fsdp(folder: Path) -> None:
@@ -103,6 +111,8 @@ def beside_fsdp(folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=[*RUNS, "slice"])
-    for chosen in parser.parse_args().names:
+    parser.add_argument("--matmul", choices=["bf16", "fp8", "mxfp8"], default="bf16", help="of the recipes")
+    arguments = parser.parse_args()
+    for chosen in arguments.names:
         with tempfile.TemporaryDirectory() as scratch:
-            beside_fsdp(Path(scratch)) if chosen == "slice" else whole_model(chosen, Path(scratch))
+            beside_fsdp(Path(scratch)) if chosen == "slice" else whole_model(chosen, Path(scratch), arguments.matmul)

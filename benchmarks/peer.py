@@ -102,6 +102,8 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
         modeling.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
     if lora := setup.model.lora:
         add_adapters(model, setup, lora)
+    if peer.float8 or peer.float8_experts:
+        peer_kernels.use_float8(model.model.layers, peer.float8, peer.float8_experts)
     for layer in model.model.layers:
         layer.compile(mode=peer.mode)
     if peer.liger_experts:

@@ -138,7 +138,9 @@ def compare(options: Options, vocabulary: int, peers: list[tuple[int, bool]]) ->
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", nargs="?", default="lora", choices=[x for x in WORKLOADS if WORKLOADS[x].lora_rank])
+    parser.add_argument(
+        "workload", nargs="?", default="lora-8", choices=[x for x in WORKLOADS if WORKLOADS[x].lora_rank]
+    )
     workload = WORKLOADS[parser.parse_args().workload]
     if not torch.cuda.is_available():
         sys.exit("The benchmarks need a CUDA GPU.")

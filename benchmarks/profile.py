@@ -3,7 +3,9 @@
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,9 +18,9 @@ from headrace.train.step.inputs import describe_packing
 from headrace.train.step.trainer import Trainer
 
 
-def profile(name: str, packed: bool, optimizer_state: str) -> None:
+def profile(name: str, packed: bool, optimizer_state: str, **changes: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(WORKLOADS[name].write(Path(folder), packed, optimizer_state))
+        setup = Setup(replace(WORKLOADS[name].write(Path(folder), packed, optimizer_state), **changes))
         options, rows = setup.options, read_rows(setup)
     trainer = Trainer(setup.load(training=True), step_settings(options), describe_packing(rows, options.deterministic))
     batch = rows.take(Order(len(rows), options.batch_rows, options.seed).batch(0))
@@ -54,6 +56,8 @@ def limits(size: int = 8192) -> None:
 
 
 if __name__ == "__main__":
-    arguments = workload_parser().parse_args()
-    profile(arguments.workload, arguments.packed, arguments.optimizer_state)
+    parser = workload_parser()
+    parser.add_argument("--matmul", choices=["bf16", "fp8", "mxfp8"], default="bf16")
+    arguments = parser.parse_args()
+    profile(arguments.workload, arguments.packed, arguments.optimizer_state, matmul=arguments.matmul)
     limits()

@@ -1,30 +1,34 @@
 """The model shapes, batch shapes and data that both sides train on. Weights and tokens are random."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from headrace.config import Options
+from headrace.data import IGNORE
 
 WARMUP_STEPS = 3
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-def write_tokens(path: Path, rows: int, seq_len: int, vocabulary: int, packed: bool) -> None:
+def write_tokens(path: Path, rows: int, seq_len: int, vocabulary: int, packed: bool, chats: bool = False) -> None:
+    """In `chats`, only the second half of each document has targets."""
     random, left = np.random.default_rng(0), rows * seq_len
     with path.open("w") as file:
         while left > 0:
             length = int(random.integers(50, 2001)) if packed else seq_len
-            file.write(json.dumps({"input_ids": random.integers(vocabulary, size=length).tolist()}) + "\n")
+            ids = random.integers(vocabulary, size=length).tolist()
+            labels = {"labels": [IGNORE] * (length // 2) + ids[length // 2 :]} if chats else {}
+            file.write(json.dumps({"input_ids": ids, **labels}) + "\n")
             left -= length
 
 
 @dataclass(frozen=True)
 class PeerSetup:
-    """Words joined by +: a mode of `torch.compile`, and any of liger-experts, liger-loss, flex, eager-scan and fla."""
+    """Words joined by +: a mode of `torch.compile`, and any of this class's switches, such as liger-loss."""
 
     mode: str
     liger_experts: bool
@@ -32,10 +36,12 @@ class PeerSetup:
     flex: bool  # FlexAttention on packed rows, in place of FlashAttention
     eager_scan: bool  # The delta rule's loop over chunks is not compiled.
     fla: bool  # The delta rule takes the kernels of the package `fla`.
+    float8: bool  # torchao's, for the layers' dense products
+    float8_experts: bool  # torchao's prototype
 
     @classmethod
     def parse(cls, text: str = "default") -> "PeerSetup":
-        words, extras = text.split("+"), ("liger-experts", "liger-loss", "flex", "eager-scan", "fla")
+        words, extras = text.split("+"), [field.name.replace("_", "-") for field in fields(cls)[1:]]
         mode, *surplus = [word for word in words if word not in extras] or ["default"]
         if surplus or mode not in _MODES:
             raise ValueError(f"A set-up is one of {', '.join(_MODES)}, and any of {', '.join(extras)}; not {text}.")
@@ -221,10 +227,25 @@ _NEMOTRON_3_NANO = {
     "moe_shared_expert_intermediate_size": 3712,
     "routed_scaling_factor": 2.5,
 }
+# DeepSeek-V4-Pro with both of its kinds of pooled attention, narrowed to fit one GPU.
+_V4 = json.loads(Path(__file__).with_name("deepseek-v4-pro-30.json").read_text()) | {
+    "vocab_size": 16384,
+    "hidden_size": 2048,
+    "num_hidden_layers": 4,
+    "compress_ratios": [128, 4, 128, 4, 0],
+    "num_hash_layers": 1,
+    "num_attention_heads": 32,
+    "o_groups": 4,
+    "n_routed_experts": 64,
+    "moe_intermediate_size": 1024,
+}
+_EIGHT_LAYERS = SLICE | {"vocab_size": 151936, "num_hidden_layers": 8}
 WORKLOADS = {
     "slice": Workload(SLICE, rows=4, seq_len=4096, accumulation=4, steps=10),
     "vocabulary": Workload(SLICE | {"vocab_size": 151936}, rows=4, seq_len=4096, accumulation=4, steps=6),
     "lora": Workload(SLICE | {"vocab_size": 151936}, rows=8, seq_len=2048, accumulation=1, steps=8, lora_rank=16),
+    "lora-8": Workload(_EIGHT_LAYERS, rows=8, seq_len=2048, accumulation=1, steps=10, lora_rank=16),
+    "v4": Workload(_V4, rows=4, seq_len=4096, accumulation=1, steps=8),
     "olmoe": Workload(_OLMOE_1B_7B, rows=2, seq_len=4096, accumulation=4, steps=5),
     "small-batch": Workload(_GRANITE_1B_A400M, rows=1, seq_len=1024, accumulation=1, steps=40),
     "moonlight": Workload(_MOONLIGHT, rows=4, seq_len=4096, accumulation=4, steps=6),

@@ -111,10 +111,11 @@ def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
     x, dy, gates = torch.randn(50, 72), torch.randn(used + 9, 264), torch.rand(used + 9)
     weight, biases = torch.randn(len(counts), 264, 72), torch.randn(len(counts), 264)
     dy[used:] = torch.nan
-    low, lift = torch.randn(used + 9, 8), torch.randn(len(counts), 8, 72)
+    low, lift = torch.randn(used + 9, 37), torch.randn(len(counts), 37, 264)
     for operands, rest in [
         ((x, weight.mT, offsets), (tokens, None, None, biases, gates)),
-        ((dy, weight, offsets), (None, low, lift, None, None)),
+        ((x, weight.mT, offsets), (tokens, low, lift, None, None)),
+        ((dy, weight, offsets), (None, low, lift[..., :72], None, None)),
     ]:
         expected = grouped.grouped_product(*operands, *rest)
         grouped_tma.product(*operands, ours := torch.full_like(expected, torch.nan), *rest)

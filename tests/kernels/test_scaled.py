@@ -145,12 +145,16 @@ def test_producers_quantise_what_they_would_have_written(dtype, width, form):
 def test_hoppers_kernels_in_the_interpreter(monkeypatch):
     """The interpreter cannot add through a descriptor, so only a GPU tests accumulation."""
     monkeypatch.setattr("headrace.kernels.chip.multiprocessors", lambda _: 3)
+    monkeypatch.setattr("headrace.kernels.fused.grouped_tma._prefetch", lambda _: None)
     monkeypatch.setattr("headrace.kernels.fused.grouped_tma.takes", lambda *_: True)
     torch.manual_seed(0)
     offsets, tokens = torch.tensor([0, 0, 130, 133]).int(), torch.randint(0, 50, (133,)).int()
     x, dy = (scale_rows(awkward(*shape, torch.float32), "fp8") for shape in [(50, 144), (133, 272)])
     weight = stack(torch.randn(3, 272, 144), "fp8")
-    for arguments in [(x, weight, False, tokens), (dy, weight, True)]:
+    for arguments in [
+        (x, weight, False, tokens),
+        (dy, weight, True, None, torch.randn(133, 5), torch.randn(3, 5, 144)),
+    ]:
         (ours, _), (expected, _) = both(scaled_product, offsets, *arguments)
         assert_product(ours, expected.double(), "fp8")
     (_, ours), (_, expected) = both(

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels import seen, streams
+from headrace.kernels import seen, streams, turning
 from headrace.kernels.pooling import find_spans
 from headrace.kernels.shared_keys import Reach, choose_entries
 from tests.kernels.twins import assert_agree
@@ -14,6 +14,7 @@ from tests.tiny import relative_error
 def test_mixing_streams(dtype, m, n, width):
     x, y = torch.randn(3, n * width, dtype=dtype), torch.randn(3, m * width, dtype=dtype)
     assert_agree(streams.mix, x, torch.randn(3, n, m).mT, y if n == 1 else None)
+    assert_agree(streams.mix, x, torch.randn(3, m, n), y, y, torch.randn(3, m, m))
     assert_agree(streams.mix_gradient, y, x, width)
 
 
@@ -46,3 +47,9 @@ def test_the_softmax_over_what_is_seen(dtype, entries, chosen):
     (scores, dp), sinks = torch.randn(2, 5 * heads, 32 + entries) * 3, torch.randn(heads)
     assert_agree(seen.softmax_seen, scores, sinks, sight, 0.7, dtype)
     assert_agree(seen.softmax_seen_backward, scores, dp, sinks, sight, 0.7, dtype, torch.zeros(5, heads), written=6)
+
+
+@pytest.mark.parametrize(("heads", "size", "pairs", "sign"), [(1, 16, 8, 1), (3, 20, 3, -1), (32, 512, 32, 1)])
+def test_turning_the_ends_of_heads(dtype, heads, size, pairs, sign):
+    x, angles = torch.randn(3, heads, size, dtype=dtype), torch.randn(3, pairs)
+    assert_agree(turning.turn_ends, x, angles.cos(), angles.sin(), sign, written=0)

@@ -44,7 +44,9 @@ def test_with_room_for_all_nothing_is_offloaded_or_recomputed():
 
 def test_smaller_micro_batches_and_recompute_come_before_the_host():
     assert not choose(70, global_batch_size=8).placement.offloads
-    smaller, recomputed = (choose(70, global_batch_size=8, **x) for x in ({"recompute": False}, {"micro_batch_size": 4}))
+    smaller, recomputed = (
+        choose(70, global_batch_size=8, **x) for x in ({"recompute": False}, {"micro_batch_size": 4})
+    )
     assert smaller.rows < 4 and not smaller.placement.offloads
     assert recomputed.recompute and not recomputed.placement.offloads
 

@@ -25,7 +25,7 @@ from tests.post_training.test_dpo import write
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, command, read_metrics, save_model
 
-DATA, TOP_K = examples([32, 2, 17, 9, 30, 5]), 40  # So many that the target is often among them.
+DATA, TOP_K = examples([32, 2, 17, 9, 30, 5]), 42  # So many that the target is often among them.
 
 
 def train(world, student, teacher, folder, changes):
@@ -43,7 +43,9 @@ def train(world, student, teacher, folder, changes):
 def divergence(student, teacher, words=None):
     terms = []
     for example in DATA:
-        top = distribution(teacher, example).detach()[:, :words].topk(TOP_K)
+        found = distribution(teacher, example).detach()[:, :words]
+        top = found.topk(TOP_K)
+        assert ((found > top.values[:, -1:] - 1e-5).sum(1) == TOP_K).all(), "Rounding would decide the last place."
         wanted = top.values.log_softmax(-1)
         terms.append((wanted.exp() * (wanted - distribution(student, example).gather(1, top.indices))).sum(1))
     return torch.cat(terms).mean()

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from headrace.kernels import norm, swiglu
-from headrace.kernels.rope import norm_rope
 from headrace.kernels.scaled import Operand
 
 
@@ -38,23 +37,3 @@ class SwiGLU(torch.autograd.Function):
             dy[0].contiguous(), x, None, None, ctx.form, Operand(dx := torch.empty_like(x)), Operand()
         )
         return dx, None
-
-
-def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    ends = x.detach().view(len(x), -1, x.shape[-1])[..., x.shape[-1] - 2 * cos.shape[1] :]
-    ends.copy_(norm_rope(ends, None, cos, sin, 0.0, None, interleaved=True))
-    return x.detach()
-
-
-class Turn(torch.autograd.Function):
-    """RoPE on the neighbouring pairs that end each head, in place. Nothing else may need x, or the result's gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos, sin
-        return _turn(x, cos, sin)
-
-    @staticmethod
-    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.angles
-        return _turn(dy[0].contiguous(), cos, -sin), None, None

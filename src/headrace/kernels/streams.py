@@ -6,10 +6,25 @@ from torch import Tensor
 from headrace.kernels.dispatch import kernel
 
 
+def _mixed(x: Tensor, matrix: Tensor) -> Tensor:
+    return (matrix @ x.float().unflatten(1, (matrix.shape[2], -1))).flatten(1)
+
+
 @kernel
-def mix(x: Tensor, matrix: Tensor, base: Tensor | None = None) -> Tensor:
-    """Streams x [T, N * H] and a matrix [T, M, N] in fp32 give streams [T, M * H], which are added to `base`."""
-    y = (matrix @ x.float().unflatten(1, (matrix.shape[2], -1))).flatten(1)
+def mix(
+    x: Tensor,
+    matrix: Tensor,
+    base: Tensor | None = None,
+    other: Tensor | None = None,
+    other_matrix: Tensor | None = None,
+) -> Tensor:
+    """Streams x [T, N * H] and a matrix [T, M, N] in fp32 give streams [T, M * H].
+
+    To those are added `base`, and `other` streams by their own matrix.
+    """
+    y = _mixed(x, matrix)
+    if other is not None and other_matrix is not None:
+        y += _mixed(other, other_matrix)
     return (y if base is None else y + base).to(x.dtype)
 
 

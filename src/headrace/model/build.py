@@ -113,7 +113,7 @@ def _centred(weight: Weight) -> Weight:
 
 
 def _for_the_run(weight: Weight, tuning: Tuning, lora: Lora | None, narrowing: Narrowing) -> Weight:
-    """The one place that decides what is frozen, what is adapted and what is held or multiplied in a narrower format."""
+    """The one place that decides what is frozen, what is adapted, and what is held or multiplied in few bits."""
     weight = replace(weight, frozen=weight.frozen or tuning.freezes(weight))
     return replace(
         weight,

@@ -16,7 +16,7 @@ class Products(NamedTuple):
 
 
 def _quantizing(weight: Weight, sizes: Sizes) -> Products:
-    """What 8-bit products need beside the GEMMs: codes of the activations, and transposes of those and of the weight."""
+    """Beside the 8-bit GEMMs: codes of the activations, and transposes of those and of the weight."""
     (heights, inputs), routed = weight.sides, weight.kind == "experts"
     outputs, experts = sum(heights), weight.shape[0] // sizes.expert_ranks if routed else 1
     matrices, rows = experts * outputs * inputs, sizes.slots if routed else sizes.tokens

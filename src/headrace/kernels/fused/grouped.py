@@ -224,13 +224,10 @@ def multiply(
 ) -> None:
     """With `scales`, x and the weight are 8-bit codes."""
     arguments = (x, weight, offsets, out, tokens, low, lift, bias, gates, scales)
+    rank = 0 if low is None else low.shape[1]
     if scales and scales[0].dtype == torch.uint8:
         _product(_MXFP8, *arguments)
-    elif (
-        grouped_tma.takes(out.dtype, weight)
-        and (low is None or low.shape[1] <= grouped_tma.MOST_RANK)
-        and not grouped_tma.TUNE.get("portable")
-    ):
+    elif grouped_tma.takes(out.dtype, weight) and not (scales and rank > grouped_tma.MOST_RANK_BESIDE_FP8):
         grouped_tma.product(*arguments)
     else:
         _product(_FP8 if scales else _choose_tile(x), *arguments)

@@ -4,10 +4,13 @@ A "ragged" descriptor is Triton's way to let that engine stop at an expert's las
 stores are dropped.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -17,7 +20,8 @@ from headrace.kernels.fused.jit import jit
 
 _ROWS, _COLUMNS, _DEPTH = ROWS, tl.constexpr(256), tl.constexpr(64)
 _STEP_BYTES = 128  # of a row, in one step of a product
-MOST_RANK = 64  # of an adapter. Shared memory has no room for more.
+_TOGETHER = 8  # bands, for a matrix that is wider than so many tiles
+MOST_RANK_BESIDE_FP8 = 64  # Shared memory has no room for more.
 # One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
 _TILES_BESIDE_NCCL = 12
 
@@ -59,13 +63,11 @@ def _place(
     tile: tl.tensor, bands: tl.tensor, ACROSS: tl.constexpr, TOGETHER: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's band and first column. Bands that go across together find a wide matrix's columns in the cache."""
-    if TOGETHER == 1:
-        band, left = tile // ACROSS, tile % ACROSS
-    else:
-        top, within = tile // (TOGETHER * ACROSS) * TOGETHER, tile % (TOGETHER * ACROSS)
+    top, within = tile // (TOGETHER * ACROSS) * TOGETHER, tile % (TOGETHER * ACROSS)
+    if TOGETHER > 1:
         height = tl.maximum(tl.minimum(bands - top, TOGETHER), 1)
-        band, left = top + within % height, within // height
-    return band, left * _COLUMNS
+        top, within = top + within % height, within // height
+    return top, within * _COLUMNS
 
 
 @jit
@@ -83,17 +85,20 @@ def _persistent_product(
     LIFT: tl.tensor,
     M: tl.constexpr,
     N: tl.constexpr,
-    ACROSS: tl.constexpr,
     TOGETHER: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     SCALES_EACH: tl.constexpr,
     RANK: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
-    LIFT_STRIDE_RANK: tl.constexpr,
-    LIFT_STRIDE_N: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
+    """In bf16, an adapter is the last steps of the sum, so its loads run ahead as the others do.
+
+    It cannot be a part of an 8-bit sum, and follows that. `LIFT` is then [E, RANK, N].
+    """
     DEPTH: tl.constexpr = W.block_shape[2 if TRANSPOSED else 1]
+    ACROSS: tl.constexpr = (N + _COLUMNS.value - 1) // _COLUMNS.value
+    OWN: tl.constexpr = (M + DEPTH - 1) // DEPTH * DEPTH
+    JOINED: tl.constexpr = LOW is not None and X_SCALES is None
     bands = tl.load(BANDS)
     # Flattened into one loop, a tile's first loads run under the end of the tile before.
     for tile in tl.range(tl.program_id(0), bands * ACROSS, tl.num_programs(0), flatten=True):
@@ -103,65 +108,46 @@ def _persistent_product(
         row = slot if TOKENS is None else tl.load(TOKENS + slot)
         if TOKENS is not None:
             x_at = X + row.to(tl.int64)[:, None] * M + depth
-        if X_SCALES is not None and AHEAD == 1:
-            x_scales = tl.load(X_SCALES + row)
-            if SCALES_EACH:
+        if X_SCALES is not None:
+            scales = tl.load(X_SCALES + row)
+            if SCALES_EACH:  # There are no registers to hold them until the end.
                 _prefetch(W_SCALES + expert * N + tl.minimum(left + tl.arange(0, _COLUMNS), N - 1))
             else:
-                x_scales *= tl.load(W_SCALES + expert)
-        if LOW is not None and AHEAD == 1:
-            each = tl.arange(0, _COLUMNS)
-            _prefetch(LOW + tl.minimum(first + each // 2, end - 1).to(tl.int64) * RANK)
-            if LIFT_STRIDE_N == 1:
-                _prefetch(
-                    LIFT
-                    + expert.to(tl.int64) * (RANK * N)
-                    + each // 16 % RANK * N
-                    + tl.minimum(left + each % 16 * 16, N - 1)
-                )
-            else:
-                _prefetch(LIFT + expert.to(tl.int64) * (RANK * N) + tl.minimum(left + each, N - 1) * RANK)
+                scales *= tl.load(W_SCALES + expert)
+
         total = tl.zeros([_ROWS, _COLUMNS], tl.float32)
-        for start in range(0, M + (DEPTH if AHEAD == 2 else 0), DEPTH):
-            xs, ws, at = X, W, start
-            if AHEAD == 2:
-                at = tl.where(start < M, start, 0)
-                if start >= M:
-                    ws = LIFT
+        for step in range(0, OWN + (RANK if JOINED else 0), DEPTH):
+            rows, matrix, start = X, W, step
+            if JOINED:
+                start = tl.where(step < OWN, step, step - OWN)
+                if step >= OWN:
+                    matrix = LIFT
                     if TOKENS is None:
-                        xs = LOW
+                        rows = LOW
             if TOKENS is None:
-                x = xs.load([first, at])
-            elif AHEAD == 2:
-                x = tl.load(
-                    tl.where(start < M, x_at + start, LOW + slot.to(tl.int64)[:, None] * RANK + depth),
-                    depth < tl.where(start < M, M - start, RANK),
-                    0.0,
-                )
+                x = rows.load([first, start])
+            elif JOINED:
+                at = tl.where(step < OWN, x_at, LOW + slot.to(tl.int64)[:, None] * RANK + depth) + start
+                x = tl.load(at, depth < tl.where(step < OWN, M, RANK) - start, 0.0)
             else:
-                x = tl.load(x_at + start, (depth < M - start) | (M % DEPTH == 0), 0.0)
+                x = tl.load(x_at + start, (depth < M - start) | (OWN == M), 0.0)
             if TRANSPOSED:
-                w = ws.load([expert, left, at]).reshape(_COLUMNS, DEPTH).T
+                w = matrix.load([expert, left, start]).reshape(_COLUMNS, DEPTH).T
             else:
-                w = ws.load([expert, at, left]).reshape(DEPTH, _COLUMNS)
+                w = matrix.load([expert, start, left]).reshape(DEPTH, _COLUMNS)
             total = tl.dot(x, w, total)
-        slot, column = tl.minimum(first + tl.arange(0, _ROWS), end - 1), left + tl.arange(0, _COLUMNS)[None, :]
-        inside = (column < N) | (N % _COLUMNS.value == 0)
+
         if X_SCALES is not None:
-            if AHEAD != 1:
-                x_scales = tl.load(X_SCALES + (slot if TOKENS is None else tl.load(TOKENS + slot)))
-                if not SCALES_EACH:
-                    x_scales *= tl.load(W_SCALES + expert)
-            total *= x_scales[:, None]
+            column = left + tl.arange(0, _COLUMNS)[None, :]
+            inside = (column < N) | (N % _COLUMNS.value == 0)
+            total *= scales[:, None]
             if SCALES_EACH:
                 total *= tl.load(W_SCALES + expert * N + column, inside, 0.0)
-        if LOW is not None and AHEAD != 2:
-            rank = tl.arange(0, BLOCK_RANK)
-            low = tl.load(LOW + slot.to(tl.int64)[:, None] * RANK + rank[None, :], rank[None, :] < RANK, 0.0)
-            lift_at = (
-                LIFT + expert.to(tl.int64) * (RANK * N) + rank[:, None] * LIFT_STRIDE_RANK + column * LIFT_STRIDE_N
-            )
-            total = tl.dot(low, tl.load(lift_at, (rank[:, None] < RANK) & inside, 0.0), total)
+            if LOW is not None:
+                slot, rank = tl.minimum(first + tl.arange(0, _ROWS), end - 1), tl.arange(0, BLOCK_RANK)
+                low = tl.load(LOW + slot.to(tl.int64)[:, None] * RANK + rank[None, :], rank[None, :] < RANK, 0.0)
+                lift_at = LIFT + (expert.to(tl.int64) * RANK + rank[:, None]) * N + column
+                total = tl.dot(low, tl.load(lift_at, (rank[:, None] < RANK) & inside, 0.0), total)
         _finish(total, OUT, BIAS, GATES, expert, first, end, left, N)
 
 
@@ -215,23 +201,30 @@ def _reducing_gradient(
         OUT.store([expert, top, left], block)
 
 
-def _stored(weight: Tensor) -> Tensor:
-    return weight if weight.stride(2) == 1 else weight.mT
-
-
 def takes(dtype: torch.dtype, stack: Tensor) -> bool:
-    """Whether these kernels serve activations of that type, and a stack of weights or gradients. Rows must fill 16 bytes."""
+    """Whether these kernels serve such activations, and a stack of weights or gradients. Rows must fill 16 bytes."""
     whole_vectors = all(size % max(8, 16 // stack.itemsize) == 0 for size in stack.shape[1:])
     return dtype == torch.bfloat16 and chip.is_hopper(stack.device) and whole_vectors and stack.numel() > 0
 
 
-def waves(tiles: int, device: torch.device) -> int:
-    """The programs of a persistent kernel."""
-    wave = chip.multiprocessors(device)
-    return wave * (max(tiles // (wave * _TILES_BESIDE_NCCL), 1) if chip.runs_collectives() else 1)
-
-
 TUNE = {}
+
+
+def _rows_of(x: Tensor, tokens: Tensor | None) -> Any:
+    return TensorDescriptor.from_tensor(x, [_ROWS.value, _STEP_BYTES // x.itemsize]) if tokens is None else x
+
+
+def _matrices_of(stack: Tensor, transposed: bool) -> TensorDescriptor:
+    columns, step = _COLUMNS.value, _STEP_BYTES // stack.itemsize
+    stored = (stack.mT if transposed else stack).contiguous()
+    return TensorDescriptor.from_tensor(stored, [1, columns, step] if transposed else [1, step, columns])
+
+
+def _adapter(low: Tensor, lift: Tensor, tokens: Tensor | None, transposed: bool) -> tuple[Any, Any, int]:
+    """As the steps of a bf16 sum take it, and its rank. Rows must fill 16 bytes."""
+    if missing := -low.shape[1] % 8:
+        low, lift = pad(low, (0, missing)), pad(lift, (0, 0, 0, missing))
+    return _rows_of(low, tokens), _matrices_of(lift, transposed), low.shape[1]
 
 
 def product(
@@ -247,36 +240,23 @@ def product(
     scales: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     """`scales` are those of x [T, 1], and of the weight: [E, N, 1] or [E, 1, 1]."""
-    (_, depth, width), stored = weight.shape, _stored(weight)
-    rows, columns, step = _ROWS.value, _COLUMNS.value, _STEP_BYTES // x.itemsize
-    bands, across = list_bands(offsets, len(out)), triton.cdiv(width, columns)
-    x_scales, weight_scales = scales or (None, None)
-    rank = 0 if lift is None else lift.shape[1]
-    block_rank = max(triton.next_power_of_2(rank), 16)
-    strides = (0, 0) if lift is None else lift.stride()[1:]
-    ahead = TUNE.get("ahead", 0)
-    if ahead == 2:
-        low = TensorDescriptor.from_tensor(low, [rows, step]) if tokens is None else low
-        lift = TensorDescriptor.from_tensor(
-            lift if stored is weight else lift.mT, [1, step, columns] if stored is weight else [1, columns, step]
-        )
-    _persistent_product[(waves(bands.room * across, x.device),)](
-        TensorDescriptor.from_tensor(x, [rows, step]) if tokens is None else x,
-        TensorDescriptor.from_tensor(stored, [1, step, columns] if stored is weight else [1, columns, step]),
-        *(
-            bands.listing,
-            tokens,
-            create_ragged_descriptor(out, [rows, columns // TUNE.get("parts", 4 if rank and ahead != 2 else 2)]),
-            bias,
-            gates,
-        ),
-        *(x_scales, weight_scales, low, lift),
-        *(depth, width, across, TUNE.get("together", 8 if across > 12 else 1), stored is not weight),
-        *(weight_scales is not None and weight_scales.shape[1] > 1, rank, block_rank),
-        *strides,
-        ahead,
+    (_, depth, width), transposed = weight.shape, weight.stride(2) != 1
+    bands, across = list_bands(offsets, len(out)), triton.cdiv(width, _COLUMNS.value)
+    rank, stages, stored = 0, 4, _COLUMNS.value // 2
+    if low is not None and lift is not None and scales:
+        lift, rank, stages = lift.contiguous(), low.shape[1], 3  # Its tiles take the room of the fourth.
+        stages, stored = TUNE.get("stages", stages), TUNE.get("stored", stored)
+    elif low is not None and lift is not None:
+        low, lift, rank = _adapter(low, lift, tokens, transposed)
+    wave = chip.multiprocessors(x.device)
+    waves = max(bands.room * across // (wave * _TILES_BESIDE_NCCL), 1) if chip.runs_collectives() else 1
+    _persistent_product[(wave * waves,)](
+        *(_rows_of(x, tokens), _matrices_of(weight, transposed), bands.listing, tokens),
+        *(create_ragged_descriptor(out, [_ROWS.value, stored]), bias, gates, *(scales or (None, None)), low, lift),
+        *(depth, width, _TOGETHER if across > _TOGETHER else 1, transposed),
+        *(bool(scales and scales[1].shape[1] > 1), rank, max(triton.next_power_of_2(rank), 16)),
         num_warps=8,
-        num_stages=TUNE.get("stages", 4 if block_rank <= 16 else 3),
+        num_stages=stages,
     )
 
 

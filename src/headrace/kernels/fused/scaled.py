@@ -13,7 +13,7 @@ from headrace.kernels.scaled import Scaled
 
 BLOCK, _NAN = tl.constexpr(mxfp8.BLOCK), tl.constexpr(mxfp8.NAN)
 _ROUNDS_UP, _INFINITE = tl.constexpr(scaled.ROUNDS_UP), tl.constexpr(scaled.INFINITE)
-TUNE = {}
+_SMALLEST = tl.constexpr(1 << 23)  # of scales, as its bits. An expert without slots has it.
 _COLUMNS = 128  # that a program transposes
 
 
@@ -109,7 +109,7 @@ def _largest_scales(
     SCALES: tl.tensor, OFFSETS: tl.tensor, TOKENS: tl.tensor, LARGEST: tl.tensor, STEP: tl.constexpr
 ) -> None:
     expert = tl.program_id(0)
-    end, largest = tl.load(OFFSETS + expert + 1), tl.zeros([STEP], tl.int32)
+    end, largest = tl.load(OFFSETS + expert + 1), tl.full([STEP], _SMALLEST, tl.int32)
     for start in range(tl.load(OFFSETS + expert), end, STEP):
         slot = start + tl.arange(0, STEP)
         row = slot if TOKENS is None else tl.load(TOKENS + slot, slot < end, 0)
@@ -162,9 +162,7 @@ def _transpose(
 def row_tile(width: int) -> tuple[int, int, int]:
     """Rows, columns and warps of a program that holds whole rows."""
     columns = max(triton.next_power_of_2(width), mxfp8.BLOCK)
-    if "row" in TUNE:
-        return TUNE["row"][0], columns, TUNE["row"][1]
-    return max(2048 // columns, 1), columns, warps_for(max(columns, 2048))
+    return max(1024 // columns, 1), columns, warps_for(max(columns, 1024))
 
 
 def write_scaled(x: Tensor, out: Scaled) -> None:
@@ -182,9 +180,9 @@ def _transposed(
     if not x.in_blocks:
         out = out._replace(scales=offsets.new_empty(len(offsets) - 1, 1, 1, dtype=torch.float32))
         _largest_scales[(len(out.scales),)](x.scales, offsets, tokens, out.scales, 4096, num_warps=8)
-    tiles = matrices * triton.cdiv(height, ROWS.value) * triton.cdiv(width, TUNE.get("columns", 128))
+    tiles = matrices * triton.cdiv(height, ROWS.value) * triton.cdiv(width, _COLUMNS)
     tensors = (x.codes, x.scales, tokens, bands and bands.listing, out.codes, out.scales)
-    _transpose[(tiles,)](*tensors, width, height, TUNE.get("columns", 128), num_warps=TUNE.get("warps", 8))
+    _transpose[(tiles,)](*tensors, width, height, _COLUMNS, num_warps=8 if x.in_blocks else 4)
     return out
 
 

@@ -12,6 +12,8 @@ from headrace.kernels.fused.jit import jit
 from headrace.kernels.fused.scaled import BLOCK, transpose_bands, transpose_matrices
 from headrace.kernels.scaled import Scaled
 
+_STORED_BYTES = 256  # of each row at a time, which leaves shared memory for a fourth stage
+
 
 @jit
 def _lines(
@@ -58,38 +60,45 @@ def _add_tile(
 
 
 @jit
+def _scale(DY_SCALES: tl.tensor, X_SCALES: tl.tensor, expert: tl.tensor, IN_BLOCKS: tl.constexpr) -> tl.tensor:
+    return 1.0 if IN_BLOCKS else tl.load(DY_SCALES + expert) * tl.load(X_SCALES + expert)
+
+
+@jit
 def _band_gradient(
     DY: tl.tensor,
     X: tl.tensor,
+    OUT: tl.tensor,
     DY_SCALES: tl.tensor,
     X_SCALES: tl.tensor,
-    OFFSETS: tl.tensor,
     FIRSTS: tl.tensor,
-    OUT: tl.tensor,
     ACCUMULATE: tl.constexpr,
     E: tl.constexpr,
     N: tl.constexpr,
     M: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    FLAT: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
+    """One tile for a run of experts, in one loop. So the first loads of an expert run under the end of the last."""
     IN_BLOCKS: tl.constexpr = X_SCALES.dtype.element_ty == tl.uint8
-    DOWN: tl.constexpr = (N + HEIGHT - 1) // HEIGHT
-    ACROSS: tl.constexpr = (M + WIDTH - 1) // WIDTH
-    for tile in tl.range(tl.program_id(0), E * DOWN * ACROSS, tl.num_programs(0), flatten=FLAT):
-        expert, top, left = tile // (DOWN * ACROSS), tile // ACROSS % DOWN * HEIGHT, tile % ACROSS * WIDTH
-        first, slots = tl.load(FIRSTS + expert), tl.load(OFFSETS + expert + 1) - tl.load(OFFSETS + expert)
-        scale = 1.0 if IN_BLOCKS else tl.load(DY_SCALES + expert) * tl.load(X_SCALES + expert)
-        total = tl.zeros([HEIGHT, WIDTH], tl.float32)
-        for band in range(first, first + tl.cdiv(slots, ROWS)):
-            dy, x = _lines(DY, band, top, N, HEIGHT, ROWS), _lines(X, band, left, M, WIDTH, ROWS)
-            if IN_BLOCKS:
-                dy_scales = _lines(DY_SCALES, band, top, N, HEIGHT, ROWS // BLOCK)
-                x_scales = _lines(X_SCALES, band, left, M, WIDTH, ROWS // BLOCK)
-                total = tl.dot_scaled(dy, dy_scales, "e4m3", x.T, x_scales, "e4m3", total)
-            else:
-                total = tl.dot(dy, x.T, total)
+    expert, top, left = tl.program_id(2) * RUN, tl.program_id(1) * HEIGHT, tl.program_id(0) * WIDTH
+    end, scale = tl.load(FIRSTS + expert + 1), _scale(DY_SCALES, X_SCALES, expert, IN_BLOCKS)
+    total = tl.zeros([HEIGHT, WIDTH], tl.float32)
+    for band in range(tl.load(FIRSTS + expert), tl.load(FIRSTS + tl.minimum(expert + RUN, E))):
+        dy, x = _lines(DY, band, top, N, HEIGHT, ROWS), _lines(X, band, left, M, WIDTH, ROWS)
+        if IN_BLOCKS:
+            dy_scales = _lines(DY_SCALES, band, top, N, HEIGHT, ROWS // BLOCK)
+            x_scales = _lines(X_SCALES, band, left, M, WIDTH, ROWS // BLOCK)
+            total = tl.dot_scaled(dy, dy_scales, "e4m3", x.T, x_scales, "e4m3", total)
+        else:
+            total = tl.dot(dy, x.T, total)
+        if RUN > 1 and band + 1 == end:
+            following = tl.minimum(expert + 1, E - 1)
+            end, next_scale = tl.load(FIRSTS + following + 1), _scale(DY_SCALES, X_SCALES, following, IN_BLOCKS)
+            _add_tile(OUT, total * scale, expert, top, left, ACCUMULATE, N, M)
+            expert, scale, total = following, next_scale, tl.zeros([HEIGHT, WIDTH], tl.float32)
+    if RUN == 1:
         _add_tile(OUT, total * scale, expert, top, left, ACCUMULATE, N, M)
 
 
@@ -119,30 +128,17 @@ def scaled_gradient(
     dy_tokens: Tensor | None = None,
     x_tokens: Tensor | None = None,
 ) -> None:
-    (experts, height, width), bands = out.shape, list_bands(offsets, len(x.codes if x_tokens is None else x_tokens))
+    bands = list_bands(offsets, len(x.codes if x_tokens is None else x_tokens), least=1)
     dy, x = transpose_bands(dy, offsets, dy_tokens, bands), transpose_bands(x, offsets, x_tokens, bands)
-    if _ONLY:
-        _ONLY[:] = [(offsets, dy, x, out, accumulate, bands)]
-    _launch(offsets, dy, x, out, accumulate, bands)
-
-
-_ONLY = []
-
-
-def _launch(offsets, dy, x, out, accumulate, bands):
-    experts, height, width = out.shape
-    T = grouped_tma.TUNE
-    hopper = not x.in_blocks and grouped_tma.takes(x.dtype, out) and chip.suits_tma(out)
-    rows, columns = 128, T.get("columns", 256) if hopper else 128
-    programs = tiles = experts * triton.cdiv(height, rows) * triton.cdiv(width, columns)
-    tensors = [dy.codes, x.codes, out]
-    if hopper:
-        blocks = ([1, rows, ROWS.value], [1, columns, ROWS.value], [1, rows, T.get("stored", 256) // out.itemsize])
+    (experts, height, width), tensors = out.shape, [dy.codes, x.codes, out]
+    rows, columns, run, stages = 128, 128, 1, 2
+    if not x.in_blocks and grouped_tma.takes(x.dtype, out) and chip.suits_tma(out):
+        columns, run, stages = 256, min(experts, 2), 4
+        blocks = ([1, rows, ROWS.value], [1, columns, ROWS.value], [1, rows, _STORED_BYTES // out.itemsize])
         tensors = list(map(TensorDescriptor.from_tensor, tensors, blocks))
-        programs = grouped_tma.waves(tiles, out.device) if T.get("persistent", True) else tiles
-    _band_gradient[(programs,)](
-        *(*tensors[:2], dy.scales, x.scales, offsets, bands.firsts, tensors[2]),
-        *(accumulate, experts, height, width, rows, columns, T.get("flat", False)),
-        num_warps=T.get("warps", 8),
-        num_stages=T.get("stages", 4) if hopper else 2,
+    _band_gradient[triton.cdiv(width, columns), triton.cdiv(height, rows), triton.cdiv(experts, run)](
+        *(*tensors, dy.scales, x.scales, bands.firsts),
+        *(accumulate, experts, height, width, rows, columns, run),
+        num_warps=8,
+        num_stages=stages,
     )

@@ -1,4 +1,4 @@
-"""A program has some heads of one query, which share its mask. It goes over their scores twice: to sum, and to write."""
+"""A program has some heads of one query, which share a mask. It goes over their scores twice: to sum, and to write."""
 
 import torch
 import triton

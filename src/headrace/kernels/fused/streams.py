@@ -11,26 +11,39 @@ _TOKENS = 32
 
 
 @jit
+def _add_mixed(
+    y: tl.tensor, X: tl.tensor, MATRIX: tl.tensor, column: tl.tensor, M: tl.constexpr, N: tl.constexpr, H: tl.constexpr
+) -> tl.tensor:
+    token, m = tl.program_id(0).to(tl.int64), tl.arange(0, y.shape[0])[:, None]
+    for n in tl.static_range(N):
+        x = tl.load(X + (token * N + n) * H + column, column < H, 0.0).to(tl.float32)
+        y += tl.load(MATRIX + (token * M + m) * N + n, m < M, 0.0) * x
+    return y
+
+
+@jit
 def _mix(
     X: tl.tensor,
     MATRIX: tl.tensor,
     BASE: tl.tensor,
+    OTHER: tl.tensor,
+    OTHER_MATRIX: tl.tensor,
     Y: tl.tensor,
     M: tl.constexpr,
     N: tl.constexpr,
+    OTHER_N: tl.constexpr,
     H: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = column < H
-    for m in tl.static_range(M):
-        row = token * M + m
-        y = tl.zeros([BLOCK], tl.float32)
-        if BASE is not None:
-            y = tl.load(BASE + row * H + column, inside, 0.0).to(tl.float32)
-        for n in tl.static_range(N):
-            y += tl.load(MATRIX + row * N + n) * tl.load(X + (token * N + n) * H + column, inside, 0.0).to(tl.float32)
-        tl.store(Y + row * H + column, y, inside)
+    m, column = tl.arange(0, ROWS)[:, None], tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    at, inside = (tl.program_id(0).to(tl.int64) * M + m) * H + column, (m < M) & (column < H)
+    y = _add_mixed(tl.zeros([ROWS, BLOCK], tl.float32), X, MATRIX, column, M, N, H)
+    if OTHER is not None:
+        y = _add_mixed(y, OTHER, OTHER_MATRIX, column, M, OTHER_N, H)
+    if BASE is not None:
+        y += tl.load(BASE + at, inside, 0.0).to(tl.float32)
+    tl.store(Y + at, y, inside)
 
 
 @jit
@@ -105,11 +118,18 @@ def _sinkhorn_backward(
     tl.store(DX + at, dy, inside)
 
 
-def mix(x: Tensor, matrix: Tensor, base: Tensor | None = None) -> Tensor:
+def mix(
+    x: Tensor,
+    matrix: Tensor,
+    base: Tensor | None = None,
+    other: Tensor | None = None,
+    other_matrix: Tensor | None = None,
+) -> Tensor:
     tokens, m, n = matrix.shape
-    width = x.shape[1] // n
+    width, other_n = x.shape[1] // n, 0 if other_matrix is None else other_matrix.shape[2]
     y, block = x.new_empty(tokens, m * width), min(triton.next_power_of_2(width), 1024)
-    _mix[tokens, triton.cdiv(width, block)](x.contiguous(), matrix.contiguous(), base, y, m, n, width, block)
+    tensors = [each if each is None else each.contiguous() for each in (x, matrix, base, other, other_matrix)]
+    _mix[tokens, triton.cdiv(width, block)](*tensors, y, m, n, other_n, width, triton.next_power_of_2(m), block)
     return y
 
 

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.attention import Packing
-from headrace.kernels.autograd import RMSNorm, Turn
+from headrace.kernels.autograd import RMSNorm
 from headrace.kernels.pooling import Spans, find_spans, pool
 from headrace.kernels.shared_keys import QUERIES, Choice, Reach, SharedKeyAttention, choose_entries
+from headrace.kernels.turning import Turn
 from headrace.model.part import Part, Site
 from headrace.model.parts.attention import causal_flops
 from headrace.model.plain import Call, PlainStage
@@ -143,7 +144,7 @@ class PooledAttentionStage(PlainStage):
         sinks = call.vector("sinks")
         mixed = SharedKeyAttention.apply(q, tokens, entries, sinks, reach, call.tape.choice, part.head_dim**-0.5)
         # The values are the keys, and so are turned too. Turning back leaves only their distance from the query.
-        mixed = Turn.apply(mixed, cos, -sin)
+        mixed = Turn.apply(mixed, cos, sin, -1)
         return call.project("out", call.project("out_groups", mixed.flatten(1)))
 
     def cost(self, sizes: Sizes) -> StageCost:

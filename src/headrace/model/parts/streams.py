@@ -132,8 +132,10 @@ class CollapseStage(Stage):
             gradients[self.base].add(dlogits.sum(0))
             gradients[self.scale].add(torch.stack([x.sum() for x in (dlogits * projected).split(self.sizes, 1)]))
         through_norm = (dprojected * projected).sum(1, keepdim=True) * norm.square() / -streams.shape[1]
-        dstreams = mix(dflow["hidden"], gates[:, : part.streams, None] + part.eps, dflow.get("streams"))
-        dstreams.addmm_(dproduct, weights[self.projection]).addcmul_(streams, through_norm.to(streams.dtype))
+        shares = gates[:, : part.streams, None] + part.eps
+        shrinking = through_norm.expand(-1, part.streams).diag_embed()
+        dstreams = mix(dflow["hidden"], shares, dflow.get("streams"), streams, shrinking)
+        dstreams.addmm_(dproduct, weights[self.projection])
         return {**without(dflow, *_BYPASS), "hidden": dstreams}
 
     def cost(self, sizes: Sizes) -> StageCost:
@@ -143,7 +145,7 @@ class CollapseStage(Stage):
         products = cost_of_products(self.weights.values(), sizes)
         return StageCost(
             products.forward + Work(traffic=3 * streams + hidden, kernels=18, transient=hidden),
-            products.backward + Work(traffic=9 * streams + 2 * hidden, kernels=35, transient=3 * streams + hidden),
+            products.backward + Work(traffic=7 * streams + 2 * hidden, kernels=35, transient=3 * streams + hidden),
             saved=streams + mixing,
         )
 
@@ -165,10 +167,8 @@ class ExpandStage(Stage):
         tape.saved = saved
         if not tape.passes_on:
             return {}
-        return {
-            **without(flow, *_BYPASS),
-            "hidden": mix(saved.streams, saved.carry.mT, mix(saved.result, saved.spread)),
-        }
+        mixed = mix(saved.streams, saved.carry.mT, None, saved.result, saved.spread)
+        return {**without(flow, *_BYPASS), "hidden": mixed}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _SavedResult = tape.saved
@@ -184,7 +184,7 @@ class ExpandStage(Stage):
     def cost(self, sizes: Sizes) -> StageCost:
         hidden, streams = sizes.hidden, sizes.hidden * self.part.streams
         return StageCost(
-            Work(traffic=4 * streams + hidden, kernels=2, transient=2 * streams),
+            Work(traffic=2 * streams + hidden, kernels=1, transient=streams),
             Work(traffic=6 * streams + 2 * hidden, kernels=4, transient=2 * streams + hidden),
             saved=hidden,
             saving_only=Work(),
