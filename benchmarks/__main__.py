@@ -33,7 +33,8 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     workload = WORKLOADS[name]
     chosen = {name: getattr(arguments, name) for name in ("cuda_graph", "recompute", "weight_format")}
     options = dataclasses.replace(workload.write(folder, packed, optimizer_state), **chosen)
-    for matmul in ("bf16", *arguments.matmul):
+    (folder / "bf16.yaml").write_text(options.to_yaml())
+    for matmul in arguments.matmul:
         (folder / f"{matmul}.yaml").write_text(dataclasses.replace(options, matmul=matmul).to_yaml())
     setup = Setup(dataclasses.replace(options, device="cpu", cuda_graph=None))
     rows = read_rows(setup)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from headrace.commands.plan.forecast import make_forecast
 from headrace.config import load_options
+from headrace.planner.advice import describe_batch
 from headrace.schedule.build import Variant
 from headrace.schedule.costs import seconds
 from headrace.schedule.hardware import load_hardware
@@ -13,11 +14,11 @@ from headrace.schedule.verify import verify
 if __name__ == "__main__":
     hardware = load_hardware("gb300")
     choice = make_forecast(load_options(Path(__file__).with_name("frontier.yaml"), {}), hardware).choice
-    print(f"Simulated peak {choice.memory.peak / 2**30:.0f} GiB, {'with' if choice.recompute else 'no'} recompute")
+    print(f"Simulated peak {choice.memory.peak / 2**30:.0f} GiB, in {describe_batch(choice)}")
     for name, variant in {"merged, late events": Variant(merged=True, late_events=True), "split": Variant()}.items():
         verify(plan := choice.training_plan(variant))
         result = simulate(plan, hardware, choice.costs)
         print(f"{name:20}{1000 * result.step:7,.0f} ms, of which {1000 * result.exposed:,.0f} are exposed transfers")
-    for kind in ("attention", "fc", "collapse", "expand"):
+    for kind in ("attention", "dispatch", "fc2", "collapse", "expand"):
         uses = [op for op in plan.ops if op.use and kind in plan.outline.stages[op.use.stage].kind.split()[-1]]
         print(f"  {kind:18}{1000 * sum(seconds(choice.costs.work(op), hardware) for op in uses):7,.0f} ms of kernels")

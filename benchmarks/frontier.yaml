@@ -4,7 +4,8 @@ nproc: 256
 ep: 64
 gtp: 64
 egtp: 4
-weight_format: mxfp8
+exchange: peer
+matmul: mxfp8
 mtp_loss_weight: 0.1
 seq_len: 4096
 global_batch_size: 512

@@ -114,6 +114,11 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--timeline", type=Path, default=None, metavar="FILE", help="write a trace that Perfetto opens")
     plan.add_argument("--json", action="store_true", default=False, help="print one JSON object")
     _add_options(plan, ("Model", "Data", "Training", "Optimizer", "Adapters", "Placement", "Execution"))
+    bench = command("bench", "check the sharded step here, time the links, and write a hardware file", "[--nproc N]")
+    bench.add_argument("run_file", nargs="?", type=Path, default=None, help=argparse.SUPPRESS)  # from a launcher
+    bench.add_argument("--nproc", metavar="N", help="ranks to start on this machine (default: 1, or torchrun's)")
+    bench.add_argument("--device", metavar="cuda|cpu", help="default: cuda if there is a GPU")
+    bench.add_argument("--output-dir", metavar="DIR", help="for hardware.yaml (default: the current folder)")
     _add_convert(command("convert", "rewrite a checkpoint as a model folder", "SRC DST [options]"))
     _add_generate(command("generate", "answer a prompt or a chat, through transformers", "--model M [options]"))
     report = command("report", "write DIR/report.html, for a run that is finished or still going", "DIR")
@@ -124,11 +129,17 @@ def _parser() -> argparse.ArgumentParser:
 def _unknown_option(namespace: argparse.Namespace, words: Sequence[str]) -> UserError:
     name = next((word for word in words if word.startswith("-")), words[0]).partition("=")[0]
     known = vars(namespace).keys() - _POSITIONAL
-    if "run_file" in namespace:  # Then it takes all of `Options`, of which only those given are in the namespace.
+    if namespace.command == "bench":
+        known |= {"nproc", "device", "output_dir"}
+    elif "run_file" in namespace:  # Then it takes all of `Options`, of which only those given are in the namespace.
         known |= {field.name for field in dataclasses.fields(Options)}
     known |= set(SHARED if namespace.command == "generate" else ())
     command = f"headrace {namespace.command}"
     return UserError(f"`{command}` has no option {name}. {suggestion(name, [*map(flag, known)], command)}")
+
+
+def _needs_launcher(options: Options) -> bool:
+    return (options.nproc or 1) > 1 and os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 def _run(arguments: Sequence[str] | None) -> int:
@@ -181,11 +192,20 @@ def _run(arguments: Sequence[str] | None) -> int:
         run_plan(options, *outputs)
         return 0
 
+    if command == "bench":
+        options = load_options(flags.pop("run_file"), flags)
+        if _needs_launcher(options):
+            return launch(command, options)
+        from headrace.commands.bench import run_bench
+
+        run_bench(options)
+        return 0
+
     run_file = flags.pop("run_file")
     as_given = command == "train" or LAUNCHER in os.environ  # A launcher has chosen what its ranks score.
     options = load_options(run_file, flags) if as_given else options_to_score(run_file, flags)
     options.check(training=command == "train")
-    if (options.nproc or 1) > 1 and os.environ.get("WORLD_SIZE", "1") == "1":
+    if _needs_launcher(options):
         return launch(command, options)
     from headrace.commands.eval import run_evaluation
     from headrace.commands.train import run_training

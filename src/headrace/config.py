@@ -197,6 +197,9 @@ class Options:
     ep: int | None = _option("Placement", FREE, None, "ranks that the experts are split over", least=1)
     egtp: int | None = _option("Placement", FREE, None, "ranks that each group of experts is sharded over", least=1)
     cp: int | None = _option("Placement", FREE, None, "ranks that each row spans (default: 1)", least=1)
+    exchange: Literal["collective", "peer"] = _option(
+        "Placement", FREE, "collective", "tokens reach their experts by all-to-all, or by writes into the peers' memory"
+    )
     offload: bool | None = _option(
         "Placement",
         FREE,
@@ -294,8 +297,8 @@ class Options:
         return self.seq_len or USUAL_SEQ_LEN
 
     @property
-    def axes(self) -> tuple[int | None, int | None, int | None, int | None]:
-        return self.gtp, self.ep, self.egtp, self.cp
+    def axes(self) -> tuple[int | None, int | None, int | None, int | None, bool]:
+        return self.gtp, self.ep, self.egtp, self.cp, self.exchange == "peer"
 
     @property
     def readers(self) -> int:

@@ -1,6 +1,7 @@
 """What a stage asks of the GPU. Stages give these figures, and the simulator and the memory count take them."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +16,16 @@ class Work:
     kernels: int = 0
     transient: int = 0  # the most bytes that it holds at once, beyond what stages have saved
     messages: tuple[int, ...] = ()  # for each of its all-to-alls, the bytes to each other rank
+    beside: tuple["Work", ...] = ()  # those parts of it that run while the messages travel
 
     def __add__(self, other: "Work") -> "Work":
         return Work(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+def in_turn(works: Iterable[Work]) -> Work:
+    """Each frees its memory before the next."""
+    works = list(works)
+    return replace(sum(works, Work()), transient=max((work.transient for work in works), default=0))
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ CONFIG = {
 }
 TABLE, ATTENTION, EXPERTS, WHOLE = 33 * 16, 32 * 16 + 16 * 16, 4 * 3 * 8 * 16, 3 * 16 + 4 * 16
 PADDED_TABLE = 34 * 16
-ONE_ROW_EACH = ("--nproc", 2, "--global-batch-size", 2)
+ONE_ROW_EACH = ("--gtp", 2, "--ep", 2, "--nproc", 2, "--global-batch-size", 2)
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def test_expert_activations_have_the_size_of_the_budget(config):
         ].saved
 
     assert saved_by_fc2(forecast(config)) == 20 * 16 * 2
-    assert saved_by_fc2(forecast(config, nproc=2)) == 40 * 16 * 2
+    assert saved_by_fc2(forecast(config, nproc=2, ep=2)) == 40 * 16 * 2
 
 
 @pytest.mark.parametrize("name", MODELS)

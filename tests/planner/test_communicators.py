@@ -57,7 +57,24 @@ def test_plan_leaves_room_for_an_all_to_all_on_eight_gpus(capsys):
     def available(ranks):
         config = Path(__file__).parents[2] / "benchmarks" / "qwen3-30b-a3b.json"
         batch = ["--global-batch-size", "8", "--micro-batch-size", "1", "--lora-rank", "8"]
-        assert main(["plan", "--model", str(config), "--hardware", "h200", "--nproc", ranks, "--json", *batch]) == 0
+        assert (
+            main(
+                [
+                    "plan",
+                    "--model",
+                    str(config),
+                    "--hardware",
+                    "h200",
+                    "--nproc",
+                    ranks,
+                    "--ep",
+                    ranks,
+                    "--json",
+                    *batch,
+                ]
+            )
+            == 0
+        )
         return json.loads(capsys.readouterr().out)["memory_bytes"]["available"]
 
     assert available("1") - available("8") > 3.3e9

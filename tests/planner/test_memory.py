@@ -29,6 +29,7 @@ V4 = json.loads((Path(__file__).parents[2] / "benchmarks" / "deepseek-v4-pro-30.
 V4 |= {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "n_routed_experts": 8, "vocab_size": 8192}
 MOONLIGHT = WORKLOADS["moonlight"].config | {"num_hidden_layers": 3}
 LFM2 = {"model_type": "lfm2_moe", "num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]}
+LONG = {"lora_rank": 8, "global_batch_size": 1, **BF16}
 CASES = {
     "nvfp4": (SLICE, {"lora_rank": 8, "weight_format": "nvfp4", "recompute": True, "micro_batch_size": 4}),
     **{name: (WORKLOADS[name].config, {"micro_batch_size": 2, **BF16}) for name in ("qwen3.5", "gemma4", "nemotron")},
@@ -53,6 +54,8 @@ CASES = {
         SLICE | {"num_hidden_layers": 8},
         {"lora_rank": 8, "gpu_memory": "21GiB", "micro_batch_size": 4},
     ),
+    "long row": (SLICE | {"vocab_size": 151936}, LONG | {"seq_len": 131072, "gpu_memory": "22GiB"}),
+    "longer row": (WORKLOADS["gpt-oss"].config, LONG | {"seq_len": 524288}),
     "resident": (SLICE, {"micro_batch_size": 2}),
     "one micro-batch": (WORKLOADS["small-batch"].config | {"num_hidden_layers": 6}, {"global_batch_size": 1}),
     "lora": (
@@ -88,7 +91,7 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     config, options = CASES[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
-    options = Options(model=str(tmp_path / "config.json"), device="cpu", seq_len=4096, **options)
+    options = Options(model=str(tmp_path / "config.json"), device="cpu", **{"seq_len": 4096} | options)
     setup = Setup(replace(options, micro_batch_size=options.micro_batch_size or 1))
     allocations, memory = trace_step(setup), setup.choice.memory
     assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations

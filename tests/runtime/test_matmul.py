@@ -61,7 +61,7 @@ def test_a_projection_and_its_gradients_are_those_of_the_plain_definition(model,
 
 
 def test_experts_and_their_gradients_are_those_of_the_plain_definition(model, mode):
-    first, second = (x for x in Run(model, matmul=mode).setup.model.blocks[1] if x.among_experts)
+    first, second = (x for x in Run(model, matmul=mode).setup.model.blocks[1] if x.kind in ("fc1", "fc2"))
     x, gates, fc1, fc2 = leaves((50, 48), (50,), (5, 64, 48), (5, 48, 32))
     tokens, counts, dy = torch.randperm(50), [0, 41, 0, 8, 1], torch.randn(50, 48)
     results = []

@@ -29,7 +29,7 @@ UNIT = Hardware(
     gpus_per_nvlink_domain=4,
     nvlink_gb_per_s=1e-9,
     network_gb_per_s=0.1e-9,
-    **{f"{kind}_efficiency": 1 for kind in ("dense", "grouped", "attention", "memory", "link")},
+    **{f"{kind}_efficiency": 1 for kind in ("dense", "grouped", "attention", "fp8", "memory", "link")},
     **{f"{kind}_latency_us": 0 for kind in ("kernel", "collective", "nvlink", "network")},
     reserved_gib=0,
     nccl_reserved_gib=0,
@@ -123,6 +123,23 @@ def test_a_token_exchange_is_exposed_and_sends_each_peer_its_messages():
     assert (result.step, result.exposed) == pytest.approx((210, 200))
 
 
+def test_work_beside_an_exchange_hides_as_much_of_it_as_it_lasts():
+    def times(message):
+        result = play(
+            use(group="ep"), mesh=Mesh(2, ep=2), work=Work(dense=10, messages=(message,), beside=(Work(dense=6),))
+        )
+        return result.step, result.exposed
+
+    assert (*times(4), *times(9)) == pytest.approx((10, 0, 13, 3))
+
+
+def test_a_layers_dense_weights_are_one_collective_whose_end_no_exchange_waits_for():
+    plan = make_plan("MMM", Mesh(4, gtp=4, ep=4), micro_batches=1)
+    assert ["2.qkv", "2.out"] in [[op.weight for op in gathers][:2] for gathers in plan.gathers.values()]
+    slow = play(gather(4), gather(6), use(group="gtp"), hardware=replace(UNIT, collective_latency_us=1e6))
+    assert (slow.starts[2], slow.transfers[0].sent["nvlink"], slow.ends[0]) == pytest.approx((0, 10, 11))
+
+
 def step_time(variant, hardware):
     plan = make_plan("M" * 8, Mesh(4, gtp=4, egtp=4), micro_batches=1, variant=variant)
     # A block's 3,328 sharded elements take 2,496 s to arrive, and its four stages about as long to run forward.
@@ -147,7 +164,7 @@ def test_random_plans_are_played_in_an_order_that_they_allow(seed):
         ids = [op.id for op in plan.ops if op.stream == stream]
         assert all(result.ends[a] <= result.starts[b] for a, b in pairwise(ids))
     assert all(result.ends[target] <= result.starts[op.id] for op in plan.ops for target in op.waits)
-    launches = [result.starts[op.id] for op in plan.ops if op.group]
+    launches = [result.starts[op.id] for op in plan.ops if op.group and op.id not in plan.riders]
     assert launches == sorted(launches)
     assert sum(transfer.sent.get("nvlink", 0) for transfer in result.transfers) <= result.step == max(result.ends)
 

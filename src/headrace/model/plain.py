@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headrace.kernels.autograd import RMSNorm
 from headrace.model.linear import Lows, dense, dense_backward
+from headrace.model.sliced import Sliced
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import Weight
 
@@ -71,10 +72,14 @@ class _Saved(NamedTuple):
 class PlainStage(Stage):
     inputs: tuple[str, ...] = ("hidden",)  # the entries of the flow that `compute` takes
     takes: tuple[str, ...] = ()  # those of them that go no further
+    wide = False  # Whether it is token-wise, with inner tensors that are worth slicing.
 
     @abstractmethod
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         """The new "hidden"."""
+
+    def sliced(self, count: int) -> Stage:
+        return Sliced([self], count, self.inputs, self.takes) if self.wide else self
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         call = Call(self.weights, weights, flow, batch, tape)

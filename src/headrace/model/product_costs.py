@@ -1,13 +1,12 @@
 """What the products of `linear.py` cost."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 from headrace.kernels.scaled_products import BAND
 from headrace.model.sizes import Sizes
 from headrace.model.weight import Weight
-from headrace.work import Work
+from headrace.work import Work, in_turn
 
 
 class Products(NamedTuple):
@@ -32,13 +31,7 @@ def _quantizing(weight: Weight, sizes: Sizes) -> Products:
 
     if weight.transposed:
         return Products(codes(inputs) + turning, codes(outputs) + bands)
-    return Products(codes(inputs), codes(outputs) + _in_turn([turning, bands]))
-
-
-def _in_turn(works: Iterable[Work]) -> Work:
-    """Each frees its memory before the next."""
-    works = list(works)
-    return replace(sum(works, Work()), transient=max((work.transient for work in works), default=0))
+    return Products(codes(inputs), codes(outputs) + in_turn([turning, bands]))
 
 
 def cost_of_products(weights: Iterable[Weight], sizes: Sizes) -> Products:
@@ -61,7 +54,7 @@ def cost_of_products(weights: Iterable[Weight], sizes: Sizes) -> Products:
             forward += Work(traffic=inputs + (0 if routed else 2 * outputs), kernels=2)
             backward += Work(traffic=(1 if routed else 3) * inputs + 2 * outputs, kernels=4)
     eights = [_quantizing(weight, sizes) for weight in weights if weight.matmul]
-    forward, backward = forward + _in_turn(x.forward for x in eights), backward + _in_turn(x.backward for x in eights)
+    forward, backward = forward + in_turn(x.forward for x in eights), backward + in_turn(x.backward for x in eights)
     masks = [sizes.tokens * x.shape[1] for x in weights if x.adapter and x.adapter.dropout]
     # An element takes 4 bytes of noise and one of the mask. One mask is held at a time.
     drawing = Work(traffic=9 * sum(masks), kernels=20 * len(masks), transient=5 * max(masks, default=0))

@@ -4,7 +4,7 @@ Traffic is that of activations in memory-bound kernels: a GEMM's is part of its 
 and to hold one document each, and routing to be balanced.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.model.span import HALO, count_copies, piece_length
 from headrace.work import Work
@@ -29,6 +29,13 @@ class Sizes:
     top_k: int
     expert_ranks: int
     message: int  # tokens to each of those ranks
+    sent: float  # those of them that cross a link
+
+    def sliced(self, count: int) -> "Sizes":
+        """Of one slice of the tokens, for token-wise stages that exchange nothing."""
+        tokens = -(-self.tokens // count)
+        slots = tokens * self.top_k
+        return replace(self, rows=1, seq_len=tokens, span=1, slots=slots, filled=slots, message=tokens)
 
     @property
     def tokens(self) -> int:

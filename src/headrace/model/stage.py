@@ -125,13 +125,15 @@ class Described(ABC):
 
 
 class Stage(Described):
-    among_experts = False  # Whether it runs where its experts are, on the tokens that were sent there.
-
     @abstractmethod
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow: ...
 
     @abstractmethod
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow: ...
+
+    def sliced(self, count: int) -> "Stage":
+        """A stage with the same results, which takes less memory by working in up to so many turns."""
+        return self
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str | None:
         return None
@@ -150,6 +152,11 @@ class LossStage(Described):
 def training_flops(weight: Weight) -> int:
     """Of taking a token through it and back. A frozen one has no gradient of its own."""
     return (4 if weight.frozen else 6) * weight.size
+
+
+def continuing(gradients: Gradients) -> Gradients:
+    """For a second contribution within one use."""
+    return {role: Gradient(gradient.buffer, accumulate=True) for role, gradient in gradients.items()}
 
 
 def without(flow: Flow, *names: str) -> Flow:

@@ -41,11 +41,11 @@ def host_bytes(choice: Choice) -> dict[str, int]:
 def describe_batch(choice: Choice) -> str:
     facts = [f"{choice.micro_batches} micro-batch(es) of {choice.rows} row(s)"]
     facts += ["block by block"] * (choice.by_block and choice.micro_batches > 1)
+    facts += [f"in {choice.outline.slices} slices"] * (choice.outline.slices > 1)
     if choice.recomputes_all:
         facts.append("with recompute")
     elif choice.recompute:
-        layers = len(choice.outline.backward_layers)
-        facts.append(f"with recompute of {layers - len(choice.spared.blocks)} of {layers} layers")
+        facts.append(f"with recompute of {choice.recomputed_layers} of {len(choice.outline.backward_layers)} layers")
     return ", ".join(facts)
 
 

@@ -41,6 +41,10 @@ class Choice:
         return self.recompute and self.spared == NOTHING_SPARED
 
     @property
+    def recomputed_layers(self) -> int:
+        return len(self.outline.backward_layers) - len(self.spared.blocks) if self.recompute else 0
+
+    @property
     def trained_together(self) -> int:
         """The micro-batches of one run of the plan. Where sums outlast it, only a shared arrival is worth several."""
         return 1 if self.placement.accumulates and not self.by_block else self.micro_batches
@@ -79,10 +83,14 @@ class Choice:
 
         While it captures a graph it can return nothing, so one stage's tensors may stay unused beside the next's. The
         head counts apart, since its logits are one tensor that may fit in nothing that the others leave.
+        In slices, only tensors of a few sizes are large. Traced steps then left up to a third of their memory unused.
         """
         works = [(x, x.backward if self.trains else x.forward) for x in self.costs.stages]
         *others, head = (stage.saved + max(work.transient, stage.forward.transient) for stage, work in works)
-        return self.memory.peak + max(others) + head + self.memory.activations // 10
+        activations = self.memory.activations
+        return (
+            self.memory.peak + head + (activations // 3 if self.outline.slices > 1 else max(others) + activations // 10)
+        )
 
     def fits(self, machine: Machine) -> bool:
         return self.gpu_bytes <= machine.available and self.memory.host <= machine.host

@@ -27,8 +27,7 @@ def _shortest_plan(options: Options, spec: Spec, mesh: Mesh, training: bool) -> 
 
 def connect_ranks(world: World, device: torch.device, options: Options, spec: Spec, mesh: Mesh, training: bool) -> None:
     """Comes before `this_machine`, which then finds free only what NCCL has left."""
-    if device.type == "cuda" and world.size > 1:
-        world.connect(_shortest_plan(options, spec, mesh, training), device)
+    world.connect(_shortest_plan(options, spec, mesh, training), device)
 
 
 def with_communicators(machine: Machine, options: Options, spec: Spec, mesh: Mesh) -> Machine:
@@ -36,6 +35,6 @@ def with_communicators(machine: Machine, options: Options, spec: Spec, mesh: Mes
     plan, hardware = _shortest_plan(options, spec, mesh, training=True), machine.hardware
     opened = {(mesh.members(name.group, 0), name.stream) for name in plan.communicators}
     exchanges = any("all_to_all" in collectives for collectives in plan.collectives.values())
-    peers = min(max(mesh.ep, mesh.cp), hardware.gpus_per_node) - 1 if exchanges else 0
+    peers = min(max(1 if mesh.peer else mesh.ep, mesh.cp), hardware.gpus_per_node) - 1 if exchanges else 0
     gib = len(opened) * hardware.nccl_communicator_gib + peers * hardware.nccl_peer_gib
     return machine.reserving(int(gib * 2**30))

@@ -12,7 +12,7 @@ from headrace.model.objectives.policy import POLICY
 from headrace.model.sizes import Sizes
 from headrace.model.span import piece_length
 from headrace.planner.job import Job
-from headrace.runtime.exchange import Budget, first_budget
+from headrace.runtime.exchange import Budget, balanced_message, first_budget
 from headrace.runtime.program import cost_stages
 from headrace.runtime.storage import state_dtypes
 from headrace.runtime.totals import Totals
@@ -29,9 +29,11 @@ def _sizes(job: Job, rows: int, element: int) -> Sizes:
     spec, mesh, tokens = job.spec, job.mesh, rows * piece_length(job.options.row_length, job.mesh.cp)
     budget = Budget(tokens, tokens * spec.top_k)
     filled: float = budget.slots
+    sent: float = 0
     if mesh.ep > 1 and spec.experts:
         budget = first_budget(tokens, mesh.ep, spec.experts, spec.top_k)
         filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
+        sent = balanced_message(tokens, mesh.ep, spec.experts, spec.top_k) if mesh.peer else budget.message
     return Sizes(
         rows=rows,
         seq_len=job.options.row_length,
@@ -44,6 +46,7 @@ def _sizes(job: Job, rows: int, element: int) -> Sizes:
         top_k=spec.top_k,
         expert_ranks=mesh.ep,
         message=budget.message,
+        sent=sent,
     )
 
 
@@ -52,14 +55,14 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
     options, mesh, training = job.options, job.mesh, job.training
     passes = max(options.batch_rows // rows, 1)
     precision = options.optimizer_state if training else None
-    dtypes = state_dtypes(getattr(torch, options.dtype), precision, job.additions(rows))
+    dtypes = state_dtypes(getattr(torch, options.dtype), precision, job.additions(rows, outline.slices))
     sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
     value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
     state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
     micro_batch = _sizes(job, rows, value)
     objective = POLICY if job.accumulates else objective_of(options)
     columns = {**objective.columns, **(replay_columns(model.spec) if job.accumulates else {})}
-    *stages, head = cost_stages(model, mesh, micro_batch)
+    *stages, head = cost_stages(model, mesh, outline.slices, micro_batch)
     for _ in range(1, objective.sweeps):
         head = replace(head, backward=head.backward + replace(head.forward, transient=0))
     residual = micro_batch.hidden * model.spec.streams
@@ -98,6 +101,7 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
         # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
         carried=residual * bool(model.spec.mtp_loss_weight),
         columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),
+        window=micro_batch.exchanged * mesh.peer,
         totals=Totals.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
         norm=Work(traffic=sum(shards) * gradient),
         update=Work(traffic=sum(shards) * updated + requantized, kernels=len(shards)),

@@ -34,6 +34,11 @@ class Job:
             raise UserError("--weight-format nvfp4 is for frozen experts. Give --lora-rank as well, or use mxfp8.")
         if self.options.weight_format == "nvfp4" and not self.spec.experts:
             raise UserError("--weight-format nvfp4 is for experts, and this model has none. Use mxfp8.")
+        if self.mesh.peer and (domain := self.machine.hardware.ranks_per_domain(self.mesh.ranks)) % self.mesh.ep:
+            raise UserError(
+                f"--exchange peer needs each --ep group in one NVLink domain, and those have {domain} ranks. "
+                f"Give an --ep that divides {domain}, or use --exchange collective."
+            )
         if self.options.matmul != "bf16" and not self.machine.hardware.has_fp8:
             raise UserError(
                 f"--matmul {self.options.matmul} needs FP8, which this GPU ({self.machine.hardware.name}) lacks. "
@@ -43,9 +48,9 @@ class Job:
     def with_options(self, **changes: Any) -> "Job":
         return replace(self, options=replace(self.options, **changes))
 
-    def additions(self, rows: int) -> float:
+    def additions(self, rows: int, slices: int) -> float:
         """To a gradient's sum in a step, by all ranks' micro-batches of so many rows."""
-        return math.inf if self.accumulates else self.options.batch_rows // rows * self.mesh.cp
+        return math.inf if self.accumulates else self.options.batch_rows // rows * self.mesh.cp * slices
 
     def build_model(self, device: torch.device) -> Model:
         options = self.options

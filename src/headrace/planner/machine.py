@@ -50,6 +50,13 @@ class Machine:
     def reserving(self, more: int) -> "Machine":
         return dataclasses.replace(self, reserved=self.reserved + more)
 
+    def in_nodes_of(self, node: int, ranks: int) -> "Machine":
+        """Where a job's nodes are not the table's, each is taken to be one NVLink domain."""
+        if self.hardware.ranks_per_node(ranks) == node:
+            return self
+        hardware = dataclasses.replace(self.hardware, gpus_per_node=node, gpus_per_nvlink_domain=node)
+        return dataclasses.replace(self, hardware=hardware)
+
     def settled(self, now: "Machine", held: float) -> "Machine":
         """With the host memory that a later measurement found free, less `held` bytes that the run will keep there."""
         if self.unified:

@@ -20,7 +20,8 @@ from headrace.schedule.simulate import simulate
 from headrace.schedule.uses import training_uses
 
 _MOST_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
-_WORTHWHILE = 0.98  # A choice that could not even be this much faster than the best so far is not tried.
+_SLICE_TOKENS = 16384  # in each slice of a micro-batch that is too long to take whole
+WORTHWHILE = 0.98  # A choice that could not even be this much faster than the best so far is not tried.
 
 
 def _sizes(options: Options, rows: int) -> list[int]:
@@ -37,10 +38,15 @@ def candidates(job: Job) -> Iterator[Choice]:
     """With everything resident. The last needs the least memory."""
     options, mesh, training = job.options, job.mesh, job.training
     model = job.build_model(torch.device("cpu"))
-    outline = outline_model(model, mesh)
     rows = max(options.batch_rows // mesh.readers, 1)
     early = options.early_update and training
-    for size in _sizes(options, rows):
+    sizes = _sizes(options, rows)
+    ways = [(size, 1) for size in sizes]
+    if (slices := -(-sizes[-1] * options.row_length // (mesh.cp * _SLICE_TOKENS))) > 1:
+        ways.append((sizes[-1], slices))
+    outlines = {slices: outline_model(model, mesh, slices) for slices in dict.fromkeys(x for _, x in ways)}
+    for size, slices in ways:
+        outline = outlines[slices]
         micro_batches = max(rows // size, 1)
         costs = estimate_costs(job, model, outline, size)
         recomputes = [False, True] if options.recompute is None and training else [bool(options.recompute and training)]
@@ -72,7 +78,7 @@ def _kernel_seconds(choice: Choice, machine: Machine) -> float:
     return choice.micro_batches * sum(seconds(work, hardware) for work in works) + seconds(costs.update, hardware)
 
 
-def _simulated_seconds(choice: Choice, machine: Machine) -> float:
+def simulated_seconds(choice: Choice, machine: Machine) -> float:
     return simulate(choice.plan, machine.hardware, choice.costs).step * (choice.micro_batches / choice.trained_together)
 
 
@@ -116,14 +122,14 @@ def search(job: Job) -> Choice | None:
     best, shortest = None, math.inf
     bounds = [(_kernel_seconds(spare_most(x) if _may_spare(x, job) else x, job.machine), x) for x in candidates(job)]
     for bound, candidate in sorted(bounds, key=lambda pair: pair[0]):
-        if bound > _WORTHWHILE * shortest:
+        if bound > WORTHWHILE * shortest:
             break
         if (choice := _place(candidate, job)) is None:
             continue
         if _may_spare(choice, job):
             choice = spare(choice, job.room)
-        # Links between GPUs have never been measured, so their simulated times decide nothing.
-        step = (_simulated_seconds if choice.placement.offloads else _kernel_seconds)(choice, job.machine)
+        # Within one mesh, the links between GPUs are left out: they have never been measured.
+        step = (simulated_seconds if choice.placement.offloads else _kernel_seconds)(choice, job.machine)
         if step < shortest:
             best, shortest = choice, step
     return best

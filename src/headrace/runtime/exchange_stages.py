@@ -1,16 +1,20 @@
-"""The two stages that expert parallelism puts around FC1 and FC2. Between them, the flow is that of received rows."""
+"""The stages that expert parallelism puts around FC2. Between them, the flow is that of received rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from headrace.model.parts.experts import FC1
+from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.runtime.exchange import TokenExchange, sort_by_key
-from headrace.work import StageCost, Work
+from headrace.work import StageCost, Work, in_turn
 
 _HANDLE = "handle "
+_FLOPS = ("grouped", "eight")
 
 
 @dataclass(frozen=True)
@@ -30,29 +34,59 @@ def _pick(values: Tensor, slots: Tensor) -> Tensor:
 
 def _moving_rows(sizes: Sizes) -> Work:
     """Spreading rows to the ranks that have their experts, or collecting them."""
-    held, message = sizes.hidden + 2 * sizes.received, sizes.message * sizes.row
+    held, message = sizes.hidden + 2 * sizes.received, round(sizes.sent * sizes.row)
     return Work(traffic=2 * sizes.received, kernels=1, transient=held, messages=(message,))
 
 
-class Dispatch(Stage):
-    """What the experts' result is added to, if anything, stays behind, as "home"."""
+class _Exchanging(Stage):
+    """It can be described before the ranks are connected."""
+
+    def __init__(self, group: ExpertGroup | None, *inner: Stage) -> None:
+        self._group = group
+        super().__init__()
+        self.weights = {role: weight for stage in inner for role, weight in stage.weights.items()}
+
+    @property
+    def group(self) -> ExpertGroup:
+        assert self._group is not None
+        return self._group
+
+
+class Dispatch(_Exchanging):
+    """Sends the tokens, and runs FC1 on those that arrive. What the experts' result is added to stays as "home".
+
+    It takes in FC1 and the shared expert so that they have work for the time that rows travel: the shared expert in
+    both directions, and FC1's weight gradients in backward. A graph cannot leave a transfer open between two stages.
+    """
 
     kind = "dispatch"
 
-    def __init__(self, group: ExpertGroup) -> None:
-        self.group = group
-        super().__init__()
+    def __init__(self, group: ExpertGroup | None, shared: Sequence[Stage], first: FC1) -> None:
+        """`shared` has the shared expert, if there is one."""
+        self.shared, self.first = shared, first
+        super().__init__(group, *shared, first)
 
-    @staticmethod
-    def cost(sizes: Sizes) -> StageCost:
-        rows, gates = _moving_rows(sizes), sizes.message * sizes.top_k * FP32
-        routing = sizes.expert_ranks * gates + 2 * sizes.slots * FP32
+    def cost(self, sizes: Sizes) -> StageCost:
+        rows, gates = _moving_rows(sizes), round(sizes.sent * sizes.top_k * FP32)
+        routing = sizes.expert_ranks * sizes.message * sizes.top_k * FP32 + 2 * sizes.slots * FP32
+        first, shared = self.first.cost(sizes), [stage.cost(sizes) for stage in self.shared]
+        forwards, backwards = tuple(x.forward for x in shared), tuple(x.backward for x in shared)
+        products = cost_of_products(self.first.weights.values(), sizes)
+        of_weights = replace(
+            Work(), **{x: getattr(products.backward, x) - getattr(products.forward, x) for x in _FLOPS}
+        )
+
+        again = in_turn([sum(forwards, replace(rows, beside=forwards)), first.forward])
+        routes = Work(kernels=60, messages=(2 * gates,))  # Expert numbers travel with the gates.
+        back = sum(
+            backwards, replace(rows, kernels=12, messages=(gates, *rows.messages), beside=(of_weights, *backwards))
+        )
         return StageCost(
-            replace(rows, kernels=60, messages=(2 * gates, *rows.messages)),  # Expert numbers travel with the gates.
-            replace(rows, kernels=12, messages=(gates, *rows.messages)),
-            saved=routing,
+            routes + again,
+            in_turn([first.backward + Work(transient=sizes.received), back]),
+            saved=routing + first.saved + sum(x.saved for x in shared),
             choice=routing,
-            recompute=rows,
+            recompute=again,
         )
 
     def _route(self, flow: Flow) -> tuple[Flow, Flow, Tensor]:
@@ -71,43 +105,46 @@ class Dispatch(Stage):
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         routing, handle, _ = tape.choice = tape.choice or self._route(flow)
-        return {
+        *tapes, last = tape.saved = [Tape(tape.saving) for _ in (*self.shared, self.first)]
+        arrived = self.group.exchange.spread(flow["normed"], handle)
+        for stage, own in zip(self.shared, tapes, strict=True):
+            flow = stage.forward(weights, flow, batch, own, tally)
+        away = {
             **without(flow, "hidden"),
             **routing,
             **{_HANDLE + name: tensor for name, tensor in handle.items()},
             **({"home": flow["hidden"]} if "hidden" in flow else {}),
-            "normed": self.group.exchange.spread(flow["normed"], handle),
+            "normed": arrived(),
         }
+        return self.first.forward(weights, away, batch, last, tally)
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        exchange, (routing, handle, home_slots) = self.group.exchange, tape.choice
-        by_token = exchange.collect(_pick(dflow["gates"], routing["slots"]), handle)
+        exchange, (routing, handle, home_slots), (*tapes, last) = self.group.exchange, tape.choice, tape.saved
+        by_token = exchange.collect(_pick(dflow["gates"], routing["slots"]), handle)(None)
+        dflow, add_gradients = self.first.input_gradient(weights, dflow, last)
+        collected = exchange.collect(dflow["normed"], handle)
+        add_gradients(gradients)
+        dflow = {**without(dflow, "home", "normed"), "hidden": dflow["home"]}
+        for stage, own in zip(self.shared, tapes, strict=True):
+            dflow = stage.backward(weights, gradients, dflow, batch, own)
+
         spare = home_slots.numel()  # Padding writes to one more slot, which nothing reads.
         index = home_slots.masked_fill(home_slots < 0, spare).flatten().long()
-        return {
-            **without(dflow, "home"),
-            "hidden": dflow["home"],
-            "gates": by_token.new_empty(spare + 1).scatter_(0, index, by_token.flatten())[:spare],
-            "normed": exchange.collect(dflow["normed"], handle),
-        }
+        dgates = by_token.new_empty(spare + 1).scatter_(0, index, by_token.flatten())[:spare]
+        return {**dflow, "gates": dgates, "normed": collected(dflow.get("normed"))}
 
 
-class Return(Stage):
+class Return(_Exchanging):
     kind = "return"
 
-    def __init__(self, group: ExpertGroup) -> None:
-        self.exchange = group.exchange
-        super().__init__()
-
-    @staticmethod
-    def cost(sizes: Sizes) -> StageCost:
+    def cost(self, sizes: Sizes) -> StageCost:
         return StageCost(_moving_rows(sizes), _moving_rows(sizes))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         names = [name for name in flow if name.startswith(_HANDLE)]
         tape.choice = {name.removeprefix(_HANDLE): flow[name] for name in names}
-        hidden = self.exchange.collect(flow["hidden"], tape.choice, flow.get("home"))
+        hidden = self.group.exchange.collect(flow["hidden"], tape.choice)(flow.get("home"))
         return {**without(flow, "home", *names), "hidden": hidden}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        return {**dflow, "home": dflow["hidden"], "hidden": self.exchange.spread(dflow["hidden"], tape.choice)}
+        return {**dflow, "home": dflow["hidden"], "hidden": self.group.exchange.spread(dflow["hidden"], tape.choice)()}

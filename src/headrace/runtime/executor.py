@@ -14,7 +14,15 @@ from headrace.model.build import Model
 from headrace.model.stage import SCALES, Batch, Flow, Gradient, Gradients, Tape, without
 from headrace.model.weight import Weight
 from headrace.runtime.buffers import Buffers
-from headrace.runtime.exchange import AllToAll, Budget, first_budget, grown_budget
+from headrace.runtime.exchange import (
+    AllToAll,
+    Budget,
+    PeerExchange,
+    TokenExchange,
+    first_budget,
+    grown_budget,
+    window_bytes,
+)
 from headrace.runtime.exchange_stages import ExpertGroup
 from headrace.runtime.program import list_stages
 from headrace.runtime.storage import Storage
@@ -60,9 +68,16 @@ class Executor:
         self.budget, mesh, group = budget, self.plan.mesh, None
         if self._exchange_group:
             local = mesh.local_experts(self.model.spec.experts)
-            exchange = AllToAll(self._exchange_group, local, budget.message)
+            exchange = self._exchange(self._exchange_group, local, budget.message)
             group = ExpertGroup(exchange, local, budget.slots, self.totals.demand[self.world.rank])
-        self.stages = list_stages(self.model, mesh, group)
+        self.stages = list_stages(self.model, mesh, self.plan.outline.slices, group)
+
+    def _exchange(self, group: dist.ProcessGroup, experts: int, message: int) -> TokenExchange:
+        if not self.plan.mesh.peer:
+            return AllToAll(group, experts, message)
+        spec, storage = self.model.spec, self.storage
+        size = window_bytes(group.size(), message, spec.hidden_size * storage.dtypes["value"].itemsize, spec.top_k)
+        return PeerExchange(group, experts, message, self.world.window(group, size, storage.device))
 
     def make_room(self, totals: Totals) -> bool:
         """Grows the budget if the step behind `totals`, on the host, overflowed it. All ranks decide alike."""

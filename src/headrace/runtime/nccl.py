@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,13 @@ _MESSAGES = (1 << 10, 1 << 20, 64 << 20)
 # torch 2.13 renamed both, and warns of the old names.
 all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def all_gather_together(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], group: dist.ProcessGroup) -> None:
+    """Each pair is a whole and this rank's part of it. They travel as one collective, which takes only one type."""
+    with dist._coalescing_manager(group):
+        for whole, own in pairs:
+            all_gather(whole.view(torch.uint8), own.view(torch.uint8), group=group)
 
 
 def configure(adopted: bool) -> None:
@@ -36,6 +43,7 @@ def pose_as_host(rank: int, one_node: bool) -> None:
     """NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they talk over sockets."""
     os.environ.setdefault("NCCL_HOSTID", f"headrace-{rank}")
     os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     if one_node:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 

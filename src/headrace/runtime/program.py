@@ -1,14 +1,17 @@
 """A model's stages as a mesh runs them, and their outline for the schedule."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 import torch
 
 from headrace.errors import UserError
 from headrace.model.build import Model, build_model
+from headrace.model.parts.experts import FC2
+from headrace.model.parts.mlp import SharedExpertStage
+from headrace.model.parts.router import ROUTING
 from headrace.model.sizes import Sizes
+from headrace.model.sliced import SlicedExperts
 from headrace.model.spec import Spec
 from headrace.model.stage import Described, Stage
 from headrace.runtime.exchange_stages import Dispatch, ExpertGroup, Return
@@ -16,18 +19,25 @@ from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline, WeightOutline
 from headrace.work import StageCost
 
-_Exchange = type[Dispatch] | type[Return]  # They can be made only once the ranks are connected.
+
+def _arranged(block: Sequence[Stage], mesh: Mesh, slices: int, group: ExpertGroup | None) -> list[Stage]:
+    stages: list[Stage] = []
+    for stage in block:
+        if isinstance(stage, FC2) and mesh.ep > 1:
+            stages.pop()
+            shared = [stages.pop()] if stages[-1].kind == SharedExpertStage.kind else []
+            stages += [Dispatch(group, shared, stage.first), stage, Return(group)]
+        elif isinstance(stage, FC2) and slices > 1:
+            stages[-1] = SlicedExperts([stage.first, stage], slices, ROUTING)
+        else:
+            stages.append(stage.sliced(slices) if slices > 1 and not _exchanges(stage, mesh) else stage)
+    return stages
 
 
-def _walk(model: Model, mesh: Mesh) -> Iterator[tuple[int, Stage | _Exchange]]:
-    """Each stage but the head, with its block. Tokens are exchanged around those that run among the experts."""
+def _walk(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None = None) -> Iterator[tuple[int, Stage]]:
+    """Each stage but the head, with its block."""
     for number, block in enumerate(model.blocks):
-        for away, stages in groupby(block, key=lambda stage: stage.among_experts and mesh.ep > 1):
-            if away:
-                yield number, Dispatch
-            yield from ((number, stage) for stage in stages)
-            if away:
-                yield number, Return
+        yield from ((number, stage) for stage in _arranged(block, mesh, slices, group))
 
 
 def _outline_weights(stage: Described) -> tuple[WeightOutline, ...]:
@@ -37,7 +47,9 @@ def _outline_weights(stage: Described) -> tuple[WeightOutline, ...]:
     )
 
 
-def _exchanges(stage: Described, mesh: Mesh) -> Literal["cp"] | None:
+def _exchanges(stage: Described, mesh: Mesh) -> Literal["ep", "cp"] | None:
+    if isinstance(stage, Dispatch | Return):
+        return "ep"
     return "cp" if mesh.cp > 1 and stage.along_row == "exchanges" else None
 
 
@@ -49,28 +61,27 @@ def check_span(spec: Spec, mesh: Mesh) -> None:
             )
 
 
-def outline_model(model: Model, mesh: Mesh) -> Outline:
+def outline_model(model: Model, mesh: Mesh, slices: int = 1) -> Outline:
     """A stage's name is its kind, followed by its layer."""
     stages = [
         StageOutline(
             name=f"{stage.kind} {block - 1}" if block else stage.kind,
             block=block,
-            weights=_outline_weights(stage) if isinstance(stage, Stage) else (),
-            exchanges=_exchanges(stage, mesh) if isinstance(stage, Stage) else "ep",
-            saves=stage is not Return,
+            weights=_outline_weights(stage),
+            exchanges=_exchanges(stage, mesh),
+            saves=not isinstance(stage, Return),
         )
-        for block, stage in _walk(model, mesh)
+        for block, stage in _walk(model, mesh, slices)
     ]
     head = StageOutline(model.head.kind, len(model.blocks), _outline_weights(model.head), _exchanges(model.head, mesh))
-    return Outline((*stages, head))
+    return Outline((*stages, head), slices)
 
 
-def cost_stages(model: Model, mesh: Mesh, sizes: Sizes) -> list[StageCost]:
+def cost_stages(model: Model, mesh: Mesh, slices: int, sizes: Sizes) -> list[StageCost]:
     """In the order of the outline."""
-    return [*(stage.cost(sizes) for _, stage in _walk(model, mesh)), model.head.cost(sizes)]
+    return [*(stage.cost(sizes) for _, stage in _walk(model, mesh, slices)), model.head.cost(sizes)]
 
 
-def list_stages(model: Model, mesh: Mesh, group: ExpertGroup | None) -> list[Stage]:
+def list_stages(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None) -> list[Stage]:
     """Those of the outline, but for the head."""
-    exchanges = {kind: kind(group) for kind in (Dispatch, Return)} if group else {}
-    return [stage if isinstance(stage, Stage) else exchanges[stage] for _, stage in _walk(model, mesh)]
+    return [stage for _, stage in _walk(model, mesh, slices, group)]

@@ -5,6 +5,7 @@ Each call is queued on the current stream and, on a GPU, returns at once. On the
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,11 +14,12 @@ from torch import Tensor
 from headrace.formats import PLANES
 from headrace.kernels.narrow import expand
 from headrace.runtime.buffers import Buffers
-from headrace.runtime.nccl import all_gather, reduce_scatter
+from headrace.runtime.nccl import all_gather_together, reduce_scatter
 from headrace.runtime.pinned import host_zeros
 from headrace.schedule.plan import Op
 
 _Group = dist.ProcessGroup | None
+_ALIGNMENT = 16  # bytes
 
 
 class Transport:
@@ -30,37 +32,57 @@ class Transport:
         room = host_zeros(shape.numel(), storage.dtypes["value"], storage.device).view(shape)
         self.parked = dict(zip(parked, room, strict=True))
 
-        # Where a quantised weight lands. Its stream expands it before the next one comes, so each needs only one.
+        # Where quantised weights land. Their stream expands them before the next ones come, so each needs only one.
         sizes: dict[tuple[str, str], int] = defaultdict(int)
-        for op in buffers.plan.ops:
-            if op.kind == "gather" and op.region and buffers.plan.lands(op):
-                shard = self.shards[str(op.weight)]
-                for kind in shard.tensors.keys() & PLANES:
-                    sizes[op.stream, kind] = max(sizes[op.stream, kind], shard.entries(kind, op.region.size))
+        for gathers in buffers.plan.gathers.values():
+            for (_, kind), span in self._landing_spans(gathers).items():
+                sizes[gathers[0].stream, kind] = max(sizes[gathers[0].stream, kind], span.stop)
         self.landing = {key: storage.buffer(key, (size,), torch.uint8) for key, size in sizes.items()}
 
-    def _bring(self, name: str, kind: str, whole: Tensor, group: _Group) -> Tensor:
+    def _landing_spans(self, gathers: Sequence[Op]) -> dict[tuple[int, str], slice]:
+        """By operation and plane."""
+        spans, ends = {}, dict.fromkeys(PLANES, 0)
+        for op in filter(self.buffers.plan.lands, gathers):
+            shard = self.shards[str(op.weight)]
+            for kind in shard.narrow.planes if shard.narrow and op.region else ():
+                size = shard.entries(kind, op.region.size if op.region else 0)
+                spans[op.id, kind] = slice(ends[kind], ends[kind] + size)
+                ends[kind] += size + -size % _ALIGNMENT
+        return spans
+
+    def _destinations(self, op: Op, spans: Mapping[tuple[int, str], slice]) -> dict[str, Tensor]:
+        """By kind. Planes that need not travel are expanded from where they are."""
+        assert op.weight and op.region
+        shard = self.shards[op.weight]
+        if shard.narrow is None:
+            return {"value": self.buffers[op.region]}
+        if shard.narrow.direct:
+            return self.buffers.planes(op.weight, op.region)
+        if not self.buffers.plan.lands(op):
+            return {kind: shard.tensors[kind] for kind in shard.narrow.planes}
+        return {kind: self.landing[op.stream, kind][spans[op.id, kind]] for kind in shard.narrow.planes}
+
+    def _own(self, name: str, kind: str, whole: Tensor) -> Tensor:
+        """This rank's part, on the device."""
         own = self.shards[name].tensors[kind]
-        if kind in self.shards[name].on_host:
-            own = self.buffers.own_part(name, whole).copy_(own, non_blocking=True)
-        if group:
-            all_gather(whole, own, group=group)
-        return whole if group else own
+        on_host = kind in self.shards[name].on_host
+        return self.buffers.own_part(name, whole).copy_(own, non_blocking=True) if on_host else own
 
     def gather(self, op: Op, group: _Group) -> None:
-        assert op.weight and op.region
-        shard, region = self.shards[op.weight], self.buffers[op.region]
-        if shard.narrow is None:
-            self._bring(op.weight, "value", region, group)
-        elif shard.narrow.direct:
-            for kind, plane in self.buffers.planes(op.weight, op.region).items():
-                self._bring(op.weight, kind, plane, group)
-        elif len(region):
-            landed = []
-            for kind in shard.narrow.planes:
-                room = self.landing.get((op.stream, kind), shard.tensors[kind])
-                landed.append(self._bring(op.weight, kind, room[: shard.entries(kind, len(region))], group))
-            expand(region, shard.narrow.format, shard.narrow.width, landed)
+        """The first of those that travel together does the work of all."""
+        gathers = [x for x in self.buffers.plan.gathers.get(op.id, ()) if x.region and x.region.size]
+        spans = self._landing_spans(gathers)
+        wholes = [self._destinations(each, spans) for each in gathers]
+        pairs = [
+            (whole, self._own(str(each.weight), kind, whole))
+            for each, found in zip(gathers, wholes, strict=True)
+            for kind, whole in found.items()
+        ]
+        if group and pairs:
+            all_gather_together(pairs, group)
+        for each, found in zip(gathers, wholes, strict=True):
+            if (form := self.shards[str(each.weight)].narrow) and not form.direct and each.region:
+                expand(self.buffers[each.region], form.format, form.width, list(found.values()))
 
     def reduce_scatter(self, op: Op, group: _Group) -> None:
         """Sums the ranks' regions into the shard's gradient, or onto it."""

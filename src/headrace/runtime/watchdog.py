@@ -39,7 +39,7 @@ def _exit(code: int, message: str = "") -> NoReturn:
     os._exit(code)
 
 
-def _stall_seconds() -> float:
+def stall_seconds() -> float:
     try:
         seconds = float(os.environ.get(_STALL, _STALL_SECONDS))
     except ValueError:
@@ -73,7 +73,7 @@ class Watchdog:
         self.store, self.rank, self.size, self.node_size = store, rank, size, node_size
         # The launcher says who it is, since it may be gone already.
         self._parent = int(os.environ.get("HEADRACE_LAUNCHER", os.getppid())) if follow_parent else None
-        self._pulse, self._patience = pulse or Pulse(), _stall_seconds()
+        self._pulse, self._patience = pulse or Pulse(), stall_seconds()
         self._neighbour = (rank + 1) % size
         self._beats, self._progress = _Counter(store, f"beats/{self._neighbour}"), _Counter(store, "progress")
         self._warned = False

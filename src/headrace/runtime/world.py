@@ -17,6 +17,7 @@ from headrace.errors import UserError, one_line
 from headrace.runtime import nccl
 from headrace.runtime.pulse import Pulse
 from headrace.runtime.watchdog import Watchdog
+from headrace.runtime.window import Window
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import Collective, Communicator, Plan
 
@@ -37,6 +38,7 @@ class World:
     _line: str = "host"
     _exercised: set[tuple[dist.ProcessGroup, Collective]] = field(default_factory=set)
     _groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
+    _windows: dict[dist.ProcessGroup, list[Window]] = field(default_factory=dict)
 
     def select_gpu(self) -> torch.device:
         if self.size == 1:
@@ -69,6 +71,14 @@ class World:
                 if self.rank in ranks:
                     self._groups[key] = group
         return self._groups[key]
+
+    def window(self, group: dist.ProcessGroup, size: int, device: torch.device) -> Window:
+        """One of at least that size. None is ever freed, since a graph or another rank may still have its address."""
+        windows = self._windows.setdefault(group, [])
+        if not windows or len(windows[-1].own) < size:
+            with self.pulse.waiting():
+                windows.append(Window(group, size, device))
+        return windows[-1]
 
     def connect(self, plan: Plan, device: torch.device) -> None:
         """Opens the plan's communicators and uses each, since NCCL takes its memory only then."""

@@ -29,6 +29,12 @@ def _overlap(a: Region, b: Region) -> bool:
     return a.start < b.start + b.size and b.start < a.start + a.size
 
 
+def _by_buffer(arrivals: Sequence[Arrival]) -> list[Arrival]:
+    """Those for one buffer become one collective. A token exchange then waits only for that one to start."""
+    buffers = [arrival.region.buffer for arrival in arrivals]
+    return sorted(arrivals, key=lambda arrival: buffers.index(arrival.region.buffer))
+
+
 class _Builder(OpList):
     def __init__(
         self, outline: Outline, uses: Sequence[Use], mesh: Mesh, placement: Placement, variant: Variant
@@ -153,7 +159,7 @@ class _Builder(OpList):
             overtakes = self.outline.stages[use.stage].exchanges
             if position and not overtakes:
                 self.reduce(position - 1)
-            for arrival in self.due[position]:
+            for arrival in _by_buffer(self.due[position]):
                 self.gather(arrival)
             self.use(position, use, agreed)
             if position and overtakes:

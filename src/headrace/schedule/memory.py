@@ -29,10 +29,13 @@ def buffer_bytes(plan: Plan, costs: Costs) -> dict[Buffer, int]:
         if op.kind == "load" and op.region:
             size = math.ceil(op.region.size * costs.on_host(plan.outline.weights[str(op.weight)], plan.placement))
             sizes[op.region.buffer] = max(sizes[op.region.buffer], size)
-        elif op.kind == "gather" and op.region and plan.lands(op):
-            landing = op.region.buffer._replace(slot="landing")
-            size = math.ceil(op.region.size * costs.values(plan.outline.weights[str(op.weight)]))
-            sizes[landing] = max(sizes.get(landing, 0), size)
+    for gathers in plan.gathers.values():
+        if landing := [
+            (op.region, plan.outline.weights[str(op.weight)]) for op in gathers if op.region and plan.lands(op)
+        ]:
+            buffer = landing[0][0].buffer._replace(slot="landing")
+            size = math.ceil(sum(region.size * costs.values(weight) for region, weight in landing))
+            sizes[buffer] = max(sizes.get(buffer, 0), size)
     return sizes
 
 
@@ -81,7 +84,7 @@ def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None) ->
         if not placement.sums_in_buffer(weight)
     }
     buffers = sum(round(size * scale) if x.holds == "inputs" else size for x, size in buffer_bytes(plan, costs).items())
-    buffers += costs.columns * len({use.micro_batch for use in uses})
+    buffers += costs.window + costs.columns * len({use.micro_batch for use in uses})
     activations, both = _activations(plan, uses, costs, gradients)
     host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
     host += round(sum(op.kind == "park" for op in plan.ops) * scale) * costs.block_input

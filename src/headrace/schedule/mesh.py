@@ -35,6 +35,7 @@ class Mesh:
     ep: int = 1
     egtp: int = 1
     cp: int = 1  # Ranks that share their rows, and each take a piece. It has no part in where weights live.
+    peer: bool = False  # Whether tokens are written straight into the memory of the `ep` ranks.
 
     @property
     def readers(self) -> int:
@@ -86,7 +87,11 @@ class Mesh:
 
     @property
     def flags(self) -> str:
-        return f"--gtp {self.gtp} --ep {self.ep} --egtp {self.egtp}" + f" --cp {self.cp}" * (self.cp > 1)
+        return (
+            f"--gtp {self.gtp} --ep {self.ep} --egtp {self.egtp}"
+            + f" --cp {self.cp}" * (self.cp > 1)
+            + " --exchange peer" * self.peer
+        )
 
     def __str__(self) -> str:
         return f"{self.ranks} ranks, {self.flags}"
@@ -99,7 +104,7 @@ def groups_of(weight: WeightOutline) -> tuple[Group | None, Group]:
     return ("egtp", "egtp_replicas") if weight.is_expert else ("gtp", "gtp_replicas")
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [size for size in range(1, number + 1) if number % size == 0]
 
 
@@ -111,15 +116,16 @@ def choose_mesh(
     ep: int | None,
     egtp: int | None,
     cp: int | None = None,
+    peer: bool = False,
 ) -> Mesh:
     """Where no axis is given, everything is sharded, and tokens stay inside a node. Otherwise an axis defaults to 1."""
-    sizes, of = ", ".join(map(str, _divisors(ranks))), f"the number of ranks, {ranks}"
+    sizes, of = ", ".join(map(str, divisors(ranks))), f"the number of ranks, {ranks}"
     if ranks % (cp := cp or 1):
         raise UserError(f"--cp {cp} does not divide {of}. Choose from {sizes}, or change --nproc.")
     if (gtp, ep, egtp) == (None, None, None):
         ep = math.gcd(ranks, ranks_per_node, experts) if experts else 1
-        return Mesh(ranks, gtp=ranks, ep=ep, egtp=ranks // ep, cp=cp)
-    mesh = Mesh(ranks, gtp or 1, ep or 1, egtp or 1, cp)
+        return Mesh(ranks, gtp=ranks, ep=ep, egtp=ranks // ep, cp=cp, peer=peer)
+    mesh = Mesh(ranks, gtp or 1, ep or 1, egtp or 1, cp, peer)
     if ranks % mesh.gtp:
         raise UserError(f"--gtp {mesh.gtp} does not divide {of}. Choose from {sizes}, or change --nproc.")
     if ranks % (mesh.ep * mesh.egtp):

@@ -53,6 +53,7 @@ class StageOutline:
 @dataclass(frozen=True)
 class Outline:
     stages: tuple[StageOutline, ...]
+    slices: int = 1  # in which the widest stages take a micro-batch
 
     @cached_property
     def weights(self) -> dict[str, WeightOutline]:

@@ -9,6 +9,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from headrace.schedule.mesh import Group, Mesh
@@ -138,9 +139,25 @@ class Plan:
         """What runs on each communicator."""
         found: dict[Communicator, set[Collective]] = {name: set() for name in self.communicators}
         for op in self.ops:
-            if op.communicator:
+            if op.communicator and not (op.use and op.group == "ep" and self.mesh.peer):
                 found[op.communicator].add(_COLLECTIVES[op.kind])
         return found
+
+    @cached_property
+    def gathers(self) -> dict[int, list[Op]]:
+        """Those that travel as one collective, by the id of the first.
+
+        They are neighbours that wait for the same, and fill one buffer. So all are free to start when the first is.
+        """
+        runs = groupby(
+            self.ops, lambda op: (op.kind, op.stream, op.waits, op.group or op.id, op.region and op.region.buffer)
+        )
+        return {ops[0].id: ops for (kind, *_), run in runs if kind == "gather" and (ops := list(run))}
+
+    @cached_property
+    def riders(self) -> frozenset[int]:
+        """The gathers whose work the first of their collective does."""
+        return frozenset(op.id for gathers in self.gathers.values() for op in gathers[1:])
 
     @cached_property
     def awaited(self) -> frozenset[int]:
@@ -150,7 +167,9 @@ class Plan:
     @cached_property
     def digest(self) -> str:
         """Of all that other ranks depend on: the mesh, the weights' shapes, and each collective in its order."""
-        collectives = [(op.kind, op.group, op.stream, op.weight, op.use) for op in self.ops if op.group]
+        collectives = [
+            (op.kind, op.group, op.stream, op.weight, op.use, op.id in self.riders) for op in self.ops if op.group
+        ]
         return hashlib.sha256(repr((self.mesh, self.outline, self.placement.early, collectives)).encode()).hexdigest()
 
     def halves(self) -> tuple["Plan", "Plan"]:

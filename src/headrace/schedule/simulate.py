@@ -43,6 +43,9 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     routes = {group: _Route(plan.mesh, group, hardware) for group in groups}
     transfers = [_transfer(plan, op, costs, routes[op.group]) if op.group else Transfer() for op in plan.ops]
     transfers = [_with_copies(transfer, plan, op, costs) for op, transfer in zip(plan.ops, transfers, strict=True)]
+    for first, *riders in plan.gathers.values():
+        for rider in riders:
+            transfers[first.id], transfers[rider.id] = _together(transfers[first.id], transfers[rider.id]), Transfer()
     kernels = [seconds(costs.work(op), hardware) for op in plan.ops]
     for op in plan.ops:
         # Expanding runs beside compute but takes its bandwidth, so it is charged to the next use.
@@ -52,13 +55,18 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     phases = []
     for op, transfer, busy in zip(plan.ops, transfers, kernels, strict=True):
         sending: _Phase = {link: size / hardware.link_rate(link) for link, size in transfer.sent.items()}
-        own = f"stream {op.stream}"
-        steps = (_copying(transfer, hardware), {own: transfer.latency}, sending, {own: busy})
+        own, beside = f"stream {op.stream}", min(sum(seconds(x, hardware) for x in costs.work(op).beside), busy)
+        steps = (_copying(transfer, hardware), {own: transfer.latency}, sending | {own: beside}, {own: busy - beside})
         phases.append(deque(x for x in steps if any(x.values())))
     starts, ends = _play(plan, phases)
     # Both sums round, and a step without transfers should show exactly none.
     exposed = round(max(0.0, ends[-1] - math.fsum(kernels)), 9)
     return Simulation(ends[-1], exposed, count_memory(plan, costs), starts, ends, transfers)
+
+
+def _together(first: Transfer, rider: Transfer) -> Transfer:
+    sent = {link: size + rider.sent[link] for link, size in first.sent.items()}
+    return replace(first, sent=sent, copied_in=first.copied_in + rider.copied_in)
 
 
 class _Route:
@@ -140,7 +148,7 @@ def _copying(transfer: Transfer, hardware: Hardware) -> _Phase:
 def _play(plan: Plan, phases: Sequence[deque[_Phase]]) -> tuple[list[float], list[float]]:
     """Each operation's start and end. It uses up `phases`."""
     queues = {stream: deque(op for op in plan.ops if op.stream == stream) for stream in plan.streams}
-    collectives = deque(op.id for op in plan.ops if op.group)
+    collectives = deque(op.id for op in plan.ops if op.group and op.id not in plan.riders)
     starts, ends, now = [math.inf] * len(plan.ops), [math.inf] * len(plan.ops), 0.0
     running: dict[str, int] = {}  # by stream
     while running or any(queues.values()):
@@ -151,8 +159,9 @@ def _play(plan: Plan, phases: Sequence[deque[_Phase]]) -> tuple[list[float], lis
             if stream in running or not queue:
                 continue
             op = queue[0]
-            if all(ends[target] <= now for target in op.waits) and (not op.group or collectives[0] == op.id):
-                if op.group:
+            launches = op.group and op.id not in plan.riders
+            if all(ends[target] <= now for target in op.waits) and (not launches or collectives[0] == op.id):
+                if launches:
                     collectives.popleft()
                 running[stream], starts[op.id], changed = queue.popleft().id, now, True
         if not changed:

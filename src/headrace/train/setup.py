@@ -1,6 +1,7 @@
 """From a start and the shape of its batches to a model, a way to run it, and loaded weights."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -13,8 +14,10 @@ from headrace.model.families.quantization import announced_formats
 from headrace.model.features import objective_of
 from headrace.planner.advice import smallest, why_not
 from headrace.planner.choice import Choice
+from headrace.planner.communicators import connect_ranks
 from headrace.planner.job import Job
 from headrace.planner.machine import this_machine
+from headrace.planner.meshes import fastest_mesh
 from headrace.planner.search import can_fit, search
 from headrace.runtime.storage import Storage, state_dtypes
 from headrace.runtime.world import World
@@ -37,6 +40,17 @@ def check_may_fit(start: Start, training: bool) -> None:
     seq_len, batch = start.options.seq_len or _SHORT_ROW, start.options.global_batch_size or start.options.batch_unit
     if not can_fit(job.with_options(seq_len=seq_len, global_batch_size=batch)):
         raise UserError(_does_not_fit(job))
+
+
+def _placed(job: Job, start: Start) -> Job:
+    """GPUs take their fastest mesh and connect it, and then measure what NCCL has left. CPUs shard everything."""
+    world, device = start.world, start.device
+    if device.type != "cuda" or world.size == 1:
+        return job
+    mesh = fastest_mesh(job)
+    connect_ranks(world, device, job.options, job.spec, mesh, job.training)
+    measured = this_machine(device, world, world.size, world.local_size)
+    return replace(job, mesh=mesh, machine=replace(measured, hardware=job.machine.hardware))
 
 
 def step_settings(options: Options) -> StepSettings:
@@ -67,10 +81,10 @@ class Setup:
         self._shape = begun[1] if begun else Shape(start.options)
         self.world, self.source, self.family = start.world, start.source, start.family
         self.adapter = start.adapter
-        self.mesh, self.device, self.machine = start.mesh, start.device, start.machine
         shaped = self._shape.options
-        self.dtype = getattr(torch, shaped.dtype)
-        self.job = Job(shaped, start.spec, self.mesh, self.machine, training, accumulates=accumulates)
+        self.device, self.dtype = start.device, getattr(torch, shaped.dtype)
+        self.job = _placed(Job(shaped, start.spec, start.mesh, start.machine, training, accumulates=accumulates), start)
+        self.mesh, self.machine = self.job.mesh, self.job.machine
         self._build()
         if self.source.commit is None:  # The hub's weights are fetched only once the run is known to fit.
             self._hold_as_stored()
@@ -93,11 +107,10 @@ class Setup:
         """Also sets `options`, with every default filled in that the step depends on."""
         if (choice := search(self.job)) is None:
             raise UserError(self._shape.explain(_does_not_fit(self.job)))
-        shaped = self._shape.options
+        shaped, mesh = self._shape.options, self.mesh
         recompute = None if choice.recompute and not choice.recomputes_all else choice.recompute
-        self.options = replace(
-            shaped, global_batch_size=shaped.batch_rows, micro_batch_size=choice.rows, recompute=recompute
-        )
+        batch: dict[str, Any] = {"global_batch_size": shaped.batch_rows, "micro_batch_size": choice.rows}
+        self.options = replace(shaped, **batch, recompute=recompute, gtp=mesh.gtp, ep=mesh.ep, egtp=mesh.egtp)
         return choice
 
     def reserve(self, size: int) -> None:
@@ -121,7 +134,7 @@ class Setup:
             self.choice = self._choose()
 
     def dtypes(self, state: State | None) -> dict[str, torch.dtype]:
-        return state_dtypes(self.dtype, state, self.job.additions(self.choice.rows))
+        return state_dtypes(self.dtype, state, self.job.additions(self.choice.rows, self.choice.outline.slices))
 
     def load(self, training: bool, checkpoint: Manifest | None = None) -> Loaded:
         choice, dtypes = self.choice, self.dtypes(self.options.optimizer_state if training else None)

@@ -19,7 +19,6 @@ from headrace.model.families.family import Family
 from headrace.model.families.quantization import refuse_quantization
 from headrace.model.features import default_aux_loss_coef, lora_of
 from headrace.model.spec import Spec
-from headrace.planner.communicators import connect_ranks
 from headrace.planner.machine import Machine, this_machine
 from headrace.runtime.device import choose_device
 from headrace.runtime.program import check_span
@@ -38,9 +37,9 @@ class Start:
     source: Source
     family: Family
     spec: Spec
-    mesh: Mesh
+    mesh: Mesh  # Where no axis is given, the one that takes the least memory.
     device: torch.device
-    machine: Machine
+    machine: Machine  # before NCCL has taken its part
     adapter: StoredAdapter | None
 
 
@@ -57,11 +56,10 @@ def begin(asked: Options, world: World, training: bool) -> Start:
 
     # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
     node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
-    mesh = choose_mesh(world.size, math.gcd(*node_sizes), spec.experts, *options.axes)
+    mesh = choose_mesh(world.size, node := math.gcd(*node_sizes), spec.experts, *options.axes)
     check_span(spec, mesh)
     device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
-    connect_ranks(world, device, options, spec, mesh, training)
-    machine = this_machine(device, world, world.size, world.local_size)
+    machine = this_machine(device, world, world.size, world.local_size).in_nodes_of(node, world.size)
 
     lora, balance = lora_of(options, spec), options.aux_loss_coef
     resolved = replace(
@@ -73,9 +71,6 @@ def begin(asked: Options, world: World, training: bool) -> Start:
         lora_alpha=lora.alpha if lora else None,
         lora_targets=lora.targets if lora else (),
         freeze=tuple(sorted(set(options.freeze))),
-        gtp=mesh.gtp,
-        ep=mesh.ep,
-        egtp=mesh.egtp,
     )
     return Start(resolved, world, source, family, spec, mesh, device, machine, adapter)
 

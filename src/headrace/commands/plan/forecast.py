@@ -14,6 +14,7 @@ from headrace.planner.choice import Choice
 from headrace.planner.communicators import with_communicators
 from headrace.planner.job import Job
 from headrace.planner.machine import Machine, described_machine, this_machine
+from headrace.planner.meshes import fastest_mesh
 from headrace.planner.search import search
 from headrace.runtime.program import check_span
 from headrace.runtime.world import World
@@ -57,6 +58,7 @@ def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
     machine = _machine(hardware, ranks)
     mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, *options.axes)
     check_span(spec, mesh)
+    mesh = fastest_mesh(Job(options, spec, mesh, machine))
     machine = with_communicators(machine, options, spec, mesh)
     job = Job(options, spec, mesh, machine)
     choice, obstacle = search(job), None

@@ -3,17 +3,19 @@
 Backward computes the norm and RoPE again. That takes a hundredth of a step, and spares a fifth of a layer's memory.
 """
 
-from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from headrace.kernels.attention import Packing, choose_backend
+from headrace.kernels.documents import Backward
 from headrace.kernels.gating import sigmoid_gate, sigmoid_gate_backward
 from headrace.kernels.norm import rms_norm
 from headrace.kernels.rope import norm_rope, norm_rope_backward
+from headrace.kernels.scaled import Operand
 from headrace.model.along_rows import attend
 from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import Part, Site, require
@@ -21,7 +23,7 @@ from headrace.model.parts.norm import norm_backward, normed_for
 from headrace.model.product_costs import cost_of_products
 from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
+from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, continuing
 from headrace.model.weight import Section, Weight, bias, gain, matrix
 from headrace.work import StageCost, Work
 
@@ -47,8 +49,8 @@ def with_trading(cost: StageCost, sizes: Sizes, heads: int, kv_heads: int, key_d
     held = sizes.of(sum(operands))
     forward = cost.forward + sizes.trading(*operands, result) + Work(transient=held)
     backward = cost.backward + sizes.trading(result, *operands, *operands) + Work(transient=held)
-    copy = sizes.of(result)
-    return replace(cost, forward=forward, backward=backward, saved=cost.saved + copy, result=cost.result + copy)
+    again = sizes.of(result)
+    return replace(cost, forward=forward, backward=backward, saved=cost.saved + again, result=cost.result + again)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +103,7 @@ class _Saved(NamedTuple):
     hidden: Tensor
     qkv: Tensor
     angles: tuple[Tensor, Tensor]
-    mixed: Tensor
-    pull_back: Callable[..., Any]
+    results: list[tuple[Tensor, Backward]]  # for each group of heads
     lows: Lows
     unnormed: Tensor | None  # the input of the post-norm
 
@@ -115,10 +116,19 @@ class _Heads(NamedTuple):
     v: Tensor
     gate: Tensor  # Where there is none, this is q again.
 
+    def groups(self, count: int) -> list["_Heads"]:
+        """Each has whole key heads, and the queries that see them."""
+        return [_Heads(*group) for group in zip(*(x.chunk(count, 1) for x in self), strict=True)]
+
+
+def _joined(results: list[tuple[Tensor, Backward]]) -> Tensor:
+    return torch.cat([mixed for mixed, _ in results], 1) if results[1:] else results[0][0]
+
 
 class AttentionStage(Stage):
     kind = "attention"
     along_row = "exchanges"
+    groups = 1  # of heads, which take turns in the kernel
 
     def __init__(self, part: Attention, site: Site) -> None:
         self.part, layer = part, site.layer
@@ -138,6 +148,12 @@ class AttentionStage(Stage):
             weights.append(gain("attention_post_norm", layer, site.hidden_size))
         super().__init__(*weights)
 
+    def sliced(self, count: int) -> Stage:
+        """A query needs all tokens before it, but no other head."""
+        stage, keys = copy(self), 1 if self.part.qk_norm == "all heads" else self.part.kv_heads
+        stage.groups = max(groups for groups in range(1, count + 1) if keys % groups == 0)
+        return stage
+
     def _split(self, qkv: Tensor) -> _Heads:
         first, *others = qkv.split(list(self.widths), dim=1)
         queries = first.unflatten(1, (self.part.heads, -1, self.part.head_dim))
@@ -148,64 +164,62 @@ class AttentionStage(Stage):
         """The arguments that make `norm_rope` a plain norm."""
         return v.new_ones(self.part.head_dim), *_no_angles(v), self.part.eps, None
 
-    def _operands(self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def _operands(
+        self, weights: Weights, heads: _Heads, angles: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, as attention takes them."""
         eps, clip = self.part.eps, self.part.clip
-        q, k, v, _ = self._split(qkv)
+        q, k, v, _ = heads
         q = norm_rope(q, weights.get("q_norm"), *angles, eps, clip)
         k = norm_rope(k, weights.get("k_norm"), *angles, eps, clip)
         if self.part.value_norm:
             v = norm_rope(v, *self._value_norm(v))
+        elif self.groups > 1:  # As a view, it could reach further than 32-bit offsets do.
+            v = v.contiguous()
         return q, k, v if clip is None else v.clamp(-clip, clip)
 
-    def _gated(self, mixed: Tensor, qkv: Tensor) -> Tensor:
+    def _gated(self, results: list[tuple[Tensor, Backward]], qkv: Tensor) -> Tensor:
+        mixed = _joined(results)
         return (sigmoid_gate(mixed, self._split(qkv).gate) if self.part.gated else mixed).flatten(1)
+
+    def _normed(self, weights: Weights, hidden: Tensor) -> Operand:
+        return normed_for(self.weights[self.projection], hidden, weights["attention_norm"], self.part.eps)
+
+    def _attend(
+        self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch
+    ) -> list[tuple[Tensor, Backward]]:
+        part = self.part
+        sinks = weights["sinks"].to(torch.float32, copy=True).chunk(self.groups) if part.sinks else [None] * self.groups
+        return [
+            attend(*self._operands(weights, heads, angles), batch, part.scale, part.window, own)
+            for heads, own in zip(self._split(qkv).groups(self.groups), sinks, strict=True)
+        ]
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         part, hidden = self.part, flow["hidden"]
         angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
         lows = Lows(batch)
-        projection = self.weights[self.projection]
-        qkv = dense(projection, weights, normed_for(projection, hidden, weights["attention_norm"], part.eps), lows)
-        sinks = weights["sinks"].to(torch.float32, copy=True) if part.sinks else None
-        mixed, pull_back = tape.choice or attend(
-            *self._operands(weights, qkv, angles), batch, part.scale, part.window, sinks
-        )
+        qkv = dense(self.weights[self.projection], weights, self._normed(weights, hidden), lows)
+        results = tape.choice or self._attend(weights, qkv, angles, batch)
         if tape.keeps_result:
-            tape.choice = mixed, pull_back
-        gated, unnormed = self._gated(mixed, qkv), None
+            tape.choice = results
+        gated, unnormed = self._gated(results, qkv), None
         if part.post_norm:
             unnormed = dense(self.weights["out"], weights, gated, lows)
             branch = rms_norm(unnormed, weights["attention_post_norm"], part.eps)
             result = torch.add(hidden, branch, alpha=part.residual_scale, out=branch)
         else:
             result = dense(self.weights["out"], weights, gated, lows, onto=hidden, scale=part.residual_scale)
-        tape.saved = _Saved(hidden, qkv, angles, mixed, pull_back, lows, unnormed)
+        tape.saved = _Saved(hidden, qkv, angles, results, lows, unnormed)
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        part, dhidden = self.part, dflow["hidden"]
+        part, dhidden, projection = self.part, dflow["hidden"], self.weights[self.projection]
         saved: _Saved = tape.saved
-        dmixed, dqkv = self._out_backward(weights, gradients, saved, dhidden), None
-        if part.gated:
-            dqkv = torch.empty_like(saved.qkv)
-            dmixed = sigmoid_gate_backward(dmixed, saved.mixed, self._split(saved.qkv).gate, self._split(dqkv).gate)
-        operands = self._operands(weights, saved.qkv, saved.angles)
-        *doperands, dsinks = saved.pull_back(dmixed, *operands, "sinks" in gradients)
-        del dmixed, operands
-        if dsinks is not None:
-            gradients["sinks"].add(dsinks)
-        dqkv = torch.empty_like(saved.qkv) if dqkv is None else dqkv
-        self._operands_backward(weights, gradients, saved, doperands, self._split(dqkv))
-        del doperands
-
-        projection = self.weights[self.projection]
-        x = (
-            normed_for(projection, saved.hidden, weights["attention_norm"], part.eps)
-            if projection.needs_input
-            else None
-        )
+        dqkv = self._heads_backward(weights, gradients, saved, dhidden)
+        x = self._normed(weights, saved.hidden) if projection.needs_input else None
         dx = dense_backward(projection, weights, gradients, dqkv, x, saved.lows)
+        del dqkv, x
         dhidden = norm_backward("attention_norm", weights, gradients, dx, saved.hidden, part.eps, dhidden)
         return {**dflow, "hidden": dhidden}
 
@@ -214,14 +228,43 @@ class AttentionStage(Stage):
         dout = dhidden if part.residual_scale == 1 else dhidden * part.residual_scale
         if saved.unnormed is not None:
             dout = norm_backward("attention_post_norm", weights, gradients, dout, saved.unnormed, part.eps)
-        gated = self._gated(saved.mixed, saved.qkv)
-        return dense_backward(self.weights["out"], weights, gradients, dout, gated, saved.lows).view_as(saved.mixed)
+        gated = self._gated(saved.results, saved.qkv)
+        dgated = dense_backward(self.weights["out"], weights, gradients, dout, gated, saved.lows)
+        return dgated.unflatten(1, (part.heads, -1))
+
+    def _heads_backward(self, weights: Weights, gradients: Gradients, saved: _Saved, dhidden: Tensor) -> Tensor:
+        """The gradient of the projection's result. That takes its memory late, when the kernel has freed its own."""
+        dmixed, dqkv = self._out_backward(weights, gradients, saved, dhidden), None
+        inputs, dsinks = self._split(saved.qkv), []
+        if self.part.gated:
+            dqkv = torch.empty_like(saved.qkv)
+            dmixed = sigmoid_gate_backward(dmixed, _joined(saved.results), inputs.gate, self._split(dqkv).gate)
+        waiting = list(dmixed.chunk(self.groups, 1))
+        del dmixed
+        for number, (heads, (_, pull_back)) in enumerate(zip(inputs.groups(self.groups), saved.results, strict=True)):
+            operands = self._operands(weights, heads, saved.angles)
+            dq, dk, dv, dsink = pull_back(waiting.pop(0).contiguous(), *operands, "sinks" in gradients)
+            del operands
+            dsinks += [] if dsink is None else [dsink]
+            dqkv = torch.empty_like(saved.qkv) if dqkv is None else dqkv
+            own, dheads = continuing(gradients) if number else gradients, self._split(dqkv).groups(self.groups)[number]
+            self._operands_backward(weights, own, saved, [dq, dk, dv], heads, dheads)
+            del dq, dk, dv
+        if dsinks:
+            gradients["sinks"].add(torch.cat(dsinks))
+        assert dqkv is not None
+        return dqkv
 
     def _operands_backward(
-        self, weights: Weights, gradients: Gradients, saved: _Saved, doperands: list[Tensor], dinputs: _Heads
+        self,
+        weights: Weights,
+        gradients: Gradients,
+        saved: _Saved,
+        doperands: list[Tensor],
+        inputs: _Heads,
+        dinputs: _Heads,
     ) -> None:
-        eps, clip = self.part.eps, self.part.clip
-        inputs, dv = self._split(saved.qkv), doperands[2]
+        eps, clip, dv = self.part.eps, self.part.clip, doperands[2]
         for role, dturned, x, dx in zip(("q_norm", "k_norm"), doperands, inputs, dinputs, strict=False):
             dnorm = norm_rope_backward(dturned, x, weights.get(role), *saved.angles, eps, clip, dx, role in gradients)
             if dnorm is not None:
@@ -242,22 +285,24 @@ class AttentionStage(Stage):
         masked = sizes.mask and sizes.mask + 2 * q  # With a mask, k and v are repeated for each head.
         extras = 3 * q * part.gated + 2 * k * part.value_norm + 4 * hidden * part.post_norm  # traffic
         products = cost_of_products(self.weights.values(), sizes)
+        apart = self.groups > 1  # The groups' results are then joined in a copy.
         forward = Work(
             attention=scores,
             traffic=4 * hidden + 2 * (q + k) + extras,
             kernels=7,
-            transient=max(hidden, operands + masked),
+            transient=max(hidden + q * apart, (operands + masked) // self.groups),
         )
-        in_kernel = hidden + q + operands + (q + 2 * k) + masked + qkv * part.gated + summed * (part.head_dim <= 192)
+        of_group = q * apart + operands + (q + 2 * k) + masked + summed * (part.head_dim <= 192)
+        in_kernel = hidden + q + qkv * (part.gated or apart) + of_group // self.groups
         backward = Work(
             attention=2 * scores,
             traffic=6 * hidden + 5 * (q + k) + 2 * k + 2 * extras,
             kernels=20,
-            transient=max(in_kernel, 4 * hidden + qkv),
+            transient=max(in_kernel, 3 * hidden + qkv),
         )
         result = q + sizes.tokens * part.heads * FP32
         saved = hidden * (1 + part.post_norm) + qkv + result
-        again = products.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden)
+        again = products.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden + q * apart)
         cost = StageCost(
             products.forward + forward, products.backward + backward, saved, result=result, from_result=again
         )

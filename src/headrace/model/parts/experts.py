@@ -5,7 +5,9 @@ They take their sizes from the tensors, so they also serve one rank's experts on
 FC2 adds its result to "hidden", or starts that where the flow has none.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -64,8 +66,6 @@ class Experts(Part):
 
 
 class _Projection(Stage):
-    among_experts = True
-
     def __init__(
         self, part: Experts, role: Literal["fc1", "fc2"], layer: int | None, inputs: int, outputs: tuple[int, ...]
     ) -> None:
@@ -95,15 +95,20 @@ class FC1(_Projection):
         tape.saved = _SavedInput(x._replace(values=Operand(flow["normed"])), flow["slots"], low)
         return {**without(flow, "normed"), "wide": wide}
 
-    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+    def input_gradient(self, weights: Weights, dflow: Flow, tape: Tape) -> tuple[Flow, Callable[[Gradients], None]]:
+        """The first half of backward, and the second, which adds the weights' gradients."""
         saved: _SavedInput = tape.saved
         weight, (values, codes, scales) = self.weights["fc1"], map(dflow.get, _DWIDE)
         eight = None if codes is None or scales is None else Scaled(codes, scales, plain(saved.x.values).dtype)
         dwide = Slots.of(weight, Operand(values, eight), saved.x.offsets)
         dx, dlow = grouped_backward(weight, weights, dwide)
-        dx = combine(dx, saved.slots)
-        add_grouped_gradients(weight, gradients, dwide, saved.x, dlow, saved.low)
-        return {**without(dflow, *_DWIDE), "normed": dx}
+        rest = partial(add_grouped_gradients, weight, dy=dwide, x=saved.x, dlow=dlow, low=saved.low)
+        return {**without(dflow, *_DWIDE), "normed": combine(dx, saved.slots)}, rest
+
+    def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
+        dflow, add_gradients = self.input_gradient(weights, dflow, tape)
+        add_gradients(gradients)
+        return dflow
 
     def cost(self, sizes: Sizes) -> StageCost:
         sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)

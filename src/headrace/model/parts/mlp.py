@@ -89,7 +89,7 @@ def feed_forward_cost(stage: Stage, prefix: str, sizes: Sizes, kept: int, more: 
 
 
 class MlpStage(PlainStage):
-    kind = "mlp"
+    kind, wide = "mlp", True
 
     def __init__(self, part: Mlp, site: Site) -> None:
         self.part = part
@@ -106,7 +106,7 @@ class MlpStage(PlainStage):
 
 
 class SharedExpertStage(PlainStage):
-    kind = "shared expert"
+    kind, wide = "shared expert", True
 
     def __init__(self, part: SharedExpert, site: Site) -> None:
         self.part, self.inputs = part, part.reads

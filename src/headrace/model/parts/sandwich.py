@@ -49,7 +49,7 @@ class SandwichMlp(Part):
 
 
 class SandwichStage(PlainStage):
-    kind = "mlp"
+    kind, wide = "mlp", True
 
     def __init__(self, part: SandwichMlp, site: Site) -> None:
         self.part, self.inputs, self.takes = part, part.reads, part.takes

@@ -1,0 +1,44 @@
+"""`headrace bench`. Its times are never tested."""
+
+import re
+
+import pytest
+
+from headrace.cli import main
+from headrace.commands.bench import run_bench
+from headrace.config import Options
+from headrace.errors import UserError
+from headrace.runtime.exchange import PeerExchange
+from headrace.schedule.hardware import load_hardware
+from tests.ranks import on_ranks
+
+
+def test_it_checks_each_placement_times_both_exchanges_and_writes_a_hardware_file(tmp_path, capfd, device):
+    assert main(["bench", "--nproc", "2", "--device", device, "--output-dir", str(tmp_path)]) == 0
+    print(text := capfd.readouterr().out)
+    for flags in ("--ep 1 --egtp 2", "--ep 2 --egtp 1", "--ep 2 --egtp 1 --exchange peer"):
+        (error,), times = (line.split() for line in re.findall(rf"{flags}  +(.*)", text))
+        assert float(error) < 1e-4 and len(times) == 3
+    hardware = load_hardware(str(tmp_path / "hardware.yaml"))
+    (measured,) = re.findall(r"within a node, GB/s +(\S+)", text)
+    assert hardware.link_rate("nvlink") / 1e9 == pytest.approx(float(measured), abs=0.06)
+
+
+def test_it_overwrites_no_file(tmp_path, capsys):
+    (tmp_path / "hardware.yaml").write_text("mine")
+    assert main(["bench", "--device", "cpu", "--output-dir", str(tmp_path)]) == 2
+    assert "exists already" in capsys.readouterr().err
+    assert (tmp_path / "hardware.yaml").read_text() == "mine"
+
+
+def with_a_faulty_exchange(world, folder):
+    counts_in = PeerExchange._counts_in
+    PeerExchange._counts_in = lambda self, counts: counts_in(self, counts) - world.rank  # One rank loses a token.
+    with pytest.raises(UserError, match=r"--exchange peer, the .* is off by"):
+        run_bench(Options(device="cpu", output_dir=str(folder)))
+    return True
+
+
+def test_a_wrong_step_fails_it(tmp_path):
+    assert all(on_ranks(2, with_a_faulty_exchange, tmp_path))
+    assert not list(tmp_path.iterdir())
