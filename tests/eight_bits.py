@@ -15,12 +15,20 @@ def _scale(largest):
     return 2.0 ** (largest / 448).log2().ceil().clamp(min=-126)
 
 
+def _tight(x):
+    """A weight's codes and scales, with fp32's roundings."""
+    scales = (x.float().abs().amax(-1, keepdim=True) * (1 / 448)).clamp(min=2.0**-126)
+    return _e4m3((x.float() * (1 / scales)).double()), scales
+
+
 def by_rows(x, mode, weight=False):
     """MXFP8 weights take the specification's scale, under which the largest elements may saturate."""
+    if weight and mode == "fp8":
+        codes, scales = _tight(x)
+        return codes * scales
     parts = x.double().split(32 if mode == "mxfp8" else x.shape[-1], -1)
     peaks = [part.abs().amax(-1, keepdim=True) for part in parts]
-    floors = weight and mode == "mxfp8"
-    scales = [2.0 ** (peak.log2().floor() - 8).clamp(min=-126) if floors else _scale(peak) for peak in peaks]
+    scales = [2.0 ** (peak.log2().floor() - 8).clamp(min=-126) if weight else _scale(peak) for peak in peaks]
     return torch.cat([_e4m3(part / scale) * scale for part, scale in zip(parts, scales, strict=True)], -1)
 
 
@@ -31,6 +39,9 @@ def by_columns(x, mode, weight=False):
         return rounded
     if mode == "mxfp8":
         return by_rows(rounded.T, mode).T
+    if weight:
+        codes, scales = _tight(x)
+        return _e4m3((codes.half() * (scales / scales.max()).half()).double()) * scales.max()
     scale = _scale(x.double().abs().max())
     return _e4m3(rounded / scale) * scale
 

@@ -301,6 +301,10 @@ class Options:
         return self.gtp, self.ep, self.egtp, self.cp, self.exchange == "peer"
 
     @property
+    def mesh_is_open(self) -> bool:
+        return (self.gtp, self.ep, self.egtp) == (None, None, None)
+
+    @property
     def readers(self) -> int:
         """Groups of ranks that each have rows of their own."""
         return max((self.nproc or 1) // (self.cp or 1), 1)

@@ -31,7 +31,7 @@ class Format:
 
 MXFP8 = Format("mxfp8", "MXFP8", 8, 32, 1)  # E4M3, with E8M0 scales
 FP8 = Format("fp8", "block FP8", 8, 128, 4)  # E4M3. Each row has its own copy of its blocks' fp32 scales.
-FP8_ROWS = Format("fp8 rows", "FP8", 8, 1 << 30, 4)  # E4M3, with a power of two in fp32 for each whole row
+FP8_ROWS = Format("fp8 rows", "FP8", 8, 1 << 30, 4)  # E4M3, with a scale in fp32 for each whole row
 MXFP4 = Format("mxfp4", "MXFP4", 4, 32, 1)  # E2M1, with E8M0 scales
 NVFP4 = Format("nvfp4", "NVFP4", 4, 16, 1, has_factors=True)  # E2M1, with E4M3 scales
 INT4 = Format("int4", "INT4", 4, 32, 4)  # from -8 to 7, stored plus 8, with fp32 scales

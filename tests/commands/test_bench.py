@@ -1,6 +1,10 @@
 """`headrace bench`. Its times are never tested."""
 
+import io
+import os
 import re
+from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import pytest
 
@@ -42,3 +46,16 @@ def with_a_faulty_exchange(world, folder):
 def test_a_wrong_step_fails_it(tmp_path):
     assert all(on_ranks(2, with_a_faulty_exchange, tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+def without_peers(world, folder):
+    apart = patch("os.path.exists", lambda name, real=os.path.exists: "window" not in str(name) and real(name))
+    with apart, redirect_stdout(io.StringIO()) as text:
+        run_bench(Options(device="cpu", output_dir=str(folder)))
+    return text.getvalue()
+
+
+def test_ranks_that_cannot_share_memory_leave_that_exchange_out(tmp_path):
+    text, _ = on_ranks(2, without_peers, tmp_path)
+    assert text.count("--exchange peer") == text.count("and so is left out") == 1
+    assert (tmp_path / "hardware.yaml").exists()

@@ -1,13 +1,15 @@
 """The 8-bit kernels and their references against the plain definition: with empty groups, zero rows and outliers."""
 
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from headrace.kernels import norm, swiglu
 from headrace.kernels.scaled import Operand, Scaled, scale_rows, write_scaled
-from headrace.kernels.scaled_products import scaled_gradient, scaled_product
+from headrace.kernels.scaled_products import one_expert, scaled_dense_gradient, scaled_gradient, scaled_product
+from headrace.model.operands import scaled_weight
 from tests.eight_bits import MODES, by_columns, by_rows
 from tests.kernels.twins import DEVICE, both
 from tests.tiny import relative_error
@@ -23,8 +25,7 @@ def awkward(rows, width, dtype):
 
 
 def stack(x, mode):
-    codes, scales, dtype = scale_rows(x.flatten(0, 1), mode)
-    return Scaled(codes.unflatten(0, x.shape[:2]), scales.unflatten(0, x.shape[:2]), dtype)
+    return scaled_weight(SimpleNamespace(role="x"), {"x": x}, scale_rows(x[0], mode))
 
 
 def assert_product(actual, expected, mode):
@@ -43,6 +44,25 @@ def test_rows_round_as_defined(dtype, mode, width):
     for _, (_, out) in both(write_scaled, x, Scaled.empty(x, x.shape, mode)):
         found = Scaled(out.codes.cpu(), out.scales.cpu(), dtype).expanded()
         assert torch.equal(found.double(), by_rows(x, mode))
+
+
+def test_a_weights_row_keeps_its_largest_element(dtype):
+    x = awkward(7, 300, dtype)
+    for _, (_, out, _) in both(write_scaled, x, Scaled.empty(x, x.shape, "fp8"), True):
+        found = Scaled(out.codes.cpu(), out.scales.cpu(), dtype).expanded()
+        assert torch.equal(found, by_rows(x, "fp8", weight=True).float())
+        assert found[2, 3] == pytest.approx(x[2, 3].item(), rel=1e-6)
+
+
+@pytest.mark.parametrize("rows", [50, 64, pytest.param(1 << 18, marks=pytest.mark.gpu)])
+def test_a_gradient_over_many_tokens_loses_nothing_of_its_mean(dtype, rows):
+    dy, x = torch.randn(rows, 32, dtype=dtype) + 0.3, torch.randn(rows, 48, dtype=dtype) + 0.3
+    expected = by_columns(dy, "fp8").T @ by_columns(x, "fp8")
+    held, dy, x = torch.randn(32, 48, dtype=dtype), scale_rows(dy, "fp8"), scale_rows(x, "fp8")
+    for _, written in both(scaled_dense_gradient, held, dy, x, True):
+        assert_product(written[0], held + expected, "fp8")
+    for _, written in both(scaled_gradient, one_expert(x), dy, x, held[None], False):
+        assert_product(written[3][0], expected, "fp8")
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -79,10 +99,10 @@ def test_products_and_gradients(dtype, mode, counts, inner, outer, tiles):
     x8, dy8, weight8 = scale_rows(x, mode), scale_rows(dy, mode), stack(weight, mode)
     groups = [(x[tokens[a:b]], dy[a:b], w) for (a, b), w in zip(pairwise(offsets.tolist()), weight, strict=True)]
 
-    expected = torch.cat([by_rows(x, mode) @ by_rows(w, mode).T for x, _, w in groups])
+    expected = torch.cat([by_rows(x, mode) @ by_rows(w, mode, weight=True).T for x, _, w in groups])
     for y, _ in both(scaled_product, offsets, x8, weight8, False, tokens):
         assert_product(y[:used], expected, mode)
-    expected = torch.cat([by_rows(dy, mode) @ by_columns(w, mode) for _, dy, w in groups])
+    expected = torch.cat([by_rows(dy, mode) @ by_columns(w, mode, weight=True) for _, dy, w in groups])
     for dx, _ in both(scaled_product, offsets, dy8, weight8, True):
         assert_product(dx[:used], expected, mode)
 
@@ -101,7 +121,7 @@ def test_adapters_and_biases_join_unquantised(dtype, mode, rank, tiles):
     x, weight, low = (torch.randn(shape, dtype=dtype) for shape in [(141, 48), (3, 272, 48), (141, rank)])
     lift, bias = torch.randn(3, 272, rank, dtype=dtype).mT, torch.randn(3, 272, dtype=dtype) * 8
     expert = torch.bucketize(torch.arange(141), offsets[1:], right=True)
-    expected = (by_rows(weight, mode)[expert] @ by_rows(x, mode)[..., None])[..., 0]
+    expected = (by_rows(weight, mode, weight=True)[expert] @ by_rows(x, mode)[..., None])[..., 0]
     expected += (low.double()[:, None] @ lift.double()[expert])[:, 0] + gates[:, None] * bias[expert]
     for y, _ in both(
         scaled_product, offsets, scale_rows(x, mode), stack(weight, mode), False, None, low, lift, bias, gates

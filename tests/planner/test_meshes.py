@@ -1,10 +1,18 @@
 """The mesh that is chosen where no axis is given."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from headrace.errors import UserError
 from headrace.planner.meshes import _seconds, fastest_mesh
+from headrace.planner.search import can_fit
 from headrace.schedule.mesh import Mesh
+from headrace.train.setup import _placed, check_may_fit
 from tests.planner.test_search import job
+from tests.ranks import on_ranks
 
 LEAST_MEMORY = Mesh(16, gtp=16, ep=8, egtp=2)
 
@@ -16,7 +24,7 @@ def on_two_nodes(gpu, **options):
 
 
 def test_it_shards_less_where_that_fits_and_is_faster():
-    roomy, tight = on_two_nodes(140), on_two_nodes(15)
+    roomy, tight = on_two_nodes(140), on_two_nodes(19)
     fastest = fastest_mesh(roomy)
     assert fastest.gtp * fastest.ep * fastest.egtp < 16 * 16
     assert _seconds(roomy, fastest) < 0.98 * _seconds(roomy, LEAST_MEMORY)
@@ -29,3 +37,23 @@ def test_given_axes_stay_and_so_does_the_leanest_mesh_where_nothing_fits():
 
 def test_the_peer_exchange_stays_in_its_domain():
     assert fastest_mesh(replace(on_two_nodes(40), mesh=replace(LEAST_MEMORY, peer=True))).ep <= 8
+
+
+def test_a_long_row_is_not_refused_because_the_first_mesh_cannot_slice_it():
+    long = job(24, mesh=LEAST_MEMORY, seq_len=65536, global_batch_size=16, offload=False)
+    assert not can_fit(long) and fastest_mesh(long).ep == 1
+    start = SimpleNamespace(**vars(long), device=torch.device("cuda"))
+    check_may_fit(start, training=True)
+    with pytest.raises(UserError, match="does not fit"):
+        check_may_fit(SimpleNamespace(**vars(start) | {"options": replace(long.options, ep=8)}), training=True)
+
+
+def with_other_rows(world):
+    asked = job(80, mesh=Mesh(2, 2, 2, 1), seq_len=1024 << world.rank)
+    with pytest.raises(UserError, match="Ranks 0 and 1 differ in --seq-len"):
+        _placed(asked, SimpleNamespace(world=world, device=torch.device("cuda")))
+    return True
+
+
+def test_ranks_that_might_choose_differently_are_told_so_before_they_connect():
+    assert all(on_ranks(2, with_other_rows))

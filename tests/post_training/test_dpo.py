@@ -181,13 +181,8 @@ def test_it_resumes_bit_for_bit_with_its_cache_and_without(folders, tmp_path, lo
 
 def test_a_run_that_holds_its_weights_otherwise_has_a_reference_of_its_own(folders, tmp_path):
     write(tmp_path / "pairs.jsonl", pairs())
-    for number, freeze in enumerate([(), ("experts",)]):
-        changes = {
-            "weight_format": "mxfp8",
-            "freeze": freeze,
-            "max_steps": 1,
-            "output_dir": str(tmp_path / str(number)),
-        }
+    for number, held in enumerate([{}, {"freeze": ("experts",)}, {"matmul": "mxfp8"}, {"matmul": "fp8"}]):
+        changes = held | {"weight_format": "mxfp8", "max_steps": 1, "output_dir": str(tmp_path / str(number))}
         assert train(None, folders("qwen3_moe"), tmp_path, changes).metrics["reward_margin"] == 0
 
 

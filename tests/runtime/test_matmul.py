@@ -1,5 +1,6 @@
 """`--matmul fp8` and `mxfp8`: what a step computes, and that it does so wherever the weights live."""
 
+from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -83,23 +84,32 @@ def test_experts_and_their_gradients_are_those_of_the_plain_definition(model, mo
     assert_close(found, {"hidden": expected, "x": x.grad, "gates": gates.grad, "fc1": fc1.grad, "fc2": fc2.grad}, 1e-6)
 
 
-def gradient(folder, **options):
+def gradient(folder, examples=EXAMPLES, **options):
     """In a second step, so that no adapter's is zero."""
     sums = {}
     run = Run(folder, hooks=[lambda ready: sums.update({ready.name: ready.values.cpu().clone()})], **options)
     for _ in range(2):
-        run.step(EXAMPLES, 1e-5)
+        run.step(examples, 1e-5)
     return flatten(sums)
 
 
 @pytest.mark.parametrize("adapters", [{}, {"lora_rank": 2, "lora_dropout": 0.1}], ids=["whole", "lora"])
 @pytest.mark.parametrize("family", UNLIKE_FAMILIES_THEN_THE_REST)
 def test_each_family_has_nearly_its_unquantised_gradient(folders, family, adapters):
-    """Tiny models are touchy, each in its own way. So the measure is what rounding only the weights does."""
-    exact = gradient(folders(family), **adapters)
-    rounded = relative_error(gradient(folders(family), weight_format="mxfp8", **adapters), exact)
+    """Tiny models are touchy, each in its own way. So the measure is what rounding only the weights does.
+
+    One token that takes another expert can triple a batch's error, hence the median.
+    """
+    batches = [documents(LENGTHS[0], seed) for seed in range(3)]
+    exact = [gradient(folders(family), x, **adapters) for x in batches]
+
+    def error(**options):
+        found = [gradient(folders(family), x, **options, **adapters) for x in batches]
+        return median(map(relative_error, found, exact))
+
+    rounded = error(weight_format="mxfp8")
     for mode in MODES:
-        assert 0.01 < relative_error(gradient(folders(family), matmul=mode, **adapters), exact) < 2.5 * rounded
+        assert 0.01 < error(matmul=mode) < 2.5 * rounded
 
 
 @pytest.mark.gpu

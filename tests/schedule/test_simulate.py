@@ -82,7 +82,7 @@ def test_only_the_part_of_a_transfer_that_compute_does_not_cover_is_exposed():
 
 
 def test_transfers_queue_on_one_stream_and_share_a_link_between_two():
-    assert play(gather(4), gather(10)).ends[:2] == pytest.approx([4, 14])
+    assert play(gather(4), gather(10, group="all")).ends[:2] == pytest.approx([4, 14])
     assert play(gather(4), gather(10, "b")).ends[:2] == pytest.approx([8, 14])
 
 
@@ -202,7 +202,7 @@ def test_the_timeline_has_a_track_for_each_stream_and_counts_microseconds():
     assert (tracks[first["tid"]], first["dur"]) == (COMPUTE, pytest.approx(500e6))
     assert first["args"] == {"waits for": ["gather of embedding"]}
     gathers = [event for event in events if event.get("cat") == "gather"]
-    assert len(gathers) == sum(op.kind == "gather" for op in plan.ops)
+    assert len(gathers) == len(plan.gathers)
     assert first["ts"] == pytest.approx(gathers[0]["ts"] + gathers[0]["dur"])
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from headrace.config import Options
+from headrace.commands.plan.forecast import make_forecast
+from headrace.config import Options, load_options
 from headrace.errors import UserError
 from headrace.train.identity import check_ranks_agree
 from headrace.train.setup import Setup
@@ -90,9 +91,11 @@ def test_nproc_chooses_and_prints_a_placement_and_trains_as_one_rank(start, run_
     launcher = start("-m", "headrace", "train", run_file, "--nproc", 2, "--device", device)
     output, errors = launcher.communicate(timeout=200)
     assert launcher.returncode == 0, errors
-    assert output.count("Placement: 2 ranks, --gtp 2 --ep 1 --egtp 2") == output.count("step 3/3") == 1
     resolved = yaml.safe_load((run_file.with_name("run") / "run.yaml").read_text())
-    assert [resolved[key] for key in ("nproc", "gtp", "ep", "egtp")] == [2, 2, 1, 2]
+    placement = "Placement: {nproc} ranks, --gtp {gtp} --ep {ep} --egtp {egtp}".format(**resolved)
+    assert output.count(placement) == output.count("step 3/3") == 1
+    fastest = make_forecast(load_options(run_file, {"nproc": 2}), None).choice.mesh
+    assert placement.endswith(fastest.flags if device == "cuda" else "--gtp 2 --ep 1 --egtp 2")
     assert_as_on_one_rank(run_file)
 
 

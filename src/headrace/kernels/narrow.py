@@ -84,7 +84,7 @@ def quantize(values: Tensor, form: Narrow, planes: Sequence[Tensor]) -> None:
         return
     if form.format is FP8_ROWS:
         rows = values.view(-1, form.width)
-        write_scaled(rows, as_scaled(FP8_ROWS, rows.shape, planes, values.dtype))
+        write_scaled(rows, as_scaled(FP8_ROWS, rows.shape, planes, values.dtype), tight=True)
         return
     rows = values.view(-1, form.width, sum(form.parts)).mT if form.transposed else values
     for plane, found in zip(planes, _planes(rows.reshape(-1, form.width), form), strict=True):

@@ -1,7 +1,8 @@
-"""The operands of 8-bit products: E4M3 codes, times a power of two for each row, or for each 32 elements of one.
+"""The operands of 8-bit products: E4M3 codes, times a scale for each row, or for each 32 elements of one.
 
-A scale is the smallest that brings its elements within E4M3's range, so none saturates. Elements round to nearest even.
-An element that is not finite makes its scale NaN.
+A scale is the smallest power of two that brings its elements within E4M3's range, so none saturates.
+A `tight` one is no power of two, and holds the row's largest element exactly. Weights take it, for their outliers.
+Elements round to nearest even. An element that is not finite makes its scale NaN.
 """
 
 from typing import NamedTuple
@@ -12,11 +13,12 @@ from torch.nn.functional import pad
 
 from headrace.formats import Eight
 from headrace.kernels.dispatch import kernel
-from headrace.kernels.mxfp8 import BLOCK, NAN
+from headrace.kernels.mxfp8 import BLOCK, LARGEST, NAN
 
 E4M3 = torch.float8_e4m3fn
 ROUNDS_UP = 0x1FFFFF  # Added to fp32's bits, it carries if the mantissa is above E4M3's largest, 1.75.
 INFINITE = 0x7F800000
+SMALLEST = 2.0**-126  # of scales
 
 
 class Scaled(NamedTuple):
@@ -43,15 +45,23 @@ class Scaled(NamedTuple):
         return Scaled(self.codes.view(torch.uint8)[index].view(E4M3), self.scales[index], self.dtype)
 
     def expanded(self) -> Tensor:
-        """In fp32, where it is exact."""
-        scales = self.scales
-        if self.in_blocks:
-            scales = scales.view(torch.float8_e8m0fnu).float().repeat_interleave(BLOCK, -1)[..., : self.codes.shape[-1]]
-        return self.codes.float().mul_(scales)
+        """In fp32, where it is exact. Shifted into fp16, a code stands for 2 ** -8 of its value.
+
+        A CPU does that several times as fast as torch's own conversion.
+        """
+        values = (
+            self.codes.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16).float().mul_(256)
+        )
+        if not self.in_blocks:
+            return values.mul_(self.scales)
+        width, scales = values.shape[-1], self.scales.view(torch.float8_e8m0fnu).float()
+        return (
+            pad(values, (0, -width % BLOCK)).unflatten(-1, (-1, BLOCK)).mul_(scales[..., None]).flatten(-2)[..., :width]
+        )
 
 
 @kernel
-def write_scaled(x: Tensor, out: Scaled) -> None:
+def write_scaled(x: Tensor, out: Scaled, tight: bool = False) -> None:
     """x is [rows, width]."""
     width = x.shape[1]
     block = BLOCK if out.in_blocks else width
@@ -59,7 +69,9 @@ def write_scaled(x: Tensor, out: Scaled) -> None:
     largest = blocks.abs().amax(-1).nan_to_num(torch.inf, torch.inf).view(torch.int32)
     exponents, finite = (((largest + ROUNDS_UP) >> 23) - 8).clamp(min=1), largest < INFINITE
     scales = (exponents << 23).view(torch.float32)
-    out.codes.copy_((blocks / scales[..., None]).flatten(1)[:, :width])
+    if tight:
+        scales = (largest.view(torch.float32) * (1 / LARGEST)).clamp(min=SMALLEST)
+    out.codes.copy_((blocks * (1 / scales[..., None])).flatten(1)[:, :width])
     out.scales.copy_(exponents.where(finite, NAN) if out.in_blocks else scales.where(finite, torch.nan))
 
 
@@ -89,13 +101,13 @@ class Operand(NamedTuple):
 def transposed(x: Scaled) -> Tensor:
     """A matrix's transpose, in fp32, as a product that sums over its rows sees it.
 
-    A scale must be the same along the sum, or along a block of it. So rows take the largest of their scales, and blocks
-    are drawn anew. Scales are powers of two, so this changes only elements that fall below E4M3's normal range.
+    A scale must be the same along the sum, or along a block of it. So rows take the largest of their scales, in fp16,
+    and blocks are drawn anew. Between powers of two, that changes only what falls below E4M3's normal range.
     """
-    values = x.expanded().T
     if not len(x.codes):
-        return values
+        return x.expanded().T
     if x.in_blocks:
-        return scale_rows(values, "mxfp8").expanded()
+        return scale_rows(x.expanded().T, "mxfp8").expanded()
     largest = x.scales.max()
-    return (values / largest).to(E4M3).float() * largest
+    codes = (x.codes.half() * (x.scales / largest).half()).to(E4M3)
+    return Scaled(codes, largest, x.dtype).expanded().T

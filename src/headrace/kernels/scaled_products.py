@@ -5,12 +5,18 @@
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.scaled import Scaled, transposed
 
 BAND = 128  # A GPU pads each expert's transposed slots to a multiple of it.
+
+
+def one_expert(x: Scaled) -> Tensor:
+    """The offsets with which it takes all rows."""
+    return torch.arange(0, len(x.codes) + 1, len(x.codes), dtype=torch.int32, device=x.codes.device)
 
 
 def _take(x: Scaled, tokens: Tensor | None, start: int, end: int) -> Scaled:
@@ -57,3 +63,9 @@ def scaled_gradient(
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         total = transposed(_take(dy, dy_tokens, start, end)) @ transposed(_take(x, x_tokens, start, end)).T
         out[expert] = out[expert] + total if accumulate else total
+
+
+@kernel
+def scaled_dense_gradient(out: Tensor, dy: Scaled, x: Scaled, accumulate: bool) -> None:
+    """`scaled_gradient` for one matrix, which takes all rows."""
+    scaled_gradient(one_expert(x), dy, x, out[None], accumulate)

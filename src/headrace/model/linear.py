@@ -18,7 +18,7 @@ from headrace.kernels.dense import accumulate_product, add_product, product, pro
 from headrace.kernels.grouped import grouped_gradient, grouped_product, thin_gradient, thin_product
 from headrace.kernels.noise import dropped, make_key
 from headrace.kernels.scaled import Operand, Scaled
-from headrace.kernels.scaled_products import scaled_gradient, scaled_product
+from headrace.kernels.scaled_products import one_expert, scaled_dense_gradient, scaled_gradient, scaled_product
 from headrace.model.operands import Slots, plain, scaled, scaled_weight
 from headrace.model.stage import Batch, Gradients, Weights
 from headrace.model.weight import Adapter, Weight
@@ -75,7 +75,7 @@ def _scaled_dense(
     weight: Weight, weights: Weights, x: Scaled, over_rows: bool, low: Tensor | None, lift: Tensor | None
 ) -> Tensor:
     stack, thin = scaled_weight(weight, weights, x), (low, None if lift is None else lift[None])
-    return scaled_product(Slots.whole(x).offsets, x, stack, over_rows, None, *thin)
+    return scaled_product(one_expert(x), x, stack, over_rows, None, *thin)
 
 
 def dense(
@@ -130,9 +130,7 @@ def dense_backward(
     """The gradient of x, which is needed only if something is trained. `dx` has that of its other uses."""
     values, eight = weights[weight.role], scaled(weight, dy) if weight.matmul else None
     if (gradient := gradients.get(weight.role)) and eight:
-        scaled_gradient(
-            Slots.whole(eight).offsets, eight, scaled(weight, x), gradient.buffer[None], gradient.accumulate
-        )
+        scaled_dense_gradient(gradient.buffer, eight, scaled(weight, x), gradient.accumulate)
     elif gradient:
         for inputs, band, doutputs in _bands(weight, plain(x), gradient.buffer, dy):
             accumulate_product(doutputs.T, inputs, band, gradient.accumulate)

@@ -62,9 +62,3 @@ class Slots(NamedTuple):
         """In each form that the weight's products take."""
         values = x if isinstance(x, Operand) else Operand(x)
         return cls(values._replace(scaled=scaled(weight, x)) if weight.matmul else values, offsets, tokens)
-
-    @classmethod
-    def whole(cls, x: Scaled) -> "Slots":
-        """All rows, for one expert."""
-        rows = len(x.codes)
-        return cls(Operand(scaled=x), torch.arange(0, rows + 1, rows, dtype=torch.int32, device=x.codes.device))

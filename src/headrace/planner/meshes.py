@@ -32,7 +32,7 @@ def fastest_mesh(job: Job) -> Mesh:
     Groups span a node, an NVLink domain or all ranks. The experts are placed first, and then the dense weights.
     """
     options, mesh, hardware = job.options, job.mesh, job.machine.hardware
-    if mesh.ranks == 1 or (options.gtp, options.ep, options.egtp) != (None, None, None):
+    if mesh.ranks == 1 or not options.mesh_is_open:
         return mesh
     domain = hardware.ranks_per_domain(mesh.ranks)
     spans = sorted({mesh.ranks, domain, hardware.ranks_per_node(mesh.ranks), 1}, reverse=True)

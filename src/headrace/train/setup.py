@@ -38,7 +38,12 @@ def check_may_fit(start: Start, training: bool) -> None:
     """Refuses, before the data is read, a run that no data could make fit."""
     job = Job(start.options, start.spec, start.mesh, start.machine, training)
     seq_len, batch = start.options.seq_len or _SHORT_ROW, start.options.global_batch_size or start.options.batch_unit
-    if not can_fit(job.with_options(seq_len=seq_len, global_batch_size=batch)):
+    least = job.with_options(seq_len=seq_len, global_batch_size=batch)
+    # Where the mesh is open, a long row may need experts that are not split, since only those go in slices.
+    unsplit = [replace(job.mesh, ep=1, egtp=job.mesh.ranks)] * (
+        start.device.type == "cuda" and start.options.mesh_is_open
+    )
+    if not any(can_fit(replace(least, mesh=mesh)) for mesh in dict.fromkeys([job.mesh, *unsplit])):
         raise UserError(_does_not_fit(job))
 
 
@@ -47,8 +52,9 @@ def _placed(job: Job, start: Start) -> Job:
     world, device = start.world, start.device
     if device.type != "cuda" or world.size == 1:
         return job
-    mesh = fastest_mesh(job)
-    connect_ranks(world, device, job.options, job.spec, mesh, job.training)
+    mesh, options = fastest_mesh(job), job.options
+    world.agree({"--seq-len": options.row_length, "--global-batch-size": options.batch_rows, "their placement": mesh})
+    connect_ranks(world, device, options, job.spec, mesh, job.training)
     measured = this_machine(device, world, world.size, world.local_size)
     return replace(job, mesh=mesh, machine=replace(measured, hardware=job.machine.hardware))
 

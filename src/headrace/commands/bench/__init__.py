@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from headrace.commands.bench.links import hardware_file, measure_links
-from headrace.commands.bench.steps import MOST_ERROR, compare_with_one_rank, placements, time_step
+from headrace.commands.bench.steps import MOST_ERROR, compare_with_one_rank, placements, time_step, why_no_peers
 from headrace.commands.bench.workloads import CHECKED, LIGHT, TIMED
 from headrace.config import Options
 from headrace.errors import UserError
@@ -43,7 +43,10 @@ def run_bench(asked: Options) -> None:
         say(f"{world.size} rank(s) on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}")
         if not real:
             say("These ranks have no GPUs of their own, so their times say nothing of real links.")
-        _check(checked, world, table, say)
+        if obstacle := why_no_peers(world, table, device):
+            say(f"{obstacle}, and so is left out.")
+        if world.size > 1:
+            _check(placements(checked, world, table, peer=not obstacle), world, say)
 
         measured = _links(world, device, start.machine.host, table, say)
         if world.rank == 0:
@@ -52,13 +55,14 @@ def run_bench(asked: Options) -> None:
 
         config, length = (TIMED, 4096) if real else (LIGHT, 256)
         timed = options_for(config, seq_len=length, global_batch_size=2 * world.size, micro_batch_size=2)
-        _steps(replace(timed, optimizer_state="bf16"), world, table, measured, say)
+        _steps(
+            placements(replace(timed, optimizer_state="bf16"), world, table, not obstacle), world, table, measured, say
+        )
 
 
-def _check(options: Options, world: World, table: Hardware, say: _Say) -> None:
-    if world.size > 1:
-        say(f"\n{'Against one rank, in fp32':<50}{'worst error':>14}")
-    for placed in placements(options, world, table) if world.size > 1 else ():
+def _check(runs: list[Options], world: World, say: _Say) -> None:
+    say(f"\n{'Against one rank, in fp32':<50}{'worst error':>14}")
+    for placed in runs:
         mesh, name, error = compare_with_one_rank(placed, world)
         say(f"  {mesh.flags:<48}{error:>14.1e}")
         if not error < MOST_ERROR:
@@ -81,8 +85,8 @@ def _write(target: Path, text: str) -> None:
         raise UserError(f"Cannot write {target}: {error.strerror}. Give another --output-dir.") from error
 
 
-def _steps(options: Options, world: World, table: Hardware, measured: Hardware, say: _Say) -> None:
+def _steps(runs: list[Options], world: World, table: Hardware, measured: Hardware, say: _Say) -> None:
     say(f"\n{'A step, ms':<50}{'measured':>14}{'simulated':>14}{'by the file':>14}")
-    for placed in placements(options, world, table):
+    for placed in runs:
         mesh, times = time_step(placed, world, [table, measured])
         say(f"  {mesh.flags:<48}{''.join(f'{1000 * seconds:>14,.1f}' for seconds in times)}")

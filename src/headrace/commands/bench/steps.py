@@ -7,16 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from headrace.config import Options
 from headrace.data import Example, RowBatch, pack
+from headrace.errors import UserError
 from headrace.hooks import GradientHook, ReadyGradient
 from headrace.kernels.attention import Packing
 from headrace.planner.search import simulated_seconds
 from headrace.runtime.world import World
 from headrace.schedule.hardware import Hardware
 from headrace.schedule.mesh import Mesh
+from headrace.schedule.plan import COMPUTE, Communicator
 from headrace.train.setup import Setup, step_settings
 from headrace.train.step.trainer import Trainer
 
@@ -24,12 +27,24 @@ MOST_ERROR = 1e-4
 _WARM_UP, _TIMED = 2, 6  # steps
 
 
-def placements(options: Options, world: World, hardware: Hardware) -> list[Options]:
+def placements(options: Options, world: World, hardware: Hardware, peer: bool) -> list[Options]:
     """Sharded experts, and then experts that are split within a node, with each exchange."""
     ranks, node = world.size, hardware.ranks_per_node(world.size)
     sharded = replace(options, gtp=ranks, ep=1, egtp=ranks)
     split = replace(sharded, ep=node, egtp=ranks // node)
-    return [sharded, split, replace(split, exchange="peer")] if node > 1 else [sharded]
+    return [sharded, split, *[replace(split, exchange="peer")] * peer] if node > 1 else [sharded]
+
+
+def why_no_peers(world: World, hardware: Hardware, device: torch.device) -> str | None:
+    """Alike on all ranks. Cards on PCIe often cannot map each other's memory."""
+    if (node := hardware.ranks_per_node(world.size)) == 1:
+        return None
+    group, reason = world.group(Mesh(world.size, ep=node), Communicator("ep", COMPUTE), device), None
+    try:
+        world.window(group, 1, device)
+    except UserError as error:
+        reason = str(error).partition(". Keep")[0]
+    return next(filter(None, world.collect(reason)), None)
 
 
 def _start(options: Options, world: World, hooks: Sequence[GradientHook] = ()) -> tuple[Setup, Trainer, RowBatch]:

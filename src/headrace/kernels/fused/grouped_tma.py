@@ -207,9 +207,6 @@ def takes(dtype: torch.dtype, stack: Tensor) -> bool:
     return dtype == torch.bfloat16 and chip.is_hopper(stack.device) and whole_vectors and stack.numel() > 0
 
 
-TUNE = {}
-
-
 def _rows_of(x: Tensor, tokens: Tensor | None) -> Any:
     return TensorDescriptor.from_tensor(x, [_ROWS.value, _STEP_BYTES // x.itemsize]) if tokens is None else x
 
@@ -245,7 +242,6 @@ def product(
     rank, stages, stored = 0, 4, _COLUMNS.value // 2
     if low is not None and lift is not None and scales:
         lift, rank, stages = lift.contiguous(), low.shape[1], 3  # Its tiles take the room of the fourth.
-        stages, stored = TUNE.get("stages", stages), TUNE.get("stored", stored)
     elif low is not None and lift is not None:
         low, lift, rank = _adapter(low, lift, tokens, transposed)
     wave = chip.multiprocessors(x.device)

@@ -13,7 +13,7 @@ from headrace.kernels.scaled import Scaled
 
 BLOCK, _NAN = tl.constexpr(mxfp8.BLOCK), tl.constexpr(mxfp8.NAN)
 _ROUNDS_UP, _INFINITE = tl.constexpr(scaled.ROUNDS_UP), tl.constexpr(scaled.INFINITE)
-_SMALLEST = tl.constexpr(1 << 23)  # of scales, as its bits. An expert without slots has it.
+_LARGEST, _SMALLEST = tl.constexpr(mxfp8.LARGEST), tl.constexpr(scaled.SMALLEST)
 _COLUMNS = 128  # that a program transposes
 
 
@@ -90,6 +90,7 @@ def _write_scaled(
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
+    TIGHT: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < WIDTH)
@@ -100,6 +101,11 @@ def _write_scaled(
         _store_blocks(
             CODES + row * WIDTH + column, SCALES + row * IN_ROW + block, x, inside, (row < rows) & (block < IN_ROW)
         )
+    elif TIGHT:
+        largest = tl.max(_magnitudes(x), 1, keep_dims=True)
+        scale = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / _LARGEST), _SMALLEST)
+        tl.store(SCALES + row, tl.where(largest < _INFINITE, scale, float("nan")), row < rows)
+        tl.store(CODES + row * WIDTH + column, (x * tl.div_rn(1.0, scale)).to(tl.float8e4nv), inside)
     else:
         store_operand(None, CODES, SCALES, x, row, column, row < rows, WIDTH)
 
@@ -109,7 +115,7 @@ def _largest_scales(
     SCALES: tl.tensor, OFFSETS: tl.tensor, TOKENS: tl.tensor, LARGEST: tl.tensor, STEP: tl.constexpr
 ) -> None:
     expert = tl.program_id(0)
-    end, largest = tl.load(OFFSETS + expert + 1), tl.full([STEP], _SMALLEST, tl.int32)
+    end, largest = tl.load(OFFSETS + expert + 1), _magnitudes(tl.full([STEP], _SMALLEST, tl.float32))
     for start in range(tl.load(OFFSETS + expert), end, STEP):
         slot = start + tl.arange(0, STEP)
         row = slot if TOKENS is None else tl.load(TOKENS + slot, slot < end, 0)
@@ -154,8 +160,8 @@ def _transpose(
         _store_blocks(
             OUT + line * HEIGHT + place, OUT_SCALES + line * tl.cdiv(HEIGHT, BLOCK) + block, values.T, fits, used
         )
-    else:  # fp16 is exact for every product that is not then rounded to zero.
-        ratio = (tl.load(X_SCALES + row, slot < end, 0.0) / tl.load(OUT_SCALES + expert)).to(tl.float16)
+    else:
+        ratio = tl.div_rn(tl.load(X_SCALES + row, slot < end, 0.0), tl.load(OUT_SCALES + expert)).to(tl.float16)
         tl.store(OUT + line * HEIGHT + place, (x.to(tl.float16) * ratio[:, None]).to(tl.float8e4nv).T, fits)
 
 
@@ -165,10 +171,10 @@ def row_tile(width: int) -> tuple[int, int, int]:
     return max(1024 // columns, 1), columns, warps_for(max(columns, 1024))
 
 
-def write_scaled(x: Tensor, out: Scaled) -> None:
+def write_scaled(x: Tensor, out: Scaled, tight: bool = False) -> None:
     x, (rows, width) = x if x.stride(1) == 1 else x.contiguous(), x.shape
     height, columns, warps = row_tile(width)
-    sizes = (x.stride(0), width, height, columns)
+    sizes = (x.stride(0), width, height, columns, tight)
     _write_scaled[(triton.cdiv(rows, height),)](x, out.codes, out.scales, rows, *sizes, num_warps=warps)
 
 

@@ -1,5 +1,6 @@
 """8-bit grouped GEMMs. Those of `grouped.py` take the products, and weight gradients go over transposed bands."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,8 +12,11 @@ from headrace.kernels.fused.bands import ROWS, list_bands
 from headrace.kernels.fused.jit import jit
 from headrace.kernels.fused.scaled import BLOCK, transpose_bands, transpose_matrices
 from headrace.kernels.scaled import Scaled
+from headrace.kernels.scaled_products import one_expert
 
 _STORED_BYTES = 256  # of each row at a time, which leaves shared memory for a fourth stage
+# Hopper's instruction keeps about 14 bits of a sum, and moving it to fp32 as it goes halves the speed.
+_LONGEST_FAST_SUM = 16384  # slots of an expert, on average
 
 
 @jit
@@ -79,6 +83,7 @@ def _band_gradient(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
+    FAST: tl.constexpr,
 ) -> None:
     """One tile for a run of experts, in one loop. So the first loads of an expert run under the end of the last."""
     IN_BLOCKS: tl.constexpr = X_SCALES.dtype.element_ty == tl.uint8
@@ -92,7 +97,7 @@ def _band_gradient(
             x_scales = _lines(X_SCALES, band, left, M, WIDTH, ROWS // BLOCK)
             total = tl.dot_scaled(dy, dy_scales, "e4m3", x.T, x_scales, "e4m3", total)
         else:
-            total = tl.dot(dy, x.T, total)
+            total = tl.dot(dy, x.T, total, max_num_imprecise_acc=None if FAST else ROWS)
         if RUN > 1 and band + 1 == end:
             following = tl.minimum(expert + 1, E - 1)
             end, next_scale = tl.load(FIRSTS + following + 1), _scale(DY_SCALES, X_SCALES, following, IN_BLOCKS)
@@ -128,17 +133,29 @@ def scaled_gradient(
     dy_tokens: Tensor | None = None,
     x_tokens: Tensor | None = None,
 ) -> None:
-    bands = list_bands(offsets, len(x.codes if x_tokens is None else x_tokens), least=1)
+    slots = len(x.codes if x_tokens is None else x_tokens)
+    bands = list_bands(offsets, slots, least=1)
     dy, x = transpose_bands(dy, offsets, dy_tokens, bands), transpose_bands(x, offsets, x_tokens, bands)
     (experts, height, width), tensors = out.shape, [dy.codes, x.codes, out]
     rows, columns, run, stages = 128, 128, 1, 2
-    if not x.in_blocks and grouped_tma.takes(x.dtype, out) and chip.suits_tma(out):
+    short = not x.in_blocks and slots <= experts * _LONGEST_FAST_SUM
+    if fast := short and grouped_tma.takes(x.dtype, out) and chip.suits_tma(out):
         columns, run, stages = 256, min(experts, 2), 4
         blocks = ([1, rows, ROWS.value], [1, columns, ROWS.value], [1, rows, _STORED_BYTES // out.itemsize])
         tensors = list(map(TensorDescriptor.from_tensor, tensors, blocks))
     _band_gradient[triton.cdiv(width, columns), triton.cdiv(height, rows), triton.cdiv(experts, run)](
         *(*tensors, dy.scales, x.scales, bands.firsts),
-        *(accumulate, experts, height, width, rows, columns, run),
+        *(accumulate, experts, height, width, rows, columns, run, fast),
         num_warps=8,
         num_stages=stages,
     )
+
+
+def scaled_dense_gradient(out: Tensor, dy: Scaled, x: Scaled, accumulate: bool) -> None:
+    """Its sum is over all tokens. cuBLAS keeps that in fp32 at full speed, on sizes that are multiples of 16."""
+    if x.in_blocks or any(size % 16 for size in (len(x.codes), *out.shape)):
+        scaled_gradient(one_expert(x), dy, x, out[None], accumulate)
+        return
+    a, b = (transpose_matrices(each.pick(None)).pick(0) for each in (dy, x))
+    product = torch._scaled_mm(a.codes, b.codes.T, a.scales, b.scales, out_dtype=out.dtype)
+    (out.add_ if accumulate else out.copy_)(product)

@@ -29,7 +29,7 @@ class Reference:
         weights = [weights_hash or options.seed, setup.adapter and setup.adapter.folder.checksum]
         # The weights' formats, and the adapters, change the rounding.
         held = repr(list(setup.choice.outline.weights.values()))
-        model = [setup.source.config, weights, held, options.dtype, options.device]
+        model = [setup.source.config, weights, held, options.dtype, options.matmul, options.device]
         self._scores = {rows: CachedScores(rows, _KIND, model, run.data.cache, setup.world) for rows in run.all_rows}
         self.missing = any(scores.missing for scores in self._scores.values())
 
