@@ -102,7 +102,8 @@ class Stepper:
     def prepare(self, rows: RowBatch) -> None:
         """On a GPU, compiles kernels and connects ranks by a step that leaves no trace, and then captures."""
         self.close()
-        if self.device.type == "cuda":
+        needed = self.cuda_graph != "off" or self.loaded.world.size > 1  # On a long row it takes minutes.
+        if self.device.type == "cuda" and needed:
             with self._stepping():
                 self._warm_up(rows)
         self._halted.fill_(False)
