@@ -115,5 +115,4 @@ def use_float8(layers: torch.nn.Module, dense: bool, experts: bool) -> None:
     if dense:
         convert_to_float8_training(layers)
     if experts:
-        padded = Float8TrainingOpConfig(pad_token_groups_for_grouped_mm=True)
-        quantize_(layers, padded, filter_fn=lambda module, _: hasattr(module, "gate_up_proj"))
+        quantize_(layers, Float8TrainingOpConfig(), filter_fn=lambda module, _: hasattr(module, "gate_up_proj"))

@@ -146,4 +146,4 @@ if __name__ == "__main__":
         sys.exit("The benchmarks need a CUDA GPU.")
     with tempfile.TemporaryDirectory() as scratch:
         written = workload.write(Path(scratch), packed=False, optimizer_state="fp32")
-        compare(written, workload.config["vocab_size"], [(4, False), (8, False), (8, True)])
+        compare(written, workload.config["vocab_size"], [(8, False), (16, False)])
