@@ -1,6 +1,7 @@
 """`headrace plan`, on a model that is small enough to count by hand."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -161,3 +162,11 @@ def test_a_mistake_is_one_message(plan, flags, message):
 
 def test_an_unwritable_timeline_is_one_message(plan, tmp_path):
     assert "Cannot write the timeline" in plan("--timeline", tmp_path / "absent" / "trace.json", status=2)
+
+
+def test_a_closed_pipe_ends_it_quietly(plan, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", pipe)
+        assert plan("--hardware", "h100") == ""

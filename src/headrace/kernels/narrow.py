@@ -39,7 +39,7 @@ def _pack(codes: Tensor) -> Tensor:
 
 
 def _e2m1(x: Tensor) -> Tensor:
-    return _pack(torch.bucketize(x.abs(), _EDGES.to(x.device), out_int32=True) + 8 * x.signbit())
+    return _pack(torch.bucketize(x.abs().contiguous(), _EDGES.to(x.device), out_int32=True) + 8 * x.signbit())
 
 
 def _over(x: Tensor, divisor: float) -> Tensor:

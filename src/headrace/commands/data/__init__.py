@@ -3,9 +3,8 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TextIO
 
 from rich.console import Console
 from rich.progress import Progress as Bar
@@ -15,6 +14,7 @@ from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
 from headrace.commands.data.examples import show_examples
 from headrace.commands.data.lengths import show_lengths
+from headrace.commands.output import write_lines
 from headrace.config import Options
 from headrace.data import OnProgress
 from headrace.data.load import open_data
@@ -40,12 +40,12 @@ def run_data(options: Options, as_json: bool) -> None:
             packed["Eval data"] = held
 
     if as_json:
-        _write(
+        write_lines(
             sys.stderr,
             (f"warning: {printable(x)}" for x in data.cache.take_warnings() + data.notes(fit) + fit.warnings),
         )
         records = ({"input_ids": x.input_ids.tolist(), "labels": x.labels.tolist()} for x in fit.documents)
-        _write(sys.stdout, map(json.dumps, records))
+        write_lines(sys.stdout, map(json.dumps, records))
         return
     try:
         tokenizer = source.tokenizer
@@ -58,7 +58,7 @@ def run_data(options: Options, as_json: bool) -> None:
         lines += [f"  {printable(share)}" for share in rows.shares]
         lines += [f"  {printable(warning)}" for warning in rows.warnings or ["Nothing was cut or left out."]]
     count = len(packed["Data"])
-    _write(sys.stdout, [*lines, "", f"Steps: {describe_steps(shaped, count, count_steps(shaped, count))}"])
+    write_lines(sys.stdout, [*lines, "", f"Steps: {describe_steps(shaped, count, count_steps(shaped, count))}"])
 
 
 @contextmanager
@@ -68,15 +68,3 @@ def _progress() -> Iterator[OnProgress]:
     with Bar(*columns, console=Console(stderr=True, quiet=not shown), transient=True, disable=not shown) as bar:
         task = bar.add_task("", total=None, visible=False)
         yield lambda done: bar.update(task, completed=done, visible=True)
-
-
-def _write(stream: TextIO, lines: Iterable[str]) -> None:
-    encoding = stream.encoding or "utf-8"
-    try:
-        for line in lines:
-            print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
-        stream.flush()
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python would try to flush again as it exits.
-        if not isinstance(error, BrokenPipeError):  # A reader such as `head` has all that it wants.
-            raise UserError(f"Cannot write the output: {error.strerror}. Send it to another place.") from error

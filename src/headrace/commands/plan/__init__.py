@@ -1,8 +1,10 @@
 """`headrace plan`: what a run would need and how fast it would go, from its config alone."""
 
 import json
+import sys
 from pathlib import Path
 
+from headrace.commands.output import write_lines
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.schedule.hardware import load_hardware
@@ -31,4 +33,4 @@ def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_j
                 f"Cannot write the timeline to {timeline}: {error.strerror}. "
                 "Give --timeline a file in a folder that exists and that you can write to."
             ) from error
-    print(json.dumps(summarize(forecast)) if as_json else render(forecast))
+    write_lines(sys.stdout, [json.dumps(summarize(forecast)) if as_json else render(forecast)])
