@@ -102,8 +102,10 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
         modeling.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
     if lora := setup.model.lora:
         add_adapters(model, setup, lora)
-    if peer.float8 or peer.float8_experts:
-        peer_kernels.use_float8(model.model.layers, peer.float8, peer.float8_experts)
+    if peer.float8:
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(model.model.layers)  # A scale for each tensor is its fastest recipe.
     for layer in model.model.layers:
         layer.compile(mode=peer.mode)
     if peer.liger_experts:

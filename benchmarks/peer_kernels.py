@@ -104,15 +104,3 @@ def fla_delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     return chunk_gated_delta_rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True)
-
-
-def use_float8(layers: torch.nn.Module, dense: bool, experts: bool) -> None:
-    """The dense products get a scale for each tensor, which is torchao's fastest recipe."""
-    from torchao.float8 import convert_to_float8_training
-    from torchao.prototype.moe_training.config import Float8TrainingOpConfig
-    from torchao.quantization import quantize_
-
-    if dense:
-        convert_to_float8_training(layers)
-    if experts:
-        quantize_(layers, Float8TrainingOpConfig(), filter_fn=lambda module, _: hasattr(module, "gate_up_proj"))

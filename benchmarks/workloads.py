@@ -37,7 +37,6 @@ class PeerSetup:
     eager_scan: bool  # The delta rule's loop over chunks is not compiled.
     fla: bool  # The delta rule takes the kernels of the package `fla`.
     float8: bool  # torchao's, for the layers' dense products
-    float8_experts: bool  # torchao's prototype
 
     @classmethod
     def parse(cls, text: str = "default") -> "PeerSetup":
