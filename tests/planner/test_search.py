@@ -126,6 +126,20 @@ def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
     assert nearest_settings(job(16, 16, global_batch_size=256, lora_rank=8))[-2] == "--global-batch-size 128"
 
 
+@pytest.mark.parametrize(
+    ("evaluation", "named"),
+    [
+        ({"eval_split": 0.02}, "--eval-split"),
+        ({"eval_data": ("held.jsonl",), "eval_steps": 5}, "--eval-data and --eval-steps"),
+    ],
+)
+def test_where_a_long_row_fits_only_without_evaluation_that_is_named(evaluation, named):
+    long_row = {"seq_len": 131072, "global_batch_size": 1, "lora_rank": 8}
+    least = next(gpu for gpu in range(12, 40) if choose(gpu, **long_row))
+    assert choose(least, **long_row, **evaluation) is None
+    assert nearest_settings(job(least, **long_row, **evaluation))[0] == f"leaving out {named}"
+
+
 @pytest.mark.parametrize("gpu", [20, 24, 28, 32])
 def test_the_gpu_is_filled_also_where_the_layers_inputs_come_last(gpu):
     choice = choose(gpu, global_batch_size=256, micro_batch_size=8, lora_rank=8)

@@ -125,12 +125,16 @@ def _smaller_steps(options: Options) -> Iterator[_Change]:
         yield {"seq_len": length}
 
 
+def _no_evaluation() -> Iterator[_Change]:
+    """Its activations come on top of the step's, which tells on a long row."""
+    yield {"eval_split": None, "eval_data": (), "eval_fields": (), "eval_steps": None, "keep_best": False}
+
+
 def _spell(change: _Change) -> str:
-    given = [flag(name) + ("" if x is True else f" {x}") for name, x in change.items() if x is not None]
-    dropped = [
-        flag(f"no_{name}" if name in ("recompute", "offload") else name) for name in change if change[name] is None
-    ]
-    return " ".join(given) or f"leaving out {' and '.join(dropped)}"
+    if not any(change.values()):
+        dropped = [flag(f"no_{name}" if name in ("recompute", "offload") else name) for name in change]
+        return f"leaving out {' and '.join(dropped)}"
+    return " ".join(flag(name) + ("" if x is True else f" {x}") for name, x in change.items())
 
 
 def nearest_settings(job: Job) -> list[str]:
@@ -138,7 +142,7 @@ def nearest_settings(job: Job) -> list[str]:
     options = job.options
     kinds = [_rearranged(options), _smaller_steps(options)]
     if job.training:
-        kinds[1:1] = [_other_arithmetic(options), _adapters(options)]
+        kinds[1:1] = [_no_evaluation(), _other_arithmetic(options), _adapters(options)]
     kinds.append(_four_bits(job))
     found = []
     for changes in kinds:
