@@ -80,8 +80,8 @@ def every_loss(world, model, folder, changes):
     return results
 
 
-def check_every_loss(model, folder, results):
-    oracle = oracle_at(folder / "start", model)
+def check_every_loss(model, folder, results, oracle=None):
+    oracle = oracle or oracle_at(folder / "start", model)
     for name, function in PLAIN.items():
         expected = [logprobs(oracle, x) for x in rollouts()]
         for found in (results["forward"], results[name].logprobs):
@@ -106,7 +106,10 @@ def test_log_probabilities_and_each_loss_s_gradients(folders, tmp_path, monkeypa
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family(folders, tmp_path, family):
-    check_every_loss(folders(family), tmp_path, every_loss(None, folders(family), tmp_path, {}))
+    results = every_loss(None, folders(family), tmp_path, {})
+    # One scalar's gradient in V4 nearly cancels here, and transformers in fp32 is itself 2e-4 off.
+    exact = Oracle(tmp_path / "start", torch.float64) if family == "deepseek_v4" else None
+    check_every_loss(folders(family), tmp_path, results, exact)
 
 
 @pytest.mark.parametrize(
