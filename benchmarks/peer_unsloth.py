@@ -62,7 +62,7 @@ def _train(model: Any, run: dict[str, Any]) -> None:
     torch.cuda.reset_peak_memory_stats()
     for tokens in torch.tensor(run["steps"], device="cuda"):
         with torch.autocast("cuda", torch.bfloat16):
-            loss = model(input_ids=tokens, labels=tokens).loss
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
