@@ -13,9 +13,23 @@ from tests.tiny import relative_error
 @pytest.mark.parametrize(("m", "n", "width"), [(1, 3, 48), (3, 3, 48), (4, 1, 1100), (4, 4, 1100)])
 def test_mixing_streams(dtype, m, n, width):
     x, y = torch.randn(3, n * width, dtype=dtype), torch.randn(3, m * width, dtype=dtype)
-    assert_agree(streams.mix, x, torch.randn(3, n, m).mT, y if n == 1 else None)
-    assert_agree(streams.mix, x, torch.randn(3, m, n), y, y, torch.randn(3, m, m))
+    assert_agree(streams.mix, x, torch.randn(3, n, m).mT)
+    assert_agree(streams.mix, x, torch.randn(3, m, n), y, torch.randn(3, m, m))
     assert_agree(streams.mix_gradient, y, x, width)
+
+
+@pytest.mark.parametrize(("n", "width"), [(3, 48), (4, 1100)])
+def test_the_gradients_of_an_expansion(dtype, n, width):
+    dy, x, result = (torch.randn(3, count * width, dtype=dtype) for count in (n, n, 1))
+    assert_agree(streams.expansion_backward, dy, x, torch.randn(3, n, n).mT, result, torch.randn(3, n, 1))
+
+
+@pytest.mark.parametrize(("n", "width", "logits", "onto"), [(3, 48, 3, False), (4, 200, 24, True)])
+def test_the_gradient_of_a_collapse(dtype, n, width, logits, onto):
+    dy, x, base = (torch.randn(37, count * width, dtype=dtype) for count in (1, n, n))
+    projected = torch.randn(37, logits, dtype=dtype), torch.randn(logits, n * width, dtype=dtype)
+    shares, through_norm = torch.randn(37, n), torch.randn(37, 1)
+    assert_agree(streams.collapse_backward, dy, shares, x, through_norm, *projected, base if onto else None)
 
 
 @pytest.mark.parametrize(("n", "iterations", "eps"), [(3, 20, 1e-6), (4, 2, 1e-2)])

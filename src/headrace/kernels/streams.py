@@ -11,27 +11,48 @@ def _mixed(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 @kernel
-def mix(
-    x: Tensor,
-    matrix: Tensor,
-    base: Tensor | None = None,
-    other: Tensor | None = None,
-    other_matrix: Tensor | None = None,
-) -> Tensor:
+def mix(x: Tensor, matrix: Tensor, other: Tensor | None = None, other_matrix: Tensor | None = None) -> Tensor:
     """Streams x [T, N * H] and a matrix [T, M, N] in fp32 give streams [T, M * H].
 
-    To those are added `base`, and `other` streams by their own matrix.
+    To those are added `other` streams, by their own matrix.
     """
     y = _mixed(x, matrix)
     if other is not None and other_matrix is not None:
         y += _mixed(other, other_matrix)
-    return (y if base is None else y + base).to(x.dtype)
+    return y.to(x.dtype)
 
 
 @kernel
 def mix_gradient(dy: Tensor, x: Tensor, width: int) -> Tensor:
     """That of the matrix, for streams of H = `width`."""
     return dy.float().unflatten(1, (-1, width)) @ x.float().unflatten(1, (-1, width)).mT
+
+
+@kernel
+def expansion_backward(
+    dy: Tensor, streams: Tensor, carry: Tensor, result: Tensor, spread: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the other arguments, for y = mix(streams, carry.mT, result, spread)."""
+    dcarry, dspread = (mix_gradient(dy, x, result.shape[1]) for x in (streams, result))
+    return mix(dy, carry), dcarry.mT, mix(dy, spread.mT), dspread
+
+
+@kernel
+def collapse_backward(
+    dy: Tensor,
+    shares: Tensor,
+    streams: Tensor,
+    through_norm: Tensor,
+    dproduct: Tensor,
+    projection: Tensor,
+    base: Tensor | None,
+) -> Tensor:
+    """The gradient of the streams, added to `base`. It comes by three ways.
+
+    They were summed by `shares` [T, N], were projected, and gave a norm, whose gradient is `through_norm` times them.
+    """
+    total = _mixed(dy, shares[:, :, None]) + through_norm * streams + dproduct.float() @ projection.float()
+    return (total if base is None else total + base).to(dy.dtype)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Hyper-connections: a program takes one token's streams, or the small matrices of several tokens."""
+"""Hyper-connections. Streams are large, so each kernel does all that there is to do in one pass over them."""
 
 import torch
 import triton
@@ -7,7 +7,9 @@ from torch import Tensor
 
 from headrace.kernels.fused.jit import jit
 
-_TOKENS = 32
+_TOKENS = 32  # whose small matrices one program balances
+_EXPANDED = (512, 2)  # columns and warps
+_COLLAPSED = (32, 128, 4)  # tokens, columns and warps
 
 
 @jit
@@ -25,7 +27,6 @@ def _add_mixed(
 def _mix(
     X: tl.tensor,
     MATRIX: tl.tensor,
-    BASE: tl.tensor,
     OTHER: tl.tensor,
     OTHER_MATRIX: tl.tensor,
     Y: tl.tensor,
@@ -41,8 +42,6 @@ def _mix(
     y = _add_mixed(tl.zeros([ROWS, BLOCK], tl.float32), X, MATRIX, column, M, N, H)
     if OTHER is not None:
         y = _add_mixed(y, OTHER, OTHER_MATRIX, column, M, OTHER_N, H)
-    if BASE is not None:
-        y += tl.load(BASE + at, inside, 0.0).to(tl.float32)
     tl.store(Y + at, y, inside)
 
 
@@ -66,6 +65,74 @@ def _mix_gradient(
         x = tl.load(X + (row // M * N + n[:, None]) * H + column, (n[:, None] < N) & (column < H), 0.0)
         sums += dy.to(tl.float32) * x.to(tl.float32)
     tl.store(OUT + row * N + n, tl.sum(sums, 1), n < N)
+
+
+@jit
+def _expansion_backward(
+    DY: tl.tensor,
+    STREAMS: tl.tensor,
+    CARRY: tl.tensor,
+    RESULT: tl.tensor,
+    SPREAD: tl.tensor,
+    DSTREAMS: tl.tensor,
+    DCARRY: tl.tensor,
+    DRESULT: tl.tensor,
+    DSPREAD: tl.tensor,
+    N: tl.constexpr,
+    H: tl.constexpr,
+    SIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, source, target = tl.program_id(0).to(tl.int64), tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE)[None, :]
+    dcarry, dspread = tl.zeros([SIDE, SIDE], tl.float32), tl.zeros([1, SIDE], tl.float32)
+    for start in range(0, H, BLOCK):
+        column = start + tl.arange(0, BLOCK)[None, :]
+        at, inside = (token * N + source) * H + column, (source < N) & (column < H)
+        streams = tl.load(STREAMS + at, inside, 0.0).to(tl.float32)
+        result = tl.load(RESULT + token * H + column, column < H, 0.0).to(tl.float32)
+        dstreams, dresult = tl.zeros([SIDE, BLOCK], tl.float32), tl.zeros([1, BLOCK], tl.float32)
+        for n in tl.static_range(N):
+            dy = tl.load(DY + (token * N + n) * H + column, column < H, 0.0).to(tl.float32)
+            dstreams += tl.load(CARRY + (token * N + source) * N + n, source < N, 0.0) * dy
+            dresult += tl.load(SPREAD + token * N + n) * dy
+            dcarry += tl.where(target == n, tl.sum(streams * dy, 1, keep_dims=True), 0.0)
+            dspread += tl.where(target == n, tl.sum(result * dy, 1, keep_dims=True), 0.0)
+        tl.store(DSTREAMS + at, dstreams, inside)
+        tl.store(DRESULT + token * H + column, dresult, column < H)
+    tl.store(DCARRY + (token * N + source) * N + target, dcarry, (source < N) & (target < N))
+    tl.store(DSPREAD + token * N + target, dspread, target < N)
+
+
+@jit
+def _collapse_backward(
+    DY: tl.tensor,
+    SHARES: tl.tensor,
+    STREAMS: tl.tensor,
+    THROUGH_NORM: tl.tensor,
+    DPRODUCT: tl.tensor,
+    PROJECTION: tl.tensor,
+    BASE: tl.tensor,
+    OUT: tl.tensor,
+    tokens: tl.tensor,
+    N: tl.constexpr,
+    H: tl.constexpr,
+    LOGITS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A tile of one stream. Its neighbours in the grid take the other streams, and find `DY` in the cache."""
+    n, tile, ACROSS = tl.program_id(0) % N, tl.program_id(0) // N, tl.cdiv(H, BLOCK)
+    token = (tile // ACROSS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    column, logit, real = tile % ACROSS * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, DEPTH), token < tokens
+    at, inside = (token * N + n) * H + column, real & (column < H)
+    total = tl.load(SHARES + token * N + n, real, 0.0) * tl.load(DY + token * H + column, inside, 0.0)
+    total += tl.load(THROUGH_NORM + token, real, 0.0) * tl.load(STREAMS + at, inside, 0.0)
+    if BASE is not None:
+        total += tl.load(BASE + at, inside, 0.0)
+    dproduct = tl.load(DPRODUCT + token * LOGITS + logit[None, :], real & (logit[None, :] < LOGITS), 0.0)
+    weight = tl.load(PROJECTION + (logit[:, None] * N + n) * H + column, (logit[:, None] < LOGITS) & (column < H), 0.0)
+    tl.store(OUT + at, tl.dot(dproduct, weight, total, input_precision="ieee"), inside)
 
 
 @jit
@@ -118,17 +185,11 @@ def _sinkhorn_backward(
     tl.store(DX + at, dy, inside)
 
 
-def mix(
-    x: Tensor,
-    matrix: Tensor,
-    base: Tensor | None = None,
-    other: Tensor | None = None,
-    other_matrix: Tensor | None = None,
-) -> Tensor:
+def mix(x: Tensor, matrix: Tensor, other: Tensor | None = None, other_matrix: Tensor | None = None) -> Tensor:
     tokens, m, n = matrix.shape
     width, other_n = x.shape[1] // n, 0 if other_matrix is None else other_matrix.shape[2]
     y, block = x.new_empty(tokens, m * width), min(triton.next_power_of_2(width), 1024)
-    tensors = [each if each is None else each.contiguous() for each in (x, matrix, base, other, other_matrix)]
+    tensors = [each if each is None else each.contiguous() for each in (x, matrix, other, other_matrix)]
     _mix[tokens, triton.cdiv(width, block)](*tensors, y, m, n, other_n, width, triton.next_power_of_2(m), block)
     return y
 
@@ -137,6 +198,36 @@ def mix_gradient(dy: Tensor, x: Tensor, width: int) -> Tensor:
     m, n = dy.shape[1] // width, x.shape[1] // width
     out, block = x.new_empty(len(x), m, n, dtype=torch.float32), min(triton.next_power_of_2(width), 1024)
     _mix_gradient[(len(x) * m,)](dy.contiguous(), x.contiguous(), out, m, n, width, triton.next_power_of_2(n), block)
+    return out
+
+
+def expansion_backward(
+    dy: Tensor, streams: Tensor, carry: Tensor, result: Tensor, spread: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    inputs, (columns, warps) = [x.contiguous() for x in (streams, carry, result, spread)], _EXPANDED
+    dstreams, dcarry, dresult, dspread = outputs = list(map(torch.empty_like, inputs))
+    n, width = carry.shape[1], result.shape[1]
+    sizes = (n, width, triton.next_power_of_2(n), min(triton.next_power_of_2(width), columns))
+    _expansion_backward[(len(dy),)](dy.contiguous(), *inputs, *outputs, *sizes, num_warps=warps)
+    return dstreams, dcarry, dresult, dspread
+
+
+def collapse_backward(
+    dy: Tensor,
+    shares: Tensor,
+    streams: Tensor,
+    through_norm: Tensor,
+    dproduct: Tensor,
+    projection: Tensor,
+    base: Tensor | None,
+) -> Tensor:
+    (tokens, n), width, logits, (rows, columns, warps) = shares.shape, dy.shape[1], len(projection), _COLLAPSED
+    inputs = [
+        x if x is None else x.contiguous() for x in (dy, shares, streams, through_norm, dproduct, projection, base)
+    ]
+    out, depth = streams.new_empty(streams.shape), max(triton.next_power_of_2(logits), 16)
+    tiles = triton.cdiv(tokens, rows) * triton.cdiv(width, columns) * n
+    _collapse_backward[(tiles,)](*inputs, out, tokens, n, width, logits, depth, rows, columns, num_warps=warps)
     return out
 
 

@@ -15,7 +15,14 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.dense import product_fp32
-from headrace.kernels.streams import mix, mix_gradient, sinkhorn, sinkhorn_backward
+from headrace.kernels.streams import (
+    collapse_backward,
+    expansion_backward,
+    mix,
+    mix_gradient,
+    sinkhorn,
+    sinkhorn_backward,
+)
 from headrace.model.part import Part, Site
 from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
@@ -132,10 +139,8 @@ class CollapseStage(Stage):
             gradients[self.base].add(dlogits.sum(0))
             gradients[self.scale].add(torch.stack([x.sum() for x in (dlogits * projected).split(self.sizes, 1)]))
         through_norm = (dprojected * projected).sum(1, keepdim=True) * norm.square() / -streams.shape[1]
-        shares = gates[:, : part.streams, None] + part.eps
-        shrinking = through_norm.expand(-1, part.streams).diag_embed()
-        dstreams = mix(dflow["hidden"], shares, dflow.get("streams"), streams, shrinking)
-        dstreams.addmm_(dproduct, weights[self.projection])
+        summed, projection = (dflow["hidden"], gates[:, : part.streams] + part.eps), weights[self.projection]
+        dstreams = collapse_backward(*summed, streams, through_norm, dproduct, projection, dflow.get("streams"))
         return {**without(dflow, *_BYPASS), "hidden": dstreams}
 
     def cost(self, sizes: Sizes) -> StageCost:
@@ -145,7 +150,7 @@ class CollapseStage(Stage):
         products = cost_of_products(self.weights.values(), sizes)
         return StageCost(
             products.forward + Work(traffic=3 * streams + hidden, kernels=18, transient=hidden),
-            products.backward + Work(traffic=7 * streams + 2 * hidden, kernels=35, transient=3 * streams + hidden),
+            products.backward + Work(traffic=4 * streams + 2 * hidden, kernels=32, transient=3 * streams + hidden),
             saved=streams + mixing,
         )
 
@@ -167,25 +172,19 @@ class ExpandStage(Stage):
         tape.saved = saved
         if not tape.passes_on:
             return {}
-        mixed = mix(saved.streams, saved.carry.mT, None, saved.result, saved.spread)
+        mixed = mix(saved.streams, saved.carry.mT, saved.result, saved.spread)
         return {**without(flow, *_BYPASS), "hidden": mixed}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _SavedResult = tape.saved
-        dmixed, size = dflow["hidden"], saved.result.shape[1]
-        return {
-            **dflow,
-            "hidden": mix(dmixed, saved.spread.mT),
-            "streams": mix(dmixed, saved.carry),
-            "spread": mix_gradient(dmixed, saved.result, size),
-            "carry": mix_gradient(dmixed, saved.streams, size).mT,
-        }
+        found = expansion_backward(dflow["hidden"], saved.streams, saved.carry, saved.result, saved.spread)
+        return dflow | dict(zip(("streams", "carry", "hidden", "spread"), found, strict=True))
 
     def cost(self, sizes: Sizes) -> StageCost:
         hidden, streams = sizes.hidden, sizes.hidden * self.part.streams
         return StageCost(
             Work(traffic=2 * streams + hidden, kernels=1, transient=streams),
-            Work(traffic=6 * streams + 2 * hidden, kernels=4, transient=2 * streams + hidden),
+            Work(traffic=3 * streams + 2 * hidden, kernels=1, transient=2 * streams + hidden),
             saved=hidden,
             saving_only=Work(),
         )
