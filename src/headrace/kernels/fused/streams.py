@@ -8,8 +8,8 @@ from torch import Tensor
 from headrace.kernels.fused.jit import jit
 
 _TOKENS = 32  # whose small matrices one program balances
-_EXPANDED = (512, 2)  # columns and warps
-_COLLAPSED = (32, 128, 4)  # tokens, columns and warps
+_EXPANDED = (512, 1)  # columns and warps
+_COLLAPSED = (64, 64, 4)  # tokens, columns and warps
 
 
 @jit
