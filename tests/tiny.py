@@ -277,3 +277,10 @@ def assert_close(actual, expected, tolerance=1e-4):
     assert actual.keys() == expected.keys()
     errors = {name: relative_error(actual[name], expected[name]) for name in expected}
     assert {name: error for name, error in errors.items() if not error < tolerance} == {}
+
+
+def counting(monkeypatch, module, name):
+    """The first argument of each call."""
+    calls, real = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: (calls.append(arguments[0]), real(*arguments))[1])
+    return calls

@@ -15,6 +15,7 @@ class Work:
     traffic: float = 0  # bytes to and from the GPU's memory
     kernels: int = 0
     transient: int = 0  # the most bytes that it holds at once, beyond what stages have saved
+    transposed: int = 0  # bytes of weights' transposes that micro-batches may share. `traffic` has them twice.
     messages: tuple[int, ...] = ()  # for each of its all-to-alls, the bytes to each other rank
     beside: tuple["Work", ...] = ()  # those parts of it that run while the messages travel
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace.kernels import norm, swiglu
-from headrace.kernels.scaled import Operand, Scaled, scale_rows, write_scaled
+from headrace.kernels.scaled import Operand, Scaled, scale_rows, transpose_matrices, write_scaled
 from headrace.kernels.scaled_products import one_expert, scaled_dense_gradient, scaled_gradient, scaled_product
 from headrace.model.operands import scaled_weight
 from tests.eight_bits import MODES, by_columns, by_rows
@@ -25,7 +25,7 @@ def awkward(rows, width, dtype):
 
 
 def stack(x, mode):
-    return scaled_weight(SimpleNamespace(role="x"), {"x": x}, scale_rows(x[0], mode))
+    return scaled_weight(SimpleNamespace(role="x"), {"x": x}, scale_rows(x[0], mode), False)
 
 
 def assert_product(actual, expected, mode):
@@ -73,7 +73,7 @@ def test_what_is_not_finite_reaches_every_product(mode, fault):
     x[2, 7] = fault
     for _, (_, out) in both(write_scaled, x, Scaled.empty(x, x.shape, mode)):
         x8 = Scaled(out.codes.cpu(), out.scales.cpu(), x.dtype)
-        for y, _ in both(scaled_product, offsets, x8, weight, False):
+        for y, _ in both(scaled_product, offsets, x8, weight):
             assert y.isfinite().all(1).tolist() == [True, True, False, True, True]
         for _, written in both(scaled_gradient, offsets, x8, x8, torch.zeros(1, 32, 32), False):
             assert not written[3].isfinite().all()
@@ -100,11 +100,12 @@ def test_products_and_gradients(dtype, mode, counts, inner, outer, tiles):
     groups = [(x[tokens[a:b]], dy[a:b], w) for (a, b), w in zip(pairwise(offsets.tolist()), weight, strict=True)]
 
     expected = torch.cat([by_rows(x, mode) @ by_rows(w, mode, weight=True).T for x, _, w in groups])
-    for y, _ in both(scaled_product, offsets, x8, weight8, False, tokens):
+    for y, _ in both(scaled_product, offsets, x8, weight8, tokens):
         assert_product(y[:used], expected, mode)
     expected = torch.cat([by_rows(dy, mode) @ by_columns(w, mode, weight=True) for _, dy, w in groups])
-    for dx, _ in both(scaled_product, offsets, dy8, weight8, True):
-        assert_product(dx[:used], expected, mode)
+    for (codes, scales), _ in both(transpose_matrices, weight8.codes, weight8.scales):
+        for dx, _ in both(scaled_product, offsets, dy8, Scaled(codes, scales, dtype)):
+            assert_product(dx[:used], expected, mode)
 
     expected = torch.stack([by_columns(dy, mode).T @ by_columns(x, mode) for x, dy, _ in groups])
     for _, written in both(scaled_gradient, offsets, dy8, x8, torch.full_like(weight, torch.nan), False, None, tokens):
@@ -123,9 +124,7 @@ def test_adapters_and_biases_join_unquantised(dtype, mode, rank, tiles):
     expert = torch.bucketize(torch.arange(141), offsets[1:], right=True)
     expected = (by_rows(weight, mode, weight=True)[expert] @ by_rows(x, mode)[..., None])[..., 0]
     expected += (low.double()[:, None] @ lift.double()[expert])[:, 0] + gates[:, None] * bias[expert]
-    for y, _ in both(
-        scaled_product, offsets, scale_rows(x, mode), stack(weight, mode), False, None, low, lift, bias, gates
-    ):
+    for y, _ in both(scaled_product, offsets, scale_rows(x, mode), stack(weight, mode), None, low, lift, bias, gates):
         assert_product(y, expected, mode)
 
 
@@ -172,8 +171,8 @@ def test_hoppers_kernels_in_the_interpreter(monkeypatch):
     x, dy = (scale_rows(awkward(*shape, torch.float32), "fp8") for shape in [(50, 144), (133, 272)])
     weight = stack(torch.randn(3, 272, 144), "fp8")
     for arguments in [
-        (x, weight, False, tokens),
-        (dy, weight, True, None, torch.randn(133, 5), torch.randn(3, 5, 144)),
+        (x, weight, tokens),
+        (dy, weight.transposed(), None, torch.randn(133, 5), torch.randn(3, 5, 144)),
     ]:
         (ours, _), (expected, _) = both(scaled_product, offsets, *arguments)
         assert_product(ours, expected.double(), "fp8")

@@ -49,6 +49,8 @@ CASES = {
     "gpt-oss": (WORKLOADS["gpt-oss"].config, {"lora_rank": 8, "weight_format": "mxfp8", "micro_batch_size": 4}),
     "v4": (V4, {"global_batch_size": 1, "recompute": False, "optimizer_state": "bf16"}),
     "fp8": (SLICE, {"matmul": "fp8", "micro_batch_size": 4, **BF16}),
+    "fp8, shared transposes": (SLICE, {"matmul": "fp8", "micro_batch_size": 2, "global_batch_size": 6, **BF16}),
+    "fp8, early": (SLICE, {"matmul": "fp8", "optimizer_state": "8bit", "gpu_memory": "12GiB", **EARLY}),
     "fp8, lora": (WORKLOADS["gpt-oss"].config, {"matmul": "fp8", "lora_rank": 8, "micro_batch_size": 4}),
     "some recompute": (
         SLICE | {"num_hidden_layers": 8},

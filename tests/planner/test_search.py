@@ -58,7 +58,7 @@ def test_state_leaves_the_gpu_before_weights_do():
 
 
 def test_on_a_slow_link_it_recomputes_to_keep_more_resident():
-    fast, slow = (choose(45, 500, link, micro_batch_size=4) for link in (64, 1 / 4))
+    fast, slow = (choose(48, 500, link, micro_batch_size=4) for link in (64, 1 / 4))
     assert (fast.recompute, slow.recompute) == (False, True)
     assert slow.memory.host < fast.memory.host
 
@@ -156,3 +156,17 @@ def test_recompute_keeps_attentions_results_first_and_then_the_last_layers():
         assert not choice.spared.blocks or len(choice.spared.results) == 6
         assert sorted(choice.spared.blocks) == list(range(7 - len(choice.spared.blocks), 7))
     assert choose(18, recompute=True, **options).recomputes_all
+
+
+def test_transposes_are_shared_only_with_room_that_nothing_else_needs():
+    options = {"matmul": "fp8", "optimizer_state": "bf16", "micro_batch_size": 1, "offload": False}
+    choices = [choice for gpu in range(34, 44) if (choice := choose(gpu, **options))]
+    assert {choice.shares_transposes for choice in choices} == {False, True}
+    assert not any(choice.shares_transposes and choice.recompute for choice in choices)
+    assert not choose(80, **options | {"micro_batch_size": 4}).shares_transposes
+    assert choose(16, matmul="fp8", micro_batch_size=1, **EARLY).shares_transposes
+
+
+def test_the_first_layers_state_is_the_first_to_stay():
+    state = choose(16, optimizer_state="bf16", micro_batch_size=1, **EARLY).placement.state
+    assert [layer for layer in range(6) if f"layers.{layer}.fc1" not in state] == [0]

@@ -12,14 +12,7 @@ from headrace.train.setup import step_settings
 from headrace.train.step.inputs import describe_packing
 from headrace.train.step.trainer import Trainer
 from tests.runtime.test_offload import steps
-from tests.tiny import Run, assert_close, documents, figures
-
-
-def counting(monkeypatch, module, name):
-    """The first argument of each call."""
-    calls, real = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *arguments: (calls.append(arguments[0]), real(*arguments))[1])
-    return calls
+from tests.tiny import Run, assert_close, counting, documents, figures
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "lora_dropout": 0.2}], ids=["whole", "lora"])

@@ -44,6 +44,9 @@ class Scaled(NamedTuple):
     def pick(self, index: int | slice | Tensor | None) -> "Scaled":
         return Scaled(self.codes.view(torch.uint8)[index].view(E4M3), self.scales[index], self.dtype)
 
+    def transposed(self) -> "Scaled":
+        return Scaled(*transpose_matrices(self.codes, self.scales), self.dtype)
+
     def expanded(self) -> Tensor:
         """In fp32, where it is exact. Shifted into fp16, a code stands for 2 ** -8 of its value.
 
@@ -98,16 +101,20 @@ class Operand(NamedTuple):
         return (self.plain, None, None) if self.scaled is None else (self.plain, self.scaled.codes, self.scaled.scales)
 
 
-def transposed(x: Scaled) -> Tensor:
-    """A matrix's transpose, in fp32, as a product that sums over its rows sees it.
+def transpose_matrix(x: Scaled) -> Scaled:
+    """As a product that sums over its rows sees it. Without blocks, it has one scale.
 
     A scale must be the same along the sum, or along a block of it. So rows take the largest of their scales, in fp16,
     and blocks are drawn anew. Between powers of two, that changes only what falls below E4M3's normal range.
     """
-    if not len(x.codes):
-        return x.expanded().T
     if x.in_blocks:
-        return scale_rows(x.expanded().T, "mxfp8").expanded()
-    largest = x.scales.max()
-    codes = (x.codes.half() * (x.scales / largest).half()).to(E4M3)
-    return Scaled(codes, largest, x.dtype).expanded().T
+        return scale_rows(x.expanded().T, "mxfp8")
+    largest = x.scales.amax(0, keepdim=True)
+    return Scaled((x.codes.half() * (x.scales / largest).half()).T.contiguous().to(E4M3), largest, x.dtype)
+
+
+@kernel
+def transpose_matrices(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """`transpose_matrix` for a stack [E, rows, width]."""
+    found = [transpose_matrix(Scaled(*matrix, torch.float32)) for matrix in zip(codes, scales, strict=True)]
+    return torch.stack([x.codes for x in found]), torch.stack([x.scales for x in found])

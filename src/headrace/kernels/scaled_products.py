@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.dispatch import kernel
-from headrace.kernels.scaled import Scaled, transposed
+from headrace.kernels.scaled import Scaled, transpose_matrix
 
 BAND = 128  # A GPU pads each expert's transposed slots to a multiple of it.
 
@@ -23,24 +23,25 @@ def _take(x: Scaled, tokens: Tensor | None, start: int, end: int) -> Scaled:
     return x.pick(slice(start, end) if tokens is None else tokens[start:end])
 
 
+def _columns(x: Scaled) -> Tensor:
+    return transpose_matrix(x).expanded() if len(x.codes) else x.expanded().T
+
+
 @kernel
 def scaled_product(
     offsets: Tensor,
     x: Scaled,
     weight: Scaled,
-    over_rows: bool,
     tokens: Tensor | None = None,
     low: Tensor | None = None,
     lift: Tensor | None = None,
     bias: Tensor | None = None,
     gates: Tensor | None = None,
 ) -> Tensor:
-    """`grouped_product` by the transposes of the matrices in `weight` or, `over_rows`, by the matrices themselves."""
-    width = weight.codes.shape[2 if over_rows else 1]
-    out = offsets.new_zeros(len(x.codes if tokens is None else tokens), width, dtype=x.dtype)
+    """`grouped_product` by the transposes of the matrices in `weight`."""
+    out = offsets.new_zeros(len(x.codes if tokens is None else tokens), weight.codes.shape[1], dtype=x.dtype)
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
-        matrix = transposed(weight.pick(expert)) if over_rows else weight.pick(expert).expanded()
-        total = _take(x, tokens, start, end).expanded() @ matrix.T
+        total = _take(x, tokens, start, end).expanded() @ weight.pick(expert).expanded().T
         if low is not None and lift is not None:
             total += low[start:end].float() @ lift[expert].float()
         if bias is not None:
@@ -61,7 +62,7 @@ def scaled_gradient(
 ) -> None:
     """As `grouped_gradient`."""
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
-        total = transposed(_take(dy, dy_tokens, start, end)) @ transposed(_take(x, x_tokens, start, end)).T
+        total = _columns(_take(dy, dy_tokens, start, end)) @ _columns(_take(x, x_tokens, start, end)).T
         out[expert] = out[expert] + total if accumulate else total
 
 

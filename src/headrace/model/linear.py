@@ -74,8 +74,8 @@ def _bands(weight: Weight, x: Tensor, values: Tensor, y: Tensor) -> Iterable[tup
 def _scaled_dense(
     weight: Weight, weights: Weights, x: Scaled, over_rows: bool, low: Tensor | None, lift: Tensor | None
 ) -> Tensor:
-    stack, thin = scaled_weight(weight, weights, x), (low, None if lift is None else lift[None])
-    return scaled_product(one_expert(x), x, stack, over_rows, None, *thin)
+    stack, thin = scaled_weight(weight, weights, x, over_rows), (low, None if lift is None else lift[None])
+    return scaled_product(one_expert(x), x, stack, None, *thin)
 
 
 def dense(
@@ -161,7 +161,7 @@ def _by_experts(weight: Weight, weights: Weights, x: Slots, backward: bool, *mor
     """`more` are the adapter's operands, and then the bias's."""
     over_rows, values = weight.transposed != backward, weights[weight.role]
     if eight := x.values.scaled:
-        return scaled_product(x.offsets, eight, scaled_weight(weight, weights, eight), over_rows, x.tokens, *more)
+        return scaled_product(x.offsets, eight, scaled_weight(weight, weights, eight, over_rows), x.tokens, *more)
     return grouped_product(plain(x.values), values if over_rows else values.mT, x.offsets, x.tokens, *more)
 
 

@@ -1,5 +1,6 @@
 """The forms in which a weight's products take it and its activations: as they are, or in 8 bits."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from headrace.formats import MULTIPLIED, Narrow
 from headrace.kernels.narrow import quantize
 from headrace.kernels.scaled import Operand, Scaled, scale_rows
-from headrace.model.stage import SCALES, Weights
+from headrace.model.stage import SCALES, TRANSPOSED, Weights
 from headrace.model.weight import Weight
 
 
@@ -38,16 +39,35 @@ def scaled(weight: Weight, x: Tensor | Operand | None) -> Scaled:
     return x.scaled if isinstance(x, Operand) and x.scaled else scale_rows(plain(x), weight.matmul)
 
 
-def scaled_weight(weight: Weight, weights: Weights, like: Scaled) -> Scaled:
+def _held(role: str, weights: Weights, dtype: torch.dtype) -> Scaled:
     """A stack [E, rows, width], of which a dense matrix is one."""
-    values = weights[weight.role]
-    if weight.role + SCALES in weights:
-        found = Scaled(values, weights[weight.role + SCALES], like.dtype)
-    else:
-        found = Scaled.empty(values, values.shape, like.mode)
-        planes = [x.view(torch.uint8).flatten() for x in (found.codes, found.scales)]
-        quantize(values.flatten(), Narrow(MULTIPLIED[like.mode], values.shape[-1]), planes)
+    found = Scaled(weights[role], weights[role + SCALES], dtype)
+    return found if found.codes.ndim == 3 else found.pick(None)
+
+
+def _quantized(values: Tensor, like: Scaled) -> Scaled:
+    found = Scaled.empty(values, values.shape, like.mode)
+    planes = [x.view(torch.uint8).flatten() for x in (found.codes, found.scales)]
+    quantize(values.flatten(), Narrow(MULTIPLIED[like.mode], values.shape[-1]), planes)
     return found if values.ndim == 3 else found.pick(None)
+
+
+def scaled_weight(weight: Weight, weights: Weights, like: Scaled, over_rows: bool) -> Scaled:
+    """The stack that a product takes. One that sums `over_rows` takes the transposes."""
+    role = weight.role
+    if over_rows and role + TRANSPOSED in weights:
+        return _held(role + TRANSPOSED, weights, like.dtype)
+    found = _held(role, weights, like.dtype) if role + SCALES in weights else _quantized(weights[role], like)
+    return found.transposed() if over_rows else found
+
+
+def transposes(declared: Iterable[Weight], weights: Weights) -> Weights:
+    """The further entries with which a backward makes none itself."""
+    found: dict[str, Tensor] = {}
+    for role in (weight.role for weight in declared if weight.shares_transpose):
+        codes, scales, _ = _held(role, weights, torch.float32).transposed()
+        found |= {role + TRANSPOSED: codes, role + TRANSPOSED + SCALES: scales}
+    return found
 
 
 class Slots(NamedTuple):

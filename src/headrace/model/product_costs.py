@@ -21,7 +21,8 @@ def _quantizing(weight: Weight, sizes: Sizes) -> Products:
     matrices, rows = experts * outputs * inputs, sizes.slots if routed else sizes.tokens
     per_use = 0 if weight.narrow and weight.narrow.direct else matrices
     quantized = 0 if routed else sizes.tokens  # The experts' stages count their own.
-    turning, bands = Work(traffic=2 * matrices, kernels=3, transient=matrices), Work()
+    shared = round(matrices * weight.narrow.element_bytes) if weight.narrow and weight.shares_transpose else 0
+    turning, bands = Work(traffic=2 * matrices, kernels=3, transient=matrices, transposed=shared), Work()
     if not weight.frozen:
         held = (rows + experts * BAND) * (inputs + outputs) + quantized * inputs
         bands = Work(traffic=2 * rows * (inputs + outputs) + quantized * inputs * 3, kernels=7, transient=held)

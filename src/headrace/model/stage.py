@@ -97,6 +97,7 @@ A stage passes on the entries that it has no use for.
 
 Weights = Mapping[str, Tensor]  # by role
 SCALES = " scales"  # It follows the role of a weight that is handed over as 8-bit codes.
+TRANSPOSED = " transposed"  # It follows the role of such a weight's transpose, where micro-batches share that.
 Gradients = Mapping[str, Gradient]  # by role, without the frozen weights
 
 

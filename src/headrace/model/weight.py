@@ -86,6 +86,11 @@ class Weight:
         return self.adapter is not None or not self.frozen
 
     @property
+    def shares_transpose(self) -> bool:
+        """Whether backward transposes 8-bit codes that last for the step, so that micro-batches may share that."""
+        return self.narrow is not None and self.narrow.direct and not self.transposed
+
+    @property
     def is_projection(self) -> bool:
         """One of a layer's large matrices, which a narrower format is for."""
         return self.kind in ("matrix", "experts") and self.chain is not None

@@ -11,7 +11,7 @@ from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Plan
-from headrace.schedule.uses import NOTHING_SPARED, Spared, Use, evaluation_uses, training_uses
+from headrace.schedule.uses import NOTHING_SPARED, Spared, Use, evaluation_uses, sharing_transposes, training_uses
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +29,14 @@ class Choice:
     by_block: bool
     placement: Placement
     spared: Spared = NOTHING_SPARED
+    shares_transposes: bool = False  # Backward transposes an 8-bit weight once for all micro-batches.
 
     def training_plan(self, variant: Variant | None = None) -> Plan:
         return build_plan(self.outline, self._training_uses(), self.mesh, variant, self.placement)
 
     def _training_uses(self) -> list[Use]:
-        return training_uses(self.outline, self.trained_together, self.recompute, self.by_block, self.spared)
+        uses = training_uses(self.outline, self.trained_together, self.recompute, self.by_block, self.spared)
+        return sharing_transposes(uses) if self.shares_transposes else uses
 
     @property
     def recomputes_all(self) -> bool:

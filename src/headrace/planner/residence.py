@@ -19,8 +19,11 @@ class _Item(NamedTuple):
 
 
 def _spread(block: int) -> float:
-    """An order of blocks of which every beginning is spread evenly, so that the link always has time for the rest."""
-    return block * _GOLDEN % 1
+    """An order of blocks of which every beginning is spread evenly, so that the link always has time for the rest.
+
+    The first layer leads. A step starts and ends with it, so no compute would hide its copies.
+    """
+    return max(block - 1, 0) * _GOLDEN % 1
 
 
 def _items(choice: Choice) -> Iterator[_Item]:

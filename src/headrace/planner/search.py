@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -118,6 +119,17 @@ def _may_spare(choice: Choice, job: Job) -> bool:
     return choice.recompute and job.options.recompute is None and not (job.must_offload or choice.placement.offloads)
 
 
+def _sharing_transposes(choice: Choice, job: Job) -> Choice:
+    """With the room that is left. Block by block they are so few that what is offloaded makes way for them."""
+    has_any = any(stage.backward.transposed for stage in choice.costs.stages[:-1])
+    if not (has_any and choice.trains and choice.trained_together > 1 and choice.outline.slices == 1):
+        return choice
+    sharing = replace(choice, shares_transposes=True)
+    if choice.by_block and choice.placement.offloads:
+        sharing = fill_gpu(leanest(sharing), job.room, sparing=job.must_offload)
+    return sharing if sharing.fits(job.room) else choice
+
+
 def search(job: Job) -> Choice | None:
     best, shortest = None, math.inf
     bounds = [(_kernel_seconds(spare_most(x) if _may_spare(x, job) else x, job.machine), x) for x in candidates(job)]
@@ -132,4 +144,4 @@ def search(job: Job) -> Choice | None:
         step = (simulated_seconds if choice.placement.offloads else _kernel_seconds)(choice, job.machine)
         if step < shortest:
             best, shortest = choice, step
-    return best
+    return best and _sharing_transposes(best, job)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from headrace.kernels.narrow import as_scaled
 from headrace.model.build import Model
-from headrace.model.stage import SCALES, Batch, Flow, Gradient, Gradients, Tape, without
+from headrace.model.operands import transposes
+from headrace.model.stage import SCALES, Batch, Flow, Gradient, Gradients, Tape, Weights, without
 from headrace.model.weight import Weight
 from headrace.runtime.buffers import Buffers
 from headrace.runtime.exchange import (
@@ -57,6 +58,7 @@ class Executor:
         self.totals = Totals.zeros(model.spec, world.size, storage.device)
         self._overflows = torch.zeros((), device=storage.device)  # ranks, as of the last "agree"
         self._passes: dict[int, _Pass] = defaultdict(_Pass)
+        self._transposes: dict[int, Weights] = {}  # by stage
         self._revisited = {op.use.stage for op in plan.ops if op.use and op.use.phase in ("recompute", "backward")}
         self._exchange_group = self.groups.get(Communicator("ep", COMPUTE))
         self.set_budget(
@@ -95,6 +97,7 @@ class Executor:
         if op.kind == "begin":
             self.totals.flat.zero_()
             self._passes.clear()  # An error may have cut the last run short.
+            self._transposes.clear()
         elif op.kind == "use":
             self._use(op)
         elif op.kind == "end":
@@ -116,6 +119,10 @@ class Executor:
         state, batch = self._passes[use.micro_batch], self.batches[use.micro_batch]
         declared = head.weights if use.stage == len(self.stages) else self.stages[use.stage].weights
         weights = {role: x for weight in declared.items() for role, x in self._values(op, *weight).items()}
+        if use.transposes == "makes":
+            self._transposes[use.stage] = transposes(declared.values(), weights)
+        if use.transposes:
+            weights |= self._transposes.pop(use.stage) if use.transposes == "frees" else self._transposes[use.stage]
         flow, state.flow = state.flow, {}
         match use.phase:
             case "forward" | "recompute":

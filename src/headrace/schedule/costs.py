@@ -1,7 +1,7 @@
 """What a plan's operations ask of the GPU. The simulator and the memory count are given these figures."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from headrace.schedule.hardware import Hardware
 from headrace.schedule.outline import WeightOutline
@@ -26,6 +26,8 @@ def seconds(work: Work, hardware: Hardware) -> float:
 
 
 def work_of(use: Use, cost: StageCost) -> Work:
+    if use.transposes in ("reads", "frees"):
+        return replace(cost.backward, traffic=cost.backward.traffic - 2 * cost.backward.transposed)
     if use.differentiates:
         return cost.backward
     if use.phase != "recompute":

@@ -53,7 +53,7 @@ def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[
         stage, own = costs.stages[use.stage], kept.setdefault(use.micro_batch, {})
         if use.differentiates:
             allocated += sum(absent.pop(weight.name, 0) for weight in plan.outline.stages[use.stage].weights)
-        held -= own.pop(use.stage, 0)
+        held += stage.backward.transposed * (use.transposes == "makes") - own.pop(use.stage, 0)
         # Each other micro-batch waits between two blocks, and a rerun block has the gradient of its output beside it.
         waiting = (len(kept) - 1 + (use.phase == "recompute")) * costs.block_input + len(kept) * costs.carried
         during = held + stage.saved + work_of(use, stage).transient + waiting
@@ -63,7 +63,7 @@ def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[
         elif use.phase == "forward" and use.stage in revisited:
             own[use.stage] = stage.choice + costs.block_input * (use.keeps == "inputs" and use.stage not in parked)
             own[use.stage] += stage.result * use.keeps_result
-        held += own.get(use.stage, 0)
+        held += own.get(use.stage, 0) - stage.backward.transposed * (use.transposes == "frees")
         if not use.passes_on and use.phase != "recompute":
             held -= sum(kept.pop(use.micro_batch).values())
     return activations, both

@@ -14,6 +14,8 @@ class Use:
     keeps: Literal["nothing", "inputs", "activations"] = "nothing"  # until the stage's next use on this micro-batch
     passes_on: bool = True  # Whether a later use reads its result.
     keeps_result: bool = False  # Whether attention's result stays from this forward, or has stayed for this recompute.
+    # Of its weights, where a backward shares them with those of the other micro-batches.
+    transposes: Literal["makes", "reads", "frees"] | None = None
 
     @property
     def differentiates(self) -> bool:
@@ -75,6 +77,12 @@ def training_uses(
         legs.append([Use(stage, 0, "backward") for stage in reversed(embedding)])
     legs[-1][-1] = replace(legs[-1][-1], passes_on=False)
     return _repeat(legs, micro_batches, by_block)
+
+
+def sharing_transposes(uses: list[Use]) -> list[Use]:
+    """They have several micro-batches."""
+    ends: dict[int, Literal["makes", "frees"]] = {0: "makes", uses[-1].micro_batch: "frees"}
+    return [replace(x, transposes=ends.get(x.micro_batch, "reads")) if x.phase == "backward" else x for x in uses]
 
 
 def evaluation_uses(outline: Outline, micro_batches: int = 1) -> list[Use]:

@@ -51,13 +51,10 @@ def advance(
 
 
 @jit
-def _sum_squares(X: tl.tensor, OUT: tl.tensor, size: tl.tensor, BLOCKS: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    total = tl.zeros([BLOCK], tl.float32)
-    for block in range(BLOCKS):
-        at = (tl.program_id(0).to(tl.int64) * BLOCKS + block) * BLOCK + tl.arange(0, BLOCK)
-        x = tl.load(X + at, at < size, 0.0).to(tl.float32)
-        total += x * x
-    tl.store(OUT + tl.program_id(0), tl.sum(total))
+def _sum_squares(X: tl.tensor, OUT: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(X + at, at < size, 0.0).to(tl.float32)
+    tl.store(OUT + tl.program_id(0), tl.sum(x * x))
 
 
 @jit(do_not_specialize=["first"])
@@ -102,7 +99,7 @@ def _adamw(
 
 
 def sum_squares(x: Tensor, out: Tensor) -> None:
-    _sum_squares[(len(out),)](x, out, len(x), SUMMED_TOGETHER // _BLOCK, _BLOCK)
+    _sum_squares[(len(out),)](x, out, len(x), SUMMED_TOGETHER, num_warps=16)
 
 
 def adamw(

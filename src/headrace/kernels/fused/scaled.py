@@ -192,13 +192,12 @@ def _transposed(
     return out
 
 
-def transpose_matrices(x: Scaled) -> Scaled:
-    """[E, rows, width] to [E, width, rows]. Without blocks, the scales are [E, 1, 1]."""
-    experts, rows, width = x.codes.shape
-    offsets = torch.arange(0, experts * rows + 1, rows, dtype=torch.int32, device=x.codes.device)
-    return _transposed(x, offsets, None, None, (experts, width, rows))
+def transpose_matrices(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    experts, rows, width = codes.shape
+    offsets = torch.arange(0, experts * rows + 1, rows, dtype=torch.int32, device=codes.device)
+    return _transposed(Scaled(codes, scales, torch.float32), offsets, None, None, (experts, width, rows))[:2]
 
 
 def transpose_bands(x: Scaled, offsets: Tensor, tokens: Tensor | None, bands: Bands) -> Scaled:
-    """Each band's rows of x, as [bands, width, ROWS] and filled up with zeros. Likewise, scales are [E, 1, 1]."""
+    """Each band's rows of x, as [bands, width, ROWS] and filled up with zeros. Without blocks, scales are [E, 1, 1]."""
     return _transposed(x, offsets, tokens, bands, (bands.room, x.codes.shape[1], ROWS.value))

@@ -111,14 +111,13 @@ def scaled_product(
     offsets: Tensor,
     x: Scaled,
     weight: Scaled,
-    over_rows: bool,
     tokens: Tensor | None = None,
     low: Tensor | None = None,
     lift: Tensor | None = None,
     bias: Tensor | None = None,
     gates: Tensor | None = None,
 ) -> Tensor:
-    codes, scales, _ = transpose_matrices(weight) if over_rows else weight
+    codes, scales, _ = weight
     out = offsets.new_empty(len(x.codes if tokens is None else tokens), codes.shape[1], dtype=x.dtype)
     grouped.multiply(x.codes, codes.mT, offsets, out, tokens, low, lift, bias, gates, (x.scales, scales))
     return out
@@ -156,6 +155,6 @@ def scaled_dense_gradient(out: Tensor, dy: Scaled, x: Scaled, accumulate: bool) 
     if x.in_blocks or any(size % 16 for size in (len(x.codes), *out.shape)):
         scaled_gradient(one_expert(x), dy, x, out[None], accumulate)
         return
-    a, b = (transpose_matrices(each.pick(None)).pick(0) for each in (dy, x))
-    product = torch._scaled_mm(a.codes, b.codes.T, a.scales, b.scales, out_dtype=out.dtype)
+    (a, a_scale), (b, b_scale) = (transpose_matrices(each.codes[None], each.scales[None]) for each in (dy, x))
+    product = torch._scaled_mm(a[0], b[0].T, a_scale[0], b_scale[0], out_dtype=out.dtype)
     (out.add_ if accumulate else out.copy_)(product)
