@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from benchmarks.__main__ import workload_parser
 from benchmarks.rows import read_rows
 from benchmarks.workloads import WORKLOADS
 from headrace.data import Order
+from headrace.kernels.scaled import E4M3
 from headrace.train.setup import Setup, step_settings
 from headrace.train.step.inputs import describe_packing
 from headrace.train.step.trainer import Trainer
@@ -50,9 +52,13 @@ def _sustained(run: Callable[[], object], repeats: int) -> float:
 def limits(size: int = 8192) -> None:
     a, b, out = torch.randn(3, size, size, device="cuda", dtype=torch.bfloat16)
     flops = 2 * size**3 * _sustained(lambda: torch.mm(a, b.T, out=out), 1000)
+    a, b, one = a.to(E4M3), b.to(E4M3), a.new_ones((), dtype=torch.float32)
+    eight = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+    fp8_flops = 2 * size**3 * _sustained(eight, 1500)
     source, target = torch.randn(2, 1 << 28, device="cuda")
     traffic = 2 * source.nbytes * _sustained(lambda: target.copy_(source), 200)
-    print(f"Sustained: a dense GEMM of size {size} {flops / 1e12:.0f} TFLOP/s, a copy {traffic / 1e9:.0f} GB/s")
+    print(f"Sustained: a dense GEMM of size {size} {flops / 1e12:.0f} TFLOP/s, and {fp8_flops / 1e12:.0f} in FP8")
+    print(f"A copy {traffic / 1e9:.0f} GB/s")
 
 
 if __name__ == "__main__":
