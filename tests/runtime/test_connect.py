@@ -33,9 +33,10 @@ def select(monkeypatch):
     return select
 
 
-def test_captured_buffers_are_not_registered_unless_the_user_asks(select):
-    assert select()["NCCL_GRAPH_REGISTER"] == "0"
-    assert select(NCCL_GRAPH_REGISTER="1")["NCCL_GRAPH_REGISTER"] == "1"
+@pytest.mark.parametrize("variable", ["NCCL_GRAPH_REGISTER", "NCCL_LOCAL_REGISTER"])
+def test_captured_buffers_are_not_registered_unless_the_user_asks(select, variable):
+    assert select()[variable] == "0"
+    assert select(**{variable: "1"})[variable] == "1"
 
 
 def test_no_two_ranks_fill_one_kernel_cache_unless_the_user_names_it(select):
@@ -49,6 +50,7 @@ def test_no_two_ranks_fill_one_kernel_cache_unless_the_user_names_it(select):
     ("offered", "bound_to", "backend"),
     [
         ([], None, "nccl"),
+        (["nccl", "nccl2"], None, "nccl"),
         (["nccl", "nccl2", "nccl-legacy"], None, "nccl-legacy"),
         (["nccl", "nccl-legacy"], "cuda:nccl", "nccl"),
         (["nccl", "nccl-legacy"], "cuda:nccl-legacy", "nccl-legacy"),

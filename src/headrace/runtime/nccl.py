@@ -11,7 +11,8 @@ from headrace.errors import UserError
 from headrace.schedule.plan import Collective
 
 _ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
-_TESTED = "nccl-legacy"  # From torch 2.15 on, "nccl" names another implementation.
+# From torch 2.15 on, "nccl" names a new implementation. 2.15 keeps the old one under this name, and 2.16 drops it.
+_TESTED = "nccl-legacy"
 # Bytes. NCCL connects an algorithm when a message first needs it, and chooses the algorithm by the message's size.
 _MESSAGES = (1 << 10, 1 << 20, 64 << 20)
 
@@ -35,6 +36,8 @@ def configure(adopted: bool) -> None:
     os.environ[_ORDER] = "1"
     # Collectives on buffers that were registered at capture can hang without a word (NVIDIA/nccl#2389).
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+    # torch's newer backend registers a CUDA graph's memory pool itself, which only this setting stops.
+    os.environ.setdefault("NCCL_LOCAL_REGISTER", "0")
     if not adopted:  # Some releases of torch make a group that is given its device non-blocking, which has hung too.
         os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
 
