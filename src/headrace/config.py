@@ -101,6 +101,7 @@ class Options:
         "Data", KEPT, None, "settings for the chat template, as a JSON object; a record's own win"
     )
     ignore_fields: tuple[str, ...] = _option("Data", KEPT, (), "fields to read the records without")
+    skip_invalid: bool = _option("Data", KEPT, False, "leave out the records that are refused, and list them")
     data_cache: str | None = _option("Data", FREE, None, "the folder for tokenised data (default: ~/.cache/headrace)")
     template_date: datetime.date | None = _option(
         "Data", KEPT, None, "the date that chat templates print (default: today)"

@@ -208,7 +208,8 @@ def _open_log(run: Prepared, history: bytes, done: int, exports: Sequence[Path],
     )
     sides = {"data": run.rows, "eval_data": run.eval_rows}
     facts = {
-        name: rows and {"summary": rows.summary, "notes": rows.notes, **rows.losses} for name, rows in sides.items()
+        name: rows and {"summary": rows.summary, "notes": rows.notes, "skipped": rows.skipped, **rows.losses}
+        for name, rows in sides.items()
     }
     log.add_json("rows.json", facts)
     for note in log.notes:

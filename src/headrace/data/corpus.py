@@ -10,7 +10,7 @@ import numpy as np
 from headrace.data.cache.archive import Archive, ArchiveWriter
 from headrace.data.cache.folder import OnProgress
 from headrace.data.encoding import Encoded
-from headrace.data.notes import Notes
+from headrace.data.notes import Skipped
 from headrace.data.packing.rows import IGNORE, Documents
 from headrace.data.preferences import REJECTED
 from headrace.data.read.files import Place
@@ -44,7 +44,7 @@ class StoredBatch:
     @classmethod
     def of(cls, batch: Sequence[Encoded], unfinished: Sequence[int] = ()) -> "StoredBatch":
         kinds: dict[Kind, int] = {}
-        arrays, entries, size = [], [], 0
+        arrays, entries, size = [np.empty(0, np.int32)], [], 0
         for encoded in batch:
             ids, labels = encoded.example.input_ids, encoded.example.labels
             start, first_target = size, int(len(ids) > 1)
@@ -61,13 +61,15 @@ class StoredBatch:
         return cls(np.concatenate(arrays, dtype=np.int32), np.array(entries, _ENTRY), list(kinds), unfinished)
 
 
-def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], notes: Notes, progress: OnProgress) -> None:
-    """`notes` is complete once `chunks` ends."""
+def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], progress: OnProgress) -> list[Kind]:
+    """Writes the arrays, and returns the kinds, which belong among the archive's facts."""
     kinds: dict[Kind, int] = {}
     parts, size, done = [np.empty(0, _ENTRY)], 0, 0
     carried = 0  # Tokens of a long text so far. They lie right before its next part.
     writer.append("values", np.empty(0, np.int32))
     for chunk in chunks:
+        if not chunk.kinds:
+            continue
         writer.append("values", chunk.values)
         entries = chunk.entries.copy()
         entries["ids"] += size
@@ -80,7 +82,7 @@ def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], notes: No
         progress(done)
     for entries in parts:
         writer.append("entries", entries)
-    writer.finish({"kinds": list(kinds), "notes": notes.sentences(), "unread": sorted(notes.unread)})
+    return list(kinds)
 
 
 def _join(entries: np.ndarray, unfinished: Sequence[int], carried: int) -> tuple[np.ndarray, int]:
@@ -102,6 +104,7 @@ class Corpus:
         self.kinds = [Kind(*kind) for kind in archive.facts["kinds"]]
         self.notes: list[str] = archive.facts["notes"]
         self.unread: list[str] = archive.facts["unread"]
+        self.skipped: list[Skipped] = archive.facts["skipped"]
 
     def documents(self, spans: np.ndarray) -> Documents:
         read = functools.partial(self._archive.read, "values", np.dtype(np.int32))
@@ -117,6 +120,12 @@ class Corpus:
     def records(self) -> np.ndarray:
         """For each example, its record. The examples of one chat share its text, so they stay together."""
         return np.cumsum(self.entries["part"] == 0)
+
+    @property
+    def answered(self) -> np.ndarray:
+        """A mask of the examples that lose something unless one row holds them: chats, pairs, and ids with a prompt."""
+        splittable = np.array([kind.splittable for kind in self.kinds], dtype=bool)[self.entries["kind"]]
+        return np.asarray(self.entries["first_target"] > np.where(splittable, 1, 0))
 
     @property
     def rejected(self) -> np.ndarray:

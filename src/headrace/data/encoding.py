@@ -96,12 +96,12 @@ class Encoder:
 
     def _checked_renderer(self, place: Place) -> Renderer:
         if self._renderer is None:
-            raise place.error(
+            raise place.fault(
                 "a chat needs a chat template, and the tokenizer has none. Give --chat-template a .jinja file, "
                 "or a model that has one, such as this model's instruct version."
             )
         if not self._tokenizer.is_fast:
-            raise place.error(
+            raise place.fault(
                 "the answers cannot be located, because this tokenizer does not tell where its tokens lie in the "
                 "text. Give --tokenizer one with a tokenizer.json, or give the data as `input_ids` and `labels`."
             )
@@ -186,7 +186,7 @@ class Encoder:
         """`ids` with exactly one EOS at their end, also where the text spelled it out."""
         eos = self._tokenizer.eos_token_id
         if eos is None:
-            raise place.error(
+            raise place.fault(
                 "the tokenizer has no EOS token to end this example with. "
                 "Set `eos_token` in its tokenizer_config.json, or give --tokenizer another."
             )
@@ -199,7 +199,7 @@ class Encoder:
         input_ids = np.array(ids, dtype=np.int32)
         largest = int(input_ids.max(initial=0))
         if largest >= self._vocab_size:
-            raise place.error(
+            raise place.fault(
                 f"the tokenizer gives id {largest} ({self._tokenizer.convert_ids_to_tokens(largest)!r}), but the "
                 f"model's ids run from 0 to {self._vocab_size - 1}. Give --tokenizer the one that belongs to this "
                 "model, or raise `vocab_size` in a bare config."

@@ -3,7 +3,7 @@
 import datetime
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +16,11 @@ from headrace.data.cache.archive import ArchiveWriter
 from headrace.data.cache.folder import Cache, OnProgress, cache_root
 from headrace.data.cache.keys import data_key, key, template_key, tokenizer_key
 from headrace.data.chat.finding import find_template
-from headrace.data.corpus import Corpus, write_corpus
+from headrace.data.corpus import Corpus, StoredBatch, write_corpus
 from headrace.data.encoding import Encoder
 from headrace.data.forms.kinds import sides_of
 from headrace.data.mixture import Mixture, describe_shares, mixture_of_data, mixture_of_eval_data
-from headrace.data.notes import Notes
+from headrace.data.notes import Notes, Skipped, describe_skipped
 from headrace.data.packing.best_fit import pack_documents
 from headrace.data.packing.fitting import Fit
 from headrace.data.packing.pairs import PairFit
@@ -95,6 +95,7 @@ class Data:
         folder = cache_root(options.data_cache) / data_key(self._sources, self._readings, vocab_size)
         self.cache = Cache(folder, progress)
         self._corpus: Corpus | None = None
+        self.context: int | None = None  # The model's. --skip-invalid leaves out the answers that go beyond it.
 
     def _check_no_file_twice(self) -> None:
         """Only a run that already has a checkpoint is let through, since that rests on its rows."""
@@ -116,7 +117,30 @@ class Data:
     @property
     def sampled(self) -> np.ndarray:
         """A mask of the examples that are used at all."""
-        return self._mixture.sample(self.corpus, self._options.seed)
+        return self._mixture.sample(self.corpus, ~self._beyond_context, self._options.seed)
+
+    @property
+    def _length_limit(self) -> int | None:
+        """A resume is given the --seq-len that its run chose, and that of pairs may pass the context by itself."""
+        if not self._options.skip_invalid or self.context is None:
+            return None
+        return self.context if self.corpus.prefers else max(self.context, self._options.seq_len or 0)
+
+    @property
+    def _beyond_context(self) -> np.ndarray:
+        """A mask of all examples of the records that --skip-invalid leaves out for their length."""
+        corpus = self.corpus
+        if self._length_limit is None:
+            return np.zeros(len(corpus.entries), dtype=bool)
+        too_long = corpus.answered & (corpus.entries["length"] > self._length_limit)
+        return np.isin(corpus.records, corpus.records[too_long])
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """Every record that --skip-invalid leaves out."""
+        firsts = np.flatnonzero(self._beyond_context & (self.corpus.entries["part"] == 0))
+        cause = f"the record has more tokens than the model's context of {self.context or 0:,}"
+        return self.corpus.skipped + [{"place": str(self.corpus.place(first)), "cause": cause} for first in firsts]
 
     def fit(self, seq_len: int, held: bool = False, weighted: bool = True) -> Fit:
         chosen, seed = self.sampled, self._options.seed
@@ -126,18 +150,19 @@ class Data:
         fit = (PairFit if self.corpus.prefers else Fit)(self.corpus, copies, seq_len)
         if not fit.documents:
             part = "what --eval-split holds out of " if held else ""
-            reasons = " ".join(self.notes(fit) + fit.warnings)
+            reasons = " ".join(self.notes + fit.notes + fit.warnings)
             raise UserError(f"There is no target in {part}{', '.join(self._files)}. {reasons}")
         return fit
 
-    def notes(self, fit: Fit) -> list[str]:
-        return self._passed_over.sentences() + self.corpus.notes + fit.notes
+    @property
+    def notes(self) -> list[str]:
+        return self._passed_over.sentences() + self.corpus.notes + describe_skipped(self.skipped)
 
     def rows(self, shaped: Options, held: bool = False, dense: bool = False) -> Rows:
         """`shaped` has the rows' length. `dense` rows are for evaluation: full, and with each example once."""
         seq_len, seed, most = shaped.row_length, self._options.seed, None if dense else shaped.examples_per_row
         mixing = self._mixture.samples, () if dense else self._mixture.weights
-        name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held, most, mixing)}.rows"
+        name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held, most, mixing, self._length_limit)}.rows"
 
         def write(writer: ArchiveWriter, _: OnProgress) -> str:
             fit = self.fit(seq_len, held, weighted=not dense)
@@ -156,7 +181,8 @@ class Data:
         documents, facts = self.corpus.documents(archive.array("spans", SPAN)), archive.facts
         measured = facts["digest"], facts["summary"], facts["most_targets"]
         rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
-        rows.notes = self._passed_over.sentences() + self.corpus.notes + facts["notes"]
+        rows.notes = self.notes + facts["notes"]
+        rows.skipped = self.skipped
         rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"] + self._leaks * held
         rows.stop_tokens, rows.losses = facts["stop_tokens"], facts["losses"]
         if self.corpus.prefers:
@@ -169,15 +195,8 @@ class Data:
 
     def _too_long(self, fit: Fit, seq_len: int) -> list[dict[str, Any]]:
         lengths = self.corpus.rooms
-        examples = np.flatnonzero(fit.chosen & self.answered & (lengths > seq_len))[:_MOST_LISTED].tolist()
+        examples = np.flatnonzero(fit.chosen & self.corpus.answered & (lengths > seq_len))[:_MOST_LISTED].tolist()
         return [{"place": str(self.corpus.place(example)), "tokens": int(lengths[example])} for example in examples]
-
-    @property
-    def answered(self) -> np.ndarray:
-        """A mask of the examples that lose something unless one row holds them: chats, pairs, and ids with a prompt."""
-        entries = self.corpus.entries
-        splittable = np.array([kind.splittable for kind in self.corpus.kinds], dtype=bool)[entries["kind"]]
-        return self.sampled & (entries["first_target"] > np.where(splittable, 1, 0))
 
     def eval_rows(self, other: "Data | None", shaped: Options) -> Rows | None:
         """Those of `other` if there is one, or else those that are held out, if any."""
@@ -211,9 +230,22 @@ class Data:
         earlier = next(self.cache.folder.glob("*-*.tokens"), None)
         return self._tokens_name(earlier.name.partition("-")[0]) if earlier else None
 
+    def _list_skipped(self, notes: Notes, with_examples: set[str]) -> list[Skipped]:
+        """The refused records in the order of the files. Several that leave nothing of their file are its fault."""
+        order = {source.name: index for index, source in enumerate(self._sources)}
+        refused = sorted(notes.refused, key=lambda item: (order.get(item[0].file, 0), item[0].line or 0))
+        counts = Counter(place.file for place, _ in refused)
+        for place, cause in refused:
+            if counts[place.file] > 1 and place.file not in with_examples:
+                raise place.fault(
+                    f"{cause}. --skip-invalid would leave nothing of this file. Run without it to see the remedy."
+                )
+        return [{"place": str(place), "cause": cause} for place, cause in refused]
+
     def _write_tokens(self, writer: ArchiveWriter, progress: OnProgress) -> str:
         seen: set[type] = set()
-        notes = Notes()
+        notes = Notes(self._options.skip_invalid)
+        tokenising = Notes()  # Apart, so that the account does not depend on how far workers lag behind reading.
 
         def records() -> Iterator[Record]:
             for source in self._sources:
@@ -221,8 +253,17 @@ class Data:
                     seen.update(map(type, sides_of(record)))
                     yield record
 
-        with closing(tokenise(records(), lambda: self._encoder)) as chunks:
-            write_corpus(writer, chunks, notes, progress)
+        def chunks() -> Generator[StoredBatch, None, None]:
+            with closing(tokenise(records(), lambda: self._encoder, notes.skip_invalid)) as batches:
+                for chunk, left_out in batches:
+                    tokenising.merge(left_out)
+                    yield chunk
+
+        with closing(chunks()) as stored:
+            kinds = write_corpus(writer, stored, progress)
+        notes.merge(tokenising)
+        skipped = self._list_skipped(notes, {dict(kind.origin)["file"] for kind in kinds})
+        writer.finish({"kinds": kinds, "notes": notes.sentences(), "unread": sorted(notes.unread), "skipped": skipped})
         for source, stamp in zip(self._sources, self._stamps, strict=True):
             if source.stamp() != stamp:
                 raise UserError(f"{source.name} changed while it was read. Start again once it is complete.")

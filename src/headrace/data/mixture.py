@@ -47,10 +47,10 @@ class Mixture:
         for own in map(slice, bounds[:-1], bounds[1:]):
             yield own, records[own], np.unique(records[own][useful[own]])
 
-    def sample(self, corpus: Corpus, seed: int) -> np.ndarray:
+    def sample(self, corpus: Corpus, among: np.ndarray, seed: int) -> np.ndarray:
         """A mask of the examples that are taken. A larger count takes those of a smaller one, and more."""
-        taken = np.ones(len(corpus.entries), dtype=bool)
-        entries = zip(self.samples, self._entries(corpus, taken), strict=False)
+        taken = among.copy()
+        entries = zip(self.samples, self._entries(corpus, among), strict=False)
         for number, (count, (own, records, candidates)) in enumerate(entries):
             if isinstance(count, str):
                 continue

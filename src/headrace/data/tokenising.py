@@ -18,7 +18,9 @@ from headrace.data.chat.spelling import strings
 from headrace.data.corpus import StoredBatch
 from headrace.data.encoding import BATCH_CHARACTERS, Encoded, Encoder
 from headrace.data.forms.kinds import Preference, sides_of
+from headrace.data.notes import Notes
 from headrace.data.preferences import encode_preferences
+from headrace.data.read.files import Refusal
 from headrace.data.read.records import Chat, Pair, Record, Text, TokenIds
 from headrace.errors import UserError
 
@@ -29,14 +31,16 @@ _MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot fe
 _inherited: Encoder  # Set only in a worker.
 
 
-def tokenise(records: Iterable[Record], encoder: Callable[[], Encoder]) -> Generator[StoredBatch, None, None]:
-    """`encoder` is called only if a record holds text."""
+def tokenise(
+    records: Iterable[Record], encoder: Callable[[], Encoder], skip_invalid: bool
+) -> Generator[tuple[StoredBatch, Notes], None, None]:
+    """Each batch of examples, with an account of what it leaves out. `encoder` is called only where one is needed."""
     batches, workers, alone = _batches(records), _count_workers(), 0
     for batch in batches:
-        yield _encode(batch, encoder)
+        yield _encode(batch, encoder, skip_invalid)
         alone += not isinstance(sides_of(batch[0])[0], TokenIds)
         if alone == _BATCHES_ALONE and workers > 1:
-            yield from _in_parallel(batches, encoder(), workers)
+            yield from _in_parallel(batches, encoder(), workers, skip_invalid)
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -64,14 +68,29 @@ def _size(record: Record) -> int:
     return len(record.example)
 
 
-def _encode(batch: list[Any], encoder: Callable[[], Encoder]) -> StoredBatch:
-    if isinstance(batch[0], Preference):
-        return StoredBatch.of(list(encode_preferences(batch, lambda sides: _examples(sides, encoder))))
+def _encode(batch: list[Record], encoder: Callable[[], Encoder], skip_invalid: bool) -> tuple[StoredBatch, Notes]:
+    notes = Notes(skip_invalid)
+    try:
+        examples = _examples(batch, encoder, notes)
+    except Refusal:  # One at a time, to tell which records are refused.
+        notes = Notes(skip_invalid)
+        kept, examples = [], []
+        for record in batch:
+            try:
+                examples += _examples([record], encoder, notes)
+                kept.append(record)
+            except Refusal as refusal:
+                if isinstance(record, Text) and not (record.opens and record.closes):
+                    raise  # The other pieces of this text may be stored already.
+                notes.refuse(record.place, refusal)
+        batch = kept
     unfinished = [index for index, record in enumerate(batch) if isinstance(record, Text) and not record.closes]
-    return StoredBatch.of(_examples(batch, encoder), unfinished)
+    return StoredBatch.of(examples, unfinished), notes
 
 
-def _examples(batch: list[Any], encoder: Callable[[], Encoder]) -> list[Encoded]:
+def _examples(batch: list[Any], encoder: Callable[[], Encoder], notes: Notes) -> list[Encoded]:
+    if isinstance(batch[0], Preference):
+        return list(encode_preferences(batch, lambda sides: _examples(sides, encoder, notes)))
     if isinstance(batch[0], Text):
         return encoder().texts(batch)
     if isinstance(batch[0], Pair):
@@ -103,12 +122,14 @@ def _fork(encoder: Encoder, workers: int) -> ProcessPoolExecutor:
     return pool
 
 
-def _in_parallel(batches: Iterator[list[Record]], encoder: Encoder, workers: int) -> Iterator[StoredBatch]:
+def _in_parallel(
+    batches: Iterator[list[Record]], encoder: Encoder, workers: int, skip_invalid: bool
+) -> Iterator[tuple[StoredBatch, Notes]]:
     pool = _fork(encoder, workers)
-    pending: deque[Future[StoredBatch]] = deque()
+    pending: deque[Future[tuple[StoredBatch, Notes]]] = deque()
     try:
         for batch in batches:
-            pending.append(pool.submit(_work, batch))
+            pending.append(pool.submit(_work, batch, skip_invalid))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:
@@ -137,5 +158,5 @@ def _follow(parent: int) -> None:
     os._exit(1)
 
 
-def _work(batch: list[Record]) -> StoredBatch:
-    return _encode(batch, lambda: _inherited)
+def _work(batch: list[Record], skip_invalid: bool) -> tuple[StoredBatch, Notes]:
+    return _encode(batch, lambda: _inherited, skip_invalid)

@@ -40,10 +40,10 @@ def run_data(options: Options, as_json: bool) -> None:
             packed["Eval data"] = held
 
     if as_json:
-        write_lines(
-            sys.stderr,
-            (f"warning: {printable(x)}" for x in data.cache.take_warnings() + data.notes(fit) + fit.warnings),
-        )
+        warnings = data.cache.take_warnings() + data.notes + fit.notes + fit.warnings
+        skipped = data.skipped + (other.skipped if other and options.skip_invalid else [])
+        write_lines(sys.stderr, (f"warning: {printable(warning)}" for warning in warnings))
+        write_lines(sys.stderr, (printable(f"skipped: {record['place']}: {record['cause']}") for record in skipped))
         records = ({"input_ids": x.input_ids.tolist(), "labels": x.labels.tolist()} for x in fit.documents)
         write_lines(sys.stdout, map(json.dumps, records))
         return

@@ -33,7 +33,7 @@ def data_key(sources: Sequence[DataSource], readings: Sequence[Options], vocab_s
         except OSError as error:
             raise unreadable(source.name, error) from error
     fields = [(x.text_field, x.prompt_field, x.response_field, x.ignore_fields, x.objective == "dpo") for x in readings]
-    return key(code, files, fields, json.dumps(readings[0].chat_template_kwargs), vocab_size)
+    return key(code, files, fields, json.dumps(readings[0].chat_template_kwargs), readings[0].skip_invalid, vocab_size)
 
 
 def tokenizer_key(tokenizer: "PreTrainedTokenizerBase") -> str:

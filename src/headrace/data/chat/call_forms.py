@@ -9,6 +9,7 @@ from dataclasses import replace
 from headrace.data.chat.rendering import MARKER, Template
 from headrace.data.forms.messages import Message
 from headrace.data.forms.recognise import Chat
+from headrace.data.read.files import Refusal
 from headrace.errors import UserError
 
 _SPELLINGS = ((False, ""), (True, ""), (False, None), (True, None))  # Arguments as a string; what no content is.
@@ -29,7 +30,7 @@ def with_calls_shown(template: Template, chat: Chat) -> Chat:
     raise _as_content(template, chat, turn) if isinstance(alone, _Ignored) else spelling
 
 
-class _Ignored(UserError):
+class _Ignored(Refusal):
     """The template took the chat, but left out a call."""
 
 

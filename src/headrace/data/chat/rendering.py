@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from jinja2 import TemplateSyntaxError
+
 from headrace.data.forms.messages import Message
 from headrace.data.forms.recognise import Chat
 from headrace.errors import one_line
@@ -82,14 +84,15 @@ class Template:
         for name, value in self.settings(chat).items():
             own = name in (chat.settings or {})
             setting = f"`{name}` in {'`chat_template_kwargs`' if own else '--chat-template-kwargs'}"
+            error = chat.place.error if own else chat.place.fault
             if name in self._reserved:
-                raise chat.place.error(f"{setting} is a reserved name, and no setting of a template. Remove it.")
+                raise error(f"{setting} is a reserved name, and no setting of a template. Remove it.")
             if self.reads(chat, name):
                 continue
             if own and (value is True or not value):
                 unread.append(name)
                 continue
-            raise chat.place.error(
+            raise error(
                 f"the chat template does not read {setting}, so it would have no effect. Correct or remove it"
                 + (", or give --ignore-fields chat_template_kwargs." if own else ".")
             )
@@ -112,6 +115,8 @@ class Template:
             )
         except Exception as error:  # A template is a program: beside jinja's errors it can raise any other.
             cause = f"{type(error).__name__}: {one_line(error)}"
+            if isinstance(error, TemplateSyntaxError):
+                raise chat.place.fault(f"the chat template is no valid Jinja ({cause}). Correct it.") from error
             if messages is chat.messages:
                 raise chat.place.error(
                     f"the chat template refuses these messages ({cause}). Change them to suit it, "

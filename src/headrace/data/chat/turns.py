@@ -51,7 +51,7 @@ class Turns:
         if closer:
             self.gap, self.stop = "", closer[0]
         if self.stop is None:
-            raise chat.place.error(
+            raise chat.place.fault(
                 "the chat template ends an answer with no special token, and the tokenizer has no EOS, so the model "
                 f"could not learn to stop. {REMEDY}"
             )

@@ -48,7 +48,8 @@ class Reading:
     def refusal(self, cause: str, remedy: str, *names: str) -> UserError:
         """A refusal that --ignore-fields lifts."""
         arguments = " ".join(shlex.quote(path("", name)) for name in names)
-        return self.place.error(f"{cause}. {remedy}, or train without it: --ignore-fields {arguments}")
+        skipping = "leave such records out with --skip-invalid"
+        return self.place.error(f"{cause}. {remedy}, {skipping}, or train without it: --ignore-fields {arguments}")
 
 
 def path(within: str, name: str) -> str:

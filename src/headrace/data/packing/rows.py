@@ -100,6 +100,7 @@ class Rows:
         self.notes: list[str] = []  # What reading did that the files do not show. They are among the warnings too.
         self.warnings: list[str] = []
         self.losses: dict[str, Any] = {}  # What the row length cuts or leaves out: `warnings`, and `examples`.
+        self.skipped: list[dict[str, str]] = []  # The place and the cause of each record that was invalid.
         self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
         self.source_names = ["data"]
         self.sources: np.ndarray | None = None  # For each document, an index of those, where there are several.

@@ -39,6 +39,8 @@ class Shape:
 def choose_shape(options: Options, data: Data, eval_data: Data | None, context: int, training: bool) -> Shape:
     """`context` is the most tokens that the model was made for."""
     sides = [data] if eval_data is None else [data, eval_data]
+    for side in sides:
+        side.context = context
     shape = Shape(options) if options.seq_len else _hold_every_answer(options, sides, context)
     shaped = replace(shape.options, global_batch_size=options.batch_rows)
     if training and not (options.seq_len and options.global_batch_size):
@@ -61,20 +63,22 @@ def describe_steps(options: Options, rows: int, steps: int) -> str:
 def _longest(sides: list[Data], measure: Callable[[Corpus], np.ndarray]) -> tuple[int, Place | None]:
     longest, place = 0, None
     for data in sides:
-        lengths = np.where(data.answered, measure(data.corpus), 0)
+        lengths = np.where(data.sampled & data.corpus.answered, measure(data.corpus), 0)
         if lengths.max(initial=0) > longest:
             longest, place = int(lengths.max()), data.corpus.place(int(lengths.argmax()))
     return longest, place
 
 
 def _hold_every_answer(options: Options, sides: list[Data], context: int) -> Shape:
-    longest, place = _longest(sides, lambda corpus: corpus.entries["length"])
-    if longest > context:
-        raise UserError(
-            f"The longest example has {longest:,} tokens ({place}), and the model's context holds {context:,}. "
-            f"Shorten or remove such examples, or give --seq-len: {context} cuts them, {longest} passes the context."
-        )
+    longest, too_long = _longest(sides, lambda corpus: corpus.entries["length"])
     room, place = _longest(sides, lambda corpus: corpus.rooms)
+    if longest > context:
+        cutting = "" if sides[0].corpus.prefers else f"{context} cuts them, "
+        raise UserError(
+            f"The longest example has {longest:,} tokens ({too_long}), and the model's context holds {context:,}. "
+            "Shorten such examples, leave them out with --skip-invalid, "
+            f"or give --seq-len: {cutting}{room} passes the context."
+        )
     if room <= min(USUAL_SEQ_LEN, context):
         return Shape(replace(options, seq_len=min(USUAL_SEQ_LEN, context)))
     rounded = room + -room % _ROW_MULTIPLE  # The two sides of a preference may pass the context together.

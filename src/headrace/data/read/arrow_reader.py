@@ -1,7 +1,7 @@
 """Streams the rows of a Parquet file, or of an Arrow file that `datasets` wrote."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from headrace.data.read.compression import check_growth
-from headrace.data.read.files import MAX_DEPTH, MAX_RECORD, UNDECODED, Place
+from headrace.data.read.files import MAX_DEPTH, MAX_RECORD, UNDECODED, Parsed, Place, Refusal
 from headrace.data.read.json_reader import parse_embedded
 from headrace.data.read.sources import DataSource
 from headrace.errors import one_line
@@ -21,7 +21,7 @@ _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 _STRINGS = (pa.StringArray, pa.LargeStringArray, pa.BinaryArray, pa.LargeBinaryArray)
 
 
-def read_arrow(source: DataSource, is_read: Callable[[str], bool]) -> Iterator[tuple[Place, dict[str, Any]]]:
+def read_arrow(source: DataSource, is_read: Callable[[str], bool]) -> Iterator[Parsed]:
     """Columns for which `is_read` is false, which may hold images, only tell which of their cells are filled."""
     number = 0
     try:
@@ -34,16 +34,18 @@ def read_arrow(source: DataSource, is_read: Callable[[str], bool]) -> Iterator[t
                 raise Place(source.name).error("two columns have the same name. Rename or remove one.")
             batch = whole.select(read)
             batch.validate(full=True)
-            if batch.nbytes > MAX_RECORD:
-                for index in range(batch.num_rows):
-                    if batch.slice(index, 1).nbytes > MAX_RECORD:
-                        raise Place(source.name, number + index + 1, "row").too_large()
             types = {field.name: field.type for field in batch.schema}
             filled = {name: _filled(whole.column(index)) for index, name in enumerate(names) if name not in types}
-            for index, row in enumerate(batch.to_pylist()):
+            for index, row in enumerate(_rows(batch)):
                 number += 1
                 place = Place(source.name, number, "row")
-                fields = {name: _as_json(place, name, value, types[name], 1) for name, value in row.items()}
+                try:
+                    if row is None:
+                        raise place.too_large()
+                    fields = {name: _as_json(place, name, value, types[name], 1) for name, value in row.items()}
+                except Refusal as refusal:
+                    yield place, refusal
+                    continue
                 if not fields or any(value is not None for value in fields.values()):
                     others = {name: UNDECODED if cells[index] else None for name, cells in filled.items()}
                     yield place, dict.fromkeys(names) | others | fields
@@ -51,6 +53,14 @@ def read_arrow(source: DataSource, is_read: Callable[[str], bool]) -> Iterator[t
         raise Place(source.name, number + 1 if number else None, "row").error(
             f"this is no whole {source.kind.title()} file ({one_line(error)}). Fetch or write it again."
         ) from error
+
+
+def _rows(batch: pa.RecordBatch) -> Iterable[dict[str, Any] | None]:
+    """The rows as Python values, with None for each that is too large to convert."""
+    if batch.nbytes <= MAX_RECORD:
+        return list(batch.to_pylist())
+    rows = (batch.slice(index, 1) for index in range(batch.num_rows))
+    return (row.to_pylist()[0] if row.nbytes <= MAX_RECORD else None for row in rows)
 
 
 def _batches(source: DataSource) -> Iterator[pa.RecordBatch]:

@@ -19,6 +19,10 @@ _INVALID = "\udcff"
 codecs.register_error("headrace.mark", lambda error: (_INVALID, error.end))  # type: ignore[attr-defined]
 
 
+class Refusal(UserError):
+    """An error in one record, which --skip-invalid leaves out. Its first sentence is the cause."""
+
+
 @dataclass(frozen=True)
 class Place:
     """Where an example starts. A whole file has no line, and a file without lines counts rows."""
@@ -31,17 +35,24 @@ class Place:
     def __str__(self) -> str:
         return self.file if self.line is None else f"{self.file}, {self.unit} {self.line}"
 
-    def error(self, message: str) -> UserError:
+    def error(self, message: str) -> Refusal:
+        return Refusal(f"{self}: {message}")
+
+    def fault(self, message: str) -> UserError:
+        """An error of the file, the options or the tokenizer that shows at this record. It is never skipped."""
         return UserError(f"{self}: {message}")
 
-    def too_large(self) -> UserError:
+    def too_large(self) -> Refusal:
         return self.error(
             f"the record is longer than the limit of {MAX_RECORD:,} characters. "
             "Look for a quote or bracket that is not closed, or split it into several records."
         )
 
-    def too_deep(self) -> UserError:
+    def too_deep(self) -> Refusal:
         return self.error(f"the record is nested too deeply: the limit is {MAX_DEPTH} levels. Flatten or remove it.")
+
+
+Parsed = tuple[Place, dict[str, Any] | Refusal]  # A record's fields, or why the reader had to step over it.
 
 
 def describe(value: Any) -> str:
@@ -73,7 +84,7 @@ def read_blocks(file: str) -> Iterator[str]:
                 for character, cause in causes.items():
                     if character in block:
                         line += block.count("\n", 0, block.index(character))
-                        raise Place(file, line).error(f"{cause}. Save the file as UTF-8 text.")
+                        raise Place(file, line).fault(f"{cause}. Save the file as UTF-8 text.")
                 yield block
                 line, block = line + block.count("\n"), text.read(_BLOCK)
     except OSError as error:

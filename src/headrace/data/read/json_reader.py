@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from headrace.data.read.files import MAX_DEPTH, MAX_RECORD, Place, describe, read_blocks
+from headrace.data.read.files import MAX_DEPTH, MAX_RECORD, Parsed, Place, Refusal, describe, read_blocks
 
 # Files that were joined end to end keep their byte order marks. Commas between records carry no meaning.
 _FILLER = re.compile(r"[\s,\ufeff]*")
@@ -48,18 +48,42 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def read_json(file: str) -> Iterator[tuple[Place, dict[str, Any]]]:
-    text, array = _Window(file), None
+def read_json(file: str) -> Iterator[Parsed]:
+    """Broken JSON is one record's refusal only where each record has a line. Elsewhere its end is unknown."""
+    text = _Window(file)
+    array: Place | None = None
+    broken: Refusal | None = None
+    by_line = True
+    last_line = 0  # Where the last value ended.
     while character := text.peek():
         place = Place(file, text.line)
         if character == ("]" if array else "["):
             array = None if array else place
             text.advance(text.start + 1)
             continue
-        value = text.value(place)
-        if not isinstance(value, dict):
-            raise place.error(f'the record is {describe(value)}, not an object. Write it like {{"text": "..."}}.')
-        yield place, value
+        try:
+            value = text.value(place)
+        except Refusal as refusal:
+            opens_file = array == place and not last_line
+            if not by_line or opens_file or place.line == last_line or text.opens_block():
+                raise
+            array = None if array == place else array
+            broken = refusal
+            yield place, refusal
+            text.skip_line()
+            continue
+        by_line = by_line and text.line == place.line
+        if broken and not by_line:
+            raise broken
+        last_line = text.line
+        if not array and text.peek() not in "{[" and text.line == place.line:
+            yield place, place.error("this is not valid JSON (the line goes on after its value). Correct or remove it.")
+            text.skip_line()
+        elif isinstance(value, dict):
+            yield place, value
+        else:
+            cause = f"the record is {describe(value)}, not an object"
+            yield place, place.error(f'{cause}. Write it like {{"text": "..."}}.')
     if array:
         raise array.error("the array that opens here is never closed, as in a file that was cut short. Fetch it again.")
 
@@ -125,6 +149,17 @@ class _Window:
     def advance(self, to: int) -> None:
         self.line += self._text.count("\n", self.start, to)
         self.start = to
+
+    def opens_block(self) -> bool:
+        """Whether an indented object starts here."""
+        return self._text.startswith("{\n", self.start)
+
+    def skip_line(self) -> None:
+        while (end := self._text.find("\n", self.start)) < 0:
+            self.start = len(self._text)
+            if not self._extend():
+                return
+        self.start = end
 
     def value(self, place: Place) -> Any:
         while True:

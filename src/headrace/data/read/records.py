@@ -11,7 +11,7 @@ from headrace.data.forms.kinds import Preference
 from headrace.data.forms.recognise import Chat, Pair, Record, Text, TokenIds, has_form, is_read, read_record
 from headrace.data.notes import Notes
 from headrace.data.read.compression import check_unpacked_size
-from headrace.data.read.files import Place, read_blocks, unreadable
+from headrace.data.read.files import Parsed, Place, Refusal, read_blocks, unreadable
 from headrace.data.read.headers import Columns
 from headrace.data.read.json_reader import read_json
 from headrace.data.read.sources import DataSource
@@ -82,11 +82,15 @@ def _document(source: DataSource) -> Iterator[Text]:
             yield replace(piece, text=piece.text.rstrip())
 
 
-def _of_objects(
-    objects: Iterable[tuple[Place, dict[str, Any]]], options: Options, vocab_size: int, notes: Notes
-) -> Iterator[Record | None]:
+def _of_objects(objects: Iterable[Parsed], options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:
     for place, fields in objects:
-        record = read_record(place, fields, options, vocab_size, notes)
+        try:
+            if isinstance(fields, Refusal):
+                raise fields
+            record = read_record(place, fields, options, vocab_size, notes)
+        except Refusal as refusal:
+            notes.refuse(place, refusal)
+            record = None
         if isinstance(record, Text) and len(record.text) > _PIECE:
             yield from _pieces(place, [record.text])
         else:

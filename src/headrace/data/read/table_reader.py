@@ -3,10 +3,9 @@
 import csv
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from headrace.data.notes import Notes
-from headrace.data.read.files import MAX_RECORD, Place, read_lines
+from headrace.data.read.files import MAX_RECORD, Parsed, Place, read_lines
 from headrace.data.read.headers import Columns, find_header, is_blank, read_rows
 from headrace.data.read.joins import Join
 from headrace.data.read.quoting import find_plain_quote
@@ -14,7 +13,7 @@ from headrace.data.read.quoting import find_plain_quote
 _QUOTING = 'Put a cell in double quotes if it holds a separator, a line break or a quote, and write its quotes as "".'
 
 
-def read_table(file: str, columns: Columns, notes: Notes) -> Iterator[tuple[Place, dict[str, Any]]]:
+def read_table(file: str, columns: Columns, notes: Notes) -> Iterator[Parsed]:
     """An empty cell is null."""
     header = find_header(file, columns)
     if header is None:
@@ -46,8 +45,9 @@ def read_table(file: str, columns: Columns, notes: Notes) -> Iterator[tuple[Plac
             continue
         width = len(join.names)
         if len(cells) < width or "".join(cells[width:]).strip():
-            raise place.error(f"the header has {width} cells and this row has {len(cells)}. {_QUOTING}")
-        yield place, {name: cell or None for name, cell in zip(join.names, cells, strict=False) if name}
+            yield place, place.error(f"the header has {width} cells and this row has {len(cells)}. {_QUOTING}")
+        else:
+            yield place, {name: cell or None for name, cell in zip(join.names, cells, strict=False) if name}
 
 
 class _Lines(Iterator[str]):
