@@ -48,9 +48,8 @@ def refused(tmp_path, model, capsys):
     [
         ({"model_type": "falcon"}, ["falcon", "qwen3_moe", "granitemoe"]),
         ({"quantization_config": {"quant_method": "gptq"}}, ["quantized", "gptq"]),
-        ({"quantization_config": {"quant_method": "fp8"}}, ["quantized", "weight_block_size"]),
         ({"quantization_config": FP8 | {"weight_block_size": [1, 32]}}, ["weight_block_size", "[1, 32]"]),
-        ({"quantization_config": FP8 | {"activation_scheme": "static"}}, ["activation_scheme", "static"]),
+        ({"quantization_config": FP8 | {"fmt": "e5m2"}}, ["fmt", "e5m2"]),
         ({"attention_dropout": 0.1}, ["attention_dropout"]),
         ({"model_type": "mixtral", "router_jitter_noise": 0.01}, ["router_jitter_noise"]),
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
@@ -95,8 +94,8 @@ def test_a_missing_misshapen_quantized_or_extra_tensor(model, refused, name, ten
 @pytest.mark.parametrize(
     ("dtype", "scales", "words"),
     [
-        (torch.float8_e4m3fn, None, ["_scale_inv is missing"]),
-        (torch.float8_e4m3fn, torch.ones(12, 1), ["[12, 1]", "[1, 1]"]),
+        (torch.float8_e4m3fn, None, ["scales are missing", "_scale_inv"]),
+        (torch.float8_e4m3fn, torch.ones(6, 1), ["[6, 1]", "[1, 1]"]),
         (torch.float8_e4m3fn, torch.ones(1, 1, dtype=torch.uint8), ["U8"]),
         (torch.float8_e5m2, torch.ones(1, 1), ["F8_E5M2"]),
         (torch.bfloat16, torch.ones(1, 1), ["_scale_inv", "no place"]),

@@ -15,6 +15,7 @@ from headrace.train.identity import inherit
 from tests.adapters import randomize, whole
 from tests.checkpoint import test_fp4
 from tests.checkpoint.published import as_published, write_folder
+from tests.checkpoint.quantizers import quantized_module
 from tests.checkpoint.test_convert import convert
 from tests.kernels.test_narrow import rounded
 from tests.oracle import load_tensors
@@ -30,30 +31,7 @@ PACKED = {
     "nvfp4": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"},
     "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 EXAMPLES = documents(LENGTHS[0])
-
-
-def packed(kind, module, shape):
-    """Random tensors as their publishers write them, and the weight that they stand for."""
-    codes = torch.randint(16, shape)
-    pairs = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
-    if kind == "int4":
-        scales = (torch.rand(shape[0], 1 if "o_proj" in module else shape[1] // 32) / 30).bfloat16()
-        tensors = {
-            "weight_packed": pairs.view(torch.int32),
-            "weight_scale": scales,
-            "weight_shape": torch.tensor(shape),
-        }
-        values = (codes - 8) * scales.float().repeat_interleave(shape[1] // scales.shape[1], 1)
-    else:
-        scales, factor = (torch.rand(shape[0], shape[1] // 16) * 400).to(torch.float8_e4m3fn), torch.tensor(2.0**-13)
-        tensors = {"weight_packed": pairs, "weight_global_scale": 1 / factor[None], "input_global_scale": torch.ones(1)}
-        if kind == "modelopt":
-            tensors = {"weight": pairs, "weight_scale_2": factor, "input_scale": torch.tensor(1.0)}
-        tensors["weight_scale"] = scales
-        values = E2M1[codes] * (factor * scales.float()).repeat_interleave(16, 1)
-    return {f"{module}.{name}": x for name, x in tensors.items()}, values
 
 
 def packed_folder(root, kind):
@@ -61,7 +39,8 @@ def packed_folder(root, kind):
     tensors, plain = {}, {}
     for name, x in load_tensors(save_model(root / "plain", QWEN)).items():
         quantized = re.search(r"(experts\.\d+\.\w+|[ok]_proj)\.weight", name)
-        own, plain[name] = packed(kind, name.removesuffix(".weight"), x.shape) if quantized else ({name: x}, x)
+        module = name.removesuffix(".weight")
+        own, plain[name] = quantized_module(kind, module, x.shape) if quantized else ({name: x}, x)
         tensors |= own
     return write_folder(root / "source", tensors, QWEN | {"quantization_config": PACKED[kind]}), plain
 

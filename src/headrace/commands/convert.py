@@ -20,6 +20,7 @@ from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, INDEX_TYP
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import is_table, misplaced, refuse_quantized, refuse_unexpected
 from headrace.checkpoint.names.naming import naming_of, per_expert_spellings
+from headrace.checkpoint.names.stacking import stack_experts
 from headrace.checkpoint.names.tower import Tower
 from headrace.checkpoint.names.untying import untied_config
 from headrace.checkpoint.read.adapter import StoredAdapter
@@ -62,6 +63,7 @@ def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], 
     """With the tensors outside the model, which pass through as they do in training."""
     stored = fold_scales(list_tensors(folder), bool(quantization_of(config)))
     family, model = describe_weights(config, stored)
+    stored = stack_experts(stored, family.names, model.spec)
     stored = {name: tensor for name, tensor in stored.items() if not is_extra_state(name)}
     for name in misplaced(stored, family.names, model.spec, stored):
         refuse_quantized(stored[name].entry, family.names)

@@ -28,7 +28,7 @@ class Narrowing:
     keeps_source: bool = (
         False  # Whether nothing changes or saves the model's own weights: with adapters, or in scoring.
     )
-    announced: Mapping[str, Format] | None = None  # what the config says of the source, by kind of weight
+    announced: Mapping[str, Format] | None = None  # what the config says of the source; see `announced_formats`
     found: Mapping[str, Format] | None = None  # what its tensors are, by weight, once they are known
     matmul: Eight | None = None
 
@@ -55,7 +55,8 @@ class Narrowing:
             return narrow(weight, MXFP8) if self._may_round(weight) else None
         if not (self.keeps_source and weight.size):
             return None
-        own = (self.announced or {}).get(weight.kind) if self.found is None else self.found.get(weight.name)
+        group = "mlp" if weight.section == "mlp" else weight.kind
+        own = (self.announced or {}).get(group) if self.found is None else self.found.get(weight.name)
         if self.asked == "nvfp4" and weight.kind == "experts" and not (own and own.bits == 4):
             if (found := narrow(weight, NVFP4)) is None:
                 raise UserError(

@@ -11,6 +11,7 @@ from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
 from headrace.formats import MXFP4
 from headrace.kernels.narrow import expand
+from headrace.model.families.quantization import USE_ORIGINAL
 
 _GROUP = MXFP4.block
 
@@ -30,12 +31,12 @@ def _expand(packed: Tensor, exponents: Tensor) -> Tensor:
 def _misfit(name: str, values: tuple[int, ...], scales: tuple[int, ...]) -> UserError:
     return UserError(
         f"The FP4 tensor {name} is {list(values)} and its scales are {list(scales)}, which is not one E8M0 byte for "
-        f"each {_GROUP} values. Use the model's bf16 release."
+        f"each {_GROUP} values. {USE_ORIGINAL}"
     )
 
 
 class Fp4Rows:
-    """As DeepSeek-V4 has them: the bytes [..., out, in / 2] and the scales [..., out, in / 32]."""
+    """As DeepSeek-V4 and compressed-tensors have them: bytes [..., out, in / 2] and scales [..., out, in / 32]."""
 
     dtype, format, transposed = torch.float32, MXFP4, False
 

@@ -1,6 +1,6 @@
-"""NVFP4 and INT4, as compressed-tensors and NVIDIA's ModelOpt publish them.
+"""NVFP4, MXFP4 and INT4, as compressed-tensors and NVIDIA's ModelOpt publish them.
 
-Both keep [out, in / 2] bytes, with the first of two codes in the low half. INT4's are stored as int32, eight at a time.
+All keep [out, in / 2] bytes, with the first of two codes in the low half. INT4's are stored as int32, eight at a time.
 """
 
 from collections.abc import Mapping
@@ -9,13 +9,18 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.convert.row_reader import OnDisk
+from headrace.checkpoint.formats.fp4 import Fp4Rows
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored
 from headrace.errors import UserError
 from headrace.formats import INT4, NVFP4, Format
 from headrace.kernels.narrow import expand
+from headrace.model.families.quantization import USE_ORIGINAL
 
 # They say how a server quantises activations and its cache, which training does not do.
-_FOR_SERVERS = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".q_scale")
+_FOR_SERVERS = (
+    *(".input_scale", ".input_global_scale", ".activation_scale", ".output_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_proj.k_bias", ".v_proj.v_bias"),
+)
 _FACTORS = {".weight": ".weight_scale_2", ".weight_packed": ".weight_global_scale"}  # The second divides.
 
 
@@ -39,7 +44,7 @@ class _Packed:
 def _misfit(codes: Stored, scales: Stored, wanted: str) -> UserError:
     return UserError(
         f"The 4-bit tensor {codes.entry.name} is {list(codes.shape)} and its scales are {list(scales.shape)} "
-        f"({scales.entry.dtype}), which is not {wanted}. Use the model's bf16 release."
+        f"({scales.entry.dtype}), which is not {wanted}. {USE_ORIGINAL}"
     )
 
 
@@ -74,7 +79,7 @@ class Int4(_Packed):
         return [self.codes.band(matrix, rows), scales.repeat_interleave(repeats, 1)]
 
 
-def take_packed(stored: Mapping[str, Stored]) -> tuple[dict[str, Nvfp4 | Int4], dict[str, Stored]]:
+def take_packed(stored: Mapping[str, Stored]) -> tuple[dict[str, Nvfp4 | Fp4Rows | Int4], dict[str, Stored]]:
     """The 4-bit tensors, by the names that they have in a plain model, and all other tensors."""
     rest = {name: x for name, x in stored.items() if not name.endswith(_FOR_SERVERS)}
 
@@ -83,12 +88,16 @@ def take_packed(stored: Mapping[str, Stored]) -> tuple[dict[str, Nvfp4 | Int4], 
             raise UserError(f"The tensor {name} is missing. Check that the download is complete.")
         return rest.pop(name)
 
-    packed: dict[str, Nvfp4 | Int4] = {}
+    packed: dict[str, Nvfp4 | Fp4Rows | Int4] = {}
     for name, codes in stored.items():
         module, dot, leaf = name.rpartition(".")
-        if codes.entry.dtype == "U8" and (factor := _FACTORS.get(dot + leaf)):
-            tensors = (take(name), take(f"{module}.weight_scale"), take(module + factor))
-            packed[f"{module}.weight"] = Nvfp4(*tensors, divides=leaf == "weight_packed")
+        if codes.entry.dtype == "U8" and dot + leaf in _FACTORS:
+            scales = take(f"{module}.weight_scale")
+            if scales.entry.dtype in ("U8", "F8_E8M0"):
+                packed[f"{module}.weight"] = Fp4Rows(name, OnDisk.whole(take(name)), OnDisk.whole(scales))
+            else:
+                factor = take(module + _FACTORS[dot + leaf])
+                packed[f"{module}.weight"] = Nvfp4(take(name), scales, factor, divides=leaf == "weight_packed")
         elif codes.entry.dtype == "I32" and leaf == "weight_packed":
             packed[f"{module}.weight"] = Int4(take(name), take(f"{module}.weight_scale"))
             rest.pop(f"{module}.weight_shape", None)

@@ -11,16 +11,21 @@ from headrace.checkpoint.convert.row_reader import OnDisk, RowReadable, as_stack
 from headrace.checkpoint.formats.fp4 import Fp4Columns, Fp4Rows
 from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8
 from headrace.checkpoint.formats.packed import take_packed
+from headrace.checkpoint.formats.row_fp8 import RowFp8, has_row_scales
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored, float_entry
 from headrace.errors import UserError
 from headrace.formats import Format
+from headrace.model.families.quantization import USE_ORIGINAL
 
 _BLOCKS = "_blocks"
 
 
 class Encoded(RowReadable, Protocol):
-    format: Format
     transposed: bool  # Whether its planes are those of each matrix's transpose.
+
+    @property
+    def format(self) -> Format | None:
+        """None for a stack whose parts differ in format, which has no planes."""
 
     def planes(self, matrix: int, rows: range) -> list[Tensor]:
         """As `format` has them. If they are transposed, so are the rows."""
@@ -70,9 +75,11 @@ Readable = Stored | Dequantized
 def _scale_names(name: str, dtypes: Mapping[str, str]) -> list[str]:
     """Those that the scales of a quantised tensor may have. Empty for any other tensor."""
     usual = [name + SCALE, name.removesuffix(".weight") + ".scale"]  # The second is DeepSeek-V4's.
+    if dtypes[name] == FP8:
+        return [*usual, name + "_scale"]  # The last is ModelOpt's and compressed-tensors'.
     if dtypes[name] == "U8" and name.endswith(_BLOCKS):
         return [name.removesuffix(_BLOCKS) + "_scales"]
-    return usual if dtypes[name] == FP8 or (dtypes[name] == "I8" and any(x in dtypes for x in usual)) else []
+    return usual if dtypes[name] == "I8" and any(x in dtypes for x in usual) else []
 
 
 def scaled_names(dtypes: Mapping[str, str], declared: bool) -> dict[str, str]:
@@ -87,17 +94,22 @@ def scaled_names(dtypes: Mapping[str, str], declared: bool) -> dict[str, str]:
                 "Use the config that belongs to these weights."
             )
         if (scales := next((x for x in candidates if x in dtypes), None)) is None:
-            raise UserError(f"The tensor {candidates[0]} is missing. Check that the download is complete.")
-        if dtypes[scales] not in (*FLOAT_TYPES, "F8_E8M0") and not dtype == dtypes[scales] == "U8":
             raise UserError(
-                f"The scales {scales} are {dtypes[scales]}, which is not supported. Use the model's bf16 release."
+                f"The tensor {name} is quantized ({dtype}), and its scales are missing: there is no "
+                f"{' or '.join(candidates)}. Check that the download is complete."
             )
+        if dtypes[scales] not in (*FLOAT_TYPES, "F8_E8M0") and not dtype == dtypes[scales] == "U8":
+            raise UserError(f"The scales {scales} are {dtypes[scales]}, which is not supported. {USE_ORIGINAL}")
         pairs[name] = scales
     return pairs
 
 
 def dequantized(name: str, values: RowReadable, scales: RowReadable) -> Dequantized:
-    return Dequantized(name, (Fp4Rows if values.dtype == torch.int8 else BlockFp8)(name, values, scales))
+    if values.dtype == torch.int8:
+        return Dequantized(name, Fp4Rows(name, values, scales))
+    if has_row_scales(values, scales):
+        return Dequantized(name, RowFp8(values, scales))
+    return Dequantized(name, BlockFp8(name, values, scales))
 
 
 def fold_scales(stored: Mapping[str, Stored], declared: bool) -> dict[str, Readable]:

@@ -14,6 +14,7 @@ from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import foreign_layouts
 from headrace.checkpoint.names.locate import check_table, locate, misplaced, refuse_quantized, refuse_unexpected
 from headrace.checkpoint.names.naming import published_naming
+from headrace.checkpoint.names.stacking import stack_experts
 from headrace.checkpoint.names.tower import RandomTensor
 from headrace.model.build import Model
 from headrace.model.families.family import Names
@@ -103,7 +104,7 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], movin
     """
     spec, copies = model.spec, mtp.copies(model, names)
     quantized = bool(getattr(spec.config, "quantization_config", None))
-    tensors = fold_scales(stored, quantized)
+    tensors = stack_experts(fold_scales(stored, quantized), names, spec)
     for name in misplaced((x for x in tensors if tensors[x].entry.dtype not in FLOAT_TYPES), names, spec, tensors):
         refuse_quantized(tensors[name].entry, names)
     found = locate(model, names, tensors, partial(_remedy, tensors), foreign=False)

@@ -13,6 +13,7 @@ from headrace.checkpoint.names.orientation import stored_transposed
 from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.families.family import Names
+from headrace.model.families.quantization import USE_ORIGINAL
 from headrace.model.spec import Spec
 from headrace.model.weight import Weight
 
@@ -105,8 +106,7 @@ def is_table(name: str, names: Names) -> bool:
 def refuse_quantized(entry: Entry, names: Names) -> None:
     if entry.dtype not in FLOAT_TYPES and not (entry.dtype in INDEX_TYPES and is_table(entry.name, names)):
         raise UserError(
-            f"The tensor {entry.name} is quantized ({entry.dtype}), which is not supported. "
-            "Use the model's bf16, fp16, fp32, block-FP8, MXFP4, NVFP4 or INT4 release."
+            f"The tensor {entry.name} is quantized ({entry.dtype}) in a layout that is not supported. {USE_ORIGINAL}"
         )
 
 

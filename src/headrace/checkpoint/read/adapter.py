@@ -11,6 +11,7 @@ from torch import Tensor
 from headrace.checkpoint.convert.change import Change
 from headrace.checkpoint.formats.peft import ROOT, ROWS, rows_path
 from headrace.checkpoint.formats.peft_settings import REMEDY
+from headrace.checkpoint.formats.quantized import Readable, fold_scales
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Stored
 from headrace.checkpoint.names.adapter_modules import known_paths
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
@@ -54,7 +55,7 @@ def _joined_b(experts: Sequence[Sequence[_Pair]], interleaved: bool) -> Tensor:
     return joined.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if interleaved else joined
 
 
-def _same_values(a: Stored, b: Stored) -> bool:
+def _same_values(a: Stored, b: Readable) -> bool:
     """As far as the narrower of their dtypes can tell."""
     if a.shape != b.shape or not {a.entry.dtype, b.entry.dtype} <= FLOAT_TYPES.keys():
         return False
@@ -214,9 +215,14 @@ class StoredAdapter:
             if (own := self.find_table(role, stored or {})) is None or not _same_values(copy, own):
                 raise self._unsupported(f"brings its own {copy.entry.name}, with other values than the model's")
 
-    def find_table(self, role: str, stored: Mapping[str, Stored]) -> Stored | None:
+    def find_table(self, role: str, stored: Mapping[str, Stored]) -> Readable | None:
+        """The base's embedding or head, dequantised if the source has it quantised."""
         roles = (role, "embedding", "head") if self._base.head.tied else (role,)
-        return next((stored[name] for each in roles for (name,) in self.names[each] if name in stored), None)
+        names = [name for each in roles for (name,) in self.names[each]]
+        modules = tuple(name.removesuffix("weight") for name in names)
+        quantized = bool(getattr(self._base.config, "quantization_config", None))
+        tables = fold_scales({name: x for name, x in stored.items() if name.startswith(modules)}, quantized)
+        return next((tables[name] for name in names if name in tables), None)
 
     def values(self, added: Weight) -> Tensor:
         """Of a weight that LoRA adds, flat and in fp32. A run may have further token rows, which come after these."""

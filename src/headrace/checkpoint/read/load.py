@@ -42,9 +42,10 @@ def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements
 
 def _format_of(segment: Segment, tensor: Readable) -> Format | None:
     """That of a tensor whose planes a shard can take as they are."""
-    if not isinstance(tensor, Dequantized) or (form := narrow(segment.weight, tensor.form.format)) is None:
+    if not isinstance(tensor, Dequantized) or tensor.form.format is None:
         return None
-    return form.format if form.transposed == tensor.form.transposed else None
+    form = narrow(segment.weight, tensor.form.format)
+    return form.format if form and form.transposed == tensor.form.transposed else None
 
 
 def stored_formats(layout: Layout) -> dict[str, Format]:

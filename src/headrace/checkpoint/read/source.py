@@ -12,11 +12,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 from headrace.data.hub import HUB_ID, HubModel
 from headrace.errors import UserError, one_line
 from headrace.model.families import FAMILIES
-from headrace.model.families.quantization import quantization_of
+from headrace.model.families.quantization import MIXED_PRECISION, quantization_of
 
 ADAPTER_CONFIG = "adapter_config.json"
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-_MODELOPT = "hf_quant_config.json"  # Older releases of ModelOpt say only here that a model is quantised.
+_MODELOPT = "hf_quant_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
     *VOCABULARIES,
@@ -46,6 +46,17 @@ def indexed_files(folder: Path) -> list[str]:
     if not isinstance(weight_map, dict):
         raise UserError(f"{folder / INDEX_FILE} has no `weight_map`. Fetch the model again.")
     return sorted({str(name) for name in weight_map.values()})
+
+
+def _with_modelopt(config: dict[str, Any], described: dict[str, Any]) -> dict[str, Any]:
+    """The config, with what only ModelOpt's own file says: that it is quantised, or the format of each layer."""
+    stated = quantization_of(config) or {}
+    mixed = isinstance(stated, dict) and stated.get("quant_algo") == MIXED_PRECISION
+    if stated and not (mixed and "quantized_layers" not in stated):
+        return config
+    settings = described.get("quantization", described)
+    settings = settings if isinstance(settings, dict) else {}
+    return config | {"quantization_config": {"quant_method": "modelopt", **settings, **stated}}
 
 
 def locate(name: str, revision: str | None = None) -> Path | HubModel:
@@ -150,12 +161,8 @@ class Source:
         if not self.config_file.is_file():
             raise UserError(f"{model} has no config.json. Give a Hugging Face model folder.")
         self.config = read_json(self.config_file)
-        if not self.bare and (folder / _MODELOPT).is_file() and not quantization_of(self.config):
-            settings = read_json(folder / _MODELOPT).get("quantization")
-            self.config["quantization_config"] = {
-                "quant_method": "modelopt",
-                **(settings if isinstance(settings, dict) else {}),
-            }
+        if not self.bare and (folder / _MODELOPT).is_file():
+            self.config = _with_modelopt(self.config, read_json(folder / _MODELOPT))
         if not self.bare and (named := self.config.get("transformers_weights")):
             raise UserError(
                 f"config.json points to {named} with `transformers_weights`, which is not supported. "

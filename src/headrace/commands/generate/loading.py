@@ -15,7 +15,7 @@ from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.source import Source
 from headrace.commands.convert import run_convert
 from headrace.errors import UserError, one_line
-from headrace.model.families.quantization import quantization_of
+from headrace.model.families.quantization import needs_converting, quantization_of, refuse_quantization
 
 _PIECE = 1 << 24  # elements
 
@@ -57,17 +57,18 @@ def _merge(model: Any, adapter: StoredAdapter) -> None:
 
 def load_model(source: Source, adapter: StoredAdapter | None, dtype: str | None) -> Any:
     """On the host."""
+    if adapter is None and not needs_converting(source.config):
+        return _from_folder(source, source.weight_folder(), dtype)
+    refuse_quantization(source.config)  # Before any download.
     folder = source.weight_folder()
-    if adapter is None:
-        return _from_folder(source, folder, dtype)
-    adapter.check_base(source.model, list_tensors(folder))
-    if not quantization_of(source.config):
+    if adapter:
+        adapter.check_base(source.model, list_tensors(folder))
+    if adapter and not quantization_of(source.config):
         _merge(model := _from_folder(source, folder, dtype), adapter)
         return model
     # transformers may keep quantised weights as they are, and nothing can be added to those.
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         merged = Path(scratch, "merged")
-        run_convert(
-            str(folder), str(merged), config=None, dtype=None, quantize=None, layout=None, adapter=adapter.folder.name
-        )
+        name = adapter.folder.name if adapter else None
+        run_convert(str(folder), str(merged), config=None, dtype=None, quantize=None, layout=None, adapter=name)
         return _from_folder(source, merged, dtype)
