@@ -6,7 +6,9 @@ and stays until it is published.
 
 import ctypes
 import os
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,11 +31,13 @@ from headrace.checkpoint.write.writer import (
     write_files,
 )
 from headrace.data.cache.disk import flush
+from headrace.data.cache.drafts import locked_draft
 from headrace.errors import UserError, one_line
 from headrace.runtime.garbage import paused_collector
 
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 _LAST_FILES = (EXPORT, STATE)
+_IDLE_SECONDS = 3600
 NAME_TAKEN = "something else has taken that name"
 
 
@@ -182,9 +186,9 @@ def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
     publish_draft(folder)
 
 
-def check_can_publish(parent: Path, remedy: str) -> None:
-    """Takes a tiny folder through every call that a model's takes."""
-    probe = parent / f".probe-{uuid.uuid4().hex}"
+def check_can_publish(parent: Path, remedy: str, draft: Path | None = None) -> None:
+    """Takes a tiny folder through every call that a model's takes. Within a `draft`, a kill leaves nothing else."""
+    probe = (draft or parent) / f".probe-{uuid.uuid4().hex}"
     files = plan_files([Stretch([float_entry("probe", torch.float32, (1,))], lambda: [torch.zeros(1)])])
     try:
         start_draft(draft_of(probe))
@@ -217,6 +221,21 @@ def check_free(folder: Path) -> None:
         raise UserError(f"{folder} is a mount point or the working folder, and cannot be replaced. Give one inside it.")
 
 
+def _remove_unlocked_drafts(folder: Path) -> None:
+    """Removes the drafts that earlier releases, which took no lock, left when they were killed.
+
+    Such a draft has only tensor files, since the config comes last, and nothing has written to them for an hour.
+    """
+    pattern = re.compile(rf"\.{re.escape(folder.name)}\.[0-9a-f]{{8}}\.partial")
+    for draft in folder.parent.glob(".*.partial"):
+        if pattern.fullmatch(draft.name) and not os.path.lexists(f"{draft}.lock"):
+            with suppress(OSError):
+                files = list(draft.iterdir())
+                written = max(path.lstat().st_mtime for path in (draft, *files))
+                if time.time() - written > _IDLE_SECONDS and all(file.suffix == ".safetensors" for file in files):
+                    shutil.rmtree(draft)  # It refuses a link.
+
+
 def write_folder(
     folder: Path, runs: Sequence[Stretch], small_files: Mapping[str, bytes], one_file: str | None = None
 ) -> None:
@@ -225,23 +244,27 @@ def write_folder(
     `one_file` is the name of a file for all the tensors, as an adapter has.
     """
     folder = folder.resolve()
-    with drafting(folder, draft := folder.parent / f".{folder.name}.{uuid.uuid4().hex[:8]}.partial"):
-        check_free(folder)
-        files = [lay_out(one_file, runs)] if one_file else plan_files(runs)
-        check_disk(folder, sum(file.offsets[-1] for file in files), "The model needs", "Make room, or choose another.")
-        check_can_publish(folder.parent, "Give a folder on another disk, and copy the model from there.")
-        start_draft(draft)
-        write_files(draft, files)
-        _sync_all([draft / file.name for file in files])
-        check_free(folder)
-        index = index_of({file.name: [entry for run in file.runs for entry in run.entries] for file in files})
-        _add(draft, {**small_files, **index})
+    failure = None
     try:
-        _sync_folders(draft)
-        draft.rename(folder)
-    except OSError as error:
-        raise unpublished(draft, folder, one_line(error)) from error
-    try:
+        check_free(folder)
+        _remove_unlocked_drafts(folder)
+        with locked_draft(folder.parent, folder.name) as draft:
+            files = [lay_out(one_file, runs)] if one_file else plan_files(runs)
+            size = sum(file.offsets[-1] for file in files)
+            check_disk(folder, size, "The model needs", "Make room, or choose another.")
+            check_can_publish(folder.parent, "Give a folder on another disk, and copy the model from there.", draft)
+            write_files(draft, files)
+            _sync_all([draft / file.name for file in files])
+            check_free(folder)
+            index = index_of({file.name: [entry for run in file.runs for entry in run.entries] for file in files})
+            _add(draft, {**small_files, **index})
+            try:
+                _sync_folders(draft)
+                draft.rename(folder)
+            except OSError as error:
+                failure = error  # Raising it here would remove the complete draft.
+        if failure:
+            raise unpublished(draft, folder, one_line(failure)) from failure
         sync(folder.parent)
     except OSError as error:
         raise cannot_write(folder, error) from error

@@ -14,6 +14,7 @@ from headrace.checkpoint.formats.tensor_files import list_tensors
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.source import Source
 from headrace.commands.convert import run_convert
+from headrace.data.cache.drafts import scratch_folder
 from headrace.errors import UserError, one_line
 from headrace.model.families.quantization import needs_converting, quantization_of, refuse_quantization
 
@@ -67,7 +68,7 @@ def load_model(source: Source, adapter: StoredAdapter | None, dtype: str | None)
         _merge(model := _from_folder(source, folder, dtype), adapter)
         return model
     # transformers may keep quantised weights as they are, and nothing can be added to those.
-    with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
+    with scratch_folder(Path(tempfile.gettempdir()), "headrace", mode=0o700) as scratch, redirect_stdout(sys.stderr):
         merged = Path(scratch, "merged")
         name = adapter.folder.name if adapter else None
         run_convert(str(folder), str(merged), config=None, dtype=None, quantize=None, layout=None, adapter=name)

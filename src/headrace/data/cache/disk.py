@@ -80,10 +80,18 @@ class Lock:
             raise
         threading.Thread(target=self._keep_touching, name="headrace lock", daemon=True).start()
 
+    def clear_if_abandoned(self, clean_up: Callable[[], None]) -> None:
+        """Waits until the holder is seen to be alive or gone. If it is gone, calls `clean_up` and removes the file."""
+        signs_of_life: list[int] = []
+        while not signs_of_life and os.path.lexists(self.path):
+            self._watch(signs_of_life.append, clean_up)
+
     def report(self, count: int) -> None:
         os.pwrite(self._descriptor, count.to_bytes(8, "little"), _HOLDER_BYTES)
 
     def release(self) -> None:
+        if self._released.is_set():
+            return
         self._released.set()
         with suppress(OSError):
             self._remove(self._descriptor)
@@ -99,7 +107,7 @@ class Lock:
             with suppress(OSError):
                 os.utime(self.path)
 
-    def _watch(self, on_holder: Callable[[int], None]) -> None:
+    def _watch(self, on_holder: Callable[[int], None], clean_up: Callable[[], None] = lambda: None) -> None:
         """One look. The file is opened anew, since only that makes a network client ask its server."""
         with suppress(FileNotFoundError), open(os.open(self.path, os.O_RDWR | os.O_NOFOLLOW), "rb") as file:
             flocked, status = _is_flocked(file.fileno()), os.fstat(file.fileno())
@@ -112,6 +120,7 @@ class Lock:
             if flocked or before not in (None, self._beat):
                 on_holder(count)
             elif self._is_abandoned(holder.removeprefix(_MARK).decode(errors="replace").strip(), status.st_mtime):
+                clean_up()
                 self._remove(file.fileno())
                 return
         time.sleep(_POLL_SECONDS)

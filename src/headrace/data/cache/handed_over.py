@@ -4,14 +4,13 @@ From there it is data like any other: run.yaml names it, its tokens are cached, 
 """
 
 import json
-import shutil
-import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from headrace.config import Options
+from headrace.data.cache.drafts import scratch_folder
 from headrace.data.cache.folder import cache_root
 from headrace.data.cache.keys import hash_file, key
 from headrace.data.forms.recognise import is_read
@@ -43,24 +42,22 @@ def _store(root: Path, name: str, records: Any, reading: Options, known: dict[st
         raise UserError(f"The data set {name} is empty. Put records in it, or leave it out.")
     # A transform acts only on the rows that are asked for.
     as_table = not isinstance(records, tuple) and records.format["type"] != "custom"
-    draft = root / f".{uuid.uuid4().hex}.partial" / f"{name}.{'arrows' if as_table else 'jsonl'}"
     try:
-        draft.parent.mkdir(parents=True)
-        if as_table:
-            _write_table(draft, records)
-        else:
-            _write_lines(draft, records, reading)
-        content = hash_file(draft)
-        if content not in known:
-            known[content] = _publish(draft, root / key(content, name) / draft.name, content)
+        with scratch_folder(root, name) as folder:
+            draft = folder / f"{name}.{'arrows' if as_table else 'jsonl'}"
+            if as_table:
+                _write_table(draft, records)
+            else:
+                _write_lines(draft, records, reading)
+            content = hash_file(draft)
+            if content not in known:
+                known[content] = _publish(draft, root / key(content, name) / draft.name, content)
         return known[content]
     except OSError as error:
         raise UserError(
             f"Cannot copy the records of {name} to {root}: {error.strerror or one_line(error)}. "
             "Give --data-cache a folder that can be written, and has room for them."
         ) from error
-    finally:
-        shutil.rmtree(draft.parent, ignore_errors=True)
 
 
 def _publish(draft: Path, path: Path, content: str) -> Path:
