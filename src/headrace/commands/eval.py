@@ -78,6 +78,8 @@ def run_evaluation(asked: Options) -> Evaluation:
         if run:
             _check_split(prepared, run)
         fetch_and_settle(prepared, display, training=False)
+        if world.local_rank == 0:
+            prepared.data.cache.prune()
         setup, rows = prepared.setup, prepared.rows
         if rows.rejected is not None:
             rows.annotation = partial(only_chosen, rows)

@@ -38,6 +38,7 @@ def run_data(options: Options, as_json: bool) -> None:
         packed = {} if as_json else {"Data": data.rows(shaped)}
         if not as_json and (held := data.eval_rows(other, shaped)) is not None:
             packed["Eval data"] = held
+    data.cache.prune()
 
     if as_json:
         warnings = data.cache.take_warnings() + data.notes + fit.notes + fit.warnings

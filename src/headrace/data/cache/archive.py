@@ -22,6 +22,15 @@ class Damaged(Exception):
     """The file is not what was written."""
 
 
+def has_footer(path: Path) -> bool:
+    """Whether a file ends as an archive does. It reads only a few bytes, so it does not tell if the file is sound."""
+    opening = b'{"spans": '
+    with open(path, "rb") as file:
+        stop = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES - _LENGTH_BYTES
+        start = stop - int.from_bytes(os.pread(file.fileno(), _LENGTH_BYTES, max(stop, 0)), "little")
+        return start >= 0 and os.pread(file.fileno(), len(opening), start) == opening
+
+
 class ArchiveWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._size, self._checksum = file, 0, xxhash.xxh3_128()

@@ -5,25 +5,27 @@ build at once leave each other's files alone.
 """
 
 import os
-import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from headrace.data.cache.archive import Archive, ArchiveWriter, Damaged
-from headrace.data.cache.disk import Lock, flush, has_ended, this_process
+from headrace.data.cache.disk import Lock, flush, this_process
+from headrace.data.cache.expiry import Refresher, prune, remove_abandoned_drafts
 from headrace.errors import UserError
 
 OnProgress = Callable[[int], None]  # Takes the number of examples tokenised so far.
-
-_DAY = 24 * 3600
 
 
 def cache_root(data_cache: str | None) -> Path:
     if data_cache:
         return Path(os.path.expanduser(data_cache))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headrace"
+
+
+class CachedArchive(Archive):
+    refresher: Refresher  # Held so that the cache's files stay fresh for as long as a run reads this one.
 
 
 class Cache:
@@ -34,6 +36,7 @@ class Cache:
         self.folder, self._holds, self._size = folder, holds, size
         self._progress = progress or (lambda done: None)
         self._damaged: set[str] = set()
+        self._refresher = Refresher()
 
     def take_warnings(self) -> list[str]:
         names, self._damaged = sorted(self._damaged), set()
@@ -42,20 +45,31 @@ class Cache:
     def fetch(self, find: Callable[[], str | None], build: Callable[[ArchiveWriter, OnProgress], str]) -> Archive:
         """The archive that `find` names. If there is none, `build` writes it and returns its name."""
         with self._explained():
-            if archive := self._open(find()):
+            if archive := self._use(find()):
                 return archive
-            with self._lock() as report:
-                return self._open(find()) or self._build(build, report)
+            with self.lock() as report:
+                return self._use(find()) or self._build(build, report)
 
-    def find(self, name: str) -> Archive | None:
+    def find(self, name: str) -> CachedArchive | None:
+        """Opens an archive without counting that as a use."""
         with self._explained():
             return self._open(name)
 
-    def put(self, build: Callable[[ArchiveWriter, OnProgress], str]) -> Archive:
+    def keep(self, name: str, archive: CachedArchive) -> CachedArchive:
+        """Keeps an archive from expiring while the run lasts."""
+        self._refresher.add(self.folder / name)
+        archive.refresher = self._refresher
+        return archive
+
+    def put(self, build: Callable[[ArchiveWriter, OnProgress], str]) -> CachedArchive:
         """Without the lock, for a build in which other processes take part."""
         with self._explained():
             self._make_folder()
             return self._build(build, self._progress)
+
+    def prune(self) -> None:
+        """Drops what has expired, in this folder and in those of other data."""
+        prune(self.folder.parent)
 
     def _make_folder(self) -> None:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -71,53 +85,51 @@ class Cache:
                 f"Give --data-cache a folder that can be written, and has room for {self._size} bytes a token."
             ) from error
 
-    def _open(self, name: str | None) -> Archive | None:
+    def _use(self, name: str | None) -> CachedArchive | None:
         if name is None:
             return None
+        archive = self._open(name)
+        return archive and self.keep(name, archive)
+
+    def _open(self, name: str) -> CachedArchive | None:
         try:
-            return Archive(self.folder / name)
+            return CachedArchive(self.folder / name)
         except FileNotFoundError:
             return None
         except Damaged:
             self._damaged.add(name)
             return None
 
-    def _remove_leftovers(self) -> None:
-        """Of builders that were killed."""
-        for path in self.folder.glob(".*.partial"):
-            with suppress(FileNotFoundError):
-                if has_ended(path.stem[1:].partition(".")[2]) or time.time() - path.stat().st_mtime > _DAY:
-                    path.unlink()
-
-    def _build(self, build: Callable[[ArchiveWriter, OnProgress], str], report: OnProgress) -> Archive:
-        self._remove_leftovers()
+    def _build(self, build: Callable[[ArchiveWriter, OnProgress], str], report: OnProgress) -> CachedArchive:
+        remove_abandoned_drafts(self.folder)
         partial = self.folder / f".{uuid.uuid4().hex}.{this_process()}.partial"
         try:
             with open(partial, "xb") as file:
                 name = build(ArchiveWriter(file), report)
                 file.flush()
                 flush(file.fileno())
-            if archive := self._open(name):  # Replacing it would take it from under a node that has it mapped.
-                return archive
-            archive = Archive(partial)
+            if existing := self._use(name):  # Replacing it would take it from under a node that has it mapped.
+                return existing
+            archive = CachedArchive(partial)
             partial.replace(self.folder / name)
-            return archive
+            return self.keep(name, archive)
         except Damaged:
             raise OSError(0, "what was written reads back differently") from None
         finally:
             partial.unlink(missing_ok=True)
 
     @contextmanager
-    def _lock(self) -> Iterator[OnProgress]:
+    def lock(self, name: str = ".lock") -> Iterator[OnProgress]:
         """The holder's progress goes through the lock file, since the rank that shows it may be one that waits."""
-        self._make_folder()
-        lock = Lock(self.folder / ".lock")
+        lock = Lock(self.folder / name)
 
         def report(done: int) -> None:
             lock.report(done)
             self._progress(done)
 
-        lock.acquire(lambda done: self._progress(done) if done else None)
+        with self._explained():
+            self._make_folder()
+            lock.acquire(lambda done: self._progress(done) if done else None)
         try:
             yield report
         finally:
