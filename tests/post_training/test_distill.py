@@ -129,11 +129,11 @@ def with_tokenizer(folder, vocab_size, tokenizer, seed=0):
     return folder
 
 
-def test_a_teacher_s_table_may_have_more_padding(tmp_path):
+def test_the_padding_of_either_table_is_not_taught(tmp_path):
     student = with_tokenizer(tmp_path / "student", VOCAB_SIZE, tiny_tokenizer())
     teacher = with_tokenizer(tmp_path / "teacher", VOCAB_SIZE + 20, tiny_tokenizer(PLAIN), seed=1)
     train(None, student, teacher, tmp_path, {})
-    check_second_step(student, teacher, tmp_path, words=VOCAB_SIZE)
+    check_second_step(student, teacher, tmp_path, words=len(tiny_tokenizer()))
 
 
 def test_a_teacher_that_reads_other_tokens_is_refused(folders, tmp_path):

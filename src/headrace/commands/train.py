@@ -91,9 +91,10 @@ def _train(
     run = _count_again(prepare(options, world, display, training=True), earlier, display)
     setup, rows, steps = run.setup, run.rows, run.steps
     folder = Path(setup.options.output_dir)
-    stop_tokens = list(dict.fromkeys([*(setup.adapter.folder.stop_tokens if setup.adapter else ()), *rows.stop_tokens]))
-    small_files = gather_small_files(setup.source, options.dtype, stop_tokens, find_template(options.chat_template))
     teacher = Teacher(run, display) if options.objective == "distill" else None
+    stop_tokens = list(dict.fromkeys([*(setup.adapter.folder.stop_tokens if setup.adapter else ()), *rows.stop_tokens]))
+    stop_tokens += [token for token in teacher.stop_tokens if token not in stop_tokens] if teacher else []
+    small_files = gather_small_files(setup.source, options.dtype, stop_tokens, find_template(options.chat_template))
     fetch_and_settle(run, display, training=True)
     taught = {TEACHER: teacher.weights_hash} if teacher else {}
 
@@ -114,6 +115,8 @@ def _train(
             teacher.attach(display)
         reference = Reference(run, weights_hash()) if options.objective == "dpo" and done < steps else None
         loaded = _load(setup, left.start, reference, display)
+        if world.local_rank == 0:
+            run.data.cache.prune()
         identity = describe_run(setup, rows, weights_hash(), run.eval_rows) | taught
         trainer = Trainer(loaded, step_settings(setup.options), describe_packing(rows, loaded.deterministic), hooks)
         trainer.optimizer.updates.fill_(left.start.progress.updates if left.start else 0)

@@ -1,7 +1,7 @@
 """A teacher's likeliest tokens, and a student's forward KL from them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from headrace.model.stage import Batch, Tally
 
 TOP_IDS = "top_ids"
 TOP_LOGPROBS = "top_logprobs"  # renormalised over those ids
+UNUSED_LOGPROB = -1e4  # of a slot that holds no token. Its id is the target's, and its probability 0.
 _RANKED_TOGETHER = 256  # tokens. Ranking copies logits that have padding behind them.
 
 
@@ -25,19 +26,30 @@ class _OverTheTop(TokenWise):
 
 @dataclass(frozen=True)
 class Teaching(_OverTheTop):
-    """Fills the columns, and has no gradient."""
+    """Fills the columns with the teacher's top k among the tokens that the student has. It has no gradient.
 
-    words: int  # Only ids below this are ranked: a student's table may have less padding.
+    Where most of the teacher's probability is on `foreign` ids, the rest is noise, so the data's token is taught.
+    """
+
+    foreign: Tensor = field(compare=False)  # int64 ids, on the logits' device
 
     def losses(self, logits: Logits, batch: Batch, tally: Tally, differentiates: bool) -> Tensor:
         assert not differentiates
         ids, logprobs = (batch.columns[name][logits.tokens] for name in (TOP_IDS, TOP_LOGPROBS))
+        losses = logits.losses()
+        targets = logits.targets.clamp(min=0).long()[:, None]
+        logsumexp = logits.scaled(logits.values.gather(1, targets)) + losses[:, None]
+        only_target = logprobs.new_full((self.top_k,), UNUSED_LOGPROB)
+        only_target[:1].zero_()
         for start in range(0, len(ids), _RANKED_TOGETHER):
             piece = slice(start, start + _RANKED_TOGETHER)
-            top = logits.values[piece, : self.words].topk(self.top_k)
-            ids[piece] = top.indices
-            logprobs[piece] = logits.scaled(top.values).log_softmax(-1)
-        return logits.losses()
+            values = logits.values[piece]
+            foreign_logprobs = logits.scaled(values.index_select(1, self.foreign)) - logsumexp[piece]
+            mostly_foreign = foreign_logprobs.exp().sum(1, keepdim=True) > 0.5
+            top = values.index_fill_(1, self.foreign, -torch.inf).topk(self.top_k)
+            ids[piece] = targets[piece].where(mostly_foreign, top.indices)
+            logprobs[piece] = only_target.where(mostly_foreign, logits.scaled(top.values).log_softmax(-1))
+        return losses
 
 
 @dataclass(frozen=True)
@@ -60,8 +72,9 @@ class Distillation(_OverTheTop):
         student = scaled - scaled[:, :1] - plain[:, None]  # log-probabilities, by way of the target's
         shares = teacher.exp()
         if differentiates:
-            of_target = shares.where(top_ids == targets, 0).sum(1, keepdim=True)  # Then it is written twice, alike.
-            excess = student.exp() - torch.cat([of_target, shares], dim=1)
+            is_target = top_ids == targets  # Such slots write the target's gradient again, alike.
+            of_target = shares.where(is_target, 0).sum(1, keepdim=True)
+            excess = student.exp() - torch.cat([of_target, of_target.where(is_target, shares)], dim=1)
             gradient = excess * logits.slope(scaled) * batch.target_weight
             logits.values.scatter_(1, ids, gradient.where(targets >= 0, 0).to(logits.values.dtype))
         return (shares * (teacher - student[:, 1:])).where(targets >= 0, 0).sum(1)

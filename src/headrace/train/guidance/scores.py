@@ -1,87 +1,126 @@
-"""A model's scores for each target of some rows, in the data cache. From there they become the batches' columns."""
+"""Scores the documents of a run that the cache lacks, and turns cached scores into the batches' columns."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from headrace.checkpoint.write.publish import check_disk
 from headrace.data import IGNORE, RowBatch, Rows
-from headrace.data.cache.archive import Archive, ArchiveWriter
-from headrace.data.cache.folder import Cache, OnProgress
 from headrace.data.cache.keys import key
+from headrace.data.packing.best_fit import pack_documents
+from headrace.data.packing.rows import Documents
 from headrace.errors import UserError
-from headrace.runtime.world import World
-from headrace.train.step.inputs import ScoredInputs
+from headrace.model.objectives.objective import Objective
+from headrace.train.guidance.score_store import ScoreStore, hash_documents
+from headrace.train.logs.display import Display
+from headrace.train.preparation import Prepared
+from headrace.train.step.inputs import ScoredInputs, describe_packing
+from headrace.train.step.loaded import Loaded
 from headrace.train.step.scorer import Scorer, passes_over
 
 Read = Callable[[ScoredInputs], Mapping[str, np.ndarray]]  # takes the columns from a pass that has ended
 
 
+def _rows_to_score(rows: Rows, wanted: np.ndarray) -> Rows:
+    """Rows of the `wanted` documents.
+
+    A row that is wanted whole stays as it is, so that DPO's reference rounds as the first step does.
+    """
+    per_row = rows.documents_per_row
+    whole = np.logical_and.reduceat(wanted, per_row.cumsum() - per_row)
+    in_whole_row = np.repeat(whole, per_row)
+    spans = rows.documents.spans[in_whole_row]
+    per_row = per_row[whole]
+    rest = rows.documents.select(wanted & ~in_whole_row)
+    if len(rest):
+        packed = pack_documents(rest, rows.seq_len, seed=0)
+        spans = np.concatenate([spans, packed.documents.spans])
+        per_row = np.concatenate([per_row, packed.documents_per_row])
+    return Rows(Documents(rest.values, spans, rest.read), per_row, rows.seq_len)
+
+
 class CachedScores:
-    """All ranks make the same calls. `kind` has a field for each column. `model` is all that they depend on."""
+    """One model's scores of a run's rows. Collective: all ranks make the same calls.
 
-    def __init__(self, rows: Rows, kind: np.dtype, model: Any, beside: Cache, world: World) -> None:
-        self._rows, self._kind, self._world = rows, kind, world
-        self._name = f"{key(rows.digest, str(kind), model)}.scores"
-        self._cache = Cache(beside.folder, holds="a model's scores", size=kind.itemsize)
-        self._archive = self._cache.find(self._name)
-        self.missing = not all(world.collect(self._archive is not None))
+    `kind` has a field for each column. `model` is all that they depend on beside the document.
+    """
 
-    def _passes(self, scorer: Scorer, read: Read, progress: Callable[[int, int], None]) -> Iterator[np.ndarray]:
+    def __init__(self, run: Prepared, kind: np.dtype, model: Any, name: str) -> None:
+        self._kind = kind
+        self._name = name
+        self._world = run.setup.world
+        # Packing changes the rounding, so a deterministic run takes no scores from other rows.
+        packing = [rows.digest for rows in run.all_rows] if run.setup.options.deterministic else None
+        self._store = ScoreStore(run.data.cache.folder, key(str(kind), model, packing), kind)
+        self._hashes = {rows: hash_documents(rows.documents) for rows in run.all_rows}
+        self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}
+        self.missing = any(self._world.collect(any(located.missing.any() for located in self._located.values())))
+
+    def compute(self, loaded: Loaded, objective: Objective, read: Read, display: Display, title: str) -> None:
+        """Scores what is missing. Another run that is scoring under the same model is waited for."""
+        with ExitStack() as stack, display.phase(title) as advance:
+            if self._world.rank == 0:
+                stack.enter_context(self._store.lock())
+            self._world.collect(None)
+            for rows in self._hashes:
+                wanted = self._wanted(rows)
+                if wanted.any():
+                    new = _rows_to_score(rows, wanted)
+                    scorer = Scorer(loaded, describe_packing(new, loaded.deterministic), objective)
+                    self._save(new, self._passes(new, scorer, read, advance))
+                    del scorer  # Two would not fit the plan.
+        self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}
+        if any(located.missing.any() for located in self._located.values()):
+            folder = self._store.cache.folder
+            raise UserError(f"The scores in {folder} are gone. Give a machine's ranks one --data-cache.")
+        for warning in self._store.cache.take_warnings():
+            display.warn(warning)
+        self.missing = False
+
+    def _wanted(self, rows: Rows) -> np.ndarray:
+        """A mask of the documents that any rank's cache lacks, with only the first of equal ones."""
+        hashes = self._hashes[rows]
+        lacking = self._world.total(torch.from_numpy(self._store.locate(hashes).missing).int()).numpy() > 0
+        first = np.zeros_like(lacking)
+        first[np.unique(hashes, return_index=True)[1]] = True
+        return np.asarray(lacking & first)
+
+    def _passes(
+        self, rows: Rows, scorer: Scorer, read: Read, progress: Callable[[int, int], None]
+    ) -> Iterator[np.ndarray]:
         """Each row's scores, in order."""
         own = scorer.inputs.own
-        for indices in passes_over(len(self._rows), scorer.inputs.at_once):
-            progress(int(indices[0]), len(self._rows))
-            batch = self._rows.take(indices)
+        for indices in passes_over(len(rows), scorer.inputs.at_once):
+            progress(int(indices[0]), len(rows))
+            batch = rows.take(indices)
             scorer.score(batch)
-            found = np.empty(batch.targets[own].shape, self._kind)
+            scores = np.empty(batch.targets[own].shape, self._kind)
             for name, column in read(scorer.inputs).items():
-                found[name] = column
-            everyone = self._world.collect([x[y != IGNORE] for x, y in zip(found, batch.targets[own], strict=True)])
+                scores[name] = column
+            everyone = self._world.collect([x[y != IGNORE] for x, y in zip(scores, batch.targets[own], strict=True)])
             readers = everyone[:: len(everyone) // own.step]  # Ranks that share their rows have the same.
-            dealt = [scores for turn in zip(*readers, strict=True) for scores in turn]
-            yield from dealt[: np.count_nonzero(indices >= 0)]
+            dealt = [row for turn in zip(*readers, strict=True) for row in turn]
+            yield from map(self._checked, dealt[: np.count_nonzero(indices >= 0)])
 
-    def compute(self, scorer: Scorer, read: Read, progress: Callable[[int, int], None], model: str) -> None:
-        """One rank of each machine writes them."""
-        passes = (self._checked(scores, model) for scores in self._passes(scorer, read, progress))
+    def _checked(self, scores: np.ndarray) -> np.ndarray:
+        if not all(np.isfinite(scores[name]).all() for name in self._kind.names or ()):
+            raise UserError(f"{self._name} gives the data log-probabilities that are not finite. Check its weights.")
+        return scores
 
-        def write(writer: ArchiveWriter, _: OnProgress) -> str:
-            counts = [0]
-            for scores in passes:
-                writer.append("scores", scores)
-                counts.append(len(scores))
-            writer.append("starts", np.cumsum(counts, dtype=np.int64))
-            writer.finish({})
-            return self._name
-
+    def _save(self, rows: Rows, passes: Iterator[np.ndarray]) -> None:
+        """One rank of each machine writes the scores, and all take part in the passes."""
         if self._world.local_rank == 0:
-            targets = sum(np.count_nonzero(document.labels[1:] != IGNORE) for document in self._rows.documents)
-            remedy = "Make room, or choose another --data-cache."
-            check_disk(self._cache.folder, int(targets) * self._kind.itemsize, f"The scores of {model} take", remedy)
-            self._cache.put(write)
+            self._store.add(rows.documents, passes, self._name)
         for _ in passes:
             pass
         self._world.collect(None)
-        self._archive, self.missing = self._cache.find(self._name), False
 
-    def _checked(self, scores: np.ndarray, model: str) -> np.ndarray:
-        if not all(np.isfinite(scores[name]).all() for name in self._kind.names or ()):
-            raise UserError(f"{model} gives the data log-probabilities that are not finite. Check its weights.")
-        return scores
-
-    def add_columns(self, indices: np.ndarray, batch: RowBatch) -> RowBatch:
-        archive = self._opened()
-        starts, found = archive.array("starts", np.int64), np.zeros(batch.targets.shape, self._kind)
-        for slot, row in enumerate(indices.tolist()):
-            if row >= 0:
-                start, stop = starts[row : row + 2].tolist()
-                found[slot, batch.targets[slot] != IGNORE] = archive.read("scores", self._kind, start, stop - start)
-        return replace(batch, columns={**batch.columns, **{name: found[name] for name in self._kind.names or ()}})
-
-    def _opened(self) -> Archive:
-        if self._archive is None:
-            raise UserError(f"{self._cache.folder / self._name} is gone. Give a machine's ranks one --data-cache.")
-        return self._archive
+    def add_columns(self, rows: Rows, indices: np.ndarray, batch: RowBatch) -> RowBatch:
+        scores = np.zeros(batch.targets.shape, self._kind)
+        for document, slot, span in rows.placed(indices):
+            has_target = batch.targets[slot, span] != IGNORE
+            scores[slot, span][has_target] = self._located[rows].read(document, int(has_target.sum()))
+        return replace(batch, columns={**batch.columns, **{name: scores[name] for name in self._kind.names or ()}})

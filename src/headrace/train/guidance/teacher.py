@@ -3,49 +3,36 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 
 from headrace.checkpoint.read.fingerprint import hashing_weights
-from headrace.checkpoint.read.source import VOCABULARIES, Source, first_clash
 from headrace.config import Options
-from headrace.data import Rows
-from headrace.data.special import tokens_among
+from headrace.data import RowBatch, Rows
+from headrace.data.packing.rows import counted
 from headrace.errors import UserError
 from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, Teaching
 from headrace.train.guidance.scores import CachedScores
+from headrace.train.guidance.vocabulary import SharedVocabulary
 from headrace.train.logs.display import Display
 from headrace.train.memory import explain_out_of_memory
 from headrace.train.preparation import Prepared
 from headrace.train.setup import Setup
-from headrace.train.step.inputs import describe_packing
-from headrace.train.step.scorer import Scorer
+from headrace.train.step.inputs import ScoredInputs
 
 _SHARED = ("dtype", "device", "seq_len", "global_batch_size", "nproc", "cp", "offload", "gpu_memory", "deterministic")
 
 
-def _has_tokenizer(source: Source) -> bool:
-    return bool(source.tokenizer_files.keys() & VOCABULARIES)
+def _read_top_k(inputs: ScoredInputs) -> dict[str, np.ndarray]:
+    return {name: inputs.read(name) for name in (TOP_IDS, TOP_LOGPROBS)}
 
 
-def _check_tokenizers(teacher: Setup, student: Setup, run: Prepared) -> None:
-    """Every id of the data must mean the same to both."""
-    sizes = teacher.model.spec.vocab_size, student.model.spec.vocab_size
-    remedy = "Choose a teacher with the model's tokenizer, or train on text that this one has generated."
-    if not (_has_tokenizer(teacher.source) and _has_tokenizer(student.source)):
-        if sizes[0] != sizes[1]:
-            raise UserError(f"It has {sizes[0]:,} token ids, and the model has {sizes[1]:,}. {remedy}")
-        return
-    own, theirs = student.source.tokenizer, teacher.source.tokenizer
-    if clash := first_clash(own, theirs):
-        raise UserError(f"Its tokenizer {clash}. {remedy}")
-    known = {number: token for token, number in theirs.get_vocab().items() if number < sizes[0]}
-    spelled = {number: token for token, number in own.get_vocab().items()}
-    used = {number for rows in run.all_rows for number in tokens_among(rows.documents, range(sizes[1]), sizes[1])}
-    for number in sorted(used):
-        if number >= sizes[0] or known.get(number) != spelled.get(number):
-            raise UserError(f"Its tokenizer lacks the data's {spelled.get(number)!r}, which is id {number}. {remedy}")
+def _annotate(
+    rows: Rows, scores: CachedScores, vocabulary: SharedVocabulary, indices: np.ndarray, batch: RowBatch
+) -> RowBatch:
+    return vocabulary.with_own_stops(scores.add_columns(rows, indices, batch))
 
 
 class Teacher:
@@ -60,15 +47,23 @@ class Teacher:
             student.reserve(student.world.nccl_bytes - connected)  # Its communicators outlast it.
             if setup.source.bare:
                 raise UserError("It is a config without weights, and knows nothing. Give the model's folder.")
-            _check_tokenizers(setup, student, run)
-            words = min(setup.model.spec.vocab_size, student.model.spec.vocab_size)
-            if options.teacher_top_k > words:
-                raise UserError(f"It has {words} tokens, which is fewer than --teacher-top-k. Give a smaller one.")
+            self._vocabulary = SharedVocabulary(setup, run)
+            shared = setup.model.spec.vocab_size - len(self._vocabulary.foreign)
+            if options.teacher_top_k > shared:
+                raise UserError(
+                    f"It shares {shared} tokens with the model, fewer than --teacher-top-k. Give a smaller one."
+                )
             with display.phase(f"Reading {self._name}", bar=False):
                 stored = setup.weights.stored
             with hashing_weights(stored, setup.world) as weights_hash:
                 self.weights_hash = weights_hash()
-        self._teaching = Teaching(options.teacher_top_k, words)
+        self.stop_tokens = self._vocabulary.stop_tokens  # The student's export must stop at these.
+        lacking = self._vocabulary.foreign_tokens
+        if lacking:
+            display.warn(
+                f"The model's tokenizer lacks {counted(len(lacking), 'token')} of the teacher's (first: "
+                f"{lacking[0]!r}). Where the teacher would mostly write such a token, the model learns the data's."
+            )
         longest = max(rows.longest_document for rows in run.all_rows)
         if longest > (most := setup.model.spec.config.max_position_embeddings):
             display.warn(f"Documents have up to {longest} tokens, and the teacher's context holds {most}.")
@@ -81,29 +76,25 @@ class Teacher:
             raise UserError(f"--teacher {self._name}: {error}") from error
 
     def attach(self, display: Display) -> None:
-        setup, teaching = self._setup, self._teaching
-        kind = np.dtype([(TOP_IDS, "<i4", (teaching.top_k,)), (TOP_LOGPROBS, "<f4", (teaching.top_k,))])
-        model = [setup.source.config, self.weights_hash, setup.options.dtype, setup.options.device, teaching.words]
-        found = {
-            rows: CachedScores(rows, kind, model, self._run.data.cache, setup.world) for rows in self._run.all_rows
-        }
-        if missing := {rows: scores for rows, scores in found.items() if scores.missing}:
+        setup = self._setup
+        top_k = self._run.setup.options.teacher_top_k
+        kind = np.dtype([(TOP_IDS, "<i4", (top_k,)), (TOP_LOGPROBS, "<f4", (top_k,))])
+        foreign = self._vocabulary.foreign
+        model = [setup.source.config, self.weights_hash, setup.options.dtype, setup.options.device, foreign]
+        scores = CachedScores(self._run, kind, model, "it")
+        if scores.missing:
             with self._named(), explain_out_of_memory(setup, training=False):
-                self._teach(missing, display)
+                self._teach(scores, top_k, display)
             gc.collect()
             if setup.device.type == "cuda":
                 torch.cuda.empty_cache()
                 torch.cuda.reset_peak_memory_stats(setup.device)  # The run's metrics have the student's.
-        for rows, scores in found.items():
-            rows.annotation = scores.add_columns
+        for rows in self._run.all_rows:
+            rows.annotation = partial(_annotate, rows, scores, self._vocabulary)
 
-    def _teach(self, missing: dict[Rows, CachedScores], display: Display) -> None:
+    def _teach(self, scores: CachedScores, top_k: int, display: Display) -> None:
         with display.phase("Loading the teacher"):
             self._setup.settle()
             loaded = self._setup.load(training=False)
-        for rows, scores in missing.items():
-            scorer = Scorer(loaded, describe_packing(rows, loaded.deterministic), self._teaching)
-            with display.phase("Scoring the data under the teacher") as advance:
-                scores.compute(
-                    scorer, lambda x: {name: x.read(name) for name in (TOP_IDS, TOP_LOGPROBS)}, advance, "it"
-                )
+        foreign = torch.tensor(self._vocabulary.foreign, dtype=torch.int64, device=self._setup.device)
+        scores.compute(loaded, Teaching(top_k, foreign), _read_top_k, display, "Scoring the data under the teacher")
