@@ -73,7 +73,9 @@ class SharedVocabulary:
         self._replaced: list[int] = []  # the teacher's stop tokens that are taught as one of the student's
         if own is not None:
             stops = [*_stop_tokens(student), *(student.adapter.folder.stop_tokens if student.adapter else ())]
-            self._match_stops(teacher_stops, [*run.rows.stop_tokens, *(x for x in stops if x in own)], set(used[0]))
+            stops = [token for token in (*stops, *run.rows.stop_tokens) if token in own]
+            stops.sort(key=lambda token: token not in run.rows.stop_tokens)  # The data's come first, and of them EOS.
+            self._match_stops(teacher_stops, stops, set(used[0]))
 
     def _match_stops(self, teacher_stops: Sequence[int], own_stops: Sequence[int], trained: set[int]) -> None:
         """The student learns to stop with a token of its own, which its template writes and LoRA trains the row of."""
