@@ -111,20 +111,18 @@ def test_reasoning_is_kept_though_the_history_has_the_same_words(learnt, thought
     assert texts == [f"<turn>user\na<end>\n<turn>assistant\n«<think>{thought}</think>b<end>»\n"]
 
 
-def test_calls_share_the_one_example_in_which_they_keep_their_thoughts(learnt):
+def test_an_answer_after_calls_sees_their_thoughts_as_its_prompt_has_them(learnt):
     messages = "a", call("f", thought="r"), result("f", "7"), call("g", thought="s"), result("g", "8"), "b"
     assert learnt(CHANNELS, chat(*messages))[0] == [
-        "<turn>user:a<end><turn>assistant>f{}<bot><turn>f:7<end><turn>assistant>g{}<bot><turn>g:8<end>"
-        "<turn>assistant«:final b</s>»",
         "<turn>user:a<end><turn>assistant«:think r<end><turn>assistant>f{}<bot>»<turn>f:7<end>"
-        "<turn>assistant«:think s<end><turn>assistant>g{}<bot>»",
+        "<turn>assistant«:think s<end><turn>assistant>g{}<bot>»<turn>g:8<end><turn>assistant«:final b</s>»",
     ]
 
 
 def test_the_text_of_a_call_is_learnt_where_the_history_drops_it(learnt):
     template = CHANNELS.replace("m.thinking", "(m.tool_calls and m.content)")
-    texts = learnt(template, chat("a", call("f", content="Wait."), result("f", "7"), "b"))[0]
-    assert "<turn>user:a<end><turn>assistant«:think Wait.<end><turn>assistant>f{}<bot>»" in texts
+    texts = learnt(template, chat("a", call("f", content="Wait."), result("f", "7"), "b", "c", "d"))[0]
+    assert texts[1].startswith("<turn>user:a<end><turn>assistant«:think Wait.<end><turn>assistant>f{}<bot>»")
 
 
 @pytest.mark.parametrize("template", [PLAIN, THINKING], ids=["plain", "adds a think block"])
@@ -139,9 +137,8 @@ def test_a_chat_that_loses_nothing_stays_whole_and_gets_no_note(learnt, template
         (THINKING, answer("<think>r</think>LOST<think>s</think>b"), "drops the text 'LOST'"),
         (ALTERNATING, call("f", content="LOST"), "drops the text 'LOST' beside a call"),
         (PLAIN, answer("b", "b"), "drops the reasoning"),
-        (SWITCHED, answer("b", "r"), "unless `thinking` is set"),
     ],
-    ids=["second thought", "beside a call", "reasoning", "switched off"],
+    ids=["second thought", "beside a call", "reasoning"],
 )
 def test_an_earlier_answer_that_loses_text_even_as_the_last_is_refused(refusal, template, message, cause):
     rest = [result("f", "7"), "d"] if "tool_calls" in message else ["c", "d"]
@@ -163,7 +160,8 @@ def test_a_template_that_checks_the_order_of_roles_takes_calls(learnt):
 
 def test_a_template_that_counts_results_and_whose_prompt_is_no_header_takes_calls(learnt):
     assert learnt(SWITCHED, chat("a", call("f", "g"), result("f", "7"), result("g", "8"), answer("b")))[0] == [
-        "<turn>a<bot></think>«(f{})(g{})</s>»[7][8].<bot></think>«b</s>»"
+        "<turn>a<bot></think>(f{})(g{})</s>[7][8].<bot><think></think>«b</s>»",
+        "<turn>a<bot><think></think>«(f{})(g{})</s>»",
     ]
 
 
@@ -175,10 +173,11 @@ def test_a_function_that_the_template_writes_in_a_form_of_its_own_is_learnt(lear
     assert re.findall("«(.*?)»", text) == ["SEARCH<end>", "b<end>"]
 
 
-def test_a_think_block_that_only_the_history_closes_is_context(learnt):
+def test_answers_follow_an_open_think_block_though_the_history_closes_it(learnt):
     record = chat("a", call("f"), result("f", "7"), "b", "c", "d", chat_template_kwargs={"thinking": True})
     assert learnt(SWITCHED, record)[0] == [
-        "<turn>a<bot></think>«(f{})</s>»[7].<bot></think>«b</s>»<turn>c<bot><think>«</think>d</s>»"
+        "<turn>a<bot></think>(f{})</s>[7].<bot></think>b</s><turn>c<bot><think>«</think>d</s>»",
+        "<turn>a<bot><think>«</think>(f{})</s>»[7].<bot><think>«</think>b</s>»",
     ]
 
 
@@ -227,7 +226,7 @@ def test_a_template_that_writes_each_call_but_names_results_by_the_last_is_refus
         "{{ state.name + ':' if m.role == 'tool' }}{{ m.content }}<end>{% endfor %}"
     )
     record = chat("a", call("f", "g"), result("f", "7"), result("g", "8"), answer("b"))
-    assert "another function's result with the name `g`" in refusal([record], tiny_tokenizer(template))
+    assert "a result with another call's name" in refusal([record], tiny_tokenizer(template))
     assert "f:7<end>g:8" in learnt(template.replace("state.name + ':'", "m.name + ':'"), record)[0][0]
 
 

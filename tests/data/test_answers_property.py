@@ -6,15 +6,12 @@ every text in a chat is a word of its own, and a table says where each template'
 """
 
 import datetime
-import importlib.util
 import itertools
 import json
-import os
 import random
 import re
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -26,6 +23,7 @@ from headrace.data.forms.recognise import Chat
 from headrace.data.read.files import Place
 from headrace.errors import UserError
 from tests.data import tiny
+from tests.data.real_templates import BAR, real_tokenizer
 
 
 class Habit(NamedTuple):
@@ -37,15 +35,16 @@ class Habit(NamedTuple):
 
 CHATML = Habit(r"<\|im_start\|>assistant\n", "<|im_end|>", "<|im_end|>")
 MISTRAL = Habit(r"\[/INST\]|\[/TOOL_RESULTS\]", "</s>", "</s>")
-BAR = "\N{FULLWIDTH VERTICAL LINE}"
-DEEPSEEK = Habit(f"<{BAR}Assistant{BAR}>|<{BAR}tool▁output▁end{BAR}>", *[f"<{BAR}end▁of▁sentence{BAR}>"] * 2)
+DEEPSEEK = Habit(
+    f"<{BAR}Assistant{BAR}>|<{BAR}tool▁output▁end{BAR}>", *[f"<{BAR}end▁of▁sentence{BAR}>"] * 2, {"thinking": False}
+)
 V32 = DEEPSEEK._replace(header=f"<{BAR}Assistant{BAR}>|</function_results>")
 OWN = {
     "THINKING": Habit("<turn>assistant\n", "<end>", "<end>"),
     "CHANNELS": Habit("<turn>assistant", "</s>", "<bot>"),
     "OPENERS": Habit("<bot>", "<turn>", "<end>"),
     "ALTERNATING": Habit("<bot>", "</s>", "</s>"),
-    "SWITCHED": Habit("<bot>", "</s>", "</s>"),
+    "SWITCHED": Habit("<bot>", "</s>", "</s>", {"thinking": False}),
     "SWITCHED on": Habit("<bot>", "</s>", "</s>", {"thinking": True}),
 }
 REAL = {  # By the names of their files in TRL, and in llama.cpp for those that TRL lacks.
@@ -53,7 +52,7 @@ REAL = {  # By the names of their files in TRL, and in llama.cpp for those that 
     "qwen3 off": CHATML._replace(settings={"enable_thinking": False}),
     "qwen3_thinking_2507": CHATML,
     "qwen3_5_think": CHATML,
-    "qwen3_5_nothink": CHATML,
+    "qwen3_5_nothink": CHATML._replace(settings={"enable_thinking": False}),
     "gptoss": Habit(r"<\|start\|>assistant", "<|return|>", "<|call|>"),
     "glm4moe": Habit(r"<\|assistant\|>", "<|user|>", "<|observation|>"),
     "deepseekv3_v5": DEEPSEEK,
@@ -67,18 +66,8 @@ REAL = {  # By the names of their files in TRL, and in llama.cpp for those that 
     "mistral_medium_3_5": MISTRAL,
     "llama3_1": Habit(r"assistant<\|end_header_id\|>\n\n", "<|eot_id|>", "<|eot_id|>"),
 }
-TOKEN = re.compile(rf"<[|{BAR}][^<>\s]+[|{BAR}]>|\[/?[A-Z_]{{4,}}\]")
 WORD = re.compile(r"w\d+w")
 EMPTY_THOUGHT = re.compile(r"^\s*(<think>)?\s*(</think>)?\s*")  # What templates add by themselves.
-
-
-def real_template(name):
-    trl = importlib.util.find_spec("trl")
-    installed = trl and trl.origin and Path(trl.origin).with_name("chat_templates")
-    folder = os.environ.get("HEADRACE_TEMPLATES") or installed
-    if not folder or not Path(folder, f"{name}.jinja").is_file():
-        pytest.skip("needs HEADRACE_TEMPLATES, or TRL")
-    return Path(folder, f"{name}.jinja").read_text()
 
 
 def random_chat(rng):
@@ -132,12 +121,15 @@ class Oracle:
             return "the template raises"
         if not words_of(self.tools) <= words_of(whole):
             return "drops tools"
-        prompted = all(self.context(turn) <= words_of(self.render(turn, True)) for turn in self.trained)
-        if not (self.context(len(self.messages)) <= words_of(whole) or prompted):
+        prompted = words_of([self.render(turn, True) for turn in self.trained] or whole)
+        asked = self.context(self.trained[-1] if self.trained else len(self.messages))
+        if not asked <= prompted or not self.context(len(self.messages)) - asked <= words_of(whole):
             return "drops a message"
         if not words_of([message.get("tool_calls") for message in self.messages]) <= words_of(whole):
             return "drops a call"
         for turn in self.trained:
+            if "reasoning" in self.messages[turn] and False in (self.habit.settings or {}).values():
+                return "thinking is off"
             for field in ("reasoning", "content"):
                 if not words_of(self.messages[turn].get(field)) <= words_of(self.render(turn + 1)):
                     return f"drops {field}"
@@ -151,11 +143,12 @@ class Oracle:
         return answer.partition(stop)[0] + stop
 
     def loses_nothing(self):
-        """Whether the whole chat has each answer's words, and all that it should see ahead of them."""
-        whole = WORD.findall(self.render(len(self.messages)))
+        """Whether the whole chat has each answer's words, after the tokens of its prompt."""
+        whole = self.render(len(self.messages))
+        ids = self.tokenizer.encode(whole)
         for turn in self.trained:
-            own = words_of(self.messages[turn])
-            if not own <= set(whole) or not self.context(turn) <= set(whole[: min(map(whole.index, own))]):
+            prompt = self.tokenizer.encode(self.render(turn, True))
+            if not words_of(self.messages[turn]) <= words_of(whole) or ids[: len(prompt)] != prompt:
                 return False
         return True
 
@@ -195,14 +188,14 @@ def check(name, tokenizer, habit, chats):
         )
         for turn in oracle.trained:
             (before,) = (before for before, run in runs if words_of(run) == words_of(messages[turn]))
-            assert oracle.context(turn) <= words_of(before), seed
+            assert before == oracle.render(turn, True), seed
         assert len(encoded) == 1 or not oracle.loses_nothing(), seed
         stops = {tokenizer.decode([stop]) for x in encoded for stop in x.stop_tokens}
         assert stops <= {habit.stop, habit.call_stop}, seed
         assert all(run.endswith(tuple(stops)) for _, run in runs), seed
         outcomes["trained" if len(encoded) == 1 else "trained, split"] += 1
     print(f"\n{name}: {dict(sorted(outcomes.items()))}")
-    assert outcomes["trained"] >= chats // 5
+    assert outcomes["trained"] + outcomes["trained, split"] >= chats // 4
 
 
 @pytest.mark.parametrize("name", OWN)
@@ -210,10 +203,7 @@ def test_each_answer_is_learnt_once_as_a_look_alike_template_writes_it_last(name
     check(name, tiny.tiny_tokenizer(getattr(tiny, name.split()[0])), OWN[name], 60)
 
 
+@pytest.mark.parametrize("chats", [30, pytest.param(300, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", REAL)
-def test_each_answer_is_learnt_once_as_a_real_template_writes_it_last(name):
-    template = real_template(name.split()[0])
-    tokenizer = tiny.tiny_tokenizer(template)
-    tokenizer.add_tokens(sorted(set(TOKEN.findall(template))), special_tokens=True)
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"])
-    check(name, tokenizer, REAL[name], 300)
+def test_each_answer_is_learnt_once_as_a_real_template_writes_it_last(name, chats):
+    check(name, real_tokenizer(name.split()[0]), REAL[name], chats)

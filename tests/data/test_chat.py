@@ -96,11 +96,13 @@ def test_the_empty_think_block_of_the_last_turn_is_part_of_the_answer(shown):
     )
 
 
-def test_what_the_generation_prompt_supplies_is_no_target(shown):
-    template = THINKING.replace("{{ '<turn>assistant\n' }}", "{{ '<turn>assistant\n<think>' }}")
-    text = shown(template, chat("a", "b", "c", "<think>s</think>d"))
-    assert "assistant\n«b<end>»" in text
-    assert text.endswith("assistant\n<think>«s</think>d<end>»\n")
+def test_each_answer_follows_what_the_generation_prompt_supplies(load):
+    tokenizer = tiny_tokenizer(THINKING.replace("{{ '<turn>assistant\n' }}", "{{ '<turn>assistant\n<think>' }}"))
+    texts = marked(load([chat("a", "b", "c", "<think>s</think>d")], tokenizer), tokenizer)
+    assert sorted(texts, key=len) == [
+        "<turn>user\na<end>\n<turn>assistant\n<think>«</think>b<end>»\n",
+        "<turn>user\na<end>\n<turn>assistant\nb<end>\n<turn>user\nc<end>\n<turn>assistant\n<think>«s</think>d<end>»\n",
+    ]
 
 
 def test_tools_and_other_message_keys_reach_the_template(shown):
@@ -116,14 +118,24 @@ def test_inst_templates_supervise_one_eos_per_answer_though_pad_is_eos(shown):
     assert shown(INST, chat("a", "yes", "c", "4")) == "<s>[INST] a[/INST]« yes</s>»[INST] c[/INST]« 4</s>»"
 
 
-def test_a_system_message_that_moves_to_the_last_turn_hides_no_answer(shown):
+def test_each_answer_sees_a_system_message_that_moves_to_the_last_turn(load):
     user, answer = chat("a", "yes")["messages"]
-    record = chat(SYSTEM, user, answer, user, answer)
-    assert shown(INST, record) == "<s>[INST] a[/INST]« yes</s>»[INST] S\na[/INST]« yes</s>»"
+    tokenizer = tiny_tokenizer(INST)
+    assert sorted(marked(load([chat(SYSTEM, user, answer, user, answer)], tokenizer), tokenizer), key=len) == [
+        "<s>[INST] S\na[/INST]« yes</s>»",
+        "<s>[INST] a[/INST] yes</s>[INST] S\na[/INST]« yes</s>»",
+    ]
 
 
-def test_a_token_that_joins_header_and_answer_is_a_target(shown):
-    assert shown(PLAIN, chat("a", "\nb")).endswith("assistant«\n\nb<end>»\n")
+def test_no_token_joins_the_prompt_and_the_answer(load):
+    tokenizer = tiny_tokenizer(PLAIN)
+    messages = chat("a", "\nb", "c", "\nd")["messages"]
+    examples = sorted(documents(load([{"messages": messages}], tokenizer)), key=lambda example: len(example[0]))
+    for turn, (tokens, targets) in zip((1, 3), examples, strict=True):
+        prompt = tokenizer.apply_chat_template(messages[:turn], add_generation_prompt=True)["input_ids"]
+        assert tokens[: len(prompt)] == prompt
+        assert max(targets[: len(prompt) - 1]) < 0
+        assert tokenizer.decode([target for target in targets if target >= 0]) == messages[turn]["content"] + "<end>"
 
 
 def test_a_header_token_that_swallows_the_answers_whitespace_is_no_target(load):

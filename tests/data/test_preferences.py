@@ -155,7 +155,7 @@ def test_tables_and_parquet(tmp_path):
         ({"prompt": "", "chosen": "It is 4", "rejected": "It is 5"}, "`prompt` is empty"),
         ({"chosen": "Yes", "rejected": "You no"}, "do not start alike"),
         ({"prompt": [ASKED, said("assistant", "It is")], **SIDES}, "ends with an answer that is neither"),
-        ({"messages": [ASKED, said("tool_call", "{}")], "rejected_response": "No"}, "`messages[1].role`"),
+        ({"messages": [ASKED, said("critic", "{}")], "rejected_response": "No"}, "`messages[1].role`"),
         ({"prompt": "Hi", **SIDES, "rejected_tools": [{"name": "f"}]}, "`rejected_tools` would change one side"),
         ({"prompt_ids": [1], "chosen_ids": [2, 0], "rejected_ids": [3], "chosen_attention_mask": [1, 0]}, "one side"),
         ({"prompt_ids": [1], "chosen_ids": [1, 2], "rejected_ids": [1, 3], "chosen_labels": [-100, 2]}, "one side"),

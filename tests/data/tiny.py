@@ -32,7 +32,8 @@ THINKING = """
             {{- '<think>' + (parts[0].replace('<think>', '') if parts[1:] else m.reasoning or '') + '</think>' }}
         {%- endif %}
         {{- parts[-1] }}
-        {%- for call in m.tool_calls %}{{ '<call>' + call.function.name + '</call>' }}{% endfor %}
+        {%- for call in m.tool_calls %}{{ '<call>' ~ call.function.name ~ (call.function.arguments or '') }}</call>
+        {%- endfor %}
     {%- else %}
         {{- m.content }}
     {%- endif %}
@@ -129,6 +130,50 @@ SWITCHED = """
     {%- endif %}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<bot><think>' + ('' if thinking else '</think>') }}{% endif %}"""
+
+# As Gemma 4: unless thinking is on, the prompt ends in an empty thought that no history has. Results lie within the
+# answer's turn, and of a schema only the names and descriptions are written.
+CLOSED_THOUGHT = """
+{%- set state = namespace(last_query=0) %}
+{%- for m in messages %}{% if m.role == 'user' %}{% set state.last_query = loop.index0 %}{% endif %}{% endfor %}
+{{- '<turn>think<end>' if enable_thinking }}
+{%- for tool in tools or [] %}
+    {{- '<turn>declare ' + tool.function.name + ' ' + tool.function.description | default('') }}
+    {%- for name, schema in (tool.function.parameters or {}).get('properties', {}).items() %}
+        {{- ' ' + name + ':' + schema.description | default('') }}
+    {%- endfor %}<end>
+{%- endfor %}
+{%- for m in messages %}
+    {%- if m.role == 'assistant' %}
+        {{- '<turn>model:' if loop.first or loop.previtem.role != 'tool' }}
+        {{- '<idea>' + m.reasoning + '</idea>' if m.reasoning and loop.index0 > state.last_query }}{{ m.content }}
+        {%- for c in m.tool_calls %}{{ '<call>' + c.function.name + c.function.arguments | tojson }}{% endfor %}
+        {{- '<bot>' if m.tool_calls else '<end>' }}
+    {%- elif m.role == 'tool' %}{{ '<result>' + m.content + '</result>' }}
+    {%- else %}{{ '<turn>' + m.role + ':' + m.content + '<end>' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt and messages[-1].role != 'tool' %}
+    {{- '<turn>model:' + ('' if enable_thinking else '<idea></idea>') }}
+{%- endif %}"""
+
+# As Kimi K2.5: a call is written with its id and without its name. Reasoning is kept only after the last plain answer,
+# so never in that answer itself, and the prompt opens a think block.
+CALLS_BY_ID = """
+{%- set state = namespace(last_plain=-1) %}
+{%- for m in messages %}
+    {%- if m.role == 'assistant' and not m.tool_calls %}{% set state.last_plain = loop.index0 %}{% endif %}
+{%- endfor %}
+{%- if tools %}{{ '<turn>tools<bot>' + tools | tojson + '<end>' }}{% endif %}
+{%- for m in messages %}
+    {{- '<turn>' + (m.name or m.role) + '<bot>' }}
+    {%- if m.role == 'assistant' %}
+        {{- '<think>' + (m.reasoning or '' if loop.index0 > state.last_plain else '') + '</think>' }}
+    {%- endif %}
+    {{- 'for ' ~ m.tool_call_id ~ ': ' if m.role == 'tool' }}{{ m.content }}
+    {%- for c in m.tool_calls %}{{ '<call>' ~ c.id ~ ' ' ~ c.function.arguments | tojson }}{% endfor %}<end>
+{%- endfor %}
+{%- if add_generation_prompt %}<turn>assistant<bot><think>{% endif %}"""
 
 
 def tiny_tokenizer(template=None, adds="<s> $A", greedy_header=False, **special):

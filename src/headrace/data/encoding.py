@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.data.chat.labels import labelled
+from headrace.data.chat.labels import labelled, without_separator
 from headrace.data.chat.passages import Rendered, Renderer, check_size
 from headrace.data.chat.remarks import Remark
 from headrace.data.chat.rendering import Template
@@ -115,6 +115,7 @@ class Encoder:
                 passage = record.passages[part]
                 if record.disguises:
                     ids, offsets = self._read_plainly(record.place, record.tokens, passage.text, record.disguises)
+                ids, offsets = without_separator(passage, ids, offsets)
                 stops = [self._added[stop] for stop in {record.stop, *(answer.stop for answer in passage.answers)}]
                 self._checked(record.place, stops)
                 example = labelled(passage, self._checked(record.place, ids), offsets, self._added)

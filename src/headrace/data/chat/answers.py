@@ -1,164 +1,137 @@
-"""Finds an answer in a rendered chat: first where it comes last, then where later messages follow it.
+"""Works out an answer's completion: what the model must write after the prompt that a server would send.
 
-Most templates do not mark answers, and searching for an answer's text fails when it is trimmed, empty or quoted in
-the prompt. So the template is asked. With an answer swapped for a marker, whatever follows the marker also follows
-the real answer, which fixes its end. Its start is the end of the generation prompt. A call stays a call in every
-probe, since templates check the order of roles and count results.
+Most templates write a last answer right after its generation prompt. Some write another header there, or rewrite the
+history. The answer is then cut out of that text and put after the prompt, with the think tags that this needs.
 """
 
 from dataclasses import dataclass, replace
 
+from headrace.data.chat.masked_ranges import masked_ranges
 from headrace.data.chat.rendering import REMEDY, Template, marker_for, shared_length
+from headrace.data.chat.tags import TAG
 from headrace.data.chat.turns import Turns
-from headrace.data.forms.messages import Message
-from headrace.data.forms.recognise import Chat
+from headrace.data.forms.kinds import Chat, Message
+from headrace.data.forms.messages import REASONING
 from headrace.errors import UserError
 
 
 @dataclass(frozen=True)
-class Answer:
-    """A range of characters. The target after it is the token `stop`, whatever the text has there."""
-
-    start: int
-    end: int
-    stop: str
-    masked: tuple[tuple[int, int], ...] = ()  # Ranges within it that are context.
-
-
-@dataclass(frozen=True)
-class Last:
-    """The last of `messages`, as the model must write it after `prompt`."""
-
-    messages: list[Message]
-    prompt: str | None  # A chat's first message has none.
-    rendered: str
-    text: str  # `rendered`, with the stop token where the template leaves that to the next turn.
-    answer: Answer
-    anchor: int
-
-
-@dataclass(frozen=True)
-class _Probe:
-    """`anchor` is where a plain answer's content ends, or else lies at or ahead of the name in its first call."""
-
-    anchor: int
-    before: str | None = None  # What comes ahead of the content of a plain answer without reasoning.
+class Completion:
+    prompt: str
+    text: str
+    stop: str  # The token that follows `text`.
+    ending: str  # What the template writes after `text`, if that starts with `stop`.
+    masked: tuple[tuple[int, int], ...] = ()  # Ranges of `text` that are context, counted back from its end.
 
 
 class Locator:
     def __init__(self, template: Template, turns: Turns, chat: Chat) -> None:
-        self._template, self._turns, self._chat = template, turns, chat
+        self._template = template
+        self._turns = turns
+        self._chat = chat
 
-    def last(self, turn: int, messages: list[Message], rendered: str) -> Last:
-        """`messages` end with the chat's answer at `turn`, and `rendered` is their text."""
-        prompt = self._template.render(self._chat, messages[:-1], prompt=True) if messages[:-1] else None
-        probe = self._probe(messages, len(messages) - 1, rendered)
-        start = self._start(messages, rendered, prompt, probe) if probe else None
-        if probe is None or start is None or start > probe.anchor:
-            raise self.unlocated(turn)
-        body, stop = self._end_of_call(rendered) if "tool_calls" in messages[-1] else self._end(rendered, probe.anchor)
-        if stop in body[start:]:
+    def completion(self, turn: int, whole: str) -> Completion:
+        """The completion of the answer at `turn`. `whole` is the text of the whole chat."""
+        chat = self._chat
+        history = chat.messages[:turn]
+        if not any(message["role"] == "user" for message in history) and not self._has_prompt(history):
+            return self._greeting(turn, whole)
+        return self._after(history, chat.messages[turn], turn, whole if turn == len(chat.messages) - 1 else None)
+
+    def _after(self, history: list[Message], answer: Message, turn: int, rendered: str | None = None) -> Completion:
+        prompt = self._template.render(self._chat, history, prompt=True)
+        rendered = rendered or self._template.render(self._chat, [*history, answer])
+        if "name" in answer and not rendered.startswith(prompt):  # A prompt's header has no speaker's name.
+            return self._after(history, {key: value for key, value in answer.items() if key != "name"}, turn)
+        body, stop = self._end_of_call(rendered) if "tool_calls" in answer else self._end(history, turn, rendered)
+        start, follows_prompt = self._start(history, answer, turn, prompt, rendered)
+        if start > len(body):
+            raise self._unlocated(turn)
+        text = self._continuation(answer, turn, prompt, body[start:], follows_prompt)
+        if not self._turns.prompt and not prompt.endswith(self._turns.lead.strip()):
+            header = self._header(answer, turn, text)
+            prompt += header
+            text = text.removeprefix(header)
+        if stop in text:
             raise self._chat.place.error(
-                f"the chat template writes {stop} within the answer in `messages[{turn}]` and also at its end, so the "
-                f"model would stop early. {REMEDY}"
+                f"the chat template writes {stop} within the answer in `{self._path(turn)}` and also at its end, so "
+                f"the model would stop early. {REMEDY}"
             )
-        text = rendered if rendered.startswith(body + stop) else body + stop
-        return Last(messages, prompt, rendered, text, Answer(start, len(body), stop), probe.anchor)
+        masked = masked_ranges(self._template, self._chat, turn, [*history, answer], rendered, start, len(body))
+        return Completion(prompt, text, stop, rendered[len(body) :] if rendered.startswith(body + stop) else "", masked)
 
-    def within(self, last: Last, turn: int, messages: list[Message], rendered: str) -> Answer | None:
-        """The same answer among more `messages`. None if it lacks more there than what the template itself added."""
-        answer: Answer | None = last.answer
-        if not rendered.startswith(last.text[: last.answer.end]):
-            answer = self._moved(last, turn, messages, rendered)
-        if answer is None or rendered.startswith(answer.stop, answer.end):
-            return answer
-        # The stop token is learnt in place of another that ends the turn, but in place of text only if none does.
-        has_no_token = not self._turns.closes and answer.stop == self._template.tokenizer.eos_token
-        return answer if has_no_token or self._turns.token.match(rendered, answer.end) else None
-
-    def unlocated(self, turn: int) -> UserError:
-        return self._chat.place.error(
-            f"the answer in `messages[{turn}]` cannot be located: the chat template drops it, repeats it, joins it to "
-            f"another, or changes the text around it. {REMEDY}"
+    def _continuation(self, answer: Message, turn: int, prompt: str, text: str, follows_prompt: bool) -> str:
+        tags = self._turns.think_tags
+        is_written = tags.in_last_answer or (tags.is_known and "tool_calls" in answer)
+        reasoning = "" if is_written else answer.get(REASONING[0], "")
+        if follows_prompt and not reasoning:
+            return text
+        content = (answer["content"] or "").strip()
+        if not follows_prompt and self._turns.token.search(text):
+            raise self._unlocated(turn)
+        if not follows_prompt and content and content not in text and tags.closing.strip() not in content:
+            raise self._unlocated(turn)
+        continuation = tags.continuation(prompt, text, reasoning, follows_prompt=follows_prompt)
+        if continuation is not None:
+            return continuation
+        if reasoning:
+            return text  # The check for lost values names the reasoning.
+        raise self._chat.place.error(
+            f"the reasoning in `{self._path(turn)}` cannot follow the generation prompt, which turns thinking off. "
+            "Remove the reasoning, or give a --chat-template whose prompt allows it."
         )
 
-    def _moved(self, last: Last, turn: int, messages: list[Message], rendered: str) -> Answer | None:
-        turns, probe = self._turns, self._probe(messages, turn, rendered)
-        head, tail = last.text[last.answer.start : last.anchor], last.text[last.anchor : last.answer.end]
-        if probe is None or not rendered.startswith(tail, probe.anchor):
-            return None
-        added = turns.lead.removeprefix(turns.prompt) if turns.lead.startswith(turns.prompt) else ""
-        heads = (head, head.removeprefix(added.rstrip()).lstrip())
-        kept = next((text for text in heads if rendered.endswith(text, 0, probe.anchor)), None)
-        if kept is None:
-            return None
-        start = probe.anchor - len(kept)
-        if last.prompt and last.answer.start == len(last.prompt) and rendered.startswith(last.prompt):
-            start = min(start, len(last.prompt))
-        elif not rendered.endswith(turns.prompt, 0, start) and added and rendered.startswith(added, start):
-            start += len(added)  # No prompt leads to it, so it is part of the history's header.
-        elif probe.before is not None and rendered.startswith(probe.before):
-            start = min(start, len(probe.before))
-        # Mistral's templates move the tools to the last question, so earlier answers would not see them.
-        if self._chat.tools and not rendered.startswith(last.prompt or ""):
-            without_tools = self._template.render(replace(self._chat, tools=None), messages)
-            if without_tools.startswith(rendered[:start]):
-                return None
-        return Answer(start, probe.anchor + len(tail), last.answer.stop)
+    def _start(
+        self, history: list[Message], answer: Message, turn: int, prompt: str, rendered: str
+    ) -> tuple[int, bool]:
+        """Where the answer starts in `rendered`, and whether all of the generation prompt stands ahead of it."""
+        if rendered.startswith(prompt):
+            return len(prompt), True
+        offset = 0
+        if not (prompt.endswith(self._turns.prompt) and rendered.startswith(prompt.removesuffix(self._turns.prompt))):
+            # The history differs too, so compare only what follows its last message.
+            marker = marker_for(prompt + rendered)
+            marked = [*history[:-1], history[-1] | {"content": (history[-1]["content"] or "") + marker}]
+            _, in_prompt, prompt = self._template.render(self._chat, marked, prompt=True).rpartition(marker)
+            _, in_answer, tail = self._template.render(self._chat, [*marked, answer]).rpartition(marker)
+            if not (in_prompt and in_answer and rendered.endswith(tail)):
+                raise self._unlocated(turn)
+            offset = len(rendered) - len(tail)
+        shared = shared_length(prompt, rendered[offset:])
+        if shared == len(prompt):
+            return offset + shared, True
+        content = (answer["content"] or "").strip()
+        if "tool_calls" not in answer and REASONING[0] not in answer:
+            body = rendered.removesuffix(self._turns.ending).rstrip()
+            if body.endswith(content):
+                return len(body) - len(content), False
+        cut_tags = [tag for tag in TAG.finditer(prompt, max(shared - 42, 0)) if tag.start() < shared < tag.end()]
+        return offset + (cut_tags[0].start() if cut_tags else shared), False
 
-    def _probe(self, messages: list[Message], turn: int, rendered: str) -> _Probe | None:
-        marker, message = marker_for(rendered), messages[turn]
-        marked: Message = {"role": "assistant", "content": marker}
-        if "tool_calls" in message:
-            first, *others = message["tool_calls"]
-            function = first["function"] | {"name": first["function"]["name"] + marker}
-            marked = message | {"tool_calls": [first | {"function": function}, *others]}
-        parts = self._template.render(self._chat, [*messages[:turn], marked, *messages[turn + 1 :]]).split(marker)
-        if "tool_calls" in message:
-            # A template may write some functions in a form of their own, as Llama 3.1 does its built-in tools.
-            return _Probe(shared_length(parts[0], rendered)) if len(parts) > 1 else None
-        if len(parts) == 2 and rendered.endswith(parts[1]):
-            return _Probe(len(rendered) - len(parts[1]), parts[0])
-        return None
+    def _header(self, answer: Message, turn: int, text: str) -> str:
+        """The role's header in `text`, for a template that has no generation prompt at all."""
+        lead = self._turns.lead
+        is_plain = "tool_calls" not in answer and REASONING[0] not in answer and not TAG.search(answer["content"])
+        if is_plain and not text.startswith(lead):
+            raise self._unlocated(turn)
+        return lead[: shared_length(lead, text)]
 
-    def _start(self, messages: list[Message], rendered: str, prompt: str | None, probe: _Probe) -> int | None:
-        """Where the model takes over. What follows the prompt, even an empty think block, is its to write."""
-        turns, history = self._turns, messages[:-1]
-        if prompt is not None and rendered.startswith(prompt):
-            if turns.prompt and prompt.endswith(turns.prompt):
-                return len(prompt)
-            if not turns.lead.strip() or prompt != self._template.render(self._chat, history):
-                return len(prompt)
-            # There is no generation prompt here, so a header may still follow.
-            if turns.prompt:
-                return len(prompt) + len(turns.prompt) * rendered.startswith(turns.prompt, len(prompt))
-            if probe.before is None:
-                return len(prompt) + shared_length(turns.lead, rendered[len(prompt) :])
-        start = self._start_by_header(history, rendered, probe)
-        if start is not None and history and history[-1]["role"] == "assistant":
-            previous = self._probe(messages, len(history) - 1, rendered)
-            return start if previous and previous.anchor <= start else None
-        return start
-
-    def _start_by_header(self, history: list[Message], rendered: str, probe: _Probe) -> int | None:
-        """For an answer that changes how the template writes its prompt."""
-        turns, before = self._turns, probe.before
-        if before is None:
+    def _end(self, history: list[Message], turn: int, rendered: str) -> tuple[str, str]:
+        """The text up to the stop token of a plain answer, and that token."""
+        turns = self._turns
+        ending = turns.ending
+        if turns.repeats_answers or not rendered.endswith(ending):
             marker = marker_for(rendered)
-            plain = {"role": "assistant", "content": marker}
-            before = self._template.render(self._chat, [*history, plain]).partition(marker)[0]
-        header, shared = len(before) - len(turns.lead), shared_length(before, rendered)
-        if turns.prompt and before.startswith(turns.prompt, header) and shared >= header + len(turns.prompt):
-            return header + len(turns.prompt)
-        # Reasoning may begin within the prompt, where that holds an empty think block.
-        in_header = shared > header and bool(self._template.tag.search(before, header, shared))
-        return shared if shared == len(before) or in_header else None
-
-    def _end(self, rendered: str, anchor: int) -> tuple[str, str]:
-        """The text up to the stop token, and that token."""
-        if closer := self._turns.closer(rendered[anchor:]):
-            return rendered[: anchor + closer.start()], closer[0]
-        return rendered[:anchor] + self._turns.gap, self._turns.stop
+            parts = self._template.render(self._chat, [*history, {"role": "assistant", "content": marker}]).split(
+                marker
+            )
+            ending = parts[-1]
+            if len(parts) != 2 or not rendered.endswith(ending):
+                raise self._unlocated(turn)
+        content_end = len(rendered) - len(ending)
+        if closer := turns.closer(ending):
+            return rendered[: content_end + closer.start()], closer[0]
+        return rendered[:content_end] + turns.gap, turns.stop
 
     def _end_of_call(self, rendered: str) -> tuple[str, str]:
         turns = self._turns
@@ -169,3 +142,32 @@ class Locator:
                     return body.removesuffix(stop), stop
             return body, turns.stop
         return body + turns.call_gap, turns.call_stop
+
+    def _has_prompt(self, history: list[Message]) -> bool:
+        try:
+            return bool(history and self._template.render(self._chat, history, prompt=True))
+        except UserError:
+            return False
+
+    def _greeting(self, turn: int, whole: str) -> Completion:
+        """For an answer that no server could ask for, as it comes before any question. It follows the chat's start."""
+        messages = self._chat.messages
+        marker = marker_for(whole)
+        marked = [*messages[:turn], {"role": "assistant", "content": marker}, *messages[turn + 1 :]]
+        before, is_written, _ = self._template.render(self._chat, marked).partition(marker)
+        if not is_written:
+            raise self._unlocated(turn)
+        header = self._turns.prompt.lstrip()
+        first_tag = TAG.match(header)
+        position = before.rfind(first_tag[0] if first_tag else header) if header else -1
+        prompt = before[:position] + header if position >= 0 else before
+        return replace(self._after(self._turns.question, messages[turn], turn), prompt=prompt)
+
+    def _path(self, turn: int) -> str:
+        return self._chat.path(f"messages[{turn}]")
+
+    def _unlocated(self, turn: int) -> UserError:
+        return self._chat.place.error(
+            f"the answer in `{self._path(turn)}` cannot be located: the chat template drops it, repeats it, joins it "
+            f"to another, or changes the text around it. {REMEDY}"
+        )

@@ -1,57 +1,76 @@
 """Tool calls: the spelling that a template wants, and the checks that it writes each call and names each result."""
 
+import itertools
 import json
-import math
 import re
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from headrace.data.chat.rendering import MARKER, Template
-from headrace.data.forms.messages import Message
-from headrace.data.forms.recognise import Chat
-from headrace.data.read.files import Refusal
+from headrace.data.forms.kinds import Chat, Message
 from headrace.errors import UserError
 
-_SPELLINGS = ((False, ""), (True, ""), (False, None), (True, None))  # Arguments as a string; what no content is.
-_MARKED_NAME = re.compile(rf"{MARKER}_(\d+)_(\d+)_")
 _LONGEST_SHOWN = 300  # Characters of calls that a message quotes.
 _ONE_BY_ONE = "Give each call a message of its own, with its result right after it."
 
 
-def with_calls_shown(template: Template, chat: Chat) -> Chat:
-    """Templates differ in how they want a call spelled. This is the first spelling that shows every call."""
-    spelling = _spelling(template, chat)
-    if not isinstance(spelling, UserError):
-        _check_result_names(template, chat, _respelled(chat, *spelling, mark=True))
-        return _respelled(chat, *spelling, mark=False)
-    turn = next(turn for turn, message in enumerate(chat.messages) if "tool_calls" in message)
-    first = chat.messages[turn] | {"tool_calls": chat.messages[turn]["tool_calls"][:1]}
-    alone = _spelling(template, replace(chat, messages=[*chat.messages[:turn], first]))
-    raise _as_content(template, chat, turn) if isinstance(alone, _Ignored) else spelling
+class Spelling(NamedTuple):
+    named_ids: bool = False  # Kimi's templates write only the id, as in `functions.search:0`.
+    null_content: bool = False
+    string_arguments: bool = False
 
 
-class _Ignored(Refusal):
-    """The template took the chat, but left out a call."""
+_SPELLINGS = [Spelling(*choices) for choices in itertools.product((False, True), repeat=3)]
 
 
-def _spelling(template: Template, chat: Chat) -> tuple[bool, str | None] | UserError:
-    refusals: list[UserError] = []
+def find_spelling(template: Template, chat: Chat) -> Spelling | UserError | None:
+    """The first spelling that shows each call and heads no result wrongly. No two calls of `chat` share a name.
+
+    Otherwise the refusal, or None where the template takes the chat but leaves calls out.
+    """
+    outcome: UserError | None = None
     for spelling in _SPELLINGS:
-        probe = _respelled(chat, *spelling, mark=True)
+        probe = respelled(chat, spelling)
         try:
             text = template.render(probe, probe.messages)
         except UserError as refusal:
-            refusals.append(refusal)
+            outcome = refusal if spelling is _SPELLINGS[0] else outcome
             continue
-        if all(call["function"]["name"] in text for m in probe.messages for call in m.get("tool_calls", ())):
+        names = [call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())]
+        if not all(name in text for name in names):
+            outcome = None
+        elif _misnames_results(chat, text):
+            outcome = chat.place.error(f"the chat template heads a result with another call's name. {_ONE_BY_ONE}")
+        else:
             return spelling
+    return outcome
+
+
+def respelled(chat: Chat, spelling: Spelling) -> Chat:
+    if spelling == Spelling():
+        return chat
+    messages = _with_named_ids(chat.messages) if spelling.named_ids else list(chat.messages)
+    for turn, message in enumerate(messages):
+        if "tool_calls" not in message:
+            continue
+        calls = message["tool_calls"]
+        if spelling.string_arguments:
+            arguments = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
+            functions = [call["function"] | {"arguments": text} for call, text in zip(calls, arguments, strict=True)]
+            calls = [call | {"function": function} for call, function in zip(calls, functions, strict=True)]
+        content = message["content"] or (None if spelling.null_content else "")
+        messages[turn] = message | {"tool_calls": calls, "content": content}
+    return replace(chat, messages=messages)
+
+
+def unspellable(template: Template, chat: Chat, marked: Chat, refusal: UserError | None) -> UserError:
+    """The refusal for calls that no spelling suits. Where the template writes none, it shows a form that works."""
+    turn = next(turn for turn, message in enumerate(chat.messages) if "tool_calls" in message)
+    first = marked.messages[turn] | {"tool_calls": marked.messages[turn]["tool_calls"][:1]}
+    if find_spelling(template, replace(marked, messages=[*marked.messages[:turn], first])) is not None:
         cause = "the chat template ignores `tool_calls`, or some of them, so they would not be learnt."
-        refusals.insert(0, _Ignored(str(chat.place.error(f"{cause} {_ONE_BY_ONE}"))))
-    return refusals[0]
-
-
-def _as_content(template: Template, chat: Chat, turn: int) -> UserError:
-    """The refusal for a template that writes no call at all, with the message at `turn` in a form that works."""
+        return refusal or chat.place.error(f"{cause} {_ONE_BY_ONE}")
     calls = json.dumps([call["function"] for call in chat.messages[turn]["tool_calls"]], ensure_ascii=False)
     if len(calls) > _LONGEST_SHOWN:
         calls = json.dumps([{"name": "weather", "arguments": {"city": "Oslo"}}])
@@ -70,60 +89,46 @@ def _as_content(template: Template, chat: Chat, turn: int) -> UserError:
     )
 
 
-def _check_result_names(template: Template, chat: Chat, marked: Chat) -> None:
-    """Some templates head a result with the name of the latest call, whichever it answers."""
-    results, in_doubt = _results(chat.messages)
-    if not in_doubt:
-        return
-    mentions: Counter[str] = Counter()
-    whole = Counter(_MARKED_NAME.findall(template.render(marked, marked.messages)))
-    alone = max(turn for turn, message in enumerate(chat.messages) if "tool_calls" in message)
-    in_call = Counter(_MARKED_NAME.findall(template.render(marked, marked.messages[: alone + 1])))[str(alone), "0"]
-    for (turn, index), count in whole.items():
-        mentions[chat.messages[int(turn)]["tool_calls"][int(index)]["function"]["name"]] += max(count - in_call, 0)
-    in_result = math.ceil(mentions.total() / results.total())
-    for name, count in mentions.items():
-        if count > in_result * results[name]:
-            raise chat.place.error(
-                f"the chat template heads another function's result with the name `{name}`. {_ONE_BY_ONE}"
-            )
+def calls_of_results(messages: list[Message]) -> dict[int, tuple[int, int]]:
+    """For the turn of each result, the turn and the index of its call: by id, by name, or else in order."""
+    owners: dict[int, tuple[int, int]] = {}
+    calls: dict[tuple[int, int], Message] = {}
+    answered: set[tuple[int, int]] = set()
+    for turn, message in enumerate(messages):
+        if "tool_calls" in message:
+            calls = {(turn, index): call for index, call in enumerate(message["tool_calls"])}
+        elif message["role"] == "tool" and calls:
+            by_id = [key for key, call in calls.items() if "id" in call and call["id"] == message.get("tool_call_id")]
+            by_name = [key for key, call in calls.items() if call["function"]["name"] == message.get("name")]
+            candidates = by_id or by_name or list(calls)
+            owners[turn] = next((key for key in candidates if key not in answered), candidates[-1])
+            answered.add(owners[turn])
+    return owners
 
 
-def _results(messages: list[Message]) -> tuple[Counter[str], bool]:
-    """How many results each function has, and whether one came while another function's call was the latest or open."""
-    results: Counter[str] = Counter()
-    waiting: list[Message] = []
-    latest, in_doubt = "", False
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            waiting, latest = waiting + calls, calls[-1]["function"]["name"]
-        elif message["role"] != "tool":
-            waiting = []
-        elif latest:
-            by_id = [call for call in waiting if "id" in call and call["id"] == message.get("tool_call_id")]
-            by_name = [call for call in waiting if call["function"]["name"] == message.get("name")]
-            call = next(iter(by_id or by_name or waiting), None)
-            name = call["function"]["name"] if call else latest
-            in_doubt |= name != latest or any(other["function"]["name"] != name for other in waiting)
-            results[name] += 1
-            if call:
-                waiting.remove(call)
-    return results, in_doubt
+def _with_named_ids(messages: list[Message]) -> list[Message]:
+    named = [dict(message) for message in messages]
+    numbers = itertools.count()
+    for message in named:
+        if "tool_calls" in message:
+            message["tool_calls"] = [call | {"id": _named_id(call, next(numbers))} for call in message["tool_calls"]]
+    for turn, (call_turn, index) in calls_of_results(messages).items():
+        named[turn]["tool_call_id"] = named[call_turn]["tool_calls"][index]["id"]
+    return named
 
 
-def _respelled(chat: Chat, as_string: bool, no_content: str | None, *, mark: bool) -> Chat:
-    """`mark` gives each call a name that nothing else in the chat has."""
-    messages = []
+def _named_id(call: Message, number: int) -> str:
+    name = call["function"]["name"]
+    own = str(call.get("id"))
+    return own if re.fullmatch(rf"(\w+\.)?{re.escape(name)}:\d+", own) else f"functions.{name}:{number}"
+
+
+def _misnames_results(chat: Chat, text: str) -> bool:
+    """True if a call is named more often than another of its message that has as many results."""
+    results = Counter(calls_of_results(chat.messages).values())
     for turn, message in enumerate(chat.messages):
-        calls = []
-        for index, call in enumerate(message.get("tool_calls", ())):
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            function = {
-                "name": f"{MARKER}_{turn}_{index}_" if mark else name,
-                "arguments": json.dumps(arguments, ensure_ascii=False) if as_string else arguments,
-            }
-            calls.append(call | {"function": function})
-        messages.append(
-            message | {"tool_calls": calls, "content": message["content"] or no_content} if calls else message
-        )
-    return replace(chat, messages=messages)
+        mentions = [text.count(call["function"]["name"]) for call in message.get("tool_calls", ())]
+        for first, second in itertools.permutations(range(len(mentions)), 2):
+            if results[turn, first] <= results[turn, second] and mentions[first] > mentions[second]:
+                return True
+    return False

@@ -1,103 +1,254 @@
-"""Finds text of a chat that its template leaves out. Escaping or trimming a text does not count."""
+"""Refuses a chat with a value that does not reach the tokens. Escaping or trimming a text does not count."""
 
 import re
-from dataclasses import replace
+import shlex
+from dataclasses import dataclass, replace
+from typing import Any
 
-from headrace.data.chat.answers import Last
+from headrace.data.chat.call_forms import Spelling, find_spelling, respelled, unspellable
+from headrace.data.chat.markers import MARKER, Markers, Path
 from headrace.data.chat.rendering import Template, marker_for
-from headrace.data.forms.messages import REASONING, TEMPLATE_ONLY, Message
-from headrace.data.forms.recognise import Chat
+from headrace.data.chat.tags import TAG
+from headrace.data.chat.template import split_chat
+from headrace.data.chat.turns import Turns
+from headrace.data.forms.fields import fold
+from headrace.data.forms.fields import path as field_path
+from headrace.data.forms.kinds import Chat, is_learnt
+from headrace.data.forms.messages import MODEL_WRITTEN, REASONING
 from headrace.errors import UserError
 
-_TAG = re.compile(r"(<[^<>\s]{1,30}>|\[/?[A-Z_]{1,30}\])")  # Templates take an answer apart at tags such as </think>.
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_MOST_SHAPES = 2048
+_MOST_KEYWORDS = 12  # In one refusal.
+_ADJACENT = re.compile(f"(?={MARKER.pattern}{MARKER.pattern})")
+_LEARNT_KEYS = ("content", "tool_calls", REASONING[0], *MODEL_WRITTEN)
 
 
-def check_tools(template: Template, chat: Chat, rendered: str) -> None:
-    """Both `tools`, and the fields of a message in which some families keep tools and calls."""
-    if chat.tools and template.render(replace(chat, tools=None), chat.messages) == rendered:
-        raise chat.place.error(
-            "the chat template ignores `tools`, so the model would not see them. "
-            "Describe them in the system message instead, or give another --chat-template."
-        )
-    for turn, message in enumerate(chat.messages):
-        for key in filter(message.get, TEMPLATE_ONLY):
-            without = {name: value for name, value in message.items() if name != key}
-            try:
-                text = template.render(chat, [*chat.messages[:turn], without, *chat.messages[turn + 1 :]])
-            except UserError:  # The template needs it.
-                continue
-            if text == rendered:
+@dataclass(frozen=True)
+class _Findings:
+    """What rendering showed for a shape of chats. Each list has indices of markers."""
+
+    spelling: Spelling
+    missing: list[int]
+    fused: list[int]  # Written with nothing between them and the next value.
+    foreign: list[int]  # Among the targets, though the model does not write them.
+
+
+class LossCheck:
+    """Checks the chats that share `turns`, and remembers what each shape of them showed."""
+
+    def __init__(self, template: Template, turns: Turns, chat: Chat) -> None:
+        self._template = template
+        self._turns = turns
+        self._source = template.source(chat)
+        tags = {*TAG.findall(self._source), turns.think_tags.closing.strip()}
+        self._tags = tags - turns.tokens - {template.tokenizer.eos_token}
+        self._chats: dict[str, _Findings] = {}
+        self._tools: dict[str, list[Path]] = {}
+
+    def checked(self, chat: Chat) -> Chat:
+        """`chat` with its calls spelled as the template wants them."""
+        markers = Markers()
+        marked = markers.chat(chat, self._tags)
+        shape = repr(marked.messages)
+        if shape not in self._chats:
+            _remember(self._chats, shape, self._probe(chat, marked, markers))
+        findings = self._chats[shape]
+        spelled = respelled(chat, findings.spelling)
+        for index in findings.missing:
+            self._refuse_missing(spelled, markers.paths[index])
+        for index in findings.fused:
+            raise chat.place.error(
+                f"the chat template joins `{_shown(chat, markers.paths[index])}` to the next value with nothing "
+                "between them. Give the values as one string, such as their JSON, or give another --chat-template."
+            )
+        for index in findings.foreign:
+            raise chat.place.error(
+                f"the chat template writes `{_shown(chat, markers.paths[index][:3])}` within an answer, so it would "
+                "be learnt. Move it to `content` if the model writes it, and to a message with the role `tool` if not."
+            )
+        if chat.tools:
+            self._check_tools(chat)
+        return spelled
+
+    def check_lengths(self, chat: Chat, rendered: str) -> None:
+        """Refuses a text that the template cuts short, which a marker is too short to show."""
+        contents = [(message["content"] or "").strip() for message in chat.messages]
+        changed = [turn for turn, content in enumerate(contents) if content not in rendered]
+        changed = [turn for turn in changed if self._tags.isdisjoint(TAG.findall(contents[turn]))]
+        if not changed:
+            return
+        marker = marker_for(rendered)
+        messages = list(chat.messages)
+        for turn in changed:
+            messages[turn] = messages[turn] | {"content": f"{marker}{turn}a {contents[turn]} {marker}{turn}z"}
+        text = self._template.render(chat, messages).lower()
+        for turn in changed:
+            if (f"{marker}{turn}a".lower() in text) != (f"{marker}{turn}z".lower() in text):
                 raise chat.place.error(
-                    f"the chat template ignores `messages[{turn}].{key}`, so it would be lost. Move it into "
-                    f"`content`, give a --chat-template that writes it, or give --ignore-fields {key}."
+                    f"the chat template drops a part of `{_shown(chat, ('messages', turn, 'content'))}`, so it would "
+                    "be lost. Shorten the text, or give another --chat-template."
                 )
 
+    def _probe(self, chat: Chat, marked: Chat, markers: Markers) -> _Findings:
+        has_calls = any("tool_calls" in message for message in marked.messages)
+        spelling = find_spelling(self._template, marked) if has_calls else Spelling()
+        if not isinstance(spelling, Spelling):
+            raise unspellable(self._template, chat, marked, spelling)
+        marked = respelled(marked, spelling)
+        whole = self._template.render(marked, marked.messages)
+        passages = split_chat(self._template, self._turns, marked, whole)
+        text = "\n".join(passage.text for passage in passages)
+        targets = "\n".join(x.text[answer.start : answer.end] for x in passages for answer in x.answers)
+        learnt = [is_learnt(message) for message in marked.messages]
+        in_text, in_targets, in_whole = (set(map(int, MARKER.findall(x))) for x in (text, targets, whole))
 
-def ignored_message(
-    template: Template, chat: Chat, messages: list[Message], rendered: str, prompt: bool = False
-) -> UserError | None:
-    """The refusal for a system, user or tool message that makes no difference to `rendered`."""
-    for turn, message in enumerate(messages):
-        if message["role"] == "assistant" or not (text := message["content"].strip()):
-            continue
-        if message["role"] != "system" and text in rendered:  # A system message is often repeated in a question.
-            continue
-        swapped = [*messages[:turn], message | {"content": marker_for(rendered)}, *messages[turn + 1 :]]
-        if template.render(chat, swapped, prompt) == rendered:
-            return chat.place.error(
-                f"the chat template ignores the {message['role']} message in `messages[{turn}]`, so the model "
-                "would not see it. Move its text into another message, or give another --chat-template."
-            )
-    return None
+        missing, foreign = [], []
+        for index, (_, turn, key, *_) in enumerate(markers.paths):
+            assert isinstance(turn, int)
+            if learnt[turn] and key in _LEARNT_KEYS:
+                is_shown = index in in_targets
+            else:
+                is_shown = index in in_text or (index in in_whole and not any(learnt[turn:]))
+                is_shown = is_shown or self._is_dropped_as_history(marked, turn, index)
+                if index in in_targets:
+                    foreign.append(index)
+            if not is_shown:
+                missing.append(index)
+        is_data = [
+            key != "content" or marked.messages[int(turn)]["role"] == "tool" for _, turn, key, *_ in markers.paths
+        ]
+        pairs = [(int(first), int(second)) for first, second in _ADJACENT.findall(text)]
+        fused = [first for first, second in pairs if is_data[first] and is_data[second]]
+        return _Findings(spelling, missing, fused, foreign)
 
+    def _is_dropped_as_history(self, marked: Chat, turn: int, index: int) -> bool:
+        """True for a value of an answer that is only context, which a server's prompt would lack too."""
+        message = marked.messages[turn]
+        if message["role"] != "assistant":
+            return False
+        reasoning = self._turns.think_tags.split(message["content"] or "")[0]
+        as_last = self._template.render(marked, marked.messages[: turn + 1])
+        return index in map(int, MARKER.findall(reasoning + as_last))
 
-def check_answer(template: Template, chat: Chat, turn: int, last: Last) -> None:
-    """Refuses an answer of which a part is missing even where it comes last."""
-    message = last.messages[-1]
-    content = (message["content"] or "").strip()
-    is_plain = "tool_calls" not in message and REASONING[0] not in message
-    if is_plain and content in last.text[last.answer.start : last.answer.end]:
-        return
-    lost = _lost_part(template, chat, last)
-    if lost is None:
-        return
-    where = f"`messages[{turn}]`"
-    for name in _THINKING_SWITCHES:
-        thinking = replace(chat, settings=(chat.settings or {}) | {name: True})
-        if template.reads(chat, name) and _lost_part(template, thinking, last) is None:
+    def _refuse_missing(self, chat: Chat, path: Path) -> None:
+        """Returns only for a field that the template acts on without writing it, or that the content repeats."""
+        turn, key = int(path[1]), str(path[2])
+        message = chat.messages[turn]
+        where = f"`{_shown(chat, path[:2])}`"
+        if key == "content" and message["role"] != "assistant":
             raise chat.place.error(
-                f"the chat template drops the reasoning in {where} unless `{name}` is set, so it would not be learnt. "
-                f"Set it in the record's `chat_template_kwargs`, or give --chat-template-kwargs '{{\"{name}\": true}}'."
+                f"the chat template ignores the {message['role']} message in {where}, so the model would not see it. "
+                "Move its text into another message, or give another --chat-template."
             )
-    if not lost or ("</think>" in content and content.count("</think>") == 1 and lost in content.split("</think>")[0]):
-        ignoring = "" if lost else ", name its field in --ignore-fields"
-        raise chat.place.error(
-            f"the chat template drops the reasoning in {where} even where that answer comes last, so it would not be "
-            f"learnt. Remove the reasoning{ignoring}, or give a --chat-template that writes it."
-        )
-    beside = " beside a call" if "tool_calls" in message else ""
-    raise chat.place.error(
-        f"the chat template drops the text {lost[:40]!r}{beside} in {where} even where that answer comes last, so it "
-        "would not be learnt. Move or remove the text, or give a --chat-template that writes it."
-    )
+        pieces = (message["content"] or "").split(self._turns.think_tags.closing.strip())
+        is_inline = key == "content" and len(pieces) == 2 and str(path[3]) in pieces[0]
+        if key == REASONING[0] or is_inline:
+            raise chat.place.error(
+                f"the chat template drops the reasoning in {where} even where that answer comes last, so it would not "
+                f"be learnt. Remove the reasoning{'' if is_inline else ', name its field in --ignore-fields'}, or "
+                "give a --chat-template that writes it."
+            )
+        if key == "content":
+            beside = " beside a call" if "tool_calls" in message else ""
+            raise chat.place.error(
+                f"the chat template drops the text {str(path[3])[:40]!r}{beside} in {where} even where that answer "
+                "comes last, so it would not be learnt. Move or remove the text, or give another --chat-template."
+            )
+        cause = f"the chat template ignores `{_shown(chat, path)}`, so it would be lost"
+        if key == "tool_calls":
+            raise chat.place.error(f"{cause}. Give a --chat-template that writes it.")
+        value = message[key]
+        if isinstance(value, str) and value.strip() in ((message["content"] or "").strip(), message["role"]):
+            return
+        if not self._acts_on(chat, path):
+            raise chat.place.error(
+                f"{cause}. Move it into `content`, give a --chat-template that writes it, or train without it: "
+                f"--ignore-fields {shlex.quote(field_path('', key))}"
+            )
+
+    def _acts_on(self, chat: Chat, path: Path) -> bool:
+        """True if the text of `chat` changes without the value at `path`."""
+        changed = replace(chat, **{str(path[0]): _without(getattr(chat, str(path[0])), path[1:])})  # type: ignore[arg-type]
+        text = self._template.render(chat, chat.messages, prompt=True)
+        try:
+            return self._template.render(changed, changed.messages, prompt=True) != text
+        except UserError:
+            return True
+
+    def _check_tools(self, chat: Chat) -> None:
+        assert chat.tools
+        system = chat.messages[0]["content"] if chat.messages[0]["role"] == "system" else ""
+        key = repr((bool(system), chat.tools, chat.ignored))
+        if key not in self._tools:
+            _remember(self._tools, key, self._lost_in_tools(chat, bool(system)))
+        lost = self._tools[key]
+        if lost == [("tools",)]:
+            raise chat.place.error(
+                "the chat template ignores `tools`, so the model would not see them. Give another --chat-template, or "
+                "describe them in the system message and give --ignore-fields tools."
+            )
+        if lost:
+            cause = f"the chat template ignores `{_shown(chat, lost[0])}`, so the model would not see it"
+            keywords = dict.fromkeys(map(_keyword, lost))
+            if "" in keywords:
+                raise chat.place.error(f"{cause}. Give the tool a `name`, and `parameters` with `properties`.")
+            raise chat.place.error(
+                f"{cause}. Say it in the tool's description and remove it, or train without it: --ignore-fields "
+                + " ".join(shlex.quote(field_path("", keyword)) for keyword in keywords)
+            )
+        functions = [tool.get("function") or {} for tool in chat.tools] if system else [{}]
+        if all(isinstance(x, dict) and x.get("description") and f"{x['description']}" in system for x in functions):
+            raise chat.place.error(
+                "the system message describes the `tools` already, so the model would see them twice. Remove them "
+                "from that message, or keep only its description of them: --ignore-fields tools"
+            )
+
+    def _lost_in_tools(self, chat: Chat, has_system: bool) -> list[Path]:
+        """For each keyword that is lost, the shortest path under which nothing is written."""
+        markers = Markers()
+        question = self._turns.question[-1:]
+        messages = [{"role": "system", "content": "system"}, *question] if has_system else self._turns.question
+        asked = replace(chat, messages=messages)
+        marked = replace(asked, tools=markers.schema(chat.tools, ("tools",), self._source))
+        missing = markers.missing(self._template.render(marked, marked.messages, prompt=True))
+        written = set(markers.paths).difference(missing)
+        starts = {path[:length] for path in written for length in range(1, len(path) + 1)}
+        lost: dict[str, Path] = {}
+        for path in missing:
+            start = next((path[:length] for length in range(1, len(path)) if path[:length] not in starts), path)
+            is_ignored = fold(_keyword(start)) in chat.ignored
+            if not is_ignored and _keyword(start) not in lost and not self._acts_on(asked, path):
+                lost[_keyword(start)] = start
+            if len(lost) == _MOST_KEYWORDS:
+                break
+        return list(lost.values())
 
 
-def _lost_part(template: Template, chat: Chat, last: Last) -> str | None:
-    """The first piece of the content that is not written. An empty string stands for the reasoning field."""
-    *history, message = last.messages
-    marker, parts = marker_for(last.text), {}
-    marked = dict(message)
-    if message.get(REASONING[0], "").strip():
-        parts["r"] = ""
-        marked |= dict.fromkeys(REASONING, f"{message[REASONING[0]]}{marker}r_")
-    pieces = _TAG.split(message["content"] or "")
-    for index in range(0, len(pieces), 2):
-        if text := pieces[index].strip():
-            parts[str(index)] = text
-            pieces[index] = pieces[index].replace(text, f"{text}{marker}{index}_", 1)
-    if not parts:
-        return None
-    marked["content"] = "".join(pieces) or message["content"]
-    shown = set(re.findall(rf"{marker}(r|\d+)_", template.render(chat, [*history, marked])))
-    return next((text for name, text in parts.items() if name not in shown), None)
+def _remember(cache: dict[str, Any], key: str, value: Any) -> None:
+    if len(cache) == _MOST_SHAPES:
+        cache.clear()
+    cache[key] = value
+
+
+def _keyword(path: Path) -> str:
+    """The name that --ignore-fields takes for `path`. Empty for what no call can do without."""
+    names = [step for step in path if isinstance(step, str)]
+    is_needed = names[-1] in ("tools", "function", "name", "parameters", "properties") or names[-2] == "properties"
+    return "" if is_needed else names[-1]
+
+
+def _shown(chat: Chat, path: Path) -> str:
+    shown = ""
+    for step in path[:3] if path[2:3] == ("content",) else path:
+        shown = f"{shown}[{step}]" if isinstance(step, int) else field_path(shown, step)
+    return chat.path(shown)
+
+
+def _without(value: Any, path: Path) -> Any:
+    """A copy of `value` that lacks the item at `path`."""
+    copy = value.copy()
+    if path[1:]:
+        copy[path[0]] = _without(value[path[0]], path[1:])
+    else:
+        del copy[path[0]]
+    return copy

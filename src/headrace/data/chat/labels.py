@@ -6,9 +6,8 @@ from operator import itemgetter
 
 import numpy as np
 
-from headrace.data.chat.answers import Answer
 from headrace.data.chat.spelling import Offsets
-from headrace.data.chat.template import Passage
+from headrace.data.chat.template import Answer, Passage
 from headrace.data.packing.rows import IGNORE, Example
 
 
@@ -30,6 +29,13 @@ def labelled(passage: Passage, ids: np.ndarray, offsets: Offsets, added: Mapping
                     labels[index] = IGNORE
         labels[stop] = added[answer.stop]
     return Example(ids, labels)
+
+
+def without_separator(passage: Passage, ids: list[int], offsets: Offsets) -> tuple[list[int], Offsets]:
+    if passage.separator is None:
+        return ids, offsets
+    index = bisect.bisect_right(offsets, passage.separator, key=itemgetter(1))
+    return ids[:index] + ids[index + 1 :], offsets[:index] + offsets[index + 1 :]
 
 
 def _tokens(answer: Answer, ids: np.ndarray, offsets: Offsets, added_ids: Container[int]) -> tuple[int, int]:

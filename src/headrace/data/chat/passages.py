@@ -1,19 +1,24 @@
 """Puts chats and pairs into the chat template, unless they are in it already."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-from headrace.data.chat.answers import Answer
-from headrace.data.chat.call_forms import with_calls_shown
+from headrace.data.chat.answers import Completion, Locator
+from headrace.data.chat.dropped import LossCheck
 from headrace.data.chat.remarks import Remark
-from headrace.data.chat.rendering import Template
+from headrace.data.chat.rendering import MARKER, Template
 from headrace.data.chat.spelling import disguised, swapped
-from headrace.data.chat.template import Passage, Splitter
+from headrace.data.chat.tags import check_answer_tags, first_reasoning, with_reasoning_as_field, without_result_tags
+from headrace.data.chat.template import Passage, passage_of, split_chat
 from headrace.data.chat.turns import Turns
+from headrace.data.forms.messages import REASONING
 from headrace.data.forms.recognise import Chat, Pair
 from headrace.data.read.files import Place
+from headrace.errors import UserError
 
 MAX_EXAMPLE = 2**22  # Bytes. The tokenizer needs over a hundred for each, and this is already a million tokens.
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _MOST_HABITS = 64  # Records may each have settings of their own.
 
 
@@ -38,18 +43,59 @@ def check_size(place: Place, *texts: str) -> None:
         )
 
 
+@dataclass(frozen=True)
+class _Habits:
+    """What holds for all chats with the same settings."""
+
+    turns: Turns
+    losses: LossCheck
+    allows_reasoning: bool  # Reasoning can follow the generation prompt.
+
+
 class Renderer:
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._habits: dict[tuple[bool, str], Turns] = {}
+        self._habits: dict[tuple[bool, str], _Habits] = {}
 
     def turns(self, chat: Chat) -> Turns:
+        return self._habits_of(chat).turns
+
+    def _habits_of(self, chat: Chat) -> _Habits:
         key = bool(chat.tools), json.dumps(chat.settings, default=str)
         if key not in self._habits:
             if len(self._habits) == _MOST_HABITS:
                 self._habits.clear()
-            self._habits[key] = Turns(self._template, chat)
+            turns = Turns(self._template, chat)
+            self._habits[key] = _Habits(
+                turns, LossCheck(self._template, turns, chat), self._allows_reasoning(turns, chat)
+            )
         return self._habits[key]
+
+    def _allows_reasoning(self, turns: Turns, chat: Chat) -> bool:
+        answer = {"role": "assistant", "content": "answer", **dict.fromkeys(REASONING, MARKER)}
+        probe = replace(chat, messages=[*turns.question, answer], masked=())
+        try:
+            return MARKER in Locator(self._template, turns, probe).completion(len(turns.question), "").text
+        except UserError:
+            return False
+
+    def thinking_settings(self, chat: Chat) -> dict[str, bool]:
+        """The switch that the reasoning of `chat` needs to follow its prompts. Empty if it needs none, or has none."""
+        if self._habits_of(chat).allows_reasoning:
+            return {}
+        for name in filter(partial(self._template.reads, chat), _THINKING_SWITCHES):
+            habits = self._habits_of(replace(chat, settings=(chat.settings or {}) | {name: True}))
+            turn = first_reasoning(chat, habits.turns.think_tags) if habits.allows_reasoning else None
+            if turn is None:
+                continue
+            if name in self._template.settings(chat):
+                source = "the record's settings" if name in (chat.settings or {}) else "--chat-template-kwargs"
+                raise chat.place.error(
+                    f"the reasoning in `{chat.path(f'messages[{turn}]')}` cannot follow the generation prompt while "
+                    f"`{name}` is off. Remove `{name}` from {source}, or remove the reasoning."
+                )
+            return {name: True}
+        return {}
 
     def pair(self, pair: Pair) -> Rendered:
         check_size(pair.place, pair.prompt, pair.response)
@@ -61,7 +107,7 @@ class Renderer:
             return self.chat(chat)
         prompt = pair.prompt if pair.prompt.lstrip().startswith(turns.bos) else turns.bos + pair.prompt
         response, stop = turns.ended(pair.response)
-        passage = Passage(prompt + response + stop, [Answer(len(prompt), len(prompt + response), stop)])
+        passage = passage_of(self._template, Completion(prompt, response, stop, stop))
         form = f"{pair.form} already in the chat template"
         return Rendered(pair.place, form, [passage], turns.stop, (Remark.TEMPLATED_PAIR,))
 
@@ -69,12 +115,21 @@ class Renderer:
         template = self._template
         check_size(chat.place, *(message["content"] for message in chat.messages))
         remarks = [Remark.UNREAD_SETTING] if template.check_settings(chat) else []
-        if any("tool_calls" in message for message in chat.messages):
-            chat = with_calls_shown(template, chat)
+        if thinking := self.thinking_settings(chat):
+            chat = replace(chat, settings=(chat.settings or {}) | thinking)
+            remarks.append(Remark.THINKING)
+        habits = self._habits_of(chat)
+        turns = habits.turns
+        check_answer_tags(chat, turns.think_tags, turns.call_tag, turns.result_tags)
+        if not turns.parses_reasoning:
+            chat = with_reasoning_as_field(chat, turns.think_tags)
+        if turns.result_tags:
+            chat = without_result_tags(chat, turns.result_tags)
+        chat = habits.losses.checked(chat)
         rendered = template.render(chat, chat.messages)
         check_size(chat.place, rendered)
+        habits.losses.check_lengths(chat, rendered)
 
-        turns = self.turns(chat)
         tokens = turns.tokens.union(filter(None, [template.tokenizer.eos_token]))
         chat, disguises = disguised(chat, tokens, rendered)
         if disguises:
@@ -85,7 +140,7 @@ class Renderer:
                     f"the chat spells {min(disguises.values())}, which opens or ends a turn, and the chat template "
                     "acts on that. Remove it, or give this chat as `input_ids` and `labels`."
                 )
-        passages = Splitter(template, turns, chat).passages(rendered)
+        passages = split_chat(template, turns, chat, rendered)
         for passage in passages:
             check_size(chat.place, passage.text)
         if any(not passage.is_whole for passage in passages):

@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 class Remark(StrEnum):
     SPLIT = auto()
     STOP = auto()
+    THINKING = auto()
     SPELLED = auto()
     TEMPLATED_PAIR = auto()
     TEMPLATED_TEXT = auto()
@@ -16,8 +17,13 @@ class Remark(StrEnum):
 NOTES = {
     Remark.SPLIT: (
         "chat",
-        "Split {count} into examples that end with an earlier answer, because the chat template drops text "
-        "once later messages follow (first: {first}).",
+        "Split {count} into examples that end with an earlier answer, because the chat template writes that answer "
+        "or its prompt otherwise once later messages follow (first: {first}).",
+    ),
+    Remark.THINKING: (
+        "chat",
+        "Turned the chat template's thinking on in {count} with reasoning, which cannot follow the prompt without it. "
+        "Serve the model with thinking on too (first: {first}).",
     ),
     Remark.STOP: (
         "chat",

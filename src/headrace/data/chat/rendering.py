@@ -32,6 +32,8 @@ _NULL_CONTENT = (
     "{% set restored.messages = restored.messages + [dict(message, content=message.get('content'))] %}"
     "{% endfor %}{% set messages = restored.messages %}\n"
 )
+_JOINT = 20  # Characters on each side of a prompt's end that decide its last tokens.
+_MOST_PROMPTS = 1024
 _DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"
 _GIVEN = ("self", "messages", "conversations", "fixed_date_fields", "strftime_now", "raise_exception")
 
@@ -66,6 +68,9 @@ class Template:
         self.special_token = any_of(special)
         # DeepSeek's role tokens are not marked as special. Nor are the runs of spaces that others add.
         self.tag = any_of(special.union(token.content for token in added if token.content[:1] in ("<", "[")))
+        plain_tokens = (token for token in added if not (token.lstrip or token.rstrip or token.single_word))
+        self.separator: str = next((token.content for token in plain_tokens if token.special), tokenizer.eos_token)
+        self._prompt_ids: dict[str, list[int]] = {}
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved = parameters.union(_GIVEN, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
 
@@ -97,6 +102,22 @@ class Template:
                 + (", or give --ignore-fields chat_template_kwargs." if own else ".")
             )
         return unread
+
+    def merges(self, prompt: str, answer: str) -> bool:
+        """True if `prompt` has other tokens where `answer` follows it, as when one token spans both."""
+        tail = prompt[-_JOINT:]
+        if tail not in self._prompt_ids:
+            if len(self._prompt_ids) == _MOST_PROMPTS:
+                self._prompt_ids.clear()
+            self._prompt_ids[tail] = self._ids(tail)
+        ids = self._prompt_ids[tail]
+        return self._ids(tail + answer[:_JOINT])[: len(ids)] != ids
+
+    def _ids(self, text: str) -> list[int]:
+        backend = self.tokenizer.backend_tokenizer  # Several times as fast as the wrapper, for so short a text.
+        backend.no_padding()
+        backend.no_truncation()
+        return backend.encode(text, add_special_tokens=False).ids
 
     def render(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         """`messages` with the tools and settings of `chat`, and with the generation prompt if `prompt`."""

@@ -1,18 +1,18 @@
 """How a template opens and ends turns, as a few small chats show it."""
 
 import re
-from contextlib import suppress
 from dataclasses import replace
 
-from headrace.data.chat.call_forms import with_calls_shown
+from headrace.data.chat.call_forms import Spelling, find_spelling, respelled
 from headrace.data.chat.rendering import MARKER, REMEDY, Template, any_of, shared_length
-from headrace.data.forms.messages import Message
+from headrace.data.chat.tags import TAG, ThinkTags
+from headrace.data.forms.messages import REASONING, Message
 from headrace.data.forms.recognise import Chat
 from headrace.errors import UserError
 
-_SYSTEM, _USER, _ANSWER, _NEXT, _RESULT = (f"{MARKER}{letter}" for letter in "SUANR")
+_SYSTEM, _USER, _ANSWER, _NEXT, _RESULT, _THOUGHT, _FUNCTION = (f"{MARKER}{letter}" for letter in "SUANRTF")
 _CALL_ID = "call00001"  # Mistral's templates want nine characters.
-_CALL = {"type": "function", "id": _CALL_ID, "function": {"name": "f", "arguments": {}}}
+_CALL = {"type": "function", "id": _CALL_ID, "function": {"name": _FUNCTION, "arguments": {}}}
 
 
 def _said(role: str, content: str) -> Message:
@@ -39,9 +39,12 @@ class Turns:
         before = answered.partition(_ANSWER)[0]
         self.prompt = prompt[shared_length(asked, prompt) :]  # The generation prompt.
         self.lead = before[shared_length(asked, before) :]  # What comes ahead of a plain last answer.
+        # The empty think block that some templates add to a last answer only.
+        self.empty_reasoning = self.lead.removeprefix(self.prompt).rstrip() if self.lead.startswith(self.prompt) else ""
+        self.repeats_answers = answered.count(_ANSWER) != 1
         self._handover = before.rpartition(_USER)[2]
 
-        ending = answered.rpartition(_ANSWER)[2]
+        self.ending = ending = answered.rpartition(_ANSWER)[2]  # What follows a plain last answer.
         onward = _between(self._optional([*exchange, _said("user", _NEXT)]), _ANSWER, _NEXT)
         closer = self.closer(ending)
         self.closes = closer is not None  # Otherwise the model stops by opening the next turn.
@@ -58,6 +61,7 @@ class Turns:
 
         instructed = self._optional([_said("system", _SYSTEM), *exchange[-2:]])
         self._call_ending: tuple[str, str] | None = None
+        self._call_exchange = self._spelled_exchange()
         found = [self.stop, *template.tag.findall(onward), *self._handover_tokens(), *self._call_tokens()]
         if _SYSTEM in instructed:
             ahead, _, behind = instructed.partition(_SYSTEM)
@@ -73,6 +77,9 @@ class Turns:
         starts = [self._header(text) for text in (answered, instructed) if text]
         self._starts = {header for header in (*starts, self._user_header) if header}
         self._bare_system = "" in starts
+        self.think_tags = self._think_tags()
+        self.parses_reasoning = self._parses_reasoning(prompt)
+        self.call_tag, self.result_tags = self._tool_tags(answered)
         self.bos = template.tokenizer.bos_token if self._without_bos(answered) != answered.lstrip() else ""
 
     @property
@@ -131,23 +138,59 @@ class Turns:
         tags = list(self._template.tag.finditer(self._handover))
         return [tag[0] for tag in tags[: sum(tag.end() <= header for tag in tags) + 1]]
 
-    def _call_tokens(self) -> list[str]:
-        """Those that end a call, and that open and end its result."""
+    def _spelled_exchange(self) -> list[Message]:
+        """A call and its result as the template wants them. Empty where it writes no calls."""
         call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": _RESULT, "tool_call_id": _CALL_ID, "name": "f"}
-        with suppress(UserError):  # Not every template writes calls.
-            chat = with_calls_shown(self._template, replace(self._chat, messages=[*self.question, call, result]))
-            called, answered = self._render(chat.messages[:-1]).rstrip(), self._render(chat.messages)
-            special = self._template.special_token
-            opener = self._opener(answered[len(called) :]) if answered.startswith(called) else None
-            found = [opener[1]] if opener else []
-            if not self.closes:
-                self._call_ending = opener
-                return found
-            ends = [token[0] for token in special.finditer(called) if token.end() == len(called)]
-            self._call_ending = ("", ends[0]) if ends else None
-            return found + ends + special.findall(answered.rpartition(_RESULT)[2])[-1:]
-        return []
+        chat = replace(self._chat, messages=[*self.question, call, result])
+        spelling = find_spelling(self._template, chat)
+        return respelled(chat, spelling).messages[-2:] if isinstance(spelling, Spelling) else []
+
+    def _call_tokens(self) -> list[str]:
+        """Those that end a call, and that open and end its result."""
+        if not self._call_exchange:
+            return []
+        called = self._optional([*self.question, self._call_exchange[0]]).rstrip()
+        answered = self._render([*self.question, *self._call_exchange])
+        special = self._template.special_token
+        opener = self._opener(answered[len(called) :]) if called and answered.startswith(called) else None
+        openers = [opener[1]] if opener else []
+        if not self.closes:
+            self._call_ending = opener
+            return openers
+        ends = [token[0] for token in special.finditer(called) if token.end() == len(called)]
+        self._call_ending = ("", ends[0]) if ends else None
+        return openers + ends + special.findall(answered.rpartition(_RESULT)[2])[-1:]
+
+    def _think_tags(self) -> ThinkTags:
+        reasoning = dict.fromkeys(REASONING, _THOUGHT)
+        answered = self._optional([*self.question, _said("assistant", _ANSWER) | reasoning])
+        if _THOUGHT in answered:
+            return ThinkTags.around(_THOUGHT, answered, in_last_answer=True) or ThinkTags(in_last_answer=True)
+        called = self._optional([*self.question, self._call_exchange[0] | reasoning]) if self._call_exchange else ""
+        return ThinkTags.around(_THOUGHT, called, in_last_answer=False) or ThinkTags()
+
+    def _parses_reasoning(self, prompt: str) -> bool:
+        """False if reasoning in `content` would be dropped or get its tags twice, though it could be learnt."""
+        tags = self.think_tags
+        if not tags.is_known and not tags.is_open(prompt):
+            return True
+        answer = _said("assistant", tags.opening + _THOUGHT + tags.closing + _ANSWER)
+        written = self._optional([*self.question, answer]).rpartition(_USER)[2]
+        return _THOUGHT in written and written.count(tags.opening.rstrip()) == written.count(tags.closing.strip()) == 1
+
+    def _tool_tags(self, answered: str) -> tuple[str, tuple[str, str] | None]:
+        """The tag that opens a call, and the pair that stands right around a result but around no other message."""
+        exchange = self._call_exchange or [_said("assistant", _ANSWER), _said("tool", _RESULT)]
+        text = self._optional([*self.question, *exchange]).rpartition(_USER)[2]
+        usual = TAG.findall(answered)
+        ahead_of_call = TAG.findall(text.partition(_FUNCTION)[0]) if self._call_exchange else []
+        think_tags = self.think_tags.opening + self.think_tags.closing
+        call_tag = next((tag for tag in ahead_of_call if tag not in usual and tag not in think_tags), "")
+        around = re.search(rf"({TAG.pattern})(?:\s|\\n)*{_RESULT}\s*({TAG.pattern})", text)
+        if not around or around[1] == around[2] or around[2] in self.ending or around[2] in self._handover:
+            return call_tag, None
+        return call_tag, (around[1], around[2])
 
     def _without_bos(self, text: str) -> str:
         bos = self._template.tokenizer.bos_token or ""

@@ -4,47 +4,80 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.data.forms.fields import Reading, check_characters, folded, path, unpacked
+from headrace.data.forms.fields import Reading, check_characters, folded, path, take, unpacked
 from headrace.data.forms.kinds import Message
 from headrace.data.forms.masks import take_mask
+from headrace.data.forms.unread import check_metadata
 from headrace.data.read.files import Place, describe
 
 RESULT_IDS = ("tool_call_id", "call_id", "tool_use_id")
 _CALL_KEYS = frozenset(("type", "id", "call_id", "tool_call_id", "function", "name", "arguments"))
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _MOVED = "Tool results are moved to follow their calls in {count} (first: {first})."
 _NAMED = "Tool results get the name of their call's function in {count} (first: {first})."
 
 
-def read_tools(place: Place, tools: Any) -> list[dict[str, Any]] | None:
-    tools = unpacked(place, "tools", tools)
-    if tools is None:
-        return None
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise place.error(f"`tools` is {describe(tools)}. Give a list that holds an object for each tool.")
+def read_tools(place: Place, stored: Any) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Tool schemas in OpenAI's nested form, and the record's own paths for those that were flat, as MCP's are."""
+    stored = unpacked(place, "tools", stored) or []
+    if isinstance(stored, list):
+        stored = [_if_json(place, f"tools[{index}]", tool) for index, tool in enumerate(stored)]
+    if not isinstance(stored, list) or not all(isinstance(tool, dict) for tool in stored):
+        raise place.error(f"`tools` is {describe(stored)}. Give a list that holds an object for each tool.")
+    tools, paths = [], {}
+    for index, tool in enumerate(stored):
+        inner = own = f"tools[{index}].function"
+        function = _if_json(place, own, tool.get("function"))
+        if function is None and (tool.get("type") or "function") in ("function", "custom"):
+            paths[inner] = own = f"tools[{index}]"
+            function = {key: value for key, value in tool.items() if key not in ("type", "function")}
+            tool = {"type": "function"}
+        if isinstance(function, dict):
+            schema_key, schema = take(place, own, dict(function), _SCHEMA_KEYS)
+            paths[f"{inner}.parameters"] = f"{own}.{schema_key}"
+            function = {"parameters" if key in _SCHEMA_KEYS else key: value for key, value in function.items()}
+            if schema is not None:
+                function["parameters"] = unpacked(place, f"{own}.{schema_key}", schema)
+            tool = tool | {"function": function}
+        tools.append(tool)
     check_characters(place, "tools", tools)
-    return [tool if tool.keys() & {"type", "function"} else {"type": "function", "function": tool} for tool in tools]
+    return tools, paths
+
+
+def _if_json(place: Place, name: str, value: Any) -> Any:
+    return unpacked(place, name, value) if isinstance(value, str) and value.lstrip().startswith("{") else value
 
 
 def read_call(reading: Reading, name: str, call: Any) -> dict[str, Any]:
     place = reading.place
-    given = folded(place, reading.without_ignored(call, name, _CALL_KEYS), _CALL_KEYS) if isinstance(call, dict) else {}
+    given = _call_fields(reading, name, call)
     mask, learnt = take_mask(reading, given, name)
     if learnt is False:
         cause = f"`{path(name, mask)}` masks a single call, which cannot be honoured"
         raise reading.refusal(cause, "Mask the whole answer", mask)
-    function = folded(place, given["function"], _CALL_KEYS) if isinstance(given.get("function"), dict) else given
+    function = _call_fields(reading, f"{name}.function", given.pop("function")) if "function" in given else given
     if not isinstance(function.get("name"), str):
         raise place.error(f"`{name}` names no function. Give an object with `name` and `arguments`.")
-    if "arguments" not in function and (others := function.keys() - _CALL_KEYS - {"index"}):
+    if "arguments" not in function and (others := function.keys() - _CALL_KEYS - {"index", "status"}):
         raise place.error(f"`{name}` has {describe(min(others))} but no `arguments`. Put the arguments there.")
+    if function is not given and "arguments" in given:
+        raise place.error(f"`{name}.arguments` stands outside of `function`. Move it there.")
     arguments = unpacked(place, f"{name}.arguments", function.get("arguments"))
     if not isinstance(arguments, dict | None):
         raise place.error(f"`{name}.arguments` is {describe(arguments)}. Give an object.")
-    reading.note_unread((key for key in given if key not in _CALL_KEYS), name)
+    check_metadata(reading, {key: given[key] for key in given if key not in _CALL_KEYS - {"type"}}, name)
+    if function is not given:
+        check_metadata(reading, {key: function[key] for key in function if key not in _CALL_KEYS}, f"{name}.function")
     read = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}
     read |= next(({"id": given[key]} for key in ("call_id", "id", "tool_call_id") if key in given), {})
     check_characters(place, name, read)
     return read
+
+
+def _call_fields(reading: Reading, name: str, call: Any) -> dict[str, Any]:
+    call = _if_json(reading.place, name, call)
+    fields = reading.without_ignored(call, name, _CALL_KEYS) if isinstance(call, dict) else {}
+    return folded(reading.place, fields, _CALL_KEYS)
 
 
 @dataclass

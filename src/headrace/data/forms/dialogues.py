@@ -1,19 +1,25 @@
 """Assembles a chat or a pair from the fields of a record, and removes those fields from `given`."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
+from headrace.data.forms.agents import is_responses_items
 from headrace.data.forms.calls import in_call_order, read_tools
 from headrace.data.forms.fields import Reading, as_text, as_written, fold, is_filled, unpacked
-from headrace.data.forms.kinds import Chat, Masked, Message, Pair
+from headrace.data.forms.kinds import Chat, Located, Masked, Message, Pair, is_learnt, path_of
 from headrace.data.forms.masks import take_message_masks
-from headrace.data.forms.messages import MASKED, REASONING, TEMPLATE_ONLY, check_length, mask_messages, read_messages
+from headrace.data.forms.messages import MASKED, MODEL_WRITTEN, REASONING, check_length, mask_messages, read_messages
+from headrace.data.forms.parts import read_content
 from headrace.data.forms.settings import take_settings
 from headrace.data.forms.unread import Beside, pass_over
 from headrace.data.read.files import Place, describe
 
 # A list of messages in a string, as a table holds it. pandas writes it with single quotes, which must not pass as text.
-_PACKED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+_PACKED_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(\s*["'](role|from|content|value)["']\s*:|.*?["']role["']\s*:\s*["'](user|assistant)["'])""",
+    re.IGNORECASE | re.DOTALL,
+)
 _EMPTY_RECORDS = "Left out {count} with an empty answer (first: {first})."
 _EMPTY_ANSWERS = "Left out of the targets: {count} in longer chats (first: {first})."
 
@@ -21,8 +27,10 @@ _EMPTY_ANSWERS = "Left out of the targets: {count} in longer chats (first: {firs
 def read_chat(reading: Reading, given: dict[str, Any], name: str) -> Chat | None:
     stored = unpacked(reading.place, name, given.pop(name))
     messages = read_messages(reading, name, stored)
-    for mask, learnt in take_message_masks(reading, given, len(messages)):
+    for mask, learnt in take_message_masks(reading, given, len(stored)):
         mask_messages(reading, messages, mask, learnt)
+    if is_responses_items(stored):
+        messages = _with_instructions(reading, given, messages)
     form = "ShareGPT chats" if "from" in map(fold, stored[0]) else "chats"
     if messages[-1]["role"] == "assistant":
         return _chat(reading, given, messages, form, Beside.CHAT)
@@ -47,6 +55,31 @@ def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) 
     else:
         messages.append({"role": "assistant", "content": _answer(place, second, answer)})
     return _chat(reading, given, messages, form, Beside.PAIR)
+
+
+def is_response(reading: Reading, given: dict[str, Any]) -> bool:
+    """True for a record of OpenAI's Responses, which has a list of items as its `input` or its `output`."""
+    values = (if_messages(reading.place, name, given.get(name)) for name in ("input", "output"))
+    return "input" in given and any(
+        isinstance(value, list) and value and isinstance(value[0], dict) for value in values
+    )
+
+
+def read_response(reading: Reading, given: dict[str, Any]) -> Chat | None:
+    """Reads a record of OpenAI's Responses. Where it has an `output`, the answers in its `input` are context."""
+    place = reading.place
+    items = if_messages(place, "input", given.pop("input"))
+    if not isinstance(items, list):
+        items = [{"role": "user", "content": as_written(place, "input", items)}]
+    messages = read_messages(reading, "input", items, as_context="output" in given)
+    if "output" in given:
+        output = if_messages(place, "output", given.pop("output"))
+        if not isinstance(output, list) or not output:
+            output = [{"role": "assistant", "content": _answer(place, "output", output)}]
+        messages += read_messages(reading, "output", output)
+    take_message_masks(reading, given, None)
+    beside = Beside.CHAT if messages[-1]["role"] == "assistant" else Beside.UNANSWERED_CHAT
+    return _chat(reading, given, _with_instructions(reading, given, messages), "chats", beside)
 
 
 def read_named_pair(
@@ -115,10 +148,11 @@ def _as_pair(chat: Chat | None) -> Pair | Chat | None:
 def _chat(
     reading: Reading, given: dict[str, Any], messages: list[Message], form: str, beside: Beside, opening: str = ""
 ) -> Chat | None:
-    place, tools, settings = reading.place, None, None
+    place = reading.place
+    tools, tool_paths = read_tools(place, given.pop("tools")) if "tools" in given else ([], {})
+    settings = None
     if given:
-        messages = _with_system(place, given, messages)
-        tools = read_tools(place, given.pop("tools", None)) or None
+        messages = _with_system(reading, given, messages)
         if is_filled(given.get("functions")) and not tools:
             cause = "`functions` is not read, so the model would not see them"
             raise reading.refusal(cause, "Name the field `tools`", "functions")
@@ -127,16 +161,32 @@ def _chat(
         answers = [m.get(key, "") for m in messages if m["role"] == "assistant" for key in ("content", REASONING[0])]
         pass_over(reading, given, beside, prompts, answers, opening=opening)
     check_length(place, messages)
-    return _learnt(reading, in_call_order(reading, messages), tools, form, settings)
+    chat = _learnt(reading, in_call_order(reading, messages), tools or None, form, settings)
+    return replace(chat, paths=chat.paths | tool_paths, ignored=reading.ignored) if chat and tools else chat
 
 
-def _with_system(place: Place, given: dict[str, Any], messages: list[Message]) -> list[Message]:
+def _system_text(reading: Reading, name: str, value: Any) -> str:
+    """Anthropic's `system` may be a list of text blocks, each a paragraph of its own."""
+    if not isinstance(value, list):
+        return as_text(reading.place, name, value)
+    parts = [Located(f"{name}[{index}]", part) if isinstance(part, dict) else part for index, part in enumerate(value)]
+    return "\n\n".join(read_content(reading, name, [part]).text for part in parts)
+
+
+def _with_instructions(reading: Reading, given: dict[str, Any], messages: list[Message]) -> list[Message]:
+    instructions = _system_text(reading, "instructions", given.pop("instructions", ""))
+    if not instructions or messages[0]["content"] == instructions:
+        return messages
+    return [Located("instructions", {"role": "system", "content": instructions}), *messages]
+
+
+def _with_system(reading: Reading, given: dict[str, Any], messages: list[Message]) -> list[Message]:
     for name in ("system", "system_prompt"):
-        if system := as_text(place, name, given.pop(name, "")):
+        if system := _system_text(reading, name, given.pop(name, "")):
             if messages[0]["role"] != "system":
-                messages = [{"role": "system", "content": system}, *messages]
+                messages = [Located(name, {"role": "system", "content": system}), *messages]
             elif messages[0]["content"] != system:
-                raise place.error(f"`{name}` differs from the chat's own system message. Remove one.")
+                raise reading.place.error(f"`{name}` differs from the chat's own system message. Remove one.")
     return messages
 
 
@@ -148,7 +198,7 @@ def _learnt(
     settings: dict[str, Any] | None,
 ) -> Chat | None:
     """An empty answer would teach the model to stop at once. It is context, if the chat has another answer."""
-    targets = [turn for turn, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1)]
+    targets = [turn for turn, m in enumerate(messages) if is_learnt(m)]
     empty = [turn for turn in targets if _is_empty(messages, turn)]
     if empty and empty == targets:
         reading.notes.add(_EMPTY_RECORDS, reading.place)
@@ -158,12 +208,13 @@ def _learnt(
         reading.notes.add(_EMPTY_ANSWERS, reading.place, "empty answer")
     ranges = [(turn, span) for turn, message in enumerate(messages) for span in message.pop(MASKED, ())]
     masked = tuple(Masked(turn, *span) for turn, span in ranges if messages[turn].get("weight", 1))
-    return Chat(reading.place, messages, tools, form, settings, masked)
+    paths = {f"messages[{turn}]": path_of(message, f"messages[{turn}]") for turn, message in enumerate(messages)}
+    return Chat(reading.place, [dict(message) for message in messages], tools, form, settings, masked, paths)
 
 
 def _is_empty(messages: list[Message], turn: int) -> bool:
     answer = messages[turn]
-    if answer["content"].strip() or any(answer.get(key) for key in ("tool_calls", *TEMPLATE_ONLY)):
+    if answer["content"].strip() or any(answer.get(key) for key in ("tool_calls", *MODEL_WRITTEN)):
         return False
     goes_on = turn + 1 < len(messages) and messages[turn + 1]["role"] == "assistant"
     return not (goes_on and REASONING[0] in answer)

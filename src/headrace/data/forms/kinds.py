@@ -1,13 +1,29 @@
 """The shapes that a record has once it is read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from headrace.data.packing.rows import Example
 from headrace.data.read.files import Place
 
 Message = dict[str, Any]
+
+
+class Located(dict[str, Any]):
+    """An object that knows its `path` in the record, wherever a conversion has moved it."""
+
+    def __init__(self, path: str, fields: dict[str, Any]) -> None:
+        super().__init__(fields)
+        self.path = path
+
+
+def is_learnt(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message.get("weight", 1))
+
+
+def path_of(value: Any, default: str) -> str:
+    return value.path if isinstance(value, Located) else default
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,15 @@ class Chat:
     form: str = "chats"
     settings: dict[str, Any] | None = None  # The record's own `chat_template_kwargs`.
     masked: tuple[Masked, ...] = ()
+    # The record's own path for a path in this chat, where they differ.
+    paths: dict[str, str] = field(default_factory=dict, compare=False)
+    ignored: frozenset[str] = frozenset()  # --ignore-fields, for the keywords of tool schemas.
+
+    def path(self, inner: str) -> str:
+        """The path that the record has for `inner`, such as `conversations[1].id` for `messages[2].id`."""
+        known = [start for start in self.paths if inner == start or inner.startswith(f"{start}.")]
+        start = max(known, key=len, default="")
+        return self.paths.get(start, "") + inner.removeprefix(start)
 
 
 @dataclass(frozen=True)

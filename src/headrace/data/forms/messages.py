@@ -1,30 +1,24 @@
-"""Brings the spellings of a chat (OpenAI's, ShareGPT's) to the one that chat templates read."""
+"""Reads the messages of a chat, in OpenAI's or ShareGPT's spelling, as chat templates want them."""
 
 from typing import Any
 
+from headrace.data.forms.agents import ROLES, to_chat_messages
 from headrace.data.forms.calls import RESULT_IDS, read_call
 from headrace.data.forms.fields import Reading, as_text, check_characters, fold, folded, listed, path, take, unpacked
-from headrace.data.forms.kinds import Message
+from headrace.data.forms.kinds import Located, Message, path_of
 from headrace.data.forms.masks import Range, contradiction, gaps, only_answers, take_mask, take_ranges
 from headrace.data.forms.parts import REASONING, Content, read_content
-from headrace.data.forms.unread import Beside, check_verdicts, pass_over
+from headrace.data.forms.unread import check_verdicts, is_metadata
 from headrace.data.read.files import Place, describe
 
-__all__ = ["MASKED", "REASONING", "TEMPLATE_ONLY", "Message", "check_length", "mask_messages", "read_messages"]
+__all__ = ["MASKED", "MODEL_WRITTEN", "REASONING", "Message", "check_length", "mask_messages", "read_messages"]
 
 MAX_MESSAGES = 2000  # A chat is rendered again for each answer, so its cost grows with the square.
 MASKED = "masked"  # The key of an answer's masked ranges, until the chat's messages have their final order.
-# Keys that hold content which only some templates write.
-TEMPLATE_ONLY = ("functions", "function_calls", "tools", "tool_plan", "tool_responses")
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response"), "tool"),
-}
+MODEL_WRITTEN = ("function_calls", "tool_plan")  # Parts of an answer that only OLMo's and Cohere's templates know.
 _CALLS = ("tool_calls", "function_call", "tool_call")
-_FOR_THE_TEMPLATE = frozenset(("name", *RESULT_IDS, *TEMPLATE_ONLY))
-_KEYS = frozenset(("role", "from", "content", "value", "weight", "name", *_CALLS, *RESULT_IDS, *REASONING))
+_NEEDED = ("role", "from", "content", "value", *_CALLS)
+_KEYS = frozenset((*_NEEDED, "weight", "name", *RESULT_IDS, *REASONING))
 _MASKED_ANSWERS = "Masks in the data keep {count} from being learnt (first: {first})."
 _MASKED_PARTS = "Masks in the data keep parts of {count} from being learnt (first: {first})."
 
@@ -34,7 +28,11 @@ def read_messages(reading: Reading, name: str, messages: Any, as_context: bool =
     if not isinstance(messages, list) or not messages:
         raise place.error(f"`{name}` is {describe(messages)}. Give a list of objects with `role` and `content`.")
     check_length(place, messages)
-    return [_message(reading, f"{name}[{index}]", message, as_context) for index, message in enumerate(messages)]
+    read: list[Message] = []
+    for index, message in enumerate(to_chat_messages(reading, name, messages)):
+        within = path_of(message, f"{name}[{index}]")
+        read.append(Located(within, _message(reading, within, message, as_context)))
+    return read
 
 
 def check_length(place: Place, messages: list[Any]) -> None:
@@ -44,6 +42,11 @@ def check_length(place: Place, messages: list[Any]) -> None:
 
 def mask_messages(reading: Reading, messages: list[Message], name: str, learnt: list[bool]) -> None:
     """Applies the list `name`, which stands beside the messages."""
+    if len(messages) != len(learnt):
+        raise reading.place.error(
+            f"`{path('', name)}` has a value for each item, but calls and results make other messages of them. "
+            "Give `weight` 0 to the answers that are not to be learnt, and remove the list."
+        )
     for index, (message, is_learnt) in enumerate(zip(messages, learnt, strict=True)):
         if message["role"] != "assistant":
             if is_learnt:
@@ -57,23 +60,21 @@ def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Mes
     place = reading.place
     if not isinstance(message, dict):
         raise place.error(f"`{name}` is {describe(message)}. Give an object with `role` and `content`.")
-    message = reading.without_ignored(message, name, ("role", "from", "content", "value"))
+    message = reading.without_ignored(message, name, _NEEDED)
     given = folded(place, message, _KEYS)
     role_key, role = take(place, name, given, ("role", "from"))
     content_key, stored = take(place, name, given, ("content", "value"))
     calls_key, calls = take(place, name, given, _CALLS)
     reasoning_key, reasoning = take(place, name, given, REASONING)
     calls = unpacked(place, f"{name}.{calls_key}", calls)
-    if role is not None and (not isinstance(role, str) or fold(role) not in _ROLES):
+    if role is not None and (not isinstance(role, str) or fold(role) not in ROLES):
         raise place.error(f"`{name}.{role_key}` is {describe(role)}. Choose from system, user, assistant, tool.")
     if role is None or (stored is None and not calls and not _is_null_answer(place, message, role, given)):
         lacking = "role" if role is None else "content"
         raise place.error(f"`{name}` lacks `{lacking}`: it has {listed(message)}. Give it `role` and `content`.")
-    if fold(role) == "function_call" and not calls:
-        calls_key, calls, stored = content_key, unpacked(place, f"{name}.{content_key}", stored), None
 
     content = read_content(reading, f"{name}.{content_key}", "" if stored is None else stored)
-    read: Message = {"role": _ROLES[fold(role)], "content": content.text}
+    read: Message = {"role": ROLES[fold(role)], "content": content.text}
     thought = "" if reasoning is None else as_text(place, f"{name}.{reasoning_key}", reasoning)
     if thought and content.thought and thought != content.thought:
         raise reading.refusal(f"`{name}.{reasoning_key}` differs from the parts' reasoning", "Join them", reasoning_key)
@@ -81,10 +82,11 @@ def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Mes
         read |= dict.fromkeys(REASONING, thought)
     if calls:
         calls = calls if isinstance(calls, list) else [calls]
-        read["tool_calls"] = [read_call(reading, f"{name}.{calls_key}[{n}]", call) for n, call in enumerate(calls)]
+        paths = [path_of(call, f"{name}.{calls_key}[{index}]") for index, call in enumerate(calls)]
+        read["tool_calls"] = [read_call(reading, *located) for located in zip(paths, calls, strict=True)]
     if read["role"] != "assistant" and (thought or calls):
         key = reasoning_key if thought else calls_key
-        raise reading.refusal(f"`{name}` has `{key}`, but is no answer", "Move that to an answer", key)
+        raise place.error(f"`{name}` has `{key}`, but is no answer. Move that to an answer.")
     if as_context:
         read["weight"] = 0
     if given or isinstance(stored, list):
@@ -97,8 +99,8 @@ def _is_null_answer(place: Place, message: Message, role: str, others: dict[str,
     """As opposed to an answer whose text is under some other key. Columnar files drop the keys that are null."""
     has_key = any(fold(key) in ("content", "value") for key in message)
     may_hold_text = any(isinstance(value, str | list | dict) for key, value in others.items() if key != "name")
-    is_carried = any(others.get(key) for key in TEMPLATE_ONLY)
-    return _ROLES[fold(role)] == "assistant" and (has_key or is_carried or (place.unit == "row" and not may_hold_text))
+    is_carried = any(others.get(key) for key in MODEL_WRITTEN)
+    return ROLES[fold(role)] == "assistant" and (has_key or is_carried or (place.unit == "row" and not may_hold_text))
 
 
 def _mask(reading: Reading, name: str, read: Message, given: dict[str, Any], content: Content) -> None:
@@ -151,12 +153,5 @@ def _check_others(reading: Reading, name: str, read: Message, given: dict[str, A
         check_characters(reading.place, path(name, key), value)
     if read["role"] == "assistant" and read.get("weight", 1):
         check_verdicts(reading, given, name)
-        if given.get("channel") == "analysis":
-            raise reading.refusal(
-                f"`{name}.channel` marks reasoning, which would be learnt as an answer",
-                "Give it as the `reasoning_content` of the next answer",
-                "channel",
-            )
-    others = {key: value for key, value in given.items() if key not in _FOR_THE_TEMPLATE}
-    texts = [read["content"], read.get(REASONING[0], "")]
-    pass_over(reading, others, Beside.MESSAGE, texts, texts, name)
+    metadata = [key for key, value in given.items() if key not in ("name", *RESULT_IDS) and is_metadata(key, value)]
+    reading.note_unread(metadata, name)  # Any other key must reach the tokens, which rendering shows.

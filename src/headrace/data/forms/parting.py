@@ -6,6 +6,7 @@ Messages are compared as they are read, since one message has many spellings.
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from headrace.data.forms.agents import to_chat_messages
 from headrace.data.forms.dialogues import if_messages
 from headrace.data.forms.fields import Reading, as_text
 from headrace.data.forms.kinds import Message, shared_start
@@ -46,6 +47,7 @@ def as_messages(reading: Reading, name: str, value: Any, role: str = "assistant"
         stored = [
             stored if isinstance(stored, dict) else {"role": role, "content": as_text(reading.place, name, stored)}
         ]
+    stored = to_chat_messages(reading, name, stored)
     read = read_messages(replace(reading, notes=Notes()), name, stored, as_context=True) if stored else []
     said = [{key: x.get(key) for key in _SAID} | {"content": x["content"].strip()} for x in read]
     return Messages(name, stored, said)

@@ -6,7 +6,7 @@ Each step removes from `given` the fields that it reads, so that what is left at
 from typing import Any
 
 from headrace.config import Options
-from headrace.data.forms.dialogues import read_chat, read_named_pair, read_pair
+from headrace.data.forms.dialogues import is_response, read_chat, read_named_pair, read_pair, read_response
 from headrace.data.forms.fields import Reading, as_text, fold, folded, listed
 from headrace.data.forms.kinds import Chat, Masked, Pair, Record, Text, TokenIds
 from headrace.data.forms.masks import may_mask, take_message_masks, take_record_mask
@@ -25,7 +25,7 @@ _PAIRS = (
     *(("instruction", "output"), ("instruction", "response")),
 )
 _FORMS = (("text",), *_CHATS, *_PAIRS)
-_BESIDE = ("input", "system", "system_prompt", "context", "history", "tools", "functions")
+_BESIDE = ("input", "system", "system_prompt", "context", "history", "tools", "functions", "instructions")
 _KNOWN = frozenset((*(name for form in _FORMS for name in form), *_BESIDE, *SETTING_FIELDS, *TOKEN_FIELDS))
 _FLAGS = "--text-field, or with --prompt-field and --response-field"
 _MASKED_RECORDS = "Masks in the data leave out {count} (first: {first})."
@@ -67,6 +67,9 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
         check_verdicts(reading, given, answered=False)
         pass_over(reading, given, Beside.TOKEN_IDS)
         return TokenIds(place, example)
+    if not any(given.keys() >= set(form) for form in _FORMS) and is_response(reading, given):
+        check_verdicts(reading, given)
+        return read_response(reading, given)
     form = _form(reading, fields, given)
     if form == ("text",):
         text = _text(reading, "text", given.pop("text", None), given)

@@ -18,7 +18,6 @@ class Beside(Enum):
     PAIR = auto()
     CHAT = auto()
     UNANSWERED_CHAT = auto()
-    MESSAGE = auto()
     TOKEN_IDS = auto()
     NAMED_PAIR = auto()  # The user chose the text, so other text may go, unless the answer points into it.
     NO_FORM = auto()
@@ -34,7 +33,7 @@ class _Loss:
     remedy: str
 
 
-_DIALOGUE = {Beside.PAIR, Beside.CHAT, Beside.UNANSWERED_CHAT, Beside.MESSAGE}
+_DIALOGUE = {Beside.PAIR, Beside.CHAT, Beside.UNANSWERED_CHAT}
 _ANSWER = "(response|answer|completion|output|reply|message|conversation|text|input_id)s?"
 _WORSE = "(rejected|reject|dispreferred|non_?preferred|unpreferred)"
 _BETTER = "(chosen|preferred)"
@@ -103,10 +102,9 @@ _CALLS = _Loss(
     "holds tools or calls that the model would not see",
     "Give tools as `tools`, and calls in an answer's `tool_calls`",
 )
-_REFUSAL = _Loss("refusal", {Beside.MESSAGE}, _RESPONSE.cause, "Move it to `content`")
 _LOSSES = (
     *(_REJECTED, _CHOSEN, _MEDIA, _LINKED_MEDIA, _CHOICES, _PASSAGE),
-    *(_REASONING, _WORKING, _RESPONSE, _CALLS, _REFUSAL),
+    *(_REASONING, _WORKING, _RESPONSE, _CALLS),
 )
 _LETTERS = ("a", "b", "c")  # Together, they are the columns of choices.
 
@@ -120,6 +118,41 @@ _BAD = re.compile(r"(is_)?(undesirable|rejected|incorrect|wrong|bad)|thumbs_down
 _VERDICT_NAMES = re.compile(r"label|kto_(tag|label)|preference|verdict|feedback")
 _BAD_WORDS = frozenset(("bad", "rejected", "undesirable", "dispreferred", "incorrect", "wrong", "thumbs_down"))
 
+# What a message, a part, a call or a result may say about itself without any loss to the model.
+_METADATA = re.compile(
+    r"(.*_)?(id|uuid|identifier|index|idx|at|time|timestamp|date|ms|count|tokens|score|reason|model|language|ip)"
+    r"|name|label|metadata|meta|source|created|turn|step|rank|rating|reward|lang|country|state|header|usage|provider"
+    r"|duration|latency|temperature|top_p|token_counter|logprobs|annotations|citations|cache_control|signature"
+    r"|encrypted_content|system_fingerprint"
+)
+_USUAL_VALUES = {
+    "type": ("message", "text", "reasoning", "function", "function_call", "tool_call", "tool_use"),
+    "status": ("completed", "success", "ok"),
+    "channel": ("final", "commentary"),
+    "phase": ("final_answer", "commentary"),
+    "recipient": ("all",),
+}
+
+
+def is_metadata(name: str, value: Any) -> bool:
+    """True for a field inside a message that is known to be harmless, so that it need not reach the tokens."""
+    if isinstance(value, bool):  # A flag holds no text, but a failed call must not pass for one that worked.
+        return not re.search("error|fail" if value else "success|^ok$", snake(name))
+    return not is_filled(value) or value in _USUAL_VALUES.get(name, ()) or bool(_METADATA.fullmatch(snake(name)))
+
+
+def check_metadata(reading: Reading, fields: dict[str, Any], within: str) -> None:
+    """Names `fields` of a part or a call as unread, and refuses any that is no metadata: no template gets them."""
+    for name, value in fields.items():
+        if not is_metadata(name, value):
+            cause = f"`{path(within, name)}` is not read, so the model would not see it"
+            raise reading.refusal(cause, "Move it into the text or the arguments", name)
+    reading.note_unread(fields.keys() - {"type"}, within)
+
+
+def is_media(name: str) -> bool:
+    return any(loss in (_MEDIA, _LINKED_MEDIA) for loss in _losses(name))
+
 
 def is_judged(name: str) -> bool:
     """Whether the value of an unread field of this name matters. For media, it only matters that there is one."""
@@ -132,12 +165,11 @@ def pass_over(
     beside: Beside,
     prompts: Sequence[str] = (),
     answers: Sequence[str] = (),
-    within: str = "",
     opening: str = "",
 ) -> None:
     """Names `fields` as unread, or refuses them. A field that `prompts` or `answers` repeat is no loss.
 
-    `within` is the path of a message or a part, and `opening` starts a refusal.
+    `opening` starts a refusal.
     """
     lost = [
         (name, loss)
@@ -150,8 +182,8 @@ def pass_over(
     if lost:
         name, loss = lost[0]
         names = dict.fromkeys(name for name, _ in lost[:12])
-        raise reading.refusal(f"{opening}`{path(within, name)}` {loss.cause}", loss.remedy, *names)
-    reading.note_unread(fields, within)
+        raise reading.refusal(f"{opening}`{path('', name)}` {loss.cause}", loss.remedy, *names)
+    reading.note_unread(fields)
 
 
 def check_verdicts(reading: Reading, fields: dict[str, Any], within: str = "", answered: bool = True) -> None:
