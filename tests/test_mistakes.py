@@ -58,6 +58,7 @@ def refused(tmp_path, model, capsys):
         ({"model_type": "minimax_m2", "rotary_dim": 8, "partial_rotary_factor": 0.25}, ["rotary_dim"]),
         ({"model_type": "glm4_moe_lite", "first_k_dense_replace": 2}, ["first_k_dense_replace"]),
         ({"is_causal": False}, ["is_causal"]),
+        (FAMILIES["nemotron_h"] | {"ssm_state_size": 256}, ["not supported", "state size up to 128, not 256"]),
         ({"hidden_size": "wide"}, ["hidden_size"]),
         ({"num_key_value_heads": 4}, ["num_key_value_heads"]),
         ({"num_experts_per_tok": 6}, ["num_experts_per_tok"]),

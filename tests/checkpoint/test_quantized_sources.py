@@ -19,7 +19,7 @@ from tests.checkpoint.test_convert import convert
 from tests.checkpoint.test_experts import TOKENS, assert_same, assert_same_logits
 from tests.configs.wrappers import WRAPPERS, with_text
 from tests.oracle import TOWER, Oracle, load_tensors
-from tests.tiny import FAMILIES, Run, command, documents, relative_error, save_model
+from tests.tiny import FAMILIES, Run, batch_of, command, documents, relative_error, save_model, write_jsonl
 
 EXAMPLES = documents([20, 11])
 SIZES = {"hidden_size": 64, "moe_intermediate_size": 32}
@@ -180,6 +180,15 @@ def test_generate_loads_the_values_and_not_the_codes(published, case):
     source, _, rounded = published(case)
     model = load_model(Source(str(source), None), None, "float32")
     assert relative_error(model(TOKENS[None], use_cache=False).logits[0], Oracle(rounded).logits(TOKENS)) < 1e-5
+
+
+@pytest.mark.parametrize("case", MAIN_CASES)
+def test_eval_gives_the_loss_of_the_values_and_plan_takes_the_folder(tmp_path, published, capsys, case):
+    source, exact, _ = published(case)
+    assert command("eval", model=source, data=write_jsonl(tmp_path / "data.jsonl", EXAMPLES), seq_len=32) == 0
+    loss = json.loads(capsys.readouterr().out.splitlines()[-1])["loss"]
+    assert loss == pytest.approx(Oracle(exact).losses(batch_of(EXAMPLES, 32, 2))[0].item(), rel=1e-5)
+    assert command("plan", model=source, seq_len=32, lora_rank=2) == 0
 
 
 def test_token_rows_are_served_as_their_difference_from_a_quantised_head(tmp_path, published):

@@ -52,6 +52,8 @@ FROM_PEFT = {
         "llama",
         {"target_modules": r".*\.0\..*(o|up)_proj", "rank_pattern": {"up_proj": 2}, "alpha_pattern": {"o_proj": 11}},
     ),
+    "all-linear": ("qwen2_moe", {"target_modules": "all-linear"}),
+    "all-linear with a linear router": ("gemma4_text", {"target_modules": "all-linear", "rank_pattern": {"proj": 2}}),
     "tied head": ("granitemoe", {"target_modules": ["lm_head", "q_proj"]}),
     "tied head and rows": ("granitemoe", {"target_modules": ["lm_head"], "trainable_token_indices": [7]}),
     "tied rows": ("granitemoe", {"target_modules": ["q_proj"], "trainable_token_indices": [7, 3]}),
@@ -235,12 +237,12 @@ def test_a_setting_that_is_not_honoured_is_refused_by_name(tmp_path, folders, pl
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        ("model.layers.0.mlp.gate.lora_A.weight", torch.ones(4, 48), r"adapts model\.layers\.0\.mlp\.gate, which"),
+        ("model.norm.lora_A.weight", torch.ones(4, 48), r"adapts model\.norm, which"),
         ("model.embed_tokens.lora_embedding_A", torch.ones(4, 101), r"adapts model\.embed_tokens, which"),
         ("lm_head.weight", torch.ones(101, 48), r"brings its own .*lm_head\.weight"),
         ("model.layers.1.self_attn.q_proj.lora_A.weight", torch.full((4, 48), torch.nan), "is not finite"),
     ],
-    ids=["router", "embedding", "table", "nan"],
+    ids=["norm", "embedding", "table", "nan"],
 )
 def test_a_tensor_that_is_not_honoured_is_refused_by_name(tmp_path, folders, plain, name, tensor, message):
     adapter = edited(plain, tmp_path / "adapter", tensors={f"base_model.model.{name}": tensor})

@@ -78,15 +78,20 @@ def _scaled_dense(
     return scaled_product(one_expert(x), x, stack, None, *thin)
 
 
+def adapter_factors(weight: Weight, adapter: Adapter, weights: Weights, x: Tensor, lows: Lows) -> tuple[Tensor, Tensor]:
+    """The two factors whose product the adapter adds to the projection of x. `lows` keeps the first for backward."""
+    drop = Dropout.of(weight, lows.batch)
+    lows[weight.role] = _thin(drop(x), weights[adapter.a.role].T, drop.scale)
+    return lows[weight.role], _diagonal(weight, adapter, weights).T
+
+
 def dense(
     weight: Weight, weights: Weights, x: Tensor | Operand, lows: Lows, onto: Tensor | None = None, scale: float = 1.0
 ) -> Tensor:
     """The projection of x; or `onto` plus `scale` times that."""
     values, bias, low, lift = weights[weight.role], weights.get(f"{weight.role}_bias"), None, None
-    if adapter := weight.adapter:
-        drop = Dropout.of(weight, lows.batch)
-        low = lows[weight.role] = _thin(drop(plain(x)), weights[adapter.a.role].T, drop.scale)
-        lift = _diagonal(weight, adapter, weights).T
+    if weight.adapter:
+        low, lift = adapter_factors(weight, weight.adapter, weights, plain(x), lows)
     if weight.matmul:
         y = _scaled_dense(weight, weights, scaled(weight, x), False, low, lift)
     elif low is not None and lift is not None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.checkpoint.formats.peft import ROOT, plain_number
+from headrace.checkpoint.formats.peft import GATES, ROOT, plain_number
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Stored
 from headrace.checkpoint.names.adapter_modules import published_modules
 from headrace.checkpoint.read.adapter import StoredAdapter
@@ -45,6 +45,11 @@ def _factors(weight: Weight, adapter: StoredAdapter) -> tuple[Tensor, Tensor]:
 def _dense(weight: Weight, adapter: StoredAdapter) -> Iterator[_Module]:
     """SGLang needs all of a stack's projections, so those that have no adapter get one of rank 0."""
     assert weight.adapter is not None
+    if weight.role in GATES:
+        raise UserError(
+            f"The adapter adapts {published_modules(weight, adapter.names)[0]}, which is not converted for servers. "
+            "Merge it with `headrace convert BASE DST --adapter ADAPTER`, and serve that."
+        )
     (a, b), (heights, inputs) = _factors(weight, adapter), weight.sides
     pairs = list(zip(a.split(weight.adapter.rank), b.split(list(weight.adapter.b.parts)), strict=True))
     for number in weight.adapter.skipped:

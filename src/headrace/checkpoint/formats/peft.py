@@ -23,6 +23,7 @@ from headrace.model.weight import Adapter, Lora, Weight
 ADAPTER_FILE = "adapter_model.safetensors"
 ROOT = "base_model.model."  # of every tensor's name
 ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of that name, they replace a table's rows.
+GATES = ("router", "shared_gate")  # No run adds adapters to these roles, but PEFT's `all-linear` does.
 
 
 def paths_of(weight: Weight, names: Names) -> list[str]:
@@ -53,6 +54,11 @@ def _ending(weight: Weight, path: str, names: Names) -> str:
     return leaf if weight.section == "attention" and len(alike) == 1 else within
 
 
+def _as_target(weight: Weight, path: str) -> str:
+    """Most routers are no linear modules, so PEFT adapts their parameter."""
+    return f"{path}.weight" if weight.role == "router" else path
+
+
 def _targets(model: Model, names: Names) -> dict[str, Any]:
     """The entries of adapter_config.json that say what is adapted.
 
@@ -66,8 +72,8 @@ def _targets(model: Model, names: Names) -> dict[str, Any]:
     whole = layer_prefixes(names)[-1].startswith(TEXT_MODULE) or any(path.endswith(suffixes) for path in others)
     targets: dict[str, set[str]] = {"target_modules": set(), "target_parameters": set()}
     for path, weight in adapted.items():
-        key = "target_parameters" if weight.kind == "experts" else "target_modules"
-        targets[key].add(path if whole else _ending(weight, path, names))
+        key = "target_parameters" if weight.kind == "experts" or weight.role == "router" else "target_modules"
+        targets[key].add(_as_target(weight, path if whole else _ending(weight, path, names)))
     # Without a list of modules, PEFT would take its own default.
     return {key: sorted(found) for key, found in targets.items() if found or key == "target_modules"}
 
@@ -78,7 +84,11 @@ def plain_number(value: float) -> float:
 
 def _settings(model: Model, lora: Lora, names: Names) -> dict[str, Any]:
     targets = _targets(model, names)
-    own = {re.escape(path): x for weight, x in model.adapters.items() for path in _adapted_paths(weight, names)}
+    own = {
+        re.escape(_as_target(weight, path)): x
+        for weight, x in model.adapters.items()
+        for path in _adapted_paths(weight, names)
+    }
     optional = {
         "rank_pattern": {path: x.rank for path, x in own.items() if x.rank != lora.rank},
         "alpha_pattern": {path: plain_number(x.alpha) for path, x in own.items() if x.alpha != lora.alpha},

@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from headrace.checkpoint.formats import unsloth
 from headrace.checkpoint.read.source import read_json
 from headrace.errors import UserError
 from headrace.model.weight import AdapterShape
 
 _HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "trainable_token_indices"}
 _HONOURED |= {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}
-# They describe the folder, say how the adapter was trained, or matter only beside a setting that is refused.
+_HONOURED |= unsloth.SETTINGS
+# They describe the folder, say how the adapter was trained, or matter only beside something that is refused.
 _WITHOUT_EFFECT = {"base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"}
 _WITHOUT_EFFECT |= {"lora_dropout", "eva_config", "runtime_config", "ensure_weight_tying", "fan_in_fan_out"}
 _WITHOUT_EFFECT |= {"megatron_core", "qalora_group_size", "loftq_config"}
@@ -23,7 +25,6 @@ _ONLY = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # The others also change the base.
 }
-REMEDY = "Merge it with PEFT's `merge_and_unload`, and give the result as the model."
 
 
 def _is_rank(value: Any) -> bool:
@@ -86,10 +87,14 @@ class PeftSettings:
     """A path is the name of a module in transformers' model, or of the parameter that holds fused experts."""
 
     def __init__(self, file: Path) -> None:
+        self.file = file
         self.values = values = read_json(file)
+        # PEFT alone would give the experts of some of Unsloth's adapters each other's columns.
+        merge = "Unsloth's `save_pretrained_merged`" if unsloth.is_unsloths(values) else "PEFT's `merge_and_unload`"
+        self.remedy = f"Merge it with {merge}, and give the result as the model."
         for name, value in values.items():
             if value and name not in _HONOURED | _WITHOUT_EFFECT and value not in _ONLY.get(name, ()):
-                raise UserError(f"{file} sets `{name}` to {json.dumps(value)}, which is not supported. {REMEDY}")
+                raise UserError(f"{file} sets `{name}` to {json.dumps(value)}, which is not supported. {self.remedy}")
         for name, is_well_formed in _WELL_FORMED.items():
             if not is_well_formed(values.get(name)):
                 raise UserError(f"{file} cannot have {json.dumps(values.get(name))} as `{name}`. Correct it.")
@@ -115,6 +120,10 @@ class PeftSettings:
 
     def names_parameter(self, path: str) -> bool:
         return _matches(self.values.get("target_parameters"), path)
+
+    def groups_by_expert(self, path: str) -> bool:
+        """Whether each expert's columns lie together in the `lora_B` of these fused experts. PEFT interleaves them."""
+        return unsloth.lora_b_layout(self.values, path.rpartition(".")[2], self.file) == unsloth.GROUPED
 
     @property
     def covers_all_layers(self) -> bool:

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.convert.change import Change
-from headrace.checkpoint.formats.peft import ROOT, ROWS, rows_path
-from headrace.checkpoint.formats.peft_settings import REMEDY
+from headrace.checkpoint.formats.peft import GATES, ROOT, ROWS, rows_path
 from headrace.checkpoint.formats.quantized import Readable, fold_scales
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Stored
 from headrace.checkpoint.names.adapter_modules import known_paths
@@ -26,6 +25,11 @@ from headrace.model.weight import AdapterShape, Lora, Weight
 
 _CPU = torch.device("cpu")
 _PIECE = 1 << 22  # elements
+_UNTIE_FIRST = (
+    " Untie the loaded PEFT model first, or the merge adds that change to the head too: "
+    "`table = model.get_input_embeddings().base_layer; table.weight = torch.nn.Parameter(table.weight.clone()); "
+    "model.config.tie_word_embeddings = False`."
+)
 
 
 class _Pair(NamedTuple):
@@ -45,8 +49,12 @@ def _stacked(tensors: Sequence[Stored]) -> Tensor:
     return torch.cat([_load(x) for x in tensors])
 
 
-def _fused_b(stored: Stored, experts: int) -> Tensor:
-    return _load(stored).unflatten(1, (-1, experts)).permute(2, 0, 1)
+def _fused_b(stored: Stored, experts: int, grouped: bool) -> Tensor:
+    """The experts' B as [E, out, r]."""
+    values = _load(stored).flatten(1)
+    if grouped:
+        return values.unflatten(1, (experts, -1)).transpose(0, 1)
+    return values.unflatten(1, (-1, experts)).permute(2, 0, 1)
 
 
 def _joined_b(experts: Sequence[Sequence[_Pair]], interleaved: bool) -> Tensor:
@@ -76,7 +84,11 @@ class StoredAdapter:
         self._copies: dict[str, Stored] = {}  # of the base's tables, by role
         weights = build_model(untied(spec), 1, 0.0, _CPU).weights
         self.possible_targets = {weight.section for weight in weights if weight.adaptable}
+        self._refuse_embedding_adapter()
         lacking = [path for weight in weights if weight.adaptable for path in self._match(weight)]
+        for weight in weights:
+            if weight.role in GATES:
+                self._match_gate(weight)
         tokens = {weight.role: self._match_table(weight) for weight in weights if weight.kind == "table"}
         self._refuse_leftovers(weights)
         if lacking or not self._shapes:
@@ -98,7 +110,15 @@ class StoredAdapter:
         return UserError(f"The adapter {self.folder.name} is for another model: {why}. {remedy}")
 
     def _unsupported(self, what: str) -> UserError:
-        return UserError(f"The adapter {self.folder.name} {what}, which is not supported. {REMEDY}")
+        return UserError(f"The adapter {self.folder.name} {what}, which is not supported. {self._settings.remedy}")
+
+    def _refuse_embedding_adapter(self) -> None:
+        module = next((name.partition(".lora_")[0] for name in self._left if ".lora_embedding_" in name), None)
+        if module is None:
+            return
+        tying = " for `ensure_weight_tying`" * bool(self._settings.values.get("ensure_weight_tying"))
+        message = f"The adapter {self.folder.name} adapts {module}{tying}, which is not supported. "
+        raise UserError(message + self._settings.remedy + _UNTIE_FIRST * self._base.head.tied)
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Stored:
         if (stored := self._left.pop(name, None)) is None:
@@ -112,10 +132,10 @@ class StoredAdapter:
     def _has(self, module: str) -> bool:
         return any(f"{module}.lora_{letter}.weight" in self._left for letter in "AB")
 
-    def _take_pair(self, module: str, path: str, outputs: int, inputs: int, experts: int = 1) -> _Pair:
+    def _take_pair(self, module: str, path: str, outputs: int, inputs: int) -> _Pair:
         shape = self._settings.shape(path)
-        a = self._take(f"{module}.lora_A.weight", (experts * shape.rank, inputs))
-        return _Pair(a, self._take(f"{module}.lora_B.weight", (outputs, experts * shape.rank)), shape)
+        a = self._take(f"{module}.lora_A.weight", (shape.rank, inputs))
+        return _Pair(a, self._take(f"{module}.lora_B.weight", (outputs, shape.rank)), shape)
 
     def _one_shape(self, pairs: Sequence[_Pair], paths: Sequence[str]) -> AdapterShape:
         if len({pair.shape for pair in pairs}) > 1:
@@ -153,6 +173,17 @@ class StoredAdapter:
             self._found(weight, self._one_shape(pairs, paths)._replace(skipped=skipped), a, b)
         return [path for path in paths if named[path] and path not in present]
 
+    def _match_gate(self, weight: Weight) -> None:
+        """PEFT adapts a router as a module or as a parameter, depending on the family and on transformers' release."""
+        path = next((path for (path,) in known_paths(weight, self.names) if self._has(path)), None)
+        if path is None:
+            return
+        if self._settings.names_parameter(f"{path}.weight"):
+            pair = self._take_pair(path, f"{path}.weight", *weight.shape)
+            self._found(weight, pair.shape, partial(_load, pair.a), partial(_load, pair.b))
+        else:
+            self._match_dense(weight, [path])
+
     def _match_fused(self, weight: Weight, path: str) -> bool:
         """PEFT wraps the experts' module once for each parameter. Where FC2 has a wrapper too, FC1's is inside."""
         module, ((outputs,), inputs), experts = path.rpartition(".")[0], weight.sides, weight.shape[0]
@@ -160,8 +191,15 @@ class StoredAdapter:
             module += ".base_layer"
         elif not self._has(module) or (weight.role == "fc1" and not self._settings.names_parameter(path)):
             return False
-        pair = self._take_pair(module, path, outputs, inputs, experts)
-        self._found(weight, pair.shape, partial(_load, pair.a), partial(_fused_b, pair.b, experts))
+        shape = self._settings.shape(path)
+        layouts_differ = experts > 1 and shape.rank > 1
+        grouped = layouts_differ and self._settings.groups_by_expert(path)
+        a = self._take(f"{module}.lora_A.weight", (experts * shape.rank, inputs))
+        b_name, b_shape = f"{module}.lora_B.weight", [outputs, experts * shape.rank]
+        if (grouped or not layouts_differ) and b_name in self._left and len(self._left[b_name].shape) == 3:
+            b_shape = [outputs, experts, shape.rank]  # Unsloth saves a grouped B so, which keeps PEFT from loading it.
+        b = self._take(b_name, tuple(b_shape))
+        self._found(weight, shape, partial(_load, a), partial(_fused_b, b, experts, grouped))
         return True
 
     def _match_apart(self, weight: Weight, paths: list[str]) -> bool:

@@ -29,10 +29,15 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     _refuse_unsupported(settings)
     try:
         text = CONFIG_MAPPING[family.text_class].from_dict(_decoded(settings | {"model_type": family.text_class}))
-        spec = family.describe(text)
     except Exception as error:  # The config classes validate with several unrelated exception types.
         raise UserError(f"The config is not a valid {model_type} config. Correct it: {one_line(error)}") from error
-    return family, spec
+    try:
+        return family, family.describe(text)
+    except Exception as error:  # Besides a family's own refusals, a setting of the wrong type may raise anything.
+        raise UserError(
+            f"This {model_type} config is not supported: {one_line(error).rstrip('.')}. "
+            "If you have edited the config, correct it. Otherwise use another model."
+        ) from error
 
 
 def _unwrapped(config: dict[str, Any], text: Family) -> dict[str, Any]:

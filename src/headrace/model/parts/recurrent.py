@@ -34,7 +34,8 @@ class Heads(NamedTuple):
         require(
             {
                 "A recurrent layer's groups must divide its heads": self.total % self.groups == 0,
-                f"A recurrent layer's heads must have at most {most} values": max(self.key_dim, self.value_dim) <= most,
+                f"Recurrent layers may have a state size up to {most}, not {self.key_dim}": self.key_dim <= most,
+                f"Recurrent layers may have a head size up to {most}, not {self.value_dim}": self.value_dim <= most,
             }
         )
 

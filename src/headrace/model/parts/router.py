@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.kernels.dense import product_fp32
 from headrace.kernels.routing import Routing, Rule, route, route_backward
-from headrace.model.linear import Lows, dense_backward
+from headrace.model.linear import Lows, adapter_factors, dense_backward
 from headrace.model.part import Part, Site, require
 from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
@@ -65,8 +65,9 @@ class Router(Part):
 
 
 class _Saved(NamedTuple):
-    x: Tensor | None  # for a router that is trained
+    x: Tensor | None  # for a router that is trained or adapted
     logits: Tensor
+    lows: Lows
 
 
 class RouterStage(Stage):
@@ -100,6 +101,9 @@ class RouterStage(Stage):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         x = flow["normed"]
         logits = product_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
+        router, lows = self.weights["router"], Lows(batch)
+        if router.adapter:
+            logits += product_fp32(*adapter_factors(router, router.adapter, weights, x, lows))
         if "router_bias" in weights:
             logits += weights["router_bias"]
         if self.logit_scale != 1:
@@ -111,7 +115,7 @@ class RouterStage(Stage):
             tally.balance.add_((routing.counts * batch.row_weight * routing.mass).sum(), alpha=self.balance_scale)
             tally.assignments[self.layer].add_(routing.offsets.diff())
             tape.choice = routing
-        tape.saved = _Saved(None if self.weights["router"].frozen else x, logits)
+        tape.saved = _Saved(x if router.needs_input else None, logits, lows)
         return flow | {name: getattr(tape.choice, name) for name in ROUTING}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
@@ -121,8 +125,8 @@ class RouterStage(Stage):
         dlogits = route_backward(saved.logits, routing, dflow["gates"], dmass, self.rule, weights["router"].dtype)
         if self.logit_scale != 1:
             dlogits *= self.logit_scale
-        router, lows = self.weights["router"], Lows(batch)
-        dnormed = dense_backward(router, weights, gradients, dlogits, saved.x, lows, dflow.get("normed"))
+        router = self.weights["router"]
+        dnormed = dense_backward(router, weights, gradients, dlogits, saved.x, saved.lows, dflow.get("normed"))
         return {**without(dflow, "gates"), "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:

@@ -25,7 +25,8 @@ def _describe_adapters(setup: Setup) -> str:
     parameters = sum(weight.size for weight in model.weights if not weight.frozen)
     present = {weight.section for weight in model.adapters}
     facts = [f"rank {options.lora_rank}, {parameters:,} parameters"]
-    facts += [f"on {', '.join(target for target in options.lora_targets if target in present)}"] * bool(present)
+    sections = [section for section in (*options.lora_targets, "router") if section in present]
+    facts += [f"on {', '.join(sections)}"] * bool(present)
     facts += [f"from {options.adapter}"] * bool(options.adapter)
     if options.lora_dropout:
         facts.append(f"dropout {options.lora_dropout}{', but not on experts' * ('experts' in present)}")
