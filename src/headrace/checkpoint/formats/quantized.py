@@ -96,7 +96,8 @@ def scaled_names(dtypes: Mapping[str, str], declared: bool) -> dict[str, str]:
         if (scales := next((x for x in candidates if x in dtypes), None)) is None:
             raise UserError(
                 f"The tensor {name} is quantized ({dtype}), and its scales are missing: there is no "
-                f"{' or '.join(candidates)}. Check that the download is complete."
+                f"{' or '.join(candidates)}. Check that the download is complete. If it is, this layout is not "
+                f"supported. {USE_ORIGINAL}"
             )
         if dtypes[scales] not in (*FLOAT_TYPES, "F8_E8M0") and not dtype == dtypes[scales] == "U8":
             raise UserError(f"The scales {scales} are {dtypes[scales]}, which is not supported. {USE_ORIGINAL}")
