@@ -1,7 +1,6 @@
 """Refuses a chat with a value that does not reach the tokens. Escaping or trimming a text does not count."""
 
 import re
-import shlex
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +10,7 @@ from headrace.data.chat.rendering import Template, marker_for
 from headrace.data.chat.tags import TAG
 from headrace.data.chat.template import split_chat
 from headrace.data.chat.turns import Turns
-from headrace.data.forms.fields import fold
+from headrace.data.forms.fields import fold, ignorable
 from headrace.data.forms.fields import path as field_path
 from headrace.data.forms.kinds import Chat, is_learnt
 from headrace.data.forms.messages import MODEL_WRITTEN, REASONING
@@ -161,10 +160,8 @@ class LossCheck:
         if isinstance(value, str) and value.strip() in ((message["content"] or "").strip(), message["role"]):
             return
         if not self._acts_on(chat, path):
-            raise chat.place.error(
-                f"{cause}. Move it into `content`, give a --chat-template that writes it, or train without it: "
-                f"--ignore-fields {shlex.quote(field_path('', key))}"
-            )
+            remedy = "Move it into `content` or `reasoning_content`, give a --chat-template that writes it"
+            raise ignorable(chat.place, cause, remedy, key)
 
     def _acts_on(self, chat: Chat, path: Path) -> bool:
         """True if the text of `chat` changes without the value at `path`."""
@@ -192,16 +189,11 @@ class LossCheck:
             keywords = dict.fromkeys(map(_keyword, lost))
             if "" in keywords:
                 raise chat.place.error(f"{cause}. Give the tool a `name`, and `parameters` with `properties`.")
-            raise chat.place.error(
-                f"{cause}. Say it in the tool's description and remove it, or train without it: --ignore-fields "
-                + " ".join(shlex.quote(field_path("", keyword)) for keyword in keywords)
-            )
+            raise ignorable(chat.place, cause, "Move it into the tool's description", *keywords)
         functions = [tool.get("function") or {} for tool in chat.tools] if system else [{}]
         if all(isinstance(x, dict) and x.get("description") and f"{x['description']}" in system for x in functions):
-            raise chat.place.error(
-                "the system message describes the `tools` already, so the model would see them twice. Remove them "
-                "from that message, or keep only its description of them: --ignore-fields tools"
-            )
+            cause = "the system message describes the `tools` already, so the model would see them twice"
+            raise ignorable(chat.place, cause, "Remove them from that message", "tools")
 
     def _lost_in_tools(self, chat: Chat, has_system: bool) -> list[Path]:
         """For each keyword that is lost, the shortest path under which nothing is written."""

@@ -46,10 +46,14 @@ class Reading:
             unread.add(shown if len(unread) < _MOST_UNREAD or shown in unread else "…")
 
     def refusal(self, cause: str, remedy: str, *names: str) -> UserError:
-        """A refusal that --ignore-fields lifts."""
-        arguments = " ".join(shlex.quote(path("", name)) for name in names)
-        skipping = "leave such records out with --skip-invalid"
-        return self.place.error(f"{cause}. {remedy}, {skipping}, or train without it: --ignore-fields {arguments}")
+        return ignorable(self.place, cause, remedy, *names)
+
+
+def ignorable(place: Place, cause: str, remedy: str, *names: str) -> UserError:
+    """A refusal that --ignore-fields lifts."""
+    arguments = " ".join(shlex.quote(path("", name)) for name in names)
+    skipping = "leave such records out with --skip-invalid"
+    return place.error(f"{cause}. {remedy}, {skipping}, or train without it: --ignore-fields {arguments}")
 
 
 def path(within: str, name: str) -> str:

@@ -153,5 +153,11 @@ def _check_others(reading: Reading, name: str, read: Message, given: dict[str, A
         check_characters(reading.place, path(name, key), value)
     if read["role"] == "assistant" and read.get("weight", 1):
         check_verdicts(reading, given, name)
+        if given.get("channel") == "analysis":
+            raise reading.refusal(
+                f"`{name}.channel` marks reasoning, which would be learnt as an answer",
+                "Give it as the `reasoning_content` of the next answer",
+                "channel",
+            )
     metadata = [key for key, value in given.items() if key not in ("name", *RESULT_IDS) and is_metadata(key, value)]
     reading.note_unread(metadata, name)  # Any other key must reach the tokens, which rendering shows.
