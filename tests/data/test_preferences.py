@@ -58,6 +58,29 @@ FORMS = {
     },
     "a chat that has the rejected answer": {"messages": [ASKED, BAD], **SIDES},
     "whole chats, spelled otherwise": {"chosen": [ASKED | {"name": None}, GOOD], "rejected": [ASKED, BAD]},
+    "OpenAI": {
+        "input": {"messages": [ASKED], "tools": [], "parallel_tool_calls": True},
+        "preferred_output": [GOOD],
+        "non_preferred_output": [BAD],
+    },
+    "whole chats in objects": {
+        "chosen": {"messages": [ASKED, GOOD], "score": 2},
+        "rejected": {"messages": [ASKED, BAD]},
+    },
+    "those in strings": {x: json.dumps({"messages": [ASKED, y]}) for x, y in (("chosen", GOOD), ("rejected", BAD))},
+    "messages encoded twice": {"chosen": json.dumps(json.dumps([ASKED, GOOD])), "rejected": [ASKED, BAD]},
+    "a message in a string": {"prompt": "Hi", "chosen": json.dumps(GOOD), "rejected": json.dumps({"id": 1} | BAD)},
+    "parts in a string": {"prompt": "Hi", "chosen": '[{"type": "text", "text": "Yes"}]', "rejected": "No"},
+    "other names": {"prompt": "Hi", "response_chosen": "Yes", "dispreferred_answer": "No"},
+    "copies and remarks": {
+        "prompt": "Hi",
+        **SIDES,
+        "chosen_text": "[INST] Hi [/INST] Yes",
+        "generations": ["Perhaps it is so", "Yes"],
+        "rejected_model": "the old one",
+        "judge_comment": "The first is kinder.",
+        "flavour": "small talk",
+    },
     "a chat that has its answer": {"messages": [ASKED, GOOD], **SIDES},
 }
 WITH_HISTORY = {

@@ -89,6 +89,11 @@ class Encoder:
     def chats(self, chats: Sequence[Chat]) -> list[Encoded]:
         return self._encode(map(self._checked_renderer(chats[0].place).chat, chats))
 
+    def without_stops(self, ids: list[int], stop_tokens: Sequence[int]) -> str:
+        """The text of `ids`, without `stop_tokens`, EOS and the token that ends a turn."""
+        stops = {*stop_tokens, self._tokenizer.eos_token_id, self._turns and self._added[self._turns.stop]}
+        return str(self._tokenizer.decode([id_ for id_ in ids if id_ not in stops], clean_up_tokenization_spaces=False))
+
     @property
     def text_facts(self) -> list[object]:
         """What the tokens of plain text depend on beside the tokenizer."""

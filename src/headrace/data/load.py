@@ -267,4 +267,6 @@ class Data:
         for source, stamp in zip(self._sources, self._stamps, strict=True):
             if source.stamp() != stamp:
                 raise UserError(f"{source.name} changed while it was read. Start again once it is complete.")
-        return self._tokens_name("ids" if seen <= {TokenIds} else "text" if seen <= {TokenIds, Text} else "chats")
+        if seen - {TokenIds, Text}:
+            return self._tokens_name("chats")
+        return self._tokens_name("text" if "_encoder" in vars(self) else "ids")

@@ -17,14 +17,16 @@ from typing import Any
 from headrace.data.chat.spelling import strings
 from headrace.data.corpus import StoredBatch
 from headrace.data.encoding import BATCH_CHARACTERS, Encoded, Encoder
-from headrace.data.forms.kinds import Preference, sides_of
+from headrace.data.forms.dialogues import EMPTY_RECORDS
+from headrace.data.forms.kinds import Preference, Side, sides_of
 from headrace.data.notes import Notes
-from headrace.data.preferences import encode_preferences
+from headrace.data.preferences import encode_preferences, is_empty
 from headrace.data.read.files import Refusal
 from headrace.data.read.records import Chat, Pair, Record, Text, TokenIds
 from headrace.errors import UserError
 
 _BATCH_RECORDS, _BATCH_CHARACTERS = 256, BATCH_CHARACTERS  # A batch ends at either.
+_MAX_PAIR = 2**22  # Bytes. A preference cannot be split, and the tokenizer needs over a hundred for each.
 _BATCHES_ALONE = 8  # Less data than this is done before workers would have started.
 _MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot feed more.
 
@@ -57,15 +59,24 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def _size(record: Record) -> int:
-    if isinstance(record, Preference):
-        return sum(map(_size, record.sides))
-    if isinstance(record, Text):
-        return len(record.text)
-    if isinstance(record, Pair):
-        return len(record.prompt) + len(record.response)
-    if isinstance(record, Chat):
-        return sum(map(len, strings([record.messages, record.tools])))
-    return len(record.example)
+    return sum(
+        len(side.example) if isinstance(side, TokenIds) else sum(map(len, _texts(side))) for side in sides_of(record)
+    )
+
+
+def _texts(side: Side) -> Iterable[str]:
+    if isinstance(side, Chat):
+        return strings([side.messages, side.tools])
+    if isinstance(side, Pair):
+        return side.prompt, side.response
+    return [side.text] if isinstance(side, Text) else []
+
+
+def _check_pair_size(record: Preference) -> None:
+    if sum(len(text.encode()) for side in record.sides for text in _texts(side)) > _MAX_PAIR:
+        raise record.place.error(
+            f"the two sides are longer together than the limit of {_MAX_PAIR:,} bytes. Shorten them."
+        )
 
 
 def _encode(batch: list[Record], encoder: Callable[[], Encoder], skip_invalid: bool) -> tuple[StoredBatch, Notes]:
@@ -90,7 +101,22 @@ def _encode(batch: list[Record], encoder: Callable[[], Encoder], skip_invalid: b
 
 def _examples(batch: list[Any], encoder: Callable[[], Encoder], notes: Notes) -> list[Encoded]:
     if isinstance(batch[0], Preference):
-        return list(encode_preferences(batch, lambda sides: _examples(sides, encoder, notes)))
+        for record in batch:
+            _check_pair_size(record)
+        return list(encode_preferences(batch, lambda sides: _encode_sides(sides, encoder), encoder, notes))
+    examples = _encode_sides(batch, encoder)
+    if not isinstance(batch[0], Pair):
+        return examples
+    kept = []
+    for example in examples:  # A response may spell nothing but the stop token.
+        if is_empty([example], encoder()):
+            notes.add(EMPTY_RECORDS, example.place)
+        else:
+            kept.append(example)
+    return kept
+
+
+def _encode_sides(batch: list[Any], encoder: Callable[[], Encoder]) -> list[Encoded]:
     if isinstance(batch[0], Text):
         return encoder().texts(batch)
     if isinstance(batch[0], Pair):

@@ -18,7 +18,7 @@ from headrace.train.setup import Setup
 _PATHS = ("model", "adapter", "teacher", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
 TEACHER = "teacher_xxh3_128"
-_READING = 2  # It rises whenever a release turns some data into other rows than the release before.
+_READING = 3  # It rises whenever a release turns some data into other rows than the release before.
 _FIRST_ADAPTERS = {"lora_targets": ["attention", "experts"], "train_tokens": ["none"]}  # before these were options
 
 

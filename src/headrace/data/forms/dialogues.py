@@ -20,7 +20,7 @@ _PACKED_MESSAGES = re.compile(
     r"""\s*\[\s*\{(\s*["'](role|from|content|value)["']\s*:|.*?["']role["']\s*:\s*["'](user|assistant)["'])""",
     re.IGNORECASE | re.DOTALL,
 )
-_EMPTY_RECORDS = "Left out {count} with an empty answer (first: {first})."
+EMPTY_RECORDS = "Left out {count} with an empty answer (first: {first})."
 _EMPTY_ANSWERS = "Left out of the targets: {count} in longer chats (first: {first})."
 
 
@@ -93,6 +93,12 @@ def read_named_pair(
     if answer.strip():
         pass_over(reading, given, Beside.NAMED_PAIR, [prompt])
     return _as_pair(_learnt(reading, _turn(prompt, answer), None, "pairs", settings))
+
+
+def read_side(reading: Reading, given: dict[str, Any], messages: list[Message]) -> Chat | None:
+    """Reads one side of a preference, whose `messages` are read already."""
+    take_message_masks(reading, given, None)
+    return _chat(reading, given, messages, "pairs", Beside.PAIR)
 
 
 def if_messages(place: Place, name: str, value: Any) -> Any:
@@ -201,7 +207,7 @@ def _learnt(
     targets = [turn for turn, m in enumerate(messages) if is_learnt(m)]
     empty = [turn for turn in targets if _is_empty(messages, turn)]
     if empty and empty == targets:
-        reading.notes.add(_EMPTY_RECORDS, reading.place)
+        reading.notes.add(EMPTY_RECORDS, reading.place)
         return None
     for turn in empty:
         messages[turn]["weight"] = 0

@@ -86,6 +86,7 @@ class Preference:
     place: Place
     chosen: Side
     rejected: Side
+    is_whole: bool = False  # Each side plainly came with its prompt.
 
     @property
     def sides(self) -> tuple[Side, Side]:

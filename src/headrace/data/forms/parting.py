@@ -3,82 +3,106 @@
 Messages are compared as they are read, since one message has many spellings.
 """
 
-from dataclasses import replace
+import copy
 from typing import Any, NamedTuple
 
-from headrace.data.forms.agents import to_chat_messages
+from headrace.data.forms.answer_checks import holds_messages
+from headrace.data.forms.calls import RESULT_IDS
 from headrace.data.forms.dialogues import if_messages
-from headrace.data.forms.fields import Reading, as_text
+from headrace.data.forms.fields import Reading, as_text, unpacked
 from headrace.data.forms.kinds import Message, shared_start
-from headrace.data.forms.messages import REASONING, read_messages
-from headrace.data.notes import Notes
+from headrace.data.forms.messages import MASKED, REASONING, read_messages
 
-_SAID = ("role", "tool_calls", REASONING[0])
+_SAID = ("role", "content", "tool_calls", REASONING[0])
+
+
+def without_ids(message: Message) -> Message:
+    """The message without its ids, which differ between any two samples, and without blank space at its ends."""
+    kept = {key: value for key, value in message.items() if key not in ("id", *RESULT_IDS)}
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return kept | {"content": message["content"].strip(), "tool_calls": calls}
 
 
 class Messages(NamedTuple):
     name: str  # of their field
-    stored: list[Any]
-    said: list[Message]  # without masks, ids and blank space
+    read: list[Message]
 
-    def cut(self, start: int | None, stop: int | None = None) -> "Messages":
-        return Messages(self.name, self.stored[start:stop], self.said[start:stop])
-
-    def after(self, other: "Messages") -> "Messages":
-        return Messages(self.name, other.stored + self.stored, other.said + self.said)
+    @property
+    def said(self) -> list[list[Any]]:
+        return [[message.get(key) for key in _SAID] for message in map(without_ids, self.read)]
 
     @property
     def is_whole(self) -> bool:
         """A chat with its prompt, as opposed to an answer."""
-        return bool(self.said) and self.said[0]["role"] != "assistant"
+        return bool(self.read) and self.read[0]["role"] != "assistant"
 
     @property
     def asked(self) -> int:
         """How many come before the last answer, which may be several messages."""
-        return max((turn + 1 for turn, message in enumerate(self.said) if message["role"] != "assistant"), default=0)
+        return max((turn + 1 for turn, message in enumerate(self.read) if message["role"] != "assistant"), default=0)
+
+    def cut(self, start: int | None, stop: int | None = None) -> "Messages":
+        return Messages(self.name, self.read[start:stop])
 
     def mentions(self, text: str) -> bool:
-        return any(text.strip() in message["content"] for message in self.said)
+        return any(text.strip() in message["content"] for message in self.read)
+
+
+def parsed(reading: Reading, name: str, value: Any) -> Any:
+    """The value of a string that holds messages as JSON, however often it was encoded. Any other value as it is."""
+    value = if_messages(reading.place, name, value)
+    while holds_messages(value):
+        value = unpacked(reading.place, name, value)
+    return value
 
 
 def as_messages(reading: Reading, name: str, value: Any, role: str = "assistant") -> Messages:
-    """Text is one message of that `role`."""
-    if not isinstance(stored := if_messages(reading.place, name, value), list):
-        stored = [
-            stored if isinstance(stored, dict) else {"role": role, "content": as_text(reading.place, name, stored)}
-        ]
-    stored = to_chat_messages(reading, name, stored)
-    read = read_messages(replace(reading, notes=Notes()), name, stored, as_context=True) if stored else []
-    said = [{key: x.get(key) for key in _SAID} | {"content": x["content"].strip()} for x in read]
-    return Messages(name, stored, said)
+    """Text, or a list of text parts, is one message of that `role`."""
+    if isinstance(value, dict):
+        value = [value]
+    elif not isinstance(value, list):
+        value = [{"role": role, "content": as_text(reading.place, name, value)}]
+    elif (
+        value and isinstance(value[0], dict) and value[0].get("type") in ("text", "output_text") and "text" in value[0]
+    ):
+        value = [{"role": role, "content": value}]
+    return Messages(name, read_messages(reading, name, value) if value else [])
 
 
 def in_place_of_the_answer(chat: Messages, answer: Messages) -> Messages:
     """As in ms-swift, it follows the last message of a user or a tool."""
-    return answer if answer.is_whole else answer.after(chat.cut(None, chat.asked))
+    return answer if answer.is_whole else Messages(answer.name, chat.read[: chat.asked] + answer.read)
 
 
-def part(
-    reading: Reading, prompt: Messages, chosen: Messages, rejected: Messages
-) -> tuple[Messages, Messages, Messages]:
-    """The prompt and the two answers. `prompt` may be empty, or repeat what the sides have."""
+def part(reading: Reading, prompt: Messages, chosen: Messages, rejected: Messages) -> list[list[Message]]:
+    """Each side as a whole chat, with its prompt as context. `prompt` may be empty, or repeat what the sides have."""
+    sides = chosen, rejected
     if chosen.is_whole and rejected.is_whole:
-        if not all(chosen.mentions(message["content"]) for message in prompt.said):
-            cause = f"`{prompt.name}` is no part of the chat in `{chosen.name}`, so the model would not see it"
-            raise reading.refusal(cause, "Write it into both chats", prompt.name)
+        if not all(chosen.mentions(message["content"]) for message in prompt.read):
+            raise reading.place.error(
+                f"`{prompt.name}` is no part of the chat in `{chosen.name}`, so the model would not see it. "
+                "Write it into both chats or, if they are complete, remove it."
+            )
         shared = chosen.cut(None, shared_start(chosen.said, rejected.said)).asked
-        prompt, chosen, rejected = chosen.cut(None, shared), chosen.cut(shared), rejected.cut(shared)
-    elif (ending := prompt.said[prompt.asked :]) and ending in (chosen.said, rejected.said):
-        prompt = prompt.cut(None, prompt.asked)
-    elif ending:
+        halves = [(side.cut(None, shared), side.cut(shared)) for side in sides]
+    elif (ending := prompt.said[prompt.asked :]) and ending not in (chosen.said, rejected.said):
         raise reading.place.error(
             f"`{prompt.name}` ends with an answer that is neither `{chosen.name}` nor `{rejected.name}`. "
             "Remove it or, if both go on from it, write it into both."
         )
-    for side in (chosen, rejected):
-        if not prompt.said or not side.said or side.is_whole:
+    else:
+        halves = [(prompt.cut(None, prompt.asked), side) for side in sides]
+    for asked, answer in halves:
+        if not asked.read or not answer.read or answer.is_whole:
             raise reading.place.error(
-                f"`{side.name}` does not answer a prompt that both sides share. "
+                f"`{answer.name}` does not answer a prompt that both sides share. "
                 "Give both the same messages up to an assistant's answer, in which they differ."
             )
-    return prompt, chosen, rejected
+    return [[*map(_as_context, asked.read), *answer.read] for asked, answer in halves]
+
+
+def _as_context(message: Message) -> Message:
+    context = copy.copy(message)
+    context["weight"] = 0
+    context.pop(MASKED, None)
+    return context

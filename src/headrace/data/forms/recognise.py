@@ -6,11 +6,12 @@ Each step removes from `given` the fields that it reads, so that what is left at
 from typing import Any
 
 from headrace.config import Options
+from headrace.data.forms.answer_checks import check_pair, is_about_record
 from headrace.data.forms.dialogues import is_response, read_chat, read_named_pair, read_pair, read_response
 from headrace.data.forms.fields import Reading, as_text, fold, folded, listed
 from headrace.data.forms.kinds import Chat, Masked, Pair, Record, Text, TokenIds
 from headrace.data.forms.masks import may_mask, take_message_masks, take_record_mask
-from headrace.data.forms.preference import PREFERENCE_FIELDS, has_preference, read_preference
+from headrace.data.forms.preference import PREFERENCE_FIELDS, has_preference, preference_form, read_preference
 from headrace.data.forms.settings import SETTING_FIELDS
 from headrace.data.forms.token_ids import TOKEN_FIELDS, take_token_ids
 from headrace.data.forms.unread import Beside, check_verdicts, is_judged, pass_over
@@ -41,6 +42,27 @@ def is_read(options: Options, name: str) -> bool:
     return is_known or may_mask(name) or is_judged(name)
 
 
+def is_compared(options: Options, columns: list[str], name: str) -> bool:
+    """Whether the text in an unread column matters, because an answer could go on from it or point at it."""
+    has_answers = (
+        options.objective == "dpo"
+        or options.prompt_field
+        or any(set(map(fold, columns)) >= set(form) for form in _PAIRS)
+    )
+    return bool(has_answers) and fold(name) not in _ignored(options) and not is_about_record(name)
+
+
+def form_fields(options: Options, fields: dict[str, Any]) -> tuple[frozenset[str], tuple[str, ...]]:
+    """The record's fields that could belong to a form, and those of the form that wins among them."""
+    names = frozenset(fold(name) for name, value in fields.items() if value is not None) - _ignored(options)
+    if _flagged(options):
+        return frozenset(), ()
+    if options.objective == "dpo":
+        return names & PREFERENCE_FIELDS, preference_form(names)
+    forms = (("input_ids",), *_CHATS, *_PAIRS, ("text",))
+    return names & _KNOWN, next((form for form in forms if names.issuperset(form)), ())
+
+
 def has_form(options: Options, names: list[str]) -> bool:
     if has_preference(names):
         return True
@@ -59,7 +81,7 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
         notes.add(_MASKED_RECORDS, place)
         return None
     if prefers:
-        return read_preference(reading, given, set(map(fold, fields)), named, vocab_size)
+        return read_preference(reading, given, fields, named, vocab_size)
     if named:
         return _from_named(reading, named, given)
     if "input_ids" in given:  # Tokenised data often keeps the text that it was made from.
@@ -77,7 +99,12 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
         pass_over(reading, given, Beside.TEXT, texts, texts)
         return text
     check_verdicts(reading, given)
-    return read_chat(reading, given, *form) if form in _CHATS else read_pair(reading, given, *form)
+    if form in _CHATS:
+        return read_chat(reading, given, *form)
+    others = {name: value for name, value in given.items() if name not in _KNOWN}
+    prompt, answer = ((name, given.get(name)) for name in form)
+    check_pair(reading, prompt, answer, others, [given.get(name) for name in (form[0], *_BESIDE)])
+    return read_pair(reading, given, *form)
 
 
 def _ignored(options: Options) -> frozenset[str]:
@@ -116,6 +143,7 @@ def _from_named(reading: Reading, named: list[tuple[str, Any]], given: dict[str,
         reading.note_unread(given)
         return text
     check_verdicts(reading, given)
+    check_pair(reading, named[0], named[1], given, named[0][1], is_text=True)
     return read_named_pair(reading, given, *named)
 
 

@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from headrace.data.forms.fields import Reading, is_filled, path, snake, unpacked
+from headrace.data.forms.dialogues import EMPTY_RECORDS
+from headrace.data.forms.fields import Reading, is_filled, path, snake, take, unpacked
+from headrace.data.forms.kinds import TokenIds
 from headrace.data.forms.masks import may_mask
+from headrace.data.forms.unread import Beside, check_verdicts, pass_over
 from headrace.data.packing.rows import IGNORE, Example
 from headrace.data.read.files import Place, describe
 
@@ -19,6 +22,8 @@ _TARGET_MASKS = (
 _OTHER_TARGETS = ("prompt_len", "prompt_length", "answer_start_idx", "label_ids", "target_ids")
 _BOUNDARIES = ("position_ids", "seq_lengths", "seq_start_id")
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS, *_OTHER_TARGETS, *_BOUNDARIES)
+PAIR_IDS = {side: (f"{side}_ids", f"{side}_input_ids") for side in ("prompt", "chosen", "rejected")}
+REPEATED_PROMPT = "Read the prompt once in {count} whose two answers repeat it (first: {first})."
 _BEYOND_CHANCE = 8  # Labels that must equal the next id, and not their own, before they count as shifted.
 _MASKED = "Masks in the data keep tokens of {count} from being learnt (first: {first})."
 
@@ -45,6 +50,34 @@ def take_token_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> 
     if "labels" not in fields and not masks:
         _check_no_other_targets(reading, given)
     return Example(input_ids, _masked(reading, labels, masks) if masks else labels)
+
+
+def take_pair_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> list[TokenIds | None]:
+    """The two sides of a tokenised preference, or None where an answer is empty."""
+    place = reading.place
+    fields = {}
+    for side, names in PAIR_IDS.items():
+        name, value = take(place, "the record", given, names)
+        fields[name] = unpacked(place, name, value)
+        if not isinstance(fields[name], list) or not (fields[name] or side != "prompt"):
+            raise place.error(f"the record has no {side} tokens. Give `{name}` as a list of ids.")
+    check_verdicts(reading, given, answered=False)
+    pass_over(reading, given, Beside.TOKEN_IDS)
+
+    prompt, *answers = fields.values()
+    if all(answer[: len(prompt)] == prompt for answer in answers):
+        reading.notes.add(REPEATED_PROMPT, place, "pair")
+        answers = [answer[len(prompt) :] for answer in answers]
+    # A copy may lack the BOS, and its last token may have merged with the answer's first.
+    core = prompt[1:-1] if len(prompt) > 4 else prompt
+    for name, answer in zip(list(fields)[1:], answers, strict=True):
+        if len(core) > 2 and any(answer[start : start + len(core)] == core for start in range(3)):
+            raise place.error(f"`{name}` repeats the prompt, which would come twice. Keep only the ids that follow it.")
+    if not all(answers):
+        reading.notes.add(EMPTY_RECORDS, place)
+        return [None, None]
+    records = [{"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer} for answer in answers]
+    return [TokenIds(place, take_token_ids(reading, record, vocab_size)) for record in records]
 
 
 def _mask(reading: Reading, name: str, values: Any, length: int) -> np.ndarray:

@@ -178,7 +178,7 @@ def pass_over(
         if beside in loss.beside and _is_content(loss, value) and not _is_repeated(loss, value, prompts, answers)
     ]
     if beside in (Beside.PAIR, Beside.NAMED_PAIR) and len(fields) >= len(_LETTERS):
-        lost += [(name, _CHOICES) for name in _lettered(fields) if not _is_in(fields[name], prompts)]
+        lost += [(name, _CHOICES) for name in _lettered(fields) if not is_in(fields[name], prompts)]
     if lost:
         name, loss = lost[0]
         names = dict.fromkeys(name for name, _ in lost[:12])
@@ -241,10 +241,10 @@ def _is_repeated(loss: _Loss, value: Any, prompts: Sequence[str], answers: Seque
         return any(_ends_with(text, str(value).strip()) for text in answers)
     if loss is _CHOSEN:  # It may be the whole chat once more.
         last = value[-1] if isinstance(value, list) else value
-        return _is_in(last.get("content", last.get("value", last)) if isinstance(last, dict) else last, answers)
+        return is_in(last.get("content", last.get("value", last)) if isinstance(last, dict) else last, answers)
     if loss in (_REASONING, _WORKING):
-        return _is_in(value, answers)
-    return loss in (_CHOICES, _PASSAGE) and _is_in(value, prompts)
+        return is_in(value, answers)
+    return loss in (_CHOICES, _PASSAGE) and is_in(value, prompts)
 
 
 def _ends_with(text: str, ending: str) -> bool:
@@ -252,8 +252,8 @@ def _ends_with(text: str, ending: str) -> bool:
     return bool(found) and not before[-1:].isalnum() and bool(_CLOSING_MARKUP.fullmatch(after))
 
 
-def _is_in(value: Any, texts: Sequence[str]) -> bool:
-    return all(any(_has_words(text, leaf) for text in texts) for leaf in _leaves(value))
+def is_in(value: Any, texts: Sequence[str]) -> bool:
+    return all(any(_has_words(text, leaf) for text in texts) for leaf in leaves(value))
 
 
 def _has_words(text: str, words: str) -> bool:
@@ -262,9 +262,9 @@ def _has_words(text: str, words: str) -> bool:
     return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(words)}(?![A-Za-z0-9])", text))
 
 
-def _leaves(value: Any) -> Iterator[str]:
+def leaves(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
+            yield from leaves(item)
     elif is_filled(value):
         yield str(value).strip()

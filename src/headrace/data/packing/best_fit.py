@@ -34,8 +34,13 @@ def pack_documents(
     firsts = np.cumsum(groups) - groups
     order, held = _place(np.add.reduceat(documents.spans["length"], firsts), seq_len, seed, most_per_row)
     sizes = groups[order]
-    members = np.repeat(firsts[order] - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(documents))
+    members = members_of(firsts[order], sizes)
     return Rows(documents.select(members), np.add.reduceat(sizes, np.cumsum(held) - held), seq_len)
+
+
+def members_of(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The indices in runs that start at `firsts`, one run after the other."""
+    return np.asarray(np.repeat(firsts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum()))
 
 
 def _place(lengths: np.ndarray, seq_len: int, seed: int, most_per_row: int | None) -> tuple[np.ndarray, np.ndarray]:

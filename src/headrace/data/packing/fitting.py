@@ -7,6 +7,21 @@ import numpy as np
 from headrace.data.chat.remarks import NOTES, WARNINGS, Remark
 from headrace.data.corpus import Corpus
 from headrace.data.packing.rows import IGNORE, SPAN, counted
+from headrace.errors import UserError
+
+_MOST_COPIES = 2**22  # Packing takes about 100 bytes for each document.
+_ANY_DATA_WEIGHT = 16  # Larger data may still have weights up to this.
+
+
+def check_copies(repeats: np.ndarray) -> None:
+    """Refuses weights that would fill the memory with copies. `repeats` says how often each document is wanted."""
+    documents, total = int(np.count_nonzero(repeats)), int(repeats.sum())
+    limit = max(_MOST_COPIES, _ANY_DATA_WEIGHT * documents)
+    if total > limit:
+        raise UserError(
+            f"--data-weights makes {total:,} documents of {documents:,}, and the limit for this data is {limit:,}. "
+            f"Divide the weights by {-(-total // limit):,} or more, and give more --epochs instead."
+        )
 
 
 class Fit:
@@ -48,6 +63,7 @@ class Fit:
             if not piece.has_target:
                 keep[index], lost_piece[examples[index]] = False, True
         repeats = keep * copies[examples].astype(np.int64)
+        check_copies(repeats)
         self.documents = corpus.documents(np.repeat(spans, repeats))
         self.examples = np.repeat(examples, repeats)  # that each document comes from
         self.split = int(np.count_nonzero(split))

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.data.packing.fitting import Fit
+from headrace.data.packing.best_fit import members_of
+from headrace.data.packing.fitting import Fit, check_copies
 from headrace.data.packing.rows import IGNORE, SPAN, RowBatch, Rows
 
 
@@ -29,13 +30,15 @@ class PairFit(Fit):
         )
 
         kept = np.flatnonzero(useful & whole & fits)
-        pairs = np.split(kept, np.flatnonzero(np.diff(records[kept])) + 1) if len(kept) else []
-        pairs = [pair for pair in pairs for _ in range(int(copies[pair[0]]))]
-        self.examples = np.concatenate([kept[:0], *pairs])
+        check_copies(copies[kept])
+        _, firsts, sizes = np.unique(records[kept], return_index=True, return_counts=True)
+        repeats = copies[kept[firsts]].astype(np.int64)
+        self.groups = np.repeat(sizes, repeats)
+        self.examples = kept[members_of(np.repeat(firsts, repeats), self.groups)]
         spans = np.empty(len(self.examples), SPAN)
         for name in ("ids", "labels", "length"):
             spans[name] = entries[name][self.examples]
-        self.documents, self.groups = corpus.documents(spans), np.array([len(pair) for pair in pairs], dtype=np.int64)
+        self.documents = corpus.documents(spans)
 
 
 def with_pairs(rows: Rows, indices: np.ndarray, batch: RowBatch, column: str) -> RowBatch:

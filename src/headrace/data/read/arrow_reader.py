@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,15 +22,21 @@ _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 _STRINGS = (pa.StringArray, pa.LargeStringArray, pa.BinaryArray, pa.LargeBinaryArray)
 
 
-def read_arrow(source: DataSource, is_read: Callable[[str], bool]) -> Iterator[Parsed]:
-    """Columns for which `is_read` is false, which may hold images, only tell which of their cells are filled."""
+def read_arrow(
+    source: DataSource, is_read: Callable[[str], bool], is_compared: Callable[[list[str], str], bool] | None = None
+) -> Iterator[Parsed]:
+    """Decodes the columns that `is_read`, and those of text that `is_compared`, given the names of all.
+
+    The others, which may hold images, only tell which of their cells are filled.
+    """
+    decoded = partial(_decoded, is_read=is_read, is_compared=is_compared)
     number = 0
     try:
         if source.kind == "parquet":
-            check_growth(source.path, _unpacked_sizes(source.path, is_read), "write it as JSON Lines")
+            check_growth(source.path, _unpacked_sizes(source.path, decoded), "write it as JSON Lines")
         for whole in _batches(source):
             names = whole.schema.names
-            read = list(filter(is_read, names))
+            read = decoded(whole.schema)
             if len(set(read)) < len(read):
                 raise Place(source.name).error("two columns have the same name. Rename or remove one.")
             batch = whole.select(read)
@@ -53,6 +60,14 @@ def read_arrow(source: DataSource, is_read: Callable[[str], bool]) -> Iterator[P
         raise Place(source.name, number + 1 if number else None, "row").error(
             f"this is no whole {source.kind.title()} file ({one_line(error)}). Fetch or write it again."
         ) from error
+
+
+def _decoded(
+    schema: pa.Schema, is_read: Callable[[str], bool], is_compared: Callable[[list[str], str], bool] | None
+) -> list[str]:
+    texts = {field.name for field in schema if "string" in str(field.type) and "binary" not in str(field.type)}
+    names = schema.names
+    return [name for name in names if is_read(name) or (name in texts and is_compared and is_compared(names, name))]
 
 
 def _rows(batch: pa.RecordBatch) -> Iterable[dict[str, Any] | None]:
@@ -85,12 +100,12 @@ def _parquet_batches(table: pq.ParquetFile, columns: list[str] | None = None) ->
     yield from table.iter_batches(min(max(rows, 1), _ROWS), columns=columns, use_threads=False)
 
 
-def _unpacked_sizes(path: str, is_read: Callable[[str], bool]) -> Iterator[int]:
+def _unpacked_sizes(path: str, decoded: Callable[[pa.Schema], list[str]]) -> Iterator[int]:
     """The footer's sizes would not do: they count a value that many rows share only once."""
     with pa.OSFile(path) as file:
         table = _open_parquet(file)
         yield table.metadata.num_rows * _ROW_BYTES
-        for batch in _parquet_batches(table, list(filter(is_read, table.schema_arrow.names))):
+        for batch in _parquet_batches(table, decoded(table.schema_arrow)):
             yield from map(_size, batch.columns)
 
 

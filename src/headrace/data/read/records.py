@@ -1,19 +1,32 @@
 """Reads any source as a stream of records."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from headrace.config import Options
 from headrace.data.forms.kinds import Preference
-from headrace.data.forms.recognise import Chat, Pair, Record, Text, TokenIds, has_form, is_read, read_record
+from headrace.data.forms.preference import with_empty_sides
+from headrace.data.forms.recognise import (
+    Chat,
+    Pair,
+    Record,
+    Text,
+    TokenIds,
+    has_form,
+    is_compared,
+    is_read,
+    read_record,
+)
 from headrace.data.notes import Notes
 from headrace.data.read.compression import check_unpacked_size
 from headrace.data.read.files import Parsed, Place, Refusal, read_blocks, unreadable
 from headrace.data.read.headers import Columns
 from headrace.data.read.json_reader import read_json
+from headrace.data.read.neighbours import Neighbours
 from headrace.data.read.sources import DataSource
 from headrace.data.read.table_reader import read_table
 from headrace.data.read.text_kind import kind_of_text
@@ -50,7 +63,8 @@ def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes
     if source.kind in ("parquet", "arrow"):
         from headrace.data.read.arrow_reader import read_arrow  # pyarrow is slow to import.
 
-        yield from _of_objects(read_arrow(source, partial(is_read, options)), options, vocab_size, notes)
+        rows = partial(read_arrow, source, partial(is_read, options), partial(is_compared, options))
+        yield from _of_objects(lambda _: rows(), options, vocab_size, notes)
         return
     try:
         check_unpacked_size(source.path)
@@ -61,7 +75,15 @@ def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes
     if kind == "text":
         yield from _document(source)
         return
-    objects = read_json(source.path) if kind == "json" else read_table(source.path, columns, notes)
+
+    def objects(notes: Notes) -> Iterator[Parsed]:
+        if kind == "json":
+            return read_json(source.path)
+        rows = read_table(source.path, columns, notes)
+        if options.objective != "dpo":
+            return rows
+        return ((place, with_empty_sides(row) if isinstance(row, dict) else row) for place, row in rows)
+
     if kind == source.kind:
         yield from _of_objects(objects, options, vocab_size, notes)
         return
@@ -82,14 +104,32 @@ def _document(source: DataSource) -> Iterator[Text]:
             yield replace(piece, text=piece.text.rstrip())
 
 
-def _of_objects(objects: Iterable[Parsed], options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:
+def _survey(objects: Iterable[Parsed], neighbours: Neighbours, options: Options, vocab_size: int) -> None:
+    """Shows `neighbours` the whole file, since a record cannot be skipped once it has been passed on."""
     for place, fields in objects:
+        if isinstance(fields, dict) and not neighbours.knows(fields):
+            with suppress(Refusal):
+                if read_record(place, fields, options, vocab_size, Notes()):
+                    neighbours.learn(place, fields)
+
+
+def _of_objects(
+    objects: Callable[[Notes], Iterable[Parsed]], options: Options, vocab_size: int, notes: Notes
+) -> Iterator[Record | None]:
+    neighbours = Neighbours(options)
+    if notes.skip_invalid:
+        _survey(objects(Notes()), neighbours, options, vocab_size)
+    for place, fields in objects(notes):
         try:
             if isinstance(fields, Refusal):
                 raise fields
             record = read_record(place, fields, options, vocab_size, notes)
         except Refusal as refusal:
             notes.refuse(place, refusal)
+            yield None
+            continue
+        if record and (incomplete := neighbours.check(place, fields, record)):
+            notes.refuse(*incomplete)
             record = None
         if isinstance(record, Text) and len(record.text) > _PIECE:
             yield from _pieces(place, [record.text])
