@@ -14,6 +14,7 @@ from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.manifest import read_export
 from headrace.checkpoint.write import merge, publish, saver, writer
 from headrace.errors import UserError
+from headrace.kernels.rounding import grid_spacing
 from headrace.train import loop
 from headrace.train.outputs import make_savers
 from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, needs_mlp_adapters, randomize, whole
@@ -152,7 +153,10 @@ def test_the_sum_is_rounded_once_to_the_dtype_of_the_source(tmp_path, dtype):
     name = "model.layers.1.block_sparse_moe.experts.3.w2.weight"
     delta = adapters["layers.1.fc2_b"][3].double() @ adapters["layers.1.fc2_a"][3].double() * (ALPHA / RANK)
     expected = before[name] + delta
-    assert relative_error(after[name], expected) < 1.001 * relative_error(expected.to(dtype), expected) + 1e-7
+    if dtype == torch.float32:
+        assert relative_error(after[name], expected) < 1e-7
+    else:  # Each element is one of the two neighbours of the sum.
+        assert ((after[name] - expected).abs() < grid_spacing(expected.float(), dtype)).all()
     assert {name: x.dtype for name, x in after.items()} == dict.fromkeys(before, dtype)
     changed = bits(before).items() - bits(after).items()
     assert {name for name, _ in changed} == {name for name in before if "_proj" in name or "experts" in name}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels import adamw, embedding, loss, norm, rope, routing, swiglu
+from headrace.kernels import adamw, embedding, loss, norm, rope, rounding, routing, swiglu
 from headrace.kernels.dispatch import twin
 from headrace.kernels.scaled import Operand
 from tests.kernels.twins import DEVICE, assert_agree, assert_near, both, moved
@@ -201,6 +201,26 @@ def test_adamw(dtype, state, commit):
         if expected is not None and expected.dtype == torch.bfloat16:  # Both round by the same random bits.
             assert (actual.cpu() == expected).float().mean() > 0.99
     assert torch.equal(ours[0].cpu(), value.to(dtype)) != commit
+
+
+def test_adamw_dithers_the_working_copy_as_an_export_does():
+    master, gradient, mean = torch.randn(3, 5000)
+    scalars = [torch.tensor(x) for x in (True, 0.1, 0.5, 0.19, 0.0975)]
+    update = adamw.Update(*scalars, torch.tensor(-77, dtype=torch.int32), 0.9, 0.95, 1e-8)
+    first = 3 * 2**31 - 1000
+    for _, after in both(adamw.adamw, master.bfloat16(), master, gradient, mean, mean.square(), 0, 0.1, update, first):
+        assert torch.equal(after[0].cpu(), rounding.cast(after[1].cpu(), torch.bfloat16, first))
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"),
+    [(torch.float32, torch.bfloat16), (torch.float32, torch.float16), (torch.float16, torch.bfloat16)],
+)
+def test_dither_gives_the_same_bits(wide, narrow):
+    values = torch.randn(5000) * torch.logspace(-9, 4, 5000)
+    values[:3] = torch.tensor([-0.0, torch.inf, -65504.0])
+    (_, ours), (_, theirs) = both(rounding.dither, values.to(wide), torch.zeros(5000, dtype=narrow), 2**33 - 1000)
+    assert torch.equal(ours[1].cpu().view(torch.int16), theirs[1].view(torch.int16))
 
 
 def test_adamw_gives_the_same_bits_in_pieces_of_any_alignment():

@@ -25,6 +25,7 @@ from headrace.checkpoint.names.tower import Tower
 from headrace.checkpoint.names.untying import untied_config
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
+from headrace.checkpoint.read.fingerprint import sample_weights
 from headrace.checkpoint.read.source import ADAPTER_CONFIG, Source, locate, weight_folder
 from headrace.checkpoint.write.publish import check_free, write_folder
 from headrace.checkpoint.write.writer import Stretch
@@ -78,11 +79,11 @@ def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], 
     return weights, [Stretch([stored[name].entry], stored[name].pieces) for name in extra]
 
 
-def _merge(weights: list[Found], adapter: StoredAdapter) -> list[Found]:
+def _merge(weights: list[Found], adapter: StoredAdapter, fingerprint: str) -> list[Found]:
     """The first weight is the embedding. An adapter on a tied head makes that a weight of its own."""
     if adapter.spec.tuning.unties:
         weights = [*weights, weights[0]._replace(weight=adapter.model.head.weights["head"])]
-    changes = adapter.changes
+    changes = adapter.changes(fingerprint)
     return [found._replace(change=changes.get(found.weight.name)) for found in weights]
 
 
@@ -176,12 +177,16 @@ def run_convert(
         if merged:
             raise UserError(f"{source} holds unconsolidated shards. Convert them first, and then merge --adapter.")
         weights, passed = _read_shards(shards, origin.config)
+        fingerprint = None
     else:
         stored = origin.weight_folder() if config is None else weight_folder(locate(source, revision))
         weights, passed = _read_folder(stored, origin.config)
+        tensors = list_tensors(stored)
+        fingerprint = sample_weights(tensors)
         if merged:
-            merged.check_base(source, list_tensors(stored))
-            weights = _merge(weights, merged)
+            merged.check_base(source, tensors)
+            weights = _merge(weights, merged, fingerprint)
+    weights = [found._replace(fingerprint=fingerprint, dequantized=quantized) for found in weights]
 
     def written(found: Found) -> torch.dtype | None:
         if dtype:

@@ -92,9 +92,10 @@ def _train(
     setup, rows, steps = run.setup, run.rows, run.steps
     folder = Path(setup.options.output_dir)
     teacher = Teacher(run, display) if options.objective == "distill" else None
-    stop_tokens = list(dict.fromkeys([*(setup.adapter.folder.stop_tokens if setup.adapter else ()), *rows.stop_tokens]))
-    stop_tokens += [token for token in teacher.stop_tokens if token not in stop_tokens] if teacher else []
-    small_files = gather_small_files(setup.source, options.dtype, stop_tokens, find_template(options.chat_template))
+    stop_tokens = [*(setup.adapter.folder.stop_tokens if setup.adapter else ()), *rows.stop_tokens]
+    stop_tokens += teacher.stop_tokens if teacher else ()
+    template = find_template(options.chat_template)
+    small_files = gather_small_files(setup.source, options.dtype, stop_tokens, template, options.chat_template_kwargs)
     fetch_and_settle(run, display, training=True)
     taught = {TEACHER: teacher.weights_hash} if teacher else {}
 

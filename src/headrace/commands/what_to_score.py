@@ -11,6 +11,8 @@ from headrace.errors import UserError
 from headrace.train.logs import run_files
 
 _MIXING = ("data_weights", "data_samples", "data_fields")
+# A server has the export's own weights, tokenizer and template, whatever the run held or was given.
+_AS_SERVED = ("weight_format", "matmul", "tokenizer", "chat_template")
 
 
 def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options:
@@ -38,7 +40,10 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
         changes["adapter"] = None
     elif folder and "adapter" not in flags:
         changes |= {"model": str(_result(folder)), "revision": None, "adapter": None}
-    return Options(**options.given | changes)
+    scored = options.given | changes
+    if folder and not scored.get("adapter") and Path(_absolute(scored["model"])).resolve().parent == folder.resolve():
+        scored |= {name: flags.get(name, getattr(Options, name)) for name in _AS_SERVED}
+    return Options(**scored)
 
 
 def _whole(names: Sequence[str], fields: Sequence[str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.noise import GOLDEN, random_bits, round_stochastically
+from headrace.kernels.rounding import cast
 
 SUMMED_TOGETHER = 1 << 15
 CHUNK = 1 << 18  # The reference's fp32 temporaries stay in the cache.
@@ -63,10 +64,12 @@ def adamw(
     first: int,
     decay: float,
     update: Update,
+    dither: int | None = None,
 ) -> None:
     """Updates flat tensors in place. `first` is the logical index of their first element.
 
-    With a master, `value` is its nearest copy. Whatever is bf16 and has no master is rounded stochastically.
+    With a master, `value` is its copy: dithered from the index `dither` on, or else the nearest.
+    Whatever is bf16 and has no master is rounded stochastically.
     """
     if not update.commit:
         return
@@ -79,6 +82,7 @@ def adamw(
             m, v = round_stochastically(m, bits >> 16), round_stochastically(v, (bits * GOLDEN) >> 16)
             if value.dtype == torch.bfloat16:
                 w = round_stochastically(w, bits)
-        mean[part], variance[part], value[part] = m, v, w
         if master is not None:
             master[part] = w
+            w = cast(w, value.dtype, None if dither is None else dither + start)
+        mean[part], variance[part], value[part] = m, v, w

@@ -1,7 +1,7 @@
 """This rank's shard of each weight, with its gradient and its optimizer state. On one rank, a shard is the weight."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +11,7 @@ from headrace.config import State
 from headrace.formats import Narrow
 from headrace.kernels.moments import count_scales
 from headrace.kernels.narrow import expand, quantize
+from headrace.kernels.rounding import cast
 from headrace.runtime.pinned import host_zeros
 from headrace.schedule.mesh import Mesh, Share
 from headrace.schedule.outline import Outline, WeightOutline
@@ -64,7 +65,12 @@ class Shard:
     on_host: frozenset[str]  # kinds
     device: torch.device  # that computes
     narrow: Narrow | None = None
+    dither: int | None = None  # the weight's `dither_offset`. Without one, its 16-bit copies round to nearest.
     _unfinished: list[Tensor] = field(default_factory=list)
+
+    def dither_at(self, element: int) -> int | None:
+        """What `cast` takes for the weight's values from that element on."""
+        return None if self.dither is None else self.dither + element
 
     def entries(self, kind: str, elements: int) -> int:
         if self.narrow and kind in self.narrow.planes:
@@ -123,7 +129,7 @@ class Shard:
             return
         for each in [kind] if kind else [name for name in ("master", "value") if name in self.tensors]:
             target = self.read(start, len(values), each)
-            target.copy_(values := values.to(target.dtype))
+            target.copy_(cast(values, target.dtype, None if kind else self.dither_at(start)))
 
     def quantize(self, start: int, values: Tensor) -> None:
         """Sets the narrow form of whole repeats of it, counted from the shard's first element."""
@@ -147,6 +153,7 @@ class Storage:
         dtypes: dict[str, torch.dtype],
         device: torch.device,
         placement: Placement | None = None,
+        dithers: Mapping[str, int] | None = None,
     ) -> None:
         self.outline, self.mesh, self.device, self.dtypes = outline, mesh, device, dtypes
         self.placement = placement or Placement()
@@ -157,7 +164,8 @@ class Storage:
         for name, weight in outline.weights.items():
             share, kinds = mesh.share(weight, rank), homes(weight, dtypes, self.placement)
             hosted = frozenset(filter(kinds.get, kinds))
-            self.shards[name] = Shard(share, index + share.first, {}, hosted, device, weight.narrow)
+            dither = dithers.get(name) if dithers else None
+            self.shards[name] = Shard(share, index + share.first, {}, hosted, device, weight.narrow, dither)
             index += torch.Size(weight.shape).numel()
             for kind, on_host in kinds.items():
                 if (kind, on_host) == ("gradient", False):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from headrace.checkpoint.formats.manifest import list_checkpoints
+from headrace.checkpoint.formats.model_card import model_card
 from headrace.checkpoint.formats.peft import PeftFormat
 from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.untying import untied_files
@@ -75,20 +76,24 @@ def make_savers(
 ) -> tuple[Saver, dict[str, Saver]]:
     """The saver of checkpoints, and that of each export. A run `publishes_adapter` before it merges."""
     options, layout, world = setup.options, setup.weights.layout, setup.world
+    by_session = not publishes_adapter
+    card = model_card(setup.source, options, is_adapter=False, by_session=by_session)
     if not setup.model.lora:
         if setup.model.spec.mtp_loss_weight:
             small_files = mtp.announce(small_files, setup.model.spec, fresh=bool(layout.fresh))
-        saver = Saver(storage, layout.with_frozen_untrained(setup.dtype), small_files, world)
+        saver = Saver(storage, layout.with_frozen_untrained(setup.dtype), {**small_files, **card}, world)
         return saver, dict.fromkeys(list_exports(options), saver)
     peft = PeftFormat(setup.model, setup.family.names, storage.dtypes)
     small = peft.small_files(None if setup.source.bare else options.model, setup.source.commit, small_files)
+    small |= model_card(setup.source, options, is_adapter=True, by_session=by_session)
     savers = {ADAPTER: Saver(storage, peft.state_layout, small, world, AdapterWriter(storage, peft, world))}
     if not options.no_export:
+        fingerprint = setup.weights.fingerprint
         merging = (
-            PublishedMergingWriter(storage, layout, peft, Path(options.output_dir) / ADAPTER, world)
+            PublishedMergingWriter(storage, layout, peft, fingerprint, Path(options.output_dir) / ADAPTER, world)
             if publishes_adapter
-            else MergingWriter(storage, layout, peft, world)
+            else MergingWriter(storage, layout, peft, fingerprint, world)
         )
         merged_files = untied_files(small_files) if setup.model.spec.tuning.unties else small_files
-        savers[FINAL] = Saver(storage, layout, merged_files, world, merging)
+        savers[FINAL] = Saver(storage, layout, {**merged_files, **card}, world, merging)
     return savers[ADAPTER], savers

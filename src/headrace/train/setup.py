@@ -144,7 +144,8 @@ class Setup:
 
     def load(self, training: bool, checkpoint: Manifest | None = None) -> Loaded:
         choice, dtypes = self.choice, self.dtypes(self.options.optimizer_state if training else None)
-        storage = Storage(choice.outline, self.mesh, self.world.rank, dtypes, self.device, choice.placement)
+        dithers = self.weights.dither_offsets(training)
+        storage = Storage(choice.outline, self.mesh, self.world.rank, dtypes, self.device, choice.placement, dithers)
         self.weights.fill(storage, self.options.seed, checkpoint)
         self.world.collect(None)  # Ranks load at different speeds, and NCCL would not wait for long.
         return self.over(storage)

@@ -1,29 +1,14 @@
-"""What an adapter changes in one weight, applied to any range of its elements."""
+"""Merges an adapter into any range of one weight's elements."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.convert.row_reader import cut
+from headrace.kernels.rounding import CHUNK, cast, dither_bits, dither_offset, narrows, round_with_bits
 from headrace.model.weight import Weight
 
 Read = Callable[[Weight], Tensor]  # gives one of a weight's `additions`, whole
-
-
-def _add_products(values: Tensor, first: int, factors: list[tuple[Tensor, Tensor]], dtype: torch.dtype) -> Tensor:
-    """`values` are the elements, from `first` on, of a weight that stacks one matrix for each pair of A and B."""
-    merged, top = torch.empty_like(values, dtype=dtype), 0
-    for a, b in factors:
-        width = a.shape[1]
-        touched = range(max(first // width - top, 0), min(-(-(first + len(values)) // width) - top, len(b)))
-        for rows in cut(touched, width):
-            start = (top + rows.start) * width - first
-            delta = (b[rows.start : rows.stop] @ a).flatten()[max(-start, 0) : len(values) - start]
-            part = slice(max(start, 0), max(start, 0) + len(delta))
-            merged[part] = torch.where(delta == 0, values[part], values[part] + delta)  # Adding 0 would change -0.
-        top += len(b)
-    return merged
 
 
 def _factors(base: Weight, read: Read) -> list[tuple[Tensor, Tensor]]:
@@ -41,14 +26,20 @@ def _factors(base: Weight, read: Read) -> list[tuple[Tensor, Tensor]]:
 
 
 class Change:
-    def __init__(self, base: Weight, read: Read) -> None:
+    """What an adapter and trained token rows change in `base`. `fingerprint` is that of the base model."""
+
+    def __init__(self, base: Weight, read: Read, fingerprint: str | None) -> None:
         self.factors = _factors(base, read)
         self.rows = dict(zip(base.rows.tokens, read(base.rows.weight), strict=True)) if base.rows else {}
+        self._transposed = base.transposed
+        self._offset = dither_offset(fingerprint, base.name)
 
     def apply(self, values: Tensor, first: int, dtype: torch.dtype) -> Tensor:
-        """`values` are flat, and start at the weight's element `first`. The sum is rounded once, to `dtype`."""
+        """`values` are flat, and start at the weight's element `first`. The sum is dithered once, to `dtype`."""
         values = self._with_rows(values, first) if self.rows else values
-        return _add_products(values, first, self.factors, dtype) if self.factors else values.to(dtype)
+        if self.factors:
+            return self._add_products(values, first, dtype)
+        return cast(values, dtype, self._offset + first)
 
     def _with_rows(self, values: Tensor, first: int) -> Tensor:
         changed = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
@@ -59,3 +50,30 @@ class Change:
                 # An element that has not moved stays, since the adapter may hold it rounded.
                 old.copy_(torch.where(old.to(new.dtype) == new, old, new))
         return changed
+
+    def _add_products(self, values: Tensor, first: int, dtype: torch.dtype) -> Tensor:
+        merged = torch.empty_like(values, dtype=dtype)
+        top = 0  # the first row of the matrix, in the stack
+        for a, b in self.factors:
+            height, width = len(b), a.shape[1]
+            touched = range(max(first // width - top, 0), min(-(-(first + len(values)) // width) - top, height))
+            band = max(CHUNK // max(width, 1), 1)
+            for rows in (touched[row : row + band] for row in range(0, len(touched), band)):
+                start = (top + rows.start) * width - first
+                within = slice(max(-start, 0), len(values) - start)
+                # In fp32, the product's last bit would depend on the band's height, and so on the number of ranks.
+                delta = (b[rows.start : rows.stop].double() @ a.double()).float().flatten()[within]
+                part = slice(max(start, 0), max(start, 0) + len(delta))
+                total = torch.where(delta == 0, values[part], values[part] + delta)  # Adding 0 would change -0.
+                if narrows(total.dtype, dtype):
+                    index = self._index_in_matrix(rows, height, width)[within]
+                    total = round_with_bits(total.float(), dither_bits(self._offset + top * width, index), dtype)
+                merged[part] = total
+            top += height
+        return merged
+
+    def _index_in_matrix(self, rows: range, height: int, width: int) -> Tensor:
+        """Counted as in [out, in], so that experts round alike whichever way they are stored."""
+        row = torch.arange(rows.start, rows.stop, dtype=torch.int32)[:, None]
+        column = torch.arange(width, dtype=torch.int32)
+        return (column * height + row if self._transposed else row * width + column).flatten()

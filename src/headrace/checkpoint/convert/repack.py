@@ -18,16 +18,13 @@ from headrace.checkpoint.formats.tensor_files import FP8, Entry, float_entry
 from headrace.checkpoint.names.naming import Naming
 from headrace.checkpoint.write.writer import Stretch
 from headrace.errors import UserError
+from headrace.kernels.rounding import dither_offset, grid_phases, narrows, phases_cluster
 
-_HALF_OVERFLOW = 65520.0  # the smallest value that float16 rounds to infinity
 Dtypes = Callable[[Found], torch.dtype | None]
 
 
 def _bands(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
-    for name, band in found.bands():
-        if dtype == torch.float16 != band.dtype and band.numel() and float(band.abs().max()) >= _HALF_OVERFLOW:
-            raise UserError(f"The tensor {name} has values that are too large for float16. Use bfloat16.")
-        yield band
+    return (band for _, band in found.bands(dtype))
 
 
 def _transposed(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
@@ -43,7 +40,8 @@ def _transposed(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
 
 
 def _pieces(found: Found, transposed: bool, dtype: torch.dtype) -> Iterator[Tensor]:
-    views = [x for x in found.tensors if isinstance(x, Tensor) and (dtype != torch.float16 or x.dtype == dtype)]
+    looks_at_values = found.dithered or dtype == torch.float16
+    views = [x for x in found.tensors if isinstance(x, Tensor) and not (looks_at_values and narrows(x.dtype, dtype))]
     if len(views) == len(found.tensors) and (len(views) == 1 or not transposed) and not found.change:
         return (view if found.transposed == transposed else view.mT for view in views)
     return _transposed(found, dtype) if transposed else _bands(found, dtype)
@@ -56,13 +54,20 @@ def _scales(found: Found) -> Iterator[Tensor]:
         yield scales
 
 
+def _codes(found: Found) -> Iterator[Tensor]:
+    first = dither_offset(found.fingerprint, f"{found.weight.name} in FP8")  # apart from the thresholds of bf16
+    for _, band in found.bands():
+        yield fp8.quantize(band, first)
+        first += band.numel()
+
+
 def _quantized(found: Found, entries: Sequence[Entry]) -> list[Stretch]:
     """Values and scales may land in different files, so each run reads the weight for itself."""
     values = [Entry(entry.name, FP8, entry.shape, math.prod(entry.shape)) for entry in entries]
     scales = [float_entry(entry.name + fp8.SCALE, torch.float32, fp8.grid(entry.shape)) for entry in entries]
     return [
         Stretch(scales, partial(_scales, found)),
-        Stretch(values, lambda: (fp8.quantize(x) for _, x in found.bands())),
+        Stretch(values, partial(_codes, found)),
     ]
 
 
@@ -74,9 +79,27 @@ def _own_dtype(found: Found) -> torch.dtype:
     return dtype
 
 
+def _tuned_from_16_bits(weights: Sequence[Found], dtype: Dtypes) -> bool:
+    """Whether the values that are to be narrowed lie close to the target's grid, as master weights do after tuning.
+
+    Rounding to nearest would take those back to where they began. Any others it rounds without bias, and errs least.
+    """
+    phases = [torch.zeros(0, dtype=torch.complex64)]
+    for found in weights:
+        target = None if found.weight.dtype or found.dequantized else dtype(found)
+        if target and narrows(found.tensors[0].dtype, target):
+            sample = found.sample()
+            rounded = sample.isfinite() & (sample.to(target) != sample)
+            phases.append(grid_phases(sample[rounded], target))
+    pooled = torch.cat(phases)
+    return bool(phases_cluster(pooled.sum(), torch.tensor(len(pooled))))
+
+
 def repack(weights: Sequence[Found], naming: Naming, dtype: Dtypes, quantize: bool = False) -> list[Stretch]:
     """A run for each weight, or two if it is quantised. It keeps its dtype if that is fixed, or if it gets None."""
     runs = []
+    if _tuned_from_16_bits(weights, dtype):
+        weights = [found._replace(dithered=True) for found in weights]
     blocked = choose_blocked([found.weight for found in weights]) if quantize else set()
     templates: dict[object, list[Entry]] = {}  # Layers differ only in their prefix.
     for found in weights:

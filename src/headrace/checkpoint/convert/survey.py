@@ -13,6 +13,7 @@ from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import check_table, locate
 from headrace.errors import UserError
+from headrace.kernels.rounding import cast, dither_offset
 from headrace.model.build import Model, build_model
 from headrace.model.families import describe
 from headrace.model.families.family import Family, Names
@@ -21,6 +22,7 @@ from headrace.model.families.wrapping import text_settings, with_text_settings
 from headrace.model.weight import Weight
 
 Tensors = Mapping[str, Tensor | RowReadable]
+_SAMPLE = 256  # elements
 _NOISE = ("attention_dropout", "router_jitter_noise")
 
 
@@ -32,13 +34,34 @@ class Found(NamedTuple):
     tensors: list[Tensor | RowReadable]
     transposed: bool
     change: Callable[[], Change] | None = None  # what an adapter makes of it
+    fingerprint: str | None = None  # of the source
+    dequantized: bool = False  # An adapter is added to the nearest of such a source's values, as it was in training.
+    dithered: bool = False  # Without that or an adapter, it rounds to nearest.
 
-    def bands(self) -> Iterator[tuple[str, Tensor]]:
-        """The weight's rows, with the name they came from. Each projection of each expert starts a new band."""
-        change, first = self.change() if self.change else None, 0
-        for name, band in self._stored_bands():
-            yield name, change.apply(band.flatten(), first, torch.float32).view(band.shape) if change else band
+    def bands(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The weight's rows, with the name they came from. Each projection of each expert starts a new band.
+
+        They are rounded to `dtype`, and without one they are not rounded.
+        """
+        change = self.change() if self.change else None
+        offset = dither_offset(self.fingerprint, self.weight.name)
+        first = 0
+        for name, stored in self._stored_bands():
+            band = stored.to(dtype) if dtype and self.dequantized else stored
+            if change:
+                band = change.apply(band.flatten(), first, dtype or torch.float32).view(band.shape)
+            elif dtype:
+                band = cast(band, dtype, offset + first if self.dithered else None)
+            if dtype == torch.float16 and (band.isinf() & stored.isfinite()).any():
+                raise UserError(f"The tensor {name} has values that are too large for float16. Use bfloat16.")
+            yield name, band
             first += band.numel()
+
+    def sample(self) -> Tensor:
+        """A few elements from the middle of the first tensor, in fp32 on the host."""
+        _, height, width = as_stack(self.tensors[0].shape)
+        rows = range(height)[height // 2 :][: max(_SAMPLE // max(width, 1), 1)]
+        return read_band(self.tensors[0], 0, rows).flatten()[:_SAMPLE].float().cpu()
 
     def _stored_bands(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in zip(self.names, self.tensors, strict=True):

@@ -10,10 +10,13 @@ from torch.nn.functional import pad
 from headrace.checkpoint.convert.row_reader import BLOCK, RowReadable
 from headrace.errors import UserError
 from headrace.formats import FP8
+from headrace.kernels.rounding import dither_bits, grid_phases, phases_cluster, round_with_bits
 
 SCALE = "_scale_inv"  # follows the name of the values
 SETTINGS = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
-_LARGEST = torch.finfo(torch.float8_e4m3fn).max
+_E4M3 = torch.float8_e4m3fn
+_LARGEST = torch.finfo(_E4M3).max
+_BF16_ROUNDING = 2**-7  # the spread of the relative errors that rounding to the nearest bf16 leaves
 
 
 def grid(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -31,17 +34,44 @@ def _spread(scales: Tensor, rows: range, columns: int) -> Tensor:
     return _for_each_row(scales.float().repeat_interleave(BLOCK, 1)[:, :columns], rows)
 
 
+def _blocks(band: Tensor) -> Tensor:
+    """[down, BLOCK, across, BLOCK], padded with zeros."""
+    down, across = grid(band.shape)
+    return pad(band, (0, -band.shape[1] % BLOCK, 0, -band.shape[0] % BLOCK)).reshape(down, BLOCK, across, BLOCK)
+
+
 def scales_of(band: Tensor) -> Tensor:
     """The band starts at the top of a block. A block of zeros gets 1, and one that is not finite shows it."""
-    down, across = grid(band.shape)
-    padded = pad(band.abs(), (0, -band.shape[1] % BLOCK, 0, -band.shape[0] % BLOCK))
-    largest = padded.reshape(down, BLOCK, across, BLOCK).amax((1, 3)).float()
+    largest = _blocks(band.abs()).amax((1, 3)).float()
     return torch.where(largest == 0, 1.0, (largest / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny))
 
 
-def quantize(band: Tensor) -> Tensor:
-    scaled = band.float() / _spread(scales_of(band), range(len(band)), band.shape[1])
-    return scaled.clamp_(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn)
+def _tuned_from_grid(scaled: Tensor, nearest: Tensor) -> Tensor:
+    """For each block, whether it was quantised before and has changed a little since.
+
+    Its values then cluster at one phase between E4M3's neighbours, where those of any other block are spread evenly.
+    They have changed if they differ from their nearest codes by more than a common factor and bf16's rounding.
+    """
+    nonzero = scaled != 0
+    phases = _blocks(grid_phases(scaled, _E4M3) * nonzero).sum((1, 3))
+    clustered = phases_cluster(phases, _blocks(nonzero).sum((1, 3)))
+    errors = _blocks((nearest.float() / scaled - 1).where(nonzero, 0))
+    return clustered & (errors.amax((1, 3)) - errors.amin((1, 3)) > _BF16_ROUNDING)
+
+
+def quantize(band: Tensor, first: int) -> Tensor:
+    """Rounds to nearest, which errs least, unless that would take a tuned block back to its source's codes.
+
+    Such a block is dithered. `first` is as for `cast`.
+    """
+    rows = range(len(band))
+    scaled = (band.float() / _spread(scales_of(band), rows, band.shape[1])).clamp_(-_LARGEST, _LARGEST)
+    nearest = scaled.to(_E4M3)
+    tuned = _tuned_from_grid(scaled, nearest)
+    if not tuned.any():
+        return nearest
+    bits = dither_bits(first, torch.arange(band.numel(), dtype=torch.int32).view(band.shape))
+    return torch.where(_spread(tuned, rows, band.shape[1]).bool(), round_with_bits(scaled, bits, _E4M3), nearest)
 
 
 class BlockFp8:

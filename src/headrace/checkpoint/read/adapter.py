@@ -275,7 +275,6 @@ class StoredAdapter:
     def model(self) -> Model:
         return build_model(self.spec, 1, 0.0, _CPU, self.lora)
 
-    @property
-    def changes(self) -> dict[str, Callable[[], Change]]:
-        """By the names of the weights that it changes. Each reads its tensors when it is called."""
-        return {x.name: partial(Change, x, self.read) for x in self.model.weights if x.additions}
+    def changes(self, fingerprint: str | None) -> dict[str, Callable[[], Change]]:
+        """By the names of the weights that it changes in the base of that fingerprint. Each reads when it is called."""
+        return {x.name: partial(Change, x, self.read, fingerprint) for x in self.model.weights if x.additions}

@@ -10,18 +10,26 @@ from headrace.checkpoint.formats.peft import ADAPTER_FILE
 from headrace.checkpoint.formats.peft_settings import PeftSettings
 from headrace.checkpoint.formats.tensor_files import Stored, read_header
 from headrace.checkpoint.read.fingerprint import sample_weights
-from headrace.checkpoint.read.source import ADAPTER_CONFIG, TOKENIZER_FILES, VOCABULARIES, Source, locate, read_json
+from headrace.checkpoint.read.source import (
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    Source,
+    locate,
+    read_json,
+    stop_tokens_in,
+    tokenizer_files_in,
+)
 from headrace.data.hub import HUB_ID
 from headrace.errors import UserError
-
-_GENERATION = "generation_config.json"
 
 
 def _find(name: str) -> Path:
     if not Path(name).expanduser().exists() and not HUB_ID.fullmatch(name):
         raise UserError(f"The adapter {name} does not exist. Give a folder with an {ADAPTER_CONFIG}.")
     place = locate(name)
-    files = (ADAPTER_CONFIG, ADAPTER_FILE, _GENERATION, manifest.EXPORT, *TOKENIZER_FILES)
+    files = (ADAPTER_CONFIG, ADAPTER_FILE, GENERATION_CONFIG, manifest.EXPORT, *TOKENIZER_FILES)
     folder = place if isinstance(place, Path) else place.fetch(files)
     if (folder / ADAPTER_CONFIG).is_file():
         return folder
@@ -57,13 +65,11 @@ class AdapterFolder:
 
     @property
     def stop_tokens(self) -> list[int]:
-        file = self.folder / _GENERATION
-        stops = read_json(file).get("eos_token_id") if file.is_file() else None
-        return [token for token in (stops if isinstance(stops, list) else [stops]) if type(token) is int]
+        return stop_tokens_in(self.folder)
 
     def over(self, source: Source) -> Source:
         """The source with the tokenizer, and so the chat template, that the adapter was trained with."""
-        own = {str(x.relative_to(self.folder)): x for pattern in TOKENIZER_FILES for x in self.folder.glob(pattern)}
+        own = tokenizer_files_in(self.folder)
         if source.borrows_tokenizer or not own.keys() & VOCABULARIES:
             return source
         theirs = source.tokenizer_files

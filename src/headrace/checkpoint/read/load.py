@@ -31,6 +31,27 @@ def read_elements(tensor: Readable, elements: range) -> Iterable[Tensor]:
     return (piece.view(dtype) for piece in pieces)
 
 
+def read_weight(layout: Layout, parts: Iterable[Segment], elements: range) -> Tensor:
+    """Those elements of a weight as the source has them. `parts` are its tensors, in order."""
+    pieces: list[Tensor] = []
+    for part in parts:
+        size = math.prod(part.entry.shape)
+        if wanted := range(max(elements.start - part.start, 0), min(elements.stop - part.start, size)):
+            pieces += read_elements(layout.stored[part.entry.name], wanted)
+    return torch.cat(pieces)
+
+
+def dequantization_residual(layout: Layout, parts: Sequence[Segment], elements: range) -> Tensor | None:
+    """What a quantised source's values have beyond their nearest in bf16, or None for any other source.
+
+    An fp32 run starts from them exactly. Its export takes this off again, so that an unchanged value is not dithered.
+    """
+    if not (elements and isinstance(layout.stored.get(parts[0].entry.name), Dequantized)):
+        return None
+    values = read_weight(layout, parts, elements)
+    return values - values.bfloat16()
+
+
 def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements: range, dtype: torch.dtype) -> None:
     for start in range(0, len(elements), _PIECE):
         a, b = (torch.cat([*read_elements(stored[x], elements[start : start + _PIECE])]) for x in (first, second))
@@ -64,6 +85,11 @@ def _copy_planes(shard: Shard, start: int, tensor: Dequantized, elements: range)
         start += count
 
 
+def _on_grid(values: Tensor, shard: Shard, storage: Storage) -> Tensor:
+    """Dequantised or random values as a dithered weight starts from them: the nearest that the run's dtype holds."""
+    return values if shard.dither is None else values.to(storage.dtypes["value"])
+
+
 def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str, Readable], kind: str | None) -> None:
     """It writes in the order of the elements, which a quantised shard needs."""
     shard, loaded = storage.shards[parts[0].weight.name], dict[int, str]()
@@ -86,7 +112,8 @@ def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str,
             _copy_planes(shard, start - shard.share.first, tensor, elements)
             continue
         for piece in read_elements(tensor, elements):
-            shard.write(start, piece.to(device), kind)
+            values = piece.to(device)
+            shard.write(start, _on_grid(values, shard, storage) if isinstance(tensor, Dequantized) else values, kind)
             start += len(piece)
 
 
@@ -146,4 +173,5 @@ def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, 
             continue
         for start in own[::_PIECE]:
             count = min(_PIECE, own.stop - start)
-            shard.write(start, initial_values(weight, spec, seed, start, count, storage.device))
+            values = initial_values(weight, spec, seed, start, count, storage.device)
+            shard.write(start, _on_grid(values, shard, storage))

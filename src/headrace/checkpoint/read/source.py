@@ -15,6 +15,7 @@ from headrace.model.families import FAMILIES
 from headrace.model.families.quantization import MIXED_PRECISION, quantization_of
 
 ADAPTER_CONFIG = "adapter_config.json"
+GENERATION_CONFIG = "generation_config.json"
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _MODELOPT = "hf_quant_config.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -39,6 +40,18 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} does not hold a JSON object. Correct it, or fetch it again.")
     return content
+
+
+def tokenizer_files_in(folder: Path) -> dict[str, Path]:
+    """By their path within it."""
+    return {str(file.relative_to(folder)): file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+
+
+def stop_tokens_in(folder: Path) -> list[int]:
+    """Those of its generation config."""
+    file = folder / GENERATION_CONFIG
+    stops = read_json(file).get("eos_token_id") if file.is_file() else None
+    return [token for token in (stops if isinstance(stops, list) else [stops]) if type(token) is int]
 
 
 def indexed_files(folder: Path) -> list[str]:
@@ -149,7 +162,7 @@ class Source:
         if self.bare:
             _refuse_revision(model, revision)
         self._place = place = path.parent if self.bare else locate(model, revision)
-        folder = _folder(place, ("config.json", "generation_config.json", ADAPTER_CONFIG, _MODELOPT))
+        folder = _folder(place, ("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, _MODELOPT))
         self.config_file = path if self.bare else folder / "config.json"
         self.commit = place.commit if isinstance(place, HubModel) else None
         self.warnings = place.warnings if isinstance(place, HubModel) else []
@@ -202,8 +215,7 @@ class Source:
         """By their path in a model folder. Empty for a model that has no tokenizer."""
         if self._tokenizer_name is None:
             return {}
-        folder = self._tokenizer_folder
-        files = {str(file.relative_to(folder)): file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
+        files = tokenizer_files_in(self._tokenizer_folder)
         if self.borrows_tokenizer and not files.keys() & VOCABULARIES:
             raise UserError(f"--tokenizer {self._tokenizer_name} has no tokenizer.json. Give a folder with one.")
         return {} if self.tokenizer_names_code and not files.keys() & VOCABULARIES else files

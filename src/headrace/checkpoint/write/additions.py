@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from headrace.checkpoint.formats.manifest import EXPORT
+from headrace.checkpoint.formats.model_card import MODEL_CARD
 
 _OF_ONE_STEP = re.compile(rf"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{re.escape(EXPORT)}")
 
@@ -27,6 +28,8 @@ def carry_over(old: Path, new: Path, top: bool = True) -> Iterator[Path]:
             target.mkdir(exist_ok=True)
             yield from carry_over(path, target, top=False)
             continue
+        if top and path.name == MODEL_CARD:  # It is the user's to edit, and ours says nothing of the step.
+            target.unlink(missing_ok=True)
         while os.path.lexists(target) and not _same(path, target):
             target = target.with_name(f"{target.name}.old")
         if not os.path.lexists(target):

@@ -1,6 +1,5 @@
 """Writes the base model with its adapters added in. It works on the host, a bounded piece at a time."""
 
-import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from headrace.checkpoint.convert.change import Change
 from headrace.checkpoint.formats.peft import PeftFormat
 from headrace.checkpoint.formats.tensor_files import Stored
 from headrace.checkpoint.names.layout import Layout
-from headrace.checkpoint.read.load import read_elements
+from headrace.checkpoint.read.load import read_weight
 from headrace.checkpoint.write import writer
 from headrace.checkpoint.write.ownership import Owned
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
@@ -29,9 +28,12 @@ def _same(a: Tensor, b: Tensor) -> bool:
 class MergingWriter(ShardWriter):
     """Every rank holds all adapters while it writes, since their shards do not match the base's."""
 
-    def __init__(self, storage: Storage, layout: Layout, peft: PeftFormat, world: World) -> None:
+    def __init__(
+        self, storage: Storage, layout: Layout, peft: PeftFormat, fingerprint: str | None, world: World
+    ) -> None:
         super().__init__(storage, layout, world)
         self.peft = peft
+        self._fingerprint = fingerprint
         self._adapters: dict[Weight, Tensor] = {}
         self._first_stamp = self._stamp()
 
@@ -50,9 +52,10 @@ class MergingWriter(ShardWriter):
 
     def _values(self, owned: Owned, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
         adapted, size = self.peft.adapted.get(owned.weight), writer.BUFFER_BYTES // dtype.itemsize
-        change = Change(adapted, self._read) if adapted else None
+        change = Change(adapted, self._read, self._fingerprint) if adapted else None
         for start in range(0, len(elements), size):
-            base = self._base(owned, part := elements[start : start + size], dtype)
+            part = elements[start : start + size]
+            base = self._base(owned, part, dtype).to(dtype)  # as it would leave without an adapter
             yield change.apply(base, part.start, dtype) if change else base
 
     def _read(self, weight: Weight) -> Tensor:
@@ -71,15 +74,10 @@ class MergingWriter(ShardWriter):
         return values
 
     def _source(self, owned: Owned, elements: range) -> Tensor:
-        pieces: list[Tensor] = []
-        for entry in owned.entries:
-            start = self.layout.parts[entry.name].start
-            wanted = range(max(elements.start - start, 0), min(elements.stop - start, math.prod(entry.shape)))
-            try:
-                pieces += read_elements(self.layout.stored[entry.name], wanted)
-            except OSError as error:
-                raise self._changed() from error
-        return torch.cat(pieces)
+        try:
+            return read_weight(self.layout, (self.layout.parts[entry.name] for entry in owned.entries), elements)
+        except OSError as error:
+            raise self._changed() from error
 
     def _stamp(self) -> list[tuple[int, int]]:
         """Tells a source that has been touched, where values cannot: those that the run holds only quantised."""
@@ -103,10 +101,12 @@ class MergingWriter(ShardWriter):
 class PublishedMergingWriter(MergingWriter):
     """It reads one adapter at a time from `folder`, where they have just been published."""
 
-    def __init__(self, storage: Storage, layout: Layout, peft: PeftFormat, folder: Path, world: World) -> None:
+    def __init__(
+        self, storage: Storage, layout: Layout, peft: PeftFormat, fingerprint: str | None, folder: Path, world: World
+    ) -> None:
         self.folder = folder
         self._stored: dict[str, Stored] = {}
-        super().__init__(storage, layout, peft, world)
+        super().__init__(storage, layout, peft, fingerprint, world)
 
     def _open_adapters(self) -> None:
         list(self.folder.parent.iterdir())  # Listing refreshes a network client's cache.

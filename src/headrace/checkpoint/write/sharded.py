@@ -13,6 +13,7 @@ from torch import Tensor
 
 from headrace.checkpoint.formats.tensor_files import TYPES, Entry
 from headrace.checkpoint.names.layout import Layout, span
+from headrace.checkpoint.read.load import dequantization_residual
 from headrace.checkpoint.write import writer
 from headrace.checkpoint.write.ownership import Owned, assign_owners
 from headrace.checkpoint.write.writer import (
@@ -33,6 +34,13 @@ from headrace.runtime.world import World
 class _Outgoing(NamedTuple):
     values: Iterable[Tensor]
     dtype: torch.dtype
+    dither: int | None
+
+    def host_bytes(self, staging: Staging) -> Iterator[Tensor]:
+        first = self.dither
+        for piece in self.values:
+            yield from staging.host_bytes(piece, self.dtype, first)
+            first = None if first is None else first + len(piece)
 
 
 class _Incoming(NamedTuple):
@@ -71,6 +79,17 @@ class ShardWriter:
             self.assigned = assign_owners(layout, storage.outline, storage.mesh)
         self._trained = layout.trained.parts
         self._untrained = _hold_untrained(layout, world)
+        self._residuals = self._hold_residuals() if storage.dtypes["value"] == torch.float32 else {}
+
+    def _hold_residuals(self) -> dict[tuple[str, range], Tensor | None]:
+        """Of the trained ranges that this rank writes. They too are read before the source can go."""
+        residuals = {}
+        for owned in self.assigned:
+            parts = [self.layout.parts[entry.name] for entry in owned.entries]
+            for rank, elements in owned.sources:
+                if rank == self.world.rank and self.storage.shards[owned.weight].dither is not None:
+                    residuals[owned.weight, elements] = dequantization_residual(self.layout, parts, elements)
+        return residuals
 
     def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
         """`kinds` says what each subfolder gets: one of the storage's tensors as it is, or for None the model itself.
@@ -94,15 +113,21 @@ class ShardWriter:
         shard = self.storage.shards[owned.weight]
         # The value is the master, already in the dtype that is wanted.
         rounded = kind is None and "master" in shard.tensors and self.storage.dtypes["value"] == dtype
-        yield shard.read(elements.start, len(elements), "value" if rounded else kind)
+        values = shard.read(elements.start, len(elements), "value" if rounded else kind)
+        residual = None if kind else self._residuals.get((owned.weight, elements))
+        yield values if residual is None else values.cpu() - residual
+
+    def _dither(self, owned: Owned, element: int, kind: str | None) -> int | None:
+        return None if kind else self.storage.shards[owned.weight].dither_at(element)
 
     def _run(self, owned: Owned, kind: str | None) -> Stretch:
         dtype = TYPES[owned.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
         entries = [self.layout.parts[x.name].state_entry(kind, dtype) if kind else x for x in owned.entries]
         own = [part for rank, part in owned.sources if rank == owned.owner]
         skip = (own[0].start - owned.elements.start) * dtype.itemsize if len(owned.sources) > 1 else None
+        dither = self._dither(owned, owned.elements.start, kind)
         return Stretch(
-            entries, lambda: (x for part in own for x in self._values(owned, part, kind, dtype)), dtype, skip
+            entries, lambda: (x for part in own for x in self._values(owned, part, kind, dtype)), dtype, skip, dither
         )
 
     def _prepare(self, job: FolderWrite, place: str, kind: str | None) -> None:
@@ -136,7 +161,10 @@ class ShardWriter:
                     offset = start + (part.start - owned.elements.start) * run.dtype.itemsize
                     job.incoming[source].append(_Incoming(name, offset, len(part) * run.dtype.itemsize))
                 elif source == rank != owned.owner:
-                    job.outgoing[owned.owner].append(_Outgoing(self._values(owned, part, kind, run.dtype), run.dtype))
+                    values = self._values(owned, part, kind, run.dtype)
+                    job.outgoing[owned.owner].append(
+                        _Outgoing(values, run.dtype, self._dither(owned, part.start, kind))
+                    )
 
     def write(self, folder: Path, job: FolderWrite) -> None:
         """All ranks call it. When it returns, this rank's shards may change again."""
@@ -147,9 +175,7 @@ class ShardWriter:
         rank, size = self.world.rank, self.world.size
         for distance in range(1, size):
             to, origin, group = (rank + distance) % size, (rank - distance) % size, self.world.host_group()
-            sends = (
-                data for values, dtype in job.outgoing[to] for x in values for data in staging.host_bytes(x, dtype)
-            )
+            sends = (data for outgoing in job.outgoing[to] for data in outgoing.host_bytes(staging))
             for data, piece in zip_longest(sends, _pieces(job.incoming[origin])):
                 sending = None if data is None else dist.isend(data, to, group)
                 if piece is not None:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from headrace.checkpoint.convert.change import Change
 from headrace.checkpoint.formats.tensor_files import TYPES
 from headrace.checkpoint.names.layout import Layout, Segment
+from headrace.checkpoint.read.load import dequantization_residual
 from headrace.model.weight import Weight
 from headrace.runtime.storage import Storage
 from headrace.runtime.world import World
@@ -28,20 +28,49 @@ def whole_weight(storage: Storage, weight: Weight, world: World) -> Tensor:
     return values.view(weight.shape)
 
 
-def named_tensors(
-    storage: Storage, layout: Layout, weights: list[Weight], world: World
+def _exported_parts(
+    storage: Storage,
+    layout: Layout,
+    weight: Weight,
+    parts: list[Segment],
+    merge: Change,
+    values: Tensor,
+    dtype: torch.dtype | None,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Those of an export, with adapters merged in. `weights` are the model's."""
+    """The tensors of one weight, whose flat `values` are its most precise."""
+    dithered = storage.shards[weight.name].dither is not None
+    for part in parts:
+        name, kind, shape, _ = part.entry
+        elements = range(part.start, part.start + math.prod(shape))
+        own = values[elements.start : elements.stop]
+        target = TYPES[kind] if dtype is None or weight.dtype == "int64" else dtype
+        if weight.dtype and target != torch.float32:  # A router's bias keeps its precision.
+            target = TYPES[kind]
+        if target != torch.float32 and not dithered:
+            own = own.to(TYPES[kind])
+        elif target != torch.float32 and storage.dtypes["value"] == torch.float32:
+            residual = dequantization_residual(layout, [part], elements)
+            own = own if residual is None else own - residual
+        yield name, merge.apply(own, part.start, target).view(shape).to(target, copy=part.copy)
+
+
+def named_tensors(
+    storage: Storage,
+    layout: Layout,
+    weights: list[Weight],
+    fingerprint: str | None,
+    world: World,
+    dtype: torch.dtype | None,
+) -> Iterator[tuple[str, Tensor]]:
+    """The tensors of an export, with adapters merged in, in `dtype` or else in their own. `weights` are the model's."""
     parts: dict[str, list[Segment]] = defaultdict(list)
     for part in layout.parts.values():
         parts[part.weight.name].append(part)
     for weight in (weight for weight in weights if weight.name in parts):
-        dtype = reduce(torch.promote_types, (TYPES[part.entry.dtype] for part in parts[weight.name]))
-        change = Change(weight, lambda added: whole_weight(storage, added, world))
-        values = change.apply(whole_weight(storage, weight, world).flatten(), 0, dtype)
-        for part in parts[weight.name]:
-            name, kind, shape, _ = part.entry
-            yield name, values.narrow(0, part.start, math.prod(shape)).view(shape).to(TYPES[kind], copy=part.copy)
+        merge = Change(weight, lambda added: whole_weight(storage, added, world), fingerprint)
+        values = whole_weight(storage, weight, world).flatten()
+        yield from _exported_parts(storage, layout, weight, parts[weight.name], merge, values, dtype)
     for name, tensor in layout.untrained.items():
         data = torch.cat([torch.empty(0, dtype=torch.uint8), *(x.flatten().view(torch.uint8) for x in tensor.pieces())])
-        yield name, data.view(TYPES[tensor.entry.dtype]).view(tensor.entry.shape)
+        values = data.view(TYPES[tensor.entry.dtype]).view(tensor.entry.shape)
+        yield name, values.to(dtype) if dtype and values.is_floating_point() else values

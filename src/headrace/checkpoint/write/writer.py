@@ -22,6 +22,7 @@ from torch import Tensor
 
 from headrace.checkpoint.formats.tensor_files import Entry
 from headrace.checkpoint.read.source import INDEX_FILE, SINGLE_FILE
+from headrace.kernels.rounding import dither, narrows
 
 THREADS = 8  # Each has its own file, since writes to one file take turns.
 BUFFER_BYTES = 16 << 20
@@ -39,6 +40,7 @@ class Stretch(NamedTuple):
     pieces: Callable[[], Iterable[Tensor]]
     dtype: torch.dtype | None = None  # What the pieces are converted to. None writes them as they are.
     skip: int | None = None  # If the pieces are only a part, the bytes before it. Someone else writes the rest.
+    dither: int | None = None  # For contiguous pieces: what `cast` takes for the run's first element.
 
     @property
     def nbytes(self) -> int:
@@ -116,6 +118,13 @@ def _like(buffer: Tensor, piece: Tensor, dtype: torch.dtype) -> Tensor:
     return buffer[: piece.numel() * dtype.itemsize].view(dtype).view(piece.shape)
 
 
+def _convert(piece: Tensor, out: Tensor, first: int | None) -> Tensor:
+    if first is None or not narrows(piece.dtype, out.dtype):
+        return out.copy_(piece)
+    dither(piece.view(-1), out.view(-1), first)
+    return out
+
+
 class Staging:
     """One host buffer for each thread, and one scratch buffer on the device for pieces that need converting."""
 
@@ -124,8 +133,8 @@ class Staging:
         self._scratch: dict[torch.device, Tensor] = {}
         self._scratch_lock = threading.Lock()
 
-    def host_bytes(self, tensor: Tensor, dtype: torch.dtype | None) -> Iterator[Tensor]:
-        """Flat uint8 tensors on the host. Each is valid until the next is asked for."""
+    def host_bytes(self, tensor: Tensor, dtype: torch.dtype | None, first: int | None = None) -> Iterator[Tensor]:
+        """Flat uint8 tensors on the host. Each is valid until the next is asked for. `first` is as for `cast`."""
         dtype = dtype or tensor.dtype
         for piece in _bounded(tensor.detach(), BUFFER_BYTES // dtype.itemsize) if tensor.numel() else ():
             ready = piece.is_contiguous() and piece.dtype == dtype
@@ -137,12 +146,13 @@ class Staging:
                 self._local.buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, pin_memory=pinned)
             host = _like(self._local.buffer, piece, dtype)
             if piece.is_cpu or ready:
-                host.copy_(piece)
+                _convert(piece, host, first)
             else:
                 with self._scratch_lock:
                     if piece.device not in self._scratch:
                         self._scratch[piece.device] = piece.new_empty(BUFFER_BYTES, dtype=torch.uint8)
-                    host.copy_(_like(self._scratch[piece.device], piece, dtype).copy_(piece))
+                    host.copy_(_convert(piece, _like(self._scratch[piece.device], piece, dtype), first))
+            first = None if first is None else first + piece.numel()
             yield self._local.buffer[: host.nbytes]
 
 
@@ -161,7 +171,8 @@ def _write(folder: Path, file: File, staging: Staging) -> None:
         for run, start, end in zip(file.runs, file.offsets, file.offsets[1:], strict=False):
             offset = start + (run.skip or 0)
             for piece in run.pieces():
-                for data in staging.host_bytes(piece, run.dtype):
+                first = None if run.dither is None else run.dither + (offset - start) // (run.dtype or piece).itemsize
+                for data in staging.host_bytes(piece, run.dtype, first):
                     offset = write_at(target.fileno(), data.numpy().data, offset)
             if offset > end or (offset < end and run.skip is None):
                 raise AssertionError(f"The run of {run.entries[0].name} has {offset - start} bytes, not {end - start}.")

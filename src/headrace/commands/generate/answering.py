@@ -1,5 +1,6 @@
 """Answers a prompt, or each line of the standard input in turn. Only answers go to the standard output."""
 
+import datetime
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,9 @@ from headrace.checkpoint.read.source import Source
 from headrace.commands.generate.loading import load_model
 from headrace.commands.generate.request import Request
 from headrace.data.chat.finding import find_template
+from headrace.data.chat.rendering import Template
+from headrace.data.forms.kinds import Chat
+from headrace.data.read.files import Place
 from headrace.errors import UserError, one_line
 from headrace.runtime.device import choose_device
 
@@ -53,6 +57,9 @@ class _Speaker:
         if request.is_chat and not self.chats:
             raise UserError(f"{options.model} has no chat template. Give --chat-template, or only a --prompt.")
         self.messages, self.tools = request.opening()
+        if options.chat_template_kwargs:
+            template = Template(self.tokenizer, datetime.date.today(), self.template, options.chat_template_kwargs)
+            template.check_settings(Chat(Place(options.model), self.messages, self.tools))
         self._model: Any = None
 
     def _load(self) -> Any:

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from headrace.checkpoint.formats.peft import paths_of
 from headrace.checkpoint.formats.tensor_files import list_tensors
 from headrace.checkpoint.read.adapter import StoredAdapter
+from headrace.checkpoint.read.fingerprint import sample_weights
 from headrace.checkpoint.read.source import Source
 from headrace.commands.convert import run_convert
 from headrace.data.cache.drafts import scratch_folder
@@ -38,11 +39,11 @@ def _from_folder(source: Source, folder: Path, dtype: str | None) -> Any:
 
 
 @torch.no_grad()
-def _merge(model: Any, adapter: StoredAdapter) -> None:
+def _merge(model: Any, adapter: StoredAdapter, fingerprint: str) -> None:
     if adapter.spec.tuning.unties:
         head = model.get_output_embeddings()
         head.weight = torch.nn.Parameter(head.weight.clone())
-    changes = adapter.changes
+    changes = adapter.changes(fingerprint)
     for weight in (weight for weight in adapter.model.weights if weight.additions):
         change, first = changes[weight.name](), 0
         for path in paths_of(weight, adapter.names):
@@ -65,7 +66,8 @@ def load_model(source: Source, adapter: StoredAdapter | None, dtype: str | None)
     if adapter:
         adapter.check_base(source.model, list_tensors(folder))
     if adapter and not quantization_of(source.config):
-        _merge(model := _from_folder(source, folder, dtype), adapter)
+        model = _from_folder(source, folder, dtype)
+        _merge(model, adapter, sample_weights(list_tensors(folder)))
         return model
     # transformers may keep quantised weights as they are, and nothing can be added to those.
     with scratch_folder(Path(tempfile.gettempdir()), "headrace", mode=0o700) as scratch, redirect_stdout(sys.stderr):

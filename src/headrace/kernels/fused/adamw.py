@@ -21,6 +21,11 @@ def random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 
 @jit
+def dither_bits(index: tl.tensor) -> tl.tensor:
+    return random_bits(0, index & 0xFFFFFFFF)
+
+
+@jit
 def round_stochastically(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """Stays fp32, at a value that bf16 holds exactly."""
     rounded = ((x.to(tl.int32, bitcast=True) + (bits & 0xFFFF)) & -0x10000).to(tl.float32, bitcast=True)
@@ -57,7 +62,7 @@ def _sum_squares(X: tl.tensor, OUT: tl.tensor, size: tl.tensor, BLOCK: tl.conste
     tl.store(OUT + tl.program_id(0), tl.sum(x * x))
 
 
-@jit(do_not_specialize=["first"])
+@jit(do_not_specialize=["first", "dither"])
 def _adamw(
     VALUE: tl.tensor,
     MASTER: tl.tensor,
@@ -66,6 +71,7 @@ def _adamw(
     VARIANCE: tl.tensor,
     size: tl.tensor,
     first: tl.tensor,
+    dither: tl.tensor,
     decay: tl.tensor,
     COMMIT: tl.tensor,
     LEARNING_RATE: tl.tensor,
@@ -76,6 +82,7 @@ def _adamw(
     BETA1: tl.constexpr,
     BETA2: tl.constexpr,
     EPSILON: tl.constexpr,
+    DITHERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -93,9 +100,11 @@ def _adamw(
     inside &= tl.load(COMMIT)
     tl.store(MEAN + at, m, inside)
     tl.store(VARIANCE + at, v, inside)
-    tl.store(VALUE + at, w, inside)
     if MASTER is not None:
         tl.store(MASTER + at, w, inside)
+    if DITHERS:
+        w = round_stochastically(w, dither_bits(dither + at))
+    tl.store(VALUE + at, w, inside)
 
 
 def sum_squares(x: Tensor, out: Tensor) -> None:
@@ -111,10 +120,12 @@ def adamw(
     first: int,
     decay: float,
     update: Update,
+    dither: int | None = None,
 ) -> None:
     size = len(value)
+    dithers = master is not None and dither is not None
     # The compiler fuses different products for sizes of different alignment, so bits would depend on the pieces.
     settings = {"num_warps": 8, "enable_fp_fusion": False}
     _adamw[(triton.cdiv(size, _BLOCK),)](
-        value, master, gradient, mean, variance, size, first, decay, *update, _BLOCK, **settings
+        value, master, gradient, mean, variance, size, first, dither or 0, decay, *update, dithers, _BLOCK, **settings
     )

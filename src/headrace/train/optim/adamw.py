@@ -80,7 +80,8 @@ class AdamW:
             if "scales" in x:
                 adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
             else:
-                adamw(x["value"], x.get("master"), x["gradient"], x["mean"], x["variance"], *shared)
+                dither = shard.dither_at(shard.share.first + part.start)
+                adamw(x["value"], x.get("master"), x["gradient"], x["mean"], x["variance"], *shared, dither)
         if shard.narrow and part:
             quantize(found["value"], shard.narrow, [found[kind] for kind in shard.narrow.planes])
 

@@ -12,13 +12,11 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.formats.manifest import Progress
-from headrace.checkpoint.formats.small_files import gather_small_files
 from headrace.checkpoint.write.publish import cannot_write, check_free
 from headrace.checkpoint.write.saver import check_shared_folder
 from headrace.checkpoint.write.whole import named_tensors
 from headrace.config import Options
 from headrace.data import IGNORE
-from headrace.data.chat.finding import find_template
 from headrace.errors import UserError
 from headrace.hooks import Scored
 from headrace.kernels.attention import Packing
@@ -30,6 +28,7 @@ from headrace.runtime.world import join_world
 from headrace.train.memory import explain_out_of_memory
 from headrace.train.optim.learning_rate import peak_rate
 from headrace.train.outputs import FINAL, make_savers
+from headrace.train.session.assets import session_files
 from headrace.train.session.examples import Examples, Packed
 from headrace.train.session.losses import LossFunction, built_in_columns, differentiate
 from headrace.train.session.opening import load_session, plan_session, read_checkpoint
@@ -67,10 +66,7 @@ class Session:
             self._world = stack.enter_context(join_world())
             start = None if checkpoint is None else read_checkpoint(checkpoint)
             self._setup = setup = plan_session(options, self._world, start)
-            stops = setup.adapter.folder.stop_tokens if setup.adapter else ()
-            small_files = gather_small_files(
-                setup.source, setup.options.dtype, stops, find_template(options.chat_template)
-            )
+            small_files = session_files(setup, start)
             with self._computing():
                 loaded, self._identity = load_session(setup, start)
                 packing, replay = Packing(loaded.seq_len, one_per_row=False), replay_columns(loaded.model.spec)
@@ -227,11 +223,17 @@ class Session:
         self._loss, self._targets = 0.0, 0
         return metrics | {"skipped": not math.isfinite(norm)}
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """The tensors of an export by their names, as copies on the host, one weight at a time."""
+    def weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of an export by their names, as copies on the host, one weight at a time.
+
+        They have the export's dtypes and bits. With `dtype=torch.float32` they are not rounded.
+        """
         self._check_open()
+        if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+            raise UserError(f"`dtype` cannot be {dtype!r}. Give torch.float32, torch.bfloat16 or torch.float16.")
+        source = self._setup.weights
         tensors = named_tensors(
-            self._stepper.storage, self._setup.weights.layout, self._setup.model.weights, self._world
+            self._stepper.storage, source.layout, source.model.weights, source.fingerprint, self._world, dtype
         )
         while True:
             with self._computing():

@@ -1,7 +1,7 @@
 """From a `Session`'s options, and perhaps a checkpoint, to loaded weights."""
 
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from headrace.data.packing.shape import Shape
 from headrace.errors import UserError
 from headrace.runtime.world import World
 from headrace.train.identity import check_ranks_agree, describe_run, fixed_options, other_start
+from headrace.train.logs.display import Display
 from headrace.train.optim.learning_rate import peak_rate
 from headrace.train.setup import Setup
 from headrace.train.soundness import check_loaded
@@ -38,6 +39,19 @@ _REFUSED = {
     "mtp_loss_weight": "it divides its losses by nothing, so no other could be weighed against them",
     "lora_dropout": "the gradient would be that of other log-probabilities than `forward` gives",
 }
+# Of the groups of options for data, schedules and saving, a Session reads only these.
+_READ = ("seq_len", "micro_batch_size", "global_batch_size", "max_batch_size", "chat_template", "chat_template_kwargs")
+_READ += ("template_date", "router_bias_rate", "freeze", *_REFUSED)
+_SCHEDULE = ("lr_scheduler", "warmup_ratio", "warmup_steps")
+
+
+def _ignored(asked: Options) -> list[str]:
+    """The options that were given and mean nothing to a Session."""
+    given = asked.given
+    unread = [x.name for x in fields(Options) if x.metadata["group"] in ("Data", "Training", "Saving")]
+    unread = [name for name in (*unread, *_SCHEDULE) if name in given and name not in _READ]
+    is_copy = given.keys() >= replace(Options()).given.keys()  # `dataclasses.replace` gives every option.
+    return [name for name in unread if not (is_copy and given[name] == getattr(Options, name))]
 
 
 def read_checkpoint(name: str | os.PathLike[str]) -> Manifest:
@@ -52,6 +66,11 @@ def plan_session(asked: Options, world: World, checkpoint: Manifest | None) -> S
     for name, reason in _REFUSED.items():
         if getattr(asked, name) not in (0, getattr(Options, name)):
             raise UserError(f"A Session cannot have {flag(name)}: {reason}. Leave it out.")
+    if ignored := _ignored(asked):
+        Display(world.rank).warn(
+            f"A Session ignores {', '.join(ignored)}. It takes its examples from each call and its learning rate from "
+            "`optim_step`, and writes only in `save` and `export`."
+        )
     stored = fixed_options(checkpoint.progress.run) if checkpoint else {}
     kept = {name: stored[name] for name in (*_FIXED, *_KEPT) if name in stored}
     options = replace(Options(**kept | asked.given), aux_loss_coef=0, no_export=False)
