@@ -1,7 +1,7 @@
 """`python -m benchmarks.learning TEXT_FILE`: do fewer bits, or the early update, learn as well as the defaults?
 
-A small MoE learns the text's characters from random weights. A row passes if its loss on the last tenth of the text,
-as the mean of three seeds, has fallen by at least 40% and is within 2% of fp32's.
+A small MoE learns the text's characters from random weights. A row passes if its export's loss on the last tenth of the
+text, as the mean of three seeds, has fallen by at least 40% and is within 2% of fp32's.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from headrace import Options, fit
+from headrace import Options, evaluate, fit
 
 _EARLY = {"early_update": True, "max_grad_norm": 0.0}
 ROWS: dict[str, dict[str, Any]] = {
@@ -54,7 +54,7 @@ def prepare(text: str, folder: Path, device: str | None) -> Options:
     cut = len(lines) * 9 // 10
     (folder / "train.jsonl").write_text("".join(lines[:cut]))
     (folder / "held_out.jsonl").write_text("".join(lines[cut:]))
-    settings: dict[str, Any] = {"device": device, "dtype": "bfloat16", "no_export": True, "max_steps": STEPS}
+    settings: dict[str, Any] = {"device": device, "dtype": "bfloat16", "max_steps": STEPS}
     settings |= {"seq_len": SEQ_LEN, "global_batch_size": BATCH, "micro_batch_size": BATCH}
     settings |= {"learning_rate": 2e-3, "lr_scheduler": "cosine", "warmup_steps": 20, "weight_decay": 0.1}
     data, held_out = (str(folder / "train.jsonl"),), (str(folder / "held_out.jsonl"),)
@@ -62,12 +62,13 @@ def prepare(text: str, folder: Path, device: str | None) -> Options:
 
 
 def held_out_losses(options: Options, **changes: Any) -> list[float]:
-    """At the end of a run with each seed."""
+    """Of the export of a run with each seed, scored with plain weights and products."""
     losses = []
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            fit(dataclasses.replace(options, output_dir=folder, seed=seed, **changes))
-            losses.append(json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])["eval_loss"])
+            result = fit(dataclasses.replace(options, output_dir=folder, seed=seed, eval_data=(), **changes))
+            scoring = Options(model=str(result.model), data=options.eval_data, device=options.device, seq_len=SEQ_LEN)
+            losses.append(evaluate(scoring).loss)
     return losses
 
 

@@ -1,7 +1,7 @@
 """`python -m benchmarks.lessons`: whether DPO and distillation teach a real model what they should. A CPU is enough.
 
 `dpo MODEL` prefers a word in capitals where the prompt says to shout it, and in small letters where to whisper it.
-So a model that ignores the prompt is at chance. The held-out pairs have other words.
+So a model that ignores the prompt is at chance. transformers scores final/ on held-out pairs, which have other words.
 
 `distill STUDENT TEACHER TRAIN TEST` trains the student twice, for the same steps: plainly, and from the teacher.
 transformers then gives each one's KL from the teacher, over the whole vocabulary, on the held-out answers.
@@ -14,8 +14,9 @@ import tempfile
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from benchmarks.scoring import load_fp32, reward_margins
 from headrace import Options, Result, fit
 from headrace.data import IGNORE, load_rows
 
@@ -40,17 +41,23 @@ def make_pairs(words: list[str]) -> list[dict[str, str]]:
     ]
 
 
+TRAINING_PAIRS = make_pairs(_WORDS[_HELD_OUT:])
+HELD_OUT_PAIRS = make_pairs(_WORDS[:_HELD_OUT])
+
+
 def dpo(model: str, folder: str, learning_rate: float | None, epochs: float) -> None:
-    data = {"data": make_pairs(_WORDS[_HELD_OUT:]), "eval_data": make_pairs(_WORDS[:_HELD_OUT])}
-    settings = {"learning_rate": learning_rate, "epochs": epochs, "no_export": True}
-    metrics = _quietly(model=model, output_dir=folder, objective="dpo", **data, **settings).metrics
-    loss, accuracy = metrics["eval_loss"], metrics["eval_reward_accuracy"]
-    print(f"{metrics['step']} steps: held-out loss {loss:.3f}, accuracy {accuracy:.1%}")
+    settings = {"objective": "dpo", "learning_rate": learning_rate, "epochs": epochs}
+    result = _quietly(model=model, output_dir=folder, data=TRAINING_PAIRS, **settings)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    before, after = (reward_margins(load_fp32(x), tokenizer, HELD_OUT_PAIRS) for x in (model, str(result.model)))
+    margins = after - before
+    loss = -torch.nn.functional.logsigmoid(margins).mean()
+    print(f"{result.metrics['step']} steps: held-out loss {loss:.3f}, accuracy {(margins > 0).double().mean():.1%}")
 
 
 @torch.no_grad()
 def _divergence(student: str, teacher: Any, test: str) -> float:
-    model = AutoModelForCausalLM.from_pretrained(student, dtype=torch.float32)
+    model = load_fp32(student)
     rows = load_rows([test], Options(), model.config.vocab_size, lambda: AutoTokenizer.from_pretrained(student))
     terms = []
     for document in rows.documents:
@@ -67,7 +74,7 @@ def distill(student: str, teacher: str, train: str, test: str, folder: str) -> N
         "plain tuning": _quietly(output_dir=f"{folder}/plain", **shared).model,
         "distillation": _quietly(output_dir=f"{folder}/taught", objective="distill", teacher=teacher, **shared).model,
     }
-    reference = AutoModelForCausalLM.from_pretrained(teacher, dtype=torch.float32)
+    reference = load_fp32(teacher)
     for name, model in models.items():
         print(f"{name}: KL {_divergence(str(model), reference, test):.4f}", flush=True)
 

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.rates MODEL TRAIN TEST RUN...`: held-out loss after a short run, by learning rate and warm-up.
+"""`python -m benchmarks.rates MODEL TRAIN TEST RUN...`: final/'s held-out loss after a short run, by its schedule.
 
 A RUN is `KIND:RATE:WARMUP_STEPS`, where the kind is `full`, `lora`, or `nvfp4`: LoRA on 4-bit experts.
 Each takes 25 steps of one row of 256 tokens: the kind of run that the defaults give small data.
@@ -10,7 +10,7 @@ import contextlib
 import io
 import tempfile
 
-from headrace import Options, fit
+from headrace import Options, evaluate, fit
 
 
 def held_out_loss(model: str, train: str, test: str, run: str) -> float:
@@ -19,9 +19,7 @@ def held_out_loss(model: str, train: str, test: str, run: str) -> float:
         options = Options(
             model=model,
             data=(train,),
-            eval_data=(test,),
             output_dir=folder,
-            no_export=True,
             seq_len=256,
             global_batch_size=1,
             max_steps=25,
@@ -31,7 +29,7 @@ def held_out_loss(model: str, train: str, test: str, run: str) -> float:
             weight_format="nvfp4" if kind == "nvfp4" else "native",
             optimizer_state="bf16" if kind == "full" else "fp32",
         )
-        return fit(options).metrics["eval_loss"]
+        return evaluate(Options(model=str(fit(options).model), data=(test,), seq_len=256)).loss
 
 
 def main() -> None:
