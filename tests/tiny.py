@@ -195,6 +195,13 @@ def command(name, *arguments, **options):
     return main(words)
 
 
+def exported_config(folder):
+    """Without `architectures`, which an export gains and the tiny configs lack."""
+    config = json.loads((folder / "config.json").read_text())
+    assert config.pop("architectures")
+    return config
+
+
 def read_metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 

@@ -21,7 +21,7 @@ from tests.checkpoint.published import as_published
 from tests.checkpoint.test_experts import LAYOUTS, assert_same, assert_same_logits, in_layout
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, Run
+from tests.tiny import FAMILIES, Run, exported_config
 
 
 def convert(*words):
@@ -56,7 +56,7 @@ def test_any_layout_becomes_the_published_one_with_the_same_logits(tmp_path, fol
     tensors = in_layout(oracle.model.state_dict(), layout)
     if layout == "transformer-engine":
         tensors["model.layers.0.mlp.experts.linear_fc2._extra_state"] = torch.zeros(3, dtype=torch.uint8)
-    source = folder_of(tmp_path / "source", tensors, FAMILIES[name])
+    source = folder_of(tmp_path / "source", tensors, FAMILIES[name] | {"architectures": ["AsGiven"]})
     out = tmp_path / "out"
     assert convert(source, out) == 0
     assert_same_logits(Oracle(out), oracle)
@@ -82,7 +82,7 @@ def test_layout_and_dtype_hold_when_a_matrix_takes_several_bands(tmp_path, folde
     out = tmp_path / "out"
     assert convert(folder, out, "--layout", target, "--dtype", "float16") == 0
     assert_same(load_tensors(out), {name: x.half() for name, x in in_layout(fused, target).items()})
-    assert json.loads((out / "config.json").read_text()) == config | {"dtype": "float16"}
+    assert exported_config(out) == config | {"dtype": "float16"}
 
 
 def test_tensors_outside_the_model_are_copied_and_reported(tmp_path, folders, capsys):

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from headrace import UserError, save_model
 from tests.checkpoint.published import as_published
 from tests.oracle import Oracle, load_tensors
-from tests.tiny import FAMILIES, MODELS, VOCAB, relative_error
+from tests.tiny import FAMILIES, MODELS, VOCAB, exported_config, relative_error
 
 LAYOUTS = ["per-expert", "fused", "automodel", "transformer-engine"]
 TOKENS = torch.arange(3, 40) * 7 % VOCAB
@@ -102,7 +102,7 @@ def test_the_config_keeps_its_spellings_and_brings_its_neighbours(tmp_path, qwen
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     save_model(qwen, tmp_path / "config.json", saved := tmp_path / "saved", dtype="float16")
-    assert json.loads((saved / "config.json").read_text()) == config | {"torch_dtype": "float16"}
+    assert exported_config(saved) == config | {"torch_dtype": "float16"}
     assert [(saved / name).read_text() for name in list(files)[1:]] == list(files.values())[1:]
     assert AutoConfig.from_pretrained(saved).dtype == torch.float16
     assert_same(load_tensors(saved), {name: x.half() for name, x in in_layout(qwen, "per-expert").items()})

@@ -23,6 +23,7 @@ from tests.tiny import (
     batch_of,
     command,
     documents,
+    exported_config,
     read_metrics,
     save_model,
     write_jsonl,
@@ -98,7 +99,7 @@ def test_transformers_gives_the_export_the_loss_that_training_reached(tmp_path, 
     saved = load_tensors(folders(name))
     assert load_tensors(final).keys() == (as_published(saved, FAMILIES[name]) if bare else saved).keys()
     if bare:
-        assert json.loads((final / "config.json").read_text()) == FAMILIES[name] | {"torch_dtype": "float32"}
+        assert exported_config(final) == FAMILIES[name] | {"torch_dtype": "float32"}
         assert json.loads((final / "generation_config.json").read_text())["eos_token_id"] == 2
 
 

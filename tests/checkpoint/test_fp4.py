@@ -1,6 +1,5 @@
 """The quantised forms of gpt-oss and DeepSeek, judged by what transformers makes of the same files."""
 
-import json
 import re
 
 import pytest
@@ -16,6 +15,7 @@ from tests.checkpoint.test_experts import assert_same, assert_same_logits
 from tests.checkpoint.test_fp8 import SETTINGS
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
+from tests.tiny import exported_config
 
 pytest.importorskip("accelerate", reason="transformers needs it for quantised models")
 
@@ -72,7 +72,7 @@ def test_convert_gives_transformers_logits_in_a_plain_folder(tmp_path, case, mon
     source, config, oracle = case
     assert convert(source, tmp_path / "out") == 0
     assert_same_logits(Oracle(tmp_path / "out"), oracle)
-    assert json.loads((tmp_path / "out/config.json").read_text()) == plain(config) | {"torch_dtype": "bfloat16"}
+    assert exported_config(tmp_path / "out") == plain(config) | {"torch_dtype": "bfloat16"}
     for name, x in load_tensors(tmp_path / "out").items():
         assert x.dtype == (
             torch.int64 if "tid2eid" in name else torch.float32 if IN_FP32.search(name) else torch.bfloat16
@@ -86,7 +86,7 @@ def test_a_run_exports_and_resumes_what_convert_writes(tmp_path, case):
     train(options | {"max_steps": 2})
     assert convert(source, tmp_path / "out") == 0
     assert_same(load_tensors(tmp_path / "run/final"), load_tensors(tmp_path / "out"))
-    assert json.loads((tmp_path / "run/final/config.json").read_text()) == plain(config) | {"torch_dtype": "bfloat16"}
+    assert exported_config(tmp_path / "run/final") == plain(config) | {"torch_dtype": "bfloat16"}
 
 
 def load_shards(world, source):

@@ -14,6 +14,7 @@ from tests.checkpoint.test_convert import convert, folder_of
 from tests.checkpoint.test_experts import TOKENS, assert_same, in_layout
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
+from tests.tiny import exported_config
 
 # No side is a multiple of 128, and all exceed it.
 SIZES = {"hidden_size": 136, "moe_intermediate_size": 260, "shared_expert_intermediate_size": 130, "head_dim": 24}
@@ -95,7 +96,7 @@ def test_every_block_is_scaled_by_its_own_largest_value(tmp_path, monkeypatch, l
     assert written == {}
     kept = ["lm_head", "model.layers.0.mlp.gate", "model.layers.0.mlp.shared_expert_gate"]
     settings = SETTINGS | {"modules_to_not_convert": kept}
-    assert json.loads((out / "config.json").read_text()) == WHOLE | {"quantization_config": settings}
+    assert exported_config(out) == WHOLE | {"quantization_config": settings}
 
 
 LATENT = tiny.FAMILIES["deepseek_v3"] | {"num_hidden_layers": 2, "first_k_dense_replace": 1, "hidden_size": 128}
@@ -188,7 +189,7 @@ def test_fp8_in_any_layout_converts_to_its_values(tmp_path, plain, layout):
     out = tmp_path / "out"
     assert convert(source, out, "--layout", layout) == 0
     assert_same(load_tensors(out), {name: x.bfloat16() for name, x in dequantize(tensors).items()})
-    assert json.loads((out / "config.json").read_text()) == CONFIG | {"torch_dtype": "bfloat16"}
+    assert exported_config(out) == CONFIG | {"torch_dtype": "bfloat16"}
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -224,4 +225,4 @@ def test_training_exports_and_resumes_plain_bf16(tmp_path, quantized):
     assert tiny.command("train", **options, max_steps=2, save_steps=1, resume=True) == 0
     final = tmp_path / "run" / "final"
     assert_same(load_tensors(final), {name: x.bfloat16() for name, x in dequantize(load_tensors(quantized)).items()})
-    assert json.loads((final / "config.json").read_text()) == CONFIG | {"torch_dtype": "bfloat16"}
+    assert exported_config(final) == CONFIG | {"torch_dtype": "bfloat16"}

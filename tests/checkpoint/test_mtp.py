@@ -15,7 +15,7 @@ from tests.checkpoint.test_experts import assert_same
 from tests.checkpoint.test_fp8 import SETTINGS, dequantize
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, Run
+from tests.tiny import FAMILIES, Run, exported_config
 
 V3, PREFIX = FAMILIES["deepseek_v3"], mtp_prefix(FAMILIES["deepseek_v3"])
 SHORT = {"max_steps": 2, "save_steps": 1, "warmup_steps": 0, "global_batch_size": 2, "resume": True}
@@ -57,7 +57,7 @@ def test_a_trained_layer_is_exported_under_its_published_names_and_resumes(tmp_p
 
     exported = load_tensors(final)
     assert {name: x.shape for name, x in exported.items()} == {name: x.shape for name, x in tensors.items()}
-    assert json.loads((final / "config.json").read_text()) == config | {"num_nextn_predict_layers": 1}
+    assert exported_config(final) == config | {"num_nextn_predict_layers": 1}
     start = 1 if fresh else tensors[prefix + "enorm.weight"]
     assert 0 < (exported[prefix + "enorm.weight"] - start).abs().max() < 0.02
     if family != "deepseek_v4":

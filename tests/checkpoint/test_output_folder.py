@@ -137,7 +137,7 @@ def test_what_a_user_added_to_a_result_or_changed_in_it_outlives_a_longer_run(fo
     train(options | {"max_steps": 4})
     assert read_export(final).step == 4
     mine = ["README.md", "generation_config.json.old", "scores/test.json"]
-    assert sorted(str(path.relative_to(final)) for path in snapshot(final)) == sorted([*names, *mine])
+    assert sorted(str(path.relative_to(final)) for path in snapshot(final)) == sorted({*names, *mine})
     assert [(final / name).read_text() for name in mine] == ["mine"] * 3
 
 

@@ -26,7 +26,7 @@ from tests.configs.wrappers import HEADLESS, WRAPPERS, with_text
 from tests.model import test_lora as adapter_steps
 from tests.oracle import TOWER, Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import Run, assert_close, documents, read_metrics
+from tests.tiny import Run, assert_close, documents, exported_config, read_metrics
 
 PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 SHORT = {"max_steps": 2, "save_steps": 1, "warmup_steps": 0, "global_batch_size": 2, "resume": True}
@@ -110,7 +110,7 @@ def test_a_bare_config_is_exported_with_a_random_tower(tmp_path, name):
     assert all(0.01 < x.std() < 0.2 for key, x in tower.items() if x.ndim == 2 and re.search(r"mlp\..*weight", key))
     assert all((x == 1).all() for key, x in tower.items() if re.search(r"norm\d?\.weight", key))
     expected = with_text(config, dtype="float32") | {"torch_dtype": "float32"}
-    assert json.loads((run / "final/config.json").read_text()) == expected
+    assert exported_config(run / "final") == expected
     assert json.loads((run / "final/generation_config.json").read_text())["eos_token_id"] == 2
 
 
@@ -263,7 +263,7 @@ def test_no_level_of_an_exported_config_names_code(tmp_path, sources):
     config = with_text(WRAPPERS["kimi_k25"], auto_map={"AutoConfig": "configuration.Config"})
     source = write_folder(tmp_path / "source", load_tensors(sources["kimi_k25"]), config)
     train(options_for(source, tmp_path, max_steps=1))
-    assert json.loads((tmp_path / "run/final/config.json").read_text()) == WRAPPERS["kimi_k25"]
+    assert exported_config(tmp_path / "run/final") == WRAPPERS["kimi_k25"]
 
 
 @pytest.mark.parametrize(

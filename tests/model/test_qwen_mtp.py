@@ -1,6 +1,5 @@
 """The MTP layer of Qwen3.5 and Qwen3-Next, against transformers' modules, and its tensors under Qwen's names."""
 
-import json
 import re
 
 import pytest
@@ -15,7 +14,7 @@ from tests.checkpoint.test_experts import assert_same
 from tests.configs.wrappers import with_text
 from tests.model.test_mtp import LENGTHS, WEIGHT
 from tests.oracle import Oracle, load_tensors, unpack
-from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, save_model
+from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, exported_config, save_model
 
 _OWN = {"enorm": "pre_fc_norm_embedding", "hnorm": "pre_fc_norm_hidden", "eh_proj": "fc", "post_norm": "norm"}
 _THIRD_LAYER = re.compile(r"model\.(language_model\.)?layers\.2\.")
@@ -117,7 +116,7 @@ def test_a_trained_layer_resumes_and_is_counted_in_the_text_config(tmp_path, qwe
     exported = load_tensors(final)
     assert {name: x.shape for name, x in exported.items()} == {name: x.shape for name, x in tensors.items()}
     assert 0 < (exported["mtp.norm.weight"] - (0 if fresh else tensors["mtp.norm.weight"])).abs().max() < 0.02
-    assert json.loads((final / "config.json").read_text()) == with_text(config, mtp_num_hidden_layers=1)
+    assert exported_config(final) == with_text(config, mtp_num_hidden_layers=1)
 
 
 @pytest.mark.parametrize("name", ["mtp.fc.weight", "mtp.layers.0.mlp.gate.weight", "mtp.extra.weight"])
