@@ -15,6 +15,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,15 +34,16 @@ def make_words() -> list[str]:
     return sorted({"".join(random.choice(letters, random.integers(2, 8))) for _ in range(_WORDS)})
 
 
-def write_tokenizer(folder: Path, words: list[str]) -> None:
+def write_tokenizer(folder: Path, words: list[str], template: str | None) -> None:
     """A token for each word. It is several times as fast as BPE, so the rest of the path weighs more."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(["<eos>", *words])}, "<eos>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core.add_special_tokens(sorted(set(re.findall(r"<\|[^<>\s]+>|<[^<>\s]+\|>", template or ""))))
     folder.mkdir()
     core.save(str(folder / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>"}
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
@@ -58,6 +60,36 @@ def write_data(file: Path, words: list[str], size: int) -> None:
                     prompt, _, response = text.partition(" a")
                     record = {"prompt": prompt, "response": "a" + response} if pairs else {"text": text}
                     output.write(json.dumps(record) + "\n")
+
+
+def write_chats(file: Path, words: list[str], size: int, with_tools: bool) -> None:
+    """Chats of one to three questions. With tools, each has its own three, and calls them up to twice a question."""
+    random = np.random.default_rng(2)
+    pool = random.choice(words, 1_000_000).tolist()
+
+    def text(median: float) -> str:
+        start = random.integers(len(pool) // 2)
+        return " ".join(pool[start : start + 1 + int(random.lognormal(np.log(median), 0.8))])
+
+    def tool() -> dict[str, Any]:
+        properties = {text(0.1): {"type": "string", "description": text(8)} for _ in range(random.integers(1, 4))}
+        parameters = {"type": "object", "properties": properties, "required": list(properties)}
+        return {"type": "function", "function": {"name": text(0.1), "description": text(12), "parameters": parameters}}
+
+    with file.open("w") as output:
+        while output.tell() < size:
+            tools = [tool() for _ in range(3 * with_tools)]
+            messages: list[dict[str, Any]] = []
+            for _ in range(random.integers(1, 4)):
+                messages.append({"role": "user", "content": text(30)})
+                for _ in range(random.integers(3) * with_tools):
+                    function = tools[random.integers(3)]["function"]
+                    arguments = {name: text(2) for name in function["parameters"]["properties"]}
+                    call = {"id": f"{random.integers(10**9):09}", "name": function["name"], "arguments": arguments}
+                    messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+                    messages.append({"role": "tool", "content": text(40), "tool_call_id": call["id"]})
+                messages.append({"role": "assistant", "content": text(100)})
+            output.write(json.dumps({"messages": messages, "tools": tools}) + "\n")
 
 
 def load(folder: Path, tokenizer: str) -> None:
@@ -102,6 +134,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--tokenizer", help="a hub id or folder (default: one token for each generated word)")
+    parser.add_argument("--form", choices=["texts", "chats", "tools"], default="texts", help="tools: chats with calls")
+    parser.add_argument("--chat-template", type=Path, help="a .jinja file for the generated tokenizer")
     parser.add_argument("--load", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.load:
@@ -111,8 +145,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             (folder / "config.json").write_text(json.dumps(_MODEL))
-            write_tokenizer(folder / "tokenizer", words)
-            write_data(folder / "data.jsonl", words, megabytes * 10**6)
+            write_tokenizer(
+                folder / "tokenizer", words, arguments.chat_template and arguments.chat_template.read_text()
+            )
+            if arguments.form == "texts":
+                write_data(folder / "data.jsonl", words, megabytes * 10**6)
+            else:
+                write_chats(folder / "data.jsonl", words, megabytes * 10**6, arguments.form == "tools")
             for start in ("first", "second"):
                 result = measure(folder, arguments.tokenizer or str(folder / "tokenizer"))
                 cached = sum(file.stat().st_size for file in folder.glob("cache/*/*")) // 10**6

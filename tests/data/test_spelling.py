@@ -101,3 +101,12 @@ def test_a_tokenizer_that_has_only_the_token_for_its_spelling_is_refused(refusal
     template = "{% for m in messages %}{{ m.content }} <end> {% endfor %}"
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=template)
     assert "cannot write that as plain text" in refusal([chat("a", "a <end> a")], tokenizer)
+
+
+def test_a_tag_that_the_description_of_tools_shows_stays_a_token(load):
+    tokenizer = tiny_tokenizer(
+        PLAIN.replace("m.content", "m.content + (' Use <call>.' if tools and m.role == 'system' else '')") + "{{ tools or '' }}"
+    )
+    tokenizer.add_tokens(["<call>"])
+    rows = load([chat("a", "<call>f()", tools=[{"name": "f"}])], tokenizer)
+    assert tokenizer.convert_tokens_to_ids("<call>") in rows.take([0]).targets

@@ -59,7 +59,8 @@ class Turns:
                 f"could not learn to stop. {REMEDY}"
             )
 
-        instructed = self._optional([_said("system", _SYSTEM), *exchange[-2:]])
+        # Without tools, since their description shows tags such as <tool_call>, which open no turn.
+        instructed = self._optional([_said("system", _SYSTEM), *exchange[-2:]], replace(chat, tools=None))
         self._call_ending: tuple[str, str] | None = None
         self._call_exchange = self._spelled_exchange()
         found = [self.stop, *template.tag.findall(onward), *self._handover_tokens(), *self._call_tokens()]
@@ -120,10 +121,10 @@ class Turns:
     def _render(self, messages: list[Message]) -> str:
         return self._template.render(self._chat, messages)
 
-    def _optional(self, messages: list[Message]) -> str:
+    def _optional(self, messages: list[Message], chat: Chat | None = None) -> str:
         """Empty where the template takes no such chat."""
         try:
-            return self._render(messages)
+            return self._template.render(chat or self._chat, messages)
         except UserError:
             return ""
 
