@@ -61,20 +61,26 @@ def test_the_parameters_of_an_input_schema_reach_a_template_that_lists_them(load
 
 
 @pytest.mark.parametrize(
-    ("template", "parameters", "path"),
+    ("template", "schema", "path"),
     [
-        (CLOSED_THOUGHT, {"pier": {"type": "integer"}}, "tools[0].parameters"),
+        (CLOSED_THOUGHT, {"parameters": {"pier": {"type": "integer"}}}, "tools[0].parameters"),
+        (CLOSED_THOUGHT, {"args_schema": SCHEMA}, "tools[0].args_schema"),
         (
             CLOSED_THOUGHT.replace(".items() %}", ".items() if name != 'type' %}"),
-            {"properties": {"pier": {}, "type": {"type": "string"}}},
+            {"parameters": {"properties": {"pier": {}, "type": {"type": "string"}}}},
             "tools[0].parameters.properties.type",
         ),
     ],
 )
-def test_a_lost_parameter_cannot_be_ignored(refusal, template, parameters, path):
-    message = refusal([exchange(tools=[{"name": "tide", "parameters": parameters}])], tiny_tokenizer(template))
+def test_a_lost_parameter_cannot_be_ignored(refusal, template, schema, path):
+    message = refusal([exchange(tools=[{"name": "tide", **schema}])], tiny_tokenizer(template))
     assert f"`{path}`" in message
     assert "--ignore-fields" not in message
+
+
+def test_a_tool_without_parameters_passes(load):
+    tool = {"name": "tide", "parameters": {"type": "dict", "properties": {}, "required": [], "title": "Nothing"}}
+    assert "declare tide" in marked(load([exchange(tools=[tool])], TOKENIZER), TOKENIZER)[0]
 
 
 def test_metadata_passes(load):

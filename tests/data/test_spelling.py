@@ -105,7 +105,8 @@ def test_a_tokenizer_that_has_only_the_token_for_its_spelling_is_refused(refusal
 
 def test_a_tag_that_the_description_of_tools_shows_stays_a_token(load):
     tokenizer = tiny_tokenizer(
-        PLAIN.replace("m.content", "m.content + (' Use <call>.' if tools and m.role == 'system' else '')") + "{{ tools or '' }}"
+        PLAIN.replace("m.content", "m.content + (' Use <call>.' if tools and m.role == 'system' else '')")
+        + "{{ tools or '' }}"
     )
     tokenizer.add_tokens(["<call>"])
     rows = load([chat("a", "<call>f()", tools=[{"name": "f"}])], tokenizer)

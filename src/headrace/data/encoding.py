@@ -89,6 +89,10 @@ class Encoder:
     def chats(self, chats: Sequence[Chat]) -> list[Encoded]:
         return self._encode(map(self._checked_renderer(chats[0].place).chat, chats))
 
+    def with_one_prompt(self, sides: Sequence[Chat | Pair]) -> list[Chat | Pair]:
+        """The sides of a preference, with the same settings for the chat template."""
+        return self._checked_renderer(sides[0].place).with_one_prompt(sides) if self._renderer else list(sides)
+
     def without_stops(self, ids: list[int], stop_tokens: Sequence[int]) -> str:
         """The text of `ids`, without `stop_tokens`, EOS and the token that ends a turn."""
         stops = {*stop_tokens, self._tokenizer.eos_token_id, self._turns and self._added[self._turns.stop]}

@@ -13,7 +13,7 @@ import numpy as np
 
 from headrace.data.encoding import Encoded, Encoder
 from headrace.data.forms.dialogues import EMPTY_RECORDS
-from headrace.data.forms.kinds import Chat, Preference, Side, Text, TokenIds, shared_start
+from headrace.data.forms.kinds import Chat, Pair, Preference, Side, Text, TokenIds, shared_start
 from headrace.data.forms.parting import without_ids
 from headrace.data.notes import Notes
 from headrace.data.packing.rows import IGNORE, Example
@@ -32,7 +32,7 @@ def encode_preferences(
 ) -> Iterator[Encoded]:
     """`encode` takes sides of one type."""
     sides: list[list[Encoded]] = []
-    for _, alike in groupby((side for record in records for side in record.sides), key=type):
+    for _, alike in groupby((side for record in records for side in _sides(record, encoder)), key=type):
         for encoded in encode(list(alike)):
             sides += [] if encoded.part else [[]]
             sides[-1].append(encoded)
@@ -51,6 +51,11 @@ def encode_preferences(
             remarks = tuple(dict.fromkeys(chosen[0].remarks + rejected[0].remarks))
             for part, (encoded, form) in enumerate(zip(chosen + rejected, forms, strict=True)):
                 yield replace(encoded, form=form, splittable=False, remarks=remarks, part=part)
+
+
+def _sides(record: Preference, encoder: Callable[[], Encoder]) -> Sequence[Side]:
+    dialogues = [side for side in record.sides if isinstance(side, Chat | Pair)]
+    return encoder().with_one_prompt(dialogues) if dialogues else record.sides
 
 
 def is_empty(answer: list[Encoded], decoder: Encoder | None) -> bool:

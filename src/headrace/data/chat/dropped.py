@@ -42,7 +42,7 @@ class LossCheck:
         tags = {*TAG.findall(self._source), turns.think_tags.closing.strip()}
         self._tags = tags - turns.tokens - {template.tokenizer.eos_token}
         self._chats: dict[str, _Findings] = {}
-        self._tools: dict[str, list[Path]] = {}
+        self._tools: dict[str, dict[str, Path]] = {}
 
     def checked(self, chat: Chat) -> Chat:
         """`chat` with its calls spelled as the template wants them."""
@@ -179,23 +179,26 @@ class LossCheck:
         if key not in self._tools:
             _remember(self._tools, key, self._lost_in_tools(chat, bool(system)))
         lost = self._tools[key]
-        if lost == [("tools",)]:
+        if ("tools",) in lost.values():
             raise chat.place.error(
                 "the chat template ignores `tools`, so the model would not see them. Give another --chat-template, or "
                 "describe them in the system message and give --ignore-fields tools."
             )
         if lost:
-            cause = f"the chat template ignores `{_shown(chat, lost[0])}`, so the model would not see it"
-            keywords = dict.fromkeys(map(_keyword, lost))
-            if "" in keywords:
-                raise chat.place.error(f"{cause}. Give the tool a `name`, and `parameters` with `properties`.")
-            raise ignorable(chat.place, cause, "Move it into the tool's description", *keywords)
+            path = lost.get("") or next(iter(lost.values()))
+            cause = f"the chat template ignores `{_shown(chat, path)}`, so the model would not see it"
+            if "" in lost:
+                raise chat.place.error(
+                    f"{cause}. Give the tool's `parameters` as a JSON Schema, with `properties` and the standard "
+                    "types, or give another --chat-template."
+                )
+            raise ignorable(chat.place, cause, "Move it into the tool's description", *lost)
         functions = [tool.get("function") or {} for tool in chat.tools] if system else [{}]
         if all(isinstance(x, dict) and x.get("description") and f"{x['description']}" in system for x in functions):
             cause = "the system message describes the `tools` already, so the model would see them twice"
             raise ignorable(chat.place, cause, "Remove them from that message", "tools")
 
-    def _lost_in_tools(self, chat: Chat, has_system: bool) -> list[Path]:
+    def _lost_in_tools(self, chat: Chat, has_system: bool) -> dict[str, Path]:
         """For each keyword that is lost, the shortest path under which nothing is written."""
         markers = Markers()
         question = self._turns.question[-1:]
@@ -205,15 +208,17 @@ class LossCheck:
         missing = markers.missing(self._template.render(marked, marked.messages, prompt=True))
         written = set(markers.paths).difference(missing)
         starts = {path[:length] for path in written for length in range(1, len(path) + 1)}
+        # Parameters that list no properties have nothing to write.
+        starts |= {path[:4] for path in missing if path[3:4] == ("parameters",) and _has_properties(chat, path)}
         lost: dict[str, Path] = {}
         for path in missing:
             start = next((path[:length] for length in range(1, len(path)) if path[:length] not in starts), path)
-            is_ignored = fold(_keyword(start)) in chat.ignored
-            if not is_ignored and _keyword(start) not in lost and not self._acts_on(asked, path):
-                lost[_keyword(start)] = start
+            keyword = _keyword(chat, start)
+            if keyword not in lost and fold(keyword) not in chat.ignored and not self._acts_on(asked, path):
+                lost[keyword] = start
             if len(lost) == _MOST_KEYWORDS:
                 break
-        return list(lost.values())
+        return lost
 
 
 def _remember(cache: dict[str, Any], key: str, value: Any) -> None:
@@ -222,11 +227,20 @@ def _remember(cache: dict[str, Any], key: str, value: Any) -> None:
     cache[key] = value
 
 
-def _keyword(path: Path) -> str:
-    """The name that --ignore-fields takes for `path`. Empty for what no call can do without."""
+def _has_properties(chat: Chat, path: Path) -> bool:
+    """True if the tool at the start of `path` has `parameters` with `properties`."""
+    function = (chat.tools or [])[int(path[1])].get("function")
+    parameters = function.get("parameters") if isinstance(function, dict) else None
+    return isinstance(parameters, dict) and "properties" in parameters
+
+
+def _keyword(chat: Chat, path: Path) -> str:
+    """The name that --ignore-fields takes for `path`. Empty for what is, or may be, a tool's name or a parameter."""
     names = [step for step in path if isinstance(step, str)]
     is_needed = names[-1] in ("tools", "function", "name", "parameters", "properties") or names[-2] == "properties"
-    return "" if is_needed else names[-1]
+    if is_needed or (len(path) == 4 and names[-1] != "description" and not _has_properties(chat, path)):
+        return ""
+    return names[-1]
 
 
 def _shown(chat: Chat, path: Path) -> str:

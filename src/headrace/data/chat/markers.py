@@ -22,7 +22,7 @@ MARKER = re.compile(r"7391(\d{7})46")
 _TAG_OR_TEXT = re.compile(f"({TAG.pattern})")
 _LISTED_SCALARS = 8  # A template treats the rest of a list as it treats these.
 _READ_KEYS = frozenset(("role", "content", "weight", "tool_calls", "name", *RESULT_IDS, *REASONING))
-_JSON_TYPES = ("object", "array", "string", "integer", "number", "boolean", "null", "function")
+_JSON_TYPES = ("object", "dict", "array", "string", "integer", "number", "boolean", "null", "function")
 # These steer a server or name the schema. They say nothing of how to call the tool.
 _SERVER_KEYWORDS = frozenset(
     ("strict", "$schema", "title", "additionalProperties", "cache_control", "annotations", "_meta", "icons")
@@ -54,7 +54,7 @@ class Markers:
     def _message(self, message: Message, turn: int, tags: Container[str]) -> Message:
         path = ("messages", turn)
         is_answer = message["role"] == "assistant"
-        marked = {key: message[key] for key in ("role", "weight") if key in message}
+        marked: Message = {key: message[key] for key in ("role", "weight") if key in message}
         marked["content"] = self._content(message["content"], (*path, "content"), tags if is_answer else ())
         if message.get(REASONING[0], "").strip():  # A server's history has no reasoning either.
             marked |= dict.fromkeys(REASONING, self.mark((*path, REASONING[0])) if is_learnt(message) else "reasoning")

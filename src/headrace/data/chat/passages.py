@@ -1,6 +1,7 @@
 """Puts chats and pairs into the chat template, unless they are in it already."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -43,6 +44,15 @@ def check_size(place: Place, *texts: str) -> None:
         )
 
 
+def _as_chat(pair: Pair) -> Chat:
+    messages = [{"role": "user", "content": pair.prompt}, {"role": "assistant", "content": pair.response}]
+    return Chat(pair.place, messages, form=f"{pair.form} in the chat template")
+
+
+def _with_settings(chat: Chat, settings: dict[str, bool]) -> Chat:
+    return replace(chat, settings=(chat.settings or {}) | settings)
+
+
 @dataclass(frozen=True)
 class _Habits:
     """What holds for all chats with the same settings."""
@@ -79,12 +89,12 @@ class Renderer:
         except UserError:
             return False
 
-    def thinking_settings(self, chat: Chat) -> dict[str, bool]:
+    def _thinking_switch(self, chat: Chat) -> dict[str, bool]:
         """The switch that the reasoning of `chat` needs to follow its prompts. Empty if it needs none, or has none."""
         if self._habits_of(chat).allows_reasoning:
             return {}
         for name in filter(partial(self._template.reads, chat), _THINKING_SWITCHES):
-            habits = self._habits_of(replace(chat, settings=(chat.settings or {}) | {name: True}))
+            habits = self._habits_of(_with_settings(chat, {name: True}))
             turn = first_reasoning(chat, habits.turns.think_tags) if habits.allows_reasoning else None
             if turn is None:
                 continue
@@ -97,10 +107,19 @@ class Renderer:
             return {name: True}
         return {}
 
+    def with_one_prompt(self, sides: Sequence[Chat | Pair]) -> list[Chat | Pair]:
+        """The sides of a preference. If the reasoning of one turns thinking on, it is on for the other too."""
+        chats = [_as_chat(side) if isinstance(side, Pair) else side for side in sides]
+        self._template.check_settings(chats[0])
+        switches = [self._thinking_switch(chat) for chat in chats]
+        if switches[0] == switches[1] or self.turns(chats[0]).starts(chats[0].messages[0]["content"]):
+            return list(sides)
+        switch = switches[0] or switches[1]
+        return [chat if own else _with_settings(chat, switch) for chat, own in zip(chats, switches, strict=True)]
+
     def pair(self, pair: Pair) -> Rendered:
         check_size(pair.place, pair.prompt, pair.response)
-        messages = [{"role": "user", "content": pair.prompt}, {"role": "assistant", "content": pair.response}]
-        chat = Chat(pair.place, messages, form=f"{pair.form} in the chat template")
+        chat = _as_chat(pair)
         self._template.check_settings(chat)
         turns = self.turns(chat)
         if not turns.starts(pair.prompt):
@@ -115,8 +134,9 @@ class Renderer:
         template = self._template
         check_size(chat.place, *(message["content"] for message in chat.messages))
         remarks = [Remark.UNREAD_SETTING] if template.check_settings(chat) else []
-        if thinking := self.thinking_settings(chat):
-            chat = replace(chat, settings=(chat.settings or {}) | thinking)
+        switch = self._thinking_switch(chat)
+        if switch:
+            chat = _with_settings(chat, switch)
             remarks.append(Remark.THINKING)
         habits = self._habits_of(chat)
         turns = habits.turns

@@ -34,13 +34,13 @@ _UNPACKED = "Read JSON in a message's text as its parts in {count} (first: {firs
 
 
 def to_chat_messages(reading: Reading, name: str, items: list[Any]) -> list[Any]:
-    """`items` as messages of one role each, which know their paths in the record. A second call changes nothing."""
+    """`items` as messages of one role each, which know their paths in the record."""
     messages: list[Any] = []
     for index, item in enumerate(items):
         within = f"{name}[{index}]"
         if isinstance(item, str) and item.lstrip().startswith("{"):
             item = unpacked(reading.place, within, item)
-        if isinstance(item, Located) or not isinstance(item, dict):
+        if not isinstance(item, dict):
             messages.append(item)
             continue
         item = Located(within, item)
@@ -215,7 +215,7 @@ def _result_block(reading: Reading, block: Located) -> Iterator[Located]:
 def _results(reading: Reading, message: Located, content_key: str) -> Iterator[Located]:
     """A tool's message has text, parts of one result, a part for each result, or data, which becomes JSON."""
     content, within = message.get(content_key), f"{message.path}.{content_key}"
-    parts = content if isinstance(content, list) else [content]
+    parts: list[Any] = content if isinstance(content, list) else [content]
     kinds = [part_type(part) for part in parts]
     if not isinstance(content, list | dict | bool):
         yield message
