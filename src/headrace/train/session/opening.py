@@ -40,8 +40,8 @@ _REFUSED = {
     "lora_dropout": "the gradient would be that of other log-probabilities than `forward` gives",
 }
 # Of the groups of options for data, schedules and saving, a Session reads only these.
-_READ = ("seq_len", "micro_batch_size", "global_batch_size", "max_batch_size", "chat_template", "chat_template_kwargs")
-_READ += ("template_date", "router_bias_rate", "freeze", *_REFUSED)
+_READ = {"seq_len", "micro_batch_size", "global_batch_size", "max_batch_size", "router_bias_rate", "freeze"}
+_READ |= {"chat_template", "chat_template_kwargs", "template_date", *_REFUSED}
 _SCHEDULE = ("lr_scheduler", "warmup_ratio", "warmup_steps")
 
 
