@@ -25,7 +25,7 @@ from headrace.model.parts.attention import Attention
 from headrace.model.parts.latent import LatentAttention
 from headrace.model.stage import Batch
 from headrace.model.weight import Lora
-from headrace.train.optim.learning_rate import peak_rate
+from headrace.train.lr_schedule import peak_rate
 from headrace.train.setup import Setup
 from headrace.train.step.inputs import Inputs, describe_packing
 from headrace.train.step.loaded import Seat

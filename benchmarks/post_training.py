@@ -23,7 +23,7 @@ import torch
 from benchmarks.rows import adapter_targets
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS
 from headrace import Options, Session, fit
-from headrace.train.guidance.reference import Reference
+from headrace.train.reference_logprobs import Reference
 from headrace.train.setup import Setup
 
 _SIDES = ("prompt", "chosen", "rejected")

@@ -14,7 +14,7 @@ import torch
 from headrace.commands.launch import rank_environment
 from headrace.runtime.world import join_world
 
-PRELOADED = ["headrace.commands.train", "tests.tiny", "pytest", "torch.fx.experimental.symbolic_shapes"]
+PRELOADED = ["headrace.train.run", "tests.tiny", "pytest", "torch.fx.experimental.symbolic_shapes"]
 
 
 def _main(function, arguments, rank, ranks, scratch):

@@ -6,7 +6,7 @@ import pytest
 
 import headrace
 from headrace.checkpoint.formats.manifest import read_export
-from headrace.train.loop import Loop
+from headrace.train.trainer import Loop
 from tests.checkpoint.runs import history, options_for, same_tensors
 from tests.ranks import on_ranks
 from tests.tiny import read_metrics

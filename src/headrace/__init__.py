@@ -13,7 +13,7 @@ from headrace.errors import UserError
 from headrace.hooks import Evaluation, GradientHook, ReadyGradient, Result, Scored, Step, StepCallback, TokenLoss
 
 if TYPE_CHECKING:
-    from headrace.train.session import Session
+    from headrace.api.session import Session
 
 __all__ = [
     "Evaluation",
@@ -36,7 +36,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "Session":
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")
-    from headrace.train.session import Session
+    from headrace.api.session import Session
 
     return Session
 
@@ -54,7 +54,7 @@ def fit(
     Under CUDA graphs it is called at capture, and the device work that it queued is replayed in every step. So it must
     not read the device from the host. A step that overflows the token exchange is done again, hooks included.
     """
-    from headrace.commands.train import run_training  # Not at the top, so that `headrace --help` needs no torch.
+    from headrace.train.run import run_training  # Not at the top, so that `headrace --help` needs no torch.
 
     return run_training(options, tuple(gradient_hooks), tuple(callbacks))
 
@@ -64,7 +64,7 @@ def evaluate(options: Options) -> Evaluation:
 
     It scores what `eval_data` or `eval_split` holds out, and without those all of `options.data`.
     """
-    from headrace.commands.eval import run_evaluation
+    from headrace.train.evaluate import run_evaluation
 
     return run_evaluation(options)
 

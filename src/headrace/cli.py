@@ -207,8 +207,8 @@ def _run(arguments: Sequence[str] | None) -> int:
     options.check(training=command == "train")
     if _needs_launcher(options):
         return launch(command, options)
-    from headrace.commands.eval import run_evaluation
-    from headrace.commands.train import run_training
+    from headrace.train.evaluate import run_evaluation
+    from headrace.train.run import run_training
 
     if command == "train":
         run_training(options)

@@ -2,8 +2,8 @@
 
 import torch
 
-from headrace.commands.train import run_training
 from headrace.config import Options
+from headrace.train.run import run_training
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
 from tests.tiny import documents, read_metrics, write_jsonl

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace import UserError, save_model
-from headrace.train import loop
+from headrace.train.trainer import Loop
 from tests import tiny
 from tests.checkpoint.published import write_folder
 from tests.checkpoint.runs import history, options_for, same_tensors, train
@@ -79,10 +79,10 @@ def test_a_bare_config_spreads_tokens_over_distinct_experts(tmp_path):
 
 def test_a_base_that_is_held_quantised_is_merged_from_the_untouched_source(tmp_path, monkeypatch):
     config = tiny.FAMILIES["mixtral"] | {"hidden_size": 96, "intermediate_size": 32}
-    source, run = tiny.save_model(tmp_path / "source", config, dtype=torch.bfloat16), loop.Loop.run
+    source, run = tiny.save_model(tmp_path / "source", config, dtype=torch.bfloat16), Loop.run
     options = options_for(source, tmp_path, max_steps=1, learning_rate=0, dtype="bfloat16")
     train(options := options | {"lora_rank": 2, "weight_format": "mxfp8"})
     assert same_tensors(tmp_path / "run/final", source)
-    monkeypatch.setattr(loop.Loop, "run", lambda *x: os.utime(source / "model.safetensors", (0, 0)) or run(*x))
+    monkeypatch.setattr(Loop, "run", lambda *x: os.utime(source / "model.safetensors", (0, 0)) or run(*x))
     with pytest.raises(UserError, match="has changed or gone"):
         train(options | {"output_dir": tmp_path / "touched"})

@@ -15,8 +15,8 @@ from headrace.checkpoint.formats.manifest import read_export
 from headrace.checkpoint.write import merge, publish, saver, writer
 from headrace.errors import UserError
 from headrace.kernels.rounding import grid_spacing
-from headrace.train import loop
-from headrace.train.outputs import make_savers
+from headrace.train.export import make_savers
+from headrace.train.trainer import Loop
 from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, needs_mlp_adapters, randomize, whole
 from tests.checkpoint.runs import history, options_for, same_tensors, snapshot, train
 from tests.data.tiny import VOCAB_SIZE, tiny_tokenizer
@@ -180,13 +180,13 @@ def test_a_learning_rate_of_zero_gives_the_source_back_bit_for_bit(tmp_path, sto
 
 @pytest.mark.parametrize("happens", ["changed", "gone"])
 def test_a_source_that_is_needed_again_must_be_the_same(tmp_path, monkeypatch, happens):
-    source, run = save_model(tmp_path / "source", MODELS["olmoe"]), loop.Loop.run
+    source, run = save_model(tmp_path / "source", MODELS["olmoe"]), Loop.run
 
     def meddling(*arguments):
         shutil.rmtree(source) if happens == "gone" else save_model(source, MODELS["olmoe"], seed=1)
         return run(*arguments)
 
-    monkeypatch.setattr(loop.Loop, "run", meddling)
+    monkeypatch.setattr(Loop, "run", meddling)
     with pytest.raises(UserError, match="has changed or gone during the run"):
         train(lora_options(source, tmp_path, dtype="bfloat16", max_steps=1))
     assert (tmp_path / "run/adapter").exists()

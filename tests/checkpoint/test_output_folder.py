@@ -11,7 +11,7 @@ from headrace import Options, fit
 from headrace.checkpoint.formats.manifest import read_export
 from headrace.cli import main
 from headrace.errors import UserError
-from headrace.train.outputs import added_checkpoints
+from headrace.train.export import added_checkpoints
 from tests.checkpoint.runs import history, options_for, same_tensors, snapshot, train
 from tests.checkpoint.test_file_systems import never
 from tests.checkpoint.test_resume import assert_refused

@@ -10,7 +10,7 @@ import pytest
 
 from headrace.data.cache.archive import Archive
 from headrace.data.cache.disk import Lock
-from headrace.train.guidance.score_store import ScoreStore
+from headrace.train.score_store import ScoreStore
 from headrace.train.step.scorer import Scorer
 from tests.oracle import load_tensors
 from tests.post_training import test_distill, test_dpo

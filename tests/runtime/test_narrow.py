@@ -11,7 +11,7 @@ from headrace.cli import main
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.formats import NVFP4, Narrow
-from headrace.train.identity import inherit
+from headrace.train.fingerprint import inherit
 from tests.adapters import randomize, whole
 from tests.checkpoint import test_fp4
 from tests.checkpoint.published import as_published, write_folder

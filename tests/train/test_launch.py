@@ -15,7 +15,7 @@ import yaml
 from headrace.commands.plan.forecast import make_forecast
 from headrace.config import Options, load_options
 from headrace.errors import UserError
-from headrace.train.identity import check_ranks_agree
+from headrace.train.fingerprint import check_ranks_agree
 from headrace.train.setup import Setup
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks

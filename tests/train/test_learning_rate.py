@@ -3,7 +3,7 @@ import torch
 from transformers import get_scheduler
 
 from headrace.config import Options
-from headrace.train.optim.learning_rate import learning_rate
+from headrace.train.lr_schedule import learning_rate
 
 
 def rates(kind, warmup, steps):

@@ -21,7 +21,7 @@ def pause(seconds):
     time.sleep(seconds if os.environ["RANK"] == "1" else 0)
 
 with join_world():  # Evens out the imports.
-    import headrace.commands.train
+    import headrace.train.run
 os.environ["HEADRACE_STALL_SECONDS"] = "3"
 """
 

@@ -48,6 +48,6 @@ class Callbacks:
     def _ask_to_end(self) -> None:
         self._asked_to_end = True
 
-    def end_the_run(self) -> bool:
+    def should_stop(self) -> bool:
         """Alike on all ranks."""
         return self._anywhere and bool(self._world.most(int(self._asked_to_end)))

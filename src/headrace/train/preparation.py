@@ -9,10 +9,10 @@ from headrace.data.cache.handed_over import store_records
 from headrace.data.load import Data, open_data
 from headrace.data.packing.shape import choose_shape, count_steps
 from headrace.runtime.world import World
-from headrace.train.identity import check_ranks_agree
+from headrace.train.fingerprint import check_ranks_agree
 from headrace.train.logs.display import Display
-from headrace.train.logs.overview import show_overview
-from headrace.train.optim.learning_rate import peak_rate, warmup_steps
+from headrace.train.lr_schedule import peak_rate, warmup_steps
+from headrace.train.overview import show_overview
 from headrace.train.setup import Setup, check_may_fit
 from headrace.train.start import begin
 from headrace.train.tokens import with_token_rows

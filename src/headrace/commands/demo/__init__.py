@@ -10,11 +10,11 @@ from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.logging import disable_progress_bar
 
-from headrace.commands.train import run_training
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.runtime.device import choose_device
 from headrace.train.logs.run_folder import check_unused
+from headrace.train.run import run_training
 
 _TEXT = Path(__file__).with_name("text.txt")
 _END = "<|endoftext|>"

@@ -12,11 +12,11 @@ from headrace.config import USUAL_SEQ_LEN, Options, flag
 from headrace.data.packing.shape import Shape
 from headrace.errors import UserError
 from headrace.runtime.world import World
-from headrace.train.identity import check_ranks_agree, describe_run, fixed_options, other_start
+from headrace.train.fingerprint import check_ranks_agree, describe_run, fixed_options, other_start
+from headrace.train.finite_checks import check_loaded
 from headrace.train.logs.display import Display
-from headrace.train.optim.learning_rate import peak_rate
+from headrace.train.lr_schedule import peak_rate
 from headrace.train.setup import Setup
-from headrace.train.soundness import check_loaded
 from headrace.train.start import begin
 from headrace.train.step.loaded import Loaded
 

@@ -14,9 +14,9 @@ from headrace.data.packing.best_fit import pack_documents
 from headrace.data.packing.rows import Documents
 from headrace.errors import UserError
 from headrace.model.objectives.objective import Objective
-from headrace.train.guidance.score_store import ScoreStore, hash_documents
 from headrace.train.logs.display import Display
 from headrace.train.preparation import Prepared
+from headrace.train.score_store import ScoreStore, hash_documents
 from headrace.train.step.inputs import ScoredInputs, describe_packing
 from headrace.train.step.loaded import Loaded
 from headrace.train.step.scorer import Scorer, passes_over

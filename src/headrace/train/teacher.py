@@ -14,13 +14,13 @@ from headrace.data import RowBatch, Rows
 from headrace.data.packing.rows import counted
 from headrace.errors import UserError
 from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, Teaching
-from headrace.train.guidance.scores import CachedScores
-from headrace.train.guidance.vocabulary import SharedVocabulary
+from headrace.train.cached_scores import CachedScores
 from headrace.train.logs.display import Display
-from headrace.train.memory import explain_out_of_memory
+from headrace.train.oom import explain_out_of_memory
 from headrace.train.preparation import Prepared
 from headrace.train.setup import Setup
 from headrace.train.step.inputs import ScoredInputs
+from headrace.train.teacher_vocabulary import SharedVocabulary
 
 _SHARED = ("dtype", "device", "seq_len", "global_batch_size", "nproc", "cp", "offload", "gpu_memory", "deterministic")
 

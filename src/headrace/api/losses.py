@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.api.examples import Columns, Packed, check_length, mistake, numbers
 from headrace.data import IGNORE
 from headrace.data.forms.masks import may_mask
 from headrace.data.forms.token_ids import TOKEN_FIELDS
 from headrace.errors import UserError
 from headrace.model.objectives.policy import ADVANTAGE, LEAST_RATIO, MOST_RATIO, OLD_LOGPROB, WEIGHT
-from headrace.train.session.examples import Columns, Packed, check_length, mistake, numbers
 
 LossFunction = Callable[[Any, list[Tensor]], Tensor]
 _NEEDS = {

@@ -26,25 +26,25 @@ from headrace.errors import UserError
 from headrace.hooks import GradientHook, Result, StepCallback
 from headrace.runtime.world import World, join_world
 from headrace.train.best import check_can_judge
-from headrace.train.guidance.reference import Reference
-from headrace.train.guidance.teacher import Teacher
-from headrace.train.identity import TEACHER, check_continues, describe_run, explain_other_rows, inherit
+from headrace.train.export import ADAPTER, FINAL, check_space, list_exports, make_savers
+from headrace.train.fingerprint import TEACHER, check_continues, describe_run, explain_other_rows, inherit
+from headrace.train.finite_checks import check_loaded
 from headrace.train.logs.display import Display
 from headrace.train.logs.expert_load import ExpertLoad
 from headrace.train.logs.loggers import check_loggers, open_loggers
 from headrace.train.logs.plan_summary import summarise_plan
 from headrace.train.logs.run_folder import RunLog, claim, last_record, read_metrics
-from headrace.train.loop import Loop
-from headrace.train.memory import explain_out_of_memory
-from headrace.train.outputs import ADAPTER, FINAL, check_space, list_exports, make_savers
+from headrace.train.oom import explain_out_of_memory
 from headrace.train.preparation import Prepared, fetch_and_settle, prepare
-from headrace.train.remaining import Remaining, what_remains
+from headrace.train.reference_logprobs import Reference
+from headrace.train.resume import Remaining, what_remains
 from headrace.train.setup import Setup, step_settings
 from headrace.train.signals import catch_stop_signals
-from headrace.train.soundness import check_loaded
 from headrace.train.step.inputs import describe_packing
 from headrace.train.step.loaded import Loaded
 from headrace.train.step.trainer import Trainer
+from headrace.train.teacher import Teacher
+from headrace.train.trainer import Loop
 
 _MOST_PADDING_ROWS = 256  # in a step. More is no last batch that falls short, but a mistake.
 

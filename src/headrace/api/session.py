@@ -11,6 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.api.examples import Examples, Packed
+from headrace.api.losses import LossFunction, built_in_columns, differentiate
+from headrace.api.session_assets import session_files
+from headrace.api.session_build import load_session, plan_session, read_checkpoint
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.publish import cannot_write, check_free
 from headrace.checkpoint.write.saver import check_shared_folder
@@ -25,15 +29,11 @@ from headrace.model.objectives.objective import CROSS_ENTROPY
 from headrace.model.objectives.policy import POLICY
 from headrace.model.parts.router import REPLAY
 from headrace.runtime.world import join_world
-from headrace.train.memory import explain_out_of_memory
-from headrace.train.optim.learning_rate import peak_rate
-from headrace.train.outputs import FINAL, make_savers
-from headrace.train.session.assets import session_files
-from headrace.train.session.examples import Examples, Packed
-from headrace.train.session.losses import LossFunction, built_in_columns, differentiate
-from headrace.train.session.opening import load_session, plan_session, read_checkpoint
+from headrace.train.export import FINAL, make_savers
+from headrace.train.finite_checks import check_trained
+from headrace.train.lr_schedule import peak_rate
+from headrace.train.oom import explain_out_of_memory
 from headrace.train.setup import step_settings
-from headrace.train.soundness import check_trained
 from headrace.train.step.accumulator import Accumulator
 from headrace.train.step.scorer import Scorer, passes_over
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from headrace.checkpoint.formats.manifest import Manifest, Progress
 from headrace.errors import UserError
+from headrace.train.export import ADAPTER, FINAL
 from headrace.train.logs import run_files
-from headrace.train.outputs import ADAPTER, FINAL
 
 
 @dataclass(frozen=True)

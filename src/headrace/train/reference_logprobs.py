@@ -8,7 +8,7 @@ from headrace.data import RowBatch, Rows
 from headrace.data.packing.pairs import with_pairs
 from headrace.model.objectives.objective import CROSS_ENTROPY
 from headrace.model.objectives.preference import PAIR, REFERENCE
-from headrace.train.guidance.scores import CachedScores
+from headrace.train.cached_scores import CachedScores
 from headrace.train.logs.display import Display
 from headrace.train.preparation import Prepared
 from headrace.train.step.inputs import ScoredInputs

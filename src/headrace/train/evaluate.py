@@ -16,7 +16,7 @@ from headrace.runtime.world import join_world
 from headrace.train.logs.display import Display
 from headrace.train.logs.evaluations import Speller, describe_evaluation, source_losses
 from headrace.train.logs.run_folder import json_line
-from headrace.train.memory import explain_out_of_memory
+from headrace.train.oom import explain_out_of_memory
 from headrace.train.preparation import Prepared, fetch_and_settle, prepare
 from headrace.train.step.evaluate import evaluate
 

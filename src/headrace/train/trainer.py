@@ -18,16 +18,16 @@ from headrace.errors import UserError
 from headrace.hooks import StepCallback
 from headrace.train.best import Best, best_so_far
 from headrace.train.callbacks import Callbacks
+from headrace.train.finite_checks import check_outcome, check_trained
 from headrace.train.logs.display import Display, describe_scores
 from headrace.train.logs.divergence import describe_divergence
 from headrace.train.logs.evaluations import Speller, as_metrics, as_record
 from headrace.train.logs.metric_names import INITIAL
 from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
-from headrace.train.optim.learning_rate import learning_rate
+from headrace.train.lr_schedule import learning_rate
 from headrace.train.setup import Setup
 from headrace.train.signals import StopRequest
-from headrace.train.soundness import check_outcome, check_trained
 from headrace.train.step.evaluate import evaluate
 from headrace.train.step.timestamp import Timestamp
 from headrace.train.step.trainer import Outcome, Trainer
@@ -103,7 +103,7 @@ class Loop:
             while self.finished + in_flight < step:
                 is_this_step = self.finished + 1 == step
                 self._finish_step(show, send, evaluates and is_this_step)
-                ends = self._callbacks.end_the_run()
+                ends = self._callbacks.should_stop()
                 if ends:
                     in_flight = 0
             saves = saves or (ends and bool(options.save_steps))

@@ -1,0 +1,1 @@
+"""The Python API, which `headrace` re-exports: `fit`, `evaluate`, `save_model` and `Session`."""
