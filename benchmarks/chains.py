@@ -18,14 +18,14 @@ import torch
 
 from benchmarks.rows import read_rows
 from benchmarks.workloads import SLICE, Workload
+from headrace.engine.fused_step import FusedStep
+from headrace.engine.inputs import describe_packing
 from headrace.runtime.storage import Storage
 from headrace.schedule.build import Variant
 from headrace.schedule.hardware import Hardware, load_hardware
 from headrace.schedule.placement import Placement
 from headrace.schedule.simulate import simulate
 from headrace.train.setup import Setup, step_settings
-from headrace.train.step.inputs import describe_packing
-from headrace.train.step.trainer import Trainer
 
 MODEL = SLICE | {"num_hidden_layers": 8}
 # The graph mode, the variant, and whether weights stream.
@@ -50,7 +50,7 @@ def time_step(
     setup: Setup, storage: Storage, variant: Variant | None, data: Any, steps: int, hardware: Hardware
 ) -> dict[str, float]:
     packing = describe_packing(data, setup.options.deterministic)
-    trainer = Trainer(setup.over(storage), step_settings(setup.options), packing, variant=variant)
+    trainer = FusedStep(setup.over(storage), step_settings(setup.options), packing, variant=variant)
     batch = data.take(np.arange(setup.choice.rows))
     for _ in range(steps + 1):  # The first only starts the clock.
         trainer.submit(batch, 1e-4)

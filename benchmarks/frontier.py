@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from headrace.commands.plan.forecast import make_forecast
+from headrace.cli.commands.plan.forecast import make_forecast
 from headrace.config import load_options
 from headrace.planner.advice import describe_batch
 from headrace.schedule.build import Variant

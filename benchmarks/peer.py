@@ -21,14 +21,14 @@ from benchmarks.rows import adapter_targets, read_rows
 from benchmarks.workloads import PeerSetup
 from headrace.config import load_options
 from headrace.data import Order
+from headrace.engine.inputs import Inputs, describe_packing
+from headrace.engine.state import ParallelContext
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.latent import LatentAttention
 from headrace.model.stage import Batch
 from headrace.model.weight import Lora
 from headrace.train.lr_schedule import peak_rate
 from headrace.train.setup import Setup
-from headrace.train.step.inputs import Inputs, describe_packing
-from headrace.train.step.loaded import Seat
 
 
 def _with_master(parameter: Tensor) -> Tensor:
@@ -127,7 +127,7 @@ def main(run_file: Path, peer: PeerSetup) -> None:
     shape = (setup.choice.micro_batches, setup.choice.rows, options.row_length)
     steps = []
     for step in range(options.max_steps or 0):
-        inputs = Inputs(shape, packing, Seat(setup.world, setup.mesh, setup.device))
+        inputs = Inputs(shape, packing, ParallelContext(setup.world, setup.mesh, setup.device))
         inputs.load(rows.take(order.batch(step)))
         steps.append(inputs.batches)
     find_boundaries = peer_kernels.flex_boundaries if peer.flex else peer_kernels.flash_boundaries

@@ -14,17 +14,19 @@ from benchmarks.__main__ import workload_parser
 from benchmarks.rows import read_rows
 from benchmarks.workloads import WORKLOADS
 from headrace.data import Order
+from headrace.engine.fused_step import FusedStep
+from headrace.engine.inputs import describe_packing
 from headrace.kernels.scaled import E4M3
 from headrace.train.setup import Setup, step_settings
-from headrace.train.step.inputs import describe_packing
-from headrace.train.step.trainer import Trainer
 
 
 def profile(name: str, packed: bool, optimizer_state: str, **changes: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
         setup = Setup(replace(WORKLOADS[name].write(Path(folder), packed, optimizer_state), **changes))
         options, rows = setup.options, read_rows(setup)
-    trainer = Trainer(setup.load(training=True), step_settings(options), describe_packing(rows, options.deterministic))
+    trainer = FusedStep(
+        setup.load(training=True), step_settings(options), describe_packing(rows, options.deterministic)
+    )
     batch = rows.take(Order(len(rows), options.batch_rows, options.seed).batch(0))
     for _ in range(3):
         trainer.submit(batch, 0.0)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from headrace.commands.launch import rank_environment
+from headrace.cli.launch import rank_environment
 from headrace.runtime.world import join_world
 
 PRELOADED = ["headrace.train.run", "tests.tiny", "pytest", "torch.fx.experimental.symbolic_shapes"]

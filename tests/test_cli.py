@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 from headrace.cli import main
 from headrace.config import Options, load_options
 from headrace.data import Order, hub, pack
-from headrace.train.step.timestamp import Timestamp
+from headrace.engine.runner import Timestamp
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, batch_of, command, documents, read_metrics, write_jsonl
 

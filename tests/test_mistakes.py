@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.config import Options
+from headrace.engine.fused_step import FusedStep
 from headrace.train import setup
-from headrace.train.step import trainer
 from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, command, documents, save_model, write_jsonl
 
@@ -196,7 +196,7 @@ def test_running_out_of_memory_names_the_options_that_would_help(refused, monkey
     def exhausted(self, op):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
-    monkeypatch.setattr(trainer.Trainer, "perform", exhausted)
+    monkeypatch.setattr(FusedStep, "perform", exhausted)
     refused("--optimizer-state bf16", "--micro-batch-size", "--recompute", "--seq-len", micro_batch_size=2)
     message = refused("--seq-len", optimizer_state="bf16", recompute=True)
     assert not any(option in message for option in ("--optimizer-state", "--micro-batch-size", "--recompute"))
@@ -214,7 +214,7 @@ def test_the_allocator_stops_at_the_budget_when_a_plan_is_wrong(tmp_path, refuse
     def greedy(self, op):
         torch.empty(3 << 30, dtype=torch.uint8, device="cuda")
 
-    monkeypatch.setattr(trainer.Trainer, "perform", greedy)
+    monkeypatch.setattr(FusedStep, "perform", greedy)
     refused("GPU ran out of memory", "a --gpu-memory below", device="cuda", gpu_memory="3GiB")
     assert torch.cuda.get_per_process_memory_fraction() == 1
 

@@ -11,9 +11,9 @@ from transformers import CONFIG_MAPPING
 from headrace.cli import main
 from headrace.config import Options
 from headrace.data import IGNORE, Example, pack
+from headrace.engine.fused_step import FusedStep
 from headrace.kernels.attention import Packing
 from headrace.train.setup import Setup, step_settings
-from headrace.train.step.trainer import Trainer
 from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2
 from tests.configs.wrappers import HEADLESS, WRAPPERS
 from tests.oracle import auto_class
@@ -229,7 +229,7 @@ class Run:
         self.loaded = self.setup.load(training=True)
         self.storage = self.loaded.storage
         packing = Packing(options.seq_len, one_per_row)
-        self.trainer = Trainer(self.loaded, step_settings(options), packing, hooks, variant)
+        self.trainer = FusedStep(self.loaded, step_settings(options), packing, hooks, variant)
 
     def batch(self, examples):
         return batch_of(examples, self.options.seq_len, self.options.global_batch_size)

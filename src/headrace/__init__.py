@@ -8,9 +8,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from headrace.base.public_types import (
+    Evaluation,
+    GradientHook,
+    ReadyGradient,
+    Result,
+    Scored,
+    Step,
+    StepCallback,
+    TokenLoss,
+)
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.hooks import Evaluation, GradientHook, ReadyGradient, Result, Scored, Step, StepCallback, TokenLoss
 
 if TYPE_CHECKING:
     from headrace.api.session import Session

@@ -17,7 +17,7 @@ import torch
 from headrace.checkpoint.formats.manifest import list_checkpoints, read_manifest
 from headrace.checkpoint.read.resume import verify_files
 from headrace.checkpoint.write import saver
-from headrace.commands.launch import rank_environment
+from headrace.cli.launch import rank_environment
 from headrace.runtime.world import World
 from tests.checkpoint.runs import history, options_for, same_tensors, train_on
 from tests.oracle import load_tensors

@@ -8,7 +8,7 @@ import torch
 
 from headrace.checkpoint.convert import row_reader
 from headrace.checkpoint.read.source import Source
-from headrace.commands.generate.loading import load_model
+from headrace.cli.commands.generate.loading import load_model
 from headrace.errors import UserError
 from headrace.model.families import describe
 from headrace.model.families.quantization import announced_formats

@@ -14,7 +14,7 @@ from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
 from headrace.cli import main
-from headrace.commands.generate.loading import load_model
+from headrace.cli.commands.generate.loading import load_model
 from headrace.errors import UserError
 from headrace.model.families import describe
 from tests.adapters import ALL_TARGETS, RANK, ROW_TOKENS, PeftOracle, whole

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from headrace.cli import main
-from headrace.commands.bench import run_bench
+from headrace.cli.commands.bench.run import run_bench
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.runtime.exchange import PeerExchange

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from headrace import cli
-from headrace.commands.data import run_data
+from headrace.cli.commands.data.run import run_data
 from headrace.config import Options
 from headrace.data import IGNORE
 from tests.data.tiny import CHANNELS, PLAIN, VOCAB_SIZE, chat, tiny_tokenizer

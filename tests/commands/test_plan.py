@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from headrace.cli import main
-from headrace.commands.plan.forecast import make_forecast
+from headrace.cli.commands.plan.forecast import make_forecast
 from headrace.config import Options
 from headrace.schedule.hardware import load_hardware
 from tests.tiny import MODELS

@@ -1,4 +1,4 @@
-from headrace.commands.plan.forecast import make_forecast
+from headrace.cli.commands.plan.forecast import make_forecast
 from headrace.schedule.hardware import load_hardware
 from tests.ranks import on_ranks
 from tests.tiny import Run

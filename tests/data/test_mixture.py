@@ -13,7 +13,7 @@ import yaml
 
 import headrace
 from headrace import Options, UserError
-from headrace.commands.what_to_score import options_to_score
+from headrace.cli.eval_options import options_to_score
 from headrace.config import load_options
 from headrace.data import load_data
 from headrace.data.cache.handed_over import store_records

@@ -21,9 +21,9 @@ def test_every_seed_and_epoch_has_an_order_of_its_own():
 
 def test_a_step_has_the_same_rows_whichever_steps_came_before():
     order = Order(10, 4, seed=5)
-    in_turn = [order.batch(step).tolist() for step in range(9)]
-    assert [order.batch(step).tolist() for step in (7, 0, 4)] == [in_turn[7], in_turn[0], in_turn[4]]
-    assert Order(10, 4, seed=5).batch(8).tolist() == in_turn[8]
+    sequential = [order.batch(step).tolist() for step in range(9)]
+    assert [order.batch(step).tolist() for step in (7, 0, 4)] == [sequential[7], sequential[0], sequential[4]]
+    assert Order(10, 4, seed=5).batch(8).tolist() == sequential[8]
 
 
 def test_changing_a_batch_does_not_change_the_order():

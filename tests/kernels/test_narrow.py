@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from headrace.formats import FP8, INT4, MXFP4, NVFP4, Narrow
+from headrace.base.quant_formats import FP8, INT4, MXFP4, NVFP4, QuantSpec
 from headrace.kernels import narrow
 from tests.kernels.twins import both
 
 
 def planes_of(values, form):
-    planes = [values.new_empty(form.count(kind, values.numel()), dtype=torch.uint8) for kind in form.planes]
+    planes = [values.new_empty(form.count(kind, values.numel()), dtype=torch.uint8) for kind in form.qdata]
     narrow.quantize(values.flatten(), form, planes)
     return planes
 
@@ -31,7 +31,7 @@ def test_nvfp4_equals_torchao_bit_for_bit(device):
     for x in (matrix, matrix.bfloat16(), 448 * ties.repeat(2, 1)):
         factor = nvfp4.per_tensor_amax_to_scale(x.abs().max())
         theirs = nvfp4.NVFP4Tensor.to_nvfp4(x, per_tensor_scale=factor)
-        form = Narrow(NVFP4, 96, (len(x),))
+        form = QuantSpec(NVFP4, 96, (len(x),))
         codes, scales, factors = (y.cpu() for y in planes_of(x.to(device), form))
         assert torch.equal(codes, theirs.qdata.view(torch.uint8).flatten())
         assert torch.equal(scales, theirs.scale.view(torch.uint8).flatten())
@@ -41,9 +41,9 @@ def test_nvfp4_equals_torchao_bit_for_bit(device):
 
 def test_each_part_has_its_own_factor_and_zeros_stay_zeros():
     gate, up = torch.randn(3, 32), torch.zeros(2, 32)
-    together = rounded(torch.cat([gate, up, 100 * gate, up]), Narrow(NVFP4, 32, (3, 2))).view(2, 5, 32)
-    assert torch.equal(together[0, :3].flatten(), rounded(gate, Narrow(NVFP4, 32, (3,))))
-    assert torch.equal(together[1, :3].flatten(), rounded(100 * gate, Narrow(NVFP4, 32, (3,))))
+    together = rounded(torch.cat([gate, up, 100 * gate, up]), QuantSpec(NVFP4, 32, (3, 2))).view(2, 5, 32)
+    assert torch.equal(together[0, :3].flatten(), rounded(gate, QuantSpec(NVFP4, 32, (3,))))
+    assert torch.equal(together[1, :3].flatten(), rounded(100 * gate, QuantSpec(NVFP4, 32, (3,))))
     assert not together[:, 3:].any()
 
 
@@ -51,7 +51,7 @@ def test_each_part_has_its_own_factor_and_zeros_stay_zeros():
     ("format", "width", "error"), [(FP8, 200, 0.03), (MXFP4, 96, 0.13), (NVFP4, 48, 0.11), (INT4, 64, 0.11)]
 )
 def test_values_stay_near_and_the_twin_expands_to_the_same_bits(dtype, format, width, error):
-    x, form = torch.randn(101, width), Narrow(format, width)
+    x, form = torch.randn(101, width), QuantSpec(format, width)
     assert (rounded(x, form) - x.flatten()).norm() < error * x.norm()
     planes = planes_of(x * torch.logspace(-8, 8, 101)[:, None], form)
     (_, ours), (_, theirs) = both(narrow.expand_blocks, torch.empty(x.numel(), dtype=dtype), format, width, *planes)
@@ -63,4 +63,4 @@ def test_values_stay_near_and_the_twin_expands_to_the_same_bits(dtype, format, w
 def test_a_value_that_is_not_finite_shows_in_the_planes(format, value):
     x = torch.randn(4, 64)
     x[2, 40] = value
-    assert bool(narrow.is_finite(format, planes_of(x, Narrow(format, 64)))) == (value == 1)
+    assert bool(narrow.is_finite(format, planes_of(x, QuantSpec(format, 64)))) == (value == 1)

@@ -7,11 +7,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from headrace.data import pack
+from headrace.engine.evaluation import evaluate
 from headrace.kernels import dispatch, noise
 from headrace.model import linear
 from headrace.model.objectives import objective
 from headrace.model.parts import head
-from headrace.train.step.evaluate import evaluate
 from tests.adapters import ALL_TARGETS, ALPHA, LAYER_TARGETS, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
 from tests.model.test_parity import LENGTHS, WIDE
 from tests.oracle import unpack

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from headrace.engine.fused_step import FusedStep
 from headrace.kernels.attention import Packing
 from headrace.runtime.storage import Storage
 from headrace.train.setup import step_settings
-from headrace.train.step.trainer import Trainer
 
 META = torch.device("meta")
 
@@ -95,7 +95,7 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
         storage = Storage(
             setup.choice.outline, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, choice.placement
         )
-        trainer = Trainer(setup.over(storage), step_settings(options), Packing(options.seq_len, one_per_row))
+        trainer = FusedStep(setup.over(storage), step_settings(options), Packing(options.seq_len, one_per_row))
         trainer.executor.streams.issue(trainer.perform)
     return allocations
 

@@ -10,8 +10,8 @@ import pytest
 
 from headrace.data.cache.archive import Archive
 from headrace.data.cache.disk import Lock
+from headrace.engine.forward_step import ForwardStep
 from headrace.train.score_store import ScoreStore
-from headrace.train.step.scorer import Scorer
 from tests.oracle import load_tensors
 from tests.post_training import test_distill, test_dpo
 from tests.post_training.plain import LORA, assert_same_bits, examples
@@ -65,13 +65,13 @@ def test_the_reference_s_scores_serve_other_rows_and_ranks(folders, tmp_path):
 
 def test_only_examples_that_are_new_are_scored_and_equal_ones_once(folders, tmp_path, monkeypatch):
     tokens = []
-    score = Scorer.score
+    score = ForwardStep.score
 
     def count(self, rows):
         tokens.append(np.count_nonzero(rows.lengths))
         return score(self, rows)
 
-    monkeypatch.setattr(Scorer, "score", count)
+    monkeypatch.setattr(ForwardStep, "score", count)
     model = folders("llama")
     write(tmp_path / "data.jsonl", [{"input_ids": list(range(length))} for length in (5, 9, 9, 30, 12)])
     distill(None, model, tmp_path, {"data_weights": [3], "output_dir": str(tmp_path / "whole")})

@@ -111,7 +111,7 @@ def test_the_demo_says_so_and_takes_the_cpu(h100, monkeypatch, capsys):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    monkeypatch.setattr("headrace.commands.demo.run_training", stop)
+    monkeypatch.setattr("headrace.cli.commands.demo.run_training", stop)
     main(["demo"])
     assert started == [("cpu", "float32")]
     assert "ROCm" in capsys.readouterr().err

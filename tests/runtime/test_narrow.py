@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from headrace.base.quant_formats import NVFP4, QuantSpec
 from headrace.cli import main
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.formats import NVFP4, Narrow
 from headrace.train.fingerprint import inherit
 from tests.adapters import randomize, whole
 from tests.checkpoint import test_fp4
@@ -94,7 +94,7 @@ def test_a_frozen_source_keeps_its_format_and_no_value_changes(sources, source, 
 @pytest.mark.parametrize("config", [QWEN, GPT_OSS], ids=lambda x: x["model_type"])
 def test_nvfp4_is_each_experts_projection_quantised_along_its_inputs(tmp_path, config):
     def quantized(x):
-        return rounded(x, Narrow(NVFP4, x.shape[1], (len(x),))).view(x.shape)
+        return rounded(x, QuantSpec(NVFP4, x.shape[1], (len(x),))).view(x.shape)
 
     tensors = load_tensors(source := save_model(tmp_path / "source", config))
     for name, x in tensors.items():

@@ -6,10 +6,10 @@ import torch
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
+from headrace.engine.evaluation import evaluate
 from headrace.runtime.exchange import Budget
 from headrace.runtime.world import World
 from headrace.schedule.build import Variant
-from headrace.train.step.evaluate import evaluate
 from tests.ranks import on_ranks
 from tests.runtime.faults import Stopwatch, poison
 from tests.tiny import FAMILIES, Run, assert_close, documents, figures, save_model

@@ -11,10 +11,10 @@ import torch
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
+from headrace.engine.evaluation import evaluate
 from headrace.runtime.exchange import Budget
 from headrace.runtime.world import World
 from headrace.schedule.placement import Placement
-from headrace.train.step.evaluate import evaluate
 from tests.ranks import on_ranks
 from tests.runtime.faults import Stopwatch, poison
 from tests.tiny import FAMILIES, Run, assert_close, command, documents, figures, read_metrics, save_model, write_jsonl

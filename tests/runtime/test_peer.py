@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from headrace.commands.launch import rank_environment
+from headrace.cli.launch import rank_environment
 from headrace.runtime.exchange import Budget, PeerExchange, window_bytes
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Communicator

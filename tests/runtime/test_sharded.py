@@ -11,11 +11,11 @@ from headrace.checkpoint.formats import tensor_files
 from headrace.checkpoint.write import writer
 from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
+from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
 from headrace.runtime.exchange import Budget
 from headrace.runtime.world import World
 from headrace.schedule.build import Variant
-from headrace.train.step.evaluate import evaluate
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.runtime.faults import poison

@@ -11,11 +11,11 @@ import torch
 
 import headrace
 from headrace.data import Rows, pack
+from headrace.engine.evaluation import evaluate
 from headrace.model.span import Span
 from headrace.runtime.executor import Executor
 from headrace.runtime.world import World
 from headrace.schedule.verify import UnsafePlan, verify
-from headrace.train.step.evaluate import evaluate
 from tests.oracle import load_tensors
 from tests.post_training import test_distill, test_dpo, test_session
 from tests.post_training.plain import LORA

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import pytest
 
+from headrace.base.cost import StageCost, Work
 from headrace.schedule.build import Variant, build_plan
 from headrace.schedule.costs import Costs, seconds
 from headrace.schedule.hardware import Hardware
@@ -17,7 +18,6 @@ from headrace.schedule.plan import COMPUTE, Buffer, Op, Plan, Region
 from headrace.schedule.simulate import simulate
 from headrace.schedule.timeline import trace
 from headrace.schedule.uses import Use, training_uses
-from headrace.work import StageCost, Work
 from tests.schedule.plans import make_outline, make_plan, random_plan
 
 UNIT = Hardware(
@@ -126,7 +126,7 @@ def test_a_token_exchange_is_exposed_and_sends_each_peer_its_messages():
 def test_work_beside_an_exchange_hides_as_much_of_it_as_it_lasts():
     def times(message):
         result = play(
-            use(group="ep"), mesh=Mesh(2, ep=2), work=Work(dense=10, messages=(message,), beside=(Work(dense=6),))
+            use(group="ep"), mesh=Mesh(2, ep=2), work=Work(dense=10, messages=(message,), overlapped=(Work(dense=6),))
         )
         return result.step, result.exposed
 

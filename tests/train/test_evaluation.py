@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import headrace
 from headrace.data import Example, pack
 from headrace.data.read.sources import short_names
-from headrace.train.step.evaluate import evaluate
+from headrace.engine.evaluation import evaluate
 from tests.checkpoint.runs import history, options_for, train
 from tests.commands.folders import report
 from tests.data.tiny import PLAIN, VOCAB_SIZE, tiny_tokenizer

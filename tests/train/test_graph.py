@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.data import pack
-from headrace.train.step.evaluate import evaluate
+from headrace.engine.evaluation import evaluate
 from tests.adapters import ALL_TARGETS, ROW_TOKENS, whole
 from tests.tiny import FAMILIES, Run, documents, flatten, relative_error
 

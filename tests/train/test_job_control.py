@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.commands import launch
+from headrace.cli import launch
 from headrace.config import Options, load_options
 from headrace.train.signals import catch_stop_signals
 from tests.tiny import documents, read_metrics, write_jsonl

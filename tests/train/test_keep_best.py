@@ -12,7 +12,7 @@ import torch
 import headrace
 from headrace.checkpoint.formats.manifest import list_checkpoints, read_export
 from headrace.train.export import check_space
-from headrace.train.logs.metric_names import is_built_in
+from headrace.train.logs.metrics import is_built_in
 from headrace.train.setup import Setup
 from headrace.train.trainer import Loop
 from tests.checkpoint.runs import options_for, same_tensors, train

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from headrace.commands.plan.forecast import make_forecast
+from headrace.cli.commands.plan.forecast import make_forecast
 from headrace.config import Options, load_options
 from headrace.errors import UserError
 from headrace.train.fingerprint import check_ranks_agree

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import headrace
 from headrace.checkpoint.formats import manifest
 from headrace.cli import main
-from headrace.train.logs.divergence import describe_divergence
+from headrace.train.logs.metrics import describe_divergence
 from tests.checkpoint.runs import options_for, train
 from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, documents, read_metrics, save_model

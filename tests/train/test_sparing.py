@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from headrace.data import IGNORE, pack
+from headrace.engine.fused_step import FusedStep
+from headrace.engine.inputs import describe_packing
 from headrace.model.parts import attention, head, latent
 from headrace.planner.sparing import spare_most
 from headrace.train.setup import step_settings
-from headrace.train.step.inputs import describe_packing
-from headrace.train.step.trainer import Trainer
 from tests.runtime.test_offload import steps
 from tests.tiny import Run, assert_close, counting, documents, figures
 
@@ -34,7 +34,7 @@ def answers_last(lengths):
 
 def skipping(folder, examples, **options):
     run = Run(folder, **options)
-    run.trainer = Trainer(run.loaded, step_settings(run.options), describe_packing(pack(examples, 32, seed=0), True))
+    run.trainer = FusedStep(run.loaded, step_settings(run.options), describe_packing(pack(examples, 32, seed=0), True))
     return run
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from headrace.commands.launch import rank_environment
+from headrace.cli.launch import rank_environment
 from tests.tiny import documents, write_jsonl
 
 SCRIPT = """

@@ -14,12 +14,12 @@ import torch
 
 from headrace import UserError
 from headrace.cli import main
+from headrace.engine.runner import Timestamp
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.weight import Lora
 from headrace.train.logs import display, utilization
-from headrace.train.logs.expert_load import ExpertLoad
-from headrace.train.step.timestamp import Timestamp
+from headrace.train.logs.run_folder import ExpertLoad
 from tests.checkpoint.runs import EXAMPLES, options_for, train
 from tests.tiny import FAMILIES, read_metrics
 

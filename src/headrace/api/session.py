@@ -15,14 +15,16 @@ from headrace.api.examples import Examples, Packed
 from headrace.api.losses import LossFunction, built_in_columns, differentiate
 from headrace.api.session_assets import session_files
 from headrace.api.session_build import load_session, plan_session, read_checkpoint
+from headrace.base.public_types import Scored
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.publish import cannot_write, check_free
 from headrace.checkpoint.write.saver import check_shared_folder
 from headrace.checkpoint.write.whole import named_tensors
 from headrace.config import Options
 from headrace.data import IGNORE
+from headrace.engine.accum_step import GradAccumStep
+from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.errors import UserError
-from headrace.hooks import Scored
 from headrace.kernels.attention import Packing
 from headrace.model.features import replay_columns
 from headrace.model.objectives.objective import CROSS_ENTROPY
@@ -34,8 +36,6 @@ from headrace.train.finite_checks import check_trained
 from headrace.train.lr_schedule import peak_rate
 from headrace.train.oom import explain_out_of_memory
 from headrace.train.setup import step_settings
-from headrace.train.step.accumulator import Accumulator
-from headrace.train.step.scorer import Scorer, passes_over
 
 Folder = str | os.PathLike[str]
 
@@ -70,8 +70,8 @@ class Session:
             with self._computing():
                 loaded, self._identity = load_session(setup, start)
                 packing, replay = Packing(loaded.seq_len, one_per_row=False), replay_columns(loaded.model.spec)
-                self._scorer = Scorer(loaded, packing, CROSS_ENTROPY, replay)
-                self._stepper = Accumulator(loaded, step_settings(setup.options), packing, replay)
+                self._scorer = ForwardStep(loaded, packing, CROSS_ENTROPY, replay)
+                self._stepper = GradAccumStep(loaded, step_settings(setup.options), packing, replay)
             self._kinds = {**POLICY.columns, **replay}
             self._stepper.optimizer.updates.fill_(start.progress.updates if start else 0)
             self._saver, exporters = make_savers(setup, loaded.storage, small_files, publishes_adapter=False)

@@ -10,6 +10,7 @@ from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.read.resume import verify_files
 from headrace.config import USUAL_SEQ_LEN, Options, flag
 from headrace.data.packing.shape import Shape
+from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.runtime.world import World
 from headrace.train.fingerprint import check_ranks_agree, describe_run, fixed_options, other_start
@@ -18,7 +19,6 @@ from headrace.train.logs.display import Display
 from headrace.train.lr_schedule import peak_rate
 from headrace.train.setup import Setup
 from headrace.train.start import begin
-from headrace.train.step.loaded import Loaded
 
 # What a checkpoint's tensors depend on, and what it lends to a session that does not give it.
 _ADAPTERS = ("lora_rank", "lora_alpha", "lora_targets", "train_tokens")
@@ -88,7 +88,7 @@ def plan_session(asked: Options, world: World, checkpoint: Manifest | None) -> S
 
 
 class Opened(NamedTuple):
-    loaded: Loaded
+    loaded: TrainState
     identity: dict[str, Any]
 
 

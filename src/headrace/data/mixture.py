@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from headrace.config import Options
+from headrace.config.parse import parse_fields
 from headrace.data.corpus import Corpus
 from headrace.data.packing.order import permutation
 from headrace.data.packing.rows import Rows, counted
 from headrace.errors import UserError
-from headrace.option_values import parse_fields
 
 _SAMPLING, _WEIGHTING = (0, 2), (0, 3)  # Streams of the seed, beside those of packing, the split and the epochs.
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.formats import FP8, FP8_ROWS, INT4, MXFP4, MXFP8, NVFP4, Format, Narrow
+from headrace.base.quant_formats import FP8, FP8_ROWS, INT4, MXFP4, MXFP8, NVFP4, QuantFormat, QuantSpec
 from headrace.kernels import mxfp8
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.scaled import E4M3, Scaled, write_scaled
@@ -55,7 +55,7 @@ def _nvfp4(blocks: Tensor, largest: Tensor, parts: Sequence[int]) -> list[Tensor
     return [_e2m1(blocks * (1 / factors / scales.float())), scales, factors]
 
 
-def _planes(rows: Tensor, form: Narrow) -> list[Tensor]:
+def _planes(rows: Tensor, form: QuantSpec) -> list[Tensor]:
     format = form.format
     blocks = pad(rows.float(), (0, -form.width % format.block)).unflatten(1, (-1, format.block))
     largest = blocks.abs().amax(-1, keepdim=True)
@@ -70,14 +70,14 @@ def _planes(rows: Tensor, form: Narrow) -> list[Tensor]:
     return [(blocks / scales).to(torch.float8_e4m3fn).flatten(1)[:, : form.width], scales]
 
 
-def as_scaled(format: Format, shape: Sequence[int], planes: Sequence[Tensor], dtype: torch.dtype) -> Scaled:
+def as_scaled(format: QuantFormat, shape: Sequence[int], planes: Sequence[Tensor], dtype: torch.dtype) -> Scaled:
     """The first elements of the planes of MXFP8 or FP8 rows, as an operand of that shape."""
     rows, (codes, scales), each = math.prod(shape[:-1]), planes, format.row_bytes(shape[-1])["block_scales"]
     scales = scales[: rows * each].view(torch.float32 if format is FP8_ROWS else torch.uint8)
     return Scaled(codes[: rows * shape[-1]].view(E4M3).view(shape), scales.view(*shape[:-1], -1), dtype)
 
 
-def quantize(values: Tensor, form: Narrow, planes: Sequence[Tensor]) -> None:
+def quantize(values: Tensor, form: QuantSpec, planes: Sequence[Tensor]) -> None:
     """`values` are flat, and whole repeats of `form`, in the order of the weight."""
     if form.format is MXFP8:
         mxfp8.quantize(values, form.width, *planes)
@@ -91,7 +91,7 @@ def quantize(values: Tensor, form: Narrow, planes: Sequence[Tensor]) -> None:
         plane.copy_(found.contiguous().view(torch.uint8).flatten())
 
 
-def expand(out: Tensor, format: Format, width: int, planes: Sequence[Tensor]) -> None:
+def expand(out: Tensor, format: QuantFormat, width: int, planes: Sequence[Tensor]) -> None:
     """In the order of the planes. The product of code and scale is taken in fp32, and rounded once."""
     if format is MXFP8:
         mxfp8.expand(out, width, *planes)
@@ -103,7 +103,7 @@ def expand(out: Tensor, format: Format, width: int, planes: Sequence[Tensor]) ->
 
 @kernel
 def expand_blocks(
-    out: Tensor, format: Format, width: int, codes: Tensor, block_scales: Tensor, factors: Tensor | None = None
+    out: Tensor, format: QuantFormat, width: int, codes: Tensor, block_scales: Tensor, factors: Tensor | None = None
 ) -> None:
     count, step = len(out) // width, max(_CHUNK // width, 1)
     dtype = {MXFP4: torch.float8_e8m0fnu, NVFP4: torch.float8_e4m3fn}.get(format, torch.float32)
@@ -120,7 +120,7 @@ def expand_blocks(
         out.view(count, width)[rows] = values
 
 
-def is_finite(format: Format, planes: Sequence[Tensor]) -> Tensor:
+def is_finite(format: QuantFormat, planes: Sequence[Tensor]) -> Tensor:
     """Whether all that they stand for is. The answer stays on their device."""
     codes, scales, *factors = planes
     if format in (MXFP8, MXFP4):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.formats import Eight
+from headrace.base.quant_formats import Fp8Recipe
 from headrace.kernels.dispatch import kernel
 from headrace.kernels.mxfp8 import BLOCK, LARGEST, NAN
 
@@ -31,11 +31,11 @@ class Scaled(NamedTuple):
         return self.scales.dtype == torch.uint8
 
     @property
-    def mode(self) -> Eight:
+    def mode(self) -> Fp8Recipe:
         return "mxfp8" if self.in_blocks else "fp8"
 
     @classmethod
-    def empty(cls, like: Tensor, shape: tuple[int, ...], mode: Eight, dtype: torch.dtype | None = None) -> "Scaled":
+    def empty(cls, like: Tensor, shape: tuple[int, ...], mode: Fp8Recipe, dtype: torch.dtype | None = None) -> "Scaled":
         count, kind = (-(-shape[-1] // BLOCK), torch.uint8) if mode == "mxfp8" else (1, torch.float32)
         return cls(
             like.new_empty(shape, dtype=E4M3), like.new_empty(*shape[:-1], count, dtype=kind), dtype or like.dtype
@@ -78,7 +78,7 @@ def write_scaled(x: Tensor, out: Scaled, tight: bool = False) -> None:
     out.scales.copy_(exponents.where(finite, NAN) if out.in_blocks else scales.where(finite, torch.nan))
 
 
-def scale_rows(x: Tensor, mode: Eight) -> Scaled:
+def scale_rows(x: Tensor, mode: Fp8Recipe) -> Scaled:
     """x is [rows, width]."""
     write_scaled(x, out := Scaled.empty(x, x.shape, mode))
     return out

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.formats import MULTIPLIED, Narrow
+from headrace.base.quant_formats import RECIPE_FORMATS, QuantSpec
 from headrace.kernels.narrow import quantize
 from headrace.kernels.scaled import Operand, Scaled, scale_rows
 from headrace.model.stage import SCALES, TRANSPOSED, Weights
@@ -48,7 +48,7 @@ def _held(role: str, weights: Weights, dtype: torch.dtype) -> Scaled:
 def _quantized(values: Tensor, like: Scaled) -> Scaled:
     found = Scaled.empty(values, values.shape, like.mode)
     planes = [x.view(torch.uint8).flatten() for x in (found.codes, found.scales)]
-    quantize(values.flatten(), Narrow(MULTIPLIED[like.mode], values.shape[-1]), planes)
+    quantize(values.flatten(), QuantSpec(RECIPE_FORMATS[like.mode], values.shape[-1]), planes)
     return found if values.ndim == 3 else found.pick(None)
 
 

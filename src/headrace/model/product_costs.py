@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from headrace.base.cost import Work, sequential
 from headrace.kernels.scaled_products import BAND
 from headrace.model.sizes import Sizes
 from headrace.model.weight import Weight
-from headrace.work import Work, in_turn
 
 
 class Products(NamedTuple):
@@ -32,7 +32,7 @@ def _quantizing(weight: Weight, sizes: Sizes) -> Products:
 
     if weight.transposed:
         return Products(codes(inputs) + turning, codes(outputs) + bands)
-    return Products(codes(inputs), codes(outputs) + in_turn([turning, bands]))
+    return Products(codes(inputs), codes(outputs) + sequential([turning, bands]))
 
 
 def cost_of_products(weights: Iterable[Weight], sizes: Sizes) -> Products:
@@ -46,7 +46,7 @@ def cost_of_products(weights: Iterable[Weight], sizes: Sizes) -> Products:
         routed = weight.kind == "experts"
         rows = sizes.filled if routed else sizes.tokens
         flops = 2 * rows * weight.shape[-2] * weight.shape[-1]
-        product = Work(eight=flops) if weight.matmul else Work(grouped=flops) if routed else Work(dense=flops)
+        product = Work(fp8=flops) if weight.matmul else Work(grouped=flops) if routed else Work(dense=flops)
         forward += product
         backward += product if weight.frozen else product + product
         if adapter := weight.adapter:
@@ -55,7 +55,10 @@ def cost_of_products(weights: Iterable[Weight], sizes: Sizes) -> Products:
             forward += Work(traffic=inputs + (0 if routed else 2 * outputs), kernels=2)
             backward += Work(traffic=(1 if routed else 3) * inputs + 2 * outputs, kernels=4)
     eights = [_quantizing(weight, sizes) for weight in weights if weight.matmul]
-    forward, backward = forward + in_turn(x.forward for x in eights), backward + in_turn(x.backward for x in eights)
+    forward, backward = (
+        forward + sequential(x.forward for x in eights),
+        backward + sequential(x.backward for x in eights),
+    )
     masks = [sizes.tokens * x.shape[1] for x in weights if x.adapter and x.adapter.dropout]
     # An element takes 4 bytes of noise and one of the mask. One mask is held at a time.
     drawing = Work(traffic=9 * sum(masks), kernels=20 * len(masks), transient=5 * max(masks, default=0))

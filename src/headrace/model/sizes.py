@@ -6,8 +6,8 @@ and to hold one document each, and routing to be balanced.
 
 from dataclasses import dataclass, replace
 
+from headrace.base.cost import Work
 from headrace.model.span import HALO, count_copies, piece_length
-from headrace.work import Work
 
 FP32 = 4
 

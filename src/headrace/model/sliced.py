@@ -9,9 +9,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work, sequential
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, continuing, without
-from headrace.work import StageCost, Work, in_turn
 
 
 class Sliced(Stage):
@@ -76,7 +76,7 @@ class Sliced(Stage):
         copying = Work(traffic=2 * sizes.hidden, kernels=10 * self.count)
 
         def over_slices(works: list[Work], beside: int) -> Work:
-            work = in_turn(works * self.count) + copying
+            work = sequential(works * self.count) + copying
             return replace(work, transient=work.transient + held + beside)
 
         return StageCost(

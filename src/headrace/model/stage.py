@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost
 from headrace.kernels.attention import Packing
 from headrace.kernels.dense import accumulate_product
 from headrace.model.sizes import Sizes
 from headrace.model.span import Span
 from headrace.model.weight import Weight
-from headrace.work import StageCost
 
 if TYPE_CHECKING:
     from headrace.model.objectives.objective import Objective

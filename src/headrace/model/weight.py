@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from headrace.formats import Eight, Narrow
+from headrace.base.quant_formats import Fp8Recipe, QuantSpec
 
 Kind = Literal[
     "matrix",  # [out, in], which every token is multiplied by
@@ -49,8 +49,8 @@ class Weight:
 
     # `build_model` sets these for the run, in one pass. A part itself freezes only what can have no gradient.
     frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
-    narrow: Narrow | None = None  # the format in which it is kept and moved
-    matmul: Eight | None = None  # where its products take 8-bit operands
+    narrow: QuantSpec | None = None  # the format in which it is kept and moved
+    matmul: Fp8Recipe | None = None  # where its products take 8-bit operands
     adapter: "Adapter | None" = None
     rows: "TokenRows | None" = None
 

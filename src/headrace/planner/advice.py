@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from headrace.base.quant_formats import NVFP4
 from headrace.config import Options, flag
-from headrace.formats import NVFP4
 from headrace.model.narrowing import narrow
 from headrace.planner.choice import Choice
 from headrace.planner.job import Job

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.moments import BLOCK
 from headrace.model.build import Model
 from headrace.model.features import objective_of, replay_columns
@@ -18,7 +19,6 @@ from headrace.runtime.storage import state_dtypes
 from headrace.runtime.totals import Totals
 from headrace.schedule.costs import Costs
 from headrace.schedule.outline import Outline, StageOutline
-from headrace.work import StageCost, Work
 
 
 def _with_traffic(work: Work, traffic: float) -> Work:
@@ -84,7 +84,7 @@ def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs
             forward=_with_traffic(cost.forward, read),
             backward=_with_traffic(cost.backward, read * (1 + forwards) + written),
             recompute=cost.recompute and _with_traffic(cost.recompute, read),
-            from_result=cost.from_result and _with_traffic(cost.from_result, read),
+            from_attention_output=cost.from_attention_output and _with_traffic(cost.from_attention_output, read),
         )
 
     shards = [mesh.share(weight, 0).size for weight in outline.trained.values() if training]

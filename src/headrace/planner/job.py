@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from headrace.base.quant_formats import QuantFormat
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.formats import Format
 from headrace.model.build import Model, build_model
 from headrace.model.families.quantization import announced_formats
 from headrace.model.features import lora_of
@@ -26,7 +26,7 @@ class Job:
     mesh: Mesh
     machine: Machine
     training: bool = True
-    stored_formats: Mapping[str, Format] | None = None  # of the source's tensors, by weight, once they are known
+    stored_formats: Mapping[str, QuantFormat] | None = None  # of the source's tensors, by weight, once they are known
     accumulates: bool = False  # Whether it is a `Session`'s, in which any number of passes make a step.
 
     def __post_init__(self) -> None:

@@ -14,7 +14,9 @@ from headrace.schedule.uses import Spared
 
 def _sparing(choice: Choice, count: int) -> Choice:
     outline, blocks = choice.outline, choice.outline.backward_layers[::-1]
-    results = [stage for block in blocks for stage in outline.blocks[block] if choice.costs.stages[stage].result]
+    results = [
+        stage for block in blocks for stage in outline.blocks[block] if choice.costs.stages[stage].attention_output
+    ]
     # With every block spared, it would be another candidate.
     whole = blocks[:-1][: max(count - len(results), 0)]
     return replace(choice, spared=Spared(frozenset(results[:count]), frozenset(whole)))

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work, sequential
 from headrace.model.parts.experts import FC1
 from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.runtime.exchange import TokenExchange, sort_by_key
-from headrace.work import StageCost, Work, in_turn
 
 _HANDLE = "handle "
-_FLOPS = ("grouped", "eight")
+_FLOPS = ("grouped", "fp8")
 
 
 @dataclass(frozen=True)
@@ -76,16 +76,16 @@ class Dispatch(_Exchanging):
             Work(), **{x: getattr(products.backward, x) - getattr(products.forward, x) for x in _FLOPS}
         )
 
-        again = in_turn([sum(forwards, replace(rows, beside=forwards)), first.forward])
+        again = sequential([sum(forwards, replace(rows, overlapped=forwards)), first.forward])
         routes = Work(kernels=60, messages=(2 * gates,))  # Expert numbers travel with the gates.
         back = sum(
-            backwards, replace(rows, kernels=12, messages=(gates, *rows.messages), beside=(of_weights, *backwards))
+            backwards, replace(rows, kernels=12, messages=(gates, *rows.messages), overlapped=(of_weights, *backwards))
         )
         return StageCost(
             routes + again,
-            in_turn([first.backward + Work(transient=sizes.received), back]),
+            sequential([first.backward + Work(transient=sizes.received), back]),
             saved=routing + first.saved + sum(x.saved for x in shared),
-            choice=routing,
+            always_saved=routing,
             recompute=again,
         )
 

@@ -166,7 +166,7 @@ class Executor:
             return {role: self._value(op, weight)}
         shard, region = self.storage.shards[weight.name], op.reads.get(weight.name)
         planes = self.buffers.planes(weight.name, region) if region else shard.tensors
-        held = [planes[kind] for kind in weight.narrow.planes]
+        held = [planes[kind] for kind in weight.narrow.qdata]
         codes, scales, _ = as_scaled(weight.narrow.format, shard.share.shape, held, self.storage.dtypes["value"])
         return {role: codes, role + SCALES: scales}
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from headrace.base.cost import StageCost
 from headrace.errors import UserError
 from headrace.model.build import Model, build_model
 from headrace.model.parts.experts import FC2
@@ -17,7 +18,6 @@ from headrace.model.stage import Described, Stage
 from headrace.runtime.exchange_stages import Dispatch, ExpertGroup, Return
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.outline import Outline, StageOutline, WeightOutline
-from headrace.work import StageCost
 
 
 def _arranged(block: Sequence[Stage], mesh: Mesh, slices: int, group: ExpertGroup | None) -> list[Stage]:

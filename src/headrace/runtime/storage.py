@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from headrace.base.quant_formats import QuantSpec
 from headrace.config import State
-from headrace.formats import Narrow
 from headrace.kernels.moments import count_scales
 from headrace.kernels.narrow import expand, quantize
 from headrace.kernels.rounding import cast
@@ -46,7 +46,7 @@ def homes(weight: WeightOutline, dtypes: dict[str, torch.dtype], placement: Plac
 
     Where uses read a quantised form, the precise one is part of the optimizer's state.
     """
-    used = tuple(weight.narrow.planes) if weight.narrow else ("value",)
+    used = tuple(weight.narrow.qdata) if weight.narrow else ("value",)
     found = dict.fromkeys(used, weight.name in placement.values)
     for kind in () if weight.frozen else dtypes:
         found.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
@@ -64,7 +64,7 @@ class Shard:
     tensors: dict[str, Tensor]  # Flat, by kind. Their padding stays zero.
     on_host: frozenset[str]  # kinds
     device: torch.device  # that computes
-    narrow: Narrow | None = None
+    narrow: QuantSpec | None = None
     dither: int | None = None  # the weight's `dither_offset`. Without one, its 16-bit copies round to nearest.
     _unfinished: list[Tensor] = field(default_factory=list)
 
@@ -73,14 +73,14 @@ class Shard:
         return None if self.dither is None else self.dither + element
 
     def entries(self, kind: str, elements: int) -> int:
-        if self.narrow and kind in self.narrow.planes:
+        if self.narrow and kind in self.narrow.qdata:
             return self.narrow.count(kind, elements)
         return entries(kind, elements, self.share.shape)
 
     def planes(self, part: range) -> list[Tensor]:
         """Those of the narrow form, for whole rows."""
         assert self.narrow is not None
-        return [self.piece(kind, part) for kind in self.narrow.planes]
+        return [self.piece(kind, part) for kind in self.narrow.qdata]
 
     def piece(self, kind: str, part: range) -> Tensor:
         """What belongs to these elements, counted from the shard's first."""

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headrace.formats import PLANES
+from headrace.base.quant_formats import QDATA_KINDS
 from headrace.kernels.narrow import expand
 from headrace.runtime.buffers import Buffers
 from headrace.runtime.nccl import all_gather_together, reduce_scatter
@@ -41,10 +41,10 @@ class Transport:
 
     def _landing_spans(self, gathers: Sequence[Op]) -> dict[tuple[int, str], slice]:
         """By operation and plane."""
-        spans, ends = {}, dict.fromkeys(PLANES, 0)
+        spans, ends = {}, dict.fromkeys(QDATA_KINDS, 0)
         for op in filter(self.buffers.plan.lands, gathers):
             shard = self.shards[str(op.weight)]
-            for kind in shard.narrow.planes if shard.narrow and op.region else ():
+            for kind in shard.narrow.qdata if shard.narrow and op.region else ():
                 size = shard.entries(kind, op.region.size if op.region else 0)
                 spans[op.id, kind] = slice(ends[kind], ends[kind] + size)
                 ends[kind] += size + -size % _ALIGNMENT
@@ -59,8 +59,8 @@ class Transport:
         if shard.narrow.direct:
             return self.buffers.planes(op.weight, op.region)
         if not self.buffers.plan.lands(op):
-            return {kind: shard.tensors[kind] for kind in shard.narrow.planes}
-        return {kind: self.landing[op.stream, kind][spans[op.id, kind]] for kind in shard.narrow.planes}
+            return {kind: shard.tensors[kind] for kind in shard.narrow.qdata}
+        return {kind: self.landing[op.stream, kind][spans[op.id, kind]] for kind in shard.narrow.qdata}
 
     def _own(self, name: str, kind: str, whole: Tensor) -> Tensor:
         """This rank's part, on the device."""
@@ -113,7 +113,7 @@ class Transport:
     def load(self, op: Op, group: _Group) -> None:
         assert op.weight and op.part
         for kind, staged in self.buffers.staged(op).items():
-            if kind not in PLANES:  # The update makes these anew.
+            if kind not in QDATA_KINDS:  # The update makes these anew.
                 staged.copy_(self.shards[op.weight].piece(kind, op.part), non_blocking=True)
 
     def store(self, op: Op, group: _Group) -> None:

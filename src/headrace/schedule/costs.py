@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from headrace.base.cost import StageCost, Work
 from headrace.schedule.hardware import Hardware
 from headrace.schedule.outline import WeightOutline
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Op
 from headrace.schedule.uses import Use
-from headrace.work import StageCost, Work
 
 
 def seconds(work: Work, hardware: Hardware) -> float:
     flops = (
         work.dense / hardware.dense_efficiency
         + work.grouped / hardware.grouped_efficiency
-        + work.eight / (2 * hardware.fp8_efficiency)
+        + work.fp8 / (2 * hardware.fp8_efficiency)
         + work.attention / hardware.attention_efficiency
     )
     return (
@@ -32,8 +32,8 @@ def work_of(use: Use, cost: StageCost) -> Work:
         return cost.backward
     if use.phase != "recompute":
         return cost.forward
-    if use.keeps_result and cost.from_result:
-        return cost.from_result
+    if use.keeps_result and cost.from_attention_output:
+        return cost.from_attention_output
     return (None if use.passes_on else cost.saving_only) or cost.recompute or cost.forward
 
 

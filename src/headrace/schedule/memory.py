@@ -61,8 +61,10 @@ def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[
         if use.keeps == "activations":
             own[use.stage] = stage.saved
         elif use.phase == "forward" and use.stage in revisited:
-            own[use.stage] = stage.choice + costs.block_input * (use.keeps == "inputs" and use.stage not in parked)
-            own[use.stage] += stage.result * use.keeps_result
+            own[use.stage] = stage.always_saved + costs.block_input * (
+                use.keeps == "inputs" and use.stage not in parked
+            )
+            own[use.stage] += stage.attention_output * use.keeps_result
         held += own.get(use.stage, 0) - stage.backward.transposed * (use.transposes == "frees")
         if not use.passes_on and use.phase != "recompute":
             held -= sum(kept.pop(use.micro_batch).values())

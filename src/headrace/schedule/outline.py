@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from headrace.formats import Narrow
+from headrace.base.quant_formats import QuantSpec
 
 Chain = Literal["dense", "fc1", "fc2"]
 
@@ -16,7 +16,7 @@ class WeightOutline:
     chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
     frozen: bool = False
     dtype: str | None = None  # where it is not the run's
-    narrow: Narrow | None = None  # It is kept and moved so.
+    narrow: QuantSpec | None = None  # It is kept and moved so.
     decays: bool = False
 
     @property

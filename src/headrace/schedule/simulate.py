@@ -10,12 +10,12 @@ from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from headrace.base.cost import Work
 from headrace.schedule.costs import Costs, seconds
 from headrace.schedule.hardware import Hardware, Link
 from headrace.schedule.memory import Memory, count_memory
 from headrace.schedule.mesh import Group, Mesh
 from headrace.schedule.plan import Op, Plan
-from headrace.work import Work
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     phases = []
     for op, transfer, busy in zip(plan.ops, transfers, kernels, strict=True):
         sending: _Phase = {link: size / hardware.link_rate(link) for link, size in transfer.sent.items()}
-        own, beside = f"stream {op.stream}", min(sum(seconds(x, hardware) for x in costs.work(op).beside), busy)
+        own, beside = f"stream {op.stream}", min(sum(seconds(x, hardware) for x in costs.work(op).overlapped), busy)
         steps = (_copying(transfer, hardware), {own: transfer.latency}, sending | {own: beside}, {own: busy - beside})
         phases.append(deque(x for x in steps if any(x.values())))
     starts, ends = _play(plan, phases)

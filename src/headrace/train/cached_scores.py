@@ -12,14 +12,14 @@ from headrace.data import IGNORE, RowBatch, Rows
 from headrace.data.cache.keys import key
 from headrace.data.packing.best_fit import pack_documents
 from headrace.data.packing.rows import Documents
+from headrace.engine.forward_step import ForwardStep, passes_over
+from headrace.engine.inputs import ScoredInputs, describe_packing
+from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.model.objectives.objective import Objective
 from headrace.train.logs.display import Display
 from headrace.train.preparation import Prepared
 from headrace.train.score_store import ScoreStore, hash_documents
-from headrace.train.step.inputs import ScoredInputs, describe_packing
-from headrace.train.step.loaded import Loaded
-from headrace.train.step.scorer import Scorer, passes_over
 
 Read = Callable[[ScoredInputs], Mapping[str, np.ndarray]]  # takes the columns from a pass that has ended
 
@@ -59,7 +59,7 @@ class CachedScores:
         self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}
         self.missing = any(self._world.collect(any(located.missing.any() for located in self._located.values())))
 
-    def compute(self, loaded: Loaded, objective: Objective, read: Read, display: Display, title: str) -> None:
+    def compute(self, loaded: TrainState, objective: Objective, read: Read, display: Display, title: str) -> None:
         """Scores what is missing. Another run that is scoring under the same model is waited for."""
         with ExitStack() as stack, display.phase(title) as advance:
             if self._world.rank == 0:
@@ -69,7 +69,7 @@ class CachedScores:
                 wanted = self._wanted(rows)
                 if wanted.any():
                     new = _rows_to_score(rows, wanted)
-                    scorer = Scorer(loaded, describe_packing(new, loaded.deterministic), objective)
+                    scorer = ForwardStep(loaded, describe_packing(new, loaded.deterministic), objective)
                     self._save(new, self._passes(new, scorer, read, advance))
                     del scorer  # Two would not fit the plan.
         self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}
@@ -89,7 +89,7 @@ class CachedScores:
         return np.asarray(lacking & first)
 
     def _passes(
-        self, rows: Rows, scorer: Scorer, read: Read, progress: Callable[[int, int], None]
+        self, rows: Rows, scorer: ForwardStep, read: Read, progress: Callable[[int, int], None]
     ) -> Iterator[np.ndarray]:
         """Each row's scores, in order."""
         own = scorer.inputs.own

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat
 
+from headrace.base.public_types import Step, StepCallback
 from headrace.errors import UserError
-from headrace.hooks import Step, StepCallback
 from headrace.runtime.world import World
-from headrace.train.logs.metric_names import is_built_in
+from headrace.train.logs.metrics import is_built_in
 
 
 def _as_figure(name: str, value: Any) -> float:

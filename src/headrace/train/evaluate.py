@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from headrace.base.public_types import Evaluation
 from headrace.checkpoint.write.publish import progress_of
 from headrace.config import Options
 from headrace.data.packing.pairs import only_chosen
+from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
-from headrace.hooks import Evaluation
 from headrace.model.objectives.objective import CROSS_ENTROPY
 from headrace.runtime.world import join_world
 from headrace.train.logs.display import Display
-from headrace.train.logs.evaluations import Speller, describe_evaluation, source_losses
+from headrace.train.logs.metrics import Speller, describe_evaluation, source_losses
 from headrace.train.logs.run_folder import json_line
 from headrace.train.oom import explain_out_of_memory
 from headrace.train.preparation import Prepared, fetch_and_settle, prepare
-from headrace.train.step.evaluate import evaluate
 
 
 def _for_scoring(options: Options) -> Options:

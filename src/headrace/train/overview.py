@@ -6,10 +6,10 @@ import torch
 
 from headrace.data import Rows
 from headrace.data.packing.rows import counted
+from headrace.engine.inputs import describe_packing
 from headrace.planner.advice import describe_batch, describe_residence, format_size, four_bits_hint
 from headrace.train.logs.display import Display
 from headrace.train.setup import Setup
-from headrace.train.step.inputs import describe_packing
 
 _MOST_LISTED = 12
 

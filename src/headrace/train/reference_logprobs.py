@@ -6,13 +6,13 @@ import numpy as np
 
 from headrace.data import RowBatch, Rows
 from headrace.data.packing.pairs import with_pairs
+from headrace.engine.inputs import ScoredInputs
+from headrace.engine.state import TrainState
 from headrace.model.objectives.objective import CROSS_ENTROPY
 from headrace.model.objectives.preference import PAIR, REFERENCE
 from headrace.train.cached_scores import CachedScores
 from headrace.train.logs.display import Display
 from headrace.train.preparation import Prepared
-from headrace.train.step.inputs import ScoredInputs
-from headrace.train.step.loaded import Loaded
 
 _KIND = np.dtype([(REFERENCE, "<f4")])
 
@@ -36,7 +36,7 @@ class Reference:
         self._scores = CachedScores(run, _KIND, model, options.model)
         self.missing = self._scores.missing
 
-    def attach(self, loaded: Loaded, display: Display) -> None:
+    def attach(self, loaded: TrainState, display: Display) -> None:
         """If scores are `missing`, `loaded` must be as the run starts."""
         if self.missing:
             self._scores.compute(loaded, CROSS_ENTROPY, _read_losses, display, "Scoring the pairs under the reference")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from headrace.base.public_types import GradientHook, Result, StepCallback
 from headrace.checkpoint.formats.manifest import (
     METRICS,
     Manifest,
@@ -22,27 +23,25 @@ from headrace.checkpoint.write.saver import check_shared_folder
 from headrace.config import Options
 from headrace.data.chat.finding import find_template
 from headrace.data.packing.shape import describe_steps
+from headrace.engine.fused_step import FusedStep
+from headrace.engine.inputs import describe_packing
+from headrace.engine.state import TrainState
 from headrace.errors import UserError
-from headrace.hooks import GradientHook, Result, StepCallback
 from headrace.runtime.world import World, join_world
 from headrace.train.best import check_can_judge
 from headrace.train.export import ADAPTER, FINAL, check_space, list_exports, make_savers
 from headrace.train.fingerprint import TEACHER, check_continues, describe_run, explain_other_rows, inherit
 from headrace.train.finite_checks import check_loaded
 from headrace.train.logs.display import Display
-from headrace.train.logs.expert_load import ExpertLoad
 from headrace.train.logs.loggers import check_loggers, open_loggers
 from headrace.train.logs.plan_summary import summarise_plan
-from headrace.train.logs.run_folder import RunLog, claim, last_record, read_metrics
+from headrace.train.logs.run_folder import ExpertLoad, RunLog, claim, last_record, read_metrics
 from headrace.train.oom import explain_out_of_memory
 from headrace.train.preparation import Prepared, fetch_and_settle, prepare
 from headrace.train.reference_logprobs import Reference
 from headrace.train.resume import Remaining, what_remains
 from headrace.train.setup import Setup, step_settings
 from headrace.train.signals import catch_stop_signals
-from headrace.train.step.inputs import describe_packing
-from headrace.train.step.loaded import Loaded
-from headrace.train.step.trainer import Trainer
 from headrace.train.teacher import Teacher
 from headrace.train.trainer import Loop
 
@@ -119,7 +118,7 @@ def _train(
         if world.local_rank == 0:
             run.data.cache.prune()
         identity = describe_run(setup, rows, weights_hash(), run.eval_rows) | taught
-        trainer = Trainer(loaded, step_settings(setup.options), describe_packing(rows, loaded.deterministic), hooks)
+        trainer = FusedStep(loaded, step_settings(setup.options), describe_packing(rows, loaded.deterministic), hooks)
         trainer.optimizer.updates.fill_(left.start.progress.updates if left.start else 0)
         saver, exporters = make_savers(setup, loaded.storage, small_files)
         loop = Loop(setup, trainer, saver, rows, run.eval_rows, log, display, identity, steps, done, history, callbacks)
@@ -149,7 +148,7 @@ def _train(
     return stop, loop.last_record
 
 
-def _load(setup: Setup, checkpoint: Manifest | None, reference: Reference | None, display: Display) -> Loaded:
+def _load(setup: Setup, checkpoint: Manifest | None, reference: Reference | None, display: Display) -> TrainState:
     """A reference that is not cached needs the weights from before the checkpoint, too."""
     first = None if reference and reference.missing else checkpoint
     with display.phase("Loading weights"):

@@ -9,6 +9,9 @@ from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.read.load import stored_formats
 from headrace.config import Options, State
 from headrace.data.packing.shape import Shape
+from headrace.engine.optimizer import AdamWConfig
+from headrace.engine.runner import StepConfig
+from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.model.families.quantization import announced_formats
 from headrace.model.features import objective_of
@@ -21,11 +24,8 @@ from headrace.planner.meshes import fastest_mesh
 from headrace.planner.search import can_fit, search
 from headrace.runtime.storage import Storage, state_dtypes
 from headrace.runtime.world import World
-from headrace.train.optim.adamw import Adam
 from headrace.train.source_weights import SourceWeights
 from headrace.train.start import Start, begin
-from headrace.train.step.loaded import Loaded
-from headrace.train.step.stepper import StepSettings
 
 _SHORT_ROW = 64
 
@@ -59,8 +59,8 @@ def _placed(job: Job, start: Start) -> Job:
     return replace(job, mesh=mesh, machine=replace(measured, hardware=job.machine.hardware))
 
 
-def step_settings(options: Options) -> StepSettings:
-    adam = Adam(
+def step_settings(options: Options) -> StepConfig:
+    adam = AdamWConfig(
         beta1=options.adam_beta1,
         beta2=options.adam_beta2,
         epsilon=options.adam_epsilon,
@@ -68,7 +68,7 @@ def step_settings(options: Options) -> StepSettings:
         max_grad_norm=options.max_grad_norm,
         seed=options.seed,
     )
-    return StepSettings(adam=adam, router_bias_rate=options.router_bias_rate, cuda_graph=options.cuda_graph or "off")
+    return StepConfig(adam=adam, router_bias_rate=options.router_bias_rate, cuda_graph=options.cuda_graph or "off")
 
 
 class Setup:
@@ -142,7 +142,7 @@ class Setup:
     def dtypes(self, state: State | None) -> dict[str, torch.dtype]:
         return state_dtypes(self.dtype, state, self.job.additions(self.choice.rows, self.choice.outline.slices))
 
-    def load(self, training: bool, checkpoint: Manifest | None = None) -> Loaded:
+    def load(self, training: bool, checkpoint: Manifest | None = None) -> TrainState:
         choice, dtypes = self.choice, self.dtypes(self.options.optimizer_state if training else None)
         dithers = self.weights.dither_offsets(training)
         storage = Storage(choice.outline, self.mesh, self.world.rank, dtypes, self.device, choice.placement, dithers)
@@ -150,8 +150,8 @@ class Setup:
         self.world.collect(None)  # Ranks load at different speeds, and NCCL would not wait for long.
         return self.over(storage)
 
-    def over(self, storage: Storage) -> Loaded:
-        return Loaded(
+    def over(self, storage: Storage) -> TrainState:
+        return TrainState(
             model=self.model,
             storage=storage,
             choice=self.choice,

@@ -12,6 +12,7 @@ from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.config import Options
 from headrace.data import RowBatch, Rows
 from headrace.data.packing.rows import counted
+from headrace.engine.inputs import ScoredInputs
 from headrace.errors import UserError
 from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, Teaching
 from headrace.train.cached_scores import CachedScores
@@ -19,7 +20,6 @@ from headrace.train.logs.display import Display
 from headrace.train.oom import explain_out_of_memory
 from headrace.train.preparation import Prepared
 from headrace.train.setup import Setup
-from headrace.train.step.inputs import ScoredInputs
 from headrace.train.teacher_vocabulary import SharedVocabulary
 
 _SHARED = ("dtype", "device", "seq_len", "global_batch_size", "nproc", "cp", "offload", "gpu_memory", "deterministic")

@@ -10,27 +10,25 @@ from typing import Any
 
 import torch
 
+from headrace.base.public_types import StepCallback
 from headrace.checkpoint.formats.manifest import Progress, checkpoint_folder, read_manifest
 from headrace.checkpoint.read.resume import rewind_weights
 from headrace.checkpoint.write.saver import Saver
 from headrace.data import Order, Rows, steps_per_epoch
+from headrace.engine.evaluation import evaluate
+from headrace.engine.fused_step import FusedStep, StepMetrics
+from headrace.engine.runner import Timestamp
 from headrace.errors import UserError
-from headrace.hooks import StepCallback
 from headrace.train.best import Best, best_so_far
 from headrace.train.callbacks import Callbacks
 from headrace.train.finite_checks import check_outcome, check_trained
 from headrace.train.logs.display import Display, describe_scores
-from headrace.train.logs.divergence import describe_divergence
-from headrace.train.logs.evaluations import Speller, as_metrics, as_record
-from headrace.train.logs.metric_names import INITIAL
+from headrace.train.logs.metrics import INITIAL, Speller, as_metrics, as_record, describe_divergence
 from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
 from headrace.train.lr_schedule import learning_rate
 from headrace.train.setup import Setup
 from headrace.train.signals import StopRequest
-from headrace.train.step.evaluate import evaluate
-from headrace.train.step.timestamp import Timestamp
-from headrace.train.step.trainer import Outcome, Trainer
 
 Outlet = Callable[[Mapping[str, Any]], None]  # It gets each step's metrics.
 
@@ -41,7 +39,7 @@ _STEPS_BETWEEN_LOOKS = 100  # for divergence
 @dataclass
 class Loop:
     setup: Setup
-    trainer: Trainer
+    trainer: FusedStep
     saver: Saver
     rows: Rows
     eval_rows: Rows | None
@@ -180,7 +178,7 @@ class Loop:
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.steps
 
-    def _measure(self, outcome: Outcome, seconds: float, since_start: float) -> dict[str, Any]:
+    def _measure(self, outcome: StepMetrics, seconds: float, since_start: float) -> dict[str, Any]:
         return {
             "step": self.finished,
             "loss": outcome.loss,
@@ -198,7 +196,7 @@ class Loop:
             **({"peak_memory": torch.cuda.max_memory_allocated(self.setup.device)} if self.on_gpu else {}),
         }
 
-    def _check_progress(self, outcome: Outcome) -> None:
+    def _check_progress(self, outcome: StepMetrics) -> None:
         if outcome.finite:
             self._last_update, self._learnt = self.finished, True
         elif self.finished - self._last_update == _MOST_SKIPPED_IN_A_ROW:

@@ -5,11 +5,11 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from headrace.base.quant_formats import MXFP4
 from headrace.checkpoint.convert.row_reader import RowReadable
 from headrace.checkpoint.formats.tensor_files import Stored
 from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
-from headrace.formats import MXFP4
 from headrace.kernels.narrow import expand
 from headrace.model.families.quantization import USE_ORIGINAL
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headrace.base.quant_formats import FP8
 from headrace.checkpoint.convert.row_reader import BLOCK, RowReadable
 from headrace.errors import UserError
-from headrace.formats import FP8
 from headrace.kernels.rounding import dither_bits, grid_phases, phases_cluster, round_with_bits
 
 SCALE = "_scale_inv"  # follows the name of the values

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from headrace.base.quant_formats import INT4, NVFP4, QuantFormat
 from headrace.checkpoint.convert.row_reader import OnDisk
 from headrace.checkpoint.formats.fp4 import Fp4Rows
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored
 from headrace.errors import UserError
-from headrace.formats import INT4, NVFP4, Format
 from headrace.kernels.narrow import expand
 from headrace.model.families.quantization import USE_ORIGINAL
 
@@ -26,7 +26,7 @@ _FACTORS = {".weight": ".weight_scale_2", ".weight_packed": ".weight_global_scal
 
 class _Packed:
     dtype, transposed = torch.float32, False
-    format: Format
+    format: QuantFormat
 
     def __init__(self, codes: Stored, scales: Stored) -> None:
         self.codes, self.scales = OnDisk.whole(codes), OnDisk.whole(scales)

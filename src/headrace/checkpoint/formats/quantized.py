@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from headrace.base.quant_formats import QuantFormat
 from headrace.checkpoint.convert.row_reader import OnDisk, RowReadable, as_stack, cut
 from headrace.checkpoint.formats.fp4 import Fp4Columns, Fp4Rows
 from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8
@@ -14,7 +15,6 @@ from headrace.checkpoint.formats.packed import take_packed
 from headrace.checkpoint.formats.row_fp8 import RowFp8, has_row_scales
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored, float_entry
 from headrace.errors import UserError
-from headrace.formats import Format
 from headrace.model.families.quantization import USE_ORIGINAL
 
 _BLOCKS = "_blocks"
@@ -24,7 +24,7 @@ class Encoded(RowReadable, Protocol):
     transposed: bool  # Whether its planes are those of each matrix's transpose.
 
     @property
-    def format(self) -> Format | None:
+    def format(self) -> QuantFormat | None:
         """None for a stack whose parts differ in format, which has no planes."""
 
     def planes(self, matrix: int, rows: range) -> list[Tensor]:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from headrace.base.quant_formats import FP8
 from headrace.checkpoint.convert.row_reader import RowReadable
-from headrace.formats import FP8
 
 
 def has_row_scales(values: RowReadable, scales: RowReadable) -> bool:

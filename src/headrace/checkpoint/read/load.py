@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from headrace.base.quant_formats import QuantFormat
 from headrace.checkpoint.formats.quantized import Dequantized, Readable
 from headrace.checkpoint.formats.tensor_files import TYPES
 from headrace.checkpoint.names.layout import Layout, Segment, span
 from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
-from headrace.formats import Format
 from headrace.kernels.noise import make_key, normal, uniform
 from headrace.model.narrowing import narrow
 from headrace.model.spec import Spec
@@ -61,7 +61,7 @@ def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements
             )
 
 
-def _format_of(segment: Segment, tensor: Readable) -> Format | None:
+def _format_of(segment: Segment, tensor: Readable) -> QuantFormat | None:
     """That of a tensor whose planes a shard can take as they are."""
     if not isinstance(tensor, Dequantized) or tensor.form.format is None:
         return None
@@ -69,7 +69,7 @@ def _format_of(segment: Segment, tensor: Readable) -> Format | None:
     return form.format if form and form.transposed == tensor.form.transposed else None
 
 
-def stored_formats(layout: Layout) -> dict[str, Format]:
+def stored_formats(layout: Layout) -> dict[str, QuantFormat]:
     """For each weight whose tensors all have one narrow format."""
     found = defaultdict(set)
     for name, segment in layout.parts.items():

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.config import Options
+from headrace.config.in_memory import InMemory
 from headrace.data.cache.drafts import scratch_folder
 from headrace.data.cache.folder import cache_root
 from headrace.data.cache.keys import hash_file, key
@@ -17,7 +18,6 @@ from headrace.data.forms.recognise import is_read
 from headrace.data.mixture import mixture_of_data, mixture_of_eval_data
 from headrace.data.read.files import UNDECODED
 from headrace.errors import UserError, one_line
-from headrace.in_memory import InMemory
 
 _ROWS_AT_ONCE = 256
 _NO_JSON = (TypeError, ValueError, RecursionError)

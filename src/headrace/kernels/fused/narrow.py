@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.formats import FP8, Format
+from headrace.base.quant_formats import FP8, QuantFormat
 from headrace.kernels.fused.jit import jit
 
 _TILE = 4096  # elements
@@ -73,7 +73,7 @@ def _expand_fp8(
 
 
 def expand_blocks(
-    out: Tensor, format: Format, width: int, codes: Tensor, block_scales: Tensor, factors: Tensor | None = None
+    out: Tensor, format: QuantFormat, width: int, codes: Tensor, block_scales: Tensor, factors: Tensor | None = None
 ) -> None:
     scales = block_scales.view(torch.float32) if format.scale_bytes == 4 else block_scales
     sizes = (triton.cdiv(width, format.block), format.block, _TILE // format.block)

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
+from headrace.base.quant_formats import FP8, INT4, MXFP4, NVFP4, QuantFormat
 from headrace.errors import UserError
-from headrace.formats import FP8, INT4, MXFP4, NVFP4, Format
 from headrace.model.families.wrapping import text_settings
 from headrace.model.spec import Spec
 
@@ -31,7 +31,7 @@ _COMPRESSED_TENSORS = {
 _ALL_MODULES = "Linear"
 # The groups of weights that planning tells apart, each with a pattern for its modules. The first match counts.
 _GROUPS = {"experts": r"(?<!shared_)experts", "mlp": r"mlp|shared_expert|(gate|up|down)_proj", "matrix": ""}
-_Targets = dict[str, Format]  # by a module's name or pattern
+_Targets = dict[str, QuantFormat]  # by a module's name or pattern
 
 
 def quantization_of(config: Mapping[str, Any]) -> Any:
@@ -52,7 +52,7 @@ def _require(how: str, settings: Any, name: str, *supported: Any) -> Any:
     return value
 
 
-def _check_weights(how: str, weights: Mapping[str, Any], format: Format) -> None:
+def _check_weights(how: str, weights: Mapping[str, Any], format: QuantFormat) -> None:
     """Checks the `weights` of a group in compressed-tensors against what the reader of `format` takes."""
     _require(how, weights, "num_bits", format.bits)
     _require(how, weights, "type", "int" if format is INT4 else "float", None)
@@ -136,9 +136,9 @@ def needs_converting(config: Mapping[str, Any]) -> bool:
     return _method(settings) in ("modelopt", "compressed-tensors")
 
 
-def _mixed_formats(targets: _Targets) -> dict[str, Format]:
+def _mixed_formats(targets: _Targets) -> dict[str, QuantFormat]:
     """For each group of weights, the format that most of its targets have."""
-    counts: dict[str, Counter[Format]] = defaultdict(Counter)
+    counts: dict[str, Counter[QuantFormat]] = defaultdict(Counter)
     for target, format in targets.items():
         group = next(group for group, pattern in _GROUPS.items() if re.search(pattern, target))
         counts[group][format] += 1
@@ -150,7 +150,7 @@ def _mixed_formats(targets: _Targets) -> dict[str, Format]:
     return formats
 
 
-def announced_formats(spec: Spec) -> dict[str, Format]:
+def announced_formats(spec: Spec) -> dict[str, QuantFormat]:
     """The formats of "experts", of each dense "mlp" and of any other "matrix", as far as the config tells.
 
     It is an estimate for planning. Each tensor says for itself which format it has.

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.attention import Packing, choose_backend
 from headrace.kernels.documents import Backward
 from headrace.kernels.gating import sigmoid_gate, sigmoid_gate_backward
@@ -25,7 +26,6 @@ from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, continuing
 from headrace.model.weight import Section, Weight, bias, gain, matrix
-from headrace.work import StageCost, Work
 
 
 def keys_seen(context: float, window: int | None) -> float:
@@ -50,7 +50,13 @@ def with_trading(cost: StageCost, sizes: Sizes, heads: int, kv_heads: int, key_d
     forward = cost.forward + sizes.trading(*operands, result) + Work(transient=held)
     backward = cost.backward + sizes.trading(result, *operands, *operands) + Work(transient=held)
     again = sizes.of(result)
-    return replace(cost, forward=forward, backward=backward, saved=cost.saved + again, result=cost.result + again)
+    return replace(
+        cost,
+        forward=forward,
+        backward=backward,
+        saved=cost.saved + again,
+        attention_output=cost.attention_output + again,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -304,7 +310,11 @@ class AttentionStage(Stage):
         saved = hidden * (1 + part.post_norm) + qkv + result
         again = products.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden + q * apart)
         cost = StageCost(
-            products.forward + forward, products.backward + backward, saved, result=result, from_result=again
+            products.forward + forward,
+            products.backward + backward,
+            saved,
+            attention_output=result,
+            from_attention_output=again,
         )
         return with_trading(cost, sizes, part.heads, part.kv_heads, part.head_dim, part.head_dim)
 

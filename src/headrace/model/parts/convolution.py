@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.convolution import MOST_TAPS, Finish
 from headrace.model.along_rows import convolve, convolve_backward
 from headrace.model.part import Part, Site, require
@@ -14,7 +15,6 @@ from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Stage
 from headrace.model.weight import Section, Weight, bias, gain, matrix
-from headrace.work import StageCost, Work
 
 
 def taps_of(layer: int | None, channels: int, taps: int) -> Weight:

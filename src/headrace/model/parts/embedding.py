@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.embedding import embedding_backward
 from headrace.model.part import Site, require
 from headrace.model.rope import RopeTable
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
 from headrace.model.weight import Weight
-from headrace.work import StageCost, Work
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.bias import add_gate_gradient
 from headrace.kernels.routing import combine
 from headrace.kernels.scaled import Operand, Scaled
@@ -29,7 +30,6 @@ from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, training_flops, without
 from headrace.model.weight import Section, Weight
-from headrace.work import StageCost, Work
 
 _DWIDE = ("wide", "wide codes", "wide scales")  # Backward, FC2 leaves those forms of its gradient that FC1 takes.
 

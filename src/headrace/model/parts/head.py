@@ -7,6 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.dense import accumulate_product
 from headrace.kernels.norm import rms_norm
 from headrace.model.objectives.objective import CROSS_ENTROPY, Logits, TokenWise
@@ -17,7 +18,6 @@ from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, LossStage, Stage, Tally, Tape, Weights
 from headrace.model.weight import Weight, gain
-from headrace.work import StageCost, Work
 
 # Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth. Qwen3's get 4,096 tokens.
 _MOST_TOKENS, _MOST_LOGITS = 4096, 5 << 27

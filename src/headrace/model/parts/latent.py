@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.attention import Packing, choose_backend
 from headrace.kernels.latent import assemble, assemble_backward
 from headrace.kernels.norm import rms_norm
@@ -23,7 +24,6 @@ from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
 from headrace.model.weight import Section, Weight, bias, gain, matrix
-from headrace.work import StageCost, Work
 
 _LATENT_EPS = 1e-6  # transformers does not hand the config's epsilon to these two norms.
 
@@ -179,7 +179,11 @@ class LatentAttentionStage(Stage):
         saved = 2 * hidden + latents + 2 * (q + v) + sizes.tokens * part.heads * FP32
         result, again = v + sizes.tokens * part.heads * FP32, products.forward + replace(forward, attention=0)
         cost = StageCost(
-            products.forward + forward, products.backward + backward, saved, result=result, from_result=again
+            products.forward + forward,
+            products.backward + backward,
+            saved,
+            attention_output=result,
+            from_attention_output=again,
         )
         return with_trading(cost, sizes, part.heads, part.heads, part.head_dim, part.value_dim)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import Part, Site
 from headrace.model.plain import Call, PlainStage
@@ -11,7 +12,6 @@ from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import matrix
-from headrace.work import StageCost, Work
 
 
 @dataclass(frozen=True)

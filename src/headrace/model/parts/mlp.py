@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.autograd import SwiGLU
 from headrace.kernels.swiglu import Activation
 from headrace.model.part import Part, Site, require
@@ -12,7 +13,6 @@ from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Stage
 from headrace.model.weight import Section, Weight, gain, matrix
-from headrace.work import StageCost, Work
 
 _NOTHING = Work()
 

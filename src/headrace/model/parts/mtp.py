@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.model.along_rows import roll
 from headrace.model.part import Part, Site
 from headrace.model.plain import Call, PlainStage
@@ -28,7 +29,6 @@ from headrace.model.stage import (
     without,
 )
 from headrace.model.weight import Weight, gain, matrix
-from headrace.work import StageCost, Work
 
 
 def _continues(batch: Batch) -> Tensor:

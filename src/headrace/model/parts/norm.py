@@ -5,6 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.norm import rms_norm, rms_norm_backward, write_norm
 from headrace.kernels.scaled import Operand
 from headrace.model.operands import room_for
@@ -12,7 +13,6 @@ from headrace.model.part import Part, Site
 from headrace.model.sizes import Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import Section, Weight, gain
-from headrace.work import StageCost, Work
 
 
 def normed_for(weight: Weight, x: Tensor, gain: Tensor, eps: float) -> Operand:

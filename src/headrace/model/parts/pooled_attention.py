@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.attention import Packing
 from headrace.kernels.autograd import RMSNorm
 from headrace.kernels.pooling import Spans, find_spans, pool
@@ -26,7 +27,6 @@ from headrace.model.rope import Rope
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Stage
 from headrace.model.weight import Section, Weight, gain, matrix
-from headrace.work import StageCost, Work
 
 _Angles = tuple[Tensor, Tensor]
 
@@ -173,7 +173,7 @@ class PooledAttentionStage(PlainStage):
         heads = (2 if self.weights["out_groups"].frozen else 3) * q
         narrow = sizes.of(2 * part.query_rank + part.out_groups * part.out_rank)
         saved = 2 * hidden + heads + narrow + 8 * pooled + chosen
-        return StageCost(products.forward + forward, products.backward + backward, saved, choice=chosen)
+        return StageCost(products.forward + forward, products.backward + backward, saved, always_saved=chosen)
 
     def flops(self, context: float) -> float:
         part, width = self.part, 2 * self.part.heads * self.part.head_dim

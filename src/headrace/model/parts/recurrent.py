@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels import recurrence
 from headrace.kernels.convolution import Finish
 from headrace.kernels.gating import GatedNorm, gated_norm, gated_norm_backward
@@ -17,7 +18,6 @@ from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
 from headrace.model.weight import Weight
-from headrace.work import StageCost, Work
 
 _RATE_ROLES = ("log_rates", "step_bias")
 

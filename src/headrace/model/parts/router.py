@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.dense import product_fp32
 from headrace.kernels.routing import Routing, Rule, route, route_backward
 from headrace.model.linear import Lows, adapter_factors, dense_backward
@@ -16,7 +17,6 @@ from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import Section, Weight, bias, matrix
-from headrace.work import StageCost, Work
 
 ROUTING = ("experts", "gates", "tokens", "slots", "offsets")  # entries of the flow; see `Routing`
 # A column of the batch, [T, layers, K]: the experts that a token is to take, or -1. It is left with those that it took.
@@ -138,6 +138,6 @@ class RouterStage(Stage):
             products.forward + Work(traffic=2 * logits, kernels=9, messages=counts),
             products.backward + Work(traffic=2 * hidden + 2 * logits, kernels=5, transient=2 * hidden + logits),
             saved=logits + choices,
-            choice=choices,
+            always_saved=choices,
             recompute=replace(products.forward, kernels=1),  # It keeps its choice.
         )

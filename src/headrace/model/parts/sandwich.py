@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.swiglu import Activation
 from headrace.model.part import Part, Site, require
 from headrace.model.parts.mlp import feed_forward, feed_forward_cost, projections
@@ -14,7 +15,6 @@ from headrace.model.plain import Call, PlainStage
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
 from headrace.model.weight import Section, Weight, gain
-from headrace.work import StageCost, Work
 
 
 @dataclass(frozen=True, kw_only=True)

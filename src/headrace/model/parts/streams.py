@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.base.cost import StageCost, Work
 from headrace.kernels.dense import product_fp32
 from headrace.kernels.streams import (
     collapse_backward,
@@ -28,7 +29,6 @@ from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.model.weight import Weight, gain, matrix
-from headrace.work import StageCost, Work
 
 _BYPASS = ("streams", "spread", "carry")
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from headrace.config import Options
 from headrace.errors import UserError, one_line
 from headrace.train.logs.display import Display
-from headrace.train.logs.metric_names import INITIAL, is_initial
+from headrace.train.logs.metrics import INITIAL, is_initial
 
 
 class _TensorBoard:

@@ -14,9 +14,34 @@ from headrace.checkpoint.write.publish import check_can_publish
 from headrace.config import Options
 from headrace.data.cache.disk import Lock
 from headrace.errors import UserError
+from headrace.model.spec import Spec
 from headrace.train.logs import run_files
-from headrace.train.logs.expert_load import ExpertLoad
 from headrace.train.logs.run_files import EVALUATIONS, EXPERTS, METRICS, OPTIONS, PLAN, IsOurs
+
+_WINDOWS = 100
+
+
+class ExpertLoad:
+    def __init__(self, spec: Spec, steps: int) -> None:
+        self._layers = [layer for layer, router in spec.routers.items() if router.chooses_by != "table"]
+        self._top_k, self._longest = spec.top_k, math.ceil(steps / _WINDOWS)
+        self._counts = np.zeros((len(spec.trained_blocks), spec.experts), dtype=np.int64)
+        self._first = self._last = 0
+
+    def add(self, step: int, assignments: np.ndarray) -> bytes:
+        """Returns the window's line if this step fills it. Early windows are short, so a young run has some."""
+        self._first, self._last = self._first or step, step
+        self._counts += assignments.astype(np.int64)
+        return self.flush() if step - self._first + 1 >= min(step // 4, self._longest) else b""
+
+    def flush(self) -> bytes:
+        if not (self._first and self._layers):
+            return b""
+        window = {"first": self._first, "last": self._last, "top_k": self._top_k, "layers": self._layers}
+        line = json.dumps({**window, "counts": self._counts[self._layers].tolist()}, separators=(",", ":"))
+        self._counts[:], self._first = 0, 0
+        return line.encode() + b"\n"
+
 
 _RUN_FOLDERS = ("final", "adapter", "checkpoint-*")
 _IS_METRICS = run_files.is_log_of("step", ("loss", "grad_norm", "lr", "tokens", "tokens_per_s"))

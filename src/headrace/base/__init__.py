@@ -1,0 +1,1 @@
+"""Leaves that every layer may import. None of them imports torch."""

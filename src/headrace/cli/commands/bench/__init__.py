@@ -1,0 +1,1 @@
+"""`headrace bench`, which checks the sharded step on this machine, and times its links."""

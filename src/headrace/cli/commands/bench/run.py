@@ -1,0 +1,92 @@
+"""`headrace bench`: checks the sharded step here, and times the links and exchanges beside the simulation."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace.cli.commands.bench.links import hardware_file, measure_links
+from headrace.cli.commands.bench.steps import MOST_ERROR, compare_with_one_rank, placements, time_step, why_no_peers
+from headrace.cli.commands.bench.workloads import CHECKED, LIGHT, TIMED
+from headrace.config import Options
+from headrace.errors import UserError
+from headrace.runtime.world import World, join_world
+from headrace.schedule.hardware import Hardware
+from headrace.train.start import begin
+
+HARDWARE_FILE = "hardware.yaml"
+_Say = Callable[[str], None]
+
+
+def run_bench(asked: Options) -> None:
+    with join_world() as world, tempfile.TemporaryDirectory(prefix="headrace-bench-") as scratch:
+        target = Path(asked.output_dir or ".").expanduser() / HARDWARE_FILE
+        if any(world.collect(world.rank == 0 and target.exists())):
+            raise UserError(f"{target} exists already. Move it, or give another --output-dir.")
+
+        def say(line: str) -> None:
+            if world.rank == 0:
+                print(line, flush=True)
+
+        def options_for(config: dict[str, Any], **more: Any) -> Options:
+            (model := Path(tempfile.mkdtemp(dir=scratch)) / "config.json").write_text(json.dumps(config))
+            return Options(model=str(model), device=asked.device, nproc=asked.nproc, **more)
+
+        checked = options_for(CHECKED, dtype="float32", seq_len=64, global_batch_size=world.size, cuda_graph="off")
+        start = begin(checked, world, training=True)
+        device, table = start.device, start.machine.hardware
+        real = device.type == "cuda" and not world.shares_gpus
+        say(f"{world.size} rank(s) on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}")
+        if not real:
+            say("These ranks have no GPUs of their own, so their times say nothing of real links.")
+        if obstacle := why_no_peers(world, table, device):
+            say(f"{obstacle}, and so is left out.")
+        if world.size > 1:
+            _check(placements(checked, world, table, peer=not obstacle), world, say)
+
+        measured = _links(world, device, start.machine.host, table, say)
+        if world.rank == 0:
+            _write(target, hardware_file(measured, real))
+        say(f"Wrote {target}. Give it to `headrace plan --hardware`.")
+
+        config, length = (TIMED, 4096) if real else (LIGHT, 256)
+        timed = options_for(config, seq_len=length, global_batch_size=2 * world.size, micro_batch_size=2)
+        _steps(
+            placements(replace(timed, optimizer_state="bf16"), world, table, not obstacle), world, table, measured, say
+        )
+
+
+def _check(runs: list[Options], world: World, say: _Say) -> None:
+    say(f"\n{'Against one rank, in fp32':<50}{'worst error':>14}")
+    for placed in runs:
+        mesh, name, error = compare_with_one_rank(placed, world)
+        say(f"  {mesh.flags:<48}{error:>14.1e}")
+        if not error < MOST_ERROR:
+            raise UserError(f"With {mesh.flags}, {name} is off by {error:.1e}. Do not train so on this machine.")
+
+
+def _links(world: World, device: torch.device, host: float, table: Hardware, say: _Say) -> Hardware:
+    measured, rows = measure_links(world, device, host, table)
+    say(f"\n{'Links':<50}{'measured':>14}{'simulated':>14}")
+    for name, found, assumed in rows:
+        say(f"  {name:<48}{found:>14,.1f}{assumed:>14,.1f}")
+    return measured
+
+
+def _write(target: Path, text: str) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror}. Give another --output-dir.") from error
+
+
+def _steps(runs: list[Options], world: World, table: Hardware, measured: Hardware, say: _Say) -> None:
+    say(f"\n{'A step, ms':<50}{'measured':>14}{'simulated':>14}{'by the file':>14}")
+    for placed in runs:
+        mesh, times = time_step(placed, world, [table, measured])
+        say(f"  {mesh.flags:<48}{''.join(f'{1000 * seconds:>14,.1f}' for seconds in times)}")

@@ -1,0 +1,1 @@
+"""`headrace data`, which shows the examples and sequences that training would see."""

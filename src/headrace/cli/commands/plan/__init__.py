@@ -1,0 +1,1 @@
+"""`headrace plan`, which simulates a run from its config alone."""

@@ -1,0 +1,146 @@
+"""A forecast as JSON and as text. The keys of the JSON are public, and docs/planning.md lists them."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, get_args
+
+from headrace.cli.commands.plan.forecast import Forecast
+from headrace.planner.advice import describe_batch, describe_residence, format_size, host_bytes
+from headrace.schedule.hardware import Link
+from headrace.schedule.memory import buffer_bytes
+from headrace.schedule.outline import Chain
+
+_COLLECTIVES = {
+    "gather": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "all_reduce": "all_reduce",
+    "totals": "all_reduce",
+    "agree": "all_reduce",
+    "use": "token_exchange",
+}
+_MEMORY = {"optimizer": "optimizer state", "buffers": "chain buffers"}
+
+
+def _link_bytes(forecast: Forecast) -> dict[str, dict[str, int]]:
+    links = {link: dict.fromkeys(_COLLECTIVES.values(), 0) for link in get_args(Link)}
+    for op, transfer in zip(forecast.choice.plan.ops, forecast.simulation.transfers, strict=True):
+        for link, size in transfer.sent.items():
+            links[link][_COLLECTIVES[op.kind]] += size
+    return links
+
+
+def _chains(forecast: Forecast) -> dict[str, dict[str, int]]:
+    plan = forecast.choice.plan
+    gathers = Counter(op.weight for op in plan.ops if op.kind == "gather")
+    chains, sizes = {}, buffer_bytes(plan, forecast.choice.costs)
+    for chain in get_args(Chain):
+        counts = [count for name, count in gathers.items() if plan.outline.weights[str(name)].chain == chain]
+        buffers = [size for buffer, size in sizes.items() if buffer.chain == chain]
+        chains[chain] = {"weights": len(counts), "gathers": sum(counts), "buffer_bytes": sum(buffers)}
+    return chains
+
+
+def summarize(forecast: Forecast) -> dict[str, Any]:
+    options, mesh, simulation = forecast.options, forecast.choice.plan.mesh, forecast.simulation
+    choice, memory = forecast.choice, dataclasses.asdict(forecast.choice.memory)
+    del memory["host"]
+    return {
+        "hardware": forecast.machine.hardware.name,
+        "placement": {"ranks": mesh.ranks, "gtp": mesh.gtp, "ep": mesh.ep, "egtp": mesh.egtp, "cp": mesh.cp},
+        "batch": {"rows": options.batch_rows, "seq_len": options.row_length, "assumed": not options.seq_len},
+        "choice": {
+            "micro_batch_size": choice.rows,
+            "recompute": choice.recompute,
+            "recomputed_layers": choice.recomputed_layers,
+            "slices": choice.outline.slices,
+            "by_block": choice.by_block,
+        },
+        "memory_bytes": {**memory, "available": int(forecast.machine.available)},
+        "host_memory_bytes": {**host_bytes(choice), "available": int(forecast.machine.host)},
+        "fits": forecast.obstacle is None,
+        "obstacle": forecast.obstacle,
+        "host_link_bytes": {
+            "in": sum(transfer.copied_in for transfer in simulation.transfers),
+            "out": sum(transfer.copied_out for transfer in simulation.transfers),
+        },
+        "link_bytes": _link_bytes(forecast),
+        "chains": _chains(forecast),
+        "simulated": {
+            "step_s": simulation.step,
+            "exposed_transfer_s": simulation.exposed,
+            "tokens_per_s": options.batch_rows * options.row_length / simulation.step,
+        },
+    }
+
+
+def _table(title: str, columns: Sequence[str], rows: dict[str, Sequence[str]]) -> str:
+    lines = {title: columns, **{f"  {name}": cells for name, cells in rows.items()}}
+    return "\n".join(f"{name:<32}{''.join(f'{cell:>14}' for cell in cells)}".rstrip() for name, cells in lines.items())
+
+
+def _heading(forecast: Forecast) -> str:
+    options, hardware, plan = forecast.options, forecast.machine.hardware, forecast.choice.plan
+    mesh, parameters = plan.mesh, sum(math.prod(weight.shape) for weight in plan.outline.weights.values())
+    placement = f"1 x {hardware.name}"
+    if mesh.ranks > 1:
+        placement = (
+            f"{mesh.ranks} x {hardware.name}, {hardware.ranks_per_domain(mesh.ranks)} in each NVLink domain: "
+            f"{mesh.flags}"
+        )
+    return (
+        f"Model      {options.model}, {parameters:,} parameters\n"
+        f"Placement  {placement}\n"
+        f"Batch      {options.batch_rows} x {options.row_length} tokens, "
+        f"on each rank in {describe_batch(forecast.choice)}\n"
+        f"Residence  {describe_residence(forecast.choice)}\n"
+        f"Plan       {len(plan.ops):,} operations on {len(plan.streams)} streams, verified"
+    )
+
+
+def _verdict(forecast: Forecast) -> str:
+    if forecast.obstacle:
+        return f"It does NOT fit. {forecast.obstacle}"
+    fits = f"It fits in the {format_size(forecast.machine.available)} that this GPU has for tensors."
+    return f"{fits} {forecast.hint}" if forecast.hint else fits
+
+
+def render(forecast: Forecast) -> str:
+    summary = summarize(forecast)
+    memory, links, times = summary["memory_bytes"], summary["link_bytes"], summary["simulated"]
+    held: dict[str, Sequence[str]] = {_MEMORY.get(x, x): [format_size(memory[x])] for x in memory if x != "available"}
+    parts = [
+        _heading(forecast),
+        f"{_table('Simulated memory per rank', [], held)}\n{_verdict(forecast)}",
+    ]
+    if forecast.choice.placement.offloads:
+        copied: dict[str, Sequence[str]] = {way: [format_size(x)] for way, x in summary["host_link_bytes"].items()}
+        parts.append(_table("Host link, bytes per step", [], copied))
+    if forecast.choice.plan.mesh.ranks > 1:
+        sent: dict[str, Sequence[str]] = {
+            kind.replace("_", " "): [format_size(links[link][kind]) for link in links] for kind in _COLLECTIVES.values()
+        }
+        sent["total"] = [format_size(sum(kinds.values())) for kinds in links.values()]
+        parts.append(_table("Simulated bytes sent per step", ["NVLink", "network"], sent))
+    if forecast.choice.plan.buffers:
+        chains: dict[str, Sequence[str]] = {
+            name: [f"{chain['weights']:,}", f"{chain['gathers']:,}", format_size(chain["buffer_bytes"])]
+            for name, chain in summary["chains"].items()
+        }
+        parts.append(_table("Prefetch chains", ["weights", "gathers/step", "buffers"], chains))
+    else:
+        parts.append("Every weight is resident, so the prefetch chains are empty.")
+    speed: dict[str, Sequence[str]] = {
+        "step": [f"{times['step_s'] * 1e3:,.1f} ms"],
+        "exposed transfers": [f"{times['exposed_transfer_s'] * 1e3:,.1f} ms"],
+        "tokens/s": [f"{times['tokens_per_s']:,.0f}"],
+        "tokens/s per GPU": [f"{times['tokens_per_s'] / forecast.choice.plan.mesh.ranks:,.0f}"],
+    }
+    parts.append(_table("Simulated speed", [], speed))
+    caveat = "Nothing was run. The simulation takes balanced routing, full rows of one document, and a CUDA graph."
+    if not forecast.options.seq_len:
+        caveat += f"\nIt assumes rows of {forecast.options.row_length:,} tokens. Give --data, or --seq-len."
+    if forecast.options.dtype == "float32":
+        caveat += "\nIt knows only bf16 kernels: a run with --dtype float32 is much slower."
+    return "\n\n".join([*parts, caveat])

@@ -1,0 +1,36 @@
+"""`headrace plan`: what a run would need and how fast it would go, from its config alone."""
+
+import json
+import sys
+from pathlib import Path
+
+from headrace.cli.commands.output import write_lines
+from headrace.config import Options
+from headrace.errors import UserError
+from headrace.schedule.hardware import load_hardware
+from headrace.schedule.timeline import trace
+
+__all__ = ["run_plan"]
+
+
+def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_json: bool) -> None:
+    if not options.model:
+        raise UserError("Missing --model. Give a flag, or a key in a YAML file.")
+    options.check_batch()
+    options.check_objective()
+    gpu = load_hardware(hardware) if hardware else None
+
+    # Not at the top, so that the mistakes above show without the wait for torch.
+    from headrace.cli.commands.plan.forecast import make_forecast
+    from headrace.cli.commands.plan.report import render, summarize
+
+    forecast = make_forecast(options, gpu)
+    if timeline is not None:
+        try:
+            timeline.expanduser().write_text(json.dumps(trace(forecast.choice.plan, forecast.simulation)))
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the timeline to {timeline}: {error.strerror}. "
+                "Give --timeline a file in a folder that exists and that you can write to."
+            ) from error
+    write_lines(sys.stdout, [json.dumps(summarize(forecast)) if as_json else render(forecast)])

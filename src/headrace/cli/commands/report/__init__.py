@@ -1,0 +1,1 @@
+"""`headrace report`, which writes a run's report as one HTML page."""

@@ -1,0 +1,403 @@
+"""The typed options: one set of names for flags, YAML and Python."""
+
+import dataclasses
+import datetime
+import enum
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+
+from headrace.config.parse import DataEntries, check_bounds, convert, flag, parse_fields, read_run_file
+from headrace.errors import UserError
+
+State = Literal["fp32", "bf16", "8bit"]
+LORA_TARGETS = ("attention", "experts", "mlp", "head")
+FREEZABLE = ("router", "experts", "attention", "mlp", "embedding", "head")
+LAYER_RANGE = re.compile(r"layers:([0-9]{1,6})(?:-([0-9]{1,6}))?")
+
+
+class OnResume(enum.Enum):
+    FIXED = "It takes the checkpoint's value, and another is refused."
+    KEPT = "It takes the checkpoint's value, unless it is given."
+    FREE = "It belongs to one start, or to one machine."
+
+
+FIXED, KEPT, FREE = OnResume
+USUAL_SEQ_LEN = 2048
+_MOST_ROWS_ON_A_RANK = 4096  # in a step. Each micro-batch is a part of the plan, and of the graph.
+# Options that say one thing in different ways. Whatever sets one of a group displaces the others.
+_RIVALS = (
+    {"max_steps", "epochs"},
+    {"warmup_steps", "warmup_ratio"},
+    {"eval_data", "eval_split"},
+    {"text_field", "prompt_field", "response_field"},
+)
+_OF_AN_OBJECTIVE = {"dpo_beta": "dpo", "teacher": "distill", "teacher_top_k": "distill"}
+_ONE_FOR_EACH = {"data_weights": "data", "data_samples": "data", "data_fields": "data", "eval_fields": "eval_data"}
+
+
+def _option(group: str, on_resume: OnResume, default: Any, text: str, **bounds: float) -> Any:
+    """A field of `Options`. `bounds` may hold `least` and `most` (inclusive), `above` and `below` (exclusive)."""
+    return dataclasses.field(default=default, metadata={"group": group, "resume": on_resume, "help": text, **bounds})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Everything that describes a run. `None` marks a value that is worked out from the model, data or machine."""
+
+    model: str = _option("Model", FREE, "", "a hub id, a model folder, or a bare config.json for random weights")
+    tokenizer: str | None = _option("Model", FREE, None, "a hub id or folder with the tokenizer (default: the model's)")
+    revision: str | None = _option(
+        "Model", KEPT, None, "the branch, tag or commit of a --model on the hub (default: main)"
+    )
+    adapter: str | None = _option("Model", FREE, None, "a LoRA adapter for the model, to score or to train on from")
+    dtype: Literal["bfloat16", "float32"] = _option("Model", FIXED, "bfloat16", "precision of weights and activations")
+    weight_format: Literal["native", "plain", "mxfp8", "nvfp4"] = _option(
+        "Model", FIXED, "native", "the form in which layers' matrices are held; native keeps a frozen source's own"
+    )
+    matmul: Literal["bf16", "fp8", "mxfp8"] = _option(
+        "Model", FIXED, "bf16", "multiply by layers' matrices in --dtype, or in 8 bits with scales by row or by block"
+    )
+    device: Literal["cuda", "cpu"] | None = _option(
+        "Model", FREE, None, "where to run (default: cuda if there is a GPU)"
+    )
+    seed: int = _option(
+        "Model", FIXED, 0, "seeds random weights, packing, data order and rounding", least=0, below=2**63
+    )
+
+    data: DataEntries = _option("Data", FREE, (), "files, folders, patterns or a hub data set")
+    data_weights: tuple[float, ...] = _option(
+        "Data", KEPT, (), "one for each --data: how often it is seen in an epoch (default: 1)", above=0, most=10_000
+    )
+    data_samples: tuple[int | Literal["all"], ...] = _option(
+        "Data", KEPT, (), "one for each --data: how many of its examples to take, or all", least=1
+    )
+    data_fields: tuple[str, ...] = _option(
+        "Data", KEPT, (), "one for each --data: its field of text, its fields as PROMPT:RESPONSE, or auto"
+    )
+    seq_len: int | None = _option(
+        "Data", FIXED, None, "tokens in a packed row (default: 2048, fitted to the data)", least=2
+    )
+    examples_per_row: int | None = _option(
+        "Data", FIXED, None, "the most examples in a row (default: all that fit, unless the data is small)", least=1
+    )
+    micro_batch_size: int | None = _option(
+        "Data", FREE, None, "rows in one pass through the model (default: the fastest that fits)", least=1
+    )
+    prompt_field: str | None = _option("Data", KEPT, None, "the field that holds the prompt of a pair")
+    response_field: str | None = _option("Data", KEPT, None, "the field that holds the response of a pair")
+    text_field: str | None = _option("Data", KEPT, None, "the field that holds plain text")
+    chat_template: str | None = _option(
+        "Data", FREE, None, "a .jinja file, or a model whose template to use (default: the tokenizer's)"
+    )
+    chat_template_kwargs: dict[str, Any] | None = _option(
+        "Data", KEPT, None, "settings for the chat template, as a JSON object; a record's own win"
+    )
+    ignore_fields: tuple[str, ...] = _option("Data", KEPT, (), "fields to read the records without")
+    skip_invalid: bool = _option("Data", KEPT, False, "leave out the records that are refused, and list them")
+    data_cache: str | None = _option("Data", FREE, None, "the folder for tokenised data (default: ~/.cache/headrace)")
+    template_date: datetime.date | None = _option(
+        "Data", KEPT, None, "the date that chat templates print (default: today)"
+    )
+
+    global_batch_size: int | None = _option(
+        "Training",
+        FIXED,
+        None,
+        "rows in one optimizer step (default: --max-batch-size, or fewer for small data)",
+        least=1,
+    )
+    max_batch_size: int = _option("Training", FREE, 8, "the default batch where the data is large", least=1)
+    max_steps: int | None = _option(
+        "Training", KEPT, None, "steps to train, over as many epochs as that takes", least=1
+    )
+    epochs: float | None = _option("Training", KEPT, None, "passes over the data (default: 1)", above=0)
+    eval_data: DataEntries = _option("Training", FREE, (), "held-out files, evaluated before and after training")
+    eval_fields: tuple[str, ...] = _option("Training", KEPT, (), "one for each --eval-data, as in --data-fields")
+    eval_split: float | None = _option(
+        "Training", KEPT, None, "hold this fraction of --data out, in place of --eval-data", above=0, below=1
+    )
+    eval_steps: int | None = _option("Training", KEPT, None, "also evaluate after every so many steps", least=1)
+    aux_loss_coef: float | None = _option(
+        "Training",
+        FIXED,
+        None,
+        "weight of the balance loss (default: the config's if it is bare or sets output_router_logits, else 0)",
+        least=0,
+    )
+    router_bias_rate: float = _option(
+        "Training", FIXED, 0.0, "after each step, move each expert's router bias this far toward an even load", least=0
+    )
+    mtp_loss_weight: float = _option("Training", FIXED, 0.0, "weight of the loss of multi-token prediction", least=0)
+    freeze: tuple[str, ...] = _option("Training", FIXED, (), f"what not to train: {', '.join(FREEZABLE)}, layers:A-B")
+
+    objective: Literal["sft", "dpo", "distill"] = _option(
+        "Objective", FIXED, "sft", "learn the data's tokens, its preferences, or what a --teacher makes of it"
+    )
+    dpo_beta: float = _option(
+        "Objective", FIXED, 0.1, "how closely DPO keeps to the model that it starts from", above=0
+    )
+    teacher: str | None = _option("Objective", FREE, None, "a hub id or folder with the model to distil")
+    teacher_top_k: int = _option(
+        "Objective", FIXED, 32, "how many of the teacher's likeliest tokens to learn from", least=1, most=256
+    )
+
+    learning_rate: float | None = _option(
+        "Optimizer", FIXED, None, "the peak learning rate (default: 1e-5, or 3e-4 with LoRA; a tenth for DPO)", least=0
+    )
+    lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option("Optimizer", FIXED, "cosine", "the schedule")
+    warmup_ratio: float = _option(
+        "Optimizer", KEPT, 0.1, "the share of the steps over which the learning rate rises to its peak", least=0, most=1
+    )
+    warmup_steps: int | None = _option("Optimizer", FIXED, None, "that as a number of steps, which wins", least=0)
+    weight_decay: float = _option("Optimizer", FIXED, 0.0, "decoupled decay; norms and biases are exempt", least=0)
+    max_grad_norm: float = _option(
+        "Optimizer", FIXED, 1.0, "clip gradients to this norm; 0 turns clipping off", least=0
+    )
+    adam_beta1: float = _option("Optimizer", FIXED, 0.9, "decay of the first moment", least=0, below=1)
+    adam_beta2: float = _option("Optimizer", FIXED, 0.95, "decay of the second moment", least=0, below=1)
+    adam_epsilon: float = _option("Optimizer", FIXED, 1e-8, "added to the root of the second moment", least=1e-30)
+    optimizer_state: State = _option("Optimizer", FIXED, "fp32", "precision of moments and gradient sums")
+    early_update: bool = _option(
+        "Optimizer",
+        FIXED,
+        False,
+        "update each weight once its gradient is whole, and store no gradients; it cannot clip",
+    )
+
+    lora_rank: int | None = _option(
+        "Adapters", FIXED, None, "freeze the model, and train adapters of this rank", least=1
+    )
+    lora_alpha: float | None = _option(
+        "Adapters", FIXED, None, "adapters are scaled by alpha / rank (default: twice the rank)", above=0
+    )
+    lora_targets: tuple[str, ...] = _option(
+        "Adapters",
+        FIXED,
+        (),
+        f"what gets adapters: {', '.join(LORA_TARGETS)} (default: attention and experts, or mlp without any)",
+    )
+    lora_dropout: float = _option(
+        "Adapters", FIXED, 0.0, "the share of an adapter's inputs to drop; experts drop none", least=0, below=1
+    )
+    train_tokens: tuple[str, ...] = _option(
+        "Adapters", FIXED, (), "tokens or ids whose rows to train, or none (default: auto, the data's special tokens)"
+    )
+
+    nproc: int | None = _option(
+        "Placement", FREE, None, "ranks to start on this machine (default: 1, or torchrun's)", least=1
+    )
+    gtp: int | None = _option("Placement", FREE, None, "ranks that dense weights are sharded over", least=1)
+    ep: int | None = _option("Placement", FREE, None, "ranks that the experts are split over", least=1)
+    egtp: int | None = _option("Placement", FREE, None, "ranks that each group of experts is sharded over", least=1)
+    cp: int | None = _option("Placement", FREE, None, "ranks that each row spans (default: 1)", least=1)
+    exchange: Literal["collective", "peer"] = _option(
+        "Placement", FREE, "collective", "tokens reach their experts by all-to-all, or by writes into the peers' memory"
+    )
+    offload: bool | None = _option(
+        "Placement",
+        FREE,
+        None,
+        "keep on the host all that can be, or all beyond --gpu-memory (default: what does not fit)",
+    )
+    gpu_memory: str | None = _option(
+        "Placement", FREE, None, "the most to take of each GPU, such as 24GiB (default: what is free)"
+    )
+
+    cuda_graph: Literal["full", "local", "off"] | None = _option(
+        "Execution", FREE, None, "one graph for the step, one for each stage, or none (default: full on a GPU)"
+    )
+    recompute: bool | None = _option(
+        "Execution", FREE, None, "keep only each block's input, and rerun it in backward (default: those that must)"
+    )
+    deterministic: bool = _option("Execution", FREE, False, "give the same bits in every run, with slower attention")
+
+    output_dir: str = _option("Saving", FREE, "", "the folder for run.yaml, metrics.jsonl, checkpoints and final/")
+    save_steps: int | None = _option(
+        "Saving", KEPT, None, "save a checkpoint after every so many steps, and the last", least=1
+    )
+    save_total_limit: int | None = _option("Saving", KEPT, None, "checkpoints to keep (default: all)", least=1)
+    keep_best: bool = _option(
+        "Saving", FIXED, False, "keep the checkpoint with the lowest eval loss, and export it instead of the last step"
+    )
+    resume: bool = _option(
+        "Saving", FREE, False, "continue from the newest checkpoint, or start afresh if there is none"
+    )
+    no_export: bool = _option(
+        "Saving", FREE, False, "write no final/, and skip the disk check for it; adapter/ is still written"
+    )
+    tensorboard: bool = _option("Saving", FREE, False, "also log to TensorBoard, in the output folder")
+    wandb_project: str | None = _option("Saving", FREE, None, "also log to this Weights & Biases project")
+
+    def __new__(cls, **values: Any) -> Self:
+        options = super().__new__(cls)
+        object.__setattr__(options, "_named", frozenset(values))
+        return options
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = convert(field, getattr(self, field.name))
+            check_bounds(field, value)
+            object.__setattr__(self, field.name, value)
+        if self.max_steps is not None and self.epochs is not None:
+            raise UserError("--max-steps and --epochs both set the length of the run. Give one of them.")
+        if self.eval_split and self.eval_data:
+            raise UserError("--eval-split and --eval-data both say what is held out. Give one of them.")
+        if self.eval_steps is not None and not (self.eval_data or self.eval_split):
+            raise UserError("--eval-steps has nothing to evaluate. Give --eval-data or --eval-split as well.")
+        if (self.prompt_field is None) != (self.response_field is None):
+            raise UserError("--prompt-field and --response-field name the two halves of a pair. Give both.")
+        if self.text_field is not None and self.prompt_field is not None:
+            raise UserError("--text-field and --prompt-field ask for different forms of data. Give one of them.")
+        for name in ("data_fields", "eval_fields"):
+            for fields in getattr(self, name):
+                parse_fields(name, fields)
+        if self.gpu_memory is not None and not self.gpu_memory_bytes:
+            raise UserError(f"--gpu-memory cannot be {self.gpu_memory!r}. Give a size with its unit, such as 24GiB.")
+        self._check_what_is_trained()
+        if self.early_update and self.max_grad_norm:
+            raise UserError(
+                "--early-update changes weights before the gradient's norm is known, so it cannot clip. "
+                "Give --max-grad-norm 0 as well."
+            )
+
+    def _check_what_is_trained(self) -> None:
+        for name in ("lora_alpha", "lora_targets", "lora_dropout", "train_tokens"):
+            if getattr(self, name) not in (None, (), 0, ("none",)) and not self.adapts:
+                raise UserError(f"{flag(name)} is for adapters, and this run has none. Give --lora-rank as well.")
+        if self.freeze and self.adapts:
+            raise UserError("--freeze is for whole weights, and LoRA freezes them all. Choose with --lora-targets.")
+        if unknown := [word for word in self.lora_targets if word not in LORA_TARGETS]:
+            raise UserError(f"--lora-targets cannot be {unknown[0]!r}. Choose from {', '.join(LORA_TARGETS)}.")
+        if unknown := [word for word in self.freeze if word not in FREEZABLE and not LAYER_RANGE.fullmatch(word)]:
+            raise UserError(f"--freeze cannot be {unknown[0]!r}. Choose from {', '.join(FREEZABLE)}, layers:A-B.")
+        if self.train_tokens[1:] and {"auto", "none"}.intersection(self.train_tokens):
+            raise UserError("--train-tokens takes auto, none, or a list of tokens. Give one of the three.")
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """What the caller set, also where that is the default."""
+        values = {name: getattr(self, name) for name in vars(self)["_named"]}
+        return {name: value for name, value in values.items() if value not in (None, ())}
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the run has adapters. A stored one brings its rank."""
+        return bool(self.lora_rank or self.adapter)
+
+    @property
+    def row_length(self) -> int:
+        """`seq_len`, which the data decides if it is not given. Without data it is the usual one."""
+        return self.seq_len or USUAL_SEQ_LEN
+
+    @property
+    def axes(self) -> tuple[int | None, int | None, int | None, int | None, bool]:
+        return self.gtp, self.ep, self.egtp, self.cp, self.exchange == "peer"
+
+    @property
+    def mesh_is_open(self) -> bool:
+        return (self.gtp, self.ep, self.egtp) == (None, None, None)
+
+    @property
+    def readers(self) -> int:
+        """Groups of ranks that each have rows of their own."""
+        return max((self.nproc or 1) // (self.cp or 1), 1)
+
+    @property
+    def batch_unit(self) -> int:
+        """Every batch is a multiple of this."""
+        return (self.micro_batch_size or 1) * self.readers
+
+    @property
+    def batch_rows(self) -> int:
+        """`global_batch_size`, which the data decides if it is not given. Without data it is that of large data."""
+        return self.global_batch_size or self.max_batch_size + -self.max_batch_size % self.batch_unit
+
+    def require(self, *names: str) -> None:
+        if missing := [flag(name) for name in names if not getattr(self, name)]:
+            raise UserError(f"Missing {' and '.join(missing)}. Give a flag, or a key in a YAML file.")
+
+    def check(self, training: bool) -> None:
+        """Refuses options that are not enough to train with, or to evaluate with."""
+        self.require("model", "data", *(["output_dir"] if training else []))
+        self.check_lists()
+        if training:
+            self.check_batch()
+
+    def check_objective(self) -> None:
+        """Not at construction, since a resume may leave the objective to its checkpoint."""
+        for name, objective in _OF_AN_OBJECTIVE.items():
+            if self.objective != objective and getattr(self, name) != getattr(Options, name):
+                raise UserError(f"{flag(name)} is for --objective {objective}. Give that as well, or leave it out.")
+        if self.objective == "distill" and not self.teacher:
+            raise UserError("--objective distill needs a model to learn from. Give it as --teacher.")
+        if self.objective == "dpo" and self.mtp_loss_weight:
+            raise UserError("--mtp-loss-weight would learn the rejected answers too. Leave it out of a DPO run.")
+
+    def check_lists(self) -> None:
+        """Not at construction, since a recipe may leave the data to a flag."""
+        for name, data in _ONE_FOR_EACH.items():
+            given, entries = len(getattr(self, name)), len(getattr(self, data))
+            if given and given != entries:
+                raise UserError(
+                    f"{flag(name)} needs one value for each entry of {flag(data)}, and has {given} for {entries}. "
+                    "A folder or a quoted pattern is one entry."
+                )
+
+    def check_batch(self) -> None:
+        rows, micro, ranks = self.batch_rows, self.micro_batch_size or 1, self.readers
+        if rows > _MOST_ROWS_ON_A_RANK * ranks:
+            raise UserError(
+                f"--global-batch-size {rows} counts rows, not tokens, and a rank takes at most "
+                f"{_MOST_ROWS_ON_A_RANK:,} in a step. Give a smaller one, or leave it out."
+            )
+        if rows % (micro * ranks):
+            on_ranks = (
+                f" on each of {ranks} {'groups of --cp ranks' if (self.cp or 1) > 1 else 'ranks'}" if ranks > 1 else ""
+            )
+            smaller = "" if rows % ranks else f", or a micro-batch size such as {math.gcd(rows // ranks, micro)}"
+            raise UserError(
+                f"--micro-batch-size {micro}{on_ranks} does not divide --global-batch-size {rows}. "
+                f"Choose a global batch size such as {rows + -rows % (micro * ranks)}{smaller}."
+            )
+
+    @property
+    def gpu_memory_bytes(self) -> int | None:
+        found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt])(ib|b|)", (self.gpu_memory or "").lower())
+        if not found:
+            return None
+        return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** ("kmgt".index(found[2]) + 1))
+
+    def to_yaml(self, only_given: bool = False) -> str:
+        values = self.given if only_given else dataclasses.asdict(self)
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def options_that_are(on_resume: OnResume) -> list[str]:
+    return [field.name for field in dataclasses.fields(Options) if field.metadata["resume"] is on_resume]
+
+
+def lay_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    displaced = {name for group in _RIVALS if group & above.keys() for name in group}
+    if above.keys() & {"prompt_field", "response_field"}:  # The two halves of a pair are no rivals of each other.
+        displaced -= {"prompt_field", "response_field"}
+    if "eval_split" in above:
+        displaced.add("eval_fields")
+    return {name: value for name, value in below.items() if name not in displaced} | dict(above)
+
+
+def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
+    """Options from a YAML file, with flags laid over them."""
+    known = [field.name for field in dataclasses.fields(Options)]
+    values = read_run_file(yaml_file, known) if yaml_file else {}
+    if "model" in flags and values.get("model", flags["model"]) != flags["model"]:
+        values.pop("revision", None)
+    if "nproc" in flags and values.get("nproc", flags["nproc"]) != flags["nproc"]:
+        for name in ("gtp", "ep", "egtp", "cp", "micro_batch_size", "recompute"):  # They were chosen for other ranks.
+            values.pop(name, None)
+    return Options(**lay_over(values, flags))

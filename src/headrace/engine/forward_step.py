@@ -1,0 +1,43 @@
+"""Forward passes without gradients. They run eagerly, and leave no trace between two steps on the same storage."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from headrace.data import RowBatch
+from headrace.engine.inputs import Counts, ScoredInputs
+from headrace.engine.runner import Timestamp
+from headrace.engine.state import TrainState
+from headrace.kernels.attention import Packing
+from headrace.model.objectives.objective import Column, Objective
+from headrace.model.stage import Tally
+from headrace.runtime.executor import Executor
+
+
+def passes_over(rows: int, at_once: int) -> Iterator[np.ndarray]:
+    """The indices of each pass's rows. The last is filled up with -1."""
+    for first in range(0, rows, at_once):
+        indices = np.arange(first, first + at_once)
+        yield np.where(indices < rows, indices, -1)
+
+
+class ForwardStep:
+    def __init__(
+        self, loaded: TrainState, packing: Packing, objective: Objective, columns: Mapping[str, Column] | None = None
+    ) -> None:
+        storage, choice, world = loaded.storage, loaded.choice, loaded.world
+        shape = (choice.evaluated_together, choice.rows, loaded.seq_len)
+        self.inputs = ScoredInputs(shape, packing, loaded.parallel, objective, columns)
+        self._executor = Executor(loaded.model, storage, choice.evaluation_plan, world, self.inputs.batches)
+
+    def score(self, rows: RowBatch) -> tuple[Counts, Tally]:
+        """Of all ranks. Each token's scores are then in `inputs`."""
+        executor, device = self._executor, self._executor.storage.device
+        while True:
+            with executor.world.pulse.step(device):
+                counts = self.inputs.load(rows)  # Also for a second try, since a pass writes to its columns.
+                executor.streams.issue(executor.perform)
+                totals = executor.totals.to_host()
+                Timestamp(device).wait()
+            if not executor.make_room(totals):
+                return counts, totals.tally

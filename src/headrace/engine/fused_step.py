@@ -1,0 +1,118 @@
+"""The fused step of `fit`: gradients and update in one run. A GPU may have the next one queued behind it."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from headrace.base.public_types import GradientHook
+from headrace.data import RowBatch
+from headrace.engine.inputs import Counts, Inputs, upload
+from headrace.engine.runner import StepConfig, StepRunner, Timestamp
+from headrace.engine.state import TrainState
+from headrace.kernels.attention import Packing
+from headrace.kernels.noise import make_key, mix
+from headrace.runtime.totals import Totals
+from headrace.schedule.build import Variant
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    """Of one step, over all ranks."""
+
+    loss: float
+    figures: dict[str, float]  # the objective's, averaged as the loss is
+    aux_loss: float
+    mtp_loss: float
+    grad_norm: float
+    learning_rate: float
+    tokens: int
+    targets: int
+    context: float  # the length of a token's document, on average
+    assignments: np.ndarray = field(compare=False)  # [layers, E]
+    early: bool
+    end: Timestamp = field(compare=False)
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.grad_norm)
+
+    @property
+    def skipped(self) -> bool:
+        """The early update leaves out only those elements whose gradient is not finite."""
+        return not (self.finite or self.early)
+
+
+@dataclass(frozen=True)
+class _Queued:
+    rows: RowBatch
+    learning_rate: float
+    counts: Counts
+    totals: Totals  # on the host; valid from `end` on
+    end: Timestamp
+
+
+class FusedStep(StepRunner):
+    def __init__(
+        self,
+        loaded: TrainState,
+        settings: StepConfig,
+        packing: Packing,
+        hooks: Sequence[GradientHook] = (),
+        variant: Variant | None = None,
+    ) -> None:
+        choice, self.objective = loaded.choice, loaded.objective
+        self._drops = any(adapter.dropout for adapter in loaded.model.adapters.values())
+        shape = (choice.micro_batches, choice.rows, loaded.seq_len)
+        inputs = Inputs(shape, packing, loaded.parallel, self.objective, noisy=self._drops)
+        super().__init__(loaded, settings, inputs, hooks, variant)
+        self._queue: deque[_Queued] = deque()
+
+    def _begin(self) -> None:
+        super()._begin()
+        if self._drops:
+            self.inputs.draw(mix(self.optimizer.updates ^ make_key(self.optimizer.adam.seed, "dropout")))
+
+    def submit(self, rows: RowBatch, learning_rate: float) -> None:
+        """Queues one step on a global batch and, on a GPU, returns without waiting for it."""
+        if self.cuda_graph != "off" and self._replay is None:
+            self.prepare(rows)
+        with self._stepping():
+            counts = self.inputs.load(rows)
+            upload(self._learning_rate, np.array(learning_rate))
+            totals = self._launch()
+        self._queue.append(_Queued(rows, learning_rate, counts, totals, Timestamp(self.device)))
+
+    def _wait_for_oldest(self) -> None:
+        with self._stepping():
+            self._queue[0].end.wait()
+
+    def finish(self) -> StepMetrics:
+        """Waits for the oldest queued step. If it overflowed the token exchange, it and all behind it are redone."""
+        self._wait_for_oldest()
+        while self.executor.make_room(self._queue[0].totals):
+            redo, self._queue = self._queue, deque()
+            self.prepare(redo[0].rows)
+            for step in redo:
+                self.submit(step.rows, step.learning_rate)
+            self._wait_for_oldest()
+        step = self._queue.popleft()
+        (tokens, targets, mtp_targets, terms), tally = step.counts, step.totals.tally
+        return StepMetrics(
+            loss=tally.loss.item() / max(terms, 1),
+            figures={
+                name: x / max(terms, 1) for name, x in zip(self.objective.figures, tally.figures.tolist(), strict=False)
+            },
+            aux_loss=tally.balance.item(),
+            mtp_loss=tally.mtp_loss.item() / max(mtp_targets, 1),
+            grad_norm=step.totals.squares.sqrt().item(),
+            learning_rate=step.learning_rate,
+            tokens=tokens,
+            targets=targets,
+            context=int(step.rows.lengths.sum(dtype=np.int64)) / tokens if tokens else 1.0,
+            assignments=tally.assignments.numpy(),
+            early=self._early,
+            end=step.end,
+        )

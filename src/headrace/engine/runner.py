@@ -1,0 +1,161 @@
+"""One plan with its optimizer, run eagerly or replayed from CUDA graphs. `fit` and a `Session` both rest on it."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from headrace.base.public_types import GradientHook, ReadyGradient
+from headrace.data import RowBatch
+from headrace.engine.graphs import capture
+from headrace.engine.inputs import Inputs
+from headrace.engine.optimizer import AdamW, AdamWConfig, RouterBiases
+from headrace.engine.state import TrainState
+from headrace.runtime.executor import Executor
+from headrace.runtime.totals import Totals
+from headrace.schedule.build import Variant
+from headrace.schedule.plan import Op
+
+
+class Timestamp:
+    """The time at which the device finishes what has been queued so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._clock = time.perf_counter()
+        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event:
+            self._event.record()
+
+    def wait(self) -> None:
+        if self._event:
+            self._event.synchronize()
+
+    def since(self, earlier: "Timestamp") -> float:
+        """In seconds."""
+        self.wait()
+        if self._event and earlier._event:
+            return earlier._event.elapsed_time(self._event) / 1000
+        return self._clock - earlier._clock
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepConfig:
+    adam: AdamWConfig
+    router_bias_rate: float
+    cuda_graph: Literal["full", "local", "off"]
+
+
+class StepRunner:
+    def __init__(
+        self,
+        loaded: TrainState,
+        settings: StepConfig,
+        inputs: Inputs,
+        hooks: Sequence[GradientHook] = (),
+        variant: Variant | None = None,
+    ) -> None:
+        model, storage, choice, world = loaded.model, loaded.storage, loaded.choice, loaded.world
+        self.loaded, self.storage, self.device = loaded, storage, storage.device
+        self.cuda_graph, self.inputs, self.hooks = settings.cuda_graph, inputs, hooks
+        plan = choice.training_plan(variant) if variant else choice.plan
+        self.executor = Executor(model, storage, plan, world, self.inputs.batches)
+        self.streams = self.executor.streams  # What a run issues.
+        if self.executor.needless_waits and variant is None:
+            raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
+        self.optimizer = AdamW(storage, settings.adam)
+        self.biases = RouterBiases(model, storage, settings.router_bias_rate)
+        self._early = choice.placement.early
+        updated_apart = {op.weight for op in plan.ops if op.kind == "update"}
+        self._updated_last = [name for name in plan.outline.trained if name not in updated_apart]
+        self._releases_gradients = choice.micro_batches == 1 and not choice.placement.accumulates
+        if not self._releases_gradients:  # Then activations and all gradients coexist anyway.
+            for name in storage.resident_gradients:
+                storage.gradient(name)
+        self._learning_rate = torch.zeros((), device=self.device)
+        self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
+        self._replay: Callable[[], None] | None = None
+        self._stepping = functools.partial(world.pulse.step, self.device)  # The watchdog looks for hangs in it.
+
+    def perform(self, op: Op) -> None:
+        """One operation of the step. None waits for the device, and what varies between steps is in fixed buffers."""
+        totals = self.executor.totals
+        self.executor.perform(op)
+        match op.kind:
+            case "begin":
+                self._begin()
+            case "ready":
+                self._finish_gradient(op)
+            case "sum":
+                totals.squares.copy_(self.optimizer.squares())
+            case "decide":
+                # It stays set, so that steps which are already queued behind an overflow commit nothing either.
+                self._halted |= self.executor.overflowed()
+                squares = None if self._early else totals.squares
+                self.optimizer.decide(squares, self._learning_rate, enabled=~self._halted)
+            case "update":
+                self._update(op)
+            case "end":
+                for name in self._updated_last:
+                    self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
+                self.biases.update(totals.tally.assignments, commit=self.optimizer.finish())
+
+    def _begin(self) -> None:
+        if self._releases_gradients:
+            self.storage.release_gradients()
+
+    def _finish_gradient(self, op: Op) -> None:
+        name = str(op.weight)
+        share, shape = self.storage.shards[name].share, self.storage.outline.weights[name].shape
+        gradient = self.executor.buffers.gradient(op)[: share.count]
+        for hook in self.hooks:
+            hook(ReadyGradient(name, shape, share.first, gradient))
+        self.optimizer.measure(name, gradient)
+
+    def _update(self, op: Op) -> None:
+        assert op.weight is not None and op.part is not None
+        buffers = self.executor.buffers
+        summed = {"gradient": buffers.gradient(op)[op.part.start : op.part.stop]} if op.sums else {}
+        self.optimizer.update(op.weight, op.part, {**buffers.staged(op), **summed})
+
+    def prepare(self, rows: RowBatch) -> None:
+        """On a GPU, compiles kernels and connects ranks by a step that leaves no trace, and then captures."""
+        self.close()
+        needed = self.cuda_graph != "off" or self.loaded.world.size > 1  # On a long row it takes minutes.
+        if self.device.type == "cuda" and needed:
+            with self._stepping():
+                self._warm_up(rows)
+        self._halted.fill_(False)
+
+    def _warm_up(self, rows: RowBatch) -> None:
+        self.inputs.load(rows)
+        self._halted.fill_(True)
+        # Libraries set up workspaces for each stream, so the warm-up runs on the one that will compute.
+        graphed = self.cuda_graph != "off"
+        stream = torch.cuda.Stream(self.device) if graphed else torch.cuda.current_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        hooks, self.hooks = self.hooks, ()
+        with torch.cuda.stream(stream):
+            self.streams.issue(self.perform)
+        self.hooks = hooks
+        if graphed:
+            if self._releases_gradients:
+                self.storage.release_gradients()
+            self._replay = capture(self.cuda_graph, self.streams, self.perform, stream)
+
+    def _launch(self) -> Totals:
+        """Queues a run on the loaded rows. Its totals are valid once the current stream has got this far."""
+        if self._replay is None:
+            self.streams.issue(self.perform)
+        else:
+            self._replay()
+        return self.executor.totals.to_host()
+
+    def close(self) -> None:
+        """Destroys the graphs. NCCL cannot shut down while one still holds its communicators."""
+        if self._replay is not None:
+            with self._stepping():
+                torch.cuda.synchronize(self.device)
+            self._replay = None

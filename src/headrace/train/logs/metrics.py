@@ -1,0 +1,105 @@
+"""The names in metrics.jsonl. This module imports no torch."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from headrace.base.public_types import Evaluation
+from headrace.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from headrace.checkpoint.read.source import Source
+
+INITIAL = "initial_"  # Before a figure of the evaluation that precedes step 1. That step's line holds it.
+SOURCE_LOSS = "eval_loss/"  # before a source's name
+OBJECTIVE_FIGURES = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy", "cross_entropy")
+_FIXED = {
+    *(prefix + name for name in OBJECTIVE_FIGURES for prefix in ("", "eval_")),
+    *("step", "epoch", "lr", "loss", "tokens", "aux_loss", "mtp_loss", "grad_norm", "skipped"),
+    *("tokens_per_s", "seconds", "mfu", "peak_memory", "eval_loss", "eval_accuracy"),
+}
+
+
+def is_initial(name: str) -> bool:
+    return name.startswith(f"{INITIAL}eval_")
+
+
+def is_built_in(name: str) -> bool:
+    """Any other is a callback's."""
+    return name in _FIXED or name.startswith(SOURCE_LOSS) or is_initial(name)
+
+
+class Speller:
+    """Gives the worst tokens their text, if the model has a tokenizer."""
+
+    def __init__(self, source: "Source") -> None:
+        self._tokenizer: PreTrainedTokenizerBase | None = None
+        with suppress(UserError):
+            self._tokenizer = source.tokenizer
+
+    def spell(self, evaluation: Evaluation) -> Evaluation:
+        return replace(
+            evaluation, worst_tokens=tuple(replace(x, text=self._text(x.id)) for x in evaluation.worst_tokens)
+        )
+
+    def _text(self, token: int) -> str | None:
+        if self._tokenizer is None or token >= len(self._tokenizer):
+            return None
+        text = str(self._tokenizer.decode([token], clean_up_tokenization_spaces=False))
+        # Alone, a token may decode to nothing, or to a part of a character.
+        return text if text and "\ufffd" not in text else str(self._tokenizer.convert_ids_to_tokens(token))
+
+
+def source_losses(evaluation: Evaluation, prefix: str) -> dict[str, float]:
+    """None for a single source, whose loss is the whole one."""
+    return {prefix + name: loss for name, loss in evaluation.sources.items()} if len(evaluation.sources) > 1 else {}
+
+
+def as_metrics(evaluation: Evaluation) -> dict[str, float]:
+    by_token = {"accuracy": evaluation.accuracy} if evaluation.sources else {}
+    figures = {"loss": evaluation.loss, **by_token, **evaluation.figures}
+    return {f"eval_{name}": value for name, value in figures.items()} | source_losses(evaluation, SOURCE_LOSS)
+
+
+def as_record(step: int, evaluation: Evaluation) -> dict[str, Any]:
+    return {"step": step, **asdict(evaluation)}
+
+
+def describe_evaluation(evaluation: Evaluation) -> Iterator[str]:
+    """Tables of what the loss is made of."""
+    if sources := source_losses(evaluation, ""):
+        yield f"{'Loss':>9}  Source"
+        yield from (f"{loss:9.4f}  {name}" for name, loss in sources.items())
+    if evaluation.worst_tokens:
+        yield f"{'Loss':>9}  {'Targets':>9}  {'Id':>7}  Worst tokens"
+    for token in evaluation.worst_tokens:
+        text = "" if token.text is None else json.dumps(token.text, ensure_ascii=False)
+        yield f"{token.loss:9.4f}  {token.count:9,}  {token.id:7}  {text}".rstrip()
+
+
+_LONGEST_WINDOW = 20  # steps
+_LEAST_RISE, _LEAST_SHARE = 1.0, 0.5  # in nats, and of the lowest loss
+
+
+def describe_divergence(steps: Sequence[float], losses: Sequence[float]) -> str | None:
+    """Compares medians of a few steps, since one hard batch is no divergence."""
+    if len(losses) < 2:
+        return None
+    values = np.where(np.isfinite(losses), losses, np.inf)
+    size = min(max(len(values) // 4, 1), _LONGEST_WINDOW)
+    earlier = np.median(values[: (len(values) // size - 1) * size].reshape(-1, size), axis=1)
+    if len(values) > 2:
+        earlier[0] = min(earlier[0], np.median(values[:2]))  # A rate that is far too high needs only one step.
+    lowest, recent = earlier.min(), np.median(values[-size:])
+    if not recent > lowest + max(_LEAST_RISE, _LEAST_SHARE * lowest):
+        return None
+    return (
+        f"The loss has diverged: from {lowest:.3g} near step {steps[int(earlier.argmin()) * size]:,.0f} "
+        f"to {recent:.3g} at step {steps[-1]:,.0f}. Start again with a lower --learning-rate."
+    )
