@@ -25,7 +25,7 @@ from benchmarks.lessons import HELD_OUT_PAIRS, TRAINING_PAIRS
 from benchmarks.scoring import load_fp32, mean_logprob, reward_margins
 from headrace import Options, Session, fit, save_model
 from headrace.checkpoint.formats import fp8
-from headrace.kernels.rounding import dither_offset
+from headrace.kernels.basic.rounding import dither_offset
 
 Tensors = Mapping[str, Tensor]
 _TUNING = {"lora_rank": 8, "seq_len": 256, "global_batch_size": 1, "max_steps": 25}

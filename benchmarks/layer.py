@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeRMSNorm, Qwen3MoeSparseMoeBlock
 
 from benchmarks.workloads import SLICE
-from headrace.kernels.attention import Packing
+from headrace.kernels.attention.backend import Packing
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.spec import Spec

@@ -16,7 +16,7 @@ from benchmarks.workloads import WORKLOADS
 from headrace.data import Order
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
-from headrace.kernels.scaled import E4M3
+from headrace.kernels.quant.fp8 import E4M3
 from headrace.train.setup import Setup, step_settings
 
 

@@ -48,7 +48,7 @@ def device(request):
 def tiles(request, monkeypatch):
     """The kernels' tiles: this GPU's own, and then those that every GPU but Hopper takes."""
     if request.param == "portable":
-        monkeypatch.setattr("headrace.kernels.chip.is_hopper", lambda _: False)
+        monkeypatch.setattr("headrace.kernels.arch.is_hopper", lambda _: False)
     return request.param
 
 

@@ -12,7 +12,7 @@ from headrace.cli import main
 from headrace.config import Options
 from headrace.data import IGNORE, Example, pack
 from headrace.engine.fused_step import FusedStep
-from headrace.kernels.attention import Packing
+from headrace.kernels.attention.backend import Packing
 from headrace.train.setup import Setup, step_settings
 from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2
 from tests.configs.wrappers import HEADLESS, WRAPPERS

@@ -14,7 +14,7 @@ from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.manifest import read_export
 from headrace.checkpoint.write import merge, publish, saver, writer
 from headrace.errors import UserError
-from headrace.kernels.rounding import grid_spacing
+from headrace.kernels.basic.rounding import grid_spacing
 from headrace.train.export import make_savers
 from headrace.train.trainer import Loop
 from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, needs_mlp_adapters, randomize, whole

@@ -11,7 +11,7 @@ from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.generate.loading import load_model
-from headrace.kernels.rounding import cast, dither_offset
+from headrace.kernels.basic.rounding import cast, dither_offset
 from tests import tiny
 from tests.checkpoint.test_convert import convert, folder_of
 from tests.checkpoint.test_experts import assert_same

@@ -6,11 +6,11 @@ import weakref
 import pytest
 import torch
 
-from headrace.kernels import chip
-from headrace.kernels.attention import Packing, attend, choose_backend
-from headrace.kernels.dispatch import twin
-from headrace.kernels.documents import attend_documents
-from headrace.kernels.sinks import add_sinks, sinks_gradient
+from headrace.kernels import arch
+from headrace.kernels.attention.backend import Packing, attend, choose_backend
+from headrace.kernels.attention.sinks import add_sinks, sinks_gradient
+from headrace.kernels.attention.varlen_attention import varlen_attention
+from headrace.kernels.dispatch import triton_kernel
 from tests.tiny import relative_error
 
 
@@ -58,7 +58,7 @@ def test_masked_attention(window, sinks):
 
 
 def in_triton(q, k, v, positions, lengths, packing, scale, window, sinks=None):
-    return twin(attend_documents.__wrapped__)(q, k, v, positions, lengths, scale, window, sinks)
+    return triton_kernel(varlen_attention.__wrapped__)(q, k, v, positions, lengths, scale, window, sinks)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ WHOLE, PACKED = [[600], [600]], [[333, 1, 129, 100, -37], [600]]
 )
 def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
     chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, geometry(rows, "cpu")[2], sizes[3])
-    if sizes != MOONLIGHT or chip.is_hopper(torch.device("cuda")):
+    if sizes != MOONLIGHT or arch.is_hopper(torch.device("cuda")):
         assert chosen == backend
     found = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)
     print(f"errors {chosen} {sizes} window={window}:", *(f"{error:.4f}" for error in found))

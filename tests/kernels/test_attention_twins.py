@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels import latent, rope, sinks
+from headrace.kernels.attention import mla, rope, sinks
 from tests.kernels.twins import assert_agree
 
 
@@ -35,8 +35,8 @@ def test_rope_on_a_part_of_each_head(randn, heads, size, turned, norm, interleav
 def test_latent_assembly(randn, heads, plain, turned, value, interleaved):
     q, k = randn(2, 5, heads, plain + turned)
     kv, shared, rest = randn(5, heads, plain + value), randn(5, 16 + turned)[:, 16:], (*angles(5, turned), interleaved)
-    assert_agree(latent.assemble, q, kv, shared, *rest, written=0)
-    assert_agree(latent.assemble_backward, q, k, randn(5, heads, value), *rest, written=0)
+    assert_agree(mla.mla_qkv, q, kv, shared, *rest, written=0)
+    assert_agree(mla.mla_qkv_backward, q, k, randn(5, heads, value), *rest, written=0)
 
 
 @pytest.mark.parametrize(("heads", "size"), [(64, 64), (3, 10)])

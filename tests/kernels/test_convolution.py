@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import conv1d
 
-from headrace.kernels.convolution import Finish, convolve, convolve_backward
+from headrace.kernels.scan.causal_conv import ConvEpilogue, causal_conv1d, causal_conv1d_backward
 from tests.kernels.twins import assert_agree
 
 LENGTHS = [1, 2, 5, 1, 3, 120, 9]  # One crosses the span of a program.
@@ -14,17 +14,17 @@ POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS]).int()
 def test_no_token_reads_another_document():
     x, taps, bias = torch.randn(len(POSITIONS), 6), torch.randn(6, 4), torch.randn(6)
     alone = [conv1d(part.T, taps[:, None], bias, padding=3, groups=6).T[: len(part)] for part in x.split(LENGTHS)]
-    torch.testing.assert_close(convolve(x, taps, bias, POSITIONS, Finish()), torch.cat(alone))
+    torch.testing.assert_close(causal_conv1d(x, taps, bias, POSITIONS, ConvEpilogue()), torch.cat(alone))
 
 
 @pytest.mark.parametrize(
     ("channels", "count", "biased", "finish"),
     [
-        (140, 3, False, Finish()),
-        (20, 4, True, Finish(silu=True)),
-        (24, 4, False, Finish(True, 12)),
-        (8, 1, True, Finish()),
-        pytest.param(4096, 4, False, Finish(True, 128), marks=pytest.mark.gpu),
+        (140, 3, False, ConvEpilogue()),
+        (20, 4, True, ConvEpilogue(silu=True)),
+        (24, 4, False, ConvEpilogue(True, 12)),
+        (8, 1, True, ConvEpilogue()),
+        pytest.param(4096, 4, False, ConvEpilogue(True, 128), marks=pytest.mark.gpu),
     ],
 )
 def test_the_twin_agrees(dtype, channels, count, biased, finish):
@@ -38,6 +38,6 @@ def test_the_twin_agrees(dtype, channels, count, biased, finish):
         POSITIONS,
         finish,
     )
-    assert_agree(convolve, x, *rest)
+    assert_agree(causal_conv1d, x, *rest)
     for trained in (True, False):
-        assert_agree(convolve_backward, dy, x, *rest, x, trained, written=-2)
+        assert_agree(causal_conv1d_backward, dy, x, *rest, x, trained, written=-2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headrace.kernels import dense
+from headrace.kernels.basic import gemm
 from tests.tiny import Run, documents, flatten, relative_error
 
 
@@ -23,7 +23,7 @@ class Products(TorchDispatchMode):
 def test_the_step_is_the_same_but_for_the_order_of_its_sums(folders, monkeypatch, lora_rank):
     found = {}
     for native in (True, False):
-        monkeypatch.setattr(dense, "_cpu_has_bf16", lambda native=native: native)
+        monkeypatch.setattr(gemm, "_cpu_has_bf16", lambda native=native: native)
         run = Run(folders("granitemoe"), dtype="bfloat16", lora_rank=lora_rank)
         with Products() as products:
             run.step(documents([30, 17, 9]))

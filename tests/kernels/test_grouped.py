@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels import bias, grouped
+from headrace.kernels.moe import grouped_bias, grouped_mm
 from tests.kernels.twins import assert_agree, assert_near
 
 
@@ -16,13 +16,13 @@ def test_grouped_products(dtype, counts, inner, outer, tiles):
     by_token, by_slot = torch.randn(50, inner, dtype=dtype), torch.randn(used + 9, outer, dtype=dtype)
     by_slot[used:] = torch.nan
     weight = torch.randn(experts, outer, inner, dtype=dtype)
-    assert_agree(grouped.grouped_product, by_token, weight.mT, offsets, tokens, rows=used)
-    assert_agree(grouped.grouped_product, by_slot, weight, offsets, rows=used)
+    assert_agree(grouped_mm.grouped_mm, by_token, weight.mT, offsets, tokens, rows=used)
+    assert_agree(grouped_mm.grouped_mm, by_slot, weight, offsets, rows=used)
 
     fresh, held = torch.full_like(weight, torch.nan), torch.randn(experts, inner, outer)
-    assert_agree(grouped.grouped_gradient, by_slot, by_token, offsets, fresh, False, None, tokens, written=3)
-    assert_agree(grouped.grouped_gradient, by_token, by_slot, offsets, held, True, tokens, None, written=3)
-    assert_agree(grouped.grouped_gradient, by_slot, by_token, offsets, weight, True, None, tokens, written=3)
+    assert_agree(grouped_mm.grouped_wgrad, by_slot, by_token, offsets, fresh, False, None, tokens, written=3)
+    assert_agree(grouped_mm.grouped_wgrad, by_token, by_slot, offsets, held, True, tokens, None, written=3)
+    assert_agree(grouped_mm.grouped_wgrad, by_slot, by_token, offsets, weight, True, None, tokens, written=3)
 
 
 @pytest.mark.parametrize(
@@ -43,11 +43,13 @@ def test_grouped_products_with_biases(dtype, counts, inner, outer, tiles):
     weight = torch.randn(experts, inner, outer, dtype=dtype) * inner**-0.5  # Both terms count alike.
     biases = torch.randn(experts, outer, dtype=dtype)
 
-    assert_agree(grouped.grouped_product, x, weight, offsets, tokens, None, None, biases, rows=used)
-    assert_agree(grouped.grouped_product, x, weight, offsets, None, None, None, biases, gates, rows=used)
-    assert_agree(bias.add_gate_gradient, dy, biases, offsets, tokens, dgates, written=4)
-    assert_agree(bias.bias_gradient, dy, offsets, torch.full_like(biases, torch.nan), False, None, None, written=2)
-    assert_agree(bias.bias_gradient, dy, offsets, biases.float(), True, tokens, gates, written=2)
+    assert_agree(grouped_mm.grouped_mm, x, weight, offsets, tokens, None, None, biases, rows=used)
+    assert_agree(grouped_mm.grouped_mm, x, weight, offsets, None, None, None, biases, gates, rows=used)
+    assert_agree(grouped_bias.add_topk_weight_grad, dy, biases, offsets, tokens, dgates, written=4)
+    assert_agree(
+        grouped_bias.grouped_bias_grad, dy, offsets, torch.full_like(biases, torch.nan), False, None, None, written=2
+    )
+    assert_agree(grouped_bias.grouped_bias_grad, dy, offsets, biases.float(), True, tokens, gates, written=2)
 
 
 @pytest.mark.parametrize(
@@ -72,40 +74,40 @@ def test_grouped_products_with_an_adapter(dtype, inner, outer, rank, picks, tile
     weight = torch.randn(experts, outer, inner, dtype=dtype) * (rank / inner) ** 0.5  # Both terms count alike.
     a, b = torch.randn(experts, rank, inner, dtype=dtype), torch.randn(experts, outer, rank, dtype=dtype)
 
-    assert_agree(grouped.thin_product, x, a.mT, offsets, x_tokens, 0.7, rows=used)
-    assert_agree(grouped.thin_product, dy, b, offsets, dy_tokens, 0.7, rows=used)
-    assert_agree(grouped.grouped_product, x, weight.mT, offsets, x_tokens, low, b.mT, rows=used)
-    assert_agree(grouped.grouped_product, dy, weight, offsets, dy_tokens, low, a, rows=used)
+    assert_agree(grouped_mm.lora_mm, x, a.mT, offsets, x_tokens, 0.7, rows=used)
+    assert_agree(grouped_mm.lora_mm, dy, b, offsets, dy_tokens, 0.7, rows=used)
+    assert_agree(grouped_mm.grouped_mm, x, weight.mT, offsets, x_tokens, low, b.mT, rows=used)
+    assert_agree(grouped_mm.grouped_mm, dy, weight, offsets, dy_tokens, low, a, rows=used)
     da, db = (torch.full_like(a, torch.nan), b.float()) if picks == "x" else (a.float(), torch.full_like(b, torch.nan))
-    assert_agree(grouped.thin_gradient, low, x, offsets, da, picks != "x", None, x_tokens, written=3)
-    assert_agree(grouped.thin_gradient, dy, low, offsets, db, picks == "x", dy_tokens, None, written=3)
+    assert_agree(grouped_mm.lora_wgrad, low, x, offsets, da, picks != "x", None, x_tokens, written=3)
+    assert_agree(grouped_mm.lora_wgrad, dy, low, offsets, db, picks == "x", dy_tokens, None, written=3)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("counts", [[0, 40_000, 0, 1], [700, 0, 129, 1, 0, 128] * 20], ids=["huge", "many"])
 @pytest.mark.parametrize("beside_nccl", [False, True])
 def test_programs_that_take_many_tiles(counts, beside_nccl, monkeypatch):
-    monkeypatch.setattr("headrace.kernels.chip.runs_collectives", lambda: beside_nccl)
-    monkeypatch.setattr("headrace.kernels.chip.multiprocessors", lambda _: 16)  # Then there are several waves.
+    monkeypatch.setattr("headrace.kernels.arch.runs_collectives", lambda: beside_nccl)
+    monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 16)  # Then there are several waves.
     torch.manual_seed(0)
     used, offsets = sum(counts), torch.tensor([0, *counts]).cumsum(0).int()
     tokens, weight = torch.randint(0, 500, (used,)).int(), torch.randn(len(counts), 200, 520).bfloat16()
     # Whole numbers, so that the long sums are exact in any order.
     x, dy = torch.randint(-2, 3, (500, 200)).bfloat16(), torch.randint(-2, 3, (used, 520)).bfloat16()
-    assert_agree(grouped.grouped_product, x, weight, offsets, tokens)
-    assert_agree(grouped.grouped_product, dy, weight.mT, offsets)
-    assert_agree(grouped.grouped_gradient, x, dy, offsets, weight.float(), True, tokens, None, written=3)
+    assert_agree(grouped_mm.grouped_mm, x, weight, offsets, tokens)
+    assert_agree(grouped_mm.grouped_mm, dy, weight.mT, offsets)
+    assert_agree(grouped_mm.grouped_wgrad, x, dy, offsets, weight.float(), True, tokens, None, written=3)
     held = weight.mT.float().contiguous()
-    assert_agree(grouped.grouped_gradient, dy, x, offsets, held, True, None, tokens, written=3)
+    assert_agree(grouped_mm.grouped_wgrad, dy, x, offsets, held, True, None, tokens, written=3)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs these kernels in the tests above")
 @pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0]], ids=str)
 def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
     """The interpreter cannot add through a descriptor, so only a GPU tests accumulation."""
-    from headrace.kernels.fused import grouped_tma
+    from headrace.kernels.moe import grouped_mm_tma_triton
 
-    monkeypatch.setattr("headrace.kernels.chip.multiprocessors", lambda _: 3)
+    monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
     used, offsets = sum(counts), torch.tensor([0, *counts]).cumsum(0).int()
     tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
     x, dy, gates = torch.randn(50, 72), torch.randn(used + 9, 264), torch.rand(used + 9)
@@ -117,11 +119,11 @@ def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
         ((x, weight.mT, offsets), (tokens, low, lift, None, None)),
         ((dy, weight, offsets), (None, low, lift[..., :72], None, None)),
     ]:
-        expected = grouped.grouped_product(*operands, *rest)
-        grouped_tma.product(*operands, ours := torch.full_like(expected, torch.nan), *rest)
+        expected = grouped_mm.grouped_mm(*operands, *rest)
+        grouped_mm_tma_triton.grouped_mm_into(*operands, ours := torch.full_like(expected, torch.nan), *rest)
         assert_near(ours, expected, used)
     for left, right, picks in [(dy, x, (None, tokens)), (x, dy, (tokens, None))]:
         ours, expected = torch.full((2, len(counts), left.shape[1], right.shape[1]), torch.nan)
-        grouped_tma.gradient(left, right, offsets, ours, False, *picks)
-        grouped.grouped_gradient(left, right, offsets, expected, False, *picks)
+        grouped_mm_tma_triton.grouped_wgrad(left, right, offsets, ours, False, *picks)
+        grouped_mm.grouped_wgrad(left, right, offsets, expected, False, *picks)
         assert_near(ours, expected)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from headrace.kernels.adamw import Update, adamw
-from headrace.kernels.dispatch import twin
-from headrace.kernels.moments import adamw_8bit, count_scales, decode, encode
-from headrace.kernels.noise import make_key, random_bits
+from headrace.kernels.basic.rng import make_key, random_bits
+from headrace.kernels.dispatch import triton_kernel
+from headrace.kernels.optim.adamw import Update, adamw
+from headrace.kernels.optim.adamw_8bit import adamw_8bit, count_scales, decode, encode
 from tests.tiny import relative_error
 
 FIRST = 2**32 - 1000
@@ -19,7 +19,7 @@ def run_twin(kernel, *arguments):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     *rest, update = arguments
     rest, update = ([x.to(device) if torch.is_tensor(x) else x for x in xs] for xs in (rest, update))
-    twin(kernel.__wrapped__)(*rest, Update(*update))
+    triton_kernel(kernel.__wrapped__)(*rest, Update(*update))
     for original, result in zip(arguments, rest, strict=False):
         if torch.is_tensor(original):
             original.copy_(result)
@@ -102,7 +102,7 @@ def test_a_step_is_adamw_on_the_decoded_moments_and_then_rounds(run, rows, width
 def test_the_result_does_not_depend_on_how_rows_are_split(run, monkeypatch, width):
     tensors = some_tensors(7, width)
     run(adamw_8bit, *(whole := copies(tensors)), width, FIRST, 0.1, update())
-    monkeypatch.setattr("headrace.kernels.moments.CHUNK", 2 * width + 1)
+    monkeypatch.setattr("headrace.kernels.optim.adamw_8bit.CHUNK", 2 * width + 1)
     for start, stop in ((1, 6), (0, 1), (6, 6), (6, 7)):
         piece = [x.view(7, -1)[start:stop].flatten() for x in tensors]
         run(adamw_8bit, *piece, width, FIRST + start * width, 0.1, update())

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from headrace.kernels import mxfp8
-from headrace.kernels.dispatch import twin
+from headrace.kernels.dispatch import triton_kernel
+from headrace.kernels.quant import mxfp8
 
 torchao = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
 FP8 = torch.float8_e4m3fn
@@ -16,7 +16,7 @@ def round_trip(request):
     if request.param == "interpreted" and torch.cuda.is_available():
         pytest.skip("Triton compiles where there is a GPU")
     device = "cuda" if request.param == "compiled" else "cpu"
-    pick = (lambda function: function) if request.param == "reference" else twin
+    pick = (lambda function: function) if request.param == "reference" else triton_kernel
 
     def run(x):
         (rows, width), flat = x.shape, x.flatten().to(device)
@@ -24,7 +24,7 @@ def round_trip(request):
         codes, exponents = (torch.full((size,), 99, dtype=torch.uint8, device=device) for size in sizes)
         out = torch.full_like(flat, torch.nan, dtype=x.dtype if device == "cuda" else torch.float32)
         pick(mxfp8.quantize.__wrapped__)(flat, width, codes, exponents)
-        pick(mxfp8.expand.__wrapped__)(out, width, codes, exponents)
+        pick(mxfp8.dequantize.__wrapped__)(out, width, codes, exponents)
         return [result.view(rows, -1).cpu() for result in (codes, exponents, out)]
 
     return run

@@ -4,19 +4,19 @@ import pytest
 import torch
 
 from headrace.base.quant_formats import FP8, INT4, MXFP4, NVFP4, QuantSpec
-from headrace.kernels import narrow
+from headrace.kernels.quant import weight_formats
 from tests.kernels.twins import both
 
 
 def planes_of(values, form):
     planes = [values.new_empty(form.count(kind, values.numel()), dtype=torch.uint8) for kind in form.qdata]
-    narrow.quantize(values.flatten(), form, planes)
+    weight_formats.quantize(values.flatten(), form, planes)
     return planes
 
 
 def rounded(values, form):
     out = torch.empty(values.numel(), device=values.device)
-    narrow.expand(out, form.format, form.width, planes_of(values, form))
+    weight_formats.dequantize(out, form.format, form.width, planes_of(values, form))
     return out
 
 
@@ -54,7 +54,9 @@ def test_values_stay_near_and_the_twin_expands_to_the_same_bits(dtype, format, w
     x, form = torch.randn(101, width), QuantSpec(format, width)
     assert (rounded(x, form) - x.flatten()).norm() < error * x.norm()
     planes = planes_of(x * torch.logspace(-8, 8, 101)[:, None], form)
-    (_, ours), (_, theirs) = both(narrow.expand_blocks, torch.empty(x.numel(), dtype=dtype), format, width, *planes)
+    (_, ours), (_, theirs) = both(
+        weight_formats.dequantize_blocks, torch.empty(x.numel(), dtype=dtype), format, width, *planes
+    )
     assert torch.equal(ours[0].cpu(), theirs[0])
 
 
@@ -63,4 +65,4 @@ def test_values_stay_near_and_the_twin_expands_to_the_same_bits(dtype, format, w
 def test_a_value_that_is_not_finite_shows_in_the_planes(format, value):
     x = torch.randn(4, 64)
     x[2, 40] = value
-    assert bool(narrow.is_finite(format, planes_of(x, QuantSpec(format, 64)))) == (value == 1)
+    assert bool(weight_formats.is_finite(format, planes_of(x, QuantSpec(format, 64)))) == (value == 1)

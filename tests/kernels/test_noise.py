@@ -1,7 +1,15 @@
 import pytest
 import torch
 
-from headrace.kernels.noise import dropped, make_key, mix, normal, random_bits, round_stochastically, token_noise
+from headrace.kernels.basic.rng import (
+    dropout_mask,
+    hash32,
+    make_key,
+    normal,
+    random_bits,
+    round_stochastically,
+    token_noise,
+)
 
 CPU = torch.device("cpu")
 
@@ -24,7 +32,7 @@ def test_elements_four_billion_apart_get_different_bits():
 @pytest.mark.parametrize("value", [1 + 2**-10, -0.3, 1e-20])
 def test_rounding_is_unbiased_over_elements_and_over_steps(value):
     x = torch.full((200_000,), value)
-    over_steps = random_bits(mix(torch.arange(len(x), dtype=torch.int32)), 7, 1, CPU)
+    over_steps = random_bits(hash32(torch.arange(len(x), dtype=torch.int32)), 7, 1, CPU)
     for bits in (random_bits(3, 0, len(x), CPU), over_steps):
         rounded = round_stochastically(x, bits)
         assert len(rounded.unique()) == 2
@@ -40,7 +48,7 @@ def test_rounding_keeps_every_nan(pattern):
 def test_dropout_masks_have_their_share_and_neighbours_are_independent(device):
     def mask(step, key, on=device):
         places = torch.arange(512, dtype=torch.int32, device=on)[:, None]
-        return dropped(token_noise(torch.tensor(step, dtype=torch.int32, device=on), places), key, 512, 0.1).cpu()
+        return dropout_mask(token_noise(torch.tensor(step, dtype=torch.int32, device=on), places), key, 512, 0.1).cpu()
 
     first = mask(1, 5)
     assert torch.equal(first, mask(1, 5, "cpu"))

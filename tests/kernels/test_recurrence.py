@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import normalize, softplus
 
-from headrace.kernels import gating
-from headrace.kernels.dispatch import twin
-from headrace.kernels.recurrence import Operands, scan
+from headrace.kernels.basic import gating
+from headrace.kernels.dispatch import triton_kernel
+from headrace.kernels.scan.chunk_scan import ScanInputs, chunk_scan
 from tests.kernels.twins import DEVICE, assert_agree
 from tests.tiny import relative_error
 
@@ -28,7 +28,7 @@ def operands(positions, groups, heads, key_size, value_size, delta, dtype, devic
     decay = -torch.logspace(-2.5, 0.5, heads) * softplus(torch.randn(tokens, heads))
     rest = (decay, torch.rand(tokens, heads), None if delta else torch.randn(heads))
     v = torch.randn(tokens, heads, value_size).to(device, dtype)
-    return Operands(q, k, v, *(x if x is None else x.to(device) for x in rest))
+    return ScanInputs(q, k, v, *(x if x is None else x.to(device) for x in rest))
 
 
 def by_definition(positions, x, scale, delta, dout):
@@ -64,12 +64,14 @@ def assert_matches(function, rows, sizes, delta, dtype, device, tolerance):
 
 @pytest.mark.parametrize("delta", [True, False])
 def test_the_reference_follows_the_definition(delta):
-    assert_matches(scan.__wrapped__, AWKWARD, (2, 4, 6, 10), delta, torch.float32, "cpu", 1e-5)
+    assert_matches(chunk_scan.__wrapped__, AWKWARD, (2, 4, 6, 10), delta, torch.float32, "cpu", 1e-5)
 
 
 @pytest.mark.parametrize("delta", [True, False])
 def test_the_twin_follows_the_definition(delta):
-    assert_matches(twin(scan.__wrapped__), [[1, 31, 33], [66]], (1, 2, 20, 18), delta, torch.float32, DEVICE, 1e-5)
+    assert_matches(
+        triton_kernel(chunk_scan.__wrapped__), [[1, 31, 33], [66]], (1, 2, 20, 18), delta, torch.float32, DEVICE, 1e-5
+    )
 
 
 @pytest.mark.gpu
@@ -79,7 +81,7 @@ def test_the_twin_follows_the_definition(delta):
 )
 def test_the_twin_follows_it_in_bf16_at_real_sizes(sizes, delta):
     rows = [[*AWKWARD[0], 190], [*AWKWARD[1], 127, 64]]
-    assert_matches(twin(scan.__wrapped__), rows, sizes, delta, torch.bfloat16, "cuda", 1e-2)
+    assert_matches(triton_kernel(chunk_scan.__wrapped__), rows, sizes, delta, torch.bfloat16, "cuda", 1e-2)
 
 
 @pytest.mark.gpu
@@ -87,9 +89,9 @@ def test_the_twin_gives_the_same_bits_every_time():
     positions = positions_of([[4000, 94]] * 2).cuda()
     x = operands(positions, 16, 32, 128, 128, True, torch.bfloat16, "cuda")
     dout = torch.randn_like(x.v)
-    first, second = (by_chunks(scan, positions, x, 0.3, True, dout) for _ in range(2))
+    first, second = (by_chunks(chunk_scan, positions, x, 0.3, True, dout) for _ in range(2))
     assert all(map(torch.equal, first, second))
-    assert max(map(relative_error, first, by_chunks(scan.__wrapped__, positions, x, 0.3, True, dout))) < 1e-2
+    assert max(map(relative_error, first, by_chunks(chunk_scan.__wrapped__, positions, x, 0.3, True, dout))) < 1e-2
 
 
 @pytest.mark.parametrize(("group", "shared", "gate_first"), [(12, True, False), (12, False, True), (36, False, True)])

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from headrace.kernels import norm, swiglu
-from headrace.kernels.scaled import Operand, Scaled, scale_rows, transpose_matrices, write_scaled
-from headrace.kernels.scaled_products import one_expert, scaled_dense_gradient, scaled_gradient, scaled_product
+from headrace.kernels.basic import norm, swiglu
+from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
+from headrace.kernels.quant.fp8 import Fp8Tensor, Operand, quantize_into, quantize_rows, transpose_matrices
 from headrace.model.operands import scaled_weight
 from tests.eight_bits import MODES, by_columns, by_rows
 from tests.kernels.twins import DEVICE, both
@@ -25,7 +25,7 @@ def awkward(rows, width, dtype):
 
 
 def stack(x, mode):
-    return scaled_weight(SimpleNamespace(role="x"), {"x": x}, scale_rows(x[0], mode), False)
+    return scaled_weight(SimpleNamespace(role="x"), {"x": x}, quantize_rows(x[0], mode), False)
 
 
 def assert_product(actual, expected, mode):
@@ -41,15 +41,15 @@ def test_rows_round_as_defined(dtype, mode, width):
     x = awkward(7, width + 8, dtype)[:, :width]
     x[3, :5] = torch.tensor([448, 449, 17, 19, 2**-10])  # the edge of a scale, and ties
     x[4, 0], x[5] = 448, x[5] * 1e-38
-    for _, (_, out) in both(write_scaled, x, Scaled.empty(x, x.shape, mode)):
-        found = Scaled(out.codes.cpu(), out.scales.cpu(), dtype).expanded()
+    for _, (_, out) in both(quantize_into, x, Fp8Tensor.empty(x, x.shape, mode)):
+        found = Fp8Tensor(out.qdata.cpu(), out.scales.cpu(), dtype).dequantize()
         assert torch.equal(found.double(), by_rows(x, mode))
 
 
 def test_a_weights_row_keeps_its_largest_element(dtype):
     x = awkward(7, 300, dtype)
-    for _, (_, out, _) in both(write_scaled, x, Scaled.empty(x, x.shape, "fp8"), True):
-        found = Scaled(out.codes.cpu(), out.scales.cpu(), dtype).expanded()
+    for _, (_, out, _) in both(quantize_into, x, Fp8Tensor.empty(x, x.shape, "fp8"), True):
+        found = Fp8Tensor(out.qdata.cpu(), out.scales.cpu(), dtype).dequantize()
         assert torch.equal(found, by_rows(x, "fp8", weight=True).float())
         assert found[2, 3] == pytest.approx(x[2, 3].item(), rel=1e-6)
 
@@ -58,10 +58,10 @@ def test_a_weights_row_keeps_its_largest_element(dtype):
 def test_a_gradient_over_many_tokens_loses_nothing_of_its_mean(dtype, rows):
     dy, x = torch.randn(rows, 32, dtype=dtype) + 0.3, torch.randn(rows, 48, dtype=dtype) + 0.3
     expected = by_columns(dy, "fp8").T @ by_columns(x, "fp8")
-    held, dy, x = torch.randn(32, 48, dtype=dtype), scale_rows(dy, "fp8"), scale_rows(x, "fp8")
-    for _, written in both(scaled_dense_gradient, held, dy, x, True):
+    held, dy, x = torch.randn(32, 48, dtype=dtype), quantize_rows(dy, "fp8"), quantize_rows(x, "fp8")
+    for _, written in both(scaled_wgrad, held, dy, x, True):
         assert_product(written[0], held + expected, "fp8")
-    for _, written in both(scaled_gradient, one_expert(x), dy, x, held[None], False):
+    for _, written in both(scaled_grouped_wgrad, one_expert(x), dy, x, held[None], False):
         assert_product(written[3][0], expected, "fp8")
 
 
@@ -71,11 +71,11 @@ def test_what_is_not_finite_reaches_every_product(mode, fault):
     torch.manual_seed(0)
     x, weight, offsets = torch.randn(5, 32), stack(torch.randn(1, 32, 32), mode), torch.tensor([0, 5]).int()
     x[2, 7] = fault
-    for _, (_, out) in both(write_scaled, x, Scaled.empty(x, x.shape, mode)):
-        x8 = Scaled(out.codes.cpu(), out.scales.cpu(), x.dtype)
-        for y, _ in both(scaled_product, offsets, x8, weight):
+    for _, (_, out) in both(quantize_into, x, Fp8Tensor.empty(x, x.shape, mode)):
+        x8 = Fp8Tensor(out.qdata.cpu(), out.scales.cpu(), x.dtype)
+        for y, _ in both(scaled_grouped_mm, offsets, x8, weight):
             assert y.isfinite().all(1).tolist() == [True, True, False, True, True]
-        for _, written in both(scaled_gradient, offsets, x8, x8, torch.zeros(1, 32, 32), False):
+        for _, written in both(scaled_grouped_wgrad, offsets, x8, x8, torch.zeros(1, 32, 32), False):
             assert not written[3].isfinite().all()
 
 
@@ -96,22 +96,24 @@ def test_products_and_gradients(dtype, mode, counts, inner, outer, tiles):
     x, dy = awkward(50, inner, dtype), awkward(used + 9, outer, dtype)
     dy[used:] = torch.nan
     weight = awkward(len(counts) * outer, inner, dtype).view(-1, outer, inner)
-    x8, dy8, weight8 = scale_rows(x, mode), scale_rows(dy, mode), stack(weight, mode)
+    x8, dy8, weight8 = quantize_rows(x, mode), quantize_rows(dy, mode), stack(weight, mode)
     groups = [(x[tokens[a:b]], dy[a:b], w) for (a, b), w in zip(pairwise(offsets.tolist()), weight, strict=True)]
 
     expected = torch.cat([by_rows(x, mode) @ by_rows(w, mode, weight=True).T for x, _, w in groups])
-    for y, _ in both(scaled_product, offsets, x8, weight8, tokens):
+    for y, _ in both(scaled_grouped_mm, offsets, x8, weight8, tokens):
         assert_product(y[:used], expected, mode)
     expected = torch.cat([by_rows(dy, mode) @ by_columns(w, mode, weight=True) for _, dy, w in groups])
-    for (codes, scales), _ in both(transpose_matrices, weight8.codes, weight8.scales):
-        for dx, _ in both(scaled_product, offsets, dy8, Scaled(codes, scales, dtype)):
+    for (codes, scales), _ in both(transpose_matrices, weight8.qdata, weight8.scales):
+        for dx, _ in both(scaled_grouped_mm, offsets, dy8, Fp8Tensor(codes, scales, dtype)):
             assert_product(dx[:used], expected, mode)
 
     expected = torch.stack([by_columns(dy, mode).T @ by_columns(x, mode) for x, dy, _ in groups])
-    for _, written in both(scaled_gradient, offsets, dy8, x8, torch.full_like(weight, torch.nan), False, None, tokens):
+    for _, written in both(
+        scaled_grouped_wgrad, offsets, dy8, x8, torch.full_like(weight, torch.nan), False, None, tokens
+    ):
         assert_product(written[3].flatten(1), expected.flatten(1), mode)
     held = torch.randn(len(counts), inner, outer) * 100
-    for _, written in both(scaled_gradient, offsets, x8, dy8, held, True, tokens, None):
+    for _, written in both(scaled_grouped_wgrad, offsets, x8, dy8, held, True, tokens, None):
         assert_product(written[3].flatten(1), (held + expected.mT).flatten(1), mode)
 
 
@@ -124,17 +126,19 @@ def test_adapters_and_biases_join_unquantised(dtype, mode, rank, tiles):
     expert = torch.bucketize(torch.arange(141), offsets[1:], right=True)
     expected = (by_rows(weight, mode, weight=True)[expert] @ by_rows(x, mode)[..., None])[..., 0]
     expected += (low.double()[:, None] @ lift.double()[expert])[:, 0] + gates[:, None] * bias[expert]
-    for y, _ in both(scaled_product, offsets, scale_rows(x, mode), stack(weight, mode), None, low, lift, bias, gates):
+    for y, _ in both(
+        scaled_grouped_mm, offsets, quantize_rows(x, mode), stack(weight, mode), None, low, lift, bias, gates
+    ):
         assert_product(y, expected, mode)
 
 
 def room(x, width, plain=True):
-    return Operand(x.new_zeros(len(x), width) if plain else None, Scaled.empty(x, (len(x), width), "fp8"))
+    return Operand(x.new_zeros(len(x), width) if plain else None, Fp8Tensor.empty(x, (len(x), width), "fp8"))
 
 
 def assert_both_forms(operand, rows):
     plain, (codes, scales, dtype) = operand
-    found = Scaled(codes.cpu(), scales.cpu(), dtype).expanded()
+    found = Fp8Tensor(codes.cpu(), scales.cpu(), dtype).dequantize()
     assert torch.equal(found[:rows].double(), by_rows(plain[:rows].cpu(), "fp8"))
 
 
@@ -150,33 +154,33 @@ def assert_both_forms(operand, rows):
 def test_producers_quantise_what_they_would_have_written(dtype, width, form):
     x, dy = awkward(7, form.inputs * width, dtype), awkward(7, width, dtype)
     settings = (torch.rand(7), torch.tensor([6], dtype=torch.int32), form)
-    forward = both(swiglu.write_swiglu, x, *settings, room(x, width))
+    forward = both(swiglu.swiglu_into, x, *settings, room(x, width))
     backward = both(swiglu.swiglu_backward, dy, x, *settings, room(x, x.shape[1]), room(x, width))
-    normed = both(norm.write_norm, dy, dy[0], 1e-2, room(x, width))
+    normed = both(norm.rms_norm_into, dy, dy[0], 1e-2, room(x, width))
     for ((_, ours), (_, theirs)), place in [(forward, 4), (backward, 5), (backward, 6), (normed, 3)]:
         assert_both_forms(ours[place], 6)
         assert relative_error(ours[place].plain[:6], theirs[place].plain[:6]) < (1e-5 if dtype.itemsize == 4 else 4e-3)
-    (_, alone), _ = both(swiglu.write_swiglu, x, *settings, room(x, width, plain=False))
-    assert torch.equal(*(each[4].scaled.codes[:6].view(torch.uint8) for each in (alone, forward[0][1])))
+    (_, alone), _ = both(swiglu.swiglu_into, x, *settings, room(x, width, plain=False))
+    assert torch.equal(*(each[4].fp8.qdata[:6].view(torch.uint8) for each in (alone, forward[0][1])))
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs these kernels in the tests above")
 def test_hoppers_kernels_in_the_interpreter(monkeypatch):
     """The interpreter cannot add through a descriptor, so only a GPU tests accumulation."""
-    monkeypatch.setattr("headrace.kernels.chip.multiprocessors", lambda _: 3)
-    monkeypatch.setattr("headrace.kernels.fused.grouped_tma._prefetch", lambda _: None)
-    monkeypatch.setattr("headrace.kernels.fused.grouped_tma.takes", lambda *_: True)
+    monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
+    monkeypatch.setattr("headrace.kernels.moe.grouped_mm_tma_triton._prefetch", lambda _: None)
+    monkeypatch.setattr("headrace.kernels.moe.grouped_mm_tma_triton.supports", lambda *_: True)
     torch.manual_seed(0)
     offsets, tokens = torch.tensor([0, 0, 130, 133]).int(), torch.randint(0, 50, (133,)).int()
-    x, dy = (scale_rows(awkward(*shape, torch.float32), "fp8") for shape in [(50, 144), (133, 272)])
+    x, dy = (quantize_rows(awkward(*shape, torch.float32), "fp8") for shape in [(50, 144), (133, 272)])
     weight = stack(torch.randn(3, 272, 144), "fp8")
     for arguments in [
         (x, weight, tokens),
         (dy, weight.transposed(), None, torch.randn(133, 5), torch.randn(3, 5, 144)),
     ]:
-        (ours, _), (expected, _) = both(scaled_product, offsets, *arguments)
+        (ours, _), (expected, _) = both(scaled_grouped_mm, offsets, *arguments)
         assert_product(ours, expected.double(), "fp8")
     (_, ours), (_, expected) = both(
-        scaled_gradient, offsets, dy, x, torch.full((3, 272, 144), torch.nan), False, None, tokens
+        scaled_grouped_wgrad, offsets, dy, x, torch.full((3, 272, 144), torch.nan), False, None, tokens
     )
     assert_product(ours[3], expected[3].double(), "fp8")

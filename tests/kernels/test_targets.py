@@ -54,7 +54,7 @@ def test_every_triton_function_takes_the_decorator_that_states_the_fusion():
         for x in (ROOT / "src").rglob("*.py")
         if re.search(r"triton\.jit|from triton\S* import .*\bjit\b", x.read_text())
     ]
-    assert [path.name for path in users] == ["jit.py"]
+    assert [path.name for path in users] == ["common_triton.py"]
 
 
 def test_a_steps_kernels_compile_and_fit_the_shared_memory(capability, compiled):

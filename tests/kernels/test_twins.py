@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from headrace.kernels import adamw, embedding, loss, norm, rope, rounding, routing, swiglu
-from headrace.kernels.dispatch import twin
-from headrace.kernels.scaled import Operand
+from headrace.kernels.attention import rope
+from headrace.kernels.basic import embedding, loss, norm, rounding, swiglu
+from headrace.kernels.dispatch import triton_kernel
+from headrace.kernels.moe import routing
+from headrace.kernels.optim import adamw
+from headrace.kernels.quant.fp8 import Operand
 from tests.kernels.twins import DEVICE, assert_agree, assert_near, both, moved
 
 
@@ -13,7 +16,7 @@ from tests.kernels.twins import DEVICE, assert_agree, assert_near, both, moved
 def test_rms_norm(dtype, shape):
     x, dy, residual = torch.randn(3, *shape, dtype=dtype)
     weight = torch.randn(shape[1], dtype=dtype)
-    assert_agree(norm.write_norm, x, weight, 1e-2, Operand(torch.zeros_like(x)), written=3)
+    assert_agree(norm.rms_norm_into, x, weight, 1e-2, Operand(torch.zeros_like(x)), written=3)
     assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, residual)
     assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, None)
     assert_agree(norm.rms_norm_backward, dy, x, weight, 1e-2, residual, False)
@@ -52,12 +55,12 @@ def test_swiglu(dtype, width, form):
     x[0], x[1] = 0.5, -0.5  # On the limit itself, a gradient still passes.
     for gates, count, rows in ((None, None, 11), (torch.rand(11), torch.tensor([6], dtype=torch.int32), 6)):
         y, dx = Operand(torch.zeros_like(dy)), Operand(torch.zeros_like(x))
-        assert_agree(swiglu.write_swiglu, x, gates, count, form, y, rows=rows, written=4)
+        assert_agree(swiglu.swiglu_into, x, gates, count, form, y, rows=rows, written=4)
         assert_agree(swiglu.swiglu_backward, dy, x, gates, count, form, dx, Operand(), rows=rows, written=5)
 
-        swiglu.write_swiglu(x, gates, count, form, y)
+        swiglu.swiglu_into(x, gates, count, form, y)
         over, *arguments = (moved(each, DEVICE) for each in (dy, x, gates, count, form, dx))
-        twin(swiglu.swiglu_backward.__wrapped__)(over, *arguments, Operand(over))
+        triton_kernel(swiglu.swiglu_backward.__wrapped__)(over, *arguments, Operand(over))
         assert_near(over, y.plain, rows)
 
 
@@ -65,7 +68,7 @@ def test_swiglu(dtype, width, form):
 def test_the_limit_of_swiglu_hides_no_nan():
     x = torch.zeros(2, 600)
     x[0, 0] = x[1, 300] = torch.nan
-    (_, ours), _ = both(swiglu.write_swiglu, x, None, None, swiglu.Activation(limit=0.5), Operand(torch.zeros(2, 300)))
+    (_, ours), _ = both(swiglu.swiglu_into, x, None, None, swiglu.Activation(limit=0.5), Operand(torch.zeros(2, 300)))
     assert ours[4].plain[:, 0].isnan().all()
 
 
@@ -83,7 +86,7 @@ def assert_routing_agrees(dtype, logits, rule, selection=None, given=None):
         assert torch.equal(getattr(actual, name).cpu(), getattr(expected, name)), name
     assert torch.equal(actual.tokens[:used].cpu(), expected.tokens[:used])
     assert_near(actual.gates, expected.gates, used)
-    assert_near(actual.mass, expected.mass)
+    assert_near(actual.prob_sums, expected.prob_sums)
 
     dgates = torch.randn(63 * rule.top_k)
     dgates[used:] = torch.nan
@@ -99,7 +102,7 @@ def tied_logits(experts):
     ("experts", "top_k", "normalize"), [(5, 2, True), (5, 5, False), (60, 4, False), (128, 8, True)]
 )
 def test_routing(dtype, experts, top_k, normalize):
-    expected = assert_routing_agrees(dtype, tied_logits(experts), routing.Rule(top_k, normalize, 0.5))
+    expected = assert_routing_agrees(dtype, tied_logits(experts), routing.RoutingConfig(top_k, normalize, 0.5))
     x = torch.randn(63 * top_k, 1100 if experts == 5 else 24, dtype=dtype)
     x[39 * top_k :] = torch.nan
     assert_agree(routing.combine, x, expected.slots, torch.randn(63, x.shape[1], dtype=dtype) if normalize else None)
@@ -108,11 +111,11 @@ def test_routing(dtype, experts, top_k, normalize):
 @pytest.mark.parametrize(
     ("experts", "rule", "biased"),
     [
-        (12, routing.Rule(4, False, 2.5, "sigmoid", groups=3, top_groups=2), True),
-        (6, routing.Rule(2, True, 1.0, "sigmoid", groups=3, top_groups=1), False),
-        (256, routing.Rule(8, True, 2.5, "sigmoid", groups=8, top_groups=4), True),
-        (384, routing.Rule(6, True, 2.5, "sqrtsoftplus"), True),
-        (5, routing.Rule(2, True, 1.0, "sigmoid", eps=0.1), True),
+        (12, routing.RoutingConfig(4, False, 2.5, "sigmoid", groups=3, top_groups=2), True),
+        (6, routing.RoutingConfig(2, True, 1.0, "sigmoid", groups=3, top_groups=1), False),
+        (256, routing.RoutingConfig(8, True, 2.5, "sigmoid", groups=8, top_groups=4), True),
+        (384, routing.RoutingConfig(6, True, 2.5, "sqrtsoftplus"), True),
+        (5, routing.RoutingConfig(2, True, 1.0, "sigmoid", eps=0.1), True),
     ],
 )
 def test_routing_with_a_bias_or_groups(dtype, experts, rule, biased):
@@ -127,7 +130,7 @@ def test_routing_with_a_bias_or_groups(dtype, experts, rule, biased):
 def test_given_experts_may_repeat_or_be_out_of_range(dtype, experts, normalize):
     given = torch.randint(experts, (63, 3))
     given[:4] = torch.tensor([[1, 1, 1], [2, 0, 2], [-1, experts, 3], [2**32 + 1, -(2**40), 0]])
-    rule = routing.Rule(3, normalize, 2.5, "sqrtsoftplus")
+    rule = routing.RoutingConfig(3, normalize, 2.5, "sqrtsoftplus")
     expected = assert_routing_agrees(dtype, tied_logits(experts), rule, None, given)
     assert torch.equal(expected.experts[:21], given[:21].clamp(0, experts - 1).int())
     assert sorted(expected.slots[expected.slots >= 0].tolist()) == list(range(39 * 3))
@@ -140,14 +143,18 @@ def test_scores_of_extreme_logits_are_accurate(scoring, centre):
     torch.manual_seed(0)
     logits = torch.randn(63, 5) * 2 + centre
     logits[:, 4] = torch.tensor([-200.0, 200.0 if centre == 0 else -90.0]).repeat(32)[:63]
-    assert_routing_agrees(torch.float32, logits, routing.Rule(3, True, 1.0, scoring))
+    assert_routing_agrees(torch.float32, logits, routing.RoutingConfig(3, True, 1.0, scoring))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("limited", [False, True])
 def test_logits_that_are_not_finite_still_fill_each_slot_once(value, limited):
-    experts, rule = (12, routing.Rule(4, False, 2.5, "sigmoid", 3, 2)) if limited else (5, routing.Rule(3, True, 0.5))
+    experts, rule = (
+        (12, routing.RoutingConfig(4, False, 2.5, "sigmoid", 3, 2))
+        if limited
+        else (5, routing.RoutingConfig(3, True, 0.5))
+    )
     actual, _ = some_routing(torch.full((63, experts), value), rule, torch.full((experts,), value) if limited else None)
     assert sorted(actual.slots[actual.slots >= 0].tolist()) == list(range(39 * rule.top_k))
     assert actual.experts.max() < experts
@@ -229,7 +236,7 @@ def test_adamw_gives_the_same_bits_in_pieces_of_any_alignment():
 
     figures = (scalar(True, torch.bool), scalar(0.01), scalar(0.7), scalar(0.3), scalar(0.2), scalar(5, torch.int32))
     update, whole = adamw.Update(*figures, 0.9, 0.95, 1e-4), torch.rand(4, 4096, device=DEVICE)
-    cut, run = whole.clone(), twin(adamw.adamw.__wrapped__)
+    cut, run = whole.clone(), triton_kernel(adamw.adamw.__wrapped__)
     run(whole[0], None, *whole[1:], 0, 0.1, update)
     for piece in cut.split(1992, dim=1):
         run(piece[0], None, *piece[1:], 0, 0.1, update)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels.dispatch import twin
+from headrace.kernels.dispatch import triton_kernel
 from tests.tiny import relative_error
 
 pytest.importorskip("triton")
@@ -19,7 +19,7 @@ def moved(value, device):
 def both(kernel, *arguments):
     """Results and arguments afterwards, of the twin and then of the reference, each on its own copies."""
     ours, theirs = [moved(x, DEVICE) for x in arguments], [moved(x, "cpu") for x in arguments]
-    return (twin(kernel.__wrapped__)(*ours), ours), (kernel.__wrapped__(*theirs), theirs)
+    return (triton_kernel(kernel.__wrapped__)(*ours), ours), (kernel.__wrapped__(*theirs), theirs)
 
 
 def assert_near(actual, expected, rows=None):

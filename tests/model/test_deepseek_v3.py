@@ -56,5 +56,5 @@ def test_latent_attention_gives_the_same_step_in_the_interpreter(tmp_path, monke
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the kernels run compiled on this machine")
-    monkeypatch.setattr(dispatch, "runs_fused", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
     assert_step_matches(save_model(tmp_path, FAMILIES["deepseek_v3"] | {"num_hidden_layers": 1}))

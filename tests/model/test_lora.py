@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from headrace.data import pack
 from headrace.engine.evaluation import evaluate
-from headrace.kernels import dispatch, noise
+from headrace.kernels import dispatch
+from headrace.kernels.basic import rng
 from headrace.model import linear
 from headrace.model.objectives import objective
 from headrace.model.parts import head
@@ -95,11 +96,13 @@ def test_token_rows_start_as_the_tables_and_span_the_heads_chunks(folders, name,
 
 def test_dropout_gives_the_gradients_of_peft_under_the_same_masks(folders, device, monkeypatch):
     masks, folder, examples = {}, folders("qwen2_layer_types"), documents([32])
-    monkeypatch.setattr(linear, "dropped", lambda x, key, *rest: masks.setdefault(key, noise.dropped(x, key, *rest)))
+    monkeypatch.setattr(
+        linear, "dropout_mask", lambda x, key, *rest: masks.setdefault(key, rng.dropout_mask(x, key, *rest))
+    )
     options = {"lora_targets": ALL_TARGETS, "global_batch_size": 1, "micro_batch_size": 1, "cuda_graph": "off"}
     run = adapted(folder, device=device, lora_dropout=0.25, **options)
     oracle, outcome = PeftOracle(folder).adapt(whole(run)), run.step(examples)
-    oracle.drop(lambda name: ~masks[noise.make_key(name)].cpu() / 0.75, whole(run))
+    oracle.drop(lambda name: ~masks[rng.make_key(name)].cpu() / 0.75, whole(run))
     assert outcome.loss == pytest.approx(oracle.backward(run.batch(examples), 0.3)[0], rel=1e-5)
     assert_close(as_in_peft(whole(run, "gradient"), oracle.peft), oracle.adapter_gradients())
     assert torch.cat([x.flatten() for x in masks.values()]).float().mean().item() == pytest.approx(0.25, abs=0.02)
@@ -129,7 +132,7 @@ def test_triton_kernels_give_the_same_step_in_the_interpreter(tmp_path, name, mo
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the kernels run compiled on this machine")
-    monkeypatch.setattr(dispatch, "runs_fused", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
     folder = save_model(tmp_path, FAMILIES[name] | {"num_hidden_layers": 1})
     assert_step_matches(folder, adapted(folder, seq_len=12, global_batch_size=1, micro_batch_size=1), documents([6, 4]))
 

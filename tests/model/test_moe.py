@@ -40,7 +40,7 @@ def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, name, mon
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the kernels run compiled on this machine")
-    monkeypatch.setattr(dispatch, "runs_fused", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
     assert_step_matches(folders(name), documents([8, 6]), seq_len=9, global_batch_size=2)
 
 

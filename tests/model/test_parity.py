@@ -50,7 +50,7 @@ def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, name, mon
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the kernels run compiled on this machine")
-    monkeypatch.setattr(dispatch, "runs_fused", lambda tensor: True)
+    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
     assert_step_matches(folders(name), micro_batch_size=2, global_batch_size=4)
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from headrace.config import Options
 from headrace.data import Example
 from headrace.errors import UserError
-from headrace.kernels import shared_keys
+from headrace.kernels.attention import mqa
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.parts import pooled_attention as attention
@@ -65,7 +65,7 @@ def counting(length):
 
 @pytest.mark.parametrize("queries", [3, 13])
 def test_chunks_of_queries_change_nothing(folders, queries, device, monkeypatch):
-    monkeypatch.setattr(shared_keys, "QUERIES", queries)
+    monkeypatch.setattr(mqa, "QUERY_CHUNK", queries)
     assert_step_matches(folders("deepseek_v4"), seq_len=53, global_batch_size=3, micro_batch_size=3, device=device)
 
 
@@ -82,7 +82,7 @@ def test_the_indexer_drops_entries_and_chooses_once_under_recompute(folders, mon
 @pytest.mark.parametrize("ratio", [0, 4, 128])
 def test_memory_grows_no_faster_than_the_row(tmp_path, ratio, monkeypatch):
     tracing = pytest.importorskip("tests.planner.tracing")
-    monkeypatch.setattr(shared_keys, "QUERIES", 1024)
+    monkeypatch.setattr(mqa, "QUERY_CHUNK", 1024)
     config = NARROW | {"num_hidden_layers": 1, "compress_ratios": [ratio], "head_dim": 16, "index_head_dim": 16}
     if ratio == 128:  # So that the square would show in rows this short.
         config["compress_rate_hca"] = 4

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
-from headrace.kernels.attention import Packing
+from headrace.kernels.attention.backend import Packing
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.stage import Batch, Gradient

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from headrace.engine.fused_step import FusedStep
-from headrace.kernels.attention import Packing
+from headrace.kernels.attention.backend import Packing
 from headrace.runtime.storage import Storage
 from headrace.train.setup import step_settings
 
@@ -75,15 +75,15 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
     options, choice = setup.options, setup.choice
     with ExitStack() as stack:
         for target, stand_in in {
-            "headrace.kernels.dispatch.runs_fused": lambda _: True,
-            "headrace.kernels.attention.choose_backend": partial(_backend, one_per_row),
-            "headrace.kernels.cudnn._forward": _cudnn_forward,
-            "headrace.kernels.cudnn._backward": _cudnn_backward,
+            "headrace.kernels.dispatch.runs_triton": lambda _: True,
+            "headrace.kernels.attention.backend.choose_backend": partial(_backend, one_per_row),
+            "headrace.kernels.attention.cudnn._forward": _cudnn_forward,
+            "headrace.kernels.attention.cudnn._backward": _cudnn_backward,
             "headrace.runtime.storage.host_zeros": _on_host,
             "headrace.runtime.transport.host_zeros": _on_host,
             "headrace.runtime.executor.Executor._transfer": lambda *_: None,
             "torch.cuda.get_device_capability": lambda *_: capability,
-            "headrace.kernels.chip.multiprocessors": lambda _: 132,
+            "headrace.kernels.arch.multiprocessors": lambda _: 132,
             "torch.Tensor.is_cuda": property(lambda x: x.is_meta),
             "torch.cuda.device_of": lambda _: ExitStack(),
             "torch.addmm": _addmm,

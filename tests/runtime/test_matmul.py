@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import silu
 
 from headrace.errors import UserError
-from headrace.kernels.scaled import Scaled
+from headrace.kernels.quant.fp8 import Fp8Tensor
 from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.stage import Gradient, Tape
 from headrace.planner import machine
@@ -151,13 +151,13 @@ def test_weights_that_are_quantised_in_each_use_give_the_same_step(model, mode):
 def test_micro_batches_that_share_transposes_get_the_same_bits(model, mode, options, device, monkeypatch):
     options = BASE | options | {"device": device, "matmul": mode, "micro_batch_size": 1, "global_batch_size": 4}
     apart = Run(model, arrange=lambda choice: replace(choice, shares_transposes=False), **options)
-    expected, calls = steps(apart, 2), counting(monkeypatch, Scaled, "transposed")
+    expected, calls = steps(apart, 2), counting(monkeypatch, Fp8Tensor, "transposed")
     run = Run(model, **options)
     assert run.setup.choice.shares_transposes and steps(run, 2) == expected
     matrices = [x for x in run.setup.model.weights if x.matmul]
     assert len(calls) == 2 * len(matrices)  # in two steps, or in a warm-up and a capture
     counted = sum(stage.backward.transposed for stage in run.setup.choice.costs.stages)
-    assert counted == sum(x.codes.nbytes + x.scales.nbytes for x in calls) / 2
+    assert counted == sum(x.qdata.nbytes + x.scales.nbytes for x in calls) / 2
 
 
 def test_four_bit_experts_stay_so(model):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from headrace.kernels import mxfp8
+from headrace.kernels.quant import mxfp8
 from headrace.runtime.world import World
 from headrace.schedule.simulate import simulate
 from tests.oracle import Oracle, load_tensors
@@ -27,7 +27,7 @@ def rounded(x):
     codes = torch.empty(x.numel(), dtype=torch.uint8)
     exponents, out = codes.new_empty(mxfp8.count_exponents(x.numel(), x.shape[-1])), torch.empty(x.shape)
     mxfp8.quantize(x.flatten(), x.shape[-1], codes, exponents)
-    mxfp8.expand(out.view(-1), x.shape[-1], codes, exponents)
+    mxfp8.dequantize(out.view(-1), x.shape[-1], codes, exponents)
     return out
 
 

@@ -32,7 +32,7 @@ class Poisoned(TorchDispatchMode):
 @pytest.mark.parametrize("lora_rank", [None, 3])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_steps_are_the_same_when_fresh_memory_holds_nan(folders, family, lora_rank, device, monkeypatch):
-    monkeypatch.setattr("headrace.kernels.dense._cpu_has_bf16", lambda: True)
+    monkeypatch.setattr("headrace.kernels.basic.gemm._cpu_has_bf16", lambda: True)
 
     def train():
         run = Run(folders(family), device=device, dtype="bfloat16", lora_rank=lora_rank, cuda_graph="off")

@@ -70,7 +70,7 @@ def test_an_eager_step_never_waits_for_the_device(folders, name, options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "deepseek_v3"])
 def test_the_path_of_other_gpus_replays_without_reading_the_device(folders, name, monkeypatch):
-    monkeypatch.setattr("headrace.kernels.chip.is_hopper", lambda _: False)
+    monkeypatch.setattr("headrace.kernels.arch.is_hopper", lambda _: False)
     graphed, eager = (Run(folders(name), **BF16, cuda_graph=mode) for mode in ("full", "off"))
     assert six_steps(graphed) == six_steps(eager)  # A read would have failed the capture.
     assert torch.equal(graphed.state(), eager.state())

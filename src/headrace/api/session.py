@@ -25,7 +25,7 @@ from headrace.data import IGNORE
 from headrace.engine.accum_step import GradAccumStep
 from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.errors import UserError
-from headrace.kernels.attention import Packing
+from headrace.kernels.attention.backend import Packing
 from headrace.model.features import replay_columns
 from headrace.model.objectives.objective import CROSS_ENTROPY
 from headrace.model.objectives.policy import POLICY

@@ -13,7 +13,7 @@ from headrace.data import RowBatch, padding
 from headrace.engine.inputs import ScoredInputs, upload
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
-from headrace.kernels.attention import Packing
+from headrace.kernels.attention.backend import Packing
 from headrace.model.objectives.objective import Column
 from headrace.model.objectives.policy import POLICY
 from headrace.runtime.streams import Streams

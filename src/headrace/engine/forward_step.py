@@ -8,7 +8,7 @@ from headrace.data import RowBatch
 from headrace.engine.inputs import Counts, ScoredInputs
 from headrace.engine.runner import Timestamp
 from headrace.engine.state import TrainState
-from headrace.kernels.attention import Packing
+from headrace.kernels.attention.backend import Packing
 from headrace.model.objectives.objective import Column, Objective
 from headrace.model.stage import Tally
 from headrace.runtime.executor import Executor

@@ -12,8 +12,8 @@ from headrace.data import RowBatch
 from headrace.engine.inputs import Counts, Inputs, upload
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
-from headrace.kernels.attention import Packing
-from headrace.kernels.noise import make_key, mix
+from headrace.kernels.attention.backend import Packing
+from headrace.kernels.basic.rng import hash32, make_key
 from headrace.runtime.totals import Totals
 from headrace.schedule.build import Variant
 
@@ -73,7 +73,7 @@ class FusedStep(StepRunner):
     def _begin(self) -> None:
         super()._begin()
         if self._drops:
-            self.inputs.draw(mix(self.optimizer.updates ^ make_key(self.optimizer.adam.seed, "dropout")))
+            self.inputs.draw(hash32(self.optimizer.updates ^ make_key(self.optimizer.adam.seed, "dropout")))
 
     def submit(self, rows: RowBatch, learning_rate: float) -> None:
         """Queues one step on a global batch and, on a GPU, returns without waiting for it."""

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from headrace.data import IGNORE, RowBatch, Rows
 from headrace.engine.state import ParallelContext
-from headrace.kernels.attention import Packing
-from headrace.kernels.noise import token_noise
+from headrace.kernels.attention.backend import Packing
+from headrace.kernels.basic.rng import token_noise
 from headrace.model.objectives.objective import CROSS_ENTROPY, Column, Objective
 from headrace.model.span import Span, piece_length
 from headrace.model.stage import Batch, Scores

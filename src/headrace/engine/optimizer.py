@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from headrace.kernels.adamw import SUMMED_TOGETHER, Update, adamw, sum_squares
-from headrace.kernels.moments import adamw_8bit
-from headrace.kernels.narrow import quantize
-from headrace.kernels.noise import make_key, mix
+from headrace.kernels.basic.rng import hash32, make_key
+from headrace.kernels.optim.adamw import SUM_SQUARES_BLOCK, Update, adamw, sum_squares
+from headrace.kernels.optim.adamw_8bit import adamw_8bit
+from headrace.kernels.quant.weight_formats import quantize
 from headrace.model.build import Model
 from headrace.runtime.storage import Storage
 
@@ -31,7 +31,7 @@ class AdamW:
         self.storage, self.adam = storage, adam
         self.updates = torch.zeros((), dtype=torch.int32, device=storage.device)
         shares = {name: storage.shards[name].share for name in storage.outline.trained}
-        sizes = {name: -(-x.count // SUMMED_TOGETHER) for name, x in shares.items() if x.primary and x.count}
+        sizes = {name: -(-x.count // SUM_SQUARES_BLOCK) for name, x in shares.items() if x.primary and x.count}
         self._squares = torch.zeros(sum(sizes.values()), dtype=torch.float32, device=storage.device)
         self._squares_of = dict(zip(sizes, self._squares.split(list(sizes.values())), strict=False))
         self._decided: Update | None = None
@@ -60,7 +60,7 @@ class AdamW:
             gradient_scale=scale,
             correction1=_correction(adam.beta1, number),
             correction2=_correction(adam.beta2, number),
-            key=mix(number ^ make_key(adam.seed, "rounding")),
+            key=hash32(number ^ make_key(adam.seed, "rounding")),
             beta1=adam.beta1,
             beta2=adam.beta2,
             epsilon=adam.epsilon,

@@ -6,20 +6,20 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def runs_fused(first_argument: Any) -> bool:
+def runs_triton(first_argument: Any) -> bool:
     return bool(first_argument.is_cuda)
 
 
 @functools.cache
-def twin(reference: Callable[..., Any]) -> Callable[..., Any]:
+def triton_kernel(reference: Callable[..., Any]) -> Callable[..., Any]:
     # Imported on first use, because CPU builds of torch come without Triton.
-    package, _, module = reference.__module__.rpartition(".")
-    return getattr(importlib.import_module(f"{package}.fused.{module}"), reference.__name__)
+    return getattr(importlib.import_module(f"{reference.__module__}_triton"), reference.__name__)
 
 
 def kernel(reference: Callable[P, T]) -> Callable[P, T]:
@@ -27,9 +27,22 @@ def kernel(reference: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(reference)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not runs_fused(first := args[0]):
+        if not runs_triton(first := args[0]):
             return reference(*args, **kwargs)
         with torch.cuda.device_of(first):  # Triton launches on the thread's device, and a new thread's is the first.
-            return twin(reference)(*args, **kwargs)
+            return triton_kernel(reference)(*args, **kwargs)
 
     return run
+
+
+def clamp(x: Tensor, low: float | None, high: float) -> Tensor:
+    clamped = x.clamp(low, high)
+    return torch.where(x == clamped, x, clamped)
+
+
+def vjp(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Callable[[Any], tuple[Tensor, ...]]]:
+    """As `torch.func.vjp`, whose first call spends two seconds importing torch's compiler."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        result = function(*leaves)
+    return result, lambda gradient: torch.autograd.grad(result, leaves, gradient)

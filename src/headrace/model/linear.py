@@ -13,12 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.kernels.bias import bias_gradient
-from headrace.kernels.dense import accumulate_product, add_product, product, product_fp32, project, sum_with_product
-from headrace.kernels.grouped import grouped_gradient, grouped_product, thin_gradient, thin_product
-from headrace.kernels.noise import dropped, make_key
-from headrace.kernels.scaled import Operand, Scaled
-from headrace.kernels.scaled_products import one_expert, scaled_dense_gradient, scaled_gradient, scaled_product
+from headrace.kernels.basic.gemm import addmm, addmm_, linear, matmul, matmul_fp32, matmul_into
+from headrace.kernels.basic.rng import dropout_mask, make_key
+from headrace.kernels.moe.grouped_bias import grouped_bias_grad
+from headrace.kernels.moe.grouped_mm import grouped_mm, grouped_wgrad, lora_mm, lora_wgrad
+from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
+from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.operands import Slots, plain, scaled, scaled_weight
 from headrace.model.stage import Batch, Gradients, Weights
 from headrace.model.weight import Adapter, Weight
@@ -44,7 +44,7 @@ class Dropout(NamedTuple):
         assert adapter is not None
         if not adapter.dropout or batch.noise is None:
             return cls(None, adapter.scale)
-        mask = dropped(batch.noise, make_key(weight.name), weight.shape[1], adapter.dropout)
+        mask = dropout_mask(batch.noise, make_key(weight.name), weight.shape[1], adapter.dropout)
         return cls(mask, adapter.scale / (1 - adapter.dropout))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def _diagonal(weight: Weight, adapter: Adapter, weights: Weights) -> Tensor:
 
 def _thin(x: Tensor, thin: Tensor, scale: float) -> Tensor:
     out = x.new_empty(len(x), thin.shape[1])
-    accumulate_product(x, thin, out, accumulate=False, scale=scale)
+    matmul_into(x, thin, out, accumulate=False, scale=scale)
     return out
 
 
@@ -72,10 +72,10 @@ def _bands(weight: Weight, x: Tensor, values: Tensor, y: Tensor) -> Iterable[tup
 
 
 def _scaled_dense(
-    weight: Weight, weights: Weights, x: Scaled, over_rows: bool, low: Tensor | None, lift: Tensor | None
+    weight: Weight, weights: Weights, x: Fp8Tensor, over_rows: bool, low: Tensor | None, lift: Tensor | None
 ) -> Tensor:
     stack, thin = scaled_weight(weight, weights, x, over_rows), (low, None if lift is None else lift[None])
-    return scaled_product(one_expert(x), x, stack, None, *thin)
+    return scaled_grouped_mm(one_expert(x), x, stack, None, *thin)
 
 
 def adapter_factors(weight: Weight, adapter: Adapter, weights: Weights, x: Tensor, lows: Lows) -> tuple[Tensor, Tensor]:
@@ -95,15 +95,15 @@ def dense(
     if weight.matmul:
         y = _scaled_dense(weight, weights, scaled(weight, x), False, low, lift)
     elif low is not None and lift is not None:
-        y = add_product(product(low, lift), plain(x), values.T)
+        y = addmm_(matmul(low, lift), plain(x), values.T)
     elif weight.groups > 1:
         y = values.new_empty(len(plain(x)), len(values))
         for inputs, band, outputs in _bands(weight, plain(x), values, y):
-            accumulate_product(inputs, band.T, outputs, accumulate=False)
+            matmul_into(inputs, band.T, outputs, accumulate=False)
     elif onto is None:
-        return project(plain(x), values, bias)
+        return linear(plain(x), values, bias)
     else:
-        y = sum_with_product(onto, plain(x), values.T, scale)
+        y = addmm(onto, plain(x), values.T, scale)
         return y if bias is None else y.add_(bias, alpha=scale)
     if bias is not None:
         y.add_(bias)
@@ -117,7 +117,7 @@ def _adapter_backward(
     drop = Dropout.of(weight, lows.batch)
     dlow = _thin(dy, _diagonal(weight, adapter, weights), drop.scale)
     gradients[adapter.a.role].add_product(dlow.T, drop(x))
-    stacked = product_fp32(dy.T, lows[weight.role]).split(list(weight.sides[0]))
+    stacked = matmul_fp32(dy.T, lows[weight.role]).split(list(weight.sides[0]))
     bands = [band for number, band in enumerate(stacked) if number not in adapter.skipped]
     gradients[adapter.b.role].add(torch.cat([band.split(adapter.rank, 1)[n] for n, band in enumerate(bands)]))
     return dlow, drop
@@ -135,10 +135,10 @@ def dense_backward(
     """The gradient of x, which is needed only if something is trained. `dx` has that of its other uses."""
     values, eight = weights[weight.role], scaled(weight, dy) if weight.matmul else None
     if (gradient := gradients.get(weight.role)) and eight:
-        scaled_dense_gradient(gradient.buffer, eight, scaled(weight, x), gradient.accumulate)
+        scaled_wgrad(gradient.buffer, eight, scaled(weight, x), gradient.accumulate)
     elif gradient:
         for inputs, band, doutputs in _bands(weight, plain(x), gradient.buffer, dy):
-            accumulate_product(doutputs.T, inputs, band, gradient.accumulate)
+            matmul_into(doutputs.T, inputs, band, gradient.accumulate)
     if gradient := gradients.get(f"{weight.role}_bias"):
         gradient.add(dy.sum(0, dtype=torch.float32))
 
@@ -146,34 +146,34 @@ def dense_backward(
         dlow, drop = _adapter_backward(weight, adapter, weights, gradients, dy, plain(x), lows)
         lift = weights[adapter.a.role]
         if eight is None:
-            own = add_product(drop(product(dlow, lift)), dy, values)
+            own = addmm_(drop(matmul(dlow, lift)), dy, values)
         elif drop.mask is None:
             own = _scaled_dense(weight, weights, eight, True, dlow, lift)
         else:
-            own = _scaled_dense(weight, weights, eight, True, None, None).add_(drop(product(dlow, lift)))
+            own = _scaled_dense(weight, weights, eight, True, None, None).add_(drop(matmul(dlow, lift)))
     elif eight:
         own = _scaled_dense(weight, weights, eight, True, None, None)
     elif weight.groups > 1:
         own = dy.new_empty(len(dy), weight.groups * values.shape[1])
         for dinputs, band, doutputs in _bands(weight, own, values, dy):
-            accumulate_product(doutputs, band, dinputs, accumulate=False)
+            matmul_into(doutputs, band, dinputs, accumulate=False)
     else:
-        return product(dy, values) if dx is None else add_product(dx, dy, values)
+        return matmul(dy, values) if dx is None else addmm_(dx, dy, values)
     return own if dx is None else dx.add_(own)
 
 
 def _by_experts(weight: Weight, weights: Weights, x: Slots, backward: bool, *more: Tensor | None) -> Tensor:
     """`more` are the adapter's operands, and then the bias's."""
     over_rows, values = weight.transposed != backward, weights[weight.role]
-    if eight := x.values.scaled:
-        return scaled_product(x.offsets, eight, scaled_weight(weight, weights, eight, over_rows), x.tokens, *more)
-    return grouped_product(plain(x.values), values if over_rows else values.mT, x.offsets, x.tokens, *more)
+    if eight := x.values.fp8:
+        return scaled_grouped_mm(x.offsets, eight, scaled_weight(weight, weights, eight, over_rows), x.tokens, *more)
+    return grouped_mm(plain(x.values), values if over_rows else values.mT, x.offsets, x.tokens, *more)
 
 
 def grouped_low(weight: Weight, weights: Weights, x: Slots) -> Tensor | None:
     if weight.adapter is None:
         return None
-    return thin_product(plain(x.values), weights[weight.adapter.a.role].mT, x.offsets, x.tokens, weight.adapter.scale)
+    return lora_mm(plain(x.values), weights[weight.adapter.a.role].mT, x.offsets, x.tokens, weight.adapter.scale)
 
 
 def grouped(weight: Weight, weights: Weights, x: Slots, gates: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -188,7 +188,7 @@ def grouped_backward(weight: Weight, weights: Weights, dy: Slots) -> tuple[Tenso
     """The gradient of each slot's input, and `dlow`."""
     dlow = lift = None
     if adapter := weight.adapter:
-        dlow = thin_product(plain(dy.values), weights[adapter.b.role], dy.offsets, dy.tokens, adapter.scale)
+        dlow = lora_mm(plain(dy.values), weights[adapter.b.role], dy.offsets, dy.tokens, adapter.scale)
         lift = weights[adapter.a.role]
     return _by_experts(weight, weights, dy, True, dlow, lift), dlow
 
@@ -207,13 +207,13 @@ def add_grouped_gradients(
         left, right = (x, dy) if weight.transposed else (dy, x)
         rest = (own.buffer, own.accumulate, left.tokens, right.tokens)
         if weight.matmul:
-            scaled_gradient(offsets, scaled(weight, left.values), scaled(weight, right.values), *rest)
+            scaled_grouped_wgrad(offsets, scaled(weight, left.values), scaled(weight, right.values), *rest)
         else:
-            grouped_gradient(plain(left.values), plain(right.values), offsets, *rest)
+            grouped_wgrad(plain(left.values), plain(right.values), offsets, *rest)
     if bias := gradients.get(f"{weight.role}_bias"):
-        bias_gradient(plain(dy.values), offsets, bias.buffer, bias.accumulate, dy.tokens, gates)
+        grouped_bias_grad(plain(dy.values), offsets, bias.buffer, bias.accumulate, dy.tokens, gates)
     if adapter := weight.adapter:
         assert dlow is not None and low is not None
         a, b = gradients[adapter.a.role], gradients[adapter.b.role]
-        thin_gradient(dlow, plain(x.values), offsets, a.buffer, a.accumulate, None, x.tokens)
-        thin_gradient(plain(dy.values), low, offsets, b.buffer, b.accumulate, dy.tokens, None)
+        lora_wgrad(dlow, plain(x.values), offsets, a.buffer, a.accumulate, None, x.tokens)
+        lora_wgrad(plain(dy.values), low, offsets, b.buffer, b.accumulate, dy.tokens, None)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from headrace.base.quant_formats import RECIPE_FORMATS, QuantSpec
-from headrace.kernels.narrow import quantize
-from headrace.kernels.scaled import Operand, Scaled, scale_rows
+from headrace.kernels.quant.fp8 import Fp8Tensor, Operand, quantize_rows
+from headrace.kernels.quant.weight_formats import quantize
 from headrace.model.stage import SCALES, TRANSPOSED, Weights
 from headrace.model.weight import Weight
 
@@ -18,7 +18,7 @@ def room_for(weight: Weight, like: Tensor, shape: tuple[int, ...], plain: bool =
     by_rows = weight.matmul == "fp8"
     needs_plain = plain or not by_rows or weight.adapter
     return Operand(
-        like.new_empty(shape) if needs_plain else None, Scaled.empty(like, shape, "fp8") if by_rows else None
+        like.new_empty(shape) if needs_plain else None, Fp8Tensor.empty(like, shape, "fp8") if by_rows else None
     )
 
 
@@ -33,26 +33,26 @@ def plain(x: Tensor | Operand | None) -> Tensor:
     return found
 
 
-def scaled(weight: Weight, x: Tensor | Operand | None) -> Scaled:
+def scaled(weight: Weight, x: Tensor | Operand | None) -> Fp8Tensor:
     """It is quantised here unless its producer has done so."""
     assert weight.matmul is not None
-    return x.scaled if isinstance(x, Operand) and x.scaled else scale_rows(plain(x), weight.matmul)
+    return x.fp8 if isinstance(x, Operand) and x.fp8 else quantize_rows(plain(x), weight.matmul)
 
 
-def _held(role: str, weights: Weights, dtype: torch.dtype) -> Scaled:
+def _held(role: str, weights: Weights, dtype: torch.dtype) -> Fp8Tensor:
     """A stack [E, rows, width], of which a dense matrix is one."""
-    found = Scaled(weights[role], weights[role + SCALES], dtype)
-    return found if found.codes.ndim == 3 else found.pick(None)
+    found = Fp8Tensor(weights[role], weights[role + SCALES], dtype)
+    return found if found.qdata.ndim == 3 else found.select(None)
 
 
-def _quantized(values: Tensor, like: Scaled) -> Scaled:
-    found = Scaled.empty(values, values.shape, like.mode)
-    planes = [x.view(torch.uint8).flatten() for x in (found.codes, found.scales)]
-    quantize(values.flatten(), QuantSpec(RECIPE_FORMATS[like.mode], values.shape[-1]), planes)
-    return found if values.ndim == 3 else found.pick(None)
+def _quantized(values: Tensor, like: Fp8Tensor) -> Fp8Tensor:
+    found = Fp8Tensor.empty(values, values.shape, like.recipe)
+    planes = [x.view(torch.uint8).flatten() for x in (found.qdata, found.scales)]
+    quantize(values.flatten(), QuantSpec(RECIPE_FORMATS[like.recipe], values.shape[-1]), planes)
+    return found if values.ndim == 3 else found.select(None)
 
 
-def scaled_weight(weight: Weight, weights: Weights, like: Scaled, over_rows: bool) -> Scaled:
+def scaled_weight(weight: Weight, weights: Weights, like: Fp8Tensor, over_rows: bool) -> Fp8Tensor:
     """The stack that a product takes. One that sums `over_rows` takes the transposes."""
     role = weight.role
     if over_rows and role + TRANSPOSED in weights:
@@ -81,4 +81,4 @@ class Slots(NamedTuple):
     def of(cls, weight: Weight, x: Tensor | Operand, offsets: Tensor, tokens: Tensor | None = None) -> "Slots":
         """In each form that the weight's products take."""
         values = x if isinstance(x, Operand) else Operand(x)
-        return cls(values._replace(scaled=scaled(weight, x)) if weight.matmul else values, offsets, tokens)
+        return cls(values._replace(fp8=scaled(weight, x)) if weight.matmul else values, offsets, tokens)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.kernels.autograd import RMSNorm
+from headrace.kernels.basic.norm import RMSNorm
 from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.sliced import Sliced
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without

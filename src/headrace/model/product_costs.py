@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from headrace.base.cost import Work, sequential
-from headrace.kernels.scaled_products import BAND
+from headrace.kernels.arch import M_TILE
 from headrace.model.sizes import Sizes
 from headrace.model.weight import Weight
 
@@ -24,7 +24,7 @@ def _quantizing(weight: Weight, sizes: Sizes) -> Products:
     shared = round(matrices * weight.narrow.element_bytes) if weight.narrow and weight.shares_transpose else 0
     turning, bands = Work(traffic=2 * matrices, kernels=3, transient=matrices, transposed=shared), Work()
     if not weight.frozen:
-        held = (rows + experts * BAND) * (inputs + outputs) + quantized * inputs
+        held = (rows + experts * M_TILE) * (inputs + outputs) + quantized * inputs
         bands = Work(traffic=2 * rows * (inputs + outputs) + quantized * inputs * 3, kernels=7, transient=held)
 
     def codes(width: int) -> Work:

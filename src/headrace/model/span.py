@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headrace.kernels.convolution import MOST_TAPS
+from headrace.kernels.scan.causal_conv import MAX_KERNEL_SIZE
 
-HALO = MOST_TAPS - 1  # the most tokens that a stage takes from a neighbour
+HALO = MAX_KERNEL_SIZE - 1  # the most tokens that a stage takes from a neighbour
 
 
 def piece_length(seq_len: int, ranks: int) -> int:

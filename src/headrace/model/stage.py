@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost
-from headrace.kernels.attention import Packing
-from headrace.kernels.dense import accumulate_product
+from headrace.kernels.attention.backend import Packing
+from headrace.kernels.basic.gemm import matmul_into
 from headrace.model.sizes import Sizes
 from headrace.model.span import Span
 from headrace.model.weight import Weight
@@ -37,7 +37,7 @@ class Gradient:
         return Gradient(self.buffer[rows], self.accumulate)
 
     def add_product(self, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
-        accumulate_product(a, b, self.buffer, self.accumulate, scale)
+        matmul_into(a, b, self.buffer, self.accumulate, scale)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.moments import BLOCK
+from headrace.kernels.optim.adamw_8bit import BLOCK
 from headrace.model.build import Model
 from headrace.model.features import objective_of, replay_columns
 from headrace.model.objectives.policy import POLICY

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headrace.kernels.routing import combine
+from headrace.kernels.moe.routing import combine
 from headrace.runtime.window import Window
 
 Handle = dict[str, Tensor]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headrace.kernels.narrow import as_scaled
+from headrace.kernels.quant.weight_formats import as_fp8_tensor
 from headrace.model.build import Model
 from headrace.model.operands import transposes
 from headrace.model.stage import SCALES, Batch, Flow, Gradient, Gradients, Tape, Weights, without
@@ -167,7 +167,7 @@ class Executor:
         shard, region = self.storage.shards[weight.name], op.reads.get(weight.name)
         planes = self.buffers.planes(weight.name, region) if region else shard.tensors
         held = [planes[kind] for kind in weight.narrow.qdata]
-        codes, scales, _ = as_scaled(weight.narrow.format, shard.share.shape, held, self.storage.dtypes["value"])
+        codes, scales, _ = as_fp8_tensor(weight.narrow.format, shard.share.shape, held, self.storage.dtypes["value"])
         return {role: codes, role + SCALES: scales}
 
     def _value(self, op: Op, weight: Weight) -> Tensor:

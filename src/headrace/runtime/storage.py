@@ -9,9 +9,9 @@ from torch import Tensor
 
 from headrace.base.quant_formats import QuantSpec
 from headrace.config import State
-from headrace.kernels.moments import count_scales
-from headrace.kernels.narrow import expand, quantize
-from headrace.kernels.rounding import cast
+from headrace.kernels.basic.rounding import cast
+from headrace.kernels.optim.adamw_8bit import count_scales
+from headrace.kernels.quant.weight_formats import dequantize, quantize
 from headrace.runtime.pinned import host_zeros
 from headrace.schedule.mesh import Mesh, Share
 from headrace.schedule.outline import Outline, WeightOutline
@@ -113,7 +113,7 @@ class Shard:
         assert form is not None
         part = range(start // form.unit * form.unit, -(-(start + count) // form.unit) * form.unit)
         values = torch.empty(len(part), device=self.device)
-        expand(values, form.format, form.width, [plane.to(self.device) for plane in self.planes(part)])
+        dequantize(values, form.format, form.width, [plane.to(self.device) for plane in self.planes(part)])
         if form.transposed:
             values = values.view(-1, sum(form.parts), form.width).mT.flatten()
         return values.narrow(0, start - part.start, count)

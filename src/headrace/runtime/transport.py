@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.base.quant_formats import QDATA_KINDS
-from headrace.kernels.narrow import expand
+from headrace.kernels.quant.weight_formats import dequantize
 from headrace.runtime.buffers import Buffers
 from headrace.runtime.nccl import all_gather_together, reduce_scatter
 from headrace.runtime.pinned import host_zeros
@@ -82,7 +82,7 @@ class Transport:
             all_gather_together(pairs, group)
         for each, found in zip(gathers, wholes, strict=True):
             if (form := self.shards[str(each.weight)].narrow) and not form.direct and each.region:
-                expand(self.buffers[each.region], form.format, form.width, list(found.values()))
+                dequantize(self.buffers[each.region], form.format, form.width, list(found.values()))
 
     def reduce_scatter(self, op: Op, group: _Group) -> None:
         """Sums the ranks' regions into the shard's gradient, or onto it."""

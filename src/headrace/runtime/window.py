@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.errors import UserError, one_line
-from headrace.kernels.peers import Peers, as_messages, send_rows
+from headrace.kernels.moe.peers import Peers, as_messages, send_rows
 from headrace.runtime.watchdog import stall_seconds
 
 _REMEDY = "Keep each --ep group within one NVLink domain, or use --exchange collective."

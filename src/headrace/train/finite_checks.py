@@ -7,7 +7,7 @@ import torch
 
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES
 from headrace.errors import UserError
-from headrace.kernels.narrow import is_finite
+from headrace.kernels.quant.weight_formats import is_finite
 from headrace.runtime.storage import Shard, Storage
 from headrace.train.setup import Setup
 

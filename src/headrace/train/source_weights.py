@@ -17,7 +17,7 @@ from headrace.checkpoint.read.fingerprint import sample_weights
 from headrace.checkpoint.read.load import read_elements
 from headrace.checkpoint.read.resume import fill_storage, load_adapter
 from headrace.checkpoint.read.source import Source
-from headrace.kernels.rounding import dither_offset
+from headrace.kernels.basic.rounding import dither_offset
 from headrace.model.build import Model
 from headrace.model.families.family import Names
 from headrace.runtime.storage import Storage

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headrace.kernels.rounding import CHUNK, cast, dither_bits, dither_offset, narrows, round_with_bits
+from headrace.kernels.basic.rounding import CHUNK, cast, dither_bits, dither_offset, is_downcast, round_with_bits
 from headrace.model.weight import Weight
 
 Read = Callable[[Weight], Tensor]  # gives one of a weight's `additions`, whole
@@ -65,7 +65,7 @@ class Change:
                 delta = (b[rows.start : rows.stop].double() @ a.double()).float().flatten()[within]
                 part = slice(max(start, 0), max(start, 0) + len(delta))
                 total = torch.where(delta == 0, values[part], values[part] + delta)  # Adding 0 would change -0.
-                if narrows(total.dtype, dtype):
+                if is_downcast(total.dtype, dtype):
                     index = self._index_in_matrix(rows, height, width)[within]
                     total = round_with_bits(total.float(), dither_bits(self._offset + top * width, index), dtype)
                 merged[part] = total

@@ -18,7 +18,7 @@ from headrace.checkpoint.formats.tensor_files import FP8, Entry, float_entry
 from headrace.checkpoint.names.naming import Naming
 from headrace.checkpoint.write.writer import Stretch
 from headrace.errors import UserError
-from headrace.kernels.rounding import dither_offset, grid_phases, narrows, phases_cluster
+from headrace.kernels.basic.rounding import dither_offset, grid_phases, is_downcast, phases_cluster
 
 Dtypes = Callable[[Found], torch.dtype | None]
 
@@ -41,7 +41,9 @@ def _transposed(found: Found, dtype: torch.dtype) -> Iterator[Tensor]:
 
 def _pieces(found: Found, transposed: bool, dtype: torch.dtype) -> Iterator[Tensor]:
     looks_at_values = found.dithered or dtype == torch.float16
-    views = [x for x in found.tensors if isinstance(x, Tensor) and not (looks_at_values and narrows(x.dtype, dtype))]
+    views = [
+        x for x in found.tensors if isinstance(x, Tensor) and not (looks_at_values and is_downcast(x.dtype, dtype))
+    ]
     if len(views) == len(found.tensors) and (len(views) == 1 or not transposed) and not found.change:
         return (view if found.transposed == transposed else view.mT for view in views)
     return _transposed(found, dtype) if transposed else _bands(found, dtype)
@@ -87,7 +89,7 @@ def _tuned_from_16_bits(weights: Sequence[Found], dtype: Dtypes) -> bool:
     phases = [torch.zeros(0, dtype=torch.complex64)]
     for found in weights:
         target = None if found.weight.dtype or found.dequantized else dtype(found)
-        if target and narrows(found.tensors[0].dtype, target):
+        if target and is_downcast(found.tensors[0].dtype, target):
             sample = found.sample()
             rounded = sample.isfinite() & (sample.to(target) != sample)
             phases.append(grid_phases(sample[rounded], target))

@@ -13,7 +13,7 @@ from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import check_table, locate
 from headrace.errors import UserError
-from headrace.kernels.rounding import cast, dither_offset
+from headrace.kernels.basic.rounding import cast, dither_offset
 from headrace.model.build import Model, build_model
 from headrace.model.families import describe
 from headrace.model.families.family import Family, Names

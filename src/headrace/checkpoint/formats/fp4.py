@@ -10,7 +10,7 @@ from headrace.checkpoint.convert.row_reader import RowReadable
 from headrace.checkpoint.formats.tensor_files import Stored
 from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
-from headrace.kernels.narrow import expand
+from headrace.kernels.quant.weight_formats import dequantize
 from headrace.model.families.quantization import USE_ORIGINAL
 
 _GROUP = MXFP4.block
@@ -19,7 +19,7 @@ _GROUP = MXFP4.block
 def _expand(packed: Tensor, exponents: Tensor) -> Tensor:
     """From the bytes [R, C / 2] and [R, C / 32] to fp32 [R, C]."""
     values = torch.empty(len(packed), 2 * packed.shape[1])
-    expand(
+    dequantize(
         values.view(-1),
         MXFP4,
         values.shape[1],

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from headrace.base.quant_formats import FP8
 from headrace.checkpoint.convert.row_reader import BLOCK, RowReadable
 from headrace.errors import UserError
-from headrace.kernels.rounding import dither_bits, grid_phases, phases_cluster, round_with_bits
+from headrace.kernels.basic.rounding import dither_bits, grid_phases, phases_cluster, round_with_bits
 
 SCALE = "_scale_inv"  # follows the name of the values
 SETTINGS = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}

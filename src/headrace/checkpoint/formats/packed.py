@@ -13,7 +13,7 @@ from headrace.checkpoint.convert.row_reader import OnDisk
 from headrace.checkpoint.formats.fp4 import Fp4Rows
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored
 from headrace.errors import UserError
-from headrace.kernels.narrow import expand
+from headrace.kernels.quant.weight_formats import dequantize
 from headrace.model.families.quantization import USE_ORIGINAL
 
 # They say how a server quantises activations and its cache, which training does not do.
@@ -37,7 +37,7 @@ class _Packed:
 
     def band(self, matrix: int, rows: range) -> Tensor:
         values, planes = torch.empty(len(rows), self.shape[-1]), self.planes(matrix, rows)
-        expand(values.view(-1), self.format, self.shape[-1], [x.view(torch.uint8).flatten() for x in planes])
+        dequantize(values.view(-1), self.format, self.shape[-1], [x.view(torch.uint8).flatten() for x in planes])
         return values
 
 

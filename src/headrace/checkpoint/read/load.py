@@ -14,7 +14,7 @@ from headrace.checkpoint.formats.tensor_files import TYPES
 from headrace.checkpoint.names.layout import Layout, Segment, span
 from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
-from headrace.kernels.noise import make_key, normal, uniform
+from headrace.kernels.basic.rng import make_key, normal, uniform
 from headrace.model.narrowing import narrow
 from headrace.model.spec import Spec
 from headrace.model.weight import Weight

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from headrace.checkpoint.formats.tensor_files import Entry
 from headrace.checkpoint.read.source import INDEX_FILE, SINGLE_FILE
-from headrace.kernels.rounding import dither, narrows
+from headrace.kernels.basic.rounding import dither, is_downcast
 
 THREADS = 8  # Each has its own file, since writes to one file take turns.
 BUFFER_BYTES = 16 << 20
@@ -119,7 +119,7 @@ def _like(buffer: Tensor, piece: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _convert(piece: Tensor, out: Tensor, first: int | None) -> Tensor:
-    if first is None or not narrows(piece.dtype, out.dtype):
+    if first is None or not is_downcast(piece.dtype, out.dtype):
         return out.copy_(piece)
     dither(piece.view(-1), out.view(-1), first)
     return out

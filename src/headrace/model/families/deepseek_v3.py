@@ -4,7 +4,7 @@ import math
 from collections.abc import Container
 from typing import Any
 
-from headrace.kernels.routing import Rule
+from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.families import usual
 from headrace.model.families.family import NAMES, Family, Names
 from headrace.model.part import Part
@@ -35,7 +35,7 @@ DEEPSEEK_NAMES: Names = {
 
 
 def sigmoid_router(config: Any) -> Router:
-    rule = Rule(
+    rule = RoutingConfig(
         config.num_experts_per_tok,
         normalize=bool(config.norm_topk_prob),
         scale=config.routed_scaling_factor,

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from headrace.kernels.routing import Rule
-from headrace.kernels.swiglu import Activation
+from headrace.kernels.basic.swiglu import Activation
+from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.families import usual
 from headrace.model.families.family import Family, Names, Spelling
 from headrace.model.part import Block
@@ -108,7 +108,7 @@ def _collapse(config: Any, name: str, final: bool = False) -> Collapse:
 
 def _block(config: Any, attention: PooledAttention, hashes: bool) -> Block:
     width, activation = config.moe_intermediate_size, Activation(limit=float(config.swiglu_limit))
-    rule = Rule(config.num_experts_per_tok, True, config.routed_scaling_factor, config.scoring_func)
+    rule = RoutingConfig(config.num_experts_per_tok, True, config.routed_scaling_factor, config.scoring_func)
     router = Router(experts=config.n_routed_experts, rule=rule, chooses_by="table" if hashes else "selection bias")
     norm = Norm("mlp_norm", config.rms_norm_eps, residual="ends")
     shared = SharedExpert(width=width, activation=activation, adds=False)

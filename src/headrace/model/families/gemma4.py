@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from headrace.kernels.routing import Rule
-from headrace.kernels.swiglu import Activation
+from headrace.kernels.basic.swiglu import Activation
+from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.families import usual
 from headrace.model.families.family import NAMES, Family
 from headrace.model.families.wrapping import wrapper
@@ -42,7 +42,7 @@ def _experts(config: Any) -> Block:
     eps, count, top_k = config.rms_norm_eps, config.num_experts, config.top_k_experts
     return (
         Norm("router_norm", eps, within="router"),
-        Router(experts=count, rule=Rule(top_k, True, 1.0), logit_scale=config.hidden_size**-0.5),
+        Router(experts=count, rule=RoutingConfig(top_k, True, 1.0), logit_scale=config.hidden_size**-0.5),
         ExpertScales(count),
         Norm("experts_norm", eps, residual="aside"),
         Experts(count=count, top_k=top_k, width=config.moe_intermediate_size, activation=_GELU),

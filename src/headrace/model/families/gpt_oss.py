@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from headrace.kernels.routing import Rule
-from headrace.kernels.swiglu import Activation
+from headrace.kernels.basic.swiglu import Activation
+from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.families import usual
 from headrace.model.families.family import NAMES, Family
 from headrace.model.parts.norm import Norm
@@ -19,7 +19,9 @@ def _describe(config: Any) -> Spec:
         if getattr(config, name, value) != value:
             raise ValueError(f"`{name}` is {getattr(config, name)}, but this family's activation needs {value}.")
     eps, biased = config.rms_norm_eps, config.attention_bias
-    router = Router(experts=config.num_local_experts, rule=Rule(config.num_experts_per_tok, True, 1.0), bias=True)
+    router = Router(
+        experts=config.num_local_experts, rule=RoutingConfig(config.num_experts_per_tok, True, 1.0), bias=True
+    )
     experts = usual.routed(
         Norm("mlp_norm", eps), router, config.intermediate_size, activation=_ACTIVATION, biases=True, transposed=True
     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.kernels.routing import Rule
+from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.families import usual
 from headrace.model.families.family import NAMES, Family
 from headrace.model.part import Block, Part
@@ -18,7 +18,7 @@ def attention(config: Any, turns: bool = True) -> Part:
 
 
 def experts(config: Any, shared: Part | None = None) -> Block:
-    rule = Rule(config.num_experts_per_tok, True, scale=float(config.residual_multiplier))
+    rule = RoutingConfig(config.num_experts_per_tok, True, scale=float(config.residual_multiplier))
     router = Router(experts=config.num_local_experts, rule=rule)
     return usual.routed(Norm("mlp_norm", config.rms_norm_eps), router, config.intermediate_size, shared)
 

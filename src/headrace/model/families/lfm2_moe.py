@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.kernels.routing import Rule
+from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.families import usual
 from headrace.model.families.family import NAMES, Family
 from headrace.model.part import Part
@@ -19,7 +19,9 @@ def _describe(config: Any) -> Spec:
         "conv": GatedConvolution(taps=config.conv_L_cache, eps=eps, biases=config.conv_bias),
         "full_attention": usual.attention(config, eps, qk_norm="each head"),
     }
-    rule = Rule(config.num_experts_per_tok, config.norm_topk_prob, config.routed_scaling_factor, "sigmoid", eps=1e-6)
+    rule = RoutingConfig(
+        config.num_experts_per_tok, config.norm_topk_prob, config.routed_scaling_factor, "sigmoid", eps=1e-6
+    )
     biased = config.use_expert_bias
     router = Router(experts=config.num_experts, rule=rule, chooses_by="selection bias" if biased else "scores")
     sparse = usual.routed(Norm("mlp_norm", eps), router, config.moe_intermediate_size)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.kernels.routing import Rule
+from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.families import mixtral, usual
 from headrace.model.families.family import Family
 from headrace.model.parts.norm import Norm
@@ -36,7 +36,7 @@ def _describe(config: Any) -> Spec:
     _follow_rotary_dim(config)
     eps = config.rms_norm_eps
     attention = usual.attention(config, eps, rope=usual.partial_rope(config), qk_norm="all heads")
-    rule = Rule(config.num_experts_per_tok, normalize=True, scale=1.0, scoring="sigmoid")
+    rule = RoutingConfig(config.num_experts_per_tok, normalize=True, scale=1.0, scoring="sigmoid")
     router = Router(experts=config.num_local_experts, rule=rule, chooses_by="selection bias")
     experts = usual.routed(Norm("mlp_norm", eps), router, config.intermediate_size)
     return usual.spec(config, [(attention, *experts)] * config.num_hidden_layers)

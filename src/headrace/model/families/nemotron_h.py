@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.kernels.swiglu import Activation
+from headrace.kernels.basic.swiglu import Activation
 from headrace.model.families import usual
 from headrace.model.families.deepseek_v3 import sigmoid_router
 from headrace.model.families.family import Family, Names

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from headrace.kernels.routing import Rule
+from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.part import Block, Part
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.embedding import Embedding
@@ -69,7 +69,7 @@ def routed(norm: Norm, router: Router, width: int, shared: Part | None = None, *
 
 
 def softmax_routed(config: Any, experts: int, width: int, normalize: bool, shared: Part | None = None) -> Block:
-    router = Router(experts=experts, rule=Rule(config.num_experts_per_tok, normalize, 1.0))
+    router = Router(experts=experts, rule=RoutingConfig(config.num_experts_per_tok, normalize, 1.0))
     return routed(Norm("mlp_norm", config.rms_norm_eps), router, width, shared)
 
 

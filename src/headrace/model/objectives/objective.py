@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.kernels.loss import cross_entropy
+from headrace.kernels.basic.loss import cross_entropy
 from headrace.model.stage import Batch, Tally
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.attention import Packing, choose_backend
-from headrace.kernels.documents import Backward
-from headrace.kernels.gating import sigmoid_gate, sigmoid_gate_backward
-from headrace.kernels.norm import rms_norm
-from headrace.kernels.rope import norm_rope, norm_rope_backward
-from headrace.kernels.scaled import Operand
+from headrace.kernels.attention.backend import Packing, choose_backend
+from headrace.kernels.attention.rope import norm_rope, norm_rope_backward
+from headrace.kernels.attention.varlen_attention import Backward
+from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward
+from headrace.kernels.basic.norm import rms_norm
+from headrace.kernels.quant.fp8 import Operand
 from headrace.model.along_rows import attend
 from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import Part, Site, require

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.convolution import MOST_TAPS, Finish
+from headrace.kernels.scan.causal_conv import MAX_KERNEL_SIZE, ConvEpilogue
 from headrace.model.along_rows import convolve, convolve_backward
 from headrace.model.part import Part, Site, require
 from headrace.model.plain import Call, PlainStage
@@ -23,7 +23,7 @@ def taps_of(layer: int | None, channels: int, taps: int) -> Weight:
 
 
 def require_taps(taps: int) -> None:
-    require({f"A convolution must have from 1 to {MOST_TAPS} taps": 1 <= taps <= MOST_TAPS})
+    require({f"A convolution must have from 1 to {MAX_KERNEL_SIZE} taps": 1 <= taps <= MAX_KERNEL_SIZE})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +48,13 @@ class _Convolve(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
         ctx.save_for_backward(x, taps, bias)
         ctx.batch = batch
-        return convolve(x, taps, bias, batch, Finish())
+        return convolve(x, taps, bias, batch, ConvEpilogue())
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
         x, taps, bias = ctx.saved_tensors
         dx, trained = torch.empty_like(x), ctx.needs_input_grad[1]
-        found = convolve_backward(dy[0].contiguous(), x, taps, bias, ctx.batch, Finish(), dx, trained)
+        found = convolve_backward(dy[0].contiguous(), x, taps, bias, ctx.batch, ConvEpilogue(), dx, trained)
         dtaps, dbias = found or (None, None)
         return dx, dtaps, None if bias is None else dbias, None
 

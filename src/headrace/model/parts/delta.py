@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from headrace.kernels.gating import GatedNorm
+from headrace.kernels.basic.gating import GatedNorm
 from headrace.model.part import Part, Site
 from headrace.model.parts.convolution import require_taps, taps_of
 from headrace.model.parts.recurrent import Columns, Form, Heads, RecurrentStage, rate_weights

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.embedding import embedding_backward
+from headrace.kernels.basic.embedding import embedding_backward
 from headrace.model.part import Site, require
 from headrace.model.rope import RopeTable
 from headrace.model.sizes import FP32, Sizes

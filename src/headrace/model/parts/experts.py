@@ -13,10 +13,10 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.bias import add_gate_gradient
-from headrace.kernels.routing import combine
-from headrace.kernels.scaled import Operand, Scaled
-from headrace.kernels.swiglu import Activation, swiglu_backward, write_swiglu
+from headrace.kernels.basic.swiglu import Activation, swiglu_backward, swiglu_into
+from headrace.kernels.moe.grouped_bias import add_topk_weight_grad
+from headrace.kernels.moe.routing import combine
+from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.linear import (
     add_grouped_gradients,
     grouped,
@@ -99,7 +99,7 @@ class FC1(_Projection):
         """The first half of backward, and the second, which adds the weights' gradients."""
         saved: _SavedInput = tape.saved
         weight, (values, codes, scales) = self.weights["fc1"], map(dflow.get, _DWIDE)
-        eight = None if codes is None or scales is None else Scaled(codes, scales, plain(saved.x.values).dtype)
+        eight = None if codes is None or scales is None else Fp8Tensor(codes, scales, plain(saved.x.values).dtype)
         dwide = Slots.of(weight, Operand(values, eight), saved.x.offsets)
         dx, dlow = grouped_backward(weight, weights, dwide)
         rest = partial(add_grouped_gradients, weight, dy=dwide, x=saved.x, dlow=dlow, low=saved.low)
@@ -152,7 +152,7 @@ class FC2(_Projection):
         if not tape.passes_on:
             return {}
         narrow = room_for(weight, wide, (len(wide), self.part.width))
-        write_swiglu(wide, gates, offsets[-1:], self.part.activation, narrow)
+        swiglu_into(wide, gates, offsets[-1:], self.part.activation, narrow)
         y, _ = grouped(weight, weights, Slots.of(weight, narrow, offsets), gates)
         del narrow
         return {**without(flow, "wide", *ROUTING), "hidden": combine(y, flow["slots"], flow.get("hidden"))}
@@ -161,7 +161,7 @@ class FC2(_Projection):
         """For the weight's gradient and the adapter's. Unquantised, it takes the place of its own gradient."""
         weight = self.weights["fc2"]
         if weight.matmul == "fp8" and not weight.frozen:
-            return Operand(scaled=Scaled.empty(dnarrow, dnarrow.shape, "fp8"))
+            return Operand(fp8=Fp8Tensor.empty(dnarrow, dnarrow.shape, "fp8"))
         return Operand(dnarrow if weight.needs_input else None)
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
@@ -174,7 +174,7 @@ class FC2(_Projection):
         dgates = swiglu_backward(dnarrow, wide, gates, offsets[-1:], self.part.activation, dwide, narrow.values)
         del dnarrow
         if self.part.biases:
-            add_gate_gradient(dflow["hidden"], weights["fc2_bias"], offsets, tokens, dgates)
+            add_topk_weight_grad(dflow["hidden"], weights["fc2_bias"], offsets, tokens, dgates)
         low = grouped_low(weight, weights, narrow)  # Recompute stops short of it.
         add_grouped_gradients(weight, gradients, dy, narrow, dlow, low, gates)
         forms = {name: x for name, x in zip(_DWIDE, dwide.tensors, strict=True) if x is not None}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.dense import accumulate_product
-from headrace.kernels.norm import rms_norm
+from headrace.kernels.basic.gemm import matmul_into
+from headrace.kernels.basic.norm import rms_norm
 from headrace.model.objectives.objective import CROSS_ENTROPY, Logits, TokenWise
 from headrace.model.part import Part, Site
 from headrace.model.parts.head_additions import HeadAdapter, HeadRows
@@ -96,7 +96,7 @@ class HeadStage(LossStage):
                 if adapter:
                     adapter.start_logits(chunk, logits)
                 for words in self.vocabulary:
-                    accumulate_product(x[chunk], head[words].T, logits[:, words], accumulate=adapter is not None)
+                    matmul_into(x[chunk], head[words].T, logits[:, words], accumulate=adapter is not None)
                 if rows:
                     rows.replace_logits(chunk, logits, adapter)
                 yield Logits(logits, chunk, batch.targets[chunk], part.scale, part.cap)
@@ -111,9 +111,9 @@ class HeadStage(LossStage):
             for addition in additions:
                 addition.backward(gradients, chunk, dlogits)
             for words in self.vocabulary:
-                accumulate_product(dlogits[:, words], head[words], dx[chunk], accumulate=words.start > 0)
+                matmul_into(dlogits[:, words], head[words], dx[chunk], accumulate=words.start > 0)
             if dhead := gradients.get("head"):
-                accumulate_product(dlogits.T, x[chunk], dhead.buffer, dhead.accumulate or chunk.start > 0)
+                matmul_into(dlogits.T, x[chunk], dhead.buffer, dhead.accumulate or chunk.start > 0)
         for addition in additions:
             addition.finish(gradients, dx)
         return {"hidden": norm_backward(part.norm, weights, gradients, dx, hidden, part.eps)}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from headrace.kernels.dense import accumulate_product
+from headrace.kernels.basic.gemm import matmul_into
 from headrace.model.linear import Dropout
 from headrace.model.stage import Batch, Gradients, Weights
 from headrace.model.weight import Adapter, TokenRows, Weight
@@ -26,17 +26,17 @@ class HeadAdapter:
         self.x = self.drop(x)
         self.low = x.new_empty(len(x), adapter.rank)
         self.dlow = torch.empty_like(self.low)
-        accumulate_product(self.x, self.a.T, self.low, accumulate=False, scale=self.drop.scale)
+        matmul_into(self.x, self.a.T, self.low, accumulate=False, scale=self.drop.scale)
 
     def start_logits(self, chunk: slice, logits: Tensor) -> None:
         for words in self.vocabulary:
-            accumulate_product(self.low[chunk], self.b[words].T, logits[:, words], accumulate=False)
+            matmul_into(self.low[chunk], self.b[words].T, logits[:, words], accumulate=False)
 
     def backward(self, gradients: Gradients, chunk: slice, dlogits: Tensor) -> None:
         db = gradients[self.adapter.b.role]
         for words in self.vocabulary:
-            accumulate_product(dlogits[:, words], self.b[words], self.dlow[chunk], words.start > 0, self.drop.scale)
-            accumulate_product(dlogits[:, words].T, self.low[chunk], db.buffer[words], db.accumulate or chunk.start > 0)
+            matmul_into(dlogits[:, words], self.b[words], self.dlow[chunk], words.start > 0, self.drop.scale)
+            matmul_into(dlogits[:, words].T, self.low[chunk], db.buffer[words], db.accumulate or chunk.start > 0)
 
     def finish(self, gradients: Gradients, dx: Tensor) -> None:
         gradients[self.adapter.a.role].add_product(self.dlow.T, self.x)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.attention import Packing, choose_backend
-from headrace.kernels.latent import assemble, assemble_backward
-from headrace.kernels.norm import rms_norm
+from headrace.kernels.attention.backend import Packing, choose_backend
+from headrace.kernels.attention.mla import mla_qkv, mla_qkv_backward
+from headrace.kernels.basic.norm import rms_norm
 from headrace.model.along_rows import attend
 from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import Part, Site, require
@@ -120,7 +120,7 @@ class LatentAttentionStage(Stage):
         down = project("kv_down", x)
         key_value = latent("kv_latent_norm", down[:, : part.key_value_rank].contiguous())
         kv = project("kv_up", key_value.normed).unflatten(1, (part.heads, -1))
-        k, v = assemble(q, kv, down[:, part.key_value_rank :], *angles, part.interleaved)
+        k, v = mla_qkv(q, kv, down[:, part.key_value_rank :], *angles, part.interleaved)
         del down, kv
 
         mixed, pull_back = tape.choice or attend(q, k, v, batch, part.scale, None)
@@ -142,7 +142,7 @@ class LatentAttentionStage(Stage):
 
         dmixed = pull("out", dhidden, saved.mixed.flatten(1)).view_as(saved.mixed)
         dq, dk, dv = (gradient.contiguous() for gradient in saved.pull_back(dmixed, *saved.operands, False)[:3])
-        dkv, dshared = assemble_backward(dq, dk, dv, *saved.angles, part.interleaved)
+        dkv, dshared = mla_qkv_backward(dq, dk, dv, *saved.angles, part.interleaved)
         del dmixed, dk, dv
 
         if saved.query is None:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.autograd import SwiGLU
-from headrace.kernels.swiglu import Activation
+from headrace.kernels.basic.swiglu import Activation, SwiGLU
 from headrace.model.part import Part, Site, require
 from headrace.model.plain import Call, PlainStage
 from headrace.model.product_costs import cost_of_products

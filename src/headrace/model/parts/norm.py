@@ -6,8 +6,8 @@ from typing import Literal
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.norm import rms_norm, rms_norm_backward, write_norm
-from headrace.kernels.scaled import Operand
+from headrace.kernels.basic.norm import rms_norm, rms_norm_backward, rms_norm_into
+from headrace.kernels.quant.fp8 import Operand
 from headrace.model.operands import room_for
 from headrace.model.part import Part, Site
 from headrace.model.sizes import Sizes
@@ -17,7 +17,7 @@ from headrace.model.weight import Section, Weight, gain
 
 def normed_for(weight: Weight, x: Tensor, gain: Tensor, eps: float) -> Operand:
     """The norm of x, where only that weight's product reads it."""
-    write_norm(x, gain, eps, normed := room_for(weight, x, x.shape))
+    rms_norm_into(x, gain, eps, normed := room_for(weight, x, x.shape))
     return normed
 
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.attention import Packing
-from headrace.kernels.autograd import RMSNorm
-from headrace.kernels.pooling import Spans, find_spans, pool
-from headrace.kernels.shared_keys import QUERIES, Choice, Reach, SharedKeyAttention, choose_entries
-from headrace.kernels.turning import Turn
+from headrace.kernels.attention.backend import Packing
+from headrace.kernels.attention.kv_compressor import TokenBlocks, compress_kv, find_blocks
+from headrace.kernels.attention.mqa import QUERY_CHUNK, Mask, MultiQueryAttention, TopkIndices, indexer_topk
+from headrace.kernels.attention.rope import RopeInplace
+from headrace.kernels.basic.norm import RMSNorm
 from headrace.model.part import Part, Site
 from headrace.model.parts.attention import causal_flops
 from headrace.model.plain import Call, PlainStage
@@ -105,20 +105,24 @@ class PooledAttentionStage(PlainStage):
         ]
         return [replace(weight, frozen=True) for weight in weights]  # It only chooses, and a choice has no gradient.
 
-    def _entries(self, call: Call, role: str, x: Tensor, spans: Spans, turns: _Angles) -> Tensor:
+    def _entries(self, call: Call, role: str, x: Tensor, spans: TokenBlocks, turns: _Angles) -> Tensor:
         """An entry has the position of its first token."""
-        pooled = pool(call.project(role, x), call.vector(f"{role}_positions"), spans, overlap=bool(self.part.indexer))
+        pooled = compress_kv(
+            call.project(role, x), call.vector(f"{role}_positions"), spans, overlap=bool(self.part.indexer)
+        )
         normed = call.norm(f"{role}_norm", pooled, self.part.eps)
-        return Turn.apply(normed, *(each.index_select(0, spans.members[:, 0]) for each in turns))
+        return RopeInplace.apply(normed, *(each.index_select(0, spans.members[:, 0]) for each in turns))
 
     @torch.no_grad()
-    def _choose(self, call: Call, x: Tensor, low: Tensor, spans: Spans, turns: _Angles, reach: Reach) -> Choice:
+    def _choose(
+        self, call: Call, x: Tensor, low: Tensor, spans: TokenBlocks, turns: _Angles, reach: Mask
+    ) -> TopkIndices:
         """The scores' constant factors are left out, since they change no ranking."""
         indexer = self.part.indexer
         assert indexer is not None
-        q = Turn.apply(call.project("index_query", low).unflatten(1, (-1, indexer.head_dim)), *turns)
+        q = RopeInplace.apply(call.project("index_query", low).unflatten(1, (-1, indexer.head_dim)), *turns)
         keys = self._entries(call, "index_pool", x, spans, turns)
-        return choose_entries(q, call.project("index_heads", x), keys, reach, indexer.top_k)
+        return indexer_topk(q, call.project("index_heads", x), keys, reach, indexer.top_k)
 
     def _ranks(self, length: float) -> bool:
         """Whether documents so long have more entries than a query may see."""
@@ -129,10 +133,10 @@ class PooledAttentionStage(PlainStage):
         cos, sin = turns = part.rope.angles(call.flow)
         x = call.norm("attention_norm", inputs[0], eps)
         low = call.norm("query_norm", call.project("query_down", x), eps)
-        tokens = Turn.apply(call.norm("key_value_norm", call.project("key_value", x), eps), cos, sin)
-        reach, entries = Reach(batch.positions, part.window), tokens.new_empty(0, part.head_dim)
+        tokens = RopeInplace.apply(call.norm("key_value_norm", call.project("key_value", x), eps), cos, sin)
+        reach, entries = Mask(batch.positions, part.window), tokens.new_empty(0, part.head_dim)
         if part.rate:
-            spans = find_spans(batch.positions.flatten(), part.rate)
+            spans = find_blocks(batch.positions.flatten(), part.rate)
             reach = replace(reach, rate=part.rate, ends=spans.ends)
             entries = self._entries(call, "pool", x, spans, turns)
             if call.tape.choice is None and self._ranks(batch.packing.longest):
@@ -140,16 +144,16 @@ class PooledAttentionStage(PlainStage):
 
         ones = x.new_ones(part.head_dim, dtype=torch.float32)
         q = RMSNorm.apply(call.project("query_up", low).view(-1, part.head_dim), ones, eps)
-        q = Turn.apply(q.view(len(x), part.heads, -1), cos, sin)
+        q = RopeInplace.apply(q.view(len(x), part.heads, -1), cos, sin)
         sinks = call.vector("sinks")
-        mixed = SharedKeyAttention.apply(q, tokens, entries, sinks, reach, call.tape.choice, part.head_dim**-0.5)
+        mixed = MultiQueryAttention.apply(q, tokens, entries, sinks, reach, call.tape.choice, part.head_dim**-0.5)
         # The values are the keys, and so are turned too. Turning back leaves only their distance from the query.
-        mixed = Turn.apply(mixed, cos, sin, -1)
+        mixed = RopeInplace.apply(mixed, cos, sin, -1)
         return call.project("out", call.project("out_groups", mixed.flatten(1)))
 
     def cost(self, sizes: Sizes) -> StageCost:
         part, hidden, streams = self.part, sizes.hidden, sizes.hidden * self.part.streams
-        queries, most_entries = min(QUERIES, sizes.seq_len), sizes.seq_len // part.rate if part.rate else 0
+        queries, most_entries = min(QUERY_CHUNK, sizes.seq_len), sizes.seq_len // part.rate if part.rate else 0
         scores = sizes.tokens * part.heads * (queries + part.window + most_entries / 2)
         product, chunks = 2 * scores * part.head_dim, sizes.rows * -(-sizes.seq_len // queries)
         chunk = queries * part.heads * (queries + part.window + most_entries) * FP32

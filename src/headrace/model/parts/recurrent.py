@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels import recurrence
-from headrace.kernels.convolution import Finish
-from headrace.kernels.gating import GatedNorm, gated_norm, gated_norm_backward
+from headrace.kernels.basic.gating import GatedNorm, gated_norm, gated_norm_backward
+from headrace.kernels.scan import chunk_scan
+from headrace.kernels.scan.causal_conv import ConvEpilogue
 from headrace.model.along_rows import convolve, convolve_backward, scan
 from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.part import require
@@ -29,7 +29,7 @@ class Heads(NamedTuple):
     value_dim: int
 
     def check(self) -> None:
-        most = recurrence.LARGEST_HEAD
+        most = chunk_scan.MAX_HEAD_DIM
         require({"Sizes must be positive": min(self) > 0})
         require(
             {
@@ -90,7 +90,7 @@ class _Saved(NamedTuple):
     hidden: Tensor
     projected: Tensor
     rates: _Rates
-    pull_back: recurrence.Backward
+    pull_back: chunk_scan.Backward
     mixed: Tensor
     gated: Tensor
     lows: Lows
@@ -103,8 +103,8 @@ class RecurrentStage(Stage):
         self.form, columns = form, form.columns
         unit = form.heads.key_dim if form.delta else None
         self._convolutions = (
-            (columns.addresses, columns.address_taps, Finish(True, unit)),
-            (columns.values, columns.value_taps, Finish(True)),
+            (columns.addresses, columns.address_taps, ConvEpilogue(True, unit)),
+            (columns.values, columns.value_taps, ConvEpilogue(True)),
         )
         super().__init__(*weights)
 
@@ -143,11 +143,11 @@ class RecurrentStage(Stage):
             for columns, channels, finish in self._convolutions
         )
         rates = self._record_rates(weights, projected, tape.saving)
-        operands = recurrence.Operands(
+        operands = chunk_scan.ScanInputs(
             *self._queries_and_keys(addresses),
             v=values.unflatten(1, (form.heads.total, -1)),
-            decay=rates.decay.detach(),
-            strength=rates.strength.detach(),
+            log_decay=rates.decay.detach(),
+            beta=rates.strength.detach(),
             skip=weights["skip"].to(torch.float32, copy=True) if "skip" in weights else None,
         )
         scale = form.heads.key_dim**-0.5 if form.delta else 1.0
@@ -173,7 +173,7 @@ class RecurrentStage(Stage):
         del dmixed
         rates = saved.rates
         drates, *dsmall = torch.autograd.grad(
-            (rates.decay, rates.strength), rates.leaves, (found.decay, found.strength)
+            (rates.decay, rates.strength), rates.leaves, (found.log_decay, found.beta)
         )
         dprojected[:, form.columns.rates] = drates
         small = {"mixer_norm": dnorm, "skip": found.skip, **dict(zip(_RATE_ROLES, dsmall, strict=True))}
@@ -203,7 +203,7 @@ class RecurrentStage(Stage):
                     gradients["taps_bias"].rows(channels).add(found[1])
 
     def cost(self, sizes: Sizes) -> StageCost:
-        heads, hidden, chunk = self.form.heads, sizes.hidden, recurrence.CHUNK
+        heads, hidden, chunk = self.form.heads, sizes.hidden, chunk_scan.CHUNK
         projected, addresses, values = map(sizes.of, (self.weights["mixer_in"].shape[0], heads.addresses, heads.values))
         states = values * heads.key_dim // chunk
         inverses = sizes.of(heads.total * chunk) * self.form.delta

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.dense import product_fp32
-from headrace.kernels.routing import Routing, Rule, route, route_backward
+from headrace.kernels.basic.gemm import matmul_fp32
+from headrace.kernels.moe.routing import Routing, RoutingConfig, route, route_backward
 from headrace.model.linear import Lows, adapter_factors, dense_backward
 from headrace.model.part import Part, Site, require
 from headrace.model.product_costs import cost_of_products
@@ -26,7 +26,7 @@ REPLAY = "routing"
 @dataclass(frozen=True, kw_only=True)
 class Router(Part):
     experts: int
-    rule: Rule
+    rule: RoutingConfig
     bias: bool = False  # that of its linear layer
     logit_scale: float = 1.0
     # A selection bias is added to the scores for choosing, and not to the gates. A table gives each id its experts.
@@ -100,10 +100,10 @@ class RouterStage(Stage):
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
         x = flow["normed"]
-        logits = product_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
+        logits = matmul_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
         router, lows = self.weights["router"], Lows(batch)
         if router.adapter:
-            logits += product_fp32(*adapter_factors(router, router.adapter, weights, x, lows))
+            logits += matmul_fp32(*adapter_factors(router, router.adapter, weights, x, lows))
         if "router_bias" in weights:
             logits += weights["router_bias"]
         if self.logit_scale != 1:
@@ -112,7 +112,7 @@ class RouterStage(Stage):
             routing = self._route(weights, logits, batch)
             if batch.span:
                 routing = routing._replace(counts=batch.span.total(routing.counts))
-            tally.balance.add_((routing.counts * batch.row_weight * routing.mass).sum(), alpha=self.balance_scale)
+            tally.balance.add_((routing.counts * batch.row_weight * routing.prob_sums).sum(), alpha=self.balance_scale)
             tally.assignments[self.layer].add_(routing.offsets.diff())
             tape.choice = routing
         tape.saved = _Saved(x if router.needs_input else None, logits, lows)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.swiglu import Activation
+from headrace.kernels.basic.swiglu import Activation
 from headrace.model.part import Part, Site, require
 from headrace.model.parts.mlp import feed_forward, feed_forward_cost, projections
 from headrace.model.parts.router import ROUTING

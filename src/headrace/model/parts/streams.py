@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.dense import product_fp32
-from headrace.kernels.streams import (
-    collapse_backward,
-    expansion_backward,
-    mix,
-    mix_gradient,
+from headrace.kernels.basic.gemm import matmul_fp32
+from headrace.kernels.basic.hyper_connections import (
+    hc_mix,
+    hc_mix_grad,
+    hc_post_backward,
+    hc_pre_backward,
     sinkhorn,
     sinkhorn_backward,
 )
@@ -105,10 +105,10 @@ class CollapseStage(Stage):
         # The norm has no weight, so it can follow the projection, and no normed copy of the streams is made.
         length = torch.linalg.vector_norm(streams, dim=1, keepdim=True, dtype=torch.float32)
         norm = (length.square() / streams.shape[1] + part.norm_eps).rsqrt()
-        projected = product_fp32(streams, weights[self.projection].T).mul_(norm)
+        projected = matmul_fp32(streams, weights[self.projection].T).mul_(norm)
         logits = projected * self._scales(weights) + weights[self.base]
         gates = logits[:, : 2 * n].sigmoid()
-        flow = {**flow, "hidden": mix(streams, gates[:, None, :n] + part.eps)}
+        flow = {**flow, "hidden": hc_mix(streams, gates[:, None, :n] + part.eps)}
         if part.final:
             tape.saved = _SavedStreams(streams, norm, projected, gates, None)
             return flow
@@ -119,7 +119,7 @@ class CollapseStage(Stage):
 
     def _logits_backward(self, dflow: Flow, saved: _SavedStreams) -> Tensor:
         gates = saved.gates
-        dgates = mix_gradient(dflow["hidden"], saved.streams, dflow["hidden"].shape[1]).flatten(1)
+        dgates = hc_mix_grad(dflow["hidden"], saved.streams, dflow["hidden"].shape[1]).flatten(1)
         if saved.balanced is None:
             return dgates * gates * (1 - gates)
         shares, carry, divisors = saved.balanced
@@ -140,7 +140,7 @@ class CollapseStage(Stage):
             gradients[self.scale].add(torch.stack([x.sum() for x in (dlogits * projected).split(self.sizes, 1)]))
         through_norm = (dprojected * projected).sum(1, keepdim=True) * norm.square() / -streams.shape[1]
         summed, projection = (dflow["hidden"], gates[:, : part.streams] + part.eps), weights[self.projection]
-        dstreams = collapse_backward(*summed, streams, through_norm, dproduct, projection, dflow.get("streams"))
+        dstreams = hc_pre_backward(*summed, streams, through_norm, dproduct, projection, dflow.get("streams"))
         return {**without(dflow, *_BYPASS), "hidden": dstreams}
 
     def cost(self, sizes: Sizes) -> StageCost:
@@ -172,12 +172,12 @@ class ExpandStage(Stage):
         tape.saved = saved
         if not tape.passes_on:
             return {}
-        mixed = mix(saved.streams, saved.carry.mT, saved.result, saved.spread)
+        mixed = hc_mix(saved.streams, saved.carry.mT, saved.result, saved.spread)
         return {**without(flow, *_BYPASS), "hidden": mixed}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _SavedResult = tape.saved
-        found = expansion_backward(dflow["hidden"], saved.streams, saved.carry, saved.result, saved.spread)
+        found = hc_post_backward(dflow["hidden"], saved.streams, saved.carry, saved.result, saved.spread)
         return dflow | dict(zip(("streams", "carry", "hidden", "spread"), found, strict=True))
 
     def cost(self, sizes: Sizes) -> StageCost:

@@ -15,7 +15,7 @@ from headrace.config import Options
 from headrace.data import Example, RowBatch, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.errors import UserError
-from headrace.kernels.attention import Packing
+from headrace.kernels.attention.backend import Packing
 from headrace.planner.search import simulated_seconds
 from headrace.runtime.world import World
 from headrace.schedule.hardware import Hardware

@@ -1,0 +1,1 @@
+"""Attention: variable-length flash attention, cuDNN, RoPE, MLA, and DeepSeek-V4's compressed attention."""

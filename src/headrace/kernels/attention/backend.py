@@ -1,0 +1,62 @@
+"""Causal attention within the documents of packed rows, by the fastest kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.attention import cudnn
+from headrace.kernels.attention.varlen_attention import Backward, masked_attention, varlen_attention
+
+Backend = Literal["cudnn", "triton", "masked"]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """What may be assumed of every row of a data set. It is known before capture, and so may choose kernels."""
+
+    longest: int  # tokens in the longest document
+    one_per_row: bool
+    targets: int | None = None  # the most in a row
+
+
+def choose_backend(
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    window: int | None,
+    packing: Packing,
+    value_dim: int | None = None,
+) -> Backend:
+    """The fastest kernel that is right for this case. `value_dim` is the size of v, where it is not that of q."""
+    value_dim = value_dim or head_dim
+    if device.type != "cuda" or max(head_dim, value_dim) > 512:
+        return "masked"
+    # A causal mask alone hides the padding at the end of a row from its one document.
+    plain_causal = packing.one_per_row and (window is None or window >= packing.longest)
+    return "cudnn" if plain_causal and cudnn.supports(device, dtype, head_dim, value_dim) else "triton"
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    positions: Tensor,
+    lengths: Tensor,
+    packing: Packing,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Backward]:
+    """q [T, heads, D], k [T, kv_heads, D] and v [T, kv_heads, Dv] give [T, heads, Dv]. sinks [heads] are fp32.
+
+    positions [R, T / R] restart in each document, and `lengths` are those of each token's document, or 0 for padding.
+    The result for padding is finite, and otherwise undefined. A window counts the query's own position.
+    """
+    backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1])
+    if backend == "cudnn":
+        return cudnn.attend(q, k, v, len(positions), scale, sinks)
+    run: Callable[..., tuple[Tensor, Backward]] = varlen_attention if backend == "triton" else masked_attention
+    return run(q, k, v, positions, lengths, scale, window, sinks)

@@ -1,0 +1,1 @@
+"""Dense GEMMs, norms, activations, the loss, hyper-connections, random numbers and rounding."""

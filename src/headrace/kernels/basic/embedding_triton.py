@@ -1,0 +1,45 @@
+"""The embedding's gradient: tokens are sorted, and the first program of each run of equal ones sums the run."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels.common_triton import jit
+
+_ROWS, _COLUMNS = 8, 512
+
+
+@jit
+def _embedding_backward(
+    DY: tl.tensor,
+    SORTED: tl.tensor,
+    ORDER: tl.tensor,
+    OUT: tl.tensor,
+    size: tl.tensor,
+    scale: tl.tensor,
+    H: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    start = tl.program_id(0)
+    token = tl.load(SORTED + start)
+    if (token < 0) | (token == tl.load(SORTED + start - 1, start > 0, -1)):
+        return
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    while tl.load(SORTED + start, start < size, -1) == token:
+        index = start + tl.arange(0, ROWS)
+        same = tl.load(SORTED + index, index < size, -1) == token
+        row = tl.load(ORDER + index, same, 0)
+        total += tl.load(DY + row[:, None] * H + column[None, :], same[:, None] & (column < H), 0.0).to(tl.float32)
+        start += ROWS
+    at = OUT + token.to(tl.int64) * H + column
+    tl.store(at, tl.load(at, column < H).to(tl.float32) + tl.sum(total, 0) * scale, column < H)
+
+
+def embedding_backward(dy: Tensor, tokens: Tensor, out: Tensor, scale: float) -> None:
+    size, width = dy.shape
+    ordered, order = tokens.sort(stable=True)
+    _embedding_backward[(size, triton.cdiv(width, _COLUMNS))](
+        dy, ordered, order, out, size, scale, width, _ROWS, _COLUMNS
+    )

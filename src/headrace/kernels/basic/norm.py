@@ -1,0 +1,48 @@
+"""RMSNorm, computed in fp32 and rounded once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.dispatch import kernel, vjp
+from headrace.kernels.quant.fp8 import Operand
+
+
+def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The differentiable fp32 definition, over the last axis."""
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+@kernel
+def rms_norm_into(x: Tensor, weight: Tensor, eps: float, y: Operand) -> None:
+    """x [T, H], weight [H]."""
+    y.write(normalize(x.float(), weight.float(), eps))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rms_norm_into(x, weight, eps, Operand(y := torch.empty_like(x)))
+    return y
+
+
+@kernel
+def rms_norm_backward(
+    dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, trained: bool = True
+) -> tuple[Tensor, Tensor | None]:
+    """The gradient of x, plus the gradient that bypassed the norm in `residual`; and a `trained` weight's, in fp32."""
+    _, pullback = vjp(lambda x, weight: normalize(x, weight, eps), x.float(), weight.float())
+    dx, dweight = pullback(dy.float())
+    return (dx if residual is None else dx + residual).to(x.dtype), dweight if trained else None
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return rms_norm(x, weight, eps)
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        return *rms_norm_backward(dy[0].contiguous(), x, weight, ctx.eps, None, ctx.needs_input_grad[1]), None

@@ -1,0 +1,52 @@
+"""The decorator of every Triton function here."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def jit(function: Callable[..., Any] | None = None, **settings: Any) -> Any:
+    """`triton.jit`, with fused multiply-add on unless a launch turns it off.
+
+    Triton's own default differs between its releases, and changes both the speed and the rounding.
+    """
+    if function is None:
+        return functools.partial(jit, **settings)
+    kernel = triton.jit(function, **settings)
+    kernel.run = functools.partial(kernel.run, enable_fp_fusion=True)
+    return kernel
+
+
+_MOST_PARTIAL_SUMS = 1024
+
+
+def warps_for(elements: int) -> int:
+    """Enough warps that a thread holds about 16 of a tile's elements."""
+    return min(max(elements // 512, 1), 16)
+
+
+def split_rows(rows: int) -> tuple[int, int]:
+    """Programs, and rows for each, in a kernel that leaves one partial weight gradient per program."""
+    each = max(triton.cdiv(rows, _MOST_PARTIAL_SUMS), 2)
+    return triton.cdiv(rows, each), each
+
+
+@jit
+def _sum_rows(
+    X: tl.tensor, OUT: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, column = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    x = tl.load(X + row * WIDTH + column[None, :], (row < rows) & (column < WIDTH), 0.0)
+    tl.store(OUT + column, tl.sum(x, 0), column < WIDTH)
+
+
+def sum_partials(x: Tensor) -> Tensor:
+    """`x.sum(0)`, for which torch starts too few blocks at this shape."""
+    rows, width = x.shape
+    out = x.new_empty(width)
+    _sum_rows[(triton.cdiv(width, 8),)](x, out, rows, width, triton.next_power_of_2(rows), 8, num_warps=8)
+    return out

@@ -1,0 +1,88 @@
+"""AdamW in one pass over flat tensors, and the sum of squares that clipping needs."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.basic.rng import GOLDEN, random_bits, round_stochastically
+from headrace.kernels.basic.rounding import cast
+from headrace.kernels.dispatch import kernel
+
+SUM_SQUARES_BLOCK = 1 << 15
+CHUNK = 1 << 18  # The reference's fp32 temporaries stay in the cache.
+
+
+class Update(NamedTuple):
+    """What all weights share in one update. The tensors have one element, so a captured step can vary them."""
+
+    commit: Tensor  # bool; false changes nothing
+    learning_rate: Tensor
+    gradient_scale: Tensor
+    correction1: Tensor  # 1 - beta1 ** step
+    correction2: Tensor  # 1 - beta2 ** step
+    key: Tensor  # int32, for stochastic rounding
+    beta1: float
+    beta2: float
+    epsilon: float
+
+
+@kernel
+def sum_squares(x: Tensor, out: Tensor) -> None:
+    """Writes a sum to `out`, in fp32, for each run of `SUM_SQUARES_BLOCK` elements of a flat tensor."""
+    torch.stack([run.float().square().sum() for run in x.split(SUM_SQUARES_BLOCK)], out=out)
+
+
+def adamw_step(
+    weight: Tensor, gradient: Tensor, mean: Tensor, variance: Tensor, decay: float, update: Update
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The next weight, mean and variance, in fp32.
+
+    An element keeps all three if its gradient's square is not finite. That guards the early update, which cannot wait
+    for the norm.
+    """
+    g = gradient.float() * update.gradient_scale
+    square = g * g
+    m = mean * update.beta1 + g * (1 - update.beta1)
+    v = variance * update.beta2 + square * (1 - update.beta2)
+    direction = m / update.correction1 / ((v / update.correction2).sqrt() + update.epsilon)
+    # Subtracting a zero could still flip the sign of a zero.
+    w = weight - update.learning_rate * (direction + decay * weight) if update.learning_rate != 0 else weight
+    if square.max().isfinite():
+        return w, m, v
+    sound = square.isfinite()
+    return w.where(sound, weight), m.where(sound, mean), v.where(sound, variance)
+
+
+@kernel
+def adamw(
+    value: Tensor,
+    master: Tensor | None,
+    gradient: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    first: int,
+    decay: float,
+    update: Update,
+    dither: int | None = None,
+) -> None:
+    """Updates flat tensors in place. `first` is the logical index of their first element.
+
+    With a master, `value` is its copy: dithered from the index `dither` on, or else the nearest.
+    Whatever is bf16 and has no master is rounded stochastically.
+    """
+    if not update.commit:
+        return
+    for start in range(0, len(value), CHUNK):
+        part = slice(start, start + CHUNK)
+        w, m, v = (x[part].float() for x in (value if master is None else master, mean, variance))
+        w, m, v = adamw_step(w, gradient[part], m, v, decay, update)
+        if mean.dtype == torch.bfloat16:
+            bits = random_bits(update.key, first + start, len(w), w.device)
+            m, v = round_stochastically(m, bits >> 16), round_stochastically(v, (bits * GOLDEN) >> 16)
+            if value.dtype == torch.bfloat16:
+                w = round_stochastically(w, bits)
+        if master is not None:
+            master[part] = w
+            w = cast(w, value.dtype, None if dither is None else dither + start)
+        mean[part], variance[part], value[part] = m, v, w
