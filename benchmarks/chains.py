@@ -20,11 +20,11 @@ from benchmarks.rows import read_rows
 from benchmarks.workloads import SLICE, Workload
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
+from headrace.planner.hardware import Hardware, load_hardware
+from headrace.planner.simulate import simulate
 from headrace.runtime.storage import Storage
 from headrace.schedule.build import Variant
-from headrace.schedule.hardware import Hardware, load_hardware
 from headrace.schedule.placement import Placement
-from headrace.schedule.simulate import simulate
 from headrace.train.setup import Setup, step_settings
 
 MODEL = SLICE | {"num_hidden_layers": 8}
@@ -41,8 +41,12 @@ PLANS = {
 def arrange(folder: Path, rows: int, mode: Any, streamed: bool, **more: Any) -> Setup:
     options = Workload(MODEL, rows, 4096, accumulation=1, steps=0).options(folder, "fp32")
     setup = Setup(dataclasses.replace(options, lora_rank=8, recompute=True, cuda_graph=mode, **more))
-    frozen = frozenset(name for name, weight in setup.choice.outline.weights.items() if weight.frozen and weight.chain)
-    setup.choice = dataclasses.replace(setup.choice, placement=Placement(values=frozen) if streamed else Placement())
+    frozen = frozenset(
+        name for name, weight in setup.strategy.model_graph.weights.items() if weight.frozen and weight.chain
+    )
+    setup.strategy = dataclasses.replace(
+        setup.strategy, placement=Placement(values=frozen) if streamed else Placement()
+    )
     return setup
 
 
@@ -51,14 +55,14 @@ def time_step(
 ) -> dict[str, float]:
     packing = describe_packing(data, setup.options.deterministic)
     trainer = FusedStep(setup.over(storage), step_settings(setup.options), packing, variant=variant)
-    batch = data.take(np.arange(setup.choice.rows))
+    batch = data.take(np.arange(setup.strategy.micro_batch_size))
     for _ in range(steps + 1):  # The first only starts the clock.
         trainer.submit(batch, 1e-4)
     ends = [trainer.finish().end for _ in range(steps + 1)]
     trainer.close()
     return {
         "measured": statistics.median(end.since(start) for start, end in pairwise(ends)),
-        "simulated": simulate(trainer.executor.plan, hardware, setup.choice.costs).step,
+        "simulated": simulate(trainer.executor.plan, hardware, setup.strategy.costs).step,
     }
 
 

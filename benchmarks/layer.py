@@ -16,7 +16,7 @@ from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.spec import Spec
 from headrace.model.stage import Batch, Gradient, Stage, Tally, Tape
-from headrace.runtime.totals import Totals
+from headrace.runtime.buffers import StepSums
 
 ROWS, SEQ_LEN = 8, 4096
 Step = Callable[[Tensor], Tensor]  # from the layer's input to its gradient
@@ -49,7 +49,7 @@ def ours(spec: Spec, weights: dict[str, Tensor], dy: Tensor, rows: int) -> tuple
     gradients = {role: Gradient(torch.empty_like(weight), accumulate=False) for role, weight in weights.items()}
     grid, one = torch.ones(rows, len(dy) // rows, dtype=torch.int32, device=device), torch.ones(1, device=device)
     batch = Batch(grid.flatten(), grid.flatten(), grid, grid, one, one, one.expand(rows, 1), Packing(1, False))
-    tally = Totals.zeros(spec, 1, device).tally
+    tally = StepSums.zeros(spec, 1, device).tally
 
     def step(x: Tensor) -> Tensor:
         tapes, flow = [Tape(saving=True) for _ in stages], {"hidden": x}

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.workloads import WHOLE_MODELS, Workload
 from headrace import fit
-from headrace.planner.advice import describe_batch, describe_residence
+from headrace.planner.advice import describe_batch, describe_offload
 from headrace.train.setup import Setup
 
 
@@ -32,9 +32,9 @@ ROWS = {
 def measure(row: LongRow, folder: Path, **changes: Any) -> None:
     workload = Workload(row.config, rows=1, seq_len=row.tokens, accumulation=1, steps=1)
     options = replace(workload.write(folder, False, "bf16"), max_steps=1, **row.options | changes)
-    choice = Setup(options).choice
-    predicted = choice.memory.peak
-    print(f"{describe_batch(choice)}; {describe_residence(choice)}", flush=True)
+    strategy = Setup(options).strategy
+    predicted = strategy.memory.peak
+    print(f"{describe_batch(strategy)}; {describe_offload(strategy)}", flush=True)
     found = fit(options).metrics
     print(
         f"{found['tokens_per_s']:,.0f} tokens/s, {row.tokens / found['tokens_per_s']:.1f} s, "

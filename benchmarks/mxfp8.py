@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.chains import MODEL, arrange, time_step
 from benchmarks.rows import read_rows
 from benchmarks.workloads import Workload
-from headrace.schedule.hardware import load_hardware
+from headrace.planner.hardware import load_hardware
 
 _ROWS = 2
 

@@ -124,7 +124,7 @@ def main(run_file: Path, peer: PeerSetup) -> None:
     rows = read_rows(setup)
     order = Order(len(rows), options.batch_rows, options.seed)
     packing = describe_packing(rows, options.deterministic)
-    shape = (setup.choice.micro_batches, setup.choice.rows, options.row_length)
+    shape = (setup.strategy.micro_batches, setup.strategy.rows, options.row_length)
     steps = []
     for step in range(options.max_steps or 0):
         inputs = Inputs(shape, packing, ParallelContext(setup.world, setup.mesh, setup.device))

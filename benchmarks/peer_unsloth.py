@@ -27,7 +27,7 @@ def _write_model(run_file: Path, folder: Path) -> None:
 
     setup = Setup(load_options(run_file, {}))
     options, rows = setup.options, read_rows(setup)
-    if rows.documents_per_row.max() > 1 or setup.choice.micro_batches > 1:
+    if rows.documents_per_row.max() > 1 or setup.strategy.micro_batches > 1:
         sys.exit("This peer takes one micro-batch, of rows that are one document each.")
     with setup.device:
         AutoModelForCausalLM.from_config(setup.model.spec.config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -28,8 +28,8 @@ from headrace.checkpoint.write.saver import Saver
 from headrace.checkpoint.write.sharded import ShardWriter
 from headrace.checkpoint.write.writer import BUFFER_BYTES, THREADS
 from headrace.config import Options
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.runtime.world import World
 from headrace.train.setup import Setup
 
 # What one of 8 ranks holds, as a model of its own: 16 of the 128 experts, and an eighth of each dense matrix.
@@ -37,7 +37,7 @@ SHARE = SLICE | {"num_hidden_layers": 48, "num_experts": 16, "vocab_size": 15193
 SHARE |= {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 64}
 
 
-def build(config: dict[str, Any], world: World, training: bool, **options: Any) -> tuple[Setup, Storage, Saver]:
+def build(config: dict[str, Any], world: DistContext, training: bool, **options: Any) -> tuple[Setup, Storage, Saver]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         setup = Setup(Options(model=f"{folder}/config.json", optimizer_state="bf16", **options), world, training)
@@ -128,7 +128,7 @@ def _raw_write(folder: Path, size: int) -> None:
 
 
 def saving(setup: Setup, storage: Storage, saver: Saver, root: Path, with_state: bool, skip: list[str]) -> None:
-    tensors = state_dict(setup, storage, ("value", "mean", "variance") if with_state else ("value",))
+    tensors = state_dict(setup, storage, ("value", "exp_avg", "exp_avg_sq") if with_state else ("value",))
     size, spread = sum(x.nbytes for x in tensors.values()), {name: 1 + n % THREADS for n, name in enumerate(tensors)}
 
     def ours(folder: Path) -> None:
@@ -180,7 +180,7 @@ def main() -> None:
     parser.add_argument("--folders", nargs="+", type=Path, default=[Path(tempfile.gettempdir()), Path("/dev/shm")])
     parser.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="rows of the tables to leave out")
     arguments = parser.parse_args()
-    setup, storage, saver = build(SHARE, World(), training=True)
+    setup, storage, saver = build(SHARE, DistContext(), training=True)
     for part in arguments.parts:
         if part == "prepare":
             preparing(setup, storage)

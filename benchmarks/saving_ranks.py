@@ -14,19 +14,19 @@ import torch.distributed.checkpoint as dcp
 
 from benchmarks.saving import build, flush, seconds, state_dict
 from benchmarks.workloads import SLICE
-from headrace.runtime.world import World, join_world
+from headrace.runtime.dist.context import DistContext, init_distributed
 
 
-def measure(world: World, name: str, save: Callable[[Path], None]) -> None:
-    folder = Path(world.collect(tempfile.mkdtemp() if world.rank == 0 else None)[0])
+def measure(world: DistContext, name: str, save: Callable[[Path], None]) -> None:
+    folder = Path(world.all_gather_object(tempfile.mkdtemp() if world.rank == 0 else None)[0])
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
 
     def whole() -> None:
         save(folder)
-        world.collect(None)
+        world.all_gather_object(None)
 
-    times, peaks = zip(*world.collect((seconds(whole), torch.cuda.max_memory_allocated())), strict=True)
+    times, peaks = zip(*world.all_gather_object((seconds(whole), torch.cuda.max_memory_allocated())), strict=True)
     if world.rank == 0:
         files = list(folder.rglob("*.safetensors"))
         print(
@@ -38,7 +38,7 @@ def measure(world: World, name: str, save: Callable[[Path], None]) -> None:
         shutil.rmtree(folder)
 
 
-def compare(world: World) -> None:
+def compare(world: DistContext) -> None:
     setup, storage, saver = build(SLICE, world, training=False, ep=world.size)
 
     def ours(folder: Path) -> None:
@@ -55,5 +55,5 @@ def compare(world: World) -> None:
 
 
 if __name__ == "__main__":
-    with join_world() as joined:
+    with init_distributed() as joined:
         compare(joined)

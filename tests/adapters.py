@@ -74,7 +74,7 @@ def whole(run, kind=None):
     shards = {weight: run.storage.shards[weight.name] for weight in adapter_weights(run)}
     own = {x.name: (s.share.first, (s.real(kind) if kind else s.precise).float().cpu()) for x, s in shards.items()}
     tensors = {weight.name: torch.full(weight.shape, torch.nan) for weight in shards}
-    for theirs in run.setup.world.collect(own):
+    for theirs in run.setup.world.all_gather_object(own):
         for name, (first, values) in theirs.items():
             tensors[name].view(-1).narrow(0, first, len(values)).copy_(values)
     return tensors

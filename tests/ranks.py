@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from headrace.cli.launch import rank_environment
-from headrace.runtime.world import join_world
+from headrace.runtime.dist.context import init_distributed
 
 PRELOADED = ["headrace.train.run", "tests.tiny", "pytest", "torch.fx.experimental.symbolic_shapes"]
 
@@ -21,7 +21,7 @@ def _main(function, arguments, rank, ranks, scratch):
     gc.freeze()
     os.environ.update(rank_environment(rank, ranks, scratch))
     torch.set_num_threads(1)
-    with join_world() as world:
+    with init_distributed() as world:
         Path(scratch, str(rank)).write_bytes(pickle.dumps(function(world, *arguments)))
 
 

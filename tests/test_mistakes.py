@@ -237,6 +237,6 @@ def test_tensors_that_only_pass_through_count_against_the_hosts_memory(tmp_path,
     save_file(tensors, model / "model.safetensors", {"format": "pt"})
     monkeypatch.setattr("headrace.planner.machine.free_host_memory", lambda: 8 << 20)
     chosen = setup.Setup(Options(model=str(model), device="cpu", seq_len=32, offload=True))
-    assert chosen.choice.memory.host > 0
+    assert chosen.strategy.memory.host > 0
     chosen.settle()
-    assert chosen.choice.memory.host == 0
+    assert chosen.strategy.memory.host == 0

@@ -220,12 +220,12 @@ class Run:
     """On several ranks, each makes its own, and they call the same methods in the same order."""
 
     def __init__(self, model, one_per_row=False, world=None, hooks=(), variant=None, arrange=None, **options):
-        """`arrange` changes the planner's choice."""
+        """`arrange` changes the planner's strategy."""
         defaults = {"device": "cpu", "dtype": "float32", "seq_len": 32, "global_batch_size": 4, "micro_batch_size": 2}
         self.setup = Setup(Options(model=str(model), **{**defaults, "adam_epsilon": 1e-4, **options}), world)
         self.options = options = self.setup.options
         if arrange:
-            self.setup.choice = arrange(self.setup.choice)
+            self.setup.strategy = arrange(self.setup.strategy)
         self.loaded = self.setup.load(training=True)
         self.storage = self.loaded.storage
         packing = Packing(options.seq_len, one_per_row)
@@ -239,13 +239,13 @@ class Run:
         return self.trainer.finish()
 
     def assignments(self):
-        return self.trainer.executor.totals.tally.assignments.tolist()
+        return self.trainer.executor.step_sums.tally.assignments.tolist()
 
     def _by_name(self, pick, weights):
         """Puts all ranks' shards together. Replicas must agree bit for bit."""
         shards = {weight.name: self.storage.shards[weight.name] for weight in weights}
         own = {name: (x.share.first, pick(x).cpu().clone()) for name, x in shards.items()}
-        everyone, wholes = self.setup.world.collect(own), {}
+        everyone, wholes = self.setup.world.all_gather_object(own), {}
         for weight in weights:
             pieces = {}
             for first, values in (shards[weight.name] for shards in everyone):

@@ -18,7 +18,7 @@ from headrace.checkpoint.formats.manifest import list_checkpoints, read_manifest
 from headrace.checkpoint.read.resume import verify_files
 from headrace.checkpoint.write import saver
 from headrace.cli.launch import rank_environment
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from tests.checkpoint.runs import history, options_for, same_tensors, train_on
 from tests.oracle import load_tensors
 from tests.ranks import PRELOADED
@@ -90,7 +90,7 @@ def test_kills_never_leave_an_incomplete_folder_and_the_run_ends_as_an_unbroken_
         death = attempt(options, ranks, chance.randrange(ranks), fuse)
         checkpoints = [read_manifest(path) for path in list_checkpoints(folder)]
         for checkpoint in checkpoints:
-            verify_files(checkpoint, World())
+            verify_files(checkpoint, DistContext())
         for path in [*(checkpoint.folder for checkpoint in checkpoints), *folder.glob("final")]:
             assert load_tensors(path).keys() == names
             assert (path / "config.json").exists()

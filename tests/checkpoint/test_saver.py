@@ -20,7 +20,7 @@ from headrace.checkpoint.read.resume import verify_files
 from headrace.checkpoint.write import publish, saver, writer
 from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.errors import UserError
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from tests.checkpoint.runs import options_for, snapshot, train
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
@@ -194,7 +194,7 @@ def failing_rank(world, model, folder, fault):
 def test_when_one_rank_cannot_deliver_all_say_why_and_nothing_is_published(tmp_path, folders, fault, words):
     assert all(words in message for message in on_ranks(2, failing_rank, folders("mixtral"), tmp_path, fault))
     (only,) = list_checkpoints(tmp_path)
-    verify_files(read_manifest(only), World())
+    verify_files(read_manifest(only), DistContext())
     assert only.name == "checkpoint-1"
 
 

@@ -12,8 +12,8 @@ from headrace.cli import main
 from headrace.cli.commands.bench.run import run_bench
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.runtime.exchange import PeerExchange
-from headrace.schedule.hardware import load_hardware
+from headrace.planner.hardware import load_hardware
+from headrace.runtime.moe.token_dispatcher import PeerDispatcher
 from tests.ranks import on_ranks
 
 
@@ -36,8 +36,8 @@ def test_it_overwrites_no_file(tmp_path, capsys):
 
 
 def with_a_faulty_exchange(world, folder):
-    counts_in = PeerExchange._counts_in
-    PeerExchange._counts_in = lambda self, counts: counts_in(self, counts) - world.rank  # One rank loses a token.
+    counts_in = PeerDispatcher._counts_in
+    PeerDispatcher._counts_in = lambda self, counts: counts_in(self, counts) - world.rank  # One rank loses a token.
     with pytest.raises(UserError, match=r"--exchange peer, the .* is off by"):
         run_bench(Options(device="cpu", output_dir=str(folder)))
     return True

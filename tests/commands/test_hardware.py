@@ -3,8 +3,8 @@
 import pytest
 
 from headrace.errors import UserError
+from headrace.planner.hardware import load_hardware, recognise
 from headrace.planner.machine import described_machine
-from headrace.schedule.hardware import load_hardware, recognise
 
 OWN = {
     "bf16_tflops": "1e2",

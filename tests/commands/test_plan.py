@@ -10,7 +10,7 @@ import pytest
 from headrace.cli import main
 from headrace.cli.commands.plan.forecast import make_forecast
 from headrace.config import Options
-from headrace.schedule.hardware import load_hardware
+from headrace.planner.hardware import load_hardware
 from tests.tiny import MODELS
 
 CONFIG = {
@@ -50,7 +50,7 @@ def forecast(config, **options):
 
 
 def total(result, kind):
-    return sum(getattr(result.choice.costs.work(op), kind) for op in result.choice.plan.ops)
+    return sum(getattr(result.strategy.costs.work(op), kind) for op in result.strategy.plan.ops)
 
 
 @pytest.mark.parametrize(("state", "sizes"), [("fp32", (2, 4, 12)), ("bf16", (2, 2, 4))])
@@ -105,8 +105,8 @@ def test_a_sliding_window_shortens_attention(config):
 
 def test_expert_activations_have_the_size_of_the_budget(config):
     def saved_by_fc2(result):
-        return result.choice.costs.stages[
-            [stage.name for stage in result.choice.plan.outline.stages].index("fc2 0")
+        return result.strategy.costs.stages[
+            [stage.name for stage in result.strategy.plan.model_graph.stages].index("fc2 0")
         ].saved
 
     assert saved_by_fc2(forecast(config)) == 20 * 16 * 2

@@ -1,5 +1,5 @@
 from headrace.cli.commands.plan.forecast import make_forecast
-from headrace.schedule.hardware import load_hardware
+from headrace.planner.hardware import load_hardware
 from tests.ranks import on_ranks
 from tests.tiny import Run
 
@@ -11,4 +11,4 @@ def plan_of_a_trainer(world, model):
 
 def test_the_plan_that_is_simulated_is_the_one_that_trains(folders):
     for options, plan in on_ranks(2, plan_of_a_trainer, folders("qwen2_layer_types")):
-        assert make_forecast(options, load_hardware("h100")).choice.plan == plan
+        assert make_forecast(options, load_hardware("h100")).strategy.plan == plan

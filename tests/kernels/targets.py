@@ -18,8 +18,8 @@ from triton.runtime import driver
 
 from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
+from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
-from headrace.schedule.hardware import load_hardware
 from headrace.train.setup import Setup
 from tests.planner.test_memory import V4
 from tests.planner.tracing import trace_step

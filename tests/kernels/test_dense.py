@@ -28,5 +28,5 @@ def test_the_step_is_the_same_but_for_the_order_of_its_sums(folders, monkeypatch
         with Products() as products:
             run.step(documents([30, 17, 9]))
         assert (torch.bfloat16 in products.dtypes) == native
-        found[native] = flatten({name: run.storage.gradient(name) for name in run.storage.outline.trained})
+        found[native] = flatten({name: run.storage.gradient(name) for name in run.storage.model_graph.trained})
     assert relative_error(found[False], found[True]) < 0.01

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from headrace.errors import UserError
 from headrace.kernels import dispatch
 from headrace.model.families import describe
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from tests.oracle import Oracle
 from tests.ranks import on_ranks
 from tests.runtime.faults import poison
@@ -85,7 +85,7 @@ def test_experts_that_are_split_and_sharded_match_one_rank(folders, tmp_path):
     """Neither five experts nor a rank's three rows of a bias divide by two."""
     models = [folders("gpt_oss"), folders("deepseek_v3"), repeating_table(tmp_path)]
     sharded = on_ranks(4, two_steps, models, {"gtp": 4, "ep": 2, "egtp": 2, "recompute": True})[0]
-    for actual, expected in zip(sharded, two_steps(World(), models, {}), strict=True):
+    for actual, expected in zip(sharded, two_steps(DistContext(), models, {}), strict=True):
         assert actual[0] == pytest.approx(expected[0], rel=1e-5)
         assert_close(actual[1], expected[1])
         assert_close(actual[2], expected[2])

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.model.objectives import objective
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from tests.oracle import Oracle, load_tensors, unpack
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, Run, assert_close, documents, relative_error, save_model
@@ -105,7 +105,7 @@ def sharded(world, model, device):
 
 def test_a_sharded_run_matches_the_reference(device, tmp_path):
     reference = Reference(tmp_path)
-    losses, gradients = reference.differentiate(Run(tmp_path, world=World()).batch(documents(LENGTHS)))
+    losses, gradients = reference.differentiate(Run(tmp_path, world=DistContext()).batch(documents(LENGTHS)))
     for found, found_gradients in on_ranks(2, sharded, tmp_path, device, gpu=device == "cuda"):
         assert found == pytest.approx(losses, rel=1e-5)
         assert_close(found_gradients, gradients)

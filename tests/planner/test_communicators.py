@@ -12,13 +12,13 @@ import torch
 from headrace.cli import main
 from headrace.config import Options
 from headrace.planner import machine as machines
-from headrace.planner.advice import smallest, why_not
-from headrace.planner.communicators import _shortest_plan, with_communicators
-from headrace.planner.residence import leanest
+from headrace.planner.advice import explain_no_fit, smallest_strategy
+from headrace.planner.hardware import load_hardware
+from headrace.planner.machine import _shortest_plan, with_communicators
+from headrace.planner.offload_policy import offload_everything
 from headrace.planner.search import candidates, search
-from headrace.runtime import nccl
-from headrace.runtime.world import World
-from headrace.schedule.hardware import load_hardware
+from headrace.runtime.dist import nccl
+from headrace.runtime.dist.context import DistContext
 from headrace.schedule.mesh import Mesh
 from tests.planner.test_search import EARLY, GIB, SPEC, job
 from tests.ranks import on_ranks
@@ -35,10 +35,10 @@ def test_what_is_connected_covers_whatever_plan_is_chosen(mesh, options):
     def uses(plan):
         return {(mesh.members(x.group, 0), x.stream, kind) for x, kinds in plan.collectives.items() for kind in kinds}
 
-    *_, choice = candidates(asked)
+    *_, strategy = candidates(asked)
     connected = uses(_shortest_plan(asked.options, SPEC, mesh, training=True))
-    assert connected == uses(choice.plan) | uses(choice.evaluation_plan) == uses(leanest(choice).plan)
-    assert uses(_shortest_plan(asked.options, SPEC, mesh, training=False)) == uses(choice.evaluation_plan)
+    assert connected == uses(strategy.plan) | uses(strategy.evaluation_plan) == uses(offload_everything(strategy).plan)
+    assert uses(_shortest_plan(asked.options, SPEC, mesh, training=False)) == uses(strategy.evaluation_plan)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def one_pool(gib):
         patch.object(machines, "_link_ratio", lambda *_: 1.0),
         patch.object(machines, "free_host_memory", lambda: gib * GIB),
     ):
-        return machines.this_machine(GPU, World(), 1, 1)
+        return machines.this_machine(GPU, DistContext(), 1, 1)
 
 
 @pytest.mark.parametrize("options", [{}, {"offload": True}])
@@ -127,7 +127,7 @@ def test_memory_that_host_and_gpu_share_is_counted_once(options):
     assert search(job(48, 48, **options))
     cramped = replace(job(0, **options), machine=one_pool(50))
     assert search(cramped) is None
-    assert "GiB of memory, where there are 48.00 GiB" in why_not(cramped, smallest(cramped))
+    assert "GiB of memory, where there are 48.00 GiB" in explain_no_fit(cramped, smallest_strategy(cramped))
 
 
 def test_what_the_host_takes_later_comes_out_of_a_shared_pool_but_not_out_of_a_gpus_own():

@@ -15,9 +15,9 @@ from headrace.kernels.attention.backend import Packing
 from headrace.model.build import build_model
 from headrace.model.families import describe
 from headrace.model.stage import Batch, Gradient
+from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
-from headrace.runtime.totals import Totals
-from headrace.schedule.hardware import load_hardware
+from headrace.runtime.buffers import StepSums
 from headrace.train.setup import Setup
 from tests.adapters import ALL_TARGETS, ROW_TOKENS
 from tests.tiny import Run, documents
@@ -78,7 +78,7 @@ def test_the_whole_vocabulary_at_32k_tokens_takes_under_2_gib_beside_its_weights
     targets, hidden = torch.randint(151936, (32768,), device=device).int(), torch.randn(32768, 2048, device=device)
     one, grid = torch.ones(1, device=device), targets[None]
     batch = Batch(targets, targets, grid, grid, one, one, one, Packing(len(targets), one_per_row=True))
-    flow, tally = {"hidden": hidden.bfloat16()}, Totals.zeros(spec, 1, device).tally
+    flow, tally = {"hidden": hidden.bfloat16()}, StepSums.zeros(spec, 1, device).tally
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     stage.loss(weights, gradients, flow, batch, tally)
@@ -95,9 +95,9 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
     options = Options(model=str(tmp_path / "config.json"), device="cpu", **{"seq_len": 4096} | options)
     setup = Setup(replace(options, micro_batch_size=options.micro_batch_size or 1))
-    allocations, memory = trace_step(setup), setup.choice.memory
+    allocations, memory = trace_step(setup), setup.strategy.memory
     assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations
-    assert allocations.reserved() <= setup.choice.gpu_bytes
+    assert allocations.reserved() <= setup.strategy.gpu_bytes
 
 
 @pytest.mark.parametrize("how", ["traced", pytest.param("measured", marks=pytest.mark.gpu)])
@@ -109,7 +109,7 @@ def test_freezing_lowers_the_predicted_peak_and_the_real_one(tmp_path, how, monk
         trace_step = pytest.importorskip("tests.planner.tracing").trace_step
         monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
         setup = Setup(Options(model=str(config), device="cpu", freeze=freeze, **shape))
-        return setup.choice.memory, trace_step(setup).peak()
+        return setup.strategy.memory, trace_step(setup).peak()
 
     def measured(freeze):
         gc.collect()
@@ -117,7 +117,7 @@ def test_freezing_lowers_the_predicted_peak_and_the_real_one(tmp_path, how, monk
         run = Run(config, device="cuda", cuda_graph="off", freeze=freeze, **shape)
         torch.cuda.reset_peak_memory_stats()
         run.step(documents([2048, 2048]), 1e-4)
-        return run.setup.choice.memory, torch.cuda.max_memory_allocated() - before
+        return run.setup.strategy.memory, torch.cuda.max_memory_allocated() - before
 
     find = traced if how == "traced" else measured
     (free, free_peak), *others = map(find, [(), ("experts",), ("embedding", "layers:0-1")])

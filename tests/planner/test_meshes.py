@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace.errors import UserError
-from headrace.planner.meshes import _seconds, fastest_mesh
+from headrace.planner.mesh_search import _seconds, fastest_mesh
 from headrace.planner.search import can_fit
 from headrace.schedule.mesh import Mesh
 from headrace.train.setup import _placed, check_may_fit

@@ -9,12 +9,12 @@ import pytest
 
 from headrace.config import Options
 from headrace.model.families import describe
-from headrace.planner.advice import nearest_settings, smallest, why_not
-from headrace.planner.job import Job
+from headrace.planner.advice import explain_no_fit, nearest_settings, smallest_strategy
+from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import Machine
+from headrace.planner.memory import count_memory
+from headrace.planner.request import PlanRequest
 from headrace.planner.search import search
-from headrace.schedule.hardware import load_hardware
-from headrace.schedule.memory import count_memory
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.verify import verify
 
@@ -30,7 +30,7 @@ def job(gpu, host=500, link=1, mesh=None, **options):
     rates = {key: getattr(table, key) * link for key in (f"host_{way}_gb_per_s" for way in ("in", "out", "both"))}
     machine = Machine(replace(table, **rates), gpu * GIB, GIB, host * GIB)
     options = {"device": "cuda", "seq_len": 4096, "global_batch_size": 4, "nproc": (mesh or Mesh()).ranks} | options
-    return Job(Options(**options), SPEC, mesh or Mesh(), machine)
+    return PlanRequest(Options(**options), SPEC, mesh or Mesh(), machine)
 
 
 def choose(*machine, **options):
@@ -38,8 +38,8 @@ def choose(*machine, **options):
 
 
 def test_with_room_for_all_nothing_is_offloaded_or_recomputed():
-    choice = choose(140)
-    assert (choice.rows, choice.recompute, choice.placement.offloads) == (4, False, False)
+    strategy = choose(140)
+    assert (strategy.micro_batch_size, strategy.recompute, strategy.placement.offloads) == (4, False, False)
 
 
 def test_smaller_micro_batches_and_recompute_come_before_the_host():
@@ -47,7 +47,7 @@ def test_smaller_micro_batches_and_recompute_come_before_the_host():
     smaller, recomputed = (
         choose(70, global_batch_size=8, **x) for x in ({"recompute": False}, {"micro_batch_size": 4})
     )
-    assert smaller.rows < 4 and not smaller.placement.offloads
+    assert smaller.micro_batch_size < 4 and not smaller.placement.offloads
     assert recomputed.recompute and not recomputed.placement.offloads
 
 
@@ -64,8 +64,8 @@ def test_on_a_slow_link_it_recomputes_to_keep_more_resident():
 
 
 def test_what_the_user_has_fixed_stays():
-    choice = choose(140, micro_batch_size=2, recompute=True)
-    assert (choice.rows, choice.recompute) == (2, True)
+    strategy = choose(140, micro_batch_size=2, recompute=True)
+    assert (strategy.micro_batch_size, strategy.recompute) == (2, True)
     assert not choose(30, recompute=False).recompute
     assert choose(30, offload=False) is None
 
@@ -90,11 +90,13 @@ def test_any_choice_keeps_to_both_limits_and_is_safe(seed):
     options = rng.choice(
         [{}, EARLY, {"lora_rank": 8, "gpu_memory": "9GiB"}, {"optimizer_state": "8bit", "eval_data": "x"}]
     )
-    choice = choose(gpu, host, mesh=rng.choice([Mesh(), Mesh(2, 2, 2), Mesh(2, 1, 1, 2)]), **options)
-    assert choice.memory.peak < (8 if "gpu_memory" in options else gpu - 1) * GIB and choice.memory.host <= host * GIB
-    assert verify(choice.plan) == verify(choice.evaluation_plan) == []
-    assert choice.evaluates or choice.memory == count_memory(choice.plan, choice.costs)
-    assert choice.placement.early == (options is EARLY)
+    strategy = choose(gpu, host, mesh=rng.choice([Mesh(), Mesh(2, 2, 2), Mesh(2, 1, 1, 2)]), **options)
+    assert (
+        strategy.memory.peak < (8 if "gpu_memory" in options else gpu - 1) * GIB and strategy.memory.host <= host * GIB
+    )
+    assert verify(strategy.plan) == verify(strategy.evaluation_plan) == []
+    assert strategy.evaluates or strategy.memory == count_memory(strategy.plan, strategy.costs)
+    assert strategy.placement.early == (options is EARLY)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,7 @@ def test_what_changes_the_step_is_named_and_never_done(gpu, host, options, neare
 
 
 def test_a_refusal_has_both_sizes():
-    message = why_not(job(24, 20), smallest(job(24, 20)))
+    message = explain_no_fit(job(24, 20), smallest_strategy(job(24, 20)))
     assert all(words in message for words in ("24.00 GiB", "of host memory", "20.00 GiB", "--optimizer-state bf16"))
 
 
@@ -142,29 +144,29 @@ def test_where_a_long_row_fits_only_without_evaluation_that_is_named(evaluation,
 
 @pytest.mark.parametrize("gpu", [20, 24, 28, 32])
 def test_the_gpu_is_filled_also_where_the_layers_inputs_come_last(gpu):
-    choice = choose(gpu, global_batch_size=256, micro_batch_size=8, lora_rank=8)
-    assert choice.memory.weights > 4 * GIB or choice.gpu_bytes > (gpu - 2) * GIB
+    strategy = choose(gpu, global_batch_size=256, micro_batch_size=8, lora_rank=8)
+    assert strategy.memory.weights > 4 * GIB or strategy.gpu_bytes > (gpu - 2) * GIB
 
 
 def test_recompute_keeps_attentions_results_first_and_then_the_last_layers():
     options = {"lora_rank": 8, "micro_batch_size": 4, "offload": False}
-    choices = [choice for gpu in range(24, 38) if (choice := choose(gpu / 2, **options)) and choice.recompute]
-    counts = [(len(x.spared.results), len(x.spared.blocks)) for x in choices]
+    choices = [strategy for gpu in range(24, 38) if (strategy := choose(gpu / 2, **options)) and strategy.recompute]
+    counts = [(len(x.selective.results), len(x.selective.blocks)) for x in choices]
     assert counts == sorted(counts) and any(0 < results < 6 for results, _ in counts) and counts[-1][1] > 2
-    for choice in choices:
-        verify(choice.plan)
-        assert not choice.spared.blocks or len(choice.spared.results) == 6
-        assert sorted(choice.spared.blocks) == list(range(7 - len(choice.spared.blocks), 7))
+    for strategy in choices:
+        verify(strategy.plan)
+        assert not strategy.selective.blocks or len(strategy.selective.results) == 6
+        assert sorted(strategy.selective.blocks) == list(range(7 - len(strategy.selective.blocks), 7))
     assert choose(18, recompute=True, **options).recomputes_all
 
 
 def test_transposes_are_shared_only_with_room_that_nothing_else_needs():
     options = {"matmul": "fp8", "optimizer_state": "bf16", "micro_batch_size": 1, "offload": False}
-    choices = [choice for gpu in range(34, 44) if (choice := choose(gpu, **options))]
-    assert {choice.shares_transposes for choice in choices} == {False, True}
-    assert not any(choice.shares_transposes and choice.recompute for choice in choices)
-    assert not choose(80, **options | {"micro_batch_size": 4}).shares_transposes
-    assert choose(16, matmul="fp8", micro_batch_size=1, **EARLY).shares_transposes
+    choices = [strategy for gpu in range(34, 44) if (strategy := choose(gpu, **options))]
+    assert {strategy.caches_transposes for strategy in choices} == {False, True}
+    assert not any(strategy.caches_transposes and strategy.recompute for strategy in choices)
+    assert not choose(80, **options | {"micro_batch_size": 4}).caches_transposes
+    assert choose(16, matmul="fp8", micro_batch_size=1, **EARLY).caches_transposes
 
 
 def test_the_first_layers_state_is_the_first_to_stay():

@@ -72,7 +72,7 @@ def _cudnn_backward(dout, q, k, v, *_, scale):
 
 def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True):
     """From the creation of the storage to the end of one step. `launch` gets each Triton kernel and its arguments."""
-    options, choice = setup.options, setup.choice
+    options, strategy = setup.options, setup.strategy
     with ExitStack() as stack:
         for target, stand_in in {
             "headrace.kernels.dispatch.runs_triton": lambda _: True,
@@ -93,7 +93,7 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
         allocations = stack.enter_context(Allocations())
         setup.model = setup.job.build_model(META)
         storage = Storage(
-            setup.choice.outline, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, choice.placement
+            setup.strategy.model_graph, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, strategy.placement
         )
         trainer = FusedStep(setup.over(storage), step_settings(options), Packing(options.seq_len, one_per_row))
         trainer.executor.streams.issue(trainer.perform)

@@ -60,7 +60,7 @@ def train(world, model, folder, changes):
     settings = {"objective": "dpo", "dpo_beta": BETA, "global_batch_size": 8, "max_steps": 2, "save_steps": 1}
     settings |= {"learning_rate": 2e-3, "data": str(folder / "pairs.jsonl"), "output_dir": str(folder / "run")}
     if world:
-        world.collect(None)
+        world.all_gather_object(None)
     return headrace.fit(options(model, **settings | changes))
 
 

@@ -8,7 +8,7 @@ import torch
 
 from headrace import Session
 from headrace.model.parts import head
-from headrace.runtime.exchange import Budget
+from headrace.runtime.moe.token_dispatcher import Capacity
 from tests.oracle import Oracle, load_tensors
 from tests.post_training.plain import LORA, assert_gradients, assert_same_bits, examples, logprobs, options, oracle_at
 from tests.ranks import on_ranks
@@ -136,9 +136,9 @@ def in_calls(world, model, calls, changes, budget=None):
         for _ in range(2):
             for batch in calls:
                 if budget and batch is calls[-1]:
-                    executor.set_budget(budget)
+                    executor.set_capacity(budget)
                 session.forward_backward(batch, "ppo")
-            assert not budget or executor.budget != budget
+            assert not budget or executor.capacity != budget
             metrics = session.optim_step(3e-3)
         torch.use_deterministic_algorithms(False)
         return metrics, dict(session.weights())
@@ -146,7 +146,7 @@ def in_calls(world, model, calls, changes, budget=None):
 
 @pytest.mark.parametrize(
     ("changes", "budget"),
-    [({"gtp": 1}, Budget(3, 10_000)), ({"gtp": 2, "offload": True}, Budget(64, 5))],
+    [({"gtp": 1}, Capacity(3, 10_000)), ({"gtp": 2, "offload": True}, Capacity(64, 5))],
     ids=["message", "slots"],
 )
 def test_two_calls_equal_one_also_when_the_second_overflows(tmp_path, changes, budget):

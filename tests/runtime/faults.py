@@ -25,7 +25,7 @@ def poison(trainer):
         for name, region in op.writes.items():
             touch(op, region, name, name not in op.continues)
         if op.region:
-            fresh = op.kind in ("gather", "load", "fetch") or (op.use and op.use.phase == "forward")
+            fresh = op.kind in ("gather", "load", "reload") or (op.use and op.use.phase == "forward")
             touch(op, op.region, op.parked or (op.weight, op.part) if op.parked or op.part else op.weight, fresh)
         if op.sums:
             touch(op, op.sums, op.weight, False)

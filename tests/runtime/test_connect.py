@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import Communicator
 
@@ -21,13 +21,13 @@ def select(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="any"))
-    monkeypatch.setattr(World, "collect", lambda world, _: list(range(world.size)))
+    monkeypatch.setattr(DistContext, "all_gather_object", lambda world, _: list(range(world.size)))
 
     def select(host="first", local_rank=0, **environment):
         with monkeypatch.context() as patch:
             patch.setattr("socket.gethostname", lambda: host)
             patch.setattr(os, "environ", environment)
-            World(local_rank, 4, local_rank, 2).select_gpu()
+            DistContext(local_rank, 4, local_rank, 2).select_gpu()
         return environment
 
     return select
@@ -67,5 +67,5 @@ def test_groups_get_their_device_and_the_tested_backend(monkeypatch, offered, bo
     monkeypatch.setattr(importlib.metadata, "entry_points", lambda group: SimpleNamespace(names=set(offered)))
     monkeypatch.setattr(dist, "group", SimpleNamespace(WORLD=SimpleNamespace(bound_device_id=bound_to and GPU)))
     monkeypatch.setattr(dist, "get_backend_config", lambda: bound_to)
-    assert World(1, 4).group(Mesh(4, gtp=2), Communicator("gtp", "gather"), GPU) == [0, 1]
+    assert DistContext(1, 4).group(Mesh(4, gtp=2), Communicator("gtp", "gather"), GPU) == [0, 1]
     assert made == [([0, 1], backend, GPU), ([2, 3], backend, GPU)]

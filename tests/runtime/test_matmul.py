@@ -13,7 +13,7 @@ from headrace.kernels.quant.fp8 import Fp8Tensor
 from headrace.model.linear import Lows, dense, dense_backward
 from headrace.model.stage import Gradient, Tape
 from headrace.planner import machine
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from tests.eight_bits import MODES, Product
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
@@ -150,13 +150,13 @@ def test_weights_that_are_quantised_in_each_use_give_the_same_step(model, mode):
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}, {"optimizer_state": "8bit", **EARLY}], ids=str)
 def test_micro_batches_that_share_transposes_get_the_same_bits(model, mode, options, device, monkeypatch):
     options = BASE | options | {"device": device, "matmul": mode, "micro_batch_size": 1, "global_batch_size": 4}
-    apart = Run(model, arrange=lambda choice: replace(choice, shares_transposes=False), **options)
+    apart = Run(model, arrange=lambda strategy: replace(strategy, caches_transposes=False), **options)
     expected, calls = steps(apart, 2), counting(monkeypatch, Fp8Tensor, "transposed")
     run = Run(model, **options)
-    assert run.setup.choice.shares_transposes and steps(run, 2) == expected
+    assert run.setup.strategy.caches_transposes and steps(run, 2) == expected
     matrices = [x for x in run.setup.model.weights if x.matmul]
     assert len(calls) == 2 * len(matrices)  # in two steps, or in a warm-up and a capture
-    counted = sum(stage.backward.transposed for stage in run.setup.choice.costs.stages)
+    counted = sum(stage.backward.transposed for stage in run.setup.strategy.costs.stages)
     assert counted == sum(x.qdata.nbytes + x.scales.nbytes for x in calls) / 2
 
 
@@ -190,7 +190,7 @@ def sharded(world, model, device, mode):
 
 def test_sharded_it_equals_one_rank(model, mode):
     """A weight's gradient is rounded by micro-batch, and under --ep by the tokens that meet at an expert."""
-    alone = Run(model, world=World(), matmul=mode)
+    alone = Run(model, world=DistContext(), matmul=mode)
     expected = alone.step(EXAMPLES).loss
     for loss, gradients in on_ranks(2, sharded, model, "cpu", mode)[0]:
         assert loss == pytest.approx(expected, rel=1e-6)
@@ -232,7 +232,7 @@ def test_a_gpu_without_fp8_refuses(model, mode, capsys, monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
     monkeypatch.setattr(machine, "_link_ratio", lambda *_: 1.0)
-    found = machine.this_machine(torch.device("cuda"), World(), 1, 1)
+    found = machine.this_machine(torch.device("cuda"), DistContext(), 1, 1)
     monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: found)
     with pytest.raises(UserError, match=r"needs FP8, which this GPU \(NVIDIA RTX A6000\) lacks"):
         Run(model, matmul=mode)

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.kernels.quant import mxfp8
-from headrace.runtime.world import World
-from headrace.schedule.simulate import simulate
+from headrace.planner.simulate import simulate
+from headrace.runtime.dist.context import DistContext
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.runtime.test_offload import BASE, EARLY, LENGTHS, at_random, disturbed, everything, plainly, resident, steps
@@ -84,7 +84,7 @@ def sharded(world, model, device):
 
 
 def test_sharded_it_equals_one_rank_and_replays_six_updates_as_in_eager(model, device):
-    alone = Run(model, world=World(), **MXFP8)
+    alone = Run(model, world=DistContext(), **MXFP8)
     alone.step(documents(LENGTHS[0]))
     for gradients, results in on_ranks(2, sharded, model, device, gpu=device == "cuda"):
         assert_close(gradients, alone.gradients())
@@ -96,9 +96,9 @@ def test_what_travels_is_just_over_half_of_bf16(tmp_path):
 
     def expert_bytes(**options):
         run = Run(model, dtype="bfloat16", offload=True, lora_rank=1, **options)
-        choice, sent = run.setup.choice, 0
-        planned = simulate(choice.plan, run.setup.machine.hardware, choice.costs).transfers
-        for op in choice.plan.ops:
+        strategy, sent = run.setup.strategy, 0
+        planned = simulate(strategy.plan, run.setup.machine.hardware, strategy.costs).transfers
+        for op in strategy.plan.ops:
             if op.kind == "gather" and op.weight.endswith((".fc1", ".fc2")):
                 assert planned[op.id].copied_in == sum(x.nbytes for x in run.storage.shards[op.weight].tensors.values())
                 sent += planned[op.id].copied_in

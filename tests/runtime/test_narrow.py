@@ -63,7 +63,7 @@ def stepped(world, folder, **options):
     randomize(run)
     loss = run.step(EXAMPLES).loss
     held = {x.role: x.narrow.format.name for x in run.setup.model.weights if x.narrow}
-    assert all(shard.lossy == bool(shard.narrow) for shard in run.storage.shards.values())
+    assert all(shard.quantized_only == bool(shard.quant) for shard in run.storage.shards.values())
     return loss, whole(run, "gradient"), held
 
 
@@ -150,7 +150,7 @@ def test_a_bare_configs_quantisation_counts_and_its_export_is_what_was_trained_o
     )
     assert train(config, tmp_path / "run", learning_rate=0) == 0
     bare, exported = (Run(model, lora_rank=2) for model in (config, tmp_path / "run/final"))
-    assert bare.storage.shards["layers.0.fc1"].narrow.format.name == "mxfp4"
+    assert bare.storage.shards["layers.0.fc1"].quant.format.name == "mxfp4"
     assert bare.step(EXAMPLES).loss == pytest.approx(exported.step(EXAMPLES).loss, rel=1e-6)
 
 

@@ -7,8 +7,8 @@ from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
 from headrace.engine.evaluation import evaluate
-from headrace.runtime.exchange import Budget
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.schedule.build import Variant
 from tests.ranks import on_ranks
 from tests.runtime.faults import Stopwatch, poison
@@ -83,7 +83,7 @@ def in_every_mode(world, model, options, folder):
     ids=["2-sharded", "2-ep", "4-sharded", "4-ep"],
 )
 def test_graphs_match_eager_bit_for_bit_and_eager_matches_one_rank(model, ranks, options, tmp_path):
-    alone = Run(model, world=World(), aux_loss_coef=0.1)
+    alone = Run(model, world=DistContext(), aux_loss_coef=0.1)
     alone.step(documents(LENGTHS[0]))
     for results, gradients in on_ranks(ranks, in_every_mode, model, options, tmp_path, gpu=True):
         assert torch.tensor(results["off"][0]).isfinite().all()
@@ -120,11 +120,11 @@ def timelines(world, model):
 
 def overflows(world, model):
     results = {}
-    for mode, budget in [("off", None), ("full", Budget(3, 5)), ("local", Budget(64, 5))]:
+    for mode, budget in [("off", None), ("full", Capacity(3, 5)), ("local", Capacity(64, 5))]:
         options = BF16 | {"gtp": 2, "ep": 2, "micro_batch_size": 2, "cuda_graph": mode}
         run = Run(model, world=world, **options)
         if budget:
-            run.trainer.executor.set_budget(budget)
+            run.trainer.executor.set_capacity(budget)
         batches = [run.batch(documents(lengths)) for lengths in LENGTHS[:2]]
         run.trainer.prepare(batches[0])
         torch.cuda.set_sync_debug_mode("error")

@@ -12,8 +12,8 @@ from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
 from headrace.engine.evaluation import evaluate
-from headrace.runtime.exchange import Budget
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.schedule.placement import Placement
 from tests.ranks import on_ranks
 from tests.runtime.faults import Stopwatch, poison
@@ -40,19 +40,19 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("offload"), MODEL)
 
 
-def resident(choice):
-    return replace(choice, placement=Placement())
+def resident(strategy):
+    return replace(strategy, placement=Placement())
 
 
-def everything(choice):
-    return replace(choice, placement=replace(choice.placement, piece=2000))
+def everything(strategy):
+    return replace(strategy, placement=replace(strategy.placement, piece=2000))
 
 
-def at_random(choice):
-    rng, placement = random.Random(0), everything(choice).placement
+def at_random(strategy):
+    rng, placement = random.Random(0), everything(strategy).placement
     parts = {part: sorted(getattr(placement, part)) for part in ("values", "gradients", "state")}
     kept = {part: frozenset(rng.sample(names, len(names) // 2)) for part, names in parts.items()}
-    return replace(choice, placement=replace(placement, **kept, inputs=placement.inputs - {2}))
+    return replace(strategy, placement=replace(placement, **kept, inputs=placement.inputs - {2}))
 
 
 def steps(run, count=6, before=lambda step: None):
@@ -107,16 +107,18 @@ def test_stages_that_autograd_differentiates_find_their_weights_again(tmp_path):
 
 def test_offload_leaves_only_small_weights_on_the_device(model, device):
     run = Run(model, device=device, **BASE)
-    assert {"gather", "park", "fetch", "evict", "load", "store"} <= {op.kind for op in run.trainer.executor.plan.ops}
+    assert {"gather", "offload", "reload", "evict", "load", "store"} <= {
+        op.kind for op in run.trainer.executor.plan.ops
+    }
     for name, shard in run.storage.shards.items():
-        chained = run.setup.choice.outline.weights[name].chain is not None
+        chained = run.setup.strategy.model_graph.weights[name].chain is not None
         assert shard.on_host == (shard.tensors.keys() if chained else set())
         assert {x.is_pinned() for x in shard.tensors.values()} == {chained and device == "cuda"}
 
 
 def test_block_by_block_gives_the_gradients_of_the_usual_order(model):
     runs = [Run(model, micro_batch_size=1, aux_loss_coef=0.1, offload=offload) for offload in (False, True)]
-    assert [run.setup.choice.by_block for run in runs] == [False, True]
+    assert [run.setup.strategy.by_block for run in runs] == [False, True]
     usual, by_block = (figures(run.step(documents(LENGTHS[0]))) for run in runs)
     assert by_block == pytest.approx(usual, rel=1e-6)
     assert_close(runs[1].gradients(), runs[0].gradients(), 1e-6)
@@ -167,7 +169,7 @@ def on_a_mesh(world, model, tied, mesh, device, folder):
                 model, world=world, arrange=at_random if mode == "local" else everything, cuda_graph=mode, **options
             )
             if "ep" in mesh and mode != "local":
-                run.trainer.executor.set_budget(Budget(3, 5))  # The first step overflows, and must commit nothing.
+                run.trainer.executor.set_capacity(Capacity(3, 5))  # The first step overflows, and must commit nothing.
             results[name, mode] = disturbed(run, folder) == expected
     exact = Run(tied, world=world, device=device, cuda_graph="off", offload=True, micro_batch_size=1, **mesh)
     exact.step(documents(LENGTHS[0]))
@@ -176,7 +178,7 @@ def on_a_mesh(world, model, tied, mesh, device, folder):
 
 @pytest.mark.parametrize("mesh", [{"gtp": 2, "egtp": 2}, {"ep": 2}], ids=["sharded", "ep-and-replicas"])
 def test_it_composes_with_sharding(model, mesh, device, tmp_path):
-    alone = Run(model, world=World())
+    alone = Run(model, world=DistContext())
     alone.step(documents(LENGTHS[0]))
     # A tied gradient is reduced once if it is offloaded, and twice if not, which rounds differently.
     untied = save_model(tmp_path / "untied", MODEL | {"tie_word_embeddings": False})

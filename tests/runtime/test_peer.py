@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.cli.launch import rank_environment
-from headrace.runtime.exchange import Budget, PeerExchange, window_bytes
+from headrace.runtime.moe.token_dispatcher import Capacity, PeerDispatcher, symmetric_buffer_bytes
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Communicator
 from tests.ranks import on_ranks
@@ -53,10 +53,10 @@ def beside_the_collective(world, model, device):
     options |= {"recompute": world.size == 2, "world": world}
     collective = Run(model, cuda_graph="off", **options)
     results = {"collective": steps(collective)}
-    assert not collective.trainer.executor.totals.tally.assignments[:, -2:].any()
+    assert not collective.trainer.executor.step_sums.tally.assignments[:, -2:].any()
     for mode in ("off", "full", "local") if device == "cuda" else ("off",):
         run = Run(model, cuda_graph=mode, exchange="peer", **options)
-        run.trainer.executor.set_budget(Budget(3, 5))
+        run.trainer.executor.set_capacity(Capacity(3, 5))
         poison(run.trainer)
         spoil_windows(run)
         watch = Stopwatch(run.trainer) if device == "cuda" else None
@@ -66,7 +66,7 @@ def beside_the_collective(world, model, device):
                 watch.hold(20, lambda op: op.use and op.group and step % world.size == world.rank)
 
         results[mode] = steps(run, before=delay)
-        assert run.trainer.executor.budget.message > 3
+        assert run.trainer.executor.capacity.message > 3
     return results
 
 
@@ -82,8 +82,8 @@ def written(world, device):
     device = world.select_gpu() if device == "cuda" else torch.device("cpu")
     (tokens, top_k, width, local), ranks = (256, 4, 512, 8), world.size
     group = world.group(Mesh(ranks, ep=ranks), Communicator("ep", COMPUTE), device)
-    window = world.window(group, window_bytes(ranks, tokens, 2 * width, top_k), device)
-    exchange, swap, changed = PeerExchange(group, local, tokens, window), window.swap, []
+    window = world.symmetric_buffer(group, symmetric_buffer_bytes(ranks, tokens, 2 * width, top_k), device)
+    exchange, swap, changed = PeerDispatcher(group, local, tokens, window), window.swap, []
 
     def counted(*arguments):
         window.own.fill_(255)

@@ -13,8 +13,8 @@ from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
 from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
-from headrace.runtime.exchange import Budget
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.schedule.build import Variant
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
@@ -67,7 +67,7 @@ def models(tmp_path_factory):
     (root / "config.json").write_text(json.dumps(MODELS["granite_biases_untied"] | {"num_experts_per_tok": 3}))
     sources = {"deep": save_model(root / "deep", DEEP), "bare": root / "config.json"}
     options = {"micro_batch_size": 24}
-    return {name: (x, six_steps(World(), x, root / f"{name}-final", options)) for name, x in sources.items()}
+    return {name: (x, six_steps(DistContext(), x, root / f"{name}-final", options)) for name, x in sources.items()}
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,10 @@ def rounded_step(world, model):
 
 
 def test_stochastic_rounding_is_the_same_on_any_mesh(folders):
-    expected, (actual, *_) = rounded_step(World(), folders("mixtral")), on_ranks(3, rounded_step, folders("mixtral"))
+    expected, (actual, *_) = (
+        rounded_step(DistContext(), folders("mixtral")),
+        on_ranks(3, rounded_step, folders("mixtral")),
+    )
     assert all(torch.equal(actual[name], tensor) for name, tensor in expected.items())
 
 
@@ -141,19 +144,19 @@ def skewed_steps(world, model, budget):
     torch.use_deterministic_algorithms(True)  # Every `empty` tensor starts as NaN.
     run = Run(model, world=world, **BATCH, micro_batch_size=4, **({"ep": 3} if world.size > 1 else {}))
     if budget:
-        run.trainer.executor.set_budget(budget)
+        run.trainer.executor.set_capacity(budget)
     for step in range(3):  # All are queued before the first is known to have overflowed.
         run.trainer.submit(run.batch(examples(step)), 3e-3)
     outcomes = [x for _ in range(3) for x in figures(run.trainer.finish())]
     loss = evaluate(run.loaded, pack(examples(7), 16, seed=0)).loss
     torch.use_deterministic_algorithms(False)
-    return [*outcomes, loss], run.weights(), run.gradients(), run.trainer.executor.budget
+    return [*outcomes, loss], run.weights(), run.gradients(), run.trainer.executor.capacity
 
 
-@pytest.mark.parametrize("budget", [None, Budget(3, 10_000), Budget(64, 5)], ids=["usual", "message", "slots"])
+@pytest.mark.parametrize("budget", [None, Capacity(3, 10_000), Capacity(64, 5)], ids=["usual", "message", "slots"])
 def test_when_one_rank_gets_every_token_and_overflows_all_redo_the_step(tmp_path, budget):
     model = fix_routing(save_model(tmp_path, FAMILIES["qwen3_moe"] | {"num_experts": 6}), [(2, 3), (2, 3)])
-    expected, weights, _, _ = skewed_steps(World(), model, None)
+    expected, weights, _, _ = skewed_steps(DistContext(), model, None)
     results = on_ranks(3, skewed_steps, model, budget)
     for outcomes, actual, gradients, grown in results:
         assert outcomes == pytest.approx(expected, rel=1e-5)
@@ -171,7 +174,7 @@ def memory_of(world, model, mesh):
     run.step(documents([9]))
     held, blocks = dict.fromkeys([None, "dense", "fc1", "fc2"], 0), {}
     for name, shard in run.storage.shards.items():
-        held[run.setup.choice.outline.weights[name].chain] += sum(x.nbytes for x in shard.tensors.values())
+        held[run.setup.strategy.model_graph.weights[name].chain] += sum(x.nbytes for x in shard.tensors.values())
         blocks |= {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in shard.tensors.values()}
     assert sum(blocks.values()) < 1.1 * sum(held.values())  # The shards are no views of something larger.
     buffers = dict.fromkeys(["dense", "fc1", "fc2"], 0)
@@ -184,7 +187,7 @@ def memory_of(world, model, mesh):
 def test_a_rank_reads_and_holds_its_share_and_buffers_two_blocks_at_any_depth(tmp_path, layers):
     sizes = {"vocab_size": 128, "hidden_size": 96, "num_local_experts": 4, "intermediate_size": 32}
     model = save_model(tmp_path, FAMILIES["mixtral"] | sizes | {"num_hidden_layers": layers})
-    whole, no_buffers, _ = memory_of(World(), model, {})
+    whole, no_buffers, _ = memory_of(DistContext(), model, {})
     assert not any(no_buffers.values())
     for held, buffers, read in on_ranks(4, memory_of, model, {"gtp": 2, "ep": 2, "egtp": 2}):
         assert held == {
@@ -225,7 +228,7 @@ def test_each_chain_prefetches_its_own_next_block_and_hooks_follow_the_last_redu
 
 def with_its_own_plan(world, model):
     with pytest.raises(UserError) as error:
-        Run(model, world=world, ep=2, arrange=lambda choice: replace(choice, recompute=world.rank == 1))
+        Run(model, world=world, ep=2, arrange=lambda strategy: replace(strategy, recompute=world.rank == 1))
     return str(error.value)
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.runtime.program import outline_model
+from headrace.runtime.program import build_model_graph
 from tests.adapters import ALL_TARGETS
 from tests.ranks import on_ranks
 from tests.runtime.test_offload import LENGTHS, steps
@@ -17,13 +17,13 @@ ADAPTERS = {"lora_rank": 2, "lora_dropout": 0.2, "lora_targets": ALL_TARGETS}
 def sliced(folder, **options):
     """Three slices divide neither the 64 tokens nor the two key heads."""
     model = Run(folder, **options).setup.model
-    return Run(folder, arrange=lambda x: replace(x, outline=outline_model(model, x.mesh, 3)), **options)
+    return Run(folder, arrange=lambda x: replace(x, model_graph=build_model_graph(model, x.mesh, 3)), **options)
 
 
 def two_steps(run):
     """In the second, no adapter's gradient is zero."""
     outcomes = [x for _ in range(2) for x in figures(run.step(EXAMPLES, 1e-3))]
-    return outcomes, {name: run.storage.shards[name].real("gradient") for name in run.storage.outline.trained}
+    return outcomes, {name: run.storage.shards[name].real("gradient") for name in run.storage.model_graph.trained}
 
 
 def assert_alike(folder, **options):

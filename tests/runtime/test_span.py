@@ -13,8 +13,8 @@ import headrace
 from headrace.data import Rows, pack
 from headrace.engine.evaluation import evaluate
 from headrace.model.span import Span
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.executor import Executor
-from headrace.runtime.world import World
 from headrace.schedule.verify import UnsafePlan, verify
 from tests.oracle import load_tensors
 from tests.post_training import test_distill, test_dpo, test_session
@@ -70,7 +70,7 @@ def compare(folders, ranks, cases):
     """Each case is a model, the options of both sides, and those of the ranks alone."""
     results = on_ranks(ranks, declared_steps, [(folders(name), shared | own) for name, shared, own in cases])
     for (name, shared, _), (found, gradients, weights) in zip(cases, results[-1], strict=True):
-        expected = steps(World(), folders(name), shared)
+        expected = steps(DistContext(), folders(name), shared)
         assert found == pytest.approx(expected[0], rel=1e-5), name
         assert_close(gradients, expected[1])
         assert_close(weights, expected[2])
@@ -139,10 +139,12 @@ def test_a_checkpoint_resumes_under_another_span(folders, tmp_path):
 
 
 def test_verify_refuses_an_exchange_that_is_no_collective(folders):
-    plan = Run(folders("qwen3_moe")).setup.choice.plan
-    stages = [dataclasses.replace(x, exchanges="cp" if x.kind == "attention" else None) for x in plan.outline.stages]
+    plan = Run(folders("qwen3_moe")).setup.strategy.plan
+    stages = [
+        dataclasses.replace(x, exchanges="cp" if x.kind == "attention" else None) for x in plan.model_graph.stages
+    ]
     with pytest.raises(UnsafePlan, match="runs over the group None, not cp"):
-        verify(dataclasses.replace(plan, outline=dataclasses.replace(plan.outline, stages=tuple(stages))))
+        verify(dataclasses.replace(plan, model_graph=dataclasses.replace(plan.model_graph, stages=tuple(stages))))
 
 
 def test_the_plan_has_less_on_each_rank_and_more_on_the_links(folders, capsys):

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from headrace.errors import UserError
-from headrace.runtime import watchdog
-from headrace.runtime.pulse import Pulse
+from headrace.runtime.dist import watchdog
+from headrace.runtime.dist.watchdog import Heartbeat
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 PATIENCE = 30  # polls
@@ -18,12 +18,14 @@ PATIENCE = 30  # polls
 
 class Job:
     def __init__(self):
-        self.store, self.exits, self.dogs, self.pulses = dist.HashStore(), queue.Queue(), [], []
+        self.store, self.exits, self.dogs, self.heartbeats = dist.HashStore(), queue.Queue(), [], []
 
     def join(self, ranks, of):
         for rank in ranks:
-            self.pulses.append(Pulse())
-            self.dogs.append(watchdog.Watchdog(self.store, rank, of, of, follow_parent=False, pulse=self.pulses[-1]))
+            self.heartbeats.append(Heartbeat())
+            self.dogs.append(
+                watchdog.Watchdog(self.store, rank, of, of, follow_parent=False, heartbeat=self.heartbeats[-1])
+            )
 
     def leave(self, code, message=""):
         self.exits.put(code)
@@ -79,7 +81,7 @@ def test_a_rank_that_joins_late_is_waited_for(job, monkeypatch):
 def test_a_step_in_which_all_ranks_only_wait_ends_the_job(job, monkeypatch, capsys, device):
     monkeypatch.setattr(time, "process_time", time.thread_time)  # Real ranks do not share a process.
     job.join(range(2), of=2)
-    with job.pulses[0].step(device), job.pulses[1].waiting():
+    with job.heartbeats[0].step(device), job.heartbeats[1].waiting():
         assert job.ends(2)
     (message,) = capsys.readouterr().err.splitlines()
     assert message.startswith("error: No rank has made progress")
@@ -87,27 +89,27 @@ def test_a_step_in_which_all_ranks_only_wait_ends_the_job(job, monkeypatch, caps
 
 def test_ranks_may_wait_for_one_that_saves_or_runs_a_callback(job):
     job.join(range(2), of=2)
-    with job.pulses[0].step(GPU):
+    with job.heartbeats[0].step(GPU):
         job.lasts(3 * PATIENCE)
 
 
 def test_a_step_may_last_while_its_operations_get_on_and_its_replay_may_last_as_long(job):
     job.join(range(2), of=2)
-    for work in (job.pulses[1].advance, lambda: None):
+    for work in (job.heartbeats[1].advance, lambda: None):
         with ExitStack() as stack:
-            for pulse in job.pulses:
-                stack.enter_context(pulse.step(GPU))
+            for heartbeat in job.heartbeats:
+                stack.enter_context(heartbeat.step(GPU))
             job.lasts(2 * PATIENCE, lambda work=work: (work(), time.sleep(0.002)))
 
 
 @pytest.mark.parametrize(("device", "progress"), [(CPU, True), (GPU, False)], ids=str)
 def test_processor_time_is_progress_only_on_a_cpu_since_a_wait_for_a_gpu_spins(monkeypatch, device, progress):
     monkeypatch.setattr(time, "process_time", lambda: time.thread_time() + time.monotonic())
-    pulse = Pulse()
-    with pulse.step(device):
-        pulse.poll()
+    heartbeat = Heartbeat()
+    with heartbeat.step(device):
+        heartbeat.poll()
         time.sleep(0.01)
-        assert pulse.poll() == progress
+        assert heartbeat.poll() == progress
 
 
 @pytest.mark.parametrize("text", ["soon", "0", "-1", "nan"])

@@ -6,26 +6,26 @@ from dataclasses import replace
 
 from headrace.schedule.build import build_plan
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.outline import Outline, StageOutline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, StageNode, WeightNode
 from headrace.schedule.placement import Placement, all_on_host
 from headrace.schedule.uses import evaluation_uses, training_uses
 
 MESH = Mesh(8, gtp=4, ep=2, egtp=2)  # Every group has several ranks.
 
 
-def make_outline(layers, *, tied=False, shared=False, exchanges=False, experts=4, hidden=16, inner=12, vocabulary=50):
+def make_graph(layers, *, tied=False, shared=False, exchanges=False, experts=4, hidden=16, inner=12, vocabulary=50):
     """`layers` has a letter for each: M for experts, D for a dense MLP. Layer 1 is block 1."""
     stages = []
 
     def add(block, name, *weights, **options):
-        weights = tuple(WeightOutline(f"{block}.{weight}", shape, chain) for weight, shape, chain in weights)
-        stages.append(StageOutline(f"{block}.{name}", block, weights, **options))
+        weights = tuple(WeightNode(f"{block}.{weight}", shape, chain) for weight, shape, chain in weights)
+        stages.append(StageNode(f"{block}.{name}", block, weights, **options))
 
     def mlp(name, width):
         return (f"{name}_up", (2 * width, hidden), "dense"), (f"{name}_down", (hidden, width), "dense")
 
-    embedding = WeightOutline("embedding", (vocabulary, hidden), "dense")
-    stages.append(StageOutline("embedding", 0, (embedding,), saves=False))
+    embedding = WeightNode("embedding", (vocabulary, hidden), "dense")
+    stages.append(StageNode("embedding", 0, (embedding,), saves=False))
     for block, layer in enumerate(layers, 1):
         projections = ("qkv", (3 * hidden, hidden), "dense"), ("out", (hidden, hidden), "dense")
         add(block, "attention", ("norm", (hidden,), None), *projections)
@@ -43,32 +43,32 @@ def make_outline(layers, *, tied=False, shared=False, exchanges=False, experts=4
             add(block, "combine", exchanges="ep", saves=False)
         if shared == "after":
             add(block, "shared", *mlp("shared", inner))
-    head = embedding if tied else WeightOutline("head", (vocabulary, hidden), "dense")
-    stages.append(StageOutline("head", len(layers) + 1, (WeightOutline("norm", (hidden,), None), head)))
-    return Outline(tuple(stages))
+    head = embedding if tied else WeightNode("head", (vocabulary, hidden), "dense")
+    stages.append(StageNode("head", len(layers) + 1, (WeightNode("norm", (hidden,), None), head)))
+    return ModelGraph(tuple(stages))
 
 
-def with_adapters(outline):
+def with_adapters(model_graph):
     """Freezes every weight, and trains a pair of adapters in the chain of each attention and expert matrix."""
 
     def adapted(weight):
         yield replace(weight, frozen=True)
         if weight.name.endswith(("qkv", "out", "fc1", "fc2")):
             *experts, rows, columns = weight.shape
-            yield WeightOutline(f"{weight.name}.a", (*experts, 2, columns), weight.chain)
-            yield WeightOutline(f"{weight.name}.b", (*experts, rows, 2), weight.chain)
+            yield WeightNode(f"{weight.name}.a", (*experts, 2, columns), weight.chain)
+            yield WeightNode(f"{weight.name}.b", (*experts, rows, 2), weight.chain)
 
     stages = [
-        replace(stage, weights=tuple(x for old in stage.weights for x in adapted(old))) for stage in outline.stages
+        replace(stage, weights=tuple(x for old in stage.weights for x in adapted(old))) for stage in model_graph.stages
     ]
-    return Outline(tuple(stages))
+    return ModelGraph(tuple(stages))
 
 
-def with_frozen(outline, names):
+def with_frozen(model_graph, names):
     def weights(stage):
         return tuple(replace(weight, frozen=weight.name in names) for weight in stage.weights)
 
-    return Outline(tuple(replace(stage, weights=weights(stage)) for stage in outline.stages))
+    return ModelGraph(tuple(replace(stage, weights=weights(stage)) for stage in model_graph.stages))
 
 
 def make_plan(
@@ -79,22 +79,22 @@ def make_plan(
     recompute=False,
     by_block=False,
     evaluation=False,
-    tune=lambda outline: outline,
-    place=lambda outline: Placement(),
+    tune=lambda model_graph: model_graph,
+    place=lambda model_graph: Placement(),
     variant=None,
     **model,
 ):
-    outline = tune(make_outline(layers, exchanges=mesh.ep > 1, **model))
+    model_graph = tune(make_graph(layers, exchanges=mesh.ep > 1, **model))
     if evaluation:
-        uses = evaluation_uses(outline, micro_batches if by_block else 1)
+        uses = evaluation_uses(model_graph, micro_batches if by_block else 1)
     else:
-        uses = training_uses(outline, micro_batches, recompute, by_block)
-    return build_plan(outline, uses, mesh, variant, place(outline))
+        uses = training_uses(model_graph, micro_batches, recompute, by_block)
+    return build_plan(model_graph, uses, mesh, variant, place(model_graph))
 
 
 def on_host(*, early, **changes):
     """For `make_plan`: everything on the host, but for the changes."""
-    return lambda outline: replace(all_on_host(outline, recompute=True, early=early), **changes)
+    return lambda model_graph: replace(all_on_host(model_graph, recompute=True, early=early), **changes)
 
 
 def random_mesh(rng):
@@ -124,12 +124,12 @@ def random_plan(seed, variant=None, *, depth=6, **fixed):
     return make_plan(variant=variant, **options | fixed)
 
 
-def random_placement(rng, outline, sums_in_buffers):
+def random_placement(rng, model_graph, sums_in_buffers):
     def some(items):
         share = rng.choice([0, 0.5, 1, 1])
         return frozenset(item for item in items if rng.random() < share)
 
-    chained = [weight for weight in outline.weights.values() if weight.chain]
+    chained = [weight for weight in model_graph.weights.values() if weight.chain]
     trained = [weight for weight in chained if not weight.frozen]
     early = sums_in_buffers and rng.random() < 0.5
     largest = max((math.prod(weight.shape) for weight in trained), default=0)
@@ -137,7 +137,7 @@ def random_placement(rng, outline, sums_in_buffers):
         values=some(weight.name for weight in chained),
         gradients=some(weight.name for weight in trained if sums_in_buffers and not early),
         state=some(weight.name for weight in trained),
-        inputs=some(range(1, len(outline.blocks) - 1)),
+        inputs=some(range(1, len(model_graph.blocks) - 1)),
         early=early,
         piece=1 + largest // rng.choice([1, 2, 5]),
     )
@@ -146,15 +146,17 @@ def random_placement(rng, outline, sums_in_buffers):
 def random_offloaded_plan(seed, variant=None, **fixed):
     rng = random.Random(f"offloaded {seed}")
 
-    def freeze_some(outline):
-        return with_frozen(outline, rng.sample(list(outline.weights), len(outline.weights) // 2))
+    def freeze_some(model_graph):
+        return with_frozen(model_graph, rng.sample(list(model_graph.weights), len(model_graph.weights) // 2))
 
     options = {
         "mesh": rng.choice([Mesh(), random_mesh(rng), random_mesh(rng)]),
         "micro_batches": 1 if variant and variant.merged else rng.randint(1, 3),
         "recompute": rng.random() < 0.7,
         "by_block": rng.random() < 0.7,
-        "tune": rng.choice([lambda outline: outline] * 2 + [with_adapters, freeze_some]),
+        "tune": rng.choice([lambda model_graph: model_graph] * 2 + [with_adapters, freeze_some]),
     } | fixed
     sums_in_buffers = options["by_block"] or options["micro_batches"] == 1
-    return random_plan(seed, variant, place=lambda outline: random_placement(rng, outline, sums_in_buffers), **options)
+    return random_plan(
+        seed, variant, place=lambda model_graph: random_placement(rng, model_graph, sums_in_buffers), **options
+    )

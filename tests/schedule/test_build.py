@@ -81,8 +81,8 @@ def test_whatever_the_depth_a_chain_buffers_two_blocks_and_the_embedding_and_the
         plan = random_plan(seed, depth=24, micro_batches=2)
         for chain in ("dense", "fc1", "fc2"):
             sizes = []
-            for block in plan.outline.blocks:
-                weights = [weight for stage in block for weight in plan.outline.stages[stage].weights]
+            for block in plan.model_graph.blocks:
+                weights = [weight for stage in block for weight in plan.model_graph.stages[stage].weights]
                 shares = [plan.mesh.share(weight, 0) for weight in weights if weight.chain == chain]
                 sizes.append(sum(share.size * share.shards + 127 for share in shares))  # with room to align each
             embedding, *layers, head = sizes
@@ -123,10 +123,10 @@ def test_block_by_block_a_weight_moves_as_often_for_many_micro_batches_as_for_on
 @pytest.mark.parametrize("early", [False, True])
 def test_frozen_weights_arrive_and_never_travel_back(mesh, early):
     plan = make_plan(mesh=mesh, tune=with_adapters, by_block=True, recompute=True, place=on_host(early=early))
-    frozen = {name for name, weight in plan.outline.weights.items() if weight.frozen}
+    frozen = {name for name, weight in plan.model_graph.weights.items() if weight.frozen}
     assert {op.kind for op in plan.ops if op.weight in frozen} == {"gather"}
     assert not any(frozen & {*op.writes, *op.starts} for op in plan.ops)
-    assert {op.weight for op in plan.ops if op.kind == "store"} == plan.outline.weights.keys() - frozen
+    assert {op.weight for op in plan.ops if op.kind == "store"} == plan.model_graph.weights.keys() - frozen
 
 
 @pytest.mark.parametrize("mesh", [Mesh(), MESH], ids=str)
@@ -149,5 +149,7 @@ def test_an_update_takes_the_whole_rows_that_fit_in_a_piece_and_at_least_one(pie
 
 def test_the_inputs_of_the_last_two_blocks_never_travel():
     plan = make_plan("DDDD", Mesh(), micro_batches=1, recompute=True, place=on_host(early=False))
-    copies = [(op.kind, plan.outline.stages[op.parked[0]].block) for op in plan.ops if op.kind in ("park", "fetch")]
-    assert copies == [("park", 1), ("park", 2), ("fetch", 2), ("fetch", 1)]
+    copies = [
+        (op.kind, plan.model_graph.stages[op.parked[0]].block) for op in plan.ops if op.kind in ("offload", "reload")
+    ]
+    assert copies == [("offload", 1), ("offload", 2), ("reload", 2), ("reload", 1)]

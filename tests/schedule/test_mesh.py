@@ -8,7 +8,7 @@ import pytest
 
 from headrace.errors import UserError
 from headrace.schedule.mesh import Group, Mesh, choose_mesh, groups_of
-from headrace.schedule.outline import WeightOutline
+from headrace.schedule.model_graph import WeightNode
 from tests.schedule.plans import random_mesh
 
 
@@ -16,9 +16,9 @@ def random_cases():
     rng = random.Random(0)
     for _ in range(150):
         mesh, (experts, rows, columns) = random_mesh(rng), (rng.randint(1, 9) for _ in range(3))
-        yield mesh, WeightOutline("norm", (columns,), None)
-        yield mesh, WeightOutline("dense", (rows, columns), "dense")
-        yield mesh, WeightOutline("experts", (experts, rows, columns), "fc1")
+        yield mesh, WeightNode("norm", (columns,), None)
+        yield mesh, WeightNode("dense", (rows, columns), "dense")
+        yield mesh, WeightNode("experts", (experts, rows, columns), "fc1")
 
 
 def elements(share):
@@ -57,12 +57,12 @@ def test_a_gather_yields_the_ranks_weight_or_experts_and_then_padding():
 
 
 def test_a_shard_may_be_partly_or_wholly_padding():
-    shares = [Mesh(4, gtp=4).share(WeightOutline("dense", (5, 3), "dense"), rank) for rank in range(4)]
+    shares = [Mesh(4, gtp=4).share(WeightNode("dense", (5, 3), "dense"), rank) for rank in range(4)]
     assert [(share.size, share.count) for share in shares] == [(6, 6), (6, 6), (6, 3), (6, 0)]
 
 
 def test_experts_that_ep_does_not_divide_are_padded_on_the_last_ranks():
-    shares = [Mesh(4, ep=4).share(WeightOutline("experts", (5, 2, 3), "fc2"), rank) for rank in range(4)]
+    shares = [Mesh(4, ep=4).share(WeightNode("experts", (5, 2, 3), "fc2"), rank) for rank in range(4)]
     assert [(share.shape, share.count) for share in shares] == [((2, 2, 3), count) for count in (12, 12, 6, 0)]
 
 

@@ -135,7 +135,7 @@ def test_dropping_or_doubling_any_step_of_a_gradient_is_refused():
         "all_reduce": ("lost gradient", "doubled gradient"),
         "ready": ("wrong ready", "wrong ready"),
         "sum": ("malformed", "malformed"),
-        "totals": ("malformed", "malformed"),
+        "reduce_sums": ("malformed", "malformed"),
     }
     for plan in (make_plan("MD", tied=True), make_plan("M", Mesh(2, gtp=2, ep=2), recompute=True)):
         for op in plan.ops:
@@ -208,7 +208,7 @@ BROKEN = {
         "a gather": edit(PLAN, GATHER, group="gtp"),
         "a reduce-scatter": edit(PLAN, SCATTER, group="ep"),
         "an all-reduce": edit(PLAN, first("all_reduce", "1.fc1"), group="gtp_replicas"),
-        "totals": edit(PLAN, first("totals"), group="gtp"),
+        "reduce_sums": edit(PLAN, first("reduce_sums"), group="gtp"),
         "an exchange": edit(PLAN, use_of(PLAN, "1.dispatch", "forward"), group=None),
     },
     "wrong region": {
@@ -258,7 +258,7 @@ BROKEN = {
             PLAN, ops_of(PLAN, "reduce_scatter", "1.fc1")[-1], first("all_reduce", "1.fc1")
         ),
         "totals before the last use": edit(
-            EVALUATION, ops_of(EVALUATION, "totals")[0], waits=(ops_of(EVALUATION, "use")[-2].id,)
+            EVALUATION, ops_of(EVALUATION, "reduce_sums")[0], waits=(ops_of(EVALUATION, "use")[-2].id,)
         ),
     },
     "wrong stream": {"an all-reduce": follow_elsewhere("all_reduce"), "a ready": follow_elsewhere("ready")},
@@ -279,7 +279,7 @@ def test_plans_whose_ranks_would_mismatch_or_deadlock_have_different_digests():
     within = swap(PLAN, first("gather", "2.qkv"), first("gather", "2.out"))
     across = swap(PLAN, first("gather", "1.out"), first("gather", "1.fc1"))
     assert verify(within) == verify(across) == []  # Each is safe if all ranks run it.
-    longer = insert(PLAN, replace(GATHER, id=-1), behind=first("totals"))
+    longer = insert(PLAN, replace(GATHER, id=-1), behind=first("reduce_sums"))
     early = replace(PLAN, placement=replace(PLAN.placement, early=True))
     plans = [PLAN, within, across, longer, early, make_plan("MM"), replace(PLAN, mesh=replace(MESH, gtp=1))]
     assert len({plan.digest for plan in plans}) == len(plans)

@@ -26,7 +26,7 @@ ADAPTED = offloaded(early=False, layers="M", model={"tune": with_adapters})
 EARLY_RESIDENT = offloaded(early=True, mesh=Mesh(), layers="M", values=NONE, state=NONE)
 EVALUATION = make_plan(evaluation=True, place=on_host(early=True))
 
-PARK, FETCH = ops_of(LATE, "park")[0], ops_of(LATE, "fetch")[-2]  # of block 1, micro-batch 0
+PARK, FETCH = ops_of(LATE, "offload")[0], ops_of(LATE, "reload")[-2]  # of block 1, micro-batch 0
 FORWARD, RECOMPUTE = use_of(LATE, "1.attention", "forward"), use_of(LATE, "1.attention", "recompute")
 BACKWARD, SCATTER = use_of(LATE, "1.fc1", "backward", 1), ops_of(LATE, "reduce_scatter", "1.fc1")[0]
 EVICT, LOAD, UPDATE, STORE = (ops_of(LATE, kind, "1.fc1")[0] for kind in ("evict", "load", "update", "store"))
@@ -79,20 +79,22 @@ def loaded_ahead_of_evict():
 def updated_ahead_of_decide():
     plan = offloaded(early=False, layers="M", gradients=NONE)
     load, update = ops_of(plan, "load")[0], ops_of(plan, "update")[0]
-    return edit(plan, update, waits=(load.id, ops_of(plan, "totals")[0].id))
+    return edit(plan, update, waits=(load.id, ops_of(plan, "reduce_sums")[0].id))
 
 
 def parked_in_vain():
     plan = make_plan("D", Mesh(), micro_batches=1, recompute=True, place=lambda _: Placement(inputs=frozenset({1})))
     forward = use_of(plan, "1.attention", "forward")
-    return joined(plan, Op(-1, "park", "store", (forward.id,), region=forward.region, parked=forward.parked), forward)
+    return joined(
+        plan, Op(-1, "offload", "store", (forward.id,), region=forward.region, parked=forward.parked), forward
+    )
 
 
 def fetched_ahead_of_park():
     """Into a free region, while the park is still on its way."""
     plan = parked_in_vain()
-    (park,) = ops_of(plan, "park")
-    fetch = replace(park, id=-2, kind="fetch", stream="load", region=park.region._replace(start=1))
+    (park,) = ops_of(plan, "offload")
+    fetch = replace(park, id=-2, kind="reload", stream="load", region=park.region._replace(start=1))
     recompute = use_of(plan, "1.attention", "recompute")
     return insert(edit(plan, recompute, region=fetch.region, waits=(fetch.id,)), fetch, park)
 
@@ -103,8 +105,8 @@ def totalled_beside_decide():
     return decided_at(plan, ops_of(plan, "sum")[0])
 
 
-def norms_only(outline):
-    return with_frozen(outline, [name for name, weight in outline.weights.items() if weight.chain])
+def norms_only(model_graph):
+    return with_frozen(model_graph, [name for name, weight in model_graph.weights.items() if weight.chain])
 
 
 def on_compute(plan, kind, behind=None, **fields):
@@ -162,7 +164,7 @@ BROKEN = {
         "a recompute from another micro-batch's region": edit(LATE, RECOMPUTE, region=FETCH.region._replace(start=1)),
         "a fetch of another micro-batch's": edit(LATE, FETCH, parked=(FETCH.parked[0], 1)),
         "a park of another block's": edit(LATE, PARK, parked=use_of(LATE, "2.attention", "forward").parked),
-        "no parks and no fetches": without(LATE, "park", "fetch"),
+        "no parks and no fetches": without(LATE, "offload", "reload"),
         "a park that is never fetched": parked_in_vain(),
         "a park that is repeated": double(LATE, PARK),
         "a recompute that follows no other": drop(LATE, use_of(LATE, "1.dispatch", "recompute")),
@@ -247,7 +249,7 @@ def test_each_fault_is_named(kind, case):
 def test_a_fault_names_the_part_or_the_input():
     assert "update of 1.fc1[0:192]" in str(fault(BROKEN["early read"]["an update before its load"]))
     text = str(fault(BROKEN["overwrite"]["an input before its park"]))
-    assert "forward of 3.attention (micro-batch 0)" in text and "park of the input of 1.attention" in text
+    assert "forward of 3.attention (micro-batch 0)" in text and "offload of the input of 1.attention" in text
 
 
 @pytest.mark.parametrize("early", [False, True])

@@ -25,7 +25,7 @@ def test_plans_for_random_placements_verify(variant):
 
 def accesses(plan, op):
     """What the executor reads and what it writes: regions, and other memory by name."""
-    placement, name, stages = plan.placement, op.weight, plan.outline.stages
+    placement, name, stages = plan.placement, op.weight, plan.model_graph.stages
 
     def part(kind):
         return (kind, name), op.part.start, len(op.part)
@@ -41,12 +41,12 @@ def accesses(plan, op):
             writes = [op.writes.get(x.name) or whole("gradient", x.name) for x in trained if op.use.differentiates]
             if op.use.phase == "forward":
                 return reads, [op.region, whole("flag")]
-            return [*reads, op.region], [*writes, whole("totals")]
+            return [*reads, op.region], [*writes, whole("reduce_sums")]
         case "gather":
             return [whole("value", name)], [op.region]
-        case "park":
+        case "offload":
             return [op.region], [whole("parked", op.parked)]
-        case "fetch":
+        case "reload":
             return [whole("parked", op.parked)], [op.region]
         case "reduce_scatter" | "all_reduce":
             return [], [op.region, gradient]
@@ -55,13 +55,13 @@ def accesses(plan, op):
         case "evict":
             return [gradient], [whole("gradient", name)]
         case "sum":
-            return [whole("norm", weight) for weight in plan.outline.trained], [whole("totals")]
-        case "totals":
-            return [], [whole("totals"), whole("flag")]
+            return [whole("norm", weight) for weight in plan.model_graph.trained], [whole("reduce_sums")]
+        case "reduce_sums":
+            return [], [whole("reduce_sums"), whole("flag")]
         case "agree":
             return [], [whole("flag")]
         case "decide":
-            return [whole("flag" if placement.early else "totals")], [whole("decision")]
+            return [whole("flag" if placement.early else "reduce_sums")], [whole("decision")]
         case "load":
             kinds = {"value": placement.values, "gradient": placement.gradients}
             return [part(kind) for kind, names in kinds.items() if name in names], [op.region]
@@ -120,17 +120,17 @@ def test_removing_a_wait_is_refused_exactly_when_two_accesses_then_race():
             else:
                 assert not races(broken, masks), (seed, op, target)
     assert refused >= {
-        *[("park", "use"), ("use", "park"), ("fetch", "use"), ("use", "fetch")],
+        *[("offload", "use"), ("use", "offload"), ("reload", "use"), ("use", "reload")],
         *[("evict", "ready"), ("use", "evict"), ("update", "ready"), ("use", "update")],
-        *[("agree", "use"), ("decide", "agree"), ("decide", "totals"), ("update", "decide")],
+        *[("agree", "use"), ("decide", "agree"), ("decide", "reduce_sums"), ("update", "decide")],
         *[("update", "load"), ("store", "update"), ("load", "store"), ("load", "update"), ("end", "store")],
     }
 
 
 FAULTS = {  # for an operation that is dropped, and for one that is doubled
     "use": ({"malformed", "lost gradient", "wrong input"}, {"malformed", "doubled gradient", "wrong input"}),
-    "park": ({"wrong input"}, {"wrong input"}),
-    "fetch": ({"wrong input"}, {"wrong input"}),
+    "offload": ({"wrong input"}, {"wrong input"}),
+    "reload": ({"wrong input"}, {"wrong input"}),
     "reduce_scatter": ({"lost gradient"}, {"doubled gradient"}),
     "all_reduce": ({"lost gradient"}, {"doubled gradient"}),
     "ready": ({"wrong ready"}, {"wrong ready"}),
@@ -138,7 +138,7 @@ FAULTS = {  # for an operation that is dropped, and for one that is doubled
     "load": ({"lost update"}, {"doubled update"}),
     "update": ({"lost update", "lost gradient"}, {"doubled update"}),
     "store": ({"lost update"}, {"doubled update"}),
-} | dict.fromkeys(("begin", "sum", "totals", "agree", "decide", "end"), ({"malformed"}, {"malformed"}))
+} | dict.fromkeys(("begin", "sum", "reduce_sums", "agree", "decide", "end"), ({"malformed"}, {"malformed"}))
 
 
 def test_dropping_or_doubling_any_operation_is_refused():
@@ -174,7 +174,7 @@ def test_a_plan_is_refused_for_any_placement_that_needs_other_operations():
         plan = random_offloaded_plan(seed, depth=3, recompute=True, evaluation=False)
         placement, rng = plan.placement, random.Random(seed)
         changes = [{"early": not placement.early}, {"inputs": placement.inputs ^ {1}}]
-        name, weight = rng.choice([(name, weight) for name, weight in plan.outline.trained.items() if weight.chain])
+        name, weight = rng.choice([(name, weight) for name, weight in plan.model_graph.trained.items() if weight.chain])
         changes.append({"gradients": placement.gradients ^ {name}})
         # Where both are on the host, the value and the state share their copies.
         if name not in placement.values:

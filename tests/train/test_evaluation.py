@@ -87,10 +87,10 @@ def test_each_source_has_its_own_loss_on_any_ranks(folders, tmp_path, capsys):
 
 
 def test_the_planner_counts_the_scores_of_every_micro_batch(folders):
-    choice = Run(folders("mixtral"), offload=True, micro_batch_size=1).setup.choice
-    *others, head = choice.costs.stages
-    without = replace(choice.costs, stages=[*others, replace(head, scores=0)])
-    counted, uncounted = (replace(choice, trains=False, costs=x).memory.peak for x in (choice.costs, without))
+    strategy = Run(folders("mixtral"), offload=True, micro_batch_size=1).setup.strategy
+    *others, head = strategy.costs.stages
+    without = replace(strategy.costs, stages=[*others, replace(head, scores=0)])
+    counted, uncounted = (replace(strategy, trains=False, costs=x).memory.peak for x in (strategy.costs, without))
     assert counted - uncounted == 4 * 32 * 5
 
 

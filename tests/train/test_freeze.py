@@ -46,7 +46,7 @@ def test_nothing_below_the_first_trained_weight_is_kept_or_run_again(folders, re
         folders("qwen3_dense_layers"), freeze=("embedding", "layers:0-1"), recompute=recompute, global_batch_size=2
     )
     executor, perform, kept = run.trainer.executor, run.trainer.perform, set()
-    blocks = [stage.block for stage in executor.plan.outline.stages]
+    blocks = [stage.block for stage in executor.plan.model_graph.stages]
 
     def watching(op):
         if op.use and op.use.phase == "loss":

@@ -94,7 +94,7 @@ def test_nproc_chooses_and_prints_a_placement_and_trains_as_one_rank(start, run_
     resolved = yaml.safe_load((run_file.with_name("run") / "run.yaml").read_text())
     placement = "Placement: {nproc} ranks, --gtp {gtp} --ep {ep} --egtp {egtp}".format(**resolved)
     assert output.count(placement) == output.count("step 3/3") == 1
-    fastest = make_forecast(load_options(run_file, {"nproc": 2}), None).choice.mesh
+    fastest = make_forecast(load_options(run_file, {"nproc": 2}), None).strategy.mesh
     assert placement.endswith(fastest.flags if device == "cuda" else "--gtp 2 --ep 1 --egtp 2")
     assert_as_on_one_rank(run_file)
 

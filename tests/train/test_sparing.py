@@ -9,7 +9,7 @@ from headrace.data import IGNORE, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
 from headrace.model.parts import attention, head, latent
-from headrace.planner.sparing import spare_most
+from headrace.planner.search import spare_most
 from headrace.train.setup import step_settings
 from tests.runtime.test_offload import steps
 from tests.tiny import Run, assert_close, counting, documents, figures
@@ -22,7 +22,7 @@ def test_spared_recompute_gives_the_same_bits_and_attends_once(folders, family, 
     expected, calls = steps(Run(folders(family), **options), 2), counting(monkeypatch, module, "attend")
     run = Run(folders(family), arrange=spare_most, **options)
     layers = run.setup.model.spec.layers
-    assert len(run.setup.choice.spared.blocks) == layers - 1
+    assert len(run.setup.strategy.selective.blocks) == layers - 1
     assert steps(run, 2) == expected
     assert len(calls) == 2 * 2 * layers  # in two steps, or in a warm-up and a capture, of two micro-batches
 
@@ -55,7 +55,7 @@ def test_the_head_skips_tokens_without_a_target(folders, family, options, device
     for outcome in expected:
         assert figures(run.step(examples, 1e-2)) == pytest.approx(outcome, rel=1e-5)
     assert {len(x) for x in normed} == {32}  # of 64
-    trained = [x for x in run.storage.outline.trained]
+    trained = [x for x in run.storage.model_graph.trained]
     assert_close(*({name: x.storage.shards[name].precise for name in trained} for x in (run, whole)))
 
 

@@ -11,7 +11,7 @@ from tests.tiny import documents, write_jsonl
 
 SCRIPT = """
 import os, sys, time, headrace
-from headrace.runtime.world import join_world
+from headrace.runtime.dist.context import init_distributed
 
 def fit(name, **extras):
     options = {"model": sys.argv[1], "data": sys.argv[2], "output_dir": name, "device": "cpu", "dtype": "float32"}
@@ -20,7 +20,7 @@ def fit(name, **extras):
 def pause(seconds):
     time.sleep(seconds if os.environ["RANK"] == "1" else 0)
 
-with join_world():  # Evens out the imports.
+with init_distributed():  # Evens out the imports.
     import headrace.train.run
 os.environ["HEADRACE_STALL_SECONDS"] = "3"
 """

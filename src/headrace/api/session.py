@@ -30,7 +30,7 @@ from headrace.model.features import replay_columns
 from headrace.model.objectives.objective import CROSS_ENTROPY
 from headrace.model.objectives.policy import POLICY
 from headrace.model.parts.router import REPLAY
-from headrace.runtime.world import join_world
+from headrace.runtime.dist.context import init_distributed
 from headrace.train.export import FINAL, make_savers
 from headrace.train.finite_checks import check_trained
 from headrace.train.lr_schedule import peak_rate
@@ -63,7 +63,7 @@ class Session:
 
     def __init__(self, options: Options, checkpoint: Folder | None = None) -> None:
         with ExitStack() as stack, torch.inference_mode(False):
-            self._world = stack.enter_context(join_world())
+            self._world = stack.enter_context(init_distributed())
             start = None if checkpoint is None else read_checkpoint(checkpoint)
             self._setup = setup = plan_session(options, self._world, start)
             small_files = session_files(setup, start)
@@ -117,9 +117,11 @@ class Session:
         try:
             yield
         except Exception as error:
-            self._world.collect((f"{type(error).__name__}: {error}", None))
+            self._world.all_gather_object((f"{type(error).__name__}: {error}", None))
             raise
-        failures, calls = zip(*self._world.collect((None, describe() if self._world.size > 1 else None)), strict=True)
+        failures, calls = zip(
+            *self._world.all_gather_object((None, describe() if self._world.size > 1 else None)), strict=True
+        )
         if failure := next(filter(None, failures), None):
             raise UserError(f"Rank {failures.index(failure)} failed in this call. {failure}")
         if len(set(calls)) > 1:
@@ -129,7 +131,7 @@ class Session:
         return Packed(examples, self._setup.model.spec, self._setup.options.row_length)
 
     def _in_order(self, own: dict[int, Tensor]) -> list[Tensor]:
-        found = {index: x for theirs in self._world.collect(own) for index, x in theirs.items()}
+        found = {index: x for theirs in self._world.all_gather_object(own) for index, x in theirs.items()}
         return [found[index] for index in range(len(found))]
 
     def _score(self, packed: Packed, routes: bool = False) -> tuple[list[Tensor], list[Tensor]]:

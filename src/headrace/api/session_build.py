@@ -12,7 +12,7 @@ from headrace.config import USUAL_SEQ_LEN, Options, flag
 from headrace.data.packing.shape import Shape
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from headrace.train.fingerprint import check_ranks_agree, describe_run, fixed_options, other_start
 from headrace.train.finite_checks import check_loaded
 from headrace.train.logs.display import Display
@@ -61,7 +61,7 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Manifest:
     return read_manifest(folder)
 
 
-def plan_session(asked: Options, world: World, checkpoint: Manifest | None) -> Setup:
+def plan_session(asked: Options, world: DistContext, checkpoint: Manifest | None) -> Setup:
     asked.require("model")
     for name, reason in _REFUSED.items():
         if getattr(asked, name) not in (0, getattr(Options, name)):

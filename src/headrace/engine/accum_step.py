@@ -16,8 +16,8 @@ from headrace.engine.state import TrainState
 from headrace.kernels.attention.backend import Packing
 from headrace.model.objectives.objective import Column
 from headrace.model.objectives.policy import POLICY
+from headrace.runtime.buffers import StepSums
 from headrace.runtime.streams import Streams
-from headrace.runtime.totals import Totals
 from headrace.schedule.plan import Op
 
 _RECALLED_TOGETHER = 1 << 22  # elements
@@ -29,11 +29,11 @@ class GradAccumStep(StepRunner):
     def __init__(
         self, loaded: TrainState, settings: StepConfig, packing: Packing, columns: Mapping[str, Column]
     ) -> None:
-        choice = loaded.choice
-        shape = (choice.trained_together, choice.rows, loaded.seq_len)
+        strategy = loaded.strategy
+        shape = (strategy.trained_together, strategy.micro_batch_size, loaded.seq_len)
         super().__init__(loaded, settings, ScoredInputs(shape, packing, loaded.parallel, POLICY, columns))
         self.streams, self._update_streams = (Streams(half, self.device) for half in self.executor.plan.halves())
-        self._assignments = torch.zeros_like(self.executor.totals.tally.assignments, device="cpu")
+        self._assignments = torch.zeros_like(self.executor.step_sums.tally.assignments, device="cpu")
         self.clear()
 
     def perform(self, op: Op) -> None:
@@ -61,19 +61,19 @@ class GradAccumStep(StepRunner):
 
     def add(self, rows: RowBatch) -> float:
         """Adds the gradient of one pass's rows, and returns their loss. Each token's scores are then in `inputs`."""
-        while self.executor.make_room(totals := self._run(rows)):
+        while self.executor.grow_capacity(step_sums := self._run(rows)):
             self.close()
-        self._assignments += totals.tally.assignments
-        return totals.tally.figures[0].item()
+        self._assignments += step_sums.tally.assignments
+        return step_sums.tally.figures[0].item()
 
-    def _run(self, rows: RowBatch) -> Totals:
+    def _run(self, rows: RowBatch) -> StepSums:
         if self.cuda_graph != "off" and self._replay is None:
             self.prepare(padding(self.inputs.at_once, self.loaded.seq_len))  # It has no target, so it adds nothing.
         with self._stepping():
             self.inputs.load(rows)
-            totals = self._launch()
+            step_sums = self._launch()
             Timestamp(self.device).wait()
-        return totals
+        return step_sums
 
     def update(self, learning_rate: float) -> float:
         """Returns the norm before clipping. If that is not finite, nothing has changed. The sums start anew."""
@@ -82,18 +82,18 @@ class GradAccumStep(StepRunner):
             if op.kind != "begin":  # It would clear the norm.
                 StepRunner.perform(self, op)
 
-        totals = self.executor.totals
+        step_sums = self.executor.step_sums
         with self._stepping():
             upload(self._learning_rate, np.array(learning_rate))
-            upload(totals.tally.assignments, self._assignments.numpy())
+            upload(step_sums.tally.assignments, self._assignments.numpy())
             self._update_streams.issue(perform)
-            norm = totals.squares.sqrt().item()
+            norm = step_sums.grad_norm_sq.sqrt().item()
         self.clear()
         return norm
 
     def clear(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # A copy to the host may be under way.
-        for name in self.storage.outline.trained:
+        for name in self.storage.model_graph.trained:
             self.storage.shards[name].tensors["gradient"].zero_()
         self._assignments.zero_()

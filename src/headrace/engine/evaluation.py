@@ -13,7 +13,7 @@ from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
 from headrace.model.objectives.objective import TokenWise
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 
 _WORST_TOKENS = 10
 
@@ -37,22 +37,22 @@ class Breakdown:
         _add(self._by_source, sources[scored], losses[scored])
         self._hits += np.count_nonzero(hits[scored])
 
-    def conclude(self, world: World, loss: float, targets: int) -> Evaluation:
+    def conclude(self, world: DistContext, loss: float, targets: int) -> Evaluation:
         """All ranks call it, once. `loss` is the mean over all their `targets`."""
         for sums in (self._by_token, self._by_source, self._hits):
-            world.total(torch.from_numpy(sums))
+            world.all_reduce_sum(torch.from_numpy(sums))
         by_source = zip(self._names, *self._by_source.tolist(), strict=True)
         sources = {name: total / count for name, count, total in by_source if count}
         return Evaluation(loss, targets, self._hits.item() / targets, sources, self._worst_tokens(loss))
 
     def _worst_tokens(self, mean: float) -> tuple[TokenLoss, ...]:
         """By their summed loss beyond the mean. A plain mean would list rare tokens, and a plain sum common ones."""
-        counts, totals = self._by_token
-        excess = totals - counts * mean
+        counts, step_sums = self._by_token
+        excess = step_sums - counts * mean
         above = np.flatnonzero(excess > 0)
         worst = above[np.argsort(-excess[above], kind="stable")[:_WORST_TOKENS]].tolist()
         return tuple(
-            TokenLoss(token, None, int(counts[token]), float(totals[token] / counts[token])) for token in worst
+            TokenLoss(token, None, int(counts[token]), float(step_sums[token] / counts[token])) for token in worst
         )
 
 
@@ -72,7 +72,7 @@ def evaluate(
         loss, targets, terms = loss + tally.loss.item(), targets + counts.targets, terms + counts.terms
         figures += tally.figures[: len(figures)].numpy()
         scores = scorer.inputs.read_scores()
-        if loaded.choice.mesh.index("cp", loaded.world.rank) == 0:  # The others have the same rows.
+        if loaded.strategy.mesh.index("cp", loaded.world.rank) == 0:  # The others have the same rows.
             breakdown.add(batch.targets[own], rows.take_sources(indices[own]), *scores)
     result = Evaluation(loss / terms, targets)
     if isinstance(objective, TokenWise):  # Otherwise a token has no loss of its own.

@@ -25,19 +25,19 @@ class ForwardStep:
     def __init__(
         self, loaded: TrainState, packing: Packing, objective: Objective, columns: Mapping[str, Column] | None = None
     ) -> None:
-        storage, choice, world = loaded.storage, loaded.choice, loaded.world
-        shape = (choice.evaluated_together, choice.rows, loaded.seq_len)
+        storage, strategy, world = loaded.storage, loaded.strategy, loaded.world
+        shape = (strategy.evaluated_together, strategy.micro_batch_size, loaded.seq_len)
         self.inputs = ScoredInputs(shape, packing, loaded.parallel, objective, columns)
-        self._executor = Executor(loaded.model, storage, choice.evaluation_plan, world, self.inputs.batches)
+        self._executor = Executor(loaded.model, storage, strategy.evaluation_plan, world, self.inputs.batches)
 
     def score(self, rows: RowBatch) -> tuple[Counts, Tally]:
         """Of all ranks. Each token's scores are then in `inputs`."""
         executor, device = self._executor, self._executor.storage.device
         while True:
-            with executor.world.pulse.step(device):
+            with executor.world.heartbeat.step(device):
                 counts = self.inputs.load(rows)  # Also for a second try, since a pass writes to its columns.
                 executor.streams.issue(executor.perform)
-                totals = executor.totals.to_host()
+                step_sums = executor.step_sums.to_host()
                 Timestamp(device).wait()
-            if not executor.make_room(totals):
-                return counts, totals.tally
+            if not executor.grow_capacity(step_sums):
+                return counts, step_sums.tally

@@ -14,7 +14,7 @@ from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import hash32, make_key
-from headrace.runtime.totals import Totals
+from headrace.runtime.buffers import StepSums
 from headrace.schedule.build import Variant
 
 
@@ -50,7 +50,7 @@ class _Queued:
     rows: RowBatch
     learning_rate: float
     counts: Counts
-    totals: Totals  # on the host; valid from `end` on
+    step_sums: StepSums  # on the host; valid from `end` on
     end: Timestamp
 
 
@@ -63,9 +63,9 @@ class FusedStep(StepRunner):
         hooks: Sequence[GradientHook] = (),
         variant: Variant | None = None,
     ) -> None:
-        choice, self.objective = loaded.choice, loaded.objective
+        strategy, self.objective = loaded.strategy, loaded.objective
         self._drops = any(adapter.dropout for adapter in loaded.model.adapters.values())
-        shape = (choice.micro_batches, choice.rows, loaded.seq_len)
+        shape = (strategy.micro_batches, strategy.micro_batch_size, loaded.seq_len)
         inputs = Inputs(shape, packing, loaded.parallel, self.objective, noisy=self._drops)
         super().__init__(loaded, settings, inputs, hooks, variant)
         self._queue: deque[_Queued] = deque()
@@ -82,8 +82,8 @@ class FusedStep(StepRunner):
         with self._stepping():
             counts = self.inputs.load(rows)
             upload(self._learning_rate, np.array(learning_rate))
-            totals = self._launch()
-        self._queue.append(_Queued(rows, learning_rate, counts, totals, Timestamp(self.device)))
+            step_sums = self._launch()
+        self._queue.append(_Queued(rows, learning_rate, counts, step_sums, Timestamp(self.device)))
 
     def _wait_for_oldest(self) -> None:
         with self._stepping():
@@ -92,14 +92,14 @@ class FusedStep(StepRunner):
     def finish(self) -> StepMetrics:
         """Waits for the oldest queued step. If it overflowed the token exchange, it and all behind it are redone."""
         self._wait_for_oldest()
-        while self.executor.make_room(self._queue[0].totals):
+        while self.executor.grow_capacity(self._queue[0].step_sums):
             redo, self._queue = self._queue, deque()
             self.prepare(redo[0].rows)
             for step in redo:
                 self.submit(step.rows, step.learning_rate)
             self._wait_for_oldest()
         step = self._queue.popleft()
-        (tokens, targets, mtp_targets, terms), tally = step.counts, step.totals.tally
+        (tokens, targets, mtp_targets, terms), tally = step.counts, step.step_sums.tally
         return StepMetrics(
             loss=tally.loss.item() / max(terms, 1),
             figures={
@@ -107,7 +107,7 @@ class FusedStep(StepRunner):
             },
             aux_loss=tally.balance.item(),
             mtp_loss=tally.mtp_loss.item() / max(mtp_targets, 1),
-            grad_norm=step.totals.squares.sqrt().item(),
+            grad_norm=step.step_sums.grad_norm_sq.sqrt().item(),
             learning_rate=step.learning_rate,
             tokens=tokens,
             targets=targets,

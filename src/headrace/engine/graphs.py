@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from headrace.runtime.garbage import paused_collector
-from headrace.runtime.streams import Streams
+from headrace.runtime.streams import Streams, gc_paused
 from headrace.schedule.plan import COMPUTE, Op
 
 Perform = Callable[[Op], None]
@@ -58,5 +57,5 @@ def capture(mode: str, streams: Streams, perform: Perform, compute: torch.cuda.S
     torch.cuda.synchronize()
     gc.collect()
     torch.cuda.empty_cache()  # Graphs get their own pool, and cannot use what the warm-up left cached.
-    with paused_collector():  # Destroying some other graph would invalidate the capture.
+    with gc_paused():  # Destroying some other graph would invalidate the capture.
         return (_full if mode == "full" else _local)(streams, perform, compute)

@@ -53,9 +53,9 @@ class Inputs:
         micro_batches, rows, self._seq_len = shape
         world, mesh, device = parallel
         self._most_targets = packing.targets
-        self.at_once = micro_batches * rows * mesh.readers  # rows of all ranks
+        self.at_once = micro_batches * rows * mesh.dp_size  # rows of all ranks
         # Dealt out in turn, to spread a short batch evenly.
-        self.own = slice(world.rank // mesh.cp, None, mesh.readers)
+        self.own = slice(world.rank // mesh.cp, None, mesh.dp_size)
         self._pieces, self._index = mesh.cp, mesh.index("cp", world.rank)
         self._length = piece_length(self._seq_len, mesh.cp)
         held = (micro_batches, rows, self._length)

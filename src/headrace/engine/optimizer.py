@@ -30,7 +30,7 @@ class AdamW:
     def __init__(self, storage: Storage, adam: AdamWConfig) -> None:
         self.storage, self.adam = storage, adam
         self.updates = torch.zeros((), dtype=torch.int32, device=storage.device)
-        shares = {name: storage.shards[name].share for name in storage.outline.trained}
+        shares = {name: storage.shards[name].share for name in storage.model_graph.trained}
         sizes = {name: -(-x.count // SUM_SQUARES_BLOCK) for name, x in shares.items() if x.primary and x.count}
         self._squares = torch.zeros(sum(sizes.values()), dtype=torch.float32, device=storage.device)
         self._squares_of = dict(zip(sizes, self._squares.split(list(sizes.values())), strict=False))
@@ -69,22 +69,22 @@ class AdamW:
     def update(self, name: str, part: range, elsewhere: Mapping[str, Tensor]) -> None:
         """`elsewhere` has those kinds of the part that the GPU holds outside the storage."""
         assert self._decided is not None
-        shard, weight = self.storage.shards[name], self.storage.outline.weights[name]
+        shard, weight = self.storage.shards[name], self.storage.model_graph.weights[name]
         shape = weight.shape
         found = {kind: shard.piece(kind, part) for kind in shard.tensors} | dict(elsewhere)
         if "value" not in found:  # Uses read its quantised form, so it needs no copy beside the master.
             found["value"] = found.pop("master")
         if (count := min(part.stop, shard.share.count) - part.start) > 0:
-            x = {kind: tensor[: shard.entries(kind, count)] for kind, tensor in found.items()}
+            x = {kind: tensor[: shard.numel(kind, count)] for kind, tensor in found.items()}
             decay = self.adam.weight_decay if weight.decays else 0.0
             shared = (shard.index + part.start, decay, self._decided)
             if "scales" in x:
-                adamw_8bit(x["value"], x["gradient"], x["mean"], x["variance"], x["scales"], shape[-1], *shared)
+                adamw_8bit(x["value"], x["gradient"], x["exp_avg"], x["exp_avg_sq"], x["scales"], shape[-1], *shared)
             else:
                 dither = shard.dither_at(shard.share.first + part.start)
-                adamw(x["value"], x.get("master"), x["gradient"], x["mean"], x["variance"], *shared, dither)
-        if shard.narrow and part:
-            quantize(found["value"], shard.narrow, [found[kind] for kind in shard.narrow.qdata])
+                adamw(x["value"], x.get("master"), x["gradient"], x["exp_avg"], x["exp_avg_sq"], *shared, dither)
+        if shard.quant and part:
+            quantize(found["value"], shard.quant, [found[kind] for kind in shard.quant.qdata])
 
     def finish(self) -> Tensor:
         """Whether the step was committed."""

@@ -14,8 +14,8 @@ from headrace.engine.graphs import capture
 from headrace.engine.inputs import Inputs
 from headrace.engine.optimizer import AdamW, AdamWConfig, RouterBiases
 from headrace.engine.state import TrainState
+from headrace.runtime.buffers import StepSums
 from headrace.runtime.executor import Executor
-from headrace.runtime.totals import Totals
 from headrace.schedule.build import Variant
 from headrace.schedule.plan import Op
 
@@ -57,31 +57,31 @@ class StepRunner:
         hooks: Sequence[GradientHook] = (),
         variant: Variant | None = None,
     ) -> None:
-        model, storage, choice, world = loaded.model, loaded.storage, loaded.choice, loaded.world
+        model, storage, strategy, world = loaded.model, loaded.storage, loaded.strategy, loaded.world
         self.loaded, self.storage, self.device = loaded, storage, storage.device
         self.cuda_graph, self.inputs, self.hooks = settings.cuda_graph, inputs, hooks
-        plan = choice.training_plan(variant) if variant else choice.plan
+        plan = strategy.training_plan(variant) if variant else strategy.plan
         self.executor = Executor(model, storage, plan, world, self.inputs.batches)
         self.streams = self.executor.streams  # What a run issues.
         if self.executor.needless_waits and variant is None:
             raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
         self.optimizer = AdamW(storage, settings.adam)
         self.biases = RouterBiases(model, storage, settings.router_bias_rate)
-        self._early = choice.placement.early
+        self._early = strategy.placement.early
         updated_apart = {op.weight for op in plan.ops if op.kind == "update"}
-        self._updated_last = [name for name in plan.outline.trained if name not in updated_apart]
-        self._releases_gradients = choice.micro_batches == 1 and not choice.placement.accumulates
+        self._updated_last = [name for name in plan.model_graph.trained if name not in updated_apart]
+        self._releases_gradients = strategy.micro_batches == 1 and not strategy.placement.accumulates
         if not self._releases_gradients:  # Then activations and all gradients coexist anyway.
             for name in storage.resident_gradients:
                 storage.gradient(name)
         self._learning_rate = torch.zeros((), device=self.device)
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
         self._replay: Callable[[], None] | None = None
-        self._stepping = functools.partial(world.pulse.step, self.device)  # The watchdog looks for hangs in it.
+        self._stepping = functools.partial(world.heartbeat.step, self.device)  # The watchdog looks for hangs in it.
 
     def perform(self, op: Op) -> None:
         """One operation of the step. None waits for the device, and what varies between steps is in fixed buffers."""
-        totals = self.executor.totals
+        step_sums = self.executor.step_sums
         self.executor.perform(op)
         match op.kind:
             case "begin":
@@ -89,18 +89,18 @@ class StepRunner:
             case "ready":
                 self._finish_gradient(op)
             case "sum":
-                totals.squares.copy_(self.optimizer.squares())
+                step_sums.grad_norm_sq.copy_(self.optimizer.squares())
             case "decide":
                 # It stays set, so that steps which are already queued behind an overflow commit nothing either.
                 self._halted |= self.executor.overflowed()
-                squares = None if self._early else totals.squares
+                squares = None if self._early else step_sums.grad_norm_sq
                 self.optimizer.decide(squares, self._learning_rate, enabled=~self._halted)
             case "update":
                 self._update(op)
             case "end":
                 for name in self._updated_last:
                     self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
-                self.biases.update(totals.tally.assignments, commit=self.optimizer.finish())
+                self.biases.update(step_sums.tally.assignments, commit=self.optimizer.finish())
 
     def _begin(self) -> None:
         if self._releases_gradients:
@@ -108,7 +108,7 @@ class StepRunner:
 
     def _finish_gradient(self, op: Op) -> None:
         name = str(op.weight)
-        share, shape = self.storage.shards[name].share, self.storage.outline.weights[name].shape
+        share, shape = self.storage.shards[name].share, self.storage.model_graph.weights[name].shape
         gradient = self.executor.buffers.gradient(op)[: share.count]
         for hook in self.hooks:
             hook(ReadyGradient(name, shape, share.first, gradient))
@@ -145,13 +145,13 @@ class StepRunner:
                 self.storage.release_gradients()
             self._replay = capture(self.cuda_graph, self.streams, self.perform, stream)
 
-    def _launch(self) -> Totals:
-        """Queues a run on the loaded rows. Its totals are valid once the current stream has got this far."""
+    def _launch(self) -> StepSums:
+        """Queues a run on the loaded rows. Its sums are valid once the current stream has got this far."""
         if self._replay is None:
             self.streams.issue(self.perform)
         else:
             self._replay()
-        return self.executor.totals.to_host()
+        return self.executor.step_sums.to_host()
 
     def close(self) -> None:
         """Destroys the graphs. NCCL cannot shut down while one still holds its communicators."""

@@ -7,16 +7,16 @@ import torch
 
 from headrace.model.build import Model
 from headrace.model.objectives.objective import Objective
-from headrace.planner.choice import Choice
+from headrace.planner.strategy import Strategy
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.runtime.world import World
 from headrace.schedule.mesh import Mesh
 
 
 class ParallelContext(NamedTuple):
     """Where a rank runs."""
 
-    world: World
+    world: DistContext
     mesh: Mesh
     device: torch.device
 
@@ -27,12 +27,12 @@ class TrainState:
 
     model: Model
     storage: Storage
-    choice: Choice
-    world: World
+    strategy: Strategy
+    world: DistContext
     seq_len: int
     deterministic: bool  # Whether to avoid kernels that sum in no fixed order.
     objective: Objective
 
     @property
     def parallel(self) -> ParallelContext:
-        return ParallelContext(self.world, self.choice.mesh, self.storage.device)
+        return ParallelContext(self.world, self.strategy.mesh, self.storage.device)

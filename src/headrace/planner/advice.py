@@ -1,4 +1,4 @@
-"""Words for a choice, and for a run that does not fit: its sizes, and the nearest settings that do."""
+"""Words for a strategy, and for a run that does not fit: its sizes, and the nearest settings that do."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,11 +8,11 @@ import torch
 from headrace.base.quant_formats import NVFP4
 from headrace.config import Options, flag
 from headrace.model.narrowing import narrow
-from headrace.planner.choice import Choice
-from headrace.planner.job import Job
-from headrace.planner.residence import fill_gpu, leanest
+from headrace.planner.offload_policy import fill_gpu, offload_everything
+from headrace.planner.request import PlanRequest
 from headrace.planner.search import can_fit, candidates
-from headrace.schedule.outline import WeightOutline
+from headrace.planner.strategy import Strategy
+from headrace.schedule.model_graph import WeightNode
 
 _Change = dict[str, Any]
 
@@ -24,42 +24,44 @@ def format_size(size: float) -> str:
     return f"{max(size, 0):.0f} B"
 
 
-def host_bytes(choice: Choice) -> dict[str, int]:
-    placement, costs, weights = choice.placement, choice.costs, choice.outline.weights
+def host_bytes(strategy: Strategy) -> dict[str, int]:
+    placement, costs, weights = strategy.placement, strategy.costs, strategy.model_graph.weights
 
-    def total(names: frozenset[str], each: Callable[[WeightOutline], float]) -> int:
-        return round(sum(choice.mesh.share(weights[name], 0).size * each(weights[name]) for name in names))
+    def total(names: frozenset[str], each: Callable[[WeightNode], float]) -> int:
+        return round(sum(strategy.mesh.share(weights[name], 0).size * each(weights[name]) for name in names))
 
     return {
         "weights": total(placement.values, costs.values),
         "gradients": total(placement.gradients, lambda _: costs.gradient_size),
         "optimizer": total(placement.state, costs.state),
-        "block_inputs": max(len(placement.inputs) - 2, 0) * choice.micro_batches * costs.block_input,
+        "block_inputs": max(len(placement.inputs) - 2, 0) * strategy.micro_batches * costs.block_input,
     }
 
 
-def describe_batch(choice: Choice) -> str:
-    facts = [f"{choice.micro_batches} micro-batch(es) of {choice.rows} row(s)"]
-    facts += ["block by block"] * (choice.by_block and choice.micro_batches > 1)
-    facts += [f"in {choice.outline.slices} slices"] * (choice.outline.slices > 1)
-    if choice.recomputes_all:
+def describe_batch(strategy: Strategy) -> str:
+    facts = [f"{strategy.micro_batches} micro-batch(es) of {strategy.micro_batch_size} row(s)"]
+    facts += ["block by block"] * (strategy.by_block and strategy.micro_batches > 1)
+    facts += [f"in {strategy.model_graph.slices} slices"] * (strategy.model_graph.slices > 1)
+    if strategy.recomputes_all:
         facts.append("with recompute")
-    elif choice.recompute:
-        facts.append(f"with recompute of {choice.recomputed_layers} of {len(choice.outline.backward_layers)} layers")
+    elif strategy.recompute:
+        facts.append(
+            f"with recompute of {strategy.recomputed_layers} of {len(strategy.model_graph.backward_layers)} layers"
+        )
     return ", ".join(facts)
 
 
-def describe_residence(choice: Choice) -> str:
+def describe_offload(strategy: Strategy) -> str:
     names = {"optimizer": "optimizer state", "block_inputs": "block inputs"}
-    held = [f"{format_size(size)} of {names.get(part, part)}" for part, size in host_bytes(choice).items() if size]
+    held = [f"{format_size(size)} of {names.get(part, part)}" for part, size in host_bytes(strategy).items() if size]
     return f"in host memory {', '.join(held)}" if held else "all resident"
 
 
-def smallest(job: Job) -> Choice:
+def smallest_strategy(job: PlanRequest) -> Strategy:
     """What to show of a run that does not fit."""
-    *_, choice = candidates(job)
+    *_, strategy = candidates(job)
     offloads = job.may_offload and not job.machine.unified
-    return fill_gpu(leanest(choice), job.room, sparing=False) if offloads else choice
+    return fill_gpu(offload_everything(strategy), job.room, sparing=False) if offloads else strategy
 
 
 def _rearranged(options: Options) -> Iterator[_Change]:
@@ -91,7 +93,7 @@ def _adapters(options: Options) -> Iterator[_Change]:
         yield {"lora_rank": options.lora_rank or 8, "weight_format": "mxfp8"}
 
 
-def _four_bits(job: Job) -> Iterator[_Change]:
+def _four_bits(job: PlanRequest) -> Iterator[_Change]:
     """Where that would narrow the experts."""
     options, model = job.options, job.build_model(torch.device("cpu"))
     experts = [weight for weight in model.base_weights if weight.kind == "experts"]
@@ -100,12 +102,14 @@ def _four_bits(job: Job) -> Iterator[_Change]:
         yield {"weight_format": "nvfp4"} | ({"lora_rank": options.lora_rank or 8} if job.training else {})
 
 
-def four_bits_hint(job: Job, choice: Choice) -> str | None:
+def nvfp4_hint(job: PlanRequest, strategy: Strategy) -> str | None:
     """For a run with adapters that fits, but whose frozen experts wait on the host."""
-    waiting = [x for x in map(choice.outline.weights.__getitem__, choice.placement.values) if x.is_expert and x.frozen]
+    waiting = [
+        x for x in map(strategy.model_graph.weights.__getitem__, strategy.placement.values) if x.is_expert and x.frozen
+    ]
     if not (job.options.lora_rank and waiting and any(_four_bits(job))) or job.must_offload:
         return None
-    held = sum(choice.mesh.share(x, 0).size * choice.costs.values(x) for x in waiting)
+    held = sum(strategy.mesh.share(x, 0).size * strategy.costs.values(x) for x in waiting)
     return (
         f"{format_size(held)} of frozen experts wait in host memory. "
         "--weight-format nvfp4 holds them in 4.5 bits, which takes less memory and less time on the link."
@@ -137,7 +141,7 @@ def _spell(change: _Change) -> str:
     return " ".join(flag(name) + ("" if x is True else f" {x}") for name, x in change.items())
 
 
-def nearest_settings(job: Job) -> list[str]:
+def nearest_settings(job: PlanRequest) -> list[str]:
     """The first that fits of each kind of change."""
     options = job.options
     kinds = [_rearranged(options), _smaller_steps(options)]
@@ -154,17 +158,17 @@ def nearest_settings(job: Job) -> list[str]:
     return found
 
 
-def why_not(job: Job, choice: Choice) -> str:
-    """`choice` is the smallest."""
+def explain_no_fit(job: PlanRequest, strategy: Strategy) -> str:
+    """`strategy` is the smallest."""
     options, mesh, room = job.options, job.mesh, job.room
     kind = "memory" if options.device == "cpu" or room.unified else "GPU memory"
     rank = " on each rank" * (mesh.ranks > 1)
     limit = f"{'--gpu-memory allows' if room.gpu < job.machine.gpu else 'there are'} {format_size(room.gpu)}"
-    needs = f"{format_size(choice.gpu_bytes + room.reserved)} of {kind}{rank}, where {limit}"
-    if choice.memory.host > room.host:
-        host = f"{format_size(choice.memory.host)} of host memory{rank}, where {format_size(room.host)} are free"
+    needs = f"{format_size(strategy.gpu_bytes + room.reserved)} of {kind}{rank}, where {limit}"
+    if strategy.memory.host > room.host:
+        host = f"{format_size(strategy.memory.host)} of host memory{rank}, where {format_size(room.host)} are free"
         full = f"{host}, beside all {format_size(room.gpu)} of {kind}"
-        needs = f"{needs}, and {host}" if choice.gpu_bytes > room.available else full
+        needs = f"{needs}, and {host}" if strategy.gpu_bytes > room.available else full
     remedies = nearest_settings(job)
     more = "" if options.device == "cpu" else "More GPUs, with --nproc, each hold less."
     if min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks:
@@ -172,7 +176,7 @@ def why_not(job: Job, choice: Choice) -> str:
     elif mesh.cp < mesh.ranks:
         more += " A larger --cp leaves less of a row on each."
     return (
-        f"Even as {describe_batch(choice)}, it needs {needs}. "
+        f"Even as {describe_batch(strategy)}, it needs {needs}. "
         + (f"Each of these fits: {'; '.join(remedies)}. " if remedies else "No single change of options makes it fit. ")
         + more
     ).rstrip()

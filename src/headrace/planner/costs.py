@@ -1,108 +1,74 @@
-"""The costs of a whole step: those of the stages, the traffic of weights and gradients, and the optimizer."""
+"""What a plan's operations ask of the GPU. The simulator and the memory count are given these figures."""
 
-import math
-from dataclasses import replace
-
-import torch
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.optim.adamw_8bit import BLOCK
-from headrace.model.build import Model
-from headrace.model.features import objective_of, replay_columns
-from headrace.model.objectives.policy import POLICY
-from headrace.model.sizes import Sizes
-from headrace.model.span import piece_length
-from headrace.planner.job import Job
-from headrace.runtime.exchange import Budget, balanced_message, first_budget
-from headrace.runtime.program import cost_stages
-from headrace.runtime.storage import state_dtypes
-from headrace.runtime.totals import Totals
-from headrace.schedule.costs import Costs
-from headrace.schedule.outline import Outline, StageOutline
+from headrace.planner.hardware import Hardware
+from headrace.schedule.model_graph import WeightNode
+from headrace.schedule.placement import Placement
+from headrace.schedule.plan import Op
+from headrace.schedule.uses import Use
 
 
-def _with_traffic(work: Work, traffic: float) -> Work:
-    return replace(work, traffic=work.traffic + traffic)
-
-
-def _sizes(job: Job, rows: int, element: int) -> Sizes:
-    spec, mesh, tokens = job.spec, job.mesh, rows * piece_length(job.options.row_length, job.mesh.cp)
-    budget = Budget(tokens, tokens * spec.top_k)
-    filled: float = budget.slots
-    sent: float = 0
-    if mesh.ep > 1 and spec.experts:
-        budget = first_budget(tokens, mesh.ep, spec.experts, spec.top_k)
-        filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
-        sent = balanced_message(tokens, mesh.ep, spec.experts, spec.top_k) if mesh.peer else budget.message
-    return Sizes(
-        rows=rows,
-        seq_len=job.options.row_length,
-        hidden_size=spec.hidden_size,
-        element=element,
-        masked=job.options.device == "cpu",
-        span=mesh.cp,
-        slots=budget.slots,
-        filled=filled,
-        top_k=spec.top_k,
-        expert_ranks=mesh.ep,
-        message=budget.message,
-        sent=sent,
+def seconds(work: Work, hardware: Hardware) -> float:
+    flops = (
+        work.dense / hardware.dense_efficiency
+        + work.grouped / hardware.grouped_efficiency
+        + work.fp8 / (2 * hardware.fp8_efficiency)
+        + work.attention / hardware.attention_efficiency
+    )
+    return (
+        flops / (hardware.bf16_tflops * 1e12)
+        + work.traffic / (hardware.memory_gb_per_s * 1e9 * hardware.memory_efficiency)
+        + work.kernels * hardware.kernel_latency_us * 1e-6
     )
 
 
-def estimate_costs(job: Job, model: Model, outline: Outline, rows: int) -> Costs:
-    """For micro-batches of `rows`."""
-    options, mesh, training = job.options, job.mesh, job.training
-    passes = max(options.batch_rows // rows, 1)
-    precision = options.optimizer_state if training else None
-    dtypes = state_dtypes(getattr(torch, options.dtype), precision, job.additions(rows, outline.slices))
-    sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
-    value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
-    state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
-    micro_batch = _sizes(job, rows, value)
-    objective = POLICY if job.accumulates else objective_of(options)
-    columns = {**objective.columns, **(replay_columns(model.spec) if job.accumulates else {})}
-    *stages, head = cost_stages(model, mesh, outline.slices, micro_batch)
-    for _ in range(1, objective.sweeps):
-        head = replace(head, backward=head.backward + replace(head.forward, transient=0))
-    residual = micro_batch.hidden * model.spec.streams
+def work_of(use: Use, cost: StageCost) -> Work:
+    if use.transposes in ("reads", "frees"):
+        return replace(cost.backward, traffic=cost.backward.traffic - 2 * cost.backward.transposed)
+    if use.differentiates:
+        return cost.backward
+    if use.phase != "recompute":
+        return cost.forward
+    if use.keeps_result and cost.from_attention_output:
+        return cost.from_attention_output
+    return (None if use.passes_on else cost.saving_only) or cost.recompute or cost.forward
 
-    def with_weights(stage: StageOutline, cost: StageCost) -> StageCost:
-        sweeps = cost.sweeps
-        read = written = 0.0
-        for weight in stage.weights:
-            # A gradient is written once and from then on read and written: over the step, or in a chain's buffer over
-            # one use. The embedding's is only cleared.
-            share = mesh.share(weight, 0)
-            started = 1 if share.shards > 1 else mesh.readers / passes
-            read += math.prod(share.shape) * (1 if weight.narrow and weight.narrow.direct else value) * sweeps
-            if not weight.frozen:
-                written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
-        forwards = stage is outline.stages[-1]  # The head's backward includes its forward.
-        return replace(
-            cost,
-            forward=_with_traffic(cost.forward, read),
-            backward=_with_traffic(cost.backward, read * (1 + forwards) + written),
-            recompute=cost.recompute and _with_traffic(cost.recompute, read),
-            from_attention_output=cost.from_attention_output and _with_traffic(cost.from_attention_output, read),
+
+@dataclass(frozen=True, kw_only=True)
+class Costs:
+    stages: Sequence[StageCost]  # in the order of the model_graph
+    value_size: int  # bytes for each element of a weight
+    gradient_size: int
+    state_size: float
+    precise_size: int = 0  # more state for a quantised weight, where there is no master
+    block_input: int = 0  # bytes that recompute keeps of each block
+    carried: int = 0  # bytes that a micro-batch has between two blocks beside that
+    columns: int = 0  # bytes that a micro-batch has for its objective
+    window: int = 0  # bytes that other ranks write tokens into
+    step_sums: int = 0  # bytes of the step's sums
+    # Kernels that run beside compute take its bandwidth, so they are charged to the `sum` and `end` operations.
+    norm: Work = Work()
+    update: Work = Work()
+
+    def work(self, op: Op) -> Work:
+        if op.use is not None:
+            return work_of(op.use, self.stages[op.use.stage])
+        return self.norm if op.kind == "sum" else self.update if op.kind == "end" else Work()
+
+    def values(self, weight: WeightNode) -> float:
+        """The bytes for each element of the form that is gathered."""
+        return weight.narrow.element_bytes if weight.narrow else self.value_size
+
+    def state(self, weight: WeightNode) -> float:
+        return 0 if weight.frozen else self.state_size + self.precise_size * weight.quantized
+
+    def on_host(self, weight: WeightNode, placement: Placement, copy: str | None = None) -> float:
+        """The bytes for each element that the host holds, or that a "load" or a "store" moves."""
+        return (
+            self.values(weight) * (weight.name in placement.values and not (weight.quantized and copy == "load"))
+            + self.gradient_size * (weight.name in placement.gradients and copy != "store")
+            + self.state(weight) * (weight.name in placement.state)
         )
-
-    shards = [mesh.share(weight, 0).size for weight in outline.trained.values() if training]
-    # With a master copy, the update writes the value without reading it.
-    updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
-    requantized = sum(mesh.share(x, 0).size * (value + 1) for x in outline.trained.values() if training and x.narrow)
-    return Costs(
-        stages=list(map(with_weights, outline.stages, [*stages, head])),
-        value_size=value,
-        gradient_size=gradient,
-        state_size=state,
-        precise_size=value * (training and "master" not in sizes),
-        block_input=residual,
-        # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
-        carried=residual * bool(model.spec.mtp_loss_weight),
-        columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),
-        window=micro_batch.exchanged * mesh.peer,
-        totals=Totals.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
-        norm=Work(traffic=sum(shards) * gradient),
-        update=Work(traffic=sum(shards) * updated + requantized, kernels=len(shards)),
-    )

@@ -12,9 +12,17 @@ from pathlib import Path
 import torch
 
 from headrace.config import Options
-from headrace.runtime.pinned import host_zeros
-from headrace.runtime.world import World
-from headrace.schedule.hardware import Hardware, load_hardware, recognise
+from headrace.model.build import build_model
+from headrace.model.features import lora_of
+from headrace.model.spec import Spec
+from headrace.planner.hardware import Hardware, load_hardware, recognise
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.program import build_model_graph
+from headrace.runtime.storage import host_zeros
+from headrace.schedule.build import build_plan
+from headrace.schedule.mesh import Mesh
+from headrace.schedule.plan import Plan
+from headrace.schedule.uses import evaluation_uses, training_uses
 
 # The rest of the process grows by the data, the kernels' libraries and a save's buffers.
 _HOST_RESERVE = 2 * 2**30
@@ -91,7 +99,7 @@ def described_machine(hardware: Hardware, ranks: int) -> Machine:
 
 
 def _link_ratio(device: torch.device, hardware: Hardware) -> float:
-    """The host link's rate over the table's. It is 1 or a power of two, so that noise does not change the choice."""
+    """The host link's rate over the table's. It is 1 or a power of two, so that noise does not change the strategy."""
     source = host_zeros(32 << 20, torch.uint8, device)
     target, stream, events = torch.empty_like(source, device=device), torch.cuda.current_stream(device), []
     for _ in range(32):  # An idle link takes some milliseconds to come up to speed.
@@ -102,10 +110,10 @@ def _link_ratio(device: torch.device, hardware: Hardware) -> float:
     return 1.0 if 0.65 < ratio < 2 else 2.0 ** round(math.log2(ratio))
 
 
-def this_machine(device: torch.device, world: World, ranks: int, ranks_per_node: int) -> Machine:
+def this_machine(device: torch.device, world: DistContext, ranks: int, ranks_per_node: int) -> Machine:
     """Alike on all ranks. A GPU that the table lacks is taken to compute as fast as an H100."""
     if device.type != "cuda":  # Its memory serves as both.
-        memory = min(world.collect(free_host_memory() // ranks_per_node))
+        memory = min(world.all_gather_object(free_host_memory() // ranks_per_node))
         return Machine(load_hardware("h100"), memory, 0, memory)
     host = max(free_host_memory() // ranks_per_node - _HOST_RESERVE, 0)
     table = load_hardware(recognise(name := torch.cuda.get_device_name(device)) or "h100")
@@ -118,7 +126,7 @@ def this_machine(device: torch.device, world: World, ranks: int, ranks_per_node:
         free = torch.cuda.mem_get_info(device)[0]
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free //= 1 if unified else world.ranks_per_gpu
-    everyone = world.collect((free, host, world.nccl_bytes, _link_ratio(device, table), table, unified))
+    everyone = world.all_gather_object((free, host, world.nccl_bytes, _link_ratio(device, table), table, unified))
     frees, hosts, taken, ratios, (table, *_), (unified, *_) = zip(*everyone, strict=True)
     rates = {
         key: getattr(table, key) * min(ratios) for key in (f"host_{way}_gb_per_s" for way in ("in", "out", "both"))
@@ -126,3 +134,33 @@ def this_machine(device: torch.device, world: World, ranks: int, ranks_per_node:
     # What NCCL has taken is part of what the process takes, which --gpu-memory limits.
     gpu, reserved = min(frees) + max(taken), table.reserved_bytes(ranks) + max(taken)
     return Machine(dataclasses.replace(table, **rates), gpu, reserved, min(hosts), unified)
+
+
+_ANY_LENGTH = 128
+
+
+def _shortest_plan(options: Options, spec: Spec, mesh: Mesh, training: bool) -> Plan:
+    """It has the communicators of every plan that the search may choose."""
+    model = build_model(spec, _ANY_LENGTH, 0.0, torch.device("cpu"), lora_of(options, spec))
+    model_graph = build_model_graph(model, mesh)
+    uses = (
+        training_uses(model_graph, 1, recompute=False, by_block=False) if training else evaluation_uses(model_graph, 1)
+    )
+    return build_plan(model_graph, uses, mesh)
+
+
+def connect_ranks(
+    world: DistContext, device: torch.device, options: Options, spec: Spec, mesh: Mesh, training: bool
+) -> None:
+    """Comes before `this_machine`, which then finds free only what NCCL has left."""
+    world.connect(_shortest_plan(options, spec, mesh, training), device)
+
+
+def with_communicators(machine: Machine, options: Options, spec: Spec, mesh: Mesh) -> Machine:
+    """For a training run whose ranks are not there to be measured."""
+    plan, hardware = _shortest_plan(options, spec, mesh, training=True), machine.hardware
+    opened = {(mesh.members(name.group, 0), name.stream) for name in plan.communicators}
+    exchanges = any("all_to_all" in collectives for collectives in plan.collectives.values())
+    peers = min(max(1 if mesh.peer else mesh.ep, mesh.cp), hardware.gpus_per_node) - 1 if exchanges else 0
+    gib = len(opened) * hardware.nccl_communicator_gib + peers * hardware.nccl_peer_gib
+    return machine.reserving(int(gib * 2**30))

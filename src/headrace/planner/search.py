@@ -1,6 +1,7 @@
 """Of the ways to run a step that the options leave open, the fastest that fits."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
@@ -8,21 +9,44 @@ from itertools import product
 import torch
 
 from headrace.config import Options
-from headrace.planner.choice import Choice
-from headrace.planner.costs import estimate_costs
-from headrace.planner.job import Job
+from headrace.planner.costs import seconds, work_of
+from headrace.planner.estimate import estimate_costs
 from headrace.planner.machine import Machine
-from headrace.planner.residence import fill_gpu, leanest
-from headrace.planner.sparing import spare, spare_most
-from headrace.runtime.program import outline_model
-from headrace.schedule.costs import seconds, work_of
+from headrace.planner.offload_policy import fill_gpu, offload_everything
+from headrace.planner.request import PlanRequest
+from headrace.planner.simulate import simulate
+from headrace.planner.strategy import Strategy
+from headrace.runtime.program import build_model_graph
 from headrace.schedule.placement import Placement
-from headrace.schedule.simulate import simulate
-from headrace.schedule.uses import training_uses
+from headrace.schedule.uses import SelectiveRecompute, training_uses
+
+
+def _sparing(strategy: Strategy, count: int) -> Strategy:
+    model_graph, blocks = strategy.model_graph, strategy.model_graph.backward_layers[::-1]
+    results = [
+        stage
+        for block in blocks
+        for stage in model_graph.blocks[block]
+        if strategy.costs.stages[stage].attention_output
+    ]
+    # With every block selective, it would be another candidate.
+    whole = blocks[:-1][: max(count - len(results), 0)]
+    return replace(strategy, selective=SelectiveRecompute(frozenset(results[:count]), frozenset(whole)))
+
+
+def spare_most(strategy: Strategy) -> Strategy:
+    return _sparing(strategy, len(strategy.model_graph.stages))
+
+
+def spare(strategy: Strategy, machine: Machine) -> Strategy:
+    """`strategy` fits."""
+    counts = range(1, 1 + sum(map(len, spare_most(strategy).selective)))
+    return _sparing(strategy, bisect_left(counts, True, key=lambda count: not _sparing(strategy, count).fits(machine)))
+
 
 _MOST_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
 _SLICE_TOKENS = 16384  # in each slice of a micro-batch that is too long to take whole
-WORTHWHILE = 0.98  # A choice that could not even be this much faster than the best so far is not tried.
+WORTHWHILE = 0.98  # A strategy that could not even be this much faster than the best so far is not tried.
 
 
 def _sizes(options: Options, rows: int) -> list[int]:
@@ -35,33 +59,33 @@ def _sizes(options: Options, rows: int) -> list[int]:
     ]
 
 
-def candidates(job: Job) -> Iterator[Choice]:
+def candidates(job: PlanRequest) -> Iterator[Strategy]:
     """With everything resident. The last needs the least memory."""
     options, mesh, training = job.options, job.mesh, job.training
     model = job.build_model(torch.device("cpu"))
-    rows = max(options.batch_rows // mesh.readers, 1)
+    rows = max(options.batch_rows // mesh.dp_size, 1)
     early = options.early_update and training
     sizes = _sizes(options, rows)
     ways = [(size, 1) for size in sizes]
     if (slices := -(-sizes[-1] * options.row_length // (mesh.cp * _SLICE_TOKENS))) > 1:
         ways.append((sizes[-1], slices))
-    outlines = {slices: outline_model(model, mesh, slices) for slices in dict.fromkeys(x for _, x in ways)}
+    outlines = {slices: build_model_graph(model, mesh, slices) for slices in dict.fromkeys(x for _, x in ways)}
     for size, slices in ways:
-        outline = outlines[slices]
+        model_graph = outlines[slices]
         micro_batches = max(rows // size, 1)
-        costs = estimate_costs(job, model, outline, size)
+        costs = estimate_costs(job, model, model_graph, size)
         recomputes = [False, True] if options.recompute is None and training else [bool(options.recompute and training)]
         orders = [False, True] if job.may_offload else [False]
         if early or micro_batches == 1 or job.must_offload or not training:
             orders = [True]
         for recompute, by_block in product(recomputes, orders):
-            yield Choice(
-                outline=outline,
+            yield Strategy(
+                model_graph=model_graph,
                 mesh=mesh,
                 costs=costs,
                 trains=training,
                 evaluates=bool(options.eval_data or options.eval_split or job.accumulates),
-                rows=size,
+                micro_batch_size=size,
                 micro_batches=micro_batches,
                 recompute=recompute,
                 by_block=by_block,
@@ -69,79 +93,87 @@ def candidates(job: Job) -> Iterator[Choice]:
             )
 
 
-def _kernel_seconds(choice: Choice, machine: Machine) -> float:
+def _kernel_seconds(strategy: Strategy, machine: Machine) -> float:
     """No placement makes a step shorter than this."""
-    costs, hardware = choice.costs, machine.hardware
+    costs, hardware = strategy.costs, machine.hardware
     works = [stage.forward for stage in costs.stages[:-1]]
-    if choice.trains:
-        uses = training_uses(choice.outline, 1, choice.recompute, spared=choice.spared)
+    if strategy.trains:
+        uses = training_uses(strategy.model_graph, 1, strategy.recompute, selective=strategy.selective)
         works = [work_of(use, costs.stages[use.stage]) for use in uses]
-    return choice.micro_batches * sum(seconds(work, hardware) for work in works) + seconds(costs.update, hardware)
+    return strategy.micro_batches * sum(seconds(work, hardware) for work in works) + seconds(costs.update, hardware)
 
 
-def simulated_seconds(choice: Choice, machine: Machine) -> float:
-    return simulate(choice.plan, machine.hardware, choice.costs).step * (choice.micro_batches / choice.trained_together)
+def simulated_seconds(strategy: Strategy, machine: Machine) -> float:
+    return simulate(strategy.plan, machine.hardware, strategy.costs).step * (
+        strategy.micro_batches / strategy.trained_together
+    )
 
 
-def _is_hopeless(choice: Choice, machine: Machine, offloads: bool) -> bool:
+def _is_hopeless(strategy: Strategy, machine: Machine, offloads: bool) -> bool:
     """A quick bound, which spares building the plan."""
-    costs, shards = choice.costs, {x: choice.mesh.share(x, 0).size for x in choice.outline.weights.values()}
+    costs, shards = strategy.costs, {x: strategy.mesh.share(x, 0).size for x in strategy.model_graph.weights.values()}
     trained = sum(size for weight, size in shards.items() if not weight.frozen)
     values, state = (sum(size * each(x) for x, size in shards.items()) for each in (costs.values, costs.state))
-    gradients = 0 if choice.placement.early else trained * costs.gradient_size
-    saving = costs.stages[choice.outline.first_trained :]
-    saved = sum(stage.saved for stage in saving) * (choice.trains and not choice.recompute)
-    pinned_down = saved * choice.micro_batches if choice.by_block else saved + values + gradients
-    inputs = costs.block_input * len(choice.outline.backward_layers) * (choice.micro_batches if choice.by_block else 1)
+    gradients = 0 if strategy.placement.early else trained * costs.gradient_size
+    saving = costs.stages[strategy.model_graph.first_trained :]
+    saved = sum(stage.saved for stage in saving) * (strategy.trains and not strategy.recompute)
+    pinned_down = saved * strategy.micro_batches if strategy.by_block else saved + values + gradients
+    inputs = (
+        costs.block_input
+        * len(strategy.model_graph.backward_layers)
+        * (strategy.micro_batches if strategy.by_block else 1)
+    )
     room = machine.available + machine.host * offloads
-    return pinned_down > machine.available or values + gradients + state + inputs * choice.recompute > room
+    return pinned_down > machine.available or values + gradients + state + inputs * strategy.recompute > room
 
 
-def _place(choice: Choice, job: Job) -> Choice | None:
-    if _is_hopeless(choice, job.room, job.may_offload):
+def _place(strategy: Strategy, job: PlanRequest) -> Strategy | None:
+    if _is_hopeless(strategy, job.room, job.may_offload):
         return None
     if job.machine.unified:  # The host has no other memory to offload to.
-        return choice if choice.fits(job.room) else None
-    if not job.must_offload and choice.fits(job.room):
-        return choice
+        return strategy if strategy.fits(job.room) else None
+    if not job.must_offload and strategy.fits(job.room):
+        return strategy
     if not job.may_offload:
         return None
-    choice = fill_gpu(leanest(choice), job.room, sparing=job.must_offload)
-    return choice if choice.fits(job.room) else None
+    strategy = fill_gpu(offload_everything(strategy), job.room, sparing=job.must_offload)
+    return strategy if strategy.fits(job.room) else None
 
 
-def can_fit(job: Job) -> bool:
+def can_fit(job: PlanRequest) -> bool:
     return any(_place(candidate, job) for candidate in candidates(job))
 
 
-def _may_spare(choice: Choice, job: Job) -> bool:
+def _may_spare(strategy: Strategy, job: PlanRequest) -> bool:
     """Weights on the host have the first claim on any room."""
-    return choice.recompute and job.options.recompute is None and not (job.must_offload or choice.placement.offloads)
+    return (
+        strategy.recompute and job.options.recompute is None and not (job.must_offload or strategy.placement.offloads)
+    )
 
 
-def _sharing_transposes(choice: Choice, job: Job) -> Choice:
+def _sharing_transposes(strategy: Strategy, job: PlanRequest) -> Strategy:
     """With the room that is left. Block by block they are so few that what is offloaded makes way for them."""
-    has_any = any(stage.backward.transposed for stage in choice.costs.stages[:-1])
-    if not (has_any and choice.trains and choice.trained_together > 1 and choice.outline.slices == 1):
-        return choice
-    sharing = replace(choice, shares_transposes=True)
-    if choice.by_block and choice.placement.offloads:
-        sharing = fill_gpu(leanest(sharing), job.room, sparing=job.must_offload)
-    return sharing if sharing.fits(job.room) else choice
+    has_any = any(stage.backward.transposed for stage in strategy.costs.stages[:-1])
+    if not (has_any and strategy.trains and strategy.trained_together > 1 and strategy.model_graph.slices == 1):
+        return strategy
+    sharing = replace(strategy, caches_transposes=True)
+    if strategy.by_block and strategy.placement.offloads:
+        sharing = fill_gpu(offload_everything(sharing), job.room, sparing=job.must_offload)
+    return sharing if sharing.fits(job.room) else strategy
 
 
-def search(job: Job) -> Choice | None:
+def search(job: PlanRequest) -> Strategy | None:
     best, shortest = None, math.inf
     bounds = [(_kernel_seconds(spare_most(x) if _may_spare(x, job) else x, job.machine), x) for x in candidates(job)]
     for bound, candidate in sorted(bounds, key=lambda pair: pair[0]):
         if bound > WORTHWHILE * shortest:
             break
-        if (choice := _place(candidate, job)) is None:
+        if (strategy := _place(candidate, job)) is None:
             continue
-        if _may_spare(choice, job):
-            choice = spare(choice, job.room)
+        if _may_spare(strategy, job):
+            strategy = spare(strategy, job.room)
         # Within one mesh, the links between GPUs are left out: they have never been measured.
-        step = (simulated_seconds if choice.placement.offloads else _kernel_seconds)(choice, job.machine)
+        step = (simulated_seconds if strategy.placement.offloads else _kernel_seconds)(strategy, job.machine)
         if step < shortest:
-            best, shortest = choice, step
+            best, shortest = strategy, step
     return best and _sharing_transposes(best, job)

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from headrace.model.spec import Spec
+from headrace.model.stage import Tally
+from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import groups_of
 from headrace.schedule.plan import Op, Plan, Region
@@ -41,14 +44,14 @@ class Buffers:
         """Where a weight arrives that is multiplied in its narrow form. They take about half of the region."""
         shard, room = self.storage.shards[name], self[region].view(torch.uint8)
         scales = room[region.size + -region.size % _SCALE_ALIGNMENT :]
-        return {"codes": room[: region.size], "block_scales": scales[: shard.entries("block_scales", region.size)]}
+        return {"codes": room[: region.size], "block_scales": scales[: shard.numel("block_scales", region.size)]}
 
     def own(self, name: str, region: Region) -> Tensor:
         """This rank's shard of the weight, or of its gradient, within a region."""
         return self.own_part(name, self[region])
 
     def own_part(self, name: str, whole: Tensor) -> Tensor:
-        group = groups_of(self.plan.outline.weights[name])[0]
+        group = groups_of(self.plan.model_graph.weights[name])[0]
         return (
             whole.tensor_split(self.plan.mesh.size(group))[self.plan.mesh.index(group, self.rank)] if group else whole
         )
@@ -61,7 +64,7 @@ class Buffers:
     def _spans(self, op: Op) -> dict[str, slice]:
         shard, spans, start = self.storage.shards[str(op.weight)], {}, 0
         for kind in sorted(shard.on_host):
-            size = shard.entries(kind, len(op.part or ())) * shard.tensors[kind].itemsize
+            size = shard.numel(kind, len(op.part or ())) * shard.tensors[kind].itemsize
             spans[kind] = slice(start, start + size)
             start += -(-size // _ALIGNMENT) * _ALIGNMENT
         return spans
@@ -72,3 +75,36 @@ class Buffers:
             return {}
         held = self.storage.shards[str(op.weight)].tensors
         return {kind: self[op.region][span].view(held[kind].dtype) for kind, span in self._spans(op).items()}
+
+
+_MOST_FIGURES = 4  # of an objective
+
+
+def _sizes(spec: Spec, ranks: int) -> list[int]:
+    return [4, _MOST_FIGURES, 2 * ranks, len(spec.trained_blocks) * spec.experts]
+
+
+class StepSums:
+    """Views of `flat`, which is fp64 and so holds counts exactly."""
+
+    def __init__(self, flat: Tensor, spec: Spec, ranks: int) -> None:
+        self.flat, self._spec, self._ranks = flat, spec, ranks
+        scalars, figures, demand, assignments = flat.split(_sizes(spec, ranks))
+        by_layer = assignments.view(len(spec.trained_blocks), spec.experts)
+        self.tally = Tally(scalars[0], scalars[1], scalars[2], by_layer, figures)
+        self.grad_norm_sq = scalars[3]  # of the gradient
+        self.demand = demand.view(ranks, 2)  # Each rank fills its own row, so the sum lists them all.
+
+    @classmethod
+    def zeros(cls, spec: Spec, ranks: int, device: torch.device) -> "StepSums":
+        return cls(torch.zeros(sum(_sizes(spec, ranks)), dtype=torch.float64, device=device), spec, ranks)
+
+    def to_host(self) -> "StepSums":
+        """A copy that is valid once the current stream has got this far."""
+        return StepSums(self.flat.to("cpu", non_blocking=True, copy=True), self._spec, self._ranks)
+
+    def exceed(self, budget: Capacity) -> Tensor:
+        return ((self.demand[:, 0] > budget.message) | (self.demand[:, 1] > budget.slots)).any()
+
+    def max_demand(self) -> Capacity:
+        return Capacity(*map(int, self.demand.amax(0).tolist()))

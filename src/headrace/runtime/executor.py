@@ -14,23 +14,22 @@ from headrace.model.build import Model
 from headrace.model.operands import transposes
 from headrace.model.stage import SCALES, Batch, Flow, Gradient, Gradients, Tape, Weights, without
 from headrace.model.weight import Weight
-from headrace.runtime.buffers import Buffers
-from headrace.runtime.exchange import (
-    AllToAll,
-    Budget,
-    PeerExchange,
-    TokenExchange,
-    first_budget,
-    grown_budget,
-    window_bytes,
+from headrace.runtime.buffers import Buffers, StepSums
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.moe.stages import ExpertGroup
+from headrace.runtime.moe.token_dispatcher import (
+    AllToAllDispatcher,
+    Capacity,
+    PeerDispatcher,
+    TokenDispatcher,
+    grown_capacity,
+    initial_capacity,
+    symmetric_buffer_bytes,
 )
-from headrace.runtime.exchange_stages import ExpertGroup
 from headrace.runtime.program import list_stages
 from headrace.runtime.storage import Storage
 from headrace.runtime.streams import Streams
-from headrace.runtime.totals import Totals
 from headrace.runtime.transport import Transport
-from headrace.runtime.world import World
 from headrace.schedule.plan import COMPUTE, Communicator, Op, Plan
 from headrace.schedule.verify import verify
 
@@ -46,56 +45,60 @@ class _Pass:
 
 
 class Executor:
-    def __init__(self, model: Model, storage: Storage, plan: Plan, world: World, batches: Sequence[Batch]) -> None:
+    def __init__(
+        self, model: Model, storage: Storage, plan: Plan, world: DistContext, batches: Sequence[Batch]
+    ) -> None:
         self.needless_waits = verify(plan)
-        world.agree({"their plan for the step": plan.digest})
+        world.check_same({"their plan for the step": plan.digest})
         self.model, self.storage, self.plan, self.world, self.batches = model, storage, plan, world, batches
         self.streams = Streams(plan, storage.device)
         self.groups = {name: world.group(plan.mesh, name, storage.device) for name in plan.communicators}
         spec, tokens = model.spec, len(batches[0].tokens)
         self.buffers = Buffers(plan, storage, world.rank, block_input=(tokens, spec.streams * spec.hidden_size))
         self.transport = Transport(self.buffers)
-        self.totals = Totals.zeros(model.spec, world.size, storage.device)
+        self.step_sums = StepSums.zeros(model.spec, world.size, storage.device)
         self._overflows = torch.zeros((), device=storage.device)  # ranks, as of the last "agree"
         self._passes: dict[int, _Pass] = defaultdict(_Pass)
         self._transposes: dict[int, Weights] = {}  # by stage
         self._revisited = {op.use.stage for op in plan.ops if op.use and op.use.phase in ("recompute", "backward")}
         self._exchange_group = self.groups.get(Communicator("ep", COMPUTE))
-        self.set_budget(
-            first_budget(tokens, plan.mesh.ep, spec.experts, spec.top_k) if self._exchange_group else Budget(0, 0)
+        self.set_capacity(
+            initial_capacity(tokens, plan.mesh.ep, spec.experts, spec.top_k) if self._exchange_group else Capacity(0, 0)
         )
 
-    def set_budget(self, budget: Budget) -> None:
+    def set_capacity(self, budget: Capacity) -> None:
         """It sets shapes, so a graph that was captured before no longer applies."""
-        self.budget, mesh, group = budget, self.plan.mesh, None
+        self.capacity, mesh, group = budget, self.plan.mesh, None
         if self._exchange_group:
             local = mesh.local_experts(self.model.spec.experts)
             exchange = self._exchange(self._exchange_group, local, budget.message)
-            group = ExpertGroup(exchange, local, budget.slots, self.totals.demand[self.world.rank])
-        self.stages = list_stages(self.model, mesh, self.plan.outline.slices, group)
+            group = ExpertGroup(exchange, local, budget.slots, self.step_sums.demand[self.world.rank])
+        self.stages = list_stages(self.model, mesh, self.plan.model_graph.slices, group)
 
-    def _exchange(self, group: dist.ProcessGroup, experts: int, message: int) -> TokenExchange:
+    def _exchange(self, group: dist.ProcessGroup, experts: int, message: int) -> TokenDispatcher:
         if not self.plan.mesh.peer:
-            return AllToAll(group, experts, message)
+            return AllToAllDispatcher(group, experts, message)
         spec, storage = self.model.spec, self.storage
-        size = window_bytes(group.size(), message, spec.hidden_size * storage.dtypes["value"].itemsize, spec.top_k)
-        return PeerExchange(group, experts, message, self.world.window(group, size, storage.device))
+        size = symmetric_buffer_bytes(
+            group.size(), message, spec.hidden_size * storage.dtypes["value"].itemsize, spec.top_k
+        )
+        return PeerDispatcher(group, experts, message, self.world.symmetric_buffer(group, size, storage.device))
 
-    def make_room(self, totals: Totals) -> bool:
-        """Grows the budget if the step behind `totals`, on the host, overflowed it. All ranks decide alike."""
-        if overflowed := bool(totals.exceed(self.budget)):
-            self.set_budget(grown_budget(self.budget, totals.most_demand(), len(self.batches[0].tokens)))
+    def grow_capacity(self, step_sums: StepSums) -> bool:
+        """Grows the budget if the step behind `step_sums`, on the host, overflowed it. All ranks decide alike."""
+        if overflowed := bool(step_sums.exceed(self.capacity)):
+            self.set_capacity(grown_capacity(self.capacity, step_sums.max_demand(), len(self.batches[0].tokens)))
         return overflowed
 
     def overflowed(self) -> Tensor:
-        """On the device, and alike on all ranks once they have shared their totals, or agreed."""
-        return self.totals.exceed(self.budget) | (self._overflows > 0)
+        """On the device, and alike on all ranks once they have shared their step_sums, or agreed."""
+        return self.step_sums.exceed(self.capacity) | (self._overflows > 0)
 
     def perform(self, op: Op) -> None:
         """Queues the operation's work on the current stream."""
-        self.world.pulse.advance()
+        self.world.heartbeat.advance()
         if op.kind == "begin":
-            self.totals.flat.zero_()
+            self.step_sums.flat.zero_()
             self._passes.clear()  # An error may have cut the last run short.
             self._transposes.clear()
         elif op.kind == "use":
@@ -106,15 +109,15 @@ class Executor:
             self._transfer(op, self.groups[op.communicator] if op.communicator else None)
 
     def _transfer(self, op: Op, group: dist.ProcessGroup | None) -> None:
-        if op.kind == "totals":
-            dist.all_reduce(self.totals.flat, group=group)
+        if op.kind == "reduce_sums":
+            dist.all_reduce(self.step_sums.flat, group=group)
         elif op.kind == "agree":
-            dist.all_reduce(self._overflows.copy_(self.totals.exceed(self.budget)), group=group)
+            dist.all_reduce(self._overflows.copy_(self.step_sums.exceed(self.capacity)), group=group)
         else:
             getattr(self.transport, op.kind)(op, group)
 
     def _use(self, op: Op) -> None:
-        use, head, tally = op.use, self.model.head, self.totals.tally
+        use, head, tally = op.use, self.model.head, self.step_sums.tally
         assert use is not None
         state, batch = self._passes[use.micro_batch], self.batches[use.micro_batch]
         declared = head.weights if use.stage == len(self.stages) else self.stages[use.stage].weights

@@ -1,4 +1,4 @@
-"""A model's stages as a mesh runs them, and their outline for the schedule."""
+"""A model's stages as a mesh runs them, and their model_graph for the schedule."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -15,9 +15,9 @@ from headrace.model.sizes import Sizes
 from headrace.model.sliced import SlicedExperts
 from headrace.model.spec import Spec
 from headrace.model.stage import Described, Stage
-from headrace.runtime.exchange_stages import Dispatch, ExpertGroup, Return
+from headrace.runtime.moe.stages import Combine, Dispatch, ExpertGroup
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.outline import Outline, StageOutline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, StageNode, WeightNode
 
 
 def _arranged(block: Sequence[Stage], mesh: Mesh, slices: int, group: ExpertGroup | None) -> list[Stage]:
@@ -26,7 +26,7 @@ def _arranged(block: Sequence[Stage], mesh: Mesh, slices: int, group: ExpertGrou
         if isinstance(stage, FC2) and mesh.ep > 1:
             stages.pop()
             shared = [stages.pop()] if stages[-1].kind == SharedExpertStage.kind else []
-            stages += [Dispatch(group, shared, stage.first), stage, Return(group)]
+            stages += [Dispatch(group, shared, stage.first), stage, Combine(group)]
         elif isinstance(stage, FC2) and slices > 1:
             stages[-1] = SlicedExperts([stage.first, stage], slices, ROUTING)
         else:
@@ -40,20 +40,20 @@ def _walk(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None = Non
         yield from ((number, stage) for stage in _arranged(block, mesh, slices, group))
 
 
-def _outline_weights(stage: Described) -> tuple[WeightOutline, ...]:
+def _outline_weights(stage: Described) -> tuple[WeightNode, ...]:
     return tuple(
-        WeightOutline(x.name, x.shape, x.chain, x.frozen, x.dtype, narrow=x.narrow, decays=x.decays)
+        WeightNode(x.name, x.shape, x.chain, x.frozen, x.dtype, narrow=x.narrow, decays=x.decays)
         for x in stage.weights.values()
     )
 
 
 def _exchanges(stage: Described, mesh: Mesh) -> Literal["ep", "cp"] | None:
-    if isinstance(stage, Dispatch | Return):
+    if isinstance(stage, Dispatch | Combine):
         return "ep"
     return "cp" if mesh.cp > 1 and stage.along_row == "exchanges" else None
 
 
-def check_span(spec: Spec, mesh: Mesh) -> None:
+def check_context_parallel(spec: Spec, mesh: Mesh) -> None:
     for stage in build_model(spec, mesh.cp, 0.0, torch.device("cpu")).stages if mesh.cp > 1 else ():
         if stage.along_row == "needs all":
             raise UserError(
@@ -61,27 +61,27 @@ def check_span(spec: Spec, mesh: Mesh) -> None:
             )
 
 
-def outline_model(model: Model, mesh: Mesh, slices: int = 1) -> Outline:
+def build_model_graph(model: Model, mesh: Mesh, slices: int = 1) -> ModelGraph:
     """A stage's name is its kind, followed by its layer."""
     stages = [
-        StageOutline(
+        StageNode(
             name=f"{stage.kind} {block - 1}" if block else stage.kind,
             block=block,
             weights=_outline_weights(stage),
             exchanges=_exchanges(stage, mesh),
-            saves=not isinstance(stage, Return),
+            saves=not isinstance(stage, Combine),
         )
         for block, stage in _walk(model, mesh, slices)
     ]
-    head = StageOutline(model.head.kind, len(model.blocks), _outline_weights(model.head), _exchanges(model.head, mesh))
-    return Outline((*stages, head), slices)
+    head = StageNode(model.head.kind, len(model.blocks), _outline_weights(model.head), _exchanges(model.head, mesh))
+    return ModelGraph((*stages, head), slices)
 
 
 def cost_stages(model: Model, mesh: Mesh, slices: int, sizes: Sizes) -> list[StageCost]:
-    """In the order of the outline."""
+    """In the order of the model_graph."""
     return [*(stage.cost(sizes) for _, stage in _walk(model, mesh, slices)), model.head.cost(sizes)]
 
 
 def list_stages(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None) -> list[Stage]:
-    """Those of the outline, but for the head."""
+    """Those of the model_graph, but for the head."""
     return [stage for _, stage in _walk(model, mesh, slices, group)]

@@ -1,9 +1,13 @@
 """This rank's shard of each weight, with its gradient and its optimizer state. On one rank, a shard is the weight."""
 
+import mmap
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,10 +16,32 @@ from headrace.config import State
 from headrace.kernels.basic.rounding import cast
 from headrace.kernels.optim.adamw_8bit import count_scales
 from headrace.kernels.quant.weight_formats import dequantize, quantize
-from headrace.runtime.pinned import host_zeros
 from headrace.schedule.mesh import Mesh, Share
-from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, WeightNode
 from headrace.schedule.placement import Placement
+
+
+def _release(address: int, memory: mmap.mmap, device: torch.device) -> None:
+    """`memory` is passed so that it stays mapped until here."""
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def host_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Pinned for `device` if that is a GPU, and of this very size: torch's own allocator rounds to a power of two."""
+    if device.type != "cuda" or not count:
+        return torch.zeros(count, dtype=dtype)
+    memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(OSError):  # Huge pages only make pinning quicker.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, np.uint8)
+    tensor = torch.from_numpy(array).view(dtype)
+    tensor.zero_()  # Faults the pages in on all cores. The driver would do it on one.
+    if error := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+        raise MemoryError(f"The driver could not pin {tensor.nbytes / 2**30:.1f} GiB more (CUDA error {error}).")
+    weakref.finalize(array, _release, tensor.data_ptr(), memory, device).atexit = False
+    return tensor
+
 
 _ALIGNMENT = 128  # elements
 _PIECE = 1 << 22  # elements
@@ -28,20 +54,20 @@ def state_dtypes(dtype: torch.dtype, state: State | None, passes: float) -> dict
     if state is None:
         return {"value": dtype}
     if state == "fp32":
-        wide = ["gradient", "mean", "variance"] + ([] if dtype == torch.float32 else ["master"])
+        wide = ["gradient", "exp_avg", "exp_avg_sq"] + ([] if dtype == torch.float32 else ["master"])
         return {"value": dtype, **dict.fromkeys(wide, torch.float32)}
     kinds = {"value": dtype, "gradient": dtype if passes <= _MOST_BF16_ADDITIONS else torch.float32}
     if state == "bf16":
-        return {**kinds, "mean": torch.bfloat16, "variance": torch.bfloat16}
-    return {**kinds, "mean": torch.uint8, "variance": torch.uint8, "scales": torch.int32}
+        return {**kinds, "exp_avg": torch.bfloat16, "exp_avg_sq": torch.bfloat16}
+    return {**kinds, "exp_avg": torch.uint8, "exp_avg_sq": torch.uint8, "scales": torch.int32}
 
 
-def entries(kind: str, elements: int, shape: tuple[int, ...]) -> int:
+def state_numel(kind: str, elements: int, shape: tuple[int, ...]) -> int:
     """How many entries of that kind belong to so many elements of a weight. For scales, those are whole rows."""
     return count_scales(elements, shape[-1]) if kind == "scales" else elements
 
 
-def homes(weight: WeightOutline, dtypes: dict[str, torch.dtype], placement: Placement) -> dict[str, bool]:
+def homes(weight: WeightNode, dtypes: dict[str, torch.dtype], placement: Placement) -> dict[str, bool]:
     """The kinds that are stored for a weight, and for each whether that is on the host.
 
     Where uses read a quantised form, the precise one is part of the optimizer's state.
@@ -52,7 +78,7 @@ def homes(weight: WeightOutline, dtypes: dict[str, torch.dtype], placement: Plac
         found.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
     if placement.early and weight.chain:
         found.pop("gradient", None)
-    if weight.quantized and ("master" in dtypes or "mean" not in dtypes):
+    if weight.quantized and ("master" in dtypes or "exp_avg" not in dtypes):
         found.pop("value", None)
     return found
 
@@ -64,7 +90,7 @@ class Shard:
     tensors: dict[str, Tensor]  # Flat, by kind. Their padding stays zero.
     on_host: frozenset[str]  # kinds
     device: torch.device  # that computes
-    narrow: QuantSpec | None = None
+    quant: QuantSpec | None = None
     dither: int | None = None  # the weight's `dither_offset`. Without one, its 16-bit copies round to nearest.
     _unfinished: list[Tensor] = field(default_factory=list)
 
@@ -72,23 +98,23 @@ class Shard:
         """What `cast` takes for the weight's values from that element on."""
         return None if self.dither is None else self.dither + element
 
-    def entries(self, kind: str, elements: int) -> int:
-        if self.narrow and kind in self.narrow.qdata:
-            return self.narrow.count(kind, elements)
-        return entries(kind, elements, self.share.shape)
+    def numel(self, kind: str, elements: int) -> int:
+        if self.quant and kind in self.quant.qdata:
+            return self.quant.count(kind, elements)
+        return state_numel(kind, elements, self.share.shape)
 
-    def planes(self, part: range) -> list[Tensor]:
+    def quant_tensors(self, part: range) -> list[Tensor]:
         """Those of the narrow form, for whole rows."""
-        assert self.narrow is not None
-        return [self.piece(kind, part) for kind in self.narrow.qdata]
+        assert self.quant is not None
+        return [self.piece(kind, part) for kind in self.quant.qdata]
 
     def piece(self, kind: str, part: range) -> Tensor:
         """What belongs to these elements, counted from the shard's first."""
-        start, stop = (self.entries(kind, end) for end in (part.start, part.stop))
+        start, stop = (self.numel(kind, end) for end in (part.start, part.stop))
         return self.tensors[kind][start:stop]
 
     @property
-    def lossy(self) -> bool:
+    def quantized_only(self) -> bool:
         """Whether only a quantised form is held, so that `read` gives an expanded copy."""
         return not self.tensors.keys() & {"value", "master"}
 
@@ -102,28 +128,28 @@ class Shard:
 
     def read(self, start: int, count: int, kind: str | None = None) -> Tensor:
         """A view of elements of the weight, or of entries of that `kind` of its state, all of which are here."""
-        if self.lossy:
+        if self.quantized_only:
             return self._expanded(start - self.share.first, count)
-        first = entries(kind or "value", self.share.first, self.share.shape)
+        first = state_numel(kind or "value", self.share.first, self.share.shape)
         whole = self.precise if kind in (None, "value") and kind not in self.tensors else self.real(str(kind))
         return whole.narrow(0, start - first, count)
 
     def _expanded(self, start: int, count: int) -> Tensor:
-        form = self.narrow
+        form = self.quant
         assert form is not None
         part = range(start // form.unit * form.unit, -(-(start + count) // form.unit) * form.unit)
         values = torch.empty(len(part), device=self.device)
-        dequantize(values, form.format, form.width, [plane.to(self.device) for plane in self.planes(part)])
+        dequantize(values, form.format, form.width, [plane.to(self.device) for plane in self.quant_tensors(part)])
         if form.transposed:
             values = values.view(-1, sum(form.parts), form.width).mT.flatten()
         return values.narrow(0, start - part.start, count)
 
     def write(self, start: int, values: Tensor, kind: str | None = None) -> None:
         """`values` may be on any device, and are converted there. A lossy shard must get them in order."""
-        if self.narrow and self.lossy:
+        if self.quant and self.quantized_only:
             start -= sum(map(len, self._unfinished))
             values = torch.cat([*self._unfinished, values.to(self.device)])
-            whole = len(values) - len(values) % self.narrow.unit
+            whole = len(values) - len(values) % self.quant.unit
             self._unfinished[:] = [values[whole:].clone()] if whole < len(values) else []
             self.quantize(start - self.share.first, values[:whole])
             return
@@ -133,13 +159,13 @@ class Shard:
 
     def quantize(self, start: int, values: Tensor) -> None:
         """Sets the narrow form of whole repeats of it, counted from the shard's first element."""
-        assert self.narrow is not None
-        step = max(_PIECE // self.narrow.unit, 1) * self.narrow.unit
+        assert self.quant is not None
+        step = max(_PIECE // self.quant.unit, 1) * self.quant.unit
         for first in range(0, len(values), step):
             piece = values[first : first + step].to(self.device)
-            targets = self.planes(range(start + first, start + first + len(piece)))
+            targets = self.quant_tensors(range(start + first, start + first + len(piece)))
             found = [torch.empty_like(target, device=self.device) for target in targets]
-            quantize(piece, self.narrow, found)
+            quantize(piece, self.quant, found)
             for target, plane in zip(targets, found, strict=True):
                 target.copy_(plane)
 
@@ -147,7 +173,7 @@ class Shard:
 class Storage:
     def __init__(
         self,
-        outline: Outline,
+        model_graph: ModelGraph,
         mesh: Mesh,
         rank: int,
         dtypes: dict[str, torch.dtype],
@@ -155,13 +181,13 @@ class Storage:
         placement: Placement | None = None,
         dithers: Mapping[str, int] | None = None,
     ) -> None:
-        self.outline, self.mesh, self.device, self.dtypes = outline, mesh, device, dtypes
+        self.model_graph, self.mesh, self.device, self.dtypes = model_graph, mesh, device, dtypes
         self.placement = placement or Placement()
         self.shards: dict[str, Shard] = {}
         self.resident_gradients: dict[str, int] = {}  # their sizes
         groups: dict[tuple[str, torch.dtype, bool], list[Shard]] = defaultdict(list)
         index = 0
-        for name, weight in outline.weights.items():
+        for name, weight in model_graph.weights.items():
             share, kinds = mesh.share(weight, rank), homes(weight, dtypes, self.placement)
             hosted = frozenset(filter(kinds.get, kinds))
             dither = dithers.get(name) if dithers else None
@@ -179,7 +205,7 @@ class Storage:
 
     def _allocate(self, kind: str, dtype: torch.dtype, on_host: bool, shards: list[Shard]) -> None:
         """In one piece, since the allocator rounds every one up."""
-        sizes = [shard.entries(kind, shard.share.size) for shard in shards]
+        sizes = [shard.numel(kind, shard.share.size) for shard in shards]
         rooms = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
         zeros: Callable[..., Tensor] = host_zeros if on_host else torch.zeros
         flat = zeros(sum(rooms), dtype=dtype, device=self.device)
@@ -189,7 +215,7 @@ class Storage:
     def quantize(self) -> None:
         """Once the precise values are loaded. From then on, each update does it."""
         for shard in self.shards.values():
-            if shard.narrow and not shard.lossy and shard.share.count:
+            if shard.quant and not shard.quantized_only and shard.share.count:
                 shard.quantize(0, shard.precise)
 
     def gradient(self, name: str) -> Tensor:

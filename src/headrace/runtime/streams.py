@@ -1,6 +1,8 @@
 """Issues a plan's operations, each on its stream, behind its waits and before its event."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -30,3 +32,14 @@ class Streams:
                 perform(op)
             if op.id in self.plan.awaited:  # The one place where events are recorded, whatever the operation did.
                 events[op.id] = stream.record_event()
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -14,8 +14,8 @@ from torch import Tensor
 from headrace.base.quant_formats import QDATA_KINDS
 from headrace.kernels.quant.weight_formats import dequantize
 from headrace.runtime.buffers import Buffers
-from headrace.runtime.nccl import all_gather_together, reduce_scatter
-from headrace.runtime.pinned import host_zeros
+from headrace.runtime.dist.nccl import all_gather_together, reduce_scatter
+from headrace.runtime.storage import host_zeros
 from headrace.schedule.plan import Op
 
 _Group = dist.ProcessGroup | None
@@ -27,7 +27,7 @@ class Transport:
 
     def __init__(self, buffers: Buffers) -> None:
         self.buffers, self.shards, storage = buffers, buffers.storage.shards, buffers.storage
-        parked = [op.parked for op in buffers.plan.ops if op.kind == "park"]
+        parked = [op.parked for op in buffers.plan.ops if op.kind == "offload"]
         shape = torch.Size((len(parked), *buffers.block_input))
         room = host_zeros(shape.numel(), storage.dtypes["value"], storage.device).view(shape)
         self.parked = dict(zip(parked, room, strict=True))
@@ -44,8 +44,8 @@ class Transport:
         spans, ends = {}, dict.fromkeys(QDATA_KINDS, 0)
         for op in filter(self.buffers.plan.lands, gathers):
             shard = self.shards[str(op.weight)]
-            for kind in shard.narrow.qdata if shard.narrow and op.region else ():
-                size = shard.entries(kind, op.region.size if op.region else 0)
+            for kind in shard.quant.qdata if shard.quant and op.region else ():
+                size = shard.numel(kind, op.region.size if op.region else 0)
                 spans[op.id, kind] = slice(ends[kind], ends[kind] + size)
                 ends[kind] += size + -size % _ALIGNMENT
         return spans
@@ -54,13 +54,13 @@ class Transport:
         """By kind. Planes that need not travel are expanded from where they are."""
         assert op.weight and op.region
         shard = self.shards[op.weight]
-        if shard.narrow is None:
+        if shard.quant is None:
             return {"value": self.buffers[op.region]}
-        if shard.narrow.direct:
+        if shard.quant.direct:
             return self.buffers.planes(op.weight, op.region)
         if not self.buffers.plan.lands(op):
-            return {kind: shard.tensors[kind] for kind in shard.narrow.qdata}
-        return {kind: self.landing[op.stream, kind][spans[op.id, kind]] for kind in shard.narrow.qdata}
+            return {kind: shard.tensors[kind] for kind in shard.quant.qdata}
+        return {kind: self.landing[op.stream, kind][spans[op.id, kind]] for kind in shard.quant.qdata}
 
     def _own(self, name: str, kind: str, whole: Tensor) -> Tensor:
         """This rank's part, on the device."""
@@ -81,7 +81,7 @@ class Transport:
         if group and pairs:
             all_gather_together(pairs, group)
         for each, found in zip(gathers, wholes, strict=True):
-            if (form := self.shards[str(each.weight)].narrow) and not form.direct and each.region:
+            if (form := self.shards[str(each.weight)].quant) and not form.direct and each.region:
                 dequantize(self.buffers[each.region], form.format, form.width, list(found.values()))
 
     def reduce_scatter(self, op: Op, group: _Group) -> None:
@@ -102,11 +102,11 @@ class Transport:
     def evict(self, op: Op, group: _Group) -> None:
         self.shards[str(op.weight)].tensors["gradient"].copy_(self.buffers.gradient(op), non_blocking=True)
 
-    def park(self, op: Op, group: _Group) -> None:
+    def offload(self, op: Op, group: _Group) -> None:
         assert op.region
         self.parked[op.parked].copy_(self.buffers[op.region], non_blocking=True)
 
-    def fetch(self, op: Op, group: _Group) -> None:
+    def reload(self, op: Op, group: _Group) -> None:
         assert op.region
         self.buffers[op.region].copy_(self.parked[op.parked], non_blocking=True)
 

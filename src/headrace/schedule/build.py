@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from headrace.schedule.chains import Arrival, find_visits, place_gradients, place_values
 from headrace.schedule.host import STORE, Parking, Updates
 from headrace.schedule.mesh import Mesh, groups_of
-from headrace.schedule.oplist import BEGIN, OpList
-from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, WeightNode
 from headrace.schedule.placement import Placement
-from headrace.schedule.plan import COMPUTE, Buffer, Op, Plan, Region
+from headrace.schedule.plan import BEGIN, COMPUTE, Buffer, Op, OpList, Plan, Region
 from headrace.schedule.uses import Use
 
 _REDUCE_DENSE, _REDUCE_EXPERTS = "reduce dense", "reduce experts"
@@ -37,12 +36,18 @@ def _by_buffer(arrivals: Sequence[Arrival]) -> list[Arrival]:
 
 class _Builder(OpList):
     def __init__(
-        self, outline: Outline, uses: Sequence[Use], mesh: Mesh, placement: Placement, variant: Variant
+        self, model_graph: ModelGraph, uses: Sequence[Use], mesh: Mesh, placement: Placement, variant: Variant
     ) -> None:
         super().__init__()
-        self.outline, self.uses, self.mesh, self.placement, self.variant = outline, uses, mesh, placement, variant
-        self.parking, self.updates = Parking(self, outline, placement), Updates(self, mesh, placement)
-        self.sharded = {name for name, weight in outline.weights.items() if mesh.share(weight, 0).shards > 1}
+        self.model_graph, self.uses, self.mesh, self.placement, self.variant = (
+            model_graph,
+            uses,
+            mesh,
+            placement,
+            variant,
+        )
+        self.parking, self.updates = Parking(self, model_graph, placement), Updates(self, mesh, placement)
+        self.sharded = {name for name, weight in model_graph.weights.items() if mesh.share(weight, 0).shards > 1}
         self.use_ids: list[int] = []
         self.in_flight: dict[str, Op] = {}  # gathers that no use has waited for yet
         self.leaving: dict[Buffer, dict[Region, int]] = defaultdict(dict)  # gradients' regions, and their last readers
@@ -51,11 +56,15 @@ class _Builder(OpList):
         self.decided = BEGIN
         backward = [(position, use) for position, use in enumerate(uses) if use.differentiates]
         self.turn = backward[0][0] if backward else None
-        self.last_gradient = {x.name: position for position, use in backward for x in outline.stages[use.stage].trained}
+        self.last_gradient = {
+            x.name: position for position, use in backward for x in model_graph.stages[use.stage].trained
+        }
 
         self.reads: dict[tuple[int, str], Region] = {}
         arrivals: list[Arrival] = []
-        chains = find_visits(outline, enumerate(uses), lambda weight: placement.arrives(weight, mesh), variant.merged)
+        chains = find_visits(
+            model_graph, enumerate(uses), lambda weight: placement.arrives(weight, mesh), variant.merged
+        )
         for chain, visits in chains.items():
             found, reads = place_values(chain, visits, mesh, prefetch=not variant.blocking)
             arrivals += found
@@ -66,12 +75,12 @@ class _Builder(OpList):
 
         self.writes: dict[tuple[int, str], Region] = {}
         self.held_open: set[tuple[int, str]] = set()
-        for chain, visits in find_visits(outline, backward, self._leaves, variant.merged).items():
+        for chain, visits in find_visits(model_graph, backward, self._leaves, variant.merged).items():
             writes, held_open = place_gradients(chain, visits, mesh, placement)
             self.writes |= writes
             self.held_open |= held_open
 
-    def _leaves(self, weight: WeightOutline) -> bool:
+    def _leaves(self, weight: WeightNode) -> bool:
         return not weight.frozen and (weight.name in self.sharded or self.placement.sums_in_buffer(weight))
 
     def gather(self, arrival: Arrival) -> None:
@@ -82,7 +91,7 @@ class _Builder(OpList):
         self.in_flight[name] = self.add("gather", stream, [after], group=group, weight=name, region=arrival.region)
 
     def use(self, position: int, use: Use, after: Sequence[int]) -> None:
-        stage = self.outline.stages[use.stage]
+        stage = self.model_graph.stages[use.stage]
         keys = [(position, weight.name) for weight in stage.weights]
         reads = {key[1]: self.reads[key] for key in keys if key in self.reads}
         writes = {key[1]: self.writes[key] for key in keys if key in self.writes}
@@ -107,7 +116,7 @@ class _Builder(OpList):
         use, op = self.uses[position], self.ops[self.use_ids[position]]
         if use.differentiates:
             # Those in buffers first: theirs is the work that later uses wait for.
-            for weight in sorted(self.outline.stages[use.stage].trained, key=lambda x: x.name not in op.writes):
+            for weight in sorted(self.model_graph.stages[use.stage].trained, key=lambda x: x.name not in op.writes):
                 if (position, weight.name) not in self.held_open:
                     self._reduce(weight, op, whole=self.last_gradient[weight.name] == position)
 
@@ -116,7 +125,7 @@ class _Builder(OpList):
         self.started |= fresh
         return fresh
 
-    def _reduce(self, weight: WeightOutline, use: Op, whole: bool) -> None:
+    def _reduce(self, weight: WeightNode, use: Op, whole: bool) -> None:
         stream, name = _REDUCE_EXPERTS if weight.is_expert else _REDUCE_DENSE, weight.name
         sharded, replicas = groups_of(weight)
         region = use.writes.get(name)
@@ -145,7 +154,7 @@ class _Builder(OpList):
 
     def decide_late(self) -> None:
         decided = self.add("decide", COMPUTE, self.tails.values()).id
-        for weight in filter(self.placement.loads, self.outline.trained.values()):
+        for weight in filter(self.placement.loads, self.model_graph.trained.values()):
             self.updates.add(weight, [decided])
 
     def build(self) -> Plan:
@@ -156,7 +165,7 @@ class _Builder(OpList):
             agreed = self.agree() if position == self.turn and self.placement.accumulates else []
             # Collectives start in the order of issue. A token exchange goes ahead of the reductions of the use before
             # it, or it could not start until all but the last of them had finished.
-            overtakes = self.outline.stages[use.stage].exchanges
+            overtakes = self.model_graph.stages[use.stage].exchanges
             if position and not overtakes:
                 self.reduce(position - 1)
             for arrival in _by_buffer(self.due[position]):
@@ -168,19 +177,19 @@ class _Builder(OpList):
         if self.turn is not None:
             self.add("sum", COMPUTE, self.tails.values())
         if self.mesh.ranks > 1:
-            self.add("totals", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all")
+            self.add("reduce_sums", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all")
         if self.turn is not None and not self.placement.early:
             self.decide_late()
         self.add("end", COMPUTE, self.tails.values())  # The one rule for joining: it waits for every stream.
-        return Plan(self.outline, self.mesh, tuple(self.ops), self.placement)
+        return Plan(self.model_graph, self.mesh, tuple(self.ops), self.placement)
 
 
 def build_plan(
-    outline: Outline,
+    model_graph: ModelGraph,
     uses: Sequence[Use],
     mesh: Mesh,
     variant: Variant | None = None,
     placement: Placement | None = None,
 ) -> Plan:
     """With gradients on the host, the early update or sums that outlast a pass, micro-batches go block by block."""
-    return _Builder(outline, uses, mesh, placement or Placement(), variant or Variant()).build()
+    return _Builder(model_graph, uses, mesh, placement or Placement(), variant or Variant()).build()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, WeightNode
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Buffer, Region
 from headrace.schedule.uses import Use
@@ -22,12 +22,12 @@ _ALIGNMENT = 128  # elements
 class Visit:
     unit: int  # The block. In a merged chain, the stage.
     outer: bool  # Whether it is the embedding's or the head's.
-    needs: list[tuple[int, WeightOutline]] = field(default_factory=list)  # by the position of the use in the step
+    needs: list[tuple[int, WeightNode]] = field(default_factory=list)  # by the position of the use in the step
 
 
 @dataclass
 class Arrival:
-    weight: WeightOutline
+    weight: WeightNode
     region: Region
     issue: int  # It is issued just before the use at this position,
     after: int | None  # starts after this one, the last to read what it overwrites,
@@ -35,17 +35,17 @@ class Arrival:
 
 
 def find_visits(
-    outline: Outline, uses: Iterable[tuple[int, Use]], moves: Callable[[WeightOutline], bool], merged: bool
+    model_graph: ModelGraph, uses: Iterable[tuple[int, Use]], moves: Callable[[WeightNode], bool], merged: bool
 ) -> dict[str, list[Visit]]:
     """For each chain, from uses and their positions. Uses outside the positions listed need nothing of that chain."""
-    moving = [list(filter(moves, stage.weights)) for stage in outline.stages]
+    moving = [list(filter(moves, stage.weights)) for stage in model_graph.stages]
     chains: dict[str, list[Visit]] = {}
     for position, use in uses:
-        unit = use.stage if merged else outline.stages[use.stage].block
+        unit = use.stage if merged else model_graph.stages[use.stage].block
         for weight in moving[use.stage]:
             visits = chains.setdefault("merged" if merged else str(weight.chain), [])
             if not visits or visits[-1].unit != unit:
-                visits.append(Visit(unit, outer=use.stage in (0, len(outline.stages) - 1)))
+                visits.append(Visit(unit, outer=use.stage in (0, len(model_graph.stages) - 1)))
             visits[-1].needs.append((position, weight))
     return chains
 

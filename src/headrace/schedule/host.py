@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.oplist import BEGIN, OpList
-from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, WeightNode
 from headrace.schedule.placement import Placement
-from headrace.schedule.plan import Buffer, Op, Region
+from headrace.schedule.plan import BEGIN, Buffer, Op, OpList, Region
 from headrace.schedule.uses import Use
 
 LOAD, STORE, UPDATE = "load", "store", "update"
@@ -24,9 +23,9 @@ class Parking:
     The inputs of the last two blocks are still in their slots when they are needed, and never travel.
     """
 
-    def __init__(self, ops: OpList, outline: Outline, placement: Placement) -> None:
+    def __init__(self, ops: OpList, model_graph: ModelGraph, placement: Placement) -> None:
         self.ops = ops
-        self.stages = [outline.blocks[block][0] for block in sorted(placement.inputs)]
+        self.stages = [model_graph.blocks[block][0] for block in sorted(placement.inputs)]
         self.turns = {stage: turn for turn, stage in enumerate(self.stages)}
         self.copies: dict[Region, int] = {}  # the latest into or out of each region
 
@@ -43,10 +42,10 @@ class Parking:
             return
         turn = self.turns[op.use.stage]
         if op.use.phase == "forward" and turn + 2 < len(self.stages):
-            self.copies[op.region] = self.ops.add("park", STORE, [op.id], region=op.region, parked=op.parked).id
+            self.copies[op.region] = self.ops.add("offload", STORE, [op.id], region=op.region, parked=op.parked).id
         elif op.use.phase == "recompute" and turn >= 2:
             parked = (self.stages[turn - 2], op.use.micro_batch)
-            self.copies[op.region] = self.ops.add("fetch", LOAD, [op.id], region=op.region, parked=parked).id
+            self.copies[op.region] = self.ops.add("reload", LOAD, [op.id], region=op.region, parked=parked).id
 
 
 class Updates:
@@ -57,7 +56,7 @@ class Updates:
         self.pieces: Counter[str] = Counter()  # by chain
         self.last_readers: dict[Buffer, int] = {}
 
-    def add(self, weight: WeightOutline, after: Iterable[int], sums: Region | None = None) -> Op:
+    def add(self, weight: WeightNode, after: Iterable[int], sums: Region | None = None) -> Op:
         """Behind `after`, the gradient is whole and the step is decided. Returns the last update."""
         placement, name, chain, after = self.placement, weight.name, str(weight.chain), list(after)
         size, width = self.mesh.share(weight, 0).size, weight.shape[-1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headrace.errors import UserError
-from headrace.schedule.outline import WeightOutline
+from headrace.schedule.model_graph import WeightNode
 
 Group = Literal["all", "gtp", "gtp_replicas", "ep", "egtp", "egtp_replicas", "cp"]
 
@@ -38,7 +38,7 @@ class Mesh:
     peer: bool = False  # Whether tokens are written straight into the memory of the `ep` ranks.
 
     @property
-    def readers(self) -> int:
+    def dp_size(self) -> int:
         """Groups of ranks that each have rows of their own."""
         return self.ranks // self.cp
 
@@ -71,7 +71,7 @@ class Mesh:
         """Experts for each `ep` rank. The last ranks' may be padding, which gets no token."""
         return -(-experts // self.ep)
 
-    def share(self, weight: WeightOutline, rank: int) -> Share:
+    def share(self, weight: WeightNode, rank: int) -> Share:
         """Shards are whole rows of the flattened stack, or whole repeats of a narrow format."""
         sharded, replicas = groups_of(weight)
         shards, index = (1, 0) if sharded is None else (self.size(sharded), self.index(sharded, rank))
@@ -97,7 +97,7 @@ class Mesh:
         return f"{self.ranks} ranks, {self.flags}"
 
 
-def groups_of(weight: WeightOutline) -> tuple[Group | None, Group]:
+def groups_of(weight: WeightNode) -> tuple[Group | None, Group]:
     """The group that a weight is sharded over, and the group that holds replicas of each shard."""
     if weight.chain is None:
         return None, "all"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, WeightNode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,27 +22,27 @@ class Placement:
     def offloads(self) -> bool:
         return bool(self.values or self.gradients or self.state or self.inputs)
 
-    def arrives(self, weight: WeightOutline, mesh: Mesh) -> bool:
+    def arrives(self, weight: WeightNode, mesh: Mesh) -> bool:
         """Whether uses find the weight in a chain's buffer."""
         return weight.expands or weight.name in self.values or mesh.share(weight, 0).shards > 1
 
-    def sums_in_buffer(self, weight: WeightOutline) -> bool:
+    def sums_in_buffer(self, weight: WeightNode) -> bool:
         """Whether the GPU has no lasting room for its gradient, which is then summed in a chain's buffer."""
         return weight.name in self.gradients or (self.early and weight.chain is not None and not weight.frozen)
 
-    def loads(self, weight: WeightOutline) -> bool:
+    def loads(self, weight: WeightNode) -> bool:
         """Whether its update needs anything from the host."""
         return not weight.frozen and any(weight.name in names for names in (self.values, self.gradients, self.state))
 
 
-def all_on_host(outline: Outline, *, recompute: bool, early: bool) -> Placement:
+def all_on_host(model_graph: ModelGraph, *, recompute: bool, early: bool) -> Placement:
     """The placement that takes the least of the GPU."""
-    chained = frozenset(name for name, weight in outline.weights.items() if weight.chain)
-    trained = chained & frozenset(outline.trained)
+    chained = frozenset(name for name, weight in model_graph.weights.items() if weight.chain)
+    trained = chained & frozenset(model_graph.trained)
     return Placement(
         values=chained,
         gradients=frozenset() if early else trained,
         state=trained,
-        inputs=frozenset(outline.backward_layers if recompute else ()),
+        inputs=frozenset(model_graph.backward_layers if recompute else ()),
         early=early,
     )

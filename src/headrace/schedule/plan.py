@@ -6,14 +6,14 @@ without a `record` operation that says so. Collectives also start in the order o
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from headrace.schedule.mesh import Group, Mesh
-from headrace.schedule.outline import Outline
+from headrace.schedule.model_graph import ModelGraph
 from headrace.schedule.placement import Placement
 from headrace.schedule.uses import Use
 
@@ -24,14 +24,14 @@ Kind = Literal[
     "gather",  # Brings `weight` into `region`: from the host, from other ranks, and out of its quantised form.
     "record",  # Does nothing. It only offers a point of its stream to wait for.
     "use",  # Runs a stage. With a communicator, the stage exchanges tokens.
-    "park",  # Copies the block input `parked` from `region` to the host.
-    "fetch",  # Copies it back, into `region`.
+    "offload",  # Copies the block input `parked` from `region` to the host.
+    "reload",  # Copies it back, into `region`.
     "reduce_scatter",  # Sums the gradient in `region`, which it may overwrite, into the ranks' shards.
     "all_reduce",  # Sums the gradient of `weight`'s shard over its replicas.
     "ready",  # The gradient of `weight` is whole: runs the hooks, and takes its part of the norm.
     "evict",  # Copies the whole gradient of `weight`'s shard from `sums` to the host.
     "sum",  # Adds up this rank's parts of the norm.
-    "totals",  # All-reduces the step's sums: loss, routing counts, the norm and the demand on the token exchange.
+    "reduce_sums",  # All-reduces the step's sums: loss, routing counts, the norm and the demand on the token exchange.
     "agree",  # Before what cannot be undone, tells all ranks whether one has overflowed the token exchange in forward.
     "decide",  # On the compute stream, works out what all updates share: whether to commit, and the clipping.
     "load",  # Copies all that the host holds of `part` of `weight`'s shard into `region`.
@@ -39,7 +39,18 @@ Kind = Literal[
     "store",  # Copies its value and state from `region` back to the host.
     "end",  # Last, on the compute stream. In training, it updates every trained shard that has no "update".
 ]
-_TRANSFERS = ("gather", "park", "fetch", "reduce_scatter", "all_reduce", "evict", "totals", "agree", "load", "store")
+_TRANSFERS = (
+    "gather",
+    "offload",
+    "reload",
+    "reduce_scatter",
+    "all_reduce",
+    "evict",
+    "reduce_sums",
+    "agree",
+    "load",
+    "store",
+)
 
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
 _COLLECTIVES: dict[Kind, Collective] = {
@@ -47,7 +58,7 @@ _COLLECTIVES: dict[Kind, Collective] = {
     "use": "all_to_all",
     "reduce_scatter": "reduce_scatter",
     "all_reduce": "all_reduce",
-    "totals": "all_reduce",
+    "reduce_sums": "all_reduce",
     "agree": "all_reduce",
 }
 
@@ -112,7 +123,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Plan:
-    outline: Outline
+    model_graph: ModelGraph
     mesh: Mesh
     ops: tuple[Op, ...]
     placement: Placement = Placement()
@@ -170,7 +181,9 @@ class Plan:
         collectives = [
             (op.kind, op.group, op.stream, op.weight, op.use, op.id in self.riders) for op in self.ops if op.group
         ]
-        return hashlib.sha256(repr((self.mesh, self.outline, self.placement.early, collectives)).encode()).hexdigest()
+        return hashlib.sha256(
+            repr((self.mesh, self.model_graph, self.placement.early, collectives)).encode()
+        ).hexdigest()
 
     def halves(self) -> tuple["Plan", "Plan"]:
         """The plan up to its decision, and from there on. Every stream is joined at that point, so the cut is safe."""
@@ -184,13 +197,32 @@ class Plan:
     def lands(self, gather: Op) -> bool:
         """Whether it brings a quantised form from elsewhere, which then needs room until it is expanded."""
         travels = gather.group is not None or gather.weight in self.placement.values
-        return travels and self.outline.weights[str(gather.weight)].expands
+        return travels and self.model_graph.weights[str(gather.weight)].expands
 
     def describe(self, op: Op) -> str:
         if op.use is not None:
-            return f"{op.use.phase} of {self.outline.stages[op.use.stage].name} (micro-batch {op.use.micro_batch})"
+            return f"{op.use.phase} of {self.model_graph.stages[op.use.stage].name} (micro-batch {op.use.micro_batch})"
         if op.parked is not None:
-            return f"{op.kind} of the input of {self.outline.stages[op.parked[0]].name} (micro-batch {op.parked[1]})"
+            return (
+                f"{op.kind} of the input of {self.model_graph.stages[op.parked[0]].name} (micro-batch {op.parked[1]})"
+            )
         if op.part is not None:
             return f"{op.kind} of {op.weight}[{op.part.start}:{op.part.stop}]"
         return op.kind if op.weight is None else f"{op.kind} of {op.weight}"
+
+
+BEGIN = 0  # the id of every plan's first operation
+
+
+class OpList:
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.tails: dict[str, int] = {}  # each stream's latest operation
+
+    def add(self, kind: Kind, stream: str, waits: Iterable[int] = (), **fields: Any) -> Op:
+        # A stream runs in order, so only the latest operation of each other stream needs waiting for.
+        latest = {self.ops[target].stream: target for target in sorted(waits)}
+        latest.pop(stream, None)
+        self.ops.append(Op(len(self.ops), kind, stream, tuple(latest.values()), **fields))
+        self.tails[stream] = self.ops[-1].id
+        return self.ops[-1]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from headrace.schedule.outline import Outline
+from headrace.schedule.model_graph import ModelGraph
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class Use:
         return self.phase in ("backward", "loss")
 
 
-class Spared(NamedTuple):
+class SelectiveRecompute(NamedTuple):
     """What a step with recompute keeps all the same."""
 
     results: frozenset[int] = frozenset()  # stages
     blocks: frozenset[int] = frozenset()
 
 
-NOTHING_SPARED = Spared()
+FULL_RECOMPUTE = SelectiveRecompute()
 
 
 def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[Use]:
@@ -40,53 +40,57 @@ def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[U
     return [Use(x.stage, batch, x.phase, x.keeps, x.passes_on, x.keeps_result) for leg, batch in order for x in leg]
 
 
-def _keeps(outline: Outline, stage: int) -> Literal["nothing", "activations"]:
-    return "activations" if stage >= outline.first_trained else "nothing"
+def _keeps(model_graph: ModelGraph, stage: int) -> Literal["nothing", "activations"]:
+    return "activations" if stage >= model_graph.first_trained else "nothing"
 
 
-def _forward(outline: Outline, block: list[int], recompute: bool, results: frozenset[int]) -> list[Use]:
-    if recompute and block[-1] >= outline.first_trained:
+def _forward(model_graph: ModelGraph, block: list[int], recompute: bool, results: frozenset[int]) -> list[Use]:
+    if recompute and block[-1] >= model_graph.first_trained:
         return [Use(x, 0, "forward", "inputs" if x == block[0] else "nothing", True, x in results) for x in block]
-    return [Use(stage, 0, "forward", _keeps(outline, stage)) for stage in block]
+    return [Use(stage, 0, "forward", _keeps(model_graph, stage)) for stage in block]
 
 
-def _backward(outline: Outline, block: list[int], recompute: bool, results: frozenset[int]) -> list[Use]:
-    last = max(stage for stage in block if outline.stages[stage].saves or stage == block[0])
-    again = [Use(x, 0, "recompute", _keeps(outline, x), x < last, x in results) for x in block if x <= last]
-    back = [Use(stage, 0, "backward") for stage in reversed(block) if stage >= outline.first_trained]
+def _backward(model_graph: ModelGraph, block: list[int], recompute: bool, results: frozenset[int]) -> list[Use]:
+    last = max(stage for stage in block if model_graph.stages[stage].saves or stage == block[0])
+    again = [Use(x, 0, "recompute", _keeps(model_graph, x), x < last, x in results) for x in block if x <= last]
+    back = [Use(stage, 0, "backward") for stage in reversed(block) if stage >= model_graph.first_trained]
     return again + back if recompute else back
 
 
 def training_uses(
-    outline: Outline, micro_batches: int, recompute: bool, by_block: bool = False, spared: Spared = NOTHING_SPARED
+    model_graph: ModelGraph,
+    micro_batches: int,
+    recompute: bool,
+    by_block: bool = False,
+    selective: SelectiveRecompute = FULL_RECOMPUTE,
 ) -> list[Use]:
     """`by_block` takes all micro-batches through a block before the next, so that one arrival serves them all.
 
     Backward ends at the first stage that is trained, and those before it keep nothing.
     """
-    embedding, *_, (head,) = outline.blocks
+    embedding, *_, (head,) = model_graph.blocks
     layers = {
-        number: (outline, block, recompute and number not in spared.blocks, spared.results)
-        for number, block in enumerate(outline.blocks[1:-1], 1)
+        number: (model_graph, block, recompute and number not in selective.blocks, selective.results)
+        for number, block in enumerate(model_graph.blocks[1:-1], 1)
     }
     legs = [[Use(stage, 0, "forward", "activations") for stage in embedding]]  # It has nothing worth recomputing.
     legs += [_forward(*layer) for layer in layers.values()]
     legs.append([Use(head, 0, "loss")])
-    legs += [_backward(*layers[number]) for number in reversed(outline.backward_layers)]
-    if outline.first_trained in embedding:
+    legs += [_backward(*layers[number]) for number in reversed(model_graph.backward_layers)]
+    if model_graph.first_trained in embedding:
         legs.append([Use(stage, 0, "backward") for stage in reversed(embedding)])
     legs[-1][-1] = replace(legs[-1][-1], passes_on=False)
     return _repeat(legs, micro_batches, by_block)
 
 
-def sharing_transposes(uses: list[Use]) -> list[Use]:
+def with_transpose_cache(uses: list[Use]) -> list[Use]:
     """They have several micro-batches."""
     ends: dict[int, Literal["makes", "frees"]] = {0: "makes", uses[-1].micro_batch: "frees"}
     return [replace(x, transposes=ends.get(x.micro_batch, "reads")) if x.phase == "backward" else x for x in uses]
 
 
-def evaluation_uses(outline: Outline, micro_batches: int = 1) -> list[Use]:
+def evaluation_uses(model_graph: ModelGraph, micro_batches: int = 1) -> list[Use]:
     """Forward only, block by block."""
-    *blocks, (head,) = outline.blocks
+    *blocks, (head,) = model_graph.blocks
     legs = [[Use(stage, 0, "forward") for stage in block] for block in blocks]
     return _repeat([*legs, [Use(head, 0, "eval_loss", passes_on=False)]], micro_batches, by_block=True)

@@ -57,14 +57,16 @@ class CachedScores:
         self._store = ScoreStore(run.data.cache.folder, key(str(kind), model, packing), kind)
         self._hashes = {rows: hash_documents(rows.documents) for rows in run.all_rows}
         self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}
-        self.missing = any(self._world.collect(any(located.missing.any() for located in self._located.values())))
+        self.missing = any(
+            self._world.all_gather_object(any(located.missing.any() for located in self._located.values()))
+        )
 
     def compute(self, loaded: TrainState, objective: Objective, read: Read, display: Display, title: str) -> None:
         """Scores what is missing. Another run that is scoring under the same model is waited for."""
         with ExitStack() as stack, display.phase(title) as advance:
             if self._world.rank == 0:
                 stack.enter_context(self._store.lock())
-            self._world.collect(None)
+            self._world.all_gather_object(None)
             for rows in self._hashes:
                 wanted = self._wanted(rows)
                 if wanted.any():
@@ -83,7 +85,7 @@ class CachedScores:
     def _wanted(self, rows: Rows) -> np.ndarray:
         """A mask of the documents that any rank's cache lacks, with only the first of equal ones."""
         hashes = self._hashes[rows]
-        lacking = self._world.total(torch.from_numpy(self._store.locate(hashes).missing).int()).numpy() > 0
+        lacking = self._world.all_reduce_sum(torch.from_numpy(self._store.locate(hashes).missing).int()).numpy() > 0
         first = np.zeros_like(lacking)
         first[np.unique(hashes, return_index=True)[1]] = True
         return np.asarray(lacking & first)
@@ -100,7 +102,9 @@ class CachedScores:
             scores = np.empty(batch.targets[own].shape, self._kind)
             for name, column in read(scorer.inputs).items():
                 scores[name] = column
-            everyone = self._world.collect([x[y != IGNORE] for x, y in zip(scores, batch.targets[own], strict=True)])
+            everyone = self._world.all_gather_object(
+                [x[y != IGNORE] for x, y in zip(scores, batch.targets[own], strict=True)]
+            )
             readers = everyone[:: len(everyone) // own.step]  # Ranks that share their rows have the same.
             dealt = [row for turn in zip(*readers, strict=True) for row in turn]
             yield from map(self._checked, dealt[: np.count_nonzero(indices >= 0)])
@@ -116,7 +120,7 @@ class CachedScores:
             self._store.add(rows.documents, passes, self._name)
         for _ in passes:
             pass
-        self._world.collect(None)
+        self._world.all_gather_object(None)
 
     def add_columns(self, rows: Rows, indices: np.ndarray, batch: RowBatch) -> RowBatch:
         scores = np.zeros(batch.targets.shape, self._kind)

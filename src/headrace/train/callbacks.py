@@ -5,7 +5,7 @@ from typing import Any, SupportsFloat
 
 from headrace.base.public_types import Step, StepCallback
 from headrace.errors import UserError
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from headrace.train.logs.metrics import is_built_in
 
 
@@ -23,9 +23,9 @@ def _as_figure(name: str, value: Any) -> float:
 
 
 class Callbacks:
-    def __init__(self, callbacks: Sequence[StepCallback], world: World) -> None:
+    def __init__(self, callbacks: Sequence[StepCallback], world: DistContext) -> None:
         self._callbacks, self._world = callbacks, world
-        self._anywhere = bool(world.most(len(callbacks)))  # A script may give them to one rank only.
+        self._anywhere = bool(world.all_reduce_max(len(callbacks)))  # A script may give them to one rank only.
         self._asked_to_end = False
 
     def call(self, record: Mapping[str, float]) -> dict[str, float]:
@@ -41,13 +41,15 @@ class Callbacks:
         for callback in self._callbacks:
             callback(Step(metrics={**record, **logged}, rank=self._world.rank, stop=self._ask_to_end, log=log))
         is_open = False
-        if not (self._anywhere and self._world.most(len(logged))):
+        if not (self._anywhere and self._world.all_reduce_max(len(logged))):
             return {}
-        return {name: value for theirs in reversed(self._world.collect(logged)) for name, value in theirs.items()}
+        return {
+            name: value for theirs in reversed(self._world.all_gather_object(logged)) for name, value in theirs.items()
+        }
 
     def _ask_to_end(self) -> None:
         self._asked_to_end = True
 
     def should_stop(self) -> bool:
         """Alike on all ranks."""
-        return self._anywhere and bool(self._world.most(int(self._asked_to_end)))
+        return self._anywhere and bool(self._world.all_reduce_max(int(self._asked_to_end)))

@@ -13,7 +13,7 @@ from headrace.data.packing.pairs import only_chosen
 from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
 from headrace.model.objectives.objective import CROSS_ENTROPY
-from headrace.runtime.world import join_world
+from headrace.runtime.dist.context import init_distributed
 from headrace.train.logs.display import Display
 from headrace.train.logs.metrics import Speller, describe_evaluation, source_losses
 from headrace.train.logs.run_folder import json_line
@@ -72,7 +72,7 @@ def run_evaluation(asked: Options) -> Evaluation:
     options.check(training=False)
     if run := _run_that_split(options):
         options = replace(options, template_date=options.template_date or run["template_date"])
-    with join_world() as world:
+    with init_distributed() as world:
         display = Display(world.rank)
         prepared = prepare(options, world, display, training=False)
         if run:

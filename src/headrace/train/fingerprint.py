@@ -87,7 +87,7 @@ def check_ranks_agree(setup: Setup, *data: Rows | None) -> None:
         facts = {flag(name): value for name, value in dataclasses.asdict(setup.options).items() if name not in _PATHS}
         facts |= {"the model's config": setup.source.config, "the model's weights": setup.weights.fingerprint}
         facts |= {"the adapter": setup.adapter and setup.adapter.folder.checksum}
-        setup.world.agree(facts | {"the data": [rows and rows.digest for rows in data]})
+        setup.world.check_same(facts | {"the data": [rows and rows.digest for rows in data]})
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any], label: str = "{}") -> list[str]:

@@ -14,8 +14,8 @@ from headrace.train.setup import Setup
 
 def _largest(shard: Shard) -> torch.Tensor:
     """Of the magnitudes, or NaN. It stays where the shard is, so that a GPU is waited for once."""
-    if shard.narrow and shard.lossy:
-        return torch.where(is_finite(shard.narrow.format, shard.planes(range(shard.share.count))), 0.0, math.nan)
+    if shard.quant and shard.quantized_only:
+        return torch.where(is_finite(shard.quant.format, shard.quant_tensors(range(shard.share.count))), 0.0, math.nan)
     return torch.stack(shard.precise.aminmax()).abs().max().float()
 
 
@@ -25,7 +25,7 @@ def _unsound_weight(setup: Setup, storage: Storage, names: list[str], limits: Ma
     sizes = {name: _largest(storage.shards[name]) for name in names if storage.shards[name].share.count}
     widest = torch.finfo(setup.dtype).max
     own = next((name for name, size in sizes.items() if not size.item() <= min(limits.get(name, widest), widest)), None)
-    return next(filter(None, setup.world.collect(own)), None)
+    return next(filter(None, setup.world.all_gather_object(own)), None)
 
 
 def check_loaded(setup: Setup, storage: Storage, origin: str) -> None:
@@ -40,7 +40,7 @@ def check_trained(setup: Setup, storage: Storage, step: int) -> None:
         for part in setup.weights.layout.parts.values()
         if part.entry.dtype in FLOAT_TYPES
     }
-    if name := _unsound_weight(setup, storage, list(storage.outline.trained), limits):
+    if name := _unsound_weight(setup, storage, list(storage.model_graph.trained), limits):
         raise UserError(
             f"After step {step} the weight {name} is not finite, so it was not saved. "
             "Start a new run with a lower --learning-rate."

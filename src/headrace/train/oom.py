@@ -14,19 +14,19 @@ _SIGNS = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED", "can't allocate 
 
 
 def _advice(setup: Setup, training: bool, on_gpu: bool) -> str:
-    options, choice = setup.options, setup.choice
-    planned = choice.gpu_bytes + setup.machine.reserved
+    options, strategy = setup.options, setup.strategy
+    planned = strategy.gpu_bytes + setup.machine.reserved
     remedies = {
         f"a --gpu-memory below {format_size(planned).replace(' ', '')}": on_gpu,
-        f"a smaller --micro-batch-size than {choice.rows}": choice.rows > 1,
-        "--recompute": training and not choice.recomputes_all,
+        f"a smaller --micro-batch-size than {strategy.micro_batch_size}": strategy.micro_batch_size > 1,
+        "--recompute": training and not strategy.recomputes_all,
         "--optimizer-state bf16": training and options.optimizer_state == "fp32",
         "--dtype bfloat16": options.dtype == "float32",
         f"a shorter --seq-len than {options.seq_len}": True,
     }
-    size = planned if on_gpu or setup.device.type == "cpu" else choice.memory.host
+    size = planned if on_gpu or setup.device.type == "cpu" else strategy.memory.host
     return (
-        f"The {'GPU' if on_gpu else 'machine'} ran out of memory, though the plan ({describe_batch(choice)}) counted "
+        f"The {'GPU' if on_gpu else 'machine'} ran out of memory, though the plan ({describe_batch(strategy)}) counted "
         f"on {format_size(size)} for each rank. Another process may have taken some. "
         f"These would help: {'; '.join(remedy for remedy, applies in remedies.items() if applies)}."
     )

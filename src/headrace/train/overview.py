@@ -7,7 +7,7 @@ import torch
 from headrace.data import Rows
 from headrace.data.packing.rows import counted
 from headrace.engine.inputs import describe_packing
-from headrace.planner.advice import describe_batch, describe_residence, format_size, four_bits_hint
+from headrace.planner.advice import describe_batch, describe_offload, format_size, nvfp4_hint
 from headrace.train.logs.display import Display
 from headrace.train.setup import Setup
 
@@ -69,10 +69,10 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
         facts += [f"{options.optimizer_state} state", f"{sums} gradient sums", f"CUDA graph {options.cuda_graph}"]
         facts += ["early update"] * options.early_update
     display.say(f"On {place}: {', '.join(facts)}")
-    choice = setup.choice
-    peak = f"; {format_size(choice.memory.peak)} of tensors on the GPU at most" if setup.device.type == "cuda" else ""
-    display.say(f"Plan: {describe_batch(choice)}; {describe_residence(choice)}{peak}")
-    if hint := four_bits_hint(setup.job, choice):
+    strategy = setup.strategy
+    peak = f"; {format_size(strategy.memory.peak)} of tensors on the GPU at most" if setup.device.type == "cuda" else ""
+    display.say(f"Plan: {describe_batch(strategy)}; {describe_offload(strategy)}{peak}")
+    if hint := nvfp4_hint(setup.job, strategy):
         display.say(hint)
     if setup.mesh.ranks > 1:
         display.say(f"Placement: {setup.mesh}")

@@ -8,7 +8,7 @@ from headrace.data import Rows
 from headrace.data.cache.handed_over import store_records
 from headrace.data.load import Data, open_data
 from headrace.data.packing.shape import choose_shape, count_steps
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 from headrace.train.fingerprint import check_ranks_agree
 from headrace.train.logs.display import Display
 from headrace.train.lr_schedule import peak_rate, warmup_steps
@@ -31,7 +31,7 @@ class Prepared:
         return [self.rows] if self.eval_rows is None else [self.rows, self.eval_rows]
 
 
-def prepare(options: Options, world: World, display: Display, training: bool) -> Prepared:
+def prepare(options: Options, world: DistContext, display: Display, training: bool) -> Prepared:
     """Without `training`, `rows` are those to score: what `eval_split` holds out, or else all."""
     with display.phase("Copying the records", announce=False):
         options = store_records(options)

@@ -31,7 +31,7 @@ class Reference:
         self._rows = run.all_rows
         weights = [weights_hash or options.seed, setup.adapter and setup.adapter.folder.checksum]
         # The weights' formats, and the adapters, change the rounding.
-        held = repr(list(setup.choice.outline.weights.values()))
+        held = repr(list(setup.strategy.model_graph.weights.values()))
         model = [setup.source.config, weights, held, options.dtype, options.matmul, options.device]
         self._scores = CachedScores(run, _KIND, model, options.model)
         self.missing = self._scores.missing

@@ -27,7 +27,7 @@ from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
-from headrace.runtime.world import World, join_world
+from headrace.runtime.dist.context import DistContext, init_distributed
 from headrace.train.best import check_can_judge
 from headrace.train.export import ADAPTER, FINAL, check_space, list_exports, make_savers
 from headrace.train.fingerprint import TEACHER, check_continues, describe_run, explain_other_rows, inherit
@@ -60,7 +60,7 @@ def run_training(asked: Options, hooks: Sequence[GradientHook] = (), callbacks: 
     """A run that a signal stops ends, once it is saved, in SystemExit with the shell's status for that signal."""
     asked.check(training=True)
     folder = Path(os.path.expanduser(asked.output_dir)).absolute()
-    with join_world() as world, claim(folder, asked.resume) if world.rank == 0 else nullcontext():
+    with init_distributed() as world, claim(folder, asked.resume) if world.rank == 0 else nullcontext():
         if world.rank == 0:
             check_loggers(asked)
         check_shared_folder(folder, world)
@@ -83,7 +83,11 @@ def _find_earlier(folder: Path) -> _Earlier:
 
 
 def _train(
-    options: Options, world: World, earlier: _Earlier, hooks: Sequence[GradientHook], callbacks: Sequence[StepCallback]
+    options: Options,
+    world: DistContext,
+    earlier: _Earlier,
+    hooks: Sequence[GradientHook],
+    callbacks: Sequence[StepCallback],
 ) -> tuple[int, Mapping[str, float]]:
     """Returns the signal that stopped the run, or 0, and the last step's metrics."""
     display = Display(world.rank)
@@ -144,7 +148,7 @@ def _train(
                     exporter.save_model(path, loop.progress())
 
     _show_ending(loop, stop, left.exports, earlier.progress.get(folder / FINAL))
-    stop = stop or world.most(request.signal)  # One that came during the export let it finish.
+    stop = stop or world.all_reduce_max(request.signal)  # One that came during the export let it finish.
     return stop, loop.last_record
 
 
@@ -159,7 +163,7 @@ def _load(setup: Setup, checkpoint: Manifest | None, reference: Reference | None
     if checkpoint and not first:
         with display.phase(f"Loading {checkpoint.folder.name}"):
             setup.weights.fill(loaded.storage, setup.options.seed, checkpoint)
-            setup.world.collect(None)
+            setup.world.all_gather_object(None)
     return loaded
 
 

@@ -21,8 +21,8 @@ from headrace.model.features import default_aux_loss_coef, lora_of
 from headrace.model.spec import Spec
 from headrace.planner.machine import Machine, this_machine
 from headrace.runtime.device import choose_device
-from headrace.runtime.program import check_span
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.program import check_context_parallel
 from headrace.schedule.mesh import Mesh, choose_mesh
 from headrace.train.opening import open_model
 from headrace.train.tokens import with_token_rows
@@ -33,7 +33,7 @@ class Start:
     """`options` has its paths absolute, and those defaults filled in that do not depend on the data."""
 
     options: Options
-    world: World
+    world: DistContext
     source: Source
     family: Family
     spec: Spec
@@ -43,7 +43,7 @@ class Start:
     adapter: StoredAdapter | None
 
 
-def begin(asked: Options, world: World, training: bool) -> Start:
+def begin(asked: Options, world: DistContext, training: bool) -> Start:
     options = _with_absolute_paths(_on_this_machine(asked, world))
     if training:
         options.check_batch()
@@ -55,9 +55,9 @@ def begin(asked: Options, world: World, training: bool) -> Start:
     options, spec = with_token_rows(options, spec, source)
 
     # Defaults that all ranks must share, whatever their nodes' sizes and clocks.
-    node_sizes, dates = zip(*world.collect((world.local_size, datetime.date.today())), strict=True)
+    node_sizes, dates = zip(*world.all_gather_object((world.local_size, datetime.date.today())), strict=True)
     mesh = choose_mesh(world.size, node := math.gcd(*node_sizes), spec.experts, *options.axes)
-    check_span(spec, mesh)
+    check_context_parallel(spec, mesh)
     device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
     machine = this_machine(device, world, world.size, world.local_size).in_nodes_of(node, world.size)
 
@@ -75,7 +75,7 @@ def begin(asked: Options, world: World, training: bool) -> Start:
     return Start(resolved, world, source, family, spec, mesh, device, machine, adapter)
 
 
-def _on_this_machine(options: Options, world: World) -> Options:
+def _on_this_machine(options: Options, world: DistContext) -> Options:
     if options.nproc not in (None, world.size):
         raise UserError(
             f"--nproc is {options.nproc}, but the job has {world.size} rank(s). "

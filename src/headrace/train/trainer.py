@@ -67,7 +67,9 @@ class Loop:
         self._callbacks = Callbacks(self.callbacks, self.setup.world)
         self.best = Best()
         if self.setup.options.keep_best:
-            self.best, lost = self.setup.world.collect(best_so_far(earlier, Path(self.setup.options.output_dir)))[0]
+            self.best, lost = self.setup.world.all_gather_object(
+                best_so_far(earlier, Path(self.setup.options.output_dir))
+            )[0]
             if lost and self.finished < self.steps:
                 self.display.warn(lost)
 
@@ -93,7 +95,7 @@ class Loop:
             batch = self.rows.take(self.order.batch(step - 1))
             self.trainer.submit(batch, learning_rate(options, step, self.steps))
             self.saver.check()
-            stop = world.most(request.signal)
+            stop = world.all_reduce_max(request.signal)
             saves = bool(stop) or bool(options.save_steps and self._is_due(step, options.save_steps))
             evaluates = self.eval_rows is not None and self._is_due(step, options.eval_steps or self.steps)
             pauses = saves or evaluates or step == self.steps

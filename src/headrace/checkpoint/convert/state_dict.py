@@ -23,7 +23,7 @@ from headrace.checkpoint.write.writer import Stretch
 from headrace.errors import UserError, one_line
 from headrace.model.build import Model
 from headrace.model.families.family import Family, Names
-from headrace.runtime.garbage import paused_collector
+from headrace.runtime.streams import gc_paused
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_TYPES.values()}
 _REMEDY = "Give the whole model's state dict, with Hugging Face names outside the experts, and its own config."
@@ -60,7 +60,7 @@ def prepare_runs(
     tower: Tower | None = None,
 ) -> list[Stretch]:
     """Checks every tensor and touches none. `describe_weights` gives the family and the model."""
-    with paused_collector():
+    with gc_paused():
         naming = naming_of(family, model.spec, layout)
         _refuse_unwritable(state_dict, family.names)
         weights, extra = survey(model, family.names, state_dict, _REMEDY)
@@ -91,7 +91,7 @@ def save_state_dict(
         raise UserError(f"`state_dict` is a {type(state_dict).__name__}. Give the model's `state_dict()`.")
     if dtype is not None and str(dtype).removeprefix("torch.") not in _DTYPES:
         raise UserError(f"A model cannot be saved in {dtype}. Choose one of {', '.join(_DTYPES)}.")
-    with paused_collector():
+    with gc_paused():
         settings, files = _read_config(config)
         family, model = describe_weights(settings, state_dict)
         chosen = None if dtype is None else _DTYPES[str(dtype).removeprefix("torch.")]

@@ -16,7 +16,11 @@ FORMAT_VERSION = 1
 STATE, METRICS = "trainer/state.json", "trainer/metrics.jsonl"
 EXPORT = "headrace.json"
 WEIGHTS = "trainer/weights/"
-MOMENTS = {"trainer/mean/": "mean", "trainer/variance/": "variance", "trainer/scales/": "scales"}  # storage's kinds
+MOMENTS = {
+    "trainer/mean/": "exp_avg",
+    "trainer/variance/": "exp_avg_sq",
+    "trainer/scales/": "scales",
+}  # storage's kinds
 
 
 @dataclass(frozen=True)

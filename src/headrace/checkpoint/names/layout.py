@@ -19,12 +19,12 @@ from headrace.checkpoint.names.tower import RandomTensor
 from headrace.model.build import Model
 from headrace.model.families.family import Names
 from headrace.model.weight import Weight
-from headrace.runtime.storage import entries
+from headrace.runtime.storage import state_numel
 
 
 def span(kind: str | None, elements: range, weight: Weight) -> range:
     """The entries of that kind of state that belong to these elements of a weight."""
-    return range(*(entries(kind or "value", end, weight.shape) for end in (elements.start, elements.stop)))
+    return range(*(state_numel(kind or "value", end, weight.shape) for end in (elements.start, elements.stop)))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import xxhash
 
 from headrace.checkpoint.formats.tensor_files import Stored
 from headrace.checkpoint.write.writer import THREADS
-from headrace.runtime.world import World
+from headrace.runtime.dist.context import DistContext
 
 _SAMPLE_BYTES = 256
 _PIECE_BYTES = 4 << 20
@@ -37,7 +37,7 @@ def _hash_tensor(tensor: Stored) -> bytes:
 
 
 @contextmanager
-def hashing_weights(stored: Mapping[str, Stored] | None, world: World) -> Iterator[Callable[[], str | None]]:
+def hashing_weights(stored: Mapping[str, Stored] | None, world: DistContext) -> Iterator[Callable[[], str | None]]:
     """Hashes every byte in the background, each rank a share. All ranks call what it yields, to get the hash."""
     pool = ThreadPoolExecutor(THREADS)
     own = sorted((stored or {}).items())[world.rank :: world.size]
@@ -45,7 +45,7 @@ def hashing_weights(stored: Mapping[str, Stored] | None, world: World) -> Iterat
 
     @functools.cache
     def whole() -> str | None:
-        shares = world.collect({name: future.result() for name, future in pending.items()})
+        shares = world.all_gather_object({name: future.result() for name, future in pending.items()})
         hashes = sorted(item for share in shares for item in share.items())
         return None if stored is None else xxhash.xxh3_128_hexdigest(b"".join(digest for _, digest in hashes))
 

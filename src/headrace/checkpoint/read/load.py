@@ -80,7 +80,7 @@ def stored_formats(layout: Layout) -> dict[str, QuantFormat]:
 def _copy_planes(shard: Shard, start: int, tensor: Dequantized, elements: range) -> None:
     """`start` counts from the shard's first element."""
     for count, planes in tensor.planes(elements):
-        for target, plane in zip(shard.planes(range(start, start + count)), planes, strict=True):
+        for target, plane in zip(shard.quant_tensors(range(start, start + count)), planes, strict=True):
             target.copy_(plane.view(torch.uint8).flatten())
         start += count
 
@@ -96,7 +96,7 @@ def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str,
     target = kind or ("master" if "master" in shard.tensors else "value")
     device = torch.device("cpu") if target in shard.on_host else storage.device
     formats = {_format_of(part, stored[part.entry.name]) for part in parts}
-    kept = shard.narrow is not None and shard.lossy and formats == {shard.narrow.format}
+    kept = shard.quant is not None and shard.quantized_only and formats == {shard.quant.format}
     for part in parts:
         name = part.entry.name
         own = span(kind, shard.share.overlap(part.start, math.prod(part.entry.shape)), part.weight)

@@ -16,8 +16,8 @@ from headrace.checkpoint.read.load import initial_values, initialize_weights, lo
 from headrace.checkpoint.write.writer import THREADS
 from headrace.model.build import Model
 from headrace.model.families.family import Names
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.runtime.world import World
 
 
 def _fault(checkpoint: Manifest, name: str) -> str | None:
@@ -32,12 +32,12 @@ def _fault(checkpoint: Manifest, name: str) -> str | None:
         return f"cannot be read ({error.strerror})"
 
 
-def verify_files(checkpoint: Manifest, world: World) -> None:
+def verify_files(checkpoint: Manifest, world: DistContext) -> None:
     """The ranks share the work, and all raise if one finds a fault."""
     names = list(checkpoint.files)[world.rank :: world.size]
     with ThreadPoolExecutor(THREADS) as pool:
         own = list(zip(names, pool.map(lambda name: _fault(checkpoint, name), names), strict=True))
-    for name, fault in (found for theirs in world.collect(own) for found in theirs):
+    for name, fault in (found for theirs in world.all_gather_object(own) for found in theirs):
         if fault:
             raise manifest.damaged(checkpoint.folder, name, fault)
 
@@ -107,7 +107,7 @@ def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> 
             load_weights(storage, layout, stored, kind)
 
 
-def rewind_weights(checkpoint: Manifest, storage: Storage, model: Model, names: Names, world: World) -> None:
+def rewind_weights(checkpoint: Manifest, storage: Storage, model: Model, names: Names, world: DistContext) -> None:
     """Gives the trained weights an earlier checkpoint's values, for an export. Training cannot go on from there."""
     files = {name: x for name, x in checkpoint.files.items() if not name.startswith(tuple(manifest.MOMENTS))}
     verify_files(replace(checkpoint, files=files), world)

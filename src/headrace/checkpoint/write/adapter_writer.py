@@ -11,14 +11,14 @@ from headrace.checkpoint.formats.peft import ADAPTER_FILE, PeftFormat
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
 from headrace.checkpoint.write.writer import Staging, Stretch, lay_out, write_at
 from headrace.model.weight import Weight
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.runtime.world import World
 
 
 class AdapterWriter(ShardWriter):
     """The file interleaves the experts of all ranks, so rank 0 collects one weight at a time."""
 
-    def __init__(self, storage: Storage, peft: PeftFormat, world: World) -> None:
+    def __init__(self, storage: Storage, peft: PeftFormat, world: DistContext) -> None:
         super().__init__(storage, peft.state_layout, world)
         self.peft = peft
         entries = [entry for entries in peft.entries.values() for entry in entries]
@@ -46,7 +46,7 @@ class AdapterWriter(ShardWriter):
     def _collect(self, weight: Weight) -> Tensor:
         storage, values = self.storage, torch.empty(weight.size, dtype=self.peft.dtype)
         for rank in range(self.world.size):
-            share = storage.mesh.share(storage.outline.weights[weight.name], rank)
+            share = storage.mesh.share(storage.model_graph.weights[weight.name], rank)
             part = values.narrow(0, share.first, share.count)
             if rank == 0:
                 part.copy_(storage.shards[weight.name].precise)

@@ -17,8 +17,8 @@ from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
 from headrace.checkpoint.write.whole import whole_weight
 from headrace.errors import UserError
 from headrace.model.weight import Weight
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.runtime.world import World
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -29,7 +29,7 @@ class MergingWriter(ShardWriter):
     """Every rank holds all adapters while it writes, since their shards do not match the base's."""
 
     def __init__(
-        self, storage: Storage, layout: Layout, peft: PeftFormat, fingerprint: str | None, world: World
+        self, storage: Storage, layout: Layout, peft: PeftFormat, fingerprint: str | None, world: DistContext
     ) -> None:
         super().__init__(storage, layout, world)
         self.peft = peft
@@ -64,10 +64,10 @@ class MergingWriter(ShardWriter):
     def _base(self, owned: Owned, elements: range, dtype: torch.dtype) -> Tensor:
         """Where the run holds the source's values rounded or quantised, they are read again."""
         shard = self.storage.shards[owned.weight]
-        if shard.lossy and self.layout.stored:
+        if shard.quantized_only and self.layout.stored:
             return self._source(owned, elements)
         held = shard.read(elements.start, len(elements)).cpu()
-        if shard.lossy or torch.promote_types(held.dtype, dtype) == held.dtype:
+        if shard.quantized_only or torch.promote_types(held.dtype, dtype) == held.dtype:
             return held
         if not _same((values := self._source(owned, elements)).to(held.dtype), held):
             raise self._changed()
@@ -81,7 +81,7 @@ class MergingWriter(ShardWriter):
 
     def _stamp(self) -> list[tuple[int, int]]:
         """Tells a source that has been touched, where values cannot: those that the run holds only quantised."""
-        if not any(shard.lossy for shard in self.storage.shards.values()):
+        if not any(shard.quantized_only for shard in self.storage.shards.values()):
             return []
         try:
             return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, self.layout.files)]
@@ -102,7 +102,13 @@ class PublishedMergingWriter(MergingWriter):
     """It reads one adapter at a time from `folder`, where they have just been published."""
 
     def __init__(
-        self, storage: Storage, layout: Layout, peft: PeftFormat, fingerprint: str | None, folder: Path, world: World
+        self,
+        storage: Storage,
+        layout: Layout,
+        peft: PeftFormat,
+        fingerprint: str | None,
+        folder: Path,
+        world: DistContext,
     ) -> None:
         self.folder = folder
         self._stored: dict[str, Stored] = {}

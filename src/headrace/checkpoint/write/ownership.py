@@ -14,7 +14,7 @@ from typing import NamedTuple
 from headrace.checkpoint.formats.tensor_files import Entry
 from headrace.checkpoint.names.layout import Layout, Segment
 from headrace.schedule.mesh import Mesh, Share
-from headrace.schedule.outline import Outline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, WeightNode
 
 
 class Owned(NamedTuple):
@@ -27,7 +27,7 @@ class Owned(NamedTuple):
     sources: list[tuple[int, range]]  # Each rank that supplies elements. Unless it spans ranks, that is the owner.
 
 
-def _holders(weight: WeightOutline, mesh: Mesh) -> dict[Share, list[int]]:
+def _holders(weight: WeightNode, mesh: Mesh) -> dict[Share, list[int]]:
     """The ranks that hold each shard."""
     holders: dict[Share, list[int]] = defaultdict(list)
     for rank in range(mesh.ranks):
@@ -51,12 +51,12 @@ def _stretches(parts: Iterable[Segment], shards: Iterable[Share]) -> Iterator[tu
     yield range(start, stop), entries
 
 
-def assign_owners(layout: Layout, outline: Outline, mesh: Mesh) -> list[Owned]:
+def assign_owners(layout: Layout, model_graph: ModelGraph, mesh: Mesh) -> list[Owned]:
     assigned, load = [], [0] * mesh.ranks
     alike: dict[object, dict[Share, list[int]]] = {}  # Layers repeat their shapes.
     for weight, parts in groupby(layout.parts.values(), key=attrgetter("weight")):
         if (kind := (weight.shape, weight.chain)) not in alike:
-            alike[kind] = _holders(outline.weights[weight.name], mesh)
+            alike[kind] = _holders(model_graph.weights[weight.name], mesh)
         holders = alike[kind]
         for elements, entries in _stretches(parts, holders):
             parts_held = ((ranks, shard.overlap(elements.start, len(elements))) for shard, ranks in holders.items())

@@ -33,7 +33,7 @@ from headrace.checkpoint.write.writer import (
 from headrace.data.cache.disk import flush
 from headrace.data.cache.drafts import locked_draft
 from headrace.errors import UserError, one_line
-from headrace.runtime.garbage import paused_collector
+from headrace.runtime.streams import gc_paused
 
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 _LAST_FILES = (EXPORT, STATE)
@@ -207,7 +207,7 @@ def check_can_publish(parent: Path, remedy: str, draft: Path | None = None) -> N
 
 
 def plan_files(runs: Sequence[Stretch]) -> list[File]:
-    with paused_collector():
+    with gc_paused():
         groups = split_by_size([run.nbytes for run in runs])
         names = file_names(len(groups))
         return [lay_out(name, runs[group.start : group.stop]) for name, group in zip(names, groups, strict=True)]

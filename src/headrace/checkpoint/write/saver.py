@@ -27,8 +27,8 @@ from headrace.checkpoint.write.publish import (
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
 from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.runtime.world import World
 
 _LAST_CHANCE_SECONDS = 30
 _APART = "Ranks do not see each other's files in {}. Choose an --output-dir on a file system that all nodes share."
@@ -50,19 +50,19 @@ def saved_bytes(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> tuple[int,
     return model, model + sum(part.state_entry(kind, dtypes[kind]).nbytes for kind in kinds for part in parts)
 
 
-def check_shared_folder(folder: Path, world: World) -> None:
+def check_shared_folder(folder: Path, world: DistContext) -> None:
     """`folder` exists on rank 0."""
     if world.size > 1:
-        probe = folder / world.collect(f".probe-{uuid.uuid4().hex}")[0]
+        probe = folder / world.all_gather_object(f".probe-{uuid.uuid4().hex}")[0]
         if world.rank == 0:
             probe.touch()
-        world.collect(None)
-        seen = world.collect(
+        world.all_gather_object(None)
+        seen = world.all_gather_object(
             folder.is_dir() and probe in folder.iterdir()
         )  # Listing refreshes a network client's cache.
         if world.rank == 0:
             probe.unlink()
-        world.collect(None)
+        world.all_gather_object(None)
         if not all(seen):
             raise UserError(_APART.format(folder))
 
@@ -84,13 +84,13 @@ class Saver:
         storage: Storage,
         layout: Layout,
         small_files: Mapping[str, bytes],
-        world: World,
+        world: DistContext,
         writer: ShardWriter | None = None,
     ) -> None:
         """`writer` is for tensors that are not the shards as they are."""
         self.writer, self.small_files, self.world = writer or ShardWriter(storage, layout, world), small_files, world
         self._state = state_kinds(layout, storage.dtypes)
-        self._background = world.second_line("saving")
+        self._background = world.for_thread("saving")
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
 
@@ -135,7 +135,7 @@ class Saver:
         with drafting(folder, draft_of(folder)):
             if self.world.rank == 0:
                 start_draft(draft_of(folder))
-            self.world.collect(None)
+            self.world.all_gather_object(None)
             self.writer.write(draft_of(folder), job)
         job.outgoing.clear()
         self._thread = threading.Thread(
@@ -149,7 +149,7 @@ class Saver:
             result = work()
         except Exception as error:
             result = error if isinstance(error, UserError) else cannot_write(folder, error)
-        results = self._background.collect(result)
+        results = self._background.all_gather_object(result)
         for result in results:
             if isinstance(result, UserError):
                 raise result

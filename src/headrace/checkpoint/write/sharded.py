@@ -26,9 +26,9 @@ from headrace.checkpoint.write.writer import (
     split_by_size,
     write_at,
 )
-from headrace.runtime.garbage import paused_collector
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.runtime.world import World
+from headrace.runtime.streams import gc_paused
 
 
 class _Outgoing(NamedTuple):
@@ -62,7 +62,7 @@ class FolderWrite:
         return {place + name: text for place, files in self.contents.items() for name, text in index_of(files).items()}
 
 
-def _hold_untrained(layout: Layout, world: World) -> list[tuple[int, Stretch]]:
+def _hold_untrained(layout: Layout, world: DistContext) -> list[tuple[int, Stretch]]:
     """Each with the one rank that holds it. They are read now, since the source may be gone by the time of a save."""
     runs, load = [], [0] * world.size
     for stored in layout.untrained.values():
@@ -73,10 +73,10 @@ def _hold_untrained(layout: Layout, world: World) -> list[tuple[int, Stretch]]:
 
 
 class ShardWriter:
-    def __init__(self, storage: Storage, layout: Layout, world: World) -> None:
+    def __init__(self, storage: Storage, layout: Layout, world: DistContext) -> None:
         self.storage, self.layout, self.world = storage, layout, world
-        with paused_collector():
-            self.assigned = assign_owners(layout, storage.outline, storage.mesh)
+        with gc_paused():
+            self.assigned = assign_owners(layout, storage.model_graph, storage.mesh)
         self._trained = layout.trained.parts
         self._untrained = _hold_untrained(layout, world)
         self._residuals = self._hold_residuals() if storage.dtypes["value"] == torch.float32 else {}
@@ -97,7 +97,7 @@ class ShardWriter:
         A subfolder's name is empty or ends in a slash.
         """
         job = FolderWrite()
-        with paused_collector():  # Thousands of small objects could set off a full collection, which can take seconds.
+        with gc_paused():  # Thousands of small objects could set off a full collection, which can take seconds.
             for place, kind in kinds.items():
                 self._prepare(job, place, kind)
         return job

@@ -12,11 +12,11 @@ from headrace.checkpoint.formats.tensor_files import TYPES
 from headrace.checkpoint.names.layout import Layout, Segment
 from headrace.checkpoint.read.load import dequantization_residual
 from headrace.model.weight import Weight
+from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.runtime.world import World
 
 
-def whole_weight(storage: Storage, weight: Weight, world: World) -> Tensor:
+def whole_weight(storage: Storage, weight: Weight, world: DistContext) -> Tensor:
     """A copy of its most precise values."""
     shard = storage.shards[weight.name]
     share, own = shard.share, shard.read(shard.share.first, shard.share.count)
@@ -24,7 +24,7 @@ def whole_weight(storage: Storage, weight: Weight, world: World) -> Tensor:
     if share.primary:
         values.narrow(0, min(share.first, weight.size), share.count).copy_(own)
     if weight.size:
-        world.total(values.view(torch.uint8))  # Bytes, of which one rank has each, so that every bit arrives.
+        world.all_reduce_sum(values.view(torch.uint8))  # Bytes, of which one rank has each, so that every bit arrives.
     return values.view(weight.shape)
 
 
@@ -59,7 +59,7 @@ def named_tensors(
     layout: Layout,
     weights: list[Weight],
     fingerprint: str | None,
-    world: World,
+    world: DistContext,
     dtype: torch.dtype | None,
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors of an export, with adapters merged in, in `dtype` or else in their own. `weights` are the model's."""

@@ -10,7 +10,7 @@ class _Buffers:
     def __init__(self, order: HappensBefore, roles: Roles) -> None:
         self.name, self.roles = order.name, roles
         self.memory = Regions(order, absent="wrong weight", lost="lost gradient")
-        self.weights = order.plan.outline.weights
+        self.weights = order.plan.model_graph.weights
         shares = {name: order.plan.mesh.share(weight, 0) for name, weight in self.weights.items()}
         self.sizes = {name: share.size * share.shards for name, share in shares.items()}
         self.started: dict[str, Op] = {}  # for gradients that are summed in a buffer
@@ -65,3 +65,27 @@ def check_buffers(order: HappensBefore, roles: Roles) -> dict[int, Op]:
             (buffers.add if weight in op.continues else buffers.start)(op, weight, region)
     memory.close()
     return first_readers
+
+
+def check_inputs(order: HappensBefore) -> None:
+    memory = Regions(order, absent="wrong input", lost="wrong input")
+    on_host: dict[tuple[int, int], Op] = {}  # parks that no fetch has followed yet
+    for op in order.plan.ops:
+        if op.parked is None or op.region is None:
+            continue
+        if op.region.buffer.holds != "inputs" or op.region.start < 0 or op.region.size != 1:
+            raise UnsafePlan("wrong region", f"{order.name(op)} has {op.region}, which is no place for one input")
+        what = f"the input of {order.plan.model_graph.stages[op.parked[0]].name} (micro-batch {op.parked[1]})"
+        if op.kind == "reload":
+            if op.parked not in on_host:
+                raise UnsafePlan("wrong input", f"{order.name(op)} has no park of its own ahead of it")
+            order.require(on_host.pop(op.parked), op, "early read")
+        if op.kind == "reload" or (op.use is not None and op.use.phase == "forward"):
+            memory.owed[memory.write(op, what, op.region)] = None
+        else:
+            memory.owed.pop(memory.read(op, what, op.region), None)
+        if op.kind == "offload" and (earlier := on_host.setdefault(op.parked, op)) is not op:
+            raise UnsafePlan("wrong input", f"{order.name(op)} repeats {order.name(earlier)}")
+    memory.close()
+    for park in on_host.values():
+        raise UnsafePlan("wrong input", f"no fetch follows {order.name(park)}")

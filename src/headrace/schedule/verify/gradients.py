@@ -13,7 +13,7 @@ def _adds_to(plan: Plan, op: Op, roles: Roles) -> list[str]:
     if op.kind == "reduce_scatter":
         return [str(op.weight)]
     if op.use is not None and op.use.differentiates:
-        weights = plan.outline.stages[op.use.stage].weights
+        weights = plan.model_graph.stages[op.use.stage].weights
         return [x.name for x in weights if not x.frozen and (x.name in roles.buffered or x.name not in op.writes)]
     return []
 
@@ -49,11 +49,11 @@ def _check_weight(order: HappensBefore, roles: Roles, weight: str, additions: li
 
 def _check_step_sums(order: HappensBefore, trains: bool) -> None:
     """That `end` follows these is proved by the joins."""
-    sums, totals = order.expect("sum", trains), order.expect("totals", order.plan.mesh.ranks > 1)
+    sums, step_sums = order.expect("sum", trains), order.expect("reduce_sums", order.plan.mesh.ranks > 1)
     for op in sums:
         for ready in order.select("ready"):
             order.require(ready, op, "early read")
-    for op in totals:
+    for op in step_sums:
         for part in sums + order.select("use")[-1:]:  # Uses share a stream, so the last stands for all.
             order.require(part, op, "early read")
 

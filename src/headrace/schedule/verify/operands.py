@@ -11,7 +11,7 @@ class Roles:
     """The weights by how a step must treat them, from the placement's sets and none of its methods."""
 
     def __init__(self, plan: Plan) -> None:
-        placement, weights = plan.placement, plan.outline.weights
+        placement, weights = plan.placement, plan.model_graph.weights
         self.chained = {name for name, weight in weights.items() if weight.chain}
         self.trained = {name for name, weight in weights.items() if not weight.frozen}
         self.groups = {name: groups_of(weight) for name, weight in weights.items()}
@@ -32,9 +32,9 @@ def _check_frame(plan: Plan) -> None:
     if not ops or (ops[0].kind, ops[-1].kind) != ("begin", "end"):
         raise UnsafePlan("malformed", "begin must be the first operation, and end the last")
     for op in ops:
-        if op.use is not None and not 0 <= op.use.stage < len(plan.outline.stages):
+        if op.use is not None and not 0 <= op.use.stage < len(plan.model_graph.stages):
             raise UnsafePlan("malformed", f"op {op.id} runs stage {op.use.stage}, which the model does not have")
-        if op.parked is not None and not 0 <= op.parked[0] < len(plan.outline.stages):
+        if op.parked is not None and not 0 <= op.parked[0] < len(plan.model_graph.stages):
             raise UnsafePlan("malformed", f"op {op.id} has the input of stage {op.parked[0]}, which does not exist")
         if op.kind in ("begin", "use", "decide", "end") and op.stream != COMPUTE:
             raise UnsafePlan("malformed", f"{label(plan, op)} is not on the compute stream")
@@ -47,7 +47,7 @@ def _check_placement(plan: Plan, roles: Roles) -> None:
     placement = plan.placement
     if stray := (placement.values | placement.gradients | placement.state) - roles.chained:
         raise UnsafePlan("wrong placement", f"{min(stray)} is on the host, and is no weight of a chain")
-    if blocks := placement.inputs.difference(range(1, len(plan.outline.blocks) - 1)):
+    if blocks := placement.inputs.difference(range(1, len(plan.model_graph.blocks) - 1)):
         raise UnsafePlan("wrong placement", f"the input of block {min(blocks)} is on the host, and that is no layer")
     if both := roles.early & roles.evicted:
         raise UnsafePlan("wrong placement", f"the gradient of {min(both)} is on the host, and early updates keep none")
@@ -56,10 +56,10 @@ def _check_placement(plan: Plan, roles: Roles) -> None:
 class _Operands:
     def __init__(self, plan: Plan, roles: Roles) -> None:
         self.plan, self.roles = plan, roles
-        names = [{weight.name for weight in stage.weights} for stage in plan.outline.stages]
+        names = [{weight.name for weight in stage.weights} for stage in plan.model_graph.stages]
         leaving = (roles.sharded & roles.trained) | roles.buffered
         self.reads, self.writes = [x & roles.arriving for x in names], [x & leaving for x in names]
-        self.parking = {plan.outline.blocks[block][0] for block in plan.placement.inputs}
+        self.parking = {plan.model_graph.blocks[block][0] for block in plan.placement.inputs}
         self.weights: dict[str, Collection[str]] = {
             "gather": roles.arriving,
             "reduce_scatter": roles.sharded & roles.trained,
@@ -76,7 +76,7 @@ class _Operands:
         if op.weight not in self.weights.get(kind, (None,)):
             raise UnsafePlan("malformed", f"{label(self.plan, op)} does not fit the model and its placement")
         parks = use is not None and use.stage in self.parking and (use.keeps == "inputs" or use.phase == "recompute")
-        parked = parks or kind in ("park", "fetch")
+        parked = parks or kind in ("offload", "reload")
         streamed = kind in ("load", "update", "store")
         reduces = kind in ("reduce_scatter", "all_reduce", "ready", "evict")
         wanted = {
@@ -108,9 +108,9 @@ class _Operands:
             raise UnsafePlan("malformed", f"{label(self.plan, op)} continues {min(stray)}, which it does not write")
 
     def check_group(self, op: Op) -> None:
-        group: Group | None = "all" if op.kind in ("totals", "agree") else None
+        group: Group | None = "all" if op.kind in ("reduce_sums", "agree") else None
         if op.use is not None:
-            group = self.plan.outline.stages[op.use.stage].exchanges
+            group = self.plan.model_graph.stages[op.use.stage].exchanges
         elif op.kind in ("gather", "reduce_scatter") and op.weight in self.roles.sharded:
             group = self.roles.groups[op.weight][0]
         elif op.kind == "all_reduce":

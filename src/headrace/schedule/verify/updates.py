@@ -25,17 +25,17 @@ def _check_decision(order: HappensBefore, trains: bool) -> None:
         for loss in (op for op in order.select("use") if accumulates and op.use and op.use.phase == "loss"):
             order.require(agree, loss, "doubled gradient")  # The pass would be redone, with this in the sums.
     for decide in decisions:
-        for source in forwards + agreements if early else order.select("sum") + order.select("totals"):
+        for source in forwards + agreements if early else order.select("sum") + order.select("reduce_sums"):
             order.require(source, decide, "early read")
-        for totals in order.select("totals") if early else ():
-            order.require(decide, totals, "overwrite")  # It sums in place, over the flag too.
+        for step_sums in order.select("reduce_sums") if early else ():
+            order.require(decide, step_sums, "overwrite")  # It sums in place, over the flag too.
         for update in order.select("update"):
             order.require(decide, update, "undecided update")
 
 
 def _check_cover(order: HappensBefore, kind: str, weight: str) -> None:
-    outline = order.plan.outline.weights[weight]
-    size, width = order.plan.mesh.share(outline, 0).size, outline.shape[-1]
+    model_graph = order.plan.model_graph.weights[weight]
+    size, width = order.plan.mesh.share(model_graph, 0).size, model_graph.shape[-1]
     parts = [(op.part, op) for op in order.select(kind, weight) if op.part is not None]
     for part, op in parts:
         if part.step != 1 or not 0 <= part.start < part.stop <= size or part.start % width or part.stop % width:
@@ -56,7 +56,7 @@ def _check_versions(order: HappensBefore, roles: Roles) -> None:
     for op in order.select("gather"):
         readers[str(op.weight)][op.stream] = op
     for stage, op in {op.use.stage: op for op in order.select("use") if op.use}.items():
-        for weight in order.plan.outline.stages[stage].weights:
+        for weight in order.plan.model_graph.stages[stage].weights:
             other = readers[weight.name].get(op.stream)
             if weight.name not in roles.arriving and (other is None or order.before(other, op)):
                 readers[weight.name][op.stream] = op
@@ -71,7 +71,7 @@ def _check_slots(order: HappensBefore, roles: Roles) -> None:
     for op in order.plan.ops:
         if op.part is None or op.region is None:
             continue
-        weight, buffer = order.plan.outline.weights[str(op.weight)], op.region.buffer
+        weight, buffer = order.plan.model_graph.weights[str(op.weight)], op.region.buffer
         if op.region != Region(buffer, 0, len(op.part)) or (buffer.chain, buffer.holds) != (weight.chain, "state"):
             raise UnsafePlan("wrong region", f"{order.name(op)} has {op.region}, which is no slot for that part")
         what = f"{weight.name}[{op.part.start}:{op.part.stop}]"

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-from headrace.schedule.outline import Outline
+from headrace.schedule.model_graph import ModelGraph
 from headrace.schedule.uses import Use
 from headrace.schedule.verify.happens_before import HappensBefore, UnsafePlan
 
 
-def _check_passes(outline: Outline, batch: int, uses: list[Use], trains: bool) -> None:
-    stages, head = outline.stages, len(outline.stages) - 1
+def _check_passes(model_graph: ModelGraph, batch: int, uses: list[Use], trains: bool) -> None:
+    stages, head = model_graph.stages, len(model_graph.stages) - 1
     path = [(use.phase, use.stage) for use in uses if use.phase != "recompute"]
     up = [*(("forward", stage) for stage in range(head)), ("loss" if trains else "eval_loss", head)]
     if path[: len(up)] != up:
@@ -26,11 +26,11 @@ def _check_passes(outline: Outline, batch: int, uses: list[Use], trains: bool) -
         raise UnsafePlan("lost gradient", f"micro-batch {batch} has no backward of {stages[stage - 1].name}")
 
 
-def _check_kept(outline: Outline, batch: int, uses: list[Use]) -> None:
+def _check_kept(model_graph: ModelGraph, batch: int, uses: list[Use]) -> None:
     kept: dict[int, str] = {}
     previous = None
     for use in uses:
-        stage, found = outline.stages[use.stage], kept.get(use.stage)
+        stage, found = model_graph.stages[use.stage], kept.get(use.stage)
         if use.phase == "recompute":
             handed = previous and (previous.phase, previous.stage + 1, previous.passes_on) == (
                 use.phase,
@@ -50,5 +50,5 @@ def check_uses(order: HappensBefore, trains: bool) -> None:
         if op.use is not None:
             by_batch[op.use.micro_batch].append(op.use)
     for batch in range(max(len(by_batch), 1)):
-        _check_passes(order.plan.outline, batch, by_batch[batch], trains)
-        _check_kept(order.plan.outline, batch, by_batch[batch])
+        _check_passes(order.plan.model_graph, batch, by_batch[batch], trains)
+        _check_kept(order.plan.model_graph, batch, by_batch[batch])

@@ -2,7 +2,7 @@
 
 import torch
 
-from headrace.schedule.hardware import load_hardware, recognise, words_of
+from headrace.planner.hardware import load_hardware, recognise, words_of
 from headrace.train.setup import Setup
 
 # They are planned as a GPU in the table, and have another peak. That of the GB10 is only assumed.

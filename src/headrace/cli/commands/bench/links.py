@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import yaml
 
-from headrace.runtime.nccl import all_gather
-from headrace.runtime.pinned import host_zeros
-from headrace.runtime.world import World
-from headrace.schedule.hardware import Hardware, Link
+from headrace.planner.hardware import Hardware, Link
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.dist.nccl import all_gather
+from headrace.runtime.storage import host_zeros
 from headrace.schedule.mesh import Group, Mesh
 from headrace.schedule.plan import Communicator
 
@@ -26,28 +26,28 @@ class Row(NamedTuple):
     simulated: float
 
 
-def _seconds(run: Callable[[], object], world: World, device: torch.device) -> float:
+def _seconds(run: Callable[[], object], world: DistContext, device: torch.device) -> float:
     """On the slowest rank, while all run it. The first round warms up."""
     for _ in range(2):
-        world.collect(None)
+        world.all_gather_object(None)
         began = time.perf_counter()
         for _ in range(_REPEATS):
             run()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-    return float(max(world.collect((time.perf_counter() - began) / _REPEATS)))
+    return float(max(world.all_gather_object((time.perf_counter() - began) / _REPEATS)))
 
 
-def _gather_rate(world: World, mesh: Mesh, over: Group, device: torch.device, size: int) -> float:
+def _gather_rate(world: DistContext, mesh: Mesh, over: Group, device: torch.device, size: int) -> float:
     """The GB/s that each rank sends."""
     group = world.group(mesh, Communicator(over, "gather dense"), device)
     part = torch.zeros(size // group.size(), dtype=torch.uint8, device=device)
     whole = part.repeat(group.size())
-    with world.pulse.step(device):
+    with world.heartbeat.step(device):
         return (len(whole) - len(part)) / _seconds(lambda: all_gather(whole, part, group=group), world, device) / 1e9
 
 
-def _host_rates(world: World, device: torch.device, size: int) -> dict[str, float]:
+def _host_rates(world: DistContext, device: torch.device, size: int) -> dict[str, float]:
     host, held = (
         host_zeros(2 * size, torch.uint8, device).view(2, -1),
         torch.empty(2, size, dtype=torch.uint8, device=device),
@@ -69,7 +69,7 @@ def _host_rates(world: World, device: torch.device, size: int) -> dict[str, floa
     return {way: copies * size / _seconds(run, world, device) / 1e9 for way, (run, copies) in ways.items()}
 
 
-def measure_links(world: World, device: torch.device, host: float, table: Hardware) -> tuple[Hardware, list[Row]]:
+def measure_links(world: DistContext, device: torch.device, host: float, table: Hardware) -> tuple[Hardware, list[Row]]:
     """`table`, with what could be measured. `host` is the memory that a rank may pin there."""
     size = _BYTES if device.type == "cuda" and not world.shares_gpus else _LIGHT_BYTES
     mesh, rows = Mesh(world.size, gtp=table.ranks_per_node(world.size)), []

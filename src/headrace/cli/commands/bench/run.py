@@ -14,8 +14,8 @@ from headrace.cli.commands.bench.steps import MOST_ERROR, compare_with_one_rank,
 from headrace.cli.commands.bench.workloads import CHECKED, LIGHT, TIMED
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.runtime.world import World, join_world
-from headrace.schedule.hardware import Hardware
+from headrace.planner.hardware import Hardware
+from headrace.runtime.dist.context import DistContext, init_distributed
 from headrace.train.start import begin
 
 HARDWARE_FILE = "hardware.yaml"
@@ -23,9 +23,9 @@ _Say = Callable[[str], None]
 
 
 def run_bench(asked: Options) -> None:
-    with join_world() as world, tempfile.TemporaryDirectory(prefix="headrace-bench-") as scratch:
+    with init_distributed() as world, tempfile.TemporaryDirectory(prefix="headrace-bench-") as scratch:
         target = Path(asked.output_dir or ".").expanduser() / HARDWARE_FILE
-        if any(world.collect(world.rank == 0 and target.exists())):
+        if any(world.all_gather_object(world.rank == 0 and target.exists())):
             raise UserError(f"{target} exists already. Move it, or give another --output-dir.")
 
         def say(line: str) -> None:
@@ -60,7 +60,7 @@ def run_bench(asked: Options) -> None:
         )
 
 
-def _check(runs: list[Options], world: World, say: _Say) -> None:
+def _check(runs: list[Options], world: DistContext, say: _Say) -> None:
     say(f"\n{'Against one rank, in fp32':<50}{'worst error':>14}")
     for placed in runs:
         mesh, name, error = compare_with_one_rank(placed, world)
@@ -69,7 +69,7 @@ def _check(runs: list[Options], world: World, say: _Say) -> None:
             raise UserError(f"With {mesh.flags}, {name} is off by {error:.1e}. Do not train so on this machine.")
 
 
-def _links(world: World, device: torch.device, host: float, table: Hardware, say: _Say) -> Hardware:
+def _links(world: DistContext, device: torch.device, host: float, table: Hardware, say: _Say) -> Hardware:
     measured, rows = measure_links(world, device, host, table)
     say(f"\n{'Links':<50}{'measured':>14}{'simulated':>14}")
     for name, found, assumed in rows:
@@ -85,7 +85,7 @@ def _write(target: Path, text: str) -> None:
         raise UserError(f"Cannot write {target}: {error.strerror}. Give another --output-dir.") from error
 
 
-def _steps(runs: list[Options], world: World, table: Hardware, measured: Hardware, say: _Say) -> None:
+def _steps(runs: list[Options], world: DistContext, table: Hardware, measured: Hardware, say: _Say) -> None:
     say(f"\n{'A step, ms':<50}{'measured':>14}{'simulated':>14}{'by the file':>14}")
     for placed in runs:
         mesh, times = time_step(placed, world, [table, measured])

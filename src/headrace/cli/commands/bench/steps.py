@@ -16,9 +16,9 @@ from headrace.data import Example, RowBatch, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.errors import UserError
 from headrace.kernels.attention.backend import Packing
+from headrace.planner.hardware import Hardware
 from headrace.planner.search import simulated_seconds
-from headrace.runtime.world import World
-from headrace.schedule.hardware import Hardware
+from headrace.runtime.dist.context import DistContext
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Communicator
 from headrace.train.setup import Setup, step_settings
@@ -27,7 +27,7 @@ MOST_ERROR = 1e-4
 _WARM_UP, _TIMED = 2, 6  # steps
 
 
-def placements(options: Options, world: World, hardware: Hardware, peer: bool) -> list[Options]:
+def placements(options: Options, world: DistContext, hardware: Hardware, peer: bool) -> list[Options]:
     """Sharded experts, and then experts that are split within a node, with each exchange."""
     ranks, node = world.size, hardware.ranks_per_node(world.size)
     sharded = replace(options, gtp=ranks, ep=1, egtp=ranks)
@@ -35,19 +35,21 @@ def placements(options: Options, world: World, hardware: Hardware, peer: bool) -
     return [sharded, split, *[replace(split, exchange="peer")] * peer] if node > 1 else [sharded]
 
 
-def why_no_peers(world: World, hardware: Hardware, device: torch.device) -> str | None:
+def why_no_peers(world: DistContext, hardware: Hardware, device: torch.device) -> str | None:
     """Alike on all ranks. Cards on PCIe often cannot map each other's memory."""
     if (node := hardware.ranks_per_node(world.size)) == 1:
         return None
     group, reason = world.group(Mesh(world.size, ep=node), Communicator("ep", COMPUTE), device), None
     try:
-        world.window(group, 1, device)
+        world.symmetric_buffer(group, 1, device)
     except UserError as error:
         reason = str(error).partition(". Keep")[0]
-    return next(filter(None, world.collect(reason)), None)
+    return next(filter(None, world.all_gather_object(reason)), None)
 
 
-def _start(options: Options, world: World, hooks: Sequence[GradientHook] = ()) -> tuple[Setup, FusedStep, RowBatch]:
+def _start(
+    options: Options, world: DistContext, hooks: Sequence[GradientHook] = ()
+) -> tuple[Setup, FusedStep, RowBatch]:
     setup, length = Setup(options, world), options.row_length
     ids = np.random.default_rng(0).integers(
         setup.model.spec.vocab_size, size=(options.batch_rows, length), dtype=np.int32
@@ -56,7 +58,7 @@ def _start(options: Options, world: World, hooks: Sequence[GradientHook] = ()) -
     return setup, FusedStep(setup.load(training=True), step_settings(setup.options), Packing(length, True), hooks), rows
 
 
-def _gradients(options: Options, world: World) -> tuple[Mesh, float, dict[str, tuple[int, Tensor]]]:
+def _gradients(options: Options, world: DistContext) -> tuple[Mesh, float, dict[str, tuple[int, Tensor]]]:
     """The loss, and this rank's part of each gradient with its first index."""
     found: dict[str, tuple[int, Tensor]] = {}
 
@@ -68,20 +70,24 @@ def _gradients(options: Options, world: World) -> tuple[Mesh, float, dict[str, t
     return setup.mesh, trainer.finish().loss, found
 
 
-def compare_with_one_rank(options: Options, world: World) -> tuple[Mesh, str, float]:
+def compare_with_one_rank(options: Options, world: DistContext) -> tuple[Mesh, str, float]:
     """What is furthest off on any rank, and its relative error. Each rank also takes the whole step alone."""
     mesh, loss, parts = _gradients(options, world)
-    _, expected, wholes = _gradients(replace(options, nproc=1, gtp=1, ep=1, egtp=1, exchange="collective"), World())
+    _, expected, wholes = _gradients(
+        replace(options, nproc=1, gtp=1, ep=1, egtp=1, exchange="collective"), DistContext()
+    )
     errors = [(abs(loss - expected) / expected, "the loss")]
     for name, (first, part) in parts.items():
         whole = wholes[name][1]
         error = (part - whole[first:][: len(part)]).norm() / whole.norm()
         errors.append((error.item(), f"the gradient of {name}"))
-    error, name = max(max(world.collect([(math.inf if math.isnan(x) else x, name) for x, name in errors]), key=max))
+    error, name = max(
+        max(world.all_gather_object([(math.inf if math.isnan(x) else x, name) for x, name in errors]), key=max)
+    )
     return mesh, name, error
 
 
-def time_step(options: Options, world: World, hardware: Sequence[Hardware]) -> tuple[Mesh, list[float]]:
+def time_step(options: Options, world: DistContext, hardware: Sequence[Hardware]) -> tuple[Mesh, list[float]]:
     """The slowest rank's seconds, and then those of the simulation on each `hardware`."""
     setup, trainer, rows = _start(options, world)
     times = []
@@ -91,5 +97,5 @@ def time_step(options: Options, world: World, hardware: Sequence[Hardware]) -> t
         trainer.finish()
         times.append(time.perf_counter() - began)
     trainer.close()
-    simulated = [simulated_seconds(setup.choice, replace(setup.machine, hardware=each)) for each in hardware]
-    return setup.mesh, [max(world.collect(statistics.median(times[_WARM_UP:]))), *simulated]
+    simulated = [simulated_seconds(setup.strategy, replace(setup.machine, hardware=each)) for each in hardware]
+    return setup.mesh, [max(world.all_gather_object(statistics.median(times[_WARM_UP:]))), *simulated]

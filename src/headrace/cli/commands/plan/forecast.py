@@ -9,18 +9,17 @@ from headrace.config import Options
 from headrace.data.load import open_data
 from headrace.data.packing.shape import Shape, choose_shape
 from headrace.model.spec import Spec
-from headrace.planner.advice import four_bits_hint, smallest, why_not
-from headrace.planner.choice import Choice
-from headrace.planner.communicators import with_communicators
-from headrace.planner.job import Job
-from headrace.planner.machine import Machine, described_machine, this_machine
-from headrace.planner.meshes import fastest_mesh
+from headrace.planner.advice import explain_no_fit, nvfp4_hint, smallest_strategy
+from headrace.planner.hardware import Hardware, load_hardware
+from headrace.planner.machine import Machine, described_machine, this_machine, with_communicators
+from headrace.planner.mesh_search import fastest_mesh
+from headrace.planner.request import PlanRequest
 from headrace.planner.search import search
-from headrace.runtime.program import check_span
-from headrace.runtime.world import World
-from headrace.schedule.hardware import Hardware, load_hardware
+from headrace.planner.simulate import Simulation, simulate
+from headrace.planner.strategy import Strategy
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.program import check_context_parallel
 from headrace.schedule.mesh import choose_mesh
-from headrace.schedule.simulate import Simulation, simulate
 from headrace.schedule.verify import verify
 from headrace.train.opening import open_model
 
@@ -29,15 +28,15 @@ from headrace.train.opening import open_model
 class Forecast:
     options: Options
     machine: Machine
-    choice: Choice
+    strategy: Strategy
     simulation: Simulation
-    obstacle: str | None  # Why it does not fit. The choice is then the smallest.
+    obstacle: str | None  # Why it does not fit. The strategy is then the smallest.
     hint: str | None  # What would make it quicker.
 
 
 def _machine(hardware: Hardware | None, ranks: int) -> Machine:
     if hardware is None and torch.cuda.is_available():
-        return this_machine(torch.device("cuda"), World(), ranks, min(ranks, torch.cuda.device_count()))
+        return this_machine(torch.device("cuda"), DistContext(), ranks, min(ranks, torch.cuda.device_count()))
     return described_machine(hardware or load_hardware("h100"), ranks)
 
 
@@ -57,14 +56,14 @@ def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
     ranks, experts = options.nproc or 1, spec.experts
     machine = _machine(hardware, ranks)
     mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, *options.axes)
-    check_span(spec, mesh)
-    mesh = fastest_mesh(Job(options, spec, mesh, machine))
+    check_context_parallel(spec, mesh)
+    mesh = fastest_mesh(PlanRequest(options, spec, mesh, machine))
     machine = with_communicators(machine, options, spec, mesh)
-    job = Job(options, spec, mesh, machine)
-    choice, obstacle = search(job), None
-    if choice is None:
-        obstacle = shape.explain(why_not(job, choice := smallest(job)))
-    if needless := verify(choice.plan):
+    job = PlanRequest(options, spec, mesh, machine)
+    strategy, obstacle = search(job), None
+    if strategy is None:
+        obstacle = shape.explain(explain_no_fit(job, strategy := smallest_strategy(job)))
+    if needless := verify(strategy.plan):
         raise AssertionError(f"The plan would stall: {needless[0]}")
-    simulation = simulate(choice.plan, machine.hardware, choice.costs)
-    return Forecast(options, machine.within(options), choice, simulation, obstacle, four_bits_hint(job, choice))
+    simulation = simulate(strategy.plan, machine.hardware, strategy.costs)
+    return Forecast(options, machine.within(options), strategy, simulation, obstacle, nvfp4_hint(job, strategy))

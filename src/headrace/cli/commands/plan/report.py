@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from typing import Any, get_args
 
 from headrace.cli.commands.plan.forecast import Forecast
-from headrace.planner.advice import describe_batch, describe_residence, format_size, host_bytes
-from headrace.schedule.hardware import Link
-from headrace.schedule.memory import buffer_bytes
-from headrace.schedule.outline import Chain
+from headrace.planner.advice import describe_batch, describe_offload, format_size, host_bytes
+from headrace.planner.hardware import Link
+from headrace.planner.memory import buffer_bytes
+from headrace.schedule.model_graph import Chain
 
 _COLLECTIVES = {
     "gather": "all_gather",
     "reduce_scatter": "reduce_scatter",
     "all_reduce": "all_reduce",
-    "totals": "all_reduce",
+    "reduce_sums": "all_reduce",
     "agree": "all_reduce",
     "use": "token_exchange",
 }
@@ -25,40 +25,40 @@ _MEMORY = {"optimizer": "optimizer state", "buffers": "chain buffers"}
 
 def _link_bytes(forecast: Forecast) -> dict[str, dict[str, int]]:
     links = {link: dict.fromkeys(_COLLECTIVES.values(), 0) for link in get_args(Link)}
-    for op, transfer in zip(forecast.choice.plan.ops, forecast.simulation.transfers, strict=True):
+    for op, transfer in zip(forecast.strategy.plan.ops, forecast.simulation.transfers, strict=True):
         for link, size in transfer.sent.items():
             links[link][_COLLECTIVES[op.kind]] += size
     return links
 
 
 def _chains(forecast: Forecast) -> dict[str, dict[str, int]]:
-    plan = forecast.choice.plan
+    plan = forecast.strategy.plan
     gathers = Counter(op.weight for op in plan.ops if op.kind == "gather")
-    chains, sizes = {}, buffer_bytes(plan, forecast.choice.costs)
+    chains, sizes = {}, buffer_bytes(plan, forecast.strategy.costs)
     for chain in get_args(Chain):
-        counts = [count for name, count in gathers.items() if plan.outline.weights[str(name)].chain == chain]
+        counts = [count for name, count in gathers.items() if plan.model_graph.weights[str(name)].chain == chain]
         buffers = [size for buffer, size in sizes.items() if buffer.chain == chain]
         chains[chain] = {"weights": len(counts), "gathers": sum(counts), "buffer_bytes": sum(buffers)}
     return chains
 
 
 def summarize(forecast: Forecast) -> dict[str, Any]:
-    options, mesh, simulation = forecast.options, forecast.choice.plan.mesh, forecast.simulation
-    choice, memory = forecast.choice, dataclasses.asdict(forecast.choice.memory)
+    options, mesh, simulation = forecast.options, forecast.strategy.plan.mesh, forecast.simulation
+    strategy, memory = forecast.strategy, dataclasses.asdict(forecast.strategy.memory)
     del memory["host"]
     return {
         "hardware": forecast.machine.hardware.name,
         "placement": {"ranks": mesh.ranks, "gtp": mesh.gtp, "ep": mesh.ep, "egtp": mesh.egtp, "cp": mesh.cp},
         "batch": {"rows": options.batch_rows, "seq_len": options.row_length, "assumed": not options.seq_len},
         "choice": {
-            "micro_batch_size": choice.rows,
-            "recompute": choice.recompute,
-            "recomputed_layers": choice.recomputed_layers,
-            "slices": choice.outline.slices,
-            "by_block": choice.by_block,
+            "micro_batch_size": strategy.micro_batch_size,
+            "recompute": strategy.recompute,
+            "recomputed_layers": strategy.recomputed_layers,
+            "slices": strategy.model_graph.slices,
+            "by_block": strategy.by_block,
         },
         "memory_bytes": {**memory, "available": int(forecast.machine.available)},
-        "host_memory_bytes": {**host_bytes(choice), "available": int(forecast.machine.host)},
+        "host_memory_bytes": {**host_bytes(strategy), "available": int(forecast.machine.host)},
         "fits": forecast.obstacle is None,
         "obstacle": forecast.obstacle,
         "host_link_bytes": {
@@ -81,8 +81,8 @@ def _table(title: str, columns: Sequence[str], rows: dict[str, Sequence[str]]) -
 
 
 def _heading(forecast: Forecast) -> str:
-    options, hardware, plan = forecast.options, forecast.machine.hardware, forecast.choice.plan
-    mesh, parameters = plan.mesh, sum(math.prod(weight.shape) for weight in plan.outline.weights.values())
+    options, hardware, plan = forecast.options, forecast.machine.hardware, forecast.strategy.plan
+    mesh, parameters = plan.mesh, sum(math.prod(weight.shape) for weight in plan.model_graph.weights.values())
     placement = f"1 x {hardware.name}"
     if mesh.ranks > 1:
         placement = (
@@ -93,8 +93,8 @@ def _heading(forecast: Forecast) -> str:
         f"Model      {options.model}, {parameters:,} parameters\n"
         f"Placement  {placement}\n"
         f"Batch      {options.batch_rows} x {options.row_length} tokens, "
-        f"on each rank in {describe_batch(forecast.choice)}\n"
-        f"Residence  {describe_residence(forecast.choice)}\n"
+        f"on each rank in {describe_batch(forecast.strategy)}\n"
+        f"Residence  {describe_offload(forecast.strategy)}\n"
         f"Plan       {len(plan.ops):,} operations on {len(plan.streams)} streams, verified"
     )
 
@@ -114,16 +114,16 @@ def render(forecast: Forecast) -> str:
         _heading(forecast),
         f"{_table('Simulated memory per rank', [], held)}\n{_verdict(forecast)}",
     ]
-    if forecast.choice.placement.offloads:
+    if forecast.strategy.placement.offloads:
         copied: dict[str, Sequence[str]] = {way: [format_size(x)] for way, x in summary["host_link_bytes"].items()}
         parts.append(_table("Host link, bytes per step", [], copied))
-    if forecast.choice.plan.mesh.ranks > 1:
+    if forecast.strategy.plan.mesh.ranks > 1:
         sent: dict[str, Sequence[str]] = {
             kind.replace("_", " "): [format_size(links[link][kind]) for link in links] for kind in _COLLECTIVES.values()
         }
         sent["total"] = [format_size(sum(kinds.values())) for kinds in links.values()]
         parts.append(_table("Simulated bytes sent per step", ["NVLink", "network"], sent))
-    if forecast.choice.plan.buffers:
+    if forecast.strategy.plan.buffers:
         chains: dict[str, Sequence[str]] = {
             name: [f"{chain['weights']:,}", f"{chain['gathers']:,}", format_size(chain["buffer_bytes"])]
             for name, chain in summary["chains"].items()
@@ -135,7 +135,7 @@ def render(forecast: Forecast) -> str:
         "step": [f"{times['step_s'] * 1e3:,.1f} ms"],
         "exposed transfers": [f"{times['exposed_transfer_s'] * 1e3:,.1f} ms"],
         "tokens/s": [f"{times['tokens_per_s']:,.0f}"],
-        "tokens/s per GPU": [f"{times['tokens_per_s'] / forecast.choice.plan.mesh.ranks:,.0f}"],
+        "tokens/s per GPU": [f"{times['tokens_per_s'] / forecast.strategy.plan.mesh.ranks:,.0f}"],
     }
     parts.append(_table("Simulated speed", [], speed))
     caveat = "Nothing was run. The simulation takes balanced routing, full rows of one document, and a CUDA graph."

@@ -7,8 +7,8 @@ from pathlib import Path
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.schedule.hardware import load_hardware
-from headrace.schedule.timeline import trace
+from headrace.planner.hardware import load_hardware
+from headrace.planner.simulate import trace
 
 __all__ = ["run_plan"]
 
@@ -27,7 +27,7 @@ def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_j
     forecast = make_forecast(options, gpu)
     if timeline is not None:
         try:
-            timeline.expanduser().write_text(json.dumps(trace(forecast.choice.plan, forecast.simulation)))
+            timeline.expanduser().write_text(json.dumps(trace(forecast.strategy.plan, forecast.simulation)))
         except OSError as error:
             raise UserError(
                 f"Cannot write the timeline to {timeline}: {error.strerror}. "

@@ -7,18 +7,17 @@ from itertools import pairwise
 import pytest
 
 from headrace.base.cost import StageCost, Work
+from headrace.planner.costs import Costs, seconds
+from headrace.planner.hardware import Hardware
+from headrace.planner.memory import Memory
+from headrace.planner.simulate import simulate, trace
 from headrace.schedule.build import Variant, build_plan
-from headrace.schedule.costs import Costs, seconds
-from headrace.schedule.hardware import Hardware
-from headrace.schedule.memory import Memory
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.outline import Outline, StageOutline, WeightOutline
+from headrace.schedule.model_graph import ModelGraph, StageNode, WeightNode
 from headrace.schedule.placement import all_on_host
 from headrace.schedule.plan import COMPUTE, Buffer, Op, Plan, Region
-from headrace.schedule.simulate import simulate
-from headrace.schedule.timeline import trace
 from headrace.schedule.uses import Use, training_uses
-from tests.schedule.plans import make_outline, make_plan, random_plan
+from tests.schedule.plans import make_graph, make_plan, random_plan
 
 UNIT = Hardware(
     name="unit",
@@ -57,15 +56,15 @@ def use(**fields):
 
 def play(*ops, mesh=PAIR, hardware=UNIT, work=None):
     """Ids count from 0, and a last operation waits for all. A use takes 10 s."""
-    outline = Outline((StageOutline("stage", 0, (WeightOutline("w", (8, 10), None),)),))
+    model_graph = ModelGraph((StageNode("stage", 0, (WeightNode("w", (8, 10), None),)),))
     ops = [*ops, {"kind": "end", "stream": COMPUTE, "waits": tuple(range(len(ops)))}]
-    plan = Plan(outline, mesh, tuple(Op(number, **op) for number, op in enumerate(ops)))
+    plan = Plan(model_graph, mesh, tuple(Op(number, **op) for number, op in enumerate(ops)))
     return simulate(plan, hardware, costs_of([StageCost(work or Work(dense=10), Work())]))
 
 
 def even_costs(plan, flops):
     forward, backward = (Work(dense=flops * factor, messages=(7,)) for factor in (1, 2))
-    return costs_of([StageCost(forward, backward)] * len(plan.outline.stages), gradient_size=1, totals=8)
+    return costs_of([StageCost(forward, backward)] * len(plan.model_graph.stages), gradient_size=1, step_sums=8)
 
 
 def test_each_kind_of_work_runs_at_its_own_rate():
@@ -171,8 +170,8 @@ def test_random_plans_are_played_in_an_order_that_they_allow(seed):
 
 def memory(mesh, micro_batches, recompute=False):
     """The embedding, three layers and the head: a stage and a weight of 30 elements each."""
-    outline = Outline(tuple(StageOutline(f"{n}", n, (WeightOutline(f"{n}", (3, 10), "dense"),)) for n in range(5)))
-    plan = build_plan(outline, training_uses(outline, micro_batches, recompute), mesh)
+    model_graph = ModelGraph(tuple(StageNode(f"{n}", n, (WeightNode(f"{n}", (3, 10), "dense"),)) for n in range(5)))
+    plan = build_plan(model_graph, training_uses(model_graph, micro_batches, recompute), mesh)
     layer, bare = StageCost(Work(), Work(transient=50), saved=1000), StageCost(Work(), Work())
     return simulate(plan, UNIT, costs_of([bare, layer, layer, layer, bare], block_input=100)).memory
 
@@ -210,20 +209,20 @@ def test_the_host_links_directions_have_their_own_rates_and_a_common_limit():
     def copying(*kinds):
         region = Region(Buffer("dense", "inputs", "a"), 0, 1)
         ops = [Op(n, kind, kind, region=region, parked=(0, 0)) for n, kind in enumerate(kinds)]
-        plan = Plan(Outline(()), Mesh(), (*ops, Op(len(ops), "end", COMPUTE, tuple(range(len(ops))))))
+        plan = Plan(ModelGraph(()), Mesh(), (*ops, Op(len(ops), "end", COMPUTE, tuple(range(len(ops))))))
         return simulate(plan, replace(UNIT, host_both_gb_per_s=3e-9), costs_of([], block_input=12)).step
 
-    assert [copying("fetch"), copying("park"), copying("fetch", "park")] == pytest.approx([6, 4, 8])
+    assert [copying("reload"), copying("offload"), copying("reload", "offload")] == pytest.approx([6, 4, 8])
 
 
 @pytest.mark.parametrize("early", [False, True])
 def test_an_offloaded_step_moves_each_byte_as_often_as_it_must(early):
-    outline = make_outline("MMMM")
-    placement = all_on_host(outline, recompute=True, early=early)
-    plan = build_plan(outline, training_uses(outline, 3, True, by_block=True), Mesh(), placement=placement)
+    model_graph = make_graph("MMMM")
+    placement = all_on_host(model_graph, recompute=True, early=early)
+    plan = build_plan(model_graph, training_uses(model_graph, 3, True, by_block=True), Mesh(), placement=placement)
     result = simulate(plan, UNIT, replace(even_costs(plan, 1), block_input=1000))
-    weights = sum(math.prod(outline.weights[name].shape) for name in placement.values)
-    again = sum(math.prod(outline.weights[name].shape) for name in placement.values if name[0] in "12")
+    weights = sum(math.prod(model_graph.weights[name].shape) for name in placement.values)
+    again = sum(math.prod(model_graph.weights[name].shape) for name in placement.values if name[0] in "12")
     gradients, inputs = weights * (not early), 2 * 3 * 1000
     assert sum(x.copied_in for x in result.transfers) == weights + again + (1 + 4) * weights + gradients + inputs
     assert sum(x.copied_out for x in result.transfers) == (1 + 4) * weights + gradients + inputs

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
 
-from headrace.planner.communicators import with_communicators
-from headrace.planner.job import Job
+from headrace.planner.machine import with_communicators
+from headrace.planner.request import PlanRequest
 from headrace.planner.search import WORTHWHILE, search, simulated_seconds
 from headrace.schedule.mesh import Mesh
 
 
-def _seconds(job: Job, mesh: Mesh) -> float:
+def _seconds(job: PlanRequest, mesh: Mesh) -> float:
     machine = with_communicators(job.machine, job.options, job.spec, mesh)
-    choice = search(replace(job, mesh=mesh, machine=machine))
-    return simulated_seconds(choice, machine) if choice else math.inf
+    strategy = search(replace(job, mesh=mesh, machine=machine))
+    return simulated_seconds(strategy, machine) if strategy else math.inf
 
 
-def _best(job: Job, start: tuple[float, Mesh], others: Iterable[Mesh]) -> tuple[float, Mesh]:
+def _best(job: PlanRequest, start: tuple[float, Mesh], others: Iterable[Mesh]) -> tuple[float, Mesh]:
     """They come in the order of their memory. One that takes more must be clearly faster."""
     best = start
     for mesh in others:
@@ -26,7 +26,7 @@ def _best(job: Job, start: tuple[float, Mesh], others: Iterable[Mesh]) -> tuple[
     return best
 
 
-def fastest_mesh(job: Job) -> Mesh:
+def fastest_mesh(job: PlanRequest) -> Mesh:
     """`job` has the mesh that shards everything, which stays if nothing fits, and a machine without communicators.
 
     Groups span a node, an NVLink domain or all ranks. The experts are placed first, and then the dense weights.

@@ -10,7 +10,7 @@ Chain = Literal["dense", "fc1", "fc2"]
 
 
 @dataclass(frozen=True)
-class WeightOutline:
+class WeightNode:
     name: str
     shape: tuple[int, ...]  # Of the logical weight. In the chains fc1 and fc2, the first axis is the experts.
     chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
@@ -34,10 +34,10 @@ class WeightOutline:
 
 
 @dataclass(frozen=True)
-class StageOutline:
+class StageNode:
     name: str
     block: int  # The embedding is block 0, and the head is the last. Both are blocks of one stage.
-    weights: tuple[WeightOutline, ...] = ()
+    weights: tuple[WeightNode, ...] = ()
     exchanges: Literal["ep", "cp"] | None = None  # The ranks among which it sends tokens.
     saves: bool = True  # Whether its backward needs activations, which recompute then has to bring back.
 
@@ -46,21 +46,21 @@ class StageOutline:
         return self.name.removesuffix(f" {self.block - 1}")
 
     @property
-    def trained(self) -> list[WeightOutline]:
+    def trained(self) -> list[WeightNode]:
         return [weight for weight in self.weights if not weight.frozen]
 
 
 @dataclass(frozen=True)
-class Outline:
-    stages: tuple[StageOutline, ...]
+class ModelGraph:
+    stages: tuple[StageNode, ...]
     slices: int = 1  # in which the widest stages take a micro-batch
 
     @cached_property
-    def weights(self) -> dict[str, WeightOutline]:
+    def weights(self) -> dict[str, WeightNode]:
         return {weight.name: weight for stage in self.stages for weight in stage.weights}
 
     @cached_property
-    def trained(self) -> dict[str, WeightOutline]:
+    def trained(self) -> dict[str, WeightNode]:
         return {name: weight for name, weight in self.weights.items() if not weight.frozen}
 
     @cached_property

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headrace.errors import UserError, one_line
 from headrace.kernels.moe.peers import Peers, as_messages, send_rows
-from headrace.runtime.watchdog import stall_seconds
+from headrace.runtime.dist.watchdog import stall_seconds
 
 _REMEDY = "Keep each --ep group within one NVLink domain, or use --exchange collective."
 _Shared = tuple[list[Tensor], Callable[[], Any]]  # each rank's buffer, and a barrier
@@ -52,7 +52,7 @@ def _shared_files(group: dist.ProcessGroup, size: int) -> _Shared:
     return buffers, partial(dist.barrier, group)
 
 
-class Window:
+class SymmetricBuffer:
     """All ranks of the group make it, and call it, at the same points."""
 
     def __init__(self, group: dist.ProcessGroup, size: int, device: torch.device) -> None:

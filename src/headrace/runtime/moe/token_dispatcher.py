@@ -14,21 +14,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.kernels.moe.routing import combine
-from headrace.runtime.window import Window
+from headrace.runtime.dist.symmetric_memory import SymmetricBuffer
 
 Handle = dict[str, Tensor]
 """Whatever is needed to repeat one micro-batch's exchange, or to reverse it."""
 
 
-class Budget(NamedTuple):
+class Capacity(NamedTuple):
     """A step that needs more is not committed, and is done again with a larger budget."""
 
     message: int  # tokens from one rank to one other
     slots: int  # assignments to one rank's experts
 
 
-def _worst_case(tokens: int, ranks: int, local_experts: int, top_k: int) -> Budget:
-    return Budget(tokens, ranks * tokens * min(top_k, local_experts))
+def _worst_case(tokens: int, ranks: int, local_experts: int, top_k: int) -> Capacity:
+    return Capacity(tokens, ranks * tokens * min(top_k, local_experts))
 
 
 def balanced_message(tokens: int, ranks: int, experts: int, top_k: int) -> float:
@@ -36,20 +36,20 @@ def balanced_message(tokens: int, ranks: int, experts: int, top_k: int) -> float
     return tokens * (1 - math.comb(experts + experts // -ranks, top_k) / math.comb(experts, top_k))
 
 
-def first_budget(tokens: int, ranks: int, experts: int, top_k: int) -> Budget:
+def initial_capacity(tokens: int, ranks: int, experts: int, top_k: int) -> Capacity:
     """Twice what balanced routing needs, for micro-batches of `tokens`. On two ranks that is the worst case."""
     local = -(-experts // ranks)
     balanced = (balanced_message(tokens, ranks, experts, top_k), ranks * tokens * top_k * local / experts)
     worst = _worst_case(tokens, ranks, local, top_k)
-    return Budget(*(min(math.ceil(2 * need), most) for need, most in zip(balanced, worst, strict=True)))
+    return Capacity(*(min(math.ceil(2 * need), most) for need, most in zip(balanced, worst, strict=True)))
 
 
-def grown_budget(budget: Budget, demand: Budget, tokens: int) -> Budget:
+def grown_capacity(budget: Capacity, demand: Capacity, tokens: int) -> Capacity:
     """A quarter above the demand, since every growth costs a new capture."""
     message, slots = (
         size if need <= size else math.ceil(1.25 * need) for size, need in zip(budget, demand, strict=True)
     )
-    return Budget(min(message, tokens), slots)
+    return Capacity(min(message, tokens), slots)
 
 
 def sort_by_key(keys: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,7 +63,7 @@ def sort_by_key(keys: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
     return order, places.view_as(keys), offsets
 
 
-class TokenExchange(ABC):
+class TokenDispatcher(ABC):
     """`spread` and `collect` only start, and return what finishes them. No other exchange may come between."""
 
     def __init__(self, group: dist.ProcessGroup, local_experts: int, message: int) -> None:
@@ -119,7 +119,7 @@ class TokenExchange(ABC):
         return lambda base: combine(wait(), handle["returns"], base)
 
 
-class AllToAll(TokenExchange):
+class AllToAllDispatcher(TokenDispatcher):
     """Whole messages, through torch.distributed. Rows that a message does not use have no expert."""
 
     def _counts_in(self, counts_out: Tensor) -> Tensor:
@@ -136,15 +136,15 @@ class AllToAll(TokenExchange):
         return wait
 
 
-def window_bytes(ranks: int, message: int, row: int, top_k: int) -> int:
+def symmetric_buffer_bytes(ranks: int, message: int, row: int, top_k: int) -> int:
     """`row` is the bytes of a token's vector. Its experts and gates take a turn of their own."""
     return ranks * message * max(row, 2 * top_k * 4)
 
 
-class PeerExchange(TokenExchange):
+class PeerDispatcher(TokenDispatcher):
     """Only the rows that are used cross a link."""
 
-    def __init__(self, group: dist.ProcessGroup, local_experts: int, message: int, window: Window) -> None:
+    def __init__(self, group: dist.ProcessGroup, local_experts: int, message: int, window: SymmetricBuffer) -> None:
         super().__init__(group, local_experts, message)
         self.window = window
 

@@ -3,48 +3,55 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from headrace.planner.costs import Costs
 from headrace.planner.machine import Machine
+from headrace.planner.memory import Memory, count_memory
 from headrace.schedule.build import Variant, build_plan
-from headrace.schedule.costs import Costs
-from headrace.schedule.memory import Memory, count_memory
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.outline import Outline
+from headrace.schedule.model_graph import ModelGraph
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Plan
-from headrace.schedule.uses import NOTHING_SPARED, Spared, Use, evaluation_uses, sharing_transposes, training_uses
+from headrace.schedule.uses import (
+    FULL_RECOMPUTE,
+    SelectiveRecompute,
+    Use,
+    evaluation_uses,
+    training_uses,
+    with_transpose_cache,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class Strategy:
     """None of it changes what the step computes, beyond rounding."""
 
-    outline: Outline
+    model_graph: ModelGraph
     mesh: Mesh
     costs: Costs
     trains: bool
     evaluates: bool
-    rows: int  # in a micro-batch
+    micro_batch_size: int  # in sequences
     micro_batches: int
     recompute: bool
     by_block: bool
     placement: Placement
-    spared: Spared = NOTHING_SPARED
-    shares_transposes: bool = False  # Backward transposes an 8-bit weight once for all micro-batches.
+    selective: SelectiveRecompute = FULL_RECOMPUTE
+    caches_transposes: bool = False  # Backward transposes an 8-bit weight once for all micro-batches.
 
     def training_plan(self, variant: Variant | None = None) -> Plan:
-        return build_plan(self.outline, self._training_uses(), self.mesh, variant, self.placement)
+        return build_plan(self.model_graph, self._training_uses(), self.mesh, variant, self.placement)
 
     def _training_uses(self) -> list[Use]:
-        uses = training_uses(self.outline, self.trained_together, self.recompute, self.by_block, self.spared)
-        return sharing_transposes(uses) if self.shares_transposes else uses
+        uses = training_uses(self.model_graph, self.trained_together, self.recompute, self.by_block, self.selective)
+        return with_transpose_cache(uses) if self.caches_transposes else uses
 
     @property
     def recomputes_all(self) -> bool:
-        return self.recompute and self.spared == NOTHING_SPARED
+        return self.recompute and self.selective == FULL_RECOMPUTE
 
     @property
     def recomputed_layers(self) -> int:
-        return len(self.outline.backward_layers) - len(self.spared.blocks) if self.recompute else 0
+        return len(self.model_graph.backward_layers) - len(self.selective.blocks) if self.recompute else 0
 
     @property
     def trained_together(self) -> int:
@@ -58,8 +65,8 @@ class Choice:
 
     @cached_property
     def evaluation_plan(self) -> Plan:
-        uses = evaluation_uses(self.outline, self.evaluated_together)
-        return build_plan(self.outline, uses, self.mesh, placement=Placement(values=self.placement.values))
+        uses = evaluation_uses(self.model_graph, self.evaluated_together)
+        return build_plan(self.model_graph, uses, self.mesh, placement=Placement(values=self.placement.values))
 
     @cached_property
     def plan(self) -> Plan:
@@ -69,7 +76,7 @@ class Choice:
     def memory(self) -> Memory:
         short = replace(self, micro_batches=min(self.micro_batches, 2))
         if not self.trains or self.evaluates:
-            uses = evaluation_uses(self.outline, self.evaluated_together)
+            uses = evaluation_uses(self.model_graph, self.evaluated_together)
             evaluation = count_memory(short.evaluation_plan, self.costs, uses)
         if not self.trains:
             return evaluation
@@ -91,7 +98,9 @@ class Choice:
         *others, head = (stage.saved + max(work.transient, stage.forward.transient) for stage, work in works)
         activations = self.memory.activations
         return (
-            self.memory.peak + head + (activations // 3 if self.outline.slices > 1 else max(others) + activations // 10)
+            self.memory.peak
+            + head
+            + (activations // 3 if self.model_graph.slices > 1 else max(others) + activations // 10)
         )
 
     def fits(self, machine: Machine) -> bool:

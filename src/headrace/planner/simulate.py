@@ -9,11 +9,12 @@ import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from headrace.base.cost import Work
-from headrace.schedule.costs import Costs, seconds
-from headrace.schedule.hardware import Hardware, Link
-from headrace.schedule.memory import Memory, count_memory
+from headrace.planner.costs import Costs, seconds
+from headrace.planner.hardware import Hardware, Link
+from headrace.planner.memory import Memory, count_memory
 from headrace.schedule.mesh import Group, Mesh
 from headrace.schedule.plan import Op, Plan
 
@@ -49,7 +50,7 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     kernels = [seconds(costs.work(op), hardware) for op in plan.ops]
     for op in plan.ops:
         # Expanding runs beside compute but takes its bandwidth, so it is charged to the next use.
-        if op.kind == "gather" and op.region and (weight := plan.outline.weights[str(op.weight)]).expands:
+        if op.kind == "gather" and op.region and (weight := plan.model_graph.weights[str(op.weight)]).expands:
             user = next(later for later in range(op.id, len(plan.ops)) if plan.ops[later].use)
             kernels[user] += seconds(Work(traffic=op.region.size * (costs.values(weight) + costs.value_size)), hardware)
     phases = []
@@ -109,25 +110,25 @@ def _transfer(plan: Plan, op: Op, costs: Costs, route: _Route) -> Transfer:
     if op.use is not None:
         return route.all_to_all(costs.work(op).messages)
     if op.weight is None:
-        return route.all_reduce(costs.totals)
+        return route.all_reduce(costs.step_sums)
     if op.region is None:
-        return route.all_reduce(plan.mesh.share(plan.outline.weights[op.weight], 0).size * costs.gradient_size)
-    each = costs.values(plan.outline.weights[op.weight]) if op.kind == "gather" else costs.gradient_size
+        return route.all_reduce(plan.mesh.share(plan.model_graph.weights[op.weight], 0).size * costs.gradient_size)
+    each = costs.values(plan.model_graph.weights[op.weight]) if op.kind == "gather" else costs.gradient_size
     return route.ring(round(op.region.size // route.size * each))
 
 
 def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transfer:
     name, placement = str(op.weight), plan.placement
-    if op.kind in ("park", "fetch"):
+    if op.kind in ("offload", "reload"):
         size: float = costs.block_input
     elif op.kind in ("load", "store"):
-        size = len(op.part or ()) * costs.on_host(plan.outline.weights[name], placement, op.kind)
+        size = len(op.part or ()) * costs.on_host(plan.model_graph.weights[name], placement, op.kind)
     elif op.kind == "evict" or (op.kind == "gather" and name in placement.values):
-        size = plan.mesh.share(plan.outline.weights[name], 0).size
-        size *= costs.values(plan.outline.weights[name]) if op.kind == "gather" else costs.gradient_size
+        size = plan.mesh.share(plan.model_graph.weights[name], 0).size
+        size *= costs.values(plan.model_graph.weights[name]) if op.kind == "gather" else costs.gradient_size
     else:
         return transfer
-    if op.kind in ("gather", "fetch", "load"):
+    if op.kind in ("gather", "reload", "load"):
         return replace(transfer, copied_in=round(size))
     return replace(transfer, copied_out=round(size))
 
@@ -182,3 +183,23 @@ def _advance(running: Sequence[deque[_Phase]]) -> float:
         if not phases[0]:
             phases.popleft()
     return passed
+
+
+def trace(plan: Plan, simulation: Simulation) -> dict[str, Any]:
+    tracks = {stream: number for number, stream in enumerate(plan.streams, 1)}
+    events: list[dict[str, Any]] = [
+        {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": f"Simulated step: {plan.mesh}"}},
+        *({"ph": "M", "name": "thread_name", "pid": 1, "tid": tracks[name], "args": {"name": name}} for name in tracks),
+    ]
+    for op in plan.ops:
+        # Perfetto counts whole nanoseconds, and drops a slice that rounding has made overlap its neighbour.
+        start, end = (round(times[op.id] * 1e9) for times in (simulation.starts, simulation.ends))
+        if end > start:
+            transfer = simulation.transfers[op.id]
+            moved = [*transfer.sent.items(), ("host", transfer.copied_in + transfer.copied_out)]
+            sent = {f"{link} bytes": size for link, size in moved if size}
+            awaited = {"waits for": [plan.describe(plan.ops[target]) for target in op.waits]} if op.waits else {}
+            name = "optimizer update" if op.kind == "end" else plan.describe(op)
+            place = {"pid": 1, "tid": tracks[op.stream], "ts": start / 1e3, "dur": (end - start) / 1e3}
+            events.append({"ph": "X", "name": name, "cat": op.kind, **place, "args": sent | awaited})
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -16,7 +16,67 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from headrace.errors import UserError, one_line
-from headrace.runtime.pulse import Pulse
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+
+_BUSY = 0.05  # of a core. A progress bar takes less.
+
+
+class Heartbeat:
+    """The main thread says what it does, and the watchdog's thread polls.
+
+    Time is counted in polls, so that it stands still while the job is suspended.
+    """
+
+    def __init__(self) -> None:
+        self.longest_step = 0  # polls
+        self._polls = 0
+        self._doing: Literal["host work", "cpu step", "gpu step", "waiting"] = "host work"
+        self._moved = False
+        self._clocks = time.monotonic(), 0.0
+
+    def advance(self) -> None:
+        """Something was completed, such as one operation of a plan."""
+        self._moved = True
+
+    @contextmanager
+    def _while(self, doing: Literal["cpu step", "gpu step", "waiting"]) -> Iterator[None]:
+        before, self._doing = self._doing, doing
+        try:
+            yield
+        finally:
+            self._doing = before
+            self.advance()
+
+    @contextmanager
+    def step(self, device: torch.device) -> Iterator[None]:
+        """Around whatever issues a plan, or waits for the device to finish one."""
+        began = self._polls
+        with self._while("gpu step" if device.type == "cuda" else "cpu step"):
+            yield
+        self.longest_step = max(self.longest_step, self._polls - began)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait for other ranks."""
+        with self._while("waiting"):
+            yield
+
+    def poll(self) -> bool:
+        """Whether the rank has got on since the last poll. Host work, such as a save or a callback, always does."""
+        self._polls += 1
+        moved, self._moved = self._moved, False
+        then, used_then = self._clocks
+        self._clocks = now, used = time.monotonic(), time.process_time() - time.thread_time()
+        # A thread that waits for a GPU spins, so only on a CPU does processor time mean work.
+        computes = self._doing == "cpu step" and used - used_then > _BUSY * (now - then)
+        return moved or computes or self._doing == "host work"
+
+
 
 _BEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 40.0
@@ -68,12 +128,12 @@ class _Counter:
 
 class Watchdog:
     def __init__(
-        self, store: dist.Store, rank: int, size: int, node_size: int, follow_parent: bool, pulse: Pulse | None = None
+        self, store: dist.Store, rank: int, size: int, node_size: int, follow_parent: bool, heartbeat: Heartbeat | None = None
     ) -> None:
         self.store, self.rank, self.size, self.node_size = store, rank, size, node_size
         # The launcher says who it is, since it may be gone already.
         self._parent = int(os.environ.get("HEADRACE_LAUNCHER", os.getppid())) if follow_parent else None
-        self._pulse, self._patience = pulse or Pulse(), stall_seconds()
+        self._pulse, self._patience = heartbeat or Heartbeat(), stall_seconds()
         self._neighbour = (rank + 1) % size
         self._beats, self._progress = _Counter(store, f"beats/{self._neighbour}"), _Counter(store, "progress")
         self._warned = False

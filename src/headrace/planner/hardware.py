@@ -74,7 +74,7 @@ _FIGURES = {field.name: field.type for field in dataclasses.fields(Hardware) if 
 
 @functools.cache
 def _read_table() -> dict[str, Any]:
-    return dict(yaml.safe_load(resources.files("headrace.schedule").joinpath("hardware.yaml").read_bytes()))
+    return dict(yaml.safe_load(resources.files("headrace.planner").joinpath("hardware.yaml").read_bytes()))
 
 
 def words_of(name: str) -> list[str]:

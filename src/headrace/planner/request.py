@@ -20,7 +20,7 @@ from headrace.schedule.mesh import Mesh
 
 
 @dataclass(frozen=True)
-class Job:
+class PlanRequest:
     options: Options
     spec: Spec
     mesh: Mesh
@@ -45,7 +45,7 @@ class Job:
                 "Use one from Ada or Hopper on, or leave --matmul out."
             )
 
-    def with_options(self, **changes: Any) -> "Job":
+    def with_options(self, **changes: Any) -> "PlanRequest":
         return replace(self, options=replace(self.options, **changes))
 
     def additions(self, rows: int, slices: int) -> float:

@@ -11,7 +11,7 @@ from headrace.model.parts.experts import FC1
 from headrace.model.product_costs import cost_of_products
 from headrace.model.sizes import FP32, Sizes
 from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.runtime.exchange import TokenExchange, sort_by_key
+from headrace.runtime.moe.token_dispatcher import TokenDispatcher, sort_by_key
 
 _HANDLE = "handle "
 _FLOPS = ("grouped", "fp8")
@@ -21,10 +21,10 @@ _FLOPS = ("grouped", "fp8")
 class ExpertGroup:
     """This rank's experts, and how tokens get to them."""
 
-    exchange: TokenExchange
+    exchange: TokenDispatcher
     experts: int
     slots: int  # the budget
-    demand: Tensor  # [2]: the largest `Budget` that this rank has needed in the step
+    demand: Tensor  # [2]: the largest `Capacity` that this rank has needed in the step
 
 
 def _pick(values: Tensor, slots: Tensor) -> Tensor:
@@ -134,8 +134,8 @@ class Dispatch(_Exchanging):
         return {**dflow, "gates": dgates, "normed": collected(dflow.get("normed"))}
 
 
-class Return(_Exchanging):
-    kind = "return"
+class Combine(_Exchanging):
+    kind = "combine"
 
     def cost(self, sizes: Sizes) -> StageCost:
         return StageCost(_moving_rows(sizes), _moving_rows(sizes))

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 
 from headrace.errors import UserError, one_line
-from headrace.runtime import nccl
-from headrace.runtime.pulse import Pulse
-from headrace.runtime.watchdog import Watchdog
-from headrace.runtime.window import Window
+from headrace.runtime.dist import nccl
+from headrace.runtime.dist.watchdog import Heartbeat
+from headrace.runtime.dist.watchdog import Watchdog
+from headrace.runtime.dist.symmetric_memory import SymmetricBuffer
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import Collective, Communicator, Plan
 
@@ -26,7 +26,7 @@ _PATIENCE = timedelta(days=7)  # A rank may download for hours, or be suspended.
 
 
 @dataclass
-class World:
+class DistContext:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -34,11 +34,11 @@ class World:
     adopted: bool = False  # Whether the caller set up torch.distributed.
     shares_gpus: bool = False
     nccl_bytes: int = 0  # of this rank's GPU, as `connect` measured them
-    pulse: Pulse = field(default_factory=Pulse)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
     _line: str = "host"
     _exercised: set[tuple[dist.ProcessGroup, Collective]] = field(default_factory=set)
     _groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
-    _windows: dict[dist.ProcessGroup, list[Window]] = field(default_factory=dict)
+    _windows: dict[dist.ProcessGroup, list[SymmetricBuffer]] = field(default_factory=dict)
 
     def select_gpu(self) -> torch.device:
         if self.size == 1:
@@ -46,7 +46,7 @@ class World:
         device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         nccl.configure(self.adopted)
-        self.shares_gpus = len(set(self.collect(str(torch.cuda.get_device_properties(device).uuid)))) < self.size
+        self.shares_gpus = len(set(self.all_gather_object(str(torch.cuda.get_device_properties(device).uuid)))) < self.size
         if self.shares_gpus:
             nccl.pose_as_host(self.rank, one_node=self.local_size == self.size)
         else:
@@ -72,19 +72,19 @@ class World:
                     self._groups[key] = group
         return self._groups[key]
 
-    def window(self, group: dist.ProcessGroup, size: int, device: torch.device) -> Window:
+    def symmetric_buffer(self, group: dist.ProcessGroup, size: int, device: torch.device) -> SymmetricBuffer:
         """One of at least that size. None is ever freed, since a graph or another rank may still have its address."""
         windows = self._windows.setdefault(group, [])
         if not windows or len(windows[-1].own) < size:
-            with self.pulse.waiting():
-                windows.append(Window(group, size, device))
+            with self.heartbeat.waiting():
+                windows.append(SymmetricBuffer(group, size, device))
         return windows[-1]
 
     def connect(self, plan: Plan, device: torch.device) -> None:
         """Opens the plan's communicators and uses each, since NCCL takes its memory only then."""
         known, before = len(self._exercised), self._settled_free_memory(device)
         for name, collectives in plan.collectives.items():
-            with self.pulse.step(device):
+            with self.heartbeat.step(device):
                 group = self.group(plan.mesh, name, device)
                 if fresh := [kind for kind in collectives if (group, kind) not in self._exercised]:
                     nccl.exercise(group, fresh, device)
@@ -96,16 +96,16 @@ class World:
         """Ranks may share the GPU, so none reads it while another allocates."""
         torch.cuda.empty_cache()
         torch.cuda.mem_get_info(device)  # The first call makes CUDA's context.
-        self.collect(None)
+        self.all_gather_object(None)
         free = torch.cuda.mem_get_info(device)[0]
-        self.collect(None)
+        self.all_gather_object(None)
         return free
 
-    def collect(self, value: Any) -> list[Any]:
+    def all_gather_object(self, value: Any) -> list[Any]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            with self.pulse.waiting():
+            with self.heartbeat.waiting():
                 dist.all_gather_object(values, value, group=self.host_group())
         return values
 
@@ -114,31 +114,31 @@ class World:
             self._groups[self._line] = self.group(Mesh(self.size), Communicator("all", self._line), torch.device("cpu"))
         return self._groups[self._line]
 
-    def second_line(self, name: str) -> "World":
+    def for_thread(self, name: str) -> "DistContext":
         """The same ranks with a host group of their own, for another thread. All ranks must ask at the same point."""
-        world = dataclasses.replace(self, _line=name, pulse=Pulse())
+        world = dataclasses.replace(self, _line=name, heartbeat=Heartbeat())
         if self.size > 1:
             world.host_group()
         return world
 
-    def most(self, value: int) -> int:
+    def all_reduce_max(self, value: int) -> int:
         """The largest of the ranks' values."""
         values = torch.tensor([value])
         if self.size > 1:
-            with self.pulse.waiting():
+            with self.heartbeat.waiting():
                 dist.all_reduce(values, dist.ReduceOp.MAX, group=self.host_group())
         return int(values)
 
-    def total(self, values: torch.Tensor) -> torch.Tensor:
+    def all_reduce_sum(self, values: torch.Tensor) -> torch.Tensor:
         """Sums a tensor on the host over the ranks, in place."""
         if self.size > 1:
-            with self.pulse.waiting():
+            with self.heartbeat.waiting():
                 dist.all_reduce(values, group=self.host_group())
         return values
 
-    def agree(self, facts: Mapping[str, Any]) -> None:
+    def check_same(self, facts: Mapping[str, Any]) -> None:
         """Ranks that differ in these would hang, or silently train on different things."""
-        everyone = self.collect(facts)
+        everyone = self.all_gather_object(facts)
         for rank, theirs in enumerate(everyone):
             if name := next((name for name in facts if theirs.get(name) != everyone[0][name]), None):
                 raise UserError(f"Ranks 0 and {rank} differ in {name}. Give every node the same options and files.")
@@ -150,12 +150,12 @@ def _separate_kernel_cache(local_rank: int) -> None:
     os.environ.setdefault("TRITON_CACHE_DIR", str(shared / f"{socket.gethostname()}-{local_rank}"))
 
 
-def _from_environment(rank: int, size: int, adopted: bool = False) -> World:
+def _from_environment(rank: int, size: int, adopted: bool = False) -> DistContext:
     local_rank, local_size = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    return World(rank, size, local_rank, local_size, adopted)
+    return DistContext(rank, size, local_rank, local_size, adopted)
 
 
-def _connect() -> tuple[World, Watchdog]:
+def _connect() -> tuple[DistContext, Watchdog]:
     world = _from_environment(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     store, _, _ = next(dist.rendezvous(os.environ.get(RENDEZVOUS, "env://"), world.rank, world.size))
     # torchrun's store outlives restarts, and a script may join more than once.
@@ -164,7 +164,7 @@ def _connect() -> tuple[World, Watchdog]:
     place: dict[str, Any] = {"rank": world.rank, "world_size": world.size, "timeout": _PATIENCE}
     own = dist.PrefixStore(prefix, store.clone())  # So that it keeps beating while the main thread waits for a key.
     launched = RENDEZVOUS in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-    watchdog = Watchdog(own, world.rank, world.size, world.local_size, follow_parent=launched, pulse=world.pulse)
+    watchdog = Watchdog(own, world.rank, world.size, world.local_size, follow_parent=launched, heartbeat=world.heartbeat)
     try:
         dist.init_process_group("gloo", store=dist.PrefixStore(prefix, store), **place)
     except BaseException:
@@ -174,7 +174,7 @@ def _connect() -> tuple[World, Watchdog]:
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
+def init_distributed() -> Iterator[DistContext]:
     """Joins the ranks that a launcher started. If one fails inside, its error is printed and all processes exit.
 
     Where the caller has set up torch.distributed, that is used, and failures are the caller's to handle.
@@ -188,7 +188,7 @@ def join_world() -> Iterator[World]:
             "Start one torchrun on each node, or unset SLURM_STEP_NUM_TASKS if the runs are meant to be separate."
         )
     if os.environ.get("WORLD_SIZE", "1") == "1":
-        yield World()
+        yield DistContext()
         return
     try:
         world, watchdog = _connect()
@@ -199,7 +199,7 @@ def join_world() -> Iterator[World]:
         ) from error
     try:
         yield world
-        with world.pulse.waiting():
+        with world.heartbeat.waiting():
             dist.barrier()
     except (Exception, SystemExit) as error:
         watchdog.fail(error)

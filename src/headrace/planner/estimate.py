@@ -1,0 +1,110 @@
+"""The costs of a whole step: those of the stages, the traffic of weights and gradients, and the optimizer."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from headrace.base.cost import StageCost, Work
+from headrace.kernels.optim.adamw_8bit import BLOCK
+from headrace.model.build import Model
+from headrace.model.features import objective_of, replay_columns
+from headrace.model.objectives.policy import POLICY
+from headrace.model.sizes import Sizes
+from headrace.model.span import piece_length
+from headrace.planner.costs import Costs
+from headrace.planner.request import PlanRequest
+from headrace.runtime.buffers import StepSums
+from headrace.runtime.moe.token_dispatcher import Capacity, balanced_message, initial_capacity
+from headrace.runtime.program import cost_stages
+from headrace.runtime.storage import state_dtypes
+from headrace.schedule.model_graph import ModelGraph, StageNode
+
+
+def _with_traffic(work: Work, traffic: float) -> Work:
+    return replace(work, traffic=work.traffic + traffic)
+
+
+def _sizes(job: PlanRequest, rows: int, element: int) -> Sizes:
+    spec, mesh, tokens = job.spec, job.mesh, rows * piece_length(job.options.row_length, job.mesh.cp)
+    budget = Capacity(tokens, tokens * spec.top_k)
+    filled: float = budget.slots
+    sent: float = 0
+    if mesh.ep > 1 and spec.experts:
+        budget = initial_capacity(tokens, mesh.ep, spec.experts, spec.top_k)
+        filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
+        sent = balanced_message(tokens, mesh.ep, spec.experts, spec.top_k) if mesh.peer else budget.message
+    return Sizes(
+        rows=rows,
+        seq_len=job.options.row_length,
+        hidden_size=spec.hidden_size,
+        element=element,
+        masked=job.options.device == "cpu",
+        span=mesh.cp,
+        slots=budget.slots,
+        filled=filled,
+        top_k=spec.top_k,
+        expert_ranks=mesh.ep,
+        message=budget.message,
+        sent=sent,
+    )
+
+
+def estimate_costs(job: PlanRequest, model: Model, model_graph: ModelGraph, rows: int) -> Costs:
+    """For micro-batches of `rows`."""
+    options, mesh, training = job.options, job.mesh, job.training
+    passes = max(options.batch_rows // rows, 1)
+    precision = options.optimizer_state if training else None
+    dtypes = state_dtypes(getattr(torch, options.dtype), precision, job.additions(rows, model_graph.slices))
+    sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
+    value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
+    state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
+    micro_batch = _sizes(job, rows, value)
+    objective = POLICY if job.accumulates else objective_of(options)
+    columns = {**objective.columns, **(replay_columns(model.spec) if job.accumulates else {})}
+    *stages, head = cost_stages(model, mesh, model_graph.slices, micro_batch)
+    for _ in range(1, objective.sweeps):
+        head = replace(head, backward=head.backward + replace(head.forward, transient=0))
+    residual = micro_batch.hidden * model.spec.streams
+
+    def with_weights(stage: StageNode, cost: StageCost) -> StageCost:
+        sweeps = cost.sweeps
+        read = written = 0.0
+        for weight in stage.weights:
+            # A gradient is written once and from then on read and written: over the step, or in a chain's buffer over
+            # one use. The embedding's is only cleared.
+            share = mesh.share(weight, 0)
+            started = 1 if share.shards > 1 else mesh.dp_size / passes
+            read += math.prod(share.shape) * (1 if weight.narrow and weight.narrow.direct else value) * sweeps
+            if not weight.frozen:
+                written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
+        forwards = stage is model_graph.stages[-1]  # The head's backward includes its forward.
+        return replace(
+            cost,
+            forward=_with_traffic(cost.forward, read),
+            backward=_with_traffic(cost.backward, read * (1 + forwards) + written),
+            recompute=cost.recompute and _with_traffic(cost.recompute, read),
+            from_attention_output=cost.from_attention_output and _with_traffic(cost.from_attention_output, read),
+        )
+
+    shards = [mesh.share(weight, 0).size for weight in model_graph.trained.values() if training]
+    # With a master copy, the update writes the value without reading it.
+    updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
+    requantized = sum(
+        mesh.share(x, 0).size * (value + 1) for x in model_graph.trained.values() if training and x.narrow
+    )
+    return Costs(
+        stages=list(map(with_weights, model_graph.stages, [*stages, head])),
+        value_size=value,
+        gradient_size=gradient,
+        state_size=state,
+        precise_size=value * (training and "master" not in sizes),
+        block_input=residual,
+        # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
+        carried=residual * bool(model.spec.mtp_loss_weight),
+        columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),
+        window=micro_batch.exchanged * mesh.peer,
+        step_sums=StepSums.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
+        norm=Work(traffic=sum(shards) * gradient),
+        update=Work(traffic=sum(shards) * updated + requantized, kernels=len(shards)),
+    )

@@ -1,0 +1,1 @@
+"""Expert parallelism: the token dispatcher, and the dispatch and combine stages that call it."""
