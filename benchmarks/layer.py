@@ -13,9 +13,10 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeRMSNorm, Qw
 from benchmarks.workloads import SLICE
 from headrace.kernels.attention.backend import Packing
 from headrace.model.build import build_model
-from headrace.model.families import describe
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.stage import Gradient, Stage, Tape
+from headrace.model.families.registry import describe
 from headrace.model.spec import Spec
-from headrace.model.stage import Batch, Gradient, Stage, Tally, Tape
 from headrace.runtime.buffers import StepSums
 
 ROWS, SEQ_LEN = 8, 4096
@@ -43,24 +44,24 @@ def random_input(like: Tensor, skewed: bool) -> Tensor:
     return x
 
 
-def ours(spec: Spec, weights: dict[str, Tensor], dy: Tensor, rows: int) -> tuple[Step, Tally]:
+def ours(spec: Spec, weights: dict[str, Tensor], dy: Tensor, rows: int) -> tuple[Step, LossSums]:
     device = dy.device
     stages = _routed_stages(spec, device)
     gradients = {role: Gradient(torch.empty_like(weight), accumulate=False) for role, weight in weights.items()}
     grid, one = torch.ones(rows, len(dy) // rows, dtype=torch.int32, device=device), torch.ones(1, device=device)
     batch = Batch(grid.flatten(), grid.flatten(), grid, grid, one, one, one.expand(rows, 1), Packing(1, False))
-    tally = StepSums.zeros(spec, 1, device).tally
+    loss_sums = StepSums.zeros(spec, 1, device).loss_sums
 
     def step(x: Tensor) -> Tensor:
         tapes, flow = [Tape(saving=True) for _ in stages], {"hidden": x}
         for stage, tape in zip(stages, tapes, strict=True):
-            flow = stage.forward(weights, flow, batch, tape, tally)
+            flow = stage.forward(weights, flow, batch, tape, loss_sums)
         flow = {"hidden": dy}
         for stage, tape in zip(stages[::-1], tapes[::-1], strict=True):
             flow = stage.backward(weights, gradients, flow, batch, tape)
         return flow["hidden"]
 
-    return step, tally
+    return step, loss_sums
 
 
 def theirs(spec: Spec, weights: dict[str, Tensor], dy: Tensor, compiled: bool = True) -> Step:
@@ -96,13 +97,13 @@ def main() -> None:
     weights = random_weights(spec, device, torch.bfloat16)
     dy = torch.randn(ROWS * SEQ_LEN, spec.hidden_size, device=device, dtype=torch.bfloat16)
     flops = 6 * len(dy) * spec.hidden_size * (3 * spec.top_k * spec.config.moe_intermediate_size + spec.experts)
-    step, tally = ours(spec, weights, dy, ROWS)
+    step, loss_sums = ours(spec, weights, dy, ROWS)
     sides = {"headrace": step, "compiled transformers": theirs(spec, weights, dy)}
     for skewed in (False, True):
         x = random_input(dy, skewed)
-        tally.assignments.zero_()
+        loss_sums.tokens_per_expert.zero_()
         step(x)
-        busiest = tally.assignments[0].topk(spec.top_k).values.sum() / tally.assignments.sum()
+        busiest = loss_sums.tokens_per_expert[0].topk(spec.top_k).values.sum() / loss_sums.tokens_per_expert.sum()
         print(f"The {spec.top_k} busiest experts get {busiest:.1%} of the assignments")
         for side, run in sides.items():
             time = milliseconds(run, x)

@@ -23,10 +23,10 @@ from headrace.config import load_options
 from headrace.data import Order
 from headrace.engine.inputs import Inputs, describe_packing
 from headrace.engine.state import ParallelContext
+from headrace.model.core.batch import Batch
+from headrace.model.core.lora import Lora
 from headrace.model.parts.attention import Attention
-from headrace.model.parts.latent import LatentAttention
-from headrace.model.stage import Batch
-from headrace.model.weight import Lora
+from headrace.model.parts.mla import MultiLatentAttention
 from headrace.train.lr_schedule import peak_rate
 from headrace.train.setup import Setup
 
@@ -85,7 +85,7 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
     options, spec = setup.options, setup.model.spec
     first = spec.blocks[0][0]
     sinks = isinstance(first, Attention) and first.sinks
-    if packed and (sinks or isinstance(first, LatentAttention)):
+    if packed and (sinks or isinstance(first, MultiLatentAttention)):
         sys.exit("The peer has no attention kernel for packed rows of this model.")
     masks = peer_kernels.window_masks(options.row_length, spec.config.sliding_window, setup.device) if sinks else None
     AttentionInterface.register("packed", peer_kernels.flex_documents if peer.flex else peer_kernels.flash_documents)

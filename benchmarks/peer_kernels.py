@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 
-from headrace.model.stage import Batch
+from headrace.model.core.batch import Batch
 
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]  # from the hidden states, the head and the targets to a sum
 _WIDEST_FLASH_HEAD = 256

@@ -6,7 +6,7 @@ import torch
 from benchmarks import layer
 from benchmarks.workloads import SLICE, WORKLOADS, PeerSetup
 from headrace.model.build import build_model
-from headrace.model.families import describe
+from headrace.model.families.registry import describe
 from tests.tiny import relative_error
 
 
@@ -26,9 +26,9 @@ def test_both_sides_of_the_layer_benchmark_do_the_same_work(skewed):
     torch.manual_seed(0)
     spec = describe(SLICE | {"hidden_size": 256, "moe_intermediate_size": 16})[1]
     weights, dy = layer.random_weights(spec, torch.device("cpu"), torch.float32), torch.randn(64, 256)
-    x, (step, tally) = layer.random_input(dy, skewed), layer.ours(spec, weights, dy, rows=2)
+    x, (step, loss_sums) = layer.random_input(dy, skewed), layer.ours(spec, weights, dy, rows=2)
     assert relative_error(step(x) - dy, layer.theirs(spec, weights, dy, compiled=False)(x) - dy) < 1e-4
-    assert (tally.assignments[0, :8].sum() == 64 * 8 / 2) == skewed
+    assert (loss_sums.tokens_per_expert[0, :8].sum() == 64 * 8 / 2) == skewed
 
 
 def test_a_peers_set_up_is_read_from_its_words():

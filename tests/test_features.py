@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.errors import UserError
-from headrace.model.families import FAMILIES, describe
+from headrace.model.families.registry import FAMILIES, describe
 from tests.configs.wrappers import WRAPPERS
 from tests.ranks import on_ranks
 from tests.tiny import Run, assert_close, documents, exhaustive

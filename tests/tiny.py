@@ -239,7 +239,7 @@ class Run:
         return self.trainer.finish()
 
     def assignments(self):
-        return self.trainer.executor.step_sums.tally.assignments.tolist()
+        return self.trainer.executor.step_sums.loss_sums.tokens_per_expert.tolist()
 
     def _by_name(self, pick, weights):
         """Puts all ranks' shards together. Replicas must agree bit for bit."""

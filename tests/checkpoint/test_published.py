@@ -9,7 +9,7 @@ import torch
 from headrace.checkpoint.names.layout import published_layout
 from headrace.checkpoint.names.tower import Tower
 from headrace.model.build import build_model
-from headrace.model.families import describe
+from headrace.model.families.registry import describe
 from tests.checkpoint.published import as_published, write_folder
 from tests.checkpoint.runs import options_for, train
 from tests.checkpoint.test_experts import assert_same, assert_same_logits
@@ -162,4 +162,4 @@ def test_deepseek_v4_trains_alike_under_its_own_names_and_keeps_them(tmp_path, f
 def test_minimax_turns_the_part_of_a_head_that_its_published_config_names():
     config = {key: x for key, x in FAMILIES["minimax_m2"].items() if key != "rope_parameters"}
     (attention, *_), _ = describe(config | {"rotary_dim": 4, "rope_theta": 500})[1].blocks
-    assert attention.rope.turned == 4
+    assert attention.rope.rotary_dim == 4

@@ -10,8 +10,8 @@ from headrace.checkpoint.convert import row_reader
 from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.generate.loading import load_model
 from headrace.errors import UserError
-from headrace.model.families import describe
 from headrace.model.families.quantization import announced_formats
+from headrace.model.families.registry import describe
 from tests.checkpoint.published import write_folder
 from tests.checkpoint.quantizers import quantized_module
 from tests.checkpoint.runs import options_for, train
@@ -143,7 +143,7 @@ def published(tmp_path_factory):
 def test_lora_keeps_the_sources_formats_and_has_the_loss_of_its_values(published, case):
     source, exact, _ = published(case)
     run, expected = Run(source, lora_rank=2), CASES[case][3]
-    held = {x.role: x.narrow.format.name for x in run.setup.model.weights if x.narrow}
+    held = {x.role: x.quant.format.name for x in run.setup.model.weights if x.quant}
     assert {role: held.get(role) for role in expected} == expected
     assert run.step(EXAMPLES).loss == pytest.approx(Oracle(exact).losses(run.batch(EXAMPLES))[0].item(), rel=1e-5)
 
@@ -222,7 +222,7 @@ def test_modelopts_own_file_may_be_all_that_lists_the_layers(tmp_path, stated, n
 
 def test_a_bare_config_holds_each_group_of_weights_in_its_announced_format(tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(HYBRID | {"quantization_config": MIXED_GROUPS}))
-    held = {x.role: x.narrow.format.name for x in Run(config, lora_rank=2).setup.model.weights if x.narrow}
+    held = {x.role: x.quant.format.name for x in Run(config, lora_rank=2).setup.model.weights if x.quant}
     assert (held["fc1"], held["shared_fc1"], held["qkv"]) == ("nvfp4", "nvfp4", "fp8")
 
 

@@ -16,7 +16,7 @@ from headrace.checkpoint.read.source import Source
 from headrace.cli import main
 from headrace.cli.commands.generate.loading import load_model
 from headrace.errors import UserError
-from headrace.model.families import describe
+from headrace.model.families.registry import describe
 from tests.adapters import ALL_TARGETS, RANK, ROW_TOKENS, PeftOracle, whole
 from tests.checkpoint.runs import history, same_tensors, train
 from tests.checkpoint.test_lora import TOKENS, export, lora_options

@@ -13,7 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from headrace import UserError, save_model
 from headrace.checkpoint.read.source import Source
-from headrace.model.families import describe
+from headrace.model.families.registry import describe
 from tests import tiny
 from tests.adapters import RANK, PeftOracle
 from tests.checkpoint import test_lora
@@ -256,7 +256,7 @@ def test_a_text_models_quantisation_counts(tmp_path):
     config = with_text(WRAPPERS["kimi_k25"], hidden_size=64, quantization_config=int4)
     (tmp_path / "config.json").write_text(json.dumps(config))
     weights = Run(tmp_path / "config.json", lora_rank=2).setup.model.weights
-    assert {(x.role, x.narrow.format.name) for x in weights if x.narrow} == {("fc1", "int4")}
+    assert {(x.role, x.quant.format.name) for x in weights if x.quant} == {("fc1", "int4")}
 
 
 def test_no_level_of_an_exported_config_names_code(tmp_path, sources):

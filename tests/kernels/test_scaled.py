@@ -9,7 +9,7 @@ import torch
 from headrace.kernels.basic import norm, swiglu
 from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand, quantize_into, quantize_rows, transpose_matrices
-from headrace.model.operands import scaled_weight
+from headrace.model.core.quant import fp8_weight
 from tests.eight_bits import MODES, by_columns, by_rows
 from tests.kernels.twins import DEVICE, both
 from tests.tiny import relative_error
@@ -25,7 +25,7 @@ def awkward(rows, width, dtype):
 
 
 def stack(x, mode):
-    return scaled_weight(SimpleNamespace(role="x"), {"x": x}, quantize_rows(x[0], mode), False)
+    return fp8_weight(SimpleNamespace(role="x"), {"x": x}, quantize_rows(x[0], mode), False)
 
 
 def assert_product(actual, expected, mode):

@@ -6,7 +6,7 @@ import torch
 from headrace.errors import UserError
 from headrace.kernels import dispatch
 from headrace.model.build import build_model
-from headrace.model.families import describe
+from headrace.model.families.registry import describe
 from tests.model.test_parity import assert_step_matches
 from tests.tiny import FAMILIES, save_model
 

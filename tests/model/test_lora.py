@@ -10,8 +10,8 @@ from headrace.data import pack
 from headrace.engine.evaluation import evaluate
 from headrace.kernels import dispatch
 from headrace.kernels.basic import rng
-from headrace.model import linear
-from headrace.model.objectives import objective
+from headrace.model.core import batch as batch_module
+from headrace.model.core import lora as lora_module
 from headrace.model.parts import head
 from tests.adapters import ALL_TARGETS, ALPHA, LAYER_TARGETS, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
 from tests.model.test_parity import LENGTHS, WIDE
@@ -42,13 +42,13 @@ def assert_step_matches(folder, run, examples=EXAMPLES):
 
 @pytest.mark.parametrize("name", [*FAMILIES, *SWITCHES])
 def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
-    chunks, cross_entropy = [], objective.cross_entropy
+    chunks, cross_entropy = [], batch_module.cross_entropy
 
     def spy(logits, targets, scale, weight, cap):
         chunks.append(cap * (logits * scale / cap).tanh() if cap else logits * scale)
         return cross_entropy(logits, targets, scale, weight, cap)
 
-    monkeypatch.setattr(objective, "cross_entropy", spy)
+    monkeypatch.setattr(batch_module, "cross_entropy", spy)
     run = adapted(folders(name), device=device, cuda_graph="off")
     oracle, batch = assert_step_matches(folders(name), run), run.batch(EXAMPLES)
     expected = [oracle.logits(tokens) for row in unpack(batch) for tokens, _ in row]
@@ -97,7 +97,7 @@ def test_token_rows_start_as_the_tables_and_span_the_heads_chunks(folders, name,
 def test_dropout_gives_the_gradients_of_peft_under_the_same_masks(folders, device, monkeypatch):
     masks, folder, examples = {}, folders("qwen2_layer_types"), documents([32])
     monkeypatch.setattr(
-        linear, "dropout_mask", lambda x, key, *rest: masks.setdefault(key, rng.dropout_mask(x, key, *rest))
+        lora_module, "dropout_mask", lambda x, key, *rest: masks.setdefault(key, rng.dropout_mask(x, key, *rest))
     )
     options = {"lora_targets": ALL_TARGETS, "global_batch_size": 1, "micro_batch_size": 1, "cuda_graph": "off"}
     run = adapted(folder, device=device, lora_dropout=0.25, **options)

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.errors import UserError
 from headrace.kernels import dispatch
-from headrace.model.families import describe
+from headrace.model.families.registry import describe
 from headrace.runtime.dist.context import DistContext
 from tests.oracle import Oracle
 from tests.ranks import on_ranks

@@ -72,10 +72,12 @@ def test_both_losses_and_all_gradients_match(family, more, options, device, tmp_
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
 def test_the_logits_are_those_of_the_document_alone_and_no_target_leaves_it(family, tmp_path, monkeypatch):
-    from headrace.model.objectives import objective
+    from headrace.model.core import batch as batch_module
 
-    seen, cross_entropy = [], objective.cross_entropy
-    monkeypatch.setattr(objective, "cross_entropy", lambda *x: seen.append((x[0].clone(), x[1])) or cross_entropy(*x))
+    seen, cross_entropy = [], batch_module.cross_entropy
+    monkeypatch.setattr(
+        batch_module, "cross_entropy", lambda *x: seen.append((x[0].clone(), x[1])) or cross_entropy(*x)
+    )
     reference, examples = Reference(FAMILIES[family], tmp_path), documents([13, 1, 9, 2, 7], prompts=False)
     run = Run(tmp_path, mtp_loss_weight=WEIGHT, global_batch_size=1, micro_batch_size=1)
     run.step(examples)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.kernels import dispatch
-from headrace.model.objectives import objective
+from headrace.model.core import batch as batch_module
 from headrace.model.parts import head
 from tests.oracle import Oracle, unpack
 from tests.tiny import (
@@ -56,13 +56,13 @@ def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, name, mon
 
 @pytest.mark.parametrize("name", FAMILIES_THEN_THE_REST)
 def test_packed_documents_have_the_logits_they_have_alone(folders, name, monkeypatch):
-    chunks, cross_entropy = [], objective.cross_entropy
+    chunks, cross_entropy = [], batch_module.cross_entropy
 
     def spy(logits, targets, scale, weight, cap):
         chunks.append(cap * (logits * scale / cap).tanh() if cap else logits * scale)
         return cross_entropy(logits, targets, scale, weight, cap)
 
-    monkeypatch.setattr(objective, "cross_entropy", spy)
+    monkeypatch.setattr(batch_module, "cross_entropy", spy)
     run, oracle, examples = Run(folders(name)), Oracle(folders(name)), documents(LENGTHS)
     run.step(examples)
     batch = run.batch(examples)
@@ -94,9 +94,9 @@ def test_weights_match_after_three_clipped_adamw_steps(folders, name):
 
 
 def test_the_head_holds_one_chunk_of_logits_at_a_time(folders, monkeypatch):
-    sizes, cross_entropy = [], objective.cross_entropy
+    sizes, cross_entropy = [], batch_module.cross_entropy
     monkeypatch.setattr(head, "_MOST_TOKENS", 24)
-    monkeypatch.setattr(objective, "cross_entropy", lambda x, *rest: sizes.append(len(x)) or cross_entropy(x, *rest))
+    monkeypatch.setattr(batch_module, "cross_entropy", lambda x, *rest: sizes.append(len(x)) or cross_entropy(x, *rest))
     assert_step_matches(folders("granitemoe"))
     assert sizes == [24, 24, 16] * 2
 

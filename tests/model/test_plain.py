@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from headrace.model.build import _for_the_run
-from headrace.model.narrowing import Narrowing
-from headrace.model.plain import PlainStage
-from headrace.model.stage import Gradient, Tape
-from headrace.model.tuning import Tuning
-from headrace.model.weight import Lora, bias, gain, matrix
+from headrace.model.core.autograd_stage import AutogradStage
+from headrace.model.core.lora import Lora
+from headrace.model.core.quant import QuantPolicy
+from headrace.model.core.stage import Gradient, Tape
+from headrace.model.core.weight import bias, matrix, norm_weight
+from headrace.model.spec import Tuning
 
 
-class Stage(PlainStage):
+class Stage(AutogradStage):
     inputs = ("hidden", "extra")
     cost = None
 
@@ -29,8 +30,8 @@ def test_backward_uses_the_weights_it_is_handed_and_not_those_of_the_forward(lor
 
     torch.manual_seed(0)
     a = matrix("a", 0, 6, 4, adaptable=True, section="mlp")
-    stage = Stage(a, bias(a), gain("g", 0, 6), matrix("b", 0, 4, 3, groups=2))
-    stage.revise(lambda weight: _for_the_run(weight, Tuning(), lora, Narrowing()))
+    stage = Stage(a, bias(a), norm_weight("g", 0, 6), matrix("b", 0, 4, 3, groups=2))
+    stage.revise(lambda weight: _for_the_run(weight, Tuning(), lora, QuantPolicy()))
     weights = {role: torch.randn(weight.shape) for role, weight in stage.weights.items()}
     hidden, extra, dhidden, dextra = torch.randn(5, 4), torch.randn(5, 6), torch.randn(5, 4), torch.randn(5, 6)
     batch = SimpleNamespace(positions=torch.arange(5)[:, None])

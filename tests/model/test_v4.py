@@ -13,8 +13,8 @@ from headrace.data import Example
 from headrace.errors import UserError
 from headrace.kernels.attention import mqa
 from headrace.model.build import build_model
-from headrace.model.families import describe
-from headrace.model.parts import pooled_attention as attention
+from headrace.model.families.registry import describe
+from headrace.model.parts import compressed_attention as attention
 from headrace.train.setup import Setup
 from tests.model.test_parity import LENGTHS, assert_step_matches
 from tests.oracle import Oracle

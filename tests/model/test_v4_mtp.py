@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from headrace.model.objectives import objective
+from headrace.model.core import batch as batch_module
 from headrace.runtime.dist.context import DistContext
 from tests.oracle import Oracle, load_tensors, unpack
 from tests.ranks import on_ranks
@@ -84,8 +84,10 @@ def test_both_losses_and_all_gradients_match(options, device, tmp_path):
 
 
 def test_the_logits_are_those_of_the_document_alone_and_no_target_leaves_it(tmp_path, monkeypatch):
-    seen, cross_entropy = [], objective.cross_entropy
-    monkeypatch.setattr(objective, "cross_entropy", lambda *x: seen.append((x[0].clone(), x[1])) or cross_entropy(*x))
+    seen, cross_entropy = [], batch_module.cross_entropy
+    monkeypatch.setattr(
+        batch_module, "cross_entropy", lambda *x: seen.append((x[0].clone(), x[1])) or cross_entropy(*x)
+    )
     reference, examples = Reference(tmp_path), documents([15, 1, 7, 2, 7], prompts=False)
     run = Run(tmp_path, mtp_loss_weight=WEIGHT, global_batch_size=1, micro_batch_size=1)
     run.step(examples)

@@ -13,8 +13,9 @@ from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
 from headrace.kernels.attention.backend import Packing
 from headrace.model.build import build_model
-from headrace.model.families import describe
-from headrace.model.stage import Batch, Gradient
+from headrace.model.core.batch import Batch
+from headrace.model.core.stage import Gradient
+from headrace.model.families.registry import describe
 from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
 from headrace.runtime.buffers import StepSums
@@ -78,13 +79,13 @@ def test_the_whole_vocabulary_at_32k_tokens_takes_under_2_gib_beside_its_weights
     targets, hidden = torch.randint(151936, (32768,), device=device).int(), torch.randn(32768, 2048, device=device)
     one, grid = torch.ones(1, device=device), targets[None]
     batch = Batch(targets, targets, grid, grid, one, one, one, Packing(len(targets), one_per_row=True))
-    flow, tally = {"hidden": hidden.bfloat16()}, StepSums.zeros(spec, 1, device).tally
+    flow, loss_sums = {"hidden": hidden.bfloat16()}, StepSums.zeros(spec, 1, device).loss_sums
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    stage.loss(weights, gradients, flow, batch, tally)
+    stage.loss(weights, gradients, flow, batch, loss_sums)
     print(f"The head took {(added := torch.cuda.max_memory_allocated() - before) / 2**30:.2f} GiB")
     assert added < 2 << 30
-    assert tally.loss.item() / 32768 == pytest.approx(math.log(151936), rel=1e-2)
+    assert loss_sums.loss.item() / 32768 == pytest.approx(math.log(151936), rel=1e-2)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from headrace.config import Options
-from headrace.model.families import describe
+from headrace.model.families.registry import describe
 from headrace.planner.advice import explain_no_fit, nearest_settings, smallest_strategy
 from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import Machine

@@ -10,8 +10,9 @@ from torch.nn.functional import silu
 
 from headrace.errors import UserError
 from headrace.kernels.quant.fp8 import Fp8Tensor
-from headrace.model.linear import Lows, dense, dense_backward
-from headrace.model.stage import Gradient, Tape
+from headrace.model.core.linear import linear, linear_backward
+from headrace.model.core.lora import LoraSaved
+from headrace.model.core.stage import Gradient, Tape
 from headrace.planner import machine
 from headrace.runtime.dist.context import DistContext
 from tests.eight_bits import MODES, Product
@@ -57,8 +58,8 @@ def test_a_projection_and_its_gradients_are_those_of_the_plain_definition(model,
     (x, values), dy = leaves((70, 48), weight.shape), torch.randn(70, 48)
     (expected := Product.apply(x, values, mode)).backward(dy)
     weights, gradients = {"out": values.detach()}, {"out": Gradient(torch.empty_like(values), False)}
-    found = dense(weight, weights, x.detach(), Lows(None))
-    dx = dense_backward(weight, weights, gradients, dy, x.detach(), Lows(None))
+    found = linear(weight, weights, x.detach(), LoraSaved(None))
+    dx = linear_backward(weight, weights, gradients, dy, x.detach(), LoraSaved(None))
     assert_close(
         {"y": found, "x": dx, "w": gradients["out"].buffer}, {"y": expected, "x": x.grad, "w": values.grad}, 1e-6
     )
@@ -162,7 +163,7 @@ def test_micro_batches_that_share_transposes_get_the_same_bits(model, mode, opti
 
 def test_four_bit_experts_stay_so(model):
     run = Run(model, lora_rank=2, matmul="fp8", weight_format="nvfp4")
-    formats = {x.role: x.narrow.format.name for x in run.setup.model.weights if x.narrow}
+    formats = {x.role: x.quant.format.name for x in run.setup.model.weights if x.quant}
     assert (formats["fc1"], formats["qkv"]) == ("nvfp4", "fp8 rows")
     expected = Run(model, lora_rank=2, weight_format="nvfp4").step(EXAMPLES).loss
     assert 0 < abs(run.step(EXAMPLES).loss - expected) < 0.02 * expected

@@ -62,7 +62,7 @@ def stepped(world, folder, **options):
     run = Run(folder, world=world, lora_rank=2, **options)
     randomize(run)
     loss = run.step(EXAMPLES).loss
-    held = {x.role: x.narrow.format.name for x in run.setup.model.weights if x.narrow}
+    held = {x.role: x.quant.format.name for x in run.setup.model.weights if x.quant}
     assert all(shard.quantized_only == bool(shard.quant) for shard in run.storage.shards.values())
     return loss, whole(run, "gradient"), held
 

@@ -53,7 +53,7 @@ def beside_the_collective(world, model, device):
     options |= {"recompute": world.size == 2, "world": world}
     collective = Run(model, cuda_graph="off", **options)
     results = {"collective": steps(collective)}
-    assert not collective.trainer.executor.step_sums.tally.assignments[:, -2:].any()
+    assert not collective.trainer.executor.step_sums.loss_sums.tokens_per_expert[:, -2:].any()
     for mode in ("off", "full", "local") if device == "cuda" else ("off",):
         run = Run(model, cuda_graph=mode, exchange="peer", **options)
         run.trainer.executor.set_capacity(Capacity(3, 5))

@@ -12,7 +12,7 @@ import torch
 import headrace
 from headrace.data import Rows, pack
 from headrace.engine.evaluation import evaluate
-from headrace.model.span import Span
+from headrace.model.core.context_parallel import ContextParallel
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.executor import Executor
 from headrace.schedule.verify import UnsafePlan, verify
@@ -51,7 +51,7 @@ def steps(world, model, options):
 
 def declared_steps(world, cases):
     """Fails on an exchange in a use that the plan has as no collective."""
-    perform, swap, current = Executor.perform, Span._swap, [None]
+    perform, swap, current = Executor.perform, ContextParallel._swap, [None]
 
     def note(self, op):
         current[0] = op
@@ -62,7 +62,7 @@ def declared_steps(world, cases):
         assert current[0] is None or current[0].group == "cp", current[0].use
         return swap(self, sent)
 
-    Executor.perform, Span._swap = note, checked
+    Executor.perform, ContextParallel._swap = note, checked
     return [steps(world, *case) for case in cases]
 
 

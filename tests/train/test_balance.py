@@ -35,7 +35,7 @@ def test_a_skewed_router_becomes_balanced_by_its_bias_alone(device, tmp_path):
 def test_counts_that_bf16_cannot_tell_apart_move_the_bias(tmp_path):
     model = with_biases(tmp_path, FAMILIES["deepseek_v3"], lambda experts: torch.full((experts,), 7.0), torch.bfloat16)
     run = Run(model, dtype="bfloat16", router_bias_rate=0.001)
-    counts = torch.full_like(run.trainer.executor.step_sums.tally.assignments, 40_870)
+    counts = torch.full_like(run.trainer.executor.step_sums.loss_sums.tokens_per_expert, 40_870)
     counts[:, 0], counts[:, 1] = 40_840, 40_900
     run.trainer.biases.update(counts, torch.tensor(True))
     assert biases(run) and all(torch.equal(x[:3], torch.tensor([7.001, 6.999, 7.0])) for x in biases(run).values())

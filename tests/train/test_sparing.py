@@ -8,7 +8,7 @@ import pytest
 from headrace.data import IGNORE, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
-from headrace.model.parts import attention, head, latent
+from headrace.model.parts import attention, head, mla
 from headrace.planner.search import spare_most
 from headrace.train.setup import step_settings
 from tests.runtime.test_offload import steps
@@ -16,7 +16,7 @@ from tests.tiny import Run, assert_close, counting, documents, figures
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "lora_dropout": 0.2}], ids=["whole", "lora"])
-@pytest.mark.parametrize(("family", "module"), [("gpt_oss", attention), ("deepseek_v3", latent)])
+@pytest.mark.parametrize(("family", "module"), [("gpt_oss", attention), ("deepseek_v3", mla)])
 def test_spared_recompute_gives_the_same_bits_and_attends_once(folders, family, module, options, device, monkeypatch):
     options = options | {"recompute": True, "device": device}
     expected, calls = steps(Run(folders(family), **options), 2), counting(monkeypatch, module, "attend")

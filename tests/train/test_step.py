@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from headrace.model import linear
+from headrace.model.core import linear
 from headrace.model.parts import router
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, Run, documents, figures, flatten, relative_error, save_model

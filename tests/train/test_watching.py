@@ -16,8 +16,8 @@ from headrace import UserError
 from headrace.cli import main
 from headrace.engine.runner import Timestamp
 from headrace.model.build import build_model
-from headrace.model.families import describe
-from headrace.model.weight import Lora
+from headrace.model.core.lora import Lora
+from headrace.model.families.registry import describe
 from headrace.train.logs import display, utilization
 from headrace.train.logs.run_folder import ExpertLoad
 from tests.checkpoint.runs import EXAMPLES, options_for, train

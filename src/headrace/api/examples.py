@@ -11,7 +11,7 @@ import xxhash
 from headrace.data import IGNORE, Example, RowBatch, pack
 from headrace.data.forms.token_ids import are_shifted
 from headrace.errors import UserError
-from headrace.model.objectives.objective import Column
+from headrace.model.core.batch import Column
 from headrace.model.parts.router import REPLAY
 from headrace.model.spec import Spec
 

@@ -13,7 +13,7 @@ from headrace.data import IGNORE
 from headrace.data.forms.masks import may_mask
 from headrace.data.forms.token_ids import TOKEN_FIELDS
 from headrace.errors import UserError
-from headrace.model.objectives.policy import ADVANTAGE, LEAST_RATIO, MOST_RATIO, OLD_LOGPROB, WEIGHT
+from headrace.model.objectives.policy import ADVANTAGE, MAX_RATIO, MIN_RATIO, OLD_LOGPROB, WEIGHT
 
 LossFunction = Callable[[Any, list[Tensor]], Tensor]
 _NEEDS = {
@@ -79,8 +79,8 @@ def built_in_columns(packed: Packed, loss: str, clip: Sequence[float] | float | 
     return {
         ADVANTAGE: [_column(packed, index, "advantages") * weights[index] for index in indices],
         OLD_LOGPROB: [_column(packed, index, "old_logprobs") for index in indices],
-        LEAST_RATIO: [np.full(1, least)] * len(indices),
-        MOST_RATIO: [np.full(1, most)] * len(indices),
+        MIN_RATIO: [np.full(1, least)] * len(indices),
+        MAX_RATIO: [np.full(1, most)] * len(indices),
     }
 
 

@@ -26,8 +26,8 @@ from headrace.engine.accum_step import GradAccumStep
 from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.errors import UserError
 from headrace.kernels.attention.backend import Packing
-from headrace.model.features import replay_columns
-from headrace.model.objectives.objective import CROSS_ENTROPY
+from headrace.model.from_options import replay_columns
+from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.model.objectives.policy import POLICY
 from headrace.model.parts.router import REPLAY
 from headrace.runtime.dist.context import init_distributed

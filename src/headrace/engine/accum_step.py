@@ -14,7 +14,7 @@ from headrace.engine.inputs import ScoredInputs, upload
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
 from headrace.kernels.attention.backend import Packing
-from headrace.model.objectives.objective import Column
+from headrace.model.core.batch import Column
 from headrace.model.objectives.policy import POLICY
 from headrace.runtime.buffers import StepSums
 from headrace.runtime.streams import Streams
@@ -33,7 +33,7 @@ class GradAccumStep(StepRunner):
         shape = (strategy.trained_together, strategy.micro_batch_size, loaded.seq_len)
         super().__init__(loaded, settings, ScoredInputs(shape, packing, loaded.parallel, POLICY, columns))
         self.streams, self._update_streams = (Streams(half, self.device) for half in self.executor.plan.halves())
-        self._assignments = torch.zeros_like(self.executor.step_sums.tally.assignments, device="cpu")
+        self._assignments = torch.zeros_like(self.executor.step_sums.loss_sums.tokens_per_expert, device="cpu")
         self.clear()
 
     def perform(self, op: Op) -> None:
@@ -63,8 +63,8 @@ class GradAccumStep(StepRunner):
         """Adds the gradient of one pass's rows, and returns their loss. Each token's scores are then in `inputs`."""
         while self.executor.grow_capacity(step_sums := self._run(rows)):
             self.close()
-        self._assignments += step_sums.tally.assignments
-        return step_sums.tally.figures[0].item()
+        self._assignments += step_sums.loss_sums.tokens_per_expert
+        return step_sums.loss_sums.metrics[0].item()
 
     def _run(self, rows: RowBatch) -> StepSums:
         if self.cuda_graph != "off" and self._replay is None:
@@ -85,7 +85,7 @@ class GradAccumStep(StepRunner):
         step_sums = self.executor.step_sums
         with self._stepping():
             upload(self._learning_rate, np.array(learning_rate))
-            upload(step_sums.tally.assignments, self._assignments.numpy())
+            upload(step_sums.loss_sums.tokens_per_expert, self._assignments.numpy())
             self._update_streams.issue(perform)
             norm = step_sums.grad_norm_sq.sqrt().item()
         self.clear()

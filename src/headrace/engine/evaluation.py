@@ -12,7 +12,7 @@ from headrace.data import Rows
 from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
-from headrace.model.objectives.objective import TokenWise
+from headrace.model.objectives.cross_entropy import TokenWise
 from headrace.runtime.dist.context import DistContext
 
 _WORST_TOKENS = 10
@@ -64,17 +64,17 @@ def evaluate(
 ) -> Evaluation:
     objective, breakdown = loaded.objective, Breakdown(loaded.model.spec.vocab_size, rows.source_names)
     scorer = ForwardStep(loaded, describe_packing(rows, loaded.deterministic), objective)
-    loss, figures, targets, terms = 0.0, np.zeros(len(objective.figures)), 0, 0
+    loss, figures, targets, terms = 0.0, np.zeros(len(objective.metrics)), 0, 0
     for indices in islice(passes_over(len(rows), scorer.inputs.at_once), passes):
         progress(int(indices[0]), len(rows))
         batch, own = rows.take(indices), scorer.inputs.own
-        counts, tally = scorer.score(batch)
-        loss, targets, terms = loss + tally.loss.item(), targets + counts.targets, terms + counts.terms
-        figures += tally.figures[: len(figures)].numpy()
+        counts, loss_sums = scorer.score(batch)
+        loss, targets, terms = loss + loss_sums.loss.item(), targets + counts.targets, terms + counts.terms
+        figures += loss_sums.metrics[: len(figures)].numpy()
         scores = scorer.inputs.read_scores()
         if loaded.strategy.mesh.index("cp", loaded.world.rank) == 0:  # The others have the same rows.
             breakdown.add(batch.targets[own], rows.take_sources(indices[own]), *scores)
     result = Evaluation(loss / terms, targets)
     if isinstance(objective, TokenWise):  # Otherwise a token has no loss of its own.
         result = breakdown.conclude(loaded.world, result.loss, targets)
-    return replace(result, figures=dict(zip(objective.figures, (figures / terms).tolist(), strict=True)))
+    return replace(result, figures=dict(zip(objective.metrics, (figures / terms).tolist(), strict=True)))

@@ -9,8 +9,7 @@ from headrace.engine.inputs import Counts, ScoredInputs
 from headrace.engine.runner import Timestamp
 from headrace.engine.state import TrainState
 from headrace.kernels.attention.backend import Packing
-from headrace.model.objectives.objective import Column, Objective
-from headrace.model.stage import Tally
+from headrace.model.core.batch import Column, LossSums, Objective
 from headrace.runtime.executor import Executor
 
 
@@ -30,7 +29,7 @@ class ForwardStep:
         self.inputs = ScoredInputs(shape, packing, loaded.parallel, objective, columns)
         self._executor = Executor(loaded.model, storage, strategy.evaluation_plan, world, self.inputs.batches)
 
-    def score(self, rows: RowBatch) -> tuple[Counts, Tally]:
+    def score(self, rows: RowBatch) -> tuple[Counts, LossSums]:
         """Of all ranks. Each token's scores are then in `inputs`."""
         executor, device = self._executor, self._executor.storage.device
         while True:
@@ -40,4 +39,4 @@ class ForwardStep:
                 step_sums = executor.step_sums.to_host()
                 Timestamp(device).wait()
             if not executor.grow_capacity(step_sums):
-                return counts, step_sums.tally
+                return counts, step_sums.loss_sums

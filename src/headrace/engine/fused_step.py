@@ -99,20 +99,21 @@ class FusedStep(StepRunner):
                 self.submit(step.rows, step.learning_rate)
             self._wait_for_oldest()
         step = self._queue.popleft()
-        (tokens, targets, mtp_targets, terms), tally = step.counts, step.step_sums.tally
+        (tokens, targets, mtp_targets, terms), loss_sums = step.counts, step.step_sums.loss_sums
         return StepMetrics(
-            loss=tally.loss.item() / max(terms, 1),
+            loss=loss_sums.loss.item() / max(terms, 1),
             figures={
-                name: x / max(terms, 1) for name, x in zip(self.objective.figures, tally.figures.tolist(), strict=False)
+                name: x / max(terms, 1)
+                for name, x in zip(self.objective.metrics, loss_sums.metrics.tolist(), strict=False)
             },
-            aux_loss=tally.balance.item(),
-            mtp_loss=tally.mtp_loss.item() / max(mtp_targets, 1),
+            aux_loss=loss_sums.aux_loss.item(),
+            mtp_loss=loss_sums.mtp_loss.item() / max(mtp_targets, 1),
             grad_norm=step.step_sums.grad_norm_sq.sqrt().item(),
             learning_rate=step.learning_rate,
             tokens=tokens,
             targets=targets,
             context=int(step.rows.lengths.sum(dtype=np.int64)) / tokens if tokens else 1.0,
-            assignments=tally.assignments.numpy(),
+            assignments=loss_sums.tokens_per_expert.numpy(),
             early=self._early,
             end=step.end,
         )

@@ -12,9 +12,9 @@ from headrace.data import IGNORE, RowBatch, Rows
 from headrace.engine.state import ParallelContext
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import token_noise
-from headrace.model.objectives.objective import CROSS_ENTROPY, Column, Objective
-from headrace.model.span import Span, piece_length
-from headrace.model.stage import Batch, Scores
+from headrace.model.core.batch import Batch, Column, Objective, Scores
+from headrace.model.core.context_parallel import ContextParallel, local_seq_len
+from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.schedule.plan import COMPUTE, Communicator
 
 
@@ -57,7 +57,7 @@ class Inputs:
         # Dealt out in turn, to spread a short batch evenly.
         self.own = slice(world.rank // mesh.cp, None, mesh.dp_size)
         self._pieces, self._index = mesh.cp, mesh.index("cp", world.rank)
-        self._length = piece_length(self._seq_len, mesh.cp)
+        self._length = local_seq_len(self._seq_len, mesh.cp)
         held = (micro_batches, rows, self._length)
         self._grids = torch.zeros(4, *held, dtype=torch.int32, device=device)
         self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)
@@ -65,11 +65,11 @@ class Inputs:
         self._columns = {
             name: torch.zeros(*held, *kind.shape, dtype=kind.dtype, device=device) for name, kind in self._kinds.items()
         }
-        self._spans: list[Span] = []
+        self._spans: list[ContextParallel] = []
         if mesh.cp > 1:
             group = world.group(mesh, Communicator("cp", COMPUTE), device)
             self._whole = torch.zeros(2, micro_batches, rows, self._length * mesh.cp, dtype=torch.int32, device=device)
-            self._spans = [Span(group, mesh.cp, self._index, *whole) for whole in self._whole.unbind(1)]
+            self._spans = [ContextParallel(group, mesh.cp, self._index, *whole) for whole in self._whole.unbind(1)]
         if noisy:  # A token's noise follows from its place in the global batch, however that is split.
             places = np.arange(self.at_once * self._seq_len, dtype=np.int32).reshape(-1, self._seq_len)
             self._places = torch.from_numpy(self._piece(places, 0)).reshape(micro_batches, -1, 1).to(device)
@@ -83,12 +83,12 @@ class Inputs:
                 lengths=lengths[index],
                 target_weight=self._weights[:1],
                 mtp_weight=self._weights[1:2],
-                row_weight=self._weights[2:].view(micro_batches, rows, 1)[index],
+                sequence_weight=self._weights[2:].view(micro_batches, rows, 1)[index],
                 packing=packing,
                 noise=self._noise[:, index] if noisy else None,
                 objective=objective,
                 columns={name: column[index].flatten(0, 1) for name, column in self._columns.items()},
-                span=self._spans[index] if self._spans else None,
+                cp=self._spans[index] if self._spans else None,
             )
             for index in range(micro_batches)
         ]

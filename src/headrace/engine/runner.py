@@ -100,7 +100,7 @@ class StepRunner:
             case "end":
                 for name in self._updated_last:
                     self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
-                self.biases.update(step_sums.tally.assignments, commit=self.optimizer.finish())
+                self.biases.update(step_sums.loss_sums.tokens_per_expert, commit=self.optimizer.finish())
 
     def _begin(self) -> None:
         if self._releases_gradients:

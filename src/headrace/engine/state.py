@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from headrace.model.build import Model
-from headrace.model.objectives.objective import Objective
+from headrace.model.core.batch import Objective
 from headrace.planner.strategy import Strategy
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage

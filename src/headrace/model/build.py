@@ -5,14 +5,14 @@ from functools import cached_property, partial
 
 import torch
 
-from headrace.model.narrowing import Narrowing
-from headrace.model.part import Block, Site
+from headrace.model.core.lora import Lora
+from headrace.model.core.part import Block, Site
+from headrace.model.core.quant import QuantPolicy
+from headrace.model.core.rope import RopeTable
+from headrace.model.core.stage import LossStage, Stage, StageBase
+from headrace.model.core.weight import Adapter, Section, Weight
 from headrace.model.parts.mtp import TwoHeads
-from headrace.model.rope import RopeTable
-from headrace.model.spec import Spec
-from headrace.model.stage import Described, LossStage, Stage
-from headrace.model.tuning import Tuning
-from headrace.model.weight import Adapter, Lora, Section, Weight
+from headrace.model.spec import Spec, Tuning
 
 # transformers has these beside a layer's modules, so they belong to the layer and to none of its sections.
 _LAYER_NORMS = {"attention_norm", "attention_post_norm", "mlp_norm", "mlp_post_norm"}
@@ -36,7 +36,7 @@ class Model:
     @cached_property
     def weights(self) -> list[Weight]:
         """Each weight once, in order of first use. That order seeds initialisation and rounding."""
-        stages: list[Described] = [*self.stages, self.head]
+        stages: list[StageBase] = [*self.stages, self.head]
         return list(dict.fromkeys(weight for stage in stages for weight in stage.weights.values()))
 
     @cached_property
@@ -61,7 +61,7 @@ def build_model(
     aux_loss_coef: float,
     device: torch.device,
     lora: Lora | None = None,
-    narrowing: Narrowing | None = None,
+    quant_policy: QuantPolicy | None = None,
 ) -> Model:
     blocks = spec.trained_blocks
     outside = Site(None, spec.hidden_size, spec.vocab_size, len(spec.routers), aux_loss_coef, device)
@@ -76,13 +76,13 @@ def build_model(
     head = spec.head.stage(outside, table)
     if spec.mtp and spec.mtp_loss_weight:
         second = spec.mtp.head.stage(replace(outside, layer=spec.layers), table)
-        head = TwoHeads(head, second, spec.mtp_loss_weight, spec.streams)
+        head = TwoHeads(head, second, spec.mtp_loss_weight, spec.hc_mult)
 
     model = Model(spec, ((embedding,), *layers), head, lora)
     for stage in (*model.stages, head):
         if spec.centred_norms:
             stage.revise(_centred)
-        stage.revise(partial(_for_the_run, tuning=spec.tuning, lora=lora, narrowing=narrowing or Narrowing()))
+        stage.revise(partial(_for_the_run, tuning=spec.tuning, lora=lora, quant_policy=quant_policy or QuantPolicy()))
     return model
 
 
@@ -109,17 +109,17 @@ def _check_flow(blocks: tuple[Block, ...], present: set[str]) -> None:
 
 
 def _centred(weight: Weight) -> Weight:
-    return replace(weight, centred=True, init="zeros") if weight.is_gain else weight
+    return replace(weight, centred=True, init="zeros") if weight.is_norm_weight else weight
 
 
-def _for_the_run(weight: Weight, tuning: Tuning, lora: Lora | None, narrowing: Narrowing) -> Weight:
+def _for_the_run(weight: Weight, tuning: Tuning, lora: Lora | None, quant_policy: QuantPolicy) -> Weight:
     """The one place that decides what is frozen, what is adapted, and what is held or multiplied in few bits."""
     weight = replace(weight, frozen=weight.frozen or tuning.freezes(weight))
     return replace(
         weight,
         frozen=weight.frozen or lora is not None,
-        narrow=narrowing(weight),
-        matmul=narrowing.matmul_of(weight),
+        quant=quant_policy(weight),
+        matmul=quant_policy.matmul_of(weight),
         adapter=tuning.adapter_of(weight, lora) if lora else None,
-        rows=tuning.rows_of(weight) if lora else None,
+        token_rows=tuning.rows_of(weight) if lora else None,
     )

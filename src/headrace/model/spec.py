@@ -1,15 +1,45 @@
 """A model as its family describes it: an embedding, blocks of parts, a head, and perhaps a layer for MTP."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from headrace.model.part import Block, require
+from headrace.model.core.lora import Lora
+from headrace.model.core.part import Block, require
+from headrace.model.core.weight import Adapter, AdapterShape, TokenRows, Weight
 from headrace.model.parts.embedding import Embedding
 from headrace.model.parts.experts import Experts
 from headrace.model.parts.head import Head
 from headrace.model.parts.router import Router
-from headrace.model.tuning import Tuning
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    frozen_sections: frozenset[str] = frozenset()
+    frozen_layers: frozenset[int] = frozenset()
+
+    # Under LoRA:
+    adapters: Mapping[str, AdapterShape] | None = None  # Those of a stored adapter, by the names of their weights.
+    embedding_tokens: tuple[int, ...] = ()  # Their rows are trained. A tied head shares them.
+    head_tokens: tuple[int, ...] = ()
+    unties: bool = False  # The source's head is its embedding. An adapter changes only the head, so the run has both.
+
+    def freezes(self, weight: Weight) -> bool:
+        return weight.section in self.frozen_sections or weight.layer in self.frozen_layers
+
+    def adapter_of(self, weight: Weight, lora: Lora) -> Adapter | None:
+        if self.adapters is not None:
+            shape = self.adapters.get(weight.name)
+        else:
+            shape = AdapterShape(lora.rank, lora.alpha) if weight.adaptable and weight.section in lora.targets else None
+        return Adapter.of(weight, shape, lora.dropout) if shape else None
+
+    def rows_of(self, weight: Weight) -> TokenRows | None:
+        if self.unties and weight.role == "head":  # PEFT keeps their rows tied.
+            return self.rows_of(replace(weight, role="embedding"))
+        tokens = {"embedding": self.embedding_tokens, "head": self.head_tokens}.get(weight.role)
+        return TokenRows.of(weight, tokens) if tokens else None
 
 
 class Mtp(NamedTuple):
@@ -45,9 +75,9 @@ class Spec:
         return self.embedding.vocab_size
 
     @property
-    def streams(self) -> int:
+    def hc_mult(self) -> int:
         """Of the residual, which is [T, streams * H] between blocks."""
-        return self.embedding.streams
+        return self.embedding.hc_mult
 
     @property
     def layers(self) -> int:

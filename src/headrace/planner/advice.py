@@ -7,7 +7,7 @@ import torch
 
 from headrace.base.quant_formats import NVFP4
 from headrace.config import Options, flag
-from headrace.model.narrowing import narrow
+from headrace.model.core.quant import quant_spec
 from headrace.planner.offload_policy import fill_gpu, offload_everything
 from headrace.planner.request import PlanRequest
 from headrace.planner.search import can_fit, candidates
@@ -97,8 +97,8 @@ def _four_bits(job: PlanRequest) -> Iterator[_Change]:
     """Where that would narrow the experts."""
     options, model = job.options, job.build_model(torch.device("cpu"))
     experts = [weight for weight in model.base_weights if weight.kind == "experts"]
-    wide = any(x.narrow is None or x.narrow.format.bits > 4 for x in experts)
-    if wide and all(narrow(x, NVFP4) for x in experts) and _takes_adapters(options):
+    wide = any(x.quant is None or x.quant.format.bits > 4 for x in experts)
+    if wide and all(quant_spec(x, NVFP4) for x in experts) and _takes_adapters(options):
         yield {"weight_format": "nvfp4"} | ({"lora_rank": options.lora_rank or 8} if job.training else {})
 
 

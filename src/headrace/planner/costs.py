@@ -60,7 +60,7 @@ class Costs:
 
     def values(self, weight: WeightNode) -> float:
         """The bytes for each element of the form that is gathered."""
-        return weight.narrow.element_bytes if weight.narrow else self.value_size
+        return weight.quant.element_bytes if weight.quant else self.value_size
 
     def state(self, weight: WeightNode) -> float:
         return 0 if weight.frozen else self.state_size + self.precise_size * weight.quantized

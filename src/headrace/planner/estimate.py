@@ -8,10 +8,10 @@ import torch
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.optim.adamw_8bit import BLOCK
 from headrace.model.build import Model
-from headrace.model.features import objective_of, replay_columns
+from headrace.model.core.context_parallel import local_seq_len
+from headrace.model.core.costs import Sizes
+from headrace.model.from_options import objective_of, replay_columns
 from headrace.model.objectives.policy import POLICY
-from headrace.model.sizes import Sizes
-from headrace.model.span import piece_length
 from headrace.planner.costs import Costs
 from headrace.planner.request import PlanRequest
 from headrace.runtime.buffers import StepSums
@@ -26,7 +26,7 @@ def _with_traffic(work: Work, traffic: float) -> Work:
 
 
 def _sizes(job: PlanRequest, rows: int, element: int) -> Sizes:
-    spec, mesh, tokens = job.spec, job.mesh, rows * piece_length(job.options.row_length, job.mesh.cp)
+    spec, mesh, tokens = job.spec, job.mesh, rows * local_seq_len(job.options.row_length, job.mesh.cp)
     budget = Capacity(tokens, tokens * spec.top_k)
     filled: float = budget.slots
     sent: float = 0
@@ -35,12 +35,12 @@ def _sizes(job: PlanRequest, rows: int, element: int) -> Sizes:
         filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
         sent = balanced_message(tokens, mesh.ep, spec.experts, spec.top_k) if mesh.peer else budget.message
     return Sizes(
-        rows=rows,
+        sequences=rows,
         seq_len=job.options.row_length,
         hidden_size=spec.hidden_size,
         element=element,
         masked=job.options.device == "cpu",
-        span=mesh.cp,
+        cp_size=mesh.cp,
         slots=budget.slots,
         filled=filled,
         top_k=spec.top_k,
@@ -65,7 +65,7 @@ def estimate_costs(job: PlanRequest, model: Model, model_graph: ModelGraph, rows
     *stages, head = cost_stages(model, mesh, model_graph.slices, micro_batch)
     for _ in range(1, objective.sweeps):
         head = replace(head, backward=head.backward + replace(head.forward, transient=0))
-    residual = micro_batch.hidden * model.spec.streams
+    residual = micro_batch.hidden * model.spec.hc_mult
 
     def with_weights(stage: StageNode, cost: StageCost) -> StageCost:
         sweeps = cost.sweeps
@@ -75,7 +75,7 @@ def estimate_costs(job: PlanRequest, model: Model, model_graph: ModelGraph, rows
             # one use. The embedding's is only cleared.
             share = mesh.share(weight, 0)
             started = 1 if share.shards > 1 else mesh.dp_size / passes
-            read += math.prod(share.shape) * (1 if weight.narrow and weight.narrow.direct else value) * sweeps
+            read += math.prod(share.shape) * (1 if weight.quant and weight.quant.direct else value) * sweeps
             if not weight.frozen:
                 written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
         forwards = stage is model_graph.stages[-1]  # The head's backward includes its forward.
@@ -90,9 +90,7 @@ def estimate_costs(job: PlanRequest, model: Model, model_graph: ModelGraph, rows
     shards = [mesh.share(weight, 0).size for weight in model_graph.trained.values() if training]
     # With a master copy, the update writes the value without reading it.
     updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
-    requantized = sum(
-        mesh.share(x, 0).size * (value + 1) for x in model_graph.trained.values() if training and x.narrow
-    )
+    requantized = sum(mesh.share(x, 0).size * (value + 1) for x in model_graph.trained.values() if training and x.quant)
     return Costs(
         stages=list(map(with_weights, model_graph.stages, [*stages, head])),
         value_size=value,

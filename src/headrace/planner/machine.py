@@ -13,7 +13,7 @@ import torch
 
 from headrace.config import Options
 from headrace.model.build import build_model
-from headrace.model.features import lora_of
+from headrace.model.from_options import lora_of
 from headrace.model.spec import Spec
 from headrace.planner.hardware import Hardware, load_hardware, recognise
 from headrace.runtime.dist.context import DistContext

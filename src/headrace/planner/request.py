@@ -11,9 +11,9 @@ from headrace.base.quant_formats import QuantFormat
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.model.build import Model, build_model
+from headrace.model.core.quant import QuantPolicy
 from headrace.model.families.quantization import announced_formats
-from headrace.model.features import lora_of
-from headrace.model.narrowing import Narrowing
+from headrace.model.from_options import lora_of
 from headrace.model.spec import Spec
 from headrace.planner.machine import Machine
 from headrace.schedule.mesh import Mesh
@@ -57,8 +57,8 @@ class PlanRequest:
         balance = options.aux_loss_coef or 0.0
         keeps_source = bool(options.lora_rank) or not self.training
         formats, matmul = announced_formats(self.spec), None if options.matmul == "bf16" else options.matmul
-        narrowing = Narrowing(options.weight_format, keeps_source, formats, self.stored_formats, matmul)
-        return build_model(self.spec, options.row_length, balance, device, lora_of(options, self.spec), narrowing)
+        quant_policy = QuantPolicy(options.weight_format, keeps_source, formats, self.stored_formats, matmul)
+        return build_model(self.spec, options.row_length, balance, device, lora_of(options, self.spec), quant_policy)
 
     @property
     def room(self) -> Machine:

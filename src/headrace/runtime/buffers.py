@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from headrace.model.core.batch import LossSums
 from headrace.model.spec import Spec
-from headrace.model.stage import Tally
 from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import groups_of
@@ -91,7 +91,7 @@ class StepSums:
         self.flat, self._spec, self._ranks = flat, spec, ranks
         scalars, figures, demand, assignments = flat.split(_sizes(spec, ranks))
         by_layer = assignments.view(len(spec.trained_blocks), spec.experts)
-        self.tally = Tally(scalars[0], scalars[1], scalars[2], by_layer, figures)
+        self.loss_sums = LossSums(scalars[0], scalars[1], scalars[2], by_layer, figures)
         self.grad_norm_sq = scalars[3]  # of the gradient
         self.demand = demand.view(ranks, 2)  # Each rank fills its own row, so the sum lists them all.
 

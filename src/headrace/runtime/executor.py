@@ -11,9 +11,10 @@ from torch import Tensor
 
 from headrace.kernels.quant.weight_formats import as_fp8_tensor
 from headrace.model.build import Model
-from headrace.model.operands import transposes
-from headrace.model.stage import SCALES, Batch, Flow, Gradient, Gradients, Tape, Weights, without
-from headrace.model.weight import Weight
+from headrace.model.core.batch import Batch
+from headrace.model.core.quant import transposes
+from headrace.model.core.stage import SCALES, Flow, Gradient, Gradients, Tape, Weights, without
+from headrace.model.core.weight import Weight
 from headrace.runtime.buffers import Buffers, StepSums
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.moe.stages import ExpertGroup
@@ -54,7 +55,7 @@ class Executor:
         self.streams = Streams(plan, storage.device)
         self.groups = {name: world.group(plan.mesh, name, storage.device) for name in plan.communicators}
         spec, tokens = model.spec, len(batches[0].tokens)
-        self.buffers = Buffers(plan, storage, world.rank, block_input=(tokens, spec.streams * spec.hidden_size))
+        self.buffers = Buffers(plan, storage, world.rank, block_input=(tokens, spec.hc_mult * spec.hidden_size))
         self.transport = Transport(self.buffers)
         self.step_sums = StepSums.zeros(model.spec, world.size, storage.device)
         self._overflows = torch.zeros((), device=storage.device)  # ranks, as of the last "agree"
@@ -117,7 +118,7 @@ class Executor:
             getattr(self.transport, op.kind)(op, group)
 
     def _use(self, op: Op) -> None:
-        use, head, tally = op.use, self.model.head, self.step_sums.tally
+        use, head, loss_sums = op.use, self.model.head, self.step_sums.loss_sums
         assert use is not None
         state, batch = self._passes[use.micro_batch], self.batches[use.micro_batch]
         declared = head.weights if use.stage == len(self.stages) else self.stages[use.stage].weights
@@ -133,7 +134,7 @@ class Executor:
                 tape = state.tapes.setdefault(use.stage, Tape(saving=False))
                 tape.saving, tape.passes_on = use.keeps == "activations", use.passes_on
                 tape.keeps_result = use.keeps_result
-                flow = self.stages[use.stage].forward(weights, flow, batch, tape, tally)
+                flow = self.stages[use.stage].forward(weights, flow, batch, tape, loss_sums)
                 state.flow = flow if use.passes_on else {}
                 if not tape.saving:
                     tape.saved = None
@@ -141,7 +142,7 @@ class Executor:
                     del state.tapes[use.stage]
             case "loss" | "eval_loss":
                 gradients = self._gradients(op, declared) if use.differentiates else None
-                state.dflow = head.loss(weights, gradients, flow, batch, tally)
+                state.dflow = head.loss(weights, gradients, flow, batch, loss_sums)
             case "backward":
                 tape, gradients = state.tapes.pop(use.stage), self._gradients(op, declared)
                 state.dflow = self.stages[use.stage].backward(weights, gradients, state.dflow, batch, tape)
@@ -165,19 +166,19 @@ class Executor:
         return flat[: math.prod(shape)].view(shape)
 
     def _values(self, op: Op, role: str, weight: Weight) -> dict[str, Tensor]:
-        if not (weight.narrow and weight.narrow.direct):
+        if not (weight.quant and weight.quant.direct):
             return {role: self._value(op, weight)}
         shard, region = self.storage.shards[weight.name], op.reads.get(weight.name)
         planes = self.buffers.planes(weight.name, region) if region else shard.tensors
-        held = [planes[kind] for kind in weight.narrow.qdata]
-        codes, scales, _ = as_fp8_tensor(weight.narrow.format, shard.share.shape, held, self.storage.dtypes["value"])
+        held = [planes[kind] for kind in weight.quant.qdata]
+        codes, scales, _ = as_fp8_tensor(weight.quant.format, shard.share.shape, held, self.storage.dtypes["value"])
         return {role: codes, role + SCALES: scales}
 
     def _value(self, op: Op, weight: Weight) -> Tensor:
         region = op.reads.get(weight.name)
         flat = self.buffers[region] if region else self.storage.shards[weight.name].tensors["value"]
         value = self._shaped(weight, flat)
-        if weight.narrow and weight.narrow.transposed:
+        if weight.quant and weight.quant.transposed:
             return value.view(value.mT.shape).mT
         return value.float() + 1 if weight.centred else value
 

@@ -8,13 +8,13 @@ import torch
 from headrace.base.cost import StageCost
 from headrace.errors import UserError
 from headrace.model.build import Model, build_model
+from headrace.model.core.costs import Sizes
+from headrace.model.core.sliced import SlicedExperts
+from headrace.model.core.stage import Stage, StageBase
 from headrace.model.parts.experts import FC2
 from headrace.model.parts.mlp import SharedExpertStage
 from headrace.model.parts.router import ROUTING
-from headrace.model.sizes import Sizes
-from headrace.model.sliced import SlicedExperts
 from headrace.model.spec import Spec
-from headrace.model.stage import Described, Stage
 from headrace.runtime.moe.stages import Combine, Dispatch, ExpertGroup
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.model_graph import ModelGraph, StageNode, WeightNode
@@ -40,22 +40,22 @@ def _walk(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None = Non
         yield from ((number, stage) for stage in _arranged(block, mesh, slices, group))
 
 
-def _outline_weights(stage: Described) -> tuple[WeightNode, ...]:
+def _outline_weights(stage: StageBase) -> tuple[WeightNode, ...]:
     return tuple(
-        WeightNode(x.name, x.shape, x.chain, x.frozen, x.dtype, narrow=x.narrow, decays=x.decays)
+        WeightNode(x.name, x.shape, x.chain, x.frozen, x.dtype, narrow=x.quant, decays=x.decays)
         for x in stage.weights.values()
     )
 
 
-def _exchanges(stage: Described, mesh: Mesh) -> Literal["ep", "cp"] | None:
+def _exchanges(stage: StageBase, mesh: Mesh) -> Literal["ep", "cp"] | None:
     if isinstance(stage, Dispatch | Combine):
         return "ep"
-    return "cp" if mesh.cp > 1 and stage.along_row == "exchanges" else None
+    return "cp" if mesh.cp > 1 and stage.cp_support == "exchanges" else None
 
 
 def check_context_parallel(spec: Spec, mesh: Mesh) -> None:
     for stage in build_model(spec, mesh.cp, 0.0, torch.device("cpu")).stages if mesh.cp > 1 else ():
-        if stage.along_row == "needs all":
+        if stage.cp_support == "needs all":
             raise UserError(
                 f"The {stage.kind} of {spec.config.model_type} needs a whole row on one rank. Leave --cp out."
             )

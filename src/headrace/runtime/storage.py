@@ -72,7 +72,7 @@ def homes(weight: WeightNode, dtypes: dict[str, torch.dtype], placement: Placeme
 
     Where uses read a quantised form, the precise one is part of the optimizer's state.
     """
-    used = tuple(weight.narrow.qdata) if weight.narrow else ("value",)
+    used = tuple(weight.quant.qdata) if weight.quant else ("value",)
     found = dict.fromkeys(used, weight.name in placement.values)
     for kind in () if weight.frozen else dtypes:
         found.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
@@ -191,7 +191,7 @@ class Storage:
             share, kinds = mesh.share(weight, rank), homes(weight, dtypes, self.placement)
             hosted = frozenset(filter(kinds.get, kinds))
             dither = dithers.get(name) if dithers else None
-            self.shards[name] = Shard(share, index + share.first, {}, hosted, device, weight.narrow, dither)
+            self.shards[name] = Shard(share, index + share.first, {}, hosted, device, weight.quant, dither)
             index += torch.Size(weight.shape).numel()
             for kind, on_host in kinds.items():
                 if (kind, on_host) == ("gradient", False):

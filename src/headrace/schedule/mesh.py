@@ -80,7 +80,7 @@ class Mesh:
             shape = (self.local_experts(shape[0]), *shape[1:])
             start = self.index("ep", rank) * math.prod(shape)
         end = min(start + math.prod(shape), math.prod(weight.shape))
-        unit = weight.narrow.unit if weight.narrow else shape[-1]
+        unit = weight.quant.unit if weight.quant else shape[-1]
         size = -(-math.prod(shape) // max(unit * shards, 1)) * unit
         first = min(start + index * size, end)
         return Share(shape, shards, size, first, min(size, end - first), self.index(replicas, rank) == 0)

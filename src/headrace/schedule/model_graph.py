@@ -16,17 +16,17 @@ class WeightNode:
     chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
     frozen: bool = False
     dtype: str | None = None  # where it is not the run's
-    narrow: QuantSpec | None = None  # It is kept and moved so.
+    quant: QuantSpec | None = None  # It is kept and moved so.
     decays: bool = False
 
     @property
     def quantized(self) -> bool:
-        return self.narrow is not None
+        return self.quant is not None
 
     @property
     def expands(self) -> bool:
         """Whether uses find its narrow form expanded, in a chain's buffer."""
-        return self.narrow is not None and not self.narrow.direct
+        return self.quant is not None and not self.quant.direct
 
     @property
     def is_expert(self) -> bool:

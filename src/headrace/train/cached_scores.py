@@ -16,7 +16,7 @@ from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.engine.inputs import ScoredInputs, describe_packing
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
-from headrace.model.objectives.objective import Objective
+from headrace.model.core.batch import Objective
 from headrace.train.logs.display import Display
 from headrace.train.preparation import Prepared
 from headrace.train.score_store import ScoreStore, hash_documents

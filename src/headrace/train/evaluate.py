@@ -12,7 +12,7 @@ from headrace.config import Options
 from headrace.data.packing.pairs import only_chosen
 from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
-from headrace.model.objectives.objective import CROSS_ENTROPY
+from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.runtime.dist.context import init_distributed
 from headrace.train.logs.display import Display
 from headrace.train.logs.metrics import Speller, describe_evaluation, source_losses

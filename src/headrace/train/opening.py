@@ -8,9 +8,9 @@ from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
 from headrace.config import Options, flag
 from headrace.errors import UserError
-from headrace.model.families import describe
 from headrace.model.families.family import Family
-from headrace.model.features import configure
+from headrace.model.families.registry import describe
+from headrace.model.from_options import configure
 from headrace.model.spec import Spec
 
 

@@ -62,7 +62,7 @@ def show_overview(setup: Setup, rows: Rows, display: Display, training: bool) ->
     backends = set(filter(None, (x.attention_backend(setup.device, setup.dtype, packing) for x in setup.model.stages)))
     place = torch.cuda.get_device_name(setup.device) if setup.device.type == "cuda" else "the CPU"
     facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
-    facts += sorted({f"{weight.narrow.format.title} weights" for weight in setup.model.weights if weight.narrow})
+    facts += sorted({f"{weight.quant.format.title} weights" for weight in setup.model.weights if weight.quant})
     facts += [f"{options.matmul.upper()} products"] * (options.matmul != "bf16")
     if training:
         sums = "fp32" if setup.dtypes(options.optimizer_state)["gradient"] == torch.float32 else "bf16"

@@ -8,8 +8,8 @@ from headrace.data import RowBatch, Rows
 from headrace.data.packing.pairs import with_pairs
 from headrace.engine.inputs import ScoredInputs
 from headrace.engine.state import TrainState
-from headrace.model.objectives.objective import CROSS_ENTROPY
-from headrace.model.objectives.preference import PAIR, REFERENCE
+from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
+from headrace.model.objectives.dpo import PAIR, REFERENCE
 from headrace.train.cached_scores import CachedScores
 from headrace.train.logs.display import Display
 from headrace.train.preparation import Prepared

@@ -14,7 +14,7 @@ from headrace.engine.runner import StepConfig
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.model.families.quantization import announced_formats
-from headrace.model.features import objective_of
+from headrace.model.from_options import objective_of
 from headrace.planner.advice import explain_no_fit, smallest_strategy
 from headrace.planner.machine import connect_ranks, this_machine
 from headrace.planner.mesh_search import fastest_mesh

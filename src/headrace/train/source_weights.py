@@ -72,7 +72,7 @@ class SourceWeights:
         stored = self.layout.stored
         off_grid = {weight for weight, name in firsts.items() if name in stored and _is_off_grid(stored[name])}
         names = [x.name for x in firsts if training and not x.frozen and x not in off_grid]
-        names += [x.own_rows.weight.name for x in firsts if x.own_rows and x not in off_grid]
+        names += [x.own_token_rows.weight.name for x in firsts if x.own_token_rows and x not in off_grid]
         return {name: dither_offset(self.fingerprint, name) for name in names}
 
     def fill(self, storage: Storage, seed: int, checkpoint: Manifest | None) -> None:

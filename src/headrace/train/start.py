@@ -17,7 +17,7 @@ from headrace.data.read.sources import is_pattern
 from headrace.errors import UserError
 from headrace.model.families.family import Family
 from headrace.model.families.quantization import refuse_quantization
-from headrace.model.features import default_aux_loss_coef, lora_of
+from headrace.model.from_options import default_aux_loss_coef, lora_of
 from headrace.model.spec import Spec
 from headrace.planner.machine import Machine, this_machine
 from headrace.runtime.device import choose_device

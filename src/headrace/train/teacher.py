@@ -14,7 +14,7 @@ from headrace.data import RowBatch, Rows
 from headrace.data.packing.rows import counted
 from headrace.engine.inputs import ScoredInputs
 from headrace.errors import UserError
-from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, Teaching
+from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, TeacherTopK
 from headrace.train.cached_scores import CachedScores
 from headrace.train.logs.display import Display
 from headrace.train.oom import explain_out_of_memory
@@ -97,4 +97,4 @@ class Teacher:
             self._setup.settle()
             loaded = self._setup.load(training=False)
         foreign = torch.tensor(self._vocabulary.foreign, dtype=torch.int64, device=self._setup.device)
-        scores.compute(loaded, Teaching(top_k, foreign), _read_top_k, display, "Scoring the data under the teacher")
+        scores.compute(loaded, TeacherTopK(top_k, foreign), _read_top_k, display, "Scoring the data under the teacher")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from headrace.checkpoint.convert.row_reader import BLOCK
-from headrace.model.weight import Weight
+from headrace.model.core.weight import Weight
 
 # vLLM makes one module of each pair, and a module has one precision.
 _FUSED_WITH = {"fc1": "fc2", "fc2": "fc1", "q_down": "kv_down", "kv_down": "q_down"}

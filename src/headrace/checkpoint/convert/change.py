@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.basic.rounding import CHUNK, cast, dither_bits, dither_offset, is_downcast, round_with_bits
-from headrace.model.weight import Weight
+from headrace.model.core.weight import Weight
 
 Read = Callable[[Weight], Tensor]  # gives one of a weight's `additions`, whole
 
@@ -30,7 +30,9 @@ class Change:
 
     def __init__(self, base: Weight, read: Read, fingerprint: str | None) -> None:
         self.factors = _factors(base, read)
-        self.rows = dict(zip(base.rows.tokens, read(base.rows.weight), strict=True)) if base.rows else {}
+        self.rows = (
+            dict(zip(base.token_rows.tokens, read(base.token_rows.weight), strict=True)) if base.token_rows else {}
+        )
         self._transposed = base.transposed
         self._offset = dither_offset(fingerprint, base.name)
 

@@ -16,7 +16,7 @@ from headrace.checkpoint.names.adapter_modules import published_modules
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.load import read_elements
 from headrace.errors import UserError
-from headrace.model.weight import TokenRows, Weight
+from headrace.model.core.weight import TokenRows, Weight
 
 # SGLang renames the tensors of Mixtral's experts, and not the config's targets.
 _AS_TARGETS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -94,8 +94,8 @@ def _modules(adapter: StoredAdapter, stored: Mapping[str, Stored], fused: bool) 
             yield from _experts(weight, adapter, fused)
         elif weight.adapter:
             yield from _dense(weight, adapter)
-        if weight.rows:
-            yield from _rows(weight, weight.rows, adapter, stored)
+        if weight.token_rows:
+            yield from _rows(weight, weight.token_rows, adapter, stored)
 
 
 def _joined(modules: Iterable[_Module]) -> list[_Module]:

@@ -15,11 +15,10 @@ from headrace.checkpoint.names.locate import check_table, locate
 from headrace.errors import UserError
 from headrace.kernels.basic.rounding import cast, dither_offset
 from headrace.model.build import Model, build_model
-from headrace.model.families import describe
-from headrace.model.families.family import Family, Names
+from headrace.model.core.weight import Weight
+from headrace.model.families.family import Family, Names, text_settings, with_text_settings
 from headrace.model.families.quantization import refuse_quantization
-from headrace.model.families.wrapping import text_settings, with_text_settings
-from headrace.model.weight import Weight
+from headrace.model.families.registry import describe
 
 Tensors = Mapping[str, Tensor | RowReadable]
 _SAMPLE = 256  # elements

@@ -16,9 +16,9 @@ from headrace.checkpoint.names.naming import layer_prefixes
 from headrace.checkpoint.read.source import ADAPTER_CONFIG
 from headrace.errors import UserError
 from headrace.model.build import Model
-from headrace.model.families.family import Names
-from headrace.model.families.wrapping import TEXT_MODULE
-from headrace.model.weight import Adapter, Lora, Weight
+from headrace.model.core.lora import Lora
+from headrace.model.core.weight import Adapter, Weight
+from headrace.model.families.family import TEXT_MODULE, Names
 
 ADAPTER_FILE = "adapter_model.safetensors"
 ROOT = "base_model.model."  # of every tensor's name
@@ -92,7 +92,9 @@ def _settings(model: Model, lora: Lora, names: Names) -> dict[str, Any]:
     optional = {
         "rank_pattern": {path: x.rank for path, x in own.items() if x.rank != lora.rank},
         "alpha_pattern": {path: plain_number(x.alpha) for path, x in own.items() if x.alpha != lora.alpha},
-        "trainable_token_indices": {_rows_path(x, names): list(x.own_rows.tokens) for x in model.weights if x.own_rows},
+        "trainable_token_indices": {
+            _rows_path(x, names): list(x.own_token_rows.tokens) for x in model.weights if x.own_token_rows
+        },
     }
     return {
         "r": lora.rank,
@@ -118,7 +120,7 @@ class PeftFormat:
         for base in self.adapted.values():
             if base.adapter:
                 self._add_adapter(base, base.adapter, _adapted_paths(base, names))
-            if rows := base.own_rows:
+            if rows := base.own_token_rows:
                 name = ROOT + _rows_path(base, names) + ROWS
                 self.entries[rows.weight] = [float_entry(name, self.dtype, rows.weight.shape)]
 

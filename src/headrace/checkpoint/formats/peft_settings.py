@@ -10,7 +10,7 @@ from typing import Any
 from headrace.checkpoint.formats import unsloth
 from headrace.checkpoint.read.source import read_json
 from headrace.errors import UserError
-from headrace.model.weight import AdapterShape
+from headrace.model.core.weight import AdapterShape
 
 _HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "trainable_token_indices"}
 _HONOURED |= {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}

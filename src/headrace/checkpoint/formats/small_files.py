@@ -16,9 +16,9 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from headrace.checkpoint.read.source import GENERATION_CONFIG, Source, read_json, tokenizer_files_in
-from headrace.model.families import FAMILIES
+from headrace.model.families.family import TEXT_CONFIG, text_settings
 from headrace.model.families.quantization import quantization_of
-from headrace.model.families.wrapping import TEXT_CONFIG, text_settings
+from headrace.model.families.registry import FAMILIES
 
 _TOKENIZER = "tokenizer_config.json"
 _WITH_TEMPLATES = (_TOKENIZER, "chat_template.json", "processor_config.json")

@@ -1,9 +1,8 @@
 """The names under which adapters from other trainers, and those for servers, have a weight's modules."""
 
 from headrace.checkpoint.names.naming import layer_prefixes, per_expert_spellings
-from headrace.model.families.family import Names
-from headrace.model.families.wrapping import TEXT_MODULE
-from headrace.model.weight import Weight
+from headrace.model.core.weight import Weight
+from headrace.model.families.family import TEXT_MODULE, Names
 
 # For families that are only published fused. vLLM loads Granite's experts under Mixtral's names.
 _USUAL = {"fc1": ("gate_proj", "up_proj"), "fc2": ("down_proj",)}

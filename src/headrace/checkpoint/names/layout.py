@@ -17,8 +17,8 @@ from headrace.checkpoint.names.naming import published_naming
 from headrace.checkpoint.names.stacking import stack_experts
 from headrace.checkpoint.names.tower import RandomTensor
 from headrace.model.build import Model
+from headrace.model.core.weight import Weight
 from headrace.model.families.family import Names
-from headrace.model.weight import Weight
 from headrace.runtime.storage import state_numel
 
 

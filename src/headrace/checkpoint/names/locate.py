@@ -12,10 +12,10 @@ from headrace.checkpoint.names.naming import Naming, detect, layer_prefixes, mtp
 from headrace.checkpoint.names.orientation import stored_transposed
 from headrace.errors import UserError
 from headrace.model.build import Model
+from headrace.model.core.weight import Weight
 from headrace.model.families.family import Names
 from headrace.model.families.quantization import USE_ORIGINAL
 from headrace.model.spec import Spec
-from headrace.model.weight import Weight
 
 
 class Shaped(Protocol):

@@ -7,10 +7,9 @@ from itertools import count, takewhile
 from headrace.checkpoint.formats.small_files import json_bytes
 from headrace.checkpoint.names.naming import layer_prefixes
 from headrace.model.build import Model
-from headrace.model.families.family import Names
-from headrace.model.families.wrapping import text_settings, with_text_settings
+from headrace.model.core.weight import Weight
+from headrace.model.families.family import Names, text_settings, with_text_settings
 from headrace.model.spec import Spec
-from headrace.model.weight import Weight
 
 _COPIES = {"mtp_embedding": "embedding", "mtp_head": "head"}
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from headrace.checkpoint.names.experts import FOREIGN, LAYOUTS, ExpertLayout, foreign_layouts, foreign_spellings
 from headrace.checkpoint.names.orientation import published_transposed
 from headrace.errors import UserError
+from headrace.model.core.weight import Weight
 from headrace.model.families.family import Family, Names, Spelling
 from headrace.model.spec import Spec
-from headrace.model.weight import Weight
 
 _LAYER = "model.layers.{n}."  # the prefix of transformers' modules, and of most families' tensors
 _Tensors = list[tuple[str, tuple[int, ...]]]

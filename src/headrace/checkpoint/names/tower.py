@@ -16,7 +16,7 @@ from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 from headrace.checkpoint.formats.tensor_files import Entry, float_entry
 from headrace.checkpoint.names.locate import Shaped, checked
 from headrace.errors import UserError, one_line
-from headrace.model.families.wrapping import TEXT_MODULE
+from headrace.model.families.family import TEXT_MODULE
 
 
 class Tower:

@@ -7,8 +7,7 @@ from typing import Any
 
 from headrace.checkpoint.formats.small_files import json_bytes
 from headrace.checkpoint.formats.tensor_files import Stored
-from headrace.model.families.family import Names
-from headrace.model.families.wrapping import text_settings, with_text_settings
+from headrace.model.families.family import Names, text_settings, with_text_settings
 
 _UNTIED = {"tie_word_embeddings": False}
 

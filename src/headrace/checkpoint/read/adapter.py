@@ -18,10 +18,11 @@ from headrace.checkpoint.read.load import read_elements
 from headrace.config import LORA_TARGETS
 from headrace.errors import UserError
 from headrace.model.build import Model, build_model
+from headrace.model.core.lora import Lora
+from headrace.model.core.weight import AdapterShape, Weight
 from headrace.model.families.family import Names
-from headrace.model.features import untied
+from headrace.model.from_options import untied
 from headrace.model.spec import Spec
-from headrace.model.weight import AdapterShape, Lora, Weight
 
 _CPU = torch.device("cpu")
 _PIECE = 1 << 22  # elements

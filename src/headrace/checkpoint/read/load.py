@@ -15,9 +15,9 @@ from headrace.checkpoint.names.layout import Layout, Segment, span
 from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
 from headrace.kernels.basic.rng import make_key, normal, uniform
-from headrace.model.narrowing import narrow
+from headrace.model.core.quant import quant_spec
+from headrace.model.core.weight import Weight
 from headrace.model.spec import Spec
-from headrace.model.weight import Weight
 from headrace.runtime.storage import Shard, Storage
 
 _PIECE = 1 << 22
@@ -65,7 +65,7 @@ def _format_of(segment: Segment, tensor: Readable) -> QuantFormat | None:
     """That of a tensor whose planes a shard can take as they are."""
     if not isinstance(tensor, Dequantized) or tensor.form.format is None:
         return None
-    form = narrow(segment.weight, tensor.form.format)
+    form = quant_spec(segment.weight, tensor.form.format)
     return form.format if form and form.transposed == tensor.form.transposed else None
 
 
@@ -147,9 +147,9 @@ def _initial(weight: Weight, std: float, key: int, start: int, count: int, devic
             return normal(key, start, count, device) * std
         case "uniform":
             return (2 * uniform(key, start, count, device) - 1) * weight.shape[-1] ** -0.5
-        case "log rates":
+        case "A_log":
             return (1 + 15 * uniform(key, start, count, device)).log()
-        case "steps":
+        case "dt_bias":
             return (0.001 * 100 ** uniform(key, start, count, device)).expm1().log()
         case _:
             return torch.full((count,), float(weight.init == "ones"), device=device)

@@ -84,7 +84,7 @@ def load_adapter(storage: Storage, model: Model, adapter: StoredAdapter) -> None
 def _start_token_rows(storage: Storage, model: Model, layout: Layout, seed: int) -> None:
     """As the table has them. That may be sharded, so they come from where it came from."""
     for table in model.weights:
-        if (rows := table.own_rows) is None:
+        if (rows := table.own_token_rows) is None:
             continue
         name = next(name for name, part in layout.parts.items() if part.weight == table)
         shard, width = storage.shards[rows.weight.name], table.shape[1]

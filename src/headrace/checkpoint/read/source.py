@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 
 from headrace.data.hub import HUB_ID, HubModel
 from headrace.errors import UserError, one_line
-from headrace.model.families import FAMILIES
 from headrace.model.families.quantization import MIXED_PRECISION, quantization_of
+from headrace.model.families.registry import FAMILIES
 
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.checkpoint.formats.peft import ADAPTER_FILE, PeftFormat
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
 from headrace.checkpoint.write.writer import Staging, Stretch, lay_out, write_at
-from headrace.model.weight import Weight
+from headrace.model.core.weight import Weight
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
 

@@ -16,7 +16,7 @@ from headrace.checkpoint.write.ownership import Owned
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
 from headrace.checkpoint.write.whole import whole_weight
 from headrace.errors import UserError
-from headrace.model.weight import Weight
+from headrace.model.core.weight import Weight
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
 

@@ -11,7 +11,7 @@ from headrace.checkpoint.convert.change import Change
 from headrace.checkpoint.formats.tensor_files import TYPES
 from headrace.checkpoint.names.layout import Layout, Segment
 from headrace.checkpoint.read.load import dequantization_residual
-from headrace.model.weight import Weight
+from headrace.model.core.weight import Weight
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
 

@@ -5,15 +5,15 @@ from collections.abc import Container
 from typing import Any
 
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.families import usual
+from headrace.model.core.part import Part
+from headrace.model.core.rope import Rope
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family, Names
-from headrace.model.part import Part
-from headrace.model.parts.latent import LatentAttention
+from headrace.model.parts.mla import MultiLatentAttention
 from headrace.model.parts.mlp import Mlp, SharedExpert
 from headrace.model.parts.mtp import MtpInput
 from headrace.model.parts.norm import Norm
 from headrace.model.parts.router import Router
-from headrace.model.rope import Rope
 from headrace.model.spec import Mtp, Spec
 
 # Settings of the models' own code. transformers, which reads the export, behaves as if they had these values.
@@ -43,18 +43,18 @@ def sigmoid_router(config: Any) -> Router:
         groups=config.n_group or 1,
         top_groups=config.topk_group or 1,
     )
-    return Router(experts=config.n_routed_experts, rule=rule, chooses_by="selection bias")
+    return Router(experts=config.n_routed_experts, rule=rule, chooses_by="expert_bias")
 
 
 def deepseek_spec(config: Any, attention: Part, dense_layers: Container[int]) -> Spec:
     """The feed-forward parts and MTP, which GLM shares."""
-    usual.refuse_other_values(config, _FIXED)
+    common.refuse_other_values(config, _FIXED)
     eps, width, router = config.rms_norm_eps, config.moe_intermediate_size, sigmoid_router(config)
     shared = SharedExpert(width=width * config.n_shared_experts)
-    sparse = (attention, *usual.routed(Norm("mlp_norm", eps), router, width, shared))
+    sparse = (attention, *common.routed(Norm("mlp_norm", eps), router, width, shared))
     dense = (attention, Mlp(width=config.intermediate_size, eps=eps))
     blocks = [dense if layer in dense_layers else sparse for layer in range(config.num_hidden_layers)]
-    return usual.spec(config, blocks, mtp=Mtp((MtpInput(eps=eps), *sparse), usual.head(config, eps, norm="mtp_norm")))
+    return common.spec(config, blocks, mtp=Mtp((MtpInput(eps=eps), *sparse), common.head(config, eps, norm="mtp_norm")))
 
 
 def _sharpening(rope: dict[str, Any]) -> float:
@@ -64,7 +64,7 @@ def _sharpening(rope: dict[str, Any]) -> float:
     return (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
 
 
-def latent_attention(config: Any) -> LatentAttention:
+def latent_attention(config: Any) -> MultiLatentAttention:
     if config.num_key_value_heads != config.num_attention_heads:
         raise ValueError("`num_key_value_heads` must equal `num_attention_heads` in latent attention.")
     if config.head_dim != config.qk_rope_head_dim:
@@ -75,7 +75,7 @@ def latent_attention(config: Any) -> LatentAttention:
         if (getattr(config, name) or 0) < 1:
             raise ValueError(f"`{name}` must be positive.")
     head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
-    return LatentAttention(
+    return MultiLatentAttention(
         heads=config.num_attention_heads,
         head_dim=head_dim,
         value_dim=config.v_head_dim,

@@ -5,17 +5,17 @@ from typing import Any
 
 from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.families import usual
+from headrace.model.core.part import Block
+from headrace.model.core.rope import Rope
+from headrace.model.families import common
 from headrace.model.families.family import Family, Names, Spelling
-from headrace.model.part import Block
+from headrace.model.parts.compressed_attention import CompressedAttention, Indexer
 from headrace.model.parts.head import Head
+from headrace.model.parts.hyper_connections import HcPost, HcPre
 from headrace.model.parts.mlp import SharedExpert
 from headrace.model.parts.mtp import MtpInput
 from headrace.model.parts.norm import Norm
-from headrace.model.parts.pooled_attention import Indexer, PooledAttention
 from headrace.model.parts.router import Router
-from headrace.model.parts.streams import Collapse, Expand
-from headrace.model.rope import Rope
 from headrace.model.spec import Mtp, Spec
 
 _ROPE_VARIANTS = ("default", "linear", "yarn", "llama3")
@@ -69,14 +69,14 @@ def _rope(config: Any, label: str) -> Rope:
     rope = Rope(config, config.qk_rope_head_dim, label)
     if (variant := rope.parameters["rope_type"]) not in _ROPE_VARIANTS:
         raise ValueError(f"this family lacks RoPE of type `{variant}`. Use one of {', '.join(_ROPE_VARIANTS)}.")
-    if int(config.head_dim * rope.parameters.get("partial_rotary_factor", 1.0)) != rope.turned:
+    if int(config.head_dim * rope.parameters.get("partial_rotary_factor", 1.0)) != rope.rotary_dim:
         raise ValueError(f"`partial_rotary_factor` in the `{label}` RoPE settings must be that of the model.")
     return rope
 
 
-def _attentions(config: Any) -> dict[str, PooledAttention]:
+def _attentions(config: Any) -> dict[str, CompressedAttention]:
     """By their `layer_types`. Those that pool have frequencies of their own."""
-    sliding = PooledAttention(
+    sliding = CompressedAttention(
         heads=config.num_attention_heads,
         head_dim=config.head_dim,
         query_rank=config.q_lora_rank,
@@ -85,7 +85,7 @@ def _attentions(config: Any) -> dict[str, PooledAttention]:
         window=config.sliding_window,
         eps=config.rms_norm_eps,
         rope=_rope(config, "main"),
-        streams=config.hc_mult,
+        hc_mult=config.hc_mult,
     )
     indexer = Indexer(config.index_n_heads, config.index_head_dim, config.index_topk)
     pooling = {
@@ -95,10 +95,10 @@ def _attentions(config: Any) -> dict[str, PooledAttention]:
     return {"sliding_attention": sliding, **pooling}
 
 
-def _collapse(config: Any, name: str, final: bool = False) -> Collapse:
-    return Collapse(
+def _collapse(config: Any, name: str, final: bool = False) -> HcPre:
+    return HcPre(
         name=name,
-        streams=config.hc_mult,
+        hc_mult=config.hc_mult,
         norm_eps=config.rms_norm_eps,
         eps=config.hc_eps,
         iterations=config.hc_sinkhorn_iters,
@@ -106,24 +106,24 @@ def _collapse(config: Any, name: str, final: bool = False) -> Collapse:
     )
 
 
-def _block(config: Any, attention: PooledAttention, hashes: bool) -> Block:
+def _block(config: Any, attention: CompressedAttention, hashes: bool) -> Block:
     width, activation = config.moe_intermediate_size, Activation(limit=float(config.swiglu_limit))
     rule = RoutingConfig(config.num_experts_per_tok, True, config.routed_scaling_factor, config.scoring_func)
-    router = Router(experts=config.n_routed_experts, rule=rule, chooses_by="table" if hashes else "selection bias")
+    router = Router(experts=config.n_routed_experts, rule=rule, chooses_by="table" if hashes else "expert_bias")
     norm = Norm("mlp_norm", config.rms_norm_eps, residual="ends")
     shared = SharedExpert(width=width, activation=activation, adds=False)
     return (
         _collapse(config, "attention"),
         attention,
-        Expand(name="attention", streams=config.hc_mult),
+        HcPost(name="attention", hc_mult=config.hc_mult),
         _collapse(config, "mlp"),
-        *usual.routed(norm, router, width, shared, activation=activation),
-        Expand(name="mlp", streams=config.hc_mult),
+        *common.routed(norm, router, width, shared, activation=activation),
+        HcPost(name="mlp", hc_mult=config.hc_mult),
     )
 
 
 def _head(config: Any, name: str, norm: str) -> Head:
-    return usual.head(config, config.rms_norm_eps, norm=norm, before=_collapse(config, name, final=True))
+    return common.head(config, config.rms_norm_eps, norm=norm, before=_collapse(config, name, final=True))
 
 
 def _describe(config: Any) -> Spec:
@@ -135,11 +135,11 @@ def _describe(config: Any) -> Spec:
     ]
     # transformers drops the MTP layer's entry of `compress_ratios`, which is 0 as published.
     mtp_block = _block(config, attentions["sliding_attention"], hashes=False)
-    mtp_input = MtpInput(eps=config.rms_norm_eps, streams=config.hc_mult)
-    return usual.spec(
+    mtp_input = MtpInput(eps=config.rms_norm_eps, hc_mult=config.hc_mult)
+    return common.spec(
         config,
         blocks,
-        first=usual.embedding(config, streams=config.hc_mult),
+        first=common.embedding(config, hc_mult=config.hc_mult),
         last=_head(config, "head", "final_norm"),
         mtp=Mtp((mtp_input, *mtp_block), _head(config, "mtp", "mtp_norm")),
     )

@@ -1,7 +1,7 @@
 """What defines a family, and the tensor names that most families share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace.model.spec import Spec
@@ -53,3 +53,33 @@ NAMES: Names = {
     "fc1": [("mlp.experts.{e}.gate_proj.weight", "mlp.experts.{e}.up_proj.weight"), ("mlp.experts.gate_up_proj",)],
     "fc2": [("mlp.experts.{e}.down_proj.weight",), ("mlp.experts.down_proj",)],
 }
+
+
+TEXT_CONFIG = "text_config"
+TEXT_MODULE = "model.language_model."  # in each of transformers' wrappers
+
+
+def under(names: Names, bodies: Sequence[str], heads: Sequence[str] = ("",)) -> Names:
+    """`names`, with each of `bodies` in place of `model.`, and each of `heads` before `lm_head`."""
+    return {
+        **names,
+        "layer": [(body + "layers.{n}.",) for body in bodies],
+        "embedding": [(body + "embed_tokens.weight",) for body in bodies],
+        "final_norm": [(body + "norm.weight",) for body in bodies],
+        "head": [(head + "lm_head.weight",) for head in heads],
+    }
+
+
+def wrapper(model_type: str, text: Family, **particular: Any) -> Family:
+    common = Family(model_type, text.describe, under(text.names, [TEXT_MODULE]), wraps=text)
+    return replace(common, **particular)
+
+
+def text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a config.json that describes the text model, which is all of it where nothing is wrapped."""
+    inner = config.get(TEXT_CONFIG)
+    return inner if isinstance(inner, dict) else config
+
+
+def with_text_settings(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(settings) if text_settings(config) is config else {**config, TEXT_CONFIG: dict(settings)}

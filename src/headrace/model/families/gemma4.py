@@ -4,16 +4,15 @@ from typing import Any
 
 from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.families import usual
-from headrace.model.families.family import NAMES, Family
-from headrace.model.families.wrapping import wrapper
-from headrace.model.part import Block, Part
+from headrace.model.core.part import Block, Part
+from headrace.model.core.rope import Rope
+from headrace.model.families import common
+from headrace.model.families.family import NAMES, Family, wrapper
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.experts import Experts
 from headrace.model.parts.norm import Norm
 from headrace.model.parts.router import Router
 from headrace.model.parts.sandwich import ExpertScales, SandwichMlp
-from headrace.model.rope import Rope
 from headrace.model.spec import Spec
 
 _GELU = Activation(kind="gelu")
@@ -62,11 +61,11 @@ def _describe(config: Any) -> Spec:
     eps, routed = config.rms_norm_eps, config.enable_moe_block
     mlp = SandwichMlp(width=config.intermediate_size, eps=eps, activation=_GELU, beside_experts=routed)
     rest = (*_experts(config), mlp) if routed else (mlp,)
-    return usual.spec(
+    return common.spec(
         config,
-        [(_attention(config, layer, window), *rest) for layer, window in enumerate(usual.windows(config))],
-        first=usual.embedding(config, scale=config.hidden_size**0.5, rounds_scale=True),
-        last=usual.head(config, eps, cap=config.final_logit_softcapping),
+        [(_attention(config, layer, window), *rest) for layer, window in enumerate(common.windows(config))],
+        first=common.embedding(config, scale=config.hidden_size**0.5, rounds_scale=True),
+        last=common.head(config, eps, cap=config.final_logit_softcapping),
     )
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.families import usual
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family
 from headrace.model.parts.norm import Norm
 from headrace.model.parts.router import Router
@@ -22,14 +22,14 @@ def _describe(config: Any) -> Spec:
     router = Router(
         experts=config.num_local_experts, rule=RoutingConfig(config.num_experts_per_tok, True, 1.0), bias=True
     )
-    experts = usual.routed(
+    experts = common.routed(
         Norm("mlp_norm", eps), router, config.intermediate_size, activation=_ACTIVATION, biases=True, transposed=True
     )
     blocks = [
-        (usual.attention(config, eps, window=window, sinks=True, qkv_bias=biased, out_bias=biased), *experts)
-        for window in usual.windows(config)
+        (common.attention(config, eps, window=window, sinks=True, qkv_bias=biased, out_bias=biased), *experts)
+        for window in common.windows(config)
     ]
-    return usual.spec(config, blocks)
+    return common.spec(config, blocks)
 
 
 FAMILY = Family(

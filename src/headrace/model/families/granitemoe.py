@@ -3,9 +3,9 @@
 from typing import Any
 
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.families import usual
+from headrace.model.core.part import Block, Part
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family
-from headrace.model.part import Block, Part
 from headrace.model.parts.norm import Norm
 from headrace.model.parts.router import Router
 from headrace.model.spec import Spec
@@ -14,21 +14,21 @@ from headrace.model.spec import Spec
 def attention(config: Any, turns: bool = True) -> Part:
     biased, branch = config.attention_bias, float(config.residual_multiplier)
     particular = {"scale": config.attention_multiplier, "qkv_bias": biased, "out_bias": biased}
-    return usual.attention(config, config.rms_norm_eps, turns, residual_scale=branch, **particular)
+    return common.attention(config, config.rms_norm_eps, turns, residual_scale=branch, **particular)
 
 
 def experts(config: Any, shared: Part | None = None) -> Block:
     rule = RoutingConfig(config.num_experts_per_tok, True, scale=float(config.residual_multiplier))
     router = Router(experts=config.num_local_experts, rule=rule)
-    return usual.routed(Norm("mlp_norm", config.rms_norm_eps), router, config.intermediate_size, shared)
+    return common.routed(Norm("mlp_norm", config.rms_norm_eps), router, config.intermediate_size, shared)
 
 
 def spec(config: Any, blocks: list[Block]) -> Spec:
-    return usual.spec(
+    return common.spec(
         config,
         blocks,
-        first=usual.embedding(config, scale=float(config.embedding_multiplier)),
-        last=usual.head(config, config.rms_norm_eps, scale=1 / config.logits_scaling),
+        first=common.embedding(config, scale=float(config.embedding_multiplier)),
+        last=common.head(config, config.rms_norm_eps, scale=1 / config.logits_scaling),
     )
 
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from headrace.model.families import granitemoe, usual
+from headrace.model.core.part import Block, Part
+from headrace.model.families import common, granitemoe
 from headrace.model.families.family import Family
 from headrace.model.families.nemotron_h import mamba_names
-from headrace.model.part import Block, Part
 from headrace.model.parts.mamba import Mamba2
 from headrace.model.parts.mlp import Mlp, SharedExpert
-from headrace.model.parts.recurrent import Heads
+from headrace.model.parts.recurrent import MixerHeads
 from headrace.model.spec import Spec
 
 
@@ -21,7 +21,7 @@ def _feed_forward(config: Any) -> Block:
 
 def _describe(config: Any) -> Spec:
     mamba = Mamba2(
-        heads=Heads(config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_state, config.mamba_d_head),
+        heads=MixerHeads(config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_state, config.mamba_d_head),
         taps=config.mamba_d_conv,
         eps=config.rms_norm_eps,
         step_limits=tuple(config.time_step_limit),
@@ -32,7 +32,7 @@ def _describe(config: Any) -> Spec:
     attention = granitemoe.attention(config, turns=config.position_embedding_type == "rope")
     mixers: dict[str, Part] = {"linear_attention": mamba, "full_attention": attention}
     rest = _feed_forward(config)
-    return granitemoe.spec(config, [(mixer, *rest) for mixer in usual.by_layer_type(config, mixers)])
+    return granitemoe.spec(config, [(mixer, *rest) for mixer in common.by_layer_type(config, mixers)])
 
 
 FAMILY = Family(

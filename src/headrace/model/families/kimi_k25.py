@@ -1,8 +1,7 @@
 """Kimi K2, which is DeepSeek-V3 under another name, and K2.5, which wraps it."""
 
 from headrace.model.families import deepseek_v3
-from headrace.model.families.family import Family
-from headrace.model.families.wrapping import TEXT_MODULE, under, wrapper
+from headrace.model.families.family import TEXT_MODULE, Family, under, wrapper
 
 FAMILY = Family("kimi_k2", deepseek_v3.FAMILY.describe, deepseek_v3.FAMILY.names, read_as="deepseek_v3")
 _NAMES = under(FAMILY.names, ["language_model.model.", TEXT_MODULE], ["language_model.", ""])

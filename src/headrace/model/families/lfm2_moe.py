@@ -3,9 +3,9 @@
 from typing import Any
 
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.families import usual
+from headrace.model.core.part import Part
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family
-from headrace.model.part import Part
 from headrace.model.parts.convolution import GatedConvolution
 from headrace.model.parts.mlp import Mlp
 from headrace.model.parts.norm import Norm
@@ -17,20 +17,20 @@ def _describe(config: Any) -> Spec:
     eps = config.norm_eps
     mixers: dict[str, Part] = {
         "conv": GatedConvolution(taps=config.conv_L_cache, eps=eps, biases=config.conv_bias),
-        "full_attention": usual.attention(config, eps, qk_norm="each head"),
+        "full_attention": common.attention(config, eps, qk_norm="each head"),
     }
     rule = RoutingConfig(
         config.num_experts_per_tok, config.norm_topk_prob, config.routed_scaling_factor, "sigmoid", eps=1e-6
     )
     biased = config.use_expert_bias
-    router = Router(experts=config.num_experts, rule=rule, chooses_by="selection bias" if biased else "scores")
-    sparse = usual.routed(Norm("mlp_norm", eps), router, config.moe_intermediate_size)
+    router = Router(experts=config.num_experts, rule=rule, chooses_by="expert_bias" if biased else "scores")
+    sparse = common.routed(Norm("mlp_norm", eps), router, config.moe_intermediate_size)
     dense = (Mlp(width=config.intermediate_size, eps=eps),)
     blocks = [
         (mixer, *(dense if layer < config.num_dense_layers else sparse))
-        for layer, mixer in enumerate(usual.by_layer_type(config, mixers))
+        for layer, mixer in enumerate(common.by_layer_type(config, mixers))
     ]
-    return usual.spec(config, blocks, last=usual.head(config, eps))
+    return common.spec(config, blocks, last=common.head(config, eps))
 
 
 FAMILY = Family(

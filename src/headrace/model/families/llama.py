@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from headrace.model.families import usual
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family
 from headrace.model.parts.mlp import Mlp
 from headrace.model.spec import Spec
@@ -13,12 +13,12 @@ def dense_spec(config: Any, windows: Iterable[int | None], **of_attention: Any) 
     """`windows` has an entry for each layer."""
     eps = config.rms_norm_eps
     mlp = Mlp(width=config.intermediate_size, eps=eps)
-    blocks = [(usual.attention(config, eps, window=window, **of_attention), mlp) for window in windows]
-    return usual.spec(config, blocks)
+    blocks = [(common.attention(config, eps, window=window, **of_attention), mlp) for window in windows]
+    return common.spec(config, blocks)
 
 
 def _describe(config: Any) -> Spec:
-    usual.refuse_other_values(config, {"mlp_bias": False})
+    common.refuse_other_values(config, {"mlp_bias": False})
     biased = config.attention_bias
     return dense_spec(config, [None] * config.num_hidden_layers, qkv_bias=biased, out_bias=biased)
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.families import mixtral, usual
+from headrace.model.families import common, mixtral
 from headrace.model.families.family import Family
 from headrace.model.parts.norm import Norm
 from headrace.model.parts.router import Router
@@ -22,24 +22,24 @@ _FIXED = {
 
 def _follow_rotary_dim(config: Any) -> None:
     """The published configs have no `partial_rotary_factor`, and transformers 5.17 overlooks what they have."""
-    if (turned := getattr(config, "rotary_dim", None)) is None:
+    if (rotary_dim := getattr(config, "rotary_dim", None)) is None:
         return
-    factor = config.rope_parameters.setdefault("partial_rotary_factor", turned / config.head_dim)
-    if int(factor * config.head_dim) != turned:
-        raise ValueError(f"`rotary_dim` is {turned}, but `partial_rotary_factor` is {factor} of {config.head_dim}.")
+    factor = config.rope_parameters.setdefault("partial_rotary_factor", rotary_dim / config.head_dim)
+    if int(factor * config.head_dim) != rotary_dim:
+        raise ValueError(f"`rotary_dim` is {rotary_dim}, but `partial_rotary_factor` is {factor} of {config.head_dim}.")
 
 
 def _describe(config: Any) -> Spec:
-    usual.refuse_other_values(config, _FIXED)
+    common.refuse_other_values(config, _FIXED)
     if any(kind != 1 for kind in getattr(config, "attn_type_list", None) or ()):
         raise ValueError("`attn_type_list` must hold only 1, which is full attention.")
     _follow_rotary_dim(config)
     eps = config.rms_norm_eps
-    attention = usual.attention(config, eps, rope=usual.partial_rope(config), qk_norm="all heads")
+    attention = common.attention(config, eps, rope=common.partial_rope(config), qk_norm="all heads")
     rule = RoutingConfig(config.num_experts_per_tok, normalize=True, scale=1.0, scoring="sigmoid")
-    router = Router(experts=config.num_local_experts, rule=rule, chooses_by="selection bias")
-    experts = usual.routed(Norm("mlp_norm", eps), router, config.intermediate_size)
-    return usual.spec(config, [(attention, *experts)] * config.num_hidden_layers)
+    router = Router(experts=config.num_local_experts, rule=rule, chooses_by="expert_bias")
+    experts = common.routed(Norm("mlp_norm", eps), router, config.intermediate_size)
+    return common.spec(config, [(attention, *experts)] * config.num_hidden_layers)
 
 
 FAMILY = Family(

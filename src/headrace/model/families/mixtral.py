@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from headrace.model.families import usual
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family
 from headrace.model.spec import Spec
 
 
 def _describe(config: Any) -> Spec:
-    attention = usual.attention(config, config.rms_norm_eps, window=config.sliding_window)
-    experts = usual.softmax_routed(config, config.num_local_experts, config.intermediate_size, normalize=True)
-    return usual.spec(config, [(attention, *experts)] * config.num_hidden_layers)
+    attention = common.attention(config, config.rms_norm_eps, window=config.sliding_window)
+    experts = common.softmax_routed(config, config.num_local_experts, config.intermediate_size, normalize=True)
+    return common.spec(config, [(attention, *experts)] * config.num_hidden_layers)
 
 
 FAMILY = Family(

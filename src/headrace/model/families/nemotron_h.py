@@ -3,17 +3,17 @@
 from typing import Any
 
 from headrace.kernels.basic.swiglu import Activation
-from headrace.model.families import usual
+from headrace.model.core.part import Block
+from headrace.model.families import common
 from headrace.model.families.deepseek_v3 import sigmoid_router
 from headrace.model.families.family import Family, Names
-from headrace.model.part import Block
 from headrace.model.parts.embedding import Embedding
 from headrace.model.parts.experts import Experts
-from headrace.model.parts.latent_experts import IntoLatent, OutOfLatent
+from headrace.model.parts.latent_moe import IntoLatent, OutOfLatent
 from headrace.model.parts.mamba import Mamba2
 from headrace.model.parts.mlp import Mlp, SharedExpert
 from headrace.model.parts.norm import Norm
-from headrace.model.parts.recurrent import Heads
+from headrace.model.parts.recurrent import MixerHeads
 from headrace.model.spec import Spec
 
 _SQUARED_RELU = Activation(kind="relu2")
@@ -46,10 +46,10 @@ def _experts(config: Any, eps: float) -> Block:
 
 
 def _describe(config: Any) -> Spec:
-    usual.refuse_other_values(config, _FIXED)
+    common.refuse_other_values(config, _FIXED)
     eps = config.layer_norm_epsilon
     mamba = Mamba2(
-        heads=Heads(config.mamba_num_heads, config.n_groups, config.ssm_state_size, config.mamba_head_dim),
+        heads=MixerHeads(config.mamba_num_heads, config.n_groups, config.ssm_state_size, config.mamba_head_dim),
         taps=config.conv_kernel,
         eps=eps,
         step_limits=tuple(config.time_step_limit),
@@ -58,12 +58,12 @@ def _describe(config: Any) -> Spec:
     )
     mixers: dict[str, Block] = {
         "linear_attention": (mamba,),
-        "full_attention": (usual.attention(config, eps, turns=False),),
+        "full_attention": (common.attention(config, eps, turns=False),),
         "mlp": (Mlp(width=config.intermediate_size, eps=eps, activation=_SQUARED_RELU),),
         "moe": _experts(config, eps) if "moe" in config.layer_types else (),
     }
     embedding = Embedding(vocab_size=config.vocab_size, pad_token=None)  # Its padding token is trained as any other.
-    return usual.spec(config, usual.by_layer_type(config, mixers), embedding, usual.head(config, eps))
+    return common.spec(config, common.by_layer_type(config, mixers), embedding, common.head(config, eps))
 
 
 FAMILY = Family(

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.base.quant_formats import FP8, INT4, MXFP4, NVFP4, QuantFormat
 from headrace.errors import UserError
-from headrace.model.families.wrapping import text_settings
+from headrace.model.families.family import text_settings
 from headrace.model.spec import Spec
 
 USE_ORIGINAL = "Use the model that it was quantized from."

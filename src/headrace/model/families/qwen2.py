@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from headrace.model.families import usual
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family
 from headrace.model.families.llama import dense_spec
 from headrace.model.spec import Spec
 
 
 def _describe(config: Any) -> Spec:
-    return dense_spec(config, usual.windows(config), qkv_bias=True)
+    return dense_spec(config, common.windows(config), qkv_bias=True)
 
 
 FAMILY = Family("qwen2", _describe, NAMES)

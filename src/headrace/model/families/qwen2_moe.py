@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from headrace.model.families import usual
+from headrace.model.core.part import Block
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family
-from headrace.model.part import Block
 from headrace.model.parts.mlp import Mlp, SharedExpert
 from headrace.model.spec import Spec
 
@@ -13,19 +13,21 @@ def qwen_feed_forward(config: Any, layer: int, shared: SharedExpert | None = Non
     """Qwen3 shares it."""
     if layer in config.mlp_only_layers or config.num_experts == 0 or (layer + 1) % config.decoder_sparse_step:
         return (Mlp(width=config.intermediate_size, eps=config.rms_norm_eps),)
-    return usual.softmax_routed(config, config.num_experts, config.moe_intermediate_size, config.norm_topk_prob, shared)
+    return common.softmax_routed(
+        config, config.num_experts, config.moe_intermediate_size, config.norm_topk_prob, shared
+    )
 
 
 def _describe(config: Any) -> Spec:
     shared = SharedExpert(width=config.shared_expert_intermediate_size, gated=True)
     blocks = [
         (
-            usual.attention(config, config.rms_norm_eps, window=window, qkv_bias=config.qkv_bias),
+            common.attention(config, config.rms_norm_eps, window=window, qkv_bias=config.qkv_bias),
             *qwen_feed_forward(config, layer, shared),
         )
-        for layer, window in enumerate(usual.windows(config))
+        for layer, window in enumerate(common.windows(config))
     ]
-    return usual.spec(config, blocks)
+    return common.spec(config, blocks)
 
 
 FAMILY = Family(

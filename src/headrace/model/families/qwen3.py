@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from headrace.model.families import usual
+from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family
 from headrace.model.families.llama import dense_spec
 from headrace.model.spec import Spec
@@ -10,7 +10,7 @@ from headrace.model.spec import Spec
 
 def _describe(config: Any) -> Spec:
     biased = config.attention_bias
-    return dense_spec(config, usual.windows(config), qk_norm="each head", qkv_bias=biased, out_bias=biased)
+    return dense_spec(config, common.windows(config), qk_norm="each head", qkv_bias=biased, out_bias=biased)
 
 
 FAMILY = Family("qwen3", _describe, NAMES)

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from headrace.model.families.family import Family
+from headrace.model.families.family import Family, wrapper
 from headrace.model.families.qwen3_5_moe import TEXT_NAMES, hybrid_spec
-from headrace.model.families.wrapping import wrapper
 from headrace.model.parts.mlp import Mlp
 from headrace.model.spec import Spec
 

@@ -3,14 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from headrace.model.families import qwen2_moe, usual
-from headrace.model.families.family import Family, Names
-from headrace.model.families.wrapping import TEXT_MODULE, under, wrapper
-from headrace.model.part import Block, Part
-from headrace.model.parts.delta import DeltaRule
+from headrace.model.core.part import Block, Part
+from headrace.model.families import common, qwen2_moe
+from headrace.model.families.family import TEXT_MODULE, Family, Names, under, wrapper
+from headrace.model.parts.gated_delta import DeltaRule
 from headrace.model.parts.mlp import SharedExpert
 from headrace.model.parts.mtp import MtpInput
-from headrace.model.parts.recurrent import Heads
+from headrace.model.parts.recurrent import MixerHeads
 from headrace.model.spec import Mtp, Spec
 
 HYBRID_NAMES: Names = {
@@ -39,10 +38,10 @@ def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) 
     if getattr(config, "mtp_use_dedicated_embeddings", False):
         raise ValueError("`mtp_use_dedicated_embeddings` is not supported.")
     eps, biased = config.rms_norm_eps, config.attention_bias
-    attention = usual.attention(
-        config, eps, rope=usual.partial_rope(config), qk_norm="each head", gated=True, qkv_bias=biased, out_bias=biased
+    attention = common.attention(
+        config, eps, rope=common.partial_rope(config), qk_norm="each head", gated=True, qkv_bias=biased, out_bias=biased
     )
-    heads = Heads(
+    heads = MixerHeads(
         total=config.linear_num_value_heads,
         groups=config.linear_num_key_heads,
         key_dim=config.linear_key_head_dim,
@@ -50,15 +49,15 @@ def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) 
     )
     delta = DeltaRule(heads=heads, taps=config.linear_conv_kernel_dim, eps=eps, by_group=by_group)
     known: dict[str, Part] = {"linear_attention": delta, "full_attention": attention}
-    blocks = [(mixer, *rest) for mixer, rest in zip(usual.by_layer_type(config, known), feed_forward, strict=False)]
+    blocks = [(mixer, *rest) for mixer, rest in zip(common.by_layer_type(config, known), feed_forward, strict=False)]
     mtp_block = (MtpInput(eps=eps), attention, *feed_forward[-1])
-    mtp = Mtp(mtp_block, usual.head(config, eps, norm="mtp_norm"), counted_in="mtp_num_hidden_layers")
-    return replace(usual.spec(config, blocks, mtp=mtp), centred_norms=True)
+    mtp = Mtp(mtp_block, common.head(config, eps, norm="mtp_norm"), counted_in="mtp_num_hidden_layers")
+    return replace(common.spec(config, blocks, mtp=mtp), centred_norms=True)
 
 
 def _describe(config: Any) -> Spec:
     shared = SharedExpert(width=config.shared_expert_intermediate_size, gated=True)
-    experts = usual.softmax_routed(config, config.num_experts, config.moe_intermediate_size, True, shared)
+    experts = common.softmax_routed(config, config.num_experts, config.moe_intermediate_size, True, shared)
     return hybrid_spec(config, [experts] * (config.num_hidden_layers + 1))
 
 

@@ -3,16 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
-from headrace.model.families import qwen3_moe, usual
-from headrace.model.families.family import NAMES, Family
-from headrace.model.families.wrapping import under, wrapper
+from headrace.model.families import common, qwen3_moe
+from headrace.model.families.family import NAMES, Family, under, wrapper
 from headrace.model.spec import Spec
 
 _NAMES = {**NAMES, "fc1": [("mlp.experts.gate_up_proj",)], "fc2": [("mlp.experts.down_proj",)]}
 
 
 def _describe(config: Any) -> Spec:
-    usual.refuse_other_values(config, {"norm_topk_prob": True})  # transformers always normalises.
+    common.refuse_other_values(config, {"norm_topk_prob": True})  # transformers always normalises.
     config.norm_topk_prob, config.sliding_window = True, None
     return qwen3_moe.FAMILY.describe(config)
 

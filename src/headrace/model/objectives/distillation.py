@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from headrace.model.objectives.objective import Column, Logits, TokenWise
-from headrace.model.stage import Batch, Tally
+from headrace.model.core.batch import Batch, Column, Logits, LossSums
+from headrace.model.objectives.cross_entropy import TokenWise
 
 TOP_IDS = "top_ids"
 TOP_LOGPROBS = "top_logprobs"  # renormalised over those ids
@@ -25,7 +25,7 @@ class _OverTheTop(TokenWise):
 
 
 @dataclass(frozen=True)
-class Teaching(_OverTheTop):
+class TeacherTopK(_OverTheTop):
     """Fills the columns with the teacher's top k among the tokens that the student has. It has no gradient.
 
     Where most of the teacher's probability is on `foreign` ids, the rest is noise, so the data's token is taught.
@@ -33,7 +33,7 @@ class Teaching(_OverTheTop):
 
     foreign: Tensor = field(compare=False)  # int64 ids, on the logits' device
 
-    def losses(self, logits: Logits, batch: Batch, tally: Tally, differentiates: bool) -> Tensor:
+    def losses(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> Tensor:
         assert not differentiates
         ids, logprobs = (batch.columns[name][logits.tokens] for name in (TOP_IDS, TOP_LOGPROBS))
         losses = logits.losses()
@@ -59,15 +59,15 @@ class Distillation(_OverTheTop):
     That is the cross-entropy's gradient, but for the target and the teacher's tokens. So only those are written anew.
     """
 
-    figures = ("cross_entropy",)
+    metrics = ("cross_entropy",)
 
-    def losses(self, logits: Logits, batch: Batch, tally: Tally, differentiates: bool) -> Tensor:
+    def losses(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> Tensor:
         top_ids, teacher = (batch.columns[name][logits.tokens] for name in (TOP_IDS, TOP_LOGPROBS))
         targets = logits.targets[:, None]
         ids = torch.cat([targets.clamp(min=0), top_ids], dim=1).long()
         scaled = logits.scaled(logits.values.gather(1, ids))
         plain = logits.differentiate(batch.target_weight) if differentiates else logits.losses()
-        tally.figures[0].add_(plain.sum())
+        loss_sums.metrics[0].add_(plain.sum())
 
         student = scaled - scaled[:, :1] - plain[:, None]  # log-probabilities, by way of the target's
         shares = teacher.exp()

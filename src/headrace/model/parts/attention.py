@@ -17,15 +17,16 @@ from headrace.kernels.attention.varlen_attention import Backward
 from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward
 from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.quant.fp8 import Operand
-from headrace.model.along_rows import attend
-from headrace.model.linear import Lows, dense, dense_backward
-from headrace.model.part import Part, Site, require
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import FP32, Sizes, matmul_cost
+from headrace.model.core.linear import linear, linear_backward
+from headrace.model.core.lora import LoraSaved
+from headrace.model.core.part import Part, Site, require
+from headrace.model.core.rope import Rope
+from headrace.model.core.sequence_ops import attend
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, continuing
+from headrace.model.core.weight import Section, Weight, bias, matrix, norm_weight
 from headrace.model.parts.norm import norm_backward, normed_for
-from headrace.model.product_costs import cost_of_products
-from headrace.model.rope import Rope
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, continuing
-from headrace.model.weight import Section, Weight, bias, gain, matrix
 
 
 def keys_seen(context: float, window: int | None) -> float:
@@ -42,13 +43,13 @@ def causal_flops(width: int, context: float, window: int | None) -> float:
 
 def with_trading(cost: StageCost, sizes: Sizes, heads: int, kv_heads: int, key_dim: int, value_dim: int) -> StageCost:
     """Where rows span ranks, q, k, v and their gradients are held twice, and the result is saved twice."""
-    if sizes.span == 1:
+    if sizes.cp_size == 1:
         return cost
     own, own_kv = sizes.own_heads(heads), sizes.own_keys(heads, kv_heads)
     operands, result = (own * key_dim, own_kv * key_dim, own_kv * value_dim), own * value_dim
     held = sizes.of(sum(operands))
-    forward = cost.forward + sizes.trading(*operands, result) + Work(transient=held)
-    backward = cost.backward + sizes.trading(result, *operands, *operands) + Work(transient=held)
+    forward = cost.forward + sizes.all_to_all_cost(*operands, result) + Work(transient=held)
+    backward = cost.backward + sizes.all_to_all_cost(result, *operands, *operands) + Work(transient=held)
     again = sizes.of(result)
     return replace(
         cost,
@@ -110,7 +111,7 @@ class _Saved(NamedTuple):
     qkv: Tensor
     angles: tuple[Tensor, Tensor]
     results: list[tuple[Tensor, Backward]]  # for each group of heads
-    lows: Lows
+    lora_saved: LoraSaved
     unnormed: Tensor | None  # the input of the post-norm
 
 
@@ -133,7 +134,7 @@ def _joined(results: list[tuple[Tensor, Backward]]) -> Tensor:
 
 class AttentionStage(Stage):
     kind = "attention"
-    along_row = "exchanges"
+    cp_support = "exchanges"
     groups = 1  # of heads, which take turns in the kernel
 
     def __init__(self, part: Attention, site: Site) -> None:
@@ -143,15 +144,15 @@ class AttentionStage(Stage):
         self.projection = "qk" if part.keys_are_values else "qkv"
         qkv = matrix(self.projection, layer, self.widths, site.hidden_size, adaptable=True)
         out = matrix("out", layer, site.hidden_size, q, adaptable=True)
-        weights = [gain("attention_norm", layer, site.hidden_size), qkv, out]
+        weights = [norm_weight("attention_norm", layer, site.hidden_size), qkv, out]
         weights += [bias(qkv)] * part.qkv_bias + [bias(out)] * part.out_bias
         if part.qk_norm:
             q_size, k_size = (part.head_dim,) * 2 if part.qk_norm == "each head" else (q, k)
-            weights += [gain("q_norm", layer, q_size), gain("k_norm", layer, k_size)]
+            weights += [norm_weight("q_norm", layer, q_size), norm_weight("k_norm", layer, k_size)]
         if part.sinks:
             weights.append(Weight("sinks", layer, (part.heads,), "vector"))
         if part.post_norm:
-            weights.append(gain("attention_post_norm", layer, site.hidden_size))
+            weights.append(norm_weight("attention_post_norm", layer, site.hidden_size))
         super().__init__(*weights)
 
     def sliced(self, count: int) -> Stage:
@@ -201,22 +202,22 @@ class AttentionStage(Stage):
             for heads, own in zip(self._split(qkv).groups(self.groups), sinks, strict=True)
         ]
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         part, hidden = self.part, flow["hidden"]
         angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
-        lows = Lows(batch)
-        qkv = dense(self.weights[self.projection], weights, self._normed(weights, hidden), lows)
-        results = tape.choice or self._attend(weights, qkv, angles, batch)
+        lora_saved = LoraSaved(batch)
+        qkv = linear(self.weights[self.projection], weights, self._normed(weights, hidden), lora_saved)
+        results = tape.kept or self._attend(weights, qkv, angles, batch)
         if tape.keeps_result:
-            tape.choice = results
+            tape.kept = results
         gated, unnormed = self._gated(results, qkv), None
         if part.post_norm:
-            unnormed = dense(self.weights["out"], weights, gated, lows)
+            unnormed = linear(self.weights["out"], weights, gated, lora_saved)
             branch = rms_norm(unnormed, weights["attention_post_norm"], part.eps)
             result = torch.add(hidden, branch, alpha=part.residual_scale, out=branch)
         else:
-            result = dense(self.weights["out"], weights, gated, lows, onto=hidden, scale=part.residual_scale)
-        tape.saved = _Saved(hidden, qkv, angles, results, lows, unnormed)
+            result = linear(self.weights["out"], weights, gated, lora_saved, onto=hidden, scale=part.residual_scale)
+        tape.saved = _Saved(hidden, qkv, angles, results, lora_saved, unnormed)
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
@@ -224,7 +225,7 @@ class AttentionStage(Stage):
         saved: _Saved = tape.saved
         dqkv = self._heads_backward(weights, gradients, saved, dhidden)
         x = self._normed(weights, saved.hidden) if projection.needs_input else None
-        dx = dense_backward(projection, weights, gradients, dqkv, x, saved.lows)
+        dx = linear_backward(projection, weights, gradients, dqkv, x, saved.lora_saved)
         del dqkv, x
         dhidden = norm_backward("attention_norm", weights, gradients, dx, saved.hidden, part.eps, dhidden)
         return {**dflow, "hidden": dhidden}
@@ -235,7 +236,7 @@ class AttentionStage(Stage):
         if saved.unnormed is not None:
             dout = norm_backward("attention_post_norm", weights, gradients, dout, saved.unnormed, part.eps)
         gated = self._gated(saved.results, saved.qkv)
-        dgated = dense_backward(self.weights["out"], weights, gradients, dout, gated, saved.lows)
+        dgated = linear_backward(self.weights["out"], weights, gradients, dout, gated, saved.lora_saved)
         return dgated.unflatten(1, (part.heads, -1))
 
     def _heads_backward(self, weights: Weights, gradients: Gradients, saved: _Saved, dhidden: Tensor) -> Tensor:
@@ -290,7 +291,7 @@ class AttentionStage(Stage):
         scores = 4 * sizes.tokens * keys_seen(sizes.seq_len, part.window) * sizes.own_heads(part.heads) * part.head_dim
         masked = sizes.mask and sizes.mask + 2 * q  # With a mask, k and v are repeated for each head.
         extras = 3 * q * part.gated + 2 * k * part.value_norm + 4 * hidden * part.post_norm  # traffic
-        products = cost_of_products(self.weights.values(), sizes)
+        products = matmul_cost(self.weights.values(), sizes)
         apart = self.groups > 1  # The groups' results are then joined in a copy.
         forward = Work(
             attention=scores,

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.scan.causal_conv import MAX_KERNEL_SIZE, ConvEpilogue
-from headrace.model.along_rows import convolve, convolve_backward
-from headrace.model.part import Part, Site, require
-from headrace.model.plain import Call, PlainStage
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import Sizes
-from headrace.model.stage import Batch, Stage
-from headrace.model.weight import Section, Weight, bias, gain, matrix
+from headrace.model.core.autograd_stage import AutogradStage, Call
+from headrace.model.core.batch import Batch
+from headrace.model.core.costs import Sizes, matmul_cost
+from headrace.model.core.part import Part, Site, require
+from headrace.model.core.sequence_ops import convolve, convolve_backward
+from headrace.model.core.stage import Stage
+from headrace.model.core.weight import Section, Weight, bias, matrix, norm_weight
 
 
-def taps_of(layer: int | None, channels: int, taps: int) -> Weight:
+def conv_weight(layer: int | None, channels: int, taps: int) -> Weight:
     """In the shape of torch's depthwise `Conv1d`."""
     return Weight("taps", layer, (channels, 1, taps), "vector", decays=True)
 
@@ -59,19 +59,19 @@ class _Convolve(torch.autograd.Function):
         return dx, dtaps, None if bias is None else dbias, None
 
 
-class GatedConvolutionStage(PlainStage):
+class GatedConvolutionStage(AutogradStage):
     kind = "convolution"
-    along_row = "exchanges"
+    cp_support = "exchanges"
 
     def __init__(self, part: GatedConvolution, site: Site) -> None:
         self.part, layer, size = part, site.layer, site.hidden_size
         weights = [
             matrix("mixer_in", layer, 3 * size, size, adaptable=True),
-            taps_of(layer, size, part.taps),
+            conv_weight(layer, size, part.taps),
             matrix("mixer_out", layer, size, size, adaptable=True),
         ]
         biases = map(bias, weights) if part.biases else ()
-        super().__init__(gain("attention_norm", layer, size), *weights, *biases)
+        super().__init__(norm_weight("attention_norm", layer, size), *weights, *biases)
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         (hidden,) = inputs
@@ -81,7 +81,7 @@ class GatedConvolutionStage(PlainStage):
         return hidden + call.project("mixer_out", after * mixed)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, products = sizes.hidden, cost_of_products(self.weights.values(), sizes)
+        hidden, products = sizes.hidden, matmul_cost(self.weights.values(), sizes)
         return StageCost(
             products.forward
             + Work(traffic=13 * hidden, kernels=8, transient=2 * hidden)

@@ -7,11 +7,12 @@ import torch
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.embedding import embedding_backward
-from headrace.model.part import Site, require
-from headrace.model.rope import RopeTable
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
-from headrace.model.weight import Weight
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import FP32, Sizes
+from headrace.model.core.part import Site, require
+from headrace.model.core.rope import RopeTable
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
+from headrace.model.core.weight import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class Embedding:
     pad_token: int | None  # Its embedding starts at zero and gets no gradient from the lookup.
     scale: float = 1.0
     rounds_scale: bool = False  # to the run's precision, as Gemma was trained
-    streams: int = 1  # Every stream of the residual starts as the embedding.
+    hc_mult: int = 1  # Every stream of the residual starts as the embedding.
 
     def __post_init__(self) -> None:
         known = self.pad_token is None or 0 <= self.pad_token < self.vocab_size
@@ -44,7 +45,7 @@ class EmbeddingStage(Stage):
 
     def revise(self, change: Callable[[Weight], Weight]) -> None:
         super().revise(change)
-        if rows := self.weights["embedding"].rows:
+        if rows := self.weights["embedding"].token_rows:
             places = torch.full((self.part.vocab_size,), -1, dtype=torch.int32)
             places[list(rows.tokens)] = torch.arange(len(rows.tokens), dtype=torch.int32)
             self._places = places.to(self.device)  # of each token among the trained rows, or -1
@@ -52,15 +53,15 @@ class EmbeddingStage(Stage):
     def _scale(self, dtype: torch.dtype) -> float:
         return torch.tensor(self.part.scale, dtype=dtype).item() if self.part.rounds_scale else self.part.scale
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         embedded = weights["embedding"].index_select(0, batch.tokens)
-        if rows := self.weights["embedding"].rows:
+        if rows := self.weights["embedding"].token_rows:
             places = self._places.index_select(0, batch.tokens)
             trained = weights[rows.weight.role].index_select(0, places.clamp(min=0))
             torch.where(places[:, None] >= 0, trained, embedded, out=embedded)
         if self.part.scale != 1:
             embedded *= self._scale(embedded.dtype)
-        flow = {"hidden": embedded if self.part.streams == 1 else torch.cat([embedded] * self.part.streams, 1)}
+        flow = {"hidden": embedded if self.part.hc_mult == 1 else torch.cat([embedded] * self.part.hc_mult, 1)}
         if self.keeps:
             flow["embedded"] = embedded
         for table in self.tables:
@@ -68,12 +69,12 @@ class EmbeddingStage(Stage):
         return flow
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        rows = self.weights["embedding"].rows
+        rows = self.weights["embedding"].token_rows
         if (gradient := gradients.get(rows.weight.role if rows else "embedding")) is None:
             return {}
         dembedded = dflow["hidden"]
-        if self.part.streams > 1:
-            dembedded = dembedded.unflatten(1, (self.part.streams, -1)).sum(1)
+        if self.part.hc_mult > 1:
+            dembedded = dembedded.unflatten(1, (self.part.hc_mult, -1)).sum(1)
         if self.keeps:
             dembedded = dembedded + dflow["embedded"]
         if not gradient.accumulate:
@@ -86,11 +87,11 @@ class EmbeddingStage(Stage):
         return {}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, angles = sizes.hidden, sizes.tokens * sum(table.rope.turned for table in self.tables) * FP32
-        rows = Work(traffic=4 * hidden, kernels=5, transient=hidden) if self.weights["embedding"].rows else Work()
+        hidden, angles = sizes.hidden, sizes.tokens * sum(table.rope.rotary_dim for table in self.tables) * FP32
+        rows = Work(traffic=4 * hidden, kernels=5, transient=hidden) if self.weights["embedding"].token_rows else Work()
         return StageCost(
             Work(traffic=2 * hidden + 4 * angles, kernels=1 + 8 * len(self.tables), transient=hidden) + rows,
-            Work(traffic=3 * hidden, kernels=8, transient=hidden * self.part.streams),
+            Work(traffic=3 * hidden, kernels=8, transient=hidden * self.part.hc_mult),
             saved=angles + hidden * self.keeps,
             sweeps=0,
         )

@@ -17,19 +17,19 @@ from headrace.kernels.basic.swiglu import Activation, swiglu_backward, swiglu_in
 from headrace.kernels.moe.grouped_bias import add_topk_weight_grad
 from headrace.kernels.moe.routing import combine
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
-from headrace.model.linear import (
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import Sizes, matmul_cost
+from headrace.model.core.linear import (
     add_grouped_gradients,
     grouped,
     grouped_backward,
     grouped_low,
 )
-from headrace.model.operands import Slots, element_bytes, plain, room_for
-from headrace.model.part import Part, Site, require
+from headrace.model.core.part import Part, Site, require
+from headrace.model.core.quant import Slots, element_bytes, plain, room_for
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, training_flops, without
+from headrace.model.core.weight import Section, Weight
 from headrace.model.parts.router import ROUTING
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, training_flops, without
-from headrace.model.weight import Section, Weight
 
 _DWIDE = ("wide", "wide codes", "wide scales")  # Backward, FC2 leaves those forms of its gradient that FC1 takes.
 
@@ -89,7 +89,7 @@ class _SavedInput(NamedTuple):
 
 
 class FC1(_Projection):
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         x = Slots.of(self.weights["fc1"], flow["normed"], flow["offsets"], flow["tokens"])
         wide, low = grouped(self.weights["fc1"], weights, x)
         tape.saved = _SavedInput(x._replace(values=Operand(flow["normed"])), flow["slots"], low)
@@ -113,7 +113,7 @@ class FC1(_Projection):
     def cost(self, sizes: Sizes) -> StageCost:
         sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)
         elements = self.part.activation.inputs * sizes.slots * self.part.width
-        products, dwide = cost_of_products(self.weights.values(), sizes), elements * self.gradient_bytes(sizes)
+        products, dwide = matmul_cost(self.weights.values(), sizes), elements * self.gradient_bytes(sizes)
         codes = sizes.received // sizes.element * bool(self.weights["fc1"].matmul)
         forward = Work(traffic=codes * (1 + sizes.element), kernels=1, transient=elements * sizes.element + codes)
         backward = products.backward + Work(traffic=sizes.filled * sizes.row + sizes.received, kernels=3)
@@ -146,7 +146,7 @@ class FC2(_Projection):
         self.first = first
         super().__init__(first.part, "fc2", layer, first.part.width, (size,))
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         weight, wide, gates, offsets = self.weights["fc2"], flow["wide"], flow["gates"], flow["offsets"]
         tape.saved = _SavedWide(wide, gates, flow["tokens"], offsets)
         if not tape.passes_on:
@@ -186,7 +186,7 @@ class FC2(_Projection):
         wide, narrow = self.part.activation.inputs * width * sizes.element, width * element_bytes(weight, sizes.element)
         dwide, dnarrow = self.part.activation.inputs * width * self.first.gradient_bytes(sizes), width * sizes.element
         codes = sizes.received // sizes.element * bool(weight.matmul)
-        products = cost_of_products(self.weights.values(), sizes)
+        products = matmul_cost(self.weights.values(), sizes)
         forward = Work(
             traffic=filled * (wide + narrow + sizes.row) + (sizes.exchanged or 2 * sizes.hidden),
             kernels=3,

@@ -10,14 +10,14 @@ from torch import Tensor
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.gemm import matmul_into
 from headrace.kernels.basic.norm import rms_norm
-from headrace.model.objectives.objective import CROSS_ENTROPY, Logits, TokenWise
-from headrace.model.part import Part, Site
-from headrace.model.parts.head_additions import HeadAdapter, HeadRows
+from headrace.model.core.batch import Batch, Logits, LossSums
+from headrace.model.core.costs import Sizes, matmul_cost
+from headrace.model.core.lora import HeadAdapter, HeadRows
+from headrace.model.core.part import Part, Site
+from headrace.model.core.stage import Flow, Gradients, LossStage, Stage, Tape, Weights
+from headrace.model.core.weight import Weight, norm_weight
+from headrace.model.objectives.cross_entropy import CROSS_ENTROPY, TokenWise
 from headrace.model.parts.norm import norm_backward
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import Sizes
-from headrace.model.stage import Batch, Flow, Gradients, LossStage, Stage, Tally, Tape, Weights
-from headrace.model.weight import Weight, gain
 
 # Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth. Qwen3's get 4,096 tokens.
 _MOST_TOKENS, _MOST_LOGITS = 4096, 5 << 27
@@ -57,31 +57,35 @@ class HeadStage(LossStage):
         # cuBLAS is several times slower on odd sizes, so the last few words of an odd vocabulary go apart.
         even = words // _ALIGNMENT * _ALIGNMENT if words % 8 else 0
         self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, words}))]
-        super().__init__(gain(part.norm, site.layer, site.hidden_size))
+        super().__init__(norm_weight(part.norm, site.layer, site.hidden_size))
         own = replace(table, role="head", zero_row=None, section="head", adaptable=True)
         self.weights["head"], self.device = table if part.tied else own, site.device
 
     def revise(self, change: Callable[[Weight], Weight]) -> None:
         super().revise(change)
-        if rows := self.weights["head"].rows:
+        if rows := self.weights["head"].token_rows:
             self._tokens = torch.tensor(rows.tokens).to(self.device)
 
     def _additions(self, weights: Weights, x: Tensor, batch: Batch) -> tuple[HeadAdapter | None, HeadRows | None]:
         head = self.weights["head"]
         adapter = HeadAdapter(head, head.adapter, weights, x, batch, self.vocabulary) if head.adapter else None
-        return adapter, HeadRows(head.rows, self._tokens, weights, x) if head.rows else None
+        return adapter, HeadRows(head.token_rows, self._tokens, weights, x) if head.token_rows else None
 
-    def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
+    def loss(
+        self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, loss_sums: LossSums
+    ) -> Flow:
         hidden = flow["hidden"]
         if gradients is None or (places := _places_of_targets(batch)) is None:
-            return self._loss(weights, gradients, hidden, batch, tally)
+            return self._loss(weights, gradients, hidden, batch, loss_sums)
         columns = {name: column.index_select(0, places) for name, column in batch.columns.items()}
         noise = None if batch.noise is None else batch.noise.index_select(1, places)
         scored = replace(batch, targets=batch.targets.index_select(0, places), noise=noise, columns=columns)
-        dflow = self._loss(weights, gradients, hidden.index_select(0, places), scored, tally)
+        dflow = self._loss(weights, gradients, hidden.index_select(0, places), scored, loss_sums)
         return {"hidden": torch.zeros_like(hidden).index_copy_(0, places, dflow["hidden"])}
 
-    def _loss(self, weights: Weights, gradients: Gradients | None, hidden: Tensor, batch: Batch, tally: Tally) -> Flow:
+    def _loss(
+        self, weights: Weights, gradients: Gradients | None, hidden: Tensor, batch: Batch, loss_sums: LossSums
+    ) -> Flow:
         part, head = self.part, weights["head"]
         x = rms_norm(hidden, weights[part.norm], part.eps)
         dx = torch.empty_like(x)
@@ -103,10 +107,10 @@ class HeadStage(LossStage):
 
         objective = batch.objective or CROSS_ENTROPY
         if gradients is None:
-            objective.score(sweep, batch, tally)
+            objective.score(sweep, batch, loss_sums)
             return {}
         additions = [addition for addition in (adapter, rows) if addition]  # The rows clear columns, and so go last.
-        for found in objective.differentiate(sweep, batch, tally):
+        for found in objective.differentiate(sweep, batch, loss_sums):
             chunk, dlogits = found.tokens, found.values
             for addition in additions:
                 addition.backward(gradients, chunk, dlogits)
@@ -122,7 +126,7 @@ class HeadStage(LossStage):
         hidden, chunks = sizes.hidden, -(-sizes.tokens // self.chunk)
         logits = self.weights["head"].shape[0] * sizes.element  # of a token
         held = min(self.chunk, sizes.tokens) * logits
-        products = cost_of_products(self.weights.values(), sizes)
+        products = matmul_cost(self.weights.values(), sizes)
         forward = Work(traffic=2 * hidden + sizes.tokens * logits, kernels=1 + 4 * chunks, transient=3 * hidden + held)
         both = Work(traffic=5 * hidden + 3 * sizes.tokens * logits, kernels=4 + 6 * chunks, transient=4 * hidden + held)
         scoring = Work(
@@ -146,10 +150,12 @@ class _PrecededHead(LossStage):
         self.head.revise(change)
         self.weights = self.first.weights | self.head.weights
 
-    def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
+    def loss(
+        self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, loss_sums: LossSums
+    ) -> Flow:
         tape = Tape(saving=gradients is not None)
-        flow = self.first.forward(weights, flow, batch, tape, tally)
-        dflow = self.head.loss(weights, gradients, flow, batch, tally)
+        flow = self.first.forward(weights, flow, batch, tape, loss_sums)
+        dflow = self.head.loss(weights, gradients, flow, batch, loss_sums)
         return {} if gradients is None else self.first.backward(weights, gradients, dflow, batch, tape)
 
     def cost(self, sizes: Sizes) -> StageCost:

@@ -7,16 +7,16 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from headrace.kernels.basic.gating import GatedNorm
-from headrace.model.part import Part, Site
-from headrace.model.parts.convolution import require_taps, taps_of
-from headrace.model.parts.recurrent import Columns, Form, Heads, RecurrentStage, rate_weights
-from headrace.model.stage import Stage
-from headrace.model.weight import Section, Weight, bias, gain, matrix
+from headrace.model.core.part import Part, Site
+from headrace.model.core.stage import Stage
+from headrace.model.core.weight import Section, Weight, bias, matrix, norm_weight
+from headrace.model.parts.convolution import conv_weight, require_taps
+from headrace.model.parts.recurrent import Columns, MixerConfig, MixerHeads, RecurrentStage, rate_weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2(Part):
-    heads: Heads
+    heads: MixerHeads
     taps: int
     eps: float
     step_limits: tuple[float, float]
@@ -50,15 +50,15 @@ class Mamba2Stage(RecurrentStage):
         inward = matrix("mixer_in", layer, rates.stop, site.hidden_size, adaptable=True)
         # Mamba's fused kernel takes this matrix itself, and so would pass over an adapter.
         outward = matrix("mixer_out", layer, site.hidden_size, heads.values)
-        taps = taps_of(layer, heads.values + heads.addresses, part.taps)
+        taps = conv_weight(layer, heads.values + heads.addresses, part.taps)
         super().__init__(
-            Form(heads, columns, delta=False, norm=norm, eps=part.eps, residual_scale=part.residual_scale),
-            gain("attention_norm", layer, site.hidden_size),
+            MixerConfig(heads, columns, delta=False, norm=norm, eps=part.eps, residual_scale=part.residual_scale),
+            norm_weight("attention_norm", layer, site.hidden_size),
             inward,
             taps,
             *rate_weights(layer, heads.total),
             Weight("skip", layer, (heads.total,), "vector", "ones"),
-            gain("mixer_norm", layer, heads.values),
+            norm_weight("mixer_norm", layer, heads.values),
             outward,
             *[bias(taps)] * part.taps_bias,
             *[bias(inward), bias(outward)] * part.biases,

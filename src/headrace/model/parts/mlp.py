@@ -6,12 +6,11 @@ from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.swiglu import Activation, SwiGLU
-from headrace.model.part import Part, Site, require
-from headrace.model.plain import Call, PlainStage
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import Sizes
-from headrace.model.stage import Stage
-from headrace.model.weight import Section, Weight, gain, matrix
+from headrace.model.core.autograd_stage import AutogradStage, Call
+from headrace.model.core.costs import Sizes, matmul_cost
+from headrace.model.core.part import Part, Site, require
+from headrace.model.core.stage import Stage
+from headrace.model.core.weight import Section, Weight, matrix, norm_weight
 
 _NOTHING = Work()
 
@@ -80,19 +79,19 @@ def feed_forward_cost(stage: Stage, prefix: str, sizes: Sizes, kept: int, more: 
     fc1, fc2 = stage.weights[f"{prefix}_fc1"], stage.weights[f"{prefix}_fc2"]
     hidden, wide, narrow = sizes.hidden, sizes.of(fc1.shape[0]), sizes.of(fc2.shape[1])
     held = narrow if fc2.needs_input else 0  # Backward frees it before it makes the gradient of `wide`.
-    products = cost_of_products(stage.weights.values(), sizes)
+    products = matmul_cost(stage.weights.values(), sizes)
     forward = Work(traffic=5 * hidden + wide + narrow, kernels=6, transient=2 * hidden)
     backward = Work(traffic=6 * hidden + 2 * wide + narrow, kernels=12, transient=2 * hidden + wide + narrow - held)
     saved = kept * hidden + wide + held
     return StageCost(products.forward + forward + more, products.backward + backward + more, saved=saved)
 
 
-class MlpStage(PlainStage):
+class MlpStage(AutogradStage):
     kind, wide = "mlp", True
 
     def __init__(self, part: Mlp, site: Site) -> None:
         self.part = part
-        norm = gain("mlp_norm", site.layer, site.hidden_size)
+        norm = norm_weight("mlp_norm", site.layer, site.hidden_size)
         super().__init__(norm, *projections("dense", site, part.width, part.activation, part.one_module))
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
@@ -104,7 +103,7 @@ class MlpStage(PlainStage):
         return feed_forward_cost(self, "dense", sizes, kept=1 + self.weights["dense_fc1"].needs_input)
 
 
-class SharedExpertStage(PlainStage):
+class SharedExpertStage(AutogradStage):
     kind, wide = "shared expert", True
 
     def __init__(self, part: SharedExpert, site: Site) -> None:

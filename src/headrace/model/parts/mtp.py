@@ -11,24 +11,13 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.model.along_rows import roll
-from headrace.model.part import Part, Site
-from headrace.model.plain import Call, PlainStage
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import Sizes
-from headrace.model.stage import (
-    Batch,
-    Flow,
-    Gradients,
-    LossStage,
-    Stage,
-    Tally,
-    Tape,
-    Weights,
-    training_flops,
-    without,
-)
-from headrace.model.weight import Weight, gain, matrix
+from headrace.model.core.autograd_stage import AutogradStage, Call
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import Sizes, matmul_cost
+from headrace.model.core.part import Part, Site
+from headrace.model.core.sequence_ops import roll
+from headrace.model.core.stage import Flow, Gradients, LossStage, Stage, Tape, Weights, training_flops, without
+from headrace.model.core.weight import Weight, matrix, norm_weight
 
 
 def _continues(batch: Batch) -> Tensor:
@@ -41,7 +30,7 @@ class MtpInput(Part):
     """Makes the block's residual stream from the main model's and the following token."""
 
     eps: float
-    streams: int = 1
+    hc_mult: int = 1
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -56,20 +45,20 @@ class MtpInput(Part):
         return ("embedded",)
 
     def stages(self, site: Site) -> list[Stage]:
-        return [(_Joined if self.streams == 1 else _ByStream)(self, site)]
+        return [(_Joined if self.hc_mult == 1 else _ByStream)(self, site)]
 
 
-class _InputStage(PlainStage):
+class _InputStage(AutogradStage):
     """The function's "following" is 0 at a document's end."""
 
     kind = "mtp input"
-    along_row = "exchanges"
+    cp_support = "exchanges"
     inputs = ("hidden", "following")
     part: MtpInput
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         following = roll(flow["embedded"], -1, batch).masked_fill_(~_continues(batch)[:, None], 0)
-        result = super().forward(weights, {**without(flow, "embedded"), "following": following}, batch, tape, tally)
+        result = super().forward(weights, {**without(flow, "embedded"), "following": following}, batch, tape, loss_sums)
         return {**without(result, "following"), "trunk": flow["hidden"]}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
@@ -82,8 +71,8 @@ class _InputStage(PlainStage):
         return [weight for weight in self.weights.values() if weight.kind == "matrix"]
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, streams = sizes.hidden, sizes.hidden * self.part.streams
-        products = cost_of_products(self._applied(), sizes)
+        hidden, streams = sizes.hidden, sizes.hidden * self.part.hc_mult
+        products = matmul_cost(self._applied(), sizes)
         return StageCost(
             products.forward + Work(traffic=8 * hidden + 4 * streams, kernels=10, transient=2 * streams),
             products.backward + Work(traffic=8 * hidden + 8 * streams, kernels=20, transient=2 * hidden + 4 * streams),
@@ -100,9 +89,9 @@ class _Joined(_InputStage):
     def __init__(self, part: MtpInput, site: Site) -> None:
         self.part, size = part, site.hidden_size
         super().__init__(
-            gain("final_norm", None, size),
-            gain("mtp_embedding_norm", site.layer, size),
-            gain("mtp_hidden_norm", site.layer, size),
+            norm_weight("final_norm", None, size),
+            norm_weight("mtp_embedding_norm", site.layer, size),
+            norm_weight("mtp_hidden_norm", site.layer, size),
             matrix("mtp_projection", site.layer, size, 2 * size),
         )
 
@@ -119,8 +108,8 @@ class _ByStream(_InputStage):
     def __init__(self, part: MtpInput, site: Site) -> None:
         self.part, size = part, site.hidden_size
         super().__init__(
-            gain("mtp_embedding_norm", site.layer, size),
-            gain("mtp_hidden_norm", site.layer, size),
+            norm_weight("mtp_embedding_norm", site.layer, size),
+            norm_weight("mtp_hidden_norm", site.layer, size),
             matrix("mtp_embedding_projection", site.layer, size, size),
             matrix("mtp_hidden_projection", site.layer, size, size),
         )
@@ -133,14 +122,14 @@ class _ByStream(_InputStage):
         return (state.view(tokens, -1, size) + token[:, None]).flatten(1)
 
     def _applied(self) -> list[Weight]:
-        return [self.weights["mtp_embedding_projection"], *[self.weights["mtp_hidden_projection"]] * self.part.streams]
+        return [self.weights["mtp_embedding_projection"], *[self.weights["mtp_hidden_projection"]] * self.part.hc_mult]
 
 
 class TwoHeads(LossStage):
     """Two loss stages that share the role "head", and no other."""
 
     def __init__(self, main: LossStage, second: LossStage, loss_weight: float, streams: int) -> None:
-        self.main, self.second, self.loss_weight, self.streams = main, second, loss_weight, streams
+        self.main, self.second, self.loss_weight, self.hc_mult = main, second, loss_weight, streams
         self.weights = main.weights | second.weights
 
     def revise(self, change: Callable[[Weight], Weight]) -> None:
@@ -148,20 +137,22 @@ class TwoHeads(LossStage):
         self.second.revise(change)
         self.weights = self.main.weights | self.second.weights
 
-    def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow:
-        dtrunk = self.main.loss(weights, gradients, {"hidden": flow["trunk"]}, batch, tally)
+    def loss(
+        self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, loss_sums: LossSums
+    ) -> Flow:
+        dtrunk = self.main.loss(weights, gradients, {"hidden": flow["trunk"]}, batch, loss_sums)
         if gradients is None:  # Evaluation is of the main model.
             return {}
         targets = roll(batch.targets, -1, batch).masked_fill_(~_continues(batch), -1)
         ahead = replace(batch, targets=targets, target_weight=batch.mtp_weight * self.loss_weight, objective=None)
         if "head" in gradients:
             gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}
-        dflow = self.second.loss(weights, gradients, flow, ahead, replace(tally, loss=tally.mtp_loss))
+        dflow = self.second.loss(weights, gradients, flow, ahead, replace(loss_sums, loss=loss_sums.mtp_loss))
         return {**dflow, "trunk": dtrunk["hidden"]}
 
     def cost(self, sizes: Sizes) -> StageCost:
         main, second = self.main.cost(sizes), self.second.cost(sizes)
-        beside = sizes.hidden * (self.streams + 2)  # the other head's input, and what is left of its backward
+        beside = sizes.hidden * (self.hc_mult + 2)  # the other head's input, and what is left of its backward
         forward = main.forward + Work(transient=beside)
         both = replace(main.backward, transient=beside) + second.backward
         return StageCost(forward, both, sweeps=main.sweeps + second.sweeps, scores=main.scores)

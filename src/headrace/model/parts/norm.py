@@ -8,16 +8,17 @@ from torch import Tensor
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.norm import rms_norm, rms_norm_backward, rms_norm_into
 from headrace.kernels.quant.fp8 import Operand
-from headrace.model.operands import room_for
-from headrace.model.part import Part, Site
-from headrace.model.sizes import Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.model.weight import Section, Weight, gain
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import Sizes
+from headrace.model.core.part import Part, Site
+from headrace.model.core.quant import room_for
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
+from headrace.model.core.weight import Section, Weight, norm_weight
 
 
-def normed_for(weight: Weight, x: Tensor, gain: Tensor, eps: float) -> Operand:
+def normed_for(weight: Weight, x: Tensor, norm_weight: Tensor, eps: float) -> Operand:
     """The norm of x, where only that weight's product reads it."""
-    rms_norm_into(x, gain, eps, normed := room_for(weight, x, x.shape))
+    rms_norm_into(x, norm_weight, eps, normed := room_for(weight, x, x.shape))
     return normed
 
 
@@ -61,9 +62,9 @@ class NormStage(Stage):
 
     def __init__(self, part: Norm, site: Site) -> None:
         self.part = part
-        super().__init__(gain(part.role, site.layer, site.hidden_size))
+        super().__init__(norm_weight(part.role, site.layer, site.hidden_size))
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         tape.saved = flow["hidden"]
         normed = rms_norm(flow["hidden"], weights[self.part.role], self.part.eps)
         aside = {"residual": flow["hidden"]} if self.part.residual == "aside" else {}

@@ -10,19 +10,20 @@ from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.gating import GatedNorm, gated_norm, gated_norm_backward
 from headrace.kernels.scan import chunk_scan
 from headrace.kernels.scan.causal_conv import ConvEpilogue
-from headrace.model.along_rows import convolve, convolve_backward, scan
-from headrace.model.linear import Lows, dense, dense_backward
-from headrace.model.part import require
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import FP32, Sizes, matmul_cost
+from headrace.model.core.linear import linear, linear_backward
+from headrace.model.core.lora import LoraSaved
+from headrace.model.core.part import require
+from headrace.model.core.sequence_ops import convolve, convolve_backward, scan
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
+from headrace.model.core.weight import Weight
 from headrace.model.parts.norm import norm_backward, normed_for
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
-from headrace.model.weight import Weight
 
 _RATE_ROLES = ("log_rates", "step_bias")
 
 
-class Heads(NamedTuple):
+class MixerHeads(NamedTuple):
     total: int
     groups: int  # Each has one query and one key for its heads.
     key_dim: int
@@ -60,8 +61,8 @@ class Columns(NamedTuple):
     value_taps: slice
 
 
-class Form(NamedTuple):
-    heads: Heads
+class MixerConfig(NamedTuple):
+    heads: MixerHeads
     columns: Columns
     delta: (
         bool  # With the delta rule, queries come first, and they and the keys have length 1. Without, keys come first.
@@ -73,8 +74,8 @@ class Form(NamedTuple):
 
 def rate_weights(layer: int | None, heads: int) -> tuple[Weight, Weight]:
     return (
-        Weight("log_rates", layer, (heads,), "vector", "log rates"),
-        Weight("step_bias", layer, (heads,), "vector", "steps"),
+        Weight("log_rates", layer, (heads,), "vector", "A_log"),
+        Weight("step_bias", layer, (heads,), "vector", "dt_bias"),
     )
 
 
@@ -93,13 +94,13 @@ class _Saved(NamedTuple):
     pull_back: chunk_scan.Backward
     mixed: Tensor
     gated: Tensor
-    lows: Lows
+    lora_saved: LoraSaved
 
 
 class RecurrentStage(Stage):
-    along_row = "exchanges"
+    cp_support = "exchanges"
 
-    def __init__(self, form: Form, *weights: Weight) -> None:
+    def __init__(self, form: MixerConfig, *weights: Weight) -> None:
         self.form, columns = form, form.columns
         unit = form.heads.key_dim if form.delta else None
         self._convolutions = (
@@ -132,11 +133,11 @@ class RecurrentStage(Stage):
         with torch.set_grad_enabled(saving):
             return _Rates(leaves, *self.rates(*leaves))
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         form, hidden = self.form, flow["hidden"]
-        lows = Lows(batch)
+        lora_saved = LoraSaved(batch)
         normed = normed_for(self.weights["mixer_in"], hidden, weights["attention_norm"], form.eps)
-        projected = self.arrange(dense(self.weights["mixer_in"], weights, normed, lows))
+        projected = self.arrange(linear(self.weights["mixer_in"], weights, normed, lora_saved))
         del normed
         addresses, values = (
             convolve(projected[:, columns], *self._taps(weights, channels), batch, finish)
@@ -154,15 +155,15 @@ class RecurrentStage(Stage):
         mixed, pull_back = scan(batch, operands, scale, form.delta, tape.saving)
         mixed = mixed.flatten(1).contiguous()
         gated = gated_norm(mixed, projected[:, form.columns.gate], weights["mixer_norm"], form.norm)
-        tape.saved = _Saved(hidden, projected, rates, pull_back, mixed, gated, lows)
-        result = dense(self.weights["mixer_out"], weights, gated, lows, onto=hidden, scale=form.residual_scale)
+        tape.saved = _Saved(hidden, projected, rates, pull_back, mixed, gated, lora_saved)
+        result = linear(self.weights["mixer_out"], weights, gated, lora_saved, onto=hidden, scale=form.residual_scale)
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         form, dhidden = self.form, dflow["hidden"]
         saved: _Saved = tape.saved
         dout = dhidden if form.residual_scale == 1 else dhidden * form.residual_scale
-        dgated = dense_backward(self.weights["mixer_out"], weights, gradients, dout, saved.gated, saved.lows)
+        dgated = linear_backward(self.weights["mixer_out"], weights, gradients, dout, saved.gated, saved.lora_saved)
         dprojected = torch.empty_like(saved.projected)
         gate, dgate = saved.projected[:, form.columns.gate], dprojected[:, form.columns.gate]
         dmixed, dnorm = gated_norm_backward(dgated, saved.mixed, gate, weights["mixer_norm"], form.norm, dgate)
@@ -187,7 +188,7 @@ class RecurrentStage(Stage):
 
         normed = normed_for(self.weights["mixer_in"], saved.hidden, weights["attention_norm"], form.eps)
         dprojected = self.arrange_backward(dprojected)
-        dnormed = dense_backward(self.weights["mixer_in"], weights, gradients, dprojected, normed, saved.lows)
+        dnormed = linear_backward(self.weights["mixer_in"], weights, gradients, dprojected, normed, saved.lora_saved)
         dhidden = norm_backward("attention_norm", weights, gradients, dnormed, saved.hidden, form.eps, dhidden)
         return {**dflow, "hidden": dhidden}
 
@@ -209,7 +210,7 @@ class RecurrentStage(Stage):
         inverses = sizes.of(heads.total * chunk) * self.form.delta
         squares = sizes.of(heads.groups * chunk) * (1 + self.form.delta)
         rates = sizes.tokens * heads.total * FP32
-        products = cost_of_products(self.weights.values(), sizes)
+        products = matmul_cost(self.weights.values(), sizes)
         # The recurrence's products are small, and it takes about twice as long as its traffic alone would.
         walk = addresses + 3 * values + states + 2 * inverses
         walk_back = 4 * addresses + 10 * values + 3 * states + inverses + 2 * squares
@@ -220,9 +221,9 @@ class RecurrentStage(Stage):
             transient=hidden + projected + addresses + 3 * values + states + squares + 12 * rates,
         )
         saved = hidden + projected + addresses + 4 * values + states + inverses + 7 * rates
-        if sizes.span > 1:
+        if sizes.cp_size > 1:
             own, keys = sizes.own_heads(heads.total), sizes.own_keys(heads.total, heads.groups) * heads.key_dim
-            traded = sizes.trading(keys, keys, *[own * heads.value_dim, own * FP32 // sizes.element] * 2)
+            traded = sizes.all_to_all_cost(keys, keys, *[own * heads.value_dim, own * FP32 // sizes.element] * 2)
             forward += traded + sizes.halo(heads.addresses) + sizes.halo(heads.values)
             backward += traded + sizes.halo(heads.addresses, 2) + sizes.halo(heads.values, 2)
             saved += sizes.of(2 * keys) - addresses

@@ -11,12 +11,13 @@ from torch import Tensor
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.gemm import matmul_fp32
 from headrace.kernels.moe.routing import Routing, RoutingConfig, route, route_backward
-from headrace.model.linear import Lows, adapter_factors, dense_backward
-from headrace.model.part import Part, Site, require
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.model.weight import Section, Weight, bias, matrix
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import FP32, Sizes, matmul_cost
+from headrace.model.core.linear import linear_backward
+from headrace.model.core.lora import LoraSaved, lora_factors
+from headrace.model.core.part import Part, Site, require
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
+from headrace.model.core.weight import Section, Weight, bias, matrix
 
 ROUTING = ("experts", "gates", "tokens", "slots", "offsets")  # entries of the flow; see `Routing`
 # A column of the batch, [T, layers, K]: the experts that a token is to take, or -1. It is left with those that it took.
@@ -30,7 +31,7 @@ class Router(Part):
     bias: bool = False  # that of its linear layer
     logit_scale: float = 1.0
     # A selection bias is added to the scores for choosing, and not to the gates. A table gives each id its experts.
-    chooses_by: Literal["scores", "selection bias", "table"] = "scores"
+    chooses_by: Literal["scores", "expert_bias", "table"] = "scores"
 
     def __post_init__(self) -> None:
         top_k, groups, top_groups = self.rule.top_k, self.rule.groups, self.rule.top_groups
@@ -67,12 +68,12 @@ class Router(Part):
 class _Saved(NamedTuple):
     x: Tensor | None  # for a router that is trained or adapted
     logits: Tensor
-    lows: Lows
+    lora_saved: LoraSaved
 
 
 class RouterStage(Stage):
     kind = "router"
-    along_row = "exchanges"  # The balance loss has a whole row's counts.
+    cp_support = "exchanges"  # The balance loss has a whole row's counts.
 
     def __init__(self, part: Router, site: Site) -> None:
         assert site.layer is not None
@@ -84,7 +85,7 @@ class RouterStage(Stage):
         if part.chooses_by == "table":
             shape: tuple[int, ...] = (site.vocab_size, part.rule.top_k)
             weights.append(Weight("hash_table", site.layer, shape, "buffer", "experts", frozen=True, dtype="int64"))
-        elif part.chooses_by == "selection bias":
+        elif part.chooses_by == "expert_bias":
             shape = (part.experts,)
             weights.append(Weight("selection_bias", site.layer, shape, "buffer", "zeros", frozen=True, dtype="float32"))
         super().__init__(*weights)
@@ -98,42 +99,44 @@ class RouterStage(Stage):
         given.copy_(given.where(given >= 0, routing.experts))
         return route(logits, batch.lengths, self.rule, None, given.long().contiguous())
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         x = flow["normed"]
         logits = matmul_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
-        router, lows = self.weights["router"], Lows(batch)
+        router, lora_saved = self.weights["router"], LoraSaved(batch)
         if router.adapter:
-            logits += matmul_fp32(*adapter_factors(router, router.adapter, weights, x, lows))
+            logits += matmul_fp32(*lora_factors(router, router.adapter, weights, x, lora_saved))
         if "router_bias" in weights:
             logits += weights["router_bias"]
         if self.logit_scale != 1:
             logits *= self.logit_scale
-        if tape.choice is None:
+        if tape.kept is None:
             routing = self._route(weights, logits, batch)
-            if batch.span:
-                routing = routing._replace(counts=batch.span.total(routing.counts))
-            tally.balance.add_((routing.counts * batch.row_weight * routing.prob_sums).sum(), alpha=self.balance_scale)
-            tally.assignments[self.layer].add_(routing.offsets.diff())
-            tape.choice = routing
-        tape.saved = _Saved(x if router.needs_input else None, logits, lows)
-        return flow | {name: getattr(tape.choice, name) for name in ROUTING}
+            if batch.cp:
+                routing = routing._replace(counts=batch.cp.total(routing.counts))
+            loss_sums.aux_loss.add_(
+                (routing.counts * batch.sequence_weight * routing.prob_sums).sum(), alpha=self.balance_scale
+            )
+            loss_sums.tokens_per_expert[self.layer].add_(routing.offsets.diff())
+            tape.kept = routing
+        tape.saved = _Saved(x if router.needs_input else None, logits, lora_saved)
+        return flow | {name: getattr(tape.kept, name) for name in ROUTING}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _Saved = tape.saved
-        routing: Routing = tape.choice
-        dmass = routing.counts * (batch.row_weight * (self.balance_scale * self.aux_loss_coef))
+        routing: Routing = tape.kept
+        dmass = routing.counts * (batch.sequence_weight * (self.balance_scale * self.aux_loss_coef))
         dlogits = route_backward(saved.logits, routing, dflow["gates"], dmass, self.rule, weights["router"].dtype)
         if self.logit_scale != 1:
             dlogits *= self.logit_scale
         router = self.weights["router"]
-        dnormed = dense_backward(router, weights, gradients, dlogits, saved.x, saved.lows, dflow.get("normed"))
+        dnormed = linear_backward(router, weights, gradients, dlogits, saved.x, saved.lora_saved, dflow.get("normed"))
         return {**without(dflow, "gates"), "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:
         hidden, logits = sizes.hidden, sizes.tokens * self.experts * FP32
         choices = 4 * sizes.tokens * self.rule.top_k * FP32
-        counts = (sizes.rows * self.experts * FP32,) * (sizes.span > 1)
-        products = cost_of_products(self.weights.values(), sizes)
+        counts = (sizes.sequences * self.experts * FP32,) * (sizes.cp_size > 1)
+        products = matmul_cost(self.weights.values(), sizes)
         return StageCost(
             products.forward + Work(traffic=2 * logits, kernels=9, messages=counts),
             products.backward + Work(traffic=2 * hidden + 2 * logits, kernels=5, transient=2 * hidden + logits),

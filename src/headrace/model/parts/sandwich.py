@@ -8,13 +8,14 @@ from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.swiglu import Activation
-from headrace.model.part import Part, Site, require
+from headrace.model.core.autograd_stage import AutogradStage, Call
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import FP32, Sizes
+from headrace.model.core.part import Part, Site, require
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
+from headrace.model.core.weight import Section, Weight, norm_weight
 from headrace.model.parts.mlp import feed_forward, feed_forward_cost, projections
 from headrace.model.parts.router import ROUTING
-from headrace.model.plain import Call, PlainStage
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
-from headrace.model.weight import Section, Weight, gain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,14 +49,14 @@ class SandwichMlp(Part):
         return [SandwichStage(self, site)]
 
 
-class SandwichStage(PlainStage):
+class SandwichStage(AutogradStage):
     kind, wide = "mlp", True
 
     def __init__(self, part: SandwichMlp, site: Site) -> None:
         self.part, self.inputs, self.takes = part, part.reads, part.takes
         norms = ["mlp_norm", "mlp_post_norm", *["dense_post_norm", "experts_post_norm"] * part.beside_experts]
         super().__init__(
-            *(gain(role, site.layer, site.hidden_size) for role in norms),
+            *(norm_weight(role, site.layer, site.hidden_size) for role in norms),
             *projections("dense", site, part.width, part.activation),
             Weight("layer_scale", site.layer, (1,), "buffer", "ones", frozen=True),
         )
@@ -106,7 +107,7 @@ class _Saved(NamedTuple):
 class ExpertScalesStage(Stage):
     kind = "expert scales"
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         gates, offsets = flow["gates"], flow["offsets"]
         slots = torch.arange(len(gates), dtype=offsets.dtype, device=gates.device)
         factors = weights["expert_scales"].float()[torch.bucketize(slots, offsets[1:-1], right=True)]

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work, sequential
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import FP32, Sizes, matmul_cost
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
 from headrace.model.parts.experts import FC1
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
 from headrace.runtime.moe.token_dispatcher import TokenDispatcher, sort_by_key
 
 _HANDLE = "handle "
@@ -71,7 +71,7 @@ class Dispatch(_Exchanging):
         routing = sizes.expert_ranks * sizes.message * sizes.top_k * FP32 + 2 * sizes.slots * FP32
         first, shared = self.first.cost(sizes), [stage.cost(sizes) for stage in self.shared]
         forwards, backwards = tuple(x.forward for x in shared), tuple(x.backward for x in shared)
-        products = cost_of_products(self.first.weights.values(), sizes)
+        products = matmul_cost(self.first.weights.values(), sizes)
         of_weights = replace(
             Work(), **{x: getattr(products.backward, x) - getattr(products.forward, x) for x in _FLOPS}
         )
@@ -103,12 +103,12 @@ class Dispatch(_Exchanging):
         }
         return routing, handle, flow["slots"]
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        routing, handle, _ = tape.choice = tape.choice or self._route(flow)
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
+        routing, handle, _ = tape.kept = tape.kept or self._route(flow)
         *tapes, last = tape.saved = [Tape(tape.saving) for _ in (*self.shared, self.first)]
         arrived = self.group.exchange.spread(flow["normed"], handle)
         for stage, own in zip(self.shared, tapes, strict=True):
-            flow = stage.forward(weights, flow, batch, own, tally)
+            flow = stage.forward(weights, flow, batch, own, loss_sums)
         away = {
             **without(flow, "hidden"),
             **routing,
@@ -116,10 +116,10 @@ class Dispatch(_Exchanging):
             **({"home": flow["hidden"]} if "hidden" in flow else {}),
             "normed": arrived(),
         }
-        return self.first.forward(weights, away, batch, last, tally)
+        return self.first.forward(weights, away, batch, last, loss_sums)
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        exchange, (routing, handle, home_slots), (*tapes, last) = self.group.exchange, tape.choice, tape.saved
+        exchange, (routing, handle, home_slots), (*tapes, last) = self.group.exchange, tape.kept, tape.saved
         by_token = exchange.collect(_pick(dflow["gates"], routing["slots"]), handle)(None)
         dflow, add_gradients = self.first.input_gradient(weights, dflow, last)
         collected = exchange.collect(dflow["normed"], handle)
@@ -140,11 +140,11 @@ class Combine(_Exchanging):
     def cost(self, sizes: Sizes) -> StageCost:
         return StageCost(_moving_rows(sizes), _moving_rows(sizes))
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         names = [name for name in flow if name.startswith(_HANDLE)]
-        tape.choice = {name.removeprefix(_HANDLE): flow[name] for name in names}
-        hidden = self.group.exchange.collect(flow["hidden"], tape.choice)(flow.get("home"))
+        tape.kept = {name.removeprefix(_HANDLE): flow[name] for name in names}
+        hidden = self.group.exchange.collect(flow["hidden"], tape.kept)(flow.get("home"))
         return {**without(flow, "home", *names), "hidden": hidden}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        return {**dflow, "home": dflow["hidden"], "hidden": self.group.exchange.spread(dflow["hidden"], tape.choice)()}
+        return {**dflow, "home": dflow["hidden"], "hidden": self.group.exchange.spread(dflow["hidden"], tape.kept)()}

@@ -20,7 +20,7 @@ from headrace.data import OnProgress
 from headrace.data.load import open_data
 from headrace.data.packing.shape import choose_shape, count_steps, describe_steps
 from headrace.errors import UserError, printable
-from headrace.model.families import describe
+from headrace.model.families.registry import describe
 
 __all__ = ["run_data"]
 

@@ -8,63 +8,20 @@ Beside an 8-bit product, the adapter takes its operands unquantised.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from headrace.kernels.basic.gemm import addmm, addmm_, linear, matmul, matmul_fp32, matmul_into
-from headrace.kernels.basic.rng import dropout_mask, make_key
+from headrace.kernels.basic import gemm
+from headrace.kernels.basic.gemm import addmm, addmm_, matmul, matmul_into
 from headrace.kernels.moe.grouped_bias import grouped_bias_grad
 from headrace.kernels.moe.grouped_mm import grouped_mm, grouped_wgrad, lora_mm, lora_wgrad
 from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
-from headrace.model.operands import Slots, plain, scaled, scaled_weight
-from headrace.model.stage import Batch, Gradients, Weights
-from headrace.model.weight import Adapter, Weight
-
-
-class Lows(dict[str, Tensor]):
-    """What adapters keep of one micro-batch for backward, by role."""
-
-    def __init__(self, batch: Batch) -> None:
-        super().__init__()
-        self.batch = batch
-
-
-class Dropout(NamedTuple):
-    """How an adapter sees its input in one micro-batch."""
-
-    mask: Tensor | None
-    scale: float
-
-    @classmethod
-    def of(cls, weight: Weight, batch: Batch) -> "Dropout":
-        adapter = weight.adapter
-        assert adapter is not None
-        if not adapter.dropout or batch.noise is None:
-            return cls(None, adapter.scale)
-        mask = dropout_mask(batch.noise, make_key(weight.name), weight.shape[1], adapter.dropout)
-        return cls(mask, adapter.scale / (1 - adapter.dropout))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return x if self.mask is None else x.masked_fill(self.mask, 0)
-
-
-def _diagonal(weight: Weight, adapter: Adapter, weights: Weights) -> Tensor:
-    b, (heights, _) = weights[adapter.b.role], weight.sides
-    if not heights[1:]:
-        return b
-    blocks = list(b.split(list(adapter.b.parts)))
-    for number in adapter.skipped:
-        blocks.insert(number, b.new_empty(heights[number], 0))
-    return torch.block_diag(*blocks)
-
-
-def _thin(x: Tensor, thin: Tensor, scale: float) -> Tensor:
-    out = x.new_empty(len(x), thin.shape[1])
-    matmul_into(x, thin, out, accumulate=False, scale=scale)
-    return out
+from headrace.model.core.lora import LoraSaved, lora_backward, lora_factors
+from headrace.model.core.quant import Slots, fp8_weight, plain, scaled
+from headrace.model.core.stage import Gradients, Weights
+from headrace.model.core.weight import Weight
 
 
 def _bands(weight: Weight, x: Tensor, values: Tensor, y: Tensor) -> Iterable[tuple[Tensor, Tensor, Tensor]]:
@@ -74,24 +31,22 @@ def _bands(weight: Weight, x: Tensor, values: Tensor, y: Tensor) -> Iterable[tup
 def _scaled_dense(
     weight: Weight, weights: Weights, x: Fp8Tensor, over_rows: bool, low: Tensor | None, lift: Tensor | None
 ) -> Tensor:
-    stack, thin = scaled_weight(weight, weights, x, over_rows), (low, None if lift is None else lift[None])
+    stack, thin = fp8_weight(weight, weights, x, over_rows), (low, None if lift is None else lift[None])
     return scaled_grouped_mm(one_expert(x), x, stack, None, *thin)
 
 
-def adapter_factors(weight: Weight, adapter: Adapter, weights: Weights, x: Tensor, lows: Lows) -> tuple[Tensor, Tensor]:
-    """The two factors whose product the adapter adds to the projection of x. `lows` keeps the first for backward."""
-    drop = Dropout.of(weight, lows.batch)
-    lows[weight.role] = _thin(drop(x), weights[adapter.a.role].T, drop.scale)
-    return lows[weight.role], _diagonal(weight, adapter, weights).T
-
-
-def dense(
-    weight: Weight, weights: Weights, x: Tensor | Operand, lows: Lows, onto: Tensor | None = None, scale: float = 1.0
+def linear(
+    weight: Weight,
+    weights: Weights,
+    x: Tensor | Operand,
+    lora_saved: LoraSaved,
+    onto: Tensor | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
     """The projection of x; or `onto` plus `scale` times that."""
     values, bias, low, lift = weights[weight.role], weights.get(f"{weight.role}_bias"), None, None
     if weight.adapter:
-        low, lift = adapter_factors(weight, weight.adapter, weights, plain(x), lows)
+        low, lift = lora_factors(weight, weight.adapter, weights, plain(x), lora_saved)
     if weight.matmul:
         y = _scaled_dense(weight, weights, scaled(weight, x), False, low, lift)
     elif low is not None and lift is not None:
@@ -101,7 +56,7 @@ def dense(
         for inputs, band, outputs in _bands(weight, plain(x), values, y):
             matmul_into(inputs, band.T, outputs, accumulate=False)
     elif onto is None:
-        return linear(plain(x), values, bias)
+        return gemm.linear(plain(x), values, bias)
     else:
         y = addmm(onto, plain(x), values.T, scale)
         return y if bias is None else y.add_(bias, alpha=scale)
@@ -110,26 +65,13 @@ def dense(
     return y if onto is None else torch.add(onto, y, alpha=scale, out=y)
 
 
-def _adapter_backward(
-    weight: Weight, adapter: Adapter, weights: Weights, gradients: Gradients, dy: Tensor, x: Tensor, lows: Lows
-) -> tuple[Tensor, Dropout]:
-    """Adds the adapter's gradients, and returns `dlow`."""
-    drop = Dropout.of(weight, lows.batch)
-    dlow = _thin(dy, _diagonal(weight, adapter, weights), drop.scale)
-    gradients[adapter.a.role].add_product(dlow.T, drop(x))
-    stacked = matmul_fp32(dy.T, lows[weight.role]).split(list(weight.sides[0]))
-    bands = [band for number, band in enumerate(stacked) if number not in adapter.skipped]
-    gradients[adapter.b.role].add(torch.cat([band.split(adapter.rank, 1)[n] for n, band in enumerate(bands)]))
-    return dlow, drop
-
-
-def dense_backward(
+def linear_backward(
     weight: Weight,
     weights: Weights,
     gradients: Gradients,
     dy: Tensor,
     x: Tensor | Operand | None,
-    lows: Lows,
+    lora_saved: LoraSaved,
     dx: Tensor | None = None,
 ) -> Tensor:
     """The gradient of x, which is needed only if something is trained. `dx` has that of its other uses."""
@@ -143,7 +85,7 @@ def dense_backward(
         gradient.add(dy.sum(0, dtype=torch.float32))
 
     if adapter := weight.adapter:
-        dlow, drop = _adapter_backward(weight, adapter, weights, gradients, dy, plain(x), lows)
+        dlow, drop = lora_backward(weight, adapter, weights, gradients, dy, plain(x), lora_saved)
         lift = weights[adapter.a.role]
         if eight is None:
             own = addmm_(drop(matmul(dlow, lift)), dy, values)
@@ -166,7 +108,7 @@ def _by_experts(weight: Weight, weights: Weights, x: Slots, backward: bool, *mor
     """`more` are the adapter's operands, and then the bias's."""
     over_rows, values = weight.transposed != backward, weights[weight.role]
     if eight := x.values.fp8:
-        return scaled_grouped_mm(x.offsets, eight, scaled_weight(weight, weights, eight, over_rows), x.tokens, *more)
+        return scaled_grouped_mm(x.offsets, eight, fp8_weight(weight, weights, eight, over_rows), x.tokens, *more)
     return grouped_mm(plain(x.values), values if over_rows else values.mT, x.offsets, x.tokens, *more)
 
 

@@ -6,8 +6,8 @@ move. It reads nothing of the device from the host.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,12 +15,9 @@ from torch import Tensor
 from headrace.base.cost import StageCost
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.gemm import matmul_into
-from headrace.model.sizes import Sizes
-from headrace.model.span import Span
-from headrace.model.weight import Weight
-
-if TYPE_CHECKING:
-    from headrace.model.objectives.objective import Objective
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import Sizes
+from headrace.model.core.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -40,44 +37,6 @@ class Gradient:
         matmul_into(a, b, self.buffer, self.accumulate, scale)
 
 
-@dataclass(frozen=True)
-class Tally:
-    """Sums over a step, which stages add to."""
-
-    loss: Tensor  # the objective's, summed over its terms
-    mtp_loss: Tensor  # cross-entropy, summed over targets
-    balance: Tensor  # the balance loss, without its coefficient
-    assignments: Tensor  # [layers, E]
-    figures: Tensor  # other sums, which the objective names
-
-
-@dataclass(frozen=True)
-class Scores:
-    """What the head finds for each token of a micro-batch. Zero where it has no target."""
-
-    losses: Tensor  # [T] in fp32
-    hits: Tensor  # [T]: whether the target is the likeliest token, in a use without gradients
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One micro-batch of R packed rows of S tokens. The weights refer to the global batch, so gradients just add up."""
-
-    tokens: Tensor  # [T]
-    targets: Tensor  # [T], the token to predict, or negative
-    positions: Tensor  # [R, S]
-    lengths: Tensor  # [R, S], of the token's document; 0 for padding
-    target_weight: Tensor  # [1], 1 / terms of the step's loss: its targets, or its pairs
-    mtp_weight: Tensor  # [1], 1 / targets that multi-token prediction has too
-    row_weight: Tensor  # [R, 1], 1 / (real tokens of the row * real tokens of the step)
-    packing: Packing
-    scores: Scores | None = None  # Fixed buffers, where they are wanted.
-    noise: Tensor | None = None  # [2, T, 1]: each token's random numbers, in a step that has dropout
-    objective: "Objective | None" = None  # where it is not the cross-entropy
-    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [T, ...], in fixed buffers
-    span: Span | None = None  # Where rows span ranks, all else is about this rank's pieces of them.
-
-
 @dataclass
 class Tape:
     """What one stage keeps of one micro-batch between forward and backward. It never holds a weight."""
@@ -86,7 +45,7 @@ class Tape:
     passes_on: bool = True  # If not, nothing reads the result, and the stage may stop once it has saved.
     keeps_result: bool = False  # Whether attention makes its result its `choice`, which spares recompute that kernel.
     saved: Any = None
-    choice: Any = None  # A discrete decision. It outlives `saved`, so that recompute repeats it exactly.
+    kept: Any = None  # A discrete decision. It outlives `saved`, so that recompute repeats it exactly.
 
 
 Flow = dict[str, Tensor]
@@ -101,12 +60,12 @@ TRANSPOSED = " transposed"  # It follows the role of such a weight's transpose, 
 Gradients = Mapping[str, Gradient]  # by role, without the frozen weights
 
 
-class Described(ABC):
+class StageBase(ABC):
     """What every stage tells of itself."""
 
     kind: str
     # What it does where a row spans ranks: nothing else, use `Batch.span`, or refuse.
-    along_row: Literal["token-wise", "exchanges", "needs all"] = "token-wise"
+    cp_support: Literal["token-wise", "exchanges", "needs all"] = "token-wise"
 
     def __init__(self, *weights: Weight) -> None:
         self.weights = {weight.role: weight for weight in weights}
@@ -125,9 +84,9 @@ class Described(ABC):
         return sum(training_flops(weight) for weight in self.weights.values() if weight.kind in ("matrix", "table"))
 
 
-class Stage(Described):
+class Stage(StageBase):
     @abstractmethod
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow: ...
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow: ...
 
     @abstractmethod
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow: ...
@@ -140,14 +99,16 @@ class Stage(Described):
         return None
 
 
-class LossStage(Described):
+class LossStage(StageBase):
     """The turning point. Forward and backward are one use, so that the logits need not be kept between them."""
 
     kind = "head"
-    along_row = "exchanges"  # MTP and DPO do.
+    cp_support = "exchanges"  # MTP and DPO do.
 
     @abstractmethod
-    def loss(self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, tally: Tally) -> Flow: ...
+    def loss(
+        self, weights: Weights, gradients: Gradients | None, flow: Flow, batch: Batch, loss_sums: LossSums
+    ) -> Flow: ...
 
 
 def training_flops(weight: Weight) -> int:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.model.linear import Lows, dense, dense_backward
-from headrace.model.part import Part, Site
-from headrace.model.plain import Call, PlainStage
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.model.weight import matrix
+from headrace.model.core.autograd_stage import AutogradStage, Call
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import Sizes, matmul_cost
+from headrace.model.core.linear import linear, linear_backward
+from headrace.model.core.lora import LoraSaved
+from headrace.model.core.part import Part, Site
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
+from headrace.model.core.weight import matrix
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,19 @@ class IntoLatent(Part):
 class _Into(Stage):
     kind = "into latent"
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         tape.saved = flow["normed"]
-        latent = dense(self.weights["latent_in"], weights, flow["normed"], Lows(batch))
+        latent = linear(self.weights["latent_in"], weights, flow["normed"], LoraSaved(batch))
         return {**without(flow, "hidden"), "residual": flow["hidden"], "normed": latent}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        dnormed = dense_backward(
-            self.weights["latent_in"], weights, gradients, dflow["normed"], tape.saved, Lows(batch)
+        dnormed = linear_backward(
+            self.weights["latent_in"], weights, gradients, dflow["normed"], tape.saved, LoraSaved(batch)
         )
         return {**without(dflow, "residual"), "hidden": dflow["residual"], "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        products, latent = cost_of_products(self.weights.values(), sizes), sizes.of(self.weights["latent_in"].shape[0])
+        products, latent = matmul_cost(self.weights.values(), sizes), sizes.of(self.weights["latent_in"].shape[0])
         backward = Work(kernels=2, transient=2 * sizes.hidden + latent)
         return StageCost(products.forward + Work(kernels=1), products.backward + backward, saved=latent)
 
@@ -74,7 +75,7 @@ class OutOfLatent(Part):
         return [_OutOf(matrix("latent_out", site.layer, site.hidden_size, self.size))]
 
 
-class _OutOf(PlainStage):
+class _OutOf(AutogradStage):
     kind = "out of latent"
     inputs, takes = ("residual", "hidden"), ("residual",)
 
@@ -83,7 +84,7 @@ class _OutOf(PlainStage):
         return residual + call.project("latent_out", latent)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        products, latent = cost_of_products(self.weights.values(), sizes), sizes.of(self.weights["latent_out"].shape[1])
+        products, latent = matmul_cost(self.weights.values(), sizes), sizes.of(self.weights["latent_out"].shape[1])
         forward = Work(traffic=3 * sizes.hidden, kernels=2, transient=2 * sizes.hidden)
         backward = Work(kernels=2, transient=sizes.hidden + latent)
         return StageCost(products.forward + forward, products.backward + backward, saved=sizes.hidden + latent)

@@ -7,12 +7,13 @@ import torch
 from headrace.config import LAYER_RANGE, LORA_TARGETS, Options
 from headrace.errors import UserError
 from headrace.model.build import build_model
+from headrace.model.core.batch import Column, Objective
+from headrace.model.core.lora import Lora
+from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.model.objectives.distillation import Distillation
-from headrace.model.objectives.objective import CROSS_ENTROPY, Column, Objective
-from headrace.model.objectives.preference import Preference
+from headrace.model.objectives.dpo import Dpo
 from headrace.model.parts.router import REPLAY
 from headrace.model.spec import Spec
-from headrace.model.weight import Lora
 
 
 def lora_of(options: Options, spec: Spec) -> Lora | None:
@@ -34,7 +35,7 @@ def configure(spec: Spec, options: Options) -> Spec:
     """The spec as this run trains it."""
     kind = spec.config.model_type
     if options.router_bias_rate:
-        if not any(router.chooses_by == "selection bias" for router in spec.routers.values()):
+        if not any(router.chooses_by == "expert_bias" for router in spec.routers.values()):
             raise UserError(f"This {kind} model has no router bias for --router-bias-rate. Use --aux-loss-coef.")
         _refuse_beside_adapters(options, "--router-bias-rate")
     if options.mtp_loss_weight:
@@ -98,7 +99,7 @@ def default_aux_loss_coef(spec: Spec, bare: bool) -> float:
 
 def objective_of(options: Options) -> Objective:
     if options.objective == "dpo":
-        return Preference(options.dpo_beta)
+        return Dpo(options.dpo_beta)
     return Distillation(options.teacher_top_k) if options.objective == "distill" else CROSS_ENTROPY
 
 

@@ -11,31 +11,30 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from headrace.model.objectives.objective import Column, Logits, Objective, Sweep
-from headrace.model.stage import Batch, Tally
+from headrace.model.core.batch import Batch, Column, Logits, LossSums, Objective, Sweep
 
 PAIR = "pair"  # Where in its row a token's pair starts, where the rejected answer does, and where it ends; or zeros.
 REFERENCE = "reference"  # the token's loss under the reference model
 
 
 @dataclass(frozen=True)
-class Preference(Objective):
+class Dpo(Objective):
     beta: float
-    figures = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
+    metrics = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
     sweeps = 2
 
     @property
     def columns(self) -> Mapping[str, Column]:
         return {PAIR: Column(torch.int64, (3,)), REFERENCE: Column(torch.float32)}
 
-    def _weigh(self, sweep: Sweep, batch: Batch, tally: Tally) -> Tensor:
+    def _weigh(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> Tensor:
         """[T]: the derivative of its pair's loss by each token's loss."""
-        span, shape = batch.span, batch.lengths.shape
+        cp, shape = batch.cp, batch.lengths.shape
         losses = torch.cat([logits.losses() for logits in sweep()])
         gains, pairs = (batch.columns[REFERENCE] - losses).view(shape), batch.columns[PAIR].view(*shape, 3)
         place = torch.arange(shape[1], device=gains.device)
-        if span:
-            gains, place = span.whole(gains), place + span.index * shape[1]
+        if cp:
+            gains, place = cp.whole(gains), place + cp.index * shape[1]
         # In fp64, so that a pair's sum does not depend on what lies before it.
         before = pad(gains.cumsum(1, dtype=torch.float64), (1, 0)) * self.beta
         start, middle, stop = pairs.unbind(2)
@@ -45,16 +44,16 @@ class Preference(Objective):
 
         opens = (place == start) & (stop > 0)
         wins = (margin.sign() + 1) / 2  # A tie is half of one.
-        tally.loss.sub_(logsigmoid(margin).where(opens, 0).sum())
-        tally.figures.add_(torch.stack([chosen, rejected, margin, wins]).where(opens, 0).sum((1, 2)))
+        loss_sums.loss.sub_(logsigmoid(margin).where(opens, 0).sum())
+        loss_sums.metrics.add_(torch.stack([chosen, rejected, margin, wins]).where(opens, 0).sum((1, 2)))
         pull = self.beta * (-margin).sigmoid()
         return pull.where(place < middle, -pull).float().flatten()
 
-    def score(self, sweep: Sweep, batch: Batch, tally: Tally) -> None:
-        self._weigh(sweep, batch, tally)
+    def score(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> None:
+        self._weigh(sweep, batch, loss_sums)
 
-    def differentiate(self, sweep: Sweep, batch: Batch, tally: Tally) -> Iterator[Logits]:
-        weights = self._weigh(sweep, batch, tally) * batch.target_weight
+    def differentiate(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> Iterator[Logits]:
+        weights = self._weigh(sweep, batch, loss_sums) * batch.target_weight
         for logits in sweep():
             logits.differentiate(weights[logits.tokens])
             yield logits

@@ -14,19 +14,19 @@ from headrace.kernels.scan.causal_conv import MAX_KERNEL_SIZE
 HALO = MAX_KERNEL_SIZE - 1  # the most tokens that a stage takes from a neighbour
 
 
-def piece_length(seq_len: int, ranks: int) -> int:
+def local_seq_len(seq_len: int, ranks: int) -> int:
     """Rows are padded to a multiple of it."""
     return seq_len if ranks == 1 else max(-(-seq_len // ranks), HALO)
 
 
-def count_copies(heads: int, groups: int, ranks: int) -> int:
+def kv_replicas(heads: int, groups: int, ranks: int) -> int:
     """Of each key that a group of heads shares, so that every rank has those of its own heads."""
     shared = heads // groups
     return next((x for x in range(1, shared) if shared % x == 0 and groups * x % ranks == 0), shared)
 
 
 @dataclass(frozen=True)
-class Span:
+class ContextParallel:
     group: dist.ProcessGroup
     ranks: int
     index: int
@@ -58,13 +58,13 @@ class Span:
         missing = -x.shape[1] % self.ranks
         return torch.cat([x, x.new_zeros(len(x), missing, *x.shape[2:])], 1) if missing else x
 
-    def spread(self, x: Tensor, copies: int = 1) -> Tensor:
+    def seq_to_heads(self, x: Tensor, copies: int = 1) -> Tensor:
         """From [T, heads, ...], all heads of this rank's tokens, to this rank's heads of all tokens."""
         repeated = x[:, :, None].expand(-1, -1, copies, *x.shape[2:]).flatten(1, 2)
         by_rank = self._padded(repeated).unflatten(1, (self.ranks, -1)).movedim(1, 0)
         return self._swap(by_rank).unflatten(1, (len(self.positions), -1)).movedim(0, 1).flatten(0, 2).contiguous()
 
-    def collect(self, x: Tensor, heads: int, copies: int = 1) -> Tensor:
+    def heads_to_seq(self, x: Tensor, heads: int, copies: int = 1) -> Tensor:
         """The transpose of `spread`."""
         by_rank = self._rows(x).unflatten(1, (self.ranks, -1)).movedim(1, 0).flatten(1, 2)
         found = self._swap(by_rank).movedim(0, 1).flatten(1, 2)[:, : heads * copies]

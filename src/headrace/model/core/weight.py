@@ -19,8 +19,8 @@ Init = Literal[
     "ones",
     "zeros",
     "experts",  # Each row names different ones.
-    "log rates",  # of decay, for rates from 1 to 16
-    "steps",  # Their softplus lies from 0.001 to 0.1.
+    "A_log",  # of decay, for rates from 1 to 16
+    "dt_bias",  # Their softplus lies from 0.001 to 0.1.
 ]
 Section = Literal["attention", "experts", "mlp", "router", "embedding", "head"]  # as the options name them
 
@@ -44,15 +44,15 @@ class Weight:
     section: Section | None = None
     adaptable: bool = False  # Whether LoRA gives it an adapter, where its section is a target.
     one_module: bool = False  # Its parts are one module in transformers, and so share an adapter.
-    is_gain: bool = False  # of a norm
+    is_norm_weight: bool = False  # of a norm
     centred: bool = False  # Uses find 1 + its value, in fp32.
 
     # `build_model` sets these for the run, in one pass. A part itself freezes only what can have no gradient.
     frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
-    narrow: QuantSpec | None = None  # the format in which it is kept and moved
+    quant: QuantSpec | None = None  # the format in which it is kept and moved
     matmul: Fp8Recipe | None = None  # where its products take 8-bit operands
     adapter: "Adapter | None" = None
-    rows: "TokenRows | None" = None
+    token_rows: "TokenRows | None" = None
 
     @property
     def name(self) -> str:
@@ -66,12 +66,12 @@ class Weight:
     def additions(self) -> tuple["Weight", ...]:
         """What LoRA trains in its place."""
         thin = (self.adapter.a, self.adapter.b) if self.adapter else ()
-        return (*thin, self.rows.weight) if self.rows else thin
+        return (*thin, self.token_rows.weight) if self.token_rows else thin
 
     @property
-    def own_rows(self) -> "TokenRows | None":
+    def own_token_rows(self) -> "TokenRows | None":
         """None also for a head that shares the embedding's."""
-        return self.rows if self.rows and self.rows.weight.role == f"{self.role}_rows" else None
+        return self.token_rows if self.token_rows and self.token_rows.weight.role == f"{self.role}_rows" else None
 
     @property
     def sides(self) -> tuple[tuple[int, ...], int]:
@@ -88,7 +88,7 @@ class Weight:
     @property
     def shares_transpose(self) -> bool:
         """Whether backward transposes 8-bit codes that last for the step, so that micro-batches may share that."""
-        return self.narrow is not None and self.narrow.direct and not self.transposed
+        return self.quant is not None and self.quant.direct and not self.transposed
 
     @property
     def is_projection(self) -> bool:
@@ -102,22 +102,12 @@ def matrix(role: str, layer: int | None, outputs: int | tuple[int, ...], inputs:
     return replace(Weight(role, layer, (rows, inputs), "matrix", parts=parts, chain="dense", decays=True), **more)
 
 
-def gain(role: str, layer: int | None, size: int) -> Weight:
-    return Weight(role, layer, (size,), "vector", "ones", is_gain=True)
+def norm_weight(role: str, layer: int | None, size: int) -> Weight:
+    return Weight(role, layer, (size,), "vector", "ones", is_norm_weight=True)
 
 
 def bias(of: Weight) -> Weight:
     return Weight(f"{of.role}_bias", of.layer, of.shape[:1], "vector", "zeros", of.parts)
-
-
-@dataclass(frozen=True)
-class Lora:
-    """Adapters add (alpha / rank) * B @ A to frozen weights."""
-
-    rank: int
-    alpha: float
-    targets: tuple[str, ...]
-    dropout: float = 0.0
 
 
 class AdapterShape(NamedTuple):

@@ -14,22 +14,23 @@ from headrace.base.cost import StageCost, Work
 from headrace.kernels.attention.backend import Packing, choose_backend
 from headrace.kernels.attention.mla import mla_qkv, mla_qkv_backward
 from headrace.kernels.basic.norm import rms_norm
-from headrace.model.along_rows import attend
-from headrace.model.linear import Lows, dense, dense_backward
-from headrace.model.part import Part, Site, require
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import FP32, Sizes, matmul_cost
+from headrace.model.core.linear import linear, linear_backward
+from headrace.model.core.lora import LoraSaved
+from headrace.model.core.part import Part, Site, require
+from headrace.model.core.rope import Rope
+from headrace.model.core.sequence_ops import attend
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
+from headrace.model.core.weight import Section, Weight, bias, matrix, norm_weight
 from headrace.model.parts.attention import causal_flops, keys_seen, with_trading
 from headrace.model.parts.norm import norm_backward
-from headrace.model.product_costs import cost_of_products
-from headrace.model.rope import Rope
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights
-from headrace.model.weight import Section, Weight, bias, gain, matrix
 
 _LATENT_EPS = 1e-6  # transformers does not hand the config's epsilon to these two norms.
 
 
 @dataclass(frozen=True, kw_only=True)
-class LatentAttention(Part):
+class MultiLatentAttention(Part):
     heads: int
     head_dim: int  # of q and k
     value_dim: int
@@ -57,7 +58,7 @@ class LatentAttention(Part):
         return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
-        return [LatentAttentionStage(self, site)]
+        return [MlaStage(self, site)]
 
 
 class _Latent(NamedTuple):
@@ -74,41 +75,41 @@ class _Saved(NamedTuple):
     operands: tuple[Tensor, Tensor, Tensor]
     mixed: Tensor
     pull_back: Callable[..., Any]
-    lows: Lows
+    lora_saved: LoraSaved
 
 
-class LatentAttentionStage(Stage):
+class MlaStage(Stage):
     kind = "latent attention"
-    along_row = "exchanges"
+    cp_support = "exchanges"
 
-    def __init__(self, part: LatentAttention, site: Site) -> None:
+    def __init__(self, part: MultiLatentAttention, site: Site) -> None:
         self.part = part
-        layer, hidden, turned = site.layer, site.hidden_size, part.rope.turned
+        layer, hidden, rotary_dim = site.layer, site.hidden_size, part.rope.rotary_dim
 
         def projection(role: str, outputs: int, inputs: int, biased: bool = False) -> list[Weight]:
             weight = matrix(role, layer, outputs, inputs, adaptable=True)
             return [weight, bias(weight)] if biased else [weight]
 
-        weights = [gain("attention_norm", layer, hidden)]
+        weights = [norm_weight("attention_norm", layer, hidden)]
         if part.query_rank is None:
             weights += projection("q", part.heads * part.head_dim, hidden)
         else:
             weights += projection("q_down", part.query_rank, hidden, part.biases)
-            weights += [gain("q_latent_norm", layer, part.query_rank)]
+            weights += [norm_weight("q_latent_norm", layer, part.query_rank)]
             weights += projection("q_up", part.heads * part.head_dim, part.query_rank)
-        weights += projection("kv_down", part.key_value_rank + turned, hidden, part.biases)
-        weights += [gain("kv_latent_norm", layer, part.key_value_rank)]
-        weights += projection("kv_up", part.heads * (part.head_dim - turned + part.value_dim), part.key_value_rank)
+        weights += projection("kv_down", part.key_value_rank + rotary_dim, hidden, part.biases)
+        weights += [norm_weight("kv_latent_norm", layer, part.key_value_rank)]
+        weights += projection("kv_up", part.heads * (part.head_dim - rotary_dim + part.value_dim), part.key_value_rank)
         weights += projection("out", hidden, part.heads * part.value_dim, part.biases)
         super().__init__(*weights)
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         part, hidden = self.part, flow["hidden"]
         angles = part.rope.angles(flow)
-        lows = Lows(batch)
+        lora_saved = LoraSaved(batch)
 
         def project(role: str, x: Tensor) -> Tensor:
-            return dense(self.weights[role], weights, x, lows)
+            return linear(self.weights[role], weights, x, lora_saved)
 
         def latent(role: str, raw: Tensor) -> _Latent:
             return _Latent(raw, rms_norm(raw, weights[role], _LATENT_EPS))
@@ -123,18 +124,18 @@ class LatentAttentionStage(Stage):
         k, v = mla_qkv(q, kv, down[:, part.key_value_rank :], *angles, part.interleaved)
         del down, kv
 
-        mixed, pull_back = tape.choice or attend(q, k, v, batch, part.scale, None)
+        mixed, pull_back = tape.kept or attend(q, k, v, batch, part.scale, None)
         if tape.keeps_result:
-            tape.choice = mixed, pull_back
-        tape.saved = _Saved(hidden, x, query, key_value, angles, (q, k, v), mixed, pull_back, lows)
-        return {**flow, "hidden": dense(self.weights["out"], weights, mixed.flatten(1), lows, onto=hidden)}
+            tape.kept = mixed, pull_back
+        tape.saved = _Saved(hidden, x, query, key_value, angles, (q, k, v), mixed, pull_back, lora_saved)
+        return {**flow, "hidden": linear(self.weights["out"], weights, mixed.flatten(1), lora_saved, onto=hidden)}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         part, dhidden = self.part, dflow["hidden"]
         saved: _Saved = tape.saved
 
         def pull(role: str, dy: Tensor, x: Tensor, dx: Tensor | None = None) -> Tensor:
-            return dense_backward(self.weights[role], weights, gradients, dy, x, saved.lows, dx)
+            return linear_backward(self.weights[role], weights, gradients, dy, x, saved.lora_saved, dx)
 
         def pull_latent(up: str, norm: str, dy: Tensor, latent: _Latent) -> Tensor:
             dnormed = pull(up, dy.flatten(1), latent.normed)
@@ -166,7 +167,7 @@ class LatentAttentionStage(Stage):
             * sizes.own_heads(part.heads)
             * (part.head_dim + part.value_dim)
         )
-        products = cost_of_products(self.weights.values(), sizes)
+        products = matmul_cost(self.weights.values(), sizes)
         forward = Work(
             attention=scores, traffic=4 * hidden + 2 * (q + v), kernels=11, transient=hidden + v + sizes.mask
         )

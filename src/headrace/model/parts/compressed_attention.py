@@ -19,14 +19,13 @@ from headrace.kernels.attention.kv_compressor import TokenBlocks, compress_kv, f
 from headrace.kernels.attention.mqa import QUERY_CHUNK, Mask, MultiQueryAttention, TopkIndices, indexer_topk
 from headrace.kernels.attention.rope import RopeInplace
 from headrace.kernels.basic.norm import RMSNorm
-from headrace.model.part import Part, Site
+from headrace.model.core.autograd_stage import AutogradStage, Call
+from headrace.model.core.costs import FP32, Sizes, matmul_cost
+from headrace.model.core.part import Part, Site
+from headrace.model.core.rope import Rope
+from headrace.model.core.stage import Stage
+from headrace.model.core.weight import Section, Weight, matrix, norm_weight
 from headrace.model.parts.attention import causal_flops
-from headrace.model.plain import Call, PlainStage
-from headrace.model.product_costs import cost_of_products
-from headrace.model.rope import Rope
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Stage
-from headrace.model.weight import Section, Weight, gain, matrix
 
 _Angles = tuple[Tensor, Tensor]
 
@@ -38,7 +37,7 @@ class Indexer(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PooledAttention(Part):
+class CompressedAttention(Part):
     heads: int
     head_dim: int
     query_rank: int
@@ -47,7 +46,7 @@ class PooledAttention(Part):
     window: int
     eps: float
     rope: Rope
-    streams: int  # of the residual, which waits meanwhile
+    hc_mult: int  # of the residual, which waits meanwhile
     rate: int = 0  # tokens for each entry, if it pools
     indexer: Indexer | None = None
 
@@ -64,24 +63,24 @@ class PooledAttention(Part):
         return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
-        return [PooledAttentionStage(self, site)]
+        return [CompressedAttentionStage(self, site)]
 
 
-class PooledAttentionStage(PlainStage):
-    along_row = "needs all"
+class CompressedAttentionStage(AutogradStage):
+    cp_support = "needs all"
 
-    def __init__(self, part: PooledAttention, site: Site) -> None:
+    def __init__(self, part: CompressedAttention, site: Site) -> None:
         self.part = part
         self.kind = f"{'sparse' if part.indexer else 'compressed' if part.rate else 'sliding'} attention"
         layer, hidden = site.layer, site.hidden_size
         heads, narrow = part.heads * part.head_dim, part.out_groups * part.out_rank
         super().__init__(
-            gain("attention_norm", layer, hidden),
+            norm_weight("attention_norm", layer, hidden),
             matrix("query_down", layer, part.query_rank, hidden, adaptable=True),
-            gain("query_norm", layer, part.query_rank),
+            norm_weight("query_norm", layer, part.query_rank),
             matrix("query_up", layer, heads, part.query_rank, adaptable=True),
             matrix("key_value", layer, part.head_dim, hidden, adaptable=True),
-            gain("key_value_norm", layer, part.head_dim),
+            norm_weight("key_value_norm", layer, part.head_dim),
             *(self._pool_weights("pool", site, part.head_dim) if part.rate else ()),
             Weight("sinks", layer, (part.heads,), "vector", "zeros"),
             matrix("out_groups", layer, narrow, heads // part.out_groups, groups=part.out_groups),
@@ -94,7 +93,7 @@ class PooledAttentionStage(PlainStage):
         return [
             matrix(role, site.layer, (width, width), site.hidden_size),
             Weight(f"{role}_positions", site.layer, (self.part.rate, width), "vector", "zeros"),
-            gain(f"{role}_norm", site.layer, size),
+            norm_weight(f"{role}_norm", site.layer, size),
         ]
 
     def _indexer_weights(self, site: Site, indexer: Indexer) -> list[Weight]:
@@ -139,28 +138,28 @@ class PooledAttentionStage(PlainStage):
             spans = find_blocks(batch.positions.flatten(), part.rate)
             reach = replace(reach, rate=part.rate, ends=spans.ends)
             entries = self._entries(call, "pool", x, spans, turns)
-            if call.tape.choice is None and self._ranks(batch.packing.longest):
-                call.tape.choice = self._choose(call, x, low, spans, turns, reach)
+            if call.tape.kept is None and self._ranks(batch.packing.longest):
+                call.tape.kept = self._choose(call, x, low, spans, turns, reach)
 
         ones = x.new_ones(part.head_dim, dtype=torch.float32)
         q = RMSNorm.apply(call.project("query_up", low).view(-1, part.head_dim), ones, eps)
         q = RopeInplace.apply(q.view(len(x), part.heads, -1), cos, sin)
         sinks = call.vector("sinks")
-        mixed = MultiQueryAttention.apply(q, tokens, entries, sinks, reach, call.tape.choice, part.head_dim**-0.5)
+        mixed = MultiQueryAttention.apply(q, tokens, entries, sinks, reach, call.tape.kept, part.head_dim**-0.5)
         # The values are the keys, and so are turned too. Turning back leaves only their distance from the query.
         mixed = RopeInplace.apply(mixed, cos, sin, -1)
         return call.project("out", call.project("out_groups", mixed.flatten(1)))
 
     def cost(self, sizes: Sizes) -> StageCost:
-        part, hidden, streams = self.part, sizes.hidden, sizes.hidden * self.part.streams
+        part, hidden, streams = self.part, sizes.hidden, sizes.hidden * self.part.hc_mult
         queries, most_entries = min(QUERY_CHUNK, sizes.seq_len), sizes.seq_len // part.rate if part.rate else 0
         scores = sizes.tokens * part.heads * (queries + part.window + most_entries / 2)
-        product, chunks = 2 * scores * part.head_dim, sizes.rows * -(-sizes.seq_len // queries)
+        product, chunks = 2 * scores * part.head_dim, sizes.sequences * -(-sizes.seq_len // queries)
         chunk = queries * part.heads * (queries + part.window + most_entries) * FP32
         q = sizes.of(part.heads * part.head_dim)
         pooled = sizes.of(self.weights["pool_positions"].shape[1]) if part.rate else 0
         chosen = 2 * sizes.tokens * part.indexer.top_k if part.indexer and self._ranks(sizes.seq_len) else 0
-        products = cost_of_products(self.weights.values(), sizes)
+        products = matmul_cost(self.weights.values(), sizes)
         forward = Work(
             dense=2 * product,
             traffic=4 * hidden + 5 * q + 3 * FP32 * scores,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace.model.rope import Rope
-from headrace.model.stage import Stage
-from headrace.model.weight import Section
+from headrace.model.core.rope import Rope
+from headrace.model.core.stage import Stage
+from headrace.model.core.weight import Section
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.basic.norm import RMSNorm
-from headrace.model.linear import Lows, dense, dense_backward
-from headrace.model.sliced import Sliced
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.model.weight import Weight
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.linear import linear, linear_backward
+from headrace.model.core.lora import LoraSaved
+from headrace.model.core.sliced import Sliced
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
+from headrace.model.core.weight import Weight
 
 
 class _Handed:
@@ -28,14 +30,14 @@ class _Handed:
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, handed: _Handed) -> Tensor:
-        ctx.weight, ctx.handed, ctx.lows = weight, handed, Lows(handed.batch)
+        ctx.weight, ctx.handed, ctx.lora_saved = weight, handed, LoraSaved(handed.batch)
         ctx.save_for_backward(x if weight.needs_input else None)
-        return dense(weight, handed.weights, x, ctx.lows)
+        return linear(weight, handed.weights, x, ctx.lora_saved)
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None, None]:
         (x,), handed = ctx.saved_tensors, ctx.handed
-        return dense_backward(ctx.weight, handed.weights, handed.gradients, dy[0], x, ctx.lows), None, None
+        return linear_backward(ctx.weight, handed.weights, handed.gradients, dy[0], x, ctx.lora_saved), None, None
 
 
 class Call:
@@ -69,7 +71,7 @@ class _Saved(NamedTuple):
     handed: _Handed
 
 
-class PlainStage(Stage):
+class AutogradStage(Stage):
     inputs: tuple[str, ...] = ("hidden",)  # the entries of the flow that `compute` takes
     takes: tuple[str, ...] = ()  # those of them that go no further
     wide = False  # Whether it is token-wise, with inner tensors that are worth slicing.
@@ -81,7 +83,7 @@ class PlainStage(Stage):
     def sliced(self, count: int) -> Stage:
         return Sliced([self], count, self.inputs, self.takes) if self.wide else self
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         call = Call(self.weights, weights, flow, batch, tape)
         inputs = [flow[name].detach().requires_grad_() for name in self.inputs]
         with torch.set_grad_enabled(tape.saving):

@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from headrace.kernels.basic.gating import GatedNorm
-from headrace.model.part import Part, Site
-from headrace.model.parts.convolution import require_taps, taps_of
-from headrace.model.parts.recurrent import Columns, Form, Heads, RecurrentStage, rate_weights
-from headrace.model.stage import Stage
-from headrace.model.weight import Section, Weight, gain, matrix
+from headrace.model.core.part import Part, Site
+from headrace.model.core.stage import Stage
+from headrace.model.core.weight import Section, Weight, matrix, norm_weight
+from headrace.model.parts.convolution import conv_weight, require_taps
+from headrace.model.parts.recurrent import Columns, MixerConfig, MixerHeads, RecurrentStage, rate_weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaRule(Part):
-    heads: Heads
+    heads: MixerHeads
     taps: int
     eps: float
     by_group: bool = False  # The projections hold each group's columns together, as in Qwen3-Next.
@@ -46,10 +46,12 @@ class DeltaStage(RecurrentStage):
         columns = Columns(addresses, values, gate, rates, address_taps=addresses, value_taps=values)
         apart, joined = (mixed, heads.values, heads.total, heads.total), (mixed + heads.values, 2 * heads.total)
         super().__init__(
-            Form(heads, columns, delta=True, norm=GatedNorm(heads.value_dim, part.eps, gate_first=False), eps=part.eps),
-            gain("attention_norm", layer, site.hidden_size),
+            MixerConfig(
+                heads, columns, delta=True, norm=GatedNorm(heads.value_dim, part.eps, gate_first=False), eps=part.eps
+            ),
+            norm_weight("attention_norm", layer, site.hidden_size),
             matrix("mixer_in", layer, joined if part.by_group else apart, site.hidden_size, adaptable=True),
-            taps_of(layer, mixed, part.taps),
+            conv_weight(layer, mixed, part.taps),
             *rate_weights(layer, heads.total),
             Weight("mixer_norm", layer, (heads.value_dim,), "vector", "ones"),  # It is never centred.
             matrix("mixer_out", layer, site.hidden_size, heads.values, adaptable=True),

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.part import Block, Part
+from headrace.model.core.part import Block, Part
+from headrace.model.core.rope import Rope
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.embedding import Embedding
 from headrace.model.parts.experts import Experts
 from headrace.model.parts.head import Head
 from headrace.model.parts.norm import Norm
 from headrace.model.parts.router import Router
-from headrace.model.rope import Rope
 from headrace.model.spec import Mtp, Spec
 
 T = TypeVar("T")
@@ -31,23 +31,23 @@ def refuse_other_values(config: Any, fixed: Mapping[str, Any]) -> None:
 
 def partial_rope(config: Any) -> Rope:
     size = head_dim(config)
-    turned = int(size * config.rope_parameters.get("partial_rotary_factor", 1.0))
-    if turned % 2 or not 0 < turned <= size:
-        raise ValueError(f"`partial_rotary_factor` must give an even part of a head, not {turned} of {size}.")
-    return Rope(config, turned)
+    rotary_dim = int(size * config.rope_parameters.get("partial_rotary_factor", 1.0))
+    if rotary_dim % 2 or not 0 < rotary_dim <= size:
+        raise ValueError(f"`partial_rotary_factor` must give an even part of a head, not {rotary_dim} of {size}.")
+    return Rope(config, rotary_dim)
 
 
 def attention(config: Any, eps: float, turns: bool = True, **particular: Any) -> Attention:
     """None leaves a field as usual. Without `turns` it has no RoPE."""
     size = head_dim(config)
-    usual = {
+    common = {
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads or config.num_attention_heads,
         "head_dim": size,
         "scale": size**-0.5,
         "rope": Rope(config, size) if turns else None,
     }
-    return Attention(eps=eps, **usual | {name: value for name, value in particular.items() if value is not None})
+    return Attention(eps=eps, **common | {name: value for name, value in particular.items() if value is not None})
 
 
 def by_layer_type(config: Any, known: Mapping[str, T]) -> list[T]:

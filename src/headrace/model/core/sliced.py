@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work, sequential
-from headrace.model.sizes import Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, continuing, without
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import Sizes
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, continuing, without
 
 
 class Sliced(Stage):
@@ -42,25 +43,25 @@ class Sliced(Stage):
                 found[name] = torch.empty_like(kept[name])
             found[name][rows] = dpiece[name]
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        tape.saved = self._kept(flow), tally
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
+        tape.saved = self._kept(flow), loss_sums
         if not tape.passes_on:
             return {}
         hidden = torch.empty_like(flow[self.inputs[0]])
         for rows, own in self._slices(batch):
             piece = self._piece(flow, rows)
             for stage in self.stages:
-                piece = stage.forward(weights, piece, own, Tape(saving=False), tally)
+                piece = stage.forward(weights, piece, own, Tape(saving=False), loss_sums)
             hidden[rows] = piece["hidden"]
         return {**without(flow, *self.takes), "hidden": hidden}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        (kept, tally), found = tape.saved, Flow()
+        (kept, loss_sums), found = tape.saved, Flow()
         for rows, own in self._slices(batch):
             flow = piece = self._piece(kept, rows)
             tapes = [Tape(saving=True, passes_on=stage is not self.stages[-1]) for stage in self.stages]
             for stage, inner in zip(self.stages, tapes, strict=True):
-                flow = stage.forward(weights, flow, own, inner, tally)
+                flow = stage.forward(weights, flow, own, inner, loss_sums)
             dpiece = Sliced._piece(self, dflow, rows)
             for stage in reversed(self.stages):
                 dpiece = stage.backward(weights, gradients, dpiece, own, tapes.pop())

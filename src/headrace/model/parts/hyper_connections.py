@@ -24,21 +24,21 @@ from headrace.kernels.basic.hyper_connections import (
     sinkhorn,
     sinkhorn_backward,
 )
-from headrace.model.part import Part, Site
-from headrace.model.product_costs import cost_of_products
-from headrace.model.sizes import FP32, Sizes
-from headrace.model.stage import Batch, Flow, Gradients, Stage, Tally, Tape, Weights, without
-from headrace.model.weight import Weight, gain, matrix
+from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.costs import FP32, Sizes, matmul_cost
+from headrace.model.core.part import Part, Site
+from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
+from headrace.model.core.weight import Weight, matrix, norm_weight
 
 _BYPASS = ("streams", "spread", "carry")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Collapse(Part):
+class HcPre(Part):
     """Takes a weighted sum of the streams. One projection of the normed streams gives the logits of all weights."""
 
     name: str
-    streams: int
+    hc_mult: int
     norm_eps: float
     eps: float
     iterations: int  # of Sinkhorn's balancing
@@ -49,15 +49,15 @@ class Collapse(Part):
         return ("hidden",) if self.final else ("hidden", *_BYPASS)
 
     def stages(self, site: Site) -> list[Stage]:
-        return [CollapseStage(self, site)]
+        return [HcPreStage(self, site)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Expand(Part):
+class HcPost(Part):
     """Mixes the streams among themselves, and adds the result of attention or the experts to each."""
 
     name: str
-    streams: int
+    hc_mult: int
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -68,7 +68,7 @@ class Expand(Part):
         return _BYPASS
 
     def stages(self, site: Site) -> list[Stage]:
-        return [ExpandStage(self)]
+        return [HcPostStage(self)]
 
 
 class _Balanced(NamedTuple):
@@ -85,23 +85,23 @@ class _SavedStreams(NamedTuple):
     balanced: _Balanced | None
 
 
-class CollapseStage(Stage):
-    def __init__(self, part: Collapse, site: Site) -> None:
-        self.kind, self.part, n = f"{part.name} collapse", part, part.streams
+class HcPreStage(Stage):
+    def __init__(self, part: HcPre, site: Site) -> None:
+        self.kind, self.part, n = f"{part.name} collapse", part, part.hc_mult
         self.sizes = [n] if part.final else [n, n, n * n]
         self.projection, self.base, self.scale = (f"{part.name}_mix{x}" for x in ("", "_base", "_scale"))
         super().__init__(
             matrix(self.projection, site.layer, sum(self.sizes), n * site.hidden_size, chain=None),
             Weight(self.base, site.layer, (sum(self.sizes),), "vector", "zeros"),
-            gain(self.scale, site.layer, len(self.sizes)),
+            norm_weight(self.scale, site.layer, len(self.sizes)),
         )
 
     def _scales(self, weights: Weights) -> Tensor:
         """That of each logit."""
         return torch.cat([scale.expand(size) for scale, size in zip(weights[self.scale], self.sizes, strict=True)])
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
-        part, streams, n = self.part, flow["hidden"], self.part.streams
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
+        part, streams, n = self.part, flow["hidden"], self.part.hc_mult
         # The norm has no weight, so it can follow the projection, and no normed copy of the streams is made.
         length = torch.linalg.vector_norm(streams, dim=1, keepdim=True, dtype=torch.float32)
         norm = (length.square() / streams.shape[1] + part.norm_eps).rsqrt()
@@ -139,15 +139,15 @@ class CollapseStage(Stage):
             gradients[self.base].add(dlogits.sum(0))
             gradients[self.scale].add(torch.stack([x.sum() for x in (dlogits * projected).split(self.sizes, 1)]))
         through_norm = (dprojected * projected).sum(1, keepdim=True) * norm.square() / -streams.shape[1]
-        summed, projection = (dflow["hidden"], gates[:, : part.streams] + part.eps), weights[self.projection]
+        summed, projection = (dflow["hidden"], gates[:, : part.hc_mult] + part.eps), weights[self.projection]
         dstreams = hc_pre_backward(*summed, streams, through_norm, dproduct, projection, dflow.get("streams"))
         return {**without(dflow, *_BYPASS), "hidden": dstreams}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        n, hidden = self.part.streams, sizes.hidden
+        n, hidden = self.part.hc_mult, sizes.hidden
         streams = n * hidden
         mixing = 0 if self.part.final else sizes.tokens * FP32 * n * (3 * n + 4 + 2 * self.part.iterations)
-        products = cost_of_products(self.weights.values(), sizes)
+        products = matmul_cost(self.weights.values(), sizes)
         return StageCost(
             products.forward + Work(traffic=3 * streams + hidden, kernels=18, transient=hidden),
             products.backward + Work(traffic=4 * streams + 2 * hidden, kernels=32, transient=3 * streams + hidden),
@@ -162,12 +162,12 @@ class _SavedResult(NamedTuple):
     carry: Tensor
 
 
-class ExpandStage(Stage):
-    def __init__(self, part: Expand) -> None:
+class HcPostStage(Stage):
+    def __init__(self, part: HcPost) -> None:
         self.kind, self.part = f"{part.name} expand", part
         super().__init__()
 
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, tally: Tally) -> Flow:
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         saved = _SavedResult(flow["hidden"], flow["streams"], flow["spread"], flow["carry"])
         tape.saved = saved
         if not tape.passes_on:
@@ -181,7 +181,7 @@ class ExpandStage(Stage):
         return dflow | dict(zip(("streams", "carry", "hidden", "spread"), found, strict=True))
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, streams = sizes.hidden, sizes.hidden * self.part.streams
+        hidden, streams = sizes.hidden, sizes.hidden * self.part.hc_mult
         return StageCost(
             Work(traffic=2 * streams + hidden, kernels=1, transient=streams),
             Work(traffic=3 * streams + 2 * hidden, kernels=1, transient=2 * streams + hidden),

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from headrace.errors import UserError, one_line
-from headrace.model.stage import Batch, Flow
+from headrace.model.core.batch import Batch
+from headrace.model.core.stage import Flow
 
 
 @dataclass(frozen=True)
@@ -16,13 +17,13 @@ class Rope:
     """`label` picks one of the config's `rope_parameters`, where it has several."""
 
     config: Any = field(compare=False, repr=False)
-    turned: int  # values of a head
+    rotary_dim: int  # values of a head
     label: str | None = None
 
     @property
     def entries(self) -> tuple[str, str]:
         """Of the flow: cos and sin [T, turned / 2], in fp32."""
-        name = f"{self.label or 'rope'} {self.turned}"
+        name = f"{self.label or 'rope'} {self.rotary_dim}"
         return f"cos of {name}", f"sin of {name}"
 
     def angles(self, flow: Flow) -> tuple[Tensor, Tensor]:
@@ -35,18 +36,19 @@ class Rope:
 
     def frequencies(self, length: int) -> tuple[Tensor, float]:
         """One for each pair that turns, in a document of `length` tokens, and the factor on cos and sin."""
-        variant, turned = self.parameters["rope_type"], self.turned
+        variant, rotary_dim = self.parameters["rope_type"], self.rotary_dim
         if variant == "default":
-            return 1.0 / self.parameters["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned), 1.0
+            return 1.0 / self.parameters["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim), 1.0
         if variant not in ROPE_INIT_FUNCTIONS:
             known = ", ".join(["default", *ROPE_INIT_FUNCTIONS])
             raise UserError(
                 f"The config asks for RoPE of type `{variant}`, which transformers lacks. Use one of {known}."
             )
         frequencies, factor = ROPE_INIT_FUNCTIONS[variant](self.config, seq_len=length, layer_type=self.label)
-        if 2 * len(frequencies) != turned:
+        if 2 * len(frequencies) != rotary_dim:
             raise UserError(
-                f"RoPE turns {turned} values of a head in this family. Remove `partial_rotary_factor` from the config."
+                f"RoPE turns {rotary_dim} values of a head in this family. "
+                "Remove `partial_rotary_factor` from the config."
             )
         return frequencies, factor
 

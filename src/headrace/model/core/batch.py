@@ -1,0 +1,108 @@
+"""A micro-batch, and the interface of the objective that makes a loss of its logits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.attention.backend import Packing
+from headrace.kernels.basic.loss import cross_entropy
+from headrace.model.core.context_parallel import ContextParallel
+
+
+@dataclass(frozen=True)
+class LossSums:
+    """Sums over a step, which stages add to."""
+
+    loss: Tensor  # the objective's, summed over its terms
+    mtp_loss: Tensor  # cross-entropy, summed over targets
+    aux_loss: Tensor  # the balance loss, without its coefficient
+    tokens_per_expert: Tensor  # [layers, E]
+    metrics: Tensor  # other sums, which the objective names
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the head finds for each token of a micro-batch. Zero where it has no target."""
+
+    losses: Tensor  # [T] in fp32
+    hits: Tensor  # [T]: whether the target is the likeliest token, in a use without gradients
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch of R packed rows of S tokens. The weights refer to the global batch, so gradients just add up."""
+
+    tokens: Tensor  # [T]
+    targets: Tensor  # [T], the token to predict, or negative
+    positions: Tensor  # [R, S]
+    lengths: Tensor  # [R, S], of the token's document; 0 for padding
+    target_weight: Tensor  # [1], 1 / terms of the step's loss: its targets, or its pairs
+    mtp_weight: Tensor  # [1], 1 / targets that multi-token prediction has too
+    sequence_weight: Tensor  # [R, 1], 1 / (real tokens of the row * real tokens of the step)
+    packing: Packing
+    scores: Scores | None = None  # Fixed buffers, where they are wanted.
+    noise: Tensor | None = None  # [2, T, 1]: each token's random numbers, in a step that has dropout
+    objective: "Objective | None" = None  # where it is not the cross-entropy
+    columns: Mapping[str, Tensor] = field(default_factory=dict)  # [T, ...], in fixed buffers
+    cp: ContextParallel | None = None  # Where rows span ranks, all else is about this rank's pieces of them.
+
+
+class Column(NamedTuple):
+    """Something that a batch has for each token, beside its target."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...] = ()
+    absent: float = 0  # its value where the data gives none
+
+
+@dataclass(frozen=True)
+class Logits:
+    """Those of a chunk of a micro-batch's tokens, before the head's scale and cap."""
+
+    values: Tensor  # [C, V]
+    tokens: slice
+    targets: Tensor  # [C]
+    scale: float
+    cap: float | None
+
+    def losses(self) -> Tensor:
+        """[C] in fp32: minus each target's log-probability, and 0 without a target."""
+        return cross_entropy(self.values, self.targets, self.scale, None, self.cap)
+
+    def differentiate(self, weight: Tensor) -> Tensor:
+        """Also overwrites `values` with the gradient of the weighted losses' sum. `weight` is [1] or [C]."""
+        return cross_entropy(self.values, self.targets, self.scale, weight, self.cap)
+
+    def scaled(self, values: Tensor) -> Tensor:
+        """Some of `values` as the softmax takes them, in fp32."""
+        scaled = values.float() * self.scale
+        return scaled if self.cap is None else self.cap * (scaled / self.cap).tanh()
+
+    def slope(self, scaled: Tensor) -> Tensor | float:
+        """The derivative of `scaled`, from its result."""
+        return self.scale if self.cap is None else self.scale * (1 - (scaled / self.cap).square())
+
+
+Sweep = Callable[[], Iterator[Logits]]  # Each call computes the logits anew, and each chunk overwrites the one before.
+
+
+class Objective(ABC):
+    """It adds its loss to `loss_sums.loss`, and the sums that `figures` names to `loss_sums.metrics`."""
+
+    metrics: tuple[str, ...] = ()
+    sweeps = 1  # for its gradient
+
+    @property
+    def columns(self) -> Mapping[str, Column]:
+        return {}
+
+    @abstractmethod
+    def score(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> None: ...
+
+    @abstractmethod
+    def differentiate(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> Iterator[Logits]:
+        """Yields each chunk, in order, once its values are their gradient."""
