@@ -42,7 +42,7 @@ def _walk(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None = Non
 
 def _outline_weights(stage: StageBase) -> tuple[WeightNode, ...]:
     return tuple(
-        WeightNode(x.name, x.shape, x.chain, x.frozen, x.dtype, narrow=x.quant, decays=x.decays)
+        WeightNode(x.name, x.shape, x.chain, x.frozen, x.dtype, quant=x.quant, decays=x.decays)
         for x in stage.weights.values()
     )
 
