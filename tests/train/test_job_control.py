@@ -131,7 +131,9 @@ def test_a_hang_up_is_a_request_to_stop_except_under_nohup(inherited, requested)
     ],
 )
 def test_ranks_get_the_launchers_options_with_nothing_filled_in(monkeypatch, given):
-    options, seen, popen = Options(model="m", data=("d",), nproc=2, **given), [], subprocess.Popen
+    options = Options(model="m", data=("d",), nproc=2, **given)
+    seen = []
+    popen = subprocess.Popen
 
     def read_options(arguments, **settings):
         seen.append(load_options(Path(arguments[-1]), {}))

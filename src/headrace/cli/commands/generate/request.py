@@ -9,8 +9,8 @@ from typing import Any
 from headrace.config import Options
 from headrace.errors import UserError, one_line
 
-# Those of training's options that it takes too.
-SHARED = (
+# The fields of `Options` that it shares with training.
+GENERATE_OPTIONS = (
     "model",
     "adapter",
     "tokenizer",
