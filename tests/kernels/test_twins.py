@@ -82,10 +82,10 @@ def assert_routing_agrees(dtype, logits, rule, selection=None, given=None):
     actual, expected = some_routing(logits, rule, selection, given)
     used = 39 * rule.top_k
     assert expected.offsets[-1] == used
-    for name in ("experts", "slots", "offsets", "counts"):
+    for name in ("experts", "permuted_index", "offsets", "counts"):
         assert torch.equal(getattr(actual, name).cpu(), getattr(expected, name)), name
     assert torch.equal(actual.tokens[:used].cpu(), expected.tokens[:used])
-    assert_near(actual.gates, expected.gates, used)
+    assert_near(actual.topk_weights, expected.topk_weights, used)
     assert_near(actual.prob_sums, expected.prob_sums)
 
     dgates = torch.randn(63 * rule.top_k)
@@ -105,7 +105,9 @@ def test_routing(dtype, experts, top_k, normalize):
     expected = assert_routing_agrees(dtype, tied_logits(experts), routing.RoutingConfig(top_k, normalize, 0.5))
     x = torch.randn(63 * top_k, 1100 if experts == 5 else 24, dtype=dtype)
     x[39 * top_k :] = torch.nan
-    assert_agree(routing.combine, x, expected.slots, torch.randn(63, x.shape[1], dtype=dtype) if normalize else None)
+    assert_agree(
+        routing.combine, x, expected.permuted_index, torch.randn(63, x.shape[1], dtype=dtype) if normalize else None
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,7 @@ def test_given_experts_may_repeat_or_be_out_of_range(dtype, experts, normalize):
     rule = routing.RoutingConfig(3, normalize, 2.5, "sqrtsoftplus")
     expected = assert_routing_agrees(dtype, tied_logits(experts), rule, None, given)
     assert torch.equal(expected.experts[:21], given[:21].clamp(0, experts - 1).int())
-    assert sorted(expected.slots[expected.slots >= 0].tolist()) == list(range(39 * 3))
+    assert sorted(expected.permuted_index[expected.permuted_index >= 0].tolist()) == list(range(39 * 3))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -156,7 +158,7 @@ def test_logits_that_are_not_finite_still_fill_each_slot_once(value, limited):
         else (5, routing.RoutingConfig(3, True, 0.5))
     )
     actual, _ = some_routing(torch.full((63, experts), value), rule, torch.full((experts,), value) if limited else None)
-    assert sorted(actual.slots[actual.slots >= 0].tolist()) == list(range(39 * rule.top_k))
+    assert sorted(actual.permuted_index[actual.permuted_index >= 0].tolist()) == list(range(39 * rule.top_k))
     assert actual.experts.max() < experts
 
 

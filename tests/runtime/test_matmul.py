@@ -77,15 +77,27 @@ def test_experts_and_their_gradients_are_those_of_the_plain_definition(model, mo
 
     weights, tapes = {"fc1": fc1.detach(), "fc2": fc2.detach()}, [Tape(True), Tape(True)]
     gradients = {role: Gradient(torch.full_like(values, torch.nan), False) for role, values in weights.items()}
-    routing = {"tokens": tokens, "slots": tokens.argsort()[:, None], "offsets": torch.tensor([0, *counts]).cumsum(0)}
-    flow = first.forward(weights, {"normed": x.detach(), "gates": gates.detach(), **routing}, None, tapes[0], None)
+    routing = {
+        "tokens": tokens,
+        "permuted_index": tokens.argsort()[:, None],
+        "offsets": torch.tensor([0, *counts]).cumsum(0),
+    }
+    flow = first.forward(
+        weights, {"normed": x.detach(), "topk_weights": gates.detach(), **routing}, None, tapes[0], None
+    )
     found = second.forward(weights, flow, None, tapes[1], None)
     dflow = first.backward(
         weights, gradients, second.backward(weights, gradients, {"hidden": dy}, None, tapes[1]), None, tapes[0]
     )
-    assert dflow.keys() == {"hidden", "normed", "gates"}
-    found |= {"x": dflow["normed"], "gates": dflow["gates"], **{role: x.buffer for role, x in gradients.items()}}
-    assert_close(found, {"hidden": expected, "x": x.grad, "gates": gates.grad, "fc1": fc1.grad, "fc2": fc2.grad}, 1e-6)
+    assert dflow.keys() == {"hidden", "normed", "topk_weights"}
+    found |= {
+        "x": dflow["normed"],
+        "topk_weights": dflow["topk_weights"],
+        **{role: x.buffer for role, x in gradients.items()},
+    }
+    assert_close(
+        found, {"hidden": expected, "x": x.grad, "topk_weights": gates.grad, "fc1": fc1.grad, "fc2": fc2.grad}, 1e-6
+    )
 
 
 def gradient(folder, examples=EXAMPLES, **options):

@@ -12,9 +12,9 @@ class Routing(NamedTuple):
     """Entries of `tokens` and `gates` past the last offset are undefined: padding takes no slot."""
 
     experts: Tensor  # [T, K] int32, best first; -1 for padding
-    slots: Tensor  # [T, K] int32; -1 for padding
+    permuted_index: Tensor  # [T, K] int32; -1 for padding
     tokens: Tensor  # [A] int32, the token in each slot
-    gates: Tensor  # [A] fp32, the weight of each slot
+    topk_weights: Tensor  # [A] fp32, the weight of each slot
     offsets: Tensor  # [E + 1] int32, each expert's first slot
     counts: Tensor  # [R, E] int32, assignments
     prob_sums: Tensor  # [R, E] fp32, summed scores, of which each token's are normalised over all experts
@@ -83,9 +83,9 @@ def route(
     counts = chosen.view(rows, -1, n_experts).sum(1)
     return Routing(
         experts=experts.where(real, -1).int(),
-        slots=order.argsort().view(size, top_k).where(real, -1).int(),
+        permuted_index=order.argsort().view(size, top_k).where(real, -1).int(),
         tokens=(order // top_k).int(),
-        gates=_gates(logits, experts, rule).flatten()[order],
+        topk_weights=_gates(logits, experts, rule).flatten()[order],
         offsets=torch.nn.functional.pad(counts.sum(0).cumsum(0), (1, 0)).int(),
         counts=counts.int(),
         prob_sums=_shares(logits, rule).where(real, 0).view(rows, -1, n_experts).sum(1),
@@ -96,11 +96,11 @@ def route(
 def route_backward(
     logits: Tensor, routing: Routing, dgates: Tensor, dmass: Tensor, rule: RoutingConfig, dtype: torch.dtype
 ) -> Tensor:
-    """The gradient of the logits, from those of `routing.gates` and `routing.prob_sums`. It is zero for padding."""
+    """The gradient of the logits, from those of the weights and the sums. It is zero for padding."""
     experts = routing.experts.clamp(min=0).long()
     _, pullback = vjp(lambda x: (_gates(x, experts, rule), _shares(x, rule)), logits)
-    (dlogits,) = pullback((dgates[routing.slots], dmass.repeat_interleave(len(logits) // len(dmass), dim=0)))
-    return dlogits.where(routing.slots[:, :1] >= 0, 0).to(dtype)
+    (dlogits,) = pullback((dgates[routing.permuted_index], dmass.repeat_interleave(len(logits) // len(dmass), dim=0)))
+    return dlogits.where(routing.permuted_index[:, :1] >= 0, 0).to(dtype)
 
 
 @kernel

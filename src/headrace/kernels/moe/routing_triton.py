@@ -264,7 +264,7 @@ def route_backward(
 ) -> Tensor:
     grid, tile = _tile(logits, len(dmass), rule)
     dlogits = torch.empty_like(logits, dtype=dtype)
-    tensors = (logits, routing.experts, routing.slots, dgates, dmass.contiguous(), dlogits)
+    tensors = (logits, routing.experts, routing.permuted_index, dgates, dmass.contiguous(), dlogits)
     _route_backward[grid](*tensors, scale=float(rule.scale), eps=rule.eps, NORMALIZE=rule.normalize, **tile)
     return dlogits
 

@@ -99,23 +99,26 @@ class SlicedExperts(Sliced):
         return {name: flow[name] for name in self.takes}
 
     def _piece(self, flow: Flow, rows: slice) -> Flow:
-        slots, spare = flow["slots"][rows], len(flow["gates"])  # Padding has one more slot, past every expert's.
+        slots, spare = (
+            flow["permuted_index"][rows],
+            len(flow["topk_weights"]),
+        )  # Padding has one more slot, past every expert's.
         origins, order = slots.masked_fill(slots < 0, spare).flatten().sort(stable=True)
         places: Tensor = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         return super()._piece(flow, rows) | {
             "origins": origins.long(),
-            "gates": flow["gates"][origins.clamp(max=spare - 1)],
+            "topk_weights": flow["topk_weights"][origins.clamp(max=spare - 1)],
             "tokens": (order // slots.shape[1]).int(),
-            "slots": places.view_as(slots).masked_fill(slots < 0, -1).int(),
+            "permuted_index": places.view_as(slots).masked_fill(slots < 0, -1).int(),
             "offsets": torch.searchsorted(origins, flow["offsets"], out_int32=True),
         }
 
     def _place(self, found: Flow, dpiece: Flow, piece: Flow, kept: Flow, rows: slice) -> None:
         super()._place(found, dpiece, piece, kept, rows)
-        if "gates" not in found:
-            found["gates"] = kept["gates"].new_empty(len(kept["gates"]) + 1)
-        found["gates"].scatter_(0, piece["origins"], dpiece["gates"])
+        if "topk_weights" not in found:
+            found["topk_weights"] = kept["topk_weights"].new_empty(len(kept["topk_weights"]) + 1)
+        found["topk_weights"].scatter_(0, piece["origins"], dpiece["topk_weights"])
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         dflow = super().backward(weights, gradients, dflow, batch, tape)
-        return {**dflow, "gates": dflow["gates"][:-1]}
+        return {**dflow, "topk_weights": dflow["topk_weights"][:-1]}

@@ -92,7 +92,7 @@ class FC1(_Projection):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         x = Slots.of(self.weights["fc1"], flow["normed"], flow["offsets"], flow["tokens"])
         wide, low = grouped(self.weights["fc1"], weights, x)
-        tape.saved = _SavedInput(x._replace(values=Operand(flow["normed"])), flow["slots"], low)
+        tape.saved = _SavedInput(x._replace(values=Operand(flow["normed"])), flow["permuted_index"], low)
         return {**without(flow, "normed"), "wide": wide}
 
     def input_gradient(self, weights: Weights, dflow: Flow, tape: Tape) -> tuple[Flow, Callable[[Gradients], None]]:
@@ -147,7 +147,7 @@ class FC2(_Projection):
         super().__init__(first.part, "fc2", layer, first.part.width, (size,))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        weight, wide, gates, offsets = self.weights["fc2"], flow["wide"], flow["gates"], flow["offsets"]
+        weight, wide, gates, offsets = self.weights["fc2"], flow["wide"], flow["topk_weights"], flow["offsets"]
         tape.saved = _SavedWide(wide, gates, flow["tokens"], offsets)
         if not tape.passes_on:
             return {}
@@ -155,7 +155,7 @@ class FC2(_Projection):
         swiglu_into(wide, gates, offsets[-1:], self.part.activation, narrow)
         y, _ = grouped(weight, weights, Slots.of(weight, narrow, offsets), gates)
         del narrow
-        return {**without(flow, "wide", *ROUTING), "hidden": combine(y, flow["slots"], flow.get("hidden"))}
+        return {**without(flow, "wide", *ROUTING), "hidden": combine(y, flow["permuted_index"], flow.get("hidden"))}
 
     def _room_for_narrow(self, dnarrow: Tensor) -> Operand:
         """For the weight's gradient and the adapter's. Unquantised, it takes the place of its own gradient."""
@@ -178,7 +178,7 @@ class FC2(_Projection):
         low = grouped_low(weight, weights, narrow)  # Recompute stops short of it.
         add_grouped_gradients(weight, gradients, dy, narrow, dlow, low, gates)
         forms = {name: x for name, x in zip(_DWIDE, dwide.tensors, strict=True) if x is not None}
-        return {**dflow, **forms, "gates": dgates}
+        return {**dflow, **forms, "topk_weights": dgates}
 
     def cost(self, sizes: Sizes) -> StageCost:
         sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)

@@ -19,7 +19,7 @@ from headrace.model.core.part import Part, Site, require
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
 from headrace.model.core.weight import Section, Weight, bias, matrix
 
-ROUTING = ("experts", "gates", "tokens", "slots", "offsets")  # entries of the flow; see `Routing`
+ROUTING = ("experts", "topk_weights", "tokens", "permuted_index", "offsets")  # entries of the flow; see `Routing`
 # A column of the batch, [T, layers, K]: the experts that a token is to take, or -1. It is left with those that it took.
 REPLAY = "routing"
 
@@ -125,12 +125,14 @@ class RouterStage(Stage):
         saved: _Saved = tape.saved
         routing: Routing = tape.kept
         dmass = routing.counts * (batch.sequence_weight * (self.balance_scale * self.aux_loss_coef))
-        dlogits = route_backward(saved.logits, routing, dflow["gates"], dmass, self.rule, weights["router"].dtype)
+        dlogits = route_backward(
+            saved.logits, routing, dflow["topk_weights"], dmass, self.rule, weights["router"].dtype
+        )
         if self.logit_scale != 1:
             dlogits *= self.logit_scale
         router = self.weights["router"]
         dnormed = linear_backward(router, weights, gradients, dlogits, saved.x, saved.lora_saved, dflow.get("normed"))
-        return {**without(dflow, "gates"), "normed": dnormed}
+        return {**without(dflow, "topk_weights"), "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:
         hidden, logits = sizes.hidden, sizes.tokens * self.experts * FP32

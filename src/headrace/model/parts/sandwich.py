@@ -87,7 +87,7 @@ class ExpertScales(Part):
 
     @property
     def writes(self) -> tuple[str, ...]:
-        return ("gates",)
+        return ("topk_weights",)
 
     @property
     def section(self) -> Section:
@@ -108,20 +108,20 @@ class ExpertScalesStage(Stage):
     kind = "expert scales"
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        gates, offsets = flow["gates"], flow["offsets"]
+        gates, offsets = flow["topk_weights"], flow["offsets"]
         slots = torch.arange(len(gates), dtype=offsets.dtype, device=gates.device)
         factors = weights["expert_scales"].float()[torch.bucketize(slots, offsets[1:-1], right=True)]
-        tape.saved = _Saved(gates, factors, flow["experts"], flow["slots"])
-        return {**flow, "gates": gates * factors}
+        tape.saved = _Saved(gates, factors, flow["experts"], flow["permuted_index"])
+        return {**flow, "topk_weights": gates * factors}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _Saved = tape.saved
         if gradient := gradients.get("expert_scales"):
             # Through a table of tokens and experts, so that the sum has a fixed order.
-            terms = (dflow["gates"] * saved.gates)[saved.slots.clamp(min=0)].masked_fill(saved.slots < 0, 0)
+            terms = (dflow["topk_weights"] * saved.gates)[saved.slots.clamp(min=0)].masked_fill(saved.slots < 0, 0)
             table = terms.new_zeros(len(terms), len(gradient.buffer))
             gradient.add(table.scatter_(1, saved.experts.clamp(min=0).long(), terms).sum(0))
-        return {**dflow, "gates": dflow["gates"] * saved.factors}
+        return {**dflow, "topk_weights": dflow["topk_weights"] * saved.factors}
 
     def cost(self, sizes: Sizes) -> StageCost:
         gates = sizes.tokens * sizes.top_k * FP32

@@ -91,17 +91,19 @@ class Dispatch(_Exchanging):
 
     def _route(self, flow: Flow) -> tuple[Flow, Flow, Tensor]:
         group = self.group
-        experts, gates, longest, handle = group.exchange.route(flow["experts"], _pick(flow["gates"], flow["slots"]))
+        experts, gates, longest, handle = group.exchange.route(
+            flow["experts"], _pick(flow["topk_weights"], flow["permuted_index"])
+        )
         order, places, offsets = sort_by_key(experts.masked_fill(experts < 0, group.experts), group.experts)
         torch.maximum(group.demand, torch.stack([longest, offsets[-1]]).double(), out=group.demand)
         order = order[: group.slots]
         routing = {
-            "gates": gates.flatten()[order],
+            "topk_weights": gates.flatten()[order],
             "tokens": (order // experts.shape[1]).int(),
-            "slots": places.masked_fill((experts < 0) | (places >= group.slots), -1).int(),
+            "permuted_index": places.masked_fill((experts < 0) | (places >= group.slots), -1).int(),
             "offsets": offsets.clamp(max=group.slots).int(),
         }
-        return routing, handle, flow["slots"]
+        return routing, handle, flow["permuted_index"]
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         routing, handle, _ = tape.kept = tape.kept or self._route(flow)
@@ -120,7 +122,7 @@ class Dispatch(_Exchanging):
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         exchange, (routing, handle, home_slots), (*tapes, last) = self.group.exchange, tape.kept, tape.saved
-        by_token = exchange.collect(_pick(dflow["gates"], routing["slots"]), handle)(None)
+        by_token = exchange.collect(_pick(dflow["topk_weights"], routing["permuted_index"]), handle)(None)
         dflow, add_gradients = self.first.input_gradient(weights, dflow, last)
         collected = exchange.collect(dflow["normed"], handle)
         add_gradients(gradients)
@@ -131,7 +133,7 @@ class Dispatch(_Exchanging):
         spare = home_slots.numel()  # Padding writes to one more slot, which nothing reads.
         index = home_slots.masked_fill(home_slots < 0, spare).flatten().long()
         dgates = by_token.new_empty(spare + 1).scatter_(0, index, by_token.flatten())[:spare]
-        return {**dflow, "gates": dgates, "normed": collected(dflow.get("normed"))}
+        return {**dflow, "topk_weights": dgates, "normed": collected(dflow.get("normed"))}
 
 
 class Combine(_Exchanging):
