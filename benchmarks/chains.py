@@ -54,7 +54,8 @@ def time_step(
     setup: Setup, storage: Storage, variant: Variant | None, data: Any, steps: int, hardware: Hardware
 ) -> dict[str, float]:
     packing = describe_packing(data, setup.options.deterministic)
-    trainer = FusedStep(setup.over(storage), step_settings(setup.options), packing, variant=variant)
+    plan = setup.strategy.training_plan(variant) if variant else None
+    trainer = FusedStep(setup.over(storage), step_settings(setup.options), packing, plan=plan)
     batch = data.take(np.arange(setup.strategy.micro_batch_size))
     for _ in range(steps + 1):  # The first only starts the clock.
         trainer.submit(batch, 1e-4)

@@ -44,6 +44,15 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def forked_ranks(monkeypatch):
+    """`--nproc` takes its ranks from the fork server. CUDA does not survive that, so with a GPU they start afresh."""
+    from tests.ranks import start_rank_from_server
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("headrace.cli.launch.start_rank", start_rank_from_server)
+
+
 @pytest.fixture(params=["own", pytest.param("portable", marks=pytest.mark.gpu)])
 def tiles(request, monkeypatch):
     """The kernels' tiles: this GPU's own, and then those that every GPU but Hopper takes."""

@@ -20,7 +20,7 @@ from headrace.config import Options, load_options
 from headrace.data import Order, hub, pack
 from headrace.engine.runner import Timestamp
 from tests.oracle import Oracle, load_tensors
-from tests.tiny import FAMILIES, batch_of, command, documents, read_metrics, write_jsonl
+from tests.tiny import FAMILIES, batch_of, command, documents, exhaustive, read_metrics, write_jsonl
 
 EXAMPLES = documents([32, 30, 28, 26, 20, 12, 6, 4, 2])  # They pack into five or six rows of 32.
 SMALL = {"seq_len": 32, "global_batch_size": 2, "learning_rate": 1e-2}
@@ -159,12 +159,15 @@ def test_a_hub_id_downloads_its_weights_only_after_the_data_is_read(tmp_path, fo
     assert yaml.safe_load((tmp_path / "run/run.yaml").read_text())["model"] == "owner/name"
 
 
-def test_the_demo_learns_its_text_and_exports_its_tokenizer(tmp_path, capsys):
+@pytest.mark.parametrize("whole", [False, exhaustive(True)], ids=["a few steps", "whole"])
+def test_the_demo_learns_its_text_and_exports_its_tokenizer(tmp_path, capsys, monkeypatch, whole):
+    if not whole:
+        monkeypatch.setattr("headrace.cli.commands.demo._STEPS", 12)
     assert main(["demo", "--output-dir", str(tmp_path)]) == 0
     metrics, output = read_metrics(tmp_path), capsys.readouterr().out
-    assert metrics[-1]["loss"] < metrics[0]["loss"] / 4
+    assert metrics[-1]["loss"] < metrics[0]["loss"] * (0.25 if whole else 0.95)
     assert re.search(r"step 1/\d+ +loss", output)
-    assert "There is a mill at Alder Ford" in output
+    assert ("There is a mill at Alder Ford" if whole else "by heart:\n\nThe Mill at") in output
     exported, original = (AutoTokenizer.from_pretrained(tmp_path / name) for name in ("final", "demo-source"))
     assert exported("the headrace") == original("the headrace")
 

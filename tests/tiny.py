@@ -229,7 +229,8 @@ class Run:
         self.loaded = self.setup.load(training=True)
         self.storage = self.loaded.storage
         packing = Packing(options.seq_len, one_per_row)
-        self.trainer = FusedStep(self.loaded, step_settings(options), packing, hooks, variant)
+        plan = self.loaded.strategy.training_plan(variant) if variant else None
+        self.trainer = FusedStep(self.loaded, step_settings(options), packing, hooks, plan)
 
     def batch(self, examples):
         return batch_of(examples, self.options.seq_len, self.options.global_batch_size)

@@ -17,6 +17,7 @@ from headrace.runtime.moe.token_dispatcher import PeerDispatcher
 from tests.ranks import on_ranks
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_it_checks_each_placement_times_both_exchanges_and_writes_a_hardware_file(tmp_path, capfd, device):
     assert main(["bench", "--nproc", "2", "--device", device, "--output-dir", str(tmp_path)]) == 0
     print(text := capfd.readouterr().out)

@@ -11,7 +11,7 @@ from headrace.cli import main
 from headrace.cli.commands.plan.forecast import make_forecast
 from headrace.config import Options
 from headrace.planner.hardware import load_hardware
-from tests.tiny import MODELS
+from tests.tiny import MODELS, UNLIKE_FAMILIES_THEN_THE_REST, exhaustive
 
 CONFIG = {
     "model_type": "mixtral",
@@ -113,7 +113,7 @@ def test_expert_activations_have_the_size_of_the_budget(config):
     assert saved_by_fc2(forecast(config, nproc=2, ep=2)) == 40 * 16 * 2
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [x if x in UNLIKE_FAMILIES_THEN_THE_REST else exhaustive(x) for x in MODELS])
 def test_every_kind_of_stage_has_a_cost(config, name):
     config.write_text(json.dumps(MODELS[name]))
     result = forecast(config, nproc=4, global_batch_size=4, gtp=2, ep=2, egtp=2, recompute=True)

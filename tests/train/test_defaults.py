@@ -142,6 +142,7 @@ def test_a_flag_displaces_the_file_s_other_way_to_say_it(tmp_path):
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
+@pytest.mark.usefixtures("forked_ranks")
 def test_on_resume_an_option_that_is_not_given_is_the_checkpoint_s(tmp_path, folders, nproc):
     paths = {"model": folders("mixtral"), "data": write_jsonl(tmp_path / "data.jsonl", documents([9] * 40))}
     first = {"seq_len": 20, "global_batch_size": 2, "learning_rate": 0.02, "lr_scheduler": "constant", "seed": 5}

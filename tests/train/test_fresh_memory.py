@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.tiny import FAMILIES, Run, documents
+from tests.tiny import UNLIKE_FAMILIES_THEN_THE_REST, Run, documents
 
 aten = torch.ops.aten
 FRESH = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -30,7 +30,7 @@ class Poisoned(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("lora_rank", [None, 3])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", UNLIKE_FAMILIES_THEN_THE_REST)
 def test_bf16_steps_are_the_same_when_fresh_memory_holds_nan(folders, family, lora_rank, device, monkeypatch):
     monkeypatch.setattr("headrace.kernels.basic.gemm._cpu_has_bf16", lambda: True)
 

@@ -15,6 +15,7 @@ import pytest
 from headrace.cli import launch
 from headrace.config import Options, load_options
 from headrace.train.signals import catch_stop_signals
+from tests.ranks import python
 from tests.tiny import documents, read_metrics, write_jsonl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
@@ -41,12 +42,16 @@ def start(tmp_path, folders):
     flags |= {"seq-len": 32, "global-batch-size": 2, "max-steps": 10**6, "dtype": "float32"}
     processes = []
 
-    def start(nproc, **settings):
+    def start(nproc, forked=False, **settings):
         words = [f"--{name}={value}" for name, value in (flags | {"nproc": nproc}).items()]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "TMPDIR": str(tmp_path)}
-        command = [sys.executable, "-m", "headrace", "train", *words]
-        settings["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # pytest may run under nohup.
-        processes.append(subprocess.Popen(command, env=environment | {"TERM": "xterm"}, process_group=0, **settings))
+        settings["env"] = environment | {"TERM": "xterm"}
+        command = ["-m", "headrace", "train", *words]
+        if forked:
+            processes.append(python(*command, **settings))
+        else:
+            settings["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # pytest may run under nohup.
+            processes.append(subprocess.Popen([sys.executable, *command], process_group=0, **settings))
         return processes[-1]
 
     yield start
@@ -91,7 +96,8 @@ def test_ranks_follow_ctrl_z_and_end_with_a_launcher_that_is_killed_meanwhile(im
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_a_hang_up_saves_although_the_terminal_is_gone(start, tmp_path, nproc):
     ours, theirs = pty.openpty()
-    launcher, metrics = start(nproc, stdout=theirs, stderr=theirs), tmp_path / "run" / "metrics.jsonl"
+    launcher = start(nproc, forked=True, stdout=theirs, stderr=theirs)
+    metrics = tmp_path / "run" / "metrics.jsonl"
     os.set_blocking(ours, False)
 
     def trains():

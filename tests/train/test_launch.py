@@ -1,4 +1,4 @@
-"""Jobs of several ranks, started as a user starts them."""
+"""Jobs of several ranks. Three tests start real interpreters, as a user does, and the others start forks."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from headrace.errors import UserError
 from headrace.train.fingerprint import check_ranks_agree
 from headrace.train.setup import Setup
 from tests.oracle import load_tensors
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, python
 from tests.tiny import FAMILIES, assert_close, command, documents, read_metrics, save_model, write_jsonl
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
@@ -48,6 +48,20 @@ def start():
     for process in processes:
         process.terminate()
         process.wait()
+
+
+@pytest.fixture
+def fork():
+    processes = []
+
+    def fork(*arguments):
+        processes.append(python("-m", "headrace", *arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE))
+        return processes[-1]
+
+    yield fork
+    for process in processes:
+        process.kill()
+        process.communicate()
 
 
 @pytest.fixture
@@ -99,8 +113,8 @@ def test_nproc_chooses_and_prints_a_placement_and_trains_as_one_rank(start, run_
     assert_as_on_one_rank(run_file)
 
 
-def test_eval_spans_its_ranks(start, run_file, capsys):
-    output, errors = start("-m", "headrace", "eval", run_file, "--nproc", 2, "--ep", 2).communicate(timeout=200)
+def test_eval_spans_its_ranks(fork, run_file, capsys):
+    output, errors = fork("eval", run_file, "--nproc", 2, "--ep", 2).communicate(timeout=200)
     assert errors == ""
     assert command("eval", run_file) == 0
     actual, expected = (json.loads(text.splitlines()[-1]) for text in (output, capsys.readouterr().out))
@@ -114,17 +128,17 @@ def test_two_launchers_train_as_one_job(two_nodes, run_file):
     assert_as_on_one_rank(run_file)
 
 
-def test_a_mistake_that_every_rank_finds_is_shown_once(start, run_file):
+def test_a_mistake_that_every_rank_finds_is_shown_once(fork, run_file):
     run_file.with_name("data.jsonl").write_text("{")
-    launcher = start("-m", "headrace", "train", run_file, "--nproc", 2)
+    launcher = fork("train", run_file, "--nproc", 2)
     (message,) = launcher.communicate(timeout=200)[1].splitlines()
     assert launcher.returncode == 2
     assert "data.jsonl, line 1" in message
 
 
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
-def test_when_a_process_is_killed_the_others_stop(start, run_file, victim):
-    launcher = start("-m", "headrace", "train", run_file, "--nproc", 2, "--max-steps", 10**6)
+def test_when_a_process_is_killed_the_others_stop(fork, run_file, victim):
+    launcher = fork("train", run_file, "--nproc", 2, "--max-steps", 10**6)
     ranks = ranks_of(launcher, run_file)
     os.kill(ranks[1] if victim == "rank" else launcher.pid, signal.SIGKILL)
     errors = launcher.communicate(timeout=60)[1]  # The pipes close when the last rank is gone.
@@ -180,9 +194,9 @@ def test_ranks_that_were_started_wrongly_say_so(run_file, monkeypatch, capsys, e
     ("nproc", "victim", "number"),
     [(1, "launcher", signal.SIGINT), (2, "launcher", signal.SIGINT), (2, "rank", signal.SIGTERM)],
 )
-def test_a_signal_saves_and_stops_all_ranks(start, run_file, nproc, victim, number):
+def test_a_signal_saves_and_stops_all_ranks(fork, run_file, nproc, victim, number):
     arguments = [run_file, "--lr-scheduler", "constant", "--warmup-steps", 0]
-    launcher = start("-m", "headrace", "train", *arguments, "--nproc", nproc, "--max-steps", 10**6)
+    launcher = fork("train", *arguments, "--nproc", nproc, "--max-steps", 10**6)
     ranks = ranks_of(launcher, run_file)
     os.kill(ranks[1] if victim == "rank" else launcher.pid, number)
     output, errors = launcher.communicate(timeout=60)

@@ -109,6 +109,7 @@ def test_an_output_folder_in_a_flag_wins_over_the_one_that_the_file_lies_in(tmp_
 
 
 @pytest.mark.parametrize("run_file", ["eval_split"], indirect=True)
+@pytest.mark.usefixtures("forked_ranks")
 def test_ranks_score_what_the_flags_say(run_file, folders, score):
     before = score(run_file)[1]
     assert main(["train", str(run_file)]) == 0

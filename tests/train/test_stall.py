@@ -1,12 +1,11 @@
 """Real ranks that stall, with the watchdog's patience cut to seconds."""
 
-import os
 import subprocess
-import sys
 
 import pytest
 
 from headrace.cli.launch import rank_environment
+from tests.ranks import python
 from tests.tiny import documents, write_jsonl
 
 SCRIPT = """
@@ -28,16 +27,15 @@ os.environ["HEADRACE_STALL_SECONDS"] = "3"
 
 @pytest.fixture
 def run(tmp_path, folders):
-    data, processes = write_jsonl(tmp_path / "data.jsonl", documents([30, 28, 26, 20])), []
+    data = write_jsonl(tmp_path / "data.jsonl", documents([30, 28, 26, 20]))
+    processes = []
 
     def run(program):
         """The first rank's exit status and errors."""
-        command = [sys.executable, "-c", SCRIPT + program, folders("qwen3_moe"), data]
+        command = ["-c", SCRIPT + program, folders("qwen3_moe"), data]
         for rank in range(2):
-            environment = rank_environment(rank, 2, str(tmp_path)) | {"PYTHONPATH": os.pathsep.join(sys.path)}
-            processes.append(
-                subprocess.Popen(command, env=environment, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
-            )
+            environment = rank_environment(rank, 2, str(tmp_path))
+            processes.append(python(*command, env=environment, cwd=tmp_path, stderr=subprocess.PIPE))
         errors = processes[0].communicate(timeout=150)[1]
         return processes[0].returncode, errors
 

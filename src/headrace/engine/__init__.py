@@ -1,1 +1,4 @@
-"""The step: a plan on fixed buffers, eager or replayed."""
+"""The training, accumulation and forward steps: a plan run on fixed buffers, eagerly or from CUDA graphs.
+
+The engine knows nothing of options, files or a display.
+"""

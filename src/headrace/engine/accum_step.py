@@ -1,7 +1,4 @@
-"""The step in two halves, for a `Session`: any number of passes add to the gradients, and one update follows.
-
-Only the first half is captured. Each of its runs leaves the sums whole, with their norm.
-"""
+"""Gradient accumulation for a `Session`: any number of passes add to the gradients, and one update follows."""
 
 from collections.abc import Mapping
 
@@ -20,50 +17,63 @@ from headrace.runtime.buffers import StepSums
 from headrace.runtime.streams import Streams
 from headrace.schedule.plan import Op
 
-_RECALLED_TOGETHER = 1 << 22  # elements
+_COPY_CHUNK = 1 << 22  # elements
 
 
 class GradAccumStep(StepRunner):
+    """The training plan in two halves: `add` runs forward and backward, and `update` the optimizer.
+
+    Only the first half is captured. Each of its runs leaves the gradients reduced over all ranks, with their norm.
+    """
+
     inputs: ScoredInputs
 
-    def __init__(
-        self, loaded: TrainState, settings: StepConfig, packing: Packing, columns: Mapping[str, Column]
-    ) -> None:
-        strategy = loaded.strategy
-        shape = (strategy.trained_together, strategy.micro_batch_size, loaded.seq_len)
-        super().__init__(loaded, settings, ScoredInputs(shape, packing, loaded.parallel, POLICY, columns))
-        self.streams, self._update_streams = (Streams(half, self.device) for half in self.executor.plan.halves())
-        self._assignments = torch.zeros_like(self.executor.step_sums.loss_sums.tokens_per_expert, device="cpu")
+    def __init__(self, state: TrainState, config: StepConfig, packing: Packing, columns: Mapping[str, Column]) -> None:
+        strategy = state.strategy
+        shape = (strategy.trained_together, strategy.micro_batch_size, state.seq_len)
+        super().__init__(state, config, ScoredInputs(shape, packing, state.parallel, POLICY, columns))
+        gradient_half, update_half = self.executor.plan.halves()
+        self.streams = Streams(gradient_half, self.device)
+        self._update_streams = Streams(update_half, self.device)
+        self._tokens_per_expert = torch.zeros_like(self.executor.step_sums.loss_sums.tokens_per_expert, device="cpu")
         self.clear()
 
     def perform(self, op: Op) -> None:
-        """One operation of the first half."""
+        """Runs one operation of the first half."""
         if op.kind == "ready" and op.sums:
-            self._recall(str(op.weight), self.executor.buffers.gradient(op))
-        if op.kind == "end":
-            self.executor.perform(op)
-        else:
-            super().perform(op)
+            self._add_offloaded_sum(str(op.weight), self.executor.buffers.gradient(op))
+        self.executor.perform(op)
+        if op.kind == "begin":
+            self._zero_replicas()
+        self._perform_norm(op)
         if op.kind == "agree":  # No backward has run yet. A pass that will be redone then adds zeros.
-            self.inputs.void(self.executor.overflowed())
+            self.inputs.zero_loss_weights(self.executor.overflowed())
 
-    def _begin(self) -> None:
-        """Replicas will be summed, so only one of them keeps what the earlier passes left."""
+    def _perform_update(self, op: Op) -> None:
+        """Runs one operation of the second half."""
+        if op.kind != "begin":  # It would clear the norm.
+            self.executor.perform(op)
+            self._perform_optimizer(op)
+
+    def _zero_replicas(self) -> None:
+        """Leaves the earlier passes' gradients on only one replica, since the replicas will be summed."""
         for name in self.storage.resident_gradients:
             if not self.storage.shards[name].share.primary:
                 self.storage.gradient(name).zero_()
 
-    def _recall(self, name: str, gradient: Tensor) -> None:
+    def _add_offloaded_sum(self, name: str, gradient: Tensor) -> None:
         """Adds the earlier passes' sum from the host, which this one is about to replace."""
         earlier = self.storage.shards[name].tensors["gradient"]
-        for piece, held in zip(gradient.split(_RECALLED_TOGETHER), earlier.split(_RECALLED_TOGETHER), strict=True):
+        for piece, held in zip(gradient.split(_COPY_CHUNK), earlier.split(_COPY_CHUNK), strict=True):
             piece += held.to(self.device, non_blocking=True)
 
     def add(self, rows: RowBatch) -> float:
-        """Adds the gradient of one pass's rows, and returns their loss. Each token's scores are then in `inputs`."""
-        while self.executor.grow_capacity(step_sums := self._run(rows)):
+        """Adds the gradient of one pass's sequences, and returns their loss. Each token's scores are then in `inputs`."""
+        step_sums = self._run(rows)
+        while self.executor.grow_capacity(step_sums):
             self.close()
-        self._assignments += step_sums.loss_sums.tokens_per_expert
+            step_sums = self._run(rows)
+        self._tokens_per_expert += step_sums.loss_sums.tokens_per_expert
         return step_sums.loss_sums.metrics[0].item()
 
     def _run(self, rows: RowBatch) -> StepSums:
@@ -76,24 +86,23 @@ class GradAccumStep(StepRunner):
         return step_sums
 
     def update(self, learning_rate: float) -> float:
-        """Returns the norm before clipping. If that is not finite, nothing has changed. The sums start anew."""
+        """Takes the optimizer step, zeroes the gradients, and returns their norm before clipping.
 
-        def perform(op: Op) -> None:
-            if op.kind != "begin":  # It would clear the norm.
-                StepRunner.perform(self, op)
-
+        If the norm is not finite, no weight has changed.
+        """
         step_sums = self.executor.step_sums
         with self._stepping():
             upload(self._learning_rate, np.array(learning_rate))
-            upload(step_sums.loss_sums.tokens_per_expert, self._assignments.numpy())
-            self._update_streams.issue(perform)
+            upload(step_sums.loss_sums.tokens_per_expert, self._tokens_per_expert.numpy())
+            self._update_streams.issue(self._perform_update)
             norm = step_sums.grad_norm_sq.sqrt().item()
         self.clear()
         return norm
 
     def clear(self) -> None:
+        """Zeroes the accumulated gradients and expert counts."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # A copy to the host may be under way.
         for name in self.storage.model_graph.trained:
             self.storage.shards[name].tensors["gradient"].zero_()
-        self._assignments.zero_()
+        self._tokens_per_expert.zero_()

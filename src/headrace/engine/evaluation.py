@@ -1,4 +1,4 @@
-"""The scores of held-out rows, over all ranks."""
+"""The evaluation loop: the loss and accuracy of held-out sequences, over all ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,7 +23,9 @@ def _add(sums: np.ndarray, groups: np.ndarray, losses: np.ndarray) -> None:
     sums[1] += np.bincount(groups, losses, minlength=sums.shape[1])
 
 
-class Breakdown:
+class _Breakdown:
+    """An evaluation's targets and losses, summed by token and by source. Its size does not grow with the data."""
+
     def __init__(self, vocab_size: int, source_names: Sequence[str]) -> None:
         self._names = source_names
         self._by_token = np.zeros((2, vocab_size))  # targets, and their loss
@@ -31,14 +33,14 @@ class Breakdown:
         self._hits = np.zeros(1)
 
     def add(self, targets: np.ndarray, sources: np.ndarray, losses: np.ndarray, hits: np.ndarray) -> None:
-        """Each has an entry for every position of this rank's rows."""
+        """Adds one pass. Each array has an entry for every position of this rank's sequences."""
         scored = targets >= 0
         _add(self._by_token, targets[scored], losses[scored])
         _add(self._by_source, sources[scored], losses[scored])
         self._hits += np.count_nonzero(hits[scored])
 
     def conclude(self, world: DistContext, loss: float, targets: int) -> Evaluation:
-        """All ranks call it, once. `loss` is the mean over all their `targets`."""
+        """The evaluation of all ranks, whose `targets` have the mean `loss`. Collective: each calls it once."""
         for sums in (self._by_token, self._by_source, self._hits):
             world.all_reduce_sum(torch.from_numpy(sums))
         by_source = zip(self._names, *self._by_source.tolist(), strict=True)
@@ -46,35 +48,43 @@ class Breakdown:
         return Evaluation(loss, targets, self._hits.item() / targets, sources, self._worst_tokens(loss))
 
     def _worst_tokens(self, mean: float) -> tuple[TokenLoss, ...]:
-        """By their summed loss beyond the mean. A plain mean would list rare tokens, and a plain sum common ones."""
-        counts, step_sums = self._by_token
-        excess = step_sums - counts * mean
+        """The tokens with the most loss beyond the mean. A plain mean would list rare ones, and a sum common ones."""
+        counts, totals = self._by_token
+        excess = totals - counts * mean
         above = np.flatnonzero(excess > 0)
         worst = above[np.argsort(-excess[above], kind="stable")[:_WORST_TOKENS]].tolist()
         return tuple(
-            TokenLoss(token, None, int(counts[token]), float(step_sums[token] / counts[token])) for token in worst
+            TokenLoss(token, None, int(counts[token]), float(totals[token] / counts[token])) for token in worst
         )
 
 
 def evaluate(
-    loaded: TrainState,
+    state: TrainState,
     rows: Rows,
     progress: Callable[[int, int], None] = lambda done, total: None,
     passes: int | None = None,
 ) -> Evaluation:
-    objective, breakdown = loaded.objective, Breakdown(loaded.model.spec.vocab_size, rows.source_names)
-    scorer = ForwardStep(loaded, describe_packing(rows, loaded.deterministic), objective)
-    loss, figures, targets, terms = 0.0, np.zeros(len(objective.metrics)), 0, 0
-    for indices in islice(passes_over(len(rows), scorer.inputs.at_once), passes):
+    """Scores `rows`, or only the first `passes` of them. Collective: all ranks must call it."""
+    objective = state.objective
+    breakdown = _Breakdown(state.model.spec.vocab_size, rows.source_names)
+    step = ForwardStep(state, describe_packing(rows, state.deterministic), objective)
+    loss = 0.0
+    metrics = np.zeros(len(objective.metrics))
+    targets = 0
+    loss_denominator = 0
+    for indices in islice(passes_over(len(rows), step.inputs.at_once), passes):
         progress(int(indices[0]), len(rows))
-        batch, own = rows.take(indices), scorer.inputs.own
-        counts, loss_sums = scorer.score(batch)
-        loss, targets, terms = loss + loss_sums.loss.item(), targets + counts.targets, terms + counts.terms
-        figures += loss_sums.metrics[: len(figures)].numpy()
-        scores = scorer.inputs.read_scores()
-        if loaded.strategy.mesh.index("cp", loaded.world.rank) == 0:  # The others have the same rows.
+        batch = rows.take(indices)
+        own = step.inputs.own
+        counts, loss_sums = step.score(batch)
+        loss += loss_sums.loss.item()
+        targets += counts.targets
+        loss_denominator += counts.loss_denominator
+        metrics += loss_sums.metrics[: len(metrics)].numpy()
+        scores = step.inputs.read_scores()
+        if state.strategy.mesh.index("cp", state.world.rank) == 0:  # The others have the same sequences.
             breakdown.add(batch.targets[own], rows.take_sources(indices[own]), *scores)
-    result = Evaluation(loss / terms, targets)
+    result = Evaluation(loss / loss_denominator, targets)
     if isinstance(objective, TokenWise):  # Otherwise a token has no loss of its own.
-        result = breakdown.conclude(loaded.world, result.loss, targets)
-    return replace(result, figures=dict(zip(objective.metrics, (figures / terms).tolist(), strict=True)))
+        result = breakdown.conclude(state.world, result.loss, targets)
+    return replace(result, figures=dict(zip(objective.metrics, (metrics / loss_denominator).tolist(), strict=True)))

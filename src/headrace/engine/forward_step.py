@@ -1,4 +1,4 @@
-"""Forward passes without gradients. They run eagerly, and leave no trace between two steps on the same storage."""
+"""Forward passes without gradients, for evaluation, reference log-probabilities and a teacher's scores."""
 
 from collections.abc import Iterator, Mapping
 
@@ -14,24 +14,29 @@ from headrace.runtime.executor import Executor
 
 
 def passes_over(rows: int, at_once: int) -> Iterator[np.ndarray]:
-    """The indices of each pass's rows. The last is filled up with -1."""
+    """The indices of each pass's sequences. The last is filled up with -1."""
     for first in range(0, rows, at_once):
         indices = np.arange(first, first + at_once)
         yield np.where(indices < rows, indices, -1)
 
 
 class ForwardStep:
+    """A forward-only step. It runs eagerly, and leaves no trace between two training steps on the same storage."""
+
     def __init__(
-        self, loaded: TrainState, packing: Packing, objective: Objective, columns: Mapping[str, Column] | None = None
+        self, state: TrainState, packing: Packing, objective: Objective, columns: Mapping[str, Column] | None = None
     ) -> None:
-        storage, strategy, world = loaded.storage, loaded.strategy, loaded.world
-        shape = (strategy.evaluated_together, strategy.micro_batch_size, loaded.seq_len)
-        self.inputs = ScoredInputs(shape, packing, loaded.parallel, objective, columns)
-        self._executor = Executor(loaded.model, storage, strategy.evaluation_plan, world, self.inputs.batches)
+        strategy = state.strategy
+        shape = (strategy.evaluated_together, strategy.micro_batch_size, state.seq_len)
+        self.inputs = ScoredInputs(shape, packing, state.parallel, objective, columns)
+        self._executor = Executor(
+            state.model, state.storage, strategy.evaluation_plan, state.world, self.inputs.batches
+        )
 
     def score(self, rows: RowBatch) -> tuple[Counts, LossSums]:
-        """Of all ranks. Each token's scores are then in `inputs`."""
-        executor, device = self._executor, self._executor.storage.device
+        """Runs one pass, and returns its counts and sums over all ranks. Each token's scores are then in `inputs`."""
+        executor = self._executor
+        device = executor.storage.device
         while True:
             with executor.world.heartbeat.step(device):
                 counts = self.inputs.load(rows)  # Also for a second try, since a pass writes to its columns.

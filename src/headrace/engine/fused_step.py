@@ -1,4 +1,4 @@
-"""The fused step of `fit`: gradients and update in one run. A GPU may have the next one queued behind it."""
+"""The training step of `fit`: forward, backward and the optimizer's update in one launch."""
 
 import math
 from collections import deque
@@ -15,15 +15,15 @@ from headrace.engine.state import TrainState
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import hash32, make_key
 from headrace.runtime.buffers import StepSums
-from headrace.schedule.build import Variant
+from headrace.schedule.plan import Op, Plan
 
 
 @dataclass(frozen=True)
 class StepMetrics:
-    """Of one step, over all ranks."""
+    """The metrics of one step, over all ranks."""
 
     loss: float
-    figures: dict[str, float]  # the objective's, averaged as the loss is
+    figures: dict[str, float]  # the objective's metrics, averaged as the loss is
     aux_loss: float
     mtp_loss: float
     grad_norm: float
@@ -31,8 +31,8 @@ class StepMetrics:
     tokens: int
     targets: int
     context: float  # the length of a token's document, on average
-    assignments: np.ndarray = field(compare=False)  # [layers, E]
-    early: bool
+    assignments: np.ndarray = field(compare=False)  # the tokens of each expert, [layers, E]
+    early: bool  # whether the step took the early update
     end: Timestamp = field(compare=False)
 
     @property
@@ -41,7 +41,7 @@ class StepMetrics:
 
     @property
     def skipped(self) -> bool:
-        """The early update leaves out only those elements whose gradient is not finite."""
+        """True if the step changed nothing. The early update leaves out only those elements whose gradient is not finite."""
         return not (self.finite or self.early)
 
 
@@ -55,25 +55,36 @@ class _Queued:
 
 
 class FusedStep(StepRunner):
+    """A whole training step. `submit` queues one and `finish` waits for it, so a GPU can have the next one queued."""
+
     def __init__(
         self,
-        loaded: TrainState,
-        settings: StepConfig,
+        state: TrainState,
+        config: StepConfig,
         packing: Packing,
         hooks: Sequence[GradientHook] = (),
-        variant: Variant | None = None,
+        plan: Plan | None = None,
     ) -> None:
-        strategy, self.objective = loaded.strategy, loaded.objective
-        self._drops = any(adapter.dropout for adapter in loaded.model.adapters.values())
-        shape = (strategy.micro_batches, strategy.micro_batch_size, loaded.seq_len)
-        inputs = Inputs(shape, packing, loaded.parallel, self.objective, noisy=self._drops)
-        super().__init__(loaded, settings, inputs, hooks, variant)
+        strategy = state.strategy
+        self.objective = state.objective
+        self._has_dropout = any(adapter.dropout for adapter in state.model.adapters.values())
+        shape = (strategy.micro_batches, strategy.micro_batch_size, state.seq_len)
+        inputs = Inputs(shape, packing, state.parallel, self.objective, noisy=self._has_dropout)
+        super().__init__(state, config, inputs, hooks, plan)
         self._queue: deque[_Queued] = deque()
 
+    def perform(self, op: Op) -> None:
+        self.executor.perform(op)
+        if op.kind == "begin":
+            self._begin()
+        self._perform_norm(op)
+        self._perform_optimizer(op)
+
     def _begin(self) -> None:
-        super()._begin()
-        if self._drops:
-            self.inputs.draw(hash32(self.optimizer.updates ^ make_key(self.optimizer.adam.seed, "dropout")))
+        if self._releases_gradients:
+            self.storage.release_gradients()
+        if self._has_dropout:
+            self.inputs.draw_noise(hash32(self.optimizer.updates ^ make_key(self.optimizer.config.seed, "dropout")))
 
     def submit(self, rows: RowBatch, learning_rate: float) -> None:
         """Queues one step on a global batch and, on a GPU, returns without waiting for it."""
@@ -90,21 +101,24 @@ class FusedStep(StepRunner):
             self._queue[0].end.wait()
 
     def finish(self) -> StepMetrics:
-        """Waits for the oldest queued step. If it overflowed the token exchange, it and all behind it are redone."""
+        """Waits for the oldest queued step. If it overflowed the token dispatcher, it and all behind are redone."""
         self._wait_for_oldest()
         while self.executor.grow_capacity(self._queue[0].step_sums):
-            redo, self._queue = self._queue, deque()
+            redo = self._queue
+            self._queue = deque()
             self.prepare(redo[0].rows)
             for step in redo:
                 self.submit(step.rows, step.learning_rate)
             self._wait_for_oldest()
         step = self._queue.popleft()
-        (tokens, targets, mtp_targets, terms), loss_sums = step.counts, step.step_sums.loss_sums
+        tokens, targets, mtp_targets, loss_denominator = step.counts
+        loss_sums = step.step_sums.loss_sums
+        divisor = max(loss_denominator, 1)
         return StepMetrics(
-            loss=loss_sums.loss.item() / max(terms, 1),
+            loss=loss_sums.loss.item() / divisor,
             figures={
-                name: x / max(terms, 1)
-                for name, x in zip(self.objective.metrics, loss_sums.metrics.tolist(), strict=False)
+                name: total / divisor
+                for name, total in zip(self.objective.metrics, loss_sums.metrics.tolist(), strict=False)
             },
             aux_loss=loss_sums.aux_loss.item(),
             mtp_loss=loss_sums.mtp_loss.item() / max(mtp_targets, 1),

@@ -30,6 +30,7 @@ def _capture(graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any) 
 
 
 def _full(streams: Streams, perform: Perform, compute: torch.cuda.Stream) -> Callable[[], None]:
+    """One graph for the whole step."""
     graph = torch.cuda.CUDAGraph()
     with _capture(graph, compute, None):
         streams.issue(perform)
@@ -53,7 +54,7 @@ def _local(streams: Streams, perform: Perform, compute: torch.cuda.Stream) -> Ca
 
 
 def capture(mode: str, streams: Streams, perform: Perform, compute: torch.cuda.Stream) -> Callable[[], None]:
-    """`compute` is the stream on which the step was warmed up."""
+    """Captures the plan in `mode`, "full" or "local". `compute` is the stream on which the step was warmed up."""
     torch.cuda.synchronize()
     gc.collect()
     torch.cuda.empty_cache()  # Graphs get their own pool, and cannot use what the warm-up left cached.

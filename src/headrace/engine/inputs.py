@@ -19,7 +19,8 @@ from headrace.schedule.plan import COMPUTE, Communicator
 
 
 def describe_packing(rows: Rows, deterministic: bool) -> Packing:
-    # Rows of one document would go to cuDNN, whose backward sums in no fixed order.
+    """The bounds of packed sequences by which the attention kernel is chosen and the head is sized."""
+    # Sequences of one document would go to cuDNN, whose backward sums in no fixed order.
     one_per_row = bool(rows.documents_per_row.max() == 1) and not deterministic
     return Packing(rows.longest_document, one_per_row, rows.most_targets)
 
@@ -31,15 +32,17 @@ def upload(buffer: Tensor, values: np.ndarray) -> None:
 
 
 class Counts(NamedTuple):
-    """Of a global batch."""
+    """The token counts of a global batch."""
 
     tokens: int
     targets: int
     mtp_targets: int
-    terms: int  # of the loss
+    loss_denominator: int
 
 
 class Inputs:
+    """This rank's static input buffers, and a `Batch` of views into them for each micro-batch."""
+
     def __init__(
         self,
         shape: tuple[int, int, int],
@@ -49,105 +52,117 @@ class Inputs:
         columns: Mapping[str, Column] | None = None,
         noisy: bool = False,
     ) -> None:
-        """`shape` is [micro-batches, rows, seq_len]. `columns` are for other stages than the head."""
-        micro_batches, rows, self._seq_len = shape
+        """`shape` is [micro-batches, micro-batch size, seq_len]. `columns` are for other stages than the head."""
+        micro_batches, batch_size, self._seq_len = shape
         world, mesh, device = parallel
         self._most_targets = packing.targets
-        self.at_once = micro_batches * rows * mesh.dp_size  # rows of all ranks
-        # Dealt out in turn, to spread a short batch evenly.
+        self.at_once = micro_batches * batch_size * mesh.dp_size  # the sequences of one pass, on all ranks
+        # This rank's sequences. They are dealt out in turn, to spread a short batch evenly.
         self.own = slice(world.rank // mesh.cp, None, mesh.dp_size)
-        self._pieces, self._index = mesh.cp, mesh.index("cp", world.rank)
-        self._length = local_seq_len(self._seq_len, mesh.cp)
-        held = (micro_batches, rows, self._length)
-        self._grids = torch.zeros(4, *held, dtype=torch.int32, device=device)
-        self._weights = torch.zeros(2 + micro_batches * rows, dtype=torch.float32, device=device)
+        self._cp_size = mesh.cp
+        self._cp_rank = mesh.index("cp", world.rank)
+        self._local_len = local_seq_len(self._seq_len, mesh.cp)
+        local = (micro_batches, batch_size, self._local_len)
+        self._token_data = torch.zeros(4, *local, dtype=torch.int32, device=device)
+        self._loss_weights = torch.zeros(2 + micro_batches * batch_size, dtype=torch.float32, device=device)
         self._kinds = {**objective.columns, **(columns or {})}
         self._columns = {
-            name: torch.zeros(*held, *kind.shape, dtype=kind.dtype, device=device) for name, kind in self._kinds.items()
+            name: torch.zeros(*local, *kind.shape, dtype=kind.dtype, device=device)
+            for name, kind in self._kinds.items()
         }
-        self._spans: list[ContextParallel] = []
+        self._cp: list[ContextParallel] = []
         if mesh.cp > 1:
             group = world.group(mesh, Communicator("cp", COMPUTE), device)
-            self._whole = torch.zeros(2, micro_batches, rows, self._length * mesh.cp, dtype=torch.int32, device=device)
-            self._spans = [ContextParallel(group, mesh.cp, self._index, *whole) for whole in self._whole.unbind(1)]
+            self._full_layout = torch.zeros(
+                2, micro_batches, batch_size, self._local_len * mesh.cp, dtype=torch.int32, device=device
+            )
+            self._cp = [ContextParallel(group, mesh.cp, self._cp_rank, *whole) for whole in self._full_layout.unbind(1)]
         if noisy:  # A token's noise follows from its place in the global batch, however that is split.
-            places = np.arange(self.at_once * self._seq_len, dtype=np.int32).reshape(-1, self._seq_len)
-            self._places = torch.from_numpy(self._piece(places, 0)).reshape(micro_batches, -1, 1).to(device)
-            self._noise = torch.zeros(2, *self._places.shape, dtype=torch.int32, device=device)
-        tokens, targets, positions, lengths = self._grids
+            token_index = np.arange(self.at_once * self._seq_len, dtype=np.int32).reshape(-1, self._seq_len)
+            self._token_index = torch.from_numpy(self._local(token_index, 0)).reshape(micro_batches, -1, 1).to(device)
+            self._noise = torch.zeros(2, *self._token_index.shape, dtype=torch.int32, device=device)
+        tokens, targets, positions, lengths = self._token_data
         self.batches = [
             Batch(
                 tokens=tokens[index].flatten(),
                 targets=targets[index].flatten(),
                 positions=positions[index],
                 lengths=lengths[index],
-                target_weight=self._weights[:1],
-                mtp_weight=self._weights[1:2],
-                sequence_weight=self._weights[2:].view(micro_batches, rows, 1)[index],
+                target_weight=self._loss_weights[:1],
+                mtp_weight=self._loss_weights[1:2],
+                sequence_weight=self._loss_weights[2:].view(micro_batches, batch_size, 1)[index],
                 packing=packing,
                 noise=self._noise[:, index] if noisy else None,
                 objective=objective,
                 columns={name: column[index].flatten(0, 1) for name, column in self._columns.items()},
-                cp=self._spans[index] if self._spans else None,
+                cp=self._cp[index] if self._cp else None,
             )
             for index in range(micro_batches)
         ]
 
     def _padded(self, values: np.ndarray, padding: float | None) -> np.ndarray:
-        """This rank's rows, as long as their pieces together. Without `padding`, they go on as positions do."""
-        rows, missing = values[self.own], self._length * self._pieces - self._seq_len
+        """This rank's sequences, padded to split evenly under context parallelism. `None` pads with 0, 1, 2..."""
+        sequences = values[self.own]
+        missing = self._local_len * self._cp_size - self._seq_len
         if not missing:
-            return rows
-        tail = np.full(
-            (len(rows), missing, *rows.shape[2:]), np.arange(missing) if padding is None else padding, rows.dtype
-        )
-        return np.concatenate([rows, tail], 1)
+            return sequences
+        fill = np.arange(missing) if padding is None else padding
+        tail = np.full((len(sequences), missing, *sequences.shape[2:]), fill, sequences.dtype)
+        return np.concatenate([sequences, tail], 1)
 
-    def _piece(self, values: np.ndarray, padding: float | None) -> np.ndarray:
-        return np.ascontiguousarray(self._padded(values, padding)[:, self._index * self._length :][:, : self._length])
+    def _local(self, values: np.ndarray, padding: float | None) -> np.ndarray:
+        """This rank's context-parallel slice of each of its sequences."""
+        first = self._cp_rank * self._local_len
+        return np.ascontiguousarray(self._padded(values, padding)[:, first : first + self._local_len])
 
-    def _rows(self, buffer: Tensor) -> np.ndarray:
-        """A copy of what a pass has left for this rank's rows, [rows, seq_len, ...]. All ranks must ask."""
-        pieces = buffer.flatten(0, 1)
-        return (
-            (self._spans[0].whole(pieces)[:, : self._seq_len] if self._spans else pieces).to("cpu", copy=True).numpy()
-        )
+    def _to_host(self, buffer: Tensor) -> np.ndarray:
+        """A copy of an output buffer for this rank's whole sequences, [B, seq_len, ...]. All ranks must call it."""
+        sequences = buffer.flatten(0, 1)
+        if self._cp:
+            sequences = self._cp[0].whole(sequences)[:, : self._seq_len]
+        return sequences.to("cpu", copy=True).numpy()
 
     def draw(self, key: Tensor) -> None:
-        """New noise for each token. It is device work, so a graph replays it with the step's own `key`."""
-        self._noise.copy_(token_noise(key, self._places))
+        """Draws each token's dropout noise. It is device work, so a graph replays it with the step's own `key`."""
+        self._noise.copy_(token_noise(key, self._token_index))
 
     def load(self, rows: RowBatch) -> Counts:
-        """Takes this rank's rows of the global batch."""
+        """Uploads this rank's sequences of the global batch, and the loss weights of all of it."""
         if self._most_targets is not None and np.count_nonzero(rows.targets != IGNORE, 1).max() > self._most_targets:
             raise AssertionError("A row has more targets than the head has room for.")
         grids = [(rows.tokens, 0), (rows.targets, IGNORE), (rows.positions, None), (rows.lengths, 0)]
-        upload(self._grids, np.stack([self._piece(*grid) for grid in grids]).reshape(self._grids.shape))
-        if self._spans:
-            upload(self._whole, np.stack([self._padded(*grid) for grid in grids[2:]]).reshape(self._whole.shape))
+        upload(self._token_data, np.stack([self._local(*grid) for grid in grids]).reshape(self._token_data.shape))
+        if self._cp:
+            upload(
+                self._full_layout,
+                np.stack([self._padded(*grid) for grid in grids[2:]]).reshape(self._full_layout.shape),
+            )
         for name, column in self._columns.items():
             if name in rows.columns:
-                upload(column, self._piece(rows.columns[name], self._kinds[name].absent).reshape(column.shape))
+                upload(column, self._local(rows.columns[name], self._kinds[name].absent).reshape(column.shape))
             else:
                 column.fill_(self._kinds[name].absent)
 
-        row_tokens = np.count_nonzero(rows.lengths, axis=1)
-        tokens, targets = int(row_tokens.sum()), int(np.count_nonzero(rows.targets != IGNORE))
-        ahead = int(np.count_nonzero((rows.targets != IGNORE) & (rows.positions > 0)))
-        terms = targets if rows.terms is None else rows.terms
-        upload(self._weights, 1 / np.maximum([terms, ahead, *(row_tokens[self.own] * tokens)], 1))
-        return Counts(tokens, targets, ahead, terms)
+        sequence_tokens = np.count_nonzero(rows.lengths, axis=1)
+        tokens = int(sequence_tokens.sum())
+        targets = int(np.count_nonzero(rows.targets != IGNORE))
+        mtp_targets = int(np.count_nonzero((rows.targets != IGNORE) & (rows.positions > 0)))
+        loss_denominator = targets if rows.terms is None else rows.terms
+        denominators = [loss_denominator, mtp_targets, *(sequence_tokens[self.own] * tokens)]
+        upload(self._loss_weights, 1 / np.maximum(denominators, 1))
+        return Counts(tokens, targets, mtp_targets, loss_denominator)
 
     def void(self, condition: Tensor) -> None:
-        """Under a `condition` on the device, the loaded rows count for nothing."""
-        self._weights.masked_fill_(condition, 0)
+        """Makes the loaded batch count for nothing, if `condition` holds on the device."""
+        self._loss_weights.masked_fill_(condition, 0)
 
     def read(self, name: str) -> np.ndarray:
-        return self._rows(self._columns[name])
+        """A column that a pass has written, for this rank's sequences."""
+        return self._to_host(self._columns[name])
 
 
 class ScoredInputs(Inputs):
-    """With buffers in which the head leaves each token's loss and hit."""
+    """Inputs with output buffers, in which the head leaves each token's loss and hit."""
 
     def __init__(
         self,
@@ -158,13 +173,13 @@ class ScoredInputs(Inputs):
         columns: Mapping[str, Column] | None = None,
     ) -> None:
         super().__init__(shape, packing, parallel, objective, columns)
-        self._losses = torch.zeros_like(self._grids[0], dtype=torch.float32)
-        self._hits = torch.zeros_like(self._grids[0], dtype=torch.bool)
+        self._losses = torch.zeros_like(self._token_data[0], dtype=torch.float32)
+        self._hits = torch.zeros_like(self._token_data[0], dtype=torch.bool)
         self.batches = [
             replace(batch, scores=Scores(losses.flatten(), hits.flatten()))
             for batch, losses, hits in zip(self.batches, self._losses, self._hits, strict=True)
         ]
 
     def read_scores(self) -> tuple[np.ndarray, np.ndarray]:
-        """The losses and the hits of this rank's rows, [rows, seq_len], once their pass has ended."""
-        return self._rows(self._losses), self._rows(self._hits)
+        """The losses and the hits of this rank's sequences, [B, seq_len], once their pass has ended."""
+        return self._to_host(self._losses), self._to_host(self._hits)

@@ -1,4 +1,7 @@
-"""Clipping and AdamW on this rank's shards. Every decision, also whether to update at all, is taken on the device."""
+"""The optimizer: gradient clipping, AdamW on this rank's shards, and the update of the routers' expert biases.
+
+Every decision, also whether to update at all, is taken on the device.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,58 +28,66 @@ class AdamWConfig:
 
 
 class AdamW:
-    """A step is one `decide`, an `update` of each part of each trained shard, and `finish`."""
+    """Sharded AdamW (Loshchilov and Hutter, 2019), with clipping by the global gradient norm.
 
-    def __init__(self, storage: Storage, adam: AdamWConfig) -> None:
-        self.storage, self.adam = storage, adam
+    A step is one `decide`, an `update` of each part of each trained shard, and `finish`.
+    """
+
+    def __init__(self, storage: Storage, config: AdamWConfig) -> None:
+        self.storage = storage
+        self.config = config
         self.updates = torch.zeros((), dtype=torch.int32, device=storage.device)
         shares = {name: storage.shards[name].share for name in storage.model_graph.trained}
         sizes = {name: -(-x.count // SUM_SQUARES_BLOCK) for name, x in shares.items() if x.primary and x.count}
-        self._squares = torch.zeros(sum(sizes.values()), dtype=torch.float32, device=storage.device)
-        self._squares_of = dict(zip(sizes, self._squares.split(list(sizes.values())), strict=False))
+        self._norm_partials = torch.zeros(sum(sizes.values()), dtype=torch.float32, device=storage.device)
+        self._partials_of = dict(zip(sizes, self._norm_partials.split(list(sizes.values())), strict=False))
         self._decided: Update | None = None
 
-    def measure(self, name: str, gradient: Tensor) -> None:
-        """Takes a whole gradient's part of the norm. Of a shard's replicas, only one does."""
-        if name in self._squares_of:
-            sum_squares(gradient, self._squares_of[name])
+    def add_to_norm(self, name: str, gradient: Tensor) -> None:
+        """Takes a reduced gradient's share of the norm. Only one of a shard's replicas does."""
+        if name in self._partials_of:
+            sum_squares(gradient, self._partials_of[name])
 
-    def squares(self) -> Tensor:
+    def local_norm_sq(self) -> Tensor:
         """This rank's part of the squared norm."""
-        return self._squares.sum(dtype=torch.float64)
+        return self._norm_partials.sum(dtype=torch.float64)
 
-    def decide(self, squares: Tensor | None, learning_rate: Tensor, enabled: Tensor) -> None:
-        """If `squares`, that of all ranks, is not finite, or the step is not `enabled`, nothing will change.
+    def decide(self, norm_sq: Tensor | None, learning_rate: Tensor, enabled: Tensor) -> None:
+        """Fixes this step's clipping and bias correction, and whether it is committed.
 
-        The early update has no `squares` yet.
+        Nothing will change if `norm_sq`, the squared gradient norm of all ranks, is not finite, or if the step is not
+        `enabled`. The early update has no `norm_sq` yet.
         """
-        adam, number = self.adam, self.updates + 1
+        config = self.config
+        step = self.updates + 1
         scale = torch.ones_like(learning_rate)
-        if squares is not None and adam.max_grad_norm:
-            scale = (adam.max_grad_norm / (squares.sqrt() + 1e-6)).clamp(max=1).float()
+        if norm_sq is not None and config.max_grad_norm:
+            scale = (config.max_grad_norm / (norm_sq.sqrt() + 1e-6)).clamp(max=1).float()
         self._decided = Update(
-            commit=enabled if squares is None else squares.isfinite() & enabled,
+            commit=enabled if norm_sq is None else norm_sq.isfinite() & enabled,
             learning_rate=learning_rate,
             gradient_scale=scale,
-            correction1=_correction(adam.beta1, number),
-            correction2=_correction(adam.beta2, number),
-            key=hash32(number ^ make_key(adam.seed, "rounding")),
-            beta1=adam.beta1,
-            beta2=adam.beta2,
-            epsilon=adam.epsilon,
+            correction1=_bias_correction(config.beta1, step),
+            correction2=_bias_correction(config.beta2, step),
+            key=hash32(step ^ make_key(config.seed, "rounding")),
+            beta1=config.beta1,
+            beta2=config.beta2,
+            epsilon=config.epsilon,
         )
 
-    def update(self, name: str, part: range, elsewhere: Mapping[str, Tensor]) -> None:
-        """`elsewhere` has those kinds of the part that the GPU holds outside the storage."""
+    def update(self, name: str, part: range, staged: Mapping[str, Tensor]) -> None:
+        """Updates a part of one shard. `staged` has those of its tensors that the GPU holds outside the storage."""
         assert self._decided is not None
-        shard, weight = self.storage.shards[name], self.storage.model_graph.weights[name]
+        shard = self.storage.shards[name]
+        weight = self.storage.model_graph.weights[name]
         shape = weight.shape
-        found = {kind: shard.piece(kind, part) for kind in shard.tensors} | dict(elsewhere)
-        if "value" not in found:  # Uses read its quantised form, so it needs no copy beside the master.
-            found["value"] = found.pop("master")
-        if (count := min(part.stop, shard.share.count) - part.start) > 0:
-            x = {kind: tensor[: shard.numel(kind, count)] for kind, tensor in found.items()}
-            decay = self.adam.weight_decay if weight.decays else 0.0
+        tensors = {kind: shard.piece(kind, part) for kind in shard.tensors} | dict(staged)
+        if "value" not in tensors:  # Uses read its quantised form, so it needs no copy beside the master.
+            tensors["value"] = tensors.pop("master")
+        count = min(part.stop, shard.share.count) - part.start  # without padding
+        if count > 0:
+            x = {kind: tensor[: shard.numel(kind, count)] for kind, tensor in tensors.items()}
+            decay = self.config.weight_decay if weight.decays else 0.0
             shared = (shard.index + part.start, decay, self._decided)
             if "scales" in x:
                 adamw_8bit(x["value"], x["gradient"], x["exp_avg"], x["exp_avg_sq"], x["scales"], shape[-1], *shared)
@@ -84,32 +95,38 @@ class AdamW:
                 dither = shard.dither_at(shard.share.first + part.start)
                 adamw(x["value"], x.get("master"), x["gradient"], x["exp_avg"], x["exp_avg_sq"], *shared, dither)
         if shard.quant and part:
-            quantize(found["value"], shard.quant, [found[kind] for kind in shard.quant.qdata])
+            quantize(tensors["value"], shard.quant, [tensors[kind] for kind in shard.quant.qdata])
 
     def finish(self) -> Tensor:
-        """Whether the step was committed."""
+        """Ends the step, and returns whether it was committed."""
         assert self._decided is not None
-        commit, self._decided = self._decided.commit, None
+        commit = self._decided.commit
+        self._decided = None
         self.updates += commit
         return commit
 
 
-def _correction(beta: float, number: Tensor) -> Tensor:
+def _bias_correction(beta: float, step: Tensor) -> Tensor:
     # In fp32, 1 - 0.999 is already wrong in the fifth digit.
-    return (1 - torch.full_like(number, beta, dtype=torch.float64) ** number).float()
+    return (1 - torch.full_like(step, beta, dtype=torch.float64) ** step).float()
 
 
 class RouterBiases:
+    """Auxiliary-loss-free load balancing (Wang et al., 2024), as in DeepSeek-V3.
+
+    Each router's expert bias moves toward the experts that had less than their share of the step.
+    """
+
     def __init__(self, model: Model, storage: Storage, rate: float) -> None:
         self.rate = rate
         biases = [weight for weight in model.weights if weight.role == "selection_bias" and rate]
         moving = [weight for weight in biases if not model.spec.tuning.freezes(weight)]
         self.by_layer = {weight.layer: storage.shards[weight.name].real("value") for weight in moving}
 
-    def update(self, assignments: Tensor, commit: Tensor) -> None:
-        """`assignments` [layers, E] are those of all ranks. In fp64 they are exact, and so is their comparison."""
+    def update(self, tokens_per_expert: Tensor, commit: Tensor) -> None:
+        """Moves the biases by `tokens_per_expert` [layers, E], of all ranks. In fp64, those compare exactly."""
         if self.by_layer:
-            surplus = assignments * assignments.shape[1] - assignments.sum(1, keepdim=True)
+            surplus = tokens_per_expert * tokens_per_expert.shape[1] - tokens_per_expert.sum(1, keepdim=True)
             moves = (surplus.sign() * commit).float()
             for layer, bias in self.by_layer.items():
                 bias.sub_(moves[layer], alpha=self.rate)

@@ -1,7 +1,8 @@
-"""One plan with its optimizer, run eagerly or replayed from CUDA graphs. `fit` and a `Session` both rest on it."""
+"""The step runner: one plan with its optimizer, run eagerly or replayed from CUDA graphs."""
 
 import functools
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -16,8 +17,7 @@ from headrace.engine.optimizer import AdamW, AdamWConfig, RouterBiases
 from headrace.engine.state import TrainState
 from headrace.runtime.buffers import StepSums
 from headrace.runtime.executor import Executor
-from headrace.schedule.build import Variant
-from headrace.schedule.plan import Op
+from headrace.schedule.plan import Op, Plan
 
 
 class Timestamp:
@@ -34,7 +34,7 @@ class Timestamp:
             self._event.synchronize()
 
     def since(self, earlier: "Timestamp") -> float:
-        """In seconds."""
+        """The seconds from `earlier` to this one. It waits for the device."""
         self.wait()
         if self._event and earlier._event:
             return earlier._event.elapsed_time(self._event) / 1000
@@ -43,33 +43,45 @@ class Timestamp:
 
 @dataclass(frozen=True, kw_only=True)
 class StepConfig:
+    """The settings of the optimizer and of CUDA graphs."""
+
     adam: AdamWConfig
     router_bias_rate: float
     cuda_graph: Literal["full", "local", "off"]
 
 
-class StepRunner:
+class StepRunner(ABC):
+    """The base of `FusedStep` and `GradAccumStep`: the executor, the optimizer, the warm-up and the CUDA graphs.
+
+    A subclass says in `perform` what follows each operation of the plan, and loads and launches its batches.
+    """
+
     def __init__(
         self,
-        loaded: TrainState,
-        settings: StepConfig,
+        state: TrainState,
+        config: StepConfig,
         inputs: Inputs,
         hooks: Sequence[GradientHook] = (),
-        variant: Variant | None = None,
+        plan: Plan | None = None,
     ) -> None:
-        model, storage, strategy, world = loaded.model, loaded.storage, loaded.strategy, loaded.world
-        self.loaded, self.storage, self.device = loaded, storage, storage.device
-        self.cuda_graph, self.inputs, self.hooks = settings.cuda_graph, inputs, hooks
-        plan = strategy.training_plan(variant) if variant else strategy.plan
-        self.executor = Executor(model, storage, plan, world, self.inputs.batches)
-        self.streams = self.executor.streams  # What a run issues.
-        if self.executor.needless_waits and variant is None:
+        """`plan` replaces the strategy's own, for experiments. Only such a plan may wait needlessly."""
+        storage = state.storage
+        strategy = state.strategy
+        self.loaded = state
+        self.storage = storage
+        self.device = storage.device
+        self.cuda_graph = config.cuda_graph
+        self.inputs = inputs
+        self.hooks = hooks
+        self.executor = Executor(state.model, storage, plan or strategy.plan, state.world, inputs.batches)
+        self.streams = self.executor.streams  # They issue the operations of one launch.
+        if self.executor.needless_waits and plan is None:
             raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
-        self.optimizer = AdamW(storage, settings.adam)
-        self.biases = RouterBiases(model, storage, settings.router_bias_rate)
+        self.optimizer = AdamW(storage, config.adam)
+        self.biases = RouterBiases(state.model, storage, config.router_bias_rate)
         self._early = strategy.placement.early
-        updated_apart = {op.weight for op in plan.ops if op.kind == "update"}
-        self._updated_last = [name for name in plan.model_graph.trained if name not in updated_apart]
+        updated_apart = {op.weight for op in self.executor.plan.ops if op.kind == "update"}
+        self._updated_last = [name for name in self.executor.plan.model_graph.trained if name not in updated_apart]
         self._releases_gradients = strategy.micro_batches == 1 and not strategy.placement.accumulates
         if not self._releases_gradients:  # Then activations and all gradients coexist anyway.
             for name in storage.resident_gradients:
@@ -77,24 +89,29 @@ class StepRunner:
         self._learning_rate = torch.zeros((), device=self.device)
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
         self._replay: Callable[[], None] | None = None
-        self._stepping = functools.partial(world.heartbeat.step, self.device)  # The watchdog looks for hangs in it.
+        self._stepping = functools.partial(state.world.heartbeat.step, self.device)  # The watchdog looks for hangs.
 
+    @abstractmethod
     def perform(self, op: Op) -> None:
-        """One operation of the step. None waits for the device, and what varies between steps is in fixed buffers."""
-        step_sums = self.executor.step_sums
-        self.executor.perform(op)
+        """Runs one operation. None waits for the device, and what varies between steps is in fixed buffers."""
+
+    def _perform_norm(self, op: Op) -> None:
+        """The operation's share of the gradient hooks and the gradient norm, once the executor has run it."""
         match op.kind:
-            case "begin":
-                self._begin()
             case "ready":
                 self._finish_gradient(op)
             case "sum":
-                step_sums.grad_norm_sq.copy_(self.optimizer.squares())
+                self.executor.step_sums.grad_norm_sq.copy_(self.optimizer.local_norm_sq())
+
+    def _perform_optimizer(self, op: Op) -> None:
+        """The operation's share of the optimizer step, once the executor has run it."""
+        step_sums = self.executor.step_sums
+        match op.kind:
             case "decide":
                 # It stays set, so that steps which are already queued behind an overflow commit nothing either.
                 self._halted |= self.executor.overflowed()
-                squares = None if self._early else step_sums.grad_norm_sq
-                self.optimizer.decide(squares, self._learning_rate, enabled=~self._halted)
+                norm_sq = None if self._early else step_sums.grad_norm_sq
+                self.optimizer.decide(norm_sq, self._learning_rate, enabled=~self._halted)
             case "update":
                 self._update(op)
             case "end":
@@ -102,17 +119,14 @@ class StepRunner:
                     self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
                 self.biases.update(step_sums.loss_sums.tokens_per_expert, commit=self.optimizer.finish())
 
-    def _begin(self) -> None:
-        if self._releases_gradients:
-            self.storage.release_gradients()
-
     def _finish_gradient(self, op: Op) -> None:
         name = str(op.weight)
-        share, shape = self.storage.shards[name].share, self.storage.model_graph.weights[name].shape
+        share = self.storage.shards[name].share
+        shape = self.storage.model_graph.weights[name].shape
         gradient = self.executor.buffers.gradient(op)[: share.count]
         for hook in self.hooks:
             hook(ReadyGradient(name, shape, share.first, gradient))
-        self.optimizer.measure(name, gradient)
+        self.optimizer.add_to_norm(name, gradient)
 
     def _update(self, op: Op) -> None:
         assert op.weight is not None and op.part is not None
@@ -121,9 +135,9 @@ class StepRunner:
         self.optimizer.update(op.weight, op.part, {**buffers.staged(op), **summed})
 
     def prepare(self, rows: RowBatch) -> None:
-        """On a GPU, compiles kernels and connects ranks by a step that leaves no trace, and then captures."""
+        """Warms a GPU up by a step that leaves no trace, which compiles kernels and connects ranks. Then it captures."""
         self.close()
-        needed = self.cuda_graph != "off" or self.loaded.world.size > 1  # On a long row it takes minutes.
+        needed = self.cuda_graph != "off" or self.loaded.world.size > 1  # On a long sequence it takes minutes.
         if self.device.type == "cuda" and needed:
             with self._stepping():
                 self._warm_up(rows)
@@ -136,7 +150,8 @@ class StepRunner:
         graphed = self.cuda_graph != "off"
         stream = torch.cuda.Stream(self.device) if graphed else torch.cuda.current_stream()
         stream.wait_stream(torch.cuda.current_stream())
-        hooks, self.hooks = self.hooks, ()
+        hooks = self.hooks
+        self.hooks = ()
         with torch.cuda.stream(stream):
             self.streams.issue(self.perform)
         self.hooks = hooks
@@ -146,7 +161,7 @@ class StepRunner:
             self._replay = capture(self.cuda_graph, self.streams, self.perform, stream)
 
     def _launch(self) -> StepSums:
-        """Queues a run on the loaded rows. Its sums are valid once the current stream has got this far."""
+        """Queues the plan on the loaded batch. Its sums are valid once the current stream has got this far."""
         if self._replay is None:
             self.streams.issue(self.perform)
         else:

@@ -1,4 +1,4 @@
-"""All that a step runs on. Nothing from here down knows of options, files or a display."""
+"""The loaded state that every step runs on."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from headrace.schedule.mesh import Mesh
 
 
 class ParallelContext(NamedTuple):
-    """Where a rank runs."""
+    """A rank's place in the job: its process groups, the device mesh and its device."""
 
     world: DistContext
     mesh: Mesh
@@ -23,7 +23,7 @@ class ParallelContext(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainState:
-    """A model whose weights this rank holds its shards of, and the way in which its steps run."""
+    """A model, this rank's shards of its weights and optimizer state, and the strategy by which its steps run."""
 
     model: Model
     storage: Storage

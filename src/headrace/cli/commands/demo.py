@@ -18,6 +18,7 @@ from headrace.train.run import run_training
 
 _TEXT = Path(__file__).with_name("demo.txt")
 _END = "<|endoftext|>"
+_STEPS = 200
 _CONFIG = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -37,7 +38,7 @@ _CONFIG = {
 
 
 def _write_source(folder: Path) -> None:
-    """A bare config, and a tokenizer that is trained on the text."""
+    """Writes a bare config, and a tokenizer that is trained on the text."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(_CONFIG, indent=2))
@@ -52,14 +53,15 @@ def _write_source(folder: Path) -> None:
 
 def _sample(folder: Path) -> str:
     disable_progress_bar()
-    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder)
     prompt = tokenizer(" ".join(_TEXT.read_text().split(" ")[:3]), return_tensors="pt")
     output = model.generate(**prompt, max_new_tokens=100, do_sample=False, pad_token_id=tokenizer.eos_token_id)
     return str(tokenizer.decode(output[0], skip_special_tokens=True))
 
 
 def _device() -> Literal["cpu", "cuda"]:
-    """The demo is quick on a CPU too, so a GPU that cannot be used does not stop it."""
+    """The GPU if it can be used, and otherwise the CPU, on which the demo is quick too."""
     try:
         return choose_device(None)
     except UserError as error:
@@ -87,9 +89,9 @@ def run_demo(output_dir: Path | None) -> None:
                 seq_len=128,
                 global_batch_size=8,
                 micro_batch_size=8,
-                max_steps=200,
+                max_steps=_STEPS,
                 learning_rate=5e-3,
-                warmup_steps=20,
+                warmup_steps=_STEPS // 10,
             )
         )
         print("\nA sample from the exported model, which has learned its short text by heart:\n")
