@@ -68,7 +68,7 @@ class GradAccumStep(StepRunner):
             piece += held.to(self.device, non_blocking=True)
 
     def add(self, rows: RowBatch) -> float:
-        """Adds the gradient of one pass's sequences, and returns their loss. Each token's scores are then in `inputs`."""
+        """Adds the gradient of one pass, and returns its loss. Each token's scores are then in `inputs`."""
         step_sums = self._run(rows)
         while self.executor.grow_capacity(step_sums):
             self.close()

@@ -41,7 +41,7 @@ class StepMetrics:
 
     @property
     def skipped(self) -> bool:
-        """True if the step changed nothing. The early update leaves out only those elements whose gradient is not finite."""
+        """True if the step changed nothing. The early update skips only the elements whose gradient is not finite."""
         return not (self.finite or self.early)
 
 

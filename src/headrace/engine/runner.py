@@ -135,7 +135,7 @@ class StepRunner(ABC):
         self.optimizer.update(op.weight, op.part, {**buffers.staged(op), **summed})
 
     def prepare(self, rows: RowBatch) -> None:
-        """Warms a GPU up by a step that leaves no trace, which compiles kernels and connects ranks. Then it captures."""
+        """Warms a GPU up, by a step that compiles kernels, connects ranks and leaves no trace, and then captures."""
         self.close()
         needed = self.cuda_graph != "off" or self.loaded.world.size > 1  # On a long sequence it takes minutes.
         if self.device.type == "cuda" and needed:
