@@ -15,7 +15,7 @@ import torch
 from benchmarks.rows import read_rows
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, PeerSetup
 from headrace.data import Order
-from headrace.train.setup import Setup
+from headrace.train.build import build_config
 
 _UNSLOTH = "unsloth"
 
@@ -36,12 +36,12 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     (folder / "bf16.yaml").write_text(options.to_yaml())
     for matmul in arguments.matmul:
         (folder / f"{matmul}.yaml").write_text(dataclasses.replace(options, matmul=matmul).to_yaml())
-    setup = Setup(dataclasses.replace(options, device="cpu", cuda_graph=None))
-    rows = read_rows(setup)
+    run_config = build_config(dataclasses.replace(options, device="cpu", cuda_graph=None))
+    rows = read_rows(run_config)
     order = Order(len(rows), options.batch_rows, options.seed)
     lengths = np.stack([rows.take(order.batch(WARMUP_STEPS + step)).lengths for step in range(workload.steps)])
     tokens = np.count_nonzero(lengths)
-    flops = setup.model.flops(context=lengths.sum() / tokens)
+    flops = run_config.model.flops(context=lengths.sum() / tokens)
 
     print(f"{name}{', packed' if packed else ''}, {optimizer_state} state")
     print(f"{'':42}{'tokens/s':>10}{'TFLOP/s':>9}{'peak GiB':>10}{'ms/step':>9}{'last loss':>11}{'ratios':>8}")

@@ -25,7 +25,8 @@ from headrace.planner.simulate import simulate
 from headrace.runtime.storage import Storage
 from headrace.schedule.build import Variant
 from headrace.schedule.placement import Placement
-from headrace.train.setup import Setup, step_settings
+from headrace.train.build import build_config, load_state, state_over
+from headrace.train.run_config import RunConfig
 
 MODEL = SLICE | {"num_hidden_layers": 8}
 # The graph mode, the variant, and whether weights stream.
@@ -38,39 +39,37 @@ PLANS = {
 }
 
 
-def arrange(folder: Path, rows: int, mode: Any, streamed: bool, **more: Any) -> Setup:
+def arrange(folder: Path, rows: int, mode: Any, streamed: bool, **more: Any) -> RunConfig:
     options = Workload(MODEL, rows, 4096, accumulation=1, steps=0).options(folder, "fp32")
-    setup = Setup(dataclasses.replace(options, lora_rank=8, recompute=True, cuda_graph=mode, **more))
+    run_config = build_config(dataclasses.replace(options, lora_rank=8, recompute=True, cuda_graph=mode, **more))
     frozen = frozenset(
-        name for name, weight in setup.strategy.model_graph.weights.items() if weight.frozen and weight.chain
+        name for name, weight in run_config.strategy.model_graph.weights.items() if weight.frozen and weight.chain
     )
-    setup.strategy = dataclasses.replace(
-        setup.strategy, placement=Placement(values=frozen) if streamed else Placement()
-    )
-    return setup
+    strategy = dataclasses.replace(run_config.strategy, placement=Placement(values=frozen) if streamed else Placement())
+    return dataclasses.replace(run_config, strategy=strategy)
 
 
 def time_step(
-    setup: Setup, storage: Storage, variant: Variant | None, data: Any, steps: int, hardware: Hardware
+    run_config: RunConfig, storage: Storage, variant: Variant | None, data: Any, steps: int, hardware: Hardware
 ) -> dict[str, float]:
-    packing = describe_packing(data, setup.options.deterministic)
-    plan = setup.strategy.training_plan(variant) if variant else None
-    trainer = FusedStep(setup.over(storage), step_settings(setup.options), packing, plan=plan)
-    batch = data.take(np.arange(setup.strategy.micro_batch_size))
+    packing = describe_packing(data, run_config.options.deterministic)
+    plan = run_config.strategy.training_plan(variant) if variant else None
+    trainer = FusedStep(state_over(run_config, storage), run_config.step_config, packing, plan=plan)
+    batch = data.take(np.arange(run_config.strategy.micro_batch_size))
     for _ in range(steps + 1):  # The first only starts the clock.
         trainer.submit(batch, 1e-4)
     ends = [trainer.finish().end for _ in range(steps + 1)]
     trainer.close()
     return {
         "measured": statistics.median(end.since(start) for start, end in pairwise(ends)),
-        "simulated": simulate(trainer.executor.plan, hardware, setup.strategy.costs).step,
+        "simulated": simulate(trainer.executor.plan, hardware, run_config.strategy.costs).step,
     }
 
 
 def compare(sizes: list[int], steps: int, hardware: Hardware, folder: Path) -> dict[str, dict[str, dict[str, float]]]:
     Workload(MODEL, max(sizes), 4096, accumulation=1, steps=0).write(folder, False, "fp32")
     first = {streamed: arrange(folder, sizes[0], "off", streamed) for streamed in (True, False)}
-    storages, data = {x: setup.load(training=True).storage for x, setup in first.items()}, read_rows(first[True])
+    storages, data = {x: load_state(run_config).storage for x, run_config in first.items()}, read_rows(first[True])
     results: dict[str, dict[str, dict[str, float]]] = {name: {} for name in PLANS}
     print(f"ms a step, measured (simulated)\n{'rows':4}{''.join(f'{name:>21}' for name in PLANS)}", flush=True)
     for rows in sizes:

@@ -96,12 +96,12 @@ def load(folder: Path, tokenizer: str) -> None:
     from benchmarks.rows import read_rows
     from headrace.config import Options
     from headrace.data import Order
-    from headrace.train.setup import Setup
+    from headrace.train.build import build_config
 
     paths = {"model": str(folder / "config.json"), "tokenizer": tokenizer, "data_cache": str(folder / "cache")}
-    setup = Setup(Options(**paths, data=(str(folder / "data.jsonl"),), device="cpu"))  # type: ignore[arg-type]
+    run_config = build_config(Options(**paths, data=(str(folder / "data.jsonl"),), device="cpu"))  # type: ignore[arg-type]
     began = time.perf_counter()
-    rows = read_rows(setup)
+    rows = read_rows(run_config)
     rows.take(Order(len(rows), 8, seed=0).batch(0))
     print(json.dumps({"load_s": round(time.perf_counter() - began, 1), "digest": rows.digest, "rows": rows.summary}))
 

@@ -12,7 +12,7 @@ import torch
 from benchmarks.workloads import WHOLE_MODELS, Workload
 from headrace import fit
 from headrace.planner.advice import describe_batch, describe_offload
-from headrace.train.setup import Setup
+from headrace.train.build import build_config
 
 
 class LongRow(NamedTuple):
@@ -32,7 +32,7 @@ ROWS = {
 def measure(row: LongRow, folder: Path, **changes: Any) -> None:
     workload = Workload(row.config, rows=1, seq_len=row.tokens, accumulation=1, steps=1)
     options = replace(workload.write(folder, False, "bf16"), max_steps=1, **row.options | changes)
-    strategy = Setup(options).strategy
+    strategy = build_config(options).strategy
     predicted = strategy.memory.peak
     print(f"{describe_batch(strategy)}; {describe_offload(strategy)}", flush=True)
     found = fit(options).metrics

@@ -7,6 +7,7 @@ from benchmarks.chains import MODEL, arrange, time_step
 from benchmarks.rows import read_rows
 from benchmarks.workloads import Workload
 from headrace.planner.hardware import load_hardware
+from headrace.train.build import load_state
 
 _ROWS = 2
 
@@ -14,9 +15,9 @@ _ROWS = 2
 def compare(folder: Path) -> None:
     files, seconds = Workload(MODEL, _ROWS, 4096, accumulation=1, steps=0).write(folder, False, "fp32").data, []
     for weight_format in ("native", "mxfp8"):
-        setup = arrange(folder, _ROWS, "full", streamed=True, weight_format=weight_format)
+        run_config = arrange(folder, _ROWS, "full", streamed=True, weight_format=weight_format)
         times = time_step(
-            setup, setup.load(training=True).storage, None, read_rows(setup, files), 5, load_hardware("h100")
+            run_config, load_state(run_config).storage, None, read_rows(run_config, files), 5, load_hardware("h100")
         )
         seconds.append(times["measured"])
         print(f"{weight_format:8}{1000 * seconds[-1]:6.0f} ms (simulated {1000 * times['simulated']:.0f})", flush=True)

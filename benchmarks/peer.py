@@ -27,8 +27,9 @@ from headrace.model.core.batch import Batch
 from headrace.model.core.lora import Lora
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.mla import MultiLatentAttention
+from headrace.train.build import build_config
 from headrace.train.lr_schedule import peak_rate
-from headrace.train.setup import Setup
+from headrace.train.run_config import RunConfig
 
 
 def _with_master(parameter: Tensor) -> Tensor:
@@ -73,23 +74,25 @@ def _offload(objective: _Objective, device: torch.device) -> None:
         torch.cuda.reset_peak_memory_stats()  # The model was built on the GPU only to save time.
 
 
-def add_adapters(model: Any, setup: Setup, lora: Lora) -> None:
+def add_adapters(model: Any, run_config: RunConfig, lora: Lora) -> None:
     """PEFT's, on the weights that headrace adapts."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    settings: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, **adapter_targets(setup)}
+    settings: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, **adapter_targets(run_config)}
     inject_adapter_in_model(LoraConfig(**settings), model)
 
 
-def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
-    options, spec = setup.options, setup.model.spec
+def _build(run_config: RunConfig, packed: bool, peer: PeerSetup) -> _Objective:
+    options, spec = run_config.options, run_config.model.spec
     first = spec.blocks[0][0]
     sinks = isinstance(first, Attention) and first.sinks
     if packed and (sinks or isinstance(first, MultiLatentAttention)):
         sys.exit("The peer has no attention kernel for packed rows of this model.")
-    masks = peer_kernels.window_masks(options.row_length, spec.config.sliding_window, setup.device) if sinks else None
+    masks = (
+        peer_kernels.window_masks(options.row_length, spec.config.sliding_window, run_config.device) if sinks else None
+    )
     AttentionInterface.register("packed", peer_kernels.flex_documents if peer.flex else peer_kernels.flash_documents)
-    with setup.device:
+    with run_config.device:
         model = AutoModelForCausalLM.from_config(
             spec.config,
             dtype=torch.float32 if options.offload else torch.bfloat16,
@@ -100,8 +103,8 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
         modeling: Any = sys.modules[type(model).__module__]
         rule = peer_kernels.fla_delta_rule if peer.fla else modeling.torch_chunk_gated_delta_rule
         modeling.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
-    if lora := setup.model.lora:
-        add_adapters(model, setup, lora)
+    if lora := run_config.model.lora:
+        add_adapters(model, run_config, lora)
     if peer.float8:
         from torchao.float8 import convert_to_float8_training
 
@@ -119,23 +122,23 @@ def _build(setup: Setup, packed: bool, peer: PeerSetup) -> _Objective:
 
 
 def main(run_file: Path, peer: PeerSetup) -> None:
-    setup = Setup(load_options(run_file, {}))
-    options = setup.options
-    rows = read_rows(setup)
+    run_config = build_config(load_options(run_file, {}))
+    options = run_config.options
+    rows = read_rows(run_config)
     order = Order(len(rows), options.batch_rows, options.seed)
     packing = describe_packing(rows, options.deterministic)
-    shape = (setup.strategy.micro_batches, setup.strategy.rows, options.row_length)
+    shape = (run_config.strategy.micro_batches, run_config.strategy.micro_batch_size, options.row_length)
     steps = []
     for step in range(options.max_steps or 0):
-        inputs = Inputs(shape, packing, ParallelContext(setup.world, setup.mesh, setup.device))
+        inputs = Inputs(shape, packing, ParallelContext(run_config.world, run_config.mesh, run_config.device))
         inputs.load(rows.take(order.batch(step)))
         steps.append(inputs.batches)
     find_boundaries = peer_kernels.flex_boundaries if peer.flex else peer_kernels.flash_boundaries
     layouts = [[None] * len(batches) for batches in steps] if packing.one_per_row else find_boundaries(steps)
 
-    objective = _build(setup, not packing.one_per_row, peer)
+    objective = _build(run_config, not packing.one_per_row, peer)
     if options.offload:
-        _offload(objective, setup.device)
+        _offload(objective, run_config.device)
 
     parameters: list[Tensor] = [x for x in objective.parameters() if x.requires_grad]
     masters = options.optimizer_state == "fp32" and not options.offload

@@ -23,20 +23,20 @@ def _write_model(run_file: Path, folder: Path) -> None:
     from benchmarks.rows import adapter_targets, read_rows
     from headrace.config import load_options
     from headrace.data import Order
-    from headrace.train.setup import Setup
+    from headrace.train.build import build_config
 
-    setup = Setup(load_options(run_file, {}))
-    options, rows = setup.options, read_rows(setup)
-    if rows.documents_per_row.max() > 1 or setup.strategy.micro_batches > 1:
+    run_config = build_config(load_options(run_file, {}))
+    options, rows = run_config.options, read_rows(run_config)
+    if rows.documents_per_row.max() > 1 or run_config.strategy.micro_batches > 1:
         sys.exit("This peer takes one micro-batch, of rows that are one document each.")
-    with setup.device:
-        AutoModelForCausalLM.from_config(setup.model.spec.config, dtype=torch.bfloat16).save_pretrained(folder)
+    with run_config.device:
+        AutoModelForCausalLM.from_config(run_config.model.spec.config, dtype=torch.bfloat16).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1, "<eos>": 2}, unk_token="<unk>"))
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>").save_pretrained(folder)
     order = Order(len(rows), options.batch_rows, options.seed)
     run = {
         "steps": [rows.take(order.batch(step)).tokens.tolist() for step in range(options.max_steps or 0)],
-        "adapters": {"r": options.lora_rank, "lora_alpha": options.lora_alpha, **adapter_targets(setup)},
+        "adapters": {"r": options.lora_rank, "lora_alpha": options.lora_alpha, **adapter_targets(run_config)},
         "checkpointing": "unsloth" if options.recompute else False,
         "four_bits": options.weight_format == "nvfp4",
         "output_dir": options.output_dir,

@@ -23,8 +23,8 @@ import torch
 from benchmarks.rows import adapter_targets
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS
 from headrace import Options, Session, fit
+from headrace.train.build import build_config
 from headrace.train.reference_logprobs import Reference
-from headrace.train.setup import Setup
 
 _SIDES = ("prompt", "chosen", "rejected")
 
@@ -71,21 +71,21 @@ def their_dpo(options: Options, pairs: list[dict[str, list[int]]], at_once: int,
     import transformers
     import trl
 
-    setup, ends = Setup(options), []
-    config, lora = setup.model.spec.config, setup.model.lora
+    run_config, ends = build_config(options), []
+    config, lora = run_config.model.spec.config, run_config.model.lora
     assert lora is not None
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{n}": n for n in range(config.vocab_size)}, "t0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t0", pad_token="t0")
     texts = [{side: "".join(f" t{n}" for n in pair[f"{side}_ids"]) for side in _SIDES} for pair in pairs]
-    with setup.device:
+    with run_config.device:
         model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=setup.dtype, experts_implementation="grouped_mm"
+            config, dtype=run_config.dtype, experts_implementation="grouped_mm"
         )
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            if setup.device.type == "cuda":
+            if run_config.device.type == "cuda":
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
@@ -96,11 +96,11 @@ def their_dpo(options: Options, pairs: list[dict[str, list[int]]], at_once: int,
         per_device_train_batch_size=at_once,
         gradient_accumulation_steps=2 * options.batch_rows // at_once,
         gradient_checkpointing=recompute,
-        use_cpu=setup.device.type == "cpu",
+        use_cpu=run_config.device.type == "cpu",
         save_strategy="no",
         report_to=[],
     )
-    adapters: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, **adapter_targets(setup)}
+    adapters: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, **adapter_targets(run_config)}
     extras = {"processing_class": tokenizer, "peft_config": peft.LoraConfig(**adapters), "callbacks": [Clock()]}
     with contextlib.redirect_stdout(io.StringIO()):
         trl.DPOTrainer(model, args=settings, train_dataset=datasets.Dataset.from_list(texts), **extras).train()

@@ -17,16 +17,14 @@ from headrace.data import Order
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
 from headrace.kernels.quant.fp8 import E4M3
-from headrace.train.setup import Setup, step_settings
+from headrace.train.build import build_config, load_state
 
 
 def profile(name: str, packed: bool, optimizer_state: str, **changes: Any) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        setup = Setup(replace(WORKLOADS[name].write(Path(folder), packed, optimizer_state), **changes))
-        options, rows = setup.options, read_rows(setup)
-    trainer = FusedStep(
-        setup.load(training=True), step_settings(options), describe_packing(rows, options.deterministic)
-    )
+        run_config = build_config(replace(WORKLOADS[name].write(Path(folder), packed, optimizer_state), **changes))
+        options, rows = run_config.options, read_rows(run_config)
+    trainer = FusedStep(load_state(run_config), run_config.step_config, describe_packing(rows, options.deterministic))
     batch = rows.take(Order(len(rows), options.batch_rows, options.seed).batch(0))
     for _ in range(3):
         trainer.submit(batch, 0.0)

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from headrace.data import Rows, load_rows
-from headrace.train.setup import Setup
+from headrace.train.run_config import RunConfig
 
 
-def read_rows(setup: Setup, files: Sequence[str] = ()) -> Rows:
+def read_rows(run_config: RunConfig, files: Sequence[str] = ()) -> Rows:
     """Those of `files`, or of the run's own data."""
-    vocab_size = setup.model.spec.vocab_size
-    return load_rows(files or setup.options.data, setup.options, vocab_size, lambda: setup.source.tokenizer)
+    vocab_size = run_config.model.spec.vocab_size
+    return load_rows(
+        files or run_config.options.data, run_config.options, vocab_size, lambda: run_config.source.tokenizer
+    )
 
 
-def adapter_targets(setup: Setup) -> dict[str, Any]:
+def adapter_targets(run_config: RunConfig) -> dict[str, Any]:
     """`target_modules` and `target_parameters`, for a peer's adapters on the same weights."""
     targets: dict[str, Any] = {"target_modules": set(), "target_parameters": set()}
-    for weight in setup.model.adapters:
-        names = setup.family.names[weight.role][-1]
+    for weight in run_config.model.adapters:
+        names = run_config.family.names[weight.role][-1]
         if weight.kind == "experts":
             targets["target_parameters"] |= set(names)
         else:

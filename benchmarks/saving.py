@@ -30,28 +30,37 @@ from headrace.checkpoint.write.writer import BUFFER_BYTES, THREADS
 from headrace.config import Options
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
-from headrace.train.setup import Setup
+from headrace.train.build import build_config, load_state
+from headrace.train.run_config import RunConfig
 
 # What one of 8 ranks holds, as a model of its own: 16 of the 128 experts, and an eighth of each dense matrix.
 SHARE = SLICE | {"num_hidden_layers": 48, "num_experts": 16, "vocab_size": 151936 // 8}
 SHARE |= {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 64}
 
 
-def build(config: dict[str, Any], world: DistContext, training: bool, **options: Any) -> tuple[Setup, Storage, Saver]:
+def build(
+    config: dict[str, Any], world: DistContext, training: bool, **options: Any
+) -> tuple[RunConfig, Storage, Saver]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        setup = Setup(Options(model=f"{folder}/config.json", optimizer_state="bf16", **options), world, training)
-    storage = setup.load(training).storage
+        run_config = build_config(
+            Options(model=f"{folder}/config.json", optimizer_state="bf16", **options), world, training
+        )
+    storage = load_state(run_config).storage
     for shard in storage.shards.values():
         for kind in shard.tensors.keys() - {"value"}:
             shard.tensors[kind].normal_()  # A disk may treat zeros specially.
-    return setup, storage, Saver(storage, setup.weights.layout, gather_small_files(setup.source, "bfloat16", ()), world)
+    return (
+        run_config,
+        storage,
+        Saver(storage, run_config.weights.layout, gather_small_files(run_config.source, "bfloat16", ()), world),
+    )
 
 
-def state_dict(setup: Setup, storage: Storage, kinds: tuple[str, ...] = ("value",)) -> dict[str, Tensor]:
+def state_dict(run_config: RunConfig, storage: Storage, kinds: tuple[str, ...] = ("value",)) -> dict[str, Tensor]:
     """Views of the tensors that this rank holds, for the peers."""
     views = {}
-    for name, part in setup.weights.layout.parts.items():
+    for name, part in run_config.weights.layout.parts.items():
         shard, count = storage.shards[part.weight.name], torch.Size(part.entry.shape).numel()
         for kind in kinds if shard.share.overlap(part.start, count) else ():
             views[f"{kind}.{name}".removeprefix("value.")] = shard.read(part.start, count, kind).view(part.entry.shape)
@@ -71,14 +80,14 @@ def flush(folder: Path) -> None:
         list(pool.map(sync, folder.rglob("*")))
 
 
-def preparing(setup: Setup, storage: Storage) -> None:
+def preparing(run_config: RunConfig, storage: Storage) -> None:
     stacks = {
         name: shard.tensors["value"].view(shard.share.shape).mT.contiguous()
         for name, shard in storage.shards.items()
         if len(shard.share.shape) == 3
     }
 
-    grouped = {name: x for name, x in state_dict(setup, storage).items() if ".experts." not in name}
+    grouped = {name: x for name, x in state_dict(run_config, storage).items() if ".experts." not in name}
     for name, stack in stacks.items():
         suffix = "gate_and_up_projs" if name.endswith("fc1") else "down_projs"
         grouped[f"model.{name.rpartition('.')[0]}.mlp.experts.{suffix}"] = stack
@@ -93,11 +102,11 @@ def preparing(setup: Setup, storage: Storage) -> None:
     ways: dict[str, tuple[int, Callable[[], object]]] = {
         "headrace, from its shards": (
             9,
-            lambda: ShardWriter(storage, setup.weights.layout, setup.world).prepare({"": None}),
+            lambda: ShardWriter(storage, run_config.weights.layout, run_config.world).prepare({"": None}),
         ),
         "save_model, from Automodel's stacks": (
             9,
-            lambda: plan_files(prepare_runs(grouped, setup.model, setup.family)),
+            lambda: plan_files(prepare_runs(grouped, run_config.model, run_config.family)),
         ),
         "copies, generation-0 collections": (3, lambda: copies(0)),
         "copies, full collections": (1, lambda: copies(2)),
@@ -106,7 +115,8 @@ def preparing(setup: Setup, storage: Storage) -> None:
         live: list[list[int]] = [[] for _ in range(objects)]
         gc.collect()
         print(
-            f"Preparing {len(setup.weights.layout.parts):,} keys with {len(live):,} more objects; ms, median and worst"
+            f"Preparing {len(run_config.weights.layout.parts):,} keys with {len(live):,} more objects; "
+            "ms, median and worst"
         )
         for name, (repeats, work) in ways.items():
             if objects and repeats == 1:
@@ -127,8 +137,10 @@ def _raw_write(folder: Path, size: int) -> None:
         list(pool.map(write, range(THREADS)))
 
 
-def saving(setup: Setup, storage: Storage, saver: Saver, root: Path, with_state: bool, skip: list[str]) -> None:
-    tensors = state_dict(setup, storage, ("value", "exp_avg", "exp_avg_sq") if with_state else ("value",))
+def saving(
+    run_config: RunConfig, storage: Storage, saver: Saver, root: Path, with_state: bool, skip: list[str]
+) -> None:
+    tensors = state_dict(run_config, storage, ("value", "exp_avg", "exp_avg_sq") if with_state else ("value",))
     size, spread = sum(x.nbytes for x in tensors.values()), {name: 1 + n % THREADS for n, name in enumerate(tensors)}
 
     def ours(folder: Path) -> None:
@@ -165,7 +177,7 @@ def loading(saver: Saver, root: Path) -> None:
     with saver:
         saver.save_model(folder)
     ways: dict[str, Callable[[], object]] = {
-        "headrace": lambda: Setup(Options(model=str(folder)), training=False).load(training=False),
+        "headrace": lambda: load_state(build_config(Options(model=str(folder)), training=False)),
         "from_pretrained": lambda: AutoModelForCausalLM.from_pretrained(folder, device_map=saver.writer.storage.device),
     }
     print(f"Loading onto the GPU from {root}, with the files in the page cache; s, first and second time")
@@ -180,15 +192,15 @@ def main() -> None:
     parser.add_argument("--folders", nargs="+", type=Path, default=[Path(tempfile.gettempdir()), Path("/dev/shm")])
     parser.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="rows of the tables to leave out")
     arguments = parser.parse_args()
-    setup, storage, saver = build(SHARE, DistContext(), training=True)
+    run_config, storage, saver = build(SHARE, DistContext(), training=True)
     for part in arguments.parts:
         if part == "prepare":
-            preparing(setup, storage)
+            preparing(run_config, storage)
         elif part == "load":
             loading(saver, arguments.folders[-1])
         else:
             for root in arguments.folders:
-                saving(setup, storage, saver, root, part == "state", arguments.skip)
+                saving(run_config, storage, saver, root, part == "state", arguments.skip)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def measure(world: DistContext, name: str, save: Callable[[Path], None]) -> None
 
 
 def compare(world: DistContext) -> None:
-    setup, storage, saver = build(SLICE, world, training=False, ep=world.size)
+    run_config, storage, saver = build(SLICE, world, training=False, ep=world.size)
 
     def ours(folder: Path) -> None:
         with saver:
@@ -47,7 +47,7 @@ def compare(world: DistContext) -> None:
 
     def with_dcp(folder: Path) -> None:
         writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(state_dict(setup, storage), storage_writer=writer)
+        dcp.save(state_dict(run_config, storage), storage_writer=writer)
         flush(folder)
 
     for name, save in [("headrace", ours), ("DCP", with_dcp)] * 2:

@@ -57,7 +57,7 @@ _STACKS = {
 
 
 def adapter_weights(run):
-    return [weight for weight in run.setup.model.weights if not weight.frozen]
+    return [weight for weight in run.config.model.weights if not weight.frozen]
 
 
 def randomize(run, seed=0, std=0.1):
@@ -74,7 +74,7 @@ def whole(run, kind=None):
     shards = {weight: run.storage.shards[weight.name] for weight in adapter_weights(run)}
     own = {x.name: (s.share.first, (s.real(kind) if kind else s.precise).float().cpu()) for x, s in shards.items()}
     tensors = {weight.name: torch.full(weight.shape, torch.nan) for weight in shards}
-    for theirs in run.setup.world.all_gather_object(own):
+    for theirs in run.config.world.all_gather_object(own):
         for name, (first, values) in theirs.items():
             tensors[name].view(-1).narrow(0, first, len(values)).copy_(values)
     return tensors

@@ -6,7 +6,7 @@ import pytest
 
 import headrace
 from headrace.checkpoint.formats.manifest import read_export
-from headrace.train.trainer import Loop
+from headrace.train.trainer import Trainer
 from tests.checkpoint.runs import history, options_for, same_tensors
 from tests.ranks import on_ranks
 from tests.tiny import read_metrics
@@ -50,8 +50,10 @@ def test_a_stopped_run_is_exported_and_resumes_as_if_it_had_gone_on(
     options = dataclasses.replace(options, device=device)
     whole = headrace.fit(dataclasses.replace(options, output_dir=str(tmp_path / "whole")))
     if ahead:  # Like a GPU, which has the next step queued already, except at a save.
-        run = Loop.run
-        monkeypatch.setattr(Loop, "run", lambda loop, *rest: setattr(loop, "on_gpu", True) or run(loop, *rest))
+        run = Trainer.run
+        monkeypatch.setattr(
+            Trainer, "run", lambda trainer, *rest: setattr(trainer, "on_gpu", True) or run(trainer, *rest)
+        )
         monkeypatch.setattr("torch.cuda.max_memory_allocated", lambda _: 0)
     result = headrace.fit(options, callbacks=[stop_after(asked)])
     assert result.metrics["step"] == read_export(result.model).step == last

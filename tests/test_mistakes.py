@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from headrace.config import Options
 from headrace.engine.fused_step import FusedStep
-from headrace.train import setup
+from headrace.train.build import build_config, replan
 from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, command, documents, save_model, write_jsonl
 
@@ -204,7 +204,7 @@ def test_running_out_of_memory_names_the_options_that_would_help(refused, monkey
 
 def test_a_run_that_cannot_fit_is_refused_before_any_loading(tmp_path, refused, device, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 2**32}))
-    monkeypatch.delattr(setup.Setup, "load")
+    monkeypatch.delattr("headrace.train.run.load_state")
     refused("does not fit", "GiB of", model=tmp_path / "config.json", device=device)
     refused("--gpu-memory allows 10.00 KiB", "leaving out --gpu-memory", gpu_memory="10KiB", device=device)
 
@@ -236,7 +236,6 @@ def test_tensors_that_only_pass_through_count_against_the_hosts_memory(tmp_path,
     tensors = {name: x.clone() for name, x in load_tensors(model).items()} | {"mtp.weight": torch.zeros(1 << 21)}
     save_file(tensors, model / "model.safetensors", {"format": "pt"})
     monkeypatch.setattr("headrace.planner.machine.free_host_memory", lambda: 8 << 20)
-    chosen = setup.Setup(Options(model=str(model), device="cpu", seq_len=32, offload=True))
+    chosen = build_config(Options(model=str(model), device="cpu", seq_len=32, offload=True))
     assert chosen.strategy.memory.host > 0
-    chosen.settle()
-    assert chosen.strategy.memory.host == 0
+    assert replan(chosen).strategy.memory.host == 0

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from headrace.config import Options
 from headrace.data import IGNORE, Example, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.kernels.attention.backend import Packing
-from headrace.train.setup import Setup, step_settings
+from headrace.train.build import build_config, load_state
 from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2
 from tests.configs.wrappers import HEADLESS, WRAPPERS
 from tests.oracle import auto_class
@@ -222,15 +223,15 @@ class Run:
     def __init__(self, model, one_per_row=False, world=None, hooks=(), variant=None, arrange=None, **options):
         """`arrange` changes the planner's strategy."""
         defaults = {"device": "cpu", "dtype": "float32", "seq_len": 32, "global_batch_size": 4, "micro_batch_size": 2}
-        self.setup = Setup(Options(model=str(model), **{**defaults, "adam_epsilon": 1e-4, **options}), world)
-        self.options = options = self.setup.options
+        self.config = build_config(Options(model=str(model), **{**defaults, "adam_epsilon": 1e-4, **options}), world)
+        self.options = options = self.config.options
         if arrange:
-            self.setup.strategy = arrange(self.setup.strategy)
-        self.loaded = self.setup.load(training=True)
+            self.config = replace(self.config, strategy=arrange(self.config.strategy))
+        self.loaded = load_state(self.config)
         self.storage = self.loaded.storage
         packing = Packing(options.seq_len, one_per_row)
         plan = self.loaded.strategy.training_plan(variant) if variant else None
-        self.trainer = FusedStep(self.loaded, step_settings(options), packing, hooks, plan)
+        self.trainer = FusedStep(self.loaded, self.config.step_config, packing, hooks, plan)
 
     def batch(self, examples):
         return batch_of(examples, self.options.seq_len, self.options.global_batch_size)
@@ -246,7 +247,7 @@ class Run:
         """Puts all ranks' shards together. Replicas must agree bit for bit."""
         shards = {weight.name: self.storage.shards[weight.name] for weight in weights}
         own = {name: (x.share.first, pick(x).cpu().clone()) for name, x in shards.items()}
-        everyone, wholes = self.setup.world.all_gather_object(own), {}
+        everyone, wholes = self.config.world.all_gather_object(own), {}
         for weight in weights:
             pieces = {}
             for first, values in (shards[weight.name] for shards in everyone):
@@ -256,17 +257,17 @@ class Run:
             assert len(wholes[weight]) == weight.size
         return {
             name: wholes[part.weight][part.start :][: np.prod(part.entry.shape)].view(part.entry.shape)
-            for name, part in self.setup.weights.layout.parts.items()
+            for name, part in self.config.weights.layout.parts.items()
             if part.weight in wholes
         }
 
     def weights(self):
         """Copies, under the names of the tensors on disk."""
-        return self._by_name(lambda shard: shard.precise, self.setup.model.weights)
+        return self._by_name(lambda shard: shard.precise, self.config.model.weights)
 
     def gradients(self):
         return self._by_name(
-            lambda shard: shard.real("gradient"), [x for x in self.setup.model.weights if not x.frozen]
+            lambda shard: shard.real("gradient"), [x for x in self.config.model.weights if not x.frozen]
         )
 
     def state(self):

@@ -11,7 +11,7 @@ from headrace.checkpoint.read.resume import restore
 from headrace.checkpoint.write.saver import Saver, saved_bytes
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.train.setup import Setup
+from headrace.train.build import build_config, load_state
 from tests.checkpoint.runs import history, options_for, same_tensors, train
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
@@ -47,17 +47,17 @@ def test_four_steps_and_four_more_equal_eight_bit_for_bit(tmp_path, saved, devic
 
 
 def restored(world, options, folder):
-    setup = Setup(Options(**options), world)
-    storage = setup.load(training=True).storage
-    restore(manifest.read_manifest(folder), storage, setup.model, setup.family.names)
-    return setup, storage
+    run_config = build_config(Options(**options), world)
+    storage = load_state(run_config).storage
+    restore(manifest.read_manifest(folder), storage, run_config.model, run_config.family.names)
+    return run_config, storage
 
 
 def pass_on(world, options, folder, legs):
     """Each mesh restores what the one before it saved, and saves it again."""
     for mesh, target in legs:
-        setup, storage = restored(world, options | mesh, folder)
-        with Saver(storage, setup.weights.layout, {}, setup.world) as saver:
+        run_config, storage = restored(world, options | mesh, folder)
+        with Saver(storage, run_config.weights.layout, {}, run_config.world) as saver:
             saver.save_checkpoint(target, manifest.read_manifest(folder).progress, None)
         folder = target / folder.name
 
@@ -104,9 +104,9 @@ def test_read_as_documented_the_moments_are_those_of_fp32_state(tmp_path, saved)
 
 
 def test_the_predicted_size_counts_codes_and_scales(saved):
-    setup = Setup(Options(**options_in(saved)), None)
+    run_config = build_config(Options(**options_in(saved)), None)
     tensors = [x for part in PARTS for x in load_tensors(saved / "run/checkpoint-2" / part).values()]
-    assert saved_bytes(setup.weights.layout, setup.dtypes("8bit"))[1] == sum(x.nbytes for x in tensors)
+    assert saved_bytes(run_config.weights.layout, run_config.state_dtypes)[1] == sum(x.nbytes for x in tensors)
 
 
 @pytest.mark.parametrize("fault", ["missing", "misshapen", "retyped", "extra"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from headrace import UserError, save_model
-from headrace.train.trainer import Loop
+from headrace.train.trainer import Trainer
 from tests import tiny
 from tests.checkpoint.published import write_folder
 from tests.checkpoint.runs import history, options_for, same_tensors, train
@@ -73,16 +73,16 @@ def test_a_bare_config_spreads_tokens_over_distinct_experts(tmp_path):
     table = run.weights()["layers.0.ffn.gate.tid2eid"]
     assert (table[:, 0] != table[:, 1]).all()
     assert table.flatten().bincount(minlength=5).min() > 25
-    dtypes = {name: part.entry.dtype for name, part in run.setup.weights.layout.parts.items()}
+    dtypes = {name: part.entry.dtype for name, part in run.config.weights.layout.parts.items()}
     assert [dtypes["layers.0.ffn.gate.tid2eid"], dtypes["layers.1.ffn.gate.bias"]] == ["I64", "F32"]
 
 
 def test_a_base_that_is_held_quantised_is_merged_from_the_untouched_source(tmp_path, monkeypatch):
     config = tiny.FAMILIES["mixtral"] | {"hidden_size": 96, "intermediate_size": 32}
-    source, run = tiny.save_model(tmp_path / "source", config, dtype=torch.bfloat16), Loop.run
+    source, run = tiny.save_model(tmp_path / "source", config, dtype=torch.bfloat16), Trainer.run
     options = options_for(source, tmp_path, max_steps=1, learning_rate=0, dtype="bfloat16")
     train(options := options | {"lora_rank": 2, "weight_format": "mxfp8"})
     assert same_tensors(tmp_path / "run/final", source)
-    monkeypatch.setattr(Loop, "run", lambda *x: os.utime(source / "model.safetensors", (0, 0)) or run(*x))
+    monkeypatch.setattr(Trainer, "run", lambda *x: os.utime(source / "model.safetensors", (0, 0)) or run(*x))
     with pytest.raises(UserError, match="has changed or gone"):
         train(options | {"output_dir": tmp_path / "touched"})

@@ -16,7 +16,7 @@ from headrace.checkpoint.write import merge, publish, saver, writer
 from headrace.errors import UserError
 from headrace.kernels.basic.rounding import grid_spacing
 from headrace.train.export import make_savers
-from headrace.train.trainer import Loop
+from headrace.train.trainer import Trainer
 from tests.adapters import ALL_TARGETS, ALPHA, RANK, ROW_TOKENS, PeftOracle, needs_mlp_adapters, randomize, whole
 from tests.checkpoint.runs import history, options_for, same_tensors, snapshot, train
 from tests.data.tiny import VOCAB_SIZE, tiny_tokenizer
@@ -59,7 +59,7 @@ def export(world, source, folder, options):
         run = Run(source, world=world, lora_rank=RANK, lora_alpha=ALPHA, output_dir=str(folder), **options)
         randomize(run)
         small_files = {"config.json": (source / "config.json").read_bytes()}
-        for name, exporter in make_savers(run.setup, run.storage, small_files)[1].items():
+        for name, exporter in make_savers(run.config, run.storage, small_files)[1].items():
             with exporter:
                 exporter.save_model(folder / name)
         return whole(run)
@@ -180,13 +180,13 @@ def test_a_learning_rate_of_zero_gives_the_source_back_bit_for_bit(tmp_path, sto
 
 @pytest.mark.parametrize("happens", ["changed", "gone"])
 def test_a_source_that_is_needed_again_must_be_the_same(tmp_path, monkeypatch, happens):
-    source, run = save_model(tmp_path / "source", MODELS["olmoe"]), Loop.run
+    source, run = save_model(tmp_path / "source", MODELS["olmoe"]), Trainer.run
 
     def meddling(*arguments):
         shutil.rmtree(source) if happens == "gone" else save_model(source, MODELS["olmoe"], seed=1)
         return run(*arguments)
 
-    monkeypatch.setattr(Loop, "run", meddling)
+    monkeypatch.setattr(Trainer, "run", meddling)
     with pytest.raises(UserError, match="has changed or gone during the run"):
         train(lora_options(source, tmp_path, dtype="bfloat16", max_steps=1))
     assert (tmp_path / "run/adapter").exists()

@@ -82,7 +82,7 @@ def test_a_layer_with_a_tensor_too_few_or_too_many_is_not_trained(tmp_path, name
 def on_a_mesh(world, without, source, options):
     fresh = Run(without, world=world, mtp_loss_weight=0.3).weights()
     run = Run(source, world=world)
-    runs = ShardWriter(run.storage, run.setup.weights.layout, run.setup.world)._untrained
+    runs = ShardWriter(run.storage, run.config.weights.layout, run.config.world)._untrained
     for each in options:
         train(each)
     return fresh, sum(piece.nbytes for _, own in runs for piece in own.pieces())

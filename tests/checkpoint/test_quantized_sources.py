@@ -143,7 +143,7 @@ def published(tmp_path_factory):
 def test_lora_keeps_the_sources_formats_and_has_the_loss_of_its_values(published, case):
     source, exact, _ = published(case)
     run, expected = Run(source, lora_rank=2), CASES[case][3]
-    held = {x.role: x.quant.format.name for x in run.setup.model.weights if x.quant}
+    held = {x.role: x.quant.format.name for x in run.config.model.weights if x.quant}
     assert {role: held.get(role) for role in expected} == expected
     assert run.step(EXAMPLES).loss == pytest.approx(Oracle(exact).losses(run.batch(EXAMPLES))[0].item(), rel=1e-5)
 
@@ -170,7 +170,7 @@ def test_a_run_resumes_and_exports_a_folder_that_transformers_loads(tmp_path, pu
 def test_a_shard_of_stacked_experts_may_start_and_end_inside_any_projection(published):
     source, exact, _ = published("gemma modelopt")
     name = "model.language_model.layers.1.experts.gate_up_proj"
-    stack, values = Run(source).setup.weights.layout.stored[name], load_tensors(exact)[name].flatten()
+    stack, values = Run(source).config.weights.layout.stored[name], load_tensors(exact)[name].flatten()
     for start, stop in [(5, 2047), (2040, 2100), (3000, 9001)]:
         assert torch.equal(torch.cat([*stack.elements(range(start, stop))]), values[start:stop])
 
@@ -222,7 +222,7 @@ def test_modelopts_own_file_may_be_all_that_lists_the_layers(tmp_path, stated, n
 
 def test_a_bare_config_holds_each_group_of_weights_in_its_announced_format(tmp_path):
     (config := tmp_path / "config.json").write_text(json.dumps(HYBRID | {"quantization_config": MIXED_GROUPS}))
-    held = {x.role: x.quant.format.name for x in Run(config, lora_rank=2).setup.model.weights if x.quant}
+    held = {x.role: x.quant.format.name for x in Run(config, lora_rank=2).config.model.weights if x.quant}
     assert (held["fc1"], held["shared_fc1"], held["qkv"]) == ("nvfp4", "nvfp4", "fp8")
 
 

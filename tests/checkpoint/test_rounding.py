@@ -148,7 +148,7 @@ def test_the_working_copy_follows_its_master(sources, tmp_path, stored):
     run = tiny.Run(tmp_path / "source", dtype="bfloat16", adam_epsilon=1e-12)
     before = run.weights()
     run.step(tiny.documents([30, 28, 26, 25]), SPACING[torch.bfloat16] / 20)
-    working = run._by_name(lambda shard: shard.real("value"), run.setup.model.weights)
+    working = run._by_name(lambda shard: shard.real("value"), run.config.model.weights)
     assert_keeps_the_change(before, working, run.weights(), SPACING[torch.bfloat16])
 
 

@@ -28,7 +28,7 @@ from tests.tiny import FAMILIES, Run, documents
 
 
 def saver_of(run):
-    return Saver(run.storage, run.setup.weights.layout, {}, run.setup.world)
+    return Saver(run.storage, run.config.weights.layout, {}, run.config.world)
 
 
 def test_training_goes_on_while_a_slow_disk_flushes_and_the_checkpoint_holds_the_earlier_step(
@@ -75,7 +75,7 @@ def test_a_save_runs_no_full_collection_and_leaves_no_garbage_that_holds_tensors
 def test_converting_large_weights_takes_one_small_scratch_buffer(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES["mixtral"] | {"intermediate_size": 2**17}))
     run = Run(tmp_path / "config.json", device="cuda")
-    run.setup.weights = replace(run.setup.weights, dtype=torch.float16)
+    run.config = replace(run.config, weights=replace(run.config.weights, dtype=torch.float16))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     with saver_of(run) as saving:

@@ -184,7 +184,7 @@ def test_the_orientation_is_read_from_the_one_file_that_an_index_names(tmp_path,
     index = {"weight_map": dict.fromkeys(names, "part.safetensors")}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert Source(str(folder), None).file_with("lm_head.weight") == folder / "part.safetensors"
-    assert all(x.transposed for x in Run(folder).setup.model.weights if x.kind == "experts")
+    assert all(x.transposed for x in Run(folder).config.model.weights if x.kind == "experts")
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
@@ -255,7 +255,7 @@ def test_a_text_models_quantisation_counts(tmp_path):
     int4 = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     config = with_text(WRAPPERS["kimi_k25"], hidden_size=64, quantization_config=int4)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    weights = Run(tmp_path / "config.json", lora_rank=2).setup.model.weights
+    weights = Run(tmp_path / "config.json", lora_rank=2).config.model.weights
     assert {(x.role, x.quant.format.name) for x in weights if x.quant} == {("fc1", "int4")}
 
 

@@ -20,7 +20,7 @@ from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
 from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
-from headrace.train.setup import Setup
+from headrace.train.build import build_config
 from tests.planner.test_memory import V4
 from tests.planner.tracing import trace_step
 
@@ -60,11 +60,11 @@ def compile_steps(capability, cases):
 
     machine = described_machine(load_hardware("h100"), 1)
     for config, options in map((CASES | NEED_FP8).get, cases):
-        with tempfile.TemporaryDirectory() as folder, patch("headrace.train.start.this_machine", lambda *_: machine):
+        with tempfile.TemporaryDirectory() as folder, patch("headrace.train.build.this_machine", lambda *_: machine):
             Path(folder, "config.json").write_text(json.dumps(config))
             options = {"seq_len": 4096, "global_batch_size": 2, "micro_batch_size": 1} | options
-            setup = Setup(Options(model=f"{folder}/config.json", device="cpu", **options))
-            trace_step(setup, launch, divmod(capability, 10), one_per_row=False)
+            run_config = build_config(Options(model=f"{folder}/config.json", device="cpu", **options))
+            trace_step(run_config, launch, divmod(capability, 10), one_per_row=False)
     return found
 
 

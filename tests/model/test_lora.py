@@ -74,7 +74,7 @@ def test_each_target_is_adapted_alone(folders, name, targets, roles, device, mon
     monkeypatch.setattr(head, "_MOST_TOKENS", 24)
     tokens = "none" if name == "deepseek_v4" else ROW_TOKENS
     run = adapted(folders(name), device=device, lora_targets=targets, train_tokens=tokens, recompute=True)
-    assert {weight.role for weight in run.setup.model.adapters} == roles
+    assert {weight.role for weight in run.config.model.adapters} == roles
     assert_step_matches(folders(name), run)
 
 
@@ -83,7 +83,7 @@ def test_each_target_is_adapted_alone(folders, name, targets, roles, device, mon
     [("qwen2_layer_types", {"qkv", "out", "fc1", "fc2"}), ("llama", {"qkv", "out", "dense_fc1", "dense_fc2"})],
 )
 def test_the_default_targets_are_attention_and_the_experts_or_else_the_mlps(folders, name, roles):
-    assert {weight.role for weight in Run(folders(name), lora_rank=RANK).setup.model.adapters} == roles
+    assert {weight.role for weight in Run(folders(name), lora_rank=RANK).config.model.adapters} == roles
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe"], ids=["untied", "tied"])

@@ -15,7 +15,7 @@ from headrace.kernels.attention import mqa
 from headrace.model.build import build_model
 from headrace.model.families.registry import describe
 from headrace.model.parts import compressed_attention as attention
-from headrace.train.setup import Setup
+from headrace.train.build import build_config
 from tests.model.test_parity import LENGTHS, assert_step_matches
 from tests.oracle import Oracle
 from tests.tiny import FAMILIES, Run, documents, flatten, relative_error, save_model
@@ -87,7 +87,7 @@ def test_memory_grows_no_faster_than_the_row(tmp_path, ratio, monkeypatch):
     if ratio == 128:  # So that the square would show in rows this short.
         config["compress_rate_hca"] = 4
     options = {"model": str(bare(tmp_path, config)), "device": "cpu", "dtype": "bfloat16", "global_batch_size": 1}
-    short, long = (tracing.trace_step(Setup(Options(seq_len=n, **options))).peak() for n in (4096, 16384))
+    short, long = (tracing.trace_step(build_config(Options(seq_len=n, **options))).peak() for n in (4096, 16384))
     assert 1.5 < long / short < 4
 
 

@@ -19,7 +19,7 @@ from headrace.model.families.registry import describe
 from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
 from headrace.runtime.buffers import StepSums
-from headrace.train.setup import Setup
+from headrace.train.build import build_config
 from tests.adapters import ALL_TARGETS, ROW_TOKENS
 from tests.tiny import Run, documents
 
@@ -93,12 +93,12 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     trace_step = pytest.importorskip("tests.planner.tracing").trace_step
     config, options = CASES[name]
     (tmp_path / "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
+    monkeypatch.setattr("headrace.train.build.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
     options = Options(model=str(tmp_path / "config.json"), device="cpu", **{"seq_len": 4096} | options)
-    setup = Setup(replace(options, micro_batch_size=options.micro_batch_size or 1))
-    allocations, memory = trace_step(setup), setup.strategy.memory
+    run_config = build_config(replace(options, micro_batch_size=options.micro_batch_size or 1))
+    allocations, memory = trace_step(run_config), run_config.strategy.memory
     assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations
-    assert allocations.reserved() <= setup.strategy.gpu_bytes
+    assert allocations.reserved() <= run_config.strategy.gpu_bytes
 
 
 @pytest.mark.parametrize("how", ["traced", pytest.param("measured", marks=pytest.mark.gpu)])
@@ -108,9 +108,9 @@ def test_freezing_lowers_the_predicted_peak_and_the_real_one(tmp_path, how, monk
 
     def traced(freeze):
         trace_step = pytest.importorskip("tests.planner.tracing").trace_step
-        monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
-        setup = Setup(Options(model=str(config), device="cpu", freeze=freeze, **shape))
-        return setup.strategy.memory, trace_step(setup).peak()
+        monkeypatch.setattr("headrace.train.build.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
+        run_config = build_config(Options(model=str(config), device="cpu", freeze=freeze, **shape))
+        return run_config.strategy.memory, trace_step(run_config).peak()
 
     def measured(freeze):
         gc.collect()
@@ -118,7 +118,7 @@ def test_freezing_lowers_the_predicted_peak_and_the_real_one(tmp_path, how, monk
         run = Run(config, device="cuda", cuda_graph="off", freeze=freeze, **shape)
         torch.cuda.reset_peak_memory_stats()
         run.step(documents([2048, 2048]), 1e-4)
-        return run.setup.strategy.memory, torch.cuda.max_memory_allocated() - before
+        return run.config.strategy.memory, torch.cuda.max_memory_allocated() - before
 
     find = traced if how == "traced" else measured
     (free, free_peak), *others = map(find, [(), ("experts",), ("embedding", "layers:0-1")])

@@ -1,7 +1,6 @@
 """The mesh that is chosen where no axis is given."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from headrace.errors import UserError
 from headrace.planner.mesh_search import _seconds, fastest_mesh
 from headrace.planner.search import can_fit
 from headrace.schedule.mesh import Mesh
-from headrace.train.setup import _placed, check_may_fit
+from headrace.train.build import _check_may_fit, _on_fastest_mesh
 from tests.planner.test_search import job
 from tests.ranks import on_ranks
 
@@ -42,16 +41,15 @@ def test_the_peer_exchange_stays_in_its_domain():
 def test_a_long_row_is_not_refused_because_the_first_mesh_cannot_slice_it():
     long = job(24, mesh=LEAST_MEMORY, seq_len=65536, global_batch_size=16, offload=False)
     assert not can_fit(long) and fastest_mesh(long).ep == 1
-    start = SimpleNamespace(**vars(long), device=torch.device("cuda"))
-    check_may_fit(start, training=True)
+    _check_may_fit(long)
     with pytest.raises(UserError, match="does not fit"):
-        check_may_fit(SimpleNamespace(**vars(start) | {"options": replace(long.options, ep=8)}), training=True)
+        _check_may_fit(long.with_options(ep=8))
 
 
 def with_other_rows(world):
     asked = job(80, mesh=Mesh(2, 2, 2, 1), seq_len=1024 << world.rank)
     with pytest.raises(UserError, match="Ranks 0 and 1 differ in --seq-len"):
-        _placed(asked, SimpleNamespace(world=world, device=torch.device("cuda")))
+        _on_fastest_mesh(asked, world, torch.device("cuda"))
     return True
 
 

@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from triton.runtime.jit import KernelInterface
 from headrace.engine.fused_step import FusedStep
 from headrace.kernels.attention.backend import Packing
 from headrace.runtime.storage import Storage
-from headrace.train.setup import step_settings
+from headrace.train.build import state_over
 
 META = torch.device("meta")
 
@@ -70,9 +71,9 @@ def _cudnn_backward(dout, q, k, v, *_, scale):
     return found
 
 
-def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True):
+def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True):
     """From the creation of the storage to the end of one step. `launch` gets each Triton kernel and its arguments."""
-    options, strategy = setup.options, setup.strategy
+    options, strategy = run_config.options, run_config.strategy
     with ExitStack() as stack:
         for target, stand_in in {
             "headrace.kernels.dispatch.runs_triton": lambda _: True,
@@ -91,11 +92,15 @@ def trace_step(setup, launch=lambda *_, **__: None, capability=(9, 0), one_per_r
             stack.enter_context(patch(target, stand_in))
         stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)))
         allocations = stack.enter_context(Allocations())
-        setup.model = setup.job.build_model(META)
+        model = run_config.request.build_model(META)
         storage = Storage(
-            setup.strategy.model_graph, setup.mesh, 0, setup.dtypes(options.optimizer_state), META, strategy.placement
+            run_config.strategy.model_graph, run_config.mesh, 0, run_config.state_dtypes, META, strategy.placement
         )
-        trainer = FusedStep(setup.over(storage), step_settings(options), Packing(options.seq_len, one_per_row))
+        trainer = FusedStep(
+            replace(state_over(run_config, storage), model=model),
+            run_config.step_config,
+            Packing(options.seq_len, one_per_row),
+        )
         trainer.executor.streams.issue(trainer.perform)
     return allocations
 

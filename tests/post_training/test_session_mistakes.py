@@ -98,7 +98,7 @@ def test_a_call_that_is_cut_short_drops_the_sums_and_says_so(session, monkeypatc
 
     expected = norm(session)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as caught:
-        patch.setattr(type(session._setup.model.stages[1]), "backward", interrupt)
+        patch.setattr(type(session._config.model.stages[1]), "backward", interrupt)
         session.forward_backward(examples([30, 9], seed=3))
     assert "gradients since the last step were dropped" in caught.value.__notes__[0]
     assert norm(session) == expected

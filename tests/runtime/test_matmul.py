@@ -54,7 +54,7 @@ def leaves(*shapes):
 
 
 def test_a_projection_and_its_gradients_are_those_of_the_plain_definition(model, mode):
-    weight = Run(model, matmul=mode).setup.model.blocks[1][0].weights["out"]
+    weight = Run(model, matmul=mode).config.model.blocks[1][0].weights["out"]
     (x, values), dy = leaves((70, 48), weight.shape), torch.randn(70, 48)
     (expected := Product.apply(x, values, mode)).backward(dy)
     weights, gradients = {"out": values.detach()}, {"out": Gradient(torch.empty_like(values), False)}
@@ -66,7 +66,7 @@ def test_a_projection_and_its_gradients_are_those_of_the_plain_definition(model,
 
 
 def test_experts_and_their_gradients_are_those_of_the_plain_definition(model, mode):
-    first, second = (x for x in Run(model, matmul=mode).setup.model.blocks[1] if x.kind in ("fc1", "fc2"))
+    first, second = (x for x in Run(model, matmul=mode).config.model.blocks[1] if x.kind in ("fc1", "fc2"))
     x, gates, fc1, fc2 = leaves((50, 48), (50,), (5, 64, 48), (5, 48, 32))
     tokens, counts, dy = torch.randperm(50), [0, 41, 0, 8, 1], torch.randn(50, 48)
     results = []
@@ -143,7 +143,7 @@ def test_a_frozen_base_is_quantised_once_and_held_only_so(model, mode):
     run = Run(model, lora_rank=2, matmul=mode)
     assert run.storage.shards["layers.1.fc1"].tensors.keys() == {"codes", "block_scales"}
     assert "gather" not in {op.kind for op in run.trainer.executor.plan.ops}
-    assert {x.role for x in run.setup.model.weights if x.matmul} == {
+    assert {x.role for x in run.config.model.weights if x.matmul} == {
         "qkv",
         "out",
         "fc1",
@@ -166,16 +166,16 @@ def test_micro_batches_that_share_transposes_get_the_same_bits(model, mode, opti
     apart = Run(model, arrange=lambda strategy: replace(strategy, caches_transposes=False), **options)
     expected, calls = steps(apart, 2), counting(monkeypatch, Fp8Tensor, "transposed")
     run = Run(model, **options)
-    assert run.setup.strategy.caches_transposes and steps(run, 2) == expected
-    matrices = [x for x in run.setup.model.weights if x.matmul]
+    assert run.config.strategy.caches_transposes and steps(run, 2) == expected
+    matrices = [x for x in run.config.model.weights if x.matmul]
     assert len(calls) == 2 * len(matrices)  # in two steps, or in a warm-up and a capture
-    counted = sum(stage.backward.transposed for stage in run.setup.strategy.costs.stages)
+    counted = sum(stage.backward.transposed for stage in run.config.strategy.costs.stages)
     assert counted == sum(x.qdata.nbytes + x.scales.nbytes for x in calls) / 2
 
 
 def test_four_bit_experts_stay_so(model):
     run = Run(model, lora_rank=2, matmul="fp8", weight_format="nvfp4")
-    formats = {x.role: x.quant.format.name for x in run.setup.model.weights if x.quant}
+    formats = {x.role: x.quant.format.name for x in run.config.model.weights if x.quant}
     assert (formats["fc1"], formats["qkv"]) == ("nvfp4", "fp8 rows")
     expected = Run(model, lora_rank=2, weight_format="nvfp4").step(EXAMPLES).loss
     assert 0 < abs(run.step(EXAMPLES).loss - expected) < 0.02 * expected
@@ -246,6 +246,6 @@ def test_a_gpu_without_fp8_refuses(model, mode, capsys, monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
     monkeypatch.setattr(machine, "_link_ratio", lambda *_: 1.0)
     found = machine.this_machine(torch.device("cuda"), DistContext(), 1, 1)
-    monkeypatch.setattr("headrace.train.start.this_machine", lambda *_: found)
+    monkeypatch.setattr("headrace.train.build.this_machine", lambda *_: found)
     with pytest.raises(UserError, match=r"needs FP8, which this GPU \(NVIDIA RTX A6000\) lacks"):
         Run(model, matmul=mode)

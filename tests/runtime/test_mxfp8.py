@@ -96,8 +96,8 @@ def test_what_travels_is_just_over_half_of_bf16(tmp_path):
 
     def expert_bytes(**options):
         run = Run(model, dtype="bfloat16", offload=True, lora_rank=1, **options)
-        strategy, sent = run.setup.strategy, 0
-        planned = simulate(strategy.plan, run.setup.machine.hardware, strategy.costs).transfers
+        strategy, sent = run.config.strategy, 0
+        planned = simulate(strategy.plan, run.config.machine.hardware, strategy.costs).transfers
         for op in strategy.plan.ops:
             if op.kind == "gather" and op.weight.endswith((".fc1", ".fc2")):
                 assert planned[op.id].copied_in == sum(x.nbytes for x in run.storage.shards[op.weight].tensors.values())

@@ -11,7 +11,8 @@ from headrace.base.quant_formats import NVFP4, QuantSpec
 from headrace.cli import main
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.train.fingerprint import inherit
+from headrace.train.migrate import migrate
+from headrace.train.resume import inherit
 from tests.adapters import randomize, whole
 from tests.checkpoint import test_fp4
 from tests.checkpoint.published import as_published, write_folder
@@ -62,7 +63,7 @@ def stepped(world, folder, **options):
     run = Run(folder, world=world, lora_rank=2, **options)
     randomize(run)
     loss = run.step(EXAMPLES).loss
-    held = {x.role: x.quant.format.name for x in run.setup.model.weights if x.quant}
+    held = {x.role: x.quant.format.name for x in run.config.model.weights if x.quant}
     assert all(shard.quantized_only == bool(shard.quant) for shard in run.storage.shards.values())
     return loss, whole(run, "gradient"), held
 
@@ -184,8 +185,8 @@ def test_what_cannot_be_held_so_is_refused(tmp_path, change, options, said):
 def test_a_bare_run_of_the_first_release_resumes_on_the_unquantised_weights_that_it_had(tmp_path):
     config = GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}
     stored = {"options": {"lora_rank": 2}, "template_date": None, "config": config, "weights": None}
-    assert inherit(Options(), stored, tmp_path).weight_format == "plain"
-    assert inherit(Options(), stored | {"kept": {}}, tmp_path).weight_format == "native"
+    assert inherit(Options(), migrate(stored, tmp_path)).weight_format == "plain"
+    assert inherit(Options(), migrate(stored | {"kept": {}}, tmp_path)).weight_format == "native"
 
 
 def test_plan_names_4_bits_where_experts_wait_on_the_host(capsys):

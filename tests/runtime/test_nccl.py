@@ -44,7 +44,7 @@ def in_every_mode(world, model, options, folder):
     results = {"off": six_steps(start(cuda_graph="off"))}
     for mode in ("full", "local"):
         run = start(cuda_graph=mode)
-        with Saver(run.storage, run.setup.weights.layout, {}, world) as saver:
+        with Saver(run.storage, run.config.weights.layout, {}, world) as saver:
 
             def interrupt(step, run=run, saver=saver):
                 if step == 3:

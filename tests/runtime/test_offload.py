@@ -75,7 +75,7 @@ def disturbed(run, folder):
     poison(run.trainer)
     watch = Stopwatch(run.trainer) if run.trainer.device.type == "cuda" else None
     streams = run.trainer.executor.plan.streams
-    with Saver(run.storage, run.setup.weights.layout, {}, run.setup.world) as saver:
+    with Saver(run.storage, run.config.weights.layout, {}, run.config.world) as saver:
 
         def before(step):
             if watch:
@@ -111,14 +111,14 @@ def test_offload_leaves_only_small_weights_on_the_device(model, device):
         op.kind for op in run.trainer.executor.plan.ops
     }
     for name, shard in run.storage.shards.items():
-        chained = run.setup.strategy.model_graph.weights[name].chain is not None
+        chained = run.config.strategy.model_graph.weights[name].chain is not None
         assert shard.on_host == (shard.tensors.keys() if chained else set())
         assert {x.is_pinned() for x in shard.tensors.values()} == {chained and device == "cuda"}
 
 
 def test_block_by_block_gives_the_gradients_of_the_usual_order(model):
     runs = [Run(model, micro_batch_size=1, aux_loss_coef=0.1, offload=offload) for offload in (False, True)]
-    assert [run.setup.strategy.by_block for run in runs] == [False, True]
+    assert [run.config.strategy.by_block for run in runs] == [False, True]
     usual, by_block = (figures(run.step(documents(LENGTHS[0]))) for run in runs)
     assert by_block == pytest.approx(usual, rel=1e-6)
     assert_close(runs[1].gradients(), runs[0].gradients(), 1e-6)

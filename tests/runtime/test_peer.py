@@ -37,7 +37,7 @@ def model(tmp_path_factory):
 
 def spoil_windows(run):
     """After each use, as nothing may count on what an earlier exchange left there."""
-    trainer, perform, world = run.trainer, run.trainer.perform, run.setup.world
+    trainer, perform, world = run.trainer, run.trainer.perform, run.config.world
 
     def spoiling(op):
         perform(op)

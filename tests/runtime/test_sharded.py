@@ -49,10 +49,10 @@ def six_steps(world, model, final, options):
             result[f"gradients {step}"] = run.gradients()
         if step == 2:
             result["eval"] = evaluate(run.loaded, pack(examples(7), 16, seed=0))
-    config = {"config.json": run.setup.source.config_file.read_bytes()}
+    config = {"config.json": run.config.source.config_file.read_bytes()}
     with (
         mock.patch.object(writer, "BUFFER_BYTES", 1000),
-        Saver(run.storage, run.setup.weights.layout, config, world) as saver,
+        Saver(run.storage, run.config.weights.layout, config, world) as saver,
     ):
         saver.save_model(final)
     padding = [x[shard.share.count :] for shard in run.storage.shards.values() for x in shard.tensors.values()]
@@ -174,7 +174,7 @@ def memory_of(world, model, mesh):
     run.step(documents([9]))
     held, blocks = dict.fromkeys([None, "dense", "fc1", "fc2"], 0), {}
     for name, shard in run.storage.shards.items():
-        held[run.setup.strategy.model_graph.weights[name].chain] += sum(x.nbytes for x in shard.tensors.values())
+        held[run.config.strategy.model_graph.weights[name].chain] += sum(x.nbytes for x in shard.tensors.values())
         blocks |= {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in shard.tensors.values()}
     assert sum(blocks.values()) < 1.1 * sum(held.values())  # The shards are no views of something larger.
     buffers = dict.fromkeys(["dense", "fc1", "fc2"], 0)

@@ -16,7 +16,7 @@ ADAPTERS = {"lora_rank": 2, "lora_dropout": 0.2, "lora_targets": ALL_TARGETS}
 
 def sliced(folder, **options):
     """Three slices divide neither the 64 tokens nor the two key heads."""
-    model = Run(folder, **options).setup.model
+    model = Run(folder, **options).config.model
     return Run(folder, arrange=lambda x: replace(x, model_graph=build_model_graph(model, x.mesh, 3)), **options)
 
 

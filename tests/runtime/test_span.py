@@ -139,7 +139,7 @@ def test_a_checkpoint_resumes_under_another_span(folders, tmp_path):
 
 
 def test_verify_refuses_an_exchange_that_is_no_collective(folders):
-    plan = Run(folders("qwen3_moe")).setup.strategy.plan
+    plan = Run(folders("qwen3_moe")).config.strategy.plan
     stages = [
         dataclasses.replace(x, exchanges="cp" if x.kind == "attention" else None) for x in plan.model_graph.stages
     ]

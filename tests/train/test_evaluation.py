@@ -61,7 +61,7 @@ def test_accuracy_and_worst_tokens_are_those_of_transformers(folders, family, op
     examples, targets = known_case(folders(family), [30, 25, 20, 19, 18, 12, 6], seed=1)
     run = Run(folders(family), device=device, **options)
     if family == "granitemoe":
-        run.setup.model.head.chunk = 24  # It divides neither a row nor a micro-batch.
+        run.config.model.head.chunk = 24  # It divides neither a row nor a micro-batch.
     assert_agrees(evaluate(run.loaded, pack(examples, 32, seed=0)), targets)
 
 
@@ -87,7 +87,7 @@ def test_each_source_has_its_own_loss_on_any_ranks(folders, tmp_path, capsys):
 
 
 def test_the_planner_counts_the_scores_of_every_micro_batch(folders):
-    strategy = Run(folders("mixtral"), offload=True, micro_batch_size=1).setup.strategy
+    strategy = Run(folders("mixtral"), offload=True, micro_batch_size=1).config.strategy
     *others, head = strategy.costs.stages
     without = replace(strategy.costs, stages=[*others, replace(head, scores=0)])
     counted, uncounted = (replace(strategy, trains=False, costs=x).memory.peak for x in (strategy.costs, without))

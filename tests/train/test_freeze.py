@@ -37,7 +37,7 @@ def test_the_named_weights_stay_and_the_others_get_their_gradients(folders, name
     assert outcomes[1].grad_norm < outcomes[0].grad_norm
     after = run.weights()
     assert all(torch.equal(x, after[key]) for key, x in before.items() if key not in expected)
-    assert all(set(run.storage.shards[x.name].tensors) == {"value"} for x in run.setup.model.weights if x.frozen)
+    assert all(set(run.storage.shards[x.name].tensors) == {"value"} for x in run.config.model.weights if x.frozen)
 
 
 @pytest.mark.parametrize("recompute", [False, True])

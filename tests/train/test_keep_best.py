@@ -11,10 +11,10 @@ import torch
 
 import headrace
 from headrace.checkpoint.formats.manifest import list_checkpoints, read_export
+from headrace.train.build import build_config
 from headrace.train.export import check_space
 from headrace.train.logs.metrics import is_built_in
-from headrace.train.setup import Setup
-from headrace.train.trainer import Loop
+from headrace.train.trainer import Trainer
 from tests.checkpoint.runs import options_for, same_tensors, train
 from tests.commands.folders import report
 from tests.ranks import on_ranks
@@ -30,8 +30,8 @@ def options(folders, tmp_path):
 @pytest.fixture
 def losses(monkeypatch):
     """The held-out loss by step. Any other step has 9."""
-    given, real = {}, Loop._evaluate
-    monkeypatch.setattr(Loop, "_evaluate", lambda x, rows: real(x, rows) | {"eval_loss": given.get(x.finished, 9)})
+    given, real = {}, Trainer._evaluate
+    monkeypatch.setattr(Trainer, "_evaluate", lambda x, rows: real(x, rows) | {"eval_loss": given.get(x.finished, 9)})
     return given
 
 
@@ -118,7 +118,7 @@ def test_it_needs_held_out_data_and_the_same_on_resume(options, tmp_path):
 def test_the_disk_check_counts_the_best(options, monkeypatch, changes, most):
     monkeypatch.setattr("headrace.checkpoint.write.publish.free_bytes", lambda _: 0)
     with pytest.raises(headrace.UserError, match=f"Writing {most} takes"):
-        check_space(Setup(headrace.Options(**options | changes)), 0, 8, [])
+        check_space(build_config(headrace.Options(**options | changes)), 0, 8, [])
 
 
 def test_a_logged_metric_reaches_the_file_the_loggers_the_result_and_the_report(options, tmp_path, monkeypatch):

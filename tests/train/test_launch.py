@@ -15,8 +15,8 @@ import yaml
 from headrace.cli.commands.plan.forecast import make_forecast
 from headrace.config import Options, load_options
 from headrace.errors import UserError
+from headrace.train.build import build_config
 from headrace.train.fingerprint import check_ranks_agree
-from headrace.train.setup import Setup
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks, python
 from tests.tiny import FAMILIES, assert_close, command, documents, read_metrics, save_model, write_jsonl
@@ -171,7 +171,9 @@ def test_when_a_rank_raises_all_nodes_stop_and_its_error_is_shown_once(two_nodes
 
 def disagree(world, folders):
     with pytest.raises(UserError) as error:
-        check_ranks_agree(Setup(Options(model=str(folders[world.rank // 2]), device="cpu", global_batch_size=3), world))
+        check_ranks_agree(
+            build_config(Options(model=str(folders[world.rank // 2]), device="cpu", global_batch_size=3), world)
+        )
     return str(error.value)
 
 

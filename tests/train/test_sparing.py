@@ -10,7 +10,6 @@ from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
 from headrace.model.parts import attention, head, mla
 from headrace.planner.search import spare_most
-from headrace.train.setup import step_settings
 from tests.runtime.test_offload import steps
 from tests.tiny import Run, assert_close, counting, documents, figures
 
@@ -21,8 +20,8 @@ def test_spared_recompute_gives_the_same_bits_and_attends_once(folders, family, 
     options = options | {"recompute": True, "device": device}
     expected, calls = steps(Run(folders(family), **options), 2), counting(monkeypatch, module, "attend")
     run = Run(folders(family), arrange=spare_most, **options)
-    layers = run.setup.model.spec.layers
-    assert len(run.setup.strategy.selective.blocks) == layers - 1
+    layers = run.config.model.spec.layers
+    assert len(run.config.strategy.selective.blocks) == layers - 1
     assert steps(run, 2) == expected
     assert len(calls) == 2 * 2 * layers  # in two steps, or in a warm-up and a capture, of two micro-batches
 
@@ -34,7 +33,7 @@ def answers_last(lengths):
 
 def skipping(folder, examples, **options):
     run = Run(folder, **options)
-    run.trainer = FusedStep(run.loaded, step_settings(run.options), describe_packing(pack(examples, 32, seed=0), True))
+    run.trainer = FusedStep(run.loaded, run.config.step_config, describe_packing(pack(examples, 32, seed=0), True))
     return run
 
 

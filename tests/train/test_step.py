@@ -79,7 +79,7 @@ def nan_in_free_memory():
 def test_an_idle_expert_gets_a_gradient_of_exactly_zero(tmp_path, dtype, device, nan_in_free_memory):
     folder = fix_routing(save_model(tmp_path, FAMILIES["qwen3_moe"]), [(0, 3), (1, 2)])
     run = Run(folder, dtype=dtype, device=device, cuda_graph="off")
-    for weight in run.setup.model.weights:
+    for weight in run.config.model.weights:
         run.storage.gradient(weight.name).fill_(torch.nan)
     outcome = run.step(documents([20, 9]), 1e-3)  # The second micro-batch is all padding.
     assert np.isfinite([outcome.loss, outcome.aux_loss, outcome.grad_norm]).all()
@@ -177,7 +177,7 @@ def test_the_seed_decides_the_rounding(folders):
 def test_recompute_frees_a_layers_activations_before_the_loss(folders, monkeypatch, recompute):
     product, outputs, alive = linear.grouped_product, [], []
     run = Run(folders("mixtral"), recompute=recompute, micro_batch_size=4)
-    loss = run.setup.model.head.loss
+    loss = run.config.model.head.loss
 
     def watched(*arguments):
         outputs.append(weakref.ref(output := product(*arguments)))
@@ -188,6 +188,6 @@ def test_recompute_frees_a_layers_activations_before_the_loss(folders, monkeypat
         return loss(*arguments)
 
     monkeypatch.setattr(linear, "grouped_product", watched)
-    monkeypatch.setattr(run.setup.model.head, "loss", count)
+    monkeypatch.setattr(run.config.model.head, "loss", count)
     run.step(documents(LENGTHS))
     assert alive == [0 if recompute else 2]

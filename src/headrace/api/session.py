@@ -13,8 +13,7 @@ from torch import Tensor
 
 from headrace.api.examples import Examples, Packed
 from headrace.api.losses import LossFunction, built_in_columns, differentiate
-from headrace.api.session_assets import session_files
-from headrace.api.session_build import load_session, plan_session, read_checkpoint
+from headrace.api.session_build import load_session, read_checkpoint, session_config, session_files
 from headrace.base.public_types import Scored
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.publish import cannot_write, check_free
@@ -35,7 +34,6 @@ from headrace.train.export import FINAL, make_savers
 from headrace.train.finite_checks import check_trained
 from headrace.train.lr_schedule import peak_rate
 from headrace.train.oom import explain_out_of_memory
-from headrace.train.setup import step_settings
 
 Folder = str | os.PathLike[str]
 
@@ -65,16 +63,17 @@ class Session:
         with ExitStack() as stack, torch.inference_mode(False):
             self._world = stack.enter_context(init_distributed())
             start = None if checkpoint is None else read_checkpoint(checkpoint)
-            self._setup = setup = plan_session(options, self._world, start)
-            small_files = session_files(setup, start)
+            config = session_config(options, self._world, start)
+            self._config = config
+            small_files = session_files(config, start)
             with self._computing():
-                loaded, self._identity = load_session(setup, start)
-                packing, replay = Packing(loaded.seq_len, one_per_row=False), replay_columns(loaded.model.spec)
-                self._scorer = ForwardStep(loaded, packing, CROSS_ENTROPY, replay)
-                self._stepper = GradAccumStep(loaded, step_settings(setup.options), packing, replay)
+                state, self._fingerprint = load_session(config, start)
+                packing, replay = Packing(state.seq_len, one_per_row=False), replay_columns(state.model.spec)
+                self._scorer = ForwardStep(state, packing, CROSS_ENTROPY, replay)
+                self._stepper = GradAccumStep(state, config.step_config, packing, replay)
             self._kinds = {**POLICY.columns, **replay}
             self._stepper.optimizer.updates.fill_(start.progress.updates if start else 0)
-            self._saver, exporters = make_savers(setup, loaded.storage, small_files, publishes_adapter=False)
+            self._saver, exporters = make_savers(config, state.storage, small_files, publishes_adapter=False)
             self._exporter = exporters[FINAL]
             self._steps = start.progress.step if start else 0
             self._loss, self._targets = 0.0, 0  # since the last step
@@ -104,9 +103,9 @@ class Session:
         """Whatever modes the caller is in. A sampler may share the process, so its memory is not capped."""
         with (
             torch.inference_mode(False),
-            torch.autocast(self._setup.device.type, enabled=False),
+            torch.autocast(self._config.device.type, enabled=False),
             torch.autocast("cpu", enabled=False),
-            explain_out_of_memory(self._setup, training=True, capped=False),
+            explain_out_of_memory(self._config, capped=False),
         ):
             yield
 
@@ -128,14 +127,14 @@ class Session:
             raise UserError("The ranks differ in this call. Give them all the same examples and arguments.")
 
     def _pack(self, examples: Examples) -> Packed:
-        return Packed(examples, self._setup.model.spec, self._setup.options.row_length)
+        return Packed(examples, self._config.model.spec, self._config.seq_len)
 
     def _in_order(self, own: dict[int, Tensor]) -> list[Tensor]:
         found = {index: x for theirs in self._world.all_gather_object(own) for index, x in theirs.items()}
         return [found[index] for index in range(len(found))]
 
     def _score(self, packed: Packed, routes: bool = False) -> tuple[list[Tensor], list[Tensor]]:
-        inputs, layers = self._scorer.inputs, list(self._setup.model.spec.routers)
+        inputs, layers = self._scorer.inputs, list(self._config.model.spec.routers)
         logprobs: dict[int, Tensor] = {}
         routing: dict[int, Tensor] = {}
         for indices in passes_over(len(packed.rows), inputs.at_once):
@@ -160,7 +159,7 @@ class Session:
         With `return_routing`, also the experts that each token took, in the form that an example's `routing` has.
         """
         with self._alike(lambda: ("forward", return_routing, packed.digest)):
-            if return_routing and not self._setup.model.spec.experts:
+            if return_routing and not self._config.model.spec.experts:
                 raise UserError("The model has no experts, so there is no routing to return.")
             packed = self._pack(examples)
         found = self._score(packed, return_routing)
@@ -213,7 +212,7 @@ class Session:
     def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:
         """Clips the sum of the gradients since the last step, and updates. The rate defaults to that of the options."""
         with self._alike(lambda: ("optim_step", rate)):
-            rate = peak_rate(self._setup.options) if learning_rate is None else learning_rate
+            rate = peak_rate(self._config.options) if learning_rate is None else learning_rate
             if not (isinstance(rate, SupportsFloat) and 0 <= (rate := float(rate)) < math.inf):
                 raise UserError(f"The learning rate cannot be {learning_rate!r}. Give a number from 0 up.")
             if not self._targets:
@@ -233,7 +232,7 @@ class Session:
         self._check_open()
         if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
             raise UserError(f"`dtype` cannot be {dtype!r}. Give torch.float32, torch.bfloat16 or torch.float16.")
-        source = self._setup.weights
+        source = self._config.weights
         tensors = named_tensors(
             self._stepper.storage, source.layout, source.model.weights, source.fingerprint, self._world, dtype
         )
@@ -250,8 +249,8 @@ class Session:
             if self._world.rank == 0:
                 _make_free(folder)
         check_shared_folder(folder.parent, self._world)
-        check_trained(self._setup, self._stepper.storage, self._steps)
-        return folder, Progress(self._steps, int(self._stepper.optimizer.updates), self._identity)
+        check_trained(self._config, self._stepper.storage, self._steps)
+        return folder, Progress(self._steps, int(self._stepper.optimizer.updates), self._fingerprint)
 
     def save(self, folder: Folder) -> None:
         """A checkpoint, with the optimizer's state. Under LoRA it is also an adapter's folder."""

@@ -1,26 +1,31 @@
-"""From a `Session`'s options, and perhaps a checkpoint, to loaded weights."""
+"""Sets up a `Session`, from its options and perhaps a checkpoint: its config, its weights, and the files it saves."""
 
 import os
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from headrace.checkpoint.formats.manifest import STATE, Manifest, read_manifest
+from headrace.checkpoint.formats.small_files import gather_small_files
 from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.read.resume import verify_files
-from headrace.config import USUAL_SEQ_LEN, Options, flag
-from headrace.data.packing.shape import Shape
+from headrace.checkpoint.read.source import VOCABULARIES, stop_tokens_in
+from headrace.config import Options, flag
+from headrace.data.chat.finding import find_template
+from headrace.data.encoding import Encoder
+from headrace.data.forms.kinds import Chat
+from headrace.data.read.files import Place
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.runtime.dist.context import DistContext
-from headrace.train.fingerprint import check_ranks_agree, describe_run, fixed_options, other_start
+from headrace.train.build import check_and_replan, load_state, open_run, resolve_config
+from headrace.train.fingerprint import differences, fingerprint_of
 from headrace.train.finite_checks import check_loaded
 from headrace.train.logs.display import Display
-from headrace.train.lr_schedule import peak_rate
-from headrace.train.setup import Setup
-from headrace.train.start import begin
+from headrace.train.migrate import migrate
+from headrace.train.run_config import RunConfig
 
-# What a checkpoint's tensors depend on, and what it lends to a session that does not give it.
+# A checkpoint's tensors depend on the fixed options. These and the kept ones default to its values.
 _ADAPTERS = ("lora_rank", "lora_alpha", "lora_targets", "train_tokens")
 _FIXED = ("dtype", "weight_format", "matmul", "seed", "optimizer_state", "freeze", *_ADAPTERS)
 _KEPT = (
@@ -61,46 +66,71 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Manifest:
     return read_manifest(folder)
 
 
-def plan_session(asked: Options, world: DistContext, checkpoint: Manifest | None) -> Setup:
+def session_config(asked: Options, world: DistContext, checkpoint: Manifest | None) -> RunConfig:
+    """The config of a `Session`. LoRA and optimizer options default to the checkpoint's."""
     asked.require("model")
     for name, reason in _REFUSED.items():
         if getattr(asked, name) not in (0, getattr(Options, name)):
             raise UserError(f"A Session cannot have {flag(name)}: {reason}. Leave it out.")
-    if ignored := _ignored(asked):
+    ignored = _ignored(asked)
+    if ignored:
         Display(world.rank).warn(
             f"A Session ignores {', '.join(ignored)}. It takes its examples from each call and its learning rate from "
             "`optim_step`, and writes only in `save` and `export`."
         )
-    stored = fixed_options(checkpoint.progress.run) if checkpoint else {}
+    stored = migrate(checkpoint.progress.run)["options"] if checkpoint else {}
     kept = {name: stored[name] for name in (*_FIXED, *_KEPT) if name in stored}
-    options = replace(Options(**kept | asked.given), aux_loss_coef=0, no_export=False)
+    values: dict[str, Any] = kept | asked.given | {"aux_loss_coef": 0, "no_export": False}
+    options = Options(**values)
     if options.adapts and options.train_tokens in ((), ("auto",)):  # There is no data to find them in.
         options = replace(options, train_tokens=("none",))
-    start = begin(options, world, training=True)
-    seq_len = options.seq_len or min(USUAL_SEQ_LEN, start.spec.config.max_position_embeddings)
-    shape = Shape(replace(start.options, seq_len=seq_len, learning_rate=peak_rate(options)))
-    setup = Setup(options, world, begun=(start, shape), accumulates=True)
-    if setup.adapter:
-        setup.adapter.check_base(setup.options.model, setup.weights.stored, options.seed)
-    check_ranks_agree(setup)
-    setup.settle()
-    return setup
+    origin, request = open_run(options, world, training=True)
+    return check_and_replan(resolve_config(origin, replace(request, accumulates=True), world))
 
 
-class Opened(NamedTuple):
-    loaded: TrainState
-    identity: dict[str, Any]
-
-
-def load_session(setup: Setup, checkpoint: Manifest | None) -> Opened:
-    with hashing_weights(setup.weights.stored, setup.world) as weights_hash:
+def load_session(config: RunConfig, checkpoint: Manifest | None) -> tuple[TrainState, dict[str, Any]]:
+    """The loaded state, and the fingerprint that is saved with it."""
+    with hashing_weights(config.weights.stored, config.world) as weights_hash:
         if checkpoint:
-            if changes := other_start(checkpoint.progress.run, describe_run(setup, None, weights_hash()), _FIXED):
+            changes = differences(migrate(checkpoint.progress.run), fingerprint_of(config, weights_hash()), _FIXED)
+            if changes:
                 raise UserError(
                     f"{checkpoint.folder} belongs to another run: {'; '.join(changes)}. "
                     "Give the model and the options that it started from."
                 )
-            verify_files(checkpoint, setup.world)
-        loaded = setup.load(training=True, checkpoint=checkpoint)
-        check_loaded(setup, loaded.storage, str(checkpoint.folder if checkpoint else setup.options.model))
-        return Opened(loaded, describe_run(setup, None, weights_hash()))
+            verify_files(checkpoint, config.world)
+        state = load_state(config, checkpoint)
+        check_loaded(config, state.storage, str(checkpoint.folder if checkpoint else config.options.model))
+        return state, fingerprint_of(config, weights_hash())
+
+
+def _template_of(checkpoint: Manifest | None) -> str | None:
+    file = checkpoint.folder / "chat_template.jinja" if checkpoint else None
+    return find_template(str(file)) if file and file.is_file() else None
+
+
+def _template_stop_tokens(config: RunConfig, template: str | None) -> tuple[int, ...]:
+    """The tokens that end an answer in the template. Settings that it does not read are refused, as in a run."""
+    options = config.options
+    assert options.template_date is not None
+    vocab_size = config.model.spec.vocab_size
+    encoder = Encoder(
+        config.source.tokenizer, vocab_size, options.template_date, template, options.chat_template_kwargs
+    )
+    messages = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
+    return encoder.chats([Chat(Place("The Session's chat template"), messages)])[0].stop_tokens
+
+
+def session_files(config: RunConfig, checkpoint: Manifest | None) -> dict[str, bytes]:
+    """The files saved with the weights. A checkpoint's tokenizer and stop tokens stay; the options' template wins."""
+    options = config.options
+    stop_tokens = config.adapter.folder.stop_tokens if config.adapter else []
+    if checkpoint:
+        stop_tokens += stop_tokens_in(checkpoint.folder)
+    template = find_template(options.chat_template)
+    defaults = options.chat_template_kwargs
+    if config.source.tokenizer_files.keys() & VOCABULARIES and (template or defaults):
+        stop_tokens += _template_stop_tokens(config, template or _template_of(checkpoint))
+    return gather_small_files(
+        config.source, options.dtype, stop_tokens, template, defaults, checkpoint.folder if checkpoint else None
+    )

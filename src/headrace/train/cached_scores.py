@@ -1,4 +1,4 @@
-"""Scores the documents of a run that the cache lacks, and turns cached scores into the batches' columns."""
+"""Per-token scores of the data under another model, DPO's reference or a teacher: computed once, and cached."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -18,16 +18,16 @@ from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.model.core.batch import Objective
 from headrace.train.logs.display import Display
-from headrace.train.preparation import Prepared
+from headrace.train.run_config import RunConfig, RunData
 from headrace.train.score_store import ScoreStore, hash_documents
 
 Read = Callable[[ScoredInputs], Mapping[str, np.ndarray]]  # takes the columns from a pass that has ended
 
 
 def _rows_to_score(rows: Rows, wanted: np.ndarray) -> Rows:
-    """Rows of the `wanted` documents.
+    """The `wanted` documents, packed.
 
-    A row that is wanted whole stays as it is, so that DPO's reference rounds as the first step does.
+    A sequence that is wanted whole stays as it is, so that DPO's reference rounds as the first step does.
     """
     per_row = rows.documents_per_row
     whole = np.logical_and.reduceat(wanted, per_row.cumsum() - per_row)
@@ -43,25 +43,26 @@ def _rows_to_score(rows: Rows, wanted: np.ndarray) -> Rows:
 
 
 class CachedScores:
-    """One model's scores of a run's rows. Collective: all ranks make the same calls.
+    """One model's scores of a run's data, as columns of its batches. Collective: all ranks make the same calls.
 
-    `kind` has a field for each column. `model` is all that they depend on beside the document.
+    `kind` has a field for each column. `model` is all that they depend on beside the document. Of `config`, only the
+    ranks and --deterministic count, which a teacher shares with its student.
     """
 
-    def __init__(self, run: Prepared, kind: np.dtype, model: Any, name: str) -> None:
+    def __init__(self, config: RunConfig, data: RunData, kind: np.dtype, model: Any, name: str) -> None:
         self._kind = kind
         self._name = name
-        self._world = run.setup.world
-        # Packing changes the rounding, so a deterministic run takes no scores from other rows.
-        packing = [rows.digest for rows in run.all_rows] if run.setup.options.deterministic else None
-        self._store = ScoreStore(run.data.cache.folder, key(str(kind), model, packing), kind)
-        self._hashes = {rows: hash_documents(rows.documents) for rows in run.all_rows}
+        self._world = config.world
+        # Packing changes the rounding, so a deterministic run takes no scores from other sequences.
+        packing = [rows.digest for rows in data.all_rows] if config.options.deterministic else None
+        self._store = ScoreStore(data.dataset.cache.folder, key(str(kind), model, packing), kind)
+        self._hashes = {rows: hash_documents(rows.documents) for rows in data.all_rows}
         self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}
         self.missing = any(
             self._world.all_gather_object(any(located.missing.any() for located in self._located.values()))
         )
 
-    def compute(self, loaded: TrainState, objective: Objective, read: Read, display: Display, title: str) -> None:
+    def compute(self, state: TrainState, objective: Objective, read: Read, display: Display, title: str) -> None:
         """Scores what is missing. Another run that is scoring under the same model is waited for."""
         with ExitStack() as stack, display.phase(title) as advance:
             if self._world.rank == 0:
@@ -71,7 +72,7 @@ class CachedScores:
                 wanted = self._wanted(rows)
                 if wanted.any():
                     new = _rows_to_score(rows, wanted)
-                    scorer = ForwardStep(loaded, describe_packing(new, loaded.deterministic), objective)
+                    scorer = ForwardStep(state, describe_packing(new, state.deterministic), objective)
                     self._save(new, self._passes(new, scorer, read, advance))
                     del scorer  # Two would not fit the plan.
         self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}
@@ -93,7 +94,7 @@ class CachedScores:
     def _passes(
         self, rows: Rows, scorer: ForwardStep, read: Read, progress: Callable[[int, int], None]
     ) -> Iterator[np.ndarray]:
-        """Each row's scores, in order."""
+        """The scores of each sequence, in order."""
         own = scorer.inputs.own
         for indices in passes_over(len(rows), scorer.inputs.at_once):
             progress(int(indices[0]), len(rows))

@@ -1,4 +1,4 @@
-"""`eval`, from options to scores."""
+"""An evaluation run (`headrace eval`), from its options to its scores."""
 
 import math
 from dataclasses import replace
@@ -14,15 +14,17 @@ from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
 from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.runtime.dist.context import init_distributed
+from headrace.train.build import build_config_and_data, fetch_and_replan, load_state
 from headrace.train.logs.display import Display
 from headrace.train.logs.metrics import Speller, describe_evaluation, source_losses
 from headrace.train.logs.run_folder import json_line
+from headrace.train.migrate import migrate
 from headrace.train.oom import explain_out_of_memory
-from headrace.train.preparation import Prepared, fetch_and_settle, prepare
+from headrace.train.run_config import RunConfig, RunData
 
 
 def _for_scoring(options: Options) -> Options:
-    """A run file may ask for more. New adapters add nothing to the model, and the other options only train it."""
+    """The options without those that only train, which a run file may have. New adapters add nothing to a model."""
     if options.eval_data:
         options = replace(options, data_weights=(), data_samples=(), data_fields=())
         options.check_lists()
@@ -46,19 +48,19 @@ def _for_scoring(options: Options) -> Options:
 
 
 def _run_that_split(options: Options) -> dict[str, Any] | None:
-    """The run's record of itself, where the model is from its folder and is to be scored on its split."""
-    model, folder = (Path(name).expanduser() for name in (options.adapter or options.model, options.output_dir))
+    """The run's fingerprint, where the model is from its folder and is to be scored on its split."""
+    model = Path(options.adapter or options.model).expanduser()
+    folder = Path(options.output_dir).expanduser()
     if not (options.eval_split and options.output_dir and model.parent.resolve() == folder.resolve()):
         return None
     progress = progress_of(model)
-    return progress.run if progress else None
+    return migrate(progress.run) if progress else None
 
 
-def _check_split(prepared: Prepared, run: dict[str, Any]) -> None:
-    """One example more or less gives another split, and most of that was trained on."""
-    options = prepared.setup.options
-    shape = {name: run["options"].get(name) for name in ("seq_len", "examples_per_row")}
-    rows = prepared.data.rows(replace(options, **shape))
+def _check_split(options: Options, data: RunData, run: dict[str, Any]) -> None:
+    """Refuses changed data: one example more or less gives another split, and most of that was trained on."""
+    shape = {name: run["options"][name] for name in ("seq_len", "examples_per_row")}
+    rows = data.dataset.rows(replace(options, **shape))
     if rows.digest != run["data"]["sha256"]:
         raise UserError(
             f"The data is not as {options.model} was trained on it (it was {run['data']['summary']}, and is "
@@ -68,35 +70,42 @@ def _check_split(prepared: Prepared, run: dict[str, Any]) -> None:
 
 
 def run_evaluation(asked: Options) -> Evaluation:
+    """Scores the model, and prints the result. Every rank returns the same."""
     options = _for_scoring(asked)
     options.check(training=False)
-    if run := _run_that_split(options):
+    run = _run_that_split(options)
+    if run:
         options = replace(options, template_date=options.template_date or run["template_date"])
     with init_distributed() as world:
         display = Display(world.rank)
-        prepared = prepare(options, world, display, training=False)
+        config, data = build_config_and_data(options, world, display, training=False)
         if run:
-            _check_split(prepared, run)
-        fetch_and_settle(prepared, display, training=False)
+            _check_split(config.options, data, run)
+        config = fetch_and_replan(config, data, display)
         if world.local_rank == 0:
-            prepared.data.cache.prune()
-        setup, rows = prepared.setup, prepared.rows
+            data.dataset.cache.prune()
+        rows = data.rows
         if rows.rejected is not None:
             rows.annotation = partial(only_chosen, rows)
-        with explain_out_of_memory(setup, training=False):
+        with explain_out_of_memory(config):
             with display.phase("Loading weights"):
-                loaded = replace(setup.load(training=False), objective=CROSS_ENTROPY)
+                state = replace(load_state(config), objective=CROSS_ENTROPY)
             with display.phase("Evaluating") as advance:
-                result = Speller(setup.source).spell(evaluate(loaded, rows, advance))
+                result = Speller(config.source).spell(evaluate(state, rows, advance))
         if not math.isfinite(result.loss):
             raise UserError("The loss is not finite. Check the model's weights for NaN and infinity.")
-        for line in describe_evaluation(result):
-            display.say(line)
-        whole = "what --data-samples takes of" if options.data_samples else "all of"
-        part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else whole
-        part = f"the chosen answers in {part}" if rows.rejected is not None else part
-        adapter = f" with {setup.options.adapter}" if setup.adapter else ""
-        display.say(f"Scored {setup.options.model}{adapter} on {part} {', '.join(setup.options.data)}")
-        figures = {name: getattr(result, name) for name in ("loss", "perplexity", "tokens", "accuracy")}
-        display.say(json_line(figures | source_losses(result, "loss/")))
+        _show_result(result, config, data, display)
     return result
+
+
+def _show_result(result: Evaluation, config: RunConfig, data: RunData, display: Display) -> None:
+    options = config.options
+    for line in describe_evaluation(result):
+        display.say(line)
+    whole = "what --data-samples takes of" if options.data_samples else "all of"
+    part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else whole
+    part = f"the chosen answers in {part}" if data.rows.rejected is not None else part
+    adapter = f" with {options.adapter}" if config.adapter else ""
+    display.say(f"Scored {options.model}{adapter} on {part} {', '.join(options.data)}")
+    metrics = {name: getattr(result, name) for name in ("loss", "perplexity", "tokens", "accuracy")}
+    display.say(json_line(metrics | source_losses(result, "loss/")))

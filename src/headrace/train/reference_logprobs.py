@@ -1,4 +1,4 @@
-"""DPO's reference is the model that the run starts from, with its --adapter if it has one."""
+"""The reference log-probabilities of DPO (Rafailov et al., 2023), computed once before training."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.model.objectives.dpo import PAIR, REFERENCE
 from headrace.train.cached_scores import CachedScores
 from headrace.train.logs.display import Display
-from headrace.train.preparation import Prepared
+from headrace.train.run_config import RunConfig, RunData
 
 _KIND = np.dtype([(REFERENCE, "<f4")])
 
@@ -26,19 +26,21 @@ def _read_losses(inputs: ScoredInputs) -> dict[str, np.ndarray]:
 
 
 class Reference:
-    def __init__(self, run: Prepared, weights_hash: str | None) -> None:
-        setup, options = run.setup, run.setup.options
-        self._rows = run.all_rows
-        weights = [weights_hash or options.seed, setup.adapter and setup.adapter.folder.checksum]
+    """DPO's reference is the model that the run starts from, with its --adapter if it has one."""
+
+    def __init__(self, config: RunConfig, data: RunData, weights_hash: str | None) -> None:
+        options = config.options
+        self._rows = data.all_rows
+        weights = [weights_hash or options.seed, config.adapter and config.adapter.folder.checksum]
         # The weights' formats, and the adapters, change the rounding.
-        held = repr(list(setup.strategy.model_graph.weights.values()))
-        model = [setup.source.config, weights, held, options.dtype, options.matmul, options.device]
-        self._scores = CachedScores(run, _KIND, model, options.model)
+        held = repr(list(config.strategy.model_graph.weights.values()))
+        model = [config.source.config, weights, held, options.dtype, options.matmul, options.device]
+        self._scores = CachedScores(config, data, _KIND, model, options.model)
         self.missing = self._scores.missing
 
-    def attach(self, loaded: TrainState, display: Display) -> None:
-        """If scores are `missing`, `loaded` must be as the run starts."""
+    def attach(self, state: TrainState, display: Display) -> None:
+        """Adds the log-probabilities to the batches. If any are `missing`, `state` must be as the run starts."""
         if self.missing:
-            self._scores.compute(loaded, CROSS_ENTROPY, _read_losses, display, "Scoring the pairs under the reference")
+            self._scores.compute(state, CROSS_ENTROPY, _read_losses, display, "Scoring the pairs under the reference")
         for rows in self._rows:
             rows.annotation = partial(_annotate, rows, self._scores)

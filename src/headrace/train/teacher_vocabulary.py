@@ -1,4 +1,4 @@
-"""How a teacher's tokens and stop tokens carry over to its student."""
+"""The vocabulary that a teacher shares with its student, and the student's stop tokens for the teacher's."""
 
 import json
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from headrace.data import RowBatch
 from headrace.data.special import tokens_among
 from headrace.errors import UserError
 from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, UNUSED_LOGPROB
-from headrace.train.preparation import Prepared
-from headrace.train.setup import Setup
+from headrace.train.run_config import RunConfig, RunData
 
 _REMEDY = "Choose a teacher with the model's tokenizer, or train on text that this one has generated."
 
@@ -22,35 +21,34 @@ def _has_tokenizer(source: Source) -> bool:
     return bool(source.tokenizer_files.keys() & VOCABULARIES)
 
 
-def _spellings(setup: Setup) -> dict[int, str] | None:
+def _spellings(config: RunConfig) -> dict[int, str] | None:
     """The token of each id that both the tokenizer and the model's table have. None without a tokenizer."""
-    if not _has_tokenizer(setup.source):
+    if not _has_tokenizer(config.source):
         return None
-    vocabulary = setup.source.tokenizer.get_vocab()
-    return {number: token for token, number in vocabulary.items() if number < setup.model.spec.vocab_size}
+    vocabulary = config.source.tokenizer.get_vocab()
+    return {number: token for token, number in vocabulary.items() if number < config.model.spec.vocab_size}
 
 
-def _stop_tokens(setup: Setup) -> list[int]:
+def _stop_tokens(config: RunConfig) -> list[int]:
     """The ids at which a server stops the model: its tokenizer's EOS, and those of its generation config."""
-    source = setup.source
-    generation = json.loads(gather_small_files(source, setup.options.dtype, ())["generation_config.json"])
+    source = config.source
+    generation = json.loads(gather_small_files(source, config.options.dtype, ())["generation_config.json"])
     stated = generation.get("eos_token_id")
     stops = [source.tokenizer.eos_token_id if _has_tokenizer(source) else None]
     stops += stated if isinstance(stated, list) else [stated]
-    size = setup.model.spec.vocab_size
+    size = config.model.spec.vocab_size
     return [token for token in dict.fromkeys(stops) if type(token) is int and 0 <= token < size]
 
 
 class SharedVocabulary:
     """Refuses a teacher to which an id of the data means something else than to the student."""
 
-    def __init__(self, teacher: Setup, run: Prepared) -> None:
-        student = run.setup
+    def __init__(self, teacher: RunConfig, student: RunConfig, data: RunData) -> None:
         size = student.model.spec.vocab_size
         teacher_size = teacher.model.spec.vocab_size
         own = _spellings(student)
         theirs = _spellings(teacher)
-        used = [tokens_among(rows.documents, range(size), size) for rows in run.all_rows]
+        used = [tokens_among(rows.documents, range(size), size) for rows in data.all_rows]
         if own is None or theirs is None:
             if teacher_size != size:
                 raise UserError(f"It has {teacher_size:,} token ids, and the model has {size:,}. {_REMEDY}")
@@ -73,8 +71,8 @@ class SharedVocabulary:
         self._replaced: list[int] = []  # the teacher's stop tokens that are taught as one of the student's
         if own is not None:
             stops = [*_stop_tokens(student), *(student.adapter.folder.stop_tokens if student.adapter else ())]
-            stops = [token for token in (*stops, *run.rows.stop_tokens) if token in own]
-            stops.sort(key=lambda token: token not in run.rows.stop_tokens)  # The data's come first, and of them EOS.
+            stops = [token for token in (*stops, *data.rows.stop_tokens) if token in own]
+            stops.sort(key=lambda token: token not in data.rows.stop_tokens)  # The data's come first, and of them EOS.
             self._match_stops(teacher_stops, stops, set(used[0]))
 
     def _match_stops(self, teacher_stops: Sequence[int], own_stops: Sequence[int], trained: set[int]) -> None:

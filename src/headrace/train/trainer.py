@@ -1,8 +1,9 @@
-"""The steps of a run, with their metrics, evaluations and checkpoints."""
+"""The training loop: the steps of a run, with their metrics, evaluations and checkpoints."""
 
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,85 +20,137 @@ from headrace.engine.evaluation import evaluate
 from headrace.engine.fused_step import FusedStep, StepMetrics
 from headrace.engine.runner import Timestamp
 from headrace.errors import UserError
-from headrace.train.best import Best, best_so_far
 from headrace.train.callbacks import Callbacks
-from headrace.train.finite_checks import check_outcome, check_trained
+from headrace.train.finite_checks import check_learnt, check_trained
 from headrace.train.logs.display import Display, describe_scores
 from headrace.train.logs.metrics import INITIAL, Speller, as_metrics, as_record, describe_divergence
 from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
 from headrace.train.lr_schedule import learning_rate
-from headrace.train.setup import Setup
+from headrace.train.resume import ResumePoint
+from headrace.train.run_config import RunConfig, RunData
 from headrace.train.signals import StopRequest
 
-Outlet = Callable[[Mapping[str, Any]], None]  # It gets each step's metrics.
+MetricsSink = Callable[[Mapping[str, Any]], None]  # It gets each step's metrics.
 
-_MOST_SKIPPED_IN_A_ROW = 20
-_STEPS_BETWEEN_LOOKS = 100  # for divergence
+_MAX_CONSECUTIVE_SKIPS = 20
+_DIVERGENCE_CHECK_INTERVAL = 100  # steps
 
 
 @dataclass
-class Loop:
-    setup: Setup
-    trainer: FusedStep
-    saver: Saver
-    rows: Rows
-    eval_rows: Rows | None
-    log: RunLog | None  # on rank 0
-    display: Display
-    identity: dict[str, Any]
-    steps: int
-    finished: int  # steps whose outcome is known
-    history: bytes  # their metrics
-    callbacks: Sequence[StepCallback]
+class BestStep:
+    """The step that --keep-best keeps and exports: the first with the lowest held-out loss."""
 
-    def __post_init__(self) -> None:
-        self.order = Order(len(self.rows), self.setup.options.batch_rows, self.setup.options.seed)
-        self.on_gpu = self.setup.device.type == "cuda"
-        self.last_record: Mapping[str, Any] = last_record(self.history)
-        earlier = [last_record(line) for line in self.history.splitlines()]
-        self._losses = [record["loss"] for record in earlier]
-        self._learnt = any(math.isfinite(record["grad_norm"]) for record in earlier)
-        if not earlier:  # An adapter that is only to be merged may have come without its metrics.
-            self._learnt = bool(self.trainer.optimizer.updates)
-        self._named_divergence = False
-        self._last_update = self.finished
-        self._utilization = Utilization(self.setup)
+    step: int | None = None
+    loss: float = math.inf
+
+    def consider(self, record: Mapping[str, float]) -> None:
+        """Takes a step's metrics. A loss that is not finite never wins."""
+        if record.get("eval_loss", math.inf) < self.loss:
+            self.step = int(record["step"])
+            self.loss = record["eval_loss"]
+
+
+def _best_so_far(records: list[dict[str, float]], run_folder: Path) -> tuple[BestStep, str | None]:
+    """The best earlier step whose checkpoint is there, with a warning if a better one has been taken away."""
+    present = BestStep()
+    ever = BestStep()
+    for record in records:
+        ever.consider(record)
+        if "eval_loss" in record and checkpoint_folder(run_folder, int(record["step"])).exists():
+            present.consider(record)
+    lost = f"checkpoint-{ever.step} had the lowest eval loss and is gone, so --keep-best chooses among the others."
+    return present, lost if ever.step != present.step else None
+
+
+class Trainer:
+    """The training loop. `fused_step` runs each step; this feeds it, logs, evaluates and saves checkpoints.
+
+    All ranks make one and call the same methods. Only rank 0 has a `log`.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        data: RunData,
+        fused_step: FusedStep,
+        saver: Saver,
+        *,
+        start: ResumePoint,
+        fingerprint: dict[str, Any],
+        log: RunLog | None,
+        display: Display,
+        callbacks: Sequence[StepCallback],
+    ) -> None:
+        self.config = config
+        self.display = display
+        self.steps = data.steps
+        self.finished = start.step  # the steps whose metrics are known
+        self.last_record: Mapping[str, Any] = last_record(start.metrics)
+        self.on_gpu = config.device.type == "cuda"
+        self._rows = data.rows
+        self._eval_rows = data.eval_rows
+        self._order = Order(len(data.rows), config.global_batch_size, config.options.seed)
+        self._fused_step = fused_step
+        self._saver = saver
+        self._fingerprint = fingerprint
+        self._log = log
+        self._only_merge = start.only_merge
+        self._utilization = Utilization(config.model, config.device, config.dtype, config.world)
+        self._callbacks = Callbacks(callbacks, config.world)
         self._initial: dict[str, float] = {}  # the metrics from before step 1, which that step's line takes
-        self._callbacks = Callbacks(self.callbacks, self.setup.world)
-        self.best = Best()
-        if self.setup.options.keep_best:
-            self.best, lost = self.setup.world.all_gather_object(
-                best_so_far(earlier, Path(self.setup.options.output_dir))
-            )[0]
-            if lost and self.finished < self.steps:
-                self.display.warn(lost)
+        fused_step.optimizer.updates.fill_(start.updates)
+
+        earlier = [last_record(line) for line in start.metrics.splitlines()]
+        self._losses = [record["loss"] for record in earlier]
+        self._has_learnt = any(math.isfinite(record["grad_norm"]) for record in earlier)
+        if not earlier:  # An adapter that is only to be merged may have come without its metrics.
+            self._has_learnt = bool(start.updates)
+        self._warned_of_divergence = False
+        self._last_update = start.step
+        self._best = BestStep()
+        if start.only_merge:
+            self._best = BestStep(start.best_step)
+        elif config.options.keep_best:
+            own = _best_so_far(earlier, Path(config.options.output_dir))
+            self._best, warning = config.world.all_gather_object(own)[0]
+            if warning and self.finished < self.steps:
+                display.warn(warning)
+
+    @property
+    def updates(self) -> int:
+        """The steps that were not skipped."""
+        return int(self._fused_step.optimizer.updates)
 
     def prepare(self) -> None:
-        self.trainer.prepare(self.rows.take(self.order.batch(self.finished)))
-        # Evaluation needs memory beside the graph's. If there is none, say so now, as a new run does anyway.
-        if self.on_gpu and self.eval_rows is not None and self.finished:
-            evaluate(self.trainer.loaded, self.eval_rows, passes=1)
+        """Compiles the kernels and captures the CUDA graphs."""
+        with self.display.phase("Compiling kernels") if self.on_gpu else nullcontext():
+            self._fused_step.prepare(self._rows.take(self._order.batch(self.finished)))
+            # Evaluation needs memory beside the graph's. If there is none, say so now, as a new run does anyway.
+            if self.on_gpu and self._eval_rows is not None and self.finished:
+                evaluate(self._fused_step.loaded, self._eval_rows, passes=1)
 
-    def run(self, request: StopRequest, show: Outlet, send: Outlet) -> int:
-        """Returns the signal that stopped the run, or 0. `send` also gets the metrics that callbacks log.
+    def run(self, request: StopRequest, show: MetricsSink, send: MetricsSink) -> int:
+        """Trains to the last step, and returns the signal that stopped the run before it, or 0.
 
         A GPU gets the next step before the last is read, so it never waits for the host.
+        `show` and `send` get each step's metrics, and `send` also those that callbacks log.
         """
-        options, world = self.setup.options, self.setup.world
-        if self.eval_rows is not None and not self.finished:
-            scores = self._evaluate(self.eval_rows)
+        options = self.config.options
+        if self._eval_rows is not None and not self.finished:
+            scores = self._evaluate(self._eval_rows)
             self._initial = {INITIAL + name: value for name, value in scores.items()}
             self.display.say(f"Before training: {describe_scores(scores)}")
-        self._began = self._start = Timestamp(self.setup.device)
-        stop, ends = 0, False
+        self._run_began = self._step_began = Timestamp(self.config.device)
+        stop_signal = 0
+        ends = False  # at a callback's request
         for step in range(self.finished + 1, self.steps + 1):
-            batch = self.rows.take(self.order.batch(step - 1))
-            self.trainer.submit(batch, learning_rate(options, step, self.steps))
-            self.saver.check()
-            stop = world.all_reduce_max(request.signal)
-            saves = bool(stop) or bool(options.save_steps and self._is_due(step, options.save_steps))
-            evaluates = self.eval_rows is not None and self._is_due(step, options.eval_steps or self.steps)
+            batch = self._rows.take(self._order.batch(step - 1))
+            self._fused_step.submit(batch, learning_rate(options, step, self.steps))
+            self._saver.check()
+            stop_signal = self.config.world.all_reduce_max(request.signal)
+            saves = bool(stop_signal) or bool(options.save_steps and self._is_due(step, options.save_steps))
+            evaluates = self._eval_rows is not None and self._is_due(step, options.eval_steps or self.steps)
             pauses = saves or evaluates or step == self.steps
             in_flight = 1 if self.on_gpu and not pauses else 0
             while self.finished + in_flight < step:
@@ -107,117 +160,121 @@ class Loop:
                 if ends:
                     in_flight = 0
             saves = saves or (ends and bool(options.save_steps))
-            if saves or self.best.step == step:
+            if saves or self._best.step == step:
                 self._save(only_as_best=not saves)
-            if stop or ends:
+            if stop_signal or ends:
                 break
             if pauses:
-                self._start = Timestamp(self.setup.device)
-        if self.log:
-            self.log.end()
-        return stop
+                self._step_began = Timestamp(self.config.device)
+        if self._log:
+            self._log.end()
+        return stop_signal
 
-    def _finish_step(self, show: Outlet, send: Outlet, evaluates: bool) -> None:
-        outcome = self.trainer.finish()
+    def _finish_step(self, show: MetricsSink, send: MetricsSink, evaluates: bool) -> None:
+        metrics = self._fused_step.finish()
         self.finished += 1
         # The host may read a step's end long after the device reached it.
-        seconds, since_start = outcome.end.since(self._start), outcome.end.since(self._began)
-        self.last_record = record = self._measure(outcome, seconds, since_start)
-        self._start = outcome.end
+        seconds = metrics.end.since(self._step_began)
+        since_start = metrics.end.since(self._run_began)
+        self.last_record = record = self._measure(metrics, seconds, since_start)
+        self._step_began = metrics.end
         if self.finished == 1:
             record |= self._initial
-        if evaluates and self.eval_rows is not None:
-            record |= self._evaluate(self.eval_rows)
-        if self.setup.options.keep_best:
-            self.best.consider(record)
+        if evaluates and self._eval_rows is not None:
+            record |= self._evaluate(self._eval_rows)
+        if self.config.options.keep_best:
+            self._best.consider(record)
         show(record)
         try:
             record |= self._callbacks.call(record)
         finally:  # A callback that fails costs the step no line.
-            if self.log:  # NaN scores choose no real expert.
-                self.log.add(record, outcome.assignments if outcome.finite else None)
+            if self._log:  # NaN scores choose no real expert.
+                self._log.add(record, metrics.assignments if metrics.finite else None)
             send(record)
-        self._losses.append(outcome.loss)
-        if self.finished % _STEPS_BETWEEN_LOOKS == 0 and not self._named_divergence:
-            self._name_divergence()
-        self._check_progress(outcome)
+        self._losses.append(metrics.loss)
+        if self.finished % _DIVERGENCE_CHECK_INTERVAL == 0 and not self._warned_of_divergence:
+            self._warn_of_divergence()
+        self._check_progress(metrics)
 
     def _evaluate(self, rows: Rows) -> dict[str, float]:
         with self.display.phase("Evaluating", announce=False) as advance:
-            evaluation = evaluate(self.trainer.loaded, rows, advance)
-        if self.log:
-            self.log.add_evaluation(as_record(self.finished, self._speller.spell(evaluation)))
+            evaluation = evaluate(self._fused_step.loaded, rows, advance)
+        if self._log:
+            self._log.add_evaluation(as_record(self.finished, self._speller.spell(evaluation)))
         return as_metrics(evaluation)
 
     @cached_property
     def _speller(self) -> Speller:
-        return Speller(self.setup.source)
+        return Speller(self.config.source)
 
-    def _name_divergence(self) -> None:
+    def _warn_of_divergence(self) -> None:
         steps = range(self.finished - len(self._losses) + 1, self.finished + 1)
-        if divergence := describe_divergence(steps, self._losses):
+        divergence = describe_divergence(steps, self._losses)
+        if divergence:
             self.display.warn(divergence)
-            self._named_divergence = True
+            self._warned_of_divergence = True
 
     def rewind_to_best(self) -> None:
-        """For the export. Without --keep-best there is no best."""
-        setup, step = self.setup, self.best.step
-        if step is None:
+        """Loads the weights of the best step, for the export. Without --keep-best there is none."""
+        config = self.config
+        step = self._best.step
+        if step is None or self._only_merge:
             return
-        self.display.say(f"The best step is {step}, with an eval loss of {self.best.loss:.4f}")
+        self.display.say(f"The best step is {step}, with an eval loss of {self._best.loss:.4f}")
         if step != self.finished:
-            self.saver.wait()
+            self._saver.wait()
             with self.display.phase(f"Loading checkpoint-{step}"):
-                checkpoint = read_manifest(checkpoint_folder(Path(setup.options.output_dir), step))
-                rewind_weights(checkpoint, self.trainer.storage, setup.model, setup.family.names, setup.world)
+                checkpoint = read_manifest(checkpoint_folder(Path(config.options.output_dir), step))
+                rewind_weights(checkpoint, self._fused_step.storage, config.model, config.family.names, config.world)
 
     def check_result(self) -> None:
         """Refuses to export a broken model. What came after the best step is no part of it."""
-        self._name_divergence()
-        check_trained(self.setup, self.trainer.storage, self.finished)
-        check_outcome({} if self.best.step else self.last_record, self._learnt)
+        self._warn_of_divergence()
+        check_trained(self.config, self._fused_step.storage, self.finished)
+        check_learnt({} if self._best.step else self.last_record, self._has_learnt)
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.steps
 
-    def _measure(self, outcome: StepMetrics, seconds: float, since_start: float) -> dict[str, Any]:
+    def _measure(self, metrics: StepMetrics, seconds: float, since_start: float) -> dict[str, Any]:
         return {
             "step": self.finished,
-            "loss": outcome.loss,
-            **outcome.figures,
-            "aux_loss": outcome.aux_loss,
-            **({"mtp_loss": outcome.mtp_loss} if self.setup.options.mtp_loss_weight else {}),
-            "grad_norm": outcome.grad_norm,
-            "lr": outcome.learning_rate,
-            "tokens": outcome.targets,
-            "tokens_per_s": outcome.tokens / seconds,
-            **self._utilization.measure(outcome.tokens / seconds, outcome.context),
-            "epoch": self.finished / steps_per_epoch(len(self.rows), self.setup.options.batch_rows),
+            "loss": metrics.loss,
+            **metrics.figures,
+            "aux_loss": metrics.aux_loss,
+            **({"mtp_loss": metrics.mtp_loss} if self.config.options.mtp_loss_weight else {}),
+            "grad_norm": metrics.grad_norm,
+            "lr": metrics.learning_rate,
+            "tokens": metrics.targets,
+            "tokens_per_s": metrics.tokens / seconds,
+            **self._utilization.measure(metrics.tokens / seconds, metrics.context),
+            "epoch": self.finished / steps_per_epoch(len(self._rows), self.config.global_batch_size),
             "seconds": since_start,
-            "skipped": outcome.skipped,
-            **({"peak_memory": torch.cuda.max_memory_allocated(self.setup.device)} if self.on_gpu else {}),
+            "skipped": metrics.skipped,
+            **({"peak_memory": torch.cuda.max_memory_allocated(self.config.device)} if self.on_gpu else {}),
         }
 
-    def _check_progress(self, outcome: StepMetrics) -> None:
-        if outcome.finite:
-            self._last_update, self._learnt = self.finished, True
-        elif self.finished - self._last_update == _MOST_SKIPPED_IN_A_ROW:
-            start = "" if self.setup.model.lora else " Its --model may be an earlier checkpoint."
+    def _check_progress(self, metrics: StepMetrics) -> None:
+        if metrics.finite:
+            self._last_update = self.finished
+            self._has_learnt = True
+        elif self.finished - self._last_update == _MAX_CONSECUTIVE_SKIPS:
+            start = "" if self.config.model.lora else " Its --model may be an earlier checkpoint."
             raise UserError(
                 f"No step since step {self._last_update} had finite gradients, so the run was stopped. "
                 f"Start a new run with a lower --learning-rate.{start}"
             )
 
     def progress(self, only_as_best: bool = False) -> Progress:
-        metrics = bytes(self.log.metrics) if self.log else b""
-        updates = int(self.trainer.optimizer.updates)
-        return Progress(self.finished, updates, self.identity, metrics, self.best.step, only_as_best)
+        metrics = bytes(self._log.metrics) if self._log else b""
+        return Progress(self.finished, self.updates, self._fingerprint, metrics, self._best.step, only_as_best)
 
     def _save(self, only_as_best: bool) -> None:
-        options, began = self.setup.options, time.perf_counter()
-        check_trained(self.setup, self.trainer.storage, self.finished)
+        options = self.config.options
+        began = time.perf_counter()
+        check_trained(self.config, self._fused_step.storage, self.finished)
         # After a skipped step the run may have diverged, and an older checkpoint may be the last good one.
         keep = options.save_total_limit if self._last_update == self.finished else None
         with self.display.phase(f"Saving checkpoint-{self.finished}", announce=False):
-            self.saver.save_checkpoint(Path(options.output_dir), self.progress(only_as_best), keep)
+            self._saver.save_checkpoint(Path(options.output_dir), self.progress(only_as_best), keep)
         self.display.say(f"Saving checkpoint-{self.finished}; training paused for {time.perf_counter() - began:.2f} s")

@@ -1,15 +1,16 @@
-"""What the report needs to know of a run's plan, at a size that does not grow with it."""
+"""The summary of a run's plan that the report reads. Its size does not grow with the plan."""
 
 import itertools
 import math
 from typing import Any
 
 from headrace.planner.advice import describe_batch, describe_offload
+from headrace.planner.hardware import Hardware
 from headrace.planner.simulate import simulate
+from headrace.planner.strategy import Strategy
 from headrace.schedule.plan import Op
-from headrace.train.setup import Setup
 
-_SLOTS = 1000
+_TIME_BINS = 1000
 
 
 def _activity(op: Op) -> str:
@@ -22,14 +23,13 @@ def _activity(op: Op) -> str:
     return "reduction" if op.is_transfer else "update"
 
 
-def summarise_plan(setup: Setup, steps: int) -> dict[str, Any]:
-    """Each stream is a list of [activity, slots]: what it does in the middle of each thousandth of a simulated step."""
-    strategy, hardware = setup.strategy, setup.machine.hardware
+def summarise_plan(strategy: Strategy, hardware: Hardware, steps: int) -> dict[str, Any]:
+    """Each stream is a list of [activity, bins]: what it does in the middle of each thousandth of a simulated step."""
     simulation = simulate(strategy.plan, hardware, strategy.costs)
-    streams = {name: [""] * _SLOTS for name in strategy.plan.streams}
+    streams = {name: [""] * _TIME_BINS for name in strategy.plan.streams}
     for op in strategy.plan.ops:
         start, end = (
-            min(math.ceil(times[op.id] / simulation.step * _SLOTS - 0.5), _SLOTS)
+            min(math.ceil(times[op.id] / simulation.step * _TIME_BINS - 0.5), _TIME_BINS)
             for times in (simulation.starts, simulation.ends)
         )
         streams[op.stream][start:end] = [_activity(op)] * (end - start)
@@ -39,8 +39,8 @@ def summarise_plan(setup: Setup, steps: int) -> dict[str, Any]:
         "hardware": hardware.name,
         "seconds": simulation.step,
         "streams": {
-            name: [[activity, len(list(run))] for activity, run in itertools.groupby(slots)]
-            for name, slots in streams.items()
-            if any(slots)
+            name: [[activity, len(list(run))] for activity, run in itertools.groupby(bins)]
+            for name, bins in streams.items()
+            if any(bins)
         },
     }

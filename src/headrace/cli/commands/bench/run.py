@@ -16,7 +16,7 @@ from headrace.config import Options
 from headrace.errors import UserError
 from headrace.planner.hardware import Hardware
 from headrace.runtime.dist.context import DistContext, init_distributed
-from headrace.train.start import begin
+from headrace.train.build import open_run, selected_device
 
 HARDWARE_FILE = "hardware.yaml"
 _Say = Callable[[str], None]
@@ -37,8 +37,9 @@ def run_bench(asked: Options) -> None:
             return Options(model=str(model), device=asked.device, nproc=asked.nproc, **more)
 
         checked = options_for(CHECKED, dtype="float32", seq_len=64, global_batch_size=world.size, cuda_graph="off")
-        start = begin(checked, world, training=True)
-        device, table = start.device, start.machine.hardware
+        _, request = open_run(checked, world, training=True)
+        device = selected_device(request.options)
+        table = request.machine.hardware
         real = device.type == "cuda" and not world.shares_gpus
         say(f"{world.size} rank(s) on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}")
         if not real:
@@ -48,7 +49,7 @@ def run_bench(asked: Options) -> None:
         if world.size > 1:
             _check(placements(checked, world, table, peer=not obstacle), world, say)
 
-        measured = _links(world, device, start.machine.host, table, say)
+        measured = _links(world, device, request.machine.host, table, say)
         if world.rank == 0:
             _write(target, hardware_file(measured, real))
         say(f"Wrote {target}. Give it to `headrace plan --hardware`.")

@@ -21,7 +21,8 @@ from headrace.planner.search import simulated_seconds
 from headrace.runtime.dist.context import DistContext
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Communicator
-from headrace.train.setup import Setup, step_settings
+from headrace.train.build import build_config, load_state
+from headrace.train.run_config import RunConfig
 
 MOST_ERROR = 1e-4
 _WARM_UP, _TIMED = 2, 6  # steps
@@ -49,13 +50,12 @@ def why_no_peers(world: DistContext, hardware: Hardware, device: torch.device) -
 
 def _start(
     options: Options, world: DistContext, hooks: Sequence[GradientHook] = ()
-) -> tuple[Setup, FusedStep, RowBatch]:
-    setup, length = Setup(options, world), options.row_length
-    ids = np.random.default_rng(0).integers(
-        setup.model.spec.vocab_size, size=(options.batch_rows, length), dtype=np.int32
-    )
-    rows = pack([Example(row, row) for row in ids], length, seed=0).take(np.arange(len(ids)))
-    return setup, FusedStep(setup.load(training=True), step_settings(setup.options), Packing(length, True), hooks), rows
+) -> tuple[RunConfig, FusedStep, RowBatch]:
+    config = build_config(options, world)
+    shape = (config.global_batch_size, config.seq_len)
+    ids = np.random.default_rng(0).integers(config.model.spec.vocab_size, size=shape, dtype=np.int32)
+    batch = pack([Example(row, row) for row in ids], config.seq_len, seed=0).take(np.arange(len(ids)))
+    return config, FusedStep(load_state(config), config.step_config, Packing(config.seq_len, True), hooks), batch
 
 
 def _gradients(options: Options, world: DistContext) -> tuple[Mesh, float, dict[str, tuple[int, Tensor]]]:
@@ -65,9 +65,9 @@ def _gradients(options: Options, world: DistContext) -> tuple[Mesh, float, dict[
     def keep(ready: ReadyGradient) -> None:
         found[ready.name] = ready.first, ready.values.clone()
 
-    setup, trainer, rows = _start(options, world, [keep])
+    config, trainer, rows = _start(options, world, [keep])
     trainer.submit(rows, 0.0)
-    return setup.mesh, trainer.finish().loss, found
+    return config.mesh, trainer.finish().loss, found
 
 
 def compare_with_one_rank(options: Options, world: DistContext) -> tuple[Mesh, str, float]:
@@ -89,7 +89,7 @@ def compare_with_one_rank(options: Options, world: DistContext) -> tuple[Mesh, s
 
 def time_step(options: Options, world: DistContext, hardware: Sequence[Hardware]) -> tuple[Mesh, list[float]]:
     """The slowest rank's seconds, and then those of the simulation on each `hardware`."""
-    setup, trainer, rows = _start(options, world)
+    config, trainer, rows = _start(options, world)
     times = []
     for _ in range(_WARM_UP + _TIMED):
         began = time.perf_counter()
@@ -97,5 +97,5 @@ def time_step(options: Options, world: DistContext, hardware: Sequence[Hardware]
         trainer.finish()
         times.append(time.perf_counter() - began)
     trainer.close()
-    simulated = [simulated_seconds(setup.strategy, replace(setup.machine, hardware=each)) for each in hardware]
-    return setup.mesh, [max(world.all_gather_object(statistics.median(times[_WARM_UP:]))), *simulated]
+    simulated = [simulated_seconds(config.strategy, replace(config.machine, hardware=each)) for each in hardware]
+    return config.mesh, [max(world.all_gather_object(statistics.median(times[_WARM_UP:]))), *simulated]

@@ -1,4 +1,4 @@
-"""From options to the plan that training would run, verified and simulated."""
+"""The forecast of `headrace plan`: the plan that training would run, verified and simulated."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,6 @@ from headrace.checkpoint.read.source import Source
 from headrace.config import Options
 from headrace.data.load import open_data
 from headrace.data.packing.shape import Shape, choose_shape
-from headrace.model.spec import Spec
 from headrace.planner.advice import explain_no_fit, nvfp4_hint, smallest_strategy
 from headrace.planner.hardware import Hardware, load_hardware
 from headrace.planner.machine import Machine, described_machine, this_machine, with_communicators
@@ -18,10 +17,9 @@ from headrace.planner.search import search
 from headrace.planner.simulate import Simulation, simulate
 from headrace.planner.strategy import Strategy
 from headrace.runtime.dist.context import DistContext
-from headrace.runtime.program import check_context_parallel
-from headrace.schedule.mesh import choose_mesh
 from headrace.schedule.verify import verify
-from headrace.train.opening import open_model
+from headrace.train.build import leanest_mesh
+from headrace.train.model_source import ModelSource, open_model
 
 
 @dataclass(frozen=True)
@@ -40,30 +38,32 @@ def _machine(hardware: Hardware | None, ranks: int) -> Machine:
     return described_machine(hardware or load_hardware("h100"), ranks)
 
 
-def _shape(options: Options, source: Source, spec: Spec) -> Shape:
-    """As training would choose it. Without data it is the usual one."""
+def _shape(options: Options, origin: ModelSource) -> Shape:
+    """The shape of the batches as training would choose it. Without data it is the usual one."""
     if not options.data or (options.seq_len and options.global_batch_size):
         return Shape(options)
-    data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer)
-    return choose_shape(options, data, other, spec.config.max_position_embeddings, training=True)
+    dataset, eval_dataset = open_data(options, origin.spec.vocab_size, lambda: origin.source.tokenizer)
+    return choose_shape(options, dataset, eval_dataset, origin.spec.config.max_position_embeddings, training=True)
 
 
 def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
-    source = Source(asked.model, asked.tokenizer if asked.data else None, asked.revision)
-    asked, source, _, spec, _ = open_model(asked, source)
-    shape = _shape(asked, source, spec)
-    options = replace(shape.options, device="cuda")
-    ranks, experts = options.nproc or 1, spec.experts
+    """Plans as a run does, but for ranks that are only described, and without any file of weights."""
+    origin = open_model(asked, Source(asked.model, asked.tokenizer if asked.data else None, asked.revision))
+    shape = _shape(replace(asked, **origin.lora_options, device="cuda"), origin)
+    options = shape.options
+    ranks = options.nproc or 1
     machine = _machine(hardware, ranks)
-    mesh = choose_mesh(ranks, machine.hardware.ranks_per_node(ranks), experts, *options.axes)
-    check_context_parallel(spec, mesh)
-    mesh = fastest_mesh(PlanRequest(options, spec, mesh, machine))
-    machine = with_communicators(machine, options, spec, mesh)
-    job = PlanRequest(options, spec, mesh, machine)
-    strategy, obstacle = search(job), None
+    mesh = leanest_mesh(options, origin.spec, ranks, machine.hardware.ranks_per_node(ranks))
+    mesh = fastest_mesh(PlanRequest(options, origin.spec, mesh, machine))
+    machine = with_communicators(machine, options, origin.spec, mesh)
+    request = PlanRequest(options, origin.spec, mesh, machine)
+    strategy = search(request)
+    obstacle = None
     if strategy is None:
-        obstacle = shape.explain(explain_no_fit(job, strategy := smallest_strategy(job)))
-    if needless := verify(strategy.plan):
-        raise AssertionError(f"The plan would stall: {needless[0]}")
+        strategy = smallest_strategy(request)
+        obstacle = shape.explain(explain_no_fit(request, strategy))
+    stalls = verify(strategy.plan)
+    if stalls:
+        raise AssertionError(f"The plan would stall: {stalls[0]}")
     simulation = simulate(strategy.plan, machine.hardware, strategy.costs)
-    return Forecast(options, machine.within(options), strategy, simulation, obstacle, nvfp4_hint(job, strategy))
+    return Forecast(options, machine.within(options), strategy, simulation, obstacle, nvfp4_hint(request, strategy))

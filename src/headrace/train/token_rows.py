@@ -1,11 +1,10 @@
-"""The tokens whose rows of the embedding and the head are trained beside the adapters."""
+"""--train-tokens: the rows of the embedding and the head that a LoRA run trains (PEFT's trainable tokens)."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from headrace.checkpoint.read.source import Source
-from headrace.config import Options
 from headrace.data import Rows
 from headrace.data.special import special_tokens, tokens_among
 from headrace.errors import UserError
@@ -14,11 +13,12 @@ from headrace.model.spec import Spec
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-AUTO, NONE = ("auto",), ("none",)
+AUTO = ("auto",)
+NONE = ("none",)
 
 
 def _tokenizer(source: Source) -> "PreTrainedTokenizerBase | None":
-    """Data that is token ids needs none."""
+    """The model's tokenizer, or None if it has none. Data that is token ids needs none."""
     try:
         return source.tokenizer
     except UserError:
@@ -33,7 +33,8 @@ def _named(words: Iterable[str], source: Source, vocab_size: int) -> list[int]:
     tokenizer = _tokenizer(source)
     vocabulary = tokenizer.get_vocab() if tokenizer else {}
     tokens = {word: int(word) if _is_id(word) else vocabulary.get(word, vocab_size) for word in words}
-    if unknown := [word for word, token in tokens.items() if token >= vocab_size]:
+    unknown = [word for word, token in tokens.items() if token >= vocab_size]
+    if unknown:
         spelling = "a token as the tokenizer's vocabulary spells it, or " if tokenizer else ""
         raise UserError(
             f"--train-tokens names {unknown[0]!r}, which is no token of the model. "
@@ -43,7 +44,7 @@ def _named(words: Iterable[str], source: Source, vocab_size: int) -> list[int]:
 
 
 def _spelled(tokens: Iterable[int], source: Source) -> tuple[str, ...]:
-    """As the option takes them: an added token by its text, which says more than its id."""
+    """The tokens as the option takes them: an added token by its text, which says more than its id."""
     tokenizer = _tokenizer(source)
     added = {number: token.content for number, token in tokenizer.added_tokens_decoder.items()} if tokenizer else {}
     texts = {number: text for number, text in added.items() if not _is_id(text) and (text,) not in (AUTO, NONE)}
@@ -55,23 +56,23 @@ def _used(rows: Rows, source: Source, vocab_size: int) -> list[int]:
     return tokens_among(rows.documents, special_tokens(tokenizer), vocab_size) if tokenizer else []
 
 
-def with_token_rows(options: Options, spec: Spec, source: Source, rows: Rows | None = None) -> tuple[Options, Spec]:
-    """The options with `train_tokens` spelled out, and the spec that trains them. `auto` waits for the `rows`."""
-    asked, tuning = options.train_tokens or AUTO, spec.tuning
-    if not options.lora_rank:
-        return replace(options, train_tokens=()), spec
+def with_token_rows(
+    train_tokens: tuple[str, ...], spec: Spec, source: Source, rows: Rows | None
+) -> tuple[tuple[str, ...], Spec]:
+    """--train-tokens of a LoRA run spelled out, and the spec that trains them. `auto` needs the data's `rows`."""
+    asked = train_tokens or AUTO
     if asked == NONE:
-        return options, spec
+        return train_tokens, spec
     if asked != AUTO:
         tokens = _named(asked, source, spec.vocab_size)
     elif rows is not None:
         tokens = _used(rows, source, spec.vocab_size)
     else:
-        return options, spec
-    in_head = [] if spec.head.tied or tuning.unties else tokens
+        return train_tokens, spec
+    in_head = [] if spec.head.tied or spec.tuning.unties else tokens
     tuning = replace(
-        tuning,
-        embedding_tokens=tuple(dict.fromkeys([*tuning.embedding_tokens, *tokens])),
-        head_tokens=tuple(dict.fromkeys([*tuning.head_tokens, *in_head])),
+        spec.tuning,
+        embedding_tokens=tuple(dict.fromkeys([*spec.tuning.embedding_tokens, *tokens])),
+        head_tokens=tuple(dict.fromkeys([*spec.tuning.head_tokens, *in_head])),
     )
-    return replace(options, train_tokens=_spelled(tokens, source)), replace(spec, tuning=tuning)
+    return _spelled(tokens, source), replace(spec, tuning=tuning)

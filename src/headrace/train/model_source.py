@@ -1,8 +1,9 @@
-"""The tensors that a run starts from, and which part of which weight each one is."""
+"""The model that a run starts from: its files, family, spec and adapter, and its stored weights."""
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -13,40 +14,93 @@ from headrace.checkpoint.names.layout import Layout, match_layout, published_lay
 from headrace.checkpoint.names.tower import Tower
 from headrace.checkpoint.names.untying import with_both_tables
 from headrace.checkpoint.read.adapter import StoredAdapter
+from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.fingerprint import sample_weights
 from headrace.checkpoint.read.load import read_elements
 from headrace.checkpoint.read.resume import fill_storage, load_adapter
 from headrace.checkpoint.read.source import Source
+from headrace.config import Options, flag
+from headrace.errors import UserError
 from headrace.kernels.basic.rounding import dither_offset
 from headrace.model.build import Model
-from headrace.model.families.family import Names
+from headrace.model.core.lora import Lora
+from headrace.model.families.family import Family, Names
+from headrace.model.families.registry import describe
+from headrace.model.from_options import configure, lora_of
+from headrace.model.spec import Spec
 from headrace.runtime.storage import Storage
 
-_SAMPLE = 256  # elements
+_SAMPLE_ELEMENTS = 256
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """The model that --model and --adapter name. Opening it reads no weights."""
+
+    source: Source
+    family: Family
+    spec: Spec  # as the run trains it
+    adapter: StoredAdapter | None
+    lora: Lora | None
+
+    @property
+    def lora_options(self) -> dict[str, Any]:
+        """The values of the LoRA options, with their defaults or the stored adapter's filled in."""
+        if self.lora is None:
+            return {"lora_rank": None, "lora_alpha": None, "lora_targets": ()}
+        return {"lora_rank": self.lora.rank, "lora_alpha": self.lora.alpha, "lora_targets": self.lora.targets}
+
+
+def open_model(options: Options, source: Source) -> ModelSource:
+    """Reads the config of `source` and the stored adapter, and refuses the options that they cannot honour."""
+    family, spec = describe(source.config)
+    adapter = None
+    if options.adapter:
+        adapter = StoredAdapter(AdapterFolder(options.adapter), family.names, spec)
+        options = _with_lora_of(adapter, options)
+        source = adapter.folder.over(source)
+        spec = adapter.spec
+    spec = configure(spec, options)
+    return ModelSource(source, family, spec, adapter, lora_of(options, spec))
+
+
+def _with_lora_of(adapter: StoredAdapter, options: Options) -> Options:
+    """The options with the adapter's rank, alpha and targets. Other values that were given are refused."""
+    lora = adapter.lora
+    agrees = {
+        "lora_rank": options.lora_rank == lora.rank,
+        "lora_alpha": options.lora_alpha == lora.alpha,
+        "lora_targets": adapter.possible_targets.intersection(options.lora_targets) == set(lora.targets),
+    }
+    own = {"lora_rank": lora.rank, "lora_alpha": f"{lora.alpha:g}", "lora_targets": " ".join(lora.targets)}
+    for name, value in own.items():
+        if getattr(options, name) and not agrees[name]:
+            raise UserError(f"The adapter {options.adapter} has {flag(name)} {value}, and keeps it. Leave that out.")
+    return replace(options, lora_rank=lora.rank, lora_alpha=lora.alpha, lora_targets=lora.targets)
 
 
 def _is_off_grid(tensor: Readable) -> bool:
-    """Whether it is an fp32 or fp64 tensor whose values bf16 does not hold, by a sample."""
+    """True for an fp32 or fp64 tensor whose values bf16 does not hold, judged by a sample."""
     if tensor.entry.dtype not in ("F32", "F64"):
         return False
-    sample = read_elements(tensor, range(min(math.prod(tensor.shape), _SAMPLE)))
+    sample = read_elements(tensor, range(min(math.prod(tensor.shape), _SAMPLE_ELEMENTS)))
     return any(not torch.equal(piece, piece.bfloat16().to(piece.dtype)) for piece in sample)
 
 
 @dataclass(frozen=True)
 class SourceWeights:
-    """Nothing is fetched or read before it is asked for."""
+    """The stored tensors, and the part of a weight that each one is. Nothing is fetched or read until needed."""
 
     source: Source
     model: Model
     names: Names
     dtype: torch.dtype  # of the tensors that a bare config gets
-    moving_bias: bool
+    moving_bias: bool  # True if --router-bias-rate updates the expert biases.
     adapter: StoredAdapter | None = None
 
     @cached_property
     def stored(self) -> dict[str, Stored] | None:
-        """A bare config has none."""
+        """The tensors of the source by name, or None for a bare config."""
         return None if self.source.bare else list_tensors(self.source.weight_folder())
 
     @cached_property
@@ -76,6 +130,7 @@ class SourceWeights:
         return {name: dither_offset(self.fingerprint, name) for name in names}
 
     def fill(self, storage: Storage, seed: int, checkpoint: Manifest | None) -> None:
+        """Loads this rank's shards from the source and its adapter, or from a checkpoint."""
         fill_storage(storage, self.model, self.names, self.layout, self.stored, seed, checkpoint)
         if self.adapter and not checkpoint:
             load_adapter(storage, self.model, self.adapter)

@@ -1,0 +1,121 @@
+"""The frozen results of setting up a run: its resolved config, and its data. build.py makes them."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from headrace.checkpoint.read.adapter import StoredAdapter
+from headrace.checkpoint.read.source import Source
+from headrace.config import Options
+from headrace.data import Rows
+from headrace.data.load import Data
+from headrace.data.packing.shape import Shape
+from headrace.engine.optimizer import AdamWConfig
+from headrace.engine.runner import StepConfig
+from headrace.model.build import Model
+from headrace.model.families.family import Family
+from headrace.planner.machine import Machine
+from headrace.planner.request import PlanRequest
+from headrace.planner.strategy import Strategy
+from headrace.runtime.dist.context import DistContext
+from headrace.runtime.storage import state_dtypes
+from headrace.schedule.mesh import Mesh
+from headrace.train.model_source import ModelSource, SourceWeights
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """A run with every choice made and no weight loaded. Planning again gives a new one.
+
+    `options` is what run.yaml records. A None that is left there means "off" or, for `offload` and `recompute`, that
+    the planner decides for each weight or layer. `request.options` still leaves open what the planner may choose.
+    """
+
+    options: Options
+    origin: ModelSource
+    weights: SourceWeights
+    request: PlanRequest
+    strategy: Strategy
+    shape: Shape  # It explains the sequence length where a plan does not fit.
+    world: DistContext
+    device: torch.device
+
+    @property
+    def source(self) -> Source:
+        return self.origin.source
+
+    @property
+    def family(self) -> Family:
+        return self.origin.family
+
+    @property
+    def adapter(self) -> StoredAdapter | None:
+        return self.origin.adapter
+
+    @property
+    def model(self) -> Model:
+        return self.weights.model
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.request.mesh
+
+    @property
+    def machine(self) -> Machine:
+        return self.request.machine
+
+    @property
+    def training(self) -> bool:
+        return self.request.training
+
+    @property
+    def seq_len(self) -> int:
+        return self.options.row_length
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.options.batch_rows
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.options.dtype)
+        return dtype
+
+    @property
+    def state_dtypes(self) -> dict[str, torch.dtype]:
+        """The dtype of each kind of tensor that a weight has. Without training there is no optimizer state."""
+        optimizer_state = self.options.optimizer_state if self.training else None
+        additions = self.request.additions(self.strategy.micro_batch_size, self.strategy.model_graph.slices)
+        return state_dtypes(self.dtype, optimizer_state, additions)
+
+    @property
+    def step_config(self) -> StepConfig:
+        options = self.options
+        adam = AdamWConfig(
+            beta1=options.adam_beta1,
+            beta2=options.adam_beta2,
+            epsilon=options.adam_epsilon,
+            weight_decay=options.weight_decay,
+            max_grad_norm=options.max_grad_norm,
+            seed=options.seed,
+        )
+        return StepConfig(adam=adam, router_bias_rate=options.router_bias_rate, cuda_graph=options.cuda_graph or "off")
+
+    def reserving(self, size: int) -> "RunConfig":
+        """The config with `size` bytes of the GPU gone since it was measured. `replan` then allows for them."""
+        return replace(self, request=replace(self.request, machine=self.machine.reserving(size)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunData:
+    """The tokenised and packed data of a run. Without training, `rows` are the sequences to score."""
+
+    dataset: Data
+    shape: Shape
+    rows: Rows
+    eval_rows: Rows | None
+    steps: int
+
+    @property
+    def all_rows(self) -> list[Rows]:
+        return [self.rows] if self.eval_rows is None else [self.rows, self.eval_rows]
