@@ -1,4 +1,4 @@
-"""What a stage asks of the GPU. Stages give these figures, and the simulator and the memory count take them."""
+"""The cost model's units: FLOPs, bytes and kernel launches. Stages give them, and the planner takes them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """Of one use, or of the optimizer."""
+    """The GPU's work in one use, or in the optimizer step."""
 
-    dense: float = 0  # FLOPs
+    dense: float = 0  # FLOPs, as are the next three
     grouped: float = 0
-    fp8: float = 0  # dense or grouped, on 8-bit operands
+    fp8: float = 0  # dense or grouped, on FP8 operands
     attention: float = 0
     traffic: float = 0  # bytes to and from the GPU's memory
     kernels: int = 0
@@ -24,14 +24,14 @@ class Work:
 
 
 def sequential(works: Iterable[Work]) -> Work:
-    """Each frees its memory before the next."""
+    """The sum of works that run one after another, so that each frees its memory before the next."""
     works = list(works)
     return replace(sum(works, Work()), transient=max((work.transient for work in works), default=0))
 
 
 @dataclass(frozen=True)
 class StageCost:
-    """For one micro-batch. The head's `backward` is its whole "loss" use."""
+    """The cost of one stage for one micro-batch. The head's `backward` is its whole "loss" use."""
 
     forward: Work
     backward: Work
@@ -39,7 +39,7 @@ class StageCost:
     always_saved: int = 0  # bytes of those that stay under recompute too
     recompute: Work | None = None  # where it differs from `forward`
     saving_only: Work | None = None  # where it differs from `recompute` when nothing reads the result
-    attention_output: int = 0  # bytes of attention's result, which may stay too
-    from_attention_output: Work | None = None  # `recompute`, where that has stayed
+    attention_output: int = 0  # bytes of attention's output, which selective recompute may save too
+    from_attention_output: Work | None = None  # `recompute`, where that was saved
     sweeps: int = 1  # How often one use goes over the stage's weights.
     scores: int = 0  # bytes that it fills in an evaluation, which stay for the whole pass

@@ -1,4 +1,4 @@
-"""What Python callers are handed: in hooks, in callbacks and as results."""
+"""The public types that Python callers are handed: in hooks, in callbacks and as results."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -36,7 +36,7 @@ StepCallback = Callable[[Step], object]
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Of `fit`. Paths are absolute."""
+    """The result of `fit`. Paths are absolute."""
 
     output_dir: Path
     model: Path | None  # None with `no_export`
@@ -46,7 +46,7 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Scored:
-    """Of `Session.forward_backward`."""
+    """The result of `Session.forward_backward`."""
 
     loss: float
     logprobs: "list[Tensor]"  # as `Session.forward` gives them
@@ -64,6 +64,8 @@ class TokenLoss:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The scores of a model on a set of data."""
+
     loss: float
     tokens: int  # targets
     accuracy: float = math.nan  # the share of the targets that are the likeliest token

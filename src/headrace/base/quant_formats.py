@@ -1,18 +1,21 @@
-"""The narrow formats in which a weight is kept and moved. Uses find it expanded, unless they multiply in 8 bits.
+"""The quantised formats in which a weight is kept and moved. Uses find it dequantised, unless they multiply in FP8.
 
-A weight is held as planes of bytes. Each plane has equally many for every row, so that rows can be sharded.
+A quantised weight is its `qdata`: byte tensors of codes and of scales. Each has equally many bytes for every row of
+the matrix, so that rows can be sharded.
 """
 
 from dataclasses import dataclass
 from typing import Literal
 
-Fp8Recipe = Literal["fp8", "mxfp8"]  # how a product scales its 8-bit operands
+Fp8Recipe = Literal["fp8", "mxfp8"]  # how a matmul scales its FP8 operands
 FormatName = Literal["mxfp8", "fp8", "fp8 rows", "mxfp4", "nvfp4", "int4"]
 QDATA_KINDS = ("codes", "block_scales", "factors")
 
 
 @dataclass(frozen=True)
 class QuantFormat:
+    """A block-scaled number format."""
+
     name: FormatName
     title: str
     bits: int  # of a code. Of two in a byte, the first is the low half.
@@ -21,11 +24,12 @@ class QuantFormat:
     has_factors: bool = False  # one in fp32 for each row, which multiplies its scales
 
     def row_bytes(self, width: int) -> dict[str, int]:
-        """By plane."""
+        """The bytes of one row, for each kind of qdata."""
         sizes = (width * self.bits // 8, -(-width // self.block) * self.scale_bytes, 4)
         return dict(zip(QDATA_KINDS[: 2 + self.has_factors], sizes, strict=False))
 
     def takes(self, width: int) -> bool:
+        """True if the format can hold rows of `width` elements."""
         return self.bits == 8 or width % self.block == 0
 
 
@@ -41,13 +45,13 @@ RECIPE_FORMATS: dict[Fp8Recipe, QuantFormat] = {"fp8": FP8_ROWS, "mxfp8": MXFP8}
 
 @dataclass(frozen=True)
 class QuantSpec:
-    """One weight in a format."""
+    """How one weight is laid out in a quantised format."""
 
     format: QuantFormat
-    width: int  # of a row of the planes
+    width: int  # of a row of the qdata
     parts: tuple[int, ...] = (1,)  # These runs of rows repeat. Each has one factor, and no shard cuts a repeat.
-    transposed: bool = False  # Each repeat is a matrix, whose transpose the planes hold.
-    direct: bool = False  # Uses find the planes themselves.
+    transposed: bool = False  # Each repeat is a matrix, whose transpose the qdata holds.
+    direct: bool = False  # Uses find the qdata itself, and it is never dequantised.
 
     @property
     def unit(self) -> int:
@@ -56,12 +60,13 @@ class QuantSpec:
 
     @property
     def qdata(self) -> dict[str, int]:
+        """The kinds of qdata that the weight has, each with its bytes for one row."""
         return self.format.row_bytes(self.width)
 
     @property
     def element_bytes(self) -> float:
         return sum(self.qdata.values()) / max(self.width, 1)
 
-    def count(self, plane: str, elements: int) -> int:
-        """The plane's bytes for so many elements, which are whole rows."""
-        return elements // self.width * self.qdata[plane] if self.width else 0
+    def count(self, kind: str, elements: int) -> int:
+        """The bytes of one kind of qdata for so many elements, which are whole rows."""
+        return elements // self.width * self.qdata[kind] if self.width else 0

@@ -1,4 +1,4 @@
-"""Which model and data `headrace eval` scores, given a run file and flags. It imports no torch."""
+"""Chooses the model and data that `headrace eval` scores, from a run file and flags. It imports no torch."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _AS_SERVED = ("weight_format", "matmul", "tokenizer", "chat_template")
 
 
 def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options:
-    """A flag wins. Otherwise it is the run's result, on what the run held out."""
+    """The options of the evaluation: the run's result on what the run held out, unless a flag says otherwise."""
     if "data" in flags and "eval_data" in flags:
         raise UserError("`headrace eval` scores one set of files. Give either --data or --eval-data.")
     options = load_options(run_file, flags)
@@ -51,7 +51,7 @@ def _whole(names: Sequence[str], fields: Sequence[str]) -> dict[str, Any]:
 
 
 def _as_in_the_run(names: Sequence[str], described: Sequence[Options], splits: bool) -> dict[str, Any]:
-    """A file that the run names too keeps its fields and, since a split depends on that, its sample."""
+    """The data options for `names`. A file of the run keeps its fields and, as a split depends on it, its sample."""
     fields: dict[str, str] = {}
     samples: dict[str, int | str] = {}
     for run in described:
@@ -67,8 +67,9 @@ def _absolute(name: str) -> str:
 
 
 def _run_folder(run_file: Path, options: Options, named_by_a_flag: bool) -> Path | None:
-    """That of the run which the file describes, if it has begun. A folder may have been moved since."""
-    beside, named = run_file.parent, Path(options.output_dir).expanduser()
+    """The output folder of the run which the file describes, if it has begun. A folder may have been moved since."""
+    beside = run_file.parent
+    named = Path(options.output_dir).expanduser()
     written_by_a_run = run_file == run_files.find(beside, run_files.OPTIONS) and named.is_absolute()
     if written_by_a_run and not named_by_a_flag and _has_begun(beside):
         return beside
@@ -85,7 +86,7 @@ def _as_trained(folder: Path) -> Options | None:
 
 
 def _held_out(options: Options, trained: Options, folder: Path) -> dict[str, Any]:
-    """A flag of `train` may have overridden the file, which would then score what was trained on."""
+    """The data that the run really held out. Its file may name other data, which a flag of `train` overrode."""
     if trained.eval_data:
         return _whole(trained.eval_data, trained.eval_fields) | {"eval_split": None}
     if options.eval_split and not trained.eval_split:
@@ -94,11 +95,11 @@ def _held_out(options: Options, trained: Options, folder: Path) -> dict[str, Any
         )
     split = {"data": options.data or trained.data, "eval_split": trained.eval_split, "seed": trained.seed}
     split |= {name: getattr(trained, name) for name in _MIXING}
-    return split | {"output_dir": str(folder)}  # With that, the rows are compared with the run's.
+    return split | {"output_dir": str(folder)}  # With that, the packed sequences are compared with the run's.
 
 
 def _step_of(path: Path) -> int | None:
-    """In the last line of the metrics, or in an export's description."""
+    """The step in the last line of the metrics, or in an export's description."""
     try:
         text = path.read_bytes()
         return int(json.loads(text.splitlines()[-1] if path.suffix == ".jsonl" else text)["step"])
@@ -109,7 +110,8 @@ def _step_of(path: Path) -> int | None:
 def _result(folder: Path) -> Path:
     """The model of the run's last step."""
     last = _step_of(run_files.find(folder, run_files.METRICS))
-    final, checkpoint = folder / "final", folder / f"checkpoint-{last}"
+    final = folder / "final"
+    checkpoint = folder / f"checkpoint-{last}"
     if final.exists() and last in (None, _step_of(final / "headrace.json")):
         return final
     if (checkpoint / "config.json").exists():

@@ -1,4 +1,4 @@
-"""Tells what a Python caller gives as data: names of files, lists of records, or data sets of `datasets`."""
+"""Recognises what a Python caller gives as data: names of files, lists of records, or data sets of `datasets`."""
 
 import os
 import sys
@@ -32,6 +32,7 @@ def _is_records(value: Any) -> bool:
 
 
 def as_entries(option: str, value: Any) -> tuple[str | InMemory, ...]:
+    """The entries of a data option, whose value may be one entry or a list of them."""
     several = isinstance(value, list | tuple) and not _is_records(value)
     return tuple(_as_entry(option, entry) for entry in (value if several else [value]))
 

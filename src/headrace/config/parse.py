@@ -1,4 +1,4 @@
-"""Converts and checks the value of one option, whether it comes from a flag, from YAML or from Python."""
+"""Reads a YAML run file, and converts and checks an option's value from a flag, from YAML or from Python."""
 
 import dataclasses
 import datetime
@@ -54,7 +54,7 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
 
 
 def _convert_item(name: str, kind: Any, value: Any) -> Any:
-    """Of a list. Its type may be a number or a word, as in `int | Literal["all"]`."""
+    """One item of a list. Its type may be a number or a word, as in `int | Literal["all"]`."""
     if kind is str:
         return str(value)
     if typing.get_origin(kind) is not typing.Union:
@@ -121,6 +121,7 @@ def check_bounds(field: dataclasses.Field[Any], value: Any) -> None:
 
 
 def read_run_file(path: Path, known: list[str]) -> dict[str, Any]:
+    """The options that a YAML file sets, by name."""
     # Scalars stay text, as on the command line: YAML's own typing reads `off` as False and `2e-5` as a string.
     try:
         return _read_values(path, yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader), known)
@@ -138,7 +139,8 @@ def _read_values(path: Path, document: yaml.Node | None, known: list[str]) -> di
 
     values: dict[str, Any] = {}
     for key, node in document.value:
-        name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
+        name = str(key.value).replace("-", "_")
+        place = f"{path}, line {key.start_mark.line + 1}"
         if name not in known:
             raise UserError(f"{place}: there is no option `{key.value}`. {suggestion(name, known)}")
         if name in values:
@@ -157,7 +159,7 @@ def _read_values(path: Path, document: yaml.Node | None, known: list[str]) -> di
 
 
 def _read_settings(place: str, node: yaml.Node) -> Any:
-    """A template tells `false` from "false", so these keep YAML's types."""
+    """The chat template's settings. They keep YAML's types, since a template tells `false` from "false"."""
     text = yaml.serialize(node)
     if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):  # A few can stand for gigabytes.
         raise UserError(f"{place}: `chat_template_kwargs` has an alias. Write the value out.")

@@ -39,7 +39,10 @@ _REMEDY = "Check that the config belongs to these weights, and that the download
 
 
 def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
-    """Only a tower passes through, since without a shape from the config a tensor cannot be known to be whole."""
+    """The weights in unconsolidated shards, and the tensors that pass through.
+
+    Only a tower passes through, since without a shape from the config a tensor cannot be known to be whole.
+    """
     shards = unconsolidated.list_sharded(files)
     family, model = describe_weights(config, shards)
     entries = {name: x.shards[0].stored.entry for name, x in shards.items()}
@@ -61,7 +64,7 @@ def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Fou
 
 
 def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
-    """With the tensors outside the model, which pass through as they do in training."""
+    """The weights in a model folder, and the tensors outside the model, which pass through as they do in training."""
     stored = fold_scales(list_tensors(folder), bool(quantization_of(config)))
     family, model = describe_weights(config, stored)
     stored = stack_experts(stored, family.names, model.spec)
@@ -80,15 +83,15 @@ def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], 
 
 
 def _merge(weights: list[Found], adapter: StoredAdapter, fingerprint: str) -> list[Found]:
-    """The first weight is the embedding. An adapter on a tied head makes that a weight of its own."""
+    """The weights with the adapter's changes. One on a tied head makes the first, the embedding, a head as well."""
     if adapter.spec.tuning.unties:
         weights = [*weights, weights[0]._replace(weight=adapter.model.head.weights["head"])]
     changes = adapter.changes(fingerprint)
-    return [found._replace(change=changes.get(found.weight.name)) for found in weights]
+    return [item._replace(change=changes.get(item.weight.name)) for item in weights]
 
 
 def _layout_for_fp8(family: Family, spec: Spec, layout: str | None) -> str | None:
-    """`layout` is the one that was asked for."""
+    """The expert layout of an FP8 export, where `layout` is the one that was asked for."""
     kind = family.model_type
     if kind == "deepseek_v4":
         raise UserError(
@@ -98,7 +101,8 @@ def _layout_for_fp8(family: Family, spec: Spec, layout: str | None) -> str | Non
         return layout
     if layout in (None, "per-expert") and per_expert_spellings(family.names):
         return "per-expert"
-    stack, what = naming_of(family, spec, layout).spellings["fc1"][0], f"--layout {layout}" if layout else kind
+    stack = naming_of(family, spec, layout).spellings["fc1"][0]
+    what = f"--layout {layout}" if layout else kind
     raise UserError(
         f"--quantize fp8 needs a tensor for each projection of each expert, and {what} stacks them in "
         f"{stack.format(e=0)}. Leave out {'--layout or ' if layout else ''}--quantize."
@@ -106,8 +110,9 @@ def _layout_for_fp8(family: Family, spec: Spec, layout: str | None) -> str | Non
 
 
 def _quantization_config(runs: Sequence[Stretch], embedding: str, towers: Iterable[str]) -> dict[str, Any]:
-    """Loaders take every linear module for FP8 unless it is listed, the head too where it is tied.
+    """The `quantization_config` of an FP8 export.
 
+    Loaders take every linear module for FP8 unless it is listed, the head too where it is tied.
     `towers` are listed whole, since transformers' modules within them need not be named as their tensors are.
     """
     kept = [
@@ -122,10 +127,11 @@ def _quantization_config(runs: Sequence[Stretch], embedding: str, towers: Iterab
 
 
 def _note_unblocked(weights: Sequence[Found]) -> None:
-    projections = [found for found in weights if is_projection(found.weight)]
-    blocked = choose_blocked([found.weight for found in weights])
-    if plain := [found for found in projections if found.weight.name not in blocked]:
-        share = sum(found.weight.size for found in plain) / sum(found.weight.size for found in projections)
+    projections = [item for item in weights if is_projection(item.weight)]
+    blocked = choose_blocked([item.weight for item in weights])
+    plain = [item for item in projections if item.weight.name not in blocked]
+    if plain:
+        share = sum(item.weight.size for item in plain) / sum(item.weight.size for item in projections)
         print(
             f"Note: {share:.1%} of the projections' values are not quantised, such as {plain[0].names[0]}, "
             f"since servers cannot load them as blocks of {BLOCK} x {BLOCK}."
@@ -134,7 +140,8 @@ def _note_unblocked(weights: Sequence[Found]) -> None:
 
 def _warn_of_edges(runs: Sequence[Stretch]) -> None:
     entries = (entry for run in runs for entry in run.entries if entry.dtype == FP8)
-    if ragged := next((entry for entry in entries if any(n > BLOCK and n % BLOCK for n in entry.shape)), None):
+    ragged = next((entry for entry in entries if any(n > BLOCK and n % BLOCK for n in entry.shape)), None)
+    if ragged:
         print(
             f"Note: {ragged.name} is {list(ragged.shape)}, so its last blocks are smaller than {BLOCK} x {BLOCK}. "
             "vLLM reads them. transformers 5.17 refuses them where it dequantizes, as on a CPU."
@@ -152,14 +159,15 @@ def run_convert(
     revision: str | None = None,
     adapter: str | None = None,
 ) -> None:
-    folder, local = Path(os.path.expanduser(target)), Path(os.path.expanduser(source))
+    folder = Path(os.path.expanduser(target))
+    local = Path(os.path.expanduser(source))
     check_free(folder)  # Before any download.
     if local.is_file():
         raise UserError(f"{source} is a file. Give the folder that holds the weights.")
     if (local / ADAPTER_CONFIG).is_file() and not (local / "config.json").is_file():
-        if extra := [
-            flag for flag, x in {"--adapter": adapter, "--quantize": quantize, "--revision": revision}.items() if x
-        ]:
+        model_flags = {"--adapter": adapter, "--quantize": quantize, "--revision": revision}
+        extra = [flag for flag, value in model_flags.items() if value]
+        if extra:
             raise UserError(f"{source} is an adapter, and {extra[0]} is for a model. To merge, give its base as SRC.")
         run_convert_adapter(source, folder, config, dtype, layout)
         return
@@ -173,7 +181,8 @@ def run_convert(
     stop_tokens = merged.folder.stop_tokens if merged else ()
     files = gather_small_files(merged.folder.over(origin) if merged else origin, "float32", stop_tokens)
 
-    if shards := unconsolidated.shard_files(local):
+    shards = unconsolidated.shard_files(local)
+    if shards:
         if merged:
             raise UserError(f"{source} holds unconsolidated shards. Convert them first, and then merge --adapter.")
         weights, passed = _read_shards(shards, origin.config)
@@ -186,12 +195,12 @@ def run_convert(
         if merged:
             merged.check_base(source, tensors)
             weights = _merge(weights, merged, fingerprint)
-    weights = [found._replace(fingerprint=fingerprint, dequantized=quantized) for found in weights]
+    weights = [item._replace(fingerprint=fingerprint, dequantized=quantized) for item in weights]
 
-    def written(found: Found) -> torch.dtype | None:
+    def written(item: Found) -> torch.dtype | None:
         if dtype:
             return getattr(torch, dtype)
-        return plain_dtype(found.tensors[0], weights[0].tensors[0]) if quantized else None
+        return plain_dtype(item.tensors[0], weights[0].tensors[0]) if quantized else None
 
     runs = repack(weights, naming, written, bool(quantize)) + passed
     if shards or config or quantized:  # The config was not written with these tensors, which may be fp32 masters.
@@ -210,5 +219,6 @@ def run_convert(
     if quantize:
         _note_unblocked(weights)
     _warn_of_edges(runs)
-    count, size = sum(len(run.entries) for run in runs), sum(run.nbytes for run in runs)
+    count = sum(len(run.entries) for run in runs)
+    size = sum(run.nbytes for run in runs)
     print(f"Wrote {folder}: {count:,} tensors, {size / 1e9:.2f} GB.")

@@ -1,4 +1,4 @@
-"""Prints what a command was asked for."""
+"""Prints a command's result to a stream that may be a closed pipe, or unable to encode it."""
 
 import os
 from collections.abc import Iterable

@@ -1,1 +1,1 @@
-"""What a run tells of itself: on the terminal, in its folder and to loggers."""
+"""A run's logs: on the terminal, in its folder and to loggers."""

@@ -1,4 +1,4 @@
-"""What the user sees of a run: progress bars on a terminal, plain lines elsewhere."""
+"""A run's console output: progress bars on a terminal, plain lines elsewhere."""
 
 import functools
 import math
@@ -59,8 +59,9 @@ def _peak_host_memory() -> int:
 
 
 class Display:
+    """Messages, warnings and progress. Only the first rank shows anything."""
+
     def __init__(self, rank: int) -> None:
-        """Only the first rank shows anything."""
         self.visible = rank == 0
         self._bars = self.visible and sys.stdout.isatty() and Console().is_interactive
         self._live: rich.progress.Progress | None = None
@@ -82,7 +83,7 @@ class Display:
 
     @contextmanager
     def _bar(self, title: str) -> Iterator[Callable[..., None]]:
-        """Yields the function that updates it. Bars within others are drawn below them."""
+        """Yields the function that updates a new progress bar. Bars within others are drawn below them."""
         if not self._bars:
             yield lambda **_: None
             return
@@ -112,7 +113,9 @@ class Display:
             self.say(title)
             yield lambda *_: None
             return
-        began, ended, how_far = time.monotonic(), threading.Event(), ""
+        began = time.monotonic()
+        ended = threading.Event()
+        how_far = ""
 
         def advance(done: int, total: int | None = None) -> None:
             nonlocal how_far
@@ -141,7 +144,8 @@ class Display:
     @contextmanager
     def steps(self, done: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
         """Yields the function that shows one step's metrics."""
-        last_line, ends = -math.inf, deque([0.0], maxlen=_STEPS_OF_PACE)
+        last_line = -math.inf
+        ends = deque([0.0], maxlen=_STEPS_OF_PACE)
 
         def show(record: Mapping[str, Any]) -> None:
             nonlocal last_line

@@ -13,7 +13,10 @@ from headrace.train.logs.metrics import INITIAL, is_initial
 
 
 class _TensorBoard:
-    title, option, extra, module = "TensorBoard", "--tensorboard", "tensorboard", "torch.utils.tensorboard"
+    title = "TensorBoard"
+    option = "--tensorboard"
+    extra = "tensorboard"
+    module = "torch.utils.tensorboard"
 
     def __init__(self, options: Options, done: int) -> None:
         # The purge hides what an earlier start logged beyond its checkpoint.
@@ -21,8 +24,8 @@ class _TensorBoard:
             str(Path(options.output_dir) / "tensorboard"), purge_step=done and done + 1, flush_secs=10, max_queue=1000
         )
 
-    def log(self, step: int, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
 
     def close(self, failed: bool) -> None:
@@ -30,7 +33,10 @@ class _TensorBoard:
 
 
 class _WandB:
-    title, option, extra, module = "Weights & Biases", "--wandb-project", "wandb", "wandb"
+    title = "Weights & Biases"
+    option = "--wandb-project"
+    extra = "wandb"
+    module = "wandb"
 
     def __init__(self, options: Options, done: int) -> None:
         # A W&B run cannot go back to a checkpoint's step, so each start is a run of its own, in one group.
@@ -43,15 +49,20 @@ class _WandB:
             config=dataclasses.asdict(options) | {"template_date": str(options.template_date)},
         )
 
-    def log(self, step: int, figures: dict[str, float]) -> None:
-        self._run.log(figures, step=step, commit=True)
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(metrics, step=step, commit=True)
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
 
 
 def _asked_for(options: Options) -> list[type[_TensorBoard] | type[_WandB]]:
-    return [*[_TensorBoard] * options.tensorboard, *[_WandB] * bool(options.wandb_project)]
+    kinds: list[type[_TensorBoard] | type[_WandB]] = []
+    if options.tensorboard:
+        kinds.append(_TensorBoard)
+    if options.wandb_project:
+        kinds.append(_WandB)
+    return kinds
 
 
 def check_loggers(options: Options) -> None:
@@ -81,15 +92,15 @@ def open_loggers(options: Options, done: int, display: Display) -> Iterator[Call
             broken.add(title)
 
     def log(record: Mapping[str, float]) -> None:
-        figures = {name: float(x) for name, x in record.items() if name != "step"}
+        metrics = {name: float(x) for name, x in record.items() if name != "step"}
         # What was measured before step 1 begins the same curves, at step 0.
-        initial = {name.removeprefix(INITIAL): figures.pop(name) for name in record if is_initial(name)}
+        initial = {name.removeprefix(INITIAL): metrics.pop(name) for name in record if is_initial(name)}
         for logger in opened:
             if logger.title not in broken:
                 with guarded(logger.title):
                     if initial:
                         logger.log(0, initial)
-                    logger.log(int(record["step"]), figures)
+                    logger.log(int(record["step"]), metrics)
 
     for kind in _asked_for(options) if display.visible else ():
         with guarded(kind.title):

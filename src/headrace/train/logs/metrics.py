@@ -1,4 +1,7 @@
-"""The names in metrics.jsonl. This module imports no torch."""
+"""The metrics of a run: their names in metrics.jsonl, an evaluation's as metrics and as text, and divergence.
+
+The report uses this module too, so it imports no torch.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -16,11 +19,11 @@ if TYPE_CHECKING:
 
     from headrace.checkpoint.read.source import Source
 
-INITIAL = "initial_"  # Before a figure of the evaluation that precedes step 1. That step's line holds it.
+INITIAL = "initial_"  # Before a metric of the evaluation that precedes step 1. That step's line holds it.
 SOURCE_LOSS = "eval_loss/"  # before a source's name
-OBJECTIVE_FIGURES = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy", "cross_entropy")
+OBJECTIVE_METRICS = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy", "cross_entropy")
 _FIXED = {
-    *(prefix + name for name in OBJECTIVE_FIGURES for prefix in ("", "eval_")),
+    *(prefix + name for name in OBJECTIVE_METRICS for prefix in ("", "eval_")),
     *("step", "epoch", "lr", "loss", "tokens", "aux_loss", "mtp_loss", "grad_norm", "skipped"),
     *("tokens_per_s", "seconds", "mfu", "peak_memory", "eval_loss", "eval_accuracy"),
 }
@@ -31,7 +34,7 @@ def is_initial(name: str) -> bool:
 
 
 def is_built_in(name: str) -> bool:
-    """Any other is a callback's."""
+    """True for a metric that headrace logs. Any other is a callback's."""
     return name in _FIXED or name.startswith(SOURCE_LOSS) or is_initial(name)
 
 
@@ -57,14 +60,14 @@ class Speller:
 
 
 def source_losses(evaluation: Evaluation, prefix: str) -> dict[str, float]:
-    """None for a single source, whose loss is the whole one."""
+    """The loss of each source. It is empty for a single source, whose loss is the whole one."""
     return {prefix + name: loss for name, loss in evaluation.sources.items()} if len(evaluation.sources) > 1 else {}
 
 
 def as_metrics(evaluation: Evaluation) -> dict[str, float]:
     by_token = {"accuracy": evaluation.accuracy} if evaluation.sources else {}
-    figures = {"loss": evaluation.loss, **by_token, **evaluation.figures}
-    return {f"eval_{name}": value for name, value in figures.items()} | source_losses(evaluation, SOURCE_LOSS)
+    metrics = {"loss": evaluation.loss, **by_token, **evaluation.figures}
+    return {f"eval_{name}": value for name, value in metrics.items()} | source_losses(evaluation, SOURCE_LOSS)
 
 
 def as_record(step: int, evaluation: Evaluation) -> dict[str, Any]:
@@ -73,7 +76,8 @@ def as_record(step: int, evaluation: Evaluation) -> dict[str, Any]:
 
 def describe_evaluation(evaluation: Evaluation) -> Iterator[str]:
     """Tables of what the loss is made of."""
-    if sources := source_losses(evaluation, ""):
+    sources = source_losses(evaluation, "")
+    if sources:
         yield f"{'Loss':>9}  Source"
         yield from (f"{loss:9.4f}  {name}" for name, loss in sources.items())
     if evaluation.worst_tokens:
@@ -84,11 +88,12 @@ def describe_evaluation(evaluation: Evaluation) -> Iterator[str]:
 
 
 _LONGEST_WINDOW = 20  # steps
-_LEAST_RISE, _LEAST_SHARE = 1.0, 0.5  # in nats, and of the lowest loss
+_LEAST_RISE = 1.0  # in nats
+_LEAST_SHARE = 0.5  # of the lowest loss
 
 
 def describe_divergence(steps: Sequence[float], losses: Sequence[float]) -> str | None:
-    """Compares medians of a few steps, since one hard batch is no divergence."""
+    """A warning if the loss has diverged. It compares medians of a few steps, as one hard batch is no divergence."""
     if len(losses) < 2:
         return None
     values = np.where(np.isfinite(losses), losses, np.inf)
@@ -96,7 +101,8 @@ def describe_divergence(steps: Sequence[float], losses: Sequence[float]) -> str 
     earlier = np.median(values[: (len(values) // size - 1) * size].reshape(-1, size), axis=1)
     if len(values) > 2:
         earlier[0] = min(earlier[0], np.median(values[:2]))  # A rate that is far too high needs only one step.
-    lowest, recent = earlier.min(), np.median(values[-size:])
+    lowest = earlier.min()
+    recent = np.median(values[-size:])
     if not recent > lowest + max(_LEAST_RISE, _LEAST_SHARE * lowest):
         return None
     return (

@@ -1,4 +1,4 @@
-"""Where a run's small files are. None replaces a file that a user wrote or edited: it takes another name instead.
+"""The paths of a run's log files. None replaces a file that a user wrote or edited: it takes another name instead.
 
 The names for run.yaml are run.yaml, run.headrace.yaml, run.headrace-2.yaml and so on. The last that exists is the
 run's. This module imports no torch.
@@ -13,7 +13,10 @@ from typing import Any
 
 import xxhash
 
-OPTIONS, METRICS, EXPERTS, PLAN = "run.yaml", "metrics.jsonl", "experts.jsonl", "plan.json"
+OPTIONS = "run.yaml"
+METRICS = "metrics.jsonl"
+EXPERTS = "experts.jsonl"
+PLAN = "plan.json"
 EVALUATIONS = "evaluations.jsonl"
 
 IsOurs = Callable[[Path], bool]
@@ -34,12 +37,12 @@ def _last_number(folder: Path, name: str) -> int:
 
 
 def find(folder: Path, name: str) -> Path:
-    """Where the run wrote that file, if it did."""
+    """The path at which the run wrote the file `name`, if it did."""
     return _numbered(folder, name, _last_number(folder, name))
 
 
 def place(folder: Path, name: str, is_ours: IsOurs) -> Path:
-    """Where to write that file."""
+    """The path at which to write the file `name`, so that no file of the user's is replaced."""
     number = _last_number(folder, name)
     path = _numbered(folder, name, number)
     if not os.path.lexists(path) or (path.is_file() and not path.is_symlink() and is_ours(path)):
@@ -48,7 +51,7 @@ def place(folder: Path, name: str, is_ours: IsOurs) -> Path:
 
 
 def replace(path: Path, content: bytes) -> None:
-    """In one step, so that no reader gets half of it."""
+    """Replaces a file atomically, so that no reader gets half of it."""
     draft = path.with_name(f".{path.name}.partial")
     draft.write_bytes(content)
     draft.replace(path)
@@ -78,19 +81,20 @@ def _parse(text: bytes) -> dict[str, Any]:
 
 
 def is_json_like(content: Mapping[str, Any]) -> IsOurs:
-    """For a file that `compact` wrote with the same keys."""
+    """Recognises a file that `compact` wrote with the same keys."""
 
     def is_ours(path: Path) -> bool:
         if path.stat().st_size > _LARGEST_JSON:
             return False
-        found = _parse(text := path.read_bytes())
-        return found.keys() == content.keys() and compact(found) == text
+        text = path.read_bytes()
+        stored = _parse(text)
+        return stored.keys() == content.keys() and compact(stored) == text
 
     return is_ours
 
 
 def lines_until(lines: bytes, key: str, step: int) -> bytes:
-    """Those that a run which resumes after `step` keeps. It takes the later steps again."""
+    """The lines that a run which resumes after `step` keeps. It takes the later steps again."""
 
     def kept(line: bytes) -> bool:
         try:
@@ -102,7 +106,7 @@ def lines_until(lines: bytes, key: str, step: int) -> bytes:
 
 
 def is_log_of(first: str, keys: Collection[str]) -> IsOurs:
-    """For lines of JSON objects that begin with the key `first`. A crash may have cut the last, or left zeros."""
+    """Recognises JSON lines that begin with the key `first`. A crash may have cut the last, or left zeros."""
     start = f'{{"{first}":'.encode()
 
     def fits(line: bytes) -> bool:

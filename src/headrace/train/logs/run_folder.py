@@ -22,16 +22,20 @@ _WINDOWS = 100
 
 
 class ExpertLoad:
+    """The experts' tokens, summed over windows of steps, so that any run has about a hundred lines of them."""
+
     def __init__(self, spec: Spec, steps: int) -> None:
         self._layers = [layer for layer, router in spec.routers.items() if router.chooses_by != "table"]
-        self._top_k, self._longest = spec.top_k, math.ceil(steps / _WINDOWS)
+        self._top_k = spec.top_k
+        self._longest = math.ceil(steps / _WINDOWS)
         self._counts = np.zeros((len(spec.trained_blocks), spec.experts), dtype=np.int64)
         self._first = self._last = 0
 
-    def add(self, step: int, assignments: np.ndarray) -> bytes:
+    def add(self, step: int, tokens_per_expert: np.ndarray) -> bytes:
         """Returns the window's line if this step fills it. Early windows are short, so a young run has some."""
-        self._first, self._last = self._first or step, step
-        self._counts += assignments.astype(np.int64)
+        self._first = self._first or step
+        self._last = step
+        self._counts += tokens_per_expert.astype(np.int64)
         return self.flush() if step - self._first + 1 >= min(step // 4, self._longest) else b""
 
     def flush(self) -> bytes:
@@ -39,7 +43,8 @@ class ExpertLoad:
             return b""
         window = {"first": self._first, "last": self._last, "top_k": self._top_k, "layers": self._layers}
         line = json.dumps({**window, "counts": self._counts[self._layers].tolist()}, separators=(",", ":"))
-        self._counts[:], self._first = 0, 0
+        self._counts[:] = 0
+        self._first = 0
         return line.encode() + b"\n"
 
 
@@ -56,7 +61,7 @@ def _finite(value: Any) -> Any:
 
 
 def json_line(record: Mapping[str, Any]) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """A record as one line of JSON. That has no NaN or infinity, so they become null."""
     return json.dumps(_finite(record))
 
 
@@ -85,11 +90,11 @@ def _writing(folder: Path) -> Iterator[None]:
 
 def check_unused(folder: Path) -> None:
     with _writing(folder):
-        found = [path.name for pattern in _RUN_FOLDERS for path in folder.glob(pattern)]
-        if not found and run_files.place(folder, METRICS, _IS_METRICS).exists():
-            found = [METRICS]
-    if found:
-        raise UserError(f"{folder} already holds a run ({found[0]}). Choose another --output-dir, or pass --resume.")
+        existing = [path.name for pattern in _RUN_FOLDERS for path in folder.glob(pattern)]
+        if not existing and run_files.place(folder, METRICS, _IS_METRICS).exists():
+            existing = [METRICS]
+    if existing:
+        raise UserError(f"{folder} already holds a run ({existing[0]}). Choose another --output-dir, or pass --resume.")
 
 
 def _check_links(folder: Path) -> None:
@@ -126,13 +131,16 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
 
 
 class RunLog:
-    """Writes nothing before it has a step to log, so a run that fails earlier can simply be tried again."""
+    """The log files of a run. None is written before the first step, so a run that fails earlier can be rerun."""
 
     def __init__(self, options: Options, earlier: bytes, done: int, load: ExpertLoad, plan: Mapping[str, Any]) -> None:
         """`earlier` is the metrics of the checkpoint that the run resumes, at step `done`. Later ones are dropped."""
-        self.options, self.folder = options, Path(options.output_dir)
-        self.metrics, self._begun = bytearray(earlier), False
-        self._done, self._load = done, load
+        self.options = options
+        self.folder = Path(options.output_dir)
+        self.metrics = bytearray(earlier)
+        self._begun = False
+        self._done = done
+        self._load = load
         self._checks: dict[str, IsOurs] = {}
         self._contents: dict[str, bytes] = {}
         self._paths: dict[str, Path] = {}
@@ -145,12 +153,13 @@ class RunLog:
         self.add_json(PLAN, plan)
 
     def add_json(self, name: str, content: Mapping[str, Any]) -> None:
-        """Written when the log begins. It replaces only a file with the same keys, so give the same at every start."""
+        """Adds a file to write when the log begins. It replaces only one with the same keys, so always give the same."""
         self._add_file(name, run_files.compact(content), run_files.is_json_like(content))
 
     def _add_file(self, name: str, content: bytes, is_ours: IsOurs) -> None:
         assert not self._begun
-        self._contents[name], self._checks[name] = content, is_ours
+        self._contents[name] = content
+        self._checks[name] = is_ours
 
     def _place(self) -> dict[str, Path]:
         with _writing(self.folder):
@@ -158,7 +167,7 @@ class RunLog:
 
     @property
     def notes(self) -> list[str]:
-        """One for each file that takes another name."""
+        """A message for each file that takes another name."""
         moved = {name: path for name, path in self._place().items() if path.name != name}
         return [f"{self.folder / name} stays as it is, and this run's is {path.name}" for name, path in moved.items()]
 
@@ -174,13 +183,13 @@ class RunLog:
                 run_files.replace(self._paths[name], content)
         self._begun = True
 
-    def add(self, record: Mapping[str, Any], assignments: np.ndarray | None) -> None:
+    def add(self, record: Mapping[str, Any], tokens_per_expert: np.ndarray | None) -> None:
         self.begin()
         line = (json_line(record) + "\n").encode()
         self.metrics += line
         self._append(METRICS, line)
-        if assignments is not None:
-            self._append(EXPERTS, self._load.add(record["step"], assignments))
+        if tokens_per_expert is not None:
+            self._append(EXPERTS, self._load.add(record["step"], tokens_per_expert))
 
     def add_evaluation(self, record: Mapping[str, Any]) -> None:
         line = (json_line(record) + "\n").encode()

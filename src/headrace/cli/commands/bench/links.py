@@ -15,19 +15,20 @@ from headrace.runtime.storage import host_zeros
 from headrace.schedule.mesh import Group, Mesh
 from headrace.schedule.plan import Communicator
 
-_BYTES, _LIGHT_BYTES = 256 << 20, 4 << 20  # of a transfer; and where ranks have no GPU of their own
+_BYTES = 256 << 20  # of a transfer
+_LIGHT_BYTES = 4 << 20  # where ranks have no GPU of their own
 _REPEATS = 10
 _GROUPS: dict[Link, Group] = {"nvlink": "gtp", "network": "gtp_replicas"}  # of a mesh whose `gtp` is a node
 
 
-class Row(NamedTuple):
+class LinkRate(NamedTuple):
     name: str
     measured: float
     simulated: float
 
 
 def _seconds(run: Callable[[], object], world: DistContext, device: torch.device) -> float:
-    """On the slowest rank, while all run it. The first round warms up."""
+    """The seconds that `run` takes on the slowest rank, while all run it. The first round warms up."""
     for _ in range(2):
         world.all_gather_object(None)
         began = time.perf_counter()
@@ -48,50 +49,52 @@ def _gather_rate(world: DistContext, mesh: Mesh, over: Group, device: torch.devi
 
 
 def _host_rates(world: DistContext, device: torch.device, size: int) -> dict[str, float]:
-    host, held = (
-        host_zeros(2 * size, torch.uint8, device).view(2, -1),
-        torch.empty(2, size, dtype=torch.uint8, device=device),
-    )
+    host = host_zeros(2 * size, torch.uint8, device).view(2, -1)
+    held = torch.empty(2, size, dtype=torch.uint8, device=device)
     side = torch.cuda.Stream(device)
 
-    def bring() -> None:
+    def copy_in() -> None:
         held[0].copy_(host[0], non_blocking=True)
 
-    def send() -> None:
+    def copy_out() -> None:
         with torch.cuda.stream(side):
             host[1].copy_(held[1], non_blocking=True)
 
     def both() -> None:
-        bring()
-        send()
+        copy_in()
+        copy_out()
 
-    ways = {"in": (bring, 1), "out": (send, 1), "both": (both, 2)}
+    ways = {"in": (copy_in, 1), "out": (copy_out, 1), "both": (both, 2)}
     return {way: copies * size / _seconds(run, world, device) / 1e9 for way, (run, copies) in ways.items()}
 
 
-def measure_links(world: DistContext, device: torch.device, host: float, table: Hardware) -> tuple[Hardware, list[Row]]:
-    """`table`, with what could be measured. `host` is the memory that a rank may pin there."""
+def measure_links(
+    world: DistContext, device: torch.device, host: float, table: Hardware
+) -> tuple[Hardware, list[LinkRate]]:
+    """The hardware `table`, with what could be measured. `host` is the memory that a rank may pin there."""
     size = _BYTES if device.type == "cuda" and not world.shares_gpus else _LIGHT_BYTES
-    mesh, rows = Mesh(world.size, gtp=table.ranks_per_node(world.size)), []
-    found: dict[str, Any] = {"host_gib": max(host / 2**30, 1)}
+    mesh = Mesh(world.size, gtp=table.ranks_per_node(world.size))
+    rates = []
+    measured: dict[str, Any] = {"host_gib": max(host / 2**30, 1)}
     for link, over in _GROUPS.items():
         if mesh.size(over) > 1:
             rate = _gather_rate(world, mesh, over, device, size)
-            rows.append(
-                Row(
+            rates.append(
+                LinkRate(
                     f"All-gather {'within a node' if link == 'nvlink' else 'between nodes'}, GB/s",
                     rate,
                     table.link_rate(link) / 1e9,
                 )
             )
-            found[f"{link}_gb_per_s"] = rate / table.link_efficiency
+            measured[f"{link}_gb_per_s"] = rate / table.link_efficiency
     if device.type == "cuda":
-        found["memory_gib"] = torch.cuda.get_device_properties(device).total_memory / 2**30
+        measured["memory_gib"] = torch.cuda.get_device_properties(device).total_memory / 2**30
         for way, rate in _host_rates(world, device, size).items():
-            rows.append(Row(f"Host link, {way}, GB/s", rate, getattr(table, key := f"host_{way}_gb_per_s")))
-            found[key] = rate
-    found = {key: float(f"{value:.4g}") for key, value in found.items()}
-    return replace(table, **found), rows
+            key = f"host_{way}_gb_per_s"
+            rates.append(LinkRate(f"Host link, {way}, GB/s", rate, getattr(table, key)))
+            measured[key] = rate
+    measured = {key: float(f"{value:.4g}") for key, value in measured.items()}
+    return replace(table, **measured), rates
 
 
 def hardware_file(hardware: Hardware, real: bool) -> str:

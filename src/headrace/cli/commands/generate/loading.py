@@ -30,10 +30,11 @@ def _from_folder(source: Source, folder: Path, dtype: str | None) -> Any:
         )
     except Exception as error:  # It passes on the errors of the config classes and of every quantisation library.
         raise UserError(f"transformers cannot load {source.model}: {one_line(error)}") from error
-    if missing := report["missing_keys"]:
+    missing = report["missing_keys"]
+    if missing:
         raise UserError(f"{source.model} lacks the tensor {min(missing)}. Check that its download is complete.")
     stacks = [x for name, x in model.named_parameters() if x.ndim == 3 and ".experts." in name]
-    if any(size % 8 for stack in stacks for size in stack.shape[1:]):  # torch's grouped product needs aligned rows.
+    if any(size % 8 for stack in stacks for size in stack.shape[1:]):  # torch's grouped_mm needs aligned rows.
         model.set_experts_implementation("eager")
     return model
 
@@ -45,7 +46,8 @@ def _merge(model: Any, adapter: StoredAdapter, fingerprint: str) -> None:
         head.weight = torch.nn.Parameter(head.weight.clone())
     changes = adapter.changes(fingerprint)
     for weight in (weight for weight in adapter.model.weights if weight.additions):
-        change, first = changes[weight.name](), 0
+        change = changes[weight.name]()
+        first = 0
         for path in paths_of(weight, adapter.names):
             parameter = model.get_parameter(path if weight.kind == "experts" else f"{path}.weight")
             if parameter.shape[-1] != weight.shape[-1]:
@@ -58,7 +60,7 @@ def _merge(model: Any, adapter: StoredAdapter, fingerprint: str) -> None:
 
 
 def load_model(source: Source, adapter: StoredAdapter | None, dtype: str | None) -> Any:
-    """On the host."""
+    """The model as transformers holds it, on the host, with `adapter` merged in."""
     if adapter is None and not needs_converting(source.config):
         return _from_folder(source, source.weight_folder(), dtype)
     refuse_quantization(source.config)  # Before any download.

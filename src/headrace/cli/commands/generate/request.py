@@ -1,4 +1,4 @@
-"""What `headrace generate` is asked. It imports no torch."""
+"""The checked arguments of `headrace generate`. This module imports no torch."""
 
 import json
 import math
@@ -47,11 +47,11 @@ class Request:
 
     @property
     def is_chat(self) -> bool:
-        """Whether it can be nothing else."""
+        """True if an argument makes sense only with a chat template."""
         options = self.options
         return bool(self.chat or self.system is not None or options.chat_template or options.chat_template_kwargs)
 
-    def opening(self) -> tuple[list[dict[str, Any]], Any]:
+    def history(self) -> tuple[list[dict[str, Any]], Any]:
         """The messages before the prompt, and the tools."""
         record = _read_chat(self.chat) if self.chat else {"messages": []}
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
@@ -68,6 +68,7 @@ def _read_chat(file: Path) -> dict[str, Any]:
     messages = record.get("messages")
     if not isinstance(messages, list) or not all(isinstance(x, dict) and "role" in x for x in messages):
         raise UserError(f"--chat {file} has no list of messages with a role each. {form}")
-    if unknown := record.keys() - {"messages", "tools"}:
+    unknown = record.keys() - {"messages", "tools"}
+    if unknown:
         raise UserError(f"--chat {file} has the field `{min(unknown)}`, which would not be read. {form}")
     return record

@@ -34,8 +34,10 @@ def _open(request: Request) -> tuple[Source, StoredAdapter | None]:
     return adapter.folder.over(source), adapter
 
 
-def _settings(request: Request, own: GenerationConfig, more_stops: list[int], eos: int | None) -> GenerationConfig:
-    """Of the model's own settings, only the stop tokens and the limits of sampling apply."""
+def _generation_config(
+    request: Request, own: GenerationConfig, more_stops: list[int], eos: int | None
+) -> GenerationConfig:
+    """The generation config. It takes only the stop tokens, top-k and top-p from the model's own."""
     stops = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
     stops = [token for token in (*stops, *more_stops) if token is not None] or ([] if eos is None else [eos])
     sampling = {"temperature": request.temperature, "top_k": own.top_k or 0, "top_p": own.top_p or 1.0}
@@ -48,15 +50,20 @@ def _settings(request: Request, own: GenerationConfig, more_stops: list[int], eo
     )
 
 
-class _Speaker:
+class _Conversation:
+    """A chat's messages so far, and the model, which is loaded at the first answer."""
+
     def __init__(self, request: Request) -> None:
-        self.request, options = request, request.options
-        self.device, (self.source, self.adapter) = choose_device(options.device), _open(request)
-        self.tokenizer, self.template = self.source.tokenizer, find_template(options.chat_template)
+        options = request.options
+        self.request = request
+        self.device = choose_device(options.device)
+        self.source, self.adapter = _open(request)
+        self.tokenizer = self.source.tokenizer
+        self.template = find_template(options.chat_template)
         self.chats = not request.raw and bool(self.template or self.tokenizer.chat_template)
         if request.is_chat and not self.chats:
             raise UserError(f"{options.model} has no chat template. Give --chat-template, or only a --prompt.")
-        self.messages, self.tools = request.opening()
+        self.messages, self.tools = request.history()
         if options.chat_template_kwargs:
             template = Template(self.tokenizer, datetime.date.today(), self.template, options.chat_template_kwargs)
             template.check_settings(Chat(Place(options.model), self.messages, self.tools))
@@ -66,14 +73,17 @@ class _Speaker:
         options = self.request.options
         model = load_model(self.source, self.adapter, options.given.get("dtype"))
         stops = self.adapter.folder.stop_tokens if self.adapter else []
-        model.generation_config = _settings(self.request, model.generation_config, stops, self.tokenizer.eos_token_id)
+        model.generation_config = _generation_config(
+            self.request, model.generation_config, stops, self.tokenizer.eos_token_id
+        )
         torch.manual_seed(options.seed)
         return model.to(self.device).eval()
 
     def _encode(self, prompt: str | None) -> list[int]:
         if not self.chats:
             return list(self.tokenizer(prompt)["input_ids"])
-        self.messages += [] if prompt is None else [{"role": "user", "content": prompt}]
+        if prompt is not None:
+            self.messages.append({"role": "user", "content": prompt})
         settings = {"tools": self.tools, "chat_template": self.template, "add_generation_prompt": True}
         try:
             more = self.request.options.chat_template_kwargs or {}
@@ -83,8 +93,9 @@ class _Speaker:
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def answer(self, prompt: str | None) -> str:
-        """Special tokens stay in it, since they may open a tool call. Only the one that ends it is left out."""
-        if not (tokens := self._encode(prompt)):
+        """The model's answer, without its stop token. Other special tokens stay, since they may open a tool call."""
+        tokens = self._encode(prompt)
+        if not tokens:
             raise UserError("The prompt has no tokens. Give some text to continue.")
         self._model = self._model or self._load()
         inputs = torch.tensor([tokens], device=self.device)
@@ -102,18 +113,20 @@ def _lines() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         if line.strip():
             yield line.rstrip("\r\n")
 
 
 def run_generate(request: Request) -> None:
-    speaker, answered = _Speaker(request), False
-    awaits_answer = bool(speaker.messages) and speaker.messages[-1]["role"] not in ("system", "assistant")
+    conversation = _Conversation(request)
+    answered = False
+    awaits_answer = bool(conversation.messages) and conversation.messages[-1]["role"] not in ("system", "assistant")
     try:
         for prompt in [request.prompt] if request.prompt is not None or awaits_answer else _lines():
-            print(speaker.answer(prompt), flush=True)
+            print(conversation.answer(prompt), flush=True)
             answered = True
     except torch.OutOfMemoryError:
         raise UserError(f"{request.options.model} does not fit the GPU in transformers. Give --device cpu.") from None

@@ -10,8 +10,6 @@ from headrace.errors import UserError
 from headrace.planner.hardware import load_hardware
 from headrace.planner.simulate import trace
 
-__all__ = ["run_plan"]
-
 
 def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_json: bool) -> None:
     if not options.model:

@@ -7,7 +7,12 @@ from html import escape
 
 import numpy as np
 
-_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 190, 50, 16, 10, 24
+_HEIGHT = 190
+# The margins:
+_LEFT = 50
+_RIGHT = 16
+_TOP = 10
+_BOTTOM = 24
 _MOST_POINTS = 300
 
 
@@ -46,7 +51,7 @@ def svg(width: float, height: float, title: str, parts: Sequence[str]) -> str:
 
 
 def legend(entries: Sequence[tuple[str, str]]) -> str:
-    """Of names and the CSS classes that colour them."""
+    """A legend of names and the CSS classes that colour them."""
     keys = "".join(f'<span><i class="{colour}"></i>{escape(name)}</span>' for name, colour in entries)
     return f'<div class="legend">{keys}</div>'
 
@@ -56,7 +61,8 @@ def _thin(line: Line) -> list[np.ndarray]:
     stretches: list[list[tuple[float, ...]]] = [[]]
     for part in np.array_split(np.arange(len(line.steps)), min(len(line.steps), _MOST_POINTS)):
         part = part[np.isfinite(line.values[part])]
-        if len(values := line.values[part]):
+        values = line.values[part]
+        if len(values):
             stretches[-1].append((line.steps[part].mean(), values.mean(), values.min(), values.max()))
         else:
             stretches.append([])
@@ -68,9 +74,11 @@ def line_chart(title: str, lines: Sequence[Line], last_step: int, width: int, fr
     if not lines:
         return '<p class="note">No finite figure yet.</p>'
     values = np.concatenate([line.values[np.isfinite(line.values)] for line in lines])
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     margin = max((high - low) * 0.06, abs(high) * 0.01) or 1
-    low, high = min(low, 0) if from_zero else max(low - margin, min(low, 0)), high + margin
+    low = min(low, 0) if from_zero else max(low - margin, min(low, 0))
+    high += margin
     last_step = max(last_step, 1)
 
     def x(step: float) -> float:

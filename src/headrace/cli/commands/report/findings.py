@@ -1,4 +1,7 @@
-"""What is wrong with a run. A router is judged only on enough steps and tokens that chance is no explanation."""
+"""The report's warnings: divergence, router collapse and dead experts.
+
+A router is judged only on enough steps and tokens that chance is no explanation.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -11,12 +14,15 @@ from headrace.train.logs.metrics import describe_divergence
 LEAST_STEPS = 20
 LEAST_SHARE = 1000  # tokens that each expert would have got under an even load
 DEAD = 0.001  # of an even share
-_COLLAPSED, _NARROW = 0.1, 0.35  # of the way from top_k experts in use to all of them
+# Of the way from top_k experts in use to all of them:
+_COLLAPSED = 0.1
+_COLLAPSING = 0.35  # where it has also halved since the start
 _NAMED = 4
 
 
 def _join(windows: Sequence[Window]) -> Window:
-    first, last = min(x.first for x in windows), max(x.last for x in windows)
+    first = min(x.first for x in windows)
+    last = max(x.last for x in windows)
     return replace(windows[0], first=first, last=last, counts=np.sum([x.counts for x in windows], axis=0))
 
 
@@ -25,7 +31,7 @@ def is_enough(window: Window) -> bool:
 
 
 def _gather(windows: Sequence[Window], steps: float) -> Window:
-    """From the first on, as many as cover `steps` and are enough to judge, or all."""
+    """The sum of the first windows: as many as cover `steps` and are enough to judge, or all."""
     joined = windows[0]
     for window in windows[1:]:
         if is_enough(joined) and joined.last - joined.first + 1 >= steps:
@@ -35,12 +41,12 @@ def _gather(windows: Sequence[Window], steps: float) -> Window:
 
 
 def recent_load(windows: Sequence[Window]) -> Window:
-    """That of the last tenth of the steps, or of more where that is too little to judge."""
+    """The load of the last tenth of the steps, or of more where that is too little to judge."""
     return _gather(windows[::-1], windows[-1].last / 10)
 
 
 def experts_in_use(window: Window) -> np.ndarray:
-    """For each layer, how many evenly loaded experts would give the same entropy: from top_k to all."""
+    """Each layer's effective number of experts, from top_k to all: so many under an even load have its entropy."""
     shares = window.counts / window.counts.sum(1, keepdims=True)
     return np.exp(-(shares * np.log(np.where(shares > 0, shares, 1))).sum(1))
 
@@ -52,23 +58,25 @@ def _some(names: Iterable[str]) -> str:
 
 def _judge_routers(windows: Sequence[Window], remedy: str) -> list[str]:
     now = recent_load(windows)
-    experts, top_k = now.counts.shape[1], now.top_k
+    experts = now.counts.shape[1]
+    top_k = now.top_k
     if not is_enough(now) or experts <= top_k:
         return []
-    warnings, span = [], f"steps {now.first:,} to {now.last:,}"
+    warnings = []
+    period = f"steps {now.first:,} to {now.last:,}"
     used = experts_in_use(now)
     spread, at_first = ((x - top_k) / (experts - top_k) for x in (used, experts_in_use(_gather(windows, 0))))
-    collapsing = np.flatnonzero((spread < _COLLAPSED) | ((spread < _NARROW) & (spread < at_first / 2)))
+    collapsing = np.flatnonzero((spread < _COLLAPSED) | ((spread < _COLLAPSING) & (spread < at_first / 2)))
     if len(collapsing):
         layers = _some(f"layer {now.layers[i]} uses {used[i]:.1f}" for i in sorted(collapsing, key=lambda i: used[i]))
         warnings.append(
-            f"Collapsing router: in {span}, of {experts} experts in effect {layers}. Each token takes {top_k}. {remedy}"
+            f"Collapsing router: in {period}, of {experts} experts in effect {layers}. Each token takes {top_k}. {remedy}"
         )
     dead = np.argwhere(now.counts < DEAD * now.counts.mean(1, keepdims=True))
     if len(dead):
         names = _some(f"expert {expert} of layer {now.layers[row]}" for row, expert in dead)
         warnings.append(
-            f"Dead experts: {len(dead):,} of {now.counts.size:,} got under {DEAD:.1%} of an even share in {span}: "
+            f"Dead experts: {len(dead):,} of {now.counts.size:,} got under {DEAD:.1%} of an even share in {period}: "
             f"{names}. {remedy} In a fine-tune, narrow data may be the whole cause."
         )
     return warnings
@@ -79,11 +87,13 @@ def find_warnings(run: RunRecord) -> list[str]:
     remedy = "Lower --learning-rate." if frozen else "Raise --aux-loss-coef, or lower --learning-rate."
     warnings = _judge_routers(run.windows, remedy) if run.windows else []
     steps, norms = run.series("grad_norm")
-    if len(bad := steps[~np.isfinite(norms)]):
+    bad = steps[~np.isfinite(norms)]
+    if len(bad):
         warnings.append(
             f"Gradients were not finite in {len(bad):,} of {len(steps):,} steps, first in step {bad[0]:,.0f}. "
             "Check the weights and the learning rate."
         )
-    if divergence := describe_divergence(*(x.tolist() for x in run.series("loss"))):
+    divergence = describe_divergence(*(x.tolist() for x in run.series("loss")))
+    if divergence:
         warnings.insert(0, divergence)
     return warnings + run.cuts + run.damage

@@ -32,8 +32,11 @@ def _cell(x: float, y: float, width: float, height: float) -> str:
 
 
 def heat_map(load: Window, width: int) -> str:
-    (layers, experts), left, bottom = load.counts.shape, 62, 22
-    across, down = (width - left) / experts, min(max(170 / layers, 7), 85)
+    layers, experts = load.counts.shape
+    left = 62
+    bottom = 22
+    across = (width - left) / experts
+    down = min(max(170 / layers, 7), 85)
     gap = 1.0 if across > 6 else 0.0
     ratios = load.counts / load.counts.mean(1, keepdims=True)
     shades = np.rint(2 * np.log2(ratios.clip(1 / 8, 8))).astype(int) + 6
@@ -47,24 +50,30 @@ def heat_map(load: Window, width: int) -> str:
         parts.append(label(left - 8, max((row + 0.5) * down + 4, 10), f"layer {load.layers[row]}", "end"))
     for expert in range(0, experts, max(experts // 16, 1)):
         parts.append(label(left + (expert + 0.5) * across, layers * down + 15, str(expert)))
-    keys = [*[("dead", "dead")] * bool(dead.any()), *((name, f"shade{2 * n}") for n, name in enumerate(_SHADES))]
+    keys = [(name, f"shade{2 * n}") for n, name in enumerate(_SHADES)]
+    if dead.any():
+        keys.insert(0, ("dead", "dead"))
     return legend(keys) + svg(width, layers * down + bottom, "Expert load", parts)
 
 
 def timeline(plan: PlanSummary, width: int) -> str:
-    left, down = 20 + 7 * max(map(len, plan.streams), default=0), 26
-    across, bottom = width - left - 24, down * len(plan.streams)
-    paths, parts = defaultdict(list), []
-    for row, (stream, spans) in enumerate(plan.streams.items()):
+    left = 20 + 7 * max(map(len, plan.streams), default=0)
+    down = 26
+    across = width - left - 24
+    bottom = down * len(plan.streams)
+    paths = defaultdict(list)
+    parts = []
+    for row, (stream, activities) in enumerate(plan.streams.items()):
         parts.append(label(left - 8, row * down + 15, stream, "end"))
         paths["idle"].append(_cell(left, row * down, across, down - 5))
         start = 0
-        for activity, slots in spans:
+        for activity, thousandths in activities:
             if activity in _ACTIVITIES:
-                cell = _cell(left + start / 1000 * across, row * down, slots / 1000 * across, down - 5)
+                cell = _cell(left + start / 1000 * across, row * down, thousandths / 1000 * across, down - 5)
                 paths[f"activity{_ACTIVITIES.index(activity)}"].append(cell)
-            start += slots
-    if 0 < (milliseconds := plan.seconds * 1000) < np.inf:
+            start += thousandths
+    milliseconds = plan.seconds * 1000
+    if 0 < milliseconds < np.inf:
         parts += [
             label(left + x / milliseconds * across, bottom + 12, f"{short(x)} ms") for x in ticks(0, milliseconds)
         ]

@@ -1,4 +1,4 @@
-"""The page. All text from the run's files passes through `escape`, and the policy lets nothing load or run."""
+"""The report's HTML. Text from the run's files passes through `escape`, and the policy lets nothing load or run."""
 
 import json
 import math
@@ -52,8 +52,10 @@ def _figures(run: RunRecord) -> str:
     ]
     tiles = {"Steps": f"{_last_step(run):,}" + (f" of {run.plan.steps:,}" if run.plan else "")}
     for title, metric, pick, spell in wanted:
-        if len(values := run.series(metric)[1]):
-            tiles[title] = spell(value) if math.isfinite(value := pick(values)) else "not finite"
+        _, values = run.series(metric)
+        if len(values):
+            value = pick(values)
+            tiles[title] = spell(value) if math.isfinite(value) else "not finite"
     steps, losses = run.series("eval_loss")
     judged = (steps > 0) & np.isfinite(losses)
     if run.options.get("keep_best") == "true" and judged.any():
@@ -90,7 +92,7 @@ def _objective(run: RunRecord) -> list[str]:
 
 
 def _logged(run: RunRecord) -> list[str]:
-    """What callbacks have logged."""
+    """A chart for each metric that a callback has logged."""
     names = [name for name in run.metrics if not is_built_in(name)]
     return [_chart(run, name, Line("", *run.series(name), dots=True), from_zero=False) for name in names]
 
@@ -137,7 +139,8 @@ def _experts(run: RunRecord) -> list[str]:
     note = f"Each expert's tokens in steps {load.first:,} to {load.last:,}, against an even share."
     if not is_enough(load):
         note += f" Too early to judge: that takes {LEAST_STEPS} steps and an even share of {LEAST_SHARE:,} tokens."
-    steps, used = np.array([x.last for x in run.windows]), np.array([experts_in_use(x) for x in run.windows])
+    steps = np.array([x.last for x in run.windows])
+    used = np.array([experts_in_use(x) for x in run.windows])
     lines = Line("mean of layers", steps, used.mean(1)), Line("narrowest layer", steps, used.min(1))
     meaning = f"By entropy: {load.counts.shape[1]} is an even load, and {load.top_k} is a collapse."
     return [
@@ -154,7 +157,7 @@ def _plan(run: RunRecord) -> list[str]:
 
 
 def _without_folders(names: str) -> str:
-    """A hub id stays whole. The options at the foot of the page have the full paths."""
+    """The file names alone, and a hub id whole. The options at the foot of the page have the full paths."""
     return ", ".join(PurePath(name).name if name.startswith("/") else name for name in names.split(", "))
 
 

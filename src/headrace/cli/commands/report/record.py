@@ -48,6 +48,8 @@ class WorstTokens:
 
 @dataclass(frozen=True)
 class RunRecord:
+    """All that the report shows of a run."""
+
     name: str
     options: dict[str, str]
     records: list[dict[str, float]]  # NaN stands for null.
@@ -58,7 +60,7 @@ class RunRecord:
     worst: list[WorstTokens]  # of each evaluation
 
     def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps that have it, and its values. Step 0 stands for the evaluation before training."""
+        """The steps that have `metric`, and its values. Step 0 stands for the evaluation before training."""
         before = INITIAL + metric
         initial = [(0, x[before]) for x in self.records[:1] if before in x and is_initial(before)]
         pairs = np.array([*initial, *((x["step"], x[metric]) for x in self.records if metric in x)]).reshape(-1, 2)
@@ -92,7 +94,8 @@ def _record(line: bytes) -> dict[str, float]:
 
 def _window(line: bytes) -> Window:
     fields = json.loads(line)
-    counts, layers = np.array(fields["counts"], dtype=np.int64), tuple(map(int, fields["layers"]))
+    counts = np.array(fields["counts"], dtype=np.int64)
+    layers = tuple(map(int, fields["layers"]))
     if counts.ndim != 2 or len(counts) != len(layers) or counts.min() < 0:
         raise ValueError
     return Window(int(fields["first"]), int(fields["last"]), int(fields["top_k"]), layers, counts)
@@ -106,7 +109,10 @@ def _worst_tokens(line: bytes) -> WorstTokens:
 
 def _plan_summary(text: bytes) -> PlanSummary:
     plan = json.loads(text)
-    streams = {name: [(str(what), int(slots)) for what, slots in spans] for name, spans in plan["streams"].items()}
+    streams = {
+        name: [(str(what), int(thousandths)) for what, thousandths in activities]
+        for name, activities in plan["streams"].items()
+    }
     return PlanSummary(int(plan["steps"]), str(plan["summary"]), str(plan["hardware"]), float(plan["seconds"]), streams)
 
 
@@ -125,7 +131,8 @@ def _parse(path: Path, parse: Callable[[Any], T], damage: list[str]) -> list[T]:
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
     by_line = path.suffix == ".jsonl"
-    parsed, bad = [], []
+    parsed = []
+    bad = []
     for number, piece in enumerate(content.splitlines(keepends=True) if by_line else [content], 1):
         try:
             parsed.append(parse(piece))

@@ -10,14 +10,13 @@ from headrace.cli.commands.report.record import read_run
 from headrace.errors import UserError, printable
 from headrace.train.logs import run_files
 
-__all__ = ["run_report"]
-
 
 def run_report(folder: Path) -> None:
     folder = folder.expanduser().absolute()
     run = read_run(folder)
     warnings = find_warnings(run)
-    page, draft = folder / "report.html", folder / f".report.{os.getpid()}.partial"
+    page = folder / "report.html"
+    draft = folder / f".report.{os.getpid()}.partial"
     try:
         page = run_files.place(folder, page.name, lambda path: "· headrace</title>".encode() in path.read_bytes())
         draft.write_text(render(run, warnings), encoding="utf-8", errors="replace")
