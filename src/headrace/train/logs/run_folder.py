@@ -131,7 +131,7 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
 
 
 class RunLog:
-    """The log files of a run. None is written before the first step, so a run that fails earlier can be rerun."""
+    """A run's log files. None is written before the first step, so a run that fails earlier can be rerun."""
 
     def __init__(self, options: Options, earlier: bytes, done: int, load: ExpertLoad, plan: Mapping[str, Any]) -> None:
         """`earlier` is the metrics of the checkpoint that the run resumes, at step `done`. Later ones are dropped."""

@@ -70,7 +70,8 @@ def _judge_routers(windows: Sequence[Window], remedy: str) -> list[str]:
     if len(collapsing):
         layers = _some(f"layer {now.layers[i]} uses {used[i]:.1f}" for i in sorted(collapsing, key=lambda i: used[i]))
         warnings.append(
-            f"Collapsing router: in {period}, of {experts} experts in effect {layers}. Each token takes {top_k}. {remedy}"
+            f"Collapsing router: in {period}, of {experts} experts in effect {layers}. "
+            f"Each token takes {top_k}. {remedy}"
         )
     dead = np.argwhere(now.counts < DEAD * now.counts.mean(1, keepdims=True))
     if len(dead):
