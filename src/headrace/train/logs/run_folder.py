@@ -153,7 +153,7 @@ class RunLog:
         self.add_json(PLAN, plan)
 
     def add_json(self, name: str, content: Mapping[str, Any]) -> None:
-        """Adds a file to write when the log begins. It replaces only one with the same keys, so always give the same."""
+        """Adds a file to write when the log begins. It replaces only one with the same keys, so never vary them."""
         self._add_file(name, run_files.compact(content), run_files.is_json_like(content))
 
     def _add_file(self, name: str, content: bytes, is_ours: IsOurs) -> None:
