@@ -71,7 +71,7 @@ def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
     ],
 )
 def test_each_target_is_adapted_alone(folders, name, targets, roles, device, monkeypatch):
-    monkeypatch.setattr(head, "_MOST_TOKENS", 24)
+    monkeypatch.setattr(head, "_MAX_CHUNK_TOKENS", 24)
     tokens = "none" if name == "deepseek_v4" else ROW_TOKENS
     run = adapted(folders(name), device=device, lora_targets=targets, train_tokens=tokens, recompute=True)
     assert {weight.role for weight in run.config.model.adapters} == roles
@@ -88,7 +88,7 @@ def test_the_default_targets_are_attention_and_the_experts_or_else_the_mlps(fold
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "granitemoe"], ids=["untied", "tied"])
 def test_token_rows_start_as_the_tables_and_span_the_heads_chunks(folders, name, device, monkeypatch):
-    monkeypatch.setattr(head, "_MOST_TOKENS", 24)
+    monkeypatch.setattr(head, "_MAX_CHUNK_TOKENS", 24)
     plain, run = (Run(folders(name), device=device, lora_rank=RANK, train_tokens=x) for x in ("none", ROW_TOKENS))
     assert run.step(EXAMPLES).loss == pytest.approx(plain.step(EXAMPLES).loss, rel=1e-6)
     assert_step_matches(folders(name), adapted(folders(name), device=device, offload=True))

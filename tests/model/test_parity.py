@@ -95,7 +95,7 @@ def test_weights_match_after_three_clipped_adamw_steps(folders, name):
 
 def test_the_head_holds_one_chunk_of_logits_at_a_time(folders, monkeypatch):
     sizes, cross_entropy = [], batch_module.cross_entropy
-    monkeypatch.setattr(head, "_MOST_TOKENS", 24)
+    monkeypatch.setattr(head, "_MAX_CHUNK_TOKENS", 24)
     monkeypatch.setattr(batch_module, "cross_entropy", lambda x, *rest: sizes.append(len(x)) or cross_entropy(x, *rest))
     assert_step_matches(folders("granitemoe"))
     assert sizes == [24, 24, 16] * 2

@@ -78,7 +78,7 @@ def data(tmp_path):
     ids=str,
 )
 def test_loss_and_gradients(folders, tmp_path, monkeypatch, student, teacher, changes, device):
-    monkeypatch.setattr(head, "_MOST_TOKENS", 24)
+    monkeypatch.setattr(head, "_MAX_CHUNK_TOKENS", 24)
     train(None, folders(student), folders(teacher), tmp_path, changes | {"device": device, "micro_batch_size": 2})
     check_second_step(folders(student), folders(teacher), tmp_path)
 

@@ -80,7 +80,7 @@ def check_second_step(model, folder):
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["whole", "lora"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
 def test_loss_rewards_and_gradients(folders, tmp_path, monkeypatch, family, lora, offload, device):
-    monkeypatch.setattr(head, "_MOST_TOKENS", 24)  # Pairs then lie across the head's chunks.
+    monkeypatch.setattr(head, "_MAX_CHUNK_TOKENS", 24)  # Pairs then lie across the head's chunks.
     write(tmp_path / "pairs.jsonl", pairs())
     train(None, folders(family), tmp_path, lora | {"offload": offload, "micro_batch_size": 2, "device": device})
     check_second_step(folders(family), tmp_path)

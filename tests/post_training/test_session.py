@@ -98,7 +98,7 @@ def check_every_loss(model, folder, results, oracle=None):
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["whole", "lora"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
 def test_log_probabilities_and_each_loss_s_gradients(folders, tmp_path, monkeypatch, family, lora, offload, device):
-    monkeypatch.setattr(head, "_MOST_TOKENS", 24)
+    monkeypatch.setattr(head, "_MAX_CHUNK_TOKENS", 24)
     changes = lora | {"offload": offload, "recompute": offload, "device": device}
     check_every_loss(folders(family), tmp_path, every_loss(None, folders(family), tmp_path, changes))
 

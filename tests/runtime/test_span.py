@@ -51,7 +51,7 @@ def steps(world, model, options):
 
 def declared_steps(world, cases):
     """Fails on an exchange in a use that the plan has as no collective."""
-    perform, swap, current = Executor.perform, ContextParallel._swap, [None]
+    perform, swap, current = Executor.perform, ContextParallel._all_to_all, [None]
 
     def note(self, op):
         current[0] = op
@@ -62,7 +62,7 @@ def declared_steps(world, cases):
         assert current[0] is None or current[0].group == "cp", current[0].use
         return swap(self, sent)
 
-    Executor.perform, ContextParallel._swap = note, checked
+    Executor.perform, ContextParallel._all_to_all = note, checked
     return [steps(world, *case) for case in cases]
 
 

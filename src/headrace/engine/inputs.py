@@ -119,7 +119,7 @@ class Inputs:
         """A copy of an output buffer for this rank's whole sequences, [B, seq_len, ...]. All ranks must call it."""
         sequences = buffer.flatten(0, 1)
         if self._cp:
-            sequences = self._cp[0].whole(sequences)[:, : self._seq_len]
+            sequences = self._cp[0].all_gather(sequences)[:, : self._seq_len]
         return sequences.to("cpu", copy=True).numpy()
 
     def draw(self, key: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""From a spec to the list of stages."""
+"""Builds the list of stages from a spec."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,7 +11,7 @@ from headrace.model.core.quant import QuantPolicy
 from headrace.model.core.rope import RopeTable
 from headrace.model.core.stage import LossStage, Stage, StageBase
 from headrace.model.core.weight import Adapter, Section, Weight
-from headrace.model.parts.mtp import TwoHeads
+from headrace.model.parts.mtp import MtpHeads
 from headrace.model.spec import Spec, Tuning
 
 # transformers has these beside a layer's modules, so they belong to the layer and to none of its sections.
@@ -21,7 +21,7 @@ _LAYER_NORMS |= {"dense_post_norm", "experts_post_norm"}
 
 @dataclass(frozen=True)
 class Model:
-    """Stages in the order of the forward pass. It describes weights and holds none."""
+    """A model's stages, in the order of the forward pass. It describes weights and holds none."""
 
     spec: Spec
     blocks: tuple[tuple[Stage, ...], ...]  # the embedding, then the layers
@@ -30,7 +30,7 @@ class Model:
 
     @property
     def stages(self) -> list[Stage]:
-        """All but the head."""
+        """All stages but the head."""
         return [stage for block in self.blocks for stage in block]
 
     @cached_property
@@ -41,17 +41,17 @@ class Model:
 
     @cached_property
     def adapters(self) -> dict[Weight, Adapter]:
-        """By the weights that they adapt."""
+        """The LoRA adapters, by the weights that they adapt."""
         return {weight: weight.adapter for weight in self.weights if weight.adapter}
 
     @cached_property
     def base_weights(self) -> list[Weight]:
-        """Those that a model folder holds: all but what LoRA adds."""
+        """The weights that a model folder holds: all but what LoRA adds."""
         added = {addition.name for weight in self.weights for addition in weight.additions}
         return [weight for weight in self.weights if weight.name not in added]
 
     def flops(self, context: float) -> float:
-        """The arithmetic that training a token needs, in documents of `context` tokens."""
+        """The model FLOPs of training one token, in documents of `context` tokens."""
         return sum(stage.flops(context) for stage in self.stages) + self.head.flops(context)
 
 
@@ -75,8 +75,8 @@ def build_model(
     table = embedding.weights["embedding"]
     head = spec.head.stage(outside, table)
     if spec.mtp and spec.mtp_loss_weight:
-        second = spec.mtp.head.stage(replace(outside, layer=spec.layers), table)
-        head = TwoHeads(head, second, spec.mtp_loss_weight, spec.hc_mult)
+        mtp_head = spec.mtp.head.stage(replace(outside, layer=spec.layers), table)
+        head = MtpHeads(head, mtp_head, spec.mtp_loss_weight, spec.hc_mult)
 
     model = Model(spec, ((embedding,), *layers), head, lora)
     for stage in (*model.stages, head):
@@ -98,7 +98,7 @@ def _within(section: Section | None, weight: Weight) -> Weight:
 
 
 def _check_flow(blocks: tuple[Block, ...], present: set[str]) -> None:
-    """A fault here is one of the family's code, not of a config."""
+    """Asserts that each part finds the flow entries that it reads. A fault is the family's, not the config's."""
     for layer, block in enumerate(blocks):
         for part in block:
             if missing := set(part.reads) - present:
@@ -113,7 +113,7 @@ def _centred(weight: Weight) -> Weight:
 
 
 def _for_the_run(weight: Weight, tuning: Tuning, lora: Lora | None, quant_policy: QuantPolicy) -> Weight:
-    """The one place that decides what is frozen, what is adapted, and what is held or multiplied in few bits."""
+    """Decides, in this one place, whether a weight is frozen, adapted, quantised or multiplied in FP8."""
     weight = replace(weight, frozen=weight.frozen or tuning.freezes(weight))
     return replace(
         weight,

@@ -1,4 +1,4 @@
-"""The options that depend on the family: each is honoured or refused."""
+"""Applies the options that depend on the model's family. Each is honoured or refused."""
 
 from dataclasses import replace
 
@@ -12,11 +12,12 @@ from headrace.model.core.lora import Lora
 from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.model.objectives.distillation import Distillation
 from headrace.model.objectives.dpo import Dpo
-from headrace.model.parts.router import REPLAY
+from headrace.model.parts.router import EXPERT_BIAS, REPLAY
 from headrace.model.spec import Spec
 
 
 def lora_of(options: Options, spec: Spec) -> Lora | None:
+    """The run's LoRA settings, or None for full fine-tuning."""
     if not options.lora_rank:
         return None
     # Beside experts, MLPs are left out: PEFT before 0.22 takes their adapters for those of experts.
@@ -32,7 +33,7 @@ def _refuse_beside_adapters(options: Options, flag: str) -> None:
 
 
 def configure(spec: Spec, options: Options) -> Spec:
-    """The spec as this run trains it."""
+    """The spec as this run trains it: with its MTP layer, its adapters and its frozen weights."""
     kind = spec.config.model_type
     if options.router_bias_rate:
         if not any(router.chooses_by == "expert_bias" for router in spec.routers.values()):
@@ -41,7 +42,8 @@ def configure(spec: Spec, options: Options) -> Spec:
     if options.mtp_loss_weight:
         if spec.mtp is None:
             raise UserError(f"Models of type {kind} have no layer for --mtp-loss-weight. Leave it out.")
-        if (depth := spec.mtp_depth) > 1:
+        depth = spec.mtp_depth
+        if depth > 1:
             raise UserError(f"The model has {depth} MTP layers, and only one can be trained. Drop --mtp-loss-weight.")
         _refuse_beside_adapters(options, "--mtp-loss-weight")
     spec = replace(spec, mtp_loss_weight=options.mtp_loss_weight)
@@ -51,6 +53,7 @@ def configure(spec: Spec, options: Options) -> Spec:
 
 
 def untied(spec: Spec) -> Spec:
+    """The spec with a head that has its own weight, so that an adapter can change it alone."""
     if not spec.head.tied:
         return spec
     return replace(spec, head=replace(spec.head, tied=False), tuning=replace(spec.tuning, unties=True))
@@ -70,9 +73,11 @@ def _adapted(spec: Spec, lora: Lora) -> Spec:
 
 
 def _frozen_layers(word: str, count: int) -> range:
-    if not (found := LAYER_RANGE.fullmatch(word)):
+    match = LAYER_RANGE.fullmatch(word)
+    if not match:
         return range(0)
-    first, last = int(found[1]), int(found[2] or found[1])
+    first = int(match[1])
+    last = int(match[2] or match[1])
     if not first <= last < count:
         raise UserError(f"--freeze cannot be {word}. Give a first and a last layer within layers:0-{count - 1}.")
     return range(first, last + 1)
@@ -87,7 +92,7 @@ def _frozen(spec: Spec, options: Options) -> Spec:
     weights = build_model(spec, 1, 0.0, torch.device("cpu")).weights
     if all(weight.frozen for weight in weights if weight.layer is not None or weight.kind == "table"):
         raise UserError("--freeze leaves no layer, embedding or head to train. Freeze less.")
-    if options.router_bias_rate and all(spec.tuning.freezes(x) for x in weights if x.role == "selection_bias"):
+    if options.router_bias_rate and all(spec.tuning.freezes(x) for x in weights if x.role == EXPERT_BIAS):
         raise UserError("--freeze holds every router's bias, which --router-bias-rate would move. Leave one out.")
     return spec
 
@@ -104,5 +109,5 @@ def objective_of(options: Options) -> Objective:
 
 
 def replay_columns(spec: Spec) -> dict[str, Column]:
-    """With these, a batch can give the routers their choices, and gets them back."""
+    """The batch columns for routing replay, which give the routers their experts and return those taken."""
     return {REPLAY: Column(torch.int16, (spec.layers, spec.top_k), absent=-1)} if spec.experts else {}

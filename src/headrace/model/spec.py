@@ -16,6 +16,8 @@ from headrace.model.parts.router import Router
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
+    """The choice of which weights a run trains, and by what means."""
+
     frozen_sections: frozenset[str] = frozenset()
     frozen_layers: frozenset[int] = frozenset()
 
@@ -52,6 +54,8 @@ class Mtp(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
+    """A model's architecture, as a family reads it from the config, and what the run trains of it."""
+
     config: Any  # that of transformers
     hidden_size: int
     init_std: float
@@ -59,15 +63,15 @@ class Spec:
     blocks: tuple[Block, ...]
     head: Head
     mtp: Mtp | None = None
-    centred_norms: bool = False  # They scale by 1 + their gain.
+    centred_norms: bool = False  # Zero-centred RMSNorm: it scales by 1 + its weight.
     either_orientation: bool = False  # Fused experts are published as [E, in, out], and also load as [E, out, in].
     mtp_loss_weight: float = 0.0  # With one, this run trains that layer.
     tuning: Tuning = Tuning()
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": min(self.vocab_size, self.hidden_size, self.layers) > 0})
-        # The step's counts are one table, and the token exchange has one budget.
-        shapes = {(router.experts, router.rule.top_k) for router in self.routers.values()}
+        # The step's counts are one table, and the token dispatcher has one capacity.
+        shapes = {(router.experts, router.config.top_k) for router in self.routers.values()}
         require({"All routed layers must have as many experts, and choose as many": len(shapes) <= 1})
 
     @property
@@ -76,7 +80,7 @@ class Spec:
 
     @property
     def hc_mult(self) -> int:
-        """Of the residual, which is [T, streams * H] between blocks."""
+        """The number of residual streams. The residual is [T, hc_mult * H] between blocks."""
         return self.embedding.hc_mult
 
     @property
@@ -85,7 +89,7 @@ class Spec:
 
     @property
     def mtp_depth(self) -> int:
-        """The MTP layers that the config states."""
+        """The number of MTP layers that the config states."""
         return (getattr(self.config, self.mtp.counted_in, None) or 0) if self.mtp else 0
 
     @property
@@ -94,19 +98,19 @@ class Spec:
 
     @cached_property
     def routers(self) -> dict[int, Router]:
-        """By their layers."""
+        """The routers, by layer."""
         return {n: part for n, block in enumerate(self.trained_blocks) for part in block if isinstance(part, Router)}
 
     @property
     def experts(self) -> int:
-        """0 in a model without any."""
+        """The number of routed experts in a layer; 0 in a dense model."""
         return next((router.experts for router in self.routers.values()), 0)
 
     @property
     def top_k(self) -> int:
-        return next((router.rule.top_k for router in self.routers.values()), 0)
+        return next((router.config.top_k for router in self.routers.values()), 0)
 
     @property
     def interleaves_experts(self) -> bool:
-        """Whether the rows of gate and up alternate."""
+        """True if the rows of the experts' gate and up projections alternate."""
         return any(isinstance(part, Experts) and part.activation.interleaved for block in self.blocks for part in block)

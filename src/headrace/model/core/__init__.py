@@ -1,1 +1,1 @@
-"""What every part is built on: batches, stages, weights, linear layers and their costs."""
+"""The base of every part: batches, stages, weights, linear layers and their costs."""

@@ -15,18 +15,18 @@ from headrace.model.core.context_parallel import ContextParallel
 
 @dataclass(frozen=True)
 class LossSums:
-    """Sums over a step, which stages add to."""
+    """The losses and counts of a step, which stages add to."""
 
-    loss: Tensor  # the objective's, summed over its terms
+    loss: Tensor  # the objective's, before it is divided by the number of targets or pairs
     mtp_loss: Tensor  # cross-entropy, summed over targets
-    aux_loss: Tensor  # the balance loss, without its coefficient
+    aux_loss: Tensor  # the load-balancing loss, without its coefficient
     tokens_per_expert: Tensor  # [layers, E]
     metrics: Tensor  # other sums, which the objective names
 
 
 @dataclass(frozen=True)
 class Scores:
-    """What the head finds for each token of a micro-batch. Zero where it has no target."""
+    """The head's results for each token of a micro-batch. They are zero where a token has no target."""
 
     losses: Tensor  # [T] in fp32
     hits: Tensor  # [T]: whether the target is the likeliest token, in a use without gradients
@@ -34,25 +34,28 @@ class Scores:
 
 @dataclass(frozen=True)
 class Batch:
-    """One micro-batch of R packed rows of S tokens. The weights refer to the global batch, so gradients just add up."""
+    """One micro-batch of R packed sequences of S tokens.
+
+    The loss weights refer to the global batch, so the gradients of micro-batches just add up.
+    """
 
     tokens: Tensor  # [T]
     targets: Tensor  # [T], the token to predict, or negative
     positions: Tensor  # [R, S]
     lengths: Tensor  # [R, S], of the token's document; 0 for padding
-    target_weight: Tensor  # [1], 1 / terms of the step's loss: its targets, or its pairs
+    target_weight: Tensor  # [1], 1 / the denominator of the step's loss: its targets, or its pairs
     mtp_weight: Tensor  # [1], 1 / targets that multi-token prediction has too
-    sequence_weight: Tensor  # [R, 1], 1 / (real tokens of the row * real tokens of the step)
+    sequence_weight: Tensor  # [R, 1], 1 / (real tokens of the sequence * real tokens of the step)
     packing: Packing
     scores: Scores | None = None  # Fixed buffers, where they are wanted.
     noise: Tensor | None = None  # [2, T, 1]: each token's random numbers, in a step that has dropout
     objective: "Objective | None" = None  # where it is not the cross-entropy
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # [T, ...], in fixed buffers
-    cp: ContextParallel | None = None  # Where rows span ranks, all else is about this rank's pieces of them.
+    cp: ContextParallel | None = None  # With it, all other fields describe only this rank's tokens.
 
 
 class Column(NamedTuple):
-    """Something that a batch has for each token, beside its target."""
+    """A per-token input or output of a batch, beside its target."""
 
     dtype: torch.dtype
     shape: tuple[int, ...] = ()
@@ -61,7 +64,7 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Logits:
-    """Those of a chunk of a micro-batch's tokens, before the head's scale and cap."""
+    """The logits of a chunk of a micro-batch's tokens, before the head's scale and soft cap."""
 
     values: Tensor  # [C, V]
     tokens: slice
@@ -70,15 +73,15 @@ class Logits:
     cap: float | None
 
     def losses(self) -> Tensor:
-        """[C] in fp32: minus each target's log-probability, and 0 without a target."""
+        """The cross-entropies [C] in fp32: minus each target's log-probability, and 0 without a target."""
         return cross_entropy(self.values, self.targets, self.scale, None, self.cap)
 
     def differentiate(self, weight: Tensor) -> Tensor:
-        """Also overwrites `values` with the gradient of the weighted losses' sum. `weight` is [1] or [C]."""
+        """Returns `losses`, and overwrites `values` with the gradient of their weighted sum. `weight` is [1] or [C]."""
         return cross_entropy(self.values, self.targets, self.scale, weight, self.cap)
 
     def scaled(self, values: Tensor) -> Tensor:
-        """Some of `values` as the softmax takes them, in fp32."""
+        """Applies the scale and the soft cap to some of `values`, in fp32."""
         scaled = values.float() * self.scale
         return scaled if self.cap is None else self.cap * (scaled / self.cap).tanh()
 
@@ -91,7 +94,10 @@ Sweep = Callable[[], Iterator[Logits]]  # Each call computes the logits anew, an
 
 
 class Objective(ABC):
-    """It adds its loss to `loss_sums.loss`, and the sums that `figures` names to `loss_sums.metrics`."""
+    """A training loss over the head's logits.
+
+    It adds its loss to `LossSums.loss`, and the sums that `metrics` names to `LossSums.metrics`.
+    """
 
     metrics: tuple[str, ...] = ()
     sweeps = 1  # for its gradient
@@ -101,8 +107,9 @@ class Objective(ABC):
         return {}
 
     @abstractmethod
-    def score(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> None: ...
+    def score(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> None:
+        """Adds the loss and the metrics, without a gradient."""
 
     @abstractmethod
     def differentiate(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> Iterator[Logits]:
-        """Yields each chunk, in order, once its values are their gradient."""
+        """Adds the loss, and yields each chunk, in order, once its values are their gradient."""

@@ -1,7 +1,7 @@
-"""What a stage reckons its cost from.
+"""The sizes from which a stage estimates its cost, and the cost of its linear layers.
 
-Traffic is that of activations in memory-bound kernels: a GEMM's is part of its efficiency. Rows are taken to be full
-and to hold one document each, and routing to be balanced.
+Traffic is that of activations in memory-bound kernels: a GEMM's is part of its efficiency. Sequences are taken to be
+full and to hold one document each, and routing to be balanced.
 """
 
 from collections.abc import Iterable
@@ -18,16 +18,17 @@ FP32 = 4
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    """Of one micro-batch on one rank."""
+    """The sizes of one micro-batch on one rank."""
 
     sequences: int
     seq_len: int
     hidden_size: int
-    element: int  # bytes
+    element: int  # bytes of an activation's element
     masked: bool  # Whether attention takes a mask, as on a CPU.
-    cp_size: int = 1  # ranks that a row spans
+    cp_size: int = 1  # ranks that share a sequence
 
-    # Expert kernels work on the slots that are filled, in tensors that have the size of the budget.
+    # Expert kernels work on the slots that are filled, in tensors that are sized for the capacity. A slot holds
+    # one token for one of its experts.
     slots: int
     filled: float
     top_k: int
@@ -36,7 +37,7 @@ class Sizes:
     sent: float  # those of them that cross a link
 
     def sliced(self, count: int) -> "Sizes":
-        """Of one slice of the tokens, for token-wise stages that exchange nothing."""
+        """The sizes of one slice of the tokens, for token-wise stages that do not communicate."""
         tokens = -(-self.tokens // count)
         slots = tokens * self.top_k
         return replace(self, sequences=1, seq_len=tokens, cp_size=1, slots=slots, filled=slots, message=tokens)
@@ -49,16 +50,16 @@ class Sizes:
         """The bytes of [T, width]."""
         return self.tokens * width * self.element
 
-    def own_heads(self, heads: int) -> int:
-        """As many as give this rank's work on its own tokens. Where rows span ranks, those may be padded."""
+    def local_heads(self, heads: int) -> int:
+        """The heads that give this rank's work when counted on its own tokens. Context parallelism may pad them."""
         return heads + -heads % self.cp_size
 
-    def own_keys(self, heads: int, groups: int) -> int:
-        """Likewise, of the keys that groups of heads share."""
-        return self.own_heads(groups * kv_replicas(heads, groups, self.cp_size))
+    def local_kv_heads(self, heads: int, kv_heads: int) -> int:
+        """The same as `local_heads` for KV heads, which context parallelism may also replicate."""
+        return self.local_heads(kv_heads * kv_replicas(heads, kv_heads, self.cp_size))
 
     def all_to_all_cost(self, *widths: int) -> Work:
-        """Tensors [T, width], whose tokens are traded for heads or back. Each is copied before and after."""
+        """The cost of the Ulysses all-to-alls of tensors [T, width]. Each is copied before and after."""
         if self.cp_size == 1:
             return Work()
         sizes = [self.of(width) for width in widths]
@@ -66,10 +67,11 @@ class Sizes:
         return Work(traffic=4 * sum(sizes), kernels=2 * len(sizes), transient=2 * max(sizes), messages=messages)
 
     def halo(self, width: int, times: int = 1) -> Work:
-        """A copy of [T, width] with a few tokens from the neighbours, and one without."""
+        """The cost of a copy of [T, width] with a few tokens from the neighbouring rank, and one without."""
         if self.cp_size == 1:
             return Work()
-        size, message = self.of(width) * times, self.sequences * HALO * width * self.element
+        size = self.of(width) * times
+        message = self.sequences * HALO * width * self.element
         return Work(traffic=4 * size, kernels=4 * times, transient=2 * size, messages=(message,) * times)
 
     @property
@@ -91,62 +93,65 @@ class Sizes:
 
     @property
     def exchanged(self) -> int:
-        """Those, if they are a copy."""
+        """The same as `received` under expert parallelism, where those tokens are a copy, and otherwise 0."""
         return self.received if self.expert_ranks > 1 else 0
 
 
-class Products(NamedTuple):
+class MatmulCost(NamedTuple):
     forward: Work
     backward: Work
 
 
-def _quantizing(weight: Weight, sizes: Sizes) -> Products:
-    """Beside the 8-bit GEMMs: codes of the activations, and transposes of those and of the weight."""
-    (heights, inputs), routed = weight.sides, weight.kind == "experts"
-    outputs, experts = sum(heights), weight.shape[0] // sizes.expert_ranks if routed else 1
-    matrices, rows = experts * outputs * inputs, sizes.slots if routed else sizes.tokens
+def _quantize_cost(weight: Weight, sizes: Sizes) -> MatmulCost:
+    """The work around FP8 GEMMs: quantising the activations, and transposing those and the weight."""
+    heights, inputs = weight.sides
+    routed = weight.kind == "experts"
+    outputs = sum(heights)
+    experts = weight.shape[0] // sizes.expert_ranks if routed else 1
+    matrices = experts * outputs * inputs
+    rows = sizes.slots if routed else sizes.tokens
     per_use = 0 if weight.quant and weight.quant.direct else matrices
     quantized = 0 if routed else sizes.tokens  # The experts' stages count their own.
     shared = round(matrices * weight.quant.element_bytes) if weight.quant and weight.shares_transpose else 0
-    turning, bands = Work(traffic=2 * matrices, kernels=3, transient=matrices, transposed=shared), Work()
+    transposing = Work(traffic=2 * matrices, kernels=3, transient=matrices, transposed=shared)
+    wgrad = Work()
     if not weight.frozen:
         held = (rows + experts * M_TILE) * (inputs + outputs) + quantized * inputs
-        bands = Work(traffic=2 * rows * (inputs + outputs) + quantized * inputs * 3, kernels=7, transient=held)
+        wgrad = Work(traffic=2 * rows * (inputs + outputs) + quantized * inputs * 3, kernels=7, transient=held)
 
-    def codes(width: int) -> Work:
+    def quantizing(width: int) -> Work:
         return Work(traffic=3 * (quantized * width + per_use), kernels=3, transient=quantized * width + per_use)
 
     if weight.transposed:
-        return Products(codes(inputs) + turning, codes(outputs) + bands)
-    return Products(codes(inputs), codes(outputs) + sequential([turning, bands]))
+        return MatmulCost(quantizing(inputs) + transposing, quantizing(outputs) + wgrad)
+    return MatmulCost(quantizing(inputs), quantizing(outputs) + sequential([transposing, wgrad]))
 
 
-def matmul_cost(weights: Iterable[Weight], sizes: Sizes) -> Products:
-    """Of taking each token through each matrix, and each slot through its expert. Other weights count nothing."""
+def matmul_cost(weights: Iterable[Weight], sizes: Sizes) -> MatmulCost:
+    """The cost of taking each token through each matrix, and each slot through its expert. Other weights are free."""
     weights = list(weights)
-    thin = {x.role for weight in weights if weight.adapter for x in (weight.adapter.a, weight.adapter.b)}
-    forward = backward = Work()
+    lora_roles = {x.role for weight in weights if weight.adapter for x in (weight.adapter.a, weight.adapter.b)}
+    forward = Work()
+    backward = Work()
     for weight in weights:
-        if weight.kind not in ("matrix", "table", "experts") or weight.role in thin:
+        if weight.kind not in ("matrix", "table", "experts") or weight.role in lora_roles:
             continue
         routed = weight.kind == "experts"
         rows = sizes.filled if routed else sizes.tokens
         flops = 2 * rows * weight.shape[-2] * weight.shape[-1]
-        product = Work(fp8=flops) if weight.matmul else Work(grouped=flops) if routed else Work(dense=flops)
-        forward += product
-        backward += product if weight.frozen else product + product
+        matmul = Work(fp8=flops) if weight.matmul else Work(grouped=flops) if routed else Work(dense=flops)
+        forward += matmul
+        backward += matmul if weight.frozen else matmul + matmul
         if adapter := weight.adapter:
-            # Thin products only stream activations. For experts, the second of each pair is part of the large one.
+            # LoRA's matmuls are bound by their traffic. For experts, the second of each pair is fused into the GEMM.
             inputs, outputs = (rows * sizes.element * width for width in (adapter.a.shape[-1], adapter.b.shape[-2]))
             forward += Work(traffic=inputs + (0 if routed else 2 * outputs), kernels=2)
             backward += Work(traffic=(1 if routed else 3) * inputs + 2 * outputs, kernels=4)
-    eights = [_quantizing(weight, sizes) for weight in weights if weight.matmul]
-    forward, backward = (
-        forward + sequential(x.forward for x in eights),
-        backward + sequential(x.backward for x in eights),
-    )
+    quantize_costs = [_quantize_cost(weight, sizes) for weight in weights if weight.matmul]
+    forward += sequential(x.forward for x in quantize_costs)
+    backward += sequential(x.backward for x in quantize_costs)
     masks = [sizes.tokens * x.shape[1] for x in weights if x.adapter and x.adapter.dropout]
     # An element takes 4 bytes of noise and one of the mask. One mask is held at a time.
     drawing = Work(traffic=9 * sum(masks), kernels=20 * len(masks), transient=5 * max(masks, default=0))
     masking = Work(traffic=(1 + 4 * sizes.element) * sum(masks), kernels=2 * len(masks))
-    return Products(forward + drawing + masking, backward + drawing + masking + masking)
+    return MatmulCost(forward + drawing + masking, backward + drawing + masking + masking)

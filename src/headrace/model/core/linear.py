@@ -1,13 +1,11 @@
-"""Multiplying by a weight, with its bias and its adapter: dense, and grouped by experts.
+"""Linear layers with their bias and LoRA adapter, forward and backward: dense, and as grouped GEMMs for experts.
 
-Forward, `low` is scale * x @ A.T, and the result gains low @ B.T. Backward, `dlow` is scale * dy @ B, and the input's
-gradient gains dlow @ A. With the scale in these two, the gradients of B and A are just dy.T @ low and dlow.T @ x.
-The small term is written first and the large product adds to it, so their sum is rounded once.
-Dropout zeroes elements of the x that an adapter sees, and its scale makes up for them. Backward draws the mask again.
-Beside an 8-bit product, the adapter takes its operands unquantised.
+LoRA's term is written first and the large GEMM adds to it, so their sum is rounded once. Beside an FP8 GEMM, the
+adapter takes its operands unquantised. See `lora` for `lora_hidden`.
 """
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,20 +17,27 @@ from headrace.kernels.moe.grouped_mm import grouped_mm, grouped_wgrad, lora_mm, 
 from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.core.lora import LoraSaved, lora_backward, lora_factors
-from headrace.model.core.quant import Slots, fp8_weight, plain, scaled
+from headrace.model.core.quant import as_fp8, fp8_weight, unquantized
 from headrace.model.core.stage import Gradients, Weights
 from headrace.model.core.weight import Weight
 
 
-def _bands(weight: Weight, x: Tensor, values: Tensor, y: Tensor) -> Iterable[tuple[Tensor, Tensor, Tensor]]:
+def _split_groups(weight: Weight, x: Tensor, values: Tensor, y: Tensor) -> Iterable[tuple[Tensor, Tensor, Tensor]]:
+    """The input, the weight and the output of each group of a block-diagonal matrix."""
     return zip(x.chunk(weight.groups, 1), values.chunk(weight.groups), y.chunk(weight.groups, 1), strict=True)
 
 
-def _scaled_dense(
-    weight: Weight, weights: Weights, x: Fp8Tensor, over_rows: bool, low: Tensor | None, lift: Tensor | None
+def _fp8_linear(
+    weight: Weight,
+    weights: Weights,
+    x: Fp8Tensor,
+    transpose: bool,
+    lora_hidden: Tensor | None,
+    lora_factor: Tensor | None,
 ) -> Tensor:
-    stack, thin = fp8_weight(weight, weights, x, over_rows), (low, None if lift is None else lift[None])
-    return scaled_grouped_mm(one_expert(x), x, stack, None, *thin)
+    stack = fp8_weight(weight, weights, x, transpose)
+    lora = (lora_hidden, None if lora_factor is None else lora_factor[None])
+    return scaled_grouped_mm(one_expert(x), x, stack, None, *lora)
 
 
 def linear(
@@ -43,22 +48,25 @@ def linear(
     onto: Tensor | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """The projection of x; or `onto` plus `scale` times that."""
-    values, bias, low, lift = weights[weight.role], weights.get(f"{weight.role}_bias"), None, None
+    """Returns x @ W.T with its bias and its adapter; or `onto` plus `scale` times that."""
+    values = weights[weight.role]
+    bias = weights.get(f"{weight.role}_bias")
+    lora_hidden = None
+    lora_b = None
     if weight.adapter:
-        low, lift = lora_factors(weight, weight.adapter, weights, plain(x), lora_saved)
+        lora_hidden, lora_b = lora_factors(weight, weight.adapter, weights, unquantized(x), lora_saved)
     if weight.matmul:
-        y = _scaled_dense(weight, weights, scaled(weight, x), False, low, lift)
-    elif low is not None and lift is not None:
-        y = addmm_(matmul(low, lift), plain(x), values.T)
+        y = _fp8_linear(weight, weights, as_fp8(weight, x), False, lora_hidden, lora_b)
+    elif lora_hidden is not None and lora_b is not None:
+        y = addmm_(matmul(lora_hidden, lora_b), unquantized(x), values.T)
     elif weight.groups > 1:
-        y = values.new_empty(len(plain(x)), len(values))
-        for inputs, band, outputs in _bands(weight, plain(x), values, y):
-            matmul_into(inputs, band.T, outputs, accumulate=False)
+        y = values.new_empty(len(unquantized(x)), len(values))
+        for inputs, group, outputs in _split_groups(weight, unquantized(x), values, y):
+            matmul_into(inputs, group.T, outputs, accumulate=False)
     elif onto is None:
-        return gemm.linear(plain(x), values, bias)
+        return gemm.linear(unquantized(x), values, bias)
     else:
-        y = addmm(onto, plain(x), values.T, scale)
+        y = addmm(onto, unquantized(x), values.T, scale)
         return y if bias is None else y.add_(bias, alpha=scale)
     if bias is not None:
         y.add_(bias)
@@ -74,88 +82,116 @@ def linear_backward(
     lora_saved: LoraSaved,
     dx: Tensor | None = None,
 ) -> Tensor:
-    """The gradient of x, which is needed only if something is trained. `dx` has that of its other uses."""
-    values, eight = weights[weight.role], scaled(weight, dy) if weight.matmul else None
-    if (gradient := gradients.get(weight.role)) and eight:
-        scaled_wgrad(gradient.buffer, eight, scaled(weight, x), gradient.accumulate)
+    """Adds the weight gradients, and returns the gradient of x, added to `dx` if that is given.
+
+    x itself is needed only if something is trained.
+    """
+    values = weights[weight.role]
+    dy_fp8 = as_fp8(weight, dy) if weight.matmul else None
+    gradient = gradients.get(weight.role)
+    if gradient and dy_fp8:
+        scaled_wgrad(gradient.buffer, dy_fp8, as_fp8(weight, x), gradient.accumulate)
     elif gradient:
-        for inputs, band, doutputs in _bands(weight, plain(x), gradient.buffer, dy):
-            matmul_into(doutputs.T, inputs, band, gradient.accumulate)
+        for inputs, group, doutputs in _split_groups(weight, unquantized(x), gradient.buffer, dy):
+            matmul_into(doutputs.T, inputs, group, gradient.accumulate)
     if gradient := gradients.get(f"{weight.role}_bias"):
         gradient.add(dy.sum(0, dtype=torch.float32))
 
     if adapter := weight.adapter:
-        dlow, drop = lora_backward(weight, adapter, weights, gradients, dy, plain(x), lora_saved)
-        lift = weights[adapter.a.role]
-        if eight is None:
-            own = addmm_(drop(matmul(dlow, lift)), dy, values)
-        elif drop.mask is None:
-            own = _scaled_dense(weight, weights, eight, True, dlow, lift)
+        dlora_hidden, dropout = lora_backward(weight, adapter, weights, gradients, dy, unquantized(x), lora_saved)
+        lora_a = weights[adapter.a.role]
+        if dy_fp8 is None:
+            dinput = addmm_(dropout(matmul(dlora_hidden, lora_a)), dy, values)
+        elif dropout.mask is None:
+            dinput = _fp8_linear(weight, weights, dy_fp8, True, dlora_hidden, lora_a)
         else:
-            own = _scaled_dense(weight, weights, eight, True, None, None).add_(drop(matmul(dlow, lift)))
-    elif eight:
-        own = _scaled_dense(weight, weights, eight, True, None, None)
+            dinput = _fp8_linear(weight, weights, dy_fp8, True, None, None).add_(dropout(matmul(dlora_hidden, lora_a)))
+    elif dy_fp8:
+        dinput = _fp8_linear(weight, weights, dy_fp8, True, None, None)
     elif weight.groups > 1:
-        own = dy.new_empty(len(dy), weight.groups * values.shape[1])
-        for dinputs, band, doutputs in _bands(weight, own, values, dy):
-            matmul_into(doutputs, band, dinputs, accumulate=False)
+        dinput = dy.new_empty(len(dy), weight.groups * values.shape[1])
+        for dinputs, group, doutputs in _split_groups(weight, dinput, values, dy):
+            matmul_into(doutputs, group, dinputs, accumulate=False)
     else:
         return matmul(dy, values) if dx is None else addmm_(dx, dy, values)
-    return own if dx is None else dx.add_(own)
+    return dinput if dx is None else dx.add_(dinput)
 
 
-def _by_experts(weight: Weight, weights: Weights, x: Slots, backward: bool, *more: Tensor | None) -> Tensor:
-    """`more` are the adapter's operands, and then the bias's."""
-    over_rows, values = weight.transposed != backward, weights[weight.role]
-    if eight := x.values.fp8:
-        return scaled_grouped_mm(x.offsets, eight, fp8_weight(weight, weights, eight, over_rows), x.tokens, *more)
-    return grouped_mm(plain(x.values), values if over_rows else values.mT, x.offsets, x.tokens, *more)
+class GroupedInput(NamedTuple):
+    """The rows of a grouped GEMM: those of `values` that `tokens` picks, or all. Expert e's start at offsets[e]."""
+
+    values: Operand
+    offsets: Tensor
+    tokens: Tensor | None = None
+
+    @classmethod
+    def of(cls, weight: Weight, x: Tensor | Operand, offsets: Tensor, tokens: Tensor | None = None) -> "GroupedInput":
+        """Wraps x in each form that the weight's GEMMs take."""
+        values = x if isinstance(x, Operand) else Operand(x)
+        return cls(values._replace(fp8=as_fp8(weight, x)) if weight.matmul else values, offsets, tokens)
 
 
-def grouped_low(weight: Weight, weights: Weights, x: Slots) -> Tensor | None:
+def _grouped_mm(weight: Weight, weights: Weights, x: GroupedInput, backward: bool, *epilogue: Tensor | None) -> Tensor:
+    """The grouped GEMM of forward or of dgrad. `epilogue` has the adapter's operands, and then the bias's."""
+    transpose = weight.transposed != backward
+    values = weights[weight.role]
+    if x_fp8 := x.values.fp8:
+        return scaled_grouped_mm(x.offsets, x_fp8, fp8_weight(weight, weights, x_fp8, transpose), x.tokens, *epilogue)
+    return grouped_mm(unquantized(x.values), values if transpose else values.mT, x.offsets, x.tokens, *epilogue)
+
+
+def grouped_lora_hidden(weight: Weight, weights: Weights, x: GroupedInput) -> Tensor | None:
     if weight.adapter is None:
         return None
-    return lora_mm(plain(x.values), weights[weight.adapter.a.role].mT, x.offsets, x.tokens, weight.adapter.scale)
+    return lora_mm(unquantized(x.values), weights[weight.adapter.a.role].mT, x.offsets, x.tokens, weight.adapter.scale)
 
 
-def grouped(weight: Weight, weights: Weights, x: Slots, gates: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """Each slot's projection by its expert, and `low`. x has been multiplied by `gates`, and the bias has not."""
-    low = grouped_low(weight, weights, x)
-    lift = weights[weight.adapter.b.role].mT if weight.adapter else None
-    bias = (weights[f"{weight.role}_bias"], gates) if f"{weight.role}_bias" in weights else ()
-    return _by_experts(weight, weights, x, False, low, lift, *bias), low
+def grouped_linear(
+    weight: Weight, weights: Weights, x: GroupedInput, topk_weights: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """Returns each slot's projection by its expert, and `lora_hidden`.
+
+    x has been multiplied by `topk_weights`, and the bias has not.
+    """
+    lora_hidden = grouped_lora_hidden(weight, weights, x)
+    lora_b = weights[weight.adapter.b.role].mT if weight.adapter else None
+    bias = (weights[f"{weight.role}_bias"], topk_weights) if f"{weight.role}_bias" in weights else ()
+    return _grouped_mm(weight, weights, x, False, lora_hidden, lora_b, *bias), lora_hidden
 
 
-def grouped_backward(weight: Weight, weights: Weights, dy: Slots) -> tuple[Tensor, Tensor | None]:
-    """The gradient of each slot's input, and `dlow`."""
-    dlow = lift = None
+def grouped_linear_backward(weight: Weight, weights: Weights, dy: GroupedInput) -> tuple[Tensor, Tensor | None]:
+    """Returns the gradient of each slot's input (dgrad), and `dlora_hidden`."""
+    dlora_hidden = None
+    lora_a = None
     if adapter := weight.adapter:
-        dlow = lora_mm(plain(dy.values), weights[adapter.b.role], dy.offsets, dy.tokens, adapter.scale)
-        lift = weights[adapter.a.role]
-    return _by_experts(weight, weights, dy, True, dlow, lift), dlow
+        dlora_hidden = lora_mm(unquantized(dy.values), weights[adapter.b.role], dy.offsets, dy.tokens, adapter.scale)
+        lora_a = weights[adapter.a.role]
+    return _grouped_mm(weight, weights, dy, True, dlora_hidden, lora_a), dlora_hidden
 
 
-def add_grouped_gradients(
+def grouped_linear_wgrad(
     weight: Weight,
     gradients: Gradients,
-    dy: Slots,
-    x: Slots,
-    dlow: Tensor | None,
-    low: Tensor | None,
-    gates: Tensor | None = None,
+    dy: GroupedInput,
+    x: GroupedInput,
+    dlora_hidden: Tensor | None,
+    lora_hidden: Tensor | None,
+    topk_weights: Tensor | None = None,
 ) -> None:
+    """Adds the gradients of the experts' weight, their bias and their adapter."""
     offsets = x.offsets
-    if own := gradients.get(weight.role):
+    if gradient := gradients.get(weight.role):
         left, right = (x, dy) if weight.transposed else (dy, x)
-        rest = (own.buffer, own.accumulate, left.tokens, right.tokens)
+        rest = (gradient.buffer, gradient.accumulate, left.tokens, right.tokens)
         if weight.matmul:
-            scaled_grouped_wgrad(offsets, scaled(weight, left.values), scaled(weight, right.values), *rest)
+            scaled_grouped_wgrad(offsets, as_fp8(weight, left.values), as_fp8(weight, right.values), *rest)
         else:
-            grouped_wgrad(plain(left.values), plain(right.values), offsets, *rest)
+            grouped_wgrad(unquantized(left.values), unquantized(right.values), offsets, *rest)
     if bias := gradients.get(f"{weight.role}_bias"):
-        grouped_bias_grad(plain(dy.values), offsets, bias.buffer, bias.accumulate, dy.tokens, gates)
+        grouped_bias_grad(unquantized(dy.values), offsets, bias.buffer, bias.accumulate, dy.tokens, topk_weights)
     if adapter := weight.adapter:
-        assert dlow is not None and low is not None
-        a, b = gradients[adapter.a.role], gradients[adapter.b.role]
-        lora_wgrad(dlow, plain(x.values), offsets, a.buffer, a.accumulate, None, x.tokens)
-        lora_wgrad(plain(dy.values), low, offsets, b.buffer, b.accumulate, dy.tokens, None)
+        assert dlora_hidden is not None and lora_hidden is not None
+        a = gradients[adapter.a.role]
+        b = gradients[adapter.b.role]
+        lora_wgrad(dlora_hidden, unquantized(x.values), offsets, a.buffer, a.accumulate, None, x.tokens)
+        lora_wgrad(unquantized(dy.values), lora_hidden, offsets, b.buffer, b.accumulate, dy.tokens, None)

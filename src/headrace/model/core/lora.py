@@ -1,6 +1,11 @@
-"""What LoRA adds to the head: an adapter, and the trained rows of some tokens. Neither makes a copy of the table.
+"""LoRA (Hu et al., 2021) on dense weights and on the head, with its dropout, and the head's trainable token rows.
 
-Each lives for one use of the head, which takes it through a chunk of tokens at a time.
+In forward, `lora_hidden` is scale * x @ A.T, and the result gains lora_hidden @ B.T. In backward, `dlora_hidden` is
+scale * dy @ B, and the input's gradient gains dlora_hidden @ A. With the scale in these two, the gradients of B and A
+are just dy.T @ lora_hidden and dlora_hidden.T @ x.
+
+What LoRA adds to the head makes no copy of its weight. It lives for one use of the head, which takes it through a chunk
+of tokens at a time.
 """
 
 from collections.abc import Sequence
@@ -19,7 +24,7 @@ from headrace.model.core.weight import Adapter, TokenRows, Weight
 
 @dataclass(frozen=True)
 class Lora:
-    """Adapters add (alpha / rank) * B @ A to frozen weights."""
+    """A run's LoRA settings. Adapters add (alpha / rank) * B @ A to frozen weights."""
 
     rank: int
     alpha: float
@@ -28,21 +33,24 @@ class Lora:
 
 
 class LoraSaved(dict[str, Tensor]):
-    """What adapters keep of one micro-batch for backward, by role."""
+    """The `lora_hidden` of each adapter, by role, saved from one micro-batch's forward for its backward."""
 
     def __init__(self, batch: Batch) -> None:
         super().__init__()
         self.batch = batch
 
 
-class Dropout(NamedTuple):
-    """How an adapter sees its input in one micro-batch."""
+class LoraDropout(NamedTuple):
+    """Dropout on an adapter's input in one micro-batch. Backward draws the same mask again.
+
+    `scale` is the adapter's own, raised to make up for the dropped elements.
+    """
 
     mask: Tensor | None
     scale: float
 
     @classmethod
-    def of(cls, weight: Weight, batch: Batch) -> "Dropout":
+    def of(cls, weight: Weight, batch: Batch) -> "LoraDropout":
         adapter = weight.adapter
         assert adapter is not None
         if not adapter.dropout or batch.noise is None:
@@ -54,9 +62,11 @@ class Dropout(NamedTuple):
         return x if self.mask is None else x.masked_fill(self.mask, 0)
 
 
-def _diagonal(weight: Weight, adapter: Adapter, weights: Weights) -> Tensor:
-    b, (heights, _) = weights[adapter.b.role], weight.sides
-    if not heights[1:]:
+def _block_diagonal_b(weight: Weight, adapter: Adapter, weights: Weights) -> Tensor:
+    """The B of each stacked projection, on the diagonal of one matrix."""
+    b = weights[adapter.b.role]
+    heights, _ = weight.sides
+    if len(heights) == 1:
         return b
     blocks = list(b.split(list(adapter.b.parts)))
     for number in adapter.skipped:
@@ -64,19 +74,19 @@ def _diagonal(weight: Weight, adapter: Adapter, weights: Weights) -> Tensor:
     return torch.block_diag(*blocks)
 
 
-def _thin(x: Tensor, thin: Tensor, scale: float) -> Tensor:
-    out = x.new_empty(len(x), thin.shape[1])
-    matmul_into(x, thin, out, accumulate=False, scale=scale)
+def _scaled_matmul(x: Tensor, factor: Tensor, scale: float) -> Tensor:
+    out = x.new_empty(len(x), factor.shape[1])
+    matmul_into(x, factor, out, accumulate=False, scale=scale)
     return out
 
 
 def lora_factors(
     weight: Weight, adapter: Adapter, weights: Weights, x: Tensor, lora_saved: LoraSaved
 ) -> tuple[Tensor, Tensor]:
-    """The two factors whose product the adapter adds to the projection of x. `lows` keeps the first for backward."""
-    drop = Dropout.of(weight, lora_saved.batch)
-    lora_saved[weight.role] = _thin(drop(x), weights[adapter.a.role].T, drop.scale)
-    return lora_saved[weight.role], _diagonal(weight, adapter, weights).T
+    """Returns `lora_hidden` and B.T, whose product the adapter adds to the output. It saves the first for backward."""
+    dropout = LoraDropout.of(weight, lora_saved.batch)
+    lora_saved[weight.role] = _scaled_matmul(dropout(x), weights[adapter.a.role].T, dropout.scale)
+    return lora_saved[weight.role], _block_diagonal_b(weight, adapter, weights).T
 
 
 def lora_backward(
@@ -87,60 +97,65 @@ def lora_backward(
     dy: Tensor,
     x: Tensor,
     lora_saved: LoraSaved,
-) -> tuple[Tensor, Dropout]:
-    """Adds the adapter's gradients, and returns `dlow`."""
-    drop = Dropout.of(weight, lora_saved.batch)
-    dlow = _thin(dy, _diagonal(weight, adapter, weights), drop.scale)
-    gradients[adapter.a.role].add_product(dlow.T, drop(x))
+) -> tuple[Tensor, LoraDropout]:
+    """Adds the adapter's gradients, and returns `dlora_hidden`."""
+    dropout = LoraDropout.of(weight, lora_saved.batch)
+    dlora_hidden = _scaled_matmul(dy, _block_diagonal_b(weight, adapter, weights), dropout.scale)
+    gradients[adapter.a.role].add_matmul(dlora_hidden.T, dropout(x))
     stacked = matmul_fp32(dy.T, lora_saved[weight.role]).split(list(weight.sides[0]))
-    bands = [band for number, band in enumerate(stacked) if number not in adapter.skipped]
-    gradients[adapter.b.role].add(torch.cat([band.split(adapter.rank, 1)[n] for n, band in enumerate(bands)]))
-    return dlow, drop
+    projections = [projection for number, projection in enumerate(stacked) if number not in adapter.skipped]
+    diagonal = [projection.split(adapter.rank, 1)[n] for n, projection in enumerate(projections)]
+    gradients[adapter.b.role].add(torch.cat(diagonal))
+    return dlora_hidden, dropout
 
 
 class HeadAdapter:
-    """It follows the conventions of `dense`. `vocabulary` is the head's division of the words."""
+    """The head's LoRA adapter. `vocabulary` has the ranges of ids that the head multiplies separately."""
 
     def __init__(
         self, head: Weight, adapter: Adapter, weights: Weights, x: Tensor, batch: Batch, vocabulary: Sequence[slice]
     ) -> None:
-        self.adapter, self.vocabulary = adapter, vocabulary
-        self.a, self.b = weights[adapter.a.role], weights[adapter.b.role]
-        self.drop = Dropout.of(head, batch)
-        self.x = self.drop(x)
-        self.low = x.new_empty(len(x), adapter.rank)
-        self.dlow = torch.empty_like(self.low)
-        matmul_into(self.x, self.a.T, self.low, accumulate=False, scale=self.drop.scale)
+        self.adapter = adapter
+        self.vocabulary = vocabulary
+        self.a = weights[adapter.a.role]
+        self.b = weights[adapter.b.role]
+        self.dropout = LoraDropout.of(head, batch)
+        self.x = self.dropout(x)
+        self.lora_hidden = x.new_empty(len(x), adapter.rank)
+        self.dlora_hidden = torch.empty_like(self.lora_hidden)
+        matmul_into(self.x, self.a.T, self.lora_hidden, accumulate=False, scale=self.dropout.scale)
 
     def start_logits(self, chunk: slice, logits: Tensor) -> None:
-        for words in self.vocabulary:
-            matmul_into(self.low[chunk], self.b[words].T, logits[:, words], accumulate=False)
+        for ids in self.vocabulary:
+            matmul_into(self.lora_hidden[chunk], self.b[ids].T, logits[:, ids], accumulate=False)
 
     def backward(self, gradients: Gradients, chunk: slice, dlogits: Tensor) -> None:
         db = gradients[self.adapter.b.role]
-        for words in self.vocabulary:
-            matmul_into(dlogits[:, words], self.b[words], self.dlow[chunk], words.start > 0, self.drop.scale)
-            matmul_into(dlogits[:, words].T, self.low[chunk], db.buffer[words], db.accumulate or chunk.start > 0)
+        for ids in self.vocabulary:
+            matmul_into(dlogits[:, ids], self.b[ids], self.dlora_hidden[chunk], ids.start > 0, self.dropout.scale)
+            matmul_into(dlogits[:, ids].T, self.lora_hidden[chunk], db.buffer[ids], db.accumulate or chunk.start > 0)
 
     def finish(self, gradients: Gradients, dx: Tensor) -> None:
-        gradients[self.adapter.a.role].add_product(self.dlow.T, self.x)
-        dx += self.drop(self.dlow @ self.a)
+        gradients[self.adapter.a.role].add_matmul(self.dlora_hidden.T, self.x)
+        dx += self.dropout(self.dlora_hidden @ self.a)
 
 
-class HeadRows:
-    """`tokens` are those of `rows`, on the device."""
+class HeadTokenRows:
+    """The head's trainable token rows. `tokens` are their ids, on the device."""
 
     def __init__(self, rows: TokenRows, tokens: Tensor, weights: Weights, x: Tensor) -> None:
-        self.role, self.tokens, self.x = rows.weight.role, tokens, x
+        self.role = rows.weight.role
+        self.tokens = tokens
+        self.x = x
         self.values = weights[self.role]
         self.dlogits = x.new_empty(len(x), len(tokens))
 
     def replace_logits(self, chunk: slice, logits: Tensor, adapter: HeadAdapter | None) -> None:
-        """An adapter adds to the rows, as it does to the table."""
-        own = self.x[chunk] @ self.values.T
+        """Overwrites the logits of these tokens. An adapter adds to them, as it does to all others."""
+        row_logits = self.x[chunk] @ self.values.T
         if adapter:
-            own.addmm_(adapter.low[chunk], adapter.b.index_select(0, self.tokens).T)
-        logits.index_copy_(1, self.tokens, own)
+            row_logits.addmm_(adapter.lora_hidden[chunk], adapter.b.index_select(0, self.tokens).T)
+        logits.index_copy_(1, self.tokens, row_logits)
 
     def backward(self, gradients: Gradients, chunk: slice, dlogits: Tensor) -> None:
         """Takes its columns out of `dlogits`, so that nothing flows back through the rows that it replaces."""
@@ -148,5 +163,5 @@ class HeadRows:
         dlogits.index_fill_(1, self.tokens, 0)
 
     def finish(self, gradients: Gradients, dx: Tensor) -> None:
-        gradients[self.role].add_product(self.dlogits.T, self.x)
+        gradients[self.role].add_matmul(self.dlogits.T, self.x)
         dx.addmm_(self.dlogits, self.values)

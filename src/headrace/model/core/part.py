@@ -1,4 +1,4 @@
-"""What a family builds its blocks from."""
+"""The base class of parts, from which a family builds its blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from headrace.model.core.weight import Section
 
 @dataclass(frozen=True)
 class Site:
-    """Where a part stands, and what it needs to know of the model and the run."""
+    """A part's layer, and what it needs to know of the model and the run."""
 
     layer: int | None
     hidden_size: int
@@ -24,11 +24,14 @@ class Site:
 
 
 class Part(ABC):
-    """A frozen config beside its stages. It refuses sizes that make no model with a `ValueError`."""
+    """The frozen config of a piece of a layer, which builds its stages. Invalid sizes raise a `ValueError`.
+
+    A subclass overrides the properties below with class attributes, or with properties where its config decides.
+    """
 
     @property
     def section(self) -> Section | None:
-        """That of its weights, by which the options freeze and adapt them."""
+        """The section of its weights, by which the options freeze and adapt them."""
         return None
 
     @property
@@ -42,12 +45,12 @@ class Part(ABC):
 
     @property
     def takes(self) -> tuple[str, ...]:
-        """Those that it reads, and does not pass on."""
+        """The entries that it reads and does not pass on."""
         return ()
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
-        """Their tables are made once for a micro-batch, however many parts read them."""
+        """The RoPE settings that it uses. The embedding puts their cos and sin in the flow, once for all parts."""
         return ()
 
     @abstractmethod
@@ -58,6 +61,7 @@ Block = tuple[Part, ...]
 
 
 def require(rules: Mapping[str, bool]) -> None:
+    """Raises a `ValueError` with the first rule that does not hold."""
     for rule, holds in rules.items():
         if not holds:
             raise ValueError(f"{rule}.")

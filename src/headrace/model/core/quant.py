@@ -1,8 +1,7 @@
-"""Which weights a run holds in a narrow format, and in which."""
+"""Quantisation in the model: which weights a run stores in which format, and the operands of FP8 GEMMs."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,132 +13,125 @@ from headrace.kernels.quant.weight_formats import quantize
 from headrace.model.core.stage import SCALES, TRANSPOSED, Weights
 from headrace.model.core.weight import Weight
 
-_NARROWEST_DIRECT = 8  # Shorter rows and their scales would not fit in the place of their values.
+_MIN_DIRECT_WIDTH = 8  # Shorter rows and their scales would not fit in the place of their values.
 
 
 def quant_spec(weight: Weight, format: QuantFormat) -> QuantSpec | None:
-    """None if the format cannot hold it. Blocks of 4 bits run along a product's inputs, as they are published."""
+    """The layout of a weight in a format, or None if the format cannot hold it.
+
+    Blocks of 4 bits run along a GEMM's inputs, as they are published.
+    """
     *_, height, width = weight.shape
     if weight.transposed and format.bits == 4:
-        found = QuantSpec(format, height, (width,), transposed=True)
+        spec = QuantSpec(format, height, (width,), transposed=True)
+    elif format is NVFP4 and weight.kind == "experts":
+        spec = QuantSpec(format, width, weight.parts or (height,))
     else:
-        found = QuantSpec(
-            format, width, (weight.parts or (height,)) if format is NVFP4 and weight.kind == "experts" else (1,)
-        )
-    return found if format.takes(found.width) else None
+        spec = QuantSpec(format, width)
+    return spec if format.takes(spec.width) else None
 
 
 @dataclass(frozen=True)
 class QuantPolicy:
-    asked: str = "native"  # --weight-format
-    keeps_source: bool = (
-        False  # Whether nothing changes or saves the model's own weights: with adapters, or in scoring.
-    )
+    """The rule by which --weight-format, --matmul and the source give each weight its quantisation."""
+
+    weight_format: str = "native"
+    keeps_source: bool = False  # Whether nothing changes or saves the base weights: under LoRA, or in scoring.
     announced: Mapping[str, QuantFormat] | None = None  # what the config says of the source; see `announced_formats`
-    found: Mapping[str, QuantFormat] | None = None  # what its tensors are, by weight, once they are known
+    stored: Mapping[str, QuantFormat] | None = None  # what its tensors are, by weight, once they are known
     matmul: Fp8Recipe | None = None
 
     def matmul_of(self, weight: Weight) -> Fp8Recipe | None:
         return self.matmul if weight.is_projection and weight.size and weight.groups == 1 else None
 
     def __call__(self, weight: Weight) -> QuantSpec | None:
-        """A weight that is not held as its 8-bit products take it is quantised in each use."""
-        found, mode = self._asked(weight), self.matmul_of(weight)
-        if mode is None or weight.shape[-1] < _NARROWEST_DIRECT:
-            return found
-        if self.asked in ("native", "nvfp4") and self._may_round(weight) and not (found and found.format.bits == 4):
-            found = quant_spec(weight, RECIPE_FORMATS[mode])
-        return replace(found, direct=True) if found and found.format is RECIPE_FORMATS[mode] else found
+        """The format that a weight is stored in. If its FP8 GEMMs take another, it is quantised in each use."""
+        spec = self._storage_spec(weight)
+        recipe = self.matmul_of(weight)
+        if recipe is None or weight.shape[-1] < _MIN_DIRECT_WIDTH:
+            return spec
+        is_4bit = spec is not None and spec.format.bits == 4
+        if self.weight_format in ("native", "nvfp4") and self._may_round(weight) and not is_4bit:
+            spec = quant_spec(weight, RECIPE_FORMATS[recipe])
+        return replace(spec, direct=True) if spec and spec.format is RECIPE_FORMATS[recipe] else spec
 
     def _may_round(self, weight: Weight) -> bool:
-        """A frozen one in a model that is trained stays as it is, since a checkpoint must hold it whole."""
+        """True if the weight may be quantised. Frozen in a model that is trained, a checkpoint must hold it whole."""
         return self.keeps_source or not weight.frozen
 
-    def _asked(self, weight: Weight) -> QuantSpec | None:
-        if not weight.is_projection or self.asked == "plain":
+    def _storage_spec(self, weight: Weight) -> QuantSpec | None:
+        if not weight.is_projection or self.weight_format == "plain":
             return None
-        if self.asked == "mxfp8":
+        if self.weight_format == "mxfp8":
             return quant_spec(weight, MXFP8) if self._may_round(weight) else None
         if not (self.keeps_source and weight.size):
             return None
         group = "mlp" if weight.section == "mlp" else weight.kind
-        own = (self.announced or {}).get(group) if self.found is None else self.found.get(weight.name)
-        if self.asked == "nvfp4" and weight.kind == "experts" and not (own and own.bits == 4):
-            if (found := quant_spec(weight, NVFP4)) is None:
+        source_format = (self.announced or {}).get(group) if self.stored is None else self.stored.get(weight.name)
+        is_4bit = source_format is not None and source_format.bits == 4
+        if self.weight_format == "nvfp4" and weight.kind == "experts" and not is_4bit:
+            spec = quant_spec(weight, NVFP4)
+            if spec is None:
                 raise UserError(
                     f"NVFP4 has blocks of {NVFP4.block} inputs, and {weight.name} is {list(weight.shape)}. "
                     "Use --weight-format mxfp8."
                 )
-            return found
-        return quant_spec(weight, own) if own else None
+            return spec
+        return quant_spec(weight, source_format) if source_format else None
 
 
-def room_for(weight: Weight, like: Tensor, shape: tuple[int, ...], plain: bool = False) -> Operand:
-    """For the kernel that produces an activation of that weight's. Adapters take it `plain`, and so may others."""
-    by_rows = weight.matmul == "fp8"
-    needs_plain = plain or not by_rows or weight.adapter
+def empty_operand(weight: Weight, like: Tensor, shape: tuple[int, ...], unquantized: bool = False) -> Operand:
+    """Allocates an input of the weight's GEMM, for the kernel that produces it. Adapters need it `unquantized`."""
+    rowwise = weight.matmul == "fp8"
+    needs_plain = unquantized or not rowwise or weight.adapter
     return Operand(
-        like.new_empty(shape) if needs_plain else None, Fp8Tensor.empty(like, shape, "fp8") if by_rows else None
+        like.new_empty(shape) if needs_plain else None, Fp8Tensor.empty(like, shape, "fp8") if rowwise else None
     )
 
 
-def element_bytes(weight: Weight, size: int, plain: bool = False) -> int:
-    """Of all forms of such an activation, where a plain element has that size."""
-    return size * bool(plain or weight.matmul != "fp8" or weight.adapter) + bool(weight.matmul)
+def element_bytes(weight: Weight, size: int, unquantized: bool = False) -> int:
+    """The bytes of one element of such an operand over all its forms, where an unquantised one has `size`."""
+    return size * bool(unquantized or weight.matmul != "fp8" or weight.adapter) + bool(weight.matmul)
 
 
-def plain(x: Tensor | Operand | None) -> Tensor:
-    found = x.plain if isinstance(x, Operand) else x
-    assert found is not None
-    return found
+def unquantized(x: Tensor | Operand | None) -> Tensor:
+    values = x.plain if isinstance(x, Operand) else x
+    assert values is not None
+    return values
 
 
-def scaled(weight: Weight, x: Tensor | Operand | None) -> Fp8Tensor:
-    """It is quantised here unless its producer has done so."""
+def as_fp8(weight: Weight, x: Tensor | Operand | None) -> Fp8Tensor:
+    """Returns x in FP8. It is quantised here unless its producer has done so."""
     assert weight.matmul is not None
-    return x.fp8 if isinstance(x, Operand) and x.fp8 else quantize_rows(plain(x), weight.matmul)
+    return x.fp8 if isinstance(x, Operand) and x.fp8 else quantize_rows(unquantized(x), weight.matmul)
 
 
-def _held(role: str, weights: Weights, dtype: torch.dtype) -> Fp8Tensor:
-    """A stack [E, rows, width], of which a dense matrix is one."""
-    found = Fp8Tensor(weights[role], weights[role + SCALES], dtype)
-    return found if found.qdata.ndim == 3 else found.select(None)
+def _stored_fp8(role: str, weights: Weights, dtype: torch.dtype) -> Fp8Tensor:
+    """A weight that is stored in FP8, as a stack [E, rows, width]. A dense matrix is a stack of one."""
+    stack = Fp8Tensor(weights[role], weights[role + SCALES], dtype)
+    return stack if stack.qdata.ndim == 3 else stack.select(None)
 
 
 def _quantized(values: Tensor, like: Fp8Tensor) -> Fp8Tensor:
-    found = Fp8Tensor.empty(values, values.shape, like.recipe)
-    planes = [x.view(torch.uint8).flatten() for x in (found.qdata, found.scales)]
-    quantize(values.flatten(), QuantSpec(RECIPE_FORMATS[like.recipe], values.shape[-1]), planes)
-    return found if values.ndim == 3 else found.select(None)
+    stack = Fp8Tensor.empty(values, values.shape, like.recipe)
+    qdata = [x.view(torch.uint8).flatten() for x in (stack.qdata, stack.scales)]
+    quantize(values.flatten(), QuantSpec(RECIPE_FORMATS[like.recipe], values.shape[-1]), qdata)
+    return stack if values.ndim == 3 else stack.select(None)
 
 
-def fp8_weight(weight: Weight, weights: Weights, like: Fp8Tensor, over_rows: bool) -> Fp8Tensor:
-    """The stack that a product takes. One that sums `over_rows` takes the transposes."""
+def fp8_weight(weight: Weight, weights: Weights, like: Fp8Tensor, transpose: bool) -> Fp8Tensor:
+    """The weight as the FP8 stack that a GEMM takes. A GEMM that sums over its rows takes the `transpose`."""
     role = weight.role
-    if over_rows and role + TRANSPOSED in weights:
-        return _held(role + TRANSPOSED, weights, like.dtype)
-    found = _held(role, weights, like.dtype) if role + SCALES in weights else _quantized(weights[role], like)
-    return found.transposed() if over_rows else found
+    if transpose and role + TRANSPOSED in weights:
+        return _stored_fp8(role + TRANSPOSED, weights, like.dtype)
+    stack = _stored_fp8(role, weights, like.dtype) if role + SCALES in weights else _quantized(weights[role], like)
+    return stack.transposed() if transpose else stack
 
 
 def transposes(declared: Iterable[Weight], weights: Weights) -> Weights:
-    """The further entries with which a backward makes none itself."""
-    found: dict[str, Tensor] = {}
+    """The FP8 weight-transpose cache: further entries of `weights`, with which a backward makes none itself."""
+    entries: dict[str, Tensor] = {}
     for role in (weight.role for weight in declared if weight.shares_transpose):
-        codes, scales, _ = _held(role, weights, torch.float32).transposed()
-        found |= {role + TRANSPOSED: codes, role + TRANSPOSED + SCALES: scales}
-    return found
-
-
-class Slots(NamedTuple):
-    """Rows for the experts: those of `values` that `tokens` picks, or all. Expert e's start at offsets[e]."""
-
-    values: Operand
-    offsets: Tensor
-    tokens: Tensor | None = None
-
-    @classmethod
-    def of(cls, weight: Weight, x: Tensor | Operand, offsets: Tensor, tokens: Tensor | None = None) -> "Slots":
-        """In each form that the weight's products take."""
-        values = x if isinstance(x, Operand) else Operand(x)
-        return cls(values._replace(fp8=scaled(weight, x)) if weight.matmul else values, offsets, tokens)
+        qdata, scales, _ = _stored_fp8(role, weights, torch.float32).transposed()
+        entries |= {role + TRANSPOSED: qdata, role + TRANSPOSED + SCALES: scales}
+    return entries

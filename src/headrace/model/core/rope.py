@@ -1,4 +1,4 @@
-"""RoPE angles, from the variants that transformers defines."""
+"""Rotary position embeddings (RoPE; Su et al., 2021): cos and sin for the variants that transformers defines."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,15 +14,15 @@ from headrace.model.core.stage import Flow
 
 @dataclass(frozen=True)
 class Rope:
-    """`label` picks one of the config's `rope_parameters`, where it has several."""
+    """A RoPE setting. `label` picks one of the config's `rope_parameters`, where it has several."""
 
     config: Any = field(compare=False, repr=False)
-    rotary_dim: int  # values of a head
+    rotary_dim: int  # the values of a head that are rotated
     label: str | None = None
 
     @property
     def entries(self) -> tuple[str, str]:
-        """Of the flow: cos and sin [T, turned / 2], in fp32."""
+        """The flow's names for cos and sin, which are [T, rotary_dim / 2] in fp32."""
         name = f"{self.label or 'rope'} {self.rotary_dim}"
         return f"cos of {name}", f"sin of {name}"
 
@@ -35,8 +35,9 @@ class Rope:
         return dict(self.config.rope_parameters[self.label] if self.label else self.config.rope_parameters)
 
     def frequencies(self, length: int) -> tuple[Tensor, float]:
-        """One for each pair that turns, in a document of `length` tokens, and the factor on cos and sin."""
-        variant, rotary_dim = self.parameters["rope_type"], self.rotary_dim
+        """The inverse frequencies for a document of `length` tokens, and the factor on cos and sin."""
+        variant = self.parameters["rope_type"]
+        rotary_dim = self.rotary_dim
         if variant == "default":
             return 1.0 / self.parameters["rope_theta"] ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim), 1.0
         if variant not in ROPE_INIT_FUNCTIONS:
@@ -53,7 +54,7 @@ class Rope:
         return frequencies, factor
 
     def distinct_lengths(self, seq_len: int) -> tuple[int, int]:
-        """Lengths up to the first share their frequencies, and so do lengths from the second on."""
+        """The range of lengths over which the frequencies vary. Shorter and longer ones share those of its ends."""
         if self.parameters["rope_type"] == "longrope":
             original = self.parameters["original_max_position_embeddings"]
             return original, original + 1
@@ -63,7 +64,10 @@ class Rope:
 
 
 class RopeTable:
-    """Where a variant depends on the sequence's length, a document gets what it would get alone."""
+    """The frequencies on the device, from which a micro-batch gets its cos and sin.
+
+    Where a variant depends on the length, each packed document gets what it would get alone.
+    """
 
     def __init__(self, rope: Rope, seq_len: int, device: torch.device) -> None:
         try:

@@ -1,7 +1,7 @@
-"""The kernels that read along a row, for a batch whose rows may span ranks.
+"""The operations that mix tokens along a sequence, with or without context parallelism.
 
-Attention and the recurrence then trade tokens for heads and back, as in DeepSpeed-Ulysses, and run unchanged between.
-A convolution takes only a few tokens from its neighbour.
+Under context parallelism, attention and the scan run unchanged between two all-to-alls, as in DeepSpeed-Ulysses (Jacobs
+et al., 2023). A convolution takes only a halo of a few tokens from the neighbouring rank.
 """
 
 from typing import Any
@@ -20,89 +20,105 @@ from headrace.model.core.context_parallel import kv_replicas
 def attend(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, window: int | None, sinks: Tensor | None = None
 ) -> tuple[Tensor, backend.Backward]:
-    if (cp := batch.cp) is None:
+    """Causal attention within each packed document. Returns the output and its backward function."""
+    cp = batch.cp
+    if cp is None:
         return backend.attend(q, k, v, batch.positions, batch.lengths, batch.packing, scale, window, sinks)
-    heads, groups = q.shape[1], k.shape[1]
-    copies = kv_replicas(heads, groups, cp.ranks)
+    heads = q.shape[1]
+    kv_heads = k.shape[1]
+    replicas = kv_replicas(heads, kv_heads, cp.size)
 
     def seq_to_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return cp.seq_to_heads(q), cp.seq_to_heads(k, copies), cp.seq_to_heads(v, copies)
+        return cp.seq_to_heads(q), cp.seq_to_heads(k, replicas), cp.seq_to_heads(v, replicas)
 
-    own = None if sinks is None else cp.own_heads(sinks)
-    mixed, pull_back = backend.attend(
-        *seq_to_heads(q, k, v), cp.positions, cp.lengths, batch.packing, scale, window, own
+    local_sinks = None if sinks is None else cp.local_heads(sinks)
+    out, attend_backward = backend.attend(
+        *seq_to_heads(q, k, v), cp.positions, cp.lengths, batch.packing, scale, window, local_sinks
     )
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, wants_sinks: bool) -> Any:
-        dq, dk, dv, dsinks = pull_back(cp.seq_to_heads(dout), *seq_to_heads(q, k, v), wants_sinks)
-        dsinks = None if dsinks is None else cp.among_heads(dsinks, heads)
+        dq, dk, dv, dsinks = attend_backward(cp.seq_to_heads(dout), *seq_to_heads(q, k, v), wants_sinks)
+        dsinks = None if dsinks is None else cp.local_heads_backward(dsinks, heads)
         return (
             cp.heads_to_seq(dq, heads),
-            cp.heads_to_seq(dk, groups, copies),
-            cp.heads_to_seq(dv, groups, copies),
+            cp.heads_to_seq(dk, kv_heads, replicas),
+            cp.heads_to_seq(dv, kv_heads, replicas),
             dsinks,
         )
 
-    return cp.heads_to_seq(mixed, heads), backward
+    return cp.heads_to_seq(out, heads), backward
 
 
 def scan(batch: Batch, x: ScanInputs, scale: float, delta: bool, saving: bool) -> tuple[Tensor, chunk_scan.Backward]:
-    if (cp := batch.cp) is None:
+    """The chunked scan of Mamba2 or the delta rule. Returns the output and its backward function."""
+    cp = batch.cp
+    if cp is None:
         return chunk_scan.chunk_scan(batch.positions, x, scale, delta, saving)
-    heads, groups = x.v.shape[1], x.k.shape[1]
-    copies = kv_replicas(heads, groups, cp.ranks)
-    own = ScanInputs(
-        q=cp.seq_to_heads(x.q, copies),
-        k=cp.seq_to_heads(x.k, copies),
+    heads = x.v.shape[1]
+    kv_heads = x.k.shape[1]
+    replicas = kv_replicas(heads, kv_heads, cp.size)
+    local = ScanInputs(
+        q=cp.seq_to_heads(x.q, replicas),
+        k=cp.seq_to_heads(x.k, replicas),
         v=cp.seq_to_heads(x.v),
         log_decay=cp.seq_to_heads(x.log_decay),
         beta=cp.seq_to_heads(x.beta),
-        skip=None if x.skip is None else cp.own_heads(x.skip),
+        skip=None if x.skip is None else cp.local_heads(x.skip),
     )
-    mixed, pull_back = chunk_scan.chunk_scan(cp.positions, own, scale, delta, saving)
+    out, scan_backward = chunk_scan.chunk_scan(cp.positions, local, scale, delta, saving)
 
     def backward(dout: Tensor, dq: Tensor, dk: Tensor) -> ScanGradients:
-        own_dq, own_dk = torch.empty_like(own.q), torch.empty_like(own.k)
-        found = pull_back(cp.seq_to_heads(dout), own_dq, own_dk)
-        dq.copy_(cp.heads_to_seq(own_dq, groups, copies))
-        dk.copy_(cp.heads_to_seq(own_dk, groups, copies))
-        dv, ddecay, dstrength = (cp.heads_to_seq(each, heads) for each in (found.v, found.log_decay, found.beta))
-        return ScanGradients(dv, ddecay, dstrength, None if found.skip is None else cp.among_heads(found.skip, heads))
+        local_dq = torch.empty_like(local.q)
+        local_dk = torch.empty_like(local.k)
+        gradients = scan_backward(cp.seq_to_heads(dout), local_dq, local_dk)
+        dq.copy_(cp.heads_to_seq(local_dq, kv_heads, replicas))
+        dk.copy_(cp.heads_to_seq(local_dk, kv_heads, replicas))
+        return ScanGradients(
+            v=cp.heads_to_seq(gradients.v, heads),
+            log_decay=cp.heads_to_seq(gradients.log_decay, heads),
+            beta=cp.heads_to_seq(gradients.beta, heads),
+            skip=None if gradients.skip is None else cp.local_heads_backward(gradients.skip, heads),
+        )
 
-    return cp.heads_to_seq(mixed, heads), backward
+    return cp.heads_to_seq(out, heads), backward
 
 
-def convolve(x: Tensor, taps: Tensor, bias: Tensor | None, batch: Batch, finish: ConvEpilogue) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, epilogue: ConvEpilogue) -> Tensor:
+    """The causal depthwise convolution within each packed document."""
     positions = batch.positions.flatten()
-    if (cp := batch.cp) is None:
-        return causal_conv.causal_conv1d(x, taps, bias, positions, finish)
+    cp = batch.cp
+    if cp is None:
+        return causal_conv.causal_conv1d(x, weight, bias, positions, epilogue)
     # At position 0, the halo's own tokens read nothing before them.
     return cp.without_halo(
-        causal_conv.causal_conv1d(cp.with_halo(x), taps, bias, cp.with_empty_halo(positions), finish)
+        causal_conv.causal_conv1d(cp.with_halo(x), weight, bias, cp.with_empty_halo(positions), epilogue)
     )
 
 
 def convolve_backward(
     dy: Tensor,
     x: Tensor,
-    taps: Tensor,
+    weight: Tensor,
     bias: Tensor | None,
     batch: Batch,
-    finish: ConvEpilogue,
+    epilogue: ConvEpilogue,
     dx: Tensor,
     trained: bool,
 ) -> tuple[Tensor, Tensor] | None:
+    """Writes the gradient of x to `dx`, and returns those of the weight and the bias if they are `trained`."""
     positions = batch.positions.flatten()
-    if (cp := batch.cp) is None:
-        return causal_conv.causal_conv1d_backward(dy, x, taps, bias, positions, finish, dx, trained)
-    x, dy, positions = cp.with_halo(x), cp.with_empty_halo(dy), cp.with_empty_halo(positions)
-    found = causal_conv.causal_conv1d_backward(
-        dy, x, taps, bias, positions, finish, wide := torch.empty_like(x), trained
-    )
-    dx.copy_(cp.return_halo(wide))
-    return found
+    cp = batch.cp
+    if cp is None:
+        return causal_conv.causal_conv1d_backward(dy, x, weight, bias, positions, epilogue, dx, trained)
+    x = cp.with_halo(x)
+    dy = cp.with_empty_halo(dy)
+    positions = cp.with_empty_halo(positions)
+    dx_with_halo = torch.empty_like(x)
+    gradients = causal_conv.causal_conv1d_backward(dy, x, weight, bias, positions, epilogue, dx_with_halo, trained)
+    dx.copy_(cp.with_halo_backward(dx_with_halo))
+    return gradients
 
 
 def roll(x: Tensor, shift: int, batch: Batch) -> Tensor:
-    """[T, ...] by one token. What comes round at a row's end is undefined."""
+    """Shifts x [T, ...] by one token. What wraps around at a sequence's end is undefined."""
     return x.roll(shift, 0) if batch.cp is None else batch.cp.roll(x, shift)

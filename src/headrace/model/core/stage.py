@@ -1,7 +1,7 @@
-"""What a stage is, and what the executor hands it.
+"""The interface of a stage, and the arguments that the executor hands it.
 
 A stage gets its weights and gradient buffers with each call and holds on to neither, so between two calls they may
-move. It reads nothing of the device from the host.
+move. It never makes the host wait for the device.
 """
 
 from abc import ABC, abstractmethod
@@ -22,30 +22,33 @@ from headrace.model.core.weight import Weight
 
 @dataclass(frozen=True)
 class Gradient:
-    """Where a weight's gradient goes. Its first use in a step overwrites the buffer, which spares clearing it."""
+    """The buffer for a weight's gradient. Its first use in a step overwrites it, which spares clearing it."""
 
     buffer: Tensor
     accumulate: bool
 
     def add(self, value: Tensor) -> None:
-        (self.buffer.add_ if self.accumulate else self.buffer.copy_)(value)
+        if self.accumulate:
+            self.buffer.add_(value)
+        else:
+            self.buffer.copy_(value)
 
     def rows(self, rows: slice) -> "Gradient":
         return Gradient(self.buffer[rows], self.accumulate)
 
-    def add_product(self, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+    def add_matmul(self, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         matmul_into(a, b, self.buffer, self.accumulate, scale)
 
 
 @dataclass
 class Tape:
-    """What one stage keeps of one micro-batch between forward and backward. It never holds a weight."""
+    """The activations that one stage saves of one micro-batch, from forward to backward. It never holds a weight."""
 
     saving: bool  # Whether a backward will follow this very forward.
     passes_on: bool = True  # If not, nothing reads the result, and the stage may stop once it has saved.
-    keeps_result: bool = False  # Whether attention makes its result its `choice`, which spares recompute that kernel.
+    keeps_result: bool = False  # Whether attention puts its output in `kept`, which spares recompute that kernel.
     saved: Any = None
-    kept: Any = None  # A discrete decision. It outlives `saved`, so that recompute repeats it exactly.
+    kept: Any = None  # It outlives `saved`, so that recompute repeats a discrete decision, such as routing, exactly.
 
 
 Flow = dict[str, Tensor]
@@ -55,36 +58,38 @@ A stage passes on the entries that it has no use for.
 """
 
 Weights = Mapping[str, Tensor]  # by role
-SCALES = " scales"  # It follows the role of a weight that is handed over as 8-bit codes.
+SCALES = " scales"  # It follows the role of a weight that is handed over as FP8 qdata.
 TRANSPOSED = " transposed"  # It follows the role of such a weight's transpose, where micro-batches share that.
 Gradients = Mapping[str, Gradient]  # by role, without the frozen weights
 
 
 class StageBase(ABC):
-    """What every stage tells of itself."""
+    """A stage's description of itself: its kind, its weights and its cost."""
 
     kind: str
-    # What it does where a row spans ranks: nothing else, use `Batch.span`, or refuse.
+    # Under context parallelism a stage runs unchanged, communicates through `Batch.cp`, or is refused.
     cp_support: Literal["token-wise", "exchanges", "needs all"] = "token-wise"
 
     def __init__(self, *weights: Weight) -> None:
         self.weights = {weight.role: weight for weight in weights}
 
     def revise(self, change: Callable[[Weight], Weight]) -> None:
-        """Replaces each weight. What LoRA adds to them follows them all."""
+        """Replaces each weight by `change` of it. The weights that LoRA adds come after them all."""
         self.weights = {role: change(weight) for role, weight in self.weights.items()}
         self.weights |= {added.role: added for weight in self.weights.values() for added in weight.additions}
 
     @abstractmethod
     def cost(self, sizes: Sizes) -> StageCost:
-        """The work that it executes, and its memory."""
+        """The work that the stage executes, and its memory."""
 
     def flops(self, context: float) -> float:
-        """The arithmetic that training a token needs, in documents of `context` tokens. Recompute does not count."""
+        """The model FLOPs of training one token, in documents of `context` tokens. Recompute does not count."""
         return sum(training_flops(weight) for weight in self.weights.values() if weight.kind in ("matrix", "table"))
 
 
 class Stage(StageBase):
+    """A piece of the model with an explicit forward and backward, which the plan schedules as a unit."""
+
     @abstractmethod
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow: ...
 
@@ -92,7 +97,7 @@ class Stage(StageBase):
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow: ...
 
     def sliced(self, count: int) -> "Stage":
-        """A stage with the same results, which takes less memory by working in up to so many turns."""
+        """A stage with the same results, which saves memory by working in up to `count` slices."""
         return self
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str | None:
@@ -100,7 +105,7 @@ class Stage(StageBase):
 
 
 class LossStage(StageBase):
-    """The turning point. Forward and backward are one use, so that the logits need not be kept between them."""
+    """The last stage, which computes the loss. Forward and backward are one use, so that no logits are saved."""
 
     kind = "head"
     cp_support = "exchanges"  # MTP and DPO do.
@@ -112,12 +117,12 @@ class LossStage(StageBase):
 
 
 def training_flops(weight: Weight) -> int:
-    """Of taking a token through it and back. A frozen one has no gradient of its own."""
+    """The FLOPs of one token's forward and backward through a weight. A frozen one has no weight gradient."""
     return (4 if weight.frozen else 6) * weight.size
 
 
 def continuing(gradients: Gradients) -> Gradients:
-    """For a second contribution within one use."""
+    """The same gradient buffers, set to accumulate, for a second contribution within one use."""
     return {role: Gradient(gradient.buffer, accumulate=True) for role, gradient in gradients.items()}
 
 

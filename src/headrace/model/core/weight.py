@@ -10,7 +10,7 @@ Kind = Literal[
     "matrix",  # [out, in], which every token is multiplied by
     "experts",  # [E, out, in]
     "table",  # [vocabulary, H]
-    "vector",  # It acts on each channel apart: a norm, a bias, a convolution's taps.
+    "vector",  # It acts on each channel apart: a norm, a bias, a depthwise convolution.
     "buffer",  # No gradient moves it.
 ]
 Init = Literal[
@@ -18,8 +18,8 @@ Init = Literal[
     "uniform",  # within 1 / sqrt(columns)
     "ones",
     "zeros",
-    "experts",  # Each row names different ones.
-    "A_log",  # of decay, for rates from 1 to 16
+    "experts",  # A hash router's table. Each row names different experts.
+    "A_log",  # the logarithms of decay rates from 1 to 16
     "dt_bias",  # Their softplus lies from 0.001 to 0.1.
 ]
 Section = Literal["attention", "experts", "mlp", "router", "embedding", "head"]  # as the options name them
@@ -27,7 +27,7 @@ Section = Literal["attention", "experts", "mlp", "router", "embedding", "head"] 
 
 @dataclass(frozen=True)
 class Weight:
-    """Stages that name equal weights share one."""
+    """The description of one parameter or buffer. Stages that name equal weights share one."""
 
     role: str
     layer: int | None
@@ -39,18 +39,18 @@ class Weight:
     chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
     decays: bool = False
     dtype: Literal["float32", "int64"] | None = None  # for a buffer that is not held in the run's precision
-    groups: int = 1  # Each band of a matrix's rows takes its own band of the input's columns.
+    groups: int = 1  # A block-diagonal matrix: each group of its rows takes its own group of the input's columns.
     transposed: bool = False  # The experts are stored as [E, in, out].
     section: Section | None = None
     adaptable: bool = False  # Whether LoRA gives it an adapter, where its section is a target.
     one_module: bool = False  # Its parts are one module in transformers, and so share an adapter.
-    is_norm_weight: bool = False  # of a norm
-    centred: bool = False  # Uses find 1 + its value, in fp32.
+    is_norm_weight: bool = False
+    centred: bool = False  # A zero-centred norm weight: stages are handed 1 + its value, in fp32.
 
     # `build_model` sets these for the run, in one pass. A part itself freezes only what can have no gradient.
     frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
-    quant: QuantSpec | None = None  # the format in which it is kept and moved
-    matmul: Fp8Recipe | None = None  # where its products take 8-bit operands
+    quant: QuantSpec | None = None  # the quantised format in which it is stored and moved
+    matmul: Fp8Recipe | None = None  # where its matmuls take FP8 operands
     adapter: "Adapter | None" = None
     token_rows: "TokenRows | None" = None
 
@@ -64,45 +64,46 @@ class Weight:
 
     @property
     def additions(self) -> tuple["Weight", ...]:
-        """What LoRA trains in its place."""
-        thin = (self.adapter.a, self.adapter.b) if self.adapter else ()
-        return (*thin, self.token_rows.weight) if self.token_rows else thin
+        """The weights that LoRA trains in this one's place."""
+        factors = (self.adapter.a, self.adapter.b) if self.adapter else ()
+        return (*factors, self.token_rows.weight) if self.token_rows else factors
 
     @property
     def own_token_rows(self) -> "TokenRows | None":
-        """None also for a head that shares the embedding's."""
+        """The trained token rows, or None, also for a head that shares the embedding's."""
         return self.token_rows if self.token_rows and self.token_rows.weight.role == f"{self.role}_rows" else None
 
     @property
     def sides(self) -> tuple[tuple[int, ...], int]:
-        """The outputs of each projection that takes an adapter of its own, and their inputs."""
+        """The output sizes of the projections that each take their own adapter, and their common input size."""
         height, width = self.shape[:-3:-1] if self.transposed else self.shape[-2:]
-        apart = self.parts and self.kind != "experts" and not self.one_module
-        return (self.parts if apart else (height,)), width
+        separate = self.parts and self.kind != "experts" and not self.one_module
+        return (self.parts if separate else (height,)), width
 
     @property
     def needs_input(self) -> bool:
-        """Whether backward needs what it was multiplied by."""
+        """True if backward needs the activation that the weight was multiplied by."""
         return self.adapter is not None or not self.frozen
 
     @property
     def shares_transpose(self) -> bool:
-        """Whether backward transposes 8-bit codes that last for the step, so that micro-batches may share that."""
+        """True if backward transposes FP8 qdata that lasts for the step, so that micro-batches may share the result."""
         return self.quant is not None and self.quant.direct and not self.transposed
 
     @property
     def is_projection(self) -> bool:
-        """One of a layer's large matrices, which a narrower format is for."""
+        """True for a layer's large matrices, which are the ones that may be quantised."""
         return self.kind in ("matrix", "experts") and self.chain is not None
 
 
 def matrix(role: str, layer: int | None, outputs: int | tuple[int, ...], inputs: int, **more: Any) -> Weight:
-    """Several `outputs` are stacked projections. It is in the dense chain unless told otherwise."""
+    """A linear layer's weight, by default in the dense chain. Several `outputs` are stacked projections."""
     rows, parts = (outputs, ()) if isinstance(outputs, int) else (sum(outputs), outputs)
     return replace(Weight(role, layer, (rows, inputs), "matrix", parts=parts, chain="dense", decays=True), **more)
 
 
 def norm_weight(role: str, layer: int | None, size: int) -> Weight:
+    """An RMSNorm's weight."""
     return Weight(role, layer, (size,), "vector", "ones", is_norm_weight=True)
 
 
@@ -118,10 +119,10 @@ class AdapterShape(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    """Two thin weights beside a frozen one, which together stand for W + scale * B @ A.
+    """A LoRA adapter: two low-rank weights beside a frozen one, which together stand for W + scale * B @ A.
 
-    Each projection that is stacked in a matrix has its own A and B. An expert's gate and up share an A.
-    A and B of transposed experts keep their shapes, so those gain the transpose of B @ A.
+    Each projection that is stacked in a matrix has its own A and B. An expert's gate and up share an A. A and B of
+    transposed experts keep their shapes, so those gain the transpose of B @ A.
     """
 
     a: Weight
@@ -137,7 +138,9 @@ class Adapter:
 
     @classmethod
     def of(cls, base: Weight, shape: AdapterShape, dropout: float) -> "Adapter":
-        experts, (heights, width), rank = base.shape[:-2], base.sides, shape.rank
+        experts = base.shape[:-2]
+        heights, width = base.sides
+        rank = shape.rank
         parts = tuple(height for number, height in enumerate(heights) if number not in shape.skipped)
         ranks = (rank,) * len(parts)
         shared: dict[str, Any] = {"kind": base.kind, "chain": base.chain if experts else None, "decays": True}
@@ -148,7 +151,10 @@ class Adapter:
 
 @dataclass(frozen=True)
 class TokenRows:
-    """A small weight that replaces the rows of some tokens in a frozen table. Decay would wear away what they knew."""
+    """Trainable token rows: a small weight that replaces some rows of a frozen embedding or head.
+
+    It has no weight decay, which would wear away what those rows had learnt.
+    """
 
     weight: Weight
     tokens: tuple[int, ...]

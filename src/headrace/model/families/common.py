@@ -1,4 +1,4 @@
-"""Parts as most families configure them. Keywords set what is particular to one."""
+"""Parts as most families configure them. Keywords override what differs in one."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -37,21 +37,21 @@ def partial_rope(config: Any) -> Rope:
     return Rope(config, rotary_dim)
 
 
-def attention(config: Any, eps: float, turns: bool = True, **particular: Any) -> Attention:
-    """None leaves a field as usual. Without `turns` it has no RoPE."""
+def attention(config: Any, eps: float, uses_rope: bool = True, **overrides: Any) -> Attention:
+    """The config's attention. An override of None leaves its field at the default."""
     size = head_dim(config)
-    common = {
+    defaults = {
         "heads": config.num_attention_heads,
         "kv_heads": config.num_key_value_heads or config.num_attention_heads,
         "head_dim": size,
         "scale": size**-0.5,
-        "rope": Rope(config, size) if turns else None,
+        "rope": Rope(config, size) if uses_rope else None,
     }
-    return Attention(eps=eps, **common | {name: value for name, value in particular.items() if value is not None})
+    return Attention(eps=eps, **defaults | {name: value for name, value in overrides.items() if value is not None})
 
 
 def by_layer_type(config: Any, known: Mapping[str, T]) -> list[T]:
-    """For each layer, the entry that its `layer_types` names."""
+    """The entry of `known` that `layer_types` names, for each layer."""
     if len(config.layer_types or ()) != config.num_hidden_layers:
         raise ValueError("`layer_types` must name each of the `num_hidden_layers`.")
     if unknown := set(config.layer_types) - known.keys():
@@ -60,42 +60,44 @@ def by_layer_type(config: Any, known: Mapping[str, T]) -> list[T]:
 
 
 def windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, or None for full attention."""
     return by_layer_type(config, {"full_attention": None, "sliding_attention": config.sliding_window or 0})
 
 
-def routed(norm: Norm, router: Router, width: int, shared: Part | None = None, **of_experts: Any) -> Block:
-    experts = Experts(count=router.experts, top_k=router.rule.top_k, width=width, **of_experts)
+def routed(norm: Norm, router: Router, width: int, shared: Part | None = None, **expert_options: Any) -> Block:
+    """An MoE feed-forward block: norm, router, perhaps a shared expert, and the routed experts."""
+    experts = Experts(count=router.experts, top_k=router.config.top_k, width=width, **expert_options)
     return (norm, router, experts) if shared is None else (norm, router, shared, experts)
 
 
 def softmax_routed(config: Any, experts: int, width: int, normalize: bool, shared: Part | None = None) -> Block:
-    router = Router(experts=experts, rule=RoutingConfig(config.num_experts_per_tok, normalize, 1.0))
+    router = Router(experts=experts, config=RoutingConfig(config.num_experts_per_tok, normalize, 1.0))
     return routed(Norm("mlp_norm", config.rms_norm_eps), router, width, shared)
 
 
-def embedding(config: Any, **particular: Any) -> Embedding:
+def embedding(config: Any, **overrides: Any) -> Embedding:
     pad = config.pad_token_id
     pad = pad + config.vocab_size if pad is not None and pad < 0 else pad
-    return Embedding(vocab_size=config.vocab_size, pad_token=pad, **particular)
+    return Embedding(vocab_size=config.vocab_size, pad_token=pad, **overrides)
 
 
-def head(config: Any, eps: float, **particular: Any) -> Head:
-    return Head(eps=eps, tied=config.tie_word_embeddings, **particular)
+def head(config: Any, eps: float, **overrides: Any) -> Head:
+    return Head(eps=eps, tied=config.tie_word_embeddings, **overrides)
 
 
 def spec(
     config: Any,
     blocks: Iterable[Block],
-    first: Embedding | None = None,
-    last: Head | None = None,
+    input_embedding: Embedding | None = None,
+    output_head: Head | None = None,
     mtp: Mtp | None = None,
 ) -> Spec:
     return Spec(
         config=config,
         hidden_size=config.hidden_size,
         init_std=config.initializer_range,
-        embedding=first or embedding(config),
+        embedding=input_embedding or embedding(config),
         blocks=tuple(blocks),
-        head=last or head(config, config.rms_norm_eps),
+        head=output_head or head(config, config.rms_norm_eps),
         mtp=mtp,
     )

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and Moonlight: latent attention, sigmoid routing within the best groups of experts, shared experts."""
+"""DeepSeek-V3 and Moonlight: MLA, sigmoid routing within the best groups of experts, and shared experts."""
 
 import math
 from collections.abc import Container
@@ -35,7 +35,7 @@ DEEPSEEK_NAMES: Names = {
 
 
 def sigmoid_router(config: Any) -> Router:
-    rule = RoutingConfig(
+    routing = RoutingConfig(
         config.num_experts_per_tok,
         normalize=bool(config.norm_topk_prob),
         scale=config.routed_scaling_factor,
@@ -43,13 +43,15 @@ def sigmoid_router(config: Any) -> Router:
         groups=config.n_group or 1,
         top_groups=config.topk_group or 1,
     )
-    return Router(experts=config.n_routed_experts, rule=rule, chooses_by="expert_bias")
+    return Router(experts=config.n_routed_experts, config=routing, chooses_by="expert_bias")
 
 
 def deepseek_spec(config: Any, attention: Part, dense_layers: Container[int]) -> Spec:
-    """The feed-forward parts and MTP, which GLM shares."""
+    """The spec around that attention, with the feed-forward parts and MTP that GLM shares."""
     common.refuse_other_values(config, _FIXED)
-    eps, width, router = config.rms_norm_eps, config.moe_intermediate_size, sigmoid_router(config)
+    eps = config.rms_norm_eps
+    width = config.moe_intermediate_size
+    router = sigmoid_router(config)
     shared = SharedExpert(width=width * config.n_shared_experts)
     sparse = (attention, *common.routed(Norm("mlp_norm", eps), router, width, shared))
     dense = (attention, Mlp(width=config.intermediate_size, eps=eps))
@@ -57,14 +59,14 @@ def deepseek_spec(config: Any, attention: Part, dense_layers: Container[int]) ->
     return common.spec(config, blocks, mtp=Mtp((MtpInput(eps=eps), *sparse), common.head(config, eps, norm="mtp_norm")))
 
 
-def _sharpening(rope: dict[str, Any]) -> float:
+def _yarn_mscale(rope: dict[str, Any]) -> float:
     """YaRN's factor on the attention logits. It applies to the whole head, and so is not part of cos and sin."""
     if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
         return 1.0
     return (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
 
 
-def latent_attention(config: Any) -> MultiLatentAttention:
+def mla(config: Any) -> MultiLatentAttention:
     if config.num_key_value_heads != config.num_attention_heads:
         raise ValueError("`num_key_value_heads` must equal `num_attention_heads` in latent attention.")
     if config.head_dim != config.qk_rope_head_dim:
@@ -79,9 +81,9 @@ def latent_attention(config: Any) -> MultiLatentAttention:
         heads=config.num_attention_heads,
         head_dim=head_dim,
         value_dim=config.v_head_dim,
-        query_rank=config.q_lora_rank,
-        key_value_rank=config.kv_lora_rank,
-        scale=head_dim**-0.5 * _sharpening(config.rope_parameters),
+        q_lora_rank=config.q_lora_rank,
+        kv_lora_rank=config.kv_lora_rank,
+        scale=head_dim**-0.5 * _yarn_mscale(config.rope_parameters),
         eps=config.rms_norm_eps,
         rope=Rope(config, config.qk_rope_head_dim),
         interleaved=bool(config.rope_interleave),
@@ -90,7 +92,7 @@ def latent_attention(config: Any) -> MultiLatentAttention:
 
 
 def _describe(config: Any) -> Spec:
-    return deepseek_spec(config, latent_attention(config), range(config.first_k_dense_replace))
+    return deepseek_spec(config, mla(config), range(config.first_k_dense_replace))
 
 
 FAMILY = Family(

@@ -1,11 +1,11 @@
-"""DeepSeek-V4: several residual streams, attention over pooled tokens, and hash routing."""
+"""DeepSeek-V4: hyper-connections (mHC), compressed attention, and hash routing."""
 
 from dataclasses import replace
 from typing import Any
 
 from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.core.part import Block
+from headrace.model.core.part import Block, require
 from headrace.model.core.rope import Rope
 from headrace.model.families import common
 from headrace.model.families.family import Family, Names, Spelling
@@ -49,25 +49,23 @@ def _check(config: Any) -> None:
     for name in _POSITIVE:
         if getattr(config, name) <= 0:
             raise ValueError(f"`{name}` must be positive.")
-    rotary, narrowest = config.qk_rope_head_dim, min(config.head_dim, config.index_head_dim)
+    rotary = config.qk_rope_head_dim
+    rotary_fits = rotary % 2 == 0 and rotary <= min(config.head_dim, config.index_head_dim)
+    width = config.num_attention_heads * config.head_dim
     rules = {
-        "`scoring_func` must be sqrtsoftplus or sigmoid.": config.scoring_func in ("sqrtsoftplus", "sigmoid"),
-        "`hc_mult` must be at least 2.": config.hc_mult >= 2,
-        "`compress_rates` must be positive.": min(config.compress_rates.values()) > 0,
-        "`o_groups` must divide the width of all heads.": not config.num_attention_heads
-        * config.head_dim
-        % config.o_groups,
-        "`qk_rope_head_dim` must be even, and fit `head_dim` and `index_head_dim`.": rotary % 2 == 0
-        and rotary <= narrowest,
+        "`scoring_func` must be sqrtsoftplus or sigmoid": config.scoring_func in ("sqrtsoftplus", "sigmoid"),
+        "`hc_mult` must be at least 2": config.hc_mult >= 2,
+        "`compress_rates` must be positive": min(config.compress_rates.values()) > 0,
+        "`o_groups` must divide the width of all heads": width % config.o_groups == 0,
+        "`qk_rope_head_dim` must be even, and fit `head_dim` and `index_head_dim`": rotary_fits,
     }
-    for rule, holds in rules.items():
-        if not holds:
-            raise ValueError(rule)
+    require(rules)
 
 
 def _rope(config: Any, label: str) -> Rope:
     rope = Rope(config, config.qk_rope_head_dim, label)
-    if (variant := rope.parameters["rope_type"]) not in _ROPE_VARIANTS:
+    variant = rope.parameters["rope_type"]
+    if variant not in _ROPE_VARIANTS:
         raise ValueError(f"this family lacks RoPE of type `{variant}`. Use one of {', '.join(_ROPE_VARIANTS)}.")
     if int(config.head_dim * rope.parameters.get("partial_rotary_factor", 1.0)) != rope.rotary_dim:
         raise ValueError(f"`partial_rotary_factor` in the `{label}` RoPE settings must be that of the model.")
@@ -75,11 +73,11 @@ def _rope(config: Any, label: str) -> Rope:
 
 
 def _attentions(config: Any) -> dict[str, CompressedAttention]:
-    """By their `layer_types`. Those that pool have frequencies of their own."""
+    """The attention of each of the `layer_types`. Those that compress have their own RoPE frequencies."""
     sliding = CompressedAttention(
         heads=config.num_attention_heads,
         head_dim=config.head_dim,
-        query_rank=config.q_lora_rank,
+        q_lora_rank=config.q_lora_rank,
         out_groups=config.o_groups,
         out_rank=config.o_lora_rank,
         window=config.sliding_window,
@@ -88,42 +86,45 @@ def _attentions(config: Any) -> dict[str, CompressedAttention]:
         hc_mult=config.hc_mult,
     )
     indexer = Indexer(config.index_n_heads, config.index_head_dim, config.index_topk)
-    pooling = {
-        kind: replace(sliding, rope=_rope(config, "compress"), rate=config.compress_rates[kind], indexer=ranked_by)
+    compressed = {
+        kind: replace(
+            sliding, rope=_rope(config, "compress"), compress_ratio=config.compress_rates[kind], indexer=ranked_by
+        )
         for kind, ranked_by in (("compressed_sparse_attention", indexer), ("heavily_compressed_attention", None))
     }
-    return {"sliding_attention": sliding, **pooling}
+    return {"sliding_attention": sliding, **compressed}
 
 
-def _collapse(config: Any, name: str, final: bool = False) -> HcPre:
+def _hc_pre(config: Any, name: str, final: bool = False) -> HcPre:
     return HcPre(
         name=name,
         hc_mult=config.hc_mult,
         norm_eps=config.rms_norm_eps,
         eps=config.hc_eps,
-        iterations=config.hc_sinkhorn_iters,
+        sinkhorn_iters=config.hc_sinkhorn_iters,
         final=final,
     )
 
 
 def _block(config: Any, attention: CompressedAttention, hashes: bool) -> Block:
-    width, activation = config.moe_intermediate_size, Activation(limit=float(config.swiglu_limit))
-    rule = RoutingConfig(config.num_experts_per_tok, True, config.routed_scaling_factor, config.scoring_func)
-    router = Router(experts=config.n_routed_experts, rule=rule, chooses_by="table" if hashes else "expert_bias")
+    width = config.moe_intermediate_size
+    activation = Activation(limit=float(config.swiglu_limit))
+    routing = RoutingConfig(config.num_experts_per_tok, True, config.routed_scaling_factor, config.scoring_func)
+    router = Router(experts=config.n_routed_experts, config=routing, chooses_by="table" if hashes else "expert_bias")
     norm = Norm("mlp_norm", config.rms_norm_eps, residual="ends")
     shared = SharedExpert(width=width, activation=activation, adds=False)
     return (
-        _collapse(config, "attention"),
+        _hc_pre(config, "attention"),
         attention,
         HcPost(name="attention", hc_mult=config.hc_mult),
-        _collapse(config, "mlp"),
+        _hc_pre(config, "mlp"),
         *common.routed(norm, router, width, shared, activation=activation),
         HcPost(name="mlp", hc_mult=config.hc_mult),
     )
 
 
 def _head(config: Any, name: str, norm: str) -> Head:
-    return common.head(config, config.rms_norm_eps, norm=norm, before=_collapse(config, name, final=True))
+    return common.head(config, config.rms_norm_eps, norm=norm, before=_hc_pre(config, name, final=True))
 
 
 def _describe(config: Any) -> Spec:
@@ -139,8 +140,8 @@ def _describe(config: Any) -> Spec:
     return common.spec(
         config,
         blocks,
-        first=common.embedding(config, hc_mult=config.hc_mult),
-        last=_head(config, "head", "final_norm"),
+        input_embedding=common.embedding(config, hc_mult=config.hc_mult),
+        output_head=_head(config, "head", "final_norm"),
         mtp=Mtp((mtp_input, *mtp_block), _head(config, "mtp", "mtp_norm")),
     )
 
@@ -149,12 +150,12 @@ def _each(*names: str) -> list[Spelling]:
     return [(name,) for name in names]
 
 
-def _mix_names(prefix: str, *stems: str) -> Names:
+def _hc_names(prefix: str, *stems: str) -> Names:
     roles = {f"{prefix}_mix": "fn", f"{prefix}_mix_base": "base", f"{prefix}_mix_scale": "scale"}
     return {role: _each(*(stem + name for stem in stems)) for role, name in roles.items()}
 
 
-def _pool_names(role: str, saved: str, module: str) -> Names:
+def _compressor_names(role: str, saved: str, module: str) -> Names:
     return {
         role: [
             (f"{saved}.wkv.weight", f"{saved}.wgate.weight"),
@@ -172,9 +173,9 @@ _NAMES: Names = {
     "embedding": _each("embed.weight", "model.embed_tokens.weight"),
     "final_norm": _each("norm.weight", "model.norm.weight"),
     "head": _each("head.weight", "lm_head.weight"),
-    **_mix_names("head", "hc_head_", "model.hc_head.hc_"),
-    **_mix_names("attention", "hc_attn_", "attn_hc."),
-    **_mix_names("mlp", "hc_ffn_", "ffn_hc."),
+    **_hc_names("head", "hc_head_", "model.hc_head.hc_"),
+    **_hc_names("attention", "hc_attn_", "attn_hc."),
+    **_hc_names("mlp", "hc_ffn_", "ffn_hc."),
     "attention_norm": _each("attn_norm.weight", "input_layernorm.weight"),
     "query_down": _each("attn.wq_a.weight", "self_attn.q_a_proj.weight"),
     "query_norm": _each("attn.q_norm.weight", "self_attn.q_a_norm.weight"),
@@ -184,8 +185,8 @@ _NAMES: Names = {
     "sinks": _each("attn.attn_sink", "self_attn.sinks"),
     "out_groups": _each("attn.wo_a.weight", "self_attn.o_a_proj.weight"),
     "out": _each("attn.wo_b.weight", "self_attn.o_b_proj.weight"),
-    **_pool_names("pool", "attn.compressor", "self_attn.compressor"),
-    **_pool_names("index_pool", "attn.indexer.compressor", "self_attn.compressor.indexer"),
+    **_compressor_names("pool", "attn.compressor", "self_attn.compressor"),
+    **_compressor_names("index_pool", "attn.indexer.compressor", "self_attn.compressor.indexer"),
     "index_query": _each("attn.indexer.wq_b.weight", "self_attn.compressor.indexer.q_b_proj.weight"),
     "index_heads": _each("attn.indexer.weights_proj.weight", "self_attn.compressor.indexer.scorer.weights_proj.weight"),
     "mlp_norm": _each("ffn_norm.weight", "post_attention_layernorm.weight"),
@@ -207,7 +208,7 @@ _NAMES: Names = {
     "mtp_norm": _each("norm.weight"),
     "mtp_embedding": _each("emb.tok_emb.weight"),
     "mtp_head": _each("head.weight"),
-    **_mix_names("mtp", "hc_head_"),
+    **_hc_names("mtp", "hc_head_"),
 }
 
 FAMILY = Family("deepseek_v4", _describe, _NAMES)

@@ -1,10 +1,16 @@
-"""What defines a family, and the tensor names that most families share."""
+"""The definition of a family, the tensor names that most share, and the wrappers of vision-language models.
+
+A wrapper's checkpoint holds a text model beside a vision tower. Its config has the text model's as `text_config`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace.model.spec import Spec
+
+TEXT_CONFIG = "text_config"
+TEXT_MODULE = "model.language_model."  # in each of transformers' wrappers
 
 Spelling = tuple[str, ...]
 """The tensors on disk that make up one weight: one for all of it, or one for each of its parts.
@@ -22,6 +28,8 @@ Names = Mapping[str, Sequence[Spelling]]
 
 @dataclass(frozen=True)
 class Family:
+    """A supported `model_type`: how its config becomes a spec, and how its tensors are named."""
+
     model_type: str
     describe: Callable[[Any], Spec]  # from the transformers config
     names: Names
@@ -55,12 +63,8 @@ NAMES: Names = {
 }
 
 
-TEXT_CONFIG = "text_config"
-TEXT_MODULE = "model.language_model."  # in each of transformers' wrappers
-
-
 def under(names: Names, bodies: Sequence[str], heads: Sequence[str] = ("",)) -> Names:
-    """`names`, with each of `bodies` in place of `model.`, and each of `heads` before `lm_head`."""
+    """The same names, with each of `bodies` in place of `model.`, and each of `heads` before `lm_head`."""
     return {
         **names,
         "layer": [(body + "layers.{n}.",) for body in bodies],
@@ -70,9 +74,10 @@ def under(names: Names, bodies: Sequence[str], heads: Sequence[str] = ("",)) -> 
     }
 
 
-def wrapper(model_type: str, text: Family, **particular: Any) -> Family:
-    common = Family(model_type, text.describe, under(text.names, [TEXT_MODULE]), wraps=text)
-    return replace(common, **particular)
+def wrapper(model_type: str, text: Family, **overrides: Any) -> Family:
+    """The family of a vision-language model around the `text` family."""
+    default = Family(model_type, text.describe, under(text.names, [TEXT_MODULE]), wraps=text)
+    return replace(default, **overrides)
 
 
 def text_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:

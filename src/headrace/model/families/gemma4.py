@@ -19,14 +19,15 @@ _GELU = Activation(kind="gelu")
 
 
 def _attention(config: Any, layer: int, window: int | None) -> Part:
-    own, biased = config.per_layer_config[layer], config.attention_bias
+    layer_config = config.per_layer_config[layer]
+    biased = config.attention_bias
     return Attention(
         heads=config.num_attention_heads,
-        kv_heads=own.num_key_value_heads,
-        head_dim=own.head_dim,
+        kv_heads=layer_config.num_key_value_heads,
+        head_dim=layer_config.head_dim,
         scale=1.0,
         eps=config.rms_norm_eps,
-        rope=Rope(own, own.head_dim, config.layer_types[layer]),
+        rope=Rope(layer_config, layer_config.head_dim, config.layer_types[layer]),
         window=window,
         qkv_bias=biased,
         out_bias=biased,
@@ -38,10 +39,12 @@ def _attention(config: Any, layer: int, window: int | None) -> Part:
 
 
 def _experts(config: Any) -> Block:
-    eps, count, top_k = config.rms_norm_eps, config.num_experts, config.top_k_experts
+    eps = config.rms_norm_eps
+    count = config.num_experts
+    top_k = config.top_k_experts
     return (
         Norm("router_norm", eps, within="router"),
-        Router(experts=count, rule=RoutingConfig(top_k, True, 1.0), logit_scale=config.hidden_size**-0.5),
+        Router(experts=count, config=RoutingConfig(top_k, True, 1.0), logit_scale=config.hidden_size**-0.5),
         ExpertScales(count),
         Norm("experts_norm", eps, residual="aside"),
         Experts(count=count, top_k=top_k, width=config.moe_intermediate_size, activation=_GELU),
@@ -58,14 +61,15 @@ def _describe(config: Any) -> Spec:
         raise ValueError(f"`hidden_activation` is {config.hidden_activation}, and only gelu_pytorch_tanh is supported.")
     if config.use_bidirectional_attention == "all":
         raise ValueError("`use_bidirectional_attention` is `all`, so every token would see its own target.")
-    eps, routed = config.rms_norm_eps, config.enable_moe_block
+    eps = config.rms_norm_eps
+    routed = config.enable_moe_block
     mlp = SandwichMlp(width=config.intermediate_size, eps=eps, activation=_GELU, beside_experts=routed)
     rest = (*_experts(config), mlp) if routed else (mlp,)
     return common.spec(
         config,
         [(_attention(config, layer, window), *rest) for layer, window in enumerate(common.windows(config))],
-        first=common.embedding(config, scale=config.hidden_size**0.5, rounds_scale=True),
-        last=common.head(config, eps, cap=config.final_logit_softcapping),
+        input_embedding=common.embedding(config, scale=config.hidden_size**0.5, rounds_scale=True),
+        output_head=common.head(config, eps, cap=config.final_logit_softcapping),
     )
 
 

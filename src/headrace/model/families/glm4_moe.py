@@ -1,4 +1,4 @@
-"""GLM-4.5 and later: DeepSeek-V3's experts and MTP, with ordinary attention whose RoPE turns part of a head."""
+"""GLM-4.5 and later: DeepSeek-V3's experts and MTP, with grouped-query attention and partial RoPE."""
 
 from typing import Any
 

@@ -15,7 +15,7 @@ def _describe(config: Any) -> Spec:
     first = getattr(config, "first_k_dense_replace", None)  # Servers read this one, and transformers does not.
     if first is not None and dense != list(range(len(kinds))[:first]):
         raise ValueError(f"`first_k_dense_replace` is {first}, but by `mlp_layer_types` the dense layers are {dense}.")
-    return deepseek_v3.deepseek_spec(config, deepseek_v3.latent_attention(config), dense)
+    return deepseek_v3.deepseek_spec(config, deepseek_v3.mla(config), dense)
 
 
 FAMILY = Family("glm4_moe_lite", _describe, deepseek_v3.FAMILY.names)

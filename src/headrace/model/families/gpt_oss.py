@@ -18,9 +18,10 @@ def _describe(config: Any) -> Spec:
     for name, value in (("swiglu_limit", _ACTIVATION.limit), ("swiglu_alpha", _ACTIVATION.slope)):
         if getattr(config, name, value) != value:
             raise ValueError(f"`{name}` is {getattr(config, name)}, but this family's activation needs {value}.")
-    eps, biased = config.rms_norm_eps, config.attention_bias
+    eps = config.rms_norm_eps
+    biased = config.attention_bias
     router = Router(
-        experts=config.num_local_experts, rule=RoutingConfig(config.num_experts_per_tok, True, 1.0), bias=True
+        experts=config.num_local_experts, config=RoutingConfig(config.num_experts_per_tok, True, 1.0), bias=True
     )
     experts = common.routed(
         Norm("mlp_norm", eps), router, config.intermediate_size, activation=_ACTIVATION, biases=True, transposed=True

@@ -11,15 +11,16 @@ from headrace.model.parts.router import Router
 from headrace.model.spec import Spec
 
 
-def attention(config: Any, turns: bool = True) -> Part:
-    biased, branch = config.attention_bias, float(config.residual_multiplier)
-    particular = {"scale": config.attention_multiplier, "qkv_bias": biased, "out_bias": biased}
-    return common.attention(config, config.rms_norm_eps, turns, residual_scale=branch, **particular)
+def attention(config: Any, uses_rope: bool = True) -> Part:
+    biased = config.attention_bias
+    residual_scale = float(config.residual_multiplier)
+    overrides = {"scale": config.attention_multiplier, "qkv_bias": biased, "out_bias": biased}
+    return common.attention(config, config.rms_norm_eps, uses_rope, residual_scale=residual_scale, **overrides)
 
 
 def experts(config: Any, shared: Part | None = None) -> Block:
-    rule = RoutingConfig(config.num_experts_per_tok, True, scale=float(config.residual_multiplier))
-    router = Router(experts=config.num_local_experts, rule=rule)
+    routing = RoutingConfig(config.num_experts_per_tok, True, scale=float(config.residual_multiplier))
+    router = Router(experts=config.num_local_experts, config=routing)
     return common.routed(Norm("mlp_norm", config.rms_norm_eps), router, config.intermediate_size, shared)
 
 
@@ -27,8 +28,8 @@ def spec(config: Any, blocks: list[Block]) -> Spec:
     return common.spec(
         config,
         blocks,
-        first=common.embedding(config, scale=float(config.embedding_multiplier)),
-        last=common.head(config, config.rms_norm_eps, scale=1 / config.logits_scaling),
+        input_embedding=common.embedding(config, scale=float(config.embedding_multiplier)),
+        output_head=common.head(config, config.rms_norm_eps, scale=1 / config.logits_scaling),
     )
 
 

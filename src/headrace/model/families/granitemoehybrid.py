@@ -13,23 +13,24 @@ from headrace.model.spec import Spec
 
 
 def _feed_forward(config: Any) -> Block:
-    width, branch = config.shared_intermediate_size, float(config.residual_multiplier)
+    width = config.shared_intermediate_size
+    residual_scale = float(config.residual_multiplier)
     if not config.num_local_experts:
-        return (Mlp(width=width, eps=config.rms_norm_eps, scale=branch, one_module=True),)
-    return granitemoe.experts(config, SharedExpert(width=width, scale=branch, one_module=True))
+        return (Mlp(width=width, eps=config.rms_norm_eps, scale=residual_scale, one_module=True),)
+    return granitemoe.experts(config, SharedExpert(width=width, scale=residual_scale, one_module=True))
 
 
 def _describe(config: Any) -> Spec:
     mamba = Mamba2(
         heads=MixerHeads(config.mamba_n_heads, config.mamba_n_groups, config.mamba_d_state, config.mamba_d_head),
-        taps=config.mamba_d_conv,
+        kernel_size=config.mamba_d_conv,
         eps=config.rms_norm_eps,
-        step_limits=tuple(config.time_step_limit),
-        taps_bias=config.mamba_conv_bias,
+        dt_limits=tuple(config.time_step_limit),
+        conv_bias=config.mamba_conv_bias,
         biases=config.mamba_proj_bias,
         residual_scale=float(config.residual_multiplier),
     )
-    attention = granitemoe.attention(config, turns=config.position_embedding_type == "rope")
+    attention = granitemoe.attention(config, uses_rope=config.position_embedding_type == "rope")
     mixers: dict[str, Part] = {"linear_attention": mamba, "full_attention": attention}
     rest = _feed_forward(config)
     return granitemoe.spec(config, [(mixer, *rest) for mixer in common.by_layer_type(config, mixers)])

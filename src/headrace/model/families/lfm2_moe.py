@@ -1,4 +1,4 @@
-"""LFM2-MoE: gated short convolutions between a few attention layers, and sigmoid routing with a selection bias."""
+"""LFM2-MoE: gated short convolutions between a few attention layers, and sigmoid routing with an expert bias."""
 
 from typing import Any
 
@@ -16,21 +16,21 @@ from headrace.model.spec import Spec
 def _describe(config: Any) -> Spec:
     eps = config.norm_eps
     mixers: dict[str, Part] = {
-        "conv": GatedConvolution(taps=config.conv_L_cache, eps=eps, biases=config.conv_bias),
+        "conv": GatedConvolution(kernel_size=config.conv_L_cache, eps=eps, biases=config.conv_bias),
         "full_attention": common.attention(config, eps, qk_norm="each head"),
     }
-    rule = RoutingConfig(
+    routing = RoutingConfig(
         config.num_experts_per_tok, config.norm_topk_prob, config.routed_scaling_factor, "sigmoid", eps=1e-6
     )
     biased = config.use_expert_bias
-    router = Router(experts=config.num_experts, rule=rule, chooses_by="expert_bias" if biased else "scores")
+    router = Router(experts=config.num_experts, config=routing, chooses_by="expert_bias" if biased else "scores")
     sparse = common.routed(Norm("mlp_norm", eps), router, config.moe_intermediate_size)
     dense = (Mlp(width=config.intermediate_size, eps=eps),)
     blocks = [
         (mixer, *(dense if layer < config.num_dense_layers else sparse))
         for layer, mixer in enumerate(common.by_layer_type(config, mixers))
     ]
-    return common.spec(config, blocks, last=common.head(config, eps))
+    return common.spec(config, blocks, output_head=common.head(config, eps))
 
 
 FAMILY = Family(

@@ -9,11 +9,11 @@ from headrace.model.parts.mlp import Mlp
 from headrace.model.spec import Spec
 
 
-def dense_spec(config: Any, windows: Iterable[int | None], **of_attention: Any) -> Spec:
-    """`windows` has an entry for each layer."""
+def dense_spec(config: Any, windows: Iterable[int | None], **attention_options: Any) -> Spec:
+    """The spec of a dense model. `windows` has an entry for each layer."""
     eps = config.rms_norm_eps
     mlp = Mlp(width=config.intermediate_size, eps=eps)
-    blocks = [(common.attention(config, eps, window=window, **of_attention), mlp) for window in windows]
+    blocks = [(common.attention(config, eps, window=window, **attention_options), mlp) for window in windows]
     return common.spec(config, blocks)
 
 

@@ -21,8 +21,11 @@ _FIXED = {
 
 
 def _follow_rotary_dim(config: Any) -> None:
-    """The published configs have no `partial_rotary_factor`, and transformers 5.17 overlooks what they have."""
-    if (rotary_dim := getattr(config, "rotary_dim", None)) is None:
+    """Sets `partial_rotary_factor` from `rotary_dim`. Published configs have only that, which transformers 5.17
+    ignores.
+    """
+    rotary_dim = getattr(config, "rotary_dim", None)
+    if rotary_dim is None:
         return
     factor = config.rope_parameters.setdefault("partial_rotary_factor", rotary_dim / config.head_dim)
     if int(factor * config.head_dim) != rotary_dim:
@@ -36,8 +39,8 @@ def _describe(config: Any) -> Spec:
     _follow_rotary_dim(config)
     eps = config.rms_norm_eps
     attention = common.attention(config, eps, rope=common.partial_rope(config), qk_norm="all heads")
-    rule = RoutingConfig(config.num_experts_per_tok, normalize=True, scale=1.0, scoring="sigmoid")
-    router = Router(experts=config.num_local_experts, rule=rule, chooses_by="expert_bias")
+    routing = RoutingConfig(config.num_experts_per_tok, normalize=True, scale=1.0, scoring="sigmoid")
+    router = Router(experts=config.num_local_experts, config=routing, chooses_by="expert_bias")
     experts = common.routed(Norm("mlp_norm", eps), router, config.intermediate_size)
     return common.spec(config, [(attention, *experts)] * config.num_hidden_layers)
 

@@ -1,4 +1,4 @@
-"""Mixtral: gates that always sum to one, and experts named w1 (gate), w3 (up) and w2 (down)."""
+"""Mixtral: top-k weights that always sum to one, and experts named w1 (gate), w3 (up) and w2 (down)."""
 
 from typing import Any
 

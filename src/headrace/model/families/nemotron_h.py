@@ -9,7 +9,7 @@ from headrace.model.families.deepseek_v3 import sigmoid_router
 from headrace.model.families.family import Family, Names
 from headrace.model.parts.embedding import Embedding
 from headrace.model.parts.experts import Experts
-from headrace.model.parts.latent_moe import IntoLatent, OutOfLatent
+from headrace.model.parts.latent_moe import LatentDown, LatentUp
 from headrace.model.parts.mamba import Mamba2
 from headrace.model.parts.mlp import Mlp, SharedExpert
 from headrace.model.parts.norm import Norm
@@ -37,11 +37,14 @@ def mamba_names(module: str) -> Names:
 
 
 def _experts(config: Any, eps: float) -> Block:
-    router, latent = sigmoid_router(config), config.moe_latent_size
+    router = sigmoid_router(config)
+    latent = config.moe_latent_size
     shared = SharedExpert(width=config.moe_shared_expert_intermediate_size, activation=_SQUARED_RELU)
     width = config.moe_intermediate_size
-    experts = Experts(count=router.experts, top_k=router.rule.top_k, width=width, activation=_SQUARED_RELU, size=latent)
-    routed = (experts,) if latent is None else (IntoLatent(latent), experts, OutOfLatent(latent))
+    experts = Experts(
+        count=router.experts, top_k=router.config.top_k, width=width, activation=_SQUARED_RELU, size=latent
+    )
+    routed = (experts,) if latent is None else (LatentDown(latent), experts, LatentUp(latent))
     return (Norm("mlp_norm", eps), router, shared, *routed)
 
 
@@ -50,15 +53,15 @@ def _describe(config: Any) -> Spec:
     eps = config.layer_norm_epsilon
     mamba = Mamba2(
         heads=MixerHeads(config.mamba_num_heads, config.n_groups, config.ssm_state_size, config.mamba_head_dim),
-        taps=config.conv_kernel,
+        kernel_size=config.conv_kernel,
         eps=eps,
-        step_limits=tuple(config.time_step_limit),
-        taps_bias=config.use_conv_bias,
+        dt_limits=tuple(config.time_step_limit),
+        conv_bias=config.use_conv_bias,
         biases=config.use_bias,
     )
     mixers: dict[str, Block] = {
         "linear_attention": (mamba,),
-        "full_attention": (common.attention(config, eps, turns=False),),
+        "full_attention": (common.attention(config, eps, uses_rope=False),),
         "mlp": (Mlp(width=config.intermediate_size, eps=eps, activation=_SQUARED_RELU),),
         "moe": _experts(config, eps) if "moe" in config.layer_types else (),
     }

@@ -40,7 +40,7 @@ def quantization_of(config: Mapping[str, Any]) -> Any:
 
 
 def _require(how: str, settings: Any, name: str, *supported: Any) -> Any:
-    """The setting's value, which must be among `supported`. None among them means that it may be left out."""
+    """Returns a setting's value, which must be among `supported`. None among them means that it may be left out."""
     if not isinstance(settings, dict):
         raise UserError(f"The `quantization_config` has {settings!r} where an object belongs. Fetch the config again.")
     value = settings.get(name)
@@ -58,12 +58,13 @@ def _check_weights(how: str, weights: Mapping[str, Any], format: QuantFormat) ->
     _require(how, weights, "type", "int" if format is INT4 else "float", None)
     _require(how, weights, "symmetric", True, None)
     _require(how, weights, "actorder", None, "weight", "static", False)  # The others reorder the columns.
+    size = weights.get("group_size")
     if format is FP8:
         _require(how, weights, "strategy", "tensor", "channel", "block", None)
         _require(how, weights, "block_structure", _BLOCK, None)
     elif format is not INT4:
         _require(how, weights, "group_size", format.block, None)
-    elif isinstance(size := weights.get("group_size"), int) and size > 0 and size % INT4.block:
+    elif isinstance(size, int) and size > 0 and size % INT4.block:
         raise UserError(
             f"The model is quantized {how} with `group_size` {size}, and only multiples of {INT4.block} are supported. "
             f"{USE_ORIGINAL}"
@@ -129,7 +130,7 @@ def refuse_quantization(config: Mapping[str, Any]) -> None:
 
 
 def needs_converting(config: Mapping[str, Any]) -> bool:
-    """Whether transformers alone cannot be given these weights. It would load ModelOpt's FP8 without the scales."""
+    """True if transformers alone cannot be given these weights. It would load ModelOpt's FP8 without the scales."""
     settings = quantization_of(config)
     if _method(settings) == "fp8" and isinstance(settings, dict):
         return "quant_algo" in settings or not settings.get("weight_block_size")
@@ -137,7 +138,7 @@ def needs_converting(config: Mapping[str, Any]) -> bool:
 
 
 def _mixed_formats(targets: _Targets) -> dict[str, QuantFormat]:
-    """For each group of weights, the format that most of its targets have."""
+    """The format that most targets have, for each group of weights."""
     counts: dict[str, Counter[QuantFormat]] = defaultdict(Counter)
     for target, format in targets.items():
         group = next(group for group, pattern in _GROUPS.items() if re.search(pattern, target))

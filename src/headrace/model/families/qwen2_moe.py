@@ -10,7 +10,7 @@ from headrace.model.spec import Spec
 
 
 def qwen_feed_forward(config: Any, layer: int, shared: SharedExpert | None = None) -> Block:
-    """Qwen3 shares it."""
+    """A layer's MLP or experts, in Qwen2 and Qwen3 alike."""
     if layer in config.mlp_only_layers or config.num_experts == 0 or (layer + 1) % config.decoder_sparse_step:
         return (Mlp(width=config.intermediate_size, eps=config.rms_norm_eps),)
     return common.softmax_routed(

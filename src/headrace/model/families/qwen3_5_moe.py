@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6: the gated delta rule between gated attention layers, norms that scale by 1 + w, and MTP."""
+"""Qwen3.5 and 3.6: Gated DeltaNet between gated attention layers, norms that scale by 1 + w, and MTP."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from headrace.model.core.part import Block, Part
 from headrace.model.families import common, qwen2_moe
 from headrace.model.families.family import TEXT_MODULE, Family, Names, under, wrapper
-from headrace.model.parts.gated_delta import DeltaRule
+from headrace.model.parts.gated_delta import GatedDeltaNet
 from headrace.model.parts.mlp import SharedExpert
 from headrace.model.parts.mtp import MtpInput
 from headrace.model.parts.recurrent import MixerHeads
@@ -32,12 +32,13 @@ TEXT_NAMES = under(HYBRID_NAMES, ["model.", TEXT_MODULE, "model."])
 
 
 def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) -> Spec:
-    """`feed_forward` has an entry for each layer, and then that of MTP."""
+    """The spec of a Qwen hybrid. `feed_forward` has an entry for each layer, and then that of MTP."""
     if not getattr(config, "attn_output_gate", True):
         raise ValueError("`attn_output_gate` is false, and transformers always gates.")
     if getattr(config, "mtp_use_dedicated_embeddings", False):
         raise ValueError("`mtp_use_dedicated_embeddings` is not supported.")
-    eps, biased = config.rms_norm_eps, config.attention_bias
+    eps = config.rms_norm_eps
+    biased = config.attention_bias
     attention = common.attention(
         config, eps, rope=common.partial_rope(config), qk_norm="each head", gated=True, qkv_bias=biased, out_bias=biased
     )
@@ -47,7 +48,7 @@ def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) 
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,
     )
-    delta = DeltaRule(heads=heads, taps=config.linear_conv_kernel_dim, eps=eps, by_group=by_group)
+    delta = GatedDeltaNet(heads=heads, kernel_size=config.linear_conv_kernel_dim, eps=eps, by_group=by_group)
     known: dict[str, Part] = {"linear_attention": delta, "full_attention": attention}
     blocks = [(mixer, *rest) for mixer, rest in zip(common.by_layer_type(config, known), feed_forward, strict=False)]
     mtp_block = (MtpInput(eps=eps), attention, *feed_forward[-1])

@@ -12,7 +12,8 @@ _NAMES = {**NAMES, "fc1": [("mlp.experts.gate_up_proj",)], "fc2": [("mlp.experts
 
 def _describe(config: Any) -> Spec:
     common.refuse_other_values(config, {"norm_topk_prob": True})  # transformers always normalises.
-    config.norm_topk_prob, config.sliding_window = True, None
+    config.norm_topk_prob = True
+    config.sliding_window = None
     return qwen3_moe.FAMILY.describe(config)
 
 

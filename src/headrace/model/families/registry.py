@@ -18,15 +18,19 @@ from headrace.model.families.quantization import quantization_of
 from headrace.model.spec import Spec
 
 _MODULES = [importlib.import_module(f"{families.__name__}.{x.name}") for x in pkgutil.iter_modules(families.__path__)]
-_FOUND = [getattr(module, name) for module in _MODULES for name in ("FAMILY", "WRAPPER") if hasattr(module, name)]
-FAMILIES: dict[str, Family] = {family.model_type: family for family in _FOUND}
+_DECLARED = [getattr(module, name) for module in _MODULES for name in ("FAMILY", "WRAPPER") if hasattr(module, name)]
+FAMILIES: dict[str, Family] = {family.model_type: family for family in _DECLARED}
+_NEAREST_SHOWN = 3
 
 
 def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
-    """`config` is a config.json as transformers 4.x or 5.x wrote it. It may be of weights that cannot be read."""
+    """Reads a config.json, as transformers 4.x or 5.x wrote it, into its family and spec.
+
+    The config may be that of weights which cannot be read.
+    """
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise unsupported(config, FAMILIES)
+        raise _unsupported(config)
     family = FAMILIES[model_type]
     settings = _unwrapped(config, family.wraps) if family.wraps else config
     _refuse_unsupported(settings)
@@ -45,10 +49,12 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
 
 def _unwrapped(config: dict[str, Any], text: Family) -> dict[str, Any]:
     """The text model's settings, with those that the wrapper decides."""
-    model_type, settings = config["model_type"], config.get(TEXT_CONFIG)
+    model_type = config["model_type"]
+    settings = config.get(TEXT_CONFIG)
     if not isinstance(settings, dict):
         raise UserError(f"The config of this {model_type} model has no `{TEXT_CONFIG}` object. Give its own config.")
-    if (inner := settings.get("model_type", text.model_type)) not in (text.model_type, text.text_class):
+    inner = settings.get("model_type", text.model_type)
+    if inner not in (text.model_type, text.text_class):
         raise UserError(f"`{TEXT_CONFIG}` is of type `{inner}`, but {model_type} wraps {text.model_type}. Correct it.")
     # The head is the wrapper's, so that of `text_config` says nothing: Qwen3-VL's is tied by default, and wrongly.
     decided = {"tie_word_embeddings": config.get("tie_word_embeddings", CONFIG_MAPPING[model_type].tie_word_embeddings)}
@@ -60,7 +66,7 @@ def _unwrapped(config: dict[str, Any], text: Family) -> dict[str, Any]:
 
 
 def _decoded(config: dict[str, Any]) -> Any:
-    """A copy. transformers 5 writes an infinity as {"__float__": "Infinity"}."""
+    """A copy of the config with its infinities, which transformers 5 writes as {"__float__": "Infinity"}."""
     return json.loads(json.dumps(config), object_hook=lambda x: float(x["__float__"]) if "__float__" in x else x)
 
 
@@ -71,35 +77,35 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise UserError(f"The config sets `hidden_act` to {config['hidden_act']}. Only models with silu are supported.")
     # Newer releases of transformers refuse this themselves, but under another setting's name.
-    if isinstance(rotary := config.get("qk_rope_head_dim"), int) and rotary % 2:
+    rotary = config.get("qk_rope_head_dim")
+    if isinstance(rotary, int) and rotary % 2:
         raise UserError(f"The config sets `qk_rope_head_dim` to {rotary}, and RoPE turns pairs. Make it even.")
     if config.get("is_causal") is False:
         raise UserError("The config sets `is_causal` to false, so every token would see its own target. Remove it.")
 
 
-_SHOWN = 3
-
-
-def _line(model_type: str) -> str:
-    """Such as `qwen` of `qwen3_moe`."""
+def _series(model_type: str) -> str:
+    """The series of a model type, such as `qwen` of `qwen3_moe`."""
     return re.split("[^a-z]", model_type.lower())[0]
 
 
-def _likeness(config: Mapping[str, Any], family: Family) -> float:
-    """By the line of models first, and then by the name, the settings that both have, and whether both wrap."""
-    name, text = str(config.get("model_type")), text_settings(config)
+def _similarity(config: Mapping[str, Any], family: Family) -> float:
+    """A score of how near a family is to a config: by series first, then by name, shared settings and wrapping."""
+    name = str(config.get("model_type"))
+    text = text_settings(config)
     known = {field.name for field in dataclasses.fields(CONFIG_MAPPING[family.text_class])}
-    same_line = _line(family.model_type) in (_line(name), _line(str(text.get("model_type"))))
+    same_series = _series(family.model_type) in (_series(name), _series(str(text.get("model_type"))))
     spelling = SequenceMatcher(None, name, family.model_type).ratio()
     settings = len(known & text.keys()) / len(known | text.keys())
     same_form = (text is not config) == (family.wraps is not None)
-    return 2 * same_line + spelling + 2 * settings + same_form / 4
+    return 2 * same_series + spelling + 2 * settings + same_form / 4
 
 
-def unsupported(config: Mapping[str, Any], supported: Mapping[str, Family]) -> UserError:
-    ranked = sorted(supported, key=lambda name: -_likeness(config, supported[name]))
+def _unsupported(config: Mapping[str, Any]) -> UserError:
+    """The error for a model of no supported type, which names the nearest ones first."""
+    ranked = sorted(FAMILIES, key=lambda name: -_similarity(config, FAMILIES[name]))
     return UserError(
         f"Models of type `{config.get('model_type')}` are not supported. "
-        f"The nearest supported types are {', '.join(ranked[:_SHOWN])}. "
-        f"Choose one of these, or of {', '.join(sorted(ranked[_SHOWN:]))}."
+        f"The nearest supported types are {', '.join(ranked[:_NEAREST_SHOWN])}. "
+        f"Choose one of these, or of {', '.join(sorted(ranked[_NEAREST_SHOWN:]))}."
     )

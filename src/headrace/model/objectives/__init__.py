@@ -1,1 +1,1 @@
-"""What the head makes of the logits. It never holds more than a chunk of them."""
+"""The losses that the head computes from its logits. It never holds more than a chunk of them."""

@@ -1,4 +1,4 @@
-"""What an objective is, and the one that a step has by default."""
+"""The cross-entropy, which is the default objective, and the base of all objectives that are sums over tokens."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from headrace.model.core.batch import Batch, Logits, LossSums, Objective, Sweep
 
 
 class TokenWise(Objective):
-    """A sum over tokens, for which one sweep is enough."""
+    """An objective that is a sum over tokens, for which one sweep over the logits is enough."""
 
     @abstractmethod
     def losses(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> Tensor:
-        """[C]. If it `differentiates`, it leaves their gradient in `logits`."""
+        """Each token's loss, [C]. With `differentiates`, it leaves their gradient in `logits`."""
 
     def _add(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> None:
         losses = self.losses(logits, batch, loss_sums, differentiates)

@@ -1,7 +1,7 @@
-"""Direct preference optimisation (Rafailov et al., 2023).
+"""Direct preference optimisation (DPO; Rafailov et al., 2023).
 
-The two answers of a pair lie side by side in one row. So the head can weigh them within its use, and the layers below
-run once.
+The two answers of a pair lie side by side in one sequence. So the head can compare them within its use, and the layers
+below run once.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid, pad
 
 from headrace.model.core.batch import Batch, Column, Logits, LossSums, Objective, Sweep
 
-PAIR = "pair"  # Where in its row a token's pair starts, where the rejected answer does, and where it ends; or zeros.
+PAIR = "pair"  # Where in the sequence a token's pair starts, its rejected answer starts, and it ends; or zeros.
 REFERENCE = "reference"  # the token's loss under the reference model
 
 
@@ -27,33 +27,36 @@ class Dpo(Objective):
     def columns(self) -> Mapping[str, Column]:
         return {PAIR: Column(torch.int64, (3,)), REFERENCE: Column(torch.float32)}
 
-    def _weigh(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> Tensor:
-        """[T]: the derivative of its pair's loss by each token's loss."""
-        cp, shape = batch.cp, batch.lengths.shape
+    def _token_weights(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> Tensor:
+        """Adds the loss, and returns the derivative [T] of each pair's loss by each of its tokens' losses."""
+        cp = batch.cp
+        shape = batch.lengths.shape
         losses = torch.cat([logits.losses() for logits in sweep()])
-        gains, pairs = (batch.columns[REFERENCE] - losses).view(shape), batch.columns[PAIR].view(*shape, 3)
-        place = torch.arange(shape[1], device=gains.device)
+        log_ratios = (batch.columns[REFERENCE] - losses).view(shape)
+        pairs = batch.columns[PAIR].view(*shape, 3)
+        position = torch.arange(shape[1], device=log_ratios.device)
         if cp:
-            gains, place = cp.whole(gains), place + cp.index * shape[1]
+            log_ratios = cp.all_gather(log_ratios)
+            position = position + cp.rank * shape[1]
         # In fp64, so that a pair's sum does not depend on what lies before it.
-        before = pad(gains.cumsum(1, dtype=torch.float64), (1, 0)) * self.beta
+        prefix_sums = pad(log_ratios.cumsum(1, dtype=torch.float64), (1, 0)) * self.beta
         start, middle, stop = pairs.unbind(2)
-        chosen = before.gather(1, middle) - before.gather(1, start)
-        rejected = before.gather(1, stop) - before.gather(1, middle)
+        chosen = prefix_sums.gather(1, middle) - prefix_sums.gather(1, start)
+        rejected = prefix_sums.gather(1, stop) - prefix_sums.gather(1, middle)
         margin = chosen - rejected
 
-        opens = (place == start) & (stop > 0)
+        is_first = (position == start) & (stop > 0)
         wins = (margin.sign() + 1) / 2  # A tie is half of one.
-        loss_sums.loss.sub_(logsigmoid(margin).where(opens, 0).sum())
-        loss_sums.metrics.add_(torch.stack([chosen, rejected, margin, wins]).where(opens, 0).sum((1, 2)))
-        pull = self.beta * (-margin).sigmoid()
-        return pull.where(place < middle, -pull).float().flatten()
+        loss_sums.loss.sub_(logsigmoid(margin).where(is_first, 0).sum())
+        loss_sums.metrics.add_(torch.stack([chosen, rejected, margin, wins]).where(is_first, 0).sum((1, 2)))
+        slope = self.beta * (-margin).sigmoid()
+        return slope.where(position < middle, -slope).float().flatten()
 
     def score(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> None:
-        self._weigh(sweep, batch, loss_sums)
+        self._token_weights(sweep, batch, loss_sums)
 
     def differentiate(self, sweep: Sweep, batch: Batch, loss_sums: LossSums) -> Iterator[Logits]:
-        weights = self._weigh(sweep, batch, loss_sums) * batch.target_weight
+        weights = self._token_weights(sweep, batch, loss_sums) * batch.target_weight
         for logits in sweep():
             logits.differentiate(weights[logits.tokens])
             yield logits

@@ -1,7 +1,7 @@
-"""Every loss of a `Session`. They differ only in their columns, so one graph serves them all.
+"""Weighted cross-entropy and the clipped policy gradient (PPO; Schulman et al., 2017): every loss of a `Session`.
 
-A target's loss is `weight` times its cross-entropy, less the clipped policy gradient's surrogate (Schulman et al.,
-2017). Any function of the log-probabilities is a choice of `weight`.
+A target's loss is `weight` times its cross-entropy, less PPO's clipped surrogate. Any function of the log-probabilities
+is a choice of `weight`. The losses differ only in their columns, so one CUDA graph serves them all.
 """
 
 import math
@@ -13,13 +13,19 @@ from torch import Tensor
 from headrace.model.core.batch import Batch, Column, Logits, LossSums
 from headrace.model.objectives.cross_entropy import TokenWise
 
-WEIGHT, ADVANTAGE, OLD_LOGPROB = "weight", "advantage", "old_logprob"
-MIN_RATIO, MAX_RATIO = "least_ratio", "most_ratio"
+WEIGHT = "weight"
+ADVANTAGE = "advantage"
+OLD_LOGPROB = "old_logprob"
+MIN_RATIO = "least_ratio"
+MAX_RATIO = "most_ratio"
 _ABSENT = {WEIGHT: 0, ADVANTAGE: 0, OLD_LOGPROB: 0, MIN_RATIO: 0, MAX_RATIO: math.inf}
 
 
 class Policy(TokenWise):
-    """Its scores are the plain cross-entropies, and its figure is the loss. A `target_weight` of 0 adds no gradient."""
+    """The policy loss, which it reports as a metric. Its scores are the unweighted cross-entropies.
+
+    A `target_weight` of 0 adds no gradient.
+    """
 
     metrics = ("loss",)
 
@@ -28,15 +34,17 @@ class Policy(TokenWise):
         return {name: Column(torch.float32, absent=value) for name, value in _ABSENT.items()}
 
     def losses(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> Tensor:
-        weight, advantage, old_logprob, least, most = (batch.columns[name][logits.tokens] for name in _ABSENT)
-        plain = logits.losses()
-        ratio = (-plain - old_logprob).exp().where(advantage != 0, 1)
-        free, clipped = ratio * advantage, ratio.clamp(least, most) * advantage
-        loss_sums.metrics[0].add_((weight * plain - free.minimum(clipped)).where(logits.targets >= 0, 0).sum())
+        weight, advantage, old_logprob, min_ratio, max_ratio = (batch.columns[name][logits.tokens] for name in _ABSENT)
+        cross_entropy = logits.losses()
+        ratio = (-cross_entropy - old_logprob).exp().where(advantage != 0, 1)
+        unclipped = ratio * advantage
+        clipped = ratio.clamp(min_ratio, max_ratio) * advantage
+        losses = weight * cross_entropy - unclipped.minimum(clipped)
+        loss_sums.metrics[0].add_(losses.where(logits.targets >= 0, 0).sum())
         if differentiates:
-            slope = weight + free.where(free <= clipped, 0)
+            slope = weight + unclipped.where(unclipped <= clipped, 0)
             logits.differentiate(slope.where(batch.target_weight > 0, 0))
-        return plain
+        return cross_entropy
 
 
 POLICY = Policy()

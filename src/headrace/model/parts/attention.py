@@ -1,4 +1,4 @@
-"""Attention: norm, one projection for q, k and v, RoPE, packed attention, and the output projection.
+"""Grouped-query attention: norm, one projection for q, k and v, RoPE, packed attention, and the output projection.
 
 Backward computes the norm and RoPE again. That takes a hundredth of a step, and spares a fifth of a layer's memory.
 """
@@ -25,38 +25,42 @@ from headrace.model.core.part import Part, Site, require
 from headrace.model.core.rope import Rope
 from headrace.model.core.sequence_ops import attend
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, continuing
-from headrace.model.core.weight import Section, Weight, bias, matrix, norm_weight
-from headrace.model.parts.norm import norm_backward, normed_for
+from headrace.model.core.weight import Weight, bias, matrix, norm_weight
+from headrace.model.parts.norm import norm_backward, norm_for_linear
 
 
-def keys_seen(context: float, window: int | None) -> float:
-    """By a causal query, on average over a document of `context` tokens."""
-    reach = min(window or context, context)
-    return reach - reach * (reach - 1) / (2 * context)
+def mean_keys_per_query(context: float, window: int | None) -> float:
+    """The keys that a causal query sees, on average over a document of `context` tokens."""
+    visible = min(window or context, context)
+    return visible - visible * (visible - 1) / (2 * context)
 
 
 def causal_flops(width: int, context: float, window: int | None) -> float:
-    """Of training one token. `width` is that of all heads' keys and values together."""
-    reach = min(window or context, context)
-    return 3 * width * reach * (2 - reach / context)
+    """The attention FLOPs of training one token. `width` is that of all heads' keys and values together."""
+    visible = min(window or context, context)
+    return 3 * width * visible * (2 - visible / context)
 
 
-def with_trading(cost: StageCost, sizes: Sizes, heads: int, kv_heads: int, key_dim: int, value_dim: int) -> StageCost:
-    """Where rows span ranks, q, k, v and their gradients are held twice, and the result is saved twice."""
+def with_context_parallel(
+    cost: StageCost, sizes: Sizes, heads: int, kv_heads: int, key_dim: int, value_dim: int
+) -> StageCost:
+    """Adds the cost of context parallelism: q, k, v and their gradients are held twice, and the output saved twice."""
     if sizes.cp_size == 1:
         return cost
-    own, own_kv = sizes.own_heads(heads), sizes.own_keys(heads, kv_heads)
-    operands, result = (own * key_dim, own_kv * key_dim, own_kv * value_dim), own * value_dim
+    local = sizes.local_heads(heads)
+    local_kv = sizes.local_kv_heads(heads, kv_heads)
+    operands = (local * key_dim, local_kv * key_dim, local_kv * value_dim)
+    result = local * value_dim
     held = sizes.of(sum(operands))
     forward = cost.forward + sizes.all_to_all_cost(*operands, result) + Work(transient=held)
     backward = cost.backward + sizes.all_to_all_cost(result, *operands, *operands) + Work(transient=held)
-    again = sizes.of(result)
+    second_copy = sizes.of(result)
     return replace(
         cost,
         forward=forward,
         backward=backward,
-        saved=cost.saved + again,
-        attention_output=cost.attention_output + again,
+        saved=cost.saved + second_copy,
+        attention_output=cost.attention_output + second_copy,
     )
 
 
@@ -76,9 +80,11 @@ class Attention(Part):
     sinks: bool = False  # Each head has a learnt logit that takes part in the softmax, and has no value.
     residual_scale: float = 1.0
     gated: bool = False  # The projection gives each head of q a gate, whose sigmoid multiplies that head's result.
-    value_norm: bool = False  # of each head, without a gain
+    value_norm: bool = False  # of each head, without a weight
     keys_are_values: bool = False  # before their norms
     post_norm: bool = False  # of the output projection, before it joins the residual stream
+
+    section = "attention"
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": min(self.heads, self.kv_heads, self.head_dim) > 0})
@@ -91,16 +97,8 @@ class Attention(Part):
         )
 
     @property
-    def reads(self) -> tuple[str, ...]:
-        return ("hidden", *(entry for rope in self.ropes for entry in rope.entries))
-
-    @property
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,) if self.rope else ()
-
-    @property
-    def section(self) -> Section:
-        return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
         return [AttentionStage(self, site)]
@@ -124,12 +122,12 @@ class _Heads(NamedTuple):
     gate: Tensor  # Where there is none, this is q again.
 
     def groups(self, count: int) -> list["_Heads"]:
-        """Each has whole key heads, and the queries that see them."""
+        """Splits the heads into groups. Each has whole KV heads, and the queries that see them."""
         return [_Heads(*group) for group in zip(*(x.chunk(count, 1) for x in self), strict=True)]
 
 
 def _joined(results: list[tuple[Tensor, Backward]]) -> Tensor:
-    return torch.cat([mixed for mixed, _ in results], 1) if results[1:] else results[0][0]
+    return torch.cat([out for out, _ in results], 1) if len(results) > 1 else results[0][0]
 
 
 class AttentionStage(Stage):
@@ -138,14 +136,20 @@ class AttentionStage(Stage):
     groups = 1  # of heads, which take turns in the kernel
 
     def __init__(self, part: Attention, site: Site) -> None:
-        self.part, layer = part, site.layer
-        q, k = part.heads * part.head_dim, part.kv_heads * part.head_dim
-        self.widths = (q * (1 + part.gated), k) if part.keys_are_values else (q * (1 + part.gated), k, k)
+        self.part = part
+        layer = site.layer
+        q = part.heads * part.head_dim
+        k = part.kv_heads * part.head_dim
+        q_and_gate = 2 * q if part.gated else q
+        self.widths = (q_and_gate, k) if part.keys_are_values else (q_and_gate, k, k)
         self.projection = "qk" if part.keys_are_values else "qkv"
         qkv = matrix(self.projection, layer, self.widths, site.hidden_size, adaptable=True)
         out = matrix("out", layer, site.hidden_size, q, adaptable=True)
         weights = [norm_weight("attention_norm", layer, site.hidden_size), qkv, out]
-        weights += [bias(qkv)] * part.qkv_bias + [bias(out)] * part.out_bias
+        if part.qkv_bias:
+            weights.append(bias(qkv))
+        if part.out_bias:
+            weights.append(bias(out))
         if part.qk_norm:
             q_size, k_size = (part.head_dim,) * 2 if part.qk_norm == "each head" else (q, k)
             weights += [norm_weight("q_norm", layer, q_size), norm_weight("k_norm", layer, k_size)]
@@ -156,8 +160,9 @@ class AttentionStage(Stage):
         super().__init__(*weights)
 
     def sliced(self, count: int) -> Stage:
-        """A query needs all tokens before it, but no other head."""
-        stage, keys = copy(self), 1 if self.part.qk_norm == "all heads" else self.part.kv_heads
+        """A stage that attends to one group of heads at a time. A query needs all earlier tokens, but no other head."""
+        stage = copy(self)
+        keys = 1 if self.part.qk_norm == "all heads" else self.part.kv_heads
         stage.groups = max(groups for groups in range(1, count + 1) if keys % groups == 0)
         return stage
 
@@ -175,7 +180,8 @@ class AttentionStage(Stage):
         self, weights: Weights, heads: _Heads, angles: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, as attention takes them."""
-        eps, clip = self.part.eps, self.part.clip
+        eps = self.part.eps
+        clip = self.part.clip
         q, k, v, _ = heads
         q = norm_rope(q, weights.get("q_norm"), *angles, eps, clip)
         k = norm_rope(k, weights.get("k_norm"), *angles, eps, clip)
@@ -186,11 +192,11 @@ class AttentionStage(Stage):
         return q, k, v if clip is None else v.clamp(-clip, clip)
 
     def _gated(self, results: list[tuple[Tensor, Backward]], qkv: Tensor) -> Tensor:
-        mixed = _joined(results)
-        return (sigmoid_gate(mixed, self._split(qkv).gate) if self.part.gated else mixed).flatten(1)
+        out = _joined(results)
+        return (sigmoid_gate(out, self._split(qkv).gate) if self.part.gated else out).flatten(1)
 
     def _normed(self, weights: Weights, hidden: Tensor) -> Operand:
-        return normed_for(self.weights[self.projection], hidden, weights["attention_norm"], self.part.eps)
+        return norm_for_linear(self.weights[self.projection], hidden, weights["attention_norm"], self.part.eps)
 
     def _attend(
         self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch
@@ -198,19 +204,21 @@ class AttentionStage(Stage):
         part = self.part
         sinks = weights["sinks"].to(torch.float32, copy=True).chunk(self.groups) if part.sinks else [None] * self.groups
         return [
-            attend(*self._operands(weights, heads, angles), batch, part.scale, part.window, own)
-            for heads, own in zip(self._split(qkv).groups(self.groups), sinks, strict=True)
+            attend(*self._operands(weights, heads, angles), batch, part.scale, part.window, group_sinks)
+            for heads, group_sinks in zip(self._split(qkv).groups(self.groups), sinks, strict=True)
         ]
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        part, hidden = self.part, flow["hidden"]
+        part = self.part
+        hidden = flow["hidden"]
         angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
         lora_saved = LoraSaved(batch)
         qkv = linear(self.weights[self.projection], weights, self._normed(weights, hidden), lora_saved)
         results = tape.kept or self._attend(weights, qkv, angles, batch)
         if tape.keeps_result:
             tape.kept = results
-        gated, unnormed = self._gated(results, qkv), None
+        gated = self._gated(results, qkv)
+        unnormed = None
         if part.post_norm:
             unnormed = linear(self.weights["out"], weights, gated, lora_saved)
             branch = rms_norm(unnormed, weights["attention_post_norm"], part.eps)
@@ -221,7 +229,9 @@ class AttentionStage(Stage):
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        part, dhidden, projection = self.part, dflow["hidden"], self.weights[self.projection]
+        part = self.part
+        dhidden = dflow["hidden"]
+        projection = self.weights[self.projection]
         saved: _Saved = tape.saved
         dqkv = self._heads_backward(weights, gradients, saved, dhidden)
         x = self._normed(weights, saved.hidden) if projection.needs_input else None
@@ -240,22 +250,28 @@ class AttentionStage(Stage):
         return dgated.unflatten(1, (part.heads, -1))
 
     def _heads_backward(self, weights: Weights, gradients: Gradients, saved: _Saved, dhidden: Tensor) -> Tensor:
-        """The gradient of the projection's result. That takes its memory late, when the kernel has freed its own."""
-        dmixed, dqkv = self._out_backward(weights, gradients, saved, dhidden), None
-        inputs, dsinks = self._split(saved.qkv), []
+        """Returns the gradient of the QKV projection's output. It is allocated late, after the kernel's own memory."""
+        dattn = self._out_backward(weights, gradients, saved, dhidden)
+        dqkv = None
+        inputs = self._split(saved.qkv)
+        dsinks = []
         if self.part.gated:
             dqkv = torch.empty_like(saved.qkv)
-            dmixed = sigmoid_gate_backward(dmixed, _joined(saved.results), inputs.gate, self._split(dqkv).gate)
-        waiting = list(dmixed.chunk(self.groups, 1))
-        del dmixed
-        for number, (heads, (_, pull_back)) in enumerate(zip(inputs.groups(self.groups), saved.results, strict=True)):
+            dattn = sigmoid_gate_backward(dattn, _joined(saved.results), inputs.gate, self._split(dqkv).gate)
+        dgroups = list(dattn.chunk(self.groups, 1))
+        del dattn
+        for number, heads in enumerate(inputs.groups(self.groups)):
+            _, attend_backward = saved.results[number]
             operands = self._operands(weights, heads, saved.angles)
-            dq, dk, dv, dsink = pull_back(waiting.pop(0).contiguous(), *operands, "sinks" in gradients)
+            dq, dk, dv, dsink = attend_backward(dgroups.pop(0).contiguous(), *operands, "sinks" in gradients)
             del operands
-            dsinks += [] if dsink is None else [dsink]
-            dqkv = torch.empty_like(saved.qkv) if dqkv is None else dqkv
-            own, dheads = continuing(gradients) if number else gradients, self._split(dqkv).groups(self.groups)[number]
-            self._operands_backward(weights, own, saved, [dq, dk, dv], heads, dheads)
+            if dsink is not None:
+                dsinks.append(dsink)
+            if dqkv is None:
+                dqkv = torch.empty_like(saved.qkv)
+            group_gradients = continuing(gradients) if number else gradients
+            dheads = self._split(dqkv).groups(self.groups)[number]
+            self._operands_backward(weights, group_gradients, saved, [dq, dk, dv], heads, dheads)
             del dq, dk, dv
         if dsinks:
             gradients["sinks"].add(torch.cat(dsinks))
@@ -271,36 +287,46 @@ class AttentionStage(Stage):
         inputs: _Heads,
         dinputs: _Heads,
     ) -> None:
-        eps, clip, dv = self.part.eps, self.part.clip, doperands[2]
-        for role, dturned, x, dx in zip(("q_norm", "k_norm"), doperands, inputs, dinputs, strict=False):
-            dnorm = norm_rope_backward(dturned, x, weights.get(role), *saved.angles, eps, clip, dx, role in gradients)
+        eps = self.part.eps
+        clip = self.part.clip
+        dv = doperands[2]
+        for role, drotated, x, dx in zip(("q_norm", "k_norm"), doperands, inputs, dinputs, strict=False):
+            dnorm = norm_rope_backward(drotated, x, weights.get(role), *saved.angles, eps, clip, dx, role in gradients)
             if dnorm is not None:
                 gradients[role].add(dnorm)
         if self.part.value_norm:
-            dnormed, dv = dv, dv.new_empty(dv.shape)
+            dnormed = dv
+            dv = dv.new_empty(dv.shape)
             norm_rope_backward(dnormed, inputs.v, *self._value_norm(dv), dv, False)
         if clip is not None:
             dv = dv.masked_fill(inputs.v.abs() > clip, 0)
-        (dinputs.v.add_ if self.part.keys_are_values else dinputs.v.copy_)(dv)
+        if self.part.keys_are_values:
+            dinputs.v.add_(dv)
+        else:
+            dinputs.v.copy_(dv)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        part, hidden = self.part, sizes.hidden
-        q, k = sizes.of(part.heads * part.head_dim), sizes.of(part.kv_heads * part.head_dim)
-        qkv, operands = sizes.of(sum(self.widths)), q + k + k * part.value_norm
-        summed = sizes.tokens * part.heads * part.head_dim * FP32  # cuDNN sums the gradient of q there.
-        scores = 4 * sizes.tokens * keys_seen(sizes.seq_len, part.window) * sizes.own_heads(part.heads) * part.head_dim
+        part = self.part
+        hidden = sizes.hidden
+        q = sizes.of(part.heads * part.head_dim)
+        k = sizes.of(part.kv_heads * part.head_dim)
+        qkv = sizes.of(sum(self.widths))
+        operands = q + k + k * part.value_norm
+        dq_accumulator = sizes.tokens * part.heads * part.head_dim * FP32  # cuDNN sums the gradient of q there.
+        keys = mean_keys_per_query(sizes.seq_len, part.window)
+        scores = 4 * sizes.tokens * keys * sizes.local_heads(part.heads) * part.head_dim
         masked = sizes.mask and sizes.mask + 2 * q  # With a mask, k and v are repeated for each head.
         extras = 3 * q * part.gated + 2 * k * part.value_norm + 4 * hidden * part.post_norm  # traffic
-        products = matmul_cost(self.weights.values(), sizes)
-        apart = self.groups > 1  # The groups' results are then joined in a copy.
+        matmuls = matmul_cost(self.weights.values(), sizes)
+        grouped = self.groups > 1  # The groups' results are then joined in a copy.
         forward = Work(
             attention=scores,
             traffic=4 * hidden + 2 * (q + k) + extras,
             kernels=7,
-            transient=max(hidden + q * apart, (operands + masked) // self.groups),
+            transient=max(hidden + q * grouped, (operands + masked) // self.groups),
         )
-        of_group = q * apart + operands + (q + 2 * k) + masked + summed * (part.head_dim <= 192)
-        in_kernel = hidden + q + qkv * (part.gated or apart) + of_group // self.groups
+        of_group = q * grouped + operands + (q + 2 * k) + masked + dq_accumulator * (part.head_dim <= 192)
+        in_kernel = hidden + q + qkv * (part.gated or grouped) + of_group // self.groups
         backward = Work(
             attention=2 * scores,
             traffic=6 * hidden + 5 * (q + k) + 2 * k + 2 * extras,
@@ -309,15 +335,15 @@ class AttentionStage(Stage):
         )
         result = q + sizes.tokens * part.heads * FP32
         saved = hidden * (1 + part.post_norm) + qkv + result
-        again = products.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden + q * apart)
+        recompute = matmuls.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden + q * grouped)
         cost = StageCost(
-            products.forward + forward,
-            products.backward + backward,
+            matmuls.forward + forward,
+            matmuls.backward + backward,
             saved,
             attention_output=result,
-            from_attention_output=again,
+            from_attention_output=recompute,
         )
-        return with_trading(cost, sizes, part.heads, part.kv_heads, part.head_dim, part.head_dim)
+        return with_context_parallel(cost, sizes, part.heads, part.kv_heads, part.head_dim, part.head_dim)
 
     def flops(self, context: float) -> float:
         part = self.part

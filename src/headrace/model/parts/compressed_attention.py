@@ -1,10 +1,12 @@
-"""DeepSeek-V4's attention. Each query sees a window of tokens and, by the layer's kind, pooled entries of its document:
+"""DeepSeek-V4's attention: multi-query attention over a sliding window and a compressed KV cache.
 
-sliding attention       none
-compressed attention    all, each of which stands for many tokens
-sparse attention        those that the indexer ranks highest, each of which stands for a few tokens
+Beside its window, a query sees these compressed entries of its document, by the layer's kind:
 
-It has no residual of its own. Its kernels are plain products over chunks, so they cost as dense GEMMs do.
+    sliding attention       none
+    compressed attention    all, each of which stands for many tokens (HCA)
+    sparse attention        the indexer's top-k, each of which stands for a few tokens (CSA)
+
+It has no residual connection of its own. Its kernels are matmuls over chunks, so they cost as dense GEMMs do.
 """
 
 from dataclasses import dataclass, replace
@@ -24,13 +26,15 @@ from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.part import Part, Site
 from headrace.model.core.rope import Rope
 from headrace.model.core.stage import Stage
-from headrace.model.core.weight import Section, Weight, matrix, norm_weight
+from headrace.model.core.weight import Weight, matrix, norm_weight
 from headrace.model.parts.attention import causal_flops
 
 _Angles = tuple[Tensor, Tensor]
 
 
 class Indexer(NamedTuple):
+    """The sizes of the lightning indexer, which selects the compressed KV entries that a query sees."""
+
     heads: int
     head_dim: int
     top_k: int
@@ -40,27 +44,21 @@ class Indexer(NamedTuple):
 class CompressedAttention(Part):
     heads: int
     head_dim: int
-    query_rank: int
+    q_lora_rank: int
     out_groups: int
     out_rank: int  # of each group
     window: int
     eps: float
     rope: Rope
-    hc_mult: int  # of the residual, which waits meanwhile
-    rate: int = 0  # tokens for each entry, if it pools
+    hc_mult: int  # residual streams, which stay in memory meanwhile
+    compress_ratio: int = 0  # tokens for each compressed KV entry; 0 without compression
     indexer: Indexer | None = None
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ("hidden", *self.rope.entries)
+    section = "attention"
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)
-
-    @property
-    def section(self) -> Section:
-        return "attention"
 
     def stages(self, site: Site) -> list[Stage]:
         return [CompressedAttentionStage(self, site)]
@@ -71,118 +69,130 @@ class CompressedAttentionStage(AutogradStage):
 
     def __init__(self, part: CompressedAttention, site: Site) -> None:
         self.part = part
-        self.kind = f"{'sparse' if part.indexer else 'compressed' if part.rate else 'sliding'} attention"
-        layer, hidden = site.layer, site.hidden_size
-        heads, narrow = part.heads * part.head_dim, part.out_groups * part.out_rank
+        variant = "sparse" if part.indexer else "compressed" if part.compress_ratio else "sliding"
+        self.kind = f"{variant} attention"
+        layer = site.layer
+        hidden = site.hidden_size
+        heads = part.heads * part.head_dim
+        low_rank = part.out_groups * part.out_rank
         super().__init__(
             norm_weight("attention_norm", layer, hidden),
-            matrix("query_down", layer, part.query_rank, hidden, adaptable=True),
-            norm_weight("query_norm", layer, part.query_rank),
-            matrix("query_up", layer, heads, part.query_rank, adaptable=True),
+            matrix("query_down", layer, part.q_lora_rank, hidden, adaptable=True),
+            norm_weight("query_norm", layer, part.q_lora_rank),
+            matrix("query_up", layer, heads, part.q_lora_rank, adaptable=True),
             matrix("key_value", layer, part.head_dim, hidden, adaptable=True),
             norm_weight("key_value_norm", layer, part.head_dim),
-            *(self._pool_weights("pool", site, part.head_dim) if part.rate else ()),
+            *(self._compressor_weights("pool", site, part.head_dim) if part.compress_ratio else ()),
             Weight("sinks", layer, (part.heads,), "vector", "zeros"),
-            matrix("out_groups", layer, narrow, heads // part.out_groups, groups=part.out_groups),
-            matrix("out", layer, hidden, narrow, adaptable=True),
+            matrix("out_groups", layer, low_rank, heads // part.out_groups, groups=part.out_groups),
+            matrix("out", layer, hidden, low_rank, adaptable=True),
             *(self._indexer_weights(site, part.indexer) if part.indexer else ()),
         )
 
-    def _pool_weights(self, role: str, site: Site, size: int) -> list[Weight]:
-        width = 2 * size if self.part.indexer else size  # There, an entry also pools the span before its own.
+    def _compressor_weights(self, role: str, site: Site, size: int) -> list[Weight]:
+        width = 2 * size if self.part.indexer else size  # There, an entry also covers the block before its own.
         return [
             matrix(role, site.layer, (width, width), site.hidden_size),
-            Weight(f"{role}_positions", site.layer, (self.part.rate, width), "vector", "zeros"),
+            Weight(f"{role}_positions", site.layer, (self.part.compress_ratio, width), "vector", "zeros"),
             norm_weight(f"{role}_norm", site.layer, size),
         ]
 
     def _indexer_weights(self, site: Site, indexer: Indexer) -> list[Weight]:
         weights = [
-            *self._pool_weights("index_pool", site, indexer.head_dim),
-            matrix("index_query", site.layer, indexer.heads * indexer.head_dim, self.part.query_rank),
+            *self._compressor_weights("index_pool", site, indexer.head_dim),
+            matrix("index_query", site.layer, indexer.heads * indexer.head_dim, self.part.q_lora_rank),
             matrix("index_heads", site.layer, indexer.heads, site.hidden_size, chain=None),
         ]
-        return [replace(weight, frozen=True) for weight in weights]  # It only chooses, and a choice has no gradient.
+        return [replace(weight, frozen=True) for weight in weights]  # It only selects, and top-k has no gradient.
 
-    def _entries(self, call: Call, role: str, x: Tensor, spans: TokenBlocks, turns: _Angles) -> Tensor:
-        """An entry has the position of its first token."""
-        pooled = compress_kv(
-            call.project(role, x), call.vector(f"{role}_positions"), spans, overlap=bool(self.part.indexer)
+    def _compress(self, call: Call, role: str, x: Tensor, blocks: TokenBlocks, angles: _Angles) -> Tensor:
+        """The KV compressor, with its norm and RoPE. An entry has the position of its first token."""
+        compressed = compress_kv(
+            call.project(role, x), call.vector(f"{role}_positions"), blocks, overlap=bool(self.part.indexer)
         )
-        normed = call.norm(f"{role}_norm", pooled, self.part.eps)
-        return RopeInplace.apply(normed, *(each.index_select(0, spans.members[:, 0]) for each in turns))
+        normed = call.norm(f"{role}_norm", compressed, self.part.eps)
+        return RopeInplace.apply(normed, *(each.index_select(0, blocks.members[:, 0]) for each in angles))
 
     @torch.no_grad()
-    def _choose(
-        self, call: Call, x: Tensor, low: Tensor, spans: TokenBlocks, turns: _Angles, reach: Mask
+    def _select_topk(
+        self, call: Call, x: Tensor, q_latent: Tensor, blocks: TokenBlocks, angles: _Angles, mask: Mask
     ) -> TopkIndices:
-        """The scores' constant factors are left out, since they change no ranking."""
+        """The indexer's top-k entries for each query. Constant factors change no ranking, and are left out."""
         indexer = self.part.indexer
         assert indexer is not None
-        q = RopeInplace.apply(call.project("index_query", low).unflatten(1, (-1, indexer.head_dim)), *turns)
-        keys = self._entries(call, "index_pool", x, spans, turns)
-        return indexer_topk(q, call.project("index_heads", x), keys, reach, indexer.top_k)
+        q = RopeInplace.apply(call.project("index_query", q_latent).unflatten(1, (-1, indexer.head_dim)), *angles)
+        keys = self._compress(call, "index_pool", x, blocks, angles)
+        return indexer_topk(q, call.project("index_heads", x), keys, mask, indexer.top_k)
 
-    def _ranks(self, length: float) -> bool:
-        """Whether documents so long have more entries than a query may see."""
-        return self.part.indexer is not None and length // self.part.rate > self.part.indexer.top_k
+    def _needs_topk(self, length: float) -> bool:
+        """True if documents of this length have more entries than a query may see."""
+        return self.part.indexer is not None and length // self.part.compress_ratio > self.part.indexer.top_k
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
-        part, eps, batch = self.part, self.part.eps, call.batch
-        cos, sin = turns = part.rope.angles(call.flow)
+        part = self.part
+        eps = part.eps
+        batch = call.batch
+        angles = part.rope.angles(call.flow)
+        cos, sin = angles
         x = call.norm("attention_norm", inputs[0], eps)
-        low = call.norm("query_norm", call.project("query_down", x), eps)
-        tokens = RopeInplace.apply(call.norm("key_value_norm", call.project("key_value", x), eps), cos, sin)
-        reach, entries = Mask(batch.positions, part.window), tokens.new_empty(0, part.head_dim)
-        if part.rate:
-            spans = find_blocks(batch.positions.flatten(), part.rate)
-            reach = replace(reach, rate=part.rate, ends=spans.ends)
-            entries = self._entries(call, "pool", x, spans, turns)
-            if call.tape.kept is None and self._ranks(batch.packing.longest):
-                call.tape.kept = self._choose(call, x, low, spans, turns, reach)
+        q_latent = call.norm("query_norm", call.project("query_down", x), eps)
+        kv = RopeInplace.apply(call.norm("key_value_norm", call.project("key_value", x), eps), cos, sin)
+        mask = Mask(batch.positions, part.window)
+        compressed_kv = kv.new_empty(0, part.head_dim)
+        if part.compress_ratio:
+            blocks = find_blocks(batch.positions.flatten(), part.compress_ratio)
+            mask = replace(mask, rate=part.compress_ratio, ends=blocks.ends)
+            compressed_kv = self._compress(call, "pool", x, blocks, angles)
+            if call.tape.kept is None and self._needs_topk(batch.packing.longest):
+                call.tape.kept = self._select_topk(call, x, q_latent, blocks, angles, mask)
 
         ones = x.new_ones(part.head_dim, dtype=torch.float32)
-        q = RMSNorm.apply(call.project("query_up", low).view(-1, part.head_dim), ones, eps)
+        q = RMSNorm.apply(call.project("query_up", q_latent).view(-1, part.head_dim), ones, eps)
         q = RopeInplace.apply(q.view(len(x), part.heads, -1), cos, sin)
         sinks = call.vector("sinks")
-        mixed = MultiQueryAttention.apply(q, tokens, entries, sinks, reach, call.tape.kept, part.head_dim**-0.5)
-        # The values are the keys, and so are turned too. Turning back leaves only their distance from the query.
-        mixed = RopeInplace.apply(mixed, cos, sin, -1)
-        return call.project("out", call.project("out_groups", mixed.flatten(1)))
+        out = MultiQueryAttention.apply(q, kv, compressed_kv, sinks, mask, call.tape.kept, part.head_dim**-0.5)
+        # The values are the keys, and so are rotated too. Rotating back leaves only their distance from the query.
+        out = RopeInplace.apply(out, cos, sin, -1)
+        return call.project("out", call.project("out_groups", out.flatten(1)))
 
     def cost(self, sizes: Sizes) -> StageCost:
-        part, hidden, streams = self.part, sizes.hidden, sizes.hidden * self.part.hc_mult
-        queries, most_entries = min(QUERY_CHUNK, sizes.seq_len), sizes.seq_len // part.rate if part.rate else 0
-        scores = sizes.tokens * part.heads * (queries + part.window + most_entries / 2)
-        product, chunks = 2 * scores * part.head_dim, sizes.sequences * -(-sizes.seq_len // queries)
-        chunk = queries * part.heads * (queries + part.window + most_entries) * FP32
+        part = self.part
+        hidden = sizes.hidden
+        residual = sizes.hidden * self.part.hc_mult
+        queries = min(QUERY_CHUNK, sizes.seq_len)
+        max_compressed = sizes.seq_len // part.compress_ratio if part.compress_ratio else 0
+        scores = sizes.tokens * part.heads * (queries + part.window + max_compressed / 2)
+        matmul_flops = 2 * scores * part.head_dim
+        chunks = sizes.sequences * -(-sizes.seq_len // queries)
+        chunk = queries * part.heads * (queries + part.window + max_compressed) * FP32
         q = sizes.of(part.heads * part.head_dim)
-        pooled = sizes.of(self.weights["pool_positions"].shape[1]) if part.rate else 0
-        chosen = 2 * sizes.tokens * part.indexer.top_k if part.indexer and self._ranks(sizes.seq_len) else 0
-        products = matmul_cost(self.weights.values(), sizes)
+        compressed = sizes.of(self.weights["pool_positions"].shape[1]) if part.compress_ratio else 0
+        topk_bytes = 2 * sizes.tokens * part.indexer.top_k if part.indexer and self._needs_topk(sizes.seq_len) else 0
+        matmuls = matmul_cost(self.weights.values(), sizes)
         forward = Work(
-            dense=2 * product,
+            dense=2 * matmul_flops,
             traffic=4 * hidden + 5 * q + 3 * FP32 * scores,
             kernels=60 + 4 * chunks,
-            transient=streams + 3 * chunk // 2,
+            transient=residual + 3 * chunk // 2,
         )
         backward = Work(
-            dense=5 * product,
+            dense=5 * matmul_flops,
             traffic=6 * hidden + 9 * q + 7 * FP32 * scores,
             kernels=120 + 9 * chunks,
-            transient=2 * streams + q + 3 * chunk,
+            transient=2 * residual + q + 3 * chunk,
         )
         # The heads before their norm, after RoPE and after attention, which a frozen `out_groups` does not need.
         heads = (2 if self.weights["out_groups"].frozen else 3) * q
-        narrow = sizes.of(2 * part.query_rank + part.out_groups * part.out_rank)
-        saved = 2 * hidden + heads + narrow + 8 * pooled + chosen
-        return StageCost(products.forward + forward, products.backward + backward, saved, always_saved=chosen)
+        low_rank = sizes.of(2 * part.q_lora_rank + part.out_groups * part.out_rank)
+        saved = 2 * hidden + heads + low_rank + 8 * compressed + topk_bytes
+        return StageCost(matmuls.forward + forward, matmuls.backward + backward, saved, always_saved=topk_bytes)
 
     def flops(self, context: float) -> float:
-        part, width = self.part, 2 * self.part.heads * self.part.head_dim
+        part = self.part
+        width = 2 * self.part.heads * self.part.head_dim
         total = super().flops(context) + causal_flops(width, context, part.window)
-        if part.rate:
-            total += causal_flops(width, context / part.rate, part.indexer and part.indexer.top_k)
+        if part.compress_ratio:
+            total += causal_flops(width, context / part.compress_ratio, part.indexer and part.indexer.top_k)
         return total
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:

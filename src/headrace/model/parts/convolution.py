@@ -14,30 +14,28 @@ from headrace.model.core.costs import Sizes, matmul_cost
 from headrace.model.core.part import Part, Site, require
 from headrace.model.core.sequence_ops import convolve, convolve_backward
 from headrace.model.core.stage import Stage
-from headrace.model.core.weight import Section, Weight, bias, matrix, norm_weight
+from headrace.model.core.weight import Weight, bias, matrix, norm_weight
 
 
-def conv_weight(layer: int | None, channels: int, taps: int) -> Weight:
-    """In the shape of torch's depthwise `Conv1d`."""
-    return Weight("taps", layer, (channels, 1, taps), "vector", decays=True)
+def conv_weight(layer: int | None, channels: int, kernel_size: int) -> Weight:
+    """A convolution's weight, in the shape of torch's depthwise `Conv1d`."""
+    return Weight("taps", layer, (channels, 1, kernel_size), "vector", decays=True)
 
 
-def require_taps(taps: int) -> None:
-    require({f"A convolution must have from 1 to {MAX_KERNEL_SIZE} taps": 1 <= taps <= MAX_KERNEL_SIZE})
+def require_kernel_size(kernel_size: int) -> None:
+    require({f"A convolution must have from 1 to {MAX_KERNEL_SIZE} taps": 1 <= kernel_size <= MAX_KERNEL_SIZE})
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatedConvolution(Part):
-    taps: int
+    kernel_size: int
     eps: float
     biases: bool = False
 
-    def __post_init__(self) -> None:
-        require_taps(self.taps)
+    section = "attention"
 
-    @property
-    def section(self) -> Section:
-        return "attention"
+    def __post_init__(self) -> None:
+        require_kernel_size(self.kernel_size)
 
     def stages(self, site: Site) -> list[Stage]:
         return [GatedConvolutionStage(self, site)]
@@ -45,18 +43,19 @@ class GatedConvolution(Part):
 
 class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
-        ctx.save_for_backward(x, taps, bias)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
+        ctx.save_for_backward(x, weight, bias)
         ctx.batch = batch
-        return convolve(x, taps, bias, batch, ConvEpilogue())
+        return convolve(x, weight, bias, batch, ConvEpilogue())
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
-        x, taps, bias = ctx.saved_tensors
-        dx, trained = torch.empty_like(x), ctx.needs_input_grad[1]
-        found = convolve_backward(dy[0].contiguous(), x, taps, bias, ctx.batch, ConvEpilogue(), dx, trained)
-        dtaps, dbias = found or (None, None)
-        return dx, dtaps, None if bias is None else dbias, None
+        x, weight, bias = ctx.saved_tensors
+        dx = torch.empty_like(x)
+        trained = ctx.needs_input_grad[1]
+        gradients = convolve_backward(dy[0].contiguous(), x, weight, bias, ctx.batch, ConvEpilogue(), dx, trained)
+        dweight, dbias = gradients or (None, None)
+        return dx, dweight, None if bias is None else dbias, None
 
 
 class GatedConvolutionStage(AutogradStage):
@@ -64,10 +63,12 @@ class GatedConvolutionStage(AutogradStage):
     cp_support = "exchanges"
 
     def __init__(self, part: GatedConvolution, site: Site) -> None:
-        self.part, layer, size = part, site.layer, site.hidden_size
+        self.part = part
+        layer = site.layer
+        size = site.hidden_size
         weights = [
             matrix("mixer_in", layer, 3 * size, size, adaptable=True),
-            conv_weight(layer, size, part.taps),
+            conv_weight(layer, size, part.kernel_size),
             matrix("mixer_out", layer, size, size, adaptable=True),
         ]
         biases = map(bias, weights) if part.biases else ()
@@ -75,18 +76,19 @@ class GatedConvolutionStage(AutogradStage):
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         (hidden,) = inputs
-        before, after, x = call.project("mixer_in", call.norm("attention_norm", hidden, self.part.eps)).chunk(3, 1)
-        shift = call.vector("taps_bias") if self.part.biases else None
-        mixed = _Convolve.apply(before * x, call.vector("taps")[:, 0], shift, call.batch)
-        return hidden + call.project("mixer_out", after * mixed)
+        b, c, x = call.project("mixer_in", call.norm("attention_norm", hidden, self.part.eps)).chunk(3, 1)
+        conv_bias = call.vector("taps_bias") if self.part.biases else None
+        convolved = _Convolve.apply(b * x, call.vector("taps")[:, 0], conv_bias, call.batch)
+        return hidden + call.project("mixer_out", c * convolved)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, products = sizes.hidden, matmul_cost(self.weights.values(), sizes)
+        hidden = sizes.hidden
+        matmuls = matmul_cost(self.weights.values(), sizes)
         return StageCost(
-            products.forward
+            matmuls.forward
             + Work(traffic=13 * hidden, kernels=8, transient=2 * hidden)
             + sizes.halo(sizes.hidden_size),
-            products.backward
+            matmuls.backward
             + Work(traffic=30 * hidden, kernels=18, transient=5 * hidden)
             + sizes.halo(sizes.hidden_size, 2),
             saved=8 * hidden,

@@ -1,4 +1,4 @@
-"""The first stage: token ids to the residual stream, and the tables of angles that the parts ask for."""
+"""The embedding, which is the first stage. It also computes the cos and sin of each RoPE that the parts use."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,14 +21,14 @@ class Embedding:
     pad_token: int | None  # Its embedding starts at zero and gets no gradient from the lookup.
     scale: float = 1.0
     rounds_scale: bool = False  # to the run's precision, as Gemma was trained
-    hc_mult: int = 1  # Every stream of the residual starts as the embedding.
+    hc_mult: int = 1  # residual streams of hyper-connections, each of which starts as the embedding
 
     def __post_init__(self) -> None:
         known = self.pad_token is None or 0 <= self.pad_token < self.vocab_size
         require({"`pad_token_id` must be in the vocabulary": known})
 
     def stage(self, site: Site, tables: Sequence[RopeTable], keeps: bool) -> "EmbeddingStage":
-        """With `keeps`, the flow also carries the result as "embedded", for a later part."""
+        """Builds the stage. With `keeps`, the flow also carries its output as "embedded", for a later part."""
         return EmbeddingStage(self, site, tables, keeps)
 
 
@@ -36,9 +36,13 @@ class EmbeddingStage(Stage):
     kind = "embedding"
 
     def __init__(self, part: Embedding, site: Site, tables: Sequence[RopeTable], keeps: bool) -> None:
-        self.part, self.tables, self.keeps = part, tables, keeps
+        self.part = part
+        self.tables = tables
+        self.keeps = keeps
         self.device = site.device
-        self.writes = ["hidden", *["embedded"] * keeps, *(entry for table in tables for entry in table.rope.entries)]
+        self.writes = ["hidden", *(entry for table in tables for entry in table.rope.entries)]
+        if keeps:
+            self.writes.append("embedded")
         shape = (part.vocab_size, site.hidden_size)
         table = Weight("embedding", None, shape, "table", zero_row=part.pad_token, chain="dense", decays=True)
         super().__init__(replace(table, section="embedding"))
@@ -46,9 +50,9 @@ class EmbeddingStage(Stage):
     def revise(self, change: Callable[[Weight], Weight]) -> None:
         super().revise(change)
         if rows := self.weights["embedding"].token_rows:
-            places = torch.full((self.part.vocab_size,), -1, dtype=torch.int32)
-            places[list(rows.tokens)] = torch.arange(len(rows.tokens), dtype=torch.int32)
-            self._places = places.to(self.device)  # of each token among the trained rows, or -1
+            indices = torch.full((self.part.vocab_size,), -1, dtype=torch.int32)
+            indices[list(rows.tokens)] = torch.arange(len(rows.tokens), dtype=torch.int32)
+            self._row_index = indices.to(self.device)  # of each token among the trained rows, or -1
 
     def _scale(self, dtype: torch.dtype) -> float:
         return torch.tensor(self.part.scale, dtype=dtype).item() if self.part.rounds_scale else self.part.scale
@@ -56,9 +60,9 @@ class EmbeddingStage(Stage):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         embedded = weights["embedding"].index_select(0, batch.tokens)
         if rows := self.weights["embedding"].token_rows:
-            places = self._places.index_select(0, batch.tokens)
-            trained = weights[rows.weight.role].index_select(0, places.clamp(min=0))
-            torch.where(places[:, None] >= 0, trained, embedded, out=embedded)
+            indices = self._row_index.index_select(0, batch.tokens)
+            trained = weights[rows.weight.role].index_select(0, indices.clamp(min=0))
+            torch.where(indices[:, None] >= 0, trained, embedded, out=embedded)
         if self.part.scale != 1:
             embedded *= self._scale(embedded.dtype)
         flow = {"hidden": embedded if self.part.hc_mult == 1 else torch.cat([embedded] * self.part.hc_mult, 1)}
@@ -70,7 +74,8 @@ class EmbeddingStage(Stage):
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         rows = self.weights["embedding"].token_rows
-        if (gradient := gradients.get(rows.weight.role if rows else "embedding")) is None:
+        gradient = gradients.get(rows.weight.role if rows else "embedding")
+        if gradient is None:
             return {}
         dembedded = dflow["hidden"]
         if self.part.hc_mult > 1:
@@ -82,12 +87,13 @@ class EmbeddingStage(Stage):
         skipped = batch.lengths.flatten() == 0
         if self.part.pad_token is not None:
             skipped |= batch.tokens == self.part.pad_token
-        places = self._places.index_select(0, batch.tokens) if rows else batch.tokens
-        embedding_backward(dembedded, places.masked_fill(skipped, -1), gradient.buffer, self._scale(dembedded.dtype))
+        indices = self._row_index.index_select(0, batch.tokens) if rows else batch.tokens
+        embedding_backward(dembedded, indices.masked_fill(skipped, -1), gradient.buffer, self._scale(dembedded.dtype))
         return {}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, angles = sizes.hidden, sizes.tokens * sum(table.rope.rotary_dim for table in self.tables) * FP32
+        hidden = sizes.hidden
+        angles = sizes.tokens * sum(table.rope.rotary_dim for table in self.tables) * FP32
         rows = Work(traffic=4 * hidden, kernels=5, transient=hidden) if self.weights["embedding"].token_rows else Work()
         return StageCost(
             Work(traffic=2 * hidden + 4 * angles, kernels=1 + 8 * len(self.tables), transient=hidden) + rows,

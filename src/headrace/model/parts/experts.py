@@ -1,8 +1,8 @@
-"""Routed experts, as two stages: FC1 (gate and up) and FC2 (down). They are apart because their weights arrive apart.
+"""Routed experts, as two stages of grouped GEMMs: FC1 (gate and up) and FC2 (activation and down).
 
-Between them the flow carries "wide" [A, 2I], or [A, I] where they have no gate.
-They take their sizes from the tensors, so they also serve one rank's experts on tokens from other ranks.
-FC2 adds its result to "hidden", or starts that where the flow has none.
+They are two because their weights are gathered separately. Between them the flow carries "gate_up" [A, 2I], or [A, I]
+where they have no gate. They take their sizes from the tensors, so they also serve one rank's experts on tokens from
+other ranks. FC2 adds its result to "hidden", or starts that where the flow has none.
 """
 
 from collections.abc import Callable
@@ -20,18 +20,20 @@ from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import Sizes, matmul_cost
 from headrace.model.core.linear import (
-    add_grouped_gradients,
-    grouped,
-    grouped_backward,
-    grouped_low,
+    GroupedInput,
+    grouped_linear,
+    grouped_linear_backward,
+    grouped_linear_wgrad,
+    grouped_lora_hidden,
 )
 from headrace.model.core.part import Part, Site, require
-from headrace.model.core.quant import Slots, element_bytes, plain, room_for
+from headrace.model.core.quant import element_bytes, empty_operand, unquantized
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, training_flops, without
-from headrace.model.core.weight import Section, Weight
+from headrace.model.core.weight import Weight
 from headrace.model.parts.router import ROUTING
 
-_DWIDE = ("wide", "wide codes", "wide scales")  # Backward, FC2 leaves those forms of its gradient that FC1 takes.
+# In backward, FC2 leaves the gradient of "gate_up" in those of these forms that FC1 takes.
+_DGATE_UP = ("gate_up", "gate_up qdata", "gate_up scales")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,20 +46,12 @@ class Experts(Part):
     transposed: bool = False  # They are stored as [E, in, out].
     size: int | None = None  # of their input and output, where it is not the residual stream's
 
+    reads = ("normed", *ROUTING)
+    takes = reads
+    section = "experts"
+
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ("normed", *ROUTING)
-
-    @property
-    def takes(self) -> tuple[str, ...]:
-        return self.reads
-
-    @property
-    def section(self) -> Section:
-        return "experts"
 
     def stages(self, site: Site) -> list[Stage]:
         size = self.size or site.hidden_size
@@ -69,7 +63,8 @@ class _Projection(Stage):
     def __init__(
         self, part: Experts, role: Literal["fc1", "fc2"], layer: int | None, inputs: int, outputs: tuple[int, ...]
     ) -> None:
-        self.kind, self.part = role, part
+        self.kind = role
+        self.part = part
         parts, columns = ((inputs,), sum(outputs)) if part.transposed else (outputs, inputs)
         stack = Weight(role, layer, (part.count, sum(parts), columns), "experts", parts=parts, chain=role)
         weights = [replace(stack, decays=True, transposed=part.transposed, adaptable=True)]
@@ -78,32 +73,40 @@ class _Projection(Stage):
         super().__init__(*weights)
 
     def flops(self, context: float) -> float:
-        everyone = sum(training_flops(weight) for weight in self.weights.values() if weight.kind == "experts")
-        return everyone * self.part.top_k / self.part.count
+        all_experts = sum(training_flops(weight) for weight in self.weights.values() if weight.kind == "experts")
+        return all_experts * self.part.top_k / self.part.count
 
 
-class _SavedInput(NamedTuple):
-    x: Slots
-    slots: Tensor
-    low: Tensor | None
+class _SavedFC1(NamedTuple):
+    x: GroupedInput
+    permuted_index: Tensor
+    lora_hidden: Tensor | None
 
 
 class FC1(_Projection):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        x = Slots.of(self.weights["fc1"], flow["normed"], flow["offsets"], flow["tokens"])
-        wide, low = grouped(self.weights["fc1"], weights, x)
-        tape.saved = _SavedInput(x._replace(values=Operand(flow["normed"])), flow["permuted_index"], low)
-        return {**without(flow, "normed"), "wide": wide}
+        x = GroupedInput.of(self.weights["fc1"], flow["normed"], flow["offsets"], flow["tokens"])
+        gate_up, lora_hidden = grouped_linear(self.weights["fc1"], weights, x)
+        tape.saved = _SavedFC1(x._replace(values=Operand(flow["normed"])), flow["permuted_index"], lora_hidden)
+        return {**without(flow, "normed"), "gate_up": gate_up}
 
     def input_gradient(self, weights: Weights, dflow: Flow, tape: Tape) -> tuple[Flow, Callable[[Gradients], None]]:
-        """The first half of backward, and the second, which adds the weights' gradients."""
-        saved: _SavedInput = tape.saved
-        weight, (values, codes, scales) = self.weights["fc1"], map(dflow.get, _DWIDE)
-        eight = None if codes is None or scales is None else Fp8Tensor(codes, scales, plain(saved.x.values).dtype)
-        dwide = Slots.of(weight, Operand(values, eight), saved.x.offsets)
-        dx, dlow = grouped_backward(weight, weights, dwide)
-        rest = partial(add_grouped_gradients, weight, dy=dwide, x=saved.x, dlow=dlow, low=saved.low)
-        return {**without(dflow, *_DWIDE), "normed": combine(dx, saved.slots)}, rest
+        """Runs the dgrad half of backward, and returns with it the wgrad half, which adds the weights' gradients."""
+        saved: _SavedFC1 = tape.saved
+        weight = self.weights["fc1"]
+        values, qdata, scales = map(dflow.get, _DGATE_UP)
+        fp8 = None if qdata is None or scales is None else Fp8Tensor(qdata, scales, unquantized(saved.x.values).dtype)
+        dgate_up = GroupedInput.of(weight, Operand(values, fp8), saved.x.offsets)
+        dx, dlora_hidden = grouped_linear_backward(weight, weights, dgate_up)
+        wgrad = partial(
+            grouped_linear_wgrad,
+            weight,
+            dy=dgate_up,
+            x=saved.x,
+            dlora_hidden=dlora_hidden,
+            lora_hidden=saved.lora_hidden,
+        )
+        return {**without(dflow, *_DGATE_UP), "normed": combine(dx, saved.permuted_index)}, wgrad
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         dflow, add_gradients = self.input_gradient(weights, dflow, tape)
@@ -113,30 +116,31 @@ class FC1(_Projection):
     def cost(self, sizes: Sizes) -> StageCost:
         sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)
         elements = self.part.activation.inputs * sizes.slots * self.part.width
-        products, dwide = matmul_cost(self.weights.values(), sizes), elements * self.gradient_bytes(sizes)
-        codes = sizes.received // sizes.element * bool(self.weights["fc1"].matmul)
-        forward = Work(traffic=codes * (1 + sizes.element), kernels=1, transient=elements * sizes.element + codes)
-        backward = products.backward + Work(traffic=sizes.filled * sizes.row + sizes.received, kernels=3)
+        matmuls = matmul_cost(self.weights.values(), sizes)
+        dgate_up = elements * self.gradient_bytes(sizes)
+        qdata = sizes.received // sizes.element * bool(self.weights["fc1"].matmul)
+        forward = Work(traffic=qdata * (1 + sizes.element), kernels=1, transient=elements * sizes.element + qdata)
+        backward = matmuls.backward + Work(traffic=sizes.filled * sizes.row + sizes.received, kernels=3)
         # The slots' gradients are summed and freed before the weight's gradient takes its memory.
-        most = max(sizes.slots * sizes.row, products.backward.transient)
-        held = sizes.hidden + dwide + most + sizes.received + sizes.exchanged
+        largest = max(sizes.slots * sizes.row, matmuls.backward.transient)
+        held = sizes.hidden + dgate_up + largest + sizes.received + sizes.exchanged
         return StageCost(
-            products.forward + forward,
+            matmuls.forward + forward,
             replace(backward, transient=held),
             saved=sizes.exchanged,  # Without an exchange, its input is counted with the norm.
         )
 
     def gradient_bytes(self, sizes: Sizes) -> int:
-        return element_bytes(self.weights["fc1"], sizes.element, self.takes_plain_gradient)
+        return element_bytes(self.weights["fc1"], sizes.element, self.needs_unquantized_gradient)
 
     @property
-    def takes_plain_gradient(self) -> bool:
+    def needs_unquantized_gradient(self) -> bool:
         return self.part.biases and not self.weights["fc1_bias"].frozen
 
 
-class _SavedWide(NamedTuple):
-    wide: Tensor
-    gates: Tensor
+class _SavedFC2(NamedTuple):
+    gate_up: Tensor
+    topk_weights: Tensor
     tokens: Tensor
     offsets: Tensor
 
@@ -147,56 +151,71 @@ class FC2(_Projection):
         super().__init__(first.part, "fc2", layer, first.part.width, (size,))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        weight, wide, gates, offsets = self.weights["fc2"], flow["wide"], flow["topk_weights"], flow["offsets"]
-        tape.saved = _SavedWide(wide, gates, flow["tokens"], offsets)
+        weight = self.weights["fc2"]
+        gate_up = flow["gate_up"]
+        topk_weights = flow["topk_weights"]
+        offsets = flow["offsets"]
+        tape.saved = _SavedFC2(gate_up, topk_weights, flow["tokens"], offsets)
         if not tape.passes_on:
             return {}
-        narrow = room_for(weight, wide, (len(wide), self.part.width))
-        swiglu_into(wide, gates, offsets[-1:], self.part.activation, narrow)
-        y, _ = grouped(weight, weights, Slots.of(weight, narrow, offsets), gates)
-        del narrow
-        return {**without(flow, "wide", *ROUTING), "hidden": combine(y, flow["permuted_index"], flow.get("hidden"))}
+        act = empty_operand(weight, gate_up, (len(gate_up), self.part.width))
+        swiglu_into(gate_up, topk_weights, offsets[-1:], self.part.activation, act)
+        y, _ = grouped_linear(weight, weights, GroupedInput.of(weight, act, offsets), topk_weights)
+        del act
+        return {**without(flow, "gate_up", *ROUTING), "hidden": combine(y, flow["permuted_index"], flow.get("hidden"))}
 
-    def _room_for_narrow(self, dnarrow: Tensor) -> Operand:
-        """For the weight's gradient and the adapter's. Unquantised, it takes the place of its own gradient."""
+    def _empty_act(self, dact: Tensor) -> Operand:
+        """The buffer for the activation that the weight's and the adapter's gradients take.
+
+        Unquantised, the activation overwrites its own gradient.
+        """
         weight = self.weights["fc2"]
         if weight.matmul == "fp8" and not weight.frozen:
-            return Operand(fp8=Fp8Tensor.empty(dnarrow, dnarrow.shape, "fp8"))
-        return Operand(dnarrow if weight.needs_input else None)
+            return Operand(fp8=Fp8Tensor.empty(dact, dact.shape, "fp8"))
+        return Operand(dact if weight.needs_input else None)
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         weight = self.weights["fc2"]
-        wide, gates, tokens, offsets = tape.saved
-        dy = Slots.of(weight, dflow["hidden"], offsets, tokens)
-        dnarrow, dlow = grouped_backward(weight, weights, dy)
-        dwide = room_for(self.first.weights["fc1"], wide, wide.shape, self.first.takes_plain_gradient)
-        narrow = Slots(self._room_for_narrow(dnarrow), offsets)
-        dgates = swiglu_backward(dnarrow, wide, gates, offsets[-1:], self.part.activation, dwide, narrow.values)
-        del dnarrow
+        gate_up, topk_weights, tokens, offsets = tape.saved
+        dy = GroupedInput.of(weight, dflow["hidden"], offsets, tokens)
+        dact, dlora_hidden = grouped_linear_backward(weight, weights, dy)
+        dgate_up = empty_operand(
+            self.first.weights["fc1"], gate_up, gate_up.shape, self.first.needs_unquantized_gradient
+        )
+        act = GroupedInput(self._empty_act(dact), offsets)
+        dtopk_weights = swiglu_backward(
+            dact, gate_up, topk_weights, offsets[-1:], self.part.activation, dgate_up, act.values
+        )
+        del dact
         if self.part.biases:
-            add_topk_weight_grad(dflow["hidden"], weights["fc2_bias"], offsets, tokens, dgates)
-        low = grouped_low(weight, weights, narrow)  # Recompute stops short of it.
-        add_grouped_gradients(weight, gradients, dy, narrow, dlow, low, gates)
-        forms = {name: x for name, x in zip(_DWIDE, dwide.tensors, strict=True) if x is not None}
-        return {**dflow, **forms, "topk_weights": dgates}
+            add_topk_weight_grad(dflow["hidden"], weights["fc2_bias"], offsets, tokens, dtopk_weights)
+        lora_hidden = grouped_lora_hidden(weight, weights, act)  # Recompute stops short of it.
+        grouped_linear_wgrad(weight, gradients, dy, act, dlora_hidden, lora_hidden, topk_weights)
+        forms = {name: x for name, x in zip(_DGATE_UP, dgate_up.tensors, strict=True) if x is not None}
+        return {**dflow, **forms, "topk_weights": dtopk_weights}
 
     def cost(self, sizes: Sizes) -> StageCost:
         sizes = replace(sizes, hidden_size=self.part.size or sizes.hidden_size)
-        weight, slots, filled, width = self.weights["fc2"], sizes.slots, sizes.filled, self.part.width
-        wide, narrow = self.part.activation.inputs * width * sizes.element, width * element_bytes(weight, sizes.element)
-        dwide, dnarrow = self.part.activation.inputs * width * self.first.gradient_bytes(sizes), width * sizes.element
-        codes = sizes.received // sizes.element * bool(weight.matmul)
-        products = matmul_cost(self.weights.values(), sizes)
+        weight = self.weights["fc2"]
+        slots = sizes.slots
+        filled = sizes.filled
+        width = self.part.width
+        gate_up = self.part.activation.inputs * width * sizes.element
+        act = width * element_bytes(weight, sizes.element)
+        dgate_up = self.part.activation.inputs * width * self.first.gradient_bytes(sizes)
+        dact = width * sizes.element
+        qdata = sizes.received // sizes.element * bool(weight.matmul)
+        matmuls = matmul_cost(self.weights.values(), sizes)
         forward = Work(
-            traffic=filled * (wide + narrow + sizes.row) + (sizes.exchanged or 2 * sizes.hidden),
+            traffic=filled * (gate_up + act + sizes.row) + (sizes.exchanged or 2 * sizes.hidden),
             kernels=3,
-            transient=slots * sizes.row + max(slots * narrow, sizes.received),
+            transient=slots * sizes.row + max(slots * act, sizes.received),
         )
         backward = Work(
-            traffic=filled * (wide + dwide + narrow + dnarrow) + codes * (1 + sizes.element),
+            traffic=filled * (gate_up + dgate_up + act + dact) + qdata * (1 + sizes.element),
             kernels=3,
-            transient=sizes.hidden + sizes.exchanged + codes + slots * (dwide + narrow),
+            transient=sizes.hidden + sizes.exchanged + qdata + slots * (dgate_up + act),
         )
         return StageCost(
-            products.forward + forward, products.backward + backward, saved=slots * wide, saving_only=Work()
+            matmuls.forward + forward, matmuls.backward + backward, saved=slots * gate_up, saving_only=Work()
         )

@@ -1,11 +1,11 @@
-"""Hyper-connections: the residual is N streams side by side, [T, N * H].
+"""Manifold-constrained hyper-connections (mHC; Xie et al., 2025): N residual streams side by side, [T, N * H].
 
-Around attention, and again around the experts, one part collapses them to [T, H], and another expands the result back
-into them. Between the two, the flow also carries:
+Around attention, and again around the experts, `HcPre` sums them to [T, H], and `HcPost` adds the output back into
+them. Between the two, the flow also carries:
 
-    streams [T, N * H]    the residual
-    spread [T, N, 1]      how much of the result each stream takes
-    carry [T, N, N]       how much stream i hands to stream j; rows and columns sum to 1
+    hc_residual [T, N * H]    the residual streams
+    h_post [T, N, 1]          how much of the output each stream takes
+    h_res [T, N, N]           how much stream i hands to stream j; rows and columns sum to 1
 """
 
 from dataclasses import dataclass
@@ -30,19 +30,21 @@ from headrace.model.core.part import Part, Site
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
 from headrace.model.core.weight import Weight, matrix, norm_weight
 
-_BYPASS = ("streams", "spread", "carry")
+_BYPASS = ("hc_residual", "h_post", "h_res")
 
 
 @dataclass(frozen=True, kw_only=True)
 class HcPre(Part):
-    """Takes a weighted sum of the streams. One projection of the normed streams gives the logits of all weights."""
+    """The weighted sum of the streams. One projection of the normed streams gives the logits of h_pre, h_post and
+    h_res.
+    """
 
     name: str
     hc_mult: int
     norm_eps: float
     eps: float
-    iterations: int  # of Sinkhorn's balancing
-    final: bool = False  # Before a head nothing is expanded again, so the sum's weights are all that it needs.
+    sinkhorn_iters: int
+    final: bool = False  # Before a head no `HcPost` follows, so it computes only h_pre.
 
     @property
     def writes(self) -> tuple[str, ...]:
@@ -54,40 +56,37 @@ class HcPre(Part):
 
 @dataclass(frozen=True, kw_only=True)
 class HcPost(Part):
-    """Mixes the streams among themselves, and adds the result of attention or the experts to each."""
+    """The update of the streams: it mixes them by h_res, and adds the output of attention or the experts by h_post."""
 
     name: str
     hc_mult: int
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ("hidden", *_BYPASS)
-
-    @property
-    def takes(self) -> tuple[str, ...]:
-        return _BYPASS
+    reads = ("hidden", *_BYPASS)
+    takes = _BYPASS
 
     def stages(self, site: Site) -> list[Stage]:
         return [HcPostStage(self)]
 
 
-class _Balanced(NamedTuple):
-    shares: Tensor
-    carry: Tensor
+class _Sinkhorn(NamedTuple):
+    probs: Tensor
+    h_res: Tensor
     divisors: Tensor
 
 
-class _SavedStreams(NamedTuple):
-    streams: Tensor
+class _SavedPre(NamedTuple):
+    residual: Tensor
     norm: Tensor
     projected: Tensor
     gates: Tensor
-    balanced: _Balanced | None
+    sinkhorn: _Sinkhorn | None
 
 
 class HcPreStage(Stage):
     def __init__(self, part: HcPre, site: Site) -> None:
-        self.kind, self.part, n = f"{part.name} collapse", part, part.hc_mult
+        self.kind = f"{part.name} collapse"
+        self.part = part
+        n = part.hc_mult
         self.sizes = [n] if part.final else [n, n, n * n]
         self.projection, self.base, self.scale = (f"{part.name}_mix{x}" for x in ("", "_base", "_scale"))
         super().__init__(
@@ -97,94 +96,102 @@ class HcPreStage(Stage):
         )
 
     def _scales(self, weights: Weights) -> Tensor:
-        """That of each logit."""
+        """The learnt scale of each logit."""
         return torch.cat([scale.expand(size) for scale, size in zip(weights[self.scale], self.sizes, strict=True)])
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        part, streams, n = self.part, flow["hidden"], self.part.hc_mult
+        part = self.part
+        residual = flow["hidden"]
+        n = part.hc_mult
         # The norm has no weight, so it can follow the projection, and no normed copy of the streams is made.
-        length = torch.linalg.vector_norm(streams, dim=1, keepdim=True, dtype=torch.float32)
-        norm = (length.square() / streams.shape[1] + part.norm_eps).rsqrt()
-        projected = matmul_fp32(streams, weights[self.projection].T).mul_(norm)
+        length = torch.linalg.vector_norm(residual, dim=1, keepdim=True, dtype=torch.float32)
+        norm = (length.square() / residual.shape[1] + part.norm_eps).rsqrt()
+        projected = matmul_fp32(residual, weights[self.projection].T).mul_(norm)
         logits = projected * self._scales(weights) + weights[self.base]
         gates = logits[:, : 2 * n].sigmoid()
-        flow = {**flow, "hidden": hc_mix(streams, gates[:, None, :n] + part.eps)}
+        flow = {**flow, "hidden": hc_mix(residual, gates[:, None, :n] + part.eps)}
         if part.final:
-            tape.saved = _SavedStreams(streams, norm, projected, gates, None)
+            tape.saved = _SavedPre(residual, norm, projected, gates, None)
             return flow
-        shares = logits[:, 2 * n :].unflatten(1, (n, n)).softmax(2)
-        carry, divisors = sinkhorn(shares + part.eps, part.iterations, part.eps)
-        tape.saved = _SavedStreams(streams, norm, projected, gates, _Balanced(shares, carry, divisors))
-        return {**flow, "streams": streams, "spread": 2 * gates[:, n:, None], "carry": carry}
+        probs = logits[:, 2 * n :].unflatten(1, (n, n)).softmax(2)
+        h_res, divisors = sinkhorn(probs + part.eps, part.sinkhorn_iters, part.eps)
+        tape.saved = _SavedPre(residual, norm, projected, gates, _Sinkhorn(probs, h_res, divisors))
+        return {**flow, "hc_residual": residual, "h_post": 2 * gates[:, n:, None], "h_res": h_res}
 
-    def _logits_backward(self, dflow: Flow, saved: _SavedStreams) -> Tensor:
+    def _logits_backward(self, dflow: Flow, saved: _SavedPre) -> Tensor:
         gates = saved.gates
-        dgates = hc_mix_grad(dflow["hidden"], saved.streams, dflow["hidden"].shape[1]).flatten(1)
-        if saved.balanced is None:
+        dgates = hc_mix_grad(dflow["hidden"], saved.residual, dflow["hidden"].shape[1]).flatten(1)
+        if saved.sinkhorn is None:
             return dgates * gates * (1 - gates)
-        shares, carry, divisors = saved.balanced
-        dgates = torch.cat([dgates, 2 * dflow["spread"].flatten(1)], 1)
-        weighted = sinkhorn_backward(dflow["carry"], carry, divisors) * shares
-        dshares = weighted - shares * weighted.sum(2, keepdim=True)
-        return torch.cat([dgates * gates * (1 - gates), dshares.flatten(1)], 1)
+        probs, h_res, divisors = saved.sinkhorn
+        dgates = torch.cat([dgates, 2 * dflow["h_post"].flatten(1)], 1)
+        weighted = sinkhorn_backward(dflow["h_res"], h_res, divisors) * probs
+        dprobs = weighted - probs * weighted.sum(2, keepdim=True)
+        return torch.cat([dgates * gates * (1 - gates), dprobs.flatten(1)], 1)
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         part = self.part
-        streams, norm, projected, gates, _ = tape.saved
+        residual, norm, projected, gates, _ = tape.saved
         dlogits = self._logits_backward(dflow, tape.saved)
         dprojected = dlogits * self._scales(weights)
-        dproduct = (dprojected * norm).to(streams.dtype)
+        dproduct = (dprojected * norm).to(residual.dtype)
         if self.projection in gradients:
-            gradients[self.projection].add_product(dproduct.T, streams)
+            gradients[self.projection].add_matmul(dproduct.T, residual)
             gradients[self.base].add(dlogits.sum(0))
             gradients[self.scale].add(torch.stack([x.sum() for x in (dlogits * projected).split(self.sizes, 1)]))
-        through_norm = (dprojected * projected).sum(1, keepdim=True) * norm.square() / -streams.shape[1]
-        summed, projection = (dflow["hidden"], gates[:, : part.hc_mult] + part.eps), weights[self.projection]
-        dstreams = hc_pre_backward(*summed, streams, through_norm, dproduct, projection, dflow.get("streams"))
-        return {**without(dflow, *_BYPASS), "hidden": dstreams}
+        through_norm = (dprojected * projected).sum(1, keepdim=True) * norm.square() / -residual.shape[1]
+        h_pre = gates[:, : part.hc_mult] + part.eps
+        projection = weights[self.projection]
+        dresidual = hc_pre_backward(
+            dflow["hidden"], h_pre, residual, through_norm, dproduct, projection, dflow.get("hc_residual")
+        )
+        return {**without(dflow, *_BYPASS), "hidden": dresidual}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        n, hidden = self.part.hc_mult, sizes.hidden
-        streams = n * hidden
-        mixing = 0 if self.part.final else sizes.tokens * FP32 * n * (3 * n + 4 + 2 * self.part.iterations)
-        products = matmul_cost(self.weights.values(), sizes)
+        n = self.part.hc_mult
+        hidden = sizes.hidden
+        residual = n * hidden
+        mixing = 0 if self.part.final else sizes.tokens * FP32 * n * (3 * n + 4 + 2 * self.part.sinkhorn_iters)
+        matmuls = matmul_cost(self.weights.values(), sizes)
         return StageCost(
-            products.forward + Work(traffic=3 * streams + hidden, kernels=18, transient=hidden),
-            products.backward + Work(traffic=4 * streams + 2 * hidden, kernels=32, transient=3 * streams + hidden),
-            saved=streams + mixing,
+            matmuls.forward + Work(traffic=3 * residual + hidden, kernels=18, transient=hidden),
+            matmuls.backward + Work(traffic=4 * residual + 2 * hidden, kernels=32, transient=3 * residual + hidden),
+            saved=residual + mixing,
         )
 
 
-class _SavedResult(NamedTuple):
+class _SavedPost(NamedTuple):
     result: Tensor
-    streams: Tensor
-    spread: Tensor
-    carry: Tensor
+    residual: Tensor
+    h_post: Tensor
+    h_res: Tensor
 
 
 class HcPostStage(Stage):
     def __init__(self, part: HcPost) -> None:
-        self.kind, self.part = f"{part.name} expand", part
+        self.kind = f"{part.name} expand"
+        self.part = part
         super().__init__()
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        saved = _SavedResult(flow["hidden"], flow["streams"], flow["spread"], flow["carry"])
+        saved = _SavedPost(flow["hidden"], flow["hc_residual"], flow["h_post"], flow["h_res"])
         tape.saved = saved
         if not tape.passes_on:
             return {}
-        mixed = hc_mix(saved.streams, saved.carry.mT, saved.result, saved.spread)
+        mixed = hc_mix(saved.residual, saved.h_res.mT, saved.result, saved.h_post)
         return {**without(flow, *_BYPASS), "hidden": mixed}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        saved: _SavedResult = tape.saved
-        found = hc_post_backward(dflow["hidden"], saved.streams, saved.carry, saved.result, saved.spread)
-        return dflow | dict(zip(("streams", "carry", "hidden", "spread"), found, strict=True))
+        saved: _SavedPost = tape.saved
+        grads = hc_post_backward(dflow["hidden"], saved.residual, saved.h_res, saved.result, saved.h_post)
+        return dflow | dict(zip(("hc_residual", "h_res", "hidden", "h_post"), grads, strict=True))
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, streams = sizes.hidden, sizes.hidden * self.part.hc_mult
+        hidden = sizes.hidden
+        residual = sizes.hidden * self.part.hc_mult
         return StageCost(
-            Work(traffic=2 * streams + hidden, kernels=1, transient=streams),
-            Work(traffic=3 * streams + 2 * hidden, kernels=1, transient=2 * streams + hidden),
+            Work(traffic=2 * residual + hidden, kernels=1, transient=residual),
+            Work(traffic=3 * residual + 2 * hidden, kernels=1, transient=2 * residual + hidden),
             saved=hidden,
             saving_only=Work(),
         )

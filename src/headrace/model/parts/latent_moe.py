@@ -1,4 +1,4 @@
-"""The projections around experts that work in a narrower space than the residual stream, as in larger Nemotrons."""
+"""LatentMoE: projections around experts that are smaller than the residual stream, as in the larger Nemotrons."""
 
 from dataclasses import dataclass
 
@@ -16,28 +16,20 @@ from headrace.model.core.weight import matrix
 
 
 @dataclass(frozen=True)
-class IntoLatent(Part):
-    """Narrows "normed", and sets the residual stream aside, so that the experts start "hidden" anew."""
+class LatentDown(Part):
+    """The down-projection of "normed". It sets the residual stream aside, so that the experts start "hidden" anew."""
 
     size: int
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ("hidden", "normed")
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return ("normed", "residual")
-
-    @property
-    def takes(self) -> tuple[str, ...]:
-        return ("hidden",)
+    reads = ("hidden", "normed")
+    writes = ("normed", "residual")
+    takes = ("hidden",)
 
     def stages(self, site: Site) -> list[Stage]:
-        return [_Into(matrix("latent_in", site.layer, self.size, site.hidden_size))]
+        return [_DownStage(matrix("latent_in", site.layer, self.size, site.hidden_size))]
 
 
-class _Into(Stage):
+class _DownStage(Stage):
     kind = "into latent"
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
@@ -52,39 +44,37 @@ class _Into(Stage):
         return {**without(dflow, "residual"), "hidden": dflow["residual"], "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        products, latent = matmul_cost(self.weights.values(), sizes), sizes.of(self.weights["latent_in"].shape[0])
+        matmuls = matmul_cost(self.weights.values(), sizes)
+        latent = sizes.of(self.weights["latent_in"].shape[0])
         backward = Work(kernels=2, transient=2 * sizes.hidden + latent)
-        return StageCost(products.forward + Work(kernels=1), products.backward + backward, saved=latent)
+        return StageCost(matmuls.forward + Work(kernels=1), matmuls.backward + backward, saved=latent)
 
 
 @dataclass(frozen=True)
-class OutOfLatent(Part):
-    """Widens the experts' result, and adds it to the residual stream."""
+class LatentUp(Part):
+    """The up-projection of the experts' output, which it adds to the residual stream."""
 
     size: int
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ("residual", "hidden")
-
-    @property
-    def takes(self) -> tuple[str, ...]:
-        return ("residual",)
+    reads = ("residual", "hidden")
+    takes = ("residual",)
 
     def stages(self, site: Site) -> list[Stage]:
-        return [_OutOf(matrix("latent_out", site.layer, site.hidden_size, self.size))]
+        return [_UpStage(matrix("latent_out", site.layer, site.hidden_size, self.size))]
 
 
-class _OutOf(AutogradStage):
+class _UpStage(AutogradStage):
     kind = "out of latent"
-    inputs, takes = ("residual", "hidden"), ("residual",)
+    inputs = ("residual", "hidden")
+    takes = ("residual",)
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         residual, latent = inputs
         return residual + call.project("latent_out", latent)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        products, latent = matmul_cost(self.weights.values(), sizes), sizes.of(self.weights["latent_out"].shape[1])
+        matmuls = matmul_cost(self.weights.values(), sizes)
+        latent = sizes.of(self.weights["latent_out"].shape[1])
         forward = Work(traffic=3 * sizes.hidden, kernels=2, transient=2 * sizes.hidden)
         backward = Work(kernels=2, transient=sizes.hidden + latent)
-        return StageCost(products.forward + forward, products.backward + backward, saved=sizes.hidden + latent)
+        return StageCost(matmuls.forward + forward, matmuls.backward + backward, saved=sizes.hidden + latent)

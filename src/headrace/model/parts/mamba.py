@@ -1,4 +1,4 @@
-"""Mamba2. In the recurrence's terms C is the query, B the key, x the value, and the step the strength."""
+"""Mamba2 (Dao and Gu, 2024). In the scan's terms C is the query, B the key, x the value, and dt is beta."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -9,61 +9,63 @@ from torch.nn.functional import softplus
 from headrace.kernels.basic.gating import GatedNorm
 from headrace.model.core.part import Part, Site
 from headrace.model.core.stage import Stage
-from headrace.model.core.weight import Section, Weight, bias, matrix, norm_weight
-from headrace.model.parts.convolution import conv_weight, require_taps
-from headrace.model.parts.recurrent import Columns, MixerConfig, MixerHeads, RecurrentStage, rate_weights
+from headrace.model.core.weight import Weight, bias, matrix, norm_weight
+from headrace.model.parts.convolution import conv_weight, require_kernel_size
+from headrace.model.parts.recurrent import Columns, MixerConfig, MixerHeads, RecurrentStage, decay_weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mamba2(Part):
     heads: MixerHeads
-    taps: int
+    kernel_size: int
     eps: float
-    step_limits: tuple[float, float]
-    taps_bias: bool
+    dt_limits: tuple[float, float]
+    conv_bias: bool
     biases: bool  # on the two projections
     residual_scale: float = 1.0
 
+    section = "attention"
+
     def __post_init__(self) -> None:
         self.heads.check()
-        require_taps(self.taps)
-
-    @property
-    def section(self) -> Section:
-        return "attention"
+        require_kernel_size(self.kernel_size)
 
     def stages(self, site: Site) -> list[Stage]:
         return [Mamba2Stage(self, site)]
 
 
 class Mamba2Stage(RecurrentStage):
-    """Its projection gives the gate, x, B, C, and a step for each head."""
+    """The Mamba2 mixer. Its projection gives the gate z, x, B, C, and dt for each head."""
 
     kind = "mamba"
 
     def __init__(self, part: Mamba2, site: Site) -> None:
-        self.part, heads, layer = part, part.heads, site.layer
-        ends = accumulate((heads.values, heads.values, heads.addresses, heads.total), initial=0)
-        gate, values, addresses, rates = (slice(*pair) for pair in pairwise(ends))
-        columns = Columns(addresses, values, gate, rates, slice(heads.values, None), slice(heads.values))
+        self.part = part
+        heads = part.heads
+        layer = site.layer
+        ends = accumulate((heads.values, heads.values, heads.qk, heads.total), initial=0)
+        gate, values, qk, dt = (slice(*pair) for pair in pairwise(ends))
+        columns = Columns(qk, values, gate, dt, slice(heads.values, None), slice(heads.values))
         norm = GatedNorm(heads.values // heads.groups, part.eps, gate_first=True)
-        inward = matrix("mixer_in", layer, rates.stop, site.hidden_size, adaptable=True)
+        in_proj = matrix("mixer_in", layer, dt.stop, site.hidden_size, adaptable=True)
         # Mamba's fused kernel takes this matrix itself, and so would pass over an adapter.
-        outward = matrix("mixer_out", layer, site.hidden_size, heads.values)
-        taps = conv_weight(layer, heads.values + heads.addresses, part.taps)
+        out_proj = matrix("mixer_out", layer, site.hidden_size, heads.values)
+        conv = conv_weight(layer, heads.values + heads.qk, part.kernel_size)
+        biases = [bias(conv)] if part.conv_bias else []
+        if part.biases:
+            biases += [bias(in_proj), bias(out_proj)]
         super().__init__(
             MixerConfig(heads, columns, delta=False, norm=norm, eps=part.eps, residual_scale=part.residual_scale),
             norm_weight("attention_norm", layer, site.hidden_size),
-            inward,
-            taps,
-            *rate_weights(layer, heads.total),
+            in_proj,
+            conv,
+            *decay_weights(layer, heads.total),
             Weight("skip", layer, (heads.total,), "vector", "ones"),
             norm_weight("mixer_norm", layer, heads.values),
-            outward,
-            *[bias(taps)] * part.taps_bias,
-            *[bias(inward), bias(outward)] * part.biases,
+            out_proj,
+            *biases,
         )
 
-    def rates(self, x: Tensor, log_rates: Tensor, step_bias: Tensor) -> tuple[Tensor, Tensor]:
-        step = softplus(x + step_bias).clamp(*self.part.step_limits)
-        return -log_rates.exp() * step, step
+    def decay_and_beta(self, x: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+        dt = softplus(x + dt_bias).clamp(*self.part.dt_limits)
+        return -a_log.exp() * dt, dt

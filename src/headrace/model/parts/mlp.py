@@ -10,14 +10,14 @@ from headrace.model.core.autograd_stage import AutogradStage, Call
 from headrace.model.core.costs import Sizes, matmul_cost
 from headrace.model.core.part import Part, Site, require
 from headrace.model.core.stage import Stage
-from headrace.model.core.weight import Section, Weight, matrix, norm_weight
+from headrace.model.core.weight import Weight, matrix, norm_weight
 
 _NOTHING = Work()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(Part):
-    """With its own norm and residual."""
+    """A dense MLP, with its own norm and residual connection."""
 
     width: int
     eps: float
@@ -25,12 +25,10 @@ class Mlp(Part):
     scale: float = 1.0  # of its result
     one_module: bool = False  # for gate and up, in transformers
 
+    section = "mlp"
+
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
-
-    @property
-    def section(self) -> Section:
-        return "mlp"
 
     def stages(self, site: Site) -> list[Stage]:
         return [MlpStage(self, site)]
@@ -45,16 +43,14 @@ class SharedExpert(Part):
     adds: bool = True  # to "hidden". Otherwise it starts that, with neither gate nor scale.
     one_module: bool = False  # for gate and up, in transformers
 
+    section = "mlp"
+
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
 
     @property
     def reads(self) -> tuple[str, ...]:
         return ("hidden", "normed") if self.adds else ("normed",)
-
-    @property
-    def section(self) -> Section:
-        return "mlp"
 
     def stages(self, site: Site) -> list[Stage]:
         return [SharedExpertStage(self, site)]
@@ -63,7 +59,8 @@ class SharedExpert(Part):
 def projections(
     prefix: str, site: Site, width: int, activation: Activation, one_module: bool = False
 ) -> tuple[Weight, Weight]:
-    widths, adaptable = (width,) * activation.inputs, width > 0
+    widths = (width,) * activation.inputs
+    adaptable = width > 0
     return (
         matrix(f"{prefix}_fc1", site.layer, widths, site.hidden_size, adaptable=adaptable, one_module=one_module),
         matrix(f"{prefix}_fc2", site.layer, site.hidden_size, width, adaptable=adaptable),
@@ -75,19 +72,23 @@ def feed_forward(call: Call, prefix: str, x: Tensor, activation: Activation) -> 
 
 
 def feed_forward_cost(stage: Stage, prefix: str, sizes: Sizes, kept: int, more: Work = _NOTHING) -> StageCost:
-    """`kept` counts the tensors of the residual's size that it saves. `more` is other work, in each direction."""
-    fc1, fc2 = stage.weights[f"{prefix}_fc1"], stage.weights[f"{prefix}_fc2"]
-    hidden, wide, narrow = sizes.hidden, sizes.of(fc1.shape[0]), sizes.of(fc2.shape[1])
-    held = narrow if fc2.needs_input else 0  # Backward frees it before it makes the gradient of `wide`.
-    products = matmul_cost(stage.weights.values(), sizes)
-    forward = Work(traffic=5 * hidden + wide + narrow, kernels=6, transient=2 * hidden)
-    backward = Work(traffic=6 * hidden + 2 * wide + narrow, kernels=12, transient=2 * hidden + wide + narrow - held)
-    saved = kept * hidden + wide + held
-    return StageCost(products.forward + forward + more, products.backward + backward + more, saved=saved)
+    """The cost of an MLP that saves `kept` tensors of the residual's size. `more` is other work, in each direction."""
+    fc1 = stage.weights[f"{prefix}_fc1"]
+    fc2 = stage.weights[f"{prefix}_fc2"]
+    hidden = sizes.hidden
+    gate_up = sizes.of(fc1.shape[0])
+    act = sizes.of(fc2.shape[1])
+    held = act if fc2.needs_input else 0  # Backward frees it before it makes the gradient of `gate_up`.
+    matmuls = matmul_cost(stage.weights.values(), sizes)
+    forward = Work(traffic=5 * hidden + gate_up + act, kernels=6, transient=2 * hidden)
+    backward = Work(traffic=6 * hidden + 2 * gate_up + act, kernels=12, transient=2 * hidden + gate_up + act - held)
+    saved = kept * hidden + gate_up + held
+    return StageCost(matmuls.forward + forward + more, matmuls.backward + backward + more, saved=saved)
 
 
 class MlpStage(AutogradStage):
-    kind, wide = "mlp", True
+    kind = "mlp"
+    sliceable = True
 
     def __init__(self, part: Mlp, site: Site) -> None:
         self.part = part
@@ -104,16 +105,21 @@ class MlpStage(AutogradStage):
 
 
 class SharedExpertStage(AutogradStage):
-    kind, wide = "shared expert", True
+    kind = "shared expert"
+    sliceable = True
 
     def __init__(self, part: SharedExpert, site: Site) -> None:
-        self.part, self.inputs = part, part.reads
-        gate = matrix("shared_gate", site.layer, 1, site.hidden_size, chain=None)
-        matrices = projections("shared", site, part.width, part.activation, part.one_module)
-        super().__init__(*matrices, *[gate] * part.gated)
+        self.part = part
+        self.inputs = part.reads
+        weights = list(projections("shared", site, part.width, part.activation, part.one_module))
+        if part.gated:
+            weights.append(matrix("shared_gate", site.layer, 1, site.hidden_size, chain=None))
+        super().__init__(*weights)
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
-        part, hidden, x = self.part, inputs[0], inputs[-1]
+        part = self.part
+        hidden = inputs[0]
+        x = inputs[-1]
         y = feed_forward(call, "shared", x, part.activation)
         if not part.adds:
             return y

@@ -1,7 +1,8 @@
-"""Multi-token prediction: one more block, which takes a token's final state and the next token, and predicts a third.
+"""Multi-token prediction (MTP; DeepSeek-V3, 2024): one more block, which predicts the token after the next.
 
-The next token's embedding is the embedding stage's own output, shifted. So that weight is read once, and gets one
-gradient. The main model's residual stream passes the block as "trunk", and the head takes both losses in one use.
+The block takes a token's final state and the next token's embedding. That is the embedding stage's own output, shifted,
+so its weight is read once and gets one gradient. The main model's residual stream passes the block as "trunk", and the
+head takes both losses in one use.
 """
 
 from collections.abc import Callable
@@ -20,74 +21,74 @@ from headrace.model.core.stage import Flow, Gradients, LossStage, Stage, Tape, W
 from headrace.model.core.weight import Weight, matrix, norm_weight
 
 
-def _continues(batch: Batch) -> Tensor:
-    """[T]: whether the token's document has a next one."""
+def _has_next(batch: Batch) -> Tensor:
+    """A mask [T] of the tokens whose document has a next one."""
     return (batch.positions + 1 < batch.lengths).flatten()
 
 
 @dataclass(frozen=True, kw_only=True)
 class MtpInput(Part):
-    """Makes the block's residual stream from the main model's and the following token."""
+    """The MTP block's input, which it makes from the main model's residual stream and the next token."""
 
     eps: float
     hc_mult: int = 1
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ("hidden", "embedded")
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return ("hidden", "trunk")
-
-    @property
-    def takes(self) -> tuple[str, ...]:
-        return ("embedded",)
+    reads = ("hidden", "embedded")
+    writes = ("hidden", "trunk")
+    takes = ("embedded",)
 
     def stages(self, site: Site) -> list[Stage]:
-        return [(_Joined if self.hc_mult == 1 else _ByStream)(self, site)]
+        return [(_ConcatInput if self.hc_mult == 1 else _PerStreamInput)(self, site)]
 
 
 class _InputStage(AutogradStage):
-    """The function's "following" is 0 at a document's end."""
+    """The base of both kinds of input. The "next_embedding" that `compute` takes is 0 at a document's end."""
 
     kind = "mtp input"
     cp_support = "exchanges"
-    inputs = ("hidden", "following")
+    inputs = ("hidden", "next_embedding")
     part: MtpInput
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        following = roll(flow["embedded"], -1, batch).masked_fill_(~_continues(batch)[:, None], 0)
-        result = super().forward(weights, {**without(flow, "embedded"), "following": following}, batch, tape, loss_sums)
-        return {**without(result, "following"), "trunk": flow["hidden"]}
+        next_embedding = roll(flow["embedded"], -1, batch).masked_fill_(~_has_next(batch)[:, None], 0)
+        result = super().forward(
+            weights, {**without(flow, "embedded"), "next_embedding": next_embedding}, batch, tape, loss_sums
+        )
+        return {**without(result, "next_embedding"), "trunk": flow["hidden"]}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        found = super().backward(weights, gradients, without(dflow, "trunk"), batch, tape)
-        embedded = roll(found["following"].masked_fill(~_continues(batch)[:, None], 0), 1, batch)
-        return {**without(found, "following"), "hidden": found["hidden"] + dflow["trunk"], "embedded": embedded}
+        dinputs = super().backward(weights, gradients, without(dflow, "trunk"), batch, tape)
+        embedded = roll(dinputs["next_embedding"].masked_fill(~_has_next(batch)[:, None], 0), 1, batch)
+        return {
+            **without(dinputs, "next_embedding"),
+            "hidden": dinputs["hidden"] + dflow["trunk"],
+            "embedded": embedded,
+        }
 
     def _applied(self) -> list[Weight]:
         """Each matrix, as often as a token goes through it."""
         return [weight for weight in self.weights.values() if weight.kind == "matrix"]
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, streams = sizes.hidden, sizes.hidden * self.part.hc_mult
-        products = matmul_cost(self._applied(), sizes)
+        hidden = sizes.hidden
+        residual = sizes.hidden * self.part.hc_mult
+        matmuls = matmul_cost(self._applied(), sizes)
         return StageCost(
-            products.forward + Work(traffic=8 * hidden + 4 * streams, kernels=10, transient=2 * streams),
-            products.backward + Work(traffic=8 * hidden + 8 * streams, kernels=20, transient=2 * hidden + 4 * streams),
-            saved=3 * hidden + 3 * streams,
+            matmuls.forward + Work(traffic=8 * hidden + 4 * residual, kernels=10, transient=2 * residual),
+            matmuls.backward + Work(traffic=8 * hidden + 8 * residual, kernels=20, transient=2 * hidden + 4 * residual),
+            saved=3 * hidden + 3 * residual,
         )
 
     def flops(self, context: float) -> float:
         return sum(map(training_flops, self._applied()))
 
 
-class _Joined(_InputStage):
-    """As in DeepSeek-V3 and GLM. Servers hand it the main model's state after the final norm, so training does too."""
+class _ConcatInput(_InputStage):
+    """The input of DeepSeek-V3 and GLM. Servers hand it the state after the final norm, so training does too."""
 
     def __init__(self, part: MtpInput, site: Site) -> None:
-        self.part, size = part, site.hidden_size
+        self.part = part
+        size = site.hidden_size
         super().__init__(
             norm_weight("final_norm", None, size),
             norm_weight("mtp_embedding_norm", site.layer, size),
@@ -96,17 +97,19 @@ class _Joined(_InputStage):
         )
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
-        (hidden, following), eps = inputs, self.part.eps
+        hidden, next_embedding = inputs
+        eps = self.part.eps
         final = call.norm("final_norm", hidden, eps)
-        halves = [call.norm("mtp_embedding_norm", following, eps), call.norm("mtp_hidden_norm", final, eps)]
+        halves = [call.norm("mtp_embedding_norm", next_embedding, eps), call.norm("mtp_hidden_norm", final, eps)]
         return call.project("mtp_projection", torch.cat(halves, dim=1))
 
 
-class _ByStream(_InputStage):
-    """As in DeepSeek-V4. Each stream is normed and projected, and gains the same projection of the following token."""
+class _PerStreamInput(_InputStage):
+    """The input of DeepSeek-V4. Each residual stream is normed and projected, and gains the projected next token."""
 
     def __init__(self, part: MtpInput, site: Site) -> None:
-        self.part, size = part, site.hidden_size
+        self.part = part
+        size = site.hidden_size
         super().__init__(
             norm_weight("mtp_embedding_norm", site.layer, size),
             norm_weight("mtp_hidden_norm", site.layer, size),
@@ -115,21 +118,25 @@ class _ByStream(_InputStage):
         )
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
-        (streams, following), eps = inputs, self.part.eps
-        tokens, size = following.shape
-        state = call.project("mtp_hidden_projection", call.norm("mtp_hidden_norm", streams.view(-1, size), eps))
-        token = call.project("mtp_embedding_projection", call.norm("mtp_embedding_norm", following, eps))
+        residual, next_embedding = inputs
+        eps = self.part.eps
+        tokens, size = next_embedding.shape
+        state = call.project("mtp_hidden_projection", call.norm("mtp_hidden_norm", residual.view(-1, size), eps))
+        token = call.project("mtp_embedding_projection", call.norm("mtp_embedding_norm", next_embedding, eps))
         return (state.view(tokens, -1, size) + token[:, None]).flatten(1)
 
     def _applied(self) -> list[Weight]:
         return [self.weights["mtp_embedding_projection"], *[self.weights["mtp_hidden_projection"]] * self.part.hc_mult]
 
 
-class TwoHeads(LossStage):
-    """Two loss stages that share the role "head", and no other."""
+class MtpHeads(LossStage):
+    """The main head and the MTP head, as one loss stage. They share the role "head", and no other."""
 
-    def __init__(self, main: LossStage, second: LossStage, loss_weight: float, streams: int) -> None:
-        self.main, self.second, self.loss_weight, self.hc_mult = main, second, loss_weight, streams
+    def __init__(self, main: LossStage, second: LossStage, loss_weight: float, hc_mult: int) -> None:
+        self.main = main
+        self.second = second
+        self.loss_weight = loss_weight
+        self.hc_mult = hc_mult
         self.weights = main.weights | second.weights
 
     def revise(self, change: Callable[[Weight], Weight]) -> None:
@@ -143,7 +150,7 @@ class TwoHeads(LossStage):
         dtrunk = self.main.loss(weights, gradients, {"hidden": flow["trunk"]}, batch, loss_sums)
         if gradients is None:  # Evaluation is of the main model.
             return {}
-        targets = roll(batch.targets, -1, batch).masked_fill_(~_continues(batch), -1)
+        targets = roll(batch.targets, -1, batch).masked_fill_(~_has_next(batch), -1)
         ahead = replace(batch, targets=targets, target_weight=batch.mtp_weight * self.loss_weight, objective=None)
         if "head" in gradients:
             gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}
@@ -151,7 +158,8 @@ class TwoHeads(LossStage):
         return {**dflow, "trunk": dtrunk["hidden"]}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        main, second = self.main.cost(sizes), self.second.cost(sizes)
+        main = self.main.cost(sizes)
+        second = self.second.cost(sizes)
         beside = sizes.hidden * (self.hc_mult + 2)  # the other head's input, and what is left of its backward
         forward = main.forward + Work(transient=beside)
         both = replace(main.backward, transient=beside) + second.backward

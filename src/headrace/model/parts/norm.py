@@ -1,4 +1,4 @@
-"""A norm of the residual stream that several parts read, as "normed"."""
+"""An RMSNorm of the residual stream that several parts read, as "normed"."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -11,21 +11,22 @@ from headrace.kernels.quant.fp8 import Operand
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import Sizes
 from headrace.model.core.part import Part, Site
-from headrace.model.core.quant import room_for
+from headrace.model.core.quant import empty_operand
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
 from headrace.model.core.weight import Section, Weight, norm_weight
 
 
-def normed_for(weight: Weight, x: Tensor, norm_weight: Tensor, eps: float) -> Operand:
-    """The norm of x, where only that weight's product reads it."""
-    rms_norm_into(x, norm_weight, eps, normed := room_for(weight, x, x.shape))
+def norm_for_linear(weight: Weight, x: Tensor, scale: Tensor, eps: float) -> Operand:
+    """The RMSNorm of x, in the forms that `weight`'s GEMM takes, which must be its only reader."""
+    normed = empty_operand(weight, x, x.shape)
+    rms_norm_into(x, scale, eps, normed)
     return normed
 
 
 def norm_backward(
     role: str, weights: Weights, gradients: Gradients, dy: Tensor, x: Tensor, eps: float, residual: Tensor | None = None
 ) -> Tensor:
-    """The gradient of x, plus that in `residual`."""
+    """Adds the norm weight's gradient, and returns the gradient of x plus that in `residual`."""
     dx, dweight = rms_norm_backward(dy, x, weights[role], eps, residual, role in gradients)
     if dweight is not None:
         gradients[role].add(dweight)
@@ -34,7 +35,7 @@ def norm_backward(
 
 @dataclass(frozen=True)
 class Norm(Part):
-    """Where "hidden" stays in the flow, later parts add to it. Otherwise they start it anew."""
+    """A shared RMSNorm. Where "hidden" stays in the flow, later parts add to it. Otherwise they start it anew."""
 
     role: str
     eps: float

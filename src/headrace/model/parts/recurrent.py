@@ -1,4 +1,4 @@
-"""What the recurrent layers share: norm, one projection, a short convolution, the recurrence, a gated norm, and out."""
+"""The mixer that Mamba2 and Gated DeltaNet share: norm, projection, short convolution, scan, gated norm, and output."""
 
 from abc import abstractmethod
 from typing import NamedTuple
@@ -18,9 +18,9 @@ from headrace.model.core.part import require
 from headrace.model.core.sequence_ops import convolve, convolve_backward, scan
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
 from headrace.model.core.weight import Weight
-from headrace.model.parts.norm import norm_backward, normed_for
+from headrace.model.parts.norm import norm_backward, norm_for_linear
 
-_RATE_ROLES = ("log_rates", "step_bias")
+_DECAY_ROLES = ("log_rates", "step_bias")  # A_log and dt_bias
 
 
 class MixerHeads(NamedTuple):
@@ -41,7 +41,7 @@ class MixerHeads(NamedTuple):
         )
 
     @property
-    def addresses(self) -> int:
+    def qk(self) -> int:
         """The width of all queries and keys."""
         return 2 * self.groups * self.key_dim
 
@@ -51,48 +51,47 @@ class MixerHeads(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Where the projection holds each input, and where the taps hold the channels of the first two."""
+    """The columns of each input in the projection, and the convolution's channels for the first two."""
 
-    addresses: slice
+    qk: slice
     values: slice
     gate: slice
-    rates: slice
-    address_taps: slice
-    value_taps: slice
+    dt: slice  # Under the delta rule, beta's logits and then dt.
+    qk_channels: slice
+    value_channels: slice
 
 
 class MixerConfig(NamedTuple):
     heads: MixerHeads
     columns: Columns
-    delta: (
-        bool  # With the delta rule, queries come first, and they and the keys have length 1. Without, keys come first.
-    )
+    delta: bool  # With the delta rule, q comes before k and both are L2-normalised. Without, k comes first.
     norm: GatedNorm
     eps: float
     residual_scale: float = 1.0
 
 
-def rate_weights(layer: int | None, heads: int) -> tuple[Weight, Weight]:
+def decay_weights(layer: int | None, heads: int) -> tuple[Weight, Weight]:
+    """The weights A_log and dt_bias, under their stored roles."""
     return (
         Weight("log_rates", layer, (heads,), "vector", "A_log"),
         Weight("step_bias", layer, (heads,), "vector", "dt_bias"),
     )
 
 
-class _Rates(NamedTuple):
-    """Autograd's record of the few numbers for each token and head."""
+class _Decay(NamedTuple):
+    """Autograd's graph of the decay and beta, which are a few numbers for each token and head."""
 
     leaves: list[Tensor]
-    decay: Tensor
-    strength: Tensor
+    log_decay: Tensor
+    beta: Tensor
 
 
 class _Saved(NamedTuple):
     hidden: Tensor
     projected: Tensor
-    rates: _Rates
-    pull_back: chunk_scan.Backward
-    mixed: Tensor
+    decay: _Decay
+    scan_backward: chunk_scan.Backward
+    out: Tensor
     gated: Tensor
     lora_saved: LoraSaved
 
@@ -100,136 +99,143 @@ class _Saved(NamedTuple):
 class RecurrentStage(Stage):
     cp_support = "exchanges"
 
-    def __init__(self, form: MixerConfig, *weights: Weight) -> None:
-        self.form, columns = form, form.columns
-        unit = form.heads.key_dim if form.delta else None
+    def __init__(self, config: MixerConfig, *weights: Weight) -> None:
+        self.config = config
+        columns = config.columns
+        unit = config.heads.key_dim if config.delta else None
         self._convolutions = (
-            (columns.addresses, columns.address_taps, ConvEpilogue(True, unit)),
-            (columns.values, columns.value_taps, ConvEpilogue(True)),
+            (columns.qk, columns.qk_channels, ConvEpilogue(True, unit)),
+            (columns.values, columns.value_channels, ConvEpilogue(True)),
         )
         super().__init__(*weights)
 
     @abstractmethod
-    def rates(self, x: Tensor, log_rates: Tensor, step_bias: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's decay and strength, from its `Columns.rates`. All are fp32."""
+    def decay_and_beta(self, x: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's log decay and beta, from its `Columns.dt`. All are fp32."""
 
-    def arrange(self, projected: Tensor) -> Tensor:
+    def reorder(self, projected: Tensor) -> Tensor:
         """Puts the projection's columns in the order of `Columns`."""
         return projected
 
-    def arrange_backward(self, dprojected: Tensor) -> Tensor:
+    def reorder_backward(self, dprojected: Tensor) -> Tensor:
         return dprojected
 
-    def _taps(self, weights: Weights, channels: slice) -> tuple[Tensor, Tensor | None]:
+    def _conv_weight(self, weights: Weights, channels: slice) -> tuple[Tensor, Tensor | None]:
         return weights["taps"][channels, 0], weights["taps_bias"][channels] if "taps_bias" in weights else None
 
-    def _queries_and_keys(self, addresses: Tensor) -> tuple[Tensor, Tensor]:
-        first, second = addresses.unflatten(1, (2, self.form.heads.groups, -1)).unbind(1)
-        return (first, second) if self.form.delta else (second, first)
+    def _queries_and_keys(self, qk: Tensor) -> tuple[Tensor, Tensor]:
+        first, second = qk.unflatten(1, (2, self.config.heads.groups, -1)).unbind(1)
+        return (first, second) if self.config.delta else (second, first)
 
-    def _record_rates(self, weights: Weights, projected: Tensor, saving: bool) -> _Rates:
-        inputs = (projected[:, self.form.columns.rates], *(weights[role] for role in _RATE_ROLES))
+    def _record_decay(self, weights: Weights, projected: Tensor, saving: bool) -> _Decay:
+        inputs = (projected[:, self.config.columns.dt], *(weights[role] for role in _DECAY_ROLES))
         leaves = [x.to(torch.float32, copy=True).requires_grad_() for x in inputs]
         with torch.set_grad_enabled(saving):
-            return _Rates(leaves, *self.rates(*leaves))
+            return _Decay(leaves, *self.decay_and_beta(*leaves))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        form, hidden = self.form, flow["hidden"]
+        config = self.config
+        hidden = flow["hidden"]
         lora_saved = LoraSaved(batch)
-        normed = normed_for(self.weights["mixer_in"], hidden, weights["attention_norm"], form.eps)
-        projected = self.arrange(linear(self.weights["mixer_in"], weights, normed, lora_saved))
+        normed = norm_for_linear(self.weights["mixer_in"], hidden, weights["attention_norm"], config.eps)
+        projected = self.reorder(linear(self.weights["mixer_in"], weights, normed, lora_saved))
         del normed
-        addresses, values = (
-            convolve(projected[:, columns], *self._taps(weights, channels), batch, finish)
-            for columns, channels, finish in self._convolutions
+        qk, values = (
+            convolve(projected[:, columns], *self._conv_weight(weights, channels), batch, epilogue)
+            for columns, channels, epilogue in self._convolutions
         )
-        rates = self._record_rates(weights, projected, tape.saving)
+        decay = self._record_decay(weights, projected, tape.saving)
         operands = chunk_scan.ScanInputs(
-            *self._queries_and_keys(addresses),
-            v=values.unflatten(1, (form.heads.total, -1)),
-            log_decay=rates.decay.detach(),
-            beta=rates.strength.detach(),
+            *self._queries_and_keys(qk),
+            v=values.unflatten(1, (config.heads.total, -1)),
+            log_decay=decay.log_decay.detach(),
+            beta=decay.beta.detach(),
             skip=weights["skip"].to(torch.float32, copy=True) if "skip" in weights else None,
         )
-        scale = form.heads.key_dim**-0.5 if form.delta else 1.0
-        mixed, pull_back = scan(batch, operands, scale, form.delta, tape.saving)
-        mixed = mixed.flatten(1).contiguous()
-        gated = gated_norm(mixed, projected[:, form.columns.gate], weights["mixer_norm"], form.norm)
-        tape.saved = _Saved(hidden, projected, rates, pull_back, mixed, gated, lora_saved)
-        result = linear(self.weights["mixer_out"], weights, gated, lora_saved, onto=hidden, scale=form.residual_scale)
+        scale = config.heads.key_dim**-0.5 if config.delta else 1.0
+        out, scan_backward = scan(batch, operands, scale, config.delta, tape.saving)
+        out = out.flatten(1).contiguous()
+        gated = gated_norm(out, projected[:, config.columns.gate], weights["mixer_norm"], config.norm)
+        tape.saved = _Saved(hidden, projected, decay, scan_backward, out, gated, lora_saved)
+        result = linear(self.weights["mixer_out"], weights, gated, lora_saved, onto=hidden, scale=config.residual_scale)
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        form, dhidden = self.form, dflow["hidden"]
+        config = self.config
+        dhidden = dflow["hidden"]
         saved: _Saved = tape.saved
-        dout = dhidden if form.residual_scale == 1 else dhidden * form.residual_scale
+        dout = dhidden if config.residual_scale == 1 else dhidden * config.residual_scale
         dgated = linear_backward(self.weights["mixer_out"], weights, gradients, dout, saved.gated, saved.lora_saved)
         dprojected = torch.empty_like(saved.projected)
-        gate, dgate = saved.projected[:, form.columns.gate], dprojected[:, form.columns.gate]
-        dmixed, dnorm = gated_norm_backward(dgated, saved.mixed, gate, weights["mixer_norm"], form.norm, dgate)
+        gate = saved.projected[:, config.columns.gate]
+        dgate = dprojected[:, config.columns.gate]
+        dscan_out, dnorm = gated_norm_backward(dgated, saved.out, gate, weights["mixer_norm"], config.norm, dgate)
         del dgated
 
-        daddresses = dmixed.new_empty(len(dmixed), form.heads.addresses)
-        found = saved.pull_back(dmixed.unflatten(1, (form.heads.total, -1)), *self._queries_and_keys(daddresses))
-        del dmixed
-        rates = saved.rates
-        drates, *dsmall = torch.autograd.grad(
-            (rates.decay, rates.strength), rates.leaves, (found.log_decay, found.beta)
-        )
-        dprojected[:, form.columns.rates] = drates
-        small = {"mixer_norm": dnorm, "skip": found.skip, **dict(zip(_RATE_ROLES, dsmall, strict=True))}
+        dqk = dscan_out.new_empty(len(dscan_out), config.heads.qk)
+        grads = saved.scan_backward(dscan_out.unflatten(1, (config.heads.total, -1)), *self._queries_and_keys(dqk))
+        del dscan_out
+        decay = saved.decay
+        ddt, *dsmall = torch.autograd.grad((decay.log_decay, decay.beta), decay.leaves, (grads.log_decay, grads.beta))
+        dprojected[:, config.columns.dt] = ddt
+        small = {"mixer_norm": dnorm, "skip": grads.skip, **dict(zip(_DECAY_ROLES, dsmall, strict=True))}
         for role, gradient in small.items():
             if role in gradients and gradient is not None:
                 gradients[role].add(gradient)
-        self._convolve_backward(
-            weights, gradients, (daddresses, found.v.flatten(1)), saved.projected, dprojected, batch
-        )
-        del daddresses, found
+        self._convolve_backward(weights, gradients, (dqk, grads.v.flatten(1)), saved.projected, dprojected, batch)
+        del dqk, grads
 
-        normed = normed_for(self.weights["mixer_in"], saved.hidden, weights["attention_norm"], form.eps)
-        dprojected = self.arrange_backward(dprojected)
+        normed = norm_for_linear(self.weights["mixer_in"], saved.hidden, weights["attention_norm"], config.eps)
+        dprojected = self.reorder_backward(dprojected)
         dnormed = linear_backward(self.weights["mixer_in"], weights, gradients, dprojected, normed, saved.lora_saved)
-        dhidden = norm_backward("attention_norm", weights, gradients, dnormed, saved.hidden, form.eps, dhidden)
+        dhidden = norm_backward("attention_norm", weights, gradients, dnormed, saved.hidden, config.eps, dhidden)
         return {**dflow, "hidden": dhidden}
 
     def _convolve_backward(
         self, weights: Weights, gradients: Gradients, dys: tuple[Tensor, Tensor], x: Tensor, dx: Tensor, batch: Batch
     ) -> None:
         trained = "taps" in gradients
-        for dy, (columns, channels, finish) in zip(dys, self._convolutions, strict=True):
-            taps, bias = self._taps(weights, channels)
-            if found := convolve_backward(dy, x[:, columns], taps, bias, batch, finish, dx[:, columns], trained):
-                gradients["taps"].rows(channels).add(found[0][:, None])
+        for dy, (columns, channels, epilogue) in zip(dys, self._convolutions, strict=True):
+            weight, bias = self._conv_weight(weights, channels)
+            grads = convolve_backward(dy, x[:, columns], weight, bias, batch, epilogue, dx[:, columns], trained)
+            if grads:
+                dweight, dbias = grads
+                gradients["taps"].rows(channels).add(dweight[:, None])
                 if bias is not None:
-                    gradients["taps_bias"].rows(channels).add(found[1])
+                    gradients["taps_bias"].rows(channels).add(dbias)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        heads, hidden, chunk = self.form.heads, sizes.hidden, chunk_scan.CHUNK
-        projected, addresses, values = map(sizes.of, (self.weights["mixer_in"].shape[0], heads.addresses, heads.values))
+        heads = self.config.heads
+        hidden = sizes.hidden
+        chunk = chunk_scan.CHUNK
+        projected, qk, values = map(sizes.of, (self.weights["mixer_in"].shape[0], heads.qk, heads.values))
         states = values * heads.key_dim // chunk
-        inverses = sizes.of(heads.total * chunk) * self.form.delta
-        squares = sizes.of(heads.groups * chunk) * (1 + self.form.delta)
-        rates = sizes.tokens * heads.total * FP32
-        products = matmul_cost(self.weights.values(), sizes)
-        # The recurrence's products are small, and it takes about twice as long as its traffic alone would.
-        walk = addresses + 3 * values + states + 2 * inverses
-        walk_back = 4 * addresses + 10 * values + 3 * states + inverses + 2 * squares
-        forward = Work(traffic=4 * hidden + 2 * addresses + 5 * values + 2 * walk, kernels=22, transient=hidden)
+        inverses = sizes.of(heads.total * chunk) * self.config.delta
+        squares = sizes.of(heads.groups * chunk) * (1 + self.config.delta)
+        decay = sizes.tokens * heads.total * FP32
+        matmuls = matmul_cost(self.weights.values(), sizes)
+        # The scan's matmuls are small, and it takes about twice as long as its traffic alone would.
+        scan_forward = qk + 3 * values + states + 2 * inverses
+        scan_backward = 4 * qk + 10 * values + 3 * states + inverses + 2 * squares
+        forward = Work(traffic=4 * hidden + 2 * qk + 5 * values + 2 * scan_forward, kernels=22, transient=hidden)
         backward = Work(
-            traffic=6 * hidden + 5 * addresses + 10 * values + 2 * walk_back,
+            traffic=6 * hidden + 5 * qk + 10 * values + 2 * scan_backward,
             kernels=45,
-            transient=hidden + projected + addresses + 3 * values + states + squares + 12 * rates,
+            transient=hidden + projected + qk + 3 * values + states + squares + 12 * decay,
         )
-        saved = hidden + projected + addresses + 4 * values + states + inverses + 7 * rates
+        saved = hidden + projected + qk + 4 * values + states + inverses + 7 * decay
         if sizes.cp_size > 1:
-            own, keys = sizes.own_heads(heads.total), sizes.own_keys(heads.total, heads.groups) * heads.key_dim
-            traded = sizes.all_to_all_cost(keys, keys, *[own * heads.value_dim, own * FP32 // sizes.element] * 2)
-            forward += traded + sizes.halo(heads.addresses) + sizes.halo(heads.values)
-            backward += traded + sizes.halo(heads.addresses, 2) + sizes.halo(heads.values, 2)
-            saved += sizes.of(2 * keys) - addresses
-        return StageCost(products.forward + forward, products.backward + backward, saved=saved)
+            local = sizes.local_heads(heads.total)
+            keys = sizes.local_kv_heads(heads.total, heads.groups) * heads.key_dim
+            all_to_all = sizes.all_to_all_cost(
+                keys, keys, *[local * heads.value_dim, local * FP32 // sizes.element] * 2
+            )
+            forward += all_to_all + sizes.halo(heads.qk) + sizes.halo(heads.values)
+            backward += all_to_all + sizes.halo(heads.qk, 2) + sizes.halo(heads.values, 2)
+            saved += sizes.of(2 * keys) - qk
+        return StageCost(matmuls.forward + forward, matmuls.backward + backward, saved=saved)
 
     def flops(self, context: float) -> float:
-        """Token by token, the state is written and read, and under the delta rule read once more."""
-        heads = self.form.heads
-        return super().flops(context) + 6 * (2 + self.form.delta) * heads.values * heads.key_dim
+        """The model FLOPs. For each token the state is written and read, and under the delta rule read once more."""
+        heads = self.config.heads
+        return super().flops(context) + 6 * (2 + self.config.delta) * heads.values * heads.key_dim

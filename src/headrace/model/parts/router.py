@@ -1,6 +1,6 @@
-"""Chooses each token's experts from "normed", and adds this layer's share of the balance loss.
+"""The MoE router: each token's top-k experts from "normed", and this layer's share of the load-balancing aux loss.
 
-A row of n tokens has the balance loss E * sum(counts / n * mass / n), and counts as n of the step's tokens.
+A sequence of n tokens has the aux loss E * sum(counts / n * prob_sums / n), and counts as n of the step's tokens.
 """
 
 from dataclasses import dataclass, replace
@@ -17,24 +17,33 @@ from headrace.model.core.linear import linear_backward
 from headrace.model.core.lora import LoraSaved, lora_factors
 from headrace.model.core.part import Part, Site, require
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
-from headrace.model.core.weight import Section, Weight, bias, matrix
+from headrace.model.core.weight import Weight, bias, matrix
 
 ROUTING = ("experts", "topk_weights", "tokens", "permuted_index", "offsets")  # entries of the flow; see `Routing`
-# A column of the batch, [T, layers, K]: the experts that a token is to take, or -1. It is left with those that it took.
+# Routing replay: a column of the batch, [T, layers, K], with the experts that a token is to take, or -1. It is left
+# with those that the token took.
 REPLAY = "routing"
+EXPERT_BIAS = "selection_bias"  # the role of a router's expert bias
 
 
 @dataclass(frozen=True, kw_only=True)
 class Router(Part):
     experts: int
-    rule: RoutingConfig
+    config: RoutingConfig
     bias: bool = False  # that of its linear layer
     logit_scale: float = 1.0
-    # A selection bias is added to the scores for choosing, and not to the gates. A table gives each id its experts.
+    # An expert bias (aux-loss-free balancing) is added to the scores for the top-k, and not to the top-k weights.
+    # A table (hash routing) gives each token id its experts.
     chooses_by: Literal["scores", "expert_bias", "table"] = "scores"
 
+    reads = ("normed",)
+    writes = ROUTING
+    section = "router"
+
     def __post_init__(self) -> None:
-        top_k, groups, top_groups = self.rule.top_k, self.rule.groups, self.rule.top_groups
+        top_k = self.config.top_k
+        groups = self.config.groups
+        top_groups = self.config.top_groups
         require(
             {
                 "`num_experts_per_tok` must be from 1 to the number of experts": 1 <= top_k <= self.experts,
@@ -49,18 +58,6 @@ class Router(Part):
             }
         )
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ("normed",)
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return ROUTING
-
-    @property
-    def section(self) -> Section:
-        return "router"
-
     def stages(self, site: Site) -> list[Stage]:
         return [RouterStage(self, site)]
 
@@ -73,36 +70,40 @@ class _Saved(NamedTuple):
 
 class RouterStage(Stage):
     kind = "router"
-    cp_support = "exchanges"  # The balance loss has a whole row's counts.
+    cp_support = "exchanges"  # The aux loss takes a whole sequence's counts.
 
     def __init__(self, part: Router, site: Site) -> None:
         assert site.layer is not None
-        self.rule, self.layer, self.experts = part.rule, site.layer, part.experts
+        self.config = part.config
+        self.layer = site.layer
+        self.experts = part.experts
         self.logit_scale = part.logit_scale
-        self.balance_scale, self.aux_loss_coef = part.experts / site.routed_layers, site.aux_loss_coef
+        self.aux_loss_scale = part.experts / site.routed_layers
+        self.aux_loss_coef = site.aux_loss_coef
         router = matrix("router", site.layer, part.experts, site.hidden_size, chain=None)
         weights = [router, bias(router)] if part.bias else [router]
         if part.chooses_by == "table":
-            shape: tuple[int, ...] = (site.vocab_size, part.rule.top_k)
+            shape: tuple[int, ...] = (site.vocab_size, part.config.top_k)
             weights.append(Weight("hash_table", site.layer, shape, "buffer", "experts", frozen=True, dtype="int64"))
         elif part.chooses_by == "expert_bias":
             shape = (part.experts,)
-            weights.append(Weight("selection_bias", site.layer, shape, "buffer", "zeros", frozen=True, dtype="float32"))
+            weights.append(Weight(EXPERT_BIAS, site.layer, shape, "buffer", "zeros", frozen=True, dtype="float32"))
         super().__init__(*weights)
 
     def _route(self, weights: Weights, logits: Tensor, batch: Batch) -> Routing:
         table = weights["hash_table"].index_select(0, batch.tokens) if "hash_table" in weights else None
-        routing = route(logits, batch.lengths, self.rule, weights.get("selection_bias"), table)
+        routing = route(logits, batch.lengths, self.config, weights.get(EXPERT_BIAS), table)
         if REPLAY not in batch.columns:
             return routing
         given = batch.columns[REPLAY][:, self.layer]
         given.copy_(given.where(given >= 0, routing.experts))
-        return route(logits, batch.lengths, self.rule, None, given.long().contiguous())
+        return route(logits, batch.lengths, self.config, None, given.long().contiguous())
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         x = flow["normed"]
         logits = matmul_fp32(x, weights["router"].T)  # Rounded to bf16, near-ties would become ties.
-        router, lora_saved = self.weights["router"], LoraSaved(batch)
+        router = self.weights["router"]
+        lora_saved = LoraSaved(batch)
         if router.adapter:
             logits += matmul_fp32(*lora_factors(router, router.adapter, weights, x, lora_saved))
         if "router_bias" in weights:
@@ -112,9 +113,9 @@ class RouterStage(Stage):
         if tape.kept is None:
             routing = self._route(weights, logits, batch)
             if batch.cp:
-                routing = routing._replace(counts=batch.cp.total(routing.counts))
+                routing = routing._replace(counts=batch.cp.all_reduce(routing.counts))
             loss_sums.aux_loss.add_(
-                (routing.counts * batch.sequence_weight * routing.prob_sums).sum(), alpha=self.balance_scale
+                (routing.counts * batch.sequence_weight * routing.prob_sums).sum(), alpha=self.aux_loss_scale
             )
             loss_sums.tokens_per_expert[self.layer].add_(routing.offsets.diff())
             tape.kept = routing
@@ -124,9 +125,9 @@ class RouterStage(Stage):
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _Saved = tape.saved
         routing: Routing = tape.kept
-        dmass = routing.counts * (batch.sequence_weight * (self.balance_scale * self.aux_loss_coef))
+        dprob_sums = routing.counts * (batch.sequence_weight * (self.aux_loss_scale * self.aux_loss_coef))
         dlogits = route_backward(
-            saved.logits, routing, dflow["topk_weights"], dmass, self.rule, weights["router"].dtype
+            saved.logits, routing, dflow["topk_weights"], dprob_sums, self.config, weights["router"].dtype
         )
         if self.logit_scale != 1:
             dlogits *= self.logit_scale
@@ -135,14 +136,15 @@ class RouterStage(Stage):
         return {**without(dflow, "topk_weights"), "normed": dnormed}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        hidden, logits = sizes.hidden, sizes.tokens * self.experts * FP32
-        choices = 4 * sizes.tokens * self.rule.top_k * FP32
-        counts = (sizes.sequences * self.experts * FP32,) * (sizes.cp_size > 1)
-        products = matmul_cost(self.weights.values(), sizes)
+        hidden = sizes.hidden
+        logits = sizes.tokens * self.experts * FP32
+        routing_bytes = 4 * sizes.tokens * self.config.top_k * FP32
+        counts = (sizes.sequences * self.experts * FP32,) if sizes.cp_size > 1 else ()
+        matmuls = matmul_cost(self.weights.values(), sizes)
         return StageCost(
-            products.forward + Work(traffic=2 * logits, kernels=9, messages=counts),
-            products.backward + Work(traffic=2 * hidden + 2 * logits, kernels=5, transient=2 * hidden + logits),
-            saved=logits + choices,
-            always_saved=choices,
-            recompute=replace(products.forward, kernels=1),  # It keeps its choice.
+            matmuls.forward + Work(traffic=2 * logits, kernels=9, messages=counts),
+            matmuls.backward + Work(traffic=2 * hidden + 2 * logits, kernels=5, transient=2 * hidden + logits),
+            saved=logits + routing_bytes,
+            always_saved=routing_bytes,
+            recompute=replace(matmuls.forward, kernels=1),  # It keeps its routing.
         )

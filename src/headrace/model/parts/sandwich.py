@@ -13,22 +13,24 @@ from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import FP32, Sizes
 from headrace.model.core.part import Part, Site, require
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
-from headrace.model.core.weight import Section, Weight, norm_weight
+from headrace.model.core.weight import Weight, norm_weight
 from headrace.model.parts.mlp import feed_forward, feed_forward_cost, projections
 from headrace.model.parts.router import ROUTING
 
 
 @dataclass(frozen=True, kw_only=True)
 class SandwichMlp(Part):
-    """It ends its layer, whose whole result a stored number scales.
+    """An MLP between two norms. It ends its layer, whose whole output a stored number scales.
 
-    With `beside_experts`, "hidden" is their result, and the residual stream waits as "residual".
+    With `beside_experts`, "hidden" is their output, and the residual stream waits as "residual".
     """
 
     width: int
     eps: float
     activation: Activation
     beside_experts: bool
+
+    section = "mlp"
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": self.width >= 0})
@@ -41,20 +43,21 @@ class SandwichMlp(Part):
     def takes(self) -> tuple[str, ...]:
         return ("residual",) if self.beside_experts else ()
 
-    @property
-    def section(self) -> Section:
-        return "mlp"
-
     def stages(self, site: Site) -> list[Stage]:
         return [SandwichStage(self, site)]
 
 
 class SandwichStage(AutogradStage):
-    kind, wide = "mlp", True
+    kind = "mlp"
+    sliceable = True
 
     def __init__(self, part: SandwichMlp, site: Site) -> None:
-        self.part, self.inputs, self.takes = part, part.reads, part.takes
-        norms = ["mlp_norm", "mlp_post_norm", *["dense_post_norm", "experts_post_norm"] * part.beside_experts]
+        self.part = part
+        self.inputs = part.reads
+        self.takes = part.takes
+        norms = ["mlp_norm", "mlp_post_norm"]
+        if part.beside_experts:
+            norms += ["dense_post_norm", "experts_post_norm"]
         super().__init__(
             *(norm_weight(role, site.layer, site.hidden_size) for role in norms),
             *projections("dense", site, part.width, part.activation),
@@ -62,7 +65,8 @@ class SandwichStage(AutogradStage):
         )
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
-        residual, eps = inputs[0], self.part.eps
+        residual = inputs[0]
+        eps = self.part.eps
         y = feed_forward(call, "dense", call.norm("mlp_norm", residual, eps), self.part.activation)
         if self.part.beside_experts:
             y = call.norm("dense_post_norm", y, eps) + call.norm("experts_post_norm", inputs[1], eps)
@@ -77,54 +81,48 @@ class SandwichStage(AutogradStage):
 
 @dataclass(frozen=True)
 class ExpertScales(Part):
-    """Multiplies each gate by a learnt number for its expert."""
+    """A learnt scale for each expert, which multiplies its top-k weights."""
 
     experts: int
 
-    @property
-    def reads(self) -> tuple[str, ...]:
-        return ROUTING
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return ("topk_weights",)
-
-    @property
-    def section(self) -> Section:
-        return "router"
+    reads = ROUTING
+    writes = ("topk_weights",)
+    section = "router"
 
     def stages(self, site: Site) -> list[Stage]:
         return [ExpertScalesStage(Weight("expert_scales", site.layer, (self.experts,), "vector", "ones"))]
 
 
 class _Saved(NamedTuple):
-    gates: Tensor
+    topk_weights: Tensor
     factors: Tensor
     experts: Tensor
-    slots: Tensor
+    permuted_index: Tensor
 
 
 class ExpertScalesStage(Stage):
     kind = "expert scales"
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        gates, offsets = flow["topk_weights"], flow["offsets"]
-        slots = torch.arange(len(gates), dtype=offsets.dtype, device=gates.device)
+        topk_weights = flow["topk_weights"]
+        offsets = flow["offsets"]
+        slots = torch.arange(len(topk_weights), dtype=offsets.dtype, device=topk_weights.device)
         factors = weights["expert_scales"].float()[torch.bucketize(slots, offsets[1:-1], right=True)]
-        tape.saved = _Saved(gates, factors, flow["experts"], flow["permuted_index"])
-        return {**flow, "topk_weights": gates * factors}
+        tape.saved = _Saved(topk_weights, factors, flow["experts"], flow["permuted_index"])
+        return {**flow, "topk_weights": topk_weights * factors}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _Saved = tape.saved
         if gradient := gradients.get("expert_scales"):
             # Through a table of tokens and experts, so that the sum has a fixed order.
-            terms = (dflow["topk_weights"] * saved.gates)[saved.slots.clamp(min=0)].masked_fill(saved.slots < 0, 0)
+            index = saved.permuted_index
+            terms = (dflow["topk_weights"] * saved.topk_weights)[index.clamp(min=0)].masked_fill(index < 0, 0)
             table = terms.new_zeros(len(terms), len(gradient.buffer))
             gradient.add(table.scatter_(1, saved.experts.clamp(min=0).long(), terms).sum(0))
         return {**dflow, "topk_weights": dflow["topk_weights"] * saved.factors}
 
     def cost(self, sizes: Sizes) -> StageCost:
-        gates = sizes.tokens * sizes.top_k * FP32
+        topk_weights = sizes.tokens * sizes.top_k * FP32
         table = sizes.tokens * self.weights["expert_scales"].size * FP32
-        backward = Work(traffic=8 * gates + 2 * table, kernels=12, transient=table)
-        return StageCost(Work(traffic=8 * gates, kernels=5), backward, saved=2 * gates)
+        backward = Work(traffic=8 * topk_weights + 2 * table, kernels=12, transient=table)
+        return StageCost(Work(traffic=8 * topk_weights, kernels=5), backward, saved=2 * topk_weights)
