@@ -15,10 +15,10 @@ from headrace.cli import main
 from headrace.errors import UserError
 from headrace.train.logs.run_folder import claim
 from tests.checkpoint.runs import EXAMPLES, history, options_for, same_tensors, snapshot, train
+from tests.engine.test_step import fix_routing
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, assert_close, batch_of, documents, read_metrics, save_model, write_jsonl
-from tests.train.test_step import fix_routing
 
 FIXTURE = Path(__file__).with_name("version_1")
 

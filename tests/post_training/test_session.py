@@ -9,12 +9,12 @@ import torch
 from headrace import Session
 from headrace.model.parts import head
 from headrace.runtime.moe.token_dispatcher import Capacity
+from tests.engine.test_fresh_memory import Poisoned
+from tests.engine.test_step import fix_routing
 from tests.oracle import Oracle, load_tensors
 from tests.post_training.plain import LORA, assert_gradients, assert_same_bits, examples, logprobs, options, oracle_at
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, assert_close, exhaustive, save_model
-from tests.train.test_fresh_memory import Poisoned
-from tests.train.test_step import fix_routing
 
 LENGTHS = [32, 1, 2, 17, 9, 30, 5, 12, 21]
 

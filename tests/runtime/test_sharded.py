@@ -16,11 +16,11 @@ from headrace.errors import UserError
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.schedule.build import Variant
+from tests.engine.test_step import fix_routing
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.runtime.faults import poison
 from tests.tiny import FAMILIES, MODELS, Run, assert_close, batch_of, documents, exhaustive, figures, save_model
-from tests.train.test_step import fix_routing
 
 # Tied, with shared experts and a dense layer between routed ones, and deep enough that every buffer is used again.
 DEEP = FAMILIES["qwen2_moe"] | {"num_hidden_layers": 5, "mlp_only_layers": [2], "tie_word_embeddings": True}

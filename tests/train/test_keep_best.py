@@ -16,7 +16,7 @@ from headrace.train.export import check_space
 from headrace.train.logs.metrics import is_built_in
 from headrace.train.trainer import Trainer
 from tests.checkpoint.runs import options_for, same_tensors, train
-from tests.commands.folders import report
+from tests.cli.folders import report
 from tests.ranks import on_ranks
 from tests.tiny import documents, read_metrics, write_jsonl
 

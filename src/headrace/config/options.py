@@ -22,6 +22,8 @@ LAYER_RANGE = re.compile(r"layers:([0-9]{1,6})(?:-([0-9]{1,6}))?")
 
 
 class OnResume(enum.Enum):
+    """The way in which a resumed run treats an option."""
+
     FIXED = "It takes the checkpoint's value, and another is refused."
     KEPT = "It takes the checkpoint's value, unless it is given."
     FREE = "It belongs to one start, or to one machine."
@@ -272,16 +274,18 @@ class Options:
                 raise UserError(f"{flag(name)} is for adapters, and this run has none. Give --lora-rank as well.")
         if self.freeze and self.adapts:
             raise UserError("--freeze is for whole weights, and LoRA freezes them all. Choose with --lora-targets.")
-        if unknown := [word for word in self.lora_targets if word not in LORA_TARGETS]:
+        unknown = [word for word in self.lora_targets if word not in LORA_TARGETS]
+        if unknown:
             raise UserError(f"--lora-targets cannot be {unknown[0]!r}. Choose from {', '.join(LORA_TARGETS)}.")
-        if unknown := [word for word in self.freeze if word not in FREEZABLE and not LAYER_RANGE.fullmatch(word)]:
+        unknown = [word for word in self.freeze if word not in FREEZABLE and not LAYER_RANGE.fullmatch(word)]
+        if unknown:
             raise UserError(f"--freeze cannot be {unknown[0]!r}. Choose from {', '.join(FREEZABLE)}, layers:A-B.")
         if self.train_tokens[1:] and {"auto", "none"}.intersection(self.train_tokens):
             raise UserError("--train-tokens takes auto, none, or a list of tokens. Give one of the three.")
 
     @property
     def given(self) -> dict[str, Any]:
-        """What the caller set, also where that is the default."""
+        """The options that the caller set, also where that is the default."""
         values = {name: getattr(self, name) for name in vars(self)["_named"]}
         return {name: value for name, value in values.items() if value not in (None, ())}
 
@@ -304,14 +308,14 @@ class Options:
         return (self.gtp, self.ep, self.egtp) == (None, None, None)
 
     @property
-    def readers(self) -> int:
-        """Groups of ranks that each have rows of their own."""
+    def dp_size(self) -> int:
+        """The data-parallel size: the groups of ranks that each have sequences of their own."""
         return max((self.nproc or 1) // (self.cp or 1), 1)
 
     @property
     def batch_unit(self) -> int:
-        """Every batch is a multiple of this."""
-        return (self.micro_batch_size or 1) * self.readers
+        """The number of sequences of which every global batch is a multiple."""
+        return (self.micro_batch_size or 1) * self.dp_size
 
     @property
     def batch_rows(self) -> int:
@@ -319,7 +323,8 @@ class Options:
         return self.global_batch_size or self.max_batch_size + -self.max_batch_size % self.batch_unit
 
     def require(self, *names: str) -> None:
-        if missing := [flag(name) for name in names if not getattr(self, name)]:
+        missing = [flag(name) for name in names if not getattr(self, name)]
+        if missing:
             raise UserError(f"Missing {' and '.join(missing)}. Give a flag, or a key in a YAML file.")
 
     def check(self, training: bool) -> None:
@@ -330,7 +335,7 @@ class Options:
             self.check_batch()
 
     def check_objective(self) -> None:
-        """Not at construction, since a resume may leave the objective to its checkpoint."""
+        """Refuses another objective's options. Not at construction: a resume may take its checkpoint's objective."""
         for name, objective in _OF_AN_OBJECTIVE.items():
             if self.objective != objective and getattr(self, name) != getattr(Options, name):
                 raise UserError(f"{flag(name)} is for --objective {objective}. Give that as well, or leave it out.")
@@ -340,9 +345,10 @@ class Options:
             raise UserError("--mtp-loss-weight would learn the rejected answers too. Leave it out of a DPO run.")
 
     def check_lists(self) -> None:
-        """Not at construction, since a recipe may leave the data to a flag."""
+        """Refuses lists that do not match the data. Not at construction: a recipe may leave the data to a flag."""
         for name, data in _ONE_FOR_EACH.items():
-            given, entries = len(getattr(self, name)), len(getattr(self, data))
+            given = len(getattr(self, name))
+            entries = len(getattr(self, data))
             if given and given != entries:
                 raise UserError(
                     f"{flag(name)} needs one value for each entry of {flag(data)}, and has {given} for {entries}. "
@@ -350,7 +356,10 @@ class Options:
                 )
 
     def check_batch(self) -> None:
-        rows, micro, ranks = self.batch_rows, self.micro_batch_size or 1, self.readers
+        """Refuses a global batch that is too large, or that the micro-batches and ranks do not divide."""
+        rows = self.batch_rows
+        micro = self.micro_batch_size or 1
+        ranks = self.dp_size
         if rows > _MOST_ROWS_ON_A_RANK * ranks:
             raise UserError(
                 f"--global-batch-size {rows} counts rows, not tokens, and a rank takes at most "
@@ -368,10 +377,10 @@ class Options:
 
     @property
     def gpu_memory_bytes(self) -> int | None:
-        found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt])(ib|b|)", (self.gpu_memory or "").lower())
-        if not found:
+        size = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt])(ib|b|)", (self.gpu_memory or "").lower())
+        if not size:
             return None
-        return int(float(found[1]) * (1000 if found[3] == "b" else 1024) ** ("kmgt".index(found[2]) + 1))
+        return int(float(size[1]) * (1000 if size[3] == "b" else 1024) ** ("kmgt".index(size[2]) + 1))
 
     def to_yaml(self, only_given: bool = False) -> str:
         values = self.given if only_given else dataclasses.asdict(self)
@@ -383,6 +392,7 @@ def options_that_are(on_resume: OnResume) -> list[str]:
 
 
 def lay_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of `below`, overridden by those of `above`, which also displace their rivals."""
     displaced = {name for group in _RIVALS if group & above.keys() for name in group}
     if above.keys() & {"prompt_field", "response_field"}:  # The two halves of a pair are no rivals of each other.
         displaced -= {"prompt_field", "response_field"}

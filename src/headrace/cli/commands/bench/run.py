@@ -33,7 +33,8 @@ def run_bench(asked: Options) -> None:
                 print(line, flush=True)
 
         def options_for(config: dict[str, Any], **more: Any) -> Options:
-            (model := Path(tempfile.mkdtemp(dir=scratch)) / "config.json").write_text(json.dumps(config))
+            model = Path(tempfile.mkdtemp(dir=scratch)) / "config.json"
+            model.write_text(json.dumps(config))
             return Options(model=str(model), device=asked.device, nproc=asked.nproc, **more)
 
         checked = options_for(CHECKED, dtype="float32", seq_len=64, global_batch_size=world.size, cuda_graph="off")
@@ -44,7 +45,8 @@ def run_bench(asked: Options) -> None:
         say(f"{world.size} rank(s) on {torch.cuda.get_device_name(device) if device.type == 'cuda' else 'the CPU'}")
         if not real:
             say("These ranks have no GPUs of their own, so their times say nothing of real links.")
-        if obstacle := why_no_peers(world, table, device):
+        obstacle = why_no_peers(world, table, device)
+        if obstacle:
             say(f"{obstacle}, and so is left out.")
         if world.size > 1:
             _check(placements(checked, world, table, peer=not obstacle), world, say)
@@ -56,9 +58,8 @@ def run_bench(asked: Options) -> None:
 
         config, length = (TIMED, 4096) if real else (LIGHT, 256)
         timed = options_for(config, seq_len=length, global_batch_size=2 * world.size, micro_batch_size=2)
-        _steps(
-            placements(replace(timed, optimizer_state="bf16"), world, table, not obstacle), world, table, measured, say
-        )
+        runs = placements(replace(timed, optimizer_state="bf16"), world, table, peer=not obstacle)
+        _steps(runs, world, table, measured, say)
 
 
 def _check(runs: list[Options], world: DistContext, say: _Say) -> None:
@@ -71,10 +72,10 @@ def _check(runs: list[Options], world: DistContext, say: _Say) -> None:
 
 
 def _links(world: DistContext, device: torch.device, host: float, table: Hardware, say: _Say) -> Hardware:
-    measured, rows = measure_links(world, device, host, table)
+    measured, rates = measure_links(world, device, host, table)
     say(f"\n{'Links':<50}{'measured':>14}{'simulated':>14}")
-    for name, found, assumed in rows:
-        say(f"  {name:<48}{found:>14,.1f}{assumed:>14,.1f}")
+    for name, rate, assumed in rates:
+        say(f"  {name:<48}{rate:>14,.1f}{assumed:>14,.1f}")
     return measured
 
 

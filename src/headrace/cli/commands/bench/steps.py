@@ -25,22 +25,28 @@ from headrace.train.build import build_config, load_state
 from headrace.train.run_config import RunConfig
 
 MOST_ERROR = 1e-4
-_WARM_UP, _TIMED = 2, 6  # steps
+_WARM_UP = 2  # steps
+_TIMED = 6
 
 
 def placements(options: Options, world: DistContext, hardware: Hardware, peer: bool) -> list[Options]:
-    """Sharded experts, and then experts that are split within a node, with each exchange."""
-    ranks, node = world.size, hardware.ranks_per_node(world.size)
+    """The placements to try: sharded experts, and then experts that are split within a node, with each exchange."""
+    ranks = world.size
+    node = hardware.ranks_per_node(world.size)
     sharded = replace(options, gtp=ranks, ep=1, egtp=ranks)
+    if node == 1:
+        return [sharded]
     split = replace(sharded, ep=node, egtp=ranks // node)
-    return [sharded, split, *[replace(split, exchange="peer")] * peer] if node > 1 else [sharded]
+    return [sharded, split, replace(split, exchange="peer")] if peer else [sharded, split]
 
 
 def why_no_peers(world: DistContext, hardware: Hardware, device: torch.device) -> str | None:
-    """Alike on all ranks. Cards on PCIe often cannot map each other's memory."""
-    if (node := hardware.ranks_per_node(world.size)) == 1:
+    """The reason why ranks cannot map each other's memory, as cards on PCIe often cannot. All ranks must call it."""
+    node = hardware.ranks_per_node(world.size)
+    if node == 1:
         return None
-    group, reason = world.group(Mesh(world.size, ep=node), Communicator("ep", COMPUTE), device), None
+    group = world.group(Mesh(world.size, ep=node), Communicator("ep", COMPUTE), device)
+    reason = None
     try:
         world.symmetric_buffer(group, 1, device)
     except UserError as error:
@@ -60,18 +66,18 @@ def _start(
 
 def _gradients(options: Options, world: DistContext) -> tuple[Mesh, float, dict[str, tuple[int, Tensor]]]:
     """The loss, and this rank's part of each gradient with its first index."""
-    found: dict[str, tuple[int, Tensor]] = {}
+    parts: dict[str, tuple[int, Tensor]] = {}
 
     def keep(ready: ReadyGradient) -> None:
-        found[ready.name] = ready.first, ready.values.clone()
+        parts[ready.name] = ready.first, ready.values.clone()
 
-    config, trainer, rows = _start(options, world, [keep])
-    trainer.submit(rows, 0.0)
-    return config.mesh, trainer.finish().loss, found
+    config, step, batch = _start(options, world, [keep])
+    step.submit(batch, 0.0)
+    return config.mesh, step.finish().loss, parts
 
 
 def compare_with_one_rank(options: Options, world: DistContext) -> tuple[Mesh, str, float]:
-    """What is furthest off on any rank, and its relative error. Each rank also takes the whole step alone."""
+    """The loss or gradient that is furthest off on any rank, and its relative error. Each also takes the step alone."""
     mesh, loss, parts = _gradients(options, world)
     _, expected, wholes = _gradients(
         replace(options, nproc=1, gtp=1, ep=1, egtp=1, exchange="collective"), DistContext()
@@ -89,13 +95,13 @@ def compare_with_one_rank(options: Options, world: DistContext) -> tuple[Mesh, s
 
 def time_step(options: Options, world: DistContext, hardware: Sequence[Hardware]) -> tuple[Mesh, list[float]]:
     """The slowest rank's seconds, and then those of the simulation on each `hardware`."""
-    config, trainer, rows = _start(options, world)
+    config, step, batch = _start(options, world)
     times = []
     for _ in range(_WARM_UP + _TIMED):
         began = time.perf_counter()
-        trainer.submit(rows, 0.0)
-        trainer.finish()
+        step.submit(batch, 0.0)
+        step.finish()
         times.append(time.perf_counter() - began)
-    trainer.close()
+    step.close()
     simulated = [simulated_seconds(config.strategy, replace(config.machine, hardware=each)) for each in hardware]
     return config.mesh, [max(world.all_gather_object(statistics.median(times[_WARM_UP:]))), *simulated]

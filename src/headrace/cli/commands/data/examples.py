@@ -16,14 +16,16 @@ if TYPE_CHECKING:
 
 _EXAMPLES = 3
 _EDGE = 300  # Characters that are shown at each end of a long stretch.
-_MARKERS, _GREEN = ("«", "»"), ("\x1b[32m", "\x1b[0m")
+_MARKERS = ("«", "»")
+_GREEN = ("\x1b[32m", "\x1b[0m")
 
 
 def show_examples(corpus: Corpus, fit: Fit, tokenizer: "PreTrainedTokenizerBase | None", colour: bool) -> Iterator[str]:
     opening, closing = _GREEN if colour else _MARKERS
     yield f"Trained tokens are {opening}{'green' if colour else 'between these marks'}{closing}."
     for index in _choose(corpus, fit):
-        document, example = fit.documents[index], int(fit.examples[index])
+        document = fit.documents[index]
+        example = int(fit.examples[index])
         entry = corpus.entries[example]
         trained = document.labels != IGNORE
         trained[0] = False
@@ -53,7 +55,8 @@ def _stretches(
     document: Example, trained: np.ndarray, tokenizer: "PreTrainedTokenizerBase | None"
 ) -> Iterator[tuple[str, bool]]:
     # An earlier answer's last target can be a stop token where the history has another.
-    ids, before = np.where(trained, document.labels, document.input_ids).tolist(), ""
+    ids = np.where(trained, document.labels, document.input_ids).tolist()
+    before = ""
     for stop in [*(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]:
         # From the start each time: decoded alone, a stretch may lose its leading space.
         if tokenizer is None or max(ids) >= len(tokenizer):

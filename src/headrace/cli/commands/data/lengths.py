@@ -1,4 +1,4 @@
-"""How long the examples are, and how full the rows."""
+"""A table of the lengths of the examples, and of the packed sequences."""
 
 from collections.abc import Iterator
 

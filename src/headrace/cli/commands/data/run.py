@@ -22,11 +22,9 @@ from headrace.data.packing.shape import choose_shape, count_steps, describe_step
 from headrace.errors import UserError, printable
 from headrace.model.families.registry import describe
 
-__all__ = ["run_data"]
-
 
 def run_data(options: Options, as_json: bool) -> None:
-    """With `as_json`, stdout gets the examples to train on as they are after cutting and splitting, in file order."""
+    """Shows the data. With `as_json`, stdout gets the examples to train on, cut and split, in file order."""
     options.check(training=False)
     source = Source(options.model, options.tokenizer, options.revision)
     source = AdapterFolder(options.adapter).over(source) if options.adapter else source
@@ -36,8 +34,9 @@ def run_data(options: Options, as_json: bool) -> None:
         shaped = choose_shape(options, data, other, spec.config.max_position_embeddings, training=True).options
         fit = data.fit(shaped.row_length)
         packed = {} if as_json else {"Data": data.rows(shaped)}
-        if not as_json and (held := data.eval_rows(other, shaped)) is not None:
-            packed["Eval data"] = held
+        held_out = None if as_json else data.eval_rows(other, shaped)
+        if held_out is not None:
+            packed["Eval data"] = held_out
     data.cache.prune()
 
     if as_json:

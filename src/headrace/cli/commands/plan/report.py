@@ -34,7 +34,8 @@ def _link_bytes(forecast: Forecast) -> dict[str, dict[str, int]]:
 def _chains(forecast: Forecast) -> dict[str, dict[str, int]]:
     plan = forecast.strategy.plan
     gathers = Counter(op.weight for op in plan.ops if op.kind == "gather")
-    chains, sizes = {}, buffer_bytes(plan, forecast.strategy.costs)
+    chains = {}
+    sizes = buffer_bytes(plan, forecast.strategy.costs)
     for chain in get_args(Chain):
         counts = [count for name, count in gathers.items() if plan.model_graph.weights[str(name)].chain == chain]
         buffers = [size for buffer, size in sizes.items() if buffer.chain == chain]
@@ -43,8 +44,11 @@ def _chains(forecast: Forecast) -> dict[str, dict[str, int]]:
 
 
 def summarize(forecast: Forecast) -> dict[str, Any]:
-    options, mesh, simulation = forecast.options, forecast.strategy.plan.mesh, forecast.simulation
-    strategy, memory = forecast.strategy, dataclasses.asdict(forecast.strategy.memory)
+    options = forecast.options
+    mesh = forecast.strategy.plan.mesh
+    simulation = forecast.simulation
+    strategy = forecast.strategy
+    memory = dataclasses.asdict(strategy.memory)
     del memory["host"]
     return {
         "hardware": forecast.machine.hardware.name,
@@ -81,8 +85,11 @@ def _table(title: str, columns: Sequence[str], rows: dict[str, Sequence[str]]) -
 
 
 def _heading(forecast: Forecast) -> str:
-    options, hardware, plan = forecast.options, forecast.machine.hardware, forecast.strategy.plan
-    mesh, parameters = plan.mesh, sum(math.prod(weight.shape) for weight in plan.model_graph.weights.values())
+    options = forecast.options
+    hardware = forecast.machine.hardware
+    plan = forecast.strategy.plan
+    mesh = plan.mesh
+    parameters = sum(math.prod(weight.shape) for weight in plan.model_graph.weights.values())
     placement = f"1 x {hardware.name}"
     if mesh.ranks > 1:
         placement = (
@@ -108,7 +115,9 @@ def _verdict(forecast: Forecast) -> str:
 
 def render(forecast: Forecast) -> str:
     summary = summarize(forecast)
-    memory, links, times = summary["memory_bytes"], summary["link_bytes"], summary["simulated"]
+    memory = summary["memory_bytes"]
+    links = summary["link_bytes"]
+    times = summary["simulated"]
     held: dict[str, Sequence[str]] = {_MEMORY.get(x, x): [format_size(memory[x])] for x in memory if x != "available"}
     parts = [
         _heading(forecast),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from headrace.cli import main
-from tests.commands.folders import EVEN, report, write_run
+from tests.cli.folders import EVEN, report, write_run
 
 
 def warnings_of(folder):

@@ -16,7 +16,7 @@ from headrace.data import Example, pack
 from headrace.data.read.sources import short_names
 from headrace.engine.evaluation import evaluate
 from tests.checkpoint.runs import history, options_for, train
-from tests.commands.folders import report
+from tests.cli.folders import report
 from tests.data.tiny import PLAIN, VOCAB_SIZE, tiny_tokenizer
 from tests.oracle import Oracle
 from tests.ranks import on_ranks

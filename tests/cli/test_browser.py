@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from tests.checkpoint.runs import options_for, train
-from tests.commands.folders import report
+from tests.cli.folders import report
 
 MARKUP = "<img src=x onerror=alert(1)>\"'&amp;<script>"
 # The report runs no script, so a page around it takes the measurements.
