@@ -132,7 +132,7 @@ def in_calls(world, model, calls, changes, budget=None):
     """With a `budget`, the token exchange is too small for the last call."""
     torch.use_deterministic_algorithms(True)  # Every `empty` tensor starts as NaN.
     with Session(options(model, **changes)) as session:
-        executor = session._stepper.executor
+        executor = session._accum_step.executor
         for _ in range(2):
             for batch in calls:
                 if budget and batch is calls[-1]:
@@ -227,7 +227,7 @@ def test_a_saved_session_goes_on_bit_for_bit(folders, tmp_path, changes, device)
 def test_fresh_memory_does_not_reach_the_sums(folders):
     with Poisoned(), Session(options(folders("qwen3_moe"), dtype="bfloat16", optimizer_state="bf16")) as session:
         session.forward_backward(rollouts(), "ppo")
-        assert session._stepper.storage.dtypes["gradient"] == torch.float32  # Any number of passes add to them.
+        assert session._accum_step.storage.dtypes["gradient"] == torch.float32  # Any number of passes add to them.
         assert math.isfinite(session.optim_step()["grad_norm"])
 
 
@@ -243,7 +243,7 @@ def test_replay_equals_eager_and_one_capture_serves_all_calls(folders, mode, off
                 call(session, name, rollouts(seed))
                 call(session, name, rollouts(seed)[:5])
                 session.optim_step(0.01)
-                replays.add(session._stepper._replay)
+                replays.add(session._accum_step._replay)
             assert len(replays) == 1
             return dict(session.weights())
 

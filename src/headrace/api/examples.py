@@ -1,4 +1,4 @@
-"""The examples of one call of a `Session`: checked, packed into rows, and their results taken apart again."""
+"""The examples of one call of a `Session`: checked, packed into sequences, and their results unpacked."""
 
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
@@ -29,7 +29,8 @@ def numbers(examples: Examples, index: int, name: str, whole: bool = False) -> n
     except (ValueError, TypeError, RuntimeError):
         array = np.asarray(None)
     if array.size and array.dtype.kind not in ("iu" if whole else "biuf"):
-        raise mistake(index, name, f"does not hold {'whole ' * whole}numbers in an even shape. Give an array of them.")
+        kind = "whole numbers" if whole else "numbers"
+        raise mistake(index, name, f"does not hold {kind} in an even shape. Give an array of them.")
     return array.astype(np.int64 if whole else np.float64)
 
 
@@ -54,7 +55,8 @@ def _document(examples: Examples, index: int, spec: Spec, seq_len: int) -> Examp
     labels = ids if example.get("labels") is None else numbers(examples, index, "labels", whole=True)
     check_length(index, "labels", labels, len(ids))
     for name, values in (("input_ids", ids), ("labels", labels[labels != IGNORE])):
-        if len(wrong := values[(values < 0) | (values >= spec.vocab_size)]):
+        wrong = values[(values < 0) | (values >= spec.vocab_size)]
+        if len(wrong):
             raise mistake(index, name, f"holds {wrong[0]}, and the model's ids run from 0 to {spec.vocab_size - 1}.")
     if are_shifted(ids, labels):
         raise mistake(index, "labels", "are its ids shifted by one. Give them unshifted, as in transformers.")
@@ -68,18 +70,21 @@ def _document(examples: Examples, index: int, spec: Spec, seq_len: int) -> Examp
 
 
 def _routing(examples: Examples, index: int, length: int, spec: Spec) -> np.ndarray | None:
-    """For all layers, with -1 where the router chooses."""
+    """The experts to replay for an example, in all layers, with -1 where the router chooses."""
     if examples[index].get(REPLAY) is None:
         return None
     if not spec.experts:
         raise mistake(index, REPLAY, "chooses experts, and the model has none. Leave it out.")
-    given, shape = numbers(examples, index, REPLAY, whole=True), [length, len(spec.routers), spec.top_k]
+    given = numbers(examples, index, REPLAY, whole=True)
+    shape = [length, len(spec.routers), spec.top_k]
     if list(given.shape) not in (shape, [length - 1, *shape[1:]]):  # A sampler never routes its last token.
         meaning = "tokens, layers that have experts, and experts of a token"
         raise mistake(index, REPLAY, f"has the shape {list(given.shape)}. Give {shape}: {meaning}.")
-    if len(wrong := given[(given < 0) | (given >= spec.experts)]):
+    wrong = given[(given < 0) | (given >= spec.experts)]
+    if len(wrong):
         raise mistake(index, REPLAY, f"names expert {wrong[0]}, and the model's run from 0 to {spec.experts - 1}.")
-    if len(twice := np.argwhere(np.diff(np.sort(given)) == 0)):
+    twice = np.argwhere(np.diff(np.sort(given)) == 0)
+    if len(twice):
         raise mistake(
             index, REPLAY, f"names one expert twice for token {twice[0, 0]}. Give {spec.top_k} different ones."
         )
@@ -89,6 +94,8 @@ def _routing(examples: Examples, index: int, length: int, spec: Spec) -> np.ndar
 
 
 class Packed:
+    """A call's examples, packed into sequences, with their per-token columns."""
+
     def __init__(self, examples: Examples, spec: Spec, seq_len: int) -> None:
         if isinstance(examples, Mapping) or not isinstance(examples, Sized) or not len(examples):
             raise UserError("There are no examples. Give a list with a dict for each.")
@@ -101,7 +108,7 @@ class Packed:
 
     @property
     def digest(self) -> str:
-        """Of all that a pass reads."""
+        """A hash of all that a pass reads."""
         digest = xxhash.xxh3_128(self.rows.digest.encode() + self._example_of.tobytes())
         for name, column in self.columns.items():
             for values in column:
@@ -109,15 +116,20 @@ class Packed:
         return digest.hexdigest()
 
     def take(self, indices: np.ndarray, kinds: Mapping[str, Column]) -> RowBatch:
-        batch, columns = self.rows.take(indices), {}
+        batch = self.rows.take(indices)
+        columns = {}
         for name, values in self.columns.items():
             kind = kinds[name]
             columns[name] = torch.full((*batch.tokens.shape, *kind.shape), kind.absent, dtype=kind.dtype).numpy()
-            for document, slot, span in self.rows.placed(indices):
-                if (own := values[self._example_of[document]]) is not None:
-                    columns[name][slot, span] = own
+            for document, sequence, tokens in self.rows.placed(indices):
+                own = values[self._example_of[document]]
+                if own is not None:
+                    columns[name][sequence, tokens] = own
         return replace(batch, columns=columns)
 
-    def apart(self, indices: np.ndarray, found: np.ndarray, change: Callable[[np.ndarray], Any]) -> dict[int, Any]:
-        """By example, what `found` [rows, seq_len, ...] has for the rows at `indices`."""
-        return {int(self._example_of[x]): change(found[slot, span]) for x, slot, span in self.rows.placed(indices)}
+    def unpack(self, indices: np.ndarray, values: np.ndarray, convert: Callable[[np.ndarray], Any]) -> dict[int, Any]:
+        """Each example's part of `values` [sequences, seq_len, ...], which are those of the sequences at `indices`."""
+        return {
+            int(self._example_of[x]): convert(values[sequence, tokens])
+            for x, sequence, tokens in self.rows.placed(indices)
+        }

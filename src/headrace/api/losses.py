@@ -1,4 +1,4 @@
-"""A loss as columns of the one objective that a `Session` runs."""
+"""The losses of a `Session` (cross-entropy, importance sampling, PPO, a function), as columns of one objective."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,11 +26,12 @@ _USUAL_CLIP = (0.2, 0.2)
 
 
 def _by_predictor(packed: Packed, index: int, name: str, values: np.ndarray) -> np.ndarray:
-    """Entry t is about `labels[t]`, which position t - 1 predicts. Those without a target may hold anything."""
+    """The values shifted by one: entry t is about `labels[t]`, which t - 1 predicts. Only targets' entries count."""
     labels = packed.documents[index].labels
     check_length(index, name, values, len(labels))
     shifted = np.append(np.where(labels[1:] != IGNORE, values[1:], 0), 0)
-    if len(wrong := np.flatnonzero(~(np.abs(shifted) <= np.finfo(np.float32).max))):
+    wrong = np.flatnonzero(~(np.abs(shifted) <= np.finfo(np.float32).max))
+    if len(wrong):
         raise mistake(index, name, f"is {shifted[wrong[0]]} at token {wrong[0] + 1}. Give finite numbers.")
     return shifted.astype(np.float32)
 
@@ -70,7 +71,8 @@ def _bounds(loss: str, clip: Sequence[float] | float | None) -> tuple[float, flo
 def built_in_columns(packed: Packed, loss: str, clip: Sequence[float] | float | None) -> Columns:
     if not isinstance(loss, str) or loss not in _NEEDS:
         raise UserError(f"There is no loss {loss!r}. Give a function, or one of {', '.join(map(repr, _NEEDS))}.")
-    indices, (least, most) = range(len(packed.documents)), _bounds(loss, clip)
+    indices = range(len(packed.documents))
+    min_ratio, max_ratio = _bounds(loss, clip)
     for index in indices:
         _check_unread(packed, index, loss)
     weights = [_column(packed, index, "weights", default=1) for index in indices]
@@ -79,8 +81,8 @@ def built_in_columns(packed: Packed, loss: str, clip: Sequence[float] | float | 
     return {
         ADVANTAGE: [_column(packed, index, "advantages") * weights[index] for index in indices],
         OLD_LOGPROB: [_column(packed, index, "old_logprobs") for index in indices],
-        MIN_RATIO: [np.full(1, least)] * len(indices),
-        MAX_RATIO: [np.full(1, most)] * len(indices),
+        MIN_RATIO: [np.full(1, min_ratio)] * len(indices),
+        MAX_RATIO: [np.full(1, max_ratio)] * len(indices),
     }
 
 
@@ -90,14 +92,15 @@ def differentiate(packed: Packed, function: LossFunction, logprobs: list[Tensor]
         leaves = [values.clone().requires_grad_() for values in logprobs]
         loss = function(packed.examples, list(leaves))
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = f"a tensor of the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise UserError(f"The loss function gave {found}. Return a tensor with one number.")
-        slopes = torch.autograd.grad(loss, leaves, allow_unused=True) if loss.requires_grad else [None]
-    if all(slope is None for slope in slopes):
+            given = f"a tensor of the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise UserError(f"The loss function gave {given}. Return a tensor with one number.")
+        gradients = torch.autograd.grad(loss, leaves, allow_unused=True) if loss.requires_grad else [None]
+    if all(gradient is None for gradient in gradients):
         raise UserError("The loss does not depend on the log-probabilities. Compute it from them, without `detach`.")
-    if not math.isfinite(value := loss.item()):
+    value = loss.item()
+    if not math.isfinite(value):
         raise UserError(f"The loss function gave {value}, so nothing was added to the gradients.")
     name = "the loss's gradient"
     return value, {
-        WEIGHT: [x if x is None else _by_predictor(packed, n, name, -x.numpy()) for n, x in enumerate(slopes)]
+        WEIGHT: [x if x is None else _by_predictor(packed, n, name, -x.numpy()) for n, x in enumerate(gradients)]
     }

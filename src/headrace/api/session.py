@@ -1,4 +1,4 @@
-"""The step for users to program. docs/post-training.md is its manual."""
+"""`Session`: forward, backward and optimizer step, for users who write the loop. See docs/post-training.md."""
 
 import math
 import os
@@ -39,12 +39,12 @@ Folder = str | os.PathLike[str]
 
 
 def _as_logprobs(losses: np.ndarray) -> Tensor:
-    """From the positions that predict to those that are predicted."""
+    """Log-probabilities from losses, shifted from the positions that predict to those that are predicted."""
     return torch.from_numpy(0 - np.roll(losses, 1))
 
 
 def _make_free(folder: Path) -> None:
-    """A finished draft will take its name."""
+    """Checks that the folder can be written, and leaves its name free for the finished draft."""
     try:
         check_free(folder)
         folder.mkdir(parents=True, exist_ok=True)
@@ -68,31 +68,38 @@ class Session:
             small_files = session_files(config, start)
             with self._computing():
                 state, self._fingerprint = load_session(config, start)
-                packing, replay = Packing(state.seq_len, one_per_row=False), replay_columns(state.model.spec)
-                self._scorer = ForwardStep(state, packing, CROSS_ENTROPY, replay)
-                self._stepper = GradAccumStep(state, config.step_config, packing, replay)
-            self._kinds = {**POLICY.columns, **replay}
-            self._stepper.optimizer.updates.fill_(start.progress.updates if start else 0)
+                packing = Packing(state.seq_len, one_per_row=False)
+                replay = replay_columns(state.model.spec)
+                self._forward_step = ForwardStep(state, packing, CROSS_ENTROPY, replay)
+                self._accum_step = GradAccumStep(state, config.step_config, packing, replay)
+            self._columns = {**POLICY.columns, **replay}
+            self._accum_step.optimizer.updates.fill_(start.progress.updates if start else 0)
             self._saver, exporters = make_savers(config, state.storage, small_files, publishes_adapter=False)
             self._exporter = exporters[FINAL]
             self._steps = start.progress.step if start else 0
-            self._loss, self._targets = 0.0, 0  # since the last step
+            self._reset_sums()
             self._stack: ExitStack | None = stack.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        if stack := self._stack:
+        stack = self._stack
+        if stack:
             if error[0] is None:  # Otherwise other ranks may never finish what this one would wait for.
-                self._stepper.close()
+                self._accum_step.close()
             self._stack = None
-            del self._scorer, self._stepper, self._saver, self._exporter
+            del self._forward_step, self._accum_step, self._saver, self._exporter
             stack.__exit__(*error)
 
     def close(self) -> None:
         """Frees the model, and leaves the ranks."""
         self.__exit__(None, None, None)
+
+    def _reset_sums(self) -> None:
+        """Starts the loss and the count of targets of the next optimizer step."""
+        self._loss = 0.0
+        self._targets = 0
 
     def _check_open(self) -> None:
         if self._stack is None:
@@ -100,7 +107,7 @@ class Session:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        """Whatever modes the caller is in. A sampler may share the process, so its memory is not capped."""
+        """Leaves the caller's autocast and inference mode. A sampler may share the process, so memory is not capped."""
         with (
             torch.inference_mode(False),
             torch.autocast(self._config.device.type, enabled=False),
@@ -110,18 +117,18 @@ class Session:
             yield
 
     @contextmanager
-    def _alike(self, describe: Callable[[], object] = lambda: None) -> Iterator[None]:
-        """If one rank fails inside, or ranks then `describe` their call differently, all raise, and so stay in step."""
+    def _agreed_by_ranks(self, describe: Callable[[], object] = lambda: None) -> Iterator[None]:
+        """Keeps the ranks in step: all raise if one fails inside, or if they then `describe` their call differently."""
         self._check_open()
         try:
             yield
         except Exception as error:
             self._world.all_gather_object((f"{type(error).__name__}: {error}", None))
             raise
-        failures, calls = zip(
-            *self._world.all_gather_object((None, describe() if self._world.size > 1 else None)), strict=True
-        )
-        if failure := next(filter(None, failures), None):
+        call = describe() if self._world.size > 1 else None
+        failures, calls = zip(*self._world.all_gather_object((None, call)), strict=True)
+        failure = next(filter(None, failures), None)
+        if failure:
             raise UserError(f"Rank {failures.index(failure)} failed in this call. {failure}")
         if len(set(calls)) > 1:
             raise UserError("The ranks differ in this call. Give them all the same examples and arguments.")
@@ -130,19 +137,20 @@ class Session:
         return Packed(examples, self._config.model.spec, self._config.seq_len)
 
     def _in_order(self, own: dict[int, Tensor]) -> list[Tensor]:
-        found = {index: x for theirs in self._world.all_gather_object(own) for index, x in theirs.items()}
-        return [found[index] for index in range(len(found))]
+        by_example = {index: x for theirs in self._world.all_gather_object(own) for index, x in theirs.items()}
+        return [by_example[index] for index in range(len(by_example))]
 
     def _score(self, packed: Packed, routes: bool = False) -> tuple[list[Tensor], list[Tensor]]:
-        inputs, layers = self._scorer.inputs, list(self._config.model.spec.routers)
+        inputs = self._forward_step.inputs
+        layers = list(self._config.model.spec.routers)
         logprobs: dict[int, Tensor] = {}
         routing: dict[int, Tensor] = {}
         for indices in passes_over(len(packed.rows), inputs.at_once):
             with self._computing():
-                self._scorer.score(packed.take(indices, self._kinds))
-            logprobs |= packed.apart(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
+                self._forward_step.score(packed.take(indices, self._columns))
+            logprobs |= packed.unpack(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
             if routes:
-                routing |= packed.apart(
+                routing |= packed.unpack(
                     indices[inputs.own], inputs.read(REPLAY), lambda x: torch.tensor(x[:, layers]).long()
                 )
         return self._in_order(logprobs), self._in_order(routing)
@@ -154,16 +162,16 @@ class Session:
     def forward(self, examples: Examples, *, return_routing: Literal[True]) -> tuple[list[Tensor], list[Tensor]]: ...
 
     def forward(self, examples: Examples, *, return_routing: bool = False) -> Any:
-        """For each example, the log-probability of each label given the ids before it, and 0 without a target.
+        """The log-probability of each label of each example, given the ids before it, and 0 without a target.
 
         With `return_routing`, also the experts that each token took, in the form that an example's `routing` has.
         """
-        with self._alike(lambda: ("forward", return_routing, packed.digest)):
+        with self._agreed_by_ranks(lambda: ("forward", return_routing, packed.digest)):
             if return_routing and not self._config.model.spec.experts:
                 raise UserError("The model has no experts, so there is no routing to return.")
             packed = self._pack(examples)
-        found = self._score(packed, return_routing)
-        return found if return_routing else found[0]
+        logprobs, routing = self._score(packed, return_routing)
+        return (logprobs, routing) if return_routing else logprobs
 
     def forward_backward(
         self,
@@ -177,14 +185,14 @@ class Session:
         `loss` is "cross_entropy", "importance_sampling" or "ppo", each summed over the targets.
         Or it is a function of the examples and their log-probabilities, which costs one more forward pass.
         """
-        with self._alike(lambda: ("forward_backward", callable(loss), packed.digest)):
+        with self._agreed_by_ranks(lambda: ("forward_backward", callable(loss), packed.digest)):
             if clip is not None and loss != "ppo":
                 raise UserError('`clip` is for loss="ppo". Leave it out.')
             packed = self._pack(examples)
             packed.columns |= {} if callable(loss) else built_in_columns(packed, loss, clip)
         if callable(loss):
             logprobs = self._score(packed)[0]
-            with self._alike():
+            with self._agreed_by_ranks():
                 value, columns = differentiate(packed, loss, logprobs)
             packed.columns |= columns
             self._add(packed)
@@ -195,33 +203,35 @@ class Session:
         return Scored(loss=value, logprobs=logprobs)
 
     def _add(self, packed: Packed) -> tuple[float, list[Tensor]]:
-        inputs, loss = self._stepper.inputs, 0.0
+        inputs = self._accum_step.inputs
+        loss = 0.0
         logprobs: dict[int, Tensor] = {}
         try:
             for indices in passes_over(len(packed.rows), inputs.at_once):
                 with self._computing():
-                    loss += self._stepper.add(packed.take(indices, self._kinds))
-                logprobs |= packed.apart(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
+                    loss += self._accum_step.add(packed.take(indices, self._columns))
+                logprobs |= packed.unpack(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
             return loss, self._in_order(logprobs)
         except BaseException as error:
             error.add_note("The sums held a part of this call, so all gradients since the last step were dropped.")
-            self._loss, self._targets = 0.0, 0
-            self._stepper.clear()
+            self._reset_sums()
+            self._accum_step.clear()
             raise
 
     def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:
         """Clips the sum of the gradients since the last step, and updates. The rate defaults to that of the options."""
-        with self._alike(lambda: ("optim_step", rate)):
+        with self._agreed_by_ranks(lambda: ("optim_step", rate)):
             rate = peak_rate(self._config.options) if learning_rate is None else learning_rate
-            if not (isinstance(rate, SupportsFloat) and 0 <= (rate := float(rate)) < math.inf):
+            rate = float(rate) if isinstance(rate, SupportsFloat) else math.nan
+            if not 0 <= rate < math.inf:
                 raise UserError(f"The learning rate cannot be {learning_rate!r}. Give a number from 0 up.")
             if not self._targets:
                 raise UserError("There are no gradients to step by. Call `forward_backward` on examples with targets.")
         with self._computing():
-            norm = self._stepper.update(rate)
+            norm = self._accum_step.update(rate)
         self._steps += 1
         metrics = {"step": self._steps, "loss": self._loss, "tokens": self._targets, "grad_norm": norm, "lr": rate}
-        self._loss, self._targets = 0.0, 0
+        self._reset_sums()
         return metrics | {"skipped": not math.isfinite(norm)}
 
     def weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
@@ -234,26 +244,26 @@ class Session:
             raise UserError(f"`dtype` cannot be {dtype!r}. Give torch.float32, torch.bfloat16 or torch.float16.")
         source = self._config.weights
         tensors = named_tensors(
-            self._stepper.storage, source.layout, source.model.weights, source.fingerprint, self._world, dtype
+            self._accum_step.storage, source.layout, source.model.weights, source.fingerprint, self._world, dtype
         )
         while True:
             with self._computing():
-                found = next(tensors, None)
-            if found is None:
+                named = next(tensors, None)
+            if named is None:
                 return
-            yield found
+            yield named
 
     def _claim(self, name: Folder) -> tuple[Path, Progress]:
         folder = Path(name).expanduser().resolve()
-        with self._alike(lambda: folder.name):
+        with self._agreed_by_ranks(lambda: folder.name):
             if self._world.rank == 0:
                 _make_free(folder)
         check_shared_folder(folder.parent, self._world)
-        check_trained(self._config, self._stepper.storage, self._steps)
-        return folder, Progress(self._steps, int(self._stepper.optimizer.updates), self._fingerprint)
+        check_trained(self._config, self._accum_step.storage, self._steps)
+        return folder, Progress(self._steps, int(self._accum_step.optimizer.updates), self._fingerprint)
 
     def save(self, folder: Folder) -> None:
-        """A checkpoint, with the optimizer's state. Under LoRA it is also an adapter's folder."""
+        """Saves a checkpoint, with the optimizer's state. Under LoRA it is also an adapter's folder."""
         if self._targets:
             raise UserError("A checkpoint holds no gradients, and there are some. Call `optim_step` before `save`.")
         path, progress = self._claim(folder)
@@ -261,7 +271,7 @@ class Session:
         self._saver.wait()
 
     def export(self, folder: Folder) -> None:
-        """A model folder, with any adapters merged in."""
+        """Writes a model folder, with any adapters merged in."""
         path, progress = self._claim(folder)
         with self._computing():
             self._exporter.save_model(path, progress)

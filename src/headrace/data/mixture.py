@@ -37,7 +37,8 @@ class Mixture:
             changes: dict[str, Any] = {"data_fields": (), "eval_fields": ()}
             if named := parse_fields(self.fields_option, value):
                 changes |= named | {self.fields_option: (value,)}  # So that a refusal names the right option.
-            found[value] = replace(options, **changes)
+            is_changed = any(getattr(options, name) != new for name, new in changes.items())
+            found[value] = replace(options, **changes) if is_changed else options
         return [found[value] for value in fields]
 
     def _entries(self, corpus: Corpus, among: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:

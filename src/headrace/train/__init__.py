@@ -1,1 +1,1 @@
-"""The step, and the loop around it."""
+"""A run, from its options to its exports: build.py sets it up, run.py drives it, trainer.py is the training loop."""

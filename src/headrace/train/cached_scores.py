@@ -45,8 +45,7 @@ def _rows_to_score(rows: Rows, wanted: np.ndarray) -> Rows:
 class CachedScores:
     """One model's scores of a run's data, as columns of its batches. Collective: all ranks make the same calls.
 
-    `kind` has a field for each column. `model` is all that they depend on beside the document. Of `config`, only the
-    ranks and --deterministic count, which a teacher shares with its student.
+    `kind` has a field for each column. `model` is all that the scores depend on beside the document.
     """
 
     def __init__(self, config: RunConfig, data: RunData, kind: np.dtype, model: Any, name: str) -> None:
@@ -72,9 +71,9 @@ class CachedScores:
                 wanted = self._wanted(rows)
                 if wanted.any():
                     new = _rows_to_score(rows, wanted)
-                    scorer = ForwardStep(state, describe_packing(new, state.deterministic), objective)
-                    self._save(new, self._passes(new, scorer, read, advance))
-                    del scorer  # Two would not fit the plan.
+                    forward_step = ForwardStep(state, describe_packing(new, state.deterministic), objective)
+                    self._save(new, self._passes(new, forward_step, read, advance))
+                    del forward_step  # Two would not fit the plan.
         self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}
         if any(located.missing.any() for located in self._located.values()):
             folder = self._store.cache.folder
@@ -92,22 +91,22 @@ class CachedScores:
         return np.asarray(lacking & first)
 
     def _passes(
-        self, rows: Rows, scorer: ForwardStep, read: Read, progress: Callable[[int, int], None]
+        self, rows: Rows, forward_step: ForwardStep, read: Read, progress: Callable[[int, int], None]
     ) -> Iterator[np.ndarray]:
         """The scores of each sequence, in order."""
-        own = scorer.inputs.own
-        for indices in passes_over(len(rows), scorer.inputs.at_once):
+        own = forward_step.inputs.own
+        for indices in passes_over(len(rows), forward_step.inputs.at_once):
             progress(int(indices[0]), len(rows))
             batch = rows.take(indices)
-            scorer.score(batch)
+            forward_step.score(batch)
             scores = np.empty(batch.targets[own].shape, self._kind)
-            for name, column in read(scorer.inputs).items():
+            for name, column in read(forward_step.inputs).items():
                 scores[name] = column
             everyone = self._world.all_gather_object(
                 [x[y != IGNORE] for x, y in zip(scores, batch.targets[own], strict=True)]
             )
-            readers = everyone[:: len(everyone) // own.step]  # Ranks that share their rows have the same.
-            dealt = [row for turn in zip(*readers, strict=True) for row in turn]
+            dp_ranks = everyone[:: len(everyone) // own.step]  # Context-parallel ranks have the same scores.
+            dealt = [row for turn in zip(*dp_ranks, strict=True) for row in turn]
             yield from map(self._checked, dealt[: np.count_nonzero(indices >= 0)])
 
     def _checked(self, scores: np.ndarray) -> np.ndarray:
@@ -125,7 +124,7 @@ class CachedScores:
 
     def add_columns(self, rows: Rows, indices: np.ndarray, batch: RowBatch) -> RowBatch:
         scores = np.zeros(batch.targets.shape, self._kind)
-        for document, slot, span in rows.placed(indices):
-            has_target = batch.targets[slot, span] != IGNORE
-            scores[slot, span][has_target] = self._located[rows].read(document, int(has_target.sum()))
+        for document, sequence, tokens in rows.placed(indices):
+            has_target = batch.targets[sequence, tokens] != IGNORE
+            scores[sequence, tokens][has_target] = self._located[rows].read(document, int(has_target.sum()))
         return replace(batch, columns={**batch.columns, **{name: scores[name] for name in self._kind.names or ()}})

@@ -1,4 +1,4 @@
-"""Learning-rate schedules."""
+"""Learning-rate schedules: linear warm-up, and then constant, cosine, linear or warmup-stable-decay (WSD)."""
 
 import math
 
@@ -23,8 +23,9 @@ def warmup_steps(options: Options, steps: int) -> int:
 
 
 def learning_rate(options: Options, step: int, steps: int) -> float:
-    """For `step` of `steps`, counted from 1. Decay would reach zero one step after the last, so no step is wasted."""
-    peak, warmup = peak_rate(options), warmup_steps(options, steps)
+    """The rate of `step`, counted from 1. Decay would reach zero one step after the last, so no step is wasted."""
+    peak = peak_rate(options)
+    warmup = warmup_steps(options, steps)
     if step <= warmup:
         return peak * step / warmup
     left = (steps - step + 1) / (steps - warmup)

@@ -29,7 +29,7 @@ def hash_documents(documents: Documents) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Located:
-    """Where the scores of some documents are."""
+    """The places of some documents' scores in the segments."""
 
     kind: np.dtype
     archives: list[Archive]
@@ -51,7 +51,7 @@ class ScoreStore:
         self.cache = Cache(folder, holds="a model's scores", size=kind.itemsize)
         self._model_key = model_key
         self._kind = kind
-        self._open: dict[str, CachedArchive] = {}  # Those in use, since opening reads a whole file.
+        self._open: dict[str, CachedArchive] = {}  # the segments in use, since opening reads a whole file.
 
     def lock(self) -> AbstractContextManager[OnProgress]:
         """Keeps other runs from scoring under this model meanwhile. They may still tokenise and pack."""

@@ -19,7 +19,7 @@ class StopRequest:
 
 @contextmanager
 def handling(numbers: Iterable[int], handle: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Outside the main thread, no signal can be caught."""
+    """Installs `handle` for these signals while it lasts. Outside the main thread, no signal can be caught."""
     caught = numbers if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in caught}
     try:
@@ -42,7 +42,7 @@ def _discard_lost_output() -> None:
 
 @contextmanager
 def catch_stop_signals(notify: Callable[[], None] = lambda: None) -> Iterator[StopRequest]:
-    """Ctrl-C after a request interrupts as usual. Under nohup, SIGHUP stays ignored."""
+    """Yields the request that a signal sets. Ctrl-C after it interrupts as usual. Under nohup, SIGHUP stays ignored."""
     request = StopRequest()
 
     def handle(number: int, _frame: object) -> None:

@@ -54,7 +54,8 @@ class SharedVocabulary:
                 raise UserError(f"It has {teacher_size:,} token ids, and the model has {size:,}. {_REMEDY}")
             shared = set(range(size) if own is None else own)
         else:
-            if clash := first_clash(student.source.tokenizer, teacher.source.tokenizer):
+            clash = first_clash(student.source.tokenizer, teacher.source.tokenizer)
+            if clash:
                 raise UserError(f"Its tokenizer {clash}. {_REMEDY}")
             for number in sorted(set().union(*used)):
                 if number >= teacher_size or theirs.get(number) != own.get(number):

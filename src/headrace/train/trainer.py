@@ -141,7 +141,8 @@ class Trainer:
             scores = self._evaluate(self._eval_rows)
             self._initial = {INITIAL + name: value for name, value in scores.items()}
             self.display.say(f"Before training: {describe_scores(scores)}")
-        self._run_began = self._step_began = Timestamp(self.config.device)
+        self._run_began = Timestamp(self.config.device)
+        self._step_began = self._run_began
         stop_signal = 0
         ends = False  # at a callback's request
         for step in range(self.finished + 1, self.steps + 1):
@@ -176,7 +177,8 @@ class Trainer:
         # The host may read a step's end long after the device reached it.
         seconds = metrics.end.since(self._step_began)
         since_start = metrics.end.since(self._run_began)
-        self.last_record = record = self._measure(metrics, seconds, since_start)
+        record = self._measure(metrics, seconds, since_start)
+        self.last_record = record
         self._step_began = metrics.end
         if self.finished == 1:
             record |= self._initial

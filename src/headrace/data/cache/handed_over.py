@@ -26,6 +26,8 @@ _NO_JSON = (TypeError, ValueError, RecursionError)
 def store_records(options: Options) -> Options:
     """`options`, with a path for each entry of the data that is in memory."""
     options.check_lists()
+    if not any(isinstance(entry, InMemory) for entry in (*options.data, *options.eval_data)):
+        return options
     root, changes = cache_root(options.data_cache) / "records", dict[str, Any]()
     known: dict[str, Path] = {}  # by content. The same records twice are then the same file twice.
     for option, mixture in (("data", mixture_of_data(options)), ("eval_data", mixture_of_eval_data(options))):

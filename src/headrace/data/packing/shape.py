@@ -41,11 +41,12 @@ def choose_shape(options: Options, data: Data, eval_data: Data | None, context: 
     sides = [data] if eval_data is None else [data, eval_data]
     for side in sides:
         side.context = context
-    shape = Shape(options) if options.seq_len else _hold_every_answer(options, sides, context)
-    shaped = replace(shape.options, global_batch_size=options.batch_rows)
-    if training and not (options.seq_len and options.global_batch_size):
-        shaped = _spread(options, shaped, sides)
-    return replace(shape, options=shaped)
+    if options.seq_len and options.global_batch_size:
+        return Shape(options)
+    seq_len, stretched_for = (options.seq_len, None) if options.seq_len else _hold_every_answer(sides, context)
+    if training:
+        return Shape(_spread(options, seq_len, sides), stretched_for)
+    return Shape(replace(options, seq_len=seq_len, global_batch_size=options.batch_rows), stretched_for)
 
 
 def count_steps(options: Options, rows: int) -> int:
@@ -69,7 +70,7 @@ def _longest(sides: list[Data], measure: Callable[[Corpus], np.ndarray]) -> tupl
     return longest, place
 
 
-def _hold_every_answer(options: Options, sides: list[Data], context: int) -> Shape:
+def _hold_every_answer(sides: list[Data], context: int) -> tuple[int, Place | None]:
     longest, too_long = _longest(sides, lambda corpus: corpus.entries["length"])
     room, place = _longest(sides, lambda corpus: corpus.rooms)
     if longest > context:
@@ -80,14 +81,15 @@ def _hold_every_answer(options: Options, sides: list[Data], context: int) -> Sha
             f"or give --seq-len: {cutting}{room} passes the context."
         )
     if room <= min(USUAL_SEQ_LEN, context):
-        return Shape(replace(options, seq_len=min(USUAL_SEQ_LEN, context)))
+        return min(USUAL_SEQ_LEN, context), None
     rounded = room + -room % _ROW_MULTIPLE  # The two sides of a preference may pass the context together.
-    return Shape(replace(options, seq_len=rounded if room > context else min(rounded, context)), place)
+    return rounded if room > context else min(rounded, context), place
 
 
-def _spread(asked: Options, shaped: Options, sides: list[Data]) -> Options:
+def _spread(asked: Options, seq_len: int, sides: list[Data]) -> Options:
     """Takes fewer rows in a step, then shorter rows, and then fewer examples in each, until the updates are enough."""
-    seq_len, batch, unit = shaped.row_length, shaped.batch_rows, shaped.batch_unit
+    batch = asked.batch_rows
+    unit = asked.batch_unit
     fit = sides[0].fit(seq_len)
     tokens = int(fit.documents.spans["length"].sum(dtype=np.int64))
     examples = len(fit.documents if fit.groups is None else fit.groups)
@@ -104,4 +106,4 @@ def _spread(asked: Options, shaped: Options, sides: list[Data]) -> Options:
     per_row = asked.examples_per_row
     if too_few() and not per_row:
         per_row = max(examples // (LEAST_UPDATES * batch), 1)
-    return replace(shaped, seq_len=seq_len, global_batch_size=batch, examples_per_row=per_row)
+    return replace(asked, seq_len=seq_len, global_batch_size=batch, examples_per_row=per_row)
