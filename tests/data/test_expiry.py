@@ -14,7 +14,7 @@ from headrace.data.cache import expiry
 from headrace.data.cache.disk import this_process
 from tests.checkpoint.test_file_systems import failing
 from tests.data.test_cache import cached, in_own_folder, start, write  # noqa: F401
-from tests.post_training.plain import options
+from tests.plain_losses import options
 
 CACHE = Path("cache")
 KEY = "0123456789abcdef" * 2

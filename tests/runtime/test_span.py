@@ -16,12 +16,13 @@ from headrace.model.core.context_parallel import ContextParallel
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.executor import Executor
 from headrace.schedule.verify import UnsafePlan, verify
+from tests.api import test_session
 from tests.oracle import load_tensors
-from tests.post_training import test_distill, test_dpo, test_session
-from tests.post_training.plain import LORA
+from tests.plain_losses import LORA
 from tests.ranks import on_ranks
 from tests.runtime.faults import poison
 from tests.tiny import FAMILIES, Run, assert_close, command, documents, exhaustive, figures, read_metrics, write_jsonl
+from tests.train import test_distill, test_dpo
 
 # Rows of 26 are cut at 13; at 9 and 18; and at 7, 14 and 21. Documents start at those, end at them, and lie across.
 ROWS = [[26], [13, 13], [7, 2, 5, 1, 3, 8], [6, 2, 4, 2, 6], [3]]

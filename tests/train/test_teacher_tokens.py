@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 import headrace
 from tests.data.tiny import VOCAB_SIZE, tiny_tokenizer
 from tests.oracle import Oracle
-from tests.post_training.plain import assert_gradients, distribution, options, oracle_at
-from tests.post_training.test_dpo import write
+from tests.plain_losses import assert_gradients, distribution, options, oracle_at
 from tests.tiny import FAMILIES, read_metrics, save_model
+from tests.train.test_dpo import write
 
 TOKENIZER = tiny_tokenizer()
 PROMPT = TOKENIZER.encode("Tide?")

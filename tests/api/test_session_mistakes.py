@@ -9,7 +9,7 @@ import torch
 
 import headrace
 from headrace import Session, UserError
-from tests.post_training.plain import LORA, assert_same_bits, examples, options
+from tests.plain_losses import LORA, assert_same_bits, examples, options
 from tests.ranks import on_ranks
 from tests.tiny import documents, write_jsonl
 

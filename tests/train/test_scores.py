@@ -13,11 +13,11 @@ from headrace.data.cache.disk import Lock
 from headrace.engine.forward_step import ForwardStep
 from headrace.train.score_store import ScoreStore
 from tests.oracle import load_tensors
-from tests.post_training import test_distill, test_dpo
-from tests.post_training.plain import LORA, assert_same_bits, examples
-from tests.post_training.test_dpo import pairs, write
+from tests.plain_losses import LORA, assert_same_bits, examples
 from tests.ranks import on_ranks
 from tests.tiny import read_metrics
+from tests.train import test_distill, test_dpo
+from tests.train.test_dpo import pairs, write
 
 
 def stored(folder):

@@ -11,7 +11,7 @@ from headrace.model.parts import head
 from headrace.runtime.storage import Storage
 from tests.data.tiny import PLAIN, VOCAB_SIZE, tiny_tokenizer
 from tests.oracle import Oracle, load_tensors
-from tests.post_training.plain import (
+from tests.plain_losses import (
     LORA,
     assert_gradients,
     assert_same_bits,
@@ -21,9 +21,9 @@ from tests.post_training.plain import (
     options,
     oracle_at,
 )
-from tests.post_training.test_dpo import write
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, command, read_metrics, save_model
+from tests.train.test_dpo import write
 
 DATA, TOP_K = examples([32, 2, 17, 9, 30, 5]), 42  # So many that the target is often among them.
 

@@ -12,7 +12,7 @@ from headrace.runtime.moe.token_dispatcher import Capacity
 from tests.engine.test_fresh_memory import Poisoned
 from tests.engine.test_step import fix_routing
 from tests.oracle import Oracle, load_tensors
-from tests.post_training.plain import LORA, assert_gradients, assert_same_bits, examples, logprobs, options, oracle_at
+from tests.plain_losses import LORA, assert_gradients, assert_same_bits, examples, logprobs, options, oracle_at
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, assert_close, exhaustive, save_model
 

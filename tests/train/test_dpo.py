@@ -12,7 +12,7 @@ import headrace
 from headrace.model.parts import head
 from tests.data.tiny import VOCAB_SIZE, tiny_tokenizer
 from tests.oracle import Oracle, load_tensors
-from tests.post_training.plain import LORA, assert_gradients, assert_same_bits, logprobs, options, oracle_at
+from tests.plain_losses import LORA, assert_gradients, assert_same_bits, logprobs, options, oracle_at
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, command, exhaustive, read_metrics, save_model
 
