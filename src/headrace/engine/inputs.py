@@ -122,7 +122,7 @@ class Inputs:
             sequences = self._cp[0].all_gather(sequences)[:, : self._seq_len]
         return sequences.to("cpu", copy=True).numpy()
 
-    def draw(self, key: Tensor) -> None:
+    def draw_noise(self, key: Tensor) -> None:
         """Draws each token's dropout noise. It is device work, so a graph replays it with the step's own `key`."""
         self._noise.copy_(token_noise(key, self._token_index))
 
@@ -152,7 +152,7 @@ class Inputs:
         upload(self._loss_weights, 1 / np.maximum(denominators, 1))
         return Counts(tokens, targets, mtp_targets, loss_denominator)
 
-    def void(self, condition: Tensor) -> None:
+    def zero_loss_weights(self, condition: Tensor) -> None:
         """Makes the loaded batch count for nothing, if `condition` holds on the device."""
         self._loss_weights.masked_fill_(condition, 0)
 
