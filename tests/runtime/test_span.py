@@ -43,7 +43,7 @@ def steps(world, model, options):
     for seed in range(2):
         run.trainer.submit(batch(seed)[1], 3e-3)
         outcome = run.trainer.finish()
-        found += [*figures(outcome), outcome.mtp_loss, outcome.tokens, *outcome.assignments.flatten()]
+        found += [*figures(outcome), outcome.mtp_loss, outcome.tokens, *outcome.tokens_per_expert.flatten()]
     scores = evaluate(run.loaded, batch(7)[0])
     found += [scores.loss, scores.accuracy, *(x for token in scores.worst_tokens for x in (token.count, token.loss))]
     torch.use_deterministic_algorithms(False)

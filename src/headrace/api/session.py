@@ -145,13 +145,13 @@ class Session:
         layers = list(self._config.model.spec.routers)
         logprobs: dict[int, Tensor] = {}
         routing: dict[int, Tensor] = {}
-        for indices in passes_over(len(packed.rows), inputs.at_once):
+        for indices in passes_over(len(packed.rows), inputs.sequences_per_pass):
             with self._computing():
                 self._forward_step.score(packed.take(indices, self._columns))
-            logprobs |= packed.unpack(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
+            logprobs |= packed.unpack(indices[inputs.local], inputs.read_scores()[0], _as_logprobs)
             if routes:
                 routing |= packed.unpack(
-                    indices[inputs.own], inputs.read(REPLAY), lambda x: torch.tensor(x[:, layers]).long()
+                    indices[inputs.local], inputs.read(REPLAY), lambda x: torch.tensor(x[:, layers]).long()
                 )
         return self._in_order(logprobs), self._in_order(routing)
 
@@ -207,10 +207,10 @@ class Session:
         loss = 0.0
         logprobs: dict[int, Tensor] = {}
         try:
-            for indices in passes_over(len(packed.rows), inputs.at_once):
+            for indices in passes_over(len(packed.rows), inputs.sequences_per_pass):
                 with self._computing():
                     loss += self._accum_step.add(packed.take(indices, self._columns))
-                logprobs |= packed.unpack(indices[inputs.own], inputs.read_scores()[0], _as_logprobs)
+                logprobs |= packed.unpack(indices[inputs.local], inputs.read_scores()[0], _as_logprobs)
             return loss, self._in_order(logprobs)
         except BaseException as error:
             error.add_note("The sums held a part of this call, so all gradients since the last step were dropped.")

@@ -78,7 +78,9 @@ class GradAccumStep(StepRunner):
 
     def _run(self, rows: RowBatch) -> StepSums:
         if self.cuda_graph != "off" and self._replay is None:
-            self.prepare(padding(self.inputs.at_once, self.loaded.seq_len))  # It has no target, so it adds nothing.
+            self.prepare(
+                padding(self.inputs.sequences_per_pass, self.state.seq_len)
+            )  # It has no target, so it adds nothing.
         with self._stepping():
             self.inputs.load(rows)
             step_sums = self._launch()

@@ -13,10 +13,10 @@ from headrace.model.core.batch import Column, LossSums, Objective
 from headrace.runtime.executor import Executor
 
 
-def passes_over(rows: int, at_once: int) -> Iterator[np.ndarray]:
+def passes_over(rows: int, per_pass: int) -> Iterator[np.ndarray]:
     """The indices of each pass's sequences. The last is filled up with -1."""
-    for first in range(0, rows, at_once):
-        indices = np.arange(first, first + at_once)
+    for first in range(0, rows, per_pass):
+        indices = np.arange(first, first + per_pass)
         yield np.where(indices < rows, indices, -1)
 
 

@@ -23,15 +23,15 @@ class StepMetrics:
     """The metrics of one step, over all ranks."""
 
     loss: float
-    figures: dict[str, float]  # the objective's metrics, averaged as the loss is
+    objective_metrics: dict[str, float]  # averaged as the loss is
     aux_loss: float
     mtp_loss: float
     grad_norm: float
     learning_rate: float
     tokens: int
     targets: int
-    context: float  # the length of a token's document, on average
-    assignments: np.ndarray = field(compare=False)  # the tokens of each expert, [layers, E]
+    context_length: float  # the length of a token's document, on average
+    tokens_per_expert: np.ndarray = field(compare=False)  # [layers, E]
     early: bool  # whether the step took the early update
     end: Timestamp = field(compare=False)
 
@@ -116,7 +116,7 @@ class FusedStep(StepRunner):
         divisor = max(loss_denominator, 1)
         return StepMetrics(
             loss=loss_sums.loss.item() / divisor,
-            figures={
+            objective_metrics={
                 name: total / divisor
                 for name, total in zip(self.objective.metrics, loss_sums.metrics.tolist(), strict=False)
             },
@@ -126,8 +126,8 @@ class FusedStep(StepRunner):
             learning_rate=step.learning_rate,
             tokens=tokens,
             targets=targets,
-            context=int(step.rows.lengths.sum(dtype=np.int64)) / tokens if tokens else 1.0,
-            assignments=loss_sums.tokens_per_expert.numpy(),
+            context_length=int(step.rows.lengths.sum(dtype=np.int64)) / tokens if tokens else 1.0,
+            tokens_per_expert=loss_sums.tokens_per_expert.numpy(),
             early=self._early,
             end=step.end,
         )

@@ -56,18 +56,18 @@ class Inputs:
         micro_batches, batch_size, self._seq_len = shape
         world, mesh, device = parallel
         self._most_targets = packing.targets
-        self.at_once = micro_batches * batch_size * mesh.dp_size  # the sequences of one pass, on all ranks
+        self.sequences_per_pass = micro_batches * batch_size * mesh.dp_size  # on all ranks
         # This rank's sequences. They are dealt out in turn, to spread a short batch evenly.
-        self.own = slice(world.rank // mesh.cp, None, mesh.dp_size)
+        self.local = slice(world.rank // mesh.cp, None, mesh.dp_size)
         self._cp_size = mesh.cp
         self._cp_rank = mesh.index("cp", world.rank)
         self._local_len = local_seq_len(self._seq_len, mesh.cp)
-        local = (micro_batches, batch_size, self._local_len)
-        self._token_data = torch.zeros(4, *local, dtype=torch.int32, device=device)
+        local_shape = (micro_batches, batch_size, self._local_len)
+        self._token_data = torch.zeros(4, *local_shape, dtype=torch.int32, device=device)
         self._loss_weights = torch.zeros(2 + micro_batches * batch_size, dtype=torch.float32, device=device)
         self._kinds = {**objective.columns, **(columns or {})}
         self._columns = {
-            name: torch.zeros(*local, *kind.shape, dtype=kind.dtype, device=device)
+            name: torch.zeros(*local_shape, *kind.shape, dtype=kind.dtype, device=device)
             for name, kind in self._kinds.items()
         }
         self._cp: list[ContextParallel] = []
@@ -78,8 +78,10 @@ class Inputs:
             )
             self._cp = [ContextParallel(group, mesh.cp, self._cp_rank, *whole) for whole in self._full_layout.unbind(1)]
         if noisy:  # A token's noise follows from its place in the global batch, however that is split.
-            token_index = np.arange(self.at_once * self._seq_len, dtype=np.int32).reshape(-1, self._seq_len)
-            self._token_index = torch.from_numpy(self._local(token_index, 0)).reshape(micro_batches, -1, 1).to(device)
+            token_index = np.arange(self.sequences_per_pass * self._seq_len, dtype=np.int32).reshape(-1, self._seq_len)
+            self._token_index = (
+                torch.from_numpy(self._cp_slice(token_index, 0)).reshape(micro_batches, -1, 1).to(device)
+            )
             self._noise = torch.zeros(2, *self._token_index.shape, dtype=torch.int32, device=device)
         tokens, targets, positions, lengths = self._token_data
         self.batches = [
@@ -102,7 +104,7 @@ class Inputs:
 
     def _padded(self, values: np.ndarray, padding: float | None) -> np.ndarray:
         """This rank's sequences, padded to split evenly under context parallelism. `None` pads with 0, 1, 2..."""
-        sequences = values[self.own]
+        sequences = values[self.local]
         missing = self._local_len * self._cp_size - self._seq_len
         if not missing:
             return sequences
@@ -110,7 +112,7 @@ class Inputs:
         tail = np.full((len(sequences), missing, *sequences.shape[2:]), fill, sequences.dtype)
         return np.concatenate([sequences, tail], 1)
 
-    def _local(self, values: np.ndarray, padding: float | None) -> np.ndarray:
+    def _cp_slice(self, values: np.ndarray, padding: float | None) -> np.ndarray:
         """This rank's context-parallel slice of each of its sequences."""
         first = self._cp_rank * self._local_len
         return np.ascontiguousarray(self._padded(values, padding)[:, first : first + self._local_len])
@@ -131,7 +133,7 @@ class Inputs:
         if self._most_targets is not None and np.count_nonzero(rows.targets != IGNORE, 1).max() > self._most_targets:
             raise AssertionError("A row has more targets than the head has room for.")
         grids = [(rows.tokens, 0), (rows.targets, IGNORE), (rows.positions, None), (rows.lengths, 0)]
-        upload(self._token_data, np.stack([self._local(*grid) for grid in grids]).reshape(self._token_data.shape))
+        upload(self._token_data, np.stack([self._cp_slice(*grid) for grid in grids]).reshape(self._token_data.shape))
         if self._cp:
             upload(
                 self._full_layout,
@@ -139,7 +141,7 @@ class Inputs:
             )
         for name, column in self._columns.items():
             if name in rows.columns:
-                upload(column, self._local(rows.columns[name], self._kinds[name].absent).reshape(column.shape))
+                upload(column, self._cp_slice(rows.columns[name], self._kinds[name].absent).reshape(column.shape))
             else:
                 column.fill_(self._kinds[name].absent)
 
@@ -148,7 +150,7 @@ class Inputs:
         targets = int(np.count_nonzero(rows.targets != IGNORE))
         mtp_targets = int(np.count_nonzero((rows.targets != IGNORE) & (rows.positions > 0)))
         loss_denominator = targets if rows.terms is None else rows.terms
-        denominators = [loss_denominator, mtp_targets, *(sequence_tokens[self.own] * tokens)]
+        denominators = [loss_denominator, mtp_targets, *(sequence_tokens[self.local] * tokens)]
         upload(self._loss_weights, 1 / np.maximum(denominators, 1))
         return Counts(tokens, targets, mtp_targets, loss_denominator)
 

@@ -67,7 +67,7 @@ class StepRunner(ABC):
         """`plan` replaces the strategy's own, for experiments. Only such a plan may wait needlessly."""
         storage = state.storage
         strategy = state.strategy
-        self.loaded = state
+        self.state = state
         self.storage = storage
         self.device = storage.device
         self.cuda_graph = config.cuda_graph
@@ -137,7 +137,7 @@ class StepRunner(ABC):
     def prepare(self, rows: RowBatch) -> None:
         """Warms a GPU up, by a step that compiles kernels, connects ranks and leaves no trace, and then captures."""
         self.close()
-        needed = self.cuda_graph != "off" or self.loaded.world.size > 1  # On a long sequence it takes minutes.
+        needed = self.cuda_graph != "off" or self.state.world.size > 1  # On a long sequence it takes minutes.
         if self.device.type == "cuda" and needed:
             with self._stepping():
                 self._warm_up(rows)

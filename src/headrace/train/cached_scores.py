@@ -94,8 +94,8 @@ class CachedScores:
         self, rows: Rows, forward_step: ForwardStep, read: Read, progress: Callable[[int, int], None]
     ) -> Iterator[np.ndarray]:
         """The scores of each sequence, in order."""
-        own = forward_step.inputs.own
-        for indices in passes_over(len(rows), forward_step.inputs.at_once):
+        own = forward_step.inputs.local
+        for indices in passes_over(len(rows), forward_step.inputs.sequences_per_pass):
             progress(int(indices[0]), len(rows))
             batch = rows.take(indices)
             forward_step.score(batch)

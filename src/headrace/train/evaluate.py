@@ -16,7 +16,7 @@ from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.runtime.dist.context import init_distributed
 from headrace.train.build import build_config_and_data, fetch_and_replan, load_state
 from headrace.train.logs.display import Display
-from headrace.train.logs.metrics import Speller, describe_evaluation, source_losses
+from headrace.train.logs.metrics import TokenDecoder, describe_evaluation, source_losses
 from headrace.train.logs.run_folder import json_line
 from headrace.train.migrate import migrate
 from headrace.train.oom import explain_out_of_memory
@@ -91,7 +91,7 @@ def run_evaluation(asked: Options) -> Evaluation:
             with display.phase("Loading weights"):
                 state = replace(load_state(config), objective=CROSS_ENTROPY)
             with display.phase("Evaluating") as advance:
-                result = Speller(config.source).spell(evaluate(state, rows, advance))
+                result = TokenDecoder(config.source).with_text(evaluate(state, rows, advance))
         if not math.isfinite(result.loss):
             raise UserError("The loss is not finite. Check the model's weights for NaN and infinity.")
         _show_result(result, config, data, display)

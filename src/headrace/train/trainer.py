@@ -23,7 +23,7 @@ from headrace.errors import UserError
 from headrace.train.callbacks import Callbacks
 from headrace.train.finite_checks import check_learnt, check_trained
 from headrace.train.logs.display import Display, describe_scores
-from headrace.train.logs.metrics import INITIAL, Speller, as_metrics, as_record, describe_divergence
+from headrace.train.logs.metrics import INITIAL, TokenDecoder, as_metrics, as_record, describe_divergence
 from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
 from headrace.train.lr_schedule import learning_rate
@@ -128,7 +128,7 @@ class Trainer:
             self._fused_step.prepare(self._rows.take(self._order.batch(self.finished)))
             # Evaluation needs memory beside the graph's. If there is none, say so now, as a new run does anyway.
             if self.on_gpu and self._eval_rows is not None and self.finished:
-                evaluate(self._fused_step.loaded, self._eval_rows, passes=1)
+                evaluate(self._fused_step.state, self._eval_rows, passes=1)
 
     def run(self, request: StopRequest, show: MetricsSink, send: MetricsSink) -> int:
         """Trains to the last step, and returns the signal that stopped the run before it, or 0.
@@ -191,7 +191,7 @@ class Trainer:
             record |= self._callbacks.call(record)
         finally:  # A callback that fails costs the step no line.
             if self._log:  # NaN scores choose no real expert.
-                self._log.add(record, metrics.assignments if metrics.finite else None)
+                self._log.add(record, metrics.tokens_per_expert if metrics.finite else None)
             send(record)
         self._losses.append(metrics.loss)
         if self.finished % _DIVERGENCE_CHECK_INTERVAL == 0 and not self._warned_of_divergence:
@@ -200,14 +200,14 @@ class Trainer:
 
     def _evaluate(self, rows: Rows) -> dict[str, float]:
         with self.display.phase("Evaluating", announce=False) as advance:
-            evaluation = evaluate(self._fused_step.loaded, rows, advance)
+            evaluation = evaluate(self._fused_step.state, rows, advance)
         if self._log:
-            self._log.add_evaluation(as_record(self.finished, self._speller.spell(evaluation)))
+            self._log.add_evaluation(as_record(self.finished, self._token_decoder.with_text(evaluation)))
         return as_metrics(evaluation)
 
     @cached_property
-    def _speller(self) -> Speller:
-        return Speller(self.config.source)
+    def _token_decoder(self) -> TokenDecoder:
+        return TokenDecoder(self.config.source)
 
     def _warn_of_divergence(self) -> None:
         steps = range(self.finished - len(self._losses) + 1, self.finished + 1)
@@ -242,14 +242,14 @@ class Trainer:
         return {
             "step": self.finished,
             "loss": metrics.loss,
-            **metrics.figures,
+            **metrics.objective_metrics,
             "aux_loss": metrics.aux_loss,
             **({"mtp_loss": metrics.mtp_loss} if self.config.options.mtp_loss_weight else {}),
             "grad_norm": metrics.grad_norm,
             "lr": metrics.learning_rate,
             "tokens": metrics.targets,
             "tokens_per_s": metrics.tokens / seconds,
-            **self._utilization.measure(metrics.tokens / seconds, metrics.context),
+            **self._utilization.measure(metrics.tokens / seconds, metrics.context_length),
             "epoch": self.finished / steps_per_epoch(len(self._rows), self.config.global_batch_size),
             "seconds": since_start,
             "skipped": metrics.skipped,

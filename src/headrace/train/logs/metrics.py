@@ -38,7 +38,7 @@ def is_built_in(name: str) -> bool:
     return name in _FIXED or name.startswith(SOURCE_LOSS) or is_initial(name)
 
 
-class Speller:
+class TokenDecoder:
     """Gives the worst tokens their text, if the model has a tokenizer."""
 
     def __init__(self, source: "Source") -> None:
@@ -46,7 +46,7 @@ class Speller:
         with suppress(UserError):
             self._tokenizer = source.tokenizer
 
-    def spell(self, evaluation: Evaluation) -> Evaluation:
+    def with_text(self, evaluation: Evaluation) -> Evaluation:
         return replace(
             evaluation, worst_tokens=tuple(replace(x, text=self._text(x.id)) for x in evaluation.worst_tokens)
         )
