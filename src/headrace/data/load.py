@@ -173,6 +173,7 @@ class Data:
             unread = f". Not read: {', '.join(f'`{name}`' for name in self.corpus.unread)}" * bool(self.corpus.unread)
             facts: dict[str, Any] = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
             facts["most_targets"] = rows.most_targets
+            facts["conversions"] = fit.conversions
             facts["losses"] = {"warnings": fit.losses, "examples": self._too_long(fit, seq_len)}
             writer.finish(facts | {"notes": fit.notes, "warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
             return name
@@ -182,6 +183,7 @@ class Data:
         measured = facts["digest"], facts["summary"], facts["most_targets"]
         rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
         rows.notes = self.notes + facts["notes"]
+        rows.conversions = facts["conversions"]
         rows.skipped = self.skipped
         rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"] + self._leaks * held
         rows.stop_tokens, rows.losses = facts["stop_tokens"], facts["losses"]

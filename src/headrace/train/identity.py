@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ _PATHS = ("model", "adapter", "teacher", "tokenizer", "data", "eval_data", "outp
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
 TEACHER = "teacher_xxh3_128"
 _READING = 3  # It rises whenever a release turns some data into other rows than the release before.
+# The notes that can tell of such a change since reading 2. Any other describes what that did too.
+_NEW_IN_READING_3 = re.compile(r"Left out|Skipped \S+ invalid|Read the prompt once|Read JSON|Split|Turned")
 _FIRST_ADAPTERS = {"lora_targets": ["attention", "experts"], "train_tokens": ["none"]}  # before these were options
 
 
@@ -104,10 +107,12 @@ def _other_adapter(before: dict[str, Any], now: dict[str, Any]) -> str:
 def explain_other_rows(progress: Progress, rows: Rows) -> str | None:
     """Why the rows are not those of a stored run, where the reason is that its release read such data otherwise."""
     before = progress.run["data"]
-    if before["sha256"] == rows.digest or before.get("reading", 1) == _READING or not rows.notes:
+    reading = before.get("reading", 1)
+    changes = [note for note in rows.notes if reading == 1 or _NEW_IN_READING_3.match(note)] + rows.conversions
+    if before["sha256"] == rows.digest or reading == _READING or not changes:
         return None
     return (
-        f"The release that began this run read its data differently. This one does as follows. {' '.join(rows.notes)} "
+        f"The release that began this run read its data differently. This one does as follows. {' '.join(changes)} "
         f"The data was {before['summary']}, and is {rows.summary}. The run goes on from step {progress.step} with its "
         "weights and optimizer state, on the new rows. This epoch may repeat some examples and miss others."
     )

@@ -13,7 +13,7 @@ from headrace.data.chat.spelling import disguised, swapped
 from headrace.data.chat.tags import check_answer_tags, first_reasoning, with_reasoning_as_field, without_result_tags
 from headrace.data.chat.template import Passage, passage_of, split_chat
 from headrace.data.chat.turns import Turns
-from headrace.data.forms.messages import REASONING
+from headrace.data.forms.messages import REASONING, Message
 from headrace.data.forms.recognise import Chat, Pair
 from headrace.data.read.files import Place
 from headrace.errors import UserError
@@ -51,6 +51,10 @@ def _as_chat(pair: Pair) -> Chat:
 
 def _with_settings(chat: Chat, settings: dict[str, bool]) -> Chat:
     return replace(chat, settings=(chat.settings or {}) | settings)
+
+
+def _has_call_or_result(message: Message) -> bool:
+    return "tool_calls" in message or message["role"] == "tool"
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,8 @@ class Renderer:
         response, stop = turns.ended(pair.response)
         passage = passage_of(self._template, Completion(prompt, response, stop, stop))
         form = f"{pair.form} already in the chat template"
-        return Rendered(pair.place, form, [passage], turns.stop, (Remark.TEMPLATED_PAIR,))
+        remarks = (Remark.TEMPLATED_PAIR,) if passage.separator is None else (Remark.TEMPLATED_PAIR, Remark.PROMPTED)
+        return Rendered(pair.place, form, [passage], turns.stop, remarks)
 
     def chat(self, chat: Chat) -> Rendered:
         template = self._template
@@ -141,10 +146,13 @@ class Renderer:
         habits = self._habits_of(chat)
         turns = habits.turns
         check_answer_tags(chat, turns.think_tags, turns.call_tag, turns.result_tags)
+        given = chat.messages
         if not turns.parses_reasoning:
             chat = with_reasoning_as_field(chat, turns.think_tags)
         if turns.result_tags:
             chat = without_result_tags(chat, turns.result_tags)
+        if chat.tools or chat.messages != given or any(map(_has_call_or_result, given)):
+            remarks.append(Remark.CONVERTED)
         chat = habits.losses.checked(chat)
         rendered = template.render(chat, chat.messages)
         check_size(chat.place, rendered)
@@ -165,6 +173,8 @@ class Renderer:
             check_size(chat.place, passage.text)
         if any(not passage.is_whole for passage in passages):
             remarks.append(Remark.SPLIT)
+        if passages[-1].answers and not rendered.startswith(passages[-1].text[: passages[-1].answers[0].end]):
+            remarks.append(Remark.PROMPTED)
         if any(passage.is_amended for passage in passages):
             remarks.append(Remark.STOP)
         return Rendered(chat.place, chat.form, passages, turns.stop, tuple(remarks), tokens, disguises)

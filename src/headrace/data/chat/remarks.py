@@ -11,6 +11,8 @@ class Remark(StrEnum):
     TEMPLATED_PAIR = auto()
     TEMPLATED_TEXT = auto()
     UNREAD_SETTING = auto()
+    PROMPTED = auto()
+    CONVERTED = auto()
 
 
 # Each has the noun that it counts.
@@ -41,6 +43,19 @@ NOTES = {
     Remark.TEMPLATED_TEXT: (
         "text",
         "Ended {count} in the chat template with the template's stop token and no further EOS (first: {first}).",
+    ),
+}
+# These are usual, and are told only to explain why a resumed run has other rows than it began with.
+CONVERSIONS = {
+    Remark.PROMPTED: (
+        "chat",
+        "Put the answer after the tokens of the generation prompt in {count} that the template or the tokenizer "
+        "writes otherwise as a whole (first: {first}).",
+    ),
+    Remark.CONVERTED: (
+        "chat",
+        "Gave the template the tools, calls, results or reasoning of {count} in the form that it reads "
+        "(first: {first}).",
     ),
 }
 WARNINGS = {

@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 from headrace.data.forms.answer_checks import holds_messages
 from headrace.data.forms.calls import RESULT_IDS
 from headrace.data.forms.dialogues import if_messages
-from headrace.data.forms.fields import Reading, as_text, unpacked
-from headrace.data.forms.kinds import Message, shared_start
+from headrace.data.forms.fields import Reading, as_text, path, unpacked
+from headrace.data.forms.kinds import Message, path_of, shared_start
 from headrace.data.forms.messages import MASKED, REASONING, read_messages
+from headrace.data.forms.parts import TEXT_TYPES, part_type
+from headrace.data.forms.unread import is_metadata
 
 _SAID = ("role", "content", "tool_calls", REASONING[0])
+_PARSED = "Read JSON in {count} of a preference as messages (first: {first})."
 
 
 def without_ids(message: Message) -> Message:
@@ -51,20 +54,20 @@ class Messages(NamedTuple):
 def parsed(reading: Reading, name: str, value: Any) -> Any:
     """The value of a string that holds messages as JSON, however often it was encoded. Any other value as it is."""
     value = if_messages(reading.place, name, value)
+    if holds_messages(value):
+        reading.notes.add(_PARSED, reading.place, "string")
     while holds_messages(value):
         value = unpacked(reading.place, name, value)
     return value
 
 
 def as_messages(reading: Reading, name: str, value: Any, role: str = "assistant") -> Messages:
-    """Text, or a list of text parts, is one message of that `role`."""
+    """Text, or a list of parts, is one message of that `role`."""
     if isinstance(value, dict):
         value = [value]
     elif not isinstance(value, list):
         value = [{"role": role, "content": as_text(reading.place, name, value)}]
-    elif (
-        value and isinstance(value[0], dict) and value[0].get("type") in ("text", "output_text") and "text" in value[0]
-    ):
+    elif value and part_type(value[0]) in (*TEXT_TYPES, "tool_use", "thinking") and "content" not in value[0]:
         value = [{"role": role, "content": value}]
     return Messages(name, read_messages(reading, name, value) if value else [])
 
@@ -84,7 +87,8 @@ def part(reading: Reading, prompt: Messages, chosen: Messages, rejected: Message
                 "Write it into both chats or, if they are complete, remove it."
             )
         shared = chosen.cut(None, shared_start(chosen.said, rejected.said)).asked
-        halves = [(side.cut(None, shared), side.cut(shared)) for side in sides]
+        _check_same_fields(reading, chosen.cut(None, shared), rejected.cut(None, shared))
+        halves = [(chosen.cut(None, shared), side.cut(shared)) for side in sides]
     elif (ending := prompt.said[prompt.asked :]) and ending not in (chosen.said, rejected.said):
         raise reading.place.error(
             f"`{prompt.name}` ends with an answer that is neither `{chosen.name}` nor `{rejected.name}`. "
@@ -99,6 +103,18 @@ def part(reading: Reading, prompt: Messages, chosen: Messages, rejected: Message
                 "Give both the same messages up to an assistant's answer, in which they differ."
             )
     return [[*map(_as_context, asked.read), *answer.read] for asked, answer in halves]
+
+
+def _check_same_fields(reading: Reading, chosen: Messages, rejected: Messages) -> None:
+    """Both sides get the prompt as `chosen` has it, so `rejected` must have nothing else there."""
+    for first, second in zip(chosen.read, rejected.read, strict=True):
+        for key in {**first, **second}:
+            values = first.get(key), second.get(key)
+            if values[0] == values[1] or key in (*_SAID, *RESULT_IDS, "weight", MASKED):
+                continue
+            if key == "name" or not all(is_metadata(key, value) for value in values):
+                cause = f"`{path(path_of(second, rejected.name), key)}` differs from the prompt in `{chosen.name}`"
+                raise reading.refusal(cause, "Give both sides the same prompt", key)
 
 
 def _as_context(message: Message) -> Message:

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from headrace.data.chat.remarks import NOTES, WARNINGS, Remark
+from headrace.data.chat.remarks import CONVERSIONS, NOTES, WARNINGS, Remark
 from headrace.data.corpus import Corpus
 from headrace.data.packing.rows import IGNORE, SPAN, counted
 from headrace.errors import UserError
@@ -37,6 +37,7 @@ class Fit:
         self._shape(copies)
         self.warnings += self._tell(WARNINGS)
         self.notes = self._tell(NOTES)  # What tokenising did that the records do not show.
+        self.conversions = self._tell(CONVERSIONS)
 
         kinds = corpus.entries["kind"]
         self.forms: Counter[str] = Counter()

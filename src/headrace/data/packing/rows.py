@@ -98,6 +98,7 @@ class Rows:
         self._first_document = np.concatenate([[0], np.cumsum(documents_per_row)])
         self.digest, self.summary, self.most_targets = measured or self._measure()  # Equal rows have one digest.
         self.notes: list[str] = []  # What reading did that the files do not show. They are among the warnings too.
+        self.conversions: list[str] = []  # More such notes, which only a resume on other rows shows.
         self.warnings: list[str] = []
         self.losses: dict[str, Any] = {}  # What the row length cuts or leaves out: `warnings`, and `examples`.
         self.skipped: list[dict[str, str]] = []  # The place and the cause of each record that was invalid.
