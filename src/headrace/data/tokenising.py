@@ -26,7 +26,7 @@ from headrace.data.read.records import Chat, Pair, Record, Text, TokenIds
 from headrace.errors import UserError
 
 _BATCH_RECORDS, _BATCH_CHARACTERS = 256, BATCH_CHARACTERS  # A batch ends at either.
-_MAX_PAIR = 2**22  # Bytes. A preference cannot be split, and the tokenizer needs over a hundred for each.
+_MAX_PAIR = 2**21  # Bytes. A preference cannot be split, and the tokenizer needs up to 300 for each.
 _BATCHES_ALONE = 8  # Less data than this is done before workers would have started.
 _MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot feed more.
 
