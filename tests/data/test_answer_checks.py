@@ -15,7 +15,7 @@ from headrace.data.load import open_data
 from headrace.data.packing.shape import choose_shape
 from headrace.errors import UserError
 from tests.data.test_records import saved
-from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, documents, marked, tiny_tokenizer
+from tests.data.tiny import PLAIN, SWITCHED, VOCAB_SIZE, chat, documents, marked, tiny_tokenizer
 
 WITH_IDS = PLAIN.replace(
     "m.content + '<end>\n' }}",
@@ -281,3 +281,60 @@ def test_weights_that_would_fill_the_memory_are_refused_with_a_divisor(tmp_path,
     with pytest.raises(UserError, match=r"10,000,000 documents of 1,000.*Divide the weights by 3 "):
         open_data(options, VOCAB_SIZE, None)[0].fit(64)
     assert len(open_data(replace(options, data_weights=[10_000 / 3]), VOCAB_SIZE, None)[0].fit(64).documents) > 3e6
+
+
+def _agent_sides(tree):
+    """One call, its result and an answer, in each agent format."""
+    arguments, answer = {"tree": tree}, {"role": "assistant", "content": "Old."}
+    use = {"type": "tool_use", "id": "c", "name": "age", "input": arguments}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": "90"}
+    return {
+        "OpenAI": [*call("c", tree), {"role": "tool", "tool_call_id": "c", "content": "90"}, answer],
+        "Anthropic": [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}, answer],
+        "Responses": [
+            {"type": "function_call", "call_id": "c", "name": "age", "arguments": json.dumps(arguments)},
+            {"type": "function_call_output", "call_id": "c", "output": "90"},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Old."}]},
+        ],
+        "ms-swift": [
+            {"role": "tool_call", "content": json.dumps({"id": "c", "name": "age", "arguments": arguments})},
+            {"role": "tool_response", "content": "90"},
+            answer,
+        ],
+    }
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("form", _agent_sides(""))
+def test_sides_in_an_agent_format_learn_calls_and_answers_but_no_result(load, form, whole, packed):
+    record = {"prompt": [USER]}
+    for side, tree in (("chosen", "oak"), ("rejected", "elm")):
+        messages = [USER] * whole + _agent_sides(tree)[form]
+        record[side] = json.dumps(messages) if packed else messages
+    targets = [re.findall("«(.*?)»", text) for text in marked(load([record], TOKENIZER, **DPO), TOKENIZER)]
+    assert targets == [[f'cage{{"tree": "{tree}"}}<end>', "Old.<end>"] for tree in ("elm", "oak")]
+
+
+@pytest.mark.parametrize(
+    ("rejected", "message"),
+    [
+        ([USER, OAK | {"content": "Elm.", "aside": "A guess."}], "`rejected[1].aside`"),
+        ([USER | {"aside": "Be quick."}, OAK | {"content": "Elm."}], "`rejected[0].aside` differs from the prompt"),
+        ([USER | {"name": "Ann"}, OAK | {"content": "Elm."}], "`rejected[0].name` differs from the prompt"),
+    ],
+)
+def test_a_value_in_one_side_that_would_be_lost_is_refused_by_its_path(load, refusal, rejected, message):
+    record = {"chosen": [USER, OAK], "rejected": rejected}
+    error = refusal([record], TOKENIZER, **DPO)
+    assert message in error
+    rows = load([record], TOKENIZER, ignore_fields=error.split("--ignore-fields ")[1].split(), **DPO)
+    assert documents(rows) == documents(load([PAIR], TOKENIZER, **DPO))
+
+
+@pytest.mark.parametrize("thinker", ["chosen", "rejected"])
+def test_both_sides_follow_the_prompt_that_the_reasoning_of_one_needs(load, thinker):
+    tokenizer = tiny_tokenizer(SWITCHED)
+    record = {"prompt": ASKED, **sides(""), thinker: [OAK | {"content": "Ash.", "reasoning": "Keys."}]}
+    first, second = marked(load([record], tokenizer, **DPO), tokenizer)
+    assert first.partition("«")[0] == second.partition("«")[0] == f"<turn>{ASKED}<bot><think>"

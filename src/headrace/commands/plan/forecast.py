@@ -1,13 +1,17 @@
 """From options to the plan that training would run, verified and simulated."""
 
+import sys
 from dataclasses import dataclass, replace
 
 import torch
 
 from headrace.checkpoint.read.source import Source
+from headrace.commands.output import write_lines
 from headrace.config import Options
 from headrace.data.load import open_data
+from headrace.data.notes import describe_skipped
 from headrace.data.packing.shape import Shape, choose_shape
+from headrace.errors import printable
 from headrace.model.spec import Spec
 from headrace.planner.advice import four_bits_hint, smallest, why_not
 from headrace.planner.choice import Choice
@@ -46,7 +50,10 @@ def _shape(options: Options, source: Source, spec: Spec) -> Shape:
     if not options.data or (options.seq_len and options.global_batch_size):
         return Shape(options)
     data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer)
-    return choose_shape(options, data, other, spec.config.max_position_embeddings, training=True)
+    shape = choose_shape(options, data, other, spec.config.max_position_embeddings, training=True)
+    skipped = describe_skipped(data.skipped + (other.skipped if other else []))
+    write_lines(sys.stderr, (f"warning: {printable(sentence)}" for sentence in skipped))
+    return shape
 
 
 def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
