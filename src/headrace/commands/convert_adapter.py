@@ -7,6 +7,7 @@ import torch
 
 from headrace.checkpoint.convert.served import serve
 from headrace.checkpoint.convert.survey import describe_weights
+from headrace.checkpoint.convert.vllm_support import VLLM_SUPPORT
 from headrace.checkpoint.formats.peft import ADAPTER_FILE
 from headrace.checkpoint.formats.small_files import gather_small_files, json_bytes, open_config
 from headrace.checkpoint.formats.tensor_files import float_entry, list_tensors
@@ -15,6 +16,7 @@ from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import ADAPTER_CONFIG, Source
 from headrace.checkpoint.write.publish import write_folder
 from headrace.checkpoint.write.writer import Stretch
+from headrace.commands.serving_advice import ConvertedAdapter, serving_advice
 from headrace.errors import UserError
 
 
@@ -40,8 +42,8 @@ def run_convert_adapter(source: str, target: Path, config: str | None, dtype: st
     stored = list_tensors(base.weight_folder()) if adapter.needs_base and not base.bare else {}
     if stored:
         adapter.check_base(base.model, stored)
-    fused = layout == "fused" or (layout is None and model.spec.interleaves_experts)
-    tensors, settings = serve(adapter, stored, fused)
+    layout = layout or VLLM_SUPPORT[family.model_type].layout
+    tensors, settings = serve(adapter, stored, fused=layout == "fused")
 
     written = getattr(torch, dtype or "float32")
     runs = [
@@ -56,3 +58,7 @@ def run_convert_adapter(source: str, target: Path, config: str | None, dtype: st
         print(f"Note: all modules are padded to the rank {settings['r']}, which the widest needs.")
     size = sum(run.nbytes for run in runs)
     print(f"Wrote {target}: an adapter of rank {settings['r']}, {len(runs):,} tensors, {size / 1e9:.2f} GB.")
+    base_files = gather_small_files(base, "float32", ())
+    changed_files = {name for name, content in files.items() if content != base_files.get(name)}
+    converted = ConvertedAdapter(adapter, base, target, settings["r"], layout, changed_files)
+    print("\n".join(serving_advice(converted)))

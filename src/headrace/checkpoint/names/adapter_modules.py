@@ -5,22 +5,26 @@ from headrace.model.families.family import Names
 from headrace.model.families.wrapping import TEXT_MODULE
 from headrace.model.weight import Weight
 
-# For families that are only published fused. vLLM loads Granite's experts under Mixtral's names.
-_USUAL = {"fc1": ("gate_proj", "up_proj"), "fc2": ("down_proj",)}
-_MIXTRAL = {"fc1": ("w1", "w3"), "fc2": ("w2",)}
+_Leaves = dict[str, tuple[str, ...]]
+# For families that are only published fused. The first are those that vLLM loads, and adapters are read under both.
+_USUAL: _Leaves = {"fc1": ("gate_proj", "up_proj"), "fc2": ("down_proj",)}
+_MIXTRAL: _Leaves = {"fc1": ("w1", "w3"), "fc2": ("w2",)}
 
 
 def _modules(spelling: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name.removesuffix(".weight") for name in spelling)
 
 
+def _under_experts(role: str, names: Names, leaves: _Leaves) -> tuple[str, ...]:
+    parent = names[role][-1][0].rpartition(".")[0]
+    return tuple(f"{parent}.{{e}}.{leaf}" for leaf in leaves[role])
+
+
 def expert_modules(role: str, names: Names) -> tuple[str, ...]:
     """Within a layer, with `{e}` for the expert."""
     if published := per_expert_spellings(names):
         return _modules(published[role])
-    parent = names[role][-1][0].rpartition(".")[0]
-    leaves = _MIXTRAL if parent.startswith("block_sparse_moe") else _USUAL
-    return tuple(f"{parent}.{{e}}.{leaf}" for leaf in leaves[role])
+    return _under_experts(role, names, _USUAL)
 
 
 def published_modules(weight: Weight, names: Names) -> list[str]:
@@ -37,6 +41,6 @@ def known_paths(weight: Weight, names: Names) -> list[list[str]]:
     prefixes = [""] if weight.layer is None else [x.format(n=weight.layer) for x in reversed(layer_prefixes(names))]
     spellings = [_modules(spelling) for spelling in reversed(names[weight.role])]
     if weight.kind == "experts":
-        spellings.append(expert_modules(weight.role, names))
+        spellings += [expert_modules(weight.role, names), _under_experts(weight.role, names, _MIXTRAL)]
     whole = [[prefix + name for name in spelling] for prefix in prefixes for spelling in spellings]
     return whole + [[x.replace(TEXT_MODULE, "model.") for x in paths] for paths in whole if TEXT_MODULE in paths[0]]

@@ -1,0 +1,56 @@
+"""What vLLM 0.36 loads of each family's LoRA adapters. tests/checkpoint/test_vllm.py checks this against vLLM."""
+
+from dataclasses import dataclass
+
+VERSION = "0.36"
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank takes
+MAX_HEAD_LORA_VOCAB = 258_048
+
+
+@dataclass(frozen=True)
+class VllmSupport:
+    has_model: bool = True  # whether vLLM has a class for this model type at all
+    layout: str = "per-expert"  # of the experts' adapters
+    needs_mixed_format: bool = False  # whether it loads that layout only with --enable-mixed-moe-lora-format
+    embedding_lora: bool = True  # LoRA on the embedding and the head, which is what token rows become
+    own_chat_encoder: bool = False  # It takes the place of the chat template, except with `--tokenizer-mode hf`.
+    harmony: bool = False  # The chat endpoint builds that format itself, whatever the flags.
+
+
+_USUAL = VllmSupport()
+_NO_EMBEDDING_LORA = VllmSupport(embedding_lora=False)
+_FUSED = VllmSupport(layout="fused")
+_GEMMA4 = VllmSupport(layout="fused", embedding_lora=False)
+
+VLLM_SUPPORT = {
+    "deepseek_v3": _NO_EMBEDDING_LORA,
+    "deepseek_v4": VllmSupport(embedding_lora=False, own_chat_encoder=True),
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "glm4_moe": _NO_EMBEDDING_LORA,
+    "glm4_moe_lite": _NO_EMBEDDING_LORA,
+    "gpt_oss": VllmSupport(layout="fused", embedding_lora=False, harmony=True),
+    "granitemoe": _USUAL,
+    # vLLM expects per-expert names with a prefix that its own check cuts off, so it refuses every spelling of them.
+    "granitemoehybrid": VllmSupport(layout="fused", needs_mixed_format=True),
+    "kimi_k2": _NO_EMBEDDING_LORA,
+    "kimi_k25": _NO_EMBEDDING_LORA,
+    "lfm2_moe": _USUAL,
+    "llama": _USUAL,
+    "minimax_m2": _NO_EMBEDDING_LORA,
+    "mistral": VllmSupport(embedding_lora=False, own_chat_encoder=True),
+    "mixtral": VllmSupport(own_chat_encoder=True),
+    "nemotron_h": _USUAL,
+    "olmoe": _USUAL,
+    "qwen2": _USUAL,
+    "qwen2_moe": _USUAL,
+    "qwen3": _USUAL,
+    "qwen3_5": _USUAL,
+    "qwen3_5_moe": _FUSED,
+    "qwen3_5_moe_text": _USUAL,
+    "qwen3_5_text": _USUAL,
+    "qwen3_moe": _USUAL,
+    "qwen3_next": _NO_EMBEDDING_LORA,
+    "qwen3_vl_moe": _FUSED,
+    "qwen3_vl_moe_text": VllmSupport(has_model=False),
+}
