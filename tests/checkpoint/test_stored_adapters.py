@@ -283,9 +283,10 @@ def as_a_server_merges(source, served):
             continue
         assert len(a) == config["r"]
         gain = adapter[f"{module}.lora_{kind.replace('A', 'B')}"] @ a * config["lora_alpha"] / config["r"]
-        if found := re.fullmatch(r"(.*)\.experts\.(\d+)\.(w\d)", module) if f"{module}.weight" not in tensors else None:
-            stack = tensors[f"{found[1]}.{'output' if found[3] == 'w2' else 'input'}_linear.weight"][int(found[2])]
-            (stack[len(gain) :] if found[3] == "w3" else stack[: len(gain)]).add_(gain)
+        if f"{module}.weight" not in tensors:  # Granite's experts are stacked.
+            block, expert, projection = re.fullmatch(r"(.*)\.experts\.(\d+)\.(gate|up|down)_proj", module).groups()
+            stack = tensors[f"{block}.{'output' if projection == 'down' else 'input'}_linear.weight"][int(expert)]
+            (stack[len(gain) :] if projection == "up" else stack[: len(gain)]).add_(gain)
         else:
             tensors[f"{module}.weight"] = tensors[f"{module}.weight"] + (gain.T if "embedding" in kind else gain)
     return tensors, config

@@ -24,11 +24,12 @@ pytestmark = [
 SERVED = [name for name, support in VLLM_SUPPORT.items() if support.has_model]
 WITH_EMBEDDING_LORA = [name for name in SERVED if VLLM_SUPPORT[name].embedding_lora]
 _DEEPSEEK = {"topk_method": "noaux_tc"}
+_V4_HEADS = {"head_dim": 512, "index_head_dim": 128, "qk_rope_head_dim": 64}
 _V4_RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 # What the published configs say and vLLM relies on, where the tiny ones differ.
 AS_PUBLISHED = {
     "deepseek_v3": _DEEPSEEK,
-    "deepseek_v4": _DEEPSEEK | {"compress_rates": _V4_RATES, "head_dim": 512, "index_head_dim": 128, "qk_rope_head_dim": 64},
+    "deepseek_v4": _DEEPSEEK | _V4_HEADS | {"compress_rates": _V4_RATES},
     "glm4_moe_lite": _DEEPSEEK | {"first_k_dense_replace": 1},
     "gpt_oss": {"rope_scaling": MODELS["gpt_oss"]["rope_scaling"] | {"beta_fast": 32.0, "beta_slow": 1.0}},
     "kimi_k2": _DEEPSEEK,
@@ -89,12 +90,21 @@ def test_the_base_and_the_adapter_s_slots_equal_final(vllm, name, base, tmp_path
     assert_serves_final(vllm, command, base, tmp_path)
 
 
-# vLLM ties LFM2's head whatever the config says, so there it is final/ that it loads without the head's change.
 @pytest.mark.parametrize("name", [name for name in WITH_EMBEDDING_LORA if name != "lfm2_moe"])
 def test_an_adapter_on_the_head_is_served(vllm, name, base, tmp_path, capsys):
     export(None, base, tmp_path, {"lora_targets": ("head",), "train_tokens": "none"})
     (command,), _ = convert_adapter(capsys, tmp_path)
     assert_serves_final(vllm, command, base, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["lfm2_moe"])
+def test_lfm2_s_head_is_served_from_the_adapter_and_not_from_final(vllm, name, base, tmp_path, capsys):
+    """vLLM ties this family's head whatever the config says."""
+    export(None, base, tmp_path, {"lora_targets": ("head",), "train_tokens": "none"})
+    (command,), _ = convert_adapter(capsys, tmp_path)
+    head = load_tensors(tmp_path / "final")["lm_head.weight"]
+    assert relative_error(vllm.served_weights(command[2:])["lm_head.weight"][: len(head)], head) < 1e-6
+    assert relative_error(vllm.served_weights([tmp_path / "final"])["lm_head.weight"][: len(head)], head) > 0.05
 
 
 @pytest.mark.parametrize("name", [name for name in SERVED if name not in WITH_EMBEDDING_LORA])
@@ -108,14 +118,17 @@ def test_where_vllm_refuses_token_rows_the_printed_merge_equals_final(vllm, name
         vllm.served_weights([base, *flags])
 
 
-def test_vllm_reads_the_trained_template_and_stop_token_from_an_awkward_path(vllm, tmp_path, capsys):
+def test_vllm_reads_the_trained_template_tokenizer_and_stop_token_from_an_awkward_path(vllm, tmp_path, capsys):
     from vllm.renderers.chat_utils.chat_template import load_chat_template
+    from vllm.tokenizers import get_tokenizer
 
     stop_token = taught_with_template(tmp_path)
+    (tmp_path / "base/tokenizer.json").unlink()
     (command,), _ = convert_adapter(capsys, tmp_path, target="it's a=b, c")
     arguments, config = vllm.parse_serve(command[2:])
     assert [(x.name, x.path) for x in arguments.lora_modules] == [("it's a=b, c", str(tmp_path / "it's a=b, c"))]
     assert load_chat_template(arguments.chat_template) == PLAIN
+    assert get_tokenizer(config.model_config.tokenizer).convert_tokens_to_ids("<end>") == stop_token
     assert stop_token in config.model_config.try_get_generation_config()["eos_token_id"]
 
 

@@ -168,6 +168,18 @@ def test_the_command_names_the_trained_template_and_stop_tokens(tmp_path, capsys
     assert value_of(words, "--tokenizer") == str(tmp_path / "served")
 
 
+def test_a_template_is_compared_by_its_text_wherever_it_is_stored(tmp_path, capsys):
+    taught_with_template(tmp_path)
+    (tmp_path / "adapter/chat_template.jinja").rename(tmp_path / "plain.jinja")  # Its tokenizer's config has it too.
+    (words,), _ = convert_adapter(capsys, tmp_path, target="other")
+    assert value_of(words, "--tokenizer") == str(tmp_path / "other")
+    assert "--chat-template" not in words
+
+    (tmp_path / "plain.jinja").rename(tmp_path / "base/chat_template.jinja")
+    (words,), _ = convert_adapter(capsys, tmp_path, target="same")
+    assert not {"--tokenizer", "--chat-template"} & set(words)
+
+
 def test_a_trained_template_takes_the_place_of_mistral_s_encoder(tmp_path, capsys):
     taught_with_template(tmp_path, "mistral", **NO_ROWS)
     (words,), _ = convert_adapter(capsys, tmp_path)

@@ -59,6 +59,5 @@ def run_convert_adapter(source: str, target: Path, config: str | None, dtype: st
     size = sum(run.nbytes for run in runs)
     print(f"Wrote {target}: an adapter of rank {settings['r']}, {len(runs):,} tensors, {size / 1e9:.2f} GB.")
     base_files = gather_small_files(base, "float32", ())
-    changed_files = {name for name, content in files.items() if content != base_files.get(name)}
-    converted = ConvertedAdapter(adapter, base, target, settings["r"], layout, changed_files)
+    converted = ConvertedAdapter(adapter, base, target, settings["r"], layout, files, base_files)
     print("\n".join(serving_advice(converted)))

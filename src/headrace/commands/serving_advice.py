@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Set
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,14 +19,28 @@ from headrace.checkpoint.read.source import VOCABULARIES, Source
 _TEMPLATE = "chat_template.jinja"
 
 
+def _chat_template(files: Mapping[str, bytes]) -> object:
+    if _TEMPLATE in files:
+        return files[_TEMPLATE].decode()
+    return json.loads(files.get("tokenizer_config.json", b"{}")).get("chat_template")
+
+
 @dataclass(frozen=True)
 class ConvertedAdapter:
+    """An adapter that `convert` wrote to `folder`, with its base."""
+
     adapter: StoredAdapter
     base: Source
     folder: Path
     rank: int
     layout: str
-    changed_files: Set[str]  # the tokenizer's files and the generation config, where they differ from the base's
+    files: Mapping[str, bytes]  # the tokenizer's files and the generation config in `folder`
+    base_files: Mapping[str, bytes]
+
+    @property
+    def name(self) -> str:
+        """The `model` that a request names to get the adapter."""
+        return self.folder.resolve().name
 
     @property
     def model_type(self) -> str:
@@ -49,8 +63,11 @@ class ConvertedAdapter:
         return "head" in self.adapter.lora.targets
 
     @property
-    def revision_flags(self) -> list[str]:
-        return ["--revision", self.base.commit] if self.base.commit else []
+    def changes_template(self) -> bool:
+        return _chat_template(self.files) != _chat_template(self.base_files)
+
+    def changes(self, file: str) -> bool:
+        return file in self.files and self.files[file] != self.base_files.get(file)
 
 
 def _refusal(converted: ConvertedAdapter) -> str | None:
@@ -78,7 +95,7 @@ def _lora_flags(converted: ConvertedAdapter) -> list[str]:
     flags = ["--enable-lora", "--max-lora-rank", str(max_rank)]
     if converted.has_token_rows or converted.adapts_head:
         flags.append("--enable-lora-embedding-modules")  # Without it vLLM only warns, and leaves them out.
-    name = converted.folder.resolve().name
+    name = converted.name
     module = {"name": name, "path": str(converted.folder)}
     if converted.adapts_experts and converted.support.needs_mixed_format:
         fused_module = json.dumps(module | {"is_3d_lora_weight": True})
@@ -88,19 +105,15 @@ def _lora_flags(converted: ConvertedAdapter) -> list[str]:
     return [*flags, "--lora-modules", json.dumps(module) if is_ambiguous else pair]
 
 
-def _changes_template(converted: ConvertedAdapter) -> bool:
-    return bool(converted.changed_files & {_TEMPLATE, "tokenizer_config.json"})
-
-
 def _tokenizer_flags(converted: ConvertedAdapter) -> list[str]:
     """vLLM reads none of these files from an adapter's folder unless a flag names them."""
-    changed = converted.changed_files
+    has_template_file = _TEMPLATE in converted.files
     flags = []
-    if changed & set(VOCABULARIES) or (_changes_template(converted) and _TEMPLATE not in changed):
+    if any(map(converted.changes, VOCABULARIES)) or (converted.changes_template and not has_template_file):
         flags += ["--tokenizer", str(converted.folder)]
-    if _TEMPLATE in changed:
+    if converted.changes_template and has_template_file:
         flags += ["--chat-template", str(converted.folder / _TEMPLATE)]
-    if "generation_config.json" in changed:
+    if converted.changes("generation_config.json"):
         flags += ["--generation-config", str(converted.folder)]
     return flags
 
@@ -110,7 +123,7 @@ def _command(*words: str) -> str:
 
 
 def _vllm_serve(converted: ConvertedAdapter, *words: str) -> str:
-    if converted.support.own_chat_encoder and _changes_template(converted):
+    if converted.support.own_chat_encoder and converted.changes_template:
         words += ("--tokenizer-mode", "hf")
     return _command("vllm", "serve", *words)
 
@@ -124,8 +137,11 @@ def _vllm_advice(converted: ConvertedAdapter) -> list[str]:
             f"Note: vLLM {VERSION} has no model of the type {converted.model_type}. To serve an adapter there, "
             "train it on the model with its vision tower."
         ]
-    base_words = [str(Path(base.model).expanduser()), *converted.revision_flags]
-    if refusal := _refusal(converted):
+    base_words = [str(Path(base.model).expanduser())]
+    if base.commit:
+        base_words += ["--revision", base.commit]
+    refusal = _refusal(converted)
+    if refusal:
         merged = f"{converted.folder}-merged"
         return [
             f"Note: vLLM {VERSION} {refusal}",
@@ -135,11 +151,11 @@ def _vllm_advice(converted: ConvertedAdapter) -> list[str]:
         ]
     if converted.adapts_experts and converted.layout != converted.support.layout:
         return [
-            f"Note: vLLM {VERSION} reads the experts of {converted.model_type} {converted.support.layout}, "
-            "so it refuses this folder. For vLLM, convert without --layout."
+            f"Note: vLLM {VERSION} reads the experts of {converted.model_type} only in the layout "
+            f"{converted.support.layout}, so it refuses this folder. For vLLM, convert without --layout."
         ]
     return [
-        f'Serve it with vLLM, and ask for the model "{converted.folder.resolve().name}":',
+        f'Serve it with vLLM, and ask for the model "{converted.name}":',
         _vllm_serve(converted, *base_words, *_lora_flags(converted), *_tokenizer_flags(converted)),
     ]
 
@@ -147,7 +163,7 @@ def _vllm_advice(converted: ConvertedAdapter) -> list[str]:
 def serving_advice(converted: ConvertedAdapter) -> list[str]:
     """The lines to print. Commands are indented, and quoted for a POSIX shell."""
     lines = _vllm_advice(converted)
-    if converted.support.harmony and _changes_template(converted):
+    if converted.support.harmony and converted.changes_template:
         lines.append(
             f"Note: vLLM's chat endpoint never reads the chat template of {converted.model_type}, which training "
             "changed. Send the token ids from this folder's `apply_chat_template` to /v1/completions."
