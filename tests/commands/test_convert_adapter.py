@@ -1,7 +1,9 @@
 """`headrace convert` of an adapter writes what vLLM loads, and prints the command or the reason and the remedy."""
 
 import json
+import re
 import shlex
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -54,6 +56,14 @@ def expert_modules(folder):
 
 def test_every_family_has_an_entry():
     assert VLLM_SUPPORT.keys() == FAMILIES.keys()
+
+
+def test_the_manual_s_table_is_the_one_in_use():
+    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    stated = {}
+    for families, layout, rows in re.findall(r"^\| (`.*`) \|(.*)\| (yes|no) \|$", page, re.MULTILINE):
+        stated |= dict.fromkeys(re.findall(r"\w+", families), ("fused" in layout, rows == "yes"))
+    assert stated == {name: (x.layout == "fused", x.embedding_lora) for name, x in VLLM_SUPPORT.items() if x.has_model}
 
 
 def test_a_plain_adapter_gets_a_command_without_further_flags(tmp_path, folders, capsys):
