@@ -51,6 +51,15 @@ def test_a_lost_value_is_refused_by_its_path_and_ignoring_it_loses_nothing_else(
     assert documents(load([record], TOKENIZER, ignore_fields=names)) == documents(load([expected], TOKENIZER))
 
 
+@pytest.mark.parametrize(
+    "record", [exchange(answer={"toolResults": ["low"]}), exchange(result={"content": "", "data": "low"})]
+)
+def test_what_may_be_a_call_or_a_result_is_refused_without_the_advice_to_drop_it(refusal, record):
+    message = refusal([record], TOKENIZER)
+    assert "the role `tool`" in message
+    assert "--ignore-fields" not in message
+
+
 def test_a_template_that_writes_the_whole_schema_takes_every_keyword(load):
     tokenizer = tiny_tokenizer(THINKING)
     assert '"minimum": 0' in marked(load([with_pier(minimum=0)], tokenizer), tokenizer)[0]

@@ -19,6 +19,7 @@ from headrace.errors import UserError
 _MOST_SHAPES = 2048
 _MOST_KEYWORDS = 12  # In one refusal.
 _ADJACENT = re.compile(f"(?={MARKER.pattern}{MARKER.pattern})")
+_CALL_OR_RESULT = re.compile("call|tool|function|action|result|response|output|observation", re.IGNORECASE)
 _LEARNT_KEYS = ("content", "tool_calls", REASONING[0], *MODEL_WRITTEN)
 
 
@@ -159,9 +160,15 @@ class LossCheck:
         value = message[key]
         if isinstance(value, str) and value.strip() in ((message["content"] or "").strip(), message["role"]):
             return
-        if not self._acts_on(chat, path):
-            remedy = "Move it into `content` or `reasoning_content`, give a --chat-template that writes it"
-            raise ignorable(chat.place, cause, remedy, key)
+        if self._acts_on(chat, path):
+            return
+        if _CALL_OR_RESULT.search(key) or (message["role"] == "tool" and not message["content"]):
+            raise chat.place.error(  # To ignore it would teach the model to invent results.
+                f"{cause}. Give calls in an answer's `tool_calls`, each result as the `content` of a message with "
+                "the role `tool`, and anything else in `content`."
+            )
+        remedy = "Move it into `content` or `reasoning_content`, give a --chat-template that writes it"
+        raise ignorable(chat.place, cause, remedy, key)
 
     def _acts_on(self, chat: Chat, path: Path) -> bool:
         """True if the text of `chat` changes without the value at `path`."""

@@ -69,7 +69,7 @@ class Template:
         # DeepSeek's role tokens are not marked as special. Nor are the runs of spaces that others add.
         self.tag = any_of(special.union(token.content for token in added if token.content[:1] in ("<", "[")))
         plain_tokens = (token for token in added if not (token.lstrip or token.rstrip or token.single_word))
-        self.separator: str = next((token.content for token in plain_tokens if token.special), tokenizer.eos_token)
+        self.separator: str = next((token.content for token in plain_tokens if token.special), "")
         self._prompt_ids: dict[str, list[int]] = {}
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved = parameters.union(_GIVEN, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
