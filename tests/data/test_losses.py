@@ -161,9 +161,11 @@ def test_a_masked_result_within_an_answer_is_context(load):
     assert example.endswith("«tide()»<result>low</result>«Low.<end>»")
 
 
-def test_an_unknown_field_that_the_template_writes_within_an_answer_is_refused(refusal):
-    tokenizer = tiny_tokenizer(PLAIN.replace("m.content", "m.observed | default('') ~ ' ' ~ m.content"))
-    message = refusal([chat("a", {"role": "assistant", "content": "Low.", "observed": "40 cm"})], tokenizer)
+@pytest.mark.parametrize("written", ["m.observed or ''", "m.observed | selectattr('kind', 'eq', 'gauge') | list or ''"])
+def test_an_unknown_field_that_the_template_writes_within_an_answer_is_refused(refusal, written):
+    tokenizer = tiny_tokenizer(PLAIN.replace("m.content", f"({written}) ~ ' ' ~ m.content"))
+    answer = {"role": "assistant", "content": "Low.", "observed": [{"kind": "gauge", "reading": "40 cm"}]}
+    message = refusal([chat("a", answer)], tokenizer)
     assert "writes `messages[1].observed` within an answer" in message
 
 

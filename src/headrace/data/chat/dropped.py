@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace.data.chat.call_forms import Spelling, find_spelling, respelled, unspellable
-from headrace.data.chat.markers import MARKER, Markers, Path
+from headrace.data.chat.markers import MARKER, Markers, Path, markers_in
 from headrace.data.chat.rendering import Template, marker_for
 from headrace.data.chat.tags import TAG
 from headrace.data.chat.template import split_chat
@@ -56,16 +56,13 @@ class LossCheck:
         spelled = respelled(chat, findings.spelling)
         for index in findings.missing:
             self._refuse_missing(spelled, markers.paths[index])
-        for index in findings.fused:
+        if findings.fused:
             raise chat.place.error(
-                f"the chat template joins `{_shown(chat, markers.paths[index])}` to the next value with nothing "
-                "between them. Give the values as one string, such as their JSON, or give another --chat-template."
+                f"the chat template joins `{_shown(chat, markers.paths[findings.fused[0]])}` to the next value with "
+                "nothing between them. Give the values as one string, such as their JSON, or another --chat-template."
             )
-        for index in findings.foreign:
-            raise chat.place.error(
-                f"the chat template writes `{_shown(chat, markers.paths[index][:3])}` within an answer, so it would "
-                "be learnt. Move it to `content` if the model writes it, and to a message with the role `tool` if not."
-            )
+        if findings.foreign:
+            raise _foreign(chat, markers.paths[findings.foreign[0]])
         if chat.tools:
             self._check_tools(chat)
         return spelled
@@ -100,9 +97,12 @@ class LossCheck:
         text = "\n".join(passage.text for passage in passages)
         targets = "\n".join(x.text[answer.start : answer.end] for x in passages for answer in x.answers)
         learnt = [is_learnt(message) for message in marked.messages]
-        in_text, in_targets, in_whole = (set(map(int, MARKER.findall(x))) for x in (text, targets, whole))
+        in_text = markers_in(text)
+        in_targets = markers_in(targets)
+        in_whole = markers_in(whole)
 
-        missing, foreign = [], []
+        missing = []
+        foreign = []
         for index, (_, turn, key, *_) in enumerate(markers.paths):
             assert isinstance(turn, int)
             if learnt[turn] and key in _LEARNT_KEYS:
@@ -128,7 +128,7 @@ class LossCheck:
             return False
         reasoning = self._turns.think_tags.split(message["content"] or "")[0]
         as_last = self._template.render(marked, marked.messages[: turn + 1])
-        return index in map(int, MARKER.findall(reasoning + as_last))
+        return index in markers_in(reasoning + as_last)
 
     def _refuse_missing(self, chat: Chat, path: Path) -> None:
         """Returns only for a field that the template acts on without writing it, or that the content repeats."""
@@ -161,6 +161,8 @@ class LossCheck:
         if isinstance(value, str) and value.strip() in ((message["content"] or "").strip(), message["role"]):
             return
         if self._acts_on(chat, path):
+            if is_learnt(message) and key not in MODEL_WRITTEN and isinstance(value, dict | list):
+                raise _foreign(chat, path)  # The template picks by value what it writes of it.
             return
         if _CALL_OR_RESULT.search(key) or (message["role"] == "tool" and not message["content"]):
             raise chat.place.error(  # To ignore it would teach the model to invent results.
@@ -226,6 +228,13 @@ class LossCheck:
             if len(lost) == _MOST_KEYWORDS:
                 break
         return lost
+
+
+def _foreign(chat: Chat, path: Path) -> UserError:
+    return chat.place.error(
+        f"the chat template writes `{_shown(chat, path[:3])}` within an answer, so it would be learnt. Move it to "
+        "`content` if the model writes it, and to a message with the role `tool` if not."
+    )
 
 
 def _remember(cache: dict[str, Any], key: str, value: Any) -> None:

@@ -29,6 +29,10 @@ _SERVER_KEYWORDS = frozenset(
 )
 
 
+def markers_in(text: str) -> set[int]:
+    return set(map(int, MARKER.findall(text)))
+
+
 class Markers:
     """`paths` has the path of each marker that was handed out."""
 
@@ -40,7 +44,7 @@ class Markers:
         return f"7391{len(self.paths) - 1:07}46"
 
     def missing(self, text: str) -> list[Path]:
-        shown = set(map(int, MARKER.findall(text)))
+        shown = markers_in(text)
         return [path for index, path in enumerate(self.paths) if index not in shown]
 
     def chat(self, chat: Chat, tags: Container[str]) -> Chat:
