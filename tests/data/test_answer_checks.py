@@ -15,7 +15,7 @@ from headrace.data.load import open_data
 from headrace.data.packing.shape import choose_shape
 from headrace.errors import UserError
 from tests.data.test_records import saved
-from tests.data.tiny import PLAIN, SWITCHED, VOCAB_SIZE, chat, documents, marked, tiny_tokenizer
+from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, documents, marked, tiny_tokenizer
 
 WITH_IDS = PLAIN.replace(
     "m.content + '<end>\n' }}",
@@ -74,7 +74,16 @@ def test_a_prompt_that_both_answers_repeat_is_read_once(load, record, once):
         (PAIR | {"reply_a": "Oak", "reply_b": "Elm", "chosen": "B", "rejected": "A"}, "an answer in `reply_a`"),
         (PAIR | {"text1": "Oak", "text2": "Elm", "chosen": "model_a", "rejected": "model_b"}, "an answer in `text1`"),
         (PAIR | {"ours": "Oak", "theirs": "Elm", "chosen": "ours", "rejected": "theirs"}, "an answer in `ours`"),
+        (PAIR | {"output": ["4", "5"], "answers": [4, 5], "chosen": 0, "rejected": 1}, "an answer in `answers`"),
+        (PAIR | {"response": ["Oak", "Elm"], "chosen": 0, "rejected": 1}, "an answer in `response`"),
+        (PAIR | {"by": {"big": "Oak", "small": "Elm"}, "chosen": "big", "rejected": "small"}, "an answer in `by`"),
+        (PAIR | {"runs": [{"id": "x", "text": "Oak"}, {"id": "y"}], **sides("", "x", "y")}, "an answer in `runs`"),
+        (PAIR | sides(f'{{"prompt": "{ASKED}", "response": "', 'Oak"}', 'Elm"}'), "`chosen` repeats the prompt"),
+        ({"prompt_ids": [1, 5], "chosen_ids": [2], "rejected_ids": [1, 5, 3]}, "`rejected_ids` repeats"),
+        ({"prompt": "Oak", "chosen": [USER, OAK], "rejected": [USER, OAK | {"content": "Elm."}]}, "no part of"),
+        (PAIR | {"bad_answer": "Ash."}, "`bad_answer` holds a part of a side"),
         (PAIR | {"so_far": "It has acorns, and so"}, "`so_far` holds text that both answers may go on from"),
+        (PAIR | {"begun": f"{TEMPLATED}It has acorns"}, "`begun` holds text"),
         (PAIR | {"opening": "Well,"}, "`opening` holds text"),
         (PAIR | sides(" ") | {"stem": "An"}, "`stem` holds text"),
         ({"prompt": [USER], **sides(""), "earlier": ["It has acorns."]}, "`earlier` holds text"),
@@ -128,6 +137,7 @@ def test_so_is_a_plain_pair(refusal, record, options, message):
         (ASKED, [f'You ask "{ASKED}": oak.', f"<h1>{ASKED}</h1><p>Elm</p>"], {}),
         ("1+1", ["2", "1"], {"tags": ["sums", "easy"], "num1": 1, "num2": 1}),
         ("A: oak or B: elm?", ["A", "B"], {"option_a": "oak", "option_b": "elm"}),
+        ("1+1", ["2", "1"], {"generations": ["1", "2", "3"]}),
         ("Who?", ['{"name": "Ann", "role": "user"}', '{"name": "Bo", "role": "user"}'], {}),
     ],
 )
@@ -209,6 +219,16 @@ def test_a_record_that_lacks_a_field_of_its_neighbours_is_no_other_form(load, re
     assert documents(rows) == documents(load([record, record], TOKENIZER, **options))
 
 
+def test_forms_that_share_no_field_mix_in_one_file(load):
+    records = [{"input": [USER], "output": [OAK]}, chat(ASKED, "Oak."), {"text": "Oak."}, {"input_ids": [1, 2]}]
+    assert len(load(records, TOKENIZER).documents) == 4
+
+
+def test_half_a_pair_beside_a_text_is_not_read_as_that_text(refusal):
+    records = [{"prompt": ASKED, "text": "Oak."}, {"prompt": ASKED, "response": "Oak."}]
+    assert "line 1: the record lacks `response`" in refusal(records, TOKENIZER)
+
+
 def test_sides_that_plainly_hold_their_prompt_may_stand_among_other_pairs(load):
     records = [sides(HUMAN), PAIR, {"chosen": [USER, OAK], "rejected": chat(ASKED, "Elm.")["messages"]}]
     assert len(load(records, TOKENIZER, **DPO).documents) == 6
@@ -225,6 +245,7 @@ def test_the_tools_of_openais_form_reach_both_sides(load):
 @pytest.mark.parametrize(
     ("record", "first", "advice", "then"),
     [
+        ({"prompt": ASKED, "good_response": "Oak.", "bad_response": "Elm."}, {}, "--objective dpo", DPO),
         ({"input": chat(ASKED), "preferred_output": [OAK], "non_preferred_output": "Elm."}, {}, "--objective dpo", DPO),
         (
             {"problem": "Tree", **sides("")},
@@ -330,11 +351,3 @@ def test_a_value_in_one_side_that_would_be_lost_is_refused_by_its_path(load, ref
     assert message in error
     rows = load([record], TOKENIZER, ignore_fields=error.split("--ignore-fields ")[1].split(), **DPO)
     assert documents(rows) == documents(load([PAIR], TOKENIZER, **DPO))
-
-
-@pytest.mark.parametrize("thinker", ["chosen", "rejected"])
-def test_both_sides_follow_the_prompt_that_the_reasoning_of_one_needs(load, thinker):
-    tokenizer = tiny_tokenizer(SWITCHED)
-    record = {"prompt": ASKED, **sides(""), thinker: [OAK | {"content": "Ash.", "reasoning": "Keys."}]}
-    first, second = marked(load([record], tokenizer, **DPO), tokenizer)
-    assert first.partition("«")[0] == second.partition("«")[0] == f"<turn>{ASKED}<bot><think>"

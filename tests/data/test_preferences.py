@@ -76,6 +76,7 @@ FORMS = {
         "prompt": "Hi",
         **SIDES,
         "chosen_text": "[INST] Hi [/INST] Yes",
+        "formatted": "<|user|>Hi<|end|>\n### Response:",
         "generations": ["Perhaps it is so", "Yes"],
         "rejected_model": "the old one",
         "judge_comment": "The first is kinder.",

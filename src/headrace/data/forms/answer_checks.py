@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,14 +22,18 @@ _ROLE = re.compile(rf"""["'](?:role|from){_QUOTE}\s*:\s*{_QUOTE}(system|user|hum
 _CONTENT = re.compile(rf"""["'](content|value|parts|tool_calls){_QUOTE}\s*:""", re.I)
 _TEXT_PARTS = re.compile(r"""\s*\[\s*\{\s*["']type["']\s*:\s*["'](output_)?text["']\s*,\s*["']text["']""")
 
-_GREETING = re.compile(r"\w{0,8}( \w{1,10})?[!.]?")  # An answer may well open with a prompt such as "Hello!".
+# An answer may well open with a prompt such as "Hello!".
+_GREETING = re.compile(r"((good|hi|hello|hey|thank) )?\w{0,9}[!.]?", re.I)
 _BOS = re.compile(r"<s>|<[^<>]*(bos|begin|start)[^<>]*>")
-_USER_HEADER = re.compile(r"\b(user|human|instruction|question|inst|q)\b(<[^<>]*>|[^\w<])*$", re.I)
-_NEXT_HEADER = re.compile(r"\s*(<[^<>]+>|\[/\w+\]|#* ?\w+:)")
+_USER_HEADER = re.compile(r"\b(user|human|prompt|instruction|question|inst|q)\b(<[^<>]*>|[^\w<])*$", re.I)
+_NEXT_HEADER = re.compile(r'\s*(<[^<>]+>|\[/\w+\]|#* ?\w+:|",\s*"\w+":)')
+_HEADERS = re.compile(r"<[^<>]+>|\[/?\w+\]|\b\w{1,20}:|\b(assistant|model)\b")
 
 _INDEX = re.compile(r"(?:(\w+)_)?(?:[a-j]|first|second|left|right)|([a-z_]*)(\d{1,2})")
-_ANSWER_LISTS = re.compile(r"(\w+_)?(response|answer|completion|output|generation|candidate|choice|option|ending)s")
-_SIDE = re.compile(r"(^|_)(chosen|rejected|reject|\w*preferred)(_|$)")
+_CANDIDATES = re.compile(
+    r"(\w+_)?(response|answer|completion|output|generation|candidate|choice|option|ending)(s|_?\d+|_[a-j])"
+)
+_SIDE = re.compile(r"(^|_)(chosen|rejected|reject|\w*preferred)(_|$)|^(good|better|winning|bad|worse|losing|negative)_")
 # The last word of a column that is about the record, and no part of it.
 _ABOUT = re.compile(
     r"(\w+_)?(u?u?id|idx|index|hash|source|origin|dataset|subset|split|file|path|url|date|time|timestamp|at|version"
@@ -81,24 +85,40 @@ def check_no_repeat(reading: Reading, prompt: str, name: str, answer: Any) -> No
 
 def check_no_index(reading: Reading, answers: Sequence[Named], others: dict[str, Any], prompt: Any) -> None:
     """Refuses answers that only point at texts in the `others` fields, unless the `prompt` shows those texts."""
-    if not others or not all(isinstance(value, str | int | float) and len(str(value)) < 32 for _, value in answers):
+    if not others or not all(isinstance(value, str | int | float) and len(str(value)) < 48 for _, value in answers):
         return
-    labels = [snake(str(value).removesuffix(".0").strip(" \n().")) for _, value in answers]
-    indices = [_INDEX.fullmatch(label) for label in labels]
+    labels = {snake(str(value).removesuffix(".0").strip(" \n().")) for _, value in answers}
+    are_names = labels <= set(_names(others))
+    if not are_names and not all(map(_INDEX.fullmatch, labels)):
+        return
     shown = list(leaves(prompt))
-    texts = {name: value for name, value in others.items() if _has_text(name, value) and not is_in(value, shown)}
-    stems = {name: stem[1] or stem[2] for name in texts if (stem := _INDEX.fullmatch(snake(name)))}
-    for name, value in texts.items():
-        is_list = isinstance(value, list | dict) or value.startswith(("[", "{"))
-        is_listed = is_list and (len(answers) > 1 or _ANSWER_LISTS.fullmatch(snake(name)))
+    hidden = {
+        name: value
+        for name, value in others.items()
+        if (_has_text(name, value) or _CANDIDATES.fullmatch(snake(name))) and not is_in(value, shown)
+    }
+    stems = {name: stem[1] or stem[2] for name in hidden if (stem := _INDEX.fullmatch(snake(name)))}
+    for name, value in hidden.items():
+        is_list = isinstance(value, list | dict) or str(value).startswith(("[", "{"))
+        is_listed = is_list and (len(answers) > 1 or _CANDIDATES.fullmatch(snake(name)))
         is_numbered = name in stems and Counter(stems.values())[stems[name]] > 1
-        points = all(indices) and (is_listed or is_numbered) and str(answers[0][1]) not in leaves(value)
-        if points or (snake(name) in labels and set(labels) <= set(map(snake, texts))):
+        is_copy = not are_names and all(str(answer) in leaves(list(hidden.values())) for _, answer in answers)
+        if (is_listed or is_numbered or (snake(name) in labels and len(answers) > 1)) and not is_copy:
             raise reading.place.error(
                 f"`{path('', answers[0][0])}` is {describe(answers[0][1])}, which seems to point at an answer in "
                 f"`{path('', name)}` that the model would not see. Put the answer itself there, or write the choices "
                 "into the prompt."
             )
+
+
+def _names(value: Any) -> Iterator[str]:
+    """What could name a text within `value`: keys at any depth, and ids or models."""
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield snake(key)
+        if isinstance(item, str) and snake(key).startswith(("id", "model", "name")):
+            yield snake(item)
+        for inner in item if isinstance(item, list) else [item]:
+            yield from _names(inner)
 
 
 def check_pair(
@@ -151,13 +171,21 @@ def check_no_lost_text(reading: Reading, fields: dict[str, Any], prompts: list[s
             cause = "holds a part of a side that the model would not see"
             remedy = "Write it into that side"
         else:
-            is_copy = any(prompts[-1].strip() in text or text in map(str.strip, answers) for text in texts)
+            is_copy = any(_is_copy(text, prompts[-1].strip(), answers) for text in texts)
             is_prose = cut_off or any(map(_is_prose, [value] if isinstance(value, str) else texts))
             is_lost = is_prose and not is_copy and value != UNDECODED
             cause = "holds text that both answers may go on from, and the model would not see it"
             remedy = "Write it into the prompt or at the start of both answers"
         if is_lost:
             raise reading.refusal(f"`{path('', name)}` {cause}", remedy, name)
+
+
+def _is_copy(text: str, prompt: str, answers: list[str]) -> bool:
+    """True for an answer, or for the prompt in some template with nothing but headers and an answer after it."""
+    _, has_prompt, after = text.partition(prompt) if prompt else ("", "", "")
+    if text in map(str.strip, answers) or any(answer.strip() in after for answer in answers):
+        return True
+    return bool(has_prompt) and not re.search(r"\w", _HEADERS.sub("", after))
 
 
 def _has_text(name: str, value: Any) -> bool:

@@ -47,8 +47,8 @@ class Messages(NamedTuple):
     def cut(self, start: int | None, stop: int | None = None) -> "Messages":
         return Messages(self.name, self.read[start:stop])
 
-    def mentions(self, text: str) -> bool:
-        return any(text.strip() in message["content"] for message in self.read)
+    def mentions(self, text: str, in_answer: bool = False) -> bool:
+        return any(text.strip() in x["content"] for x in self.read if (x["role"] == "assistant") == in_answer)
 
 
 def parsed(reading: Reading, name: str, value: Any) -> Any:
@@ -81,7 +81,7 @@ def part(reading: Reading, prompt: Messages, chosen: Messages, rejected: Message
     """Each side as a whole chat, with its prompt as context. `prompt` may be empty, or repeat what the sides have."""
     sides = chosen, rejected
     if chosen.is_whole and rejected.is_whole:
-        if not all(chosen.mentions(message["content"]) for message in prompt.read):
+        if not all(chosen.mentions(message["content"], message["role"] == "assistant") for message in prompt.read):
             raise reading.place.error(
                 f"`{prompt.name}` is no part of the chat in `{chosen.name}`, so the model would not see it. "
                 "Write it into both chats or, if they are complete, remove it."

@@ -12,29 +12,29 @@ from headrace.data.forms.answer_checks import (
     check_no_lost_text,
     check_no_messages,
     check_no_repeat,
-    is_about_record,
     is_of_a_side,
     repeats,
 )
 from headrace.data.forms.dialogues import read_named_pair, read_pair, read_side
 from headrace.data.forms.fields import Reading, as_text, fold, is_filled, listed, take, unpacked
 from headrace.data.forms.kinds import Chat, Pair, Preference, Text, shared_start
-from headrace.data.forms.masks import take_message_masks
+from headrace.data.forms.masks import may_mask, take_message_masks
 from headrace.data.forms.parting import Messages, as_messages, in_place_of_the_answer, parsed, part
 from headrace.data.forms.settings import SETTING_FIELDS
 from headrace.data.forms.token_ids import PAIR_IDS, REPEATED_PROMPT, take_pair_ids
-from headrace.data.forms.unread import Beside, check_verdicts, leaves, pass_over
+from headrace.data.forms.unread import Beside, check_verdicts, is_metadata, leaves, pass_over
 from headrace.data.read.files import describe
 from headrace.errors import UserError
 
 
 def _side_names(*words: str) -> tuple[str, ...]:
     nouns = ("response", "messages", "output", "answer", "completion", "text")
-    return (*words, *(name for word in words for noun in nouns for name in (f"{word}_{noun}", f"{noun}_{word}")))
+    return tuple(name for word in words for noun in nouns for name in (f"{word}_{noun}", f"{noun}_{word}"))
 
 
-_CHOSEN = _side_names("chosen", "preferred")
-_REJECTED = _side_names("rejected", "non_preferred", "dispreferred")
+_CHOSEN = ("chosen", "preferred", *_side_names("chosen", "preferred", "good", "better", "winning"))
+_WORSE = ("rejected", "non_preferred", "dispreferred", "unpreferred")
+_REJECTED = (*_WORSE, *_side_names(*_WORSE, "bad", "worse", "losing", "negative"))
 _CHATS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "input")
 _ANSWERS = ("response", "completion", "answer", "output")  # Beside a rejected one, it is the chosen.
@@ -85,17 +85,17 @@ def read_preference(
 
     chosen, rejected = _take_answers(reading, given, named)
     check_verdicts(reading, given)
-    others = {name: value for name, value in given.items() if name not in _ANSWERS and (named or name not in _READ)}
+    others = {name: value for name, value in given.items() if named or name not in _READ}
     asked = [value for _, value in named[:1]] or [value for name, value in given.items() if name in _READ]
     check_no_index(reading, [chosen, rejected] if chosen else [], others, asked)
     reading.note_unread(filter(is_of_a_side, others))
-    given = {name: value for name, value in given.items() if not is_of_a_side(name)}
+    given = {name: value for name, value in given.items() if may_mask(name) or not is_of_a_side(name)}
     if named and chosen:
         record = _of_named(reading, given, named[0], [chosen, rejected])
     else:
         record = _of_answers(reading, given, fields, chosen, rejected)
-    if record and others:
-        check_no_lost_text(reading, others, *_texts(record))
+    if record and others:  # An answer of the record's own is the reference that the two were judged by.
+        check_no_lost_text(reading, {name: others[name] for name in others if name not in _ANSWERS}, *_texts(record))
     return record
 
 
@@ -157,8 +157,7 @@ def _unwrapped(reading: Reading, name: str, value: Any) -> tuple[Named, dict[str
     fields = {key: inner for key, inner in fields.items() if is_filled(inner) or key in _CHATS}
     key, messages = take(reading.place, name, fields, _CHATS)
     for other, inner in fields.items():
-        is_switch = (other, inner) == ("tool_choice", "auto") or other == "parallel_tool_calls"
-        if other not in _SHARED and not is_switch and not is_about_record(other):
+        if other not in _SHARED and not is_metadata(other, inner) and (other, inner) != ("tool_choice", "auto"):
             raise reading.refusal(f"`{name}.{other}` is not read, so the model would not see it", "Move it", other)
     reading.note_unread((other for other in fields if other not in _SHARED), name)
     shared = {other: inner for other, inner in fields.items() if other in _SHARED}

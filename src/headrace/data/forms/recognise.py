@@ -59,7 +59,7 @@ def form_fields(options: Options, fields: dict[str, Any]) -> tuple[frozenset[str
         return frozenset(), ()
     if options.objective == "dpo":
         return names & PREFERENCE_FIELDS, preference_form(names)
-    forms = (("input_ids",), *_CHATS, *_PAIRS, ("text",))
+    forms = (("input_ids",), *_CHATS, *_PAIRS, ("text",), ("input",))
     return names & _KNOWN, next((form for form in forms if names.issuperset(form)), ())
 
 

@@ -71,7 +71,7 @@ def take_pair_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> l
     # A copy may lack the BOS, and its last token may have merged with the answer's first.
     core = prompt[1:-1] if len(prompt) > 4 else prompt
     for name, answer in zip(list(fields)[1:], answers, strict=True):
-        if len(core) > 2 and any(answer[start : start + len(core)] == core for start in range(3)):
+        if len(core) > 1 and any(answer[start : start + len(core)] == core for start in range(min(len(core) - 1, 3))):
             raise place.error(f"`{name}` repeats the prompt, which would come twice. Keep only the ids that follow it.")
     if not all(answers):
         reading.notes.add(EMPTY_RECORDS, place)

@@ -14,8 +14,10 @@ class _Shape(NamedTuple):
     form: tuple[str, ...]  # Those by which the record is read.
 
     def lacks(self, other: "_Shape") -> list[str]:
-        """The fields for want of which this record is not read as `other`, which has all that it is read by."""
-        return [name for name in other.form if name not in self.names] if other.names.issuperset(self.form) else []
+        """The fields for want of which this record is not read as `other` is."""
+        has_half = self.form == ("text",) and not self.names.isdisjoint(other.form)
+        is_alike = has_half or other.names.issuperset(self.form)
+        return [name for name in other.form if name not in self.names] if is_alike else []
 
 
 class Neighbours:
