@@ -52,7 +52,7 @@ def has_preference(names: list[str]) -> bool:
 
 def preference_form(names: frozenset[str]) -> tuple[str, ...]:
     """The fields that decide how a record with these `names` is read."""
-    roles = [PAIR_IDS["rejected"]]
+    roles: list[tuple[str, ...]] = [PAIR_IDS["rejected"]]
     if names.isdisjoint(PAIR_IDS["rejected"]):
         roles = [_CHATS + _PROMPTS, _CHOSEN + _ANSWERS, _REJECTED]
     return tuple(name for role in roles for name in [name for name in role if name in names][:1])
@@ -101,7 +101,8 @@ def read_preference(
 
 def _texts(record: Preference) -> tuple[list[str], list[str]]:
     """The texts of the prompt, with its last at the end, and those of the answers."""
-    prompts, answers = [], []
+    prompts: list[str] = []
+    answers: list[str] = []
     for side in record.sides:
         if isinstance(side, Chat):
             prompts += leaves([side.tools, side.messages[:-1]])
