@@ -74,7 +74,16 @@ def test_a_prompt_that_both_answers_repeat_is_read_once(load, record, once):
         (PAIR | {"reply_a": "Oak", "reply_b": "Elm", "chosen": "B", "rejected": "A"}, "an answer in `reply_a`"),
         (PAIR | {"text1": "Oak", "text2": "Elm", "chosen": "model_a", "rejected": "model_b"}, "an answer in `text1`"),
         (PAIR | {"ours": "Oak", "theirs": "Elm", "chosen": "ours", "rejected": "theirs"}, "an answer in `ours`"),
+        (PAIR | {"output": ["4", "5"], "answers": [4, 5], "chosen": 0, "rejected": 1}, "an answer in `answers`"),
+        (PAIR | {"response": ["Oak", "Elm"], "chosen": 0, "rejected": 1}, "an answer in `response`"),
+        (PAIR | {"by": {"big": "Oak", "small": "Elm"}, "chosen": "big", "rejected": "small"}, "an answer in `by`"),
+        (PAIR | {"runs": [{"id": "x", "text": "Oak"}, {"id": "y"}], **sides("", "x", "y")}, "an answer in `runs`"),
+        (PAIR | sides(f'{{"prompt": "{ASKED}", "response": "', 'Oak"}', 'Elm"}'), "`chosen` repeats the prompt"),
+        ({"prompt_ids": [1, 5], "chosen_ids": [2], "rejected_ids": [1, 5, 3]}, "`rejected_ids` repeats"),
+        ({"prompt": "Oak", "chosen": [USER, OAK], "rejected": [USER, OAK | {"content": "Elm."}]}, "no part of"),
+        (PAIR | {"bad_answer": "Ash."}, "`bad_answer` holds a part of a side"),
         (PAIR | {"so_far": "It has acorns, and so"}, "`so_far` holds text that both answers may go on from"),
+        (PAIR | {"begun": f"{TEMPLATED}It has acorns"}, "`begun` holds text"),
         (PAIR | {"opening": "Well,"}, "`opening` holds text"),
         (PAIR | sides(" ") | {"stem": "An"}, "`stem` holds text"),
         ({"prompt": [USER], **sides(""), "earlier": ["It has acorns."]}, "`earlier` holds text"),
@@ -128,6 +137,7 @@ def test_so_is_a_plain_pair(refusal, record, options, message):
         (ASKED, [f'You ask "{ASKED}": oak.', f"<h1>{ASKED}</h1><p>Elm</p>"], {}),
         ("1+1", ["2", "1"], {"tags": ["sums", "easy"], "num1": 1, "num2": 1}),
         ("A: oak or B: elm?", ["A", "B"], {"option_a": "oak", "option_b": "elm"}),
+        ("1+1", ["2", "1"], {"generations": ["1", "2", "3"]}),
         ("Who?", ['{"name": "Ann", "role": "user"}', '{"name": "Bo", "role": "user"}'], {}),
     ],
 )
@@ -209,6 +219,16 @@ def test_a_record_that_lacks_a_field_of_its_neighbours_is_no_other_form(load, re
     assert documents(rows) == documents(load([record, record], TOKENIZER, **options))
 
 
+def test_forms_that_share_no_field_mix_in_one_file(load):
+    records = [{"input": [USER], "output": [OAK]}, chat(ASKED, "Oak."), {"text": "Oak."}, {"input_ids": [1, 2]}]
+    assert len(load(records, TOKENIZER).documents) == 4
+
+
+def test_half_a_pair_beside_a_text_is_not_read_as_that_text(refusal):
+    records = [{"prompt": ASKED, "text": "Oak."}, {"prompt": ASKED, "response": "Oak."}]
+    assert "line 1: the record lacks `response`" in refusal(records, TOKENIZER)
+
+
 def test_sides_that_plainly_hold_their_prompt_may_stand_among_other_pairs(load):
     records = [sides(HUMAN), PAIR, {"chosen": [USER, OAK], "rejected": chat(ASKED, "Elm.")["messages"]}]
     assert len(load(records, TOKENIZER, **DPO).documents) == 6
@@ -225,6 +245,7 @@ def test_the_tools_of_openais_form_reach_both_sides(load):
 @pytest.mark.parametrize(
     ("record", "first", "advice", "then"),
     [
+        ({"prompt": ASKED, "good_response": "Oak.", "bad_response": "Elm."}, {}, "--objective dpo", DPO),
         ({"input": chat(ASKED), "preferred_output": [OAK], "non_preferred_output": "Elm."}, {}, "--objective dpo", DPO),
         (
             {"problem": "Tree", **sides("")},
@@ -281,3 +302,52 @@ def test_weights_that_would_fill_the_memory_are_refused_with_a_divisor(tmp_path,
     with pytest.raises(UserError, match=r"10,000,000 documents of 1,000.*Divide the weights by 3 "):
         open_data(options, VOCAB_SIZE, None)[0].fit(64)
     assert len(open_data(replace(options, data_weights=[10_000 / 3]), VOCAB_SIZE, None)[0].fit(64).documents) > 3e6
+
+
+def _agent_sides(tree):
+    """One call, its result and an answer, in each agent format."""
+    arguments, answer = {"tree": tree}, {"role": "assistant", "content": "Old."}
+    use = {"type": "tool_use", "id": "c", "name": "age", "input": arguments}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": "90"}
+    return {
+        "OpenAI": [*call("c", tree), {"role": "tool", "tool_call_id": "c", "content": "90"}, answer],
+        "Anthropic": [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}, answer],
+        "Responses": [
+            {"type": "function_call", "call_id": "c", "name": "age", "arguments": json.dumps(arguments)},
+            {"type": "function_call_output", "call_id": "c", "output": "90"},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Old."}]},
+        ],
+        "ms-swift": [
+            {"role": "tool_call", "content": json.dumps({"id": "c", "name": "age", "arguments": arguments})},
+            {"role": "tool_response", "content": "90"},
+            answer,
+        ],
+    }
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("form", _agent_sides(""))
+def test_sides_in_an_agent_format_learn_calls_and_answers_but_no_result(load, form, whole, packed):
+    record = {"prompt": [USER]}
+    for side, tree in (("chosen", "oak"), ("rejected", "elm")):
+        messages = [USER] * whole + _agent_sides(tree)[form]
+        record[side] = json.dumps(messages) if packed else messages
+    targets = [re.findall("«(.*?)»", text) for text in marked(load([record], TOKENIZER, **DPO), TOKENIZER)]
+    assert targets == [[f'cage{{"tree": "{tree}"}}<end>', "Old.<end>"] for tree in ("elm", "oak")]
+
+
+@pytest.mark.parametrize(
+    ("rejected", "message"),
+    [
+        ([USER, OAK | {"content": "Elm.", "aside": "A guess."}], "`rejected[1].aside`"),
+        ([USER | {"aside": "Be quick."}, OAK | {"content": "Elm."}], "`rejected[0].aside` differs from the prompt"),
+        ([USER | {"name": "Ann"}, OAK | {"content": "Elm."}], "`rejected[0].name` differs from the prompt"),
+    ],
+)
+def test_a_value_in_one_side_that_would_be_lost_is_refused_by_its_path(load, refusal, rejected, message):
+    record = {"chosen": [USER, OAK], "rejected": rejected}
+    error = refusal([record], TOKENIZER, **DPO)
+    assert message in error
+    rows = load([record], TOKENIZER, ignore_fields=error.split("--ignore-fields ")[1].split(), **DPO)
+    assert documents(rows) == documents(load([PAIR], TOKENIZER, **DPO))

@@ -1,6 +1,7 @@
 """All that reads the checkpoints of earlier releases: `migrate` for their record, and a note on their data."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from headrace.train.fingerprint import DATA_VERSION
 from headrace.train.logs import run_files
 
 _FIRST_LORA_DEFAULTS = {"lora_targets": ["attention", "experts"], "train_tokens": ["none"]}  # before these were options
+# The notes that can tell of a change since reading 2. Any other describes what that did too.
+_NEW_IN_READING_3 = re.compile(r"Left out|Skipped \S+ invalid|Read the prompt once|Read JSON|Split|Turned")
 
 
 def migrate(run: dict[str, Any], folder: Path | None = None) -> dict[str, Any]:
@@ -50,10 +53,12 @@ def _kept_in_run_file(run: dict[str, Any], folder: Path | None) -> dict[str, Any
 def explain_other_rows(progress: Progress, rows: Rows) -> str | None:
     """A warning if the packed data differs from a stored run's because its release read such data otherwise."""
     before = progress.run["data"]
-    if before["sha256"] == rows.digest or before.get("reading", 1) == DATA_VERSION or not rows.notes:
+    reading = before.get("reading", 1)
+    changes = [note for note in rows.notes if reading == 1 or _NEW_IN_READING_3.match(note)] + rows.conversions
+    if before["sha256"] == rows.digest or reading == DATA_VERSION or not changes:
         return None
     return (
-        f"The release that began this run read its data differently. This one does as follows. {' '.join(rows.notes)} "
+        f"The release that began this run read its data differently. This one does as follows. {' '.join(changes)} "
         f"The data was {before['summary']}, and is {rows.summary}. The run goes on from step {progress.step} with its "
         "weights and optimizer state, on the new rows. This epoch may repeat some examples and miss others."
     )

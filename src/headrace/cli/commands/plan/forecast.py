@@ -1,13 +1,17 @@
 """The forecast of `headrace plan`: the plan that training would run, verified and simulated."""
 
+import sys
 from dataclasses import dataclass, replace
 
 import torch
 
 from headrace.checkpoint.read.source import Source
+from headrace.cli.commands.output import write_lines
 from headrace.config import Options
 from headrace.data.load import open_data
+from headrace.data.notes import describe_skipped
 from headrace.data.packing.shape import Shape, choose_shape
+from headrace.errors import printable
 from headrace.planner.advice import explain_no_fit, nvfp4_hint, smallest_strategy
 from headrace.planner.hardware import Hardware, load_hardware
 from headrace.planner.machine import Machine, described_machine, this_machine, with_communicators
@@ -43,7 +47,10 @@ def _shape(options: Options, origin: ModelSource) -> Shape:
     if not options.data or (options.seq_len and options.global_batch_size):
         return Shape(options)
     dataset, eval_dataset = open_data(options, origin.spec.vocab_size, lambda: origin.source.tokenizer)
-    return choose_shape(options, dataset, eval_dataset, origin.spec.config.max_position_embeddings, training=True)
+    shape = choose_shape(options, dataset, eval_dataset, origin.spec.config.max_position_embeddings, training=True)
+    skipped = describe_skipped(dataset.skipped + (eval_dataset.skipped if eval_dataset else []))
+    write_lines(sys.stderr, (f"warning: {printable(sentence)}" for sentence in skipped))
+    return shape
 
 
 def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
