@@ -9,7 +9,8 @@ from packaging.version import Version
 
 from tests.oracle import TOWER, Oracle
 
-RANK, ALPHA = 3, 5.0
+RANK = 3
+ALPHA = 5.0
 ALL_TARGETS = ("attention", "experts", "mlp", "head")
 # Before 0.22, PEFT takes the MLPs of an MoE family for its experts.
 _PEFT_ADAPTS_MLPS = Version(version("peft")) >= Version("0.22")
@@ -65,7 +66,8 @@ def randomize(run, seed=0, std=0.1):
     generator = torch.Generator().manual_seed(seed)
     for weight in adapter_weights(run):
         if weight.init != "uniform":
-            shard, values = run.storage.shards[weight.name], torch.randn(weight.size, generator=generator) * std
+            shard = run.storage.shards[weight.name]
+            values = torch.randn(weight.size, generator=generator) * std
             shard.write(shard.share.first, values.bfloat16().narrow(0, shard.share.first, shard.share.count))
 
 
@@ -93,7 +95,7 @@ def _stack_role(parameter):
 
 
 def as_in_peft(tensors, model):
-    """By the names of that PEFT model's parameters."""
+    """The adapters under the names of that PEFT model's parameters."""
     arranged = {}
     for name, module in model.named_modules():
         if name.endswith(".token_adapter") and not module.tied_adapter:
@@ -104,7 +106,8 @@ def as_in_peft(tensors, model):
         prefix = _prefix(name)
         if parameter := getattr(module, "parameter_name", None):
             a, b = (tensors[f"{prefix}{_stack_role(parameter)}_{x}"] for x in "ab")
-            a, b = torch.cat(list(a)), torch.stack(list(b), -1).flatten(1)
+            a = torch.cat(list(a))
+            b = torch.stack(list(b), -1).flatten(1)
         else:
             parent, _, leaf = name.rpartition(".")
             (role,) = (role for role in _roles(name) if f"{prefix}{role}_a" in tensors)
@@ -112,7 +115,8 @@ def as_in_peft(tensors, model):
             if stack := next((stack for stack in _STACKS.get(role, ()) if leaf in stack), None):
                 stack = [x for x in stack if hasattr(model.get_submodule(parent), x)]
                 widths = [model.get_submodule(f"{parent}.{x}").out_features for x in stack]
-                a, b = a.chunk(len(stack))[stack.index(leaf)], b.split(widths)[stack.index(leaf)]
+                a = a.chunk(len(stack))[stack.index(leaf)]
+                b = b.split(widths)[stack.index(leaf)]
         arranged |= {f"{name}.lora_A.default.weight": a, f"{name}.lora_B.default.weight": b}
     assert sum(x.numel() for x in arranged.values()) == sum(x.numel() for x in tensors.values())
     return arranged

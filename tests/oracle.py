@@ -29,14 +29,16 @@ def load_tensors(folder):
 
 
 def unpack(batch):
-    """Each row as a list of (tokens, targets)."""
-    rows = []
+    """Each packed sequence as a list of (tokens, targets)."""
+    sequences = []
     for tokens, targets, positions, lengths in zip(
         batch.tokens, batch.targets, batch.positions, batch.lengths, strict=True
     ):
-        spans = [slice(i, i + n) for i, n in enumerate(lengths) if n and positions[i] == 0]
-        rows.append([(torch.tensor(tokens[span]).long(), torch.tensor(targets[span]).long()) for span in spans])
-    return [row for row in rows if row]
+        documents = [slice(i, i + n) for i, n in enumerate(lengths) if n and positions[i] == 0]
+        sequences.append(
+            [(torch.tensor(tokens[document]).long(), torch.tensor(targets[document]).long()) for document in documents]
+        )
+    return [sequence for sequence in sequences if sequence]
 
 
 class Oracle:
@@ -82,32 +84,32 @@ class Oracle:
         return self.model(tokens[None].to(self.model.device), use_cache=False).logits[0].float()
 
     def losses(self, batch):
-        """The loss and, by its definition, the balance loss. That of transformers pools the layers."""
-        loss = balance = targets = tokens = 0
-        for row in unpack(batch):
+        """The loss and, by its definition, the load-balancing aux loss. That of transformers pools the layers."""
+        loss = aux_loss = targets = tokens = 0
+        for sequence in unpack(batch):
             routed = []
-            for ids, labels in row:
+            for ids, labels in sequence:
                 logits = self.logits(ids)
                 loss = loss + torch.nn.functional.cross_entropy(logits, labels.to(logits.device), reduction="sum")
                 targets += int((labels >= 0).sum())
                 routed.append(self.routed)
-            size = sum(len(ids) for ids, _ in row)
+            size = sum(len(ids) for ids, _ in sequence)
             tokens += size
             for layer in zip(*routed, strict=True):
                 probs, chosen = map(torch.cat, zip(*layer, strict=True))
                 shares = chosen.flatten().bincount(minlength=probs.shape[1]) / size
-                balance = balance + probs.shape[1] * (shares * probs.mean(0)).sum() * size / len(self.routed)
-        return loss / targets, torch.as_tensor(balance / tokens)
+                aux_loss = aux_loss + probs.shape[1] * (shares * probs.mean(0)).sum() * size / len(self.routed)
+        return loss / targets, torch.as_tensor(aux_loss / tokens)
 
     def backward(self, batch, aux_loss_coef=0.0):
         self.model.zero_grad()
-        loss, balance = self.losses(batch)
-        (loss + aux_loss_coef * balance).backward()
+        loss, aux_loss = self.losses(batch)
+        (loss + aux_loss_coef * aux_loss).backward()
         self.routed = []
         for parameter in self.model.parameters():
             if parameter.grad is None and parameter.requires_grad:
                 parameter.grad = torch.zeros_like(parameter)
-        return loss.item(), balance.item()
+        return loss.item(), aux_loss.item()
 
     def _on_disk(self, pick):
         model = auto_class(self.model.config).from_config(copy.deepcopy(self.model.config), dtype=torch.float32)
@@ -120,7 +122,7 @@ class Oracle:
             return {name: tensor.clone() for name, tensor in load_tensors(folder).items() if not TOWER.search(name)}
 
     def weights(self):
-        """Under the names and in the layouts that transformers saves. A tower is left out."""
+        """The weights, under the names and in the layouts that transformers saves. A tower is left out."""
         return self._on_disk(lambda parameter: parameter)
 
     def gradients(self):

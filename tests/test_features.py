@@ -9,7 +9,7 @@ from headrace.errors import UserError
 from headrace.model.families.registry import FAMILIES, describe
 from tests.configs.wrappers import WRAPPERS
 from tests.ranks import on_ranks
-from tests.tiny import Run, assert_close, documents, exhaustive
+from tests.tiny import UNLIKE_FAMILIES_THEN_THE_REST, Run, assert_close, documents, exhaustive
 
 _LINES = (Path(__file__).parents[1] / "docs" / "models.md").read_text().split("\n\n")[1].splitlines()
 _HEAD, _, *_ROWS = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in _LINES)
@@ -54,7 +54,7 @@ def losses(model, **options):
     return [run.step(EXAMPLES, 3e-3).loss for _ in range(2)]
 
 
-@pytest.mark.parametrize("family", TABLE)
+@pytest.mark.parametrize("family", [x if x in UNLIKE_FAMILIES_THEN_THE_REST else exhaustive(x) for x in TABLE])
 def test_each_feature_trains_and_acts_or_is_refused(folders, family):
     plain = losses(folders(family))
     for feature, options in CHANGE_THE_STEP.items():
@@ -67,15 +67,15 @@ def test_each_feature_trains_and_acts_or_is_refused(folders, family):
 
 
 def together(world, models, placement):
-    """With every feature that the family has, but for LoRA."""
-    found = {}
+    """One step with every feature that the family has, but for LoRA."""
+    results = {}
     for family, model in models.items():
         features = [x for name, x in CHANGE_THE_STEP.items() if name != "LoRA" and TABLE[family][name] == "yes"]
         options = {name: value for feature in features for name, value in feature.items()}
         run = Run(model, world=world, micro_batch_size=1, aux_loss_coef=0.1, **options, **placement)
         run.step(EXAMPLES, 3e-3)
-        found[family] = run.gradients(), run.weights()
-    return found
+        results[family] = run.gradients(), run.weights()
+    return results
 
 
 @pytest.mark.parametrize("families", [list(TABLE)[::3], exhaustive(list(TABLE))], ids=["a third", "all"])

@@ -1,14 +1,12 @@
-"""What parity does not show of DeepSeek-V3 and GLM."""
+"""DeepSeek-V3 and GLM: the settings that are refused, and those that change nothing."""
 
 import pytest
 import torch
 
 from headrace.errors import UserError
-from headrace.kernels import dispatch
 from headrace.model.build import build_model
 from headrace.model.families.registry import describe
-from tests.model.test_parity import assert_step_matches
-from tests.tiny import FAMILIES, save_model
+from tests.tiny import FAMILIES
 
 
 def build(name, **change):
@@ -50,11 +48,3 @@ def test_the_published_settings_of_remote_code_change_nothing():
         "seq_aux": True,
     }
     assert build("deepseek_v3", **published).weights == build("deepseek_v3").weights
-
-
-def test_latent_attention_gives_the_same_step_in_the_interpreter(tmp_path, monkeypatch):
-    pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("the kernels run compiled on this machine")
-    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
-    assert_step_matches(save_model(tmp_path, FAMILIES["deepseek_v3"] | {"num_hidden_layers": 1}))

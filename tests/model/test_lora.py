@@ -8,16 +8,25 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from headrace.data import pack
 from headrace.engine.evaluation import evaluate
-from headrace.kernels import dispatch
 from headrace.kernels.basic import rng
 from headrace.model.core import batch as batch_module
 from headrace.model.core import lora as lora_module
 from headrace.model.parts import head
 from tests.adapters import ALL_TARGETS, ALPHA, LAYER_TARGETS, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
-from tests.model.test_parity import LENGTHS, WIDE
+from tests.model.test_parity import LENGTHS, WIDE, interpret
 from tests.oracle import unpack
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, MODELS, Run, assert_close, documents, flatten, relative_error, save_model
+from tests.tiny import (
+    FAMILIES,
+    MODELS,
+    UNLIKE_FAMILIES_THEN_THE_REST,
+    Run,
+    assert_close,
+    documents,
+    flatten,
+    relative_error,
+    save_model,
+)
 
 EXAMPLES = documents(LENGTHS)
 SWITCHES = ["qwen3_dense_layers", "olmoe_clip_biases", "granite_biases_untied", "moonlight", "gpt_oss_clamped_square"]
@@ -40,9 +49,10 @@ def assert_step_matches(folder, run, examples=EXAMPLES):
     return oracle
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, *SWITCHES])
+@pytest.mark.parametrize("name", [*UNLIKE_FAMILIES_THEN_THE_REST, *SWITCHES])
 def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
-    chunks, cross_entropy = [], batch_module.cross_entropy
+    chunks = []
+    cross_entropy = batch_module.cross_entropy
 
     def spy(logits, targets, scale, weight, cap):
         chunks.append(cap * (logits * scale / cap).tanh() if cap else logits * scale)
@@ -50,7 +60,8 @@ def test_logits_and_adapter_gradients_match(folders, name, device, monkeypatch):
 
     monkeypatch.setattr(batch_module, "cross_entropy", spy)
     run = adapted(folders(name), device=device, cuda_graph="off")
-    oracle, batch = assert_step_matches(folders(name), run), run.batch(EXAMPLES)
+    oracle = assert_step_matches(folders(name), run)
+    batch = run.batch(EXAMPLES)
     expected = [oracle.logits(tokens) for row in unpack(batch) for tokens, _ in row]
     actual = torch.cat(chunks[-2:]).cpu()[torch.from_numpy(batch.lengths.flatten() > 0)]
     assert max(map(relative_error, actual.split([len(x) for x in expected]), expected)) < 1e-4
@@ -95,13 +106,16 @@ def test_token_rows_start_as_the_tables_and_span_the_heads_chunks(folders, name,
 
 
 def test_dropout_gives_the_gradients_of_peft_under_the_same_masks(folders, device, monkeypatch):
-    masks, folder, examples = {}, folders("qwen2_layer_types"), documents([32])
+    masks = {}
+    folder = folders("qwen2_layer_types")
+    examples = documents([32])
     monkeypatch.setattr(
         lora_module, "dropout_mask", lambda x, key, *rest: masks.setdefault(key, rng.dropout_mask(x, key, *rest))
     )
     options = {"lora_targets": ALL_TARGETS, "global_batch_size": 1, "micro_batch_size": 1, "cuda_graph": "off"}
     run = adapted(folder, device=device, lora_dropout=0.25, **options)
-    oracle, outcome = PeftOracle(folder).adapt(whole(run)), run.step(examples)
+    oracle = PeftOracle(folder).adapt(whole(run))
+    outcome = run.step(examples)
     oracle.drop(lambda name: ~masks[rng.make_key(name)].cpu() / 0.75, whole(run))
     assert outcome.loss == pytest.approx(oracle.backward(run.batch(examples), 0.3)[0], rel=1e-5)
     assert_close(as_in_peft(whole(run, "gradient"), oracle.peft), oracle.adapter_gradients())
@@ -109,7 +123,8 @@ def test_dropout_gives_the_gradients_of_peft_under_the_same_masks(folders, devic
 
 
 def test_dropout_depends_on_the_step_and_not_on_how_it_runs(folders, device):
-    folder, options = folders("qwen2_layer_types"), {"device": device, "lora_targets": ALL_TARGETS}
+    folder = folders("qwen2_layer_types")
+    options = {"device": device, "lora_targets": ALL_TARGETS}
     run, other = (
         adapted(folder, lora_dropout=0.25, **options, **x) for x in ({}, {"micro_batch_size": 1, "recompute": True})
     )
@@ -129,10 +144,7 @@ def test_any_rank_matches_under_recompute(folders, rank, offload, device):
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
 def test_triton_kernels_give_the_same_step_in_the_interpreter(tmp_path, name, monkeypatch):
-    pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("the kernels run compiled on this machine")
-    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
+    interpret(monkeypatch)
     folder = save_model(tmp_path, FAMILIES[name] | {"num_hidden_layers": 1})
     assert_step_matches(folder, adapted(folder, seq_len=12, global_batch_size=1, micro_batch_size=1), documents([6, 4]))
 
@@ -153,9 +165,11 @@ def test_sharded_adapters_start_the_same_and_get_the_same_gradients(folders, nam
 
 def test_adapters_start_as_those_of_peft(tmp_path):
     folder = save_model(tmp_path, FAMILIES["qwen3_moe"] | {"num_hidden_layers": 1})
-    oracle, run = PeftOracle(folder).adapt(rank=128), Run(folder, lora_rank=128)
+    oracle = PeftOracle(folder).adapt(rank=128)
+    run = Run(folder, lora_rank=128)
     for name, ours in as_in_peft(whole(run), oracle.peft).items():
-        theirs, levels = oracle.peft.get_parameter(name).detach(), torch.linspace(0, 1, 11)
+        theirs = oracle.peft.get_parameter(name).detach()
+        levels = torch.linspace(0, 1, 11)
         assert (ours.quantile(levels) - theirs.quantile(levels)).abs().max() <= 0.06 * theirs.abs().max()
     assert not torch.equal(flatten(whole(run)), flatten(whole(Run(folder, lora_rank=128, seed=7))))
 
@@ -163,7 +177,8 @@ def test_adapters_start_as_those_of_peft(tmp_path):
 @pytest.mark.parametrize("name", ["qwen2_layer_types", "granite_biases_untied"])
 def test_only_adapters_have_gradients_and_change(folders, name, device):
     run = adapted(folders(name), device=device, weight_decay=0.1)
-    base, adapters = run.weights(), whole(run)
+    base = run.weights()
+    adapters = whole(run)
     for _ in range(2):
         run.step(EXAMPLES, 1e-2)
     assert torch.equal(flatten(run.weights()), flatten(base))
@@ -171,8 +186,8 @@ def test_only_adapters_have_gradients_and_change(folders, name, device):
     assert {name for name, x in run.storage.shards.items() if set(x.tensors) != {"value"}} == set(adapters)
 
 
-def test_no_product_is_spent_on_a_frozen_gradient(folders):
-    def products(**options):
+def test_no_matmul_is_spent_on_a_frozen_gradient(folders):
+    def matmul_flops(**options):
         run = Run(folders("qwen2_layer_types"), **options)
         in_place = {torch.ops.aten.addmm_: lambda _, a, b, **rest: 2 * a[0] * a[1] * b[1]}
         with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
@@ -180,8 +195,8 @@ def test_no_product_is_spent_on_a_frozen_gradient(folders):
         counts = counter.get_flop_counts()["Global"]
         return sum(counts.get(op, 0) for op in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_))
 
-    # Each weight costs three equal products, and a frozen one two. What adapters add is linear in their rank.
-    assert 3 * (2 * products(lora_rank=1) - products(lora_rank=2)) == 2 * products()
+    # Each weight costs three equal matmuls, and a frozen one two. What adapters add is linear in their rank.
+    assert 3 * (2 * matmul_flops(lora_rank=1) - matmul_flops(lora_rank=2)) == 2 * matmul_flops()
 
 
 @pytest.mark.gpu
@@ -190,14 +205,16 @@ def test_no_product_is_spent_on_a_frozen_gradient(folders):
     [("qwen3_moe", 8, "fp32"), ("qwen2_moe", 5, "bf16"), ("granite_biases_untied", 1, "fp32"), ("gpt_oss", 8, "bf16")],
 )
 def test_bf16_gradients_are_as_accurate_as_those_of_peft(tmp_path, name, rank, state):
-    config, ratios = MODELS[name] | WIDE | {"num_key_value_heads": 2}, []
+    config = MODELS[name] | WIDE | {"num_key_value_heads": 2}
+    ratios = []
     options = {"seq_len": 256, "device": "cuda", "dtype": "bfloat16", "optimizer_state": state, "aux_loss_coef": 0.0}
     for seed in range(5):
         folder = save_model(tmp_path / str(seed), config, seed, torch.bfloat16)
         run = adapted(folder, lora_rank=rank, **options)
         examples = documents([256, 190, 131, 100, 64, 51, 33, 9], seed, config["vocab_size"])
         run.step(examples)
-        exact, peer = PeftOracle(folder), PeftOracle(folder, torch.bfloat16, "cuda")
+        exact = PeftOracle(folder)
+        peer = PeftOracle(folder, torch.bfloat16, "cuda")
         for oracle in (exact, peer):
             oracle.adapt(whole(run), rank).backward(run.batch(examples))
         expected = flatten(exact.adapter_gradients())

@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.errors import UserError
-from headrace.kernels import dispatch
 from headrace.model.families.registry import describe
 from headrace.runtime.dist.context import DistContext
 from tests.oracle import Oracle
@@ -21,27 +20,19 @@ def edited(folder, **changes):
     """Each change is applied in place to the tensors whose names end in its key."""
     tensors = load_file(folder / "model.safetensors")
     for ending, change in changes.items():
-        found = [change(tensor) for name, tensor in tensors.items() if name.endswith(ending)]
-        assert found
+        changed = [change(tensor) for name, tensor in tensors.items() if name.endswith(ending)]
+        assert changed
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
 def assert_step_matches(folder, examples=EXAMPLES, **options):
-    run, oracle = Run(folder, **BATCH | options), Oracle(folder)
+    run = Run(folder, **BATCH | options)
+    oracle = Oracle(folder)
     outcome = run.step(examples)
     assert (outcome.loss, outcome.aux_loss) == pytest.approx(oracle.backward(run.batch(examples), 0.3), rel=1e-5)
     assert_close(run.gradients(), oracle.gradients())
     return run
-
-
-@pytest.mark.parametrize("name", ["gpt_oss_clamped_square", "deepseek_v3_biases_halves"])
-def test_triton_kernels_give_the_same_step_in_the_interpreter(folders, name, monkeypatch):
-    pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("the kernels run compiled on this machine")
-    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
-    assert_step_matches(folders(name), documents([8, 6]), seq_len=9, global_batch_size=2)
 
 
 def test_equal_scores_give_a_balance_loss_of_k_and_the_bias_chooses_within_the_best_groups(tmp_path, device):

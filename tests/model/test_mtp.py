@@ -7,13 +7,15 @@ import torch
 from safetensors.torch import save_file
 from transformers.modeling_layers import MtpLayer
 
+from headrace.model.core import batch as batch_module
 from headrace.runtime.dist.context import DistContext
 from tests.oracle import Oracle, load_tensors, unpack
 from tests.ranks import on_ranks
 from tests.runtime.test_offload import steps
 from tests.tiny import FAMILIES, Run, assert_close, documents, relative_error, save_model
 
-WEIGHT, LENGTHS = 0.3, [20, 11, 1, 30, 2, 9, 3, 17]
+WEIGHT = 0.3
+LENGTHS = [20, 11, 1, 30, 2, 9, 3, 17]
 _OWN = {"enorm": "enorm", "hnorm": "hnorm", "eh_proj": "eh_proj", "post_norm": "shared_head.norm"}
 
 
@@ -22,7 +24,8 @@ class Reference(Oracle):
 
     def __init__(self, config, folder):
         self.layers = layers = config["num_hidden_layers"]
-        super().__init__(deeper := save_model(folder / "deeper", config | {"num_hidden_layers": layers + 1}))
+        deeper = save_model(folder / "deeper", config | {"num_hidden_layers": layers + 1})
+        super().__init__(deeper)
         body = self.model.model
         self.mtp = MtpLayer(self.model.config, lambda *_: body.layers[layers], type(body.norm), layers)
         self.own = {f"model.layers.{layers}.{name}.weight": getattr(self.mtp, x).weight for x, name in _OWN.items()}
@@ -33,13 +36,15 @@ class Reference(Oracle):
         (folder / "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
 
     def both_logits(self, tokens):
-        body, config = self.model.model, self.model.config
+        body = self.model.model
+        config = self.model.config
         config.num_hidden_layers = self.layers
         final = body(tokens[None], use_cache=False).last_hidden_state
         config.num_hidden_layers += 1
         if len(tokens) == 1:
             return self.model.lm_head(final)[0], final.new_zeros(0, config.vocab_size)
-        positions, following = torch.arange(1, len(tokens))[None], body.embed_tokens(tokens[None, 1:])
+        positions = torch.arange(1, len(tokens))[None]
+        following = body.embed_tokens(tokens[None, 1:])
         causal = torch.full((len(tokens) - 1,) * 2, -torch.inf).triu(1)[None, None]
         ahead = self.mtp(following, final[:, :-1], body.rotary_emb(following, positions), causal, positions, None)
         return self.model.lm_head(final)[0], self.model.lm_head(ahead)[0]
@@ -56,8 +61,10 @@ class Reference(Oracle):
         (losses[0] + WEIGHT * losses[1]).backward()
         for parameter in self.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        found = self.gradients() | {name: weight.grad for name, weight in self.own.items()}
-        return [loss.item() for loss in losses], {name: x for name, x in found.items() if "correction_bias" not in name}
+        gradients = self.gradients() | {name: weight.grad for name, weight in self.own.items()}
+        return [loss.item() for loss in losses], {
+            name: x for name, x in gradients.items() if "correction_bias" not in name
+        }
 
 
 @pytest.mark.parametrize(("family", "more"), [("deepseek_v3", {}), ("glm4_moe", {"tie_word_embeddings": True})])
@@ -65,23 +72,25 @@ class Reference(Oracle):
 def test_both_losses_and_all_gradients_match(family, more, options, device, tmp_path):
     reference = Reference(FAMILIES[family] | more, tmp_path)
     run = Run(tmp_path, mtp_loss_weight=WEIGHT, device=device, **options)
-    outcome, (losses, gradients) = run.step(documents(LENGTHS)), reference.differentiate(run.batch(documents(LENGTHS)))
+    outcome = run.step(documents(LENGTHS))
+    losses, gradients = reference.differentiate(run.batch(documents(LENGTHS)))
     assert [outcome.loss, outcome.mtp_loss] == pytest.approx(losses, rel=1e-5)
     assert_close(run.gradients(), gradients)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
 def test_the_logits_are_those_of_the_document_alone_and_no_target_leaves_it(family, tmp_path, monkeypatch):
-    from headrace.model.core import batch as batch_module
-
-    seen, cross_entropy = [], batch_module.cross_entropy
+    seen = []
+    cross_entropy = batch_module.cross_entropy
     monkeypatch.setattr(
         batch_module, "cross_entropy", lambda *x: seen.append((x[0].clone(), x[1])) or cross_entropy(*x)
     )
-    reference, examples = Reference(FAMILIES[family], tmp_path), documents([13, 1, 9, 2, 7], prompts=False)
+    reference = Reference(FAMILIES[family], tmp_path)
+    examples = documents([13, 1, 9, 2, 7], prompts=False)
     run = Run(tmp_path, mtp_loss_weight=WEIGHT, global_batch_size=1, micro_batch_size=1)
     run.step(examples)
-    (_, (logits, targets)), start = seen, 0
+    (_, (logits, targets)) = seen
+    start = 0
     for ids, _ in unpack(run.batch(examples))[0]:
         assert targets[start : start + len(ids)].clamp(min=-1).tolist() == [*ids[2:].tolist(), -1, -1][-len(ids) :]
         assert relative_error(logits[start : start + len(ids) - 1], reference.both_logits(ids)[1]) < 1e-5
@@ -101,7 +110,7 @@ def sharded(world, model, device):
 def test_a_sharded_graphed_run_matches_the_reference(device, tmp_path):
     reference = Reference(FAMILIES["deepseek_v3"], tmp_path)
     losses, gradients = reference.differentiate(Run(tmp_path, world=DistContext()).batch(documents(LENGTHS)))
-    for found, found_gradients, replays in on_ranks(2, sharded, tmp_path, device, gpu=device == "cuda"):
-        assert found == pytest.approx(losses, rel=1e-5)
-        assert_close(found_gradients, gradients)
+    for actual, actual_gradients, replays in on_ranks(2, sharded, tmp_path, device, gpu=device == "cuda"):
+        assert actual == pytest.approx(losses, rel=1e-5)
+        assert_close(actual_gradients, gradients)
         assert replays[:1] == replays[1:]

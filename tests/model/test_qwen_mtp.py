@@ -53,12 +53,14 @@ class Reference(Oracle):
         return tensors
 
     def both_logits(self, tokens):
-        body, head = self.body, self.model.lm_head
+        body = self.body
+        head = self.model.lm_head
         body.config.num_hidden_layers = 2
         final = body(tokens[None], use_cache=False).last_hidden_state
         if len(tokens) == 1:
             return head(final)[0], head(final)[0, :0]
-        positions, following = torch.arange(1, len(tokens))[None], body.embed_tokens(tokens[None, 1:])
+        positions = torch.arange(1, len(tokens))[None]
+        following = body.embed_tokens(tokens[None, 1:])
         angles = body.rotary_emb(
             following, positions if "next" in body.config.model_type else positions.expand(3, 1, -1)
         )
@@ -90,7 +92,8 @@ def test_both_losses_and_all_gradients_match(tmp_path, name, fused, device):
     reference = Reference(MODELS[name], tmp_path / "deeper")
     source = write_folder(tmp_path / "source", reference.named(lambda x: x, fused), MODELS[name])
     run = Run(source, mtp_loss_weight=WEIGHT, device=device)
-    outcome, losses = run.step(documents(LENGTHS)), reference.differentiate(run.batch(documents(LENGTHS)))
+    outcome = run.step(documents(LENGTHS))
+    losses = reference.differentiate(run.batch(documents(LENGTHS)))
     assert [outcome.loss, outcome.mtp_loss] == pytest.approx(losses, rel=1e-5)
     assert_close(run.gradients(), reference.named(lambda x: x.grad, fused))
 
@@ -104,7 +107,8 @@ def qwen(tmp_path_factory):
 
 @pytest.mark.parametrize("fresh", [False, True], ids=["loaded", "fresh"])
 def test_a_trained_layer_resumes_and_is_counted_in_the_text_config(tmp_path, qwen, fresh):
-    tensors, config = qwen[fresh], MODELS["qwen3_5_moe"]
+    tensors = qwen[fresh]
+    config = MODELS["qwen3_5_moe"]
     given = {name: x for name, x in tensors.items() if not (fresh and name in in_layer(tensors))}
     options = options_for(write_folder(tmp_path / "source", given, config), tmp_path, **SHORT, mtp_loss_weight=WEIGHT)
     train(options | {"output_dir": tmp_path / "unbroken"})
@@ -129,7 +133,8 @@ def test_a_layer_with_a_tensor_too_few_or_too_many_is_not_trained(tmp_path, qwen
 
 
 def test_converting_covers_the_first_layer_and_copies_a_second_which_is_never_trained(tmp_path, qwen):
-    second, config = {"mtp.layers.1.input_layernorm.weight": torch.rand(48)}, MODELS["qwen3_5_moe"]
+    second = {"mtp.layers.1.input_layernorm.weight": torch.rand(48)}
+    config = MODELS["qwen3_5_moe"]
     source = write_folder(tmp_path / "source", qwen[0] | second, with_text(config, mtp_num_hidden_layers=2))
     assert convert(source, tmp_path / "out") == 0
     assert_same(load_tensors(tmp_path / "out"), qwen[1] | second)

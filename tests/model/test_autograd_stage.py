@@ -17,26 +17,29 @@ class Stage(AutogradStage):
     cost = None
 
     def compute(self, call, hidden, extra):
-        narrow = call.project("a", hidden).tanh() * extra * call.batch.positions
-        return call.project("b", narrow * call.vector("g"))
+        act = call.project("a", hidden).tanh() * extra * call.batch.positions
+        return call.project("b", act * call.vector("g"))
 
 
 @pytest.mark.parametrize("lora", [None, Lora(2, 6, ("mlp",))])
 def test_backward_uses_the_weights_it_is_handed_and_not_those_of_the_forward(lora):
     def function(weights, hidden, extra):
         a = weights["a"] + 3 * weights["a_b"] @ weights["a_a"] if lora else weights["a"]
-        narrow = (hidden @ a.T + weights["a_bias"]).tanh() * extra * batch.positions
-        return (narrow * weights["g"]) @ torch.block_diag(*weights["b"].chunk(2)).T
+        act = (hidden @ a.T + weights["a_bias"]).tanh() * extra * batch.positions
+        return (act * weights["g"]) @ torch.block_diag(*weights["b"].chunk(2)).T
 
     torch.manual_seed(0)
     a = matrix("a", 0, 6, 4, adaptable=True, section="mlp")
     stage = Stage(a, bias(a), norm_weight("g", 0, 6), matrix("b", 0, 4, 3, groups=2))
     stage.revise(lambda weight: _for_the_run(weight, Tuning(), lora, QuantPolicy()))
     weights = {role: torch.randn(weight.shape) for role, weight in stage.weights.items()}
-    hidden, extra, dhidden, dextra = torch.randn(5, 4), torch.randn(5, 6), torch.randn(5, 4), torch.randn(5, 6)
+    hidden = torch.randn(5, 4)
+    extra = torch.randn(5, 6)
+    dhidden = torch.randn(5, 4)
+    dextra = torch.randn(5, 6)
     batch = SimpleNamespace(positions=torch.arange(5)[:, None])
-    result, pull_back = torch.func.vjp(function, weights, hidden, extra)
-    expected = pull_back(dhidden)
+    result, vjp = torch.func.vjp(function, weights, hidden, extra)
+    expected = vjp(dhidden)
 
     first = {role: weight.clone() for role, weight in weights.items()}
     tape = Tape(saving=True)

@@ -12,8 +12,12 @@ from tests.oracle import Oracle, load_tensors, unpack
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, Run, assert_close, documents, relative_error, save_model
 
-CONFIG, WEIGHT, LENGTHS = FAMILIES["deepseek_v4"], 0.3, [20, 11, 1, 30, 2, 9, 3, 17]
-LAYERS, SIZE, STREAMS = CONFIG["num_hidden_layers"], CONFIG["hidden_size"], CONFIG["hc_mult"]
+CONFIG = FAMILIES["deepseek_v4"]
+WEIGHT = 0.3
+LENGTHS = [20, 11, 1, 30, 2, 9, 3, 17]
+LAYERS = CONFIG["num_hidden_layers"]
+SIZE = CONFIG["hidden_size"]
+STREAMS = CONFIG["hc_mult"]
 SHAPES = {
     **{f"{name}.weight": (SIZE,) for name in ("enorm", "hnorm", "norm")},
     **{f"{name}.weight": (SIZE, SIZE) for name in ("e_proj", "h_proj")},
@@ -36,14 +40,17 @@ def renamed(tensors, own):
 class Reference(Oracle):
     def __init__(self, folder):
         more = {"num_hidden_layers": LAYERS + 1, "layer_types": [*CONFIG["layer_types"], "sliding_attention"]}
-        super().__init__(deeper := save_model(folder / "deeper", CONFIG | more))
+        deeper = save_model(folder / "deeper", CONFIG | more)
+        super().__init__(deeper)
         self.own = {name: (torch.randn(x) * 0.1 + (len(x) == 1)).requires_grad_() for name, x in SHAPES.items()}
         save_file(renamed(load_tensors(deeper), self.own), folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_text(json.dumps(CONFIG | {"num_nextn_predict_layers": 1}))
 
     def both_logits(self, tokens):
         """The last position has no following token. It gets the first, which no earlier position can see."""
-        body, own, streams = self.model.model, self.own, []
+        body = self.model.model
+        own = self.own
+        streams = []
 
         def enter(_, arguments):
             streams.append(arguments[0])
@@ -70,28 +77,32 @@ class Reference(Oracle):
         (losses[0] + WEIGHT * losses[1]).backward()
         for parameter in self.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        found = renamed(self.gradients(), {name: x.grad for name, x in self.own.items()})
-        return [loss.item() for loss in losses], {name: x for name, x in found.items() if ".indexer." not in name}
+        gradients = renamed(self.gradients(), {name: x.grad for name, x in self.own.items()})
+        return [loss.item() for loss in losses], {name: x for name, x in gradients.items() if ".indexer." not in name}
 
 
 @pytest.mark.parametrize("options", [{}, {"recompute": True, "offload": True}], ids=["resident", "offloaded"])
 def test_both_losses_and_all_gradients_match(options, device, tmp_path):
     reference = Reference(tmp_path)
     run = Run(tmp_path, mtp_loss_weight=WEIGHT, device=device, **options)
-    outcome, (losses, gradients) = run.step(documents(LENGTHS)), reference.differentiate(run.batch(documents(LENGTHS)))
+    outcome = run.step(documents(LENGTHS))
+    losses, gradients = reference.differentiate(run.batch(documents(LENGTHS)))
     assert [outcome.loss, outcome.mtp_loss] == pytest.approx(losses, rel=1e-5)
     assert_close(run.gradients(), gradients)
 
 
 def test_the_logits_are_those_of_the_document_alone_and_no_target_leaves_it(tmp_path, monkeypatch):
-    seen, cross_entropy = [], batch_module.cross_entropy
+    seen = []
+    cross_entropy = batch_module.cross_entropy
     monkeypatch.setattr(
         batch_module, "cross_entropy", lambda *x: seen.append((x[0].clone(), x[1])) or cross_entropy(*x)
     )
-    reference, examples = Reference(tmp_path), documents([15, 1, 7, 2, 7], prompts=False)
+    reference = Reference(tmp_path)
+    examples = documents([15, 1, 7, 2, 7], prompts=False)
     run = Run(tmp_path, mtp_loss_weight=WEIGHT, global_batch_size=1, micro_batch_size=1)
     run.step(examples)
-    (_, (logits, targets)), start = seen, 0
+    (_, (logits, targets)) = seen
+    start = 0
     for ids, _ in unpack(run.batch(examples))[0]:
         assert targets[start : start + len(ids)].clamp(min=-1).tolist() == [*ids[2:].tolist(), -1, -1][-len(ids) :]
         assert relative_error(logits[start : start + len(ids) - 1], reference.both_logits(ids)[1]) < 1e-5
@@ -108,6 +119,6 @@ def sharded(world, model, device):
 def test_a_sharded_run_matches_the_reference(device, tmp_path):
     reference = Reference(tmp_path)
     losses, gradients = reference.differentiate(Run(tmp_path, world=DistContext()).batch(documents(LENGTHS)))
-    for found, found_gradients in on_ranks(2, sharded, tmp_path, device, gpu=device == "cuda"):
-        assert found == pytest.approx(losses, rel=1e-5)
-        assert_close(found_gradients, gradients)
+    for actual, actual_gradients in on_ranks(2, sharded, tmp_path, device, gpu=device == "cuda"):
+        assert actual == pytest.approx(losses, rel=1e-5)
+        assert_close(actual_gradients, gradients)

@@ -1,4 +1,4 @@
-"""What only DeepSeek-V4 has. The tests over all families compare it with transformers on rows of one chunk."""
+"""DeepSeek-V4's own parts. The tests over all families compare it with transformers on sequences of one chunk."""
 
 import json
 from dataclasses import replace
@@ -22,7 +22,7 @@ from tests.tiny import FAMILIES, Run, documents, flatten, relative_error, save_m
 
 TINY = FAMILIES["deepseek_v4"]
 # The published rates, window and head size, at a fraction of the width.
-NARROW = {
+SMALL = {
     "model_type": "deepseek_v4",
     "vocab_size": 512,
     "hidden_size": 256,
@@ -70,21 +70,22 @@ def test_chunks_of_queries_change_nothing(folders, queries, device, monkeypatch)
 
 
 def test_the_indexer_drops_entries_and_chooses_once_under_recompute(folders, monkeypatch):
-    calls, choose = [], attention.choose_entries
-    monkeypatch.setattr(attention, "choose_entries", lambda *x: calls.append(1) or choose(*x))
+    calls = []
+    choose = attention.indexer_topk
+    monkeypatch.setattr(attention, "indexer_topk", lambda *x: calls.append(1) or choose(*x))
     assert_step_matches(folders("deepseek_v4"), recompute=True)
     assert len(calls) == 2  # One sparse layer, two micro-batches.
     chosen = Run(folders("deepseek_v4")).step(documents(LENGTHS)).loss
-    monkeypatch.setattr(attention, "choose_entries", lambda *_: None)
+    monkeypatch.setattr(attention, "indexer_topk", lambda *_: None)
     assert Run(folders("deepseek_v4")).step(documents(LENGTHS)).loss != pytest.approx(chosen, rel=1e-4)
 
 
 @pytest.mark.parametrize("ratio", [0, 4, 128])
-def test_memory_grows_no_faster_than_the_row(tmp_path, ratio, monkeypatch):
+def test_memory_grows_no_faster_than_the_sequence(tmp_path, ratio, monkeypatch):
     tracing = pytest.importorskip("tests.planner.tracing")
     monkeypatch.setattr(mqa, "QUERY_CHUNK", 1024)
-    config = NARROW | {"num_hidden_layers": 1, "compress_ratios": [ratio], "head_dim": 16, "index_head_dim": 16}
-    if ratio == 128:  # So that the square would show in rows this short.
+    config = SMALL | {"num_hidden_layers": 1, "compress_ratios": [ratio], "head_dim": 16, "index_head_dim": 16}
+    if ratio == 128:  # So that the square would show in sequences this short.
         config["compress_rate_hca"] = 4
     options = {"model": str(bare(tmp_path, config)), "device": "cpu", "dtype": "bfloat16", "global_batch_size": 1}
     short, long = (tracing.trace_step(build_config(Options(seq_len=n, **options))).peak() for n in (4096, 16384))
@@ -136,10 +137,12 @@ def test_a_setting_that_is_not_honoured_is_refused(name, value, named):
 @pytest.mark.gpu
 def test_bf16_gradients_are_accurate_where_no_choice_can_flip(tmp_path):
     """Flipped experts and entries make up most of the error elsewhere, and would hide a loss of precision."""
-    folder = save_model(tmp_path, NARROW | {"num_hash_layers": 3}, dtype=torch.bfloat16)
+    folder = save_model(tmp_path, SMALL | {"num_hash_layers": 3}, dtype=torch.bfloat16)
     run = Run(folder, device="cuda", dtype="bfloat16", seq_len=640, global_batch_size=2, cuda_graph="off")
-    run.step(examples := documents([640, 301, 270], vocab=512))
-    exact, peer = Oracle(folder, device="cuda"), Oracle(folder, torch.bfloat16, "cuda")
+    examples = documents([640, 301, 270], vocab=512)
+    run.step(examples)
+    exact = Oracle(folder, device="cuda")
+    peer = Oracle(folder, torch.bfloat16, "cuda")
     for oracle in (exact, peer):
         oracle.backward(run.batch(examples))
     expected = flatten(exact.gradients())
@@ -149,9 +152,9 @@ def test_bf16_gradients_are_accurate_where_no_choice_can_flip(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_narrow_model_with_every_kind_of_layer_trains_on_long_rows_under_one_graph(tmp_path):
+def test_a_small_model_with_every_kind_of_layer_trains_on_long_sequences_under_one_graph(tmp_path):
     options = {"device": "cuda", "dtype": "bfloat16", "seq_len": 4096, "global_batch_size": 2, "mtp_loss_weight": 0.3}
-    graphed, eager = (Run(bare(tmp_path, NARROW), cuda_graph=mode, **options) for mode in ("full", "off"))
+    graphed, eager = (Run(bare(tmp_path, SMALL), cuda_graph=mode, **options) for mode in ("full", "off"))
     batches = [list(map(counting, lengths)) for lengths in ([4096, 2501, 1300, 130], [3000, 4000, 77])]
     outcomes = [graphed.step(batches[step % 2], 3e-3) for step in range(20)]
     for step in range(2):
