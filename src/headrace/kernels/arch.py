@@ -1,4 +1,4 @@
-"""What the GPU offers. Hopper has tiles of its own, and every other GPU takes the portable ones."""
+"""Facts about the GPU's architecture. Hopper has tile sizes of its own, and every other GPU takes the portable ones."""
 
 import torch
 from torch import Tensor
@@ -19,6 +19,6 @@ def runs_collectives() -> bool:
 
 
 def suits_tma(x: Tensor) -> bool:
-    """Hopper's copy engine takes rows that are contiguous and begin at multiples of 16 bytes."""
+    """Whether Hopper's TMA can copy x: its rows must be contiguous and begin at multiples of 16 bytes."""
     *outer, last = x.stride()
     return last == 1 and x.data_ptr() % 16 == 0 and all(stride * x.element_size() % 16 == 0 for stride in outer)

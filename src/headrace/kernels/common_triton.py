@@ -1,4 +1,4 @@
-"""The decorator of every Triton function here."""
+"""Shared parts of the Triton kernels: their decorator, and row-wise kernels' launch sizes and weight gradients."""
 
 import functools
 from collections.abc import Callable
@@ -21,25 +21,27 @@ def jit(function: Callable[..., Any] | None = None, **settings: Any) -> Any:
     return kernel
 
 
-_MOST_PARTIAL_SUMS = 1024
+LOG2_E = tl.constexpr(1.4426950408889634)
+_MAX_PARTIAL_SUMS = 1024
 
 
 def warps_for(elements: int) -> int:
-    """Enough warps that a thread holds about 16 of a tile's elements."""
+    """The number of warps at which a thread holds about 16 of a tile's elements."""
     return min(max(elements // 512, 1), 16)
 
 
 def split_rows(rows: int) -> tuple[int, int]:
-    """Programs, and rows for each, in a kernel that leaves one partial weight gradient per program."""
-    each = max(triton.cdiv(rows, _MOST_PARTIAL_SUMS), 2)
-    return triton.cdiv(rows, each), each
+    """The number of programs, and of rows for each, in a kernel that leaves a partial weight gradient per program."""
+    rows_per_program = max(triton.cdiv(rows, _MAX_PARTIAL_SUMS), 2)
+    return triton.cdiv(rows, rows_per_program), rows_per_program
 
 
 @jit
 def _sum_rows(
     X: tl.tensor, OUT: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    row, column = tl.arange(0, ROWS)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     x = tl.load(X + row * WIDTH + column[None, :], (row < rows) & (column < WIDTH), 0.0)
     tl.store(OUT + column, tl.sum(x, 0), column < WIDTH)
 

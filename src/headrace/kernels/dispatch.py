@@ -1,4 +1,4 @@
-"""Sends a call to the Triton twin on a GPU and to the reference elsewhere."""
+"""The tools of a reference: `@kernel`, which sends GPU tensors to Triton, and two helpers for its backward."""
 
 import functools
 import importlib
@@ -18,30 +18,33 @@ def runs_triton(first_argument: Any) -> bool:
 
 @functools.cache
 def triton_kernel(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """The function of the same name in the module `x_triton` beside the reference's `x`."""
     # Imported on first use, because CPU builds of torch come without Triton.
     return getattr(importlib.import_module(f"{reference.__module__}_triton"), reference.__name__)
 
 
 def kernel(reference: Callable[P, T]) -> Callable[P, T]:
-    """Marks a reference that has a twin. Its first argument is a tensor, whose device decides."""
+    """Marks a reference that has a Triton kernel. The device of its first argument, a tensor, chooses between them."""
 
     @functools.wraps(reference)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not runs_triton(first := args[0]):
+        if not runs_triton(args[0]):
             return reference(*args, **kwargs)
-        with torch.cuda.device_of(first):  # Triton launches on the thread's device, and a new thread's is the first.
+        # Triton launches on the thread's device, and a new thread's is the first.
+        with torch.cuda.device_of(args[0]):
             return triton_kernel(reference)(*args, **kwargs)
 
     return run
 
 
 def clamp(x: Tensor, low: float | None, high: float) -> Tensor:
+    """A clamp whose gradient passes exactly on a limit, as in the Triton kernels. torch's releases differ there."""
     clamped = x.clamp(low, high)
     return torch.where(x == clamped, x, clamped)
 
 
 def vjp(function: Callable[..., Any], *inputs: Tensor) -> tuple[Any, Callable[[Any], tuple[Tensor, ...]]]:
-    """As `torch.func.vjp`, whose first call spends two seconds importing torch's compiler."""
+    """The vector-Jacobian product, as `torch.func.vjp`, whose first call spends two seconds importing the compiler."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     with torch.enable_grad():
         result = function(*leaves)

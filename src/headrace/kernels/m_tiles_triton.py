@@ -1,4 +1,4 @@
-"""A band is a tile's rows: up to ROWS slots of one expert. Only the device knows how many there are."""
+"""The M tiles of grouped GEMMs: up to ROWS permuted rows of one expert each. Only the device knows their number."""
 
 from typing import NamedTuple
 
@@ -10,52 +10,55 @@ from headrace.kernels.arch import M_TILE
 from headrace.kernels.common_triton import jit
 
 ROWS = tl.constexpr(M_TILE)
-_LISTED_TOGETHER = 16
+_TILES_PER_PROGRAM = 16
 
 
 class MTiles(NamedTuple):
-    listing: Tensor  # Their number, and then each one's expert, first slot and expert's end.
-    firsts: Tensor  # [E + 1], each expert's first band, and then their number
-    room: int  # the most that there can be
+    table: Tensor  # Their number, and then each one's expert, first row and expert's end.
+    first_tiles: Tensor  # [E + 1], each expert's first tile, and then their number
+    capacity: int  # the most that there can be
 
 
-@jit(do_not_specialize=["room"])
-def _list_bands(
+@jit(do_not_specialize=["capacity"])
+def _list_m_tiles(
     OFFSETS: tl.tensor,
-    BANDS: tl.tensor,
-    FIRSTS: tl.tensor,
-    room: tl.tensor,
+    M_TILES: tl.tensor,
+    FIRST_TILES: tl.tensor,
+    capacity: tl.tensor,
     E: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK: tl.constexpr,
-    LEAST: tl.constexpr,
+    MIN_TILES: tl.constexpr,
 ) -> None:
-    band, experts = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, BLOCK_E)
-    starts, ends = tl.load(OFFSETS + experts, experts < E, 0), tl.load(OFFSETS + experts + 1, experts < E, 0)
-    bands = tl.where(experts < E, tl.maximum(tl.cdiv(ends - starts, ROWS), LEAST), 0)
-    through = tl.cumsum(bands, 0)
-    expert = tl.sum((through[None, :] <= band[:, None]).to(tl.int32), 1)
-    own = experts[None, :] == expert[:, None]
-    first = tl.sum(tl.where(own, (starts - (through - bands) * ROWS)[None, :], 0), 1) + band * ROWS
-    tl.store(BANDS + 1 + 3 * band, expert, band < room)
-    tl.store(BANDS + 2 + 3 * band, first, band < room)
-    tl.store(BANDS + 3 + 3 * band, tl.sum(tl.where(own, ends[None, :], 0), 1), band < room)
+    m_tile = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    experts = tl.arange(0, BLOCK_E)
+    starts = tl.load(OFFSETS + experts, experts < E, 0)
+    ends = tl.load(OFFSETS + experts + 1, experts < E, 0)
+    m_tiles = tl.where(experts < E, tl.maximum(tl.cdiv(ends - starts, ROWS), MIN_TILES), 0)
+    tiles_through = tl.cumsum(m_tiles, 0)
+    expert = tl.sum((tiles_through[None, :] <= m_tile[:, None]).to(tl.int32), 1)
+    is_expert = experts[None, :] == expert[:, None]
+    first = tl.sum(tl.where(is_expert, (starts - (tiles_through - m_tiles) * ROWS)[None, :], 0), 1) + m_tile * ROWS
+    tl.store(M_TILES + 1 + 3 * m_tile, expert, m_tile < capacity)
+    tl.store(M_TILES + 2 + 3 * m_tile, first, m_tile < capacity)
+    tl.store(M_TILES + 3 + 3 * m_tile, tl.sum(tl.where(is_expert, ends[None, :], 0), 1), m_tile < capacity)
     if tl.program_id(0) == 0:
-        tl.store(BANDS, tl.sum(bands))
-        tl.store(FIRSTS, 0)
-        tl.store(FIRSTS + 1 + experts, through, experts < E)
+        tl.store(M_TILES, tl.sum(m_tiles))
+        tl.store(FIRST_TILES, 0)
+        tl.store(FIRST_TILES + 1 + experts, tiles_through, experts < E)
 
 
 @jit
-def read_m_tile(BANDS: tl.tensor, band: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return tl.load(BANDS + 3 * band + 1), tl.load(BANDS + 3 * band + 2), tl.load(BANDS + 3 * band + 3)
+def read_m_tile(M_TILES: tl.tensor, m_tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, its first row, and the end of that expert's rows."""
+    return tl.load(M_TILES + 3 * m_tile + 1), tl.load(M_TILES + 3 * m_tile + 2), tl.load(M_TILES + 3 * m_tile + 3)
 
 
-def list_m_tiles(offsets: Tensor, slots: int, least: int = 0) -> MTiles:
-    """An expert without slots has `least`, which is 0 or 1."""
+def list_m_tiles(offsets: Tensor, num_rows: int, min_tiles: int = 0) -> MTiles:
+    """Lists the tiles of at most `num_rows` rows. An expert without rows has `min_tiles`, which is 0 or 1."""
     experts = len(offsets) - 1
-    room = slots // ROWS.value + experts  # Each expert may end in a part-filled band.
-    bands = MTiles(offsets.new_empty(1 + 3 * room), offsets.new_empty(experts + 1), room)
-    sizes = (experts, triton.next_power_of_2(experts), _LISTED_TOGETHER, least)
-    _list_bands[(triton.cdiv(room, _LISTED_TOGETHER),)](offsets, *bands, *sizes)
-    return bands
+    capacity = num_rows // ROWS.value + experts  # Each expert may end in a part-filled tile.
+    m_tiles = MTiles(offsets.new_empty(1 + 3 * capacity), offsets.new_empty(experts + 1), capacity)
+    sizes = (experts, triton.next_power_of_2(experts), _TILES_PER_PROGRAM, min_tiles)
+    _list_m_tiles[(triton.cdiv(capacity, _TILES_PER_PROGRAM),)](offsets, *m_tiles, *sizes)
+    return m_tiles

@@ -1,4 +1,4 @@
-"""Causal attention within the documents of packed rows, by the fastest kernel."""
+"""Causal attention within the documents of packed sequences: the entry point, and the choice of its backend."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +15,11 @@ Backend = Literal["cudnn", "triton", "masked"]
 
 @dataclass(frozen=True)
 class Packing:
-    """What may be assumed of every row of a data set. It is known before capture, and so may choose kernels."""
+    """Bounds that hold for every sequence of a data set. They are known before capture, and so may choose kernels."""
 
     longest: int  # tokens in the longest document
     one_per_row: bool
-    targets: int | None = None  # the most in a row
+    targets: int | None = None  # the most in a sequence
 
 
 def choose_backend(
@@ -34,7 +34,7 @@ def choose_backend(
     value_dim = value_dim or head_dim
     if device.type != "cuda" or max(head_dim, value_dim) > 512:
         return "masked"
-    # A causal mask alone hides the padding at the end of a row from its one document.
+    # A causal mask alone hides the padding at the end of a sequence from its one document.
     plain_causal = packing.one_per_row and (window is None or window >= packing.longest)
     return "cudnn" if plain_causal and cudnn.supports(device, dtype, head_dim, value_dim) else "triton"
 
@@ -50,8 +50,9 @@ def attend(
     window: int | None,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Backward]:
-    """q [T, heads, D], k [T, kv_heads, D] and v [T, kv_heads, Dv] give [T, heads, Dv]. sinks [heads] are fp32.
+    """Causal grouped-query attention, with an optional sliding window and sinks. Returns the result and its backward.
 
+    q [T, heads, D], k [T, kv_heads, D] and v [T, kv_heads, Dv] give [T, heads, Dv]. sinks [heads] are fp32.
     positions [R, T / R] restart in each document, and `lengths` are those of each token's document, or 0 for padding.
     The result for padding is finite, and otherwise undefined. A window counts the query's own position.
     """

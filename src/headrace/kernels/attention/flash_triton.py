@@ -1,18 +1,16 @@
-"""Flash attention over packed documents: the three kernels that `documents.py` launches.
+"""FlashAttention-2 (Dao, 2023) over packed documents: the kernels that `varlen_attention_triton` launches.
 
-All rows form one line of T tokens, and tiles take no notice of where documents begin. A program owns OWN tokens of one
-head, and walks over the tokens that they meet, OTHER at a time. Backward computes the scores twice, once for the
+All sequences form one line of T tokens, and tiles take no notice of where documents begin. A program owns OUTER tokens
+of one head, and loops over the tokens that they meet, INNER at a time. Backward computes the scores twice, once for the
 queries and once for the keys, so each gradient is summed by one program in one order.
 
-A head of q or k has SIZE columns, held in two blocks of MAIN and REST, since a block's width is a power of two. An
+A head of q or k has QK_DIM columns, held in two blocks of MAIN and REST, since a block's width is a power of two. An
 operand is a tensor descriptor or a pointer. Logits and `LSE` [HEADS, T] are in units of log 2.
 """
 
 import triton.language as tl
 
-from headrace.kernels.common_triton import jit
-
-LOG2_E = tl.constexpr(1.4426950408889634)
+from headrace.kernels.common_triton import LOG2_E, jit
 
 
 @jit
@@ -24,18 +22,19 @@ def _load(
     ROWS: tl.constexpr,
     FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
-    SIZE: tl.constexpr,
+    QK_DIM: tl.constexpr,
     TOKEN_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, WIDTH], from token `start` and column FIRST on. What lies outside the tensor is zero."""
+    """A block [ROWS, WIDTH], from token `start` and column FIRST on. What lies outside the tensor is zero."""
     if isinstance(X, tl.tensor_descriptor):
         block = X.load([start, head * HEAD_STRIDE + FIRST])
     else:
-        row, column = tl.arange(0, ROWS)[:, None], FIRST + tl.arange(0, WIDTH)[None, :]
-        inside = (row < tokens - start) & ((column < SIZE) | (FIRST + WIDTH <= SIZE))
+        row = tl.arange(0, ROWS)[:, None]
+        column = FIRST + tl.arange(0, WIDTH)[None, :]
+        mask = (row < tokens - start) & ((column < QK_DIM) | (FIRST + WIDTH <= QK_DIM))
         corner = X + tl.cast(start, tl.int64) * TOKEN_STRIDE + head * HEAD_STRIDE
-        block = tl.load(corner + (row * TOKEN_STRIDE + column), inside, 0.0)
+        block = tl.load(corner + (row * TOKEN_STRIDE + column), mask, 0.0)
     return block
 
 
@@ -47,24 +46,24 @@ def _store(
     head: tl.tensor,
     tokens: tl.tensor,
     FIRST: tl.constexpr,
-    SIZE: tl.constexpr,
+    QK_DIM: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
     column = FIRST + tl.arange(0, block.shape[1])[None, :]
-    at = X + (token.to(tl.int64)[:, None] * HEADS + head) * SIZE + column
-    tl.store(at, block, (token[:, None] < tokens) & (column < SIZE))
+    ptrs = X + (token.to(tl.int64)[:, None] * HEADS + head) * QK_DIM + column
+    tl.store(ptrs, block, (token[:, None] < tokens) & (column < QK_DIM))
 
 
 @jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
 
 
 @jit
 def _first_key(
     POSITIONS: tl.tensor, LENGTHS: tl.tensor, query: tl.tensor, tokens: tl.tensor, window: tl.tensor
 ) -> tl.tensor:
-    """It never falls from one query to the next. Padding sees only itself."""
+    """The first key that a query sees, which never falls from one query to the next. Padding sees only itself."""
     query = tl.minimum(query, tokens - 1)
     return query - tl.where(tl.load(LENGTHS + query) > 0, tl.minimum(tl.load(POSITIONS + query), window - 1), 0)
 
@@ -78,14 +77,14 @@ def _last_query(
 
 
 @jit
-def _hide(scores: tl.tensor, start: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """Columns are the tokens from `start` on. Each row keeps those from its `first` to its `last`."""
+def _apply_mask(scores: tl.tensor, start: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
+    """Masks scores whose columns are the tokens from `start` on. Each row keeps those from `first` to `last`."""
     column = tl.arange(0, scores.shape[1])[None, :]
     return tl.where((column >= (first - start)[:, None]) & (column <= (last - start)[:, None]), scores, -float("inf"))
 
 
 @jit(do_not_specialize=["tokens", "window"])
-def attend(
+def flash_forward(
     Q: tl.tensor,
     Q_REST: tl.tensor,
     K: tl.tensor,
@@ -101,50 +100,57 @@ def attend(
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    QK_DIM: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    V_DIM: tl.constexpr,
     V_BLOCK: tl.constexpr,
     V_TOKEN: tl.constexpr,
     V_HEAD: tl.constexpr,
-    OWN: tl.constexpr,
-    OTHER: tl.constexpr,
+    OUTER: tl.constexpr,
+    INNER: tl.constexpr,
 ) -> None:
     # Late queries have the most keys, so they go first.
-    own, head = (tl.cdiv(tokens, OWN) - 1 - tl.program_id(0) // HEADS) * OWN, tl.program_id(0) % HEADS
-    query, kv_head = own + tl.arange(0, OWN), head // (HEADS // KV_HEADS)
+    outer = (tl.cdiv(tokens, OUTER) - 1 - tl.program_id(0) // HEADS) * OUTER
+    head = tl.program_id(0) % HEADS
+    query = outer + tl.arange(0, OUTER)
+    kv_head = head // (HEADS // KV_HEADS)
     first = _first_key(POSITIONS, LENGTHS, query, tokens, window)
-    lowest = _first_key(POSITIONS, LENGTHS, own, tokens, window)
-    highest = _first_key(POSITIONS, LENGTHS, own + OWN - 1, tokens, window)
-    q = _load(Q, own, head, tokens, OWN, 0, MAIN, SIZE, HEADS * SIZE, SIZE)
+    lowest = _first_key(POSITIONS, LENGTHS, outer, tokens, window)
+    highest = _first_key(POSITIONS, LENGTHS, outer + OUTER - 1, tokens, window)
+    q = _load(Q, outer, head, tokens, OUTER, 0, MAIN, QK_DIM, HEADS * QK_DIM, QK_DIM)
     if REST:
-        q_rest = _load(Q_REST, own, head, tokens, OWN, MAIN, REST, SIZE, HEADS * SIZE, SIZE)
+        q_rest = _load(Q_REST, outer, head, tokens, OUTER, MAIN, REST, QK_DIM, HEADS * QK_DIM, QK_DIM)
 
-    # The peak starts finite, since a query may see nothing of the first keys.
-    peak, mass = tl.full([OWN], -1e30, tl.float32), tl.zeros([OWN], tl.float32)
+    # The maximum starts finite, since a query may see nothing of the first keys.
+    row_max = tl.full([OUTER], -1e30, tl.float32)
+    row_sum = tl.zeros([OUTER], tl.float32)
     if SINKS is not None:
-        peak, mass = tl.zeros_like(peak) + tl.load(SINKS + head) * LOG2_E, mass + 1
-    out, factor = tl.zeros([OWN, V_BLOCK], tl.float32), scale * LOG2_E
-    for start in range(lowest // OTHER * OTHER, tl.minimum(own + OWN, tokens), OTHER):
-        k = _load(K, start, kv_head, tokens, OTHER, 0, MAIN, SIZE, KV_HEADS * SIZE, SIZE)
+        row_max = tl.zeros_like(row_max) + tl.load(SINKS + head) * LOG2_E
+        row_sum = row_sum + 1
+    out = tl.zeros([OUTER, V_BLOCK], tl.float32)
+    qk_scale = scale * LOG2_E
+    for start in range(lowest // INNER * INNER, tl.minimum(outer + OUTER, tokens), INNER):
+        k = _load(K, start, kv_head, tokens, INNER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
         scores = _dot(q, k.T, None)
         if REST:
-            k_rest = _load(K_REST, start, kv_head, tokens, OTHER, MAIN, REST, SIZE, KV_HEADS * SIZE, SIZE)
+            k_rest = _load(K_REST, start, kv_head, tokens, INNER, MAIN, REST, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
             scores = _dot(q_rest, k_rest.T, scores)
-        if (start < highest) | (start + OTHER - 1 > own):
-            scores = _hide(scores, start, first, query)
-        earlier, peak = peak, tl.maximum(peak, tl.max(scores, 1) * factor)
-        p, shrink = tl.exp2(scores * factor - peak[:, None]), tl.exp2(earlier - peak)
-        mass = mass * shrink + tl.sum(p, 1)
-        v = _load(V, start, kv_head, tokens, OTHER, 0, V_BLOCK, V_SIZE, V_TOKEN, V_HEAD)
-        out = _dot(p, v, out * shrink[:, None])
-    _store(OUT, out * (1 / mass)[:, None], query, head, tokens, 0, V_SIZE, HEADS)
-    tl.store(LSE + head * tokens + query, peak + tl.log2(mass), query < tokens)
+        if (start < highest) | (start + INNER - 1 > outer):
+            scores = _apply_mask(scores, start, first, query)
+        prev_max = row_max
+        row_max = tl.maximum(row_max, tl.max(scores, 1) * qk_scale)
+        p = tl.exp2(scores * qk_scale - row_max[:, None])
+        rescale = tl.exp2(prev_max - row_max)
+        row_sum = row_sum * rescale + tl.sum(p, 1)
+        v = _load(V, start, kv_head, tokens, INNER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)
+        out = _dot(p, v, out * rescale[:, None])
+    _store(OUT, out * (1 / row_sum)[:, None], query, head, tokens, 0, V_DIM, HEADS)
+    tl.store(LSE + head * tokens + query, row_max + tl.log2(row_sum), query < tokens)
 
 
 @jit(do_not_specialize=["tokens", "window"])
-def query_gradient(
+def flash_backward_dq(
     Q: tl.tensor,
     Q_REST: tl.tensor,
     K: tl.tensor,
@@ -162,72 +168,75 @@ def query_gradient(
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    QK_DIM: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    V_DIM: tl.constexpr,
     V_BLOCK: tl.constexpr,
     V_TOKEN: tl.constexpr,
     V_HEAD: tl.constexpr,
-    OWN: tl.constexpr,
-    OTHER: tl.constexpr,
+    OUTER: tl.constexpr,
+    INNER: tl.constexpr,
 ) -> None:
-    """Also writes `DELTA` [HEADS, T], the softmax's own term, which `key_gradient` reads."""
-    own, head = (tl.cdiv(tokens, OWN) - 1 - tl.program_id(0) // HEADS) * OWN, tl.program_id(0) % HEADS
-    query, kv_head = own + tl.arange(0, OWN), head // (HEADS // KV_HEADS)
+    """The gradient of q. It also writes `DELTA` [HEADS, T], the softmax's own term, for `flash_backward_dkv`."""
+    outer = (tl.cdiv(tokens, OUTER) - 1 - tl.program_id(0) // HEADS) * OUTER
+    head = tl.program_id(0) % HEADS
+    query = outer + tl.arange(0, OUTER)
+    kv_head = head // (HEADS // KV_HEADS)
     first = _first_key(POSITIONS, LENGTHS, query, tokens, window)
-    lowest = _first_key(POSITIONS, LENGTHS, own, tokens, window)
-    highest = _first_key(POSITIONS, LENGTHS, own + OWN - 1, tokens, window)
+    lowest = _first_key(POSITIONS, LENGTHS, outer, tokens, window)
+    highest = _first_key(POSITIONS, LENGTHS, outer + OUTER - 1, tokens, window)
     lse = tl.load(LSE + head * tokens + query, query < tokens, 0.0)
-    out = _load(OUT, own, head, tokens, OWN, 0, V_BLOCK, V_SIZE, HEADS * V_SIZE, V_SIZE)
-    dout = _load(DOUT, own, head, tokens, OWN, 0, V_BLOCK, V_SIZE, HEADS * V_SIZE, V_SIZE)
-    q = _load(Q, own, head, tokens, OWN, 0, MAIN, SIZE, HEADS * SIZE, SIZE)
-    dq = tl.zeros([OWN, MAIN], tl.float32)
+    out = _load(OUT, outer, head, tokens, OUTER, 0, V_BLOCK, V_DIM, HEADS * V_DIM, V_DIM)
+    dout = _load(DOUT, outer, head, tokens, OUTER, 0, V_BLOCK, V_DIM, HEADS * V_DIM, V_DIM)
+    q = _load(Q, outer, head, tokens, OUTER, 0, MAIN, QK_DIM, HEADS * QK_DIM, QK_DIM)
+    dq = tl.zeros([OUTER, MAIN], tl.float32)
     if REST:
-        q_rest = _load(Q_REST, own, head, tokens, OWN, MAIN, REST, SIZE, HEADS * SIZE, SIZE)
-        dq_rest = tl.zeros([OWN, REST], tl.float32)
+        q_rest = _load(Q_REST, outer, head, tokens, OUTER, MAIN, REST, QK_DIM, HEADS * QK_DIM, QK_DIM)
+        dq_rest = tl.zeros([OUTER, REST], tl.float32)
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
     tl.store(DELTA + head * tokens + query, delta, query < tokens)
 
-    for start in range(lowest // OTHER * OTHER, tl.minimum(own + OWN, tokens), OTHER):
-        k = _load(K, start, kv_head, tokens, OTHER, 0, MAIN, SIZE, KV_HEADS * SIZE, SIZE)
-        v = _load(V, start, kv_head, tokens, OTHER, 0, V_BLOCK, V_SIZE, V_TOKEN, V_HEAD)
+    for start in range(lowest // INNER * INNER, tl.minimum(outer + OUTER, tokens), INNER):
+        k = _load(K, start, kv_head, tokens, INNER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
+        v = _load(V, start, kv_head, tokens, INNER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)
         scores = _dot(q, k.T, None)
         if REST:
-            k_rest = _load(K_REST, start, kv_head, tokens, OTHER, MAIN, REST, SIZE, KV_HEADS * SIZE, SIZE)
+            k_rest = _load(K_REST, start, kv_head, tokens, INNER, MAIN, REST, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
             scores = _dot(q_rest, k_rest.T, scores)
-        if (start < highest) | (start + OTHER - 1 > own):
-            scores = _hide(scores, start, first, query)
+        if (start < highest) | (start + INNER - 1 > outer):
+            scores = _apply_mask(scores, start, first, query)
         p = tl.exp2(scores * (scale * LOG2_E) - lse[:, None])
         dscores = p * (_dot(dout, v.T, None) - delta[:, None])
         dq = _dot(dscores, k, dq)
         if REST:
             dq_rest = _dot(dscores, k_rest, dq_rest)
-    _store(DQ, dq * scale, query, head, tokens, 0, SIZE, HEADS)
+    _store(DQ, dq * scale, query, head, tokens, 0, QK_DIM, HEADS)
     if REST:
-        _store(DQ, dq_rest * scale, query, head, tokens, MAIN, SIZE, HEADS)
+        _store(DQ, dq_rest * scale, query, head, tokens, MAIN, QK_DIM, HEADS)
 
 
 @jit(do_not_specialize=["tokens", "window"])
-def order_keys(
+def order_key_tiles(
     ORDER: tl.tensor,
     POSITIONS: tl.tensor,
     LENGTHS: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
-    OWN: tl.constexpr,
+    OUTER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Lists the tiles of keys, those with the most queries first. They are few, and a long one must not come last."""
-    tile, others = tl.program_id(0), tl.arange(0, BLOCK)
-    work = _last_query(POSITIONS, LENGTHS, tile * OWN + OWN - 1, tokens, window) - tile * OWN
-    theirs = _last_query(POSITIONS, LENGTHS, others * OWN + OWN - 1, tokens, window) - others * OWN
-    before = (others * OWN < tokens) & ((theirs > work) | ((theirs == work) & (others < tile)))
+    tile = tl.program_id(0)
+    others = tl.arange(0, BLOCK)
+    work = _last_query(POSITIONS, LENGTHS, tile * OUTER + OUTER - 1, tokens, window) - tile * OUTER
+    others_work = _last_query(POSITIONS, LENGTHS, others * OUTER + OUTER - 1, tokens, window) - others * OUTER
+    before = (others * OUTER < tokens) & ((others_work > work) | ((others_work == work) & (others < tile)))
     tl.store(ORDER + tl.sum(before.to(tl.int32)), tile)
 
 
 @jit(do_not_specialize=["tokens", "window"])
-def key_gradient(
+def flash_backward_dkv(
     Q: tl.tensor,
     Q_REST: tl.tensor,
     K: tl.tensor,
@@ -246,45 +255,48 @@ def key_gradient(
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
+    QK_DIM: tl.constexpr,
     MAIN: tl.constexpr,
     REST: tl.constexpr,
-    V_SIZE: tl.constexpr,
+    V_DIM: tl.constexpr,
     V_BLOCK: tl.constexpr,
     V_TOKEN: tl.constexpr,
     V_HEAD: tl.constexpr,
-    OWN: tl.constexpr,
-    OTHER: tl.constexpr,
+    OUTER: tl.constexpr,
+    INNER: tl.constexpr,
 ) -> None:
     """The gradients of k and v, summed over the heads that share them. Rows of its scores are keys.
 
     Wide heads have no registers for both sums, and take one launch without `DK` and one without `DV`.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    own, kv_head = tl.load(ORDER + tl.program_id(0) // KV_HEADS) * OWN, tl.program_id(0) % KV_HEADS
-    key = own + tl.arange(0, OWN)
+    outer = tl.load(ORDER + tl.program_id(0) // KV_HEADS) * OUTER
+    kv_head = tl.program_id(0) % KV_HEADS
+    key = outer + tl.arange(0, OUTER)
     last = _last_query(POSITIONS, LENGTHS, key, tokens, window)
-    highest = _last_query(POSITIONS, LENGTHS, own + OWN - 1, tokens, window)
-    k = _load(K, own, kv_head, tokens, OWN, 0, MAIN, SIZE, KV_HEADS * SIZE, SIZE)
+    highest = _last_query(POSITIONS, LENGTHS, outer + OUTER - 1, tokens, window)
+    k = _load(K, outer, kv_head, tokens, OUTER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
     if DK is not None:
-        v = _load(V, own, kv_head, tokens, OWN, 0, V_BLOCK, V_SIZE, V_TOKEN, V_HEAD)
-    dk, dv = tl.zeros([OWN, MAIN], tl.float32), tl.zeros([OWN, V_BLOCK], tl.float32)
+        v = _load(V, outer, kv_head, tokens, OUTER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)
+    dk = tl.zeros([OUTER, MAIN], tl.float32)
+    dv = tl.zeros([OUTER, V_BLOCK], tl.float32)
     if REST:
-        k_rest = _load(K_REST, own, kv_head, tokens, OWN, MAIN, REST, SIZE, KV_HEADS * SIZE, SIZE)
-        dk_rest = tl.zeros([OWN, REST], tl.float32)
+        k_rest = _load(K_REST, outer, kv_head, tokens, OUTER, MAIN, REST, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
+        dk_rest = tl.zeros([OUTER, REST], tl.float32)
 
-    for step in range(tl.cdiv(highest + 1 - own, OTHER) * GROUP):
-        start, head = own + step // GROUP * OTHER, kv_head * GROUP + step % GROUP
-        query = start + tl.arange(0, OTHER)
+    for step in range(tl.cdiv(highest + 1 - outer, INNER) * GROUP):
+        start = outer + step // GROUP * INNER
+        head = kv_head * GROUP + step % GROUP
+        query = start + tl.arange(0, INNER)
         lse = tl.load(LSE + head * tokens + query, query < tokens, 0.0)
         delta = tl.load(DELTA + head * tokens + query, query < tokens, 0.0)
-        q = _load(Q, start, head, tokens, OTHER, 0, MAIN, SIZE, HEADS * SIZE, SIZE)
-        dout = _load(DOUT, start, head, tokens, OTHER, 0, V_BLOCK, V_SIZE, HEADS * V_SIZE, V_SIZE)
+        q = _load(Q, start, head, tokens, INNER, 0, MAIN, QK_DIM, HEADS * QK_DIM, QK_DIM)
+        dout = _load(DOUT, start, head, tokens, INNER, 0, V_BLOCK, V_DIM, HEADS * V_DIM, V_DIM)
         scores = _dot(k, q.T, None)
         if REST:
-            q_rest = _load(Q_REST, start, head, tokens, OTHER, MAIN, REST, SIZE, HEADS * SIZE, SIZE)
+            q_rest = _load(Q_REST, start, head, tokens, INNER, MAIN, REST, QK_DIM, HEADS * QK_DIM, QK_DIM)
             scores = _dot(k_rest, q_rest.T, scores)
-        scores = _hide(scores, start, key, last)  # Here, a branch around it costs more than it saves.
+        scores = _apply_mask(scores, start, key, last)  # Here, a branch around it costs more than it saves.
         p = tl.exp2(scores * (scale * LOG2_E) - lse[None, :])
         if DV is not None:
             dv = _dot(p, dout, dv)
@@ -294,8 +306,8 @@ def key_gradient(
             if REST:
                 dk_rest = _dot(dscores, q_rest, dk_rest)
     if DV is not None:
-        _store(DV, dv, key, kv_head, tokens, 0, V_SIZE, KV_HEADS)
+        _store(DV, dv, key, kv_head, tokens, 0, V_DIM, KV_HEADS)
     if DK is not None:
-        _store(DK, dk * scale, key, kv_head, tokens, 0, SIZE, KV_HEADS)
+        _store(DK, dk * scale, key, kv_head, tokens, 0, QK_DIM, KV_HEADS)
     if DK is not None and REST:
-        _store(DK, dk_rest * scale, key, kv_head, tokens, MAIN, SIZE, KV_HEADS)
+        _store(DK, dk_rest * scale, key, kv_head, tokens, MAIN, QK_DIM, KV_HEADS)

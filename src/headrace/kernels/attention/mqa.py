@@ -1,7 +1,8 @@
-"""Attention in which all heads share one vector as both key and value, over a window of tokens and pooled entries.
+"""DeepSeek-V4's multi-query attention (MQA), over a sliding window of tokens and compressed KV entries.
 
-No fused kernel of torch takes its heads of 512. But shared keys make all heads of a chunk of queries one tall matrix,
-so plain products serve. Only one chunk's scores exist at a time, and backward computes them again.
+All heads share one vector as both key and value. No fused kernel of torch takes its heads of 512. But shared keys make
+all heads of a chunk of queries one tall matrix, so plain GEMMs serve. Only one chunk's scores exist at a time, and
+backward computes them again.
 """
 
 from collections.abc import Iterator
@@ -20,109 +21,122 @@ _KEY_ALIGNMENT = 16  # Rows of scores then load as whole vectors.
 
 
 class Chunk(NamedTuple):
-    """Queries of one row, and ranges that hold all the tokens and entries that they see."""
+    """Queries of one sequence, and ranges that hold all the tokens and compressed entries that they see."""
 
     queries: slice
     tokens: slice
-    entries: slice
+    compressed: slice
 
 
 TopkIndices = list[Tensor | None]
-"""For each chunk, the entries [queries, top k] to which it is limited, counted from the start of its range."""
+"""The entries [queries, top k] to which each chunk is limited, counted from the start of its range."""
 
 
 @dataclass(frozen=True)
 class Mask:
-    """What a query may see: its window, which includes itself, and the entries of its document that have ended."""
+    """The attention mask. A query sees its window, itself included, and its document's entries that have ended."""
 
     positions: Tensor  # [R, S]
     window: int
     rate: int = 0  # 0 where there are no entries
-    ends: Tensor | None = None  # see `Spans`
+    ends: Tensor | None = None  # see `TokenBlocks`
 
     def chunks(self) -> Iterator[Chunk]:
-        length, back = self.positions.shape[1], -(-self.window // ALIGNMENT) * ALIGNMENT
-        for row in range(0, self.positions.numel(), length):
-            for start in range(row, row + length, QUERY_CHUNK):
-                stop, entries = min(start + QUERY_CHUNK, row + length), slice(0, 0)
-                if step := self.rate * ALIGNMENT:
-                    entries = slice(row // step * ALIGNMENT, -(-stop // step) * ALIGNMENT)
-                yield Chunk(slice(start, stop), slice(max(start - back, row), stop), entries)
+        seq_len = self.positions.shape[1]
+        lookback = -(-self.window // ALIGNMENT) * ALIGNMENT
+        for sequence_start in range(0, self.positions.numel(), seq_len):
+            for start in range(sequence_start, sequence_start + seq_len, QUERY_CHUNK):
+                stop = min(start + QUERY_CHUNK, sequence_start + seq_len)
+                compressed = slice(0, 0)
+                if self.rate:
+                    step = self.rate * ALIGNMENT
+                    compressed = slice(sequence_start // step * ALIGNMENT, -(-stop // step) * ALIGNMENT)
+                yield Chunk(slice(start, stop), slice(max(start - lookback, sequence_start), stop), compressed)
 
-    def sight(self, chunk: Chunk, chosen: Tensor | None = None) -> ChunkMask:
+    def of_chunk(self, chunk: Chunk, indices: Tensor | None = None) -> ChunkMask:
         positions = self.positions.flatten()[chunk.queries]
-        ends = positions[:0] if self.ends is None else self.ends[chunk.entries]
-        allowed = None
-        if chosen is not None:
-            allowed = positions.new_zeros(len(positions), len(ends), dtype=torch.bool).scatter_(1, chosen.long(), True)
-        near = chunk.tokens.stop - chunk.tokens.start
-        return ChunkMask(positions, ends, allowed, chunk.queries.start, chunk.tokens.start, near, self.window)
+        block_ends = positions[:0] if self.ends is None else self.ends[chunk.compressed]
+        selected = None
+        if indices is not None:
+            selected = positions.new_zeros(len(positions), len(block_ends), dtype=torch.bool)
+            selected.scatter_(1, indices.long(), True)
+        num_tokens = chunk.tokens.stop - chunk.tokens.start
+        return ChunkMask(
+            positions, block_ends, selected, chunk.queries.start, chunk.tokens.start, num_tokens, self.window
+        )
 
 
-def indexer_topk(q: Tensor, head_weights: Tensor, keys: Tensor, reach: Mask, top_k: int) -> TopkIndices:
-    """q [T, heads, D] scores keys [C, D] by the sum of its heads' positive products, with `head_weights` [T, heads]."""
-    choice: TopkIndices = []
-    for chunk in reach.chunks():
-        candidates = keys[chunk.entries]
+def indexer_topk(q: Tensor, head_weights: Tensor, keys: Tensor, mask: Mask, top_k: int) -> TopkIndices:
+    """The lightning indexer's top k entries for each query.
+
+    q [T, heads, D] scores keys [C, D] by the sum of its heads' positive products, with `head_weights` [T, heads].
+    """
+    topk_indices: TopkIndices = []
+    for chunk in mask.chunks():
+        candidates = keys[chunk.compressed]
         if len(candidates) <= top_k:
-            choice.append(None)
+            topk_indices.append(None)
             continue
         scores = matmul_fp32(q[chunk.queries].flatten(0, 1), candidates.T).relu_().unflatten(0, (-1, q.shape[1]))
         scores = scores.mul_(head_weights[chunk.queries, :, None]).sum(1)
-        # Scores of exactly 0 can tie, and `topk` would settle that by where the document lies in its row.
-        order = scores.masked_fill_(~reach.sight(chunk).entries(), -torch.inf).argsort(descending=True, stable=True)
-        choice.append(order[:, :top_k].to(torch.int16 if len(candidates) <= 1 << 15 else torch.int32))
-    return choice
+        # Scores of exactly 0 can tie, and `topk` would settle that by where the document lies in its sequence.
+        scores.masked_fill_(~mask.of_chunk(chunk).compressed(), -torch.inf)
+        order = scores.argsort(descending=True, stable=True)
+        topk_indices.append(order[:, :top_k].to(torch.int16 if len(candidates) <= 1 << 15 else torch.int32))
+    return topk_indices
 
 
 def _scores(
-    q: Tensor, tokens: Tensor, entries: Tensor, reach: Mask, choice: TopkIndices | None
+    q: Tensor, tokens: Tensor, compressed_kv: Tensor, mask: Mask, topk_indices: TopkIndices | None
 ) -> Iterator[tuple[Chunk, ChunkMask, Tensor, Tensor]]:
-    """Each chunk, what it sees, its keys [K, D], and their products with its heads [queries * heads, K] in fp32."""
+    """Each chunk, its mask, its keys [K, D], and their products with its heads [queries * heads, K] in fp32."""
     zeros = tokens.new_zeros(_KEY_ALIGNMENT, tokens.shape[1])
-    for index, chunk in enumerate(reach.chunks()):
-        parts = [tokens[chunk.tokens], entries[chunk.entries]]
+    for index, chunk in enumerate(mask.chunks()):
+        parts = [tokens[chunk.tokens], compressed_kv[chunk.compressed]]
         keys = torch.cat([*parts, zeros[: -sum(map(len, parts)) % _KEY_ALIGNMENT]])
-        sight = reach.sight(chunk, choice[index] if choice else None)
-        yield chunk, sight, keys, matmul_fp32(q[chunk.queries].flatten(0, 1), keys.T)
+        chunk_mask = mask.of_chunk(chunk, topk_indices[index] if topk_indices else None)
+        yield chunk, chunk_mask, keys, matmul_fp32(q[chunk.queries].flatten(0, 1), keys.T)
 
 
 class MultiQueryAttention(torch.autograd.Function):
-    """q [T, heads, D] with tokens [T, D], entries [C, D] and the logits `sinks` [heads] give [T, heads, D]."""
+    """Attention of q [T, heads, D] over tokens [T, D] and `compressed_kv` [C, D], with the logits `sinks` [heads]."""
 
     @staticmethod
     def forward(
         ctx: Any,
         q: Tensor,
         tokens: Tensor,
-        entries: Tensor,
+        compressed_kv: Tensor,
         sinks: Tensor,
-        reach: Mask,
-        choice: TopkIndices | None,
+        mask: Mask,
+        topk_indices: TopkIndices | None,
         scale: float,
     ) -> Tensor:
-        ctx.save_for_backward(q, tokens, entries, sinks)
-        ctx.settings, out = (reach, choice, scale), q.new_empty(q.shape)
-        for chunk, sight, keys, scores in _scores(q, tokens, entries, reach, choice):
-            p = masked_softmax(scores, sinks, sight, scale, q.dtype)
+        ctx.save_for_backward(q, tokens, compressed_kv, sinks)
+        ctx.settings = (mask, topk_indices, scale)
+        out = q.new_empty(q.shape)
+        for chunk, chunk_mask, keys, scores in _scores(q, tokens, compressed_kv, mask, topk_indices):
+            p = masked_softmax(scores, sinks, chunk_mask, scale, q.dtype)
             matmul_into(p, keys, out[chunk.queries].flatten(0, 1), accumulate=False)
             del scores, p
         return out
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
-        (q, tokens, entries, sinks), (reach, choice, scale) = ctx.saved_tensors, ctx.settings
-        dq, dsinks = q.new_empty(q.shape), sinks.new_empty(q.shape[:2])
-        dtokens, dentries = (torch.zeros_like(x, dtype=torch.float32) for x in (tokens, entries))
-        for chunk, sight, keys, scores in _scores(q, tokens, entries, reach, choice):
+        q, tokens, compressed_kv, sinks = ctx.saved_tensors
+        mask, topk_indices, scale = ctx.settings
+        dq = q.new_empty(q.shape)
+        dsinks = sinks.new_empty(q.shape[:2])
+        dtokens, dcompressed_kv = (torch.zeros_like(x, dtype=torch.float32) for x in (tokens, compressed_kv))
+        for chunk, chunk_mask, keys, scores in _scores(q, tokens, compressed_kv, mask, topk_indices):
             dout = dy[0][chunk.queries].flatten(0, 1)
             p, dscores = masked_softmax_backward(
-                scores, matmul_fp32(dout, keys.T), sinks, sight, scale, q.dtype, dsinks[chunk.queries]
+                scores, matmul_fp32(dout, keys.T), sinks, chunk_mask, scale, q.dtype, dsinks[chunk.queries]
             )
             matmul_into(dscores, keys, dq[chunk.queries].flatten(0, 1), accumulate=False, scale=scale)
             dkeys = matmul_fp32(p.T, dout)
             matmul_into(dscores.T, q[chunk.queries].flatten(0, 1), dkeys, accumulate=True, scale=scale)
-            dtokens[chunk.tokens].add_(dkeys[: sight.near])
-            dentries[chunk.entries].add_(dkeys[sight.near :][: len(sight.ends)])
+            dtokens[chunk.tokens].add_(dkeys[: chunk_mask.num_tokens])
+            dcompressed_kv[chunk.compressed].add_(dkeys[chunk_mask.num_tokens :][: len(chunk_mask.block_ends)])
             del scores, p, dscores
-        return dq, dtokens.to(q.dtype), dentries.to(q.dtype), dsinks.sum(0), None, None, None
+        return dq, dtokens.to(q.dtype), dcompressed_kv.to(q.dtype), dsinks.sum(0), None, None, None

@@ -1,5 +1,6 @@
-"""A sink is one more logit in a head's softmax, and has no value. It can be added to attention that ran without it.
+"""Attention sinks, as in gpt-oss, added to attention that ran without them.
 
+A sink is one more logit in a head's softmax, and has no value.
 out is [T, heads, D]. lse [R, heads, T / R] is each query's log-sum-exp. It and sinks [heads] are fp32.
 """
 
@@ -22,5 +23,5 @@ def add_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
 
 @kernel
 def sinks_gradient(dout: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """`out` and `lse` include the sinks."""
+    """The gradient of the sinks, from an `out` and `lse` that include them."""
     return -((sinks - _by_token(lse)).exp() * (dout.float() * out.float()).sum(-1)).sum(0)

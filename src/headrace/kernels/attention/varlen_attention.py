@@ -1,4 +1,4 @@
-"""Causal attention within the documents of packed rows. Arguments are those of `attend`."""
+"""Variable-length causal attention, within the documents of packed sequences. `backend.attend` has the arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from headrace.kernels.dispatch import kernel
 
 AttentionGradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of q, k, v and the sinks
 Backward = Callable[[Tensor, Tensor, Tensor, Tensor, bool], AttentionGradients]
-"""Takes the result's contiguous gradient, q, k, v, and whether the sinks need a gradient.
+"""Attention's backward, given the result's contiguous gradient, q, k, v, and whether the sinks need a gradient.
 
 It holds on to none of q, k and v, so a caller may compute them again instead of keeping them.
 """
@@ -29,8 +29,8 @@ def _masked(
 ) -> Tensor:
     index = torch.arange(positions.shape[1], device=q.device)
     distance = index[:, None] - index
-    reach = (positions if window is None else positions.clamp(max=window - 1)).where(lengths > 0, 0)
-    visible = (distance >= 0) & (distance <= reach[:, None, :, None])
+    max_distance = (positions if window is None else positions.clamp(max=window - 1)).where(lengths > 0, 0)
+    visible = (distance >= 0) & (distance <= max_distance[:, None, :, None])
     q, k, v = (x.unflatten(0, positions.shape).transpose(1, 2) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if sinks is None:
@@ -43,17 +43,17 @@ def _masked(
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Backward]:
-    """The reference. Unlike its twin, it takes memory that grows with the square of the row, though it keeps none."""
+    """Attention with an explicit mask. Its memory grows with the square of the sequence, though it keeps none."""
     positions, lengths, scale, window, sinks = rest
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> AttentionGradients:
-        leaves = [x.detach().requires_grad_() for x in (q, k, v, sinks)[: 3 + for_sinks]]
+        leaves = [x.detach().requires_grad_() for x in ((q, k, v, sinks) if for_sinks else (q, k, v))]
         with torch.enable_grad():
             out = _masked(
                 leaves[0], leaves[1], leaves[2], positions, lengths, scale, window, leaves[3] if for_sinks else sinks
             )
-        found = torch.autograd.grad(out, leaves, dout)
-        return found[0], found[1], found[2], found[3] if for_sinks else None
+        gradients = torch.autograd.grad(out, leaves, dout)
+        return gradients[0], gradients[1], gradients[2], gradients[3] if for_sinks else None
 
     return _masked(q, k, v, *rest), backward
 

@@ -1,4 +1,4 @@
-"""Launches the kernels of `flash.py`, with tiles that suit the GPU and the head size."""
+"""Variable-length attention on a GPU: launches `flash_triton`, with tiles that suit the GPU and the head size."""
 
 import math
 from dataclasses import dataclass
@@ -10,13 +10,18 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import arch
-from headrace.kernels.attention import flash_triton
+from headrace.kernels.attention.flash_triton import (
+    flash_backward_dkv,
+    flash_backward_dq,
+    flash_forward,
+    order_key_tiles,
+)
 from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward
 
 
 class Tile(NamedTuple):
-    own: int
-    other: int
+    outer: int
+    inner: int
     warps: int
     stages: int
     tma: bool = False
@@ -51,34 +56,36 @@ _FP32 = Tiles(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1))
 def _choose_tiles(q: Tensor, v: Tensor) -> Tiles:
     if q.dtype == torch.float32:
         return _FP32
-    size = max(sum(_split(q.shape[2])), _block(v.shape[2]))
-    table = [*(_HOPPER.items() if arch.is_hopper(q.device) else ()), *_PORTABLE.items()]
-    return next(tiles for most, tiles in table if size <= most)
+    head_dim = max(sum(_split(q.shape[2])), _block(v.shape[2]))
+    table = [*_HOPPER.items(), *_PORTABLE.items()] if arch.is_hopper(q.device) else [*_PORTABLE.items()]
+    return next(tiles for max_head_dim, tiles in table if head_dim <= max_head_dim)
 
 
-def _block(size: int) -> int:
-    return max(triton.next_power_of_2(size), 16)  # tl.dot needs 16.
+def _block(head_dim: int) -> int:
+    return max(triton.next_power_of_2(head_dim), 16)  # tl.dot needs 16.
 
 
-def _split(size: int) -> tuple[int, int]:
-    """MAIN and REST."""
-    half = _block(size) // 2
-    return (half, _block(size - half)) if half >= 64 and _block(size - half) < half else (_block(size), 0)
+def _split(head_dim: int) -> tuple[int, int]:
+    """MAIN and REST, the widths of the two blocks that hold a head."""
+    half = _block(head_dim) // 2
+    return (half, _block(head_dim - half)) if half >= 64 and _block(head_dim - half) < half else (_block(head_dim), 0)
 
 
 def _operands(x: Tensor, tile: Tile, rows: int, *widths: int) -> list[Any]:
-    """One for each block of a head."""
-    tokens, heads, size = x.shape
-    if not (tile.tma and arch.suits_tma(x) and size == sum(widths)):  # A wider block would reach into the next head.
+    """A kernel argument for each block of a head: a TMA descriptor if possible, and otherwise the tensor."""
+    tokens, heads, head_dim = x.shape
+    fits = head_dim == sum(widths)  # A wider block would reach into the next head.
+    if not (tile.tma and arch.suits_tma(x) and fits):
         return [x if width else None for width in widths]
     # With the heads as a third axis, the compiler would keep a program's own tile in registers.
-    shape, strides = [tokens, (heads - 1) * x.stride(1) + size], [x.stride(0), 1]
+    shape = [tokens, (heads - 1) * x.stride(1) + head_dim]
+    strides = [x.stride(0), 1]
     return [TensorDescriptor(x, shape, strides, [rows, width]) if width else None for width in widths]
 
 
 @dataclass(frozen=True)
 class _Call:
-    """What the kernels of one attention share."""
+    """The arguments that the kernels of one attention share."""
 
     q: Tensor
     k: Tensor
@@ -93,18 +100,21 @@ class _Call:
         return self.positions, self.lengths, len(self.q), self.window
 
     def launch(self, kernel: Any, tile: Tile, dout: Tensor | None, *tensors: Tensor | None) -> None:
-        q, k, v = self.q, self.k, self.v
-        blocks, v_block = _split(q.shape[2]), _block(v.shape[2])
-        by_key = kernel is flash_triton.key_gradient
-        queries, keys = (tile.other, tile.own) if by_key else (tile.own, tile.other)
-        kernel[(triton.cdiv(len(q), tile.own) * (k if by_key else q).shape[1],)](
+        q = self.q
+        k = self.k
+        v = self.v
+        blocks = _split(q.shape[2])
+        v_block = _block(v.shape[2])
+        by_key = kernel is flash_backward_dkv
+        queries, keys = (tile.inner, tile.outer) if by_key else (tile.outer, tile.inner)
+        kernel[(triton.cdiv(len(q), tile.outer) * (k if by_key else q).shape[1],)](
             *_operands(q, tile, queries, *blocks),
             *_operands(k, tile, keys, *blocks),
             *_operands(v, tile, keys, v_block),
             *(() if dout is None else _operands(dout, tile, queries, v_block)),
             *(*tensors, *self.layout, self.scale),
             *(q.shape[1], k.shape[1], q.shape[2], *blocks, v.shape[2], v_block, *v.stride()[:2]),
-            *(tile.own, tile.other),
+            *(tile.outer, tile.inner),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -126,18 +136,19 @@ def varlen_attention(
     def call_on(q: Tensor, k: Tensor, v: Tensor) -> _Call:
         return _Call(q.contiguous(), k.contiguous(), v if v.stride(2) == 1 else v.contiguous(), *settings)
 
-    out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[1], len(q), dtype=torch.float32)
-    call_on(q, k, v).launch(flash_triton.attend, tiles.forward, None, sinks, out, lse)
+    out = q.new_empty(*q.shape[:2], v.shape[2])
+    lse = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
+    call_on(q, k, v).launch(flash_forward, tiles.forward, None, sinks, out, lse)
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> AttentionGradients:
         call = call_on(q, k, v)
-        order = call.positions.new_empty(triton.cdiv(len(q), tiles.keys.own))
-        flash_triton.order_keys[(len(order),)](order, *call.layout, tiles.keys.own, triton.next_power_of_2(len(order)))
+        order = call.positions.new_empty(triton.cdiv(len(q), tiles.keys.outer))
+        order_key_tiles[(len(order),)](order, *call.layout, tiles.keys.outer, triton.next_power_of_2(len(order)))
         dq, dk, dv, delta = (x.new_empty(x.shape) for x in (q, k, v, lse))
-        call.launch(flash_triton.query_gradient, tiles.queries, dout, out, lse, delta, dq)
-        call.launch(flash_triton.key_gradient, tiles.keys, dout, lse, delta, order, dk, None if tiles.values else dv)
+        call.launch(flash_backward_dq, tiles.queries, dout, out, lse, delta, dq)
+        call.launch(flash_backward_dkv, tiles.keys, dout, lse, delta, order, dk, None if tiles.values else dv)
         if tiles.values:
-            call.launch(flash_triton.key_gradient, tiles.values, dout, lse, delta, order, None, dv)
+            call.launch(flash_backward_dkv, tiles.values, dout, lse, delta, order, None, dv)
         if sinks is None or not for_sinks:
             return dq, dk, dv, None
         return dq, dk, dv, -((sinks[:, None] - lse * math.log(2)).exp() * delta).sum(1)

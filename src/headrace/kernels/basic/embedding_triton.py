@@ -1,4 +1,4 @@
-"""The embedding's gradient: tokens are sorted, and the first program of each run of equal ones sums the run."""
+"""The embedding's gradient in Triton: tokens are sorted, and the first program of each run of equal ones sums it."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,8 @@ from torch import Tensor
 
 from headrace.kernels.common_triton import jit
 
-_ROWS, _COLUMNS = 8, 512
+_ROWS = 8
+_COLUMNS = 512
 
 
 @jit
@@ -33,13 +34,13 @@ def _embedding_backward(
         row = tl.load(ORDER + index, same, 0)
         total += tl.load(DY + row[:, None] * H + column[None, :], same[:, None] & (column < H), 0.0).to(tl.float32)
         start += ROWS
-    at = OUT + token.to(tl.int64) * H + column
-    tl.store(at, tl.load(at, column < H).to(tl.float32) + tl.sum(total, 0) * scale, column < H)
+    ptrs = OUT + token.to(tl.int64) * H + column
+    tl.store(ptrs, tl.load(ptrs, column < H).to(tl.float32) + tl.sum(total, 0) * scale, column < H)
 
 
 def embedding_backward(dy: Tensor, tokens: Tensor, out: Tensor, scale: float) -> None:
     size, width = dy.shape
-    ordered, order = tokens.sort(stable=True)
+    sorted_tokens, order = tokens.sort(stable=True)
     _embedding_backward[(size, triton.cdiv(width, _COLUMNS))](
-        dy, ordered, order, out, size, scale, width, _ROWS, _COLUMNS
+        dy, sorted_tokens, order, out, size, scale, width, _ROWS, _COLUMNS
     )

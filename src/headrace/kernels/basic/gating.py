@@ -1,4 +1,4 @@
-"""What gates a token mixer's result before its output projection. A gate may be a column range of a wider tensor."""
+"""Output gates of token mixers: gated RMSNorm and the sigmoid gate. A gate may be a column range of a wider tensor."""
 
 from functools import partial
 from typing import NamedTuple
@@ -18,40 +18,40 @@ class GatedNorm(NamedTuple):
     gate_first: bool  # Whether the product is normed, as in Mamba2.
 
 
-def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, form: GatedNorm) -> Tensor:
-    groups = (x * silu(gate) if form.gate_first else x).unflatten(1, (-1, form.group))
-    y = (groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + form.eps) * weight.view(-1, form.group)).flatten(
-        1
-    )
-    return y if form.gate_first else y * silu(gate)
+def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, config: GatedNorm) -> Tensor:
+    groups = (x * silu(gate) if config.gate_first else x).unflatten(1, (-1, config.group))
+    y = (
+        groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + config.eps) * weight.view(-1, config.group)
+    ).flatten(1)
+    return y if config.gate_first else y * silu(gate)
 
 
 @kernel
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, form: GatedNorm) -> Tensor:
-    """x and gate are [T, W]. The weight is [W], or [group] if the groups share it."""
-    return _gated_norm(x.float(), gate.float(), weight.float(), form).to(x.dtype)
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, config: GatedNorm) -> Tensor:
+    """Gated RMSNorm of x and gate [T, W]. The weight is [W], or [group] if the groups share it."""
+    return _gated_norm(x.float(), gate.float(), weight.float(), config).to(x.dtype)
 
 
 @kernel
 def gated_norm_backward(
-    dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, form: GatedNorm, dgate: Tensor
+    dy: Tensor, x: Tensor, gate: Tensor, weight: Tensor, config: GatedNorm, dgate: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and (in fp32) of the weight. That of the gate goes to `dgate`, which is laid out like it."""
-    _, pullback = vjp(partial(_gated_norm, form=form), x.float(), gate.float(), weight.float())
-    dx, found, dweight = pullback(dy.float())
-    dgate.copy_(found)
+    _, pullback = vjp(partial(_gated_norm, config=config), x.float(), gate.float(), weight.float())
+    dx, dgate_fp32, dweight = pullback(dy.float())
+    dgate.copy_(dgate_fp32)
     return dx.to(x.dtype), dweight
 
 
 @kernel
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """Both are [T, heads, D]. The gate's heads may lie apart."""
+    """x * sigmoid(gate), both [T, heads, D]. The gate's heads may be strided."""
     return (x.float() * gate.float().sigmoid()).to(x.dtype)
 
 
 @kernel
 def sigmoid_gate_backward(dy: Tensor, x: Tensor, gate: Tensor, dgate: Tensor) -> Tensor:
     """The gradient of x. That of the gate goes to `dgate`, which is laid out like it."""
-    opening = gate.float().sigmoid()
-    dgate.copy_(dy.float() * x.float() * opening * (1 - opening))
-    return (dy.float() * opening).to(x.dtype)
+    sigmoid = gate.float().sigmoid()
+    dgate.copy_(dy.float() * x.float() * sigmoid * (1 - sigmoid))
+    return (dy.float() * sigmoid).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Dense matrix products whose result may be wider than their operands. On a GPU these are single cuBLAS calls."""
+"""Dense GEMMs, whose result may have more precision than their operands. On a GPU these are single cuBLAS calls."""
 
 import functools
 
@@ -12,36 +12,37 @@ def _cpu_has_bf16() -> bool:
     return bool(torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def _widens(x: Tensor) -> bool:
-    """Whether its products are taken in fp32, and then rounded. torch's own take up to 100 times as long there."""
+def _upcasts(x: Tensor) -> bool:
+    """Whether x is multiplied in fp32 and then rounded. A CPU without bf16 would take up to 100 times as long."""
     return x.is_cpu and x.dtype == torch.bfloat16 and not _cpu_has_bf16()
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return (a.float() @ b.float()).to(a.dtype) if _widens(a) else a @ b
+    return (a.float() @ b.float()).to(a.dtype) if _upcasts(a) else a @ b
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias"""
-    if _widens(x):
+    if _upcasts(x):
         return functional.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
     return functional.linear(x, weight, bias)
 
 
-def addmm(onto: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    if _widens(a):
-        return torch.addmm(onto.float(), a.float(), b.float(), alpha=scale).to(a.dtype)
-    return torch.addmm(onto, a, b, alpha=scale)
+def addmm(base: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """base + scale * a @ b"""
+    if _upcasts(a):
+        return torch.addmm(base.float(), a.float(), b.float(), alpha=scale).to(a.dtype)
+    return torch.addmm(base, a, b, alpha=scale)
 
 
 def addmm_(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """In place."""
-    return out.copy_(addmm(out, a, b, 1.0)) if _widens(out) else out.addmm_(a, b)
+    """Adds a @ b to `out` in place."""
+    return out.copy_(addmm(out, a, b, 1.0)) if _upcasts(out) else out.addmm_(a, b)
 
 
 def matmul_into(a: Tensor, b: Tensor, out: Tensor, accumulate: bool, scale: float = 1.0) -> None:
     """Writes, or adds, scale * a @ b to `out`. Without `accumulate`, what `out` held is never read."""
-    if _widens(out):
+    if _upcasts(out):
         out.copy_(torch.addmm(out.float(), a.float(), b.float(), beta=int(accumulate), alpha=scale))
     elif out.dtype == a.dtype:
         out.addmm_(a, b, beta=int(accumulate), alpha=scale)

@@ -1,4 +1,4 @@
-"""The arithmetic of hyper-connections: each token's own linear map between residual streams."""
+"""Manifold-constrained hyper-connections (mHC; Xie et al., 2025): each token's linear maps between residual streams."""
 
 import torch
 from torch import Tensor
@@ -12,9 +12,9 @@ def _mixed(x: Tensor, matrix: Tensor) -> Tensor:
 
 @kernel
 def hc_mix(x: Tensor, matrix: Tensor, other: Tensor | None = None, other_matrix: Tensor | None = None) -> Tensor:
-    """Streams x [T, N * H] and a matrix [T, M, N] in fp32 give streams [T, M * H].
+    """Mixes residual streams x [T, N * H] by a matrix [T, M, N] in fp32, which gives [T, M * H].
 
-    To those are added `other` streams, by their own matrix.
+    To those are added the `other` residual streams, mixed by their own matrix.
     """
     y = _mixed(x, matrix)
     if other is not None and other_matrix is not None:
@@ -24,40 +24,41 @@ def hc_mix(x: Tensor, matrix: Tensor, other: Tensor | None = None, other_matrix:
 
 @kernel
 def hc_mix_grad(dy: Tensor, x: Tensor, width: int) -> Tensor:
-    """That of the matrix, for streams of H = `width`."""
+    """The gradient of the matrix in `hc_mix`, where H is `width`."""
     return dy.float().unflatten(1, (-1, width)) @ x.float().unflatten(1, (-1, width)).mT
 
 
 @kernel
 def hc_post_backward(
-    dy: Tensor, streams: Tensor, carry: Tensor, result: Tensor, spread: Tensor
+    dy: Tensor, residual: Tensor, h_res: Tensor, layer_out: Tensor, h_post: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of the other arguments, for y = mix(streams, carry.mT, result, spread)."""
-    dcarry, dspread = (hc_mix_grad(dy, x, result.shape[1]) for x in (streams, result))
-    return hc_mix(dy, carry), dcarry.mT, hc_mix(dy, spread.mT), dspread
+    """The gradients of the other arguments, for y = hc_mix(residual, h_res.mT, layer_out, h_post)."""
+    dh_res, dh_post = (hc_mix_grad(dy, x, layer_out.shape[1]) for x in (residual, layer_out))
+    return hc_mix(dy, h_res), dh_res.mT, hc_mix(dy, h_post.mT), dh_post
 
 
 @kernel
 def hc_pre_backward(
     dy: Tensor,
-    shares: Tensor,
-    streams: Tensor,
-    through_norm: Tensor,
-    dproduct: Tensor,
+    h_pre: Tensor,
+    residual: Tensor,
+    norm_grad_scale: Tensor,
+    dlogits: Tensor,
     projection: Tensor,
     base: Tensor | None,
 ) -> Tensor:
-    """The gradient of the streams, added to `base`. It comes by three ways.
+    """The gradient of the residual streams before a layer, added to `base`.
 
-    They were summed by `shares` [T, N], were projected, and gave a norm, whose gradient is `through_norm` times them.
+    It has three terms: they were summed by `h_pre` [T, N], they were projected to logits, and they gave a norm, whose
+    gradient is `norm_grad_scale` times them.
     """
-    total = _mixed(dy, shares[:, :, None]) + through_norm * streams + dproduct.float() @ projection.float()
+    total = _mixed(dy, h_pre[:, :, None]) + norm_grad_scale * residual + dlogits.float() @ projection.float()
     return (total if base is None else total + base).to(dy.dtype)
 
 
 @kernel
 def sinkhorn(x: Tensor, iterations: int, eps: float) -> tuple[Tensor, Tensor]:
-    """Divides positive matrices [T, N, N] by their column sums and row sums in turn, from columns to columns.
+    """Sinkhorn-Knopp: divides positive matrices [T, N, N] by their column and row sums in turn, columns first and last.
 
     Also returns the divisors [T, 2 * iterations - 1, N], with which backward retraces the steps.
     """
@@ -73,5 +74,6 @@ def sinkhorn_backward(dy: Tensor, y: Tensor, divisors: Tensor) -> Tensor:
     for step in reversed(range(divisors.shape[1])):
         axis = 1 + step % 2
         divisor = divisors[:, step].unsqueeze(axis)
-        dy, y = (dy - (dy * y).sum(axis, keepdim=True)) / divisor, y * divisor
+        dy = (dy - (dy * y).sum(axis, keepdim=True)) / divisor
+        y = y * divisor
     return dy

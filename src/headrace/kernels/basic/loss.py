@@ -1,4 +1,4 @@
-"""Cross-entropy that leaves its gradient where the logits were."""
+"""Fused cross-entropy, which overwrites the logits with their gradient."""
 
 import torch
 from torch import Tensor
@@ -8,23 +8,23 @@ from headrace.kernels.dispatch import kernel
 
 @kernel
 def cross_entropy(
-    logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None, cap: float | None = None
+    logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None, softcap: float | None = None
 ) -> Tensor:
     """Each token's loss [T], in fp32, for scale * logits [T, V]. A negative target has no loss and no gradient.
 
     With `weight`, [1] or [T], the logits are overwritten by the gradient of (weight * loss).sum().
-    With `cap`, the scaled logits first become cap * tanh(logits / cap).
+    With `softcap`, the scaled logits first become softcap * tanh(logits / softcap).
     """
-    scored = targets[:, None] >= 0
+    has_target = targets[:, None] >= 0
     index = targets[:, None].clamp(min=0).long()
     scaled = logits.float() * scale
-    if cap is not None:
-        scaled = cap * (scaled / cap).tanh()
+    if softcap is not None:
+        scaled = softcap * (scaled / softcap).tanh()
     log_probs = scaled.log_softmax(-1)
-    losses = -log_probs.gather(1, index).where(scored, 0)[:, 0]
+    losses = -log_probs.gather(1, index).where(has_target, 0)[:, 0]
     if weight is not None:
         gradient = log_probs.exp_().scatter_add_(1, index, torch.full_like(losses[:, None], -1))
-        if cap is not None:
-            gradient *= 1 - (scaled / cap).square()
-        logits.copy_(gradient.mul_(weight[:, None] * scale).where(scored, 0))
+        if softcap is not None:
+            gradient *= 1 - (scaled / softcap).square()
+        logits.copy_(gradient.mul_(weight[:, None] * scale).where(has_target, 0))
     return losses

@@ -12,27 +12,30 @@ from torch import Tensor
 
 from headrace.kernels.common_triton import jit
 
-_LARGEST_BLOCK, _LARGEST_ODD_BLOCK = 32768, 8192  # An odd vocabulary's mask stops wide loads in its last block.
-_LANE = tl.constexpr(8)  # logits that one thread loads together. Each lane has its own peak, so threads need not meet.
+# An odd vocabulary's mask stops wide loads in its last block.
+_MAX_BLOCK = 32768
+_MAX_ODD_BLOCK = 8192
+# The logits that one thread loads together. Each lane has its own maximum, so threads need not sync.
+_LANE = tl.constexpr(8)
 _LOG_2 = tl.constexpr(math.log(2))
 
 
 @jit
-def _scaled(logits: tl.tensor, scale: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    """In units of log 2."""
-    if CAP is None:
+def _scaled(logits: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """The scaled and soft-capped logits, in units of log 2."""
+    if SOFTCAP is None:
         scaled = logits.to(tl.float32) * (scale / _LOG_2)
     else:
-        scaled = (2 * tl.sigmoid(logits.to(tl.float32) * (2 * scale / CAP)) - 1) * (CAP / _LOG_2)
+        scaled = (2 * tl.sigmoid(logits.to(tl.float32) * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP / _LOG_2)
     return scaled
 
 
 @jit
-def _gradient(scaled: tl.tensor, log_total: tl.tensor, is_target: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    gradient = tl.exp2(scaled - log_total) - is_target.to(tl.float32)
-    if CAP is not None:
-        bent = scaled * (_LOG_2 / CAP)
-        gradient *= 1 - bent * bent
+def _gradient(scaled: tl.tensor, lse: tl.tensor, is_target: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    gradient = tl.exp2(scaled - lse) - is_target.to(tl.float32)
+    if SOFTCAP is not None:
+        tanh = scaled * (_LOG_2 / SOFTCAP)
+        gradient *= 1 - tanh * tanh
     return gradient
 
 
@@ -43,8 +46,8 @@ def _cross_entropy(
     WEIGHT: tl.tensor,
     LOSSES: tl.tensor,
     scale: tl.tensor,
-    CAP: tl.constexpr,
-    WEIGHT_EACH: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    WEIGHT_PER_TOKEN: tl.constexpr,
     STRIDE: tl.constexpr,
     V: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -54,41 +57,45 @@ def _cross_entropy(
     LAST: tl.constexpr = (V - 1) // BLOCK * BLOCK
     column = tl.arange(0, BLOCK // _LANE)[:, None] * _LANE + tl.arange(0, _LANE)[None, :]
     target = tl.load(TARGETS + token)
-    scored = target >= 0
-    correct = _scaled(tl.load(LOGITS + tl.maximum(target, 0)), scale, CAP)
+    has_target = target >= 0
+    target_logit = _scaled(tl.load(LOGITS + tl.maximum(target, 0)), scale, SOFTCAP)
 
-    peak, total = tl.full([BLOCK // _LANE], -3e38, tl.float32), tl.zeros([BLOCK // _LANE], tl.float32)
-    for start in range(0, tl.where(scored, LAST, 0), BLOCK):
-        logits = _scaled(tl.load(LOGITS + start + column), scale, CAP)
-        earlier, peak = peak, tl.maximum(peak, tl.max(logits, 1))
-        total = total * tl.exp2(earlier - peak) + tl.sum(tl.exp2(logits - peak[:, None]), 1)
-    inside = column < V - LAST
-    tail = tl.where(inside, _scaled(tl.load(LOGITS + LAST + column, inside, 0.0), scale, CAP), float("-inf"))
-    top = tl.max(tl.maximum(peak, tl.max(tail, 1)))
-    log_total = top + tl.log2(tl.sum(total * tl.exp2(peak - top) + tl.sum(tl.exp2(tail - top), 1)))
-    loss = (log_total - correct) * _LOG_2
+    lane_max = tl.full([BLOCK // _LANE], -3e38, tl.float32)
+    total = tl.zeros([BLOCK // _LANE], tl.float32)
+    for start in range(0, tl.where(has_target, LAST, 0), BLOCK):
+        logits = _scaled(tl.load(LOGITS + start + column), scale, SOFTCAP)
+        prev_max = lane_max
+        lane_max = tl.maximum(lane_max, tl.max(logits, 1))
+        total = total * tl.exp2(prev_max - lane_max) + tl.sum(tl.exp2(logits - lane_max[:, None]), 1)
+    mask = column < V - LAST
+    tail = tl.where(mask, _scaled(tl.load(LOGITS + LAST + column, mask, 0.0), scale, SOFTCAP), float("-inf"))
+    row_max = tl.max(tl.maximum(lane_max, tl.max(tail, 1)))
+    lse = row_max + tl.log2(tl.sum(total * tl.exp2(lane_max - row_max) + tl.sum(tl.exp2(tail - row_max), 1)))
+    loss = (lse - target_logit) * _LOG_2
     tl.store(LOSSES + token, tl.where((target < 0) | (loss < 0), 0.0, loss))  # Rounding can take it below zero.
 
     if WEIGHT is not None:
         tl.debug_barrier()  # The target's logit is read before any thread overwrites it.
-        if WEIGHT_EACH:
+        if WEIGHT_PER_TOKEN:
             WEIGHT += token
         weight = tl.load(WEIGHT) * scale
-        gradient = _gradient(tail, log_total, column == target - LAST, CAP) * weight
-        tl.store(LOGITS + LAST + column, tl.where(scored, gradient, 0.0), inside, eviction_policy="evict_first")
+        gradient = _gradient(tail, lse, column == target - LAST, SOFTCAP) * weight
+        tl.store(LOGITS + LAST + column, tl.where(has_target, gradient, 0.0), mask, eviction_policy="evict_first")
         for back in range(0, LAST, BLOCK):
             start = LAST - BLOCK - back
-            logits = _scaled(tl.load(LOGITS + start + column, scored, eviction_policy="evict_first"), scale, CAP)
-            gradient = _gradient(logits, log_total, column == target - start, CAP) * weight
-            tl.store(LOGITS + start + column, tl.where(scored, gradient, 0.0), eviction_policy="evict_first")
+            logits = _scaled(
+                tl.load(LOGITS + start + column, has_target, eviction_policy="evict_first"), scale, SOFTCAP
+            )
+            gradient = _gradient(logits, lse, column == target - start, SOFTCAP) * weight
+            tl.store(LOGITS + start + column, tl.where(has_target, gradient, 0.0), eviction_policy="evict_first")
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None, cap: float | None = None
+    logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None, softcap: float | None = None
 ) -> Tensor:
     size, vocabulary = logits.shape
-    block = min(max(triton.next_power_of_2(vocabulary), 1024), _LARGEST_ODD_BLOCK if vocabulary % 8 else _LARGEST_BLOCK)
+    block = min(max(triton.next_power_of_2(vocabulary), 1024), _MAX_ODD_BLOCK if vocabulary % 8 else _MAX_BLOCK)
     losses = logits.new_empty(size, dtype=torch.float32)
     shape = (weight is not None and len(weight) > 1, logits.stride(0), vocabulary, block)
-    _cross_entropy[(size,)](logits, targets, weight, losses, float(scale), cap, *shape, num_warps=block // 1024)
+    _cross_entropy[(size,)](logits, targets, weight, losses, float(scale), softcap, *shape, num_warps=block // 1024)
     return losses

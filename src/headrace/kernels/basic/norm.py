@@ -16,12 +16,13 @@ def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @kernel
 def rms_norm_into(x: Tensor, weight: Tensor, eps: float, y: Operand) -> None:
-    """x [T, H], weight [H]."""
+    """Writes the RMSNorm of x [T, H], times weight [H], to y."""
     y.write(normalize(x.float(), weight.float(), eps))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    rms_norm_into(x, weight, eps, Operand(y := torch.empty_like(x)))
+    y = torch.empty_like(x)
+    rms_norm_into(x, weight, eps, Operand(y))
     return y
 
 
@@ -36,6 +37,8 @@ def rms_norm_backward(
 
 
 class RMSNorm(torch.autograd.Function):
+    """`rms_norm` for autograd, in stages that are written as a plain forward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)

@@ -1,4 +1,4 @@
-"""RMSNorm: a program holds whole rows."""
+"""RMSNorm in Triton. One program holds whole rows."""
 
 import torch
 import triton
@@ -15,17 +15,18 @@ def _norm_forward(
     X: tl.tensor,
     W: tl.tensor,
     Y: tl.tensor,
-    CODES: tl.tensor,
+    QDATA: tl.tensor,
     SCALES: tl.tensor,
     eps: tl.tensor,
     H: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = tl.full([1, 1], tl.program_id(0), tl.int64), tl.arange(0, BLOCK)[None, :]
+    row = tl.full([1, 1], tl.program_id(0), tl.int64)
+    column = tl.arange(0, BLOCK)[None, :]
     x = tl.load(X + row * H + column, column < H, 0.0).to(tl.float32)
     w = tl.load(W + column, column < H, 0.0).to(tl.float32)
     y = x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / H + eps) * w
-    store_operand(Y, CODES, SCALES, y.to(X.dtype.element_ty), row, column, row >= 0, H)
+    store_operand(Y, QDATA, SCALES, y.to(X.dtype.element_ty), row, column, row >= 0, H)
 
 
 @jit
@@ -38,7 +39,7 @@ def _norm_backward(
     DW: tl.tensor,
     rows: tl.tensor,
     eps: tl.tensor,
-    EACH: tl.constexpr,
+    ROWS_PER_PROGRAM: tl.constexpr,
     H: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -46,20 +47,20 @@ def _norm_backward(
     column = tl.arange(0, BLOCK)
     w = tl.load(W + column, column < H, 0.0).to(tl.float32)
     dw = tl.zeros([BLOCK], tl.float32)
-    for i in range(EACH):
-        row = program * EACH + i
-        inside = (column < H) & (row < rows)
-        at = row * H + column
-        x = tl.load(X + at, inside, 0.0).to(tl.float32)
-        dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
+    for i in range(ROWS_PER_PROGRAM):
+        row = program * ROWS_PER_PROGRAM + i
+        mask = (column < H) & (row < rows)
+        offs = row * H + column
+        x = tl.load(X + offs, mask, 0.0).to(tl.float32)
+        dy = tl.load(DY + offs, mask, 0.0).to(tl.float32)
         dx = tl.zeros([BLOCK], tl.float32)
         if RESIDUAL is not None:
-            dx = tl.load(RESIDUAL + at, inside, 0.0).to(tl.float32)
-        scale = tl.where(row < rows, tl.rsqrt(tl.sum(x * x) / H + eps), 0.0)
-        unit = x * scale
-        dw += dy * unit
-        dunit = dy * w
-        tl.store(DX + at, dx + (dunit - unit * (tl.sum(dunit * unit) / H)) * scale, inside)
+            dx = tl.load(RESIDUAL + offs, mask, 0.0).to(tl.float32)
+        rstd = tl.where(row < rows, tl.rsqrt(tl.sum(x * x) / H + eps), 0.0)
+        normed = x * rstd
+        dw += dy * normed
+        dnormed = dy * w
+        tl.store(DX + offs, dx + (dnormed - normed * (tl.sum(dnormed * normed) / H)) * rstd, mask)
     if DW is not None:
         tl.store(DW + program * H + column, dw, column < H)
 
@@ -76,7 +77,8 @@ def rms_norm_backward(
     rows, width = x.shape
     block = triton.next_power_of_2(width)
     programs, each = split_rows(rows)
-    dx, dweight = torch.empty_like(x), x.new_empty(programs, width, dtype=torch.float32) if trained else None
+    dx = torch.empty_like(x)
+    dweight = x.new_empty(programs, width, dtype=torch.float32) if trained else None
     _norm_backward[(programs,)](
         dy, x, weight, residual, dx, dweight, rows, eps, each, width, block, num_warps=warps_for(block)
     )

@@ -1,4 +1,4 @@
-"""Random numbers as a hash of a key and an element's index.
+"""Counter-based random numbers, each a hash of a key and an element's index, and stochastic rounding with them.
 
 They hold no state, and are the same on every device and under any split of a tensor.
 """
@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 # Odd multipliers, as signed 32-bit integers: the two of Chris Wellons's lowbias32 hash, and the golden ratio.
-MIX_A, MIX_B, GOLDEN = 0x7FEB352D, 0x846CA68B - 2**32, 0x9E3779B9 - 2**32
+MIX_A = 0x7FEB352D
+MIX_B = 0x846CA68B - 2**32
+GOLDEN = 0x9E3779B9 - 2**32
 
 
 def make_key(*parts: object) -> int:
-    """A signed 32-bit key for one stream of numbers."""
+    """A signed 32-bit key for one series of numbers."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4], "little", signed=True)
 
 
@@ -43,22 +45,22 @@ def normal(key: int, first: int, count: int, device: torch.device) -> Tensor:
 
 
 def round_stochastically(x: Tensor, bits: Tensor) -> Tensor:
-    """fp32 to bf16, away from zero with the probability that makes it unbiased. Uses the low 16 of `bits`."""
+    """Rounds fp32 to bf16, away from zero with the probability that makes it unbiased. Uses the low 16 of `bits`."""
     rounded = ((x.view(torch.int32) + (bits & 0xFFFF)) & -0x10000).view(torch.float32)
     return x.where(x.isnan(), rounded).bfloat16()  # The carry would turn a GPU's NaN, whose bits are all set, into 0.
 
 
-def token_noise(key: Tensor, places: Tensor) -> Tensor:
-    """[2, *places.shape]: a factor and an offset for `dropout_mask`, for the token at each int32 place of a step."""
-    factor = hash32(hash32(places) ^ key)
+def token_noise(key: Tensor, indices: Tensor) -> Tensor:
+    """Seeds [2, *indices.shape] for `dropout_mask`: a factor and an offset for each int32 token index of a step."""
+    factor = hash32(hash32(indices) ^ key)
     return torch.stack([factor | 1, hash32(factor + GOLDEN)])
 
 
-def dropout_mask(noise: Tensor, key: int, width: int, share: float) -> Tensor:
-    """A mask [T, width] in which that share is set. `noise` is [2, T, 1].
+def dropout_mask(noise: Tensor, key: int, width: int, p: float) -> Tensor:
+    """A dropout mask [T, width], in which an element is set with probability p. `noise` is [2, T, 1].
 
     Tokens and columns are hashed apart, and one multiply-add joins them. That leaves any two elements independent, for
     a tenth of the traffic that `hash32` would take on the whole matrix.
     """
     columns = random_bits(key, 0, width, noise.device)
-    return torch.addcmul(noise[1], noise[0], columns) < min(round(share * 2**32), 2**32 - 1) - 2**31
+    return torch.addcmul(noise[1], noise[0], columns) < min(round(p * 2**32), 2**32 - 1) - 2**31

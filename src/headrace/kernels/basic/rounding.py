@@ -15,7 +15,7 @@ from headrace.kernels.dispatch import kernel
 
 CHUNK = 1 << 17  # elements whose temporaries stay in a CPU's cache
 _EXPONENT_BITS = 0x7F800000
-_LEAST_CLUSTERING = 5  # times sqrt(n), which is about what n evenly spread phases sum to
+_MIN_CLUSTERING = 5  # times sqrt(n), which is about what n evenly spread phases sum to
 
 
 def dither_offset(fingerprint: str | None, weight: str) -> int:
@@ -26,9 +26,9 @@ def dither_offset(fingerprint: str | None, weight: str) -> int:
     return 2**33 + make_key("dither", fingerprint, weight)  # Always an int64, so Triton compiles one variant.
 
 
-def dither_bits(first: int, index: Tensor) -> Tensor:
-    """The random bits at the int32 `index`, counted from `first`. The sequence repeats after 2 ** 32."""
-    return hash32(index + ((first + 2**31) % 2**32 - 2**31))
+def dither_bits(offset: int, index: Tensor) -> Tensor:
+    """The random bits at the int32 `index`, counted from `offset`. The sequence repeats after 2 ** 32."""
+    return hash32(index + ((offset + 2**31) % 2**32 - 2**31))
 
 
 def is_downcast(source: torch.dtype, target: torch.dtype) -> bool:
@@ -44,14 +44,14 @@ def grid_spacing(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def grid_phases(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Where each fp32 element lies between its two neighbours in `dtype`, as a complex number on the unit circle."""
+    """The phase of each fp32 element between its two neighbours in `dtype`, as a complex number on the unit circle."""
     angle = (x.abs() / grid_spacing(x, dtype)).frac() * (2 * math.pi)
     return torch.complex(angle.cos(), angle.sin())
 
 
 def phases_cluster(total: Tensor, count: Tensor) -> Tensor:
     """Rayleigh's test on the sum of `count` phases. Only if they cluster does rounding to nearest have a bias."""
-    return total.abs() > _LEAST_CLUSTERING * count.sqrt()
+    return total.abs() > _MIN_CLUSTERING * count.sqrt()
 
 
 def round_with_bits(x: Tensor, bits: Tensor, dtype: torch.dtype) -> Tensor:
@@ -67,18 +67,18 @@ def round_with_bits(x: Tensor, bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @kernel
-def dither(values: Tensor, out: Tensor, first: int) -> None:
-    """Rounds flat `values` into `out`. `first` is their weight's `dither_offset` plus their start in it."""
+def dither(values: Tensor, out: Tensor, offset: int) -> None:
+    """Rounds flat `values` into `out`. `offset` is their weight's `dither_offset` plus their start in it."""
     for start in range(0, len(values), CHUNK):
         chunk = values[start : start + CHUNK].float()
         index = torch.arange(len(chunk), dtype=torch.int32, device=chunk.device)
-        out[start : start + CHUNK] = round_with_bits(chunk, dither_bits(first + start, index), out.dtype)
+        out[start : start + CHUNK] = round_with_bits(chunk, dither_bits(offset + start, index), out.dtype)
 
 
-def cast(values: Tensor, dtype: torch.dtype, first: int | None) -> Tensor:
-    """`values.to(dtype)`, dithered where that narrows. Without `first` it rounds to nearest."""
-    if first is None or not is_downcast(values.dtype, dtype):
+def cast(values: Tensor, dtype: torch.dtype, offset: int | None) -> Tensor:
+    """`values.to(dtype)`, dithered where that is a downcast. Without `offset` it rounds to nearest."""
+    if offset is None or not is_downcast(values.dtype, dtype):
         return values.to(dtype)
     out = torch.empty(values.shape, dtype=dtype, device=values.device)
-    dither(values.contiguous().view(-1), out.view(-1), first)
+    dither(values.contiguous().view(-1), out.view(-1), offset)
     return out

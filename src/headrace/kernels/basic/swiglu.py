@@ -1,7 +1,7 @@
-"""SwiGLU and its kin, times the router's weight.
+"""SwiGLU (Shazeer, 2020), GeGLU and the squared ReLU, times the router's top-k weight.
 
-Weighting the narrow activation instead of the expert's output gives the same result, and the output then need not be
-kept for the router's gradient.
+Weighting the activation instead of the expert's output gives the same result, and the output then need not be kept
+for the router's gradient.
 """
 
 from functools import partial
@@ -26,55 +26,71 @@ class Activation(NamedTuple):
 
     @property
     def inputs(self) -> int:
-        """For each output."""
+        """The number of input columns for each output column."""
         return 1 if self.kind == "relu2" else 2
 
 
 PLAIN = Activation()
 
 
-def _activate(x: Tensor, gates: Tensor, form: Activation) -> Tensor:
-    if form.kind == "relu2":
-        return x.relu().square() * gates[:, None]
-    gate, up = x.unflatten(1, (-1, 2)).unbind(2) if form.interleaved else x.chunk(2, dim=-1)
-    if form.limit is not None:
-        gate, up = clamp(gate, None, form.limit), clamp(up, -form.limit, form.limit)
-    if form.kind == "gelu":
-        smooth = gelu(gate, approximate="tanh")
+def _activate(x: Tensor, topk_weights: Tensor, activation: Activation) -> Tensor:
+    if activation.kind == "relu2":
+        return x.relu().square() * topk_weights[:, None]
+    gate, up = x.unflatten(1, (-1, 2)).unbind(2) if activation.interleaved else x.chunk(2, dim=-1)
+    if activation.limit is not None:
+        gate = clamp(gate, None, activation.limit)
+        up = clamp(up, -activation.limit, activation.limit)
+    if activation.kind == "gelu":
+        act_gate = gelu(gate, approximate="tanh")
     else:
-        smooth = silu(gate) if form.slope == 1 else gate * (form.slope * gate).sigmoid()
-    return smooth * (up + form.shift if form.shift else up) * gates[:, None]
+        act_gate = silu(gate) if activation.slope == 1 else gate * (activation.slope * gate).sigmoid()
+    return act_gate * (up + activation.shift if activation.shift else up) * topk_weights[:, None]
 
 
 @kernel
-def swiglu_into(x: Tensor, gates: Tensor | None, count: Tensor | None, form: Activation, y: Operand) -> None:
-    """x [A, form.inputs * I] and gates [A] give [A, I]. Rows from `count` [1] on are undefined."""
-    y.write(_activate(x.float(), x.new_ones(len(x)) if gates is None else gates, form))
+def swiglu_into(
+    x: Tensor, topk_weights: Tensor | None, count: Tensor | None, activation: Activation, y: Operand
+) -> None:
+    """Writes the activation [A, I] of x [A, activation.inputs * I], times `topk_weights` [A], to y.
+
+    Rows from `count` [1] on are undefined.
+    """
+    y.write(_activate(x.float(), x.new_ones(len(x)) if topk_weights is None else topk_weights, activation))
 
 
 @kernel
 def swiglu_backward(
-    dy: Tensor, x: Tensor, gates: Tensor | None, count: Tensor | None, form: Activation, dx: Operand, y: Operand
+    dy: Tensor,
+    x: Tensor,
+    topk_weights: Tensor | None,
+    count: Tensor | None,
+    activation: Activation,
+    dx: Operand,
+    y: Operand,
 ) -> Tensor:
-    """Writes the gradient of x and the forward's result, which may overwrite dy. Returns that of the gates, in fp32."""
-    gates = x.new_ones(len(x)).float() if gates is None else gates
-    again, pullback = vjp(partial(_activate, form=form), x.float(), gates)
-    found, dgates = pullback(dy.float())
-    dx.write(found)
-    y.write(again.detach())
-    return dgates
+    """Writes the gradient of x, and the forward's result y, which may overwrite dy. Returns the weights', in fp32."""
+    topk_weights = x.new_ones(len(x)).float() if topk_weights is None else topk_weights
+    recomputed, pullback = vjp(partial(_activate, activation=activation), x.float(), topk_weights)
+    dx_fp32, dtopk_weights = pullback(dy.float())
+    dx.write(dx_fp32)
+    y.write(recomputed.detach())
+    return dtopk_weights
 
 
 class SwiGLU(torch.autograd.Function):
+    """The activation for autograd, in stages that are written as a plain forward."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, form: Activation) -> Tensor:
+    def forward(ctx: Any, x: Tensor, activation: Activation) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.form = form
-        swiglu_into(x, None, None, form, Operand(y := x.new_empty(len(x), x.shape[1] // form.inputs)))
+        ctx.activation = activation
+        y = x.new_empty(len(x), x.shape[1] // activation.inputs)
+        swiglu_into(x, None, None, activation, Operand(y))
         return y
 
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        swiglu_backward(dy[0].contiguous(), x, None, None, ctx.form, Operand(dx := torch.empty_like(x)), Operand())
+        dx = torch.empty_like(x)
+        swiglu_backward(dy[0].contiguous(), x, None, None, ctx.activation, Operand(dx), Operand())
         return dx, None

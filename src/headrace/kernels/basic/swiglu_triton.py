@@ -1,4 +1,4 @@
-"""SwiGLU: a program walks along a few rows, so that a gate's gradient is summed in one place."""
+"""SwiGLU in Triton. One program walks along a few rows, so that a top-k weight's gradient is summed in one place."""
 
 import math
 
@@ -13,17 +13,18 @@ from headrace.kernels.quant.fp8 import Operand
 from headrace.kernels.quant.fp8_triton import row_tile, store_operand
 
 _TILE = (4, 256, 4)  # rows, columns and warps
-_GELU, _CUBIC = tl.constexpr(2 * math.sqrt(2 / math.pi)), tl.constexpr(0.044715)
+_GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))
+_CUBIC = tl.constexpr(0.044715)
 
 
 @jit
 def _rows(
-    GATES: tl.tensor, COUNT: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
+    TOPK_WEIGHTS: tl.tensor, COUNT: tl.tensor, count: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows, which of them are in use, and their gates; each [ROWS, 1]."""
+    """This program's rows, which of them are in use, and their top-k weights; each [ROWS, 1]."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     used = row < (count if COUNT is None else tl.load(COUNT))
-    weight = tl.full([ROWS, 1], 1.0, tl.float32) if GATES is None else tl.load(GATES + row, used, 0.0)
+    weight = tl.full([ROWS, 1], 1.0, tl.float32) if TOPK_WEIGHTS is None else tl.load(TOPK_WEIGHTS + row, used, 0.0)
     return row, used, weight
 
 
@@ -49,7 +50,9 @@ def _load(
 
 
 @jit
-def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _clamp_and_shift(
+    gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     if LIMIT is not None:  # tl.minimum would hide a NaN.
         gate = tl.where(gate > LIMIT, LIMIT, gate)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
@@ -59,24 +62,24 @@ def _factors(gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.cons
 
 
 @jit
-def _smooth(gate: tl.tensor, SLOPE: tl.constexpr, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _activate(gate: tl.tensor, SLOPE: tl.constexpr, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """SiLU or GELU, and its derivative. Both are the gate times a sigmoid."""
     if KIND == "gelu":
         sigmoid = tl.sigmoid(gate * _GELU * (1 + gate * gate * _CUBIC))
         slope = (1 + gate * gate * (3 * _CUBIC)) * _GELU
     else:
         sigmoid, slope = tl.sigmoid(SLOPE * gate), SLOPE
-    smooth = gate * sigmoid
-    return smooth, sigmoid + slope * smooth * (1 - sigmoid)
+    act_gate = gate * sigmoid
+    return act_gate, sigmoid + slope * act_gate * (1 - sigmoid)
 
 
 @jit
 def _swiglu_forward(
     X: tl.tensor,
-    GATES: tl.tensor,
+    TOPK_WEIGHTS: tl.tensor,
     COUNT: tl.tensor,
     Y: tl.tensor,
-    Y_CODES: tl.tensor,
+    Y_QDATA: tl.tensor,
     Y_SCALES: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
@@ -88,29 +91,29 @@ def _swiglu_forward(
     INTERLEAVED: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
-    row, used, weight = _rows(GATES, COUNT, count, ROWS)
+    row, used, weight = _rows(TOPK_WEIGHTS, COUNT, count, ROWS)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         gate, up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
-        gate, up = _factors(gate, up, LIMIT, SHIFT)
-        smooth, _ = _smooth(gate, SLOPE, KIND)
-        y = (smooth * up * weight).to(X.dtype.element_ty)
-        store_operand(Y, Y_CODES, Y_SCALES, y, row, column, used, WIDTH)
+        gate, up = _clamp_and_shift(gate, up, LIMIT, SHIFT)
+        act_gate, _ = _activate(gate, SLOPE, KIND)
+        y = (act_gate * up * weight).to(X.dtype.element_ty)
+        store_operand(Y, Y_QDATA, Y_SCALES, y, row, column, used, WIDTH)
 
 
 @jit
 def _swiglu_backward(
     DY: tl.tensor,
     X: tl.tensor,
-    GATES: tl.tensor,
+    TOPK_WEIGHTS: tl.tensor,
     COUNT: tl.tensor,
     Y: tl.tensor,
-    Y_CODES: tl.tensor,
+    Y_QDATA: tl.tensor,
     Y_SCALES: tl.tensor,
     DX: tl.tensor,
-    DX_CODES: tl.tensor,
+    DX_QDATA: tl.tensor,
     DX_SCALES: tl.tensor,
-    DGATES: tl.tensor,
+    DTOPK_WEIGHTS: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -121,89 +124,104 @@ def _swiglu_backward(
     INTERLEAVED: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
-    row, used, weight = _rows(GATES, COUNT, count, ROWS)
+    row, used, weight = _rows(TOPK_WEIGHTS, COUNT, count, ROWS)
     dweight = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        free_gate, free_up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
-        gate, up = _factors(free_gate, free_up, LIMIT, SHIFT)
+        raw_gate, raw_up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
+        gate, up = _clamp_and_shift(raw_gate, raw_up, LIMIT, SHIFT)
         dy = tl.load(DY + row * WIDTH + column, used & (column < WIDTH), 0.0).to(tl.float32)
-        smooth, derivative = _smooth(gate, SLOPE, KIND)
-        dweight += dy * smooth * up
+        act_gate, derivative = _activate(gate, SLOPE, KIND)
+        dweight += dy * act_gate * up
         if Y is not None:
             tl.debug_barrier()  # `Y` may be `DY`, which every thread has then read.
-        store_operand(Y, Y_CODES, Y_SCALES, (smooth * up * weight).to(X.dtype.element_ty), row, column, used, WIDTH)
-        dgate, dup = dy * weight * up * derivative, dy * weight * smooth
+        store_operand(Y, Y_QDATA, Y_SCALES, (act_gate * up * weight).to(X.dtype.element_ty), row, column, used, WIDTH)
+        dgate = dy * weight * up * derivative
+        dup = dy * weight * act_gate
         if LIMIT is not None:
-            dgate, dup = tl.where(free_gate > LIMIT, 0.0, dgate), tl.where(tl.abs(free_up) > LIMIT, 0.0, dup)
-        dgate, dup = dgate.to(X.dtype.element_ty), dup.to(X.dtype.element_ty)
+            dgate = tl.where(raw_gate > LIMIT, 0.0, dgate)
+            dup = tl.where(tl.abs(raw_up) > LIMIT, 0.0, dup)
+        dgate = dgate.to(X.dtype.element_ty)
+        dup = dup.to(X.dtype.element_ty)
         if INTERLEAVED:
             both = 2 * start + tl.arange(0, 2 * COLUMNS)[None, :]
-            store_operand(DX, DX_CODES, DX_SCALES, tl.interleave(dgate, dup), row, both, used, 2 * WIDTH)
+            store_operand(DX, DX_QDATA, DX_SCALES, tl.interleave(dgate, dup), row, both, used, 2 * WIDTH)
         else:
-            store_operand(DX, DX_CODES, DX_SCALES, dgate, row, column, used, WIDTH, dup)
-    tl.store(DGATES + row, tl.sum(dweight, 1, keep_dims=True), used)
+            store_operand(DX, DX_QDATA, DX_SCALES, dgate, row, column, used, WIDTH, dup)
+    tl.store(DTOPK_WEIGHTS + row, tl.sum(dweight, 1, keep_dims=True), used)
 
 
 @jit
 def _squared_relu(
     DY: tl.tensor,
     X: tl.tensor,
-    GATES: tl.tensor,
+    TOPK_WEIGHTS: tl.tensor,
     COUNT: tl.tensor,
     Y: tl.tensor,
-    Y_CODES: tl.tensor,
+    Y_QDATA: tl.tensor,
     Y_SCALES: tl.tensor,
     DX: tl.tensor,
-    DX_CODES: tl.tensor,
+    DX_QDATA: tl.tensor,
     DX_SCALES: tl.tensor,
-    DGATES: tl.tensor,
+    DTOPK_WEIGHTS: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Forward with `Y`, backward with `DY`, or both."""
-    row, used, weight = _rows(GATES, COUNT, count, ROWS)
+    """The squared ReLU: its forward with `Y`, its backward with `DY`, or both."""
+    row, used, weight = _rows(TOPK_WEIGHTS, COUNT, count, ROWS)
     dweight = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        at, inside = row * WIDTH + column, used & (column < WIDTH)
-        x = tl.load(X + at, inside, 0.0).to(tl.float32)
+        offs = row * WIDTH + column
+        mask = used & (column < WIDTH)
+        x = tl.load(X + offs, mask, 0.0).to(tl.float32)
         x = tl.where(x < 0, 0.0, x)  # tl.maximum would hide a NaN.
         if DY is not None:
-            dy = tl.load(DY + at, inside, 0.0).to(tl.float32)
+            dy = tl.load(DY + offs, mask, 0.0).to(tl.float32)
             dweight += dy * x * x
             dx = (2 * dy * weight * x).to(X.dtype.element_ty)
-            store_operand(DX, DX_CODES, DX_SCALES, dx, row, column, used, WIDTH)
+            store_operand(DX, DX_QDATA, DX_SCALES, dx, row, column, used, WIDTH)
             tl.debug_barrier()  # `Y` may be `DY`.
-        store_operand(Y, Y_CODES, Y_SCALES, (x * x * weight).to(X.dtype.element_ty), row, column, used, WIDTH)
+        store_operand(Y, Y_QDATA, Y_SCALES, (x * x * weight).to(X.dtype.element_ty), row, column, used, WIDTH)
     if DY is not None:
-        tl.store(DGATES + row, tl.sum(dweight, 1, keep_dims=True), used)
+        tl.store(DTOPK_WEIGHTS + row, tl.sum(dweight, 1, keep_dims=True), used)
 
 
 def _tile(width: int, *outputs: Operand) -> tuple[int, int, int]:
     return row_tile(width) if any(output.fp8 for output in outputs) else _TILE
 
 
-def swiglu_into(x: Tensor, gates: Tensor | None, count: Tensor | None, form: Activation, y: Operand) -> None:
-    rows, width = len(x), x.shape[1] // form.inputs
+def swiglu_into(
+    x: Tensor, topk_weights: Tensor | None, count: Tensor | None, activation: Activation, y: Operand
+) -> None:
+    rows = len(x)
+    width = x.shape[1] // activation.inputs
     height, columns, warps = _tile(width, y)
-    grid, sizes = (triton.cdiv(rows, height),), (rows, width, height, columns)
-    if form.kind == "relu2":
-        _squared_relu[grid](None, x, gates, count, *y.tensors, *Operand().tensors, None, *sizes, num_warps=warps)
+    grid = (triton.cdiv(rows, height),)
+    sizes = (rows, width, height, columns)
+    if activation.kind == "relu2":
+        _squared_relu[grid](None, x, topk_weights, count, *y.tensors, *Operand().tensors, None, *sizes, num_warps=warps)
     else:
-        _swiglu_forward[grid](x, gates, count, *y.tensors, *sizes, *form, num_warps=warps)
+        _swiglu_forward[grid](x, topk_weights, count, *y.tensors, *sizes, *activation, num_warps=warps)
 
 
 def swiglu_backward(
-    dy: Tensor, x: Tensor, gates: Tensor | None, count: Tensor | None, form: Activation, dx: Operand, y: Operand
+    dy: Tensor,
+    x: Tensor,
+    topk_weights: Tensor | None,
+    count: Tensor | None,
+    activation: Activation,
+    dx: Operand,
+    y: Operand,
 ) -> Tensor:
-    (rows, width), dgates = dy.shape, x.new_empty(len(x), dtype=torch.float32)
+    rows, width = dy.shape
+    dtopk_weights = x.new_empty(len(x), dtype=torch.float32)
     height, columns, warps = _tile(width, dx, y)
-    arguments = (dy, x, gates, count, *y.tensors, *dx.tensors, dgates, rows, width, height, columns)
-    if form.kind == "relu2":
+    arguments = (dy, x, topk_weights, count, *y.tensors, *dx.tensors, dtopk_weights, rows, width, height, columns)
+    if activation.kind == "relu2":
         _squared_relu[(triton.cdiv(rows, height),)](*arguments, num_warps=warps)
     else:
-        _swiglu_backward[(triton.cdiv(rows, height),)](*arguments, *form, num_warps=warps)
-    return dgates
+        _swiglu_backward[(triton.cdiv(rows, height),)](*arguments, *activation, num_warps=warps)
+    return dtopk_weights

@@ -1,4 +1,4 @@
-"""The gradients that come of the experts' biases, which `grouped_product` adds. Arguments are named as there."""
+"""The gradients that come of the experts' biases, which `grouped_mm` adds. Arguments are named as there."""
 
 from itertools import pairwise
 
@@ -9,17 +9,17 @@ from headrace.kernels.dispatch import kernel
 
 @kernel
 def grouped_bias_grad(
-    dy: Tensor, offsets: Tensor, out: Tensor, accumulate: bool, tokens: Tensor | None, gates: Tensor | None
+    dy: Tensor, offsets: Tensor, out: Tensor, accumulate: bool, tokens: Tensor | None, topk_weights: Tensor | None
 ) -> None:
-    """Writes, or adds, the sum of each expert's rows of dy, each times its gate, to out [E, N]."""
+    """Writes, or adds, the sum of each expert's rows of dy, each times its top-k weight, to out [E, N]."""
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         rows = (dy[start:end] if tokens is None else dy[tokens[start:end]]).float()
-        total = (rows if gates is None else rows * gates[start:end, None]).sum(0)
+        total = (rows if topk_weights is None else rows * topk_weights[start:end, None]).sum(0)
         out[expert] = out[expert] + total if accumulate else total
 
 
 @kernel
-def add_topk_weight_grad(dy: Tensor, bias: Tensor, offsets: Tensor, tokens: Tensor, dgates: Tensor) -> None:
-    """Adds to dgates [A] each slot's row of dy [T, N] times its expert's bias."""
+def add_topk_weight_grad(dy: Tensor, bias: Tensor, offsets: Tensor, tokens: Tensor, dtopk_weights: Tensor) -> None:
+    """Adds to `dtopk_weights` [A] each permuted row of dy [T, N] times its expert's bias."""
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
-        dgates[start:end] += (dy[tokens[start:end]].float() * bias[expert].float()).sum(1)
+        dtopk_weights[start:end] += (dy[tokens[start:end]].float() * bias[expert].float()).sum(1)

@@ -1,4 +1,4 @@
-"""Matrix products over stacked experts. Expert e owns the slots from offsets[e] up to offsets[e + 1]."""
+"""Grouped GEMMs over stacked experts. Expert e owns the permuted rows from offsets[e] up to offsets[e + 1]."""
 
 from itertools import pairwise
 
@@ -14,7 +14,7 @@ def _take(x: Tensor, tokens: Tensor | None, start: int, end: int) -> Tensor:
 
 
 def _stacked(matrix: Tensor, more_rows: Tensor) -> Tensor:
-    """In the matrix's own layout: a copy that transposes it would take longer than the product."""
+    """Appends rows in the matrix's own layout: a copy that transposes it would take longer than the GEMM."""
     return torch.cat([matrix, more_rows]) if matrix.is_contiguous() else torch.cat([matrix.T, more_rows.T], 1).T
 
 
@@ -24,33 +24,35 @@ def grouped_mm(
     weight: Tensor,
     offsets: Tensor,
     tokens: Tensor | None = None,
-    low: Tensor | None = None,
-    lift: Tensor | None = None,
+    lora_hidden: Tensor | None = None,
+    lora_b: Tensor | None = None,
     bias: Tensor | None = None,
-    gates: Tensor | None = None,
+    topk_weights: Tensor | None = None,
 ) -> Tensor:
-    """Each slot's row of x times its expert's matrix in weight [E, M, N], which may be a transposed view.
+    """The grouped GEMM: each permuted row of x times its expert's matrix in weight [E, M, N].
 
-    x is [A, M], or [T, M] with `tokens` [A] to pick each slot's row. Slots past the last offset are undefined.
-    An adapter adds each slot's row of `low` [A, r] times its expert's matrix in `lift` [E, r, N], before rounding.
-    Its expert's row of `bias` [E, N] is added too, times the slot's entry in `gates` [A] if those are given.
+    x is [A, M], or [T, M] with `tokens` [A] to gather the rows. The weight may be a transposed view. Rows past the last
+    offset are undefined. LoRA adds each row of `lora_hidden` [A, r] times its expert's matrix in `lora_b` [E, r, N],
+    before rounding. The expert's row of `bias` [E, N] is added too, times `topk_weights` [A] if those are given.
     """
     out = x.new_zeros(len(x if tokens is None else tokens), weight.shape[2])
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
-        rows, matrix = _take(x, tokens, start, end), weight[expert]
-        if low is not None and lift is not None:
-            rows, matrix = torch.cat([rows, low[start:end]], 1), _stacked(matrix, lift[expert])
+        rows = _take(x, tokens, start, end)
+        matrix = weight[expert]
+        if lora_hidden is not None and lora_b is not None:
+            rows = torch.cat([rows, lora_hidden[start:end]], 1)
+            matrix = _stacked(matrix, lora_b[expert])
         if bias is None:
             out[start:end] = matmul(rows, matrix)
         else:
-            share = 1.0 if gates is None else gates[start:end, None]
-            out[start:end] = matmul_fp32(rows, matrix) + share * bias[expert].float()
+            row_weights = 1.0 if topk_weights is None else topk_weights[start:end, None]
+            out[start:end] = matmul_fp32(rows, matrix) + row_weights * bias[expert].float()
     return out
 
 
 @kernel
 def lora_mm(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:
-    """`grouped_mm` times `scale`, where N is an adapter's rank."""
+    """`grouped_mm` times `scale`, where N is a LoRA rank."""
     out = x.new_zeros(len(x if tokens is None else tokens), weight.shape[2])
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         out[start:end] = _take(x, tokens, start, end).float() @ weight[expert].float() * scale
@@ -67,7 +69,7 @@ def grouped_wgrad(
     dy_tokens: Tensor | None = None,
     x_tokens: Tensor | None = None,
 ) -> None:
-    """Writes, or adds, each expert's dy.T @ x to out [E, N, M]. Either operand may be picked by tokens."""
+    """The weight gradient: writes, or adds, each expert's dy.T @ x to out [E, N, M]. Tokens may gather dy or x."""
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         matmul_into(_take(dy, dy_tokens, start, end).T, _take(x, x_tokens, start, end), out[expert], accumulate)
 
@@ -82,5 +84,5 @@ def lora_wgrad(
     dy_tokens: Tensor | None,
     x_tokens: Tensor | None,
 ) -> None:
-    """`grouped_wgrad`, where N or M is an adapter's rank."""
+    """`grouped_wgrad`, where N or M is a LoRA rank."""
     grouped_wgrad(dy, x, offsets, out, accumulate, dy_tokens, x_tokens)

@@ -1,4 +1,4 @@
-"""Writes rows straight into other ranks' memory."""
+"""The token dispatcher's all-to-all over symmetric memory: writes rows straight into other ranks' buffers."""
 
 from typing import NamedTuple
 
@@ -11,19 +11,19 @@ class Peers(NamedTuple):
     """A buffer of bytes on each of P ranks."""
 
     buffers: tuple[Tensor, ...]
-    addresses: Tensor  # [P], the same for a kernel
+    addresses: Tensor  # [P], the buffers' addresses, for a Triton kernel
     rank: int
 
 
-def as_messages(buffer: Tensor, ranks: int, message: int, like: Tensor) -> Tensor:
-    """[P * message, width]: a message from each rank."""
-    return buffer[: ranks * message * like[0].nbytes].view(like.dtype).view(ranks * message, -1)
+def as_messages(buffer: Tensor, ranks: int, capacity: int, like: Tensor) -> Tensor:
+    """A buffer as [P * capacity, width]: a message of `capacity` rows from each rank."""
+    return buffer[: ranks * capacity * like[0].nbytes].view(like.dtype).view(ranks * capacity, -1)
 
 
 @kernel
-def send_rows(x: Tensor, picks: Tensor | None, counts: Tensor, message: int, peers: Peers) -> None:
-    """Rank p gets the first counts[p] rows of message p. Those are the rows of x at `picks`, or x itself."""
+def send_rows(x: Tensor, indices: Tensor | None, counts: Tensor, capacity: int, peers: Peers) -> None:
+    """Sends rank p the first counts[p] rows of message p. Messages are the rows of x at `indices`, or x itself."""
     for peer, (buffer, count) in enumerate(zip(peers.buffers, counts.tolist(), strict=True)):
-        rows = slice(peer * message, peer * message + count)
-        target = as_messages(buffer, len(counts), message, x)[peers.rank * message :]
-        target[:count] = x[rows if picks is None else picks[rows]]
+        rows = slice(peer * capacity, peer * capacity + count)
+        target = as_messages(buffer, len(counts), capacity, x)[peers.rank * capacity :]
+        target[:count] = x[rows if indices is None else indices[rows]]

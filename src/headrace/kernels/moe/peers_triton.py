@@ -1,4 +1,4 @@
-"""A program sends one row. Neighbouring programs serve different ranks, so that all links are busy at once."""
+"""Peer writes in Triton. A program sends one row, and its neighbours serve other ranks, so that all links are busy."""
 
 import triton
 import triton.language as tl
@@ -8,27 +8,30 @@ from headrace.kernels.common_triton import jit, warps_for
 from headrace.kernels.moe.peers import Peers
 
 
-@jit(do_not_specialize=["message", "rank"])
+@jit(do_not_specialize=["capacity", "rank"])
 def _send_rows(
     X: tl.tensor,
-    PICKS: tl.tensor,
+    INDICES: tl.tensor,
     COUNTS: tl.tensor,
     ADDRESSES: tl.tensor,
-    message: tl.tensor,
+    capacity: tl.tensor,
     rank: tl.tensor,
     RANKS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    peer, row = (tl.program_id(0) + rank) % RANKS, (tl.program_id(0) // RANKS).to(tl.int64)
+    peer = (tl.program_id(0) + rank) % RANKS
+    row = (tl.program_id(0) // RANKS).to(tl.int64)
     if row < tl.load(COUNTS + peer):
-        source = peer * message + row if PICKS is None else tl.load(PICKS + peer * message + row).to(tl.int64)
-        target = tl.multiple_of(tl.load(ADDRESSES + peer).to(X.dtype), 16) + (rank * message + row) * WIDTH
+        source = peer * capacity + row if INDICES is None else tl.load(INDICES + peer * capacity + row).to(tl.int64)
+        target = tl.multiple_of(tl.load(ADDRESSES + peer).to(X.dtype), 16) + (rank * capacity + row) * WIDTH
         column = tl.arange(0, BLOCK)
         tl.store(target + column, tl.load(X + source * WIDTH + column, column < WIDTH), column < WIDTH)
 
 
-def send_rows(x: Tensor, picks: Tensor | None, counts: Tensor, message: int, peers: Peers) -> None:
-    ranks, width, block = len(counts), x.shape[1], triton.next_power_of_2(x.shape[1])
-    arguments = (x, picks, counts, peers.addresses, message, peers.rank, ranks, width, block)
-    _send_rows[(ranks * message,)](*arguments, num_warps=warps_for(block))
+def send_rows(x: Tensor, indices: Tensor | None, counts: Tensor, capacity: int, peers: Peers) -> None:
+    ranks = len(counts)
+    width = x.shape[1]
+    block = triton.next_power_of_2(x.shape[1])
+    arguments = (x, indices, counts, peers.addresses, capacity, peers.rank, ranks, width, block)
+    _send_rows[(ranks * capacity,)](*arguments, num_warps=warps_for(block))

@@ -1,4 +1,7 @@
-"""Dropless top-k routing: each real token gets K slots, and slots are sorted by expert, then by token."""
+"""Dropless top-k routing, and the sum that undoes its permutation.
+
+Each token that is no padding gets K permuted rows. They are sorted by expert, then by token.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -9,19 +12,19 @@ from headrace.kernels.dispatch import kernel, vjp
 
 
 class Routing(NamedTuple):
-    """Entries of `tokens` and `gates` past the last offset are undefined: padding takes no slot."""
+    """The router's decision. Padding takes no row: `tokens` and `topk_weights` are undefined past the last offset."""
 
     experts: Tensor  # [T, K] int32, best first; -1 for padding
-    permuted_index: Tensor  # [T, K] int32; -1 for padding
-    tokens: Tensor  # [A] int32, the token in each slot
-    topk_weights: Tensor  # [A] fp32, the weight of each slot
-    offsets: Tensor  # [E + 1] int32, each expert's first slot
+    permuted_index: Tensor  # [T, K] int32, each token's permuted rows; -1 for padding
+    tokens: Tensor  # [A] int32, the token in each permuted row
+    topk_weights: Tensor  # [A] fp32, the weight of each permuted row
+    offsets: Tensor  # [E + 1] int32, each expert's first permuted row
     counts: Tensor  # [R, E] int32, assignments
     prob_sums: Tensor  # [R, E] fp32, summed scores, of which each token's are normalised over all experts
 
 
 class RoutingConfig(NamedTuple):
-    """How logits become experts and gates."""
+    """The settings by which logits become experts and top-k weights."""
 
     top_k: int
     normalize: bool
@@ -29,84 +32,99 @@ class RoutingConfig(NamedTuple):
     scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     groups: int = 1
     top_groups: int = 1  # Experts come from the groups whose two best have the largest sum.
-    eps: float = 1e-20  # It is added to the sum that normalises gates which are no softmax.
+    eps: float = 1e-20  # It is added to the sum that normalises weights which are no softmax.
 
 
-def _scores(logits: Tensor, rule: RoutingConfig) -> Tensor:
-    if rule.scoring == "sqrtsoftplus":
+def _scores(logits: Tensor, config: RoutingConfig) -> Tensor:
+    if config.scoring == "sqrtsoftplus":
         return torch.nn.functional.softplus(logits.clamp(min=-80)).sqrt()  # The root of 0 would have no gradient.
-    return logits.sigmoid() if rule.scoring == "sigmoid" else logits.softmax(-1)
+    return logits.sigmoid() if config.scoring == "sigmoid" else logits.softmax(-1)
 
 
-def _shares(logits: Tensor, rule: RoutingConfig, eps: float = 1e-20) -> Tensor:
-    scores = _scores(logits, rule)
-    return scores if rule.scoring == "softmax" else scores / (scores.sum(-1, keepdim=True) + eps)
+def _probs(logits: Tensor, config: RoutingConfig, eps: float = 1e-20) -> Tensor:
+    scores = _scores(logits, config)
+    return scores if config.scoring == "softmax" else scores / (scores.sum(-1, keepdim=True) + eps)
 
 
-def _gates(logits: Tensor, experts: Tensor, rule: RoutingConfig) -> Tensor:
-    if rule.normalize:
-        return _shares(logits.gather(1, experts), rule, rule.eps) * rule.scale
-    return _scores(logits, rule).gather(1, experts) * rule.scale
+def _topk_weights(logits: Tensor, experts: Tensor, config: RoutingConfig) -> Tensor:
+    if config.normalize:
+        return _probs(logits.gather(1, experts), config, config.eps) * config.scale
+    return _scores(logits, config).gather(1, experts) * config.scale
 
 
-def _best(rank: Tensor, count: int) -> Tensor:
-    return rank.argsort(dim=-1, descending=True, stable=True)[:, :count]
+def _top_indices(sort_key: Tensor, count: int) -> Tensor:
+    return sort_key.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
-def _choose(logits: Tensor, rule: RoutingConfig, bias: Tensor | None) -> Tensor:
-    limited = rule.top_groups < rule.groups
-    if bias is None and not limited:
-        return _best(logits, rule.top_k)
-    rank = _scores(logits, rule) + (0 if bias is None else bias)
+def _select_experts(logits: Tensor, config: RoutingConfig, expert_bias: Tensor | None) -> Tensor:
+    limited = config.top_groups < config.groups
+    if expert_bias is None and not limited:
+        return _top_indices(logits, config.top_k)
+    sort_key = _scores(logits, config) + (0 if expert_bias is None else expert_bias)
     if limited:
-        groups = rank.unflatten(1, (rule.groups, -1))
-        merit = groups.topk(2).values.sum(-1)
-        closed = torch.ones_like(merit, dtype=torch.bool).scatter(1, _best(merit, rule.top_groups), False)
-        rank = groups.masked_fill(closed[:, :, None], -torch.inf).flatten(1)
-    return _best(rank, rule.top_k)
+        groups = sort_key.unflatten(1, (config.groups, -1))
+        group_score = groups.topk(2).values.sum(-1)
+        best_groups = _top_indices(group_score, config.top_groups)
+        excluded = torch.ones_like(group_score, dtype=torch.bool).scatter(1, best_groups, False)
+        sort_key = groups.masked_fill(excluded[:, :, None], -torch.inf).flatten(1)
+    return _top_indices(sort_key, config.top_k)
 
 
 @kernel
 def route(
-    logits: Tensor, lengths: Tensor, rule: RoutingConfig, bias: Tensor | None = None, given: Tensor | None = None
+    logits: Tensor,
+    lengths: Tensor,
+    config: RoutingConfig,
+    expert_bias: Tensor | None = None,
+    forced: Tensor | None = None,
 ) -> Routing:
-    """logits [T, E] in fp32; lengths [R, T / R], zero for padding. A tie goes to the lower expert, or group.
+    """Selects each token's experts, and sorts the tokens by expert. A tie goes to the lower expert, or group.
 
-    `bias` [E] is added to the scores for choosing only. `given` [T, K] replaces the choice: an expert that it repeats
-    gets several slots, and it is clamped to the experts that exist, because it is used as an address.
+    logits [T, E] are fp32, and lengths [R, T / R] are zero for padding. `expert_bias` [E] is added to the scores for
+    the selection only. `forced` [T, K] replaces the selection: an expert that it repeats gets several rows, and it is
+    clamped to the experts that exist, because it is used as an address.
     """
-    (rows, _), (size, n_experts), top_k = lengths.shape, logits.shape, rule.top_k
+    sequences = len(lengths)
+    size, n_experts = logits.shape
+    top_k = config.top_k
     real = lengths.reshape(size, 1) > 0
-    experts = _choose(logits, rule, bias) if given is None else given.clamp(0, n_experts - 1)
+    experts = _select_experts(logits, config, expert_bias) if forced is None else forced.clamp(0, n_experts - 1)
     order = experts.where(real, n_experts).flatten().argsort(stable=True)
     chosen = experts.new_zeros(logits.shape).scatter_add(1, experts, real.long().expand_as(experts))
-    counts = chosen.view(rows, -1, n_experts).sum(1)
+    counts = chosen.view(sequences, -1, n_experts).sum(1)
     return Routing(
         experts=experts.where(real, -1).int(),
         permuted_index=order.argsort().view(size, top_k).where(real, -1).int(),
         tokens=(order // top_k).int(),
-        topk_weights=_gates(logits, experts, rule).flatten()[order],
+        topk_weights=_topk_weights(logits, experts, config).flatten()[order],
         offsets=torch.nn.functional.pad(counts.sum(0).cumsum(0), (1, 0)).int(),
         counts=counts.int(),
-        prob_sums=_shares(logits, rule).where(real, 0).view(rows, -1, n_experts).sum(1),
+        prob_sums=_probs(logits, config).where(real, 0).view(sequences, -1, n_experts).sum(1),
     )
 
 
 @kernel
 def route_backward(
-    logits: Tensor, routing: Routing, dgates: Tensor, dmass: Tensor, rule: RoutingConfig, dtype: torch.dtype
+    logits: Tensor,
+    routing: Routing,
+    dtopk_weights: Tensor,
+    dprob_sums: Tensor,
+    config: RoutingConfig,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """The gradient of the logits, from those of the weights and the sums. It is zero for padding."""
+    """The gradient of the logits, from those of `topk_weights` and `prob_sums`. It is zero for padding."""
     experts = routing.experts.clamp(min=0).long()
-    _, pullback = vjp(lambda x: (_gates(x, experts, rule), _shares(x, rule)), logits)
-    (dlogits,) = pullback((dgates[routing.permuted_index], dmass.repeat_interleave(len(logits) // len(dmass), dim=0)))
+    _, pullback = vjp(lambda x: (_topk_weights(x, experts, config), _probs(x, config)), logits)
+    (dlogits,) = pullback(
+        (dtopk_weights[routing.permuted_index], dprob_sums.repeat_interleave(len(logits) // len(dprob_sums), dim=0))
+    )
     return dlogits.where(routing.permuted_index[:, :1] >= 0, 0).to(dtype)
 
 
 @kernel
-def combine(x: Tensor, slots: Tensor, base: Tensor | None = None) -> Tensor:
-    """Sums each token's slots of x [A, H] onto base [T, H]. It gathers, so the order of the sum is fixed."""
-    total = x.new_zeros(len(slots), x.shape[1], dtype=torch.float32) if base is None else base.float()
-    for column in slots.unbind(1):
+def combine(x: Tensor, permuted_index: Tensor, base: Tensor | None = None) -> Tensor:
+    """Unpermutes: sums each token's rows of x [A, H] onto base [T, H]. It gathers, so the order of the sum is fixed."""
+    total = x.new_zeros(len(permuted_index), x.shape[1], dtype=torch.float32) if base is None else base.float()
+    for column in permuted_index.unbind(1):
         total = total + x[column].where(column[:, None] >= 0, 0)
     return total.to(x.dtype)

@@ -1,4 +1,4 @@
-"""The products of `grouped.py` on 8-bit operands. A dense product is that of one expert.
+"""Grouped GEMMs on FP8 operands, as in `grouped_mm`. A dense GEMM is that of one expert.
 
 `offsets` comes first, since the first argument's device chooses the kernel.
 """
@@ -13,7 +13,7 @@ from headrace.kernels.quant.fp8 import Fp8Tensor, transpose_matrix
 
 
 def one_expert(x: Fp8Tensor) -> Tensor:
-    """The offsets with which it takes all rows."""
+    """The offsets with which one expert takes all rows of x."""
     return torch.arange(0, len(x.qdata) + 1, len(x.qdata), dtype=torch.int32, device=x.qdata.device)
 
 
@@ -31,19 +31,19 @@ def scaled_grouped_mm(
     x: Fp8Tensor,
     weight: Fp8Tensor,
     tokens: Tensor | None = None,
-    low: Tensor | None = None,
-    lift: Tensor | None = None,
+    lora_hidden: Tensor | None = None,
+    lora_b: Tensor | None = None,
     bias: Tensor | None = None,
-    gates: Tensor | None = None,
+    topk_weights: Tensor | None = None,
 ) -> Tensor:
-    """`grouped_product` by the transposes of the matrices in `weight`."""
+    """`grouped_mm` by the transposes of the matrices in `weight`."""
     out = offsets.new_zeros(len(x.qdata if tokens is None else tokens), weight.qdata.shape[1], dtype=x.dtype)
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         total = _take(x, tokens, start, end).dequantize() @ weight.select(expert).dequantize().T
-        if low is not None and lift is not None:
-            total += low[start:end].float() @ lift[expert].float()
+        if lora_hidden is not None and lora_b is not None:
+            total += lora_hidden[start:end].float() @ lora_b[expert].float()
         if bias is not None:
-            total += (1.0 if gates is None else gates[start:end, None]) * bias[expert].float()
+            total += (1.0 if topk_weights is None else topk_weights[start:end, None]) * bias[expert].float()
         out[start:end] = total
     return out
 
@@ -58,7 +58,7 @@ def scaled_grouped_wgrad(
     dy_tokens: Tensor | None = None,
     x_tokens: Tensor | None = None,
 ) -> None:
-    """As `grouped_gradient`."""
+    """`grouped_wgrad` on FP8 operands."""
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         total = _columns(_take(dy, dy_tokens, start, end)) @ _columns(_take(x, x_tokens, start, end)).T
         out[expert] = out[expert] + total if accumulate else total

@@ -1,4 +1,4 @@
-"""8-bit grouped GEMMs. Those of `grouped.py` take the products, and weight gradients go over transposed bands."""
+"""FP8 grouped GEMMs in Triton. `grouped_mm_triton` does the forward and dgrad; wgrad goes over transposed M tiles."""
 
 import torch
 import triton
@@ -16,20 +16,20 @@ from headrace.kernels.quant.fp8_triton import BLOCK, transpose_m_tiles, transpos
 
 _STORED_BYTES = 256  # of each row at a time, which leaves shared memory for a fourth stage
 # Hopper's instruction keeps about 14 bits of a sum, and moving it to fp32 as it goes halves the speed.
-_LONGEST_FAST_SUM = 16384  # slots of an expert, on average
+_MAX_FAST_ACCUM_ROWS = 16384  # rows of an expert, on average
 
 
 @jit
 def _lines(
-    X: tl.tensor, band: tl.tensor, first: tl.tensor, LINES: tl.constexpr, COUNT: tl.constexpr, LENGTH: tl.constexpr
+    X: tl.tensor, m_tile: tl.tensor, first: tl.tensor, LINES: tl.constexpr, COUNT: tl.constexpr, LENGTH: tl.constexpr
 ) -> tl.tensor:
-    """[COUNT, LENGTH] of X [bands, LINES, LENGTH]. Lines past the last are undefined."""
+    """A block [COUNT, LENGTH] of X [M tiles, LINES, LENGTH]. Lines past the last are undefined."""
     if isinstance(X, tl.tensor_descriptor):
-        lines = X.load([band, first, 0]).reshape(COUNT, LENGTH)
+        lines = X.load([m_tile, first, 0]).reshape(COUNT, LENGTH)
     else:
         line = tl.minimum(first + tl.arange(0, COUNT), LINES - 1)[:, None]
         lines = tl.load(
-            X + tl.cast(band, tl.int64) * (LINES * LENGTH) + (line * LENGTH + tl.arange(0, LENGTH)[None, :])
+            X + tl.cast(m_tile, tl.int64) * (LINES * LENGTH) + (line * LENGTH + tl.arange(0, LENGTH)[None, :])
         )
     return lines
 
@@ -37,7 +37,7 @@ def _lines(
 @jit
 def _add_tile(
     OUT: tl.tensor,
-    total: tl.tensor,
+    acc: tl.tensor,
     expert: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
@@ -45,66 +45,77 @@ def _add_tile(
     N: tl.constexpr,
     M: tl.constexpr,
 ) -> None:
-    HEIGHT: tl.constexpr = total.shape[0]
-    WIDTH: tl.constexpr = total.shape[1]
+    HEIGHT: tl.constexpr = acc.shape[0]
+    WIDTH: tl.constexpr = acc.shape[1]
     if not isinstance(OUT, tl.tensor_descriptor):
-        row, column = top + tl.arange(0, HEIGHT)[:, None], left + tl.arange(0, WIDTH)[None, :]
-        at, inside = OUT + tl.cast(expert, tl.int64) * (N * M) + row * M + column, (row < N) & (column < M)
+        row = top + tl.arange(0, HEIGHT)[:, None]
+        column = left + tl.arange(0, WIDTH)[None, :]
+        ptrs = OUT + tl.cast(expert, tl.int64) * (N * M) + row * M + column
+        mask = (row < N) & (column < M)
         if ACCUMULATE:
-            total += tl.load(at, inside, 0.0).to(tl.float32)
-        tl.store(at, total, inside)
+            acc += tl.load(ptrs, mask, 0.0).to(tl.float32)
+        tl.store(ptrs, acc, mask)
     elif OUT.block_shape[2] < WIDTH:
-        near, far = total.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
-        _add_tile(OUT, near, expert, top, left, ACCUMULATE, N, M)
-        _add_tile(OUT, far, expert, top, left + WIDTH // 2, ACCUMULATE, N, M)
+        first_half, second_half = acc.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
+        _add_tile(OUT, first_half, expert, top, left, ACCUMULATE, N, M)
+        _add_tile(OUT, second_half, expert, top, left + WIDTH // 2, ACCUMULATE, N, M)
     elif ACCUMULATE:
-        OUT.atomic_add([expert, top, left], total.to(OUT.dtype).reshape(1, HEIGHT, WIDTH))
+        OUT.atomic_add([expert, top, left], acc.to(OUT.dtype).reshape(1, HEIGHT, WIDTH))
     else:
-        OUT.store([expert, top, left], total.to(OUT.dtype).reshape(1, HEIGHT, WIDTH))
+        OUT.store([expert, top, left], acc.to(OUT.dtype).reshape(1, HEIGHT, WIDTH))
 
 
 @jit
-def _scale(DY_SCALES: tl.tensor, X_SCALES: tl.tensor, expert: tl.tensor, IN_BLOCKS: tl.constexpr) -> tl.tensor:
-    return 1.0 if IN_BLOCKS else tl.load(DY_SCALES + expert) * tl.load(X_SCALES + expert)
+def _scale(DY_SCALES: tl.tensor, X_SCALES: tl.tensor, expert: tl.tensor, IS_MX: tl.constexpr) -> tl.tensor:
+    return 1.0 if IS_MX else tl.load(DY_SCALES + expert) * tl.load(X_SCALES + expert)
 
 
 @jit
-def _band_gradient(
+def _scaled_wgrad(
     DY: tl.tensor,
     X: tl.tensor,
     OUT: tl.tensor,
     DY_SCALES: tl.tensor,
     X_SCALES: tl.tensor,
-    FIRSTS: tl.tensor,
+    FIRST_TILES: tl.tensor,
     ACCUMULATE: tl.constexpr,
     E: tl.constexpr,
     N: tl.constexpr,
     M: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    RUN: tl.constexpr,
-    FAST: tl.constexpr,
+    EXPERTS_PER_PROGRAM: tl.constexpr,
+    FAST_ACCUM: tl.constexpr,
 ) -> None:
     """One tile for a run of experts, in one loop. So the first loads of an expert run under the end of the last."""
-    IN_BLOCKS: tl.constexpr = X_SCALES.dtype.element_ty == tl.uint8
-    expert, top, left = tl.program_id(2) * RUN, tl.program_id(1) * HEIGHT, tl.program_id(0) * WIDTH
-    end, scale = tl.load(FIRSTS + expert + 1), _scale(DY_SCALES, X_SCALES, expert, IN_BLOCKS)
-    total = tl.zeros([HEIGHT, WIDTH], tl.float32)
-    for band in range(tl.load(FIRSTS + expert), tl.load(FIRSTS + tl.minimum(expert + RUN, E))):
-        dy, x = _lines(DY, band, top, N, HEIGHT, ROWS), _lines(X, band, left, M, WIDTH, ROWS)
-        if IN_BLOCKS:
-            dy_scales = _lines(DY_SCALES, band, top, N, HEIGHT, ROWS // BLOCK)
-            x_scales = _lines(X_SCALES, band, left, M, WIDTH, ROWS // BLOCK)
-            total = tl.dot_scaled(dy, dy_scales, "e4m3", x.T, x_scales, "e4m3", total)
+    IS_MX: tl.constexpr = X_SCALES.dtype.element_ty == tl.uint8
+    expert = tl.program_id(2) * EXPERTS_PER_PROGRAM
+    top = tl.program_id(1) * HEIGHT
+    left = tl.program_id(0) * WIDTH
+    end = tl.load(FIRST_TILES + expert + 1)
+    scale = _scale(DY_SCALES, X_SCALES, expert, IS_MX)
+    acc = tl.zeros([HEIGHT, WIDTH], tl.float32)
+    for m_tile in range(
+        tl.load(FIRST_TILES + expert), tl.load(FIRST_TILES + tl.minimum(expert + EXPERTS_PER_PROGRAM, E))
+    ):
+        dy = _lines(DY, m_tile, top, N, HEIGHT, ROWS)
+        x = _lines(X, m_tile, left, M, WIDTH, ROWS)
+        if IS_MX:
+            dy_scales = _lines(DY_SCALES, m_tile, top, N, HEIGHT, ROWS // BLOCK)
+            x_scales = _lines(X_SCALES, m_tile, left, M, WIDTH, ROWS // BLOCK)
+            acc = tl.dot_scaled(dy, dy_scales, "e4m3", x.T, x_scales, "e4m3", acc)
         else:
-            total = tl.dot(dy, x.T, total, max_num_imprecise_acc=None if FAST else ROWS)
-        if RUN > 1 and band + 1 == end:
-            following = tl.minimum(expert + 1, E - 1)
-            end, next_scale = tl.load(FIRSTS + following + 1), _scale(DY_SCALES, X_SCALES, following, IN_BLOCKS)
-            _add_tile(OUT, total * scale, expert, top, left, ACCUMULATE, N, M)
-            expert, scale, total = following, next_scale, tl.zeros([HEIGHT, WIDTH], tl.float32)
-    if RUN == 1:
-        _add_tile(OUT, total * scale, expert, top, left, ACCUMULATE, N, M)
+            acc = tl.dot(dy, x.T, acc, max_num_imprecise_acc=None if FAST_ACCUM else ROWS)
+        if EXPERTS_PER_PROGRAM > 1 and m_tile + 1 == end:
+            next_expert = tl.minimum(expert + 1, E - 1)
+            end = tl.load(FIRST_TILES + next_expert + 1)
+            next_scale = _scale(DY_SCALES, X_SCALES, next_expert, IS_MX)
+            _add_tile(OUT, acc * scale, expert, top, left, ACCUMULATE, N, M)
+            expert = next_expert
+            scale = next_scale
+            acc = tl.zeros([HEIGHT, WIDTH], tl.float32)
+    if EXPERTS_PER_PROGRAM == 1:
+        _add_tile(OUT, acc * scale, expert, top, left, ACCUMULATE, N, M)
 
 
 def scaled_grouped_mm(
@@ -112,14 +123,16 @@ def scaled_grouped_mm(
     x: Fp8Tensor,
     weight: Fp8Tensor,
     tokens: Tensor | None = None,
-    low: Tensor | None = None,
-    lift: Tensor | None = None,
+    lora_hidden: Tensor | None = None,
+    lora_b: Tensor | None = None,
     bias: Tensor | None = None,
-    gates: Tensor | None = None,
+    topk_weights: Tensor | None = None,
 ) -> Tensor:
-    codes, scales, _ = weight
-    out = offsets.new_empty(len(x.qdata if tokens is None else tokens), codes.shape[1], dtype=x.dtype)
-    grouped_mm_triton.multiply(x.qdata, codes.mT, offsets, out, tokens, low, lift, bias, gates, (x.scales, scales))
+    qdata, scales, _ = weight
+    out = offsets.new_empty(len(x.qdata if tokens is None else tokens), qdata.shape[1], dtype=x.dtype)
+    grouped_mm_triton.grouped_mm_into(
+        x.qdata, qdata.mT, offsets, out, tokens, lora_hidden, lora_b, bias, topk_weights, (x.scales, scales)
+    )
     return out
 
 
@@ -132,26 +145,34 @@ def scaled_grouped_wgrad(
     dy_tokens: Tensor | None = None,
     x_tokens: Tensor | None = None,
 ) -> None:
-    slots = len(x.qdata if x_tokens is None else x_tokens)
-    bands = list_m_tiles(offsets, slots, least=1)
-    dy, x = transpose_m_tiles(dy, offsets, dy_tokens, bands), transpose_m_tiles(x, offsets, x_tokens, bands)
-    (experts, height, width), tensors = out.shape, [dy.qdata, x.qdata, out]
-    rows, columns, run, stages = 128, 128, 1, 2
-    short = not x.is_mx and slots <= experts * _LONGEST_FAST_SUM
-    if fast := short and grouped_mm_tma_triton.supports(x.dtype, out) and arch.suits_tma(out):
-        columns, run, stages = 256, min(experts, 2), 4
+    num_rows = len(x.qdata if x_tokens is None else x_tokens)
+    m_tiles = list_m_tiles(offsets, num_rows, min_tiles=1)
+    dy = transpose_m_tiles(dy, offsets, dy_tokens, m_tiles)
+    x = transpose_m_tiles(x, offsets, x_tokens, m_tiles)
+    experts, height, width = out.shape
+    tensors = [dy.qdata, x.qdata, out]
+    rows = 128
+    columns = 128
+    experts_per_program = 1
+    stages = 2
+    short = not x.is_mx and num_rows <= experts * _MAX_FAST_ACCUM_ROWS
+    fast_accum = short and grouped_mm_tma_triton.supports(x.dtype, out) and arch.suits_tma(out)
+    if fast_accum:
+        columns = 256
+        experts_per_program = min(experts, 2)
+        stages = 4
         blocks = ([1, rows, ROWS.value], [1, columns, ROWS.value], [1, rows, _STORED_BYTES // out.itemsize])
         tensors = list(map(TensorDescriptor.from_tensor, tensors, blocks))
-    _band_gradient[triton.cdiv(width, columns), triton.cdiv(height, rows), triton.cdiv(experts, run)](
-        *(*tensors, dy.scales, x.scales, bands.firsts),
-        *(accumulate, experts, height, width, rows, columns, run, fast),
+    _scaled_wgrad[triton.cdiv(width, columns), triton.cdiv(height, rows), triton.cdiv(experts, experts_per_program)](
+        *(*tensors, dy.scales, x.scales, m_tiles.first_tiles),
+        *(accumulate, experts, height, width, rows, columns, experts_per_program, fast_accum),
         num_warps=8,
         num_stages=stages,
     )
 
 
 def scaled_wgrad(out: Tensor, dy: Fp8Tensor, x: Fp8Tensor, accumulate: bool) -> None:
-    """Its sum is over all tokens. cuBLAS keeps that in fp32 at full speed, on sizes that are multiples of 16."""
+    """A dense wgrad sums over all tokens, which cuBLAS does in fp32 at full speed if sizes are multiples of 16."""
     if x.is_mx or any(size % 16 for size in (len(x.qdata), *out.shape)):
         scaled_grouped_wgrad(one_expert(x), dy, x, out[None], accumulate)
         return

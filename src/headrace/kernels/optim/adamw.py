@@ -14,7 +14,7 @@ CHUNK = 1 << 18  # The reference's fp32 temporaries stay in the cache.
 
 
 class Update(NamedTuple):
-    """What all weights share in one update. The tensors have one element, so a captured step can vary them."""
+    """The hyperparameters of one optimizer step. The tensors have one element, so a captured step can vary them."""
 
     commit: Tensor  # bool; false changes nothing
     learning_rate: Tensor
@@ -34,55 +34,58 @@ def sum_squares(x: Tensor, out: Tensor) -> None:
 
 
 def adamw_step(
-    weight: Tensor, gradient: Tensor, mean: Tensor, variance: Tensor, decay: float, update: Update
+    weight: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, weight_decay: float, update: Update
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The next weight, mean and variance, in fp32.
+    """The next weight, `exp_avg` and `exp_avg_sq`, in fp32.
 
     An element keeps all three if its gradient's square is not finite. That guards the early update, which cannot wait
     for the norm.
     """
     g = gradient.float() * update.gradient_scale
     square = g * g
-    m = mean * update.beta1 + g * (1 - update.beta1)
-    v = variance * update.beta2 + square * (1 - update.beta2)
+    m = exp_avg * update.beta1 + g * (1 - update.beta1)
+    v = exp_avg_sq * update.beta2 + square * (1 - update.beta2)
     direction = m / update.correction1 / ((v / update.correction2).sqrt() + update.epsilon)
     # Subtracting a zero could still flip the sign of a zero.
-    w = weight - update.learning_rate * (direction + decay * weight) if update.learning_rate != 0 else weight
+    w = weight - update.learning_rate * (direction + weight_decay * weight) if update.learning_rate != 0 else weight
     if square.max().isfinite():
         return w, m, v
-    sound = square.isfinite()
-    return w.where(sound, weight), m.where(sound, mean), v.where(sound, variance)
+    finite = square.isfinite()
+    return w.where(finite, weight), m.where(finite, exp_avg), v.where(finite, exp_avg_sq)
 
 
 @kernel
 def adamw(
-    value: Tensor,
+    param: Tensor,
     master: Tensor | None,
     gradient: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    first: int,
-    decay: float,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    offset: int,
+    weight_decay: float,
     update: Update,
-    dither: int | None = None,
+    dither_offset: int | None = None,
 ) -> None:
-    """Updates flat tensors in place. `first` is the logical index of their first element.
+    """AdamW in place, on flat tensors. `offset` is the logical index of their first element.
 
-    With a master, `value` is its copy: dithered from the index `dither` on, or else the nearest.
+    With a master, `param` is its copy: dithered from `dither_offset` on, or else rounded to nearest.
     Whatever is bf16 and has no master is rounded stochastically.
     """
     if not update.commit:
         return
-    for start in range(0, len(value), CHUNK):
+    for start in range(0, len(param), CHUNK):
         part = slice(start, start + CHUNK)
-        w, m, v = (x[part].float() for x in (value if master is None else master, mean, variance))
-        w, m, v = adamw_step(w, gradient[part], m, v, decay, update)
-        if mean.dtype == torch.bfloat16:
-            bits = random_bits(update.key, first + start, len(w), w.device)
-            m, v = round_stochastically(m, bits >> 16), round_stochastically(v, (bits * GOLDEN) >> 16)
-            if value.dtype == torch.bfloat16:
+        w, m, v = (x[part].float() for x in (param if master is None else master, exp_avg, exp_avg_sq))
+        w, m, v = adamw_step(w, gradient[part], m, v, weight_decay, update)
+        if exp_avg.dtype == torch.bfloat16:
+            bits = random_bits(update.key, offset + start, len(w), w.device)
+            m = round_stochastically(m, bits >> 16)
+            v = round_stochastically(v, (bits * GOLDEN) >> 16)
+            if param.dtype == torch.bfloat16:
                 w = round_stochastically(w, bits)
         if master is not None:
             master[part] = w
-            w = cast(w, value.dtype, None if dither is None else dither + start)
-        mean[part], variance[part], value[part] = m, v, w
+            w = cast(w, param.dtype, None if dither_offset is None else dither_offset + start)
+        exp_avg[part] = m
+        exp_avg_sq[part] = v
+        param[part] = w

@@ -4,22 +4,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.basic.rounding_triton import GOLDEN, random_bits, round_stochastically
 from headrace.kernels.common_triton import jit
 from headrace.kernels.optim.adamw import Update
 from headrace.kernels.optim.adamw_8bit import (
     BLOCK,
     DROPPED_BITS,
     LAST_FINITE_LEVEL,
-    TOP_MEAN,
-    TOP_VARIANCE,
+    TOP_EXP_AVG,
+    TOP_EXP_AVG_SQ,
     count_scales,
 )
-from headrace.kernels.optim.adamw_triton import GOLDEN, adamw_step, random_bits, round_stochastically
+from headrace.kernels.optim.adamw_triton import adamw_step
 
 # Eight elements for each thread give bytes and bf16 one layout, and put a whole block in one warp.
-_TILE, _WARPS = 1024, 4
-_DROPPED_BITS, _LAST_FINITE_LEVEL = tl.constexpr(DROPPED_BITS), tl.constexpr(LAST_FINITE_LEVEL)
-_TOP_MEAN, _TOP_VARIANCE = tl.constexpr(TOP_MEAN), tl.constexpr(TOP_VARIANCE)
+_TILE = 1024
+_WARPS = 4
+_DROPPED_BITS = tl.constexpr(DROPPED_BITS)
+_LAST_FINITE_LEVEL = tl.constexpr(LAST_FINITE_LEVEL)
+_TOP_EXP_AVG = tl.constexpr(TOP_EXP_AVG)
+_TOP_EXP_AVG_SQ = tl.constexpr(TOP_EXP_AVG_SQ)
 _NOISE_MASK = tl.constexpr((1 << DROPPED_BITS) - 1)
 
 
@@ -34,16 +38,16 @@ def _level(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     return (x.to(tl.int32, bitcast=True) + noise) >> _DROPPED_BITS
 
 
-@jit(do_not_specialize=["blocks", "first"])
+@jit(do_not_specialize=["blocks", "offset"])
 def _adamw_8bit(
-    VALUE: tl.tensor,
+    PARAM: tl.tensor,
     GRADIENT: tl.tensor,
-    MEAN: tl.tensor,
-    VARIANCE: tl.tensor,
+    EXP_AVG: tl.tensor,
+    EXP_AVG_SQ: tl.tensor,
     SCALES: tl.tensor,
     blocks: tl.tensor,
-    first: tl.tensor,
-    decay: tl.tensor,
+    offset: tl.tensor,
+    weight_decay: tl.tensor,
     COMMIT: tl.tensor,
     LEARNING_RATE: tl.tensor,
     GRADIENT_SCALE: tl.tensor,
@@ -60,54 +64,63 @@ def _adamw_8bit(
     block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
     present = block < blocks
     if WIDTH % BLOCK == 0:
-        at, inside = block * BLOCK + tl.arange(0, BLOCK)[None, :], present
+        offs = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        mask = present
     else:
         per_row: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
         column = block % per_row * BLOCK + tl.arange(0, BLOCK)[None, :]
-        at, inside = block // per_row * WIDTH + column, present & (column < WIDTH)
+        offs = block // per_row * WIDTH + column
+        mask = present & (column < WIDTH)
 
     tops = tl.load(SCALES + block, present, 0)
-    m, v = tl.load(MEAN + at, inside, 0).to(tl.int32), tl.load(VARIANCE + at, inside, 0).to(tl.int32)
-    g = tl.load(GRADIENT + at, inside, 0.0).to(tl.float32) * tl.load(GRADIENT_SCALE)
-    w = tl.load(VALUE + at, inside, 0.0).to(tl.float32)
-    m = (_magnitude_bits(m & _TOP_MEAN, (tops & 0xFFFF) - _TOP_MEAN) | (m >> 7 << 31)).to(tl.float32, bitcast=True)
-    v = _magnitude_bits(v, (tops >> 16) - _TOP_VARIANCE).to(tl.float32, bitcast=True)
+    m = tl.load(EXP_AVG + offs, mask, 0).to(tl.int32)
+    v = tl.load(EXP_AVG_SQ + offs, mask, 0).to(tl.int32)
+    g = tl.load(GRADIENT + offs, mask, 0.0).to(tl.float32) * tl.load(GRADIENT_SCALE)
+    w = tl.load(PARAM + offs, mask, 0.0).to(tl.float32)
+    m = (_magnitude_bits(m & _TOP_EXP_AVG, (tops & 0xFFFF) - _TOP_EXP_AVG) | (m >> 7 << 31)).to(
+        tl.float32, bitcast=True
+    )
+    v = _magnitude_bits(v, (tops >> 16) - _TOP_EXP_AVG_SQ).to(tl.float32, bitcast=True)
 
-    w, m, v = adamw_step(w, g, m, v, decay, LEARNING_RATE, CORRECTION1, CORRECTION2, BETA1, BETA2, EPSILON)
+    w, m, v = adamw_step(w, g, m, v, weight_decay, LEARNING_RATE, CORRECTION1, CORRECTION2, BETA1, BETA2, EPSILON)
 
-    bits = random_bits(tl.load(KEY), first + at)
-    if VALUE.dtype.element_ty == tl.bfloat16:
+    bits = random_bits(tl.load(KEY), offset + offs)
+    if PARAM.dtype.element_ty == tl.bfloat16:
         w = round_stochastically(w, bits)
-    sign, positive = (m.to(tl.int32, bitcast=True) >> 24) & 0x80, tl.minimum(v.to(tl.int32, bitcast=True), 1)
+    sign = (m.to(tl.int32, bitcast=True) >> 24) & 0x80
+    positive = tl.minimum(v.to(tl.int32, bitcast=True), 1)
     m = _level(tl.abs(m), bits)  # A mean of gradients with finite squares is far from overflowing.
     v = tl.minimum(tl.maximum(_level(v, bits * GOLDEN), positive), _LAST_FINITE_LEVEL)
-    top_m, top_v = tl.max(m, 1, keep_dims=True), tl.max(v, 1, keep_dims=True)
-    m = tl.maximum(m - (top_m - _TOP_MEAN), 0) * tl.minimum(m, 1) | sign
-    v = tl.maximum(v - (top_v - _TOP_VARIANCE), 1) * positive
+    top_m = tl.max(m, 1, keep_dims=True)
+    top_v = tl.max(v, 1, keep_dims=True)
+    m = tl.maximum(m - (top_m - _TOP_EXP_AVG), 0) * tl.minimum(m, 1) | sign
+    v = tl.maximum(v - (top_v - _TOP_EXP_AVG_SQ), 1) * positive
 
     commit = tl.load(COMMIT)
-    tl.store(VALUE + at, w, inside & commit)
-    tl.store(MEAN + at, m, inside & commit)
-    tl.store(VARIANCE + at, v, inside & commit)
+    tl.store(PARAM + offs, w, mask & commit)
+    tl.store(EXP_AVG + offs, m, mask & commit)
+    tl.store(EXP_AVG_SQ + offs, v, mask & commit)
     tl.store(SCALES + block, top_m | (top_v << 16), present & commit)
 
 
 def adamw_8bit(
-    value: Tensor,
+    param: Tensor,
     gradient: Tensor,
-    mean: Tensor,
-    variance: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
     scales: Tensor,
     width: int,
-    first: int,
-    decay: float,
+    offset: int,
+    weight_decay: float,
     update: Update,
 ) -> None:
-    if not len(value):
+    if not len(param):
         return
-    blocks, block = count_scales(len(value), width), min(triton.next_power_of_2(width), BLOCK)
-    tensors, tile = (value, gradient, mean, variance, scales), (_TILE // block, block)
+    blocks = count_scales(len(param), width)
+    block = min(triton.next_power_of_2(width), BLOCK)
+    tensors = (param, gradient, exp_avg, exp_avg_sq, scales)
+    tile = (_TILE // block, block)
     # Unfused, the moments equal the reference's bit for bit, in each variant that a piece's alignment compiles.
     _adamw_8bit[(triton.cdiv(blocks, tile[0]),)](
-        *tensors, blocks, first, decay, *update, width, *tile, num_warps=_WARPS, enable_fp_fusion=False
+        *tensors, blocks, offset, weight_decay, *update, width, *tile, num_warps=_WARPS, enable_fp_fusion=False
     )

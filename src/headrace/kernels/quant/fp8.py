@@ -1,7 +1,7 @@
-"""The operands of 8-bit products: E4M3 codes, times a scale for each row, or for each 32 elements of one.
+"""The operands of FP8 GEMMs: E4M3 data, times a scale for each row, or in MXFP8 for each 32 elements of one.
 
-A scale is the smallest power of two that brings its elements within E4M3's range, so none saturates.
-A `tight` one is no power of two, and holds the row's largest element exactly. Weights take it, for their outliers.
+A scale is the smallest power of two that brings its elements within E4M3's range, so none saturates. With
+`exact_amax` it is no power of two, and holds the row's largest element exactly. Weights take that, for their outliers.
 Elements round to nearest even. An element that is not finite makes its scale NaN.
 """
 
@@ -22,6 +22,8 @@ SMALLEST = 2.0**-126  # of scales
 
 
 class Fp8Tensor(NamedTuple):
+    """A quantised tensor, or a stack of them."""
+
     qdata: Tensor  # [..., rows, width]
     scales: Tensor  # [..., rows, 1] in fp32, or [..., rows, blocks] as E8M0 in uint8
     dtype: torch.dtype  # of the tensor that it stands for
@@ -36,9 +38,9 @@ class Fp8Tensor(NamedTuple):
 
     @classmethod
     def empty(
-        cls, like: Tensor, shape: tuple[int, ...], mode: Fp8Recipe, dtype: torch.dtype | None = None
+        cls, like: Tensor, shape: tuple[int, ...], recipe: Fp8Recipe, dtype: torch.dtype | None = None
     ) -> "Fp8Tensor":
-        count, kind = (-(-shape[-1] // BLOCK), torch.uint8) if mode == "mxfp8" else (1, torch.float32)
+        count, kind = (-(-shape[-1] // BLOCK), torch.uint8) if recipe == "mxfp8" else (1, torch.float32)
         return cls(
             like.new_empty(shape, dtype=E4M3), like.new_empty(*shape[:-1], count, dtype=kind), dtype or like.dtype
         )
@@ -50,7 +52,7 @@ class Fp8Tensor(NamedTuple):
         return Fp8Tensor(*transpose_matrices(self.qdata, self.scales), self.dtype)
 
     def dequantize(self) -> Tensor:
-        """In fp32, where it is exact. Shifted into fp16, a code stands for 2 ** -8 of its value.
+        """The values in fp32, where they are exact. Shifted into fp16, a code stands for 2 ** -8 of its value.
 
         A CPU does that several times as fast as torch's own conversion.
         """
@@ -59,35 +61,38 @@ class Fp8Tensor(NamedTuple):
         )
         if not self.is_mx:
             return values.mul_(self.scales)
-        width, scales = values.shape[-1], self.scales.view(torch.float8_e8m0fnu).float()
+        width = values.shape[-1]
+        scales = self.scales.view(torch.float8_e8m0fnu).float()
         return (
             pad(values, (0, -width % BLOCK)).unflatten(-1, (-1, BLOCK)).mul_(scales[..., None]).flatten(-2)[..., :width]
         )
 
 
 @kernel
-def quantize_into(x: Tensor, out: Fp8Tensor, tight: bool = False) -> None:
-    """x is [rows, width]."""
+def quantize_into(x: Tensor, out: Fp8Tensor, exact_amax: bool = False) -> None:
+    """Quantises x [rows, width] by the recipe of `out`."""
     width = x.shape[1]
     block = BLOCK if out.is_mx else width
     blocks = pad(x.float(), (0, -width % block)).unflatten(1, (-1, block))
-    largest = blocks.abs().amax(-1).nan_to_num(torch.inf, torch.inf).view(torch.int32)
-    exponents, finite = (((largest + ROUNDS_UP) >> 23) - 8).clamp(min=1), largest < INFINITE
+    amax = blocks.abs().amax(-1).nan_to_num(torch.inf, torch.inf).view(torch.int32)
+    exponents = (((amax + ROUNDS_UP) >> 23) - 8).clamp(min=1)
+    finite = amax < INFINITE
     scales = (exponents << 23).view(torch.float32)
-    if tight:
-        scales = (largest.view(torch.float32) * (1 / LARGEST)).clamp(min=SMALLEST)
+    if exact_amax:
+        scales = (amax.view(torch.float32) * (1 / LARGEST)).clamp(min=SMALLEST)
     out.qdata.copy_((blocks * (1 / scales[..., None])).flatten(1)[:, :width])
     out.scales.copy_(exponents.where(finite, NAN) if out.is_mx else scales.where(finite, torch.nan))
 
 
-def quantize_rows(x: Tensor, mode: Fp8Recipe) -> Fp8Tensor:
-    """x is [rows, width]."""
-    quantize_into(x, out := Fp8Tensor.empty(x, x.shape, mode))
+def quantize_rows(x: Tensor, recipe: Fp8Recipe) -> Fp8Tensor:
+    """Quantises x [rows, width] into a new tensor."""
+    out = Fp8Tensor.empty(x, x.shape, recipe)
+    quantize_into(x, out)
     return out
 
 
 class Operand(NamedTuple):
-    """A tensor in the forms that its products take. The kernel that produces it writes each that is there."""
+    """A GEMM's input, unquantised, in FP8 or both. The kernel that produces it writes each form that is there."""
 
     plain: Tensor | None = None
     fp8: Fp8Tensor | None = None  # by rows
@@ -104,19 +109,19 @@ class Operand(NamedTuple):
 
 
 def transpose_matrix(x: Fp8Tensor) -> Fp8Tensor:
-    """As a product that sums over its rows sees it. Without blocks, it has one scale.
+    """The transpose of x, requantised for a GEMM that sums over its rows. Unless it is MXFP8, it has one scale.
 
     A scale must be the same along the sum, or along a block of it. So rows take the largest of their scales, in fp16,
     and blocks are drawn anew. Between powers of two, that changes only what falls below E4M3's normal range.
     """
     if x.is_mx:
         return quantize_rows(x.dequantize().T, "mxfp8")
-    largest = x.scales.amax(0, keepdim=True)
-    return Fp8Tensor((x.qdata.half() * (x.scales / largest).half()).T.contiguous().to(E4M3), largest, x.dtype)
+    amax = x.scales.amax(0, keepdim=True)
+    return Fp8Tensor((x.qdata.half() * (x.scales / amax).half()).T.contiguous().to(E4M3), amax, x.dtype)
 
 
 @kernel
-def transpose_matrices(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+def transpose_matrices(qdata: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     """`transpose_matrix` for a stack [E, rows, width]."""
-    found = [transpose_matrix(Fp8Tensor(*matrix, torch.float32)) for matrix in zip(codes, scales, strict=True)]
-    return torch.stack([x.qdata for x in found]), torch.stack([x.scales for x in found])
+    transposed = [transpose_matrix(Fp8Tensor(*matrix, torch.float32)) for matrix in zip(qdata, scales, strict=True)]
+    return torch.stack([x.qdata for x in transposed]), torch.stack([x.scales for x in transposed])

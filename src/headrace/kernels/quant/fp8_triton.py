@@ -1,4 +1,4 @@
-"""Quantises rows, and transposes them. 8-bit GEMMs take only operands that are contiguous along their sum."""
+"""FP8 quantisation and transposition in Triton. FP8 GEMMs take only operands that are contiguous along their sum."""
 
 import torch
 import triton
@@ -10,26 +10,29 @@ from headrace.kernels.m_tiles_triton import ROWS, MTiles, read_m_tile
 from headrace.kernels.quant import fp8, mxfp8
 from headrace.kernels.quant.fp8 import Fp8Tensor
 
-BLOCK, _NAN = tl.constexpr(mxfp8.BLOCK), tl.constexpr(mxfp8.NAN)
-_ROUNDS_UP, _INFINITE = tl.constexpr(fp8.ROUNDS_UP), tl.constexpr(fp8.INFINITE)
-_LARGEST, _SMALLEST = tl.constexpr(mxfp8.LARGEST), tl.constexpr(fp8.SMALLEST)
+BLOCK = tl.constexpr(mxfp8.BLOCK)
+_NAN = tl.constexpr(mxfp8.NAN)
+_ROUNDS_UP = tl.constexpr(fp8.ROUNDS_UP)
+_INFINITE = tl.constexpr(fp8.INFINITE)
+_LARGEST = tl.constexpr(mxfp8.LARGEST)
+_SMALLEST = tl.constexpr(fp8.SMALLEST)
 _COLUMNS = 128  # that a program transposes
 
 
 @jit
 def _magnitudes(x: tl.tensor) -> tl.tensor:
-    """As integers, which keep their order, and of which NaN is the largest."""
+    """|x| as integers, which keep their order, and of which NaN is the largest."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @jit
-def _exponent(largest: tl.tensor) -> tl.tensor:
-    return tl.where(largest < _INFINITE, tl.maximum(((largest + _ROUNDS_UP) >> 23) - 8, 1), _NAN)
+def _exponent(amax: tl.tensor) -> tl.tensor:
+    return tl.where(amax < _INFINITE, tl.maximum(((amax + _ROUNDS_UP) >> 23) - 8, 1), _NAN)
 
 
 @jit
 def _power(exponent: tl.tensor) -> tl.tensor:
-    """The top bit of the mantissa makes 2 ** -127 of the lowest exponent, and NaN of the highest."""
+    """An E8M0 scale in fp32. The mantissa's top bit makes 2 ** -127 of the lowest exponent, and NaN of the highest."""
     bits = (exponent << 23) | tl.where((exponent == 0) | (exponent == _NAN), 0x400000, 0)
     return bits.to(tl.float32, bitcast=True)
 
@@ -42,71 +45,77 @@ def _inverse(exponent: tl.tensor) -> tl.tensor:
 @jit
 def store_operand(
     PLAIN: tl.tensor,
-    CODES: tl.tensor,
+    QDATA: tl.tensor,
     SCALES: tl.tensor,
     x: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     used: tl.tensor,
     WIDTH: tl.constexpr,
-    beside: tl.tensor = None,
+    second: tl.tensor = None,
 ) -> None:
-    """Stores x [rows, columns], in the run's precision, to the tensors of an `Operand`. With `CODES`, rows are whole.
+    """Stores x [rows, columns], in the run's precision, to the tensors of an `Operand`. With `QDATA`, rows are whole.
 
-    A tensor `beside` it goes WIDTH columns further, in rows that are twice as long.
+    A `second` tensor goes WIDTH columns further, in rows that are twice as long.
     """
-    at, inside = row * (WIDTH if beside is None else 2 * WIDTH) + column, used & (column < WIDTH)
+    offs = row * (WIDTH if second is None else 2 * WIDTH) + column
+    mask = used & (column < WIDTH)
     if PLAIN is not None:
-        tl.store(PLAIN + at, x, inside)
-        if beside is not None:
-            tl.store(PLAIN + WIDTH + at, beside, inside)
-    if CODES is not None:
-        largest = _magnitudes(x.to(tl.float32))
-        if beside is not None:
-            largest = tl.maximum(largest, _magnitudes(beside.to(tl.float32)))
-        exponent = _exponent(tl.max(tl.where(column < WIDTH, largest, 0), 1, keep_dims=True))
+        tl.store(PLAIN + offs, x, mask)
+        if second is not None:
+            tl.store(PLAIN + WIDTH + offs, second, mask)
+    if QDATA is not None:
+        amax = _magnitudes(x.to(tl.float32))
+        if second is not None:
+            amax = tl.maximum(amax, _magnitudes(second.to(tl.float32)))
+        exponent = _exponent(tl.max(tl.where(column < WIDTH, amax, 0), 1, keep_dims=True))
         tl.store(SCALES + row, _power(exponent), used)
-        tl.store(CODES + at, (x.to(tl.float32) * _inverse(exponent)).to(tl.float8e4nv), inside)
-        if beside is not None:
-            tl.store(CODES + WIDTH + at, (beside.to(tl.float32) * _inverse(exponent)).to(tl.float8e4nv), inside)
+        tl.store(QDATA + offs, (x.to(tl.float32) * _inverse(exponent)).to(tl.float8e4nv), mask)
+        if second is not None:
+            tl.store(QDATA + WIDTH + offs, (second.to(tl.float32) * _inverse(exponent)).to(tl.float8e4nv), mask)
 
 
 @jit
-def _store_blocks(CODES: tl.tensor, SCALES: tl.tensor, x: tl.tensor, inside: tl.tensor, used: tl.tensor) -> None:
+def _store_blocks(QDATA: tl.tensor, SCALES: tl.tensor, x: tl.tensor, mask: tl.tensor, used: tl.tensor) -> None:
     blocks = x.reshape(x.shape[0], x.shape[1] // BLOCK, BLOCK)
     exponent = _exponent(tl.max(_magnitudes(blocks), 2))
     tl.store(SCALES, exponent.to(tl.uint8), used)
-    tl.store(CODES, (blocks * _inverse(exponent)[:, :, None]).reshape(x.shape).to(tl.float8e4nv), inside)
+    tl.store(QDATA, (blocks * _inverse(exponent)[:, :, None]).reshape(x.shape).to(tl.float8e4nv), mask)
 
 
 @jit
-def _write_scaled(
+def _quantize(
     X: tl.tensor,
-    CODES: tl.tensor,
+    QDATA: tl.tensor,
     SCALES: tl.tensor,
     rows: tl.tensor,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
-    TIGHT: tl.constexpr,
+    EXACT_AMAX: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, COLUMNS)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    x = tl.load(X + row * STRIDE + column, inside, 0.0).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    mask = (row < rows) & (column < WIDTH)
+    x = tl.load(X + row * STRIDE + column, mask, 0.0).to(tl.float32)
     if SCALES.dtype.element_ty == tl.uint8:
-        IN_ROW: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+        BLOCKS_PER_ROW: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
         block = tl.arange(0, COLUMNS // BLOCK)[None, :]
         _store_blocks(
-            CODES + row * WIDTH + column, SCALES + row * IN_ROW + block, x, inside, (row < rows) & (block < IN_ROW)
+            QDATA + row * WIDTH + column,
+            SCALES + row * BLOCKS_PER_ROW + block,
+            x,
+            mask,
+            (row < rows) & (block < BLOCKS_PER_ROW),
         )
-    elif TIGHT:
-        largest = tl.max(_magnitudes(x), 1, keep_dims=True)
-        scale = tl.maximum(largest.to(tl.float32, bitcast=True) * (1 / _LARGEST), _SMALLEST)
-        tl.store(SCALES + row, tl.where(largest < _INFINITE, scale, float("nan")), row < rows)
-        tl.store(CODES + row * WIDTH + column, (x * tl.div_rn(1.0, scale)).to(tl.float8e4nv), inside)
+    elif EXACT_AMAX:
+        amax = tl.max(_magnitudes(x), 1, keep_dims=True)
+        scale = tl.maximum(amax.to(tl.float32, bitcast=True) * (1 / _LARGEST), _SMALLEST)
+        tl.store(SCALES + row, tl.where(amax < _INFINITE, scale, float("nan")), row < rows)
+        tl.store(QDATA + row * WIDTH + column, (x * tl.div_rn(1.0, scale)).to(tl.float8e4nv), mask)
     else:
-        store_operand(None, CODES, SCALES, x, row, column, row < rows, WIDTH)
+        store_operand(None, QDATA, SCALES, x, row, column, row < rows, WIDTH)
 
 
 @jit
@@ -114,12 +123,13 @@ def _largest_scales(
     SCALES: tl.tensor, OFFSETS: tl.tensor, TOKENS: tl.tensor, LARGEST: tl.tensor, STEP: tl.constexpr
 ) -> None:
     expert = tl.program_id(0)
-    end, largest = tl.load(OFFSETS + expert + 1), _magnitudes(tl.full([STEP], _SMALLEST, tl.float32))
+    end = tl.load(OFFSETS + expert + 1)
+    amax = _magnitudes(tl.full([STEP], _SMALLEST, tl.float32))
     for start in range(tl.load(OFFSETS + expert), end, STEP):
-        slot = start + tl.arange(0, STEP)
-        row = slot if TOKENS is None else tl.load(TOKENS + slot, slot < end, 0)
-        largest = tl.maximum(largest, _magnitudes(tl.load(SCALES + row, slot < end, 0.0)))
-    tl.store(LARGEST + expert, tl.max(largest).to(tl.float32, bitcast=True))
+        perm_row = start + tl.arange(0, STEP)
+        row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row, perm_row < end, 0)
+        amax = tl.maximum(amax, _magnitudes(tl.load(SCALES + row, perm_row < end, 0.0)))
+    tl.store(LARGEST + expert, tl.max(amax).to(tl.float32, bitcast=True))
 
 
 @jit
@@ -127,32 +137,38 @@ def _transpose(
     X: tl.tensor,
     X_SCALES: tl.tensor,
     TOKENS: tl.tensor,
-    BANDS: tl.tensor,
+    M_TILES: tl.tensor,
     OUT: tl.tensor,
     OUT_SCALES: tl.tensor,
     WIDTH: tl.constexpr,
     HEIGHT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """One band's tile. The result has a matrix [WIDTH, HEIGHT] for each expert or, with `BANDS`, for each band."""
-    band, left = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS), tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS) * COLUMNS
-    if BANDS is None:
-        expert, top = band // tl.cdiv(HEIGHT, ROWS), band % tl.cdiv(HEIGHT, ROWS) * ROWS
-        matrix, first, end = expert, expert * HEIGHT + top, (expert + 1) * HEIGHT
+    """Transposes a part of an M tile, into a matrix [WIDTH, HEIGHT] per expert or, with `M_TILES`, per tile."""
+    m_tile = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS)
+    left = tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS) * COLUMNS
+    if M_TILES is None:
+        expert = m_tile // tl.cdiv(HEIGHT, ROWS)
+        top = m_tile % tl.cdiv(HEIGHT, ROWS) * ROWS
+        matrix = expert
+        first = expert * HEIGHT + top
+        end = (expert + 1) * HEIGHT
     else:
-        if band >= tl.load(BANDS):
+        if m_tile >= tl.load(M_TILES):
             return
-        expert, first, end = read_m_tile(BANDS, band)
-        matrix, top = band, 0
-    slot, column = first + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
-    row = (slot if TOKENS is None else tl.load(TOKENS + slot, slot < end, 0)).to(tl.int64)
-    inside = (slot[:, None] < end) & (column[None, :] < WIDTH)
-    x = tl.load(X + row[:, None] * WIDTH + column[None, :], inside, 0.0)
+        expert, first, end = read_m_tile(M_TILES, m_tile)
+        matrix, top = m_tile, 0
+    perm_row = first + tl.arange(0, ROWS)
+    column = left + tl.arange(0, COLUMNS)
+    row = (perm_row if TOKENS is None else tl.load(TOKENS + perm_row, perm_row < end, 0)).to(tl.int64)
+    mask = (perm_row[:, None] < end) & (column[None, :] < WIDTH)
+    x = tl.load(X + row[:, None] * WIDTH + column[None, :], mask, 0.0)
 
-    line, place = (matrix.to(tl.int64) * WIDTH + column)[:, None], top + tl.arange(0, ROWS)[None, :]
+    line = (matrix.to(tl.int64) * WIDTH + column)[:, None]
+    place = top + tl.arange(0, ROWS)[None, :]
     fits = (column[:, None] < WIDTH) & (place < HEIGHT)
     if X_SCALES.dtype.element_ty == tl.uint8:
-        exponents = tl.load(X_SCALES + row[:, None] * tl.cdiv(WIDTH, BLOCK) + column[None, :] // BLOCK, inside, 1)
+        exponents = tl.load(X_SCALES + row[:, None] * tl.cdiv(WIDTH, BLOCK) + column[None, :] // BLOCK, mask, 1)
         values = x.to(tl.float32) * _power(exponents.to(tl.int32))
         block = top // BLOCK + tl.arange(0, ROWS // BLOCK)[None, :]
         used = (column[:, None] < WIDTH) & (block * BLOCK < HEIGHT)
@@ -160,7 +176,7 @@ def _transpose(
             OUT + line * HEIGHT + place, OUT_SCALES + line * tl.cdiv(HEIGHT, BLOCK) + block, values.T, fits, used
         )
     else:
-        ratio = tl.div_rn(tl.load(X_SCALES + row, slot < end, 0.0), tl.load(OUT_SCALES + expert)).to(tl.float16)
+        ratio = tl.div_rn(tl.load(X_SCALES + row, perm_row < end, 0.0), tl.load(OUT_SCALES + expert)).to(tl.float16)
         tl.store(OUT + line * HEIGHT + place, (x.to(tl.float16) * ratio[:, None]).to(tl.float8e4nv).T, fits)
 
 
@@ -170,15 +186,16 @@ def row_tile(width: int) -> tuple[int, int, int]:
     return max(1024 // columns, 1), columns, warps_for(max(columns, 1024))
 
 
-def quantize_into(x: Tensor, out: Fp8Tensor, tight: bool = False) -> None:
-    x, (rows, width) = x if x.stride(1) == 1 else x.contiguous(), x.shape
+def quantize_into(x: Tensor, out: Fp8Tensor, exact_amax: bool = False) -> None:
+    x = x if x.stride(1) == 1 else x.contiguous()
+    rows, width = x.shape
     height, columns, warps = row_tile(width)
-    sizes = (x.stride(0), width, height, columns, tight)
-    _write_scaled[(triton.cdiv(rows, height),)](x, out.qdata, out.scales, rows, *sizes, num_warps=warps)
+    sizes = (x.stride(0), width, height, columns, exact_amax)
+    _quantize[(triton.cdiv(rows, height),)](x, out.qdata, out.scales, rows, *sizes, num_warps=warps)
 
 
 def _transposed(
-    x: Fp8Tensor, offsets: Tensor, tokens: Tensor | None, bands: MTiles | None, shape: tuple[int, int, int]
+    x: Fp8Tensor, offsets: Tensor, tokens: Tensor | None, m_tiles: MTiles | None, shape: tuple[int, int, int]
 ) -> Fp8Tensor:
     matrices, width, height = shape
     out = Fp8Tensor.empty(offsets, shape, x.recipe, x.dtype)
@@ -186,17 +203,17 @@ def _transposed(
         out = out._replace(scales=offsets.new_empty(len(offsets) - 1, 1, 1, dtype=torch.float32))
         _largest_scales[(len(out.scales),)](x.scales, offsets, tokens, out.scales, 4096, num_warps=8)
     tiles = matrices * triton.cdiv(height, ROWS.value) * triton.cdiv(width, _COLUMNS)
-    tensors = (x.qdata, x.scales, tokens, bands and bands.listing, out.qdata, out.scales)
+    tensors = (x.qdata, x.scales, tokens, m_tiles and m_tiles.table, out.qdata, out.scales)
     _transpose[(tiles,)](*tensors, width, height, _COLUMNS, num_warps=8 if x.is_mx else 4)
     return out
 
 
-def transpose_matrices(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    experts, rows, width = codes.shape
-    offsets = torch.arange(0, experts * rows + 1, rows, dtype=torch.int32, device=codes.device)
-    return _transposed(Fp8Tensor(codes, scales, torch.float32), offsets, None, None, (experts, width, rows))[:2]
+def transpose_matrices(qdata: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    experts, rows, width = qdata.shape
+    offsets = torch.arange(0, experts * rows + 1, rows, dtype=torch.int32, device=qdata.device)
+    return _transposed(Fp8Tensor(qdata, scales, torch.float32), offsets, None, None, (experts, width, rows))[:2]
 
 
-def transpose_m_tiles(x: Fp8Tensor, offsets: Tensor, tokens: Tensor | None, bands: MTiles) -> Fp8Tensor:
-    """Each band's rows of x, as [bands, width, ROWS] and filled up with zeros. Without blocks, scales are [E, 1, 1]."""
-    return _transposed(x, offsets, tokens, bands, (bands.room, x.qdata.shape[1], ROWS.value))
+def transpose_m_tiles(x: Fp8Tensor, offsets: Tensor, tokens: Tensor | None, m_tiles: MTiles) -> Fp8Tensor:
+    """Each M tile's rows of x, as [tiles, width, ROWS] and padded with zeros. But for MXFP8, scales are [E, 1, 1]."""
+    return _transposed(x, offsets, tokens, m_tiles, (m_tiles.capacity, x.qdata.shape[1], ROWS.value))

@@ -1,7 +1,8 @@
-"""From values to the planes of a narrow format, and back. Planes are flat uint8, and hold whole rows.
+"""Quantisation and dequantisation of weights: block FP8, row-wise FP8, MXFP8, MXFP4, NVFP4 and INT4.
 
-MXFP8 and FP8 rows have their own kernels, since a trained weight is quantised in every step. The others are quantised
-once at most.
+A weight's buffers (`qdata`, its block scales, and NVFP4's global scales) are flat uint8, and hold whole rows. MXFP8 and
+row-wise FP8 have their own kernels, since a trained weight is quantised in every step. The others are quantised once
+at most.
 """
 
 import math
@@ -42,91 +43,104 @@ def _e2m1(x: Tensor) -> Tensor:
     return _pack(torch.bucketize(x.abs().contiguous(), _EDGES.to(x.device), out_int32=True) + 8 * x.signbit())
 
 
-def _over(x: Tensor, divisor: float) -> Tensor:
+def _divide(x: Tensor, divisor: float) -> Tensor:
     return x / x.new_tensor(divisor)  # A GPU would multiply by a plain number's reciprocal, and round otherwise.
 
 
-def _nvfp4(blocks: Tensor, largest: Tensor, parts: Sequence[int]) -> list[Tensor]:
-    """As torchao's `nvfp4_quantize`, with a tensor's scale for each part."""
-    by_part = largest.amax((1, 2)).view(-1, sum(parts)).split(list(parts), 1)
-    peaks = torch.cat([rows.amax(1, keepdim=True).expand_as(rows) for rows in by_part], 1).view(-1, 1, 1)
-    factors = _over(peaks, _E4M3.max * _LARGEST_E2M1).where(peaks != 0, 1)
-    scales = (_over(largest, _LARGEST_E2M1) / factors).clamp(_E4M3.tiny, _E4M3.max).to(torch.float8_e4m3fn)
-    return [_e2m1(blocks * (1 / factors / scales.float())), scales, factors]
+def _nvfp4(blocks: Tensor, amax: Tensor, parts: Sequence[int]) -> list[Tensor]:
+    """NVFP4 as in torchao's `nvfp4_quantize`, with a global scale for each part."""
+    by_part = amax.amax((1, 2)).view(-1, sum(parts)).split(list(parts), 1)
+    part_amax = torch.cat([rows.amax(1, keepdim=True).expand_as(rows) for rows in by_part], 1).view(-1, 1, 1)
+    global_scales = _divide(part_amax, _E4M3.max * _LARGEST_E2M1).where(part_amax != 0, 1)
+    scales = (_divide(amax, _LARGEST_E2M1) / global_scales).clamp(_E4M3.tiny, _E4M3.max).to(torch.float8_e4m3fn)
+    return [_e2m1(blocks * (1 / global_scales / scales.float())), scales, global_scales]
 
 
-def _planes(rows: Tensor, form: QuantSpec) -> list[Tensor]:
-    format = form.format
-    blocks = pad(rows.float(), (0, -form.width % format.block)).unflatten(1, (-1, format.block))
-    largest = blocks.abs().amax(-1, keepdim=True)
+def _quantize_blocks(rows: Tensor, spec: QuantSpec) -> list[Tensor]:
+    format = spec.format
+    blocks = pad(rows.float(), (0, -spec.width % format.block)).unflatten(1, (-1, format.block))
+    amax = blocks.abs().amax(-1, keepdim=True)
     if format is NVFP4:
-        return _nvfp4(blocks, largest, form.parts)
+        return _nvfp4(blocks, amax, spec.parts)
     if format is MXFP4:
-        exponents = ((largest.view(torch.int32) >> 23) - 2).clamp(min=1).where(largest.isfinite(), mxfp8.NAN)
+        exponents = ((amax.view(torch.int32) >> 23) - 2).clamp(min=1).where(amax.isfinite(), mxfp8.NAN)
         return [_e2m1(blocks / (exponents << 23).view(torch.float32)), exponents.to(torch.uint8)]
-    scales = _over(largest, 7 if format is INT4 else _E4M3.max).where(largest != 0, 1)
+    scales = _divide(amax, 7 if format is INT4 else _E4M3.max).where(amax != 0, 1)
     if format is INT4:
         return [_pack((blocks / scales).round() + 8), scales]
-    return [(blocks / scales).to(torch.float8_e4m3fn).flatten(1)[:, : form.width], scales]
+    return [(blocks / scales).to(torch.float8_e4m3fn).flatten(1)[:, : spec.width], scales]
 
 
-def as_fp8_tensor(format: QuantFormat, shape: Sequence[int], planes: Sequence[Tensor], dtype: torch.dtype) -> Fp8Tensor:
-    """The first elements of the planes of MXFP8 or FP8 rows, as an operand of that shape."""
-    rows, (codes, scales), each = math.prod(shape[:-1]), planes, format.row_bytes(shape[-1])["block_scales"]
-    scales = scales[: rows * each].view(torch.float32 if format is FP8_ROWS else torch.uint8)
-    return Fp8Tensor(codes[: rows * shape[-1]].view(E4M3).view(shape), scales.view(*shape[:-1], -1), dtype)
+def as_fp8_tensor(
+    format: QuantFormat, shape: Sequence[int], buffers: Sequence[Tensor], dtype: torch.dtype
+) -> Fp8Tensor:
+    """The first elements of the buffers of MXFP8 or row-wise FP8, as a GEMM's operand of that shape."""
+    rows = math.prod(shape[:-1])
+    qdata, scales = buffers
+    scale_bytes = format.row_bytes(shape[-1])["block_scales"]
+    scales = scales[: rows * scale_bytes].view(torch.float32 if format is FP8_ROWS else torch.uint8)
+    return Fp8Tensor(qdata[: rows * shape[-1]].view(E4M3).view(shape), scales.view(*shape[:-1], -1), dtype)
 
 
-def quantize(values: Tensor, form: QuantSpec, planes: Sequence[Tensor]) -> None:
-    """`values` are flat, and whole repeats of `form`, in the order of the weight."""
-    if form.format is MXFP8:
-        mxfp8.quantize(values, form.width, *planes)
+def quantize(values: Tensor, spec: QuantSpec, buffers: Sequence[Tensor]) -> None:
+    """Quantises `values` into `buffers`. They are flat, in the order of the weight, and whole repeats of `spec`."""
+    if spec.format is MXFP8:
+        mxfp8.quantize(values, spec.width, *buffers)
         return
-    if form.format is FP8_ROWS:
-        rows = values.view(-1, form.width)
-        quantize_into(rows, as_fp8_tensor(FP8_ROWS, rows.shape, planes, values.dtype), tight=True)
+    if spec.format is FP8_ROWS:
+        rows = values.view(-1, spec.width)
+        quantize_into(rows, as_fp8_tensor(FP8_ROWS, rows.shape, buffers, values.dtype), exact_amax=True)
         return
-    rows = values.view(-1, form.width, sum(form.parts)).mT if form.transposed else values
-    for plane, found in zip(planes, _planes(rows.reshape(-1, form.width), form), strict=True):
-        plane.copy_(found.contiguous().view(torch.uint8).flatten())
+    rows = values.view(-1, spec.width, sum(spec.parts)).mT if spec.transposed else values
+    for buffer, quantized in zip(buffers, _quantize_blocks(rows.reshape(-1, spec.width), spec), strict=True):
+        buffer.copy_(quantized.contiguous().view(torch.uint8).flatten())
 
 
-def dequantize(out: Tensor, format: QuantFormat, width: int, planes: Sequence[Tensor]) -> None:
-    """In the order of the planes. The product of code and scale is taken in fp32, and rounded once."""
+def dequantize(out: Tensor, format: QuantFormat, width: int, buffers: Sequence[Tensor]) -> None:
+    """Dequantises into `out`, in the buffers' order. Code times scale is taken in fp32, and rounded once."""
     if format is MXFP8:
-        mxfp8.dequantize(out, width, *planes)
+        mxfp8.dequantize(out, width, *buffers)
     elif format is FP8_ROWS:
-        out.copy_(as_fp8_tensor(format, (len(out) // width, width), planes, out.dtype).dequantize().flatten())
+        out.copy_(as_fp8_tensor(format, (len(out) // width, width), buffers, out.dtype).dequantize().flatten())
     else:
-        dequantize_blocks(out, format, width, *planes)
+        dequantize_blocks(out, format, width, *buffers)
 
 
 @kernel
 def dequantize_blocks(
-    out: Tensor, format: QuantFormat, width: int, codes: Tensor, block_scales: Tensor, factors: Tensor | None = None
+    out: Tensor,
+    format: QuantFormat,
+    width: int,
+    qdata: Tensor,
+    block_scales: Tensor,
+    global_scales: Tensor | None = None,
 ) -> None:
-    count, step = len(out) // width, max(_CHUNK // width, 1)
+    count = len(out) // width
+    step = max(_CHUNK // width, 1)
     dtype = {MXFP4: torch.float8_e8m0fnu, NVFP4: torch.float8_e4m3fn}.get(format, torch.float32)
     for start in range(0, count, step):
         rows = slice(start, start + step)
-        own, scales = codes.view(count, -1)[rows], block_scales.view(dtype).view(count, -1)[rows].float()
-        if factors is not None:
-            scales = factors.view(torch.float32)[rows, None] * scales
+        row_qdata = qdata.view(count, -1)[rows]
+        scales = block_scales.view(dtype).view(count, -1)[rows].float()
+        if global_scales is not None:
+            scales = global_scales.view(torch.float32)[rows, None] * scales
         if format is FP8:
-            values = own.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(FP8.block, 1)[:, :width]
+            values = row_qdata.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(FP8.block, 1)[:, :width]
         else:
-            pairs = _PAIRS["int4" if format is INT4 else "e2m1"].to(out.device).index_select(0, own.flatten().int())
+            pairs = (
+                _PAIRS["int4" if format is INT4 else "e2m1"].to(out.device).index_select(0, row_qdata.flatten().int())
+            )
             values = pairs.view(torch.float32).view(*scales.shape, format.block).mul_(scales[..., None]).flatten(1)
         out.view(count, width)[rows] = values
 
 
-def is_finite(format: QuantFormat, planes: Sequence[Tensor]) -> Tensor:
-    """Whether all that they stand for is. The answer stays on their device."""
-    codes, scales, *factors = planes
+def is_finite(format: QuantFormat, buffers: Sequence[Tensor]) -> Tensor:
+    """Whether all values that the buffers stand for are finite. The answer stays on their device."""
+    qdata, scales, *global_scales = buffers
     if format in (MXFP8, MXFP4):
         return scales.max() < (_INFINITE_EXPONENT if format is MXFP8 else mxfp8.NAN - 2)
-    finite = (factors[0] if factors else scales).view(torch.float32).isfinite().all()
+    finite = (global_scales[0] if global_scales else scales).view(torch.float32).isfinite().all()
     if format is INT4:
         return finite
-    e4m3 = scales if format is NVFP4 else codes  # Its two NaNs are the largest bytes, with and without a sign.
+    e4m3 = scales if format is NVFP4 else qdata  # Its two NaNs are the largest bytes, with and without a sign.
     return finite & (e4m3.max() < 0xFF) & (e4m3.view(torch.int8).max() < 0x7F)

@@ -1,4 +1,4 @@
-"""A short causal convolution of each channel, which reads nothing from before the start of a token's document."""
+"""The short depthwise causal convolution of linear-attention mixers. It reads nothing from another document."""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,51 +10,60 @@ from torch.nn.functional import silu
 from headrace.kernels.dispatch import kernel, vjp
 
 MAX_KERNEL_SIZE = 4
-UNIT_EPS = 1e-6
+L2_NORM_EPS = 1e-6
 
 
 class ConvEpilogue(NamedTuple):
-    """What follows the convolution."""
+    """The operations that are fused after the convolution."""
 
     silu: bool = False
-    unit: int | None = None  # Each run of so many channels is then scaled to length 1.
+    l2_norm_dim: int | None = None  # Each run of so many channels is then scaled to length 1.
 
 
-def _convolve(x: Tensor, taps: Tensor, bias: Tensor, positions: Tensor, finish: ConvEpilogue) -> Tensor:
+def _causal_conv1d(x: Tensor, conv_weight: Tensor, bias: Tensor, positions: Tensor, epilogue: ConvEpilogue) -> Tensor:
     y = bias.expand_as(x)
-    for back, tap in enumerate(reversed(taps.unbind(1))):
-        y = y + x.roll(back, 0).where(positions[:, None] >= back, 0) * tap
-    y = silu(y) if finish.silu else y
-    if finish.unit:
-        heads = y.unflatten(1, (-1, finish.unit))
-        y = (heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + UNIT_EPS)).flatten(1)
+    for lag, weight in enumerate(reversed(conv_weight.unbind(1))):
+        y = y + x.roll(lag, 0).where(positions[:, None] >= lag, 0) * weight
+    y = silu(y) if epilogue.silu else y
+    if epilogue.l2_norm_dim:
+        heads = y.unflatten(1, (-1, epilogue.l2_norm_dim))
+        y = (heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + L2_NORM_EPS)).flatten(1)
     return y
 
 
-def _in_fp32(x: Tensor, taps: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    return x.float(), taps.float(), taps.new_zeros(len(taps)).float() if bias is None else bias.float()
+def _in_fp32(x: Tensor, conv_weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        x.float(),
+        conv_weight.float(),
+        conv_weight.new_zeros(len(conv_weight)).float() if bias is None else bias.float(),
+    )
 
 
 @kernel
-def causal_conv1d(x: Tensor, taps: Tensor, bias: Tensor | None, positions: Tensor, finish: ConvEpilogue) -> Tensor:
-    """x [T, C] may be a column range of a wider tensor. taps [C, K] end with the token's own. positions are [T]."""
-    return _convolve(*_in_fp32(x, taps, bias), positions, finish).to(x.dtype)
+def causal_conv1d(
+    x: Tensor, conv_weight: Tensor, bias: Tensor | None, positions: Tensor, epilogue: ConvEpilogue
+) -> Tensor:
+    """Convolves x [T, C], which may be a column range, with `conv_weight` [C, K]. positions are [T].
+
+    The last of the K weights is that of the token itself.
+    """
+    return _causal_conv1d(*_in_fp32(x, conv_weight, bias), positions, epilogue).to(x.dtype)
 
 
 @kernel
 def causal_conv1d_backward(
     dy: Tensor,
     x: Tensor,
-    taps: Tensor,
+    conv_weight: Tensor,
     bias: Tensor | None,
     positions: Tensor,
-    finish: ConvEpilogue,
+    epilogue: ConvEpilogue,
     dx: Tensor,
     trained: bool = True,
 ) -> tuple[Tensor, Tensor] | None:
-    """Writes the gradient of x to `dx`, and may spoil `dy`. Returns those of `trained` taps and their bias, in fp32."""
-    forward = partial(_convolve, positions=positions, finish=finish)
-    _, pullback = vjp(forward, *_in_fp32(x, taps, bias))
-    dinput, dtaps, dbias = pullback(dy.float())
+    """Writes the gradient of x to `dx`. Returns those of a `trained` weight and bias, in fp32. May overwrite `dy`."""
+    forward = partial(_causal_conv1d, positions=positions, epilogue=epilogue)
+    _, pullback = vjp(forward, *_in_fp32(x, conv_weight, bias))
+    dinput, dconv_weight, dbias = pullback(dy.float())
     dx.copy_(dinput)
-    return (dtaps, dbias) if trained else None
+    return (dconv_weight, dbias) if trained else None

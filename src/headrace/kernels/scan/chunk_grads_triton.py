@@ -1,17 +1,17 @@
-"""The gradients of a recurrence's operands, once those of its states are known. `chunks.py` has the names.
+"""The gradients of the scan's inputs, once those of its states are known. `chunk_states_triton` has the notation.
 
 Chunks are independent here. A program takes one chunk of one group, and sums over the heads that share its q and k.
-`DGATES` [planes, 3, HEADS, T] gets each program's terms of the gradients of the decay, the strength and the skip.
+`DGATES` [1 + pieces of K, 3, HEADS, T] gets each program's terms of the gradients of the log decay, beta and the skip.
 """
 
 import triton.language as tl
 
 from headrace.kernels.common_triton import jit
-from headrace.kernels.scan.chunk_states_triton import _decays, _dot, _kept, _load, _square, _store, _tokens
+from headrace.kernels.scan.chunk_states_triton import _decay_mask, _decays, _dot, _load, _square, _store, _tokens
 
 
 @jit
-def _sum_before(x: tl.tensor) -> tl.tensor:
+def _exclusive_cumsum(x: tl.tensor) -> tl.tensor:
     return tl.cumsum(x, 0) - x
 
 
@@ -21,18 +21,18 @@ def within_chunks(
     KEYS: tl.tensor,
     VALUES: tl.tensor,
     DOUT: tl.tensor,
-    WRITTEN: tl.tensor,
-    DSOLVED: tl.tensor,
-    SUMS: tl.tensor,
-    STRENGTH: tl.tensor,
+    V_NEW: tl.tensor,
+    DRHS: tl.tensor,
+    CUM_DECAY: tl.tensor,
+    BETA: tl.tensor,
     SKIP: tl.tensor,
     POSITIONS: tl.tensor,
     DSCORES: tl.tensor,
-    DOVERLAPS: tl.tensor,
+    DKKT: tl.tensor,
     DVALUES: tl.tensor,
     DGATES: tl.tensor,
     scale: tl.tensor,
-    length: tl.tensor,
+    seq_len: tl.tensor,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -44,48 +44,54 @@ def within_chunks(
     BLOCK_V: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """What pairs of tokens contribute. `DSCORES` and `DOVERLAPS` are the gradients of q @ k.T and of k @ k.T."""
-    group, number, chunks = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS, tl.cdiv(length, C)
-    token, real = _tokens(number // chunks, number % chunks, length, C)
-    across, column = tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
+    """The terms from pairs of tokens. `DSCORES` and `DKKT` are the gradients of q @ k.T and of k @ k.T."""
+    group = tl.program_id(0) % GROUPS
+    number = tl.program_id(0) // GROUPS
+    chunks = tl.cdiv(seq_len, C)
+    token, valid = _tokens(number // chunks, number % chunks, seq_len, C)
+    k_column = tl.arange(0, BLOCK_K)
+    column = tl.arange(0, BLOCK_V)
     below = tl.arange(0, C)[:, None] > tl.arange(0, C)[None, :]
-    position = tl.load(POSITIONS + token, real, 0)
-    k = _load(KEYS + group * K, token, real, across, K_STRIDE, K)
-    scores = _dot(_load(QUERIES + group * K, token, real, across, K_STRIDE, K), k.T, None).to(k.dtype)
+    position = tl.load(POSITIONS + token, valid, 0)
+    k = _load(KEYS + group * K, token, valid, k_column, K_STRIDE, K)
+    scores = _dot(_load(QUERIES + group * K, token, valid, k_column, K_STRIDE, K), k.T, None).to(k.dtype)
     dscores = tl.zeros([C, C], tl.float32)
-    if DOVERLAPS is not None:
-        overlaps, doverlaps = _dot(k, k.T, None).to(k.dtype), tl.zeros([C, C], tl.float32)
+    if DKKT is not None:
+        kkt = _dot(k, k.T, None).to(k.dtype)
+        dkkt = tl.zeros([C, C], tl.float32)
 
     for member in range(HEADS // GROUPS):
         head = group * (HEADS // GROUPS) + member
         gate = head.to(tl.int64) * tokens + token
-        strength, kept = tl.load(STRENGTH + gate, real, 0.0), _kept(tl.load(SUMS + gate, real, 0.0), position, C)
-        dout = _load(DOUT + head * V, token, real, column, HEADS * V, V)
-        written = _load(WRITTEN + head * V, token, real, column, HEADS * V, V)
-        dsolved = _load(DSOLVED + head * V, token, real, column, HEADS * V, V)
-        v = _load(VALUES + head * V, token, real, column, V_STRIDE, V).to(tl.float32)
+        beta = tl.load(BETA + gate, valid, 0.0)
+        decay_mask = _decay_mask(tl.load(CUM_DECAY + gate, valid, 0.0), position, C)
+        dout = _load(DOUT + head * V, token, valid, column, HEADS * V, V)
+        v_new = _load(V_NEW + head * V, token, valid, column, HEADS * V, V)
+        drhs = _load(DRHS + head * V, token, valid, column, HEADS * V, V)
+        v = _load(VALUES + head * V, token, valid, column, V_STRIDE, V).to(tl.float32)
 
-        dv, dstrength = strength[:, None] * dsolved, tl.sum(v * dsolved, 1)
+        dv = beta[:, None] * drhs
+        dbeta = tl.sum(v * drhs, 1)
         if SKIP is not None:
             dv += tl.load(SKIP + head) * dout
-            tl.store(DGATES + 2 * HEADS * tl.cast(tokens, tl.int64) + gate, tl.sum(v * dout, 1), real)
-        _store(DVALUES + head * V, dv, token, real, column, HEADS * V, V)
+            tl.store(DGATES + 2 * HEADS * tl.cast(tokens, tl.int64) + gate, tl.sum(v * dout, 1), valid)
+        _store(DVALUES + head * V, dv, token, valid, column, HEADS * V, V)
 
-        own = _dot(dout, written.T, None) * kept * scale
-        dscores += own
-        dpairs = tl.where(below, own * scores, 0.0)  # of each pair's summed decay
-        if DOVERLAPS is not None:
-            own = tl.where(below, -_dot(dsolved, written.T, None) * kept, 0.0)
-            doverlaps += own * strength[:, None]
-            own *= overlaps
-            dstrength += tl.sum(own, 1)
-            dpairs += own * strength[:, None]
-        tl.store(DGATES + gate, _sum_before(tl.sum(dpairs, 0) - tl.sum(dpairs, 1)), real)
-        tl.store(DGATES + HEADS * tl.cast(tokens, tl.int64) + gate, dstrength, real)
+        term = _dot(dout, v_new.T, None) * decay_mask * scale
+        dscores += term
+        dpairs = tl.where(below, term * scores, 0.0)  # of each pair's summed decay
+        if DKKT is not None:
+            term = tl.where(below, -_dot(drhs, v_new.T, None) * decay_mask, 0.0)
+            dkkt += term * beta[:, None]
+            term *= kkt
+            dbeta += tl.sum(term, 1)
+            dpairs += term * beta[:, None]
+        tl.store(DGATES + gate, _exclusive_cumsum(tl.sum(dpairs, 0) - tl.sum(dpairs, 1)), valid)
+        tl.store(DGATES + HEADS * tl.cast(tokens, tl.int64) + gate, dbeta, valid)
 
     tl.store(_square(DSCORES, tl.program_id(0), C), dscores)
-    if DOVERLAPS is not None:
-        tl.store(_square(DOVERLAPS, tl.program_id(0), C), doverlaps)
+    if DKKT is not None:
+        tl.store(_square(DKKT, tl.program_id(0), C), dkkt)
 
 
 @jit
@@ -93,20 +99,20 @@ def through_states(
     QUERIES: tl.tensor,
     KEYS: tl.tensor,
     DOUT: tl.tensor,
-    WRITTEN: tl.tensor,
-    DSOLVED: tl.tensor,
+    V_NEW: tl.tensor,
+    DRHS: tl.tensor,
     STATES: tl.tensor,
     DSTATES: tl.tensor,
-    SUMS: tl.tensor,
-    STRENGTH: tl.tensor,
+    CUM_DECAY: tl.tensor,
+    BETA: tl.tensor,
     POSITIONS: tl.tensor,
     DSCORES: tl.tensor,
-    DOVERLAPS: tl.tensor,
+    DKKT: tl.tensor,
     DQUERIES: tl.tensor,
     DKEYS: tl.tensor,
     DGATES: tl.tensor,
     scale: tl.tensor,
-    length: tl.tensor,
+    seq_len: tl.tensor,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -117,44 +123,64 @@ def through_states(
     BLOCK_V: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """What reading and writing the state contribute, and with that all of dq and dk, for BLOCK_K of their columns."""
+    """The terms from reading and writing the state, and with them all of dq and dk, for BLOCK_K of their columns."""
     PIECES: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
-    piece, square, chunks = tl.program_id(0) % PIECES, tl.program_id(0) // PIECES, tl.cdiv(length, C)
-    group, number = square % GROUPS, square // GROUPS
-    row, chunk = number // chunks, number % chunks
-    token, real = _tokens(row, chunk, length, C)
-    across, column = piece * BLOCK_K + tl.arange(0, BLOCK_K), tl.arange(0, BLOCK_V)
-    plane = HEADS * tl.cast(tokens, tl.int64)
-    DGATES += (1 + piece) * 3 * plane
-    q = _load(QUERIES + group * K, token, real, across, K_STRIDE, K)
-    k = _load(KEYS + group * K, token, real, across, K_STRIDE, K)
+    piece = tl.program_id(0) % PIECES
+    square = tl.program_id(0) // PIECES
+    chunks = tl.cdiv(seq_len, C)
+    group = square % GROUPS
+    number = square // GROUPS
+    sequence = number // chunks
+    chunk = number % chunks
+    token, valid = _tokens(sequence, chunk, seq_len, C)
+    k_column = piece * BLOCK_K + tl.arange(0, BLOCK_K)
+    column = tl.arange(0, BLOCK_V)
+    gate_stride = HEADS * tl.cast(tokens, tl.int64)
+    DGATES += (1 + piece) * 3 * gate_stride
+    q = _load(QUERIES + group * K, token, valid, k_column, K_STRIDE, K)
+    k = _load(KEYS + group * K, token, valid, k_column, K_STRIDE, K)
     dscores = tl.load(_square(DSCORES, square, C))
-    dq, dk = _dot(dscores, k, None), _dot(dscores.T, q, None)
-    if DOVERLAPS is not None:
-        doverlaps = tl.load(_square(DOVERLAPS, square, C))
-        dk = _dot(doverlaps.T, k, _dot(doverlaps, k, dk))
+    dq = _dot(dscores, k, None)
+    dk = _dot(dscores.T, q, None)
+    if DKKT is not None:
+        dkkt = tl.load(_square(DKKT, square, C))
+        dk = _dot(dkkt.T, k, _dot(dkkt, k, dk))
 
     for member in range(HEADS // GROUPS):
         head = group * (HEADS // GROUPS) + member
-        gates, matrix = head.to(tl.int64) * tokens, (number.to(tl.int64) * HEADS + head) * (K * V)
-        _, _, carried, lasting, left = _decays(SUMS + gates, POSITIONS, row, chunk, length, C)
-        before = _load(STATES + matrix, across, across < K, column, V, V)
-        dafter = _load(DSTATES + matrix, across, across < K, column, V, V)
+        gate_offs = head.to(tl.int64) * tokens
+        matrix = (number.to(tl.int64) * HEADS + head) * (K * V)
+        _, _, decay_in, decay_out, chunk_decay = _decays(CUM_DECAY + gate_offs, POSITIONS, sequence, chunk, seq_len, C)
+        state_in = _load(STATES + matrix, k_column, k_column < K, column, V, V)
+        dstate_out = _load(DSTATES + matrix, k_column, k_column < K, column, V, V)
 
-        own = _dot(_load(DOUT + head * V, token, real, column, HEADS * V, V), before.T, None) * scale * carried[:, None]
-        dq += own
-        dcarried = tl.sum(own * q, 1)  # of its logarithm, as are the next ones
-        if DOVERLAPS is not None:
-            strength = tl.load(STRENGTH + gates + token, real, 0.0)
-            own = -carried[:, None] * _dot(_load(DSOLVED + head * V, token, real, column, HEADS * V, V), before.T, None)
-            dk += own * strength[:, None]
-            dstrength = tl.sum(own * k, 1)
-            dcarried += dstrength * strength
-            tl.store(DGATES + plane + gates + token, dstrength, real)
-        own = lasting[:, None] * _dot(_load(WRITTEN + head * V, token, real, column, HEADS * V, V), dafter.T, None)
-        dk += own
-        dlasting, dleft = tl.sum(own * k, 1), left * tl.sum(before.to(tl.float32) * dafter)
-        tl.store(DGATES + gates + token, dleft + tl.sum(dcarried) + _sum_before(dlasting - dcarried), real)
+        term = (
+            _dot(_load(DOUT + head * V, token, valid, column, HEADS * V, V), state_in.T, None)
+            * scale
+            * decay_in[:, None]
+        )
+        dq += term
+        ddecay_in = tl.sum(term * q, 1)  # of its logarithm, as are the next ones
+        if DKKT is not None:
+            beta = tl.load(BETA + gate_offs + token, valid, 0.0)
+            term = -decay_in[:, None] * _dot(
+                _load(DRHS + head * V, token, valid, column, HEADS * V, V), state_in.T, None
+            )
+            dk += term * beta[:, None]
+            dbeta = tl.sum(term * k, 1)
+            ddecay_in += dbeta * beta
+            tl.store(DGATES + gate_stride + gate_offs + token, dbeta, valid)
+        term = decay_out[:, None] * _dot(
+            _load(V_NEW + head * V, token, valid, column, HEADS * V, V), dstate_out.T, None
+        )
+        dk += term
+        ddecay_out = tl.sum(term * k, 1)
+        dchunk_decay = chunk_decay * tl.sum(state_in.to(tl.float32) * dstate_out)
+        tl.store(
+            DGATES + gate_offs + token,
+            dchunk_decay + tl.sum(ddecay_in) + _exclusive_cumsum(ddecay_out - ddecay_in),
+            valid,
+        )
 
-    _store(DQUERIES + group * K, dq, token, real, across, K_STRIDE, K)
-    _store(DKEYS + group * K, dk, token, real, across, K_STRIDE, K)
+    _store(DQUERIES + group * K, dq, token, valid, k_column, K_STRIDE, K)
+    _store(DKEYS + group * K, dk, token, valid, k_column, K_STRIDE, K)

@@ -1,15 +1,16 @@
-"""The kernels that `recurrence.py` launches. Chunks take no notice of where documents begin, so no shape varies.
+"""The chunked scan's passes along a sequence. Chunks take no notice of where documents begin, so no shape varies.
 
 A document's start only sets decays to zero. For the tokens i and j of a chunk, with the state S before it:
 
-    kept[i, j]    what is left at i of that which j wrote
-    carried[i]    what is left at i of S
-    lasting[j]    what is left at the chunk's end of that which j wrote
-    written       = inverse @ (strength * (v - carried * k @ S)), or strength * v without the delta rule
-    inverse       = (1 + strength * kept * k @ k.T below the diagonal) ** -1
+    decay_mask[i, j]    what is left at i of that which j wrote
+    decay_in[i]         what is left at i of S
+    decay_out[j]        what is left at the chunk's end of that which j wrote
+    v_new               = inverse @ rhs, or beta * v without the delta rule
+    rhs                 = beta * (v - decay_in * k @ S)
+    inverse             = (1 + beta * decay_mask * k @ k.T below the diagonal) ** -1
 
-`dsolved` is the gradient of what `inverse` multiplies. `SUMS` [HEADS, T] are running sums of the decay in each chunk.
-No product takes a transposed accumulator, which Triton 3.4 to 3.7 miscompiles on Hopper.
+`CUM_DECAY` [HEADS, T] holds the running sums of the log decay in each chunk.
+No GEMM takes a transposed accumulator, which Triton 3.4 to 3.7 miscompiles on Hopper.
 """
 
 import triton.language as tl
@@ -23,17 +24,17 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _tokens(row: tl.tensor, chunk: tl.tensor, length: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Those of a chunk, and which of them the row has."""
-    place = chunk * C + tl.arange(0, C)
-    return row.to(tl.int64) * length + place, place < length
+def _tokens(sequence: tl.tensor, chunk: tl.tensor, seq_len: tl.tensor, C: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The tokens of a chunk, and which of them the sequence has."""
+    index = chunk * C + tl.arange(0, C)
+    return sequence.to(tl.int64) * seq_len + index, index < seq_len
 
 
 @jit
 def _load(
-    X: tl.tensor, token: tl.tensor, real: tl.tensor, column: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr
+    X: tl.tensor, token: tl.tensor, valid: tl.tensor, column: tl.tensor, STRIDE: tl.constexpr, SIZE: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(X + token[:, None] * STRIDE + column[None, :], real[:, None] & (column[None, :] < SIZE), 0.0)
+    return tl.load(X + token[:, None] * STRIDE + column[None, :], valid[:, None] & (column[None, :] < SIZE), 0.0)
 
 
 @jit
@@ -41,12 +42,12 @@ def _store(
     X: tl.tensor,
     block: tl.tensor,
     token: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     column: tl.tensor,
     STRIDE: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    tl.store(X + token[:, None] * STRIDE + column[None, :], block, real[:, None] & (column[None, :] < SIZE))
+    tl.store(X + token[:, None] * STRIDE + column[None, :], block, valid[:, None] & (column[None, :] < SIZE))
 
 
 @jit
@@ -56,40 +57,52 @@ def _square(X: tl.tensor, number: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _kept(sums: tl.tensor, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    back = tl.arange(0, C)[:, None] - tl.arange(0, C)[None, :]
-    return tl.exp(tl.where((back >= 0) & (back <= position[:, None]), sums[:, None] - sums[None, :], -float("inf")))
+def _decay_mask(cum_decay: tl.tensor, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    lag = tl.arange(0, C)[:, None] - tl.arange(0, C)[None, :]
+    return tl.exp(
+        tl.where((lag >= 0) & (lag <= position[:, None]), cum_decay[:, None] - cum_decay[None, :], -float("inf"))
+    )
 
 
 @jit
-def _kept_transposed(sums: tl.tensor, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    back = tl.arange(0, C)[None, :] - tl.arange(0, C)[:, None]
-    return tl.exp(tl.where((back >= 0) & (back <= position[None, :]), sums[None, :] - sums[:, None], -float("inf")))
+def _decay_mask_transposed(cum_decay: tl.tensor, position: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    lag = tl.arange(0, C)[None, :] - tl.arange(0, C)[:, None]
+    return tl.exp(
+        tl.where((lag >= 0) & (lag <= position[None, :]), cum_decay[None, :] - cum_decay[:, None], -float("inf"))
+    )
 
 
 @jit
 def _decays(
-    SUMS: tl.tensor, POSITIONS: tl.tensor, row: tl.tensor, chunk: tl.tensor, length: tl.tensor, C: tl.constexpr
+    CUM_DECAY: tl.tensor,
+    POSITIONS: tl.tensor,
+    sequence: tl.tensor,
+    chunk: tl.tensor,
+    seq_len: tl.tensor,
+    C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The sums and positions; `carried` and `lasting`; and what the whole chunk leaves of the state."""
-    token, real = _tokens(row, chunk, length, C)
-    sums, position = tl.load(SUMS + token, real, 0.0), tl.load(POSITIONS + token, real, 0)
-    last, whole = row.to(tl.int64) * length + chunk * C + C - 1, chunk * C + C <= length
-    total, reach = tl.load(SUMS + last, whole, 0.0), tl.load(POSITIONS + last, whole, -1)
-    carried = tl.where(position > tl.arange(0, C), tl.exp(sums), 0.0)
-    lasting = tl.exp(tl.where(C - 1 - tl.arange(0, C) <= reach, total - sums, -float("inf")))
-    return sums, position, carried, lasting, tl.where(reach >= C, tl.exp(total), 0.0)
+    """A chunk's `cum_decay` and positions, `decay_in`, `decay_out`, and what the whole chunk leaves of the state."""
+    token, valid = _tokens(sequence, chunk, seq_len, C)
+    cum_decay = tl.load(CUM_DECAY + token, valid, 0.0)
+    position = tl.load(POSITIONS + token, valid, 0)
+    last = sequence.to(tl.int64) * seq_len + chunk * C + C - 1
+    whole = chunk * C + C <= seq_len
+    total = tl.load(CUM_DECAY + last, whole, 0.0)
+    last_position = tl.load(POSITIONS + last, whole, -1)
+    decay_in = tl.where(position > tl.arange(0, C), tl.exp(cum_decay), 0.0)
+    decay_out = tl.exp(tl.where(C - 1 - tl.arange(0, C) <= last_position, total - cum_decay, -float("inf")))
+    return cum_decay, position, decay_in, decay_out, tl.where(last_position >= C, tl.exp(total), 0.0)
 
 
 @jit
-def prepare(
+def prepare_chunks(
     KEYS: tl.tensor,
-    DECAY: tl.tensor,
-    STRENGTH: tl.tensor,
+    LOG_DECAY: tl.tensor,
+    BETA: tl.tensor,
     POSITIONS: tl.tensor,
-    SUMS: tl.tensor,
+    CUM_DECAY: tl.tensor,
     INVERSE: tl.tensor,
-    length: tl.tensor,
+    seq_len: tl.tensor,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -98,43 +111,47 @@ def prepare(
     BLOCK_K: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """A program takes one chunk of one head."""
-    head, number, chunks = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS, tl.cdiv(length, C)
-    token, real = _tokens(number // chunks, number % chunks, length, C)
+    """Writes `CUM_DECAY` and `INVERSE`. One program takes one chunk of one head."""
+    head = tl.program_id(0) % HEADS
+    number = tl.program_id(0) // HEADS
+    chunks = tl.cdiv(seq_len, C)
+    token, valid = _tokens(number // chunks, number % chunks, seq_len, C)
     gate = head.to(tl.int64) * tokens + token
-    sums = tl.cumsum(tl.load(DECAY + gate, real, 0.0), 0)
-    tl.store(SUMS + gate, sums, real)
+    cum_decay = tl.cumsum(tl.load(LOG_DECAY + gate, valid, 0.0), 0)
+    tl.store(CUM_DECAY + gate, cum_decay, valid)
     if INVERSE is not None:
-        k = _load(KEYS + head // (HEADS // GROUPS) * K, token, real, tl.arange(0, BLOCK_K), K_STRIDE, K)
-        kept = _kept(sums, tl.load(POSITIONS + token, real, 0), C)
-        overlaps = _dot(k, k.T, None) * kept * tl.load(STRENGTH + gate, real, 0.0)[:, None]
+        k = _load(KEYS + head // (HEADS // GROUPS) * K, token, valid, tl.arange(0, BLOCK_K), K_STRIDE, K)
+        decay_mask = _decay_mask(cum_decay, tl.load(POSITIONS + token, valid, 0), C)
+        kkt = _dot(k, k.T, None) * decay_mask * tl.load(BETA + gate, valid, 0.0)[:, None]
         # Blocks on the diagonal double in size. All values are near 1 at most, so fp16 is as exact as tf32 for them.
-        narrow: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
-        i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-        inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i ^ j == 1), -overlaps, 0.0))
-        below = tl.where(i > j, -overlaps, 0.0).to(narrow)
+        DOT_DTYPE: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
+        i = tl.arange(0, C)[:, None]
+        j = tl.arange(0, C)[None, :]
+        inverse = tl.where(i == j, 1.0, tl.where((i > j) & (i ^ j == 1), -kkt, 0.0))
+        below = tl.where(i > j, -kkt, 0.0).to(DOT_DTYPE)
         for level in tl.static_range(1, 6):
             if (1 << level) < C:
-                corner, blocks = tl.where((i ^ j) >> level == 1, below, 0.0).to(narrow), inverse.to(narrow)
-                inverse = _dot(_dot(blocks, corner, None).to(narrow), blocks, inverse)
+                corner = tl.where((i ^ j) >> level == 1, below, 0.0).to(DOT_DTYPE)
+                blocks = inverse.to(DOT_DTYPE)
+                inverse = _dot(_dot(blocks, corner, None).to(DOT_DTYPE), blocks, inverse)
         tl.store(_square(INVERSE, tl.program_id(0), C), inverse)
 
 
 @jit
-def forward(
+def scan_forward(
     QUERIES: tl.tensor,
     KEYS: tl.tensor,
     VALUES: tl.tensor,
-    SUMS: tl.tensor,
-    STRENGTH: tl.tensor,
+    CUM_DECAY: tl.tensor,
+    BETA: tl.tensor,
     SKIP: tl.tensor,
     POSITIONS: tl.tensor,
     INVERSE: tl.tensor,
     OUT: tl.tensor,
-    WRITTEN: tl.tensor,
+    V_NEW: tl.tensor,
     STATES: tl.tensor,
     scale: tl.tensor,
-    length: tl.tensor,
+    seq_len: tl.tensor,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -146,52 +163,58 @@ def forward(
     BLOCK_V: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """A program takes some columns of one head's state along one row."""
-    head, row, chunks = tl.program_id(1), tl.program_id(2), tl.cdiv(length, C)
-    across, column = tl.arange(0, BLOCK_K), tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
-    shared, gates = head // (HEADS // GROUPS) * K, head.to(tl.int64) * tokens
+    """The forward scan. One program takes some columns of one head's state along one sequence."""
+    head = tl.program_id(1)
+    sequence = tl.program_id(2)
+    chunks = tl.cdiv(seq_len, C)
+    k_column = tl.arange(0, BLOCK_K)
+    column = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+    qk_offset = head // (HEADS // GROUPS) * K
+    gate_offs = head.to(tl.int64) * tokens
     state = tl.zeros([BLOCK_K, BLOCK_V], tl.float32)
     for chunk in range(chunks):
-        token, real = _tokens(row, chunk, length, C)
-        number = (row.to(tl.int64) * chunks + chunk) * HEADS + head
-        q = _load(QUERIES + shared, token, real, across, K_STRIDE, K)
-        k = _load(KEYS + shared, token, real, across, K_STRIDE, K)
-        v = _load(VALUES + head * V, token, real, column, V_STRIDE, V)
-        strength = tl.load(STRENGTH + gates + token, real, 0.0)[:, None]
-        sums, position, carried, lasting, left = _decays(SUMS + gates, POSITIONS, row, chunk, length, C)
-        before = state.to(k.dtype)
+        token, valid = _tokens(sequence, chunk, seq_len, C)
+        number = (sequence.to(tl.int64) * chunks + chunk) * HEADS + head
+        q = _load(QUERIES + qk_offset, token, valid, k_column, K_STRIDE, K)
+        k = _load(KEYS + qk_offset, token, valid, k_column, K_STRIDE, K)
+        v = _load(VALUES + head * V, token, valid, column, V_STRIDE, V)
+        beta = tl.load(BETA + gate_offs + token, valid, 0.0)[:, None]
+        cum_decay, position, decay_in, decay_out, chunk_decay = _decays(
+            CUM_DECAY + gate_offs, POSITIONS, sequence, chunk, seq_len, C
+        )
+        state_in = state.to(k.dtype)
         if STATES is not None:
-            _store(STATES + number * (K * V), before, across, across < K, column, V, V)
+            _store(STATES + number * (K * V), state_in, k_column, k_column < K, column, V, V)
 
         if INVERSE is None:
-            written = strength * v
+            v_new = beta * v
         else:
-            unsolved = strength * (v - carried[:, None] * _dot(k, before, None))
-            written = _dot(tl.load(_square(INVERSE, number, C)), unsolved.to(k.dtype), None)
-        if WRITTEN is not None:
-            _store(WRITTEN + head * V, written, token, real, column, HEADS * V, V)
-        state = _dot(k.T, (lasting[:, None] * written).to(k.dtype), state * left)
+            rhs = beta * (v - decay_in[:, None] * _dot(k, state_in, None))
+            v_new = _dot(tl.load(_square(INVERSE, number, C)), rhs.to(k.dtype), None)
+        if V_NEW is not None:
+            _store(V_NEW + head * V, v_new, token, valid, column, HEADS * V, V)
+        state = _dot(k.T, (decay_out[:, None] * v_new).to(k.dtype), state * chunk_decay)
 
-        scores = (_dot(q, k.T, None) * _kept(sums, position, C)).to(k.dtype)
-        out = scale * _dot(scores, written.to(k.dtype), carried[:, None] * _dot(q, before, None))
+        scores = (_dot(q, k.T, None) * _decay_mask(cum_decay, position, C)).to(k.dtype)
+        out = scale * _dot(scores, v_new.to(k.dtype), decay_in[:, None] * _dot(q, state_in, None))
         if SKIP is not None:
             out += tl.load(SKIP + head) * v
-        _store(OUT + head * V, out, token, real, column, HEADS * V, V)
+        _store(OUT + head * V, out, token, valid, column, HEADS * V, V)
 
 
 @jit
-def backward(
+def scan_backward(
     QUERIES: tl.tensor,
     KEYS: tl.tensor,
     DOUT: tl.tensor,
-    SUMS: tl.tensor,
-    STRENGTH: tl.tensor,
+    CUM_DECAY: tl.tensor,
+    BETA: tl.tensor,
     POSITIONS: tl.tensor,
     INVERSE: tl.tensor,
-    DSOLVED: tl.tensor,
+    DRHS: tl.tensor,
     DSTATES: tl.tensor,
     scale: tl.tensor,
-    length: tl.tensor,
+    seq_len: tl.tensor,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -202,27 +225,33 @@ def backward(
     BLOCK_V: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    """The same walk from the row's end. `DSTATES` are the gradients of the states after each chunk."""
-    head, row, chunks = tl.program_id(1), tl.program_id(2), tl.cdiv(length, C)
-    across, column = tl.arange(0, BLOCK_K), tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
-    shared, gates = head // (HEADS // GROUPS) * K, head.to(tl.int64) * tokens
+    """The backward scan, from the sequence's end. `DSTATES` are the gradients of the states after each chunk."""
+    head = tl.program_id(1)
+    sequence = tl.program_id(2)
+    chunks = tl.cdiv(seq_len, C)
+    k_column = tl.arange(0, BLOCK_K)
+    column = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
+    qk_offset = head // (HEADS // GROUPS) * K
+    gate_offs = head.to(tl.int64) * tokens
     dstate = tl.zeros([BLOCK_K, BLOCK_V], tl.float32)
     for done in range(chunks):
         chunk = chunks - 1 - done
-        token, real = _tokens(row, chunk, length, C)
-        number = (row.to(tl.int64) * chunks + chunk) * HEADS + head
-        q = _load(QUERIES + shared, token, real, across, K_STRIDE, K)
-        k = _load(KEYS + shared, token, real, across, K_STRIDE, K)
-        dout = _load(DOUT + head * V, token, real, column, HEADS * V, V)
-        sums, position, carried, lasting, left = _decays(SUMS + gates, POSITIONS, row, chunk, length, C)
-        dafter = dstate.to(k.dtype)
-        _store(DSTATES + number * (K * V), dafter, across, across < K, column, V, V)
+        token, valid = _tokens(sequence, chunk, seq_len, C)
+        number = (sequence.to(tl.int64) * chunks + chunk) * HEADS + head
+        q = _load(QUERIES + qk_offset, token, valid, k_column, K_STRIDE, K)
+        k = _load(KEYS + qk_offset, token, valid, k_column, K_STRIDE, K)
+        dout = _load(DOUT + head * V, token, valid, column, HEADS * V, V)
+        cum_decay, position, decay_in, decay_out, chunk_decay = _decays(
+            CUM_DECAY + gate_offs, POSITIONS, sequence, chunk, seq_len, C
+        )
+        dstate_out = dstate.to(k.dtype)
+        _store(DSTATES + number * (K * V), dstate_out, k_column, k_column < K, column, V, V)
 
-        scores = (_dot(k, q.T, None) * scale * _kept_transposed(sums, position, C)).to(k.dtype)
-        dsolved = _dot(scores, dout, lasting[:, None] * _dot(k, dafter, None))
-        dstate = _dot(q.T, (scale * carried[:, None] * dout).to(k.dtype), dstate * left)
+        scores = (_dot(k, q.T, None) * scale * _decay_mask_transposed(cum_decay, position, C)).to(k.dtype)
+        drhs = _dot(scores, dout, decay_out[:, None] * _dot(k, dstate_out, None))
+        dstate = _dot(q.T, (scale * decay_in[:, None] * dout).to(k.dtype), dstate * chunk_decay)
         if INVERSE is not None:
-            dsolved = _dot(tl.load(_square(INVERSE, number, C)).T, dsolved.to(k.dtype), None)
-            erased = -carried * tl.load(STRENGTH + gates + token, real, 0.0)
-            dstate = _dot(k.T, (erased[:, None] * dsolved).to(k.dtype), dstate)
-        _store(DSOLVED + head * V, dsolved, token, real, column, HEADS * V, V)
+            drhs = _dot(tl.load(_square(INVERSE, number, C)).T, drhs.to(k.dtype), None)
+            erased = -decay_in * tl.load(BETA + gate_offs + token, valid, 0.0)
+            dstate = _dot(k.T, (erased[:, None] * drhs).to(k.dtype), dstate)
+        _store(DRHS + head * V, drhs, token, valid, column, HEADS * V, V)
