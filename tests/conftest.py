@@ -12,7 +12,7 @@ import torch
 
 from tests.interpreter import interpret_triton
 
-pytest.register_assert_rewrite("tests.tiny", "tests.kernels.twins")
+pytest.register_assert_rewrite("tests.tiny", "tests.kernels.compare")
 
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     interpret_triton()

@@ -35,7 +35,9 @@ def _label_comparisons(interpreter):
 
 def _patch_once_for_a_launch(interpreter):
     """It walks all of `triton.language` at every call of a device function, though the launch has patched it."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+    patch = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    patched = set()
 
     def patch_once(function):
         if function.__module__ not in patched:
@@ -47,19 +49,21 @@ def _patch_once_for_a_launch(interpreter):
         patched.clear()
         return launch(*arguments, **keywords)
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh
 
 
 def _convert_fp8_as_a_gpu_does(interpreter):
     """Its own conversion rounds ties away from zero, loses a carry into the exponent, and knows no NaN."""
-    convert, tl = interpreter._convert_float, interpreter.tl
+    convert = interpreter._convert_float
+    tl = interpreter.tl
     kinds = {tl.float8e4nv: torch.float8_e4m3fn, tl.float16: torch.float16, tl.float32: torch.float32}
 
     def converted(values, source, target, rounding):
         if tl.float8e4nv not in (source, target):
             return convert(values, source, target, rounding)
-        found = torch.from_numpy(values.copy()).view(kinds[source]).float().clamp(-448, 448).to(kinds[target])
-        return (found.view(torch.uint8) if target == tl.float8e4nv else found).numpy()
+        rounded = torch.from_numpy(values.copy()).view(kinds[source]).float().clamp(-448, 448).to(kinds[target])
+        return (rounded.view(torch.uint8) if target == tl.float8e4nv else rounded).numpy()
 
     interpreter._convert_float = converted
 

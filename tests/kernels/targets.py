@@ -28,7 +28,7 @@ CASES = {
     "qwen3": (SLICE | {"num_hidden_layers": 1}, {"optimizer_state": "fp32"}),
     "fp32": (SLICE | {"num_hidden_layers": 1, "head_dim": 256}, {"dtype": "float32"}),
     "wide heads": (SLICE | {"num_hidden_layers": 1, "head_dim": 256}, {"optimizer_state": "bf16"}),
-    "latent": (WORKLOADS["moonlight"].config | {"num_hidden_layers": 2}, {"optimizer_state": "8bit"}),
+    "mla": (WORKLOADS["moonlight"].config | {"num_hidden_layers": 2}, {"optimizer_state": "8bit"}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 2}, {"weight_format": "mxfp8"}),
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
@@ -42,7 +42,8 @@ NEED_FP8 = {
 
 
 def compile_steps(capability, cases):
-    target, found = GPUTarget("cuda", capability, 32), {}
+    target = GPUTarget("cuda", capability, 32)
+    kernels = {}
     instructions = defaultdict(list)
     driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
@@ -50,13 +51,13 @@ def compile_steps(capability, cases):
 
     def launch(kernel, *arguments, **keywords):
         compiled = kernel.run(*arguments, grid=None, warmup=True, **keywords)
-        shared = max(found.get(compiled.name, {}).get("shared", 0), compiled.metadata.shared)
-        found[compiled.name] = {"shared": shared, "fuses": compiled.metadata.enable_fp_fusion}
-        if compiled.name in ("_grouped_product", "_band_gradient"):
+        shared = max(kernels.get(compiled.name, {}).get("shared", 0), compiled.metadata.shared)
+        kernels[compiled.name] = {"shared": shared, "fuses": compiled.metadata.enable_fp_fusion}
+        if compiled.name in ("_grouped_mm", "_scaled_wgrad"):
             products = set(re.findall(r"\b(?:tcgen05\.|wg)?mma[\w.:]*", compiled.asm["ptx"])) | set(
                 instructions[compiled.name]
             )
-            found[compiled.name]["products"] = instructions[compiled.name] = sorted(products)
+            kernels[compiled.name]["products"] = instructions[compiled.name] = sorted(products)
 
     machine = described_machine(load_hardware("h100"), 1)
     for config, options in map((CASES | NEED_FP8).get, cases):
@@ -65,7 +66,7 @@ def compile_steps(capability, cases):
             options = {"seq_len": 4096, "global_batch_size": 2, "micro_batch_size": 1} | options
             run_config = build_config(Options(model=f"{folder}/config.json", device="cpu", **options))
             trace_step(run_config, launch, divmod(capability, 10), one_per_row=False)
-    return found
+    return kernels
 
 
 if __name__ == "__main__":

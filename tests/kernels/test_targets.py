@@ -38,7 +38,7 @@ def compiled(capability):
 @pytest.mark.exhaustive
 def test_mxfp8_products_take_blackwells_block_scaled_instruction_and_no_other():
     kernels = compile_for(100, "mxfp8")
-    for name in ("_grouped_product", "_band_gradient"):
+    for name in ("_grouped_mm", "_scaled_wgrad"):
         (instruction,) = kernels[name]["products"]
         assert instruction.startswith("tcgen05.mma") and "kind::mxf8f6f4.block_scale" in instruction
 
@@ -60,8 +60,8 @@ def test_every_triton_function_takes_the_decorator_that_states_the_fusion():
 def test_a_steps_kernels_compile_and_fit_the_shared_memory(capability, compiled):
     shared = {name: kernel["shared"] for name, kernel in compiled.items()}
     assert {
-        "attend",
-        "key_gradient",
-        "_persistent_product" if capability == 90 else "_grouped_product",
+        "flash_forward",
+        "flash_backward_dkv",
+        "_persistent_grouped_mm" if capability == 90 else "_grouped_mm",
     } <= shared.keys()
     assert {name: size for name, size in shared.items() if size > SHARED_KIB[capability] * 1024} == {}

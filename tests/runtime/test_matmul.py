@@ -15,7 +15,7 @@ from headrace.model.core.lora import LoraSaved
 from headrace.model.core.stage import Gradient, Tape
 from headrace.planner import machine
 from headrace.runtime.dist.context import DistContext
-from tests.eight_bits import MODES, Product
+from tests.fp8_reference import MODES, Product
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
 from tests.runtime.test_offload import BASE, EARLY, LENGTHS, at_random, disturbed, everything, plainly, resident, steps

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from headrace.kernels.quant import mxfp8
 from headrace.planner.simulate import simulate
 from headrace.runtime.dist.context import DistContext
+from tests.fp8_reference import count_exponents
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.runtime.test_offload import BASE, EARLY, LENGTHS, at_random, disturbed, everything, plainly, resident, steps
@@ -25,7 +26,7 @@ def model(tmp_path_factory):
 
 def rounded(x):
     codes = torch.empty(x.numel(), dtype=torch.uint8)
-    exponents, out = codes.new_empty(mxfp8.count_exponents(x.numel(), x.shape[-1])), torch.empty(x.shape)
+    exponents, out = codes.new_empty(count_exponents(x.numel(), x.shape[-1])), torch.empty(x.shape)
     mxfp8.quantize(x.flatten(), x.shape[-1], codes, exponents)
     mxfp8.dequantize(out.view(-1), x.shape[-1], codes, exponents)
     return out

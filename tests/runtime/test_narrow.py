@@ -18,7 +18,7 @@ from tests.checkpoint import test_fp4
 from tests.checkpoint.published import as_published, write_folder
 from tests.checkpoint.quantizers import quantized_module
 from tests.checkpoint.test_convert import convert
-from tests.kernels.test_narrow import rounded
+from tests.kernels.quant.test_weight_formats import rounded
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
 from tests.runtime.test_offload import BASE, LENGTHS, disturbed, everything, plainly

@@ -20,9 +20,8 @@ class GatedNorm(NamedTuple):
 
 def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, config: GatedNorm) -> Tensor:
     groups = (x * silu(gate) if config.gate_first else x).unflatten(1, (-1, config.group))
-    y = (
-        groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + config.eps) * weight.view(-1, config.group)
-    ).flatten(1)
+    normed = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + config.eps)
+    y = (normed * weight.view(-1, config.group)).flatten(1)
     return y if config.gate_first else y * silu(gate)
 
 

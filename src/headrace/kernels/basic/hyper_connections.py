@@ -43,16 +43,16 @@ def hc_pre_backward(
     h_pre: Tensor,
     residual: Tensor,
     norm_grad_scale: Tensor,
-    dlogits: Tensor,
+    dproduct: Tensor,
     projection: Tensor,
     base: Tensor | None,
 ) -> Tensor:
     """The gradient of the residual streams before a layer, added to `base`.
 
-    It has three terms: they were summed by `h_pre` [T, N], they were projected to logits, and they gave a norm, whose
-    gradient is `norm_grad_scale` times them.
+    It has three terms: they were summed by `h_pre` [T, N], they were multiplied by `projection`, and they gave a norm,
+    whose gradient is `norm_grad_scale` times them.
     """
-    total = _mixed(dy, h_pre[:, :, None]) + norm_grad_scale * residual + dlogits.float() @ projection.float()
+    total = _mixed(dy, h_pre[:, :, None]) + norm_grad_scale * residual + dproduct.float() @ projection.float()
     return (total if base is None else total + base).to(dy.dtype)
 
 

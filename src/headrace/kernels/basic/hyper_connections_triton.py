@@ -117,7 +117,7 @@ def _hc_pre_backward(
     H_PRE: tl.tensor,
     RESIDUAL: tl.tensor,
     NORM_GRAD_SCALE: tl.tensor,
-    DLOGITS: tl.tensor,
+    DPRODUCT: tl.tensor,
     PROJECTION: tl.tensor,
     BASE: tl.tensor,
     OUT: tl.tensor,
@@ -143,9 +143,9 @@ def _hc_pre_backward(
     total += tl.load(NORM_GRAD_SCALE + token, valid, 0.0) * tl.load(RESIDUAL + offs, mask, 0.0)
     if BASE is not None:
         total += tl.load(BASE + offs, mask, 0.0)
-    dlogits = tl.load(DLOGITS + token * LOGITS + logit[None, :], valid & (logit[None, :] < LOGITS), 0.0)
+    dproduct = tl.load(DPRODUCT + token * LOGITS + logit[None, :], valid & (logit[None, :] < LOGITS), 0.0)
     weight = tl.load(PROJECTION + (logit[:, None] * N + n) * H + column, (logit[:, None] < LOGITS) & (column < H), 0.0)
-    tl.store(OUT + offs, tl.dot(dlogits, weight, total, input_precision="ieee"), mask)
+    tl.store(OUT + offs, tl.dot(dproduct, weight, total, input_precision="ieee"), mask)
 
 
 @jit
@@ -242,7 +242,7 @@ def hc_pre_backward(
     h_pre: Tensor,
     residual: Tensor,
     norm_grad_scale: Tensor,
-    dlogits: Tensor,
+    dproduct: Tensor,
     projection: Tensor,
     base: Tensor | None,
 ) -> Tensor:
@@ -251,7 +251,7 @@ def hc_pre_backward(
     logits = len(projection)
     rows, columns, warps = _PRE_TILE
     inputs = [
-        x if x is None else x.contiguous() for x in (dy, h_pre, residual, norm_grad_scale, dlogits, projection, base)
+        x if x is None else x.contiguous() for x in (dy, h_pre, residual, norm_grad_scale, dproduct, projection, base)
     ]
     out = residual.new_empty(residual.shape)
     depth = max(triton.next_power_of_2(logits), 16)

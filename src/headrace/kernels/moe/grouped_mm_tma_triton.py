@@ -269,24 +269,17 @@ def grouped_mm_into(
     stages = 4
     stored = _COLUMNS.value // 2
     if lora_hidden is not None and lora_b is not None and scales:
-        # Its tiles take the room of the fourth.
         lora_b = lora_b.contiguous()
         rank = lora_hidden.shape[1]
-        stages = 3
+        stages = 3  # LoRA's tiles take the room of the fourth.
     elif lora_hidden is not None and lora_b is not None:
         lora_hidden, lora_b, rank = _lora_operands(lora_hidden, lora_b, tokens, transposed)
     wave = arch.multiprocessors(x.device)
     waves = max(m_tiles.capacity * n_tiles // (wave * _TILES_BESIDE_NCCL), 1) if arch.runs_collectives() else 1
     _persistent_grouped_mm[(wave * waves,)](
         *(_rows_of(x, tokens), _matrices_of(weight, transposed), m_tiles.table, tokens),
-        *(
-            create_ragged_descriptor(out, [_ROWS.value, stored]),
-            bias,
-            topk_weights,
-            *(scales or (None, None)),
-            lora_hidden,
-            lora_b,
-        ),
+        create_ragged_descriptor(out, [_ROWS.value, stored]),
+        *(bias, topk_weights, *(scales or (None, None)), lora_hidden, lora_b),
         *(depth, width, _GROUP_M if n_tiles > _GROUP_M else 1, transposed),
         *(bool(scales and scales[1].shape[1] > 1), rank, max(triton.next_power_of_2(rank), 16)),
         num_warps=8,

@@ -18,10 +18,6 @@ LARGEST = 448.0
 _CHUNK = 1 << 20  # elements; it bounds the reference's temporaries
 
 
-def count_exponents(elements: int, width: int) -> int:
-    return elements // width * -(-width // BLOCK) if width else 0
-
-
 def _chunks(width: int, x: Tensor, qdata: Tensor, exponents: Tensor) -> Iterator[tuple[Tensor, ...]]:
     rows = len(x) // width
     return zip(*(t.view(rows, -1).split(max(_CHUNK // width, 1)) for t in (x, qdata, exponents)), strict=True)

@@ -47,9 +47,8 @@ def _dequantize_4bit(
     scale = tl.load(SCALES + block, mask, 0)
     if FORMAT == "nvfp4":
         scale = tl.load(GLOBAL_SCALES + number // BLOCKS_PER_ROW, mask, 0.0) * _decode_e4m3(scale.to(tl.int32))
-    elif (
-        FORMAT == "mxfp4"
-    ):  # The top bit of the mantissa makes 2 ** -127 of the lowest exponent, and NaN of the highest.
+    elif FORMAT == "mxfp4":
+        # The top bit of the mantissa makes 2 ** -127 of the lowest exponent, and NaN of the highest.
         bits = (scale.to(tl.int32) << 23) | tl.where((scale == 0) | (scale == 255), 0x400000, 0)
         scale = bits.to(tl.float32, bitcast=True)
     low = _decode_4bit(packed & 15, FORMAT) * scale

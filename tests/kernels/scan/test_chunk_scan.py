@@ -1,13 +1,12 @@
-"""The recurrence by chunks, its reference and its twin, against the definition token by token."""
+"""The chunked scan, in its reference and in Triton, against the definition token by token."""
 
 import pytest
 import torch
 from torch.nn.functional import normalize, softplus
 
-from headrace.kernels.basic import gating
 from headrace.kernels.dispatch import triton_kernel
 from headrace.kernels.scan.chunk_scan import ScanInputs, chunk_scan
-from tests.kernels.twins import DEVICE, assert_agree
+from tests.kernels.compare import DEVICE
 from tests.tiny import relative_error
 
 # Documents of one token, and of one less and one more than a chunk, which also start and end on a chunk's edge.
@@ -33,13 +32,14 @@ def operands(positions, groups, heads, key_size, value_size, delta, dtype, devic
 
 def by_definition(positions, x, scale, delta, dout):
     leaves = [each.double().requires_grad_() for each in x if each is not None]
-    q, k, v, decay, strength = leaves[:5]
+    q, k, v, decay, beta = leaves[:5]
     q, k = (each.repeat_interleave(v.shape[1] // each.shape[1], 1) for each in (q, k))
-    state, outs = v.new_zeros(v.shape[1], k.shape[2], v.shape[2]), []
+    state = v.new_zeros(v.shape[1], k.shape[2], v.shape[2])
+    outs = []
     for t, position in enumerate(positions.flatten().tolist()):
         state = state * decay[t].exp()[:, None, None] * bool(position)
         new = v[t] - (k[t][:, None] @ state)[:, 0] if delta else v[t]
-        state = state + k[t][:, :, None] * (strength[t][:, None] * new)[:, None]
+        state = state + k[t][:, :, None] * (beta[t][:, None] * new)[:, None]
         outs.append(scale * (q[t][:, None] @ state)[:, 0])
     out = torch.stack(outs) if x.skip is None else torch.stack(outs) + leaves[5][:, None] * v
     return [out, *torch.autograd.grad(out, leaves, dout.double())]
@@ -68,7 +68,7 @@ def test_the_reference_follows_the_definition(delta):
 
 
 @pytest.mark.parametrize("delta", [True, False])
-def test_the_twin_follows_the_definition(delta):
+def test_triton_follows_the_definition(delta):
     assert_matches(
         triton_kernel(chunk_scan.__wrapped__), [[1, 31, 33], [66]], (1, 2, 20, 18), delta, torch.float32, DEVICE, 1e-5
     )
@@ -79,30 +79,16 @@ def test_the_twin_follows_the_definition(delta):
     ("sizes", "delta"),
     [((16, 32, 128, 128), True), ((8, 64, 128, 64), False), ((2, 6, 24, 40), True), ((1, 3, 70, 12), False)],
 )
-def test_the_twin_follows_it_in_bf16_at_real_sizes(sizes, delta):
+def test_triton_follows_it_in_bf16_at_real_sizes(sizes, delta):
     rows = [[*AWKWARD[0], 190], [*AWKWARD[1], 127, 64]]
     assert_matches(triton_kernel(chunk_scan.__wrapped__), rows, sizes, delta, torch.bfloat16, "cuda", 1e-2)
 
 
 @pytest.mark.gpu
-def test_the_twin_gives_the_same_bits_every_time():
+def test_triton_gives_the_same_bits_every_time():
     positions = positions_of([[4000, 94]] * 2).cuda()
     x = operands(positions, 16, 32, 128, 128, True, torch.bfloat16, "cuda")
     dout = torch.randn_like(x.v)
     first, second = (by_chunks(chunk_scan, positions, x, 0.3, True, dout) for _ in range(2))
     assert all(map(torch.equal, first, second))
     assert max(map(relative_error, first, by_chunks(chunk_scan.__wrapped__, positions, x, 0.3, True, dout))) < 1e-2
-
-
-@pytest.mark.parametrize(("group", "shared", "gate_first"), [(12, True, False), (12, False, True), (36, False, True)])
-def test_gated_norm(dtype, group, shared, gate_first):
-    (x, dy), gate = torch.randn(2, 131, 36, dtype=dtype), torch.randn(131, 50, dtype=dtype)[:, 8:44]
-    rest = (gate, torch.randn(group if shared else 36, dtype=dtype), gating.GatedNorm(group, 1e-2, gate_first))
-    assert_agree(gating.gated_norm, x, *rest)
-    assert_agree(gating.gated_norm_backward, dy, x, *rest, gate, written=-1)
-
-
-def test_sigmoid_gate(dtype):
-    (x, dy), gate = torch.randn(2, 7, 3, 20, dtype=dtype), torch.randn(7, 4, 2, 20, dtype=dtype)[:, :3, 1]
-    assert_agree(gating.sigmoid_gate, x, gate)
-    assert_agree(gating.sigmoid_gate_backward, dy, x, gate, gate, written=-1)

@@ -10,8 +10,8 @@ from headrace.kernels.basic import norm, swiglu
 from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand, quantize_into, quantize_rows, transpose_matrices
 from headrace.model.core.quant import fp8_weight
-from tests.eight_bits import MODES, by_columns, by_rows
-from tests.kernels.twins import DEVICE, both
+from tests.fp8_reference import MODES, by_columns, by_rows
+from tests.kernels.compare import DEVICE, both
 from tests.tiny import relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -20,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def awkward(rows, width, dtype):
     """Rows of very different sizes, one of zeros, and one with an outlier."""
     x = torch.randn(rows, width) * 2.0 ** torch.randint(-5, 6, (rows, 1))
-    x[1], x[2, 3] = 0, 3000
+    x[1] = 0
+    x[2, 3] = 3000
     return x.to(dtype)
 
 
@@ -42,23 +43,26 @@ def test_rows_round_as_defined(dtype, mode, width):
     x[3, :5] = torch.tensor([448, 449, 17, 19, 2**-10])  # the edge of a scale, and ties
     x[4, 0], x[5] = 448, x[5] * 1e-38
     for _, (_, out) in both(quantize_into, x, Fp8Tensor.empty(x, x.shape, mode)):
-        found = Fp8Tensor(out.qdata.cpu(), out.scales.cpu(), dtype).dequantize()
-        assert torch.equal(found.double(), by_rows(x, mode))
+        dequantized = Fp8Tensor(out.qdata.cpu(), out.scales.cpu(), dtype).dequantize()
+        assert torch.equal(dequantized.double(), by_rows(x, mode))
 
 
 def test_a_weights_row_keeps_its_largest_element(dtype):
     x = awkward(7, 300, dtype)
     for _, (_, out, _) in both(quantize_into, x, Fp8Tensor.empty(x, x.shape, "fp8"), True):
-        found = Fp8Tensor(out.qdata.cpu(), out.scales.cpu(), dtype).dequantize()
-        assert torch.equal(found, by_rows(x, "fp8", weight=True).float())
-        assert found[2, 3] == pytest.approx(x[2, 3].item(), rel=1e-6)
+        dequantized = Fp8Tensor(out.qdata.cpu(), out.scales.cpu(), dtype).dequantize()
+        assert torch.equal(dequantized, by_rows(x, "fp8", weight=True).float())
+        assert dequantized[2, 3] == pytest.approx(x[2, 3].item(), rel=1e-6)
 
 
 @pytest.mark.parametrize("rows", [50, 64, pytest.param(1 << 18, marks=pytest.mark.gpu)])
 def test_a_gradient_over_many_tokens_loses_nothing_of_its_mean(dtype, rows):
-    dy, x = torch.randn(rows, 32, dtype=dtype) + 0.3, torch.randn(rows, 48, dtype=dtype) + 0.3
+    dy = torch.randn(rows, 32, dtype=dtype) + 0.3
+    x = torch.randn(rows, 48, dtype=dtype) + 0.3
     expected = by_columns(dy, "fp8").T @ by_columns(x, "fp8")
-    held, dy, x = torch.randn(32, 48, dtype=dtype), quantize_rows(dy, "fp8"), quantize_rows(x, "fp8")
+    held = torch.randn(32, 48, dtype=dtype)
+    dy = quantize_rows(dy, "fp8")
+    x = quantize_rows(x, "fp8")
     for _, written in both(scaled_wgrad, held, dy, x, True):
         assert_product(written[0], held + expected, "fp8")
     for _, written in both(scaled_grouped_wgrad, one_expert(x), dy, x, held[None], False):
@@ -69,7 +73,9 @@ def test_a_gradient_over_many_tokens_loses_nothing_of_its_mean(dtype, rows):
 @pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
 def test_what_is_not_finite_reaches_every_product(mode, fault):
     torch.manual_seed(0)
-    x, weight, offsets = torch.randn(5, 32), stack(torch.randn(1, 32, 32), mode), torch.tensor([0, 5]).int()
+    x = torch.randn(5, 32)
+    weight = stack(torch.randn(1, 32, 32), mode)
+    offsets = torch.tensor([0, 5]).int()
     x[2, 7] = fault
     for _, (_, out) in both(quantize_into, x, Fp8Tensor.empty(x, x.shape, mode)):
         x8 = Fp8Tensor(out.qdata.cpu(), out.scales.cpu(), x.dtype)
@@ -90,13 +96,17 @@ SHAPES = [
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("counts", "inner", "outer"), SHAPES, ids=lambda x: str(x)[:20])
-def test_products_and_gradients(dtype, mode, counts, inner, outer, tiles):
-    used, offsets = sum(counts), torch.tensor([0, *counts]).cumsum(0).int()
+def test_grouped_mm_and_wgrad(dtype, mode, counts, inner, outer, tiles):
+    used = sum(counts)
+    offsets = torch.tensor([0, *counts]).cumsum(0).int()
     tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
-    x, dy = awkward(50, inner, dtype), awkward(used + 9, outer, dtype)
+    x = awkward(50, inner, dtype)
+    dy = awkward(used + 9, outer, dtype)
     dy[used:] = torch.nan
     weight = awkward(len(counts) * outer, inner, dtype).view(-1, outer, inner)
-    x8, dy8, weight8 = quantize_rows(x, mode), quantize_rows(dy, mode), stack(weight, mode)
+    x8 = quantize_rows(x, mode)
+    dy8 = quantize_rows(dy, mode)
+    weight8 = stack(weight, mode)
     groups = [(x[tokens[a:b]], dy[a:b], w) for (a, b), w in zip(pairwise(offsets.tolist()), weight, strict=True)]
 
     expected = torch.cat([by_rows(x, mode) @ by_rows(w, mode, weight=True).T for x, _, w in groups])
@@ -120,14 +130,24 @@ def test_products_and_gradients(dtype, mode, counts, inner, outer, tiles):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("rank", [5, pytest.param(16, marks=pytest.mark.gpu), pytest.param(48, marks=pytest.mark.gpu)])
 def test_adapters_and_biases_join_unquantised(dtype, mode, rank, tiles):
-    offsets, gates = torch.tensor([0, 130, 130, 141]).int(), torch.rand(141)
-    x, weight, low = (torch.randn(shape, dtype=dtype) for shape in [(141, 48), (3, 272, 48), (141, rank)])
-    lift, bias = torch.randn(3, 272, rank, dtype=dtype).mT, torch.randn(3, 272, dtype=dtype) * 8
+    offsets = torch.tensor([0, 130, 130, 141]).int()
+    topk_weights = torch.rand(141)
+    x, weight, lora_hidden = (torch.randn(shape, dtype=dtype) for shape in [(141, 48), (3, 272, 48), (141, rank)])
+    lora_b = torch.randn(3, 272, rank, dtype=dtype).mT
+    bias = torch.randn(3, 272, dtype=dtype) * 8
     expert = torch.bucketize(torch.arange(141), offsets[1:], right=True)
     expected = (by_rows(weight, mode, weight=True)[expert] @ by_rows(x, mode)[..., None])[..., 0]
-    expected += (low.double()[:, None] @ lift.double()[expert])[:, 0] + gates[:, None] * bias[expert]
+    expected += (lora_hidden.double()[:, None] @ lora_b.double()[expert])[:, 0] + topk_weights[:, None] * bias[expert]
     for y, _ in both(
-        scaled_grouped_mm, offsets, quantize_rows(x, mode), stack(weight, mode), None, low, lift, bias, gates
+        scaled_grouped_mm,
+        offsets,
+        quantize_rows(x, mode),
+        stack(weight, mode),
+        None,
+        lora_hidden,
+        lora_b,
+        bias,
+        topk_weights,
     ):
         assert_product(y, expected, mode)
 
@@ -138,12 +158,12 @@ def room(x, width, plain=True):
 
 def assert_both_forms(operand, rows):
     plain, (codes, scales, dtype) = operand
-    found = Fp8Tensor(codes.cpu(), scales.cpu(), dtype).dequantize()
-    assert torch.equal(found[:rows].double(), by_rows(plain[:rows].cpu(), "fp8"))
+    dequantized = Fp8Tensor(codes.cpu(), scales.cpu(), dtype).dequantize()
+    assert torch.equal(dequantized[:rows].double(), by_rows(plain[:rows].cpu(), "fp8"))
 
 
 @pytest.mark.parametrize(
-    ("width", "form"),
+    ("width", "activation"),
     [
         (12, swiglu.PLAIN),
         (768, swiglu.PLAIN),
@@ -151,9 +171,10 @@ def assert_both_forms(operand, rows):
         (2880, swiglu.Activation(0.5, 1.702, 1.0, interleaved=True)),
     ],
 )
-def test_producers_quantise_what_they_would_have_written(dtype, width, form):
-    x, dy = awkward(7, form.inputs * width, dtype), awkward(7, width, dtype)
-    settings = (torch.rand(7), torch.tensor([6], dtype=torch.int32), form)
+def test_producers_quantise_what_they_would_have_written(dtype, width, activation):
+    x = awkward(7, activation.inputs * width, dtype)
+    dy = awkward(7, width, dtype)
+    settings = (torch.rand(7), torch.tensor([6], dtype=torch.int32), activation)
     forward = both(swiglu.swiglu_into, x, *settings, room(x, width))
     backward = both(swiglu.swiglu_backward, dy, x, *settings, room(x, x.shape[1]), room(x, width))
     normed = both(norm.rms_norm_into, dy, dy[0], 1e-2, room(x, width))
@@ -171,7 +192,8 @@ def test_hoppers_kernels_in_the_interpreter(monkeypatch):
     monkeypatch.setattr("headrace.kernels.moe.grouped_mm_tma_triton._prefetch", lambda _: None)
     monkeypatch.setattr("headrace.kernels.moe.grouped_mm_tma_triton.supports", lambda *_: True)
     torch.manual_seed(0)
-    offsets, tokens = torch.tensor([0, 0, 130, 133]).int(), torch.randint(0, 50, (133,)).int()
+    offsets = torch.tensor([0, 0, 130, 133]).int()
+    tokens = torch.randint(0, 50, (133,)).int()
     x, dy = (quantize_rows(awkward(*shape, torch.float32), "fp8") for shape in [(50, 144), (133, 272)])
     weight = stack(torch.randn(3, 272, 144), "fp8")
     for arguments in [

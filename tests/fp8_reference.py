@@ -59,3 +59,8 @@ class Product(torch.autograd.Function):
         x, weight, mode = ctx.operands
         dx = by_rows(dy, mode) @ by_columns(weight, mode, weight=True)
         return dx.to(x.dtype), (by_columns(dy, mode).T @ by_columns(x, mode)).to(x.dtype), None
+
+
+def count_exponents(elements, width):
+    """The number of MXFP8 blocks in rows of that `width`."""
+    return elements // width * -(-width // 32)

@@ -1,4 +1,4 @@
-"""MXFP8 against torchao, bit for bit: the reference, and the Triton twin compiled or interpreted."""
+"""MXFP8 against torchao, bit for bit: the reference, and the Triton kernel compiled or interpreted."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from headrace.kernels.dispatch import triton_kernel
 from headrace.kernels.quant import mxfp8
+from tests.fp8_reference import count_exponents
 
 torchao = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
 FP8 = torch.float8_e4m3fn
@@ -19,8 +20,9 @@ def round_trip(request):
     pick = (lambda function: function) if request.param == "reference" else triton_kernel
 
     def run(x):
-        (rows, width), flat = x.shape, x.flatten().to(device)
-        sizes = (len(flat), mxfp8.count_exponents(len(flat), width))
+        rows, width = x.shape
+        flat = x.flatten().to(device)
+        sizes = (len(flat), count_exponents(len(flat), width))
         codes, exponents = (torch.full((size,), 99, dtype=torch.uint8, device=device) for size in sizes)
         out = torch.full_like(flat, torch.nan, dtype=x.dtype if device == "cuda" else torch.float32)
         pick(mxfp8.quantize.__wrapped__)(flat, width, codes, exponents)

@@ -4,25 +4,28 @@ import pytest
 import torch
 
 from headrace.kernels.moe import grouped_bias, grouped_mm
-from tests.kernels.twins import assert_agree, assert_near
+from tests.kernels.compare import assert_agree, assert_near
 
 
 @pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0, 300], [0, 0], [128, 1, 127]], ids=str)
 @pytest.mark.parametrize(("inner", "outer"), [(20, 70), (48, 24), (72, 264), (128, 256)])
-def test_grouped_products(dtype, counts, inner, outer, tiles):
-    used, experts = sum(counts), len(counts)
+def test_grouped_mm(dtype, counts, inner, outer, tiles):
+    used = sum(counts)
+    experts = len(counts)
     offsets = torch.tensor([0, *counts]).cumsum(0).int()
     tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
-    by_token, by_slot = torch.randn(50, inner, dtype=dtype), torch.randn(used + 9, outer, dtype=dtype)
-    by_slot[used:] = torch.nan
+    by_token = torch.randn(50, inner, dtype=dtype)
+    by_row = torch.randn(used + 9, outer, dtype=dtype)
+    by_row[used:] = torch.nan
     weight = torch.randn(experts, outer, inner, dtype=dtype)
     assert_agree(grouped_mm.grouped_mm, by_token, weight.mT, offsets, tokens, rows=used)
-    assert_agree(grouped_mm.grouped_mm, by_slot, weight, offsets, rows=used)
+    assert_agree(grouped_mm.grouped_mm, by_row, weight, offsets, rows=used)
 
-    fresh, held = torch.full_like(weight, torch.nan), torch.randn(experts, inner, outer)
-    assert_agree(grouped_mm.grouped_wgrad, by_slot, by_token, offsets, fresh, False, None, tokens, written=3)
-    assert_agree(grouped_mm.grouped_wgrad, by_token, by_slot, offsets, held, True, tokens, None, written=3)
-    assert_agree(grouped_mm.grouped_wgrad, by_slot, by_token, offsets, weight, True, None, tokens, written=3)
+    fresh = torch.full_like(weight, torch.nan)
+    held = torch.randn(experts, inner, outer)
+    assert_agree(grouped_mm.grouped_wgrad, by_row, by_token, offsets, fresh, False, None, tokens, written=3)
+    assert_agree(grouped_mm.grouped_wgrad, by_token, by_row, offsets, held, True, tokens, None, written=3)
+    assert_agree(grouped_mm.grouped_wgrad, by_row, by_token, offsets, weight, True, None, tokens, written=3)
 
 
 @pytest.mark.parametrize(
@@ -34,22 +37,26 @@ def test_grouped_products(dtype, counts, inner, outer, tiles):
     ],
     ids=["awkward", "many", "wide"],
 )
-def test_grouped_products_with_biases(dtype, counts, inner, outer, tiles):
-    used, experts, offsets = sum(counts), len(counts), torch.tensor([0, *counts]).cumsum(0).int()
+def test_grouped_mm_with_biases(dtype, counts, inner, outer, tiles):
+    used = sum(counts)
+    experts = len(counts)
+    offsets = torch.tensor([0, *counts]).cumsum(0).int()
     tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
     x, dy = (torch.randn(used + 9, width, dtype=dtype) for width in (inner, outer))
-    gates, dgates = torch.rand(2, used + 9)
-    x[used:], dy[used:], gates[used:] = torch.nan, torch.nan, torch.nan
+    topk_weights, dtopk_weights = torch.rand(2, used + 9)
+    x[used:] = torch.nan
+    dy[used:] = torch.nan
+    topk_weights[used:] = torch.nan
     weight = torch.randn(experts, inner, outer, dtype=dtype) * inner**-0.5  # Both terms count alike.
     biases = torch.randn(experts, outer, dtype=dtype)
 
     assert_agree(grouped_mm.grouped_mm, x, weight, offsets, tokens, None, None, biases, rows=used)
-    assert_agree(grouped_mm.grouped_mm, x, weight, offsets, None, None, None, biases, gates, rows=used)
-    assert_agree(grouped_bias.add_topk_weight_grad, dy, biases, offsets, tokens, dgates, written=4)
+    assert_agree(grouped_mm.grouped_mm, x, weight, offsets, None, None, None, biases, topk_weights, rows=used)
+    assert_agree(grouped_bias.add_topk_weight_grad, dy, biases, offsets, tokens, dtopk_weights, written=4)
     assert_agree(
         grouped_bias.grouped_bias_grad, dy, offsets, torch.full_like(biases, torch.nan), False, None, None, written=2
     )
-    assert_agree(grouped_bias.grouped_bias_grad, dy, offsets, biases.float(), True, tokens, gates, written=2)
+    assert_agree(grouped_bias.grouped_bias_grad, dy, offsets, biases.float(), True, tokens, topk_weights, written=2)
 
 
 @pytest.mark.parametrize(
@@ -64,23 +71,28 @@ def test_grouped_products_with_biases(dtype, counts, inner, outer, tiles):
     ],
 )
 @pytest.mark.parametrize("picks", ["x", "dy"])
-def test_grouped_products_with_an_adapter(dtype, inner, outer, rank, picks, tiles):
+def test_grouped_mm_with_an_adapter(dtype, inner, outer, rank, picks, tiles):
     counts = [0, 3, 0, 130, 64, 0] if inner < 768 else [0, 3, 0, 700, 128, 0, 129, 0]
-    used, experts, offsets = sum(counts), len(counts), torch.tensor([0, *counts]).cumsum(0).int()
+    used = sum(counts)
+    experts = len(counts)
+    offsets = torch.tensor([0, *counts]).cumsum(0).int()
     tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
     x_tokens, dy_tokens = (tokens, None) if picks == "x" else (None, tokens)
-    x, dy, low = (torch.randn(used + 9, width, dtype=dtype) for width in (inner, outer, rank))
-    x[used:], dy[used:], low[used:] = torch.nan, torch.nan, torch.nan
+    x, dy, lora_hidden = (torch.randn(used + 9, width, dtype=dtype) for width in (inner, outer, rank))
+    x[used:] = torch.nan
+    dy[used:] = torch.nan
+    lora_hidden[used:] = torch.nan
     weight = torch.randn(experts, outer, inner, dtype=dtype) * (rank / inner) ** 0.5  # Both terms count alike.
-    a, b = torch.randn(experts, rank, inner, dtype=dtype), torch.randn(experts, outer, rank, dtype=dtype)
+    a = torch.randn(experts, rank, inner, dtype=dtype)
+    b = torch.randn(experts, outer, rank, dtype=dtype)
 
     assert_agree(grouped_mm.lora_mm, x, a.mT, offsets, x_tokens, 0.7, rows=used)
     assert_agree(grouped_mm.lora_mm, dy, b, offsets, dy_tokens, 0.7, rows=used)
-    assert_agree(grouped_mm.grouped_mm, x, weight.mT, offsets, x_tokens, low, b.mT, rows=used)
-    assert_agree(grouped_mm.grouped_mm, dy, weight, offsets, dy_tokens, low, a, rows=used)
+    assert_agree(grouped_mm.grouped_mm, x, weight.mT, offsets, x_tokens, lora_hidden, b.mT, rows=used)
+    assert_agree(grouped_mm.grouped_mm, dy, weight, offsets, dy_tokens, lora_hidden, a, rows=used)
     da, db = (torch.full_like(a, torch.nan), b.float()) if picks == "x" else (a.float(), torch.full_like(b, torch.nan))
-    assert_agree(grouped_mm.lora_wgrad, low, x, offsets, da, picks != "x", None, x_tokens, written=3)
-    assert_agree(grouped_mm.lora_wgrad, dy, low, offsets, db, picks == "x", dy_tokens, None, written=3)
+    assert_agree(grouped_mm.lora_wgrad, lora_hidden, x, offsets, da, picks != "x", None, x_tokens, written=3)
+    assert_agree(grouped_mm.lora_wgrad, dy, lora_hidden, offsets, db, picks == "x", dy_tokens, None, written=3)
 
 
 @pytest.mark.gpu
@@ -90,10 +102,13 @@ def test_programs_that_take_many_tiles(counts, beside_nccl, monkeypatch):
     monkeypatch.setattr("headrace.kernels.arch.runs_collectives", lambda: beside_nccl)
     monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 16)  # Then there are several waves.
     torch.manual_seed(0)
-    used, offsets = sum(counts), torch.tensor([0, *counts]).cumsum(0).int()
-    tokens, weight = torch.randint(0, 500, (used,)).int(), torch.randn(len(counts), 200, 520).bfloat16()
+    used = sum(counts)
+    offsets = torch.tensor([0, *counts]).cumsum(0).int()
+    tokens = torch.randint(0, 500, (used,)).int()
+    weight = torch.randn(len(counts), 200, 520).bfloat16()
     # Whole numbers, so that the long sums are exact in any order.
-    x, dy = torch.randint(-2, 3, (500, 200)).bfloat16(), torch.randint(-2, 3, (used, 520)).bfloat16()
+    x = torch.randint(-2, 3, (500, 200)).bfloat16()
+    dy = torch.randint(-2, 3, (used, 520)).bfloat16()
     assert_agree(grouped_mm.grouped_mm, x, weight, offsets, tokens)
     assert_agree(grouped_mm.grouped_mm, dy, weight.mT, offsets)
     assert_agree(grouped_mm.grouped_wgrad, x, dy, offsets, weight.float(), True, tokens, None, written=3)
@@ -108,16 +123,21 @@ def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
     from headrace.kernels.moe import grouped_mm_tma_triton
 
     monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
-    used, offsets = sum(counts), torch.tensor([0, *counts]).cumsum(0).int()
+    used = sum(counts)
+    offsets = torch.tensor([0, *counts]).cumsum(0).int()
     tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
-    x, dy, gates = torch.randn(50, 72), torch.randn(used + 9, 264), torch.rand(used + 9)
-    weight, biases = torch.randn(len(counts), 264, 72), torch.randn(len(counts), 264)
+    x = torch.randn(50, 72)
+    dy = torch.randn(used + 9, 264)
+    topk_weights = torch.rand(used + 9)
+    weight = torch.randn(len(counts), 264, 72)
+    biases = torch.randn(len(counts), 264)
     dy[used:] = torch.nan
-    low, lift = torch.randn(used + 9, 37), torch.randn(len(counts), 37, 264)
+    lora_hidden = torch.randn(used + 9, 37)
+    lora_b = torch.randn(len(counts), 37, 264)
     for operands, rest in [
-        ((x, weight.mT, offsets), (tokens, None, None, biases, gates)),
-        ((x, weight.mT, offsets), (tokens, low, lift, None, None)),
-        ((dy, weight, offsets), (None, low, lift[..., :72], None, None)),
+        ((x, weight.mT, offsets), (tokens, None, None, biases, topk_weights)),
+        ((x, weight.mT, offsets), (tokens, lora_hidden, lora_b, None, None)),
+        ((dy, weight, offsets), (None, lora_hidden, lora_b[..., :72], None, None)),
     ]:
         expected = grouped_mm.grouped_mm(*operands, *rest)
         grouped_mm_tma_triton.grouped_mm_into(*operands, ours := torch.full_like(expected, torch.nan), *rest)

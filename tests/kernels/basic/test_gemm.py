@@ -21,12 +21,12 @@ class Products(TorchDispatchMode):
 
 @pytest.mark.parametrize("lora_rank", [None, 3])
 def test_the_step_is_the_same_but_for_the_order_of_its_sums(folders, monkeypatch, lora_rank):
-    found = {}
+    gradients = {}
     for native in (True, False):
         monkeypatch.setattr(gemm, "_cpu_has_bf16", lambda native=native: native)
         run = Run(folders("granitemoe"), dtype="bfloat16", lora_rank=lora_rank)
         with Products() as products:
             run.step(documents([30, 17, 9]))
         assert (torch.bfloat16 in products.dtypes) == native
-        found[native] = flatten({name: run.storage.gradient(name) for name in run.storage.model_graph.trained})
-    assert relative_error(found[False], found[True]) < 0.01
+        gradients[native] = flatten({name: run.storage.gradient(name) for name in run.storage.model_graph.trained})
+    assert relative_error(gradients[False], gradients[True]) < 0.01

@@ -41,20 +41,22 @@ def definition(q, k, v, scale, window, sinks=None):
 def errors(rows, sizes, window, sinks, device, dtype, attend=attend):
     """Of the result and of each gradient."""
     lengths = [part for n in itertools.chain(*rows) for part in ([n] if n > 0 else [1] * -n)]
-    (leaves, dout), scale = operands(sum(lengths), *sizes, sinks, device, dtype), 1.3 * sizes[2] ** -0.5
+    leaves, dout = operands(sum(lengths), *sizes, sinks, device, dtype)
+    scale = 1.3 * sizes[2] ** -0.5
     out, backward = attend(*leaves[:3], *geometry(rows, device), scale, window, *leaves[3:])
     exact = [x.detach().float().requires_grad_() for x in leaves]
     parts = zip(*(x.split(lengths) for x in exact[:3]), strict=True)
     expected = torch.cat([definition(*qkv, scale, window, *exact[3:]) for qkv in parts])
-    ours, theirs = backward(dout, *leaves[:3], sinks)[: len(leaves)], torch.autograd.grad(expected, exact, dout.float())
+    ours = backward(dout, *leaves[:3], sinks)[: len(leaves)]
+    theirs = torch.autograd.grad(expected, exact, dout.float())
     return [*map(relative_error, (out, *ours), (expected, *theirs))]
 
 
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("sinks", [False, True])
 def test_masked_attention(window, sinks):
-    found = errors([[9, 1, 4, -2], [16]], (6, 2, 10, 14), window, sinks, "cpu", torch.float32)
-    assert all(error < 1e-5 for error in found), found
+    measured = errors([[9, 1, 4, -2], [16]], (6, 2, 10, 14), window, sinks, "cpu", torch.float32)
+    assert all(error < 1e-5 for error in measured), measured
 
 
 def in_triton(q, k, v, positions, lengths, packing, scale, window, sinks=None):
@@ -74,8 +76,10 @@ def in_triton(q, k, v, positions, lengths, packing, scale, window, sinks=None):
 )
 def test_the_triton_kernels_in_fp32(rows, sizes, window, sinks):
     pytest.importorskip("triton")
-    found = errors(rows, sizes, window, sinks, "cuda" if torch.cuda.is_available() else "cpu", torch.float32, in_triton)
-    assert all(error < 1e-5 for error in found), found
+    measured = errors(
+        rows, sizes, window, sinks, "cuda" if torch.cuda.is_available() else "cpu", torch.float32, in_triton
+    )
+    assert all(error < 1e-5 for error in measured), measured
 
 
 @pytest.mark.parametrize("rows", [[[32]], [[20, 12]]], ids=["whole", "packed"])
@@ -92,15 +96,19 @@ def test_sinks_can_be_added_afterwards():
     (q, k, v, sinks), dout = operands(9, 3, 3, 10, 14, True, "cpu", torch.float32)
     expected = definition(q, k, v, 0.4, None, sinks.requires_grad_())
     with torch.no_grad():
-        out, lse = definition(q, k, v, 0.4, None), (torch.einsum("qhd,khd->hqk", q, k) * 0.4).exp().tril().sum(-1).log()
+        out = definition(q, k, v, 0.4, None)
+        lse = (torch.einsum("qhd,khd->hqk", q, k) * 0.4).exp().tril().sum(-1).log()
         dsinks = sinks_gradient(dout, out, add_sinks(out, lse[None], sinks), sinks)
     assert relative_error(out, expected) < 1e-5
     assert relative_error(dsinks, *torch.autograd.grad(expected, sinks, dout)) < 1e-5
 
 
 # heads, KV heads, and the sizes of q and of v
-QWEN3, GPT_OSS, MOONLIGHT = (32, 4, 128, 128), (64, 8, 64, 64), (16, 16, 192, 128)
-WHOLE, PACKED = [[600], [600]], [[333, 1, 129, 100, -37], [600]]
+QWEN3 = (32, 4, 128, 128)
+GPT_OSS = (64, 8, 64, 64)
+MOONLIGHT = (16, 16, 192, 128)
+WHOLE = [[600], [600]]
+PACKED = [[333, 1, 129, 100, -37], [600]]
 
 
 @pytest.mark.gpu
@@ -127,9 +135,9 @@ def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
     chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, geometry(rows, "cpu")[2], sizes[3])
     if sizes != MOONLIGHT or arch.is_hopper(torch.device("cuda")):
         assert chosen == backend
-    found = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)
-    print(f"errors {chosen} {sizes} window={window}:", *(f"{error:.4f}" for error in found))
-    assert all(error < 1e-2 for error in found), found
+    measured = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)
+    print(f"errors {chosen} {sizes} window={window}:", *(f"{error:.4f}" for error in measured))
+    assert all(error < 1e-2 for error in measured), measured
 
 
 @pytest.mark.gpu

@@ -17,8 +17,9 @@ def moved(value, device):
 
 
 def both(kernel, *arguments):
-    """Results and arguments afterwards, of the twin and then of the reference, each on its own copies."""
-    ours, theirs = [moved(x, DEVICE) for x in arguments], [moved(x, "cpu") for x in arguments]
+    """Results and arguments afterwards, of the Triton kernel and then of the reference, each on its own copies."""
+    ours = [moved(x, DEVICE) for x in arguments]
+    theirs = [moved(x, "cpu") for x in arguments]
     return (triton_kernel(kernel.__wrapped__)(*ours), ours), (kernel.__wrapped__(*theirs), theirs)
 
 
