@@ -9,7 +9,7 @@ from headrace.data import IGNORE, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
 from headrace.model.parts import attention, head, mla
-from headrace.planner.search import spare_most
+from headrace.planner.search import least_recompute
 from tests.runtime.test_offload import steps
 from tests.tiny import Run, assert_close, counting, documents, figures
 
@@ -19,7 +19,7 @@ from tests.tiny import Run, assert_close, counting, documents, figures
 def test_spared_recompute_gives_the_same_bits_and_attends_once(folders, family, module, options, device, monkeypatch):
     options = options | {"recompute": True, "device": device}
     expected, calls = steps(Run(folders(family), **options), 2), counting(monkeypatch, module, "attend")
-    run = Run(folders(family), arrange=spare_most, **options)
+    run = Run(folders(family), arrange=least_recompute, **options)
     layers = run.config.model.spec.layers
     assert len(run.config.strategy.selective.blocks) == layers - 1
     assert steps(run, 2) == expected

@@ -20,7 +20,7 @@ from headrace.planner.search import candidates, search
 from headrace.runtime.dist import nccl
 from headrace.runtime.dist.context import DistContext
 from headrace.schedule.mesh import Mesh
-from tests.planner.test_search import EARLY, GIB, SPEC, job
+from tests.planner.test_search import EARLY, GIB, SPEC, make_request
 from tests.ranks import on_ranks
 from tests.tiny import Run, documents
 
@@ -30,7 +30,7 @@ GPU = torch.device("cuda", 0)
 @pytest.mark.parametrize("mesh", [Mesh(8, 8, 8, 1), Mesh(8, 2, 2, 2), Mesh(2)], ids=str)
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 8}, EARLY], ids=["whole", "lora", "early"])
 def test_what_is_connected_covers_whatever_plan_is_chosen(mesh, options):
-    asked = job(80, mesh=mesh, global_batch_size=2 * mesh.ranks, micro_batch_size=1, recompute=True, **options)
+    asked = make_request(80, mesh=mesh, global_batch_size=2 * mesh.ranks, micro_batch_size=1, recompute=True, **options)
 
     def uses(plan):
         return {(mesh.members(x.group, 0), x.stream, kind) for x, kinds in plan.collectives.items() for kind in kinds}
@@ -92,14 +92,14 @@ def connect_over_gloo(world):
     """Each use of a group takes 1 GiB of an imagined GPU, and on rank 1 twice that."""
     plan = _shortest_plan(Options(), SPEC, Mesh(2, 2, 2, 1), training=True)
     with (
-        patch.object(nccl, "exercise", wraps=nccl.exercise) as exercise,
+        patch.object(nccl, "warm_up", wraps=nccl.warm_up) as warm_up,
         patch.object(machines, "_link_ratio", lambda *_: 1.0),
-        cuda_with(lambda: (80 - exercise.call_count * (1 + world.rank)) * GIB),
+        cuda_with(lambda: (80 - warm_up.call_count * (1 + world.rank)) * GIB),
     ):
         for _ in range(2):
             world.connect(plan, torch.device("cpu"))
-        used = sorted(kind for call in exercise.call_args_list for kind in call.args[1])
-        return machines.this_machine(GPU, world, 2, 2), exercise.call_count, used
+        used = sorted(kind for call in warm_up.call_args_list for kind in call.args[1])
+        return machines.this_machine(GPU, world, 2, 2), warm_up.call_count, used
 
 
 def test_the_planner_gets_what_connecting_left_and_gpu_memory_includes_what_it_took():
@@ -123,23 +123,23 @@ def one_pool(gib):
 
 @pytest.mark.parametrize("options", [{}, {"offload": True}])
 def test_memory_that_host_and_gpu_share_is_counted_once(options):
-    assert not search(replace(job(0, **options), machine=one_pool(120))).placement.offloads
-    assert search(job(48, 48, **options))
-    cramped = replace(job(0, **options), machine=one_pool(50))
+    assert not search(replace(make_request(0, **options), machine=one_pool(120))).placement.offloads
+    assert search(make_request(48, 48, **options))
+    cramped = replace(make_request(0, **options), machine=one_pool(50))
     assert search(cramped) is None
     assert "GiB of memory, where there are 48.00 GiB" in explain_no_fit(cramped, smallest_strategy(cramped))
 
 
 def test_what_the_host_takes_later_comes_out_of_a_shared_pool_but_not_out_of_a_gpus_own():
     assert one_pool(120).settled(one_pool(100), GIB).gpu == 97 * GIB
-    later = job(80, 120).machine.settled(job(70, 100).machine, GIB)
+    later = make_request(80, 120).machine.settled(make_request(70, 100).machine, GIB)
     assert (later.gpu, later.host) == (80 * GIB, 99 * GIB)
 
 
 def connect_and_step(world, model):
     run = Run(model, world=world, device="cuda", dtype="bfloat16", gtp=2, ep=2)
     groups = len(world._groups)
-    connected = {group for group, _ in world._exercised}
+    connected = {group for group, _ in world._warmed_up}
     run.step(documents([20, 11, 30]))
     run.trainer.close()
     return connected == set(run.trainer.executor.groups.values()), len(world._groups) - groups

@@ -25,7 +25,7 @@ FOUR_BITS = "--weight-format nvfp4 --lora-rank 8"
 EARLY = {"early_update": True, "max_grad_norm": 0}
 
 
-def job(gpu, host=500, link=1, mesh=None, **options):
+def make_request(gpu, host=500, link=1, mesh=None, **options):
     table = load_hardware("h100")
     rates = {key: getattr(table, key) * link for key in (f"host_{way}_gb_per_s" for way in ("in", "out", "both"))}
     machine = Machine(replace(table, **rates), gpu * GIB, GIB, host * GIB)
@@ -34,7 +34,7 @@ def job(gpu, host=500, link=1, mesh=None, **options):
 
 
 def choose(*machine, **options):
-    return search(job(*machine, **options))
+    return search(make_request(*machine, **options))
 
 
 def test_with_room_for_all_nothing_is_offloaded_or_recomputed():
@@ -84,7 +84,7 @@ def test_resident_blocks_are_spread_among_those_that_stream():
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_any_choice_keeps_to_both_limits_and_is_safe(seed):
+def test_any_strategy_keeps_to_both_limits_and_is_safe(seed):
     rng = random.Random(seed)
     gpu, host = rng.uniform(14, 60), rng.uniform(60, 90)
     options = rng.choice(
@@ -116,16 +116,16 @@ def test_any_choice_keeps_to_both_limits_and_is_safe(seed):
 )
 def test_what_changes_the_step_is_named_and_never_done(gpu, host, options, nearest):
     assert choose(gpu, host, **options) is None
-    assert nearest_settings(job(gpu, host, **options)) == nearest
+    assert nearest_settings(make_request(gpu, host, **options)) == nearest
 
 
 def test_a_refusal_has_both_sizes():
-    message = explain_no_fit(job(24, 20), smallest_strategy(job(24, 20)))
+    message = explain_no_fit(make_request(24, 20), smallest_strategy(make_request(24, 20)))
     assert all(words in message for words in ("24.00 GiB", "of host memory", "20.00 GiB", "--optimizer-state bf16"))
 
 
 def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
-    assert nearest_settings(job(16, 16, global_batch_size=256, lora_rank=8))[-2] == "--global-batch-size 128"
+    assert nearest_settings(make_request(16, 16, global_batch_size=256, lora_rank=8))[-2] == "--global-batch-size 128"
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_where_a_long_row_fits_only_without_evaluation_that_is_named(evaluation,
     long_row = {"seq_len": 131072, "global_batch_size": 1, "lora_rank": 8}
     least = next(gpu for gpu in range(12, 40) if choose(gpu, **long_row))
     assert choose(least, **long_row, **evaluation) is None
-    assert nearest_settings(job(least, **long_row, **evaluation))[0] == f"leaving out {named}"
+    assert nearest_settings(make_request(least, **long_row, **evaluation))[0] == f"leaving out {named}"
 
 
 @pytest.mark.parametrize("gpu", [20, 24, 28, 32])
@@ -150,21 +150,21 @@ def test_the_gpu_is_filled_also_where_the_layers_inputs_come_last(gpu):
 
 def test_recompute_keeps_attentions_results_first_and_then_the_last_layers():
     options = {"lora_rank": 8, "micro_batch_size": 4, "offload": False}
-    choices = [strategy for gpu in range(24, 38) if (strategy := choose(gpu / 2, **options)) and strategy.recompute]
-    counts = [(len(x.selective.results), len(x.selective.blocks)) for x in choices]
+    strategies = [strategy for gpu in range(24, 38) if (strategy := choose(gpu / 2, **options)) and strategy.recompute]
+    counts = [(len(x.selective.attention_stages), len(x.selective.blocks)) for x in strategies]
     assert counts == sorted(counts) and any(0 < results < 6 for results, _ in counts) and counts[-1][1] > 2
-    for strategy in choices:
+    for strategy in strategies:
         verify(strategy.plan)
-        assert not strategy.selective.blocks or len(strategy.selective.results) == 6
+        assert not strategy.selective.blocks or len(strategy.selective.attention_stages) == 6
         assert sorted(strategy.selective.blocks) == list(range(7 - len(strategy.selective.blocks), 7))
     assert choose(18, recompute=True, **options).recomputes_all
 
 
 def test_transposes_are_shared_only_with_room_that_nothing_else_needs():
     options = {"matmul": "fp8", "optimizer_state": "bf16", "micro_batch_size": 1, "offload": False}
-    choices = [strategy for gpu in range(34, 44) if (strategy := choose(gpu, **options))]
-    assert {strategy.caches_transposes for strategy in choices} == {False, True}
-    assert not any(strategy.caches_transposes and strategy.recompute for strategy in choices)
+    strategies = [strategy for gpu in range(34, 44) if (strategy := choose(gpu, **options))]
+    assert {strategy.caches_transposes for strategy in strategies} == {False, True}
+    assert not any(strategy.caches_transposes and strategy.recompute for strategy in strategies)
     assert not choose(80, **options | {"micro_batch_size": 4}).caches_transposes
     assert choose(16, matmul="fp8", micro_batch_size=1, **EARLY).caches_transposes
 

@@ -163,7 +163,7 @@ def test_random_plans_are_played_in_an_order_that_they_allow(seed):
         ids = [op.id for op in plan.ops if op.stream == stream]
         assert all(result.ends[a] <= result.starts[b] for a, b in pairwise(ids))
     assert all(result.ends[target] <= result.starts[op.id] for op in plan.ops for target in op.waits)
-    launches = [result.starts[op.id] for op in plan.ops if op.group and op.id not in plan.riders]
+    launches = [result.starts[op.id] for op in plan.ops if op.group and op.id not in plan.coalesced]
     assert launches == sorted(launches)
     assert sum(transfer.sent.get("nvlink", 0) for transfer in result.transfers) <= result.step == max(result.ends)
 
@@ -208,7 +208,7 @@ def test_the_timeline_has_a_track_for_each_stream_and_counts_microseconds():
 def test_the_host_links_directions_have_their_own_rates_and_a_common_limit():
     def copying(*kinds):
         region = Region(Buffer("dense", "inputs", "a"), 0, 1)
-        ops = [Op(n, kind, kind, region=region, parked=(0, 0)) for n, kind in enumerate(kinds)]
+        ops = [Op(n, kind, kind, region=region, input_key=(0, 0)) for n, kind in enumerate(kinds)]
         plan = Plan(ModelGraph(()), Mesh(), (*ops, Op(len(ops), "end", COMPUTE, tuple(range(len(ops))))))
         return simulate(plan, replace(UNIT, host_both_gb_per_s=3e-9), costs_of([], block_input=12)).step
 

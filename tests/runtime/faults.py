@@ -26,7 +26,7 @@ def poison(trainer):
             touch(op, region, name, name not in op.continues)
         if op.region:
             fresh = op.kind in ("gather", "load", "reload") or (op.use and op.use.phase == "forward")
-            touch(op, op.region, op.parked or (op.weight, op.part) if op.parked or op.part else op.weight, fresh)
+            touch(op, op.region, op.input_key or (op.weight, op.part) if op.input_key or op.part else op.weight, fresh)
         if op.sums:
             touch(op, op.sums, op.weight, False)
     for (region, _), reader in contents.items():
@@ -39,7 +39,7 @@ def poison(trainer):
 
     for tensor in (
         *executor.buffers.tensors.values(),
-        *executor.transport.parked.values(),
+        *executor.transport.host_inputs.values(),
         *executor.transport.landing.values(),
     ):
         _spoil(tensor)

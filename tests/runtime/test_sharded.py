@@ -140,11 +140,11 @@ def test_expert_norms_of_3_and_4_on_different_ranks_give_5(folders, mesh):
     assert on_ranks(4, norm_of_two_experts, folders("mixtral"), mesh) == [5.0] * 4
 
 
-def skewed_steps(world, model, budget):
+def skewed_steps(world, model, capacity):
     torch.use_deterministic_algorithms(True)  # Every `empty` tensor starts as NaN.
     run = Run(model, world=world, **BATCH, micro_batch_size=4, **({"ep": 3} if world.size > 1 else {}))
-    if budget:
-        run.trainer.executor.set_capacity(budget)
+    if capacity:
+        run.trainer.executor.set_capacity(capacity)
     for step in range(3):  # All are queued before the first is known to have overflowed.
         run.trainer.submit(run.batch(examples(step)), 3e-3)
     outcomes = [x for _ in range(3) for x in figures(run.trainer.finish())]
@@ -153,17 +153,17 @@ def skewed_steps(world, model, budget):
     return [*outcomes, loss], run.weights(), run.gradients(), run.trainer.executor.capacity
 
 
-@pytest.mark.parametrize("budget", [None, Capacity(3, 10_000), Capacity(64, 5)], ids=["usual", "message", "slots"])
-def test_when_one_rank_gets_every_token_and_overflows_all_redo_the_step(tmp_path, budget):
+@pytest.mark.parametrize("capacity", [None, Capacity(3, 10_000), Capacity(64, 5)], ids=["usual", "message", "slots"])
+def test_when_one_rank_gets_every_token_and_overflows_all_redo_the_step(tmp_path, capacity):
     model = fix_routing(save_model(tmp_path, FAMILIES["qwen3_moe"] | {"num_experts": 6}), [(2, 3), (2, 3)])
     expected, weights, _, _ = skewed_steps(DistContext(), model, None)
-    results = on_ranks(3, skewed_steps, model, budget)
+    results = on_ranks(3, skewed_steps, model, capacity)
     for outcomes, actual, gradients, grown in results:
         assert outcomes == pytest.approx(expected, rel=1e-5)
         assert_close(actual, weights)
         assert not gradients["model.layers.1.mlp.experts.5.up_proj.weight"].any()
         assert grown == results[0][3]
-        assert grown.slots > 2 * 64 * 2  # Twice the balanced load, which is where it starts.
+        assert grown.assignments > 2 * 64 * 2  # Twice the balanced load, which is where it starts.
 
 
 def memory_of(world, model, mesh):

@@ -1,4 +1,4 @@
-"""Outlines, meshes and plans for the schedule's tests, random ones too."""
+"""Model graphs, meshes and plans for the schedule's tests, random ones too."""
 
 import math
 import random

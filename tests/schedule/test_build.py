@@ -150,6 +150,6 @@ def test_an_update_takes_the_whole_rows_that_fit_in_a_piece_and_at_least_one(pie
 def test_the_inputs_of_the_last_two_blocks_never_travel():
     plan = make_plan("DDDD", Mesh(), micro_batches=1, recompute=True, place=on_host(early=False))
     copies = [
-        (op.kind, plan.model_graph.stages[op.parked[0]].block) for op in plan.ops if op.kind in ("offload", "reload")
+        (op.kind, plan.model_graph.stages[op.input_key[0]].block) for op in plan.ops if op.kind in ("offload", "reload")
     ]
     assert copies == [("offload", 1), ("offload", 2), ("reload", 2), ("reload", 1)]

@@ -26,7 +26,7 @@ ADAPTED = offloaded(early=False, layers="M", model={"tune": with_adapters})
 EARLY_RESIDENT = offloaded(early=True, mesh=Mesh(), layers="M", values=NONE, state=NONE)
 EVALUATION = make_plan(evaluation=True, place=on_host(early=True))
 
-PARK, FETCH = ops_of(LATE, "offload")[0], ops_of(LATE, "reload")[-2]  # of block 1, micro-batch 0
+OFFLOAD, RELOAD = ops_of(LATE, "offload")[0], ops_of(LATE, "reload")[-2]  # of block 1, micro-batch 0
 FORWARD, RECOMPUTE = use_of(LATE, "1.attention", "forward"), use_of(LATE, "1.attention", "recompute")
 BACKWARD, SCATTER = use_of(LATE, "1.fc1", "backward", 1), ops_of(LATE, "reduce_scatter", "1.fc1")[0]
 EVICT, LOAD, UPDATE, STORE = (ops_of(LATE, kind, "1.fc1")[0] for kind in ("evict", "load", "update", "store"))
@@ -82,21 +82,21 @@ def updated_ahead_of_decide():
     return edit(plan, update, waits=(load.id, ops_of(plan, "reduce_sums")[0].id))
 
 
-def parked_in_vain():
+def offloaded_in_vain():
     plan = make_plan("D", Mesh(), micro_batches=1, recompute=True, place=lambda _: Placement(inputs=frozenset({1})))
     forward = use_of(plan, "1.attention", "forward")
     return joined(
-        plan, Op(-1, "offload", "store", (forward.id,), region=forward.region, parked=forward.parked), forward
+        plan, Op(-1, "offload", "store", (forward.id,), region=forward.region, input_key=forward.input_key), forward
     )
 
 
-def fetched_ahead_of_park():
-    """Into a free region, while the park is still on its way."""
-    plan = parked_in_vain()
-    (park,) = ops_of(plan, "offload")
-    fetch = replace(park, id=-2, kind="reload", stream="load", region=park.region._replace(start=1))
+def reloaded_ahead_of_offload():
+    """Into a free region, while the offload is still on its way."""
+    plan = offloaded_in_vain()
+    (offload,) = ops_of(plan, "offload")
+    reload = replace(offload, id=-2, kind="reload", stream="load", region=offload.region._replace(start=1))
     recompute = use_of(plan, "1.attention", "recompute")
-    return insert(edit(plan, recompute, region=fetch.region, waits=(fetch.id,)), fetch, park)
+    return insert(edit(plan, recompute, region=reload.region, waits=(reload.id,)), reload, offload)
 
 
 def totalled_beside_decide():
@@ -135,10 +135,10 @@ BROKEN = {
         "a late update that looks in a buffer": edit(LATE, UPDATE, sums=EVICT.sums),
         "an update without its slot": edit(LATE, UPDATE, region=None),
         "an update without a part": edit(LATE, UPDATE, part=None),
-        "a forward that keeps its input on the GPU": edit(LATE, FORWARD, region=None, parked=None),
+        "a forward that keeps its input on the GPU": edit(LATE, FORWARD, region=None, input_key=None),
         "a forward that continues": edit(LATE, FORWARD, continues=frozenset({"1.qkv"})),
         "a second loss": double(LATE, use_of(LATE, "head", "loss")),
-        "an input of no stage": edit(LATE, PARK, parked=(99, 0)),
+        "an input of no stage": edit(LATE, OFFLOAD, input_key=(99, 0)),
         "decide off the compute stream": edit(LATE, ops_of(LATE, "decide")[0], stream="other"),
         "agree before a late update": on_compute(LATE, "agree", group="all"),
         "a decision in evaluation": on_compute(EVALUATION, "decide"),
@@ -160,13 +160,15 @@ BROKEN = {
         "an evict of the other slot": edit(LATE, EVICT, sums=ops_of(LATE, "evict", "2.fc1")[0].sums),
     },
     "wrong input": {
-        "a recompute of another micro-batch's": edit(LATE, RECOMPUTE, parked=(RECOMPUTE.use.stage, 1)),
-        "a recompute from another micro-batch's region": edit(LATE, RECOMPUTE, region=FETCH.region._replace(start=1)),
-        "a fetch of another micro-batch's": edit(LATE, FETCH, parked=(FETCH.parked[0], 1)),
-        "a park of another block's": edit(LATE, PARK, parked=use_of(LATE, "2.attention", "forward").parked),
-        "no parks and no fetches": without(LATE, "offload", "reload"),
-        "a park that is never fetched": parked_in_vain(),
-        "a park that is repeated": double(LATE, PARK),
+        "a recompute of another micro-batch's": edit(LATE, RECOMPUTE, input_key=(RECOMPUTE.use.stage, 1)),
+        "a recompute from another micro-batch's region": edit(LATE, RECOMPUTE, region=RELOAD.region._replace(start=1)),
+        "a reload of another micro-batch's": edit(LATE, RELOAD, input_key=(RELOAD.input_key[0], 1)),
+        "an offload of another block's": edit(
+            LATE, OFFLOAD, input_key=use_of(LATE, "2.attention", "forward").input_key
+        ),
+        "no offloads and no reloads": without(LATE, "offload", "reload"),
+        "an offload that is never reloaded": offloaded_in_vain(),
+        "an offload that is repeated": double(LATE, OFFLOAD),
         "a recompute that follows no other": drop(LATE, use_of(LATE, "1.dispatch", "recompute")),
         "a recompute whose input is dropped": edit(LATE, RECOMPUTE, use=replace(RECOMPUTE.use, passes_on=False)),
         "a backward without its recompute": drop(LATE, use_of(LATE, "1.fc2", "recompute")),
@@ -179,12 +181,12 @@ BROKEN = {
         ),
     },
     "overwrite": {
-        "an input before its park": edit(
+        "an input before its offload": edit(
             LATE,
             use_of(LATE, "3.attention", "forward"),
-            waits=tuple(target for target in use_of(LATE, "3.attention", "forward").waits if target != PARK.id),
+            waits=tuple(target for target in use_of(LATE, "3.attention", "forward").waits if target != OFFLOAD.id),
         ),
-        "an input before its recompute": edit(LATE, FETCH, waits=()),
+        "an input before its recompute": edit(LATE, RELOAD, waits=()),
         "a gradient before its evict": edit(LATE, use_of(LATE, "1.fc1", "backward"), waits=()),
         "a gradient before its update": edit(EARLY, use_of(EARLY, "1.fc1", "backward"), waits=()),
         "the flag before an early decision": totalled_beside_decide(),
@@ -198,7 +200,7 @@ BROKEN = {
         "a sum in the storage that does not exist": edit(LATE, SCATTER, starts=frozenset({"1.fc1"})),
     },
     "early read": {
-        "a fetch before its park": fetched_ahead_of_park(),
+        "a reload before its offload": reloaded_ahead_of_offload(),
         "an evict before the hooks": edit(LATE, EVICT, waits=(SCATTER.id,)),
         "an early update of a norm before its backward": on_compute(
             EARLY_RESIDENT, "update", ops_of(EARLY_RESIDENT, "decide")[0], weight="norm", part=range(16)
@@ -248,7 +250,7 @@ def test_each_fault_is_named(kind, case):
 
 def test_a_fault_names_the_part_or_the_input():
     assert "update of 1.fc1[0:192]" in str(fault(BROKEN["early read"]["an update before its load"]))
-    text = str(fault(BROKEN["overwrite"]["an input before its park"]))
+    text = str(fault(BROKEN["overwrite"]["an input before its offload"]))
     assert "forward of 3.attention (micro-batch 0)" in text and "offload of the input of 1.attention" in text
 
 

@@ -45,9 +45,9 @@ def accesses(plan, op):
         case "gather":
             return [whole("value", name)], [op.region]
         case "offload":
-            return [op.region], [whole("parked", op.parked)]
+            return [op.region], [whole("host input", op.input_key)]
         case "reload":
-            return [whole("parked", op.parked)], [op.region]
+            return [whole("host input", op.input_key)], [op.region]
         case "reduce_scatter" | "all_reduce":
             return [], [op.region, gradient]
         case "ready":

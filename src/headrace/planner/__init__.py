@@ -1,1 +1,1 @@
-"""Chooses how a run uses the machine: what stays resident, what is recomputed, and the micro-batch size."""
+"""The planner: chooses the mesh, the micro-batch size, activation checkpointing and offloading, by simulation."""

@@ -1,4 +1,4 @@
-"""Words for a strategy, and for a run that does not fit: its sizes, and the nearest settings that do."""
+"""Messages about a strategy, and about a run that does not fit: its sizes, and the nearest settings that do."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,7 +25,10 @@ def format_size(size: float) -> str:
 
 
 def host_bytes(strategy: Strategy) -> dict[str, int]:
-    placement, costs, weights = strategy.placement, strategy.costs, strategy.model_graph.weights
+    """The bytes that a rank offloads, by what they are."""
+    placement = strategy.placement
+    costs = strategy.costs
+    weights = strategy.model_graph.weights
 
     def total(names: frozenset[str], each: Callable[[WeightNode], float]) -> int:
         return round(sum(strategy.mesh.share(weights[name], 0).size * each(weights[name]) for name in names))
@@ -40,14 +43,15 @@ def host_bytes(strategy: Strategy) -> dict[str, int]:
 
 def describe_batch(strategy: Strategy) -> str:
     facts = [f"{strategy.micro_batches} micro-batch(es) of {strategy.micro_batch_size} row(s)"]
-    facts += ["block by block"] * (strategy.by_block and strategy.micro_batches > 1)
-    facts += [f"in {strategy.model_graph.slices} slices"] * (strategy.model_graph.slices > 1)
+    if strategy.by_block and strategy.micro_batches > 1:
+        facts.append("block by block")
+    if strategy.model_graph.slices > 1:
+        facts.append(f"in {strategy.model_graph.slices} slices")
     if strategy.recomputes_all:
         facts.append("with recompute")
     elif strategy.recompute:
-        facts.append(
-            f"with recompute of {strategy.recomputed_layers} of {len(strategy.model_graph.backward_layers)} layers"
-        )
+        layers = len(strategy.model_graph.backward_layers)
+        facts.append(f"with recompute of {strategy.recomputed_layers} of {layers} layers")
     return ", ".join(facts)
 
 
@@ -57,15 +61,15 @@ def describe_offload(strategy: Strategy) -> str:
     return f"in host memory {', '.join(held)}" if held else "all resident"
 
 
-def smallest_strategy(job: PlanRequest) -> Strategy:
-    """What to show of a run that does not fit."""
-    *_, strategy = candidates(job)
-    offloads = job.may_offload and not job.machine.unified
-    return fill_gpu(offload_everything(strategy), job.room, sparing=False) if offloads else strategy
+def smallest_strategy(request: PlanRequest) -> Strategy:
+    """The strategy that takes the least memory, which is shown of a run that does not fit."""
+    *_, strategy = candidates(request)
+    offloads = request.may_offload and not request.machine.unified
+    return fill_gpu(offload_everything(strategy), request.room, only_overflow=False) if offloads else strategy
 
 
 def _rearranged(options: Options) -> Iterator[_Change]:
-    """Options that only restrict the planner: each alone, and then all together."""
+    """Changes that drop the options that only restrict the planner: each alone, and then all together."""
     pinned = {"micro_batch_size": (options.micro_batch_size or 1) > 1, "gpu_memory": bool(options.gpu_memory)}
     pinned |= {name: getattr(options, name) is False for name in ("recompute", "offload")}
     names = [name for name in pinned if pinned[name]]
@@ -74,12 +78,13 @@ def _rearranged(options: Options) -> Iterator[_Change]:
 
 
 def _other_arithmetic(options: Options) -> Iterator[_Change]:
-    """Nearest first."""
+    """Changes to the precision and the update, nearest first."""
     states = ["fp32", "bf16", "8bit"]
-    narrow = {"dtype": "bfloat16"} if options.dtype == "float32" else {}
+    half = {"dtype": "bfloat16"} if options.dtype == "float32" else {}
     for early in ({}, {"early_update": True, "max_grad_norm": 0}):
         for state in states[states.index(options.optimizer_state) :]:
-            yield (least := {**narrow, "optimizer_state": state, **early})
+            least = {**half, "optimizer_state": state, **early}
+            yield least
     yield from ({**least, **batch} for batch in _smaller_batches(options))
 
 
@@ -93,21 +98,22 @@ def _adapters(options: Options) -> Iterator[_Change]:
         yield {"lora_rank": options.lora_rank or 8, "weight_format": "mxfp8"}
 
 
-def _four_bits(job: PlanRequest) -> Iterator[_Change]:
-    """Where that would narrow the experts."""
-    options, model = job.options, job.build_model(torch.device("cpu"))
+def _nvfp4(request: PlanRequest) -> Iterator[_Change]:
+    """The change to NVFP4 experts, where that would make them smaller."""
+    options = request.options
+    model = request.build_model(torch.device("cpu"))
     experts = [weight for weight in model.base_weights if weight.kind == "experts"]
-    wide = any(x.quant is None or x.quant.format.bits > 4 for x in experts)
-    if wide and all(quant_spec(x, NVFP4) for x in experts) and _takes_adapters(options):
-        yield {"weight_format": "nvfp4"} | ({"lora_rank": options.lora_rank or 8} if job.training else {})
+    above_4_bits = any(x.quant is None or x.quant.format.bits > 4 for x in experts)
+    if above_4_bits and all(quant_spec(x, NVFP4) for x in experts) and _takes_adapters(options):
+        yield {"weight_format": "nvfp4"} | ({"lora_rank": options.lora_rank or 8} if request.training else {})
 
 
-def nvfp4_hint(job: PlanRequest, strategy: Strategy) -> str | None:
-    """For a run with adapters that fits, but whose frozen experts wait on the host."""
+def nvfp4_hint(request: PlanRequest, strategy: Strategy) -> str | None:
+    """The advice to use NVFP4, for a LoRA run that fits, but whose frozen experts wait on the host."""
     waiting = [
         x for x in map(strategy.model_graph.weights.__getitem__, strategy.placement.values) if x.is_expert and x.frozen
     ]
-    if not (job.options.lora_rank and waiting and any(_four_bits(job))) or job.must_offload:
+    if not (request.options.lora_rank and waiting and any(_nvfp4(request))) or request.must_offload:
         return None
     held = sum(strategy.mesh.share(x, 0).size * strategy.costs.values(x) for x in waiting)
     return (
@@ -117,20 +123,23 @@ def nvfp4_hint(job: PlanRequest, strategy: Strategy) -> str | None:
 
 
 def _smaller_batches(options: Options) -> Iterator[_Change]:
-    unit, rows = options.batch_unit, options.batch_rows
-    while rows > unit:
-        yield {"global_batch_size": (rows := max(rows // 2 // unit, 1) * unit)}
+    unit = options.batch_unit
+    sequences = options.batch_rows
+    while sequences > unit:
+        sequences = max(sequences // 2 // unit, 1) * unit
+        yield {"global_batch_size": sequences}
 
 
 def _smaller_steps(options: Options) -> Iterator[_Change]:
     yield from _smaller_batches(options)
-    length = options.row_length
-    while (length := length // 2) >= 128:
+    length = options.row_length // 2
+    while length >= 128:
         yield {"seq_len": length}
+        length //= 2
 
 
 def _no_evaluation() -> Iterator[_Change]:
-    """Its activations come on top of the step's, which tells on a long row."""
+    """The change that drops evaluation. Its activations come on top of the step's, which tells on a long sequence."""
     yield {"eval_split": None, "eval_data": (), "eval_fields": (), "eval_steps": None, "keep_best": False}
 
 
@@ -141,35 +150,37 @@ def _spell(change: _Change) -> str:
     return " ".join(flag(name) + ("" if x is True else f" {x}") for name, x in change.items())
 
 
-def nearest_settings(job: PlanRequest) -> list[str]:
-    """The first that fits of each kind of change."""
-    options = job.options
+def nearest_settings(request: PlanRequest) -> list[str]:
+    """The nearest settings that fit: the first of each kind of change."""
+    options = request.options
     kinds = [_rearranged(options), _smaller_steps(options)]
-    if job.training:
+    if request.training:
         kinds[1:1] = [_no_evaluation(), _other_arithmetic(options), _adapters(options)]
-    kinds.append(_four_bits(job))
-    found = []
+    kinds.append(_nvfp4(request))
+    settings = []
     for changes in kinds:
         for wanted in changes:
             change = {name: value for name, value in wanted.items() if getattr(options, name) != value}
-            if change and can_fit(job.with_options(**change)):
-                found.append(_spell(change))
+            if change and can_fit(request.with_options(**change)):
+                settings.append(_spell(change))
                 break
-    return found
+    return settings
 
 
-def explain_no_fit(job: PlanRequest, strategy: Strategy) -> str:
-    """`strategy` is the smallest."""
-    options, mesh, room = job.options, job.mesh, job.room
+def explain_no_fit(request: PlanRequest, strategy: Strategy) -> str:
+    """The message for a run that does not fit. `strategy` is the smallest."""
+    options = request.options
+    mesh = request.mesh
+    room = request.room
     kind = "memory" if options.device == "cpu" or room.unified else "GPU memory"
-    rank = " on each rank" * (mesh.ranks > 1)
-    limit = f"{'--gpu-memory allows' if room.gpu < job.machine.gpu else 'there are'} {format_size(room.gpu)}"
+    rank = " on each rank" if mesh.ranks > 1 else ""
+    limit = f"{'--gpu-memory allows' if room.gpu < request.machine.gpu else 'there are'} {format_size(room.gpu)}"
     needs = f"{format_size(strategy.gpu_bytes + room.reserved)} of {kind}{rank}, where {limit}"
     if strategy.memory.host > room.host:
         host = f"{format_size(strategy.memory.host)} of host memory{rank}, where {format_size(room.host)} are free"
         full = f"{host}, beside all {format_size(room.gpu)} of {kind}"
         needs = f"{needs}, and {host}" if strategy.gpu_bytes > room.available else full
-    remedies = nearest_settings(job)
+    remedies = nearest_settings(request)
     more = "" if options.device == "cpu" else "More GPUs, with --nproc, each hold less."
     if min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks:
         more = "A larger --gtp, --ep or --egtp leaves less on each rank."

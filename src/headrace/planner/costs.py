@@ -1,4 +1,4 @@
-"""What a plan's operations ask of the GPU. The simulator and the memory count are given these figures."""
+"""The cost model: what a plan's operations ask of the GPU. The simulator and the memory count take these figures."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +12,7 @@ from headrace.schedule.uses import Use
 
 
 def seconds(work: Work, hardware: Hardware) -> float:
+    """The time that the work's kernels take on this hardware."""
     flops = (
         work.dense / hardware.dense_efficiency
         + work.grouped / hardware.grouped_efficiency
@@ -26,20 +27,23 @@ def seconds(work: Work, hardware: Hardware) -> float:
 
 
 def work_of(use: Use, cost: StageCost) -> Work:
-    if use.transposes in ("reads", "frees"):
+    """The work of one use of a stage."""
+    if use.transpose_cache in ("reads", "frees"):
         return replace(cost.backward, traffic=cost.backward.traffic - 2 * cost.backward.transposed)
     if use.differentiates:
         return cost.backward
     if use.phase != "recompute":
         return cost.forward
-    if use.keeps_result and cost.from_attention_output:
+    if use.keeps_attention and cost.from_attention_output:
         return cost.from_attention_output
     return (None if use.passes_on else cost.saving_only) or cost.recompute or cost.forward
 
 
 @dataclass(frozen=True, kw_only=True)
 class Costs:
-    stages: Sequence[StageCost]  # in the order of the model_graph
+    """The work of each stage, and the bytes of all else that a step holds or moves."""
+
+    stages: Sequence[StageCost]  # in the order of the model graph
     value_size: int  # bytes for each element of a weight
     gradient_size: int
     state_size: float
@@ -47,7 +51,7 @@ class Costs:
     block_input: int = 0  # bytes that recompute keeps of each block
     carried: int = 0  # bytes that a micro-batch has between two blocks beside that
     columns: int = 0  # bytes that a micro-batch has for its objective
-    window: int = 0  # bytes that other ranks write tokens into
+    symmetric_buffer: int = 0  # bytes that other ranks write tokens into
     step_sums: int = 0  # bytes of the step's sums
     # Kernels that run beside compute take its bandwidth, so they are charged to the `sum` and `end` operations.
     norm: Work = Work()
@@ -56,19 +60,27 @@ class Costs:
     def work(self, op: Op) -> Work:
         if op.use is not None:
             return work_of(op.use, self.stages[op.use.stage])
-        return self.norm if op.kind == "sum" else self.update if op.kind == "end" else Work()
+        if op.kind == "sum":
+            return self.norm
+        return self.update if op.kind == "end" else Work()
 
     def values(self, weight: WeightNode) -> float:
         """The bytes for each element of the form that is gathered."""
         return weight.quant.element_bytes if weight.quant else self.value_size
 
     def state(self, weight: WeightNode) -> float:
-        return 0 if weight.frozen else self.state_size + self.precise_size * weight.quantized
+        """The bytes of optimizer state for each element."""
+        if weight.frozen:
+            return 0
+        return self.state_size + self.precise_size if weight.quantized else self.state_size
 
     def on_host(self, weight: WeightNode, placement: Placement, copy: str | None = None) -> float:
         """The bytes for each element that the host holds, or that a "load" or a "store" moves."""
-        return (
-            self.values(weight) * (weight.name in placement.values and not (weight.quantized and copy == "load"))
-            + self.gradient_size * (weight.name in placement.gradients and copy != "store")
-            + self.state(weight) * (weight.name in placement.state)
-        )
+        size = 0.0
+        if weight.name in placement.values and not (weight.quantized and copy == "load"):
+            size += self.values(weight)
+        if weight.name in placement.gradients and copy != "store":
+            size += self.gradient_size
+        if weight.name in placement.state:
+            size += self.state(weight)
+        return size

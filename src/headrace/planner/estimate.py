@@ -1,4 +1,4 @@
-"""The costs of a whole step: those of the stages, the traffic of weights and gradients, and the optimizer."""
+"""Estimates the costs of a whole step: those of the stages, the traffic of weights and gradients, and the optimizer."""
 
 import math
 from dataclasses import replace
@@ -15,7 +15,7 @@ from headrace.model.objectives.policy import POLICY
 from headrace.planner.costs import Costs
 from headrace.planner.request import PlanRequest
 from headrace.runtime.buffers import StepSums
-from headrace.runtime.moe.token_dispatcher import Capacity, balanced_message, initial_capacity
+from headrace.runtime.moe.token_dispatcher import Capacity, balanced_tokens_per_peer, initial_capacity
 from headrace.runtime.program import cost_stages
 from headrace.runtime.storage import state_dtypes
 from headrace.schedule.model_graph import ModelGraph, StageNode
@@ -25,43 +25,54 @@ def _with_traffic(work: Work, traffic: float) -> Work:
     return replace(work, traffic=work.traffic + traffic)
 
 
-def _sizes(job: PlanRequest, rows: int, element: int) -> Sizes:
-    spec, mesh, tokens = job.spec, job.mesh, rows * local_seq_len(job.options.row_length, job.mesh.cp)
-    budget = Capacity(tokens, tokens * spec.top_k)
-    filled: float = budget.slots
+def _sizes(request: PlanRequest, micro_batch_size: int, element: int) -> Sizes:
+    spec = request.spec
+    mesh = request.mesh
+    tokens = micro_batch_size * local_seq_len(request.options.row_length, request.mesh.cp)
+    capacity = Capacity(tokens, tokens * spec.top_k)
+    filled: float = capacity.assignments
     sent: float = 0
     if mesh.ep > 1 and spec.experts:
-        budget = initial_capacity(tokens, mesh.ep, spec.experts, spec.top_k)
+        capacity = initial_capacity(tokens, mesh.ep, spec.experts, spec.top_k)
         filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
-        sent = balanced_message(tokens, mesh.ep, spec.experts, spec.top_k) if mesh.peer else budget.message
+        sent = (
+            balanced_tokens_per_peer(tokens, mesh.ep, spec.experts, spec.top_k)
+            if mesh.peer
+            else capacity.tokens_per_peer
+        )
     return Sizes(
-        sequences=rows,
-        seq_len=job.options.row_length,
+        sequences=micro_batch_size,
+        seq_len=request.options.row_length,
         hidden_size=spec.hidden_size,
         element=element,
-        masked=job.options.device == "cpu",
+        masked=request.options.device == "cpu",
         cp_size=mesh.cp,
-        slots=budget.slots,
+        slots=capacity.assignments,
         filled=filled,
         top_k=spec.top_k,
         expert_ranks=mesh.ep,
-        message=budget.message,
+        message=capacity.tokens_per_peer,
         sent=sent,
     )
 
 
-def estimate_costs(job: PlanRequest, model: Model, model_graph: ModelGraph, rows: int) -> Costs:
-    """For micro-batches of `rows`."""
-    options, mesh, training = job.options, job.mesh, job.training
-    passes = max(options.batch_rows // rows, 1)
+def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, micro_batch_size: int) -> Costs:
+    """The costs of a step with micro-batches of that many sequences."""
+    options = request.options
+    mesh = request.mesh
+    training = request.training
+    passes = max(options.batch_rows // micro_batch_size, 1)
     precision = options.optimizer_state if training else None
-    dtypes = state_dtypes(getattr(torch, options.dtype), precision, job.additions(rows, model_graph.slices))
+    dtypes = state_dtypes(
+        getattr(torch, options.dtype), precision, request.additions(micro_batch_size, model_graph.slices)
+    )
     sizes = {kind: dtype.itemsize for kind, dtype in dtypes.items()}
-    value, gradient = sizes.pop("value"), sizes.pop("gradient", 0)
+    value = sizes.pop("value")
+    gradient = sizes.pop("gradient", 0)
     state = sum(size / BLOCK if kind == "scales" else size for kind, size in sizes.items())
-    micro_batch = _sizes(job, rows, value)
-    objective = POLICY if job.accumulates else objective_of(options)
-    columns = {**objective.columns, **(replay_columns(model.spec) if job.accumulates else {})}
+    micro_batch = _sizes(request, micro_batch_size, value)
+    objective = POLICY if request.accumulates else objective_of(options)
+    columns = {**objective.columns, **(replay_columns(model.spec) if request.accumulates else {})}
     *stages, head = cost_stages(model, mesh, model_graph.slices, micro_batch)
     for _ in range(1, objective.sweeps):
         head = replace(head, backward=head.backward + replace(head.forward, transient=0))
@@ -69,7 +80,8 @@ def estimate_costs(job: PlanRequest, model: Model, model_graph: ModelGraph, rows
 
     def with_weights(stage: StageNode, cost: StageCost) -> StageCost:
         sweeps = cost.sweeps
-        read = written = 0.0
+        read = 0.0
+        written = 0.0
         for weight in stage.weights:
             # A gradient is written once and from then on read and written: over the step, or in a chain's buffer over
             # one use. The embedding's is only cleared.
@@ -78,11 +90,11 @@ def estimate_costs(job: PlanRequest, model: Model, model_graph: ModelGraph, rows
             read += math.prod(share.shape) * (1 if weight.quant and weight.quant.direct else value) * sweeps
             if not weight.frozen:
                 written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
-        forwards = stage is model_graph.stages[-1]  # The head's backward includes its forward.
+        backward_reads = 2 if stage is model_graph.stages[-1] else 1  # The head's backward includes its forward.
         return replace(
             cost,
             forward=_with_traffic(cost.forward, read),
-            backward=_with_traffic(cost.backward, read * (1 + forwards) + written),
+            backward=_with_traffic(cost.backward, read * backward_reads + written),
             recompute=cost.recompute and _with_traffic(cost.recompute, read),
             from_attention_output=cost.from_attention_output and _with_traffic(cost.from_attention_output, read),
         )
@@ -96,12 +108,12 @@ def estimate_costs(job: PlanRequest, model: Model, model_graph: ModelGraph, rows
         value_size=value,
         gradient_size=gradient,
         state_size=state,
-        precise_size=value * (training and "master" not in sizes),
+        precise_size=value if training and "master" not in sizes else 0,
         block_input=residual,
         # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
-        carried=residual * bool(model.spec.mtp_loss_weight),
+        carried=residual if model.spec.mtp_loss_weight else 0,
         columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),
-        window=micro_batch.exchanged * mesh.peer,
+        symmetric_buffer=micro_batch.exchanged if mesh.peer else 0,
         step_sums=StepSums.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
         norm=Work(traffic=sum(shards) * gradient),
         update=Work(traffic=sum(shards) * updated + requantized, kernels=len(shards)),

@@ -18,7 +18,7 @@ Link = Literal["nvlink", "network"]
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    """Each figure is for one GPU, and links are counted in one direction."""
+    """A GPU's figures. Each is for one GPU, and links are counted in one direction."""
 
     name: str
     bf16_tflops: float
@@ -51,19 +51,20 @@ class Hardware:
     has_fp8: bool = True
 
     def reserved_bytes(self, ranks: int) -> int:
-        """What neither a tensor nor a communicator accounts for."""
-        return int((self.reserved_gib + self.nccl_reserved_gib * (ranks > 1)) * 2**30)
+        """The GPU memory that neither a tensor nor a communicator accounts for."""
+        nccl_gib = self.nccl_reserved_gib if ranks > 1 else 0
+        return int((self.reserved_gib + nccl_gib) * 2**30)
 
     def link_rate(self, link: Link) -> float:
-        """In bytes a second."""
+        """A link's usable rate, in bytes a second."""
         return {"nvlink": self.nvlink_gb_per_s, "network": self.network_gb_per_s}[link] * 1e9 * self.link_efficiency
 
     def ranks_per_node(self, ranks: int) -> int:
-        """A job takes as few nodes as it can while each has the same number of ranks."""
+        """The ranks on each node. A job takes as few nodes as it can while each has the same number."""
         return max(size for size in range(1, min(ranks, self.gpus_per_node) + 1) if ranks % size == 0)
 
     def ranks_per_domain(self, ranks: int) -> int:
-        """It fills NVLink domains evenly too, so 256 ranks take 64 GPUs in each of four racks of 72."""
+        """The ranks in each NVLink domain. A job fills them evenly: 256 ranks take 64 GPUs in four racks of 72."""
         node = self.ranks_per_node(ranks)
         nodes = min(ranks // node, self.gpus_per_nvlink_domain // self.gpus_per_node)
         return node * max(count for count in range(1, nodes + 1) if ranks % (count * node) == 0)
@@ -89,14 +90,16 @@ def recognise(device_name: str) -> str | None:
 
 
 def load_hardware(name: str) -> Hardware:
-    """`name` is an entry of hardware.yaml, or the path of a file that holds one."""
+    """The hardware for `name`, which is an entry of hardware.yaml or the path of a file that holds one."""
     table = _read_table()
     built_in = {"".join(words_of(known)): entry for known, entry in table["gpus"].items()}
     entry = built_in.get("".join(words_of(name))) or _read_entry(name, list(table["gpus"]))
     figures = table["common"] | entry
-    if unknown := [str(key) for key in figures if key not in _FIGURES]:
+    unknown = [str(key) for key in figures if key not in _FIGURES]
+    if unknown:
         raise UserError(f"{name} has the unknown key `{unknown[0]}`. The keys are {', '.join(_FIGURES)}.")
-    if missing := [key for key in _FIGURES if key not in figures]:
+    missing = [key for key in _FIGURES if key not in figures]
+    if missing:
         raise UserError(f"{name} lacks {', '.join(missing)}. Add a `key: number` line for each.")
     hardware = Hardware(name=name, **{key: _figure(name, key, value) for key, value in figures.items()})
     if hardware.gpus_per_nvlink_domain % hardware.gpus_per_node:
@@ -134,13 +137,17 @@ def _figure(name: str, key: str, value: Any) -> Any:
     except ValueError:
         number = math.nan
     if _FIGURES[key] is int:
-        valid, wanted = number >= 1 and number.is_integer(), "a whole number, at least 1"
+        valid = number >= 1 and number.is_integer()
+        wanted = "a whole number, at least 1"
     elif key.endswith("_efficiency"):
-        valid, wanted = 0 < number <= 1, "a fraction above 0, at most 1"
+        valid = 0 < number <= 1
+        wanted = "a fraction above 0, at most 1"
     elif key.endswith(("_us", "reserved_gib")) or key.startswith("nccl_"):
-        valid, wanted = 0 <= number < math.inf, "a number, at least 0"
+        valid = 0 <= number < math.inf
+        wanted = "a number, at least 0"
     else:
-        valid, wanted = 0 < number < math.inf, "a number above 0"
+        valid = 0 < number < math.inf
+        wanted = "a number above 0"
     if not valid:
         raise UserError(f"{name}: `{key}` cannot be {value!r}. Give {wanted}.")
     return int(number) if _FIGURES[key] is int else number

@@ -1,4 +1,4 @@
-"""What one rank may use of a machine: of this one, or of one that hardware.yaml describes."""
+"""The memory that one rank may use: on this machine, or on one that hardware.yaml describes, less what NCCL takes."""
 
 import dataclasses
 import math
@@ -26,6 +26,7 @@ from headrace.schedule.uses import evaluation_uses, training_uses
 
 # The rest of the process grows by the data, the kernels' libraries and a save's buffers.
 _HOST_RESERVE = 2 * 2**30
+_ANY_LENGTH = 128  # of the sequences of a plan that is only asked for its communicators
 _FIRST_WITH_FP8 = (8, 9)  # Ada
 # For cgroups 2 and 1: the folder, and the names of the limit, the use and the page cache, which gives way.
 _CGROUPS = {
@@ -41,6 +42,8 @@ _CGROUPS = {
 
 @dataclass(frozen=True)
 class Machine:
+    """One rank's GPU, and its share of the memory there and on the host."""
+
     hardware: Hardware
     gpu: float  # bytes that the process may take there,
     reserved: int  # of which these go to CUDA and NCCL
@@ -49,7 +52,7 @@ class Machine:
 
     @property
     def available(self) -> float:
-        """For tensors on the GPU."""
+        """The bytes for tensors on the GPU."""
         return self.gpu - self.reserved
 
     def within(self, options: Options) -> "Machine":
@@ -59,14 +62,17 @@ class Machine:
         return dataclasses.replace(self, reserved=self.reserved + more)
 
     def in_nodes_of(self, node: int, ranks: int) -> "Machine":
-        """Where a job's nodes are not the table's, each is taken to be one NVLink domain."""
+        """The machine with `node` ranks on each node.
+
+        Nodes that are not the table's count as one NVLink domain each.
+        """
         if self.hardware.ranks_per_node(ranks) == node:
             return self
         hardware = dataclasses.replace(self.hardware, gpus_per_node=node, gpus_per_nvlink_domain=node)
         return dataclasses.replace(self, hardware=hardware)
 
     def settled(self, now: "Machine", held: float) -> "Machine":
-        """With the host memory that a later measurement found free, less `held` bytes that the run will keep there."""
+        """The machine with the host memory that is free `now`, less `held` bytes that the run will keep there."""
         if self.unified:
             return dataclasses.replace(self, gpu=min(self.gpu, now.gpu - held))
         return dataclasses.replace(self, host=max(now.host - held, 0))
@@ -77,7 +83,7 @@ def _counters(path: Path) -> dict[str, int]:
 
 
 def free_host_memory(root: Path = Path("/")) -> int:
-    """The least that the system, and any container around this process, has left."""
+    """The free host memory: the least that the system, and any container around this process, has left."""
     free = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     memberships: list[tuple[str, str]] = []
     with suppress(OSError, KeyError):
@@ -99,9 +105,11 @@ def described_machine(hardware: Hardware, ranks: int) -> Machine:
 
 
 def _link_ratio(device: torch.device, hardware: Hardware) -> float:
-    """The host link's rate over the table's. It is 1 or a power of two, so that noise does not change the strategy."""
+    """The host link's rate over the table's. It is 1 or a power of two, so that noise does not change the plan."""
     source = host_zeros(32 << 20, torch.uint8, device)
-    target, stream, events = torch.empty_like(source, device=device), torch.cuda.current_stream(device), []
+    target = torch.empty_like(source, device=device)
+    stream = torch.cuda.current_stream(device)
+    events = []
     for _ in range(32):  # An idle link takes some milliseconds to come up to speed.
         target.copy_(source, non_blocking=True)
         events.append(stream.record_event(torch.cuda.Event(enable_timing=True)))
@@ -111,17 +119,22 @@ def _link_ratio(device: torch.device, hardware: Hardware) -> float:
 
 
 def this_machine(device: torch.device, world: DistContext, ranks: int, ranks_per_node: int) -> Machine:
-    """Alike on all ranks. A GPU that the table lacks is taken to compute as fast as an H100."""
+    """Measures this machine. Collective: all ranks call it, and get the same.
+
+    A GPU that the table lacks is taken to compute as fast as an H100.
+    """
     if device.type != "cuda":  # Its memory serves as both.
         memory = min(world.all_gather_object(free_host_memory() // ranks_per_node))
         return Machine(load_hardware("h100"), memory, 0, memory)
     host = max(free_host_memory() // ranks_per_node - _HOST_RESERVE, 0)
-    table = load_hardware(recognise(name := torch.cuda.get_device_name(device)) or "h100")
+    name = torch.cuda.get_device_name(device)
+    table = load_hardware(recognise(name) or "h100")
     if torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
         table = dataclasses.replace(table, has_fp8=False, name=recognise(name) or name)
     unified = bool(torch.cuda.get_device_properties(device).is_integrated)
     if unified:  # As on GB10. There CUDA counts the page cache as taken, and offloading would free nothing.
-        free, host = host, 0
+        free = host
+        host = 0
     else:
         free = torch.cuda.mem_get_info(device)[0]
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -132,15 +145,13 @@ def this_machine(device: torch.device, world: DistContext, ranks: int, ranks_per
         key: getattr(table, key) * min(ratios) for key in (f"host_{way}_gb_per_s" for way in ("in", "out", "both"))
     }
     # What NCCL has taken is part of what the process takes, which --gpu-memory limits.
-    gpu, reserved = min(frees) + max(taken), table.reserved_bytes(ranks) + max(taken)
+    gpu = min(frees) + max(taken)
+    reserved = table.reserved_bytes(ranks) + max(taken)
     return Machine(dataclasses.replace(table, **rates), gpu, reserved, min(hosts), unified)
 
 
-_ANY_LENGTH = 128
-
-
 def _shortest_plan(options: Options, spec: Spec, mesh: Mesh, training: bool) -> Plan:
-    """It has the communicators of every plan that the search may choose."""
+    """A short plan that has the communicators of every plan that the search may choose."""
     model = build_model(spec, _ANY_LENGTH, 0.0, torch.device("cpu"), lora_of(options, spec))
     model_graph = build_model_graph(model, mesh)
     uses = (
@@ -152,13 +163,14 @@ def _shortest_plan(options: Options, spec: Spec, mesh: Mesh, training: bool) -> 
 def connect_ranks(
     world: DistContext, device: torch.device, options: Options, spec: Spec, mesh: Mesh, training: bool
 ) -> None:
-    """Comes before `this_machine`, which then finds free only what NCCL has left."""
+    """Opens NCCL's communicators. It comes before `this_machine`, which then finds free only what NCCL has left."""
     world.connect(_shortest_plan(options, spec, mesh, training), device)
 
 
 def with_communicators(machine: Machine, options: Options, spec: Spec, mesh: Mesh) -> Machine:
-    """For a training run whose ranks are not there to be measured."""
-    plan, hardware = _shortest_plan(options, spec, mesh, training=True), machine.hardware
+    """The machine less an estimate of NCCL's memory, for a training run whose ranks are not there to be measured."""
+    plan = _shortest_plan(options, spec, mesh, training=True)
+    hardware = machine.hardware
     opened = {(mesh.members(name.group, 0), name.stream) for name in plan.communicators}
     exchanges = any("all_to_all" in collectives for collectives in plan.collectives.values())
     peers = min(max(1 if mesh.peer else mesh.ep, mesh.cp), hardware.gpus_per_node) - 1 if exchanges else 0

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.planner.costs import Costs, work_of
+from headrace.schedule.model_graph import ModelGraph
+from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Buffer, Plan
 from headrace.schedule.uses import Use
 
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes, with padding. The peak is below the sum where gradients take the place of activations."""
+    """One rank's memory in bytes, with padding. The peak is below the sum where gradients replace activations."""
 
     weights: int
     gradients: int
@@ -23,60 +25,74 @@ class Memory:
 
 
 def buffer_bytes(plan: Plan, costs: Costs) -> dict[Buffer, int]:
+    """The size of each of the chains' buffers, and of those in which quantised weights land."""
     each = {"values": costs.value_size, "gradients": costs.gradient_size, "inputs": costs.block_input, "state": 0}
     sizes = {buffer: size * each[buffer.holds] for buffer, size in plan.buffers.items()}
     for op in plan.ops:
         if op.kind == "load" and op.region:
-            size = math.ceil(op.region.size * costs.on_host(plan.model_graph.weights[str(op.weight)], plan.placement))
+            size = math.ceil(op.region.size * costs.on_host(plan.weight_of(op), plan.placement))
             sizes[op.region.buffer] = max(sizes[op.region.buffer], size)
     for gathers in plan.gathers.values():
-        if landing := [
-            (op.region, plan.model_graph.weights[str(op.weight)]) for op in gathers if op.region and plan.lands(op)
-        ]:
+        landing = [(op.region, plan.weight_of(op)) for op in gathers if op.region and plan.lands(op)]
+        if landing:
             buffer = landing[0][0].buffer._replace(slot="landing")
             size = math.ceil(sum(region.size * costs.values(weight) for region, weight in landing))
             sizes[buffer] = max(sizes.get(buffer, 0), size)
     return sizes
 
 
-def _activations(plan: Plan, uses: Sequence[Use], costs: Costs, gradients: dict[str, int]) -> tuple[int, int]:
-    """Their peak, alone and together with the resident gradients."""
-    parked = {plan.model_graph.blocks[block][0] for block in plan.placement.inputs}
+def peak_activations(
+    model_graph: ModelGraph, placement: Placement, uses: Sequence[Use], costs: Costs, gradients: dict[str, int]
+) -> tuple[int, int]:
+    """The peak of the activations, alone and together with the resident `gradients`, which are bytes by weight."""
+    offloaded = {model_graph.blocks[block][0] for block in placement.inputs}
     revisited = {use.stage for use in uses if use.phase in ("recompute", "backward")}
-    # With one micro-batch the trainer allocates each gradient when backward first needs it.
-    absent = {} if plan.placement.accumulates or any(use.micro_batch for use in uses) else dict(gradients)
+    # With one micro-batch the engine allocates each gradient when backward first needs it.
+    absent = {} if placement.accumulates or any(use.micro_batch for use in uses) else dict(gradients)
     allocated = sum(gradients.values()) - sum(absent.values())
     kept: dict[int, dict[int, int]] = {}  # by micro-batch under way, and stage
-    activations = both = 0
+    activations = 0
+    with_gradients = 0
     held = sum(costs.stages[use.stage].scores for use in uses if use.phase == "eval_loss")
     for use in uses:
-        stage, own = costs.stages[use.stage], kept.setdefault(use.micro_batch, {})
+        stage = costs.stages[use.stage]
+        own = kept.setdefault(use.micro_batch, {})
         if use.differentiates:
-            allocated += sum(absent.pop(weight.name, 0) for weight in plan.model_graph.stages[use.stage].weights)
-        held += stage.backward.transposed * (use.transposes == "makes") - own.pop(use.stage, 0)
+            allocated += sum(absent.pop(weight.name, 0) for weight in model_graph.stages[use.stage].weights)
+        held -= own.pop(use.stage, 0)
+        if use.transpose_cache == "fills":
+            held += stage.backward.transposed
+
         # Each other micro-batch waits between two blocks, and a rerun block has the gradient of its output beside it.
-        waiting = (len(kept) - 1 + (use.phase == "recompute")) * costs.block_input + len(kept) * costs.carried
+        residuals = len(kept) if use.phase == "recompute" else len(kept) - 1
+        waiting = residuals * costs.block_input + len(kept) * costs.carried
         during = held + stage.saved + work_of(use, stage).transient + waiting
-        activations, both = max(activations, during), max(both, during + allocated)
+        activations = max(activations, during)
+        with_gradients = max(with_gradients, during + allocated)
+
         if use.keeps == "activations":
             own[use.stage] = stage.saved
         elif use.phase == "forward" and use.stage in revisited:
-            own[use.stage] = stage.always_saved + costs.block_input * (
-                use.keeps == "inputs" and use.stage not in parked
-            )
-            own[use.stage] += stage.attention_output * use.keeps_result
-        held += own.get(use.stage, 0) - stage.backward.transposed * (use.transposes == "frees")
+            own[use.stage] = stage.always_saved
+            if use.keeps == "inputs" and use.stage not in offloaded:
+                own[use.stage] += costs.block_input
+            if use.keeps_attention:
+                own[use.stage] += stage.attention_output
+        held += own.get(use.stage, 0)
+        if use.transpose_cache == "frees":
+            held -= stage.backward.transposed
         if not use.passes_on and use.phase != "recompute":
             held -= sum(kept.pop(use.micro_batch).values())
-    return activations, both
+    return activations, with_gradients
 
 
 def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None) -> Memory:
-    """With `uses`, the plan may have fewer micro-batches than those. That spares building a long one."""
+    """The memory of a plan. With `uses`, the plan may have fewer micro-batches, which spares building a long one."""
     planned = [op.use for op in plan.ops if op.use]
     uses = uses or planned
     scale = len(uses) / len(planned) if planned else 1
-    placement, model_graph = plan.placement, plan.model_graph
+    placement = plan.placement
+    model_graph = plan.model_graph
     shards = {weight: plan.mesh.share(weight, 0).size for weight in model_graph.weights.values()}
     values = math.ceil(sum(size * costs.values(x) for x, size in shards.items() if x.name not in placement.values))
     state = math.ceil(sum(size * costs.state(x) for x, size in shards.items() if x.name not in placement.state))
@@ -86,8 +102,9 @@ def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None) ->
         if not placement.sums_in_buffer(weight)
     }
     buffers = sum(round(size * scale) if x.holds == "inputs" else size for x, size in buffer_bytes(plan, costs).items())
-    buffers += costs.window + costs.columns * len({use.micro_batch for use in uses})
-    activations, both = _activations(plan, uses, costs, gradients)
+    buffers += costs.symmetric_buffer + costs.columns * len({use.micro_batch for use in uses})
+    activations, with_gradients = peak_activations(model_graph, placement, uses, costs, gradients)
     host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
     host += round(sum(op.kind == "offload" for op in plan.ops) * scale) * costs.block_input
-    return Memory(values, sum(gradients.values()), state, buffers, activations, values + state + buffers + both, host)
+    peak = values + state + buffers + with_gradients
+    return Memory(values, sum(gradients.values()), state, buffers, activations, peak, host)

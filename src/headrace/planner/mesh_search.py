@@ -1,4 +1,4 @@
-"""Of the ways to place a model on its ranks, the one whose simulated step is shortest."""
+"""The mesh search: of the ways to place a model on its ranks, the one whose simulated step is shortest."""
 
 import math
 from collections.abc import Iterable
@@ -11,34 +11,43 @@ from headrace.planner.search import WORTHWHILE, search, simulated_seconds
 from headrace.schedule.mesh import Mesh
 
 
-def _seconds(job: PlanRequest, mesh: Mesh) -> float:
-    machine = with_communicators(job.machine, job.options, job.spec, mesh)
-    strategy = search(replace(job, mesh=mesh, machine=machine))
+def _seconds(request: PlanRequest, mesh: Mesh, to_beat: float = math.inf) -> float:
+    """The simulated step of the mesh's best strategy: infinite if none fits, or none can be clearly under `to_beat`."""
+    machine = with_communicators(request.machine, request.options, request.spec, mesh)
+    strategy = search(replace(request, mesh=mesh, machine=machine), to_beat)
     return simulated_seconds(strategy, machine) if strategy else math.inf
 
 
-def _best(job: PlanRequest, start: tuple[float, Mesh], others: Iterable[Mesh]) -> tuple[float, Mesh]:
-    """They come in the order of their memory. One that takes more must be clearly faster."""
+def _best(request: PlanRequest, start: Mesh, seconds: float, others: Iterable[Mesh]) -> tuple[Mesh, float]:
+    """The fastest mesh and its time. The others come in the order of their memory, so each must be clearly faster."""
     best = start
     for mesh in others:
-        if mesh != start[1] and (seconds := _seconds(job, mesh)) < WORTHWHILE * best[0]:
-            best = seconds, mesh
-    return best
+        if mesh != start:
+            step = _seconds(request, mesh, to_beat=seconds)
+            if step < WORTHWHILE * seconds:
+                best = mesh
+                seconds = step
+    return best, seconds
 
 
-def fastest_mesh(job: PlanRequest) -> Mesh:
-    """`job` has the mesh that shards everything, which stays if nothing fits, and a machine without communicators.
+def fastest_mesh(request: PlanRequest) -> Mesh:
+    """The mesh for a run whose options give no axis.
 
+    `request` has the mesh that shards everything, which stays if nothing fits, and a machine without communicators.
     Groups span a node, an NVLink domain or all ranks. The experts are placed first, and then the dense weights.
     """
-    options, mesh, hardware = job.options, job.mesh, job.machine.hardware
-    if mesh.ranks == 1 or not options.mesh_is_open:
+    mesh = request.mesh
+    hardware = request.machine.hardware
+    experts = request.spec.experts
+    if mesh.ranks == 1 or not request.options.mesh_is_open:
         return mesh
     domain = hardware.ranks_per_domain(mesh.ranks)
-    spans = sorted({mesh.ranks, domain, hardware.ranks_per_node(mesh.ranks), 1}, reverse=True)
-    splits = [span for span in spans if job.spec.experts and (span <= domain or not mesh.peer)]
-    shapes = [(ep := math.gcd(split, span, job.spec.experts), span // ep) for span, split in product(spans, splits)]
-    best = _best(
-        job, (_seconds(job, mesh), mesh), [replace(mesh, ep=ep, egtp=egtp) for ep, egtp in dict.fromkeys(shapes)]
-    )
-    return _best(job, best, [replace(best[1], gtp=span) for span in spans])[1]
+    sizes = sorted({mesh.ranks, domain, hardware.ranks_per_node(mesh.ranks), 1}, reverse=True)
+    ep_limits = [size for size in sizes if experts and (size <= domain or not mesh.peer)]
+    expert_meshes = []
+    for size, limit in product(sizes, ep_limits):
+        ep = math.gcd(limit, size, experts)
+        expert_meshes.append(replace(mesh, ep=ep, egtp=size // ep))
+    best, seconds = _best(request, mesh, _seconds(request, mesh), dict.fromkeys(expert_meshes))
+    best, _ = _best(request, best, seconds, [replace(best, gtp=size) for size in sizes])
+    return best

@@ -1,8 +1,9 @@
-"""What stays on the GPU when not everything can: first whatever saves the most time on the host link."""
+"""The offload policy: what stays on the GPU when not everything can. First comes what saves most on the host link."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from headrace.planner.machine import Machine
 from headrace.planner.strategy import Strategy
@@ -13,40 +14,48 @@ _GOLDEN = 0.6180339887
 
 
 class _Item(NamedTuple):
-    part: str  # a field of `Placement`
+    """Something that is offloaded: a weight's value, state or gradient, or a block's inputs."""
+
+    kind: str  # a field of `Placement`
     member: str | int
     size: float  # bytes
 
 
-def _spread(block: int) -> float:
-    """An order of blocks of which every beginning is spread evenly, so that the link always has time for the rest.
+def _interleaved(block: int) -> float:
+    """A sort key for blocks, such that every prefix is spread evenly and the link always has time for the rest.
 
     The first layer leads. A step starts and ends with it, so no compute would hide its copies.
     """
     return max(block - 1, 0) * _GOLDEN % 1
 
 
-def _items(strategy: Strategy) -> Iterator[_Item]:
-    """A trained value crosses the link four times in a step, and all else twice. Compute hides frozen values best."""
-    model_graph, costs, placement = strategy.model_graph, strategy.costs, strategy.placement
+def _offloaded(strategy: Strategy) -> Iterator[_Item]:
+    """All that the strategy offloads, in the order in which it returns to the GPU.
+
+    A trained value crosses the link four times in a step, and all else twice. Compute hides frozen values best.
+    """
+    model_graph = strategy.model_graph
+    costs = strategy.costs
+    placement = strategy.placement
     blocks = {weight.name: stage.block for stage in model_graph.stages for weight in stage.weights}
-    weights = sorted(model_graph.weights.values(), key=lambda x: (x.is_expert, _spread(blocks[x.name])))
-    for part, frozen, size in (
+    weights = sorted(model_graph.weights.values(), key=lambda x: (x.is_expert, _interleaved(blocks[x.name])))
+    for kind, frozen, size in (
         ("values", False, costs.values),
         ("state", False, costs.state),
         ("gradients", False, lambda _: costs.gradient_size),
         ("values", True, costs.values),
     ):
         for weight in weights:
-            if weight.frozen == frozen and weight.name in getattr(placement, part):
-                yield _Item(part, weight.name, strategy.mesh.share(weight, 0).size * size(weight))
+            if weight.frozen == frozen and weight.name in getattr(placement, kind):
+                yield _Item(kind, weight.name, strategy.mesh.share(weight, 0).size * size(weight))
     for block in sorted(placement.inputs, reverse=True):
         yield _Item("inputs", block, strategy.micro_batches * costs.block_input)
 
 
 def offload_everything(strategy: Strategy) -> Strategy:
-    """With all on the host that its loop order allows."""
-    costs, early = strategy.costs, strategy.placement.early
+    """The strategy with all on the host that its loop order allows."""
+    costs = strategy.costs
+    early = strategy.placement.early
     placement = all_on_host(strategy.model_graph, recompute=strategy.recompute, early=early)
     if not strategy.trains:
         placement = Placement(values=placement.values)
@@ -56,24 +65,50 @@ def offload_everything(strategy: Strategy) -> Strategy:
     return replace(strategy, placement=replace(placement, piece=piece, accumulates=strategy.placement.accumulates))
 
 
-def fill_gpu(strategy: Strategy, machine: Machine, sparing: bool) -> Strategy:
-    """Moves things to the GPU while there is room or, if `sparing`, only until the host can hold the rest.
+def _make_resident(strategy: Strategy, items: Sequence[_Item]) -> Strategy:
+    rest = {
+        kind: getattr(strategy.placement, kind) - {item.member for item in items if item.kind == kind}
+        for kind in {item.kind for item in items}
+    }
+    return replace(strategy, placement=replace(strategy.placement, **rest))
+
+
+def _take_free(strategy: Strategy, machine: Machine) -> Strategy:
+    """Moves to the GPU as many of the next small items as leave the peak where it is.
+
+    With one micro-batch, most gradients are allocated after the peak. Rounds of `fill_gpu` would take one each.
+    """
+    room = machine.available - strategy.gpu_bytes
+    items = [item for item in _offloaded(strategy) if item.size <= room]
+
+    def raises_peak(count: int) -> bool:
+        return _make_resident(strategy, items[:count]).gpu_bytes > strategy.gpu_bytes
+
+    return _make_resident(strategy, items[: bisect_left(range(1, len(items) + 1), True, key=raises_peak)])
+
+
+def fill_gpu(strategy: Strategy, machine: Machine, only_overflow: bool) -> Strategy:
+    """Moves things to the GPU while there is room or, with `only_overflow`, until the host can hold the rest.
 
     It takes a few rounds, since a chain that has nothing left to move gives up its buffers.
     """
     margin = 0.0
     while True:
-        room, host = machine.available - strategy.gpu_bytes - margin, float(strategy.memory.host)
-        moved: dict[str, set[Any]] = {}
-        for item in _items(strategy):
-            if item.size <= room and not (sparing and host <= machine.host):
-                moved.setdefault(item.part, set()).add(item.member)
-                room, host = room - item.size, host - item.size
+        room = machine.available - strategy.gpu_bytes - margin
+        host = float(strategy.memory.host)
+        moved = []
+        for item in _offloaded(strategy):
+            if item.size <= room and not (only_overflow and host <= machine.host):
+                moved.append(item)
+                room -= item.size
+                host -= item.size
         if not moved:
             return strategy
-        rest = {part: getattr(strategy.placement, part) - members for part, members in moved.items()}
-        fuller = replace(strategy, placement=replace(strategy.placement, **rest))
-        if (excess := fuller.gpu_bytes - machine.available) > 0:  # Inputs cost more than their size, for one.
+        fuller = _make_resident(strategy, moved)
+        excess = fuller.gpu_bytes - machine.available
+        if excess > 0:  # Inputs cost more than their size, for one.
             margin += room + excess
-        else:
-            strategy, margin = fuller, 0.0
+            continue
+        was_free = fuller.gpu_bytes == strategy.gpu_bytes
+        strategy = _take_free(fuller, machine) if was_free and not only_overflow else fuller
+        margin = 0.0

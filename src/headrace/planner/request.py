@@ -1,4 +1,4 @@
-"""What the planner is asked."""
+"""The planner's input."""
 
 import math
 from collections.abc import Mapping
@@ -21,20 +21,23 @@ from headrace.schedule.mesh import Mesh
 
 @dataclass(frozen=True)
 class PlanRequest:
+    """A run to plan: its options, its model, its mesh and its machine."""
+
     options: Options
     spec: Spec
     mesh: Mesh
     machine: Machine
     training: bool = True
     stored_formats: Mapping[str, QuantFormat] | None = None  # of the source's tensors, by weight, once they are known
-    accumulates: bool = False  # Whether it is a `Session`'s, in which any number of passes make a step.
+    accumulates: bool = False  # Whether the run is a `Session`'s, in which any number of passes make a step.
 
     def __post_init__(self) -> None:
         if self.options.weight_format == "nvfp4" and self.training and not self.options.lora_rank:
             raise UserError("--weight-format nvfp4 is for frozen experts. Give --lora-rank as well, or use mxfp8.")
         if self.options.weight_format == "nvfp4" and not self.spec.experts:
             raise UserError("--weight-format nvfp4 is for experts, and this model has none. Use mxfp8.")
-        if self.mesh.peer and (domain := self.machine.hardware.ranks_per_domain(self.mesh.ranks)) % self.mesh.ep:
+        domain = self.machine.hardware.ranks_per_domain(self.mesh.ranks)
+        if self.mesh.peer and domain % self.mesh.ep:
             raise UserError(
                 f"--exchange peer needs each --ep group in one NVLink domain, and those have {domain} ranks. "
                 f"Give an --ep that divides {domain}, or use --exchange collective."
@@ -48,26 +51,27 @@ class PlanRequest:
     def with_options(self, **changes: Any) -> "PlanRequest":
         return replace(self, options=replace(self.options, **changes))
 
-    def additions(self, rows: int, slices: int) -> float:
-        """To a gradient's sum in a step, by all ranks' micro-batches of so many rows."""
-        return math.inf if self.accumulates else self.options.batch_rows // rows * self.mesh.cp * slices
+    def additions(self, micro_batch_size: int, slices: int) -> float:
+        """How often a step adds to a gradient's sum, over all ranks' micro-batches."""
+        return math.inf if self.accumulates else self.options.batch_rows // micro_batch_size * self.mesh.cp * slices
 
     def build_model(self, device: torch.device) -> Model:
         options = self.options
         balance = options.aux_loss_coef or 0.0
         keeps_source = bool(options.lora_rank) or not self.training
-        formats, matmul = announced_formats(self.spec), None if options.matmul == "bf16" else options.matmul
+        formats = announced_formats(self.spec)
+        matmul = None if options.matmul == "bf16" else options.matmul
         quant_policy = QuantPolicy(options.weight_format, keeps_source, formats, self.stored_formats, matmul)
         return build_model(self.spec, options.row_length, balance, device, lora_of(options, self.spec), quant_policy)
 
     @property
     def room(self) -> Machine:
-        """As much of the machine as the options allow."""
+        """The part of the machine that the options allow."""
         return self.machine.within(self.options)
 
     @property
     def may_offload(self) -> bool:
-        """On a CPU it frees nothing, and is only done on request."""
+        """Whether the planner may offload. On a CPU that frees nothing, and is only done on request."""
         options = self.options
         return bool(options.gpu_memory or options.device != "cpu") if options.offload is None else options.offload
 

@@ -1,4 +1,4 @@
-"""Of the ways to run a step that the options leave open, the fastest that fits."""
+"""The strategy search: of the ways to run a step that the options leave open, the fastest that fits."""
 
 import math
 from bisect import bisect_left
@@ -8,7 +8,6 @@ from itertools import product
 
 import torch
 
-from headrace.config import Options
 from headrace.planner.costs import seconds, work_of
 from headrace.planner.estimate import estimate_costs
 from headrace.planner.machine import Machine
@@ -20,63 +19,40 @@ from headrace.runtime.program import build_model_graph
 from headrace.schedule.placement import Placement
 from headrace.schedule.uses import SelectiveRecompute, training_uses
 
-
-def _sparing(strategy: Strategy, count: int) -> Strategy:
-    model_graph, blocks = strategy.model_graph, strategy.model_graph.backward_layers[::-1]
-    results = [
-        stage
-        for block in blocks
-        for stage in model_graph.blocks[block]
-        if strategy.costs.stages[stage].attention_output
-    ]
-    # With every block selective, it would be another candidate.
-    whole = blocks[:-1][: max(count - len(results), 0)]
-    return replace(strategy, selective=SelectiveRecompute(frozenset(results[:count]), frozenset(whole)))
-
-
-def spare_most(strategy: Strategy) -> Strategy:
-    return _sparing(strategy, len(strategy.model_graph.stages))
-
-
-def spare(strategy: Strategy, machine: Machine) -> Strategy:
-    """`strategy` fits."""
-    counts = range(1, 1 + sum(map(len, spare_most(strategy).selective)))
-    return _sparing(strategy, bisect_left(counts, True, key=lambda count: not _sparing(strategy, count).fits(machine)))
-
-
-_MOST_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
+_MAX_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
 _SLICE_TOKENS = 16384  # in each slice of a micro-batch that is too long to take whole
 WORTHWHILE = 0.98  # A strategy that could not even be this much faster than the best so far is not tried.
 
 
-def _sizes(options: Options, rows: int) -> list[int]:
-    if options.micro_batch_size or options.device == "cpu":  # A CPU is no faster on more rows.
+def _micro_batch_sizes(request: PlanRequest, sequences: int) -> list[int]:
+    """The sizes that divide a rank's sequences, largest first."""
+    options = request.options
+    if options.micro_batch_size or options.device == "cpu":  # A CPU is no faster on more sequences.
         return [options.micro_batch_size or 1]
-    return [
-        size
-        for size in range(max(min(rows, _MOST_TOKENS * (options.cp or 1) // options.row_length), 1), 0, -1)
-        if rows % size == 0
-    ]
+    largest = max(min(sequences, _MAX_TOKENS * (options.cp or 1) // options.row_length), 1)
+    return [size for size in range(largest, 0, -1) if sequences % size == 0]
 
 
-def candidates(job: PlanRequest) -> Iterator[Strategy]:
-    """With everything resident. The last needs the least memory."""
-    options, mesh, training = job.options, job.mesh, job.training
-    model = job.build_model(torch.device("cpu"))
-    rows = max(options.batch_rows // mesh.dp_size, 1)
+def candidates(request: PlanRequest) -> Iterator[Strategy]:
+    """The strategies that the options allow, with everything resident. The last needs the least memory."""
+    options = request.options
+    mesh = request.mesh
+    training = request.training
+    model = request.build_model(torch.device("cpu"))
+    sequences = max(options.batch_rows // mesh.dp_size, 1)
     early = options.early_update and training
-    sizes = _sizes(options, rows)
-    ways = [(size, 1) for size in sizes]
-    if (slices := -(-sizes[-1] * options.row_length // (mesh.cp * _SLICE_TOKENS))) > 1:
-        ways.append((sizes[-1], slices))
-    outlines = {slices: build_model_graph(model, mesh, slices) for slices in dict.fromkeys(x for _, x in ways)}
-    for size, slices in ways:
-        model_graph = outlines[slices]
-        micro_batches = max(rows // size, 1)
-        costs = estimate_costs(job, model, model_graph, size)
-        recomputes = [False, True] if options.recompute is None and training else [bool(options.recompute and training)]
-        orders = [False, True] if job.may_offload else [False]
-        if early or micro_batches == 1 or job.must_offload or not training:
+    sizes = _micro_batch_sizes(request, sequences)
+    unsliced = build_model_graph(model, mesh)
+    shapes = [(size, unsliced) for size in sizes]
+    slices = -(-sizes[-1] * options.row_length // (mesh.cp * _SLICE_TOKENS))
+    if slices > 1:
+        shapes.append((sizes[-1], build_model_graph(model, mesh, slices)))
+    recomputes = [False, True] if options.recompute is None and training else [bool(options.recompute and training)]
+    for size, model_graph in shapes:
+        micro_batches = max(sequences // size, 1)
+        costs = estimate_costs(request, model, model_graph, size)
+        orders = [False, True] if request.may_offload else [False]
+        if early or micro_batches == 1 or request.must_offload or not training:
             orders = [True]
         for recompute, by_block in product(recomputes, orders):
             yield Strategy(
@@ -84,18 +60,19 @@ def candidates(job: PlanRequest) -> Iterator[Strategy]:
                 mesh=mesh,
                 costs=costs,
                 trains=training,
-                evaluates=bool(options.eval_data or options.eval_split or job.accumulates),
+                evaluates=bool(options.eval_data or options.eval_split or request.accumulates),
                 micro_batch_size=size,
                 micro_batches=micro_batches,
                 recompute=recompute,
                 by_block=by_block,
-                placement=Placement(early=early, accumulates=job.accumulates),
+                placement=Placement(early=early, accumulates=request.accumulates),
             )
 
 
 def _kernel_seconds(strategy: Strategy, machine: Machine) -> float:
-    """No placement makes a step shorter than this."""
-    costs, hardware = strategy.costs, machine.hardware
+    """The time of a step's kernels. No placement makes the step shorter than this."""
+    costs = strategy.costs
+    hardware = machine.hardware
     works = [stage.forward for stage in costs.stages[:-1]]
     if strategy.trains:
         uses = training_uses(strategy.model_graph, 1, strategy.recompute, selective=strategy.selective)
@@ -104,76 +81,122 @@ def _kernel_seconds(strategy: Strategy, machine: Machine) -> float:
 
 
 def simulated_seconds(strategy: Strategy, machine: Machine) -> float:
-    return simulate(strategy.plan, machine.hardware, strategy.costs).step * (
-        strategy.micro_batches / strategy.trained_together
-    )
+    """The time of a step, with its transfers."""
+    runs = strategy.micro_batches / strategy.trained_together
+    return simulate(strategy.plan, machine.hardware, strategy.costs).step * runs
 
 
 def _is_hopeless(strategy: Strategy, machine: Machine, offloads: bool) -> bool:
-    """A quick bound, which spares building the plan."""
-    costs, shards = strategy.costs, {x: strategy.mesh.share(x, 0).size for x in strategy.model_graph.weights.values()}
+    """Whether a lower bound on the memory already exceeds the machine. It spares building the plan."""
+    costs = strategy.costs
+    model_graph = strategy.model_graph
+    shards = {weight: strategy.mesh.share(weight, 0).size for weight in model_graph.weights.values()}
+    values = sum(size * costs.values(weight) for weight, size in shards.items())
+    state = sum(size * costs.state(weight) for weight, size in shards.items())
     trained = sum(size for weight, size in shards.items() if not weight.frozen)
-    values, state = (sum(size * each(x) for x, size in shards.items()) for each in (costs.values, costs.state))
     gradients = 0 if strategy.placement.early else trained * costs.gradient_size
-    saving = costs.stages[strategy.model_graph.first_trained :]
-    saved = sum(stage.saved for stage in saving) * (strategy.trains and not strategy.recompute)
-    pinned_down = saved * strategy.micro_batches if strategy.by_block else saved + values + gradients
-    inputs = (
-        costs.block_input
-        * len(strategy.model_graph.backward_layers)
-        * (strategy.micro_batches if strategy.by_block else 1)
-    )
-    room = machine.available + machine.host * offloads
-    return pinned_down > machine.available or values + gradients + state + inputs * strategy.recompute > room
+    in_flight = strategy.micro_batches if strategy.by_block else 1
+    saved = 0
+    inputs = 0
+    if strategy.recompute:
+        inputs = costs.block_input * len(model_graph.backward_layers) * in_flight
+    elif strategy.trains:
+        saved = sum(stage.saved for stage in costs.stages[model_graph.first_trained :]) * in_flight
+    on_gpu = saved if strategy.by_block else saved + values + gradients
+    room = machine.available + machine.host if offloads else machine.available
+    return on_gpu > machine.available or values + gradients + state + inputs > room
 
 
-def _place(strategy: Strategy, job: PlanRequest) -> Strategy | None:
-    if _is_hopeless(strategy, job.room, job.may_offload):
+def _place(strategy: Strategy, request: PlanRequest) -> Strategy | None:
+    """The strategy with as much offloaded as it needs to fit, or None if it cannot."""
+    if _is_hopeless(strategy, request.room, request.may_offload):
         return None
-    if job.machine.unified:  # The host has no other memory to offload to.
-        return strategy if strategy.fits(job.room) else None
-    if not job.must_offload and strategy.fits(job.room):
+    if request.machine.unified:  # The host has no other memory to offload to.
+        return strategy if strategy.fits(request.room) else None
+    if not request.must_offload and strategy.fits(request.room):
         return strategy
-    if not job.may_offload:
+    if not request.may_offload:
         return None
-    strategy = fill_gpu(offload_everything(strategy), job.room, sparing=job.must_offload)
-    return strategy if strategy.fits(job.room) else None
+    strategy = fill_gpu(offload_everything(strategy), request.room, only_overflow=request.must_offload)
+    return strategy if strategy.fits(request.room) else None
 
 
-def can_fit(job: PlanRequest) -> bool:
-    return any(_place(candidate, job) for candidate in candidates(job))
+def can_fit(request: PlanRequest) -> bool:
+    return any(_place(candidate, request) for candidate in candidates(request))
 
 
-def _may_spare(strategy: Strategy, job: PlanRequest) -> bool:
-    """Weights on the host have the first claim on any room."""
-    return (
-        strategy.recompute and job.options.recompute is None and not (job.must_offload or strategy.placement.offloads)
-    )
+def _with_selective_recompute(strategy: Strategy, count: int) -> Strategy:
+    """Selective activation checkpointing that saves `count` things: first attention outputs, then whole blocks.
+
+    An attention output saves the most time for its size, and more so the longer the sequences. Late blocks go first,
+    since backward frees their memory before it reruns the others.
+    """
+    model_graph = strategy.model_graph
+    blocks = model_graph.backward_layers[::-1]
+    stages = [stage for block in blocks for stage in model_graph.blocks[block]]
+    attention = [stage for stage in stages if strategy.costs.stages[stage].attention_output]
+    # With every block saved, it would be another candidate.
+    whole = blocks[:-1][: max(count - len(attention), 0)]
+    return replace(strategy, selective=SelectiveRecompute(frozenset(attention[:count]), frozenset(whole)))
 
 
-def _sharing_transposes(strategy: Strategy, job: PlanRequest) -> Strategy:
-    """With the room that is left. Block by block they are so few that what is offloaded makes way for them."""
+def least_recompute(strategy: Strategy) -> Strategy:
+    """The strategy with all saved that selective activation checkpointing can save, whether or not it fits."""
+    return _with_selective_recompute(strategy, len(strategy.model_graph.stages))
+
+
+def _save_what_fits(strategy: Strategy, machine: Machine) -> Strategy:
+    """Spends the memory that a fitting strategy leaves on recomputing less."""
+
+    def overflows(count: int) -> bool:
+        return not _with_selective_recompute(strategy, count).fits(machine)
+
+    counts = range(1, 1 + sum(map(len, least_recompute(strategy).selective)))
+    return _with_selective_recompute(strategy, bisect_left(counts, True, key=overflows))
+
+
+def _may_recompute_less(strategy: Strategy, request: PlanRequest) -> bool:
+    """Whether the planner may save more than block inputs. Weights on the host have the first claim on any room."""
+    offloads = request.must_offload or strategy.placement.offloads
+    return strategy.recompute and request.options.recompute is None and not offloads
+
+
+def _cache_transposes(strategy: Strategy, request: PlanRequest) -> Strategy:
+    """Adds the FP8 weight-transpose cache if there is room.
+
+    Block by block the transposes are so few that what is offloaded makes way for them.
+    """
     has_any = any(stage.backward.transposed for stage in strategy.costs.stages[:-1])
     if not (has_any and strategy.trains and strategy.trained_together > 1 and strategy.model_graph.slices == 1):
         return strategy
-    sharing = replace(strategy, caches_transposes=True)
+    caching = replace(strategy, caches_transposes=True)
     if strategy.by_block and strategy.placement.offloads:
-        sharing = fill_gpu(offload_everything(sharing), job.room, sparing=job.must_offload)
-    return sharing if sharing.fits(job.room) else strategy
+        caching = fill_gpu(offload_everything(caching), request.room, only_overflow=request.must_offload)
+    return caching if caching.fits(request.room) else strategy
 
 
-def search(job: PlanRequest) -> Strategy | None:
-    best, shortest = None, math.inf
-    bounds = [(_kernel_seconds(spare_most(x) if _may_spare(x, job) else x, job.machine), x) for x in candidates(job)]
+def _lower_bound(candidate: Strategy, request: PlanRequest) -> float:
+    """The seconds that a candidate takes at least, wherever its weights live."""
+    fastest = least_recompute(candidate) if _may_recompute_less(candidate, request) else candidate
+    return _kernel_seconds(fastest, request.machine)
+
+
+def search(request: PlanRequest, to_beat: float = math.inf) -> Strategy | None:
+    """The fastest strategy that fits, if any does. It tries none that cannot be clearly under `to_beat` seconds."""
+    best = None
+    shortest = math.inf
+    bounds = [(_lower_bound(candidate, request), candidate) for candidate in candidates(request)]
     for bound, candidate in sorted(bounds, key=lambda pair: pair[0]):
-        if bound > WORTHWHILE * shortest:
+        if bound > WORTHWHILE * min(shortest, to_beat):
             break
-        if (strategy := _place(candidate, job)) is None:
+        strategy = _place(candidate, request)
+        if strategy is None:
             continue
-        if _may_spare(strategy, job):
-            strategy = spare(strategy, job.room)
+        if _may_recompute_less(strategy, request):
+            strategy = _save_what_fits(strategy, request.room)
         # Within one mesh, the links between GPUs are left out: they have never been measured.
-        step = (simulated_seconds if strategy.placement.offloads else _kernel_seconds)(strategy, job.machine)
+        step = (simulated_seconds if strategy.placement.offloads else _kernel_seconds)(strategy, request.machine)
         if step < shortest:
-            best, shortest = strategy, step
-    return best and _sharing_transposes(best, job)
+            best = strategy
+            shortest = step
+    return best and _cache_transposes(best, request)

@@ -1,4 +1,4 @@
-"""Plays a plan on one rank of given hardware: when each operation runs, what it sends, and the memory that it needs.
+"""The simulator: plays a plan on one rank of given hardware, for when each operation runs and what it sends.
 
 An operation starts as `plan.py` defines. A collective then spends its latency, and sends its bytes. Transfers that are
 on one link at once share it equally, and the host link's two directions also share a common limit. Only the compute
@@ -21,6 +21,8 @@ from headrace.schedule.plan import Op, Plan
 
 @dataclass(frozen=True)
 class Transfer:
+    """The latency and the bytes of one operation's communication."""
+
     latency: float = 0  # seconds
     sent: Mapping[Link, int] = field(default_factory=dict)  # bytes. As many are received.
     copied_in: int = 0  # bytes from the host, before any are sent
@@ -29,7 +31,7 @@ class Transfer:
 
 @dataclass(frozen=True)
 class Simulation:
-    """Times are in seconds, and sequences are indexed by an operation's id."""
+    """A simulated step. Times are in seconds, and sequences are indexed by an operation's id."""
 
     step: float
     exposed: float  # The compute stream runs no kernel: it waits for a transfer, or exchanges tokens.
@@ -44,20 +46,28 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     routes = {group: _Route(plan.mesh, group, hardware) for group in groups}
     transfers = [_transfer(plan, op, costs, routes[op.group]) if op.group else Transfer() for op in plan.ops]
     transfers = [_with_copies(transfer, plan, op, costs) for op, transfer in zip(plan.ops, transfers, strict=True)]
-    for first, *riders in plan.gathers.values():
-        for rider in riders:
-            transfers[first.id], transfers[rider.id] = _together(transfers[first.id], transfers[rider.id]), Transfer()
+    for first, *others in plan.gathers.values():
+        for other in others:
+            transfers[first.id] = _together(transfers[first.id], transfers[other.id])
+            transfers[other.id] = Transfer()
     kernels = [seconds(costs.work(op), hardware) for op in plan.ops]
     for op in plan.ops:
-        # Expanding runs beside compute but takes its bandwidth, so it is charged to the next use.
-        if op.kind == "gather" and op.region and (weight := plan.model_graph.weights[str(op.weight)]).expands:
+        # Dequantisation runs beside compute but takes its bandwidth, so it is charged to the next use.
+        if op.kind == "gather" and op.region and plan.weight_of(op).dequantizes:
+            weight = plan.weight_of(op)
             user = next(later for later in range(op.id, len(plan.ops)) if plan.ops[later].use)
             kernels[user] += seconds(Work(traffic=op.region.size * (costs.values(weight) + costs.value_size)), hardware)
     phases = []
     for op, transfer, busy in zip(plan.ops, transfers, kernels, strict=True):
         sending: _Phase = {link: size / hardware.link_rate(link) for link, size in transfer.sent.items()}
-        own, beside = f"stream {op.stream}", min(sum(seconds(x, hardware) for x in costs.work(op).overlapped), busy)
-        steps = (_copying(transfer, hardware), {own: transfer.latency}, sending | {own: beside}, {own: busy - beside})
+        own = f"stream {op.stream}"
+        overlapped = min(sum(seconds(x, hardware) for x in costs.work(op).overlapped), busy)
+        steps = (
+            _copying(transfer, hardware),
+            {own: transfer.latency},
+            sending | {own: overlapped},
+            {own: busy - overlapped},
+        )
         phases.append(deque(x for x in steps if any(x.values())))
     starts, ends = _play(plan, phases)
     # Both sums round, and a step without transfers should show exactly none.
@@ -65,16 +75,17 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
     return Simulation(ends[-1], exposed, count_memory(plan, costs), starts, ends, transfers)
 
 
-def _together(first: Transfer, rider: Transfer) -> Transfer:
-    sent = {link: size + rider.sent[link] for link, size in first.sent.items()}
-    return replace(first, sent=sent, copied_in=first.copied_in + rider.copied_in)
+def _together(first: Transfer, other: Transfer) -> Transfer:
+    sent = {link: size + other.sent[link] for link, size in first.sent.items()}
+    return replace(first, sent=sent, copied_in=first.copied_in + other.copied_in)
 
 
 class _Route:
     """The links of a group's collectives. Where groups of one kind lie differently, the slowest sets the pace."""
 
     def __init__(self, mesh: Mesh, group: Group, hardware: Hardware) -> None:
-        self.hardware, self.size = hardware, mesh.size(group)
+        self.hardware = hardware
+        self.size = mesh.size(group)
         domain = hardware.ranks_per_domain(mesh.ranks)
         groups = {mesh.members(group, rank) for rank in range(mesh.ranks)}
         self.near = min(min(Counter(rank // domain for rank in members).values()) for members in groups)
@@ -86,7 +97,10 @@ class _Route:
         return (gpu.collective_latency_us + hops) * 1e-6
 
     def _around(self, size: int) -> dict[Link, int]:
-        """Parallel rings leave a domain through different ranks, so its members split the network's part."""
+        """A ring's bytes by link.
+
+        Parallel rings leave a domain through different ranks, which split the network's part.
+        """
         network = size // self.near if self.domains > 1 else 0
         return {"nvlink": size - network, "network": network}
 
@@ -96,12 +110,13 @@ class _Route:
         return Transfer(latency, self._around((self.size - 1) * shard))
 
     def all_reduce(self, size: int) -> Transfer:
-        """Latency matters for small ones, which NCCL sends up and down a tree of domains."""
+        """An all-reduce. Latency matters for small ones, which NCCL sends up and down a tree of domains."""
         latency = self._latency(2 * (self.near - 1), 2 * math.ceil(math.log2(self.domains)))
         return Transfer(latency, self._around(2 * (self.size - 1) * size // self.size))
 
     def all_to_all(self, messages: Sequence[int]) -> Transfer:
-        latency, each = self._latency(self.domains == 1, self.domains > 1), sum(messages)
+        latency = self._latency(self.domains == 1, self.domains > 1)
+        each = sum(messages)
         sent: dict[Link, int] = {"nvlink": (self.near - 1) * each, "network": (self.size - self.near) * each}
         return Transfer(len(messages) * latency, sent)
 
@@ -112,20 +127,22 @@ def _transfer(plan: Plan, op: Op, costs: Costs, route: _Route) -> Transfer:
     if op.weight is None:
         return route.all_reduce(costs.step_sums)
     if op.region is None:
-        return route.all_reduce(plan.mesh.share(plan.model_graph.weights[op.weight], 0).size * costs.gradient_size)
-    each = costs.values(plan.model_graph.weights[op.weight]) if op.kind == "gather" else costs.gradient_size
+        return route.all_reduce(plan.mesh.share(plan.weight_of(op), 0).size * costs.gradient_size)
+    each = costs.values(plan.weight_of(op)) if op.kind == "gather" else costs.gradient_size
     return route.ring(round(op.region.size // route.size * each))
 
 
 def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transfer:
-    name, placement = str(op.weight), plan.placement
+    """The transfer with the operation's copy from or to the host."""
+    size: float
     if op.kind in ("offload", "reload"):
-        size: float = costs.block_input
+        size = costs.block_input
     elif op.kind in ("load", "store"):
-        size = len(op.part or ()) * costs.on_host(plan.model_graph.weights[name], placement, op.kind)
-    elif op.kind == "evict" or (op.kind == "gather" and name in placement.values):
-        size = plan.mesh.share(plan.model_graph.weights[name], 0).size
-        size *= costs.values(plan.model_graph.weights[name]) if op.kind == "gather" else costs.gradient_size
+        size = len(op.part or ()) * costs.on_host(plan.weight_of(op), plan.placement, op.kind)
+    elif op.kind == "evict":
+        size = plan.mesh.share(plan.weight_of(op), 0).size * costs.gradient_size
+    elif op.kind == "gather" and op.weight in plan.placement.values:
+        size = plan.mesh.share(plan.weight_of(op), 0).size * costs.values(plan.weight_of(op))
     else:
         return transfer
     if op.kind in ("gather", "reload", "load"):
@@ -149,22 +166,27 @@ def _copying(transfer: Transfer, hardware: Hardware) -> _Phase:
 def _play(plan: Plan, phases: Sequence[deque[_Phase]]) -> tuple[list[float], list[float]]:
     """Each operation's start and end. It uses up `phases`."""
     queues = {stream: deque(op for op in plan.ops if op.stream == stream) for stream in plan.streams}
-    collectives = deque(op.id for op in plan.ops if op.group and op.id not in plan.riders)
-    starts, ends, now = [math.inf] * len(plan.ops), [math.inf] * len(plan.ops), 0.0
+    collectives = deque(op.id for op in plan.ops if op.group and op.id not in plan.coalesced)
+    starts = [math.inf] * len(plan.ops)
+    ends = [math.inf] * len(plan.ops)
+    now = 0.0
     running: dict[str, int] = {}  # by stream
     while running or any(queues.values()):
         changed = False
         for stream, queue in queues.items():
             if stream in running and not phases[running[stream]]:
-                ends[running.pop(stream)], changed = now, True
+                ends[running.pop(stream)] = now
+                changed = True
             if stream in running or not queue:
                 continue
             op = queue[0]
-            launches = op.group and op.id not in plan.riders
+            launches = op.group and op.id not in plan.coalesced
             if all(ends[target] <= now for target in op.waits) and (not launches or collectives[0] == op.id):
                 if launches:
                     collectives.popleft()
-                running[stream], starts[op.id], changed = queue.popleft().id, now, True
+                running[stream] = queue.popleft().id
+                starts[op.id] = now
+                changed = True
         if not changed:
             now += _advance([phases[number] for number in running.values()])
     return starts, ends
@@ -186,6 +208,7 @@ def _advance(running: Sequence[deque[_Phase]]) -> float:
 
 
 def trace(plan: Plan, simulation: Simulation) -> dict[str, Any]:
+    """The timeline of a simulated step in Chrome's trace-event format, which Perfetto opens. Each stream is a track."""
     tracks = {stream: number for number, stream in enumerate(plan.streams, 1)}
     events: list[dict[str, Any]] = [
         {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": f"Simulated step: {plan.mesh}"}},

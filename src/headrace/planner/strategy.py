@@ -1,11 +1,11 @@
-"""One way to run a step, and what it costs."""
+"""A strategy: one way to run a step, with its plan and its memory."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from headrace.planner.costs import Costs
 from headrace.planner.machine import Machine
-from headrace.planner.memory import Memory, count_memory
+from headrace.planner.memory import Memory, count_memory, peak_activations
 from headrace.schedule.build import Variant, build_plan
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.model_graph import ModelGraph
@@ -23,7 +23,10 @@ from headrace.schedule.uses import (
 
 @dataclass(frozen=True, kw_only=True)
 class Strategy:
-    """None of it changes what the step computes, beyond rounding."""
+    """The micro-batch size, activation checkpointing, loop order and offloading of a step.
+
+    None of them changes what the step computes, beyond rounding.
+    """
 
     model_graph: ModelGraph
     mesh: Mesh
@@ -32,8 +35,8 @@ class Strategy:
     evaluates: bool
     micro_batch_size: int  # in sequences
     micro_batches: int
-    recompute: bool
-    by_block: bool
+    recompute: bool  # activation checkpointing, less what `selective` saves
+    by_block: bool  # Whether all micro-batches pass a block before the next.
     placement: Placement
     selective: SelectiveRecompute = FULL_RECOMPUTE
     caches_transposes: bool = False  # Backward transposes an 8-bit weight once for all micro-batches.
@@ -44,6 +47,9 @@ class Strategy:
     def _training_uses(self) -> list[Use]:
         uses = training_uses(self.model_graph, self.trained_together, self.recompute, self.by_block, self.selective)
         return with_transpose_cache(uses) if self.caches_transposes else uses
+
+    def _evaluation_uses(self) -> list[Use]:
+        return evaluation_uses(self.model_graph, self.evaluated_together)
 
     @property
     def recomputes_all(self) -> bool:
@@ -65,8 +71,8 @@ class Strategy:
 
     @cached_property
     def evaluation_plan(self) -> Plan:
-        uses = evaluation_uses(self.model_graph, self.evaluated_together)
-        return build_plan(self.model_graph, uses, self.mesh, placement=Placement(values=self.placement.values))
+        placement = Placement(values=self.placement.values)
+        return build_plan(self.model_graph, self._evaluation_uses(), self.mesh, placement=placement)
 
     @cached_property
     def plan(self) -> Plan:
@@ -75,33 +81,28 @@ class Strategy:
     @cached_property
     def memory(self) -> Memory:
         short = replace(self, micro_batches=min(self.micro_batches, 2))
-        if not self.trains or self.evaluates:
-            uses = evaluation_uses(self.model_graph, self.evaluated_together)
-            evaluation = count_memory(short.evaluation_plan, self.costs, uses)
         if not self.trains:
-            return evaluation
+            return count_memory(short.plan, self.costs, self._evaluation_uses())
         memory = count_memory(short.plan, self.costs, self._training_uses())
-        if self.evaluates:  # A graph keeps its memory meanwhile.
-            more = evaluation.activations
-            return replace(memory, activations=memory.activations + more, peak=memory.peak + more)
-        return memory
+        if not self.evaluates:
+            return memory
+        # The step's CUDA graph keeps its memory during an evaluation.
+        more, _ = peak_activations(self.model_graph, Placement(), self._evaluation_uses(), self.costs, {})
+        return replace(memory, activations=memory.activations + more, peak=memory.peak + more)
 
     @property
     def gpu_bytes(self) -> int:
-        """What torch's allocator needs to serve the peak.
+        """The bytes that torch's allocator needs to serve the peak.
 
         While it captures a graph it can return nothing, so one stage's tensors may stay unused beside the next's. The
-        head counts apart, since its logits are one tensor that may fit in nothing that the others leave.
-        In slices, only tensors of a few sizes are large. Traced steps then left up to a third of their memory unused.
+        head counts apart, since its logits are one tensor that may fit in nothing that the others leave. In slices,
+        only tensors of a few sizes are large. Traced steps then left up to a third of their memory unused.
         """
         works = [(x, x.backward if self.trains else x.forward) for x in self.costs.stages]
         *others, head = (stage.saved + max(work.transient, stage.forward.transient) for stage, work in works)
         activations = self.memory.activations
-        return (
-            self.memory.peak
-            + head
-            + (activations // 3 if self.model_graph.slices > 1 else max(others) + activations // 10)
-        )
+        fragmentation = activations // 3 if self.model_graph.slices > 1 else max(others) + activations // 10
+        return self.memory.peak + head + fragmentation
 
     def fits(self, machine: Machine) -> bool:
         return self.gpu_bytes <= machine.available and self.memory.host <= machine.host

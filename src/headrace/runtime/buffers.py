@@ -1,4 +1,4 @@
-"""A plan's regions as tensors."""
+"""A plan's fixed tensors on the device: the chains' buffers, and the sums of a step."""
 
 from collections.abc import Mapping
 
@@ -12,23 +12,32 @@ from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import groups_of
 from headrace.schedule.plan import Op, Plan, Region
 
-_ALIGNMENT, _SCALE_ALIGNMENT = 256, 4  # bytes
+_ALIGNMENT = 256  # bytes
+_SCALE_ALIGNMENT = 4
 
 
 class Buffers:
-    """`block_input` is the shape of the residual stream. A state slot is plain bytes, which each part divides anew."""
+    """The chains' buffers, indexed by a plan's regions.
 
-    def __init__(self, plan: Plan, storage: Storage, rank: int, block_input: tuple[int, ...]) -> None:
-        self.plan, self.storage, self.rank, self.block_input = plan, storage, rank, block_input
+    `input_shape` is that of the residual stream. A state slot is plain bytes, which each part divides anew.
+    """
+
+    def __init__(self, plan: Plan, storage: Storage, rank: int, input_shape: tuple[int, ...]) -> None:
+        self.plan = plan
+        self.storage = storage
+        self.rank = rank
+        self.input_shape = input_shape
         sizes = {buffer: 0 if buffer.holds == "state" else size for buffer, size in plan.buffers.items()}
         for op in plan.ops:
             if op.kind == "load" and op.region:
-                sizes[op.region.buffer] = max(sizes[op.region.buffer], *(x.stop for x in self._spans(op).values()))
+                sizes[op.region.buffer] = max(
+                    sizes[op.region.buffer], *(x.stop for x in self._state_slices(op).values())
+                )
         dtypes = {"gradients": storage.dtypes.get("gradient"), "state": torch.uint8}
         self.tensors = {
             buffer: storage.buffer(
                 buffer,
-                (size, *block_input) if buffer.holds == "inputs" else (size,),
+                (size, *input_shape) if buffer.holds == "inputs" else (size,),
                 dtypes.get(buffer.holds) or storage.dtypes["value"],
             )
             for buffer, size in sizes.items()
@@ -40,11 +49,12 @@ class Buffers:
             return tensor
         return tensor[region.start] if region.buffer.holds == "inputs" else tensor.narrow(0, region.start, region.size)
 
-    def planes(self, name: str, region: Region) -> dict[str, Tensor]:
-        """Where a weight arrives that is multiplied in its narrow form. They take about half of the region."""
-        shard, room = self.storage.shards[name], self[region].view(torch.uint8)
-        scales = room[region.size + -region.size % _SCALE_ALIGNMENT :]
-        return {"codes": room[: region.size], "block_scales": scales[: shard.numel("block_scales", region.size)]}
+    def quant_tensors(self, name: str, region: Region) -> dict[str, Tensor]:
+        """The codes and scales of a weight that is multiplied in FP8. They take about half of its region."""
+        shard = self.storage.shards[name]
+        raw = self[region].view(torch.uint8)
+        scales = raw[region.size + -region.size % _SCALE_ALIGNMENT :]
+        return {"codes": raw[: region.size], "block_scales": scales[: shard.numel("block_scales", region.size)]}
 
     def own(self, name: str, region: Region) -> Tensor:
         """This rank's shard of the weight, or of its gradient, within a region."""
@@ -58,41 +68,48 @@ class Buffers:
 
     def gradient(self, op: Op) -> Tensor:
         """The sum of the shard's gradient on the GPU."""
-        name = str(op.weight)
+        name = op.weight_name
         return self.own(name, op.sums) if op.sums else self.storage.gradient(name)
 
-    def _spans(self, op: Op) -> dict[str, slice]:
-        shard, spans, start = self.storage.shards[str(op.weight)], {}, 0
+    def _state_slices(self, op: Op) -> dict[str, slice]:
+        shard = self.storage.shards[op.weight_name]
+        slices = {}
+        start = 0
         for kind in sorted(shard.on_host):
             size = shard.numel(kind, len(op.part or ())) * shard.tensors[kind].itemsize
-            spans[kind] = slice(start, start + size)
+            slices[kind] = slice(start, start + size)
             start += -(-size // _ALIGNMENT) * _ALIGNMENT
-        return spans
+        return slices
 
     def staged(self, op: Op) -> Mapping[str, Tensor]:
-        """By kind, the GPU's copies of what the host holds of the operation's part."""
+        """The GPU's copies of what the host holds of the operation's part, by kind."""
         if op.region is None:
             return {}
-        held = self.storage.shards[str(op.weight)].tensors
-        return {kind: self[op.region][span].view(held[kind].dtype) for kind, span in self._spans(op).items()}
+        held = self.storage.shards[op.weight_name].tensors
+        return {kind: self[op.region][extent].view(held[kind].dtype) for kind, extent in self._state_slices(op).items()}
 
 
-_MOST_FIGURES = 4  # of an objective
+_MAX_METRICS = 4  # of an objective
 
 
 def _sizes(spec: Spec, ranks: int) -> list[int]:
-    return [4, _MOST_FIGURES, 2 * ranks, len(spec.trained_blocks) * spec.experts]
+    return [4, _MAX_METRICS, 2 * ranks, len(spec.trained_blocks) * spec.experts]
 
 
 class StepSums:
-    """Views of `flat`, which is fp64 and so holds counts exactly."""
+    """Everything that a step sums over its ranks, as views of one tensor, so that one all-reduce serves.
+
+    `flat` is fp64, and so holds counts exactly.
+    """
 
     def __init__(self, flat: Tensor, spec: Spec, ranks: int) -> None:
-        self.flat, self._spec, self._ranks = flat, spec, ranks
-        scalars, figures, demand, assignments = flat.split(_sizes(spec, ranks))
+        self.flat = flat
+        self._spec = spec
+        self._ranks = ranks
+        scalars, metrics, demand, assignments = flat.split(_sizes(spec, ranks))
         by_layer = assignments.view(len(spec.trained_blocks), spec.experts)
-        self.loss_sums = LossSums(scalars[0], scalars[1], scalars[2], by_layer, figures)
-        self.grad_norm_sq = scalars[3]  # of the gradient
+        self.loss_sums = LossSums(scalars[0], scalars[1], scalars[2], by_layer, metrics)
+        self.grad_norm_sq = scalars[3]
         self.demand = demand.view(ranks, 2)  # Each rank fills its own row, so the sum lists them all.
 
     @classmethod
@@ -103,8 +120,8 @@ class StepSums:
         """A copy that is valid once the current stream has got this far."""
         return StepSums(self.flat.to("cpu", non_blocking=True, copy=True), self._spec, self._ranks)
 
-    def exceed(self, budget: Capacity) -> Tensor:
-        return ((self.demand[:, 0] > budget.message) | (self.demand[:, 1] > budget.slots)).any()
+    def exceeds(self, capacity: Capacity) -> Tensor:
+        return ((self.demand[:, 0] > capacity.tokens_per_peer) | (self.demand[:, 1] > capacity.assignments)).any()
 
     def max_demand(self) -> Capacity:
         return Capacity(*map(int, self.demand.amax(0).tolist()))

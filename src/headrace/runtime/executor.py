@@ -1,4 +1,4 @@
-"""Performs the operations of a plan that run stages or move data. The trainer adds those of the optimizer."""
+"""The executor: performs the operations of a plan that run stages or move data. The engine adds the optimizer's."""
 
 import math
 from collections import defaultdict
@@ -36,7 +36,7 @@ from headrace.schedule.verify import verify
 
 
 @dataclass
-class _Pass:
+class _MicroBatch:
     """One micro-batch on its way through the model and back."""
 
     flow: Flow = field(default_factory=dict)
@@ -46,66 +46,80 @@ class _Pass:
 
 
 class Executor:
+    """Runs a verified plan on this rank, one operation at a time."""
+
     def __init__(
         self, model: Model, storage: Storage, plan: Plan, world: DistContext, batches: Sequence[Batch]
     ) -> None:
         self.needless_waits = verify(plan)
         world.check_same({"their plan for the step": plan.digest})
-        self.model, self.storage, self.plan, self.world, self.batches = model, storage, plan, world, batches
+        self.model = model
+        self.storage = storage
+        self.plan = plan
+        self.world = world
+        self.batches = batches
         self.streams = Streams(plan, storage.device)
         self.groups = {name: world.group(plan.mesh, name, storage.device) for name in plan.communicators}
-        spec, tokens = model.spec, len(batches[0].tokens)
-        self.buffers = Buffers(plan, storage, world.rank, block_input=(tokens, spec.hc_mult * spec.hidden_size))
+        spec = model.spec
+        tokens = len(batches[0].tokens)
+        self.buffers = Buffers(plan, storage, world.rank, input_shape=(tokens, spec.hc_mult * spec.hidden_size))
         self.transport = Transport(self.buffers)
         self.step_sums = StepSums.zeros(model.spec, world.size, storage.device)
         self._overflows = torch.zeros((), device=storage.device)  # ranks, as of the last "agree"
-        self._passes: dict[int, _Pass] = defaultdict(_Pass)
+        self._micro_batches: dict[int, _MicroBatch] = defaultdict(_MicroBatch)
         self._transposes: dict[int, Weights] = {}  # by stage
         self._revisited = {op.use.stage for op in plan.ops if op.use and op.use.phase in ("recompute", "backward")}
-        self._exchange_group = self.groups.get(Communicator("ep", COMPUTE))
+        self._ep_group = self.groups.get(Communicator("ep", COMPUTE))
         self.set_capacity(
-            initial_capacity(tokens, plan.mesh.ep, spec.experts, spec.top_k) if self._exchange_group else Capacity(0, 0)
+            initial_capacity(tokens, plan.mesh.ep, spec.experts, spec.top_k) if self._ep_group else Capacity(0, 0)
         )
 
-    def set_capacity(self, budget: Capacity) -> None:
-        """It sets shapes, so a graph that was captured before no longer applies."""
-        self.capacity, mesh, group = budget, self.plan.mesh, None
-        if self._exchange_group:
+    def set_capacity(self, capacity: Capacity) -> None:
+        """Sets the token dispatcher's capacity. That sets shapes, so a graph captured before no longer applies."""
+        self.capacity = capacity
+        mesh = self.plan.mesh
+        group = None
+        if self._ep_group:
             local = mesh.local_experts(self.model.spec.experts)
-            exchange = self._exchange(self._exchange_group, local, budget.message)
-            group = ExpertGroup(exchange, local, budget.slots, self.step_sums.demand[self.world.rank])
+            dispatcher = self._dispatcher(self._ep_group, local, capacity.tokens_per_peer)
+            group = ExpertGroup(dispatcher, local, capacity.assignments, self.step_sums.demand[self.world.rank])
         self.stages = list_stages(self.model, mesh, self.plan.model_graph.slices, group)
 
-    def _exchange(self, group: dist.ProcessGroup, experts: int, message: int) -> TokenDispatcher:
+    def _dispatcher(self, group: dist.ProcessGroup, experts: int, message: int) -> TokenDispatcher:
         if not self.plan.mesh.peer:
             return AllToAllDispatcher(group, experts, message)
-        spec, storage = self.model.spec, self.storage
+        spec = self.model.spec
+        storage = self.storage
         size = symmetric_buffer_bytes(
             group.size(), message, spec.hidden_size * storage.dtypes["value"].itemsize, spec.top_k
         )
         return PeerDispatcher(group, experts, message, self.world.symmetric_buffer(group, size, storage.device))
 
     def grow_capacity(self, step_sums: StepSums) -> bool:
-        """Grows the budget if the step behind `step_sums`, on the host, overflowed it. All ranks decide alike."""
-        if overflowed := bool(step_sums.exceed(self.capacity)):
+        """Grows the capacity if the step behind `step_sums`, on the host, overflowed it. All ranks decide alike."""
+        overflowed = bool(step_sums.exceeds(self.capacity))
+        if overflowed:
             self.set_capacity(grown_capacity(self.capacity, step_sums.max_demand(), len(self.batches[0].tokens)))
         return overflowed
 
     def overflowed(self) -> Tensor:
-        """On the device, and alike on all ranks once they have shared their step_sums, or agreed."""
-        return self.step_sums.exceed(self.capacity) | (self._overflows > 0)
+        """Whether the token dispatcher has overflowed, as a tensor on the device.
+
+        It is the same on all ranks once they have reduced their sums, or agreed.
+        """
+        return self.step_sums.exceeds(self.capacity) | (self._overflows > 0)
 
     def perform(self, op: Op) -> None:
         """Queues the operation's work on the current stream."""
         self.world.heartbeat.advance()
         if op.kind == "begin":
             self.step_sums.flat.zero_()
-            self._passes.clear()  # An error may have cut the last run short.
+            self._micro_batches.clear()  # An error may have cut the last run short.
             self._transposes.clear()
         elif op.kind == "use":
             self._use(op)
         elif op.kind == "end":
-            self._passes.clear()
+            self._micro_batches.clear()
         elif op.is_transfer:
             self._transfer(op, self.groups[op.communicator] if op.communicator else None)
 
@@ -113,27 +127,35 @@ class Executor:
         if op.kind == "reduce_sums":
             dist.all_reduce(self.step_sums.flat, group=group)
         elif op.kind == "agree":
-            dist.all_reduce(self._overflows.copy_(self.step_sums.exceed(self.capacity)), group=group)
+            dist.all_reduce(self._overflows.copy_(self.step_sums.exceeds(self.capacity)), group=group)
         else:
-            getattr(self.transport, op.kind)(op, group)
+            self.transport.perform(op, group)
 
     def _use(self, op: Op) -> None:
-        use, head, loss_sums = op.use, self.model.head, self.step_sums.loss_sums
+        """Runs one stage on one micro-batch: its forward, its recompute or its backward."""
+        use = op.use
         assert use is not None
-        state, batch = self._passes[use.micro_batch], self.batches[use.micro_batch]
+        head = self.model.head
+        loss_sums = self.step_sums.loss_sums
+        state = self._micro_batches[use.micro_batch]
+        batch = self.batches[use.micro_batch]
         declared = head.weights if use.stage == len(self.stages) else self.stages[use.stage].weights
         weights = {role: x for weight in declared.items() for role, x in self._values(op, *weight).items()}
-        if use.transposes == "makes":
+        if use.transpose_cache == "fills":
             self._transposes[use.stage] = transposes(declared.values(), weights)
-        if use.transposes:
-            weights |= self._transposes.pop(use.stage) if use.transposes == "frees" else self._transposes[use.stage]
-        flow, state.flow = state.flow, {}
+        if use.transpose_cache:
+            weights |= self._transposes[use.stage]
+        if use.transpose_cache == "frees":
+            del self._transposes[use.stage]
+        flow = state.flow
+        state.flow = {}
         match use.phase:
             case "forward" | "recompute":
                 flow = self._block_input(op, state, flow)
                 tape = state.tapes.setdefault(use.stage, Tape(saving=False))
-                tape.saving, tape.passes_on = use.keeps == "activations", use.passes_on
-                tape.keeps_result = use.keeps_result
+                tape.saving = use.keeps == "activations"
+                tape.passes_on = use.passes_on
+                tape.keeps_result = use.keeps_attention
                 flow = self.stages[use.stage].forward(weights, flow, batch, tape, loss_sums)
                 state.flow = flow if use.passes_on else {}
                 if not tape.saving:
@@ -144,13 +166,17 @@ class Executor:
                 gradients = self._gradients(op, declared) if use.differentiates else None
                 state.dflow = head.loss(weights, gradients, flow, batch, loss_sums)
             case "backward":
-                tape, gradients = state.tapes.pop(use.stage), self._gradients(op, declared)
+                tape = state.tapes.pop(use.stage)
+                gradients = self._gradients(op, declared)
                 state.dflow = self.stages[use.stage].backward(weights, gradients, state.dflow, batch, tape)
         if use.differentiates and not use.passes_on:
-            del self._passes[use.micro_batch]
+            del self._micro_batches[use.micro_batch]
 
-    def _block_input(self, op: Op, state: _Pass, flow: Flow) -> Flow:
-        """Keeps it in forward, and brings it back for recompute. Only the residual stream is ever parked."""
+    def _block_input(self, op: Op, state: _MicroBatch, flow: Flow) -> Flow:
+        """Activation checkpointing: saves a block's input in forward, and brings it back for recompute.
+
+        Only the residual stream is ever offloaded.
+        """
         assert op.use is not None
         if op.use.keeps == "inputs":
             state.block_inputs[op.use.stage] = without(flow, "hidden") if op.region else flow
@@ -168,9 +194,10 @@ class Executor:
     def _values(self, op: Op, role: str, weight: Weight) -> dict[str, Tensor]:
         if not (weight.quant and weight.quant.direct):
             return {role: self._value(op, weight)}
-        shard, region = self.storage.shards[weight.name], op.reads.get(weight.name)
-        planes = self.buffers.planes(weight.name, region) if region else shard.tensors
-        held = [planes[kind] for kind in weight.quant.qdata]
+        shard = self.storage.shards[weight.name]
+        region = op.reads.get(weight.name)
+        tensors = self.buffers.quant_tensors(weight.name, region) if region else shard.tensors
+        held = [tensors[kind] for kind in weight.quant.qdata]
         codes, scales, _ = as_fp8_tensor(weight.quant.format, shard.share.shape, held, self.storage.dtypes["value"])
         return {role: codes, role + SCALES: scales}
 
@@ -185,7 +212,8 @@ class Executor:
     def _gradients(self, op: Op, declared: dict[str, Weight]) -> Gradients:
         gradients = {}
         for role, weight in declared.items():
-            name, region = weight.name, op.writes.get(weight.name)
+            name = weight.name
+            region = op.writes.get(weight.name)
             if name in self.storage.resident_gradients:
                 # Also where a reduce-scatter will write it: memory that compute has freed is safe only behind this use.
                 self.storage.gradient(name)

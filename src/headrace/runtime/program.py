@@ -1,4 +1,4 @@
-"""A model's stages as a mesh runs them, and their model_graph for the schedule."""
+"""A model's stages as a mesh runs them, and their model graph for the schedule."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -20,7 +20,8 @@ from headrace.schedule.mesh import Mesh
 from headrace.schedule.model_graph import ModelGraph, StageNode, WeightNode
 
 
-def _arranged(block: Sequence[Stage], mesh: Mesh, slices: int, group: ExpertGroup | None) -> list[Stage]:
+def _parallelize(block: Sequence[Stage], mesh: Mesh, slices: int, group: ExpertGroup | None) -> list[Stage]:
+    """A block's stages, with dispatch and combine around the experts under EP, and wide stages in slices."""
     stages: list[Stage] = []
     for stage in block:
         if isinstance(stage, FC2) and mesh.ep > 1:
@@ -37,10 +38,10 @@ def _arranged(block: Sequence[Stage], mesh: Mesh, slices: int, group: ExpertGrou
 def _walk(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None = None) -> Iterator[tuple[int, Stage]]:
     """Each stage but the head, with its block."""
     for number, block in enumerate(model.blocks):
-        yield from ((number, stage) for stage in _arranged(block, mesh, slices, group))
+        yield from ((number, stage) for stage in _parallelize(block, mesh, slices, group))
 
 
-def _outline_weights(stage: StageBase) -> tuple[WeightNode, ...]:
+def _weight_nodes(stage: StageBase) -> tuple[WeightNode, ...]:
     return tuple(
         WeightNode(x.name, x.shape, x.chain, x.frozen, x.dtype, quant=x.quant, decays=x.decays)
         for x in stage.weights.values()
@@ -54,7 +55,10 @@ def _exchanges(stage: StageBase, mesh: Mesh) -> Literal["ep", "cp"] | None:
 
 
 def check_context_parallel(spec: Spec, mesh: Mesh) -> None:
-    for stage in build_model(spec, mesh.cp, 0.0, torch.device("cpu")).stages if mesh.cp > 1 else ():
+    """Refuses --cp for a model with a stage that cannot divide a sequence among ranks."""
+    if mesh.cp == 1:
+        return
+    for stage in build_model(spec, mesh.cp, 0.0, torch.device("cpu")).stages:
         if stage.cp_support == "needs all":
             raise UserError(
                 f"The {stage.kind} of {spec.config.model_type} needs a whole row on one rank. Leave --cp out."
@@ -62,26 +66,26 @@ def check_context_parallel(spec: Spec, mesh: Mesh) -> None:
 
 
 def build_model_graph(model: Model, mesh: Mesh, slices: int = 1) -> ModelGraph:
-    """A stage's name is its kind, followed by its layer."""
+    """The model graph for the schedule. A stage's name is its kind, followed by its layer."""
     stages = [
         StageNode(
             name=f"{stage.kind} {block - 1}" if block else stage.kind,
             block=block,
-            weights=_outline_weights(stage),
+            weights=_weight_nodes(stage),
             exchanges=_exchanges(stage, mesh),
             saves=not isinstance(stage, Combine),
         )
         for block, stage in _walk(model, mesh, slices)
     ]
-    head = StageNode(model.head.kind, len(model.blocks), _outline_weights(model.head), _exchanges(model.head, mesh))
+    head = StageNode(model.head.kind, len(model.blocks), _weight_nodes(model.head), _exchanges(model.head, mesh))
     return ModelGraph((*stages, head), slices)
 
 
 def cost_stages(model: Model, mesh: Mesh, slices: int, sizes: Sizes) -> list[StageCost]:
-    """In the order of the model_graph."""
+    """The cost of each stage, in the order of the model graph."""
     return [*(stage.cost(sizes) for _, stage in _walk(model, mesh, slices)), model.head.cost(sizes)]
 
 
 def list_stages(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None) -> list[Stage]:
-    """Those of the model_graph, but for the head."""
+    """The stages of the model graph, without the head."""
     return [stage for _, stage in _walk(model, mesh, slices, group)]

@@ -20,15 +20,23 @@ from headrace.schedule.mesh import Mesh, Share
 from headrace.schedule.model_graph import ModelGraph, WeightNode
 from headrace.schedule.placement import Placement
 
+_ALIGNMENT = 128  # elements
+_PIECE = 1 << 22  # elements
+# Each addition to a bf16 sum is rounded. The gradient's error was 0.8% after 64 micro-batches, and 7% after 1,024.
+_MOST_BF16_ADDITIONS = 32
+
 
 def _release(address: int, memory: mmap.mmap, device: torch.device) -> None:
-    """`memory` is passed so that it stays mapped until here."""
+    """Unpins host memory. `memory` is passed so that it stays mapped until here."""
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def host_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Pinned for `device` if that is a GPU, and of this very size: torch's own allocator rounds to a power of two."""
+    """Zeros in host memory, pinned if `device` is a GPU, which then copies from and to them while it computes.
+
+    They have this very size: torch's own allocator rounds to a power of two.
+    """
     if device.type != "cuda" or not count:
         return torch.zeros(count, dtype=dtype)
     memory = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -37,25 +45,23 @@ def host_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     array = np.frombuffer(memory, np.uint8)
     tensor = torch.from_numpy(array).view(dtype)
     tensor.zero_()  # Faults the pages in on all cores. The driver would do it on one.
-    if error := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+    error = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+    if error:
         raise MemoryError(f"The driver could not pin {tensor.nbytes / 2**30:.1f} GiB more (CUDA error {error}).")
     weakref.finalize(array, _release, tensor.data_ptr(), memory, device).atexit = False
     return tensor
 
 
-_ALIGNMENT = 128  # elements
-_PIECE = 1 << 22  # elements
-# Each addition to a bf16 sum is rounded. The gradient's error was 0.8% after 64 micro-batches, and 7% after 1,024.
-_MOST_BF16_ADDITIONS = 32
-
-
 def state_dtypes(dtype: torch.dtype, state: State | None, passes: float) -> dict[str, torch.dtype]:
-    """What is kept of a trained weight. `state` is None in evaluation; `passes` counts all ranks' micro-batches."""
+    """The dtype of each kind of tensor that a trained weight has.
+
+    `state` is None in evaluation, and `passes` counts all ranks' micro-batches.
+    """
     if state is None:
         return {"value": dtype}
     if state == "fp32":
-        wide = ["gradient", "exp_avg", "exp_avg_sq"] + ([] if dtype == torch.float32 else ["master"])
-        return {"value": dtype, **dict.fromkeys(wide, torch.float32)}
+        in_fp32 = ["gradient", "exp_avg", "exp_avg_sq"] + ([] if dtype == torch.float32 else ["master"])
+        return {"value": dtype, **dict.fromkeys(in_fp32, torch.float32)}
     kinds = {"value": dtype, "gradient": dtype if passes <= _MOST_BF16_ADDITIONS else torch.float32}
     if state == "bf16":
         return {**kinds, "exp_avg": torch.bfloat16, "exp_avg_sq": torch.bfloat16}
@@ -63,28 +69,30 @@ def state_dtypes(dtype: torch.dtype, state: State | None, passes: float) -> dict
 
 
 def state_numel(kind: str, elements: int, shape: tuple[int, ...]) -> int:
-    """How many entries of that kind belong to so many elements of a weight. For scales, those are whole rows."""
+    """The entries of that kind that belong to so many elements of a weight. For scales, those are whole rows."""
     return count_scales(elements, shape[-1]) if kind == "scales" else elements
 
 
-def homes(weight: WeightNode, dtypes: dict[str, torch.dtype], placement: Placement) -> dict[str, bool]:
-    """The kinds that are stored for a weight, and for each whether that is on the host.
+def stored_kinds(weight: WeightNode, dtypes: dict[str, torch.dtype], placement: Placement) -> dict[str, bool]:
+    """The kinds of tensor that are stored for a weight, and for each whether it is on the host.
 
-    Where uses read a quantised form, the precise one is part of the optimizer's state.
+    Where uses read a quantised quant, the precise one is part of the optimizer's state.
     """
     used = tuple(weight.quant.qdata) if weight.quant else ("value",)
-    found = dict.fromkeys(used, weight.name in placement.values)
+    on_host = dict.fromkeys(used, weight.name in placement.values)
     for kind in () if weight.frozen else dtypes:
-        found.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
+        on_host.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
     if placement.early and weight.chain:
-        found.pop("gradient", None)
+        on_host.pop("gradient", None)
     if weight.quantized and ("master" in dtypes or "exp_avg" not in dtypes):
-        found.pop("value", None)
-    return found
+        on_host.pop("value", None)
+    return on_host
 
 
 @dataclass(frozen=True)
 class Shard:
+    """This rank's shard of one weight: its value or quantised form, its gradient, and its optimizer state."""
+
     share: Share
     index: int  # Of its first element among those of the whole model. No mesh changes an element's index.
     tensors: dict[str, Tensor]  # Flat, by kind. Their padding stays zero.
@@ -95,30 +103,32 @@ class Shard:
     _unfinished: list[Tensor] = field(default_factory=list)
 
     def dither_at(self, element: int) -> int | None:
-        """What `cast` takes for the weight's values from that element on."""
+        """The dither that `cast` takes for the weight's values from that element on."""
         return None if self.dither is None else self.dither + element
 
     def numel(self, kind: str, elements: int) -> int:
+        """The entries of that kind that belong to so many of the weight's elements."""
         if self.quant and kind in self.quant.qdata:
             return self.quant.count(kind, elements)
         return state_numel(kind, elements, self.share.shape)
 
     def quant_tensors(self, part: range) -> list[Tensor]:
-        """Those of the narrow form, for whole rows."""
+        """The quantised data and scales of a part, which is whole rows."""
         assert self.quant is not None
         return [self.piece(kind, part) for kind in self.quant.qdata]
 
     def piece(self, kind: str, part: range) -> Tensor:
-        """What belongs to these elements, counted from the shard's first."""
+        """The entries of that kind for a part of the elements, counted from the shard's first."""
         start, stop = (self.numel(kind, end) for end in (part.start, part.stop))
         return self.tensors[kind][start:stop]
 
     @property
     def quantized_only(self) -> bool:
-        """Whether only a quantised form is held, so that `read` gives an expanded copy."""
+        """Whether only a quantised form is held, so that `read` gives a dequantised copy."""
         return not self.tensors.keys() & {"value", "master"}
 
     def real(self, kind: str) -> Tensor:
+        """The tensor of that kind, without its padding."""
         return self.piece(kind, range(self.share.count))
 
     @property
@@ -129,23 +139,26 @@ class Shard:
     def read(self, start: int, count: int, kind: str | None = None) -> Tensor:
         """A view of elements of the weight, or of entries of that `kind` of its state, all of which are here."""
         if self.quantized_only:
-            return self._expanded(start - self.share.first, count)
+            return self._dequantized(start - self.share.first, count)
         first = state_numel(kind or "value", self.share.first, self.share.shape)
         whole = self.precise if kind in (None, "value") and kind not in self.tensors else self.real(str(kind))
         return whole.narrow(0, start - first, count)
 
-    def _expanded(self, start: int, count: int) -> Tensor:
-        form = self.quant
-        assert form is not None
-        part = range(start // form.unit * form.unit, -(-(start + count) // form.unit) * form.unit)
+    def _dequantized(self, start: int, count: int) -> Tensor:
+        quant = self.quant
+        assert quant is not None
+        part = range(start // quant.unit * quant.unit, -(-(start + count) // quant.unit) * quant.unit)
         values = torch.empty(len(part), device=self.device)
-        dequantize(values, form.format, form.width, [plane.to(self.device) for plane in self.quant_tensors(part)])
-        if form.transposed:
-            values = values.view(-1, sum(form.parts), form.width).mT.flatten()
+        dequantize(values, quant.format, quant.width, [tensor.to(self.device) for tensor in self.quant_tensors(part)])
+        if quant.transposed:
+            values = values.view(-1, sum(quant.parts), quant.width).mT.flatten()
         return values.narrow(0, start - part.start, count)
 
     def write(self, start: int, values: Tensor, kind: str | None = None) -> None:
-        """`values` may be on any device, and are converted there. A lossy shard must get them in order."""
+        """Sets elements of the weight, or entries of that `kind` of its state.
+
+        `values` may be on any device, and are converted there. A shard that is only quantised must get them in order.
+        """
         if self.quant and self.quantized_only:
             start -= sum(map(len, self._unfinished))
             values = torch.cat([*self._unfinished, values.to(self.device)])
@@ -158,19 +171,21 @@ class Shard:
             target.copy_(cast(values, target.dtype, None if kind else self.dither_at(start)))
 
     def quantize(self, start: int, values: Tensor) -> None:
-        """Sets the narrow form of whole repeats of it, counted from the shard's first element."""
+        """Sets the quantised form from whole units of values. `start` counts from the shard's first element."""
         assert self.quant is not None
         step = max(_PIECE // self.quant.unit, 1) * self.quant.unit
         for first in range(0, len(values), step):
             piece = values[first : first + step].to(self.device)
             targets = self.quant_tensors(range(start + first, start + first + len(piece)))
-            found = [torch.empty_like(target, device=self.device) for target in targets]
-            quantize(piece, self.quant, found)
-            for target, plane in zip(targets, found, strict=True):
-                target.copy_(plane)
+            outputs = [torch.empty_like(target, device=self.device) for target in targets]
+            quantize(piece, self.quant, outputs)
+            for target, tensor in zip(targets, outputs, strict=True):
+                target.copy_(tensor)
 
 
 class Storage:
+    """All of this rank's shards, on the GPU or in host memory as the placement says."""
+
     def __init__(
         self,
         model_graph: ModelGraph,
@@ -181,14 +196,18 @@ class Storage:
         placement: Placement | None = None,
         dithers: Mapping[str, int] | None = None,
     ) -> None:
-        self.model_graph, self.mesh, self.device, self.dtypes = model_graph, mesh, device, dtypes
+        self.model_graph = model_graph
+        self.mesh = mesh
+        self.device = device
+        self.dtypes = dtypes
         self.placement = placement or Placement()
         self.shards: dict[str, Shard] = {}
         self.resident_gradients: dict[str, int] = {}  # their sizes
         groups: dict[tuple[str, torch.dtype, bool], list[Shard]] = defaultdict(list)
         index = 0
         for name, weight in model_graph.weights.items():
-            share, kinds = mesh.share(weight, rank), homes(weight, dtypes, self.placement)
+            share = mesh.share(weight, rank)
+            kinds = stored_kinds(weight, dtypes, self.placement)
             hosted = frozenset(filter(kinds.get, kinds))
             dither = dithers.get(name) if dithers else None
             self.shards[name] = Shard(share, index + share.first, {}, hosted, device, weight.quant, dither)
@@ -204,16 +223,16 @@ class Storage:
         self._buffers: dict[tuple[Hashable, tuple[int, ...]], Tensor] = {}
 
     def _allocate(self, kind: str, dtype: torch.dtype, on_host: bool, shards: list[Shard]) -> None:
-        """In one piece, since the allocator rounds every one up."""
+        """Allocates one kind of tensor for the shards, in one piece, since the allocator rounds every one up."""
         sizes = [shard.numel(kind, shard.share.size) for shard in shards]
-        rooms = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
+        padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
         zeros: Callable[..., Tensor] = host_zeros if on_host else torch.zeros
-        flat = zeros(sum(rooms), dtype=dtype, device=self.device)
-        for shard, size, room in zip(shards, sizes, flat.split(rooms), strict=True):
-            shard.tensors[kind] = room[:size]
+        flat = zeros(sum(padded), dtype=dtype, device=self.device)
+        for shard, size, padded_tensor in zip(shards, sizes, flat.split(padded), strict=True):
+            shard.tensors[kind] = padded_tensor[:size]
 
     def quantize(self) -> None:
-        """Once the precise values are loaded. From then on, each update does it."""
+        """Quantises the weights once their precise values are loaded. From then on, each update does it."""
         for shard in self.shards.values():
             if shard.quant and not shard.quantized_only and shard.share.count:
                 shard.quantize(0, shard.precise)
@@ -226,7 +245,7 @@ class Storage:
         return shard.tensors["gradient"]
 
     def release_gradients(self) -> None:
-        """Lets the next forward's activations have their memory, until backward asks for each again."""
+        """Frees the resident gradients for the next forward's activations, until backward asks for each again."""
         for name in self.resident_gradients:
             self.shards[name].tensors.pop("gradient", None)
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():

@@ -1,4 +1,4 @@
-"""Issues a plan's operations, each on its stream, behind its waits and before its event."""
+"""CUDA streams and events: issues a plan's operations, each on its stream, behind its waits and before its event."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -10,10 +10,14 @@ from headrace.schedule.plan import COMPUTE, Op, Plan
 
 
 class Streams:
-    """The compute stream is the caller's current one. On the CPU, operations simply run in the order of issue."""
+    """A plan's CUDA streams.
+
+    The compute stream is the caller's current one. On the CPU, operations simply run in the order of issue.
+    """
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.plan, self.on_gpu = plan, device.type == "cuda"
+        self.plan = plan
+        self.on_gpu = device.type == "cuda"
         # At a higher priority, so that a transfer need not wait for a long kernel to give up the GPU.
         self.side = {name: torch.cuda.Stream(device, -1) for name in plan.streams if self.on_gpu and name != COMPUTE}
 
@@ -36,6 +40,7 @@ class Streams:
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
+    """Keeps Python's cycle collector out of work that it would stall or break, such as a graph capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:

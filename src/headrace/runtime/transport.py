@@ -1,4 +1,4 @@
-"""How a weight arrives and its gradient leaves: through the host link, between ranks, or both. Resident ones stay.
+"""The transport: how a weight arrives and its gradient leaves, through the host link, between ranks, or both.
 
 Each call is queued on the current stream and, on a GPU, returns at once. On the CPU it blocks.
 """
@@ -23,44 +23,68 @@ _ALIGNMENT = 16  # bytes
 
 
 class Transport:
-    """A method for each kind of operation that moves a weight, its gradient, its state or a block input."""
+    """Performs each kind of operation that moves a weight, its gradient, its state or a block input."""
 
     def __init__(self, buffers: Buffers) -> None:
-        self.buffers, self.shards, storage = buffers, buffers.storage.shards, buffers.storage
-        parked = [op.parked for op in buffers.plan.ops if op.kind == "offload"]
-        shape = torch.Size((len(parked), *buffers.block_input))
-        room = host_zeros(shape.numel(), storage.dtypes["value"], storage.device).view(shape)
-        self.parked = dict(zip(parked, room, strict=True))
+        self.buffers = buffers
+        self.shards = buffers.storage.shards
+        storage = buffers.storage
+        keys = [op.input_key for op in buffers.plan.ops if op.kind == "offload"]
+        shape = torch.Size((len(keys), *buffers.input_shape))
+        pinned = host_zeros(shape.numel(), storage.dtypes["value"], storage.device).view(shape)
+        self.host_inputs = dict(zip(keys, pinned, strict=True))
 
-        # Where quantised weights land. Their stream expands them before the next ones come, so each needs only one.
+        # Where quantised weights land. Their stream dequantises them before the next come, so each needs only one.
         sizes: dict[tuple[str, str], int] = defaultdict(int)
         for gathers in buffers.plan.gathers.values():
-            for (_, kind), span in self._landing_spans(gathers).items():
-                sizes[gathers[0].stream, kind] = max(sizes[gathers[0].stream, kind], span.stop)
+            for (_, kind), extent in self._landing_slices(gathers).items():
+                sizes[gathers[0].stream, kind] = max(sizes[gathers[0].stream, kind], extent.stop)
         self.landing = {key: storage.buffer(key, (size,), torch.uint8) for key, size in sizes.items()}
 
-    def _landing_spans(self, gathers: Sequence[Op]) -> dict[tuple[int, str], slice]:
-        """By operation and plane."""
-        spans, ends = {}, dict.fromkeys(QDATA_KINDS, 0)
+    def perform(self, op: Op, group: _Group) -> None:
+        match op.kind:
+            case "gather":
+                self.gather(op, group)
+            case "reduce_scatter":
+                self.reduce_scatter(op, group)
+            case "all_reduce":
+                dist.all_reduce(self.buffers.gradient(op), group=group)
+            case "evict":
+                self.evict(op)
+            case "offload":
+                self.offload(op)
+            case "reload":
+                self.reload(op)
+            case "load":
+                self.load(op)
+            case "store":
+                self.store(op)
+            case _:
+                raise AssertionError(f"{op.kind} is no operation of the transport.")
+
+    def _landing_slices(self, gathers: Sequence[Op]) -> dict[tuple[int, str], slice]:
+        """The place of each quantised tensor in its landing buffer, by operation and kind."""
+        slices = {}
+        ends = dict.fromkeys(QDATA_KINDS, 0)
         for op in filter(self.buffers.plan.lands, gathers):
-            shard = self.shards[str(op.weight)]
+            shard = self.shards[op.weight_name]
             for kind in shard.quant.qdata if shard.quant and op.region else ():
                 size = shard.numel(kind, op.region.size if op.region else 0)
-                spans[op.id, kind] = slice(ends[kind], ends[kind] + size)
+                slices[op.id, kind] = slice(ends[kind], ends[kind] + size)
                 ends[kind] += size + -size % _ALIGNMENT
-        return spans
+        return slices
 
-    def _destinations(self, op: Op, spans: Mapping[tuple[int, str], slice]) -> dict[str, Tensor]:
-        """By kind. Planes that need not travel are expanded from where they are."""
+    def _destinations(self, op: Op, slices: Mapping[tuple[int, str], slice]) -> dict[str, Tensor]:
+        """The tensors that a gather fills, by kind. Quantised data that need not travel is read where it is."""
         assert op.weight and op.region
         shard = self.shards[op.weight]
         if shard.quant is None:
             return {"value": self.buffers[op.region]}
         if shard.quant.direct:
-            return self.buffers.planes(op.weight, op.region)
+            return self.buffers.quant_tensors(op.weight, op.region)
         if not self.buffers.plan.lands(op):
             return {kind: shard.tensors[kind] for kind in shard.quant.qdata}
-        return {kind: self.landing[op.stream, kind][spans[op.id, kind]] for kind in shard.quant.qdata}
+        return {kind: self.landing[op.stream, kind][slices[op.id, kind]] for kind in shard.quant.qdata}
 
     def _own(self, name: str, kind: str, whole: Tensor) -> Tensor:
         """This rank's part, on the device."""
@@ -69,26 +93,29 @@ class Transport:
         return self.buffers.own_part(name, whole).copy_(own, non_blocking=True) if on_host else own
 
     def gather(self, op: Op, group: _Group) -> None:
-        """The first of those that travel together does the work of all."""
+        """All-gathers weights, and dequantises them. The first of those that are coalesced does the work of all."""
         gathers = [x for x in self.buffers.plan.gathers.get(op.id, ()) if x.region and x.region.size]
-        spans = self._landing_spans(gathers)
-        wholes = [self._destinations(each, spans) for each in gathers]
+        slices = self._landing_slices(gathers)
+        wholes = [self._destinations(each, slices) for each in gathers]
         pairs = [
-            (whole, self._own(str(each.weight), kind, whole))
-            for each, found in zip(gathers, wholes, strict=True)
-            for kind, whole in found.items()
+            (whole, self._own(each.weight_name, kind, whole))
+            for each, by_kind in zip(gathers, wholes, strict=True)
+            for kind, whole in by_kind.items()
         ]
         if group and pairs:
             all_gather_together(pairs, group)
-        for each, found in zip(gathers, wholes, strict=True):
-            if (form := self.shards[str(each.weight)].quant) and not form.direct and each.region:
-                dequantize(self.buffers[each.region], form.format, form.width, list(found.values()))
+        for each, by_kind in zip(gathers, wholes, strict=True):
+            quant = self.shards[each.weight_name].quant
+            if quant and not quant.direct and each.region:
+                dequantize(self.buffers[each.region], quant.format, quant.width, list(by_kind.values()))
 
     def reduce_scatter(self, op: Op, group: _Group) -> None:
         """Sums the ranks' regions into the shard's gradient, or onto it."""
         assert op.weight and op.region
-        region, total = self.buffers[op.region], self.buffers.gradient(op)
-        if len(padding := region[math.prod(self.shards[op.weight].share.shape) :]):
+        region = self.buffers[op.region]
+        total = self.buffers.gradient(op)
+        padding = region[math.prod(self.shards[op.weight].share.shape) :]
+        if len(padding):
             padding.zero_()  # No stage writes it, and the buffer held another weight's gradient before.
         adds = not (op.starts or op.sums)
         own = self.buffers.own(op.weight, op.region) if adds else total
@@ -96,27 +123,24 @@ class Transport:
         if adds:
             total += own
 
-    def all_reduce(self, op: Op, group: _Group) -> None:
-        dist.all_reduce(self.buffers.gradient(op), group=group)
+    def evict(self, op: Op) -> None:
+        self.shards[op.weight_name].tensors["gradient"].copy_(self.buffers.gradient(op), non_blocking=True)
 
-    def evict(self, op: Op, group: _Group) -> None:
-        self.shards[str(op.weight)].tensors["gradient"].copy_(self.buffers.gradient(op), non_blocking=True)
-
-    def offload(self, op: Op, group: _Group) -> None:
+    def offload(self, op: Op) -> None:
         assert op.region
-        self.parked[op.parked].copy_(self.buffers[op.region], non_blocking=True)
+        self.host_inputs[op.input_key].copy_(self.buffers[op.region], non_blocking=True)
 
-    def reload(self, op: Op, group: _Group) -> None:
+    def reload(self, op: Op) -> None:
         assert op.region
-        self.buffers[op.region].copy_(self.parked[op.parked], non_blocking=True)
+        self.buffers[op.region].copy_(self.host_inputs[op.input_key], non_blocking=True)
 
-    def load(self, op: Op, group: _Group) -> None:
+    def load(self, op: Op) -> None:
         assert op.weight and op.part
         for kind, staged in self.buffers.staged(op).items():
             if kind not in QDATA_KINDS:  # The update makes these anew.
                 staged.copy_(self.shards[op.weight].piece(kind, op.part), non_blocking=True)
 
-    def store(self, op: Op, group: _Group) -> None:
+    def store(self, op: Op) -> None:
         assert op.weight and op.part
         for kind, staged in self.buffers.staged(op).items():
             if kind != "gradient":

@@ -1,1 +1,1 @@
-"""When each stage runs and when each weight moves. Plain data: nothing here imports torch."""
+"""Plans: when each stage runs and when each weight moves. Plain data: nothing here imports torch."""

@@ -1,23 +1,27 @@
-"""From uses to a plan."""
+"""The plan builder: puts gathers, reductions and updates around a step's uses, each on its stream."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from headrace.schedule.chains import Arrival, find_visits, place_gradients, place_values
-from headrace.schedule.host import STORE, Parking, Updates
+from headrace.schedule.host import STORE, ActivationOffload, StreamedUpdates
 from headrace.schedule.mesh import Mesh, groups_of
 from headrace.schedule.model_graph import ModelGraph, WeightNode
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import BEGIN, COMPUTE, Buffer, Op, OpList, Plan, Region
 from headrace.schedule.uses import Use
 
-_REDUCE_DENSE, _REDUCE_EXPERTS = "reduce dense", "reduce experts"
+_REDUCE_DENSE = "reduce dense"
+_REDUCE_EXPERTS = "reduce experts"
 
 
 @dataclass(frozen=True)
 class Variant:
-    """Slower plans with the same results. They are for benchmarks and tests, and no option selects them."""
+    """Switches for slower plans with the same results.
+
+    They are for benchmarks and tests, and no option selects them.
+    """
 
     merged: bool = False  # One chain for all weights, so FC1 prefetches its own block's FC2.
     late_events: bool = False  # A gather's completion is recorded when it is consumed, behind later gathers.
@@ -29,7 +33,7 @@ def _overlap(a: Region, b: Region) -> bool:
 
 
 def _by_buffer(arrivals: Sequence[Arrival]) -> list[Arrival]:
-    """Those for one buffer become one collective. A token exchange then waits only for that one to start."""
+    """Groups arrivals by buffer, to become one collective each. A token exchange waits only for that one to start."""
     buffers = [arrival.region.buffer for arrival in arrivals]
     return sorted(arrivals, key=lambda arrival: buffers.index(arrival.region.buffer))
 
@@ -39,14 +43,13 @@ class _Builder(OpList):
         self, model_graph: ModelGraph, uses: Sequence[Use], mesh: Mesh, placement: Placement, variant: Variant
     ) -> None:
         super().__init__()
-        self.model_graph, self.uses, self.mesh, self.placement, self.variant = (
-            model_graph,
-            uses,
-            mesh,
-            placement,
-            variant,
-        )
-        self.parking, self.updates = Parking(self, model_graph, placement), Updates(self, mesh, placement)
+        self.model_graph = model_graph
+        self.uses = uses
+        self.mesh = mesh
+        self.placement = placement
+        self.variant = variant
+        self.activation_offload = ActivationOffload(self, model_graph, placement)
+        self.updates = StreamedUpdates(self, mesh, placement)
         self.sharded = {name for name, weight in model_graph.weights.items() if mesh.share(weight, 0).shards > 1}
         self.use_ids: list[int] = []
         self.in_flight: dict[str, Op] = {}  # gathers that no use has waited for yet
@@ -55,7 +58,7 @@ class _Builder(OpList):
         self.open: set[str] = set()  # gradients that wait in their regions for more
         self.decided = BEGIN
         backward = [(position, use) for position, use in enumerate(uses) if use.differentiates]
-        self.turn = backward[0][0] if backward else None
+        self.first_backward = backward[0][0] if backward else None
         self.last_gradient = {
             x.name: position for position, use in backward for x in model_graph.stages[use.stage].trained
         }
@@ -66,8 +69,8 @@ class _Builder(OpList):
             model_graph, enumerate(uses), lambda weight: placement.arrives(weight, mesh), variant.merged
         )
         for chain, visits in chains.items():
-            found, reads = place_values(chain, visits, mesh, prefetch=not variant.blocking)
-            arrivals += found
+            chain_arrivals, reads = place_values(chain, visits, mesh, prefetch=not variant.blocking)
+            arrivals += chain_arrivals
             self.reads |= reads
         self.due: dict[int, list[Arrival]] = defaultdict(list)
         for arrival in sorted(arrivals, key=lambda arrival: arrival.need):
@@ -86,7 +89,8 @@ class _Builder(OpList):
     def gather(self, arrival: Arrival) -> None:
         # Into a fresh buffer, it waits for `begin` alone: the shard must have had the last step's update.
         after = BEGIN if arrival.after is None else self.use_ids[arrival.after]
-        name, stream = arrival.weight.name, f"gather {arrival.region.buffer.chain}"
+        name = arrival.weight.name
+        stream = f"gather {arrival.region.buffer.chain}"
         group = groups_of(arrival.weight)[0] if name in self.sharded else None
         self.in_flight[name] = self.add("gather", stream, [after], group=group, weight=name, region=arrival.region)
 
@@ -96,7 +100,7 @@ class _Builder(OpList):
         reads = {key[1]: self.reads[key] for key in keys if key in self.reads}
         writes = {key[1]: self.writes[key] for key in keys if key in self.writes}
 
-        waits, fields = self.parking.operands(use)
+        waits, fields = self.activation_offload.operands(use)
         for gather in [self.in_flight.pop(name) for name in reads if name in self.in_flight]:
             waits.append(self.add("record", gather.stream).id if self.variant.late_events else gather.id)
         for region in writes.values():
@@ -110,10 +114,11 @@ class _Builder(OpList):
             "use", COMPUTE, [*waits, *after], group=stage.exchanges, use=use, reads=reads, writes=writes, **fields
         )
         self.use_ids.append(op.id)
-        self.parking.follow(op)
+        self.activation_offload.follow(op)
 
     def reduce(self, position: int) -> None:
-        use, op = self.uses[position], self.ops[self.use_ids[position]]
+        use = self.uses[position]
+        op = self.ops[self.use_ids[position]]
         if use.differentiates:
             # Those in buffers first: theirs is the work that later uses wait for.
             for weight in sorted(self.model_graph.stages[use.stage].trained, key=lambda x: x.name not in op.writes):
@@ -126,7 +131,8 @@ class _Builder(OpList):
         return fresh
 
     def _reduce(self, weight: WeightNode, use: Op, whole: bool) -> None:
-        stream, name = _REDUCE_EXPERTS if weight.is_expert else _REDUCE_DENSE, weight.name
+        stream = _REDUCE_EXPERTS if weight.is_expert else _REDUCE_DENSE
+        name = weight.name
         sharded, replicas = groups_of(weight)
         region = use.writes.get(name)
         sums = region if self.placement.sums_in_buffer(weight) else None
@@ -149,7 +155,7 @@ class _Builder(OpList):
             self.leaving[region.buffer][region] = reader.id
 
     def agree(self) -> list[int]:
-        """Every forward has run by now, so it is known whether the token exchange has overflowed."""
+        """Adds the ranks' agreement on whether the token dispatcher has overflowed. Every forward has run by now."""
         return [self.add("agree", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all").id] if self.mesh.ep > 1 else []
 
     def decide_late(self) -> None:
@@ -160,9 +166,9 @@ class _Builder(OpList):
     def build(self) -> Plan:
         self.add("begin", COMPUTE)
         for position, use in enumerate(self.uses):
-            if position == self.turn and self.placement.early:
+            if position == self.first_backward and self.placement.early:
                 self.decided = self.add("decide", COMPUTE, self.agree()).id
-            agreed = self.agree() if position == self.turn and self.placement.accumulates else []
+            agreed = self.agree() if position == self.first_backward and self.placement.accumulates else []
             # Collectives start in the order of issue. A token exchange goes ahead of the reductions of the use before
             # it, or it could not start until all but the last of them had finished.
             overtakes = self.model_graph.stages[use.stage].exchanges
@@ -174,11 +180,11 @@ class _Builder(OpList):
             if position and overtakes:
                 self.reduce(position - 1)
         self.reduce(len(self.uses) - 1)
-        if self.turn is not None:
+        if self.first_backward is not None:
             self.add("sum", COMPUTE, self.tails.values())
         if self.mesh.ranks > 1:
             self.add("reduce_sums", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all")
-        if self.turn is not None and not self.placement.early:
+        if self.first_backward is not None and not self.placement.early:
             self.decide_late()
         self.add("end", COMPUTE, self.tails.values())  # The one rule for joining: it waits for every stream.
         return Plan(self.model_graph, self.mesh, tuple(self.ops), self.placement)
@@ -191,5 +197,8 @@ def build_plan(
     variant: Variant | None = None,
     placement: Placement | None = None,
 ) -> Plan:
-    """With gradients on the host, the early update or sums that outlast a pass, micro-batches go block by block."""
+    """The plan for a list of uses.
+
+    With gradients on the host, the early update or sums that outlast a pass, micro-batches must go block by block.
+    """
     return _Builder(model_graph, uses, mesh, placement or Placement(), variant or Variant()).build()

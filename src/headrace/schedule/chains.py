@@ -20,6 +20,8 @@ _ALIGNMENT = 128  # elements
 
 @dataclass
 class Visit:
+    """A run of a chain's uses that belong to one block."""
+
     unit: int  # The block. In a merged chain, the stage.
     outer: bool  # Whether it is the embedding's or the head's.
     needs: list[tuple[int, WeightNode]] = field(default_factory=list)  # by the position of the use in the step
@@ -27,6 +29,8 @@ class Visit:
 
 @dataclass
 class Arrival:
+    """One gather of a weight. `issue`, `after` and `need` are positions of uses in the step."""
+
     weight: WeightNode
     region: Region
     issue: int  # It is issued just before the use at this position,
@@ -37,7 +41,7 @@ class Arrival:
 def find_visits(
     model_graph: ModelGraph, uses: Iterable[tuple[int, Use]], moves: Callable[[WeightNode], bool], merged: bool
 ) -> dict[str, list[Visit]]:
-    """For each chain, from uses and their positions. Uses outside the positions listed need nothing of that chain."""
+    """Each chain's visits, from uses and their positions. Uses that a visit does not list need nothing of its chain."""
     moving = [list(filter(moves, stage.weights)) for stage in model_graph.stages]
     chains: dict[str, list[Visit]] = {}
     for position, use in uses:
@@ -51,7 +55,8 @@ def find_visits(
 
 
 def _lay_out(buffer: Buffer, visit: Visit, mesh: Mesh) -> dict[str, Region]:
-    regions, start = {}, 0
+    regions = {}
+    start = 0
     for name, weight in sorted({weight.name: weight for _, weight in visit.needs}.items()):
         share = mesh.share(weight, 0)
         regions[name] = Region(buffer, start, share.size * share.shards)
@@ -77,12 +82,16 @@ def place_values(
         missing = set() if present else set(names)
         after = last_read.get(slot, -1)
         for position, weight in visit.needs:
-            reads[position, weight.name] = region = regions[weight.name]
+            region = regions[weight.name]
+            reads[position, weight.name] = region
             if weight.name in missing:
                 missing.remove(weight.name)
-                issue, after = (ahead, after) if prefetch else (position, position - 1)
+                issue = ahead if prefetch else position
+                if not prefetch:
+                    after = position - 1
                 arrivals.append(Arrival(weight, region, issue, None if after < 0 else after, position))
-        held[slot], last_read[slot] = names, visit.needs[-1][0]
+        held[slot] = names
+        last_read[slot] = visit.needs[-1][0]
     return arrivals, reads
 
 
@@ -106,5 +115,6 @@ def place_gradients(
             name = weight.name
             if name in latest and (latest[name][1] is visit or placement.sums_in_buffer(weight)):
                 held_open.add((latest[name][0], name))
-            writes[position, name], latest[name] = regions[name], (position, visit)
+            writes[position, name] = regions[name]
+            latest[name] = (position, visit)
     return writes, held_open

@@ -1,4 +1,4 @@
-"""The operations that only the host link has: block inputs that wait on the host, and updates over streamed state.
+"""The operations of CPU offloading: activations that wait on the host, and updates over streamed optimizer state.
 
 The link carries one copy at a time in each direction, so all chains share a stream for each direction here.
 """
@@ -13,14 +13,17 @@ from headrace.schedule.placement import Placement
 from headrace.schedule.plan import BEGIN, Buffer, Op, OpList, Region
 from headrace.schedule.uses import Use
 
-LOAD, STORE, UPDATE = "load", "store", "update"
+LOAD = "load"
+STORE = "store"
+UPDATE = "update"
 _STATE_SLOTS = "abc"  # One is loaded and one stored while the third is updated.
 
 
-class Parking:
-    """Blocks take turns in two slots. An input comes back as soon as the recompute two blocks above has left its slot.
+class ActivationOffload:
+    """Offloads the block inputs that activation checkpointing saves, and reloads them for recompute.
 
-    The inputs of the last two blocks are still in their slots when they are needed, and never travel.
+    Blocks take turns in two slots. An input comes back as soon as the recompute two blocks above has left its slot. The
+    inputs of the last two blocks are still in their slots when they are needed, and never travel.
     """
 
     def __init__(self, ops: OpList, model_graph: ModelGraph, placement: Placement) -> None:
@@ -30,36 +33,45 @@ class Parking:
         self.copies: dict[Region, int] = {}  # the latest into or out of each region
 
     def operands(self, use: Use) -> tuple[list[int], dict[str, Any]]:
-        """What a use waits for, and its fields."""
+        """The operations that a use waits for, and the fields of its own."""
         if use.stage not in self.turns or (use.keeps != "inputs" and use.phase != "recompute"):
             return [], {}
         region = Region(Buffer("dense", "inputs", "ab"[self.turns[use.stage] % 2]), use.micro_batch, 1)
         waits = [self.copies.pop(region)] if region in self.copies else []
-        return waits, {"region": region, "parked": (use.stage, use.micro_batch)}
+        return waits, {"region": region, "input_key": (use.stage, use.micro_batch)}
 
     def follow(self, op: Op) -> None:
+        """Adds the copy that follows a use: an offload behind its forward, or a reload behind its recompute."""
         if op.use is None or op.region is None:
             return
         turn = self.turns[op.use.stage]
         if op.use.phase == "forward" and turn + 2 < len(self.stages):
-            self.copies[op.region] = self.ops.add("offload", STORE, [op.id], region=op.region, parked=op.parked).id
+            self.copies[op.region] = self.ops.add(
+                "offload", STORE, [op.id], region=op.region, input_key=op.input_key
+            ).id
         elif op.use.phase == "recompute" and turn >= 2:
-            parked = (self.stages[turn - 2], op.use.micro_batch)
-            self.copies[op.region] = self.ops.add("reload", LOAD, [op.id], region=op.region, parked=parked).id
+            input_key = (self.stages[turn - 2], op.use.micro_batch)
+            self.copies[op.region] = self.ops.add("reload", LOAD, [op.id], region=op.region, input_key=input_key).id
 
 
-class Updates:
-    """What the host holds of a shard passes through its chain's slots, a piece at a time."""
+class StreamedUpdates:
+    """Optimizer updates of offloaded shards, which pass through their chain's slots a piece at a time."""
 
     def __init__(self, ops: OpList, mesh: Mesh, placement: Placement) -> None:
-        self.ops, self.mesh, self.placement = ops, mesh, placement
+        self.ops = ops
+        self.mesh = mesh
+        self.placement = placement
         self.pieces: Counter[str] = Counter()  # by chain
         self.last_readers: dict[Buffer, int] = {}
 
     def add(self, weight: WeightNode, after: Iterable[int], sums: Region | None = None) -> Op:
-        """Behind `after`, the gradient is whole and the step is decided. Returns the last update."""
-        placement, name, chain, after = self.placement, weight.name, str(weight.chain), list(after)
-        size, width = self.mesh.share(weight, 0).size, weight.shape[-1]
+        """Adds a weight's updates, and returns the last. Behind `after`, its gradient is whole and the step decided."""
+        placement = self.placement
+        name = weight.name
+        chain = str(weight.chain)
+        after = list(after)
+        size = self.mesh.share(weight, 0).size
+        width = weight.shape[-1]
         if not (size and placement.loads(weight)):
             return self.ops.add("update", UPDATE, after, weight=name, part=range(size), sums=sums)
         step = max(placement.piece // width, 1) * width

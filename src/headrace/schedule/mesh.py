@@ -1,5 +1,10 @@
-"""How ranks are grouped, and which part of each weight a rank holds."""
+"""The device mesh: how ranks are grouped, and which shard of each weight a rank holds.
 
+GTP shards the dense weights by rows and gathers them for each use, as FSDP does. EP (expert parallelism) divides the
+experts among ranks, and EGTP shards each rank's experts as GTP does. CP (context parallelism) divides each sequence.
+"""
+
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -22,24 +27,24 @@ class Share:
     primary: bool  # True on one of its replicas: the one that counts it in the norm and exports it.
 
     def overlap(self, start: int, count: int) -> range:
-        """Those of `count` elements of the weight, from `start` on, that are in this share."""
+        """The part of the weight's elements from `start` to `start + count` that lies in this share."""
         return range(max(start, self.first), min(start + count, self.first + self.count))
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Consecutive ranks form the `gtp`, `ep` and `cp` groups, so these get the fastest links."""
+    """The sizes of the parallel groups. Consecutive ranks form `gtp`, `ep` and `cp`, so these get the fastest links."""
 
     ranks: int = 1
     gtp: int = 1
     ep: int = 1
     egtp: int = 1
-    cp: int = 1  # Ranks that share their rows, and each take a piece. It has no part in where weights live.
+    cp: int = 1  # Ranks that divide each of their sequences. It has no part in where weights live.
     peer: bool = False  # Whether tokens are written straight into the memory of the `ep` ranks.
 
     @property
     def dp_size(self) -> int:
-        """Groups of ranks that each have rows of their own."""
+        """The data-parallel size: the groups of ranks that each read their own sequences."""
         return self.ranks // self.cp
 
     def _axis(self, group: Group) -> tuple[int, int]:
@@ -68,33 +73,41 @@ class Mesh:
         return range(first, first + size * stride, stride)
 
     def local_experts(self, experts: int) -> int:
-        """Experts for each `ep` rank. The last ranks' may be padding, which gets no token."""
+        """The number of experts on each `ep` rank. The last ranks' may be padding, which gets no token."""
         return -(-experts // self.ep)
 
     def share(self, weight: WeightNode, rank: int) -> Share:
-        """Shards are whole rows of the flattened stack, or whole repeats of a narrow format."""
-        sharded, replicas = groups_of(weight)
-        shards, index = (1, 0) if sharded is None else (self.size(sharded), self.index(sharded, rank))
-        shape, start = weight.shape, 0
-        if weight.is_expert:
-            shape = (self.local_experts(shape[0]), *shape[1:])
-            start = self.index("ep", rank) * math.prod(shape)
-        end = min(start + math.prod(shape), math.prod(weight.shape))
-        unit = weight.quant.unit if weight.quant else shape[-1]
-        size = -(-math.prod(shape) // max(unit * shards, 1)) * unit
-        first = min(start + index * size, end)
-        return Share(shape, shards, size, first, min(size, end - first), self.index(replicas, rank) == 0)
+        """The rank's shard of a weight: whole rows of the flattened stack, or whole units of its quantised form."""
+        unit = weight.quant.unit if weight.quant else weight.shape[-1]
+        return _share(self, weight.shape, groups_of(weight), unit, rank)
 
     @property
     def flags(self) -> str:
-        return (
-            f"--gtp {self.gtp} --ep {self.ep} --egtp {self.egtp}"
-            + f" --cp {self.cp}" * (self.cp > 1)
-            + " --exchange peer" * self.peer
-        )
+        flags = f"--gtp {self.gtp} --ep {self.ep} --egtp {self.egtp}"
+        if self.cp > 1:
+            flags += f" --cp {self.cp}"
+        if self.peer:
+            flags += " --exchange peer"
+        return flags
 
     def __str__(self) -> str:
         return f"{self.ranks} ranks, {self.flags}"
+
+
+@functools.lru_cache(maxsize=4096)  # The planner asks for each weight's many times, and layers repeat their shapes.
+def _share(mesh: Mesh, whole: tuple[int, ...], groups: tuple[Group | None, Group], unit: int, rank: int) -> Share:
+    sharded, replicas = groups
+    shards = mesh.size(sharded) if sharded else 1
+    index = mesh.index(sharded, rank) if sharded else 0
+    shape = whole
+    start = 0
+    if sharded == "egtp":  # a stack of experts, of which each `ep` rank has its own
+        shape = (mesh.local_experts(whole[0]), *whole[1:])
+        start = mesh.index("ep", rank) * math.prod(shape)
+    end = min(start + math.prod(shape), math.prod(whole))
+    size = -(-math.prod(shape) // max(unit * shards, 1)) * unit
+    first = min(start + index * size, end)
+    return Share(shape, shards, size, first, min(size, end - first), mesh.index(replicas, rank) == 0)
 
 
 def groups_of(weight: WeightNode) -> tuple[Group | None, Group]:
@@ -118,9 +131,14 @@ def choose_mesh(
     cp: int | None = None,
     peer: bool = False,
 ) -> Mesh:
-    """Where no axis is given, everything is sharded, and tokens stay inside a node. Otherwise an axis defaults to 1."""
-    sizes, of = ", ".join(map(str, divisors(ranks))), f"the number of ranks, {ranks}"
-    if ranks % (cp := cp or 1):
+    """The mesh for the given axes.
+
+    Where no axis is given, everything is sharded, and tokens stay inside a node. Otherwise an axis defaults to 1.
+    """
+    sizes = ", ".join(map(str, divisors(ranks)))
+    of = f"the number of ranks, {ranks}"
+    cp = cp or 1
+    if ranks % cp:
         raise UserError(f"--cp {cp} does not divide {of}. Choose from {sizes}, or change --nproc.")
     if (gtp, ep, egtp) == (None, None, None):
         ep = math.gcd(ranks, ranks_per_node, experts) if experts else 1

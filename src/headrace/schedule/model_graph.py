@@ -1,4 +1,4 @@
-"""A model as the schedule sees it: stages that use weights."""
+"""The model graph: a model as the schedule sees it, a list of stages with the shapes of their weights."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +11,14 @@ Chain = Literal["dense", "fc1", "fc2"]
 
 @dataclass(frozen=True)
 class WeightNode:
+    """A weight's name, shape and prefetch chain, without its values."""
+
     name: str
     shape: tuple[int, ...]  # Of the logical weight. In the chains fc1 and fc2, the first axis is the experts.
     chain: Chain | None  # None for what stays whole on every rank: norms, biases and routers.
     frozen: bool = False
     dtype: str | None = None  # where it is not the run's
-    quant: QuantSpec | None = None  # It is kept and moved so.
+    quant: QuantSpec | None = None  # The quantised form in which it is stored and gathered.
     decays: bool = False
 
     @property
@@ -24,8 +26,8 @@ class WeightNode:
         return self.quant is not None
 
     @property
-    def expands(self) -> bool:
-        """Whether uses find its narrow form expanded, in a chain's buffer."""
+    def dequantizes(self) -> bool:
+        """Whether the weight is dequantised into a chain's buffer before a use reads it."""
         return self.quant is not None and not self.quant.direct
 
     @property
@@ -35,6 +37,8 @@ class WeightNode:
 
 @dataclass(frozen=True)
 class StageNode:
+    """A stage's name, block and weights, without its code."""
+
     name: str
     block: int  # The embedding is block 0, and the head is the last. Both are blocks of one stage.
     weights: tuple[WeightNode, ...] = ()
@@ -52,8 +56,10 @@ class StageNode:
 
 @dataclass(frozen=True)
 class ModelGraph:
+    """The stages of a model in forward order, from the embedding to the head."""
+
     stages: tuple[StageNode, ...]
-    slices: int = 1  # in which the widest stages take a micro-batch
+    slices: int = 1  # The widest stages take a micro-batch in this many slices, to save memory.
 
     @cached_property
     def weights(self) -> dict[str, WeightNode]:

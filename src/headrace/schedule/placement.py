@@ -1,4 +1,4 @@
-"""What lives in host memory, and when weights are updated."""
+"""CPU offloading: which weights, gradients, optimizer state and activations live in host memory."""
 
 from dataclasses import dataclass
 
@@ -8,11 +8,15 @@ from headrace.schedule.model_graph import ModelGraph, WeightNode
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """The sets name weights whose shards keep that part on the host. A weight outside the chains is never in them."""
+    """What is offloaded to the host, and when weights are updated.
+
+    `values`, `gradients` and `state` name the weights whose shards keep that on the host. A weight outside the chains
+    is never in them.
+    """
 
     values: frozenset[str] = frozenset()
     gradients: frozenset[str] = frozenset()
-    state: frozenset[str] = frozenset()  # the master and the moments
+    state: frozenset[str] = frozenset()  # the master weights and Adam's moments
     inputs: frozenset[int] = frozenset()  # Blocks whose inputs wait on the host for their recompute.
     early: bool = False  # A weight of a chain is updated once its gradient is whole, and that is not kept.
     accumulates: bool = False  # Gradient sums outlast a pass, and it adds to them. Several passes share one update.
@@ -23,20 +27,20 @@ class Placement:
         return bool(self.values or self.gradients or self.state or self.inputs)
 
     def arrives(self, weight: WeightNode, mesh: Mesh) -> bool:
-        """Whether uses find the weight in a chain's buffer."""
-        return weight.expands or weight.name in self.values or mesh.share(weight, 0).shards > 1
+        """Whether uses find the weight in a chain's buffer: gathered, copied from the host or dequantised."""
+        return weight.dequantizes or weight.name in self.values or mesh.share(weight, 0).shards > 1
 
     def sums_in_buffer(self, weight: WeightNode) -> bool:
-        """Whether the GPU has no lasting room for its gradient, which is then summed in a chain's buffer."""
+        """Whether the weight's gradient is summed in a chain's buffer, as the GPU has no lasting room for it."""
         return weight.name in self.gradients or (self.early and weight.chain is not None and not weight.frozen)
 
     def loads(self, weight: WeightNode) -> bool:
-        """Whether its update needs anything from the host."""
+        """Whether the weight's update needs anything from the host."""
         return not weight.frozen and any(weight.name in names for names in (self.values, self.gradients, self.state))
 
 
 def all_on_host(model_graph: ModelGraph, *, recompute: bool, early: bool) -> Placement:
-    """The placement that takes the least of the GPU."""
+    """The placement that offloads everything, and so takes the least GPU memory."""
     chained = frozenset(name for name, weight in model_graph.weights.items() if weight.chain)
     trained = chained & frozenset(model_graph.trained)
     return Placement(

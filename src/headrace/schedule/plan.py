@@ -13,7 +13,7 @@ from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from headrace.schedule.mesh import Group, Mesh
-from headrace.schedule.model_graph import ModelGraph
+from headrace.schedule.model_graph import ModelGraph, WeightNode
 from headrace.schedule.placement import Placement
 from headrace.schedule.uses import Use
 
@@ -24,15 +24,15 @@ Kind = Literal[
     "gather",  # Brings `weight` into `region`: from the host, from other ranks, and out of its quantised form.
     "record",  # Does nothing. It only offers a point of its stream to wait for.
     "use",  # Runs a stage. With a communicator, the stage exchanges tokens.
-    "offload",  # Copies the block input `parked` from `region` to the host.
+    "offload",  # Copies the block input `input_key` from `region` to the host.
     "reload",  # Copies it back, into `region`.
     "reduce_scatter",  # Sums the gradient in `region`, which it may overwrite, into the ranks' shards.
     "all_reduce",  # Sums the gradient of `weight`'s shard over its replicas.
     "ready",  # The gradient of `weight` is whole: runs the hooks, and takes its part of the norm.
     "evict",  # Copies the whole gradient of `weight`'s shard from `sums` to the host.
     "sum",  # Adds up this rank's parts of the norm.
-    "reduce_sums",  # All-reduces the step's sums: loss, routing counts, the norm and the demand on the token exchange.
-    "agree",  # Before what cannot be undone, tells all ranks whether one has overflowed the token exchange in forward.
+    "reduce_sums",  # All-reduces the step's sums: loss, routing counts, the norm and the dispatcher's demand.
+    "agree",  # Before what cannot be undone, tells all ranks whether one's token dispatcher overflowed in forward.
     "decide",  # On the compute stream, works out what all updates share: whether to commit, and the clipping.
     "load",  # Copies all that the host holds of `part` of `weight`'s shard into `region`.
     "update",  # Updates that part, in `region` as far as it came from the host. Without a region, all is resident.
@@ -64,22 +64,25 @@ _COLLECTIVES: dict[Kind, Collective] = {
 
 
 class Communicator(NamedTuple):
-    """Each has one stream, so the stream is part of its name."""
+    """A group of ranks on one stream. Each communicator has one stream, so the stream is part of its name."""
 
     group: Group
     stream: str
 
 
 class Buffer(NamedTuple):
+    """One slot of a chain's double buffering."""
+
     chain: str  # its owner
     holds: Literal["values", "gradients", "state", "inputs"]
     slot: str
 
 
 class Region(NamedTuple):
-    """Values and gradients count elements, and have room for all of a weight's shards, padding included.
+    """A range of a buffer.
 
-    State counts the elements of a part, and starts at 0. Inputs count micro-batches.
+    Values and gradients count elements, and have room for all of a weight's shards, padding included. State counts the
+    elements of a part, and starts at 0. Inputs count micro-batches.
     """
 
     buffer: Buffer
@@ -89,6 +92,8 @@ class Region(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
+    """One operation. Which fields it has depends on its kind and on the placement; `verify/operands.py` checks them."""
+
     id: int
     kind: Kind
     stream: str
@@ -108,8 +113,14 @@ class Op:
     # sum is this rank's piece of it.
     sums: Region | None = None
     # A block input, by its first stage and micro-batch. A forward copies it to `region`; a recompute reads it there.
-    parked: tuple[int, int] | None = None
+    input_key: tuple[int, int] | None = None
     part: range | None = None  # whole rows of the shard, in elements
+
+    @property
+    def weight_name(self) -> str:
+        """`weight`, for an operation of a kind that has one."""
+        assert self.weight is not None
+        return self.weight
 
     @property
     def communicator(self) -> Communicator | None:
@@ -117,12 +128,14 @@ class Op:
 
     @property
     def is_transfer(self) -> bool:
-        """Whether it only moves data between fixed buffers. Local graphs leave such operations between replays."""
+        """Whether the operation only moves data between fixed buffers. Local CUDA graphs leave it between replays."""
         return self.kind in _TRANSFERS
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The operations of one step, in the order of issue."""
+
     model_graph: ModelGraph
     mesh: Mesh
     ops: tuple[Op, ...]
@@ -130,7 +143,7 @@ class Plan:
 
     @cached_property
     def buffers(self) -> dict[Buffer, int]:
-        """The elements that each needs."""
+        """The size of each buffer, in the units of its regions."""
         sizes: dict[Buffer, int] = {}
         for op in self.ops:
             for buffer, start, size in filter(None, (op.region, op.sums)):
@@ -147,27 +160,28 @@ class Plan:
 
     @cached_property
     def collectives(self) -> dict[Communicator, set[Collective]]:
-        """What runs on each communicator."""
-        found: dict[Communicator, set[Collective]] = {name: set() for name in self.communicators}
+        """The kinds of collective that run on each communicator."""
+        kinds: dict[Communicator, set[Collective]] = {name: set() for name in self.communicators}
         for op in self.ops:
             if op.communicator and not (op.use and op.group == "ep" and self.mesh.peer):
-                found[op.communicator].add(_COLLECTIVES[op.kind])
-        return found
+                kinds[op.communicator].add(_COLLECTIVES[op.kind])
+        return kinds
 
     @cached_property
     def gathers(self) -> dict[int, list[Op]]:
-        """Those that travel as one collective, by the id of the first.
+        """The gathers that are coalesced into one collective, by the id of the first.
 
         They are neighbours that wait for the same, and fill one buffer. So all are free to start when the first is.
         """
         runs = groupby(
             self.ops, lambda op: (op.kind, op.stream, op.waits, op.group or op.id, op.region and op.region.buffer)
         )
-        return {ops[0].id: ops for (kind, *_), run in runs if kind == "gather" and (ops := list(run))}
+        gathers = [list(run) for (kind, *_), run in runs if kind == "gather"]
+        return {ops[0].id: ops for ops in gathers}
 
     @cached_property
-    def riders(self) -> frozenset[int]:
-        """The gathers whose work the first of their collective does."""
+    def coalesced(self) -> frozenset[int]:
+        """The ids of the gathers that are coalesced into an earlier one, which does their work."""
         return frozenset(op.id for gathers in self.gathers.values() for op in gathers[1:])
 
     @cached_property
@@ -177,9 +191,9 @@ class Plan:
 
     @cached_property
     def digest(self) -> str:
-        """Of all that other ranks depend on: the mesh, the weights' shapes, and each collective in its order."""
+        """A hash of all that other ranks depend on: the mesh, the weights' shapes, and each collective in its order."""
         collectives = [
-            (op.kind, op.group, op.stream, op.weight, op.use, op.id in self.riders) for op in self.ops if op.group
+            (op.kind, op.group, op.stream, op.weight, op.use, op.id in self.coalesced) for op in self.ops if op.group
         ]
         return hashlib.sha256(
             repr((self.mesh, self.model_graph, self.placement.early, collectives)).encode()
@@ -194,18 +208,20 @@ class Plan:
         update = [replace(op, waits=tuple(x for x in op.waits if x in later)) for op in self.ops if op.id in later]
         return replace(self, ops=gradients), replace(self, ops=tuple(update))
 
+    def weight_of(self, op: Op) -> WeightNode:
+        return self.model_graph.weights[op.weight_name]
+
     def lands(self, gather: Op) -> bool:
-        """Whether it brings a quantised form from elsewhere, which then needs room until it is expanded."""
+        """Whether the gather brings a quantised form from elsewhere, which needs room until it is dequantised."""
         travels = gather.group is not None or gather.weight in self.placement.values
-        return travels and self.model_graph.weights[str(gather.weight)].expands
+        return travels and self.weight_of(gather).dequantizes
 
     def describe(self, op: Op) -> str:
         if op.use is not None:
             return f"{op.use.phase} of {self.model_graph.stages[op.use.stage].name} (micro-batch {op.use.micro_batch})"
-        if op.parked is not None:
-            return (
-                f"{op.kind} of the input of {self.model_graph.stages[op.parked[0]].name} (micro-batch {op.parked[1]})"
-            )
+        if op.input_key is not None:
+            stage, micro_batch = op.input_key
+            return f"{op.kind} of the input of {self.model_graph.stages[stage].name} (micro-batch {micro_batch})"
         if op.part is not None:
             return f"{op.kind} of {op.weight}[{op.part.start}:{op.part.stop}]"
         return op.kind if op.weight is None else f"{op.kind} of {op.weight}"
@@ -215,6 +231,8 @@ BEGIN = 0  # the id of every plan's first operation
 
 
 class OpList:
+    """A plan's operations while it is being built."""
+
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.tails: dict[str, int] = {}  # each stream's latest operation

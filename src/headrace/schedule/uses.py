@@ -1,4 +1,7 @@
-"""A step as the list of its uses: every forward, recompute and backward of every stage, in order."""
+"""A step as the list of its uses: every forward, recompute and backward of every stage, in order.
+
+Activation checkpointing (recompute) and the order of the micro-batches are decided here, as plain data.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
@@ -8,25 +11,27 @@ from headrace.schedule.model_graph import ModelGraph
 
 @dataclass(frozen=True)
 class Use:
+    """One run of one stage on one micro-batch."""
+
     stage: int
     micro_batch: int
     phase: Literal["forward", "recompute", "backward", "loss", "eval_loss"]  # "loss" is forward and backward in one.
     keeps: Literal["nothing", "inputs", "activations"] = "nothing"  # until the stage's next use on this micro-batch
     passes_on: bool = True  # Whether a later use reads its result.
-    keeps_result: bool = False  # Whether attention's result stays from this forward, or has stayed for this recompute.
-    # Of its weights, where a backward shares them with those of the other micro-batches.
-    transposes: Literal["makes", "reads", "frees"] | None = None
+    keeps_attention: bool = False  # Whether attention's output is saved by this forward, or was for this recompute.
+    # The FP8 weight-transpose cache: the first micro-batch's backward fills it, and the last frees it.
+    transpose_cache: Literal["fills", "reads", "frees"] | None = None
 
     @property
     def differentiates(self) -> bool:
-        """Whether it yields a gradient for each of its stage's trained weights."""
+        """Whether the use yields a gradient for each of its stage's trained weights."""
         return self.phase in ("backward", "loss")
 
 
 class SelectiveRecompute(NamedTuple):
-    """What a step with recompute keeps all the same."""
+    """Selective activation checkpointing: the attention outputs and blocks that are saved, not recomputed."""
 
-    results: frozenset[int] = frozenset()  # stages
+    attention_stages: frozenset[int] = frozenset()
     blocks: frozenset[int] = frozenset()
 
 
@@ -34,27 +39,30 @@ FULL_RECOMPUTE = SelectiveRecompute()
 
 
 def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[Use]:
-    """A leg is one micro-batch's way through one block, in one direction."""
+    """Repeats the legs for each micro-batch. A leg is one micro-batch's way through one block, in one direction."""
     batches = range(micro_batches)
-    order = [(leg, x) for leg in legs for x in batches] if by_block else [(leg, x) for x in batches for leg in legs]
-    return [Use(x.stage, batch, x.phase, x.keeps, x.passes_on, x.keeps_result) for leg, batch in order for x in leg]
+    if by_block:
+        order = [(leg, batch) for leg in legs for batch in batches]
+    else:
+        order = [(leg, batch) for batch in batches for leg in legs]
+    return [Use(x.stage, batch, x.phase, x.keeps, x.passes_on, x.keeps_attention) for leg, batch in order for x in leg]
 
 
 def _keeps(model_graph: ModelGraph, stage: int) -> Literal["nothing", "activations"]:
     return "activations" if stage >= model_graph.first_trained else "nothing"
 
 
-def _forward(model_graph: ModelGraph, block: list[int], recompute: bool, results: frozenset[int]) -> list[Use]:
+def _forward(model_graph: ModelGraph, block: list[int], recompute: bool, attention: frozenset[int]) -> list[Use]:
     if recompute and block[-1] >= model_graph.first_trained:
-        return [Use(x, 0, "forward", "inputs" if x == block[0] else "nothing", True, x in results) for x in block]
+        return [Use(x, 0, "forward", "inputs" if x == block[0] else "nothing", True, x in attention) for x in block]
     return [Use(stage, 0, "forward", _keeps(model_graph, stage)) for stage in block]
 
 
-def _backward(model_graph: ModelGraph, block: list[int], recompute: bool, results: frozenset[int]) -> list[Use]:
+def _backward(model_graph: ModelGraph, block: list[int], recompute: bool, attention: frozenset[int]) -> list[Use]:
     last = max(stage for stage in block if model_graph.stages[stage].saves or stage == block[0])
-    again = [Use(x, 0, "recompute", _keeps(model_graph, x), x < last, x in results) for x in block if x <= last]
-    back = [Use(stage, 0, "backward") for stage in reversed(block) if stage >= model_graph.first_trained]
-    return again + back if recompute else back
+    recomputes = [Use(x, 0, "recompute", _keeps(model_graph, x), x < last, x in attention) for x in block if x <= last]
+    backwards = [Use(stage, 0, "backward") for stage in reversed(block) if stage >= model_graph.first_trained]
+    return recomputes + backwards if recompute else backwards
 
 
 def training_uses(
@@ -64,13 +72,14 @@ def training_uses(
     by_block: bool = False,
     selective: SelectiveRecompute = FULL_RECOMPUTE,
 ) -> list[Use]:
-    """`by_block` takes all micro-batches through a block before the next, so that one arrival serves them all.
+    """The uses of a training step. With `recompute`, it saves only each block's input: activation checkpointing.
 
-    Backward ends at the first stage that is trained, and those before it keep nothing.
+    `by_block` takes all micro-batches through a block before the next, so that one arrival serves them all. Backward
+    ends at the first stage that is trained, and those before it keep nothing.
     """
     embedding, *_, (head,) = model_graph.blocks
     layers = {
-        number: (model_graph, block, recompute and number not in selective.blocks, selective.results)
+        number: (model_graph, block, recompute and number not in selective.blocks, selective.attention_stages)
         for number, block in enumerate(model_graph.blocks[1:-1], 1)
     }
     legs = [[Use(stage, 0, "forward", "activations") for stage in embedding]]  # It has nothing worth recomputing.
@@ -84,13 +93,13 @@ def training_uses(
 
 
 def with_transpose_cache(uses: list[Use]) -> list[Use]:
-    """They have several micro-batches."""
-    ends: dict[int, Literal["makes", "frees"]] = {0: "makes", uses[-1].micro_batch: "frees"}
-    return [replace(x, transposes=ends.get(x.micro_batch, "reads")) if x.phase == "backward" else x for x in uses]
+    """Makes the backwards of several micro-batches share the transposes of FP8 weights."""
+    ends: dict[int, Literal["fills", "frees"]] = {0: "fills", uses[-1].micro_batch: "frees"}
+    return [replace(x, transpose_cache=ends.get(x.micro_batch, "reads")) if x.phase == "backward" else x for x in uses]
 
 
 def evaluation_uses(model_graph: ModelGraph, micro_batches: int = 1) -> list[Use]:
-    """Forward only, block by block."""
+    """The uses of an evaluation: forward only, block by block."""
     *blocks, (head,) = model_graph.blocks
     legs = [[Use(stage, 0, "forward") for stage in block] for block in blocks]
     return _repeat([*legs, [Use(head, 0, "eval_loss", passes_on=False)]], micro_batches, by_block=True)

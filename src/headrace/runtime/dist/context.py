@@ -1,4 +1,4 @@
-"""This process among the ranks of a job, and its communicators."""
+"""The distributed context: this process's rank, its process groups, and collectives on the host."""
 
 import dataclasses
 import os
@@ -15,18 +15,19 @@ import torch.distributed as dist
 
 from headrace.errors import UserError, one_line
 from headrace.runtime.dist import nccl
-from headrace.runtime.dist.watchdog import Heartbeat
-from headrace.runtime.dist.watchdog import Watchdog
 from headrace.runtime.dist.symmetric_memory import SymmetricBuffer
+from headrace.runtime.dist.watchdog import Heartbeat, Watchdog
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import Collective, Communicator, Plan
 
 RENDEZVOUS = "HEADRACE_RENDEZVOUS"  # Set by `--nproc`. Without it, ranks meet as torchrun says.
-_PATIENCE = timedelta(days=7)  # A rank may download for hours, or be suspended. The watchdog notices real trouble.
+_TIMEOUT = timedelta(days=7)  # A rank may download for hours, or be suspended. The watchdog notices real trouble.
 
 
 @dataclass
 class DistContext:
+    """This process among the ranks of a job. Its methods are collective: all ranks call them in the same order."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -35,18 +36,21 @@ class DistContext:
     shares_gpus: bool = False
     nccl_bytes: int = 0  # of this rank's GPU, as `connect` measured them
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
-    _line: str = "host"
-    _exercised: set[tuple[dist.ProcessGroup, Collective]] = field(default_factory=set)
+    _host_group_name: str = "host"
+    _warmed_up: set[tuple[dist.ProcessGroup, Collective]] = field(default_factory=set)
     _groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
-    _windows: dict[dist.ProcessGroup, list[SymmetricBuffer]] = field(default_factory=dict)
+    _symmetric_buffers: dict[dist.ProcessGroup, list[SymmetricBuffer]] = field(default_factory=dict)
 
     def select_gpu(self) -> torch.device:
+        """Makes this rank's GPU the current one, and sets NCCL up for it."""
         if self.size == 1:
             return torch.device("cuda", torch.cuda.current_device())
         device = torch.device("cuda", self.local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         nccl.configure(self.adopted)
-        self.shares_gpus = len(set(self.all_gather_object(str(torch.cuda.get_device_properties(device).uuid)))) < self.size
+        self.shares_gpus = (
+            len(set(self.all_gather_object(str(torch.cuda.get_device_properties(device).uuid)))) < self.size
+        )
         if self.shares_gpus:
             nccl.pose_as_host(self.rank, one_node=self.local_size == self.size)
         else:
@@ -58,13 +62,13 @@ class DistContext:
         return -(-self.local_size // torch.cuda.device_count()) if self.shares_gpus else 1
 
     def group(self, mesh: Mesh, communicator: Communicator, device: torch.device) -> dist.ProcessGroup:
-        """Every rank must ask for its communicators in the same order."""
+        """The process group of a communicator, which is made when it is first asked for."""
         members = tuple(sorted({mesh.members(communicator.group, rank) for rank in range(self.size)}, key=min))
         key = (members, communicator.stream, device.type)
         if key not in self._groups:
-            settings: dict[str, Any] = {"backend": "gloo", "timeout": _PATIENCE}
+            settings: dict[str, Any] = {"backend": "gloo", "timeout": _TIMEOUT}
             if device.type == "cuda":  # An adopted job has no watchdog, so there torch's own time-out stays.
-                timeout = None if self.adopted else _PATIENCE
+                timeout = None if self.adopted else _TIMEOUT
                 settings = {"backend": nccl.backend(), "timeout": timeout, "device_id": device}
             for ranks in members:  # Every rank takes part in making every group.
                 group = dist.new_group(list(ranks), **settings)
@@ -73,27 +77,32 @@ class DistContext:
         return self._groups[key]
 
     def symmetric_buffer(self, group: dist.ProcessGroup, size: int, device: torch.device) -> SymmetricBuffer:
-        """One of at least that size. None is ever freed, since a graph or another rank may still have its address."""
-        windows = self._windows.setdefault(group, [])
-        if not windows or len(windows[-1].own) < size:
+        """A symmetric buffer of at least `size` bytes.
+
+        None is ever freed, since a graph or another rank may still have its address.
+        """
+        buffers = self._symmetric_buffers.setdefault(group, [])
+        if not buffers or len(buffers[-1].own) < size:
             with self.heartbeat.waiting():
-                windows.append(SymmetricBuffer(group, size, device))
-        return windows[-1]
+                buffers.append(SymmetricBuffer(group, size, device))
+        return buffers[-1]
 
     def connect(self, plan: Plan, device: torch.device) -> None:
         """Opens the plan's communicators and uses each, since NCCL takes its memory only then."""
-        known, before = len(self._exercised), self._settled_free_memory(device)
+        known = len(self._warmed_up)
+        before = self._settled_free_memory(device)
         for name, collectives in plan.collectives.items():
             with self.heartbeat.step(device):
                 group = self.group(plan.mesh, name, device)
-                if fresh := [kind for kind in collectives if (group, kind) not in self._exercised]:
-                    nccl.exercise(group, fresh, device)
-            self._exercised |= {(group, kind) for kind in fresh}
-        if len(self._exercised) > known:
+                fresh = [kind for kind in collectives if (group, kind) not in self._warmed_up]
+                if fresh:
+                    nccl.warm_up(group, fresh, device)
+            self._warmed_up |= {(group, kind) for kind in fresh}
+        if len(self._warmed_up) > known:
             self.nccl_bytes += max(before - self._settled_free_memory(device), 0) // self.ranks_per_gpu
 
     def _settled_free_memory(self, device: torch.device) -> int:
-        """Ranks may share the GPU, so none reads it while another allocates."""
+        """The GPU's free memory. Ranks may share the GPU, so none reads it while another allocates."""
         torch.cuda.empty_cache()
         torch.cuda.mem_get_info(device)  # The first call makes CUDA's context.
         self.all_gather_object(None)
@@ -110,13 +119,17 @@ class DistContext:
         return values
 
     def host_group(self) -> dist.ProcessGroup:
-        if self._line not in self._groups:  # Every step asks for it, and listing the members is slow on many ranks.
-            self._groups[self._line] = self.group(Mesh(self.size), Communicator("all", self._line), torch.device("cpu"))
-        return self._groups[self._line]
+        if (
+            self._host_group_name not in self._groups
+        ):  # Every step asks for it, and listing the members is slow on many ranks.
+            self._groups[self._host_group_name] = self.group(
+                Mesh(self.size), Communicator("all", self._host_group_name), torch.device("cpu")
+            )
+        return self._groups[self._host_group_name]
 
     def for_thread(self, name: str) -> "DistContext":
-        """The same ranks with a host group of their own, for another thread. All ranks must ask at the same point."""
-        world = dataclasses.replace(self, _line=name, heartbeat=Heartbeat())
+        """A context for another thread: the same ranks, with a host group of their own."""
+        world = dataclasses.replace(self, _host_group_name=name, heartbeat=Heartbeat())
         if self.size > 1:
             world.host_group()
         return world
@@ -137,21 +150,26 @@ class DistContext:
         return values
 
     def check_same(self, facts: Mapping[str, Any]) -> None:
-        """Ranks that differ in these would hang, or silently train on different things."""
+        """Raises if the ranks differ in a fact. They would hang, or silently train on different things."""
         everyone = self.all_gather_object(facts)
         for rank, theirs in enumerate(everyone):
-            if name := next((name for name in facts if theirs.get(name) != everyone[0][name]), None):
-                raise UserError(f"Ranks 0 and {rank} differ in {name}. Give every node the same options and files.")
+            for name in facts:
+                if theirs.get(name) != everyone[0][name]:
+                    raise UserError(f"Ranks 0 and {rank} differ in {name}. Give every node the same options and files.")
 
 
 def _separate_kernel_cache(local_rank: int) -> None:
-    """Processes that fill one Triton cache on a network file system crash each other (triton-lang/triton#11512)."""
+    """Gives this rank its own Triton cache.
+
+    Processes that fill one cache on a network file system crash each other (triton-lang/triton#11512).
+    """
     shared = Path(os.environ.get("TRITON_HOME", "~")).expanduser() / ".triton" / "cache"
     os.environ.setdefault("TRITON_CACHE_DIR", str(shared / f"{socket.gethostname()}-{local_rank}"))
 
 
 def _from_environment(rank: int, size: int, adopted: bool = False) -> DistContext:
-    local_rank, local_size = int(os.environ.get("LOCAL_RANK", rank)), int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     return DistContext(rank, size, local_rank, local_size, adopted)
 
 
@@ -161,10 +179,12 @@ def _connect() -> tuple[DistContext, Watchdog]:
     # torchrun's store outlives restarts, and a script may join more than once.
     attempt = f"headrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     prefix = f"{attempt}/{store.add(f'{attempt}/joins/{world.rank}', 1)}"
-    place: dict[str, Any] = {"rank": world.rank, "world_size": world.size, "timeout": _PATIENCE}
+    place: dict[str, Any] = {"rank": world.rank, "world_size": world.size, "timeout": _TIMEOUT}
     own = dist.PrefixStore(prefix, store.clone())  # So that it keeps beating while the main thread waits for a key.
     launched = RENDEZVOUS in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
-    watchdog = Watchdog(own, world.rank, world.size, world.local_size, follow_parent=launched, heartbeat=world.heartbeat)
+    watchdog = Watchdog(
+        own, world.rank, world.size, world.local_size, follow_parent=launched, heartbeat=world.heartbeat
+    )
     try:
         dist.init_process_group("gloo", store=dist.PrefixStore(prefix, store), **place)
     except BaseException:

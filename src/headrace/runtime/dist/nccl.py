@@ -1,4 +1,4 @@
-"""How NCCL is set up: its settings, torch's backend for it, and the first use that makes it take its memory."""
+"""NCCL's set-up: its settings, torch's backend for it, and the warm-up that makes it take its memory."""
 
 import importlib.metadata
 import os
@@ -22,14 +22,17 @@ reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sca
 
 
 def all_gather_together(pairs: Sequence[tuple[torch.Tensor, torch.Tensor]], group: dist.ProcessGroup) -> None:
-    """Each pair is a whole and this rank's part of it. They travel as one collective, which takes only one type."""
+    """One coalesced all-gather for pairs of a whole and this rank's part. It takes only one type, so bytes travel."""
     with dist._coalescing_manager(group):
         for whole, own in pairs:
             all_gather(whole.view(torch.uint8), own.view(torch.uint8), group=group)
 
 
 def configure(adopted: bool) -> None:
-    """`adopted` says that the caller has set up torch.distributed, so that NCCL may have read its settings already."""
+    """Sets NCCL's environment variables.
+
+    `adopted` says that the caller has set up torch.distributed, so that NCCL may have read them already.
+    """
     # Branches of a graph have no order. This makes NCCL keep that of issue, on which freedom from deadlock rests.
     if adopted and os.environ.get(_ORDER) != "1":
         raise UserError(f"The script has set up torch.distributed itself. Set {_ORDER}=1 before it does.")
@@ -43,7 +46,10 @@ def configure(adopted: bool) -> None:
 
 
 def pose_as_host(rank: int, one_node: bool) -> None:
-    """NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they talk over sockets."""
+    """Lets ranks share a GPU.
+
+    NCCL refuses two on one GPU of one host, so each poses as a host, and they use sockets.
+    """
     os.environ.setdefault("NCCL_HOSTID", f"headrace-{rank}")
     os.environ.setdefault("NCCL_IB_DISABLE", "1")
     os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
@@ -52,6 +58,7 @@ def pose_as_host(rank: int, one_node: bool) -> None:
 
 
 def backend() -> str:
+    """The name of torch's backend for new NCCL groups."""
     # torch splits new groups off a default group that is bound to a device, so they must be of its implementation.
     if getattr(dist.group.WORLD, "bound_device_id", None):
         return _TESTED if _TESTED in dist.get_backend_config() else "nccl"
@@ -59,7 +66,7 @@ def backend() -> str:
     return _TESTED if _TESTED in offered else "nccl"
 
 
-def exercise(group: dist.ProcessGroup, collectives: Collection[Collective], device: torch.device) -> None:
+def warm_up(group: dist.ProcessGroup, collectives: Collection[Collective], device: torch.device) -> None:
     """Runs each of the collectives at a few sizes."""
     for size in _MESSAGES:
         part = torch.zeros(max(size // 2 // group.size(), 1), dtype=torch.bfloat16, device=device)

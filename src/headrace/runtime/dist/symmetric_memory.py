@@ -1,4 +1,4 @@
-"""Memory that the ranks of a group write into for each other: torch's symmetric memory, or on CPUs a shared file."""
+"""Symmetric memory, which the ranks of a group write into for each other: torch's on GPUs, or a shared file on CPUs."""
 
 import math
 import os
@@ -33,15 +33,14 @@ def _symmetric(group: dist.ProcessGroup, size: int, device: torch.device) -> _Sh
         own if peer == group.rank() else handle.get_buffer(peer, (size,), own.dtype) for peer in range(group.size())
     ]
     if handle.buffer_ptrs[group.rank()] != own.data_ptr():
-        raise AssertionError("The window does not begin its allocation.")
+        raise AssertionError("The buffer does not begin its allocation.")
     seconds = stall_seconds()  # A rank that has died is noticed much sooner, by the watchdog.
-    return buffers, partial(
-        handle.barrier, channel=0, timeout_ms=math.ceil(1000 * seconds) if seconds < math.inf else 0
-    )
+    timeout_ms = math.ceil(1000 * seconds) if seconds < math.inf else 0
+    return buffers, partial(handle.barrier, channel=0, timeout_ms=timeout_ms)
 
 
 def _shared_files(group: dist.ProcessGroup, size: int) -> _Shared:
-    with tempfile.NamedTemporaryFile(prefix="headrace-window-") as own:
+    with tempfile.NamedTemporaryFile(prefix="headrace-symmetric-") as own:
         own.truncate(size)
         names: list[Any] = [None] * group.size()
         dist.all_gather_object(names, own.name, group=group)
@@ -53,18 +52,20 @@ def _shared_files(group: dist.ProcessGroup, size: int) -> _Shared:
 
 
 class SymmetricBuffer:
-    """All ranks of the group make it, and call it, at the same points."""
+    """A buffer on each rank that the others can write. Collective: all ranks make and call it at the same points."""
 
     def __init__(self, group: dist.ProcessGroup, size: int, device: torch.device) -> None:
         on_gpu = device.type == "cuda"
         buffers, self._barrier = _symmetric(group, size, device) if on_gpu else _shared_files(group, size)
         addresses = torch.tensor([buffer.data_ptr() for buffer in buffers], device=device)
-        self.peers, self.own = Peers(tuple(buffers), addresses, group.rank()), buffers[group.rank()]
+        self.peers = Peers(tuple(buffers), addresses, group.rank())
+        self.own = buffers[group.rank()]
         self._stream = torch.cuda.Stream(device, -1) if on_gpu else None
 
     def swap(self, x: Tensor, picks: Tensor | None, counts: Tensor, message: int) -> Callable[[], Tensor]:
-        """Starts `send_rows`. What it returns waits for all ranks' messages, which stay until the next swap."""
-        operands, stream = (x.contiguous(), picks, counts), self._stream
+        """Starts `send_rows`, and returns a wait for all ranks' messages. They stay until the next swap."""
+        operands = (x.contiguous(), picks, counts)
+        stream = self._stream
         if stream:
             stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

@@ -1,4 +1,4 @@
-"""Stops every rank when one fails or the job stalls, and sees to it that the failure is shown once.
+"""The watchdog: stops every rank when one fails or the job hangs, and sees to it that the failure is shown once.
 
 A rank that waits in a collective, or for a graph that holds one, cannot be interrupted. So each has a thread that
 watches a shared store, and ends the process from there.
@@ -10,26 +10,29 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, NoReturn
 
+import torch
 import torch.distributed as dist
 
 from headrace.errors import UserError, one_line
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
 
-import torch
-
+_BEAT_SECONDS = 0.5
+_SILENCE_SECONDS = 40.0
+_GRACE_SECONDS = 3.0
+_STALL = "HEADRACE_STALL_SECONDS"
+_STALL_SECONDS = 600.0
+_STALL_STEPS = 10  # A replayed step shows no progress until it ends, so long steps get this many times their length.
 _BUSY = 0.05  # of a core. A progress bar takes less.
 
 
 class Heartbeat:
-    """The main thread says what it does, and the watchdog's thread polls.
+    """Tells a rank that is slow from one that only waits. A job has stalled when all of its ranks only wait.
 
-    Time is counted in polls, so that it stands still while the job is suspended.
+    The main thread says what it does, and the watchdog's thread polls. Time is counted in polls, so that it stands
+    still while the job is suspended.
     """
 
     def __init__(self) -> None:
@@ -40,12 +43,13 @@ class Heartbeat:
         self._clocks = time.monotonic(), 0.0
 
     def advance(self) -> None:
-        """Something was completed, such as one operation of a plan."""
+        """Notes that something was completed, such as one operation of a plan."""
         self._moved = True
 
     @contextmanager
     def _while(self, doing: Literal["cpu step", "gpu step", "waiting"]) -> Iterator[None]:
-        before, self._doing = self._doing, doing
+        before = self._doing
+        self._doing = doing
         try:
             yield
         finally:
@@ -54,7 +58,7 @@ class Heartbeat:
 
     @contextmanager
     def step(self, device: torch.device) -> Iterator[None]:
-        """Around whatever issues a plan, or waits for the device to finish one."""
+        """Marks code that issues a plan, or waits for the device to finish one."""
         began = self._polls
         with self._while("gpu step" if device.type == "cuda" else "cpu step"):
             yield
@@ -62,28 +66,22 @@ class Heartbeat:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around a wait for other ranks."""
+        """Marks a wait for other ranks."""
         with self._while("waiting"):
             yield
 
     def poll(self) -> bool:
         """Whether the rank has got on since the last poll. Host work, such as a save or a callback, always does."""
         self._polls += 1
-        moved, self._moved = self._moved, False
+        moved = self._moved
+        self._moved = False
         then, used_then = self._clocks
-        self._clocks = now, used = time.monotonic(), time.process_time() - time.thread_time()
+        now = time.monotonic()
+        used = time.process_time() - time.thread_time()
+        self._clocks = now, used
         # A thread that waits for a GPU spins, so only on a CPU does processor time mean work.
         computes = self._doing == "cpu step" and used - used_then > _BUSY * (now - then)
         return moved or computes or self._doing == "host work"
-
-
-
-_BEAT_SECONDS = 0.5
-_SILENCE_SECONDS = 40.0
-_GRACE_SECONDS = 3.0
-_STALL = "HEADRACE_STALL_SECONDS"
-_STALL_SECONDS = 600.0
-_STALL_STEPS = 10  # A replayed step shows no progress until it ends, so long steps get this many times their length.
 
 
 def _say(message: str) -> None:
@@ -110,32 +108,48 @@ def stall_seconds() -> float:
 
 
 class _Counter:
-    """One in the store, and for how long it has stood still.
+    """A counter in the store, and for how long it has stood still.
 
     That is counted in polls and not by the clock, since Ctrl-Z or a scheduler may suspend the whole job.
     """
 
     def __init__(self, store: dist.Store, key: str) -> None:
-        self.store, self.key = store, key
-        self.value = self._unchanged = 0
+        self.store = store
+        self.key = key
+        self.value = 0
+        self._unchanged = 0
 
     def poll(self, add: int = 0) -> float:
         """Returns the seconds since its last change."""
-        before, self.value = self.value, self.store.add(self.key, add)
+        before = self.value
+        self.value = self.store.add(self.key, add)
         self._unchanged = self._unchanged + 1 if self.value == before else 0
         return self._unchanged * _BEAT_SECONDS
 
 
 class Watchdog:
+    """A thread on each rank that ends the process when any rank fails or falls silent, or none makes progress."""
+
     def __init__(
-        self, store: dist.Store, rank: int, size: int, node_size: int, follow_parent: bool, heartbeat: Heartbeat | None = None
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        node_size: int,
+        follow_parent: bool,
+        heartbeat: Heartbeat | None = None,
     ) -> None:
-        self.store, self.rank, self.size, self.node_size = store, rank, size, node_size
+        self.store = store
+        self.rank = rank
+        self.size = size
+        self.node_size = node_size
         # The launcher says who it is, since it may be gone already.
         self._parent = int(os.environ.get("HEADRACE_LAUNCHER", os.getppid())) if follow_parent else None
-        self._pulse, self._patience = heartbeat or Heartbeat(), stall_seconds()
+        self._heartbeat = heartbeat or Heartbeat()
+        self._timeout = stall_seconds()
         self._neighbour = (rank + 1) % size
-        self._beats, self._progress = _Counter(store, f"beats/{self._neighbour}"), _Counter(store, "progress")
+        self._beats = _Counter(store, f"beats/{self._neighbour}")
+        self._progress = _Counter(store, "progress")
         self._warned = False
         store.add(f"beats/{rank}", 1)
         self._stopped = threading.Event()
@@ -154,7 +168,10 @@ class Watchdog:
         self._report(1, f"Rank {self.rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")
 
     def _report(self, code: int, message: str) -> NoReturn:
-        """Nobody exits before the message is out, since a launcher would then kill the rank that prints it."""
+        """Prints the job's first failure, and exits.
+
+        Nobody exits before the message is out, since a launcher would then kill the rank that prints it.
+        """
         try:
             if self.store.add("failures", 1) > 1:
                 time.sleep(_SILENCE_SECONDS)  # The thread sees the first failure's verdict, and exits.
@@ -190,18 +207,18 @@ class Watchdog:
             return
         # It may be importing from a slow disk, or its script may have work to do first.
         absent = f"Rank {self._neighbour} has not joined the job after"
-        if silence > self._patience:
+        if silence > self._timeout:
             remedy = f"Check its node, and that node's log. If it only needs longer, raise {_STALL}."
-            self._report(2, f"error: {absent} {self._patience:.0f} s. {remedy}")
+            self._report(2, f"error: {absent} {self._timeout:.0f} s. {remedy}")
         if silence > _SILENCE_SECONDS and not self._warned:
             self._warned = True
-            _say(f"warning: {absent} {_SILENCE_SECONDS:.0f} s. The others wait for up to {self._patience:.0f} s.")
+            _say(f"warning: {absent} {_SILENCE_SECONDS:.0f} s. The others wait for up to {self._timeout:.0f} s.")
 
     def _check_progress(self) -> None:
-        """All ranks add to one counter, since a rank may rightly wait for another that is slow."""
-        still = self._progress.poll(int(self._pulse.poll()))
-        patience = max(self._patience, _STALL_STEPS * self._pulse.longest_step * _BEAT_SECONDS)
-        if self.rank == 0 and still > patience:
+        """Reports a hang. All ranks add to one counter, since a rank may rightly wait for another that is slow."""
+        still = self._progress.poll(int(self._heartbeat.poll()))
+        timeout = max(self._timeout, _STALL_STEPS * self._heartbeat.longest_step * _BEAT_SECONDS)
+        if self.rank == 0 and still > timeout:
             self._report(
                 2,
                 f"error: No rank has made progress for {still:.0f} s, though all are alive. A collective or a kernel "

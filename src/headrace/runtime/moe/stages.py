@@ -1,4 +1,7 @@
-"""The stages that expert parallelism puts around FC2. Between them, the flow is that of received rows."""
+"""The dispatch and combine stages of expert parallelism, around FC2.
+
+Between them, the flow is that of received rows.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,32 +17,32 @@ from headrace.model.parts.experts import FC1
 from headrace.runtime.moe.token_dispatcher import TokenDispatcher, sort_by_key
 
 _HANDLE = "handle "
-_FLOPS = ("grouped", "fp8")
 
 
 @dataclass(frozen=True)
 class ExpertGroup:
     """This rank's experts, and how tokens get to them."""
 
-    exchange: TokenDispatcher
+    dispatcher: TokenDispatcher
     experts: int
-    slots: int  # the budget
+    assignments: int  # the capacity
     demand: Tensor  # [2]: the largest `Capacity` that this rank has needed in the step
 
 
-def _pick(values: Tensor, slots: Tensor) -> Tensor:
-    """From the order of slots to [tokens, K]."""
-    return values[slots.clamp(min=0)].masked_fill(slots < 0, 0)
+def _unpermute(values: Tensor, permuted_index: Tensor) -> Tensor:
+    """Brings values from the order of the experts to [tokens, K]."""
+    return values[permuted_index.clamp(min=0)].masked_fill(permuted_index < 0, 0)
 
 
-def _moving_rows(sizes: Sizes) -> Work:
-    """Spreading rows to the ranks that have their experts, or collecting them."""
-    held, message = sizes.hidden + 2 * sizes.received, round(sizes.sent * sizes.row)
+def _exchange_work(sizes: Sizes) -> Work:
+    """The work of one dispatch or one combine of the token dispatcher."""
+    held = sizes.hidden + 2 * sizes.received
+    message = round(sizes.sent * sizes.row)
     return Work(traffic=2 * sizes.received, kernels=1, transient=held, messages=(message,))
 
 
-class _Exchanging(Stage):
-    """It can be described before the ranks are connected."""
+class _ExpertParallelStage(Stage):
+    """A stage that calls the token dispatcher. Its `group` is None in the planner, before the ranks are connected."""
 
     def __init__(self, group: ExpertGroup | None, *inner: Stage) -> None:
         self._group = group
@@ -52,8 +55,8 @@ class _Exchanging(Stage):
         return self._group
 
 
-class Dispatch(_Exchanging):
-    """Sends the tokens, and runs FC1 on those that arrive. What the experts' result is added to stays as "home".
+class Dispatch(_ExpertParallelStage):
+    """Dispatches the tokens, and runs FC1 on those that arrive. The residual stays behind in the flow, as "home".
 
     It takes in FC1 and the shared expert so that they have work for the time that rows travel: the shared expert in
     both directions, and FC1's weight gradients in backward. A graph cannot leave a transfer open between two stages.
@@ -61,54 +64,61 @@ class Dispatch(_Exchanging):
 
     kind = "dispatch"
 
-    def __init__(self, group: ExpertGroup | None, shared: Sequence[Stage], first: FC1) -> None:
+    def __init__(self, group: ExpertGroup | None, shared: Sequence[Stage], fc1: FC1) -> None:
         """`shared` has the shared expert, if there is one."""
-        self.shared, self.first = shared, first
-        super().__init__(group, *shared, first)
+        self.shared = shared
+        self.fc1 = fc1
+        super().__init__(group, *shared, fc1)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        rows, gates = _moving_rows(sizes), round(sizes.sent * sizes.top_k * FP32)
+        exchange = _exchange_work(sizes)
+        weight_bytes = round(sizes.sent * sizes.top_k * FP32)
         routing = sizes.expert_ranks * sizes.message * sizes.top_k * FP32 + 2 * sizes.slots * FP32
-        first, shared = self.first.cost(sizes), [stage.cost(sizes) for stage in self.shared]
-        forwards, backwards = tuple(x.forward for x in shared), tuple(x.backward for x in shared)
-        products = matmul_cost(self.first.weights.values(), sizes)
-        of_weights = replace(
-            Work(), **{x: getattr(products.backward, x) - getattr(products.forward, x) for x in _FLOPS}
+        fc1 = self.fc1.cost(sizes)
+        shared = [stage.cost(sizes) for stage in self.shared]
+        forwards = tuple(x.forward for x in shared)
+        backwards = tuple(x.backward for x in shared)
+        matmuls = matmul_cost(self.fc1.weights.values(), sizes)
+        wgrad = Work(
+            grouped=matmuls.backward.grouped - matmuls.forward.grouped, fp8=matmuls.backward.fp8 - matmuls.forward.fp8
         )
 
-        again = sequential([sum(forwards, replace(rows, overlapped=forwards)), first.forward])
-        routes = Work(kernels=60, messages=(2 * gates,))  # Expert numbers travel with the gates.
-        back = sum(
-            backwards, replace(rows, kernels=12, messages=(gates, *rows.messages), overlapped=(of_weights, *backwards))
+        recompute = sequential([sum(forwards, replace(exchange, overlapped=forwards)), fc1.forward])
+        routes = Work(kernels=60, messages=(2 * weight_bytes,))  # Expert numbers travel with their weights.
+        backward = sum(
+            backwards,
+            replace(exchange, kernels=12, messages=(weight_bytes, *exchange.messages), overlapped=(wgrad, *backwards)),
         )
         return StageCost(
-            routes + again,
-            sequential([first.backward + Work(transient=sizes.received), back]),
-            saved=routing + first.saved + sum(x.saved for x in shared),
+            routes + recompute,
+            sequential([fc1.backward + Work(transient=sizes.received), backward]),
+            saved=routing + fc1.saved + sum(x.saved for x in shared),
             always_saved=routing,
-            recompute=again,
+            recompute=recompute,
         )
 
     def _route(self, flow: Flow) -> tuple[Flow, Flow, Tensor]:
         group = self.group
-        experts, gates, longest, handle = group.exchange.route(
-            flow["experts"], _pick(flow["topk_weights"], flow["permuted_index"])
+        experts, topk_weights, longest, handle = group.dispatcher.route(
+            flow["experts"], _unpermute(flow["topk_weights"], flow["permuted_index"])
         )
         order, places, offsets = sort_by_key(experts.masked_fill(experts < 0, group.experts), group.experts)
         torch.maximum(group.demand, torch.stack([longest, offsets[-1]]).double(), out=group.demand)
-        order = order[: group.slots]
+        order = order[: group.assignments]
         routing = {
-            "topk_weights": gates.flatten()[order],
+            "topk_weights": topk_weights.flatten()[order],
             "tokens": (order // experts.shape[1]).int(),
-            "permuted_index": places.masked_fill((experts < 0) | (places >= group.slots), -1).int(),
-            "offsets": offsets.clamp(max=group.slots).int(),
+            "permuted_index": places.masked_fill((experts < 0) | (places >= group.assignments), -1).int(),
+            "offsets": offsets.clamp(max=group.assignments).int(),
         }
         return routing, handle, flow["permuted_index"]
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        routing, handle, _ = tape.kept = tape.kept or self._route(flow)
-        *tapes, last = tape.saved = [Tape(tape.saving) for _ in (*self.shared, self.first)]
-        arrived = self.group.exchange.spread(flow["normed"], handle)
+        tape.kept = tape.kept or self._route(flow)
+        routing, handle, _ = tape.kept
+        tape.saved = [Tape(tape.saving) for _ in (*self.shared, self.fc1)]
+        *tapes, fc1_tape = tape.saved
+        wait = self.group.dispatcher.dispatch(flow["normed"], handle)
         for stage, own in zip(self.shared, tapes, strict=True):
             flow = stage.forward(weights, flow, batch, own, loss_sums)
         away = {
@@ -116,37 +126,45 @@ class Dispatch(_Exchanging):
             **routing,
             **{_HANDLE + name: tensor for name, tensor in handle.items()},
             **({"home": flow["hidden"]} if "hidden" in flow else {}),
-            "normed": arrived(),
+            "normed": wait(),
         }
-        return self.first.forward(weights, away, batch, last, loss_sums)
+        return self.fc1.forward(weights, away, batch, fc1_tape, loss_sums)
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        exchange, (routing, handle, home_slots), (*tapes, last) = self.group.exchange, tape.kept, tape.saved
-        by_token = exchange.collect(_pick(dflow["topk_weights"], routing["permuted_index"]), handle)(None)
-        dflow, add_gradients = self.first.input_gradient(weights, dflow, last)
-        collected = exchange.collect(dflow["normed"], handle)
+        dispatcher = self.group.dispatcher
+        routing, handle, home_index = tape.kept
+        *tapes, fc1_tape = tape.saved
+        by_token = dispatcher.combine(_unpermute(dflow["topk_weights"], routing["permuted_index"]), handle)(None)
+        dflow, add_gradients = self.fc1.input_gradient(weights, dflow, fc1_tape)
+        wait = dispatcher.combine(dflow["normed"], handle)
         add_gradients(gradients)
         dflow = {**without(dflow, "home", "normed"), "hidden": dflow["home"]}
         for stage, own in zip(self.shared, tapes, strict=True):
             dflow = stage.backward(weights, gradients, dflow, batch, own)
 
-        spare = home_slots.numel()  # Padding writes to one more slot, which nothing reads.
-        index = home_slots.masked_fill(home_slots < 0, spare).flatten().long()
-        dgates = by_token.new_empty(spare + 1).scatter_(0, index, by_token.flatten())[:spare]
-        return {**dflow, "topk_weights": dgates, "normed": collected(dflow.get("normed"))}
+        spare = home_index.numel()  # Padding writes to one more element, which nothing reads.
+        index = home_index.masked_fill(home_index < 0, spare).flatten().long()
+        dtopk_weights = by_token.new_empty(spare + 1).scatter_(0, index, by_token.flatten())[:spare]
+        return {**dflow, "topk_weights": dtopk_weights, "normed": wait(dflow.get("normed"))}
 
 
-class Combine(_Exchanging):
+class Combine(_ExpertParallelStage):
+    """Returns the experts' results to their tokens' ranks, and adds them to the residual."""
+
     kind = "combine"
 
     def cost(self, sizes: Sizes) -> StageCost:
-        return StageCost(_moving_rows(sizes), _moving_rows(sizes))
+        return StageCost(_exchange_work(sizes), _exchange_work(sizes))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         names = [name for name in flow if name.startswith(_HANDLE)]
         tape.kept = {name.removeprefix(_HANDLE): flow[name] for name in names}
-        hidden = self.group.exchange.collect(flow["hidden"], tape.kept)(flow.get("home"))
+        hidden = self.group.dispatcher.combine(flow["hidden"], tape.kept)(flow.get("home"))
         return {**without(flow, "home", *names), "hidden": hidden}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        return {**dflow, "home": dflow["hidden"], "hidden": self.group.exchange.spread(dflow["hidden"], tape.kept)()}
+        return {
+            **dflow,
+            "home": dflow["hidden"],
+            "hidden": self.group.dispatcher.dispatch(dflow["hidden"], tape.kept)(),
+        }

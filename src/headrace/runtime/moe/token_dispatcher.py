@@ -1,4 +1,4 @@
-"""Expert parallelism's token exchange: on all-to-all, or straight into the memory of the other ranks.
+"""The MoE token dispatcher of expert parallelism: over all-to-all, or straight into the memory of the other ranks.
 
 P ranks each hold L experts. A token goes once to each rank that holds any of its experts, in messages of C rows, so a
 rank receives R = P * C rows. All shapes are static.
@@ -17,39 +17,45 @@ from headrace.kernels.moe.routing import combine
 from headrace.runtime.dist.symmetric_memory import SymmetricBuffer
 
 Handle = dict[str, Tensor]
-"""Whatever is needed to repeat one micro-batch's exchange, or to reverse it."""
+"""The state with which one micro-batch's dispatch is repeated or reversed."""
 
 
 class Capacity(NamedTuple):
-    """A step that needs more is not committed, and is done again with a larger budget."""
+    """The static sizes of the dispatcher's tensors.
 
-    message: int  # tokens from one rank to one other
-    slots: int  # assignments to one rank's experts
+    No token is dropped: a step that needs more is not committed, and is done again with a larger capacity.
+    """
+
+    tokens_per_peer: int  # from one rank to one other: the rows of a message
+    assignments: int  # of tokens to one rank's experts
 
 
 def _worst_case(tokens: int, ranks: int, local_experts: int, top_k: int) -> Capacity:
     return Capacity(tokens, ranks * tokens * min(top_k, local_experts))
 
 
-def balanced_message(tokens: int, ranks: int, experts: int, top_k: int) -> float:
-    """The tokens that have any of their experts on one rank."""
+def balanced_tokens_per_peer(tokens: int, ranks: int, experts: int, top_k: int) -> float:
+    """The expected number of tokens that have any of their experts on a given rank, under balanced routing."""
     return tokens * (1 - math.comb(experts + experts // -ranks, top_k) / math.comb(experts, top_k))
 
 
 def initial_capacity(tokens: int, ranks: int, experts: int, top_k: int) -> Capacity:
-    """Twice what balanced routing needs, for micro-batches of `tokens`. On two ranks that is the worst case."""
+    """The capacity that a run starts with: twice what balanced routing needs, for micro-batches of `tokens`.
+
+    On two ranks that is the worst case.
+    """
     local = -(-experts // ranks)
-    balanced = (balanced_message(tokens, ranks, experts, top_k), ranks * tokens * top_k * local / experts)
+    balanced = (balanced_tokens_per_peer(tokens, ranks, experts, top_k), ranks * tokens * top_k * local / experts)
     worst = _worst_case(tokens, ranks, local, top_k)
     return Capacity(*(min(math.ceil(2 * need), most) for need, most in zip(balanced, worst, strict=True)))
 
 
-def grown_capacity(budget: Capacity, demand: Capacity, tokens: int) -> Capacity:
-    """A quarter above the demand, since every growth costs a new capture."""
-    message, slots = (
-        size if need <= size else math.ceil(1.25 * need) for size, need in zip(budget, demand, strict=True)
+def grown_capacity(capacity: Capacity, demand: Capacity, tokens: int) -> Capacity:
+    """The capacity after an overflow: a quarter above the demand, since every growth costs a new graph capture."""
+    tokens_per_peer, assignments = (
+        size if need <= size else math.ceil(1.25 * need) for size, need in zip(capacity, demand, strict=True)
     )
-    return Capacity(min(message, tokens), slots)
+    return Capacity(min(tokens_per_peer, tokens), assignments)
 
 
 def sort_by_key(keys: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -64,36 +70,43 @@ def sort_by_key(keys: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class TokenDispatcher(ABC):
-    """`spread` and `collect` only start, and return what finishes them. No other exchange may come between."""
+    """The token dispatcher: sends each token to the ranks of its experts (dispatch), and sums the results (combine).
+
+    `dispatch` and `combine` only start a transfer, and return what finishes it. No other exchange may come between.
+    """
 
     def __init__(self, group: dist.ProcessGroup, local_experts: int, message: int) -> None:
-        self.group, self.local_experts, self.message = group, local_experts, message
+        self.group = group
+        self.local_experts = local_experts
+        self.message = message
 
     @abstractmethod
     def _counts_in(self, counts_out: Tensor) -> Tensor:
-        """[P]: how many rows of each rank's message will arrive."""
+        """The number of rows that will arrive from each rank, [P]."""
 
     @abstractmethod
-    def _swap(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
+    def _exchange(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
         """Sends the rows of x at `picks` [R], or x. The result may be `lasting`, or hold only until the next swap."""
 
     def _used(self, counts: Tensor) -> Tensor:
-        """[R, 1]"""
+        """The mask of the rows that the messages use, [R, 1]."""
         return (torch.arange(self.message, device=counts.device) < counts[:, None]).view(-1, 1)
 
-    def route(self, experts: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor, Handle]:
-        """Takes each token's experts (-1 for padding) and gates, both [T, K].
+    def route(self, experts: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor, Tensor, Handle]:
+        """Exchanges the routing: each token's experts (-1 for padding) and their weights, both [T, K].
 
-        Returns those of the received rows, [R, K], with experts counted from this rank's first and -1 for any that
-        is not here; the length of the longest message that was wanted; and the handle.
+        Returns those of the received rows, [R, K], with experts counted from this rank's first and -1 for any that is
+        not here; the length of the longest message that was wanted; and the handle.
         """
-        ranks, top_k = self.group.size(), experts.shape[1]
+        ranks = self.group.size()
+        top_k = experts.shape[1]
         peers = experts // self.local_experts
         repeated = (peers[:, :, None] == peers[:, None, :]).tril(-1).any(2)
         peers = peers.masked_fill(repeated | (experts < 0), ranks).long()
         order, places, offsets = sort_by_key(peers.int(), ranks)
 
-        rows, counts = places - offsets[peers], offsets.diff().clamp(max=self.message)
+        rows = places - offsets[peers]
+        counts = offsets.diff().clamp(max=self.message)
         sent = (peers < ranks) & (rows < self.message)
         wanted = offsets[:-1, None] + torch.arange(self.message, device=experts.device)  # [P, C]
         handle = {
@@ -103,30 +116,38 @@ class TokenDispatcher(ABC):
             "in": self._counts_in(counts),
         }
 
-        # Expert numbers are exact in fp32, so they travel with the gates.
-        choices = torch.cat([experts.float(), gates], dim=1)[handle["senders"]].where(self._used(counts), -1)
-        received, gates = self._swap(choices, None, counts, False)().where(self._used(handle["in"]), -1).chunk(2, dim=1)
+        # Expert numbers are exact in fp32, so they travel with their weights.
+        routing = torch.cat([experts.float(), topk_weights], dim=1)[handle["senders"]].where(self._used(counts), -1)
+        received, topk_weights = (
+            self._exchange(routing, None, counts, False)().where(self._used(handle["in"]), -1).chunk(2, dim=1)
+        )
         local = received.int() - self.group.rank() * self.local_experts
-        return local.masked_fill((local < 0) | (local >= self.local_experts), -1), gates, offsets.diff().max(), handle
+        return (
+            local.masked_fill((local < 0) | (local >= self.local_experts), -1),
+            topk_weights,
+            offsets.diff().max(),
+            handle,
+        )
 
-    def spread(self, x: Tensor, handle: Handle) -> Callable[[], Tensor]:
-        """[T, H] to [R, H]: copies each token's row to the ranks that have its experts. Unused rows are undefined."""
-        return self._swap(x, handle["senders"], handle["out"], lasting=True)
+    def dispatch(self, x: Tensor, handle: Handle) -> Callable[[], Tensor]:
+        """Copies each token's row to the ranks that have its experts, [T, H] to [R, H]. Unused rows are undefined."""
+        return self._exchange(x, handle["senders"], handle["out"], lasting=True)
 
-    def collect(self, y: Tensor, handle: Handle) -> Callable[[Tensor | None], Tensor]:
-        """[R, H] to [T, H], the transpose of `spread`: sums each token's rows, in a fixed order, onto a base."""
-        wait = self._swap(y, None, handle["in"], lasting=False)
+    def combine(self, y: Tensor, handle: Handle) -> Callable[[Tensor | None], Tensor]:
+        """Sums each token's rows, in a fixed order, onto a base: [R, H] to [T, H], the transpose of `dispatch`."""
+        wait = self._exchange(y, None, handle["in"], lasting=False)
         return lambda base: combine(wait(), handle["returns"], base)
 
 
 class AllToAllDispatcher(TokenDispatcher):
-    """Whole messages, through torch.distributed. Rows that a message does not use have no expert."""
+    """The dispatcher that sends whole messages by all-to-all. Rows that a message does not use have no expert."""
 
     def _counts_in(self, counts_out: Tensor) -> Tensor:
         return torch.full_like(counts_out, self.message)
 
-    def _swap(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
-        received = torch.empty_like(rows := x if picks is None else x.index_select(0, picks))
+    def _exchange(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
+        rows = x if picks is None else x.index_select(0, picks)
+        received = torch.empty_like(rows)
         work = dist.all_to_all_single(received, rows, group=self.group, async_op=True)
 
         def wait() -> Tensor:
@@ -137,20 +158,23 @@ class AllToAllDispatcher(TokenDispatcher):
 
 
 def symmetric_buffer_bytes(ranks: int, message: int, row: int, top_k: int) -> int:
-    """`row` is the bytes of a token's vector. Its experts and gates take a turn of their own."""
+    """The size of a `PeerDispatcher`'s buffer.
+
+    `row` is the bytes of a token's vector. Its experts and their weights travel in a transfer of their own.
+    """
     return ranks * message * max(row, 2 * top_k * 4)
 
 
 class PeerDispatcher(TokenDispatcher):
-    """Only the rows that are used cross a link."""
+    """The dispatcher that writes into the other ranks' symmetric memory. Only the rows that are used cross a link."""
 
-    def __init__(self, group: dist.ProcessGroup, local_experts: int, message: int, window: SymmetricBuffer) -> None:
+    def __init__(self, group: dist.ProcessGroup, local_experts: int, message: int, buffer: SymmetricBuffer) -> None:
         super().__init__(group, local_experts, message)
-        self.window = window
+        self.buffer = buffer
 
     def _counts_in(self, counts_out: Tensor) -> Tensor:
-        return self.window.swap(counts_out[:, None], None, torch.ones_like(counts_out), 1)().flatten().clone()
+        return self.buffer.swap(counts_out[:, None], None, torch.ones_like(counts_out), 1)().flatten().clone()
 
-    def _swap(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
-        wait = self.window.swap(x, picks, counts, self.message)
+    def _exchange(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
+        wait = self.buffer.swap(x, picks, counts, self.message)
         return (lambda: wait().clone()) if lasting else wait

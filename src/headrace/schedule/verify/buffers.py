@@ -1,4 +1,4 @@
-"""Proves that uses find their weights in the chains' buffers, and that each gradient written there leaves once."""
+"""Proves that uses find their weights and block inputs in the buffers, and that each gradient leaves them once."""
 
 from headrace.schedule.plan import Op, Region
 from headrace.schedule.verify.happens_before import HappensBefore, UnsafePlan
@@ -8,7 +8,8 @@ from headrace.schedule.verify.regions import Held, Regions
 
 class _Buffers:
     def __init__(self, order: HappensBefore, roles: Roles) -> None:
-        self.name, self.roles = order.name, roles
+        self.name = order.name
+        self.roles = roles
         self.memory = Regions(order, absent="wrong weight", lost="lost gradient")
         self.weights = order.plan.model_graph.weights
         shares = {name: order.plan.mesh.share(weight, 0) for name, weight in self.weights.items()}
@@ -17,7 +18,7 @@ class _Buffers:
         self.scattered: dict[Held, Op] = {}
 
     def access(self, op: Op, weight: str, region: Region, holds: str) -> tuple[Op, str, Region]:
-        """The arguments for `Memory`, if the region suits the weight."""
+        """The arguments for a method of `Regions`, if the region suits the weight."""
         buffer = region.buffer
         if region.start < 0 or region.size != self.sizes[weight]:
             problem = f"{region.size} elements at {region.start} for {weight}, which needs {self.sizes[weight]}"
@@ -46,19 +47,20 @@ class _Buffers:
 
 
 def check_buffers(order: HappensBefore, roles: Roles) -> dict[int, Op]:
-    """Returns the first use to read each gather, by the gather's id."""
+    """Checks the buffers of weights and gradients. Returns the first use to read each gather, by the gather's id."""
     buffers = _Buffers(order, roles)
-    memory, access = buffers.memory, buffers.access
+    memory = buffers.memory
+    access = buffers.access
     first_readers: dict[int, Op] = {}
     for op in order.plan.ops:
         if op.kind == "gather" and op.region:
-            memory.write(*access(op, str(op.weight), op.region, "values"))
+            memory.write(*access(op, op.weight_name, op.region, "values"))
         elif op.kind == "reduce_scatter" and op.region:
-            buffers.add(op, str(op.weight), op.region)
+            buffers.add(op, op.weight_name, op.region)
         elif op.kind in ("all_reduce", "ready") and op.sums:  # Hooks may write.
-            memory.change(*access(op, str(op.weight), op.sums, "gradients"))
+            memory.change(*access(op, op.weight_name, op.sums, "gradients"))
         elif op.sums:
-            memory.owed.pop(memory.read(*access(op, str(op.weight), op.sums, "gradients")), None)
+            memory.owed.pop(memory.read(*access(op, op.weight_name, op.sums, "gradients")), None)
         for weight, region in op.reads.items():
             first_readers.setdefault(memory.read(*access(op, weight, region, "values")).writer.id, op)
         for weight, region in op.writes.items():
@@ -68,24 +70,28 @@ def check_buffers(order: HappensBefore, roles: Roles) -> dict[int, Op]:
 
 
 def check_inputs(order: HappensBefore) -> None:
+    """Checks the block inputs that wait in a slot or on the host."""
     memory = Regions(order, absent="wrong input", lost="wrong input")
-    on_host: dict[tuple[int, int], Op] = {}  # parks that no fetch has followed yet
+    on_host: dict[tuple[int, int], Op] = {}  # offloads that no reload has followed yet
     for op in order.plan.ops:
-        if op.parked is None or op.region is None:
+        if op.input_key is None or op.region is None:
             continue
         if op.region.buffer.holds != "inputs" or op.region.start < 0 or op.region.size != 1:
             raise UnsafePlan("wrong region", f"{order.name(op)} has {op.region}, which is no place for one input")
-        what = f"the input of {order.plan.model_graph.stages[op.parked[0]].name} (micro-batch {op.parked[1]})"
+        stage, micro_batch = op.input_key
+        what = f"the input of {order.plan.model_graph.stages[stage].name} (micro-batch {micro_batch})"
         if op.kind == "reload":
-            if op.parked not in on_host:
-                raise UnsafePlan("wrong input", f"{order.name(op)} has no park of its own ahead of it")
-            order.require(on_host.pop(op.parked), op, "early read")
+            if op.input_key not in on_host:
+                raise UnsafePlan("wrong input", f"{order.name(op)} has no offload of its own ahead of it")
+            order.require(on_host.pop(op.input_key), op, "early read")
         if op.kind == "reload" or (op.use is not None and op.use.phase == "forward"):
             memory.owed[memory.write(op, what, op.region)] = None
         else:
             memory.owed.pop(memory.read(op, what, op.region), None)
-        if op.kind == "offload" and (earlier := on_host.setdefault(op.parked, op)) is not op:
-            raise UnsafePlan("wrong input", f"{order.name(op)} repeats {order.name(earlier)}")
+        if op.kind == "offload":
+            if op.input_key in on_host:
+                raise UnsafePlan("wrong input", f"{order.name(op)} repeats {order.name(on_host[op.input_key])}")
+            on_host[op.input_key] = op
     memory.close()
-    for park in on_host.values():
-        raise UnsafePlan("wrong input", f"no fetch follows {order.name(park)}")
+    for offload in on_host.values():
+        raise UnsafePlan("wrong input", f"no reload follows {order.name(offload)}")

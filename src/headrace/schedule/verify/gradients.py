@@ -11,7 +11,7 @@ from headrace.schedule.verify.operands import Roles
 def _adds_to(plan: Plan, op: Op, roles: Roles) -> list[str]:
     """The gradient sums that an operation adds to, in the storage or in a buffer."""
     if op.kind == "reduce_scatter":
-        return [str(op.weight)]
+        return [op.weight_name]
     if op.use is not None and op.use.differentiates:
         weights = plan.model_graph.stages[op.use.stage].weights
         return [x.name for x in weights if not x.frozen and (x.name in roles.buffered or x.name not in op.writes)]
@@ -48,24 +48,26 @@ def _check_weight(order: HappensBefore, roles: Roles, weight: str, additions: li
 
 
 def _check_step_sums(order: HappensBefore, trains: bool) -> None:
-    """That `end` follows these is proved by the joins."""
-    sums, step_sums = order.expect("sum", trains), order.expect("reduce_sums", order.plan.mesh.ranks > 1)
+    """Checks that the norm and the step's sums follow what they add up. The joins prove that `end` follows them."""
+    sums = order.expect("sum", trains)
+    reductions = order.expect("reduce_sums", order.plan.mesh.ranks > 1)
     for op in sums:
         for ready in order.select("ready"):
             order.require(ready, op, "early read")
-    for op in step_sums:
+    for op in reductions:
         for part in sums + order.select("use")[-1:]:  # Uses share a stream, so the last stands for all.
             order.require(part, op, "early read")
 
 
 def check_gradients(order: HappensBefore, roles: Roles) -> None:
-    """That each written region leaves once is proved with the buffers."""
+    """Checks the order of all that adds to a gradient or reads it. `check_buffers` proves that each leaves once."""
     plan = order.plan
     additions: dict[str, list[Op]] = defaultdict(list)
     for op in plan.ops:
         adds = _adds_to(plan, op, roles)
         first = {x for x in adds if x not in additions and x not in roles.buffered and not plan.placement.accumulates}
-        if wrong := op.starts ^ first:
+        wrong = op.starts ^ first
+        if wrong:
             weight = min(wrong)
             problem = (
                 "starts it, and is not the first" if weight in op.starts else "does not start it, and is the first"
@@ -77,6 +79,8 @@ def check_gradients(order: HappensBefore, roles: Roles) -> None:
     if roles.trains:
         for weight in sorted(roles.trained):
             _check_weight(order, roles, weight, additions[weight])
-    elif stray := [op for op in plan.ops if op.weight is not None and op.kind != "gather"]:
-        raise UnsafePlan("malformed", f"{order.name(stray[0])} is in a plan that has no gradients")
+    else:
+        for op in plan.ops:
+            if op.weight is not None and op.kind != "gather":
+                raise UnsafePlan("malformed", f"{order.name(op)} is in a plan that has no gradients")
     _check_step_sums(order, roles.trains)

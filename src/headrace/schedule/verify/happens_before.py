@@ -31,11 +31,12 @@ Fault = Literal[
 
 
 class UnsafePlan(Exception):
-    """Running the plan could give a wrong result, or hang."""
+    """The error for a plan that could give a wrong result, or hang."""
 
     def __init__(self, kind: Fault, detail: str) -> None:
         super().__init__(kind, detail)  # Both, so that it survives pickling between ranks.
-        self.kind, self.detail = kind, detail
+        self.kind = kind
+        self.detail = detail
 
     def __str__(self) -> str:
         return f"Unsafe plan, {self.kind}: {self.detail}."
@@ -70,12 +71,13 @@ class HappensBefore:
                 self._selections[op.kind, weight].append(op)
 
     def select(self, kind: str, weight: str | None = None) -> list[Op]:
-        """In the order of issue."""
+        """The operations of a kind, and of a weight if one is given, in the order of issue."""
         return self._selections.get((kind, weight), [])
 
     def expect(self, kind: str, wanted: bool) -> list[Op]:
         """The operations of a kind that a step has once or not at all."""
-        if len(ops := self.select(kind)) != wanted:
+        ops = self.select(kind)
+        if len(ops) != wanted:
             raise UnsafePlan("malformed", f"the step needs {int(wanted)} {kind}, but has {self.names(ops)}")
         return ops
 
@@ -99,5 +101,5 @@ class HappensBefore:
 
 
 def label(plan: Plan, op: Op) -> str:
-    """A step gathers a weight many times, so a message needs the id too."""
+    """An operation's name in messages. A step gathers a weight many times, so it has the id too."""
     return f"{plan.describe(op)} [op {op.id}, {op.stream}]"

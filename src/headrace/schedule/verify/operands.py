@@ -11,12 +11,13 @@ class Roles:
     """The weights by how a step must treat them, from the placement's sets and none of its methods."""
 
     def __init__(self, plan: Plan) -> None:
-        placement, weights = plan.placement, plan.model_graph.weights
+        placement = plan.placement
+        weights = plan.model_graph.weights
         self.chained = {name for name, weight in weights.items() if weight.chain}
         self.trained = {name for name, weight in weights.items() if not weight.frozen}
         self.groups = {name: groups_of(weight) for name, weight in weights.items()}
         self.sharded = {name for name, (group, _) in self.groups.items() if group and plan.mesh.size(group) > 1}
-        self.arriving = self.sharded | placement.values | {name for name in weights if weights[name].expands}
+        self.arriving = self.sharded | placement.values | {name for name in weights if weights[name].dequantizes}
         self.evicted = self.trained & placement.gradients
         self.early = self.trained & self.chained if placement.early else set()
         self.buffered = self.evicted | self.early  # Their gradients have no sum in the storage.
@@ -26,7 +27,8 @@ class Roles:
 
 
 def _check_frame(plan: Plan) -> None:
-    mesh, ops = plan.mesh, plan.ops
+    mesh = plan.mesh
+    ops = plan.ops
     if mesh.ranks % mesh.gtp or mesh.ranks % mesh.cp or mesh.ranks % (mesh.ep * mesh.egtp):
         raise UnsafePlan("malformed", f"the groups do not divide the ranks in the mesh of {mesh}")
     if not ops or (ops[0].kind, ops[-1].kind) != ("begin", "end"):
@@ -34,8 +36,8 @@ def _check_frame(plan: Plan) -> None:
     for op in ops:
         if op.use is not None and not 0 <= op.use.stage < len(plan.model_graph.stages):
             raise UnsafePlan("malformed", f"op {op.id} runs stage {op.use.stage}, which the model does not have")
-        if op.parked is not None and not 0 <= op.parked[0] < len(plan.model_graph.stages):
-            raise UnsafePlan("malformed", f"op {op.id} has the input of stage {op.parked[0]}, which does not exist")
+        if op.input_key is not None and not 0 <= op.input_key[0] < len(plan.model_graph.stages):
+            raise UnsafePlan("malformed", f"op {op.id} has the input of stage {op.input_key[0]}, which does not exist")
         if op.kind in ("begin", "use", "decide", "end") and op.stream != COMPUTE:
             raise UnsafePlan("malformed", f"{label(plan, op)} is not on the compute stream")
     for op in ops[1:-1]:
@@ -45,21 +47,26 @@ def _check_frame(plan: Plan) -> None:
 
 def _check_placement(plan: Plan, roles: Roles) -> None:
     placement = plan.placement
-    if stray := (placement.values | placement.gradients | placement.state) - roles.chained:
+    stray = (placement.values | placement.gradients | placement.state) - roles.chained
+    if stray:
         raise UnsafePlan("wrong placement", f"{min(stray)} is on the host, and is no weight of a chain")
-    if blocks := placement.inputs.difference(range(1, len(plan.model_graph.blocks) - 1)):
+    blocks = placement.inputs.difference(range(1, len(plan.model_graph.blocks) - 1))
+    if blocks:
         raise UnsafePlan("wrong placement", f"the input of block {min(blocks)} is on the host, and that is no layer")
-    if both := roles.early & roles.evicted:
+    both = roles.early & roles.evicted
+    if both:
         raise UnsafePlan("wrong placement", f"the gradient of {min(both)} is on the host, and early updates keep none")
 
 
 class _Operands:
     def __init__(self, plan: Plan, roles: Roles) -> None:
-        self.plan, self.roles = plan, roles
+        self.plan = plan
+        self.roles = roles
         names = [{weight.name for weight in stage.weights} for stage in plan.model_graph.stages]
         leaving = (roles.sharded & roles.trained) | roles.buffered
-        self.reads, self.writes = [x & roles.arriving for x in names], [x & leaving for x in names]
-        self.parking = {plan.model_graph.blocks[block][0] for block in plan.placement.inputs}
+        self.reads = [x & roles.arriving for x in names]
+        self.writes = [x & leaving for x in names]
+        self.offloading_stages = {plan.model_graph.blocks[block][0] for block in plan.placement.inputs}
         self.weights: dict[str, Collection[str]] = {
             "gather": roles.arriving,
             "reduce_scatter": roles.sharded & roles.trained,
@@ -72,25 +79,31 @@ class _Operands:
         }
 
     def check_fields(self, op: Op) -> None:
-        kind, use, roles = op.kind, op.use, self.roles
+        kind = op.kind
+        use = op.use
+        roles = self.roles
         if op.weight not in self.weights.get(kind, (None,)):
             raise UnsafePlan("malformed", f"{label(self.plan, op)} does not fit the model and its placement")
-        parks = use is not None and use.stage in self.parking and (use.keeps == "inputs" or use.phase == "recompute")
-        parked = parks or kind in ("offload", "reload")
+        own_input = (
+            use is not None
+            and use.stage in self.offloading_stages
+            and (use.keeps == "inputs" or use.phase == "recompute")
+        )
+        has_input = own_input or kind in ("offload", "reload")
         streamed = kind in ("load", "update", "store")
         reduces = kind in ("reduce_scatter", "all_reduce", "ready", "evict")
         wanted = {
             "use": kind == "use",
-            "region": parked or kind in ("gather", "reduce_scatter") or (streamed and op.weight in roles.loaded),
-            "parked": parked,
+            "region": has_input or kind in ("gather", "reduce_scatter") or (streamed and op.weight in roles.loaded),
+            "input_key": has_input,
             "part": streamed,
             "sums": op.weight in (roles.buffered if reduces else roles.early if kind == "update" else ()),
         }
         for name, needed in wanted.items():
             if (getattr(op, name) is not None) != needed:
                 raise UnsafePlan("malformed", f"{label(self.plan, op)} {'needs' if needed else 'takes no'} `{name}`")
-        if use is not None and parks and op.parked != (use.stage, use.micro_batch):
-            raise UnsafePlan("wrong input", f"{label(self.plan, op)} takes {op.parked} for its own input")
+        if use is not None and own_input and op.input_key != (use.stage, use.micro_batch):
+            raise UnsafePlan("wrong input", f"{label(self.plan, op)} takes {op.input_key} for its own input")
         if kind == "reduce_scatter" and op.sums not in (None, op.region):
             raise UnsafePlan("wrong region", f"{label(self.plan, op)} does not sum in place")
 
@@ -104,7 +117,8 @@ class _Operands:
                 "lost gradient" if writes - op.writes.keys() else "malformed",
                 f"{label(self.plan, op)} writes the gradients of {sorted(op.writes)}, not of {sorted(writes)}",
             )
-        if stray := op.continues - writes:
+        stray = op.continues - writes
+        if stray:
             raise UnsafePlan("malformed", f"{label(self.plan, op)} continues {min(stray)}, which it does not write")
 
     def check_group(self, op: Op) -> None:
@@ -114,7 +128,7 @@ class _Operands:
         elif op.kind in ("gather", "reduce_scatter") and op.weight in self.roles.sharded:
             group = self.roles.groups[op.weight][0]
         elif op.kind == "all_reduce":
-            group = self.roles.groups[str(op.weight)][1]
+            group = self.roles.groups[op.weight_name][1]
         if op.group != group:
             raise UnsafePlan("wrong group", f"{label(self.plan, op)} runs over the group {op.group}, not {group}")
 

@@ -14,13 +14,15 @@ from headrace.schedule.verify.happens_before import Fault, HappensBefore, Unsafe
 
 @dataclass(eq=False)
 class Held:
+    """The content of a region, with the operations that have written and read it."""
+
     what: str  # Readers ask for it by this name, and messages show it.
     writer: Op  # The last to change it.
     readers: dict[str, Op] = field(default_factory=dict)  # Since then, by stream. A stream's last stands for all.
     overwriter: Op | None = None
 
 
-class _Span(NamedTuple):
+class _Extent(NamedTuple):
     """Elements of a buffer that a content still occupies."""
 
     start: int
@@ -29,10 +31,15 @@ class _Span(NamedTuple):
 
 
 class Regions:
+    """The contents of all buffers, as of the operation that is being visited."""
+
     def __init__(self, order: HappensBefore, *, absent: Fault, lost: Fault) -> None:
-        """The faults are those of a reader that finds something else, and of a result that nothing takes."""
-        self.order, self.name, self.absent, self.lost = order, order.name, absent, lost
-        self.spans: dict[Buffer, list[_Span]] = defaultdict(list)
+        """`absent` is the fault of a reader that finds something else, `lost` that of a result that nothing takes."""
+        self.order = order
+        self.name = order.name
+        self.absent = absent
+        self.lost = lost
+        self.extents: dict[Buffer, list[_Extent]] = defaultdict(list)
         self.latest: dict[tuple[str, Region], Held] = {}
         self.owed: dict[Held, None] = {}  # An ordered set of the results that exist nowhere else.
 
@@ -41,14 +48,15 @@ class Regions:
             self.order.require(other, op, "overwrite")
 
     def write(self, op: Op, what: str, region: Region) -> Held:
-        start, end = region.start, region.start + region.size
+        start = region.start
+        end = region.start + region.size
         new = self.latest[what, region] = Held(what, op)
-        spans = [_Span(start, end, new)]
-        for span in self.spans[region.buffer]:
-            if span.end <= start or end <= span.start:
-                spans.append(span)
+        extents = [_Extent(start, end, new)]
+        for extent in self.extents[region.buffer]:
+            if extent.end <= start or end <= extent.start:
+                extents.append(extent)
                 continue
-            old = span.content
+            old = extent.content
             if old.writer is op:
                 raise UnsafePlan("overwrite", f"{self.name(op)} writes {old.what} and {what} to the same elements")
             if old in self.owed:
@@ -56,9 +64,9 @@ class Regions:
             self._exclude(old, op)
             old.overwriter = old.overwriter or op
             # The uncovered ends stay: their next writer need not be ordered behind this one.
-            ends = (_Span(span.start, start, old), _Span(end, span.end, old))
-            spans += [rest for rest in ends if rest.start < rest.end]
-        self.spans[region.buffer] = spans
+            ends = (_Extent(extent.start, start, old), _Extent(end, extent.end, old))
+            extents += [rest for rest in ends if rest.start < rest.end]
+        self.extents[region.buffer] = extents
         return new
 
     def _find(self, op: Op, what: str, region: Region) -> Held:
@@ -70,12 +78,12 @@ class Regions:
             victim = f"{self.name(content.writer)} before {self.name(op)} reads it"
             raise UnsafePlan("overwrite", f"{self.name(content.overwriter)} overwrites the result of {victim}")
         writers = [
-            self.name(span.content.writer)
-            for span in self.spans[region.buffer]
-            if span.start < region.start + region.size and region.start < span.end
+            self.name(extent.content.writer)
+            for extent in self.extents[region.buffer]
+            if extent.start < region.start + region.size and region.start < extent.end
         ]
-        found = f"was last written by {' and '.join(writers)}" if writers else "nothing has written"
-        raise UnsafePlan(self.absent, f"{self.name(op)} looks for {what} in a region that {found}")
+        history = f"was last written by {' and '.join(writers)}" if writers else "nothing has written"
+        raise UnsafePlan(self.absent, f"{self.name(op)} looks for {what} in a region that {history}")
 
     def read(self, op: Op, what: str, region: Region) -> Held:
         content = self._find(op, what, region)
@@ -85,7 +93,8 @@ class Regions:
     def change(self, op: Op, what: str, region: Region) -> Held:
         content = self._find(op, what, region)
         self._exclude(content, op)
-        content.writer, content.readers = op, {}
+        content.writer = op
+        content.readers = {}
         return content
 
     def describe(self, content: Held) -> str:

@@ -1,6 +1,6 @@
 """Proves that each element of each trained shard is updated once, from whole data, when nothing reads it any more.
 
-That an update finds its gradient whole is proved with the gradients, and that `end` follows all else by the joins.
+`check_gradients` proves that an update finds its gradient whole, and the joins that `end` follows all else.
 """
 
 from collections import defaultdict
@@ -12,11 +12,10 @@ from headrace.schedule.verify.regions import Regions
 
 
 def _check_decision(order: HappensBefore, trains: bool) -> None:
-    early, accumulates = order.plan.placement.early, order.plan.placement.accumulates
-    decisions, agreements = (
-        order.expect("decide", trains),
-        order.expect("agree", trains and (early or accumulates) and order.plan.mesh.ep > 1),
-    )
+    early = order.plan.placement.early
+    accumulates = order.plan.placement.accumulates
+    decisions = order.expect("decide", trains)
+    agreements = order.expect("agree", trains and (early or accumulates) and order.plan.mesh.ep > 1)
     # Uses share a stream, so the last forward stands for all.
     forwards = [op for op in order.select("use") if op.use and op.use.phase == "forward"][-1:]
     for agree in agreements:
@@ -27,15 +26,16 @@ def _check_decision(order: HappensBefore, trains: bool) -> None:
     for decide in decisions:
         for source in forwards + agreements if early else order.select("sum") + order.select("reduce_sums"):
             order.require(source, decide, "early read")
-        for step_sums in order.select("reduce_sums") if early else ():
-            order.require(decide, step_sums, "overwrite")  # It sums in place, over the flag too.
+        for reduction in order.select("reduce_sums") if early else ():
+            order.require(decide, reduction, "overwrite")  # It sums in place, over the flag too.
         for update in order.select("update"):
             order.require(decide, update, "undecided update")
 
 
 def _check_cover(order: HappensBefore, kind: str, weight: str) -> None:
     model_graph = order.plan.model_graph.weights[weight]
-    size, width = order.plan.mesh.share(model_graph, 0).size, model_graph.shape[-1]
+    size = order.plan.mesh.share(model_graph, 0).size
+    width = model_graph.shape[-1]
     parts = [(op.part, op) for op in order.select(kind, weight) if op.part is not None]
     for part, op in parts:
         if part.step != 1 or not 0 <= part.start < part.stop <= size or part.start % width or part.stop % width:
@@ -51,10 +51,10 @@ def _check_cover(order: HappensBefore, kind: str, weight: str) -> None:
 
 
 def _check_versions(order: HappensBefore, roles: Roles) -> None:
-    """Gathers read the shard of a weight that arrives, and uses that of any other."""
+    """Checks that no update overlaps a reader of its shard: the gathers of a weight that arrives, or else its uses."""
     readers: dict[str, dict[str, Op]] = defaultdict(dict)  # the last on each stream
     for op in order.select("gather"):
-        readers[str(op.weight)][op.stream] = op
+        readers[op.weight_name][op.stream] = op
     for stage, op in {op.use.stage: op for op in order.select("use") if op.use}.items():
         for weight in order.plan.model_graph.stages[stage].weights:
             other = readers[weight.name].get(op.stream)
@@ -71,7 +71,8 @@ def _check_slots(order: HappensBefore, roles: Roles) -> None:
     for op in order.plan.ops:
         if op.part is None or op.region is None:
             continue
-        weight, buffer = order.plan.model_graph.weights[str(op.weight)], op.region.buffer
+        weight = order.plan.weight_of(op)
+        buffer = op.region.buffer
         if op.region != Region(buffer, 0, len(op.part)) or (buffer.chain, buffer.holds) != (weight.chain, "state"):
             raise UnsafePlan("wrong region", f"{order.name(op)} has {op.region}, which is no slot for that part")
         what = f"{weight.name}[{op.part.start}:{op.part.stop}]"

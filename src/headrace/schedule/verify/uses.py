@@ -8,40 +8,40 @@ from headrace.schedule.verify.happens_before import HappensBefore, UnsafePlan
 
 
 def _check_passes(model_graph: ModelGraph, batch: int, uses: list[Use], trains: bool) -> None:
-    stages, head = model_graph.stages, len(model_graph.stages) - 1
+    stages = model_graph.stages
+    head = len(model_graph.stages) - 1
     path = [(use.phase, use.stage) for use in uses if use.phase != "recompute"]
     up = [*(("forward", stage) for stage in range(head)), ("loss" if trains else "eval_loss", head)]
     if path[: len(up)] != up:
         raise UnsafePlan("malformed", f"micro-batch {batch} does not pass each stage once, in order, up to its loss")
     stage = head
-    for phase, found in path[len(up) :]:
+    for phase, reached in path[len(up) :]:
         if phase != "backward" or not trains:
-            raise UnsafePlan("malformed", f"micro-batch {batch} has a {phase} of {stages[found].name} after its loss")
-        if found >= stage:
-            raise UnsafePlan("doubled gradient", f"micro-batch {batch} goes back through {stages[found].name} again")
-        if found < stage - 1:
+            raise UnsafePlan("malformed", f"micro-batch {batch} has a {phase} of {stages[reached].name} after its loss")
+        if reached >= stage:
+            raise UnsafePlan("doubled gradient", f"micro-batch {batch} goes back through {stages[reached].name} again")
+        if reached < stage - 1:
             break
-        stage = found
+        stage = reached
     if trains and any(not weight.frozen for below in stages[:stage] for weight in below.weights):
         raise UnsafePlan("lost gradient", f"micro-batch {batch} has no backward of {stages[stage - 1].name}")
 
 
 def _check_kept(model_graph: ModelGraph, batch: int, uses: list[Use]) -> None:
     kept: dict[int, str] = {}
-    previous = None
+    previous: Use | None = None
     for use in uses:
-        stage, found = model_graph.stages[use.stage], kept.get(use.stage)
+        stage = model_graph.stages[use.stage]
+        held = kept.get(use.stage)
         if use.phase == "recompute":
-            handed = previous and (previous.phase, previous.stage + 1, previous.passes_on) == (
-                use.phase,
-                use.stage,
-                True,
-            )
-            if found != "inputs" and not handed:
+            follows = previous and previous.phase == "recompute" and previous.stage + 1 == use.stage
+            handed = previous and follows and previous.passes_on
+            if held != "inputs" and not handed:
                 raise UnsafePlan("wrong input", f"the recompute of {stage.name} (micro-batch {batch}) has no input")
-        elif use.phase == "backward" and stage.saves and found != "activations":
+        elif use.phase == "backward" and stage.saves and held != "activations":
             raise UnsafePlan("wrong input", f"the backward of {stage.name} (micro-batch {batch}) has no activations")
-        kept[use.stage], previous = use.keeps, use
+        kept[use.stage] = use.keeps
+        previous = use
 
 
 def check_uses(order: HappensBefore, trains: bool) -> None:

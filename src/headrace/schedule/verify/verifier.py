@@ -1,6 +1,6 @@
 """Proves, before a run starts, that a plan is safe however its streams and ranks are timed.
 
-The proof reads only the operations, the model_graph, the mesh and the placement's sets. It shares no logic with the
+The proof reads only the operations, the model graph, the mesh and the placement's sets. It shares no logic with the
 builder, so that a mistake there is not repeated here.
 """
 
@@ -30,10 +30,10 @@ class NeedlessWait:
 
 
 def verify(plan: Plan) -> list[NeedlessWait]:
-    """Raises `UnsafePlan` at the first fault.
+    """Proves the plan safe, and returns its needless waits. Raises `UnsafePlan` at the first fault.
 
-    Ranks that run one plan issue their collectives in one order, over groups that partition them.
-    So they can neither mismatch nor deadlock, and it is enough that they agree on the plan's digest.
+    Ranks that run one plan issue their collectives in one order, over groups that partition them. So they can neither
+    mismatch nor deadlock, and it is enough that they agree on the plan's digest.
     """
     roles = Roles(plan)
     check_operands(plan, roles)
@@ -48,7 +48,7 @@ def verify(plan: Plan) -> list[NeedlessWait]:
 
 
 def _check_forks_and_joins(order: HappensBefore) -> None:
-    """A graph captures only streams that its first one forked, and cannot end until they are joined."""
+    """Checks the rule of CUDA graphs: every stream is forked from the first, and joined before the end."""
     begin, *inner, end = order.plan.ops
     for op in inner:
         # Beyond the graph's rule, a gather outside these bounds races with the update of its shard.

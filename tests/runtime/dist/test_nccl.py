@@ -120,11 +120,11 @@ def timelines(world, model):
 
 def overflows(world, model):
     results = {}
-    for mode, budget in [("off", None), ("full", Capacity(3, 5)), ("local", Capacity(64, 5))]:
+    for mode, capacity in [("off", None), ("full", Capacity(3, 5)), ("local", Capacity(64, 5))]:
         options = BF16 | {"gtp": 2, "ep": 2, "micro_batch_size": 2, "cuda_graph": mode}
         run = Run(model, world=world, **options)
-        if budget:
-            run.trainer.executor.set_capacity(budget)
+        if capacity:
+            run.trainer.executor.set_capacity(capacity)
         batches = [run.batch(documents(lengths)) for lengths in LENGTHS[:2]]
         run.trainer.prepare(batches[0])
         torch.cuda.set_sync_debug_mode("error")

@@ -35,14 +35,14 @@ def model(tmp_path_factory):
     return folder
 
 
-def spoil_windows(run):
+def spoil_symmetric_buffers(run):
     """After each use, as nothing may count on what an earlier exchange left there."""
     trainer, perform, world = run.trainer, run.trainer.perform, run.config.world
 
     def spoiling(op):
         perform(op)
         if op.use and op.group:
-            next(iter(world._windows.values()))[-1].own.fill_(255)
+            next(iter(world._symmetric_buffers.values()))[-1].own.fill_(255)
 
     trainer.perform = spoiling
 
@@ -58,7 +58,7 @@ def beside_the_collective(world, model, device):
         run = Run(model, cuda_graph=mode, exchange="peer", **options)
         run.trainer.executor.set_capacity(Capacity(3, 5))
         poison(run.trainer)
-        spoil_windows(run)
+        spoil_symmetric_buffers(run)
         watch = Stopwatch(run.trainer) if device == "cuda" else None
 
         def delay(step, watch=watch):
@@ -66,7 +66,7 @@ def beside_the_collective(world, model, device):
                 watch.hold(20, lambda op: op.use and op.group and step % world.size == world.rank)
 
         results[mode] = steps(run, before=delay)
-        assert run.trainer.executor.capacity.message > 3
+        assert run.trainer.executor.capacity.tokens_per_peer > 3
     return results
 
 
@@ -78,26 +78,26 @@ def test_six_steps_equal_the_collectives_through_an_overflow_poison_and_delays(m
 
 
 def written(world, device):
-    """The bytes of this rank's window that a route, a spread and a collect write, and those of its real tokens."""
+    """The bytes of this rank's buffer that a route, a dispatch and a combine write, and those of its real tokens."""
     device = world.select_gpu() if device == "cuda" else torch.device("cpu")
     (tokens, top_k, width, local), ranks = (256, 4, 512, 8), world.size
     group = world.group(Mesh(ranks, ep=ranks), Communicator("ep", COMPUTE), device)
-    window = world.symmetric_buffer(group, symmetric_buffer_bytes(ranks, tokens, 2 * width, top_k), device)
-    exchange, swap, changed = PeerDispatcher(group, local, tokens, window), window.swap, []
+    buffer = world.symmetric_buffer(group, symmetric_buffer_bytes(ranks, tokens, 2 * width, top_k), device)
+    dispatcher, swap, changed = PeerDispatcher(group, local, tokens, buffer), buffer.swap, []
 
     def counted(*arguments):
-        window.own.fill_(255)
+        buffer.own.fill_(255)
         (wait := swap(*arguments))()
-        changed.append(2 * int((window.own.view(torch.int16) != -1).sum()))
+        changed.append(2 * int((buffer.own.view(torch.int16) != -1).sum()))
         return wait
 
-    window.swap = counted
+    buffer.swap = counted
     torch.manual_seed(0)
     everyone = torch.rand(ranks, tokens, ranks * local).topk(top_k).indices.int()
     everyone[:, 100:] = -1  # padding
     x, experts = torch.rand(tokens, width).bfloat16().to(device), everyone[world.rank].to(device)
-    handle = exchange.route(experts, torch.rand(tokens, top_k).to(device))[3]
-    back = exchange.collect(exchange.spread(x, handle)(), handle)(None)
+    handle = dispatcher.route(experts, torch.rand(tokens, top_k).to(device))[3]
+    back = dispatcher.combine(dispatcher.dispatch(x, handle)(), handle)(None)
     visits = torch.stack([(everyone // local == rank).any(2) for rank in range(ranks)], 2)  # [sender, token, receiver]
     assert torch.equal(back, (x.float() * visits[world.rank].sum(1, keepdim=True).to(device)).bfloat16())
     return sum(changed), 2 * width * int(visits[..., world.rank].sum() + visits[world.rank].sum())
