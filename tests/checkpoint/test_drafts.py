@@ -10,9 +10,10 @@ from contextlib import contextmanager
 import pytest
 
 from headrace import Options
+from headrace.base import fs
+from headrace.base.drafts import scratch_folder
 from headrace.checkpoint.write.publish import write_folder
-from headrace.data.cache import disk, handed_over
-from headrace.data.cache.drafts import scratch_folder
+from headrace.data.cache import handed_over
 from tests.checkpoint.test_saver import run_of
 from tests.data.test_cache import no_flock
 
@@ -59,7 +60,7 @@ def test_the_next_writer_removes_a_killed_writer_s_draft_but_not_a_running_one_s
 
 
 def test_a_suspended_writer_keeps_its_draft(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "_SILENT_SECONDS", 0)
+    monkeypatch.setattr(fs, "_SILENT_SECONDS", 0)
     with writing(tmp_path / "model") as process:
         os.kill(process.pid, signal.SIGSTOP)
         suspended = names(tmp_path)
@@ -68,9 +69,9 @@ def test_a_suspended_writer_keeps_its_draft(tmp_path, monkeypatch):
 
 
 def test_the_draft_of_a_node_that_stays_silent_is_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk, "_SILENT_SECONDS", 0.2)
+    monkeypatch.setattr(fs, "_SILENT_SECONDS", 0.2)
     with monkeypatch.context() as patch:
-        patch.setattr(disk, "this_process", lambda: "another-node@1")
+        patch.setattr(fs, "this_process", lambda: "another-node@1")
         with writing(tmp_path / "model"):
             assert names(tmp_path)
     write_folder(tmp_path / "model", run_of(2.0), {})

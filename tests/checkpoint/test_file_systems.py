@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from headrace import Options, fit
+from headrace.base import fs
 from headrace.checkpoint.formats.manifest import read_export
 from headrace.checkpoint.write import publish
-from headrace.data.cache import disk
 from headrace.errors import UserError
 from headrace.train.logs.run_folder import claim
 from tests.checkpoint.runs import options_for, same_tensors, snapshot, train
@@ -69,12 +69,12 @@ def test_the_lock_of_a_process_that_has_ended_or_of_a_silent_node_is_taken_over(
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOSYS))
     with subprocess.Popen([sys.executable, "-c", ""]) as ended:
         pass
-    host = disk.this_process().rpartition("@")[0]
+    host = fs.this_process().rpartition("@")[0]
     for holder, patience in ((f"{host}@{ended.pid}", 10**6), (f"not-{host}@{os.getpid()}", 0.2)):
-        monkeypatch.setattr(disk, "_SILENT_SECONDS", patience)
+        monkeypatch.setattr(fs, "_SILENT_SECONDS", patience)
         (tmp_path / ".lock").write_text(f"headrace {holder}")
         with claim(tmp_path, resume=True):
-            assert (tmp_path / ".lock").read_text().split() == ["headrace", disk.this_process()]
+            assert (tmp_path / ".lock").read_text().split() == ["headrace", fs.this_process()]
     assert list(tmp_path.iterdir()) == []
 
 

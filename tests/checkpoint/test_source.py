@@ -164,9 +164,9 @@ def refs(tmp_path, monkeypatch):
     refs = {"main": OLD, "next": NEW, OLD: OLD, NEW: NEW}
     for seed, commit in enumerate((OLD, NEW)):
         save_model(tmp_path / commit, FAMILIES["olmoe"], seed)
-    monkeypatch.setattr("headrace.data.hub.model_info", lambda *_, **__: None)
+    monkeypatch.setattr("headrace.base.hub.model_info", lambda *_, **__: None)
     monkeypatch.setattr(
-        "headrace.data.hub.snapshot_download", lambda _, revision, **__: tmp_path / refs[revision or "main"]
+        "headrace.base.hub.snapshot_download", lambda _, revision, **__: tmp_path / refs[revision or "main"]
     )
     return refs
 

@@ -15,9 +15,10 @@ import torch
 import yaml
 from transformers import AutoTokenizer
 
+from headrace.base import hub
 from headrace.cli import main
 from headrace.config import Options, load_options
-from headrace.data import Order, hub, pack
+from headrace.data import Order, pack
 from headrace.engine.runner import Timestamp
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, batch_of, command, documents, exhaustive, read_metrics, write_jsonl

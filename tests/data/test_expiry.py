@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import headrace
+from headrace.base.fs import this_process
 from headrace.data.cache import expiry
-from headrace.data.cache.disk import this_process
 from tests.checkpoint.test_file_systems import failing
 from tests.data.test_cache import cached, in_own_folder, start, write  # noqa: F401
 from tests.plain_losses import options

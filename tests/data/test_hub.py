@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from headrace.data import hub
+from headrace.base import hub
 from headrace.errors import UserError
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.data import hub
+from headrace.base import hub
 from tests.data.tiny import INST, PLAIN, chat, documents, tiny_tokenizer
 
 

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from headrace.base.fs import Lock
 from headrace.data.cache.archive import Archive
-from headrace.data.cache.disk import Lock
 from headrace.engine.forward_step import ForwardStep
 from headrace.train.score_store import ScoreStore
 from tests.oracle import load_tensors

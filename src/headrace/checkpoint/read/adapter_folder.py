@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from headrace.base.hub import HUB_ID
 from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.peft import ADAPTER_FILE
 from headrace.checkpoint.formats.peft_settings import PeftSettings
@@ -21,7 +22,6 @@ from headrace.checkpoint.read.source import (
     stop_tokens_in,
     tokenizer_files_in,
 )
-from headrace.data.hub import HUB_ID
 from headrace.errors import UserError
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from headrace.data.hub import HUB_ID, HubModel
+from headrace.base.hub import HUB_ID, HubModel
 from headrace.errors import UserError, one_line
 from headrace.model.families.quantization import MIXED_PRECISION, quantization_of
 from headrace.model.families.registry import FAMILIES

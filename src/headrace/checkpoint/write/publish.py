@@ -17,6 +17,8 @@ from pathlib import Path
 
 import torch
 
+from headrace.base.drafts import locked_draft
+from headrace.base.fs import flush
 from headrace.checkpoint.formats.manifest import EXPORT, STATE, Progress, read_export, read_manifest
 from headrace.checkpoint.formats.tensor_files import float_entry
 from headrace.checkpoint.write.additions import carry_over
@@ -30,8 +32,6 @@ from headrace.checkpoint.write.writer import (
     split_by_size,
     write_files,
 )
-from headrace.data.cache.disk import flush
-from headrace.data.cache.drafts import locked_draft
 from headrace.errors import UserError, one_line
 from headrace.runtime.streams import gc_paused
 

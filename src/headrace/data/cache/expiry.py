@@ -12,8 +12,8 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
+from headrace.base.fs import Lock, has_ended
 from headrace.data.cache.archive import has_footer
-from headrace.data.cache.disk import Lock, has_ended
 
 _DAY = 24 * 3600
 _EXPIRY_SECONDS = 31 * _DAY

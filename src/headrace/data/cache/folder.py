@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from headrace.base.fs import Lock, flush, this_process
 from headrace.data.cache.archive import Archive, ArchiveWriter, Damaged
-from headrace.data.cache.disk import Lock, flush, this_process
 from headrace.data.cache.expiry import Refresher, prune, remove_abandoned_drafts
 from headrace.errors import UserError
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from headrace.base.drafts import scratch_folder
 from headrace.config import Options
 from headrace.config.in_memory import InMemory
-from headrace.data.cache.drafts import scratch_folder
 from headrace.data.cache.folder import cache_root
 from headrace.data.cache.keys import hash_file, key
 from headrace.data.forms.recognise import is_read

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from headrace.data.hub import HUB_ID, fetch_files
+from headrace.base.hub import HUB_ID, fetch_files
 from headrace.data.read.files import Place, read_blocks
 from headrace.errors import UserError, one_line
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from headrace.data.hub import HUB_NAME, fetch_data_set
+from headrace.base.hub import HUB_NAME, fetch_data_set
 from headrace.data.notes import Notes
 from headrace.data.read.files import unreadable
 from headrace.errors import UserError

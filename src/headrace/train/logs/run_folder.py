@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from headrace.base.fs import Lock
 from headrace.checkpoint.write.leftovers import tidy
 from headrace.checkpoint.write.publish import check_can_publish
 from headrace.config import Options
-from headrace.data.cache.disk import Lock
 from headrace.errors import UserError
 from headrace.model.spec import Spec
 from headrace.train.logs import run_files

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from headrace.base.drafts import scratch_folder
 from headrace.checkpoint.formats.peft import paths_of
 from headrace.checkpoint.formats.tensor_files import list_tensors
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.fingerprint import sample_weights
 from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.convert import run_convert
-from headrace.data.cache.drafts import scratch_folder
 from headrace.errors import UserError, one_line
 from headrace.model.families.quantization import needs_converting, quantization_of, refuse_quantization
 

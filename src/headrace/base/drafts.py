@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from types import FrameType
 
-from headrace.data.cache.disk import Lock
+from headrace.base.fs import Lock
 
 _LOCK = re.compile(r"\..+\.[0-9a-f]{8}\.partial\.lock")
 
