@@ -66,7 +66,7 @@ def in_triton(q, k, v, positions, lengths, packing, scale, window, sinks=None):
 @pytest.mark.parametrize(
     ("rows", "sizes", "window", "sinks"),
     [
-        ([[70, 1, 2, 17], [33, 32, -25], [-90]], (4, 2, 10, 14), None, False),
+        ([[38, 1, 2, 9], [17, 16, -17], [-50]], (4, 2, 10, 14), None, False),
         ([[70, 1, 2, 17], [90]], (2, 1, 16, 16), 37, True),
         ([[1] * 20 + [15]], (3, 3, 16, 16), 1, True),
         ([[3]], (1, 1, 2, 2), 50, False),

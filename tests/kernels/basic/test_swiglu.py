@@ -15,7 +15,10 @@ from tests.kernels.compare import DEVICE, assert_agree, assert_near, both, moved
         *((width, swiglu.PLAIN) for width in (12, 300, 768)),
         (300, swiglu.Activation(limit=0.5)),
         *((300, swiglu.Activation(kind=kind)) for kind in ("gelu", "relu2")),
-        *((width, swiglu.Activation(0.5, 1.702, 1.0, interleaved=True)) for width in (13, 2880)),
+        *(
+            (width, swiglu.Activation(0.5, 1.702, 1.0, interleaved=True))
+            for width in (13, 2880 if DEVICE == "cuda" else 576)
+        ),
     ],
 )
 def test_swiglu(dtype, width, activation):

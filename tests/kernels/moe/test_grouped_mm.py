@@ -4,11 +4,14 @@ import pytest
 import torch
 
 from headrace.kernels.moe import grouped_bias, grouped_mm
-from tests.kernels.compare import assert_agree, assert_near
+from tests.kernels.compare import DEVICE, assert_agree, assert_near
+
+# Sizes that end within a second tile, and at a tile's edge. The interpreter only takes fp32's tiles, of 64 columns.
+SEVERAL_TILES = [(72, 264), (128, 256)] if DEVICE == "cuda" else [(72, 88), (64, 128)]
 
 
 @pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0, 300], [0, 0], [128, 1, 127]], ids=str)
-@pytest.mark.parametrize(("inner", "outer"), [(20, 70), (48, 24), (72, 264), (128, 256)])
+@pytest.mark.parametrize(("inner", "outer"), [(20, 70), (48, 24), *SEVERAL_TILES])
 def test_grouped_mm(dtype, counts, inner, outer, tiles):
     used = sum(counts)
     experts = len(counts)
@@ -140,7 +143,8 @@ def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
         ((dy, weight, offsets), (None, lora_hidden, lora_b[..., :72], None, None)),
     ]:
         expected = grouped_mm.grouped_mm(*operands, *rest)
-        grouped_mm_tma_triton.grouped_mm_into(*operands, ours := torch.full_like(expected, torch.nan), *rest)
+        ours = torch.full_like(expected, torch.nan)
+        grouped_mm_tma_triton.grouped_mm_into(*operands, ours, *rest)
         assert_near(ours, expected, used)
     for left, right, picks in [(dy, x, (None, tokens)), (x, dy, (tokens, None))]:
         ours, expected = torch.full((2, len(counts), left.shape[1], right.shape[1]), torch.nan)

@@ -96,7 +96,8 @@ def test_a_step_is_adamw_on_the_decoded_moments_and_then_rounds(run, rows, width
     value = tensors[0].float().clone()
     exp_avg, exp_avg_sq = dequantize_moments(*tensors[2:], width)
     adamw(value, None, tensors[1], exp_avg, exp_avg_sq, FIRST, 0.1, update())
-    adamw_8bit(*(reference := copies(tensors)), width, FIRST, 0.1, update())
+    reference = copies(tensors)
+    adamw_8bit(*reference, width, FIRST, 0.1, update())
     run(adamw_8bit, *tensors, width, FIRST, 0.1, update())
     assert same(
         tensors[2:], quantize_moments(exp_avg, exp_avg_sq, random_bits(update().key, FIRST, len(value), "cpu"), width)
@@ -109,7 +110,8 @@ def test_a_step_is_adamw_on_the_decoded_moments_and_then_rounds(run, rows, width
 @pytest.mark.parametrize("width", [12, 300, 768])
 def test_the_result_does_not_depend_on_how_rows_are_split(run, monkeypatch, width):
     tensors = some_tensors(7, width)
-    run(adamw_8bit, *(whole := copies(tensors)), width, FIRST, 0.1, update())
+    whole = copies(tensors)
+    run(adamw_8bit, *whole, width, FIRST, 0.1, update())
     monkeypatch.setattr("headrace.kernels.optim.adamw_8bit.CHUNK", 2 * width + 1)
     for start, stop in ((1, 6), (0, 1), (6, 6), (6, 7)):
         piece = [x.view(7, -1)[start:stop].flatten() for x in tensors]
@@ -170,7 +172,8 @@ def test_weight_mean_and_variance_round_without_bias_and_independently():
 
 def spoiled(gradient):
     """The gradient with elements that cannot be used, and where those are."""
-    gradient, bad = gradient.clone(), torch.arange(len(gradient)) % 101 < 4
+    gradient = gradient.clone()
+    bad = torch.arange(len(gradient)) % 101 < 4
     gradient[bad] = torch.tensor([torch.nan, torch.inf, -torch.inf, -1e20], dtype=gradient.dtype).repeat(6)
     return gradient, bad
 

@@ -88,7 +88,7 @@ def test_what_is_not_finite_reaches_every_product(mode, fault):
 SHAPES = [
     ([0, 3, 0, 130, 64, 0], 20, 70),
     ([0, 0], 48, 32),
-    ([128, 1, 127], 144, 272),
+    ([128, 1, 127], 144, 272 if DEVICE == "cuda" else 176),
     pytest.param([0, 3, 0, 700, 128, 0, 129, 0], 2880, 3600, marks=pytest.mark.gpu),
     pytest.param([700, 0, 129, 1, 0, 128] * 20, 256, 528, marks=pytest.mark.gpu),
 ]

@@ -38,7 +38,8 @@ def assert_as_torchao(round_trip, x):
     expected = torchao.to_dtype(data, scales, FP8, 32, torch.float32)[:, : x.shape[1]].to(values.dtype)
     data = data[:, : x.shape[1]]
     assert torch.equal(exponents, scales.view(torch.uint8))
-    assert torch.equal(codes.view(FP8).float().isnan(), nan := data.float().isnan())  # A NaN's sign means nothing.
+    nan = data.float().isnan()
+    assert torch.equal(codes.view(FP8).float().isnan(), nan)  # A NaN's sign means nothing.
     assert torch.equal(codes[~nan], data.view(torch.uint8)[~nan])
     torch.testing.assert_close(values, expected, rtol=0, atol=0, equal_nan=True)
 
