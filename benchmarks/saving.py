@@ -20,13 +20,14 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import SLICE
-from headrace.checkpoint.convert.state_dict import prepare_runs
+from headrace.checkpoint.convert.state_dict import prepare_groups
 from headrace.checkpoint.formats.manifest import Progress
-from headrace.checkpoint.formats.small_files import gather_small_files
-from headrace.checkpoint.write.publish import plan_files, sync
+from headrace.checkpoint.formats.tensor_files import THREADS
+from headrace.checkpoint.write.hf_assets import gather_hf_assets
+from headrace.checkpoint.write.publish import sync
 from headrace.checkpoint.write.saver import Saver
 from headrace.checkpoint.write.sharded import ShardWriter
-from headrace.checkpoint.write.writer import BUFFER_BYTES, THREADS
+from headrace.checkpoint.write.writer import BUFFER_BYTES, plan_files
 from headrace.config import Options
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
@@ -53,14 +54,14 @@ def build(
     return (
         run_config,
         storage,
-        Saver(storage, run_config.weights.layout, gather_small_files(run_config.source, "bfloat16", ()), world),
+        Saver(storage, run_config.weights.layout, gather_hf_assets(run_config.source, "bfloat16", ()), world),
     )
 
 
 def state_dict(run_config: RunConfig, storage: Storage, kinds: tuple[str, ...] = ("value",)) -> dict[str, Tensor]:
     """Views of the tensors that this rank holds, for the peers."""
     views = {}
-    for name, part in run_config.weights.layout.parts.items():
+    for name, part in run_config.weights.layout.segments.items():
         shard, count = storage.shards[part.weight.name], torch.Size(part.entry.shape).numel()
         for kind in kinds if shard.share.overlap(part.start, count) else ():
             views[f"{kind}.{name}".removeprefix("value.")] = shard.read(part.start, count, kind).view(part.entry.shape)
@@ -106,7 +107,7 @@ def preparing(run_config: RunConfig, storage: Storage) -> None:
         ),
         "save_model, from Automodel's stacks": (
             9,
-            lambda: plan_files(prepare_runs(grouped, run_config.model, run_config.family)),
+            lambda: plan_files(prepare_groups(grouped, run_config.model, run_config.family)),
         ),
         "copies, generation-0 collections": (3, lambda: copies(0)),
         "copies, full collections": (1, lambda: copies(2)),
@@ -115,7 +116,7 @@ def preparing(run_config: RunConfig, storage: Storage) -> None:
         live: list[list[int]] = [[] for _ in range(objects)]
         gc.collect()
         print(
-            f"Preparing {len(run_config.weights.layout.parts):,} keys with {len(live):,} more objects; "
+            f"Preparing {len(run_config.weights.layout.segments):,} keys with {len(live):,} more objects; "
             "ms, median and worst"
         )
         for name, (repeats, work) in ways.items():

@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from headrace import UserError, save_model
-from headrace.checkpoint.convert import repack, row_reader
+from headrace.checkpoint.convert import repack
+from headrace.checkpoint.formats import row_reader
 from headrace.cli import main
 from tests.checkpoint.published import as_published
 from tests.checkpoint.test_experts import LAYOUTS, assert_same, assert_same_logits, in_layout
@@ -75,8 +76,8 @@ def test_each_family_goes_to_another_trainers_layout_and_back(tmp_path, folders,
 @pytest.mark.parametrize(("source", "target"), list(zip(LAYOUTS, [*LAYOUTS[2:], "automodel", "fused"], strict=True)))
 def test_layout_and_dtype_hold_when_a_matrix_takes_several_bands(tmp_path, folders, monkeypatch, source, target):
     monkeypatch.setattr(row_reader, "BLOCK", 5)
-    monkeypatch.setattr(row_reader, "BAND_ELEMENTS", 1)
-    monkeypatch.setattr(repack, "BAND_ELEMENTS", 250)
+    monkeypatch.setattr(row_reader, "CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(repack, "CHUNK_ELEMENTS", 250)
     fused, config = Oracle(folders("olmoe")).model.state_dict(), FAMILIES["olmoe"] | {"dtype": "float32"}
     folder = folder_of(tmp_path / "source", in_layout(fused, source), config)
     out = tmp_path / "out"

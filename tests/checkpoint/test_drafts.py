@@ -12,7 +12,7 @@ import pytest
 from headrace import Options
 from headrace.base import fs
 from headrace.base.drafts import scratch_folder
-from headrace.checkpoint.write.publish import write_folder
+from headrace.checkpoint.write.model_folder import write_folder
 from headrace.data.cache import handed_over
 from tests.checkpoint.test_saver import run_of
 from tests.data.test_cache import no_flock

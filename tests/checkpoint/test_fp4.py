@@ -5,8 +5,7 @@ import re
 import pytest
 import torch
 
-from headrace.checkpoint.convert import row_reader
-from headrace.checkpoint.formats import tensor_files
+from headrace.checkpoint.formats import row_reader, tensor_files
 from tests import tiny
 from tests.checkpoint.published import as_published, write_folder
 from tests.checkpoint.runs import options_for, train
@@ -68,7 +67,7 @@ def case(request, tmp_path_factory):
 
 
 def test_convert_gives_transformers_logits_in_a_plain_folder(tmp_path, case, monkeypatch):
-    monkeypatch.setattr(row_reader, "BAND_ELEMENTS", 1)
+    monkeypatch.setattr(row_reader, "CHUNK_ELEMENTS", 1)
     source, config, oracle = case
     assert convert(source, tmp_path / "out") == 0
     assert_same_logits(Oracle(tmp_path / "out"), oracle)
@@ -91,14 +90,14 @@ def test_a_run_exports_and_resumes_what_convert_writes(tmp_path, case):
 
 def load_shards(world, source):
     """All weights, and the bytes of routed experts that this rank has read."""
-    sizes, read_into = [], tensor_files.Stored.read_into
+    sizes, read_into = [], tensor_files.StoredTensor.read_into
 
     def counting(self, buffer, start):
         sizes.append(buffer.numel() * (".experts." in self.entry.name))
         read_into(self, buffer, start)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensor_files.Stored, "read_into", counting)
+        patch.setattr(tensor_files.StoredTensor, "read_into", counting)
         return tiny.Run(source, world=world, **({"gtp": 2, "egtp": 2} if world else {})).weights(), sum(sizes)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-from headrace.checkpoint.convert import row_reader
+from headrace.checkpoint.formats import row_reader
 from tests import tiny
 from tests.checkpoint.test_convert import convert, folder_of
 from tests.checkpoint.test_experts import TOKENS, assert_same, in_layout
@@ -74,7 +74,7 @@ def trained(folder):
 
 @pytest.mark.parametrize("layout", ["per-expert", "automodel"])
 def test_every_block_is_scaled_by_its_own_largest_value(tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(row_reader, "BAND_ELEMENTS", 1)
+    monkeypatch.setattr(row_reader, "CHUNK_ELEMENTS", 1)
     fused = Oracle(tiny.save_model(tmp_path / "plain", WHOLE)).model.state_dict()
     up = fused["model.layers.0.mlp.experts.gate_up_proj"][1, 384:]
     up[:128, :128], up[256:, 128:], up[128:256, 128:] = 0, up[256:, 128:] * 1e-4, up[128:256, 128:] * 1e3

@@ -9,10 +9,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from headrace.checkpoint.convert import row_reader
-from headrace.checkpoint.formats import manifest
+from headrace.checkpoint.formats import manifest, row_reader
 from headrace.checkpoint.formats.manifest import read_export
-from headrace.checkpoint.write import merge, publish, saver, writer
+from headrace.checkpoint.write import lora, publish, saver, writer
 from headrace.errors import UserError
 from headrace.kernels.basic.rounding import grid_spacing
 from headrace.train.export import make_savers
@@ -54,12 +53,12 @@ def export(world, source, folder, options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(writer, "BUFFER_BYTES", 3400)
         patch.setattr(row_reader, "BLOCK", 2)
-        patch.setattr(row_reader, "BAND_ELEMENTS", 400)
+        patch.setattr(row_reader, "CHUNK_ELEMENTS", 400)
         options = {"train_tokens": ROW_TOKENS, **options}
         run = Run(source, world=world, lora_rank=RANK, lora_alpha=ALPHA, output_dir=str(folder), **options)
         randomize(run)
-        small_files = {"config.json": (source / "config.json").read_bytes()}
-        for name, exporter in make_savers(run.config, run.storage, small_files)[1].items():
+        hf_assets = {"config.json": (source / "config.json").read_bytes()}
+        for name, exporter in make_savers(run.config, run.storage, hf_assets)[1].items():
             with exporter:
                 exporter.save_model(folder / name)
         return whole(run)
@@ -194,13 +193,13 @@ def test_a_source_that_is_needed_again_must_be_the_same(tmp_path, monkeypatch, h
 
 
 def test_an_outdated_view_of_the_adapter_is_not_merged(tmp_path, folders, monkeypatch):
-    options, prepare = lora_options(folders("olmoe"), tmp_path), merge.MergingWriter.prepare
+    options, prepare = lora_options(folders("olmoe"), tmp_path), lora.MergingWriter.prepare
 
     def outdated(self, kinds):
         self.folder = tmp_path / "run/checkpoint-2"
         return prepare(self, kinds)
 
-    monkeypatch.setattr(merge.MergingWriter, "prepare", outdated)
+    monkeypatch.setattr(lora.MergingWriter, "prepare", outdated)
     with pytest.raises(UserError, match="finds another adapter"):
         train(options)
 

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from headrace.checkpoint.convert import row_reader
+from headrace.checkpoint.formats import row_reader
 from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.generate.loading import load_model
 from headrace.errors import UserError
@@ -150,7 +150,7 @@ def test_lora_keeps_the_sources_formats_and_has_the_loss_of_its_values(published
 
 @pytest.mark.parametrize("case", CASES)
 def test_convert_writes_a_plain_folder_that_transformers_loads(tmp_path, published, case, monkeypatch):
-    monkeypatch.setattr(row_reader, "BAND_ELEMENTS", 1)
+    monkeypatch.setattr(row_reader, "CHUNK_ELEMENTS", 1)
     source, _, rounded = published(case)
     assert convert(source, tmp_path / "out") == 0
     assert_same_logits(Oracle(tmp_path / "out"), Oracle(rounded))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.checkpoint.convert.survey import describe_weights
+from headrace.checkpoint.convert.source_weights import describe_weights
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source

@@ -17,7 +17,7 @@ from headrace import Options, fit
 from headrace.checkpoint.formats.manifest import Progress, describe_export, list_checkpoints, read_manifest
 from headrace.checkpoint.formats.tensor_files import float_entry
 from headrace.checkpoint.read.resume import verify_files
-from headrace.checkpoint.write import publish, saver, writer
+from headrace.checkpoint.write import model_folder, publish, saver, writer
 from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.errors import UserError
 from headrace.runtime.dist.context import DistContext
@@ -153,15 +153,15 @@ def test_untrained_tensors_reach_the_export_though_the_source_is_gone(tmp_path, 
 
 
 def run_of(value, before=lambda: None):
-    return [writer.Stretch([float_entry("x", torch.float32, (1,))], lambda: before() or [torch.tensor([value])])]
+    return [writer.TensorGroup([float_entry("x", torch.float32, (1,))], lambda: before() or [torch.tensor([value])])]
 
 
 def test_of_two_writers_of_one_folder_one_succeeds_and_the_other_is_told(tmp_path):
     def overtake():
-        publish.write_folder(tmp_path / "model", run_of(2.0), {})
+        model_folder.write_folder(tmp_path / "model", run_of(2.0), {})
 
     with pytest.raises(UserError, match="is taken"):
-        publish.write_folder(tmp_path / "model", run_of(1.0, overtake), {})
+        model_folder.write_folder(tmp_path / "model", run_of(1.0, overtake), {})
     assert load_tensors(tmp_path / "model")["x"].tolist() == [2.0]
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
@@ -171,8 +171,8 @@ def test_a_link_to_an_empty_folder_is_written_through_and_the_working_folder_is_
     (tmp_path / "link").symlink_to(tmp_path / "target")
     with monkeypatch.context() as patch, pytest.raises(UserError, match="working folder"):
         patch.chdir(tmp_path / "target")
-        publish.write_folder(Path("."), run_of(1.0), {})
-    publish.write_folder(tmp_path / "link", run_of(1.0), {})
+        model_folder.write_folder(Path("."), run_of(1.0), {})
+    model_folder.write_folder(tmp_path / "link", run_of(1.0), {})
     assert (tmp_path / "link").is_symlink()
     assert load_tensors(tmp_path / "target")["x"].tolist() == [1.0]
 

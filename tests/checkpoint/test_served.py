@@ -9,9 +9,8 @@ import yaml
 from transformers import AutoTokenizer
 
 import headrace
-from headrace.checkpoint.formats.model_card import model_card
-from headrace.checkpoint.formats.small_files import gather_small_files, restate
 from headrace.checkpoint.read.source import Source
+from headrace.checkpoint.write.hf_assets import export_config, gather_hf_assets, model_card
 from headrace.cli import main
 from tests import tiny
 from tests.data.tiny import PLAIN, VOCAB_SIZE, tiny_tokenizer
@@ -61,7 +60,7 @@ def test_each_template_takes_the_run_s_settings_as_its_defaults(tmp_path, own, i
     (folder / "config.json").write_text('{"model_type": "mixtral"}')
     expected, overridden = prompt_of(folder, effort=value), prompt_of(folder, effort="medium")
     for number, effort in enumerate(["an earlier run's", value], 1):
-        files = gather_small_files(Source(str(folder), None), "float32", (), None, {"effort": effort})
+        files = gather_hf_assets(Source(str(folder), None), "float32", (), None, {"effort": effort})
         folder = tmp_path / str(number)
         for name, content in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -176,4 +175,4 @@ def test_an_export_s_config_names_its_architecture(base, tmp_path, bare):
     ],
 )
 def test_the_architecture_is_the_published_one(model_type, name):
-    assert restate({"model_type": model_type}, None)["architectures"] == [name]
+    assert export_config({"model_type": model_type}, None)["architectures"] == [name]

@@ -5,8 +5,8 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from headrace.checkpoint.formats.small_files import gather_small_files
 from headrace.checkpoint.read.source import Source
+from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from tests.data.tiny import INST, PLAIN, THINKING, tiny_tokenizer
 
 
@@ -17,7 +17,7 @@ def test_the_given_template_replaces_all_of_the_source_s(tmp_path, own, in_confi
     tiny_tokenizer(own).save_pretrained(model, save_jinja_files=not in_config)
     (model / "config.json").write_text('{"model_type": "mixtral"}')
     export.mkdir()
-    for name, content in gather_small_files(Source(str(model), None), "float32", (), PLAIN).items():
+    for name, content in gather_hf_assets(Source(str(model), None), "float32", (), PLAIN).items():
         (export / name).write_bytes(content)
     assert AutoTokenizer.from_pretrained(export).chat_template == PLAIN
     assert json.loads((export / "tokenizer_config.json").read_text())["chat_template"] == PLAIN

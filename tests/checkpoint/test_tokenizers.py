@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
-from headrace.checkpoint.formats.small_files import gather_small_files
 from headrace.checkpoint.read.source import Source
+from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.errors import UserError
 from tests.tiny import FAMILIES
 
@@ -37,7 +37,7 @@ def test_training_and_the_export_split_text_as_tokenizer_json_says(model, settin
 
     source, export = Source(str(model), str(tmp_path)), tmp_path / "export"
     export.mkdir()
-    for name, content in gather_small_files(source, "bfloat16", ()).items():
+    for name, content in gather_hf_assets(source, "bfloat16", ()).items():
         (export / name).write_bytes(content)
         assert b"auto_map" not in content
     for tokenizer in (source.tokenizer, AutoTokenizer.from_pretrained(export)):
@@ -46,6 +46,6 @@ def test_training_and_the_export_split_text_as_tokenizer_json_says(model, settin
 
 def test_a_tokenizer_that_is_only_code_is_named_and_not_exported(model):
     source = Source(str(model), None)
-    assert gather_small_files(source, "bfloat16", ()).keys() == {"config.json", "generation_config.json"}
+    assert gather_hf_assets(source, "bfloat16", ()).keys() == {"config.json", "generation_config.json"}
     with pytest.raises(UserError, match=r"remote code.*token ids"):
         source.tokenizer.encode(TEXT)

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from headrace.checkpoint.convert.vllm_support import VLLM_SUPPORT
-from headrace.checkpoint.formats.peft import ADAPTER_FILE
+from headrace.checkpoint.formats.hf_files import ADAPTER_FILE
 from headrace.cli import main
 from headrace.cli.commands import convert_adapter as converting
 from headrace.cli.commands import serving_advice

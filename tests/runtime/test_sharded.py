@@ -167,10 +167,10 @@ def test_when_one_rank_gets_every_token_and_overflows_all_redo_the_step(tmp_path
 
 
 def memory_of(world, model, mesh):
-    pieces, read = tensor_files.Stored.pieces, []
-    tensor_files.Stored.pieces = lambda self, part: (read.append(len(x)) or x for x in pieces(self, part))
+    pieces, read = tensor_files.StoredTensor.pieces, []
+    tensor_files.StoredTensor.pieces = lambda self, part: (read.append(len(x)) or x for x in pieces(self, part))
     run = Run(model, world=world, dtype="bfloat16", micro_batch_size=1, **mesh)
-    tensor_files.Stored.pieces = pieces
+    tensor_files.StoredTensor.pieces = pieces
     run.step(documents([9]))
     held, blocks = dict.fromkeys([None, "dense", "fc1", "fc2"], 0), {}
     for name, shard in run.storage.shards.items():

@@ -16,9 +16,10 @@ from headrace.api.losses import LossFunction, built_in_columns, differentiate
 from headrace.api.session_build import load_session, read_checkpoint, session_config, session_files
 from headrace.base.public_types import Scored
 from headrace.checkpoint.formats.manifest import Progress
-from headrace.checkpoint.write.publish import cannot_write, check_free
+from headrace.checkpoint.write.gather import named_tensors
+from headrace.checkpoint.write.model_folder import check_free
+from headrace.checkpoint.write.publish import cannot_write
 from headrace.checkpoint.write.saver import check_shared_folder
-from headrace.checkpoint.write.whole import named_tensors
 from headrace.config import Options
 from headrace.data import IGNORE
 from headrace.engine.accum_step import GradAccumStep
@@ -65,7 +66,7 @@ class Session:
             start = None if checkpoint is None else read_checkpoint(checkpoint)
             config = session_config(options, self._world, start)
             self._config = config
-            small_files = session_files(config, start)
+            hf_assets = session_files(config, start)
             with self._computing():
                 state, self._fingerprint = load_session(config, start)
                 packing = Packing(state.seq_len, one_per_row=False)
@@ -74,7 +75,7 @@ class Session:
                 self._accum_step = GradAccumStep(state, config.step_config, packing, replay)
             self._columns = {**POLICY.columns, **replay}
             self._accum_step.optimizer.updates.fill_(start.progress.updates if start else 0)
-            self._saver, exporters = make_savers(config, state.storage, small_files, publishes_adapter=False)
+            self._saver, exporters = make_savers(config, state.storage, hf_assets, publishes_adapter=False)
             self._exporter = exporters[FINAL]
             self._steps = start.progress.step if start else 0
             self._reset_sums()

@@ -5,11 +5,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from headrace.checkpoint.formats.hf_files import VOCABULARIES, stop_tokens_in
 from headrace.checkpoint.formats.manifest import STATE, Manifest, read_manifest
-from headrace.checkpoint.formats.small_files import gather_small_files
 from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.read.resume import verify_files
-from headrace.checkpoint.read.source import VOCABULARIES, stop_tokens_in
+from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.config import Options, flag
 from headrace.data.chat.finding import find_template
 from headrace.data.encoding import Encoder
@@ -131,6 +131,6 @@ def session_files(config: RunConfig, checkpoint: Manifest | None) -> dict[str, b
     defaults = options.chat_template_kwargs
     if config.source.tokenizer_files.keys() & VOCABULARIES and (template or defaults):
         stop_tokens += _template_stop_tokens(config, template or _template_of(checkpoint))
-    return gather_small_files(
+    return gather_hf_assets(
         config.source, options.dtype, stop_tokens, template, defaults, checkpoint.folder if checkpoint else None
     )

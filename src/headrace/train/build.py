@@ -20,8 +20,7 @@ from typing import Any
 import torch
 
 from headrace.checkpoint.formats.manifest import Manifest
-from headrace.checkpoint.read.load import stored_formats
-from headrace.checkpoint.read.orient import orient
+from headrace.checkpoint.read.load import orient_experts, stored_formats
 from headrace.checkpoint.read.source import Source
 from headrace.config import USUAL_SEQ_LEN, Options
 from headrace.data import Rows
@@ -93,7 +92,7 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
     source = origin.source
     if not source.bare:
         refuse_quantization(source.config)
-    spec = orient(origin.spec, origin.family.names, source)
+    spec = orient_experts(origin.spec, origin.family.names, source)
     train_tokens: tuple[str, ...] = ()
     if origin.lora:
         train_tokens, spec = with_token_rows(options.train_tokens, spec, source, rows=None)

@@ -5,12 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from headrace.checkpoint.formats.manifest import list_checkpoints
-from headrace.checkpoint.formats.model_card import model_card
-from headrace.checkpoint.formats.peft import PeftFormat
-from headrace.checkpoint.names import mtp
-from headrace.checkpoint.names.untying import untied_files
-from headrace.checkpoint.write.adapter_writer import AdapterWriter
-from headrace.checkpoint.write.merge import MergingWriter, PublishedMergingWriter
+from headrace.checkpoint.names.peft import PeftFormat
+from headrace.checkpoint.write.hf_assets import model_card, with_mtp_config, with_untied_config
+from headrace.checkpoint.write.lora import AdapterWriter, MergingWriter, PublishedMergingWriter
 from headrace.checkpoint.write.publish import check_disk, free_bytes
 from headrace.checkpoint.write.saver import Saver, saved_bytes
 from headrace.config import Options
@@ -81,7 +78,7 @@ def check_space(config: RunConfig, done: int, steps: int, exports: Sequence[Path
 
 
 def make_savers(
-    config: RunConfig, storage: Storage, small_files: Mapping[str, bytes], publishes_adapter: bool = True
+    config: RunConfig, storage: Storage, hf_assets: Mapping[str, bytes], publishes_adapter: bool = True
 ) -> tuple[Saver, dict[str, Saver]]:
     """The saver of checkpoints, and that of each export. A run `publishes_adapter` before it merges."""
     options = config.options
@@ -91,11 +88,11 @@ def make_savers(
     card = model_card(config.source, options, is_adapter=False, by_session=by_session)
     if not config.model.lora:
         if config.model.spec.mtp_loss_weight:
-            small_files = mtp.announce(small_files, config.model.spec, fresh=bool(layout.fresh))
-        saver = Saver(storage, layout.with_frozen_untrained(config.dtype), {**small_files, **card}, world)
+            hf_assets = with_mtp_config(hf_assets, config.model.spec, fresh=bool(layout.fresh))
+        saver = Saver(storage, layout.with_frozen_untrained(config.dtype), {**hf_assets, **card}, world)
         return saver, dict.fromkeys(list_exports(options), saver)
     peft = PeftFormat(config.model, config.family.names, storage.dtypes)
-    small = peft.small_files(None if config.source.bare else options.model, config.source.commit, small_files)
+    small = peft.hf_assets(None if config.source.bare else options.model, config.source.commit, hf_assets)
     small |= model_card(config.source, options, is_adapter=True, by_session=by_session)
     savers = {ADAPTER: Saver(storage, peft.state_layout, small, world, AdapterWriter(storage, peft, world))}
     if not options.no_export:
@@ -105,6 +102,6 @@ def make_savers(
             if publishes_adapter
             else MergingWriter(storage, layout, peft, fingerprint, world)
         )
-        merged_files = untied_files(small_files) if config.model.spec.tuning.unties else small_files
+        merged_files = with_untied_config(hf_assets) if config.model.spec.tuning.unties else hf_assets
         savers[FINAL] = Saver(storage, layout, {**merged_files, **card}, world, merging)
     return savers[ADAPTER], savers

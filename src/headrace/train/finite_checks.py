@@ -38,7 +38,7 @@ def check_trained(config: RunConfig, storage: Storage, step: int) -> None:
     """Refuses to save a weight that is not finite, as it is or in the dtype that it is written in."""
     limits = {
         part.weight.name: torch.finfo(FLOAT_TYPES[part.entry.dtype]).max
-        for part in config.weights.layout.parts.values()
+        for part in config.weights.layout.segments.values()
         if part.entry.dtype in FLOAT_TYPES
     }
     name = _first_non_finite(config, storage, list(storage.model_graph.trained), limits)

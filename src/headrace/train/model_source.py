@@ -9,13 +9,12 @@ import torch
 
 from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.formats.quantized import Readable
-from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
-from headrace.checkpoint.names.layout import Layout, match_layout, published_layout
+from headrace.checkpoint.formats.tensor_files import StoredTensor, list_tensors
+from headrace.checkpoint.names.layout import Layout, match_layout, published_layout, with_both_tables
 from headrace.checkpoint.names.tower import Tower
-from headrace.checkpoint.names.untying import with_both_tables
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
-from headrace.checkpoint.read.fingerprint import sample_weights
+from headrace.checkpoint.read.fingerprint import weights_fingerprint
 from headrace.checkpoint.read.load import read_elements
 from headrace.checkpoint.read.resume import fill_storage, load_adapter
 from headrace.checkpoint.read.source import Source
@@ -99,7 +98,7 @@ class SourceWeights:
     adapter: StoredAdapter | None = None
 
     @cached_property
-    def stored(self) -> dict[str, Stored] | None:
+    def stored(self) -> dict[str, StoredTensor] | None:
         """The tensors of the source by name, or None for a bare config."""
         return None if self.source.bare else list_tensors(self.source.weight_folder())
 
@@ -115,14 +114,14 @@ class SourceWeights:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        return None if self.stored is None else sample_weights(self.stored)
+        return None if self.stored is None else weights_fingerprint(self.stored)
 
     def dither_offsets(self, training: bool) -> dict[str, int]:
         """The weights whose 16-bit copies are dithered: those that training moves from a start on a 16-bit grid.
 
         From a start between the grid's values, rounding to nearest has no bias, and half the variance.
         """
-        firsts = {part.weight: name for name, part in self.layout.parts.items() if part.start == 0}
+        firsts = {part.weight: name for name, part in self.layout.segments.items() if part.start == 0}
         stored = self.layout.stored
         off_grid = {weight for weight, name in firsts.items() if name in stored and _is_off_grid(stored[name])}
         names = [x.name for x in firsts if training and not x.frozen and x not in off_grid]

@@ -7,12 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from headrace.base.public_types import GradientHook, Result, StepCallback
-from headrace.checkpoint.formats.manifest import (
-    Manifest,
-    Progress,
-)
-from headrace.checkpoint.formats.small_files import gather_small_files
+from headrace.checkpoint.formats.manifest import Manifest, Progress
 from headrace.checkpoint.read.fingerprint import hashing_weights
+from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.config import Options
 from headrace.data.chat.finding import find_template
@@ -84,7 +81,7 @@ def _train(
     teacher = Teacher(config, data, display) if options.objective == "distill" else None
     if teacher:
         config = config.reserving(teacher.nccl_bytes)
-    small_files = _export_assets(options, config, data, teacher)
+    hf_assets = _export_assets(options, config, data, teacher)
     config = fetch_and_replan(config, data, display)
     folder = Path(config.options.output_dir)
 
@@ -111,7 +108,7 @@ def _train(
             data.dataset.cache.prune()
         fingerprint = _fingerprint(config, data, weights_hash(), teacher)
         step = FusedStep(state, config.step_config, describe_packing(data.rows, state.deterministic), hooks)
-        saver, exporters = make_savers(config, state.storage, small_files)
+        saver, exporters = make_savers(config, state.storage, hf_assets)
         trainer = Trainer(
             config,
             data,
@@ -172,7 +169,7 @@ def _export_assets(options: Options, config: RunConfig, data: RunData, teacher: 
         *(teacher.stop_tokens if teacher else ()),
     ]
     template = find_template(options.chat_template)
-    return gather_small_files(config.source, options.dtype, stop_tokens, template, options.chat_template_kwargs)
+    return gather_hf_assets(config.source, options.dtype, stop_tokens, template, options.chat_template_kwargs)
 
 
 def _fingerprint(config: RunConfig, data: RunData, weights_hash: str | None, teacher: Teacher | None) -> dict[str, Any]:

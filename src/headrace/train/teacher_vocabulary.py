@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from headrace.checkpoint.formats.small_files import gather_small_files
-from headrace.checkpoint.read.source import VOCABULARIES, Source, first_clash
+from headrace.checkpoint.formats.hf_files import VOCABULARIES
+from headrace.checkpoint.read.source import Source, first_clash
+from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.data import RowBatch
 from headrace.data.special import tokens_among
 from headrace.errors import UserError
@@ -32,7 +33,7 @@ def _spellings(config: RunConfig) -> dict[int, str] | None:
 def _stop_tokens(config: RunConfig) -> list[int]:
     """The ids at which a server stops the model: its tokenizer's EOS, and those of its generation config."""
     source = config.source
-    generation = json.loads(gather_small_files(source, config.options.dtype, ())["generation_config.json"])
+    generation = json.loads(gather_hf_assets(source, config.options.dtype, ())["generation_config.json"])
     stated = generation.get("eos_token_id")
     stops = [source.tokenizer.eos_token_id if _has_tokenizer(source) else None]
     stops += stated if isinstance(stated, list) else [stated]

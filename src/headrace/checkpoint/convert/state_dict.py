@@ -11,15 +11,17 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from headrace.checkpoint.convert.repack import repack
-from headrace.checkpoint.convert.survey import describe_weights, survey
-from headrace.checkpoint.formats.small_files import gather_small_files, json_bytes, open_config, restate
+from headrace.checkpoint.convert.source_weights import describe_weights, find_weights
+from headrace.checkpoint.formats.hf_files import json_bytes
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, float_entry
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import is_table, refuse_unexpected
 from headrace.checkpoint.names.naming import naming_of
 from headrace.checkpoint.names.tower import Tower
-from headrace.checkpoint.write.publish import write_folder
-from headrace.checkpoint.write.writer import Stretch
+from headrace.checkpoint.read.source import open_config
+from headrace.checkpoint.write.hf_assets import export_config, gather_hf_assets
+from headrace.checkpoint.write.model_folder import write_folder
+from headrace.checkpoint.write.writer import TensorGroup
 from headrace.errors import UserError, one_line
 from headrace.model.build import Model
 from headrace.model.families.family import Family, Names
@@ -47,23 +49,23 @@ def _refuse_unwritable(state_dict: Mapping[str, Any], names: Names) -> None:
         raise UserError(f"The tensor {name} is {value.dtype}. Give it in one of {', '.join(_DTYPES)}.")
 
 
-def _as_it_is(name: str, tensor: Tensor) -> Stretch:
-    return Stretch([float_entry(name, tensor.dtype, tuple(tensor.shape))], lambda: [tensor])
+def _as_it_is(name: str, tensor: Tensor) -> TensorGroup:
+    return TensorGroup([float_entry(name, tensor.dtype, tuple(tensor.shape))], lambda: [tensor])
 
 
-def prepare_runs(
+def prepare_groups(
     state_dict: Mapping[str, Any],
     model: Model,
     family: Family,
     layout: str | None = None,
     dtype: torch.dtype | None = None,
     tower: Tower | None = None,
-) -> list[Stretch]:
+) -> list[TensorGroup]:
     """Checks every tensor and touches none. `describe_weights` gives the family and the model."""
     with gc_paused():
         naming = naming_of(family, model.spec, layout)
         _refuse_unwritable(state_dict, family.names)
-        weights, extra = survey(model, family.names, state_dict, _REMEDY)
+        weights, extra = find_weights(model, family.names, state_dict, _REMEDY)
         beside = tower.find(state_dict, _REMEDY) if tower else []
         refuse_unexpected(sorted(set(extra).difference(beside)))
         return repack(weights, naming, lambda _: dtype) + [_as_it_is(name, state_dict[name]) for name in beside]
@@ -73,7 +75,7 @@ def _read_config(config: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The config, and the small files that come with it."""
     if isinstance(config, str | os.PathLike):
         source = open_config(os.fspath(config))
-        return source.config, gather_small_files(source, "float32", ())
+        return source.config, gather_hf_assets(source, "float32", ())
     if isinstance(config, PreTrainedConfig):
         return json.loads(config.to_json_string()), {}
     if not isinstance(config, Mapping):
@@ -95,7 +97,7 @@ def save_state_dict(
         settings, files = _read_config(config)
         family, model = describe_weights(settings, state_dict)
         chosen = None if dtype is None else _DTYPES[str(dtype).removeprefix("torch.")]
-        runs = prepare_runs(state_dict, model, family, layout, chosen, Tower(settings) if family.wraps else None)
+        runs = prepare_groups(state_dict, model, family, layout, chosen, Tower(settings) if family.wraps else None)
         # The first run is the embedding, whose dtype transformers takes for the model's too.
-        files["config.json"] = json_bytes(restate(settings, str(runs[0].dtype).removeprefix("torch.")))
+        files["config.json"] = json_bytes(export_config(settings, str(runs[0].dtype).removeprefix("torch.")))
         write_folder(folder, runs, files)

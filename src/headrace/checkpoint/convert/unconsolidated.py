@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.convert.row_reader import READABLE_TYPES, OnDisk, Patch, as_stack
-from headrace.checkpoint.formats.tensor_files import Stored, read_header
+from headrace.checkpoint.formats.hf_files import INDEX_FILE, SINGLE_FILE
+from headrace.checkpoint.formats.row_reader import READABLE_TYPES, DiskTensor, TensorShard, as_stack
+from headrace.checkpoint.formats.tensor_files import StoredTensor, read_header
 from headrace.checkpoint.names.experts import is_extra_state
-from headrace.checkpoint.read.source import INDEX_FILE, SINGLE_FILE
 from headrace.errors import UserError
 
 REMEDY = "Check that the folder holds the files of every rank, all from one save, and that the config is this model's."
@@ -31,14 +31,14 @@ def shard_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("shard-*.safetensors")) or sorted(folder.glob("sharded/shard-*.safetensors"))
 
 
-def _box(stored: Stored, places: dict[str, dict[str, list[int]]]) -> _Box:
+def _box(stored: StoredTensor, places: dict[str, dict[str, list[int]]]) -> _Box:
     starts = places[stored.entry.name]["saved_offsets"]
     if any(start < 0 for start in starts):
         raise ValueError(starts)
     return tuple(range(start, start + size) for start, size in zip(starts, stored.entry.shape, strict=True))
 
 
-def _read_shards(path: Path) -> list[tuple[Stored, _Box]]:
+def _read_shards(path: Path) -> list[tuple[StoredTensor, _Box]]:
     tensors, metadata = read_header(path)
     try:
         places = json.loads(metadata["DCP_SHARDING_INFO"])
@@ -57,7 +57,7 @@ def _overlapping(boxes: tuple[_Box, ...]) -> tuple[int, int] | None:
     return None
 
 
-def list_sharded(files: list[Path]) -> dict[str, OnDisk]:
+def list_sharded(files: list[Path]) -> dict[str, DiskTensor]:
     """A tensor that lacks its last shard comes out too small, which only the config can show."""
     by_name = defaultdict(list)
     for path in files:
@@ -78,13 +78,14 @@ def list_sharded(files: list[Path]) -> dict[str, OnDisk]:
         if hole := math.prod(shape) - sum(math.prod(stored.entry.shape) for stored in stores):
             raise UserError(f"The shards of {name} leave a hole of {hole:,} elements. {REMEDY}")
         patches = [
-            Patch(x, _corner(box), tuple(side.start for side in box)) for x, box in zip(stores, boxes, strict=True)
+            TensorShard(x, _corner(box), tuple(side.start for side in box))
+            for x, box in zip(stores, boxes, strict=True)
         ]
-        tensors[name] = OnDisk(shape, patches)
+        tensors[name] = DiskTensor(shape, patches)
     return tensors
 
 
-def assembled(tensor: OnDisk) -> Iterator[Tensor]:
+def assembled(tensor: DiskTensor) -> Iterator[Tensor]:
     """In one piece. It is for a tower's tensors, which are small and may have any number of axes."""
     whole = torch.empty(tensor.shape, dtype=tensor.dtype)
     for stored, _, starts in tensor.shards:
@@ -95,6 +96,6 @@ def assembled(tensor: OnDisk) -> Iterator[Tensor]:
 
 
 def _corner(box: _Box) -> tuple[int, int, int]:
-    """No weight has more than three axes, and a tensor with more is not read in bands."""
+    """No weight has more than three axes, and a tensor with more is not read in chunks."""
     front, top, left = as_stack([side.start + 1 for side in box])
     return front - 1, top - 1, left - 1

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from headrace.base.quant_formats import MXFP4
-from headrace.checkpoint.convert.row_reader import RowReadable
-from headrace.checkpoint.formats.tensor_files import Stored
-from headrace.checkpoint.write.writer import THREADS
+from headrace.checkpoint.formats.row_reader import RowReadable
+from headrace.checkpoint.formats.tensor_files import THREADS, StoredTensor
 from headrace.errors import UserError
 from headrace.kernels.quant.weight_formats import dequantize
 from headrace.model.families.quantization import USE_ORIGINAL
@@ -46,11 +45,11 @@ class Fp4Rows:
             raise _misfit(name, values.shape, scales.shape)
         self.values, self.scales, self.shape = values, scales, (*values.shape[:-1], 2 * values.shape[-1])
 
-    def planes(self, matrix: int, rows: range) -> list[Tensor]:
-        return [self.values.band(matrix, rows), self.scales.band(matrix, rows)]
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
+        return [self.values.read_rows(matrix, rows), self.scales.read_rows(matrix, rows)]
 
-    def band(self, matrix: int, rows: range) -> Tensor:
-        return _expand(*self.planes(matrix, rows))
+    def read_rows(self, matrix: int, rows: range) -> Tensor:
+        return _expand(*self.qdata(matrix, rows))
 
 
 class Fp4Columns:
@@ -58,17 +57,17 @@ class Fp4Columns:
 
     dtype, format, transposed = torch.float32, MXFP4, True
 
-    def __init__(self, blocks: Stored, scales: Stored) -> None:
+    def __init__(self, blocks: StoredTensor, scales: StoredTensor) -> None:
         fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _GROUP // 2)
         if not fits or scales.entry.dtype not in ("U8", "F8_E8M0"):
             raise _misfit(blocks.entry.name, blocks.shape, scales.shape)
         experts, outputs, groups = scales.shape
         self.blocks, self.scales, self.shape = blocks, scales, (experts, groups * _GROUP, outputs)
 
-    def planes(self, matrix: int, rows: range) -> list[Tensor]:
-        return [plane[rows.start : rows.stop] for plane in _read_expert(self, matrix)]
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
+        return [data[rows.start : rows.stop] for data in _read_expert(self, matrix)]
 
-    def band(self, matrix: int, rows: range) -> Tensor:
+    def read_rows(self, matrix: int, rows: range) -> Tensor:
         groups = slice(rows.start // _GROUP, -(-rows.stop // _GROUP))
         blocks, scales = _read_expert(self, matrix)
         values = _expand(blocks[:, groups].flatten(1), scales[:, groups])
@@ -77,7 +76,7 @@ class Fp4Columns:
 
 @lru_cache(maxsize=THREADS)
 def _read_expert(stack: Fp4Columns, expert: int) -> list[Tensor]:
-    """A band lies all over its expert's bytes, so these are kept for the next band."""
+    """A chunk lies all over its expert's bytes, so these are kept for the next chunk."""
     buffers = [torch.empty(stored.shape[1:], dtype=torch.uint8) for stored in (stack.blocks, stack.scales)]
     for stored, buffer in zip((stack.blocks, stack.scales), buffers, strict=True):
         stored.read_into(buffer, expert * buffer.numel())

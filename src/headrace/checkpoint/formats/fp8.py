@@ -3,12 +3,14 @@
 Blocks start at the first row and column, so those at the far edges may be smaller.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.base.quant_formats import FP8
-from headrace.checkpoint.convert.row_reader import BLOCK, RowReadable
+from headrace.checkpoint.formats.row_reader import BLOCK, RowReadable
 from headrace.errors import UserError
 from headrace.kernels.basic.rounding import dither_bits, grid_phases, phases_cluster, round_with_bits
 
@@ -34,15 +36,15 @@ def _spread(scales: Tensor, rows: range, columns: int) -> Tensor:
     return _for_each_row(scales.float().repeat_interleave(BLOCK, 1)[:, :columns], rows)
 
 
-def _blocks(band: Tensor) -> Tensor:
+def _blocks(chunk: Tensor) -> Tensor:
     """[down, BLOCK, across, BLOCK], padded with zeros."""
-    down, across = grid(band.shape)
-    return pad(band, (0, -band.shape[1] % BLOCK, 0, -band.shape[0] % BLOCK)).reshape(down, BLOCK, across, BLOCK)
+    down, across = grid(chunk.shape)
+    return pad(chunk, (0, -chunk.shape[1] % BLOCK, 0, -chunk.shape[0] % BLOCK)).reshape(down, BLOCK, across, BLOCK)
 
 
-def scales_of(band: Tensor) -> Tensor:
-    """The band starts at the top of a block. A block of zeros gets 1, and one that is not finite shows it."""
-    largest = _blocks(band.abs()).amax((1, 3)).float()
+def scales_of(chunk: Tensor) -> Tensor:
+    """The chunk starts at the top of a block. A block of zeros gets 1, and one that is not finite shows it."""
+    largest = _blocks(chunk.abs()).amax((1, 3)).float()
     return torch.where(largest == 0, 1.0, (largest / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny))
 
 
@@ -59,19 +61,19 @@ def _tuned_from_grid(scaled: Tensor, nearest: Tensor) -> Tensor:
     return clustered & (errors.amax((1, 3)) - errors.amin((1, 3)) > _BF16_ROUNDING)
 
 
-def quantize(band: Tensor, first: int) -> Tensor:
+def quantize(chunk: Tensor, first: int) -> Tensor:
     """Rounds to nearest, which errs least, unless that would take a tuned block back to its source's codes.
 
     Such a block is dithered. `first` is as for `cast`.
     """
-    rows = range(len(band))
-    scaled = (band.float() / _spread(scales_of(band), rows, band.shape[1])).clamp_(-_LARGEST, _LARGEST)
+    rows = range(len(chunk))
+    scaled = (chunk.float() / _spread(scales_of(chunk), rows, chunk.shape[1])).clamp_(-_LARGEST, _LARGEST)
     nearest = scaled.to(_E4M3)
     tuned = _tuned_from_grid(scaled, nearest)
     if not tuned.any():
         return nearest
-    bits = dither_bits(first, torch.arange(band.numel(), dtype=torch.int32).view(band.shape))
-    return torch.where(_spread(tuned, rows, band.shape[1]).bool(), round_with_bits(scaled, bits, _E4M3), nearest)
+    bits = dither_bits(first, torch.arange(chunk.numel(), dtype=torch.int32).view(chunk.shape))
+    return torch.where(_spread(tuned, rows, chunk.shape[1]).bool(), round_with_bits(scaled, bits, _E4M3), nearest)
 
 
 class BlockFp8:
@@ -88,10 +90,46 @@ class BlockFp8:
         self.values, self.scales, self.shape = values, scales, values.shape
 
     def _scales(self, matrix: int, rows: range) -> Tensor:
-        return self.scales.band(matrix, range(rows.start // BLOCK, -(-rows.stop // BLOCK)))
+        return self.scales.read_rows(matrix, range(rows.start // BLOCK, -(-rows.stop // BLOCK)))
 
-    def planes(self, matrix: int, rows: range) -> list[Tensor]:
-        return [self.values.band(matrix, rows), _for_each_row(self._scales(matrix, rows).float(), rows)]
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
+        return [self.values.read_rows(matrix, rows), _for_each_row(self._scales(matrix, rows).float(), rows)]
 
-    def band(self, matrix: int, rows: range) -> Tensor:
-        return self.values.band(matrix, rows).float().mul_(_spread(self._scales(matrix, rows), rows, self.shape[-1]))
+    def read_rows(self, matrix: int, rows: range) -> Tensor:
+        return (
+            self.values.read_rows(matrix, rows).float().mul_(_spread(self._scales(matrix, rows), rows, self.shape[-1]))
+        )
+
+
+def has_row_scales(values: RowReadable, scales: RowReadable) -> bool:
+    """Whether there is one scale in all, or one for each row."""
+    one = math.prod(scales.shape) == 1
+    column = scales.shape == (*values.shape[:-1], 1)
+    vector = len(values.shape) == 2 and scales.shape == values.shape[:1]
+    return len(values.shape) >= 2 and (one or column or vector)
+
+
+class RowFp8:
+    """E4M3 values times their row's scale. Its qdata are block FP8's, with that scale in each of the row's blocks."""
+
+    dtype = torch.float32
+    format = FP8
+    transposed = False
+
+    def __init__(self, values: RowReadable, scales: RowReadable) -> None:
+        self.values = values
+        self.scales = scales
+        self.shape = values.shape
+
+    def _scales(self, matrix: int, rows: range) -> Tensor:
+        """[rows, 1] in fp32."""
+        if math.prod(self.scales.shape) == 1:
+            return self.scales.read_rows(0, range(1)).float().expand(len(rows), 1)
+        return self.scales.read_rows(matrix, rows).float()
+
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
+        blocks = math.ceil(self.shape[-1] / FP8.block)
+        return [self.values.read_rows(matrix, rows), self._scales(matrix, rows).repeat(1, blocks)]
+
+    def read_rows(self, matrix: int, rows: range) -> Tensor:
+        return self.values.read_rows(matrix, rows).float().mul_(self._scales(matrix, rows))

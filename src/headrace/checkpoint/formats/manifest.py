@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import xxhash
 
-from headrace.checkpoint.formats.small_files import json_bytes
+from headrace.checkpoint.formats.hf_files import json_bytes
 from headrace.errors import UserError
 
 FORMAT_VERSION = 1

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from headrace.base.quant_formats import INT4, NVFP4, QuantFormat
-from headrace.checkpoint.convert.row_reader import OnDisk
 from headrace.checkpoint.formats.fp4 import Fp4Rows
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored
+from headrace.checkpoint.formats.row_reader import DiskTensor
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, StoredTensor
 from headrace.errors import UserError
 from headrace.kernels.quant.weight_formats import dequantize
 from headrace.model.families.quantization import USE_ORIGINAL
@@ -28,20 +28,20 @@ class _Packed:
     dtype, transposed = torch.float32, False
     format: QuantFormat
 
-    def __init__(self, codes: Stored, scales: Stored) -> None:
-        self.codes, self.scales = OnDisk.whole(codes), OnDisk.whole(scales)
+    def __init__(self, codes: StoredTensor, scales: StoredTensor) -> None:
+        self.codes, self.scales = DiskTensor.whole(codes), DiskTensor.whole(scales)
         self.shape = (*codes.shape[:-1], 2 * codes.shape[-1] * self.codes.dtype.itemsize)
 
-    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
         raise NotImplementedError
 
-    def band(self, matrix: int, rows: range) -> Tensor:
-        values, planes = torch.empty(len(rows), self.shape[-1]), self.planes(matrix, rows)
-        dequantize(values.view(-1), self.format, self.shape[-1], [x.view(torch.uint8).flatten() for x in planes])
+    def read_rows(self, matrix: int, rows: range) -> Tensor:
+        values, qdata = torch.empty(len(rows), self.shape[-1]), self.qdata(matrix, rows)
+        dequantize(values.view(-1), self.format, self.shape[-1], [x.view(torch.uint8).flatten() for x in qdata])
         return values
 
 
-def _misfit(codes: Stored, scales: Stored, wanted: str) -> UserError:
+def _misfit(codes: StoredTensor, scales: StoredTensor, wanted: str) -> UserError:
     return UserError(
         f"The 4-bit tensor {codes.entry.name} is {list(codes.shape)} and its scales are {list(scales.shape)} "
         f"({scales.entry.dtype}), which is not {wanted}. {USE_ORIGINAL}"
@@ -51,39 +51,41 @@ def _misfit(codes: Stored, scales: Stored, wanted: str) -> UserError:
 class Nvfp4(_Packed):
     format = NVFP4
 
-    def __init__(self, codes: Stored, scales: Stored, factor: Stored, divides: bool) -> None:
+    def __init__(self, codes: StoredTensor, scales: StoredTensor, factor: StoredTensor, divides: bool) -> None:
         super().__init__(codes, scales)
         fits = len(scales.shape) == 2 and self.shape == (scales.shape[0], scales.shape[1] * NVFP4.block)
         if not fits or scales.entry.dtype != FP8 or (factor.entry.dtype, factor.entry.nbytes) != ("F32", 4):
             raise _misfit(codes, scales, f"an E4M3 scale for each {NVFP4.block} values, and one fp32 factor")
         self.factor, self.divides = factor, divides
 
-    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
         factor = torch.cat([*self.factor.pieces()]).view(torch.float32)
         factors = (1 / factor if self.divides else factor).repeat(len(rows))
-        return [self.codes.band(matrix, rows), self.scales.band(matrix, rows), factors]
+        return [self.codes.read_rows(matrix, rows), self.scales.read_rows(matrix, rows), factors]
 
 
 class Int4(_Packed):
     format = INT4
 
-    def __init__(self, codes: Stored, scales: Stored) -> None:
+    def __init__(self, codes: StoredTensor, scales: StoredTensor) -> None:
         super().__init__(codes, scales)
         fits = len(self.shape) == len(scales.shape) == 2 and self.shape[0] == scales.shape[0] and scales.shape[1]
         if not fits or self.shape[1] % (scales.shape[1] * INT4.block) or scales.entry.dtype not in FLOAT_TYPES:
             raise _misfit(codes, scales, f"a scale for each group of a multiple of {INT4.block} values")
 
-    def planes(self, matrix: int, rows: range) -> list[Tensor]:
-        scales = self.scales.band(matrix, rows).float()
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
+        scales = self.scales.read_rows(matrix, rows).float()
         repeats = self.shape[1] // INT4.block // scales.shape[1]
-        return [self.codes.band(matrix, rows), scales.repeat_interleave(repeats, 1)]
+        return [self.codes.read_rows(matrix, rows), scales.repeat_interleave(repeats, 1)]
 
 
-def take_packed(stored: Mapping[str, Stored]) -> tuple[dict[str, Nvfp4 | Fp4Rows | Int4], dict[str, Stored]]:
+def take_packed(
+    stored: Mapping[str, StoredTensor],
+) -> tuple[dict[str, Nvfp4 | Fp4Rows | Int4], dict[str, StoredTensor]]:
     """The 4-bit tensors, by the names that they have in a plain model, and all other tensors."""
     rest = {name: x for name, x in stored.items() if not name.endswith(_FOR_SERVERS)}
 
-    def take(name: str) -> Stored:
+    def take(name: str) -> StoredTensor:
         if name not in rest:
             raise UserError(f"The tensor {name} is missing. Check that the download is complete.")
         return rest.pop(name)
@@ -94,7 +96,7 @@ def take_packed(stored: Mapping[str, Stored]) -> tuple[dict[str, Nvfp4 | Fp4Rows
         if codes.entry.dtype == "U8" and dot + leaf in _FACTORS:
             scales = take(f"{module}.weight_scale")
             if scales.entry.dtype in ("U8", "F8_E8M0"):
-                packed[f"{module}.weight"] = Fp4Rows(name, OnDisk.whole(take(name)), OnDisk.whole(scales))
+                packed[f"{module}.weight"] = Fp4Rows(name, DiskTensor.whole(take(name)), DiskTensor.whole(scales))
             else:
                 factor = take(module + _FACTORS[dot + leaf])
                 packed[f"{module}.weight"] = Nvfp4(take(name), scales, factor, divides=leaf == "weight_packed")

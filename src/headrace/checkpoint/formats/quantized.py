@@ -8,26 +8,25 @@ import torch
 from torch import Tensor
 
 from headrace.base.quant_formats import QuantFormat
-from headrace.checkpoint.convert.row_reader import OnDisk, RowReadable, as_stack, cut
 from headrace.checkpoint.formats.fp4 import Fp4Columns, Fp4Rows
-from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8
+from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8, RowFp8, has_row_scales
 from headrace.checkpoint.formats.packed import take_packed
-from headrace.checkpoint.formats.row_fp8 import RowFp8, has_row_scales
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, Stored, float_entry
+from headrace.checkpoint.formats.row_reader import DiskTensor, RowReadable, as_stack, row_chunks
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, StoredTensor, float_entry
 from headrace.errors import UserError
 from headrace.model.families.quantization import USE_ORIGINAL
 
 _BLOCKS = "_blocks"
 
 
-class Encoded(RowReadable, Protocol):
-    transposed: bool  # Whether its planes are those of each matrix's transpose.
+class QuantizedTensor(RowReadable, Protocol):
+    transposed: bool  # Whether its qdata are those of each matrix's transpose.
 
     @property
     def format(self) -> QuantFormat | None:
-        """None for a stack whose parts differ in format, which has no planes."""
+        """None for a stack whose parts differ in format, which has no qdata."""
 
-    def planes(self, matrix: int, rows: range) -> list[Tensor]:
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
         """As `format` has them. If they are transposed, so are the rows."""
 
 
@@ -36,11 +35,11 @@ class Dequantized:
 
     dtype = torch.float32
 
-    def __init__(self, name: str, form: Encoded) -> None:
-        self.form, self.shape, self.entry = form, form.shape, float_entry(name, torch.bfloat16, form.shape)
+    def __init__(self, name: str, form: QuantizedTensor) -> None:
+        self.quantized, self.shape, self.entry = form, form.shape, float_entry(name, torch.bfloat16, form.shape)
 
-    def band(self, matrix: int, rows: range) -> Tensor:
-        return self.form.band(matrix, rows)
+    def read_rows(self, matrix: int, rows: range) -> Tensor:
+        return self.quantized.read_rows(matrix, rows)
 
     def elements(self, part: range) -> Iterator[Tensor]:
         """Flat pieces of any range, which may start and end inside a row."""
@@ -50,26 +49,26 @@ class Dequantized:
         first, last = part.start // width, (part.stop - 1) // width
         for matrix in range(first // height, last // height + 1):
             top = matrix * height
-            for rows in cut(range(max(first - top, 0), min(last + 1 - top, height)), width):
+            for rows in row_chunks(range(max(first - top, 0), min(last + 1 - top, height)), width):
                 start = (top + rows.start) * width
-                yield self.band(matrix, rows).flatten()[max(part.start - start, 0) : part.stop - start]
+                yield self.read_rows(matrix, rows).flatten()[max(part.start - start, 0) : part.stop - start]
 
-    def planes(self, part: range) -> Iterator[tuple[int, list[Tensor]]]:
+    def qdata(self, part: range) -> Iterator[tuple[int, list[Tensor]]]:
         """Of whole rows, or of whole matrices if they are transposed; each with the elements that it stands for."""
         _, height, width = as_stack(self.shape)
-        if self.form.transposed:
+        if self.quantized.transposed:
             height, width = width, height
         first, end = part.start // width, part.stop // width
         for matrix in range(first // height, -(-end // height)):
             top = matrix * height
-            for rows in cut(range(max(first - top, 0), min(end - top, height)), width):
-                yield len(rows) * width, self.form.planes(matrix, rows)
+            for rows in row_chunks(range(max(first - top, 0), min(end - top, height)), width):
+                yield len(rows) * width, self.quantized.qdata(matrix, rows)
 
     def pieces(self) -> Iterator[Tensor]:
         return (piece.bfloat16() for piece in self.elements(range(math.prod(self.shape))))
 
 
-Readable = Stored | Dequantized
+Readable = StoredTensor | Dequantized
 
 
 def _scale_names(name: str, dtypes: Mapping[str, str]) -> list[str]:
@@ -113,26 +112,28 @@ def dequantized(name: str, values: RowReadable, scales: RowReadable) -> Dequanti
     return Dequantized(name, BlockFp8(name, values, scales))
 
 
-def fold_scales(stored: Mapping[str, Stored], declared: bool) -> dict[str, Readable]:
+def fold_scales(stored: Mapping[str, StoredTensor], declared: bool) -> dict[str, Readable]:
     """Each quantised tensor and its scales become one, under the name that it has in a model that is not quantised."""
     packed, stored = take_packed(stored) if declared else ({}, stored)
     tensors: dict[str, Readable] = {**stored, **{name: Dequantized(name, form) for name, form in packed.items()}}
     for name, scales in scaled_names({name: x.entry.dtype for name, x in stored.items()}, declared).items():
         del tensors[scales]
         if stored[name].entry.dtype != "U8":
-            tensors[name] = dequantized(name, OnDisk.whole(stored[name]), OnDisk.whole(stored[scales]))
+            tensors[name] = dequantized(name, DiskTensor.whole(stored[name]), DiskTensor.whole(stored[scales]))
         elif (plain := name.removesuffix(_BLOCKS)) not in stored:  # Otherwise it is refused as a leftover.
             del tensors[name]
             tensors[plain] = Dequantized(plain, Fp4Columns(stored[name], stored[scales]))
     return tensors
 
 
-def _is_fp32(tensor: Stored | Tensor | RowReadable) -> bool:
-    if isinstance(tensor, Stored | Dequantized):
+def _is_fp32(tensor: StoredTensor | Tensor | RowReadable) -> bool:
+    if isinstance(tensor, StoredTensor | Dequantized):
         return tensor.entry.dtype == "F32"
     return tensor.dtype == torch.float32
 
 
-def plain_dtype(tensor: Stored | Tensor | RowReadable, embedding: Stored | Tensor | RowReadable) -> torch.dtype:
+def plain_dtype(
+    tensor: StoredTensor | Tensor | RowReadable, embedding: StoredTensor | Tensor | RowReadable
+) -> torch.dtype:
     """That of a quantised model's tensor in an export: bf16, unless the publisher has singled it out for fp32."""
     return torch.float32 if _is_fp32(tensor) and not _is_fp32(embedding) else torch.bfloat16

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from headrace.checkpoint.read.source import INDEX_FILE, SINGLE_FILE, indexed_files
+from headrace.checkpoint.formats.hf_files import INDEX_FILE, SINGLE_FILE, indexed_files
 from headrace.errors import UserError, one_line
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -21,6 +21,8 @@ TYPES = {**FLOAT_TYPES, **INDEX_TYPES, "U8": torch.uint8}  # with those of 8-bit
 FP8 = "F8_E4M3"
 _SPELLINGS = {dtype: spelling for spelling, dtype in TYPES.items()}
 _PIECE_BYTES = 64 << 20
+
+THREADS = 8  # Each has its own file, since writes to one file take turns.
 
 
 class Entry(NamedTuple):
@@ -33,7 +35,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """Where a tensor's bytes are."""
 
     entry: Entry
@@ -79,7 +81,7 @@ def _list_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def read_header(path: Path) -> tuple[list[Stored], dict[str, str]]:
+def read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
     """A file's tensors and its metadata."""
     try:
         safe_open(path, "pt")  # It checks the header against itself and against the size of the file.
@@ -92,12 +94,12 @@ def read_header(path: Path) -> tuple[list[Stored], dict[str, str]]:
     for name, fields in header.items():
         start, end = fields["data_offsets"]
         entry = Entry(name, fields["dtype"], tuple(fields["shape"]), end - start)
-        tensors.append(Stored(entry, path, 8 + length + start))
+        tensors.append(StoredTensor(entry, path, 8 + length + start))
     return tensors, metadata
 
 
-def list_tensors(folder: Path) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for path in _list_files(folder):
         for stored in read_header(path)[0]:
             if (name := stored.entry.name) in tensors:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from headrace.checkpoint.formats.quantized import Readable, fold_scales, plain_dtype
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, TYPES, Entry, Stored, float_entry
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, TYPES, Entry, StoredTensor, float_entry
 from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import foreign_layouts
 from headrace.checkpoint.names.locate import check_table, locate, misplaced, refuse_quantized, refuse_unexpected
@@ -22,7 +22,7 @@ from headrace.model.families.family import Names
 from headrace.runtime.storage import state_numel
 
 
-def span(kind: str | None, elements: range, weight: Weight) -> range:
+def state_range(kind: str | None, elements: range, weight: Weight) -> range:
     """The entries of that kind of state that belong to these elements of a weight."""
     return range(*(state_numel(kind or "value", end, weight.shape) for end in (elements.start, elements.stop)))
 
@@ -37,7 +37,7 @@ class Segment:
     def state_entry(self, kind: str, dtype: torch.dtype) -> Entry:
         name, _, shape, _ = self.entry
         if kind == "scales":  # Those of its first row. A bias of q, k or v is only a part of one.
-            shape = (*shape[:-1], len(span(kind, range(self.start, self.start + shape[-1]), self.weight)))
+            shape = (*shape[:-1], len(state_range(kind, range(self.start, self.start + shape[-1]), self.weight)))
         return float_entry(name, dtype, shape)
 
 
@@ -45,7 +45,7 @@ class Segment:
 class Layout:
     """The tensors of the source, which are those of an export too. A quantised source is exported in bf16."""
 
-    parts: dict[str, Segment]
+    segments: dict[str, Segment]
     untrained: Mapping[str, Readable | RandomTensor] = field(default_factory=dict)  # copied to an export as they are
     stored: Mapping[str, Readable] = field(default_factory=dict)  # where the source has them
     files: frozenset[Path] = frozenset()  # of the source
@@ -53,43 +53,61 @@ class Layout:
     @property
     def trained(self) -> "Layout":
         """The tensors that have optimizer state."""
-        return Layout({name: part for name, part in self.parts.items() if not part.weight.frozen and not part.copy})
+        return Layout(
+            {name: segment for name, segment in self.segments.items() if not segment.weight.frozen and not segment.copy}
+        )
 
     @property
     def fresh(self) -> list[Weight]:
         """The weights that the source lacks."""
-        return list({part.weight: 0 for name, part in self.parts.items() if name not in self.stored and not part.copy})
+        return list(
+            {
+                segment.weight: 0
+                for name, segment in self.segments.items()
+                if name not in self.stored and not segment.copy
+            }
+        )
 
     @property
     def entries(self) -> list[Entry]:
-        return [part.entry for part in self.parts.values()] + [stored.entry for stored in self.untrained.values()]
+        return [segment.entry for segment in self.segments.values()] + [
+            stored.entry for stored in self.untrained.values()
+        ]
 
     def with_frozen_untrained(self, dtype: torch.dtype) -> "Layout":
         """Frozen weights come from the source too, where a run in `dtype` holds them rounded."""
-        frozen = {name: part for name, part in self.parts.items() if part.weight.frozen and not part.weight.dtype}
-        rounded = (x for x, part in frozen.items() if torch.promote_types(TYPES[part.entry.dtype], dtype) != dtype)
+        frozen = {
+            name: segment
+            for name, segment in self.segments.items()
+            if segment.weight.frozen and not segment.weight.dtype
+        }
+        rounded = (
+            x for x, segment in frozen.items() if torch.promote_types(TYPES[segment.entry.dtype], dtype) != dtype
+        )
         copied = {name: self.stored[name] for name in rounded if name in self.stored}
-        parts = {name: part for name, part in self.parts.items() if name not in copied}
-        return replace(self, parts=parts, untrained={**self.untrained, **copied})
+        segments = {name: segment for name, segment in self.segments.items() if name not in copied}
+        return replace(self, segments=segments, untrained={**self.untrained, **copied})
 
 
-def _parts(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Weight]) -> dict[str, Segment]:
-    parts, start, original = {}, 0, copies.get(weight)
+def _segments(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Weight]) -> dict[str, Segment]:
+    segments, start, original = {}, 0, copies.get(weight)
     for entry in tensors:
-        parts[entry.name] = Segment(entry, original or weight, start, original is not None)
+        segments[entry.name] = Segment(entry, original or weight, start, original is not None)
         start += math.prod(entry.shape)
-    return parts
+    return segments
 
 
 def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[Weight]) -> dict[str, Segment]:
     """Of all weights but the `known` ones."""
-    naming, copies, parts = published_naming(names, model.spec), mtp.copies(model, names), dict[str, Segment]()
+    naming, copies, segments = published_naming(names, model.spec), mtp.copies(model, names), dict[str, Segment]()
     # A family whose MTP layer has a prefix of its own is mostly published without the copies.
     for weight in (*model.base_weights, *(() if "mtp_layer" in names else copies)):
         if weight not in known:
             prefix, own = naming.prefix(weight), getattr(torch, weight.dtype) if weight.dtype else dtype
-            parts |= _parts(weight, (float_entry(prefix + x, own, shape) for x, shape in naming.spell(weight)), copies)
-    return parts
+            segments |= _segments(
+                weight, (float_entry(prefix + x, own, shape) for x, shape in naming.spell(weight)), copies
+            )
+    return segments
 
 
 def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
@@ -97,7 +115,7 @@ def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
     return Layout(_published(model, names, dtype, ()))
 
 
-def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], moving_bias: bool = False) -> Layout:
+def match_layout(model: Model, names: Names, stored: Mapping[str, StoredTensor], moving_bias: bool = False) -> Layout:
     """Accounts for every element of every weight, and for every stored tensor.
 
     `moving_bias` says that training moves the selection bias, in steps that only fp32 can hold.
@@ -120,14 +138,14 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, Stored], movin
             return float_entry(name, plain_dtype(tensor, tensors[embedding]), shape)
         return tensor.entry
 
-    parts: dict[str, Segment] = {}
+    segments: dict[str, Segment] = {}
     for weight, own, _ in found:
-        parts |= _parts(weight, (exported(weight, tensors[name]) for name in own), copies)
+        segments |= _segments(weight, (exported(weight, tensors[name]) for name in own), copies)
     if spec.mtp_loss_weight and not mtp.has_tensors(names, spec, tensors):
-        parts |= _published(model, names, TYPES[parts[embedding].entry.dtype], {x.weight for x in found})
-    untrained = {name: tensor for name, tensor in tensors.items() if name not in parts}
+        segments |= _published(model, names, TYPES[segments[embedding].entry.dtype], {x.weight for x in found})
+    untrained = {name: tensor for name, tensor in tensors.items() if name not in segments}
     refuse_unexpected(misplaced(untrained, names, spec, tensors))
-    return Layout(parts, untrained, tensors, frozenset(x.file for x in stored.values()))
+    return Layout(segments, untrained, tensors, frozenset(x.file for x in stored.values()))
 
 
 def _remedy(tensors: Mapping[str, Readable], name: str) -> str:
@@ -137,3 +155,14 @@ def _remedy(tensors: Mapping[str, Readable], name: str) -> str:
     if name not in tensors and any(key.endswith(foreign) for key in tensors):
         return "The experts are in another trainer's layout. Run `headrace convert` on the folder first."
     return "Check that config.json belongs to these weights, and that the download is complete."
+
+
+def with_both_tables(stored: Mapping[str, StoredTensor], names: Names) -> dict[str, StoredTensor]:
+    """Where the source has only one of the embedding and the head, the other is the same bytes."""
+    embeddings, heads = ([name for (name,) in names[role]] for role in ("embedding", "head"))
+    for present, absent in ((embeddings, heads), (heads, embeddings)):
+        found = next((name for name in present if name in stored), None)
+        if found and not any(name in stored for name in absent):
+            twin = absent[min(present.index(found), len(absent) - 1)]
+            return {**stored, twin: replace(stored[found], entry=stored[found].entry._replace(name=twin))}
+    return dict(stored)

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, INDEX_TYPES, Entry
 from headrace.checkpoint.names import mtp
-from headrace.checkpoint.names.naming import Naming, detect, layer_prefixes, mtp_block
-from headrace.checkpoint.names.orientation import stored_transposed
+from headrace.checkpoint.names.naming import Naming, detect, layer_prefixes, mtp_block, stored_transposed
 from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.core.weight import Weight

@@ -1,14 +1,14 @@
 """The names and shapes of a weight's tensors: those to write, and those that a source follows."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from headrace.checkpoint.names.experts import FOREIGN, LAYOUTS, ExpertLayout, foreign_layouts, foreign_spellings
-from headrace.checkpoint.names.orientation import published_transposed
 from headrace.errors import UserError
 from headrace.model.core.weight import Weight
 from headrace.model.families.family import Family, Names, Spelling
+from headrace.model.parts.experts import Experts
 from headrace.model.spec import Spec
 
 _LAYER = "model.layers.{n}."  # the prefix of transformers' modules, and of most families' tensors
@@ -123,3 +123,32 @@ def detect(weights: Iterable[Weight], names: Names, spec: Spec, present: Contain
     for role in layers.keys() - spellings.keys():
         spellings[role] = max(names[role], key=lambda x: hits(prefix, role, x)) if names[role][1:] else names[role][0]
     return Naming(spellings, _numbered(prefix, prefix, spec), mtp_block(names), experts.transposed)
+
+
+def _first_experts(spec: Spec) -> tuple[int, dict[str, tuple[int, int]]]:
+    """Their layer, and by role an expert's outputs and inputs."""
+    layer, width = next((n, x.width) for n, block in enumerate(spec.blocks) for x in block if isinstance(x, Experts))
+    return layer, {"fc1": (2 * width, spec.hidden_size), "fc2": (spec.hidden_size, width)}
+
+
+def published_transposed(spec: Spec) -> bool:
+    """Not where a matrix is square, since transformers would read that one as [out, in]."""
+    if not (spec.either_orientation and spec.experts):
+        return False
+    return all(outputs != inputs for outputs, inputs in _first_experts(spec)[1].values())
+
+
+def stored_transposed(spec: Spec, shape_of: Callable[[int, str], tuple[int, ...] | None]) -> bool:
+    """`shape_of` gives that of a layer's tensor for a role. Any that does not fit is named once it is located."""
+    if not (spec.either_orientation and spec.experts):
+        return False
+    layer, sides = _first_experts(spec)
+    oblong = {role: (outputs, inputs) for role, (outputs, inputs) in sides.items() if outputs != inputs}
+    role, (outputs, inputs) = next(iter(oblong.items()))
+    transposed = shape_of(layer, role) == (spec.experts, inputs, outputs)
+    if transposed and oblong != sides:
+        raise UserError(
+            "The experts are stored as [E, in, out], and one of their matrices is square, which transformers reads "
+            "as [E, out, in]. Transpose both `gate_up_proj` and `down_proj` of each layer to [E, out, in]."
+        )
+    return transposed

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.convert.row_reader import OnDisk
 from headrace.checkpoint.formats.quantized import Dequantized, Readable
+from headrace.checkpoint.formats.row_reader import DiskTensor
 from headrace.checkpoint.names.locate import checked, refuse_quantized
 from headrace.checkpoint.names.naming import layer_prefixes, per_expert_spellings
 from headrace.errors import UserError
@@ -32,7 +32,7 @@ class StackedExperts:
         self.experts = experts
         self.height, inputs = experts[0][0].shape
         self.shape = (len(experts), len(experts[0]) * self.height, inputs)
-        formats = {x.form.format if isinstance(x, Dequantized) else None for expert in experts for x in expert}
+        formats = {x.quantized.format if isinstance(x, Dequantized) else None for expert in experts for x in expert}
         self.format = formats.pop() if len(formats) == 1 else None
 
     def _split(self, expert: int, rows: range) -> Iterator[tuple[Readable, range]]:
@@ -42,13 +42,15 @@ class StackedExperts:
             if own := range(max(rows.start - top, 0), min(rows.stop - top, self.height)):
                 yield projection, own
 
-    def planes(self, matrix: int, rows: range) -> list[Tensor]:
-        parts = [x.form.planes(0, own) for x, own in self._split(matrix, rows) if isinstance(x, Dequantized)]
-        return [torch.cat([x.view(torch.uint8) for x in plane]) for plane in zip(*parts, strict=True)]
+    def qdata(self, matrix: int, rows: range) -> list[Tensor]:
+        parts = [x.quantized.qdata(0, own) for x, own in self._split(matrix, rows) if isinstance(x, Dequantized)]
+        return [torch.cat([x.view(torch.uint8) for x in data]) for data in zip(*parts, strict=True)]
 
-    def band(self, matrix: int, rows: range) -> Tensor:
-        parts = ((x if isinstance(x, Dequantized) else OnDisk.whole(x), own) for x, own in self._split(matrix, rows))
-        return torch.cat([x.band(0, own).float() for x, own in parts])
+    def read_rows(self, matrix: int, rows: range) -> Tensor:
+        parts = (
+            (x if isinstance(x, Dequantized) else DiskTensor.whole(x), own) for x, own in self._split(matrix, rows)
+        )
+        return torch.cat([x.read_rows(0, own).float() for x, own in parts])
 
 
 def _split_spellings(role: str, names: Names) -> list[Spelling]:

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.convert.change import Change
-from headrace.checkpoint.formats.peft import GATES, ROOT, ROWS, rows_path
 from headrace.checkpoint.formats.quantized import Readable, fold_scales
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Stored
-from headrace.checkpoint.names.adapter_modules import known_paths
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, StoredTensor
+from headrace.checkpoint.names.peft import GATES, ROOT, ROWS, known_paths, rows_path
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.load import read_elements
+from headrace.checkpoint.read.lora_merge import LoraMerge
 from headrace.config import LORA_TARGETS
 from headrace.errors import UserError
 from headrace.model.build import Model, build_model
@@ -34,23 +33,23 @@ _UNTIE_FIRST = (
 
 
 class _Pair(NamedTuple):
-    a: Stored
-    b: Stored
+    a: StoredTensor
+    b: StoredTensor
     shape: AdapterShape
 
 
-def _load(stored: Stored) -> Tensor:
+def _load(stored: StoredTensor) -> Tensor:
     values = torch.cat([*stored.pieces()]).view(FLOAT_TYPES[stored.entry.dtype]).view(stored.shape).float()
     if not values.isfinite().all():
         raise UserError(f"The tensor {stored.entry.name} of {stored.file} is not finite. Use an earlier checkpoint.")
     return values
 
 
-def _stacked(tensors: Sequence[Stored]) -> Tensor:
+def _stacked(tensors: Sequence[StoredTensor]) -> Tensor:
     return torch.cat([_load(x) for x in tensors])
 
 
-def _fused_b(stored: Stored, experts: int, grouped: bool) -> Tensor:
+def _fused_b(stored: StoredTensor, experts: int, grouped: bool) -> Tensor:
     """The experts' B as [E, out, r]."""
     values = _load(stored).flatten(1)
     if grouped:
@@ -64,7 +63,7 @@ def _joined_b(experts: Sequence[Sequence[_Pair]], interleaved: bool) -> Tensor:
     return joined.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if interleaved else joined
 
 
-def _same_values(a: Stored, b: Readable) -> bool:
+def _same_values(a: StoredTensor, b: Readable) -> bool:
     """As far as the narrower of their dtypes can tell."""
     if a.shape != b.shape or not {a.entry.dtype, b.entry.dtype} <= FLOAT_TYPES.keys():
         return False
@@ -82,7 +81,7 @@ class StoredAdapter:
         self._left = {name.removeprefix(ROOT): x for name, x in folder.tensors.items()}
         self._readers: dict[str, Callable[[], Tensor]] = {}  # by the names of the weights that LoRA adds
         self._shapes: dict[str, AdapterShape] = {}
-        self._copies: dict[str, Stored] = {}  # of the base's tables, by role
+        self._copies: dict[str, StoredTensor] = {}  # of the base's tables, by role
         weights = build_model(untied(spec), 1, 0.0, _CPU).weights
         self.possible_targets = {weight.section for weight in weights if weight.adaptable}
         self._refuse_embedding_adapter()
@@ -121,7 +120,7 @@ class StoredAdapter:
         message = f"The adapter {self.folder.name} adapts {module}{tying}, which is not supported. "
         raise UserError(message + self._settings.remedy + _UNTIE_FIRST * self._base.head.tied)
 
-    def _take(self, name: str, shape: tuple[int, ...]) -> Stored:
+    def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         if (stored := self._left.pop(name, None)) is None:
             raise self._foreign(f"it has no tensor {name}")
         if stored.shape != shape:
@@ -247,14 +246,14 @@ class StoredAdapter:
         """Whether its meaning depends on the values in the base's tables."""
         return bool(self._copies or self.spec.tuning.embedding_tokens or self.spec.tuning.head_tokens)
 
-    def check_base(self, model: str, stored: Mapping[str, Stored] | None, seed: int | None = None) -> None:
+    def check_base(self, model: str, stored: Mapping[str, StoredTensor] | None, seed: int | None = None) -> None:
         """What only the model's tensors can tell. A bare config has none."""
         self.folder.check_origin(model, stored, seed)
         for role, copy in self._copies.items():
             if (own := self.find_table(role, stored or {})) is None or not _same_values(copy, own):
                 raise self._unsupported(f"brings its own {copy.entry.name}, with other values than the model's")
 
-    def find_table(self, role: str, stored: Mapping[str, Stored]) -> Readable | None:
+    def find_table(self, role: str, stored: Mapping[str, StoredTensor]) -> Readable | None:
         """The base's embedding or head, dequantised if the source has it quantised."""
         roles = (role, "embedding", "head") if self._base.head.tied else (role,)
         names = [name for each in roles for (name,) in self.names[each]]
@@ -276,6 +275,6 @@ class StoredAdapter:
     def model(self) -> Model:
         return build_model(self.spec, 1, 0.0, _CPU, self.lora)
 
-    def changes(self, fingerprint: str | None) -> dict[str, Callable[[], Change]]:
+    def merges(self, fingerprint: str | None) -> dict[str, Callable[[], LoraMerge]]:
         """By the names of the weights that it changes in the base of that fingerprint. Each reads when it is called."""
-        return {x.name: partial(Change, x, self.read, fingerprint) for x in self.model.weights if x.additions}
+        return {x.name: partial(LoraMerge, x, self.read, fingerprint) for x in self.model.weights if x.additions}

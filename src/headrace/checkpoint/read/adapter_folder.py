@@ -7,28 +7,27 @@ from typing import Any
 
 from headrace.base.hub import HUB_ID
 from headrace.checkpoint.formats import manifest
-from headrace.checkpoint.formats.peft import ADAPTER_FILE
-from headrace.checkpoint.formats.peft_settings import PeftSettings
-from headrace.checkpoint.formats.tensor_files import Stored, read_header
-from headrace.checkpoint.read.fingerprint import sample_weights
-from headrace.checkpoint.read.source import (
+from headrace.checkpoint.formats.hf_files import (
     ADAPTER_CONFIG,
+    ADAPTER_FILE,
     GENERATION_CONFIG,
     TOKENIZER_FILES,
     VOCABULARIES,
-    Source,
-    locate,
     read_json,
     stop_tokens_in,
     tokenizer_files_in,
 )
+from headrace.checkpoint.formats.peft_config import PeftConfig
+from headrace.checkpoint.formats.tensor_files import StoredTensor, read_header
+from headrace.checkpoint.read.fingerprint import weights_fingerprint
+from headrace.checkpoint.read.source import Source, resolve_repo
 from headrace.errors import UserError
 
 
 def _find(name: str) -> Path:
     if not Path(name).expanduser().exists() and not HUB_ID.fullmatch(name):
         raise UserError(f"The adapter {name} does not exist. Give a folder with an {ADAPTER_CONFIG}.")
-    place = locate(name)
+    place = resolve_repo(name)
     files = (ADAPTER_CONFIG, ADAPTER_FILE, GENERATION_CONFIG, manifest.EXPORT, *TOKENIZER_FILES)
     folder = place if isinstance(place, Path) else place.fetch(files)
     if (folder / ADAPTER_CONFIG).is_file():
@@ -43,7 +42,7 @@ def _find(name: str) -> Path:
 class AdapterFolder:
     def __init__(self, name: str) -> None:
         self.name, self.folder = name, _find(name)
-        self.settings = PeftSettings(self.folder / ADAPTER_CONFIG)
+        self.settings = PeftConfig(self.folder / ADAPTER_CONFIG)
         if not (self.folder / ADAPTER_FILE).is_file():
             raise UserError(f"{name} has no {ADAPTER_FILE}. Save the adapter as safetensors, which is PEFT's default.")
         self.tensors = {x.entry.name: x for x in read_header(self.folder / ADAPTER_FILE)[0]}
@@ -77,14 +76,14 @@ class AdapterFolder:
             return source
         return Source(source.model, str(self.folder), source.commit)
 
-    def check_origin(self, model: str, stored: Mapping[str, Stored] | None, seed: int | None = None) -> None:
+    def check_origin(self, model: str, stored: Mapping[str, StoredTensor] | None, seed: int | None = None) -> None:
         """Shapes cannot tell a base from its relatives, or from the model that already has this adapter merged in.
 
         A bare config has nothing `stored`, and its weights come from the `seed`.
         """
         if self.run is None or "weights" not in self.run:
             return
-        same = self.run["weights"] == (None if stored is None else sample_weights(stored))
+        same = self.run["weights"] == (None if stored is None else weights_fingerprint(stored))
         if not same or (stored is None and self.run.get("options", {}).get("seed") != seed):
             raise UserError(
                 f"The adapter {self.name} is for another model: it was trained on other weights than those of {model}. "

@@ -8,15 +8,14 @@ from contextlib import contextmanager
 
 import xxhash
 
-from headrace.checkpoint.formats.tensor_files import Stored
-from headrace.checkpoint.write.writer import THREADS
+from headrace.checkpoint.formats.tensor_files import THREADS, StoredTensor
 from headrace.runtime.dist.context import DistContext
 
 _SAMPLE_BYTES = 256
 _PIECE_BYTES = 4 << 20
 
 
-def sample_weights(stored: Mapping[str, Stored]) -> str:
+def weights_fingerprint(stored: Mapping[str, StoredTensor]) -> str:
     """From the middle of every tensor, so that each rank can afford it for its own copy of the model."""
     digest = hashlib.sha256()
     for name, tensor in sorted(stored.items()):
@@ -27,7 +26,7 @@ def sample_weights(stored: Mapping[str, Stored]) -> str:
     return digest.hexdigest()
 
 
-def _hash_tensor(tensor: Stored) -> bytes:
+def _hash_tensor(tensor: StoredTensor) -> bytes:
     name, dtype, shape, size = tensor.entry
     digest = xxhash.xxh3_128(f"{name} {dtype} {list(shape)}".encode())
     for start in range(0, size, _PIECE_BYTES):
@@ -37,7 +36,9 @@ def _hash_tensor(tensor: Stored) -> bytes:
 
 
 @contextmanager
-def hashing_weights(stored: Mapping[str, Stored] | None, world: DistContext) -> Iterator[Callable[[], str | None]]:
+def hashing_weights(
+    stored: Mapping[str, StoredTensor] | None, world: DistContext
+) -> Iterator[Callable[[], str | None]]:
     """Hashes every byte in the background, each rank a share. All ranks call what it yields, to get the hash."""
     pool = ThreadPoolExecutor(THREADS)
     own = sorted((stored or {}).items())[world.rank :: world.size]

@@ -4,19 +4,24 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from headrace.base.quant_formats import QuantFormat
 from headrace.checkpoint.formats.quantized import Dequantized, Readable
-from headrace.checkpoint.formats.tensor_files import TYPES
-from headrace.checkpoint.names.layout import Layout, Segment, span
-from headrace.checkpoint.write.writer import THREADS
+from headrace.checkpoint.formats.tensor_files import THREADS, TYPES, read_header
+from headrace.checkpoint.names.layout import Layout, Segment, state_range
+from headrace.checkpoint.names.naming import layer_prefixes, published_transposed, stored_transposed
+from headrace.checkpoint.read.source import Source
 from headrace.errors import UserError
 from headrace.kernels.basic.rng import make_key, normal, uniform
 from headrace.model.core.quant import quant_spec
 from headrace.model.core.weight import Weight
+from headrace.model.families.family import Names
+from headrace.model.parts.experts import Experts
 from headrace.model.spec import Spec
 from headrace.runtime.storage import Shard, Storage
 
@@ -62,26 +67,26 @@ def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements
 
 
 def _format_of(segment: Segment, tensor: Readable) -> QuantFormat | None:
-    """That of a tensor whose planes a shard can take as they are."""
-    if not isinstance(tensor, Dequantized) or tensor.form.format is None:
+    """That of a tensor whose qdata a shard can take as they are."""
+    if not isinstance(tensor, Dequantized) or tensor.quantized.format is None:
         return None
-    form = quant_spec(segment.weight, tensor.form.format)
-    return form.format if form and form.transposed == tensor.form.transposed else None
+    form = quant_spec(segment.weight, tensor.quantized.format)
+    return form.format if form and form.transposed == tensor.quantized.transposed else None
 
 
 def stored_formats(layout: Layout) -> dict[str, QuantFormat]:
     """For each weight whose tensors all have one narrow format."""
     found = defaultdict(set)
-    for name, segment in layout.parts.items():
+    for name, segment in layout.segments.items():
         found[segment.weight.name].add(_format_of(segment, layout.stored[name]) if name in layout.stored else None)
     return {name: format for name, (format, *others) in found.items() if format and not others}
 
 
-def _copy_planes(shard: Shard, start: int, tensor: Dequantized, elements: range) -> None:
+def _copy_qdata(shard: Shard, start: int, tensor: Dequantized, elements: range) -> None:
     """`start` counts from the shard's first element."""
-    for count, planes in tensor.planes(elements):
-        for target, plane in zip(shard.quant_tensors(range(start, start + count)), planes, strict=True):
-            target.copy_(plane.view(torch.uint8).flatten())
+    for count, qdata in tensor.qdata(elements):
+        for target, data in zip(shard.quant_tensors(range(start, start + count)), qdata, strict=True):
+            target.copy_(data.view(torch.uint8).flatten())
         start += count
 
 
@@ -99,17 +104,17 @@ def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str,
     kept = shard.quant is not None and shard.quantized_only and formats == {shard.quant.format}
     for part in parts:
         name = part.entry.name
-        own = span(kind, shard.share.overlap(part.start, math.prod(part.entry.shape)), part.weight)
+        own = state_range(kind, shard.share.overlap(part.start, math.prod(part.entry.shape)), part.weight)
         if not own:
             continue
-        start, origin = own.start, len(span(kind, range(part.start), part.weight))
+        start, origin = own.start, len(state_range(kind, range(part.start), part.weight))
         elements = range(own.start - origin, own.stop - origin)
         if (first := loaded.setdefault(part.start, name)) != name:
             _check_tie(first, name, stored, elements, storage.dtypes[target])
             continue
         tensor = stored[name]
         if kept and isinstance(tensor, Dequantized):
-            _copy_planes(shard, start - shard.share.first, tensor, elements)
+            _copy_qdata(shard, start - shard.share.first, tensor, elements)
             continue
         for piece in read_elements(tensor, elements):
             values = piece.to(device)
@@ -120,7 +125,7 @@ def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str,
 def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Readable], kind: str | None = None) -> None:
     """Reads only the bytes that belong to this rank. They become the weights, or that `kind` of their state."""
     parts = defaultdict(list)
-    for name, part in layout.parts.items():
+    for name, part in layout.segments.items():
         if name in stored and not part.copy:
             parts[part.weight.name].append(part)
     if storage.device.type == "cuda":
@@ -175,3 +180,23 @@ def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, 
             count = min(_PIECE, own.stop - start)
             values = initial_values(weight, spec, seed, start, count, storage.device)
             shard.write(start, _on_grid(values, shard, storage))
+
+
+def with_transposed_experts(spec: Spec) -> Spec:
+    """Training holds experts as they are stored, so that each tensor stays a contiguous range of its weight."""
+    blocks = (tuple(replace(x, transposed=True) if isinstance(x, Experts) else x for x in own) for own in spec.blocks)
+    return replace(spec, blocks=tuple(blocks))
+
+
+def _stored_shape(source: Source, names: Names, layer: int, role: str) -> tuple[int, ...] | None:
+    name = layer_prefixes(names)[0].format(n=layer) + names[role][0][0]
+    file = source.file_with(name)
+    return next((x.shape for x in read_header(file)[0] if x.entry.name == name), None) if file else None
+
+
+def orient_experts(spec: Spec, names: Names, source: Source) -> Spec:
+    if source.bare:
+        transposed = published_transposed(spec)
+    else:
+        transposed = stored_transposed(spec, partial(_stored_shape, source, names))
+    return with_transposed_experts(spec) if transposed else spec

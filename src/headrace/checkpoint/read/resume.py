@@ -8,12 +8,11 @@ import torch
 
 from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.manifest import Manifest
-from headrace.checkpoint.formats.peft import PeftFormat
-from headrace.checkpoint.formats.tensor_files import Stored, list_tensors
+from headrace.checkpoint.formats.tensor_files import THREADS, StoredTensor, list_tensors
 from headrace.checkpoint.names.layout import Layout, match_layout
+from headrace.checkpoint.names.peft import PeftFormat
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.load import initial_values, initialize_weights, load_weights, read_elements
-from headrace.checkpoint.write.writer import THREADS
 from headrace.model.build import Model
 from headrace.model.families.family import Names
 from headrace.runtime.dist.context import DistContext
@@ -42,7 +41,7 @@ def verify_files(checkpoint: Manifest, world: DistContext) -> None:
             raise manifest.damaged(checkpoint.folder, name, fault)
 
 
-def _list(checkpoint: Manifest, place: str) -> dict[str, Stored]:
+def _list(checkpoint: Manifest, place: str) -> dict[str, StoredTensor]:
     stored = list_tensors(checkpoint.folder / place)
     if unlisted := {str(x.file.relative_to(checkpoint.folder)) for x in stored.values()} - checkpoint.files.keys():
         raise manifest.damaged(checkpoint.folder, min(unlisted), "was not written with this checkpoint")
@@ -86,7 +85,7 @@ def _start_token_rows(storage: Storage, model: Model, layout: Layout, seed: int)
     for table in model.weights:
         if (rows := table.own_token_rows) is None:
             continue
-        name = next(name for name, part in layout.parts.items() if part.weight == table)
+        name = next(name for name, part in layout.segments.items() if part.weight == table)
         shard, width = storage.shards[rows.weight.name], table.shape[1]
         for place, token in enumerate(rows.tokens):
             if name in layout.stored:
@@ -101,7 +100,7 @@ def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> 
     for place, kind in manifest.MOMENTS.items():
         if kind in storage.dtypes:
             stored = _list(checkpoint, place)
-            expected = {part.state_entry(kind, storage.dtypes[kind]) for part in layout.parts.values()}
+            expected = {part.state_entry(kind, storage.dtypes[kind]) for part in layout.segments.values()}
             if wrong := expected ^ {x.entry for x in stored.values()}:
                 raise manifest.damaged(checkpoint.folder, place, f"does not fit the model in {min(wrong).name}")
             load_weights(storage, layout, stored, kind)
@@ -122,7 +121,7 @@ def fill_storage(
     model: Model,
     names: Names,
     layout: Layout,
-    stored: Mapping[str, Stored] | None,
+    stored: Mapping[str, StoredTensor] | None,
     seed: int,
     checkpoint: Manifest | None,
 ) -> None:

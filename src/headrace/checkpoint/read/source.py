@@ -10,55 +10,23 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from headrace.base.hub import HUB_ID, HubModel
+from headrace.checkpoint.formats.hf_files import (
+    ADAPTER_CONFIG,
+    GENERATION_CONFIG,
+    INDEX_FILE,
+    SINGLE_FILE,
+    TOKENIZER_FILES,
+    VOCABULARIES,
+    indexed_files,
+    read_json,
+    tokenizer_files_in,
+)
 from headrace.errors import UserError, one_line
 from headrace.model.families.quantization import MIXED_PRECISION, quantization_of
 from headrace.model.families.registry import FAMILIES
 
-ADAPTER_CONFIG = "adapter_config.json"
-GENERATION_CONFIG = "generation_config.json"
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _MODELOPT = "hf_quant_config.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-TOKENIZER_FILES = (
-    *VOCABULARIES,
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
 _PROCESSOR_FILES = ("*processor_config.json", "audio_tokenizer_config.json")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} as JSON: {one_line(error)}. Correct it, or fetch it again.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} does not hold a JSON object. Correct it, or fetch it again.")
-    return content
-
-
-def tokenizer_files_in(folder: Path) -> dict[str, Path]:
-    """By their path within it."""
-    return {str(file.relative_to(folder)): file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
-
-
-def stop_tokens_in(folder: Path) -> list[int]:
-    """Those of its generation config."""
-    file = folder / GENERATION_CONFIG
-    stops = read_json(file).get("eos_token_id") if file.is_file() else None
-    return [token for token in (stops if isinstance(stops, list) else [stops]) if type(token) is int]
-
-
-def indexed_files(folder: Path) -> list[str]:
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise UserError(f"{folder / INDEX_FILE} has no `weight_map`. Fetch the model again.")
-    return sorted({str(name) for name in weight_map.values()})
 
 
 def _with_modelopt(config: dict[str, Any], described: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +40,7 @@ def _with_modelopt(config: dict[str, Any], described: dict[str, Any]) -> dict[st
     return config | {"quantization_config": {"quant_method": "modelopt", **settings, **stated}}
 
 
-def locate(name: str, revision: str | None = None) -> Path | HubModel:
+def resolve_repo(name: str, revision: str | None = None) -> Path | HubModel:
     path = Path(os.path.expanduser(name))
     if path.is_dir():
         _refuse_revision(name, revision)
@@ -161,7 +129,7 @@ class Source:
         self.borrows_tokenizer = tokenizer is not None
         if self.bare:
             _refuse_revision(model, revision)
-        self._place = place = path.parent if self.bare else locate(model, revision)
+        self._place = place = path.parent if self.bare else resolve_repo(model, revision)
         folder = _folder(place, ("config.json", GENERATION_CONFIG, ADAPTER_CONFIG, _MODELOPT))
         self.config_file = path if self.bare else folder / "config.json"
         self.commit = place.commit if isinstance(place, HubModel) else None
@@ -228,7 +196,7 @@ class Source:
     def _tokenizer_folder(self) -> Path:
         assert self._tokenizer_name is not None
         is_own = self._tokenizer_name == self.model and not self.bare
-        return _folder(self._place if is_own else locate(self._tokenizer_name), (*TOKENIZER_FILES, "config.json"))
+        return _folder(self._place if is_own else resolve_repo(self._tokenizer_name), (*TOKENIZER_FILES, "config.json"))
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -257,3 +225,9 @@ class Source:
             return _load_tokenizer(self.model, folder)
         except UserError:
             return None
+
+
+def open_config(name: str) -> Source:
+    """A file that is called config.json stands for its folder, so the files beside it come along."""
+    path = Path(name).expanduser()
+    return Source(str(path.parent) if path.name == "config.json" and path.is_file() else name, None)

@@ -17,7 +17,7 @@ from headrace.schedule.mesh import Mesh, Share
 from headrace.schedule.model_graph import ModelGraph, WeightNode
 
 
-class Owned(NamedTuple):
+class WriteItem(NamedTuple):
     """Tensors that follow each other in one weight, and that one rank writes."""
 
     weight: str
@@ -35,7 +35,7 @@ def _holders(weight: WeightNode, mesh: Mesh) -> dict[Share, list[int]]:
     return holders
 
 
-def _stretches(parts: Iterable[Segment], shards: Iterable[Share]) -> Iterator[tuple[range, list[Entry]]]:
+def _contiguous_ranges(parts: Iterable[Segment], shards: Iterable[Share]) -> Iterator[tuple[range, list[Entry]]]:
     """Joins neighbours of one dtype that lie in one shard."""
     entries: list[Entry] = []
     start = stop = limit = -1
@@ -51,14 +51,14 @@ def _stretches(parts: Iterable[Segment], shards: Iterable[Share]) -> Iterator[tu
     yield range(start, stop), entries
 
 
-def assign_owners(layout: Layout, model_graph: ModelGraph, mesh: Mesh) -> list[Owned]:
+def assign_owners(layout: Layout, model_graph: ModelGraph, mesh: Mesh) -> list[WriteItem]:
     assigned, load = [], [0] * mesh.ranks
     alike: dict[object, dict[Share, list[int]]] = {}  # Layers repeat their shapes.
-    for weight, parts in groupby(layout.parts.values(), key=attrgetter("weight")):
+    for weight, parts in groupby(layout.segments.values(), key=attrgetter("weight")):
         if (kind := (weight.shape, weight.chain)) not in alike:
             alike[kind] = _holders(model_graph.weights[weight.name], mesh)
         holders = alike[kind]
-        for elements, entries in _stretches(parts, holders):
+        for elements, entries in _contiguous_ranges(parts, holders):
             parts_held = ((ranks, shard.overlap(elements.start, len(elements))) for shard, ranks in holders.items())
             held = [(ranks, part) for ranks, part in parts_held if part]
             most = max((len(part) for _, part in held), default=0)
@@ -67,5 +67,5 @@ def assign_owners(layout: Layout, model_graph: ModelGraph, mesh: Mesh) -> list[O
             )
             load[owner] += len(elements)
             sources = [(owner if owner in ranks else ranks[owner % len(ranks)], part) for ranks, part in held]
-            assigned.append(Owned(weight.name, elements, entries, owner, sources))
+            assigned.append(WriteItem(weight.name, elements, entries, owner, sources))
     return assigned

@@ -5,10 +5,10 @@ and stays until it is published.
 """
 
 import ctypes
+import filecmp
 import os
 import re
 import shutil
-import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,28 +17,63 @@ from pathlib import Path
 
 import torch
 
-from headrace.base.drafts import locked_draft
 from headrace.base.fs import flush
+from headrace.checkpoint.formats.hf_files import MODEL_CARD
 from headrace.checkpoint.formats.manifest import EXPORT, STATE, Progress, read_export, read_manifest
-from headrace.checkpoint.formats.tensor_files import float_entry
-from headrace.checkpoint.write.additions import carry_over
+from headrace.checkpoint.formats.tensor_files import THREADS, float_entry
 from headrace.checkpoint.write.writer import (
-    THREADS,
-    File,
-    Stretch,
-    file_names,
-    index_of,
-    lay_out,
-    split_by_size,
+    TensorGroup,
+    plan_files,
     write_files,
 )
 from headrace.errors import UserError, one_line
-from headrace.runtime.streams import gc_paused
 
 _AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 _LAST_FILES = (EXPORT, STATE)
-_IDLE_SECONDS = 3600
 NAME_TAKEN = "something else has taken that name"
+
+_OF_ONE_STEP = re.compile(rf"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{re.escape(EXPORT)}")
+
+_UNNAMED = re.compile(r"\.(?P<name>final|adapter|checkpoint-[0-9]+)\.(?P<stage>partial|retired)")
+_SAME_IN_A_RUN = ("options", "config", "weights", "data")
+_PROBE = re.compile(r"\.?\.probe-[0-9a-f]{32}(\.partial)?")
+
+
+def _carry_over(old: Path, new: Path, top: bool = True) -> Iterator[Path]:
+    """Copies, so that `old` stays whole until it is replaced. A file that `new` has otherwise becomes NAME.old.
+
+    Yields what is to be flushed.
+    """
+    if old.is_symlink():  # Only the link is replaced.
+        return
+    for path in sorted(old.iterdir(), reverse=True):  # NAME.old comes before NAME, and so keeps its name.
+        if top and _OF_ONE_STEP.fullmatch(path.name):
+            continue
+        target = new / path.name
+        if path.is_dir() and not path.is_symlink():
+            target.mkdir(exist_ok=True)
+            yield from _carry_over(path, target, top=False)
+            continue
+        if top and path.name == MODEL_CARD:  # It is the user's to edit, and ours says nothing of the step.
+            target.unlink(missing_ok=True)
+        while os.path.lexists(target) and not _same_file(path, target):
+            target = target.with_name(f"{target.name}.old")
+        if not os.path.lexists(target):
+            _link_or_copy(path, target)
+        if target.is_file():
+            yield target
+    yield new
+
+
+def _same_file(a: Path, b: Path) -> bool:
+    return a.is_file() and b.is_file() and filecmp.cmp(a, b, shallow=False)
+
+
+def _link_or_copy(path: Path, target: Path) -> None:
+    try:
+        os.link(path, target, follow_symlinks=False)  # It may be a GGUF as large as the model.
+    except (OSError, NotImplementedError):
+        shutil.copy2(path, target, follow_symlinks=False)
 
 
 def draft_of(folder: Path) -> Path:
@@ -118,21 +153,21 @@ def retire(folder: Path) -> Path:
     return folder.rename(retired)
 
 
-def _sync_all(paths: Sequence[Path]) -> None:
+def sync_all(paths: Sequence[Path]) -> None:
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(sync, paths))
 
 
-def _add(draft: Path, small_files: Mapping[str, bytes]) -> None:
+def add_files(draft: Path, small_files: Mapping[str, bytes]) -> None:
     for name, content in small_files.items():
         for parent in reversed(Path(name).parents[:-1]):  # Never the draft itself, in case it has been taken away.
             (draft / parent).mkdir(exist_ok=True)
         (draft / name).write_bytes(content)
-    _sync_all([draft / name for name in small_files])
+    sync_all([draft / name for name in small_files])
 
 
-def _sync_folders(draft: Path) -> None:
-    _sync_all([*(path for path in draft.rglob("*") if path.is_dir()), draft])
+def sync_folders(draft: Path) -> None:
+    sync_all([*(path for path in draft.rglob("*") if path.is_dir()), draft])
 
 
 def unpublished(draft: Path, folder: Path, cause: str) -> UserError:
@@ -153,7 +188,7 @@ def _take_name(draft: Path, folder: Path) -> Path | None:
         return None
     if not _follows(draft, folder):
         raise unpublished(draft, folder, NAME_TAKEN)
-    _sync_all(list(carry_over(folder, draft)))
+    sync_all(list(_carry_over(folder, draft)))
     if _exchange(draft, folder):
         return draft
     old = retire(folder)
@@ -169,7 +204,7 @@ def publish_draft(folder: Path) -> None:
     """The draft is complete. It replaces only an earlier step, and takes over what a user has added to that."""
     draft = draft_of(folder)
     try:
-        _sync_folders(draft)
+        sync_folders(draft)
         old = _take_name(draft, folder)
     except OSError as error:
         raise unpublished(draft, folder, one_line(error)) from error
@@ -181,19 +216,19 @@ def publish_draft(folder: Path) -> None:
 def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
     """Adds the small files to a draft whose other files are durable already, and gives it its name."""
     last = {name: content for name, content in small_files.items() if name in _LAST_FILES}
-    _add(draft_of(folder), {name: content for name, content in small_files.items() if name not in last})
-    _add(draft_of(folder), last)
+    add_files(draft_of(folder), {name: content for name, content in small_files.items() if name not in last})
+    add_files(draft_of(folder), last)
     publish_draft(folder)
 
 
 def check_can_publish(parent: Path, remedy: str, draft: Path | None = None) -> None:
     """Takes a tiny folder through every call that a model's takes. Within a `draft`, a kill leaves nothing else."""
     probe = (draft or parent) / f".probe-{uuid.uuid4().hex}"
-    files = plan_files([Stretch([float_entry("probe", torch.float32, (1,))], lambda: [torch.zeros(1)])])
+    files = plan_files([TensorGroup([float_entry("probe", torch.float32, (1,))], lambda: [torch.zeros(1)])])
     try:
         start_draft(draft_of(probe))
         write_files(draft_of(probe), files)
-        _sync_all([draft_of(probe) / files[0].name, draft_of(probe)])
+        sync_all([draft_of(probe) / files[0].name, draft_of(probe)])
         draft_of(probe).rename(probe)
         sync(parent)
     except OSError as error:
@@ -206,65 +241,32 @@ def check_can_publish(parent: Path, remedy: str, draft: Path | None = None) -> N
         remove(probe)
 
 
-def plan_files(runs: Sequence[Stretch]) -> list[File]:
-    with gc_paused():
-        groups = split_by_size([run.nbytes for run in runs])
-        names = file_names(len(groups))
-        return [lay_out(name, runs[group.start : group.stop]) for name, group in zip(names, groups, strict=True)]
+def _settle_retired(retired: Path, folder: Path) -> None:
+    """An export whose replacement was only begun comes back. A checkpoint was retired for good."""
+    if folder.name.startswith("checkpoint-") or folder.exists() or progress_of(retired) is None:
+        remove(retired)
+    else:
+        retired.rename(folder)
 
 
-def check_free(folder: Path) -> None:
-    """Whether a finished draft can be renamed to it."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UserError(f"{folder} is taken. Give a folder that is absent or empty.")
-    if folder.is_mount() or folder.resolve() == Path.cwd():
-        raise UserError(f"{folder} is a mount point or the working folder, and cannot be replaced. Give one inside it.")
+def _settle_draft(folder: Path) -> None:
+    draft = draft_of(folder)
+    drafted, published = progress_of(draft), progress_of(folder)
+    if drafted is None:
+        remove(draft)
+    elif published is not None and any(published.run.get(key) != drafted.run.get(key) for key in _SAME_IN_A_RUN):
+        raise unpublished(draft, folder, NAME_TAKEN)
+    elif published is not None and published.step >= drafted.step:
+        remove(draft)  # After a swap, the draft's name holds the step that was replaced.
+    else:
+        publish_draft(folder)
 
 
-def _remove_unlocked_drafts(folder: Path) -> None:
-    """Removes the drafts that earlier releases, which took no lock, left when they were killed.
-
-    Such a draft has only tensor files, since the config comes last, and nothing has written to them for an hour.
-    """
-    pattern = re.compile(rf"\.{re.escape(folder.name)}\.[0-9a-f]{{8}}\.partial")
-    for draft in folder.parent.glob(".*.partial"):
-        if pattern.fullmatch(draft.name) and not os.path.lexists(f"{draft}.lock"):
-            with suppress(OSError):
-                files = list(draft.iterdir())
-                written = max(path.lstat().st_mtime for path in (draft, *files))
-                if time.time() - written > _IDLE_SECONDS and all(file.suffix == ".safetensors" for file in files):
-                    shutil.rmtree(draft)  # It refuses a link.
-
-
-def write_folder(
-    folder: Path, runs: Sequence[Stretch], small_files: Mapping[str, bytes], one_file: str | None = None
-) -> None:
-    """A whole model folder, from one process. It replaces nothing, so of several callers at once one succeeds.
-
-    `one_file` is the name of a file for all the tensors, as an adapter has.
-    """
-    folder = folder.resolve()
-    failure = None
-    try:
-        check_free(folder)
-        _remove_unlocked_drafts(folder)
-        with locked_draft(folder.parent, folder.name) as draft:
-            files = [lay_out(one_file, runs)] if one_file else plan_files(runs)
-            size = sum(file.offsets[-1] for file in files)
-            check_disk(folder, size, "The model needs", "Make room, or choose another.")
-            check_can_publish(folder.parent, "Give a folder on another disk, and copy the model from there.", draft)
-            write_files(draft, files)
-            _sync_all([draft / file.name for file in files])
-            check_free(folder)
-            index = index_of({file.name: [entry for run in file.runs for entry in run.entries] for file in files})
-            _add(draft, {**small_files, **index})
-            try:
-                _sync_folders(draft)
-                draft.rename(folder)
-            except OSError as error:
-                failure = error  # Raising it here would remove the complete draft.
-        if failure:
-            raise unpublished(draft, folder, one_line(failure)) from failure
-        sync(folder.parent)
-    except OSError as error:
-        raise cannot_write(folder, error) from error
+def recover_drafts(run_folder: Path) -> None:
+    for path in sorted(run_folder.iterdir(), reverse=True):  # A retired folder comes before its draft.
+        if _PROBE.fullmatch(path.name):
+            remove(path)
+        elif (found := _UNNAMED.fullmatch(path.name)) and found["stage"] == "retired":
+            _settle_retired(path, run_folder / found["name"])
+        elif found:
+            _settle_draft(run_folder / found["name"])

@@ -11,7 +11,7 @@ import torch
 
 from headrace.checkpoint.formats import manifest
 from headrace.checkpoint.formats.manifest import Progress
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, THREADS
 from headrace.checkpoint.names.layout import Layout
 from headrace.checkpoint.write.publish import (
     cannot_write,
@@ -25,7 +25,6 @@ from headrace.checkpoint.write.publish import (
     sync,
 )
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
-from headrace.checkpoint.write.writer import THREADS
 from headrace.errors import UserError
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
@@ -37,7 +36,7 @@ _APART = "Ranks do not see each other's files in {}. Choose an --output-dir on a
 def state_kinds(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> dict[str, str]:
     """The storage's tensors that a checkpoint holds beside the model, by subfolder."""
     precise = "master" if "master" in dtypes else "value"
-    exported = {FLOAT_TYPES[part.entry.dtype] for part in layout.trained.parts.values()}
+    exported = {FLOAT_TYPES[part.entry.dtype] for part in layout.trained.segments.values()}
     exact = all(torch.promote_types(dtype, dtypes[precise]) == dtype for dtype in exported)
     moments = {place: kind for place, kind in manifest.MOMENTS.items() if kind in dtypes}
     return moments | ({} if exact else {manifest.WEIGHTS: precise})
@@ -46,7 +45,7 @@ def state_kinds(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> dict[str, 
 def saved_bytes(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> tuple[int, int]:
     """Of the model, and of a checkpoint."""
     model = sum(entry.nbytes for entry in layout.entries)
-    kinds, parts = state_kinds(layout, dtypes).values(), layout.trained.parts.values()
+    kinds, parts = state_kinds(layout, dtypes).values(), layout.trained.segments.values()
     return model, model + sum(part.state_entry(kind, dtypes[kind]).nbytes for kind in kinds for part in parts)
 
 
@@ -83,12 +82,12 @@ class Saver:
         self,
         storage: Storage,
         layout: Layout,
-        small_files: Mapping[str, bytes],
+        hf_assets: Mapping[str, bytes],
         world: DistContext,
         writer: ShardWriter | None = None,
     ) -> None:
         """`writer` is for tensors that are not the shards as they are."""
-        self.writer, self.small_files, self.world = writer or ShardWriter(storage, layout, world), small_files, world
+        self.writer, self.hf_assets, self.world = writer or ShardWriter(storage, layout, world), hf_assets, world
         self._state = state_kinds(layout, storage.dtypes)
         self._background = world.for_thread("saving")
         self._thread: threading.Thread | None = None
@@ -106,7 +105,7 @@ class Saver:
 
     def save_model(self, folder: Path, progress: Progress | None = None) -> None:
         """With `progress`, the folder also says which run and step it is the result of."""
-        small = {**self.small_files, **(manifest.describe_export(progress) if progress else {})}
+        small = {**self.hf_assets, **(manifest.describe_export(progress) if progress else {})}
         self._start(folder, {"": None}, lambda job, files: publish(folder, {**small, **job.indexes()}), False)
 
     def save_checkpoint(self, run_folder: Path, progress: Progress, keep: int | None) -> None:
@@ -117,7 +116,7 @@ class Saver:
         """A checkpoint under any name."""
 
         def finish(job: FolderWrite, files: dict[str, Any]) -> None:
-            publish(folder, {**self.small_files, **manifest.describe(progress, files, job.indexes())})
+            publish(folder, {**self.hf_assets, **manifest.describe(progress, files, job.indexes())})
             for old in outdated():  # Only now is there a newer good checkpoint to take their place.
                 remove(retire(old))
 

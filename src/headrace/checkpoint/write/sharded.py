@@ -12,17 +12,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.checkpoint.formats.tensor_files import TYPES, Entry
-from headrace.checkpoint.names.layout import Layout, span
+from headrace.checkpoint.names.layout import Layout, state_range
 from headrace.checkpoint.read.load import dequantization_residual
 from headrace.checkpoint.write import writer
-from headrace.checkpoint.write.ownership import Owned, assign_owners
+from headrace.checkpoint.write.ownership import WriteItem, assign_owners
 from headrace.checkpoint.write.writer import (
     File,
     Staging,
-    Stretch,
+    TensorGroup,
     file_names,
     index_of,
-    lay_out,
+    plan_file,
     split_by_size,
     write_at,
 )
@@ -62,13 +62,13 @@ class FolderWrite:
         return {place + name: text for place, files in self.contents.items() for name, text in index_of(files).items()}
 
 
-def _hold_untrained(layout: Layout, world: DistContext) -> list[tuple[int, Stretch]]:
+def _hold_untrained(layout: Layout, world: DistContext) -> list[tuple[int, TensorGroup]]:
     """Each with the one rank that holds it. They are read now, since the source may be gone by the time of a save."""
     runs, load = [], [0] * world.size
     for stored in layout.untrained.values():
         owner = load.index(min(load))
         load[owner] += stored.entry.nbytes
-        runs.append((owner, Stretch([stored.entry], (list(stored.pieces()) if owner == world.rank else []).copy)))
+        runs.append((owner, TensorGroup([stored.entry], (list(stored.pieces()) if owner == world.rank else []).copy)))
     return runs
 
 
@@ -77,18 +77,18 @@ class ShardWriter:
         self.storage, self.layout, self.world = storage, layout, world
         with gc_paused():
             self.assigned = assign_owners(layout, storage.model_graph, storage.mesh)
-        self._trained = layout.trained.parts
+        self._trained = layout.trained.segments
         self._untrained = _hold_untrained(layout, world)
         self._residuals = self._hold_residuals() if storage.dtypes["value"] == torch.float32 else {}
 
     def _hold_residuals(self) -> dict[tuple[str, range], Tensor | None]:
         """Of the trained ranges that this rank writes. They too are read before the source can go."""
         residuals = {}
-        for owned in self.assigned:
-            parts = [self.layout.parts[entry.name] for entry in owned.entries]
-            for rank, elements in owned.sources:
-                if rank == self.world.rank and self.storage.shards[owned.weight].dither is not None:
-                    residuals[owned.weight, elements] = dequantization_residual(self.layout, parts, elements)
+        for item in self.assigned:
+            parts = [self.layout.segments[entry.name] for entry in item.entries]
+            for rank, elements in item.sources:
+                if rank == self.world.rank and self.storage.shards[item.weight].dither is not None:
+                    residuals[item.weight, elements] = dequantization_residual(self.layout, parts, elements)
         return residuals
 
     def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
@@ -102,47 +102,47 @@ class ShardWriter:
                 self._prepare(job, place, kind)
         return job
 
-    def _counted(self, owned: Owned, kind: str | None) -> Owned:
+    def _counted(self, item: WriteItem, kind: str | None) -> WriteItem:
         """With its ranges counted in entries of that kind."""
-        weight = self.layout.parts[owned.entries[0].name].weight
-        sources = [(rank, span(kind, part, weight)) for rank, part in owned.sources]
-        return owned._replace(elements=span(kind, owned.elements, weight), sources=sources)
+        weight = self.layout.segments[item.entries[0].name].weight
+        sources = [(rank, state_range(kind, part, weight)) for rank, part in item.sources]
+        return item._replace(elements=state_range(kind, item.elements, weight), sources=sources)
 
-    def _values(self, owned: Owned, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
+    def _values(self, item: WriteItem, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
         """Every piece but the last fills whole buffers, since another rank may be receiving them."""
-        shard = self.storage.shards[owned.weight]
+        shard = self.storage.shards[item.weight]
         # The value is the master, already in the dtype that is wanted.
         rounded = kind is None and "master" in shard.tensors and self.storage.dtypes["value"] == dtype
         values = shard.read(elements.start, len(elements), "value" if rounded else kind)
-        residual = None if kind else self._residuals.get((owned.weight, elements))
+        residual = None if kind else self._residuals.get((item.weight, elements))
         yield values if residual is None else values.cpu() - residual
 
-    def _dither(self, owned: Owned, element: int, kind: str | None) -> int | None:
-        return None if kind else self.storage.shards[owned.weight].dither_at(element)
+    def _dither(self, item: WriteItem, element: int, kind: str | None) -> int | None:
+        return None if kind else self.storage.shards[item.weight].dither_at(element)
 
-    def _run(self, owned: Owned, kind: str | None) -> Stretch:
-        dtype = TYPES[owned.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
-        entries = [self.layout.parts[x.name].state_entry(kind, dtype) if kind else x for x in owned.entries]
-        own = [part for rank, part in owned.sources if rank == owned.owner]
-        skip = (own[0].start - owned.elements.start) * dtype.itemsize if len(owned.sources) > 1 else None
-        dither = self._dither(owned, owned.elements.start, kind)
-        return Stretch(
-            entries, lambda: (x for part in own for x in self._values(owned, part, kind, dtype)), dtype, skip, dither
+    def _run(self, item: WriteItem, kind: str | None) -> TensorGroup:
+        dtype = TYPES[item.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
+        entries = [self.layout.segments[x.name].state_entry(kind, dtype) if kind else x for x in item.entries]
+        own = [part for rank, part in item.sources if rank == item.owner]
+        skip = (own[0].start - item.elements.start) * dtype.itemsize if len(item.sources) > 1 else None
+        dither = self._dither(item, item.elements.start, kind)
+        return TensorGroup(
+            entries, lambda: (x for part in own for x in self._values(item, part, kind, dtype)), dtype, skip, dither
         )
 
     def _prepare(self, job: FolderWrite, place: str, kind: str | None) -> None:
         assigned = [self._counted(x, kind) for x in self.assigned if kind is None or x.entries[0].name in self._trained]
-        rank, runs = self.world.rank, [self._run(owned, kind) for owned in assigned]
-        by_owner: list[list[Stretch]] = [[] for _ in range(self.world.size)]
-        for owned, run in zip(assigned, runs, strict=True):
-            by_owner[owned.owner].append(run)
+        rank, runs = self.world.rank, [self._run(item, kind) for item in assigned]
+        by_owner: list[list[TensorGroup]] = [[] for _ in range(self.world.size)]
+        for item, run in zip(assigned, runs, strict=True):
+            by_owner[item.owner].append(run)
         if kind is None:
             for owner, run in self._untrained:
                 by_owner[owner].append(run)
         groups = [
-            (owner, owned[group.start : group.stop])
-            for owner, owned in enumerate(by_owner)
-            for group in split_by_size([run.nbytes for run in owned])
+            (owner, item[group.start : group.stop])
+            for owner, item in enumerate(by_owner)
+            for group in split_by_size([run.nbytes for run in item])
         ]
 
         job.contents[place] = {}
@@ -150,21 +150,19 @@ class ShardWriter:
         for name, (owner, group) in zip(file_names(len(groups)), groups, strict=True):
             job.contents[place][name] = [entry for run in group for entry in run.entries]
             if owner == rank:
-                job.files.append(file := lay_out(place + name, group))
+                job.files.append(file := plan_file(place + name, group))
                 starts |= {run.entries[0].name: (file.name, x) for run, x in zip(file.runs, file.offsets, strict=False)}
 
-        for owned, run in zip(assigned, runs, strict=True):
-            for source, part in owned.sources:
+        for item, run in zip(assigned, runs, strict=True):
+            for source, part in item.sources:
                 assert run.dtype is not None
-                if owned.owner == rank != source:
+                if item.owner == rank != source:
                     name, start = starts[run.entries[0].name]
-                    offset = start + (part.start - owned.elements.start) * run.dtype.itemsize
+                    offset = start + (part.start - item.elements.start) * run.dtype.itemsize
                     job.incoming[source].append(_Incoming(name, offset, len(part) * run.dtype.itemsize))
-                elif source == rank != owned.owner:
-                    values = self._values(owned, part, kind, run.dtype)
-                    job.outgoing[owned.owner].append(
-                        _Outgoing(values, run.dtype, self._dither(owned, part.start, kind))
-                    )
+                elif source == rank != item.owner:
+                    values = self._values(item, part, kind, run.dtype)
+                    job.outgoing[item.owner].append(_Outgoing(values, run.dtype, self._dither(item, part.start, kind)))
 
     def write(self, folder: Path, job: FolderWrite) -> None:
         """All ranks call it. When it returns, this rank's shards may change again."""

@@ -20,16 +20,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.formats.tensor_files import Entry
-from headrace.checkpoint.read.source import INDEX_FILE, SINGLE_FILE
+from headrace.checkpoint.formats.hf_files import INDEX_FILE, SINGLE_FILE
+from headrace.checkpoint.formats.tensor_files import THREADS, Entry
 from headrace.kernels.basic.rounding import dither, is_downcast
+from headrace.runtime.streams import gc_paused
 
-THREADS = 8  # Each has its own file, since writes to one file take turns.
 BUFFER_BYTES = 16 << 20
 _SMALLEST_FILE, _LARGEST_FILE = 256 << 20, 5 * 10**9
 
 
-class Stretch(NamedTuple):
+class TensorGroup(NamedTuple):
     """Tensors that follow each other in a file, such as all the experts of a stack.
 
     `pieces()` gives their elements in order. It is called on a writer's thread, and each piece is written before the
@@ -51,7 +51,7 @@ class Stretch(NamedTuple):
 class File:
     name: str  # within the folder
     header: bytes
-    runs: Sequence[Stretch]
+    runs: Sequence[TensorGroup]
     offsets: Sequence[int]  # of each run, and of the end
 
 
@@ -86,7 +86,7 @@ def _describe(dtype: str, shape: tuple[int, ...]) -> str:
     return f'{{"dtype":"{dtype}","shape":[{",".join(map(str, shape))}],"data_offsets":['
 
 
-def lay_out(name: str, runs: Iterable[Stretch]) -> File:
+def plan_file(name: str, runs: Iterable[TensorGroup]) -> File:
     # Widest types first, so that every tensor starts at a multiple of its element's size.
     runs = sorted(runs, key=lambda run: -_element_size(run.entries[0]))
     # Formatted by hand, since building a dict for each of thousands of experts would take most of the time.
@@ -193,3 +193,10 @@ def write_files(folder: Path, files: Sequence[File], meanwhile: Callable[[Stagin
             write.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def plan_files(runs: Sequence[TensorGroup]) -> list[File]:
+    with gc_paused():
+        groups = split_by_size([run.nbytes for run in runs])
+        names = file_names(len(groups))
+        return [plan_file(name, runs[group.start : group.stop]) for name, group in zip(names, groups, strict=True)]

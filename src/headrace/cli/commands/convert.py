@@ -9,26 +9,25 @@ from typing import Any
 import torch
 
 from headrace.checkpoint.convert import unconsolidated
-from headrace.checkpoint.convert.blockable import choose_blocked, is_projection
-from headrace.checkpoint.convert.repack import repack
-from headrace.checkpoint.convert.row_reader import BLOCK, OnDisk, RowReadable
-from headrace.checkpoint.convert.survey import Found, describe_weights, survey
+from headrace.checkpoint.convert.repack import choose_blocked, is_projection, repack
+from headrace.checkpoint.convert.source_weights import SourceWeight, describe_weights, find_weights
 from headrace.checkpoint.formats import fp8
+from headrace.checkpoint.formats.hf_files import ADAPTER_CONFIG, json_bytes
 from headrace.checkpoint.formats.quantized import Dequantized, dequantized, fold_scales, plain_dtype, scaled_names
-from headrace.checkpoint.formats.small_files import gather_small_files, json_bytes, open_config, restate
+from headrace.checkpoint.formats.row_reader import BLOCK, DiskTensor, RowReadable
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, INDEX_TYPES, float_entry, list_tensors
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import is_table, misplaced, refuse_quantized, refuse_unexpected
 from headrace.checkpoint.names.naming import naming_of, per_expert_spellings
 from headrace.checkpoint.names.stacking import stack_experts
 from headrace.checkpoint.names.tower import Tower
-from headrace.checkpoint.names.untying import untied_config
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
-from headrace.checkpoint.read.fingerprint import sample_weights
-from headrace.checkpoint.read.source import ADAPTER_CONFIG, Source, locate, weight_folder
-from headrace.checkpoint.write.publish import check_free, write_folder
-from headrace.checkpoint.write.writer import Stretch
+from headrace.checkpoint.read.fingerprint import weights_fingerprint
+from headrace.checkpoint.read.source import Source, open_config, resolve_repo, weight_folder
+from headrace.checkpoint.write.hf_assets import export_config, gather_hf_assets, untied_config
+from headrace.checkpoint.write.model_folder import check_free, write_folder
+from headrace.checkpoint.write.writer import TensorGroup
 from headrace.cli.commands.convert_adapter import run_convert_adapter
 from headrace.errors import UserError
 from headrace.model.families.family import Family
@@ -38,7 +37,7 @@ from headrace.model.spec import Spec
 _REMEDY = "Check that the config belongs to these weights, and that the download is complete."
 
 
-def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
+def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[SourceWeight], list[TensorGroup]]:
     """The weights in unconsolidated shards, and the tensors that pass through.
 
     Only a tower passes through, since without a shape from the config a tensor cannot be known to be whole.
@@ -53,17 +52,17 @@ def _read_shards(files: list[Path], config: Mapping[str, Any]) -> tuple[list[Fou
         del entries[name], entries[scales]
     for entry in entries.values():
         refuse_quantized(entry, family.names)
-    weights, extra = survey(model, family.names, tensors, unconsolidated.REMEDY)
+    weights, extra = find_weights(model, family.names, tensors, unconsolidated.REMEDY)
     plain = {name: shards[name] for name in entries}
     tower = {name: plain[name] for name in Tower(config).find(plain, unconsolidated.REMEDY)} if family.wraps else {}
     refuse_unexpected([name for name in extra if name not in tower])
     return weights, [
-        Stretch([float_entry(name, x.dtype, x.shape)], partial(unconsolidated.assembled, x))
+        TensorGroup([float_entry(name, x.dtype, x.shape)], partial(unconsolidated.assembled, x))
         for name, x in tower.items()
     ]
 
 
-def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], list[Stretch]]:
+def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[SourceWeight], list[TensorGroup]]:
     """The weights in a model folder, and the tensors outside the model, which pass through as they do in training."""
     stored = fold_scales(list_tensors(folder), bool(quantization_of(config)))
     family, model = describe_weights(config, stored)
@@ -72,21 +71,21 @@ def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[Found], 
     for name in misplaced(stored, family.names, model.spec, stored):
         refuse_quantized(stored[name].entry, family.names)
     tensors: dict[str, RowReadable] = {
-        name: tensor if isinstance(tensor, Dequantized) else OnDisk.whole(tensor)
+        name: tensor if isinstance(tensor, Dequantized) else DiskTensor.whole(tensor)
         for name, tensor in stored.items()
         if tensor.entry.dtype in FLOAT_TYPES or (tensor.entry.dtype in INDEX_TYPES and is_table(name, family.names))
     }
-    weights, extra = survey(model, family.names, tensors, _REMEDY)
+    weights, extra = find_weights(model, family.names, tensors, _REMEDY)
     extra += [name for name in stored if name not in tensors]
     refuse_unexpected(misplaced(extra, family.names, model.spec, stored))
-    return weights, [Stretch([stored[name].entry], stored[name].pieces) for name in extra]
+    return weights, [TensorGroup([stored[name].entry], stored[name].pieces) for name in extra]
 
 
-def _merge(weights: list[Found], adapter: StoredAdapter, fingerprint: str) -> list[Found]:
+def _merge(weights: list[SourceWeight], adapter: StoredAdapter, fingerprint: str) -> list[SourceWeight]:
     """The weights with the adapter's changes. One on a tied head makes the first, the embedding, a head as well."""
     if adapter.spec.tuning.unties:
         weights = [*weights, weights[0]._replace(weight=adapter.model.head.weights["head"])]
-    changes = adapter.changes(fingerprint)
+    changes = adapter.merges(fingerprint)
     return [item._replace(change=changes.get(item.weight.name)) for item in weights]
 
 
@@ -109,7 +108,7 @@ def _layout_for_fp8(family: Family, spec: Spec, layout: str | None) -> str | Non
     )
 
 
-def _quantization_config(runs: Sequence[Stretch], embedding: str, towers: Iterable[str]) -> dict[str, Any]:
+def _quantization_config(runs: Sequence[TensorGroup], embedding: str, towers: Iterable[str]) -> dict[str, Any]:
     """The `quantization_config` of an FP8 export.
 
     Loaders take every linear module for FP8 unless it is listed, the head too where it is tied.
@@ -126,7 +125,7 @@ def _quantization_config(runs: Sequence[Stretch], embedding: str, towers: Iterab
     return {**fp8.SETTINGS, "modules_to_not_convert": sorted({"lm_head", *kept, *experts, *towers})}
 
 
-def _note_unblocked(weights: Sequence[Found]) -> None:
+def _note_unblocked(weights: Sequence[SourceWeight]) -> None:
     projections = [item for item in weights if is_projection(item.weight)]
     blocked = choose_blocked([item.weight for item in weights])
     plain = [item for item in projections if item.weight.name not in blocked]
@@ -138,7 +137,7 @@ def _note_unblocked(weights: Sequence[Found]) -> None:
         )
 
 
-def _warn_of_edges(runs: Sequence[Stretch]) -> None:
+def _warn_of_edges(runs: Sequence[TensorGroup]) -> None:
     entries = (entry for run in runs for entry in run.entries if entry.dtype == FP8)
     ragged = next((entry for entry in entries if any(n > BLOCK and n % BLOCK for n in entry.shape)), None)
     if ragged:
@@ -179,7 +178,7 @@ def run_convert(
     quantized = bool(quantization_of(origin.config))
     merged = StoredAdapter(AdapterFolder(adapter), family.names, model.spec) if adapter else None
     stop_tokens = merged.folder.stop_tokens if merged else ()
-    files = gather_small_files(merged.folder.over(origin) if merged else origin, "float32", stop_tokens)
+    files = gather_hf_assets(merged.folder.over(origin) if merged else origin, "float32", stop_tokens)
 
     shards = unconsolidated.shard_files(local)
     if shards:
@@ -188,16 +187,16 @@ def run_convert(
         weights, passed = _read_shards(shards, origin.config)
         fingerprint = None
     else:
-        stored = origin.weight_folder() if config is None else weight_folder(locate(source, revision))
+        stored = origin.weight_folder() if config is None else weight_folder(resolve_repo(source, revision))
         weights, passed = _read_folder(stored, origin.config)
         tensors = list_tensors(stored)
-        fingerprint = sample_weights(tensors)
+        fingerprint = weights_fingerprint(tensors)
         if merged:
             merged.check_base(source, tensors)
             weights = _merge(weights, merged, fingerprint)
     weights = [item._replace(fingerprint=fingerprint, dequantized=quantized) for item in weights]
 
-    def written(item: Found) -> torch.dtype | None:
+    def written(item: SourceWeight) -> torch.dtype | None:
         if dtype:
             return getattr(torch, dtype)
         return plain_dtype(item.tensors[0], weights[0].tensors[0]) if quantized else None
@@ -205,7 +204,9 @@ def run_convert(
     runs = repack(weights, naming, written, bool(quantize)) + passed
     if shards or config or quantized:  # The config was not written with these tensors, which may be fp32 masters.
         dtype = str(runs[0].dtype).removeprefix("torch.")
-    settings = restate(untied_config(origin.config) if merged and merged.spec.tuning.unties else origin.config, dtype)
+    settings = export_config(
+        untied_config(origin.config) if merged and merged.spec.tuning.unties else origin.config, dtype
+    )
     if quantize:
         towers = Tower(settings).modules if family.wraps else {}
         settings["quantization_config"] = _quantization_config(runs, runs[0].entries[0].name, towers)

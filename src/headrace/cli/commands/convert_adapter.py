@@ -5,17 +5,17 @@ from pathlib import Path
 
 import torch
 
-from headrace.checkpoint.convert.served import serve
-from headrace.checkpoint.convert.survey import describe_weights
+from headrace.checkpoint.convert.serving_adapter import to_serving_adapter
+from headrace.checkpoint.convert.source_weights import describe_weights
 from headrace.checkpoint.convert.vllm_support import VLLM_SUPPORT
-from headrace.checkpoint.formats.peft import ADAPTER_FILE
-from headrace.checkpoint.formats.small_files import gather_small_files, json_bytes, open_config
+from headrace.checkpoint.formats.hf_files import ADAPTER_CONFIG, ADAPTER_FILE, json_bytes
 from headrace.checkpoint.formats.tensor_files import float_entry, list_tensors
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
-from headrace.checkpoint.read.source import ADAPTER_CONFIG, Source
-from headrace.checkpoint.write.publish import write_folder
-from headrace.checkpoint.write.writer import Stretch
+from headrace.checkpoint.read.source import Source, open_config
+from headrace.checkpoint.write.hf_assets import gather_hf_assets
+from headrace.checkpoint.write.model_folder import write_folder
+from headrace.checkpoint.write.writer import TensorGroup
 from headrace.cli.commands.serving_advice import ConvertedAdapter, serving_advice
 from headrace.errors import UserError
 
@@ -43,14 +43,14 @@ def run_convert_adapter(source: str, target: Path, config: str | None, dtype: st
     if stored:
         adapter.check_base(base.model, stored)
     layout = layout or VLLM_SUPPORT[family.model_type].layout
-    tensors, settings = serve(adapter, stored, fused=layout == "fused")
+    tensors, settings = to_serving_adapter(adapter, stored, fused=layout == "fused")
 
     written = getattr(torch, dtype or "float32")
     runs = [
-        Stretch([float_entry(name, written, tuple(x.shape))], partial(iter, [x]), written)
+        TensorGroup([float_entry(name, written, tuple(x.shape))], partial(iter, [x]), written)
         for name, x in tensors.items()
     ]
-    files = gather_small_files(folder.over(base), "float32", folder.stop_tokens)
+    files = gather_hf_assets(folder.over(base), "float32", folder.stop_tokens)
     del files["config.json"]
     files.pop("added_tokens.json", None)  # SGLang would take the base's own for new ones, and refuse the adapter.
     write_folder(target, runs, {**files, ADAPTER_CONFIG: json_bytes(settings)}, ADAPTER_FILE)
@@ -58,6 +58,6 @@ def run_convert_adapter(source: str, target: Path, config: str | None, dtype: st
         print(f"Note: all modules are padded to the rank {settings['r']}, which the widest needs.")
     size = sum(run.nbytes for run in runs)
     print(f"Wrote {target}: an adapter of rank {settings['r']}, {len(runs):,} tensors, {size / 1e9:.2f} GB.")
-    base_files = gather_small_files(base, "float32", ())
+    base_files = gather_hf_assets(base, "float32", ())
     converted = ConvertedAdapter(adapter, base, target, settings["r"], layout, files, base_files)
     print("\n".join(serving_advice(converted)))

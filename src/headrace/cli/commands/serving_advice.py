@@ -6,15 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from headrace.checkpoint.convert.vllm_support import (
-    LORA_RANKS,
-    MAX_HEAD_LORA_VOCAB,
-    VERSION,
-    VLLM_SUPPORT,
-    VllmSupport,
-)
+from headrace.checkpoint.convert.vllm_support import LORA_RANKS, MAX_HEAD_LORA_VOCAB, VERSION, VLLM_SUPPORT, VllmSupport
+from headrace.checkpoint.formats.hf_files import VOCABULARIES
 from headrace.checkpoint.read.adapter import StoredAdapter
-from headrace.checkpoint.read.source import VOCABULARIES, Source
+from headrace.checkpoint.read.source import Source
 
 _TEMPLATE = "chat_template.jinja"
 

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from headrace.base.fs import Lock
-from headrace.checkpoint.write.leftovers import tidy
-from headrace.checkpoint.write.publish import check_can_publish
+from headrace.checkpoint.write.publish import check_can_publish, recover_drafts
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.model.spec import Spec
@@ -118,7 +117,7 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
     try:
         with _writing(folder):
             _check_links(folder)
-            tidy(folder)
+            recover_drafts(folder)
         if not resume:
             check_unused(folder)
         check_can_publish(folder, "Choose an --output-dir on another disk, and copy the result from there.")

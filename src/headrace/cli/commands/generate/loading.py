@@ -10,10 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from headrace.base.drafts import scratch_folder
-from headrace.checkpoint.formats.peft import paths_of
 from headrace.checkpoint.formats.tensor_files import list_tensors
+from headrace.checkpoint.names.peft import paths_of
 from headrace.checkpoint.read.adapter import StoredAdapter
-from headrace.checkpoint.read.fingerprint import sample_weights
+from headrace.checkpoint.read.fingerprint import weights_fingerprint
 from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.convert import run_convert
 from headrace.errors import UserError, one_line
@@ -44,7 +44,7 @@ def _merge(model: Any, adapter: StoredAdapter, fingerprint: str) -> None:
     if adapter.spec.tuning.unties:
         head = model.get_output_embeddings()
         head.weight = torch.nn.Parameter(head.weight.clone())
-    changes = adapter.changes(fingerprint)
+    changes = adapter.merges(fingerprint)
     for weight in (weight for weight in adapter.model.weights if weight.additions):
         change = changes[weight.name]()
         first = 0
@@ -69,7 +69,7 @@ def load_model(source: Source, adapter: StoredAdapter | None, dtype: str | None)
         adapter.check_base(source.model, list_tensors(folder))
     if adapter and not quantization_of(source.config):
         model = _from_folder(source, folder, dtype)
-        _merge(model, adapter, sample_weights(list_tensors(folder)))
+        _merge(model, adapter, weights_fingerprint(list_tensors(folder)))
         return model
     # transformers may keep quantised weights as they are, and nothing can be added to those.
     with scratch_folder(Path(tempfile.gettempdir()), "headrace", mode=0o700) as scratch, redirect_stdout(sys.stderr):

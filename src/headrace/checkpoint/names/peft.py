@@ -9,21 +9,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.formats.small_files import json_bytes
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Entry, Stored, float_entry, read_header
+from headrace.checkpoint.formats.hf_files import ADAPTER_CONFIG, ADAPTER_FILE, json_bytes
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Entry, StoredTensor, float_entry, read_header
 from headrace.checkpoint.names.layout import Layout, Segment
-from headrace.checkpoint.names.naming import layer_prefixes
-from headrace.checkpoint.read.source import ADAPTER_CONFIG
+from headrace.checkpoint.names.naming import layer_prefixes, per_expert_spellings
 from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.core.lora import Lora
 from headrace.model.core.weight import Adapter, Weight
 from headrace.model.families.family import TEXT_MODULE, Names
 
-ADAPTER_FILE = "adapter_model.safetensors"
 ROOT = "base_model.model."  # of every tensor's name
 ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of that name, they replace a table's rows.
 GATES = ("router", "shared_gate")  # No run adds adapters to these roles, but PEFT's `all-linear` does.
+
+_Leaves = dict[str, tuple[str, ...]]
+# For families that are only published fused. The first are those that vLLM loads, and adapters are read under both.
+_USUAL: _Leaves = {"fc1": ("gate_proj", "up_proj"), "fc2": ("down_proj",)}
+_MIXTRAL: _Leaves = {"fc1": ("w1", "w3"), "fc2": ("w2",)}
+
+
+def _modules(spelling: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name.removesuffix(".weight") for name in spelling)
+
+
+def _under_experts(role: str, names: Names, leaves: _Leaves) -> tuple[str, ...]:
+    parent = names[role][-1][0].rpartition(".")[0]
+    return tuple(f"{parent}.{{e}}.{leaf}" for leaf in leaves[role])
+
+
+def expert_modules(role: str, names: Names) -> tuple[str, ...]:
+    """Within a layer, with `{e}` for the expert."""
+    if published := per_expert_spellings(names):
+        return _modules(published[role])
+    return _under_experts(role, names, _USUAL)
+
+
+def published_modules(weight: Weight, names: Names) -> list[str]:
+    prefix = "" if weight.layer is None else layer_prefixes(names)[0].format(n=weight.layer)
+    own = expert_modules(weight.role, names) if weight.kind == "experts" else _modules(names[weight.role][0])
+    return [prefix + name for name in own]
+
+
+def known_paths(weight: Weight, names: Names) -> list[list[str]]:
+    """Every spelling of its modules, or of its fused experts. That of today's transformers comes first.
+
+    An adapter for a wrapper may have been trained on the text-only class.
+    """
+    prefixes = [""] if weight.layer is None else [x.format(n=weight.layer) for x in reversed(layer_prefixes(names))]
+    spellings = [_modules(spelling) for spelling in reversed(names[weight.role])]
+    if weight.kind == "experts":
+        spellings += [expert_modules(weight.role, names), _under_experts(weight.role, names, _MIXTRAL)]
+    whole = [[prefix + name for name in spelling] for prefix in prefixes for spelling in spellings]
+    return whole + [[x.replace(TEXT_MODULE, "model.") for x in paths] for paths in whole if TEXT_MODULE in paths[0]]
 
 
 def paths_of(weight: Weight, names: Names) -> list[str]:
@@ -146,9 +184,7 @@ class PeftFormat:
         """That of the optimizer's state, which keeps each weight's own name and shape."""
         return Layout({x.name: Segment(float_entry(x.name, self.dtype, x.shape), x, 0) for x in self.entries})
 
-    def small_files(
-        self, base_model: str | None, commit: str | None, of_model: Mapping[str, bytes]
-    ) -> dict[str, bytes]:
+    def hf_assets(self, base_model: str | None, commit: str | None, of_model: Mapping[str, bytes]) -> dict[str, bytes]:
         """The small files of an adapter's folder. With a config.json, it would pass for a model's."""
         config = {
             "peft_type": "LORA",
@@ -164,13 +200,13 @@ class PeftFormat:
         """A weight's elements in the order of the file. Expert e's B is `B[:, e::E]` there."""
         return values.view(weight.shape).permute(1, 2, 0) if weight in self._interleaved else values
 
-    def open(self, folder: Path) -> dict[str, Stored]:
+    def open(self, folder: Path) -> dict[str, StoredTensor]:
         stored = {x.entry.name: x for x in read_header(folder / ADAPTER_FILE)[0]}
         if wrong := {x.entry for x in stored.values()} ^ {x for entries in self.entries.values() for x in entries}:
             raise UserError(f"{folder / ADAPTER_FILE} does not fit this run in {min(wrong).name}. Restore the file.")
         return stored
 
-    def read(self, weight: Weight, stored: Mapping[str, Stored]) -> Tensor:
+    def read(self, weight: Weight, stored: Mapping[str, StoredTensor]) -> Tensor:
         """One whole weight, on the host."""
         entries, values = self.entries[weight], torch.empty(weight.shape, dtype=self.dtype)
         if weight.size:

@@ -7,14 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoint.formats import unsloth
-from headrace.checkpoint.read.source import read_json
+from headrace.checkpoint.formats.hf_files import read_json
 from headrace.errors import UserError
 from headrace.model.core.weight import AdapterShape
 
 _HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "trainable_token_indices"}
 _HONOURED |= {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}
-_HONOURED |= unsloth.SETTINGS
 # They describe the folder, say how the adapter was trained, or matter only beside something that is refused.
 _WITHOUT_EFFECT = {"base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"}
 _WITHOUT_EFFECT |= {"lora_dropout", "eva_config", "runtime_config", "ensure_weight_tying", "fan_in_fan_out"}
@@ -25,6 +23,42 @@ _ONLY = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # The others also change the base.
 }
+
+_RANK_MAJOR = "rank_major"
+_GROUPED = "grouped_by_expert"
+_LAYOUT = "lora_B_layout"
+_DETAILS = "unsloth_fused_expert_lora"
+_UNSLOTH_SETTINGS = {_LAYOUT, _DETAILS}
+
+
+def _object(values: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    value = values.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def _is_unsloths(config: Mapping[str, Any]) -> bool:
+    return bool(config.keys() & _UNSLOTH_SETTINGS or _object(config, "auto_mapping").get("unsloth_fixed"))
+
+
+def _lora_b_layout(config: Mapping[str, Any], parameter: str, file: Path) -> str:
+    """The layout of the adapter on the experts' `parameter`, such as `down_proj`. It refuses to guess."""
+    if not _is_unsloths(config):
+        return _RANK_MAJOR
+    for marks in (config, _object(config, "auto_mapping")):  # Unsloth looks in both, in this order.
+        own = _object(_object(_object(marks, _DETAILS), "parameters"), parameter)
+        layout = own.get(_LAYOUT) or marks.get(_LAYOUT)
+        if layout in (_RANK_MAJOR, _GROUPED):
+            return layout
+        if layout:
+            raise UserError(
+                f"{file} has {json.dumps(layout)} as the `{_LAYOUT}` of {parameter}, and only {_RANK_MAJOR} and "
+                f"{_GROUPED} are supported. Merge it with Unsloth, and give the result as the model."
+            )
+    raise UserError(
+        f"{file} is from Unsloth and has no `{_LAYOUT}`, so it does not say which columns of `lora_B` are which "
+        f'expert\'s. Add `"{_LAYOUT}": "{_GROUPED}"` to it, as most models needed up to unsloth_zoo 2026.9.5, or '
+        f'`"{_LAYOUT}": "{_RANK_MAJOR}"`. The right one has the lower loss in `headrace eval` on its training data.'
+    )
 
 
 def _is_rank(value: Any) -> bool:
@@ -83,17 +117,21 @@ def _by_pattern(patterns: Mapping[str, Any] | None, path: str, default: Any) -> 
     return next((x for key, x in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", path)), default)
 
 
-class PeftSettings:
+class PeftConfig:
     """A path is the name of a module in transformers' model, or of the parameter that holds fused experts."""
 
     def __init__(self, file: Path) -> None:
         self.file = file
         self.values = values = read_json(file)
         # PEFT alone would give the experts of some of Unsloth's adapters each other's columns.
-        merge = "Unsloth's `save_pretrained_merged`" if unsloth.is_unsloths(values) else "PEFT's `merge_and_unload`"
+        merge = "Unsloth's `save_pretrained_merged`" if _is_unsloths(values) else "PEFT's `merge_and_unload`"
         self.remedy = f"Merge it with {merge}, and give the result as the model."
         for name, value in values.items():
-            if value and name not in _HONOURED | _WITHOUT_EFFECT and value not in _ONLY.get(name, ()):
+            if (
+                value
+                and name not in _HONOURED | _UNSLOTH_SETTINGS | _WITHOUT_EFFECT
+                and value not in _ONLY.get(name, ())
+            ):
                 raise UserError(f"{file} sets `{name}` to {json.dumps(value)}, which is not supported. {self.remedy}")
         for name, is_well_formed in _WELL_FORMED.items():
             if not is_well_formed(values.get(name)):
@@ -123,7 +161,7 @@ class PeftSettings:
 
     def groups_by_expert(self, path: str) -> bool:
         """Whether each expert's columns lie together in the `lora_B` of these fused experts. PEFT interleaves them."""
-        return unsloth.lora_b_layout(self.values, path.rpartition(".")[2], self.file) == unsloth.GROUPED
+        return _lora_b_layout(self.values, path.rpartition(".")[2], self.file) == _GROUPED
 
     @property
     def covers_all_layers(self) -> bool:

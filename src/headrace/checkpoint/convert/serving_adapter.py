@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.checkpoint.formats.peft import GATES, ROOT, plain_number
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, Stored
-from headrace.checkpoint.names.adapter_modules import published_modules
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, StoredTensor
+from headrace.checkpoint.names.peft import GATES, ROOT, plain_number, published_modules
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.load import read_elements
 from headrace.errors import UserError
@@ -70,7 +69,9 @@ def _experts(weight: Weight, adapter: StoredAdapter, fused: bool) -> Iterator[_M
             yield _Module(path.format(e=expert), a[expert], half[expert])
 
 
-def _rows(table: Weight, rows: TokenRows, adapter: StoredAdapter, stored: Mapping[str, Stored]) -> Iterator[_Module]:
+def _rows(
+    table: Weight, rows: TokenRows, adapter: StoredAdapter, stored: Mapping[str, StoredTensor]
+) -> Iterator[_Module]:
     source, (words, width) = adapter.find_table(table.role, stored), table.shape
     if source is None or source.shape != table.shape or source.entry.dtype not in FLOAT_TYPES:
         raise UserError(
@@ -86,7 +87,7 @@ def _rows(table: Weight, rows: TokenRows, adapter: StoredAdapter, stored: Mappin
         yield _Module(adapter.names["head"][0][0].removesuffix(".weight"), gained, chosen)
 
 
-def _modules(adapter: StoredAdapter, stored: Mapping[str, Stored], fused: bool) -> Iterator[_Module]:
+def _modules(adapter: StoredAdapter, stored: Mapping[str, StoredTensor], fused: bool) -> Iterator[_Module]:
     """vLLM needs both of the experts' projections where a layer adapts one."""
     layers = {weight.layer for weight in adapter.model.adapters if weight.kind == "experts"}
     for weight in adapter.model.base_weights:
@@ -123,8 +124,8 @@ def _targets(modules: list[_Module], adapter: StoredAdapter) -> dict[str, list[s
     return {"target_modules": sorted(targets), **{key: value for key, value in optional.items() if value}}
 
 
-def serve(
-    adapter: StoredAdapter, stored: Mapping[str, Stored], fused: bool
+def to_serving_adapter(
+    adapter: StoredAdapter, stored: Mapping[str, StoredTensor], fused: bool
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors, and the entries of the config. `stored` is the base, which only token rows need."""
     modules = _joined(_modules(adapter, stored, fused))

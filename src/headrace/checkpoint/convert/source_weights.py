@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.convert.change import Change
-from headrace.checkpoint.convert.row_reader import RowReadable, as_stack, cut, read_band
+from headrace.checkpoint.formats.row_reader import RowReadable, as_stack, read_rows, row_chunks
 from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import check_table, locate
+from headrace.checkpoint.read.lora_merge import LoraMerge
 from headrace.errors import UserError
 from headrace.kernels.basic.rounding import cast, dither_offset
 from headrace.model.build import Model, build_model
@@ -25,54 +25,54 @@ _SAMPLE = 256  # elements
 _NOISE = ("attention_dropout", "router_jitter_noise")
 
 
-class Found(NamedTuple):
+class SourceWeight(NamedTuple):
     """A weight, and the tensors that hold it, in its order."""
 
     weight: Weight
     names: list[str]
     tensors: list[Tensor | RowReadable]
     transposed: bool
-    change: Callable[[], Change] | None = None  # what an adapter makes of it
+    change: Callable[[], LoraMerge] | None = None  # what an adapter makes of it
     fingerprint: str | None = None  # of the source
     dequantized: bool = False  # An adapter is added to the nearest of such a source's values, as it was in training.
     dithered: bool = False  # Without that or an adapter, it rounds to nearest.
 
-    def bands(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
-        """The weight's rows, with the name they came from. Each projection of each expert starts a new band.
+    def chunks(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The weight's rows, with the name they came from. Each projection of each expert starts a new chunk.
 
         They are rounded to `dtype`, and without one they are not rounded.
         """
         change = self.change() if self.change else None
         offset = dither_offset(self.fingerprint, self.weight.name)
         first = 0
-        for name, stored in self._stored_bands():
-            band = stored.to(dtype) if dtype and self.dequantized else stored
+        for name, stored in self._stored_chunks():
+            chunk = stored.to(dtype) if dtype and self.dequantized else stored
             if change:
-                band = change.apply(band.flatten(), first, dtype or torch.float32).view(band.shape)
+                chunk = change.apply(chunk.flatten(), first, dtype or torch.float32).view(chunk.shape)
             elif dtype:
-                band = cast(band, dtype, offset + first if self.dithered else None)
-            if dtype == torch.float16 and (band.isinf() & stored.isfinite()).any():
+                chunk = cast(chunk, dtype, offset + first if self.dithered else None)
+            if dtype == torch.float16 and (chunk.isinf() & stored.isfinite()).any():
                 raise UserError(f"The tensor {name} has values that are too large for float16. Use bfloat16.")
-            yield name, band
-            first += band.numel()
+            yield name, chunk
+            first += chunk.numel()
 
     def sample(self) -> Tensor:
         """A few elements from the middle of the first tensor, in fp32 on the host."""
         _, height, width = as_stack(self.tensors[0].shape)
         rows = range(height)[height // 2 :][: max(_SAMPLE // max(width, 1), 1)]
-        return read_band(self.tensors[0], 0, rows).flatten()[:_SAMPLE].float().cpu()
+        return read_rows(self.tensors[0], 0, rows).flatten()[:_SAMPLE].float().cpu()
 
-    def _stored_bands(self) -> Iterator[tuple[str, Tensor]]:
+    def _stored_chunks(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in zip(self.names, self.tensors, strict=True):
             matrices, height, width = as_stack(tensor.shape)
             rows, columns = (width, height) if self.transposed else (height, width)
             parts = self.weight.parts if sum(self.weight.parts) == rows else (rows,)
             for matrix in range(matrices):
-                # A band of a transposed matrix lies all over its file, so the expert is read whole.
-                whole = read_band(tensor, matrix, range(height)).T if self.transposed else None
+                # A chunk of a transposed matrix lies all over its file, so the expert is read whole.
+                whole = read_rows(tensor, matrix, range(height)).T if self.transposed else None
                 for index, count in enumerate(parts):
-                    for band in cut(range(start := sum(parts[:index]), start + count), columns):
-                        yield name, read_band(tensor if whole is None else whole, matrix, band)
+                    for chunk in row_chunks(range(start := sum(parts[:index]), start + count), columns):
+                        yield name, read_rows(tensor if whole is None else whole, matrix, chunk)
 
 
 def describe_weights(config: Mapping[str, Any], present: Collection[str] = ()) -> tuple[Family, Model]:
@@ -93,21 +93,21 @@ def _same(a: Tensor | RowReadable, b: Tensor | RowReadable) -> bool:
         return False
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.device == b.device and a.is_set_to(b):
         return True
-    bands = cut(range(a.shape[0]), a.shape[-1])
-    return all(torch.equal(*(read_band(x, 0, rows).cpu().double() for x in (a, b))) for rows in bands)
+    chunks = row_chunks(range(a.shape[0]), a.shape[-1])
+    return all(torch.equal(*(read_rows(x, 0, rows).cpu().double() for x in (a, b))) for rows in chunks)
 
 
-def survey(model: Model, names: Names, tensors: Tensors, remedy: str) -> tuple[list[Found], list[str]]:
+def find_weights(model: Model, names: Names, tensors: Tensors, remedy: str) -> tuple[list[SourceWeight], list[str]]:
     """Every weight, and the names that are left over. `remedy` ends the message about a wrong or missing tensor."""
-    found, used = dict[Weight, Found](), set[str]()
+    found, used = dict[Weight, SourceWeight](), set[str]()
     for weight, own, transposed in locate(model, names, tensors, lambda _: remedy, foreign=True):
-        first = found.setdefault(weight, Found(weight, own, [tensors[name] for name in own], transposed))
+        first = found.setdefault(weight, SourceWeight(weight, own, [tensors[name] for name in own], transposed))
         if first.names is not own and not _same(first.tensors[0], tensors[own[0]]):
             raise UserError(
                 f"The config ties {own[0]} to {first.names[0]}, but their values differ. "
                 "Set `tie_word_embeddings` to false."
             )
         if weight.dtype == "int64":
-            check_table(own[0], (band for _, band in first.bands()), model.spec)
+            check_table(own[0], (chunk for _, chunk in first.chunks()), model.spec)
         used.update(own)
     return list(found.values()), sorted(name for name in tensors.keys() - used if not is_extra_state(name))

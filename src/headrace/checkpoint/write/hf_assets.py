@@ -4,35 +4,42 @@ They are the source's own bytes wherever those are still true, so that whatever 
 """
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from headrace.checkpoint.read.source import GENERATION_CONFIG, Source, read_json, tokenizer_files_in
-from headrace.model.families.family import TEXT_CONFIG, text_settings
+from headrace.checkpoint.formats.hf_files import (
+    GENERATION_CONFIG,
+    MODEL_CARD,
+    TOKENIZER_CONFIG,
+    json_bytes,
+    read_json,
+    tokenizer_files_in,
+)
+from headrace.checkpoint.read.source import Source
+from headrace.checkpoint.write.chat_templates import (
+    with_template,
+    with_template_defaults,
+)
+from headrace.config import Options
+from headrace.model.families.family import TEXT_CONFIG, text_settings, with_text_settings
 from headrace.model.families.quantization import quantization_of
 from headrace.model.families.registry import FAMILIES
+from headrace.model.spec import Spec
 
-_TOKENIZER = "tokenizer_config.json"
-_WITH_TEMPLATES = (_TOKENIZER, "chat_template.json", "processor_config.json")
 _NO_LONGER_TRUE = ("quantization_config", "expert_dtype", "auto_map")  # The last names code, which no export holds.
 
-
-def json_bytes(content: object) -> bytes:
-    return (json.dumps(content, indent=2) + "\n").encode()
-
-
-def open_config(name: str) -> Source:
-    """A file that is called config.json stands for its folder, so the files beside it come along."""
-    path = Path(name).expanduser()
-    return Source(str(path.parent) if path.name == "config.json" and path.is_file() else name, None)
+_UNTIED = {"tie_word_embeddings": False}
+_METHODS = {"sft": "supervised fine-tuning", "dpo": "DPO", "distill": "distillation"}
+_TRAINING = ("learning_rate", "weight_decay", "seq_len", "dtype", "optimizer_state", "seed", "chat_template_kwargs")
+_LORA = ("lora_rank", "lora_alpha", "lora_targets", "weight_format")
 
 
 def _restate_level(config: Mapping[str, Any], dtype: str | None, usual_keys: Sequence[str]) -> dict[str, Any]:
@@ -51,7 +58,7 @@ def _architectures(config: Mapping[str, Any]) -> dict[str, list[str]]:
     return {"architectures": [name.replace("Kimi_K25", "KimiK25")]} if name else {}  # Servers know Moonshot's spelling.
 
 
-def restate(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
+def export_config(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
     """The config of the same model when it is not quantised, and in `dtype` if there is one."""
     outer = _restate_level(config, dtype, ["torch_dtype"]) | _architectures(config)
     text = text_settings(config)
@@ -60,10 +67,10 @@ def restate(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
 
 def _config(source: Source, dtype: str) -> bytes:
     if source.bare:
-        return json_bytes(restate(source.config, dtype))
+        return json_bytes(export_config(source.config, dtype))
     if quantization_of(source.config):
-        return json_bytes(restate(source.config, "bfloat16"))
-    restated = restate(source.config, None)
+        return json_bytes(export_config(source.config, "bfloat16"))
+    restated = export_config(source.config, None)
     return source.config_file.read_bytes() if restated == source.config else json_bytes(restated)
 
 
@@ -84,7 +91,7 @@ def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
 
 def _tokenizer_files(source: Source) -> dict[str, bytes]:
     files = {name: path.read_bytes() for name, path in source.tokenizer_files.items()}
-    settings = read_json(source.tokenizer_files[_TOKENIZER]) if _TOKENIZER in files else {}
+    settings = read_json(source.tokenizer_files[TOKENIZER_CONFIG]) if TOKENIZER_CONFIG in files else {}
     changes: dict[str, Any] = {}
     # The model's type would choose a class where none is named, and the named one may not be what training used.
     if source.borrows_tokenizer or ("tokenizer.json" in files and source.tokenizer_names_code):
@@ -92,47 +99,10 @@ def _tokenizer_files(source: Source) -> dict[str, bytes]:
         if used is PreTrainedTokenizerFast or not settings.get("tokenizer_class"):
             settings.pop("auto_map", None)
             changes["tokenizer_class"] = "PreTrainedTokenizerFast" if used is PreTrainedTokenizerFast else used.__name__
-    return files | ({_TOKENIZER: json_bytes(settings | changes)} if changes else {})
+    return files | ({TOKENIZER_CONFIG: json_bytes(settings | changes)} if changes else {})
 
 
-def _with_template(files: Mapping[str, bytes], template: str) -> dict[str, bytes]:
-    """The files with that template alone. Loaders differ in where they look first, so no other may be left."""
-    others = {name: content for name, content in files.items() if "chat_template" not in name}
-    settings = json.loads(files.get(_TOKENIZER, b"{}")) | {"chat_template": template}
-    return others | {"chat_template.jinja": template.encode(), _TOKENIZER: json_bytes(settings)}
-
-
-def _set_defaults(template: str, defaults: Mapping[str, Any]) -> str:
-    """A line in front for each variable that the template reads, in place of an earlier run's.
-
-    It prints nothing, since chat templates are rendered with `trim_blocks`. Jinja reads Python's literals.
-    """
-    for name, value in defaults.items():
-        opening = f"{{% if {name} is not defined %}}{{% set {name} = "
-        closing = " %}{% endif %}{# as in training #}\n"
-        template = re.sub(f"{re.escape(opening)}.*{re.escape(closing)}", "", template)
-        if name.isidentifier() and re.search(rf"\b{name}\b", template):
-            template = f"{opening}{value!r}{closing}{template}"
-    return template
-
-
-def _with_template_defaults(files: Mapping[str, bytes], defaults: Mapping[str, Any]) -> dict[str, bytes]:
-    """The files, with `defaults` in each of their templates. A request that gives such a variable still wins."""
-    changed = dict(files)
-    for name, content in files.items():
-        if name.endswith(".jinja"):
-            changed[name] = _set_defaults(content.decode(), defaults).encode()
-        settings = json.loads(content) if name in _WITH_TEMPLATES else {}
-        own = settings.get("chat_template")
-        if isinstance(own, str):
-            changed[name] = json_bytes(settings | {"chat_template": _set_defaults(own, defaults)})
-        elif own:
-            named = [entry | {"template": _set_defaults(entry["template"], defaults)} for entry in own]
-            changed[name] = json_bytes(settings | {"chat_template": named})
-    return changed
-
-
-def gather_small_files(
+def gather_hf_assets(
     source: Source,
     dtype: str,
     stop_tokens: Sequence[int],
@@ -149,7 +119,65 @@ def gather_small_files(
     files = {name: path.read_bytes() for name, path in inherited.items()} or _tokenizer_files(source)
     files |= {file.name: file.read_bytes() for file in source.processor_files}
     if chat_template is not None:
-        files = _with_template(files, chat_template)
+        files = with_template(files, chat_template)
     if template_defaults:
-        files = _with_template_defaults(files, template_defaults)
+        files = with_template_defaults(files, template_defaults)
     return files | {"config.json": _config(source, dtype), GENERATION_CONFIG: _generation_config(source, stop_tokens)}
+
+
+def untied_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    return with_text_settings(config, {**text_settings(config), **_UNTIED}) | _UNTIED
+
+
+def with_untied_config(hf_assets: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {**hf_assets, "config.json": json_bytes(untied_config(json.loads(hf_assets["config.json"])))}
+
+
+def with_mtp_config(hf_assets: Mapping[str, bytes], spec: Spec, fresh: bool) -> dict[str, bytes]:
+    """The small files, with a config that counts the trained MTP layer. A `fresh` one is the only one."""
+    assert spec.mtp is not None
+    whole, key = json.loads(hf_assets["config.json"]), spec.mtp.counted_in
+    config = text_settings(whole)
+    stated = {**config, key: 1 if fresh else config.get(key) or 1}
+    ratios = config.get("compress_ratios")
+    if ratios and ratios[spec.layers : spec.layers + 1] != [0]:  # DeepSeek-V4's list includes the layer, which slides.
+        stated["compress_ratios"] = [*ratios[: spec.layers], 0]
+    changed = {} if stated == config else {"config.json": json_bytes(with_text_settings(whole, stated))}
+    return {**hf_assets, **changed}
+
+
+def _metadata(source: Source, is_adapter: bool) -> Mapping[str, Any]:
+    metadata: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "image-text-to-text" if source.wraps else "text-generation",
+        "tags": ["headrace"],
+    }
+    if source.commit:
+        metadata |= {"base_model": source.model, "base_model_relation": "adapter" if is_adapter else "finetune"}
+    return metadata
+
+
+def _origin(source: Source) -> str:
+    model_type = source.config["model_type"]
+    if source.bare:
+        return f"a `{model_type}` model with random weights"
+    if source.commit:
+        return f"[{source.model}](https://huggingface.co/{source.model}) at commit `{source.commit}`"
+    return f"a local `{model_type}` model"
+
+
+def model_card(source: Source, options: Options, is_adapter: bool, by_session: bool) -> dict[str, bytes]:
+    """The card, as one of a folder's small files."""
+    what = "LoRA adapter" if is_adapter else "model"
+    method = "a custom training loop" if by_session else _METHODS[options.objective]
+    merged = " Its LoRA adapters are merged into the weights." if options.adapts and not is_adapter else ""
+    shown = {name: getattr(options, name) for name in (*_TRAINING, *(_LORA if options.adapts else ()))}
+    settings = yaml.safe_dump({name: value for name, value in shown.items() if value is not None}, sort_keys=False)
+    paragraphs = [
+        f"---\n{yaml.safe_dump(_metadata(source, is_adapter), sort_keys=False)}---",
+        f"# A {what} trained with headrace",
+        f"This {what} was trained by {method}, starting from {_origin(source)}.{merged}",
+        f"```yaml\n{settings}```",
+        "`headrace.json` has the other options and the number of steps.",
+    ]
+    return {MODEL_CARD: ("\n\n".join(paragraphs) + "\n").encode()}

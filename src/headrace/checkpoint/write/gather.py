@@ -7,16 +7,16 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from headrace.checkpoint.convert.change import Change
 from headrace.checkpoint.formats.tensor_files import TYPES
 from headrace.checkpoint.names.layout import Layout, Segment
 from headrace.checkpoint.read.load import dequantization_residual
+from headrace.checkpoint.read.lora_merge import LoraMerge
 from headrace.model.core.weight import Weight
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
 
 
-def whole_weight(storage: Storage, weight: Weight, world: DistContext) -> Tensor:
+def gather_weight(storage: Storage, weight: Weight, world: DistContext) -> Tensor:
     """A copy of its most precise values."""
     shard = storage.shards[weight.name]
     share, own = shard.share, shard.read(shard.share.first, shard.share.count)
@@ -33,7 +33,7 @@ def _exported_parts(
     layout: Layout,
     weight: Weight,
     parts: list[Segment],
-    merge: Change,
+    merge: LoraMerge,
     values: Tensor,
     dtype: torch.dtype | None,
 ) -> Iterator[tuple[str, Tensor]]:
@@ -64,11 +64,11 @@ def named_tensors(
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors of an export, with adapters merged in, in `dtype` or else in their own. `weights` are the model's."""
     parts: dict[str, list[Segment]] = defaultdict(list)
-    for part in layout.parts.values():
+    for part in layout.segments.values():
         parts[part.weight.name].append(part)
     for weight in (weight for weight in weights if weight.name in parts):
-        merge = Change(weight, lambda added: whole_weight(storage, added, world), fingerprint)
-        values = whole_weight(storage, weight, world).flatten()
+        merge = LoraMerge(weight, lambda added: gather_weight(storage, added, world), fingerprint)
+        values = gather_weight(storage, weight, world).flatten()
         yield from _exported_parts(storage, layout, weight, parts[weight.name], merge, values, dtype)
     for name, tensor in layout.untrained.items():
         data = torch.cat([torch.empty(0, dtype=torch.uint8), *(x.flatten().view(torch.uint8) for x in tensor.pieces())])

@@ -25,7 +25,7 @@ def _factors(base: Weight, read: Read) -> list[tuple[Tensor, Tensor]]:
     return factors
 
 
-class Change:
+class LoraMerge:
     """What an adapter and trained token rows change in `base`. `fingerprint` is that of the base model."""
 
     def __init__(self, base: Weight, read: Read, fingerprint: str | None) -> None:
@@ -59,11 +59,11 @@ class Change:
         for a, b in self.factors:
             height, width = len(b), a.shape[1]
             touched = range(max(first // width - top, 0), min(-(-(first + len(values)) // width) - top, height))
-            band = max(CHUNK // max(width, 1), 1)
-            for rows in (touched[row : row + band] for row in range(0, len(touched), band)):
+            chunk = max(CHUNK // max(width, 1), 1)
+            for rows in (touched[row : row + chunk] for row in range(0, len(touched), chunk)):
                 start = (top + rows.start) * width - first
                 within = slice(max(-start, 0), len(values) - start)
-                # In fp32, the product's last bit would depend on the band's height, and so on the number of ranks.
+                # In fp32, the product's last bit would depend on the chunk's height, and so on the number of ranks.
                 delta = (b[rows.start : rows.stop].double() @ a.double()).float().flatten()[within]
                 part = slice(max(start, 0), max(start, 0) + len(delta))
                 total = torch.where(delta == 0, values[part], values[part] + delta)  # Adding 0 would change -0.

@@ -4,21 +4,64 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from headrace.checkpoint.convert.change import Change
-from headrace.checkpoint.formats.peft import PeftFormat
-from headrace.checkpoint.formats.tensor_files import Stored
+from headrace.checkpoint.formats.hf_files import ADAPTER_FILE
+from headrace.checkpoint.formats.tensor_files import StoredTensor
 from headrace.checkpoint.names.layout import Layout
+from headrace.checkpoint.names.peft import PeftFormat
 from headrace.checkpoint.read.load import read_weight
+from headrace.checkpoint.read.lora_merge import LoraMerge
 from headrace.checkpoint.write import writer
-from headrace.checkpoint.write.ownership import Owned
+from headrace.checkpoint.write.gather import gather_weight
+from headrace.checkpoint.write.ownership import WriteItem
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
-from headrace.checkpoint.write.whole import whole_weight
+from headrace.checkpoint.write.writer import Staging, TensorGroup, plan_file, write_at
 from headrace.errors import UserError
 from headrace.model.core.weight import Weight
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
+
+
+class AdapterWriter(ShardWriter):
+    """The file interleaves the experts of all ranks, so rank 0 collects one weight at a time."""
+
+    def __init__(self, storage: Storage, peft: PeftFormat, world: DistContext) -> None:
+        super().__init__(storage, peft.state_layout, world)
+        self.peft = peft
+        entries = [entry for entries in peft.entries.values() for entry in entries]
+        self._file = plan_file(ADAPTER_FILE, [TensorGroup(entries, list, skip=0)])  # `write` fills it.
+
+    def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
+        job = super().prepare({place: kind for place, kind in kinds.items() if kind})
+        if self.world.rank == 0:
+            job.files.append(self._file)
+        return job
+
+    def write(self, folder: Path, job: FolderWrite) -> None:
+        super().write(folder, job)
+        if self.world.rank > 0:
+            for weight in self.peft.entries:
+                if (shard := self.storage.shards[weight.name]).share.primary and shard.share.count:
+                    dist.send(shard.precise.cpu(), 0, self.world.host_group())
+            return
+        offset, staging = self._file.offsets[0], Staging()
+        with (folder / ADAPTER_FILE).open("r+b", buffering=0) as target:
+            for weight in self.peft.entries:
+                for data in staging.host_bytes(self.peft.arrange(weight, self._collect(weight)), None):
+                    offset = write_at(target.fileno(), data.numpy().data, offset)
+
+    def _collect(self, weight: Weight) -> Tensor:
+        storage, values = self.storage, torch.empty(weight.size, dtype=self.peft.dtype)
+        for rank in range(self.world.size):
+            share = storage.mesh.share(storage.model_graph.weights[weight.name], rank)
+            part = values.narrow(0, share.first, share.count)
+            if rank == 0:
+                part.copy_(storage.shards[weight.name].precise)
+            elif share.primary and share.count:
+                dist.recv(part, rank, self.world.host_group())
+        return values
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
@@ -42,7 +85,7 @@ class MergingWriter(ShardWriter):
         return super().prepare(kinds)
 
     def _open_adapters(self) -> None:
-        self._adapters = {weight: whole_weight(self.storage, weight, self.world) for weight in self.peft.entries}
+        self._adapters = {weight: gather_weight(self.storage, weight, self.world) for weight in self.peft.entries}
 
     def write(self, folder: Path, job: FolderWrite) -> None:
         super().write(folder, job)
@@ -50,32 +93,32 @@ class MergingWriter(ShardWriter):
         if self._stamp() != self._first_stamp:
             raise self._changed()
 
-    def _values(self, owned: Owned, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
-        adapted, size = self.peft.adapted.get(owned.weight), writer.BUFFER_BYTES // dtype.itemsize
-        change = Change(adapted, self._read, self._fingerprint) if adapted else None
+    def _values(self, item: WriteItem, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
+        adapted, size = self.peft.adapted.get(item.weight), writer.BUFFER_BYTES // dtype.itemsize
+        change = LoraMerge(adapted, self._read, self._fingerprint) if adapted else None
         for start in range(0, len(elements), size):
             part = elements[start : start + size]
-            base = self._base(owned, part, dtype).to(dtype)  # as it would leave without an adapter
+            base = self._base(item, part, dtype).to(dtype)  # as it would leave without an adapter
             yield change.apply(base, part.start, dtype) if change else base
 
     def _read(self, weight: Weight) -> Tensor:
         return self._adapters[weight]
 
-    def _base(self, owned: Owned, elements: range, dtype: torch.dtype) -> Tensor:
+    def _base(self, item: WriteItem, elements: range, dtype: torch.dtype) -> Tensor:
         """Where the run holds the source's values rounded or quantised, they are read again."""
-        shard = self.storage.shards[owned.weight]
+        shard = self.storage.shards[item.weight]
         if shard.quantized_only and self.layout.stored:
-            return self._source(owned, elements)
+            return self._source(item, elements)
         held = shard.read(elements.start, len(elements)).cpu()
         if shard.quantized_only or torch.promote_types(held.dtype, dtype) == held.dtype:
             return held
-        if not _same((values := self._source(owned, elements)).to(held.dtype), held):
+        if not _same((values := self._source(item, elements)).to(held.dtype), held):
             raise self._changed()
         return values
 
-    def _source(self, owned: Owned, elements: range) -> Tensor:
+    def _source(self, item: WriteItem, elements: range) -> Tensor:
         try:
-            return read_weight(self.layout, (self.layout.parts[entry.name] for entry in owned.entries), elements)
+            return read_weight(self.layout, (self.layout.segments[entry.name] for entry in item.entries), elements)
         except OSError as error:
             raise self._changed() from error
 
@@ -111,7 +154,7 @@ class PublishedMergingWriter(MergingWriter):
         world: DistContext,
     ) -> None:
         self.folder = folder
-        self._stored: dict[str, Stored] = {}
+        self._stored: dict[str, StoredTensor] = {}
         super().__init__(storage, layout, peft, fingerprint, world)
 
     def _open_adapters(self) -> None:
