@@ -118,8 +118,6 @@ def exhaustive(*case):
     return pytest.param(*case, marks=pytest.mark.exhaustive)
 
 
-FAMILIES_THEN_THE_REST = [name if name in FAMILIES else exhaustive(name) for name in MODELS]
-
 # For costly sweeps. These few have every kind of layer between them.
 _UNLIKE = (
     "qwen3_moe",

@@ -100,14 +100,14 @@ def test_recompute_changes_nothing(folders, name, device):
 
 def test_recompute_reuses_the_choice_of_the_forward_at_a_near_tie_and_counts_it_once(tmp_path, monkeypatch):
     folder = fix_routing(save_model(tmp_path, FAMILIES["qwen3_moe"]), [(0, 1, 2), (0, 1, 2)])
-    product, calls = router.product_fp32, []
+    product, calls = router.matmul_fp32, []
 
     def wavering(a, b):
         """Favours experts 0 and 1 in the two forward calls, and 1 and 2 from then on."""
         calls.append(None)
         return product(a, b) + torch.tensor([1e-5, 1e-5, 0, 0, 0]).roll(int(len(calls) > 2))
 
-    monkeypatch.setattr(router, "product_fp32", wavering)
+    monkeypatch.setattr(router, "matmul_fp32", wavering)
     run = Run(folder, recompute=True, micro_batch_size=4)
     run.step(documents(LENGTHS))
     assert len(calls) == 4
@@ -175,7 +175,7 @@ def test_the_seed_decides_the_rounding(folders):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_recompute_frees_a_layers_activations_before_the_loss(folders, monkeypatch, recompute):
-    product, outputs, alive = linear.grouped_product, [], []
+    product, outputs, alive = linear.grouped_mm, [], []
     run = Run(folders("mixtral"), recompute=recompute, micro_batch_size=4)
     loss = run.config.model.head.loss
 
@@ -187,7 +187,7 @@ def test_recompute_frees_a_layers_activations_before_the_loss(folders, monkeypat
         alive.append(sum(output() is not None for output in outputs))
         return loss(*arguments)
 
-    monkeypatch.setattr(linear, "grouped_product", watched)
+    monkeypatch.setattr(linear, "grouped_mm", watched)
     monkeypatch.setattr(run.config.model.head, "loss", count)
     run.step(documents(LENGTHS))
     assert alive == [0 if recompute else 2]

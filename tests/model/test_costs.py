@@ -33,7 +33,7 @@ def test_each_stage_is_charged_the_gemms_that_it_runs(folders, name):
     executor = run.trainer.executor
     spec = executor.model.spec
     slots = SEQ_LEN * spec.top_k
-    experts = {"slots": slots, "filled": slots, "top_k": spec.top_k, "expert_ranks": 1, "message": SEQ_LEN, "sent": 0}
+    experts = {"slots": slots, "filled": slots, "top_k": spec.top_k, "ep_size": 1, "message": SEQ_LEN, "sent": 0}
     sizes = Sizes(sequences=1, seq_len=SEQ_LEN, hidden_size=spec.hidden_size, element=4, masked=True, **experts)
     uses = [(stage, method) for stage in executor.stages for method in ("forward", "backward")]
     uses.append((executor.model.head, "loss"))

@@ -50,7 +50,7 @@ def _sizes(request: PlanRequest, micro_batch_size: int, element: int) -> Sizes:
         slots=capacity.assignments,
         filled=filled,
         top_k=spec.top_k,
-        expert_ranks=mesh.ep,
+        ep_size=mesh.ep,
         message=capacity.tokens_per_peer,
         sent=sent,
     )

@@ -32,7 +32,7 @@ class Sizes:
     slots: int
     filled: float
     top_k: int
-    expert_ranks: int
+    ep_size: int
     message: int  # tokens to each of those ranks
     sent: float  # those of them that cross a link
 
@@ -75,7 +75,7 @@ class Sizes:
         return Work(traffic=4 * size, kernels=4 * times, transient=2 * size, messages=(message,) * times)
 
     @property
-    def row(self) -> int:
+    def token_bytes(self) -> int:
         return self.hidden_size * self.element
 
     @property
@@ -89,12 +89,12 @@ class Sizes:
     @property
     def received(self) -> int:
         """The bytes of the tokens that this rank's experts get."""
-        return self.expert_ranks * self.message * self.row
+        return self.ep_size * self.message * self.token_bytes
 
     @property
     def exchanged(self) -> int:
         """The same as `received` under expert parallelism, where those tokens are a copy, and otherwise 0."""
-        return self.received if self.expert_ranks > 1 else 0
+        return self.received if self.ep_size > 1 else 0
 
 
 class MatmulCost(NamedTuple):
@@ -107,7 +107,7 @@ def _quantize_cost(weight: Weight, sizes: Sizes) -> MatmulCost:
     heights, inputs = weight.sides
     routed = weight.kind == "experts"
     outputs = sum(heights)
-    experts = weight.shape[0] // sizes.expert_ranks if routed else 1
+    experts = weight.shape[0] // sizes.ep_size if routed else 1
     matrices = experts * outputs * inputs
     rows = sizes.slots if routed else sizes.tokens
     per_use = 0 if weight.quant and weight.quant.direct else matrices

@@ -120,9 +120,9 @@ class FC1(_Projection):
         dgate_up = elements * self.gradient_bytes(sizes)
         qdata = sizes.received // sizes.element * bool(self.weights["fc1"].matmul)
         forward = Work(traffic=qdata * (1 + sizes.element), kernels=1, transient=elements * sizes.element + qdata)
-        backward = matmuls.backward + Work(traffic=sizes.filled * sizes.row + sizes.received, kernels=3)
+        backward = matmuls.backward + Work(traffic=sizes.filled * sizes.token_bytes + sizes.received, kernels=3)
         # The slots' gradients are summed and freed before the weight's gradient takes its memory.
-        largest = max(sizes.slots * sizes.row, matmuls.backward.transient)
+        largest = max(sizes.slots * sizes.token_bytes, matmuls.backward.transient)
         held = sizes.hidden + dgate_up + largest + sizes.received + sizes.exchanged
         return StageCost(
             matmuls.forward + forward,
@@ -207,9 +207,9 @@ class FC2(_Projection):
         qdata = sizes.received // sizes.element * bool(weight.matmul)
         matmuls = matmul_cost(self.weights.values(), sizes)
         forward = Work(
-            traffic=filled * (gate_up + act + sizes.row) + (sizes.exchanged or 2 * sizes.hidden),
+            traffic=filled * (gate_up + act + sizes.token_bytes) + (sizes.exchanged or 2 * sizes.hidden),
             kernels=3,
-            transient=slots * sizes.row + max(slots * act, sizes.received),
+            transient=slots * sizes.token_bytes + max(slots * act, sizes.received),
         )
         backward = Work(
             traffic=filled * (gate_up + dgate_up + act + dact) + qdata * (1 + sizes.element),

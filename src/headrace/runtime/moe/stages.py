@@ -37,7 +37,7 @@ def _unpermute(values: Tensor, permuted_index: Tensor) -> Tensor:
 def _exchange_work(sizes: Sizes) -> Work:
     """The work of one dispatch or one combine of the token dispatcher."""
     held = sizes.hidden + 2 * sizes.received
-    message = round(sizes.sent * sizes.row)
+    message = round(sizes.sent * sizes.token_bytes)
     return Work(traffic=2 * sizes.received, kernels=1, transient=held, messages=(message,))
 
 
@@ -73,7 +73,7 @@ class Dispatch(_ExpertParallelStage):
     def cost(self, sizes: Sizes) -> StageCost:
         exchange = _exchange_work(sizes)
         weight_bytes = round(sizes.sent * sizes.top_k * FP32)
-        routing = sizes.expert_ranks * sizes.message * sizes.top_k * FP32 + 2 * sizes.slots * FP32
+        routing = sizes.ep_size * sizes.message * sizes.top_k * FP32 + 2 * sizes.slots * FP32
         fc1 = self.fc1.cost(sizes)
         shared = [stage.cost(sizes) for stage in self.shared]
         forwards = tuple(x.forward for x in shared)
