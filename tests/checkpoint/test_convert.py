@@ -22,7 +22,7 @@ from tests.checkpoint.published import as_published
 from tests.checkpoint.test_experts import LAYOUTS, assert_same, assert_same_logits, in_layout
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, Run, exported_config
+from tests.tiny import FAMILIES, UNLIKE_FAMILIES_THEN_THE_REST, Run, exported_config
 
 
 def convert(*words):
@@ -65,7 +65,7 @@ def test_any_layout_becomes_the_published_one_with_the_same_logits(tmp_path, fol
     assert (out / "config.json").read_bytes() == (source / "config.json").read_bytes()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", UNLIKE_FAMILIES_THEN_THE_REST)
 def test_each_family_goes_to_another_trainers_layout_and_back(tmp_path, folders, name):
     layout = "fused" if name == "gpt_oss" else "automodel"
     assert convert(folders(name), tmp_path / "there", "--layout", layout) == 0

@@ -74,7 +74,7 @@ def assert_same_logits(source, folder, adapters):
 @pytest.mark.parametrize(
     "name",
     [
-        *FAMILIES,
+        *UNLIKE_FAMILIES_THEN_THE_REST,
         "qwen3_dense_layers",
         pytest.param("qwen3_no_experts", marks=needs_mlp_adapters),
         "gpt_oss_clamped_square",

@@ -20,6 +20,7 @@ from headrace.checkpoint.read.resume import verify_files
 from headrace.checkpoint.write import model_folder, publish, saver, writer
 from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.errors import UserError
+from headrace.kernels.basic.rounding import cast
 from headrace.runtime.dist.context import DistContext
 from tests.checkpoint.runs import options_for, snapshot, train
 from tests.oracle import load_tensors
@@ -83,7 +84,11 @@ def test_converting_large_weights_takes_one_small_scratch_buffer(tmp_path):
     assert 0 < torch.cuda.max_memory_allocated() - before <= writer.BUFFER_BYTES
     assert torch.cuda.memory_allocated() == before
     weights = run.weights()
-    assert all(torch.equal(x, weights[name].half()) for name, x in load_tensors(tmp_path / "final").items())
+    exported = load_tensors(tmp_path / "final")
+    assert exported.keys() == weights.keys()
+    for name, segment in run.config.weights.layout.segments.items():
+        offset = run.storage.shards[segment.weight.name].dither + segment.start
+        assert torch.equal(exported[name], cast(weights[name].cpu(), torch.float16, offset)), name
 
 
 @pytest.mark.parametrize("call", ["pwrite", "fsync"])

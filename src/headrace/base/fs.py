@@ -11,13 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 
 _NOT_OFFERED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
-_MARK, _HOLDER_BYTES = b"headrace ", 512
-_POLL_SECONDS, _BEAT_SECONDS, _SILENT_SECONDS = 0.1, 1.0, 30.0
+_MARK = b"headrace "
+_HOLDER_BYTES = 512
+_POLL_SECONDS = 0.1
+_BEAT_SECONDS = 1.0
+_SILENT_SECONDS = 30.0
 _LONG_AGO_SECONDS = 3600  # More than the clocks of two nodes differ by.
 
 
 def flush(descriptor: int) -> None:
-    """A file system that says it has no such call keeps its data as well as it can. Any other failure is one."""
+    """`fsync`, except where the file system says that it has no such call."""
     try:
         os.fsync(descriptor)
     except OSError as error:
@@ -30,7 +33,7 @@ def this_process() -> str:
 
 
 def has_ended(process: str) -> bool:
-    """Whether that is certain, which it never is for another node's."""
+    """Whether that process has certainly ended, which is never known of another node's."""
     host, _, pid = process.rpartition("@")
     if host != socket.gethostname() or not pid.isdecimal():
         return False
@@ -42,7 +45,7 @@ def has_ended(process: str) -> bool:
 
 
 def _is_flocked(descriptor: int) -> bool:
-    """Otherwise the caller has it now, if the file system has any to give."""
+    """Whether another holds the `flock`. Otherwise the caller has it now, if the file system offers it."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -51,10 +54,11 @@ def _is_flocked(descriptor: int) -> bool:
 
 
 class Lock:
-    """Whoever creates the file holds it, and touches it every second.
+    """A lock file with a heartbeat: whoever creates the file holds it, and touches it every second.
 
     Another takes it over once the holder's process has ended, or has been silent for half a minute. Where `flock`
-    reaches, it also protects a holder that is stopped.
+    reaches, it also protects a holder that is stopped. `filelock.SoftFileLease` would take over from that one, and
+    would delete a user's own file of that name.
     """
 
     def __init__(self, path: Path) -> None:
@@ -64,13 +68,13 @@ class Lock:
         self._silent_since = 0.0
 
     def acquire(self, on_holder: Callable[[int], None]) -> None:
-        """Waits. `on_holder` gets the last `report` of a holder that is seen to be alive, and may raise."""
+        """Waits for the lock. `on_holder` gets the last `report` of a holder that is seen alive, and may raise."""
         while True:
             try:
                 self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
                 break
             except FileExistsError:
-                self._watch(on_holder)
+                self._poll(on_holder)
         try:
             while _is_flocked(self._descriptor):  # By one that is looking at it.
                 time.sleep(_POLL_SECONDS)
@@ -78,13 +82,13 @@ class Lock:
         except BaseException:
             self.release()
             raise
-        threading.Thread(target=self._keep_touching, name="headrace lock", daemon=True).start()
+        threading.Thread(target=self._heartbeat, name="headrace lock", daemon=True).start()
 
     def clear_if_abandoned(self, clean_up: Callable[[], None]) -> None:
         """Waits until the holder is seen to be alive or gone. If it is gone, calls `clean_up` and removes the file."""
         signs_of_life: list[int] = []
         while not signs_of_life and os.path.lexists(self.path):
-            self._watch(signs_of_life.append, clean_up)
+            self._poll(signs_of_life.append, clean_up)
 
     def report(self, count: int) -> None:
         os.pwrite(self._descriptor, count.to_bytes(8, "little"), _HOLDER_BYTES)
@@ -102,19 +106,22 @@ class Lock:
         if os.path.samestat(os.fstat(descriptor), self.path.stat()):  # Otherwise the name is a later holder's.
             self.path.unlink()
 
-    def _keep_touching(self) -> None:
+    def _heartbeat(self) -> None:
         while not self._released.wait(_BEAT_SECONDS):
             with suppress(OSError):
                 os.utime(self.path)
 
-    def _watch(self, on_holder: Callable[[int], None], clean_up: Callable[[], None] = lambda: None) -> None:
-        """One look. The file is opened anew, since only that makes a network client ask its server."""
+    def _poll(self, on_holder: Callable[[int], None], clean_up: Callable[[], None] = lambda: None) -> None:
+        """Polls the holder once. The file is opened anew, since only that makes a network client ask its server."""
         with suppress(FileNotFoundError), open(os.open(self.path, os.O_RDWR | os.O_NOFOLLOW), "rb") as file:
-            flocked, status = _is_flocked(file.fileno()), os.fstat(file.fileno())
-            holder, count = file.read(_HOLDER_BYTES), int.from_bytes(file.read(8), "little")
+            flocked = _is_flocked(file.fileno())
+            status = os.fstat(file.fileno())
+            holder = file.read(_HOLDER_BYTES)
+            count = int.from_bytes(file.read(8), "little")
             if holder.strip(b"\0") and not holder.startswith(_MARK):
                 raise OSError(errno.EEXIST, f"its {self.path.name} is not headrace's, so move that away")
-            before, self._beat = self._beat, (status.st_ino, status.st_mtime_ns)
+            before = self._beat
+            self._beat = (status.st_ino, status.st_mtime_ns)
             if flocked or self._beat != before:
                 self._silent_since = time.monotonic()
             if flocked or before not in (None, self._beat):

@@ -16,10 +16,10 @@ HUB_NAME = re.compile(rf"(?P<id>{HUB_ID.pattern})(:(?P<subset>[\w.-]*)(:(?P<spli
 
 
 class _TerminalBar(tqdm):
-    """The hub's client would draw its count of files into a log too. With `disable=None`, tqdm asks the stream."""
+    """A progress bar for terminals only. The hub's client would draw its count of files into a log too."""
 
     def __init__(self, *args: Any, disable: bool | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, disable=disable or None, **kwargs)
+        super().__init__(*args, disable=disable or None, **kwargs)  # With None, tqdm asks the stream.
 
 
 class HubModel:
@@ -27,7 +27,9 @@ class HubModel:
 
     def __init__(self, hub_id: str, revision: str | None, not_local: str) -> None:
         """`not_local` begins the message on failure."""
-        self._id, self._revision, self._not_local = hub_id, revision, not_local
+        self._id = hub_id
+        self._revision = revision
+        self._not_local = not_local
         self.commit: str | None = None
         self.trouble: Exception | None = None
         self._info: ModelInfo | None = None
@@ -58,7 +60,8 @@ class HubModel:
                 )
             )
         except LocalEntryNotFoundError:
-            if not (files := self._file_by_file(patterns)):
+            files = self._file_by_file(patterns)
+            if not files:
                 raise
             return next(path.parents[name.count("/")] for name, path in files.items())
         if self._info and folder.name == self._info.sha:
@@ -66,7 +69,7 @@ class HubModel:
         return folder
 
     def _file_by_file(self, patterns: Sequence[str]) -> dict[str, Path]:
-        """A file that is in the cache costs no request."""
+        """Downloads the matching files one by one. A file that is in the cache costs no request."""
         if self._info is None or self.commit not in (None, self._info.sha):
             return {}
         names = filter_repo_objects((x.rfilename for x in self._info.siblings or ()), allow_patterns=list(patterns))

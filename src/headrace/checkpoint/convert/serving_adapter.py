@@ -22,7 +22,7 @@ _AS_TARGETS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
 
 class _Module(NamedTuple):
-    """It gains b @ a, times the adapter's usual scale. Fused experts have one more axis in front."""
+    """A module whose delta is b @ a, times the adapter's usual scale. Fused experts have one more axis in front."""
 
     path: str
     a: Tensor
@@ -42,14 +42,18 @@ def _factors(weight: Weight, adapter: StoredAdapter) -> tuple[Tensor, Tensor]:
 
 
 def _dense(weight: Weight, adapter: StoredAdapter) -> Iterator[_Module]:
-    """SGLang needs all of a stack's projections, so those that have no adapter get one of rank 0."""
+    """The modules of a dense weight.
+
+    SGLang needs all of a stack's projections, so those that have no adapter get one of rank 0.
+    """
     assert weight.adapter is not None
     if weight.role in GATES:
         raise UserError(
             f"The adapter adapts {published_modules(weight, adapter.names)[0]}, which is not converted for servers. "
             "Merge it with `headrace convert BASE DST --adapter ADAPTER`, and serve that."
         )
-    (a, b), (heights, inputs) = _factors(weight, adapter), weight.sides
+    a, b = _factors(weight, adapter)
+    heights, inputs = weight.sides
     pairs = list(zip(a.split(weight.adapter.rank), b.split(list(weight.adapter.b.parts)), strict=True))
     for number in weight.adapter.skipped:
         pairs.insert(number, (torch.zeros(0, inputs), torch.zeros(heights[number], 0)))
@@ -58,9 +62,11 @@ def _dense(weight: Weight, adapter: StoredAdapter) -> Iterator[_Module]:
 
 
 def _experts(weight: Weight, adapter: StoredAdapter, fused: bool) -> Iterator[_Module]:
-    (a, b), paths = _factors(weight, adapter), published_modules(weight, adapter.names)
+    a, b = _factors(weight, adapter)
+    paths = published_modules(weight, adapter.names)
     if fused:
-        yield _Module(paths[0].partition(".{e}")[0] + ".base_layer" * (weight.role == "fc1"), a, b)
+        module = paths[0].partition(".{e}")[0]
+        yield _Module(f"{module}.base_layer" if weight.role == "fc1" else module, a, b)
         return
     interleaved = adapter.spec.interleaves_experts and len(paths) > 1
     halves = (b[:, 0::2], b[:, 1::2]) if interleaved else b.chunk(len(paths), 1)
@@ -69,26 +75,27 @@ def _experts(weight: Weight, adapter: StoredAdapter, fused: bool) -> Iterator[_M
             yield _Module(path.format(e=expert), a[expert], half[expert])
 
 
-def _rows(
+def _token_rows(
     table: Weight, rows: TokenRows, adapter: StoredAdapter, stored: Mapping[str, StoredTensor]
 ) -> Iterator[_Module]:
-    source, (words, width) = adapter.find_table(table.role, stored), table.shape
+    source = adapter.find_table(table.role, stored)
+    vocab_size, width = table.shape
     if source is None or source.shape != table.shape or source.entry.dtype not in FLOAT_TYPES:
         raise UserError(
             f"The adapter trains token rows, and its base has no plain {table.role}. Give its base as --config."
         )
     before = [torch.cat([*read_elements(source, range(token * width, (token + 1) * width))]) for token in rows.tokens]
-    gained = (adapter.read(rows.weight) - torch.stack(before).float()) / _scale(adapter)
-    chosen = torch.zeros(words, len(gained))
-    chosen[list(rows.tokens), range(len(gained))] = 1
+    delta = (adapter.read(rows.weight) - torch.stack(before).float()) / _scale(adapter)
+    one_hot = torch.zeros(vocab_size, len(delta))
+    one_hot[list(rows.tokens), range(len(delta))] = 1
     if table.role == "embedding":
-        yield _Module(published_modules(table, adapter.names)[0], chosen.T, gained.T, embeds=True)
+        yield _Module(published_modules(table, adapter.names)[0], one_hot.T, delta.T, embeds=True)
     if table.role == "head" or adapter.spec.head.tied:
-        yield _Module(adapter.names["head"][0][0].removesuffix(".weight"), gained, chosen)
+        yield _Module(adapter.names["head"][0][0].removesuffix(".weight"), delta, one_hot)
 
 
 def _modules(adapter: StoredAdapter, stored: Mapping[str, StoredTensor], fused: bool) -> Iterator[_Module]:
-    """vLLM needs both of the experts' projections where a layer adapts one."""
+    """All modules of the adapter. vLLM needs both of the experts' projections where a layer adapts one."""
     layers = {weight.layer for weight in adapter.model.adapters if weight.kind == "experts"}
     for weight in adapter.model.base_weights:
         if weight.kind == "experts" and weight.layer in layers:
@@ -96,20 +103,24 @@ def _modules(adapter: StoredAdapter, stored: Mapping[str, StoredTensor], fused: 
         elif weight.adapter:
             yield from _dense(weight, adapter)
         if weight.token_rows:
-            yield from _rows(weight, weight.token_rows, adapter, stored)
+            yield from _token_rows(weight, weight.token_rows, adapter, stored)
 
 
 def _joined(modules: Iterable[_Module]) -> list[_Module]:
-    """A head may have both an adapter and rows. Their ranks add up."""
-    found: dict[str, _Module] = {}
+    """One module for each path. A head may have both an adapter and rows. Their ranks add up."""
+    by_path: dict[str, _Module] = {}
     for module in modules:
-        if (first := found.setdefault(module.path, module)) is not module:
-            found[module.path] = first._replace(a=torch.cat([first.a, module.a]), b=torch.cat([first.b, module.b], 1))
-    return list(found.values())
+        first = by_path.setdefault(module.path, module)
+        if first is not module:
+            by_path[module.path] = first._replace(a=torch.cat([first.a, module.a]), b=torch.cat([first.b, module.b], 1))
+    return list(by_path.values())
 
 
 def _targets(modules: list[_Module], adapter: StoredAdapter) -> dict[str, list[str]]:
-    """SGLang goes by the last word of each target, and makes room only for those that it finds."""
+    """The config's targets.
+
+    SGLang goes by the last word of each target, and makes room only for those that it finds.
+    """
     leaves = {x.path.rpartition(".")[2] for x in modules if x.a.ndim == 2}
     targets = {_AS_TARGETS.get(leaf, leaf) for leaf in leaves}
     paths = {x.path for x in modules}
@@ -133,14 +144,16 @@ def to_serving_adapter(
     alpha = adapter.lora.alpha * (rank / adapter.lora.rank)
     tensors: dict[str, Tensor] = {}
     for path, a, b, embeds in modules:
-        if missing := rank - a.shape[-2]:
-            a, b = pad(a, (0, 0, 0, missing)), pad(b, (0, missing))
+        missing = rank - a.shape[-2]
+        if missing:
+            a = pad(a, (0, 0, 0, missing))
+            b = pad(b, (0, missing))
         if a.ndim == 3:
-            a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+            a = a.flatten(0, 1)
+            b = b.permute(1, 2, 0).flatten(1)
         name = ROOT + path + (".lora_embedding_{}" if embeds else ".lora_{}.weight")
         tensors |= {name.format("A"): a, name.format("B"): b}
     kept = {key: adapter.folder.settings.values.get(key) for key in ("base_model_name_or_path", "revision")}
     settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", **kept, "r": rank, "lora_alpha": plain_number(alpha)}
-    return tensors, settings | {"lora_dropout": 0.0, "bias": "none", "inference_mode": True} | _targets(
-        modules, adapter
-    )
+    settings |= {"lora_dropout": 0.0, "bias": "none", "inference_mode": True}
+    return tensors, settings | _targets(modules, adapter)

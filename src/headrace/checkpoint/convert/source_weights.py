@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from headrace.checkpoint.formats.row_reader import RowReadable, as_stack, read_rows, row_chunks
-from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import is_extra_state
 from headrace.checkpoint.names.locate import check_table, locate
+from headrace.checkpoint.names.naming import has_mtp_tensors
 from headrace.checkpoint.read.lora_merge import LoraMerge
 from headrace.errors import UserError
-from headrace.kernels.basic.rounding import cast, dither_offset
 from headrace.model.build import Model, build_model
 from headrace.model.core.weight import Weight
 from headrace.model.families.family import Family, Names, text_settings, with_text_settings
@@ -22,7 +21,7 @@ from headrace.model.families.registry import describe
 
 Tensors = Mapping[str, Tensor | RowReadable]
 _SAMPLE = 256  # elements
-_NOISE = ("attention_dropout", "router_jitter_noise")
+_TRAINING_NOISE = ("attention_dropout", "router_jitter_noise")
 
 
 class SourceWeight(NamedTuple):
@@ -32,29 +31,7 @@ class SourceWeight(NamedTuple):
     names: list[str]
     tensors: list[Tensor | RowReadable]
     transposed: bool
-    change: Callable[[], LoraMerge] | None = None  # what an adapter makes of it
-    fingerprint: str | None = None  # of the source
-    dequantized: bool = False  # An adapter is added to the nearest of such a source's values, as it was in training.
-    dithered: bool = False  # Without that or an adapter, it rounds to nearest.
-
-    def chunks(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
-        """The weight's rows, with the name they came from. Each projection of each expert starts a new chunk.
-
-        They are rounded to `dtype`, and without one they are not rounded.
-        """
-        change = self.change() if self.change else None
-        offset = dither_offset(self.fingerprint, self.weight.name)
-        first = 0
-        for name, stored in self._stored_chunks():
-            chunk = stored.to(dtype) if dtype and self.dequantized else stored
-            if change:
-                chunk = change.apply(chunk.flatten(), first, dtype or torch.float32).view(chunk.shape)
-            elif dtype:
-                chunk = cast(chunk, dtype, offset + first if self.dithered else None)
-            if dtype == torch.float16 and (chunk.isinf() & stored.isfinite()).any():
-                raise UserError(f"The tensor {name} has values that are too large for float16. Use bfloat16.")
-            yield name, chunk
-            first += chunk.numel()
+    merge: Callable[[], LoraMerge] | None = None  # reads its adapter, if there is one to merge
 
     def sample(self) -> Tensor:
         """A few elements from the middle of the first tensor, in fp32 on the host."""
@@ -62,7 +39,8 @@ class SourceWeight(NamedTuple):
         rows = range(height)[height // 2 :][: max(_SAMPLE // max(width, 1), 1)]
         return read_rows(self.tensors[0], 0, rows).flatten()[:_SAMPLE].float().cpu()
 
-    def _stored_chunks(self) -> Iterator[tuple[str, Tensor]]:
+    def chunks(self) -> Iterator[tuple[str, Tensor]]:
+        """The stored rows, each chunk with its tensor's name. Each projection of each expert starts a new chunk."""
         for name, tensor in zip(self.names, self.tensors, strict=True):
             matrices, height, width = as_stack(tensor.shape)
             rows, columns = (width, height) if self.transposed else (height, width)
@@ -71,24 +49,25 @@ class SourceWeight(NamedTuple):
                 # A chunk of a transposed matrix lies all over its file, so the expert is read whole.
                 whole = read_rows(tensor, matrix, range(height)).T if self.transposed else None
                 for index, count in enumerate(parts):
-                    for chunk in row_chunks(range(start := sum(parts[:index]), start + count), columns):
+                    start = sum(parts[:index])
+                    for chunk in row_chunks(range(start, start + count), columns):
                         yield name, read_rows(tensor if whole is None else whole, matrix, chunk)
 
 
 def describe_weights(config: Mapping[str, Any], present: Collection[str] = ()) -> tuple[Family, Model]:
-    """Also for models whose training noise headrace does not implement, since that changes no weight's shape.
+    """The family and model of a config, even one with training noise that headrace lacks, which changes no shape.
 
     The model has its MTP layer if that is among the tensors that are `present`.
     """
-    quiet = {key: value for key, value in text_settings(config).items() if key not in _NOISE}
+    quiet = {key: value for key, value in text_settings(config).items() if key not in _TRAINING_NOISE}
     family, spec = describe(with_text_settings(config, quiet))
     refuse_quantization(config)
-    if spec.mtp and mtp.has_tensors(family.names, spec, present):
+    if spec.mtp and has_mtp_tensors(family.names, spec, present):
         spec = replace(spec, mtp_loss_weight=1.0)
     return family, build_model(spec, 1, 0.0, torch.device("cpu"))
 
 
-def _same(a: Tensor | RowReadable, b: Tensor | RowReadable) -> bool:
+def _same_values(a: Tensor | RowReadable, b: Tensor | RowReadable) -> bool:
     if a.shape != b.shape:
         return False
     if isinstance(a, Tensor) and isinstance(b, Tensor) and a.device == b.device and a.is_set_to(b):
@@ -99,10 +78,11 @@ def _same(a: Tensor | RowReadable, b: Tensor | RowReadable) -> bool:
 
 def find_weights(model: Model, names: Names, tensors: Tensors, remedy: str) -> tuple[list[SourceWeight], list[str]]:
     """Every weight, and the names that are left over. `remedy` ends the message about a wrong or missing tensor."""
-    found, used = dict[Weight, SourceWeight](), set[str]()
+    weights = dict[Weight, SourceWeight]()
+    used = set[str]()
     for weight, own, transposed in locate(model, names, tensors, lambda _: remedy, foreign=True):
-        first = found.setdefault(weight, SourceWeight(weight, own, [tensors[name] for name in own], transposed))
-        if first.names is not own and not _same(first.tensors[0], tensors[own[0]]):
+        first = weights.setdefault(weight, SourceWeight(weight, own, [tensors[name] for name in own], transposed))
+        if first.names is not own and not _same_values(first.tensors[0], tensors[own[0]]):
             raise UserError(
                 f"The config ties {own[0]} to {first.names[0]}, but their values differ. "
                 "Set `tie_word_embeddings` to false."
@@ -110,4 +90,4 @@ def find_weights(model: Model, names: Names, tensors: Tensors, remedy: str) -> t
         if weight.dtype == "int64":
             check_table(own[0], (chunk for _, chunk in first.chunks()), model.spec)
         used.update(own)
-    return list(found.values()), sorted(name for name in tensors.keys() - used if not is_extra_state(name))
+    return list(weights.values()), sorted(name for name in tensors.keys() - used if not is_extra_state(name))

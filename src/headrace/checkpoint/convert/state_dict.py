@@ -32,7 +32,8 @@ _REMEDY = "Give the whole model's state dict, with Hugging Face names outside th
 
 
 def _refuse_unwritable(state_dict: Mapping[str, Any], names: Names) -> None:
-    plain, floats = (Tensor, torch.nn.Parameter), set(FLOAT_TYPES.values())
+    plain = (Tensor, torch.nn.Parameter)
+    floats = set(FLOAT_TYPES.values())
     for name, value in state_dict.items():
         readable = type(value) in plain and not value.is_meta
         if (readable and (value.dtype in floats or is_table(name, names))) or is_extra_state(name):
@@ -97,7 +98,7 @@ def save_state_dict(
         settings, files = _read_config(config)
         family, model = describe_weights(settings, state_dict)
         chosen = None if dtype is None else _DTYPES[str(dtype).removeprefix("torch.")]
-        runs = prepare_groups(state_dict, model, family, layout, chosen, Tower(settings) if family.wraps else None)
-        # The first run is the embedding, whose dtype transformers takes for the model's too.
-        files["config.json"] = json_bytes(export_config(settings, str(runs[0].dtype).removeprefix("torch.")))
-        write_folder(folder, runs, files)
+        groups = prepare_groups(state_dict, model, family, layout, chosen, Tower(settings) if family.wraps else None)
+        # The first group is the embedding, whose dtype transformers takes for the model's too.
+        files["config.json"] = json_bytes(export_config(settings, str(groups[0].dtype).removeprefix("torch.")))
+        write_folder(folder, groups, files)

@@ -25,7 +25,7 @@ _Box = tuple[range, ...]
 
 
 def shard_files(folder: Path) -> list[Path]:
-    """Empty for a model folder, also for a consolidated one that still has its shards."""
+    """The shard files in a folder. A model folder has none, even a consolidated one that still has its shards."""
     if (folder / SINGLE_FILE).is_file() or (folder / INDEX_FILE).is_file():
         return []
     return sorted(folder.glob("shard-*.safetensors")) or sorted(folder.glob("sharded/shard-*.safetensors"))
@@ -58,24 +58,31 @@ def _overlapping(boxes: tuple[_Box, ...]) -> tuple[int, int] | None:
 
 
 def list_sharded(files: list[Path]) -> dict[str, DiskTensor]:
-    """A tensor that lacks its last shard comes out too small, which only the config can show."""
+    """The tensors in the shard files.
+
+    A tensor that lacks its last shard comes out too small, which only the config can show.
+    """
     by_name = defaultdict(list)
     for path in files:
         for stored, box in _read_shards(path):
             by_name[stored.entry.name].append((stored, box))
-    tensors, overlapping = {}, cache(_overlapping)  # Most tensors are cut alike.
+    tensors = {}
+    overlapping = cache(_overlapping)  # Most tensors are cut alike.
     for name, shards in by_name.items():
         stores, boxes = zip(*([shard for shard in shards if shard[0].entry.nbytes] or shards), strict=True)
         if len({(stored.entry.dtype, len(stored.entry.shape)) for stored in stores}) > 1:
             raise UserError(f"The shards of {name} differ in dtype or in their number of axes. {REMEDY}")
-        if (dtype := stores[0].entry.dtype) not in READABLE_TYPES or (dtype == "U8" and len(boxes[0]) > 3):
+        dtype = stores[0].entry.dtype
+        if dtype not in READABLE_TYPES or (dtype == "U8" and len(boxes[0]) > 3):
             raise UserError(f"The shards of {name} are quantized ({dtype}), which is not supported. Save them as bf16.")
-        if pair := overlapping(boxes):
+        pair = overlapping(boxes)
+        if pair:
             raise UserError(
                 f"The shards of {name} in {stores[pair[0]].file} and {stores[pair[1]].file} overlap. {REMEDY}"
             )
         shape = tuple(max(side.stop for side in axis) for axis in zip(*boxes, strict=True))
-        if hole := math.prod(shape) - sum(math.prod(stored.entry.shape) for stored in stores):
+        hole = math.prod(shape) - sum(math.prod(stored.entry.shape) for stored in stores)
+        if hole:
             raise UserError(f"The shards of {name} leave a hole of {hole:,} elements. {REMEDY}")
         patches = [
             TensorShard(x, _corner(box), tuple(side.start for side in box))
@@ -86,7 +93,7 @@ def list_sharded(files: list[Path]) -> dict[str, DiskTensor]:
 
 
 def assembled(tensor: DiskTensor) -> Iterator[Tensor]:
-    """In one piece. It is for a tower's tensors, which are small and may have any number of axes."""
+    """The tensor in one piece. It is for a tower's tensors, which are small and may have any number of axes."""
     whole = torch.empty(tensor.shape, dtype=tensor.dtype)
     for stored, _, starts in tensor.shards:
         if stored.entry.nbytes:
@@ -96,6 +103,9 @@ def assembled(tensor: DiskTensor) -> Iterator[Tensor]:
 
 
 def _corner(box: _Box) -> tuple[int, int, int]:
-    """No weight has more than three axes, and a tensor with more is not read in chunks."""
+    """A box's first matrix, row and column.
+
+    No weight has more than three axes, and a tensor with more is not read in chunks.
+    """
     front, top, left = as_stack([side.start + 1 for side in box])
     return front - 1, top - 1, left - 1

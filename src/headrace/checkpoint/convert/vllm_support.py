@@ -1,4 +1,4 @@
-"""What vLLM 0.36 loads of each family's LoRA adapters. tests/checkpoint/test_vllm.py checks this against vLLM."""
+"""The LoRA adapters that vLLM 0.36 loads, by family. tests/checkpoint/test_vllm.py checks this against vLLM."""
 
 from dataclasses import dataclass
 

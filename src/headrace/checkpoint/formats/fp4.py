@@ -15,8 +15,8 @@ from headrace.model.families.quantization import USE_ORIGINAL
 _GROUP = MXFP4.block
 
 
-def _expand(packed: Tensor, exponents: Tensor) -> Tensor:
-    """From the bytes [R, C / 2] and [R, C / 32] to fp32 [R, C]."""
+def _dequantize_mxfp4(packed: Tensor, exponents: Tensor) -> Tensor:
+    """The fp32 values [R, C] of the bytes [R, C / 2] and [R, C / 32]."""
     values = torch.empty(len(packed), 2 * packed.shape[1])
     dequantize(
         values.view(-1),
@@ -27,7 +27,7 @@ def _expand(packed: Tensor, exponents: Tensor) -> Tensor:
     return values
 
 
-def _misfit(name: str, values: tuple[int, ...], scales: tuple[int, ...]) -> UserError:
+def _shape_error(name: str, values: tuple[int, ...], scales: tuple[int, ...]) -> UserError:
     return UserError(
         f"The FP4 tensor {name} is {list(values)} and its scales are {list(scales)}, which is not one E8M0 byte for "
         f"each {_GROUP} values. {USE_ORIGINAL}"
@@ -35,34 +35,42 @@ def _misfit(name: str, values: tuple[int, ...], scales: tuple[int, ...]) -> User
 
 
 class Fp4Rows:
-    """As DeepSeek-V4 and compressed-tensors have them: bytes [..., out, in / 2] and scales [..., out, in / 32]."""
+    """MXFP4 as DeepSeek-V4 and compressed-tensors have it: bytes [..., out, in / 2] and scales [..., out, in / 32]."""
 
-    dtype, format, transposed = torch.float32, MXFP4, False
+    dtype = torch.float32
+    format = MXFP4
+    transposed = False
 
     def __init__(self, name: str, values: RowReadable, scales: RowReadable) -> None:
         fits = len(scales.shape) > 1 and values.shape == (*scales.shape[:-1], scales.shape[-1] * _GROUP // 2)
         if not fits or scales.dtype.itemsize != 1:
-            raise _misfit(name, values.shape, scales.shape)
-        self.values, self.scales, self.shape = values, scales, (*values.shape[:-1], 2 * values.shape[-1])
+            raise _shape_error(name, values.shape, scales.shape)
+        self.values = values
+        self.scales = scales
+        self.shape = (*values.shape[:-1], 2 * values.shape[-1])
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
         return [self.values.read_rows(matrix, rows), self.scales.read_rows(matrix, rows)]
 
     def read_rows(self, matrix: int, rows: range) -> Tensor:
-        return _expand(*self.qdata(matrix, rows))
+        return _dequantize_mxfp4(*self.qdata(matrix, rows))
 
 
 class Fp4Columns:
-    """As gpt-oss has them: [E, out, in / 32, 16] and [E, out, in / 32], which stand for the stack [E, in, out]."""
+    """MXFP4 as gpt-oss has it: [E, out, in / 32, 16] and [E, out, in / 32], for the stack [E, in, out]."""
 
-    dtype, format, transposed = torch.float32, MXFP4, True
+    dtype = torch.float32
+    format = MXFP4
+    transposed = True
 
     def __init__(self, blocks: StoredTensor, scales: StoredTensor) -> None:
         fits = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _GROUP // 2)
         if not fits or scales.entry.dtype not in ("U8", "F8_E8M0"):
-            raise _misfit(blocks.entry.name, blocks.shape, scales.shape)
+            raise _shape_error(blocks.entry.name, blocks.shape, scales.shape)
         experts, outputs, groups = scales.shape
-        self.blocks, self.scales, self.shape = blocks, scales, (experts, groups * _GROUP, outputs)
+        self.blocks = blocks
+        self.scales = scales
+        self.shape = (experts, groups * _GROUP, outputs)
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
         return [data[rows.start : rows.stop] for data in _read_expert(self, matrix)]
@@ -70,13 +78,13 @@ class Fp4Columns:
     def read_rows(self, matrix: int, rows: range) -> Tensor:
         groups = slice(rows.start // _GROUP, -(-rows.stop // _GROUP))
         blocks, scales = _read_expert(self, matrix)
-        values = _expand(blocks[:, groups].flatten(1), scales[:, groups])
+        values = _dequantize_mxfp4(blocks[:, groups].flatten(1), scales[:, groups])
         return values.narrow(1, rows.start % _GROUP, len(rows)).T
 
 
 @lru_cache(maxsize=THREADS)
 def _read_expert(stack: Fp4Columns, expert: int) -> list[Tensor]:
-    """A chunk lies all over its expert's bytes, so these are kept for the next chunk."""
+    """An expert's codes and scales, cached for the next chunk, since each chunk lies all over them."""
     buffers = [torch.empty(stored.shape[1:], dtype=torch.uint8) for stored in (stack.blocks, stack.scales)]
     for stored, buffer in zip((stack.blocks, stack.scales), buffers, strict=True):
         stored.read_into(buffer, expert * buffer.numel())

@@ -1,4 +1,4 @@
-"""Block FP8, as DeepSeek and Qwen publish it: E4M3 values, and a factor for each 128 x 128 block of a matrix.
+"""FP8 weights: E4M3 values with a scale for each 128 x 128 block, as DeepSeek and Qwen publish them, or for each row.
 
 Blocks start at the first row and column, so those at the far edges may be smaller.
 """
@@ -26,14 +26,14 @@ def grid(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (*shape[:-2], *(-(-side // BLOCK) for side in shape[-2:]))
 
 
-def _for_each_row(scales: Tensor, rows: range) -> Tensor:
-    """`scales` begins with the block that holds the first of the rows."""
+def _per_row(scales: Tensor, rows: range) -> Tensor:
+    """The scales of each row. `scales` begins with the block that holds the first of the rows."""
     return scales[torch.arange(rows.start, rows.stop) // BLOCK - rows.start // BLOCK]
 
 
-def _spread(scales: Tensor, rows: range, columns: int) -> Tensor:
+def _per_element(scales: Tensor, rows: range, columns: int) -> Tensor:
     """A factor for each element."""
-    return _for_each_row(scales.float().repeat_interleave(BLOCK, 1)[:, :columns], rows)
+    return _per_row(scales.float().repeat_interleave(BLOCK, 1)[:, :columns], rows)
 
 
 def _blocks(chunk: Tensor) -> Tensor:
@@ -43,7 +43,10 @@ def _blocks(chunk: Tensor) -> Tensor:
 
 
 def scales_of(chunk: Tensor) -> Tensor:
-    """The chunk starts at the top of a block. A block of zeros gets 1, and one that is not finite shows it."""
+    """The block scales of a chunk.
+
+    The chunk starts at the top of a block. A block of zeros gets 1, and one that is not finite shows it.
+    """
     largest = _blocks(chunk.abs()).amax((1, 3)).float()
     return torch.where(largest == 0, 1.0, (largest / _LARGEST).clamp(min=torch.finfo(torch.float32).tiny))
 
@@ -61,25 +64,29 @@ def _tuned_from_grid(scaled: Tensor, nearest: Tensor) -> Tensor:
     return clustered & (errors.amax((1, 3)) - errors.amin((1, 3)) > _BF16_ROUNDING)
 
 
-def quantize(chunk: Tensor, first: int) -> Tensor:
-    """Rounds to nearest, which errs least, unless that would take a tuned block back to its source's codes.
+def quantize(chunk: Tensor, offset: int) -> Tensor:
+    """The E4M3 codes of a chunk.
 
-    Such a block is dithered. `first` is as for `cast`.
+    It rounds to nearest, which errs least, unless that would take a tuned block back to its source's codes.
+
+    Such a block is dithered. `offset` is as for `cast`.
     """
     rows = range(len(chunk))
-    scaled = (chunk.float() / _spread(scales_of(chunk), rows, chunk.shape[1])).clamp_(-_LARGEST, _LARGEST)
+    scaled = (chunk.float() / _per_element(scales_of(chunk), rows, chunk.shape[1])).clamp_(-_LARGEST, _LARGEST)
     nearest = scaled.to(_E4M3)
     tuned = _tuned_from_grid(scaled, nearest)
     if not tuned.any():
         return nearest
-    bits = dither_bits(first, torch.arange(chunk.numel(), dtype=torch.int32).view(chunk.shape))
-    return torch.where(_spread(tuned, rows, chunk.shape[1]).bool(), round_with_bits(scaled, bits, _E4M3), nearest)
+    bits = dither_bits(offset, torch.arange(chunk.numel(), dtype=torch.int32).view(chunk.shape))
+    return torch.where(_per_element(tuned, rows, chunk.shape[1]).bool(), round_with_bits(scaled, bits, _E4M3), nearest)
 
 
 class BlockFp8:
     """Values and scales, read as one tensor. The scales may be of any float type, E8M0 too."""
 
-    dtype, format, transposed = torch.float32, FP8, False
+    dtype = torch.float32
+    format = FP8
+    transposed = False
 
     def __init__(self, name: str, values: RowReadable, scales: RowReadable) -> None:
         if len(values.shape) < 2 or scales.shape != grid(values.shape):
@@ -87,22 +94,23 @@ class BlockFp8:
                 f"The scales of {name} are {list(scales.shape)}, but {BLOCK} x {BLOCK} blocks of "
                 f"{list(values.shape)} need {list(grid(values.shape))}. Use the model's bf16 release."
             )
-        self.values, self.scales, self.shape = values, scales, values.shape
+        self.values = values
+        self.scales = scales
+        self.shape = values.shape
 
     def _scales(self, matrix: int, rows: range) -> Tensor:
         return self.scales.read_rows(matrix, range(rows.start // BLOCK, -(-rows.stop // BLOCK)))
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
-        return [self.values.read_rows(matrix, rows), _for_each_row(self._scales(matrix, rows).float(), rows)]
+        return [self.values.read_rows(matrix, rows), _per_row(self._scales(matrix, rows).float(), rows)]
 
     def read_rows(self, matrix: int, rows: range) -> Tensor:
-        return (
-            self.values.read_rows(matrix, rows).float().mul_(_spread(self._scales(matrix, rows), rows, self.shape[-1]))
-        )
+        scales = _per_element(self._scales(matrix, rows), rows, self.shape[-1])
+        return self.values.read_rows(matrix, rows).float().mul_(scales)
 
 
 def has_row_scales(values: RowReadable, scales: RowReadable) -> bool:
-    """Whether there is one scale in all, or one for each row."""
+    """Whether the tensor has one scale in all, or one for each row."""
     one = math.prod(scales.shape) == 1
     column = scales.shape == (*values.shape[:-1], 1)
     vector = len(values.shape) == 2 and scales.shape == values.shape[:1]
@@ -110,7 +118,10 @@ def has_row_scales(values: RowReadable, scales: RowReadable) -> bool:
 
 
 class RowFp8:
-    """E4M3 values times their row's scale. Its qdata are block FP8's, with that scale in each of the row's blocks."""
+    """E4M3 values with a scale for each row or for the tensor, as ModelOpt and compressed-tensors publish them.
+
+    Its qdata are block FP8's, with that scale in each of the row's blocks.
+    """
 
     dtype = torch.float32
     format = FP8
@@ -122,7 +133,7 @@ class RowFp8:
         self.shape = values.shape
 
     def _scales(self, matrix: int, rows: range) -> Tensor:
-        """[rows, 1] in fp32."""
+        """The scales of these rows, as fp32 [rows, 1]."""
         if math.prod(self.scales.shape) == 1:
             return self.scales.read_rows(0, range(1)).float().expand(len(rows), 1)
         return self.scales.read_rows(matrix, rows).float()

@@ -1,4 +1,4 @@
-"""TODO."""
+"""The names of the files in a Hugging Face folder, and readers for the small ones."""
 
 import json
 from pathlib import Path
@@ -7,25 +7,23 @@ from typing import Any
 from headrace.errors import UserError, one_line
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
+MODEL_CARD = "README.md"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 TOKENIZER_FILES = (
     *VOCABULARIES,
     "merges.txt",
-    "tokenizer_config.json",
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
-
-ADAPTER_FILE = "adapter_model.safetensors"
-
-TOKENIZER_CONFIG = "tokenizer_config.json"
-
-MODEL_CARD = "README.md"
 
 
 def json_bytes(content: object) -> bytes:
@@ -43,12 +41,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def tokenizer_files_in(folder: Path) -> dict[str, Path]:
-    """By their path within it."""
+    """A folder's tokenizer files, by their path within it."""
     return {str(file.relative_to(folder)): file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
 
 
 def stop_tokens_in(folder: Path) -> list[int]:
-    """Those of its generation config."""
+    """The EOS token ids in a folder's generation config."""
     file = folder / GENERATION_CONFIG
     stops = read_json(file).get("eos_token_id") if file.is_file() else None
     return [token for token in (stops if isinstance(stops, list) else [stops]) if type(token) is int]

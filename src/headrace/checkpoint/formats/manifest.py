@@ -13,19 +13,20 @@ from headrace.checkpoint.formats.hf_files import json_bytes
 from headrace.errors import UserError
 
 FORMAT_VERSION = 1
-STATE, METRICS = "trainer/state.json", "trainer/metrics.jsonl"
+STATE = "trainer/state.json"
+METRICS = "trainer/metrics.jsonl"
 EXPORT = "headrace.json"
 WEIGHTS = "trainer/weights/"
-MOMENTS = {
-    "trainer/mean/": "exp_avg",
-    "trainer/variance/": "exp_avg_sq",
-    "trainer/scales/": "scales",
-}  # storage's kinds
+# The storage's kinds of optimizer state, by subfolder.
+MOMENTS = {"trainer/mean/": "exp_avg", "trainer/variance/": "exp_avg_sq", "trainer/scales/": "scales"}
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What a checkpoint holds beside tensors. The step is also the position in the data and in the schedule."""
+    """The training progress that a checkpoint holds beside tensors.
+
+    The step is also the position in the data and in the schedule.
+    """
 
     step: int
     updates: int  # the steps that were not skipped
@@ -57,13 +58,14 @@ def checkpoint_folder(run_folder: Path, step: int) -> Path:
 
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
-    """Oldest first. A folder that the user has renamed is none."""
-    found = [path for path in run_folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+    """A run's checkpoint folders, oldest first. A folder that the user has renamed is none."""
+    folders = [path for path in run_folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+    return sorted(folders, key=lambda path: int(path.name.partition("-")[2]))
 
 
 def checksum_file(path: Path) -> str:
-    digest, buffer = xxhash.xxh3_64(), memoryview(bytearray(1 << 20))
+    digest = xxhash.xxh3_64()
+    buffer = memoryview(bytearray(1 << 20))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])

@@ -25,23 +25,26 @@ _FACTORS = {".weight": ".weight_scale_2", ".weight_packed": ".weight_global_scal
 
 
 class _Packed:
-    dtype, transposed = torch.float32, False
+    dtype = torch.float32
+    transposed = False
     format: QuantFormat
 
     def __init__(self, codes: StoredTensor, scales: StoredTensor) -> None:
-        self.codes, self.scales = DiskTensor.whole(codes), DiskTensor.whole(scales)
+        self.codes = DiskTensor.whole(codes)
+        self.scales = DiskTensor.whole(scales)
         self.shape = (*codes.shape[:-1], 2 * codes.shape[-1] * self.codes.dtype.itemsize)
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
         raise NotImplementedError
 
     def read_rows(self, matrix: int, rows: range) -> Tensor:
-        values, qdata = torch.empty(len(rows), self.shape[-1]), self.qdata(matrix, rows)
+        values = torch.empty(len(rows), self.shape[-1])
+        qdata = self.qdata(matrix, rows)
         dequantize(values.view(-1), self.format, self.shape[-1], [x.view(torch.uint8).flatten() for x in qdata])
         return values
 
 
-def _misfit(codes: StoredTensor, scales: StoredTensor, wanted: str) -> UserError:
+def _shape_error(codes: StoredTensor, scales: StoredTensor, wanted: str) -> UserError:
     return UserError(
         f"The 4-bit tensor {codes.entry.name} is {list(codes.shape)} and its scales are {list(scales.shape)} "
         f"({scales.entry.dtype}), which is not {wanted}. {USE_ORIGINAL}"
@@ -55,8 +58,9 @@ class Nvfp4(_Packed):
         super().__init__(codes, scales)
         fits = len(scales.shape) == 2 and self.shape == (scales.shape[0], scales.shape[1] * NVFP4.block)
         if not fits or scales.entry.dtype != FP8 or (factor.entry.dtype, factor.entry.nbytes) != ("F32", 4):
-            raise _misfit(codes, scales, f"an E4M3 scale for each {NVFP4.block} values, and one fp32 factor")
-        self.factor, self.divides = factor, divides
+            raise _shape_error(codes, scales, f"an E4M3 scale for each {NVFP4.block} values, and one fp32 factor")
+        self.factor = factor
+        self.divides = divides
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
         factor = torch.cat([*self.factor.pieces()]).view(torch.float32)
@@ -71,7 +75,7 @@ class Int4(_Packed):
         super().__init__(codes, scales)
         fits = len(self.shape) == len(scales.shape) == 2 and self.shape[0] == scales.shape[0] and scales.shape[1]
         if not fits or self.shape[1] % (scales.shape[1] * INT4.block) or scales.entry.dtype not in FLOAT_TYPES:
-            raise _misfit(codes, scales, f"a scale for each group of a multiple of {INT4.block} values")
+            raise _shape_error(codes, scales, f"a scale for each group of a multiple of {INT4.block} values")
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
         scales = self.scales.read_rows(matrix, rows).float()

@@ -11,8 +11,8 @@ from headrace.checkpoint.formats.hf_files import read_json
 from headrace.errors import UserError
 from headrace.model.core.weight import AdapterShape
 
-_HONOURED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "trainable_token_indices"}
-_HONOURED |= {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}
+_SUPPORTED = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "trainable_token_indices"}
+_SUPPORTED |= {"target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"}
 # They describe the folder, say how the adapter was trained, or matter only beside something that is refused.
 _WITHOUT_EFFECT = {"base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"}
 _WITHOUT_EFFECT |= {"lora_dropout", "eva_config", "runtime_config", "ensure_weight_tying", "fan_in_fan_out"}
@@ -41,7 +41,11 @@ def _is_unsloths(config: Mapping[str, Any]) -> bool:
 
 
 def _lora_b_layout(config: Mapping[str, Any], parameter: str, file: Path) -> str:
-    """The layout of the adapter on the experts' `parameter`, such as `down_proj`. It refuses to guess."""
+    """The order of the columns in `lora_B`, which Unsloth may change.
+
+    With E experts of rank r, expert e has `B[:, e::E]` in PEFT's own layout, and `B[:, e * r : (e + 1) * r]` in the
+    other. `parameter` is the experts', such as `down_proj`. An adapter that does not say is refused.
+    """
     if not _is_unsloths(config):
         return _RANK_MAJOR
     for marks in (config, _object(config, "auto_mapping")):  # Unsloth looks in both, in this order.
@@ -118,7 +122,10 @@ def _by_pattern(patterns: Mapping[str, Any] | None, path: str, default: Any) -> 
 
 
 class PeftConfig:
-    """A path is the name of a module in transformers' model, or of the parameter that holds fused experts."""
+    """A checked adapter_config.json.
+
+    A path is the name of a module in transformers' model, or of the parameter that holds fused experts.
+    """
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -129,7 +136,7 @@ class PeftConfig:
         for name, value in values.items():
             if (
                 value
-                and name not in _HONOURED | _UNSLOTH_SETTINGS | _WITHOUT_EFFECT
+                and name not in _SUPPORTED | _UNSLOTH_SETTINGS | _WITHOUT_EFFECT
                 and value not in _ONLY.get(name, ())
             ):
                 raise UserError(f"{file} sets `{name}` to {json.dumps(value)}, which is not supported. {self.remedy}")
@@ -138,16 +145,21 @@ class PeftConfig:
                 raise UserError(f"{file} cannot have {json.dumps(values.get(name))} as `{name}`. Correct it.")
 
     def shape(self, path: str | None = None) -> AdapterShape:
-        """Its alpha is the one that gives the adapter's scale as alpha / rank. Without a path it is the usual one."""
-        rank, alpha = self.values["r"], self.values["lora_alpha"]
+        """The rank and alpha at a path, with the alpha that gives the adapter's scale as alpha / rank.
+
+        Without a path it is the usual one.
+        """
+        rank = self.values["r"]
+        alpha = self.values["lora_alpha"]
         if path is not None:
             rank = _by_pattern(self.values.get("rank_pattern"), path, rank)
             alpha = _by_pattern(self.values.get("alpha_pattern"), path, alpha)
         return AdapterShape(rank, alpha * (math.sqrt(rank) if self.values.get("use_rslora") else 1.0))
 
     def names_module(self, path: str, layer: int | None) -> bool | None:
-        """Whether PEFT would adapt it. None if that depends on the release of transformers."""
-        targets, layers = self.values.get("target_modules"), self.values.get("layers_to_transform")
+        """Whether PEFT would adapt that module. None if that depends on the release of transformers."""
+        targets = self.values.get("target_modules")
+        layers = self.values.get("layers_to_transform")
         if targets is None or targets == "all-linear":
             return None
         if _matches(self.values.get("exclude_modules"), path) or not _matches(targets, path):
@@ -168,8 +180,8 @@ class PeftConfig:
         return self.values.get("layers_to_transform") in (None, []) and not self.values.get("exclude_modules")
 
     def tokens(self, path: str, is_embedding: bool) -> tuple[int, ...]:
-        """Those whose rows it replaces in that table."""
-        found = self.values.get("trainable_token_indices") or {}
-        if isinstance(found, list):
-            return tuple(found) if is_embedding else ()
-        return next((tuple(tokens) for ending, tokens in found.items() if path.endswith(ending)), ())
+        """The tokens whose rows the adapter replaces in that table."""
+        indices = self.values.get("trainable_token_indices") or {}
+        if isinstance(indices, list):
+            return tuple(indices) if is_embedding else ()
+        return next((tuple(tokens) for ending, tokens in indices.items() if path.endswith(ending)), ())

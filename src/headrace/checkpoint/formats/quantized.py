@@ -24,19 +24,21 @@ class QuantizedTensor(RowReadable, Protocol):
 
     @property
     def format(self) -> QuantFormat | None:
-        """None for a stack whose parts differ in format, which has no qdata."""
+        """The format, or None for a stack whose tensors differ in format, which has no qdata."""
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
-        """As `format` has them. If they are transposed, so are the rows."""
+        """The codes and scales of these rows, as `format` has them. If they are transposed, so are the rows."""
 
 
 class Dequantized:
-    """It is read in fp32. An export holds it in bf16."""
+    """A quantised tensor that is read in fp32. An export holds it in bf16."""
 
     dtype = torch.float32
 
-    def __init__(self, name: str, form: QuantizedTensor) -> None:
-        self.quantized, self.shape, self.entry = form, form.shape, float_entry(name, torch.bfloat16, form.shape)
+    def __init__(self, name: str, quantized: QuantizedTensor) -> None:
+        self.quantized = quantized
+        self.shape = quantized.shape
+        self.entry = float_entry(name, torch.bfloat16, quantized.shape)
 
     def read_rows(self, matrix: int, rows: range) -> Tensor:
         return self.quantized.read_rows(matrix, rows)
@@ -46,7 +48,8 @@ class Dequantized:
         _, height, width = as_stack(self.shape)
         if not part:
             return
-        first, last = part.start // width, (part.stop - 1) // width
+        first = part.start // width
+        last = (part.stop - 1) // width
         for matrix in range(first // height, last // height + 1):
             top = matrix * height
             for rows in row_chunks(range(max(first - top, 0), min(last + 1 - top, height)), width):
@@ -54,11 +57,12 @@ class Dequantized:
                 yield self.read_rows(matrix, rows).flatten()[max(part.start - start, 0) : part.stop - start]
 
     def qdata(self, part: range) -> Iterator[tuple[int, list[Tensor]]]:
-        """Of whole rows, or of whole matrices if they are transposed; each with the elements that it stands for."""
+        """Codes and scales of whole rows (whole matrices if transposed), each with its count of elements."""
         _, height, width = as_stack(self.shape)
         if self.quantized.transposed:
             height, width = width, height
-        first, end = part.start // width, part.stop // width
+        first = part.start // width
+        end = part.stop // width
         for matrix in range(first // height, -(-end // height)):
             top = matrix * height
             for rows in row_chunks(range(max(first - top, 0), min(end - top, height)), width):
@@ -72,7 +76,7 @@ Readable = StoredTensor | Dequantized
 
 
 def _scale_names(name: str, dtypes: Mapping[str, str]) -> list[str]:
-    """Those that the scales of a quantised tensor may have. Empty for any other tensor."""
+    """The names that the scales of a quantised tensor may have. Empty for any other tensor."""
     usual = [name + SCALE, name.removesuffix(".weight") + ".scale"]  # The second is DeepSeek-V4's.
     if dtypes[name] == FP8:
         return [*usual, name + "_scale"]  # The last is ModelOpt's and compressed-tensors'.
@@ -85,14 +89,16 @@ def scaled_names(dtypes: Mapping[str, str], declared: bool) -> dict[str, str]:
     """The quantised tensors among these, with their scales. `declared` says that the config is a quantised model's."""
     pairs = {}
     for name, dtype in dtypes.items():
-        if not (candidates := _scale_names(name, dtypes)):
+        candidates = _scale_names(name, dtypes)
+        if not candidates:
             continue
         if not declared:
             raise UserError(
                 f"The tensor {name} is quantized ({dtype}), but config.json has no `quantization_config`. "
                 "Use the config that belongs to these weights."
             )
-        if (scales := next((x for x in candidates if x in dtypes), None)) is None:
+        scales = next((x for x in candidates if x in dtypes), None)
+        if scales is None:
             raise UserError(
                 f"The tensor {name} is quantized ({dtype}), and its scales are missing: there is no "
                 f"{' or '.join(candidates)}. Check that the download is complete. If it is, this layout is not "
@@ -115,12 +121,14 @@ def dequantized(name: str, values: RowReadable, scales: RowReadable) -> Dequanti
 def fold_scales(stored: Mapping[str, StoredTensor], declared: bool) -> dict[str, Readable]:
     """Each quantised tensor and its scales become one, under the name that it has in a model that is not quantised."""
     packed, stored = take_packed(stored) if declared else ({}, stored)
-    tensors: dict[str, Readable] = {**stored, **{name: Dequantized(name, form) for name, form in packed.items()}}
+    tensors: dict[str, Readable] = {**stored, **{name: Dequantized(name, x) for name, x in packed.items()}}
     for name, scales in scaled_names({name: x.entry.dtype for name, x in stored.items()}, declared).items():
         del tensors[scales]
         if stored[name].entry.dtype != "U8":
             tensors[name] = dequantized(name, DiskTensor.whole(stored[name]), DiskTensor.whole(stored[scales]))
-        elif (plain := name.removesuffix(_BLOCKS)) not in stored:  # Otherwise it is refused as a leftover.
+            continue
+        plain = name.removesuffix(_BLOCKS)
+        if plain not in stored:  # Otherwise it is refused as a leftover.
             del tensors[name]
             tensors[plain] = Dequantized(plain, Fp4Columns(stored[name], stored[scales]))
     return tensors
@@ -135,5 +143,5 @@ def _is_fp32(tensor: StoredTensor | Tensor | RowReadable) -> bool:
 def plain_dtype(
     tensor: StoredTensor | Tensor | RowReadable, embedding: StoredTensor | Tensor | RowReadable
 ) -> torch.dtype:
-    """That of a quantised model's tensor in an export: bf16, unless the publisher has singled it out for fp32."""
+    """The dtype of a quantised model's tensor in an export: bf16, unless the publisher singled it out for fp32."""
     return torch.float32 if _is_fp32(tensor) and not _is_fp32(embedding) else torch.bfloat16

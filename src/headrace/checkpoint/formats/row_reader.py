@@ -38,13 +38,15 @@ def row_chunks(rows: range, columns: int) -> Iterator[range]:
 
 
 def read_rows(tensor: Tensor | RowReadable, matrix: int, rows: range) -> Tensor:
-    """A view, if the tensor is in memory."""
+    """Rows of one matrix, as a view if the tensor is in memory."""
     if not isinstance(tensor, Tensor):
         return tensor.read_rows(matrix, rows)
     tensor = tensor.detach()
-    return (tensor[matrix] if tensor.ndim == 3 else tensor[:, None] if tensor.ndim == 1 else tensor)[
-        rows.start : rows.stop
-    ]
+    if tensor.ndim == 3:
+        tensor = tensor[matrix]
+    elif tensor.ndim == 1:
+        tensor = tensor[:, None]
+    return tensor[rows.start : rows.stop]
 
 
 class TensorShard(NamedTuple):
@@ -54,10 +56,15 @@ class TensorShard(NamedTuple):
 
 
 class DiskTensor:
-    """Its shards cover it exactly. It reads instead of mapping the files, whose pages would stay resident."""
+    """A tensor in one or more files, whose shards cover it exactly.
+
+    It reads instead of mapping the files, whose pages would stay resident.
+    """
 
     def __init__(self, shape: tuple[int, ...], shards: Sequence[TensorShard]) -> None:
-        self.shape, self.shards, self.dtype = shape, shards, READABLE_TYPES[shards[0].stored.entry.dtype]
+        self.shape = shape
+        self.shards = shards
+        self.dtype = READABLE_TYPES[shards[0].stored.entry.dtype]
 
     @classmethod
     def whole(cls, stored: StoredTensor) -> "DiskTensor":
@@ -68,15 +75,14 @@ class DiskTensor:
         chunk = torch.empty(len(rows), as_stack(self.shape)[2] * size, dtype=torch.uint8)
         for stored, (front, top, left), _ in self.shards:
             depth, height, width = as_stack(stored.entry.shape)
-            start, stop = max(rows.start, top), min(rows.stop, top + height)
+            start = max(rows.start, top)
+            stop = min(rows.stop, top + height)
             if front <= matrix < front + depth and start < stop and width:
                 target = chunk[start - rows.start : stop - rows.start, left * size : (left + width) * size]
                 buffer = target if target.is_contiguous() else torch.empty(target.shape, dtype=torch.uint8)
                 stored.read_into(buffer, ((matrix - front) * height + start - top) * width * size)
                 if buffer is not target:
                     target.copy_(buffer)
-        return (
-            chunk.view(self.dtype)
-            if chunk.numel()
-            else torch.empty(len(rows), chunk.shape[1] // size, dtype=self.dtype)
-        )
+        if not chunk.numel():
+            return torch.empty(len(rows), chunk.shape[1] // size, dtype=self.dtype)
+        return chunk.view(self.dtype)

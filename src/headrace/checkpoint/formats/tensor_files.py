@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """Where a tensor's bytes are."""
+    """A tensor in a safetensors file, with the offset of its bytes."""
 
     entry: Entry
     file: Path
@@ -47,7 +47,7 @@ class StoredTensor:
         return self.entry.shape
 
     def pieces(self, part: range | None = None) -> Iterable[Tensor]:
-        """Its bytes, or a range of them, a bounded piece at a time, so that memory stays flat."""
+        """The tensor's bytes, or a range of them, a bounded piece at a time, so that memory stays flat."""
         part = range(self.entry.nbytes) if part is None else part
         for start in part[::_PIECE_BYTES]:
             piece = torch.empty(min(_PIECE_BYTES, part.stop - start), dtype=torch.uint8)
@@ -90,7 +90,8 @@ def read_header(path: Path) -> tuple[list[StoredTensor], dict[str, str]]:
             header = json.loads(file.read(length))
     except (SafetensorError, OSError) as error:
         raise UserError(f"Cannot read {path}: {one_line(error)}. Fetch the file again.") from error
-    metadata, tensors = header.pop("__metadata__", None) or {}, []
+    metadata = header.pop("__metadata__", None) or {}
+    tensors = []
     for name, fields in header.items():
         start, end = fields["data_offsets"]
         entry = Entry(name, fields["dtype"], tuple(fields["shape"]), end - start)
@@ -102,7 +103,8 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in _list_files(folder):
         for stored in read_header(path)[0]:
-            if (name := stored.entry.name) in tensors:
+            name = stored.entry.name
+            if name in tensors:
                 raise UserError(f"The tensor {name} is in both {tensors[name].file} and {path}. Fetch the model again.")
             tensors[name] = stored
     return tensors

@@ -28,10 +28,13 @@ def foreign_spellings(layout: str, module: str = _MODULES[0]) -> ExpertLayout:
 
 
 def foreign_layouts() -> list[ExpertLayout]:
-    """Those that transformers does not load."""
+    """The expert layouts that transformers does not load."""
     return [foreign_spellings(layout, module) for module in _MODULES for layout in FOREIGN]
 
 
 def is_extra_state(name: str) -> bool:
-    """Transformer Engine keeps its FP8 recipe under such names. It is no weight, and need not be a tensor."""
+    """Whether that is a name under which Transformer Engine keeps its FP8 recipe.
+
+    It is no weight, and need not be a tensor.
+    """
     return name.rstrip("0123456789").endswith("._extra_state")

@@ -1,4 +1,4 @@
-"""Which tensor on disk is which part of which weight. Every one is a contiguous range, so none needs converting."""
+"""The map from tensors on disk to weights. Every one is a contiguous range, so none needs converting."""
 
 import math
 from collections.abc import Container, Iterable, Mapping
@@ -10,10 +10,9 @@ import torch
 
 from headrace.checkpoint.formats.quantized import Readable, fold_scales, plain_dtype
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, TYPES, Entry, StoredTensor, float_entry
-from headrace.checkpoint.names import mtp
 from headrace.checkpoint.names.experts import foreign_layouts
 from headrace.checkpoint.names.locate import check_table, locate, misplaced, refuse_quantized, refuse_unexpected
-from headrace.checkpoint.names.naming import published_naming
+from headrace.checkpoint.names.naming import has_mtp_tensors, mtp_copies, published_naming
 from headrace.checkpoint.names.stacking import stack_experts
 from headrace.checkpoint.names.tower import RandomTensor
 from headrace.model.build import Model
@@ -33,6 +32,10 @@ class Segment:
     weight: Weight
     start: int  # its first element in the weight
     copy: bool = False  # It is written, but never read: other tensors hold the same elements.
+
+    @property
+    def elements(self) -> range:
+        return range(self.start, self.start + math.prod(self.entry.shape))
 
     def state_entry(self, kind: str, dtype: torch.dtype) -> Entry:
         name, _, shape, _ = self.entry
@@ -75,7 +78,7 @@ class Layout:
         ]
 
     def with_frozen_untrained(self, dtype: torch.dtype) -> "Layout":
-        """Frozen weights come from the source too, where a run in `dtype` holds them rounded."""
+        """The layout that copies frozen weights from the source too, where a run in `dtype` rounds them."""
         frozen = {
             name: segment
             for name, segment in self.segments.items()
@@ -90,7 +93,9 @@ class Layout:
 
 
 def _segments(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, Weight]) -> dict[str, Segment]:
-    segments, start, original = {}, 0, copies.get(weight)
+    segments = {}
+    start = 0
+    original = copies.get(weight)
     for entry in tensors:
         segments[entry.name] = Segment(entry, original or weight, start, original is not None)
         start += math.prod(entry.shape)
@@ -98,12 +103,15 @@ def _segments(weight: Weight, tensors: Iterable[Entry], copies: Mapping[Weight, 
 
 
 def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[Weight]) -> dict[str, Segment]:
-    """Of all weights but the `known` ones."""
-    naming, copies, segments = published_naming(names, model.spec), mtp.copies(model, names), dict[str, Segment]()
+    """The segments of all weights but the `known` ones, under their published names."""
+    naming = published_naming(names, model.spec)
+    copies = mtp_copies(model, names)
+    segments = dict[str, Segment]()
     # A family whose MTP layer has a prefix of its own is mostly published without the copies.
     for weight in (*model.base_weights, *(() if "mtp_layer" in names else copies)):
         if weight not in known:
-            prefix, own = naming.prefix(weight), getattr(torch, weight.dtype) if weight.dtype else dtype
+            prefix = naming.prefix(weight)
+            own = getattr(torch, weight.dtype) if weight.dtype else dtype
             segments |= _segments(
                 weight, (float_entry(prefix + x, own, shape) for x, shape in naming.spell(weight)), copies
             )
@@ -111,7 +119,7 @@ def _published(model: Model, names: Names, dtype: torch.dtype, known: Container[
 
 
 def published_layout(model: Model, names: Names, dtype: torch.dtype) -> Layout:
-    """For a model that has no source tensors to follow."""
+    """The layout of a model that has no source tensors to follow."""
     return Layout(_published(model, names, dtype, ()))
 
 
@@ -120,13 +128,14 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, StoredTensor],
 
     `moving_bias` says that training moves the selection bias, in steps that only fp32 can hold.
     """
-    spec, copies = model.spec, mtp.copies(model, names)
+    spec = model.spec
+    copies = mtp_copies(model, names)
     quantized = bool(getattr(spec.config, "quantization_config", None))
     tensors = stack_experts(fold_scales(stored, quantized), names, spec)
     for name in misplaced((x for x in tensors if tensors[x].entry.dtype not in FLOAT_TYPES), names, spec, tensors):
         refuse_quantized(tensors[name].entry, names)
-    found = locate(model, names, tensors, partial(_remedy, tensors), foreign=False)
-    embedding = next(x.names[0] for x in found if x.weight.role == "embedding")
+    located = locate(model, names, tensors, partial(_remedy, tensors), foreign=False)
+    embedding = next(x.names[0] for x in located if x.weight.role == "embedding")
 
     def exported(weight: Weight, tensor: Readable) -> Entry:
         name, dtype, shape, _ = tensor.entry
@@ -139,10 +148,10 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, StoredTensor],
         return tensor.entry
 
     segments: dict[str, Segment] = {}
-    for weight, own, _ in found:
+    for weight, own, _ in located:
         segments |= _segments(weight, (exported(weight, tensors[name]) for name in own), copies)
-    if spec.mtp_loss_weight and not mtp.has_tensors(names, spec, tensors):
-        segments |= _published(model, names, TYPES[segments[embedding].entry.dtype], {x.weight for x in found})
+    if spec.mtp_loss_weight and not has_mtp_tensors(names, spec, tensors):
+        segments |= _published(model, names, TYPES[segments[embedding].entry.dtype], {x.weight for x in located})
     untrained = {name: tensor for name, tensor in tensors.items() if name not in segments}
     refuse_unexpected(misplaced(untrained, names, spec, tensors))
     return Layout(segments, untrained, tensors, frozenset(x.file for x in stored.values()))
@@ -158,11 +167,11 @@ def _remedy(tensors: Mapping[str, Readable], name: str) -> str:
 
 
 def with_both_tables(stored: Mapping[str, StoredTensor], names: Names) -> dict[str, StoredTensor]:
-    """Where the source has only one of the embedding and the head, the other is the same bytes."""
+    """The tensors of a tied source, with whichever of the embedding and the head it lacks as the same bytes."""
     embeddings, heads = ([name for (name,) in names[role]] for role in ("embedding", "head"))
     for present, absent in ((embeddings, heads), (heads, embeddings)):
-        found = next((name for name in present if name in stored), None)
-        if found and not any(name in stored for name in absent):
-            twin = absent[min(present.index(found), len(absent) - 1)]
-            return {**stored, twin: replace(stored[found], entry=stored[found].entry._replace(name=twin))}
+        original = next((name for name in present if name in stored), None)
+        if original and not any(name in stored for name in absent):
+            missing = absent[min(present.index(original), len(absent) - 1)]
+            return {**stored, missing: replace(stored[original], entry=stored[original].entry._replace(name=missing))}
     return dict(stored)

@@ -7,8 +7,16 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, INDEX_TYPES, Entry
-from headrace.checkpoint.names import mtp
-from headrace.checkpoint.names.naming import Naming, detect, layer_prefixes, mtp_block, stored_transposed
+from headrace.checkpoint.names.naming import (
+    Naming,
+    detect,
+    has_mtp_tensors,
+    layer_prefixes,
+    mtp_block,
+    mtp_copies,
+    present_mtp_prefixes,
+    stored_transposed,
+)
 from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.core.weight import Weight
@@ -29,7 +37,8 @@ class Located(NamedTuple):
 
 
 def checked(name: str, shape: tuple[int, ...], tensors: Mapping[str, Shaped], remedy: Callable[[str], str]) -> str:
-    if (tensor := tensors.get(name)) is None:
+    tensor = tensors.get(name)
+    if tensor is None:
         raise UserError(f"The tensor {name} is missing. {remedy(name)}")
     if tensor.shape != shape:
         raise UserError(
@@ -53,37 +62,45 @@ def locate(
 
     A tied matrix comes once for each name that it has. `remedy` ends the message about a wrong or missing tensor.
     """
-    spec, copies, found = model.spec, mtp.copies(model, names), []
+    spec = model.spec
+    copies = mtp_copies(model, names)
+    located = []
     groups = [[weight for weight in model.base_weights if weight.layer != spec.layers]]
-    if spec.mtp_loss_weight and mtp.has_tensors(names, spec, tensors):
+    if spec.mtp_loss_weight and has_mtp_tensors(names, spec, tensors):
         groups.append([weight for weight in (*model.base_weights, *copies) if weight.layer == spec.layers])
     ends = dict.fromkeys(name for (name,) in (*names["embedding"], *names["head"]))
     tied = [name for name in ends if name in tensors] if spec.head.tied else []
     for weights in groups:
         naming = detect(weights, names, spec, tensors, foreign)
-        if foreign and naming.spellings["fc1"] in names["fc1"]:  # Training has turned its weights instead.
+        if foreign and naming.spellings["fc1"] in names["fc1"]:  # Training has transposed its weights instead.
             naming = _as_stored(naming, spec, tensors)
         for weight in weights:
-            prefix, spelled = naming.prefix(weight), naming.spell(weight)
+            prefix = naming.prefix(weight)
+            spelled = naming.spell(weight)
             if weight.role == "embedding" and tied:
-                found += [Located(weight, [checked(name, weight.shape, tensors, remedy)]) for name in tied]
+                located += [Located(weight, [checked(name, weight.shape, tensors, remedy)]) for name in tied]
             elif weight not in copies or prefix + spelled[0][0] in tensors:
                 own = [checked(prefix + name, shape, tensors, remedy) for name, shape in spelled]
-                found.append(Located(weight, own, naming.transposes(weight)))
-    return found
+                located.append(Located(weight, own, naming.transposes(weight)))
+    return located
 
 
 def misplaced(leftovers: Iterable[str], names: Names, spec: Spec, present: Container[str]) -> list[str]:
-    """Those that lie within the model's own modules. The others, such as an MTP layer's, are merely not trained."""
+    """The leftover tensors that lie within the model's own modules.
+
+    The others, such as an MTP layer's, are merely not trained.
+    """
     within = [prefix.partition("{")[0] for prefix in layer_prefixes(names)]
     within += [name.rpartition(".")[0] + "." for role in ("embedding", "final_norm", "head") for (name,) in names[role]]
-    outside = set(mtp.numbered_prefixes(names, spec, present))
+    outside = set(present_mtp_prefixes(names, spec, present))
     if spec.mtp_loss_weight:
         trained = [prefix.format(n=spec.layers) for prefix in layer_prefixes(names, mtp=True)]
-        within, outside = within + trained, outside.difference(trained)
+        within = within + trained
+        outside = outside.difference(trained)
         if "mtp_block" in names:  # Further layers share the prefix of the first.
             outside |= {prefix + mtp_block(names, depth) for prefix in trained for depth in range(1, spec.mtp_depth)}
-    own, other = tuple(within), tuple(outside)
+    own = tuple(within)
+    other = tuple(outside)
     return [
         x for x in leftovers if x.startswith(own) and not x.startswith(other) and not x.endswith("rotary_emb.inv_freq")
     ]
@@ -98,7 +115,7 @@ def refuse_unexpected(unexpected: Sequence[str]) -> None:
 
 
 def is_table(name: str, names: Names) -> bool:
-    """Whether it holds experts' numbers, where all other tensors hold floats."""
+    """Whether that tensor is a hash table of experts' numbers, where all other tensors hold floats."""
     return any(name.endswith(spelling) for spelling in names.get("hash_table", ()))
 
 
@@ -114,7 +131,8 @@ def check_table(name: str, pieces: Iterable[Tensor], spec: Spec) -> None:
     for piece in pieces:
         if piece.dtype not in INDEX_TYPES.values():
             raise UserError(f"The tensor {name} is {piece.dtype}, but experts' numbers are int64 or int32. {remedy}")
-        if len(wrong := piece[(piece < 0) | (piece >= spec.experts)]):
+        wrong = piece[(piece < 0) | (piece >= spec.experts)]
+        if len(wrong):
             raise UserError(
                 f"The tensor {name} sends a token to the expert {int(wrong[0])}, but the model's experts are 0 to "
                 f"{spec.experts - 1}. {remedy}"

@@ -1,4 +1,4 @@
-"""PEFT's format for adapters: the names and layouts of their tensors, and adapter_config.json."""
+"""PEFT's format for adapters, and the other names under which trainers and servers have a weight's modules."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from headrace.model.core.weight import Adapter, Weight
 from headrace.model.families.family import TEXT_MODULE, Names
 
 ROOT = "base_model.model."  # of every tensor's name
-ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of that name, they replace a table's rows.
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of that name, they replace a table's rows.
 GATES = ("router", "shared_gate")  # No run adds adapters to these roles, but PEFT's `all-linear` does.
 
 _Leaves = dict[str, tuple[str, ...]]
@@ -39,8 +39,9 @@ def _under_experts(role: str, names: Names, leaves: _Leaves) -> tuple[str, ...]:
 
 
 def expert_modules(role: str, names: Names) -> tuple[str, ...]:
-    """Within a layer, with `{e}` for the expert."""
-    if published := per_expert_spellings(names):
+    """The names of an expert's modules within a layer, with `{e}` for the expert."""
+    published = per_expert_spellings(names)
+    if published:
         return _modules(published[role])
     return _under_experts(role, names, _USUAL)
 
@@ -52,7 +53,7 @@ def published_modules(weight: Weight, names: Names) -> list[str]:
 
 
 def known_paths(weight: Weight, names: Names) -> list[list[str]]:
-    """Every spelling of its modules, or of its fused experts. That of today's transformers comes first.
+    """Every spelling of a weight's modules, or of its fused experts. That of today's transformers comes first.
 
     An adapter for a wrapper may have been trained on the text-only class.
     """
@@ -65,18 +66,21 @@ def known_paths(weight: Weight, names: Names) -> list[list[str]]:
 
 
 def paths_of(weight: Weight, names: Names) -> list[str]:
-    """In transformers' model: the module of each projection in the weight or, for experts, their parameter."""
+    """The module of each of a weight's projections in transformers' model or, for experts, their parameter."""
     prefix = "" if weight.layer is None else layer_prefixes(names)[-1].format(n=weight.layer)
     return [prefix + name.removesuffix(".weight") for name in names[weight.role][-1]]
 
 
-def rows_path(table: str, adapted: bool) -> str:
-    """Of the module that takes token rows. PEFT can put them only inside an adapter's wrapper, not around it."""
-    return table + ".base_layer" * adapted
+def token_rows_path(table: str, adapted: bool) -> str:
+    """The path of the module that takes token rows.
+
+    PEFT can put them only inside an adapter's wrapper, not around it.
+    """
+    return f"{table}.base_layer" if adapted else table
 
 
-def _rows_path(table: Weight, names: Names) -> str:
-    return rows_path(paths_of(table, names)[0], table.adapter is not None)
+def _token_rows_path(table: Weight, names: Names) -> str:
+    return token_rows_path(paths_of(table, names)[0], table.adapter is not None)
 
 
 def _adapted_paths(weight: Weight, names: Names) -> list[str]:
@@ -85,7 +89,10 @@ def _adapted_paths(weight: Weight, names: Names) -> list[str]:
 
 
 def _ending(weight: Weight, path: str, names: Names) -> str:
-    """PEFT adapts everything whose name ends so. The last word will do, unless another module has it too."""
+    """The suffix that targets a module.
+
+    PEFT adapts everything whose name ends so. The last word will do, unless another module has it too.
+    """
     within = path.removeprefix(layer_prefixes(names)[-1].format(n=weight.layer))
     leaf = path.rpartition(".")[2]
     alike = {name for known in names.values() for name in known[-1] if name.endswith(f".{leaf}.weight")}
@@ -113,7 +120,7 @@ def _targets(model: Model, names: Names) -> dict[str, Any]:
         key = "target_parameters" if weight.kind == "experts" or weight.role == "router" else "target_modules"
         targets[key].add(_as_target(weight, path if whole else _ending(weight, path, names)))
     # Without a list of modules, PEFT would take its own default.
-    return {key: sorted(found) for key, found in targets.items() if found or key == "target_modules"}
+    return {key: sorted(paths) for key, paths in targets.items() if paths or key == "target_modules"}
 
 
 def plain_number(value: float) -> float:
@@ -131,7 +138,7 @@ def _settings(model: Model, lora: Lora, names: Names) -> dict[str, Any]:
         "rank_pattern": {path: x.rank for path, x in own.items() if x.rank != lora.rank},
         "alpha_pattern": {path: plain_number(x.alpha) for path, x in own.items() if x.alpha != lora.alpha},
         "trainable_token_indices": {
-            _rows_path(x, names): list(x.own_token_rows.tokens) for x in model.weights if x.own_token_rows
+            _token_rows_path(x, names): list(x.own_token_rows.tokens) for x in model.weights if x.own_token_rows
         },
     }
     return {
@@ -158,18 +165,22 @@ class PeftFormat:
         for base in self.adapted.values():
             if base.adapter:
                 self._add_adapter(base, base.adapter, _adapted_paths(base, names))
-            if rows := base.own_token_rows:
-                name = ROOT + _rows_path(base, names) + ROWS
+            rows = base.own_token_rows
+            if rows:
+                name = ROOT + _token_rows_path(base, names) + TOKEN_ROWS
                 self.entries[rows.weight] = [float_entry(name, self.dtype, rows.weight.shape)]
 
     def _add_adapter(self, base: Weight, adapter: Adapter, modules: list[str]) -> None:
-        a, b = adapter.a, adapter.b
+        a = adapter.a
+        b = adapter.b
         if base.kind == "experts":
             self._interleaved.add(b)
             # PEFT wraps the experts' module once for each parameter. FC1 comes first, and so ends up inside.
             inside = base.role == "fc1" and replace(base, role="fc2").name in self.adapted
-            modules = [modules[0].rpartition(".")[0] + ".base_layer" * inside]
-            (experts, height, _), width = b.shape, a.shape[2]  # The base may be [E, in, out].
+            module = modules[0].rpartition(".")[0]
+            modules = [f"{module}.base_layer" if inside else module]
+            experts, height, _ = b.shape
+            width = a.shape[2]  # The base may be [E, in, out].
             shapes = {a: [(experts * adapter.rank, width)], b: [(height, adapter.rank * experts)]}
         else:
             shapes = {weight: [(rows, weight.shape[1]) for rows in weight.parts] for weight in (a, b)}
@@ -181,7 +192,7 @@ class PeftFormat:
 
     @property
     def state_layout(self) -> Layout:
-        """That of the optimizer's state, which keeps each weight's own name and shape."""
+        """The layout of the optimizer's state, which keeps each weight's own name and shape."""
         return Layout({x.name: Segment(float_entry(x.name, self.dtype, x.shape), x, 0) for x in self.entries})
 
     def hf_assets(self, base_model: str | None, commit: str | None, of_model: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -202,13 +213,15 @@ class PeftFormat:
 
     def open(self, folder: Path) -> dict[str, StoredTensor]:
         stored = {x.entry.name: x for x in read_header(folder / ADAPTER_FILE)[0]}
-        if wrong := {x.entry for x in stored.values()} ^ {x for entries in self.entries.values() for x in entries}:
+        wrong = {x.entry for x in stored.values()} ^ {x for entries in self.entries.values() for x in entries}
+        if wrong:
             raise UserError(f"{folder / ADAPTER_FILE} does not fit this run in {min(wrong).name}. Restore the file.")
         return stored
 
     def read(self, weight: Weight, stored: Mapping[str, StoredTensor]) -> Tensor:
         """One whole weight, on the host."""
-        entries, values = self.entries[weight], torch.empty(weight.shape, dtype=self.dtype)
+        entries = self.entries[weight]
+        values = torch.empty(weight.shape, dtype=self.dtype)
         if weight.size:
             data = torch.cat([piece for entry in entries for piece in stored[entry.name].pieces()])
             target = self.arrange(weight, values)

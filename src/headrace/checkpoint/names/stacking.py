@@ -23,7 +23,10 @@ _REMEDY = "Check that config.json belongs to these weights, and that the downloa
 
 
 class StackedExperts:
-    """[E, out, in] from each expert's projections, which have one shape. It has a format if they all share one."""
+    """A stack [E, out, in] of each expert's projections, which have one shape.
+
+    It has a format if they all share one.
+    """
 
     dtype = torch.float32
     transposed = False
@@ -39,7 +42,8 @@ class StackedExperts:
         """The projections that hold these rows, each with its own rows."""
         for index, projection in enumerate(self.experts[expert]):
             top = index * self.height
-            if own := range(max(rows.start - top, 0), min(rows.stop - top, self.height)):
+            own = range(max(rows.start - top, 0), min(rows.stop - top, self.height))
+            if own:
                 yield projection, own
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
@@ -54,7 +58,8 @@ class StackedExperts:
 
 
 def _split_spellings(role: str, names: Names) -> list[Spelling]:
-    if published := per_expert_spellings(names):
+    published = per_expert_spellings(names)
+    if published:
         return [published[role]]
     module = names[role][-1][0].rpartition(".")[0]
     # Some releases of Gemma 4 have vLLM's `moe.` before the module.

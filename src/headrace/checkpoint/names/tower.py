@@ -1,4 +1,4 @@
-"""What a wrapper holds beside its text model, as transformers builds it: a vision tower, and whatever joins the two.
+"""The vision tower of a wrapper and whatever joins it to the text model, as transformers builds them.
 
 A folder's tower is simply copied. This is for sources that have none, or whose tower may be incomplete.
 """
@@ -20,7 +20,7 @@ from headrace.model.families.family import TEXT_MODULE
 
 
 class Tower:
-    """It takes no memory until its random values are asked for."""
+    """A wrapper's tower, which takes no memory until its random values are asked for."""
 
     def __init__(self, config: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> None:
         try:
@@ -48,7 +48,7 @@ class Tower:
 
     @cached_property
     def values(self) -> dict[str, Tensor]:
-        """The same on every rank, and in a resumed run."""
+        """The random tensors, which are the same on every rank and in a resumed run."""
         for module in self.modules.values():
             module.to_empty(device="cpu")
         for tensor in self._tensors().values():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.checkpoint.formats.quantized import Readable, fold_scales
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, StoredTensor
-from headrace.checkpoint.names.peft import GATES, ROOT, ROWS, known_paths, rows_path
+from headrace.checkpoint.names.peft import GATES, ROOT, TOKEN_ROWS, known_paths, token_rows_path
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.load import read_elements
 from headrace.checkpoint.read.lora_merge import LoraMerge
@@ -58,13 +58,16 @@ def _fused_b(stored: StoredTensor, experts: int, grouped: bool) -> Tensor:
 
 
 def _joined_b(experts: Sequence[Sequence[_Pair]], interleaved: bool) -> Tensor:
-    """Gate and up have an A each, so together they are an adapter of twice the rank."""
+    """The experts' B from a module for each projection.
+
+    Gate and up have an A each, so together they are an adapter of twice the rank.
+    """
     joined = torch.stack([torch.block_diag(*(_load(pair.b) for pair in pairs)) for pairs in experts])
     return joined.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if interleaved else joined
 
 
 def _same_values(a: StoredTensor, b: Readable) -> bool:
-    """As far as the narrower of their dtypes can tell."""
+    """Whether two tensors are equal, as far as the less precise of their dtypes can tell."""
     if a.shape != b.shape or not {a.entry.dtype, b.entry.dtype} <= FLOAT_TYPES.keys():
         return False
     dtype = min((FLOAT_TYPES[x.entry.dtype] for x in (a, b)), key=lambda dtype: dtype.itemsize)
@@ -74,11 +77,17 @@ def _same_values(a: StoredTensor, b: Readable) -> bool:
 
 
 class StoredAdapter:
-    """`spec` is the model's with this adapter in its tuning, and `lora` has the adapter's usual rank and alpha."""
+    """An adapter's tensors, matched to a model's weights.
+
+    `spec` is the model's with this adapter in its tuning, and `lora` has the adapter's usual rank and alpha.
+    """
 
     def __init__(self, folder: AdapterFolder, names: Names, spec: Spec) -> None:
-        self.folder, self.names, self._settings, self._base = folder, names, folder.settings, spec
-        self._left = {name.removeprefix(ROOT): x for name, x in folder.tensors.items()}
+        self.folder = folder
+        self.names = names
+        self._settings = folder.settings
+        self._base = spec
+        self._unmatched = {name.removeprefix(ROOT): x for name, x in folder.tensors.items()}
         self._readers: dict[str, Callable[[], Tensor]] = {}  # by the names of the weights that LoRA adds
         self._shapes: dict[str, AdapterShape] = {}
         self._copies: dict[str, StoredTensor] = {}  # of the base's tables, by role
@@ -92,7 +101,7 @@ class StoredAdapter:
         tokens = {weight.role: self._match_table(weight) for weight in weights if weight.kind == "table"}
         self._refuse_leftovers(weights)
         if lacking or not self._shapes:
-            raise self._foreign(f"it has no tensors for {lacking[0] if lacking else 'any module'}")
+            raise self._wrong_model(f"it has no tensors for {lacking[0] if lacking else 'any module'}")
         if spec.head.tied and tokens["head"] not in ((), tokens["embedding"]):
             raise self._unsupported("has other `trainable_token_indices` for the head than for the tied embedding")
 
@@ -104,7 +113,7 @@ class StoredAdapter:
         rank, alpha, _ = self._settings.shape()
         self.lora = Lora(rank, alpha, tuple(target for target in LORA_TARGETS if target in sections))
 
-    def _foreign(self, why: str) -> UserError:
+    def _wrong_model(self, why: str) -> UserError:
         base = self._settings.values.get("base_model_name_or_path")
         remedy = f"Give the model that it was trained on{f', which it names as {base}' if base else ''}."
         return UserError(f"The adapter {self.folder.name} is for another model: {why}. {remedy}")
@@ -113,24 +122,25 @@ class StoredAdapter:
         return UserError(f"The adapter {self.folder.name} {what}, which is not supported. {self._settings.remedy}")
 
     def _refuse_embedding_adapter(self) -> None:
-        module = next((name.partition(".lora_")[0] for name in self._left if ".lora_embedding_" in name), None)
+        module = next((name.partition(".lora_")[0] for name in self._unmatched if ".lora_embedding_" in name), None)
         if module is None:
             return
-        tying = " for `ensure_weight_tying`" * bool(self._settings.values.get("ensure_weight_tying"))
+        tying = " for `ensure_weight_tying`" if self._settings.values.get("ensure_weight_tying") else ""
         message = f"The adapter {self.folder.name} adapts {module}{tying}, which is not supported. "
-        raise UserError(message + self._settings.remedy + _UNTIE_FIRST * self._base.head.tied)
+        raise UserError(message + self._settings.remedy + (_UNTIE_FIRST if self._base.head.tied else ""))
 
     def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        if (stored := self._left.pop(name, None)) is None:
-            raise self._foreign(f"it has no tensor {name}")
+        stored = self._unmatched.pop(name, None)
+        if stored is None:
+            raise self._wrong_model(f"it has no tensor {name}")
         if stored.shape != shape:
-            raise self._foreign(f"its tensor {name} is {list(stored.shape)}, where this model needs {list(shape)}")
+            raise self._wrong_model(f"its tensor {name} is {list(stored.shape)}, where this model needs {list(shape)}")
         if stored.entry.dtype not in FLOAT_TYPES:
             raise self._unsupported(f"holds {name} as {stored.entry.dtype}")
         return stored
 
     def _has(self, module: str) -> bool:
-        return any(f"{module}.lora_{letter}.weight" in self._left for letter in "AB")
+        return any(f"{module}.lora_{letter}.weight" in self._unmatched for letter in "AB")
 
     def _take_pair(self, module: str, path: str, outputs: int, inputs: int) -> _Pair:
         shape = self._settings.shape(path)
@@ -143,7 +153,7 @@ class StoredAdapter:
             raise self._unsupported(f"has a `{pattern}` that differs among {', '.join(paths)}")
         return pairs[0].shape
 
-    def _found(self, weight: Weight, shape: AdapterShape, a: Callable[[], Tensor], b: Callable[[], Tensor]) -> None:
+    def _register(self, weight: Weight, shape: AdapterShape, a: Callable[[], Tensor], b: Callable[[], Tensor]) -> None:
         self._shapes[weight.name] = shape
         self._readers |= {f"{weight.name}_a": a, f"{weight.name}_b": b}
 
@@ -154,39 +164,51 @@ class StoredAdapter:
             paths = next((paths for paths in spellings if any(map(self._has, paths))), spellings[0])
             return self._match_dense(weight, paths)
         if not any(
-            self._match_apart(weight, x) if "{e}" in x[0] else self._match_fused(weight, x[0]) for x in spellings
+            self._match_per_expert(weight, x) if "{e}" in x[0] else self._match_fused(weight, x[0]) for x in spellings
         ):
             named = self._settings.covers_all_layers and self._settings.names_parameter(spellings[0][0])
-            return spellings[0] * named
+            return spellings[0] if named else []
         return []
 
     def _match_dense(self, weight: Weight, paths: list[str]) -> list[str]:
-        (heights, inputs), named = weight.sides, {x: self._settings.names_module(x, weight.layer) for x in paths}
+        heights, inputs = weight.sides
+        named = {x: self._settings.names_module(x, weight.layer) for x in paths}
         present = {path: height for path, height in zip(paths, heights, strict=True) if self._has(path)}
-        if unnamed := [path for path in present if named[path] is False]:
+        unnamed = [path for path in present if named[path] is False]
+        if unnamed:
             raise UserError(
                 f"{self.folder.name} has tensors for {unnamed[0]}, which its config leaves out. Correct that."
             )
-        if pairs := [self._take_pair(path, path, height, inputs) for path, height in present.items()]:
+        pairs = [self._take_pair(path, path, height, inputs) for path, height in present.items()]
+        if pairs:
             skipped = tuple(number for number, path in enumerate(paths) if path not in present)
-            a, b = partial(_stacked, [x.a for x in pairs]), partial(_stacked, [x.b for x in pairs])
-            self._found(weight, self._one_shape(pairs, paths)._replace(skipped=skipped), a, b)
+            a = partial(_stacked, [x.a for x in pairs])
+            b = partial(_stacked, [x.b for x in pairs])
+            self._register(weight, self._one_shape(pairs, paths)._replace(skipped=skipped), a, b)
         return [path for path in paths if named[path] and path not in present]
 
     def _match_gate(self, weight: Weight) -> None:
-        """PEFT adapts a router as a module or as a parameter, depending on the family and on transformers' release."""
+        """Takes the tensors of a router or a shared gate.
+
+        PEFT adapts a router as a module or as a parameter, depending on the family and on transformers' release.
+        """
         path = next((path for (path,) in known_paths(weight, self.names) if self._has(path)), None)
         if path is None:
             return
         if self._settings.names_parameter(f"{path}.weight"):
             pair = self._take_pair(path, f"{path}.weight", *weight.shape)
-            self._found(weight, pair.shape, partial(_load, pair.a), partial(_load, pair.b))
+            self._register(weight, pair.shape, partial(_load, pair.a), partial(_load, pair.b))
         else:
             self._match_dense(weight, [path])
 
     def _match_fused(self, weight: Weight, path: str) -> bool:
-        """PEFT wraps the experts' module once for each parameter. Where FC2 has a wrapper too, FC1's is inside."""
-        module, ((outputs,), inputs), experts = path.rpartition(".")[0], weight.sides, weight.shape[0]
+        """Takes the tensors of fused experts, and says whether there were any.
+
+        PEFT wraps the experts' module once for each parameter. Where FC2 has a wrapper too, FC1's is inside.
+        """
+        module = path.rpartition(".")[0]
+        (outputs,), inputs = weight.sides
+        experts = weight.shape[0]
         if weight.role == "fc1" and self._has(f"{module}.base_layer"):
             module += ".base_layer"
         elif not self._has(module) or (weight.role == "fc1" and not self._settings.names_parameter(path)):
@@ -195,18 +217,21 @@ class StoredAdapter:
         layouts_differ = experts > 1 and shape.rank > 1
         grouped = layouts_differ and self._settings.groups_by_expert(path)
         a = self._take(f"{module}.lora_A.weight", (experts * shape.rank, inputs))
-        b_name, b_shape = f"{module}.lora_B.weight", [outputs, experts * shape.rank]
-        if (grouped or not layouts_differ) and b_name in self._left and len(self._left[b_name].shape) == 3:
+        b_name = f"{module}.lora_B.weight"
+        b_shape = [outputs, experts * shape.rank]
+        if (grouped or not layouts_differ) and b_name in self._unmatched and len(self._unmatched[b_name].shape) == 3:
             b_shape = [outputs, experts, shape.rank]  # Unsloth saves a grouped B so, which keeps PEFT from loading it.
         b = self._take(b_name, tuple(b_shape))
-        self._found(weight, shape, partial(_load, a), partial(_fused_b, b, experts, grouped))
+        self._register(weight, shape, partial(_load, a), partial(_fused_b, b, experts, grouped))
         return True
 
-    def _match_apart(self, weight: Weight, paths: list[str]) -> bool:
-        """A module for each projection of each expert, as transformers 4 and the servers have them."""
-        ((outputs,), inputs), count = weight.sides, len(paths)
+    def _match_per_expert(self, weight: Weight, paths: list[str]) -> bool:
+        """Takes a module for each projection of each expert, as transformers 4 and the servers have them."""
+        (outputs,), inputs = weight.sides
+        count = len(paths)
         modules = [[path.format(e=expert) for path in paths] for expert in range(weight.shape[0])]
-        if not any(present := [self._has(module) for own in modules for module in own]):
+        present = [self._has(module) for own in modules for module in own]
+        if not any(present):
             return False
         if not all(present[:count]):
             raise self._unsupported(f"adapts only some of {', '.join(paths).format(e='N')}")
@@ -214,43 +239,47 @@ class StoredAdapter:
         pairs = [pair for own in experts for pair in own]
         rank, alpha, _ = self._one_shape(pairs, [path.format(e="N") for path in paths])
         b = partial(_joined_b, experts, self._base.interleaves_experts and count > 1)
-        self._found(weight, AdapterShape(count * rank, count * alpha), partial(_stacked, [x.a for x in pairs]), b)
+        self._register(weight, AdapterShape(count * rank, count * alpha), partial(_stacked, [x.a for x in pairs]), b)
         return True
 
     def _match_table(self, table: Weight) -> tuple[int, ...]:
         """Returns the tokens that have rows. PEFT also saves the whole tables where it adapts one."""
         paths = [path for (path,) in known_paths(table, self.names)]
         for name in (path + ending for path in paths for ending in (".weight", ".base_layer.weight")):
-            if name in self._left:
-                self._copies[table.role] = self._left.pop(name)
-        paths = [rows_path(path, table.name in self._shapes) for path in paths]
-        path = next((path for path in paths if path + ROWS in self._left), paths[0])
+            if name in self._unmatched:
+                self._copies[table.role] = self._unmatched.pop(name)
+        paths = [token_rows_path(path, table.name in self._shapes) for path in paths]
+        path = next((path for path in paths if path + TOKEN_ROWS in self._unmatched), paths[0])
         tokens = self._settings.tokens(path, is_embedding=table.role == "embedding")
-        if outside := [token for token in tokens if not 0 <= token < table.shape[0]]:
-            raise self._foreign(f"it trains the token {outside[0]}, and this model has {table.shape[0]}")
+        outside = [token for token in tokens if not 0 <= token < table.shape[0]]
+        if outside:
+            raise self._wrong_model(f"it trains the token {outside[0]}, and this model has {table.shape[0]}")
         if tokens and not (table.role == "head" and self._base.head.tied):
-            self._readers[f"{table.role}_rows"] = partial(_load, self._take(path + ROWS, (len(tokens), table.shape[1])))
+            self._readers[f"{table.role}_rows"] = partial(
+                _load, self._take(path + TOKEN_ROWS, (len(tokens), table.shape[1]))
+            )
         return tokens
 
     def _refuse_leftovers(self, weights: Sequence[Weight]) -> None:
-        if not self._left:
+        if not self._unmatched:
             return
-        name = min(self._left)
+        name = min(self._unmatched)
         module = name.partition(".lora_")[0].removesuffix(".base_layer")
         if ".lora_" in name and any(module in paths for weight in weights for paths in known_paths(weight, self.names)):
             raise self._unsupported(f"adapts {module}")
-        raise self._foreign(f"its tensor {name} has no place in this text model")
+        raise self._wrong_model(f"its tensor {name} has no place in this text model")
 
     @property
     def needs_base(self) -> bool:
-        """Whether its meaning depends on the values in the base's tables."""
+        """Whether the adapter's meaning depends on the values in the base's tables."""
         return bool(self._copies or self.spec.tuning.embedding_tokens or self.spec.tuning.head_tokens)
 
     def check_base(self, model: str, stored: Mapping[str, StoredTensor] | None, seed: int | None = None) -> None:
-        """What only the model's tensors can tell. A bare config has none."""
+        """Runs the checks that need the base model's tensors. A bare config has none."""
         self.folder.check_origin(model, stored, seed)
         for role, copy in self._copies.items():
-            if (own := self.find_table(role, stored or {})) is None or not _same_values(copy, own):
+            own = self.find_table(role, stored or {})
+            if own is None or not _same_values(copy, own):
                 raise self._unsupported(f"brings its own {copy.entry.name}, with other values than the model's")
 
     def find_table(self, role: str, stored: Mapping[str, StoredTensor]) -> Readable | None:
@@ -263,7 +292,10 @@ class StoredAdapter:
         return next((tables[name] for name in names if name in tables), None)
 
     def values(self, added: Weight) -> Tensor:
-        """Of a weight that LoRA adds, flat and in fp32. A run may have further token rows, which come after these."""
+        """The values of a weight that LoRA adds, flat and in fp32.
+
+        A run may have further token rows, which come after these.
+        """
         read = self._readers.get(added.name)
         return read().flatten() if read else torch.empty(0)
 
@@ -276,5 +308,8 @@ class StoredAdapter:
         return build_model(self.spec, 1, 0.0, _CPU, self.lora)
 
     def merges(self, fingerprint: str | None) -> dict[str, Callable[[], LoraMerge]]:
-        """By the names of the weights that it changes in the base of that fingerprint. Each reads when it is called."""
+        """The merge for each adapted weight of the base with that fingerprint, by the weight's name.
+
+        Each reads when it is called.
+        """
         return {x.name: partial(LoraMerge, x, self.read, fingerprint) for x in self.model.weights if x.additions}

@@ -41,7 +41,8 @@ def _find(name: str) -> Path:
 
 class AdapterFolder:
     def __init__(self, name: str) -> None:
-        self.name, self.folder = name, _find(name)
+        self.name = name
+        self.folder = _find(name)
         self.settings = PeftConfig(self.folder / ADAPTER_CONFIG)
         if not (self.folder / ADAPTER_FILE).is_file():
             raise UserError(f"{name} has no {ADAPTER_FILE}. Save the adapter as safetensors, which is PEFT's default.")
@@ -55,7 +56,8 @@ class AdapterFolder:
             if checkpoint.files.get(ADAPTER_FILE, {}).get("xxh3_64") != self.checksum:
                 raise UserError(f"{self.folder / ADAPTER_FILE} does not match its checksum. Restore the file.")
             return checkpoint.progress.run
-        run = read_json(export).get("run") if (export := self.folder / manifest.EXPORT).is_file() else None
+        export = self.folder / manifest.EXPORT
+        run = read_json(export).get("run") if export.is_file() else None
         return run if isinstance(run, dict) else None
 
     @cached_property
@@ -77,7 +79,9 @@ class AdapterFolder:
         return Source(source.model, str(self.folder), source.commit)
 
     def check_origin(self, model: str, stored: Mapping[str, StoredTensor] | None, seed: int | None = None) -> None:
-        """Shapes cannot tell a base from its relatives, or from the model that already has this adapter merged in.
+        """Refuses a base other than the one that the adapter was trained on.
+
+        Shapes cannot tell a base from its relatives, or from the model that already has this adapter merged in.
 
         A bare config has nothing `stored`, and its weights come from the `seed`.
         """

@@ -16,7 +16,7 @@ _PIECE_BYTES = 4 << 20
 
 
 def weights_fingerprint(stored: Mapping[str, StoredTensor]) -> str:
-    """From the middle of every tensor, so that each rank can afford it for its own copy of the model."""
+    """A hash of bytes from the middle of every tensor, cheap enough for each rank's own copy of the model."""
     digest = hashlib.sha256()
     for name, tensor in sorted(stored.items()):
         middle = tensor.entry.nbytes // 2

@@ -1,6 +1,5 @@
 """Fills this rank's shards, a bounded piece at a time: from a folder's tensors, or with random weights."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -36,24 +35,26 @@ def read_elements(tensor: Readable, elements: range) -> Iterable[Tensor]:
     return (piece.view(dtype) for piece in pieces)
 
 
-def read_weight(layout: Layout, parts: Iterable[Segment], elements: range) -> Tensor:
-    """Those elements of a weight as the source has them. `parts` are its tensors, in order."""
+def read_weight(layout: Layout, segments: Iterable[Segment], elements: range) -> Tensor:
+    """A range of a weight's elements as the source has them. `segments` are its tensors, in order."""
     pieces: list[Tensor] = []
-    for part in parts:
-        size = math.prod(part.entry.shape)
-        if wanted := range(max(elements.start - part.start, 0), min(elements.stop - part.start, size)):
-            pieces += read_elements(layout.stored[part.entry.name], wanted)
+    for segment in segments:
+        wanted = range(
+            max(elements.start - segment.start, 0), min(elements.stop, segment.elements.stop) - segment.start
+        )
+        if wanted:
+            pieces += read_elements(layout.stored[segment.entry.name], wanted)
     return torch.cat(pieces)
 
 
-def dequantization_residual(layout: Layout, parts: Sequence[Segment], elements: range) -> Tensor | None:
-    """What a quantised source's values have beyond their nearest in bf16, or None for any other source.
+def dequantization_residual(layout: Layout, segments: Sequence[Segment], elements: range) -> Tensor | None:
+    """The difference between a quantised source's values and their nearest in bf16; None for other sources.
 
     An fp32 run starts from them exactly. Its export takes this off again, so that an unchanged value is not dithered.
     """
-    if not (elements and isinstance(layout.stored.get(parts[0].entry.name), Dequantized)):
+    if not (elements and isinstance(layout.stored.get(segments[0].entry.name), Dequantized)):
         return None
-    values = read_weight(layout, parts, elements)
+    values = read_weight(layout, segments, elements)
     return values - values.bfloat16()
 
 
@@ -66,24 +67,25 @@ def _check_tie(first: str, second: str, stored: Mapping[str, Readable], elements
             )
 
 
-def _format_of(segment: Segment, tensor: Readable) -> QuantFormat | None:
-    """That of a tensor whose qdata a shard can take as they are."""
+def _stored_format(segment: Segment, tensor: Readable | None) -> QuantFormat | None:
+    """The format of a tensor whose qdata a shard can take as it is."""
     if not isinstance(tensor, Dequantized) or tensor.quantized.format is None:
         return None
-    form = quant_spec(segment.weight, tensor.quantized.format)
-    return form.format if form and form.transposed == tensor.quantized.transposed else None
+    quant = quant_spec(segment.weight, tensor.quantized.format)
+    return quant.format if quant and quant.transposed == tensor.quantized.transposed else None
 
 
 def stored_formats(layout: Layout) -> dict[str, QuantFormat]:
-    """For each weight whose tensors all have one narrow format."""
-    found = defaultdict(set)
+    """The quantised format of each weight whose tensors all have the same one."""
+    formats = defaultdict(set)
     for name, segment in layout.segments.items():
-        found[segment.weight.name].add(_format_of(segment, layout.stored[name]) if name in layout.stored else None)
-    return {name: format for name, (format, *others) in found.items() if format and not others}
+        tensor = layout.stored.get(name)
+        formats[segment.weight.name].add(_stored_format(segment, tensor))
+    return {name: format for name, (format, *others) in formats.items() if format and not others}
 
 
 def _copy_qdata(shard: Shard, start: int, tensor: Dequantized, elements: range) -> None:
-    """`start` counts from the shard's first element."""
+    """Copies codes and scales into a quantised shard. `start` counts from the shard's first element."""
     for count, qdata in tensor.qdata(elements):
         for target, data in zip(shard.quant_tensors(range(start, start + count)), qdata, strict=True):
             target.copy_(data.view(torch.uint8).flatten())
@@ -95,21 +97,26 @@ def _on_grid(values: Tensor, shard: Shard, storage: Storage) -> Tensor:
     return values if shard.dither is None else values.to(storage.dtypes["value"])
 
 
-def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str, Readable], kind: str | None) -> None:
-    """It writes in the order of the elements, which a quantised shard needs."""
-    shard, loaded = storage.shards[parts[0].weight.name], dict[int, str]()
+def _load_shard(
+    storage: Storage, segments: Sequence[Segment], stored: Mapping[str, Readable], kind: str | None
+) -> None:
+    """Fills one shard, in the order of the elements, which a quantised shard needs."""
+    shard = storage.shards[segments[0].weight.name]
+    loaded = dict[int, str]()
     target = kind or ("master" if "master" in shard.tensors else "value")
     device = torch.device("cpu") if target in shard.on_host else storage.device
-    formats = {_format_of(part, stored[part.entry.name]) for part in parts}
+    formats = {_stored_format(segment, stored[segment.entry.name]) for segment in segments}
     kept = shard.quant is not None and shard.quantized_only and formats == {shard.quant.format}
-    for part in parts:
-        name = part.entry.name
-        own = state_range(kind, shard.share.overlap(part.start, math.prod(part.entry.shape)), part.weight)
+    for segment in segments:
+        name = segment.entry.name
+        own = state_range(kind, shard.share.overlap(segment.start, len(segment.elements)), segment.weight)
         if not own:
             continue
-        start, origin = own.start, len(state_range(kind, range(part.start), part.weight))
+        start = own.start
+        origin = len(state_range(kind, range(segment.start), segment.weight))
         elements = range(own.start - origin, own.stop - origin)
-        if (first := loaded.setdefault(part.start, name)) != name:
+        first = loaded.setdefault(segment.start, name)
+        if first != name:
             _check_tie(first, name, stored, elements, storage.dtypes[target])
             continue
         tensor = stored[name]
@@ -124,23 +131,26 @@ def _load_shard(storage: Storage, parts: Sequence[Segment], stored: Mapping[str,
 
 def load_weights(storage: Storage, layout: Layout, stored: Mapping[str, Readable], kind: str | None = None) -> None:
     """Reads only the bytes that belong to this rank. They become the weights, or that `kind` of their state."""
-    parts = defaultdict(list)
-    for name, part in layout.segments.items():
-        if name in stored and not part.copy:
-            parts[part.weight.name].append(part)
+    segments = defaultdict(list)
+    for name, segment in layout.segments.items():
+        if name in stored and not segment.copy:
+            segments[segment.weight.name].append(segment)
     if storage.device.type == "cuda":
         # The threads write on the default stream, which may not be the caller's.
         torch.cuda.synchronize(storage.device)
     with ThreadPoolExecutor(THREADS) as pool:
-        list(pool.map(lambda own: _load_shard(storage, own, stored, kind), parts.values()))
+        list(pool.map(lambda own: _load_shard(storage, own, stored, kind), segments.values()))
     if storage.device.type == "cuda":
         torch.cuda.synchronize(storage.device)
 
 
 def _random_table(weight: Weight, experts: int, seed: int) -> Tensor:
-    """Each token gets experts that differ from each other."""
-    (tokens, top_k), key, rows = weight.shape, make_key(seed, weight.name), []
-    for start in range(0, tokens, step := max(_PIECE // experts, 1)):
+    """A random hash table, in which each token's experts differ from each other."""
+    tokens, top_k = weight.shape
+    key = make_key(seed, weight.name)
+    rows = []
+    step = max(_PIECE // experts, 1)
+    for start in range(0, tokens, step):
         draws = uniform(key, start * experts, min(step, tokens - start) * experts, torch.device("cpu"))
         rows.append(draws.view(-1, experts).argsort(stable=True)[:, :top_k].flatten())
     return torch.cat(rows)
@@ -169,7 +179,10 @@ def initial_values(weight: Weight, spec: Spec, seed: int, start: int, count: int
 
 
 def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, seed: int) -> None:
-    """As in transformers, PEFT and Mamba. An element's value depends on the seed, its weight's name and its index."""
+    """Draws initial weights as transformers, PEFT and Mamba do.
+
+    An element's value depends on the seed, its weight's name and its index.
+    """
     for weight in weights:
         shard = storage.shards[weight.name]
         own = shard.share.overlap(0, weight.size)
@@ -183,7 +196,7 @@ def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, 
 
 
 def with_transposed_experts(spec: Spec) -> Spec:
-    """Training holds experts as they are stored, so that each tensor stays a contiguous range of its weight."""
+    """The spec with experts held as [E, in, out], so that each stored tensor stays a contiguous range."""
     blocks = (tuple(replace(x, transposed=True) if isinstance(x, Experts) else x for x in own) for own in spec.blocks)
     return replace(spec, blocks=tuple(blocks))
 
@@ -195,6 +208,7 @@ def _stored_shape(source: Source, names: Names, layer: int, role: str) -> tuple[
 
 
 def orient_experts(spec: Spec, names: Names, source: Source) -> Spec:
+    """The spec with its experts oriented as the source has them, where a family allows both ways."""
     if source.bare:
         transposed = published_transposed(spec)
     else:

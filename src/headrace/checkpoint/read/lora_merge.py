@@ -12,10 +12,12 @@ Read = Callable[[Weight], Tensor]  # gives one of a weight's `additions`, whole
 
 
 def _factors(base: Weight, read: Read) -> list[tuple[Tensor, Tensor]]:
-    """The right and the left factor of what each matrix in that weight gains, in fp32."""
-    if (adapter := base.adapter) is None:
+    """The right and the left factor of the LoRA delta of each matrix in that weight, in fp32."""
+    adapter = base.adapter
+    if adapter is None:
         return []
-    a, b = read(adapter.a).float(), read(adapter.b).float() * adapter.scale
+    a = read(adapter.a).float()
+    b = read(adapter.b).float() * adapter.scale
     if base.kind == "experts":
         return list(zip(b.mT, a.mT, strict=True) if base.transposed else zip(a, b, strict=True))
     factors = list(zip(a.split(adapter.rank), b.split(list(adapter.b.parts)), strict=True))
@@ -26,41 +28,47 @@ def _factors(base: Weight, read: Read) -> list[tuple[Tensor, Tensor]]:
 
 
 class LoraMerge:
-    """What an adapter and trained token rows change in `base`. `fingerprint` is that of the base model."""
+    """Merges an adapter and trained token rows into the weight `base`. `fingerprint` is that of the base model."""
 
     def __init__(self, base: Weight, read: Read, fingerprint: str | None) -> None:
         self.factors = _factors(base, read)
-        self.rows = (
-            dict(zip(base.token_rows.tokens, read(base.token_rows.weight), strict=True)) if base.token_rows else {}
-        )
+        rows = base.token_rows
+        self.token_rows = dict(zip(rows.tokens, read(rows.weight), strict=True)) if rows else {}
         self._transposed = base.transposed
         self._offset = dither_offset(fingerprint, base.name)
 
     def apply(self, values: Tensor, first: int, dtype: torch.dtype) -> Tensor:
-        """`values` are flat, and start at the weight's element `first`. The sum is dithered once, to `dtype`."""
-        values = self._with_rows(values, first) if self.rows else values
+        """The merged values, from flat `values` that start at the weight's element `first`.
+
+        The sum is dithered once, to `dtype`.
+        """
+        values = self._with_token_rows(values, first) if self.token_rows else values
         if self.factors:
-            return self._add_products(values, first, dtype)
+            return self._add_delta(values, first, dtype)
         return cast(values, dtype, self._offset + first)
 
-    def _with_rows(self, values: Tensor, first: int) -> Tensor:
+    def _with_token_rows(self, values: Tensor, first: int) -> Tensor:
         changed = values.to(torch.promote_types(values.dtype, torch.float32), copy=True)
-        for token, row in self.rows.items():
+        for token, row in self.token_rows.items():
             start = token * len(row) - first
-            if (low := max(start, 0)) < (high := min(start + len(row), len(values))):
-                old, new = changed[low:high], row[low - start : high - start]
+            low = max(start, 0)
+            high = min(start + len(row), len(values))
+            if low < high:
+                old = changed[low:high]
+                new = row[low - start : high - start]
                 # An element that has not moved stays, since the adapter may hold it rounded.
                 old.copy_(torch.where(old.to(new.dtype) == new, old, new))
         return changed
 
-    def _add_products(self, values: Tensor, first: int, dtype: torch.dtype) -> Tensor:
+    def _add_delta(self, values: Tensor, first: int, dtype: torch.dtype) -> Tensor:
         merged = torch.empty_like(values, dtype=dtype)
         top = 0  # the first row of the matrix, in the stack
         for a, b in self.factors:
-            height, width = len(b), a.shape[1]
+            height = len(b)
+            width = a.shape[1]
             touched = range(max(first // width - top, 0), min(-(-(first + len(values)) // width) - top, height))
-            chunk = max(CHUNK // max(width, 1), 1)
-            for rows in (touched[row : row + chunk] for row in range(0, len(touched), chunk)):
+            chunk_rows = max(CHUNK // max(width, 1), 1)
+            for rows in (touched[row : row + chunk_rows] for row in range(0, len(touched), chunk_rows)):
                 start = (top + rows.start) * width - first
                 within = slice(max(-start, 0), len(values) - start)
                 # In fp32, the product's last bit would depend on the chunk's height, and so on the number of ranks.
@@ -75,7 +83,7 @@ class LoraMerge:
         return merged
 
     def _index_in_matrix(self, rows: range, height: int, width: int) -> Tensor:
-        """Counted as in [out, in], so that experts round alike whichever way they are stored."""
+        """Each element's index, counted as in [out, in], so that experts round alike however they are stored."""
         row = torch.arange(rows.start, rows.stop, dtype=torch.int32)[:, None]
         column = torch.arange(width, dtype=torch.int32)
         return (column * height + row if self._transposed else row * width + column).flatten()

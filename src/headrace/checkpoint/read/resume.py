@@ -20,9 +20,11 @@ from headrace.runtime.storage import Storage
 
 
 def _fault(checkpoint: Manifest, name: str) -> str | None:
-    path, expected = checkpoint.folder / name, checkpoint.files[name]
+    path = checkpoint.folder / name
+    expected = checkpoint.files[name]
     try:
-        if (size := path.stat().st_size) != expected["bytes"]:
+        size = path.stat().st_size
+        if size != expected["bytes"]:
             return f"has {size:,} bytes instead of {expected['bytes']:,}"
         return None if manifest.checksum_file(path) == expected["xxh3_64"] else "does not match its checksum"
     except FileNotFoundError:
@@ -32,18 +34,19 @@ def _fault(checkpoint: Manifest, name: str) -> str | None:
 
 
 def verify_files(checkpoint: Manifest, world: DistContext) -> None:
-    """The ranks share the work, and all raise if one finds a fault."""
+    """Checks sizes and checksums. The ranks share the work, and all raise if one finds a fault."""
     names = list(checkpoint.files)[world.rank :: world.size]
     with ThreadPoolExecutor(THREADS) as pool:
         own = list(zip(names, pool.map(lambda name: _fault(checkpoint, name), names), strict=True))
-    for name, fault in (found for theirs in world.all_gather_object(own) for found in theirs):
+    for name, fault in (result for theirs in world.all_gather_object(own) for result in theirs):
         if fault:
             raise manifest.damaged(checkpoint.folder, name, fault)
 
 
-def _list(checkpoint: Manifest, place: str) -> dict[str, StoredTensor]:
-    stored = list_tensors(checkpoint.folder / place)
-    if unlisted := {str(x.file.relative_to(checkpoint.folder)) for x in stored.values()} - checkpoint.files.keys():
+def _list(checkpoint: Manifest, subfolder: str) -> dict[str, StoredTensor]:
+    stored = list_tensors(checkpoint.folder / subfolder)
+    unlisted = {str(x.file.relative_to(checkpoint.folder)) for x in stored.values()} - checkpoint.files.keys()
+    if unlisted:
         raise manifest.damaged(checkpoint.folder, min(unlisted), "was not written with this checkpoint")
     return stored
 
@@ -56,7 +59,8 @@ def _restore_model(checkpoint: Manifest, storage: Storage, model: Model, names: 
     stored = _list(checkpoint, "")
     if any(name.startswith(manifest.WEIGHTS) for name in checkpoint.files):
         stored |= _list(checkpoint, manifest.WEIGHTS)
-    if (layout := match_layout(model, names, stored)).fresh:
+    layout = match_layout(model, names, stored)
+    if layout.fresh:
         raise manifest.damaged(checkpoint.folder, "", "has no MTP layer")
     load_weights(storage, layout, layout.stored)
     return layout
@@ -65,44 +69,54 @@ def _restore_model(checkpoint: Manifest, storage: Storage, model: Model, names: 
 def _restore_adapters(checkpoint: Manifest, storage: Storage, peft: PeftFormat) -> None:
     stored = peft.open(checkpoint.folder)
     for weight in peft.entries:
-        if (shard := storage.shards[weight.name]).share.count:
-            first, count = shard.share.first, shard.share.count
+        shard = storage.shards[weight.name]
+        if shard.share.count:
+            first = shard.share.first
+            count = shard.share.count
             shard.write(first, peft.read(weight, stored).flatten().narrow(0, first, count))
     if checkpoint.files:  # A finished adapter/ has no moments.
         _restore_moments(checkpoint, storage, peft.state_layout)
 
 
 def load_adapter(storage: Storage, model: Model, adapter: StoredAdapter) -> None:
-    """Over a fresh start, which stays for the rows of tokens that the adapter lacks."""
+    """Loads an adapter over a fresh start, which stays for the rows of tokens that the adapter lacks."""
     for added in (added for weight in model.weights for added in weight.additions):
-        shard, values = storage.shards[added.name], adapter.values(added)
-        if own := shard.share.overlap(0, len(values)):
+        shard = storage.shards[added.name]
+        values = adapter.values(added)
+        own = shard.share.overlap(0, len(values))
+        if own:
             shard.write(own.start, values[own.start : own.stop])
 
 
 def _start_token_rows(storage: Storage, model: Model, layout: Layout, seed: int) -> None:
-    """As the table has them. That may be sharded, so they come from where it came from."""
+    """Initialises trained token rows as their table has them.
+
+    The table may be sharded, so they come from its source or its seed.
+    """
     for table in model.weights:
-        if (rows := table.own_token_rows) is None:
+        rows = table.own_token_rows
+        if rows is None:
             continue
-        name = next(name for name, part in layout.segments.items() if part.weight == table)
-        shard, width = storage.shards[rows.weight.name], table.shape[1]
-        for place, token in enumerate(rows.tokens):
+        name = next(name for name, segment in layout.segments.items() if segment.weight == table)
+        shard = storage.shards[rows.weight.name]
+        width = table.shape[1]
+        for index, token in enumerate(rows.tokens):
             if name in layout.stored:
                 row = torch.cat([*read_elements(layout.stored[name], range(token * width, (token + 1) * width))])
             else:
                 row = initial_values(table, model.spec, seed, token * width, width, storage.device)
                 row = row.to(storage.dtypes["value"])
-            shard.write(place * width, row)
+            shard.write(index * width, row)
 
 
 def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> None:
-    for place, kind in manifest.MOMENTS.items():
+    for subfolder, kind in manifest.MOMENTS.items():
         if kind in storage.dtypes:
-            stored = _list(checkpoint, place)
-            expected = {part.state_entry(kind, storage.dtypes[kind]) for part in layout.segments.values()}
-            if wrong := expected ^ {x.entry for x in stored.values()}:
-                raise manifest.damaged(checkpoint.folder, place, f"does not fit the model in {min(wrong).name}")
+            stored = _list(checkpoint, subfolder)
+            expected = {segment.state_entry(kind, storage.dtypes[kind]) for segment in layout.segments.values()}
+            wrong = expected ^ {x.entry for x in stored.values()}
+            if wrong:
+                raise manifest.damaged(checkpoint.folder, subfolder, f"does not fit the model in {min(wrong).name}")
             load_weights(storage, layout, stored, kind)
 
 
@@ -125,7 +139,10 @@ def fill_storage(
     seed: int,
     checkpoint: Manifest | None,
 ) -> None:
-    """`layout` and `stored` are the source's. A bare config has nothing stored."""
+    """Fills the shards at the start of a run.
+
+    `layout` and `stored` are the source's. A bare config has nothing stored.
+    """
     if checkpoint and not model.lora:
         restore(checkpoint, storage, model, names)
     else:

@@ -15,6 +15,7 @@ from headrace.checkpoint.formats.hf_files import (
     GENERATION_CONFIG,
     INDEX_FILE,
     SINGLE_FILE,
+    TOKENIZER_CONFIG,
     TOKENIZER_FILES,
     VOCABULARIES,
     indexed_files,
@@ -63,7 +64,10 @@ def _folder(place: Path | HubModel, files: tuple[str, ...]) -> Path:
 
 
 def weight_folder(place: Path | HubModel) -> Path:
-    """Of the hub, it fetches the files that the index names, whatever they are called."""
+    """The folder with the weights.
+
+    From the hub, it fetches the files that the index names, whatever they are called.
+    """
     if isinstance(place, Path):
         return place
     folder = place.fetch((SINGLE_FILE, INDEX_FILE))
@@ -73,7 +77,8 @@ def weight_folder(place: Path | HubModel) -> Path:
         raise place.undelivered(f"{SINGLE_FILE} or its index")
     names = indexed_files(folder)
     place.fetch([glob.escape(name) for name in names])
-    if missing := [name for name in names if not (folder / name).is_file()]:
+    missing = [name for name in names if not (folder / name).is_file()]
+    if missing:
         raise place.undelivered(missing[0])
     return folder
 
@@ -84,12 +89,13 @@ def _loses_bytes(described: dict[str, Any], loaded: dict[str, Any]) -> bool:
 
 
 def _names_code(folder: Path) -> bool:
-    settings = folder / "tokenizer_config.json"
+    settings = folder / TOKENIZER_CONFIG
     return bool(settings.is_file() and read_json(settings).get("auto_map"))
 
 
 def _load_tokenizer(name: str, folder: Path) -> PreTrainedTokenizerBase:
-    described, names_code = folder / "tokenizer.json", _names_code(folder)
+    described = folder / "tokenizer.json"
+    names_code = _names_code(folder)
     try:
         if not (described.exists() and names_code):
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -105,14 +111,20 @@ def _load_tokenizer(name: str, folder: Path) -> PreTrainedTokenizerBase:
 
 
 def first_clash(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase) -> str | None:
-    """An added token that only one has is none, even in the place of another: models reserve ids for that."""
-    own_ids, given_ids = own.get_vocab(), given.get_vocab()
-    if moved := [token for token, number in own_ids.items() if given_ids.get(token, number) != number]:
+    """The first difference between two vocabularies, in words.
+
+    An added token that only one has is none, even in the place of another: models reserve ids for that.
+    """
+    own_ids = own.get_vocab()
+    given_ids = given.get_vocab()
+    moved = [token for token, number in own_ids.items() if given_ids.get(token, number) != number]
+    if moved:
         token = min(moved, key=lambda token: own_ids[token])
         return f"gives {token!r} the id {given_ids[token]}, where the model's own gives it {own_ids[token]}"
     added = {*own.added_tokens_decoder, *given.added_tokens_decoder}
     own_tokens = {number: token for token, number in own_ids.items() if number not in added}
-    if taken := [(number, token) for token, number in given_ids.items() if own_tokens.get(number, token) != token]:
+    taken = [(number, token) for token, number in given_ids.items() if own_tokens.get(number, token) != token]
+    if taken:
         number, token = min(taken)
         return f"gives {token!r} the id {number}, which the model's own gives {own_tokens[number]!r}"
     return None
@@ -144,7 +156,8 @@ class Source:
         self.config = read_json(self.config_file)
         if not self.bare and (folder / _MODELOPT).is_file():
             self.config = _with_modelopt(self.config, read_json(folder / _MODELOPT))
-        if not self.bare and (named := self.config.get("transformers_weights")):
+        named = self.config.get("transformers_weights")
+        if named and not self.bare:
             raise UserError(
                 f"config.json points to {named} with `transformers_weights`, which is not supported. "
                 "Save the model again with `save_pretrained`."
@@ -172,7 +185,7 @@ class Source:
 
     @cached_property
     def processor_files(self) -> list[Path]:
-        """Those that say how images, video and sound are prepared for the tower."""
+        """The files that say how images, video and sound are prepared for the tower."""
         if self.bare or not self.wraps:
             return []
         folder = _folder(self._place, _PROCESSOR_FILES)
@@ -180,7 +193,7 @@ class Source:
 
     @cached_property
     def tokenizer_files(self) -> dict[str, Path]:
-        """By their path in a model folder. Empty for a model that has no tokenizer."""
+        """The tokenizer's files, by their path in a model folder. Empty for a model that has no tokenizer."""
         if self._tokenizer_name is None:
             return {}
         files = tokenizer_files_in(self._tokenizer_folder)
@@ -209,7 +222,8 @@ class Source:
         assert self._tokenizer_name is not None
         tokenizer = _load_tokenizer(self._tokenizer_name, self._tokenizer_folder)
         own = None if self.bare or self._tokenizer_name == self.model else self._own_tokenizer()
-        if own is not None and (clash := first_clash(own, tokenizer)):
+        clash = None if own is None else first_clash(own, tokenizer)
+        if clash:
             raise UserError(
                 f"--tokenizer {self._tokenizer_name} {clash}, so the weights of {self.model} would read other text. "
                 "Leave --tokenizer out. To take only a chat template from it, give it as --chat-template."
@@ -217,7 +231,7 @@ class Source:
         return tokenizer
 
     def _own_tokenizer(self) -> PreTrainedTokenizerBase | None:
-        """None where the model has none that loads, which is what --tokenizer is for."""
+        """The model's own tokenizer, or None where it has none that loads, which is what --tokenizer is for."""
         folder = _folder(self._place, TOKENIZER_FILES)
         if not any((folder / name).is_file() for name in VOCABULARIES):
             return None
@@ -228,6 +242,9 @@ class Source:
 
 
 def open_config(name: str) -> Source:
-    """A file that is called config.json stands for its folder, so the files beside it come along."""
+    """The source that a config names.
+
+    A file that is called config.json stands for its folder, so the files beside it come along.
+    """
     path = Path(name).expanduser()
     return Source(str(path.parent) if path.name == "config.json" and path.is_file() else name, None)

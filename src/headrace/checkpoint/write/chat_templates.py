@@ -1,27 +1,24 @@
-"""TODO."""
+"""Edits the chat templates among an export's files, so that servers render chats as training did."""
 
 import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.checkpoint.formats.hf_files import (
-    TOKENIZER_CONFIG,
-    json_bytes,
-)
+from headrace.checkpoint.formats.hf_files import TOKENIZER_CONFIG, json_bytes
 
 _WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 
 
 def with_template(files: Mapping[str, bytes], template: str) -> dict[str, bytes]:
-    """The files with that template alone. Loaders differ in where they look first, so no other may be left."""
+    """The files with that chat template alone. Loaders differ in where they look first, so no other may be left."""
     others = {name: content for name, content in files.items() if "chat_template" not in name}
     settings = json.loads(files.get(TOKENIZER_CONFIG, b"{}")) | {"chat_template": template}
     return others | {"chat_template.jinja": template.encode(), TOKENIZER_CONFIG: json_bytes(settings)}
 
 
 def _set_defaults(template: str, defaults: Mapping[str, Any]) -> str:
-    """A line in front for each variable that the template reads, in place of an earlier run's.
+    """The template with a line in front for each of `defaults` that it reads, in place of an earlier run's.
 
     It prints nothing, since chat templates are rendered with `trim_blocks`. Jinja reads Python's literals.
     """

@@ -1,6 +1,5 @@
-"""Whole tensors from the shards, on the host of every rank, one weight at a time. All ranks make the same calls."""
+"""Gathers full tensors from the shards on every rank's host, one weight at a time. All ranks make the same calls."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -17,9 +16,10 @@ from headrace.runtime.storage import Storage
 
 
 def gather_weight(storage: Storage, weight: Weight, world: DistContext) -> Tensor:
-    """A copy of its most precise values."""
+    """A full copy of a weight's most precise values."""
     shard = storage.shards[weight.name]
-    share, own = shard.share, shard.read(shard.share.first, shard.share.count)
+    share = shard.share
+    own = shard.read(share.first, share.count)
     values = torch.zeros(weight.size, dtype=own.dtype)
     if share.primary:
         values.narrow(0, min(share.first, weight.size), share.count).copy_(own)
@@ -28,30 +28,22 @@ def gather_weight(storage: Storage, weight: Weight, world: DistContext) -> Tenso
     return values.view(weight.shape)
 
 
-def _exported_parts(
-    storage: Storage,
-    layout: Layout,
-    weight: Weight,
-    parts: list[Segment],
-    merge: LoraMerge,
-    values: Tensor,
-    dtype: torch.dtype | None,
-) -> Iterator[tuple[str, Tensor]]:
-    """The tensors of one weight, whose flat `values` are its most precise."""
-    dithered = storage.shards[weight.name].dither is not None
-    for part in parts:
-        name, kind, shape, _ = part.entry
-        elements = range(part.start, part.start + math.prod(shape))
-        own = values[elements.start : elements.stop]
-        target = TYPES[kind] if dtype is None or weight.dtype == "int64" else dtype
-        if weight.dtype and target != torch.float32:  # A router's bias keeps its precision.
-            target = TYPES[kind]
-        if target != torch.float32 and not dithered:
-            own = own.to(TYPES[kind])
-        elif target != torch.float32 and storage.dtypes["value"] == torch.float32:
-            residual = dequantization_residual(layout, [part], elements)
-            own = own if residual is None else own - residual
-        yield name, merge.apply(own, part.start, target).view(shape).to(target, copy=part.copy)
+def _export_dtype(segment: Segment, requested: torch.dtype | None) -> torch.dtype:
+    """The dtype of a tensor in an export. A hash table keeps its own, and a router's bias can only gain precision."""
+    fixed = segment.weight.dtype
+    if requested is None or fixed == "int64" or (fixed and requested != torch.float32):
+        return TYPES[segment.entry.dtype]
+    return requested
+
+
+def _rounding_input(storage: Storage, layout: Layout, segment: Segment, values: Tensor) -> Tensor:
+    """The values from which an export rounds a tensor, given its most precise ones."""
+    if storage.shards[segment.weight.name].dither is None:
+        return values.to(TYPES[segment.entry.dtype])
+    if storage.dtypes["value"] != torch.float32:
+        return values
+    residual = dequantization_residual(layout, [segment], segment.elements)
+    return values if residual is None else values - residual
 
 
 def named_tensors(
@@ -63,13 +55,19 @@ def named_tensors(
     dtype: torch.dtype | None,
 ) -> Iterator[tuple[str, Tensor]]:
     """The tensors of an export, with adapters merged in, in `dtype` or else in their own. `weights` are the model's."""
-    parts: dict[str, list[Segment]] = defaultdict(list)
-    for part in layout.segments.values():
-        parts[part.weight.name].append(part)
-    for weight in (weight for weight in weights if weight.name in parts):
+    segments: dict[str, list[Segment]] = defaultdict(list)
+    for segment in layout.segments.values():
+        segments[segment.weight.name].append(segment)
+    for weight in (weight for weight in weights if weight.name in segments):
         merge = LoraMerge(weight, lambda added: gather_weight(storage, added, world), fingerprint)
-        values = gather_weight(storage, weight, world).flatten()
-        yield from _exported_parts(storage, layout, weight, parts[weight.name], merge, values, dtype)
+        full = gather_weight(storage, weight, world).flatten()
+        for segment in segments[weight.name]:
+            target = _export_dtype(segment, dtype)
+            values = full[segment.start : segment.elements.stop]
+            if target != torch.float32:
+                values = _rounding_input(storage, layout, segment, values)
+            values = merge.apply(values, segment.start, target).view(segment.entry.shape)
+            yield segment.entry.name, values.to(target, copy=segment.copy)
     for name, tensor in layout.untrained.items():
         data = torch.cat([torch.empty(0, dtype=torch.uint8), *(x.flatten().view(torch.uint8) for x in tensor.pieces())])
         values = data.view(TYPES[tensor.entry.dtype]).view(tensor.entry.shape)

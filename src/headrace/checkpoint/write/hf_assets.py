@@ -1,4 +1,4 @@
-"""The small files of an exported folder: config, generation config, tokenizer and processor.
+"""The files of an export beside its tensors: config, generation config, tokenizer, processor and model card.
 
 They are the source's own bytes wherever those are still true, so that whatever read the source reads the export.
 """
@@ -24,10 +24,7 @@ from headrace.checkpoint.formats.hf_files import (
     tokenizer_files_in,
 )
 from headrace.checkpoint.read.source import Source
-from headrace.checkpoint.write.chat_templates import (
-    with_template,
-    with_template_defaults,
-)
+from headrace.checkpoint.write.chat_templates import with_template, with_template_defaults
 from headrace.config import Options
 from headrace.model.families.family import TEXT_CONFIG, text_settings, with_text_settings
 from headrace.model.families.quantization import quantization_of
@@ -37,12 +34,12 @@ from headrace.model.spec import Spec
 _NO_LONGER_TRUE = ("quantization_config", "expert_dtype", "auto_map")  # The last names code, which no export holds.
 
 _UNTIED = {"tie_word_embeddings": False}
-_METHODS = {"sft": "supervised fine-tuning", "dpo": "DPO", "distill": "distillation"}
-_TRAINING = ("learning_rate", "weight_decay", "seq_len", "dtype", "optimizer_state", "seed", "chat_template_kwargs")
-_LORA = ("lora_rank", "lora_alpha", "lora_targets", "weight_format")
+_CARD_METHODS = {"sft": "supervised fine-tuning", "dpo": "DPO", "distill": "distillation"}
+_CARD_OPTIONS = ("learning_rate", "weight_decay", "seq_len", "dtype", "optimizer_state", "seed", "chat_template_kwargs")
+_CARD_LORA_OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "weight_format")
 
 
-def _restate_level(config: Mapping[str, Any], dtype: str | None, usual_keys: Sequence[str]) -> dict[str, Any]:
+def _export_level(config: Mapping[str, Any], dtype: str | None, usual_keys: Sequence[str]) -> dict[str, Any]:
     keys = [key for key in ("torch_dtype", "dtype") if key in config] or usual_keys
     plain = {key: value for key, value in config.items() if key not in _NO_LONGER_TRUE}
     return plain | dict.fromkeys(keys if dtype else (), dtype)
@@ -60,9 +57,9 @@ def _architectures(config: Mapping[str, Any]) -> dict[str, list[str]]:
 
 def export_config(config: Mapping[str, Any], dtype: str | None) -> dict[str, Any]:
     """The config of the same model when it is not quantised, and in `dtype` if there is one."""
-    outer = _restate_level(config, dtype, ["torch_dtype"]) | _architectures(config)
+    outer = _export_level(config, dtype, ["torch_dtype"]) | _architectures(config)
     text = text_settings(config)
-    return outer if text is config else outer | {TEXT_CONFIG: _restate_level(text, dtype, [])}
+    return outer if text is config else outer | {TEXT_CONFIG: _export_level(text, dtype, [])}
 
 
 def _config(source: Source, dtype: str) -> bytes:
@@ -70,21 +67,24 @@ def _config(source: Source, dtype: str) -> bytes:
         return json_bytes(export_config(source.config, dtype))
     if quantization_of(source.config):
         return json_bytes(export_config(source.config, "bfloat16"))
-    restated = export_config(source.config, None)
-    return source.config_file.read_bytes() if restated == source.config else json_bytes(restated)
+    exported = export_config(source.config, None)
+    return source.config_file.read_bytes() if exported == source.config else json_bytes(exported)
 
 
 def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
     file = source.config_file.with_name(GENERATION_CONFIG)
-    if copied := not source.bare and file.is_file():
+    copied = not source.bare and file.is_file()
+    if copied:
         settings = read_json(file)
     else:  # Older models keep these settings in config.json, which a generation config would hide.
         known = GenerationConfig().to_dict().keys() - {"transformers_version"}
         stated = (*text_settings(source.config).items(), *source.config.items())
         settings = {key: value for key, value in stated if key in known and value is not None}
     stops = settings.get("eos_token_id")
-    stops = stops if isinstance(stops, list) else [] if stops is None else [stops]
-    if missing := [token for token in dict.fromkeys(stop_tokens) if token not in stops]:
+    if not isinstance(stops, list):
+        stops = [] if stops is None else [stops]
+    missing = [token for token in dict.fromkeys(stop_tokens) if token not in stops]
+    if missing:
         return json_bytes(settings | {"eos_token_id": stops + missing})
     return file.read_bytes() if copied else json_bytes(settings)
 
@@ -110,7 +110,9 @@ def gather_hf_assets(
     template_defaults: Mapping[str, Any] | None = None,
     checkpoint: Path | None = None,
 ) -> dict[str, bytes]:
-    """A bare config's weights are exported in `dtype`. `stop_tokens` are those that training ends examples with.
+    """The config, generation config, tokenizer and processor files of an export, by name.
+
+    A bare config's weights are exported in `dtype`. `stop_tokens` are those that training ends examples with.
 
     `chat_template` is the text of the one that training used in place of the tokenizer's, and `template_defaults` are
     its variables. The tokenizer files of a `checkpoint` replace the source's.
@@ -126,6 +128,7 @@ def gather_hf_assets(
 
 
 def untied_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a tied model once it has a head of its own, as an adapter on the head gives it."""
     return with_text_settings(config, {**text_settings(config), **_UNTIED}) | _UNTIED
 
 
@@ -134,9 +137,10 @@ def with_untied_config(hf_assets: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def with_mtp_config(hf_assets: Mapping[str, bytes], spec: Spec, fresh: bool) -> dict[str, bytes]:
-    """The small files, with a config that counts the trained MTP layer. A `fresh` one is the only one."""
+    """The files, with a config that counts the trained MTP layer. A `fresh` one is the only one."""
     assert spec.mtp is not None
-    whole, key = json.loads(hf_assets["config.json"]), spec.mtp.counted_in
+    whole = json.loads(hf_assets["config.json"])
+    key = spec.mtp.counted_in
     config = text_settings(whole)
     stated = {**config, key: 1 if fresh else config.get(key) or 1}
     ratios = config.get("compress_ratios")
@@ -146,7 +150,7 @@ def with_mtp_config(hf_assets: Mapping[str, bytes], spec: Spec, fresh: bool) -> 
     return {**hf_assets, **changed}
 
 
-def _metadata(source: Source, is_adapter: bool) -> Mapping[str, Any]:
+def _card_metadata(source: Source, is_adapter: bool) -> Mapping[str, Any]:
     metadata: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "image-text-to-text" if source.wraps else "text-generation",
@@ -157,7 +161,7 @@ def _metadata(source: Source, is_adapter: bool) -> Mapping[str, Any]:
     return metadata
 
 
-def _origin(source: Source) -> str:
+def _card_origin(source: Source) -> str:
     model_type = source.config["model_type"]
     if source.bare:
         return f"a `{model_type}` model with random weights"
@@ -167,16 +171,16 @@ def _origin(source: Source) -> str:
 
 
 def model_card(source: Source, options: Options, is_adapter: bool, by_session: bool) -> dict[str, bytes]:
-    """The card, as one of a folder's small files."""
+    """The README.md of an export, which the hub shows as its model card. It names no local path, and no step."""
     what = "LoRA adapter" if is_adapter else "model"
-    method = "a custom training loop" if by_session else _METHODS[options.objective]
+    method = "a custom training loop" if by_session else _CARD_METHODS[options.objective]
     merged = " Its LoRA adapters are merged into the weights." if options.adapts and not is_adapter else ""
-    shown = {name: getattr(options, name) for name in (*_TRAINING, *(_LORA if options.adapts else ()))}
+    shown = {name: getattr(options, name) for name in (*_CARD_OPTIONS, *(_CARD_LORA_OPTIONS if options.adapts else ()))}
     settings = yaml.safe_dump({name: value for name, value in shown.items() if value is not None}, sort_keys=False)
     paragraphs = [
-        f"---\n{yaml.safe_dump(_metadata(source, is_adapter), sort_keys=False)}---",
+        f"---\n{yaml.safe_dump(_card_metadata(source, is_adapter), sort_keys=False)}---",
         f"# A {what} trained with headrace",
-        f"This {what} was trained by {method}, starting from {_origin(source)}.{merged}",
+        f"This {what} was trained by {method}, starting from {_card_origin(source)}.{merged}",
         f"```yaml\n{settings}```",
         "`headrace.json` has the other options and the number of steps.",
     ]

@@ -1,4 +1,7 @@
-"""Writes the base model with its adapters added in. It works on the host, a bounded piece at a time."""
+"""The writers of a LoRA run: its adapters as PEFT reads them, and the base model with the adapters merged in.
+
+It works on the host, a bounded piece at a time.
+"""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,7 +28,10 @@ from headrace.runtime.storage import Storage
 
 
 class AdapterWriter(ShardWriter):
-    """The file interleaves the experts of all ranks, so rank 0 collects one weight at a time."""
+    """Writes adapters as PEFT's one file, and their optimizer state as that of any other weight.
+
+    The file interleaves the experts of all ranks, so rank 0 collects one weight at a time.
+    """
 
     def __init__(self, storage: Storage, peft: PeftFormat, world: DistContext) -> None:
         super().__init__(storage, peft.state_layout, world)
@@ -43,17 +49,20 @@ class AdapterWriter(ShardWriter):
         super().write(folder, job)
         if self.world.rank > 0:
             for weight in self.peft.entries:
-                if (shard := self.storage.shards[weight.name]).share.primary and shard.share.count:
+                shard = self.storage.shards[weight.name]
+                if shard.share.primary and shard.share.count:
                     dist.send(shard.precise.cpu(), 0, self.world.host_group())
             return
-        offset, staging = self._file.offsets[0], Staging()
+        offset = self._file.offsets[0]
+        staging = Staging()
         with (folder / ADAPTER_FILE).open("r+b", buffering=0) as target:
             for weight in self.peft.entries:
                 for data in staging.host_bytes(self.peft.arrange(weight, self._collect(weight)), None):
                     offset = write_at(target.fileno(), data.numpy().data, offset)
 
     def _collect(self, weight: Weight) -> Tensor:
-        storage, values = self.storage, torch.empty(weight.size, dtype=self.peft.dtype)
+        storage = self.storage
+        values = torch.empty(weight.size, dtype=self.peft.dtype)
         for rank in range(self.world.size):
             share = storage.mesh.share(storage.model_graph.weights[weight.name], rank)
             part = values.narrow(0, share.first, share.count)
@@ -69,7 +78,10 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 
 class MergingWriter(ShardWriter):
-    """Every rank holds all adapters while it writes, since their shards do not match the base's."""
+    """Writes the merged model on the host, a bounded piece at a time.
+
+    Every rank holds all adapters while it writes, since their shards do not match the base's.
+    """
 
     def __init__(
         self, storage: Storage, layout: Layout, peft: PeftFormat, fingerprint: str | None, world: DistContext
@@ -94,25 +106,27 @@ class MergingWriter(ShardWriter):
             raise self._changed()
 
     def _values(self, item: WriteItem, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
-        adapted, size = self.peft.adapted.get(item.weight), writer.BUFFER_BYTES // dtype.itemsize
-        change = LoraMerge(adapted, self._read, self._fingerprint) if adapted else None
+        adapted = self.peft.adapted.get(item.weight)
+        size = writer.BUFFER_BYTES // dtype.itemsize
+        merge = LoraMerge(adapted, self._read, self._fingerprint) if adapted else None
         for start in range(0, len(elements), size):
             part = elements[start : start + size]
             base = self._base(item, part, dtype).to(dtype)  # as it would leave without an adapter
-            yield change.apply(base, part.start, dtype) if change else base
+            yield merge.apply(base, part.start, dtype) if merge else base
 
     def _read(self, weight: Weight) -> Tensor:
         return self._adapters[weight]
 
     def _base(self, item: WriteItem, elements: range, dtype: torch.dtype) -> Tensor:
-        """Where the run holds the source's values rounded or quantised, they are read again."""
+        """The base's values. Where the run holds the source's values rounded or quantised, they are read again."""
         shard = self.storage.shards[item.weight]
         if shard.quantized_only and self.layout.stored:
             return self._source(item, elements)
         held = shard.read(elements.start, len(elements)).cpu()
         if shard.quantized_only or torch.promote_types(held.dtype, dtype) == held.dtype:
             return held
-        if not _same((values := self._source(item, elements)).to(held.dtype), held):
+        values = self._source(item, elements)
+        if not _same(values.to(held.dtype), held):
             raise self._changed()
         return values
 
@@ -142,7 +156,7 @@ class MergingWriter(ShardWriter):
 
 
 class PublishedMergingWriter(MergingWriter):
-    """It reads one adapter at a time from `folder`, where they have just been published."""
+    """A merging writer that reads one adapter at a time from `folder`, where they have just been published."""
 
     def __init__(
         self,
@@ -162,7 +176,8 @@ class PublishedMergingWriter(MergingWriter):
         self._stored = self.peft.open(self.folder)
 
     def _read(self, weight: Weight) -> Tensor:
-        values, shard = self.peft.read(weight, self._stored), self.storage.shards[weight.name]
+        values = self.peft.read(weight, self._stored)
+        shard = self.storage.shards[weight.name]
         if not _same(values.flatten().narrow(0, shard.share.first, shard.share.count), shard.precise.cpu()):
             raise UserError(
                 f"Rank {self.world.rank} finds another adapter in {self.folder} than this run wrote. "

@@ -1,4 +1,4 @@
-"""TODO."""
+"""Writes a whole folder from one process, for `headrace convert` and `save_model`."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _IDLE_SECONDS = 3600
 
 
 def check_free(folder: Path) -> None:
-    """Whether a finished draft can be renamed to it."""
+    """Refuses a folder that a finished draft could not be renamed to."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} is taken. Give a folder that is absent or empty.")
     if folder.is_mount() or folder.resolve() == Path.cwd():
@@ -49,9 +49,9 @@ def _remove_unlocked_drafts(folder: Path) -> None:
 
 
 def write_folder(
-    folder: Path, runs: Sequence[TensorGroup], small_files: Mapping[str, bytes], one_file: str | None = None
+    folder: Path, groups: Sequence[TensorGroup], small_files: Mapping[str, bytes], one_file: str | None = None
 ) -> None:
-    """A whole model folder, from one process. It replaces nothing, so of several callers at once one succeeds.
+    """Writes and publishes a model folder. It replaces nothing, so of several callers at once one succeeds.
 
     `one_file` is the name of a file for all the tensors, as an adapter has.
     """
@@ -61,14 +61,14 @@ def write_folder(
         check_free(folder)
         _remove_unlocked_drafts(folder)
         with locked_draft(folder.parent, folder.name) as draft:
-            files = [plan_file(one_file, runs)] if one_file else plan_files(runs)
+            files = [plan_file(one_file, groups)] if one_file else plan_files(groups)
             size = sum(file.offsets[-1] for file in files)
             check_disk(folder, size, "The model needs", "Make room, or choose another.")
             check_can_publish(folder.parent, "Give a folder on another disk, and copy the model from there.", draft)
             write_files(draft, files)
             sync_all([draft / file.name for file in files])
             check_free(folder)
-            index = index_of({file.name: [entry for run in file.runs for entry in run.entries] for file in files})
+            index = index_of({file.name: [entry for group in file.groups for entry in group.entries] for file in files})
             add_files(draft, {**small_files, **index})
             try:
                 sync_folders(draft)

@@ -1,9 +1,8 @@
-"""Which rank writes which tensor. Every rank works it out alike, from the layout and the mesh.
+"""Assigns each tensor to the rank that writes it. Every rank works it out alike, from the layout and the mesh.
 
 A tensor goes to a rank that holds the most of it and, among several, to the one with the least to write so far.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -35,16 +34,18 @@ def _holders(weight: WeightNode, mesh: Mesh) -> dict[Share, list[int]]:
     return holders
 
 
-def _contiguous_ranges(parts: Iterable[Segment], shards: Iterable[Share]) -> Iterator[tuple[range, list[Entry]]]:
+def _contiguous_ranges(segments: Iterable[Segment], shards: Iterable[Share]) -> Iterator[tuple[range, list[Entry]]]:
     """Joins neighbours of one dtype that lie in one shard."""
     entries: list[Entry] = []
     start = stop = limit = -1
-    for part in parts:
-        entry, end = part.entry, part.start + math.prod(part.entry.shape)
-        if part.start != stop or end > limit or entry.dtype != entries[0].dtype:
+    for segment in segments:
+        entry = segment.entry
+        end = segment.elements.stop
+        if segment.start != stop or end > limit or entry.dtype != entries[0].dtype:
             if entries:
                 yield range(start, stop), entries
-            entries, start = [], part.start
+            entries = []
+            start = segment.start
             limit = next((shard.first + shard.count for shard in shards if shard.overlap(start, 1)), -1)
         entries.append(entry)
         stop = end
@@ -52,15 +53,17 @@ def _contiguous_ranges(parts: Iterable[Segment], shards: Iterable[Share]) -> Ite
 
 
 def assign_owners(layout: Layout, model_graph: ModelGraph, mesh: Mesh) -> list[WriteItem]:
-    assigned, load = [], [0] * mesh.ranks
+    assigned = []
+    load = [0] * mesh.ranks
     alike: dict[object, dict[Share, list[int]]] = {}  # Layers repeat their shapes.
-    for weight, parts in groupby(layout.segments.values(), key=attrgetter("weight")):
-        if (kind := (weight.shape, weight.chain)) not in alike:
+    for weight, segments in groupby(layout.segments.values(), key=attrgetter("weight")):
+        kind = (weight.shape, weight.chain)
+        if kind not in alike:
             alike[kind] = _holders(model_graph.weights[weight.name], mesh)
         holders = alike[kind]
-        for elements, entries in _contiguous_ranges(parts, holders):
-            parts_held = ((ranks, shard.overlap(elements.start, len(elements))) for shard, ranks in holders.items())
-            held = [(ranks, part) for ranks, part in parts_held if part]
+        for elements, entries in _contiguous_ranges(segments, holders):
+            overlaps = ((ranks, shard.overlap(elements.start, len(elements))) for shard, ranks in holders.items())
+            held = [(ranks, part) for ranks, part in overlaps if part]
             most = max((len(part) for _, part in held), default=0)
             owner = min(
                 (rank for ranks, part in held if len(part) == most for rank in ranks), key=load.__getitem__, default=0

@@ -21,26 +21,25 @@ from headrace.base.fs import flush
 from headrace.checkpoint.formats.hf_files import MODEL_CARD
 from headrace.checkpoint.formats.manifest import EXPORT, STATE, Progress, read_export, read_manifest
 from headrace.checkpoint.formats.tensor_files import THREADS, float_entry
-from headrace.checkpoint.write.writer import (
-    TensorGroup,
-    plan_files,
-    write_files,
-)
+from headrace.checkpoint.write.writer import TensorGroup, plan_files, write_files
 from headrace.errors import UserError, one_line
 
-_AT_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
+_AT_CURRENT_FOLDER = -100
+_RENAME_EXCHANGE = 2
 _LAST_FILES = (EXPORT, STATE)
-NAME_TAKEN = "something else has taken that name"
+_NAME_TAKEN = "something else has taken that name"
 
 _OF_ONE_STEP = re.compile(rf"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{re.escape(EXPORT)}")
 
-_UNNAMED = re.compile(r"\.(?P<name>final|adapter|checkpoint-[0-9]+)\.(?P<stage>partial|retired)")
+_HIDDEN_FOLDER = re.compile(r"\.(?P<name>final|adapter|checkpoint-[0-9]+)\.(?P<stage>partial|retired)")
 _SAME_IN_A_RUN = ("options", "config", "weights", "data")
 _PROBE = re.compile(r"\.?\.probe-[0-9a-f]{32}(\.partial)?")
 
 
 def _carry_over(old: Path, new: Path, top: bool = True) -> Iterator[Path]:
-    """Copies, so that `old` stays whole until it is replaced. A file that `new` has otherwise becomes NAME.old.
+    """Copies what a user has added to an export or changed in it, so that `old` stays whole until it is replaced.
+
+    A file that `new` has otherwise becomes NAME.old.
 
     Yields what is to be flushed.
     """
@@ -81,7 +80,7 @@ def draft_of(folder: Path) -> Path:
 
 
 def progress_of(folder: Path) -> Progress | None:
-    """None unless it is a complete export or checkpoint."""
+    """The progress that a complete export or checkpoint records, and None for any other folder."""
     try:
         return read_export(folder) if os.path.exists(folder / EXPORT) else read_manifest(folder).progress
     except UserError:
@@ -89,7 +88,10 @@ def progress_of(folder: Path) -> Progress | None:
 
 
 def remove(path: Path) -> None:
-    """Of a link, only the link. What cannot be removed stays: it has no name that anything reads."""
+    """Removes a file or a folder, and of a link only the link.
+
+    What cannot be removed stays: it has no name that anything reads.
+    """
     if path.is_dir() and not path.is_symlink():
         for name in _LAST_FILES:
             remove(path / name)
@@ -110,7 +112,7 @@ def cannot_write(folder: Path, error: Exception) -> UserError:
 
 @contextmanager
 def drafting(folder: Path, draft: Path) -> Iterator[None]:
-    """On any failure inside, removes the draft, which may be what fills the disk."""
+    """Removes the draft on any failure inside, since it may be what fills the disk."""
     try:
         yield
     except BaseException as error:
@@ -177,17 +179,18 @@ def unpublished(draft: Path, folder: Path, cause: str) -> UserError:
 
 
 def _follows(draft: Path, folder: Path) -> bool:
-    new, old = progress_of(draft), progress_of(folder)
+    new = progress_of(draft)
+    old = progress_of(folder)
     return new is not None and old is not None and new.step >= old.step
 
 
 def _take_name(draft: Path, folder: Path) -> Path | None:
-    """Returns where the folder is that had the name."""
+    """Renames the draft, and returns where the folder is that had the name."""
     if not os.path.lexists(folder):
         draft.rename(folder)
         return None
     if not _follows(draft, folder):
-        raise unpublished(draft, folder, NAME_TAKEN)
+        raise unpublished(draft, folder, _NAME_TAKEN)
     sync_all(list(_carry_over(folder, draft)))
     if _exchange(draft, folder):
         return draft
@@ -201,7 +204,10 @@ def _take_name(draft: Path, folder: Path) -> Path | None:
 
 
 def publish_draft(folder: Path) -> None:
-    """The draft is complete. It replaces only an earlier step, and takes over what a user has added to that."""
+    """Gives a complete draft its name.
+
+    It replaces only an earlier step, and takes over what a user has added to that.
+    """
     draft = draft_of(folder)
     try:
         sync_folders(draft)
@@ -241,21 +247,22 @@ def check_can_publish(parent: Path, remedy: str, draft: Path | None = None) -> N
         remove(probe)
 
 
-def _settle_retired(retired: Path, folder: Path) -> None:
-    """An export whose replacement was only begun comes back. A checkpoint was retired for good."""
+def _recover_retired(retired: Path, folder: Path) -> None:
+    """Restores an export whose replacement was only begun. A checkpoint was retired for good."""
     if folder.name.startswith("checkpoint-") or folder.exists() or progress_of(retired) is None:
         remove(retired)
     else:
         retired.rename(folder)
 
 
-def _settle_draft(folder: Path) -> None:
+def _recover_draft(folder: Path) -> None:
     draft = draft_of(folder)
-    drafted, published = progress_of(draft), progress_of(folder)
+    drafted = progress_of(draft)
+    published = progress_of(folder)
     if drafted is None:
         remove(draft)
     elif published is not None and any(published.run.get(key) != drafted.run.get(key) for key in _SAME_IN_A_RUN):
-        raise unpublished(draft, folder, NAME_TAKEN)
+        raise unpublished(draft, folder, _NAME_TAKEN)
     elif published is not None and published.step >= drafted.step:
         remove(draft)  # After a swap, the draft's name holds the step that was replaced.
     else:
@@ -263,10 +270,12 @@ def _settle_draft(folder: Path) -> None:
 
 
 def recover_drafts(run_folder: Path) -> None:
+    """Puts in order what a run that was killed, or could not publish, has left in its folder."""
     for path in sorted(run_folder.iterdir(), reverse=True):  # A retired folder comes before its draft.
+        hidden = _HIDDEN_FOLDER.fullmatch(path.name)
         if _PROBE.fullmatch(path.name):
             remove(path)
-        elif (found := _UNNAMED.fullmatch(path.name)) and found["stage"] == "retired":
-            _settle_retired(path, run_folder / found["name"])
-        elif found:
-            _settle_draft(run_folder / found["name"])
+        elif hidden and hidden["stage"] == "retired":
+            _recover_retired(path, run_folder / hidden["name"])
+        elif hidden:
+            _recover_draft(run_folder / hidden["name"])

@@ -29,54 +29,58 @@ from headrace.errors import UserError
 from headrace.runtime.dist.context import DistContext
 from headrace.runtime.storage import Storage
 
-_LAST_CHANCE_SECONDS = 30
-_APART = "Ranks do not see each other's files in {}. Choose an --output-dir on a file system that all nodes share."
+_GRACE_SECONDS = 30
+_NOT_SHARED = "Ranks do not see each other's files in {}. Choose an --output-dir on a file system that all nodes share."
 
 
 def state_kinds(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> dict[str, str]:
     """The storage's tensors that a checkpoint holds beside the model, by subfolder."""
     precise = "master" if "master" in dtypes else "value"
-    exported = {FLOAT_TYPES[part.entry.dtype] for part in layout.trained.segments.values()}
+    exported = {FLOAT_TYPES[segment.entry.dtype] for segment in layout.trained.segments.values()}
     exact = all(torch.promote_types(dtype, dtypes[precise]) == dtype for dtype in exported)
-    moments = {place: kind for place, kind in manifest.MOMENTS.items() if kind in dtypes}
+    moments = {subfolder: kind for subfolder, kind in manifest.MOMENTS.items() if kind in dtypes}
     return moments | ({} if exact else {manifest.WEIGHTS: precise})
 
 
 def saved_bytes(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> tuple[int, int]:
-    """Of the model, and of a checkpoint."""
+    """The sizes of the model and of a checkpoint."""
     model = sum(entry.nbytes for entry in layout.entries)
-    kinds, parts = state_kinds(layout, dtypes).values(), layout.trained.segments.values()
-    return model, model + sum(part.state_entry(kind, dtypes[kind]).nbytes for kind in kinds for part in parts)
+    kinds = state_kinds(layout, dtypes).values()
+    segments = layout.trained.segments.values()
+    return model, model + sum(segment.state_entry(kind, dtypes[kind]).nbytes for kind in kinds for segment in segments)
 
 
 def check_shared_folder(folder: Path, world: DistContext) -> None:
-    """`folder` exists on rank 0."""
+    """Refuses a folder that not all ranks see. It must exist on rank 0."""
     if world.size > 1:
         probe = folder / world.all_gather_object(f".probe-{uuid.uuid4().hex}")[0]
         if world.rank == 0:
             probe.touch()
         world.all_gather_object(None)
-        seen = world.all_gather_object(
-            folder.is_dir() and probe in folder.iterdir()
-        )  # Listing refreshes a network client's cache.
+        # Listing refreshes a network client's cache.
+        seen = world.all_gather_object(folder.is_dir() and probe in folder.iterdir())
         if world.rank == 0:
             probe.unlink()
         world.all_gather_object(None)
         if not all(seen):
-            raise UserError(_APART.format(folder))
+            raise UserError(_NOT_SHARED.format(folder))
 
 
 def _outdated(run_folder: Path, keep: int | None, best_step: int | None) -> list[Path]:
     """All checkpoints but the best and the newest `keep` of those that were asked for."""
     present = manifest.list_checkpoints(run_folder)
-    once_best = [path for path in present if best_step and (found := progress_of(path)) and found.only_as_best]
+    progresses = {path: progress_of(path) for path in present} if best_step else {}
+    once_best = [path for path, progress in progresses.items() if progress and progress.only_as_best]
     too_old = [path for path in present if path not in once_best][:-keep] if keep else []
     best = best_step and manifest.checkpoint_folder(run_folder, best_step)
     return [path for path in once_best + too_old if path != best]
 
 
 class Saver:
-    """All ranks make the same calls. One save is in flight at a time, so the next waits for it."""
+    """Saves in the background.
+
+    All ranks make the same calls. One save is in flight at a time, so the next waits for it.
+    """
 
     def __init__(
         self,
@@ -87,7 +91,9 @@ class Saver:
         writer: ShardWriter | None = None,
     ) -> None:
         """`writer` is for tensors that are not the shards as they are."""
-        self.writer, self.hf_assets, self.world = writer or ShardWriter(storage, layout, world), hf_assets, world
+        self.writer = writer or ShardWriter(storage, layout, world)
+        self.hf_assets = hf_assets
+        self.world = world
         self._state = state_kinds(layout, storage.dtypes)
         self._background = world.for_thread("saving")
         self._thread: threading.Thread | None = None
@@ -101,10 +107,10 @@ class Saver:
             self.wait()
         elif issubclass(kind, Exception) and self._thread is not None:
             # A checkpoint in flight is still good. Its ranks may be gone, though, and then it would never end.
-            self._thread.join(None if self.world.size == 1 else _LAST_CHANCE_SECONDS)
+            self._thread.join(None if self.world.size == 1 else _GRACE_SECONDS)
 
     def save_model(self, folder: Path, progress: Progress | None = None) -> None:
-        """With `progress`, the folder also says which run and step it is the result of."""
+        """Saves an export. With `progress`, the folder also says which run and step it is the result of."""
         small = {**self.hf_assets, **(manifest.describe_export(progress) if progress else {})}
         self._start(folder, {"": None}, lambda job, files: publish(folder, {**small, **job.indexes()}), False)
 
@@ -142,7 +148,7 @@ class Saver:
         )
         self._thread.start()
 
-    def _together(self, folder: Path, work: Callable[[], Any]) -> list[Any]:
+    def _on_all_ranks(self, folder: Path, work: Callable[[], Any]) -> list[Any]:
         """Every rank's result. If any rank fails, all raise."""
         try:
             result = work()
@@ -157,7 +163,8 @@ class Saver:
     def _commit(
         self, folder: Path, job: FolderWrite, finish: Callable[[FolderWrite, dict[str, Any]], None], checksums: bool
     ) -> None:
-        draft, sizes = draft_of(folder), {file.name: file.offsets[-1] for file in job.files}
+        draft = draft_of(folder)
+        sizes = {file.name: file.offsets[-1] for file in job.files}
 
         def flush() -> dict[str, Any]:
             # Two pools, so that the disk does not wait for the checksums.
@@ -167,14 +174,14 @@ class Saver:
             return {name: (size, sums[name].result() if checksums else None) for name, size in sizes.items()}
 
         def conclude(files: dict[str, Any]) -> None:
-            found = {str(path.relative_to(draft)): path.stat().st_size for path in draft.rglob("*.safetensors")}
-            if found != {name: size for name, (size, _) in files.items()}:
-                raise UserError(_APART.format(folder.parent))
+            on_disk = {str(path.relative_to(draft)): path.stat().st_size for path in draft.rglob("*.safetensors")}
+            if on_disk != {name: size for name, (size, _) in files.items()}:
+                raise UserError(_NOT_SHARED.format(folder.parent))
             finish(job, files)
 
         try:
-            files = {name: x for flushed in self._together(folder, flush) for name, x in flushed.items()}
-            self._together(folder, lambda: conclude(files) if self.world.rank == 0 else None)
+            files = {name: x for flushed in self._on_all_ranks(folder, flush) for name, x in flushed.items()}
+            self._on_all_ranks(folder, lambda: conclude(files) if self.world.rank == 0 else None)
         except BaseException as error:
             # Any other rank might take the draft away while it is being published.
             if self.world.rank == 0 and progress_of(draft) is None:
@@ -183,7 +190,8 @@ class Saver:
 
     def check(self) -> None:
         """Raises what went wrong in the background, if anything has."""
-        if (failure := self._failure) is not None:
+        failure = self._failure
+        if failure is not None:
             self._failure = None  # A `Session` may try another folder.
             raise failure
 

@@ -37,10 +37,10 @@ class _Outgoing(NamedTuple):
     dither: int | None
 
     def host_bytes(self, staging: Staging) -> Iterator[Tensor]:
-        first = self.dither
+        offset = self.dither
         for piece in self.values:
-            yield from staging.host_bytes(piece, self.dtype, first)
-            first = None if first is None else first + len(piece)
+            yield from staging.host_bytes(piece, self.dtype, offset)
+            offset = None if offset is None else offset + len(piece)
 
 
 class _Incoming(NamedTuple):
@@ -59,22 +59,32 @@ class FolderWrite:
     incoming: dict[int, list[_Incoming]] = field(default_factory=lambda: defaultdict(list))
 
     def indexes(self) -> dict[str, bytes]:
-        return {place + name: text for place, files in self.contents.items() for name, text in index_of(files).items()}
+        return {
+            subfolder + name: text
+            for subfolder, files in self.contents.items()
+            for name, text in index_of(files).items()
+        }
 
 
 def _hold_untrained(layout: Layout, world: DistContext) -> list[tuple[int, TensorGroup]]:
-    """Each with the one rank that holds it. They are read now, since the source may be gone by the time of a save."""
-    runs, load = [], [0] * world.size
+    """The untrained tensors, each with the one rank that holds it.
+
+    They are read now, since the source may be gone by the time of a save.
+    """
+    groups = []
+    load = [0] * world.size
     for stored in layout.untrained.values():
         owner = load.index(min(load))
         load[owner] += stored.entry.nbytes
-        runs.append((owner, TensorGroup([stored.entry], (list(stored.pieces()) if owner == world.rank else []).copy)))
-    return runs
+        groups.append((owner, TensorGroup([stored.entry], (list(stored.pieces()) if owner == world.rank else []).copy)))
+    return groups
 
 
 class ShardWriter:
     def __init__(self, storage: Storage, layout: Layout, world: DistContext) -> None:
-        self.storage, self.layout, self.world = storage, layout, world
+        self.storage = storage
+        self.layout = layout
+        self.world = world
         with gc_paused():
             self.assigned = assign_owners(layout, storage.model_graph, storage.mesh)
         self._trained = layout.trained.segments
@@ -82,7 +92,10 @@ class ShardWriter:
         self._residuals = self._hold_residuals() if storage.dtypes["value"] == torch.float32 else {}
 
     def _hold_residuals(self) -> dict[tuple[str, range], Tensor | None]:
-        """Of the trained ranges that this rank writes. They too are read before the source can go."""
+        """The dequantization residuals of the trained ranges that this rank writes.
+
+        They too are read before the source can go.
+        """
         residuals = {}
         for item in self.assigned:
             parts = [self.layout.segments[entry.name] for entry in item.entries]
@@ -92,24 +105,29 @@ class ShardWriter:
         return residuals
 
     def prepare(self, kinds: Mapping[str, str | None]) -> FolderWrite:
-        """`kinds` says what each subfolder gets: one of the storage's tensors as it is, or for None the model itself.
+        """Plans this rank's part in writing a folder.
+
+        `kinds` says what each subfolder gets: one of the storage's tensors as it is, or for None the model itself.
 
         A subfolder's name is empty or ends in a slash.
         """
         job = FolderWrite()
         with gc_paused():  # Thousands of small objects could set off a full collection, which can take seconds.
-            for place, kind in kinds.items():
-                self._prepare(job, place, kind)
+            for subfolder, kind in kinds.items():
+                self._prepare(job, subfolder, kind)
         return job
 
-    def _counted(self, item: WriteItem, kind: str | None) -> WriteItem:
-        """With its ranges counted in entries of that kind."""
+    def _in_state_units(self, item: WriteItem, kind: str | None) -> WriteItem:
+        """The item with its ranges counted in entries of that kind of state."""
         weight = self.layout.segments[item.entries[0].name].weight
         sources = [(rank, state_range(kind, part, weight)) for rank, part in item.sources]
         return item._replace(elements=state_range(kind, item.elements, weight), sources=sources)
 
     def _values(self, item: WriteItem, elements: range, kind: str | None, dtype: torch.dtype) -> Iterator[Tensor]:
-        """Every piece but the last fills whole buffers, since another rank may be receiving them."""
+        """The values of a range, in pieces.
+
+        Every piece but the last fills whole buffers, since another rank may be receiving them.
+        """
         shard = self.storage.shards[item.weight]
         # The value is the master, already in the dtype that is wanted.
         rounded = kind is None and "master" in shard.tensors and self.storage.dtypes["value"] == dtype
@@ -120,7 +138,7 @@ class ShardWriter:
     def _dither(self, item: WriteItem, element: int, kind: str | None) -> int | None:
         return None if kind else self.storage.shards[item.weight].dither_at(element)
 
-    def _run(self, item: WriteItem, kind: str | None) -> TensorGroup:
+    def _tensor_group(self, item: WriteItem, kind: str | None) -> TensorGroup:
         dtype = TYPES[item.entries[0].dtype] if kind is None else self.storage.dtypes[kind]
         entries = [self.layout.segments[x.name].state_entry(kind, dtype) if kind else x for x in item.entries]
         own = [part for rank, part in item.sources if rank == item.owner]
@@ -130,54 +148,69 @@ class ShardWriter:
             entries, lambda: (x for part in own for x in self._values(item, part, kind, dtype)), dtype, skip, dither
         )
 
-    def _prepare(self, job: FolderWrite, place: str, kind: str | None) -> None:
-        assigned = [self._counted(x, kind) for x in self.assigned if kind is None or x.entries[0].name in self._trained]
-        rank, runs = self.world.rank, [self._run(item, kind) for item in assigned]
+    def _prepare(self, job: FolderWrite, subfolder: str, kind: str | None) -> None:
+        assigned = [
+            self._in_state_units(x, kind) for x in self.assigned if kind is None or x.entries[0].name in self._trained
+        ]
+        rank = self.world.rank
+        groups = [self._tensor_group(item, kind) for item in assigned]
         by_owner: list[list[TensorGroup]] = [[] for _ in range(self.world.size)]
-        for item, run in zip(assigned, runs, strict=True):
-            by_owner[item.owner].append(run)
+        for item, group in zip(assigned, groups, strict=True):
+            by_owner[item.owner].append(group)
         if kind is None:
-            for owner, run in self._untrained:
-                by_owner[owner].append(run)
-        groups = [
-            (owner, item[group.start : group.stop])
-            for owner, item in enumerate(by_owner)
-            for group in split_by_size([run.nbytes for run in item])
+            for owner, group in self._untrained:
+                by_owner[owner].append(group)
+        files = [
+            (owner, owned[indices.start : indices.stop])
+            for owner, owned in enumerate(by_owner)
+            for indices in split_by_size([group.nbytes for group in owned])
         ]
 
-        job.contents[place] = {}
-        starts: dict[str, tuple[str, int]] = {}  # The file and offset of each own run, by its first tensor.
-        for name, (owner, group) in zip(file_names(len(groups)), groups, strict=True):
-            job.contents[place][name] = [entry for run in group for entry in run.entries]
+        job.contents[subfolder] = {}
+        starts: dict[str, tuple[str, int]] = {}  # The file and offset of each own group, by its first tensor.
+        for name, (owner, members) in zip(file_names(len(files)), files, strict=True):
+            job.contents[subfolder][name] = [entry for group in members for entry in group.entries]
             if owner == rank:
-                job.files.append(file := plan_file(place + name, group))
-                starts |= {run.entries[0].name: (file.name, x) for run, x in zip(file.runs, file.offsets, strict=False)}
+                file = plan_file(subfolder + name, members)
+                job.files.append(file)
+                starts |= {
+                    group.entries[0].name: (file.name, x) for group, x in zip(file.groups, file.offsets, strict=False)
+                }
 
-        for item, run in zip(assigned, runs, strict=True):
+        for item, group in zip(assigned, groups, strict=True):
             for source, part in item.sources:
-                assert run.dtype is not None
+                assert group.dtype is not None
                 if item.owner == rank != source:
-                    name, start = starts[run.entries[0].name]
-                    offset = start + (part.start - item.elements.start) * run.dtype.itemsize
-                    job.incoming[source].append(_Incoming(name, offset, len(part) * run.dtype.itemsize))
+                    name, start = starts[group.entries[0].name]
+                    offset = start + (part.start - item.elements.start) * group.dtype.itemsize
+                    job.incoming[source].append(_Incoming(name, offset, len(part) * group.dtype.itemsize))
                 elif source == rank != item.owner:
-                    values = self._values(item, part, kind, run.dtype)
-                    job.outgoing[item.owner].append(_Outgoing(values, run.dtype, self._dither(item, part.start, kind)))
+                    values = self._values(item, part, kind, group.dtype)
+                    job.outgoing[item.owner].append(
+                        _Outgoing(values, group.dtype, self._dither(item, part.start, kind))
+                    )
 
     def write(self, folder: Path, job: FolderWrite) -> None:
-        """All ranks call it. When it returns, this rank's shards may change again."""
+        """Writes this rank's files.
+
+        Collective: all ranks must call it. When it returns, this rank's shards may change again.
+        """
         writer.write_files(folder, job.files, lambda staging: self._stream(folder, job, staging))
 
     def _stream(self, folder: Path, job: FolderWrite, staging: Staging) -> None:
         """Moves the parts of tensors that span ranks. In each round, every rank sends to one and receives from one."""
-        rank, size = self.world.rank, self.world.size
+        rank = self.world.rank
+        size = self.world.size
         for distance in range(1, size):
-            to, origin, group = (rank + distance) % size, (rank - distance) % size, self.world.host_group()
+            to = (rank + distance) % size
+            origin = (rank - distance) % size
+            group = self.world.host_group()
             sends = (data for outgoing in job.outgoing[to] for data in outgoing.host_bytes(staging))
             for data, piece in zip_longest(sends, _pieces(job.incoming[origin])):
                 sending = None if data is None else dist.isend(data, to, group)
                 if piece is not None:
-                    dist.recv(received := torch.empty(piece.nbytes, dtype=torch.uint8), origin, group)
+                    received = torch.empty(piece.nbytes, dtype=torch.uint8)
+                    dist.recv(received, origin, group)
                     with (folder / piece.file).open("r+b", buffering=0) as target:
                         write_at(target.fileno(), received.numpy().data, piece.offset)
                 if sending is not None:
@@ -185,7 +218,7 @@ class ShardWriter:
 
 
 def _pieces(parts: list[_Incoming]) -> Iterator[_Incoming]:
-    """Cut as the sender's staging cuts them."""
+    """The incoming ranges, cut as the sender's staging cuts them."""
     for file, offset, nbytes in parts:
         for start in range(0, nbytes, writer.BUFFER_BYTES):
             yield _Incoming(file, offset + start, min(writer.BUFFER_BYTES, nbytes - start))

@@ -26,7 +26,8 @@ from headrace.kernels.basic.rounding import dither, is_downcast
 from headrace.runtime.streams import gc_paused
 
 BUFFER_BYTES = 16 << 20
-_SMALLEST_FILE, _LARGEST_FILE = 256 << 20, 5 * 10**9
+_SMALLEST_FILE = 256 << 20
+_LARGEST_FILE = 5 * 10**9
 
 
 class TensorGroup(NamedTuple):
@@ -40,7 +41,7 @@ class TensorGroup(NamedTuple):
     pieces: Callable[[], Iterable[Tensor]]
     dtype: torch.dtype | None = None  # What the pieces are converted to. None writes them as they are.
     skip: int | None = None  # If the pieces are only a part, the bytes before it. Someone else writes the rest.
-    dither: int | None = None  # For contiguous pieces: what `cast` takes for the run's first element.
+    dither: int | None = None  # For contiguous pieces: what `cast` takes for the group's first element.
 
     @property
     def nbytes(self) -> int:
@@ -51,12 +52,12 @@ class TensorGroup(NamedTuple):
 class File:
     name: str  # within the folder
     header: bytes
-    runs: Sequence[TensorGroup]
-    offsets: Sequence[int]  # of each run, and of the end
+    groups: Sequence[TensorGroup]
+    offsets: Sequence[int]  # of each group, and of the end
 
 
 def split_by_size(sizes: Sequence[int]) -> list[range]:
-    """Cuts runs of these sizes into files: enough to keep the threads busy, unless they would be small."""
+    """Cuts groups of these sizes into files: enough to keep the threads busy, unless they would be small."""
     total = sum(sizes)
     files = max(min(total // _SMALLEST_FILE, THREADS), math.ceil(total / _LARGEST_FILE), 1)
     places = [(end - size / 2) * files // (total + 1) for size, end in zip(sizes, accumulate(sizes), strict=True)]
@@ -86,19 +87,22 @@ def _describe(dtype: str, shape: tuple[int, ...]) -> str:
     return f'{{"dtype":"{dtype}","shape":[{",".join(map(str, shape))}],"data_offsets":['
 
 
-def plan_file(name: str, runs: Iterable[TensorGroup]) -> File:
+def plan_file(name: str, groups: Iterable[TensorGroup]) -> File:
     # Widest types first, so that every tensor starts at a multiple of its element's size.
-    runs = sorted(runs, key=lambda run: -_element_size(run.entries[0]))
+    groups = sorted(groups, key=lambda group: -_element_size(group.entries[0]))
     # Formatted by hand, since building a dict for each of thousands of experts would take most of the time.
-    fields, starts, offset = ['"__metadata__":{"format":"pt"}'], [], 0
-    for run in runs:
+    fields = ['"__metadata__":{"format":"pt"}']
+    starts = []
+    offset = 0
+    for group in groups:
         starts.append(offset)
-        for key, dtype, shape, nbytes in run.entries:
+        for key, dtype, shape, nbytes in group.entries:
             fields.append(f"{encode_basestring_ascii(key)}:{_describe(dtype, shape)}{offset},{offset + nbytes}]}}")
             offset += nbytes
     text = ("{" + ",".join(fields) + "}").encode()
     text += b" " * (-len(text) % 8)
-    return File(name, struct.pack("<Q", len(text)) + text, runs, [8 + len(text) + start for start in (*starts, offset)])
+    header = struct.pack("<Q", len(text)) + text
+    return File(name, header, groups, [len(header) + start for start in (*starts, offset)])
 
 
 def _bounded(tensor: Tensor, limit: int) -> Iterator[Tensor]:
@@ -118,10 +122,10 @@ def _like(buffer: Tensor, piece: Tensor, dtype: torch.dtype) -> Tensor:
     return buffer[: piece.numel() * dtype.itemsize].view(dtype).view(piece.shape)
 
 
-def _convert(piece: Tensor, out: Tensor, first: int | None) -> Tensor:
-    if first is None or not is_downcast(piece.dtype, out.dtype):
+def _convert(piece: Tensor, out: Tensor, dither_offset: int | None) -> Tensor:
+    if dither_offset is None or not is_downcast(piece.dtype, out.dtype):
         return out.copy_(piece)
-    dither(piece.view(-1), out.view(-1), first)
+    dither(piece.view(-1), out.view(-1), dither_offset)
     return out
 
 
@@ -133,8 +137,10 @@ class Staging:
         self._scratch: dict[torch.device, Tensor] = {}
         self._scratch_lock = threading.Lock()
 
-    def host_bytes(self, tensor: Tensor, dtype: torch.dtype | None, first: int | None = None) -> Iterator[Tensor]:
-        """Flat uint8 tensors on the host. Each is valid until the next is asked for. `first` is as for `cast`."""
+    def host_bytes(
+        self, tensor: Tensor, dtype: torch.dtype | None, dither_offset: int | None = None
+    ) -> Iterator[Tensor]:
+        """Flat uint8 tensors on the host. Each is valid until the next is asked for."""
         dtype = dtype or tensor.dtype
         for piece in _bounded(tensor.detach(), BUFFER_BYTES // dtype.itemsize) if tensor.numel() else ():
             ready = piece.is_contiguous() and piece.dtype == dtype
@@ -146,46 +152,51 @@ class Staging:
                 self._local.buffer = torch.empty(BUFFER_BYTES, dtype=torch.uint8, pin_memory=pinned)
             host = _like(self._local.buffer, piece, dtype)
             if piece.is_cpu or ready:
-                _convert(piece, host, first)
+                _convert(piece, host, dither_offset)
             else:
                 with self._scratch_lock:
                     if piece.device not in self._scratch:
                         self._scratch[piece.device] = piece.new_empty(BUFFER_BYTES, dtype=torch.uint8)
-                    host.copy_(_convert(piece, _like(self._scratch[piece.device], piece, dtype), first))
-            first = None if first is None else first + piece.numel()
+                    host.copy_(_convert(piece, _like(self._scratch[piece.device], piece, dtype), dither_offset))
+            dither_offset = None if dither_offset is None else dither_offset + piece.numel()
             yield self._local.buffer[: host.nbytes]
 
 
 def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> int:
-    """Returns the offset behind it."""
+    """Writes all of `data`, and returns the offset behind it."""
     view = memoryview(data)
     while view:
         written = os.pwrite(descriptor, view, offset)
-        view, offset = view[written:], offset + written
+        view = view[written:]
+        offset = offset + written
     return offset
 
 
 def _write(folder: Path, file: File, staging: Staging) -> None:
     with (folder / file.name).open("r+b", buffering=0) as target:
         write_at(target.fileno(), file.header, 0)
-        for run, start, end in zip(file.runs, file.offsets, file.offsets[1:], strict=False):
-            offset = start + (run.skip or 0)
-            for piece in run.pieces():
-                first = None if run.dither is None else run.dither + (offset - start) // (run.dtype or piece).itemsize
-                for data in staging.host_bytes(piece, run.dtype, first):
+        for group, start, end in zip(file.groups, file.offsets, file.offsets[1:], strict=False):
+            offset = start + (group.skip or 0)
+            for piece in group.pieces():
+                written = (offset - start) // (group.dtype or piece).itemsize
+                dither_offset = None if group.dither is None else group.dither + written
+                for data in staging.host_bytes(piece, group.dtype, dither_offset):
                     offset = write_at(target.fileno(), data.numpy().data, offset)
-            if offset > end or (offset < end and run.skip is None):
-                raise AssertionError(f"The run of {run.entries[0].name} has {offset - start} bytes, not {end - start}.")
+            if offset > end or (offset < end and group.skip is None):
+                raise AssertionError(
+                    f"The group of {group.entries[0].name} has {offset - start} bytes, not {end - start}."
+                )
 
 
 def write_files(folder: Path, files: Sequence[File], meanwhile: Callable[[Staging], None] = lambda _: None) -> None:
-    """`meanwhile` runs on the caller's thread, once the files exist."""
+    """Writes the files on several threads. `meanwhile` runs on the caller's thread, once the files exist."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # The threads copy on the default stream, which may not be the caller's.
     for file in files:
         (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
         (folder / file.name).touch()
-    staging, pool = Staging(), ThreadPoolExecutor(THREADS, "headrace writer")
+    staging = Staging()
+    pool = ThreadPoolExecutor(THREADS, "headrace writer")
     try:
         writes = [pool.submit(_write, folder, file, staging) for file in files]
         meanwhile(staging)
@@ -195,8 +206,8 @@ def write_files(folder: Path, files: Sequence[File], meanwhile: Callable[[Stagin
         pool.shutdown(cancel_futures=True)
 
 
-def plan_files(runs: Sequence[TensorGroup]) -> list[File]:
+def plan_files(groups: Sequence[TensorGroup]) -> list[File]:
     with gc_paused():
-        groups = split_by_size([run.nbytes for run in runs])
-        names = file_names(len(groups))
-        return [plan_file(name, runs[group.start : group.stop]) for name, group in zip(names, groups, strict=True)]
+        cuts = split_by_size([group.nbytes for group in groups])
+        names = file_names(len(cuts))
+        return [plan_file(name, groups[cut.start : cut.stop]) for name, cut in zip(names, cuts, strict=True)]

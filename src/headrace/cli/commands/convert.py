@@ -82,11 +82,11 @@ def _read_folder(folder: Path, config: Mapping[str, Any]) -> tuple[list[SourceWe
 
 
 def _merge(weights: list[SourceWeight], adapter: StoredAdapter, fingerprint: str) -> list[SourceWeight]:
-    """The weights with the adapter's changes. One on a tied head makes the first, the embedding, a head as well."""
+    """The weights with the adapter to merge. One on a tied head makes the first, the embedding, a head as well."""
     if adapter.spec.tuning.unties:
         weights = [*weights, weights[0]._replace(weight=adapter.model.head.weights["head"])]
-    changes = adapter.merges(fingerprint)
-    return [item._replace(change=changes.get(item.weight.name)) for item in weights]
+    merges = adapter.merges(fingerprint)
+    return [item._replace(merge=merges.get(item.weight.name)) for item in weights]
 
 
 def _layout_for_fp8(family: Family, spec: Spec, layout: str | None) -> str | None:
@@ -108,7 +108,7 @@ def _layout_for_fp8(family: Family, spec: Spec, layout: str | None) -> str | Non
     )
 
 
-def _quantization_config(runs: Sequence[TensorGroup], embedding: str, towers: Iterable[str]) -> dict[str, Any]:
+def _quantization_config(groups: Sequence[TensorGroup], embedding: str, towers: Iterable[str]) -> dict[str, Any]:
     """The `quantization_config` of an FP8 export.
 
     Loaders take every linear module for FP8 unless it is listed, the head too where it is tied.
@@ -116,8 +116,8 @@ def _quantization_config(runs: Sequence[TensorGroup], embedding: str, towers: It
     """
     kept = [
         entry.name.removesuffix(".weight")
-        for run in runs
-        for entry in run.entries
+        for group in groups
+        for entry in group.entries
         if entry.dtype != FP8 and len(entry.shape) == 2 and entry.name.endswith(".weight") and entry.name != embedding
     ]
     # To a loader, all experts of a layer are one module.
@@ -137,8 +137,8 @@ def _note_unblocked(weights: Sequence[SourceWeight]) -> None:
         )
 
 
-def _warn_of_edges(runs: Sequence[TensorGroup]) -> None:
-    entries = (entry for run in runs for entry in run.entries if entry.dtype == FP8)
+def _warn_of_edges(groups: Sequence[TensorGroup]) -> None:
+    entries = (entry for group in groups for entry in group.entries if entry.dtype == FP8)
     ragged = next((entry for entry in entries if any(n > BLOCK and n % BLOCK for n in entry.shape)), None)
     if ragged:
         print(
@@ -194,24 +194,23 @@ def run_convert(
         if merged:
             merged.check_base(source, tensors)
             weights = _merge(weights, merged, fingerprint)
-    weights = [item._replace(fingerprint=fingerprint, dequantized=quantized) for item in weights]
 
     def written(item: SourceWeight) -> torch.dtype | None:
         if dtype:
             return getattr(torch, dtype)
         return plain_dtype(item.tensors[0], weights[0].tensors[0]) if quantized else None
 
-    runs = repack(weights, naming, written, bool(quantize)) + passed
+    groups = repack(weights, naming, written, bool(quantize), fingerprint, dequantized=quantized) + passed
     if shards or config or quantized:  # The config was not written with these tensors, which may be fp32 masters.
-        dtype = str(runs[0].dtype).removeprefix("torch.")
+        dtype = str(groups[0].dtype).removeprefix("torch.")
     settings = export_config(
         untied_config(origin.config) if merged and merged.spec.tuning.unties else origin.config, dtype
     )
     if quantize:
         towers = Tower(settings).modules if family.wraps else {}
-        settings["quantization_config"] = _quantization_config(runs, runs[0].entries[0].name, towers)
+        settings["quantization_config"] = _quantization_config(groups, groups[0].entries[0].name, towers)
     files["config.json"] = origin.config_file.read_bytes() if settings == origin.config else json_bytes(settings)
-    write_folder(folder, runs, files)
+    write_folder(folder, groups, files)
 
     for warning in origin.warnings:
         print(f"Note: {warning}")
@@ -219,7 +218,7 @@ def run_convert(
         print(f"Note: {passed[0].entries[0].name} ({len(passed)} such in all) is outside the model, and was copied.")
     if quantize:
         _note_unblocked(weights)
-    _warn_of_edges(runs)
-    count = sum(len(run.entries) for run in runs)
-    size = sum(run.nbytes for run in runs)
+    _warn_of_edges(groups)
+    count = sum(len(group.entries) for group in groups)
+    size = sum(group.nbytes for group in groups)
     print(f"Wrote {folder}: {count:,} tensors, {size / 1e9:.2f} GB.")
