@@ -255,7 +255,7 @@ class Run:
             assert len(wholes[weight]) == weight.size
         return {
             name: wholes[part.weight][part.start :][: np.prod(part.entry.shape)].view(part.entry.shape)
-            for name, part in self.config.weights.layout.parts.items()
+            for name, part in self.config.weights.layout.segments.items()
             if part.weight in wholes
         }
 

@@ -73,7 +73,7 @@ def test_a_bare_config_spreads_tokens_over_distinct_experts(tmp_path):
     table = run.weights()["layers.0.ffn.gate.tid2eid"]
     assert (table[:, 0] != table[:, 1]).all()
     assert table.flatten().bincount(minlength=5).min() > 25
-    dtypes = {name: part.entry.dtype for name, part in run.config.weights.layout.parts.items()}
+    dtypes = {name: part.entry.dtype for name, part in run.config.weights.layout.segments.items()}
     assert [dtypes["layers.0.ffn.gate.tid2eid"], dtypes["layers.1.ffn.gate.bias"]] == ["I64", "F32"]
 
 
