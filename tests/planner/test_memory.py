@@ -73,13 +73,17 @@ CASES = {
 @pytest.mark.gpu
 def test_the_whole_vocabulary_at_32k_tokens_takes_under_2_gib_beside_its_weights():
     spec = describe(SLICE | {"vocab_size": 151936})[1]
-    stage, device = build_model(spec, 1, 0.0, torch.device("cpu")).head, torch.device("cuda")
+    stage = build_model(spec, 1, 0.0, torch.device("cpu")).head
+    device = torch.device("cuda")
     weights = {role: torch.randn(x.shape, device=device).bfloat16() * 0.02 for role, x in stage.weights.items()}
     gradients = {role: Gradient(torch.empty_like(x), accumulate=False) for role, x in weights.items()}
-    targets, hidden = torch.randint(151936, (32768,), device=device).int(), torch.randn(32768, 2048, device=device)
-    one, grid = torch.ones(1, device=device), targets[None]
+    targets = torch.randint(151936, (32768,), device=device).int()
+    hidden = torch.randn(32768, 2048, device=device)
+    one = torch.ones(1, device=device)
+    grid = targets[None]
     batch = Batch(targets, targets, grid, grid, one, one, one, Packing(len(targets), one_per_row=True))
-    flow, loss_sums = {"hidden": hidden.bfloat16()}, StepSums.zeros(spec, 1, device).loss_sums
+    flow = {"hidden": hidden.bfloat16()}
+    loss_sums = StepSums.zeros(spec, 1, device).loss_sums
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     stage.loss(weights, gradients, flow, batch, loss_sums)
@@ -96,7 +100,8 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     monkeypatch.setattr("headrace.train.build.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
     options = Options(model=str(tmp_path / "config.json"), device="cpu", **{"seq_len": 4096} | options)
     run_config = build_config(replace(options, micro_batch_size=options.micro_batch_size or 1))
-    allocations, memory = trace_step(run_config), run_config.strategy.memory
+    allocations = trace_step(run_config)
+    memory = run_config.strategy.memory
     assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations
     assert allocations.reserved() <= run_config.strategy.gpu_bytes
 

@@ -31,7 +31,8 @@ def on_two_nodes(gpu, **options):
 
 
 def test_it_shards_less_where_that_fits_and_is_faster():
-    roomy, tight = on_two_nodes(140), on_two_nodes(19)
+    roomy = on_two_nodes(140)
+    tight = on_two_nodes(19)
     fastest = fastest_mesh(roomy)
     assert fastest.gtp * fastest.ep * fastest.egtp < 16 * 16
     assert _seconds(roomy, fastest) < 0.98 * _seconds(roomy, LEAST_MEMORY)

@@ -52,7 +52,8 @@ def test_smaller_micro_batches_and_recompute_come_before_the_host():
 
 
 def test_state_leaves_the_gpu_before_weights_do():
-    some, most = choose(45).placement, choose(12).placement
+    some = choose(45).placement
+    most = choose(12).placement
     assert some.state and not some.values
     assert most.values and most.gradients
 
@@ -86,7 +87,8 @@ def test_resident_blocks_are_spread_among_those_that_stream():
 @pytest.mark.parametrize("seed", range(12))
 def test_any_strategy_keeps_to_both_limits_and_is_safe(seed):
     rng = random.Random(seed)
-    gpu, host = rng.uniform(14, 60), rng.uniform(60, 90)
+    gpu = rng.uniform(14, 60)
+    host = rng.uniform(60, 90)
     options = rng.choice(
         [{}, EARLY, {"lora_rank": 8, "gpu_memory": "9GiB"}, {"optimizer_state": "8bit", "eval_data": "x"}]
     )

@@ -172,7 +172,8 @@ def memory(mesh, micro_batches, recompute=False):
     """The embedding, three layers and the head: a stage and a weight of 30 elements each."""
     model_graph = ModelGraph(tuple(StageNode(f"{n}", n, (WeightNode(f"{n}", (3, 10), "dense"),)) for n in range(5)))
     plan = build_plan(model_graph, training_uses(model_graph, micro_batches, recompute), mesh)
-    layer, bare = StageCost(Work(), Work(transient=50), saved=1000), StageCost(Work(), Work())
+    layer = StageCost(Work(), Work(transient=50), saved=1000)
+    bare = StageCost(Work(), Work())
     return simulate(plan, UNIT, costs_of([bare, layer, layer, layer, bare], block_input=100)).memory
 
 
@@ -223,7 +224,8 @@ def test_an_offloaded_step_moves_each_byte_as_often_as_it_must(early):
     result = simulate(plan, UNIT, replace(even_costs(plan, 1), block_input=1000))
     weights = sum(math.prod(model_graph.weights[name].shape) for name in placement.values)
     again = sum(math.prod(model_graph.weights[name].shape) for name in placement.values if name[0] in "12")
-    gradients, inputs = weights * (not early), 2 * 3 * 1000
+    gradients = weights * (not early)
+    inputs = 2 * 3 * 1000
     assert sum(x.copied_in for x in result.transfers) == weights + again + (1 + 4) * weights + gradients + inputs
     assert sum(x.copied_out for x in result.transfers) == (1 + 4) * weights + gradients + inputs
     assert result.memory.host == (1 + 4) * weights + gradients + inputs

@@ -24,7 +24,8 @@ class Allocations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.events, self.live = [], set()
+        self.events = []
+        self.live = set()
 
     def _release(self, key, size):
         self.live.remove(key)
@@ -44,10 +45,11 @@ class Allocations(TorchDispatchMode):
         free, used, total = set(), {}, 0  # Blocks are (size, start). Segments lie apart, so that they never merge.
         for key, size in self.events:
             if size > 0:
-                found = min((block for block in free if block[0] >= size), default=None)
-                room, start = found or (size, 2 * total)
-                free = free - {found} | ({(room - size, start + size)} if room > size else set())
-                used[key], total = (size, start), total + (0 if found else size)
+                best = min((block for block in free if block[0] >= size), default=None)
+                room, start = best or (size, 2 * total)
+                free = free - {best} | ({(room - size, start + size)} if room > size else set())
+                used[key] = (size, start)
+                total = total + (0 if best else size)
             elif size:
                 size, start = used.pop(key)
                 beside = {block for block in free if sum(block) == start or block[1] == start + size}
@@ -66,14 +68,15 @@ def _cudnn_forward(q, k, v, *_, scale):
 
 def _cudnn_backward(dout, q, k, v, *_, scale):
     workspace = torch.empty_like(q, dtype=torch.float32)
-    found = [torch.empty_like(x) for x in (q, k, v)]
+    gradients = [torch.empty_like(x) for x in (q, k, v)]
     del workspace
-    return found
+    return gradients
 
 
 def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True):
     """From the creation of the storage to the end of one step. `launch` gets each Triton kernel and its arguments."""
-    options, strategy = run_config.options, run_config.strategy
+    options = run_config.options
+    strategy = run_config.strategy
     with ExitStack() as stack:
         for target, stand_in in {
             "headrace.kernels.dispatch.runs_triton": lambda _: True,

@@ -11,7 +11,8 @@ def _spoil(tensor):
 
 def poison(trainer):
     """Fills each region with NaN as soon as its last reader is done, on that reader's stream."""
-    executor, perform = trainer.executor, trainer.perform
+    executor = trainer.executor
+    perform = trainer.perform
     last_readers, contents = defaultdict(list), {}  # A content is known by its region and what is in it.
 
     def touch(op, region, what, fresh):
@@ -52,7 +53,8 @@ class Stopwatch:
     def __init__(self, trainer):
         from tests.runtime.spin import spin
 
-        self.plan, perform = trainer.executor.plan, trainer.perform
+        self.plan = trainer.executor.plan
+        perform = trainer.perform
         self._delays = torch.zeros(len(self.plan.ops) + 1, dtype=torch.int64, device=trainer.device)
         self._times = torch.zeros(len(self.plan.ops), 2, dtype=torch.int64, device=trainer.device)
 

@@ -39,20 +39,22 @@ def steps(world, model, options):
     torch.use_deterministic_algorithms(True)  # Every `empty` tensor starts as NaN.
     run = Run(model, world=world, **{"seq_len": 26, "global_batch_size": 8, "aux_loss_coef": 0.1} | options)
     poison(run.trainer)
-    found = []
+    actual = []
     for seed in range(2):
         run.trainer.submit(batch(seed)[1], 3e-3)
         outcome = run.trainer.finish()
-        found += [*figures(outcome), outcome.mtp_loss, outcome.tokens, *outcome.tokens_per_expert.flatten()]
+        actual += [*figures(outcome), outcome.mtp_loss, outcome.tokens, *outcome.tokens_per_expert.flatten()]
     scores = evaluate(run.loaded, batch(7)[0])
-    found += [scores.loss, scores.accuracy, *(x for token in scores.worst_tokens for x in (token.count, token.loss))]
+    actual += [scores.loss, scores.accuracy, *(x for token in scores.worst_tokens for x in (token.count, token.loss))]
     torch.use_deterministic_algorithms(False)
-    return found, run.gradients(), run.weights()
+    return actual, run.gradients(), run.weights()
 
 
 def declared_steps(world, cases):
     """Fails on an exchange in a use that the plan has as no collective."""
-    perform, swap, current = Executor.perform, ContextParallel._all_to_all, [None]
+    perform = Executor.perform
+    swap = ContextParallel._all_to_all
+    current = [None]
 
     def note(self, op):
         current[0] = op
@@ -63,16 +65,17 @@ def declared_steps(world, cases):
         assert current[0] is None or current[0].group == "cp", current[0].use
         return swap(self, sent)
 
-    Executor.perform, ContextParallel._all_to_all = note, checked
+    Executor.perform = note
+    ContextParallel._all_to_all = checked
     return [steps(world, *case) for case in cases]
 
 
 def compare(folders, ranks, cases):
     """Each case is a model, the options of both sides, and those of the ranks alone."""
     results = on_ranks(ranks, declared_steps, [(folders(name), shared | own) for name, shared, own in cases])
-    for (name, shared, _), (found, gradients, weights) in zip(cases, results[-1], strict=True):
+    for (name, shared, _), (actual, gradients, weights) in zip(cases, results[-1], strict=True):
         expected = steps(DistContext(), folders(name), shared)
-        assert found == pytest.approx(expected[0], rel=1e-5), name
+        assert actual == pytest.approx(expected[0], rel=1e-5), name
         assert_close(gradients, expected[1])
         assert_close(weights, expected[2])
 
@@ -104,7 +107,8 @@ def post_training(world, model, teacher, folder):
 
 
 def test_dpo_distillation_and_a_session(folders, tmp_path):
-    model, teacher = folders("qwen3_moe"), folders("mixtral")
+    model = folders("qwen3_moe")
+    teacher = folders("mixtral")
     for path, records in {"dpo/pairs.jsonl": test_dpo.pairs(), "distill/data.jsonl": test_distill.DATA}.items():
         (tmp_path / path).parent.mkdir()
         test_dpo.write(tmp_path / path, records)
@@ -154,7 +158,8 @@ def test_the_plan_has_less_on_each_rank_and_more_on_the_links(folders, capsys):
         assert command("plan", "--no-recompute", model=folders("qwen3_moe"), cp=cp, json=True, **sizes) == 0
         return json.loads(capsys.readouterr().out)
 
-    whole, spanned = plan(1), plan(4)
+    whole = plan(1)
+    spanned = plan(4)
     assert spanned["placement"]["cp"] == 4
     assert 0.25 < spanned["memory_bytes"]["activations"] / whole["memory_bytes"]["activations"] < 0.5
 

@@ -12,7 +12,7 @@ from headrace.errors import UserError
 from headrace.runtime.device import choose_device
 from tests.tiny import documents, write_jsonl
 
-OLD = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver."
+OLD = "The NVIDIA driver on your system is too old (actual version 12020). Please update your GPU driver."
 
 
 def pretend(monkeypatch, **answers):
@@ -56,7 +56,8 @@ def test_an_old_driver_is_named_when_torch_warns_of_it(driver_says, monkeypatch)
 
     monkeypatch.setattr(torch.cuda, "is_available", is_available)
     assert (
-        "too old (found version 12020). Upgrade the driver, or install a torch for an older CUDA than 13.0" in refusal()
+        "too old (actual version 12020). Upgrade the driver, or install a torch for an older CUDA than 13.0"
+        in refusal()
     )
 
 
@@ -83,7 +84,7 @@ def test_a_torch_without_cuda_on_a_machine_with_a_gpu_is_refused(driver_says, mo
 
 
 @pytest.mark.parametrize(
-    ("listing", "visible"), [(None, "0"), ("No devices found.", "0"), ("GPU 0: A", ""), ("GPU 0: A", "-1")]
+    ("listing", "visible"), [(None, "0"), ("No devices actual.", "0"), ("GPU 0: A", ""), ("GPU 0: A", "-1")]
 )
 def test_without_a_visible_gpu_the_run_goes_to_the_cpu(driver_says, monkeypatch, listing, visible):
     if listing:

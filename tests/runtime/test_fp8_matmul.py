@@ -55,27 +55,32 @@ def leaves(*shapes):
 
 def test_a_projection_and_its_gradients_are_those_of_the_plain_definition(model, mode):
     weight = Run(model, matmul=mode).config.model.blocks[1][0].weights["out"]
-    (x, values), dy = leaves((70, 48), weight.shape), torch.randn(70, 48)
+    x, values = leaves((70, 48), weight.shape)
+    dy = torch.randn(70, 48)
     (expected := Product.apply(x, values, mode)).backward(dy)
-    weights, gradients = {"out": values.detach()}, {"out": Gradient(torch.empty_like(values), False)}
-    found = linear(weight, weights, x.detach(), LoraSaved(None))
+    weights = {"out": values.detach()}
+    gradients = {"out": Gradient(torch.empty_like(values), False)}
+    actual = linear(weight, weights, x.detach(), LoraSaved(None))
     dx = linear_backward(weight, weights, gradients, dy, x.detach(), LoraSaved(None))
     assert_close(
-        {"y": found, "x": dx, "w": gradients["out"].buffer}, {"y": expected, "x": x.grad, "w": values.grad}, 1e-6
+        {"y": actual, "x": dx, "w": gradients["out"].buffer}, {"y": expected, "x": x.grad, "w": values.grad}, 1e-6
     )
 
 
 def test_experts_and_their_gradients_are_those_of_the_plain_definition(model, mode):
     first, second = (x for x in Run(model, matmul=mode).config.model.blocks[1] if x.kind in ("fc1", "fc2"))
     x, gates, fc1, fc2 = leaves((50, 48), (50,), (5, 64, 48), (5, 48, 32))
-    tokens, counts, dy = torch.randperm(50), [0, 41, 0, 8, 1], torch.randn(50, 48)
+    tokens = torch.randperm(50)
+    counts = [0, 41, 0, 8, 1]
+    dy = torch.randn(50, 48)
     results = []
     for rows, shares, up, down in zip(x[tokens].split(counts), gates.split(counts), fc1, fc2, strict=True):
         gate, value = Product.apply(rows, up, mode).chunk(2, 1)
         results.append(Product.apply(silu(gate) * value * shares[:, None], down, mode))
     (expected := torch.cat(results)[tokens.argsort()]).backward(dy)
 
-    weights, tapes = {"fc1": fc1.detach(), "fc2": fc2.detach()}, [Tape(True), Tape(True)]
+    weights = {"fc1": fc1.detach(), "fc2": fc2.detach()}
+    tapes = [Tape(True), Tape(True)]
     gradients = {role: Gradient(torch.full_like(values, torch.nan), False) for role, values in weights.items()}
     routing = {
         "tokens": tokens,
@@ -85,18 +90,18 @@ def test_experts_and_their_gradients_are_those_of_the_plain_definition(model, mo
     flow = first.forward(
         weights, {"normed": x.detach(), "topk_weights": gates.detach(), **routing}, None, tapes[0], None
     )
-    found = second.forward(weights, flow, None, tapes[1], None)
+    actual = second.forward(weights, flow, None, tapes[1], None)
     dflow = first.backward(
         weights, gradients, second.backward(weights, gradients, {"hidden": dy}, None, tapes[1]), None, tapes[0]
     )
     assert dflow.keys() == {"hidden", "normed", "topk_weights"}
-    found |= {
+    actual |= {
         "x": dflow["normed"],
         "topk_weights": dflow["topk_weights"],
         **{role: x.buffer for role, x in gradients.items()},
     }
     assert_close(
-        found, {"hidden": expected, "x": x.grad, "topk_weights": gates.grad, "fc1": fc1.grad, "fc2": fc2.grad}, 1e-6
+        actual, {"hidden": expected, "x": x.grad, "topk_weights": gates.grad, "fc1": fc1.grad, "fc2": fc2.grad}, 1e-6
     )
 
 
@@ -120,8 +125,8 @@ def test_each_family_has_nearly_its_unquantised_gradient(folders, family, adapte
     exact = [gradient(folders(family), x, **adapters) for x in batches]
 
     def error(**options):
-        found = [gradient(folders(family), x, **options, **adapters) for x in batches]
-        return median(map(relative_error, found, exact))
+        actual = [gradient(folders(family), x, **options, **adapters) for x in batches]
+        return median(map(relative_error, actual, exact))
 
     rounded = error(weight_format="mxfp8")
     for mode in MODES:
@@ -135,8 +140,8 @@ def test_each_family_has_nearly_its_unquantised_gradient(folders, family, adapte
 def test_a_gpu_is_nearer_to_the_cpus_reference_than_that_is_to_the_unquantised_step(folders, family, adapters, mode):
     options = {"folder": folders(family), **adapters}
     reference = gradient(**options, matmul=mode)
-    found = gradient(**options, matmul=mode, device="cuda", cuda_graph="off")
-    assert relative_error(found, reference) < relative_error(gradient(**options), reference)
+    actual = gradient(**options, matmul=mode, device="cuda", cuda_graph="off")
+    assert relative_error(actual, reference) < relative_error(gradient(**options), reference)
 
 
 def test_a_frozen_base_is_quantised_once_and_held_only_so(model, mode):
@@ -164,7 +169,8 @@ def test_weights_that_are_quantised_in_each_use_give_the_same_step(model, mode):
 def test_micro_batches_that_share_transposes_get_the_same_bits(model, mode, options, device, monkeypatch):
     options = BASE | options | {"device": device, "matmul": mode, "micro_batch_size": 1, "global_batch_size": 4}
     apart = Run(model, arrange=lambda strategy: replace(strategy, caches_transposes=False), **options)
-    expected, calls = steps(apart, 2), counting(monkeypatch, Fp8Tensor, "transposed")
+    expected = steps(apart, 2)
+    calls = counting(monkeypatch, Fp8Tensor, "transposed")
     run = Run(model, **options)
     assert run.config.strategy.caches_transposes and steps(run, 2) == expected
     matrices = [x for x in run.config.model.weights if x.matmul]
@@ -245,7 +251,7 @@ def test_a_gpu_without_fp8_refuses(model, mode, capsys, monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, value=value: value)
     monkeypatch.setattr(machine, "_link_ratio", lambda *_: 1.0)
-    found = machine.this_machine(torch.device("cuda"), DistContext(), 1, 1)
-    monkeypatch.setattr("headrace.train.build.this_machine", lambda *_: found)
+    actual = machine.this_machine(torch.device("cuda"), DistContext(), 1, 1)
+    monkeypatch.setattr("headrace.train.build.this_machine", lambda *_: actual)
     with pytest.raises(UserError, match=r"needs FP8, which this GPU \(NVIDIA RTX A6000\) lacks"):
         Run(model, matmul=mode)

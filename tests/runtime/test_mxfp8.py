@@ -26,7 +26,8 @@ def model(tmp_path_factory):
 
 def rounded(x):
     codes = torch.empty(x.numel(), dtype=torch.uint8)
-    exponents, out = codes.new_empty(count_exponents(x.numel(), x.shape[-1])), torch.empty(x.shape)
+    exponents = codes.new_empty(count_exponents(x.numel(), x.shape[-1]))
+    out = torch.empty(x.shape)
     mxfp8.quantize(x.flatten(), x.shape[-1], codes, exponents)
     mxfp8.dequantize(out.view(-1), x.shape[-1], codes, exponents)
     return out
@@ -42,7 +43,8 @@ def quantized_copy(tensors, folder):
 
 @pytest.mark.parametrize("state", ["fp32", "bf16"])
 def test_each_step_has_the_gradients_of_the_weights_as_last_quantised(model, state, tmp_path):
-    run, examples = Run(model, optimizer_state=state, **MXFP8), documents(LENGTHS[0])
+    run = Run(model, optimizer_state=state, **MXFP8)
+    examples = documents(LENGTHS[0])
     for step in range(2):
         oracle = Oracle(quantized_copy(run.weights(), tmp_path / str(step)))
         assert run.step(examples, 1e-2).loss == pytest.approx(oracle.backward(run.batch(examples))[0], rel=1e-5)
@@ -50,7 +52,8 @@ def test_each_step_has_the_gradients_of_the_weights_as_last_quantised(model, sta
 
 
 def test_a_frozen_base_is_held_only_in_that_form(model, tmp_path):
-    run, examples = Run(model, lora_rank=2, **MXFP8), documents(LENGTHS[0])
+    run = Run(model, lora_rank=2, **MXFP8)
+    examples = documents(LENGTHS[0])
     assert run.storage.shards["layers.1.fc1"].tensors.keys() == {"codes", "block_scales"}
     expected = Oracle(quantized_copy(load_tensors(model), tmp_path / "copy")).losses(run.batch(examples))[0]
     assert run.step(examples).loss == pytest.approx(expected.item(), rel=1e-5)
@@ -97,7 +100,8 @@ def test_what_travels_is_just_over_half_of_bf16(tmp_path):
 
     def expert_bytes(**options):
         run = Run(model, dtype="bfloat16", offload=True, lora_rank=1, **options)
-        strategy, sent = run.config.strategy, 0
+        strategy = run.config.strategy
+        sent = 0
         planned = simulate(strategy.plan, run.config.machine.hardware, strategy.costs).transfers
         for op in strategy.plan.ops:
             if op.kind == "gather" and op.weight.endswith((".fc1", ".fc2")):

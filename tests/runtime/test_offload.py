@@ -49,7 +49,8 @@ def everything(strategy):
 
 
 def at_random(strategy):
-    rng, placement = random.Random(0), everything(strategy).placement
+    rng = random.Random(0)
+    placement = everything(strategy).placement
     parts = {part: sorted(getattr(placement, part)) for part in ("values", "gradients", "state")}
     kept = {part: frozenset(rng.sample(names, len(names) // 2)) for part, names in parts.items()}
     return replace(strategy, placement=replace(placement, **kept, inputs=placement.inputs - {2}))
@@ -101,7 +102,8 @@ def test_offloaded_runs_equal_resident_ones(model, name, device, tmp_path):
 
 def test_stages_that_autograd_differentiates_find_their_weights_again(tmp_path):
     config = FAMILIES["qwen2_moe"] | {"num_hidden_layers": 4, "mlp_only_layers": [0]}
-    model, options = save_model(tmp_path / "model", config), BASE | {"recompute": False}
+    model = save_model(tmp_path / "model", config)
+    options = BASE | {"recompute": False}
     assert disturbed(Run(model, **options), tmp_path) == plainly(model, options, 2)
 
 
@@ -132,7 +134,8 @@ def test_the_early_update_stores_no_gradient_of_a_chain_and_hooks_see_each_whole
         run.step(documents(LENGTHS[0]), 1e-2)
         return seen, {name for name, shard in run.storage.shards.items() if "gradient" in shard.tensors}
 
-    (early, stored), (late, _) = gradients_seen(**EARLY), gradients_seen()
+    early, stored = gradients_seen(**EARLY)
+    late, _ = gradients_seen()
     assert_close(early, late, 1e-6)
     assert stored and all(name.endswith(("norm", "router")) for name in stored)
 
@@ -159,7 +162,8 @@ def test_a_step_that_is_not_finite_changes_nothing_on_the_host(model, device):
 
 
 def on_a_mesh(world, model, tied, mesh, device, folder):
-    results, gpu = {}, device == "cuda"
+    results = {}
+    gpu = device == "cuda"
     for name, modes in {"fp32": ("full",), "8bit, early": ("off", "full", "local"), "lora": ("local",)}.items():
         options = BASE | SETTINGS[name] | mesh | {"device": device, "micro_batch_size": 1}
         options["global_batch_size"] = 2 * world.size

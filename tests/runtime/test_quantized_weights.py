@@ -37,7 +37,8 @@ EXAMPLES = documents(LENGTHS[0])
 
 def packed_folder(root, kind):
     """The experts, o_proj and k_proj are quantised, but not the q_proj that is stacked with the last."""
-    tensors, plain = {}, {}
+    tensors = {}
+    plain = {}
     for name, x in load_tensors(save_model(root / "plain", QWEN)).items():
         quantized = re.search(r"(experts\.\d+\.\w+|[ok]_proj)\.weight", name)
         module = name.removesuffix(".weight")
@@ -48,15 +49,15 @@ def packed_folder(root, kind):
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    found = {kind: packed_folder(tmp_path_factory.mktemp(kind), kind) for kind in PACKED}
+    folders = {kind: packed_folder(tmp_path_factory.mktemp(kind), kind) for kind in PACKED}
     for family, config in test_fp4.CONFIGS.items():
         root = tmp_path_factory.mktemp(family)
         saved = as_published(load_tensors(save_model(root / "plain", test_fp4.plain(config))), config)
         tensors = {
             key: y for name, x in sorted(saved.items()) for key, y in test_fp4.quantized(name, x, family).items()
         }
-        found[family] = write_folder(root / "source", tensors, config), None
-    return found
+        folders[family] = write_folder(root / "source", tensors, config), None
+    return folders
 
 
 def stepped(world, folder, **options):
@@ -124,7 +125,8 @@ def test_sharded_and_offloaded_it_equals_one_rank(sources, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("source", "format"), [("gpt_oss", "native"), ("deepseek_v3", "nvfp4"), ("int4", "native")])
 def test_offloaded_and_replayed_it_equals_resident_and_eager(sources, source, format, tmp_path):
-    folder, options = sources[source][0], BASE | {"lora_rank": 2, "weight_format": format, "device": "cuda"}
+    folder = sources[source][0]
+    options = BASE | {"lora_rank": 2, "weight_format": format, "device": "cuda"}
     assert disturbed(Run(folder, arrange=everything, cuda_graph="full", **options), tmp_path) == plainly(
         folder, options, 6
     )

@@ -116,10 +116,8 @@ def rounded_step(world, model):
 
 
 def test_stochastic_rounding_is_the_same_on_any_mesh(folders):
-    expected, (actual, *_) = (
-        rounded_step(DistContext(), folders("mixtral")),
-        on_ranks(3, rounded_step, folders("mixtral")),
-    )
+    expected = rounded_step(DistContext(), folders("mixtral"))
+    actual, *_ = on_ranks(3, rounded_step, folders("mixtral"))
     assert all(torch.equal(actual[name], tensor) for name, tensor in expected.items())
 
 
@@ -167,12 +165,14 @@ def test_when_one_rank_gets_every_token_and_overflows_all_redo_the_step(tmp_path
 
 
 def memory_of(world, model, mesh):
-    pieces, read = tensor_files.StoredTensor.pieces, []
+    pieces = tensor_files.StoredTensor.pieces
+    read = []
     tensor_files.StoredTensor.pieces = lambda self, part: (read.append(len(x)) or x for x in pieces(self, part))
     run = Run(model, world=world, dtype="bfloat16", micro_batch_size=1, **mesh)
     tensor_files.StoredTensor.pieces = pieces
     run.step(documents([9]))
-    held, blocks = dict.fromkeys([None, "dense", "fc1", "fc2"], 0), {}
+    held = dict.fromkeys([None, "dense", "fc1", "fc2"], 0)
+    blocks = {}
     for name, shard in run.storage.shards.items():
         held[run.config.strategy.model_graph.weights[name].chain] += sum(x.nbytes for x in shard.tensors.values())
         blocks |= {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in shard.tensors.values()}
@@ -197,7 +197,8 @@ def test_a_rank_reads_and_holds_its_share_and_buffers_two_blocks_at_any_depth(tm
             "fc2": whole["fc2"] / 4,
         }
         assert read == sum(held.values()) / 18 * 4
-        attention, outer = 96 * (96 + 32 + 32) + 96 * 96, 128 * 96
+        attention = 96 * (96 + 32 + 32) + 96 * 96
+        outer = 128 * 96
         assert buffers == {"dense": 2 * attention + 2 * outer, "fc1": 2 * (2 * 64 * 96), "fc2": 2 * (2 * 96 * 32)}
 
 

@@ -27,8 +27,9 @@ def two_steps(run):
 
 
 def assert_alike(folder, **options):
-    (found, ours), (expected, theirs) = two_steps(sliced(folder, **options)), two_steps(Run(folder, **options))
-    assert found == pytest.approx(expected, rel=1e-5)
+    actual, ours = two_steps(sliced(folder, **options))
+    expected, theirs = two_steps(Run(folder, **options))
+    assert actual == pytest.approx(expected, rel=1e-5)
     assert_close(ours, theirs)
 
 

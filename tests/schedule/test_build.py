@@ -11,16 +11,17 @@ from tests.schedule.plans import MESH, make_plan, on_host, random_offloaded_plan
 
 def prefetches(plan, weight):
     """For each use of a weight with that ending, the weights of the same ending that are gathered just ahead of it."""
-    found, issued = [], []
+    actual = []
+    issued = []
     for op in plan.ops:
         if op.kind == "gather" and op.weight.endswith(weight):
             issued.append(op.weight)
         if op.kind == "use":
             read = [name for name in op.reads if name.endswith(weight)]
             if read:
-                found.append((op.use.phase, read[0], [name for name in issued if name != read[0]]))
+                actual.append((op.use.phase, read[0], [name for name in issued if name != read[0]]))
             issued = []
-    return found
+    return actual
 
 
 @pytest.mark.parametrize("weight", ["fc1", "fc2"])

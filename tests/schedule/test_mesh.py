@@ -15,7 +15,8 @@ from tests.schedule.plans import random_mesh
 def random_cases():
     rng = random.Random(0)
     for _ in range(150):
-        mesh, (experts, rows, columns) = random_mesh(rng), (rng.randint(1, 9) for _ in range(3))
+        mesh = random_mesh(rng)
+        experts, rows, columns = (rng.randint(1, 9) for _ in range(3))
         yield mesh, WeightNode("norm", (columns,), None)
         yield mesh, WeightNode("dense", (rows, columns), "dense")
         yield mesh, WeightNode("experts", (experts, rows, columns), "fc1")

@@ -26,16 +26,18 @@ def first(kind, weight=None):
 
 def ancestors(plan, op):
     """The ids that `op` is ordered behind, by a plain search that shares nothing with the verifier's clocks."""
-    parents, tails = {}, {}
+    parents = {}
+    tails = {}
     for other in plan.ops:
         parents[other.id] = [*other.waits, *tails.get(other.stream, [])]
         tails[other.stream] = [other.id]
-    found, frontier = set(), list(parents[op.id])
+    seen = set()
+    frontier = list(parents[op.id])
     while frontier:
-        if (node := frontier.pop()) not in found:
-            found.add(node)
+        if (node := frontier.pop()) not in seen:
+            seen.add(node)
             frontier += parents[node]
-    return found
+    return seen
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
@@ -102,14 +104,16 @@ def test_a_fault_can_be_sent_to_another_rank():
 @pytest.mark.parametrize("weight", ["qkv", "fc1", "fc2"])
 def test_neighbours_that_share_a_live_buffer_are_refused(kind, weight):
     plan = make_plan("MM")
-    (one, *_), (other, *_) = ops_of(plan, kind, f"1.{weight}"), ops_of(plan, kind, f"2.{weight}")
+    one, *_ = ops_of(plan, kind, f"1.{weight}")
+    other, *_ = ops_of(plan, kind, f"2.{weight}")
     assert fault(move_region(plan, other, one.region)).kind == "overwrite"
 
 
 @pytest.mark.parametrize("kind", ["gather", "reduce_scatter"])
 def test_regions_may_touch_but_not_share_one_element(kind):
     plan = make_plan("M", micro_batches=1)
-    out, qkv = ops_of(plan, kind, "1.out")[0], ops_of(plan, kind, "1.qkv")[0]
+    out = ops_of(plan, kind, "1.out")[0]
+    qkv = ops_of(plan, kind, "1.qkv")[0]
     end = qkv.region.start + qkv.region.size
     verify(move_region(plan, out, out.region._replace(start=end)))
     assert fault(move_region(plan, out, out.region._replace(start=end - 1))).kind == "overwrite"
@@ -117,7 +121,9 @@ def test_regions_may_touch_but_not_share_one_element(kind):
 
 def test_the_rest_of_a_partly_overwritten_region_is_still_guarded():
     plan = make_plan("M", evaluation=True)
-    qkv, out, reader = ops_of(plan, "gather", "1.qkv")[0], ops_of(plan, "gather", "1.out")[0], ops_of(plan, "use")[1]
+    qkv = ops_of(plan, "gather", "1.qkv")[0]
+    out = ops_of(plan, "gather", "1.out")[0]
+    reader = ops_of(plan, "use")[1]
     front = replace(out, id=-1, region=out.region._replace(start=qkv.region.start), waits=(reader.id,))
     back = replace(front, id=-2, stream="other", region=front.region._replace(start=qkv.region.start + out.region.size))
 
@@ -181,8 +187,10 @@ def in_buffer(op, chain, holds):
     return move_region(PLAN, op, op.region._replace(buffer=Buffer(chain, holds, "spare")))
 
 
-GATHER, SCATTER = first("gather", "1.fc1"), first("reduce_scatter", "1.fc1")
-FORWARD, BACKWARD = use_of(PLAN, "1.fc1", "forward"), use_of(PLAN, "1.fc1", "backward")
+GATHER = first("gather", "1.fc1")
+SCATTER = first("reduce_scatter", "1.fc1")
+FORWARD = use_of(PLAN, "1.fc1", "forward")
+BACKWARD = use_of(PLAN, "1.fc1", "backward")
 BROKEN = {
     "malformed": {
         "no operations": replace(PLAN, ops=()),

@@ -21,14 +21,17 @@ def offloaded(*, early, mesh=MESH, layers="MMMM", model=(), **changes):
     return make_plan(layers, mesh, by_block=True, recompute=True, place=place, **dict(model))
 
 
-LATE, EARLY = offloaded(early=False), offloaded(early=True)
+LATE = offloaded(early=False)
+EARLY = offloaded(early=True)
 ADAPTED = offloaded(early=False, layers="M", model={"tune": with_adapters})
 EARLY_RESIDENT = offloaded(early=True, mesh=Mesh(), layers="M", values=NONE, state=NONE)
 EVALUATION = make_plan(evaluation=True, place=on_host(early=True))
 
 OFFLOAD, RELOAD = ops_of(LATE, "offload")[0], ops_of(LATE, "reload")[-2]  # of block 1, micro-batch 0
-FORWARD, RECOMPUTE = use_of(LATE, "1.attention", "forward"), use_of(LATE, "1.attention", "recompute")
-BACKWARD, SCATTER = use_of(LATE, "1.fc1", "backward", 1), ops_of(LATE, "reduce_scatter", "1.fc1")[0]
+FORWARD = use_of(LATE, "1.attention", "forward")
+RECOMPUTE = use_of(LATE, "1.attention", "recompute")
+BACKWARD = use_of(LATE, "1.fc1", "backward", 1)
+SCATTER = ops_of(LATE, "reduce_scatter", "1.fc1")[0]
 EVICT, LOAD, UPDATE, STORE = (ops_of(LATE, kind, "1.fc1")[0] for kind in ("evict", "load", "update", "store"))
 
 
@@ -78,7 +81,8 @@ def loaded_ahead_of_evict():
 
 def updated_ahead_of_decide():
     plan = offloaded(early=False, layers="M", gradients=NONE)
-    load, update = ops_of(plan, "load")[0], ops_of(plan, "update")[0]
+    load = ops_of(plan, "load")[0]
+    update = ops_of(plan, "update")[0]
     return edit(plan, update, waits=(load.id, ops_of(plan, "reduce_sums")[0].id))
 
 

@@ -25,7 +25,9 @@ def test_plans_for_random_placements_verify(variant):
 
 def accesses(plan, op):
     """What the executor reads and what it writes: regions, and other memory by name."""
-    placement, name, stages = plan.placement, op.weight, plan.model_graph.stages
+    placement = plan.placement
+    name = op.weight
+    stages = plan.model_graph.stages
 
     def part(kind):
         return (kind, name), op.part.start, len(op.part)
@@ -36,7 +38,8 @@ def accesses(plan, op):
     gradient = op.sums or whole("gradient", name)
     match op.kind:
         case "use":
-            weights, trained = stages[op.use.stage].weights, stages[op.use.stage].trained
+            weights = stages[op.use.stage].weights
+            trained = stages[op.use.stage].trained
             reads = [op.reads.get(x.name) or whole("value", x.name) for x in weights]
             writes = [op.writes.get(x.name) or whole("gradient", x.name) for x in trained if op.use.differentiates]
             if op.use.phase == "forward":
@@ -75,7 +78,8 @@ def accesses(plan, op):
 
 def conflicts(plan):
     """For each operation, as bits, the earlier ones that it must follow. `begin` and `end` bound all others."""
-    history, masks = defaultdict(list), []
+    history = defaultdict(list)
+    masks = []
     for op in plan.ops:
         mask = 1
         for writes, places in enumerate(accesses(plan, op)):
@@ -89,7 +93,8 @@ def conflicts(plan):
 
 
 def races(plan, masks):
-    behind, tails = [], defaultdict(int)
+    behind = []
+    tails = defaultdict(int)
     for op in plan.ops:
         tails[op.stream] |= 1 << op.id
         for target in op.waits:
@@ -172,7 +177,8 @@ def test_a_use_that_adds_where_it_should_overwrite_or_the_reverse_is_refused():
 def test_a_plan_is_refused_for_any_placement_that_needs_other_operations():
     for seed in range(16):
         plan = random_offloaded_plan(seed, depth=3, recompute=True, evaluation=False)
-        placement, rng = plan.placement, random.Random(seed)
+        placement = plan.placement
+        rng = random.Random(seed)
         changes = [{"early": not placement.early}, {"inputs": placement.inputs ^ {1}}]
         name, weight = rng.choice([(name, weight) for name, weight in plan.model_graph.trained.items() if weight.chain])
         changes.append({"gradients": placement.gradients ^ {name}})

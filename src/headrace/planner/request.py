@@ -52,7 +52,7 @@ class PlanRequest:
         return replace(self, options=replace(self.options, **changes))
 
     def additions(self, micro_batch_size: int, slices: int) -> float:
-        """How often a step adds to a gradient's sum, over all ranks' micro-batches."""
+        """The number of additions to a gradient's sum in a step, over all ranks' micro-batches."""
         return math.inf if self.accumulates else self.options.batch_rows // micro_batch_size * self.mesh.cp * slices
 
     def build_model(self, device: torch.device) -> Model:

@@ -8,7 +8,7 @@ from headrace.schedule.model_graph import ModelGraph, WeightNode
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """What is offloaded to the host, and when weights are updated.
+    """The placement of a run: what is offloaded to the host, and when weights are updated.
 
     `values`, `gradients` and `state` name the weights whose shards keep that on the host. A weight outside the chains
     is never in them.

@@ -59,7 +59,8 @@ def in_every_mode(world, model, options, folder):
 
         run = start(cuda_graph=mode)
         poison(run.trainer)
-        watch, streams = Stopwatch(run.trainer), run.trainer.executor.plan.streams
+        watch = Stopwatch(run.trainer)
+        streams = run.trainer.executor.plan.streams
         assert len(streams) <= 6
 
         def delay(step, watch=watch, streams=streams):
@@ -93,7 +94,8 @@ def test_graphs_match_eager_bit_for_bit_and_eager_matches_one_rank(model, ranks,
 
 def timelines(world, model):
     def watch_run(mode, variant=None):
-        counts, calls = {}, []
+        counts = {}
+        calls = []
 
         def hook(gradient):
             streams = {stream: name for name, stream in run.trainer.executor.streams.side.items()}
@@ -103,7 +105,8 @@ def timelines(world, model):
         options = BF16 | {"gtp": 2, "egtp": 2, "micro_batch_size": 2, "cuda_graph": mode, "optimizer_state": "bf16"}
         run = Run(model, world=world, hooks=[hook], variant=variant, **options)
         counts |= {name: torch.zeros((), device=run.trainer.device) for name in run.storage.shards}
-        watch, times = Stopwatch(run.trainer), {}
+        watch = Stopwatch(run.trainer)
+        times = {}
         run.trainer.prepare(run.batch(documents(LENGTHS[0])))
         for held in ("gather of layers.2.fc1", "forward of fc1 1 (micro-batch 0)", "forward of fc2 1 (micro-batch 0)"):
             first = next(op for op in watch.plan.ops if watch.plan.describe(op) == held)

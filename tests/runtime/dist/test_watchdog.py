@@ -12,13 +12,17 @@ from headrace.errors import UserError
 from headrace.runtime.dist import watchdog
 from headrace.runtime.dist.watchdog import Heartbeat
 
-CPU, GPU = torch.device("cpu"), torch.device("cuda")
+CPU = torch.device("cpu")
+GPU = torch.device("cuda")
 PATIENCE = 30  # polls
 
 
 class Job:
     def __init__(self):
-        self.store, self.exits, self.dogs, self.heartbeats = dist.HashStore(), queue.Queue(), [], []
+        self.store = dist.HashStore()
+        self.exits = queue.Queue()
+        self.dogs = []
+        self.heartbeats = []
 
     def join(self, ranks, of):
         for rank in ranks:

@@ -37,7 +37,9 @@ def model(tmp_path_factory):
 
 def spoil_symmetric_buffers(run):
     """After each use, as nothing may count on what an earlier exchange left there."""
-    trainer, perform, world = run.trainer, run.trainer.perform, run.config.world
+    trainer = run.trainer
+    perform = run.trainer.perform
+    world = run.config.world
 
     def spoiling(op):
         perform(op)
@@ -80,10 +82,16 @@ def test_six_steps_equal_the_collectives_through_an_overflow_poison_and_delays(m
 def written(world, device):
     """The bytes of this rank's buffer that a route, a dispatch and a combine write, and those of its real tokens."""
     device = world.select_gpu() if device == "cuda" else torch.device("cpu")
-    (tokens, top_k, width, local), ranks = (256, 4, 512, 8), world.size
+    tokens = 256
+    top_k = 4
+    width = 512
+    local = 8
+    ranks = world.size
     group = world.group(Mesh(ranks, ep=ranks), Communicator("ep", COMPUTE), device)
     buffer = world.symmetric_buffer(group, symmetric_buffer_bytes(ranks, tokens, 2 * width, top_k), device)
-    dispatcher, swap, changed = PeerDispatcher(group, local, tokens, buffer), buffer.swap, []
+    dispatcher = PeerDispatcher(group, local, tokens, buffer)
+    swap = buffer.swap
+    changed = []
 
     def counted(*arguments):
         buffer.own.fill_(255)
@@ -95,7 +103,8 @@ def written(world, device):
     torch.manual_seed(0)
     everyone = torch.rand(ranks, tokens, ranks * local).topk(top_k).indices.int()
     everyone[:, 100:] = -1  # padding
-    x, experts = torch.rand(tokens, width).bfloat16().to(device), everyone[world.rank].to(device)
+    x = torch.rand(tokens, width).bfloat16().to(device)
+    experts = everyone[world.rank].to(device)
     handle = dispatcher.route(experts, torch.rand(tokens, top_k).to(device))[3]
     back = dispatcher.combine(dispatcher.dispatch(x, handle)(), handle)(None)
     visits = torch.stack([(everyone // local == rank).any(2) for rank in range(ranks)], 2)  # [sender, token, receiver]
