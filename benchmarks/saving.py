@@ -29,7 +29,7 @@ from headrace.checkpoint.write.saver import Saver
 from headrace.checkpoint.write.sharded import ShardWriter
 from headrace.checkpoint.write.writer import BUFFER_BYTES, plan_files
 from headrace.config import Options
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage
 from headrace.train.build import build_config, load_state
 from headrace.train.run_config import RunConfig

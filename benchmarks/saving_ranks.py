@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 from benchmarks.saving import build, flush, seconds, state_dict
 from benchmarks.workloads import SLICE
-from headrace.runtime.dist.context import DistContext, init_distributed
+from headrace.runtime.distributed.context import DistContext, init_distributed
 
 
 def measure(world: DistContext, name: str, save: Callable[[Path], None]) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 
 from headrace.cli import launch
-from headrace.runtime.dist.context import init_distributed
+from headrace.runtime.distributed.context import init_distributed
 
 PRELOADED = ["headrace.train.run", "tests.tiny", "pytest", "torch.fx.experimental.symbolic_shapes"]
 

@@ -18,7 +18,7 @@ from headrace.checkpoint.formats.manifest import list_checkpoints, read_manifest
 from headrace.checkpoint.read.resume import verify_files
 from headrace.checkpoint.write import saver
 from headrace.cli.launch import rank_environment
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from tests.checkpoint.runs import history, options_for, same_tensors, train_on
 from tests.oracle import load_tensors
 from tests.ranks import PRELOADED

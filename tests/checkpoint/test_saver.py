@@ -21,7 +21,7 @@ from headrace.checkpoint.write import model_folder, publish, saver, writer
 from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.errors import UserError
 from headrace.kernels.basic.rounding import cast
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from tests.checkpoint.runs import options_for, snapshot, train
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from headrace.model.core import batch as batch_module
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from tests.oracle import Oracle, load_tensors, unpack
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, Run, assert_close, documents, relative_error, save_model

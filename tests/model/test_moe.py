@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.errors import UserError
 from headrace.model.families.registry import describe
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from tests.oracle import Oracle
 from tests.ranks import on_ranks
 from tests.runtime.faults import poison

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from transformers.modeling_layers import MtpLayer
 
 from headrace.model.core import batch as batch_module
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from tests.oracle import Oracle, load_tensors, unpack
 from tests.ranks import on_ranks
 from tests.runtime.test_offload import steps

@@ -17,8 +17,8 @@ from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import _shortest_plan, with_communicators
 from headrace.planner.offload_policy import offload_everything
 from headrace.planner.search import candidates, search
-from headrace.runtime.dist import nccl
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed import nccl
+from headrace.runtime.distributed.context import DistContext
 from headrace.schedule.mesh import Mesh
 from tests.planner.test_search import EARLY, GIB, SPEC, make_request
 from tests.ranks import on_ranks

@@ -13,7 +13,7 @@ import headrace
 from headrace.data import Rows, pack
 from headrace.engine.evaluation import evaluate
 from headrace.model.core.context_parallel import ContextParallel
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.executor import Executor
 from headrace.schedule.verify import UnsafePlan, verify
 from tests.api import test_session

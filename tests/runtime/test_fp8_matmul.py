@@ -14,7 +14,7 @@ from headrace.model.core.linear import linear, linear_backward
 from headrace.model.core.lora import LoraSaved
 from headrace.model.core.stage import Gradient, Tape
 from headrace.planner import machine
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from tests.fp8_reference import MODES, Product
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks

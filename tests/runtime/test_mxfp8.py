@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from headrace.kernels.quant import mxfp8
 from headrace.planner.simulate import simulate
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from tests.fp8_reference import count_exponents
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks

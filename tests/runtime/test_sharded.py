@@ -13,7 +13,7 @@ from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
 from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.schedule.build import Variant
 from tests.engine.test_step import fix_routing

@@ -10,7 +10,7 @@ from tests.tiny import documents, write_jsonl
 
 SCRIPT = """
 import os, sys, time, headrace
-from headrace.runtime.dist.context import init_distributed
+from headrace.runtime.distributed.context import init_distributed
 
 def fit(name, **extras):
     options = {"model": sys.argv[1], "data": sys.argv[2], "output_dir": name, "device": "cpu", "dtype": "float32"}

@@ -30,7 +30,7 @@ from headrace.model.from_options import replay_columns
 from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.model.objectives.policy import POLICY
 from headrace.model.parts.router import REPLAY
-from headrace.runtime.dist.context import init_distributed
+from headrace.runtime.distributed.context import init_distributed
 from headrace.train.export import FINAL, make_savers
 from headrace.train.finite_checks import check_trained
 from headrace.train.lr_schedule import peak_rate

@@ -17,7 +17,7 @@ from headrace.data.forms.kinds import Chat
 from headrace.data.read.files import Place
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.train.build import check_and_replan, load_state, open_run, resolve_config
 from headrace.train.fingerprint import differences, fingerprint_of
 from headrace.train.finite_checks import check_loaded

@@ -13,7 +13,7 @@ from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
 from headrace.model.objectives.cross_entropy import TokenWise
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 
 _WORST_TOKENS = 10
 

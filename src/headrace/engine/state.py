@@ -8,7 +8,7 @@ import torch
 from headrace.model.build import Model
 from headrace.model.core.batch import Objective
 from headrace.planner.strategy import Strategy
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import Mesh
 

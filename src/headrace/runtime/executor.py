@@ -16,7 +16,7 @@ from headrace.model.core.quant import transposes
 from headrace.model.core.stage import SCALES, Flow, Gradient, Gradients, Tape, Weights, without
 from headrace.model.core.weight import Weight
 from headrace.runtime.buffers import Buffers, StepSums
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.moe.stages import ExpertGroup
 from headrace.runtime.moe.token_dispatcher import (
     AllToAllDispatcher,

@@ -14,7 +14,7 @@ from torch import Tensor
 from headrace.base.quant_formats import QDATA_KINDS
 from headrace.kernels.quant.weight_formats import dequantize
 from headrace.runtime.buffers import Buffers
-from headrace.runtime.dist.nccl import all_gather_together, reduce_scatter
+from headrace.runtime.distributed.nccl import all_gather_together, reduce_scatter
 from headrace.runtime.storage import host_zeros
 from headrace.schedule.plan import Op
 

@@ -40,7 +40,7 @@ from headrace.planner.request import PlanRequest
 from headrace.planner.search import can_fit, search
 from headrace.planner.strategy import Strategy
 from headrace.runtime.device import choose_device
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.program import check_context_parallel
 from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import Mesh, choose_mesh

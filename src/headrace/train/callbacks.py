@@ -5,7 +5,7 @@ from typing import Any, SupportsFloat
 
 from headrace.base.public_types import Step, StepCallback
 from headrace.errors import UserError
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.train.logs.metrics import is_built_in
 
 

@@ -13,7 +13,7 @@ from headrace.data.packing.pairs import only_chosen
 from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
 from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
-from headrace.runtime.dist.context import init_distributed
+from headrace.runtime.distributed.context import init_distributed
 from headrace.train.build import build_config_and_data, fetch_and_replan, load_state
 from headrace.train.logs.display import Display
 from headrace.train.logs.metrics import TokenDecoder, describe_evaluation, source_losses

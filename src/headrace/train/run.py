@@ -18,7 +18,7 @@ from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
-from headrace.runtime.dist.context import DistContext, init_distributed
+from headrace.runtime.distributed.context import DistContext, init_distributed
 from headrace.train.build import build_config_and_data, fetch_and_replan, load_state
 from headrace.train.export import ADAPTER, FINAL, check_space, list_exports, make_savers
 from headrace.train.fingerprint import TEACHER, fingerprint_of

@@ -17,7 +17,7 @@ from headrace.model.families.family import Family
 from headrace.planner.machine import Machine
 from headrace.planner.request import PlanRequest
 from headrace.planner.strategy import Strategy
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import state_dtypes
 from headrace.schedule.mesh import Mesh
 from headrace.train.model_source import ModelSource, SourceWeights

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import xxhash
 
 from headrace.checkpoint.formats.tensor_files import THREADS, StoredTensor
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 
 _SAMPLE_BYTES = 256
 _PIECE_BYTES = 4 << 20

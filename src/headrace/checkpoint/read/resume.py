@@ -15,7 +15,7 @@ from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.load import initial_values, initialize_weights, load_weights, read_elements
 from headrace.model.build import Model
 from headrace.model.families.family import Names
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage
 
 

@@ -11,7 +11,7 @@ from headrace.checkpoint.names.layout import Layout, Segment
 from headrace.checkpoint.read.load import dequantization_residual
 from headrace.checkpoint.read.lora_merge import LoraMerge
 from headrace.model.core.weight import Weight
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage
 
 

@@ -23,7 +23,7 @@ from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
 from headrace.checkpoint.write.writer import Staging, TensorGroup, plan_file, write_at
 from headrace.errors import UserError
 from headrace.model.core.weight import Weight
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage
 
 

@@ -26,7 +26,7 @@ from headrace.checkpoint.write.publish import (
 )
 from headrace.checkpoint.write.sharded import FolderWrite, ShardWriter
 from headrace.errors import UserError
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage
 
 _GRACE_SECONDS = 30

@@ -26,7 +26,7 @@ from headrace.checkpoint.write.writer import (
     split_by_size,
     write_at,
 )
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage
 from headrace.runtime.streams import gc_paused
 

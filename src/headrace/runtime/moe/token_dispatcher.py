@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from headrace.kernels.moe.routing import combine
-from headrace.runtime.dist.symmetric_memory import SymmetricBuffer
+from headrace.runtime.distributed.symmetric_memory import SymmetricBuffer
 
 Handle = dict[str, Tensor]
 """The state with which one micro-batch's dispatch is repeated or reversed."""

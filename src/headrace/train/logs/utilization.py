@@ -4,7 +4,7 @@ import torch
 
 from headrace.model.build import Model
 from headrace.planner.hardware import load_hardware, recognise, words_of
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 
 # They are planned as a GPU in the table, and have another peak. That of the GB10 is only assumed.
 _OTHER_FORMS = {"pcie", "nvl", "mig", "gh200", "gb200", "laptop", "ti", "d", "max", "server", "gb10"}

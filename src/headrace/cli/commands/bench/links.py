@@ -9,8 +9,8 @@ import torch
 import yaml
 
 from headrace.planner.hardware import Hardware, Link
-from headrace.runtime.dist.context import DistContext
-from headrace.runtime.dist.nccl import all_gather
+from headrace.runtime.distributed.context import DistContext
+from headrace.runtime.distributed.nccl import all_gather
 from headrace.runtime.storage import host_zeros
 from headrace.schedule.mesh import Group, Mesh
 from headrace.schedule.plan import Communicator

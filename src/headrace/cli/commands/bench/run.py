@@ -15,7 +15,7 @@ from headrace.cli.commands.bench.workloads import CHECKED, LIGHT, TIMED
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.planner.hardware import Hardware
-from headrace.runtime.dist.context import DistContext, init_distributed
+from headrace.runtime.distributed.context import DistContext, init_distributed
 from headrace.train.build import open_run, selected_device
 
 HARDWARE_FILE = "hardware.yaml"

@@ -18,7 +18,7 @@ from headrace.errors import UserError
 from headrace.kernels.attention.backend import Packing
 from headrace.planner.hardware import Hardware
 from headrace.planner.search import simulated_seconds
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Communicator
 from headrace.train.build import build_config, load_state

@@ -20,7 +20,7 @@ from headrace.planner.request import PlanRequest
 from headrace.planner.search import search
 from headrace.planner.simulate import Simulation, simulate
 from headrace.planner.strategy import Strategy
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.schedule.verify import verify
 from headrace.train.build import leanest_mesh
 from headrace.train.model_source import ModelSource, open_model

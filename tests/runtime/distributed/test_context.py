@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import Communicator
 

@@ -7,7 +7,7 @@ from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.saver import Saver
 from headrace.data import pack
 from headrace.engine.evaluation import evaluate
-from headrace.runtime.dist.context import DistContext
+from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.schedule.build import Variant
 from tests.ranks import on_ranks

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from headrace.errors import UserError
-from headrace.runtime.dist import watchdog
-from headrace.runtime.dist.watchdog import Heartbeat
+from headrace.runtime.distributed import watchdog
+from headrace.runtime.distributed.watchdog import Heartbeat
 
 CPU = torch.device("cpu")
 GPU = torch.device("cuda")

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 
 from headrace.errors import UserError, one_line
-from headrace.runtime.dist import nccl
-from headrace.runtime.dist.symmetric_memory import SymmetricBuffer
-from headrace.runtime.dist.watchdog import Heartbeat, Watchdog
+from headrace.runtime.distributed import nccl
+from headrace.runtime.distributed.symmetric_memory import SymmetricBuffer
+from headrace.runtime.distributed.watchdog import Heartbeat, Watchdog
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import Collective, Communicator, Plan
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from headrace.errors import UserError, one_line
 from headrace.kernels.moe.peers import Peers, as_messages, send_rows
-from headrace.runtime.dist.watchdog import stall_seconds
+from headrace.runtime.distributed.watchdog import stall_seconds
 
 _REMEDY = "Keep each --ep group within one NVLink domain, or use --exchange collective."
 _Shared = tuple[list[Tensor], Callable[[], Any]]  # each rank's buffer, and a barrier
