@@ -47,9 +47,10 @@ def device(request):
 @pytest.fixture
 def forked_ranks(monkeypatch):
     """`--nproc` takes its ranks from the fork server. CUDA does not survive that, so with a GPU they start afresh."""
-    from tests.ranks import start_rank_from_server
+    from tests.ranks import start_rank_from_server, start_server
 
     if not torch.cuda.is_available():
+        start_server()
         monkeypatch.setattr("headrace.cli.launch.start_rank", start_rank_from_server)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import runpy
@@ -143,7 +144,6 @@ def _fork_rank(arguments, environment, prepare):
 
 
 def _become_a_program():
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The server may have started while a launcher held signals back.
     launch.start_rank = _fork_rank
 
 
@@ -155,7 +155,12 @@ def python(*arguments, env=os.environ, **settings):
 def _become_a_rank():
     os.setsid()
     os.environ["HEADRACE_LAUNCHER"] = str(os.getppid())  # The watchdog ends a rank whose parent is another.
-    _become_a_program()
+
+
+def start_server():
+    """Before a launcher holds signals back, since the server would pass that mask on to all later forks."""
+    _context("forkserver")
+    multiprocessing.forkserver.ensure_running()
 
 
 def start_rank_from_server(arguments, environment, _prepare):

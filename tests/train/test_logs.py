@@ -79,7 +79,7 @@ def test_the_peak_is_known_only_for_the_very_gpus_of_the_table(name, peak):
 
 
 def test_mfu_counts_attention_by_each_document_s_length(options, tmp_path, monkeypatch):
-    monkeypatch.setattr(utilization, "job_peak", lambda _: 1e9)
+    monkeypatch.setattr(utilization, "job_peak", lambda *_: 1e9)
     monkeypatch.setattr(Timestamp, "since", lambda *_: 1.0)
     train(options | {"max_steps": 3})
     model = build_model(SPEC, 32, 0.0, torch.device("cpu"))
