@@ -73,6 +73,7 @@ def test_the_parameters_of_an_input_schema_reach_a_template_that_lists_them(load
     ("template", "schema", "path"),
     [
         (CLOSED_THOUGHT, {"parameters": {"pier": {"type": "integer"}}}, "tools[0].parameters"),
+        (CLOSED_THOUGHT, {"parameters": {"properties": {"pier": "Which."}}}, "tools[0].parameters.properties.pier"),
         (CLOSED_THOUGHT, {"args_schema": SCHEMA}, "tools[0].args_schema"),
         (
             CLOSED_THOUGHT.replace(".items() %}", ".items() if name != 'type' %}"),

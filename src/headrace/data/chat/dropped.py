@@ -1,6 +1,7 @@
 """Refuses a chat with a value that does not reach the tokens. Escaping or trimming a text does not count."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -215,7 +216,7 @@ class LossCheck:
         asked = replace(chat, messages=messages)
         marked = replace(asked, tools=markers.schema(chat.tools, ("tools",), self._source))
         missing = markers.missing(self._template.render(marked, marked.messages, prompt=True))
-        written = set(markers.paths).difference(missing)
+        written = Counter(markers.paths) - Counter(missing)  # A property's name and its scalar share a path.
         starts = {path[:length] for path in written for length in range(1, len(path) + 1)}
         # Parameters that list no properties have nothing to write.
         starts |= {path[:4] for path in missing if path[3:4] == ("parameters",) and _has_properties(chat, path)}
@@ -267,10 +268,12 @@ def _shown(chat: Chat, path: Path) -> str:
 
 
 def _without(value: Any, path: Path) -> Any:
-    """A copy of `value` that lacks the item at `path`."""
+    """A copy of `value` that lacks the item at `path`. A scalar leaves its key, which a template may write alone."""
     copy = value.copy()
     if path[1:]:
         copy[path[0]] = _without(value[path[0]], path[1:])
-    else:
+    elif isinstance(value[path[0]], dict | list):
         del copy[path[0]]
+    else:
+        copy[path[0]] = None
     return copy
