@@ -57,13 +57,21 @@ class Options:
     revision: str | None = _option(
         "Model", KEPT, None, "the branch, tag or commit of a --model on the hub (default: main)"
     )
-    adapter: str | None = _option("Model", FREE, None, "a LoRA adapter for the model, to score or to train on from")
+    adapter: str | None = _option(
+        "Model", FREE, None, "a LoRA adapter for the model, to evaluate or to continue training"
+    )
     dtype: Literal["bfloat16", "float32"] = _option("Model", FIXED, "bfloat16", "precision of weights and activations")
     weight_format: Literal["native", "plain", "mxfp8", "nvfp4"] = _option(
-        "Model", FIXED, "native", "the form in which layers' matrices are held; native keeps a frozen source's own"
+        "Model",
+        FIXED,
+        "native",
+        "hold the layers' weights plain or quantised; native keeps frozen weights in the model's own format",
     )
     matmul: Literal["bf16", "fp8", "mxfp8"] = _option(
-        "Model", FIXED, "bf16", "multiply by layers' matrices in --dtype, or in 8 bits with scales by row or by block"
+        "Model",
+        FIXED,
+        "bf16",
+        "precision of the layers' GEMMs: bf16 uses --dtype, fp8 has row-wise scales, and mxfp8 has block scales",
     )
     device: Literal["cuda", "cpu"] | None = _option(
         "Model", FREE, None, "where to run (default: cuda if there is a GPU)"
@@ -74,22 +82,26 @@ class Options:
 
     data: DataEntries = _option("Data", FREE, (), "files, folders, patterns or a hub data set")
     data_weights: tuple[float, ...] = _option(
-        "Data", KEPT, (), "one for each --data: how often it is seen in an epoch (default: 1)", above=0, most=10_000
+        "Data", KEPT, (), "one for each --data: how often an epoch repeats it (default: 1)", above=0, most=10_000
     )
     data_samples: tuple[int | Literal["all"], ...] = _option(
         "Data", KEPT, (), "one for each --data: how many of its examples to take, or all", least=1
     )
     data_fields: tuple[str, ...] = _option(
-        "Data", KEPT, (), "one for each --data: its field of text, its fields as PROMPT:RESPONSE, or auto"
+        "Data", KEPT, (), "one for each --data: its text field, its pair of fields as PROMPT:RESPONSE, or auto"
     )
     seq_len: int | None = _option(
-        "Data", FIXED, None, "tokens in a packed row (default: 2048, fitted to the data)", least=2
+        "Data", FIXED, None, "tokens in a packed sequence (default: 2048, fitted to the data)", least=2
     )
     examples_per_row: int | None = _option(
-        "Data", FIXED, None, "the most examples in a row (default: all that fit, unless the data is small)", least=1
+        "Data",
+        FIXED,
+        None,
+        "the most examples in a packed sequence (default: all that fit, unless the data is small)",
+        least=1,
     )
     micro_batch_size: int | None = _option(
-        "Data", FREE, None, "rows in one pass through the model (default: the fastest that fits)", least=1
+        "Data", FREE, None, "sequences in one forward pass of a rank (default: the fastest that fits)", least=1
     )
     prompt_field: str | None = _option("Data", KEPT, None, "the field that holds the prompt of a pair")
     response_field: str | None = _option("Data", KEPT, None, "the field that holds the response of a pair")
@@ -98,10 +110,10 @@ class Options:
         "Data", FREE, None, "a .jinja file, or a model whose template to use (default: the tokenizer's)"
     )
     chat_template_kwargs: dict[str, Any] | None = _option(
-        "Data", KEPT, None, "settings for the chat template, as a JSON object; a record's own win"
+        "Data", KEPT, None, "the chat template's variables, as a JSON object; a record's own values win"
     )
-    ignore_fields: tuple[str, ...] = _option("Data", KEPT, (), "fields to read the records without")
-    skip_invalid: bool = _option("Data", KEPT, False, "leave out the records that are refused, and list them")
+    ignore_fields: tuple[str, ...] = _option("Data", KEPT, (), "fields to drop from every record")
+    skip_invalid: bool = _option("Data", KEPT, False, "skip and list invalid records, instead of stopping")
     data_cache: str | None = _option("Data", FREE, None, "the folder for tokenised data (default: ~/.cache/headrace)")
     template_date: datetime.date | None = _option(
         "Data", KEPT, None, "the date that chat templates print (default: today)"
@@ -111,10 +123,10 @@ class Options:
         "Training",
         FIXED,
         None,
-        "rows in one optimizer step (default: --max-batch-size, or fewer for small data)",
+        "sequences in one optimizer step (default: --max-batch-size, or fewer for small data)",
         least=1,
     )
-    max_batch_size: int = _option("Training", FREE, 8, "the default batch where the data is large", least=1)
+    max_batch_size: int = _option("Training", FREE, 8, "the default --global-batch-size for large data", least=1)
     max_steps: int | None = _option(
         "Training", KEPT, None, "steps to train, over as many epochs as that takes", least=1
     )
@@ -129,51 +141,59 @@ class Options:
         "Training",
         FIXED,
         None,
-        "weight of the balance loss (default: the config's if it is bare or sets output_router_logits, else 0)",
+        "weight of the load-balancing loss (default: the config's if it is bare or sets output_router_logits, else 0)",
         least=0,
     )
     router_bias_rate: float = _option(
         "Training", FIXED, 0.0, "after each step, move each expert's router bias this far toward an even load", least=0
     )
-    mtp_loss_weight: float = _option("Training", FIXED, 0.0, "weight of the loss of multi-token prediction", least=0)
+    mtp_loss_weight: float = _option("Training", FIXED, 0.0, "weight of the multi-token prediction (MTP) loss", least=0)
     freeze: tuple[str, ...] = _option("Training", FIXED, (), f"what not to train: {', '.join(FREEZABLE)}, layers:A-B")
 
     objective: Literal["sft", "dpo", "distill"] = _option(
-        "Objective", FIXED, "sft", "learn the data's tokens, its preferences, or what a --teacher makes of it"
+        "Objective", FIXED, "sft", "supervised fine-tuning, DPO on preference pairs, or distillation from a --teacher"
     )
     dpo_beta: float = _option(
-        "Objective", FIXED, 0.1, "how closely DPO keeps to the model that it starts from", above=0
+        "Objective", FIXED, 0.1, "DPO's beta; a larger value stays closer to the reference model", above=0
     )
-    teacher: str | None = _option("Objective", FREE, None, "a hub id or folder with the model to distil")
+    teacher: str | None = _option("Objective", FREE, None, "a hub id or folder with the teacher model for distillation")
     teacher_top_k: int = _option(
-        "Objective", FIXED, 32, "how many of the teacher's likeliest tokens to learn from", least=1, most=256
+        "Objective", FIXED, 32, "how many of the teacher's top tokens to distil at each position", least=1, most=256
     )
 
     learning_rate: float | None = _option(
         "Optimizer", FIXED, None, "the peak learning rate (default: 1e-5, or 3e-4 with LoRA; a tenth for DPO)", least=0
     )
-    lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option("Optimizer", FIXED, "cosine", "the schedule")
+    lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option(
+        "Optimizer", FIXED, "cosine", "the learning rate schedule"
+    )
     warmup_ratio: float = _option(
         "Optimizer", KEPT, 0.1, "the share of the steps over which the learning rate rises to its peak", least=0, most=1
     )
-    warmup_steps: int | None = _option("Optimizer", FIXED, None, "that as a number of steps, which wins", least=0)
-    weight_decay: float = _option("Optimizer", FIXED, 0.0, "decoupled decay; norms and biases are exempt", least=0)
+    warmup_steps: int | None = _option(
+        "Optimizer", FIXED, None, "the number of warm-up steps; overrides --warmup-ratio", least=0
+    )
+    weight_decay: float = _option(
+        "Optimizer", FIXED, 0.0, "decoupled weight decay; norms and biases are exempt", least=0
+    )
     max_grad_norm: float = _option(
         "Optimizer", FIXED, 1.0, "clip gradients to this norm; 0 turns clipping off", least=0
     )
-    adam_beta1: float = _option("Optimizer", FIXED, 0.9, "decay of the first moment", least=0, below=1)
-    adam_beta2: float = _option("Optimizer", FIXED, 0.95, "decay of the second moment", least=0, below=1)
-    adam_epsilon: float = _option("Optimizer", FIXED, 1e-8, "added to the root of the second moment", least=1e-30)
-    optimizer_state: State = _option("Optimizer", FIXED, "fp32", "precision of moments and gradient sums")
+    adam_beta1: float = _option("Optimizer", FIXED, 0.9, "decay of AdamW's first moment", least=0, below=1)
+    adam_beta2: float = _option("Optimizer", FIXED, 0.95, "decay of AdamW's second moment", least=0, below=1)
+    adam_epsilon: float = _option("Optimizer", FIXED, 1e-8, "AdamW's epsilon", least=1e-30)
+    optimizer_state: State = _option(
+        "Optimizer", FIXED, "fp32", "precision of AdamW's moments and of gradient accumulation"
+    )
     early_update: bool = _option(
         "Optimizer",
         FIXED,
         False,
-        "update each weight once its gradient is whole, and store no gradients; it cannot clip",
+        "run the optimizer in the backward pass, and store no gradients; needs --max-grad-norm 0",
     )
 
     lora_rank: int | None = _option(
-        "Adapters", FIXED, None, "freeze the model, and train adapters of this rank", least=1
+        "Adapters", FIXED, None, "freeze the model, and train LoRA adapters of this rank", least=1
     )
     lora_alpha: float | None = _option(
         "Adapters", FIXED, None, "adapters are scaled by alpha / rank (default: twice the rank)", above=0
@@ -182,46 +202,68 @@ class Options:
         "Adapters",
         FIXED,
         (),
-        f"what gets adapters: {', '.join(LORA_TARGETS)} (default: attention and experts, or mlp without any)",
+        f"what gets adapters: {', '.join(LORA_TARGETS)} (default: attention, and experts or a dense model's mlp)",
     )
     lora_dropout: float = _option(
-        "Adapters", FIXED, 0.0, "the share of an adapter's inputs to drop; experts drop none", least=0, below=1
+        "Adapters", FIXED, 0.0, "dropout on the adapters' inputs, except the experts'", least=0, below=1
     )
     train_tokens: tuple[str, ...] = _option(
-        "Adapters", FIXED, (), "tokens or ids whose rows to train, or none (default: auto, the data's special tokens)"
+        "Adapters",
+        FIXED,
+        (),
+        "tokens or ids whose embedding and head rows to train, or none (default: auto, the data's special tokens)",
     )
 
     nproc: int | None = _option(
         "Placement", FREE, None, "ranks to start on this machine (default: 1, or torchrun's)", least=1
     )
-    gtp: int | None = _option("Placement", FREE, None, "ranks that dense weights are sharded over", least=1)
-    ep: int | None = _option("Placement", FREE, None, "ranks that the experts are split over", least=1)
-    egtp: int | None = _option("Placement", FREE, None, "ranks that each group of experts is sharded over", least=1)
-    cp: int | None = _option("Placement", FREE, None, "ranks that each row spans (default: 1)", least=1)
+    gtp: int | None = _option(
+        "Placement",
+        FREE,
+        None,
+        "generalized tensor parallelism (GTP): ranks that dense weights are sharded over, like FSDP",
+        least=1,
+    )
+    ep: int | None = _option(
+        "Placement", FREE, None, "expert parallelism: ranks that the experts are split over", least=1
+    )
+    egtp: int | None = _option(
+        "Placement",
+        FREE,
+        None,
+        "expert generalized tensor parallelism (EGTP): ranks that each group of experts is sharded over",
+        least=1,
+    )
+    cp: int | None = _option(
+        "Placement", FREE, None, "context parallelism: ranks that each sequence is split over (default: 1)", least=1
+    )
     exchange: Literal["collective", "peer"] = _option(
-        "Placement", FREE, "collective", "tokens reach their experts by all-to-all, or by writes into the peers' memory"
+        "Placement", FREE, "collective", "the token dispatcher: all-to-all, or direct writes into the peers' memory"
     )
     offload: bool | None = _option(
         "Placement",
         FREE,
         None,
-        "keep on the host all that can be, or all beyond --gpu-memory (default: what does not fit)",
+        "offload to host memory as much as possible, or what exceeds --gpu-memory (default: what does not fit)",
     )
     gpu_memory: str | None = _option(
-        "Placement", FREE, None, "the most to take of each GPU, such as 24GiB (default: what is free)"
+        "Placement", FREE, None, "the most memory to use on each GPU, such as 24GiB (default: what is free)"
     )
 
     cuda_graph: Literal["full", "local", "off"] | None = _option(
-        "Execution", FREE, None, "one graph for the step, one for each stage, or none (default: full on a GPU)"
+        "Execution", FREE, None, "one CUDA graph for the step, one for each stage, or none (default: full on a GPU)"
     )
     recompute: bool | None = _option(
-        "Execution", FREE, None, "keep only each block's input, and rerun it in backward (default: those that must)"
+        "Execution",
+        FREE,
+        None,
+        "activation checkpointing for all layers (default: only for as many as memory requires)",
     )
-    deterministic: bool = _option("Execution", FREE, False, "give the same bits in every run, with slower attention")
+    deterministic: bool = _option("Execution", FREE, False, "make runs bitwise reproducible, with slower attention")
 
     output_dir: str = _option("Saving", FREE, "", "the folder for run.yaml, metrics.jsonl, checkpoints and final/")
     save_steps: int | None = _option(
-        "Saving", KEPT, None, "save a checkpoint after every so many steps, and the last", least=1
+        "Saving", KEPT, None, "save a checkpoint after every so many steps, and after the last", least=1
     )
     save_total_limit: int | None = _option("Saving", KEPT, None, "checkpoints to keep (default: all)", least=1)
     keep_best: bool = _option(
