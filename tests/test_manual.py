@@ -92,7 +92,7 @@ def desk(tmp_path, tiny, monkeypatch):
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     Path("corpus.jsonl").write_text("".join(json.dumps({"text": f"{q} {a}"}) + "\n" for q, a in sums))
     Path("run.yaml").write_text(blocks("docs/training.md", "yaml")[0][1])
-    monkeypatch.setattr(cli, "load_options", lambda *arguments: shrink(load_options(*arguments)))
+    monkeypatch.setattr(cli.table, "load_options", lambda *arguments: shrink(load_options(*arguments)))
     for name in ("fit", "evaluate"):
         real = getattr(headrace, name)
         monkeypatch.setattr(headrace, name, lambda options, real=real, **rest: real(shrink(options), **rest))
