@@ -16,9 +16,10 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from benchmarks.rows import load_rows
 from benchmarks.scoring import load_fp32, reward_margins
 from headrace import Options, Result, fit
-from headrace.data import IGNORE, load_rows
+from headrace.data import IGNORE
 
 _WORDS = """apple river stone cloud tiger bread chair green table music paper light water horse night plant sugar train
 glass mouse house dream field heart metal ocean piano queen radio sheep smile snake storm tower truck voice whale wheel

@@ -20,9 +20,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.rows import load_rows
 from benchmarks.workloads import SLICE, WHOLE_MODELS, Workload, write_tokens
 from headrace.config import Options, load_options
-from headrace.data import Order, load_rows
+from headrace.data import Order
 
 _MEMORY_IN_USE = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--loop-ms=100"]
 _RECIPES = Path(__file__).parents[1] / "recipes"

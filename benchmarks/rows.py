@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from headrace.data import Rows, load_rows
+from headrace.config import Options
+from headrace.data import PackedSequences
+from headrace.data.load import Data, GetTokenizer
+from headrace.data.packing.mixture import Mixture
 from headrace.train.run_config import RunConfig
 
 
-def read_rows(run_config: RunConfig, files: Sequence[str] = ()) -> Rows:
+def load_rows(files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer) -> PackedSequences:
+    """The packed sequences of all of `files`."""
+    return Data(Mixture(files), options, vocab_size, tokenizer).rows(options)
+
+
+def read_rows(run_config: RunConfig, files: Sequence[str] = ()) -> PackedSequences:
     """Those of `files`, or of the run's own data."""
     vocab_size = run_config.model.spec.vocab_size
     return load_rows(

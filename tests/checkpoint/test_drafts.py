@@ -13,7 +13,7 @@ from headrace import Options
 from headrace.base import fs
 from headrace.base.drafts import scratch_folder
 from headrace.checkpoint.write.model_folder import write_folder
-from headrace.data.cache import handed_over
+from headrace.data import in_memory
 from tests.checkpoint.test_saver import run_of
 from tests.data.test_cache import no_flock
 
@@ -126,10 +126,10 @@ def test_a_killed_copy_of_records_is_removed_by_the_next(tmp_path):
     options = Options(data=[[{"text": "a"}]], data_cache=str(tmp_path))
 
     def work(hold):
-        handed_over.hash_file = hold
-        handed_over.store_records(options)
+        in_memory.hash_file = hold
+        in_memory.store_records(options)
 
     with held_up(work):
         assert names(tmp_path / "records")
-    handed_over.store_records(options)
+    in_memory.store_records(options)
     assert [path.name for path in (tmp_path / "records").rglob("*") if path.is_file()] == ["data-1.jsonl"]

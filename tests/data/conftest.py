@@ -5,9 +5,8 @@ import json
 import pytest
 
 from headrace.config import Options
-from headrace.data import load_rows
 from headrace.errors import UserError
-from tests.data.tiny import VOCAB_SIZE
+from tests.data.tiny import VOCAB_SIZE, load_rows
 
 
 @pytest.fixture

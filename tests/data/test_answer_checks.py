@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace.config import Options
-from headrace.data import tokenising
-from headrace.data.encoding import Encoder
 from headrace.data.load import open_data
-from headrace.data.packing.shape import choose_shape
+from headrace.data.shape import choose_shape
+from headrace.data.tokenize import workers
+from headrace.data.tokenize.encoder import Encoder
 from headrace.errors import UserError
 from tests.data.test_records import saved
 from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, documents, marked, tiny_tokenizer
@@ -56,7 +56,7 @@ def call(id_, tree):
 )
 def test_a_prompt_that_both_answers_repeat_is_read_once(load, record, once):
     rows = load([record], TOKENIZER, **DPO)
-    assert rows.notes[0].startswith("Read the prompt once in 1 pair")
+    assert rows.report.notes[0].startswith("Read the prompt once in 1 pair")
     assert documents(rows) == documents(load([once], TOKENIZER, **DPO))
 
 
@@ -154,7 +154,7 @@ def test_columns_are_judged_however_the_file_was_saved(load, refusal, name):
     indexed = saved(name, [{"prompt": ASKED, "response": "1", "model_outputs": ["Oak", "Elm"]}])
     assert "an answer in `model_outputs`" in refusal(indexed, TOKENIZER, name)
     rows = load(saved(name, [PAIR, PAIR | {"rejected": ""}]), TOKENIZER, name, **DPO)
-    assert rows.notes[0].startswith("Left out 1 record with an empty answer")
+    assert rows.report.notes[0].startswith("Left out 1 record with an empty answer")
 
 
 def test_an_undecoded_column_is_no_text(load, tmp_path):
@@ -181,13 +181,13 @@ def test_an_undecoded_column_is_no_text(load, tmp_path):
 )
 def test_empty_and_equal_answers_are_left_out_and_counted_in_every_form(load, record, note):
     rows = load([record, PAIR], TOKENIZER, **DPO)
-    assert [x for x in rows.notes if x.startswith(f"Left out {note}") and "line 1" in x]
+    assert [x for x in rows.report.notes if x.startswith(f"Left out {note}") and "line 1" in x]
     assert documents(rows) == documents(load([PAIR], TOKENIZER, **DPO))
 
 
 def test_a_response_that_is_only_its_stop_token_is_empty_too(load):
     rows = load([{"prompt": TEMPLATED, "response": answer} for answer in ("<end>\n", "Oak.")], TOKENIZER)
-    assert rows.notes[0].startswith("Left out 1 record with an empty answer")
+    assert rows.report.notes[0].startswith("Left out 1 record with an empty answer")
     assert marked(rows, TOKENIZER) == [f"<s>{TEMPLATED}«Oak.<end>»"]
 
 
@@ -215,7 +215,7 @@ def test_a_record_that_lacks_a_field_of_its_neighbours_is_no_other_form(load, re
     records.insert(at, {name: value for name, value in record.items() if name != lacking})
     assert f"line {at + 1}: the record lacks `{lacking}`" in refusal(records, TOKENIZER, **options)
     rows = load(records, TOKENIZER, skip_invalid=True, **options)
-    assert [x["place"] for x in rows.skipped] == [f"data.jsonl, line {at + 1}"]
+    assert [x["place"] for x in rows.report.skipped] == [f"data.jsonl, line {at + 1}"]
     assert documents(rows) == documents(load([record, record], TOKENIZER, **options))
 
 
@@ -288,7 +288,7 @@ def test_the_row_length_that_is_advised_holds_the_pair(tmp_path):
 
 @pytest.mark.parametrize("prompt", [{}, {"prompt": ASKED}])
 def test_an_oversized_pair_is_refused_before_it_is_tokenised(refusal, monkeypatch, prompt):
-    monkeypatch.setattr(tokenising, "_MAX_PAIR", 1000)
+    monkeypatch.setattr(workers, "_MAX_PAIR", 1000)
     monkeypatch.setattr(Encoder, "_tokenize", None)
     assert "longer together than the limit" in refusal([prompt | sides("oak " * 130)], TOKENIZER, **DPO)
 

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from headrace.data.chat import template as splitting
-from headrace.data.chat.rendering import Template
+from headrace.data.chat import examples as splitting
+from headrace.data.chat.template import Template
 from tests.data.tiny import (
     ALTERNATING,
     CHANNELS,
@@ -47,7 +47,7 @@ def learnt(load):
     def run(template, *records, **options):
         tokenizer = tiny_tokenizer(template)
         rows = load(records, tokenizer, **options)
-        return marked(rows, tokenizer), tokenizer.convert_ids_to_tokens(rows.stop_tokens), rows.notes
+        return marked(rows, tokenizer), tokenizer.convert_ids_to_tokens(rows.stop_tokens), rows.report.notes
 
     return run
 
@@ -260,7 +260,7 @@ def test_a_setting_that_the_template_does_not_read_is_refused_unless_it_is_a_rec
     assert "does not read `efort`" in refusal([chat("a", "b")], tokenizer, chat_template_kwargs={"efort": True})
     assert "--ignore-fields" in refusal([chat("a", "b", chat_template_kwargs={"rules": "Be brief."})], tokenizer)
     rows = load([chat("a", "b", chat_template_kwargs={"enable_thinking": False})], tokenizer)
-    assert "does not read in 1 chat" in rows.warnings[-1]
+    assert "does not read in 1 chat" in rows.report.warnings[-1]
 
 
 def parts(*texts):
@@ -291,7 +291,7 @@ def test_a_mask_on_text_that_the_template_rewrites_is_refused(refusal):
 @pytest.mark.parametrize("template", [PLAIN, None], ids=["in a template", "without"])
 def test_an_answer_of_megabytes_is_refused_before_it_is_tokenised(refusal, monkeypatch, template):
     tokenizer = tiny_tokenizer(template)
-    monkeypatch.setattr("headrace.data.encoding.Encoder._tokenize", pytest.fail)
+    monkeypatch.setattr("headrace.data.tokenize.encoder.Encoder._tokenize", pytest.fail)
     assert "limit of 4,194,304 bytes" in refusal([{"prompt": "a", "response": "水" * 1_500_000}], tokenizer)
 
 

@@ -18,9 +18,9 @@ import pytest
 from jinja2 import TemplateError
 
 from headrace.data import IGNORE
-from headrace.data.encoding import Encoder
-from headrace.data.forms.recognise import Chat
 from headrace.data.read.files import Place
+from headrace.data.schemas.kinds import Chat
+from headrace.data.tokenize.encoder import Encoder
 from headrace.errors import UserError
 from tests.data import tiny
 from tests.data.real_templates import BAR, real_tokenizer

@@ -14,12 +14,12 @@ from pathlib import Path
 import pytest
 
 from headrace.config import Options
-from headrace.data import load_rows, tokenising
 from headrace.data.cache.archive import ArchiveWriter
 from headrace.data.cache.folder import cache_root
-from headrace.data.read import records
+from headrace.data.schemas import records
+from headrace.data.tokenize import workers as tokenising
 from headrace.errors import UserError
-from tests.data.tiny import PLAIN, TRIMMING, VOCAB_SIZE, chat, tiny_tokenizer
+from tests.data.tiny import PLAIN, TRIMMING, VOCAB_SIZE, chat, load_rows, tiny_tokenizer
 
 DATED = "<turn>system\n{{ strftime_now('%d') }}<end>\n" + PLAIN
 TOMORROW = datetime.date(2030, 1, 2)
@@ -50,8 +50,8 @@ def test_a_second_start_tokenises_nothing_and_says_the_same():
     write(chat("a", "b"), chat("a", "b" * 99), {"text": "c"})
     (first, built), (second, rebuilt) = (start(tiny_tokenizer(PLAIN), seq_len=32) for _ in range(2))
     assert (built, rebuilt) == (True, False)
-    assert first.warnings
-    for name in ("digest", "summary", "warnings", "stop_tokens"):
+    assert first.report.warnings
+    for name in ("digest", "summary", "report", "stop_tokens"):
         assert getattr(first, name) == getattr(second, name)
     assert first.take([0, 1]).targets.tolist() == second.take([0, 1]).targets.tolist()
 
@@ -117,9 +117,9 @@ def test_a_damaged_file_is_made_anew_with_one_warning(pattern, damage):
     (file,) = cached(pattern)
     file.write_bytes(damage(file.read_bytes()))
     rows, _ = start()
-    assert rows.warnings == [f"The cache file {file} was damaged, and was made anew."]
+    assert rows.report.warnings == [f"The cache file {file} was damaged, and was made anew."]
     assert (rows.digest, rows.take([0]).tokens[0, :3].tolist()) == (whole.digest, [1, 2, 3])
-    assert start()[0].warnings == []
+    assert start()[0].report.warnings == []
 
 
 def test_a_full_disk_gets_a_message_and_leaves_nothing(monkeypatch):
@@ -206,7 +206,11 @@ def test_workers_give_the_rows_that_one_process_gives(workers, monkeypatch):
     together, _ = start(tokenizer, lambda _: children.update(multiprocessing.active_children()), seq_len=40)
     monkeypatch.setattr(tokenising, "_count_workers", lambda: 1)
     alone, _ = start(tokenizer, seq_len=40, data_cache="other")
-    assert (together.digest, together.summary, together.warnings) == (alone.digest, alone.summary, alone.warnings)
+    assert (together.digest, together.summary, together.report.warnings) == (
+        alone.digest,
+        alone.summary,
+        alone.report.warnings,
+    )
     assert len(children) == 2
     assert not any(child.is_alive() for child in children)
 

@@ -42,7 +42,7 @@ def test_results_that_come_in_another_order_are_moved_and_counted(load):
     tokenizer = tiny_tokenizer(PLAIN.replace("m.content", "m.content + m.tool_calls | default('') | string"))
     rows = load([chat("go", calls("f", "f", ids=[1, 2]), result("second", "2"), result("first", "1"), DONE)], tokenizer)
     assert "tool\nfirst<end>\n<turn>tool\nsecond<end>" in marked(rows, tokenizer)[0]
-    assert rows.notes == ["Tool results are moved to follow their calls in 1 chat (first: data.jsonl, line 1)."]
+    assert rows.report.notes == ["Tool results are moved to follow their calls in 1 chat (first: data.jsonl, line 1)."]
 
 
 def test_calls_in_messages_of_their_own_each_get_their_result(load):
@@ -86,7 +86,7 @@ def test_a_result_gets_the_name_of_its_call(load):
     tokenizer = tiny_tokenizer(CHANNELS.replace("state.called if m.role", "m.name if m.role"))
     rows = load([chat("go", calls("f"), result("1", "F"), DONE)], tokenizer)
     assert "<turn>f:1<end>" in marked(rows, tokenizer)[-1]
-    assert any("get the name of their call's function in 1 chat" in note for note in rows.notes)
+    assert any("get the name of their call's function in 1 chat" in note for note in rows.report.notes)
 
 
 @pytest.mark.parametrize(

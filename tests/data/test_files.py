@@ -7,8 +7,8 @@ import json
 
 import pytest
 
-from headrace.data.encoding import Encoder
-from headrace.data.read import records
+from headrace.data.schemas import records
+from headrace.data.tokenize.encoder import Encoder
 from tests.data.tiny import documents, marked, read, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()

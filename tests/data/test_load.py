@@ -6,9 +6,8 @@ import sys
 import pytest
 
 from headrace.config import Options
-from headrace.data import load_rows
 from headrace.errors import UserError
-from tests.data.tiny import documents, marked, tiny_tokenizer
+from tests.data.tiny import documents, load_rows, marked, tiny_tokenizer
 
 
 def test_files_and_forms_mix_and_the_summary_counts_them(tmp_path):

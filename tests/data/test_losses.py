@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from headrace.data.chat.rendering import Template
+from headrace.data.chat.template import Template
 from tests.data.tiny import CLOSED_THOUGHT, PLAIN, THINKING, chat, documents, marked, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer(CLOSED_THOUGHT)

@@ -38,7 +38,7 @@ def test_a_masked_answer_is_context(load, mask):
     assert targets(rows) == ["good<end>"]
     assert "bad<end>" in marked(rows, TOKENIZER)[0]
     assert "Not read" not in rows.summary
-    assert len(rows.notes) == (mask != {"weight": 0})
+    assert len(rows.report.notes) == (mask != {"weight": 0})
 
 
 @pytest.mark.parametrize("mask", OFF, ids=str)
@@ -46,7 +46,7 @@ def test_a_masked_record_is_left_out_and_counted(load, mask):
     records = [chat("a", "bad"), {"prompt": "a", "response": "bad"}, {"text": "bad"}, {"input_ids": [1, 2]}]
     rows = load([*(record | mask for record in records), chat("a", "good")], TOKENIZER)
     assert targets(rows) == ["good<end>"]
-    assert rows.notes == ["Masks in the data leave out 4 records (first: data.jsonl, line 1)."]
+    assert rows.report.notes == ["Masks in the data leave out 4 records (first: data.jsonl, line 1)."]
 
 
 def test_field_flags_keep_the_masks_of_a_table(load):
@@ -80,7 +80,9 @@ def test_other_ways_to_mask_a_whole_answer(load, record):
 def test_masked_parts_are_context_wherever_their_answer_ends_up(load, message):
     rows = load([chat("a", message, system="s")], TOKENIZER)
     assert marked(rows, TOKENIZER)[0].endswith("assistant\nno,«yes»no«!<end>»\n")
-    assert rows.notes == ["Masks in the data keep parts of 1 answer from being learnt (first: data.jsonl, line 1)."]
+    assert rows.report.notes == [
+        "Masks in the data keep parts of 1 answer from being learnt (first: data.jsonl, line 1)."
+    ]
 
 
 @pytest.mark.parametrize(

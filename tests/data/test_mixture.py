@@ -15,10 +15,9 @@ import headrace
 from headrace import Options, UserError
 from headrace.cli.eval_options import options_to_score
 from headrace.config import load_options
-from headrace.data import load_data
-from headrace.data.cache.handed_over import store_records
+from headrace.data.in_memory import store_records
 from tests.checkpoint.runs import history, options_for
-from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, marked, tiny_tokenizer
+from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, load_data, marked, tiny_tokenizer
 from tests.ranks import on_ranks
 from tests.tiny import command, read_metrics
 
@@ -54,7 +53,7 @@ def copies(rows, source):
 def test_a_weight_is_how_often_a_source_is_seen_in_an_epoch():
     rows = load(data_weights=(0.25, 2.3))[0]
     assert (copies(rows, 0), copies(rows, 1)) == ({1: 5}, {2: 7, 3: 3})
-    assert rows.shares[1] == "b.jsonl: 23 documents and 69 tokens, 82.1% of all"
+    assert rows.report.shares[1] == "b.jsonl: 23 documents and 69 tokens, 82.1% of all"
     assert seen(load(data_weights=(0.25, 2.3), seed=1)[0]) != seen(rows)
     assert load(data_weights=(1, 1), data_samples=("all", 10), data_fields=("auto",) * 2)[0].digest == load()[0].digest
 
@@ -80,7 +79,7 @@ def test_a_file_that_comes_twice_is_not_split_in_silence():
         with pytest.raises(UserError, match="more than once"):
             load(**twice, **more)
     os.makedirs("run/checkpoint-2")
-    assert "a.jsonl is in --data more than once" in load(**twice, resume=True, output_dir="run")[1].warnings[0]
+    assert "a.jsonl is in --data more than once" in load(**twice, resume=True, output_dir="run")[1].report.warnings[0]
 
 
 def test_each_source_is_read_by_its_own_fields():

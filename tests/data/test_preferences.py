@@ -10,12 +10,12 @@ import pyarrow.parquet
 import pytest
 
 from headrace.config import Options
-from headrace.data import IGNORE, load_data
+from headrace.data import IGNORE
 from headrace.data.load import open_data
 from headrace.data.packing.pairs import with_pairs
-from headrace.data.packing.shape import choose_shape
+from headrace.data.shape import choose_shape
 from headrace.errors import UserError
-from tests.data.tiny import PLAIN, VOCAB_SIZE, tiny_tokenizer
+from tests.data.tiny import PLAIN, VOCAB_SIZE, load_data, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer(PLAIN)
 
@@ -219,7 +219,7 @@ def test_a_record_that_is_no_pair_is_refused_with_its_line(tmp_path, record, mes
 def test_a_pair_that_cannot_teach_is_left_out_whole_and_named(tmp_path, record, message):
     rows, _ = load(tmp_path, [FORMS["TRL, strings"], record])
     assert pairs_of(rows) == rendered()
-    assert [warning for warning in rows.warnings if message in warning and "line 2" in warning]
+    assert [warning for warning in rows.report.warnings if message in warning and "line 2" in warning]
 
 
 def test_pairs_stay_whole_through_sampling_splitting_weighting_and_packing(tmp_path):

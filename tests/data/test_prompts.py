@@ -42,7 +42,7 @@ def test_reasoning_turns_thinking_on_for_its_chat_alone_and_a_note_says_so(load,
         "<turn>user:Tree?<end><turn>model:<idea></idea>«Elm.<end>»",
         "<turn>think<end><turn>user:Tree?<end><turn>model:«<idea>Acorns.</idea>Oak.<end>»",
     ]
-    assert "thinking on in 1 chat" in rows.notes[0]
+    assert "thinking on in 1 chat" in rows.report.notes[0]
 
 
 def test_the_switch_is_the_one_that_the_template_reads(examples):

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace.config import Options
-from headrace.data.notes import Notes
 from headrace.data.read import files
 from headrace.data.read.arrow_reader import read_arrow
 from headrace.data.read.files import MAX_DEPTH, MAX_RECORD, UNDECODED
-from headrace.data.read.records import read_records
+from headrace.data.read.notes import Notes
 from headrace.data.read.sources import find_sources
+from headrace.data.schemas.records import read_records
 from headrace.errors import UserError
 from tests.data.tiny import CHANNELS, PLAIN, chat, documents, read, tiny_tokenizer
 

@@ -231,7 +231,7 @@ def test_an_empty_answer_is_left_out_and_counted(load, name, record, options):
     tokenizer = tiny_tokenizer(PLAIN)
     rows = load(saved(name, [record(answer) for answer in ("b", "", None, " \n")]), tokenizer, name, **options)
     assert documents(rows) == documents(load([chat("a", "b")], tokenizer))
-    assert [note.partition(" (")[0] for note in rows.notes] == ["Left out 3 records with an empty answer"]
+    assert [note.partition(" (")[0] for note in rows.report.notes] == ["Left out 3 records with an empty answer"]
 
 
 @pytest.mark.parametrize("record", [chat("a", "", "c", "d"), {"history": [["a", ""]], "prompt": "c", "response": "d"}])
@@ -239,7 +239,7 @@ def test_an_empty_answer_in_a_longer_chat_is_context(load, record):
     tokenizer = tiny_tokenizer(PLAIN)
     rows = load([record], tokenizer)
     assert documents(rows) == documents(load([chat("a", turn("assistant", "", weight=0), "c", "d")], tokenizer))
-    assert "1 empty answer" in rows.notes[0]
+    assert "1 empty answer" in rows.report.notes[0]
 
 
 @pytest.mark.parametrize("record", [chat("a", "b"), {"prompt": "a", "response": "b"}])
@@ -255,4 +255,4 @@ def test_a_record_s_settings_reach_the_template(load, record, fields):
     tokenizer = tiny_tokenizer("{{ reasoning_effort }},{{ enable_thinking is false }},{{ other is defined }}" + PLAIN)
     rows = load([record | fields], tokenizer)
     assert marked(rows, tokenizer)[0].startswith("high,True,False<s>")
-    assert rows.notes == ["The chat template gets settings from 1 record (first: data.jsonl, line 1)."]
+    assert rows.report.notes == ["The chat template gets settings from 1 record (first: data.jsonl, line 1)."]

@@ -8,13 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace.config import Options
-from headrace.data import load_rows, tokenising
-from headrace.data.chat import passages
+from headrace.data.chat import renderer
 from headrace.data.load import open_data
-from headrace.data.packing.shape import choose_shape
 from headrace.data.read import arrow_reader, files, json_reader
+from headrace.data.shape import choose_shape
+from headrace.data.tokenize import workers
 from headrace.errors import UserError
-from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, documents, tiny_tokenizer
+from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, documents, load_rows, tiny_tokenizer
 
 PICKY = "{% if messages[0].content == 'rude' %}{{ raise_exception('Be kind.') }}{% endif %}" + PLAIN
 TOKENIZER = tiny_tokenizer(PICKY)
@@ -40,14 +40,14 @@ def lines(*texts):
 
 
 def places(rows):
-    return [record["place"] for record in rows.skipped]
+    return [record["place"] for record in rows.report.skipped]
 
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     monkeypatch.setattr(files, "_BLOCK", 64)
     monkeypatch.setattr(json_reader, "MAX_RECORD", 1000)
-    monkeypatch.setattr(passages, "MAX_EXAMPLE", 500)
+    monkeypatch.setattr(renderer, "MAX_EXAMPLE", 500)
 
 
 @pytest.mark.parametrize("at", [0, 1, 3])
@@ -60,7 +60,11 @@ def test_a_refusal_names_the_option_which_leaves_that_record_out(load, refusal, 
     rows = load(content, TOKENIZER, skip_invalid=True)
     assert refusal(content, TOKENIZER).count("--skip-invalid") == 1
     assert places(rows) == [f"data.jsonl, line {at + 1}"]
-    assert [note for note in rows.warnings if note.startswith(f"Skipped 1 invalid record (data.jsonl, line {at + 1})")]
+    assert [
+        note
+        for note in rows.report.warnings
+        if note.startswith(f"Skipped 1 invalid record (data.jsonl, line {at + 1})")
+    ]
     assert documents(rows) == documents(load(lines(*GOOD), TOKENIZER))
 
 
@@ -68,23 +72,29 @@ def test_records_are_counted_by_cause_and_all_are_listed(load):
     roles = [json.dumps(chat(*"ab" * n, {"role": f"r{n}. x", "content": "c"})) for n in range(5)]
     rows = load(lines(BAD["the template's refusal"], *roles, *GOOD), TOKENIZER, skip_invalid=True)
     assert places(rows) == [f"data.jsonl, line {line}" for line in range(1, 7)]
-    assert rows.notes[0].startswith("Skipped 5 invalid records (data.jsonl, line 2; data.jsonl, line 3; data.jsonl,")
-    assert rows.notes[0].endswith('...): `messages[0].role` is "r0. x".')
-    assert rows.notes[1].endswith("refuses these messages (TemplateError: Be kind.).")
-    assert "list all 6" in rows.notes[2]
+    assert rows.report.notes[0].startswith(
+        "Skipped 5 invalid records (data.jsonl, line 2; data.jsonl, line 3; data.jsonl,"
+    )
+    assert rows.report.notes[0].endswith('...): `messages[0].role` is "r0. x".')
+    assert rows.report.notes[1].endswith("refuses these messages (TemplateError: Be kind.).")
+    assert "list all 6" in rows.report.notes[2]
 
 
 def test_workers_and_the_cache_give_the_same_account(load, monkeypatch):
     content = lines(*(line for bad in BAD.values() for line in (*GOOD, bad, bad)))
     alone = load(content, TOKENIZER, skip_invalid=True, data_cache="alone")
-    monkeypatch.setattr(tokenising, "_BATCH_RECORDS", 1)
-    monkeypatch.setattr(tokenising, "_count_workers", lambda: 2)
+    monkeypatch.setattr(workers, "_BATCH_RECORDS", 1)
+    monkeypatch.setattr(workers, "_count_workers", lambda: 2)
     together = load(content, TOKENIZER, skip_invalid=True)
-    monkeypatch.setattr(tokenising, "_encode", None)
+    monkeypatch.setattr(workers, "_encode", None)
     cached = load(content, TOKENIZER, skip_invalid=True)
-    assert len(alone.skipped) == 2 * len(BAD)
+    assert len(alone.report.skipped) == 2 * len(BAD)
     for rows in (together, cached):
-        assert (rows.digest, rows.warnings, rows.skipped) == (alone.digest, alone.warnings, alone.skipped)
+        assert (rows.digest, rows.report.warnings, rows.report.skipped) == (
+            alone.digest,
+            alone.report.warnings,
+            alone.report.skipped,
+        )
 
 
 def test_rows_of_tables_and_of_parquet_are_left_out(load, tmp_path, monkeypatch):
@@ -123,7 +133,7 @@ def test_data_or_a_file_of_which_nothing_is_left_is_an_error(refusal, tmp_path):
     (tmp_path / "good.jsonl").write_bytes(lines(*GOOD))
     (tmp_path / "bad.jsonl").write_bytes(lines(BAD["no form"], BAD["the template's refusal"]))
     options = Options(skip_invalid=True)
-    assert len(load_rows(["good.jsonl", "data.jsonl"], options, VOCAB_SIZE, lambda: TOKENIZER).skipped) == 1
+    assert len(load_rows(["good.jsonl", "data.jsonl"], options, VOCAB_SIZE, lambda: TOKENIZER).report.skipped) == 1
     with pytest.raises(UserError, match=r"^bad\.jsonl, line 1: .*nothing of this file"):
         load_rows(["good.jsonl", "bad.jsonl"], options, VOCAB_SIZE, lambda: TOKENIZER)
 
@@ -143,4 +153,4 @@ def test_a_record_beyond_the_context_is_left_out_also_once_the_row_length_is_kno
     rows = rows_for(replace(options, skip_invalid=True))
     resumed = rows_for(replace(options, skip_invalid=True, seq_len=rows.seq_len))
     assert (len(rows), places(rows)) == (2, [f"{tmp_path / 'a.jsonl'}, line 2"])
-    assert (resumed.digest, resumed.skipped) == (rows.digest, rows.skipped)
+    assert (resumed.digest, resumed.report.skipped) == (rows.digest, rows.report.skipped)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.data.notes import Notes
+from headrace.data.read.notes import Notes
 from headrace.data.read.sources import find_sources
 from headrace.errors import UserError
 from tests.data.tiny import chat, read

@@ -24,7 +24,7 @@ def test_text_in_the_template_ends_in_one_stop_token(load, ending, bos, eos):
     assert marked(rows, tokenizer) == [f"<s>«{ASKED}b<end>»"]
     assert tokens_of(rows, tokenizer) == "<s><turn><end><turn><end>"
     assert tokenizer.convert_ids_to_tokens(rows.stop_tokens) == ["<end>"]
-    assert bool(rows.notes) == (eos != "<end>" or ending == "<end>\n")
+    assert bool(rows.report.notes) == (eos != "<end>" or ending == "<end>\n")
 
 
 @pytest.mark.parametrize("ending", ["<end>\n", ""])
@@ -33,7 +33,7 @@ def test_a_pair_in_the_template_gets_no_second_one(load, start, ending):
     tokenizer = tiny_tokenizer(PLAIN)
     rows = load([{"prompt": start + ASKED, "response": "b" + ending}], tokenizer)
     assert marked(rows, tokenizer) == [f"<s>{start.removeprefix('<s>')}{ASKED}«b<end>»"]
-    assert rows.notes[0].startswith("Added no template to 1 pair")
+    assert rows.report.notes[0].startswith("Added no template to 1 pair")
 
 
 def test_text_that_ends_as_the_history_does_gets_the_stop_token_in_that_place(load):
@@ -65,7 +65,7 @@ def test_a_turn_s_token_in_content_is_text(load, token):
         f"<s><turn>user\nIs {token} it?<end>\n<turn>assistant\n«{token} is{token}<end>»\n"
     ]
     assert tokens_of(rows, tokenizer) == "<s><turn><end><turn><end>"
-    assert "as plain text in 1 record" in rows.notes[0]
+    assert "as plain text in 1 record" in rows.report.notes[0]
 
 
 def test_so_it_is_in_reasoning_arguments_and_results(load):

@@ -5,9 +5,8 @@ import json
 import pytest
 
 from headrace.config import Options
-from headrace.data import load_data
 from headrace.errors import UserError
-from tests.data.tiny import THINKING, VOCAB_SIZE, chat, documents, marked, tiny_tokenizer
+from tests.data.tiny import THINKING, VOCAB_SIZE, chat, documents, load_data, marked, tiny_tokenizer
 
 
 @pytest.fixture
@@ -60,7 +59,7 @@ def test_eval_data_that_is_also_trained_on_is_reported(tmp_path, data, warnings)
         (tmp_path / f"corpus/{name}.jsonl").write_text('{"input_ids": [1, 2]}')
     options = Options(data=[tmp_path / data], eval_data=[f"{tmp_path}/corpus/../corpus/other.jsonl"])
     _, held = load_data(options, VOCAB_SIZE, pytest.fail)
-    assert ["other.jsonl is also in --data" in warning for warning in held.warnings] == [True] * warnings
+    assert ["other.jsonl is also in --data" in warning for warning in held.report.warnings] == [True] * warnings
 
 
 @pytest.mark.parametrize(("fraction", "cause"), [(0.05, "none to evaluate"), (0.95, "none to train on")])

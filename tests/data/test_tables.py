@@ -10,9 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace.config import Options
-from headrace.data.notes import Notes
-from headrace.data.read.records import Text, read_records
+from headrace.data.read.notes import Notes
 from headrace.data.read.sources import find_sources
+from headrace.data.schemas.kinds import Text
+from headrace.data.schemas.records import read_records
 from headrace.errors import UserError
 
 

@@ -43,7 +43,9 @@ def test_a_mask_chooses_the_targets(load, fields):
 def test_a_mask_loses_its_padding_with_the_ids_and_is_counted(load):
     rows = load([{"input_ids": [9, 1, 2, 3], "attention_mask": [0, 1, 1, 1], "loss_mask": [0, 0, 0, 1]}])
     assert documents(rows) == [([1, 2, 3], [IGNORE, 3, IGNORE])]
-    assert rows.notes == ["Masks in the data keep tokens of 1 record from being learnt (first: data.jsonl, line 1)."]
+    assert rows.report.notes == [
+        "Masks in the data keep tokens of 1 record from being learnt (first: data.jsonl, line 1)."
+    ]
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,10 @@ from jinja2 import TemplateError
 
 from headrace.config import Options
 from headrace.data import IGNORE
-from headrace.data.encoding import Encoder
-from headrace.data.forms.recognise import read_record
-from headrace.data.notes import Notes
 from headrace.data.read.files import Place
+from headrace.data.read.notes import Notes
+from headrace.data.schemas.recognise import read_record
+from headrace.data.tokenize.encoder import Encoder
 from headrace.errors import UserError
 from tests.data import tiny
 from tests.data.real_templates import real_templates, real_tokenizer

@@ -6,9 +6,11 @@ from transformers import PreTrainedTokenizerFast
 
 from headrace.config import Options
 from headrace.data import IGNORE
-from headrace.data.notes import Notes
-from headrace.data.read.records import read_records
+from headrace.data.load import Data, open_data
+from headrace.data.packing.mixture import Mixture
+from headrace.data.read.notes import Notes
 from headrace.data.read.sources import find_sources
+from headrace.data.schemas.records import read_records
 
 VOCAB_SIZE = 300
 
@@ -224,3 +226,14 @@ def marked(rows, tokenizer):
             pieces.append(piece if target == IGNORE else f"«{piece}»")
         texts.append("".join(pieces).replace("»«", ""))
     return sorted(texts)
+
+
+def load_rows(files, options, vocab_size, tokenizer, progress=None):
+    """The packed sequences of all of `files`."""
+    return Data(Mixture(files), options, vocab_size, tokenizer, progress).rows(options)
+
+
+def load_data(options, vocab_size, tokenizer):
+    """The sequences to train on, and those that are held out."""
+    data, other = open_data(options, vocab_size, tokenizer)
+    return data.rows(options), data.eval_rows(other, options)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.data import Rows, pack
+from headrace.data import PackedSequences, pack
 from headrace.engine.evaluation import evaluate
 from headrace.model.core.context_parallel import ContextParallel
 from headrace.runtime.distributed.context import DistContext
@@ -31,7 +31,7 @@ MTP = {"mtp_loss_weight": 0.3}
 
 def batch(seed):
     spans = pack(documents([length for row in ROWS for length in row], seed), 26, seed=0).documents
-    rows = Rows(spans.select(np.argsort(spans.spans["ids"])), np.array([len(row) for row in ROWS]), 26)
+    rows = PackedSequences(spans.select(np.argsort(spans.spans["ids"])), np.array([len(row) for row in ROWS]), 26)
     return rows, rows.take(np.array([0, 1, 2, -1, 3, 4, -1, -1]))
 
 

@@ -12,7 +12,7 @@ from headrace import Options, UserError
 from headrace.cli import main
 from headrace.config import load_options
 from headrace.data.load import open_data
-from headrace.data.packing.shape import choose_shape, count_steps
+from headrace.data.shape import choose_shape, count_steps
 from tests.checkpoint.runs import history, same_tensors
 from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
 from tests.tiny import FAMILIES, VOCAB, command, documents, read_metrics, save_model, write_jsonl

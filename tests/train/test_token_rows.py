@@ -9,8 +9,9 @@ import yaml
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from headrace.data import IGNORE, special
-from headrace.data.packing.rows import SPAN, Documents
+from headrace.data import IGNORE
+from headrace.data.tokenize import documents as special
+from headrace.data.tokenize.documents import SPAN, Documents
 from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
 from tests.tiny import FAMILIES, command, read_metrics, save_model
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 import xxhash
 
-from headrace.data import IGNORE, Example, RowBatch, pack
-from headrace.data.forms.token_ids import are_shifted
+from headrace.data import IGNORE, Example, PackedBatch, pack
+from headrace.data.schemas.token_ids import are_shifted
 from headrace.errors import UserError
 from headrace.model.core.batch import Column
 from headrace.model.parts.router import REPLAY
@@ -115,7 +115,7 @@ class Packed:
                 digest.update(name.encode() + (b"" if values is None else values.tobytes()))
         return digest.hexdigest()
 
-    def take(self, indices: np.ndarray, kinds: Mapping[str, Column]) -> RowBatch:
+    def take(self, indices: np.ndarray, kinds: Mapping[str, Column]) -> PackedBatch:
         batch = self.rows.take(indices)
         columns = {}
         for name, values in self.columns.items():

@@ -11,10 +11,10 @@ from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.read.resume import verify_files
 from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.config import Options, flag
-from headrace.data.chat.finding import find_template
-from headrace.data.encoding import Encoder
-from headrace.data.forms.kinds import Chat
+from headrace.data.chat.template import find_template
 from headrace.data.read.files import Place
+from headrace.data.schemas.kinds import Chat
+from headrace.data.tokenize.encoder import Encoder
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.runtime.distributed.context import DistContext

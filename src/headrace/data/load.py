@@ -3,7 +3,7 @@
 import datetime
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
@@ -15,20 +15,20 @@ from headrace.config import Options
 from headrace.data.cache.archive import ArchiveWriter
 from headrace.data.cache.folder import Cache, OnProgress, cache_root
 from headrace.data.cache.keys import data_key, key, template_key, tokenizer_key
-from headrace.data.chat.finding import find_template
-from headrace.data.corpus import Corpus, StoredBatch, write_corpus
-from headrace.data.encoding import Encoder
-from headrace.data.forms.kinds import sides_of
-from headrace.data.mixture import Mixture, describe_shares, mixture_of_data, mixture_of_eval_data
-from headrace.data.notes import Notes, Skipped, describe_skipped
+from headrace.data.chat.template import find_template
 from headrace.data.packing.best_fit import pack_documents
 from headrace.data.packing.fitting import Fit
+from headrace.data.packing.mixture import Mixture, describe_shares, held_out, mixture_of_data, mixture_of_eval_data
 from headrace.data.packing.pairs import PairFit
-from headrace.data.packing.rows import SPAN, Rows, counted
-from headrace.data.packing.split import held_out
-from headrace.data.read.records import Record, Text, TokenIds, read_records
+from headrace.data.packing.sequences import DataReport, PackedSequences
+from headrace.data.read.notes import Notes, Skipped, counted, describe_skipped
 from headrace.data.read.sources import find_sources, short_names
-from headrace.data.tokenising import tokenise
+from headrace.data.schemas.kinds import Record, Text, TokenIds, sides_of
+from headrace.data.schemas.records import read_records
+from headrace.data.tokenize.corpus import Corpus, StoredBatch, write_corpus
+from headrace.data.tokenize.documents import SPAN
+from headrace.data.tokenize.encoder import Encoder
+from headrace.data.tokenize.workers import tokenise
 from headrace.errors import UserError
 
 if TYPE_CHECKING:
@@ -36,21 +36,6 @@ if TYPE_CHECKING:
 
 _MOST_LISTED = 10_000
 GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]  # It is called only if a record holds text.
-
-
-def load_rows(
-    files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: OnProgress | None = None
-) -> Rows:
-    """The packed rows of all of `files`."""
-    return Data(Mixture(files), options, vocab_size, tokenizer, progress).rows(options)
-
-
-def load_data(
-    options: Options, vocab_size: int, tokenizer: GetTokenizer, progress: OnProgress | None = None
-) -> tuple[Rows, Rows | None]:
-    """The rows to train on, and those that are held out."""
-    data, other = open_data(options, vocab_size, tokenizer, progress)
-    return data.rows(options), data.eval_rows(other, options)
 
 
 def open_data(
@@ -158,7 +143,7 @@ class Data:
     def notes(self) -> list[str]:
         return self._passed_over.sentences() + self.corpus.notes + describe_skipped(self.skipped)
 
-    def rows(self, shaped: Options, held: bool = False, dense: bool = False) -> Rows:
+    def rows(self, shaped: Options, held: bool = False, dense: bool = False) -> PackedSequences:
         """`shaped` has the rows' length. `dense` rows are for evaluation: full, and with each example once."""
         seq_len, seed, most = shaped.row_length, self._options.seed, None if dense else shaped.examples_per_row
         mixing = self._mixture.samples, () if dense else self._mixture.weights
@@ -181,18 +166,22 @@ class Data:
         archive = self.cache.fetch(lambda: name, write)
         documents, facts = self.corpus.documents(archive.array("spans", SPAN)), archive.facts
         measured = facts["digest"], facts["summary"], facts["most_targets"]
-        rows = Rows(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
-        rows.notes = self.notes + facts["notes"]
-        rows.conversions = facts["conversions"]
-        rows.skipped = self.skipped
-        rows.warnings = self.cache.take_warnings() + rows.notes + facts["warnings"] + self._leaks * held
-        rows.stop_tokens, rows.losses = facts["stop_tokens"], facts["losses"]
+        rows = PackedSequences(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
+        rows.stop_tokens = facts["stop_tokens"]
         if self.corpus.prefers:
             rows.rejected = self.corpus.rejected[self.corpus.examples_of(documents)]
         if dense or any(mixing):
             rows.source_names = short_names(self._files)
             rows.sources = self.corpus.sources[self.corpus.examples_of(documents)] if self._files[1:] else None
-            rows.shares = [] if dense else describe_shares(rows)
+        notes = self.notes + facts["notes"]
+        rows.report = DataReport(
+            notes=notes,
+            conversions=facts["conversions"],
+            warnings=self.cache.take_warnings() + notes + facts["warnings"] + (self._leaks if held else []),
+            losses=facts["losses"],
+            skipped=self.skipped,
+            shares=[] if dense else describe_shares(rows),
+        )
         return rows
 
     def _too_long(self, fit: Fit, seq_len: int) -> list[dict[str, Any]]:
@@ -200,13 +189,15 @@ class Data:
         examples = np.flatnonzero(fit.chosen & self.corpus.answered & (lengths > seq_len))[:_MOST_LISTED].tolist()
         return [{"place": str(self.corpus.place(example)), "tokens": int(lengths[example])} for example in examples]
 
-    def eval_rows(self, other: "Data | None", shaped: Options) -> Rows | None:
+    def eval_rows(self, other: "Data | None", shaped: Options) -> PackedSequences | None:
         """Those of `other` if there is one, or else those that are held out, if any."""
         if other is None:
             return self.rows(shaped, held=True, dense=True) if self._split else None
         rows, trained = other.rows(shaped, dense=True), {os.path.realpath(source.path) for source in self._sources}
         if both := [source.name for source in other._sources if os.path.realpath(source.path) in trained]:
-            rows.warnings.append(f"{both[0]} is also in --data, so its loss is that of data which was trained on.")
+            rows.report.warnings.append(
+                f"{both[0]} is also in --data, so its loss is that of data which was trained on."
+            )
         return rows
 
     @cached_property

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.data import RowBatch, padding
+from headrace.data import PackedBatch, padding
 from headrace.engine.inputs import ScoredInputs, upload
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
@@ -67,7 +67,7 @@ class GradAccumStep(StepRunner):
         for piece, held in zip(gradient.split(_COPY_CHUNK), earlier.split(_COPY_CHUNK), strict=True):
             piece += held.to(self.device, non_blocking=True)
 
-    def add(self, rows: RowBatch) -> float:
+    def add(self, rows: PackedBatch) -> float:
         """Adds the gradient of one pass, and returns its loss. Each token's scores are then in `inputs`."""
         step_sums = self._run(rows)
         while self.executor.grow_capacity(step_sums):
@@ -76,7 +76,7 @@ class GradAccumStep(StepRunner):
         self._tokens_per_expert += step_sums.loss_sums.tokens_per_expert
         return step_sums.loss_sums.metrics[0].item()
 
-    def _run(self, rows: RowBatch) -> StepSums:
+    def _run(self, rows: PackedBatch) -> StepSums:
         if self.cuda_graph != "off" and self._replay is None:
             self.prepare(
                 padding(self.inputs.sequences_per_pass, self.state.seq_len)

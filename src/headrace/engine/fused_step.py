@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headrace.base.public_types import GradientHook
-from headrace.data import RowBatch
+from headrace.data import PackedBatch
 from headrace.engine.inputs import Counts, Inputs, upload
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
@@ -47,7 +47,7 @@ class StepMetrics:
 
 @dataclass(frozen=True)
 class _Queued:
-    rows: RowBatch
+    rows: PackedBatch
     learning_rate: float
     counts: Counts
     step_sums: StepSums  # on the host; valid from `end` on
@@ -86,7 +86,7 @@ class FusedStep(StepRunner):
         if self._has_dropout:
             self.inputs.draw_noise(hash32(self.optimizer.updates ^ make_key(self.optimizer.config.seed, "dropout")))
 
-    def submit(self, rows: RowBatch, learning_rate: float) -> None:
+    def submit(self, rows: PackedBatch, learning_rate: float) -> None:
         """Queues one step on a global batch and, on a GPU, returns without waiting for it."""
         if self.cuda_graph != "off" and self._replay is None:
             self.prepare(rows)

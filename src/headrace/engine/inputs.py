@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.data import IGNORE, RowBatch, Rows
+from headrace.data import IGNORE, PackedBatch, PackedSequences
 from headrace.engine.state import ParallelContext
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import token_noise
@@ -18,7 +18,7 @@ from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.schedule.plan import COMPUTE, Communicator
 
 
-def describe_packing(rows: Rows, deterministic: bool) -> Packing:
+def describe_packing(rows: PackedSequences, deterministic: bool) -> Packing:
     """The bounds of packed sequences by which the attention kernel is chosen and the head is sized."""
     # Sequences of one document would go to cuDNN, whose backward sums in no fixed order.
     one_per_row = bool(rows.documents_per_row.max() == 1) and not deterministic
@@ -128,7 +128,7 @@ class Inputs:
         """Draws each token's dropout noise. It is device work, so a graph replays it with the step's own `key`."""
         self._noise.copy_(token_noise(key, self._token_index))
 
-    def load(self, rows: RowBatch) -> Counts:
+    def load(self, rows: PackedBatch) -> Counts:
         """Uploads this rank's sequences of the global batch, and the loss weights of all of it."""
         if self._most_targets is not None and np.count_nonzero(rows.targets != IGNORE, 1).max() > self._most_targets:
             raise AssertionError("A row has more targets than the head has room for.")

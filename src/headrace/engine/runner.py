@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from headrace.base.public_types import GradientHook, ReadyGradient
-from headrace.data import RowBatch
+from headrace.data import PackedBatch
 from headrace.engine.graphs import capture
 from headrace.engine.inputs import Inputs
 from headrace.engine.optimizer import AdamW, AdamWConfig, RouterBiases
@@ -134,7 +134,7 @@ class StepRunner(ABC):
         summed = {"gradient": buffers.gradient(op)[op.part.start : op.part.stop]} if op.sums else {}
         self.optimizer.update(op.weight, op.part, {**buffers.staged(op), **summed})
 
-    def prepare(self, rows: RowBatch) -> None:
+    def prepare(self, rows: PackedBatch) -> None:
         """Warms a GPU up, by a step that compiles kernels, connects ranks and leaves no trace, and then captures."""
         self.close()
         needed = self.cuda_graph != "off" or self.state.world.size > 1  # On a long sequence it takes minutes.
@@ -143,7 +143,7 @@ class StepRunner(ABC):
                 self._warm_up(rows)
         self._halted.fill_(False)
 
-    def _warm_up(self, rows: RowBatch) -> None:
+    def _warm_up(self, rows: PackedBatch) -> None:
         self.inputs.load(rows)
         self._halted.fill_(True)
         # Libraries set up workspaces for each stream, so the warm-up runs on the one that will compute.

@@ -23,11 +23,11 @@ from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.read.load import orient_experts, stored_formats
 from headrace.checkpoint.read.source import Source
 from headrace.config import USUAL_SEQ_LEN, Options
-from headrace.data import Rows
-from headrace.data.cache.handed_over import store_records
+from headrace.data import PackedSequences
+from headrace.data.in_memory import store_records
 from headrace.data.load import open_data
-from headrace.data.packing.shape import Shape, choose_shape, count_steps
 from headrace.data.read.sources import is_pattern
+from headrace.data.shape import Shape, choose_shape, count_steps
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.model.families.quantization import announced_formats, refuse_quantization
@@ -197,7 +197,7 @@ def replan(config: RunConfig) -> RunConfig:
     return replace(config, options=options, weights=weights, request=request, strategy=strategy)
 
 
-def check_and_replan(config: RunConfig, *data: Rows | None) -> RunConfig:
+def check_and_replan(config: RunConfig, *data: PackedSequences | None) -> RunConfig:
     """Refuses an adapter that is for other weights, and ranks that differ, and then plans again."""
     if config.adapter:
         config.adapter.check_base(config.options.model, config.weights.stored, config.options.seed)

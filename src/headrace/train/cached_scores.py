@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.data import IGNORE, RowBatch, Rows
+from headrace.data import IGNORE, PackedBatch, PackedSequences
 from headrace.data.cache.keys import key
 from headrace.data.packing.best_fit import pack_documents
-from headrace.data.packing.rows import Documents
+from headrace.data.tokenize.documents import Documents
 from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.engine.inputs import ScoredInputs, describe_packing
 from headrace.engine.state import TrainState
@@ -24,7 +24,7 @@ from headrace.train.score_store import ScoreStore, hash_documents
 Read = Callable[[ScoredInputs], Mapping[str, np.ndarray]]  # takes the columns from a pass that has ended
 
 
-def _rows_to_score(rows: Rows, wanted: np.ndarray) -> Rows:
+def _rows_to_score(rows: PackedSequences, wanted: np.ndarray) -> PackedSequences:
     """The `wanted` documents, packed.
 
     A sequence that is wanted whole stays as it is, so that DPO's reference rounds as the first step does.
@@ -39,7 +39,7 @@ def _rows_to_score(rows: Rows, wanted: np.ndarray) -> Rows:
         packed = pack_documents(rest, rows.seq_len, seed=0)
         spans = np.concatenate([spans, packed.documents.spans])
         per_row = np.concatenate([per_row, packed.documents_per_row])
-    return Rows(Documents(rest.values, spans, rest.read), per_row, rows.seq_len)
+    return PackedSequences(Documents(rest.values, spans, rest.read), per_row, rows.seq_len)
 
 
 class CachedScores:
@@ -82,7 +82,7 @@ class CachedScores:
             display.warn(warning)
         self.missing = False
 
-    def _wanted(self, rows: Rows) -> np.ndarray:
+    def _wanted(self, rows: PackedSequences) -> np.ndarray:
         """A mask of the documents that any rank's cache lacks, with only the first of equal ones."""
         hashes = self._hashes[rows]
         lacking = self._world.all_reduce_sum(torch.from_numpy(self._store.locate(hashes).missing).int()).numpy() > 0
@@ -91,7 +91,7 @@ class CachedScores:
         return np.asarray(lacking & first)
 
     def _passes(
-        self, rows: Rows, forward_step: ForwardStep, read: Read, progress: Callable[[int, int], None]
+        self, rows: PackedSequences, forward_step: ForwardStep, read: Read, progress: Callable[[int, int], None]
     ) -> Iterator[np.ndarray]:
         """The scores of each sequence, in order."""
         own = forward_step.inputs.local
@@ -114,7 +114,7 @@ class CachedScores:
             raise UserError(f"{self._name} gives the data log-probabilities that are not finite. Check its weights.")
         return scores
 
-    def _save(self, rows: Rows, passes: Iterator[np.ndarray]) -> None:
+    def _save(self, rows: PackedSequences, passes: Iterator[np.ndarray]) -> None:
         """One rank of each machine writes the scores, and all take part in the passes."""
         if self._world.local_rank == 0:
             self._store.add(rows.documents, passes, self._name)
@@ -122,7 +122,7 @@ class CachedScores:
             pass
         self._world.all_gather_object(None)
 
-    def add_columns(self, rows: Rows, indices: np.ndarray, batch: RowBatch) -> RowBatch:
+    def add_columns(self, rows: PackedSequences, indices: np.ndarray, batch: PackedBatch) -> PackedBatch:
         scores = np.zeros(batch.targets.shape, self._kind)
         for document, sequence, tokens in rows.placed(indices):
             has_target = batch.targets[sequence, tokens] != IGNORE

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.config import FIXED, KEPT, Options, load_options, options_that_are
-from headrace.data import Rows
+from headrace.data import PackedSequences
 from headrace.errors import UserError
 from headrace.model.families.quantization import quantization_of
 from headrace.train.fingerprint import DATA_VERSION
@@ -50,11 +50,13 @@ def _kept_in_run_file(run: dict[str, Any], folder: Path | None) -> dict[str, Any
     return {name: value for name, value in written.given.items() if name in options_that_are(KEPT)}
 
 
-def explain_other_rows(progress: Progress, rows: Rows) -> str | None:
+def explain_other_rows(progress: Progress, rows: PackedSequences) -> str | None:
     """A warning if the packed data differs from a stored run's because its release read such data otherwise."""
     before = progress.run["data"]
     reading = before.get("reading", 1)
-    changes = [note for note in rows.notes if reading == 1 or _NEW_IN_READING_3.match(note)] + rows.conversions
+    changes = [
+        note for note in rows.report.notes if reading == 1 or _NEW_IN_READING_3.match(note)
+    ] + rows.report.conversions
     if before["sha256"] == rows.digest or reading == DATA_VERSION or not changes:
         return None
     return (

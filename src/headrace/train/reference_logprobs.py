@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from headrace.data import RowBatch, Rows
+from headrace.data import PackedBatch, PackedSequences
 from headrace.data.packing.pairs import with_pairs
 from headrace.engine.inputs import ScoredInputs
 from headrace.engine.state import TrainState
@@ -17,7 +17,7 @@ from headrace.train.run_config import RunConfig, RunData
 _KIND = np.dtype([(REFERENCE, "<f4")])
 
 
-def _annotate(rows: Rows, scores: CachedScores, indices: np.ndarray, batch: RowBatch) -> RowBatch:
+def _annotate(rows: PackedSequences, scores: CachedScores, indices: np.ndarray, batch: PackedBatch) -> PackedBatch:
     return scores.add_columns(rows, indices, with_pairs(rows, indices, batch, PAIR))
 
 

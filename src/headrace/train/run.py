@@ -12,8 +12,8 @@ from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.config import Options
-from headrace.data.chat.finding import find_template
-from headrace.data.packing.shape import describe_steps
+from headrace.data.chat.template import find_template
+from headrace.data.shape import describe_steps
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
@@ -189,7 +189,8 @@ def _open_log(
     log = RunLog(config.options, start.metrics, start.step, expert_load, plan)
     sides = {"data": data.rows, "eval_data": data.eval_rows}
     facts = {
-        name: rows and {"summary": rows.summary, "notes": rows.notes, "skipped": rows.skipped, **rows.losses}
+        name: rows
+        and {"summary": rows.summary, "notes": rows.report.notes, "skipped": rows.report.skipped, **rows.report.losses}
         for name, rows in sides.items()
     }
     log.add_json("rows.json", facts)

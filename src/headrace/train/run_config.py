@@ -7,9 +7,9 @@ import torch
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.source import Source
 from headrace.config import Options
-from headrace.data import Rows
+from headrace.data import PackedSequences
 from headrace.data.load import Data
-from headrace.data.packing.shape import Shape
+from headrace.data.shape import Shape
 from headrace.engine.optimizer import AdamWConfig
 from headrace.engine.runner import StepConfig
 from headrace.model.build import Model
@@ -112,10 +112,10 @@ class RunData:
 
     dataset: Data
     shape: Shape
-    rows: Rows
-    eval_rows: Rows | None
+    rows: PackedSequences
+    eval_rows: PackedSequences | None
     steps: int
 
     @property
-    def all_rows(self) -> list[Rows]:
+    def all_rows(self) -> list[PackedSequences]:
         return [self.rows] if self.eval_rows is None else [self.rows, self.eval_rows]

@@ -16,7 +16,7 @@ from headrace.checkpoint.write.publish import check_disk
 from headrace.data import IGNORE
 from headrace.data.cache.archive import Archive, ArchiveWriter
 from headrace.data.cache.folder import Cache, CachedArchive, OnProgress
-from headrace.data.packing.rows import Documents
+from headrace.data.tokenize.documents import Documents
 
 _HASH = np.dtype("S16")
 

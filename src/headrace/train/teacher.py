@@ -10,8 +10,8 @@ import torch
 
 from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.config import Options
-from headrace.data import RowBatch, Rows
-from headrace.data.packing.rows import counted
+from headrace.data import PackedBatch, PackedSequences
+from headrace.data.read.notes import counted
 from headrace.engine.inputs import ScoredInputs
 from headrace.errors import UserError
 from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, TeacherTopK
@@ -30,8 +30,8 @@ def _read_top_k(inputs: ScoredInputs) -> dict[str, np.ndarray]:
 
 
 def _annotate(
-    rows: Rows, scores: CachedScores, vocabulary: SharedVocabulary, indices: np.ndarray, batch: RowBatch
-) -> RowBatch:
+    rows: PackedSequences, scores: CachedScores, vocabulary: SharedVocabulary, indices: np.ndarray, batch: PackedBatch
+) -> PackedBatch:
     return vocabulary.with_own_stops(scores.add_columns(rows, indices, batch))
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from headrace.checkpoint.formats.hf_files import VOCABULARIES
 from headrace.checkpoint.read.source import Source, first_clash
 from headrace.checkpoint.write.hf_assets import gather_hf_assets
-from headrace.data import RowBatch
-from headrace.data.special import tokens_among
+from headrace.data import PackedBatch
+from headrace.data.tokenize.documents import tokens_among
 from headrace.errors import UserError
 from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, UNUSED_LOGPROB
 from headrace.train.run_config import RunConfig, RunData
@@ -91,7 +91,7 @@ class SharedVocabulary:
         if self._replaced:
             self.stop_tokens = list(dict.fromkeys([*self.stop_tokens, self._own_stops[0]]))
 
-    def with_own_stops(self, batch: RowBatch) -> RowBatch:
+    def with_own_stops(self, batch: PackedBatch) -> PackedBatch:
         """Moves the probability of the teacher's other stop tokens to the student's: the target, if that is one."""
         if not self._replaced:
             return batch

@@ -8,12 +8,12 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
-from headrace.data.chat.call_forms import calls_of_results
 from headrace.data.chat.tags import TAG
-from headrace.data.forms.calls import RESULT_IDS
-from headrace.data.forms.kinds import Chat, Message, is_learnt
-from headrace.data.forms.messages import REASONING
-from headrace.data.forms.unread import is_metadata
+from headrace.data.chat.tool_calls import calls_of_results
+from headrace.data.schemas.calls import RESULT_IDS
+from headrace.data.schemas.kinds import Chat, Message, is_learnt
+from headrace.data.schemas.parts import REASONING
+from headrace.data.schemas.unread import is_metadata
 
 Path = tuple[str | int, ...]
 

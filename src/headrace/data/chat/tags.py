@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-from headrace.data.forms.kinds import Chat, Message, is_learnt
-from headrace.data.forms.messages import REASONING
+from headrace.data.schemas.kinds import Chat, Message, is_learnt
+from headrace.data.schemas.parts import REASONING
 
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,30}\]")
 _HERMES = ("<tool_response>", "</tool_response>")  # Data has these whatever the template.

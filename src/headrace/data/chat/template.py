@@ -1,105 +1,186 @@
-"""Turns a chat into the texts to train on, so that each answer is learnt once, after the prompt that a server sends.
+"""Runs a chat template, with a fixed date and with the settings of the run and of the record."""
 
-One text is the whole chat. An answer that has another prompt there, or loses something as reasoning does once it is
-history, gets a text that ends with it. The answers before it share that text if they can.
-"""
-
+import datetime
+import inspect
+import json
+import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from headrace.data.chat.answers import Completion, Locator
-from headrace.data.chat.rendering import Template
-from headrace.data.chat.turns import Turns
-from headrace.data.forms.kinds import Chat, is_learnt
+from jinja2 import TemplateSyntaxError
 
-MAX_SPLIT = 2**25  # Characters in all texts of a chat. Each repeats the history, so they grow with its square.
-_SPACE = re.compile(r"\s*")
+from headrace.base.hub import HUB_ID, fetch_files
+from headrace.data.read.files import Place, read_blocks
+from headrace.data.schemas.kinds import Chat, Message
+from headrace.errors import UserError, one_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MARKER = "HeadraceMarker"  # Stands in for a text, to show what the template writes around it.
+REMEDY = "Give another --chat-template, or give this chat as `input_ids` and `labels`."
+
+# It hides the template's global of this name, which reads the clock. Templates may be handed plain data only.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set date = namespace(text=part) %}"
+    "{% for code, value in fixed_date_fields if code in part %}"
+    "{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{{ date.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
+)
+# Newer releases of transformers drop a message's null fields, but DeepSeek's templates ask if `content is none`.
+_NULL_CONTENT = (
+    "{% set restored = namespace(messages=[]) %}{% for message in messages %}"
+    "{% set restored.messages = restored.messages + [dict(message, content=message.get('content'))] %}"
+    "{% endfor %}{% set messages = restored.messages %}\n"
+)
+_JOINT = 20  # Characters on each side of a prompt's end that decide its last tokens.
+_MOST_PROMPTS = 1024
+_DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"
+_GIVEN = ("self", "messages", "conversations", "fixed_date_fields", "strftime_now", "raise_exception")
 
 
-@dataclass(frozen=True)
-class Answer:
-    """A range of characters. The target after it is the token `stop`, whatever the text has there."""
-
-    start: int
-    end: int
-    stop: str
-    masked: tuple[tuple[int, int], ...] = ()  # Ranges within it that are context.
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
-@dataclass
-class Passage:
-    """The text of one example, and the answers in it from the last to the first."""
-
-    text: str
-    answers: list[Answer] = field(default_factory=list)
-    is_whole: bool = True  # It is not cut off after an earlier answer.
-    is_amended: bool = False  # An answer ends in a stop token that the template does not write there.
-    # Where the text has a token that only keeps the prompt's last token apart from the answer's first, and is dropped.
-    separator: int | None = None
+def shared_length(first: str, second: str) -> int:
+    """How many characters both start with."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
-def split_chat(template: Template, turns: Turns, chat: Chat, rendered: str) -> list[Passage]:
-    """The passages of `chat`, the shortest first. `rendered` is the text of all of it."""
-    locator = Locator(template, turns, chat)
-    passages = [Passage(rendered)]
-    size = 0
-    for turn, message in reversed(list(enumerate(chat.messages))):
-        if not is_learnt(message):
-            continue
-        completion = locator.completion(turn, rendered)
-        if turn == len(chat.messages) - 1:
-            passages[0] = passage_of(template, completion)
-        # To try all passages would cost the cube of the chat's length.
-        elif not any(_share(template, turns, passage, completion) for passage in passages[:1] + passages[1:][-1:]):
-            passages.append(passage_of(template, completion))
-            passages[-1].is_whole = False
-            size += len(passages[-1].text)
-        if size > MAX_SPLIT:
-            raise chat.place.error(
-                "the chat template writes earlier answers otherwise than a last one, so these need examples of their "
-                f"own, which together pass the limit of {MAX_SPLIT:,} characters. Divide the chat into shorter ones."
+def marker_for(text: str) -> str:
+    marker = MARKER
+    while marker in text:
+        marker += "X"
+    return marker
+
+
+class Template:
+    """`source` replaces the tokenizer's template. `settings` hold for each chat that does not set them itself."""
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date, source: str | None, settings: dict[str, Any]
+    ) -> None:
+        self.tokenizer, self._source, self._settings = tokenizer, source, settings
+        codes = [*(f"%{letter}" for letter in _DATE_CODES), *(f"%-{letter}" for letter in "dmjHIMS")]
+        self._date_fields = [[code, date.strftime(code)] for code in codes]
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}.union(tokenizer.all_special_tokens)
+        self.special_token = any_of(special)
+        # DeepSeek's role tokens are not marked as special. Nor are the runs of spaces that others add.
+        self.tag = any_of(special.union(token.content for token in added if token.content[:1] in ("<", "[")))
+        plain_tokens = (token for token in added if not (token.lstrip or token.rstrip or token.single_word))
+        self.separator: str = next((token.content for token in plain_tokens if token.special), "")
+        self._prompt_ids: dict[str, list[int]] = {}
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        self._reserved = parameters.union(_GIVEN, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
+
+    def source(self, chat: Chat) -> str:
+        return self._source or self.tokenizer.get_chat_template(tools=chat.tools)
+
+    def settings(self, chat: Chat) -> dict[str, Any]:
+        return self._settings | (chat.settings or {})
+
+    def reads(self, chat: Chat, name: str) -> bool:
+        return re.search(rf"\b{re.escape(name)}\b", self.source(chat)) is not None
+
+    def check_settings(self, chat: Chat) -> list[str]:
+        """The record's switches that mean nothing to this template. Any other setting must be one that it reads."""
+        unread = []
+        for name, value in self.settings(chat).items():
+            own = name in (chat.settings or {})
+            setting = f"`{name}` in {'`chat_template_kwargs`' if own else '--chat-template-kwargs'}"
+            error = chat.place.error if own else chat.place.fault
+            if name in self._reserved:
+                raise error(f"{setting} is a reserved name, and no setting of a template. Remove it.")
+            if self.reads(chat, name):
+                continue
+            if own and (value is True or not value):
+                unread.append(name)
+                continue
+            raise error(
+                f"the chat template does not read {setting}, so it would have no effect. Correct or remove it"
+                + (", or give --ignore-fields chat_template_kwargs." if own else ".")
             )
-    return [passage for passage in reversed(passages) if passage.answers] or passages
+        return unread
+
+    def merges(self, prompt: str, answer: str) -> bool:
+        """True if `prompt` has other tokens where `answer` follows it, as when one token spans both."""
+        tail = prompt[-_JOINT:]
+        if tail not in self._prompt_ids:
+            if len(self._prompt_ids) == _MOST_PROMPTS:
+                self._prompt_ids.clear()
+            self._prompt_ids[tail] = self._ids(tail)
+        ids = self._prompt_ids[tail]
+        return self._ids(tail + answer[:_JOINT])[: len(ids)] != ids
+
+    def _ids(self, text: str) -> list[int]:
+        backend = self.tokenizer.backend_tokenizer  # Several times as fast as the wrapper, for so short a text.
+        backend.no_padding()
+        backend.no_truncation()
+        return backend.encode(text, add_special_tokens=False).ids
+
+    def render(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
+        """`messages` with the tools and settings of `chat`, and with the generation prompt if `prompt`."""
+        try:
+            source = self.source(chat)
+            if any(message["content"] is None for message in messages):
+                source = _NULL_CONTENT + source
+            return self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=_FIXED_CLOCK + source if "strftime_now" in source else source,
+                tools=chat.tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                fixed_date_fields=self._date_fields,
+                **self.settings(chat),
+            )
+        except Exception as error:  # A template is a program: beside jinja's errors it can raise any other.
+            cause = f"{type(error).__name__}: {one_line(error)}"
+            if isinstance(error, TemplateSyntaxError):
+                raise chat.place.fault(f"the chat template is no valid Jinja ({cause}). Correct it.") from error
+            if messages is chat.messages:
+                raise chat.place.error(
+                    f"the chat template refuses these messages ({cause}). Change them to suit it, "
+                    "or give another --chat-template."
+                ) from error
+            raise chat.place.error(
+                f"the answers cannot be located, because the chat template refuses a part of the chat ({cause}). "
+                + REMEDY
+            ) from error
 
 
-def passage_of(template: Template, completion: Completion) -> Passage:
-    """A passage that ends with `completion`."""
-    separator = template.separator if template.merges(completion.prompt, completion.text) else ""
-    start = len(completion.prompt) + len(separator)
-    return Passage(
-        completion.prompt + separator + completion.text + (completion.ending or completion.stop),
-        [_answer(completion, start, start + len(completion.text))],
-        is_amended=not completion.ending,
-        separator=len(completion.prompt) if separator else None,
-    )
+_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # The first that exists counts.
+_REMEDY = "Give a .jinja file, or the folder or hub id of a model that has a chat template."
 
 
-def _answer(completion: Completion, start: int, end: int) -> Answer:
-    return Answer(start, end, completion.stop, tuple((end - left, end - right) for left, right in completion.masked))
+def find_template(name: str | None) -> str | None:
+    """None stands for the tokenizer's own template."""
+    if name is None:
+        return None
+    path = Path(os.path.expanduser(name))
+    if not path.exists():
+        if not HUB_ID.fullmatch(name) or name.endswith((".jinja", ".json")):
+            raise UserError(f"--chat-template {name} does not exist. {_REMEDY}")
+        path = fetch_files(name, _FILES, f"--chat-template {name} is no local file")
+    if path.is_dir():
+        path = next((path / file for file in _FILES if (path / file).is_file()), path)
+    template = "" if path.is_dir() else _read(path)
+    if "messages" not in template:
+        raise UserError(f"--chat-template {name} holds no chat template. {_REMEDY}")
+    return template
 
 
-def _share(template: Template, turns: Turns, passage: Passage, completion: Completion) -> bool:
-    """Adds the answer to `passage`, if it has its prompt there and lacks at most what the template itself added."""
-    text = passage.text
-    if not text.startswith(completion.prompt):
-        return False
-    start = len(completion.prompt)
-    end = start + len(completion.text)
-    if not text.startswith(completion.text, start):
-        trimmed = completion.text.removeprefix(turns.empty_reasoning).lstrip()
-        space = _SPACE.match(text, start)
-        if not space or not text.startswith(trimmed, space.end()):
-            return False
-        end = space.end() + len(trimmed)
-    if passage.answers and end >= passage.answers[-1].start:
-        return False
-    has_stop = text.startswith(completion.stop, end)
-    # The stop token is learnt in place of another that ends the turn, but in place of text only if none does.
-    has_no_token = not turns.closes and completion.stop == template.tokenizer.eos_token
-    if not (has_stop or has_no_token or turns.token.match(text, end)):
-        return False
-    if template.merges(completion.prompt, text[start:end]):
-        return False
-    passage.answers.append(_answer(completion, start, end))
-    passage.is_amended |= not has_stop
-    return True
+def _read(path: Path) -> str:
+    text = "".join(read_blocks(str(path)))
+    if path.suffix != ".json":
+        return text
+    try:
+        template = json.loads(text).get("chat_template")
+        if isinstance(template, list):
+            template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise Place(str(path)).error(f"this is no tokenizer config ({one_line(error)}). {_REMEDY}") from error
+    return template if isinstance(template, str) else ""

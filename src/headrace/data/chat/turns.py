@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
-from headrace.data.chat.call_forms import Spelling, find_spelling, respelled
-from headrace.data.chat.rendering import MARKER, REMEDY, Template, any_of, shared_length
 from headrace.data.chat.tags import TAG, ThinkTags
-from headrace.data.forms.messages import REASONING, Message
-from headrace.data.forms.recognise import Chat
+from headrace.data.chat.template import MARKER, REMEDY, Template, any_of, shared_length
+from headrace.data.chat.tool_calls import Spelling, find_spelling, respelled
+from headrace.data.schemas.kinds import Chat, Message
+from headrace.data.schemas.parts import REASONING
 from headrace.errors import UserError
 
 _SYSTEM, _USER, _ANSWER, _NEXT, _RESULT, _THOUGHT, _FUNCTION = (f"{MARKER}{letter}" for letter in "SUANRTF")

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from headrace.data.packing.order import permutation
-from headrace.data.packing.rows import SPAN, Documents, Example, Rows
+from headrace.data.packing.sequences import PackedSequences
+from headrace.data.schemas.kinds import Example
+from headrace.data.tokenize.documents import SPAN, Documents
 
 
-def pack(examples: Sequence[Example], seq_len: int, seed: int) -> Rows:
+def pack(examples: Sequence[Example], seq_len: int, seed: int) -> PackedSequences:
     """Rows of examples that are in memory."""
     if not examples:
         raise ValueError("There are no examples to pack.")
@@ -26,16 +28,16 @@ def pack(examples: Sequence[Example], seq_len: int, seed: int) -> Rows:
 
 def pack_documents(
     documents: Documents, seq_len: int, seed: int, most_per_row: int | None = None, groups: np.ndarray | None = None
-) -> Rows:
+) -> PackedSequences:
     """`groups` has the sizes of runs of documents that stay together, and count as one."""
     if groups is None:
         order, held = _place(documents.spans["length"], seq_len, seed, most_per_row)
-        return Rows(documents.select(order), held, seq_len)
+        return PackedSequences(documents.select(order), held, seq_len)
     firsts = np.cumsum(groups) - groups
     order, held = _place(np.add.reduceat(documents.spans["length"], firsts), seq_len, seed, most_per_row)
     sizes = groups[order]
     members = members_of(firsts[order], sizes)
-    return Rows(documents.select(members), np.add.reduceat(sizes, np.cumsum(held) - held), seq_len)
+    return PackedSequences(documents.select(members), np.add.reduceat(sizes, np.cumsum(held) - held), seq_len)
 
 
 def members_of(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:

@@ -4,9 +4,11 @@ from collections import Counter
 
 import numpy as np
 
-from headrace.data.chat.remarks import CONVERSIONS, NOTES, WARNINGS, Remark
-from headrace.data.corpus import Corpus
-from headrace.data.packing.rows import IGNORE, SPAN, counted
+from headrace.data.chat.warnings import CONVERSIONS, NOTES, WARNINGS, RecordWarning
+from headrace.data.read.notes import counted
+from headrace.data.schemas.kinds import IGNORE
+from headrace.data.tokenize.corpus import Corpus
+from headrace.data.tokenize.documents import SPAN
 from headrace.errors import UserError
 
 _MOST_COPIES = 2**22  # Packing takes about 100 bytes for each document.
@@ -109,11 +111,11 @@ class Fit:
             if "--seq-len" in sentence:
                 self.losses.append(self.warnings[-1])
 
-    def _tell(self, sentences: dict[Remark, tuple[str, str]]) -> list[str]:
+    def _tell(self, sentences: dict[RecordWarning, tuple[str, str]]) -> list[str]:
         """Counts the records that have each remark."""
         entries, told = self._corpus.entries, []
         for remark, (noun, sentence) in sentences.items():
-            remarked = np.array([remark in kind.remarks for kind in self._corpus.kinds], dtype=bool)
+            remarked = np.array([remark in kind.warnings for kind in self._corpus.kinds], dtype=bool)
             if not remarked.any():
                 continue
             records = np.flatnonzero(self.chosen & remarked[entries["kind"]] & (entries["part"] == 0))

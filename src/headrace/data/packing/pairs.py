@@ -6,7 +6,9 @@ import numpy as np
 
 from headrace.data.packing.best_fit import members_of
 from headrace.data.packing.fitting import Fit, check_copies
-from headrace.data.packing.rows import IGNORE, SPAN, RowBatch, Rows
+from headrace.data.packing.sequences import PackedBatch, PackedSequences
+from headrace.data.schemas.kinds import IGNORE
+from headrace.data.tokenize.documents import SPAN
 
 
 class PairFit(Fit):
@@ -41,7 +43,7 @@ class PairFit(Fit):
         self.documents = corpus.documents(spans)
 
 
-def with_pairs(rows: Rows, indices: np.ndarray, batch: RowBatch, column: str) -> RowBatch:
+def with_pairs(rows: PackedSequences, indices: np.ndarray, batch: PackedBatch, column: str) -> PackedBatch:
     """Gives each token the positions where its pair starts, where the rejected side does, and where it ends."""
     assert rows.rejected is not None
     pairs: list[tuple[int, list[int]]] = []
@@ -56,7 +58,7 @@ def with_pairs(rows: Rows, indices: np.ndarray, batch: RowBatch, column: str) ->
     return replace(batch, columns={**batch.columns, column: found}, terms=len(pairs))
 
 
-def only_chosen(rows: Rows, indices: np.ndarray, batch: RowBatch) -> RowBatch:
+def only_chosen(rows: PackedSequences, indices: np.ndarray, batch: PackedBatch) -> PackedBatch:
     """Takes their targets from the rejected sides."""
     assert rows.rejected is not None
     targets = batch.targets.copy()

@@ -102,3 +102,7 @@ def read_lines(file: str) -> Iterator[str]:
             raise Place(file, number).too_large()
     if rest:
         yield rest
+
+
+def fold(name: str) -> str:
+    return name.strip().lower()

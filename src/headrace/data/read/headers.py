@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.data.forms.fields import fold
-from headrace.data.read.files import MAX_RECORD, Place, describe, read_lines
+from headrace.data.read.files import MAX_RECORD, Place, describe, fold, read_lines
 from headrace.errors import UserError
 
 ONE_COLUMN = "\x1f"  # With one column, a comma is text whether it is quoted or not.

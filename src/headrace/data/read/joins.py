@@ -3,8 +3,7 @@
 import re
 from collections import Counter
 
-from headrace.data.forms.fields import fold
-from headrace.data.read.files import Place, describe
+from headrace.data.read.files import Place, describe, fold
 from headrace.data.read.headers import ONE_COLUMN, SEPARATORS, Columns, Header, folded_names, unquoted, without_padding
 
 _LONGEST_NAME = 256  # Longer cells are not compared with the names of columns.

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from headrace.base.hub import HUB_NAME, fetch_data_set
-from headrace.data.notes import Notes
 from headrace.data.read.files import unreadable
+from headrace.data.read.notes import Notes
 from headrace.errors import UserError
 
 _KINDS = {

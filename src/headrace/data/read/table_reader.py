@@ -4,10 +4,10 @@ import csv
 import itertools
 from collections.abc import Iterator
 
-from headrace.data.notes import Notes
 from headrace.data.read.files import MAX_RECORD, Parsed, Place, read_lines
 from headrace.data.read.headers import Columns, find_header, is_blank, read_rows
 from headrace.data.read.joins import Join
+from headrace.data.read.notes import Notes
 from headrace.data.read.quoting import find_plain_quote
 
 _QUOTING = 'Put a cell in double quotes if it holds a separator, a line break or a quote, and write its quotes as "".'

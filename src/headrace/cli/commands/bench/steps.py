@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.base.public_types import GradientHook, ReadyGradient
 from headrace.config import Options
-from headrace.data import Example, RowBatch, pack
+from headrace.data import Example, PackedBatch, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.errors import UserError
 from headrace.kernels.attention.backend import Packing
@@ -56,7 +56,7 @@ def why_no_peers(world: DistContext, hardware: Hardware, device: torch.device) -
 
 def _start(
     options: Options, world: DistContext, hooks: Sequence[GradientHook] = ()
-) -> tuple[RunConfig, FusedStep, RowBatch]:
+) -> tuple[RunConfig, FusedStep, PackedBatch]:
     config = build_config(options, world)
     shape = (config.global_batch_size, config.seq_len)
     ids = np.random.default_rng(0).integers(config.model.spec.vocab_size, size=shape, dtype=np.int32)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from headrace.data import IGNORE, Example
-from headrace.data.corpus import Corpus
 from headrace.data.packing.fitting import Fit
-from headrace.data.packing.rows import counted
+from headrace.data.read.notes import counted
+from headrace.data.tokenize.corpus import Corpus
 from headrace.errors import printable
 
 if TYPE_CHECKING:

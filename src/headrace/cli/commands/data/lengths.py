@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from headrace.data import Rows
-from headrace.data.corpus import Corpus
+from headrace.data import PackedSequences
 from headrace.data.packing.fitting import Fit
-from headrace.data.packing.rows import counted
+from headrace.data.read.notes import counted
+from headrace.data.tokenize.corpus import Corpus
 
 _QUANTILES = {"least": 0, "10%": 0.1, "median": 0.5, "90%": 0.9, "99%": 0.99, "most": 1}
 
 
-def show_lengths(corpus: Corpus, fit: Fit, rows: Rows) -> Iterator[str]:
+def show_lengths(corpus: Corpus, fit: Fit, rows: PackedSequences) -> Iterator[str]:
     table = {
         "Tokens in an example": corpus.entries["length"][fit.chosen],
         "Tokens in a row": rows.row_lengths,

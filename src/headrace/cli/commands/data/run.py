@@ -18,7 +18,7 @@ from headrace.cli.commands.output import write_lines
 from headrace.config import Options
 from headrace.data import OnProgress
 from headrace.data.load import open_data
-from headrace.data.packing.shape import choose_shape, count_steps, describe_steps
+from headrace.data.shape import choose_shape, count_steps, describe_steps
 from headrace.errors import UserError, printable
 from headrace.model.families.registry import describe
 
@@ -55,8 +55,8 @@ def run_data(options: Options, as_json: bool) -> None:
     lines = [*show_examples(data.corpus, fit, tokenizer, colour), *show_lengths(data.corpus, fit, packed["Data"])]
     for title, rows in packed.items():
         lines += ["", f"{title}: {printable(rows.summary)}"]
-        lines += [f"  {printable(share)}" for share in rows.shares]
-        lines += [f"  {printable(warning)}" for warning in rows.warnings or ["Nothing was cut or left out."]]
+        lines += [f"  {printable(share)}" for share in rows.report.shares]
+        lines += [f"  {printable(warning)}" for warning in rows.report.warnings or ["Nothing was cut or left out."]]
     count = len(packed["Data"])
     write_lines(sys.stdout, [*lines, "", f"Steps: {describe_steps(shaped, count, count_steps(shaped, count))}"])
 

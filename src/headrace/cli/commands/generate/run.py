@@ -14,10 +14,9 @@ from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.generate.loading import load_model
 from headrace.cli.commands.generate.request import Request
-from headrace.data.chat.finding import find_template
-from headrace.data.chat.rendering import Template
-from headrace.data.forms.kinds import Chat
+from headrace.data.chat.template import Template, find_template
 from headrace.data.read.files import Place
+from headrace.data.schemas.kinds import Chat
 from headrace.errors import UserError, one_line
 from headrace.runtime.device import choose_device
 

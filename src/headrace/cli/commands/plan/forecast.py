@@ -9,8 +9,8 @@ from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
 from headrace.data.load import open_data
-from headrace.data.notes import describe_skipped
-from headrace.data.packing.shape import Shape, choose_shape
+from headrace.data.read.notes import describe_skipped
+from headrace.data.shape import Shape, choose_shape
 from headrace.errors import printable
 from headrace.planner.advice import explain_no_fit, nvfp4_hint, smallest_strategy
 from headrace.planner.hardware import Hardware, load_hardware

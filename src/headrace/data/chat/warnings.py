@@ -1,0 +1,66 @@
+"""What tokenising did to a record that the record does not show, and the sentence that tells of it."""
+
+from enum import StrEnum, auto
+
+
+class RecordWarning(StrEnum):
+    SPLIT = auto()
+    STOP = auto()
+    THINKING = auto()
+    SPELLED = auto()
+    TEMPLATED_PAIR = auto()
+    TEMPLATED_TEXT = auto()
+    UNREAD_SETTING = auto()
+    PROMPTED = auto()
+    CONVERTED = auto()
+
+
+# Each has the noun that it counts.
+NOTES = {
+    RecordWarning.SPLIT: (
+        "chat",
+        "Split {count} into examples that end with an earlier answer, because the chat template writes that answer "
+        "or its prompt otherwise once later messages follow (first: {first}).",
+    ),
+    RecordWarning.THINKING: (
+        "chat",
+        "Turned the chat template's thinking on in {count} with reasoning, which cannot follow the prompt without it. "
+        "Serve the model with thinking on too (first: {first}).",
+    ),
+    RecordWarning.STOP: (
+        "chat",
+        "Ended answers with the stop token in {count} where the chat template writes another token or none "
+        "(first: {first}).",
+    ),
+    RecordWarning.SPELLED: (
+        "record",
+        "Read a token that opens or ends a turn as plain text in {count} whose content spells it (first: {first}).",
+    ),
+    RecordWarning.TEMPLATED_PAIR: (
+        "pair",
+        "Added no template to {count} whose prompt starts as the chat template does (first: {first}).",
+    ),
+    RecordWarning.TEMPLATED_TEXT: (
+        "text",
+        "Ended {count} in the chat template with the template's stop token and no further EOS (first: {first}).",
+    ),
+}
+# These are usual, and are told only to explain why a resumed run has other rows than it began with.
+CONVERSIONS = {
+    RecordWarning.PROMPTED: (
+        "chat",
+        "Put the answer after the tokens of the generation prompt in {count} that the template or the tokenizer "
+        "writes otherwise as a whole (first: {first}).",
+    ),
+    RecordWarning.CONVERTED: (
+        "chat",
+        "Gave the template the tools, calls, results or reasoning of {count} in the form that it reads "
+        "(first: {first}).",
+    ),
+}
+WARNINGS = {
+    RecordWarning.UNREAD_SETTING: (
+        "chat",
+        "Found a switch in `chat_template_kwargs` that the chat template does not read in {count} (first: {first}).",
+    ),
+}

@@ -1,0 +1,124 @@
+"""How the entries of --data mix: which fields each is read by, which of its examples are taken, and how often.
+
+Examples are sampled before --eval-split divides them and repeated after it, so no copy of one is held out.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from headrace.config import Options
+from headrace.config.parse import parse_fields
+from headrace.data.packing.order import permutation
+from headrace.data.packing.sequences import PackedSequences
+from headrace.data.read.notes import counted
+from headrace.data.tokenize.corpus import Corpus
+from headrace.errors import UserError
+
+_SAMPLING, _WEIGHTING = (0, 2), (0, 3)  # Streams of the seed, beside those of packing, the split and the epochs.
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each list is empty, or has a value for each of `names`."""
+
+    names: Sequence[str]
+    weights: Sequence[float] = ()
+    samples: Sequence[int | str] = ()
+    fields: Sequence[str] = ()
+    fields_option: str = "data_fields"
+
+    def readings(self, options: Options) -> list[Options]:
+        """For each entry, the options by which its records are read."""
+        fields = self.fields or ["auto"] * len(self.names)
+        found = {}
+        for value in set(fields):
+            changes: dict[str, Any] = {"data_fields": (), "eval_fields": ()}
+            if named := parse_fields(self.fields_option, value):
+                changes |= named | {self.fields_option: (value,)}  # So that a refusal names the right option.
+            is_changed = any(getattr(options, name) != new for name, new in changes.items())
+            found[value] = replace(options, **changes) if is_changed else options
+        return [found[value] for value in fields]
+
+    def _entries(self, corpus: Corpus, among: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+        """For each entry: its examples, the record of each, and the records `among` them that have a target."""
+        bounds = np.searchsorted(corpus.sources, np.arange(len(self.names) + 1)).tolist()
+        records, useful = corpus.records, among & (corpus.entries["first_target"] > 0)
+        for own in map(slice, bounds[:-1], bounds[1:]):
+            yield own, records[own], np.unique(records[own][useful[own]])
+
+    def sample(self, corpus: Corpus, among: np.ndarray, seed: int) -> np.ndarray:
+        """A mask of the examples that are taken. A larger count takes those of a smaller one, and more."""
+        taken = among.copy()
+        entries = zip(self.samples, self._entries(corpus, among), strict=False)
+        for number, (count, (own, records, candidates)) in enumerate(entries):
+            if isinstance(count, str):
+                continue
+            if count > len(candidates):
+                raise UserError(
+                    f"--data-samples asks for {count:,} of {self.names[number]}, which has "
+                    f"{counted(len(candidates), 'example')}. Give `all`, and repeat them with --data-weights."
+                )
+            taken[own] = np.isin(records, candidates[permutation(len(candidates), seed, *_SAMPLING, number)[:count]])
+        return taken
+
+    def copies(self, corpus: Corpus, chosen: np.ndarray, seed: int) -> np.ndarray:
+        """How often an epoch has each example. A weight's fraction gives that share of them one more copy."""
+        copies = chosen.astype(np.int64)
+        entries = zip(self.weights, self._entries(corpus, chosen), strict=False)
+        for number, (weight, (own, records, candidates)) in enumerate(entries):
+            if not len(candidates):
+                continue
+            each, more = divmod(round(weight * len(candidates)), len(candidates))
+            if not each + more:
+                raise UserError(
+                    f"--data-weights {weight:g} takes none of the {counted(len(candidates), 'example')} in "
+                    f"{self.names[number]}. Give a larger weight, or leave it out of --data."
+                )
+            lucky = candidates[permutation(len(candidates), seed, *_WEIGHTING, number)[:more]]
+            copies[own] *= each + np.isin(records, lucky)
+        return copies
+
+
+def describe_shares(rows: PackedSequences) -> list[str]:
+    """A line for each source of mixed rows."""
+    if rows.sources is None:
+        return []
+    lengths, count = rows.documents.spans["length"], len(rows.source_names)
+    documents, tokens = np.bincount(rows.sources, minlength=count), np.bincount(rows.sources, lengths, count)
+    return [
+        f"{name}: {counted(int(own), 'document')} and {counted(int(size), 'token')}, {size / tokens.sum():.1%} of all"
+        for name, own, size in zip(rows.source_names, documents, tokens, strict=True)
+    ]
+
+
+def mixture_of_data(options: Options) -> Mixture:
+    return Mixture(options.data, options.data_weights, options.data_samples, options.data_fields)
+
+
+def mixture_of_eval_data(options: Options) -> Mixture:
+    return Mixture(options.eval_data, fields=options.eval_fields, fields_option="eval_fields")
+
+
+_STREAM = (0, 1)  # Packing and each epoch have streams of their own.
+
+
+def held_out(corpus: Corpus, fraction: float, seed: int, among: np.ndarray) -> np.ndarray:
+    """A mask over the examples. It does not depend on --seq-len, so runs that differ in that can be compared."""
+    records = corpus.records
+    useful = np.flatnonzero(among & (corpus.entries["first_target"] > 0))
+    candidates = np.unique(records[useful])
+    total, count = len(candidates), round(fraction * len(candidates))
+    if total == 1:
+        raise UserError(
+            f"--eval-split holds out whole examples, and the data has only one ({corpus.place(useful[0])}). "
+            "Move its end to a file of its own and give that as --eval-data, or give several documents."
+        )
+    if total and count in (0, total):
+        raise UserError(
+            f"--eval-split {fraction} of {counted(total, 'example')} leaves none to "
+            f"{'train on. Give a smaller' if count else 'evaluate. Give a larger'} fraction, or more data."
+        )
+    return np.isin(records, candidates[permutation(total, seed, *_STREAM)[:count]])

@@ -1,0 +1,125 @@
+"""Examples, the packed rows that hold them, and the arrays that a step takes from those rows."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from headrace.data.read.notes import Skipped, counted
+from headrace.data.schemas.kinds import IGNORE
+from headrace.data.tokenize.documents import Documents
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """Rows as the model takes them: int32 arrays of [rows, seq_len], with padding only at a row's end."""
+
+    tokens: np.ndarray  # 0 at padding
+    targets: np.ndarray  # the token that this position must predict, or IGNORE
+    positions: np.ndarray  # from 0 in each document, and in the padding
+    lengths: np.ndarray  # the length of this position's document, 0 at padding
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # [rows, seq_len, ...], for the objective
+    terms: int | None = None  # What the loss is divided by, where that is not the number of targets.
+
+
+def padding(rows: int, seq_len: int) -> PackedBatch:
+    tokens, lengths = np.zeros((2, rows, seq_len), dtype=np.int32)
+    positions = np.tile(np.arange(seq_len, dtype=np.int32), (rows, 1))
+    return PackedBatch(tokens, np.full_like(tokens, IGNORE), positions, lengths)
+
+
+Annotation = Callable[[np.ndarray, PackedBatch], PackedBatch]  # Gives the rows at some indices their columns.
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """The messages about packed sequences: what reading, tokenising and packing changed or left out."""
+
+    notes: list[str] = field(default_factory=list)  # Changes that the files do not show. They are in `warnings` too.
+    conversions: list[str] = field(default_factory=list)  # More such notes, which only a resume on other data shows.
+    warnings: list[str] = field(default_factory=list)
+    losses: dict[str, Any] = field(default_factory=dict)  # What --seq-len cuts or leaves out: `warnings`, `examples`.
+    skipped: list[Skipped] = field(default_factory=list)
+    shares: list[str] = field(default_factory=list)  # A line for each source, where options mix them.
+
+
+class PackedSequences:
+    """Packed rows: documents in the order of their rows, and how many each row holds."""
+
+    def __init__(
+        self,
+        documents: Documents,
+        documents_per_row: np.ndarray,
+        seq_len: int,
+        measured: tuple[str, str, int] | None = None,
+    ) -> None:
+        """`measured` is the digest, the summary and the most targets in a row, where they are known."""
+        self.documents, self.documents_per_row, self.seq_len = documents, documents_per_row, seq_len
+        self.longest_document = int(documents.spans["length"].max())
+        self._first_document = np.concatenate([[0], np.cumsum(documents_per_row)])
+        self.digest, self.summary, self.most_targets = measured or self._measure()  # Equal rows have one digest.
+        self.report = DataReport()
+        self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
+        self.source_names = ["data"]
+        self.sources: np.ndarray | None = None  # For each document, an index of those, where there are several.
+        self.rejected: np.ndarray | None = None  # For each document of preference data, whether it is that side's.
+        self.annotation: Annotation | None = None
+
+    def __len__(self) -> int:
+        return len(self.documents_per_row)
+
+    @property
+    def row_lengths(self) -> np.ndarray:
+        return np.add.reduceat(self.documents.spans["length"], self._first_document[:-1], dtype=np.int64)
+
+    def _measure(self) -> tuple[str, str, int]:
+        # Checkpoints hold the digest, so the bytes that go into it must stay as they are.
+        digest = hashlib.sha256(self.documents_per_row.tobytes() + self.documents.spans["length"].tobytes())
+        for document in self.documents:
+            digest.update(document.input_ids.data)
+        counts, no_target = np.zeros(len(self.documents), np.int64), np.int32(IGNORE).tobytes()
+        for index, document in enumerate(self.documents):
+            shifted = document.labels[1:]
+            digest.update(shifted.tobytes() + no_target)
+            counts[index] = np.count_nonzero(shifted != IGNORE)
+        tokens, targets = int(self.row_lengths.sum()), int(counts.sum())
+        summary = (
+            f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(len(self), 'row')} "
+            f"of {self.seq_len}, {tokens / (len(self) * self.seq_len):.1%} full"
+        )
+        return digest.hexdigest(), summary, int(np.add.reduceat(counts, self._first_document[:-1]).max())
+
+    def placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, slice]]:
+        """Each document in `take(indices)`: its index, its row there, and its positions in that row."""
+        for slot, row in enumerate(np.asarray(indices).tolist()):
+            used = 0
+            for index in range(*self._first_document[row : row + 2]) if row != -1 else ():
+                length = int(self.documents.spans["length"][index])
+                yield index, slot, slice(used, used + length)
+                used += length
+
+    def take_sources(self, indices: np.ndarray) -> np.ndarray:
+        """The source of each position in `take(indices)`, and 0 at padding."""
+        found = np.zeros((len(indices), self.seq_len), dtype=np.int32)
+        if self.sources is not None:
+            for index, slot, span in self.placed(indices):
+                found[slot, span] = self.sources[index]
+        return found
+
+    def take(self, indices: np.ndarray) -> PackedBatch:
+        """The rows at `indices`. Index -1 gives a row of padding."""
+        if missing := [row for row in np.asarray(indices).tolist() if not -1 <= row < len(self)]:
+            raise IndexError(f"There is no row {missing[0]} among {len(self)}.")
+        batch, ramp = padding(len(indices), self.seq_len), np.arange(self.seq_len, dtype=np.int32)
+        ends = {}
+        for index, slot, span in self.placed(indices):
+            document, ends[slot] = self.documents[index], span.stop
+            batch.tokens[slot, span] = document.input_ids
+            batch.targets[slot, span.start : span.stop - 1] = document.labels[1:]
+            batch.positions[slot, span] = ramp[: len(document)]
+            batch.lengths[slot, span] = len(document)
+        for slot, end in ends.items():
+            batch.positions[slot, end:] = ramp[: self.seq_len - end]
+        return self.annotation(indices, batch) if self.annotation else batch

@@ -1,0 +1,90 @@
+"""Joins the parts of a message's content, and keeps track of those that are masked."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from headrace.data.read.files import describe, fold
+from headrace.data.schemas.fields import Reading, as_text, as_written, folded, path, take
+from headrace.data.schemas.kinds import path_of
+from headrace.data.schemas.masks import Range, take_mask
+from headrace.data.schemas.unread import check_metadata, check_verdicts, is_media
+from headrace.errors import UserError
+
+REASONING = ("reasoning_content", "reasoning", "thinking")
+TEXT_TYPES = ("text", "input_text", "output_text")
+_TEXT_KEYS = ("text", "value", "content")
+_KEYS = frozenset(("type", *_TEXT_KEYS, *REASONING))
+
+
+@dataclass
+class Content:
+    """Masks are given by their path and their name."""
+
+    text: str = ""
+    thought: str = ""
+    masked: list[Range] = field(default_factory=list)
+    learnt_by: tuple[str, str] | None = None  # A mask that asks to learn a part.
+    thought_masked_by: tuple[str, str] | None = None
+
+
+def part_type(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    return fold(kind) if isinstance(kind, str) else ""
+
+
+def read_content(reading: Reading, name: str, parts: Any) -> Content:
+    """Text parts are joined with nothing between them, as templates join them, and thoughts with a blank line."""
+    place = reading.place
+    if not isinstance(parts, list):
+        return Content(as_written(place, name, parts))
+    content, texts, thoughts, length = Content(), [], [], 0
+    for index, part in enumerate(parts):
+        within = path_of(part, f"{name}[{index}]")
+        if index and _would_fuse(parts[index - 1], part):
+            raise place.error(
+                f"`{name}` is a list of values, which would run together as text. Give one string, such as its JSON."
+            )
+        fields = part if isinstance(part, dict) else {"text": part}
+        given = folded(place, reading.without_ignored(fields, within, ("type", *_TEXT_KEYS)), _KEYS)
+        kind = fold(as_text(place, f"{within}.type", given.pop("type", "text")))
+        if kind == "redacted_thinking" or (kind not in TEXT_TYPES and kind in reading.ignored):
+            reading.note_unread([kind], within)
+            continue
+        if kind not in (*TEXT_TYPES, *REASONING):
+            raise _unknown_part(reading, within, kind)
+        key, text = take(place, within, given, (kind, *_TEXT_KEYS) if kind in REASONING else _TEXT_KEYS)
+        mask, learnt = take_mask(reading, given, within)
+        if learnt is not False:
+            check_verdicts(reading, given, within)
+        check_metadata(reading, given, within)
+        text = as_written(place, f"{within}.{key}", text)
+        if learnt:
+            content.learnt_by = path(within, mask), mask
+        if kind in REASONING:
+            thoughts.append(text)
+            if learnt is False and text:
+                content.thought_masked_by = path(within, mask), mask
+        else:
+            texts.append(text)
+            if learnt is False and text:
+                content.masked.append((length, length + len(text)))
+            length += len(text)
+    content.text, content.thought = "".join(texts), "\n\n".join(filter(None, thoughts))
+    return content
+
+
+def _would_fuse(first: Any, second: Any) -> bool:
+    """True for two bare values with no white space where they meet."""
+    if isinstance(first, dict) or isinstance(second, dict):
+        return False
+    return len((str(first)[-1:] + str(second)[:1]).strip()) == 2
+
+
+def _unknown_part(reading: Reading, within: str, kind: str) -> UserError:
+    """Only for media does it offer --ignore-fields: a chat without a call or its result teaches to invent them."""
+    cause = f"`{within}` is a part of the type {describe(kind)}, which cannot be trained on"
+    if is_media(kind):
+        return reading.refusal(cause, "Remove the part or the record", kind)
+    return reading.place.error(
+        f"{cause}. Give it as text, as a call in `tool_calls`, or as a result in a message with the role `tool`."
+    )

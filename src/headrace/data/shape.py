@@ -1,0 +1,109 @@
+"""The row length and the batch where they are not given: no answer is cut, and small data gets enough updates."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from headrace.config import USUAL_SEQ_LEN, Options
+from headrace.data.load import Data
+from headrace.data.packing.order import steps_per_epoch
+from headrace.data.read.files import Place
+from headrace.data.read.notes import counted
+from headrace.data.tokenize.corpus import Corpus
+from headrace.errors import UserError
+
+LEAST_UPDATES = 25  # in an epoch
+_SHORTEST_ROW = 64
+_ROW_MULTIPLE = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`options` has the row length and the batch filled in."""
+
+    options: Options
+    stretched_for: Place | None = None  # The example that made the rows longer than usual.
+
+    def explain(self, obstacle: str) -> str:
+        """Adds to the reason why a run does not fit."""
+        if self.stretched_for is None:
+            return obstacle
+        return (
+            f"{obstacle} The rows have {self.options.seq_len:,} tokens to hold the longest example "
+            f"({self.stretched_for}). Remove the longest ones, or give a --seq-len that cuts them."
+        )
+
+
+def choose_shape(options: Options, data: Data, eval_data: Data | None, context: int, training: bool) -> Shape:
+    """`context` is the most tokens that the model was made for."""
+    sides = [data] if eval_data is None else [data, eval_data]
+    for side in sides:
+        side.context = context
+    if options.seq_len and options.global_batch_size:
+        return Shape(options)
+    seq_len, stretched_for = (options.seq_len, None) if options.seq_len else _hold_every_answer(sides, context)
+    if training:
+        return Shape(_spread(options, seq_len, sides), stretched_for)
+    return Shape(replace(options, seq_len=seq_len, global_batch_size=options.batch_rows), stretched_for)
+
+
+def count_steps(options: Options, rows: int) -> int:
+    if options.max_steps:
+        return options.max_steps
+    in_epochs = (options.epochs or 1) * steps_per_epoch(rows, options.batch_rows)
+    return max(math.ceil(round(in_epochs, 6)), 1)  # Rounding first keeps 1.1 epochs of 10 steps at 11.
+
+
+def describe_steps(options: Options, rows: int, steps: int) -> str:
+    batch = options.batch_rows
+    return f"{steps:,} of {counted(batch, 'row')} each; an epoch has {steps_per_epoch(rows, batch):,}"
+
+
+def _longest(sides: list[Data], measure: Callable[[Corpus], np.ndarray]) -> tuple[int, Place | None]:
+    longest, place = 0, None
+    for data in sides:
+        lengths = np.where(data.sampled & data.corpus.answered, measure(data.corpus), 0)
+        if lengths.max(initial=0) > longest:
+            longest, place = int(lengths.max()), data.corpus.place(int(lengths.argmax()))
+    return longest, place
+
+
+def _hold_every_answer(sides: list[Data], context: int) -> tuple[int, Place | None]:
+    longest, too_long = _longest(sides, lambda corpus: corpus.entries["length"])
+    room, place = _longest(sides, lambda corpus: corpus.rooms)
+    if longest > context:
+        cutting = "" if sides[0].corpus.prefers else f"{context} cuts them, "
+        raise UserError(
+            f"The longest example has {longest:,} tokens ({too_long}), and the model's context holds {context:,}. "
+            "Shorten such examples, leave them out with --skip-invalid, "
+            f"or give --seq-len: {cutting}{room} passes the context."
+        )
+    if room <= min(USUAL_SEQ_LEN, context):
+        return min(USUAL_SEQ_LEN, context), None
+    rounded = room + -room % _ROW_MULTIPLE  # The two sides of a preference may pass the context together.
+    return rounded if room > context else min(rounded, context), place
+
+
+def _spread(asked: Options, seq_len: int, sides: list[Data]) -> Options:
+    """Takes fewer rows in a step, then shorter rows, and then fewer examples in each, until the updates are enough."""
+    batch = asked.batch_rows
+    unit = asked.batch_unit
+    fit = sides[0].fit(seq_len)
+    tokens = int(fit.documents.spans["length"].sum(dtype=np.int64))
+    examples = len(fit.documents if fit.groups is None else fit.groups)
+
+    def too_few(per_row: int | None = asked.examples_per_row) -> bool:
+        least_rows = max(math.ceil(tokens / seq_len), math.ceil(examples / (per_row or examples)))
+        return steps_per_epoch(least_rows, batch) < LEAST_UPDATES
+
+    while too_few() and not asked.global_batch_size and batch > unit:
+        batch = max(batch // 2 // unit, 1) * unit
+    longest = max(int(data.corpus.rooms[data.sampled].max(initial=0)) for data in sides)
+    while too_few() and not asked.seq_len and seq_len // 2 >= max(longest, _SHORTEST_ROW):
+        seq_len //= 2
+    per_row = asked.examples_per_row
+    if too_few() and not per_row:
+        per_row = max(examples // (LEAST_UPDATES * batch), 1)
+    return replace(asked, seq_len=seq_len, global_batch_size=batch, examples_per_row=per_row)

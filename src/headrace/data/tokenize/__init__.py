@@ -1,0 +1,1 @@
+"""From records to token ids and labels, and the corpus that stores them."""

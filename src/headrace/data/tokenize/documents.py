@@ -1,0 +1,72 @@
+"""A tokenizer's special tokens, and which of them some documents hold."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from headrace.data.schemas.kinds import Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_PIECE = 1 << 22  # values
+
+
+# Where a document's ids and its labels start in an array of values, and how many there are of each.
+SPAN = np.dtype([("ids", "<i8"), ("labels", "<i8"), ("length", "<i4")])
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Spans of an int32 array. Where that maps a file, `read(start, count)` copies values without mapping them."""
+
+    values: np.ndarray
+    spans: np.ndarray
+    read: Callable[[int, int], np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    def __getitem__(self, index: int) -> Example:
+        ids, labels, length = self.spans[index].item()
+        return Example(self.values[ids : ids + length], self.values[labels : labels + length])
+
+    def __iter__(self) -> Iterator[Example]:
+        """A pass through the map would leave the whole file counted as this process's memory."""
+        if self.read is None:
+            yield from (self[index] for index in range(len(self)))
+            return
+        for span in self.spans:
+            ids, labels, length = span.item()
+            input_ids = self.read(ids, length)
+            yield Example(input_ids, input_ids if labels == ids else self.read(labels, length))
+
+    def select(self, which: np.ndarray) -> "Documents":
+        return Documents(self.values, self.spans[which], self.read)
+
+
+def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
+    """With the tags that are not marked as special, such as Qwen's <tool_call>, but no added words or spaces."""
+    added = tokenizer.added_tokens_decoder.items()
+    tags = {number for number, token in added if token.special or token.content[:1] in ("<", "[")}
+    return tags.union(tokenizer.all_special_ids)
+
+
+def tokens_among(documents: Documents, candidates: Iterable[int], vocab_size: int) -> list[int]:
+    """Those that are an input or a label. The values also hold examples that are left out or held out."""
+    spans, values = documents.spans, documents.values
+    starts = np.concatenate([spans["ids"], spans["labels"]])
+    order = starts.argsort()
+    starts, ends = starts[order], np.maximum.accumulate((starts + np.tile(spans["length"], 2))[order])
+    unseen = np.zeros(vocab_size + 2, dtype=bool)  # Shifted by one, so that a negative label is clipped to no token.
+    unseen[[token + 1 for token in candidates if token < vocab_size]] = True
+    wanted = unseen.copy()
+    for first in range(int(starts[0]), int(ends[-1]), _PIECE):
+        count = min(_PIECE, int(ends[-1]) - first)
+        shifted = (documents.read(first, count) if documents.read else values[first : first + count]) + 1
+        places = np.flatnonzero(unseen.take(shifted, mode="clip"))
+        inside = first + places < ends[starts.searchsorted(first + places, side="right") - 1]
+        unseen[shifted[places[inside]]] = False
+    return [int(token) - 1 for token in np.flatnonzero(wanted & ~unseen)]
