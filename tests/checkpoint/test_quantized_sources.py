@@ -19,7 +19,7 @@ from tests.checkpoint.test_convert import convert
 from tests.checkpoint.test_experts import TOKENS, assert_same, assert_same_logits
 from tests.configs.wrappers import WRAPPERS, with_text
 from tests.oracle import TOWER, Oracle, load_tensors
-from tests.tiny import FAMILIES, Run, batch_of, command, documents, relative_error, save_model, write_jsonl
+from tests.tiny import FAMILIES, Run, batch_of, command, documents, exhaustive, relative_error, save_model, write_jsonl
 
 EXAMPLES = documents([20, 11])
 SIZES = {"hidden_size": 64, "moe_intermediate_size": 32}
@@ -157,8 +157,17 @@ def test_convert_writes_a_plain_folder_that_transformers_loads(tmp_path, publish
     assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
 
 
-@pytest.mark.parametrize("lora_rank", [None, 2])
-@pytest.mark.parametrize("case", [*MAIN_CASES, "one layer left fused"])
+@pytest.mark.parametrize(
+    ("case", "lora_rank"),
+    [
+        ("gemma modelopt", None),
+        ("mixed precision", 2),
+        ("one layer left fused", 2),
+        exhaustive("gemma modelopt", 2),
+        exhaustive("mixed precision", None),
+        exhaustive("one layer left fused", None),
+    ],
+)
 def test_a_run_resumes_and_exports_a_folder_that_transformers_loads(tmp_path, published, case, lora_rank):
     source, _, rounded = published(case)
     options = options_for(source, tmp_path, learning_rate=0, global_batch_size=1, resume=True, lora_rank=lora_rank)

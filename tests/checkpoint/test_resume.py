@@ -18,7 +18,7 @@ from tests.checkpoint.runs import EXAMPLES, history, options_for, same_tensors, 
 from tests.engine.test_step import fix_routing
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, assert_close, batch_of, documents, read_metrics, save_model, write_jsonl
+from tests.tiny import FAMILIES, assert_close, batch_of, documents, exhaustive, read_metrics, save_model, write_jsonl
 
 FIXTURE = Path(__file__).with_name("version_1")
 
@@ -57,7 +57,9 @@ def test_four_steps_and_four_more_equal_eight_bit_for_bit(tmp_path, stored, dtyp
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == names
 
 
-@pytest.mark.parametrize("name", ["nemotron_h", "granitemoehybrid", "lfm2_moe", "minimax_m2", "glm4_moe_lite", "llama"])
+@pytest.mark.parametrize(
+    "name", ["nemotron_h", "lfm2_moe", "glm4_moe_lite", *map(exhaustive, ["granitemoehybrid", "minimax_m2", "llama"])]
+)
 def test_other_kinds_of_layer_resume_bit_for_bit_with_8bit_state(tmp_path, folders, name):
     options = options_for(folders(name), tmp_path, dtype="bfloat16", optimizer_state="8bit", max_steps=2, save_steps=1)
     train(options | {"output_dir": tmp_path / "unbroken", "save_steps": None})

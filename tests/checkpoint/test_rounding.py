@@ -70,8 +70,15 @@ def master_weights(options, checkpoint):
         return dict(session.weights(dtype=torch.float32))
 
 
-@pytest.mark.parametrize("grid", SPACING)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("dtype", "grid"),
+    [
+        ("bfloat16", torch.bfloat16),
+        ("float32", torch.bfloat16),
+        ("bfloat16", torch.float16),
+        tiny.exhaustive("float32", torch.float16),
+    ],
+)
 @pytest.mark.parametrize("adapters", [{}, LORA], ids=["whole", "lora"])
 def test_every_path_keeps_the_change_and_gives_the_same_bits(sources, tmp_path, device, adapters, dtype, grid):
     source = sources[grid]
@@ -120,13 +127,20 @@ def export_checkpoints(world, cases):
             session.export(folder)
 
 
-def test_the_bits_do_not_depend_on_the_ranks(sources, tmp_path):
+@pytest.mark.parametrize(
+    "runs",
+    [
+        [(torch.bfloat16, LORA), ("fp8", {})],
+        tiny.exhaustive([(torch.bfloat16, {}), (torch.bfloat16, {"dtype": "bfloat16"})]),
+    ],
+    ids=["merged and dequantized", "plain"],
+)
+def test_the_bits_do_not_depend_on_the_ranks(sources, tmp_path, runs):
     cases = []
-    for number, (source, more) in enumerate(
-        [(torch.bfloat16, {}), (torch.bfloat16, {"dtype": "bfloat16"}), (torch.bfloat16, LORA), ("fp8", {})]
-    ):
+    for number, (source, more) in enumerate(runs):
         options = options_for(sources[source], **more)
-        train(options, run := tmp_path / str(number))
+        run = tmp_path / str(number)
+        train(options, run)
         cases.append((options | {"gtp": 4, "ep": 2, "egtp": 2}, run / "checkpoint-1", run / "again"))
     on_ranks(4, export_checkpoints, cases)
     for _, checkpoint, again in cases:

@@ -26,7 +26,7 @@ from tests.configs.wrappers import HEADLESS, WRAPPERS, with_text
 from tests.model import test_lora as adapter_steps
 from tests.oracle import TOWER, Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import Run, assert_close, documents, exported_config, read_metrics
+from tests.tiny import Run, assert_close, documents, exhaustive, exported_config, read_metrics
 
 PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 SHORT = {"max_steps": 2, "save_steps": 1, "warmup_steps": 0, "global_batch_size": 2, "resume": True}
@@ -80,8 +80,13 @@ def scored(model, root, **options):
     return options_for(model, root, **SHORT | options, eval_data=str(tiny.write_jsonl(root / "eval.jsonl", EXAMPLES)))
 
 
-@pytest.mark.parametrize("lora_rank", [None, RANK], ids=["full", "lora"])
-@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize(
+    ("name", "lora_rank"),
+    [
+        *((name, None) for name in WRAPPERS),
+        *((name, RANK) if name in ("gemma4", "qwen3_vl_moe") else exhaustive(name, RANK) for name in WRAPPERS),
+    ],
+)
 def test_a_resumed_run_equals_an_unbroken_one_and_its_export_is_whole(tmp_path, sources, name, lora_rank):
     options = scored(sources[name], tmp_path, lora_rank=lora_rank)
     train(options | {"output_dir": tmp_path / "unbroken", "save_steps": None})
