@@ -1,5 +1,5 @@
-# Every weight of Granite 3.1 1B-A400M, on one 24 GB card.
-#   headrace plan recipes/granite.yaml --hardware h100 --gpu-memory 22GiB
+# Full fine-tuning of Granite 3.1 1B-A400M, on one 24 GB card.
+#   headrace plan recipes/granite.yaml --hardware rtx-4090 --gpu-memory 22GiB
 #   headrace train recipes/granite.yaml --data chats.jsonl
 model: ibm-granite/granite-3.1-1b-a400m-instruct
 output_dir: runs/granite

@@ -1,4 +1,4 @@
-# A small MoE from random weights, on one H100. Run it in the clone's root, or give --model as well.
+# Pretraining of a small MoE, on one H100. Run it from the root of the clone, or give the config as --model.
 #   headrace plan recipes/pretrain.yaml --hardware h100
 #   headrace train recipes/pretrain.yaml --data corpus.jsonl
 model: recipes/pretrain.json

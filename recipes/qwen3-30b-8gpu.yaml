@@ -1,4 +1,4 @@
-# Every weight of Qwen3-30B-A3B, on one node of eight H100s.
+# Full fine-tuning of Qwen3-30B-A3B, on one node of eight H100s.
 #   headrace plan recipes/qwen3-30b-8gpu.yaml --hardware h100
 #   headrace train recipes/qwen3-30b-8gpu.yaml --data chats.jsonl
 model: Qwen/Qwen3-30B-A3B

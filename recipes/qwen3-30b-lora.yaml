@@ -1,5 +1,5 @@
-# LoRA on Qwen3-30B-A3B, on a desktop with one 24 GB card. The frozen experts are held in 4 bits.
-#   headrace plan recipes/qwen3-30b-lora.yaml --hardware h100 --gpu-memory 22GiB
+# LoRA on Qwen3-30B-A3B, on a desktop with one 24 GB card. The frozen experts are quantised to NVFP4.
+#   headrace plan recipes/qwen3-30b-lora.yaml --hardware rtx-4090 --gpu-memory 22GiB
 #   headrace train recipes/qwen3-30b-lora.yaml --data chats.jsonl
 model: Qwen/Qwen3-30B-A3B
 output_dir: runs/qwen3-30b-lora

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One torchrun on each node. The arguments are those of `headrace train`. This script has not run on a cluster.
+# Starts one torchrun on each node, with the arguments of `headrace train`. This script has not run on a cluster.
 #   sbatch --nodes 2 recipes/slurm.sh recipes/qwen3-30b-8gpu.yaml --data chats.jsonl
 #SBATCH --job-name=headrace
 #SBATCH --ntasks-per-node=1
@@ -11,7 +11,7 @@
 #SBATCH --signal=TERM@600
 set -euo pipefail
 
-# SIGTERM comes ten minutes before the time limit, and the ranks save. torchrun would kill them after 30 s.
+# Slurm sends SIGTERM ten minutes before the time limit, and the ranks save. By default torchrun kills them after 30 s.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)

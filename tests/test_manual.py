@@ -114,8 +114,10 @@ def commands(script, variables):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_a_page_s_commands_and_examples_run(page, desk):
-    variables, names, script = {}, {"__name__": "__main__"}, "".join(text for _, text in examples(page))
-    if page != "README.md":  # The other pages go on from it.
+    variables = {}
+    names = {"__name__": "__main__"}
+    script = "".join(text for _, text in examples(page))
+    if page != "README.md":  # The other pages use its shell variables.
         list(commands("".join(text for _, text in blocks("README.md", "bash")), variables))
     if "runs/chats" in script and not re.search(r"headrace train|\.fit\(", script):
         assert cli.main(["train", "run.yaml", *["--lora-rank", "2"] * ("runs/chats/adapter" in script)]) == 0
@@ -124,8 +126,9 @@ def test_a_page_s_commands_and_examples_run(page, desk):
             exec(compile(text, page, "exec"), names)
             continue
         for words in commands(text, variables):
-            if words[0] == "train" and "--adapter" not in words:  # A page may show several ways to start the same run.
-                shutil.rmtree("runs", ignore_errors=True)
+            if words[0] == "train":  # A page may show several ways to start the same run.
+                output_dir = words[words.index("--output-dir") + 1] if "--output-dir" in words else "runs"
+                shutil.rmtree(output_dir, ignore_errors=True)
             assert cli.main(words) == 0, words
 
 
@@ -137,7 +140,9 @@ def test_an_export_carries_the_template_that_it_was_trained_with(desk):
 
 
 def test_the_grpo_example_hands_its_weights_to_the_sampler(tiny, tmp_path, monkeypatch):
-    model, samplers, roll_out = tmp_path / "model", [], grpo.roll_out
+    model = tmp_path / "model"
+    samplers = []
+    roll_out = grpo.roll_out
     AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).save_pretrained(model)
     tiny_tokenizer(PLAIN).save_pretrained(model)
     monkeypatch.setattr(grpo, "roll_out", lambda sampler, *rest: samplers.append(sampler) or roll_out(sampler, *rest))
@@ -217,3 +222,8 @@ def test_links_lead_to_files_and_headings(page):
 
 def test_the_readme_lists_every_page():
     assert [page for page in PAGES if f"]({page})" not in prose("README.md")] == ["README.md"]
+
+
+def test_the_readme_gives_the_test_command_that_ci_runs():
+    command = (ROOT / ".ci/run").read_text().splitlines()[-1]
+    assert ("bash", command + "\n") in blocks("README.md", "bash")
