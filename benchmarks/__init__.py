@@ -1,1 +1,1 @@
-"""Speed beside a peer. Run `python -m benchmarks --help` in the repository's root."""
+"""Benchmarks of speed, memory and accuracy. Run `python -m benchmarks --help` in the repository's root."""

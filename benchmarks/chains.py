@@ -1,6 +1,7 @@
-"""`python -m benchmarks.chains`: what independent prefetch chains gain on the host link, beside `simulate`.
+"""`python -m benchmarks.chains`: what independent prefetch chains gain on the host link, measured and simulated.
 
-The step is rank-8 LoRA on 8 layers of Qwen3-30B-A3B, as one micro-batch with recompute. All frozen matrices stream in.
+The step is rank-8 LoRA on 8 layers of Qwen3-30B-A3B, as one micro-batch with activation checkpointing. All frozen
+matrices are offloaded.
 """
 
 import argparse
@@ -29,7 +30,7 @@ from headrace.train.build import build_config, load_state, state_over
 from headrace.train.run_config import RunConfig
 
 MODEL = SLICE | {"num_hidden_layers": 8}
-# The graph mode, the variant, and whether weights stream.
+# The CUDA graph mode, the plan's variant, and whether the weights are offloaded.
 PLANS = {
     "merged, late events": ("full", Variant(merged=True, late_events=True), True),
     "split, late events": ("full", Variant(late_events=True), True),
@@ -56,7 +57,7 @@ def time_step(
     plan = run_config.strategy.training_plan(variant) if variant else None
     trainer = FusedStep(state_over(run_config, storage), run_config.step_config, packing, plan=plan)
     batch = data.take(np.arange(run_config.strategy.micro_batch_size))
-    for _ in range(steps + 1):  # The first only starts the clock.
+    for _ in range(steps + 1):  # The first step only starts the clock.
         trainer.submit(batch, 1e-4)
     ends = [trainer.finish().end for _ in range(steps + 1)]
     trainer.close()

@@ -35,7 +35,7 @@ def make_words() -> list[str]:
 
 
 def write_tokenizer(folder: Path, words: list[str], template: str | None) -> None:
-    """A token for each word. It is several times as fast as BPE, so the rest of the path weighs more."""
+    """Writes a word-level tokenizer. It is several times as fast as BPE, so the rest of the pipeline weighs more."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(["<eos>", *words])}, "<eos>"))
@@ -48,7 +48,7 @@ def write_tokenizer(folder: Path, words: list[str], template: str | None) -> Non
 
 
 def write_data(file: Path, words: list[str], size: int) -> None:
-    """Texts and pairs in turns of a thousand, with a median of 700 characters and a long tail."""
+    """Writes texts and prompt-response pairs in alternating thousands, with a long-tailed median of 700 characters."""
     random = np.random.default_rng(1)
     pool = " ".join(random.choice(words, 1_000_000))
     with file.open("w") as output:
@@ -63,7 +63,7 @@ def write_data(file: Path, words: list[str], size: int) -> None:
 
 
 def write_chats(file: Path, words: list[str], size: int, with_tools: bool) -> None:
-    """Chats of one to three questions. With tools, each has its own three, and calls them up to twice a question."""
+    """Writes chats of one to three questions. With tools, a chat has three, and up to two tool calls a question."""
     random = np.random.default_rng(2)
     pool = random.choice(words, 1_000_000).tolist()
 
@@ -107,9 +107,9 @@ def load(folder: Path, tokenizer: str) -> None:
 
 
 def memory(process: int) -> int:
-    """In KiB, with its descendants."""
+    """The proportional set size of a process and its descendants, in KiB."""
     total = 0
-    with suppress(OSError):  # It may end at any moment.
+    with suppress(OSError):  # The process may end at any moment.
         total += sum(map(int, re.findall(r"^Pss: +(\d+)", Path(f"/proc/{process}/smaps_rollup").read_text(), re.M)))
         for children in Path(f"/proc/{process}/task").glob("*/children"):
             total += sum(memory(int(child)) for child in children.read_text().split())

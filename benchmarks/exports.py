@@ -4,7 +4,7 @@ MODEL is a dense model in bf16. TRAIN and TEST are JSON Lines with `prompt` and 
 `benchmarks.lessons`. Each run has the default learning rate. Its gain is the fall in loss, or DPO's reward margin.
 transformers scores the fp32 master weights, final/, and the master weights rounded to nearest, all in fp32.
 
-`fp8-source` is LoRA on a copy of MODEL whose projections have been block FP8, and quantises the result to FP8 again.
+`fp8-source` is LoRA on a copy of MODEL whose projections were quantised to block FP8, and requantises the result.
 """
 
 import argparse
@@ -38,7 +38,7 @@ RUNS: dict[str, dict[str, Any]] = {
 
 
 def through_fp8(tensors: Tensors, nearest: bool) -> Tensors:
-    """The values that the projections have in block FP8, rounded as `convert` does it, or all to nearest."""
+    """The tensors with their projections quantised to block FP8 and back, rounded as by `convert` or to nearest."""
     result = dict(tensors)
     for name in (name for name in tensors if name.endswith("_proj.weight")):
         x = tensors[name].float()
@@ -49,14 +49,14 @@ def through_fp8(tensors: Tensors, nearest: bool) -> Tensors:
 
 
 def save_fp8_source(model: str, folder: Path) -> str:
-    """It is what `convert` makes of an FP8 release."""
+    """Saves the model as `convert` would dequantise an FP8 release of it, and returns the folder."""
     tensors = through_fp8(load_fp32(model).state_dict(), nearest=True)
     save_model({name: x.bfloat16() for name, x in tensors.items()}, model, folder)
     return str(folder)
 
 
 def train(options: dict[str, Any], data: Any, folder: Path) -> tuple[Tensors, Tensors]:
-    """The master weights, and final/."""
+    """Trains a run, and returns its master weights and the weights of its final/."""
     with contextlib.redirect_stdout(io.StringIO()):
         result = fit(Options(**options, data=data, output_dir=str(folder), save_steps=10**9))
         checkpoint = folder / f"checkpoint-{result.metrics['step']}"

@@ -24,7 +24,7 @@ Step = Callable[[Tensor], Tensor]  # from the layer's input to its gradient
 
 
 def _routed_stages(spec: Spec, device: torch.device) -> tuple[Stage, ...]:
-    """The first layer without its attention."""
+    """The stages of the first layer, without its attention."""
     return build_model(spec, SEQ_LEN, 0.0, device).blocks[1][1:]
 
 
@@ -38,7 +38,7 @@ def random_weights(spec: Spec, device: torch.device, dtype: torch.dtype) -> dict
 
 
 def random_input(like: Tensor, skewed: bool) -> Tensor:
-    """The first channel draws every other token to the first experts, and keeps the rest from them."""
+    """Random hidden states. Their first channel routes alternate tokens to the first experts, and the rest away."""
     x = torch.randn_like(like)
     x[0::2, 0], x[1::2, 0] = 8 * skewed, -8 * skewed
     return x

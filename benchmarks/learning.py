@@ -1,7 +1,7 @@
 """`python -m benchmarks.learning TEXT_FILE`: do fewer bits, or the early update, learn as well as the defaults?
 
-A small MoE learns the text's characters from random weights. A row passes if its export's loss on the last tenth of the
-text, as the mean of three seeds, has fallen by at least 40% and is within 2% of fp32's.
+A small MoE learns the text's characters from random weights. A variant passes if its export's loss on the last tenth of
+the text, as the mean of three seeds, has fallen by at least 40% and is within 2% of fp32's.
 """
 
 import argparse
@@ -28,7 +28,7 @@ ROWS: dict[str, dict[str, Any]] = {
     "mxfp8-gemms": {"matmul": "mxfp8"},
 }
 SEEDS, STEPS, LEAST_FALL, MOST_DIFFERENCE = (0, 1, 2), 300, 0.4, 0.02
-# Rows of 256 fill a block of 8-bit state. Those of FC2 are shorter.
+# A matrix row of 256 fills one block of 8-bit optimizer state. FC2's rows are shorter.
 CONFIG = {
     "model_type": "qwen3_moe",
     "hidden_size": 256,
@@ -62,7 +62,7 @@ def prepare(text: str, folder: Path, device: str | None) -> Options:
 
 
 def held_out_losses(options: Options, **changes: Any) -> list[float]:
-    """Of the export of a run with each seed, scored with plain weights and products."""
+    """The held-out loss of each seed's export, scored with unquantised weights and GEMMs."""
     losses = []
     for seed in SEEDS:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):

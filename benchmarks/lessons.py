@@ -3,8 +3,8 @@
 `dpo MODEL` prefers a word in capitals where the prompt says to shout it, and in small letters where to whisper it.
 So a model that ignores the prompt is at chance. transformers scores final/ on held-out pairs, which have other words.
 
-`distill STUDENT TEACHER TRAIN TEST` trains the student twice, for the same steps: plainly, and from the teacher.
-transformers then gives each one's KL from the teacher, over the whole vocabulary, on the held-out answers.
+`distill STUDENT TEACHER TRAIN TEST` trains the student twice, for the same steps: with SFT, and by distillation.
+transformers then gives each student's KL from the teacher, over the whole vocabulary, on the held-out answers.
 """
 
 import argparse

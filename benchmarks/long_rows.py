@@ -1,4 +1,4 @@
-"""`python -m benchmarks.long_rows NAME`: a step of LoRA on a row that is one document, with random weights."""
+"""`python -m benchmarks.long_rows NAME`: one LoRA step on a long sequence of one document, with random weights."""
 
 import argparse
 import sys

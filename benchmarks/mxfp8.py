@@ -1,4 +1,4 @@
-"""`python -m benchmarks.mxfp8`: the chains' LoRA step at a batch so small that the host link sets its pace."""
+"""`python -m benchmarks.mxfp8`: the step of `benchmarks.chains` in bf16 and MXFP8, bound by the host link."""
 
 import tempfile
 from pathlib import Path

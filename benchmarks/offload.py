@@ -1,7 +1,7 @@
 """`python -m benchmarks.offload NAME...`: whole models, and runs that do not fit on the GPU, through `headrace train`.
 
-Each but slice is a recipe, on random weights and tokens. slice has fp32 state and no clipping, and runs beside FSDP2's
-CPU offload, in half of what that allocates.
+Every NAME but `slice` is a recipe, on random weights and tokens. `slice` has fp32 optimizer state and no clipping.
+It is compared with FSDP2's CPU offload, and gets half of the GPU memory that FSDP2 allocates.
 """
 
 import argparse
@@ -53,7 +53,7 @@ RUNS = {
 
 
 def _real_tokens(options: Options, warmup: int) -> float:
-    """In a timed step, without padding."""
+    """The mean number of tokens in a timed step, without padding."""
     config = json.loads(Path(options.model).read_text())
     rows = load_rows(options.data, options, config["vocab_size"], lambda: None)
     order = Order(len(rows), options.batch_rows, options.seed)
@@ -61,7 +61,7 @@ def _real_tokens(options: Options, warmup: int) -> float:
 
 
 def measure(title: str, module: list[str], options: Options, warmup: int) -> tuple[float, int]:
-    """Returns tokens/s, and the peak of the allocated bytes."""
+    """Runs a trainer in its own process, and returns its tokens/s and its peak of allocated GPU bytes."""
     folder = Path(options.output_dir)
     folder.with_suffix(".yaml").write_text(options.to_yaml())
     with tempfile.TemporaryFile("w+") as samples, subprocess.Popen(_MEMORY_IN_USE, stdout=samples) as sampler:

@@ -1,7 +1,7 @@
 """The peer: transformers with grouped experts, compiled blocks, a compiled loss and fused AdamW.
 
-`python -m benchmarks.peer RUN.yaml [SET-UP]` trains on that run's rows, in its order, and writes its metrics.jsonl.
-The rows are on the GPU before the clock starts. With `offload`, FSDP2 keeps fp32 weights and state on the host.
+`python -m benchmarks.peer RUN.yaml [SET-UP]` trains on that run's sequences, in its order, and writes metrics.jsonl.
+The data is on the GPU before the clock starts. With `offload`, FSDP2 keeps fp32 weights and optimizer state on the CPU.
 """
 
 import json
@@ -33,7 +33,7 @@ from headrace.train.run_config import RunConfig
 
 
 def _with_master(parameter: Tensor) -> Tensor:
-    """An fp32 copy that collects the parameter's gradients in fp32."""
+    """An fp32 master weight for the parameter, which accumulates its gradients in fp32."""
     master = parameter.detach().float()
 
     def collect(parameter: Tensor) -> None:
@@ -75,7 +75,7 @@ def _offload(objective: _Objective, device: torch.device) -> None:
 
 
 def add_adapters(model: Any, run_config: RunConfig, lora: Lora) -> None:
-    """PEFT's, on the weights that headrace adapts."""
+    """Adds PEFT's LoRA adapters to the weights that headrace adapts."""
     from peft import LoraConfig, inject_adapter_in_model
 
     settings: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, **adapter_targets(run_config)}
@@ -108,7 +108,7 @@ def _build(run_config: RunConfig, packed: bool, peer: PeerSetup) -> _Objective:
     if peer.float8:
         from torchao.float8 import convert_to_float8_training
 
-        convert_to_float8_training(model.model.layers)  # A scale for each tensor is its fastest recipe.
+        convert_to_float8_training(model.model.layers)  # Tensorwise scaling is torchao's fastest recipe.
     for layer in model.model.layers:
         layer.compile(mode=peer.mode)
     if peer.liger_experts:

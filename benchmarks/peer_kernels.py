@@ -1,4 +1,4 @@
-"""What the peer may use in place of transformers' own attention, experts and loss."""
+"""The kernels that the peer may use in place of transformers' own attention, experts and loss."""
 
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +28,7 @@ def _masked_documents(q: Tensor, k: Tensor, v: Tensor, scaling: float, boundarie
 def flash_documents(
     module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, boundaries: Tensor, **more: Any
 ) -> tuple[Tensor, None]:
-    """FlashAttention over documents, as transformers' padding-free mode has it. Its SDPA would need a dense mask."""
+    """FlashAttention over documents, as in transformers' padding-free mode. SDPA would need a dense mask."""
     rows, _heads, length, size = q.shape
     if size > _WIDEST_FLASH_HEAD:
         return _masked_documents(q, k, v, scaling, boundaries), None
@@ -42,7 +42,7 @@ def flash_documents(
 
 
 def flash_boundaries(steps: list[list[Batch]]) -> list[list[Any]]:
-    """Each document's first token, and then the end. All have one length, so that the blocks compile once."""
+    """FlashAttention's `cu_seqlens` for each micro-batch, padded to one length so that the layers compile once."""
     starts = [[(batch.positions.flatten() == 0).nonzero()[:, 0].int() for batch in batches] for batches in steps]
     size, end = 1 + max(len(x) for step in starts for x in step), len(steps[0][0].tokens)
     return [[torch.nn.functional.pad(x, (0, size - len(x)), value=end) for x in step] for step in starts]
@@ -66,7 +66,7 @@ def flex_boundaries(steps: list[list[Batch]]) -> list[list[Any]]:
 
 
 def window_masks(length: int, window: int, device: torch.device) -> dict[str, Any]:
-    """Sinks need FlexAttention. Its masks are made once, and not in every forward as transformers would."""
+    """The block masks of FlexAttention, which sinks need. transformers would rebuild them in every forward."""
 
     def within(reach: int) -> Any:
         return create_block_mask(lambda b, h, q, k: (q >= k) & (q - k < reach), None, None, length, length, device)
@@ -94,7 +94,7 @@ def liger_loss(logit_scale: float, cap: float | None) -> Loss:
 
 @torch.compiler.disable
 def liger_experts(experts: Any, x: Tensor, choice: Tensor, gates: Tensor) -> Tensor:
-    """Liger's fused MoE, which tunes itself for some minutes at its first call."""
+    """Liger's fused MoE, which autotunes for some minutes at its first call."""
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
     return LigerFusedMoEFunction.apply(x, experts.gate_up_proj, experts.down_proj, choice.int(), gates)

@@ -1,7 +1,7 @@
-"""The peer for adapters: Unsloth's `FastModel` in a plain loop, with fused AdamW and clipping.
+"""The peer for LoRA: Unsloth's `FastModel` in a plain loop, with fused AdamW and clipping.
 
-`python -m benchmarks.peer_unsloth RUN.yaml` trains on that run's rows, in its order, and writes its metrics.jsonl.
-It loads the run's experts in 4 bits if the run holds them so.
+`python -m benchmarks.peer_unsloth RUN.yaml` trains on that run's sequences, in its order, and writes metrics.jsonl.
+It loads the experts in 4 bits if the run quantises them.
 """
 
 import json
@@ -15,7 +15,7 @@ from typing import Any
 
 
 def _write_model(run_file: Path, folder: Path) -> None:
-    """In a process of its own, since Unsloth must be imported before transformers. It takes no bare config."""
+    """Saves random weights, which Unsloth needs. A separate process lets Unsloth be imported before transformers."""
     import torch
     from tokenizers import Tokenizer, models
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast

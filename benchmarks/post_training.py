@@ -1,7 +1,7 @@
 """`python -m benchmarks.post_training [WORKLOAD]`: DPO beside TRL's trainer, and a `Session` beside `fit`.
 
-Weights and tokens are random, and all sides train the same adapters. DPO's time includes the reference's: TRL runs it
-in each step, and headrace's one pass over all pairs is shared out over the steps.
+Weights and tokens are random, and all sides train the same adapters. DPO's time includes the reference model: TRL runs
+it in each step, and headrace's single pass over all pairs is divided among the steps.
 """
 
 import argparse
@@ -30,7 +30,7 @@ _SIDES = ("prompt", "chosen", "rejected")
 
 
 def make_pairs(options: Options, vocabulary: int) -> list[dict[str, list[int]]]:
-    """Two pairs fill a row, at the most. Id 0 is left for the token that TRL ends an answer with."""
+    """Random preference pairs, of which any two fit in one sequence. Id 0 is the EOS token that TRL appends."""
     random, longest = np.random.default_rng(0), options.row_length // 8
     count = 2 * options.batch_rows * (options.max_steps or 0)
     pairs = [
@@ -41,7 +41,7 @@ def make_pairs(options: Options, vocabulary: int) -> list[dict[str, list[int]]]:
 
 
 def _timed_steps(options: Options, name: str) -> float:
-    """The seconds of a step, after the warm-up."""
+    """Runs `fit`, and returns the mean seconds of a step after the warm-up."""
     folder = Path(options.output_dir, name)
     with contextlib.redirect_stdout(io.StringIO()):
         fit(replace(options, output_dir=str(folder), data_cache=str(folder.with_suffix(".cache"))))
@@ -50,7 +50,7 @@ def _timed_steps(options: Options, name: str) -> float:
 
 
 def our_dpo(options: Options, pairs: list[dict[str, list[int]]]) -> float:
-    """The seconds of a step. An earlier run has compiled the kernels."""
+    """The seconds of headrace's DPO step, after an earlier run has compiled the kernels."""
     attach, taken = Reference.attach, []
 
     def timed(*arguments: Any) -> None:
@@ -121,7 +121,7 @@ def session_step(options: Options) -> float:
 
 
 def compare(options: Options, vocabulary: int, peers: list[tuple[int, bool]]) -> None:
-    """`peers` are TRL's set-ups: the pairs in a pass, and whether it recomputes."""
+    """Prints the speeds. Each of `peers` is TRL's micro-batch size, and whether it checkpoints activations."""
     pairs, count = make_pairs(options, vocabulary), 2 * options.batch_rows
     ours = our_dpo(options, pairs)
     print(f"headrace DPO: {count / ours:,.1f} pairs/s", flush=True)

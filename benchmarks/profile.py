@@ -39,7 +39,7 @@ def profile(name: str, packed: bool, optimizer_state: str, **changes: Any) -> No
 
 
 def _sustained(run: Callable[[], object], repeats: int) -> float:
-    """Calls a second, once as many earlier calls have brought the GPU to its power limit."""
+    """The calls of `run` a second, after as many warm-up calls have brought the GPU to its power limit."""
     for _ in range(2):
         torch.cuda.synchronize()
         began = time.perf_counter()

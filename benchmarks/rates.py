@@ -1,7 +1,7 @@
-"""`python -m benchmarks.rates MODEL TRAIN TEST RUN...`: final/'s held-out loss after a short run, by its schedule.
+"""`python -m benchmarks.rates MODEL TRAIN TEST RUN...`: final/'s held-out loss after a short run, by learning rate.
 
 A RUN is `KIND:RATE:WARMUP_STEPS`, where the kind is `full`, `lora`, or `nvfp4`: LoRA on 4-bit experts.
-Each takes 25 steps of one row of 256 tokens: the kind of run that the defaults give small data.
+Each run takes 25 steps of one sequence of 256 tokens, much as the defaults would on a small data set.
 Full runs keep their optimizer state in bf16, so that a model of a billion weights fits in 12 GB.
 """
 

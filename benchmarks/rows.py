@@ -1,4 +1,4 @@
-"""The rows of a set-up whose shape is given, and what a peer must adapt to match it."""
+"""What a peer needs to match a run: the same packed sequences, and the same LoRA targets."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def load_rows(files: Sequence[str], options: Options, vocab_size: int, tokenizer
 
 
 def read_rows(run_config: RunConfig, files: Sequence[str] = ()) -> PackedSequences:
-    """Those of `files`, or of the run's own data."""
+    """The packed sequences of `files`, or of the run's own data."""
     vocab_size = run_config.model.spec.vocab_size
     return load_rows(
         files or run_config.options.data, run_config.options, vocab_size, lambda: run_config.source.tokenizer
@@ -24,7 +24,7 @@ def read_rows(run_config: RunConfig, files: Sequence[str] = ()) -> PackedSequenc
 
 
 def adapter_targets(run_config: RunConfig) -> dict[str, Any]:
-    """`target_modules` and `target_parameters`, for a peer's adapters on the same weights."""
+    """PEFT's `target_modules` and `target_parameters` for the weights that the run adapts."""
     targets: dict[str, Any] = {"target_modules": set(), "target_parameters": set()}
     for weight in run_config.model.adapters:
         names = run_config.family.names[weight.role][-1]

@@ -94,7 +94,7 @@ def preparing(run_config: RunConfig, storage: Storage) -> None:
         grouped[f"model.{name.rpartition('.')[0]}.mlp.experts.{suffix}"] = stack
 
     def copies(generation: int) -> None:
-        """From transposed stacks, a copy of each projection, and a collection after each stack."""
+        """Copies each projection out of transposed stacks, and collects garbage after each stack."""
         kept = []
         for name, stack in stacks.items():
             kept += [part.T.contiguous() for expert in stack for part in expert.chunk(1 + ("fc1" in name), dim=1)]
@@ -121,7 +121,7 @@ def preparing(run_config: RunConfig, storage: Storage) -> None:
         )
         for name, (repeats, work) in ways.items():
             if objects and repeats == 1:
-                continue  # It takes long enough without them.
+                continue  # Full collections take long enough without the extra objects.
             times = [1000 * seconds(work) for _ in range(repeats)]
             print(f"  {name:40}{statistics.median(times):10.1f}{max(times):10.1f}", flush=True)
 

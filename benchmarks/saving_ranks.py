@@ -1,6 +1,6 @@
 """`torchrun --nproc-per-node 4 -m benchmarks.saving_ranks`: a whole save with `--ep 4`, beside DCP.
 
-The model is the slice. The clock runs from collecting the state until the last rank's files are durable.
+The model is `slice`'s. The clock runs from collecting the state until the last rank's files are durable.
 """
 
 import shutil

@@ -16,7 +16,7 @@ def load_fp32(folder: str) -> Any:
 
 @torch.no_grad()
 def answer_logprobs(model: Any, tokenizer: Any, record: Mapping[str, str], answer: str) -> Tensor:
-    """Those of the tokens of the record's field `answer`, with its stop token, after the generation prompt."""
+    """The log-probabilities of the record's field `answer` and the EOS token, after the generation prompt."""
     system = [{"role": "system", "content": record["system"]}] if "system" in record else []
     chat = [*system, {"role": "user", "content": record["prompt"]}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
@@ -26,12 +26,12 @@ def answer_logprobs(model: Any, tokenizer: Any, record: Mapping[str, str], answe
 
 
 def mean_logprob(model: Any, tokenizer: Any, records: Sequence[Mapping[str, str]]) -> Tensor:
-    """Over the tokens of all responses. It is minus the loss."""
+    """The mean log-probability over the tokens of all responses, which is minus the loss."""
     return torch.cat([answer_logprobs(model, tokenizer, record, "response") for record in records]).mean()
 
 
 def reward_margins(model: Any, tokenizer: Any, pairs: Sequence[Mapping[str, str]]) -> Tensor:
-    """DPO's margin of each pair, before the reference's is taken off."""
+    """DPO's margin of each pair, before the reference model's is subtracted."""
     chosen, rejected = (
         torch.stack([answer_logprobs(model, tokenizer, pair, side).sum() for pair in pairs])
         for side in ("chosen", "rejected")

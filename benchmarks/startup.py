@@ -1,6 +1,6 @@
 """`python -m benchmarks.startup`: seconds from the command to the end of `slice`'s first step.
 
-The first run has empty caches of kernels and of tokenised data, and the second has those that the first left.
+The first run has empty caches of kernels and of tokenised data, and the second reuses what the first cached.
 """
 
 import dataclasses

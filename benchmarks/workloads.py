@@ -15,7 +15,7 @@ _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagra
 
 
 def write_tokens(path: Path, rows: int, seq_len: int, vocabulary: int, packed: bool, chats: bool = False) -> None:
-    """In `chats`, only the second half of each document has targets."""
+    """Writes documents of random token ids. With `chats`, only the second half of each has targets."""
     random, left = np.random.default_rng(0), rows * seq_len
     with path.open("w") as file:
         while left > 0:
@@ -28,15 +28,15 @@ def write_tokens(path: Path, rows: int, seq_len: int, vocabulary: int, packed: b
 
 @dataclass(frozen=True)
 class PeerSetup:
-    """Words joined by +: a mode of `torch.compile`, and any of this class's switches, such as liger-loss."""
+    """A peer's set-up: a mode of `torch.compile` and any switches, such as liger-loss, joined by +."""
 
     mode: str
     liger_experts: bool
     liger_loss: bool
-    flex: bool  # FlexAttention on packed rows, in place of FlashAttention
-    eager_scan: bool  # The delta rule's loop over chunks is not compiled.
-    fla: bool  # The delta rule takes the kernels of the package `fla`.
-    float8: bool  # torchao's, for the layers' dense products
+    flex: bool  # FlexAttention on packed sequences, in place of FlashAttention
+    eager_scan: bool  # Gated DeltaNet's loop over chunks is not compiled.
+    fla: bool  # Gated DeltaNet uses the kernels of the package `fla`.
+    float8: bool  # torchao's FP8, for the layers' dense GEMMs
 
     @classmethod
     def parse(cls, text: str = "default") -> "PeerSetup":
@@ -57,7 +57,7 @@ class Workload:
     rows: int
     seq_len: int
     accumulation: int
-    steps: int  # that are timed
+    steps: int  # timed, after the warm-up
     lora_rank: int | None = None
 
     def write(self, folder: Path, packed: bool, optimizer_state: str) -> Options:
@@ -169,7 +169,7 @@ _GPT_OSS_20B = {
     "num_experts_per_tok": 4,
     "intermediate_size": 2880,
 }
-# These three have one period of their pattern of layers, and as large a part of their vocabulary.
+# These three have one period of their pattern of layers, and the same fraction of their vocabulary.
 QWEN3_5 = {
     "model_type": "qwen3_5_moe_text",
     "vocab_size": 24832,
@@ -226,7 +226,7 @@ _NEMOTRON_3_NANO = {
     "moe_shared_expert_intermediate_size": 3712,
     "routed_scaling_factor": 2.5,
 }
-# DeepSeek-V4-Pro with both of its kinds of pooled attention, narrowed to fit one GPU.
+# DeepSeek-V4-Pro with both of its kinds of compressed attention, at a smaller width that fits one GPU.
 _V4 = json.loads(Path(__file__).with_name("deepseek-v4-pro-30.json").read_text()) | {
     "vocab_size": 16384,
     "hidden_size": 2048,
