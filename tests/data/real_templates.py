@@ -23,7 +23,10 @@ def real_templates():
 
 def real_tokenizer(name):
     if name not in real_templates():
-        pytest.skip("needs HEADRACE_TEMPLATES, or TRL")
+        if "-" in name:  # As llama.cpp names its files. TRL's names have none.
+            pytest.skip("needs HEADRACE_TEMPLATES")
+        pytest.importorskip("trl")
+        pytest.fail(f"TRL has no chat template {name}.jinja. If it has renamed that, follow it here.")
     template = real_templates()[name].read_text()
     tokenizer = tiny_tokenizer(template)
     tokenizer.add_tokens(sorted(set(TOKEN.findall(template))), special_tokens=True)

@@ -110,6 +110,7 @@ def test_a_preference_that_would_teach_something_else_is_refused(refusal, record
     ("record", "options", "message"),
     [
         ({"prompt": ASKED, "response": f"{ASKED} Oak."}, {}, "`response` repeats the prompt"),
+        ({"instruction": ASKED, "input": "Acorns", "output": f"{ASKED} Oak."}, {}, "`output` repeats the prompt"),
         ({"prompt": TEMPLATED, "completion": f"<s>{TEMPLATED}Oak."}, {}, "`completion` repeats the prompt"),
         ({"q": ASKED, "a": f"{HUMAN} Oak."}, {"prompt_field": "q", "response_field": "a"}, "`a` repeats the prompt"),
         ({"prompt": [USER], "completion": [USER, OAK]}, {}, "`completion` repeats the messages of `prompt`"),
@@ -208,6 +209,10 @@ def test_calls_with_other_arguments_are_a_pair(load):
         ({"prompt": ASKED, "response": "Oak.", "text": f"{ASKED} Oak."}, "response", {}),
         ({"prompt": ASKED, "response": "Oak.", "text": f"{ASKED} Oak."}, "prompt", {"objective": "distill"}),
         ({"input_ids": [1, 2], "text": "Oak."}, "input_ids", {}),
+        ({"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}, "labels", {}),
+        ({"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}, "loss_mask", {}),
+        ({"input_ids": [1, 2, 3], "labels": [1, 2, 3], "completion_mask": [0, 0, 1]}, "completion_mask", {}),
+        ({"input_ids": [1, 2, 0], "attention_mask": [1, 1, 0]}, "attention_mask", {}),
     ],
 )
 def test_a_record_that_lacks_a_field_of_its_neighbours_is_no_other_form(load, refusal, record, lacking, options, at):
@@ -217,6 +222,17 @@ def test_a_record_that_lacks_a_field_of_its_neighbours_is_no_other_form(load, re
     rows = load(records, TOKENIZER, skip_invalid=True, **options)
     assert [x["place"] for x in rows.report.skipped] == [f"data.jsonl, line {at + 1}"]
     assert documents(rows) == documents(load([record, record], TOKENIZER, **options))
+
+
+@pytest.mark.parametrize("lacking", [{"loss_mask": []}, {"loss_mask": None}, {"attention_mask": [1, 1, 1]}])
+def test_token_ids_with_an_empty_mask_or_only_padding_s_lack_their_targets_too(refusal, lacking):
+    records = [{"input_ids": [1, 2, 3], **fields} for fields in ({"loss_mask": [0, 0, 1]}, lacking)]
+    assert "line 2: the record lacks `loss_mask`" in refusal(records)
+
+
+def test_token_ids_may_each_give_their_targets_in_their_own_way(load):
+    records = [{"input_ids": [1, 2, 3], **fields} for fields in ({"loss_mask": [0, 0, 1]}, {"labels": [-100, -100, 3]})]
+    assert documents(load(records)) == [([1, 2, 3], [-100, 3, -100])] * 2
 
 
 def test_forms_that_share_no_field_mix_in_one_file(load):
@@ -268,9 +284,32 @@ def test_the_options_that_a_refusal_advises_give_the_right_pair(load, refusal, r
     assert documents(load([record], TOKENIZER, **then)) == documents(load([right], TOKENIZER, **DPO))
 
 
-def test_an_answer_that_is_meant_to_repeat_its_prompt_does_so_as_messages(load):
-    answer = {"role": "assistant", "content": f"{ASKED} Oak."}
-    assert f"«{ASKED} Oak.<end>»" in marked(load([{"prompt": [USER], "completion": [answer]}], TOKENIZER), TOKENIZER)[0]
+@pytest.mark.parametrize("repeat", [f"{ASKED} Oak.", f"{HUMAN} Oak.", f"{TEMPLATED}Oak."])
+@pytest.mark.parametrize(
+    ("record", "options", "path"),
+    [
+        (lambda answer: chat(ASKED, answer), {}, "messages[1]"),
+        (lambda answer: chat("Hello", "Hi.", ASKED, answer, "Thanks", "Bye."), {}, "messages[3]"),
+        (lambda answer: chat(ASKED, answer | {"content": [{"text": answer["content"]}]}), {}, "messages[1]"),
+        (lambda answer: {"prompt": [USER], "completion": [answer]}, {}, "completion[0]"),
+        (lambda answer: {"input": ASKED, "output": [answer]}, {}, "output[0]"),
+        (lambda answer: {"chosen": [USER, OAK], "rejected": [USER, answer]}, DPO, "rejected[1]"),
+        (lambda answer: PAIR | {"chosen": [answer]}, DPO, "chosen[0]"),
+    ],
+)
+def test_a_message_that_repeats_its_prompt_is_refused_until_it_says_so(load, refusal, record, options, path, repeat):
+    answer = OAK | {"content": repeat}
+    error = refusal([record(answer)], TOKENIZER, **options)
+    assert f"`{path}` repeats the prompt" in error
+    advice = json.loads("{" + error.split("`")[-2] + "}")
+    rows = load([record(answer | advice)], TOKENIZER, **options)
+    assert any(f"«{repeat}<end>»" in text for text in marked(rows, TOKENIZER))
+    assert "Not read" not in rows.summary
+
+
+@pytest.mark.parametrize("answer", [f"<think>{ASKED} Hm.</think>Oak.", OAK | {"content": f"{ASKED} Oak.", "weight": 0}])
+def test_reasoning_and_context_may_repeat_the_prompt(load, answer):
+    assert len(load([chat(ASKED, answer, "Sure?", "Yes.")], TOKENIZER).documents) == 1
 
 
 def test_the_row_length_that_is_advised_holds_the_pair(tmp_path):

@@ -198,9 +198,10 @@ def check(name, tokenizer, habit, chats):
     assert outcomes["trained"] + outcomes["trained, split"] >= chats // 4
 
 
+@pytest.mark.parametrize("chats", [60, pytest.param(300, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("name", OWN)
-def test_each_answer_is_learnt_once_as_a_look_alike_template_writes_it_last(name):
-    check(name, tiny.tiny_tokenizer(getattr(tiny, name.split()[0])), OWN[name], 60)
+def test_each_answer_is_learnt_once_as_a_look_alike_template_writes_it_last(name, chats):
+    check(name, tiny.tiny_tokenizer(getattr(tiny, name.split()[0])), OWN[name], chats)
 
 
 @pytest.mark.parametrize("chats", [30, pytest.param(300, marks=pytest.mark.exhaustive)])

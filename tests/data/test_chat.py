@@ -71,7 +71,8 @@ def test_answers_are_found_whatever_they_say(load):
             f"<turn>assistant\n«{content.strip()}<end>»\n" if index % 2 else f"<turn>user\n{content.strip()}<end>\n"
             for index, content in enumerate(contents)
         ]
-        assert marked(load([chat(*contents)], tokenizer), tokenizer) == ["<s>" + "".join(turns)]
+        messages = [message | {"repeats_prompt": True} for message in chat(*contents)["messages"]]
+        assert marked(load([chat(*messages)], tokenizer), tokenizer) == ["<s>" + "".join(turns)]
 
     check()
 

@@ -3,23 +3,27 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from headrace.data.chat.answers import Completion, Locator
 from headrace.data.chat.control_tokens import disguised, swapped
 from headrace.data.chat.examples import RenderedExample, example_of, split_chat
 from headrace.data.chat.lost_values import LossCheck
-from headrace.data.chat.tags import check_answer_tags, first_reasoning, with_reasoning_as_field, without_result_tags
+from headrace.data.chat.tags import (
+    check_answer_tags,
+    first_reasoning,
+    with_reasoning_as_field,
+    with_think_blocks_read,
+    without_result_tags,
+)
 from headrace.data.chat.template import MARKER, Template
 from headrace.data.chat.turns import Turns
-from headrace.data.chat.warnings import RecordWarning
+from headrace.data.chat.warnings import THINKING_SWITCHES, RecordWarning
 from headrace.data.read.files import Place
 from headrace.data.schemas.kinds import Chat, Message, Pair
 from headrace.data.schemas.parts import REASONING
 from headrace.errors import UserError
 
 MAX_EXAMPLE = 2**22  # Bytes. The tokenizer needs over a hundred for each, and this is already a million tokens.
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
 _MOST_HABITS = 64  # Records may each have settings of their own.
 
 
@@ -93,11 +97,28 @@ class Renderer:
         except UserError:
             return False
 
+    def _switches(self, chat: Chat) -> list[str]:
+        return [switch.value for switch in THINKING_SWITCHES if self._template.reads(chat, switch)]
+
+    def _read_think_blocks(self, chat: Chat) -> Chat:
+        if not any("think>" in message["content"] for message in chat.messages):
+            return chat
+        variants = [chat, *(_with_settings(chat, {name: True}) for name in self._switches(chat))]
+        is_needed = any(self.turns(variant).think_tags.are_unusual for variant in variants)
+        return with_think_blocks_read(chat) if is_needed else chat
+
+    def _unexported_switches(self, chat: Chat) -> list[RecordWarning]:
+        """The thinking switches that are on for `chat` alone. An export has only the run's settings."""
+        switches = [switch for switch in THINKING_SWITCHES if (chat.settings or {}).get(switch)]
+        if not switches or not self._habits_of(chat).allows_reasoning:
+            return []
+        return [] if self._habits_of(replace(chat, settings=None)).allows_reasoning else switches[:1]
+
     def _thinking_switch(self, chat: Chat) -> dict[str, bool]:
         """The switch that the reasoning of `chat` needs to follow its prompts. Empty if it needs none, or has none."""
         if self._habits_of(chat).allows_reasoning:
             return {}
-        for name in filter(partial(self._template.reads, chat), _THINKING_SWITCHES):
+        for name in self._switches(chat):
             habits = self._habits_of(_with_settings(chat, {name: True}))
             turn = first_reasoning(chat, habits.turns.think_tags) if habits.allows_reasoning else None
             if turn is None:
@@ -115,7 +136,7 @@ class Renderer:
         """The sides of a preference. If the reasoning of one turns thinking on, it is on for the other too."""
         chats = [_as_chat(side) if isinstance(side, Pair) else side for side in sides]
         self._template.check_settings(chats[0])
-        switches = [self._thinking_switch(chat) for chat in chats]
+        switches = [self._thinking_switch(self._read_think_blocks(chat)) for chat in chats]
         if switches[0] == switches[1] or self.turns(chats[0]).starts(chats[0].messages[0]["content"]):
             return list(sides)
         switch = switches[0] or switches[1]
@@ -143,14 +164,17 @@ class Renderer:
         template = self._template
         check_size(chat.place, *(message["content"] for message in chat.messages))
         warnings = [RecordWarning.UNREAD_SETTING] if template.check_settings(chat) else []
+        given = chat.messages
+        chat = self._read_think_blocks(chat)
+        if chat.messages != given:
+            warnings.append(RecordWarning.THINK_BLOCK)
         switch = self._thinking_switch(chat)
         if switch:
             chat = _with_settings(chat, switch)
-            warnings.append(RecordWarning.THINKING)
+        warnings += self._unexported_switches(chat)
         habits = self._habits_of(chat)
         turns = habits.turns
         check_answer_tags(chat, turns.think_tags, turns.call_tag, turns.result_tags)
-        given = chat.messages
         if not turns.parses_reasoning:
             chat = with_reasoning_as_field(chat, turns.think_tags)
         if turns.result_tags:

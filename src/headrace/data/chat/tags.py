@@ -25,6 +25,11 @@ class ThinkTags:
         match = re.search(pattern, text)
         return cls(match[1], match[2], True, in_last_answer) if match else None
 
+    @property
+    def are_unusual(self) -> bool:
+        """True if the template writes reasoning, but not between `<think>` and `</think>`."""
+        return "</think>" not in self.closing if self.is_known else self.in_last_answer
+
     def is_open(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.opening.rstrip())
 
@@ -67,8 +72,7 @@ def with_reasoning_as_field(chat: Chat, tags: ThinkTags) -> Chat:
     for turn, message in enumerate(messages):
         if turn not in masked_turns and REASONING[0] not in message and _starts_with_reasoning(message, tags):
             reasoning, _, content = tags.split(message["content"])
-            fields = dict.fromkeys(REASONING, reasoning.strip()) if reasoning.strip() else {}
-            messages[turn] = message | fields | {"content": content.lstrip()}
+            messages[turn] = _with_reasoning(message, reasoning, content)
     return replace(chat, messages=messages)
 
 
@@ -76,6 +80,31 @@ def _starts_with_reasoning(message: Message, tags: ThinkTags) -> bool:
     content = message["content"].lstrip()
     is_tagged = content.startswith(tags.opening.rstrip()) and tags.closing.strip() in content
     return is_tagged and message["role"] == "assistant"
+
+
+def with_think_blocks_read(chat: Chat) -> Chat:
+    """Reads `<think>` blocks as reasoning, for a template that writes reasoning in another way."""
+    tags = ThinkTags()
+    messages = list(chat.messages)
+    masked_turns = {mask.message for mask in chat.masked}
+    for turn, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        reasoning, closing, content = tags.split(message["content"])  # Some data lacks the opening tag.
+        if closing and tags.opening not in reasoning and REASONING[0] not in message and turn not in masked_turns:
+            messages[turn] = message = _with_reasoning(message, reasoning, content)
+        if tags.closing in message["content"] or message["content"].lstrip().startswith(tags.opening):
+            raise chat.place.error(
+                f"the {tags.opening} block in `{chat.path(f'messages[{turn}]')}` would be plain text, since the chat "
+                "template writes reasoning otherwise. Give all of the answer's reasoning as `reasoning_content`, or "
+                "as one closed block at its start, without a mask."
+            )
+    return replace(chat, messages=messages)
+
+
+def _with_reasoning(message: Message, reasoning: str, content: str) -> Message:
+    fields = dict.fromkeys(REASONING, reasoning.strip()) if reasoning.strip() else {}
+    return message | fields | {"content": content.lstrip()}
 
 
 def without_result_tags(chat: Chat, tags: tuple[str, str]) -> Chat:

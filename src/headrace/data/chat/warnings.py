@@ -6,7 +6,9 @@ from enum import StrEnum, auto
 class RecordWarning(StrEnum):
     SPLIT = auto()
     STOP = auto()
+    ENABLE_THINKING = auto()  # These two are named as the template's switch.
     THINKING = auto()
+    THINK_BLOCK = auto()
     SPELLED = auto()
     TEMPLATED_PAIR = auto()
     TEMPLATED_TEXT = auto()
@@ -15,6 +17,7 @@ class RecordWarning(StrEnum):
     CONVERTED = auto()
 
 
+THINKING_SWITCHES = (RecordWarning.ENABLE_THINKING, RecordWarning.THINKING)
 # Each has the noun that it counts.
 NOTES = {
     RecordWarning.SPLIT: (
@@ -22,10 +25,19 @@ NOTES = {
         "Split {count} into examples that end with an earlier answer, because the chat template writes that answer "
         "or its prompt otherwise once later messages follow (first: {first}).",
     ),
-    RecordWarning.THINKING: (
+    **{
+        switch: (
+            "chat",
+            "Turned the chat template's thinking on in {count}, for reasoning or by the record's settings "
+            "(first: {first}). The export's default stays off, so the served model would not think unless a request "
+            f"turns that on. --chat-template-kwargs '{{{{\"{switch}\": true}}}}' makes it the export's default, and "
+            "trains all other chats with thinking on too.",
+        )
+        for switch in THINKING_SWITCHES
+    },
+    RecordWarning.THINK_BLOCK: (
         "chat",
-        "Turned the chat template's thinking on in {count} with reasoning, which cannot follow the prompt without it. "
-        "Serve the model with thinking on too (first: {first}).",
+        "Read <think> blocks as reasoning in {count}, which the chat template writes in its own way (first: {first}).",
     ),
     RecordWarning.STOP: (
         "chat",

@@ -44,7 +44,7 @@ def to_chat_messages(reading: Reading, name: str, items: list[Any]) -> list[Any]
         if not isinstance(item, dict):
             messages.append(item)
             continue
-        item = Located(within, item)
+        item = Located(path_of(item, within), item)
         for message in _convert(reading, item):
             if not (messages and _merge(messages[-1], message, item)):
                 messages.append(message)

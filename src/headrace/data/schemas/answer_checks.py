@@ -1,4 +1,4 @@
-"""Checks that an answer is one: not its prompt again, not messages in JSON, not an index, and not the end of a text."""
+"""Checks that an answer is one: not messages in JSON, not an index, and not the end of a text."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from headrace.data.read.files import UNDECODED, describe
 from headrace.data.read.notes import Notes
 from headrace.data.schemas.dialogues import if_messages
 from headrace.data.schemas.fields import Reading, as_scalar, path, snake
-from headrace.data.schemas.messages import read_messages
+from headrace.data.schemas.messages import GREETING, read_messages
 from headrace.data.schemas.unread import is_in, leaves
 
 Named = tuple[str, Any]  # A field's name and value.
@@ -22,11 +22,6 @@ _ROLE = re.compile(rf"""["'](?:role|from){_QUOTE}\s*:\s*{_QUOTE}(system|user|hum
 _CONTENT = re.compile(rf"""["'](content|value|parts|tool_calls){_QUOTE}\s*:""", re.I)
 _TEXT_PARTS = re.compile(r"""\s*\[\s*\{\s*["']type["']\s*:\s*["'](output_)?text["']\s*,\s*["']text["']""")
 
-# An answer may well open with a prompt such as "Hello!".
-_GREETING = re.compile(r"((good|hi|hello|hey|thank) )?\w{0,9}[!.]?", re.I)
-_BOS = re.compile(r"<s>|<[^<>]*(bos|begin|start)[^<>]*>")
-_USER_HEADER = re.compile(r"\b(user|human|prompt|instruction|question|inst|q)\b(<[^<>]*>|[^\w<])*$", re.I)
-_NEXT_HEADER = re.compile(r'\s*(<[^<>]+>|\[/\w+\]|#* ?\w+:|",\s*"\w+":)')
 _HEADERS = re.compile(r"<[^<>]+>|\[/?\w+\]|\b\w{1,20}:|\b(assistant|model)\b")
 
 _INDEX = re.compile(r"(?:(\w+)_)?(?:[a-j]|first|second|left|right)|([a-z_]*)(\d{1,2})")
@@ -56,31 +51,12 @@ def check_no_messages(reading: Reading, name: str, value: Any, answers: str | No
         return
     if answers is not None and (role := _ROLE.search(value)) and role[1].lower() in ("system", "user", "human"):
         spellings = (json.dumps(answers.strip(), ensure_ascii=escaped)[1:-1] for escaped in (True, False))
-        if _GREETING.fullmatch(answers) or not any(spelling in value for spelling in spellings):
+        if GREETING.fullmatch(answers) or not any(spelling in value for spelling in spellings):
             return
     raise reading.place.error(
         f"`{path('', name)}` holds messages as JSON, which would be read as text. "
         "Give its text alone, or give the chat as a list in `messages`."
     )
-
-
-def repeats(prompt: str, answer: str) -> bool:
-    """True if `answer` goes on after `prompt`, which it has at its start or between the headers of two turns."""
-    prompt = prompt.strip()
-    if not prompt or prompt not in answer:
-        return False
-    before, _, after = answer.partition(prompt)
-    if before.strip() and not _BOS.fullmatch(before.strip()):
-        return bool(_USER_HEADER.search(before[-60:]) and _NEXT_HEADER.match(after))
-    return any(map(str.isalnum, after)) and not _GREETING.fullmatch(prompt)
-
-
-def check_no_repeat(reading: Reading, prompt: str, name: str, answer: Any) -> None:
-    if isinstance(answer, str) and repeats(prompt, answer):
-        raise reading.place.error(
-            f"`{path('', name)}` repeats the prompt, which would come twice. Keep only what follows the prompt or, "
-            "if the model is meant to repeat it, give the prompt and the answer as lists of messages."
-        )
 
 
 def check_no_index(reading: Reading, answers: Sequence[Named], others: dict[str, Any], prompt: Any) -> None:
@@ -130,7 +106,6 @@ def check_pair(
     check_no_messages(reading, prompt[0], asked)
     if isinstance(asked, str):
         check_no_messages(reading, *answer, answers=asked)
-        check_no_repeat(reading, asked, *answer)
     elif isinstance(asked, list) and asked and not is_text:
         _check_reply(reading, (prompt[0], asked), answer[0], if_messages(reading.place, *answer))
 
@@ -142,7 +117,6 @@ def _check_reply(reading: Reading, prompt: Named, name: str, reply: Any) -> None
     quiet = replace(reading, notes=Notes())
     question = read_messages(quiet, *prompt, as_context=True)[-1]["content"].strip()
     check_no_messages(reading, name, reply)
-    check_no_repeat(reading, question, name, reply)
     said = read_messages(quiet, name, reply) if isinstance(reply, list) else []
     if said and said[0]["role"] != "assistant" and any(message["content"].strip() == question for message in said):
         raise reading.place.error(

@@ -10,7 +10,7 @@ from headrace.data.schemas.answer_checks import holds_messages
 from headrace.data.schemas.calls import RESULT_IDS
 from headrace.data.schemas.dialogues import if_messages
 from headrace.data.schemas.fields import Reading, as_text, path, unpacked
-from headrace.data.schemas.kinds import Message, path_of, shared_start
+from headrace.data.schemas.kinds import Located, Message, path_of, shared_start
 from headrace.data.schemas.messages import MASKED, read_messages
 from headrace.data.schemas.parts import REASONING, TEXT_TYPES, part_type
 from headrace.data.schemas.unread import is_metadata
@@ -66,7 +66,7 @@ def as_messages(reading: Reading, name: str, value: Any, role: str = "assistant"
     if isinstance(value, dict):
         value = [value]
     elif not isinstance(value, list):
-        value = [{"role": role, "content": as_text(reading.place, name, value)}]
+        value = [Located(name, {"role": role, "content": as_text(reading.place, name, value)})]
     elif value and part_type(value[0]) in (*TEXT_TYPES, "tool_use", "thinking") and "content" not in value[0]:
         value = [{"role": role, "content": value}]
     return Messages(name, read_messages(reading, name, value) if value else [])

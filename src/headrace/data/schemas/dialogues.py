@@ -7,10 +7,26 @@ from typing import Any
 from headrace.data.read.files import Place, describe, fold
 from headrace.data.schemas.agents import is_responses_items
 from headrace.data.schemas.calls import in_call_order, read_tools
-from headrace.data.schemas.fields import Reading, as_scalar, as_text, as_written, check_characters, is_filled, unpacked
+from headrace.data.schemas.fields import (
+    Reading,
+    as_scalar,
+    as_text,
+    as_written,
+    check_characters,
+    is_filled,
+    path,
+    unpacked,
+)
 from headrace.data.schemas.kinds import Chat, Located, Masked, Message, Pair, is_learnt, path_of
 from headrace.data.schemas.masks import take_message_masks
-from headrace.data.schemas.messages import MASKED, MODEL_WRITTEN, check_length, mask_messages, read_messages
+from headrace.data.schemas.messages import (
+    MASKED,
+    MODEL_WRITTEN,
+    check_length,
+    check_no_repeat,
+    mask_messages,
+    read_messages,
+)
 from headrace.data.schemas.parts import REASONING, read_content
 from headrace.data.schemas.unread import Beside, pass_over
 
@@ -42,6 +58,8 @@ def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) 
     take_message_masks(reading, given, None)
     if not isinstance(asked := if_messages(place, first, given.get(first)), list):
         turn = _turn(_prompt(reading, given, first, second), _answer(place, second, answer))
+        if isinstance(asked, str) and asked != turn[0]["content"]:  # An `instruction`, without its `input`.
+            check_no_repeat(place, _turn(asked, turn[1]))
         return _as_pair(_chat(reading, given, _history(place, given) + turn, form, Beside.PAIR))
 
     del given[first]
@@ -52,7 +70,7 @@ def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) 
     if isinstance(answer := if_messages(place, second, answer), list) and answer:
         messages += read_messages(reading, second, answer)
     else:
-        messages.append({"role": "assistant", "content": _answer(place, second, answer)})
+        messages.append(_answer(place, second, answer))
     return _chat(reading, given, messages, form, Beside.PAIR)
 
 
@@ -74,7 +92,7 @@ def read_response(reading: Reading, given: dict[str, Any]) -> Chat | None:
     if "output" in given:
         output = if_messages(place, "output", given.pop("output"))
         if not isinstance(output, list) or not output:
-            output = [{"role": "assistant", "content": _answer(place, "output", output)}]
+            output = [_answer(place, "output", output)]
         messages += read_messages(reading, "output", output)
     take_message_masks(reading, given, None)
     beside = Beside.CHAT if messages[-1]["role"] == "assistant" else Beside.UNANSWERED_CHAT
@@ -86,10 +104,10 @@ def read_named_pair(
 ) -> Pair | Chat | None:
     """`first` and `second` are the name and the value of the fields that the flags chose."""
     answer = _answer(reading.place, *second)
-    prompt = as_written(reading.place, *first) if answer.strip() else ""
+    prompt = as_written(reading.place, *first) if answer["content"].strip() else ""
     take_message_masks(reading, given, None)
     settings = take_settings(reading, given)
-    if answer.strip():
+    if answer["content"].strip():
         pass_over(reading, given, Beside.NAMED_PAIR, [prompt])
     return _as_pair(_learnt(reading, _turn(prompt, answer), None, "pairs", settings))
 
@@ -126,12 +144,13 @@ def _is_copy(prompt: str, other: Any) -> bool:
     return isinstance(other, str) and (prompt.strip() in other or other.strip() in prompt)
 
 
-def _answer(place: Place, name: str, value: Any) -> str:
-    return "" if value is None or value == [] else as_written(place, name, value)
+def _answer(place: Place, name: str, value: Any) -> Message:
+    content = "" if value is None or value == [] else as_written(place, name, value)
+    return Located(path("", name), {"role": "assistant", "content": content})
 
 
-def _turn(prompt: str, answer: str) -> list[Message]:
-    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+def _turn(prompt: str, answer: Message) -> list[Message]:
+    return [{"role": "user", "content": prompt}, answer]
 
 
 def _history(place: Place, given: dict[str, Any]) -> list[Message]:
@@ -203,6 +222,7 @@ def _learnt(
     settings: dict[str, Any] | None,
 ) -> Chat | None:
     """An empty answer would teach the model to stop at once. It is context, if the chat has another answer."""
+    check_no_repeat(reading.place, messages)
     targets = [turn for turn, m in enumerate(messages) if is_learnt(m)]
     empty = [turn for turn in targets if _is_empty(messages, turn)]
     if empty and empty == targets:

@@ -1,12 +1,13 @@
 """Reads the messages of a chat, in OpenAI's or ShareGPT's spelling, as chat templates want them."""
 
+import re
 from typing import Any
 
 from headrace.data.read.files import Place, describe, fold
 from headrace.data.schemas.agents import ROLES, to_chat_messages
 from headrace.data.schemas.calls import RESULT_IDS, read_call
 from headrace.data.schemas.fields import Reading, as_text, check_characters, folded, listed, path, take, unpacked
-from headrace.data.schemas.kinds import Located, Message, path_of
+from headrace.data.schemas.kinds import Located, Message, is_learnt, path_of
 from headrace.data.schemas.masks import Range, contradiction, gaps, only_answers, take_mask, take_ranges
 from headrace.data.schemas.parts import REASONING, Content, read_content
 from headrace.data.schemas.unread import check_verdicts, is_metadata
@@ -17,6 +18,13 @@ MODEL_WRITTEN = ("function_calls", "tool_plan")  # Parts of an answer that only 
 _CALLS = ("tool_calls", "function_call", "tool_call")
 _NEEDED = ("role", "from", "content", "value", *_CALLS)
 _KEYS = frozenset((*_NEEDED, "weight", "name", *RESULT_IDS, *REASONING))
+_REPEATS_PROMPT = "repeats_prompt"  # The key of an answer that is meant to.
+# An answer may well open with a prompt such as "Hello!".
+GREETING = re.compile(r"((good|hi|hello|hey|thank) )?\w{0,9}[!.]?", re.I)
+_BOS = re.compile(r"<s>|<[^<>]*(bos|begin|start)[^<>]*>")
+_USER_HEADER = re.compile(r"\b(user|human|prompt|instruction|question|inst|q)\b(<[^<>]*>|[^\w<])*$", re.I)
+_NEXT_HEADER = re.compile(r'\s*(<[^<>]+>|\[/\w+\]|#* ?\w+:|",\s*"\w+":)')
+_INLINE_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 _MASKED_ANSWERS = "Masks in the data keep {count} from being learnt (first: {first})."
 _MASKED_PARTS = "Masks in the data keep parts of {count} from being learnt (first: {first})."
 
@@ -38,6 +46,32 @@ def check_length(place: Place, messages: list[Any]) -> None:
         raise place.error(f"the chat has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
 
 
+def repeats(prompt: str, answer: str) -> bool:
+    """True if `answer` goes on after `prompt`, which it has at its start or between the headers of two turns."""
+    prompt = prompt.strip()
+    if not prompt or prompt not in answer:
+        return False
+    before, _, after = answer.partition(prompt)
+    if before.strip() and not _BOS.fullmatch(before.strip()):
+        return bool(_USER_HEADER.search(before[-60:]) and _NEXT_HEADER.match(after))
+    return any(map(str.isalnum, after)) and not GREETING.fullmatch(prompt)
+
+
+def check_no_repeat(place: Place, messages: list[Message]) -> None:
+    """Refuses an answer that repeats the latest user message. Its reasoning may."""
+    prompt = ""
+    for turn, message in enumerate(messages):
+        if message["role"] == "user":
+            prompt = message["content"]
+        may_repeat = not is_learnt(message) or message.get(_REPEATS_PROMPT) is True
+        if not may_repeat and repeats(prompt, _INLINE_REASONING.sub("", message["content"])):
+            raise place.error(
+                f"`{path_of(message, f'messages[{turn}]')}` repeats the prompt, which would come twice. Keep only what "
+                "follows the prompt or, if the model is meant to repeat it, give the answer as a message with "
+                f'`"{_REPEATS_PROMPT}": true`.'
+            )
+
+
 def mask_messages(reading: Reading, messages: list[Message], name: str, learnt: list[bool]) -> None:
     """Applies the list `name`, which stands beside the messages."""
     if len(messages) != len(learnt):
@@ -45,11 +79,11 @@ def mask_messages(reading: Reading, messages: list[Message], name: str, learnt: 
             f"`{path('', name)}` has a value for each item, but calls and results make other messages of them. "
             "Give `weight` 0 to the answers that are not to be learnt, and remove the list."
         )
-    for index, (message, is_learnt) in enumerate(zip(messages, learnt, strict=True)):
+    for index, (message, is_target) in enumerate(zip(messages, learnt, strict=True)):
         if message["role"] != "assistant":
-            if is_learnt:
+            if is_target:
                 raise only_answers(reading, f"{path('', name)}[{index}]", name, message["role"])
-        elif not is_learnt and message.get("weight", 1):
+        elif not is_target and message.get("weight", 1):
             message["weight"] = 0
             reading.notes.add(_MASKED_ANSWERS, reading.place, "answer")
 
@@ -151,11 +185,6 @@ def _check_others(reading: Reading, name: str, read: Message, given: dict[str, A
         check_characters(reading.place, path(name, key), value)
     if read["role"] == "assistant" and read.get("weight", 1):
         check_verdicts(reading, given, name)
-        if given.get("channel") == "analysis":
-            raise reading.refusal(
-                f"`{name}.channel` marks reasoning, which would be learnt as an answer",
-                "Give it as the `reasoning_content` of the next answer",
-                "channel",
-            )
-    metadata = [key for key, value in given.items() if key not in ("name", *RESULT_IDS) and is_metadata(key, value)]
+    read_keys = ("name", _REPEATS_PROMPT, *RESULT_IDS)
+    metadata = [key for key, value in given.items() if key not in read_keys and is_metadata(key, value)]
     reading.note_unread(metadata, name)  # Any other key must reach the tokens, which rendering shows.

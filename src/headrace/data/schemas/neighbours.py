@@ -16,7 +16,7 @@ class _Shape(NamedTuple):
     def lacks(self, other: "_Shape") -> list[str]:
         """The fields for want of which this record is not read as `other` is."""
         has_half = self.form == ("text",) and not self.names.isdisjoint(other.form)
-        is_alike = has_half or other.names.issuperset(self.form)
+        is_alike = has_half or other.names.issuperset(set(self.form) - {"attention_mask"})
         return [name for name in other.form if name not in self.names] if is_alike else []
 
 

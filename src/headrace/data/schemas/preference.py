@@ -12,15 +12,14 @@ from headrace.data.schemas.answer_checks import (
     check_no_index,
     check_no_lost_text,
     check_no_messages,
-    check_no_repeat,
     is_of_a_side,
-    repeats,
 )
 from headrace.data.schemas.common_prefix import Messages, as_messages, in_place_of_the_answer, parsed, part
 from headrace.data.schemas.dialogues import SETTING_FIELDS, read_named_pair, read_pair, read_side
 from headrace.data.schemas.fields import Reading, as_text, is_filled, listed, take, unpacked
 from headrace.data.schemas.kinds import Chat, Pair, Preference, Text, shared_start
 from headrace.data.schemas.masks import may_mask, take_message_masks
+from headrace.data.schemas.messages import repeats
 from headrace.data.schemas.token_ids import PAIR_IDS, REPEATED_PROMPT, take_pair_ids
 from headrace.data.schemas.unread import Beside, check_verdicts, is_metadata, leaves, pass_over
 from headrace.errors import UserError
@@ -214,8 +213,6 @@ def _after_prompt(reading: Reading, prompt: Any, answers: list[Named], may_cut: 
     if may_cut and start and any(repeats(prompt, text) for text in texts):
         reading.notes.add(REPEATED_PROMPT, reading.place, "pair")
         return [(name, value.removeprefix(start)) for name, value in answers]
-    for name, value in answers:
-        check_no_repeat(reading, prompt, name, value)
     return answers
 
 
@@ -238,7 +235,6 @@ def _of_messages(
     if chosen:
         answers = [as_messages(reading, *answer) for answer in _after_prompt(reading, question, [chosen, rejected])]
     elif asked.asked < len(asked.read):
-        check_no_repeat(reading, question or "", *rejected)
         answers = [asked, in_place_of_the_answer(asked, as_messages(reading, *rejected))]
     else:
         raise _lacks(reading, "chosen", fields)

@@ -17,11 +17,11 @@ from headrace.data.schemas.dialogues import (
     read_pair,
     read_response,
 )
-from headrace.data.schemas.fields import Reading, as_text, folded, listed
+from headrace.data.schemas.fields import Reading, as_text, folded, is_filled, listed
 from headrace.data.schemas.kinds import Record, Text, TokenIds
 from headrace.data.schemas.masks import may_mask, take_message_masks, take_record_mask
 from headrace.data.schemas.preference import PREFERENCE_FIELDS, has_preference, preference_form, read_preference
-from headrace.data.schemas.token_ids import TOKEN_FIELDS, take_token_ids
+from headrace.data.schemas.token_ids import TARGET_FIELDS, TOKEN_FIELDS, take_token_ids
 from headrace.data.schemas.unread import Beside, check_verdicts, is_judged, pass_over
 
 _CHATS = (("messages",), ("conversations",), ("conversation",))
@@ -63,7 +63,10 @@ def form_fields(options: Options, fields: dict[str, Any]) -> tuple[frozenset[str
         return frozenset(), ()
     if options.objective == "dpo":
         return names & PREFERENCE_FIELDS, preference_form(names)
-    forms = (("input_ids",), *_CHATS, *_PAIRS, ("text",), ("input",))
+    if "input_ids" in names:  # Without its labels or its mask, a record would have every token as a target.
+        names -= {fold(name) for name in fields if fold(name) in TARGET_FIELDS and not is_filled(fields[name])}
+        return names & _KNOWN, ("input_ids", *(name for name in (*TARGET_FIELDS, "attention_mask") if name in names))
+    forms = (*_CHATS, *_PAIRS, ("text",), ("input",))
     return names & _KNOWN, next((form for form in forms if names.issuperset(form)), ())
 
 

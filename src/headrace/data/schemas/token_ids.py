@@ -21,6 +21,7 @@ _TARGET_MASKS = (
 _OTHER_TARGETS = ("prompt_len", "prompt_length", "answer_start_idx", "label_ids", "target_ids")
 _BOUNDARIES = ("position_ids", "seq_lengths", "seq_start_id")
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", *_TARGET_MASKS, *_OTHER_TARGETS, *_BOUNDARIES)
+TARGET_FIELDS = ("labels", *_TARGET_MASKS)
 PAIR_IDS = {side: (f"{side}_ids", f"{side}_input_ids") for side in ("prompt", "chosen", "rejected")}
 REPEATED_PROMPT = "Read the prompt once in {count} whose two answers repeat it (first: {first})."
 _BEYOND_CHANCE = 8  # Labels that must equal the next id, and not their own, before they count as shifted.
