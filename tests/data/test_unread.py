@@ -51,7 +51,6 @@ def test_a_field_that_changes_the_meaning_is_refused_until_it_is_ignored(load, r
         ({"content": "Oak", "thought": "Acorns, so."}, "thought"),
         ({"content": "Oak", "refusal": "I cannot."}, "refusal"),
         ({"content": "Oak", "label": False}, "label"),
-        ({"content": "Oak", "channel": "analysis"}, "channel"),
         ({"content": [{"type": "text", "text": "Oak", "image": "tree.png"}]}, "image"),
         ({"content": [{"type": "image_url", "image_url": {"url": "tree.png"}}, "Oak"]}, "image_url"),
     ],
@@ -97,8 +96,8 @@ def test_the_list_of_unread_fields_is_short_and_printable(load):
 
 
 def test_field_flags_choose_among_texts_but_pass_no_verdict_image_or_choices(load, refusal):
-    rows = load([PAIR | PASSAGES[2] | WORSE[0] | {"system": "s"}], TOKENIZER, **FLAGS)
-    assert rows.summary.endswith("Not read: `context`, `rejected_response`, `system`")
+    rows = load([PAIR | PASSAGES[2] | WORSE[0]], TOKENIZER, **FLAGS)
+    assert rows.summary.endswith("Not read: `context`, `rejected_response`")
     assert "`choices` holds" in refusal([PAIR | CHOICES[0]], TOKENIZER, **FLAGS)
     assert "`label` is 0" in refusal([PAIR | {"label": 0}], TOKENIZER, **FLAGS)
     assert "`images` holds" in refusal([PAIR | MEDIA[0]], TOKENIZER, **FLAGS)

@@ -23,6 +23,7 @@ _MOST_SHAPES = 2048
 _MOST_KEYWORDS = 12  # In one refusal.
 _ADJACENT = re.compile(f"(?={MARKER.pattern}{MARKER.pattern})")
 _CALL_OR_RESULT = re.compile("call|tool|function|action|result|response|output|observation", re.IGNORECASE)
+_NEEDED_KEYWORDS = ("tools", "function", "name", "parameters", "properties", "$ref", "$defs", "definitions")
 _LEARNT_KEYS = ("content", "tool_calls", REASONING[0], *MODEL_WRITTEN)
 
 
@@ -139,9 +140,12 @@ class LossCheck:
         message = chat.messages[turn]
         where = f"`{_shown(chat, path[:2])}`"
         if key == "content" and message["role"] != "assistant":
+            remedy = "Move its text into another message"
+            if message["role"] == "tool" and not any("tool_calls" in earlier for earlier in chat.messages[:turn]):
+                remedy = "Give the call that it answers in `tool_calls`, and not in `content`"
             raise chat.place.error(
                 f"the chat template ignores the {message['role']} message in {where}, so the model would not see it. "
-                "Move its text into another message, or give another --chat-template."
+                f"{remedy}, or give another --chat-template."
             )
         pieces = (message["content"] or "").split(self._turns.think_tags.closing.strip())
         is_inline = key == "content" and len(pieces) == 2 and str(path[3]) in pieces[0]
@@ -202,7 +206,7 @@ class LossCheck:
             if "" in lost:
                 raise chat.place.error(
                     f"{cause}. Give the tool's `parameters` as a JSON Schema, with `properties` and the standard "
-                    "types, or give another --chat-template."
+                    "types, and with each `$ref` written out in its place. Or give another --chat-template."
                 )
             raise ignorable(chat.place, cause, "Move it into the tool's description", *lost)
         functions = [tool.get("function") or {} for tool in chat.tools] if system else [{}]
@@ -256,7 +260,7 @@ def _has_properties(chat: Chat, path: Path) -> bool:
 def _keyword(chat: Chat, path: Path) -> str:
     """The name that --ignore-fields takes for `path`. Empty for what is, or may be, a tool's name or a parameter."""
     names = [step for step in path if isinstance(step, str)]
-    is_needed = names[-1] in ("tools", "function", "name", "parameters", "properties") or names[-2] == "properties"
+    is_needed = names[-1] in _NEEDED_KEYWORDS or names[-2] == "properties"
     if is_needed or (len(path) == 4 and names[-1] != "description" and not _has_properties(chat, path)):
         return ""
     return names[-1]

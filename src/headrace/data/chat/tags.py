@@ -138,6 +138,12 @@ def check_answer_tags(chat: Chat, think_tags: ThinkTags, call_tag: str, result_t
                     f"the answer in `{chat.path(f'messages[{turn}]')}` holds a result in {opening}, so the model would "
                     "learn to invent results. Give each result a message of its own, with the role `tool`."
                 )
+        is_opened = think_tags.is_known and learnt.lstrip().startswith(think_tags.opening.rstrip())
+        if is_opened and think_tags.closing.strip() not in message["content"]:
+            raise chat.place.error(
+                f"the reasoning in `{chat.path(f'messages[{turn}]')}` is never closed, as in an answer that was cut "
+                "off. Complete the answer."
+            )
         has_reasoning_twice = REASONING[0] in message and _starts_with_reasoning(message, think_tags)
         if has_reasoning_twice or (call_tag and "tool_calls" in message and call_tag in message["content"]):
             repeated = "reasoning" if has_reasoning_twice else "calls"

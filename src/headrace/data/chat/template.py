@@ -5,6 +5,7 @@ import inspect
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -102,7 +103,7 @@ class Template:
                 continue
             raise error(
                 f"the chat template does not read {setting}, so it would have no effect. Correct or remove it"
-                + (", or give --ignore-fields chat_template_kwargs." if own else ".")
+                + (f", or give --ignore-fields {shlex.quote(name)}." if own else ".")
             )
         return unread
 

@@ -14,7 +14,7 @@ from headrace.data.schemas.fields import Reading, check_characters, is_filled, u
 from headrace.data.schemas.kinds import Located, Message, path_of
 from headrace.data.schemas.masks import may_mask
 from headrace.data.schemas.parts import REASONING, TEXT_TYPES, part_type
-from headrace.data.schemas.unread import is_media
+from headrace.data.schemas.unread import is_media, reasoning_marks
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -66,7 +66,7 @@ def _key(message: Message, *names: str) -> str:
     return next((key for key in message if fold(key) in names and message[key] is not None), names[0])
 
 
-def _role(message: Any) -> str:
+def role_of(message: Any) -> str:
     role = message.get(_key(message, "role", "from")) if isinstance(message, dict) else None
     return ROLES.get(fold(role), fold(role)) if isinstance(role, str) else ""
 
@@ -80,7 +80,7 @@ def _masks(item: Message) -> Message:
 
 
 def _convert(reading: Reading, item: Located) -> Iterator[Located]:
-    role, kind = _role(item), part_type(item)
+    role, kind = role_of(item), part_type(item)
     content_key = _key(item, "content", "value")
     if kind in _RESULT_TYPES:
         yield from _result_block(reading, item)
@@ -89,6 +89,9 @@ def _convert(reading: Reading, item: Located) -> Iterator[Located]:
         yield Located(item.path, {"role": "assistant", "tool_calls": _calls(reading, call), **_masks(item)})
     elif kind == "reasoning" and not role:
         yield _reasoning_item(item)
+    elif role == "assistant" and reasoning_marks(item) and not item.get("tool_calls"):
+        rest = _without(item, _key(item, "role", "from"), content_key, *reasoning_marks(item))
+        yield _reasoning_item(Located(item.path, rest | {"content": item.get(content_key)}))
     elif role in _CALL_TYPES:
         yield _call_message(reading, item, content_key)
     elif role == "tool":
@@ -101,9 +104,9 @@ def _convert(reading: Reading, item: Located) -> Iterator[Located]:
 
 def _merge(previous: Any, message: Located, item: Located) -> bool:
     """Adds `message` to the answer before it, where the format gives one answer as several items."""
-    if _role(previous) != "assistant" or _role(message) != "assistant" or _masks(previous) != _masks(message):
+    if role_of(previous) != "assistant" or role_of(message) != "assistant" or _masks(previous) != _masks(message):
         return False
-    is_call = part_type(item) in _CALL_TYPES or _role(item) == "tool_call"
+    is_call = part_type(item) in _CALL_TYPES or role_of(item) == "tool_call"
     if is_call and message.keys() <= {"role", "tool_calls", *_masks(message)}:
         calls = previous.get("tool_calls") or []
         if not isinstance(calls, list):
@@ -160,14 +163,25 @@ def _call_message(reading: Reading, item: Located, content_key: str) -> Located:
     return message
 
 
+def _parts_in_string(reading: Reading, name: str, text: str) -> Any:
+    """The parts that `text` holds as JSON, or `text` itself. Rich text also has objects of the type `text`."""
+    values = unpacked(reading.place, name, text)
+    if not all(part_type(value) in _PART_TYPES and value.keys() & _PAYLOADS for value in values):
+        return text
+    if all(part_type(value) in TEXT_TYPES for value in values) and (len(values) > 1 or len(values[0]) > 2):
+        raise reading.place.error(
+            f"`{name}` is JSON that may be a list of text parts, or the text itself. Give parts as a list, without "
+            'quotes around it. To train on the JSON, give the string as a part: [{"type": "text", "text": "..."}].'
+        )
+    reading.notes.add(_UNPACKED, reading.place, "message")
+    return values
+
+
 def _blocks(reading: Reading, item: Located, content_key: str) -> Iterator[Located]:
     """Moves the calls among a message's parts to its `tool_calls`, and each result to a message of its own."""
     blocks = item.get(content_key)
     if isinstance(blocks, str) and _PARTS_IN_A_STRING.fullmatch(blocks):
-        values = unpacked(reading.place, f"{item.path}.{content_key}", blocks)
-        if all(part_type(value) in _PART_TYPES and value.keys() & _PAYLOADS for value in values):
-            blocks = values
-            reading.notes.add(_UNPACKED, reading.place, "message")
+        blocks = _parts_in_string(reading, f"{item.path}.{content_key}", blocks)
     if not isinstance(blocks, list) or not blocks:
         yield item
         return

@@ -31,7 +31,7 @@ _CANDIDATES = re.compile(
 _SIDE = re.compile(r"(^|_)(chosen|rejected|reject|\w*preferred)(_|$)|^(good|better|winning|bad|worse|losing|negative)_")
 # The last word of a column that is about the record, and no part of it.
 _ABOUT = re.compile(
-    r"(\w+_)?(u?u?id|idx|index|hash|source|origin|dataset|subset|split|file|path|url|date|time|timestamp|at|version"
+    r"(\w+_)?(u?u?id|idx|index|hash|source|origin|dataset|subset|split|file|path|url|date|time|timestamp|created|at|version"
     r"|license|category|categories|tag|topic|domain|subject|title|name|type|level|difficulty|language|status|model"
     r"|policy|author|annotator|judge|label|score|rating|reward|meta|metadata|info|comment|note|critique|feedback"
     r"|review|reason|justification|annotation|criteria|rubric|principle|reference|truth|gold)s?(_(chosen|rejected|\w))?"

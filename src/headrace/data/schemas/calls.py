@@ -59,12 +59,12 @@ def read_call(reading: Reading, name: str, call: Any) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise place.error(f"`{name}` names no function. Give an object with `name` and `arguments`.")
     if "arguments" not in function and (others := function.keys() - _CALL_KEYS - {"index", "status"}):
-        raise place.error(f"`{name}` has {describe(min(others))} but no `arguments`. Put the arguments there.")
+        raise place.error(f"`{name}` has {describe(min(others))} but no `arguments`. Put the arguments there, or {{}}.")
     if function is not given and "arguments" in given:
         raise place.error(f"`{name}.arguments` stands outside of `function`. Move it there.")
     arguments = unpacked(place, f"{name}.arguments", function.get("arguments"))
     if not isinstance(arguments, dict | None):
-        raise place.error(f"`{name}.arguments` is {describe(arguments)}. Give an object.")
+        raise place.error(f"`{name}.arguments` is {describe(arguments)}, which is no object. Give one, or its JSON.")
     check_metadata(reading, {key: given[key] for key in given if key not in _CALL_KEYS - {"type"}}, name)
     if function is not given:
         check_metadata(reading, {key: function[key] for key in function if key not in _CALL_KEYS}, f"{name}.function")
@@ -76,8 +76,10 @@ def read_call(reading: Reading, name: str, call: Any) -> dict[str, Any]:
 
 def _call_fields(reading: Reading, name: str, call: Any) -> dict[str, Any]:
     call = _if_json(reading.place, name, call)
-    fields = reading.without_ignored(call, name, _CALL_KEYS) if isinstance(call, dict) else {}
-    return folded(reading.place, fields, _CALL_KEYS)
+    fields = folded(reading.place, call, _CALL_KEYS) if isinstance(call, dict) else {}
+    if fields.keys().isdisjoint(("arguments", "function")):  # Any other key may hold the arguments.
+        return fields
+    return reading.without_ignored(fields, name, _CALL_KEYS)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.data.read.files import Place, describe, fold
-from headrace.data.schemas.agents import is_responses_items
+from headrace.data.schemas.agents import is_responses_items, role_of
 from headrace.data.schemas.calls import in_call_order, read_tools
 from headrace.data.schemas.fields import (
     Reading,
@@ -21,20 +21,23 @@ from headrace.data.schemas.kinds import Chat, Located, Masked, Message, Pair, is
 from headrace.data.schemas.masks import take_message_masks
 from headrace.data.schemas.messages import (
     MASKED,
-    MODEL_WRITTEN,
     check_length,
     check_no_repeat,
     mask_messages,
     read_messages,
+    without_reasoning,
 )
 from headrace.data.schemas.parts import REASONING, read_content
-from headrace.data.schemas.unread import Beside, pass_over
+from headrace.data.schemas.unread import Beside, is_metadata, pass_over
 
 # A list of messages in a string, as a table holds it. pandas writes it with single quotes, which must not pass as text.
 _PACKED_MESSAGES = re.compile(
     r"""\s*\[\s*\{(\s*["'](role|from|content|value)["']\s*:|.*?["']role["']\s*:\s*["'](user|assistant)["'])""",
     re.IGNORECASE | re.DOTALL,
 )
+_DECLARATION = re.compile(r"'(description|parameters|properties)'\s*:")
+CONTEXT_FIELDS = ("system", "system_prompt", "history", "tools")  # These are also read beside fields that flags name.
+_CONTEXT_READ = "Read the system message, history or tools beside the named fields in {count} (first: {first})."
 EMPTY_RECORDS = "Left out {count} with an empty answer (first: {first})."
 _EMPTY_ANSWERS = "Left out of the targets: {count} in longer chats (first: {first})."
 
@@ -55,12 +58,17 @@ def read_chat(reading: Reading, given: dict[str, Any], name: str) -> Chat | None
 def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) -> Pair | Chat | None:
     place, answer = reading.place, given.pop(second, None)
     form = {"instruction": "Alpaca pairs", "question": "question/answer pairs"}.get(first, "pairs")
-    take_message_masks(reading, given, None)
-    if not isinstance(asked := if_messages(place, first, given.get(first)), list):
-        turn = _turn(_prompt(reading, given, first, second), _answer(place, second, answer))
-        if isinstance(asked, str) and asked != turn[0]["content"]:  # An `instruction`, without its `input`.
-            check_no_repeat(place, _turn(asked, turn[1]))
-        return _as_pair(_chat(reading, given, _history(place, given) + turn, form, Beside.PAIR))
+    asked = if_messages(place, first, given.get(first))
+    if isinstance(answer, dict) and "role" in answer:
+        answer = [answer]
+    if not isinstance(asked, list):
+        messages = [*_history(place, given), {"role": "user", "content": _prompt(reading, given, first, second)}]
+        is_reply = isinstance(answer, list) and answer and role_of(answer[0]) == "assistant"
+        reply = read_messages(reading, second, answer) if is_reply else [_answer(place, second, answer)]
+        if isinstance(asked, str) and asked != messages[-1]["content"]:  # An `instruction`, without its `input`.
+            check_no_repeat(place, _turn(asked, reply[0]))
+        chat = _chat(reading, given, messages + reply, form, Beside.PAIR)
+        return chat if is_reply else _as_pair(chat)
 
     del given[first]
     if beside := next(filter(given.get, ("input", "context", "history")), None):
@@ -94,7 +102,6 @@ def read_response(reading: Reading, given: dict[str, Any]) -> Chat | None:
         if not isinstance(output, list) or not output:
             output = [_answer(place, "output", output)]
         messages += read_messages(reading, "output", output)
-    take_message_masks(reading, given, None)
     beside = Beside.CHAT if messages[-1]["role"] == "assistant" else Beside.UNANSWERED_CHAT
     return _chat(reading, given, _with_instructions(reading, given, messages), "chats", beside)
 
@@ -104,17 +111,16 @@ def read_named_pair(
 ) -> Pair | Chat | None:
     """`first` and `second` are the name and the value of the fields that the flags chose."""
     answer = _answer(reading.place, *second)
-    prompt = as_written(reading.place, *first) if answer["content"].strip() else ""
-    take_message_masks(reading, given, None)
-    settings = take_settings(reading, given)
-    if answer["content"].strip():
-        pass_over(reading, given, Beside.NAMED_PAIR, [prompt])
-    return _as_pair(_learnt(reading, _turn(prompt, answer), None, "pairs", settings))
+    if not answer["content"].strip():  # The row may have no prompt either.
+        return _learnt(reading, _turn("", answer), None, "pairs", None)
+    if any(is_filled(given.get(name)) for name in CONTEXT_FIELDS):
+        reading.notes.add(_CONTEXT_READ, reading.place)
+    messages = _history(reading.place, given) + _turn(as_written(reading.place, *first), answer)
+    return _as_pair(_chat(reading, given, messages, "pairs", Beside.NAMED_PAIR))
 
 
 def read_side(reading: Reading, given: dict[str, Any], messages: list[Message]) -> Chat | None:
     """Reads one side of a preference, whose `messages` are read already."""
-    take_message_masks(reading, given, None)
     return _chat(reading, given, messages, "pairs", Beside.PAIR)
 
 
@@ -176,17 +182,36 @@ def _chat(
     tools, tool_paths = read_tools(place, given.pop("tools")) if "tools" in given else ([], {})
     settings = None
     if given:
+        take_message_masks(reading, given, None)
         messages = _with_system(reading, given, messages)
         if is_filled(given.get("functions")) and not tools:
             cause = "`functions` is not read, so the model would not see them"
             raise reading.refusal(cause, "Name the field `tools`", "functions")
+        if not tools:
+            _check_no_unread_tools(reading, given, messages)
         settings = take_settings(reading, given)
         prompts = [m["content"] for m in messages if m["role"] != "assistant"]
         answers = [m.get(key, "") for m in messages if m["role"] == "assistant" for key in ("content", REASONING[0])]
         pass_over(reading, given, beside, prompts, answers, opening=opening)
     check_length(place, messages)
+    opener = next((message for message in messages if message["role"] != "system"), messages[0])
+    if opener["role"] == "tool":
+        raise place.error(
+            f"`{path_of(opener, 'messages[0]')}` is a result with no question and no call before it. "
+            "Give the chat from its start."
+        )
     chat = _learnt(reading, in_call_order(reading, messages), tools or None, form, settings)
     return replace(chat, paths=chat.paths | tool_paths, ignored=reading.ignored) if chat and tools else chat
+
+
+def _check_no_unread_tools(reading: Reading, given: dict[str, Any], messages: list[Message]) -> None:
+    """Refuses a field that declares a function which the chat calls, whatever its name."""
+    called = {call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
+    for name, value in given.items() if called else ():
+        text = str(value).replace('"', "'")
+        if _DECLARATION.search(text) and any(f"'{function}'" in text for function in called):
+            cause = f"`{path('', name)}` holds the tools that the chat calls, and the model would not see them"
+            raise reading.refusal(cause, "Give their schemas as a list in `tools`", name)
 
 
 def _system_text(reading: Reading, name: str, value: Any) -> str:
@@ -238,11 +263,14 @@ def _learnt(
 
 
 def _is_empty(messages: list[Message], turn: int) -> bool:
+    """True for an answer with at most reasoning that no further answer follows. The template judges unknown keys."""
     answer = messages[turn]
-    if answer["content"].strip() or any(answer.get(key) for key in ("tool_calls", *MODEL_WRITTEN)):
+    text = without_reasoning(answer["content"])
+    others = answer.keys() - {"role", "content", "weight", MASKED, *REASONING}
+    if text.strip() or not all(is_metadata(key, answer[key]) for key in others):
         return False
     goes_on = turn + 1 < len(messages) and messages[turn + 1]["role"] == "assistant"
-    return not (goes_on and REASONING[0] in answer)
+    return not (goes_on and (REASONING[0] in answer or text != answer["content"]))
 
 
 _OBJECTS = ("chat_template_kwargs", "apply_chat_template_kwargs", "template_kwargs", "chat_template_args")
@@ -255,13 +283,14 @@ def take_settings(reading: Reading, given: dict[str, Any]) -> dict[str, Any] | N
     """Removes them from `given`."""
     settings: dict[str, Any] = {}
     for name in SETTING_FIELDS:
-        if name not in given or not is_filled(value := given.pop(name)):
+        value = given.pop(name, None)
+        if not is_filled(value):
             continue
-        found = unpacked(reading.place, name, value) if name in _OBJECTS else {name: _typed(value)}
-        if not isinstance(found, dict | None):
-            raise reading.refusal(f"`{name}` is {describe(found)}", "Give an object", name)
-        check_characters(reading.place, name, found)
-        for key, setting in (found or {}).items():
+        values = unpacked(reading.place, name, value) if name in _OBJECTS else {name: _typed(value)}
+        if not isinstance(values, dict | None):
+            raise reading.refusal(f"`{name}` is {describe(values)}", "Give an object", name)
+        check_characters(reading.place, name, values)
+        for key, setting in reading.without_ignored(values or {}, name).items():
             if setting is not None and settings.setdefault(key, setting) != setting:
                 raise reading.refusal(f"`{name}` gives {describe(key)} a second value", "Make them agree", name)
     if settings:

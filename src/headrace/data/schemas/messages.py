@@ -46,6 +46,10 @@ def check_length(place: Place, messages: list[Any]) -> None:
         raise place.error(f"the chat has {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}. Split it.")
 
 
+def without_reasoning(content: str) -> str:
+    return _INLINE_REASONING.sub("", content) if "<think>" in content else content
+
+
 def repeats(prompt: str, answer: str) -> bool:
     """True if `answer` goes on after `prompt`, which it has at its start or between the headers of two turns."""
     prompt = prompt.strip()
@@ -64,7 +68,7 @@ def check_no_repeat(place: Place, messages: list[Message]) -> None:
         if message["role"] == "user":
             prompt = message["content"]
         may_repeat = not is_learnt(message) or message.get(_REPEATS_PROMPT) is True
-        if not may_repeat and repeats(prompt, _INLINE_REASONING.sub("", message["content"])):
+        if not may_repeat and repeats(prompt, without_reasoning(message["content"])):
             raise place.error(
                 f"`{path_of(message, f'messages[{turn}]')}` repeats the prompt, which would come twice. Keep only what "
                 "follows the prompt or, if the model is meant to repeat it, give the answer as a message with "
@@ -101,7 +105,7 @@ def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Mes
     calls = unpacked(place, f"{name}.{calls_key}", calls)
     if role is not None and (not isinstance(role, str) or fold(role) not in ROLES):
         raise place.error(f"`{name}.{role_key}` is {describe(role)}. Choose from system, user, assistant, tool.")
-    if role is None or (stored is None and not calls and not _is_null_answer(place, message, role, given)):
+    if role is None or (stored is None and not calls and not _has_null_content(place, message, role, given)):
         lacking = "role" if role is None else "content"
         raise place.error(f"`{name}` lacks `{lacking}`: it has {listed(message)}. Give it `role` and `content`.")
 
@@ -127,12 +131,13 @@ def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Mes
     return read | given
 
 
-def _is_null_answer(place: Place, message: Message, role: str, others: dict[str, Any]) -> bool:
+def _has_null_content(place: Place, message: Message, role: str, others: dict[str, Any]) -> bool:
     """As opposed to an answer whose text is under some other key. Columnar files drop the keys that are null."""
     has_key = any(fold(key) in ("content", "value") for key in message)
     may_hold_text = any(isinstance(value, str | list | dict) for key, value in others.items() if key != "name")
     is_carried = any(others.get(key) for key in MODEL_WRITTEN)
-    return ROLES[fold(role)] == "assistant" and (has_key or is_carried or (place.unit == "row" and not may_hold_text))
+    is_null = has_key or is_carried or (place.unit == "row" and not may_hold_text)
+    return is_null and ROLES[fold(role)] in ("assistant", "tool")
 
 
 def _mask(reading: Reading, name: str, read: Message, given: dict[str, Any], content: Content) -> None:

@@ -7,7 +7,7 @@ from headrace.data.read.files import describe, fold
 from headrace.data.schemas.fields import Reading, as_text, as_written, folded, path, take
 from headrace.data.schemas.kinds import path_of
 from headrace.data.schemas.masks import Range, take_mask
-from headrace.data.schemas.unread import check_metadata, check_verdicts, is_media
+from headrace.data.schemas.unread import check_metadata, check_verdicts, is_media, is_metadata, reasoning_marks
 from headrace.errors import UserError
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -47,6 +47,11 @@ def read_content(reading: Reading, name: str, parts: Any) -> Content:
         fields = part if isinstance(part, dict) else {"text": part}
         given = folded(place, reading.without_ignored(fields, within, ("type", *_TEXT_KEYS)), _KEYS)
         kind = fold(as_text(place, f"{within}.type", given.pop("type", "text")))
+        if len(fields) == 1 and not given and is_media(*fields):  # It was ignored.
+            continue
+        for mark in reasoning_marks(given) if kind in TEXT_TYPES else ():
+            del given[mark]
+            kind = "reasoning"
         if kind == "redacted_thinking" or (kind not in TEXT_TYPES and kind in reading.ignored):
             reading.note_unread([kind], within)
             continue
@@ -54,6 +59,9 @@ def read_content(reading: Reading, name: str, parts: Any) -> Content:
             raise _unknown_part(reading, within, kind)
         key, text = take(place, within, given, (kind, *_TEXT_KEYS) if kind in REASONING else _TEXT_KEYS)
         mask, learnt = take_mask(reading, given, within)
+        payloads = [other for other, value in given.items() if text is None and not is_metadata(other, value)]
+        if payloads:  # Bedrock's and Gemini's parts have their type as their only key.
+            raise _unknown_part(reading, within, payloads[0])
         if learnt is not False:
             check_verdicts(reading, given, within)
         check_metadata(reading, given, within)

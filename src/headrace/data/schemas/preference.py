@@ -191,17 +191,22 @@ def _of_answers(
     has_more = prompt_name == "instruction" and any(is_filled(given.get(name)) for name in ("input", "context"))
     answers = _after_prompt(reading, prompt[1], [chosen, rejected], may_cut=not has_more)
     sides = [read_pair(reading, given | {name: answer}, prompt_name, name) for name, answer in answers]
-    for side in sides:
-        for message in side.messages[:-1] if isinstance(side, Chat) else ():  # The answers of a `history`.
-            message |= {"weight": 0} if message["role"] == "assistant" else {}
-    return _pair(reading, sides)
+    return _pair(reading, [_with_history_masked(side) for side in sides])
+
+
+def _with_history_masked(side: Pair | Chat | None) -> Pair | Chat | None:
+    for message in side.messages[:-1] if isinstance(side, Chat) else ():
+        if message["role"] == "assistant":
+            message["weight"] = 0
+    return side
 
 
 def _of_named(reading: Reading, given: dict[str, Any], prompt: Named, answers: list[Named]) -> Preference | None:
     for name, value in (prompt, *answers):
         check_no_messages(reading, name, value)
     answers = _after_prompt(reading, prompt[1], answers)
-    return _pair(reading, [read_named_pair(reading, dict(given), prompt, answer) for answer in answers])
+    sides = [read_named_pair(reading, dict(given), prompt, answer) for answer in answers]
+    return _pair(reading, [_with_history_masked(side) for side in sides])
 
 
 def _after_prompt(reading: Reading, prompt: Any, answers: list[Named], may_cut: bool = True) -> list[Named]:

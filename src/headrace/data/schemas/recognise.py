@@ -8,9 +8,12 @@ from typing import Any
 from headrace.config import Options
 from headrace.data.read.files import Place, fold
 from headrace.data.read.notes import Notes
+from headrace.data.schemas.agents import role_of
 from headrace.data.schemas.answer_checks import check_pair, is_about_record
 from headrace.data.schemas.dialogues import (
+    CONTEXT_FIELDS,
     SETTING_FIELDS,
+    if_messages,
     is_response,
     read_chat,
     read_named_pair,
@@ -31,7 +34,7 @@ _PAIRS = (
 )
 _FORMS = (("text",), *_CHATS, *_PAIRS)
 _BESIDE = ("input", "system", "system_prompt", "context", "history", "tools", "functions", "instructions")
-_KNOWN = frozenset((*(name for form in _FORMS for name in form), *_BESIDE, *SETTING_FIELDS, *TOKEN_FIELDS))
+_KNOWN = frozenset((*(name for form in _FORMS for name in form), "chosen", *_BESIDE, *SETTING_FIELDS, *TOKEN_FIELDS))
 _FLAGS = "--text-field, or with --prompt-field and --response-field"
 _MASKED_RECORDS = "Masks in the data leave out {count} (first: {first})."
 _EMPTY_TEXTS = "Left out {count} without text (first: {first})."
@@ -41,7 +44,7 @@ def is_read(options: Options, name: str) -> bool:
     """Whether the value of a field of this name is needed."""
     if fold(name) in _ignored(options):
         return False
-    is_known = fold(name) in (_flagged(options) or _KNOWN) or fold(name) in SETTING_FIELDS
+    is_known = fold(name) in (_flagged(options) or _KNOWN) or fold(name) in _beside_flags(options)
     is_known = is_known or (options.objective == "dpo" and fold(name) in PREFERENCE_FIELDS)
     return is_known or may_mask(name) or is_judged(name)
 
@@ -61,6 +64,8 @@ def form_fields(options: Options, fields: dict[str, Any]) -> tuple[frozenset[str
     names = frozenset(fold(name) for name, value in fields.items() if value is not None) - _ignored(options)
     if _flagged(options):
         return frozenset(), ()
+    if _has_output_settings(fields):
+        names -= {"text"}
     if options.objective == "dpo":
         return names & PREFERENCE_FIELDS, preference_form(names)
     if "input_ids" in names:  # Without its labels or its mask, a record would have every token as a target.
@@ -82,7 +87,7 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
     reading = Reading(place, _ignored(options), notes)
     fields = reading.without_ignored(fields)
     named, others = _named(place, fields, options)
-    known, prefers = frozenset(SETTING_FIELDS) if named else _KNOWN, options.objective == "dpo"
+    known, prefers = _beside_flags(options) if named else _KNOWN, options.objective == "dpo"
     given = folded(place, others, known | PREFERENCE_FIELDS if prefers else known)
     if not take_record_mask(reading, given):
         notes.add(_MASKED_RECORDS, place)
@@ -96,6 +101,9 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
         check_verdicts(reading, given, answered=False)
         pass_over(reading, given, Beside.TOKEN_IDS)
         return TokenIds(place, example)
+    if _has_output_settings(given):
+        reading.note_unread(["text"])
+        del given["text"]
     if not any(given.keys() >= set(form) for form in _FORMS) and is_response(reading, given):
         check_verdicts(reading, given)
         return read_response(reading, given)
@@ -106,12 +114,17 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
         pass_over(reading, given, Beside.TEXT, texts, texts)
         return text
     check_verdicts(reading, given)
-    if form in _CHATS:
+    if len(form) == 1:
         return read_chat(reading, given, *form)
     others = {name: value for name, value in given.items() if name not in _KNOWN}
     prompt, answer = ((name, given.get(name)) for name in form)
     check_pair(reading, prompt, answer, others, [given.get(name) for name in (form[0], *_BESIDE)])
     return read_pair(reading, given, *form)
+
+
+def _has_output_settings(fields: dict[str, Any]) -> bool:
+    """True if `text` is the object with which a request to OpenAI's Responses sets the format of its output."""
+    return "input" in fields and isinstance(fields.get("text"), dict)
 
 
 def _ignored(options: Options) -> frozenset[str]:
@@ -121,6 +134,11 @@ def _ignored(options: Options) -> frozenset[str]:
 def _flagged(options: Options) -> tuple[str, ...]:
     names = (options.text_field, options.prompt_field, options.response_field)
     return tuple(fold(name) for name in names if name is not None)
+
+
+def _beside_flags(options: Options) -> frozenset[str]:
+    """The fields that are read under their usual names even where flags name the text."""
+    return frozenset((*SETTING_FIELDS, *(CONTEXT_FIELDS if options.prompt_field else ())))
 
 
 def _named(place: Place, fields: dict[str, Any], options: Options) -> tuple[list[tuple[str, Any]], dict[str, Any]]:
@@ -150,7 +168,8 @@ def _from_named(reading: Reading, named: list[tuple[str, Any]], given: dict[str,
         reading.note_unread(given)
         return text
     check_verdicts(reading, given)
-    check_pair(reading, named[0], named[1], given, named[0][1], is_text=True)
+    others = {name: value for name, value in given.items() if name not in CONTEXT_FIELDS}
+    check_pair(reading, named[0], named[1], others, [named[0][1], *map(given.get, CONTEXT_FIELDS)], is_text=True)
     return read_named_pair(reading, given, *named)
 
 
@@ -169,13 +188,25 @@ def _form(reading: Reading, fields: dict[str, Any], given: dict[str, Any]) -> tu
             f"or choose with {_FLAGS}."
         )
     pass_over(reading, given, Beside.NO_FORM)
-    if form := _form_with_null(fields, given):
+    form = _form_of_chosen(reading, given) or _form_with_null(fields, given)
+    if form:
         return form
     raise reading.place.error(
         f"the record has {listed(fields)}, which is no form that headrace reads. It reads `text`, `messages`, "
         "`conversations`, `prompt` with `response` or `completion`, `question` with `answer`, `instruction` with "
         f"`output`, and `input_ids`. Fill in what is missing, or name other fields with {_FLAGS}."
     )
+
+
+def _form_of_chosen(reading: Reading, given: dict[str, Any]) -> tuple[str, ...] | None:
+    """The form of preference data whose rejected answers are ignored. `chosen` is a whole chat, or an answer."""
+    chosen = if_messages(reading.place, "chosen", given.get("chosen"))
+    if isinstance(chosen, list) and chosen:
+        given["chosen"] = chosen
+        if role_of(chosen[0]) != "assistant":
+            return ("chosen",)
+    prompts = [name for name in ("prompt", "instruction", "question") if name in given]
+    return (prompts[0], "chosen") if prompts and chosen is not None else None
 
 
 def _form_with_null(fields: dict[str, Any], given: dict[str, Any]) -> tuple[str, ...] | None:

@@ -102,20 +102,25 @@ _CALLS = _Loss(
     "holds tools or calls that the model would not see",
     "Give tools as `tools`, and calls in an answer's `tool_calls`",
 )
+_EARLIER_TURNS = _Loss(
+    "previous_response_id", _DIALOGUE, "points at earlier turns that the model would not see", "Write them into `input`"
+)
+_LOGGED_ANSWER = _Loss("choices", {Beside.UNANSWERED_CHAT}, _RESPONSE.cause, "Add the answer's message to the chat")
 _LOSSES = (
-    *(_REJECTED, _CHOSEN, _MEDIA, _LINKED_MEDIA, _CHOICES, _PASSAGE),
+    *(_REJECTED, _CHOSEN, _MEDIA, _LINKED_MEDIA, _LOGGED_ANSWER, _CHOICES, _PASSAGE, _EARLIER_TURNS),
     *(_REASONING, _WORKING, _RESPONSE, _CALLS),
 )
 _LETTERS = ("a", "b", "c")  # Together, they are the columns of choices.
 
 # Words that say how a record was made, as in `"reasoning": "on"`, or that a cell has nothing.
-_MODES = frozenset(("on", "off", "yes", "no", "low", "medium", "high", "auto", "none", "null", "n/a"))
+_MODES = frozenset(("on", "off", "yes", "no", "minimal", "low", "medium", "high", "auto", "none", "null", "n/a"))
 _FILE_OR_LINK = re.compile(r"https?://\S+|\S{1,255}\.(pdf|txt|md|html?|docx?|jsonl?|csv|xml)", re.IGNORECASE)
 _CLOSING_MARKUP = re.compile(r"(?:[\s.]|<[^<>]*>)*")
 
 _GOOD = re.compile(r"label|kto_(tag|label)|(is_)?(desirable|preferred|chosen|accepted|correct|good)|thumbs_up")
 _BAD = re.compile(r"(is_)?(undesirable|rejected|incorrect|wrong|bad)|thumbs_down")
 _VERDICT_NAMES = re.compile(r"label|kto_(tag|label)|preference|verdict|feedback")
+_ENDINGS = ("finish_reason", "stop_reason")
 _BAD_WORDS = frozenset(("bad", "rejected", "undesirable", "dispreferred", "incorrect", "wrong", "thumbs_down"))
 
 # What a message, a part, a call or a result may say about itself without any loss to the model.
@@ -123,8 +128,9 @@ _METADATA = re.compile(
     r"(.*_)?(id|uuid|identifier|index|idx|at|time|timestamp|date|ms|count|tokens|score|reason|model|language|ip)"
     r"|name|label|metadata|meta|source|created|turn|step|rank|rating|reward|lang|country|state|header|usage|provider"
     r"|duration|latency|temperature|top_p|token_counter|logprobs|annotations|citations|cache_control|signature"
-    r"|encrypted_content|system_fingerprint"
+    r"|encrypted_content|system_fingerprint|caller|sender|cost"
 )
+_REASONING_FLAG = re.compile(r"(is_)?(reasoning|thought|thinking|analysis)")
 _USUAL_VALUES = {
     "type": ("message", "text", "reasoning", "function", "function_call", "tool_call", "tool_use"),
     "status": ("completed", "success", "ok"),
@@ -134,10 +140,20 @@ _USUAL_VALUES = {
 }
 
 
+def reasoning_marks(fields: dict[str, Any]) -> list[str]:
+    """The keys that say that a message or a part is reasoning, as Gemini's `thought` and Harmony's `channel` do."""
+    return [
+        name
+        for name, value in fields.items()
+        if (value is True and _REASONING_FLAG.fullmatch(snake(name))) or (name, value) == ("channel", "analysis")
+    ]
+
+
 def is_metadata(name: str, value: Any) -> bool:
     """True for a field inside a message that is known to be harmless, so that it need not reach the tokens."""
     if isinstance(value, bool):  # A flag holds no text, but a failed call must not pass for one that worked.
-        return not re.search("error|fail" if value else "success|^ok$", snake(name))
+        is_failure = re.search("error|fail" if value else "success|^ok$", snake(name))
+        return not is_failure and not reasoning_marks({name: value})
     return not is_filled(value) or value in _USUAL_VALUES.get(name, ()) or bool(_METADATA.fullmatch(snake(name)))
 
 
@@ -156,7 +172,7 @@ def is_media(name: str) -> bool:
 
 def is_judged(name: str) -> bool:
     """Whether the value of an unread field of this name matters. For media, it only matters that there is one."""
-    return any(loss is not _MEDIA for loss in _losses(name)) or _is_verdict(name) or fold(name) in _LETTERS
+    return any(loss is not _MEDIA for loss in _losses(name)) or _is_verdict(name) or fold(name) in _LETTERS + _ENDINGS
 
 
 def pass_over(
@@ -189,6 +205,9 @@ def pass_over(
 def check_verdicts(reading: Reading, fields: dict[str, Any], within: str = "", answered: bool = True) -> None:
     """Refuses what the data marks as a bad answer. Where nothing is `answered`, a `label` is a class."""
     for name, value in fields.items():
+        if answered and name in _ENDINGS and value in ("length", "max_tokens"):
+            cause = f"`{path(within, name)}` says that the answer was cut off, so the model would learn to stop early"
+            raise reading.refusal(cause, "Complete the answer", name)
         if _is_verdict(name) and (answered or snake(name) != "label") and _says_bad(snake(name), value):
             raise reading.refusal(
                 f"`{path(within, name)}` is {describe(value)}, which in preference data marks an answer to avoid",
@@ -231,9 +250,9 @@ def _is_content(loss: _Loss, value: Any) -> bool:
     scalar = as_scalar(value)
     if loss in (_RESPONSE, _CHOICES, _REJECTED, _CHOSEN):
         return loss is _RESPONSE or not isinstance(scalar, bool)
-    if isinstance(value, str) and (fold(value) in _MODES or (loss is _PASSAGE and _FILE_OR_LINK.fullmatch(value))):
+    if loss is _PASSAGE and isinstance(value, str) and _FILE_OR_LINK.fullmatch(value):
         return False
-    return scalar is None
+    return scalar is None and not _MODES.issuperset(map(fold, leaves(value)))
 
 
 def _is_repeated(loss: _Loss, value: Any, prompts: Sequence[str], answers: Sequence[str]) -> bool:
