@@ -27,7 +27,7 @@ def _write_model(run_file: Path, folder: Path) -> None:
 
     run_config = build_config(load_options(run_file, {}))
     options, rows = run_config.options, read_rows(run_config)
-    if rows.documents_per_row.max() > 1 or run_config.strategy.micro_batches > 1:
+    if rows.documents_per_sequence.max() > 1 or run_config.strategy.micro_batches > 1:
         sys.exit("This peer takes one micro-batch, of rows that are one document each.")
     with run_config.device:
         AutoModelForCausalLM.from_config(run_config.model.spec.config, dtype=torch.bfloat16).save_pretrained(folder)

@@ -12,7 +12,7 @@ from headrace.train.run_config import RunConfig
 
 def load_rows(files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer) -> PackedSequences:
     """The packed sequences of all of `files`."""
-    return Data(Mixture(files), options, vocab_size, tokenizer).rows(options)
+    return Data(Mixture(files), options, vocab_size, tokenizer).pack(options)
 
 
 def read_rows(run_config: RunConfig, files: Sequence[str] = ()) -> PackedSequences:

@@ -15,7 +15,7 @@ from headrace.base.drafts import scratch_folder
 from headrace.checkpoint.write.model_folder import write_folder
 from headrace.data import in_memory
 from tests.checkpoint.test_saver import run_of
-from tests.data.test_cache import no_flock
+from tests.data.cache.test_cache import no_flock
 
 FORK = multiprocessing.get_context("fork")
 

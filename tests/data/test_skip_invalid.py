@@ -142,7 +142,7 @@ def test_data_or_a_file_of_which_nothing_is_left_is_an_error(refusal, tmp_path):
 def test_a_record_beyond_the_context_is_left_out_also_once_the_row_length_is_known(tmp_path, objective):
     def rows_for(options):
         data, _ = open_data(options, VOCAB_SIZE, lambda: TOKENIZER)
-        return data.rows(choose_shape(options, data, None, context=64, training=True).options)
+        return data.pack(choose_shape(options, data, None, context=64, training=True).options)
 
     worse = {"rejected": "No"} if objective == "dpo" else {}
     records = [{"prompt": "Tree?", "response": "a" * size, **worse} for size in (30, 45, 3)]

@@ -230,10 +230,10 @@ def marked(rows, tokenizer):
 
 def load_rows(files, options, vocab_size, tokenizer, progress=None):
     """The packed sequences of all of `files`."""
-    return Data(Mixture(files), options, vocab_size, tokenizer, progress).rows(options)
+    return Data(Mixture(files), options, vocab_size, tokenizer, progress).pack(options)
 
 
 def load_data(options, vocab_size, tokenizer):
     """The sequences to train on, and those that are held out."""
     data, other = open_data(options, vocab_size, tokenizer)
-    return data.rows(options), data.eval_rows(other, options)
+    return data.pack(options), data.pack_eval(other, options)

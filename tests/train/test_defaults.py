@@ -23,7 +23,7 @@ def shaped(tmp_path, lengths, context=32768, prompts=True, **options):
     options = Options(data=[write_jsonl(tmp_path / "data.jsonl", documents(lengths, prompts=prompts))], **options)
     data, other = open_data(options, VOCAB, pytest.fail)
     options = choose_shape(options, data, other, context, training=True).options
-    return options, data.rows(options)
+    return options, data.pack(options)
 
 
 def resolved(folder):

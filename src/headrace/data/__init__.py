@@ -1,4 +1,4 @@
-"""Training data: files become examples, examples are packed into rows, and each epoch orders the rows."""
+"""Training data: files become examples, examples are packed into sequences, and each epoch orders those."""
 
 from headrace.data.cache.folder import OnProgress
 from headrace.data.packing.best_fit import pack

@@ -1,4 +1,4 @@
-"""Writes data that Python hands over to a file in the cache, whose path depends on its content alone.
+"""Writes in-memory data to a file in the cache, whose path depends on its content alone.
 
 From there it is data like any other: run.yaml names it, its tokens are cached, and ranks and resumes compare its rows.
 """
@@ -24,11 +24,12 @@ _NO_JSON = (TypeError, ValueError, RecursionError)
 
 
 def store_records(options: Options) -> Options:
-    """`options`, with a path for each entry of the data that is in memory."""
+    """Writes each in-memory entry of the data to a file, and returns `options` with those paths."""
     options.check_lists()
     if not any(isinstance(entry, InMemory) for entry in (*options.data, *options.eval_data)):
         return options
-    root, changes = cache_root(options.data_cache) / "records", dict[str, Any]()
+    root = cache_root(options.data_cache) / "records"
+    changes = dict[str, Any]()
     known: dict[str, Path] = {}  # by content. The same records twice are then the same file twice.
     for option, mixture in (("data", mixture_of_data(options)), ("eval_data", mixture_of_eval_data(options))):
         entries = zip(getattr(options, option), mixture.readings(options), strict=True)

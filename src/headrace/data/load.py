@@ -1,4 +1,4 @@
-"""From data files to packed rows: read, tokenise, split, fit, pack. Both the tokens and the packing are cached."""
+"""From data files to packed sequences: read, tokenise, split, fit, pack. The tokens and the packing are cached."""
 
 import datetime
 import os
@@ -28,7 +28,7 @@ from headrace.data.schemas.records import read_records
 from headrace.data.tokenize.corpus import Corpus, StoredBatch, write_corpus
 from headrace.data.tokenize.documents import SPAN
 from headrace.data.tokenize.encoder import Encoder
-from headrace.data.tokenize.workers import tokenise
+from headrace.data.tokenize.workers import tokenize_records
 from headrace.errors import UserError
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ def open_data(
 ) -> tuple["Data", "Data | None"]:
     """--data and --eval-data. A wrong name in either is refused before anything is tokenised."""
     options.check_lists()
-    trained, held = mixture_of_data(options), mixture_of_eval_data(options)
+    trained = mixture_of_data(options)
+    held = mixture_of_eval_data(options)
     other = Data(held, options, vocab_size, tokenizer, progress, evaluating=True) if held.names else None
     evaluating = not (training or options.eval_split)  # A split is that of the files which training read.
     return Data(trained, options, vocab_size, tokenizer, progress, options.eval_split, evaluating), other
@@ -66,8 +67,12 @@ class Data:
         split: float | None = None,
         evaluating: bool = False,
     ) -> None:
-        self._files, self._options, self._vocab_size, self._split = mixture.names, options, vocab_size, split
-        self._mixture, self._readings = mixture, mixture.readings(options)
+        self._files = mixture.names
+        self._options = options
+        self._vocab_size = vocab_size
+        self._split = split
+        self._mixture = mixture
+        self._readings = mixture.readings(options)
         self._get_tokenizer = tokenizer
         self._passed_over = Notes()
         self._sources = find_sources(mixture.names, self._passed_over, evaluating)
@@ -83,9 +88,10 @@ class Data:
         self.context: int | None = None  # The model's. --skip-invalid leaves out the answers that go beyond it.
 
     def _check_no_file_twice(self) -> None:
-        """Only a run that already has a checkpoint is let through, since that rests on its rows."""
+        """Refuses a file that is given twice, except in a run that has a checkpoint, since that rests on its data."""
         counts = Counter(os.path.realpath(source.path) for source in self._sources)
-        if twice := [source.name for source in self._sources if counts[os.path.realpath(source.path)] > 1]:
+        twice = [source.name for source in self._sources if counts[os.path.realpath(source.path)] > 1]
+        if twice:
             self._leaks.append(
                 f"{twice[0]} is in --data more than once, so --eval-split would hold out examples that are trained on. "
                 "Name it once with a weight in --data-weights, or give --eval-data."
@@ -128,7 +134,8 @@ class Data:
         return self.corpus.skipped + [{"place": str(self.corpus.place(first)), "cause": cause} for first in firsts]
 
     def fit(self, seq_len: int, held: bool = False, weighted: bool = True) -> Fit:
-        chosen, seed = self.sampled, self._options.seed
+        chosen = self.sampled
+        seed = self._options.seed
         if self._split:
             chosen &= held_out(self.corpus, self._split, seed, chosen) == held
         copies = self._mixture.copies(self.corpus, chosen, seed) if weighted and not held else chosen
@@ -143,9 +150,11 @@ class Data:
     def notes(self) -> list[str]:
         return self._passed_over.sentences() + self.corpus.notes + describe_skipped(self.skipped)
 
-    def rows(self, shaped: Options, held: bool = False, dense: bool = False) -> PackedSequences:
-        """`shaped` has the rows' length. `dense` rows are for evaluation: full, and with each example once."""
-        seq_len, seed, most = shaped.row_length, self._options.seed, None if dense else shaped.examples_per_row
+    def pack(self, shaped: Options, held: bool = False, dense: bool = False) -> PackedSequences:
+        """Packs sequences of the length in `shaped`. `dense` ones are for evaluation: full, with each example once."""
+        seq_len = shaped.row_length
+        seed = self._options.seed
+        most = None if dense else shaped.examples_per_row
         mixing = self._mixture.samples, () if dense else self._mixture.weights
         name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held, most, mixing, self._length_limit)}.rows"
 
@@ -154,8 +163,9 @@ class Data:
             rows = pack_documents(fit.documents, seq_len, seed, most, fit.groups)
             forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fit.forms.items())
             writer.append("spans", rows.documents.spans)
-            writer.append("documents_per_row", rows.documents_per_row)
-            unread = f". Not read: {', '.join(f'`{name}`' for name in self.corpus.unread)}" * bool(self.corpus.unread)
+            writer.append("documents_per_row", rows.documents_per_sequence)
+            names = ", ".join(f"`{name}`" for name in self.corpus.unread)
+            unread = f". Not read: {names}" if names else ""
             facts: dict[str, Any] = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
             facts["most_targets"] = rows.most_targets
             facts["conversions"] = fit.conversions
@@ -164,7 +174,8 @@ class Data:
             return name
 
         archive = self.cache.fetch(lambda: name, write)
-        documents, facts = self.corpus.documents(archive.array("spans", SPAN)), archive.facts
+        documents = self.corpus.documents(archive.array("spans", SPAN))
+        facts = archive.facts
         measured = facts["digest"], facts["summary"], facts["most_targets"]
         rows = PackedSequences(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
         rows.stop_tokens = facts["stop_tokens"]
@@ -185,16 +196,18 @@ class Data:
         return rows
 
     def _too_long(self, fit: Fit, seq_len: int) -> list[dict[str, Any]]:
-        lengths = self.corpus.rooms
+        lengths = self.corpus.needed_lengths
         examples = np.flatnonzero(fit.chosen & self.corpus.answered & (lengths > seq_len))[:_MOST_LISTED].tolist()
         return [{"place": str(self.corpus.place(example)), "tokens": int(lengths[example])} for example in examples]
 
-    def eval_rows(self, other: "Data | None", shaped: Options) -> PackedSequences | None:
-        """Those of `other` if there is one, or else those that are held out, if any."""
+    def pack_eval(self, other: "Data | None", shaped: Options) -> PackedSequences | None:
+        """The evaluation sequences: those of `other` if there is one, or else those that are held out, if any."""
         if other is None:
-            return self.rows(shaped, held=True, dense=True) if self._split else None
-        rows, trained = other.rows(shaped, dense=True), {os.path.realpath(source.path) for source in self._sources}
-        if both := [source.name for source in other._sources if os.path.realpath(source.path) in trained]:
+            return self.pack(shaped, held=True, dense=True) if self._split else None
+        rows = other.pack(shaped, dense=True)
+        trained = {os.path.realpath(source.path) for source in self._sources}
+        both = [source.name for source in other._sources if os.path.realpath(source.path) in trained]
+        if both:
             rows.report.warnings.append(
                 f"{both[0]} is also in --data, so its loss is that of data which was trained on."
             )
@@ -210,7 +223,7 @@ class Data:
         return Encoder(self._tokenizer, self._vocab_size, self._date, self._template, settings)
 
     def _tokens_name(self, holds: str) -> str:
-        """Token ids depend on no tokenizer, and plain text only on how the template opens and ends turns."""
+        """The corpus's file name. Ids depend on no tokenizer, and plain text only on the template's turn format."""
         keys = [] if holds == "ids" else [tokenizer_key(self._tokenizer)]
         if holds == "text":
             keys.append(key(self._encoder.text_facts))
@@ -219,7 +232,7 @@ class Data:
         return f"{holds}-{key(keys)}.tokens"
 
     def _find_tokens(self) -> str | None:
-        """Any earlier build tells what these files hold."""
+        """The corpus's file name, if any earlier build tells what these files hold."""
         earlier = next(self.cache.folder.glob("*-*.tokens"), None)
         return self._tokens_name(earlier.name.partition("-")[0]) if earlier else None
 
@@ -247,7 +260,7 @@ class Data:
                     yield record
 
         def chunks() -> Generator[StoredBatch, None, None]:
-            with closing(tokenise(records(), lambda: self._encoder, notes.skip_invalid)) as batches:
+            with closing(tokenize_records(records(), lambda: self._encoder, notes.skip_invalid)) as batches:
                 for chunk, left_out in batches:
                     tokenising.merge(left_out)
                     yield chunk

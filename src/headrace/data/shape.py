@@ -1,4 +1,4 @@
-"""The row length and the batch where they are not given: no answer is cut, and small data gets enough updates."""
+"""Defaults for the sequence length and the batch size: no answer is cut, and small data gets enough updates."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _ROW_MULTIPLE = 128
 
 @dataclass(frozen=True)
 class Shape:
-    """`options` has the row length and the batch filled in."""
+    """The `options` with the sequence length and the batch size filled in."""
 
     options: Options
     stretched_for: Place | None = None  # The example that made the rows longer than usual.
@@ -37,7 +37,7 @@ class Shape:
 
 
 def choose_shape(options: Options, data: Data, eval_data: Data | None, context: int, training: bool) -> Shape:
-    """`context` is the most tokens that the model was made for."""
+    """Chooses the sequence length and the batch size. `context` is the most tokens that the model was made for."""
     sides = [data] if eval_data is None else [data, eval_data]
     for side in sides:
         side.context = context
@@ -62,17 +62,19 @@ def describe_steps(options: Options, rows: int, steps: int) -> str:
 
 
 def _longest(sides: list[Data], measure: Callable[[Corpus], np.ndarray]) -> tuple[int, Place | None]:
-    longest, place = 0, None
+    longest = 0
+    place = None
     for data in sides:
         lengths = np.where(data.sampled & data.corpus.answered, measure(data.corpus), 0)
         if lengths.max(initial=0) > longest:
-            longest, place = int(lengths.max()), data.corpus.place(int(lengths.argmax()))
+            longest = int(lengths.max())
+            place = data.corpus.place(int(lengths.argmax()))
     return longest, place
 
 
 def _hold_every_answer(sides: list[Data], context: int) -> tuple[int, Place | None]:
     longest, too_long = _longest(sides, lambda corpus: corpus.entries["length"])
-    room, place = _longest(sides, lambda corpus: corpus.rooms)
+    room, place = _longest(sides, lambda corpus: corpus.needed_lengths)
     if longest > context:
         cutting = "" if sides[0].corpus.prefers else f"{context} cuts them, "
         raise UserError(
@@ -87,7 +89,7 @@ def _hold_every_answer(sides: list[Data], context: int) -> tuple[int, Place | No
 
 
 def _spread(asked: Options, seq_len: int, sides: list[Data]) -> Options:
-    """Takes fewer rows in a step, then shorter rows, and then fewer examples in each, until the updates are enough."""
+    """Takes a smaller batch, then shorter sequences, and then fewer examples in each, until the updates are enough."""
     batch = asked.batch_rows
     unit = asked.batch_unit
     fit = sides[0].fit(seq_len)
@@ -100,7 +102,7 @@ def _spread(asked: Options, seq_len: int, sides: list[Data]) -> Options:
 
     while too_few() and not asked.global_batch_size and batch > unit:
         batch = max(batch // 2 // unit, 1) * unit
-    longest = max(int(data.corpus.rooms[data.sampled].max(initial=0)) for data in sides)
+    longest = max(int(data.corpus.needed_lengths[data.sampled].max(initial=0)) for data in sides)
     while too_few() and not asked.seq_len and seq_len // 2 >= max(longest, _SHORTEST_ROW):
         seq_len //= 2
     per_row = asked.examples_per_row

@@ -21,7 +21,7 @@ from headrace.schedule.plan import COMPUTE, Communicator
 def describe_packing(rows: PackedSequences, deterministic: bool) -> Packing:
     """The bounds of packed sequences by which the attention kernel is chosen and the head is sized."""
     # Sequences of one document would go to cuDNN, whose backward sums in no fixed order.
-    one_per_row = bool(rows.documents_per_row.max() == 1) and not deterministic
+    one_per_row = bool(rows.documents_per_sequence.max() == 1) and not deterministic
     return Packing(rows.longest_document, one_per_row, rows.most_targets)
 
 

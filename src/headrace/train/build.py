@@ -130,10 +130,10 @@ def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> Ru
         context = origin.spec.config.max_position_embeddings
         shape = choose_shape(options, dataset, eval_dataset, context, request.training)
         if request.training:
-            rows = dataset.rows(shape.options)
-            eval_rows = dataset.eval_rows(eval_dataset, shape.options)
+            rows = dataset.pack(shape.options)
+            eval_rows = dataset.pack_eval(eval_dataset, shape.options)
         else:
-            rows = dataset.rows(shape.options, held=bool(options.eval_split), dense=True)
+            rows = dataset.pack(shape.options, held=bool(options.eval_split), dense=True)
             eval_rows = None
     display.rows("Data", rows)
     if eval_rows is not None:

@@ -29,7 +29,7 @@ def _rows_to_score(rows: PackedSequences, wanted: np.ndarray) -> PackedSequences
 
     A sequence that is wanted whole stays as it is, so that DPO's reference rounds as the first step does.
     """
-    per_row = rows.documents_per_row
+    per_row = rows.documents_per_sequence
     whole = np.logical_and.reduceat(wanted, per_row.cumsum() - per_row)
     in_whole_row = np.repeat(whole, per_row)
     spans = rows.documents.spans[in_whole_row]
@@ -38,7 +38,7 @@ def _rows_to_score(rows: PackedSequences, wanted: np.ndarray) -> PackedSequences
     if len(rest):
         packed = pack_documents(rest, rows.seq_len, seed=0)
         spans = np.concatenate([spans, packed.documents.spans])
-        per_row = np.concatenate([per_row, packed.documents_per_row])
+        per_row = np.concatenate([per_row, packed.documents_per_sequence])
     return PackedSequences(Documents(rest.values, spans, rest.read), per_row, rows.seq_len)
 
 

@@ -60,7 +60,7 @@ def _run_that_split(options: Options) -> dict[str, Any] | None:
 def _check_split(options: Options, data: RunData, run: dict[str, Any]) -> None:
     """Refuses changed data: one example more or less gives another split, and most of that was trained on."""
     shape = {name: run["options"][name] for name in ("seq_len", "examples_per_row")}
-    rows = data.dataset.rows(replace(options, **shape))
+    rows = data.dataset.pack(replace(options, **shape))
     if rows.digest != run["data"]["sha256"]:
         raise UserError(
             f"The data is not as {options.model} was trained on it (it was {run['data']['summary']}, and is "

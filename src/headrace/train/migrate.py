@@ -15,7 +15,7 @@ from headrace.train.logs import run_files
 
 _FIRST_LORA_DEFAULTS = {"lora_targets": ["attention", "experts"], "train_tokens": ["none"]}  # before these were options
 # The notes that can tell of a change since reading 2. Any other describes what that did too.
-_NEW_IN_READING_3 = re.compile(r"Left out|Skipped \S+ invalid|Read the (prompt|system)|Read JSON|Split|Turned")
+_NEW_IN_READING_3 = re.compile(r"Left out|Skipped \S+ invalid|Read the (prompt|system|text)|Read JSON|Split|Turned")
 
 
 def migrate(run: dict[str, Any], folder: Path | None = None) -> dict[str, Any]:

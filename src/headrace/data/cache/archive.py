@@ -14,7 +14,9 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-_ALIGNMENT, _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 8, 16
+_ALIGNMENT = 8
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 16
 _BLOCK = 1 << 20
 
 
@@ -23,7 +25,7 @@ class Damaged(Exception):
 
 
 def has_footer(path: Path) -> bool:
-    """Whether a file ends as an archive does. It reads only a few bytes, so it does not tell if the file is sound."""
+    """True if a file ends as an archive does. It reads only a few bytes, so it does not tell if the file is sound."""
     opening = b'{"spans": '
     with open(path, "rb") as file:
         stop = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES - _LENGTH_BYTES
@@ -33,7 +35,9 @@ def has_footer(path: Path) -> bool:
 
 class ArchiveWriter:
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._size, self._checksum = file, 0, xxhash.xxh3_128()
+        self._file = file
+        self._size = 0
+        self._checksum = xxhash.xxh3_128()
         self._spans: dict[str, list[int]] = {}
 
     def append(self, name: str, array: np.ndarray) -> None:
@@ -61,7 +65,8 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         with open(path, "rb") as file:
-            end, checksum = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES, xxhash.xxh3_128()
+            end = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
+            checksum = xxhash.xxh3_128()
             for start in range(0, end, _BLOCK):
                 checksum.update(file.read(min(_BLOCK, end - start)))
             if end < _LENGTH_BYTES or file.read() != checksum.digest():

@@ -32,20 +32,24 @@ class Cache:
     def __init__(
         self, folder: Path, progress: OnProgress | None = None, holds: str = "the tokenised data", size: int = 8
     ) -> None:
-        """`holds` and `size`, in bytes for a token, are for messages."""
-        self.folder, self._holds, self._size = folder, holds, size
+        """Messages name what the cache `holds`, and its `size` in bytes for a token."""
+        self.folder = folder
+        self._holds = holds
+        self._size = size
         self._progress = progress or (lambda done: None)
         self._damaged: set[str] = set()
         self._refresher = Refresher()
 
     def take_warnings(self) -> list[str]:
-        names, self._damaged = sorted(self._damaged), set()
+        names = sorted(self._damaged)
+        self._damaged = set()
         return [f"The cache file {self.folder / name} was damaged, and was made anew." for name in names]
 
     def fetch(self, find: Callable[[], str | None], build: Callable[[ArchiveWriter, OnProgress], str]) -> Archive:
         """The archive that `find` names. If there is none, `build` writes it and returns its name."""
         with self._explained():
-            if archive := self._use(find()):
+            archive = self._use(find())
+            if archive:
                 return archive
             with self.lock() as report:
                 return self._use(find()) or self._build(build, report)
@@ -62,7 +66,7 @@ class Cache:
         return archive
 
     def put(self, build: Callable[[ArchiveWriter, OnProgress], str]) -> CachedArchive:
-        """Without the lock, for a build in which other processes take part."""
+        """Builds an archive without the lock, for a build in which other processes take part."""
         with self._explained():
             self._make_folder()
             return self._build(build, self._progress)
@@ -108,7 +112,8 @@ class Cache:
                 name = build(ArchiveWriter(file), report)
                 file.flush()
                 flush(file.fileno())
-            if existing := self._use(name):  # Replacing it would take it from under a node that has it mapped.
+            existing = self._use(name)
+            if existing:  # Replacing it would take it from under a node that has it mapped.
                 return existing
             archive = CachedArchive(partial)
             partial.replace(self.folder / name)
@@ -120,7 +125,7 @@ class Cache:
 
     @contextmanager
     def lock(self, name: str = ".lock") -> Iterator[OnProgress]:
-        """The holder's progress goes through the lock file, since the rank that shows it may be one that waits."""
+        """Holds a lock. Its file carries the holder's progress, since the rank that shows that may be waiting."""
         lock = Lock(self.folder / name)
 
         def report(done: int) -> None:

@@ -24,7 +24,7 @@ def key(*facts: Any) -> str:
 
 
 def data_key(sources: Sequence[DataSource], readings: Sequence[Options], vocab_size: int) -> str:
-    """The records of `sources`, as this package's code reads them. Names count, because warnings quote them."""
+    """The key of the records in `sources`, as this code reads them. Names count, because warnings quote them."""
     code = [hash_file(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
     files = []
     for source in sources:
@@ -56,7 +56,7 @@ def template_key(template: str | dict[str, str] | None, date: datetime.date) -> 
 
 
 def hash_file(path: Path) -> str:
-    """Times and sizes would be quicker to compare, but can stay the same when a file changes."""
+    """A hash of the content. Times and sizes are quicker to compare, but can stay the same when a file changes."""
     digest = xxhash.xxh3_128()
     with open(path, "rb") as file:
         while block := file.read(_BLOCK):

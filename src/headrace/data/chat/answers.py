@@ -7,9 +7,9 @@ history. The answer is then cut out of that text and put after the prompt, with 
 from dataclasses import dataclass, replace
 
 from headrace.data.chat.tags import TAG
-from headrace.data.chat.template import REMEDY, Template, marker_for, shared_length
+from headrace.data.chat.template import REMEDY, Template, marker_for
 from headrace.data.chat.turns import Turns
-from headrace.data.schemas.kinds import Chat, Message
+from headrace.data.schemas.kinds import Chat, Message, common_prefix_length
 from headrace.data.schemas.parts import REASONING
 from headrace.errors import UserError
 
@@ -23,7 +23,7 @@ class Completion:
     masked: tuple[tuple[int, int], ...] = ()  # Ranges of `text` that are context, counted back from its end.
 
 
-class Locator:
+class AnswerLocator:
     def __init__(self, template: Template, turns: Turns, chat: Chat) -> None:
         self._template = template
         self._turns = turns
@@ -53,7 +53,7 @@ class Locator:
             text = text.removeprefix(header)
         if stop in text:
             raise self._chat.place.error(
-                f"the chat template writes {stop} within the answer in `{self._path(turn)}` and also at its end, so "
+                f"the chat template writes {stop} within the answer in `{self._chat.message_path(turn)}` and also at its end, so "
                 f"the model would stop early. {REMEDY}"
             )
         masked = masked_ranges(self._template, self._chat, turn, [*history, answer], rendered, start, len(body))
@@ -76,14 +76,14 @@ class Locator:
         if reasoning:
             return text  # The check for lost values names the reasoning.
         raise self._chat.place.error(
-            f"the reasoning in `{self._path(turn)}` cannot follow the generation prompt, which turns thinking off. "
+            f"the reasoning in `{self._chat.message_path(turn)}` cannot follow the generation prompt, which turns thinking off. "
             "Remove the reasoning, or give a --chat-template whose prompt allows it."
         )
 
     def _start(
         self, history: list[Message], answer: Message, turn: int, prompt: str, rendered: str
     ) -> tuple[int, bool]:
-        """Where the answer starts in `rendered`, and whether all of the generation prompt stands ahead of it."""
+        """The answer's position in `rendered`, and whether all of the generation prompt stands ahead of it."""
         if rendered.startswith(prompt):
             return len(prompt), True
         offset = 0
@@ -96,7 +96,7 @@ class Locator:
             if not (in_prompt and in_answer and rendered.endswith(tail)):
                 raise self._unlocated(turn)
             offset = len(rendered) - len(tail)
-        shared = shared_length(prompt, rendered[offset:])
+        shared = common_prefix_length(prompt, rendered[offset:])
         if shared == len(prompt):
             return offset + shared, True
         content = (answer["content"] or "").strip()
@@ -113,7 +113,7 @@ class Locator:
         is_plain = "tool_calls" not in answer and REASONING[0] not in answer and not TAG.search(answer["content"])
         if is_plain and not text.startswith(lead):
             raise self._unlocated(turn)
-        return lead[: shared_length(lead, text)]
+        return lead[: common_prefix_length(lead, text)]
 
     def _end(self, history: list[Message], turn: int, rendered: str) -> tuple[str, str]:
         """The text up to the stop token of a plain answer, and that token."""
@@ -128,7 +128,8 @@ class Locator:
             if len(parts) != 2 or not rendered.endswith(ending):
                 raise self._unlocated(turn)
         content_end = len(rendered) - len(ending)
-        if closer := turns.closer(ending):
+        closer = turns.closer(ending)
+        if closer:
             return rendered[: content_end + closer.start()], closer[0]
         return rendered[:content_end] + turns.gap, turns.stop
 
@@ -149,7 +150,7 @@ class Locator:
             return False
 
     def _greeting(self, turn: int, whole: str) -> Completion:
-        """For an answer that no server could ask for, as it comes before any question. It follows the chat's start."""
+        """The completion of an answer before any question, which no server asks for. It follows the chat's start."""
         messages = self._chat.messages
         marker = marker_for(whole)
         marked = [*messages[:turn], {"role": "assistant", "content": marker}, *messages[turn + 1 :]]
@@ -162,12 +163,9 @@ class Locator:
         prompt = before[:position] + header if position >= 0 else before
         return replace(self._after(self._turns.question, messages[turn], turn), prompt=prompt)
 
-    def _path(self, turn: int) -> str:
-        return self._chat.path(f"messages[{turn}]")
-
     def _unlocated(self, turn: int) -> UserError:
         return self._chat.place.error(
-            f"the answer in `{self._path(turn)}` cannot be located: the chat template drops it, repeats it, joins it "
+            f"the answer in `{self._chat.message_path(turn)}` cannot be located: the chat template drops it, repeats it, joins it "
             f"to another, or changes the text around it. {REMEDY}"
         )
 
@@ -176,30 +174,32 @@ def masked_ranges(
     template: Template, chat: Chat, turn: int, messages: list[Message], rendered: str, first: int, end: int
 ) -> tuple[tuple[int, int], ...]:
     """The masks of the answer at `turn`, counted back from `end`. It ends `messages`, and starts at `first`."""
-    content, ranges = messages[-1]["content"] or "", []
+    content = messages[-1]["content"] or ""
+    ranges = []
     for mask in chat.masked:
         part = content[mask.start : mask.stop]
         if mask.message != turn or not part.strip():
             continue
-        start, stop = mask.stop - len(part.lstrip()), mask.start + len(part.rstrip())
+        start = mask.stop - len(part.lstrip())
+        stop = mask.start + len(part.rstrip())
         position = _find_whole(content, rendered[:end], first, start)
         if position is None:
             position = _find_marked(template, chat, messages, rendered, start, stop)
         if position is None:
             raise chat.place.error(
-                f"a part of `{chat.path(f'messages[{turn}]')}` is masked, but the chat template rewrites its text, so "
+                f"a part of `{chat.message_path(turn)}` is masked, but the chat template rewrites its text, so "
                 "the mask cannot be kept. Write the answer as the template does, or give this chat as `input_ids` and "
                 "`labels`."
             )
         # The template may have trimmed the whitespace at either end.
-        ahead = shared_length(content[mask.start : start][::-1], rendered[:position][::-1])
-        behind = shared_length(content[stop : mask.stop], rendered[position + stop - start :])
+        ahead = common_prefix_length(content[mask.start : start][::-1], rendered[:position][::-1])
+        behind = common_prefix_length(content[stop : mask.stop], rendered[position + stop - start :])
         ranges.append((end - position + ahead, end - (position + stop - start + behind)))
     return tuple(ranges)
 
 
 def _find_whole(content: str, text: str, first: int, start: int) -> int | None:
-    """Where character `start` of `content` lies in `text`, if the answer from `first` on has all of it once."""
+    """The position in `text` of character `start` of `content`, if the answer from `first` on has all of it once."""
     whole = text.rfind(content.strip())
     if whole >= 0 and whole + len(content.strip()) > first and text.count(content.strip(), first) <= 1:
         return whole + start - (len(content) - len(content.lstrip()))
@@ -209,7 +209,7 @@ def _find_whole(content: str, text: str, first: int, start: int) -> int | None:
 def _find_marked(
     template: Template, chat: Chat, messages: list[Message], rendered: str, start: int, stop: int
 ) -> int | None:
-    """Where the characters from `start` to `stop` of the last message's content begin in `rendered`."""
+    """The position in `rendered` of the characters from `start` to `stop` of the last message's content."""
     content = messages[-1]["content"]
     marker = marker_for(rendered)
     marked = messages[-1] | {"content": marker.join((content[:start], content[start:stop], content[stop:]))}

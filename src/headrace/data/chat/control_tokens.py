@@ -23,7 +23,7 @@ _PRIVATE_USE = 0x10F000
 
 
 def strings(value: Any) -> Iterator[str]:
-    """All of them in a value from JSON."""
+    """The strings in a JSON value, its keys among them."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
@@ -45,7 +45,7 @@ def _variant(token: str, character: str) -> str:
 
 
 def swapped(text: str, swaps: dict[str, str]) -> str:
-    return any_of(swaps).sub(lambda found: swaps[found[0]], text) if swaps else text
+    return any_of(swaps).sub(lambda match: swaps[match[0]], text) if swaps else text
 
 
 def disguised(chat: Chat, tokens: frozenset[str], rendered: str) -> tuple[Chat, dict[str, str]]:
@@ -64,7 +64,7 @@ def disguised(chat: Chat, tokens: frozenset[str], rendered: str) -> tuple[Chat, 
     return replace(chat, messages=messages, tools=tools, settings=settings), disguises
 
 
-class PlainReader:
+class PlainTextTokenizer:
     """Tokenises as `tokenizer` does, but does not know the spellings of `tokens`."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", tokens: frozenset[str]) -> None:
@@ -78,7 +78,7 @@ class PlainReader:
         self._ids = {self._backend.token_to_id(token["content"]): token["id"] for token in described["added_tokens"]}
 
     def read(self, text: str, disguises: dict[str, str] | None = None) -> tuple[list[int], Offsets]:
-        """With `disguises`, those are the plain text, and the undisguised spellings are tokens."""
+        """The ids and offsets of `text`. With `disguises`, those are the plain text, and real spellings are tokens."""
         text = swapped(text, self._aliases | disguises) if disguises else text
         encoding = self._backend.encode(text, add_special_tokens=False)
         return [self._ids.get(token, token) for token in encoding.ids], encoding.offsets

@@ -7,7 +7,7 @@ history, gets a text that ends with it. The answers before it share that text if
 import re
 from dataclasses import dataclass, field
 
-from headrace.data.chat.answers import Completion, Locator
+from headrace.data.chat.answers import AnswerLocator, Completion
 from headrace.data.chat.template import Template
 from headrace.data.chat.turns import Turns
 from headrace.data.schemas.kinds import Chat, is_learnt
@@ -40,7 +40,7 @@ class RenderedExample:
 
 def split_chat(template: Template, turns: Turns, chat: Chat, rendered: str) -> list[RenderedExample]:
     """The examples of `chat`, the shortest first. `rendered` is the text of all of it."""
-    locator = Locator(template, turns, chat)
+    locator = AnswerLocator(template, turns, chat)
     examples = [RenderedExample(rendered)]
     size = 0
     for turn, message in reversed(list(enumerate(chat.messages))):

@@ -9,7 +9,7 @@ from headrace.data.chat.examples import split_chat
 from headrace.data.chat.markers import MARKER, Markers, Path, markers_in
 from headrace.data.chat.tags import TAG
 from headrace.data.chat.template import Template, marker_for
-from headrace.data.chat.tool_calls import Spelling, find_spelling, respelled, unspellable
+from headrace.data.chat.tool_calls import CallFormat, find_call_format, in_call_format, unwritten_calls_error
 from headrace.data.chat.turns import Turns
 from headrace.data.read.files import fold
 from headrace.data.schemas.fields import ignorable
@@ -29,9 +29,9 @@ _LEARNT_KEYS = ("content", "tool_calls", REASONING[0], *MODEL_WRITTEN)
 
 @dataclass(frozen=True)
 class _Findings:
-    """What rendering showed for a shape of chats. Each list has indices of markers."""
+    """The result of rendering one shape of chats with markers. Each list has indices of markers."""
 
-    spelling: Spelling
+    call_format: CallFormat
     missing: list[int]
     fused: list[int]  # Written with nothing between them and the next value.
     foreign: list[int]  # Among the targets, though the model does not write them.
@@ -50,14 +50,14 @@ class LossCheck:
         self._tools: dict[str, dict[str, Path]] = {}
 
     def checked(self, chat: Chat) -> Chat:
-        """`chat` with its calls spelled as the template wants them."""
+        """Checks `chat`, and returns it with its tool calls in the template's format."""
         markers = Markers()
         marked = markers.chat(chat, self._tags)
         shape = repr(marked.messages)
         if shape not in self._chats:
             _remember(self._chats, shape, self._probe(chat, marked, markers))
         findings = self._chats[shape]
-        spelled = respelled(chat, findings.spelling)
+        spelled = in_call_format(chat, findings.call_format)
         for index in findings.missing:
             self._refuse_missing(spelled, markers.paths[index])
         if findings.fused:
@@ -92,10 +92,10 @@ class LossCheck:
 
     def _probe(self, chat: Chat, marked: Chat, markers: Markers) -> _Findings:
         has_calls = any("tool_calls" in message for message in marked.messages)
-        spelling = find_spelling(self._template, marked) if has_calls else Spelling()
-        if not isinstance(spelling, Spelling):
-            raise unspellable(self._template, chat, marked, spelling)
-        marked = respelled(marked, spelling)
+        call_format = find_call_format(self._template, marked) if has_calls else CallFormat()
+        if not isinstance(call_format, CallFormat):
+            raise unwritten_calls_error(self._template, chat, marked, call_format)
+        marked = in_call_format(marked, call_format)
         whole = self._template.render(marked, marked.messages)
         examples = split_chat(self._template, self._turns, marked, whole)
         text = "\n".join(example.text for example in examples)
@@ -123,7 +123,7 @@ class LossCheck:
         ]
         pairs = [(int(first), int(second)) for first, second in _ADJACENT.findall(text)]
         fused = [first for first, second in pairs if is_data[first] and is_data[second]]
-        return _Findings(spelling, missing, fused, foreign)
+        return _Findings(call_format, missing, fused, foreign)
 
     def _is_dropped_as_history(self, marked: Chat, turn: int, index: int) -> bool:
         """True for a value of an answer that is only context, which a server's prompt would lack too."""
@@ -136,7 +136,8 @@ class LossCheck:
 
     def _refuse_missing(self, chat: Chat, path: Path) -> None:
         """Returns only for a field that the template acts on without writing it, or that the content repeats."""
-        turn, key = int(path[1]), str(path[2])
+        turn = int(path[1])
+        key = str(path[2])
         message = chat.messages[turn]
         where = f"`{_shown(chat, path[:2])}`"
         if key == "content" and message["role"] != "assistant":
@@ -215,7 +216,7 @@ class LossCheck:
             raise ignorable(chat.place, cause, "Remove them from that message", "tools")
 
     def _lost_in_tools(self, chat: Chat, has_system: bool) -> dict[str, Path]:
-        """For each keyword that is lost, the shortest path under which nothing is written."""
+        """The lost schema keywords, each with the shortest path under which nothing is written."""
         markers = Markers()
         question = self._turns.question[-1:]
         messages = [{"role": "system", "content": "system"}, *question] if has_system else self._turns.question

@@ -34,7 +34,7 @@ def markers_in(text: str) -> set[int]:
 
 
 class Markers:
-    """`paths` has the path of each marker that was handed out."""
+    """Replaces values by markers, and keeps the path of each in `paths`."""
 
     def __init__(self) -> None:
         self.paths: list[Path] = []
@@ -48,7 +48,7 @@ class Markers:
         return [path for index, path in enumerate(self.paths) if index not in shown]
 
     def chat(self, chat: Chat, tags: Container[str]) -> Chat:
-        """`tags` stay in an answer's content, since the template may take it apart there."""
+        """The marked copy of `chat`. `tags` stay in an answer's content, since the template may take it apart there."""
         messages = [self._message(message, turn, tags) for turn, message in enumerate(chat.messages)]
         for turn, (call_turn, index) in calls_of_results(chat.messages).items():
             call_id = messages[call_turn]["tool_calls"][index].get("id", "call00000")

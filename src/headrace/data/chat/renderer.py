@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from headrace.data.chat.answers import Completion, Locator
+from headrace.data.chat.answers import AnswerLocator, Completion
 from headrace.data.chat.control_tokens import disguised, swapped
 from headrace.data.chat.examples import RenderedExample, example_of, split_chat
 from headrace.data.chat.lost_values import LossCheck
@@ -24,7 +24,7 @@ from headrace.data.schemas.parts import REASONING
 from headrace.errors import UserError
 
 MAX_EXAMPLE = 2**22  # Bytes. The tokenizer needs over a hundred for each, and this is already a million tokens.
-_MOST_HABITS = 64  # Records may each have settings of their own.
+_MOST_TRAITS = 64  # Records may each have settings of their own.
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ def _has_call_or_result(message: Message) -> bool:
 
 
 @dataclass(frozen=True)
-class _Habits:
-    """What holds for all chats with the same settings."""
+class _Traits:
+    """The template's behaviour for all chats with the same settings."""
 
     turns: Turns
     losses: LossCheck
@@ -73,27 +73,27 @@ class _Habits:
 class Renderer:
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._habits: dict[tuple[bool, str], _Habits] = {}
+        self._traits: dict[tuple[bool, str], _Traits] = {}
 
     def turns(self, chat: Chat) -> Turns:
-        return self._habits_of(chat).turns
+        return self._traits_of(chat).turns
 
-    def _habits_of(self, chat: Chat) -> _Habits:
+    def _traits_of(self, chat: Chat) -> _Traits:
         key = bool(chat.tools), json.dumps(chat.settings, default=str)
-        if key not in self._habits:
-            if len(self._habits) == _MOST_HABITS:
-                self._habits.clear()
+        if key not in self._traits:
+            if len(self._traits) == _MOST_TRAITS:
+                self._traits.clear()
             turns = Turns(self._template, chat)
-            self._habits[key] = _Habits(
+            self._traits[key] = _Traits(
                 turns, LossCheck(self._template, turns, chat), self._allows_reasoning(turns, chat)
             )
-        return self._habits[key]
+        return self._traits[key]
 
     def _allows_reasoning(self, turns: Turns, chat: Chat) -> bool:
         answer = {"role": "assistant", "content": "answer", **dict.fromkeys(REASONING, MARKER)}
         probe = replace(chat, messages=[*turns.question, answer], masked=())
         try:
-            return MARKER in Locator(self._template, turns, probe).completion(len(turns.question), "").text
+            return MARKER in AnswerLocator(self._template, turns, probe).completion(len(turns.question), "").text
         except UserError:
             return False
 
@@ -110,23 +110,23 @@ class Renderer:
     def _unexported_switches(self, chat: Chat) -> list[RecordWarning]:
         """The thinking switches that are on for `chat` alone. An export has only the run's settings."""
         switches = [switch for switch in THINKING_SWITCHES if (chat.settings or {}).get(switch)]
-        if not switches or not self._habits_of(chat).allows_reasoning:
+        if not switches or not self._traits_of(chat).allows_reasoning:
             return []
-        return [] if self._habits_of(replace(chat, settings=None)).allows_reasoning else switches[:1]
+        return [] if self._traits_of(replace(chat, settings=None)).allows_reasoning else switches[:1]
 
     def _thinking_switch(self, chat: Chat) -> dict[str, bool]:
         """The switch that the reasoning of `chat` needs to follow its prompts. Empty if it needs none, or has none."""
-        if self._habits_of(chat).allows_reasoning:
+        if self._traits_of(chat).allows_reasoning:
             return {}
         for name in self._switches(chat):
-            habits = self._habits_of(_with_settings(chat, {name: True}))
-            turn = first_reasoning(chat, habits.turns.think_tags) if habits.allows_reasoning else None
+            traits = self._traits_of(_with_settings(chat, {name: True}))
+            turn = first_reasoning(chat, traits.turns.think_tags) if traits.allows_reasoning else None
             if turn is None:
                 continue
             if name in self._template.settings(chat):
                 source = "the record's settings" if name in (chat.settings or {}) else "--chat-template-kwargs"
                 raise chat.place.error(
-                    f"the reasoning in `{chat.path(f'messages[{turn}]')}` cannot follow the generation prompt while "
+                    f"the reasoning in `{chat.message_path(turn)}` cannot follow the generation prompt while "
                     f"`{name}` is off. Remove `{name}` from {source}, or remove the reasoning."
                 )
             return {name: True}
@@ -143,12 +143,12 @@ class Renderer:
         return [chat if own else _with_settings(chat, switch) for chat, own in zip(chats, switches, strict=True)]
 
     def pair(self, pair: Pair) -> RenderedRecord:
-        check_size(pair.place, pair.prompt, pair.response)
         chat = _as_chat(pair)
         self._template.check_settings(chat)
         turns = self.turns(chat)
         if not turns.starts(pair.prompt):
             return self.chat(chat)
+        check_size(pair.place, pair.prompt, pair.response)
         prompt = pair.prompt if pair.prompt.lstrip().startswith(turns.bos) else turns.bos + pair.prompt
         response, stop = turns.ended(pair.response)
         example = example_of(self._template, Completion(prompt, response, stop, stop))
@@ -172,8 +172,8 @@ class Renderer:
         if switch:
             chat = _with_settings(chat, switch)
         warnings += self._unexported_switches(chat)
-        habits = self._habits_of(chat)
-        turns = habits.turns
+        traits = self._traits_of(chat)
+        turns = traits.turns
         check_answer_tags(chat, turns.think_tags, turns.call_tag, turns.result_tags)
         if not turns.parses_reasoning:
             chat = with_reasoning_as_field(chat, turns.think_tags)
@@ -181,16 +181,17 @@ class Renderer:
             chat = without_result_tags(chat, turns.result_tags)
         if chat.tools or chat.messages != given or any(map(_has_call_or_result, given)):
             warnings.append(RecordWarning.CONVERTED)
-        chat = habits.losses.checked(chat)
+        chat = traits.losses.checked(chat)
         rendered = template.render(chat, chat.messages)
         check_size(chat.place, rendered)
-        habits.losses.check_lengths(chat, rendered)
+        traits.losses.check_lengths(chat, rendered)
 
         tokens = turns.tokens.union(filter(None, [template.tokenizer.eos_token]))
         chat, disguises = disguised(chat, tokens, rendered)
         if disguises:
             warnings.append(RecordWarning.SPELLED)
-            spelled, rendered = rendered, template.render(chat, chat.messages)
+            spelled = rendered
+            rendered = template.render(chat, chat.messages)
             if swapped(rendered, disguises) != spelled:
                 raise chat.place.error(
                     f"the chat spells {min(disguises.values())}, which opens or ends a turn, and the chat template "

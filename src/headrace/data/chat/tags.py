@@ -12,7 +12,7 @@ _HERMES = ("<tool_response>", "</tool_response>")  # Data has these whatever the
 
 @dataclass(frozen=True)
 class ThinkTags:
-    """What opens and closes reasoning, with its white space. The defaults are for a template that writes none."""
+    """The tags around reasoning, with their white space. The defaults are for a template that writes none."""
 
     opening: str = "<think>"
     closing: str = "</think>"
@@ -41,7 +41,7 @@ class ThinkTags:
         return reasoning.lstrip().removeprefix(self.opening.rstrip()), closing, rest
 
     def continuation(self, prompt: str, text: str, reasoning: str, *, follows_prompt: bool) -> str | None:
-        """What the model must write after `prompt` for the answer `text`, and `reasoning` that the text lacks.
+        """The text that the model must write after `prompt` for the answer `text`, and `reasoning` that it lacks.
 
         `follows_prompt` tells if the template itself writes `text` there. None if the prompt rules reasoning out.
         """
@@ -95,7 +95,7 @@ def with_think_blocks_read(chat: Chat) -> Chat:
             messages[turn] = message = _with_reasoning(message, reasoning, content)
         if tags.closing in message["content"] or message["content"].lstrip().startswith(tags.opening):
             raise chat.place.error(
-                f"the {tags.opening} block in `{chat.path(f'messages[{turn}]')}` would be plain text, since the chat "
+                f"the {tags.opening} block in `{chat.message_path(turn)}` would be plain text, since the chat "
                 "template writes reasoning otherwise. Give all of the answer's reasoning as `reasoning_content`, or "
                 "as one closed block at its start, without a mask."
             )
@@ -117,7 +117,7 @@ def without_result_tags(chat: Chat, tags: tuple[str, str]) -> Chat:
             messages[turn] = message | {"content": content[len(opening) : -len(closing)].strip()}
         elif content.startswith(opening) or content.endswith(closing):
             raise chat.place.error(
-                f"a part of the result in `{chat.path(f'messages[{turn}]')}` is in {opening} and {closing}, which the "
+                f"a part of the result in `{chat.message_path(turn)}` is in {opening} and {closing}, which the "
                 "chat template puts around all of it. Remove the tags."
             )
     return replace(chat, messages=messages)
@@ -135,19 +135,19 @@ def check_answer_tags(chat: Chat, think_tags: ThinkTags, call_tag: str, result_t
         for opening, closing in filter(None, (result_tags, _HERMES)):
             if closing in learnt.partition(opening)[2]:
                 raise chat.place.error(
-                    f"the answer in `{chat.path(f'messages[{turn}]')}` holds a result in {opening}, so the model would "
+                    f"the answer in `{chat.message_path(turn)}` holds a result in {opening}, so the model would "
                     "learn to invent results. Give each result a message of its own, with the role `tool`."
                 )
         is_opened = think_tags.is_known and learnt.lstrip().startswith(think_tags.opening.rstrip())
         if is_opened and think_tags.closing.strip() not in message["content"]:
             raise chat.place.error(
-                f"the reasoning in `{chat.path(f'messages[{turn}]')}` is never closed, as in an answer that was cut "
+                f"the reasoning in `{chat.message_path(turn)}` is never closed, as in an answer that was cut "
                 "off. Complete the answer."
             )
         has_reasoning_twice = REASONING[0] in message and _starts_with_reasoning(message, think_tags)
         if has_reasoning_twice or (call_tag and "tool_calls" in message and call_tag in message["content"]):
             repeated = "reasoning" if has_reasoning_twice else "calls"
             raise chat.place.error(
-                f"`{chat.path(f'messages[{turn}]')}` has its {repeated} both as a field and in its content, so the "
+                f"`{chat.message_path(turn)}` has its {repeated} both as a field and in its content, so the "
                 "model would learn both. Remove those in the content."
             )

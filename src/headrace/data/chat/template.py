@@ -1,6 +1,7 @@
-"""Runs a chat template, with a fixed date and with the settings of the run and of the record."""
+"""Finds a chat template and renders it, with a fixed date and with the settings of the run and of the record."""
 
 import datetime
+import functools
 import inspect
 import json
 import os
@@ -37,18 +38,14 @@ _NULL_CONTENT = (
     "{% endfor %}{% set messages = restored.messages %}\n"
 )
 _JOINT = 20  # Characters on each side of a prompt's end that decide its last tokens.
-_MOST_PROMPTS = 1024
+_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # The first that exists counts.
+_FILE_REMEDY = "Give a .jinja file, or the folder or hub id of a model that has a chat template."
 _DATE_CODES = "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"
 _GIVEN = ("self", "messages", "conversations", "fixed_date_fields", "strftime_now", "raise_exception")
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
-def shared_length(first: str, second: str) -> int:
-    """How many characters both start with."""
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071
 
 
 def marker_for(text: str) -> str:
@@ -59,12 +56,14 @@ def marker_for(text: str) -> str:
 
 
 class Template:
-    """`source` replaces the tokenizer's template. `settings` hold for each chat that does not set them itself."""
+    """A chat template, which is the tokenizer's unless `source` is given. A chat's own settings win over `settings`."""
 
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date, source: str | None, settings: dict[str, Any]
     ) -> None:
-        self.tokenizer, self._source, self._settings = tokenizer, source, settings
+        self.tokenizer = tokenizer
+        self._source = source
+        self._settings = settings
         codes = [*(f"%{letter}" for letter in _DATE_CODES), *(f"%-{letter}" for letter in "dmjHIMS")]
         self._date_fields = [[code, date.strftime(code)] for code in codes]
         added = tokenizer.added_tokens_decoder.values()
@@ -74,7 +73,7 @@ class Template:
         self.tag = any_of(special.union(token.content for token in added if token.content[:1] in ("<", "[")))
         plain_tokens = (token for token in added if not (token.lstrip or token.rstrip or token.single_word))
         self.separator: str = next((token.content for token in plain_tokens if token.special), "")
-        self._prompt_ids: dict[str, list[int]] = {}
+        self._prompt_ids = functools.lru_cache(1024)(self._ids)
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved = parameters.union(_GIVEN, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
 
@@ -110,11 +109,7 @@ class Template:
     def merges(self, prompt: str, answer: str) -> bool:
         """True if `prompt` has other tokens where `answer` follows it, as when one token spans both."""
         tail = prompt[-_JOINT:]
-        if tail not in self._prompt_ids:
-            if len(self._prompt_ids) == _MOST_PROMPTS:
-                self._prompt_ids.clear()
-            self._prompt_ids[tail] = self._ids(tail)
-        ids = self._prompt_ids[tail]
+        ids = self._prompt_ids(tail)
         return self._ids(tail + answer[:_JOINT])[: len(ids)] != ids
 
     def _ids(self, text: str) -> list[int]:
@@ -124,7 +119,7 @@ class Template:
         return backend.encode(text, add_special_tokens=False).ids
 
     def render(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
-        """`messages` with the tools and settings of `chat`, and with the generation prompt if `prompt`."""
+        """Renders `messages` with the tools and settings of `chat`, and with the generation prompt if `prompt`."""
         try:
             source = self.source(chat)
             if any(message["content"] is None for message in messages):
@@ -153,24 +148,20 @@ class Template:
             ) from error
 
 
-_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # The first that exists counts.
-_REMEDY = "Give a .jinja file, or the folder or hub id of a model that has a chat template."
-
-
 def find_template(name: str | None) -> str | None:
-    """None stands for the tokenizer's own template."""
+    """The template that --chat-template names: a file, a model folder or a hub id. None stands for the tokenizer's."""
     if name is None:
         return None
     path = Path(os.path.expanduser(name))
     if not path.exists():
         if not HUB_ID.fullmatch(name) or name.endswith((".jinja", ".json")):
-            raise UserError(f"--chat-template {name} does not exist. {_REMEDY}")
+            raise UserError(f"--chat-template {name} does not exist. {_FILE_REMEDY}")
         path = fetch_files(name, _FILES, f"--chat-template {name} is no local file")
     if path.is_dir():
         path = next((path / file for file in _FILES if (path / file).is_file()), path)
     template = "" if path.is_dir() else _read(path)
     if "messages" not in template:
-        raise UserError(f"--chat-template {name} holds no chat template. {_REMEDY}")
+        raise UserError(f"--chat-template {name} holds no chat template. {_FILE_REMEDY}")
     return template
 
 
@@ -183,5 +174,5 @@ def _read(path: Path) -> str:
         if isinstance(template, list):
             template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
     except (ValueError, AttributeError, KeyError, TypeError, RecursionError) as error:
-        raise Place(str(path)).error(f"this is no tokenizer config ({one_line(error)}). {_REMEDY}") from error
+        raise Place(str(path)).error(f"this is no tokenizer config ({one_line(error)}). {_FILE_REMEDY}") from error
     return template if isinstance(template, str) else ""

@@ -1,4 +1,4 @@
-"""Tool calls: the spelling that a template wants, and the checks that it writes each call and names each result."""
+"""Tool calls: the format that a template wants, and the checks that it writes each call and names each result."""
 
 import itertools
 import json
@@ -15,27 +15,27 @@ _LONGEST_SHOWN = 300  # Characters of calls that a message quotes.
 _ONE_BY_ONE = "Give each call a message of its own, with its result right after it."
 
 
-class Spelling(NamedTuple):
+class CallFormat(NamedTuple):
     named_ids: bool = False  # Kimi's templates write only the id, as in `functions.search:0`.
     null_content: bool = False
     string_arguments: bool = False
 
 
-_SPELLINGS = [Spelling(*choices) for choices in itertools.product((False, True), repeat=3)]
+_CALL_FORMATS = [CallFormat(*choices) for choices in itertools.product((False, True), repeat=3)]
 
 
-def find_spelling(template: Template, chat: Chat) -> Spelling | UserError | None:
-    """The first spelling that shows each call and heads no result wrongly. No two calls of `chat` share a name.
+def find_call_format(template: Template, chat: Chat) -> CallFormat | UserError | None:
+    """The first format that shows each call and heads no result wrongly. No two calls of `chat` share a name.
 
     Otherwise the refusal, or None where the template takes the chat but leaves calls out.
     """
     outcome: UserError | None = None
-    for spelling in _SPELLINGS:
-        probe = respelled(chat, spelling)
+    for call_format in _CALL_FORMATS:
+        probe = in_call_format(chat, call_format)
         try:
             text = template.render(probe, probe.messages)
         except UserError as refusal:
-            outcome = refusal if spelling is _SPELLINGS[0] else outcome
+            outcome = refusal if call_format is _CALL_FORMATS[0] else outcome
             continue
         names = [call["function"]["name"] for message in chat.messages for call in message.get("tool_calls", ())]
         if not all(name in text for name in names):
@@ -43,32 +43,32 @@ def find_spelling(template: Template, chat: Chat) -> Spelling | UserError | None
         elif _misnames_results(chat, text):
             outcome = chat.place.error(f"the chat template heads a result with another call's name. {_ONE_BY_ONE}")
         else:
-            return spelling
+            return call_format
     return outcome
 
 
-def respelled(chat: Chat, spelling: Spelling) -> Chat:
-    if spelling == Spelling():
+def in_call_format(chat: Chat, call_format: CallFormat) -> Chat:
+    if call_format == CallFormat():
         return chat
-    messages = _with_named_ids(chat.messages) if spelling.named_ids else list(chat.messages)
+    messages = _with_named_ids(chat.messages) if call_format.named_ids else list(chat.messages)
     for turn, message in enumerate(messages):
         if "tool_calls" not in message:
             continue
         calls = message["tool_calls"]
-        if spelling.string_arguments:
+        if call_format.string_arguments:
             arguments = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
             functions = [call["function"] | {"arguments": text} for call, text in zip(calls, arguments, strict=True)]
             calls = [call | {"function": function} for call, function in zip(calls, functions, strict=True)]
-        content = message["content"] or (None if spelling.null_content else "")
+        content = message["content"] or (None if call_format.null_content else "")
         messages[turn] = message | {"tool_calls": calls, "content": content}
     return replace(chat, messages=messages)
 
 
-def unspellable(template: Template, chat: Chat, marked: Chat, refusal: UserError | None) -> UserError:
-    """The refusal for calls that no spelling suits. Where the template writes none, it shows a form that works."""
+def unwritten_calls_error(template: Template, chat: Chat, marked: Chat, refusal: UserError | None) -> UserError:
+    """The refusal for calls that no format suits. Where the template writes none, it shows a form that works."""
     turn = next(turn for turn, message in enumerate(chat.messages) if "tool_calls" in message)
     first = marked.messages[turn] | {"tool_calls": marked.messages[turn]["tool_calls"][:1]}
-    if find_spelling(template, replace(marked, messages=[*marked.messages[:turn], first])) is not None:
+    if find_call_format(template, replace(marked, messages=[*marked.messages[:turn], first])) is not None:
         cause = "the chat template ignores `tool_calls`, or some of them, so they would not be learnt."
         return refusal or chat.place.error(f"{cause} {_ONE_BY_ONE}")
     calls = json.dumps([call["function"] for call in chat.messages[turn]["tool_calls"]], ensure_ascii=False)
@@ -90,7 +90,7 @@ def unspellable(template: Template, chat: Chat, marked: Chat, refusal: UserError
 
 
 def calls_of_results(messages: list[Message]) -> dict[int, tuple[int, int]]:
-    """For the turn of each result, the turn and the index of its call: by id, by name, or else in order."""
+    """Maps the turn of each result to the turn and the index of its call: by id, by name, or else in order."""
     owners: dict[int, tuple[int, int]] = {}
     calls: dict[tuple[int, int], Message] = {}
     answered: set[tuple[int, int]] = set()

@@ -1,12 +1,12 @@
-"""How a template opens and ends turns, as a few small chats show it."""
+"""A template's turn format: its headers, stop tokens and tags, found by rendering a few small chats."""
 
 import re
 from dataclasses import replace
 
 from headrace.data.chat.tags import TAG, ThinkTags
-from headrace.data.chat.template import MARKER, REMEDY, Template, any_of, shared_length
-from headrace.data.chat.tool_calls import Spelling, find_spelling, respelled
-from headrace.data.schemas.kinds import Chat, Message
+from headrace.data.chat.template import MARKER, REMEDY, Template, any_of
+from headrace.data.chat.tool_calls import CallFormat, find_call_format, in_call_format
+from headrace.data.schemas.kinds import Chat, Message, common_prefix_length
 from headrace.data.schemas.parts import REASONING
 from headrace.errors import UserError
 
@@ -24,10 +24,11 @@ def _between(text: str, first: str, second: str) -> str:
 
 
 class Turns:
-    """The habits of `template` under the tools and settings of `chat`."""
+    """The traits of `template` under the tools and settings of `chat`."""
 
     def __init__(self, template: Template, chat: Chat) -> None:
-        self._template, self._chat = template, chat
+        self._template = template
+        self._chat = chat
         self.question = [_said("user", _USER)]  # The shortest history that an answer can follow.
         try:
             asked = self._render(self.question)
@@ -35,10 +36,11 @@ class Turns:
             self.question = [_said("system", _SYSTEM), *self.question]
             asked = self._render(self.question)
         exchange = [*self.question, _said("assistant", _ANSWER)]
-        prompt, answered = template.render(chat, self.question, prompt=True), self._render(exchange)
+        prompt = template.render(chat, self.question, prompt=True)
+        answered = self._render(exchange)
         before = answered.partition(_ANSWER)[0]
-        self.prompt = prompt[shared_length(asked, prompt) :]  # The generation prompt.
-        self.lead = before[shared_length(asked, before) :]  # What comes ahead of a plain last answer.
+        self.prompt = prompt[common_prefix_length(asked, prompt) :]  # The generation prompt.
+        self.lead = before[common_prefix_length(asked, before) :]  # What comes ahead of a plain last answer.
         # The empty think block that some templates add to a last answer only.
         self.empty_reasoning = self.lead.removeprefix(self.prompt).rstrip() if self.lead.startswith(self.prompt) else ""
         self.repeats_answers = answered.count(_ANSWER) != 1
@@ -52,7 +54,8 @@ class Turns:
         self.stop: str
         self.gap, self.stop = self._opener(onward) or ("", template.tokenizer.eos_token)
         if closer:
-            self.gap, self.stop = "", closer[0]
+            self.gap = ""
+            self.stop = closer[0]
         if self.stop is None:
             raise chat.place.fault(
                 "the chat template ends an answer with no special token, and the tokenizer has no EOS, so the model "
@@ -63,12 +66,12 @@ class Turns:
         instructed = self._optional([_said("system", _SYSTEM), *exchange[-2:]], replace(chat, tools=None))
         self._call_ending: tuple[str, str] | None = None
         self._call_exchange = self._spelled_exchange()
-        found = [self.stop, *template.tag.findall(onward), *self._handover_tokens(), *self._call_tokens()]
+        tokens = [self.stop, *template.tag.findall(onward), *self._handover_tokens(), *self._call_tokens()]
         if _SYSTEM in instructed:
             ahead, _, behind = instructed.partition(_SYSTEM)
-            found += template.tag.findall(self._without_bos(ahead))[-1:] + template.tag.findall(behind)[:1]
+            tokens += template.tag.findall(self._without_bos(ahead))[-1:] + template.tag.findall(behind)[:1]
         # Some headers hold a think tag, which content must be able to use.
-        self.tokens = frozenset(token for token in found if "think" not in token.lower())
+        self.tokens = frozenset(token for token in tokens if "think" not in token.lower())
         self.token = any_of(self.tokens)
         self.call_gap, self.call_stop = self._call_ending or (self.gap, self.stop)
 
@@ -85,7 +88,7 @@ class Turns:
 
     @property
     def facts(self) -> list[object]:
-        """All that decides how a text is read."""
+        """The part of the format that decides how plain text is tokenised."""
         headers = sorted(self._starts), self._user_header, self._handover, self._bare_system
         return [sorted(self.tokens), self.stop, self.call_stop, self._history_closer, self.trailer, *headers]
 
@@ -95,7 +98,7 @@ class Turns:
         return min(tokens, key=lambda token: ending.count(token[0]) > 1, default=None)
 
     def starts(self, text: str) -> bool:
-        """Whether `text` starts as the template does."""
+        """True if `text` starts as the template does."""
         text = self._without_bos(text)
         for header in self._starts:
             # Plain words such as "User:" also start texts that no template wrote.
@@ -122,7 +125,7 @@ class Turns:
         return self._template.render(self._chat, messages)
 
     def _optional(self, messages: list[Message], chat: Chat | None = None) -> str:
-        """Empty where the template takes no such chat."""
+        """The rendered `messages`, or an empty string where the template takes no such chat."""
         try:
             return self._template.render(chat or self._chat, messages)
         except UserError:
@@ -134,7 +137,7 @@ class Turns:
         return (text[: token.start()], token[0]) if token and not text[: token.start()].strip() else None
 
     def _handover_tokens(self) -> list[str]:
-        """Those that end the user's turn, and the first of the answer's header."""
+        """The tokens that end the user's turn, and the first of the answer's header."""
         header = len(self._handover) - len(self.lead)
         tags = list(self._template.tag.finditer(self._handover))
         return [tag[0] for tag in tags[: sum(tag.end() <= header for tag in tags) + 1]]
@@ -144,11 +147,11 @@ class Turns:
         call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": _RESULT, "tool_call_id": _CALL_ID, "name": "f"}
         chat = replace(self._chat, messages=[*self.question, call, result])
-        spelling = find_spelling(self._template, chat)
-        return respelled(chat, spelling).messages[-2:] if isinstance(spelling, Spelling) else []
+        call_format = find_call_format(self._template, chat)
+        return in_call_format(chat, call_format).messages[-2:] if isinstance(call_format, CallFormat) else []
 
     def _call_tokens(self) -> list[str]:
-        """Those that end a call, and that open and end its result."""
+        """The tokens that end a call, and that open and end its result."""
         if not self._call_exchange:
             return []
         called = self._optional([*self.question, self._call_exchange[0]]).rstrip()

@@ -1,4 +1,4 @@
-"""What tokenising did to a record that the record does not show, and the sentence that tells of it."""
+"""Warnings about what tokenising did to a record that the record does not show."""
 
 from enum import StrEnum, auto
 

@@ -1,1 +1,1 @@
-"""From examples to rows, and from rows to batches."""
+"""From examples to packed sequences, and from those to batches."""

@@ -1,4 +1,4 @@
-"""Packs whole examples into rows by best fit."""
+"""Packs whole examples into sequences by best fit."""
 
 import bisect
 from collections.abc import Sequence
@@ -12,10 +12,11 @@ from headrace.data.tokenize.documents import SPAN, Documents
 
 
 def pack(examples: Sequence[Example], seq_len: int, seed: int) -> PackedSequences:
-    """Rows of examples that are in memory."""
+    """Packs examples that are in memory."""
     if not examples:
         raise ValueError("There are no examples to pack.")
-    spans, size = np.empty(len(examples), SPAN), 0
+    spans = np.empty(len(examples), SPAN)
+    size = 0
     for index, example in enumerate(examples):
         length = len(example)
         if not 0 < length <= seq_len or len(example.labels) != length:
@@ -29,7 +30,7 @@ def pack(examples: Sequence[Example], seq_len: int, seed: int) -> PackedSequence
 def pack_documents(
     documents: Documents, seq_len: int, seed: int, most_per_row: int | None = None, groups: np.ndarray | None = None
 ) -> PackedSequences:
-    """`groups` has the sizes of runs of documents that stay together, and count as one."""
+    """Packs `documents`. `groups` has the sizes of runs of documents that stay together, and count as one."""
     if groups is None:
         order, held = _place(documents.spans["length"], seq_len, seed, most_per_row)
         return PackedSequences(documents.select(order), held, seq_len)
@@ -46,20 +47,22 @@ def members_of(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def _place(lengths: np.ndarray, seq_len: int, seed: int, most_per_row: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Shuffles the items, then puts each into the fullest row that has room for it.
+    """Shuffles the items, then puts each into the fullest sequence that has room for it.
 
     Returns the items in the order of their rows, and how many each row holds.
     Sorting by length first would fill rows a little better, but each row would then hold examples of one length.
     """
     order = permutation(len(lengths), seed)
-    row_of, rows = np.empty_like(order), 0
+    row_of = np.empty_like(order)
+    rows = 0
     held: list[int] = []  # items, by row
     rows_with_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of rows_with_room, sorted; never more than seq_len of them
     for index, length in enumerate(lengths[order].data):
         tightest = bisect.bisect_left(rooms, length)
         if tightest == len(rooms):
-            row, room = rows, seq_len
+            row = rows
+            room = seq_len
             rows += 1
             held.append(0)
         else:
@@ -69,7 +72,8 @@ def _place(lengths: np.ndarray, seq_len: int, seed: int, most_per_row: int | Non
                 del rows_with_room[room], rooms[tightest]
         row_of[index] = row
         held[row] += 1
-        if (room := room - length) and held[row] != most_per_row:
+        room -= length
+        if room and held[row] != most_per_row:
             if room not in rows_with_room:
                 rows_with_room[room] = []
                 bisect.insort(rooms, room)

@@ -1,4 +1,4 @@
-"""Makes each example fit a row, by splitting or cutting it, and keeps account of what that loses."""
+"""Makes each example fit a sequence, by splitting or truncating it, and keeps account of what that loses."""
 
 from collections import Counter
 
@@ -17,7 +17,8 @@ _ANY_DATA_WEIGHT = 16  # Larger data may still have weights up to this.
 
 def check_copies(repeats: np.ndarray) -> None:
     """Refuses weights that would fill the memory with copies. `repeats` says how often each document is wanted."""
-    documents, total = int(np.count_nonzero(repeats)), int(repeats.sum())
+    documents = int(np.count_nonzero(repeats))
+    total = int(repeats.sum())
     limit = max(_MOST_COPIES, _ANY_DATA_WEIGHT * documents)
     if total > limit:
         raise UserError(
@@ -27,11 +28,13 @@ def check_copies(repeats: np.ndarray) -> None:
 
 
 class Fit:
-    """The documents that the examples become, in their order: each fits a row and has a target."""
+    """The documents that the examples become, in their order: each fits a sequence and has a target."""
 
     def __init__(self, corpus: Corpus, copies: np.ndarray, seq_len: int) -> None:
-        """`copies` says how often each example is wanted. The account counts it once."""
-        self._corpus, self.chosen, self._seq_len = corpus, copies > 0, seq_len
+        """Fits each example, as often as `copies` says. The warnings count it once."""
+        self._corpus = corpus
+        self.chosen = copies > 0
+        self._seq_len = seq_len
         self.split = 0  # examples
         self.groups: np.ndarray | None = None  # The sizes of runs of documents that must share a row, if any must.
         self.warnings: list[str] = []
@@ -50,7 +53,9 @@ class Fit:
 
     def _shape(self, copies: np.ndarray) -> None:
         """Sets `documents` and `examples`."""
-        corpus, chosen, seq_len = self._corpus, self.chosen, self._seq_len
+        corpus = self._corpus
+        chosen = self.chosen
+        seq_len = self._seq_len
         lengths, first_target, kinds = (corpus.entries[name] for name in ("length", "first_target", "kind"))
         splittable = np.array([kind.splittable for kind in corpus.kinds], dtype=bool)[kinds]
         useful = chosen & (first_target > 0)
@@ -60,11 +65,13 @@ class Fit:
         split = too_long & splittable
         spans, examples = self._pieces(np.where(split, -(-lengths // seq_len), useful & ~no_room))
         # A tail of one token never has a target, and is not worth a warning.
-        keep, lost_piece = spans["length"] > 1, np.zeros_like(chosen)
+        keep = spans["length"] > 1
+        lost_piece = np.zeros_like(chosen)
         doubtful = np.flatnonzero(keep & split[examples] & (spans["labels"] != spans["ids"]))
         for index, piece in zip(doubtful, corpus.documents(spans[doubtful]), strict=True):
             if not piece.has_target:
-                keep[index], lost_piece[examples[index]] = False, True
+                keep[index] = False
+                lost_piece[examples[index]] = True
         repeats = keep * copies[examples].astype(np.int64)
         check_copies(repeats)
         self.documents = corpus.documents(np.repeat(spans, repeats))
@@ -94,7 +101,8 @@ class Fit:
 
     def _pieces(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The spans of each example's first `counts` pieces, and the example of each."""
-        entries, examples = self._corpus.entries, np.repeat(np.arange(len(counts)), counts)
+        entries = self._corpus.entries
+        examples = np.repeat(np.arange(len(counts)), counts)
         offsets = (np.arange(len(examples)) - (np.cumsum(counts) - counts)[examples]) * self._seq_len
         spans = np.empty(len(examples), SPAN)
         spans["ids"] = entries["ids"][examples] + offsets
@@ -103,8 +111,10 @@ class Fit:
         return spans, examples
 
     def _warn(self, affected: np.ndarray, sentence: str, noun: str = "example") -> None:
-        if count := int(np.count_nonzero(affected)):
-            first, longest = self._corpus.place(int(affected.argmax())), self._corpus.rooms[affected].max()
+        count = int(np.count_nonzero(affected))
+        if count:
+            first = self._corpus.place(int(affected.argmax()))
+            longest = self._corpus.needed_lengths[affected].max()
             self.warnings.append(
                 sentence.format(examples=counted(count, noun), first=first, longest=longest, seq_len=self._seq_len)
             )
@@ -113,7 +123,8 @@ class Fit:
 
     def _tell(self, sentences: dict[RecordWarning, tuple[str, str]]) -> list[str]:
         """Counts the records that have each remark."""
-        entries, told = self._corpus.entries, []
+        entries = self._corpus.entries
+        told = []
         for remark, (noun, sentence) in sentences.items():
             remarked = np.array([remark in kind.warnings for kind in self._corpus.kinds], dtype=bool)
             if not remarked.any():

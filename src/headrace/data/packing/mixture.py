@@ -1,4 +1,4 @@
-"""How the entries of --data mix: which fields each is read by, which of its examples are taken, and how often.
+"""The mixture of the entries of --data: the fields that each is read by, sampling, weights and the eval split.
 
 Examples are sampled before --eval-split divides them and repeated after it, so no copy of one is held out.
 """
@@ -17,12 +17,15 @@ from headrace.data.read.notes import counted
 from headrace.data.tokenize.corpus import Corpus
 from headrace.errors import UserError
 
-_SAMPLING, _WEIGHTING = (0, 2), (0, 3)  # Streams of the seed, beside those of packing, the split and the epochs.
+# Spawn keys of the seed, beside those of packing and the epochs.
+_SPLIT = (0, 1)
+_SAMPLING = (0, 2)
+_WEIGHTING = (0, 3)
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """Each list is empty, or has a value for each of `names`."""
+    """The entries of --data or --eval-data. Each list is empty, or has a value for each of `names`."""
 
     names: Sequence[str]
     weights: Sequence[float] = ()
@@ -31,21 +34,23 @@ class Mixture:
     fields_option: str = "data_fields"
 
     def readings(self, options: Options) -> list[Options]:
-        """For each entry, the options by which its records are read."""
+        """The options by which each entry's records are read."""
         fields = self.fields or ["auto"] * len(self.names)
-        found = {}
+        by_value = {}
         for value in set(fields):
             changes: dict[str, Any] = {"data_fields": (), "eval_fields": ()}
-            if named := parse_fields(self.fields_option, value):
+            named = parse_fields(self.fields_option, value)
+            if named:
                 changes |= named | {self.fields_option: (value,)}  # So that a refusal names the right option.
             is_changed = any(getattr(options, name) != new for name, new in changes.items())
-            found[value] = replace(options, **changes) if is_changed else options
-        return [found[value] for value in fields]
+            by_value[value] = replace(options, **changes) if is_changed else options
+        return [by_value[value] for value in fields]
 
     def _entries(self, corpus: Corpus, among: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """For each entry: its examples, the record of each, and the records `among` them that have a target."""
+        """Yields each entry's examples, the record of each, and the records `among` them that have a target."""
         bounds = np.searchsorted(corpus.sources, np.arange(len(self.names) + 1)).tolist()
-        records, useful = corpus.records, among & (corpus.entries["first_target"] > 0)
+        records = corpus.records
+        useful = among & (corpus.entries["first_target"] > 0)
         for own in map(slice, bounds[:-1], bounds[1:]):
             yield own, records[own], np.unique(records[own][useful[own]])
 
@@ -65,7 +70,7 @@ class Mixture:
         return taken
 
     def copies(self, corpus: Corpus, chosen: np.ndarray, seed: int) -> np.ndarray:
-        """How often an epoch has each example. A weight's fraction gives that share of them one more copy."""
+        """The copies of each example in an epoch. A weight's fraction gives that share of them one more."""
         copies = chosen.astype(np.int64)
         entries = zip(self.weights, self._entries(corpus, chosen), strict=False)
         for number, (weight, (own, records, candidates)) in enumerate(entries):
@@ -86,8 +91,10 @@ def describe_shares(rows: PackedSequences) -> list[str]:
     """A line for each source of mixed rows."""
     if rows.sources is None:
         return []
-    lengths, count = rows.documents.spans["length"], len(rows.source_names)
-    documents, tokens = np.bincount(rows.sources, minlength=count), np.bincount(rows.sources, lengths, count)
+    lengths = rows.documents.spans["length"]
+    count = len(rows.source_names)
+    documents = np.bincount(rows.sources, minlength=count)
+    tokens = np.bincount(rows.sources, lengths, count)
     return [
         f"{name}: {counted(int(own), 'document')} and {counted(int(size), 'token')}, {size / tokens.sum():.1%} of all"
         for name, own, size in zip(rows.source_names, documents, tokens, strict=True)
@@ -102,15 +109,13 @@ def mixture_of_eval_data(options: Options) -> Mixture:
     return Mixture(options.eval_data, fields=options.eval_fields, fields_option="eval_fields")
 
 
-_STREAM = (0, 1)  # Packing and each epoch have streams of their own.
-
-
 def held_out(corpus: Corpus, fraction: float, seed: int, among: np.ndarray) -> np.ndarray:
-    """A mask over the examples. It does not depend on --seq-len, so runs that differ in that can be compared."""
+    """A mask of the examples that --eval-split holds out. It is the same for any --seq-len, so such runs compare."""
     records = corpus.records
     useful = np.flatnonzero(among & (corpus.entries["first_target"] > 0))
     candidates = np.unique(records[useful])
-    total, count = len(candidates), round(fraction * len(candidates))
+    total = len(candidates)
+    count = round(fraction * len(candidates))
     if total == 1:
         raise UserError(
             f"--eval-split holds out whole examples, and the data has only one ({corpus.place(useful[0])}). "
@@ -121,4 +126,4 @@ def held_out(corpus: Corpus, fraction: float, seed: int, among: np.ndarray) -> n
             f"--eval-split {fraction} of {counted(total, 'example')} leaves none to "
             f"{'train on. Give a smaller' if count else 'evaluate. Give a larger'} fraction, or more data."
         )
-    return np.isin(records, candidates[permutation(total, seed, *_STREAM)[:count]])
+    return np.isin(records, candidates[permutation(total, seed, *_SPLIT)[:count]])

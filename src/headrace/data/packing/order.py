@@ -1,4 +1,4 @@
-"""Which rows each step trains on: a function of the seed and the step alone, so a run can resume anywhere."""
+"""The sequences of each step: a function of the seed and the step alone, so a run can resume anywhere."""
 
 import numpy as np
 
@@ -15,19 +15,22 @@ def steps_per_epoch(rows: int, batch_size: int) -> int:
 
 
 class Order:
-    """Every row once per epoch, in a fresh order each time."""
+    """The data order: every sequence once per epoch, shuffled anew each time."""
 
     def __init__(self, rows: int, batch_size: int, seed: int) -> None:
-        self._rows, self._batch_size, self._seed = rows, batch_size, seed
+        self._rows = rows
+        self._batch_size = batch_size
+        self._seed = seed
         self._steps = steps_per_epoch(rows, batch_size)
         self._epoch = 0
         self._batches = self._shuffle(0)
 
     def batch(self, step: int) -> np.ndarray:
-        """The row indices of a step, counted from 0. An epoch's last batch is filled up with -1."""
+        """The sequence indices of a step, counted from 0. An epoch's last batch is filled up with -1."""
         epoch, index = divmod(step, self._steps)
         if epoch != self._epoch:
-            self._epoch, self._batches = epoch, self._shuffle(epoch)
+            self._epoch = epoch
+            self._batches = self._shuffle(epoch)
         return self._batches[index].copy()
 
     def _shuffle(self, epoch: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Preference pairs in rows. A pair stays whole and in one row, since a cut answer is not the one that was judged."""
+"""Packs preference pairs. A pair stays whole in one sequence, since a cut answer is not the one that was judged."""
 
 from dataclasses import replace
 
@@ -13,12 +13,14 @@ from headrace.data.tokenize.documents import SPAN
 
 class PairFit(Fit):
     def _shape(self, copies: np.ndarray) -> None:
-        corpus, entries = self._corpus, self._corpus.entries
-        records, opens = corpus.records - 1, entries["part"] == 0
+        corpus = self._corpus
+        entries = self._corpus.entries
+        records = corpus.records - 1
+        opens = entries["part"] == 0
         useful = self.chosen & (entries["first_target"] > 0)
         answered = [np.bincount(records, useful & side) > 0 for side in (~corpus.rejected, corpus.rejected)]
         whole = (answered[0] & answered[1])[records]
-        fits = corpus.rooms <= self._seq_len
+        fits = corpus.needed_lengths <= self._seq_len
         self._warn(
             opens & whole & ~fits,
             "Left out {examples} whose two sides do not fit a row of {seq_len} tokens together (first: {first}); "
@@ -47,22 +49,22 @@ def with_pairs(rows: PackedSequences, indices: np.ndarray, batch: PackedBatch, c
     """Gives each token the positions where its pair starts, where the rejected side does, and where it ends."""
     assert rows.rejected is not None
     pairs: list[tuple[int, list[int]]] = []
-    for index, slot, span in rows.placed(indices):
-        if not rows.rejected[index] and (span.start == 0 or rows.rejected[index - 1]):
-            pairs.append((slot, [span.start] * 3))
+    for index, sequence, positions in rows.placed(indices):
+        if not rows.rejected[index] and (positions.start == 0 or rows.rejected[index - 1]):
+            pairs.append((sequence, [positions.start] * 3))
         bounds = pairs[-1][1]
-        bounds[1:] = bounds[1] if rows.rejected[index] else span.stop, span.stop
-    found = np.zeros((*batch.tokens.shape, 3), dtype=np.int64)
-    for slot, bounds in pairs:
-        found[slot, bounds[0] : bounds[2]] = bounds
-    return replace(batch, columns={**batch.columns, column: found}, terms=len(pairs))
+        bounds[1:] = bounds[1] if rows.rejected[index] else positions.stop, positions.stop
+    pair_bounds = np.zeros((*batch.tokens.shape, 3), dtype=np.int64)
+    for sequence, bounds in pairs:
+        pair_bounds[sequence, bounds[0] : bounds[2]] = bounds
+    return replace(batch, columns={**batch.columns, column: pair_bounds}, terms=len(pairs))
 
 
 def only_chosen(rows: PackedSequences, indices: np.ndarray, batch: PackedBatch) -> PackedBatch:
     """Takes their targets from the rejected sides."""
     assert rows.rejected is not None
     targets = batch.targets.copy()
-    for index, slot, span in rows.placed(indices):
+    for index, sequence, positions in rows.placed(indices):
         if rows.rejected[index]:
-            targets[slot, span] = IGNORE
+            targets[sequence, positions] = IGNORE
     return replace(batch, targets=targets)

@@ -1,4 +1,4 @@
-"""Examples, the packed rows that hold them, and the arrays that a step takes from those rows."""
+"""Packed sequences, and the batches of arrays that a step takes from them."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +14,7 @@ from headrace.data.tokenize.documents import Documents
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """Rows as the model takes them: int32 arrays of [rows, seq_len], with padding only at a row's end."""
+    """Sequences as the model takes them: int32 arrays of [batch, seq_len], with padding only at a sequence's end."""
 
     tokens: np.ndarray  # 0 at padding
     targets: np.ndarray  # the token that this position must predict, or IGNORE
@@ -46,19 +46,21 @@ class DataReport:
 
 
 class PackedSequences:
-    """Packed rows: documents in the order of their rows, and how many each row holds."""
+    """Documents in the order of their sequences, and how many each sequence holds."""
 
     def __init__(
         self,
         documents: Documents,
-        documents_per_row: np.ndarray,
+        documents_per_sequence: np.ndarray,
         seq_len: int,
         measured: tuple[str, str, int] | None = None,
     ) -> None:
-        """`measured` is the digest, the summary and the most targets in a row, where they are known."""
-        self.documents, self.documents_per_row, self.seq_len = documents, documents_per_row, seq_len
+        """Measures the digest, the summary and the most targets in a sequence, unless `measured` has them."""
+        self.documents = documents
+        self.documents_per_sequence = documents_per_sequence
+        self.seq_len = seq_len
         self.longest_document = int(documents.spans["length"].max())
-        self._first_document = np.concatenate([[0], np.cumsum(documents_per_row)])
+        self._first_document = np.concatenate([[0], np.cumsum(documents_per_sequence)])
         self.digest, self.summary, self.most_targets = measured or self._measure()  # Equal rows have one digest.
         self.report = DataReport()
         self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
@@ -68,23 +70,25 @@ class PackedSequences:
         self.annotation: Annotation | None = None
 
     def __len__(self) -> int:
-        return len(self.documents_per_row)
+        return len(self.documents_per_sequence)
 
     @property
-    def row_lengths(self) -> np.ndarray:
+    def sequence_lengths(self) -> np.ndarray:
         return np.add.reduceat(self.documents.spans["length"], self._first_document[:-1], dtype=np.int64)
 
     def _measure(self) -> tuple[str, str, int]:
         # Checkpoints hold the digest, so the bytes that go into it must stay as they are.
-        digest = hashlib.sha256(self.documents_per_row.tobytes() + self.documents.spans["length"].tobytes())
+        digest = hashlib.sha256(self.documents_per_sequence.tobytes() + self.documents.spans["length"].tobytes())
         for document in self.documents:
             digest.update(document.input_ids.data)
-        counts, no_target = np.zeros(len(self.documents), np.int64), np.int32(IGNORE).tobytes()
+        counts = np.zeros(len(self.documents), np.int64)
+        no_target = np.int32(IGNORE).tobytes()
         for index, document in enumerate(self.documents):
             shifted = document.labels[1:]
             digest.update(shifted.tobytes() + no_target)
             counts[index] = np.count_nonzero(shifted != IGNORE)
-        tokens, targets = int(self.row_lengths.sum()), int(counts.sum())
+        tokens = int(self.sequence_lengths.sum())
+        targets = int(counts.sum())
         summary = (
             f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(len(self), 'row')} "
             f"of {self.seq_len}, {tokens / (len(self) * self.seq_len):.1%} full"
@@ -92,34 +96,37 @@ class PackedSequences:
         return digest.hexdigest(), summary, int(np.add.reduceat(counts, self._first_document[:-1]).max())
 
     def placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, slice]]:
-        """Each document in `take(indices)`: its index, its row there, and its positions in that row."""
-        for slot, row in enumerate(np.asarray(indices).tolist()):
+        """Yields each document in `take(indices)`: its index, its sequence in that batch, and its positions there."""
+        for sequence, row in enumerate(np.asarray(indices).tolist()):
             used = 0
             for index in range(*self._first_document[row : row + 2]) if row != -1 else ():
                 length = int(self.documents.spans["length"][index])
-                yield index, slot, slice(used, used + length)
+                yield index, sequence, slice(used, used + length)
                 used += length
 
     def take_sources(self, indices: np.ndarray) -> np.ndarray:
         """The source of each position in `take(indices)`, and 0 at padding."""
-        found = np.zeros((len(indices), self.seq_len), dtype=np.int32)
+        sources = np.zeros((len(indices), self.seq_len), dtype=np.int32)
         if self.sources is not None:
-            for index, slot, span in self.placed(indices):
-                found[slot, span] = self.sources[index]
-        return found
+            for index, sequence, positions in self.placed(indices):
+                sources[sequence, positions] = self.sources[index]
+        return sources
 
     def take(self, indices: np.ndarray) -> PackedBatch:
-        """The rows at `indices`. Index -1 gives a row of padding."""
-        if missing := [row for row in np.asarray(indices).tolist() if not -1 <= row < len(self)]:
+        """The sequences at `indices`. Index -1 gives one of padding."""
+        missing = [row for row in np.asarray(indices).tolist() if not -1 <= row < len(self)]
+        if missing:
             raise IndexError(f"There is no row {missing[0]} among {len(self)}.")
-        batch, ramp = padding(len(indices), self.seq_len), np.arange(self.seq_len, dtype=np.int32)
+        batch = padding(len(indices), self.seq_len)
+        ramp = np.arange(self.seq_len, dtype=np.int32)
         ends = {}
-        for index, slot, span in self.placed(indices):
-            document, ends[slot] = self.documents[index], span.stop
-            batch.tokens[slot, span] = document.input_ids
-            batch.targets[slot, span.start : span.stop - 1] = document.labels[1:]
-            batch.positions[slot, span] = ramp[: len(document)]
-            batch.lengths[slot, span] = len(document)
-        for slot, end in ends.items():
-            batch.positions[slot, end:] = ramp[: self.seq_len - end]
+        for index, sequence, positions in self.placed(indices):
+            document = self.documents[index]
+            ends[sequence] = positions.stop
+            batch.tokens[sequence, positions] = document.input_ids
+            batch.targets[sequence, positions.start : positions.stop - 1] = document.labels[1:]
+            batch.positions[sequence, positions] = ramp[: len(document)]
+            batch.lengths[sequence, positions] = len(document)
+        for sequence, end in ends.items():
+            batch.positions[sequence, end:] = ramp[: self.seq_len - end]
         return self.annotation(indices, batch) if self.annotation else batch

@@ -94,7 +94,7 @@ def _open_parquet(file: pa.OSFile) -> pq.ParquetFile:
 
 
 def _parquet_batches(table: pq.ParquetFile, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """Fewer rows at a time where they are large, as they are with audio or video."""
+    """Yields record batches, with fewer rows where those are large, as they are with audio or video."""
     size = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))
     rows = MAX_RECORD * table.metadata.num_rows // max(size, 1)
     yield from table.iter_batches(min(max(rows, 1), _ROWS), columns=columns, use_threads=False)
@@ -119,7 +119,7 @@ def _size(column: pa.Array) -> int:
 
 
 def _filled(column: pa.Array) -> list[Any]:
-    """For each cell, something that is false if the cell is null or empty."""
+    """A value for each cell that is false if the cell is null or empty."""
     if isinstance(column, _LISTS) and not pa.types.is_map(column.type):
         return list(pc.list_value_length(column).to_pylist())
     if isinstance(column, _STRINGS):

@@ -40,7 +40,7 @@ def open_unpacked(file: str) -> Iterator[io.BufferedReader]:
 
 
 def check_unpacked_size(file: str) -> None:
-    """Unpacking is so much faster than tokenising that it is done once beforehand."""
+    """Refuses a decompression bomb. Unpacking is so much faster than tokenising that it is done once beforehand."""
     with open(file, "rb") as raw:
         if _packing(raw) is None:
             return
@@ -49,9 +49,10 @@ def check_unpacked_size(file: str) -> None:
 
 
 def check_growth(file: str, sizes: Iterable[int], remedy: str) -> None:
-    """`sizes` are those of the parts that `file` unpacks to. Only as many are taken as the limit allows."""
+    """Refuses `file` if the `sizes` of its unpacked parts pass the limit. Only that many are taken."""
     packed = os.path.getsize(file)
-    limit, total = max(ALWAYS_UNPACKED, MAX_RATIO * packed), 0
+    limit = max(ALWAYS_UNPACKED, MAX_RATIO * packed)
+    total = 0
     for size in sizes:
         total += size
         if total > limit:

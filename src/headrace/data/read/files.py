@@ -25,7 +25,7 @@ class Refusal(UserError):
 
 @dataclass(frozen=True)
 class Place:
-    """Where an example starts. A whole file has no line, and a file without lines counts rows."""
+    """The location of a record. A whole file has no line, and a file without lines counts rows."""
 
     file: str
     line: int | None = None
@@ -77,7 +77,8 @@ def read_blocks(file: str) -> Iterator[str]:
     try:
         with open_unpacked(file) as stream:
             text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="headrace.mark")
-            encoding, line = text.encoding.upper().removesuffix("-SIG"), 1
+            encoding = text.encoding.upper().removesuffix("-SIG")
+            line = 1
             causes = {_INVALID: f"the bytes are not valid {encoding}", "\0": "there is a NUL byte, as in binary data"}
             block = text.read(_BLOCK).lstrip("\ufeff")  # Saving a file again may have added a second mark.
             while block:
@@ -86,14 +87,16 @@ def read_blocks(file: str) -> Iterator[str]:
                         line += block.count("\n", 0, block.index(character))
                         raise Place(file, line).fault(f"{cause}. Save the file as UTF-8 text.")
                 yield block
-                line, block = line + block.count("\n"), text.read(_BLOCK)
+                line = line + block.count("\n")
+                block = text.read(_BLOCK)
     except OSError as error:
         raise unreadable(file, error) from error
 
 
 def read_lines(file: str) -> Iterator[str]:
-    """Each line with its LF. Unlike `str.splitlines`, U+2028 ends none."""
-    rest, number = "", 1
+    """Yields each line with its LF. Unlike `str.splitlines`, U+2028 ends none."""
+    rest = ""
+    number = 1
     for block in read_blocks(file):
         *lines, rest = (rest + block).split("\n")
         yield from (line + "\n" for line in lines)

@@ -17,7 +17,7 @@ _NAME = re.compile(r"([^\s\d].{0,63})?")  # Prose has a space after each comma.
 
 @dataclass(frozen=True)
 class Columns:
-    """What the options make of the names of columns."""
+    """The meaning of column names under the options."""
 
     has_form: Callable[[list[str]], bool]  # Columns of these names make a record.
     is_read: Callable[[str], bool]
@@ -26,7 +26,7 @@ class Columns:
         return any(self.has_form([cell]) for cell in cells)
 
     def are_named_by(self, cells: list[str]) -> bool:
-        """Whether `cells` are a header even where a line of prose could stand, with `text` between two commas."""
+        """True if `cells` are a header even where a line of prose could stand, with `text` between two commas."""
         names = list(map(unquoted, cells))
         if not self.has_form(names):
             return False
@@ -42,12 +42,12 @@ class Header:
     known_title: Place | None = None  # A line above it that could be the header of one column.
 
     def fits(self, cells: list[str]) -> bool:
-        """Whether a row is blank, or as wide as the header. Spreadsheets pad both with empty cells."""
+        """True if a row is blank, or as wide as the header. Spreadsheets pad both with empty cells."""
         return is_blank(cells) or len(without_padding(cells)) <= len(without_padding(self.cells)) <= len(cells)
 
 
 def find_header(file: str, columns: Columns) -> Header | None:
-    """Lines above the header are a title or notes. None for a file with nothing in it."""
+    """The table's header, below any title or notes. None for a file with nothing in it."""
     above: list[tuple[Place, list[str]]] = []
     lines = _first_lines(file, _HEADER_WITHIN)
     for place, line in lines:
@@ -97,7 +97,7 @@ def _no_header(place: Place, cells: list[str]) -> UserError:
 
 
 def _first_lines(file: str, count: int) -> Iterator[tuple[Place, str]]:
-    """Those of the first `count` lines that hold more than separators."""
+    """The lines among the first `count` that hold more than separators."""
     for number, line in zip(range(1, count + 1), read_lines(file), strict=False):
         if len(line) > MAX_RECORD:
             raise Place(file, number).too_large()

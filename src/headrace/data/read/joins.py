@@ -11,10 +11,11 @@ _ANY_SEPARATOR = re.compile(f"[{SEPARATORS}]")
 
 
 class Join:
-    """Is shown each row in turn. `names` are those of the columns, as the latest header gave them."""
+    """Finds repeated headers among the rows. `names` are those of the columns, as the latest header gave them."""
 
     def __init__(self, header: Header, columns: Columns) -> None:
-        self._columns, self._one_column = columns, header.separator == ONE_COLUMN
+        self._columns = columns
+        self._one_column = header.separator == ONE_COLUMN
         self._has_rows = False
         self._seen: set[tuple[int, str]] = set()  # Known names that were data, as `text` is in a column of kinds.
         self._rename(header.place, header.cells)
@@ -33,7 +34,8 @@ class Join:
         return False
 
     def _is_header(self, place: Place, cells: list[str], known: set[tuple[int, str]]) -> bool:
-        names, before = folded_names(cells), folded_names(self.names)
+        names = folded_names(cells)
+        before = folded_names(self.names)
         if names == before and (len(cells) == 1 or not self._one_column):
             spelling = {fold(name): name for name in self.names}
             if cells != self.names:
@@ -59,5 +61,6 @@ class Join:
 
     def _rename(self, place: Place, cells: list[str]) -> None:
         self.names = [cell.strip() for cell in without_padding(cells)]
-        if repeated := [name for name, count in Counter(self.names).items() if name and count > 1]:
+        repeated = [name for name, count in Counter(self.names).items() if name and count > 1]
+        if repeated:
             raise place.error(f"the column {describe(repeated[0])} appears twice. Rename or remove one.")

@@ -49,8 +49,8 @@ _DECODER = json.JSONDecoder(
 
 
 def read_json(file: str) -> Iterator[Parsed]:
-    """Broken JSON is one record's refusal only where each record has a line. Elsewhere its end is unknown."""
-    text = _Window(file)
+    """Yields the objects. Broken JSON is one record's refusal only in JSON Lines: elsewhere its end is unknown."""
+    text = _Buffer(file)
     array: Place | None = None
     broken: Refusal | None = None
     by_line = True
@@ -129,13 +129,14 @@ def _check_depth(place: Place, value: Any) -> None:
         raise place.too_deep()
 
 
-class _Window:
+class _Buffer:
     """The part of a file that is being read. What lies before `start` is done with, and `line` is that of `start`."""
 
     def __init__(self, file: str) -> None:
         self._blocks = read_blocks(file)
         self._text = ""
-        self.start, self.line = 0, 1
+        self.start = 0
+        self.line = 1
 
     def peek(self) -> str:
         """The next character that matters, or nothing at the end of the file."""
@@ -151,7 +152,7 @@ class _Window:
         self.start = to
 
     def opens_block(self) -> bool:
-        """Whether an indented object starts here."""
+        """True if an indented object starts here."""
         return self._text.startswith("{\n", self.start)
 
     def skip_line(self) -> None:
@@ -191,8 +192,10 @@ class _Window:
         wanted = len(parts[0])
         for block in self._blocks:
             parts.append(block)
-            if (wanted := wanted - len(block)) < 0:
+            wanted -= len(block)
+            if wanted < 0:
                 break
         if len(parts) > 1:
-            self._text, self.start = "".join(parts), 0
+            self._text = "".join(parts)
+            self.start = 0
         return len(parts) > 1

@@ -17,7 +17,7 @@ _PLACES_SHOWN = 3
 
 
 @dataclass
-class _Tally:
+class _Count:
     noun: str
     first: str
     count: int = 0
@@ -28,13 +28,13 @@ class Notes:
         self.unread: set[str] = set()  # Names of fields, which the summary lists.
         self.refused: list[tuple[Place, str]] = []  # With the cause of each.
         self.skip_invalid = skip_invalid
-        self._tallies: dict[str, _Tally] = {}
+        self._counts: dict[str, _Count] = {}
 
     def add(self, sentence: str, place: Place | str, noun: str = "record") -> None:
         """Counts one case. `sentence` has `{count}` and `{first}`, as in "Left out {count} ... (first: {first})."."""
-        if sentence not in self._tallies:
-            self._tallies[sentence] = _Tally(noun, str(place))
-        self._tallies[sentence].count += 1
+        if sentence not in self._counts:
+            self._counts[sentence] = _Count(noun, str(place))
+        self._counts[sentence].count += 1
 
     def refuse(self, place: Place, refusal: Refusal) -> None:
         """Lists the record at `place` as skipped or, without --skip-invalid, raises its refusal."""
@@ -48,13 +48,13 @@ class Notes:
 
     def merge(self, other: "Notes") -> None:
         self.refused += other.refused
-        for sentence, tally in other._tallies.items():
-            self._tallies.setdefault(sentence, _Tally(tally.noun, tally.first)).count += tally.count
+        for sentence, tally in other._counts.items():
+            self._counts.setdefault(sentence, _Count(tally.noun, tally.first)).count += tally.count
 
     def sentences(self) -> list[str]:
         return [
             sentence.format(count=counted(tally.count, tally.noun), first=tally.first)
-            for sentence, tally in self._tallies.items()
+            for sentence, tally in self._counts.items()
         ]
 
 
@@ -69,7 +69,8 @@ def describe_skipped(skipped: Sequence[Skipped]) -> list[str]:
         places = "; ".join(record["place"] for record in group[:_PLACES_SHOWN])
         more = "; ..." if len(group) > _PLACES_SHOWN else ""
         sentences.append(f"Skipped {counted(len(group), 'invalid record')} ({places}{more}): {group[0]['cause']}.")
-    if rest := groups[_CAUSES_SHOWN:]:
+    rest = groups[_CAUSES_SHOWN:]
+    if rest:
         sentences.append(f"Skipped {counted(sum(map(len, rest)), 'invalid record')} for other causes.")
     if rest or any(len(group) > _PLACES_SHOWN for group in groups):
         sentences.append(f"`headrace data --json` and a run's rows.json list all {len(skipped):,} skipped records.")

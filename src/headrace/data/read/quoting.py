@@ -17,7 +17,7 @@ _ALSO_QUOTED = ",;"  # Some writers also quote every cell that holds one of thes
 
 @dataclass
 class _Evidence:
-    """What the lines show when each is taken for a row."""
+    """The use of quotation marks when each line is taken for a row."""
 
     first: Place | None = None  # The first cell that opens with a mark.
     unpaired: Place | None = None  # The first such cell that is not simply between two marks.
@@ -54,28 +54,29 @@ def find_plain_quote(header: Header) -> Place | None:
 
 
 def _gather(header: Header) -> _Evidence | None:
-    """None as soon as a line shows that cells are quoted."""
-    found = _Evidence()
+    """The evidence of all lines, or None as soon as one shows that cells are quoted."""
+    evidence = _Evidence()
     for number, line in _lines(header):
         cells = line.rstrip("\n").split(header.separator)
         if not header.fits(cells):
             return None
-        found.indented |= found.unpaired is not None and line.startswith("\t")
+        evidence.indented |= evidence.unpaired is not None and line.startswith("\t")
         for column, cell in enumerate(cells):
             if not cell.startswith('"'):
                 if cell:
-                    found.bare_columns.add(column)
-                    found.bare_marks.update(mark for mark in _ALSO_QUOTED + '"' if mark in cell)
+                    evidence.bare_columns.add(column)
+                    evidence.bare_marks.update(mark for mark in _ALSO_QUOTED + '"' if mark in cell)
                 continue
-            place, inner = Place(header.place.file, number), cell[1:].removesuffix('"')
-            found.first = found.first or place
+            place = Place(header.place.file, number)
+            inner = cell[1:].removesuffix('"')
+            evidence.first = evidence.first or place
             if '"' in inner and '"' not in inner.replace('\\"', "").replace('""', ""):
                 return None  # Only a writer that quotes escapes the marks in a cell.
             if '"' in inner or cell != f'"{inner}"':
-                found.unpaired = found.unpaired or place
+                evidence.unpaired = evidence.unpaired or place
             elif inner and inner == inner.strip():  # Others are quoted to tell them from null, or to keep their spaces.
-                found.wrapped.add((column, frozenset(mark for mark in _ALSO_QUOTED if mark in inner)))
-    return found
+                evidence.wrapped.add((column, frozenset(mark for mark in _ALSO_QUOTED if mark in inner)))
+    return evidence
 
 
 def _reads_as_csv(header: Header) -> bool:

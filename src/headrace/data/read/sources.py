@@ -59,7 +59,7 @@ def find_sources(names: Sequence[str], notes: Notes, evaluating: bool = False) -
 
 
 def short_names(names: Sequence[str]) -> list[str]:
-    """What metrics call the entries of --data: each path's shortest end that tells it from the others."""
+    """The names of the entries of --data in metrics: each path's shortest end that tells it from the others."""
     parts = [Path(name).parts for name in names]
     deepest = max(map(len, parts))
     ends = Counter(path[-length:] for path in set(parts) for length in range(1, len(path) + 1))
@@ -97,7 +97,8 @@ def _without_links(sources: list[DataSource], notes: Notes) -> Iterator[DataSour
     """A file counts under the first of its paths. Giving that very path again is a way to weight it."""
     first_paths: dict[object, str] = {}
     for source in sources:
-        status, path = os.stat(source.path), os.path.abspath(source.path)
+        status = os.stat(source.path)
+        path = os.path.abspath(source.path)
         # Only hard links need the inode, which some mounts of object stores make up.
         identity = (status.st_dev, status.st_ino) if status.st_nlink > 1 else os.path.realpath(path)
         if first_paths.setdefault(identity, path) == path:
@@ -107,7 +108,7 @@ def _without_links(sources: list[DataSource], notes: Notes) -> Iterator[DataSour
 
 
 def named_kind(path: str) -> str | None:
-    """What the suffix says that a file holds."""
+    """The file format that the suffix names."""
     return _KINDS.get(Path(_PACKED.sub("", path).lower()).suffix)
 
 
@@ -142,7 +143,8 @@ def _folder(folder: str, notes: Notes, evaluating: bool) -> list[DataSource]:
     if not paths:
         raise UserError(f"The folder {folder} holds no data file. {_READ}")
     paths = _of_one_split(folder, paths, notes, evaluating)
-    if others := [path for path in paths if named_kind(path) is None]:
+    others = [path for path in paths if named_kind(path) is None]
+    if others:
         raise UserError(
             f"The folder {folder} holds {others[0]}, which is not a kind of file that can be read: {_READ} "
             f"Move it away, or choose files with a pattern such as '{os.path.join(folder, '*.jsonl')}'."
@@ -169,7 +171,7 @@ def _walk(folder: str, above: tuple[str, ...], notes: Notes) -> Iterator[str]:
 
 
 def _of_one_split(folder: str, paths: list[str], notes: Notes, evaluating: bool) -> list[str]:
-    """Without the files of the other split, unless the folder has no others: then it was named for their sake."""
+    """The files without those of the other split, unless the folder has no others: then it was named for them."""
     if evaluating:
         unwanted = "training"
         sentence = "Did not evaluate on {count} named as training data (first: {first}). Name such a file to use it."
@@ -188,9 +190,10 @@ def _of_one_split(folder: str, paths: list[str], notes: Notes, evaluating: bool)
 
 
 def _split(folder: str, path: str) -> str | None:
-    """What the names below `folder` say that a file is for. A link within the folder also has those of its target."""
+    """The split that the names below `folder` put a file in. A link within the folder also has those of its target."""
     names = Path(path).relative_to(folder).parts
-    target, root = Path(os.path.realpath(path)), os.path.realpath(folder)
+    target = Path(os.path.realpath(path))
+    root = os.path.realpath(folder)
     if target.is_relative_to(root):
         names += target.relative_to(root).parts
     split = None

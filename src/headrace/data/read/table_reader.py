@@ -22,7 +22,8 @@ def read_table(file: str, columns: Columns, notes: Notes) -> Iterator[Parsed]:
         notes.add("Skipped {count} that a header follows (first: {first}).", header.known_title, "one-word title")
     join = Join(header, columns)
     quoting = csv.QUOTE_MINIMAL
-    if plain := find_plain_quote(header):
+    plain = find_plain_quote(header)
+    if plain:
         notes.add("Read the quotation marks in {count} as text (first: {first}).", plain, "tab-separated file")
         quoting = csv.QUOTE_NONE
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
@@ -55,17 +56,20 @@ class _Lines(Iterator[str]):
 
     def __init__(self, file: str, after: int) -> None:
         self._lines = itertools.islice(read_lines(file), after, None)
-        self._size, self.number = 0, after
+        self._size = 0
+        self.number = after
         self.place = Place(file, after + 1)
 
     def begin_row(self) -> Place:
-        self._size, self.place = 0, Place(self.place.file, self.number + 1)
+        self._size = 0
+        self.place = Place(self.place.file, self.number + 1)
         return self.place
 
     def __next__(self) -> str:
         line = next(self._lines)
         begins_row = not self._size
-        self._size, self.number = self._size + len(line), self.number + 1
+        self._size = self._size + len(line)
+        self.number = self.number + 1
         if self._size > MAX_RECORD:
             raise self.place.too_large()
         return line.lstrip("\ufeff") if begins_row else line  # Joined files keep their byte order marks.

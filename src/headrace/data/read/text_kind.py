@@ -17,14 +17,16 @@ _AFTER_JSON = re.compile(r"[\s,\ufeff]*((\[\s*)?\{\s*(\"|\Z)|\Z)")
 
 def kind_of_text(file: str, columns: Columns) -> str:
     """The kind that chooses the file's reader. Prose stays text, also where it quotes a record or a table."""
-    if (inner := named_kind(re.sub(r"(?i)\.txt(\.\w+)?$", "", file))) in ("json", "table"):
+    inner = named_kind(re.sub(r"(?i)\.txt(\.\w+)?$", "", file))
+    if inner in ("json", "table"):
         return inner
     head = ""
     for block in read_blocks(file):
         head += block
         if len(head) >= _HEAD:
             break
-    head, is_cut = head[:_HEAD].lstrip(), len(head) >= _HEAD
+    is_cut = len(head) >= _HEAD
+    head = head[:_HEAD].lstrip()
     lines = [line for line in head.split("\n") if line.strip() and not line.startswith("```")]
     if _is_json(head, is_cut) or _is_json_lines(lines, bool(_OPENS_RECORD.match(head)), columns):
         return "json"
@@ -32,7 +34,7 @@ def kind_of_text(file: str, columns: Columns) -> str:
 
 
 def _is_json(head: str, is_cut: bool) -> bool:
-    """Whether `head` opens with an object, or an array of them, that no prose follows."""
+    """True if `head` opens with an object, or an array of them, that no prose follows."""
     if not _OPENS_RECORD.match(head):
         return False
     try:
@@ -47,7 +49,7 @@ def _is_json(head: str, is_cut: bool) -> bool:
 
 
 def _is_json_lines(lines: list[str], opens_with_record: bool, columns: Columns) -> bool:
-    """Also with records that are broken, or with a title above records that could be trained on."""
+    """True for JSON Lines, also with broken records, or with a title above records that could be trained on."""
     records = [line for line in lines if _OPENS_RECORD.match(line)]
     if len(records) < 2 or 2 * len(records) <= len(lines):
         return False
@@ -55,7 +57,7 @@ def _is_json_lines(lines: list[str], opens_with_record: bool, columns: Columns) 
 
 
 def _is_table(lines: list[str], columns: Columns) -> bool:
-    """Whether there is a header near the top, above rows as wide. One with unknown names needs more evidence."""
+    """True if there is a header near the top, above rows as wide. One with unknown names needs more evidence."""
     for index, line in enumerate(lines[: _TITLE_LINES + 1]):
         below = lines[index + 1 :]
         if below and _MARKDOWN_RULE.fullmatch(below[0]):

@@ -13,7 +13,7 @@ from headrace.data.schemas.calls import RESULT_IDS
 from headrace.data.schemas.fields import Reading, check_characters, is_filled, unpacked
 from headrace.data.schemas.kinds import Located, Message, path_of
 from headrace.data.schemas.masks import may_mask
-from headrace.data.schemas.parts import REASONING, TEXT_TYPES, part_type
+from headrace.data.schemas.parts import MARKED_REASONING, REASONING, TEXT_TYPES, part_type
 from headrace.data.schemas.unread import is_media, reasoning_marks
 
 ROLES = {
@@ -35,7 +35,7 @@ _UNPACKED = "Read JSON in a message's text as its parts in {count} (first: {firs
 
 
 def to_chat_messages(reading: Reading, name: str, items: list[Any]) -> list[Any]:
-    """`items` as messages of one role each, which know their paths in the record."""
+    """Converts `items` to messages of one role each, which know their paths in the record."""
     messages: list[Any] = []
     for index, item in enumerate(items):
         within = f"{name}[{index}]"
@@ -80,7 +80,8 @@ def _masks(item: Message) -> Message:
 
 
 def _convert(reading: Reading, item: Located) -> Iterator[Located]:
-    role, kind = role_of(item), part_type(item)
+    role = role_of(item)
+    kind = part_type(item)
     content_key = _key(item, "content", "value")
     if kind in _RESULT_TYPES:
         yield from _result_block(reading, item)
@@ -91,6 +92,7 @@ def _convert(reading: Reading, item: Located) -> Iterator[Located]:
         yield _reasoning_item(item)
     elif role == "assistant" and reasoning_marks(item) and not item.get("tool_calls"):
         rest = _without(item, _key(item, "role", "from"), content_key, *reasoning_marks(item))
+        reading.notes.add(MARKED_REASONING, reading.place, "case")
         yield _reasoning_item(Located(item.path, rest | {"content": item.get(content_key)}))
     elif role in _CALL_TYPES:
         yield _call_message(reading, item, content_key)
@@ -153,7 +155,8 @@ def _call_message(reading: Reading, item: Located, content_key: str) -> Located:
     if item.get("tool_calls") or item.get(content_key) is None:
         return message
     content = message.pop(content_key)
-    if isinstance(content, str) and (thought := _THOUGHT.match(content)):
+    thought = _THOUGHT.match(content) if isinstance(content, str) else None
+    if thought:
         message["content"] = [{"type": "reasoning", "text": thought[1].strip()}]
         content = content[thought.end() :]
     is_tagged = isinstance(content, str) and not _TAGGED_CALL.sub("", content).strip()
@@ -208,7 +211,7 @@ def _blocks(reading: Reading, item: Located, content_key: str) -> Iterator[Locat
 
 
 def _inner_results(reading: Reading, item: Located, content_key: str) -> Iterator[Located]:
-    """Gemma keeps calls, their `tool_responses` and the answer that follows them in one message."""
+    """Splits Gemma's message, which has calls, their `tool_responses` and the answer that follows them."""
     rest = Located(item.path, _without(item, "tool_responses"))
     if item.get("tool_calls"):
         yield Located(item.path, _without(rest, content_key))
@@ -229,7 +232,8 @@ def _result_block(reading: Reading, block: Located) -> Iterator[Located]:
 
 def _results(reading: Reading, message: Located, content_key: str) -> Iterator[Located]:
     """A tool's message has text, parts of one result, a part for each result, or data, which becomes JSON."""
-    content, within = message.get(content_key), f"{message.path}.{content_key}"
+    content = message.get(content_key)
+    within = f"{message.path}.{content_key}"
     parts: list[Any] = content if isinstance(content, list) else [content]
     kinds = [part_type(part) for part in parts]
     if not isinstance(content, list | dict | bool):

@@ -49,7 +49,8 @@ def check_no_messages(reading: Reading, name: str, value: Any, answers: str | No
     """Refuses messages in JSON where text is read. A text that `answers` a prompt may be some other chat."""
     if not holds_messages(value):
         return
-    if answers is not None and (role := _ROLE.search(value)) and role[1].lower() in ("system", "user", "human"):
+    role = _ROLE.search(value)
+    if answers is not None and role and role[1].lower() in ("system", "user", "human"):
         spellings = (json.dumps(answers.strip(), ensure_ascii=escaped)[1:-1] for escaped in (True, False))
         if GREETING.fullmatch(answers) or not any(spelling in value for spelling in spellings):
             return
@@ -73,7 +74,8 @@ def check_no_index(reading: Reading, answers: Sequence[Named], others: dict[str,
         for name, value in others.items()
         if (_has_text(name, value) or _CANDIDATES.fullmatch(snake(name))) and not is_in(value, shown)
     }
-    stems = {name: stem[1] or stem[2] for name in hidden if (stem := _INDEX.fullmatch(snake(name)))}
+    indexed = {name: _INDEX.fullmatch(snake(name)) for name in hidden}
+    stems = {name: match[1] or match[2] for name, match in indexed.items() if match}
     for name, value in hidden.items():
         is_list = isinstance(value, list | dict) or str(value).startswith(("[", "{"))
         is_listed = is_list and (len(answers) > 1 or _CANDIDATES.fullmatch(snake(name)))
@@ -88,7 +90,7 @@ def check_no_index(reading: Reading, answers: Sequence[Named], others: dict[str,
 
 
 def _names(value: Any) -> Iterator[str]:
-    """What could name a text within `value`: keys at any depth, and ids or models."""
+    """The words that could name a text within `value`: keys at any depth, and ids or models."""
     for key, item in value.items() if isinstance(value, dict) else ():
         yield snake(key)
         if isinstance(item, str) and snake(key).startswith(("id", "model", "name")):
@@ -169,5 +171,5 @@ def _has_text(name: str, value: Any) -> bool:
 
 
 def _is_prose(text: str) -> bool:
-    """As opposed to a word or two that name a class."""
+    """True for prose, as opposed to a word or two that name a class."""
     return len(text.split(maxsplit=2)) > 2 or text[-1] in " \n,:.?!=(" or (not text.isascii() and len(text) > 8)

@@ -24,7 +24,8 @@ def read_tools(place: Place, stored: Any) -> tuple[list[dict[str, Any]], dict[st
         stored = [_if_json(place, f"tools[{index}]", tool) for index, tool in enumerate(stored)]
     if not isinstance(stored, list) or not all(isinstance(tool, dict) for tool in stored):
         raise place.error(f"`tools` is {describe(stored)}. Give a list that holds an object for each tool.")
-    tools, paths = [], {}
+    tools = []
+    paths = {}
     for index, tool in enumerate(stored):
         inner = own = f"tools[{index}].function"
         function = _if_json(place, own, tool.get("function"))
@@ -58,7 +59,8 @@ def read_call(reading: Reading, name: str, call: Any) -> dict[str, Any]:
     function = _call_fields(reading, f"{name}.function", given.pop("function")) if "function" in given else given
     if not isinstance(function.get("name"), str):
         raise place.error(f"`{name}` names no function. Give an object with `name` and `arguments`.")
-    if "arguments" not in function and (others := function.keys() - _CALL_KEYS - {"index", "status"}):
+    others = function.keys() - _CALL_KEYS - {"index", "status"}
+    if others and "arguments" not in function:
         raise place.error(f"`{name}` has {describe(min(others))} but no `arguments`. Put the arguments there, or {{}}.")
     if function is not given and "arguments" in given:
         raise place.error(f"`{name}.arguments` stands outside of `function`. Move it there.")
@@ -92,7 +94,7 @@ class _Call:
 
 
 def in_call_order(reading: Reading, messages: list[Message]) -> list[Message]:
-    """Most templates write no ids, so the model can tell a result's call only by its position."""
+    """Sorts results after their calls. Most templates write no ids, so only its position tells a result's call."""
     if not any("tool_calls" in message for message in messages):
         return messages
     nameless = [message for message in messages if message["role"] == "tool" and not message.get("name")]
@@ -113,7 +115,7 @@ def _is_exchange(message: Message) -> bool:
 
 
 def _ordered(reading: Reading, messages: list[Message], turns: list[int], earlier: list[_Call]) -> list[int]:
-    """`turns` are calls and results with no other message between them. `earlier` gains their calls."""
+    """Sorts `turns`, which are calls and results with no other message between them. `earlier` gains their calls."""
     calls = [
         _Call(turn, index, str(call.get("id", "")), call["function"]["name"])
         for turn in turns
@@ -138,7 +140,8 @@ def _ordered(reading: Reading, messages: list[Message], turns: list[int], earlie
             owners |= _without_ids(reading, messages, [turn for turn in run if turn not in owners], asked)
             places |= {turn: (latest, len(calls)) for turn in run}
         else:
-            asked, latest = [call for call in calls if run[0] <= call.turn <= run[-1]], run[-1]
+            asked = [call for call in calls if run[0] <= call.turn <= run[-1]]
+            latest = run[-1]
             places |= {turn: (turn, -1) for turn in run}
     places |= {turn: (call.turn, call.index) for turn, call in owners.items()}
     if len(owners) == len(results):
@@ -159,7 +162,8 @@ def _by_id(reading: Reading, messages: list[Message], results: list[int], calls:
         given = _result_id(result)[1] or str(result.get("id", ""))  # A plain `id` may be the message's own.
         matches = [call for call in calls if given and call.id == given]
         before = [call for call in matches if call.turn < turn] or matches
-        if free := [call for call in before if not call.answered] or before[-1:]:
+        free = [call for call in before if not call.answered] or before[-1:]
+        if free:
             owners[turn] = next((call for call in free if call.name == result.get("name")), free[0])
             owners[turn].answered = True
             _name(reading, result, owners[turn], calls)
@@ -181,7 +185,8 @@ def _name(reading: Reading, result: Message, owner: _Call, calls: list[_Call]) -
 
 def _without_ids(reading: Reading, messages: list[Message], turns: list[int], asked: list[_Call]) -> dict[int, _Call]:
     """The calls of the results that no id placed: by the function's name, or else in order if as many are left."""
-    free, owners = [call for call in asked if not call.answered], {}
+    free = [call for call in asked if not call.answered]
+    owners = {}
     is_plain = len(turns) == len(free) == len(asked) == 1  # No id can mislead.
     for turn in turns:
         key, given = _result_id(messages[turn])
@@ -191,7 +196,8 @@ def _without_ids(reading: Reading, messages: list[Message], turns: list[int], as
                 "Give it the `id` of its call",
                 key,
             )
-        if named := next((call for call in free if call.name == messages[turn].get("name")), None):
+        named = next((call for call in free if call.name == messages[turn].get("name")), None)
+        if named:
             owners[turn] = named
             free.remove(named)
     rest = [turn for turn in turns if turn not in owners]

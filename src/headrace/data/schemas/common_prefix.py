@@ -1,4 +1,4 @@
-"""Where the two sides of a preference part, when they are messages. All before that is the prompt, and is not learnt.
+"""The common prefix of a preference's two sides, when they are messages. It is the prompt, and is not learnt.
 
 Messages are compared as they are read, since one message has many spellings.
 """
@@ -10,7 +10,7 @@ from headrace.data.schemas.answer_checks import holds_messages
 from headrace.data.schemas.calls import RESULT_IDS
 from headrace.data.schemas.dialogues import if_messages
 from headrace.data.schemas.fields import Reading, as_text, path, unpacked
-from headrace.data.schemas.kinds import Located, Message, path_of, shared_start
+from headrace.data.schemas.kinds import Located, Message, common_prefix_length, path_of
 from headrace.data.schemas.messages import MASKED, read_messages
 from headrace.data.schemas.parts import REASONING, TEXT_TYPES, part_type
 from headrace.data.schemas.unread import is_metadata
@@ -41,7 +41,7 @@ class Messages(NamedTuple):
 
     @property
     def asked(self) -> int:
-        """How many come before the last answer, which may be several messages."""
+        """The number of messages before the last answer, which may be several messages."""
         return max((turn + 1 for turn, message in enumerate(self.read) if message["role"] != "assistant"), default=0)
 
     def cut(self, start: int | None, stop: int | None = None) -> "Messages":
@@ -73,12 +73,12 @@ def as_messages(reading: Reading, name: str, value: Any, role: str = "assistant"
 
 
 def in_place_of_the_answer(chat: Messages, answer: Messages) -> Messages:
-    """As in ms-swift, it follows the last message of a user or a tool."""
+    """The chat with `answer` after the last message of a user or a tool, as ms-swift has it."""
     return answer if answer.is_whole else Messages(answer.name, chat.read[: chat.asked] + answer.read)
 
 
-def part(reading: Reading, prompt: Messages, chosen: Messages, rejected: Messages) -> list[list[Message]]:
-    """Each side as a whole chat, with its prompt as context. `prompt` may be empty, or repeat what the sides have."""
+def split_at_prompt(reading: Reading, prompt: Messages, chosen: Messages, rejected: Messages) -> list[list[Message]]:
+    """Makes each side a whole chat, with its prompt as context. `prompt` may be empty, or be in the sides too."""
     sides = chosen, rejected
     if chosen.is_whole and rejected.is_whole:
         if not all(chosen.mentions(message["content"], message["role"] == "assistant") for message in prompt.read):
@@ -86,10 +86,10 @@ def part(reading: Reading, prompt: Messages, chosen: Messages, rejected: Message
                 f"`{prompt.name}` is no part of the chat in `{chosen.name}`, so the model would not see it. "
                 "Write it into both chats or, if they are complete, remove it."
             )
-        shared = chosen.cut(None, shared_start(chosen.said, rejected.said)).asked
+        shared = chosen.cut(None, common_prefix_length(chosen.said, rejected.said)).asked
         _check_same_fields(reading, chosen.cut(None, shared), rejected.cut(None, shared))
         halves = [(chosen.cut(None, shared), side.cut(shared)) for side in sides]
-    elif (ending := prompt.said[prompt.asked :]) and ending not in (chosen.said, rejected.said):
+    elif prompt.said[prompt.asked :] not in ([], chosen.said, rejected.said):
         raise reading.place.error(
             f"`{prompt.name}` ends with an answer that is neither `{chosen.name}` nor `{rejected.name}`. "
             "Remove it or, if both go on from it, write it into both."

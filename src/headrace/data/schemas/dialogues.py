@@ -28,7 +28,7 @@ from headrace.data.schemas.messages import (
     without_reasoning,
 )
 from headrace.data.schemas.parts import REASONING, read_content
-from headrace.data.schemas.unread import Beside, is_metadata, pass_over
+from headrace.data.schemas.unread import Beside, check_unread, is_metadata
 
 # A list of messages in a string, as a table holds it. pandas writes it with single quotes, which must not pass as text.
 _PACKED_MESSAGES = re.compile(
@@ -38,6 +38,10 @@ _PACKED_MESSAGES = re.compile(
 _DECLARATION = re.compile(r"'(description|parameters|properties)'\s*:")
 CONTEXT_FIELDS = ("system", "system_prompt", "history", "tools")  # These are also read beside fields that flags name.
 _CONTEXT_READ = "Read the system message, history or tools beside the named fields in {count} (first: {first})."
+_SETTING_OBJECTS = ("chat_template_kwargs", "apply_chat_template_kwargs", "template_kwargs", "chat_template_args")
+_SINGLE_SETTINGS = ("enable_thinking", "reasoning_effort", "thinking_budget")
+SETTING_FIELDS = (*_SETTING_OBJECTS, *_SINGLE_SETTINGS)
+_SETTINGS_USED = "The chat template gets settings from {count} (first: {first})."
 EMPTY_RECORDS = "Left out {count} with an empty answer (first: {first})."
 _EMPTY_ANSWERS = "Left out of the targets: {count} in longer chats (first: {first})."
 
@@ -56,7 +60,8 @@ def read_chat(reading: Reading, given: dict[str, Any], name: str) -> Chat | None
 
 
 def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) -> Pair | Chat | None:
-    place, answer = reading.place, given.pop(second, None)
+    place = reading.place
+    answer = given.pop(second, None)
     form = {"instruction": "Alpaca pairs", "question": "question/answer pairs"}.get(first, "pairs")
     asked = if_messages(place, first, given.get(first))
     if isinstance(answer, dict) and "role" in answer:
@@ -71,11 +76,13 @@ def read_pair(reading: Reading, given: dict[str, Any], first: str, second: str) 
         return chat if is_reply else _as_pair(chat)
 
     del given[first]
-    if beside := next(filter(given.get, ("input", "context", "history")), None):
+    beside = next(filter(given.get, ("input", "context", "history")), None)
+    if beside:
         raise reading.refusal(f"`{beside}` has no place beside the messages in `{first}`", "Move it there", beside)
     # Answers within the prompt are context, and only the completion is learnt.
     messages = read_messages(reading, first, asked, as_context=True)
-    if isinstance(answer := if_messages(place, second, answer), list) and answer:
+    answer = if_messages(place, second, answer)
+    if isinstance(answer, list) and answer:
         messages += read_messages(reading, second, answer)
     else:
         messages.append(_answer(place, second, answer))
@@ -109,7 +116,7 @@ def read_response(reading: Reading, given: dict[str, Any]) -> Chat | None:
 def read_named_pair(
     reading: Reading, given: dict[str, Any], first: tuple[str, Any], second: tuple[str, Any]
 ) -> Pair | Chat | None:
-    """`first` and `second` are the name and the value of the fields that the flags chose."""
+    """Reads the fields that the flags chose. `first` and `second` each have a name and a value."""
     answer = _answer(reading.place, *second)
     if not answer["content"].strip():  # The row may have no prompt either.
         return _learnt(reading, _turn("", answer), None, "pairs", None)
@@ -146,7 +153,7 @@ def _prompt(reading: Reading, given: dict[str, Any], first: str, second: str) ->
 
 
 def _is_copy(prompt: str, other: Any) -> bool:
-    """Data sets often keep a prompt twice: bare, and in some model's template."""
+    """True for a copy of the prompt. Data sets often keep it twice: bare, and in some model's template."""
     return isinstance(other, str) and (prompt.strip() in other or other.strip() in prompt)
 
 
@@ -192,7 +199,7 @@ def _chat(
         settings = take_settings(reading, given)
         prompts = [m["content"] for m in messages if m["role"] != "assistant"]
         answers = [m.get(key, "") for m in messages if m["role"] == "assistant" for key in ("content", REASONING[0])]
-        pass_over(reading, given, beside, prompts, answers, opening=opening)
+        check_unread(reading, given, beside, prompts, answers, opening=opening)
     check_length(place, messages)
     opener = next((message for message in messages if message["role"] != "system"), messages[0])
     if opener["role"] == "tool":
@@ -215,7 +222,7 @@ def _check_no_unread_tools(reading: Reading, given: dict[str, Any], messages: li
 
 
 def _system_text(reading: Reading, name: str, value: Any) -> str:
-    """Anthropic's `system` may be a list of text blocks, each a paragraph of its own."""
+    """The text of a system message. Anthropic's may be a list of text blocks, each a paragraph of its own."""
     if not isinstance(value, list):
         return as_text(reading.place, name, value)
     parts = [Located(f"{name}[{index}]", part) if isinstance(part, dict) else part for index, part in enumerate(value)]
@@ -231,7 +238,8 @@ def _with_instructions(reading: Reading, given: dict[str, Any], messages: list[M
 
 def _with_system(reading: Reading, given: dict[str, Any], messages: list[Message]) -> list[Message]:
     for name in ("system", "system_prompt"):
-        if system := _system_text(reading, name, given.pop(name, "")):
+        system = _system_text(reading, name, given.pop(name, ""))
+        if system:
             if messages[0]["role"] != "system":
                 messages = [Located(name, {"role": "system", "content": system}), *messages]
             elif messages[0]["content"] != system:
@@ -246,7 +254,7 @@ def _learnt(
     form: str,
     settings: dict[str, Any] | None,
 ) -> Chat | None:
-    """An empty answer would teach the model to stop at once. It is context, if the chat has another answer."""
+    """The chat, or None if all its answers are empty. An empty one would teach stopping at once, so it is context."""
     check_no_repeat(reading.place, messages)
     targets = [turn for turn, m in enumerate(messages) if is_learnt(m)]
     empty = [turn for turn in targets if _is_empty(messages, turn)]
@@ -273,20 +281,14 @@ def _is_empty(messages: list[Message], turn: int) -> bool:
     return not (goes_on and (REASONING[0] in answer or text != answer["content"]))
 
 
-_OBJECTS = ("chat_template_kwargs", "apply_chat_template_kwargs", "template_kwargs", "chat_template_args")
-_SINGLE = ("enable_thinking", "reasoning_effort", "thinking_budget")
-SETTING_FIELDS = (*_OBJECTS, *_SINGLE)
-_USED = "The chat template gets settings from {count} (first: {first})."
-
-
 def take_settings(reading: Reading, given: dict[str, Any]) -> dict[str, Any] | None:
-    """Removes them from `given`."""
+    """Removes the record's own settings for the chat template from `given`."""
     settings: dict[str, Any] = {}
     for name in SETTING_FIELDS:
         value = given.pop(name, None)
         if not is_filled(value):
             continue
-        values = unpacked(reading.place, name, value) if name in _OBJECTS else {name: _typed(value)}
+        values = unpacked(reading.place, name, value) if name in _SETTING_OBJECTS else {name: _typed(value)}
         if not isinstance(values, dict | None):
             raise reading.refusal(f"`{name}` is {describe(values)}", "Give an object", name)
         check_characters(reading.place, name, values)
@@ -294,12 +296,12 @@ def take_settings(reading: Reading, given: dict[str, Any]) -> dict[str, Any] | N
             if setting is not None and settings.setdefault(key, setting) != setting:
                 raise reading.refusal(f"`{name}` gives {describe(key)} a second value", "Make them agree", name)
     if settings:
-        reading.notes.add(_USED, reading.place)
+        reading.notes.add(_SETTINGS_USED, reading.place)
     return settings or None
 
 
 def _typed(value: Any) -> Any:
-    """A table's cell is a string, and templates take "false" for true."""
+    """The number or truth value in a table's cell. That is a string, and templates take "false" for true."""
     scalar = as_scalar(value)
     if scalar is None or not isinstance(value, str):
         return value

@@ -15,21 +15,22 @@ from headrace.data.read.json_reader import parse_embedded
 from headrace.data.read.notes import Notes
 from headrace.errors import UserError
 
-_MOST_UNREAD, _LONGEST_NAME = 100, 60
+_MOST_UNREAD = 100
+_LONGEST_NAME = 60
 _WORD_BREAK = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z]|URL)|[\s\-.]+")
 _TRUTHS = {"true": True, "false": False}
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What the parts of one record share while it is read."""
+    """The state that the parts of one record share while it is read."""
 
     place: Place
     ignored: frozenset[str]  # Folded names.
     notes: Notes
 
     def without_ignored(self, fields: dict[str, Any], within: str = "", needed: Iterable[str] = ()) -> dict[str, Any]:
-        """To ignore a name that is `needed` here means the record's own field of that name."""
+        """The fields that --ignore-fields leaves. A name that is `needed` here means the record's own field."""
         if not self.ignored:
             return fields
         ignored = self.ignored.difference(needed)
@@ -37,7 +38,7 @@ class Reading:
         return {name: value for name, value in fields.items() if fold(name) not in ignored}
 
     def note_unread(self, names: Iterable[str], within: str = "") -> None:
-        """`within` is the path of a message or a part."""
+        """Lists `names` as unread. `within` is the path of a message or a part."""
         unread = self.notes.unread
         for name in names:
             if len(unread) > _MOST_UNREAD:
@@ -70,7 +71,7 @@ def snake(name: str) -> str:
 
 
 def folded(place: Place, fields: dict[str, Any], known: frozenset[str]) -> dict[str, Any]:
-    """`known` names in any letter case, others as they are, and no nulls: a table gives every record every column."""
+    """The fields with `known` names in lower case, and without nulls: a table gives every record every column."""
     given: dict[str, Any] = {}
     for name, value in fields.items():
         key = fold(name) if fold(name) in known else name
@@ -108,7 +109,8 @@ def as_scalar(value: Any) -> bool | float | None:
     """A truth value or a number, also as a table's cell spells it. None for anything else."""
     if isinstance(value, bool | int | float):
         return value
-    if not isinstance(value, str | Decimal) or len(word := fold(str(value))) > 32:
+    word = fold(str(value)) if isinstance(value, str | Decimal) else ""
+    if not 0 < len(word) <= 32:
         return None
     try:
         return _TRUTHS[word] if word in _TRUTHS else float(word)
@@ -126,23 +128,25 @@ def is_filled(value: Any) -> bool:
 
 def take(place: Place, name: str, given: dict[str, Any], keys: tuple[str, ...]) -> tuple[str, Any]:
     """Removes a field that goes by any of `keys`."""
-    found = [(key, given.pop(key)) for key in keys if key in given]
-    if len(found) > 1:
-        found = [(key, value) for key, value in found if value] or found[:1]
-        if any(value != found[0][1] for _, value in found):
-            raise place.error(f"`{name}` has both `{found[0][0]}` and `{found[-1][0]}`, and they differ. Remove one.")
-    return found[0] if found else (keys[0], None)
+    present = [(key, given.pop(key)) for key in keys if key in given]
+    if len(present) > 1:
+        present = [(key, value) for key, value in present if value] or present[:1]
+        if any(value != present[0][1] for _, value in present):
+            raise place.error(
+                f"`{name}` has both `{present[0][0]}` and `{present[-1][0]}`, and they differ. Remove one."
+            )
+    return present[0] if present else (keys[0], None)
 
 
 def unpacked(place: Place, name: str, value: Any) -> Any:
-    """For a field that holds a list or an object, which many files store as JSON in a string."""
+    """The list or object in a field, which many files store as JSON in a string."""
     if isinstance(value, str):
         return parse_embedded(place, name, value) if value.strip() else None
     return value
 
 
 def check_characters(place: Place, name: str, value: Any) -> None:
-    """JSON can spell half of a surrogate pair, which is no character and which no tokenizer takes."""
+    """Refuses half of a surrogate pair, which JSON can spell, but which is no character and no tokenizer takes."""
     try:
         (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)).encode()
     except UnicodeEncodeError as error:

@@ -1,5 +1,7 @@
-"""The shapes that a record has once it is read."""
+"""The inner forms that every record is converted to, and the tokenised example."""
 
+import itertools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -85,6 +87,9 @@ class Chat:
     paths: dict[str, str] = field(default_factory=dict, compare=False)
     ignored: frozenset[str] = frozenset()  # --ignore-fields, for the keywords of tool schemas.
 
+    def message_path(self, turn: int) -> str:
+        return self.path(f"messages[{turn}]")
+
     def path(self, inner: str) -> str:
         """The path that the record has for `inner`, such as `conversations[1].id` for `messages[2].id`."""
         known = [start for start in self.paths if inner == start or inner.startswith(f"{start}.")]
@@ -116,10 +121,9 @@ class Preference:
 Record = Side | Preference
 
 
-def shared_start(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many items two sides have alike before they part."""
-    differ = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differ, min(len(first), len(second)))
+def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    differences = itertools.compress(itertools.count(), map(operator.ne, first, second))
+    return next(differences, min(len(first), len(second)))
 
 
 def sides_of(record: Record) -> tuple[Side, ...]:

@@ -37,16 +37,18 @@ def may_mask(name: str) -> bool:
 
 def take_mask(reading: Reading, given: dict[str, Any], within: str) -> tuple[str, bool | None]:
     """Removes the masks of a message or a part. Gives one's name, and whether it is learnt, or None without a mask."""
-    found: dict[bool, str] = {}
+    names: dict[bool, str] = {}
     for name in [name for name in given if may_mask(name) and not _RANGES.fullmatch(snake(name))]:
         if _sense(name) is None:
             if _scalar(given[name]) is not None or (is_filled(given[name]) and not isinstance(given[name], str)):
                 raise _unknown(reading, name, within)
-        elif is_filled(value := given.pop(name)):
-            found.setdefault(_is_learnt(reading, name, value, within), name)
-    if len(found) > 1:
-        raise contradiction(reading, path(within, found[False]), path(within, found[True]), found[False])
-    return next(((name, learnt) for learnt, name in found.items()), ("", None))
+            continue
+        value = given.pop(name)
+        if is_filled(value):
+            names.setdefault(_is_learnt(reading, name, value, within), name)
+    if len(names) > 1:
+        raise contradiction(reading, path(within, names[False]), path(within, names[True]), names[False])
+    return next(((name, learnt) for learnt, name in names.items()), ("", None))
 
 
 def take_ranges(reading: Reading, given: dict[str, Any], length: int, within: str) -> tuple[str, list[Range] | None]:
@@ -55,10 +57,12 @@ def take_ranges(reading: Reading, given: dict[str, Any], length: int, within: st
         details = unpacked(reading.place, path(within, name), given.pop(name))
         if not is_filled(details):
             continue
-        learnt, reached = [], 0
+        learnt = []
+        reached = 0
         for detail in details if isinstance(details, list) else [details]:
             detail = detail if isinstance(detail, dict) else {}
-            start, last = detail.get("begin_offset"), detail.get("end_offset")
+            start = detail.get("begin_offset")
+            last = detail.get("end_offset")
             _, is_learnt = take_mask(reading, dict(detail), path(within, name))
             if is_learnt is None or not (isinstance(start, int) and isinstance(last, int) and reached <= start <= last):
                 raise reading.refusal(
@@ -74,16 +78,22 @@ def take_ranges(reading: Reading, given: dict[str, Any], length: int, within: st
 
 
 def gaps(ranges: list[Range], length: int) -> list[Range]:
-    """What sorted `ranges` leave of `length` characters."""
-    edges = [0, *(edge for edges in ranges for edge in edges), length]
-    return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
+    """The ranges that `ranges` leave of `length` characters, in order."""
+    uncovered = []
+    reached = 0
+    for start, stop in sorted([*ranges, (length, length)]):
+        if reached < start:
+            uncovered.append((reached, start))
+        reached = max(reached, stop)
+    return uncovered
 
 
 def take_record_mask(reading: Reading, given: dict[str, Any]) -> bool:
     """Removes the masks that cover a whole record, and tells whether it is learnt. Lists stay."""
     learnt = True
     for name in [name for name in given if may_mask(name)]:
-        value, key = given[name], snake(name)
+        value = given[name]
+        key = snake(name)
         scalar = _scalar(value)
         if _sense(name) is not None and scalar is not None:
             if scalar in (0, 1) or key != "loss":  # A `loss` of 2.3 is a score.
@@ -144,7 +154,8 @@ def _is_list(value: Any) -> bool:
 
 
 def _is_learnt(reading: Reading, name: str, value: Any, within: str) -> bool:
-    scalar, sense = _scalar(value), _sense(name)
+    scalar = _scalar(value)
+    sense = _sense(name)
     if scalar not in (0, 1):
         remedy = f"Give {int(bool(sense))} to train on it and {int(not sense)} not to"
         raise reading.refusal(f"`{path(within, name)}` is {describe(value)}, which cannot be honoured", remedy, name)
@@ -154,7 +165,7 @@ def _is_learnt(reading: Reading, name: str, value: Any, within: str) -> bool:
 
 
 def _take_masked_roles(reading: Reading, given: dict[str, Any], name: str) -> None:
-    """NeMo names the roles that are context, and learns the others."""
+    """Removes NeMo's `mask`, which names the roles that are context."""
     roles = {fold(role) for role in given[name].split(",")}
     if roles <= _PROMPT_ROLES:
         del given[name]

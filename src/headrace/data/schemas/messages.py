@@ -8,7 +8,7 @@ from headrace.data.schemas.agents import ROLES, to_chat_messages
 from headrace.data.schemas.calls import RESULT_IDS, read_call
 from headrace.data.schemas.fields import Reading, as_text, check_characters, folded, listed, path, take, unpacked
 from headrace.data.schemas.kinds import Located, Message, is_learnt, path_of
-from headrace.data.schemas.masks import Range, contradiction, gaps, only_answers, take_mask, take_ranges
+from headrace.data.schemas.masks import contradiction, gaps, only_answers, take_mask, take_ranges
 from headrace.data.schemas.parts import REASONING, Content, read_content
 from headrace.data.schemas.unread import check_verdicts, is_metadata
 
@@ -112,9 +112,10 @@ def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Mes
     content = read_content(reading, f"{name}.{content_key}", "" if stored is None else stored)
     read: Message = {"role": ROLES[fold(role)], "content": content.text}
     thought = "" if reasoning is None else as_text(place, f"{name}.{reasoning_key}", reasoning)
-    if thought and content.thought and thought != content.thought:
+    if thought and content.reasoning and thought != content.reasoning:
         raise reading.refusal(f"`{name}.{reasoning_key}` differs from the parts' reasoning", "Join them", reasoning_key)
-    if thought := thought or content.thought:  # Each family of templates looks under a name of its own.
+    thought = thought or content.reasoning
+    if thought:  # Each family of templates looks under a name of its own.
         read |= dict.fromkeys(REASONING, thought)
     if calls:
         calls = calls if isinstance(calls, list) else [calls]
@@ -132,7 +133,7 @@ def _message(reading: Reading, name: str, message: Any, as_context: bool) -> Mes
 
 
 def _has_null_content(place: Place, message: Message, role: str, others: dict[str, Any]) -> bool:
-    """As opposed to an answer whose text is under some other key. Columnar files drop the keys that are null."""
+    """True unless the text is missing or under some other key. Columnar files drop the keys that are null."""
     has_key = any(fold(key) in ("content", "value") for key in message)
     may_hold_text = any(isinstance(value, str | list | dict) for key, value in others.items() if key != "name")
     is_carried = any(others.get(key) for key in MODEL_WRITTEN)
@@ -147,7 +148,8 @@ def _mask(reading: Reading, name: str, read: Message, given: dict[str, Any], con
     detail, ranges = take_ranges(reading, given, length, name)
     learnt_by = (path(name, detail), detail) if ranges else content.learnt_by
     if read["role"] != "assistant":
-        if learnt_by := (path(name, mask), mask) if learnt else learnt_by:
+        learnt_by = (path(name, mask), mask) if learnt else learnt_by
+        if learnt_by:
             raise only_answers(reading, *learnt_by, read["role"])
         return
     if learnt is False and learnt_by:
@@ -155,15 +157,16 @@ def _mask(reading: Reading, name: str, read: Message, given: dict[str, Any], con
     if "weight" in read:
         return
 
-    masked = _joined(content.masked + ([] if ranges is None else gaps(ranges, length)))
-    has_more = "tool_calls" in read or (REASONING[0] in read and not content.thought_masked_by)
-    is_text_learnt = any(content.text[start:stop].strip() for start, stop in gaps(masked, length))
-    if learnt is False or ((masked or content.thought_masked_by) and not is_text_learnt and not has_more):
+    unmasked = gaps(content.masked + ([] if ranges is None else gaps(ranges, length)), length)
+    masked = gaps(unmasked, length)
+    has_more = "tool_calls" in read or (REASONING[0] in read and not content.reasoning_masked_by)
+    is_text_learnt = any(content.text[start:stop].strip() for start, stop in unmasked)
+    if learnt is False or ((masked or content.reasoning_masked_by) and not is_text_learnt and not has_more):
         read["weight"] = 0
         if mask != "weight" or learnt:
             reading.notes.add(_MASKED_ANSWERS, reading.place, "answer")
-    elif content.thought_masked_by:
-        shown, key = content.thought_masked_by
+    elif content.reasoning_masked_by:
+        shown, key = content.reasoning_masked_by
         raise reading.refusal(
             f"`{shown}` masks the reasoning of an answer that is learnt, which cannot be honoured",
             "Mask the whole answer, write the reasoning as a text part",
@@ -172,16 +175,6 @@ def _mask(reading: Reading, name: str, read: Message, given: dict[str, Any], con
     elif masked:
         read[MASKED] = masked
         reading.notes.add(_MASKED_PARTS, reading.place, "answer")
-
-
-def _joined(ranges: list[Range]) -> list[Range]:
-    joined: list[Range] = []
-    for start, stop in sorted(ranges):
-        if joined and start <= joined[-1][1]:
-            joined[-1] = joined[-1][0], max(stop, joined[-1][1])
-        else:
-            joined.append((start, stop))
-    return joined
 
 
 def _check_others(reading: Reading, name: str, read: Message, given: dict[str, Any]) -> None:

@@ -29,26 +29,24 @@ class Neighbours:
         self._passed: dict[_Shape, Place] = {}  # Those that a new shape may yet show to be incomplete.
 
     def knows(self, fields: dict[str, Any]) -> bool:
-        return self._shape(fields) in self._shapes
+        return _Shape(*form_fields(self._options, fields)) in self._shapes
 
     def learn(self, place: Place, fields: dict[str, Any]) -> None:
-        self._shapes.setdefault(self._shape(fields), place)
+        self._shapes.setdefault(_Shape(*form_fields(self._options, fields)), place)
 
     def check(self, place: Place, fields: dict[str, Any], record: Record) -> tuple[Place, Refusal] | None:
         """The place and refusal of this record, or of an earlier one that this one shows to be incomplete."""
-        shape = self._shape(fields)
+        shape = _Shape(*form_fields(self._options, fields))
         suspects = {} if shape in self._shapes else dict(self._passed)
         self._shapes.setdefault(shape, place)
         if shape not in self._passed and not (isinstance(record, Preference) and record.is_whole):
             suspects[shape] = place
         for (suspect, where), (other, example) in product(suspects.items(), self._shapes.items() if suspects else ()):
-            if missing := suspect.lacks(other):
+            missing = suspect.lacks(other)
+            if missing:
                 return where, where.error(
                     f"the record lacks `{missing[0]}`, which others have ({example.unit} {example.line}), so it would "
                     "be read in another form. Fill that in, or give each form a file of its own."
                 )
         self._passed |= suspects
         return None
-
-    def _shape(self, fields: dict[str, Any]) -> _Shape:
-        return _Shape(*form_fields(self._options, fields))

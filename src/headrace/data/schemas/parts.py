@@ -12,19 +12,20 @@ from headrace.errors import UserError
 
 REASONING = ("reasoning_content", "reasoning", "thinking")
 TEXT_TYPES = ("text", "input_text", "output_text")
+MARKED_REASONING = "Read the text that a flag or a channel marks as reasoning as such in {count} (first: {first})."
 _TEXT_KEYS = ("text", "value", "content")
 _KEYS = frozenset(("type", *_TEXT_KEYS, *REASONING))
 
 
 @dataclass
 class Content:
-    """Masks are given by their path and their name."""
+    """A message's joined parts. Each mask is given by its path and its name."""
 
     text: str = ""
-    thought: str = ""
+    reasoning: str = ""
     masked: list[Range] = field(default_factory=list)
     learnt_by: tuple[str, str] | None = None  # A mask that asks to learn a part.
-    thought_masked_by: tuple[str, str] | None = None
+    reasoning_masked_by: tuple[str, str] | None = None
 
 
 def part_type(part: Any) -> str:
@@ -33,11 +34,14 @@ def part_type(part: Any) -> str:
 
 
 def read_content(reading: Reading, name: str, parts: Any) -> Content:
-    """Text parts are joined with nothing between them, as templates join them, and thoughts with a blank line."""
+    """Joins text parts with nothing between them, as templates do, and reasoning parts with a blank line."""
     place = reading.place
     if not isinstance(parts, list):
         return Content(as_written(place, name, parts))
-    content, texts, thoughts, length = Content(), [], [], 0
+    content = Content()
+    texts = []
+    thoughts = []
+    length = 0
     for index, part in enumerate(parts):
         within = path_of(part, f"{name}[{index}]")
         if index and _would_fuse(parts[index - 1], part):
@@ -52,6 +56,7 @@ def read_content(reading: Reading, name: str, parts: Any) -> Content:
         for mark in reasoning_marks(given) if kind in TEXT_TYPES else ():
             del given[mark]
             kind = "reasoning"
+            reading.notes.add(MARKED_REASONING, place, "case")
         if kind == "redacted_thinking" or (kind not in TEXT_TYPES and kind in reading.ignored):
             reading.note_unread([kind], within)
             continue
@@ -71,13 +76,14 @@ def read_content(reading: Reading, name: str, parts: Any) -> Content:
         if kind in REASONING:
             thoughts.append(text)
             if learnt is False and text:
-                content.thought_masked_by = path(within, mask), mask
+                content.reasoning_masked_by = path(within, mask), mask
         else:
             texts.append(text)
             if learnt is False and text:
                 content.masked.append((length, length + len(text)))
             length += len(text)
-    content.text, content.thought = "".join(texts), "\n\n".join(filter(None, thoughts))
+    content.text = "".join(texts)
+    content.reasoning = "\n\n".join(filter(None, thoughts))
     return content
 
 
@@ -89,7 +95,7 @@ def _would_fuse(first: Any, second: Any) -> bool:
 
 
 def _unknown_part(reading: Reading, within: str, kind: str) -> UserError:
-    """Only for media does it offer --ignore-fields: a chat without a call or its result teaches to invent them."""
+    """The refusal. It offers --ignore-fields only for media: a chat without a call or result teaches to invent them."""
     cause = f"`{within}` is a part of the type {describe(kind)}, which cannot be trained on"
     if is_media(kind):
         return reading.refusal(cause, "Remove the part or the record", kind)

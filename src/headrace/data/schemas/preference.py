@@ -14,14 +14,14 @@ from headrace.data.schemas.answer_checks import (
     check_no_messages,
     is_of_a_side,
 )
-from headrace.data.schemas.common_prefix import Messages, as_messages, in_place_of_the_answer, parsed, part
+from headrace.data.schemas.common_prefix import Messages, as_messages, in_place_of_the_answer, parsed, split_at_prompt
 from headrace.data.schemas.dialogues import SETTING_FIELDS, read_named_pair, read_pair, read_side
 from headrace.data.schemas.fields import Reading, as_text, is_filled, listed, take, unpacked
-from headrace.data.schemas.kinds import Chat, Pair, Preference, Text, shared_start
+from headrace.data.schemas.kinds import Chat, Pair, Preference, Text, common_prefix_length
 from headrace.data.schemas.masks import may_mask, take_message_masks
 from headrace.data.schemas.messages import repeats
 from headrace.data.schemas.token_ids import PAIR_IDS, REPEATED_PROMPT, take_pair_ids
-from headrace.data.schemas.unread import Beside, check_verdicts, is_metadata, leaves, pass_over
+from headrace.data.schemas.unread import Beside, check_unread, check_verdicts, is_metadata, leaves
 from headrace.errors import UserError
 
 
@@ -68,7 +68,7 @@ def with_empty_sides(cells: dict[str, Any]) -> dict[str, Any]:
 def read_preference(
     reading: Reading, given: dict[str, Any], fields: dict[str, Any], named: list[Named], vocab_size: int
 ) -> Preference | None:
-    """None for a record that is left out.
+    """The record's preference pair, or None if it is left out.
 
     `fields` has the null ones too. `named` has the prompt and the chosen answer, where flags name them.
     """
@@ -223,7 +223,8 @@ def _after_prompt(reading: Reading, prompt: Any, answers: list[Named], may_cut: 
 
 def _take_chat(reading: Reading, given: dict[str, Any]) -> Messages:
     name, chat = take(reading.place, "the record", given, _CHATS)
-    if not isinstance(chat := unpacked(reading.place, name, chat) or [], list):
+    chat = unpacked(reading.place, name, chat) or []
+    if not isinstance(chat, list):
         raise reading.place.error(f"`{name}` is {describe(chat)}. Give a list of objects with `role` and `content`.")
     return as_messages(reading, name, chat)
 
@@ -243,9 +244,10 @@ def _of_messages(
         answers = [asked, in_place_of_the_answer(asked, as_messages(reading, *rejected))]
     else:
         raise _lacks(reading, "chosen", fields)
-    chats = part(reading, asked, *answers)
+    chats = split_at_prompt(reading, asked, *answers)
     for other in (*_PROMPTS, "context", "history"):
-        if isinstance(text := given.get(other), str) and Messages(other, chats[0]).mentions(text):
+        text = given.get(other)
+        if isinstance(text, str) and Messages(other, chats[0]).mentions(text):
             del given[other]
         elif is_filled(text):
             raise reading.refusal(
@@ -256,12 +258,13 @@ def _of_messages(
 
 
 def _of_texts(reading: Reading, given: dict[str, Any], fields: dict[str, Any], answers: list[Named]) -> Preference:
-    """Each is a prompt with its answer, as the model is to read it."""
+    """Reads two whole texts, each a prompt with its answer, as the model is to read it."""
     place = reading.place
     texts = [as_text(place, *answer) for answer in answers]
-    shared = texts[0][: shared_start(*texts)].lstrip()
+    shared = texts[0][: common_prefix_length(*texts)].lstrip()
     is_dialogue = bool(_HANDOVER.search(shared))
-    if not is_dialogue and (empty := [name for name in map(fold, fields) if name in (*_PROMPTS, *_CHATS)]):
+    empty = [name for name in map(fold, fields) if name in (*_PROMPTS, *_CHATS)]
+    if empty and not is_dialogue:
         raise place.error(f"`{empty[0]}` is empty, so the record has no prompt. Fill it in.")
     for name, value in given.items():
         is_prose = isinstance(value, str) and (len(value.split()) > 1 or name == "system" or not value.isascii())
@@ -282,7 +285,7 @@ def _of_texts(reading: Reading, given: dict[str, Any], fields: dict[str, Any], a
             "Give `prompt` beside the two answers, or each side as a list of messages."
         )
     take_message_masks(reading, given, None)
-    pass_over(reading, given, Beside.PAIR, texts, texts)
+    check_unread(reading, given, Beside.PAIR, texts, texts)
     return Preference(place, Text(place, texts[0]), Text(place, texts[1]), is_dialogue)
 
 

@@ -25,7 +25,7 @@ from headrace.data.schemas.kinds import Record, Text, TokenIds
 from headrace.data.schemas.masks import may_mask, take_message_masks, take_record_mask
 from headrace.data.schemas.preference import PREFERENCE_FIELDS, has_preference, preference_form, read_preference
 from headrace.data.schemas.token_ids import TARGET_FIELDS, TOKEN_FIELDS, take_token_ids
-from headrace.data.schemas.unread import Beside, check_verdicts, is_judged, pass_over
+from headrace.data.schemas.unread import Beside, check_unread, check_verdicts, is_judged
 
 _CHATS = (("messages",), ("conversations",), ("conversation",))
 _PAIRS = (
@@ -41,7 +41,7 @@ _EMPTY_TEXTS = "Left out {count} without text (first: {first})."
 
 
 def is_read(options: Options, name: str) -> bool:
-    """Whether the value of a field of this name is needed."""
+    """True if the value of a field of this name is needed."""
     if fold(name) in _ignored(options):
         return False
     is_known = fold(name) in (_flagged(options) or _KNOWN) or fold(name) in _beside_flags(options)
@@ -50,7 +50,7 @@ def is_read(options: Options, name: str) -> bool:
 
 
 def is_compared(options: Options, columns: list[str], name: str) -> bool:
-    """Whether the text in an unread column matters, because an answer could go on from it or point at it."""
+    """True if the text in an unread column matters, because an answer could go on from it or point at it."""
     has_answers = (
         options.objective == "dpo"
         or options.prompt_field
@@ -83,11 +83,12 @@ def has_form(options: Options, names: list[str]) -> bool:
 
 
 def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_size: int, notes: Notes) -> Record | None:
-    """None for a record that is left out, which `notes` counts."""
+    """The record in its inner form, or None if it is left out, which `notes` counts."""
     reading = Reading(place, _ignored(options), notes)
     fields = reading.without_ignored(fields)
     named, others = _named(place, fields, options)
-    known, prefers = _beside_flags(options) if named else _KNOWN, options.objective == "dpo"
+    known = _beside_flags(options) if named else _KNOWN
+    prefers = options.objective == "dpo"
     given = folded(place, others, known | PREFERENCE_FIELDS if prefers else known)
     if not take_record_mask(reading, given):
         notes.add(_MASKED_RECORDS, place)
@@ -99,7 +100,7 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
     if "input_ids" in given:  # Tokenised data often keeps the text that it was made from.
         example = take_token_ids(reading, given, vocab_size)
         check_verdicts(reading, given, answered=False)
-        pass_over(reading, given, Beside.TOKEN_IDS)
+        check_unread(reading, given, Beside.TOKEN_IDS)
         return TokenIds(place, example)
     if _has_output_settings(given):
         reading.note_unread(["text"])
@@ -111,10 +112,10 @@ def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_si
     if form == ("text",):
         text = _text(reading, "text", given.pop("text", None), given)
         texts = [text.text] if text else []
-        pass_over(reading, given, Beside.TEXT, texts, texts)
+        check_unread(reading, given, Beside.TEXT, texts, texts)
         return text
     check_verdicts(reading, given)
-    if len(form) == 1:
+    if len(form) == 1:  # A field of messages.
         return read_chat(reading, given, *form)
     others = {name: value for name, value in given.items() if name not in _KNOWN}
     prompt, answer = ((name, given.get(name)) for name in form)
@@ -187,7 +188,7 @@ def _form(reading: Reading, fields: dict[str, Any], given: dict[str, Any]) -> tu
             f"the record can be read as {choices}. Leave out the fields that are not meant with --ignore-fields, "
             f"or choose with {_FLAGS}."
         )
-    pass_over(reading, given, Beside.NO_FORM)
+    check_unread(reading, given, Beside.NO_FORM)
     form = _form_of_chosen(reading, given) or _form_with_null(fields, given)
     if form:
         return form

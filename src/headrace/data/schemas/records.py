@@ -39,7 +39,7 @@ def read_records(source: DataSource, options: Options, vocab_size: int, notes: N
 
 
 def _from_entry(record: Record, number: int) -> Record:
-    """Of --data."""
+    """The record, marked as coming from entry `number` of --data."""
     changes: dict[str, Any] = {"place": replace(record.place, source=number)}
     if isinstance(record, Preference):
         changes |= {"chosen": replace(record.chosen, **changes), "rejected": replace(record.rejected, **changes)}
@@ -47,7 +47,7 @@ def _from_entry(record: Record, number: int) -> Record:
 
 
 def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:
-    """None stands for a record that is left out."""
+    """Yields the source's records, with None for each that is left out."""
     if source.kind in ("parquet", "arrow"):
         from headrace.data.read.arrow_reader import read_arrow  # pyarrow is slow to import.
 
@@ -116,7 +116,8 @@ def _of_objects(
             notes.refuse(place, refusal)
             yield None
             continue
-        if record and (incomplete := neighbours.check(place, fields, record)):
+        incomplete = neighbours.check(place, fields, record) if record else None
+        if incomplete:
             notes.refuse(*incomplete)
             record = None
         if isinstance(record, Text) and len(record.text) > _PIECE:
@@ -126,12 +127,15 @@ def _of_objects(
 
 
 def _pieces(place: Place, blocks: Iterable[str]) -> Iterator[Text]:
-    """Where the cuts fall depends on the text alone, not on its blocks."""
-    rest, opens = "", True
+    """Cuts a long text into pieces. The cuts depend on the text alone, not on its blocks."""
+    rest = ""
+    opens = True
     for block in blocks:
         rest += block
         while len(rest) > _PIECE:
-            cut = next((found.end() for cut in _CUTS if (found := cut.match(rest, _PIECE // 2, _PIECE))), _PIECE)
+            matches = (pattern.match(rest, _PIECE // 2, _PIECE) for pattern in _CUTS)
+            cut = next((match.end() for match in matches if match), _PIECE)
             yield Text(place, rest[:cut], opens, closes=False)
-            rest, opens = rest[cut:], False
+            rest = rest[cut:]
+            opens = False
     yield Text(place, rest, opens)

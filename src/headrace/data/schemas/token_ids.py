@@ -9,7 +9,7 @@ from headrace.data.schemas.dialogues import EMPTY_RECORDS
 from headrace.data.schemas.fields import Reading, is_filled, path, snake, take, unpacked
 from headrace.data.schemas.kinds import IGNORE, Example, TokenIds
 from headrace.data.schemas.masks import may_mask
-from headrace.data.schemas.unread import Beside, check_verdicts, pass_over
+from headrace.data.schemas.unread import Beside, check_unread, check_verdicts
 
 # Other trainers take their targets from these, which are 1 at each token that is learnt.
 _TARGET_MASKS = (
@@ -62,7 +62,7 @@ def take_pair_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> l
         if not isinstance(fields[name], list) or not (fields[name] or side != "prompt"):
             raise place.error(f"the record has no {side} tokens. Give `{name}` as a list of ids.")
     check_verdicts(reading, given, answered=False)
-    pass_over(reading, given, Beside.TOKEN_IDS)
+    check_unread(reading, given, Beside.TOKEN_IDS)
 
     prompt, *answers = fields.values()
     if all(answer[: len(prompt)] == prompt for answer in answers):
@@ -148,7 +148,8 @@ def _integers(place: Place, fields: dict[str, Any], name: str) -> list[int]:
 
 
 def _unpadded(place: Place, mask: list[int]) -> slice:
-    start, ones = mask.index(1) if 1 in mask else 0, mask.count(1)
+    start = mask.index(1) if 1 in mask else 0
+    ones = mask.count(1)
     if ones + mask.count(0) != len(mask) or 0 in mask[start : start + ones]:
         raise place.error(
             "`attention_mask` is not one run of ones with zeros around it. Give each example a line of its own, "

@@ -12,7 +12,7 @@ from headrace.data.schemas.fields import Reading, as_scalar, is_filled, path, sn
 
 
 class Beside(Enum):
-    """What the fields stand beside."""
+    """The form of the record that unread fields stand beside."""
 
     TEXT = auto()
     PAIR = auto()
@@ -171,11 +171,11 @@ def is_media(name: str) -> bool:
 
 
 def is_judged(name: str) -> bool:
-    """Whether the value of an unread field of this name matters. For media, it only matters that there is one."""
+    """True if the value of an unread field of this name matters. For media, it only matters that there is one."""
     return any(loss is not _MEDIA for loss in _losses(name)) or _is_verdict(name) or fold(name) in _LETTERS + _ENDINGS
 
 
-def pass_over(
+def check_unread(
     reading: Reading,
     fields: dict[str, Any],
     beside: Beside,
@@ -244,7 +244,7 @@ def _lettered(fields: dict[str, Any]) -> list[str]:
 
 
 def _is_content(loss: _Loss, value: Any) -> bool:
-    """As opposed to a switch, a score or a source under the same name."""
+    """True for content, as opposed to a switch, a score or a source under the same name."""
     if not is_filled(value):
         return False
     scalar = as_scalar(value)
@@ -267,8 +267,8 @@ def _is_repeated(loss: _Loss, value: Any, prompts: Sequence[str], answers: Seque
 
 
 def _ends_with(text: str, ending: str) -> bool:
-    before, found, after = text.rpartition(ending)
-    return bool(found) and not before[-1:].isalnum() and bool(_CLOSING_MARKUP.fullmatch(after))
+    before, match, after = text.rpartition(ending)
+    return bool(match) and not before[-1:].isalnum() and bool(_CLOSING_MARKUP.fullmatch(after))
 
 
 def is_in(value: Any, texts: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""All examples of the data, tokenised and whole, in the order of their files, as the cache holds them."""
+"""The corpus: all examples, tokenised and whole, in the order of their files, as the cache holds them."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ _ENTRY = np.dtype(
 
 
 class Kind(NamedTuple):
-    """What many examples have in common. `origin` holds the fields of their `Place` other than the line."""
+    """The attributes that many examples share. `origin` holds the fields of their `Place` other than the line."""
 
     form: str
     splittable: bool
@@ -45,10 +45,14 @@ class StoredBatch:
     @classmethod
     def of(cls, batch: Sequence[Encoded], unfinished: Sequence[int] = ()) -> "StoredBatch":
         kinds: dict[Kind, int] = {}
-        arrays, entries, size = [np.empty(0, np.int32)], [], 0
+        arrays = [np.empty(0, np.int32)]
+        entries = []
+        size = 0
         for encoded in batch:
-            ids, labels = encoded.example.input_ids, encoded.example.labels
-            start, first_target = size, int(len(ids) > 1)
+            ids = encoded.example.input_ids
+            labels = encoded.example.labels
+            start = size
+            first_target = int(len(ids) > 1)
             arrays.append(ids)
             if labels is not ids:  # Text is its own labels, and takes half the room.
                 arrays.append(labels)
@@ -65,7 +69,9 @@ class StoredBatch:
 def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], progress: OnProgress) -> list[Kind]:
     """Writes the arrays, and returns the kinds, which belong among the archive's facts."""
     kinds: dict[Kind, int] = {}
-    parts, size, done = [np.empty(0, _ENTRY)], 0, 0
+    parts = [np.empty(0, _ENTRY)]
+    size = 0
+    done = 0
     carried = 0  # Tokens of a long text so far. They lie right before its next part.
     writer.append("values", np.empty(0, np.int32))
     for chunk in chunks:
@@ -79,7 +85,8 @@ def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], progress:
         if carried or chunk.unfinished:
             entries, carried = _join(entries, chunk.unfinished, carried)
         parts.append(entries)
-        size, done = size + len(chunk.values), done + len(entries)
+        size = size + len(chunk.values)
+        done = done + len(entries)
         progress(done)
     for entries in parts:
         writer.append("entries", entries)
@@ -113,13 +120,13 @@ class Corpus:
 
     @property
     def sources(self) -> np.ndarray:
-        """For each example, the entry of --data that it comes from."""
+        """The entry of --data that each example comes from."""
         of_kinds = np.array([dict(kind.origin)["source"] for kind in self.kinds], dtype=np.int32)
         return np.asarray(of_kinds[self.entries["kind"]])
 
     @property
     def records(self) -> np.ndarray:
-        """For each example, its record. The examples of one chat share its text, so they stay together."""
+        """The record of each example. The examples of one chat share its text, so they stay together."""
         return np.cumsum(self.entries["part"] == 0)
 
     @property
@@ -130,7 +137,7 @@ class Corpus:
 
     @property
     def rejected(self) -> np.ndarray:
-        """For each example, whether it is of a preference's rejected side."""
+        """A mask of the examples of a preference's rejected side."""
         return np.array([kind.form == REJECTED for kind in self.kinds], dtype=bool)[self.entries["kind"]]
 
     @property
@@ -138,8 +145,8 @@ class Corpus:
         return any(kind.form == REJECTED for kind in self.kinds)
 
     @property
-    def rooms(self) -> np.ndarray:
-        """For each example, the row that would hold it. That of a preference has to hold the whole record."""
+    def needed_lengths(self) -> np.ndarray:
+        """The sequence length that each example needs. That of a preference has to hold the whole record."""
         if not self.prefers:
             return self.entries["length"]
         records = self.records

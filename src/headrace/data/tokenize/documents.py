@@ -1,4 +1,4 @@
-"""A tokenizer's special tokens, and which of them some documents hold."""
+"""Documents as spans of an array of tokens, and the special tokens that they hold."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -48,18 +48,20 @@ class Documents:
 
 
 def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> set[int]:
-    """With the tags that are not marked as special, such as Qwen's <tool_call>, but no added words or spaces."""
+    """The special tokens, with unmarked tags such as Qwen's <tool_call>, but no added words or spaces."""
     added = tokenizer.added_tokens_decoder.items()
     tags = {number for number, token in added if token.special or token.content[:1] in ("<", "[")}
     return tags.union(tokenizer.all_special_ids)
 
 
 def tokens_among(documents: Documents, candidates: Iterable[int], vocab_size: int) -> list[int]:
-    """Those that are an input or a label. The values also hold examples that are left out or held out."""
-    spans, values = documents.spans, documents.values
+    """The `candidates` that are an input or a label. The values also hold examples that are left out or held out."""
+    spans = documents.spans
+    values = documents.values
     starts = np.concatenate([spans["ids"], spans["labels"]])
     order = starts.argsort()
-    starts, ends = starts[order], np.maximum.accumulate((starts + np.tile(spans["length"], 2))[order])
+    ends = np.maximum.accumulate((starts + np.tile(spans["length"], 2))[order])
+    starts = starts[order]
     unseen = np.zeros(vocab_size + 2, dtype=bool)  # Shifted by one, so that a negative label is clipped to no token.
     unseen[[token + 1 for token in candidates if token < vocab_size]] = True
     wanted = unseen.copy()

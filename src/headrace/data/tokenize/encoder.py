@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from headrace.data.chat.control_tokens import Offsets, PlainReader
+from headrace.data.chat.control_tokens import Offsets, PlainTextTokenizer
 from headrace.data.chat.examples import Answer, RenderedExample
 from headrace.data.chat.renderer import RenderedRecord, Renderer, check_size
 from headrace.data.chat.template import Template
@@ -40,7 +40,7 @@ class Encoded:
 
 
 class Encoder:
-    """`template` is the text of a chat template that replaces the tokenizer's, and `settings` are its variables."""
+    """Tokenises records. `template` replaces the tokenizer's chat template, and `settings` are its variables."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Encoder:
         has_template = template or tokenizer.chat_template
         self._renderer = Renderer(Template(tokenizer, date, template, settings or {})) if has_template else None
         self._added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
-        self._readers: dict[frozenset[str], PlainReader] = {}
+        self._readers: dict[frozenset[str], PlainTextTokenizer] = {}
 
     def texts(self, texts: Sequence[Text]) -> list[Encoded]:
         encoded = []
@@ -101,7 +101,7 @@ class Encoder:
 
     @property
     def text_facts(self) -> list[object]:
-        """What the tokens of plain text depend on beside the tokenizer."""
+        """The facts beside the tokenizer that the tokens of plain text depend on."""
         return self._turns.facts if self._turns else []
 
     def _checked_renderer(self, place: Place) -> Renderer:
@@ -135,7 +135,7 @@ class Encoder:
 
     @cached_property
     def _turns(self) -> Turns | None:
-        """What text is compared with. Text needs no template, so one that cannot write a plain chat is no fault."""
+        """The turn format, for text. Text needs no template, so one that cannot write a plain chat is no fault."""
         if self._renderer is None or not self._tokenizer.is_fast:
             return None
         try:
@@ -153,9 +153,12 @@ class Encoder:
                 return ids, (), ()
             body, stop = turns.ended(text.text)
             ended = self._tokenize([body + stop])["input_ids"][0]
-            return ended, (self._added[turns.stop], self._added[stop]), (RecordWarning.TEMPLATED_TEXT,) * (ended != ids)
+            warnings = () if ended == ids else (RecordWarning.TEMPLATED_TEXT,)
+            return ended, (self._added[turns.stop], self._added[stop]), warnings
         # A BOS at its start and an EOS at its end mean what they say.
-        bos, eos, body = self._tokenizer.bos_token, self._tokenizer.eos_token, text.text
+        bos = self._tokenizer.bos_token
+        eos = self._tokenizer.eos_token
+        body = text.text
         opening = [self._added[bos]] if text.opens and bos and body.startswith(bos) else []
         body = body[len(bos) :] if opening else body
         while text.closes and body.rstrip().endswith(eos):
@@ -169,7 +172,7 @@ class Encoder:
         self, place: Place, tokens: frozenset[str], text: str, disguises: dict[str, str] | None = None
     ) -> tuple[list[int], Offsets]:
         if tokens not in self._readers:
-            self._readers[tokens] = PlainReader(self._tokenizer, tokens)
+            self._readers[tokens] = PlainTextTokenizer(self._tokenizer, tokens)
         ids, offsets = self._readers[tokens].read(text, disguises)
         for token in sorted(disguises.values() if disguises else tokens):
             if ids.count(self._added[token]) > (text.count(token) if disguises else 0):
@@ -194,7 +197,7 @@ class Encoder:
         return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
 
     def _closed(self, place: Place, ids: list[int]) -> list[int]:
-        """`ids` with exactly one EOS at their end, also where the text spelled it out."""
+        """The `ids` with exactly one EOS at their end, also where the text spelled it out."""
         eos = self._tokenizer.eos_token_id
         if eos is None:
             raise place.fault(
@@ -219,26 +222,30 @@ class Encoder:
 
 
 def _batches(records: Iterable[RenderedRecord]) -> Iterator[list[tuple[RenderedRecord, int]]]:
-    """Each record with the number of each of its examples. A chat that is split is far larger than its record."""
-    batch, size = [], 0
+    """Batches of records, each with the number of one of its examples. A split chat is far larger than its record."""
+    batch = []
+    size = 0
     for record in records:
         for part, rendered in enumerate(record.examples):
             batch.append((record, part))
             size += len(rendered.text)
             if size >= BATCH_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
     if batch:
         yield batch
 
 
 def labelled(rendered: RenderedExample, ids: np.ndarray, offsets: Offsets, added: Mapping[str, int]) -> Example:
-    """`added` has the id of each added token."""
-    labels, added_ids = np.full_like(ids, IGNORE), added.values()
+    """Turns answers, which are ranges of characters, into labels. `added` has the id of each added token."""
+    labels = np.full_like(ids, IGNORE)
+    added_ids = added.values()
     for answer in rendered.answers:
         first, stop = _tokens(answer, ids, offsets, added_ids)
         if stop == len(ids):  # The text's last token holds the answer's end and more.
-            ids, labels = np.append(ids, np.int32(added[answer.stop])), np.append(labels, np.int32(IGNORE))
+            ids = np.append(ids, np.int32(added[answer.stop]))
+            labels = np.append(labels, np.int32(IGNORE))
         labels[first:stop] = ids[first:stop]
         for start, end in answer.masked:
             for index in range(bisect.bisect_right(offsets, start, key=itemgetter(1)), stop):

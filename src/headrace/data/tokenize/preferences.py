@@ -14,11 +14,23 @@ import numpy as np
 from headrace.data.read.notes import Notes
 from headrace.data.schemas.common_prefix import without_ids
 from headrace.data.schemas.dialogues import EMPTY_RECORDS
-from headrace.data.schemas.kinds import IGNORE, Chat, Example, Pair, Preference, Side, Text, TokenIds, shared_start
+from headrace.data.schemas.kinds import (
+    IGNORE,
+    Chat,
+    Example,
+    Pair,
+    Preference,
+    Side,
+    Text,
+    TokenIds,
+    common_prefix_length,
+)
 from headrace.data.tokenize.encoder import Encoded, Encoder
 from headrace.errors import UserError
 
-CHOSEN, REJECTED = "chosen answers", "rejected answers"  # the forms of their examples
+# the forms of their examples
+CHOSEN = "chosen answers"
+REJECTED = "rejected answers"
 _EQUAL = "Left out {count} with two equal answers, which prefer nothing (first: {first})."
 _MOST_BLANK = 16  # Tokens of white space. Decoding every answer to look for more would slow tokenising down.
 
@@ -29,18 +41,20 @@ def encode_preferences(
     encoder: Callable[[], Encoder],
     notes: Notes,
 ) -> Iterator[Encoded]:
-    """`encode` takes sides of one type."""
+    """Yields the examples of the pairs that prefer something. `encode` takes sides of one type."""
     sides: list[list[Encoded]] = []
     for _, alike in groupby((side for record in records for side in _sides(record, encoder)), key=type):
         for encoded in encode(list(alike)):
-            sides += [] if encoded.part else [[]]
+            if not encoded.part:
+                sides.append([])
             sides[-1].append(encoded)
     decoder = _decoder(records, sides, encoder)
     for record, chosen, rejected in zip(records, sides[::2], sides[1::2], strict=True):
         is_equal = _are_equal(record, chosen, rejected)
         if isinstance(record.chosen, Text) and not is_equal:
-            prompt = shared_start(chosen[0].example.input_ids.data, rejected[0].example.input_ids.data)
-            chosen, rejected = [_after(prompt, *chosen)], [_after(prompt, *rejected)]
+            prompt = common_prefix_length(chosen[0].example.input_ids.data, rejected[0].example.input_ids.data)
+            chosen = [_after(prompt, *chosen)]
+            rejected = [_after(prompt, *rejected)]
         if is_equal or (decoder and _differ_in_spaces(record, chosen, rejected, decoder)):
             notes.add(_EQUAL, record.place, "pair")
         elif is_empty(chosen, decoder) or is_empty(rejected, decoder):
@@ -65,7 +79,7 @@ def is_empty(answer: list[Encoded], decoder: Encoder | None) -> bool:
 def _decoder(
     records: Sequence[Preference], sides: list[list[Encoded]], encoder: Callable[[], Encoder]
 ) -> Encoder | None:
-    """Token ids need no tokenizer. One is looked for only if an answer is short enough to be a bare stop token."""
+    """The encoder that decodes answers. For token ids, it is sought only if an answer may be a bare stop token."""
     if not all(isinstance(record.chosen, TokenIds) for record in records):
         return encoder()
     if any(len(_targets(side)) <= 2 for side in sides):

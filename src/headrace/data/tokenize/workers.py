@@ -24,7 +24,9 @@ from headrace.data.tokenize.encoder import BATCH_CHARACTERS, Encoded, Encoder
 from headrace.data.tokenize.preferences import encode_preferences, is_empty
 from headrace.errors import UserError
 
-_BATCH_RECORDS, _BATCH_CHARACTERS = 256, BATCH_CHARACTERS  # A batch ends at either.
+# A batch ends at either.
+_BATCH_RECORDS = 256
+_BATCH_CHARACTERS = BATCH_CHARACTERS
 _MAX_PAIR = 2**21  # Bytes. A preference cannot be split, and the tokenizer needs up to 300 for each.
 _BATCHES_ALONE = 8  # Less data than this is done before workers would have started.
 _MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot feed more.
@@ -32,11 +34,13 @@ _MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot fe
 _inherited: Encoder  # Set only in a worker.
 
 
-def tokenise(
+def tokenize_records(
     records: Iterable[Record], encoder: Callable[[], Encoder], skip_invalid: bool
 ) -> Generator[tuple[StoredBatch, Notes], None, None]:
-    """Each batch of examples, with an account of what it leaves out. `encoder` is called only where one is needed."""
-    batches, workers, alone = _batches(records), _count_workers(), 0
+    """Yields each batch of examples, with notes of what it leaves out. `encoder` is called only where it is needed."""
+    batches = _batches(records)
+    workers = _count_workers()
+    alone = 0
     for batch in batches:
         yield _encode(batch, encoder, skip_invalid)
         alone += not isinstance(sides_of(batch[0])[0], TokenIds)
@@ -46,13 +50,15 @@ def tokenise(
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
     for _, alike in itertools.groupby(records, key=type):
-        batch, size = [], 0
+        batch = []
+        size = 0
         for record in alike:
             batch.append(record)
             size += _size(record)
             if len(batch) == _BATCH_RECORDS or size >= _BATCH_CHARACTERS:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                size = 0
         if batch:
             yield batch
 
@@ -84,7 +90,8 @@ def _encode(batch: list[Record], encoder: Callable[[], Encoder], skip_invalid: b
         examples = _examples(batch, encoder, notes)
     except Refusal:  # One at a time, to tell which records are refused.
         notes = Notes(skip_invalid)
-        kept, examples = [], []
+        kept = []
+        examples = []
         for record in batch:
             try:
                 examples += _examples([record], encoder, notes)
@@ -126,14 +133,14 @@ def _encode_sides(batch: list[Any], encoder: Callable[[], Encoder]) -> list[Enco
 
 
 def _count_workers() -> int:
-    """Without workers, the tokenizer's own threads still share a batch."""
+    """The number of worker processes. Without workers, the tokenizer's own threads still share a batch."""
     if sys.platform != "linux" or multiprocessing.current_process().daemon:
         return 1
     return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
 
 
 def _fork(encoder: Encoder, workers: int) -> ProcessPoolExecutor:
-    """Processes, because templates run in Python. Forked, so that they share the tokenizer and import nothing."""
+    """Starts processes, since templates run in Python. Forked ones share the tokenizer and import nothing."""
     try:
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
         with warnings.catch_warnings():  # Python warns of other threads' locks, which workers never take.

@@ -15,8 +15,8 @@ _QUANTILES = {"least": 0, "10%": 0.1, "median": 0.5, "90%": 0.9, "99%": 0.99, "m
 def show_lengths(corpus: Corpus, fit: Fit, rows: PackedSequences) -> Iterator[str]:
     table = {
         "Tokens in an example": corpus.entries["length"][fit.chosen],
-        "Tokens in a row": rows.row_lengths,
-        "Documents in a row": rows.documents_per_row,
+        "Tokens in a row": rows.sequence_lengths,
+        "Documents in a row": rows.documents_per_sequence,
     }
     yield ""
     yield " " * 20 + "".join(f"{name:>10}" for name in _QUANTILES)

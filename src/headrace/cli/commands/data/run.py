@@ -33,8 +33,8 @@ def run_data(options: Options, as_json: bool) -> None:
         data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress)
         shaped = choose_shape(options, data, other, spec.config.max_position_embeddings, training=True).options
         fit = data.fit(shaped.row_length)
-        packed = {} if as_json else {"Data": data.rows(shaped)}
-        held_out = None if as_json else data.eval_rows(other, shaped)
+        packed = {} if as_json else {"Data": data.pack(shaped)}
+        held_out = None if as_json else data.pack_eval(other, shaped)
         if held_out is not None:
             packed["Eval data"] = held_out
     data.cache.prune()

@@ -239,4 +239,4 @@ def test_the_default_row_holds_both_sides_also_beyond_the_context(tmp_path):
     options = options_for(tmp_path, [{"prompt": "p" * 50, **SIDES}], seq_len=None)
     data, _ = open_data(options, VOCAB_SIZE, lambda: TOKENIZER)
     shaped = choose_shape(options, data, None, context=100, training=True).options
-    assert (shaped.seq_len, len(pairs_of(data.rows(shaped)))) == (256, 1)
+    assert (shaped.seq_len, len(pairs_of(data.pack(shaped)))) == (256, 1)

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.data.test_records import saved
+from tests.data.schemas.test_records import saved
 from tests.data.tiny import CLOSED_THOUGHT, THINKING, chat, documents, marked, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer(THINKING)

@@ -17,7 +17,7 @@ from headrace.config import Options
 from headrace.data.cache.archive import ArchiveWriter
 from headrace.data.cache.folder import cache_root
 from headrace.data.schemas import records
-from headrace.data.tokenize import workers as tokenising
+from headrace.data.tokenize import workers
 from headrace.errors import UserError
 from tests.data.tiny import PLAIN, TRIMMING, VOCAB_SIZE, chat, load_rows, tiny_tokenizer
 
@@ -182,8 +182,8 @@ def test_a_builder_that_is_overtaken_loses_no_file_and_replaces_none(monkeypatch
 
 @pytest.fixture
 def workers(monkeypatch):
-    monkeypatch.setattr(tokenising, "_BATCH_RECORDS", 2)
-    monkeypatch.setattr(tokenising, "_count_workers", lambda: 2)
+    monkeypatch.setattr(workers, "_BATCH_RECORDS", 2)
+    monkeypatch.setattr(workers, "_count_workers", lambda: 2)
 
 
 def test_a_builder_that_is_killed_among_its_workers_blocks_nobody_and_leaves_nothing(workers):
@@ -204,7 +204,7 @@ def test_workers_give_the_rows_that_one_process_gives(workers, monkeypatch):
     write(*(record for n in range(30) for record in (chat("a", "b" * n), {"text": str(n)}, {"input_ids": [n, n]})))
     tokenizer, children = tiny_tokenizer(PLAIN), set()
     together, _ = start(tokenizer, lambda _: children.update(multiprocessing.active_children()), seq_len=40)
-    monkeypatch.setattr(tokenising, "_count_workers", lambda: 1)
+    monkeypatch.setattr(workers, "_count_workers", lambda: 1)
     alone, _ = start(tokenizer, seq_len=40, data_cache="other")
     assert (together.digest, together.summary, together.report.warnings) == (
         alone.digest,

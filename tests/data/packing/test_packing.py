@@ -38,7 +38,7 @@ def test_every_example_is_packed_once_whole_and_no_target_crosses_a_boundary(len
     rows = pack(numbered(lengths), 12, seed)
     assert documents(rows) == [([n] * size, [n] * (size - 1) + [IGNORE]) for n, size in enumerate(lengths, start=1)]
     tokens = rows.take(np.arange(len(rows))).tokens
-    assert rows.documents_per_row.tolist() == [len(set(row) - {0}) for row in tokens.tolist()]
+    assert rows.documents_per_sequence.tolist() == [len(set(row) - {0}) for row in tokens.tolist()]
     assert rows.longest_document == max(lengths)
 
 

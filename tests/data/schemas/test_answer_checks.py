@@ -14,7 +14,7 @@ from headrace.data.shape import choose_shape
 from headrace.data.tokenize import workers
 from headrace.data.tokenize.encoder import Encoder
 from headrace.errors import UserError
-from tests.data.test_records import saved
+from tests.data.schemas.test_records import saved
 from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, documents, marked, tiny_tokenizer
 
 WITH_IDS = PLAIN.replace(
@@ -315,7 +315,7 @@ def test_reasoning_and_context_may_repeat_the_prompt(load, answer):
 def test_the_row_length_that_is_advised_holds_the_pair(tmp_path):
     def shaped_rows(options):
         data, _ = open_data(options, VOCAB_SIZE, lambda: TOKENIZER)
-        return data.rows(choose_shape(options, data, None, context=32, training=True).options)
+        return data.pack(choose_shape(options, data, None, context=32, training=True).options)
 
     record = {"prompt_ids": [1] * 6, "chosen_ids": [2] * 30, "rejected_ids": [3] * 20}
     (tmp_path / "a.jsonl").write_text(json.dumps(record))

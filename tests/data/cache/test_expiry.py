@@ -13,7 +13,7 @@ import headrace
 from headrace.base.fs import this_process
 from headrace.data.cache import expiry
 from tests.checkpoint.test_file_systems import failing
-from tests.data.test_cache import cached, in_own_folder, start, write  # noqa: F401
+from tests.data.cache.test_cache import cached, in_own_folder, start, write  # noqa: F401
 from tests.plain_losses import options
 
 CACHE = Path("cache")
