@@ -69,7 +69,8 @@ def test_held_out_examples_are_counted_apart(show):
 
 def test_json_has_the_examples_as_trained_in_their_order_and_nothing_else(show):
     masked = {"input_ids": [9, 8, 7], "labels": [IGNORE, IGNORE, 7]}
-    out, err = show(masked, {"input_ids": [1]}, {"input_ids": [1, 2, 3, 4, 5]}, as_json=True, seq_len=3)
+    others = [{"input_ids": ids, "labels": ids} for ids in ([1], [1, 2, 3, 4, 5])]
+    out, err = show(masked, *others, as_json=True, seq_len=3)
     pieces = [{"input_ids": ids, "labels": ids} for ids in ([1, 2, 3], [4, 5])]
     assert [json.loads(line) for line in out.splitlines()] == [masked, *pieces]
     assert err.startswith("warning: Left out 1 example with nothing to predict")

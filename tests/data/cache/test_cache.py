@@ -181,12 +181,12 @@ def test_a_builder_that_is_overtaken_loses_no_file_and_replaces_none(monkeypatch
 
 
 @pytest.fixture
-def workers(monkeypatch):
+def two_workers(monkeypatch):
     monkeypatch.setattr(workers, "_BATCH_RECORDS", 2)
     monkeypatch.setattr(workers, "_count_workers", lambda: 2)
 
 
-def test_a_builder_that_is_killed_among_its_workers_blocks_nobody_and_leaves_nothing(workers):
+def test_a_builder_that_is_killed_among_its_workers_blocks_nobody_and_leaves_nothing(two_workers):
     def die(done):
         if done > 30:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -200,7 +200,7 @@ def test_a_builder_that_is_killed_among_its_workers_blocks_nobody_and_leaves_not
     assert sorted(file.suffix for file in cached()) == [".rows", ".tokens"]
 
 
-def test_workers_give_the_rows_that_one_process_gives(workers, monkeypatch):
+def test_workers_give_the_rows_that_one_process_gives(two_workers, monkeypatch):
     write(*(record for n in range(30) for record in (chat("a", "b" * n), {"text": str(n)}, {"input_ids": [n, n]})))
     tokenizer, children = tiny_tokenizer(PLAIN), set()
     together, _ = start(tokenizer, lambda _: children.update(multiprocessing.active_children()), seq_len=40)
@@ -215,7 +215,7 @@ def test_workers_give_the_rows_that_one_process_gives(workers, monkeypatch):
     assert not any(child.is_alive() for child in children)
 
 
-def test_a_text_that_is_tokenised_in_parts_is_still_one_example(workers, monkeypatch):
+def test_a_text_that_is_tokenised_in_parts_is_still_one_example(two_workers, monkeypatch):
     write({"text": "a"}, {"text": "some words " * 40}, {"text": "more words " * 3}, {"text": "b"})
     whole, _ = start(tiny_tokenizer(), seq_len=50)
     monkeypatch.setattr(records, "_PIECE", 16)
@@ -223,7 +223,7 @@ def test_a_text_that_is_tokenised_in_parts_is_still_one_example(workers, monkeyp
     assert (parts.digest, parts.summary, parts.stop_tokens) == (whole.digest, whole.summary, whole.stop_tokens)
 
 
-def test_a_mistake_that_a_worker_finds_keeps_its_place(workers):
+def test_a_mistake_that_a_worker_finds_keeps_its_place(two_workers):
     write(*[{"text": "a"}] * 40, chat("a", "b"))
     with pytest.raises(UserError, match=r"^data\.jsonl, line 41: .*chat template"):
         start(tiny_tokenizer())

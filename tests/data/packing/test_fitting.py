@@ -48,7 +48,9 @@ def test_a_long_chat_is_cut_and_never_split(load):
     "record", [{"input_ids": []}, {"input_ids": [1]}, {"input_ids": [1, 2], "labels": [1, IGNORE]}, chat("a")]
 )
 def test_an_example_without_a_target_is_left_out_and_reported(load, record):
-    rows = load([{"input_ids": [1, 2]}, record], tiny_tokenizer(PLAIN))
+    rows = load(
+        [{"input_ids": [1, 2], "labels": [1, 2] if "labels" in record else None}, record], tiny_tokenizer(PLAIN)
+    )
     assert documents(rows) == [([1, 2], [2, IGNORE])]
     assert rows.report.warnings[0].startswith("Left out 1 example with nothing to predict (first: data.jsonl, line 2)")
 

@@ -53,8 +53,8 @@ class AnswerLocator:
             text = text.removeprefix(header)
         if stop in text:
             raise self._chat.place.error(
-                f"the chat template writes {stop} within the answer in `{self._chat.message_path(turn)}` and also at its end, so "
-                f"the model would stop early. {REMEDY}"
+                f"the chat template writes {stop} within the answer in `{self._chat.message_path(turn)}` and also at "
+                f"its end, so the model would stop early. {REMEDY}"
             )
         masked = masked_ranges(self._template, self._chat, turn, [*history, answer], rendered, start, len(body))
         return Completion(prompt, text, stop, rendered[len(body) :] if rendered.startswith(body + stop) else "", masked)
@@ -76,8 +76,8 @@ class AnswerLocator:
         if reasoning:
             return text  # The check for lost values names the reasoning.
         raise self._chat.place.error(
-            f"the reasoning in `{self._chat.message_path(turn)}` cannot follow the generation prompt, which turns thinking off. "
-            "Remove the reasoning, or give a --chat-template whose prompt allows it."
+            f"the reasoning in `{self._chat.message_path(turn)}` cannot follow the generation prompt, which turns "
+            "thinking off. Remove the reasoning, or give a --chat-template whose prompt allows it."
         )
 
     def _start(
@@ -165,8 +165,8 @@ class AnswerLocator:
 
     def _unlocated(self, turn: int) -> UserError:
         return self._chat.place.error(
-            f"the answer in `{self._chat.message_path(turn)}` cannot be located: the chat template drops it, repeats it, joins it "
-            f"to another, or changes the text around it. {REMEDY}"
+            f"the answer in `{self._chat.message_path(turn)}` cannot be located: the chat template drops it, repeats "
+            f"it, joins it to another, or changes the text around it. {REMEDY}"
         )
 
 
