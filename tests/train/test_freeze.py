@@ -50,7 +50,8 @@ def test_nothing_below_the_first_trained_weight_is_kept_or_run_again(folders, re
 
     def watching(op):
         if op.use and op.use.phase == "loss":
-            kept.update(blocks[stage] for stage in (*executor._passes[0].tapes, *executor._passes[0].block_inputs))
+            first = executor._micro_batches[0]
+            kept.update(blocks[stage] for stage in (*first.tapes, *first.block_inputs))
         perform(op)
 
     run.trainer.perform = watching

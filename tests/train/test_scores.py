@@ -119,7 +119,7 @@ def test_a_run_waits_for_the_scores_that_another_is_computing(folders, tmp_path,
     scoring = threading.Event()
     waiting = threading.Event()
     add = ScoreStore.add
-    watch = Lock._watch
+    watch = Lock._poll
 
     def slow_add(*arguments):
         scoring.set()
@@ -131,7 +131,7 @@ def test_a_run_waits_for_the_scores_that_another_is_computing(folders, tmp_path,
         watch(*arguments)
 
     monkeypatch.setattr(ScoreStore, "add", slow_add)
-    monkeypatch.setattr(Lock, "_watch", note_watch)
+    monkeypatch.setattr(Lock, "_poll", note_watch)
     model = folders("llama")
     with ThreadPoolExecutor() as pool:
         first = pool.submit(dpo, None, model, tmp_path, {"seed": 1, "output_dir": str(tmp_path / "first")})

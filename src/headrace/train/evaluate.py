@@ -64,8 +64,8 @@ def _check_split(options: Options, data: RunData, run: dict[str, Any]) -> None:
     if rows.digest != run["data"]["sha256"]:
         raise UserError(
             f"The data is not as {options.model} was trained on it (it was {run['data']['summary']}, and is "
-            f"{rows.summary}), so --eval-split would not hold out the same examples. Restore the data, give the "
-            "run.yaml in the run's folder, or give other --data to score whole."
+            f"{rows.summary}), so --eval-split would not hold out the same examples. Restore the data and the options "
+            "that read it, or give other --data to score whole."
         )
 
 
