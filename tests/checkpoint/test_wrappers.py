@@ -67,7 +67,8 @@ def assert_whole(folder, source):
     assert {name: x.shape for name, x in actual.items()} == {name: x.shape for name, x in expected.items()}
     assert len(tower_of(expected)) > 10
     assert_same(tower_of(actual), tower_of(expected))
-    for file in ("config.json", "generation_config.json", *PROCESSORS):
+    assert exported_config(folder) == json.loads((source / "config.json").read_text())
+    for file in ("generation_config.json", *PROCESSORS):
         assert (folder / file).read_bytes() == (source / file).read_bytes()
 
 
