@@ -71,8 +71,7 @@ def test_answers_are_found_whatever_they_say(load):
             f"<turn>assistant\n«{content.strip()}<end>»\n" if index % 2 else f"<turn>user\n{content.strip()}<end>\n"
             for index, content in enumerate(contents)
         ]
-        messages = [message | {"repeats_prompt": True} for message in chat(*contents)["messages"]]
-        assert marked(load([chat(*messages)], tokenizer), tokenizer) == ["<s>" + "".join(turns)]
+        assert marked(load([chat(*contents)], tokenizer), tokenizer) == ["<s>" + "".join(turns)]
 
     check()
 

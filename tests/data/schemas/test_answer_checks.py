@@ -299,6 +299,9 @@ def test_the_options_that_a_refusal_advises_give_the_right_pair(load, refusal, r
 )
 def test_a_message_that_repeats_its_prompt_is_refused_until_it_says_so(load, refusal, record, options, path, repeat):
     answer = OAK | {"content": repeat}
+    if path.startswith(("messages", "output")) and repeat.startswith(ASKED):  # A chat may restate its question.
+        assert any(f"«{repeat}<end>»" in text for text in marked(load([record(answer)], TOKENIZER), TOKENIZER))
+        return
     error = refusal([record(answer)], TOKENIZER, **options)
     assert f"`{path}` repeats the prompt" in error
     advice = json.loads("{" + error.split("`")[-2] + "}")

@@ -255,7 +255,7 @@ def _learnt(
     settings: dict[str, Any] | None,
 ) -> Chat | None:
     """The chat, or None if all its answers are empty. An empty one would teach stopping at once, so it is context."""
-    check_no_repeat(reading.place, messages)
+    check_no_repeat(reading.place, messages, may_restate=form.endswith("chats"))
     targets = [turn for turn, m in enumerate(messages) if is_learnt(m)]
     empty = [turn for turn in targets if _is_empty(messages, turn)]
     if empty and empty == targets:

@@ -50,25 +50,31 @@ def without_reasoning(content: str) -> str:
     return _INLINE_REASONING.sub("", content) if "<think>" in content else content
 
 
-def repeats(prompt: str, answer: str) -> bool:
-    """True if `answer` goes on after `prompt`, which it has at its start or between the headers of two turns."""
+def repeats(prompt: str, answer: str, may_restate: bool = False) -> bool:
+    """True if `answer` goes on after `prompt`, which it has at its start or between the headers of two turns.
+
+    With `may_restate`, only the headers count.
+    """
     prompt = prompt.strip()
     if not prompt or prompt not in answer:
         return False
     before, _, after = answer.partition(prompt)
     if before.strip() and not _BOS.fullmatch(before.strip()):
         return bool(_USER_HEADER.search(before[-60:]) and _NEXT_HEADER.match(after))
-    return any(map(str.isalnum, after)) and not GREETING.fullmatch(prompt)
+    return not may_restate and any(map(str.isalnum, after)) and not GREETING.fullmatch(prompt)
 
 
-def check_no_repeat(place: Place, messages: list[Message]) -> None:
-    """Refuses an answer that repeats the latest user message. Its reasoning may."""
+def check_no_repeat(place: Place, messages: list[Message], may_restate: bool = False) -> None:
+    """Refuses an answer that repeats the latest user message. Its reasoning may.
+
+    In a whole chat the roles are explicit, so an answer that opens with its question is meant: it `may_restate` it.
+    """
     prompt = ""
     for turn, message in enumerate(messages):
         if message["role"] == "user":
             prompt = message["content"]
         may_repeat = not is_learnt(message) or message.get(_REPEATS_PROMPT) is True
-        if not may_repeat and repeats(prompt, without_reasoning(message["content"])):
+        if not may_repeat and repeats(prompt, without_reasoning(message["content"]), may_restate):
             raise place.error(
                 f"`{path_of(message, f'messages[{turn}]')}` repeats the prompt, which would come twice. Keep only what "
                 "follows the prompt or, if the model is meant to repeat it, give the answer as a message with "
