@@ -50,7 +50,9 @@ def test_a_wrong_step_fails_it(tmp_path):
 
 
 def without_peers(world, folder):
-    apart = patch("os.path.exists", lambda name, real=os.path.exists: "window" not in str(name) and real(name))
+    apart = patch(
+        "os.path.exists", lambda name, real=os.path.exists: "headrace-symmetric" not in str(name) and real(name)
+    )
     with apart, redirect_stdout(io.StringIO()) as text:
         run_bench(Options(device="cpu", output_dir=str(folder)))
     return text.getvalue()

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from unittest import mock
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from headrace.errors import UserError
 from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.schedule.build import Variant
+from headrace.train.model_source import SourceWeights
 from tests.engine.test_step import fix_routing
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
@@ -168,7 +170,15 @@ def memory_of(world, model, mesh):
     pieces = tensor_files.StoredTensor.pieces
     read = []
     tensor_files.StoredTensor.pieces = lambda self, part: (read.append(len(x)) or x for x in pieces(self, part))
-    run = Run(model, world=world, dtype="bfloat16", micro_batch_size=1, **mesh)
+    fill = SourceWeights.fill
+
+    def fill_after_the_samples(*arguments):
+        assert max(read) <= 1024  # Every rank samples each tensor, for the fingerprint and for the dither.
+        read.clear()
+        fill(*arguments)
+
+    with patch.object(SourceWeights, "fill", fill_after_the_samples):
+        run = Run(model, world=world, dtype="bfloat16", micro_batch_size=1, **mesh)
     tensor_files.StoredTensor.pieces = pieces
     run.step(documents([9]))
     held = dict.fromkeys([None, "dense", "fc1", "fc2"], 0)

@@ -89,12 +89,14 @@ def make_savers(
     if not config.model.lora:
         if config.model.spec.mtp_loss_weight:
             hf_assets = with_mtp_config(hf_assets, config.model.spec, fresh=bool(layout.fresh))
-        saver = Saver(storage, layout.with_frozen_untrained(config.dtype), {**hf_assets, **card}, world)
+        saver = Saver(storage, layout.with_frozen_untrained(config.dtype), hf_assets, world, card=card)
         return saver, dict.fromkeys(list_exports(options), saver)
     peft = PeftFormat(config.model, config.family.names, storage.dtypes)
     small = peft.hf_assets(None if config.source.bare else options.model, config.source.commit, hf_assets)
-    small |= model_card(config.source, options, is_adapter=True, by_session=by_session)
-    savers = {ADAPTER: Saver(storage, peft.state_layout, small, world, AdapterWriter(storage, peft, world))}
+    adapter_card = model_card(config.source, options, is_adapter=True, by_session=by_session)
+    savers = {
+        ADAPTER: Saver(storage, peft.state_layout, small, world, AdapterWriter(storage, peft, world), adapter_card)
+    }
     if not options.no_export:
         fingerprint = config.weights.fingerprint
         merging = (
@@ -103,5 +105,5 @@ def make_savers(
             else MergingWriter(storage, layout, peft, fingerprint, world)
         )
         merged_files = with_untied_config(hf_assets) if config.model.spec.tuning.unties else hf_assets
-        savers[FINAL] = Saver(storage, layout, {**merged_files, **card}, world, merging)
+        savers[FINAL] = Saver(storage, layout, merged_files, world, merging, card)
     return savers[ADAPTER], savers

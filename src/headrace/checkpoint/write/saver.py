@@ -89,10 +89,12 @@ class Saver:
         hf_assets: Mapping[str, bytes],
         world: DistContext,
         writer: ShardWriter | None = None,
+        card: Mapping[str, bytes] | None = None,
     ) -> None:
-        """`writer` is for tensors that are not the shards as they are."""
+        """`writer` is for tensors that are not the shards as they are. Only exports get the model `card`."""
         self.writer = writer or ShardWriter(storage, layout, world)
         self.hf_assets = hf_assets
+        self._card = card or {}
         self.world = world
         self._state = state_kinds(layout, storage.dtypes)
         self._background = world.for_thread("saving")
@@ -111,7 +113,7 @@ class Saver:
 
     def save_model(self, folder: Path, progress: Progress | None = None) -> None:
         """Saves an export. With `progress`, the folder also says which run and step it is the result of."""
-        small = {**self.hf_assets, **(manifest.describe_export(progress) if progress else {})}
+        small = {**self.hf_assets, **self._card, **(manifest.describe_export(progress) if progress else {})}
         self._start(folder, {"": None}, lambda job, files: publish(folder, {**small, **job.indexes()}), False)
 
     def save_checkpoint(self, run_folder: Path, progress: Progress, keep: int | None) -> None:
