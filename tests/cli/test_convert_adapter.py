@@ -199,3 +199,10 @@ def test_a_trained_template_takes_the_place_of_mistral_s_encoder(tmp_path, capsy
 def test_a_template_that_vllm_never_reads_gets_a_note(tmp_path, capsys):
     taught_with_template(tmp_path, "gpt_oss", **NO_ROWS)
     assert "/v1/completions" in convert_adapter(capsys, tmp_path)[1]
+
+
+@pytest.mark.parametrize(("name", "drops"), [("nemotron_h", True), ("qwen3", False)])
+def test_a_note_says_where_sglang_would_drop_the_token_rows(tmp_path, folders, capsys, name, drops):
+    export(None, folders(name), tmp_path, {"train_tokens": ["3"]})
+    _, text = convert_adapter(capsys, tmp_path)
+    assert ("SGLang silently drops the token rows" in text) == drops

@@ -20,6 +20,9 @@ def _chat_template(files: Mapping[str, bytes]) -> object:
     return json.loads(files.get("tokenizer_config.json", b"{}")).get("chat_template")
 
 
+_SGLANG_DROPS_ROWS = ("deepseek_v4", "nemotron_h")  # It looks only for the names embed_tokens and lm_head.
+
+
 @dataclass(frozen=True)
 class ConvertedAdapter:
     """An adapter that `convert` wrote to `folder`, with its base."""
@@ -165,4 +168,6 @@ def serving_advice(converted: ConvertedAdapter) -> list[str]:
         )
     if converted.adapts_experts and converted.layout == "fused":
         lines.append("Note: SGLang does not read fused experts. For SGLang, convert with --layout per-expert.")
+    if converted.has_token_rows and converted.model_type in _SGLANG_DROPS_ROWS:
+        lines.append(f"Note: SGLang silently drops the token rows of {converted.model_type}. Give it the run's final/.")
     return lines
