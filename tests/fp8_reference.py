@@ -1,4 +1,4 @@
-"""The quantisation of --matmul, written out in float64 without any of the product's code."""
+"""The quantisation of --matmul, written out in float64 without any of headrace's code."""
 
 import torch
 
@@ -33,7 +33,7 @@ def by_rows(x, mode, weight=False):
 
 
 def by_columns(x, mode, weight=False):
-    """For a product that sums over the rows of x."""
+    """For a GEMM that sums over the rows of x."""
     rounded = by_rows(x, mode, weight)
     if not len(x):
         return rounded

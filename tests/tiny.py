@@ -174,7 +174,7 @@ def documents(lengths, seed=0, vocab=VOCAB, prompts=True):
 
 
 def batch_of(examples, seq_len, rows):
-    """The examples packed into one batch, which is filled up with empty rows."""
+    """The examples packed into one batch, which is filled up with empty sequences."""
     packed = pack(examples, seq_len, seed=0)
     assert len(packed) <= rows
     return packed.take(np.array([*range(len(packed)), *[-1] * (rows - len(packed))]))

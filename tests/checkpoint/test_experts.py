@@ -46,7 +46,7 @@ def assert_same(actual, expected):
 
 
 def assert_same_logits(actual, expected):
-    """Not bit for bit: transformers maps the files, and a product's rounding depends on its operands' alignment."""
+    """Not bit for bit: transformers maps the files, and a matmul's rounding depends on its operands' alignment."""
     assert relative_error(actual.logits(TOKENS), expected.logits(TOKENS)) < 1e-5
 
 

@@ -23,7 +23,7 @@ from headrace.engine.runner import Timestamp
 from tests.oracle import Oracle, load_tensors
 from tests.tiny import FAMILIES, batch_of, command, documents, exhaustive, read_metrics, write_jsonl
 
-EXAMPLES = documents([32, 30, 28, 26, 20, 12, 6, 4, 2])  # They pack into five or six rows of 32.
+EXAMPLES = documents([32, 30, 28, 26, 20, 12, 6, 4, 2])  # They pack into five or six sequences of 32.
 SMALL = {"seq_len": 32, "global_batch_size": 2, "learning_rate": 1e-2}
 
 

@@ -73,7 +73,7 @@ def test_two_ranks_hold_and_send_padded_halves(plan):
         "all_gather": 2 * dense,  # Backward finds all of it still in its buffers.
         "reduce_scatter": 4 * dense,
         "all_reduce": 4 * WHOLE + 8 * (4 + 4 + 2 * 2 + 4),  # scalars, figures, demand and assignments
-        "token_exchange": 10 * (4 * 16 * 2 + 3 * 2 * 4),  # rows four times; experts, gates and their gradients
+        "token_exchange": 10 * (4 * 16 * 2 + 3 * 2 * 4),  # tokens four times; experts, gates and their gradients
     }
     buffers = 2 * (2 * PADDED_TABLE + ATTENTION) + 4 * (PADDED_TABLE + ATTENTION)
     assert summary["chains"]["dense"] == {"weights": 4, "gathers": 4, "buffer_bytes": buffers}
@@ -93,7 +93,7 @@ def test_flops_are_those_of_the_active_weights_and_of_causal_attention(config):
     result = forecast(config, global_batch_size=3)
     assert total(result, "dense") == 6 * 30 * (ATTENTION + 4 * 16 + TABLE)
     assert total(result, "grouped") == 6 * 30 * EXPERTS // 2
-    assert total(result, "attention") == 3 * 12 * 16 * 55  # A row has 55 pairs.
+    assert total(result, "attention") == 3 * 12 * 16 * 55  # A sequence has 55 pairs.
     # Nothing reads FC2's result under recompute, so only FC1 runs again.
     assert total(forecast(config, global_batch_size=3, recompute=True), "grouped") == (6 * 30 + 2 * 20) * EXPERTS // 2
 

@@ -1,4 +1,4 @@
-"""A tiny tokenizer, chat templates that mimic the habits of real ones, and ways to read rows back."""
+"""A tiny tokenizer, chat templates that mimic the habits of real ones, and ways to read sequences back."""
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors

@@ -1,4 +1,4 @@
-"""Two runs with one seed give the same bits, on rows long enough for the order of a sum to vary."""
+"""Two runs with one seed give the same bits, on sequences long enough for the order of a sum to vary."""
 
 import pytest
 import torch

@@ -61,7 +61,7 @@ def test_accuracy_and_worst_tokens_are_those_of_transformers(folders, family, op
     examples, targets = known_case(folders(family), [30, 25, 20, 19, 18, 12, 6], seed=1)
     run = Run(folders(family), device=device, **options)
     if family == "granitemoe":
-        run.config.model.head.chunk = 24  # It divides neither a row nor a micro-batch.
+        run.config.model.head.chunk = 24  # It divides neither a sequence nor a micro-batch.
     assert_agrees(evaluate(run.loaded, pack(examples, 32, seed=0)), targets)
 
 

@@ -14,7 +14,7 @@ PRODUCTS = {aten.mm: 0, aten.addmm: 1, aten.addmm_: 1}  # where the left operand
 
 
 class Poisoned(TorchDispatchMode):
-    """Fresh memory holds NaN, and a CPU's bf16 product takes its terms in pairs, as with AMX."""
+    """Fresh memory holds NaN, and a CPU's bf16 matmul takes its terms in pairs, as with AMX."""
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         if operation.overloadpacket in PRODUCTS:

@@ -10,7 +10,7 @@ from headrace.engine.evaluation import evaluate
 from tests.adapters import ALL_TARGETS, ROW_TOKENS, whole
 from tests.tiny import FAMILIES, Run, documents, flatten, relative_error
 
-# Row counts, document boundaries, target counts and learning rates all change from step to step.
+# Batch sizes, document boundaries, target counts and learning rates all change from step to step.
 PACKED = [[32, 20, 11, 9], [5, 5, 4, 3, 30, 31], [32, 32, 32, 32], [7], [16, 16, 15, 14, 13, 2, 2], [25, 6, 21]]
 ONE_PER_ROW = [[32, 20, 17], [30, 31], [32, 32, 32, 32], [7], [19, 18, 17, 29], [25, 21]]
 RATES = [1e-2, 3e-3, 0.0, 2e-2, 1e-3, 5e-3]

@@ -141,7 +141,7 @@ WIDE_MLA = WIDE | {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
 }
-# Where rows of one document would test nothing new, or another row stands in for them.
+# Families for which sequences of one document would test nothing new, or which another case covers.
 PACKED_ONLY = {"deepseek_v3": WIDE_MLA, "glm4_moe": WIDE | {"num_hidden_layers": 2}, "deepseek_v4": WIDE}
 PACKED_ONLY["glm4_moe_lite"] = WIDE_MLA | {"qk_nope_head_dim": 192, "v_head_dim": 256}
 _WIDE_DELTA = WIDE | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}

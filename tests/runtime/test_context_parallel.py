@@ -1,4 +1,4 @@
-"""`--cp`: rows that span ranks give what one rank gives."""
+"""`--cp`: sequences that span ranks give what one rank gives."""
 
 import dataclasses
 import json
@@ -24,7 +24,7 @@ from tests.runtime.faults import poison
 from tests.tiny import FAMILIES, Run, assert_close, command, documents, exhaustive, figures, read_metrics, write_jsonl
 from tests.train import test_distill, test_dpo
 
-# Rows of 26 are cut at 13; at 9 and 18; and at 7, 14 and 21. Documents start at those, end at them, and lie across.
+# Sequences of 26 are cut at 13; at 9 and 18; and at 7, 14 and 21. Documents start at, end at and span those cuts.
 ROWS = [[26], [13, 13], [7, 2, 5, 1, 3, 8], [6, 2, 4, 2, 6], [3]]
 MTP = {"mtp_loss_weight": 0.3}
 

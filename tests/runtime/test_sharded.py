@@ -31,7 +31,7 @@ BATCH = {"seq_len": 16, "global_batch_size": 24, "aux_loss_coef": 0.1, "weight_d
 
 
 def examples(step):
-    """The fifth step has two rows, so most ranks get padding alone."""
+    """The fifth step has two sequences, so most ranks get padding alone."""
     return documents(LENGTHS[: 2 if step == 4 else len(LENGTHS) - 3 * step], seed=step)
 
 

@@ -19,7 +19,7 @@ from tests.tiny import FAMILIES, VOCAB, command, documents, read_metrics, save_m
 
 
 def shaped(tmp_path, lengths, context=32768, prompts=True, **options):
-    """The options as they are filled in, and the rows."""
+    """The options as they are filled in, and the packed sequences."""
     options = Options(data=[write_jsonl(tmp_path / "data.jsonl", documents(lengths, prompts=prompts))], **options)
     data, other = open_data(options, VOCAB, pytest.fail)
     options = choose_shape(options, data, other, context, training=True).options

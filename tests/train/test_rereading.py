@@ -14,7 +14,7 @@ CLOSED = PLAIN.replace("{{ '<turn>assistant\n' }}", "{{ '<turn>assistant\n(quiet
 SUMS = [{"prompt": f"What is {n}+1?", "response": str(n + 1)} for n in range(4)]
 PAIRS = [{"prompt": x["prompt"], "chosen": x["response"], "rejected": "0"} for x in SUMS]
 TWICE = [x | {side: x["prompt"] + x[side] for side in ("chosen", "rejected")} for x in PAIRS]
-# The digests that reading 2 gave for these records in rows of 128. That of the sums holds for both templates.
+# The digests that reading 2 gave for these records in sequences of 128. That of the sums holds for both templates.
 SUMS_DIGEST = "1c78b1215ad0f4951c8d98a38e8592418edcc5ad49324e74440c904ab3418c6b"
 PAIRS_DIGEST = "d289b1752ab79fa399e92f4ee39055b367d22a50ad229582e7b02f6f5f2bdc31"
 TWICE_DIGEST = "d55f7aae849ff6590230113e0b3efa84d0a6cf605da8d02f0f9924feefee62a3"

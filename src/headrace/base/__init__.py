@@ -1,1 +1,1 @@
-"""Leaves that every layer may import. None of them imports torch."""
+"""Shared types, and file and hub access. Every layer may import these modules, and none of them imports torch."""

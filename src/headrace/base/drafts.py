@@ -1,4 +1,4 @@
-"""Temporary folders that do not outlast their process for good.
+"""Drafts: temporary folders that are cleaned up later if their process is killed.
 
 Each has a lock file beside it for as long as it is in use. SIGTERM and SIGHUP remove both at once. After SIGKILL or a
 crash, the next draft in the same parent folder removes them.

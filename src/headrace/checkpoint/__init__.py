@@ -1,1 +1,1 @@
-"""Hugging Face folders, in and out."""
+"""Loading, saving and converting of Hugging Face folders, checkpoints and adapters."""

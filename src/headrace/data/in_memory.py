@@ -1,6 +1,6 @@
 """Writes in-memory data to a file in the cache, whose path depends on its content alone.
 
-From there it is data like any other: run.yaml names it, its tokens are cached, and ranks and resumes compare its rows.
+From there it is data like any other: run.yaml names it, it is cached, and ranks and resumes compare its sequences.
 """
 
 import json
@@ -74,7 +74,7 @@ def _publish(draft: Path, path: Path, content: str) -> Path:
 
 
 def _write_table(path: Path, dataset: Any) -> None:
-    """The rows and columns that it shows. Its own files lack what `select`, `filter` and `shuffle` did."""
+    """Writes the data set as Arrow. Its own files do not reflect `select`, `filter` and `shuffle`."""
     import pyarrow as pa  # It is slow to import.
 
     shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
@@ -108,7 +108,7 @@ def _plain(value: Any) -> Any:
 
 
 def _writable(place: str, name: str, value: Any, reading: Options) -> Any:
-    """A field that is not read, such as a date or a picture, only tells that it is there."""
+    """The value as JSON can hold it. An unused field that it cannot, such as a picture, becomes a placeholder."""
     try:
         json.dumps(value, default=_plain)
     except _NO_JSON as error:

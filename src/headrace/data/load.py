@@ -85,7 +85,7 @@ class Data:
         folder = cache_root(options.data_cache) / data_key(self._sources, self._readings, vocab_size)
         self.cache = Cache(folder, progress)
         self._corpus: Corpus | None = None
-        self.context: int | None = None  # The model's. --skip-invalid leaves out the answers that go beyond it.
+        self.context: int | None = None  # The model's context length. --skip-invalid drops answers beyond it.
 
     def _check_no_file_twice(self) -> None:
         """Refuses a file that is given twice, except in a run that has a checkpoint, since that rests on its data."""
@@ -112,7 +112,7 @@ class Data:
 
     @property
     def _length_limit(self) -> int | None:
-        """A resume is given the --seq-len that its run chose, and that of pairs may pass the context by itself."""
+        """The length limit of --skip-invalid. Pairs ignore --seq-len here, since theirs may exceed the context."""
         if not self._options.skip_invalid or self.context is None:
             return None
         return self.context if self.corpus.prefers else max(self.context, self._options.seq_len or 0)
@@ -237,7 +237,7 @@ class Data:
         return self._tokens_name(earlier.name.partition("-")[0]) if earlier else None
 
     def _list_skipped(self, notes: Notes, with_examples: set[str]) -> list[Skipped]:
-        """The refused records in the order of the files. Several that leave nothing of their file are its fault."""
+        """The skipped records, in file order. It raises if a file has several and yields no example."""
         order = {source.name: index for index, source in enumerate(self._sources)}
         refused = sorted(notes.refused, key=lambda item: (order.get(item[0].file, 0), item[0].line or 0))
         counts = Counter(place.file for place, _ in refused)

@@ -24,7 +24,7 @@ class Shape:
     """The `options` with the sequence length and the batch size filled in."""
 
     options: Options
-    stretched_for: Place | None = None  # The example that made the rows longer than usual.
+    stretched_for: Place | None = None  # The example that made the sequences longer than usual.
 
     def explain(self, obstacle: str) -> str:
         """Adds to the reason why a run does not fit."""

@@ -1,4 +1,4 @@
-"""The training step of `fit`: forward, backward and the optimizer's update in one launch."""
+"""The training step of `headrace train` and `fit`: forward, backward and the optimizer's update in one launch."""
 
 import math
 from collections import deque

@@ -45,7 +45,7 @@ def _local(streams: Streams, perform: Perform, compute: torch.cuda.Stream) -> Ca
     }
     graphs = {op.id: torch.cuda.CUDAGraph() for op in streams.plan.ops if not op.is_transfer}
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # A replica has no part in the norm, for one.
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # Such as a replica's share of the norm.
         for op in streams.plan.ops:
             if op.id in graphs:
                 with _capture(graphs[op.id], *places[op.stream]):

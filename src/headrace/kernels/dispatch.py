@@ -1,4 +1,4 @@
-"""The tools of a reference: `@kernel`, which sends GPU tensors to Triton, and two helpers for its backward."""
+"""Kernel dispatch: `@kernel` sends a PyTorch reference's GPU calls to Triton. Two helpers serve its backward."""
 
 import functools
 import importlib

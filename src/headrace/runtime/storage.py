@@ -76,7 +76,7 @@ def state_numel(kind: str, elements: int, shape: tuple[int, ...]) -> int:
 def stored_kinds(weight: WeightNode, dtypes: dict[str, torch.dtype], placement: Placement) -> dict[str, bool]:
     """The kinds of tensor that are stored for a weight, and for each whether it is on the host.
 
-    Where uses read a quantised quant, the precise one is part of the optimizer's state.
+    Where uses read a quantised copy, the precise value is part of the optimizer's state.
     """
     used = tuple(weight.quant.qdata) if weight.quant else ("value",)
     on_host = dict.fromkeys(used, weight.name in placement.values)
@@ -97,7 +97,7 @@ class Shard:
     index: int  # Of its first element among those of the whole model. No mesh changes an element's index.
     tensors: dict[str, Tensor]  # Flat, by kind. Their padding stays zero.
     on_host: frozenset[str]  # kinds
-    device: torch.device  # that computes
+    device: torch.device  # the device that computes
     quant: QuantSpec | None = None
     dither: int | None = None  # the weight's `dither_offset`. Without one, its 16-bit copies round to nearest.
     _unfinished: list[Tensor] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Sets up a run, from its options to its loaded weights. Every command, the teacher and `Session` go this way.
+"""Sets up a run, from its options to its loaded weights. `train`, `eval`, the teacher and `Session` share it.
 
     open_run         options      -> ModelSource, PlanRequest   reads the config, and measures the machine
     load_data        those        -> RunData                    tokenises and packs

@@ -95,7 +95,7 @@ def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows:
     if before.get(TEACHER) != now.get(TEACHER) and not changes:
         changes.append("--teacher has other weights")
     other_data = before["data"]["sha256"] != rows.digest and not explain_other_rows(progress, rows)
-    if other_data and not changes:  # The seed and --seq-len change the rows too.
+    if other_data and not changes:  # The seed and --seq-len change the sequences too.
         changes.append(f"the data differs (it was {before['data']['summary']}, and is now {rows.summary})")
     if before.get("held_out") != now.get("held_out") and not (changes or explain_other_rows(progress, rows)):
         changes.append("the held-out data differs, on which --keep-best compares the steps")

@@ -35,7 +35,7 @@ def write(*lines):
 
 
 def start(tokenizer=None, progress=None, vocab_size=VOCAB_SIZE, **options):
-    """The rows, and whether it took tokenising to get them."""
+    """The packed sequences, and whether it took tokenising to get them."""
     counts = []
     options = Options(**{"data_cache": "cache", "template_date": "2030-01-01", **options})
     rows = load_rows(["data.jsonl"], options, vocab_size, lambda: tokenizer, progress or counts.append)

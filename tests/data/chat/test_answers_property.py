@@ -1,7 +1,7 @@
 """In random chats, each answer's targets are what the template writes when that answer comes last.
 
 Real templates come from the folder in HEADRACE_TEMPLATES, or else from TRL where that is installed. With -s, the test
-prints how many chats each template trains and why it refuses the others. The oracle shares nothing with the product:
+prints how many chats each template trains and why it refuses the others. The oracle shares nothing with headrace:
 every text in a chat is a word of its own, and a table says where each template's answers start and how they stop.
 """
 

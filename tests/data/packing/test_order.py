@@ -1,4 +1,4 @@
-"""Each epoch takes every row once, in an order that the seed and the step decide."""
+"""Each epoch takes every sequence once, in an order that the seed and the step decide."""
 
 import pytest
 

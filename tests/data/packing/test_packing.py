@@ -1,4 +1,4 @@
-"""Packing keeps every example whole, and rows come back with the targets and positions of their documents."""
+"""Packing keeps every example whole, and sequences come back with their documents' targets and positions."""
 
 import dataclasses
 
@@ -45,7 +45,7 @@ def test_every_example_is_packed_once_whole_and_no_target_crosses_a_boundary(len
 @quick
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=40), st.integers(0, 9))
 def test_each_example_goes_to_the_fullest_row_with_room(lengths, seed):
-    # One row that is wide enough for everything shows the shuffled order.
+    # One sequence that is long enough for everything shows the shuffled order.
     shuffled = dict.fromkeys(pack(numbered(lengths), sum(lengths), seed).take([0]).tokens[0].tolist())
     used = []
     for length in (lengths[number - 1] for number in shuffled):

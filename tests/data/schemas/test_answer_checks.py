@@ -1,4 +1,4 @@
-"""No prompt comes twice, no structure is read as text, nothing is dropped, and each remedy gives the right rows."""
+"""No prompt comes twice, no structure is read as text, nothing is dropped, and each remedy gives the right data."""
 
 import json
 import re

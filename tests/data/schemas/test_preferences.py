@@ -1,4 +1,4 @@
-"""The preference forms of other trainers, and the rows that they become."""
+"""The preference forms of other trainers, and the sequences that they become."""
 
 import csv
 import json

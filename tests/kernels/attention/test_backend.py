@@ -15,7 +15,7 @@ from tests.tiny import relative_error
 
 
 def geometry(rows, device):
-    """`rows` has the lengths of each row's documents. A negative one is padding."""
+    """`rows` has the lengths of each sequence's documents. A negative one is padding."""
     counts = [*itertools.chain(*rows)]
     positions = torch.cat([torch.arange(abs(n)) for n in counts])
     lengths = torch.cat([torch.full((abs(n),), max(n, 0)) for n in counts])

@@ -1,4 +1,4 @@
-"""A CPU without bf16 instructions takes its products in fp32."""
+"""A CPU without bf16 instructions runs its GEMMs in fp32."""
 
 import pytest
 import torch

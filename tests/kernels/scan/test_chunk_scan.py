@@ -14,7 +14,7 @@ AWKWARD = [[1, 63, 65, 2], [64, 31, 33, 1]]
 
 
 def positions_of(rows):
-    """The rows end in two tokens of padding or more."""
+    """The sequences end in two tokens of padding or more."""
     length = max(map(sum, rows)) + 2
     return torch.stack([torch.cat([torch.arange(n) for n in [*row, *[1] * (length - sum(row))]]) for row in rows]).int()
 

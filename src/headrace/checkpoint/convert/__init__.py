@@ -1,1 +1,1 @@
-"""From other trainers' tensors to a model folder."""
+"""Converts other trainers' tensors to a model folder, and adapters to the layout that servers load."""

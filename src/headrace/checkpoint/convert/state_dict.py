@@ -73,7 +73,7 @@ def prepare_groups(
 
 
 def _read_config(config: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The config, and the small files that come with it."""
+    """The config, and the Hugging Face assets that come with it, such as the tokenizer's files."""
     if isinstance(config, str | os.PathLike):
         source = open_config(os.fspath(config))
         return source.config, gather_hf_assets(source, "float32", ())

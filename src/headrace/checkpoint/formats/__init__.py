@@ -1,1 +1,1 @@
-"""What the files hold, and how their values are encoded."""
+"""File formats: safetensors, FP8 and 4-bit encodings, PEFT's config and a checkpoint's manifest."""

@@ -1,4 +1,4 @@
-"""The names of the files in a Hugging Face folder, and readers for the small ones."""
+"""The names of the files in a Hugging Face folder, and readers for its JSON files."""
 
 import json
 from pathlib import Path

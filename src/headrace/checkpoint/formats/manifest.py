@@ -79,7 +79,7 @@ def _checksum_state(state: Mapping[str, Any]) -> str:
 def describe(
     progress: Progress, written: Mapping[str, tuple[int, str]], indexes: Mapping[str, bytes]
 ) -> dict[str, bytes]:
-    """The small files that resume reads. `written` has the size and checksum of each large one."""
+    """A checkpoint's state.json, metrics and indexes. `written` has the size and checksum of each tensor file."""
     small = {**indexes, METRICS: progress.metrics}
     files = {**written, **{name: (len(data), xxhash.xxh3_64_hexdigest(data)) for name, data in small.items()}}
     state = {

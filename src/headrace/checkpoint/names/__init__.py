@@ -1,1 +1,1 @@
-"""Which tensor on disk is which weight."""
+"""Tensor names: the mapping between tensors on disk and the model's weights."""

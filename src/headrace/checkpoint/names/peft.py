@@ -196,7 +196,7 @@ class PeftFormat:
         return Layout({x.name: Segment(float_entry(x.name, self.dtype, x.shape), x, 0) for x in self.entries})
 
     def hf_assets(self, base_model: str | None, commit: str | None, of_model: Mapping[str, bytes]) -> dict[str, bytes]:
-        """The small files of an adapter's folder. With a config.json, it would pass for a model's."""
+        """The files beside an adapter's tensors. With a config.json, the folder would pass for a model's."""
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",

@@ -1,1 +1,1 @@
-"""From a model folder or a checkpoint to the shards."""
+"""Loads a model folder, a checkpoint or an adapter into this rank's shards."""

@@ -300,7 +300,7 @@ class StoredAdapter:
         return read().flatten() if read else torch.empty(0)
 
     def read(self, added: Weight) -> Tensor:
-        """One of the additions in `model`."""
+        """The values of a weight that LoRA adds to `model`, in that weight's shape."""
         return self.values(added).view(added.shape)
 
     @cached_property
@@ -310,6 +310,6 @@ class StoredAdapter:
     def merges(self, fingerprint: str | None) -> dict[str, Callable[[], LoraMerge]]:
         """The merge for each adapted weight of the base with that fingerprint, by the weight's name.
 
-        Each reads when it is called.
+        Each entry reads its adapter only when it is called.
         """
         return {x.name: partial(LoraMerge, x, self.read, fingerprint) for x in self.model.weights if x.additions}

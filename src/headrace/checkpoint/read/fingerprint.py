@@ -1,4 +1,4 @@
-"""Tells a model's weights from those of another, however their tensors are spread over files."""
+"""Hashes that identify a model's weights, however their tensors are spread over files."""
 
 import functools
 import hashlib

@@ -71,7 +71,7 @@ class LoraMerge:
             for rows in (touched[row : row + chunk_rows] for row in range(0, len(touched), chunk_rows)):
                 start = (top + rows.start) * width - first
                 within = slice(max(-start, 0), len(values) - start)
-                # In fp32, the product's last bit would depend on the chunk's height, and so on the number of ranks.
+                # In fp32, the matmul's last bit would depend on the chunk's height, and so on the number of ranks.
                 delta = (b[rows.start : rows.stop].double() @ a.double()).float().flatten()[within]
                 part = slice(max(start, 0), max(start, 0) + len(delta))
                 total = torch.where(delta == 0, values[part], values[part] + delta)  # Adding 0 would change -0.

@@ -113,7 +113,7 @@ def _load_tokenizer(name: str, folder: Path) -> PreTrainedTokenizerBase:
 def first_clash(own: PreTrainedTokenizerBase, given: PreTrainedTokenizerBase) -> str | None:
     """The first difference between two vocabularies, in words.
 
-    An added token that only one has is none, even in the place of another: models reserve ids for that.
+    An added token that only one of them has does not count, even at another token's id: models reserve ids for that.
     """
     own_ids = own.get_vocab()
     given_ids = given.get_vocab()
@@ -167,7 +167,7 @@ class Source:
         return weight_folder(self._place)
 
     def file_with(self, tensor: str) -> Path | None:
-        """The file that would hold that tensor. Of the hub, it fetches no other."""
+        """The file that would hold that tensor. No other weight file is downloaded."""
         folder = _folder(self._place, (SINGLE_FILE, INDEX_FILE))
         if (folder / SINGLE_FILE).is_file():
             return folder / SINGLE_FILE

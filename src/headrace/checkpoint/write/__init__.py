@@ -1,1 +1,1 @@
-"""From the shards to a durable folder."""
+"""Saves the ranks' shards as a checkpoint or an export, atomically."""

@@ -24,7 +24,7 @@ def gather_weight(storage: Storage, weight: Weight, world: DistContext) -> Tenso
     if share.primary:
         values.narrow(0, min(share.first, weight.size), share.count).copy_(own)
     if weight.size:
-        world.all_reduce_sum(values.view(torch.uint8))  # Bytes, of which one rank has each, so that every bit arrives.
+        world.all_reduce_sum(values.view(torch.uint8))  # Exact, since only one rank contributes each byte.
     return values.view(weight.shape)
 
 

@@ -137,7 +137,7 @@ def with_untied_config(hf_assets: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def with_mtp_config(hf_assets: Mapping[str, bytes], spec: Spec, fresh: bool) -> dict[str, bytes]:
-    """The files, with a config that counts the trained MTP layer. A `fresh` one is the only one."""
+    """The files, with a config that counts the trained MTP layer. If that is `fresh`, the count is 1."""
     assert spec.mtp is not None
     whole = json.loads(hf_assets["config.json"])
     key = spec.mtp.counted_in

@@ -137,7 +137,7 @@ class MergingWriter(ShardWriter):
             raise self._changed() from error
 
     def _stamp(self) -> list[tuple[int, int]]:
-        """Tells a source that has been touched, where values cannot: those that the run holds only quantised."""
+        """The source files' sizes and times. They reveal a change where quantised weights cannot be compared."""
         if not any(shard.quantized_only for shard in self.storage.shards.values()):
             return []
         try:

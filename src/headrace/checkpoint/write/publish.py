@@ -39,7 +39,7 @@ _PROBE = re.compile(r"\.?\.probe-[0-9a-f]{32}(\.partial)?")
 def _carry_over(old: Path, new: Path, top: bool = True) -> Iterator[Path]:
     """Copies what a user has added to an export or changed in it, so that `old` stays whole until it is replaced.
 
-    A file that `new` has otherwise becomes NAME.old.
+    If `new` has a different file of the same name, the user's becomes NAME.old.
 
     Yields what is to be flushed.
     """
@@ -149,7 +149,7 @@ def _exchange(a: Path, b: Path) -> bool:
 
 
 def retire(folder: Path) -> Path:
-    """Takes a folder's name from it, so that nobody sees it half deleted."""
+    """Renames a folder to a hidden name, so that nobody sees it half deleted."""
     retired = folder.with_name(f".{folder.name}.retired")
     remove(retired)
     return folder.rename(retired)
@@ -185,7 +185,7 @@ def _follows(draft: Path, folder: Path) -> bool:
 
 
 def _take_name(draft: Path, folder: Path) -> Path | None:
-    """Renames the draft, and returns where the folder is that had the name."""
+    """Renames the draft to `folder`, and returns the new path of the folder that it replaced, if any."""
     if not os.path.lexists(folder):
         draft.rename(folder)
         return None
@@ -220,7 +220,7 @@ def publish_draft(folder: Path) -> None:
 
 
 def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
-    """Adds the small files to a draft whose other files are durable already, and gives it its name."""
+    """Adds the metadata files to a draft whose tensor files are durable already, and renames it to `folder`."""
     last = {name: content for name, content in small_files.items() if name in _LAST_FILES}
     add_files(draft_of(folder), {name: content for name, content in small_files.items() if name not in last})
     add_files(draft_of(folder), last)
@@ -228,7 +228,7 @@ def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
 
 
 def check_can_publish(parent: Path, remedy: str, draft: Path | None = None) -> None:
-    """Takes a tiny folder through every call that a model's takes. Within a `draft`, a kill leaves nothing else."""
+    """Tests the file system by publishing a tiny folder. Inside `draft`, a kill leaves no stray folder behind."""
     probe = (draft or parent) / f".probe-{uuid.uuid4().hex}"
     files = plan_files([TensorGroup([float_entry("probe", torch.float32, (1,))], lambda: [torch.zeros(1)])])
     try:

@@ -121,7 +121,7 @@ class Saver:
         self.save_state(folder, progress, lambda: _outdated(run_folder, keep, progress.best_step))
 
     def save_state(self, folder: Path, progress: Progress, outdated: Callable[[], list[Path]] = list) -> None:
-        """A checkpoint under any name."""
+        """Saves a checkpoint to `folder`, and then removes the `outdated` ones."""
 
         def finish(job: FolderWrite, files: dict[str, Any]) -> None:
             publish(folder, {**self.hf_assets, **manifest.describe(progress, files, job.indexes())})

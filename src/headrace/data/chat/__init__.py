@@ -1,1 +1,1 @@
-"""Chats in their template, and where their answers are."""
+"""Chat templates and loss masks: renders a chat, and finds the assistant's answers in the text."""

@@ -63,7 +63,7 @@ def split_chat(template: Template, turns: Turns, chat: Chat, rendered: str) -> l
 
 
 def example_of(template: Template, completion: Completion) -> RenderedExample:
-    """A example that ends with `completion`."""
+    """An example that ends with `completion`."""
     separator = template.separator if template.merges(completion.prompt, completion.text) else ""
     start = len(completion.prompt) + len(separator)
     return RenderedExample(

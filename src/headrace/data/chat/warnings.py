@@ -57,7 +57,7 @@ NOTES = {
         "Ended {count} in the chat template with the template's stop token and no further EOS (first: {first}).",
     ),
 }
-# These are usual, and are told only to explain why a resumed run has other rows than it began with.
+# These are usual, and are told only to explain why a resumed run has other sequences than it began with.
 CONVERSIONS = {
     RecordWarning.PROMPTED: (
         "chat",

@@ -1,1 +1,1 @@
-"""From examples to packed sequences, and from those to batches."""
+"""Sequence packing and data order: from examples to packed sequences, and from those to batches."""

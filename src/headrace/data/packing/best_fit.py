@@ -49,13 +49,13 @@ def members_of(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def _place(lengths: np.ndarray, seq_len: int, seed: int, most_per_row: int | None) -> tuple[np.ndarray, np.ndarray]:
     """Shuffles the items, then puts each into the fullest sequence that has room for it.
 
-    Returns the items in the order of their rows, and how many each row holds.
-    Sorting by length first would fill rows a little better, but each row would then hold examples of one length.
+    Returns the items in the order of their sequences, and how many each sequence holds.
+    Sorting by length first would fill sequences a little better, but each would then hold examples of one length.
     """
     order = permutation(len(lengths), seed)
     row_of = np.empty_like(order)
     rows = 0
-    held: list[int] = []  # items, by row
+    held: list[int] = []  # items, by sequence
     rows_with_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of rows_with_room, sorted; never more than seq_len of them
     for index, length in enumerate(lengths[order].data):

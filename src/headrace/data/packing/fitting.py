@@ -36,9 +36,9 @@ class Fit:
         self.chosen = copies > 0
         self._seq_len = seq_len
         self.split = 0  # examples
-        self.groups: np.ndarray | None = None  # The sizes of runs of documents that must share a row, if any must.
+        self.groups: np.ndarray | None = None  # The sizes of runs of documents that must share a sequence.
         self.warnings: list[str] = []
-        self.losses: list[str] = []  # The warnings that a larger --seq-len would end.
+        self.losses: list[str] = []  # The warnings that a larger --seq-len would avoid.
         self._shape(copies)
         self.warnings += self._tell(WARNINGS)
         self.notes = self._tell(NOTES)  # What tokenising did that the records do not show.

@@ -88,7 +88,7 @@ class Mixture:
 
 
 def describe_shares(rows: PackedSequences) -> list[str]:
-    """A line for each source of mixed rows."""
+    """A summary line for each source of the mixture."""
     if rows.sources is None:
         return []
     lengths = rows.documents.spans["length"]

@@ -61,7 +61,7 @@ def with_pairs(rows: PackedSequences, indices: np.ndarray, batch: PackedBatch, c
 
 
 def only_chosen(rows: PackedSequences, indices: np.ndarray, batch: PackedBatch) -> PackedBatch:
-    """Takes their targets from the rejected sides."""
+    """The batch with the targets of the rejected sides masked out."""
     assert rows.rejected is not None
     targets = batch.targets.copy()
     for index, sequence, positions in rows.placed(indices):

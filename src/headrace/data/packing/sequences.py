@@ -20,7 +20,7 @@ class PackedBatch:
     targets: np.ndarray  # the token that this position must predict, or IGNORE
     positions: np.ndarray  # from 0 in each document, and in the padding
     lengths: np.ndarray  # the length of this position's document, 0 at padding
-    columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # [rows, seq_len, ...], for the objective
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # [batch, seq_len, ...], for the objective
     terms: int | None = None  # What the loss is divided by, where that is not the number of targets.
 
 
@@ -30,7 +30,7 @@ def padding(rows: int, seq_len: int) -> PackedBatch:
     return PackedBatch(tokens, np.full_like(tokens, IGNORE), positions, lengths)
 
 
-Annotation = Callable[[np.ndarray, PackedBatch], PackedBatch]  # Gives the rows at some indices their columns.
+Annotation = Callable[[np.ndarray, PackedBatch], PackedBatch]  # Adds `columns` to the batch at those indices.
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,12 @@ class PackedSequences:
         self.seq_len = seq_len
         self.longest_document = int(documents.spans["length"].max())
         self._first_document = np.concatenate([[0], np.cumsum(documents_per_sequence)])
-        self.digest, self.summary, self.most_targets = measured or self._measure()  # Equal rows have one digest.
+        self.digest, self.summary, self.most_targets = measured or self._measure()  # Equal sequences have one digest.
         self.report = DataReport()
-        self.stop_tokens: list[int] = []  # Those that text and last answers end with. Token ids do not tell.
+        self.stop_tokens: list[int] = []  # They end texts and last answers. Unknown for pre-tokenised data.
         self.source_names = ["data"]
-        self.sources: np.ndarray | None = None  # For each document, an index of those, where there are several.
-        self.rejected: np.ndarray | None = None  # For each document of preference data, whether it is that side's.
+        self.sources: np.ndarray | None = None  # Each document's index in `source_names`, if there are several.
+        self.rejected: np.ndarray | None = None  # In preference data, whether each document is a rejected side.
         self.annotation: Annotation | None = None
 
     def __len__(self) -> int:

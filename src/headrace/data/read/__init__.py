@@ -1,1 +1,1 @@
-"""From files to records."""
+"""File readers, which stream records from JSON, CSV, Parquet, Arrow and text files."""

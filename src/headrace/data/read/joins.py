@@ -1,4 +1,4 @@
-"""Knows a header among the rows of a table, where files were joined end to end."""
+"""Detects a repeated header among the rows of a table, where files were concatenated."""
 
 import re
 from collections import Counter

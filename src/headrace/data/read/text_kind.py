@@ -1,4 +1,4 @@
-"""Tells a document from JSON or a table that was saved as `.txt`, by its beginning."""
+"""Detects from its beginning whether a `.txt` file holds plain text, JSON or a table."""
 
 import json
 import re

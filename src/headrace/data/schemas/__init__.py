@@ -1,1 +1,1 @@
-"""From a record to what it means: a text, a pair, a chat or token ids."""
+"""Record schemas: converts a record's fields to a text, a pair, a chat, a preference or token ids."""

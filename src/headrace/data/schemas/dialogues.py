@@ -118,7 +118,7 @@ def read_named_pair(
 ) -> Pair | Chat | None:
     """Reads the fields that the flags chose. `first` and `second` each have a name and a value."""
     answer = _answer(reading.place, *second)
-    if not answer["content"].strip():  # The row may have no prompt either.
+    if not answer["content"].strip():  # The record may have no prompt either.
         return _learnt(reading, _turn("", answer), None, "pairs", None)
     if any(is_filled(given.get(name)) for name in CONTEXT_FIELDS):
         reading.notes.add(_CONTEXT_READ, reading.place)

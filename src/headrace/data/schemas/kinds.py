@@ -1,4 +1,4 @@
-"""The inner forms that every record is converted to, and the tokenised example."""
+"""The internal types that every record is converted to, and the tokenised example."""
 
 import itertools
 import operator

@@ -1,4 +1,4 @@
-"""Reads what other trainers' files use to keep a record, a message or a part from being learnt."""
+"""Reads other trainers' loss masks, which exclude a record, a message or a part of one from the loss."""
 
 import re
 from functools import lru_cache

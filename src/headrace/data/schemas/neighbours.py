@@ -1,4 +1,4 @@
-"""Keeps a record that lacks one of its neighbours' fields from being read in another form than theirs."""
+"""Catches a record that lacks a field which others in its file have, and so would be read in another format."""
 
 from itertools import product
 from typing import Any, NamedTuple

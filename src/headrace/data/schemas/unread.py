@@ -1,4 +1,4 @@
-"""Judges the fields that reading leaves over. Most are only named, but some change what a record means."""
+"""Checks a record's unused fields. Most are only reported, but some change what the record means."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -131,7 +131,7 @@ class Corpus:
 
     @property
     def answered(self) -> np.ndarray:
-        """A mask of the examples that lose something unless one row holds them: chats, pairs, and ids with a prompt."""
+        """A mask of the examples that must not be split across sequences: chats, pairs, and ids with a prompt."""
         splittable = np.array([kind.splittable for kind in self.kinds], dtype=bool)[self.entries["kind"]]
         return np.asarray(self.entries["first_target"] > np.where(splittable, 1, 0))
 

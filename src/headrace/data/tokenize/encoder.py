@@ -28,13 +28,13 @@ BATCH_CHARACTERS = 1 << 19  # The tokenizer needs a hundred times the room of it
 
 @dataclass(frozen=True)
 class Encoded:
-    """A whole example, which may be longer than a row."""
+    """A whole example, which may be longer than a sequence."""
 
     place: Place
     form: str
     example: Example
     splittable: bool
-    stop_tokens: tuple[int, ...] = ()  # Those that it teaches the model to end with.
+    stop_tokens: tuple[int, ...] = ()  # The tokens that the example teaches the model to end with.
     warnings: tuple[RecordWarning, ...] = ()
     part: int = 0  # How many examples of the same record come before it.
 
@@ -270,7 +270,7 @@ def _tokens(answer: Answer, ids: np.ndarray, offsets: Offsets, added_ids: Contai
     """The first token that holds any character of the answer, and the one whose place the stop token takes."""
     first = bisect.bisect_right(offsets, answer.start, key=itemgetter(1))
     stop = bisect.bisect_right(offsets, answer.end, key=itemgetter(1))
-    # A header's token may swallow the whitespace after it, and so may a terminator that before it.
+    # A header's token may swallow the whitespace after it, and a terminator's token the whitespace before it.
     if stop < len(offsets) and offsets[stop][0] < answer.end and ids[stop] not in added_ids:
         stop += 1
     if first < stop and offsets[first][0] < answer.start and ids[first] in added_ids:

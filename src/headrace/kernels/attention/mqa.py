@@ -69,7 +69,7 @@ class Mask:
 def indexer_topk(q: Tensor, head_weights: Tensor, keys: Tensor, mask: Mask, top_k: int) -> TopkIndices:
     """The lightning indexer's top k entries for each query.
 
-    q [T, heads, D] scores keys [C, D] by the sum of its heads' positive products, with `head_weights` [T, heads].
+    q [T, heads, D] scores keys [C, D] by the sum of its heads' positive dot products, with `head_weights` [T, heads].
     """
     topk_indices: TopkIndices = []
     for chunk in mask.chunks():

@@ -15,7 +15,7 @@ class GatedNorm(NamedTuple):
 
     group: int
     eps: float
-    gate_first: bool  # Whether the product is normed, as in Mamba2.
+    gate_first: bool  # Whether the gate comes before the norm, as in Mamba2.
 
 
 def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, config: GatedNorm) -> Tensor:

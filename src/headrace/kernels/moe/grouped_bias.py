@@ -1,4 +1,4 @@
-"""The gradients that come of the experts' biases, which `grouped_mm` adds. Arguments are named as there."""
+"""The gradients due to the experts' biases, which `grouped_mm` adds. Arguments are named as there."""
 
 from itertools import pairwise
 

@@ -221,7 +221,7 @@ def _tma_grouped_wgrad(
 
 
 def supports(dtype: torch.dtype, stack: Tensor) -> bool:
-    """Whether these kernels serve such activations, and a stack of weights or gradients. Rows must fill 16 bytes."""
+    """Whether these kernels support the dtype and the stack of weights or gradients. Rows must be 16-byte aligned."""
     whole_vectors = all(size % max(8, 16 // stack.itemsize) == 0 for size in stack.shape[1:])
     return dtype == torch.bfloat16 and arch.is_hopper(stack.device) and whole_vectors and stack.numel() > 0
 

@@ -1,6 +1,6 @@
 """The dispatch and combine stages of expert parallelism, around FC2.
 
-Between them, the flow is that of received rows.
+Between them, the flow holds the tokens that this rank has received.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`headrace report`: one HTML page about a run, from the small files in its folder. It imports no torch."""
+"""`headrace report`: one HTML page about a run, from the logs in its folder. It imports no torch."""
 
 import os
 from contextlib import suppress
