@@ -38,7 +38,7 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
         (folder / f"{matmul}.yaml").write_text(dataclasses.replace(options, matmul=matmul).to_yaml())
     run_config = build_config(dataclasses.replace(options, device="cpu", cuda_graph=None))
     rows = read_rows(run_config)
-    order = Order(len(rows), options.batch_rows, options.seed)
+    order = Order(len(rows), options.batch_sequences, options.seed)
     lengths = np.stack([rows.take(order.batch(WARMUP_STEPS + step)).lengths for step in range(workload.steps)])
     tokens = np.count_nonzero(lengths)
     flops = run_config.model.flops(context=lengths.sum() / tokens)

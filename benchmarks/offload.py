@@ -56,7 +56,7 @@ def _real_tokens(options: Options, warmup: int) -> float:
     """The mean number of tokens in a timed step, without padding."""
     config = json.loads(Path(options.model).read_text())
     rows = load_rows(options.data, options, config["vocab_size"], lambda: None)
-    order = Order(len(rows), options.batch_rows, options.seed)
+    order = Order(len(rows), options.batch_sequences, options.seed)
     return fmean(np.count_nonzero(rows.take(order.batch(x)).lengths) for x in range(warmup, options.max_steps or 0))
 
 

@@ -89,7 +89,9 @@ def _build(run_config: RunConfig, packed: bool, peer: PeerSetup) -> _Objective:
     if packed and (sinks or isinstance(first, MultiLatentAttention)):
         sys.exit("The peer has no attention kernel for packed rows of this model.")
     masks = (
-        peer_kernels.window_masks(options.row_length, spec.config.sliding_window, run_config.device) if sinks else None
+        peer_kernels.window_masks(options.sequence_length, spec.config.sliding_window, run_config.device)
+        if sinks
+        else None
     )
     AttentionInterface.register("packed", peer_kernels.flex_documents if peer.flex else peer_kernels.flash_documents)
     with run_config.device:
@@ -125,9 +127,9 @@ def main(run_file: Path, peer: PeerSetup) -> None:
     run_config = build_config(load_options(run_file, {}))
     options = run_config.options
     rows = read_rows(run_config)
-    order = Order(len(rows), options.batch_rows, options.seed)
+    order = Order(len(rows), options.batch_sequences, options.seed)
     packing = describe_packing(rows, options.deterministic)
-    shape = (run_config.strategy.micro_batches, run_config.strategy.micro_batch_size, options.row_length)
+    shape = (run_config.strategy.micro_batches, run_config.strategy.micro_batch_size, options.sequence_length)
     steps = []
     for step in range(options.max_steps or 0):
         inputs = Inputs(shape, packing, ParallelContext(run_config.world, run_config.mesh, run_config.device))

@@ -33,7 +33,7 @@ def _write_model(run_file: Path, folder: Path) -> None:
         AutoModelForCausalLM.from_config(run_config.model.spec.config, dtype=torch.bfloat16).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({"<pad>": 0, "<unk>": 1, "<eos>": 2}, unk_token="<unk>"))
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>").save_pretrained(folder)
-    order = Order(len(rows), options.batch_rows, options.seed)
+    order = Order(len(rows), options.batch_sequences, options.seed)
     run = {
         "steps": [rows.take(order.batch(step)).tokens.tolist() for step in range(options.max_steps or 0)],
         "adapters": {"r": options.lora_rank, "lora_alpha": options.lora_alpha, **adapter_targets(run_config)},

@@ -31,8 +31,8 @@ _SIDES = ("prompt", "chosen", "rejected")
 
 def make_pairs(options: Options, vocabulary: int) -> list[dict[str, list[int]]]:
     """Random preference pairs, of which any two fit in one sequence. Id 0 is the EOS token that TRL appends."""
-    random, longest = np.random.default_rng(0), options.row_length // 8
-    count = 2 * options.batch_rows * (options.max_steps or 0)
+    random, longest = np.random.default_rng(0), options.sequence_length // 8
+    count = 2 * options.batch_sequences * (options.max_steps or 0)
     pairs = [
         {x: random.integers(1, vocabulary, random.integers(longest // 2, longest)).tolist() for x in _SIDES}
         for _ in range(count)
@@ -92,9 +92,9 @@ def their_dpo(options: Options, pairs: list[dict[str, list[int]]], at_once: int,
     settings = trl.DPOConfig(
         options.output_dir,
         max_steps=options.max_steps,
-        max_length=options.row_length,
+        max_length=options.sequence_length,
         per_device_train_batch_size=at_once,
-        gradient_accumulation_steps=2 * options.batch_rows // at_once,
+        gradient_accumulation_steps=2 * options.batch_sequences // at_once,
         gradient_checkpointing=recompute,
         use_cpu=run_config.device.type == "cpu",
         save_strategy="no",
@@ -109,11 +109,11 @@ def their_dpo(options: Options, pairs: list[dict[str, list[int]]], at_once: int,
 
 def session_step(options: Options) -> float:
     records = [json.loads(line) for line in Path(options.data[0]).read_text().splitlines()]
-    columns = {"advantages": 1.0, "old_logprobs": np.full(options.row_length, -12.0)}
+    columns = {"advantages": 1.0, "old_logprobs": np.full(options.sequence_length, -12.0)}
     ends = []
     with Session(replace(options, aux_loss_coef=0)) as session:
         for step in range(options.max_steps or 0):
-            batch = records[step * options.batch_rows :][: options.batch_rows]
+            batch = records[step * options.batch_sequences :][: options.batch_sequences]
             session.forward_backward([record | columns for record in batch], "ppo")
             session.optim_step()
             ends.append(time.perf_counter())
@@ -122,10 +122,14 @@ def session_step(options: Options) -> float:
 
 def compare(options: Options, vocabulary: int, peers: list[tuple[int, bool]]) -> None:
     """Prints the speeds. Each of `peers` is TRL's micro-batch size, and whether it checkpoints activations."""
-    pairs, count = make_pairs(options, vocabulary), 2 * options.batch_rows
+    pairs, count = make_pairs(options, vocabulary), 2 * options.batch_sequences
     ours = our_dpo(options, pairs)
     print(f"headrace DPO: {count / ours:,.1f} pairs/s", flush=True)
-    tokens, fused, apart = options.batch_rows * options.row_length, _timed_steps(options, "sft"), session_step(options)
+    tokens, fused, apart = (
+        options.batch_sequences * options.sequence_length,
+        _timed_steps(options, "sft"),
+        session_step(options),
+    )
     print(
         f"fit: {tokens / fused:,.0f} tokens/s; Session: {tokens / apart:,.0f}, {fused / apart:.1%} of that", flush=True
     )

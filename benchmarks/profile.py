@@ -25,7 +25,7 @@ def profile(name: str, packed: bool, optimizer_state: str, **changes: Any) -> No
         run_config = build_config(replace(WORKLOADS[name].write(Path(folder), packed, optimizer_state), **changes))
         options, rows = run_config.options, read_rows(run_config)
     trainer = FusedStep(load_state(run_config), run_config.step_config, describe_packing(rows, options.deterministic))
-    batch = rows.take(Order(len(rows), options.batch_rows, options.seed).batch(0))
+    batch = rows.take(Order(len(rows), options.batch_sequences, options.seed).batch(0))
     for _ in range(3):
         trainer.submit(batch, 0.0)
         trainer.finish()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from headrace.kernels.dispatch import triton_kernel
+from headrace.kernels.selection import triton_kernel
 from tests.tiny import relative_error
 
 pytest.importorskip("triton")

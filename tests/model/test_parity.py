@@ -5,7 +5,7 @@ import statistics
 import pytest
 import torch
 
-from headrace.kernels import dispatch
+from headrace.kernels import selection
 from headrace.model.core import batch as batch_module
 from headrace.model.parts import head
 from tests.oracle import Oracle, unpack
@@ -31,7 +31,7 @@ def interpret(monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the kernels run compiled on this machine")
-    monkeypatch.setattr(dispatch, "runs_triton", lambda tensor: True)
+    monkeypatch.setattr(selection, "runs_triton", lambda tensor: True)
 
 
 def assert_step_matches(folder, lengths=LENGTHS, **options):

@@ -79,7 +79,7 @@ def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_
     strategy = run_config.strategy
     with ExitStack() as stack:
         for target, stand_in in {
-            "headrace.kernels.dispatch.runs_triton": lambda _: True,
+            "headrace.kernels.selection.runs_triton": lambda _: True,
             "headrace.kernels.attention.backend.choose_backend": partial(_backend, one_per_row),
             "headrace.kernels.attention.cudnn._forward": _cudnn_forward,
             "headrace.kernels.attention.cudnn._backward": _cudnn_backward,

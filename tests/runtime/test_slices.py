@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from headrace.runtime.program import build_model_graph
+from headrace.runtime.parallelize import build_model_graph
 from tests.adapters import ALL_TARGETS
 from tests.ranks import on_ranks
 from tests.runtime.test_offload import LENGTHS, steps

@@ -337,7 +337,7 @@ class Options:
         return bool(self.lora_rank or self.adapter)
 
     @property
-    def row_length(self) -> int:
+    def sequence_length(self) -> int:
         """`seq_len`, which the data decides if it is not given. Without data it is the usual one."""
         return self.seq_len or USUAL_SEQ_LEN
 
@@ -360,7 +360,7 @@ class Options:
         return (self.micro_batch_size or 1) * self.dp_size
 
     @property
-    def batch_rows(self) -> int:
+    def batch_sequences(self) -> int:
         """`global_batch_size`, which the data decides if it is not given. Without data it is that of large data."""
         return self.global_batch_size or self.max_batch_size + -self.max_batch_size % self.batch_unit
 
@@ -399,7 +399,7 @@ class Options:
 
     def check_batch(self) -> None:
         """Refuses a global batch that is too large, or that the micro-batches and ranks do not divide."""
-        rows = self.batch_rows
+        rows = self.batch_sequences
         micro = self.micro_batch_size or 1
         ranks = self.dp_size
         if rows > _MOST_ROWS_ON_A_RANK * ranks:

@@ -152,7 +152,7 @@ class Data:
 
     def pack(self, shaped: Options, held: bool = False, dense: bool = False) -> PackedSequences:
         """Packs sequences of the length in `shaped`. `dense` ones are for evaluation: full, with each example once."""
-        seq_len = shaped.row_length
+        seq_len = shaped.sequence_length
         seed = self._options.seed
         most = None if dense else shaped.examples_per_row
         mixing = self._mixture.samples, () if dense else self._mixture.weights
@@ -169,7 +169,7 @@ class Data:
             facts: dict[str, Any] = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
             facts["most_targets"] = rows.most_targets
             facts["conversions"] = fit.conversions
-            facts["losses"] = {"warnings": fit.losses, "examples": self._too_long(fit, seq_len)}
+            facts["truncations"] = {"warnings": fit.truncations, "examples": self._too_long(fit, seq_len)}
             writer.finish(facts | {"notes": fit.notes, "warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
             return name
 
@@ -189,7 +189,7 @@ class Data:
             notes=notes,
             conversions=facts["conversions"],
             warnings=self.cache.take_warnings() + notes + facts["warnings"] + (self._leaks if held else []),
-            losses=facts["losses"],
+            truncations=facts["truncations"],
             skipped=self.skipped,
             shares=[] if dense else describe_shares(rows),
         )

@@ -46,18 +46,18 @@ def choose_shape(options: Options, data: Data, eval_data: Data | None, context: 
     seq_len, stretched_for = (options.seq_len, None) if options.seq_len else _hold_every_answer(sides, context)
     if training:
         return Shape(_spread(options, seq_len, sides), stretched_for)
-    return Shape(replace(options, seq_len=seq_len, global_batch_size=options.batch_rows), stretched_for)
+    return Shape(replace(options, seq_len=seq_len, global_batch_size=options.batch_sequences), stretched_for)
 
 
 def count_steps(options: Options, rows: int) -> int:
     if options.max_steps:
         return options.max_steps
-    in_epochs = (options.epochs or 1) * steps_per_epoch(rows, options.batch_rows)
+    in_epochs = (options.epochs or 1) * steps_per_epoch(rows, options.batch_sequences)
     return max(math.ceil(round(in_epochs, 6)), 1)  # Rounding first keeps 1.1 epochs of 10 steps at 11.
 
 
 def describe_steps(options: Options, rows: int, steps: int) -> str:
-    batch = options.batch_rows
+    batch = options.batch_sequences
     return f"{steps:,} of {counted(batch, 'row')} each; an epoch has {steps_per_epoch(rows, batch):,}"
 
 
@@ -90,7 +90,7 @@ def _hold_every_answer(sides: list[Data], context: int) -> tuple[int, Place | No
 
 def _spread(asked: Options, seq_len: int, sides: list[Data]) -> Options:
     """Takes a smaller batch, then shorter sequences, and then fewer examples in each, until the updates are enough."""
-    batch = asked.batch_rows
+    batch = asked.batch_sequences
     unit = asked.batch_unit
     fit = sides[0].fit(seq_len)
     tokens = int(fit.documents.spans["length"].sum(dtype=np.int64))

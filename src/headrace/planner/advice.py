@@ -124,7 +124,7 @@ def nvfp4_hint(request: PlanRequest, strategy: Strategy) -> str | None:
 
 def _smaller_batches(options: Options) -> Iterator[_Change]:
     unit = options.batch_unit
-    sequences = options.batch_rows
+    sequences = options.batch_sequences
     while sequences > unit:
         sequences = max(sequences // 2 // unit, 1) * unit
         yield {"global_batch_size": sequences}
@@ -132,7 +132,7 @@ def _smaller_batches(options: Options) -> Iterator[_Change]:
 
 def _smaller_steps(options: Options) -> Iterator[_Change]:
     yield from _smaller_batches(options)
-    length = options.row_length // 2
+    length = options.sequence_length // 2
     while length >= 128:
         yield {"seq_len": length}
         length //= 2

@@ -16,7 +16,7 @@ from headrace.planner.costs import Costs
 from headrace.planner.request import PlanRequest
 from headrace.runtime.buffers import StepSums
 from headrace.runtime.moe.token_dispatcher import Capacity, balanced_tokens_per_peer, initial_capacity
-from headrace.runtime.program import cost_stages
+from headrace.runtime.parallelize import cost_stages
 from headrace.runtime.storage import state_dtypes
 from headrace.schedule.model_graph import ModelGraph, StageNode
 
@@ -28,7 +28,7 @@ def _with_traffic(work: Work, traffic: float) -> Work:
 def _sizes(request: PlanRequest, micro_batch_size: int, element: int) -> Sizes:
     spec = request.spec
     mesh = request.mesh
-    tokens = micro_batch_size * local_seq_len(request.options.row_length, request.mesh.cp)
+    tokens = micro_batch_size * local_seq_len(request.options.sequence_length, request.mesh.cp)
     capacity = Capacity(tokens, tokens * spec.top_k)
     filled: float = capacity.assignments
     sent: float = 0
@@ -42,7 +42,7 @@ def _sizes(request: PlanRequest, micro_batch_size: int, element: int) -> Sizes:
         )
     return Sizes(
         sequences=micro_batch_size,
-        seq_len=request.options.row_length,
+        seq_len=request.options.sequence_length,
         hidden_size=spec.hidden_size,
         element=element,
         masked=request.options.device == "cpu",
@@ -61,7 +61,7 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
     options = request.options
     mesh = request.mesh
     training = request.training
-    passes = max(options.batch_rows // micro_batch_size, 1)
+    passes = max(options.batch_sequences // micro_batch_size, 1)
     precision = options.optimizer_state if training else None
     dtypes = state_dtypes(
         getattr(torch, options.dtype), precision, request.additions(micro_batch_size, model_graph.slices)

@@ -17,7 +17,7 @@ from headrace.model.from_options import lora_of
 from headrace.model.spec import Spec
 from headrace.planner.hardware import Hardware, load_hardware, recognise
 from headrace.runtime.distributed.context import DistContext
-from headrace.runtime.program import build_model_graph
+from headrace.runtime.parallelize import build_model_graph
 from headrace.runtime.storage import host_zeros
 from headrace.schedule.build import build_plan
 from headrace.schedule.mesh import Mesh

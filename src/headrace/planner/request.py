@@ -53,7 +53,9 @@ class PlanRequest:
 
     def additions(self, micro_batch_size: int, slices: int) -> float:
         """The number of additions to a gradient's sum in a step, over all ranks' micro-batches."""
-        return math.inf if self.accumulates else self.options.batch_rows // micro_batch_size * self.mesh.cp * slices
+        return (
+            math.inf if self.accumulates else self.options.batch_sequences // micro_batch_size * self.mesh.cp * slices
+        )
 
     def build_model(self, device: torch.device) -> Model:
         options = self.options
@@ -62,7 +64,9 @@ class PlanRequest:
         formats = announced_formats(self.spec)
         matmul = None if options.matmul == "bf16" else options.matmul
         quant_policy = QuantPolicy(options.weight_format, keeps_source, formats, self.stored_formats, matmul)
-        return build_model(self.spec, options.row_length, balance, device, lora_of(options, self.spec), quant_policy)
+        return build_model(
+            self.spec, options.sequence_length, balance, device, lora_of(options, self.spec), quant_policy
+        )
 
     @property
     def room(self) -> Machine:

@@ -15,7 +15,7 @@ from headrace.planner.offload_policy import fill_gpu, offload_everything
 from headrace.planner.request import PlanRequest
 from headrace.planner.simulate import simulate
 from headrace.planner.strategy import Strategy
-from headrace.runtime.program import build_model_graph
+from headrace.runtime.parallelize import build_model_graph
 from headrace.schedule.placement import Placement
 from headrace.schedule.uses import SelectiveRecompute, training_uses
 
@@ -29,7 +29,7 @@ def _micro_batch_sizes(request: PlanRequest, sequences: int) -> list[int]:
     options = request.options
     if options.micro_batch_size or options.device == "cpu":  # A CPU is no faster on more sequences.
         return [options.micro_batch_size or 1]
-    largest = max(min(sequences, _MAX_TOKENS * (options.cp or 1) // options.row_length), 1)
+    largest = max(min(sequences, _MAX_TOKENS * (options.cp or 1) // options.sequence_length), 1)
     return [size for size in range(largest, 0, -1) if sequences % size == 0]
 
 
@@ -39,12 +39,12 @@ def candidates(request: PlanRequest) -> Iterator[Strategy]:
     mesh = request.mesh
     training = request.training
     model = request.build_model(torch.device("cpu"))
-    sequences = max(options.batch_rows // mesh.dp_size, 1)
+    sequences = max(options.batch_sequences // mesh.dp_size, 1)
     early = options.early_update and training
     sizes = _micro_batch_sizes(request, sequences)
     unsliced = build_model_graph(model, mesh)
     shapes = [(size, unsliced) for size in sizes]
-    slices = -(-sizes[-1] * options.row_length // (mesh.cp * _SLICE_TOKENS))
+    slices = -(-sizes[-1] * options.sequence_length // (mesh.cp * _SLICE_TOKENS))
     if slices > 1:
         shapes.append((sizes[-1], build_model_graph(model, mesh, slices)))
     recomputes = [False, True] if options.recompute is None and training else [bool(options.recompute and training)]

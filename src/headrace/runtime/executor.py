@@ -27,7 +27,7 @@ from headrace.runtime.moe.token_dispatcher import (
     initial_capacity,
     symmetric_buffer_bytes,
 )
-from headrace.runtime.program import list_stages
+from headrace.runtime.parallelize import list_stages
 from headrace.runtime.storage import Storage
 from headrace.runtime.streams import Streams
 from headrace.runtime.transport import Transport

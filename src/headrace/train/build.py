@@ -41,7 +41,7 @@ from headrace.planner.search import can_fit, search
 from headrace.planner.strategy import Strategy
 from headrace.runtime.device import choose_device
 from headrace.runtime.distributed.context import DistContext
-from headrace.runtime.program import check_context_parallel
+from headrace.runtime.parallelize import check_context_parallel
 from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import Mesh, choose_mesh
 from headrace.train.fingerprint import check_ranks_agree
@@ -328,7 +328,7 @@ def _on_fastest_mesh(request: PlanRequest, world: DistContext, device: torch.dev
     mesh = fastest_mesh(request)
     options = request.options
     world.check_same(
-        {"--seq-len": options.row_length, "--global-batch-size": options.batch_rows, "their placement": mesh}
+        {"--seq-len": options.sequence_length, "--global-batch-size": options.batch_sequences, "their placement": mesh}
     )
     connect_ranks(world, device, options, request.spec, mesh, request.training)
     measured = this_machine(device, world, world.size, world.local_size)
@@ -358,7 +358,7 @@ def _planned_options(request: PlanRequest, strategy: Strategy) -> dict[str, Any]
     """The values of the options that the planner has chosen. No value of --recompute means some of the layers."""
     is_selective = strategy.recompute and not strategy.recomputes_all
     return {
-        "global_batch_size": request.options.batch_rows,
+        "global_batch_size": request.options.batch_sequences,
         "micro_batch_size": strategy.micro_batch_size,
         "recompute": None if is_selective else strategy.recompute,
         "gtp": request.mesh.gtp,

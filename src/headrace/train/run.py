@@ -190,7 +190,12 @@ def _open_log(
     sides = {"data": data.rows, "eval_data": data.eval_rows}
     facts = {
         name: rows
-        and {"summary": rows.summary, "notes": rows.report.notes, "skipped": rows.report.skipped, **rows.report.losses}
+        and {
+            "summary": rows.summary,
+            "notes": rows.report.notes,
+            "skipped": rows.report.skipped,
+            **rows.report.truncations,
+        }
         for name, rows in sides.items()
     }
     log.add_json("rows.json", facts)

@@ -70,11 +70,11 @@ class RunConfig:
 
     @property
     def seq_len(self) -> int:
-        return self.options.row_length
+        return self.options.sequence_length
 
     @property
     def global_batch_size(self) -> int:
-        return self.options.batch_rows
+        return self.options.batch_sequences
 
     @property
     def dtype(self) -> torch.dtype:

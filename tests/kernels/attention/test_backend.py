@@ -10,7 +10,7 @@ from headrace.kernels import arch
 from headrace.kernels.attention.backend import Packing, attend, choose_backend
 from headrace.kernels.attention.sinks import add_sinks, sinks_gradient
 from headrace.kernels.attention.varlen_attention import varlen_attention
-from headrace.kernels.dispatch import triton_kernel
+from headrace.kernels.selection import triton_kernel
 from tests.tiny import relative_error
 
 

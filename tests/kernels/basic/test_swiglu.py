@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from headrace.kernels.basic import swiglu
-from headrace.kernels.dispatch import triton_kernel
 from headrace.kernels.quant.fp8 import Operand
+from headrace.kernels.selection import triton_kernel
 from tests.kernels.compare import DEVICE, assert_agree, assert_near, both, moved
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from headrace.kernels.basic import rounding
-from headrace.kernels.dispatch import triton_kernel
 from headrace.kernels.optim import adamw
+from headrace.kernels.selection import triton_kernel
 from tests.kernels.compare import DEVICE, assert_agree, assert_near, both
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from headrace.kernels.basic.rng import make_key, random_bits
-from headrace.kernels.dispatch import triton_kernel
 from headrace.kernels.optim.adamw import Update, adamw
 from headrace.kernels.optim.adamw_8bit import adamw_8bit, count_scales, dequantize_moments, quantize_moments
+from headrace.kernels.selection import triton_kernel
 from tests.tiny import relative_error
 
 FIRST = 2**32 - 1000

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from headrace.kernels.dispatch import triton_kernel
 from headrace.kernels.quant import mxfp8
+from headrace.kernels.selection import triton_kernel
 from tests.fp8_reference import count_exponents
 
 torchao = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import normalize, softplus
 
-from headrace.kernels.dispatch import triton_kernel
 from headrace.kernels.scan.chunk_scan import ScanInputs, chunk_scan
+from headrace.kernels.selection import triton_kernel
 from tests.kernels.compare import DEVICE
 from tests.tiny import relative_error
 

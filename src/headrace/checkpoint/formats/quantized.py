@@ -10,7 +10,7 @@ from torch import Tensor
 from headrace.base.quant_formats import QuantFormat
 from headrace.checkpoint.formats.fp4 import Fp4Columns, Fp4Rows
 from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8, RowFp8, has_row_scales
-from headrace.checkpoint.formats.packed import take_packed
+from headrace.checkpoint.formats.packed_4bit import take_packed
 from headrace.checkpoint.formats.row_reader import DiskTensor, RowReadable, as_stack, row_chunks
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, StoredTensor, float_entry
 from headrace.errors import UserError

@@ -49,7 +49,7 @@ def _remove_unlocked_drafts(folder: Path) -> None:
 
 
 def write_folder(
-    folder: Path, groups: Sequence[TensorGroup], small_files: Mapping[str, bytes], one_file: str | None = None
+    folder: Path, groups: Sequence[TensorGroup], hf_assets: Mapping[str, bytes], one_file: str | None = None
 ) -> None:
     """Writes and publishes a model folder. It replaces nothing, so of several callers at once one succeeds.
 
@@ -69,7 +69,7 @@ def write_folder(
             sync_all([draft / file.name for file in files])
             check_free(folder)
             index = index_of({file.name: [entry for group in file.groups for entry in group.entries] for file in files})
-            add_files(draft, {**small_files, **index})
+            add_files(draft, {**hf_assets, **index})
             try:
                 sync_folders(draft)
                 draft.rename(folder)

@@ -160,12 +160,12 @@ def sync_all(paths: Sequence[Path]) -> None:
         list(pool.map(sync, paths))
 
 
-def add_files(draft: Path, small_files: Mapping[str, bytes]) -> None:
-    for name, content in small_files.items():
+def add_files(draft: Path, hf_assets: Mapping[str, bytes]) -> None:
+    for name, content in hf_assets.items():
         for parent in reversed(Path(name).parents[:-1]):  # Never the draft itself, in case it has been taken away.
             (draft / parent).mkdir(exist_ok=True)
         (draft / name).write_bytes(content)
-    sync_all([draft / name for name in small_files])
+    sync_all([draft / name for name in hf_assets])
 
 
 def sync_folders(draft: Path) -> None:
@@ -219,10 +219,10 @@ def publish_draft(folder: Path) -> None:
         remove(old)
 
 
-def publish(folder: Path, small_files: Mapping[str, bytes]) -> None:
+def publish(folder: Path, hf_assets: Mapping[str, bytes]) -> None:
     """Adds the metadata files to a draft whose tensor files are durable already, and renames it to `folder`."""
-    last = {name: content for name, content in small_files.items() if name in _LAST_FILES}
-    add_files(draft_of(folder), {name: content for name, content in small_files.items() if name not in last})
+    last = {name: content for name, content in hf_assets.items() if name in _LAST_FILES}
+    add_files(draft_of(folder), {name: content for name, content in hf_assets.items() if name not in last})
     add_files(draft_of(folder), last)
     publish_draft(folder)
 

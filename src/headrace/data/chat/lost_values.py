@@ -37,7 +37,7 @@ class _Findings:
     foreign: list[int]  # Among the targets, though the model does not write them.
 
 
-class LossCheck:
+class LostValueCheck:
     """Checks the chats that share `turns`, and remembers what each shape of them showed."""
 
     def __init__(self, template: Template, turns: Turns, chat: Chat) -> None:

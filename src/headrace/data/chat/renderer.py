@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from headrace.data.chat.answers import AnswerLocator, Completion
 from headrace.data.chat.control_tokens import disguised, swapped
 from headrace.data.chat.examples import RenderedExample, example_of, split_chat
-from headrace.data.chat.lost_values import LossCheck
+from headrace.data.chat.lost_values import LostValueCheck
 from headrace.data.chat.tags import (
     check_answer_tags,
     first_reasoning,
@@ -66,7 +66,7 @@ class _Traits:
     """The template's behaviour for all chats with the same settings."""
 
     turns: Turns
-    losses: LossCheck
+    lost_values: LostValueCheck
     allows_reasoning: bool  # Reasoning can follow the generation prompt.
 
 
@@ -85,7 +85,7 @@ class Renderer:
                 self._traits.clear()
             turns = Turns(self._template, chat)
             self._traits[key] = _Traits(
-                turns, LossCheck(self._template, turns, chat), self._allows_reasoning(turns, chat)
+                turns, LostValueCheck(self._template, turns, chat), self._allows_reasoning(turns, chat)
             )
         return self._traits[key]
 
@@ -181,10 +181,10 @@ class Renderer:
             chat = without_result_tags(chat, turns.result_tags)
         if chat.tools or chat.messages != given or any(map(_has_call_or_result, given)):
             warnings.append(RecordWarning.CONVERTED)
-        chat = traits.losses.checked(chat)
+        chat = traits.lost_values.checked(chat)
         rendered = template.render(chat, chat.messages)
         check_size(chat.place, rendered)
-        traits.losses.check_lengths(chat, rendered)
+        traits.lost_values.check_lengths(chat, rendered)
 
         tokens = turns.tokens.union(filter(None, [template.tokenizer.eos_token]))
         chat, disguises = disguised(chat, tokens, rendered)

@@ -38,7 +38,7 @@ class Fit:
         self.split = 0  # examples
         self.groups: np.ndarray | None = None  # The sizes of runs of documents that must share a sequence.
         self.warnings: list[str] = []
-        self.losses: list[str] = []  # The warnings that a larger --seq-len would avoid.
+        self.truncations: list[str] = []  # The warnings that a larger --seq-len would avoid.
         self._shape(copies)
         self.warnings += self._tell(WARNINGS)
         self.notes = self._tell(NOTES)  # What tokenising did that the records do not show.
@@ -119,7 +119,7 @@ class Fit:
                 sentence.format(examples=counted(count, noun), first=first, longest=longest, seq_len=self._seq_len)
             )
             if "--seq-len" in sentence:
-                self.losses.append(self.warnings[-1])
+                self.truncations.append(self.warnings[-1])
 
     def _tell(self, sentences: dict[RecordWarning, tuple[str, str]]) -> list[str]:
         """Counts the records that have each remark."""

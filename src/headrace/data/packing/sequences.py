@@ -40,7 +40,9 @@ class DataReport:
     notes: list[str] = field(default_factory=list)  # Changes that the files do not show. They are in `warnings` too.
     conversions: list[str] = field(default_factory=list)  # More such notes, which only a resume on other data shows.
     warnings: list[str] = field(default_factory=list)
-    losses: dict[str, Any] = field(default_factory=dict)  # What --seq-len cuts or leaves out: `warnings`, `examples`.
+    truncations: dict[str, Any] = field(
+        default_factory=dict
+    )  # What --seq-len cuts or leaves out: `warnings`, `examples`.
     skipped: list[Skipped] = field(default_factory=list)
     shares: list[str] = field(default_factory=list)  # A line for each source, where options mix them.
 

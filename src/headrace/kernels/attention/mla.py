@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.attention.rope import apply_rope
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 
 @kernel

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.basic.norm import normalize
-from headrace.kernels.dispatch import clamp, kernel, vjp
+from headrace.kernels.selection import clamp, kernel, vjp
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

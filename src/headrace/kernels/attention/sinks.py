@@ -7,7 +7,7 @@ out is [T, heads, D]. lse [R, heads, T / R] is each query's log-sum-exp. It and 
 import torch
 from torch import Tensor
 
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 
 def _by_token(lse: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 AttentionGradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of q, k, v and the sinks
 Backward = Callable[[Tensor, Tensor, Tensor, Tensor, bool], AttentionGradients]

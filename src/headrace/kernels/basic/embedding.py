@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 
 @kernel

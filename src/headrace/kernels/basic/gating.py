@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from headrace.kernels.dispatch import kernel, vjp
+from headrace.kernels.selection import kernel, vjp
 
 
 class GatedNorm(NamedTuple):

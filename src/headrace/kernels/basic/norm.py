@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.dispatch import kernel, vjp
 from headrace.kernels.quant.fp8 import Operand
+from headrace.kernels.selection import kernel, vjp
 
 
 def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.basic.rng import hash32, make_key, round_stochastically
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 CHUNK = 1 << 17  # elements whose temporaries stay in a CPU's cache
 _EXPONENT_BITS = 0x7F800000

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from headrace.kernels.dispatch import clamp, kernel, vjp
 from headrace.kernels.quant.fp8 import Operand
+from headrace.kernels.selection import clamp, kernel, vjp
 
 
 class Activation(NamedTuple):

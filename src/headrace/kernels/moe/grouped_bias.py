@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 
 @kernel

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.basic.gemm import matmul, matmul_fp32, matmul_into
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 
 def _take(x: Tensor, tokens: Tensor | None, start: int, end: int) -> Tensor:

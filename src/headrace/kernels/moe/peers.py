@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 
 class Peers(NamedTuple):

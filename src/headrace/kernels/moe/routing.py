@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.kernels.dispatch import kernel, vjp
+from headrace.kernels.selection import kernel, vjp
 
 
 class Routing(NamedTuple):

@@ -8,8 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from headrace.kernels.dispatch import kernel
 from headrace.kernels.quant.fp8 import Fp8Tensor, transpose_matrix
+from headrace.kernels.selection import kernel
 
 
 def one_expert(x: Fp8Tensor) -> Tensor:

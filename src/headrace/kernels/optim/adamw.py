@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.kernels.basic.rng import GOLDEN, random_bits, round_stochastically
 from headrace.kernels.basic.rounding import cast
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 SUM_SQUARES_BLOCK = 1 << 15
 CHUNK = 1 << 18  # The reference's fp32 temporaries stay in the cache.

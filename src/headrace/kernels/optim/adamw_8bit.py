@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.kernels.basic.rng import GOLDEN, random_bits, round_stochastically
-from headrace.kernels.dispatch import kernel
 from headrace.kernels.optim.adamw import CHUNK, Update, adamw_step
+from headrace.kernels.selection import kernel
 
 BLOCK = 256
 DROPPED_BITS = 20

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.base.quant_formats import Fp8Recipe
-from headrace.kernels.dispatch import kernel
 from headrace.kernels.quant.mxfp8 import BLOCK, LARGEST, NAN
+from headrace.kernels.selection import kernel
 
 E4M3 = torch.float8_e4m3fn
 ROUNDS_UP = 0x1FFFFF  # Added to fp32's bits, it carries if the mantissa is above E4M3's largest, 1.75.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 BLOCK = 32
 NAN = 255

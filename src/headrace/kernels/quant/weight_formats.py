@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headrace.base.quant_formats import FP8, FP8_ROWS, INT4, MXFP4, MXFP8, NVFP4, QuantFormat, QuantSpec
-from headrace.kernels.dispatch import kernel
 from headrace.kernels.quant import mxfp8
 from headrace.kernels.quant.fp8 import E4M3, Fp8Tensor, quantize_into
+from headrace.kernels.selection import kernel
 
 _CHUNK = 1 << 18  # elements; it keeps the reference's temporaries in the cache
 _E4M3 = torch.finfo(torch.float8_e4m3fn)

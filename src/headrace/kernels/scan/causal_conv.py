@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from headrace.kernels.dispatch import kernel, vjp
+from headrace.kernels.selection import kernel, vjp
 
 MAX_KERNEL_SIZE = 4
 L2_NORM_EPS = 1e-6

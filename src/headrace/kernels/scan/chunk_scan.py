@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.kernels.dispatch import kernel
+from headrace.kernels.selection import kernel
 
 CHUNK = 64
 MAX_HEAD_DIM = 128

@@ -32,7 +32,7 @@ def run_data(options: Options, as_json: bool) -> None:
     with _progress() as progress:
         data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress)
         shaped = choose_shape(options, data, other, spec.config.max_position_embeddings, training=True).options
-        fit = data.fit(shaped.row_length)
+        fit = data.fit(shaped.sequence_length)
         packed = {} if as_json else {"Data": data.pack(shaped)}
         held_out = None if as_json else data.pack_eval(other, shaped)
         if held_out is not None:

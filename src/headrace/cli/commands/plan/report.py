@@ -53,7 +53,7 @@ def summarize(forecast: Forecast) -> dict[str, Any]:
     return {
         "hardware": forecast.machine.hardware.name,
         "placement": {"ranks": mesh.ranks, "gtp": mesh.gtp, "ep": mesh.ep, "egtp": mesh.egtp, "cp": mesh.cp},
-        "batch": {"rows": options.batch_rows, "seq_len": options.row_length, "assumed": not options.seq_len},
+        "batch": {"rows": options.batch_sequences, "seq_len": options.sequence_length, "assumed": not options.seq_len},
         "choice": {
             "micro_batch_size": strategy.micro_batch_size,
             "recompute": strategy.recompute,
@@ -74,7 +74,7 @@ def summarize(forecast: Forecast) -> dict[str, Any]:
         "simulated": {
             "step_s": simulation.step,
             "exposed_transfer_s": simulation.exposed,
-            "tokens_per_s": options.batch_rows * options.row_length / simulation.step,
+            "tokens_per_s": options.batch_sequences * options.sequence_length / simulation.step,
         },
     }
 
@@ -99,7 +99,7 @@ def _heading(forecast: Forecast) -> str:
     return (
         f"Model      {options.model}, {parameters:,} parameters\n"
         f"Placement  {placement}\n"
-        f"Batch      {options.batch_rows} x {options.row_length} tokens, "
+        f"Batch      {options.batch_sequences} x {options.sequence_length} tokens, "
         f"on each rank in {describe_batch(forecast.strategy)}\n"
         f"Residence  {describe_offload(forecast.strategy)}\n"
         f"Plan       {len(plan.ops):,} operations on {len(plan.streams)} streams, verified"
@@ -149,7 +149,7 @@ def render(forecast: Forecast) -> str:
     parts.append(_table("Simulated speed", [], speed))
     caveat = "Nothing was run. The simulation takes balanced routing, full rows of one document, and a CUDA graph."
     if not forecast.options.seq_len:
-        caveat += f"\nIt assumes rows of {forecast.options.row_length:,} tokens. Give --data, or --seq-len."
+        caveat += f"\nIt assumes rows of {forecast.options.sequence_length:,} tokens. Give --data, or --seq-len."
     if forecast.options.dtype == "float32":
         caveat += "\nIt knows only bf16 kernels: a run with --dtype float32 is much slower."
     return "\n\n".join([*parts, caveat])

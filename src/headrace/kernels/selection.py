@@ -1,4 +1,4 @@
-"""Kernel dispatch: `@kernel` sends a PyTorch reference's GPU calls to Triton. Two helpers serve its backward."""
+"""Kernel selection: `@kernel` sends a PyTorch reference's GPU calls to Triton. Two helpers serve its backward."""
 
 import functools
 import importlib
