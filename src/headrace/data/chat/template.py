@@ -55,6 +55,12 @@ def marker_for(text: str) -> str:
     return marker
 
 
+@functools.lru_cache(maxsize=256)
+def _mentions(source: str, name: str) -> bool:
+    """True if a template's source has that word. Every chat asks, and a search takes as long as tokenising one."""
+    return re.search(rf"\b{re.escape(name)}\b", source) is not None
+
+
 class Template:
     """A chat template, which is the tokenizer's unless `source` is given. A chat's own settings win over `settings`."""
 
@@ -84,7 +90,7 @@ class Template:
         return self._settings | (chat.settings or {})
 
     def reads(self, chat: Chat, name: str) -> bool:
-        return re.search(rf"\b{re.escape(name)}\b", self.source(chat)) is not None
+        return _mentions(self.source(chat), name)
 
     def check_settings(self, chat: Chat) -> list[str]:
         """The record's switches that mean nothing to this template. Any other setting must be one that it reads."""
