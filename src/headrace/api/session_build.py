@@ -27,7 +27,7 @@ from headrace.train.run_config import RunConfig
 
 # A checkpoint's tensors depend on the fixed options. These and the kept ones default to its values.
 _ADAPTERS = ("lora_rank", "lora_alpha", "lora_targets", "train_tokens")
-_FIXED = ("dtype", "weight_format", "matmul", "seed", "optimizer_state", "freeze", *_ADAPTERS)
+_FIXED = ("dtype", "weight_format", "matmul", "seed", "optimizer", "optimizer_state", "freeze", *_ADAPTERS)
 _KEPT = (
     "learning_rate",
     "weight_decay",

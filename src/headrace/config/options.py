@@ -161,6 +161,9 @@ class Options:
         "Objective", FIXED, 32, "how many of the teacher's top tokens to distil at each position", least=1, most=256
     )
 
+    optimizer: Literal["adamw", "muon"] = _option(
+        "Optimizer", FIXED, "adamw", "muon orthogonalises the updates of the layers' matrices; the rest keeps AdamW"
+    )
     learning_rate: float | None = _option(
         "Optimizer", FIXED, None, "the peak learning rate (default: 1e-5, or 3e-4 with LoRA; a tenth for DPO)", least=0
     )
@@ -183,7 +186,7 @@ class Options:
     adam_beta2: float = _option("Optimizer", FIXED, 0.95, "decay of AdamW's second moment", least=0, below=1)
     adam_epsilon: float = _option("Optimizer", FIXED, 1e-8, "AdamW's epsilon", least=1e-30)
     optimizer_state: State = _option(
-        "Optimizer", FIXED, "fp32", "precision of AdamW's moments and of gradient accumulation"
+        "Optimizer", FIXED, "fp32", "precision of the moments and of gradient accumulation"
     )
     early_update: bool = _option(
         "Optimizer",
@@ -316,6 +319,8 @@ class Options:
                 raise UserError(f"{flag(name)} is for adapters, and this run has none. Give --lora-rank as well.")
         if self.freeze and self.adapts:
             raise UserError("--freeze is for whole weights, and LoRA freezes them all. Choose with --lora-targets.")
+        if self.optimizer == "muon" and self.adapts:
+            raise UserError("--optimizer muon is for whole weights, and LoRA freezes them all. Leave it out.")
         unknown = [word for word in self.lora_targets if word not in LORA_TARGETS]
         if unknown:
             raise UserError(f"--lora-targets cannot be {unknown[0]!r}. Choose from {', '.join(LORA_TARGETS)}.")
