@@ -9,7 +9,7 @@ from tests.ranks import python
 from tests.tiny import documents, write_jsonl
 
 SCRIPT = """
-import os, sys, time, headrace
+import os, sys, time, headrace, torch
 from headrace.runtime.distributed.context import init_distributed
 
 def fit(name, **extras):
@@ -19,6 +19,8 @@ def fit(name, **extras):
 def pause(seconds):
     time.sleep(seconds if os.environ["RANK"] == "1" else 0)
 
+# The last store to close deletes the rendezvous file, even under a rank that is joining again. torchrun's store lasts.
+lasting_store = torch.distributed.FileStore("store")
 with init_distributed():  # Evens out the imports.
     import headrace.train.run
 os.environ["HEADRACE_STALL_SECONDS"] = "3"
