@@ -12,6 +12,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeRMSNorm, Qw
 
 from benchmarks.workloads import SLICE
 from headrace.kernels.attention.backend import Packing
+from headrace.kernels.forest import Forest
 from headrace.model.build import build_model
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.stage import Gradient, Stage, Tape
@@ -49,7 +50,8 @@ def ours(spec: Spec, weights: dict[str, Tensor], dy: Tensor, rows: int) -> tuple
     stages = _routed_stages(spec, device)
     gradients = {role: Gradient(torch.empty_like(weight), accumulate=False) for role, weight in weights.items()}
     grid, one = torch.ones(rows, len(dy) // rows, dtype=torch.int32, device=device), torch.ones(1, device=device)
-    batch = Batch(grid.flatten(), grid.flatten(), grid, grid, one, one, one.expand(rows, 1), Packing(1, False))
+    forest = Forest(grid, grid, grid)
+    batch = Batch(grid.flatten(), grid.flatten(), forest, grid, one, one, one.expand(rows, 1), Packing(1, False))
     loss_sums = StepSums.zeros(spec, 1, device).loss_sums
 
     def step(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
 from headrace.kernels.attention.backend import Packing
+from headrace.kernels.forest import Forest
 from headrace.model.build import build_model
 from headrace.model.core.batch import Batch
 from headrace.model.core.stage import Gradient
@@ -81,7 +82,9 @@ def test_the_whole_vocabulary_at_32k_tokens_takes_under_2_gib_beside_its_weights
     hidden = torch.randn(32768, 2048, device=device)
     one = torch.ones(1, device=device)
     grid = targets[None]
-    batch = Batch(targets, targets, grid, grid, one, one, one, Packing(len(targets), one_per_row=True))
+    batch = Batch(
+        targets, targets, Forest(grid, grid, grid), grid, one, one, one, Packing(len(targets), one_per_row=True)
+    )
     flow = {"hidden": hidden.bfloat16()}
     loss_sums = StepSums.zeros(spec, 1, device).loss_sums
     torch.cuda.reset_peak_memory_stats()

@@ -12,6 +12,7 @@ from headrace.data import IGNORE, PackedBatch, PackedSequences
 from headrace.engine.state import ParallelContext
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import token_noise
+from headrace.kernels.forest import Forest, link_tokens
 from headrace.model.core.batch import Batch, Column, Objective, Scores
 from headrace.model.core.context_parallel import ContextParallel, local_seq_len
 from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
@@ -29,6 +30,25 @@ def upload(buffer: Tensor, values: np.ndarray) -> None:
     """Queues a copy behind the work on the current stream, without waiting for that work."""
     staged = torch.from_numpy(values).to(buffer.dtype)
     buffer.copy_(staged.pin_memory() if buffer.is_cuda else staged, non_blocking=True)
+
+
+def _check_bounds(packing: Packing, targets: np.ndarray, positions: np.ndarray, parent_offsets: np.ndarray) -> None:
+    """Raises if the sequences break a bound by which kernels were chosen, since those would go wrong silently."""
+    if packing.targets is not None and np.count_nonzero(targets != IGNORE, 1).max() > packing.targets:
+        raise AssertionError("A row has more targets than the head has room for.")
+    sequences, starts = np.nonzero(parent_offsets > 1)
+    after_parents = starts - parent_offsets[sequences, starts] + 1
+    aligned = np.concatenate([starts, after_parents, positions[sequences, starts]])
+    if len(starts) and (not packing.branch_multiple or (aligned % packing.branch_multiple).any()):
+        raise AssertionError("A row has a branch that the kernels do not expect.")
+
+
+def _mtp_targets(targets: np.ndarray, parent_offsets: np.ndarray) -> np.ndarray:
+    """The target of each token's child. Rows that are packed for MTP have at most one such child for a token."""
+    mtp_targets = np.full_like(targets, IGNORE)
+    children = np.flatnonzero((targets != IGNORE) & (parent_offsets > 0))
+    mtp_targets.put(children - parent_offsets.take(children), targets.take(children))
+    return mtp_targets
 
 
 class Counts(NamedTuple):
@@ -55,15 +75,16 @@ class Inputs:
         """`shape` is [micro-batches, micro-batch size, seq_len]. `columns` are for other stages than the head."""
         micro_batches, batch_size, self._seq_len = shape
         world, mesh, device = parallel
-        self._most_targets = packing.targets
+        self._packing = packing
         self.sequences_per_pass = micro_batches * batch_size * mesh.dp_size  # on all ranks
         # This rank's sequences. They are dealt out in turn, to spread a short batch evenly.
         self.local = slice(world.rank // mesh.cp, None, mesh.dp_size)
         self._cp_size = mesh.cp
         self._cp_rank = mesh.index("cp", world.rank)
         self._local_len = local_seq_len(self._seq_len, mesh.cp)
+        self._cp_tokens = slice(self._cp_rank * self._local_len, (self._cp_rank + 1) * self._local_len)
         local_shape = (micro_batches, batch_size, self._local_len)
-        self._token_data = torch.zeros(4, *local_shape, dtype=torch.int32, device=device)
+        self._token_data = torch.zeros(7, *local_shape, dtype=torch.int32, device=device)
         self._loss_weights = torch.zeros(2 + micro_batches * batch_size, dtype=torch.float32, device=device)
         self._kinds = {**objective.columns, **(columns or {})}
         self._columns = {
@@ -74,21 +95,25 @@ class Inputs:
         if mesh.cp > 1:
             group = world.group(mesh, Communicator("cp", COMPUTE), device)
             self._full_layout = torch.zeros(
-                2, micro_batches, batch_size, self._local_len * mesh.cp, dtype=torch.int32, device=device
+                4, micro_batches, batch_size, self._local_len * mesh.cp, dtype=torch.int32, device=device
             )
-            self._cp = [ContextParallel(group, mesh.cp, self._cp_rank, *whole) for whole in self._full_layout.unbind(1)]
+            self._cp = [
+                ContextParallel(group, mesh.cp, self._cp_rank, self._forest(layout[:3]), layout[3])
+                for layout in self._full_layout.unbind(1)
+            ]
         if noisy:  # A token's noise follows from its place in the global batch, however that is split.
             token_index = np.arange(self.sequences_per_pass * self._seq_len, dtype=np.int32).reshape(-1, self._seq_len)
             self._token_index = (
                 torch.from_numpy(self._cp_slice(token_index, 0)).reshape(micro_batches, -1, 1).to(device)
             )
             self._noise = torch.zeros(2, *self._token_index.shape, dtype=torch.int32, device=device)
-        tokens, targets, positions, lengths = self._token_data
+        tokens, targets, mtp_targets = self._token_data[:3]
+        lengths = self._token_data[6]
         self.batches = [
             Batch(
                 tokens=tokens[index].flatten(),
                 targets=targets[index].flatten(),
-                positions=positions[index],
+                forest=self._forest(self._token_data[3:6, index]),
                 lengths=lengths[index],
                 target_weight=self._loss_weights[:1],
                 mtp_weight=self._loss_weights[1:2],
@@ -98,9 +123,14 @@ class Inputs:
                 objective=objective,
                 columns={name: column[index].flatten(0, 1) for name, column in self._columns.items()},
                 cp=self._cp[index] if self._cp else None,
+                mtp_targets=mtp_targets[index].flatten(),
             )
             for index in range(micro_batches)
         ]
+
+    def _forest(self, grids: Tensor) -> Forest:
+        positions, parent_offsets, subtree_sizes = grids
+        return Forest(positions, parent_offsets, subtree_sizes, forks=self._packing.branch_multiple > 0)
 
     def _padded(self, values: np.ndarray, padding: float | None) -> np.ndarray:
         """This rank's sequences, padded to split evenly under context parallelism. `None` pads with 0, 1, 2..."""
@@ -114,8 +144,7 @@ class Inputs:
 
     def _cp_slice(self, values: np.ndarray, padding: float | None) -> np.ndarray:
         """This rank's context-parallel slice of each of its sequences."""
-        first = self._cp_rank * self._local_len
-        return np.ascontiguousarray(self._padded(values, padding)[:, first : first + self._local_len])
+        return np.ascontiguousarray(self._padded(values, padding)[:, self._cp_tokens])
 
     def _to_host(self, buffer: Tensor) -> np.ndarray:
         """A copy of an output buffer for this rank's whole sequences, [B, seq_len, ...]. All ranks must call it."""
@@ -128,17 +157,23 @@ class Inputs:
         """Draws each token's dropout noise. It is device work, so a graph replays it with the step's own `key`."""
         self._noise.copy_(token_noise(key, self._token_index))
 
+    def _grids(self, rows: PackedBatch) -> np.ndarray:
+        """The token data of this rank's whole sequences: tokens, both kinds of targets, the forest, and lengths."""
+        tokens = self._padded(rows.tokens, 0)
+        targets = self._padded(rows.targets, IGNORE)
+        positions = self._padded(rows.positions, None)
+        lengths = self._padded(rows.lengths, 0)
+        parent_offsets, subtree_sizes = link_tokens(positions, lengths > 0)
+        _check_bounds(self._packing, targets, positions, parent_offsets)
+        mtp_targets = _mtp_targets(targets, parent_offsets)
+        return np.stack([tokens, targets, mtp_targets, positions, parent_offsets, subtree_sizes, lengths])
+
     def load(self, rows: PackedBatch) -> Counts:
         """Uploads this rank's sequences of the global batch, and the loss weights of all of it."""
-        if self._most_targets is not None and np.count_nonzero(rows.targets != IGNORE, 1).max() > self._most_targets:
-            raise AssertionError("A row has more targets than the head has room for.")
-        grids = [(rows.tokens, 0), (rows.targets, IGNORE), (rows.positions, None), (rows.lengths, 0)]
-        upload(self._token_data, np.stack([self._cp_slice(*grid) for grid in grids]).reshape(self._token_data.shape))
+        grids = self._grids(rows)
+        upload(self._token_data, grids[..., self._cp_tokens].reshape(self._token_data.shape))
         if self._cp:
-            upload(
-                self._full_layout,
-                np.stack([self._padded(*grid) for grid in grids[2:]]).reshape(self._full_layout.shape),
-            )
+            upload(self._full_layout, grids[3:].reshape(self._full_layout.shape))
         for name, column in self._columns.items():
             if name in rows.columns:
                 upload(column, self._cp_slice(rows.columns[name], self._kinds[name].absent).reshape(column.shape))

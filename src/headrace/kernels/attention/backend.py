@@ -20,6 +20,7 @@ class Packing:
     longest: int  # tokens in the longest document
     one_per_row: bool
     targets: int | None = None  # the most in a sequence
+    branch_multiple: int = 0  # Branches start at multiples of it, in depth and in the sequence. With 0 there are none.
 
 
 def choose_backend(

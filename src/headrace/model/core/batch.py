@@ -10,6 +10,7 @@ from torch import Tensor
 
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.loss import cross_entropy
+from headrace.kernels.forest import Forest
 from headrace.model.core.context_parallel import ContextParallel
 
 
@@ -41,8 +42,8 @@ class Batch:
 
     tokens: Tensor  # [T]
     targets: Tensor  # [T], the token to predict, or negative
-    positions: Tensor  # [R, S]
-    lengths: Tensor  # [R, S], of the token's document; 0 for padding
+    forest: Forest
+    lengths: Tensor  # [R, S], of an example that the token is in; 0 for padding. It says nothing of the layout.
     target_weight: Tensor  # [1], 1 / the denominator of the step's loss: its targets, or its pairs
     mtp_weight: Tensor  # [1], 1 / targets that multi-token prediction has too
     sequence_weight: Tensor  # [R, 1], 1 / (real tokens of the sequence * real tokens of the step)
@@ -52,6 +53,12 @@ class Batch:
     objective: "Objective | None" = None  # where it is not the cross-entropy
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # [T, ...], in fixed buffers
     cp: ContextParallel | None = None  # With it, all other fields describe only this rank's tokens.
+    mtp_targets: Tensor | None = None  # [T], the token after the next, or negative
+
+    @property
+    def positions(self) -> Tensor:
+        """Each token's position in its examples, [R, S]."""
+        return self.forest.positions
 
 
 class Column(NamedTuple):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from headrace.kernels.forest import Forest
 from headrace.kernels.scan.causal_conv import MAX_KERNEL_SIZE
 
 HALO = MAX_KERNEL_SIZE - 1  # the most tokens that a stage takes from a neighbour
@@ -32,7 +33,7 @@ class ContextParallel:
     group: dist.ProcessGroup
     size: int
     rank: int
-    positions: Tensor  # [R, S], of the whole sequences
+    forest: Forest  # of the whole sequences
     lengths: Tensor
 
     def _all_to_all(self, sent: Tensor) -> Tensor:
@@ -46,7 +47,7 @@ class ContextParallel:
         return self._all_to_all(x.expand(self.size, *x.shape))
 
     def _by_sequence(self, x: Tensor) -> Tensor:
-        return x.unflatten(0, (len(self.positions), -1))
+        return x.unflatten(0, (len(self.forest.positions), -1))
 
     def all_gather(self, local: Tensor) -> Tensor:
         """The whole sequences [R, S, ...], from each rank's tokens."""
@@ -64,9 +65,8 @@ class ContextParallel:
         """The Ulysses all-to-all: from all heads of this rank's tokens, [T, heads, ...], to its heads of all tokens."""
         repeated = x[:, :, None].expand(-1, -1, replicas, *x.shape[2:]).flatten(1, 2)
         by_rank = self._padded(repeated).unflatten(1, (self.size, -1)).movedim(1, 0)
-        return (
-            self._all_to_all(by_rank).unflatten(1, (len(self.positions), -1)).movedim(0, 1).flatten(0, 2).contiguous()
-        )
+        received = self._all_to_all(by_rank).unflatten(1, (len(self.forest.positions), -1))
+        return received.movedim(0, 1).flatten(0, 2).contiguous()
 
     def heads_to_seq(self, x: Tensor, heads: int, replicas: int = 1) -> Tensor:
         """The transpose of `seq_to_heads`."""

@@ -33,7 +33,7 @@ def attend(
 
     local_sinks = None if sinks is None else cp.local_heads(sinks)
     out, attend_backward = backend.attend(
-        *seq_to_heads(q, k, v), cp.positions, cp.lengths, batch.packing, scale, window, local_sinks
+        *seq_to_heads(q, k, v), cp.forest.positions, cp.lengths, batch.packing, scale, window, local_sinks
     )
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, wants_sinks: bool) -> Any:
@@ -65,7 +65,7 @@ def scan(batch: Batch, x: ScanInputs, scale: float, delta: bool, saving: bool) -
         beta=cp.seq_to_heads(x.beta),
         skip=None if x.skip is None else cp.local_heads(x.skip),
     )
-    out, scan_backward = chunk_scan.chunk_scan(cp.positions, local, scale, delta, saving)
+    out, scan_backward = chunk_scan.chunk_scan(cp.forest.positions, local, scale, delta, saving)
 
     def backward(dout: Tensor, dq: Tensor, dk: Tensor) -> ScanGradients:
         local_dq = torch.empty_like(local.q)

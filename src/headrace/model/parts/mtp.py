@@ -22,8 +22,8 @@ from headrace.model.core.weight import Weight, matrix, norm_weight
 
 
 def _has_next(batch: Batch) -> Tensor:
-    """A mask [T] of the tokens whose document has a next one."""
-    return (batch.positions + 1 < batch.lengths).flatten()
+    """A mask [T] of the tokens that have a next one. Under MTP, all children of a token are the same token."""
+    return batch.forest.subtree_sizes.flatten() > 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,8 +150,9 @@ class MtpHeads(LossStage):
         dtrunk = self.main.loss(weights, gradients, {"hidden": flow["trunk"]}, batch, loss_sums)
         if gradients is None:  # Evaluation is of the main model.
             return {}
-        targets = roll(batch.targets, -1, batch).masked_fill_(~_has_next(batch), -1)
-        ahead = replace(batch, targets=targets, target_weight=batch.mtp_weight * self.loss_weight, objective=None)
+        assert batch.mtp_targets is not None
+        target_weight = batch.mtp_weight * self.loss_weight
+        ahead = replace(batch, targets=batch.mtp_targets, target_weight=target_weight, objective=None)
         if "head" in gradients:
             gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}
         dflow = self.second.loss(weights, gradients, flow, ahead, replace(loss_sums, loss=loss_sums.mtp_loss))
