@@ -13,7 +13,7 @@ from headrace.cli.commands.bench.run import run_bench
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.planner.hardware import load_hardware
-from headrace.runtime.moe.token_dispatcher import PeerDispatcher
+from headrace.runtime.moe.message_dispatchers import PeerDispatcher
 from tests.ranks import on_ranks
 
 

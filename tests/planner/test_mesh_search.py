@@ -15,6 +15,7 @@ from headrace.planner.machine import described_machine
 from headrace.planner.mesh_search import _seconds, fastest_mesh
 from headrace.planner.request import PlanRequest
 from headrace.planner.search import can_fit, search
+from headrace.schedule.exchange import PeerExchange
 from headrace.schedule.mesh import Mesh
 from headrace.train.build import _check_may_fit, _on_fastest_mesh
 from tests.planner.test_search import CONFIG, make_request
@@ -61,7 +62,7 @@ def test_given_axes_stay_and_so_does_the_leanest_mesh_where_nothing_fits():
 
 
 def test_the_peer_exchange_stays_in_its_domain():
-    assert fastest_mesh(replace(on_two_nodes(40), mesh=replace(LEAST_MEMORY, peer=True))).ep <= 8
+    assert fastest_mesh(replace(on_two_nodes(40), mesh=replace(LEAST_MEMORY, exchange=PeerExchange()))).ep <= 8
 
 
 def test_a_long_row_is_not_refused_because_the_first_mesh_cannot_slice_it():

@@ -347,8 +347,8 @@ class Options:
         return self.seq_len or USUAL_SEQ_LEN
 
     @property
-    def axes(self) -> tuple[int | None, int | None, int | None, int | None, bool]:
-        return self.gtp, self.ep, self.egtp, self.cp, self.exchange == "peer"
+    def axes(self) -> tuple[int | None, int | None, int | None, int | None, str]:
+        return self.gtp, self.ep, self.egtp, self.cp, self.exchange
 
     @property
     def mesh_is_open(self) -> bool:

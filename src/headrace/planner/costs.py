@@ -51,7 +51,7 @@ class Costs:
     block_input: int = 0  # bytes that recompute keeps of each block
     carried: int = 0  # bytes that a micro-batch has between two blocks beside that
     columns: int = 0  # bytes that a micro-batch has for its objective
-    symmetric_buffer: int = 0  # bytes that other ranks write tokens into
+    exchange_buffer: int = 0  # bytes that the token dispatcher keeps
     step_sums: int = 0  # bytes of the step's sums
     # Kernels that run beside compute take its bandwidth, so they are charged to the `sum` and `end` operations.
     norm: Work = Work()

@@ -35,11 +35,8 @@ def _sizes(request: PlanRequest, micro_batch_size: int, element: int) -> Sizes:
     if mesh.ep > 1 and spec.experts:
         capacity = initial_capacity(tokens, mesh.ep, spec.experts, spec.top_k)
         filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
-        sent = (
-            balanced_tokens_per_peer(tokens, mesh.ep, spec.experts, spec.top_k)
-            if mesh.peer
-            else capacity.tokens_per_peer
-        )
+        real = balanced_tokens_per_peer(tokens, mesh.ep, spec.experts, spec.top_k)
+        sent = capacity.tokens_per_peer if mesh.exchange.is_all_to_all else real
     return Sizes(
         sequences=micro_batch_size,
         seq_len=request.options.sequence_length,
@@ -54,6 +51,12 @@ def _sizes(request: PlanRequest, micro_batch_size: int, element: int) -> Sizes:
         message=capacity.tokens_per_peer,
         sent=sent,
     )
+
+
+def _exchange_buffer(request: PlanRequest, sizes: Sizes) -> int:
+    if sizes.ep_size == 1 or not request.spec.experts:
+        return 0
+    return request.mesh.exchange.buffer_bytes(sizes.ep_size, sizes.message, sizes.token_bytes, sizes.top_k)
 
 
 def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, micro_batch_size: int) -> Costs:
@@ -113,7 +116,7 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
         # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
         carried=residual if model.spec.mtp_loss_weight else 0,
         columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),
-        symmetric_buffer=micro_batch.exchanged if mesh.peer else 0,
+        exchange_buffer=_exchange_buffer(request, micro_batch),
         step_sums=StepSums.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
         norm=Work(traffic=sum(shards) * gradient),
         update=Work(traffic=sum(shards) * updated + requantized, kernels=len(shards)),

@@ -173,6 +173,7 @@ def with_communicators(machine: Machine, options: Options, spec: Spec, mesh: Mes
     hardware = machine.hardware
     opened = {(mesh.members(name.group, 0), name.stream) for name in plan.communicators}
     exchanges = any("all_to_all" in collectives for collectives in plan.collectives.values())
-    peers = min(max(1 if mesh.peer else mesh.ep, mesh.cp), hardware.gpus_per_node) - 1 if exchanges else 0
+    ep = mesh.ep if mesh.exchange.is_all_to_all else 1
+    peers = min(max(ep, mesh.cp), hardware.gpus_per_node) - 1 if exchanges else 0
     gib = len(opened) * hardware.nccl_communicator_gib + peers * hardware.nccl_peer_gib
     return machine.reserving(int(gib * 2**30))

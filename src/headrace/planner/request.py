@@ -36,12 +36,7 @@ class PlanRequest:
             raise UserError("--weight-format nvfp4 is for frozen experts. Give --lora-rank as well, or use mxfp8.")
         if self.options.weight_format == "nvfp4" and not self.spec.experts:
             raise UserError("--weight-format nvfp4 is for experts, and this model has none. Use mxfp8.")
-        domain = self.machine.hardware.ranks_per_domain(self.mesh.ranks)
-        if self.mesh.peer and domain % self.mesh.ep:
-            raise UserError(
-                f"--exchange peer needs each --ep group in one NVLink domain, and those have {domain} ranks. "
-                f"Give an --ep that divides {domain}, or use --exchange collective."
-            )
+        self.mesh.exchange.check_group(self.mesh.ep, self.machine.hardware.ranks_per_domain(self.mesh.ranks))
         if self.options.matmul != "bf16" and not self.machine.hardware.has_fp8:
             raise UserError(
                 f"--matmul {self.options.matmul} needs FP8, which this GPU ({self.machine.hardware.name}) lacks. "

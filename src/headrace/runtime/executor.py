@@ -17,16 +17,9 @@ from headrace.model.core.stage import SCALES, Flow, Gradient, Gradients, Tape, W
 from headrace.model.core.weight import Weight
 from headrace.runtime.buffers import Buffers, StepSums
 from headrace.runtime.distributed.context import DistContext
+from headrace.runtime.moe.build import build_dispatcher
 from headrace.runtime.moe.stages import ExpertGroup
-from headrace.runtime.moe.token_dispatcher import (
-    AllToAllDispatcher,
-    Capacity,
-    PeerDispatcher,
-    TokenDispatcher,
-    grown_capacity,
-    initial_capacity,
-    symmetric_buffer_bytes,
-)
+from headrace.runtime.moe.token_dispatcher import Capacity, grown_capacity, initial_capacity
 from headrace.runtime.parallelize import list_stages
 from headrace.runtime.storage import Storage
 from headrace.runtime.streams import Streams
@@ -69,9 +62,9 @@ class Executor:
         self._micro_batches: dict[int, _MicroBatch] = defaultdict(_MicroBatch)
         self._transposes: dict[int, Weights] = {}  # by stage
         self._revisited = {op.use.stage for op in plan.ops if op.use and op.use.phase in ("recompute", "backward")}
-        self._ep_group = self.groups.get(Communicator("ep", COMPUTE))
+        self._dispatches = Communicator("ep", COMPUTE) in self.groups
         self.set_capacity(
-            initial_capacity(tokens, plan.mesh.ep, spec.experts, spec.top_k) if self._ep_group else Capacity(0, 0)
+            initial_capacity(tokens, plan.mesh.ep, spec.experts, spec.top_k) if self._dispatches else Capacity(0, 0)
         )
 
     def set_capacity(self, capacity: Capacity) -> None:
@@ -79,21 +72,16 @@ class Executor:
         self.capacity = capacity
         mesh = self.plan.mesh
         group = None
-        if self._ep_group:
-            local = mesh.local_experts(self.model.spec.experts)
-            dispatcher = self._dispatcher(self._ep_group, local, capacity.tokens_per_peer)
+        if self._dispatches:
+            spec = self.model.spec
+            dtype = self.storage.dtypes["value"]
+            tokens = len(self.batches[0].tokens)
+            dispatcher = build_dispatcher(
+                self.world, mesh, spec, dtype, self.storage.device, tokens, capacity.tokens_per_peer
+            )
+            local = mesh.local_experts(spec.experts)
             group = ExpertGroup(dispatcher, local, capacity.assignments, self.step_sums.demand[self.world.rank])
         self.stages = list_stages(self.model, mesh, self.plan.model_graph.slices, group)
-
-    def _dispatcher(self, group: dist.ProcessGroup, experts: int, message: int) -> TokenDispatcher:
-        if not self.plan.mesh.peer:
-            return AllToAllDispatcher(group, experts, message)
-        spec = self.model.spec
-        storage = self.storage
-        size = symmetric_buffer_bytes(
-            group.size(), message, spec.hidden_size * storage.dtypes["value"].itemsize, spec.top_k
-        )
-        return PeerDispatcher(group, experts, message, self.world.symmetric_buffer(group, size, storage.device))
 
     def grow_capacity(self, step_sums: StepSums) -> bool:
         """Grows the capacity if the step behind `step_sums`, on the host, overflowed it. All ranks decide alike."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headrace.errors import UserError
+from headrace.schedule.exchange import EXCHANGES, Exchange
 from headrace.schedule.model_graph import WeightNode
 
 Group = Literal["all", "gtp", "gtp_replicas", "ep", "egtp", "egtp_replicas", "cp"]
@@ -40,7 +41,11 @@ class Mesh:
     ep: int = 1
     egtp: int = 1
     cp: int = 1  # Ranks that divide each of their sequences. It has no part in where weights live.
-    peer: bool = False  # Whether tokens are written straight into the memory of the `ep` ranks.
+    exchange: Exchange = Exchange()  # How tokens travel between the `ep` ranks.
+
+    @property
+    def peer(self) -> bool:
+        return self.exchange.name == "peer"
 
     @property
     def dp_size(self) -> int:
@@ -86,8 +91,8 @@ class Mesh:
         flags = f"--gtp {self.gtp} --ep {self.ep} --egtp {self.egtp}"
         if self.cp > 1:
             flags += f" --cp {self.cp}"
-        if self.peer:
-            flags += " --exchange peer"
+        if self.exchange != Exchange():
+            flags += f" --exchange {self.exchange.name}"
         return flags
 
     def __str__(self) -> str:
@@ -129,7 +134,7 @@ def choose_mesh(
     ep: int | None,
     egtp: int | None,
     cp: int | None = None,
-    peer: bool = False,
+    exchange: str = "collective",
 ) -> Mesh:
     """The mesh for the given axes.
 
@@ -138,12 +143,13 @@ def choose_mesh(
     sizes = ", ".join(map(str, divisors(ranks)))
     of = f"the number of ranks, {ranks}"
     cp = cp or 1
+    kind = EXCHANGES[exchange]
     if ranks % cp:
         raise UserError(f"--cp {cp} does not divide {of}. Choose from {sizes}, or change --nproc.")
     if (gtp, ep, egtp) == (None, None, None):
         ep = math.gcd(ranks, ranks_per_node, experts) if experts else 1
-        return Mesh(ranks, gtp=ranks, ep=ep, egtp=ranks // ep, cp=cp, peer=peer)
-    mesh = Mesh(ranks, gtp or 1, ep or 1, egtp or 1, cp, peer)
+        return Mesh(ranks, gtp=ranks, ep=ep, egtp=ranks // ep, cp=cp, exchange=kind)
+    mesh = Mesh(ranks, gtp or 1, ep or 1, egtp or 1, cp, kind)
     if ranks % mesh.gtp:
         raise UserError(f"--gtp {mesh.gtp} does not divide {of}. Choose from {sizes}, or change --nproc.")
     if ranks % (mesh.ep * mesh.egtp):

@@ -163,7 +163,7 @@ class Plan:
         """The kinds of collective that run on each communicator."""
         kinds: dict[Communicator, set[Collective]] = {name: set() for name in self.communicators}
         for op in self.ops:
-            if op.communicator and not (op.use and op.group == "ep" and self.mesh.peer):
+            if op.communicator and (op.group != "ep" or self.mesh.exchange.is_all_to_all):
                 kinds[op.communicator].add(_COLLECTIVES[op.kind])
         return kinds
 

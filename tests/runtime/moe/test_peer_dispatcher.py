@@ -12,7 +12,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.cli.launch import rank_environment
-from headrace.runtime.moe.token_dispatcher import Capacity, PeerDispatcher, symmetric_buffer_bytes
+from headrace.runtime.moe.message_dispatchers import PeerDispatcher
+from headrace.runtime.moe.token_dispatcher import Capacity
+from headrace.schedule.exchange import PeerExchange
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Communicator
 from tests.ranks import on_ranks
@@ -80,7 +82,7 @@ def test_six_steps_equal_the_collectives_through_an_overflow_poison_and_delays(m
 
 
 def written(world, device):
-    """The bytes of this rank's buffer that a route, a dispatch and a combine write, and those of its real tokens."""
+    """The bytes of this rank's buffer that a dispatch and a combine write, and those of its real tokens."""
     device = world.select_gpu() if device == "cuda" else torch.device("cpu")
     tokens = 256
     top_k = 4
@@ -88,7 +90,7 @@ def written(world, device):
     local = 8
     ranks = world.size
     group = world.group(Mesh(ranks, ep=ranks), Communicator("ep", COMPUTE), device)
-    buffer = world.symmetric_buffer(group, symmetric_buffer_bytes(ranks, tokens, 2 * width, top_k), device)
+    buffer = world.symmetric_buffer(group, PeerExchange().buffer_bytes(ranks, tokens, 2 * width, top_k), device)
     dispatcher = PeerDispatcher(group, local, tokens, buffer)
     swap = buffer.swap
     changed = []
@@ -105,8 +107,8 @@ def written(world, device):
     everyone[:, 100:] = -1  # padding
     x = torch.rand(tokens, width).bfloat16().to(device)
     experts = everyone[world.rank].to(device)
-    handle = dispatcher.route(experts, torch.rand(tokens, top_k).to(device))[3]
-    back = dispatcher.combine(dispatcher.dispatch(x, handle)(), handle)(None)
+    arrived = dispatcher.dispatch(x, experts, torch.rand(tokens, top_k).to(device), overlap=False)()
+    back = dispatcher.combine(arrived.rows, arrived.handle, None)
     visits = torch.stack([(everyone // local == rank).any(2) for rank in range(ranks)], 2)  # [sender, token, receiver]
     assert torch.equal(back, (x.float() * visits[world.rank].sum(1, keepdim=True).to(device)).bfloat16())
     return sum(changed), 2 * width * int(visits[..., world.rank].sum() + visits[world.rank].sum())

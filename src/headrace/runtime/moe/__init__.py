@@ -1,1 +1,1 @@
-"""Expert parallelism: the token dispatcher, and the dispatch and combine stages that call it."""
+"""Expert parallelism: the token dispatchers, and the dispatch and combine stages that call them."""

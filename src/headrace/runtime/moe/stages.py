@@ -1,10 +1,11 @@
 """The dispatch and combine stages of expert parallelism, around FC2.
 
-Between them, the flow holds the tokens that this rank has received.
+Between them, the flow holds the tokens that this rank has received, and the dispatcher's "handle".
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,7 @@ from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
 from headrace.model.parts.experts import FC1
-from headrace.runtime.moe.token_dispatcher import TokenDispatcher, sort_by_key
-
-_HANDLE = "handle "
+from headrace.runtime.moe.token_dispatcher import Dispatched, Handle, TokenDispatcher, sort_by_key
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,12 @@ class ExpertGroup:
     experts: int
     assignments: int  # the capacity
     demand: Tensor  # [2]: the largest `Capacity` that this rank has needed in the step
+
+
+class _Kept(NamedTuple):
+    routing: Flow  # of the received tokens
+    handle: Handle
+    home_index: Tensor  # the router's "permuted_index"
 
 
 def _unpermute(values: Tensor, permuted_index: Tensor) -> Tensor:
@@ -97,55 +102,65 @@ class Dispatch(_ExpertParallelStage):
             recompute=recompute,
         )
 
-    def _route(self, flow: Flow) -> tuple[Flow, Flow, Tensor]:
+    def _sort(self, arrived: Dispatched) -> Flow:
+        """Sorts the received tokens by expert, as a router does, and notes the capacity that they need."""
         group = self.group
-        experts, topk_weights, longest, handle = group.dispatcher.route(
-            flow["experts"], _unpermute(flow["topk_weights"], flow["permuted_index"])
-        )
+        experts = arrived.experts
         order, places, offsets = sort_by_key(experts.masked_fill(experts < 0, group.experts), group.experts)
-        torch.maximum(group.demand, torch.stack([longest, offsets[-1]]).double(), out=group.demand)
+        torch.maximum(group.demand, torch.stack([arrived.longest, offsets[-1]]).double(), out=group.demand)
         order = order[: group.assignments]
-        routing = {
-            "topk_weights": topk_weights.flatten()[order],
+        return {
+            "topk_weights": arrived.topk_weights.flatten()[order],
             "tokens": (order // experts.shape[1]).int(),
             "permuted_index": places.masked_fill((experts < 0) | (places >= group.assignments), -1).int(),
             "offsets": offsets.clamp(max=group.assignments).int(),
         }
-        return routing, handle, flow["permuted_index"]
+
+    def _send(self, flow: Flow, tape: Tape) -> Callable[[], Tensor]:
+        """Starts the dispatch. After its wait, the tape keeps the routing, which recompute and backward follow."""
+        dispatcher = self.group.dispatcher
+        overlap = bool(self.shared)
+        if tape.kept:
+            return dispatcher.redispatch(flow["normed"], tape.kept.handle, overlap)
+        home_index = flow["permuted_index"]
+        topk_weights = _unpermute(flow["topk_weights"], home_index)
+        arrive = dispatcher.dispatch(flow["normed"], flow["experts"], topk_weights, overlap)
+
+        def wait() -> Tensor:
+            arrived = arrive()
+            tape.kept = _Kept(self._sort(arrived), arrived.handle, home_index)
+            return arrived.rows
+
+        return wait
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        tape.kept = tape.kept or self._route(flow)
-        routing, handle, _ = tape.kept
         tape.saved = [Tape(tape.saving) for _ in (*self.shared, self.fc1)]
         *tapes, fc1_tape = tape.saved
-        wait = self.group.dispatcher.dispatch(flow["normed"], handle)
+        wait = self._send(flow, tape)
         for stage, own in zip(self.shared, tapes, strict=True):
             flow = stage.forward(weights, flow, batch, own, loss_sums)
-        away = {
-            **without(flow, "hidden"),
-            **routing,
-            **{_HANDLE + name: tensor for name, tensor in handle.items()},
-            **({"home": flow["hidden"]} if "hidden" in flow else {}),
-            "normed": wait(),
-        }
+        rows = wait()
+        routing, handle, _ = tape.kept
+        home = {"home": flow["hidden"]} if "hidden" in flow else {}
+        away = {**without(flow, "hidden"), **routing, **home, "handle": handle, "normed": rows}
         return self.fc1.forward(weights, away, batch, fc1_tape, loss_sums)
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        dispatcher = self.group.dispatcher
         routing, handle, home_index = tape.kept
         *tapes, fc1_tape = tape.saved
-        by_token = dispatcher.combine(_unpermute(dflow["topk_weights"], routing["permuted_index"]), handle)(None)
         dflow, add_gradients = self.fc1.input_gradient(weights, dflow, fc1_tape)
-        wait = dispatcher.combine(dflow["normed"], handle)
+        by_row = _unpermute(dflow["topk_weights"], routing["permuted_index"])
+        wait = self.group.dispatcher.dispatch_backward(dflow["normed"], by_row, handle)
         add_gradients(gradients)
         dflow = {**without(dflow, "home", "normed"), "hidden": dflow["home"]}
         for stage, own in zip(self.shared, tapes, strict=True):
             dflow = stage.backward(weights, gradients, dflow, batch, own)
+        dnormed, by_token = wait(dflow.get("normed"))
 
         spare = home_index.numel()  # Padding writes to one more element, which nothing reads.
         index = home_index.masked_fill(home_index < 0, spare).flatten().long()
         dtopk_weights = by_token.new_empty(spare + 1).scatter_(0, index, by_token.flatten())[:spare]
-        return {**dflow, "topk_weights": dtopk_weights, "normed": wait(dflow.get("normed"))}
+        return {**dflow, "topk_weights": dtopk_weights, "normed": dnormed}
 
 
 class Combine(_ExpertParallelStage):
@@ -157,14 +172,10 @@ class Combine(_ExpertParallelStage):
         return StageCost(_exchange_work(sizes), _exchange_work(sizes))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        names = [name for name in flow if name.startswith(_HANDLE)]
-        tape.kept = {name.removeprefix(_HANDLE): flow[name] for name in names}
-        hidden = self.group.dispatcher.combine(flow["hidden"], tape.kept)(flow.get("home"))
-        return {**without(flow, "home", *names), "hidden": hidden}
+        tape.kept = flow["handle"]
+        hidden = self.group.dispatcher.combine(flow["hidden"], tape.kept, flow.get("home"))
+        return {**without(flow, "home", "handle"), "hidden": hidden}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        return {
-            **dflow,
-            "home": dflow["hidden"],
-            "hidden": self.group.dispatcher.dispatch(dflow["hidden"], tape.kept)(),
-        }
+        drows = self.group.dispatcher.combine_backward(dflow["hidden"], tape.kept)
+        return {**dflow, "home": dflow["hidden"], "hidden": drows}

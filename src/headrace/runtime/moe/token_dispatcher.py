@@ -1,4 +1,4 @@
-"""The MoE token dispatcher of expert parallelism: over all-to-all, or straight into the memory of the other ranks.
+"""The interface of expert parallelism's token dispatchers, and their capacity.
 
 P ranks each hold L experts. A token goes once to each rank that holds any of its experts, in messages of C rows, so a
 rank receives R = P * C rows. All shapes are static.
@@ -7,17 +7,13 @@ rank receives R = P * C rows. All shapes are static.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from headrace.kernels.moe.routing import combine
-from headrace.runtime.distributed.symmetric_memory import SymmetricBuffer
-
-Handle = dict[str, Tensor]
-"""The state with which one micro-batch's dispatch is repeated or reversed."""
+Handle = Any
+"""The state with which one micro-batch's dispatch is repeated or reversed. Only its dispatcher looks inside."""
 
 
 class Capacity(NamedTuple):
@@ -69,112 +65,44 @@ def sort_by_key(keys: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
     return order, places.view_as(keys), offsets
 
 
+class Dispatched(NamedTuple):
+    """The tokens that a rank has received. A row without any expert here is undefined, and so are its weights."""
+
+    rows: Tensor  # [R, H]
+    experts: Tensor  # [R, K] int32, counted from this rank's first; -1 for one that is not here
+    topk_weights: Tensor  # [R, K] fp32
+    longest: Tensor  # the `tokens_per_peer` that this rank needed in order to send all of its tokens
+    handle: Handle
+
+
 class TokenDispatcher(ABC):
     """The token dispatcher: sends each token to the ranks of its experts (dispatch), and sums the results (combine).
 
-    `dispatch` and `combine` only start a transfer, and return what finishes it. No other exchange may come between.
+    Its methods are collective. One that returns a function has only started its transfer, and that function waits for
+    it. No other exchange may come between the two. `overlap` says that other work will.
     """
 
-    def __init__(self, group: dist.ProcessGroup, local_experts: int, message: int) -> None:
-        self.group = group
-        self.local_experts = local_experts
-        self.message = message
+    @abstractmethod
+    def dispatch(self, x: Tensor, experts: Tensor, topk_weights: Tensor, overlap: bool) -> Callable[[], Dispatched]:
+        """Sends the tokens x [T, H], with their experts (-1 for padding) and those experts' weights, both [T, K]."""
 
     @abstractmethod
-    def _counts_in(self, counts_out: Tensor) -> Tensor:
-        """The number of rows that will arrive from each rank, [P]."""
+    def redispatch(self, x: Tensor, handle: Handle, overlap: bool) -> Callable[[], Tensor]:
+        """Sends rows the way that an earlier dispatch went, [T, H] to [R, H]."""
 
     @abstractmethod
-    def _exchange(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
-        """Sends the rows of x at `picks` [R], or x. The result may be `lasting`, or hold only until the next swap."""
+    def dispatch_backward(
+        self, drows: Tensor, dtopk_weights: Tensor, handle: Handle
+    ) -> Callable[[Tensor | None], tuple[Tensor, Tensor]]:
+        """The transpose of `dispatch`: the gradients of x and of the weights. The wait adds the first to a base.
 
-    def _used(self, counts: Tensor) -> Tensor:
-        """The mask of the rows that the messages use, [R, 1]."""
-        return (torch.arange(self.message, device=counts.device) < counts[:, None]).view(-1, 1)
-
-    def route(self, experts: Tensor, topk_weights: Tensor) -> tuple[Tensor, Tensor, Tensor, Handle]:
-        """Exchanges the routing: each token's experts (-1 for padding) and their weights, both [T, K].
-
-        Returns those of the received rows, [R, K], with experts counted from this rank's first and -1 for any that is
-        not here; the length of the longest message that was wanted; and the handle.
+        `dtopk_weights` [R, K] must be zero for experts that are not here.
         """
-        ranks = self.group.size()
-        top_k = experts.shape[1]
-        peers = experts // self.local_experts
-        repeated = (peers[:, :, None] == peers[:, None, :]).tril(-1).any(2)
-        peers = peers.masked_fill(repeated | (experts < 0), ranks).long()
-        order, places, offsets = sort_by_key(peers.int(), ranks)
 
-        rows = places - offsets[peers]
-        counts = offsets.diff().clamp(max=self.message)
-        sent = (peers < ranks) & (rows < self.message)
-        wanted = offsets[:-1, None] + torch.arange(self.message, device=experts.device)  # [P, C]
-        handle = {
-            "senders": order[wanted.flatten().clamp(max=len(order) - 1)] // top_k,
-            "returns": (peers * self.message + rows).masked_fill(~sent, -1).int(),
-            "out": counts,
-            "in": self._counts_in(counts),
-        }
+    @abstractmethod
+    def combine(self, y: Tensor, handle: Handle, base: Tensor | None) -> Tensor:
+        """Sums each token's rows, in a fixed order, onto a base: [R, H] to [T, H]."""
 
-        # Expert numbers are exact in fp32, so they travel with their weights.
-        routing = torch.cat([experts.float(), topk_weights], dim=1)[handle["senders"]].where(self._used(counts), -1)
-        received, topk_weights = (
-            self._exchange(routing, None, counts, False)().where(self._used(handle["in"]), -1).chunk(2, dim=1)
-        )
-        local = received.int() - self.group.rank() * self.local_experts
-        return (
-            local.masked_fill((local < 0) | (local >= self.local_experts), -1),
-            topk_weights,
-            offsets.diff().max(),
-            handle,
-        )
-
-    def dispatch(self, x: Tensor, handle: Handle) -> Callable[[], Tensor]:
-        """Copies each token's row to the ranks that have its experts, [T, H] to [R, H]. Unused rows are undefined."""
-        return self._exchange(x, handle["senders"], handle["out"], lasting=True)
-
-    def combine(self, y: Tensor, handle: Handle) -> Callable[[Tensor | None], Tensor]:
-        """Sums each token's rows, in a fixed order, onto a base: [R, H] to [T, H], the transpose of `dispatch`."""
-        wait = self._exchange(y, None, handle["in"], lasting=False)
-        return lambda base: combine(wait(), handle["returns"], base)
-
-
-class AllToAllDispatcher(TokenDispatcher):
-    """The dispatcher that sends whole messages by all-to-all. Rows that a message does not use have no expert."""
-
-    def _counts_in(self, counts_out: Tensor) -> Tensor:
-        return torch.full_like(counts_out, self.message)
-
-    def _exchange(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
-        rows = x if picks is None else x.index_select(0, picks)
-        received = torch.empty_like(rows)
-        work = dist.all_to_all_single(received, rows, group=self.group, async_op=True)
-
-        def wait() -> Tensor:
-            work.wait()
-            return received
-
-        return wait
-
-
-def symmetric_buffer_bytes(ranks: int, message: int, row: int, top_k: int) -> int:
-    """The size of a `PeerDispatcher`'s buffer.
-
-    `row` is the bytes of a token's vector. Its experts and their weights travel in a transfer of their own.
-    """
-    return ranks * message * max(row, 2 * top_k * 4)
-
-
-class PeerDispatcher(TokenDispatcher):
-    """The dispatcher that writes into the other ranks' symmetric memory. Only the rows that are used cross a link."""
-
-    def __init__(self, group: dist.ProcessGroup, local_experts: int, message: int, buffer: SymmetricBuffer) -> None:
-        super().__init__(group, local_experts, message)
-        self.buffer = buffer
-
-    def _counts_in(self, counts_out: Tensor) -> Tensor:
-        return self.buffer.swap(counts_out[:, None], None, torch.ones_like(counts_out), 1)().flatten().clone()
-
-    def _exchange(self, x: Tensor, picks: Tensor | None, counts: Tensor, lasting: bool) -> Callable[[], Tensor]:
-        wait = self.buffer.swap(x, picks, counts, self.message)
-        return (lambda: wait().clone()) if lasting else wait
+    def combine_backward(self, dy: Tensor, handle: Handle) -> Tensor:
+        """The transpose of `combine`, [T, H] to [R, H]."""
+        return self.redispatch(dy, handle, overlap=False)()
