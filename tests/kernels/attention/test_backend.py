@@ -3,6 +3,7 @@
 import itertools
 import weakref
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,7 @@ from headrace.kernels import arch
 from headrace.kernels.attention.backend import Packing, attend, choose_backend
 from headrace.kernels.attention.sinks import add_sinks, sinks_gradient
 from headrace.kernels.attention.varlen_attention import varlen_attention
+from headrace.kernels.forest import Forest, link_tokens
 from headrace.kernels.selection import triton_kernel
 from tests.tiny import relative_error
 
@@ -17,10 +19,10 @@ from tests.tiny import relative_error
 def geometry(rows, device):
     """`rows` has the lengths of each sequence's documents. A negative one is padding."""
     counts = [*itertools.chain(*rows)]
-    positions = torch.cat([torch.arange(abs(n)) for n in counts])
-    lengths = torch.cat([torch.full((abs(n),), max(n, 0)) for n in counts])
+    positions = np.concatenate([np.arange(abs(n), dtype=np.int32) for n in counts]).reshape(len(rows), -1)
+    real = np.repeat(np.greater(counts, 0), np.abs(counts)).reshape(positions.shape)
     packing = Packing(max(counts), one_per_row=len(counts) == len(rows))
-    return *(x.view(len(rows), -1).int().to(device) for x in (positions, lengths)), packing
+    return Forest(*(torch.from_numpy(x).to(device) for x in (positions, *link_tokens(positions, real)))), packing
 
 
 def operands(tokens, heads, kv_heads, size, value_size, sinks, device, dtype):
@@ -59,8 +61,8 @@ def test_masked_attention(window, sinks):
     assert all(error < 1e-5 for error in measured), measured
 
 
-def in_triton(q, k, v, positions, lengths, packing, scale, window, sinks=None):
-    return triton_kernel(varlen_attention.__wrapped__)(q, k, v, positions, lengths, scale, window, sinks)
+def in_triton(q, k, v, forest, packing, scale, window, sinks=None):
+    return triton_kernel(varlen_attention.__wrapped__)(q, k, v, forest, scale, window, sinks)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +134,7 @@ PACKED = [[333, 1, 129, 100, -37], [600]]
     ],
 )
 def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
-    chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, geometry(rows, "cpu")[2], sizes[3])
+    chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, geometry(rows, "cpu")[1], sizes[3])
     if sizes != MOONLIGHT or arch.is_hopper(torch.device("cuda")):
         assert chosen == backend
     measured = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)

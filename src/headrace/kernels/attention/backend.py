@@ -1,4 +1,4 @@
-"""Causal attention within the documents of packed sequences: the entry point, and the choice of its backend."""
+"""Causal attention within the examples of packed sequences: the entry point, and the choice of its backend."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.kernels.attention import cudnn
 from headrace.kernels.attention.varlen_attention import Backward, masked_attention, varlen_attention
+from headrace.kernels.forest import Forest
 
 Backend = Literal["cudnn", "triton", "masked"]
 
@@ -36,7 +37,8 @@ def choose_backend(
     if device.type != "cuda" or max(head_dim, value_dim) > 512:
         return "masked"
     # A causal mask alone hides the padding at the end of a sequence from its one document.
-    plain_causal = packing.one_per_row and (window is None or window >= packing.longest)
+    one_document = packing.one_per_row and not packing.branch_multiple
+    plain_causal = one_document and (window is None or window >= packing.longest)
     return "cudnn" if plain_causal and cudnn.supports(device, dtype, head_dim, value_dim) else "triton"
 
 
@@ -44,8 +46,7 @@ def attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    positions: Tensor,
-    lengths: Tensor,
+    forest: Forest,
     packing: Packing,
     scale: float,
     window: int | None,
@@ -54,11 +55,11 @@ def attend(
     """Causal grouped-query attention, with an optional sliding window and sinks. Returns the result and its backward.
 
     q [T, heads, D], k [T, kv_heads, D] and v [T, kv_heads, Dv] give [T, heads, Dv]. sinks [heads] are fp32.
-    positions [R, T / R] restart in each document, and `lengths` are those of each token's document, or 0 for padding.
-    The result for padding is finite, and otherwise undefined. A window counts the query's own position.
+    A query sees itself and its ancestors in the forest [R, T / R]. A window counts positions, the query's own included.
+    The result for padding is finite, and otherwise undefined.
     """
     backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1])
     if backend == "cudnn":
-        return cudnn.attend(q, k, v, len(positions), scale, sinks)
+        return cudnn.attend(q, k, v, len(forest.positions), scale, sinks)
     run: Callable[..., tuple[Tensor, Backward]] = varlen_attention if backend == "triton" else masked_attention
-    return run(q, k, v, positions, lengths, scale, window, sinks)
+    return run(q, k, v, forest, scale, window, sinks)

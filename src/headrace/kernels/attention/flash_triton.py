@@ -61,19 +61,20 @@ def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 @jit
 def _first_key(
-    POSITIONS: tl.tensor, LENGTHS: tl.tensor, query: tl.tensor, tokens: tl.tensor, window: tl.tensor
+    POSITIONS: tl.tensor, SIZES: tl.tensor, query: tl.tensor, tokens: tl.tensor, window: tl.tensor
 ) -> tl.tensor:
     """The first key that a query sees, which never falls from one query to the next. Padding sees only itself."""
     query = tl.minimum(query, tokens - 1)
-    return query - tl.where(tl.load(LENGTHS + query) > 0, tl.minimum(tl.load(POSITIONS + query), window - 1), 0)
+    has_parent = tl.load(SIZES + tl.maximum(query - 1, 0)) > 1
+    return query - tl.where(has_parent, tl.minimum(tl.load(POSITIONS + query), window - 1), 0)
 
 
 @jit
 def _last_query(
-    POSITIONS: tl.tensor, LENGTHS: tl.tensor, key: tl.tensor, tokens: tl.tensor, window: tl.tensor
+    POSITIONS: tl.tensor, SIZES: tl.tensor, key: tl.tensor, tokens: tl.tensor, window: tl.tensor
 ) -> tl.tensor:
     key = tl.minimum(key, tokens - 1)
-    return key + tl.minimum(tl.maximum(tl.load(LENGTHS + key) - tl.load(POSITIONS + key), 1), window) - 1
+    return key + tl.minimum(tl.load(SIZES + key), window) - 1
 
 
 @jit
@@ -94,7 +95,7 @@ def flash_forward(
     OUT: tl.tensor,
     LSE: tl.tensor,
     POSITIONS: tl.tensor,
-    LENGTHS: tl.tensor,
+    SIZES: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -115,9 +116,9 @@ def flash_forward(
     head = tl.program_id(0) % HEADS
     query = outer + tl.arange(0, OUTER)
     kv_head = head // (HEADS // KV_HEADS)
-    first = _first_key(POSITIONS, LENGTHS, query, tokens, window)
-    lowest = _first_key(POSITIONS, LENGTHS, outer, tokens, window)
-    highest = _first_key(POSITIONS, LENGTHS, outer + OUTER - 1, tokens, window)
+    first = _first_key(POSITIONS, SIZES, query, tokens, window)
+    lowest = _first_key(POSITIONS, SIZES, outer, tokens, window)
+    highest = _first_key(POSITIONS, SIZES, outer + OUTER - 1, tokens, window)
     q = _load(Q, outer, head, tokens, OUTER, 0, MAIN, QK_DIM, HEADS * QK_DIM, QK_DIM)
     if REST:
         q_rest = _load(Q_REST, outer, head, tokens, OUTER, MAIN, REST, QK_DIM, HEADS * QK_DIM, QK_DIM)
@@ -162,7 +163,7 @@ def flash_backward_dq(
     DELTA: tl.tensor,
     DQ: tl.tensor,
     POSITIONS: tl.tensor,
-    LENGTHS: tl.tensor,
+    SIZES: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -183,9 +184,9 @@ def flash_backward_dq(
     head = tl.program_id(0) % HEADS
     query = outer + tl.arange(0, OUTER)
     kv_head = head // (HEADS // KV_HEADS)
-    first = _first_key(POSITIONS, LENGTHS, query, tokens, window)
-    lowest = _first_key(POSITIONS, LENGTHS, outer, tokens, window)
-    highest = _first_key(POSITIONS, LENGTHS, outer + OUTER - 1, tokens, window)
+    first = _first_key(POSITIONS, SIZES, query, tokens, window)
+    lowest = _first_key(POSITIONS, SIZES, outer, tokens, window)
+    highest = _first_key(POSITIONS, SIZES, outer + OUTER - 1, tokens, window)
     lse = tl.load(LSE + head * tokens + query, query < tokens, 0.0)
     out = _load(OUT, outer, head, tokens, OUTER, 0, V_BLOCK, V_DIM, HEADS * V_DIM, V_DIM)
     dout = _load(DOUT, outer, head, tokens, OUTER, 0, V_BLOCK, V_DIM, HEADS * V_DIM, V_DIM)
@@ -220,7 +221,7 @@ def flash_backward_dq(
 def order_key_tiles(
     ORDER: tl.tensor,
     POSITIONS: tl.tensor,
-    LENGTHS: tl.tensor,
+    SIZES: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
     OUTER: tl.constexpr,
@@ -229,8 +230,8 @@ def order_key_tiles(
     """Lists the tiles of keys, those with the most queries first. They are few, and a long one must not come last."""
     tile = tl.program_id(0)
     others = tl.arange(0, BLOCK)
-    work = _last_query(POSITIONS, LENGTHS, tile * OUTER + OUTER - 1, tokens, window) - tile * OUTER
-    others_work = _last_query(POSITIONS, LENGTHS, others * OUTER + OUTER - 1, tokens, window) - others * OUTER
+    work = _last_query(POSITIONS, SIZES, tile * OUTER + OUTER - 1, tokens, window) - tile * OUTER
+    others_work = _last_query(POSITIONS, SIZES, others * OUTER + OUTER - 1, tokens, window) - others * OUTER
     before = (others * OUTER < tokens) & ((others_work > work) | ((others_work == work) & (others < tile)))
     tl.store(ORDER + tl.sum(before.to(tl.int32)), tile)
 
@@ -249,7 +250,7 @@ def flash_backward_dkv(
     DK: tl.tensor,
     DV: tl.tensor,
     POSITIONS: tl.tensor,
-    LENGTHS: tl.tensor,
+    SIZES: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -273,8 +274,8 @@ def flash_backward_dkv(
     outer = tl.load(ORDER + tl.program_id(0) // KV_HEADS) * OUTER
     kv_head = tl.program_id(0) % KV_HEADS
     key = outer + tl.arange(0, OUTER)
-    last = _last_query(POSITIONS, LENGTHS, key, tokens, window)
-    highest = _last_query(POSITIONS, LENGTHS, outer + OUTER - 1, tokens, window)
+    last = _last_query(POSITIONS, SIZES, key, tokens, window)
+    highest = _last_query(POSITIONS, SIZES, outer + OUTER - 1, tokens, window)
     k = _load(K, outer, kv_head, tokens, OUTER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
     if DK is not None:
         v = _load(V, outer, kv_head, tokens, OUTER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)

@@ -1,4 +1,4 @@
-"""Variable-length causal attention, within the documents of packed sequences. `backend.attend` has the arguments."""
+"""Variable-length causal attention, within the examples of packed sequences. `backend.attend` has the arguments."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from headrace.kernels.forest import Forest
 from headrace.kernels.selection import kernel
 
 AttentionGradients = tuple[Tensor, Tensor, Tensor, Tensor | None]  # of q, k, v and the sinks
@@ -17,21 +18,26 @@ It holds on to none of q, k and v, so a caller may compute them again instead of
 """
 
 
+def attention_mask(forest: Forest, window: int | None) -> Tensor:
+    """Which keys each query sees, [R, S queries, S keys]."""
+    positions = forest.positions
+    index = torch.arange(positions.shape[1], device=positions.device)
+    distance = index[:, None] - index
+    visible = (distance >= 0) & (distance < forest.subtree_sizes[:, None])
+    return visible if window is None else visible & (positions[:, :, None] - window < positions[:, None])
+
+
 def _masked(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    positions: Tensor,
-    lengths: Tensor,
+    forest: Forest,
     scale: float,
     window: int | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    index = torch.arange(positions.shape[1], device=q.device)
-    distance = index[:, None] - index
-    max_distance = (positions if window is None else positions.clamp(max=window - 1)).where(lengths > 0, 0)
-    visible = (distance >= 0) & (distance <= max_distance[:, None, :, None])
-    q, k, v = (x.unflatten(0, positions.shape).transpose(1, 2) for x in (q, k, v))
+    visible = attention_mask(forest, window)[:, None]
+    q, k, v = (x.unflatten(0, forest.positions.shape).transpose(1, 2) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if sinks is None:
         out = scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
@@ -44,14 +50,12 @@ def _masked(
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Backward]:
     """Attention with an explicit mask. Its memory grows with the square of the sequence, though it keeps none."""
-    positions, lengths, scale, window, sinks = rest
+    forest, scale, window, sinks = rest
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> AttentionGradients:
         leaves = [x.detach().requires_grad_() for x in ((q, k, v, sinks) if for_sinks else (q, k, v))]
         with torch.enable_grad():
-            out = _masked(
-                leaves[0], leaves[1], leaves[2], positions, lengths, scale, window, leaves[3] if for_sinks else sinks
-            )
+            out = _masked(leaves[0], leaves[1], leaves[2], forest, scale, window, leaves[3] if for_sinks else sinks)
         gradients = torch.autograd.grad(out, leaves, dout)
         return gradients[0], gradients[1], gradients[2], gradients[3] if for_sinks else None
 

@@ -17,6 +17,7 @@ from headrace.kernels.attention.flash_triton import (
     order_key_tiles,
 )
 from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward
+from headrace.kernels.forest import Forest
 
 
 class Tile(NamedTuple):
@@ -91,13 +92,13 @@ class _Call:
     k: Tensor
     v: Tensor
     positions: Tensor
-    lengths: Tensor
+    subtree_sizes: Tensor
     scale: float
     window: int
 
     @property
     def layout(self) -> tuple[Tensor, Tensor, int, int]:
-        return self.positions, self.lengths, len(self.q), self.window
+        return self.positions, self.subtree_sizes, len(self.q), self.window
 
     def launch(self, kernel: Any, tile: Tile, dout: Tensor | None, *tensors: Tensor | None) -> None:
         q = self.q
@@ -124,13 +125,14 @@ def varlen_attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    positions: Tensor,
-    lengths: Tensor,
+    forest: Forest,
     scale: float,
     window: int | None,
     sinks: Tensor | None,
 ) -> tuple[Tensor, Backward]:
-    settings = (positions.contiguous(), lengths.contiguous(), float(scale), min(window or len(q), len(q)))
+    if forest.forks:
+        raise NotImplementedError("The Triton attention kernels take no forks.")
+    settings = (forest.positions, forest.subtree_sizes, float(scale), min(window or len(q), len(q)))
     tiles = _choose_tiles(q, v)
 
     def call_on(q: Tensor, k: Tensor, v: Tensor) -> _Call:

@@ -20,10 +20,10 @@ from headrace.model.core.context_parallel import kv_replicas
 def attend(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, window: int | None, sinks: Tensor | None = None
 ) -> tuple[Tensor, backend.Backward]:
-    """Causal attention within each packed document. Returns the output and its backward function."""
+    """Causal attention within each example. Returns the output and its backward function."""
     cp = batch.cp
     if cp is None:
-        return backend.attend(q, k, v, batch.positions, batch.lengths, batch.packing, scale, window, sinks)
+        return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks)
     heads = q.shape[1]
     kv_heads = k.shape[1]
     replicas = kv_replicas(heads, kv_heads, cp.size)
@@ -32,9 +32,7 @@ def attend(
         return cp.seq_to_heads(q), cp.seq_to_heads(k, replicas), cp.seq_to_heads(v, replicas)
 
     local_sinks = None if sinks is None else cp.local_heads(sinks)
-    out, attend_backward = backend.attend(
-        *seq_to_heads(q, k, v), cp.forest.positions, cp.lengths, batch.packing, scale, window, local_sinks
-    )
+    out, attend_backward = backend.attend(*seq_to_heads(q, k, v), cp.forest, batch.packing, scale, window, local_sinks)
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, wants_sinks: bool) -> Any:
         dq, dk, dv, dsinks = attend_backward(cp.seq_to_heads(dout), *seq_to_heads(q, k, v), wants_sinks)

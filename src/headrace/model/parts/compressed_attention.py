@@ -132,6 +132,7 @@ class CompressedAttentionStage(AutogradStage):
         part = self.part
         eps = part.eps
         batch = call.batch
+        assert not batch.forest.forks, "Compressed attention takes a token's neighbours for its ancestors."
         angles = part.rope.angles(call.flow)
         cos, sin = angles
         x = call.norm("attention_norm", inputs[0], eps)
