@@ -24,14 +24,15 @@ def triton_kernel(reference: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def kernel(reference: Callable[P, T]) -> Callable[P, T]:
-    """Marks a reference that has a Triton kernel. The device of its first argument, a tensor, chooses between them."""
+    """Marks a reference that has a Triton kernel. The device of the first tensor that it gets chooses between them."""
 
     @functools.wraps(reference)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        if not runs_triton(args[0]):
+        first: Any = args[0][0] if isinstance(args[0], tuple) else args[0]
+        if not runs_triton(first):
             return reference(*args, **kwargs)
         # Triton launches on the thread's device, and a new thread's is the first.
-        with torch.cuda.device_of(args[0]):
+        with torch.cuda.device_of(first):
             return triton_kernel(reference)(*args, **kwargs)
 
     return run

@@ -1,4 +1,4 @@
-"""The short depthwise causal convolution of linear-attention mixers. It reads nothing from another document."""
+"""The short depthwise causal convolution of linear-attention mixers. A token reads only its ancestors."""
 
 from functools import partial
 from typing import NamedTuple
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from headrace.kernels.forest import Forest
 from headrace.kernels.selection import kernel, vjp
 
 MAX_KERNEL_SIZE = 4
@@ -20,10 +21,14 @@ class ConvEpilogue(NamedTuple):
     l2_norm_dim: int | None = None  # Each run of so many channels is then scaled to length 1.
 
 
-def _causal_conv1d(x: Tensor, conv_weight: Tensor, bias: Tensor, positions: Tensor, epilogue: ConvEpilogue) -> Tensor:
+def _causal_conv1d(x: Tensor, conv_weight: Tensor, bias: Tensor, forest: Forest, epilogue: ConvEpilogue) -> Tensor:
+    positions = forest.positions.reshape(-1, 1)
+    places = torch.arange(len(x), device=x.device)
+    parents = places - forest.parent_offsets.flatten() if forest.forks else places.roll(1)
     y = bias.expand_as(x)
     for lag, weight in enumerate(reversed(conv_weight.unbind(1))):
-        y = y + x.roll(lag, 0).where(positions[:, None] >= lag, 0) * weight
+        y = y + x.index_select(0, places).where(positions >= lag, 0) * weight
+        places = parents[places]
     y = silu(y) if epilogue.silu else y
     if epilogue.l2_norm_dim:
         heads = y.unflatten(1, (-1, epilogue.l2_norm_dim))
@@ -41,13 +46,13 @@ def _in_fp32(x: Tensor, conv_weight: Tensor, bias: Tensor | None) -> tuple[Tenso
 
 @kernel
 def causal_conv1d(
-    x: Tensor, conv_weight: Tensor, bias: Tensor | None, positions: Tensor, epilogue: ConvEpilogue
+    x: Tensor, conv_weight: Tensor, bias: Tensor | None, forest: Forest, epilogue: ConvEpilogue
 ) -> Tensor:
-    """Convolves x [T, C], which may be a column range, with `conv_weight` [C, K]. positions are [T].
+    """Convolves x [T, C], which may be a column range, with `conv_weight` [C, K].
 
-    The last of the K weights is that of the token itself.
+    The last of the K weights is that of the token itself. Of a forest without forks, only the positions are read.
     """
-    return _causal_conv1d(*_in_fp32(x, conv_weight, bias), positions, epilogue).to(x.dtype)
+    return _causal_conv1d(*_in_fp32(x, conv_weight, bias), forest, epilogue).to(x.dtype)
 
 
 @kernel
@@ -56,13 +61,13 @@ def causal_conv1d_backward(
     x: Tensor,
     conv_weight: Tensor,
     bias: Tensor | None,
-    positions: Tensor,
+    forest: Forest,
     epilogue: ConvEpilogue,
     dx: Tensor,
     trained: bool = True,
 ) -> tuple[Tensor, Tensor] | None:
     """Writes the gradient of x to `dx`. Returns those of a `trained` weight and bias, in fp32. May overwrite `dy`."""
-    forward = partial(_causal_conv1d, positions=positions, epilogue=epilogue)
+    forward = partial(_causal_conv1d, forest=forest, epilogue=epilogue)
     _, pullback = vjp(forward, *_in_fp32(x, conv_weight, bias))
     dinput, dconv_weight, dbias = pullback(dy.float())
     dx.copy_(dinput)

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.common_triton import jit
+from headrace.kernels.forest import Forest
 from headrace.kernels.scan.causal_conv import L2_NORM_EPS, MAX_KERNEL_SIZE, ConvEpilogue
 
 # elements; channels
@@ -191,8 +192,11 @@ def _tile(x: Tensor, conv_weight: Tensor, epilogue: ConvEpilogue) -> tuple[tuple
 
 
 def causal_conv1d(
-    x: Tensor, conv_weight: Tensor, bias: Tensor | None, positions: Tensor, epilogue: ConvEpilogue
+    x: Tensor, conv_weight: Tensor, bias: Tensor | None, forest: Forest, epilogue: ConvEpilogue
 ) -> Tensor:
+    if forest.forks:
+        raise NotImplementedError("The convolution has no kernel for prefix trees.")
+    positions = forest.positions
     grid, tile = _tile(x, conv_weight, epilogue)
     y = x.new_empty(x.shape)
     _causal_conv1d[grid](
@@ -206,11 +210,14 @@ def causal_conv1d_backward(
     x: Tensor,
     conv_weight: Tensor,
     bias: Tensor | None,
-    positions: Tensor,
+    forest: Forest,
     epilogue: ConvEpilogue,
     dx: Tensor,
     trained: bool = True,
 ) -> tuple[Tensor, Tensor] | None:
+    if forest.forks:
+        raise NotImplementedError("The convolution has no kernel for prefix trees.")
+    positions = forest.positions
     grid, tile = _tile(x, conv_weight, epilogue)
     sums = x.new_empty(grid[1], MAX_KERNEL_SIZE + 1, x.shape[1], dtype=torch.float32) if trained else None
     if trained or epilogue != ConvEpilogue():

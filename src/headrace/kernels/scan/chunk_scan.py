@@ -1,12 +1,13 @@
 """The chunked scan of Gated DeltaNet (Yang et al., 2024) and Mamba2 (Dao and Gu, 2024).
 
-Each head has a state matrix, which starts at zero in each document. Every token decays, writes and reads it:
+Each head has a state matrix. A token takes its parent's, or zero at a root, and decays, writes and reads it:
 
     state = exp(log_decay) * state
     state += outer(k, beta * (v - k @ state))    the gated delta rule; Mamba2 leaves out `k @ state`, and beta is its dt
     out = scale * q @ state + skip * v
 
 It is computed a chunk of tokens at a time: by GEMMs within a chunk, and through the state between chunks.
+States exist only between chunks, so a branch must start a chunk, and its parent must end one.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from headrace.kernels.forest import Forest
 from headrace.kernels.selection import kernel
 
 CHUNK = 64
@@ -51,7 +53,8 @@ def _chunks(x: Tensor, sequences: int) -> Tensor:
     return x.unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 2, 4)
 
 
-def _scan(x: ScanInputs, positions: Tensor, scale: float, delta_rule: bool) -> Tensor:
+def _scan(x: ScanInputs, forest: Forest, scale: float, delta_rule: bool) -> Tensor:
+    positions = forest.positions
     sequences, seq_len = positions.shape
     heads = x.v.shape[1]
     queries, keys = (
@@ -67,8 +70,13 @@ def _scan(x: ScanInputs, positions: Tensor, scale: float, delta_rule: bool) -> T
     decays_in = decays.cumsum(-2).exp().where(chunk_positions > index, 0)
 
     state = values.new_zeros(sequences, heads, keys.shape[-1], values.shape[-1])
+    states = []  # after each chunk, and before the first
     outs = []
     for q, k, v, beta, decay_mask, decay_in in zip(queries, keys, values, betas, decay_masks, decays_in, strict=True):
+        if forest.forks:
+            states.append(state)
+            skipped = forest.parent_offsets[:, len(outs) * CHUNK] // CHUNK
+            state = torch.stack([states[-1 - count][sequence] for sequence, count in enumerate(skipped.tolist())])
         v_new = beta * v
         if delta_rule:
             kkt = beta * (k @ k.mT) * decay_mask
@@ -81,19 +89,14 @@ def _scan(x: ScanInputs, positions: Tensor, scale: float, delta_rule: bool) -> T
 
 
 @kernel
-def chunk_scan(
-    positions: Tensor, x: ScanInputs, scale: float, delta_rule: bool, saving: bool
-) -> tuple[Tensor, Backward]:
-    """The scan's result [T, heads, V], and its backward, which needs `saving`.
-
-    positions [R, T / R] restart in each document.
-    """
+def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, saving: bool) -> tuple[Tensor, Backward]:
+    """The scan's result [T, heads, V], and its backward, which needs `saving`."""
     in_fp32 = x._replace(q=x.q.float(), k=x.k.float(), v=x.v.float())
 
     def backward(dout: Tensor, dq: Tensor, dk: Tensor) -> ScanGradients:
         leaves = [each.detach().float().requires_grad_() for each in x if each is not None]
         with torch.enable_grad():
-            out = _scan(x._replace(**dict(zip(x._fields, leaves, strict=False))), positions, scale, delta_rule)
+            out = _scan(x._replace(**dict(zip(x._fields, leaves, strict=False))), forest, scale, delta_rule)
         gradients = torch.autograd.grad(out, leaves, dout.float())
         dq.copy_(gradients[0])
         dk.copy_(gradients[1])
@@ -101,4 +104,4 @@ def chunk_scan(
             gradients[2].to(x.v.dtype), gradients[3], gradients[4], None if x.skip is None else gradients[5]
         )
 
-    return _scan(in_fp32, positions, scale, delta_rule).to(x.v.dtype), backward
+    return _scan(in_fp32, forest, scale, delta_rule).to(x.v.dtype), backward

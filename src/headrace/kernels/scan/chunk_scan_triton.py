@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from headrace.kernels.forest import Forest
 from headrace.kernels.scan.chunk_grads_triton import through_states, within_chunks
 from headrace.kernels.scan.chunk_scan import CHUNK, Backward, ScanGradients, ScanInputs
 from headrace.kernels.scan.chunk_states_triton import prepare_chunks, scan_backward, scan_forward
@@ -22,9 +23,10 @@ _FP32 = _Tile(32, 16)
 _LAUNCH = {"num_warps": 4, "num_stages": 1}  # Two programs on a multiprocessor beat one that loads ahead.
 
 
-def chunk_scan(
-    positions: Tensor, x: ScanInputs, scale: float, delta_rule: bool, saving: bool
-) -> tuple[Tensor, Backward]:
+def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, saving: bool) -> tuple[Tensor, Backward]:
+    if forest.forks:
+        raise NotImplementedError("The scan has no kernel for prefix trees.")
+    positions = forest.positions
     q, k, v, _, _, skip = x
     chunk, columns = _FP32 if v.dtype == torch.float32 else _BF16
     sequences, seq_len = positions.shape

@@ -75,14 +75,14 @@ class ContextParallel:
         return (result.unflatten(1, (heads, replicas)).sum(2) if replicas > 1 else result).contiguous()
 
     def local_heads(self, x: Tensor) -> Tensor:
-        """This rank's share of a weight that has one value for each head."""
-        return self._padded(x[None]).view(self.size, -1)[self.rank].clone()
+        """This rank's share of a weight [heads, ...]."""
+        return self._padded(x[None])[0].unflatten(0, (self.size, -1))[self.rank].clone()
 
     def local_heads_backward(self, local: Tensor, heads: int) -> Tensor:
         """The transpose of `local_heads`. The ranks' gradients are summed later, as those of any weight."""
-        result = local.new_zeros(self.size, len(local))
+        result = local.new_zeros(self.size, *local.shape)
         result[self.rank] = local
-        return result.flatten()[:heads]
+        return result.flatten(0, 1)[:heads]
 
     def _from_neighbour(self, x: Tensor, side: int) -> Tensor:
         """The x of the rank on that `side`.
