@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace.config import Options
+from headrace.data.blend import open_data
 from headrace.data.chat import renderer
-from headrace.data.load import open_data
 from headrace.data.read import arrow_reader, files, json_reader
 from headrace.data.shape import choose_shape
 from headrace.data.tokenize import workers

@@ -6,7 +6,8 @@ from transformers import PreTrainedTokenizerFast
 
 from headrace.config import Options
 from headrace.data import IGNORE
-from headrace.data.load import Data, open_data
+from headrace.data.blend import open_data
+from headrace.data.load import Data
 from headrace.data.packing.mixture import Mixture
 from headrace.data.read.notes import Notes
 from headrace.data.read.sources import find_sources

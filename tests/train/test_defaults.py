@@ -11,7 +11,7 @@ import yaml
 from headrace import Options, UserError
 from headrace.cli import main
 from headrace.config import load_options
-from headrace.data.load import open_data
+from headrace.data.blend import open_data
 from headrace.data.shape import choose_shape, count_steps
 from tests.checkpoint.runs import history, same_tensors
 from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
@@ -49,13 +49,13 @@ def test_small_data_gets_25_updates_and_loses_nothing(tmp_path, seed):
     lengths = [draw.randint(6, draw.choice([12, 300])) for _ in range(draw.choice([25, 26, 60, 500]))]
     lengths[0] = draw.choice([6, 1900, 5000])
     options, rows = shaped(tmp_path, lengths, **draw.choice([{}, {"max_batch_size": 64}, {"seq_len": 8192}]))
-    assert count_steps(options, len(rows)) >= 25
+    assert count_steps(options, rows) >= 25
     assert sorted(rows.documents.spans["length"]) == sorted(lengths)
 
 
 def test_fewer_examples_than_that_are_an_update_each(tmp_path):
     options, rows = shaped(tmp_path, [9] * 7)
-    assert count_steps(options, len(rows)) == 7
+    assert count_steps(options, rows) == 7
 
 
 @pytest.mark.parametrize(("given", "batch"), [({}, 8), ({"nproc": 16}, 16), ({"micro_batch_size": 3}, 9)])
@@ -66,7 +66,7 @@ def test_large_data_gets_full_rows_of_2048(tmp_path, given, batch):
 
 def test_a_given_shape_is_left_alone(tmp_path):
     options, rows = shaped(tmp_path, [16] * 100, seq_len=2048, global_batch_size=8)
-    assert (len(rows), count_steps(options, len(rows))) == (1, 1)
+    assert (len(rows), count_steps(options, rows)) == (1, 1)
 
 
 def test_long_text_is_split_at_the_context_and_stretches_no_row(tmp_path):

@@ -10,7 +10,7 @@ from headrace.config import Options, load_options
 from headrace.errors import UserError
 from headrace.train.logs import run_files
 
-_MIXING = ("data_weights", "data_samples", "data_fields")
+_MIXING = ("data_weights", "data_shares", "data_samples", "data_fields")
 # A server has the export's own weights, tokenizer and template, whatever the run held or was given.
 _AS_SERVED = ("weight_format", "matmul", "tokenizer", "chat_template")
 
@@ -47,7 +47,7 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
 
 
 def _whole(names: Sequence[str], fields: Sequence[str]) -> dict[str, Any]:
-    return {"data": names, "data_fields": fields, "data_weights": (), "data_samples": ()}
+    return {"data": names, "data_fields": fields, "data_weights": (), "data_shares": (), "data_samples": ()}
 
 
 def _as_in_the_run(names: Sequence[str], described: Sequence[Options], splits: bool) -> dict[str, Any]:
@@ -59,6 +59,8 @@ def _as_in_the_run(names: Sequence[str], described: Sequence[Options], splits: b
         fields |= zip(map(_absolute, run.eval_data), run.eval_fields, strict=False)
         samples |= zip(map(_absolute, run.data), run.data_samples if splits else (), strict=False)
     changes = _whole(names, [fields.get(_absolute(name), "auto") for name in names] if fields else ())
+    if splits and any(run.data_shares for run in described):  # With shares, each source is split by itself.
+        changes["data_shares"] = [1] * len(names)
     return changes | {"data_samples": [samples.get(_absolute(name), "all") for name in names] if samples else ()}
 
 

@@ -19,12 +19,12 @@ from headrace.cli.commands.generate.request import GENERATE_OPTIONS, Request
 from headrace.cli.eval_options import options_to_score
 from headrace.cli.launch import is_launched_rank, launch, needs_launcher
 from headrace.config import Options, load_options
-from headrace.config.parse import DataEntries, flag, value_type
+from headrace.config.parse import DataEntries, LargeCount, flag, value_type
 
 Flags = dict[str, Any]  # a command's parsed arguments, by name
 
-_PLACEHOLDERS = {int: "N", float: "X", str: "NAME", datetime.date: "YYYY-MM-DD"}
-_ITEM_PLACEHOLDERS = {"data": "FILE", "eval_data": "FILE", "data_weights": "X", "data_samples": "N"}
+_PLACEHOLDERS = {int: "N", LargeCount: "N", float: "X", str: "NAME", datetime.date: "YYYY-MM-DD"}
+_ITEM_PLACEHOLDERS = {"data": "FILE", "eval_data": "FILE", "data_weights": "X", "data_shares": "S", "data_samples": "N"}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 import yaml
 
-from headrace.config.parse import DataEntries, check_bounds, convert, flag, parse_fields, read_run_file
+from headrace.config.parse import DataEntries, LargeCount, check_bounds, convert, flag, parse_fields, read_run_file
 from headrace.errors import UserError
 
 State = Literal["fp32", "bf16", "8bit"]
@@ -34,13 +34,15 @@ USUAL_SEQ_LEN = 2048
 _MOST_ROWS_ON_A_RANK = 4096  # in a step. Each micro-batch is a part of the plan, and of the graph.
 # Options that say one thing in different ways. Whatever sets one of a group displaces the others.
 _RIVALS = (
-    {"max_steps", "epochs"},
+    {"max_steps", "epochs", "token_budget"},
+    {"data_weights", "data_shares"},
     {"warmup_steps", "warmup_ratio"},
     {"eval_data", "eval_split"},
     {"text_field", "prompt_field", "response_field"},
 )
 _OF_AN_OBJECTIVE = {"dpo_beta": "dpo", "teacher": "distill", "teacher_top_k": "distill"}
-_ONE_FOR_EACH = {"data_weights": "data", "data_samples": "data", "data_fields": "data", "eval_fields": "eval_data"}
+_ONE_FOR_EACH = dict.fromkeys(("data_weights", "data_shares", "data_samples", "data_fields"), "data")
+_ONE_FOR_EACH |= {"eval_fields": "eval_data"}
 
 
 def _option(group: str, on_resume: OnResume, default: Any, text: str, **bounds: float) -> Any:
@@ -80,9 +82,17 @@ class Options:
         "Model", FIXED, 0, "seeds random weights, packing, data order and rounding", least=0, below=2**63
     )
 
-    data: DataEntries = _option("Data", FREE, (), "files, folders, patterns or a hub data set")
+    data: DataEntries = _option("Data", FREE, (), "files, folders, patterns, Megatron .bin corpora or a hub data set")
     data_weights: tuple[float, ...] = _option(
         "Data", KEPT, (), "one for each --data: how often an epoch repeats it (default: 1)", above=0, most=10_000
+    )
+    data_shares: tuple[float, ...] = _option(
+        "Data",
+        KEPT,
+        (),
+        "one for each --data: its share of the tokens, in place of --data-weights",
+        least=1e-12,
+        most=1e18,
     )
     data_samples: tuple[int | Literal["all"], ...] = _option(
         "Data", KEPT, (), "one for each --data: how many of its examples to take, or all", least=1
@@ -131,6 +141,9 @@ class Options:
         "Training", KEPT, None, "steps to train, over as many epochs as that takes", least=1
     )
     epochs: float | None = _option("Training", KEPT, None, "passes over the data (default: 1)", above=0)
+    token_budget: LargeCount | None = _option(
+        "Training", KEPT, None, "tokens to train on, such as 300M or 2.5e9, without padding", least=1, most=10**18
+    )
     eval_data: DataEntries = _option("Training", FREE, (), "held-out files, evaluated before and after training")
     eval_fields: tuple[str, ...] = _option("Training", KEPT, (), "one for each --eval-data, as in --data-fields")
     eval_split: float | None = _option(
@@ -291,8 +304,11 @@ class Options:
             value = convert(field, getattr(self, field.name))
             check_bounds(field, value)
             object.__setattr__(self, field.name, value)
-        if self.max_steps is not None and self.epochs is not None:
-            raise UserError("--max-steps and --epochs both set the length of the run. Give one of them.")
+        lengths = [flag(name) for name in ("max_steps", "epochs", "token_budget") if getattr(self, name) is not None]
+        if lengths[1:]:
+            raise UserError(f"{lengths[0]} and {lengths[1]} both set the length of the run. Give one of them.")
+        if self.data_weights and self.data_shares:
+            raise UserError("--data-weights and --data-shares both say how to mix the data. Give one of them.")
         if self.eval_split and self.eval_data:
             raise UserError("--eval-split and --eval-data both say what is held out. Give one of them.")
         if self.eval_steps is not None and not (self.eval_data or self.eval_split):

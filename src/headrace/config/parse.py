@@ -2,14 +2,16 @@
 
 import dataclasses
 import datetime
+import decimal
 import difflib
 import json
 import math
+import re
 import types
 import typing
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import yaml
 
@@ -17,9 +19,11 @@ from headrace.config.in_memory import as_entries
 from headrace.errors import UserError, one_line
 
 DataEntries = Sequence[Any]  # Once converted, a tuple of names and of `InMemory` data.
+LargeCount = Annotated[int, "It may be written as 2.5e9 or 2.5B."]
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", datetime.date: "a date like 2026-01-31"}
+_LARGE_COUNT = re.compile(r"([0-9][0-9_]{0,23}(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)([kmbt]?)")
 
 
 def flag(name: str) -> str:
@@ -50,6 +54,8 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
         return tuple(_convert_item(field.name, typing.get_args(kind)[0], item) for item in items)
     if typing.get_origin(kind) is dict:
         return _json_object(field.name, value)
+    if kind == LargeCount:
+        return _large_count(field.name, value)
     return _convert_scalar(field.name, kind, value)
 
 
@@ -80,6 +86,14 @@ def _convert_scalar(name: str, kind: Any, value: Any, words: Sequence[str] = ())
         expected = " or ".join([_EXPECTED.get(kind, "one value"), *(f"`{word}`" for word in words)])
         raise UserError(f"{flag(name)} cannot be {value!r}. Give {expected}.") from None
     return converted
+
+
+def _large_count(name: str, value: Any) -> int:
+    spelled = _LARGE_COUNT.fullmatch(str(value).lower())
+    count = spelled and decimal.Decimal(spelled[1]) * 1000 ** ("", "k", "m", "b", "t").index(spelled[2])
+    if count is None or count != int(count):
+        raise UserError(f"{flag(name)} cannot be {value!r}. Give a whole number, such as 500000, 2.5e9, 300M or 1.2T.")
+    return int(count)
 
 
 def parse_fields(name: str, value: str) -> dict[str, str | None]:

@@ -3,7 +3,7 @@
 from headrace.data.cache.folder import OnProgress
 from headrace.data.packing.best_fit import pack
 from headrace.data.packing.order import Order, steps_per_epoch
-from headrace.data.packing.sequences import PackedBatch, PackedSequences, padding
+from headrace.data.packing.sequences import PackedBatch, PackedSequences, Rows, padding
 from headrace.data.schemas.kinds import IGNORE, Example
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Order",
     "PackedBatch",
     "PackedSequences",
+    "Rows",
     "pack",
     "padding",
     "steps_per_epoch",

@@ -1,12 +1,10 @@
 """From data files to packed sequences: read, tokenise, split, fit, pack. The tokens and the packing are cached."""
 
 import datetime
-import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,11 +16,11 @@ from headrace.data.cache.keys import data_key, key, template_key, tokenizer_key
 from headrace.data.chat.template import find_template
 from headrace.data.packing.best_fit import pack_documents
 from headrace.data.packing.fitting import Fit
-from headrace.data.packing.mixture import Mixture, describe_shares, held_out, mixture_of_data, mixture_of_eval_data
+from headrace.data.packing.mixture import Mixture, describe_shares
 from headrace.data.packing.pairs import PairFit
 from headrace.data.packing.sequences import DataReport, PackedSequences
 from headrace.data.read.notes import Notes, Skipped, counted, describe_skipped
-from headrace.data.read.sources import find_sources, short_names
+from headrace.data.read.sources import DataSource, find_sources, short_names
 from headrace.data.schemas.kinds import Record, Text, TokenIds, sides_of
 from headrace.data.schemas.records import read_records
 from headrace.data.tokenize.corpus import Corpus, StoredBatch, write_corpus
@@ -38,22 +36,6 @@ _MOST_LISTED = 10_000
 GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]  # It is called only if a record holds text.
 
 
-def open_data(
-    options: Options,
-    vocab_size: int,
-    tokenizer: GetTokenizer,
-    progress: OnProgress | None = None,
-    training: bool = True,
-) -> tuple["Data", "Data | None"]:
-    """--data and --eval-data. A wrong name in either is refused before anything is tokenised."""
-    options.check_lists()
-    trained = mixture_of_data(options)
-    held = mixture_of_eval_data(options)
-    other = Data(held, options, vocab_size, tokenizer, progress, evaluating=True) if held.names else None
-    evaluating = not (training or options.eval_split)  # A split is that of the files which training read.
-    return Data(trained, options, vocab_size, tokenizer, progress, options.eval_split, evaluating), other
-
-
 class Data:
     """The examples of `mixture`, of which the fraction `split` is held out. Making one only checks and names them."""
 
@@ -65,8 +47,9 @@ class Data:
         tokenizer: GetTokenizer,
         progress: OnProgress | None = None,
         split: float | None = None,
-        evaluating: bool = False,
+        found: tuple[list[DataSource], Notes] | None = None,
     ) -> None:
+        """`found` has the entries' files and the notes on those passed over, if the caller has looked for them."""
         self._files = mixture.names
         self._options = options
         self._vocab_size = vocab_size
@@ -74,11 +57,8 @@ class Data:
         self._mixture = mixture
         self._readings = mixture.readings(options)
         self._get_tokenizer = tokenizer
-        self._passed_over = Notes()
-        self._sources = find_sources(mixture.names, self._passed_over, evaluating)
-        self._leaks: list[str] = []
-        if split:
-            self._check_no_file_twice()
+        self._passed_over = found[1] if found else Notes()
+        self._sources = found[0] if found else find_sources(mixture.names, self._passed_over)
         self._stamps = [source.stamp() for source in self._sources]
         self._template = find_template(options.chat_template)
         self._date = options.template_date or datetime.date.today()
@@ -86,18 +66,6 @@ class Data:
         self.cache = Cache(folder, progress)
         self._corpus: Corpus | None = None
         self.context: int | None = None  # The model's context length. --skip-invalid drops answers beyond it.
-
-    def _check_no_file_twice(self) -> None:
-        """Refuses a file that is given twice, except in a run that has a checkpoint, since that rests on its data."""
-        counts = Counter(os.path.realpath(source.path) for source in self._sources)
-        twice = [source.name for source in self._sources if counts[os.path.realpath(source.path)] > 1]
-        if twice:
-            self._leaks.append(
-                f"{twice[0]} is in --data more than once, so --eval-split would hold out examples that are trained on. "
-                "Name it once with a weight in --data-weights, or give --eval-data."
-            )
-            if not (self._options.resume and any(Path(self._options.output_dir).glob("checkpoint-*"))):
-                raise UserError(self._leaks[0])
 
     @property
     def corpus(self) -> Corpus:
@@ -136,10 +104,11 @@ class Data:
     def fit(self, seq_len: int, held: bool = False, weighted: bool = True) -> Fit:
         chosen = self.sampled
         seed = self._options.seed
+        corpus = self.corpus
         if self._split:
-            chosen &= held_out(self.corpus, self._split, seed, chosen) == held
-        copies = self._mixture.copies(self.corpus, chosen, seed) if weighted and not held else chosen
-        fit = (PairFit if self.corpus.prefers else Fit)(self.corpus, copies, seq_len)
+            corpus, chosen = self._mixture.split(corpus, chosen, self._split, seed, held)
+        copies = self._mixture.copies(corpus, chosen, seed) if weighted and not held else chosen
+        fit = (PairFit if corpus.prefers else Fit)(corpus, copies, seq_len)
         if not fit.documents:
             part = "what --eval-split holds out of " if held else ""
             reasons = " ".join(self.notes + fit.notes + fit.warnings)
@@ -156,7 +125,8 @@ class Data:
         seed = self._options.seed
         most = None if dense else shaped.examples_per_row
         mixing = self._mixture.samples, () if dense else self._mixture.weights
-        name = f"{key(self.corpus.checksum, seq_len, seed, self._split, held, most, mixing, self._length_limit)}.rows"
+        split = self._split, held, self._mixture.is_part
+        name = f"{key(self.corpus.checksum, seq_len, seed, split, most, mixing, self._length_limit)}.rows"
 
         def write(writer: ArchiveWriter, _: OnProgress) -> str:
             fit = self.fit(seq_len, held, weighted=not dense)
@@ -188,7 +158,7 @@ class Data:
         rows.report = DataReport(
             notes=notes,
             conversions=facts["conversions"],
-            warnings=self.cache.take_warnings() + notes + facts["warnings"] + (self._leaks if held else []),
+            warnings=self.cache.take_warnings() + notes + facts["warnings"],
             truncations=facts["truncations"],
             skipped=self.skipped,
             shares=[] if dense else describe_shares(rows),
@@ -199,19 +169,6 @@ class Data:
         lengths = self.corpus.needed_lengths
         examples = np.flatnonzero(fit.chosen & self.corpus.answered & (lengths > seq_len))[:_MOST_LISTED].tolist()
         return [{"place": str(self.corpus.place(example)), "tokens": int(lengths[example])} for example in examples]
-
-    def pack_eval(self, other: "Data | None", shaped: Options) -> PackedSequences | None:
-        """The evaluation sequences: those of `other` if there is one, or else those that are held out, if any."""
-        if other is None:
-            return self.pack(shaped, held=True, dense=True) if self._split else None
-        rows = other.pack(shaped, dense=True)
-        trained = {os.path.realpath(source.path) for source in self._sources}
-        both = [source.name for source in other._sources if os.path.realpath(source.path) in trained]
-        if both:
-            rows.report.warnings.append(
-                f"{both[0]} is also in --data, so its loss is that of data which was trained on."
-            )
-        return rows
 
     @cached_property
     def _tokenizer(self) -> "PreTrainedTokenizerBase":

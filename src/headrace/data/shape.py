@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from headrace.config import USUAL_SEQ_LEN, Options
+from headrace.data.blend import Blend
 from headrace.data.load import Data
 from headrace.data.packing.order import steps_per_epoch
+from headrace.data.packing.sequences import Rows
 from headrace.data.read.files import Place
 from headrace.data.read.notes import counted
 from headrace.data.tokenize.corpus import Corpus
@@ -36,23 +38,26 @@ class Shape:
         )
 
 
-def choose_shape(options: Options, data: Data, eval_data: Data | None, context: int, training: bool) -> Shape:
+def choose_shape(options: Options, data: Blend, eval_data: Blend | None, context: int, training: bool) -> Shape:
     """Chooses the sequence length and the batch size. `context` is the most tokens that the model was made for."""
     sides = [data] if eval_data is None else [data, eval_data]
-    for side in sides:
-        side.context = context
+    records = [part for side in sides for part in side.records]
+    for part in records:
+        part.context = context
     if options.seq_len and options.global_batch_size:
         return Shape(options)
-    seq_len, stretched_for = (options.seq_len, None) if options.seq_len else _hold_every_answer(sides, context)
+    seq_len, stretched_for = (options.seq_len, None) if options.seq_len else _hold_every_answer(records, context)
     if training:
         return Shape(_spread(options, seq_len, sides), stretched_for)
     return Shape(replace(options, seq_len=seq_len, global_batch_size=options.batch_sequences), stretched_for)
 
 
-def count_steps(options: Options, rows: int) -> int:
+def count_steps(options: Options, rows: Rows) -> int:
     if options.max_steps:
         return options.max_steps
-    in_epochs = (options.epochs or 1) * steps_per_epoch(rows, options.batch_sequences)
+    if options.token_budget:
+        return max(rows.steps_for(options.token_budget, options.batch_sequences), 1)
+    in_epochs = (options.epochs or 1) * steps_per_epoch(len(rows), options.batch_sequences)
     return max(math.ceil(round(in_epochs, 6)), 1)  # Rounding first keeps 1.1 epochs of 10 steps at 11.
 
 
@@ -88,13 +93,16 @@ def _hold_every_answer(sides: list[Data], context: int) -> tuple[int, Place | No
     return rounded if room > context else min(rounded, context), place
 
 
-def _spread(asked: Options, seq_len: int, sides: list[Data]) -> Options:
+def _spread(asked: Options, seq_len: int, sides: list[Blend]) -> Options:
     """Takes a smaller batch, then shorter sequences, and then fewer examples in each, until the updates are enough."""
     batch = asked.batch_sequences
     unit = asked.batch_unit
-    fit = sides[0].fit(seq_len)
-    tokens = int(fit.documents.spans["length"].sum(dtype=np.int64))
-    examples = len(fit.documents if fit.groups is None else fit.groups)
+    tokens = sum(corpus.tokens for corpus in sides[0].corpora)
+    examples = sum(corpus.documents for corpus in sides[0].corpora)
+    for part in sides[0].records:
+        fit = part.fit(seq_len)
+        tokens += int(fit.documents.spans["length"].sum(dtype=np.int64))
+        examples += len(fit.documents if fit.groups is None else fit.groups)
 
     def too_few(per_row: int | None = asked.examples_per_row) -> bool:
         least_rows = max(math.ceil(tokens / seq_len), math.ceil(examples / (per_row or examples)))
@@ -102,10 +110,12 @@ def _spread(asked: Options, seq_len: int, sides: list[Data]) -> Options:
 
     while too_few() and not asked.global_batch_size and batch > unit:
         batch = max(batch // 2 // unit, 1) * unit
-    longest = max(int(data.corpus.needed_lengths[data.sampled].max(initial=0)) for data in sides)
+    corpora = [corpus for side in sides for corpus in side.corpora]
+    lengths = [int(x.corpus.needed_lengths[x.sampled].max(initial=0)) for side in sides for x in side.records]
+    longest = max(lengths + [corpus.longest_document for corpus in corpora])
     while too_few() and not asked.seq_len and seq_len // 2 >= max(longest, _SHORTEST_ROW):
         seq_len //= 2
     per_row = asked.examples_per_row
-    if too_few() and not per_row:
+    if too_few() and not per_row and not corpora:
         per_row = max(examples // (LEAST_UPDATES * batch), 1)
     return replace(asked, seq_len=seq_len, global_batch_size=batch, examples_per_row=per_row)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from headrace.base.public_types import Evaluation, TokenLoss
-from headrace.data import PackedSequences
+from headrace.data import Rows
 from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
@@ -60,7 +60,7 @@ class _Breakdown:
 
 def evaluate(
     state: TrainState,
-    rows: PackedSequences,
+    rows: Rows,
     progress: Callable[[int, int], None] = lambda done, total: None,
     passes: int | None = None,
 ) -> Evaluation:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.data import IGNORE, PackedBatch, PackedSequences
+from headrace.data import IGNORE, PackedBatch, Rows
 from headrace.engine.state import ParallelContext
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import token_noise
@@ -19,10 +19,10 @@ from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.schedule.plan import COMPUTE, Communicator
 
 
-def describe_packing(rows: PackedSequences, deterministic: bool) -> Packing:
+def describe_packing(rows: Rows, deterministic: bool) -> Packing:
     """The bounds of packed sequences by which the attention kernel is chosen and the head is sized."""
     # Sequences of one document would go to cuDNN, whose backward sums in no fixed order.
-    one_per_row = bool(rows.documents_per_sequence.max() == 1) and not deterministic
+    one_per_row = rows.one_per_row and not deterministic
     return Packing(rows.longest_document, one_per_row, rows.most_targets)
 
 

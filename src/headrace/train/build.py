@@ -23,10 +23,10 @@ from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.read.load import orient_experts, stored_formats
 from headrace.checkpoint.read.source import Source
 from headrace.config import USUAL_SEQ_LEN, Options
-from headrace.data import PackedSequences
+from headrace.data import Rows
+from headrace.data.blend import open_data
 from headrace.data.in_memory import store_records
-from headrace.data.load import open_data
-from headrace.data.read.sources import is_pattern
+from headrace.data.read.sources import is_pattern, is_prefix
 from headrace.data.shape import Shape, choose_shape, count_steps
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
@@ -112,7 +112,7 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
         **origin.lora_options,
         train_tokens=train_tokens,
         revision=source.commit,
-        epochs=options.epochs or (None if options.max_steps else 1),
+        epochs=options.epochs or (None if options.max_steps or options.token_budget else 1),
         template_date=options.template_date or dates[0],
         aux_loss_coef=aux_loss_coef,
         freeze=tuple(sorted(set(options.freeze))),
@@ -138,7 +138,7 @@ def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> Ru
     display.rows("Data", rows)
     if eval_rows is not None:
         display.rows("Eval data", eval_rows)
-    steps = count_steps(shape.options, len(rows))
+    steps = count_steps(shape.options, rows)
     return RunData(dataset=dataset, shape=shape, rows=rows, eval_rows=eval_rows, steps=steps)
 
 
@@ -197,7 +197,7 @@ def replan(config: RunConfig) -> RunConfig:
     return replace(config, options=options, weights=weights, request=request, strategy=strategy)
 
 
-def check_and_replan(config: RunConfig, *data: PackedSequences | None) -> RunConfig:
+def check_and_replan(config: RunConfig, *data: Rows | None) -> RunConfig:
     """Refuses an adapter that is for other weights, and ranks that differ, and then plans again."""
     if config.adapter:
         config.adapter.check_base(config.options.model, config.weights.stored, config.options.seed)
@@ -273,10 +273,10 @@ def _machine_options(options: Options, world: DistContext) -> dict[str, Any]:
     return {"device": device, "cuda_graph": cuda_graph, "nproc": world.size}
 
 
-def _absolute(name: str) -> str:
+def _absolute(name: str, is_data: bool = False) -> str:
     """A local path or pattern as it reads from anywhere. A hub id stays as it is."""
     path = Path(os.path.expanduser(name))
-    if path.exists():
+    if path.exists() or (is_data and is_prefix(str(path))):
         return str(path.absolute())
     return str(Path(glob.escape(os.getcwd()), path)) if is_pattern(name) else name
 
@@ -287,8 +287,8 @@ def _absolute_paths(options: Options) -> dict[str, Any]:
         "adapter": options.adapter and _absolute(options.adapter),
         "teacher": options.teacher and _absolute(options.teacher),
         "tokenizer": options.tokenizer and _absolute(options.tokenizer),
-        "data": tuple(map(_absolute, options.data)),
-        "eval_data": tuple(map(_absolute, options.eval_data)),
+        "data": tuple(_absolute(name, is_data=True) for name in options.data),
+        "eval_data": tuple(_absolute(name, is_data=True) for name in options.eval_data),
         "chat_template": options.chat_template and _absolute(options.chat_template),
         "data_cache": options.data_cache and str(Path(os.path.expanduser(options.data_cache)).absolute()),
         "output_dir": str(Path(os.path.expanduser(options.output_dir)).absolute()),

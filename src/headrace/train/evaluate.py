@@ -26,7 +26,7 @@ from headrace.train.run_config import RunConfig, RunData
 def _for_scoring(options: Options) -> Options:
     """The options without those that only train, which a run file may have. New adapters add nothing to a model."""
     if options.eval_data:
-        options = replace(options, data_weights=(), data_samples=(), data_fields=())
+        options = replace(options, data_weights=(), data_shares=(), data_samples=(), data_fields=())
         options.check_lists()
         options = replace(options, data=options.eval_data, data_fields=options.eval_fields)
     return replace(
@@ -85,8 +85,9 @@ def run_evaluation(asked: Options) -> Evaluation:
         if world.local_rank == 0:
             data.dataset.cache.prune()
         rows = data.rows
-        if rows.rejected is not None:
-            rows.annotation = partial(only_chosen, rows)
+        for part in rows.packed:
+            if part.rejected is not None:
+                part.annotation = partial(only_chosen, part)
         with explain_out_of_memory(config):
             with display.phase("Loading weights"):
                 state = replace(load_state(config), objective=CROSS_ENTROPY)
@@ -104,7 +105,7 @@ def _show_result(result: Evaluation, config: RunConfig, data: RunData, display: 
         display.say(line)
     whole = "what --data-samples takes of" if options.data_samples else "all of"
     part = f"the {options.eval_split:.2%} that --eval-split holds out of" if options.eval_split else whole
-    part = f"the chosen answers in {part}" if data.rows.rejected is not None else part
+    part = f"the chosen answers in {part}" if any(x.rejected is not None for x in data.rows.packed) else part
     adapter = f" with {options.adapter}" if config.adapter else ""
     display.say(f"Scored {options.model}{adapter} on {part} {', '.join(options.data)}")
     metrics = {name: getattr(result, name) for name in ("loss", "perplexity", "tokens", "accuracy")}

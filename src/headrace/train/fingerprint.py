@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from headrace.config import FIXED, KEPT, flag, options_that_are
-from headrace.data import PackedSequences
+from headrace.data import Rows
 from headrace.train.run_config import RunConfig, RunData
 
 _PATHS = ("model", "adapter", "teacher", "tokenizer", "data", "eval_data", "output_dir", "chat_template", "data_cache")
@@ -37,7 +37,7 @@ def fingerprint_of(config: RunConfig, weights_hash: str | None, data: RunData | 
     return dict(json.loads(json.dumps(run, default=str)))
 
 
-def check_ranks_agree(config: RunConfig, *data: PackedSequences | None) -> None:
+def check_ranks_agree(config: RunConfig, *data: Rows | None) -> None:
     """Refuses ranks whose options, model or data differ. Only paths may. Collective: all ranks must call it."""
     if config.world.size > 1:
         facts = {flag(name): value for name, value in dataclasses.asdict(config.options).items() if name not in _PATHS}

@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.config import FIXED, KEPT, Options, load_options, options_that_are
-from headrace.data import PackedSequences
+from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.model.families.quantization import quantization_of
 from headrace.train.fingerprint import DATA_VERSION
@@ -50,7 +50,7 @@ def _kept_in_run_file(run: dict[str, Any], folder: Path | None) -> dict[str, Any
     return {name: value for name, value in written.given.items() if name in options_that_are(KEPT)}
 
 
-def explain_other_rows(progress: Progress, rows: PackedSequences) -> str | None:
+def explain_other_rows(progress: Progress, rows: Rows) -> str | None:
     """A warning if the packed data differs from a stored run's because its release read such data otherwise."""
     before = progress.run["data"]
     reading = before.get("reading", 1)

@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from headrace.data import PackedSequences
+from headrace.data import Rows
 from headrace.data.read.notes import counted
 from headrace.engine.inputs import describe_packing
 from headrace.planner.advice import describe_batch, describe_offload, format_size, nvfp4_hint
@@ -42,12 +42,12 @@ def _describe_adapters(config: RunConfig) -> str:
     return "; ".join(facts)
 
 
-def show_overview(config: RunConfig, rows: PackedSequences, display: Display) -> None:
+def show_overview(config: RunConfig, rows: Rows, display: Display) -> None:
     _show_model(config, rows, display)
     _show_execution(config, rows, display)
 
 
-def _show_model(config: RunConfig, rows: PackedSequences, display: Display) -> None:
+def _show_model(config: RunConfig, rows: Rows, display: Display) -> None:
     options = config.options
     spec = config.model.spec
     source = config.source
@@ -74,7 +74,7 @@ def _show_model(config: RunConfig, rows: PackedSequences, display: Display) -> N
         display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")
 
 
-def _show_execution(config: RunConfig, rows: PackedSequences, display: Display) -> None:
+def _show_execution(config: RunConfig, rows: Rows, display: Display) -> None:
     options = config.options
     packing = describe_packing(rows, options.deterministic)
     backends = set(

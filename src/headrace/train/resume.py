@@ -17,7 +17,7 @@ from headrace.checkpoint.formats.manifest import (
 )
 from headrace.checkpoint.read.resume import verify_files
 from headrace.config import FIXED, Options, lay_over, options_that_are
-from headrace.data import PackedSequences
+from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.train.export import ADAPTER, FINAL
 from headrace.train.fingerprint import TEACHER, differences
@@ -88,7 +88,7 @@ def count_steps_again(config: RunConfig, data: RunData, saved: SavedRun) -> RunD
     return data
 
 
-def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows: PackedSequences, steps: int) -> None:
+def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows: Rows, steps: int) -> None:
     """Refuses to build on or replace a folder that is another run's, or further along than this run will get."""
     before = progress.run
     changes = differences(before, now, options_that_are(FIXED))

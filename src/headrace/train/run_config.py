@@ -7,8 +7,8 @@ import torch
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.source import Source
 from headrace.config import Options
-from headrace.data import PackedSequences
-from headrace.data.load import Data
+from headrace.data import PackedSequences, Rows
+from headrace.data.blend import Blend
 from headrace.data.shape import Shape
 from headrace.engine.optimizer import AdamWConfig
 from headrace.engine.runner import StepConfig
@@ -110,12 +110,13 @@ class RunConfig:
 class RunData:
     """The tokenised and packed data of a run. Without training, `rows` are the sequences to score."""
 
-    dataset: Data
+    dataset: Blend
     shape: Shape
-    rows: PackedSequences
-    eval_rows: PackedSequences | None
+    rows: Rows
+    eval_rows: Rows | None
     steps: int
 
     @property
     def all_rows(self) -> list[PackedSequences]:
-        return [self.rows] if self.eval_rows is None else [self.rows, self.eval_rows]
+        """The parts that a teacher or DPO's reference scores. Those objectives take no .bin corpus."""
+        return self.rows.packed + ([] if self.eval_rows is None else self.eval_rows.packed)

@@ -10,7 +10,6 @@ from headrace.checkpoint.formats.hf_files import VOCABULARIES
 from headrace.checkpoint.read.source import Source, first_clash
 from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.data import PackedBatch
-from headrace.data.tokenize.documents import tokens_among
 from headrace.errors import UserError
 from headrace.model.objectives.distillation import TOP_IDS, TOP_LOGPROBS, UNUSED_LOGPROB
 from headrace.train.run_config import RunConfig, RunData
@@ -49,7 +48,7 @@ class SharedVocabulary:
         teacher_size = teacher.model.spec.vocab_size
         own = _spellings(student)
         theirs = _spellings(teacher)
-        used = [tokens_among(rows.documents, range(size), size) for rows in data.all_rows]
+        used = [rows.tokens_among(range(size), size) for rows in (data.rows, data.eval_rows) if rows is not None]
         if own is None or theirs is None:
             if teacher_size != size:
                 raise UserError(f"It has {teacher_size:,} token ids, and the model has {size:,}. {_REMEDY}")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from headrace.checkpoint.read.source import Source
-from headrace.data import PackedSequences
-from headrace.data.tokenize.documents import special_tokens, tokens_among
+from headrace.data import Rows
+from headrace.data.tokenize.documents import special_tokens
 from headrace.errors import UserError
 from headrace.model.spec import Spec
 
@@ -51,13 +51,13 @@ def _spelled(tokens: Iterable[int], source: Source) -> tuple[str, ...]:
     return tuple(texts.get(token, str(token)) for token in tokens) or NONE
 
 
-def _used(rows: PackedSequences, source: Source, vocab_size: int) -> list[int]:
+def _used(rows: Rows, source: Source, vocab_size: int) -> list[int]:
     tokenizer = _tokenizer(source)
-    return tokens_among(rows.documents, special_tokens(tokenizer), vocab_size) if tokenizer else []
+    return rows.tokens_among(sorted(special_tokens(tokenizer)), vocab_size) if tokenizer else []
 
 
 def with_token_rows(
-    train_tokens: tuple[str, ...], spec: Spec, source: Source, rows: PackedSequences | None
+    train_tokens: tuple[str, ...], spec: Spec, source: Source, rows: Rows | None
 ) -> tuple[tuple[str, ...], Spec]:
     """--train-tokens of a LoRA run spelled out, and the spec that trains them. `auto` needs the data's `rows`."""
     asked = train_tokens or AUTO

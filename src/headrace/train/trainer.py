@@ -15,7 +15,7 @@ from headrace.base.public_types import StepCallback
 from headrace.checkpoint.formats.manifest import Progress, checkpoint_folder, read_manifest
 from headrace.checkpoint.read.resume import rewind_weights
 from headrace.checkpoint.write.saver import Saver
-from headrace.data import Order, PackedSequences, steps_per_epoch
+from headrace.data import Rows, steps_per_epoch
 from headrace.engine.evaluation import evaluate
 from headrace.engine.fused_step import FusedStep, StepMetrics
 from headrace.engine.runner import Timestamp
@@ -90,7 +90,7 @@ class Trainer:
         self.on_gpu = config.device.type == "cuda"
         self._rows = data.rows
         self._eval_rows = data.eval_rows
-        self._order = Order(len(data.rows), config.global_batch_size, config.options.seed)
+        self._order = data.rows.order(config.global_batch_size, config.options.seed)
         self._fused_step = fused_step
         self._saver = saver
         self._fingerprint = fingerprint
@@ -198,7 +198,7 @@ class Trainer:
             self._warn_of_divergence()
         self._check_progress(metrics)
 
-    def _evaluate(self, rows: PackedSequences) -> dict[str, float]:
+    def _evaluate(self, rows: Rows) -> dict[str, float]:
         with self.display.phase("Evaluating", announce=False) as advance:
             evaluation = evaluate(self._fused_step.state, rows, advance)
         if self._log:

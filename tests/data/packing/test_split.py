@@ -68,7 +68,16 @@ def test_an_empty_side_is_refused(split, fraction, cause):
         split(5, eval_split=fraction)
 
 
-def test_one_document_is_never_divided(tmp_path):
-    (tmp_path / "book.txt").write_text("word " * 100)
-    with pytest.raises(UserError, match=r"only one \(.*book\.txt.*--eval-data"):
-        load_data(Options(data=[tmp_path / "book.txt"], eval_split=0.5, seq_len=8), VOCAB_SIZE, tiny_tokenizer)
+def test_one_record_is_never_divided(split):
+    with pytest.raises(UserError, match=r"only one \(.*data\.jsonl, line 1.*--eval-data"):
+        split(1, eval_split=0.5)
+
+
+@pytest.mark.parametrize("books", [1, 2])
+def test_too_few_txt_files_each_have_their_end_held_out(tmp_path, books):
+    tokenizer = tiny_tokenizer()
+    for number in range(books):
+        (tmp_path / f"{number}.txt").write_text("a" * 79 + "z" * 19)  # With BOS and EOS these are 100 tokens.
+    sides = load_data(Options(data=[tmp_path / "*.txt"], eval_split=0.2, seq_len=128), VOCAB_SIZE, lambda: tokenizer)
+    trained, held = (marked(rows, tokenizer) for rows in sides)
+    assert (trained, held) == ([f"<s>«{'a' * 79}»"] * books, [f"z«{'z' * 18}</s>»"] * books)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from headrace.config import Options
-from headrace.data.load import open_data
+from headrace.data.blend import open_data
 from headrace.data.shape import choose_shape
 from headrace.data.tokenize import workers
 from headrace.data.tokenize.encoder import Encoder
@@ -342,8 +342,11 @@ def test_weights_that_would_fill_the_memory_are_refused_with_a_divisor(tmp_path,
     (tmp_path / "a.jsonl").write_text(json.dumps(records))
     options = Options(data=str(tmp_path / "a.jsonl"), objective=objective, data_weights=[10_000])
     with pytest.raises(UserError, match=r"10,000,000 documents of 1,000.*Divide the weights by 3 "):
-        open_data(options, VOCAB_SIZE, None)[0].fit(64)
-    assert len(open_data(replace(options, data_weights=[10_000 / 3]), VOCAB_SIZE, None)[0].fit(64).documents) > 3e6
+        open_data(options, VOCAB_SIZE, None)[0].records[0].fit(64)
+    assert (
+        len(open_data(replace(options, data_weights=[10_000 / 3]), VOCAB_SIZE, None)[0].records[0].fit(64).documents)
+        > 3e6
+    )
 
 
 def _agent_sides(tree):

@@ -11,7 +11,7 @@ import pytest
 
 from headrace.config import Options
 from headrace.data import IGNORE
-from headrace.data.load import open_data
+from headrace.data.blend import open_data
 from headrace.data.packing.pairs import with_pairs
 from headrace.data.shape import choose_shape
 from headrace.errors import UserError

@@ -32,6 +32,14 @@ class Mixture:
     samples: Sequence[int | str] = ()
     fields: Sequence[str] = ()
     fields_option: str = "data_fields"
+    shares: Sequence[float] = ()
+    is_part: bool = False  # True if it is split and packed apart from other entries of the option.
+
+    def part(self, entries: Sequence[int]) -> "Mixture":
+        """The mixture of these entries alone."""
+        lists = {name: getattr(self, name) for name in ("names", "weights", "samples", "fields", "shares")}
+        own: dict[str, Any] = {name: [values[entry] for entry in entries] for name, values in lists.items() if values}
+        return replace(self, **own, is_part=len(entries) < len(self.names))
 
     def readings(self, options: Options) -> list[Options]:
         """The options by which each entry's records are read."""
@@ -69,6 +77,34 @@ class Mixture:
             taken[own] = np.isin(records, candidates[permutation(len(candidates), seed, *_SAMPLING, number)[:count]])
         return taken
 
+    def split(
+        self, corpus: Corpus, among: np.ndarray, fraction: float, seed: int, held: bool
+    ) -> tuple[Corpus, np.ndarray]:
+        """One side of --eval-split, as a mask of examples. It is the same for any --seq-len, so such runs compare.
+
+        Where .txt documents are too few to hold out whole ones, the corpus that is returned has each cut in two.
+        """
+        records = corpus.records
+        useful = np.flatnonzero(among & (corpus.entries["first_target"] > 0))
+        candidates = np.unique(records[useful])
+        total = len(candidates)
+        count = round(fraction * total)
+        if total and count in (0, total) and corpus.whole_files[useful].all():
+            return corpus.cut(fraction, keep_ends=held), among
+        if total == 1:
+            raise UserError(
+                f"--eval-split holds out whole examples, and the data has only one ({corpus.place(useful[0])}). "
+                "Move its end to a file of its own and give that as --eval-data, or give several documents."
+            )
+        count = max(count, int(self.is_part))  # A fraction that suits a large corpus may be none of a small source.
+        if total and count in (0, total):
+            raise UserError(
+                f"--eval-split {fraction} of {counted(total, 'example')} leaves none to "
+                f"{'train on. Give a smaller' if count else 'evaluate. Give a larger'} fraction, or more data."
+            )
+        is_held = np.isin(records, candidates[permutation(total, seed, *_SPLIT)[:count]])
+        return corpus, among & (is_held == held)
+
     def copies(self, corpus: Corpus, chosen: np.ndarray, seed: int) -> np.ndarray:
         """The copies of each example in an epoch. A weight's fraction gives that share of them one more."""
         copies = chosen.astype(np.int64)
@@ -80,7 +116,7 @@ class Mixture:
             if not each + more:
                 raise UserError(
                     f"--data-weights {weight:g} takes none of the {counted(len(candidates), 'example')} in "
-                    f"{self.names[number]}. Give a larger weight, or leave it out of --data."
+                    f"{self.names[number]}. Give a larger weight, or mix by share of tokens with --data-shares."
                 )
             lucky = candidates[permutation(len(candidates), seed, *_WEIGHTING, number)[:more]]
             copies[own] *= each + np.isin(records, lucky)
@@ -102,28 +138,10 @@ def describe_shares(rows: PackedSequences) -> list[str]:
 
 
 def mixture_of_data(options: Options) -> Mixture:
-    return Mixture(options.data, options.data_weights, options.data_samples, options.data_fields)
+    return Mixture(
+        options.data, options.data_weights, options.data_samples, options.data_fields, shares=options.data_shares
+    )
 
 
 def mixture_of_eval_data(options: Options) -> Mixture:
     return Mixture(options.eval_data, fields=options.eval_fields, fields_option="eval_fields")
-
-
-def held_out(corpus: Corpus, fraction: float, seed: int, among: np.ndarray) -> np.ndarray:
-    """A mask of the examples that --eval-split holds out. It is the same for any --seq-len, so such runs compare."""
-    records = corpus.records
-    useful = np.flatnonzero(among & (corpus.entries["first_target"] > 0))
-    candidates = np.unique(records[useful])
-    total = len(candidates)
-    count = round(fraction * len(candidates))
-    if total == 1:
-        raise UserError(
-            f"--eval-split holds out whole examples, and the data has only one ({corpus.place(useful[0])}). "
-            "Move its end to a file of its own and give that as --eval-data, or give several documents."
-        )
-    if total and count in (0, total):
-        raise UserError(
-            f"--eval-split {fraction} of {counted(total, 'example')} leaves none to "
-            f"{'train on. Give a smaller' if count else 'evaluate. Give a larger'} fraction, or more data."
-        )
-    return np.isin(records, candidates[permutation(total, seed, *_SPLIT)[:count]])

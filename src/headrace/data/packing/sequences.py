@@ -1,15 +1,18 @@
 """Packed sequences, and the batches of arrays that a step takes from them."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from headrace.data.packing.order import Batches, Order, steps_per_epoch
 from headrace.data.read.notes import Skipped, counted
-from headrace.data.schemas.kinds import IGNORE
-from headrace.data.tokenize.documents import Documents
+from headrace.data.schemas.kinds import IGNORE, Example
+from headrace.data.tokenize.documents import Documents, tokens_among
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,65 @@ class DataReport:
     shares: list[str] = field(default_factory=list)  # A line for each source, where options mix them.
 
 
-class PackedSequences:
+def describe_fill(tokens: int, targets: int, rows: int, seq_len: int) -> str:
+    return (
+        f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(rows, 'row')} "
+        f"of {seq_len}, {tokens / (rows * seq_len):.1%} full"
+    )
+
+
+class Rows(ABC):
+    """The sequences that training or evaluation reads: packed records, a .bin corpus, or several of those joined."""
+
+    seq_len: int
+    tokens: int  # of all documents
+    longest_document: int
+    most_targets: int  # in a sequence
+    one_per_row: bool  # True if no sequence has two documents.
+    digest: str  # Equal sequences have one digest.
+    summary: str
+    report: DataReport
+    stop_tokens: list[int]  # They end texts and last answers. Unknown for pre-tokenised data.
+    source_names: list[str]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, indices: np.ndarray) -> PackedBatch:
+        """The sequences at `indices`. Index -1 gives one of padding."""
+
+    @abstractmethod
+    def take_sources(self, indices: np.ndarray) -> np.ndarray:
+        """The index in `source_names` of each token in `take(indices)`."""
+
+    @abstractmethod
+    def documents_in(self, row: int) -> list[Example]: ...
+
+    @abstractmethod
+    def tokens_among(self, candidates: Sequence[int], vocab_size: int) -> list[int]:
+        """The `candidates` that the documents use."""
+
+    @property
+    def packed(self) -> list["PackedSequences"]:
+        """The parts that are packed from records. Only those list their documents, and take an annotation."""
+        return []
+
+    @property
+    def usual_row_tokens(self) -> float:
+        return self.tokens / len(self)
+
+    def order(self, batch_size: int, seed: int) -> Batches:
+        return Order(len(self), batch_size, seed)
+
+    def steps_for(self, tokens: int, batch_size: int) -> int:
+        """The steps that take this many tokens, without padding."""
+        epochs, rest = divmod(tokens, self.tokens)
+        in_last_epoch = math.ceil(round(rest / (batch_size * self.usual_row_tokens), 6))
+        return epochs * steps_per_epoch(len(self), batch_size) + in_last_epoch
+
+
+class PackedSequences(Rows):
     """Documents in the order of their sequences, and how many each sequence holds."""
 
     def __init__(
@@ -61,11 +122,13 @@ class PackedSequences:
         self.documents = documents
         self.documents_per_sequence = documents_per_sequence
         self.seq_len = seq_len
+        self.tokens = int(documents.spans["length"].sum(dtype=np.int64))
+        self.one_per_row = bool(documents_per_sequence.max() == 1)
         self.longest_document = int(documents.spans["length"].max())
         self._first_document = np.concatenate([[0], np.cumsum(documents_per_sequence)])
-        self.digest, self.summary, self.most_targets = measured or self._measure()  # Equal sequences have one digest.
+        self.digest, self.summary, self.most_targets = measured or self._measure()
         self.report = DataReport()
-        self.stop_tokens: list[int] = []  # They end texts and last answers. Unknown for pre-tokenised data.
+        self.stop_tokens = []
         self.source_names = ["data"]
         self.sources: np.ndarray | None = None  # Each document's index in `source_names`, if there are several.
         self.rejected: np.ndarray | None = None  # In preference data, whether each document is a rejected side.
@@ -73,6 +136,10 @@ class PackedSequences:
 
     def __len__(self) -> int:
         return len(self.documents_per_sequence)
+
+    @property
+    def packed(self) -> list["PackedSequences"]:
+        return [self]
 
     @property
     def sequence_lengths(self) -> np.ndarray:
@@ -89,12 +156,7 @@ class PackedSequences:
             shifted = document.labels[1:]
             digest.update(shifted.tobytes() + no_target)
             counts[index] = np.count_nonzero(shifted != IGNORE)
-        tokens = int(self.sequence_lengths.sum())
-        targets = int(counts.sum())
-        summary = (
-            f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(len(self), 'row')} "
-            f"of {self.seq_len}, {tokens / (len(self) * self.seq_len):.1%} full"
-        )
+        summary = describe_fill(self.tokens, int(counts.sum()), len(self), self.seq_len)
         return digest.hexdigest(), summary, int(np.add.reduceat(counts, self._first_document[:-1]).max())
 
     def placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, slice]]:
@@ -106,8 +168,13 @@ class PackedSequences:
                 yield index, sequence, slice(used, used + length)
                 used += length
 
+    def documents_in(self, row: int) -> list[Example]:
+        return [self.documents[index] for index in range(*self._first_document[row : row + 2])]
+
+    def tokens_among(self, candidates: Sequence[int], vocab_size: int) -> list[int]:
+        return tokens_among(self.documents, candidates, vocab_size)
+
     def take_sources(self, indices: np.ndarray) -> np.ndarray:
-        """The source of each position in `take(indices)`, and 0 at padding."""
         sources = np.zeros((len(indices), self.seq_len), dtype=np.int32)
         if self.sources is not None:
             for index, sequence, positions in self.placed(indices):
@@ -115,7 +182,6 @@ class PackedSequences:
         return sources
 
     def take(self, indices: np.ndarray) -> PackedBatch:
-        """The sequences at `indices`. Index -1 gives one of padding."""
         missing = [row for row in np.asarray(indices).tolist() if not -1 <= row < len(self)]
         if missing:
             raise IndexError(f"There is no row {missing[0]} among {len(self)}.")

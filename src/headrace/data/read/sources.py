@@ -13,14 +13,16 @@ from headrace.data.read.files import unreadable
 from headrace.data.read.notes import Notes
 from headrace.errors import UserError
 
+MEGATRON = "megatron"  # The kind of a .bin file, which stands for its .idx file too.
 _KINDS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
     ".arrows": "arrow",  # A `datasets.Dataset` from Python is kept as such a stream.
     ".txt": "text",
+    **dict.fromkeys((".bin", ".idx"), MEGATRON),
 }
-_READ = "headrace reads .jsonl, .json, .csv, .tsv and .txt, each also as .gz or .zst, and .parquet."
+_READ = "headrace reads .jsonl, .json, .csv, .tsv and .txt, each also as .gz or .zst, .parquet, and Megatron's .bin."
 _PACKED = re.compile(r"\.(gz|zstd?)$", re.IGNORECASE)
 _ARCHIVE = re.compile(r"\.(zip|7z|rar|xz|lzma|bz2|lz4|br|tgz|tar(\.\w+)?)$", re.IGNORECASE)
 _LFS_POINTER = re.compile(rb"(\xef\xbb\xbf)?version https://\S+/spec/v1\s.*\boid sha256:", re.DOTALL)
@@ -29,6 +31,8 @@ _WORDS = re.compile(r"(?i:h[eo]ld.?out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _HELD_OUT = re.compile(r"(test|testing|val|valid|validation|dev|eval|evaluation|h[eo]ld.?out)(s|set|data)?")
 _TRAINING = re.compile(r"train(ing)?(set|data)?")
 _PAPERWORK = re.compile(r"((?i:readme|licen[cs]e)|.*LICEN[CS]E)(\.txt|\.md)?|dataset_infos?\.json")
+
+_MEGATRON_CACHE = re.compile(r"\w+Dataset_indices|.*_indexmap_.*\.npy")  # Its runs leave these beside a corpus.
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,8 @@ def find_sources(names: Sequence[str], notes: Notes, evaluating: bool = False) -
     """Refuses what will not be read, so that no time goes into the files before it."""
     if not names:
         raise UserError("There is no data. Give --data files, folders, patterns or a hub data set.")
-    expanded = [_expand(name, notes, evaluating) for name in names]
+    kept = set(_without_indexes(names))  # A shell expands `corpus/*` to both files of each pair.
+    expanded = [_expand(name, notes, evaluating) if name in kept else [] for name in names]
     sources = [replace(source, number=number) for number, files in enumerate(expanded) for source in files]
     return list(_without_links(sources, notes))
 
@@ -77,8 +82,28 @@ def is_pattern(name: str) -> bool:
     return any(character in name for character in "*?[")
 
 
+def index_of(path: str) -> str:
+    """The .idx file of a .bin file."""
+    return os.path.splitext(path)[0] + ".idx"
+
+
+def is_prefix(path: str) -> bool:
+    """True if `path` names a .bin file without its suffix, as Megatron does. Its cache is in a folder of that name."""
+    if os.path.isfile(path) or not (os.path.exists(path + ".bin") or os.path.exists(path + ".idx")):
+        return False
+    return not (os.path.isdir(path) and any(_walk(path, (), Notes())))
+
+
+def _without_indexes(paths: Sequence[str]) -> list[str]:
+    """The paths without each .idx file whose .bin file is among them."""
+    indexes = {index_of(path) for path in paths if path.endswith(".bin")}
+    return [path for path in paths if path not in indexes]
+
+
 def _expand(name: str, notes: Notes, evaluating: bool) -> list[DataSource]:
     path = os.path.expanduser(name)
+    if is_prefix(path):
+        return [_file(path + ".bin")]
     if os.path.isdir(path):
         return _folder(path, notes, evaluating)
     if not os.path.exists(path):
@@ -112,7 +137,7 @@ def named_kind(path: str) -> str | None:
     return _KINDS.get(Path(_PACKED.sub("", path).lower()).suffix)
 
 
-def _file(path: str) -> DataSource:
+def _check_is_file(path: str) -> None:
     try:
         if os.path.exists(path) and not os.path.isfile(path):
             raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Write the data to a file.")
@@ -122,7 +147,28 @@ def _file(path: str) -> DataSource:
         raise unreadable(path, error) from error
     if len(head) < _LFS_BYTES and _LFS_POINTER.match(head):
         raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull` in its repository.")
+
+
+def _megatron_pair(path: str) -> DataSource:
+    """The .bin file of the pair that `path` belongs to."""
+    if _PACKED.search(path):
+        raise UserError(f"{path} is compressed, and Megatron's files are read in place. Unpack it.")
+    tokens = path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else path
+    _check_is_file(tokens)
+    if not os.path.exists(index_of(tokens)):
+        raise UserError(
+            f"{tokens} has no index {index_of(tokens)}, so its dtype and its documents are unknown. "
+            "Put the index beside it, or make both with Megatron-LM's tools/preprocess_data.py."
+        )
+    _check_is_file(index_of(tokens))
+    return DataSource(tokens, tokens, MEGATRON)
+
+
+def _file(path: str) -> DataSource:
+    _check_is_file(path)
     kind = named_kind(path)
+    if kind == MEGATRON:
+        return _megatron_pair(path)
     if _ARCHIVE.search(path) and kind is None:
         raise UserError(f"{path} is an archive that cannot be read: {_READ} Unpack it.")
     if kind is None or (kind == "parquet" and _PACKED.search(path)):
@@ -132,6 +178,7 @@ def _file(path: str) -> DataSource:
 
 def _matches(pattern: str) -> list[DataSource]:
     paths = sorted(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
+    paths = _without_indexes(paths) or sorted(glob.glob(pattern + ".bin", recursive=True))  # It may be of prefixes.
     if not paths:
         raise UserError(f"The pattern {pattern} matches no file. Check it, and the folder that you are in.")
     return [_file(path) for path in paths]
@@ -139,7 +186,7 @@ def _matches(pattern: str) -> list[DataSource]:
 
 def _folder(folder: str, notes: Notes, evaluating: bool) -> list[DataSource]:
     """A file that cannot be read is refused here too: passing over it would train on a part of the data."""
-    paths = sorted(_walk(folder, (), notes))
+    paths = _without_indexes(sorted(_walk(folder, (), notes)))
     if not paths:
         raise UserError(f"The folder {folder} holds no data file. {_READ}")
     paths = _of_one_split(folder, paths, notes, evaluating)
@@ -163,6 +210,8 @@ def _walk(folder: str, above: tuple[str, ...], notes: Notes) -> Iterator[str]:
         raise unreadable(folder, error) from error
     for name in names:
         path = os.path.join(folder, name)
+        if _MEGATRON_CACHE.fullmatch(name):
+            continue
         if os.path.isdir(path):
             if not name.startswith((".", "__")):
                 yield from _walk(path, (*above, real), notes)

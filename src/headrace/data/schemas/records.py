@@ -13,7 +13,7 @@ from headrace.data.read.files import Parsed, Place, Refusal, read_blocks, unread
 from headrace.data.read.headers import Columns
 from headrace.data.read.json_reader import read_json
 from headrace.data.read.notes import Notes
-from headrace.data.read.sources import DataSource
+from headrace.data.read.sources import MEGATRON, DataSource
 from headrace.data.read.table_reader import read_table
 from headrace.data.read.text_kind import kind_of_text
 from headrace.data.schemas.kinds import Preference, Record, Text
@@ -48,6 +48,8 @@ def _from_entry(record: Record, number: int) -> Record:
 
 def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:
     """Yields the source's records, with None for each that is left out."""
+    if source.kind == MEGATRON:
+        raise UserError(f"{source.name} is a corpus of token ids, and records are needed here. Give a .jsonl file.")
     if source.kind in ("parquet", "arrow"):
         from headrace.data.read.arrow_reader import read_arrow  # pyarrow is slow to import.
 

@@ -1,5 +1,6 @@
 """The corpus: all examples, tokenised and whole, in the order of their files, as the cache holds them."""
 
+import copy
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -134,6 +135,25 @@ class Corpus:
         """A mask of the examples that must not be split across sequences: chats, pairs, and ids with a prompt."""
         splittable = np.array([kind.splittable for kind in self.kinds], dtype=bool)[self.entries["kind"]]
         return np.asarray(self.entries["first_target"] > np.where(splittable, 1, 0))
+
+    @property
+    def whole_files(self) -> np.ndarray:
+        """A mask of the examples that are a .txt file."""
+        return np.asarray(self.entries["line"] == 0)
+
+    def cut(self, fraction: float, keep_ends: bool) -> "Corpus":
+        """The corpus with only the last `fraction` of each text, or with only what comes before that."""
+        entries = self.entries.copy()
+        ends = np.rint(fraction * entries["length"]).astype(np.int64)
+        entries["length"] -= ends
+        if keep_ends:
+            entries["ids"] += entries["length"]
+            entries["labels"] += entries["length"]
+            entries["length"] = ends
+        entries["first_target"] = entries["length"] > 1
+        corpus = copy.copy(self)
+        corpus.entries = entries
+        return corpus
 
     @property
     def rejected(self) -> np.ndarray:

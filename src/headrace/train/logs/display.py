@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import rich.progress
 from rich.console import Console
 
-from headrace.data import PackedSequences
+from headrace.data import Rows
 from headrace.errors import printable
 from headrace.planner.advice import format_size
 
@@ -74,7 +74,7 @@ class Display:
         if self.visible:
             _print(f"warning: {printable(message)}", sys.stderr)
 
-    def rows(self, title: str, rows: PackedSequences) -> None:
+    def rows(self, title: str, rows: Rows) -> None:
         self.say(f"{title}: {rows.summary}")
         for share in rows.report.shares:
             self.say(f"  {share}")

@@ -7,6 +7,7 @@ import numpy as np
 
 from headrace.data import IGNORE, Example
 from headrace.data.packing.fitting import Fit
+from headrace.data.packing.mapped import MappedCorpus
 from headrace.data.read.notes import counted
 from headrace.data.tokenize.corpus import Corpus
 from headrace.errors import printable
@@ -15,14 +16,33 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _EXAMPLES = 3
+_MOST_SHOWN = 8192  # tokens of a document in a .bin file
 _EDGE = 300  # Characters that are shown at each end of a long stretch.
 _MARKERS = ("«", "»")
 _GREEN = ("\x1b[32m", "\x1b[0m")
 
 
-def show_examples(corpus: Corpus, fit: Fit, tokenizer: "PreTrainedTokenizerBase | None", colour: bool) -> Iterator[str]:
+def show_legend(colour: bool) -> str:
     opening, closing = _GREEN if colour else _MARKERS
-    yield f"Trained tokens are {opening}{'green' if colour else 'between these marks'}{closing}."
+    return f"Trained tokens are {opening}{'green' if colour else 'between these marks'}{closing}."
+
+
+def show_documents(corpus: MappedCorpus, tokenizer: "PreTrainedTokenizerBase | None", colour: bool) -> Iterator[str]:
+    """The first documents of a .bin corpus, which show whether it is this tokenizer's, and their lengths."""
+    for number in range(min(_EXAMPLES, corpus.documents)):
+        start = corpus.start_of(number)
+        length = corpus.start_of(number + 1) - start
+        ids = next(corpus.read(start, start + min(length, _MOST_SHOWN)))
+        part = f"the first {len(ids):,} of " if len(ids) < length else ""
+        yield ""
+        yield printable(f"{corpus.name}, document {number + 1}: {part}{counted(length, 'token')}")
+        yield _marked(Example(ids, ids), np.arange(len(ids)) > 0, tokenizer, colour)
+    yield ""
+    mean = corpus.tokens / corpus.documents
+    yield f"Tokens in a document: {mean:,.0f} on average, {corpus.longest_document:,} at most"
+
+
+def show_examples(corpus: Corpus, fit: Fit, tokenizer: "PreTrainedTokenizerBase | None", colour: bool) -> Iterator[str]:
     for index in _choose(corpus, fit):
         document = fit.documents[index]
         example = int(fit.examples[index])
@@ -35,11 +55,16 @@ def show_examples(corpus: Corpus, fit: Fit, tokenizer: "PreTrainedTokenizerBase 
         yield printable(
             f"{corpus.place(example)} ({corpus.kinds[entry['kind']].form}): {part}, {trained.sum():,} trained"
         )
-        text = ""
-        for stretch, is_trained in _stretches(document, trained, tokenizer):
-            shown = _shorten(stretch, () if colour else _MARKERS)
-            text += opening + shown + closing if is_trained else shown
-        yield "  " + text.replace("\n", "\n  ").rstrip(" \n")
+        yield _marked(document, trained, tokenizer, colour)
+
+
+def _marked(document: Example, trained: np.ndarray, tokenizer: "PreTrainedTokenizerBase | None", colour: bool) -> str:
+    opening, closing = _GREEN if colour else _MARKERS
+    text = ""
+    for stretch, is_trained in _stretches(document, trained, tokenizer):
+        shown = _shorten(stretch, () if colour else _MARKERS)
+        text += opening + shown + closing if is_trained else shown
+    return "  " + text.replace("\n", "\n  ").rstrip(" \n")
 
 
 def _choose(corpus: Corpus, fit: Fit) -> list[int]:

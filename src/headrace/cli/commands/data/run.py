@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -12,19 +12,22 @@ from rich.progress import SpinnerColumn, TimeElapsedColumn
 
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
-from headrace.cli.commands.data.examples import show_examples
+from headrace.cli.commands.data.examples import show_documents, show_examples, show_legend
 from headrace.cli.commands.data.lengths import show_lengths
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
-from headrace.data import OnProgress
-from headrace.data.load import open_data
+from headrace.data import Example, OnProgress, Rows, steps_per_epoch
+from headrace.data.blend import open_data
+from headrace.data.read.notes import Skipped
 from headrace.data.shape import choose_shape, count_steps, describe_steps
 from headrace.errors import UserError, printable
 from headrace.model.families.registry import describe
 
+_CORPORA_SHOWN = 8
+
 
 def run_data(options: Options, as_json: bool) -> None:
-    """Shows the data. With `as_json`, stdout gets the examples to train on, cut and split, in file order."""
+    """Shows the data. With `as_json`, stdout gets the examples to train on, cut and split."""
     options.check(training=False)
     source = Source(options.model, options.tokenizer, options.revision)
     source = AdapterFolder(options.adapter).over(source) if options.adapter else source
@@ -32,33 +35,57 @@ def run_data(options: Options, as_json: bool) -> None:
     with _progress() as progress:
         data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress)
         shaped = choose_shape(options, data, other, spec.config.max_position_embeddings, training=True).options
-        fit = data.fit(shaped.sequence_length)
-        packed = {} if as_json else {"Data": data.pack(shaped)}
+        fits = [part.fit(shaped.sequence_length) for part in data.records]
+        in_file_order = as_json and not (data.corpora or options.data_shares)
+        packed = {} if in_file_order else {"Data": data.pack(shaped)}
         held_out = None if as_json else data.pack_eval(other, shaped)
         if held_out is not None:
             packed["Eval data"] = held_out
     data.cache.prune()
 
     if as_json:
-        warnings = data.cache.take_warnings() + data.notes + fit.notes + fit.warnings
         skipped = data.skipped + (other.skipped if other and options.skip_invalid else [])
-        write_lines(sys.stderr, (f"warning: {printable(warning)}" for warning in warnings))
-        write_lines(sys.stderr, (printable(f"skipped: {record['place']}: {record['cause']}") for record in skipped))
-        records = ({"input_ids": x.input_ids.tolist(), "labels": x.labels.tolist()} for x in fit.documents)
-        write_lines(sys.stdout, map(json.dumps, records))
+        if in_file_order:
+            fit = fits[0]
+            warnings = data.cache.take_warnings() + data.records[0].notes + fit.notes + fit.warnings
+            _print_json(fit.documents, warnings, skipped)
+        else:
+            _print_json(_row_by_row(packed["Data"], shaped), packed["Data"].report.warnings, skipped)
         return
     try:
         tokenizer = source.tokenizer
     except UserError:  # Then the data is token ids, and they are shown as numbers.
         tokenizer = None
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    lines = [*show_examples(data.corpus, fit, tokenizer, colour), *show_lengths(data.corpus, fit, packed["Data"])]
+    lines = [show_legend(colour)]
+    for corpus in data.corpora[:_CORPORA_SHOWN]:
+        lines += show_documents(corpus, tokenizer, colour)
+    for part, fit, own_rows in zip(data.records, fits, packed["Data"].packed, strict=True):
+        lines += [*show_examples(part.corpus, fit, tokenizer, colour), *show_lengths(part.corpus, fit, own_rows)]
     for title, rows in packed.items():
         lines += ["", f"{title}: {printable(rows.summary)}"]
         lines += [f"  {printable(share)}" for share in rows.report.shares]
         lines += [f"  {printable(warning)}" for warning in rows.report.warnings or ["Nothing was cut or left out."]]
-    count = len(packed["Data"])
-    write_lines(sys.stdout, [*lines, "", f"Steps: {describe_steps(shaped, count, count_steps(shaped, count))}"])
+    steps = describe_steps(shaped, len(packed["Data"]), count_steps(shaped, packed["Data"]))
+    write_lines(sys.stdout, [*lines, "", f"Steps: {steps}"])
+
+
+def _row_by_row(rows: Rows, shaped: Options) -> Iterator[Example]:
+    """Yields the documents of all rows or, with --data-shares, of the rows that the first epoch draws."""
+    indices: Iterable[int] = range(len(rows))
+    if shaped.data_shares:
+        order = rows.order(shaped.batch_sequences, shaped.seed)
+        steps = range(steps_per_epoch(len(rows), shaped.batch_sequences))
+        indices = (row for step in steps for row in order.batch(step).tolist())
+    for row in indices:
+        yield from rows.documents_in(row)
+
+
+def _print_json(documents: Iterable[Example], warnings: list[str], skipped: list[Skipped]) -> None:
+    write_lines(sys.stderr, (f"warning: {printable(warning)}" for warning in warnings))
+    write_lines(sys.stderr, (printable(f"skipped: {record['place']}: {record['cause']}") for record in skipped))
+    records = ({"input_ids": x.input_ids.tolist(), "labels": x.labels.tolist()} for x in documents)
+    write_lines(sys.stdout, map(json.dumps, records))
 
 
 @contextmanager

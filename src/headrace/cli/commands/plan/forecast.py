@@ -8,7 +8,7 @@ import torch
 from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
-from headrace.data.load import open_data
+from headrace.data.blend import open_data
 from headrace.data.read.notes import describe_skipped
 from headrace.data.shape import Shape, choose_shape
 from headrace.errors import printable
