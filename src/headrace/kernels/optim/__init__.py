@@ -1,1 +1,1 @@
-"""AdamW, with moments in fp32, bf16 or 8 bits."""
+"""AdamW and Muon, with moments in fp32, bf16 or 8 bits."""

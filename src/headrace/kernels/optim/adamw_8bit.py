@@ -4,7 +4,11 @@ A magnitude is rounded stochastically to a level: its fp32 bits without the last
 A block's scales hold its top level of `exp_avg` in their low half, and that of `exp_avg_sq` in their high half. A code
 counts down from the top: 127 codes and a sign for `exp_avg`, and 255 for `exp_avg_sq`, which as a square needs twice
 the range. Code 0 is zero. Since levels do not depend on the block, a change of scale adds no error.
+
+Muon holds `exp_avg` alone, in the same way.
 """
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -27,6 +31,13 @@ def count_scales(elements: int, width: int) -> int:
     return elements // width * -(-width // BLOCK) + -(-(elements % width) // BLOCK) if width else 0
 
 
+def chunks_of_rows(elements: int, width: int) -> Iterator[tuple[slice, slice]]:
+    """The elements and the blocks of each chunk of whole rows that a reference takes at a time."""
+    chunk = max(CHUNK // width, 1) * width
+    for start in range(0, elements, chunk):
+        yield slice(start, start + chunk), slice(count_scales(start, width), count_scales(start + chunk, width))
+
+
 def _to_blocks(x: Tensor, width: int) -> Tensor:
     """x with a row for each block. Zeros fill the short ones."""
     size = min(width, BLOCK)
@@ -41,14 +52,16 @@ def _magnitude_bits(codes: Tensor, lowest: Tensor) -> Tensor:
     return ((codes + lowest) << DROPPED_BITS) * codes.sign()
 
 
+def dequantize_exp_avg(exp_avg: Tensor, scales: Tensor, width: int) -> Tensor:
+    m = _to_blocks(exp_avg, width).int()
+    m = _magnitude_bits(m & TOP_EXP_AVG, (scales[:, None] & 0xFFFF) - TOP_EXP_AVG) | (m >> 7 << 31)
+    return _from_blocks(m, width).view(torch.float32)
+
+
 def dequantize_moments(exp_avg: Tensor, exp_avg_sq: Tensor, scales: Tensor, width: int) -> tuple[Tensor, Tensor]:
     """The two moments in fp32."""
-    m = _to_blocks(exp_avg, width).int()
-    v = _to_blocks(exp_avg_sq, width).int()
-    tops = scales[:, None]
-    m = _magnitude_bits(m & TOP_EXP_AVG, (tops & 0xFFFF) - TOP_EXP_AVG) | (m >> 7 << 31)
-    v = _magnitude_bits(v, (tops >> 16) - TOP_EXP_AVG_SQ)
-    return _from_blocks(m, width).view(torch.float32), _from_blocks(v, width).view(torch.float32)
+    v = _magnitude_bits(_to_blocks(exp_avg_sq, width).int(), (scales[:, None] >> 16) - TOP_EXP_AVG_SQ)
+    return dequantize_exp_avg(exp_avg, scales, width), _from_blocks(v, width).view(torch.float32)
 
 
 def _level(x: Tensor, bits: Tensor) -> Tensor:
@@ -57,20 +70,24 @@ def _level(x: Tensor, bits: Tensor) -> Tensor:
     return ((x.abs().view(torch.int32) + noise) >> DROPPED_BITS).clamp(max=LAST_FINITE_LEVEL)
 
 
+def quantize_exp_avg(exp_avg: Tensor, bits: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The codes of a finite `exp_avg`, and each block's top level."""
+    m = _to_blocks(_level(exp_avg, bits), width)
+    top = m.amax(1, keepdim=True)
+    signs = (exp_avg.view(torch.int32) >> 24) & 0x80
+    return (_from_blocks((m - top + TOP_EXP_AVG).clamp(min=0) * m.sign(), width) | signs).byte(), top.flatten()
+
+
 def quantize_moments(exp_avg: Tensor, exp_avg_sq: Tensor, bits: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """The codes and scales of finite moments.
 
     Below its block's range, `exp_avg` becomes zero and `exp_avg_sq` the lowest code. Both can only shrink an update.
     """
-    m = _to_blocks(_level(exp_avg, bits), width)
+    m, top_m = quantize_exp_avg(exp_avg, bits, width)
     v = _to_blocks(_level(exp_avg_sq, bits * GOLDEN).maximum(exp_avg_sq.view(torch.int32).sign()), width)
-    top_m = m.amax(1, keepdim=True)
     top_v = v.amax(1, keepdim=True)
-    m = _from_blocks((m - top_m + TOP_EXP_AVG).clamp(min=0) * m.sign(), width) | (
-        (exp_avg.view(torch.int32) >> 24) & 0x80
-    )
     v = _from_blocks((v - top_v + TOP_EXP_AVG_SQ).clamp(min=1) * v.sign(), width)
-    return m.byte(), v.byte(), (top_m | (top_v << 16)).flatten()
+    return m, v.byte(), top_m | (top_v.flatten() << 16)
 
 
 @kernel
@@ -88,12 +105,9 @@ def adamw_8bit(
     """`adamw` on 8-bit moments, in flat tensors of whole rows. The weight moves by the unrounded moments."""
     if not update.commit or not len(param):
         return
-    chunk = max(CHUNK // width, 1) * width
-    for start in range(0, len(param), chunk):
-        part = slice(start, start + chunk)
-        blocks = slice(*(count_scales(x, width) for x in (start, start + chunk)))
+    for part, blocks in chunks_of_rows(len(param), width):
         m, v = dequantize_moments(exp_avg[part], exp_avg_sq[part], scales[blocks], width)
         w, m, v = adamw_step(param[part].float(), gradient[part], m, v, weight_decay, update)
-        bits = random_bits(update.key, offset + start, len(w), w.device)
+        bits = random_bits(update.key, offset + part.start, len(w), w.device)
         exp_avg[part], exp_avg_sq[part], scales[blocks] = quantize_moments(m, v, bits, width)
         param[part] = round_stochastically(w, bits) if param.dtype == torch.bfloat16 else w

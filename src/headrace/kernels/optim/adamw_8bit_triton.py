@@ -19,7 +19,7 @@ from headrace.kernels.optim.adamw_triton import adamw_step
 
 # Eight elements for each thread give bytes and bf16 one layout, and put a whole block in one warp.
 _TILE = 1024
-_WARPS = 4
+WARPS = 4
 _DROPPED_BITS = tl.constexpr(DROPPED_BITS)
 _LAST_FINITE_LEVEL = tl.constexpr(LAST_FINITE_LEVEL)
 _TOP_EXP_AVG = tl.constexpr(TOP_EXP_AVG)
@@ -36,6 +36,39 @@ def _magnitude_bits(codes: tl.tensor, lowest: tl.tensor) -> tl.tensor:
 def _level(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
     noise = (bits >> (32 - _DROPPED_BITS)) & _NOISE_MASK
     return (x.to(tl.int32, bitcast=True) + noise) >> _DROPPED_BITS
+
+
+@jit
+def locate_blocks(
+    blocks: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's blocks [BLOCKS, 1] with their mask, and their elements [BLOCKS, BLOCK] with theirs."""
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    present = block < blocks
+    if WIDTH % BLOCK == 0:
+        offs = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+        mask = present
+    else:
+        per_row: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+        column = block % per_row * BLOCK + tl.arange(0, BLOCK)[None, :]
+        offs = block // per_row * WIDTH + column
+        mask = present & (column < WIDTH)
+    return block, present, offs, mask
+
+
+@jit
+def decode_exp_avg(codes: tl.tensor, tops: tl.tensor) -> tl.tensor:
+    magnitude = _magnitude_bits(codes & _TOP_EXP_AVG, (tops & 0xFFFF) - _TOP_EXP_AVG)
+    return (magnitude | (codes >> 7 << 31)).to(tl.float32, bitcast=True)
+
+
+@jit
+def encode_exp_avg(m: tl.tensor, bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The codes, and each block's top level."""
+    sign = (m.to(tl.int32, bitcast=True) >> 24) & 0x80
+    level = _level(tl.abs(m), bits)  # A mean of gradients with finite squares is far from overflowing.
+    top = tl.max(level, 1, keep_dims=True)
+    return tl.maximum(level - (top - _TOP_EXP_AVG), 0) * tl.minimum(level, 1) | sign, top
 
 
 @jit(do_not_specialize=["blocks", "offset"])
@@ -61,25 +94,13 @@ def _adamw_8bit(
     BLOCKS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    present = block < blocks
-    if WIDTH % BLOCK == 0:
-        offs = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        mask = present
-    else:
-        per_row: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-        column = block % per_row * BLOCK + tl.arange(0, BLOCK)[None, :]
-        offs = block // per_row * WIDTH + column
-        mask = present & (column < WIDTH)
-
+    block, present, offs, mask = locate_blocks(blocks, WIDTH, BLOCKS, BLOCK)
     tops = tl.load(SCALES + block, present, 0)
     m = tl.load(EXP_AVG + offs, mask, 0).to(tl.int32)
     v = tl.load(EXP_AVG_SQ + offs, mask, 0).to(tl.int32)
     g = tl.load(GRADIENT + offs, mask, 0.0).to(tl.float32) * tl.load(GRADIENT_SCALE)
     w = tl.load(PARAM + offs, mask, 0.0).to(tl.float32)
-    m = (_magnitude_bits(m & _TOP_EXP_AVG, (tops & 0xFFFF) - _TOP_EXP_AVG) | (m >> 7 << 31)).to(
-        tl.float32, bitcast=True
-    )
+    m = decode_exp_avg(m, tops)
     v = _magnitude_bits(v, (tops >> 16) - _TOP_EXP_AVG_SQ).to(tl.float32, bitcast=True)
 
     w, m, v = adamw_step(w, g, m, v, weight_decay, LEARNING_RATE, CORRECTION1, CORRECTION2, BETA1, BETA2, EPSILON)
@@ -87,13 +108,10 @@ def _adamw_8bit(
     bits = random_bits(tl.load(KEY), offset + offs)
     if PARAM.dtype.element_ty == tl.bfloat16:
         w = round_stochastically(w, bits)
-    sign = (m.to(tl.int32, bitcast=True) >> 24) & 0x80
+    m, top_m = encode_exp_avg(m, bits)
     positive = tl.minimum(v.to(tl.int32, bitcast=True), 1)
-    m = _level(tl.abs(m), bits)  # A mean of gradients with finite squares is far from overflowing.
     v = tl.minimum(tl.maximum(_level(v, bits * GOLDEN), positive), _LAST_FINITE_LEVEL)
-    top_m = tl.max(m, 1, keep_dims=True)
     top_v = tl.max(v, 1, keep_dims=True)
-    m = tl.maximum(m - (top_m - _TOP_EXP_AVG), 0) * tl.minimum(m, 1) | sign
     v = tl.maximum(v - (top_v - _TOP_EXP_AVG_SQ), 1) * positive
 
     commit = tl.load(COMMIT)
@@ -101,6 +119,12 @@ def _adamw_8bit(
     tl.store(EXP_AVG + offs, m, mask & commit)
     tl.store(EXP_AVG_SQ + offs, v, mask & commit)
     tl.store(SCALES + block, top_m | (top_v << 16), present & commit)
+
+
+def tiling(elements: int, width: int) -> tuple[int, tuple[int, int]]:
+    """The number of blocks in whole rows, and a program's tile: its number of blocks, and their size."""
+    block = min(triton.next_power_of_2(width), BLOCK)
+    return count_scales(elements, width), (_TILE // block, block)
 
 
 def adamw_8bit(
@@ -116,11 +140,9 @@ def adamw_8bit(
 ) -> None:
     if not len(param):
         return
-    blocks = count_scales(len(param), width)
-    block = min(triton.next_power_of_2(width), BLOCK)
+    blocks, tile = tiling(len(param), width)
     tensors = (param, gradient, exp_avg, exp_avg_sq, scales)
-    tile = (_TILE // block, block)
     # Unfused, the moments equal the reference's bit for bit, in each variant that a piece's alignment compiles.
     _adamw_8bit[(triton.cdiv(blocks, tile[0]),)](
-        *tensors, blocks, offset, weight_decay, *update, width, *tile, num_warps=_WARPS, enable_fp_fusion=False
+        *tensors, blocks, offset, weight_decay, *update, width, *tile, num_warps=WARPS, enable_fp_fusion=False
     )
