@@ -1,4 +1,4 @@
-"""The optimizer: gradient clipping, AdamW on this rank's shards, and the update of the routers' expert biases.
+"""The optimizer: gradient clipping, AdamW or Muon on this rank's shards, and the update of the routers' biases.
 
 Every decision, also whether to update at all, is taken on the device.
 """
@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from headrace.engine.muon import Muon
 from headrace.kernels.basic.rng import hash32, make_key
 from headrace.kernels.optim.adamw import SUM_SQUARES_BLOCK, Update, adamw, sum_squares
 from headrace.kernels.optim.adamw_8bit import adamw_8bit
@@ -27,8 +29,8 @@ class AdamWConfig:
     seed: int  # of stochastic rounding
 
 
-class AdamW:
-    """Sharded AdamW (Loshchilov and Hutter, 2019), with clipping by the global gradient norm.
+class Optimizer:
+    """Sharded AdamW (Loshchilov and Hutter, 2019), or Muon where a weight says so, with clipping by the global norm.
 
     A step is one `decide`, an `update` of each part of each trained shard, and `finish`.
     """
@@ -41,6 +43,7 @@ class AdamW:
         sizes = {name: -(-x.count // SUM_SQUARES_BLOCK) for name, x in shares.items() if x.primary and x.count}
         self._norm_partials = torch.zeros(sum(sizes.values()), dtype=torch.float32, device=storage.device)
         self._partials_of = dict(zip(sizes, self._norm_partials.split(list(sizes.values())), strict=False))
+        self._muon = Muon(storage)
         self._decided: Update | None = None
 
     def add_to_norm(self, name: str, gradient: Tensor) -> None:
@@ -75,8 +78,13 @@ class AdamW:
             epsilon=config.epsilon,
         )
 
-    def update(self, name: str, part: range, staged: Mapping[str, Tensor]) -> None:
-        """Updates a part of one shard. `staged` has those of its tensors that the GPU holds outside the storage."""
+    def update(
+        self, name: str, part: range, staged: Mapping[str, Tensor], group: dist.ProcessGroup | None = None
+    ) -> None:
+        """Updates a part of one shard. `staged` has those of its tensors that the GPU holds outside the storage.
+
+        `group` has the ranks among which the matrices of one of Muon's weights are cut.
+        """
         assert self._decided is not None
         shard = self.storage.shards[name]
         weight = self.storage.model_graph.weights[name]
@@ -84,10 +92,12 @@ class AdamW:
         tensors = {kind: shard.piece(kind, part) for kind in shard.tensors} | dict(staged)
         if "value" not in tensors:  # Uses read its quantised form, so it needs no copy beside the master.
             tensors["value"] = tensors.pop("master")
-        count = min(part.stop, shard.share.count) - part.start  # without padding
-        if count > 0:
-            x = {kind: tensor[: shard.numel(kind, count)] for kind, tensor in tensors.items()}
-            decay = self.config.weight_decay if weight.decays else 0.0
+        count = max(min(part.stop, shard.share.count) - part.start, 0)  # without padding
+        x = {kind: tensor[: shard.numel(kind, count)] for kind, tensor in tensors.items()}
+        decay = self.config.weight_decay if weight.decays else 0.0
+        if weight.muon:
+            self._muon.update(weight, part, x, decay, self._decided, group)
+        elif count:
             shared = (shard.index + part.start, decay, self._decided)
             if "scales" in x:
                 adamw_8bit(x["value"], x["gradient"], x["exp_avg"], x["exp_avg_sq"], x["scales"], shape[-1], *shared)

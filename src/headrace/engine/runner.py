@@ -13,7 +13,7 @@ from headrace.base.public_types import GradientHook, ReadyGradient
 from headrace.data import PackedBatch
 from headrace.engine.graphs import capture
 from headrace.engine.inputs import Inputs
-from headrace.engine.optimizer import AdamW, AdamWConfig, RouterBiases
+from headrace.engine.optimizer import AdamWConfig, Optimizer, RouterBiases
 from headrace.engine.state import TrainState
 from headrace.runtime.buffers import StepSums
 from headrace.runtime.executor import Executor
@@ -77,7 +77,7 @@ class StepRunner(ABC):
         self.streams = self.executor.streams  # They issue the operations of one launch.
         if self.executor.needless_waits and plan is None:
             raise AssertionError(f"The plan would stall: {self.executor.needless_waits[0]}")
-        self.optimizer = AdamW(storage, config.adam)
+        self.optimizer = Optimizer(storage, config.adam)
         self.biases = RouterBiases(state.model, storage, config.router_bias_rate)
         self._early = strategy.placement.early
         updated_apart = {op.weight for op in self.executor.plan.ops if op.kind == "update"}
@@ -132,7 +132,8 @@ class StepRunner(ABC):
         assert op.weight is not None and op.part is not None
         buffers = self.executor.buffers
         summed = {"gradient": buffers.gradient(op)[op.part.start : op.part.stop]} if op.sums else {}
-        self.optimizer.update(op.weight, op.part, {**buffers.staged(op), **summed})
+        group = self.executor.groups[op.communicator] if op.communicator else None
+        self.optimizer.update(op.weight, op.part, {**buffers.staged(op), **summed}, group)
 
     def prepare(self, rows: PackedBatch) -> None:
         """Warms a GPU up, by a step that compiles kernels, connects ranks and leaves no trace, and then captures."""

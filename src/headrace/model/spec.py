@@ -20,6 +20,7 @@ class Tuning:
 
     frozen_sections: frozenset[str] = frozenset()
     frozen_layers: frozenset[int] = frozenset()
+    muon: bool = False  # for the weights that suit it
 
     # Under LoRA:
     adapters: Mapping[str, AdapterShape] | None = None  # Those of a stored adapter, by the names of their weights.

@@ -53,7 +53,7 @@ def host_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def state_dtypes(dtype: torch.dtype, state: State | None, passes: float) -> dict[str, torch.dtype]:
-    """The dtype of each kind of tensor that a trained weight has.
+    """The dtype of each kind of tensor that a trained weight may have.
 
     `state` is None in evaluation, and `passes` counts all ranks' micro-batches.
     """
@@ -66,6 +66,11 @@ def state_dtypes(dtype: torch.dtype, state: State | None, passes: float) -> dict
     if state == "bf16":
         return {**kinds, "exp_avg": torch.bfloat16, "exp_avg_sq": torch.bfloat16}
     return {**kinds, "exp_avg": torch.uint8, "exp_avg_sq": torch.uint8, "scales": torch.int32}
+
+
+def keeps_state(kind: str, muon: bool) -> bool:
+    """Whether a trained weight has that kind of the run's tensors. Muon has no second moment."""
+    return not (muon and kind == "exp_avg_sq")
 
 
 def state_numel(kind: str, elements: int, shape: tuple[int, ...]) -> int:
@@ -81,7 +86,8 @@ def stored_kinds(weight: WeightNode, dtypes: dict[str, torch.dtype], placement: 
     used = tuple(weight.quant.qdata) if weight.quant else ("value",)
     on_host = dict.fromkeys(used, weight.name in placement.values)
     for kind in () if weight.frozen else dtypes:
-        on_host.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
+        if keeps_state(kind, weight.muon is not None):
+            on_host.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
     if placement.early and weight.chain:
         on_host.pop("gradient", None)
     if weight.quantized and ("master" in dtypes or "exp_avg" not in dtypes):

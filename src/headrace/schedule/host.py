@@ -9,6 +9,7 @@ from typing import Any
 
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.model_graph import ModelGraph, WeightNode
+from headrace.schedule.muon import piece_size, update_group
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import BEGIN, Buffer, Op, OpList, Region
 from headrace.schedule.uses import Use
@@ -55,7 +56,7 @@ class ActivationOffload:
 
 
 class StreamedUpdates:
-    """Optimizer updates of offloaded shards, which pass through their chain's slots a piece at a time."""
+    """Optimizer updates on their own stream. An offloaded shard passes through its chain's slots a piece at a time."""
 
     def __init__(self, ops: OpList, mesh: Mesh, placement: Placement) -> None:
         self.ops = ops
@@ -64,25 +65,34 @@ class StreamedUpdates:
         self.pieces: Counter[str] = Counter()  # by chain
         self.last_readers: dict[Buffer, int] = {}
 
+    def _parts(self, weight: WeightNode) -> list[range]:
+        size = self.mesh.share(weight, 0).size
+        width = weight.shape[-1]
+        if weight.muon:
+            step = piece_size(weight, self.mesh)
+        elif size and self.placement.loads(weight):
+            step = max(self.placement.piece // width, 1) * width
+        else:
+            return [range(size)]
+        return [range(start, min(start + step, size)) for start in range(0, size, step)]
+
     def add(self, weight: WeightNode, after: Iterable[int], sums: Region | None = None) -> Op:
         """Adds a weight's updates, and returns the last. Behind `after`, its gradient is whole and the step decided."""
         placement = self.placement
         name = weight.name
         chain = str(weight.chain)
         after = list(after)
-        size = self.mesh.share(weight, 0).size
-        width = weight.shape[-1]
-        if not (size and placement.loads(weight)):
-            return self.ops.add("update", UPDATE, after, weight=name, part=range(size), sums=sums)
-        step = max(placement.piece // width, 1) * width
-        for start in range(0, size, step):
-            part = range(start, min(start + step, size))
+        group = update_group(weight, self.mesh)
+        for part in self._parts(weight):
+            if not (part and placement.loads(weight)):
+                update = self.ops.add("update", UPDATE, after, group=group, weight=name, part=part, sums=sums)
+                continue
             buffer = Buffer(chain, "state", _STATE_SLOTS[self.pieces[chain] % len(_STATE_SLOTS)])
             self.pieces[chain] += 1
             fields: dict[str, Any] = {"weight": name, "part": part, "region": Region(buffer, 0, len(part))}
             waits = [self.last_readers.get(buffer, BEGIN), *(after if name in placement.gradients else ())]
             load = self.ops.add("load", LOAD, waits, **fields)
-            last = update = self.ops.add("update", UPDATE, [load.id, *after], sums=sums, **fields)
+            last = update = self.ops.add("update", UPDATE, [load.id, *after], group=group, sums=sums, **fields)
             if name in placement.values or name in placement.state:
                 last = self.ops.add("store", STORE, [update.id], **fields)
             self.last_readers[buffer] = last.id

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from headrace.base.matrices import Matrices
 from headrace.base.quant_formats import QuantSpec
 
 Chain = Literal["dense", "fc1", "fc2"]
@@ -20,6 +21,7 @@ class WeightNode:
     dtype: str | None = None  # where it is not the run's
     quant: QuantSpec | None = None  # The quantised form in which it is stored and gathered.
     decays: bool = False
+    muon: Matrices | None = None  # Its logical matrices, if Muon updates it.
 
     @property
     def quantized(self) -> bool:

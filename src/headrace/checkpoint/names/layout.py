@@ -18,7 +18,7 @@ from headrace.checkpoint.names.tower import RandomTensor
 from headrace.model.build import Model
 from headrace.model.core.weight import Weight
 from headrace.model.families.family import Names
-from headrace.runtime.storage import state_numel
+from headrace.runtime.storage import keeps_state, state_numel
 
 
 def state_range(kind: str | None, elements: range, weight: Weight) -> range:
@@ -59,6 +59,10 @@ class Layout:
         return Layout(
             {name: segment for name, segment in self.segments.items() if not segment.weight.frozen and not segment.copy}
         )
+
+    def with_state(self, kind: str) -> "Layout":
+        """The tensors that have that kind of optimizer state."""
+        return Layout({name: x for name, x in self.trained.segments.items() if keeps_state(kind, x.weight.muon)})
 
     @property
     def fresh(self) -> list[Weight]:

@@ -113,7 +113,7 @@ def _restore_moments(checkpoint: Manifest, storage: Storage, layout: Layout) -> 
     for subfolder, kind in manifest.MOMENTS.items():
         if kind in storage.dtypes:
             stored = _list(checkpoint, subfolder)
-            expected = {segment.state_entry(kind, storage.dtypes[kind]) for segment in layout.segments.values()}
+            expected = {x.state_entry(kind, storage.dtypes[kind]) for x in layout.with_state(kind).segments.values()}
             wrong = expected ^ {x.entry for x in stored.values()}
             if wrong:
                 raise manifest.damaged(checkpoint.folder, subfolder, f"does not fit the model in {min(wrong).name}")

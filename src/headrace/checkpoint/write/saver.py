@@ -46,8 +46,8 @@ def saved_bytes(layout: Layout, dtypes: Mapping[str, torch.dtype]) -> tuple[int,
     """The sizes of the model and of a checkpoint."""
     model = sum(entry.nbytes for entry in layout.entries)
     kinds = state_kinds(layout, dtypes).values()
-    segments = layout.trained.segments.values()
-    return model, model + sum(segment.state_entry(kind, dtypes[kind]).nbytes for kind in kinds for segment in segments)
+    state = (x.state_entry(kind, dtypes[kind]) for kind in kinds for x in layout.with_state(kind).segments.values())
+    return model, model + sum(entry.nbytes for entry in state)
 
 
 def check_shared_folder(folder: Path, world: DistContext) -> None:

@@ -87,7 +87,6 @@ class ShardWriter:
         self.world = world
         with gc_paused():
             self.assigned = assign_owners(layout, storage.model_graph, storage.mesh)
-        self._trained = layout.trained.segments
         self._untrained = _hold_untrained(layout, world)
         self._residuals = self._hold_residuals() if storage.dtypes["value"] == torch.float32 else {}
 
@@ -149,9 +148,8 @@ class ShardWriter:
         )
 
     def _prepare(self, job: FolderWrite, subfolder: str, kind: str | None) -> None:
-        assigned = [
-            self._in_state_units(x, kind) for x in self.assigned if kind is None or x.entries[0].name in self._trained
-        ]
+        held = (self.layout if kind is None else self.layout.with_state(kind)).segments
+        assigned = [self._in_state_units(x, kind) for x in self.assigned if x.entries[0].name in held]
         rank = self.world.rank
         groups = [self._tensor_group(item, kind) for item in assigned]
         by_owner: list[list[TensorGroup]] = [[] for _ in range(self.world.size)]

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from headrace.base.matrices import Band, Matrices
 from headrace.base.quant_formats import Fp8Recipe, QuantSpec
 
 Kind = Literal[
@@ -35,6 +36,7 @@ class Weight:
     kind: Kind
     init: Init = "normal"
     parts: tuple[int, ...] = ()  # Rows of the projections that are stacked in it, or in each of its experts.
+    bands: tuple[Band, ...] = ()  # Its logical matrices, where those are not its `parts`.
     zero_row: int | None = None
     chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
     decays: bool = False
@@ -49,6 +51,7 @@ class Weight:
 
     # `build_model` sets these for the run, in one pass. A part itself freezes only what can have no gradient.
     frozen: bool = False  # It gets no gradient buffer, and has no optimizer state.
+    muon: bool = False  # Muon updates it, and not AdamW.
     quant: QuantSpec | None = None  # the quantised format in which it is stored and moved
     matmul: Fp8Recipe | None = None  # where its matmuls take FP8 operands
     adapter: "Adapter | None" = None
@@ -94,6 +97,20 @@ class Weight:
     def is_projection(self) -> bool:
         """True for a layer's large matrices, which are the ones that may be quantised."""
         return self.kind in ("matrix", "experts") and self.chain is not None
+
+    @property
+    def suits_muon(self) -> bool:
+        """True for the matrices between the embedding and the head, except routers. A single row is a vector."""
+        return self.kind in ("matrix", "experts") and self.role != "router" and min(self.shape[-2:]) > 1
+
+    @property
+    def matrices(self) -> Matrices:
+        """The logical matrices of a weight that suits Muon."""
+        outputs, inputs = self.shape[:-3:-1] if self.transposed else self.shape[-2:]
+        sizes = self.parts or (outputs // self.groups,) * self.groups
+        matrices = Matrices(self.bands or (Band(sizes),), inputs, self.transposed)
+        assert matrices.outputs == outputs, f"The bands of {self.name} do not cover its {outputs} outputs."
+        return matrices
 
 
 def matrix(role: str, layer: int | None, outputs: int | tuple[int, ...], inputs: int, **more: Any) -> Weight:

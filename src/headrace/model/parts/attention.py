@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
+from headrace.base.matrices import Band
 from headrace.kernels.attention.backend import Packing, choose_backend
 from headrace.kernels.attention.rope import norm_rope, norm_rope_backward
 from headrace.kernels.attention.varlen_attention import Backward
@@ -143,7 +144,8 @@ class AttentionStage(Stage):
         q_and_gate = 2 * q if part.gated else q
         self.widths = (q_and_gate, k) if part.keys_are_values else (q_and_gate, k, k)
         self.projection = "qk" if part.keys_are_values else "qkv"
-        qkv = matrix(self.projection, layer, self.widths, site.hidden_size, adaptable=True)
+        bands = (Band((part.head_dim,) * 2, part.heads), Band(self.widths[1:])) if part.gated else ()
+        qkv = matrix(self.projection, layer, self.widths, site.hidden_size, bands=bands, adaptable=True)
         out = matrix("out", layer, site.hidden_size, q, adaptable=True)
         weights = [norm_weight("attention_norm", layer, site.hidden_size), qkv, out]
         if part.qkv_bias:

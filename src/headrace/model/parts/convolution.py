@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
+from headrace.base.matrices import Band
 from headrace.kernels.scan.causal_conv import MAX_KERNEL_SIZE, ConvEpilogue
 from headrace.model.core.autograd_stage import AutogradStage, Call
 from headrace.model.core.batch import Batch
@@ -67,7 +68,7 @@ class GatedConvolutionStage(AutogradStage):
         layer = site.layer
         size = site.hidden_size
         weights = [
-            matrix("mixer_in", layer, 3 * size, size, adaptable=True),
+            matrix("mixer_in", layer, 3 * size, size, bands=(Band((size,) * 3),), adaptable=True),
             conv_weight(layer, size, part.kernel_size),
             matrix("mixer_out", layer, size, size, adaptable=True),
         ]

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
+from headrace.base.matrices import Band
 from headrace.kernels.basic.swiglu import Activation, swiglu_backward, swiglu_into
 from headrace.kernels.moe.grouped_bias import add_topk_weight_grad
 from headrace.kernels.moe.routing import combine
@@ -67,7 +68,8 @@ class _Projection(Stage):
         self.part = part
         parts, columns = ((inputs,), sum(outputs)) if part.transposed else (outputs, inputs)
         stack = Weight(role, layer, (part.count, sum(parts), columns), "experts", parts=parts, chain=role)
-        weights = [replace(stack, decays=True, transposed=part.transposed, adaptable=True)]
+        band = Band((1,) * len(outputs), outputs[0]) if part.activation.interleaved else Band(outputs)
+        weights = [replace(stack, bands=(band,), decays=True, transposed=part.transposed, adaptable=True)]
         if part.biases:
             weights.append(Weight(f"{role}_bias", layer, (part.count, sum(outputs)), "vector", "zeros", chain=role))
         super().__init__(*weights)

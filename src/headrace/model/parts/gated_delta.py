@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from headrace.base.matrices import Band
 from headrace.kernels.basic.gating import GatedNorm
 from headrace.model.core.part import Part, Site
 from headrace.model.core.stage import Stage
@@ -28,6 +29,14 @@ class GatedDeltaNet(Part):
         self.heads.check()
         require_kernel_size(self.kernel_size)
 
+    @property
+    def bands(self) -> tuple[Band, Band]:
+        """The projection's q, k, v and z, and its b and a, in stored order."""
+        heads = self.heads
+        repeats = heads.groups if self.by_group else 1
+        keys, values, gates = (size // repeats for size in (heads.qk // 2, heads.values, heads.total))
+        return Band((keys, keys, values, values), repeats), Band((gates, gates), repeats)
+
     def stages(self, site: Site) -> list[Stage]:
         return [(_ByGroup if self.by_group else GatedDeltaStage)(self, site)]
 
@@ -46,12 +55,13 @@ class GatedDeltaStage(RecurrentStage):
         columns = Columns(qk, values, gate, dt, qk_channels=qk, value_channels=values)
         separate = (conv_dim, heads.values, heads.total, heads.total)
         joined = (conv_dim + heads.values, 2 * heads.total)
+        parts = joined if part.by_group else separate
         super().__init__(
             MixerConfig(
                 heads, columns, delta=True, norm=GatedNorm(heads.value_dim, part.eps, gate_first=False), eps=part.eps
             ),
             norm_weight("attention_norm", layer, site.hidden_size),
-            matrix("mixer_in", layer, joined if part.by_group else separate, site.hidden_size, adaptable=True),
+            matrix("mixer_in", layer, parts, site.hidden_size, bands=part.bands, adaptable=True),
             conv_weight(layer, conv_dim, part.kernel_size),
             *decay_weights(layer, heads.total),
             Weight("mixer_norm", layer, (heads.value_dim,), "vector", "ones"),  # It is never centred.

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
+from headrace.base.matrices import Band
 from headrace.kernels.basic.gemm import matmul_fp32
 from headrace.kernels.basic.hyper_connections import (
     hc_mix,
@@ -89,8 +90,9 @@ class HcPreStage(Stage):
         n = part.hc_mult
         self.sizes = [n] if part.final else [n, n, n * n]
         self.projection, self.base, self.scale = (f"{part.name}_mix{x}" for x in ("", "_base", "_scale"))
+        bands = (Band(tuple(self.sizes)),)
         super().__init__(
-            matrix(self.projection, site.layer, sum(self.sizes), n * site.hidden_size, chain=None),
+            matrix(self.projection, site.layer, sum(self.sizes), n * site.hidden_size, bands=bands, chain=None),
             Weight(self.base, site.layer, (sum(self.sizes),), "vector", "zeros"),
             norm_weight(self.scale, site.layer, len(self.sizes)),
         )

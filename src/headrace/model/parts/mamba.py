@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from headrace.base.matrices import Band
 from headrace.kernels.basic.gating import GatedNorm
 from headrace.model.core.part import Part, Site
 from headrace.model.core.stage import Stage
@@ -47,7 +48,8 @@ class Mamba2Stage(RecurrentStage):
         gate, values, qk, dt = (slice(*pair) for pair in pairwise(ends))
         columns = Columns(qk, values, gate, dt, slice(heads.values, None), slice(heads.values))
         norm = GatedNorm(heads.values // heads.groups, part.eps, gate_first=True)
-        in_proj = matrix("mixer_in", layer, dt.stop, site.hidden_size, adaptable=True)
+        band = Band((heads.values, heads.values, heads.qk // 2, heads.qk // 2, heads.total))
+        in_proj = matrix("mixer_in", layer, dt.stop, site.hidden_size, bands=(band,), adaptable=True)
         # Mamba's fused kernel takes this matrix itself, and so would pass over an adapter.
         out_proj = matrix("mixer_out", layer, site.hidden_size, heads.values)
         conv = conv_weight(layer, heads.values + heads.qk, part.kernel_size)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
+from headrace.base.matrices import Band
 from headrace.kernels.attention.backend import Packing, choose_backend
 from headrace.kernels.attention.mla import mla_qkv, mla_qkv_backward
 from headrace.kernels.basic.norm import rms_norm
@@ -83,8 +84,9 @@ class MlaStage(Stage):
         hidden = site.hidden_size
         rotary_dim = part.rope.rotary_dim
 
-        def projection(role: str, outputs: int, inputs: int, biased: bool = False) -> list[Weight]:
-            weight = matrix(role, layer, outputs, inputs, adaptable=True)
+        def projection(role: str, outputs: int | Band, inputs: int, biased: bool = False) -> list[Weight]:
+            band = outputs if isinstance(outputs, Band) else Band((outputs,))
+            weight = matrix(role, layer, band.outputs, inputs, bands=(band,), adaptable=True)
             return [weight, bias(weight)] if biased else [weight]
 
         weights = [norm_weight("attention_norm", layer, hidden)]
@@ -94,9 +96,10 @@ class MlaStage(Stage):
             weights += projection("q_down", part.q_lora_rank, hidden, part.biases)
             weights += [norm_weight("q_latent_norm", layer, part.q_lora_rank)]
             weights += projection("q_up", part.heads * part.head_dim, part.q_lora_rank)
-        weights += projection("kv_down", part.kv_lora_rank + rotary_dim, hidden, part.biases)
+        weights += projection("kv_down", Band((part.kv_lora_rank, rotary_dim)), hidden, part.biases)
         weights += [norm_weight("kv_latent_norm", layer, part.kv_lora_rank)]
-        weights += projection("kv_up", part.heads * (part.head_dim - rotary_dim + part.value_dim), part.kv_lora_rank)
+        keys_and_values = Band((part.head_dim - rotary_dim, part.value_dim), part.heads)
+        weights += projection("kv_up", keys_and_values, part.kv_lora_rank)
         weights += projection("out", hidden, part.heads * part.value_dim, part.biases)
         super().__init__(*weights)
 

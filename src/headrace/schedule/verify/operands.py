@@ -23,6 +23,9 @@ class Roles:
         self.buffered = self.evicted | self.early  # Their gradients have no sum in the storage.
         self.stored = self.trained & (placement.values | placement.state)
         self.loaded = self.stored | self.evicted
+        # Muon's weights with the elements of their units, and those whose shards cut a unit.
+        self.muon = {name: weight.muon.unit for name, weight in weights.items() if weight.muon and not weight.frozen}
+        self.cut = {name for name, unit in self.muon.items() if plan.mesh.share(weights[name], 0).size % unit}
         self.trains = any(op.use is not None and op.use.differentiates for op in plan.ops)
 
 
@@ -77,6 +80,7 @@ class _Operands:
             "update": roles.trained,
             "store": roles.stored,
         }
+        self.among_shards = {"gather": roles.sharded, "reduce_scatter": roles.sharded, "update": roles.cut}
 
     def check_fields(self, op: Op) -> None:
         kind = op.kind
@@ -125,8 +129,8 @@ class _Operands:
         group: Group | None = "all" if op.kind in ("reduce_sums", "agree") else None
         if op.use is not None:
             group = self.plan.model_graph.stages[op.use.stage].exchanges
-        elif op.kind in ("gather", "reduce_scatter") and op.weight in self.roles.sharded:
-            group = self.roles.groups[op.weight][0]
+        elif op.weight in self.among_shards.get(op.kind, ()):
+            group = self.roles.groups[op.weight_name][0]
         elif op.kind == "all_reduce":
             group = self.roles.groups[op.weight_name][1]
         if op.group != group:

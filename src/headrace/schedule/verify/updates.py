@@ -4,6 +4,7 @@
 """
 
 from collections import defaultdict
+from itertools import pairwise
 
 from headrace.schedule.plan import Op, Region
 from headrace.schedule.verify.happens_before import HappensBefore, UnsafePlan
@@ -50,6 +51,18 @@ def _check_cover(order: HappensBefore, kind: str, weight: str) -> None:
         raise UnsafePlan("lost update", f"element {done} of the shard of {weight} has no {kind}")
 
 
+def _check_muon(order: HappensBefore, roles: Roles) -> None:
+    """Checks that each of Muon's updates finds whole matrices, and has their common workspace to itself."""
+    updates = [op for op in order.select("update") if op.weight in roles.muon]
+    for op in updates:
+        name = op.weight_name
+        unit = order.plan.mesh.share(order.plan.weight_of(op), 0).size if name in roles.cut else roles.muon[name]
+        if op.part and (op.part.start % unit or op.part.stop % unit):
+            raise UnsafePlan("wrong part", f"{order.name(op)} cuts the matrices that Muon takes whole")
+    for earlier, later in pairwise(updates):
+        order.require(earlier, later, "overwrite")
+
+
 def _check_versions(order: HappensBefore, roles: Roles) -> None:
     """Checks that no update overlaps a reader of its shard: the gathers of a weight that arrives, or else its uses."""
     readers: dict[str, dict[str, Op]] = defaultdict(dict)  # the last on each stream
@@ -92,12 +105,13 @@ def _check_slots(order: HappensBefore, roles: Roles) -> None:
 def check_updates(order: HappensBefore, roles: Roles) -> None:
     _check_decision(order, roles.trains)
     for weight in sorted(roles.trained) if roles.trains else ():
-        # `end` updates only what is wholly in the storage, and has no operation of its own.
-        if weight in roles.loaded or weight in roles.early or order.select("update", weight):
+        # `end` updates only what is AdamW's, is wholly in the storage, and has no operation of its own.
+        if weight in roles.loaded or weight in roles.early or weight in roles.muon or order.select("update", weight):
             _check_cover(order, "update", weight)
         if weight in roles.loaded:
             _check_cover(order, "load", weight)
         if weight in roles.stored:
             _check_cover(order, "store", weight)
+    _check_muon(order, roles)
     _check_slots(order, roles)
     _check_versions(order, roles)
