@@ -1,7 +1,9 @@
 """The mesh that is chosen where no axis is given."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,18 +11,20 @@ import torch
 from headrace.config import load_options
 from headrace.errors import UserError
 from headrace.model.families.registry import describe
-from headrace.planner import mesh_search, strategy
+from headrace.planner import search as searching
+from headrace.planner import strategy
 from headrace.planner.hardware import load_hardware
-from headrace.planner.machine import described_machine
-from headrace.planner.mesh_search import _seconds, fastest_mesh
+from headrace.planner.machine import described_machine, less_communicators
+from headrace.planner.mesh_search import choose, choose_on, expert_meshes, fastest_mesh, group_sizes
 from headrace.planner.request import PlanRequest
-from headrace.planner.search import can_fit, search
+from headrace.planner.search import can_fit, candidates, simulated_seconds
+from headrace.planner.simulate import simulate
 from headrace.schedule.exchange import PeerExchange
 from headrace.schedule.mesh import Mesh
 from headrace.train.build import _check_may_fit, _on_fastest_mesh
 from tests.planner.test_search import CONFIG, make_request
 from tests.ranks import on_ranks
-from tests.tiny import counting
+from tests.tiny import counting, exhaustive
 
 LEAST_MEMORY = Mesh(16, gtp=16, ep=8, egtp=2)
 
@@ -36,8 +40,8 @@ def test_it_shards_less_where_that_fits_and_is_faster():
     tight = on_two_nodes(19)
     fastest = fastest_mesh(roomy)
     assert fastest.gtp * fastest.ep * fastest.egtp < 16 * 16
-    assert _seconds(roomy, fastest) < 0.98 * _seconds(roomy, LEAST_MEMORY)
-    assert _seconds(tight, fastest) == float("inf") > _seconds(tight, fastest_mesh(tight))
+    assert choose_on(roomy, fastest).seconds < 0.98 * choose_on(roomy, LEAST_MEMORY).seconds
+    assert choose_on(tight, fastest).seconds == math.inf > choose(tight).seconds
 
 
 def test_the_recipe_for_8_gpus_gets_its_mesh_from_few_plans(monkeypatch):
@@ -46,15 +50,51 @@ def test_the_recipe_for_8_gpus_gets_its_mesh_from_few_plans(monkeypatch):
     machine = described_machine(load_hardware("h100"), 8)
     built = counting(monkeypatch, strategy, "build_plan")
     assert fastest_mesh(PlanRequest(options, describe(CONFIG)[1], Mesh(8, 8, 8, 1), machine)) == Mesh(8, 8, 1, 8)
-    assert 0 < len(built) < 64
+    assert 0 < len(built) < 16
 
 
-@pytest.mark.parametrize(("gpu", "options"), [(140, {}), (19, {}), (16, {"global_batch_size": 16, "offload": None})])
-def test_skipping_strategies_by_their_bound_changes_no_mesh(monkeypatch, gpu, options):
+def played(chosen, machine):
+    return simulate(chosen.plan, machine.hardware, chosen.costs).step
+
+
+def full_search(request):
+    """The shortest step over all pairs of placements. Every candidate is placed, and no step is extrapolated."""
+
+    def step_on(mesh):
+        on_mesh = replace(request, mesh=mesh)
+        allowed = list(candidates(on_mesh))
+        on_mesh = replace(on_mesh, machine=less_communicators(request.machine, allowed[0].plan))
+        placed = [x for candidate in allowed if (x := searching.fastest_of([candidate], on_mesh))]
+        seconds = {True: played, False: searching.kernel_seconds}
+        best = min(placed, key=lambda x: seconds[x.placement.offloads](x, on_mesh.machine), default=None)
+        return played(best, on_mesh.machine) if best else math.inf
+
+    with patch.multiple(searching, is_hopeless=lambda *_: False, _bound_within_memory=lambda *_: 0):
+        meshes = expert_meshes(request) or [request.mesh]
+        return min(step_on(replace(mesh, gtp=gtp)) for mesh in meshes for gtp in group_sizes(request))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options"),
+    [
+        (19, {"global_batch_size": 64}),
+        (14, {"global_batch_size": 16, "offload": None}),
+        exhaustive(140, {"micro_batch_size": None}),
+        exhaustive(16, {"micro_batch_size": None, "offload": None}),
+        exhaustive(12, {"offload": None, "lora_rank": 8}),
+    ],
+)
+def test_the_pruned_search_is_within_2_percent_of_the_full_one(gpu, options):
     request = on_two_nodes(gpu).with_options(recompute=None, **options)
-    pruned = fastest_mesh(request)
-    monkeypatch.setattr(mesh_search, "search", lambda request, to_beat: search(request))
-    assert fastest_mesh(request) == pruned
+    choice = choose(request)
+    assert 0.98 * played(choice.strategy, request.machine) <= full_search(request) < math.inf
+
+
+@pytest.mark.parametrize("options", [{}, {"matmul": "fp8"}, {"offload": None, "gpu_memory": "15GiB"}])
+def test_many_micro_batches_take_as_long_as_two_of_them_foretell(options):
+    request = on_two_nodes(80).with_options(global_batch_size=96, **options)
+    chosen = searching.search(request)
+    assert simulated_seconds(chosen, request.machine) == pytest.approx(played(chosen, request.machine), rel=2e-3)
 
 
 def test_given_axes_stay_and_so_does_the_leanest_mesh_where_nothing_fits():

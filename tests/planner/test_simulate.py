@@ -9,7 +9,7 @@ import pytest
 from headrace.base.cost import StageCost, Work
 from headrace.planner.costs import Costs, seconds
 from headrace.planner.hardware import Hardware
-from headrace.planner.memory import Memory
+from headrace.planner.memory import Memory, count_memory
 from headrace.planner.simulate import simulate, trace
 from headrace.schedule.build import Variant, build_plan
 from headrace.schedule.mesh import Mesh
@@ -174,7 +174,7 @@ def memory(mesh, micro_batches, recompute=False):
     plan = build_plan(model_graph, training_uses(model_graph, micro_batches, recompute), mesh)
     layer = StageCost(Work(), Work(transient=50), saved=1000)
     bare = StageCost(Work(), Work())
-    return simulate(plan, UNIT, costs_of([bare, layer, layer, layer, bare], block_input=100)).memory
+    return count_memory(plan, costs_of([bare, layer, layer, layer, bare], block_input=100))
 
 
 def test_memory_counts_padding_and_buffers():
@@ -221,11 +221,12 @@ def test_an_offloaded_step_moves_each_byte_as_often_as_it_must(early):
     model_graph = make_graph("MMMM")
     placement = all_on_host(model_graph, recompute=True, early=early)
     plan = build_plan(model_graph, training_uses(model_graph, 3, True, by_block=True), Mesh(), placement=placement)
-    result = simulate(plan, UNIT, replace(even_costs(plan, 1), block_input=1000))
+    costs = replace(even_costs(plan, 1), block_input=1000)
+    result = simulate(plan, UNIT, costs)
     weights = sum(math.prod(model_graph.weights[name].shape) for name in placement.values)
     again = sum(math.prod(model_graph.weights[name].shape) for name in placement.values if name[0] in "12")
     gradients = weights * (not early)
     inputs = 2 * 3 * 1000
     assert sum(x.copied_in for x in result.transfers) == weights + again + (1 + 4) * weights + gradients + inputs
     assert sum(x.copied_out for x in result.transfers) == (1 + 4) * weights + gradients + inputs
-    assert result.memory.host == (1 + 4) * weights + gradients + inputs
+    assert count_memory(plan, costs).host == (1 + 4) * weights + gradients + inputs

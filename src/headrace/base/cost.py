@@ -22,6 +22,10 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
+    def repeated(self, count: int) -> "Work":
+        """The work of `count` runs, one after another."""
+        return Work(**{name: value * count for name, value in vars(self).items()} | {"transient": self.transient})
+
 
 def sequential(works: Iterable[Work]) -> Work:
     """The sum of works that run one after another, so that each frees its memory before the next."""

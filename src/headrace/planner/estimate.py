@@ -1,6 +1,7 @@
 """Estimates the costs of a whole step: those of the stages, the traffic of weights and gradients, and the optimizer."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -59,6 +60,16 @@ def _exchange_buffer(request: PlanRequest, sizes: Sizes) -> int:
     return request.mesh.exchange.buffer_bytes(sizes.ep_size, sizes.message, sizes.token_bytes, sizes.top_k)
 
 
+def _first_alike(model: Model) -> list[int]:
+    """For each block, the first that has the same parts and the same kinds of weights, and so the same cost."""
+    firsts: dict[Hashable, int] = {}
+    alike = []
+    for number, (parts, stages) in enumerate(zip([(), *model.spec.trained_blocks], model.blocks, strict=True)):
+        weights = tuple((x.shape, x.frozen, x.quant, x.matmul) for stage in stages for x in stage.weights.values())
+        alike.append(firsts.setdefault((parts, weights), number))
+    return alike
+
+
 def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, micro_batch_size: int) -> Costs:
     """The costs of a step with micro-batches of that many sequences."""
     options = request.options
@@ -76,7 +87,10 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
     micro_batch = _sizes(request, micro_batch_size, value)
     objective = POLICY if request.accumulates else objective_of(options)
     columns = {**objective.columns, **(replay_columns(model.spec) if request.accumulates else {})}
-    *stages, head = cost_stages(model, mesh, model_graph.slices, micro_batch)
+    alike = _first_alike(model)
+    distinct = list(dict.fromkeys(alike))
+    abridged = replace(model, blocks=tuple(model.blocks[block] for block in distinct))
+    *stages, head = cost_stages(abridged, mesh, model_graph.slices, micro_batch)
     for _ in range(1, objective.sweeps):
         head = replace(head, backward=head.backward + replace(head.forward, transient=0))
     residual = micro_batch.hidden * model.spec.hc_mult
@@ -102,12 +116,15 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
             from_attention_output=cost.from_attention_output and _with_traffic(cost.from_attention_output, read),
         )
 
+    numbers = [number for block in distinct for number in model_graph.blocks[block]]
+    costs = {x: with_weights(model_graph.stages[x], cost) for x, cost in zip(numbers, stages, strict=True)}
+    layers = [costs[number] for block in alike for number in model_graph.blocks[block]]
     shards = [mesh.share(weight, 0).size for weight in model_graph.trained.values() if training]
     # With a master copy, the update writes the value without reading it.
     updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
     requantized = sum(mesh.share(x, 0).size * (value + 1) for x in model_graph.trained.values() if training and x.quant)
     return Costs(
-        stages=list(map(with_weights, model_graph.stages, [*stages, head])),
+        stages=[*layers, with_weights(model_graph.stages[-1], head)],
         value_size=value,
         gradient_size=gradient,
         state_size=state,

@@ -169,7 +169,12 @@ def connect_ranks(
 
 def with_communicators(machine: Machine, options: Options, spec: Spec, mesh: Mesh) -> Machine:
     """The machine less an estimate of NCCL's memory, for a training run whose ranks are not there to be measured."""
-    plan = _shortest_plan(options, spec, mesh, training=True)
+    return less_communicators(machine, _shortest_plan(options, spec, mesh, training=True))
+
+
+def less_communicators(machine: Machine, plan: Plan) -> Machine:
+    """The machine less an estimate of NCCL's memory, for a run whose ranks are not there to be measured."""
+    mesh = plan.mesh
     hardware = machine.hardware
     opened = {(mesh.members(name.group, 0), name.stream) for name in plan.communicators}
     exchanges = any("all_to_all" in collectives for collectives in plan.collectives.values())

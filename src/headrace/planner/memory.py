@@ -86,11 +86,15 @@ def peak_activations(
     return activations, with_gradients
 
 
-def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None) -> Memory:
-    """The memory of a plan. With `uses`, the plan may have fewer micro-batches, which spares building a long one."""
-    planned = [op.use for op in plan.ops if op.use]
-    uses = uses or planned
-    scale = len(uses) / len(planned) if planned else 1
+def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None, micro_batches: int = 0) -> Memory:
+    """The memory of a plan, or of a step of `micro_batches` that has the plan's buffers and the peak of `uses`.
+
+    The second form spares building a long plan, or one for each choice of what to recompute.
+    """
+    planned = max((op.use.micro_batch for op in plan.ops if op.use), default=0) + 1
+    uses = uses or [op.use for op in plan.ops if op.use]
+    micro_batches = micro_batches or planned
+    scale = micro_batches / planned
     placement = plan.placement
     model_graph = plan.model_graph
     shards = {weight: plan.mesh.share(weight, 0).size for weight in model_graph.weights.values()}
@@ -102,7 +106,7 @@ def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None) ->
         if not placement.sums_in_buffer(weight)
     }
     buffers = sum(round(size * scale) if x.holds == "inputs" else size for x, size in buffer_bytes(plan, costs).items())
-    buffers += costs.exchange_buffer + costs.columns * len({use.micro_batch for use in uses})
+    buffers += costs.exchange_buffer + costs.columns * micro_batches
     activations, with_gradients = peak_activations(model_graph, placement, uses, costs, gradients)
     host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
     host += round(sum(op.kind == "offload" for op in plan.ops) * scale) * costs.block_input

@@ -1,14 +1,16 @@
 """The strategy search: of the ways to run a step that the options leave open, the fastest that fits."""
 
+import heapq
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
 
 import torch
 
-from headrace.planner.costs import seconds, work_of
+from headrace.model.build import Model
+from headrace.planner.bounds import exchanging_seconds, is_hopeless, kernel_seconds, late_load_seconds
 from headrace.planner.estimate import estimate_costs
 from headrace.planner.machine import Machine
 from headrace.planner.offload_policy import fill_gpu, offload_everything
@@ -16,8 +18,9 @@ from headrace.planner.request import PlanRequest
 from headrace.planner.simulate import simulate
 from headrace.planner.strategy import Strategy
 from headrace.runtime.parallelize import build_model_graph
+from headrace.runtime.streams import gc_paused
 from headrace.schedule.placement import Placement
-from headrace.schedule.uses import SelectiveRecompute, training_uses
+from headrace.schedule.uses import SelectiveRecompute
 
 _MAX_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
 _SLICE_TOKENS = 16384  # in each slice of a micro-batch that is too long to take whole
@@ -33,12 +36,12 @@ def _micro_batch_sizes(request: PlanRequest, sequences: int) -> list[int]:
     return [size for size in range(largest, 0, -1) if sequences % size == 0]
 
 
-def candidates(request: PlanRequest) -> Iterator[Strategy]:
+def candidates(request: PlanRequest, model: Model | None = None) -> Iterator[Strategy]:
     """The strategies that the options allow, with everything resident. The last needs the least memory."""
     options = request.options
     mesh = request.mesh
     training = request.training
-    model = request.build_model(torch.device("cpu"))
+    model = model or request.build_model(torch.device("cpu"))
     sequences = max(options.batch_sequences // mesh.dp_size, 1)
     early = options.early_update and training
     sizes = _micro_batch_sizes(request, sequences)
@@ -69,47 +72,19 @@ def candidates(request: PlanRequest) -> Iterator[Strategy]:
             )
 
 
-def _kernel_seconds(strategy: Strategy, machine: Machine) -> float:
-    """The time of a step's kernels. No placement makes the step shorter than this."""
-    costs = strategy.costs
-    hardware = machine.hardware
-    works = [stage.forward for stage in costs.stages[:-1]]
-    if strategy.trains:
-        uses = training_uses(strategy.model_graph, 1, strategy.recompute, selective=strategy.selective)
-        works = [work_of(use, costs.stages[use.stage]) for use in uses]
-    return strategy.micro_batches * sum(seconds(work, hardware) for work in works) + seconds(costs.update, hardware)
-
-
 def simulated_seconds(strategy: Strategy, machine: Machine) -> float:
-    """The time of a step, with its transfers."""
+    """The time of a step, with its transfers. Of many micro-batches that take turns, it plays only the first two."""
+    if strategy.trains and not strategy.by_block and strategy.trained_together > 3:
+        one = simulated_seconds(replace(strategy, micro_batches=1, caches_transposes=False), machine)
+        two = simulated_seconds(replace(strategy, micro_batches=2), machine)
+        return one + (strategy.micro_batches - 1) * (two - one)
     runs = strategy.micro_batches / strategy.trained_together
     return simulate(strategy.plan, machine.hardware, strategy.costs).step * runs
 
 
-def _is_hopeless(strategy: Strategy, machine: Machine, offloads: bool) -> bool:
-    """Whether a lower bound on the memory already exceeds the machine. It spares building the plan."""
-    costs = strategy.costs
-    model_graph = strategy.model_graph
-    shards = {weight: strategy.mesh.share(weight, 0).size for weight in model_graph.weights.values()}
-    values = sum(size * costs.values(weight) for weight, size in shards.items())
-    state = sum(size * costs.state(weight) for weight, size in shards.items())
-    trained = sum(size for weight, size in shards.items() if not weight.frozen)
-    gradients = 0 if strategy.placement.early else trained * costs.gradient_size
-    in_flight = strategy.micro_batches if strategy.by_block else 1
-    saved = 0
-    inputs = 0
-    if strategy.recompute:
-        inputs = costs.block_input * len(model_graph.backward_layers) * in_flight
-    elif strategy.trains:
-        saved = sum(stage.saved for stage in costs.stages[model_graph.first_trained :]) * in_flight
-    on_gpu = saved if strategy.by_block else saved + values + gradients
-    room = machine.available + machine.host if offloads else machine.available
-    return on_gpu > machine.available or values + gradients + state + inputs > room
-
-
 def _place(strategy: Strategy, request: PlanRequest) -> Strategy | None:
     """The strategy with as much offloaded as it needs to fit, or None if it cannot."""
-    if _is_hopeless(strategy, request.room, request.may_offload):
+    if is_hopeless(strategy, request.room, request.may_offload):
         return None
     if request.machine.unified:  # The host has no other memory to offload to.
         return strategy if strategy.fits(request.room) else None
@@ -121,6 +96,7 @@ def _place(strategy: Strategy, request: PlanRequest) -> Strategy | None:
     return strategy if strategy.fits(request.room) else None
 
 
+@gc_paused()
 def can_fit(request: PlanRequest) -> bool:
     return any(_place(candidate, request) for candidate in candidates(request))
 
@@ -175,28 +151,55 @@ def _cache_transposes(strategy: Strategy, request: PlanRequest) -> Strategy:
     return caching if caching.fits(request.room) else strategy
 
 
-def _lower_bound(candidate: Strategy, request: PlanRequest) -> float:
-    """The seconds that a candidate takes at least, wherever its weights live."""
-    fastest = least_recompute(candidate) if _may_recompute_less(candidate, request) else candidate
-    return _kernel_seconds(fastest, request.machine)
+def _at_best(candidate: Strategy, request: PlanRequest) -> Strategy:
+    """The candidate as it would run with memory to spare."""
+    return least_recompute(candidate) if _may_recompute_less(candidate, request) else candidate
 
 
-def search(request: PlanRequest, to_beat: float = math.inf) -> Strategy | None:
-    """The fastest strategy that fits, if any does. It tries none that cannot be clearly under `to_beat` seconds."""
+def may_beat(candidate: Strategy, request: PlanRequest, seconds: float) -> bool:
+    """Whether the candidate's simulated step could be clearly under `seconds`, wherever its weights live."""
+    return exchanging_seconds(_at_best(candidate, request), request.machine) <= WORTHWHILE * seconds
+
+
+def _bound_within_memory(candidate: Strategy, request: PlanRequest) -> float:
+    """The seconds that a candidate takes at least because it must offload, or 0 if it need not."""
+    if is_hopeless(candidate, request.room, request.may_offload):
+        return math.inf
+    if candidate.fits(request.room):
+        return 0.0
+    return exchanging_seconds(candidate, request.machine) + late_load_seconds(candidate, request.room)
+
+
+def fastest_of(allowed: Iterable[Strategy], request: PlanRequest, to_beat: float = math.inf) -> Strategy | None:
+    """The fastest candidate that fits, if any does. It tries none that cannot be clearly under `to_beat` seconds.
+
+    It is a best-first search. A candidate's turn comes by the time of its kernels. If it must offload, it then queues
+    again, by the time that this takes at least. So few are placed and simulated.
+    """
     best = None
     shortest = math.inf
-    bounds = [(_lower_bound(candidate, request), candidate) for candidate in candidates(request)]
-    for bound, candidate in sorted(bounds, key=lambda pair: pair[0]):
-        if bound > WORTHWHILE * min(shortest, to_beat):
-            break
+    queue = [(kernel_seconds(_at_best(x, request), request.machine), order, x) for order, x in enumerate(allowed)]
+    heapq.heapify(queue)
+    while queue and queue[0][0] < WORTHWHILE * min(shortest, to_beat):
+        bound, order, candidate = heapq.heappop(queue)
+        tighter = _bound_within_memory(candidate, request)
+        if tighter > bound:
+            heapq.heappush(queue, (tighter, order, candidate))
+            continue
         strategy = _place(candidate, request)
         if strategy is None:
             continue
         if _may_recompute_less(strategy, request):
             strategy = _save_what_fits(strategy, request.room)
         # Within one mesh, the links between GPUs are left out: they have never been measured.
-        step = (simulated_seconds if strategy.placement.offloads else _kernel_seconds)(strategy, request.machine)
+        step = (simulated_seconds if strategy.placement.offloads else kernel_seconds)(strategy, request.machine)
         if step < shortest:
             best = strategy
             shortest = step
     return best and _cache_transposes(best, request)
+
+
+@gc_paused()  # It would spend as long on torch's objects as the search takes.
+def search(request: PlanRequest) -> Strategy | None:
+    """The fastest strategy that the options allow and that fits, if any does."""
+    return fastest_of(candidates(request), request)

@@ -5,6 +5,7 @@ on one link at once share it equally, and the host link's two directions also sh
 stream runs kernels, and transfers do not slow them. All ranks are taken to keep the same pace.
 """
 
+import functools
 import math
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,9 @@ from typing import Any
 from headrace.base.cost import Work
 from headrace.planner.costs import Costs, seconds
 from headrace.planner.hardware import Hardware, Link
-from headrace.planner.memory import Memory, count_memory
+from headrace.runtime.streams import gc_paused
 from headrace.schedule.mesh import Group, Mesh
-from headrace.schedule.plan import Op, Plan
+from headrace.schedule.plan import COMPUTE, Op, Plan
 
 
 @dataclass(frozen=True)
@@ -35,44 +36,52 @@ class Simulation:
 
     step: float
     exposed: float  # The compute stream runs no kernel: it waits for a transfer, or exchanges tokens.
-    memory: Memory
     starts: Sequence[float]
     ends: Sequence[float]
     transfers: Sequence[Transfer]
 
 
+_NO_TRANSFER = Transfer()
+
+
+@gc_paused()
 def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
-    groups = {name.group for name in plan.communicators}
-    routes = {group: _Route(plan.mesh, group, hardware) for group in groups}
-    transfers = [_transfer(plan, op, costs, routes[op.group]) if op.group else Transfer() for op in plan.ops]
-    transfers = [_with_copies(transfer, plan, op, costs) for op, transfer in zip(plan.ops, transfers, strict=True)]
-    for first, *others in plan.gathers.values():
-        for other in others:
-            transfers[first.id] = _together(transfers[first.id], transfers[other.id])
-            transfers[other.id] = Transfer()
-    kernels = [seconds(costs.work(op), hardware) for op in plan.ops]
+    transfers = _transfers(plan, hardware, costs)
+    works = [costs.work(op) for op in plan.ops]
+    kernels = [seconds(work, hardware) for work in works]
     for op in plan.ops:
         # Dequantisation runs beside compute but takes its bandwidth, so it is charged to the next use.
         if op.kind == "gather" and op.region and plan.weight_of(op).dequantizes:
             weight = plan.weight_of(op)
             user = next(later for later in range(op.id, len(plan.ops)) if plan.ops[later].use)
             kernels[user] += seconds(Work(traffic=op.region.size * (costs.values(weight) + costs.value_size)), hardware)
-    phases = []
-    for op, transfer, busy in zip(plan.ops, transfers, kernels, strict=True):
-        sending: _Phase = {link: size / hardware.link_rate(link) for link, size in transfer.sent.items()}
-        own = f"stream {op.stream}"
-        overlapped = min(sum(seconds(x, hardware) for x in costs.work(op).overlapped), busy)
-        steps = (
-            _copying(transfer, hardware),
-            {own: transfer.latency},
-            sending | {own: overlapped},
-            {own: busy - overlapped},
-        )
-        phases.append(deque(x for x in steps if any(x.values())))
+    phases = [
+        _phases(op.stream, work, busy, transfer, hardware)
+        for op, work, busy, transfer in zip(plan.ops, works, kernels, transfers, strict=True)
+    ]
     starts, ends = _play(plan, phases)
     # Both sums round, and a step without transfers should show exactly none.
     exposed = round(max(0.0, ends[-1] - math.fsum(kernels)), 9)
-    return Simulation(ends[-1], exposed, count_memory(plan, costs), starts, ends, transfers)
+    return Simulation(ends[-1], exposed, starts, ends, transfers)
+
+
+def exchange_seconds(work: Work, mesh: Mesh, group: Group, hardware: Hardware) -> float:
+    """The time that a use adds to its kernels' by exchanging tokens, with the links all to itself."""
+    busy = seconds(work, hardware)
+    transfer = _route(mesh, group, hardware).all_to_all(work.messages)
+    return sum(max(phase.values()) for phase in _phases(COMPUTE, work, busy, transfer, hardware)) - busy
+
+
+def _transfers(plan: Plan, hardware: Hardware, costs: Costs) -> list[Transfer]:
+    """Each operation's transfer. The first of coalesced gathers has that of them all."""
+    routes = {name.group: _route(plan.mesh, name.group, hardware) for name in plan.communicators}
+    transfers = [_transfer(plan, op, costs, routes[op.group]) if op.group else _NO_TRANSFER for op in plan.ops]
+    transfers = [_with_copies(transfer, plan, op, costs) for op, transfer in zip(plan.ops, transfers, strict=True)]
+    for first, *others in plan.gathers.values():
+        for other in others:
+            transfers[first.id] = _together(transfers[first.id], transfers[other.id])
+            transfers[other.id] = _NO_TRANSFER
+    return transfers
 
 
 def _together(first: Transfer, other: Transfer) -> Transfer:
@@ -121,6 +130,9 @@ class _Route:
         return Transfer(len(messages) * latency, sent)
 
 
+_route = functools.lru_cache(maxsize=64)(_Route)
+
+
 def _transfer(plan: Plan, op: Op, costs: Costs, route: _Route) -> Transfer:
     if op.use is not None:
         return route.all_to_all(costs.work(op).messages)
@@ -146,8 +158,8 @@ def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transf
     else:
         return transfer
     if op.kind in ("gather", "reload", "load"):
-        return replace(transfer, copied_in=round(size))
-    return replace(transfer, copied_out=round(size))
+        return Transfer(transfer.latency, transfer.sent, copied_in=round(size))
+    return Transfer(copied_out=round(size))
 
 
 _Phase = dict[str, float]
@@ -163,30 +175,52 @@ def _copying(transfer: Transfer, hardware: Hardware) -> _Phase:
     return {link: time / 1e9 for link, time in times.items() if time}
 
 
+def _phases(stream: str, work: Work, busy: float, transfer: Transfer, hardware: Hardware) -> deque[_Phase]:
+    """An operation's phases in order: its copy, its latency, its sending beside some kernels, and the other kernels."""
+    own = f"stream {stream}"
+    if transfer is _NO_TRANSFER:
+        return deque([{own: busy}] if busy else [])
+    sending: _Phase = {link: size / hardware.link_rate(link) for link, size in transfer.sent.items()}
+    overlapped = min(sum(seconds(x, hardware) for x in work.overlapped), busy)
+    steps = (
+        _copying(transfer, hardware),
+        {own: transfer.latency},
+        sending | {own: overlapped},
+        {own: busy - overlapped},
+    )
+    return deque(x for x in steps if any(x.values()))
+
+
 def _play(plan: Plan, phases: Sequence[deque[_Phase]]) -> tuple[list[float], list[float]]:
     """Each operation's start and end. It uses up `phases`."""
-    queues = {stream: deque(op for op in plan.ops if op.stream == stream) for stream in plan.streams}
+    queues = {stream: deque[Op]() for stream in plan.streams}
+    for op in plan.ops:
+        queues[op.stream].append(op)
     collectives = deque(op.id for op in plan.ops if op.group and op.id not in plan.coalesced)
     starts = [math.inf] * len(plan.ops)
     ends = [math.inf] * len(plan.ops)
+    ended: set[int] = set()
     now = 0.0
     running: dict[str, int] = {}  # by stream
-    while running or any(queues.values()):
+    while len(ended) < len(plan.ops):
         changed = False
         for stream, queue in queues.items():
-            if stream in running and not phases[running[stream]]:
-                ends[running.pop(stream)] = now
+            if stream in running:
+                if phases[running[stream]]:
+                    continue
+                ends[running[stream]] = now
+                ended.add(running.pop(stream))
                 changed = True
-            if stream in running or not queue:
+            if not queue or not ended.issuperset(queue[0].waits):
                 continue
             op = queue[0]
-            launches = op.group and op.id not in plan.coalesced
-            if all(ends[target] <= now for target in op.waits) and (not launches or collectives[0] == op.id):
-                if launches:
-                    collectives.popleft()
-                running[stream] = queue.popleft().id
-                starts[op.id] = now
-                changed = True
+            if op.group and op.id not in plan.coalesced:
+                if collectives[0] != op.id:
+                    continue
+                collectives.popleft()
+            running[stream] = queue.popleft().id
+            starts[op.id] = now
+            changed = True
         if not changed:
             now += _advance([phases[number] for number in running.values()])
     return starts, ends
@@ -194,13 +228,16 @@ def _play(plan: Plan, phases: Sequence[deque[_Phase]]) -> tuple[list[float], lis
 
 def _advance(running: Sequence[deque[_Phase]]) -> float:
     """Lets time pass until an operation is done with a link or a phase, and returns how much."""
-    users = Counter(resource for phases in running for resource in phases[0])
-    passed = min(left * users[resource] for phases in running for resource, left in phases[0].items())
+    if len(running) == 1:  # With nothing to share, a phase takes as long as its slowest link.
+        return max(running[0].popleft().values())
+    needs = [resource for phases in running for resource in phases[0]]
+    users = needs.count
+    passed = min([left * users(resource) for phases in running for resource, left in phases[0].items()])
     for phases in running:
         phases[0] = {
-            resource: left - passed / users[resource]
+            resource: left - passed / users(resource)
             for resource, left in phases[0].items()
-            if left * users[resource] > passed
+            if left * users(resource) > passed
         }
         if not phases[0]:
             phases.popleft()

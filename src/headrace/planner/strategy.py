@@ -1,7 +1,7 @@
 """A strategy: one way to run a step, with its plan and its memory."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from headrace.planner.costs import Costs
 from headrace.planner.machine import Machine
@@ -19,6 +19,11 @@ from headrace.schedule.uses import (
     training_uses,
     with_transpose_cache,
 )
+
+
+@lru_cache(maxsize=4)  # All micro-batch sizes, and all choices of what to recompute, share one.
+def _short_plan(model_graph: ModelGraph, mesh: Mesh, placement: Placement, passes: int, recompute: bool) -> Plan:
+    return build_plan(model_graph, training_uses(model_graph, passes, recompute), mesh, None, placement)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,18 +84,27 @@ class Strategy:
         return self.training_plan() if self.trains else self.evaluation_plan
 
     @cached_property
-    def memory(self) -> Memory:
-        short = replace(self, micro_batches=min(self.micro_batches, 2))
+    def short_plan(self) -> Plan:
+        """A plan with the same buffers and communicators, which is quick to build."""
         if not self.trains:
-            return count_memory(short.plan, self.costs, self._evaluation_uses())
-        memory = count_memory(short.plan, self.costs, self._training_uses())
+            return replace(self, micro_batches=1).plan
+        passes = 1 if self.by_block else min(self.trained_together, 2)  # In the second, a layer may take another slot.
+        return _short_plan(self.model_graph, self.mesh, self.placement, passes, self.recompute)
+
+    @cached_property
+    def memory(self) -> Memory:
+        if not self.trains:
+            return count_memory(self.short_plan, self.costs, self._evaluation_uses(), self.evaluated_together)
+        # Micro-batches that take turns peak alike, but for the first and the last.
+        peaking = self if self.by_block else replace(self, micro_batches=min(self.micro_batches, 3))
+        memory = count_memory(self.short_plan, self.costs, peaking._training_uses(), self.trained_together)
         if not self.evaluates:
             return memory
         # The step's CUDA graph keeps its memory during an evaluation.
         more, _ = peak_activations(self.model_graph, Placement(), self._evaluation_uses(), self.costs, {})
         return replace(memory, activations=memory.activations + more, peak=memory.peak + more)
 
-    @property
+    @cached_property
     def gpu_bytes(self) -> int:
         """The bytes that torch's allocator needs to serve the peak.
 

@@ -38,18 +38,21 @@ def _by_buffer(arrivals: Sequence[Arrival]) -> list[Arrival]:
     return sorted(arrivals, key=lambda arrival: buffers.index(arrival.region.buffer))
 
 
-class _Builder(OpList):
+class _Builder:
     def __init__(
         self, model_graph: ModelGraph, uses: Sequence[Use], mesh: Mesh, placement: Placement, variant: Variant
     ) -> None:
-        super().__init__()
+        issued = OpList()
+        self.add = issued.add
+        self.ops = issued.ops
+        self.tails = issued.tails
         self.model_graph = model_graph
         self.uses = uses
         self.mesh = mesh
         self.placement = placement
         self.variant = variant
-        self.activation_offload = ActivationOffload(self, model_graph, placement)
-        self.updates = StreamedUpdates(self, mesh, placement)
+        self.activation_offload = ActivationOffload(issued, model_graph, placement)
+        self.updates = StreamedUpdates(issued, mesh, placement)
         self.sharded = {name for name, weight in model_graph.weights.items() if mesh.share(weight, 0).shards > 1}
         self.use_ids: list[int] = []
         self.in_flight: dict[str, Op] = {}  # gathers that no use has waited for yet

@@ -90,7 +90,7 @@ class Region(NamedTuple):
     size: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Nothing changes one. It is not frozen, because that would take a third of a plan's building.
 class Op:
     """One operation. Which fields it has depends on its kind and on the placement; `verify/operands.py` checks them."""
 
@@ -241,6 +241,7 @@ class OpList:
         # A stream runs in order, so only the latest operation of each other stream needs waiting for.
         latest = {self.ops[target].stream: target for target in sorted(waits)}
         latest.pop(stream, None)
-        self.ops.append(Op(len(self.ops), kind, stream, tuple(latest.values()), **fields))
-        self.tails[stream] = self.ops[-1].id
-        return self.ops[-1]
+        op = Op(len(self.ops), kind, stream, tuple(latest.values()), **fields)
+        self.ops.append(op)
+        self.tails[stream] = op.id
+        return op

@@ -3,6 +3,7 @@
 Activation checkpointing (recompute) and the order of the micro-batches are decided here, as plain data.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -28,6 +29,9 @@ class Use:
         return self.phase in ("backward", "loss")
 
 
+_use = functools.lru_cache(maxsize=1 << 14)(Use)  # The planner lists the same uses many times.
+
+
 class SelectiveRecompute(NamedTuple):
     """Selective activation checkpointing: the attention outputs and blocks that are saved, not recomputed."""
 
@@ -45,7 +49,7 @@ def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[U
         order = [(leg, batch) for leg in legs for batch in batches]
     else:
         order = [(leg, batch) for batch in batches for leg in legs]
-    return [Use(x.stage, batch, x.phase, x.keeps, x.passes_on, x.keeps_attention) for leg, batch in order for x in leg]
+    return [_use(x.stage, batch, x.phase, x.keeps, x.passes_on, x.keeps_attention) for leg, batch in order for x in leg]
 
 
 def _keeps(model_graph: ModelGraph, stage: int) -> Literal["nothing", "activations"]:
@@ -54,14 +58,14 @@ def _keeps(model_graph: ModelGraph, stage: int) -> Literal["nothing", "activatio
 
 def _forward(model_graph: ModelGraph, block: list[int], recompute: bool, attention: frozenset[int]) -> list[Use]:
     if recompute and block[-1] >= model_graph.first_trained:
-        return [Use(x, 0, "forward", "inputs" if x == block[0] else "nothing", True, x in attention) for x in block]
-    return [Use(stage, 0, "forward", _keeps(model_graph, stage)) for stage in block]
+        return [_use(x, 0, "forward", "inputs" if x == block[0] else "nothing", True, x in attention) for x in block]
+    return [_use(stage, 0, "forward", _keeps(model_graph, stage)) for stage in block]
 
 
 def _backward(model_graph: ModelGraph, block: list[int], recompute: bool, attention: frozenset[int]) -> list[Use]:
     last = max(stage for stage in block if model_graph.stages[stage].saves or stage == block[0])
-    recomputes = [Use(x, 0, "recompute", _keeps(model_graph, x), x < last, x in attention) for x in block if x <= last]
-    backwards = [Use(stage, 0, "backward") for stage in reversed(block) if stage >= model_graph.first_trained]
+    recomputes = [_use(x, 0, "recompute", _keeps(model_graph, x), x < last, x in attention) for x in block if x <= last]
+    backwards = [_use(stage, 0, "backward") for stage in reversed(block) if stage >= model_graph.first_trained]
     return recomputes + backwards if recompute else backwards
 
 

@@ -81,7 +81,7 @@ class Sliced(Stage):
         copying = Work(traffic=2 * sizes.hidden, kernels=10 * self.count)
 
         def over_slices(works: list[Work], beside: int) -> Work:
-            work = sequential(works * self.count) + copying
+            work = sequential(works).repeated(self.count) + copying
             return replace(work, transient=work.transient + held + beside)
 
         return StageCost(
