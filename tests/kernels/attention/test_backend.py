@@ -61,8 +61,8 @@ def test_masked_attention(window, sinks):
     assert all(error < 1e-5 for error in measured), measured
 
 
-def in_triton(q, k, v, forest, packing, scale, window, sinks=None):
-    return triton_kernel(varlen_attention.__wrapped__)(q, k, v, forest, scale, window, sinks)
+def in_triton(q, k, v, forest, packing, scale, window, sinks=None, earlier_queries=None):
+    return triton_kernel(varlen_attention.__wrapped__)(q, k, v, forest, scale, window, sinks, earlier_queries)
 
 
 @pytest.mark.parametrize(

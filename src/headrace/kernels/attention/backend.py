@@ -1,7 +1,7 @@
 """Causal attention within the examples of packed sequences: the entry point, and the choice of its backend."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -51,15 +51,21 @@ def attend(
     scale: float,
     window: int | None,
     sinks: Tensor | None = None,
+    earlier_queries: Tensor | None = None,
 ) -> tuple[Tensor, Backward]:
     """Causal grouped-query attention, with an optional sliding window and sinks. Returns the result and its backward.
 
     q [T, heads, D], k [T, kv_heads, D] and v [T, kv_heads, Dv] give [T, heads, Dv]. sinks [heads] are fp32.
     A query sees itself and its ancestors in the forest [R, T / R]. A window counts positions, the query's own included.
     The result for padding is finite, and otherwise undefined.
+
+    `earlier_queries`, laid out as the forest is, says how many of the queries just before a key see it too. Thus an
+    image's tokens see each other, if no fork lies among them. As in Gemma 4, a window hides only earlier keys.
     """
+    if earlier_queries is not None:
+        packing = replace(packing, one_per_row=False)  # cuDNN's mask is causal.
     backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1])
     if backend == "cudnn":
         return cudnn.attend(q, k, v, len(forest.positions), scale, sinks)
     run: Callable[..., tuple[Tensor, Backward]] = varlen_attention if backend == "triton" else masked_attention
-    return run(q, k, v, forest, scale, window, sinks)
+    return run(q, k, v, forest, scale, window, sinks, earlier_queries)

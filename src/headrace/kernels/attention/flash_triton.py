@@ -1,8 +1,9 @@
-"""FlashAttention-2 (Dao, 2023) over packed documents: the kernels that `varlen_attention_triton` launches.
+"""FlashAttention-2 (Dao, 2023) over packed examples: the kernels that `varlen_attention_triton` launches.
 
-All sequences form one line of T tokens, and tiles take no notice of where documents begin. A program owns OUTER tokens
+All sequences form one line of T tokens, and tiles take no notice of where examples begin. A program owns OUTER tokens
 of one head, and loops over the tokens that they meet, INNER at a time. Backward computes the scores twice, once for the
-queries and once for the keys, so each gradient is summed by one program in one order.
+queries and once for the keys, so each gradient is summed by one program in one order. `flash_mask_triton` says
+which tokens meet.
 
 A head of q or k has QK_DIM columns, held in two blocks of MAIN and REST, since a block's width is a power of two. An
 operand is a tensor descriptor or a pointer. Logits and `LSE` [HEADS, T] are in units of log 2.
@@ -10,6 +11,15 @@ operand is a tensor descriptor or a pointer. Logits and `LSE` [HEADS, T] are in 
 
 import triton.language as tl
 
+from headrace.kernels.attention.flash_mask_triton import (
+    apply_mask,
+    apply_tree_mask,
+    depth,
+    first_key,
+    last_query,
+    query_range,
+    tile_list,
+)
 from headrace.kernels.common_triton import LOG2_E, jit
 
 
@@ -59,32 +69,7 @@ def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
 
 
-@jit
-def _first_key(
-    POSITIONS: tl.tensor, SIZES: tl.tensor, query: tl.tensor, tokens: tl.tensor, window: tl.tensor
-) -> tl.tensor:
-    """The first key that a query sees, which never falls from one query to the next. Padding sees only itself."""
-    query = tl.minimum(query, tokens - 1)
-    has_parent = tl.load(SIZES + tl.maximum(query - 1, 0)) > 1
-    return query - tl.where(has_parent, tl.minimum(tl.load(POSITIONS + query), window - 1), 0)
-
-
-@jit
-def _last_query(
-    POSITIONS: tl.tensor, SIZES: tl.tensor, key: tl.tensor, tokens: tl.tensor, window: tl.tensor
-) -> tl.tensor:
-    key = tl.minimum(key, tokens - 1)
-    return key + tl.minimum(tl.load(SIZES + key), window) - 1
-
-
-@jit
-def _apply_mask(scores: tl.tensor, start: tl.tensor, first: tl.tensor, last: tl.tensor) -> tl.tensor:
-    """Masks scores whose columns are the tokens from `start` on. Each row keeps those from `first` to `last`."""
-    column = tl.arange(0, scores.shape[1])[None, :]
-    return tl.where((column >= (first - start)[:, None]) & (column <= (last - start)[:, None]), scores, -float("inf"))
-
-
-@jit(do_not_specialize=["tokens", "window"])
+@jit(do_not_specialize=["tokens", "window", "width"])
 def flash_forward(
     Q: tl.tensor,
     Q_REST: tl.tensor,
@@ -96,8 +81,11 @@ def flash_forward(
     LSE: tl.tensor,
     POSITIONS: tl.tensor,
     SIZES: tl.tensor,
+    EARLIER: tl.tensor,
+    TILES: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
+    width: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -116,9 +104,14 @@ def flash_forward(
     head = tl.program_id(0) % HEADS
     query = outer + tl.arange(0, OUTER)
     kv_head = head // (HEADS // KV_HEADS)
-    first = _first_key(POSITIONS, SIZES, query, tokens, window)
-    lowest = _first_key(POSITIONS, SIZES, outer, tokens, window)
-    highest = _first_key(POSITIONS, SIZES, outer + OUTER - 1, tokens, window)
+    if TILES is None:
+        first = first_key(POSITIONS, SIZES, query, tokens, window)
+        begin = first_key(POSITIONS, SIZES, outer, tokens, window) // INNER * INNER
+        highest = first_key(POSITIONS, SIZES, outer + OUTER - 1, tokens, window)
+        end = tl.minimum(outer + OUTER, tokens)
+    else:
+        entries, end = tile_list(TILES, outer // OUTER, width)
+        begin = 0
     q = _load(Q, outer, head, tokens, OUTER, 0, MAIN, QK_DIM, HEADS * QK_DIM, QK_DIM)
     if REST:
         q_rest = _load(Q_REST, outer, head, tokens, OUTER, MAIN, REST, QK_DIM, HEADS * QK_DIM, QK_DIM)
@@ -131,14 +124,19 @@ def flash_forward(
         row_sum = row_sum + 1
     out = tl.zeros([OUTER, V_BLOCK], tl.float32)
     qk_scale = scale * LOG2_E
-    for start in range(lowest // INNER * INNER, tl.minimum(outer + OUTER, tokens), INNER):
+    for step in range(begin, end, INNER if TILES is None else 1):
+        entry = None if TILES is None else tl.load(entries + step)
+        start = step if TILES is None else (entry >> 1) * INNER
         k = _load(K, start, kv_head, tokens, INNER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
         scores = _dot(q, k.T, None)
         if REST:
             k_rest = _load(K_REST, start, kv_head, tokens, INNER, MAIN, REST, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
             scores = _dot(q_rest, k_rest.T, scores)
-        if (start < highest) | (start + INNER - 1 > outer):
-            scores = _apply_mask(scores, start, first, query)
+        if TILES is None:
+            if (start < highest) | (start + INNER - 1 > outer):
+                scores = apply_mask(scores, start, first, query)
+        elif entry & 1:
+            scores = apply_tree_mask(scores, start, query, POSITIONS, SIZES, EARLIER, tokens, window)
         prev_max = row_max
         row_max = tl.maximum(row_max, tl.max(scores, 1) * qk_scale)
         p = tl.exp2(scores * qk_scale - row_max[:, None])
@@ -150,7 +148,7 @@ def flash_forward(
     tl.store(LSE + head * tokens + query, row_max + tl.log2(row_sum), query < tokens)
 
 
-@jit(do_not_specialize=["tokens", "window"])
+@jit(do_not_specialize=["tokens", "window", "width"])
 def flash_backward_dq(
     Q: tl.tensor,
     Q_REST: tl.tensor,
@@ -164,8 +162,11 @@ def flash_backward_dq(
     DQ: tl.tensor,
     POSITIONS: tl.tensor,
     SIZES: tl.tensor,
+    EARLIER: tl.tensor,
+    TILES: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
+    width: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -184,9 +185,14 @@ def flash_backward_dq(
     head = tl.program_id(0) % HEADS
     query = outer + tl.arange(0, OUTER)
     kv_head = head // (HEADS // KV_HEADS)
-    first = _first_key(POSITIONS, SIZES, query, tokens, window)
-    lowest = _first_key(POSITIONS, SIZES, outer, tokens, window)
-    highest = _first_key(POSITIONS, SIZES, outer + OUTER - 1, tokens, window)
+    if TILES is None:
+        first = first_key(POSITIONS, SIZES, query, tokens, window)
+        begin = first_key(POSITIONS, SIZES, outer, tokens, window) // INNER * INNER
+        highest = first_key(POSITIONS, SIZES, outer + OUTER - 1, tokens, window)
+        end = tl.minimum(outer + OUTER, tokens)
+    else:
+        entries, end = tile_list(TILES, outer // OUTER, width)
+        begin = 0
     lse = tl.load(LSE + head * tokens + query, query < tokens, 0.0)
     out = _load(OUT, outer, head, tokens, OUTER, 0, V_BLOCK, V_DIM, HEADS * V_DIM, V_DIM)
     dout = _load(DOUT, outer, head, tokens, OUTER, 0, V_BLOCK, V_DIM, HEADS * V_DIM, V_DIM)
@@ -198,15 +204,20 @@ def flash_backward_dq(
     delta = tl.sum(dout.to(tl.float32) * out.to(tl.float32), 1)
     tl.store(DELTA + head * tokens + query, delta, query < tokens)
 
-    for start in range(lowest // INNER * INNER, tl.minimum(outer + OUTER, tokens), INNER):
+    for step in range(begin, end, INNER if TILES is None else 1):
+        entry = None if TILES is None else tl.load(entries + step)
+        start = step if TILES is None else (entry >> 1) * INNER
         k = _load(K, start, kv_head, tokens, INNER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
         v = _load(V, start, kv_head, tokens, INNER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)
         scores = _dot(q, k.T, None)
         if REST:
             k_rest = _load(K_REST, start, kv_head, tokens, INNER, MAIN, REST, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
             scores = _dot(q_rest, k_rest.T, scores)
-        if (start < highest) | (start + INNER - 1 > outer):
-            scores = _apply_mask(scores, start, first, query)
+        if TILES is None:
+            if (start < highest) | (start + INNER - 1 > outer):
+                scores = apply_mask(scores, start, first, query)
+        elif entry & 1:
+            scores = apply_tree_mask(scores, start, query, POSITIONS, SIZES, EARLIER, tokens, window)
         p = tl.exp2(scores * (scale * LOG2_E) - lse[:, None])
         dscores = p * (_dot(dout, v.T, None) - delta[:, None])
         dq = _dot(dscores, k, dq)
@@ -217,26 +228,7 @@ def flash_backward_dq(
         _store(DQ, dq_rest * scale, query, head, tokens, MAIN, QK_DIM, HEADS)
 
 
-@jit(do_not_specialize=["tokens", "window"])
-def order_key_tiles(
-    ORDER: tl.tensor,
-    POSITIONS: tl.tensor,
-    SIZES: tl.tensor,
-    tokens: tl.tensor,
-    window: tl.tensor,
-    OUTER: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Lists the tiles of keys, those with the most queries first. They are few, and a long one must not come last."""
-    tile = tl.program_id(0)
-    others = tl.arange(0, BLOCK)
-    work = _last_query(POSITIONS, SIZES, tile * OUTER + OUTER - 1, tokens, window) - tile * OUTER
-    others_work = _last_query(POSITIONS, SIZES, others * OUTER + OUTER - 1, tokens, window) - others * OUTER
-    before = (others * OUTER < tokens) & ((others_work > work) | ((others_work == work) & (others < tile)))
-    tl.store(ORDER + tl.sum(before.to(tl.int32)), tile)
-
-
-@jit(do_not_specialize=["tokens", "window"])
+@jit(do_not_specialize=["tokens", "window", "width"])
 def flash_backward_dkv(
     Q: tl.tensor,
     Q_REST: tl.tensor,
@@ -251,8 +243,11 @@ def flash_backward_dkv(
     DV: tl.tensor,
     POSITIONS: tl.tensor,
     SIZES: tl.tensor,
+    EARLIER: tl.tensor,
+    TILES: tl.tensor,
     tokens: tl.tensor,
     window: tl.tensor,
+    width: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -274,8 +269,19 @@ def flash_backward_dkv(
     outer = tl.load(ORDER + tl.program_id(0) // KV_HEADS) * OUTER
     kv_head = tl.program_id(0) % KV_HEADS
     key = outer + tl.arange(0, OUTER)
-    last = _last_query(POSITIONS, SIZES, key, tokens, window)
-    highest = _last_query(POSITIONS, SIZES, outer + OUTER - 1, tokens, window)
+    # Without a window, the queries of a tile of keys are one run even on trees.
+    TREE_WINDOW: tl.constexpr = TILES is not None and POSITIONS is not None
+    if TILES is None:
+        first = key
+        last = last_query(SIZES, key, tokens, window)
+        begin = outer
+        count = tl.cdiv(last_query(SIZES, outer + OUTER - 1, tokens, window) + 1 - outer, INNER)
+    else:
+        first, last = query_range(SIZES, EARLIER, key, tokens)
+        entries, count = tile_list(TILES, outer // OUTER, width)
+        begin = (tl.load(entries) >> 1) * INNER
+    if TREE_WINDOW:
+        too_deep = depth(POSITIONS, key, tokens) + window
     k = _load(K, outer, kv_head, tokens, OUTER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
     if DK is not None:
         v = _load(V, outer, kv_head, tokens, OUTER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)
@@ -285,8 +291,13 @@ def flash_backward_dkv(
         k_rest = _load(K_REST, outer, kv_head, tokens, OUTER, MAIN, REST, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
         dk_rest = tl.zeros([OUTER, REST], tl.float32)
 
-    for step in range(tl.cdiv(highest + 1 - outer, INNER) * GROUP):
-        start = outer + step // GROUP * INNER
+    for step in range(count * GROUP):
+        if TREE_WINDOW:  # Read in its own step, the entry would cost the pipeline a stage.
+            start = begin
+            upcoming = (step + 1) // GROUP
+            begin = (tl.load(entries + upcoming, upcoming < count, 0) >> 1) * INNER
+        else:
+            start = begin + step // GROUP * INNER
         head = kv_head * GROUP + step % GROUP
         query = start + tl.arange(0, INNER)
         lse = tl.load(LSE + head * tokens + query, query < tokens, 0.0)
@@ -297,7 +308,9 @@ def flash_backward_dkv(
         if REST:
             q_rest = _load(Q_REST, start, head, tokens, INNER, MAIN, REST, QK_DIM, HEADS * QK_DIM, QK_DIM)
             scores = _dot(k_rest, q_rest.T, scores)
-        scores = _apply_mask(scores, start, key, last)  # Here, a branch around it costs more than it saves.
+        scores = apply_mask(scores, start, first, last)  # Here, a branch around it costs more than it saves.
+        if TREE_WINDOW:
+            scores = tl.where(depth(POSITIONS, query, tokens)[None, :] < too_deep[:, None], scores, -float("inf"))
         p = tl.exp2(scores * (scale * LOG2_E) - lse[None, :])
         if DV is not None:
             dv = _dot(p, dout, dv)

@@ -18,12 +18,13 @@ It holds on to none of q, k and v, so a caller may compute them again instead of
 """
 
 
-def attention_mask(forest: Forest, window: int | None) -> Tensor:
+def attention_mask(forest: Forest, window: int | None, earlier_queries: Tensor | None) -> Tensor:
     """Which keys each query sees, [R, S queries, S keys]."""
     positions = forest.positions
     index = torch.arange(positions.shape[1], device=positions.device)
     distance = index[:, None] - index
-    visible = (distance >= 0) & (distance < forest.subtree_sizes[:, None])
+    least = 0 if earlier_queries is None else -earlier_queries[:, None]
+    visible = (distance >= least) & (distance < forest.subtree_sizes[:, None])
     return visible if window is None else visible & (positions[:, :, None] - window < positions[:, None])
 
 
@@ -35,8 +36,9 @@ def _masked(
     scale: float,
     window: int | None,
     sinks: Tensor | None,
+    earlier_queries: Tensor | None,
 ) -> Tensor:
-    visible = attention_mask(forest, window)[:, None]
+    visible = attention_mask(forest, window, earlier_queries)[:, None]
     q, k, v = (x.unflatten(0, forest.positions.shape).transpose(1, 2) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if sinks is None:
@@ -50,12 +52,13 @@ def _masked(
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Backward]:
     """Attention with an explicit mask. Its memory grows with the square of the sequence, though it keeps none."""
-    forest, scale, window, sinks = rest
+    forest, scale, window, sinks, earlier_queries = rest
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> AttentionGradients:
         leaves = [x.detach().requires_grad_() for x in ((q, k, v, sinks) if for_sinks else (q, k, v))]
         with torch.enable_grad():
-            out = _masked(leaves[0], leaves[1], leaves[2], forest, scale, window, leaves[3] if for_sinks else sinks)
+            logits = leaves[3] if for_sinks else sinks
+            out = _masked(leaves[0], leaves[1], leaves[2], forest, scale, window, logits, earlier_queries)
         gradients = torch.autograd.grad(out, leaves, dout)
         return gradients[0], gradients[1], gradients[2], gradients[3] if for_sinks else None
 

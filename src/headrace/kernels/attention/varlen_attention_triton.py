@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from torch.nn.functional import pad
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import arch
-from headrace.kernels.attention.flash_triton import (
-    flash_backward_dkv,
-    flash_backward_dq,
-    flash_forward,
-    order_key_tiles,
-)
+from headrace.kernels.attention.flash_mask_triton import list_tiles, order_key_tiles
+from headrace.kernels.attention.flash_triton import flash_backward_dkv, flash_backward_dq, flash_forward
 from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward
 from headrace.kernels.forest import Forest
 
@@ -32,7 +29,7 @@ class Tiles(NamedTuple):
     forward: Tile
     queries: Tile
     keys: Tile
-    values: Tile | None = None  # where the gradient of v has a launch of its own. It owns as many tokens as `keys`.
+    values: Tile | None = None  # where the gradient of v has a launch of its own. Its sizes are those of `keys`.
 
 
 # By the largest head that they serve. Two small programs on a multiprocessor beat one large one: while one of them
@@ -52,6 +49,7 @@ _PORTABLE = {
     512: Tiles(Tile(16, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
 }
 _FP32 = Tiles(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1))
+_LISTED_AT_ONCE = 64  # tiles
 
 
 def _choose_tiles(q: Tensor, v: Tensor) -> Tiles:
@@ -85,22 +83,80 @@ def _operands(x: Tensor, tile: Tile, rows: int, *widths: int) -> list[Any]:
 
 
 @dataclass(frozen=True)
+class Mask:
+    """The kernels' view of an attention mask."""
+
+    forest: Forest
+    window: int | None
+    earlier_queries: Tensor | None
+
+    @property
+    def tokens(self) -> int:
+        return self.forest.positions.numel()
+
+    @property
+    def _is_flat(self) -> bool:
+        return not self.forest.forks and self.earlier_queries is None
+
+    @property
+    def _has_window(self) -> bool:
+        return self.window is not None and self.window < self.forest.positions.shape[1]
+
+    @property
+    def _tensors(self) -> tuple[Tensor | None, Tensor, Tensor | None]:
+        positions = self.forest.positions if self._is_flat or self._has_window else None
+        return positions, self.forest.subtree_sizes, self.earlier_queries
+
+    def _sizes(self, lists: Tensor | None) -> tuple[int, int, int | None]:
+        return self.tokens, min(self.window or self.tokens, self.tokens), None if lists is None else lists.shape[1]
+
+    def arguments(self, lists: Tensor | None) -> tuple[Tensor | int | None, ...]:
+        return *self._tensors, lists, *self._sizes(lists)
+
+    def tile_lists(self, tile: Tile, by_key: bool) -> Tensor | None:
+        """The tiles that each program visits, unless the rows are flat. They take 16 MiB at 131,072 tokens in 64s."""
+        if self._is_flat:
+            return None
+        positions = self.forest.positions
+        seq_len = positions.shape[1]
+        against = 0 if self.earlier_queries is None else seq_len
+        behind, ahead = (against, seq_len) if by_key else (seq_len, against)
+        entries = triton.cdiv(min(behind + tile.outer + ahead, self.tokens), tile.inner) + 1
+        if by_key and not self._has_window:
+            entries = 1  # The others follow it without a gap.
+        shallowest = None
+        if self._has_window:
+            queries = tile.inner if by_key else tile.outer
+            shallowest = pad(positions.flatten(), (0, -self.tokens % queries)).view(-1, queries).cummin(1).values
+        lists = positions.new_empty(triton.cdiv(self.tokens, tile.outer), 1 + entries)
+        list_tiles[(len(lists),)](
+            *(lists, shallowest, *self._tensors, *self._sizes(lists), behind, ahead),
+            *(by_key, tile.outer, tile.inner, _LISTED_AT_ONCE),
+            num_warps=8,
+        )
+        return lists
+
+    def key_order(self, tile: Tile, lists: Tensor | None) -> Tensor:
+        sizes = self.forest.subtree_sizes
+        order = sizes.new_empty(triton.cdiv(self.tokens, tile.outer))
+        block = triton.next_power_of_2(len(order))
+        order_key_tiles[(len(order),)](order, sizes, lists, *self._sizes(lists), tile.outer, block)
+        return order
+
+
+@dataclass(frozen=True)
 class _Call:
     """The arguments that the kernels of one attention share."""
 
     q: Tensor
     k: Tensor
     v: Tensor
-    positions: Tensor
-    subtree_sizes: Tensor
+    mask: Mask
     scale: float
-    window: int
 
-    @property
-    def layout(self) -> tuple[Tensor, Tensor, int, int]:
-        return self.positions, self.subtree_sizes, len(self.q), self.window
-
-    def launch(self, kernel: Any, tile: Tile, dout: Tensor | None, *tensors: Tensor | None) -> None:
+    def launch(
+        self, kernel: Any, tile: Tile, lists: Tensor | None, dout: Tensor | None, *tensors: Tensor | None
+    ) -> None:
         q = self.q
         k = self.k
         v = self.v
@@ -113,7 +169,7 @@ class _Call:
             *_operands(k, tile, keys, *blocks),
             *_operands(v, tile, keys, v_block),
             *(() if dout is None else _operands(dout, tile, queries, v_block)),
-            *(*tensors, *self.layout, self.scale),
+            *(*tensors, *self.mask.arguments(lists), self.scale),
             *(q.shape[1], k.shape[1], q.shape[2], *blocks, v.shape[2], v_block, *v.stride()[:2]),
             *(tile.outer, tile.inner),
             num_warps=tile.warps,
@@ -129,28 +185,31 @@ def varlen_attention(
     scale: float,
     window: int | None,
     sinks: Tensor | None,
+    earlier_queries: Tensor | None,
 ) -> tuple[Tensor, Backward]:
-    if forest.forks:
-        raise NotImplementedError("The Triton attention kernels take no forks.")
-    settings = (forest.positions, forest.subtree_sizes, float(scale), min(window or len(q), len(q)))
+    mask = Mask(forest, window, earlier_queries)
     tiles = _choose_tiles(q, v)
 
     def call_on(q: Tensor, k: Tensor, v: Tensor) -> _Call:
-        return _Call(q.contiguous(), k.contiguous(), v if v.stride(2) == 1 else v.contiguous(), *settings)
+        return _Call(q.contiguous(), k.contiguous(), v if v.stride(2) == 1 else v.contiguous(), mask, float(scale))
 
     out = q.new_empty(*q.shape[:2], v.shape[2])
     lse = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
-    call_on(q, k, v).launch(flash_forward, tiles.forward, None, sinks, out, lse)
+    call_on(q, k, v).launch(
+        flash_forward, tiles.forward, mask.tile_lists(tiles.forward, by_key=False), None, sinks, out, lse
+    )
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> AttentionGradients:
         call = call_on(q, k, v)
-        order = call.positions.new_empty(triton.cdiv(len(q), tiles.keys.outer))
-        order_key_tiles[(len(order),)](order, *call.layout, tiles.keys.outer, triton.next_power_of_2(len(order)))
         dq, dk, dv, delta = (x.new_empty(x.shape) for x in (q, k, v, lse))
-        call.launch(flash_backward_dq, tiles.queries, dout, out, lse, delta, dq)
-        call.launch(flash_backward_dkv, tiles.keys, dout, lse, delta, order, dk, None if tiles.values else dv)
+        lists = mask.tile_lists(tiles.queries, by_key=False)
+        call.launch(flash_backward_dq, tiles.queries, lists, dout, out, lse, delta, dq)
+        del lists
+        lists = mask.tile_lists(tiles.keys, by_key=True)
+        order = mask.key_order(tiles.keys, lists)
+        call.launch(flash_backward_dkv, tiles.keys, lists, dout, lse, delta, order, dk, None if tiles.values else dv)
         if tiles.values:
-            call.launch(flash_backward_dkv, tiles.values, dout, lse, delta, order, None, dv)
+            call.launch(flash_backward_dkv, tiles.values, lists, dout, lse, delta, order, None, dv)
         if sinks is None or not for_sinks:
             return dq, dk, dv, None
         return dq, dk, dv, -((sinks[:, None] - lse * math.log(2)).exp() * delta).sum(1)
