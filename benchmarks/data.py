@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 _WORDS = 8000
-_MODEL = {
+TINY_MODEL = {
     "model_type": "qwen3_moe",
     **{"vocab_size": 262144, "hidden_size": 64, "num_hidden_layers": 1, "max_position_embeddings": 2048},
     **{"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32},
@@ -144,7 +144,7 @@ def main() -> None:
     for megabytes in arguments.megabytes:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            (folder / "config.json").write_text(json.dumps(_MODEL))
+            (folder / "config.json").write_text(json.dumps(TINY_MODEL))
             write_tokenizer(
                 folder / "tokenizer", words, arguments.chat_template and arguments.chat_template.read_text()
             )

@@ -57,6 +57,7 @@ class Blend:
         self._mixture = mixture
         self._options = options
         self._split = split
+        self._per_row = None if evaluating else options.examples_per_row  # Evaluation fills its rows anyway.
         self._passed_over = Notes()
         self._sources = find_sources(mixture.names, self._passed_over, evaluating)
         self._leaks = self._find_leaks() if split else []
@@ -158,7 +159,7 @@ class Blend:
             "--data-weights repeats records. Mix it with --data-shares": _sets(mixture.weights, entry, 1),
             "--data-samples draws records. Give it `all`, or a --token-budget": _sets(mixture.samples, entry, "all"),
             "it has no fields to name. Give it `auto`": _sets(mixture.fields, entry, "auto"),
-            "--examples-per-row would leave its rows unfilled. Leave that out": options.examples_per_row,
+            "--examples-per-row would leave its rows unfilled. Leave that out": self._per_row,
         }
         for reason, applies in unfit.items():
             if applies:

@@ -110,12 +110,11 @@ def _spread(asked: Options, seq_len: int, sides: list[Blend]) -> Options:
 
     while too_few() and not asked.global_batch_size and batch > unit:
         batch = max(batch // 2 // unit, 1) * unit
-    corpora = [corpus for side in sides for corpus in side.corpora]
     lengths = [int(x.corpus.needed_lengths[x.sampled].max(initial=0)) for side in sides for x in side.records]
-    longest = max(lengths + [corpus.longest_document for corpus in corpora])
+    longest = max(lengths + [corpus.longest_document for side in sides for corpus in side.corpora])
     while too_few() and not asked.seq_len and seq_len // 2 >= max(longest, _SHORTEST_ROW):
         seq_len //= 2
     per_row = asked.examples_per_row
-    if too_few() and not per_row and not corpora:
+    if too_few() and not per_row and not sides[0].corpora:
         per_row = max(examples // (LEAST_UPDATES * batch), 1)
     return replace(asked, seq_len=seq_len, global_batch_size=batch, examples_per_row=per_row)

@@ -5,7 +5,8 @@ import pytest
 
 from headrace.config import Options
 from headrace.data import IGNORE, steps_per_epoch
-from headrace.data.shape import count_steps
+from headrace.data.blend import open_data
+from headrace.data.shape import choose_shape, count_steps
 from headrace.errors import UserError
 from tests.data.corpora import numbered, write_corpus
 from tests.data.tiny import documents, load_data
@@ -118,3 +119,14 @@ def test_a_corpus_without_a_target_or_beside_its_own_text_is_refused(load, tmp_p
     (tmp_path / "corpus/00.jsonl").write_text('{"text": "a"}')
     with pytest.raises(UserError, match=r"holds \.bin files and also .*00\.jsonl"):
         load([[1, 2]])
+
+
+def test_small_data_gets_a_limit_on_examples_in_a_row_only_where_that_can_apply(tmp_path):
+    corpus = write_corpus(tmp_path / "web", numbered([5] * 60))
+    records = tmp_path / "ids.jsonl"
+    records.write_text('{"input_ids": [1, 2]}\n' * 60)
+    for trained, held, per_row in [(corpus, records, None), (records, corpus, 2)]:
+        options = Options(data=[trained], eval_data=[held])
+        shaped = choose_shape(options, *open_data(options, 400, pytest.fail), context=2048, training=True).options
+        assert (shaped.seq_len, shaped.global_batch_size, shaped.examples_per_row) == (64, 1, per_row)
+        assert load_data(shaped, 400, pytest.fail)[1].tokens == (300 if held is corpus else 120)  # As a resume does.
