@@ -2,7 +2,9 @@ import pytest
 
 from headrace.config import Options
 from headrace.errors import UserError
-from headrace.planner.machine import free_host_memory
+from headrace.planner.hardware import load_hardware
+from headrace.planner.machine import described_machine, free_host_memory
+from headrace.train.build import build_config
 
 V2 = {"memory.max": "900000", "memory.current": "500000", "memory.stat": "anon 7\nactive_file 1000\ninactive_file 24\n"}
 V1 = {
@@ -41,6 +43,24 @@ def test_gpu_memory_takes_binary_and_decimal_units(text, size):
 
 
 @pytest.mark.parametrize("text", ["24", "0GiB", "-1GiB", "much", ""])
-def test_gpu_memory_needs_a_unit(text):
-    with pytest.raises(UserError, match="such as 24GiB"):
-        Options(gpu_memory=text)
+@pytest.mark.parametrize("name", ["gpu", "host"])
+def test_a_size_needs_a_unit(name, text):
+    with pytest.raises(UserError, match=f"--{name}-memory cannot be .* such as 24GiB"):
+        Options(**{f"{name}_memory": text})
+
+
+def test_the_ranks_of_a_node_share_its_stated_memory_and_never_get_more_than_is_free():
+    machine = described_machine(load_hardware("h100"), 16)
+    hosts = [machine.within(Options(host_memory=size)).host / 2**30 for size in ("16GiB", "512GiB", "4TiB", None)]
+    assert hosts == [0, 60, 120, 120]
+    assert machine.within(Options(host_memory="512GiB")).gpu == machine.gpu
+    assert described_machine(load_hardware("gb10"), 1).within(Options(host_memory="64GiB")).gpu == 60 << 30
+
+
+def test_a_run_keeps_to_the_stated_host_memory(folders):
+    def planned(**options):
+        return build_config(Options(model=str(folders("mixtral")), seq_len=16, device="cpu", **options)).strategy
+
+    with pytest.raises(UserError, match=r"--host-memory allows 1\.00 KiB.*leaving out --host-memory"):
+        planned(host_memory="1KiB")
+    assert planned(host_memory="1GiB").memory == planned().memory

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -124,6 +125,15 @@ def test_what_changes_the_step_is_named_and_never_done(gpu, host, options, neare
 def test_a_refusal_has_both_sizes():
     message = explain_no_fit(make_request(24, 20), smallest_strategy(make_request(24, 20)))
     assert all(words in message for words in ("24.00 GiB", "of host memory", "20.00 GiB", "--optimizer-state bf16"))
+
+
+def test_a_refusal_names_the_host_memory_that_would_do():
+    stated = make_request(24, host_memory="24GiB")
+    message = explain_no_fit(stated, smallest_strategy(stated))
+    assert "--host-memory leaves 20.00 GiB" in message and "leaving out --host-memory" in message
+    least = int(re.search(r"A node with (\d+) GiB", message)[1])
+    assert choose(24, host_memory=f"{least}GiB").memory.host <= (least - 4) * GIB
+    assert choose(24, host_memory=f"{least - 4}GiB") is None
 
 
 def test_where_the_batch_is_too_large_the_next_that_fits_is_named():

@@ -50,6 +50,13 @@ def _option(group: str, on_resume: OnResume, default: Any, text: str, **bounds: 
     return dataclasses.field(default=default, metadata={"group": group, "resume": on_resume, "help": text, **bounds})
 
 
+def _bytes_of(text: str | None) -> int | None:
+    size = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt])(ib|b|)", (text or "").lower())
+    if not size:
+        return None
+    return int(float(size[1]) * (1000 if size[3] == "b" else 1024) ** ("kmgt".index(size[2]) + 1))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Everything that describes a run. `None` marks a value that is worked out from the model, data or machine."""
@@ -265,6 +272,9 @@ class Options:
     gpu_memory: str | None = _option(
         "Placement", FREE, None, "the most memory to use on each GPU, such as 24GiB (default: what is free)"
     )
+    host_memory: str | None = _option(
+        "Placement", FREE, None, "the host memory that the job has on each node, such as 128GiB (default: what is free)"
+    )
 
     cuda_graph: Literal["full", "local", "off"] | None = _option(
         "Execution", FREE, None, "one CUDA graph for the step, one for each stage, or none (default: full on a GPU)"
@@ -320,8 +330,10 @@ class Options:
         for name in ("data_fields", "eval_fields"):
             for fields in getattr(self, name):
                 parse_fields(name, fields)
-        if self.gpu_memory is not None and not self.gpu_memory_bytes:
-            raise UserError(f"--gpu-memory cannot be {self.gpu_memory!r}. Give a size with its unit, such as 24GiB.")
+        for name in ("gpu_memory", "host_memory"):
+            size = getattr(self, name)
+            if size is not None and not _bytes_of(size):
+                raise UserError(f"{flag(name)} cannot be {size!r}. Give a size with its unit, such as 24GiB.")
         self._check_what_is_trained()
         if self.early_update and self.max_grad_norm:
             raise UserError(
@@ -440,10 +452,11 @@ class Options:
 
     @property
     def gpu_memory_bytes(self) -> int | None:
-        size = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?([kmgt])(ib|b|)", (self.gpu_memory or "").lower())
-        if not size:
-            return None
-        return int(float(size[1]) * (1000 if size[3] == "b" else 1024) ** ("kmgt".index(size[2]) + 1))
+        return _bytes_of(self.gpu_memory)
+
+    @property
+    def host_memory_bytes(self) -> int | None:
+        return _bytes_of(self.host_memory)
 
     def to_yaml(self, only_given: bool = False) -> str:
         values = self.given if only_given else dataclasses.asdict(self)

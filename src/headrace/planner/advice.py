@@ -1,5 +1,6 @@
 """Messages about a strategy, and about a run that does not fit: its sizes, and the nearest settings that do."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,13 +9,14 @@ import torch
 from headrace.base.quant_formats import NVFP4
 from headrace.config import Options, flag
 from headrace.model.core.quant import quant_spec
+from headrace.planner.machine import PROCESS_BYTES
 from headrace.planner.offload_policy import fill_gpu, offload_everything
 from headrace.planner.request import PlanRequest
 from headrace.planner.search import can_fit, candidates
 from headrace.planner.strategy import Strategy
 from headrace.schedule.model_graph import WeightNode
 
-_Change = dict[str, Any]
+Change = dict[str, Any]
 
 
 def format_size(size: float) -> str:
@@ -68,16 +70,17 @@ def smallest_strategy(request: PlanRequest) -> Strategy:
     return fill_gpu(offload_everything(strategy), request.room, only_overflow=False) if offloads else strategy
 
 
-def _rearranged(options: Options) -> Iterator[_Change]:
+def _rearranged(options: Options) -> Iterator[Change]:
     """Changes that drop the options that only restrict the planner: each alone, and then all together."""
-    pinned = {"micro_batch_size": (options.micro_batch_size or 1) > 1, "gpu_memory": bool(options.gpu_memory)}
+    pinned = {"micro_batch_size": (options.micro_batch_size or 1) > 1}
+    pinned |= {name: bool(getattr(options, name)) for name in ("gpu_memory", "host_memory")}
     pinned |= {name: getattr(options, name) is False for name in ("recompute", "offload")}
     names = [name for name in pinned if pinned[name]]
     yield from ({name: None} for name in names)
     yield dict.fromkeys(names)
 
 
-def _other_arithmetic(options: Options) -> Iterator[_Change]:
+def _other_arithmetic(options: Options) -> Iterator[Change]:
     """Changes to the precision and the update, nearest first."""
     states = ["fp32", "bf16", "8bit"]
     half = {"dtype": "bfloat16"} if options.dtype == "float32" else {}
@@ -92,13 +95,13 @@ def _takes_adapters(options: Options) -> bool:
     return not (options.mtp_loss_weight or options.router_bias_rate or options.freeze)
 
 
-def _adapters(options: Options) -> Iterator[_Change]:
+def _adapters(options: Options) -> Iterator[Change]:
     if _takes_adapters(options):
         yield {"lora_rank": options.lora_rank or 8}
         yield {"lora_rank": options.lora_rank or 8, "weight_format": "mxfp8"}
 
 
-def _nvfp4(request: PlanRequest) -> Iterator[_Change]:
+def _nvfp4(request: PlanRequest) -> Iterator[Change]:
     """The change to NVFP4 experts, where that would make them smaller."""
     options = request.options
     model = request.build_model(torch.device("cpu"))
@@ -122,7 +125,7 @@ def nvfp4_hint(request: PlanRequest, strategy: Strategy) -> str | None:
     )
 
 
-def _smaller_batches(options: Options) -> Iterator[_Change]:
+def _smaller_batches(options: Options) -> Iterator[Change]:
     unit = options.batch_unit
     sequences = options.batch_sequences
     while sequences > unit:
@@ -130,7 +133,7 @@ def _smaller_batches(options: Options) -> Iterator[_Change]:
         yield {"global_batch_size": sequences}
 
 
-def _smaller_steps(options: Options) -> Iterator[_Change]:
+def _smaller_steps(options: Options) -> Iterator[Change]:
     yield from _smaller_batches(options)
     length = options.sequence_length // 2
     while length >= 128:
@@ -138,14 +141,15 @@ def _smaller_steps(options: Options) -> Iterator[_Change]:
         length //= 2
 
 
-def _no_evaluation() -> Iterator[_Change]:
+def _no_evaluation() -> Iterator[Change]:
     """The change that drops evaluation. Its activations come on top of the step's, which tells on a long sequence."""
     yield {"eval_split": None, "eval_data": (), "eval_fields": (), "eval_steps": None, "keep_best": False}
 
 
-def _spell(change: _Change) -> str:
+def spell(change: Change, options: Options) -> str:
+    """The change to `options` in the words of the command line."""
     if not any(change.values()):
-        dropped = [flag(f"no_{name}" if name in ("recompute", "offload") else name) for name in change]
+        dropped = [flag(f"no_{name}" if getattr(options, name) is False else name) for name in change]
         return f"leaving out {' and '.join(dropped)}"
     return " ".join(flag(name) + ("" if x is True else f" {x}") for name, x in change.items())
 
@@ -162,24 +166,39 @@ def nearest_settings(request: PlanRequest) -> list[str]:
         for wanted in changes:
             change = {name: value for name, value in wanted.items() if getattr(options, name) != value}
             if change and can_fit(request.with_options(**change)):
-                settings.append(_spell(change))
+                settings.append(spell(change, options))
                 break
     return settings
+
+
+def _shortfall(request: PlanRequest, strategy: Strategy) -> str:
+    """What the strategy needs of each memory, and what there is."""
+    options = request.options
+    room = request.room
+    is_one_memory = options.device == "cpu" or room.unified
+    kind = "memory" if is_one_memory else "GPU memory"
+    rank = " on each rank" if request.mesh.ranks > 1 else ""
+    limit = "there are"
+    if room.gpu < request.machine.gpu:
+        limit = f"{'--gpu-memory' if room.gpu == options.gpu_memory_bytes else '--host-memory'} allows"
+    needs = f"{format_size(strategy.gpu_bytes + room.reserved)} of {kind}{rank}, where {limit} {format_size(room.gpu)}"
+    if strategy.memory.host <= room.host:
+        return needs
+    free = f"{format_size(room.host)} are free"
+    if room.host == room.stated_host(options):
+        free = f"--host-memory leaves {format_size(room.host)}"
+    host = f"{format_size(strategy.memory.host)} of host memory{rank}, where {free}"
+    if strategy.gpu_bytes > room.available:
+        return f"{needs}, and {host}"
+    full = f"{host}, beside all {format_size(room.gpu)} of {kind}"
+    node = math.ceil((strategy.memory.host + PROCESS_BYTES) * room.node_ranks / 2**30)
+    return full if is_one_memory else f"{full}. A node with {node:,} GiB of host memory would do"
 
 
 def explain_no_fit(request: PlanRequest, strategy: Strategy) -> str:
     """The message for a run that does not fit. `strategy` is the smallest."""
     options = request.options
     mesh = request.mesh
-    room = request.room
-    kind = "memory" if options.device == "cpu" or room.unified else "GPU memory"
-    rank = " on each rank" if mesh.ranks > 1 else ""
-    limit = f"{'--gpu-memory allows' if room.gpu < request.machine.gpu else 'there are'} {format_size(room.gpu)}"
-    needs = f"{format_size(strategy.gpu_bytes + room.reserved)} of {kind}{rank}, where {limit}"
-    if strategy.memory.host > room.host:
-        host = f"{format_size(strategy.memory.host)} of host memory{rank}, where {format_size(room.host)} are free"
-        full = f"{host}, beside all {format_size(room.gpu)} of {kind}"
-        needs = f"{needs}, and {host}" if strategy.gpu_bytes > room.available else full
     remedies = nearest_settings(request)
     more = "" if options.device == "cpu" else "More GPUs, with --nproc, each hold less."
     if min(mesh.gtp, mesh.ep * mesh.egtp) < mesh.ranks:
@@ -187,7 +206,7 @@ def explain_no_fit(request: PlanRequest, strategy: Strategy) -> str:
     elif mesh.cp < mesh.ranks:
         more += " A larger --cp leaves less of a row on each."
     return (
-        f"Even as {describe_batch(strategy)}, it needs {needs}. "
+        f"Even as {describe_batch(strategy)}, it needs {_shortfall(request, strategy)}. "
         + (f"Each of these fits: {'; '.join(remedies)}. " if remedies else "No single change of options makes it fit. ")
         + more
     ).rstrip()

@@ -26,6 +26,7 @@ from headrace.schedule.uses import evaluation_uses, training_uses
 
 # The rest of the process grows by the data, the kernels' libraries and a save's buffers.
 _HOST_RESERVE = 2 * 2**30
+PROCESS_BYTES = 2 * _HOST_RESERVE  # of --host-memory, for each rank's process: that, and what it takes at its start
 _ANY_LENGTH = 128  # of the sequences of a plan that is only asked for its communicators
 _FIRST_WITH_FP8 = (8, 9)  # Ada
 # For cgroups 2 and 1: the folder, and the names of the limit, the use and the page cache, which gives way.
@@ -49,14 +50,25 @@ class Machine:
     reserved: int  # of which these go to CUDA and NCCL
     host: float  # bytes that it may pin
     unified: bool = False  # Whether the GPU's memory is the host's. All of it then counts as the GPU's.
+    node_ranks: int = 1  # that share a node's host memory
 
     @property
     def available(self) -> float:
         """The bytes for tensors on the GPU."""
         return self.gpu - self.reserved
 
+    def stated_host(self, options: Options) -> float:
+        """One rank's part of --host-memory, for tensors. As when it is measured, a CPU's rank is allowed all of it."""
+        share = (options.host_memory_bytes or math.inf) / self.node_ranks
+        return share if options.device == "cpu" else max(share - PROCESS_BYTES, 0)
+
     def within(self, options: Options) -> "Machine":
-        return dataclasses.replace(self, gpu=min(self.gpu, options.gpu_memory_bytes or math.inf))
+        """The part of the machine that --gpu-memory and --host-memory allow."""
+        host = self.stated_host(options)
+        gpu = min(self.gpu, options.gpu_memory_bytes or math.inf)
+        if self.unified or options.device == "cpu":
+            gpu = min(gpu, host)
+        return dataclasses.replace(self, gpu=gpu, host=min(self.host, host))
 
     def reserving(self, more: int) -> "Machine":
         return dataclasses.replace(self, reserved=self.reserved + more)
@@ -101,7 +113,9 @@ def free_host_memory(root: Path = Path("/")) -> int:
 
 def described_machine(hardware: Hardware, ranks: int) -> Machine:
     host = 0 if hardware.unified_memory else hardware.host_gib * 2**30
-    return Machine(hardware, hardware.memory_gib * 2**30, hardware.reserved_bytes(ranks), host, hardware.unified_memory)
+    gpu = hardware.memory_gib * 2**30
+    reserved = hardware.reserved_bytes(ranks)
+    return Machine(hardware, gpu, reserved, host, hardware.unified_memory, hardware.ranks_per_node(ranks))
 
 
 def _link_ratio(device: torch.device, hardware: Hardware) -> float:
@@ -123,9 +137,10 @@ def this_machine(device: torch.device, world: DistContext, ranks: int, ranks_per
 
     A GPU that the table lacks is taken to compute as fast as an H100.
     """
+    node_ranks = max(world.all_gather_object(ranks_per_node))
     if device.type != "cuda":  # Its memory serves as both.
         memory = min(world.all_gather_object(free_host_memory() // ranks_per_node))
-        return Machine(load_hardware("h100"), memory, 0, memory)
+        return Machine(load_hardware("h100"), memory, 0, memory, node_ranks=node_ranks)
     host = max(free_host_memory() // ranks_per_node - _HOST_RESERVE, 0)
     name = torch.cuda.get_device_name(device)
     table = load_hardware(recognise(name) or "h100")
@@ -147,7 +162,7 @@ def this_machine(device: torch.device, world: DistContext, ranks: int, ranks_per
     # What NCCL has taken is part of what the process takes, which --gpu-memory limits.
     gpu = min(frees) + max(taken)
     reserved = table.reserved_bytes(ranks) + max(taken)
-    return Machine(dataclasses.replace(table, **rates), gpu, reserved, min(hosts), unified)
+    return Machine(dataclasses.replace(table, **rates), gpu, reserved, min(hosts), unified, node_ranks)
 
 
 def _shortest_plan(options: Options, spec: Spec, mesh: Mesh, training: bool) -> Plan:
