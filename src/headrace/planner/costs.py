@@ -47,11 +47,13 @@ class Costs:
     value_size: int  # bytes for each element of a weight
     gradient_size: int
     state_size: float
+    variance_size: int = 0  # of `state_size`, the second moment, which Muon's weights lack
     precise_size: int = 0  # more state for a quantised weight, where there is no master
     block_input: int = 0  # bytes that recompute keeps of each block
     carried: int = 0  # bytes that a micro-batch has between two blocks beside that
     columns: int = 0  # bytes that a micro-batch has for its objective
     exchange_buffer: int = 0  # bytes that the token dispatcher keeps
+    workspace: int = 0  # bytes that Muon's updates share
     step_sums: int = 0  # bytes of the step's sums
     # Kernels that run beside compute take its bandwidth, so they are charged to the `sum` and `end` operations.
     norm: Work = Work()
@@ -72,7 +74,8 @@ class Costs:
         """The bytes of optimizer state for each element."""
         if weight.frozen:
             return 0
-        return self.state_size + self.precise_size if weight.quantized else self.state_size
+        size = self.state_size - self.variance_size if weight.muon else self.state_size
+        return size + self.precise_size if weight.quantized else size
 
     def on_host(self, weight: WeightNode, placement: Placement, copy: str | None = None) -> float:
         """The bytes for each element that the host holds, or that a "load" or a "store" moves."""

@@ -1,6 +1,7 @@
 """Estimates the costs of a whole step: those of the stages, the traffic of weights and gradients, and the optimizer."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.optim.adamw_8bit import BLOCK
+from headrace.kernels.optim.newton_schulz import orthogonalize_work
 from headrace.model.build import Model
 from headrace.model.core.context_parallel import local_seq_len
 from headrace.model.core.costs import Sizes
@@ -19,7 +21,9 @@ from headrace.runtime.buffers import StepSums
 from headrace.runtime.moe.token_dispatcher import Capacity, balanced_tokens_per_peer, initial_capacity
 from headrace.runtime.parallelize import cost_stages
 from headrace.runtime.storage import state_dtypes
+from headrace.schedule.mesh import Mesh
 from headrace.schedule.model_graph import ModelGraph, StageNode
+from headrace.schedule.muon import batch_units, touched_units, workspace
 
 
 def _with_traffic(work: Work, traffic: float) -> Work:
@@ -68,6 +72,19 @@ def _first_alike(model: Model) -> list[int]:
         weights = tuple((x.shape, x.frozen, x.quant, x.matmul) for stage in stages for x in stage.weights.values())
         alike.append(firsts.setdefault((parts, weights), number))
     return alike
+
+
+def _muon_work(model_graph: ModelGraph, mesh: Mesh, value: int, gradient: int, variance: int) -> Work:
+    """The work that Muon adds to AdamW's on the busiest rank. The sizes are bytes for each element."""
+    total = Work()
+    weights = model_graph.trained.values()
+    alike = Counter((x.muon, mesh.share(x, 0).size, touched_units(x, mesh)) for x in weights if x.muon)
+    for (matrices, size, units), count in alike.items():
+        batches = count * -(-units // batch_units(matrices))
+        total += orthogonalize_work(matrices, count * units, batches, value)
+        # A second pass reads the gradient again, and the direction that the first wrote.
+        total += Work(traffic=count * size * (gradient + 2 * value - 2 * variance), kernels=2 * batches)
+    return total
 
 
 def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, micro_batch_size: int) -> Costs:
@@ -123,18 +140,22 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
     # With a master copy, the update writes the value without reading it.
     updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
     requantized = sum(mesh.share(x, 0).size * (value + 1) for x in model_graph.trained.values() if training and x.quant)
+    update = Work(traffic=sum(shards) * updated + requantized, kernels=len(shards))
+    variance = sizes.get("exp_avg_sq", 0)
     return Costs(
         stages=[*layers, with_weights(model_graph.stages[-1], head)],
         value_size=value,
         gradient_size=gradient,
         state_size=state,
+        variance_size=variance,
         precise_size=value if training and "master" not in sizes else 0,
         block_input=residual,
         # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
         carried=residual if model.spec.mtp_loss_weight else 0,
         columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),
         exchange_buffer=_exchange_buffer(request, micro_batch),
+        workspace=workspace(model_graph, mesh).elements * value if training else 0,
         step_sums=StepSums.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
         norm=Work(traffic=sum(shards) * gradient),
-        update=Work(traffic=sum(shards) * updated + requantized, kernels=len(shards)),
+        update=update + _muon_work(model_graph, mesh, value, gradient, variance) if training else update,
     )

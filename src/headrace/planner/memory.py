@@ -106,7 +106,7 @@ def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None, mi
         if not placement.sums_in_buffer(weight)
     }
     buffers = sum(round(size * scale) if x.holds == "inputs" else size for x, size in buffer_bytes(plan, costs).items())
-    buffers += costs.exchange_buffer + costs.columns * micro_batches
+    buffers += costs.exchange_buffer + costs.workspace + costs.columns * micro_batches
     activations, with_gradients = peak_activations(model_graph, placement, uses, costs, gradients)
     host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
     host += round(sum(op.kind == "offload" for op in plan.ops) * scale) * costs.block_input

@@ -138,6 +138,8 @@ def _transfer(plan: Plan, op: Op, costs: Costs, route: _Route) -> Transfer:
         return route.all_to_all(costs.work(op).messages)
     if op.weight is None:
         return route.all_reduce(costs.step_sums)
+    if op.kind == "update":
+        return route.ring(len(op.part or ()) * costs.value_size)
     if op.region is None:
         return route.all_reduce(plan.mesh.share(plan.weight_of(op), 0).size * costs.gradient_size)
     each = costs.values(plan.weight_of(op)) if op.kind == "gather" else costs.gradient_size
