@@ -33,7 +33,7 @@ def _refuse_beside_adapters(options: Options, flag: str) -> None:
 
 
 def configure(spec: Spec, options: Options) -> Spec:
-    """The spec as this run trains it: with its MTP layer, its adapters and its frozen weights."""
+    """The spec as this run trains it: with its MTP layer, its optimizer, its adapters and its frozen weights."""
     kind = spec.config.model_type
     if options.router_bias_rate:
         if not any(router.chooses_by == "expert_bias" for router in spec.routers.values()):
@@ -46,7 +46,8 @@ def configure(spec: Spec, options: Options) -> Spec:
         if depth > 1:
             raise UserError(f"The model has {depth} MTP layers, and only one can be trained. Drop --mtp-loss-weight.")
         _refuse_beside_adapters(options, "--mtp-loss-weight")
-    spec = replace(spec, mtp_loss_weight=options.mtp_loss_weight)
+    tuning = replace(spec.tuning, muon=options.optimizer == "muon")
+    spec = replace(spec, mtp_loss_weight=options.mtp_loss_weight, tuning=tuning)
     if lora := lora_of(options, spec):
         return _adapted(spec, lora)
     return _frozen(spec, options) if options.freeze else spec

@@ -161,10 +161,14 @@ class _Builder:
         """Adds the ranks' agreement on whether the token dispatcher has overflowed. Every forward has run by now."""
         return [self.add("agree", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all").id] if self.mesh.ep > 1 else []
 
-    def decide_late(self) -> None:
-        decided = self.add("decide", COMPUTE, self.tails.values()).id
-        for weight in filter(self.placement.loads, self.model_graph.trained.values()):
-            self.updates.add(weight, [decided])
+    def update_late(self) -> None:
+        """Adds the updates that follow backward, except those of AdamW on resident shards, which `end` does."""
+        early = self.placement.early
+        if not early:
+            self.add("decide", COMPUTE, self.tails.values())
+        for weight in self.model_graph.trained.values():
+            if (weight.muon or self.placement.loads(weight)) and not (early and weight.chain):
+                self.updates.add(weight, [self.tails[COMPUTE]])
 
     def build(self) -> Plan:
         self.add("begin", COMPUTE)
@@ -187,8 +191,8 @@ class _Builder:
             self.add("sum", COMPUTE, self.tails.values())
         if self.mesh.ranks > 1:
             self.add("reduce_sums", _REDUCE_DENSE, [self.tails[COMPUTE]], group="all")
-        if self.first_backward is not None and not self.placement.early:
-            self.decide_late()
+        if self.first_backward is not None:
+            self.update_late()
         self.add("end", COMPUTE, self.tails.values())  # The one rule for joining: it waits for every stream.
         return Plan(self.model_graph, self.mesh, tuple(self.ops), self.placement)
 

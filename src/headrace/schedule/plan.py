@@ -35,7 +35,9 @@ Kind = Literal[
     "agree",  # Before what cannot be undone, tells all ranks whether one's token dispatcher overflowed in forward.
     "decide",  # On the compute stream, works out what all updates share: whether to commit, and the clipping.
     "load",  # Copies all that the host holds of `part` of `weight`'s shard into `region`.
-    "update",  # Updates that part, in `region` as far as it came from the host. Without a region, all is resident.
+    # Updates that part, in `region` as far as it came from the host. Without a region, all is resident. With a
+    # communicator, it all-gathers Muon's direction.
+    "update",
     "store",  # Copies its value and state from `region` back to the host.
     "end",  # Last, on the compute stream. In training, it updates every trained shard that has no "update".
 ]
@@ -60,6 +62,7 @@ _COLLECTIVES: dict[Kind, Collective] = {
     "all_reduce": "all_reduce",
     "reduce_sums": "all_reduce",
     "agree": "all_reduce",
+    "update": "all_gather",
 }
 
 
@@ -114,7 +117,7 @@ class Op:
     sums: Region | None = None
     # A block input, by its first stage and micro-batch. A forward copies it to `region`; a recompute reads it there.
     input_key: tuple[int, int] | None = None
-    part: range | None = None  # whole rows of the shard, in elements
+    part: range | None = None  # whole rows of the shard, in elements. Muon takes whole units, or all of it.
 
     @property
     def weight_name(self) -> str:

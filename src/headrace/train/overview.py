@@ -88,6 +88,8 @@ def _show_execution(config: RunConfig, rows: Rows, display: Display) -> None:
     if config.training:
         sums = "fp32" if config.state_dtypes["gradient"] == torch.float32 else "bf16"
         facts += [f"{options.optimizer_state} state", f"{sums} gradient sums", f"CUDA graph {options.cuda_graph}"]
+        if options.optimizer == "muon":
+            facts.append("Muon")
         if options.early_update:
             facts.append("early update")
     display.say(f"On {place}: {', '.join(facts)}")

@@ -36,10 +36,11 @@ def _iterate(x: Tensor, spare: Tensor, squares: tuple[Tensor, Tensor]) -> Tensor
     batch, rows, columns = x.shape
     side = min(rows, columns)
     gram, factor = _views(squares, (batch, side, side))
+    linear = x.new_full((1,), _LINEAR, dtype=torch.float32)  # A CPU would round a plain number to bf16.
     for _ in range(_ROUNDS):
         torch.bmm(*((x, x.mT) if rows <= columns else (x.mT, x)), out=gram)
         torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC, out=factor)
-        factor.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+        factor.diagonal(dim1=1, dim2=2).add_(linear)
         torch.bmm(*((factor, x) if rows <= columns else (x, factor)), out=spare)
         x, spare = spare, x
     return x
