@@ -61,7 +61,8 @@ def shrink(options):
             "global_batch_size": 2,
             "micro_batch_size": None,
         },
-        **{"max_steps": 2, "epochs": None, "eval_split": options.eval_split and 0.25, "wandb_project": None},
+        **{"max_steps": 2, "epochs": None, "token_budget": None},
+        **{"eval_split": options.eval_split and 0.25, "wandb_project": None},
     )
 
 
