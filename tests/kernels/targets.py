@@ -34,6 +34,8 @@ CASES = {
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
 }
+ON_TREES = {f"{name} on trees": CASES[name] for name in ("qwen3", "fp32", "mla", "gpt-oss", "gemma4")}
+CASES |= ON_TREES
 NEED_FP8 = {
     "fp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "fp8"}),
     "fp8 lora": (WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 2}, {"matmul": "fp8", "lora_rank": 16}),
@@ -60,12 +62,15 @@ def compile_steps(capability, cases):
             kernels[compiled.name]["products"] = instructions[compiled.name] = sorted(products)
 
     machine = described_machine(load_hardware("h100"), 1)
-    for config, options in map((CASES | NEED_FP8).get, cases):
+    for case in cases:
+        config, options = (CASES | NEED_FP8)[case]
         with tempfile.TemporaryDirectory() as folder, patch("headrace.train.build.this_machine", lambda *_: machine):
             Path(folder, "config.json").write_text(json.dumps(config))
             options = {"seq_len": 4096, "global_batch_size": 2, "micro_batch_size": 1} | options
             run_config = build_config(Options(model=f"{folder}/config.json", device="cpu", **options))
-            trace_step(run_config, launch, divmod(capability, 10), one_per_row=False)
+            trace_step(
+                run_config, launch, divmod(capability, 10), one_per_row=False, branch_multiple=64 * (case in ON_TREES)
+            )
     return kernels
 
 

@@ -32,7 +32,7 @@ def compile_for(capability, *cases):
 
 @pytest.fixture(scope="module")
 def compiled(capability):
-    return compile_for(capability, *([] if EVERYTHING else ["qwen3"]))
+    return compile_for(capability, *([] if EVERYTHING else ["qwen3", "qwen3 on trees"]))
 
 
 @pytest.mark.exhaustive
@@ -62,6 +62,7 @@ def test_a_steps_kernels_compile_and_fit_the_shared_memory(capability, compiled)
     assert {
         "flash_forward",
         "flash_backward_dkv",
+        "list_tiles",
         "_persistent_grouped_mm" if capability == 90 else "_grouped_mm",
     } <= shared.keys()
     assert {name: size for name, size in shared.items() if size > SHARED_KIB[capability] * 1024} == {}

@@ -73,7 +73,7 @@ def _cudnn_backward(dout, q, k, v, *_, scale):
     return gradients
 
 
-def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True):
+def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True, branch_multiple=0):
     """From the creation of the storage to the end of one step. `launch` gets each Triton kernel and its arguments."""
     options = run_config.options
     strategy = run_config.strategy
@@ -102,7 +102,7 @@ def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_
         trainer = FusedStep(
             replace(state_over(run_config, storage), model=model),
             run_config.step_config,
-            Packing(options.seq_len, one_per_row),
+            Packing(options.seq_len, one_per_row, branch_multiple=branch_multiple),
         )
         trainer.executor.streams.issue(trainer.perform)
     return allocations

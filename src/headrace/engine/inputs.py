@@ -95,10 +95,10 @@ class Inputs:
         if mesh.cp > 1:
             group = world.group(mesh, Communicator("cp", COMPUTE), device)
             self._full_layout = torch.zeros(
-                4, micro_batches, batch_size, self._local_len * mesh.cp, dtype=torch.int32, device=device
+                3, micro_batches, batch_size, self._local_len * mesh.cp, dtype=torch.int32, device=device
             )
             self._cp = [
-                ContextParallel(group, mesh.cp, self._cp_rank, self._forest(layout[:3]), layout[3])
+                ContextParallel(group, mesh.cp, self._cp_rank, self._forest(layout))
                 for layout in self._full_layout.unbind(1)
             ]
         if noisy:  # A token's noise follows from its place in the global batch, however that is split.
@@ -173,7 +173,7 @@ class Inputs:
         grids = self._grids(rows)
         upload(self._token_data, grids[..., self._cp_tokens].reshape(self._token_data.shape))
         if self._cp:
-            upload(self._full_layout, grids[3:].reshape(self._full_layout.shape))
+            upload(self._full_layout, grids[3:6].reshape(self._full_layout.shape))
         for name, column in self._columns.items():
             if name in rows.columns:
                 upload(column, self._cp_slice(rows.columns[name], self._kinds[name].absent).reshape(column.shape))

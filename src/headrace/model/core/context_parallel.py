@@ -34,7 +34,6 @@ class ContextParallel:
     size: int
     rank: int
     forest: Forest  # of the whole sequences
-    lengths: Tensor
 
     def _all_to_all(self, sent: Tensor) -> Tensor:
         """Sends entry n to rank n, and returns what each sent. It moves bytes, since NCCL lacks some dtypes."""
