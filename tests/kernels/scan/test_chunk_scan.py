@@ -9,10 +9,16 @@ from headrace.kernels.scan.chunk_scan import CHUNK, ScanInputs, chunk_scan
 from headrace.kernels.selection import triton_kernel
 from tests.forests import forest_of, random_row
 from tests.kernels.compare import DEVICE
+from tests.kernels.scan.replay import assert_replays
 from tests.tiny import relative_error
 
 # Documents of one token, and of one less and one more than a chunk, which also start and end on a chunk's edge.
 AWKWARD = [[1, 63, 65, 2], [64, 31, 33, 1]]
+# Nested forks, three branches of one, a fork at a branch's first chunk, a second tree, and a ragged end.
+TREES = [
+    [(0, 129), (128, 130), (64, 129), (128, 131), (64, 70), (0, 9)],
+    [(0, 5), (0, 70), (64, 128), (64, 65), (0, 66), (64, 75)],
+]
 
 
 def flat(rows, device="cpu"):
@@ -91,6 +97,26 @@ def test_triton_follows_the_definition(delta):
     )
 
 
+@pytest.mark.parametrize("delta", [True, False])
+def test_triton_starts_each_branch_from_its_parents_state(delta):
+    layout = forest_of(TREES, 470, CHUNK, DEVICE)
+    assert_matches(triton_kernel(chunk_scan.__wrapped__), layout, (1, 1, 6, 10), delta, torch.float32, 1e-5)
+
+
+def test_triton_needs_nothing_saved_for_forks_as_deep_as_a_sequence_can_hold():
+    forest, _ = forest_of([[(0, 193), (192, 193), (128, 129), (64, 65)]], 385, CHUNK, DEVICE)
+    x = operands(forest, 1, 2, 6, 18, True, torch.float32)
+    out, _ = triton_kernel(chunk_scan.__wrapped__)(forest, x, 0.3, True, False)
+    assert relative_error(out, chunk_scan.__wrapped__(forest, x, 0.3, True, False)[0]) < 1e-5
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(4))
+def test_triton_follows_the_definition_on_random_forests(seed):
+    layout = random_trees(seed, 2, 700 + seed, DEVICE)
+    assert_matches(triton_kernel(chunk_scan.__wrapped__), layout, (1, 2, 6, 18), seed % 2 == 0, torch.float32, 1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("sizes", "delta"),
@@ -98,14 +124,25 @@ def test_triton_follows_the_definition(delta):
 )
 def test_triton_follows_it_in_bf16_at_real_sizes(sizes, delta):
     rows = [[*AWKWARD[0], 190], [*AWKWARD[1], 127, 64]]
-    assert_matches(triton_kernel(chunk_scan.__wrapped__), flat(rows, "cuda"), sizes, delta, torch.bfloat16, 1e-2)
+    for layout in flat(rows, "cuda"), forest_of(TREES, 470, CHUNK, "cuda"):
+        assert_matches(triton_kernel(chunk_scan.__wrapped__), layout, sizes, delta, torch.bfloat16, 1e-2)
 
 
 @pytest.mark.gpu
-def test_triton_gives_the_same_bits_every_time():
-    forest, _ = flat([[4000, 94]] * 2, "cuda")
+@pytest.mark.parametrize("forks", [False, True])
+def test_triton_gives_the_same_bits_every_time(forks):
+    forest, _ = random_trees(0, 2, 4096, "cuda") if forks else flat([[4000, 94]] * 2, "cuda")
     x = operands(forest, 16, 32, 128, 128, True, torch.bfloat16)
     dout = torch.randn_like(x.v)
     first, second = (by_chunks(chunk_scan, forest, x, 0.3, True, dout) for _ in range(2))
     assert all(map(torch.equal, first, second))
     assert max(map(relative_error, first, by_chunks(chunk_scan.__wrapped__, forest, x, 0.3, True, dout))) < 1e-2
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_takes_trees_of_new_shapes():
+    forest, _ = random_trees(0, 2, 3000, "cuda")
+    x = operands(forest, 16, 32, 128, 128, True, torch.bfloat16)
+    dout = torch.randn_like(x.v)
+    others = [random_trees(seed, 2, 3000, "cuda")[0] for seed in (1, 2)]
+    assert_replays(lambda forest: by_chunks(chunk_scan, forest, x, 0.3, True, dout), forest, others)

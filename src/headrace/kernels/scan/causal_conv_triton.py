@@ -1,6 +1,7 @@
 """The causal convolution in Triton: a program walks down a strip of channels, and finds earlier tokens in its cache.
 
 Backward takes two passes. The first undoes the epilogue, in place, and sums the weight gradients. The second convolves.
+With forks, a third adds what the few tokens before each fork get from its branches. Without, `PARENT_OFFSETS` is None.
 """
 
 from typing import Any
@@ -13,11 +14,13 @@ from torch import Tensor
 from headrace.kernels.common_triton import jit
 from headrace.kernels.forest import Forest
 from headrace.kernels.scan.causal_conv import L2_NORM_EPS, MAX_KERNEL_SIZE, ConvEpilogue
+from headrace.kernels.scan.forks_triton import is_fork
 
 # elements; channels
 _TILE = 1024
 _STRIP = 128
 _TOKENS_PER_PROGRAM = 128
+_SEARCHED = tl.constexpr(1024)  # tokens at a time, for branches
 _EPS = tl.constexpr(L2_NORM_EPS)
 
 
@@ -45,14 +48,28 @@ def _load_weights(
 
 @jit
 def _load_inputs(
-    X: tl.tensor, mask: tl.tensor, position: tl.tensor, stride: tl.tensor, K: tl.constexpr
+    X: tl.tensor,
+    PARENT_OFFSETS: tl.tensor,
+    token: tl.tensor,
+    valid: tl.tensor,
+    mask: tl.tensor,
+    position: tl.tensor,
+    stride: tl.tensor,
+    K: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The inputs of the tokens at `X` and of their ancestors, in the order of their lag."""
     max_lag = tl.minimum(position, K - 1)
+    if PARENT_OFFSETS is None:
+        back1, back2, back3 = 1, 2, 3
+    else:
+        back1 = tl.load(PARENT_OFFSETS + token, valid, 0).to(tl.int64)
+        back2 = back1 + tl.load(PARENT_OFFSETS + token - back1, valid, 0)
+        back3 = back2 + tl.load(PARENT_OFFSETS + token - back2, valid, 0)
     return (
         tl.load(X, mask, 0.0).to(tl.float32),
-        tl.load(X - stride, mask & (max_lag >= 1), 0.0).to(tl.float32),
-        tl.load(X - 2 * stride, mask & (max_lag >= 2), 0.0).to(tl.float32),
-        tl.load(X - 3 * stride, mask & (max_lag >= 3), 0.0).to(tl.float32),
+        tl.load(X - back1 * stride, mask & (max_lag >= 1), 0.0).to(tl.float32),
+        tl.load(X - back2 * stride, mask & (max_lag >= 2), 0.0).to(tl.float32),
+        tl.load(X - back3 * stride, mask & (max_lag >= 3), 0.0).to(tl.float32),
     )
 
 
@@ -62,6 +79,7 @@ def _causal_conv1d(
     CONV_WEIGHT: tl.tensor,
     BIAS: tl.tensor,
     POSITIONS: tl.tensor,
+    PARENT_OFFSETS: tl.tensor,
     Y: tl.tensor,
     stride: tl.tensor,
     tokens: tl.tensor,
@@ -79,9 +97,11 @@ def _causal_conv1d(
     bias = 0.0 if BIAS is None else tl.load(BIAS + channel, in_strip, 0.0).to(tl.float32)
     for start in range(0, TOKENS_PER_PROGRAM, ROWS):
         token = tl.program_id(1).to(tl.int64) * TOKENS_PER_PROGRAM + start + tl.arange(0, ROWS)[:, None]
-        mask = in_strip & (token < tokens)
-        position = tl.load(POSITIONS + token, token < tokens, 0)
-        x0, x1, x2, x3 = _load_inputs(X + token * stride + channel, mask, position, stride, K)
+        valid = token < tokens
+        mask = in_strip & valid
+        position = tl.load(POSITIONS + token, valid, 0)
+        x = X + token * stride + channel
+        x0, x1, x2, x3 = _load_inputs(x, PARENT_OFFSETS, token, valid, mask, position, stride, K)
         y = bias + x0 * w0 + x1 * w1 + x2 * w2 + x3 * w3
         if SILU:
             y *= tl.sigmoid(y)
@@ -97,6 +117,7 @@ def _epilogue_backward(
     CONV_WEIGHT: tl.tensor,
     BIAS: tl.tensor,
     POSITIONS: tl.tensor,
+    PARENT_OFFSETS: tl.tensor,
     SUMS: tl.tensor,
     stride: tl.tensor,
     tokens: tl.tensor,
@@ -120,9 +141,11 @@ def _epilogue_backward(
     dbias = zeros
     for start in range(0, TOKENS_PER_PROGRAM, ROWS):
         token = tl.program_id(1).to(tl.int64) * TOKENS_PER_PROGRAM + start + tl.arange(0, ROWS)[:, None]
-        mask = in_strip & (token < tokens)
-        position = tl.load(POSITIONS + token, token < tokens, 0)
-        x0, x1, x2, x3 = _load_inputs(X + token * stride + channel, mask, position, stride, K)
+        valid = token < tokens
+        mask = in_strip & valid
+        position = tl.load(POSITIONS + token, valid, 0)
+        x = X + token * stride + channel
+        x0, x1, x2, x3 = _load_inputs(x, PARENT_OFFSETS, token, valid, mask, position, stride, K)
         dy = tl.load(DY + token * C + channel, mask, 0.0).to(tl.float32)
         if SILU or L2_NORM:
             z = bias + x0 * w0 + x1 * w1 + x2 * w2 + x3 * w3
@@ -154,6 +177,7 @@ def _causal_conv1d_backward(
     DZ: tl.tensor,
     CONV_WEIGHT: tl.tensor,
     POSITIONS: tl.tensor,
+    PARENT_OFFSETS: tl.tensor,
     DX: tl.tensor,
     stride: tl.tensor,
     tokens: tl.tensor,
@@ -170,9 +194,82 @@ def _causal_conv1d_backward(
         token = tl.program_id(1).to(tl.int64) * TOKENS_PER_PROGRAM + start + tl.arange(0, ROWS)[:, None]
         dx = tl.zeros([ROWS, BLOCK], tl.float32)
         for lag in tl.static_range(K):
-            reads = tl.load(POSITIONS + token + lag, token + lag < tokens, -1) >= lag
+            if PARENT_OFFSETS is None or lag == 0:
+                reads = tl.load(POSITIONS + token + lag, token + lag < tokens, -1) >= lag
+            else:
+                reads &= tl.load(PARENT_OFFSETS + token + lag, token + lag < tokens, 0) == 1
             dx += tl.load(DZ + (token + lag) * C + channel, in_strip & reads, 0.0).to(tl.float32) * conv_weight[lag]
         tl.store(DX + token * stride + channel, dx, in_strip & (token < tokens))
+
+
+@jit
+def _branch_gradient(
+    DZ: tl.tensor,
+    CONV_WEIGHT: tl.tensor,
+    PARENT_OFFSETS: tl.tensor,
+    first: tl.tensor,
+    lag: tl.tensor,
+    end: tl.tensor,
+    C: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """What the branch that starts at `first` gives to its ancestor at that `lag`, whose subtree ends before `end`."""
+    channel, in_strip = _strip(C, BLOCK, BLOCK)
+    dx = tl.zeros([1, BLOCK], tl.float32)
+    reads = lag < K
+    for step in tl.static_range(K - 1):
+        if step > 0:
+            reads &= tl.load(PARENT_OFFSETS + first + step, (lag + step < K) & (first + step < end), 0) == 1
+        weight = tl.load(CONV_WEIGHT + channel * K + (K - 1 - lag - step), in_strip & reads, 0.0).to(tl.float32)
+        dx += tl.load(DZ + (first + step).to(tl.int64) * C + channel, in_strip & reads, 0.0).to(tl.float32) * weight
+    return dx
+
+
+@jit
+def _add_branch_gradients(
+    DZ: tl.tensor,
+    CONV_WEIGHT: tl.tensor,
+    POSITIONS: tl.tensor,
+    PARENT_OFFSETS: tl.tensor,
+    SUBTREE_SIZES: tl.tensor,
+    DX: tl.tensor,
+    stride: tl.tensor,
+    tokens: tl.tensor,
+    C: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TOKENS_PER_PROGRAM: tl.constexpr,
+) -> None:
+    """Each token near a fork searches its subtree for the branches that read it, and sums over them in their order."""
+    channel, in_strip = _strip(C, BLOCK, BLOCK)
+    own = tl.program_id(1) * TOKENS_PER_PROGRAM + tl.arange(0, TOKENS_PER_PROGRAM)
+    near_fork = tl.zeros([TOKENS_PER_PROGRAM], tl.int1)
+    for ahead in tl.static_range(K - 1):
+        near_fork |= is_fork(PARENT_OFFSETS, SUBTREE_SIZES, own + ahead, own + ahead + 1 < tokens)
+    token = tl.min(tl.where(near_fork, own, tokens))
+    while token < tokens:
+        position = tl.load(POSITIONS + token)
+        end = token + tl.load(SUBTREE_SIZES + token)
+        addresses = DX + token.to(tl.int64) * stride + channel
+        dx = tl.load(addresses, in_strip, 0.0).to(tl.float32)
+        start = token + 1
+        while start < end:
+            place = start + tl.arange(0, _SEARCHED)
+            is_branch = tl.load(PARENT_OFFSETS + place, place < end, 0) > 1
+            in_reach = tl.load(POSITIONS + place, place < end, 0) - position < K
+            first = tl.min(tl.where(is_branch & in_reach, place, end))
+            if first < end:
+                lag = tl.load(POSITIONS + first) - position
+                dx += _branch_gradient(DZ, CONV_WEIGHT, PARENT_OFFSETS, first, lag, end, C, K, BLOCK)
+            start = tl.minimum(first + 1, start + _SEARCHED)
+        tl.debug_barrier()  # Every thread has read dx before any overwrites it.
+        tl.store(addresses, dx, in_strip)
+        token = tl.min(tl.where(near_fork & (own > token), own, tokens))
+
+
+def _layout(forest: Forest) -> tuple[Tensor, Tensor | None]:
+    return forest.positions, forest.parent_offsets if forest.forks else None
 
 
 def _tile(x: Tensor, conv_weight: Tensor, epilogue: ConvEpilogue) -> tuple[tuple[int, int], dict[str, Any]]:
@@ -194,14 +291,10 @@ def _tile(x: Tensor, conv_weight: Tensor, epilogue: ConvEpilogue) -> tuple[tuple
 def causal_conv1d(
     x: Tensor, conv_weight: Tensor, bias: Tensor | None, forest: Forest, epilogue: ConvEpilogue
 ) -> Tensor:
-    if forest.forks:
-        raise NotImplementedError("The convolution has no kernel for prefix trees.")
-    positions = forest.positions
     grid, tile = _tile(x, conv_weight, epilogue)
     y = x.new_empty(x.shape)
-    _causal_conv1d[grid](
-        x, conv_weight, bias, positions, y, x.stride(0), SILU=epilogue.silu, L2_NORM=bool(epilogue.l2_norm_dim), **tile
-    )
+    tensors = (x, conv_weight, bias, *_layout(forest), y)
+    _causal_conv1d[grid](*tensors, x.stride(0), SILU=epilogue.silu, L2_NORM=bool(epilogue.l2_norm_dim), **tile)
     return y
 
 
@@ -215,15 +308,18 @@ def causal_conv1d_backward(
     dx: Tensor,
     trained: bool = True,
 ) -> tuple[Tensor, Tensor] | None:
-    if forest.forks:
-        raise NotImplementedError("The convolution has no kernel for prefix trees.")
-    positions = forest.positions
     grid, tile = _tile(x, conv_weight, epilogue)
     sums = x.new_empty(grid[1], MAX_KERNEL_SIZE + 1, x.shape[1], dtype=torch.float32) if trained else None
     if trained or epilogue != ConvEpilogue():
-        tensors = (dy, x, conv_weight, bias, positions, sums)
+        tensors = (dy, x, conv_weight, bias, *_layout(forest), sums)
         _epilogue_backward[grid](*tensors, x.stride(0), SILU=epilogue.silu, L2_NORM=bool(epilogue.l2_norm_dim), **tile)
-    _causal_conv1d_backward[grid](dy, conv_weight, positions, dx, dx.stride(0), **tile)
+    _causal_conv1d_backward[grid](dy, conv_weight, *_layout(forest), dx, dx.stride(0), **tile)
+    if forest.forks:
+        tokens, channels = x.shape
+        _add_branch_gradients[(triton.cdiv(channels, _TILE), grid[1])](
+            *(dy, conv_weight, forest.positions, forest.parent_offsets, forest.subtree_sizes, dx),
+            *(dx.stride(0), tokens, channels, conv_weight.shape[1], _TILE, _TOKENS_PER_PROGRAM),
+        )
     if sums is None:
         return None
     total = sums.sum(0)

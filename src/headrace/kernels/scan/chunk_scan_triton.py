@@ -24,8 +24,6 @@ _LAUNCH = {"num_warps": 4, "num_stages": 1}  # Two programs on a multiprocessor 
 
 
 def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, saving: bool) -> tuple[Tensor, Backward]:
-    if forest.forks:
-        raise NotImplementedError("The scan has no kernel for prefix trees.")
     positions = forest.positions
     q, k, v, _, _, skip = x
     chunk, columns = _FP32 if v.dtype == torch.float32 else _BF16
@@ -36,10 +34,18 @@ def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, sa
     key_block, value_block = (max(triton.next_power_of_2(size), columns) for size in (key_size, value_size))
     sizes: dict[str, Any] = {"seq_len": seq_len, "tokens": tokens, "HEADS": heads, "GROUPS": groups, "C": chunk}
     sizes |= {"K": key_size, "K_STRIDE": k.stride(0), "BLOCK_K": key_block}
+    grid = (triton.cdiv(value_size, columns), heads, sequences)
 
     def launch_scan(kernel: Any, *tensors: Tensor | None, **more: int) -> None:
-        grid = (triton.cdiv(value_size, columns), heads, sequences)
         kernel[grid](*tensors, float(scale), V=value_size, BLOCK_V=columns, **sizes, **more, **_LAUNCH)
+
+    def fork_operands() -> tuple[Tensor | None, ...]:
+        if not forest.forks:
+            return None, None, None
+        # Each fork has a branch, and the chunk before a branch ends in no fork. So at most half of the chunks do.
+        height = triton.cdiv(seq_len, 2 * CHUNK)
+        stack = v.new_empty(height, *grid, key_block, columns, dtype=torch.float32)
+        return forest.parent_offsets, forest.subtree_sizes, stack
 
     beta = x.beta.T.contiguous()
     cum_decay = x.log_decay.new_empty(heads, tokens)
@@ -48,14 +54,18 @@ def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, sa
     out = v.new_empty(v.shape)
     v_new = v.new_empty(v.shape) if saving else None
     states = v.new_empty(count, heads, key_size, value_size) if saving else None
-    tensors = (q, k, v, cum_decay, beta, skip, positions, inverse, out, v_new, states)
-    launch_scan(scan_forward, *tensors, V_STRIDE=v.stride(0))
+    launch_scan(
+        scan_forward,
+        *(q, k, v, cum_decay, beta, skip, positions, *fork_operands(), inverse),
+        *(out, v_new, states),
+        V_STRIDE=v.stride(0),
+    )
 
     def backward(dout: Tensor, dq: Tensor, dk: Tensor) -> ScanGradients:
         assert states is not None
         drhs = v.new_empty(v.shape)
         dstates = torch.empty_like(states)
-        launch_scan(scan_backward, q, k, dout, cum_decay, beta, positions, inverse, drhs, dstates)
+        launch_scan(scan_backward, q, k, dout, cum_decay, beta, positions, *fork_operands(), inverse, drhs, dstates)
 
         pieces = triton.cdiv(key_size, columns)
         dv = v.new_empty(v.shape)

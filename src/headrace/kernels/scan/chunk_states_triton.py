@@ -9,13 +9,15 @@ A document's start only sets decays to zero. For the tokens i and j of a chunk, 
     rhs                 = beta * (v - decay_in * k @ S)
     inverse             = (1 + beta * decay_mask * k @ k.T below the diagonal) ** -1
 
-`CUM_DECAY` [HEADS, T] holds the running sums of the log decay in each chunk.
+`CUM_DECAY` [HEADS, T] holds the running sums of the log decay in each chunk. On prefix trees, S is the state after
+the parent's chunk, which `forks_triton` keeps on `STACK`. Without forks that is None.
 No GEMM takes a transposed accumulator, which Triton 3.4 to 3.7 miscompiles on Hopper.
 """
 
 import triton.language as tl
 
 from headrace.kernels.common_triton import jit
+from headrace.kernels.scan.forks_triton import has_later_sibling, read_boundary, read_stack, write_stack
 
 
 @jit
@@ -146,6 +148,9 @@ def scan_forward(
     BETA: tl.tensor,
     SKIP: tl.tensor,
     POSITIONS: tl.tensor,
+    PARENT_OFFSETS: tl.tensor,
+    SUBTREE_SIZES: tl.tensor,
+    STACK: tl.tensor,
     INVERSE: tl.tensor,
     OUT: tl.tensor,
     V_NEW: tl.tensor,
@@ -172,6 +177,7 @@ def scan_forward(
     qk_offset = head // (HEADS // GROUPS) * K
     gate_offs = head.to(tl.int64) * tokens
     state = tl.zeros([BLOCK_K, BLOCK_V], tl.float32)
+    height = 0
     for chunk in range(chunks):
         token, valid = _tokens(sequence, chunk, seq_len, C)
         number = (sequence.to(tl.int64) * chunks + chunk) * HEADS + head
@@ -182,6 +188,10 @@ def scan_forward(
         cum_decay, position, decay_in, decay_out, chunk_decay = _decays(
             CUM_DECAY + gate_offs, POSITIONS, sequence, chunk, seq_len, C
         )
+        if STACK is not None:
+            # Before a branch, the parent's state takes the place of this chunk's.
+            first, offset, after_fork = read_boundary(PARENT_OFFSETS, SUBTREE_SIZES, sequence, chunk + 1, seq_len, C)
+            decay_out = tl.where(offset > 1, 0.0, decay_out)
         state_in = state.to(k.dtype)
         if STATES is not None:
             _store(STATES + number * (K * V), state_in, k_column, k_column < K, column, V, V)
@@ -193,13 +203,21 @@ def scan_forward(
             v_new = _dot(tl.load(_square(INVERSE, number, C)), rhs.to(k.dtype), None)
         if V_NEW is not None:
             _store(V_NEW + head * V, v_new, token, valid, column, HEADS * V, V)
-        state = _dot(k.T, (decay_out[:, None] * v_new).to(k.dtype), state * chunk_decay)
+        written = (decay_out[:, None] * v_new).to(k.dtype)
+        state *= chunk_decay
+        if STACK is not None and offset > 1:
+            state = read_stack(STACK, height - 1, BLOCK_K, BLOCK_V)
+            height -= tl.where(has_later_sibling(SUBTREE_SIZES, first, offset), 0, 1)
+        state = _dot(k.T, written, state)
 
         scores = (_dot(q, k.T, None) * _decay_mask(cum_decay, position, C)).to(k.dtype)
         out = scale * _dot(scores, v_new.to(k.dtype), decay_in[:, None] * _dot(q, state_in, None))
         if SKIP is not None:
             out += tl.load(SKIP + head) * v
         _store(OUT + head * V, out, token, valid, column, HEADS * V, V)
+        if STACK is not None and after_fork:
+            write_stack(STACK, height, state)
+            height += 1
 
 
 @jit
@@ -210,6 +228,9 @@ def scan_backward(
     CUM_DECAY: tl.tensor,
     BETA: tl.tensor,
     POSITIONS: tl.tensor,
+    PARENT_OFFSETS: tl.tensor,
+    SUBTREE_SIZES: tl.tensor,
+    STACK: tl.tensor,
     INVERSE: tl.tensor,
     DRHS: tl.tensor,
     DSTATES: tl.tensor,
@@ -234,6 +255,7 @@ def scan_backward(
     qk_offset = head // (HEADS // GROUPS) * K
     gate_offs = head.to(tl.int64) * tokens
     dstate = tl.zeros([BLOCK_K, BLOCK_V], tl.float32)
+    height = 0
     for done in range(chunks):
         chunk = chunks - 1 - done
         token, valid = _tokens(sequence, chunk, seq_len, C)
@@ -244,14 +266,26 @@ def scan_backward(
         cum_decay, position, decay_in, decay_out, chunk_decay = _decays(
             CUM_DECAY + gate_offs, POSITIONS, sequence, chunk, seq_len, C
         )
+        if STACK is not None:
+            first, offset, after_fork = read_boundary(PARENT_OFFSETS, SUBTREE_SIZES, sequence, chunk, seq_len, C)
         dstate_out = dstate.to(k.dtype)
         _store(DSTATES + number * (K * V), dstate_out, k_column, k_column < K, column, V, V)
 
         scores = (_dot(k, q.T, None) * scale * _decay_mask_transposed(cum_decay, position, C)).to(k.dtype)
         drhs = _dot(scores, dout, decay_out[:, None] * _dot(k, dstate_out, None))
-        dstate = _dot(q.T, (scale * decay_in[:, None] * dout).to(k.dtype), dstate * chunk_decay)
+        dread = (scale * decay_in[:, None] * dout).to(k.dtype)
+        dstate *= chunk_decay
+        if STACK is not None and after_fork | has_later_sibling(SUBTREE_SIZES, first, offset):
+            height -= 1
+            dstate += read_stack(STACK, height, BLOCK_K, BLOCK_V)
+        dstate = _dot(q.T, dread, dstate)
         if INVERSE is not None:
             drhs = _dot(tl.load(_square(INVERSE, number, C)).T, drhs.to(k.dtype), None)
             erased = -decay_in * tl.load(BETA + gate_offs + token, valid, 0.0)
             dstate = _dot(k.T, (erased[:, None] * drhs).to(k.dtype), dstate)
         _store(DRHS + head * V, drhs, token, valid, column, HEADS * V, V)
+        if STACK is not None:
+            if offset > 1:
+                write_stack(STACK, height, dstate)
+                height += 1
+            dstate = tl.where(offset > 1, 0.0, dstate)
