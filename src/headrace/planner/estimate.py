@@ -39,6 +39,8 @@ def _sizes(request: PlanRequest, micro_batch_size: int, element: int) -> Sizes:
     sent: float = 0
     if mesh.ep > 1 and spec.experts:
         capacity = initial_capacity(tokens, mesh.ep, spec.experts, spec.top_k)
+        if mesh.exchange.receives_worst_case:
+            capacity = capacity._replace(tokens_per_peer=tokens)
         filled *= mesh.ep * mesh.local_experts(spec.experts) / spec.experts
         real = balanced_tokens_per_peer(tokens, mesh.ep, spec.experts, spec.top_k)
         sent = capacity.tokens_per_peer if mesh.exchange.is_all_to_all else real

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headrace.errors import UserError
-from headrace.schedule.exchange import EXCHANGES, Exchange
+from headrace.schedule.exchange import Exchange, choose_exchange
 from headrace.schedule.model_graph import WeightNode
 
 Group = Literal["all", "gtp", "gtp_replicas", "ep", "egtp", "egtp_replicas", "cp"]
@@ -42,10 +42,6 @@ class Mesh:
     egtp: int = 1
     cp: int = 1  # Ranks that divide each of their sequences. It has no part in where weights live.
     exchange: Exchange = Exchange()  # How tokens travel between the `ep` ranks.
-
-    @property
-    def peer(self) -> bool:
-        return self.exchange.name == "peer"
 
     @property
     def dp_size(self) -> int:
@@ -143,11 +139,12 @@ def choose_mesh(
     sizes = ", ".join(map(str, divisors(ranks)))
     of = f"the number of ranks, {ranks}"
     cp = cp or 1
-    kind = EXCHANGES[exchange]
+    kind = choose_exchange(exchange, ranks_per_node)
     if ranks % cp:
         raise UserError(f"--cp {cp} does not divide {of}. Choose from {sizes}, or change --nproc.")
     if (gtp, ep, egtp) == (None, None, None):
-        ep = math.gcd(ranks, ranks_per_node, experts) if experts else 1
+        widest = math.gcd(ranks, ranks_per_node, experts) if experts else 1
+        ep = max(size for size in divisors(widest) if kind.takes(size, ranks_per_node))
         return Mesh(ranks, gtp=ranks, ep=ep, egtp=ranks // ep, cp=cp, exchange=kind)
     mesh = Mesh(ranks, gtp or 1, ep or 1, egtp or 1, cp, kind)
     if ranks % mesh.gtp:

@@ -26,15 +26,19 @@ from tests.tiny import FAMILIES, Run, command, documents, save_model, write_json
 MODEL = FAMILIES["glm4_moe"] | {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
+def save_with_idle_experts(folder, config):
     """No token goes to the last two experts, which are all that the last of four ranks has."""
-    folder = save_model(tmp_path_factory.mktemp("peer"), MODEL)
+    save_model(folder, config)
     tensors = load_file(folder / "model.safetensors")
     for name in (name for name in tensors if name.endswith("e_score_correction_bias")):
         tensors[name][-2:] = -9
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_with_idle_experts(tmp_path_factory.mktemp("peer"), MODEL)
 
 
 def spoil_symmetric_buffers(run):

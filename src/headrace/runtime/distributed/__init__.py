@@ -1,1 +1,1 @@
-"""torch.distributed: process groups, NCCL's settings, symmetric memory, and the watchdog for hangs."""
+"""torch.distributed: process groups, NCCL's settings, symmetric memory, DeepEP, and the watchdog for hangs."""

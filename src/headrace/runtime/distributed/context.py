@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from headrace.errors import UserError, one_line
 from headrace.runtime.distributed import nccl
+from headrace.runtime.distributed.deepep import DeepEpBuffer
 from headrace.runtime.distributed.symmetric_memory import SymmetricBuffer
 from headrace.runtime.distributed.watchdog import Heartbeat, Watchdog
 from headrace.schedule.mesh import Mesh
@@ -40,6 +41,7 @@ class DistContext:
     _warmed_up: set[tuple[dist.ProcessGroup, Collective]] = field(default_factory=set)
     _groups: dict[object, dist.ProcessGroup] = field(default_factory=dict)
     _symmetric_buffers: dict[dist.ProcessGroup, list[SymmetricBuffer]] = field(default_factory=dict)
+    _deepep_buffers: dict[object, DeepEpBuffer] = field(default_factory=dict)
 
     def select_gpu(self) -> torch.device:
         """Makes this rank's GPU the current one, and sets NCCL up for it."""
@@ -86,6 +88,20 @@ class DistContext:
             with self.heartbeat.waiting():
                 buffers.append(SymmetricBuffer(group, size, device))
         return buffers[-1]
+
+    def deepep_buffer(self, key: object, make: Callable[[], DeepEpBuffer]) -> DeepEpBuffer:
+        """The DeepEP buffer for `key`, which is made when it is first asked for. It stays until `close`."""
+        if key not in self._deepep_buffers:
+            with self.heartbeat.waiting():
+                self._deepep_buffers[key] = make()
+        return self._deepep_buffers[key]
+
+    def close(self) -> None:
+        """Frees what ranks can only free together, and so not after a failure."""
+        while self._deepep_buffers:
+            self.all_gather_object(None)  # DeepEP's own barrier gives up on a slow rank.
+            with self.heartbeat.waiting():
+                self._deepep_buffers.popitem()[1].destroy()
 
     def connect(self, plan: Plan, device: torch.device) -> None:
         """Opens the plan's communicators and uses each, since NCCL takes its memory only then."""
@@ -200,7 +216,9 @@ def init_distributed() -> Iterator[DistContext]:
     Where the caller has set up torch.distributed, that is used, and failures are the caller's to handle.
     """
     if dist.is_available() and dist.is_initialized():
-        yield _from_environment(dist.get_rank(), dist.get_world_size(), adopted=True)
+        world = _from_environment(dist.get_rank(), dist.get_world_size(), adopted=True)
+        yield world
+        world.close()
         return
     if "WORLD_SIZE" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise UserError(
@@ -221,6 +239,7 @@ def init_distributed() -> Iterator[DistContext]:
         yield world
         with world.heartbeat.waiting():
             dist.barrier()
+        world.close()
     except (Exception, SystemExit) as error:
         watchdog.fail(error)
     finally:

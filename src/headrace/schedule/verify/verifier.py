@@ -34,6 +34,9 @@ def verify(plan: Plan) -> list[NeedlessWait]:
 
     Ranks that run one plan issue their collectives in one order, over groups that partition them. So they can neither
     mismatch nor deadlock, and it is enough that they agree on the plan's digest.
+
+    A token exchange is part of its use. Its stream, DeepEP's too, forks from the compute stream and joins it within
+    that use, so exchanges keep the order of the uses and can share one buffer.
     """
     roles = Roles(plan)
     check_operands(plan, roles)
