@@ -34,7 +34,9 @@ CASES = {
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
 }
-ON_TREES = {f"{name} on trees": CASES[name] for name in ("qwen3", "fp32", "mla", "gpt-oss", "gemma4")}
+ON_TREES = {
+    f"{name} on trees": CASES[name] for name in ("qwen3", "fp32", "mla", "gpt-oss", "gemma4", "qwen3.5", "nemotron")
+}
 CASES |= ON_TREES
 NEED_FP8 = {
     "fp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "fp8"}),

@@ -44,7 +44,7 @@ def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, sa
             return None, None, None
         # Each fork has a branch, and the chunk before a branch ends in no fork. So at most half of the chunks do.
         height = triton.cdiv(seq_len, 2 * CHUNK)
-        stack = v.new_empty(height, *grid, key_block, columns, dtype=torch.float32)
+        stack = v.new_empty(height, *grid, columns, key_block, dtype=torch.float32)
         return forest.parent_offsets, forest.subtree_sizes, stack
 
     beta = x.beta.T.contiguous()

@@ -2,7 +2,7 @@
 
 A scan program walks its sequence in order, which is depth-first. It pushes its state at a fork, each branch starts
 from the top of the stack, and the fork's last branch pops it. Backward walks the other way, and sums the branches'
-gradients in the same place. `STACK` is [height, *grid, BLOCK_K, BLOCK_V] in fp32, so each program has its own.
+gradients in the same place. `STACK` is [height, *grid, BLOCK_V, BLOCK_K] in fp32, so each program has its own.
 
 What is read from the stack enters as a GEMM's accumulator. Were it the loop's own variable, Triton would carry the
 state in a second layout too, convert it in every chunk, and spill several times as many registers.
@@ -46,10 +46,11 @@ def has_later_sibling(SUBTREE_SIZES: tl.tensor, token: tl.tensor, parent_offset:
 
 @jit
 def _block(STACK: tl.tensor, level: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr) -> tl.tensor:
+    """The addresses of this program's state at a level of the stack. Of the coalesced orders, this spills least."""
     number = level.to(tl.int64)
     for axis in tl.static_range(3):
         number = number * tl.num_programs(axis) + tl.program_id(axis)
-    return STACK + number * (BLOCK_K * BLOCK_V) + tl.arange(0, BLOCK_K * BLOCK_V).reshape(BLOCK_K, BLOCK_V)
+    return STACK + number * (BLOCK_K * BLOCK_V) + tl.arange(0, BLOCK_K * BLOCK_V).reshape(BLOCK_V, BLOCK_K).T
 
 
 @jit

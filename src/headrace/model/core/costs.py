@@ -26,6 +26,7 @@ class Sizes:
     element: int  # bytes of an activation's element
     masked: bool  # Whether attention takes a mask, as on a CPU.
     cp_size: int = 1  # ranks that share a sequence
+    forks: bool = False  # Whether the sequences may hold branches of prefix trees.
 
     # Expert kernels work on the slots that are filled, in tensors that are sized for the capacity. A slot holds
     # one token for one of its experts.
@@ -66,10 +67,13 @@ class Sizes:
         messages = tuple(size // self.cp_size for size in sizes)
         return Work(traffic=4 * sum(sizes), kernels=2 * len(sizes), transient=2 * max(sizes), messages=messages)
 
-    def halo(self, width: int, times: int = 1) -> Work:
-        """The cost of a copy of [T, width] with a few tokens from the neighbouring rank, and one without."""
+    def conv_exchange_cost(self, width: int, backward: bool = False) -> Work:
+        """The cost that context parallelism adds to a convolution: copies with a halo, or with forks all-to-alls."""
         if self.cp_size == 1:
             return Work()
+        times = 1 + backward
+        if self.forks:
+            return self.all_to_all_cost(*[width] * (times + 1)) + Work(transient=self.of(width) * backward)
         size = self.of(width) * times
         message = self.sequences * HALO * width * self.element
         return Work(traffic=4 * size, kernels=4 * times, transient=2 * size, messages=(message,) * times)

@@ -88,9 +88,9 @@ class GatedConvolutionStage(AutogradStage):
         return StageCost(
             matmuls.forward
             + Work(traffic=13 * hidden, kernels=8, transient=2 * hidden)
-            + sizes.halo(sizes.hidden_size),
+            + sizes.conv_exchange_cost(sizes.hidden_size),
             matmuls.backward
-            + Work(traffic=30 * hidden, kernels=18, transient=5 * hidden)
-            + sizes.halo(sizes.hidden_size, 2),
+            + Work(traffic=30 * hidden, kernels=18 + sizes.forks, transient=5 * hidden)
+            + sizes.conv_exchange_cost(sizes.hidden_size, backward=True),
             saved=8 * hidden,
         )

@@ -213,15 +213,21 @@ class RecurrentStage(Stage):
         inverses = sizes.of(heads.total * chunk) * self.config.delta
         squares = sizes.of(heads.groups * chunk) * (1 + self.config.delta)
         decay = sizes.tokens * heads.total * FP32
+        # The stack of the forks' states is freed before the gated norm's output, or the gradient of v, is allocated.
+        stack = sizes.tokens * heads.values * heads.key_dim * FP32 // (2 * chunk) * sizes.forks
         matmuls = matmul_cost(self.weights.values(), sizes)
         # The scan's matmuls are small, and it takes about twice as long as its traffic alone would.
         scan_forward = qk + 3 * values + states + 2 * inverses
         scan_backward = 4 * qk + 10 * values + 3 * states + inverses + 2 * squares
-        forward = Work(traffic=4 * hidden + 2 * qk + 5 * values + 2 * scan_forward, kernels=22, transient=hidden)
+        forward = Work(
+            traffic=4 * hidden + 2 * qk + 5 * values + 2 * scan_forward,
+            kernels=22,
+            transient=max(hidden, stack - values),
+        )
         backward = Work(
             traffic=6 * hidden + 5 * qk + 10 * values + 2 * scan_backward,
-            kernels=45,
-            transient=hidden + projected + qk + 3 * values + states + squares + 12 * decay,
+            kernels=45 + 2 * sizes.forks,
+            transient=hidden + projected + qk + 2 * values + states + max(values + squares + 12 * decay, stack),
         )
         saved = hidden + projected + qk + 4 * values + states + inverses + 7 * decay
         if sizes.cp_size > 1:
@@ -230,8 +236,11 @@ class RecurrentStage(Stage):
             all_to_all = sizes.all_to_all_cost(
                 keys, keys, *[local * heads.value_dim, local * FP32 // sizes.element] * 2
             )
-            forward += all_to_all + sizes.halo(heads.qk) + sizes.halo(heads.values)
-            backward += all_to_all + sizes.halo(heads.qk, 2) + sizes.halo(heads.values, 2)
+            forward += all_to_all
+            backward += all_to_all
+            for width in (heads.qk, heads.values):
+                forward += sizes.conv_exchange_cost(width)
+                backward += sizes.conv_exchange_cost(width, backward=True)
             saved += sizes.of(2 * keys) - qk
         return StageCost(matmuls.forward + forward, matmuls.backward + backward, saved=saved)
 
