@@ -1,7 +1,8 @@
 """`python -m benchmarks.offload NAME...`: whole models, and runs that do not fit on the GPU, through `headrace train`.
 
-Every NAME but `slice` is a recipe, on random weights and tokens. `slice` has fp32 optimizer state and no clipping.
-It is compared with FSDP2's CPU offload, and gets half of the GPU memory that FSDP2 allocates.
+Most NAMEs are a recipe, on random weights and tokens. `muon` runs `qwen3-full` with AdamW and then with Muon. `slice`
+has fp32 optimizer state and no clipping. It is compared with FSDP2's CPU offload, and gets half of the GPU memory that
+FSDP2 allocates.
 """
 
 import argparse
@@ -60,8 +61,14 @@ def _real_tokens(options: Options, warmup: int) -> float:
     return fmean(np.count_nonzero(rows.take(order.batch(x)).lengths) for x in range(warmup, options.max_steps or 0))
 
 
-def measure(title: str, module: list[str], options: Options, warmup: int) -> tuple[float, int]:
-    """Runs a trainer in its own process, and returns its tokens/s and its peak of allocated GPU bytes."""
+class Measured(NamedTuple):
+    tokens_per_s: float
+    gpu: int  # the peak of allocated bytes
+    host: int  # the peak of resident bytes
+
+
+def measure(title: str, module: list[str], options: Options, warmup: int) -> Measured:
+    """Runs a trainer in its own process."""
     folder = Path(options.output_dir)
     folder.with_suffix(".yaml").write_text(options.to_yaml())
     with tempfile.TemporaryFile("w+") as samples, subprocess.Popen(_MEMORY_IN_USE, stdout=samples) as sampler:
@@ -83,10 +90,10 @@ def measure(title: str, module: list[str], options: Options, warmup: int) -> tup
         f"GiB: {peak / 2**30:.2f} of tensors, {whole:.2f} by nvidia-smi, {usage.ru_maxrss / 2**20:.1f} on the host",
         flush=True,
     )
-    return rate, peak
+    return Measured(rate, peak, usage.ru_maxrss * 1024)
 
 
-def whole_model(name: str, folder: Path, matmul: str) -> None:
+def whole_model(name: str, folder: Path, matmul: str, optimizer: str = "adamw") -> Measured:
     run, data, model = RUNS[name], folder / "data.jsonl", folder / "config.json"
     recipe = load_options(_RECIPES / f"{run.recipe}.yaml", {})
     model.write_text(json.dumps(config := WHOLE_MODELS[recipe.model]))
@@ -94,26 +101,36 @@ def whole_model(name: str, folder: Path, matmul: str) -> None:
     changes: dict[str, Any] = {"model": str(model), "data": (str(data),), "output_dir": str(folder / "run")}
     changes |= {"seq_len": run.seq_len, "global_batch_size": run.rows, "max_steps": run.steps}
     changes |= {"gpu_memory": run.gpu_memory, "eval_split": None, "save_steps": None, "no_export": True}
-    changes |= {"matmul": matmul, **run.changes}
-    measure(
-        f"{name}, {matmul}", ["headrace", "train"], dataclasses.replace(recipe, **changes, aux_loss_coef=0.0), warmup=1
-    )
+    changes |= {"matmul": matmul, "optimizer": optimizer, "aux_loss_coef": 0.0, **run.changes}
+    options = dataclasses.replace(recipe, **changes)
+    return measure(f"{name}, {matmul}, {optimizer}", ["headrace", "train"], options, warmup=1)
+
+
+def muon_beside_adamw(folder: Path, matmul: str) -> None:
+    adamw, muon = (whole_model("qwen3-full", folder, matmul, optimizer) for optimizer in ("adamw", "muon"))
+    speed, host = muon.tokens_per_s / adamw.tokens_per_s, muon.host / adamw.host
+    print(f"Muon over AdamW: {speed:.3f} of the speed, {host:.3f} of the host memory")
 
 
 def beside_fsdp(folder: Path) -> None:
     options = Workload(SLICE, rows=16, seq_len=4096, accumulation=1, steps=4).write(folder, False, "fp32")
     options = dataclasses.replace(options, max_grad_norm=0, offload=True)
-    theirs, peak = measure("FSDP2 with CPU offload", ["benchmarks.peer"], options, warmup=3)
+    theirs, peak, _ = measure("FSDP2 with CPU offload", ["benchmarks.peer"], options, warmup=3)
     options = dataclasses.replace(options, gpu_memory=f"{peak >> 21}MiB", micro_batch_size=None, early_update=True)
-    ours, _ = measure(f"headrace within {options.gpu_memory}", ["headrace", "train"], options, warmup=3)
+    ours, *_ = measure(f"headrace within {options.gpu_memory}", ["headrace", "train"], options, warmup=3)
     print(f"ratio {ours / theirs:.2f}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="+", choices=[*RUNS, "slice"])
+    parser.add_argument("names", nargs="+", choices=[*RUNS, "muon", "slice"])
     parser.add_argument("--matmul", choices=["bf16", "fp8", "mxfp8"], default="bf16", help="of the recipes")
     arguments = parser.parse_args()
     for chosen in arguments.names:
         with tempfile.TemporaryDirectory() as scratch:
-            beside_fsdp(Path(scratch)) if chosen == "slice" else whole_model(chosen, Path(scratch), arguments.matmul)
+            if chosen == "slice":
+                beside_fsdp(Path(scratch))
+            elif chosen == "muon":
+                muon_beside_adamw(Path(scratch), arguments.matmul)
+            else:
+                whole_model(chosen, Path(scratch), arguments.matmul)
