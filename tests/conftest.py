@@ -11,23 +11,27 @@ import pytest
 import torch
 
 from tests.interpreter import interpret_triton
+from tests.process import speed_up
 
+speed_up()
 pytest.register_assert_rewrite("tests.tiny", "tests.kernels.compare")
 
 if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
     interpret_triton()
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def data_cache(tmp_path_factory):
-    """Keeps tokenised data out of the home folder. Subprocesses inherit it."""
+    """Keeps tokenised data out of the home folder. Every run lists the whole cache, so each module has its own."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would walk all that torch and transformers have imported.
+def pytest_runtest_logstart():
+    """Hides what is alive from the garbage collector, so that a test's collections walk only its own objects."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():

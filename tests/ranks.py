@@ -1,6 +1,6 @@
 """Runs a plain function on several ranks, or a program, in forks of a server that has the imports."""
 
-import gc
+import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -19,18 +19,29 @@ import torch
 from headrace.cli import launch
 from headrace.runtime.distributed.context import init_distributed
 
-PRELOADED = ["headrace.train.run", "tests.tiny", "pytest", "torch.fx.experimental.symbolic_shapes"]
+
+def start_server():
+    """Call it before a launcher holds signals back, since the server would pass that mask on to all later forks."""
+    multiprocessing.set_forkserver_preload(["tests.preload"])
+    with contextlib.chdir(Path(__file__).parents[1]):  # The server finds `tests` only in its working directory.
+        multiprocessing.forkserver.ensure_running()
 
 
-def _context(method):
-    multiprocessing.set_forkserver_preload(PRELOADED)
+def process_context(method):
+    if method == "forkserver":
+        start_server()
     return multiprocessing.get_context(method)
 
 
-def _main(function, arguments, rank, ranks, scratch):
-    gc.freeze()
-    os.environ.update(launch.rank_environment(rank, ranks, scratch))
+def take_over(environment):
+    """Gives a fork the test's environment. It has the server's, which is that of whichever test came first."""
+    os.environ.clear()
+    os.environ.update(environment)
     torch.set_num_threads(1)
+
+
+def _main(function, arguments, rank, environment, scratch):
+    take_over(environment)
     with init_distributed() as world:
         Path(scratch, str(rank)).write_bytes(pickle.dumps(function(world, *arguments)))
 
@@ -38,11 +49,12 @@ def _main(function, arguments, rank, ranks, scratch):
 def on_ranks(ranks, function, *arguments, gpu=False, seconds=300):
     """Each rank's result of `function(world, *arguments)`. A rank that fails prints its traceback."""
     # Forking from a server that has the imports is much quicker, but CUDA does not survive it.
-    context = _context("spawn" if gpu else "forkserver")
+    context = process_context("spawn" if gpu else "forkserver")
     with tempfile.TemporaryDirectory() as scratch:
-        processes = [
-            context.Process(target=_main, args=(function, arguments, rank, ranks, scratch)) for rank in range(ranks)
-        ]
+        processes = []
+        for rank in range(ranks):
+            environment = launch.rank_environment(rank, ranks, scratch)
+            processes.append(context.Process(target=_main, args=(function, arguments, rank, environment, scratch)))
         deadline = time.monotonic() + seconds
         try:
             for process in processes:
@@ -60,10 +72,7 @@ def on_ranks(ranks, function, *arguments, gpu=False, seconds=300):
 
 def _python(arguments, environment, cwd, outputs, prepare):
     """Does what `python ARGUMENTS` would, in a process that was forked."""
-    gc.freeze()
-    torch.set_num_threads(1)
-    os.environ.clear()
-    os.environ.update(environment)
+    take_over(environment)
     os.chdir(cwd)
     for descriptor, connection in outputs.items():
         os.dup2(connection.fileno(), descriptor)
@@ -94,7 +103,7 @@ class Forked:
             else:
                 outputs[descriptor] = Connection(os.dup(descriptor if target is None else target))
         settings = (arguments, dict(environment), os.path.abspath(cwd), outputs, prepare)
-        self._process = _context(method).Process(target=_python, args=settings)
+        self._process = process_context(method).Process(target=_python, args=settings)
         self._process.start()
         for connection in outputs.values():
             connection.close()
@@ -155,12 +164,6 @@ def python(*arguments, env=os.environ, **settings):
 def _become_a_rank():
     os.setsid()
     os.environ["HEADRACE_LAUNCHER"] = str(os.getppid())  # The watchdog ends a rank whose parent is another.
-
-
-def start_server():
-    """Before a launcher holds signals back, since the server would pass that mask on to all later forks."""
-    _context("forkserver")
-    multiprocessing.forkserver.ensure_running()
 
 
 def start_rank_from_server(arguments, environment, _prepare):

@@ -1,7 +1,5 @@
 """SIGKILL at random moments of saving. HEADRACE_KILLS sets how many for each number of ranks."""
 
-import gc
-import multiprocessing
 import os
 import random
 import shutil
@@ -12,7 +10,6 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
 
 from headrace.checkpoint.formats.manifest import list_checkpoints, read_manifest
 from headrace.checkpoint.read.resume import verify_files
@@ -21,17 +18,15 @@ from headrace.cli.launch import rank_environment
 from headrace.runtime.distributed.context import DistContext
 from tests.checkpoint.runs import history, options_for, same_tensors, train_on
 from tests.oracle import load_tensors
-from tests.ranks import PRELOADED
+from tests.ranks import process_context, take_over
 from tests.tiny import exhaustive
 
 KILLS = int(os.environ.get("HEADRACE_KILLS", 2))
 
 
-def doomed(options, rank, ranks, scratch, fuse):
+def doomed(options, environment, scratch, fuse):
     """A fuse (saves, calls) kills it at that call into the file system, counted from the start of that save."""
-    gc.freeze()
-    os.environ.update(rank_environment(rank, ranks, scratch))
-    torch.set_num_threads(1)
+    take_over(environment)
     left, lock = list(fuse or (10**9, 0)), threading.Lock()
 
     def counted(call):
@@ -60,10 +55,12 @@ def doomed(options, rank, ranks, scratch, fuse):
 
 def attempt(options, ranks, victim, fuse):
     """The call at which the victim died, or None if the run ended first."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
+    context = process_context("forkserver")
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = [(options, rank, ranks, scratch, fuse if rank == victim else None) for rank in range(ranks)]
+        arguments = [
+            (options, rank_environment(rank, ranks, scratch), scratch, fuse if rank == victim else None)
+            for rank in range(ranks)
+        ]
         processes = [context.Process(target=doomed, args=own) for own in arguments]
         for process in processes:
             process.start()
