@@ -125,7 +125,7 @@ def flash_forward(
     out = tl.zeros([OUTER, V_BLOCK], tl.float32)
     qk_scale = scale * LOG2_E
     for step in range(begin, end, INNER if TILES is None else 1):
-        entry = None if TILES is None else tl.load(entries + step)
+        entry = 0 if TILES is None else tl.load(entries + step)
         start = step if TILES is None else (entry >> 1) * INNER
         k = _load(K, start, kv_head, tokens, INNER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
         scores = _dot(q, k.T, None)
@@ -205,7 +205,7 @@ def flash_backward_dq(
     tl.store(DELTA + head * tokens + query, delta, query < tokens)
 
     for step in range(begin, end, INNER if TILES is None else 1):
-        entry = None if TILES is None else tl.load(entries + step)
+        entry = 0 if TILES is None else tl.load(entries + step)
         start = step if TILES is None else (entry >> 1) * INNER
         k = _load(K, start, kv_head, tokens, INNER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
         v = _load(V, start, kv_head, tokens, INNER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)
