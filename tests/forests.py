@@ -1,8 +1,9 @@
-"""Random forests of prefix trees, for the kernels' tests."""
+"""Random forests of prefix trees, as layouts for the kernels and as examples for the packer."""
 
 import numpy as np
 import torch
 
+from headrace.data import IGNORE, Example
 from headrace.kernels.forest import Forest, link_tokens
 
 
@@ -46,3 +47,22 @@ def random_row(random, seq_len, longest_branch, multiple=1):
             return row
         before = shared + added
         row.append((shared, before))
+
+
+def random_examples(random, count, longest, step, vocab=101):
+    """Examples that go on from a random prefix of an earlier one, by up to `step` tokens, some of them targets.
+
+    So there are nested forks, twins, prefixes of others, and answers that are another's context.
+    """
+    examples = []
+    for _ in range(count):
+        before = examples[random.integers(len(examples))] if examples and random.random() < 0.85 else None
+        kept = 0 if before is None else int(random.choice([len(before), *random.integers(1, len(before) + 1, 2)]))
+        added = random.integers(0, vocab, random.integers(2, step + 1), dtype=np.int32)
+        if kept > 1 and random.random() < 0.2:
+            added = added[:0]
+        ids = np.concatenate([before.input_ids[:kept] if kept else added[:0], added])[:longest]
+        is_target = np.arange(len(ids)) >= len(ids) - random.integers(1, step // 2 + 1)
+        is_target[random.integers(len(ids))] |= random.random() < 0.15
+        examples.append(Example(ids, np.where(is_target, ids, IGNORE).astype(np.int32)))
+    return examples

@@ -218,8 +218,10 @@ def flatten(tensors):
 class Run:
     """On several ranks, each makes its own, and they call the same methods in the same order."""
 
-    def __init__(self, model, one_per_row=False, world=None, hooks=(), variant=None, arrange=None, **options):
-        """`arrange` changes the planner's strategy."""
+    def __init__(
+        self, model, one_per_row=False, world=None, hooks=(), variant=None, arrange=None, trees=False, **options
+    ):
+        """`arrange` changes the planner's strategy. With `trees`, the step takes rows that share prefixes."""
         defaults = {"device": "cpu", "dtype": "float32", "seq_len": 32, "global_batch_size": 4, "micro_batch_size": 2}
         self.config = build_config(Options(model=str(model), **{**defaults, "adam_epsilon": 1e-4, **options}), world)
         self.options = options = self.config.options
@@ -227,7 +229,7 @@ class Run:
             self.config = replace(self.config, strategy=arrange(self.config.strategy))
         self.loaded = load_state(self.config)
         self.storage = self.loaded.storage
-        packing = Packing(options.seq_len, one_per_row)
+        packing = Packing(options.seq_len, one_per_row, branch_multiple=self.config.sharing.multiple if trees else 0)
         plan = self.loaded.strategy.training_plan(variant) if variant else None
         self.trainer = FusedStep(self.loaded, self.config.step_config, packing, hooks, plan)
 

@@ -1,14 +1,18 @@
 """The examples of one call of a `Session`: checked, packed into sequences, and their results unpacked."""
 
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 
-from headrace.data import IGNORE, Example, PackedBatch, pack
+from headrace.base.sharing import Sharing
+from headrace.data import IGNORE, Example, PackedBatch
+from headrace.data.packing.best_fit import as_documents
+from headrace.data.packing.forests import pack_forests
 from headrace.data.schemas.token_ids import are_shifted
 from headrace.errors import UserError
 from headrace.model.core.batch import Column
@@ -94,42 +98,66 @@ def _routing(examples: Examples, index: int, length: int, spec: Spec) -> np.ndar
 
 
 class Packed:
-    """A call's examples, packed into sequences, with their per-token columns."""
+    """A call's examples, packed into sequences as one record, with their per-token columns."""
 
-    def __init__(self, examples: Examples, spec: Spec, seq_len: int) -> None:
+    def __init__(self, examples: Examples, spec: Spec, seq_len: int, sharing: Sharing | None) -> None:
         if isinstance(examples, Mapping) or not isinstance(examples, Sized) or not len(examples):
             raise UserError("There are no examples. Give a list with a dict for each.")
         self.examples = examples
         self.documents = [_document(examples, index, spec, seq_len) for index in range(len(examples))]
-        self.rows = pack(self.documents, seq_len, seed=0)
-        self._example_of = np.argsort(np.argsort(self.rows.documents.spans["ids"]))  # by document
         routing = [_routing(examples, index, len(x), spec) for index, x in enumerate(self.documents)]
         self.columns: Columns = {REPLAY: routing} if any(x is not None for x in routing) else {}
+        replayed = None
+        if self.columns:
+            free = np.full((seq_len, spec.layers, spec.top_k), -1, dtype=np.int16)
+            replayed = [free if own is None else own for own in routing]
+        documents = as_documents(self.documents, seq_len)
+        self.rows = pack_forests(documents, seq_len, 0, sharing, np.zeros(len(documents), int), routing=replayed)
 
     @property
     def digest(self) -> str:
         """A hash of all that a pass reads."""
-        digest = xxhash.xxh3_128(self.rows.digest.encode() + self._example_of.tobytes())
+        digest = xxhash.xxh3_128(self.rows.digest.encode() + self.rows.origins.tobytes())
         for name, column in self.columns.items():
             for values in column:
                 digest.update(name.encode() + (b"" if values is None else values.tobytes()))
         return digest.hexdigest()
 
+    def _placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Yields each example in the sequences at `indices`: its index, its sequence, and its tokens' places."""
+        for document, sequence, places in self.rows.placed(indices):
+            yield int(self.rows.origins[document]), sequence, places
+
+    def _predictors(self, example: int) -> np.ndarray:
+        """The example's positions that predict a target. A shared token's columns and score are its predictor's."""
+        return np.flatnonzero(self.documents[example].labels[1:] != IGNORE)
+
     def take(self, indices: np.ndarray, kinds: Mapping[str, Column]) -> PackedBatch:
         batch = self.rows.take(indices)
-        columns = {}
-        for name, values in self.columns.items():
-            kind = kinds[name]
-            columns[name] = torch.full((*batch.tokens.shape, *kind.shape), kind.absent, dtype=kind.dtype).numpy()
-            for document, sequence, tokens in self.rows.placed(indices):
-                own = values[self._example_of[document]]
-                if own is not None:
-                    columns[name][sequence, tokens] = own
-        return replace(batch, columns=columns)
-
-    def unpack(self, indices: np.ndarray, values: np.ndarray, convert: Callable[[np.ndarray], Any]) -> dict[int, Any]:
-        """Each example's part of `values` [sequences, seq_len, ...], which are those of the sequences at `indices`."""
-        return {
-            int(self._example_of[x]): convert(values[sequence, tokens])
-            for x, sequence, tokens in self.rows.placed(indices)
+        columns = {
+            name: torch.full((*batch.tokens.shape, *kinds[name].shape), kinds[name].absent, dtype=kinds[name].dtype)
+            for name in self.columns
         }
+        arrays = {name: column.numpy() for name, column in columns.items()}
+        for example, sequence, places in self._placed(indices):
+            predictors = self._predictors(example)
+            for name, values in self.columns.items():
+                own = values[example]
+                if own is not None:
+                    written = slice(None) if name == REPLAY else predictors
+                    arrays[name][sequence, places[written]] = own[written]
+        return replace(batch, columns=arrays)
+
+    def unpack_logprobs(self, indices: np.ndarray, losses: np.ndarray) -> dict[int, Tensor]:
+        """Each example's log-probabilities, by the position that is predicted, from `losses` [sequences, seq_len]."""
+        logprobs = {}
+        for example, sequence, places in self._placed(indices):
+            predictors = self._predictors(example)
+            values = np.zeros(len(places), losses.dtype)
+            values[predictors + 1] -= losses[sequence, places[predictors]]
+            logprobs[example] = torch.from_numpy(values)
+        return logprobs
+
+    def unpack_routing(self, indices: np.ndarray, routing: np.ndarray) -> dict[int, Tensor]:
+        """Each example's part of `routing` [sequences, seq_len, layers, top_k]."""
+        return {x: torch.from_numpy(routing[sequence, places]).long() for x, sequence, places in self._placed(indices)}

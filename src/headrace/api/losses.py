@@ -81,8 +81,8 @@ def built_in_columns(packed: Packed, loss: str, clip: Sequence[float] | float | 
     return {
         ADVANTAGE: [_column(packed, index, "advantages") * weights[index] for index in indices],
         OLD_LOGPROB: [_column(packed, index, "old_logprobs") for index in indices],
-        MIN_RATIO: [np.full(1, min_ratio)] * len(indices),
-        MAX_RATIO: [np.full(1, max_ratio)] * len(indices),
+        MIN_RATIO: [np.full(len(x), min_ratio) for x in packed.documents],
+        MAX_RATIO: [np.full(len(x), max_ratio) for x in packed.documents],
     }
 
 

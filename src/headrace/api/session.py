@@ -39,11 +39,6 @@ from headrace.train.oom import explain_out_of_memory
 Folder = str | os.PathLike[str]
 
 
-def _as_logprobs(losses: np.ndarray) -> Tensor:
-    """Log-probabilities from losses, shifted from the positions that predict to those that are predicted."""
-    return torch.from_numpy(0 - np.roll(losses, 1))
-
-
 def _make_free(folder: Path) -> None:
     """Checks that the folder can be written, and leaves its name free for the finished draft."""
     try:
@@ -69,7 +64,8 @@ class Session:
             hf_assets = session_files(config, start)
             with self._computing():
                 state, self._fingerprint = load_session(config, start)
-                packing = Packing(state.seq_len, one_per_row=False)
+                multiple = config.sharing.multiple if config.sharing else 0
+                packing = Packing(state.seq_len, one_per_row=False, branch_multiple=multiple)
                 replay = replay_columns(state.model.spec)
                 self._forward_step = ForwardStep(state, packing, CROSS_ENTROPY, replay)
                 self._accum_step = GradAccumStep(state, config.step_config, packing, replay)
@@ -98,9 +94,11 @@ class Session:
         self.__exit__(None, None, None)
 
     def _reset_sums(self) -> None:
-        """Starts the loss and the count of targets of the next optimizer step."""
+        """Starts the loss and the counts of tokens of the next optimizer step."""
         self._loss = 0.0
         self._targets = 0
+        self._input_tokens = 0
+        self._computed_tokens = 0
 
     def _check_open(self) -> None:
         if self._stack is None:
@@ -135,7 +133,7 @@ class Session:
             raise UserError("The ranks differ in this call. Give them all the same examples and arguments.")
 
     def _pack(self, examples: Examples) -> Packed:
-        return Packed(examples, self._config.model.spec, self._config.seq_len)
+        return Packed(examples, self._config.model.spec, self._config.seq_len, self._config.sharing)
 
     def _in_order(self, own: dict[int, Tensor]) -> list[Tensor]:
         by_example = {index: x for theirs in self._world.all_gather_object(own) for index, x in theirs.items()}
@@ -149,11 +147,9 @@ class Session:
         for indices in passes_over(len(packed.rows), inputs.sequences_per_pass):
             with self._computing():
                 self._forward_step.score(packed.take(indices, self._columns))
-            logprobs |= packed.unpack(indices[inputs.local], inputs.read_scores()[0], _as_logprobs)
+            logprobs |= packed.unpack_logprobs(indices[inputs.local], inputs.read_scores()[0])
             if routes:
-                routing |= packed.unpack(
-                    indices[inputs.local], inputs.read(REPLAY), lambda x: torch.tensor(x[:, layers]).long()
-                )
+                routing |= packed.unpack_routing(indices[inputs.local], inputs.read(REPLAY)[:, :, layers])
         return self._in_order(logprobs), self._in_order(routing)
 
     @overload
@@ -209,9 +205,12 @@ class Session:
         logprobs: dict[int, Tensor] = {}
         try:
             for indices in passes_over(len(packed.rows), inputs.sequences_per_pass):
+                batch = packed.take(indices, self._columns)
                 with self._computing():
-                    loss += self._accum_step.add(packed.take(indices, self._columns))
-                logprobs |= packed.unpack(indices[inputs.local], inputs.read_scores()[0], _as_logprobs)
+                    loss += self._accum_step.add(batch)
+                self._input_tokens += batch.input_tokens
+                self._computed_tokens += batch.computed_tokens
+                logprobs |= packed.unpack_logprobs(indices[inputs.local], inputs.read_scores()[0])
             return loss, self._in_order(logprobs)
         except BaseException as error:
             error.add_note("The sums held a part of this call, so all gradients since the last step were dropped.")
@@ -232,6 +231,7 @@ class Session:
             norm = self._accum_step.update(rate)
         self._steps += 1
         metrics = {"step": self._steps, "loss": self._loss, "tokens": self._targets, "grad_norm": norm, "lr": rate}
+        metrics |= {"input_tokens": self._input_tokens, "computed_tokens": self._computed_tokens}
         self._reset_sums()
         return metrics | {"skipped": not math.isfinite(norm)}
 

@@ -23,6 +23,7 @@ from headrace.train.fingerprint import differences, fingerprint_of
 from headrace.train.finite_checks import check_loaded
 from headrace.train.logs.display import Display
 from headrace.train.migrate import migrate
+from headrace.train.overview import flat_rows_note
 from headrace.train.run_config import RunConfig
 
 # A checkpoint's tensors depend on the fixed options. These and the kept ones default to its values.
@@ -46,7 +47,7 @@ _REFUSED = {
 }
 # Of the groups of options for data, schedules and saving, a Session reads only these.
 _READ = {"seq_len", "micro_batch_size", "global_batch_size", "max_batch_size", "router_bias_rate", "freeze"}
-_READ |= {"chat_template", "chat_template_kwargs", "template_date", *_REFUSED}
+_READ |= {"share_prefixes", "chat_template", "chat_template_kwargs", "template_date", *_REFUSED}
 _SCHEDULE = ("lr_scheduler", "warmup_ratio", "warmup_steps")
 
 
@@ -85,7 +86,10 @@ def session_config(asked: Options, world: DistContext, checkpoint: Manifest | No
     if options.adapts and options.train_tokens in ((), ("auto",)):  # There is no data to find them in.
         options = replace(options, train_tokens=("none",))
     origin, request = open_run(options, world, training=True)
-    return check_and_replan(resolve_config(origin, replace(request, accumulates=True), world))
+    config = check_and_replan(resolve_config(origin, replace(request, accumulates=True), world))
+    if config.options.share_prefixes and config.sharing is None:
+        Display(world.rank).say(flat_rows_note(config))
+    return config
 
 
 def load_session(config: RunConfig, checkpoint: Manifest | None) -> tuple[TrainState, dict[str, Any]]:

@@ -117,6 +117,9 @@ class Options:
         "the most examples in a packed sequence (default: all that fit, unless the data is small)",
         least=1,
     )
+    share_prefixes: bool | None = _option(
+        "Data", FIXED, None, "compute a prefix that examples share once (default: on; --no-share-prefixes turns it off)"
+    )
     micro_batch_size: int | None = _option(
         "Data", FREE, None, "sequences in one forward pass of a rank (default: the fastest that fits)", least=1
     )

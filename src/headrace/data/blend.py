@@ -4,8 +4,10 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from headrace.base.sharing import Sharing
 from headrace.config import Options
 from headrace.data.cache.folder import Cache, OnProgress, cache_root
 from headrace.data.load import Data, GetTokenizer
@@ -28,14 +30,16 @@ def open_data(
     tokenizer: GetTokenizer,
     progress: OnProgress | None = None,
     training: bool = True,
+    sharing: Sharing | None = None,
 ) -> tuple["Blend", "Blend | None"]:
     """--data and --eval-data. A wrong name or a damaged index in either is refused before anything is tokenised."""
     options.check_lists()
     trained = mixture_of_data(options)
     held = mixture_of_eval_data(options)
-    other = Blend(held, options, vocab_size, tokenizer, progress, evaluating=True) if held.names else None
+    blend = partial(Blend, options=options, vocab_size=vocab_size, tokenizer=tokenizer, progress=progress)
+    other = blend(held, evaluating=True, sharing=sharing) if held.names else None
     evaluating = not (training or options.eval_split)  # A split is that of the files which training read.
-    return Blend(trained, options, vocab_size, tokenizer, progress, options.eval_split, evaluating), other
+    return blend(trained, split=options.eval_split, evaluating=evaluating, sharing=sharing), other
 
 
 class Blend:
@@ -53,6 +57,7 @@ class Blend:
         progress: OnProgress | None = None,
         split: float | None = None,
         evaluating: bool = False,
+        sharing: Sharing | None = None,
     ) -> None:
         self._mixture = mixture
         self._options = options
@@ -78,7 +83,7 @@ class Blend:
             if own:
                 found = own, self._passed_over
                 part = mixture.part(entries)
-                self._records[entries] = Data(part, options, vocab_size, tokenizer, progress, split, found)
+                self._records[entries] = Data(part, options, vocab_size, tokenizer, progress, split, found, sharing)
 
     @property
     def records(self) -> list[Data]:

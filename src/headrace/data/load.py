@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from headrace.base.sharing import Sharing
 from headrace.config import Options
-from headrace.data.cache.archive import ArchiveWriter
+from headrace.data.cache.archive import Archive, ArchiveWriter
 from headrace.data.cache.folder import Cache, OnProgress, cache_root
 from headrace.data.cache.keys import data_key, key, template_key, tokenizer_key
 from headrace.data.chat.template import find_template
-from headrace.data.packing.best_fit import pack_documents
 from headrace.data.packing.fitting import Fit
 from headrace.data.packing.mixture import Mixture, describe_shares
-from headrace.data.packing.pairs import PairFit
+from headrace.data.packing.pairs import PairFit, pair_sizes
 from headrace.data.packing.sequences import DataReport, PackedSequences
 from headrace.data.read.notes import Notes, Skipped, counted, describe_skipped
 from headrace.data.read.sources import DataSource, find_sources, short_names
@@ -48,12 +48,14 @@ class Data:
         progress: OnProgress | None = None,
         split: float | None = None,
         found: tuple[list[DataSource], Notes] | None = None,
+        sharing: Sharing | None = None,
     ) -> None:
         """`found` has the entries' files and the notes on those passed over, if the caller has looked for them."""
         self._files = mixture.names
         self._options = options
         self._vocab_size = vocab_size
         self._split = split
+        self._sharing = sharing
         self._mixture = mixture
         self._readings = mixture.readings(options)
         self._get_tokenizer = tokenizer
@@ -70,8 +72,22 @@ class Data:
     @property
     def corpus(self) -> Corpus:
         # Python 3.11's cached_property would make every other thread's data wait for this.
-        self._corpus = self._corpus or Corpus(self.cache.fetch(self._find_tokens, self._write_tokens))
+        self._corpus = self._corpus or self._load_corpus()
         return self._corpus
+
+    def _load_corpus(self) -> Corpus:
+        corpus = Corpus(self.cache.fetch(self._find_tokens, self._write_tokens))
+        sharing = self._sharing
+        if corpus.prefers and sharing:
+            name = f"{key(corpus.checksum, repr(sharing))}.rows"
+
+            def write(writer: ArchiveWriter, _: OnProgress) -> str:
+                writer.append("pair_sizes", pair_sizes(corpus, sharing))
+                writer.finish({})
+                return name
+
+            corpus.pair_sizes = self.cache.fetch(lambda: name, write).array("pair_sizes", np.int64)
+        return corpus
 
     @property
     def sampled(self) -> np.ndarray:
@@ -119,39 +135,57 @@ class Data:
     def notes(self) -> list[str]:
         return self._passed_over.sentences() + self.corpus.notes + describe_skipped(self.skipped)
 
-    def pack(self, shaped: Options, held: bool = False, dense: bool = False) -> PackedSequences:
-        """Packs sequences of the length in `shaped`. `dense` ones are for evaluation: full, with each example once."""
+    def shared_tokens(self, shaped: Options) -> int:
+        """The tokens that sharing saves in `pack(shaped)`."""
+        if self._sharing is None or not self.corpus.answered.any():
+            return 0
+        return int(self._packing(shaped, held=False, dense=False).array("shared", np.int64).sum())
+
+    def _packing(self, shaped: Options, held: bool, dense: bool) -> Archive:
         seq_len = shaped.sequence_length
         seed = self._options.seed
         most = None if dense else shaped.examples_per_row
         mixing = self._mixture.samples, () if dense else self._mixture.weights
         split = self._split, held, self._mixture.is_part
-        name = f"{key(self.corpus.checksum, seq_len, seed, split, most, mixing, self._length_limit)}.rows"
+        limits = seq_len, most, self._length_limit, repr(self._sharing)
+        name = f"{key(self.corpus.checksum, seed, split, mixing, limits)}.rows"
 
         def write(writer: ArchiveWriter, _: OnProgress) -> str:
             fit = self.fit(seq_len, held, weighted=not dense)
-            rows = pack_documents(fit.documents, seq_len, seed, most, fit.groups)
+            rows = fit.pack(seed, most, self._sharing)
             forms = ", ".join(f"{counted(count, 'example')} ({form})" for form, count in fit.forms.items())
             writer.append("spans", rows.documents.spans)
             writer.append("documents_per_row", rows.documents_per_sequence)
+            writer.append("shared", rows.shared)
+            if rows.pairs is not None:
+                writer.append("pairs", rows.pairs)
             names = ", ".join(f"`{name}`" for name in self.corpus.unread)
             unread = f". Not read: {names}" if names else ""
             facts: dict[str, Any] = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
             facts["most_targets"] = rows.most_targets
+            facts["largest_tree"] = rows.largest_tree
             facts["conversions"] = fit.conversions
             facts["truncations"] = {"warnings": fit.truncations, "examples": self._too_long(fit, seq_len)}
             writer.finish(facts | {"notes": fit.notes, "warnings": fit.warnings, "stop_tokens": fit.stop_tokens})
             return name
 
-        archive = self.cache.fetch(lambda: name, write)
+        return self.cache.fetch(lambda: name, write)
+
+    def pack(self, shaped: Options, held: bool = False, dense: bool = False) -> PackedSequences:
+        """Packs sequences of the length in `shaped`. `dense` ones are for evaluation: full, with each example once."""
+        seq_len = shaped.sequence_length
+        archive = self._packing(shaped, held, dense)
         documents = self.corpus.documents(archive.array("spans", SPAN))
         facts = archive.facts
         measured = facts["digest"], facts["summary"], facts["most_targets"]
-        rows = PackedSequences(documents, archive.array("documents_per_row", np.int64), seq_len, measured)
+        per_row = archive.array("documents_per_row", np.int64)
+        rows = PackedSequences(documents, per_row, seq_len, archive.array("shared", np.int64), self._sharing, measured)
+        rows.largest_tree = facts["largest_tree"]
         rows.stop_tokens = facts["stop_tokens"]
         if self.corpus.prefers:
             rows.rejected = self.corpus.rejected[self.corpus.examples_of(documents)]
-        if dense or any(mixing):
+            rows.pairs = archive.array("pairs", np.int64)
+        if dense or self._mixture.samples or self._mixture.weights:
             rows.source_names = short_names(self._files)
             rows.sources = self.corpus.sources[self.corpus.examples_of(documents)] if self._files[1:] else None
         notes = self.notes + facts["notes"]

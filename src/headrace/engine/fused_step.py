@@ -28,9 +28,10 @@ class StepMetrics:
     mtp_loss: float
     grad_norm: float
     learning_rate: float
-    tokens: int
+    tokens: int  # of the examples, each counted whole
+    computed_tokens: int
     targets: int
-    context_length: float  # the length of a token's document, on average
+    context_length: float  # A token has as many keys, on average, as in documents of this length.
     tokens_per_expert: np.ndarray = field(compare=False)  # [layers, E]
     early: bool  # whether the step took the early update
     end: Timestamp = field(compare=False)
@@ -124,9 +125,10 @@ class FusedStep(StepRunner):
             mtp_loss=loss_sums.mtp_loss.item() / max(mtp_targets, 1),
             grad_norm=step.step_sums.grad_norm_sq.sqrt().item(),
             learning_rate=step.learning_rate,
-            tokens=tokens,
+            tokens=step.rows.input_tokens,
+            computed_tokens=step.rows.computed_tokens,
             targets=targets,
-            context_length=int(step.rows.lengths.sum(dtype=np.int64)) / tokens if tokens else 1.0,
+            context_length=2 * int(step.rows.positions.sum(where=step.rows.lengths > 0)) / max(tokens, 1) + 1,
             tokens_per_expert=loss_sums.tokens_per_expert.numpy(),
             early=self._early,
             end=step.end,

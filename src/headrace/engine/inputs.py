@@ -23,7 +23,7 @@ def describe_packing(rows: Rows, deterministic: bool) -> Packing:
     """The bounds of packed sequences by which the attention kernel is chosen and the head is sized."""
     # Sequences of one document would go to cuDNN, whose backward sums in no fixed order.
     one_per_row = rows.one_per_row and not deterministic
-    return Packing(rows.longest_document, one_per_row, rows.most_targets)
+    return Packing(rows.longest_document, one_per_row, rows.most_targets, rows.branch_multiple)
 
 
 def upload(buffer: Tensor, values: np.ndarray) -> None:

@@ -1,9 +1,12 @@
 """Applies the options that depend on the model's family. Each is honoured or refused."""
 
+import math
+import sys
 from dataclasses import replace
 
 import torch
 
+from headrace.base.sharing import Sharing
 from headrace.config import LAYER_RANGE, LORA_TARGETS, Options
 from headrace.errors import UserError
 from headrace.model.build import build_model
@@ -107,6 +110,22 @@ def objective_of(options: Options) -> Objective:
     if options.objective == "dpo":
         return Dpo(options.dpo_beta)
     return Distillation(options.teacher_top_k) if options.objective == "distill" else CROSS_ENTROPY
+
+
+def sharing_of(options: Options, spec: Spec) -> Sharing | None:
+    """The rule by which the run's examples share prefixes, or None if the options or the model keep them flat."""
+    blocks = replace(spec, mtp_loss_weight=options.mtp_loss_weight).trained_blocks
+    parts = [part for block in blocks for part in block]
+    multiples = [part.branch_multiple or 0 for part in parts]
+    if options.share_prefixes is False or not all(multiples):
+        return None
+    ranges = {rope.distinct_lengths(sys.maxsize) for part in parts for rope in part.ropes}
+    varying = [length for shortest, longest in ranges if shortest < longest for length in (shortest, longest)]
+    return Sharing(
+        multiple=math.lcm(*multiples),
+        lookahead=1 if options.mtp_loss_weight else 0,
+        rope_lengths=(min(varying, default=0), max(varying, default=0)),
+    )
 
 
 def replay_columns(spec: Spec) -> dict[str, Column]:

@@ -31,7 +31,7 @@ from headrace.data.shape import Shape, choose_shape, count_steps
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.model.families.quantization import announced_formats, refuse_quantization
-from headrace.model.from_options import default_aux_loss_coef, objective_of
+from headrace.model.from_options import default_aux_loss_coef, objective_of, sharing_of
 from headrace.model.spec import Spec
 from headrace.planner.advice import explain_no_fit, smallest_strategy
 from headrace.planner.machine import connect_ranks, this_machine
@@ -114,6 +114,7 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
         revision=source.commit,
         epochs=options.epochs or (None if options.max_steps or options.token_budget else 1),
         template_date=options.template_date or dates[0],
+        share_prefixes=options.share_prefixes is not False,
         aux_loss_coef=aux_loss_coef,
         freeze=tuple(sorted(set(options.freeze))),
     )
@@ -123,9 +124,10 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
 def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> RunData:
     """Tokenises and packs the data. Without training, that is what `eval_split` holds out, or else all of it."""
     options = request.options
+    sharing = sharing_of(options, origin.spec)
     with display.phase("Tokenising", announce=False) as advance:
         dataset, eval_dataset = open_data(
-            options, origin.spec.vocab_size, lambda: origin.source.tokenizer, advance, request.training
+            options, origin.spec.vocab_size, lambda: origin.source.tokenizer, advance, request.training, sharing
         )
         context = origin.spec.config.max_position_embeddings
         shape = choose_shape(options, dataset, eval_dataset, context, request.training)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from headrace.data import IGNORE, PackedBatch, PackedSequences
+from headrace.base.sharing import Sharing
+from headrace.data import PackedBatch, PackedSequences
 from headrace.data.cache.keys import key
-from headrace.data.packing.best_fit import pack_documents
-from headrace.data.tokenize.documents import Documents
+from headrace.data.packing.forests import pack_forests
 from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.engine.inputs import ScoredInputs, describe_packing
 from headrace.engine.state import TrainState
@@ -24,22 +24,26 @@ from headrace.train.score_store import ScoreStore, hash_documents
 Read = Callable[[ScoredInputs], Mapping[str, np.ndarray]]  # takes the columns from a pass that has ended
 
 
-def _rows_to_score(rows: PackedSequences, wanted: np.ndarray) -> PackedSequences:
-    """The `wanted` documents, packed.
+def _rows_to_score(rows: PackedSequences, wanted: np.ndarray, sharing: Sharing | None) -> PackedSequences:
+    """The `wanted` documents, packed for a model that shares prefixes by the rule `sharing`.
 
-    A sequence that is wanted whole stays as it is, so that DPO's reference rounds as the first step does.
+    A sequence that is wanted whole stays as it is if it suits that model, so that DPO's reference rounds as the first
+    step does. The documents of any other sequence form new trees.
     """
     per_row = rows.documents_per_sequence
-    whole = np.logical_and.reduceat(wanted, per_row.cumsum() - per_row)
+    firsts = per_row.cumsum() - per_row
+    whole = np.logical_and.reduceat(wanted, firsts)
+    if sharing != rows.sharing:
+        whole &= np.add.reduceat(rows.shared, firsts) == 0
     in_whole_row = np.repeat(whole, per_row)
-    spans = rows.documents.spans[in_whole_row]
-    per_row = per_row[whole]
-    rest = rows.documents.select(wanted & ~in_whole_row)
-    if len(rest):
-        packed = pack_documents(rest, rows.seq_len, seed=0)
-        spans = np.concatenate([spans, packed.documents.spans])
-        per_row = np.concatenate([per_row, packed.documents_per_sequence])
-    return PackedSequences(Documents(rest.values, spans, rest.read), per_row, rows.seq_len)
+    parts = [(rows.documents.spans[in_whole_row], per_row[whole], rows.shared[in_whole_row])]
+    is_rest = wanted & ~in_whole_row
+    if is_rest.any():
+        row_of = np.repeat(np.arange(len(rows)), per_row)
+        rest = pack_forests(rows.documents.select(is_rest), rows.seq_len, 0, sharing, row_of[is_rest])
+        parts.append((rest.documents.spans, rest.documents_per_sequence, rest.shared))
+    spans, per_row, shared = map(np.concatenate, zip(*parts, strict=True))
+    return PackedSequences(replace(rows.documents, spans=spans), per_row, rows.seq_len, shared, sharing)
 
 
 class CachedScores:
@@ -52,6 +56,7 @@ class CachedScores:
         self._kind = kind
         self._name = name
         self._world = config.world
+        self._sharing = config.sharing
         # Packing changes the rounding, so a deterministic run takes no scores from other sequences.
         packing = [rows.digest for rows in data.all_rows] if config.options.deterministic else None
         self._store = ScoreStore(data.dataset.cache.folder, key(str(kind), model, packing), kind)
@@ -70,7 +75,7 @@ class CachedScores:
             for rows in self._hashes:
                 wanted = self._wanted(rows)
                 if wanted.any():
-                    new = _rows_to_score(rows, wanted)
+                    new = _rows_to_score(rows, wanted, self._sharing)
                     forward_step = ForwardStep(state, describe_packing(new, state.deterministic), objective)
                     self._save(new, self._passes(new, forward_step, read, advance))
                     del forward_step  # Two would not fit the plan.
@@ -93,7 +98,7 @@ class CachedScores:
     def _passes(
         self, rows: PackedSequences, forward_step: ForwardStep, read: Read, progress: Callable[[int, int], None]
     ) -> Iterator[np.ndarray]:
-        """The scores of each sequence, in order."""
+        """The scores of each sequence's documents, in order."""
         own = forward_step.inputs.local
         for indices in passes_over(len(rows), forward_step.inputs.sequences_per_pass):
             progress(int(indices[0]), len(rows))
@@ -102,9 +107,10 @@ class CachedScores:
             scores = np.empty(batch.targets[own].shape, self._kind)
             for name, column in read(forward_step.inputs).items():
                 scores[name] = column
-            everyone = self._world.all_gather_object(
-                [x[y != IGNORE] for x, y in zip(scores, batch.targets[own], strict=True)]
-            )
+            by_sequence = [[np.empty(0, self._kind)] for _ in scores]
+            for _, sequence, places in rows.placed_targets(indices[own]):
+                by_sequence[sequence].append(scores[sequence, places])
+            everyone = self._world.all_gather_object(list(map(np.concatenate, by_sequence)))
             dp_ranks = everyone[:: len(everyone) // own.step]  # Context-parallel ranks have the same scores.
             dealt = [row for turn in zip(*dp_ranks, strict=True) for row in turn]
             yield from map(self._checked, dealt[: np.count_nonzero(indices >= 0)])
@@ -124,7 +130,6 @@ class CachedScores:
 
     def add_columns(self, rows: PackedSequences, indices: np.ndarray, batch: PackedBatch) -> PackedBatch:
         scores = np.zeros(batch.targets.shape, self._kind)
-        for document, sequence, tokens in rows.placed(indices):
-            has_target = batch.targets[sequence, tokens] != IGNORE
-            scores[sequence, tokens][has_target] = self._located[rows].read(document, int(has_target.sum()))
+        for document, sequence, places in rows.placed_targets(indices):
+            scores[sequence, places] = self._located[rows].read(document, len(places))
         return replace(batch, columns={**batch.columns, **{name: scores[name] for name in self._kind.names or ()}})

@@ -9,9 +9,12 @@ from typing import Any
 from headrace.base.public_types import Evaluation
 from headrace.checkpoint.write.publish import progress_of
 from headrace.config import Options
+from headrace.data.blend import open_data
 from headrace.data.packing.pairs import only_chosen
+from headrace.data.shape import choose_shape
 from headrace.engine.evaluation import evaluate
 from headrace.errors import UserError
+from headrace.model.from_options import sharing_of
 from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.runtime.distributed.context import init_distributed
 from headrace.train.build import build_config_and_data, fetch_and_replan, load_state
@@ -57,10 +60,13 @@ def _run_that_split(options: Options) -> dict[str, Any] | None:
     return migrate(progress.run) if progress else None
 
 
-def _check_split(options: Options, data: RunData, run: dict[str, Any]) -> None:
+def _check_split(config: RunConfig, run: dict[str, Any]) -> None:
     """Refuses changed data: one example more or less gives another split, and most of that was trained on."""
-    shape = {name: run["options"][name] for name in ("seq_len", "examples_per_row")}
-    rows = data.dataset.pack(replace(options, **shape))
+    packed_by = ("seq_len", "examples_per_row", "share_prefixes", "mtp_loss_weight")
+    options = replace(config.options, **{name: run["options"][name] for name in packed_by})
+    spec = config.model.spec
+    dataset, _ = open_data(options, spec.vocab_size, lambda: config.source.tokenizer, sharing=sharing_of(options, spec))
+    rows = dataset.pack(choose_shape(options, dataset, None, spec.config.max_position_embeddings, False).options)
     if rows.digest != run["data"]["sha256"]:
         raise UserError(
             f"The data is not as {options.model} was trained on it (it was {run['data']['summary']}, and is "
@@ -80,7 +86,7 @@ def run_evaluation(asked: Options) -> Evaluation:
         display = Display(world.rank)
         config, data = build_config_and_data(options, world, display, training=False)
         if run:
-            _check_split(config.options, data, run)
+            _check_split(config, run)
         config = fetch_and_replan(config, data, display)
         if world.local_rank == 0:
             data.dataset.cache.prune()

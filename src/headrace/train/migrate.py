@@ -27,6 +27,7 @@ def migrate(run: dict[str, Any], folder: Path | None = None) -> dict[str, Any]:
 def _fixed_options(run: dict[str, Any]) -> dict[str, Any]:
     """An option that is younger than the checkpoint stands for its default there."""
     defaults = json.loads(json.dumps({name: getattr(Options, name) for name in options_that_are(FIXED)}))
+    defaults["share_prefixes"] = False  # Its sequences were flat.
     if run["options"].get("lora_rank"):
         defaults |= _FIRST_LORA_DEFAULTS
     fixed = {name: run["options"].get(name, default) for name, default in defaults.items()}

@@ -42,6 +42,10 @@ def _describe_adapters(config: RunConfig) -> str:
     return "; ".join(facts)
 
 
+def flat_rows_note(config: RunConfig) -> str:
+    return f"Rows are flat, because {config.family.model_type} cannot share a prefix between examples"
+
+
 def show_overview(config: RunConfig, rows: Rows, display: Display) -> None:
     _show_model(config, rows, display)
     _show_execution(config, rows, display)
@@ -69,6 +73,8 @@ def _show_model(config: RunConfig, rows: Rows, display: Display) -> None:
         display.say("The model has no MTP layer, so one starts from random weights")
     if training and source.bare and spec.experts and not (options.aux_loss_coef or options.router_bias_rate):
         display.warn("Nothing balances the experts, so a new router may collapse. Give --aux-loss-coef, such as 0.01.")
+    if options.share_prefixes and config.sharing is None and rows.packed:
+        display.say(flat_rows_note(config))
     most = spec.config.max_position_embeddings
     if rows.longest_document > most:
         display.warn(f"Documents have up to {rows.longest_document} tokens, and `max_position_embeddings` is {most}.")

@@ -1,9 +1,11 @@
 """The frozen results of setting up a run: its resolved config, and its data. build.py makes them."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
+from headrace.base.sharing import Sharing
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.source import Source
 from headrace.config import Options
@@ -14,6 +16,7 @@ from headrace.engine.optimizer import AdamWConfig
 from headrace.engine.runner import StepConfig
 from headrace.model.build import Model
 from headrace.model.families.family import Family
+from headrace.model.from_options import sharing_of
 from headrace.planner.machine import Machine
 from headrace.planner.request import PlanRequest
 from headrace.planner.strategy import Strategy
@@ -67,6 +70,10 @@ class RunConfig:
     @property
     def training(self) -> bool:
         return self.request.training
+
+    @cached_property
+    def sharing(self) -> Sharing | None:
+        return sharing_of(self.options, self.model.spec)
 
     @property
     def seq_len(self) -> int:

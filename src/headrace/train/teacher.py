@@ -22,7 +22,18 @@ from headrace.train.oom import explain_out_of_memory
 from headrace.train.run_config import RunConfig, RunData
 from headrace.train.teacher_vocabulary import SharedVocabulary
 
-_SHARED = ("dtype", "device", "seq_len", "global_batch_size", "nproc", "cp", "offload", "gpu_memory", "deterministic")
+_SHARED = (
+    "dtype",
+    "device",
+    "seq_len",
+    "global_batch_size",
+    "nproc",
+    "cp",
+    "offload",
+    "gpu_memory",
+    "deterministic",
+    "share_prefixes",
+)
 
 
 def _read_top_k(inputs: ScoredInputs) -> dict[str, np.ndarray]:

@@ -109,12 +109,16 @@ def pairs_of(rows):
     """Each pair as the head finds it: the text of each side, with its targets between « and »."""
     indices = np.arange(len(rows))
     batch, found = with_pairs(rows, indices, rows.take(indices), "pair"), []
-    for tokens, targets, bounds in zip(batch.tokens, batch.targets, batch.columns["pair"], strict=True):
-        pieces = [TOKENIZER.decode([token]) for token in tokens]
-        pieces = [x if y == IGNORE else f"«{x}»" for x, y in zip(pieces, np.roll(targets, 1), strict=True)]
-        for start, middle, stop in sorted({tuple(x) for x in bounds.tolist() if x[2]}):
-            assert (bounds[start:stop] == (start, middle, stop)).all()
-            found.append(tuple("".join(side).replace("»«", "") for side in (pieces[start:middle], pieces[middle:stop])))
+    sides = {}
+    for index, sequence, places in rows.placed(indices):
+        is_target = np.append(False, rows.documents[index].labels[1:] != IGNORE)
+        pieces = [TOKENIZER.decode([token]) for token in batch.tokens[sequence, places]]
+        text = "".join(f"«{x}»" if y else x for x, y in zip(pieces, is_target, strict=True)).replace("»«", "")
+        ranked = batch.columns["pair"][sequence, places[:-1][is_target[1:]]].tolist()
+        assert all(start < rank <= stop for rank, start, _, stop in ranked)
+        ((start, side),) = {(start, rank > middle) for rank, start, middle, _ in ranked}
+        sides.setdefault((sequence, start), ["", ""])[side] += text
+    found += map(tuple, sides.values())
     assert batch.terms == len(found)
     return sorted(found)
 

@@ -1,7 +1,9 @@
 """Packs whole examples into sequences by best fit."""
 
 import bisect
+import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -12,7 +14,12 @@ from headrace.data.tokenize.documents import SPAN, Documents
 
 
 def pack(examples: Sequence[Example], seq_len: int, seed: int) -> PackedSequences:
-    """Packs examples that are in memory."""
+    """Packs examples that are in memory, into flat sequences."""
+    return pack_documents(as_documents(examples, seq_len), seq_len, seed)
+
+
+def as_documents(examples: Sequence[Example], seq_len: int) -> Documents:
+    """Examples that are in memory, each of which must fit a sequence."""
     if not examples:
         raise ValueError("There are no examples to pack.")
     spans = np.empty(len(examples), SPAN)
@@ -24,7 +31,7 @@ def pack(examples: Sequence[Example], seq_len: int, seed: int) -> PackedSequence
         spans[index] = size, size + length, length
         size += 2 * length
     values = np.concatenate([part for x in examples for part in (x.input_ids, x.labels)], dtype=np.int32)
-    return pack_documents(Documents(values, spans), seq_len, seed)
+    return Documents(values, spans)
 
 
 def pack_documents(
@@ -32,13 +39,15 @@ def pack_documents(
 ) -> PackedSequences:
     """Packs `documents`. `groups` has the sizes of runs of documents that stay together, and count as one."""
     if groups is None:
-        order, held = _place(documents.spans["length"], seq_len, seed, most_per_row)
-        return PackedSequences(documents.select(order), held, seq_len)
-    firsts = np.cumsum(groups) - groups
-    order, held = _place(np.add.reduceat(documents.spans["length"], firsts), seq_len, seed, most_per_row)
-    sizes = groups[order]
-    members = members_of(firsts[order], sizes)
-    return PackedSequences(documents.select(members), np.add.reduceat(sizes, np.cumsum(held) - held), seq_len)
+        members, held = best_fit(documents.spans["length"], seq_len, seed, most_per_row)
+    else:
+        firsts = np.cumsum(groups) - groups
+        order, held = best_fit(np.add.reduceat(documents.spans["length"], firsts), seq_len, seed, most_per_row)
+        members = members_of(firsts[order], groups[order])
+        held = np.add.reduceat(groups[order], np.cumsum(held) - held)
+    rows = PackedSequences(documents.select(members), held, seq_len)
+    rows.origins = members
+    return rows
 
 
 def members_of(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -46,24 +55,47 @@ def members_of(firsts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.asarray(np.repeat(firsts - (np.cumsum(sizes) - sizes), sizes) + np.arange(sizes.sum()))
 
 
-def _place(lengths: np.ndarray, seq_len: int, seed: int, most_per_row: int | None) -> tuple[np.ndarray, np.ndarray]:
+class Savings(Protocol):
+    """The places that an item saves by sharing tokens with the items in a sequence."""
+
+    def likely_saving(self, item: int) -> int: ...
+
+    def saving(self, item: int, row: int) -> int: ...
+
+    def add(self, item: int, row: int) -> int:
+        """Notes that the item goes into the sequence, and returns its saving there."""
+
+
+def best_fit(
+    sizes: np.ndarray,
+    seq_len: int,
+    seed: int,
+    most_per_row: int | None,
+    examples: np.ndarray | None = None,
+    savings: Savings | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
     """Shuffles the items, then puts each into the fullest sequence that has room for it.
 
-    Returns the items in the order of their sequences, and how many each sequence holds.
+    Returns the items in the order of their sequences, and how many each sequence holds. An item counts as one toward
+    `most_per_row`, or as its `examples`.
     Sorting by length first would fill sequences a little better, but each would then hold examples of one length.
     """
-    order = permutation(len(lengths), seed)
+    order = permutation(len(sizes), seed)
+    weights = np.ones_like(order) if examples is None else examples[order]
+    most = most_per_row or math.inf
     row_of = np.empty_like(order)
-    rows = 0
-    held: list[int] = []  # items, by sequence
+    held: list[int] = []  # examples, by sequence
     rows_with_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # the keys of rows_with_room, sorted; never more than seq_len of them
-    for index, length in enumerate(lengths[order].data):
-        tightest = bisect.bisect_left(rooms, length)
-        if tightest == len(rooms):
-            row = rows
+    for index, (item, size, weight) in enumerate(zip(order.data, sizes[order].data, weights.data, strict=True)):
+        tightest = bisect.bisect_left(rooms, size)
+        if savings:
+            tighter = bisect.bisect_left(rooms, size - savings.likely_saving(item))
+            if tighter < tightest and size - savings.saving(item, rows_with_room[rooms[tighter]][-1]) <= rooms[tighter]:
+                tightest = tighter
+        if tightest == len(rooms) or held[rows_with_room[rooms[tightest]][-1]] + weight > most:
+            row = len(held)
             room = seq_len
-            rows += 1
             held.append(0)
         else:
             room = rooms[tightest]
@@ -71,9 +103,9 @@ def _place(lengths: np.ndarray, seq_len: int, seed: int, most_per_row: int | Non
             if not rows_with_room[room]:
                 del rows_with_room[room], rooms[tightest]
         row_of[index] = row
-        held[row] += 1
-        room -= length
-        if room and held[row] != most_per_row:
+        held[row] += weight
+        room -= size - (savings.add(item, row) if savings else 0)
+        if room and held[row] < most:
             if room not in rows_with_room:
                 rows_with_room[room] = []
                 bisect.insort(rooms, room)

@@ -4,7 +4,10 @@ from collections import Counter
 
 import numpy as np
 
+from headrace.base.sharing import Sharing
 from headrace.data.chat.warnings import CONVERSIONS, NOTES, WARNINGS, RecordWarning
+from headrace.data.packing.forests import pack_forests
+from headrace.data.packing.sequences import PackedSequences
 from headrace.data.read.notes import counted
 from headrace.data.schemas.kinds import IGNORE
 from headrace.data.tokenize.corpus import Corpus
@@ -50,6 +53,18 @@ class Fit:
             self.forms += {kind.form: count}
         present = [corpus.kinds[kind] for kind in np.flatnonzero(np.bincount(kinds[self.chosen]))]
         self.stop_tokens = sorted({token for kind in present for token in kind.stop_tokens})
+
+    def pack(self, seed: int, most_per_row: int | None, sharing: Sharing | None) -> PackedSequences:
+        return pack_forests(self.documents, self._seq_len, seed, sharing, self._records(), most_per_row)
+
+    def _records(self) -> np.ndarray:
+        """A number for each document, which is equal for those of one copy of a record, but for a text's pieces."""
+        spans = self.documents.spans
+        index = np.arange(len(spans))
+        copy = index - np.searchsorted(spans["ids"], spans["ids"])
+        is_whole = spans["length"] == self._corpus.entries["length"][self.examples]
+        is_piece = ~is_whole & ~self._corpus.answered[self.examples]
+        return np.where(is_piece, -1 - index, self._corpus.records[self.examples] * (copy.max() + 1) + copy)
 
     def _shape(self, copies: np.ndarray) -> None:
         """Sets `documents` and `examples`."""

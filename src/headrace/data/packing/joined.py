@@ -40,6 +40,7 @@ class JoinedRows(Rows):
         self.longest_document = max(rows.longest_document for rows in members)
         self.most_targets = max(rows.most_targets for rows in members)
         self.one_per_row = all(rows.one_per_row for rows in members)
+        self.branch_multiple = max(rows.branch_multiple for rows in members)
         self.stop_tokens = sorted({token for rows in members for token in rows.stop_tokens})
         self.source_names = list(names)
         self.digest = key([rows.digest for rows in members], [f"{share:.9g}" for share in self._shares])

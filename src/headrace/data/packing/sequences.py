@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from headrace.base.sharing import Sharing
 from headrace.data.packing.order import Batches, Order, steps_per_epoch
+from headrace.data.packing.trees import branch_starts
 from headrace.data.read.notes import Skipped, counted
 from headrace.data.schemas.kinds import IGNORE, Example
 from headrace.data.tokenize.documents import Documents, tokens_among
@@ -17,20 +19,31 @@ from headrace.data.tokenize.documents import Documents, tokens_among
 
 @dataclass(frozen=True)
 class PackedBatch:
-    """Sequences as the model takes them: int32 arrays of [batch, seq_len], with padding only at a sequence's end."""
+    """Sequences as the model takes them: int32 arrays of [batch, seq_len]. Each is a forest, in depth-first order."""
 
     tokens: np.ndarray  # 0 at padding
     targets: np.ndarray  # the token that this position must predict, or IGNORE
-    positions: np.ndarray  # from 0 in each document, and in the padding
-    lengths: np.ndarray  # the length of this position's document, 0 at padding
+    positions: np.ndarray  # from 0 in each document, and in each run of padding
+    lengths: np.ndarray  # the length of a document that has this position, 0 at padding
+    shared: np.ndarray  # [batch], the tokens that documents share with an earlier one, which take no position
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # [batch, seq_len, ...], for the objective
     terms: int | None = None  # What the loss is divided by, where that is not the number of targets.
+
+    @property
+    def input_tokens(self) -> int:
+        """The tokens of all documents, each counted whole."""
+        return int(np.count_nonzero(self.lengths) + self.shared.sum())
+
+    @property
+    def computed_tokens(self) -> int:
+        """The positions up to each sequence's last token, with any padding that aligns a branch."""
+        return int(np.where(self.lengths > 0, np.arange(self.lengths.shape[1]) + 1, 0).max(1).sum())
 
 
 def padding(rows: int, seq_len: int) -> PackedBatch:
     tokens, lengths = np.zeros((2, rows, seq_len), dtype=np.int32)
     positions = np.tile(np.arange(seq_len, dtype=np.int32), (rows, 1))
-    return PackedBatch(tokens, np.full_like(tokens, IGNORE), positions, lengths)
+    return PackedBatch(tokens, np.full_like(tokens, IGNORE), positions, lengths, np.zeros(rows, np.int64))
 
 
 Annotation = Callable[[np.ndarray, PackedBatch], PackedBatch]  # Adds `columns` to the batch at those indices.
@@ -50,10 +63,12 @@ class DataReport:
     shares: list[str] = field(default_factory=list)  # A line for each source, where options mix them.
 
 
-def describe_fill(tokens: int, targets: int, rows: int, seq_len: int) -> str:
+def describe_fill(tokens: int, targets: int, rows: int, seq_len: int, shared: int = 0) -> str:
+    distinct = tokens - shared
+    saving = f"; shared prefixes leave {distinct:,} tokens to compute, {tokens / distinct:.2f} times fewer"
     return (
         f"{counted(tokens, 'token')} and {counted(targets, 'target')} in {counted(rows, 'row')} "
-        f"of {seq_len}, {tokens / (rows * seq_len):.1%} full"
+        f"of {seq_len}, {distinct / (rows * seq_len):.1%} full{saving if shared else ''}"
     )
 
 
@@ -65,6 +80,7 @@ class Rows(ABC):
     longest_document: int
     most_targets: int  # in a sequence
     one_per_row: bool  # True if no sequence has two documents.
+    branch_multiple = 0  # Branches start at multiples of it. With 0, no document shares a token.
     digest: str  # Equal sequences have one digest.
     summary: str
     report: DataReport
@@ -80,7 +96,7 @@ class Rows(ABC):
 
     @abstractmethod
     def take_sources(self, indices: np.ndarray) -> np.ndarray:
-        """The index in `source_names` of each token in `take(indices)`."""
+        """The index in `source_names` of each token in `take(indices)` that has a target."""
 
     @abstractmethod
     def documents_in(self, row: int) -> list[Example]: ...
@@ -116,12 +132,20 @@ class PackedSequences(Rows):
         documents: Documents,
         documents_per_sequence: np.ndarray,
         seq_len: int,
+        shared: np.ndarray | None = None,
+        sharing: Sharing | None = None,
         measured: tuple[str, str, int] | None = None,
     ) -> None:
-        """Measures the digest, the summary and the most targets in a sequence, unless `measured` has them."""
+        """`shared` has the tokens that each document shares with the one before, by the rule `sharing`.
+
+        It measures the digest, the summary and the most targets in a sequence, unless `measured` has them.
+        """
         self.documents = documents
         self.documents_per_sequence = documents_per_sequence
         self.seq_len = seq_len
+        self.shared = np.zeros(len(documents), np.int64) if shared is None else shared
+        self.sharing = sharing
+        self.branch_multiple = sharing.multiple if sharing and self.shared.any() else 0
         self.tokens = int(documents.spans["length"].sum(dtype=np.int64))
         self.one_per_row = bool(documents_per_sequence.max() == 1)
         self.longest_document = int(documents.spans["length"].max())
@@ -132,6 +156,9 @@ class PackedSequences(Rows):
         self.source_names = ["data"]
         self.sources: np.ndarray | None = None  # Each document's index in `source_names`, if there are several.
         self.rejected: np.ndarray | None = None  # In preference data, whether each document is a rejected side.
+        self.pairs: np.ndarray | None = None  # In preference data, a number that the documents of one pair have alone.
+        self.origins = np.empty(0, np.int64)  # Each document's index in what the packer was given. It is not cached.
+        self.largest_tree = 0  # The places that a sequence needs to hold any record's trees whole.
         self.annotation: Annotation | None = None
 
     def __len__(self) -> int:
@@ -143,7 +170,8 @@ class PackedSequences(Rows):
 
     @property
     def sequence_lengths(self) -> np.ndarray:
-        return np.add.reduceat(self.documents.spans["length"], self._first_document[:-1], dtype=np.int64)
+        """The distinct tokens of each sequence."""
+        return np.add.reduceat(self.documents.spans["length"] - self.shared, self._first_document[:-1])
 
     def _measure(self) -> tuple[str, str, int]:
         # Checkpoints hold the digest, so the bytes that go into it must stay as they are.
@@ -156,17 +184,29 @@ class PackedSequences(Rows):
             shifted = document.labels[1:]
             digest.update(shifted.tobytes() + no_target)
             counts[index] = np.count_nonzero(shifted != IGNORE)
-        summary = describe_fill(self.tokens, int(counts.sum()), len(self), self.seq_len)
+        if self.branch_multiple:
+            digest.update(np.append(self.shared, self.branch_multiple).tobytes())
+        summary = describe_fill(self.tokens, int(counts.sum()), len(self), self.seq_len, int(self.shared.sum()))
         return digest.hexdigest(), summary, int(np.add.reduceat(counts, self._first_document[:-1]).max())
 
-    def placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, slice]]:
-        """Yields each document in `take(indices)`: its index, its sequence in that batch, and its positions there."""
+    def placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+        """Yields each document in `take(indices)`: its index, its sequence in that batch, and its tokens' places."""
         for sequence, row in enumerate(np.asarray(indices).tolist()):
-            used = 0
-            for index in range(*self._first_document[row : row + 2]) if row != -1 else ():
-                length = int(self.documents.spans["length"][index])
-                yield index, sequence, slice(used, used + length)
-                used += length
+            if row == -1:
+                continue
+            first, stop = self._first_document[row : row + 2].tolist()
+            lengths = self.documents.spans["length"][first:stop].tolist()
+            shared = self.shared[first:stop].tolist()
+            starts = branch_starts(lengths, shared, self.branch_multiple or 1)
+            places = np.empty(0, np.int64)
+            for index, length, count, start in zip(range(first, stop), lengths, shared, starts, strict=True):
+                places = np.concatenate([places[:count], np.arange(start, start + length - count)])
+                yield index, sequence, places
+
+    def placed_targets(self, indices: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
+        """As `placed`, with only the places that predict the document's targets. No two documents have one of them."""
+        for index, sequence, places in self.placed(indices):
+            yield index, sequence, places[:-1][self.documents[index].labels[1:] != IGNORE]
 
     def documents_in(self, row: int) -> list[Example]:
         return [self.documents[index] for index in range(*self._first_document[row : row + 2])]
@@ -177,8 +217,8 @@ class PackedSequences(Rows):
     def take_sources(self, indices: np.ndarray) -> np.ndarray:
         sources = np.zeros((len(indices), self.seq_len), dtype=np.int32)
         if self.sources is not None:
-            for index, sequence, positions in self.placed(indices):
-                sources[sequence, positions] = self.sources[index]
+            for index, sequence, places in self.placed_targets(indices):
+                sources[sequence, places] = self.sources[index]
         return sources
 
     def take(self, indices: np.ndarray) -> PackedBatch:
@@ -187,14 +227,17 @@ class PackedSequences(Rows):
             raise IndexError(f"There is no row {missing[0]} among {len(self)}.")
         batch = padding(len(indices), self.seq_len)
         ramp = np.arange(self.seq_len, dtype=np.int32)
-        ends = {}
-        for index, sequence, positions in self.placed(indices):
+        for index, sequence, places in self.placed(indices):
             document = self.documents[index]
-            ends[sequence] = positions.stop
-            batch.tokens[sequence, positions] = document.input_ids
-            batch.targets[sequence, positions.start : positions.stop - 1] = document.labels[1:]
-            batch.positions[sequence, positions] = ramp[: len(document)]
-            batch.lengths[sequence, positions] = len(document)
-        for sequence, end in ends.items():
-            batch.positions[sequence, end:] = ramp[: self.seq_len - end]
+            shared = int(self.shared[index])
+            batch.shared[sequence] += shared
+            has_target = document.labels[1:] != IGNORE
+            batch.targets[sequence, places[:-1][has_target]] = document.labels[1:][has_target]
+            own = slice(places[-1] + 1 - (len(places) - shared), places[-1] + 1)
+            batch.tokens[sequence, own] = document.input_ids[shared:]
+            batch.positions[sequence, own] = ramp[shared : len(document)]
+            batch.lengths[sequence, own] = len(document)
+        is_padding = batch.lengths == 0
+        padding_starts = np.maximum.accumulate(np.where(is_padding, 0, ramp + 1), axis=1)
+        np.subtract(ramp, padding_starts, out=batch.positions, where=is_padding)
         return self.annotation(indices, batch) if self.annotation else batch

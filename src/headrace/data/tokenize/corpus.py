@@ -114,6 +114,7 @@ class Corpus:
         self.notes: list[str] = archive.facts["notes"]
         self.unread: list[str] = archive.facts["unread"]
         self.skipped: list[Skipped] = archive.facts["skipped"]
+        self.pair_sizes: np.ndarray | None = None  # by example, where the sides of a preference share their prompt
 
     def documents(self, spans: np.ndarray) -> Documents:
         read = functools.partial(self._archive.read, "values", np.dtype(np.int32))
@@ -169,6 +170,8 @@ class Corpus:
         """The sequence length that each example needs. That of a preference has to hold the whole record."""
         if not self.prefers:
             return self.entries["length"]
+        if self.pair_sizes is not None:
+            return self.pair_sizes
         records = self.records
         return np.bincount(records, self.entries["length"]).astype(np.int64)[records]
 

@@ -34,14 +34,15 @@ class Documents:
         return Example(self.values[ids : ids + length], self.values[labels : labels + length])
 
     def __iter__(self) -> Iterator[Example]:
-        """A pass through the map would leave the whole file counted as this process's memory."""
+        return map(self.load, range(len(self)))
+
+    def load(self, index: int) -> Example:
+        """A document, for a pass over all. Through the map, that would leave the whole file counted as memory."""
         if self.read is None:
-            yield from (self[index] for index in range(len(self)))
-            return
-        for span in self.spans:
-            ids, labels, length = span.item()
-            input_ids = self.read(ids, length)
-            yield Example(input_ids, input_ids if labels == ids else self.read(labels, length))
+            return self[index]
+        ids, labels, length = self.spans[index].item()
+        input_ids = self.read(ids, length)
+        return Example(input_ids, input_ids if labels == ids else self.read(labels, length))
 
     def select(self, which: np.ndarray) -> "Documents":
         return Documents(self.values, self.spans[which], self.read)

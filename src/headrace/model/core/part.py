@@ -53,6 +53,11 @@ class Part(ABC):
         """The RoPE settings that it uses. The embedding puts their cos and sin in the flow, once for all parts."""
         return ()
 
+    @property
+    def branch_multiple(self) -> int | None:
+        """The multiple at which it lets a prefix tree fork, or None if it mixes tokens and cannot follow a fork."""
+        return 1
+
     @abstractmethod
     def stages(self, site: Site) -> list[Stage]: ...
 

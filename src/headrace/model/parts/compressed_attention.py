@@ -55,6 +55,7 @@ class CompressedAttention(Part):
     indexer: Indexer | None = None
 
     section = "attention"
+    branch_multiple = None  # Its windows and compressed blocks are runs of neighbours in the sequence.
 
     @property
     def ropes(self) -> tuple[Rope, ...]:

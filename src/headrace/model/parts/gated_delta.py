@@ -9,6 +9,7 @@ from torch.nn.functional import softplus
 
 from headrace.base.matrices import Band
 from headrace.kernels.basic.gating import GatedNorm
+from headrace.kernels.scan.chunk_scan import CHUNK
 from headrace.model.core.part import Part, Site
 from headrace.model.core.stage import Stage
 from headrace.model.core.weight import Weight, matrix, norm_weight
@@ -24,6 +25,7 @@ class GatedDeltaNet(Part):
     by_group: bool = False  # The projections hold each group's columns together, as in Qwen3-Next.
 
     section = "attention"
+    branch_multiple = CHUNK  # A branch starts from a state, and those exist only between chunks.
 
     def __post_init__(self) -> None:
         self.heads.check()

@@ -8,6 +8,7 @@ from torch.nn.functional import softplus
 
 from headrace.base.matrices import Band
 from headrace.kernels.basic.gating import GatedNorm
+from headrace.kernels.scan.chunk_scan import CHUNK
 from headrace.model.core.part import Part, Site
 from headrace.model.core.stage import Stage
 from headrace.model.core.weight import Weight, bias, matrix, norm_weight
@@ -26,6 +27,7 @@ class Mamba2(Part):
     residual_scale: float = 1.0
 
     section = "attention"
+    branch_multiple = CHUNK  # A branch starts from a state, and those exist only between chunks.
 
     def __post_init__(self) -> None:
         self.heads.check()

@@ -25,6 +25,7 @@ OBJECTIVE_METRICS = ("reward_chosen", "reward_rejected", "reward_margin", "rewar
 _FIXED = {
     *(prefix + name for name in OBJECTIVE_METRICS for prefix in ("", "eval_")),
     *("step", "epoch", "lr", "loss", "tokens", "aux_loss", "mtp_loss", "grad_norm", "skipped"),
+    *("input_tokens", "computed_tokens"),
     *("tokens_per_s", "seconds", "mfu", "peak_memory", "eval_loss", "eval_accuracy"),
 }
 

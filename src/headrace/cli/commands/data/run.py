@@ -22,6 +22,7 @@ from headrace.data.read.notes import Skipped
 from headrace.data.shape import choose_shape, count_steps, describe_steps
 from headrace.errors import UserError, printable
 from headrace.model.families.registry import describe
+from headrace.model.from_options import sharing_of
 
 _CORPORA_SHOWN = 8
 
@@ -33,7 +34,8 @@ def run_data(options: Options, as_json: bool) -> None:
     source = AdapterFolder(options.adapter).over(source) if options.adapter else source
     spec = describe(source.config)[1]
     with _progress() as progress:
-        data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress)
+        sharing = sharing_of(options, spec)
+        data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress, sharing=sharing)
         shaped = choose_shape(options, data, other, spec.config.max_position_embeddings, training=True).options
         fits = [part.fit(shaped.sequence_length) for part in data.records]
         in_file_order = as_json and not (data.corpora or options.data_shares)

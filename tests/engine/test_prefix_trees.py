@@ -1,0 +1,114 @@
+"""A step on prefix trees against the same step on flat rows."""
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.data.packing.best_fit import as_documents
+from headrace.data.packing.forests import pack_forests
+from tests.forests import random_examples
+from tests.ranks import on_ranks
+from tests.tiny import FAMILIES, MODELS, Run, assert_close, exhaustive, flatten, relative_error
+
+SEQ_LEN = 330  # no multiple of a chunk
+FLAT = [name for name in MODELS if "deepseek_v4" in MODELS[name]["model_type"]]
+DEFAULT = [x for x in FAMILIES if x not in FLAT] + ["rope_dynamic", "rope_longrope", "qwen3_biases_window_tied"]
+SHARING = [name if name in DEFAULT else exhaustive(name) for name in MODELS if name not in FLAT]
+BATCH = {"seq_len": SEQ_LEN, "global_batch_size": 8, "micro_batch_size": 2, "trees": True}
+
+
+def examples_for(run, seed):
+    """Forks need a prefix of a chunk where the model has a scan. Elsewhere short branches fall within the windows."""
+    is_chunked = run.config.sharing.multiple > 1
+    random = np.random.default_rng(seed)
+    while True:
+        examples = random_examples(random, *((9, 200, 110) if is_chunked else (24, 40, 12)))
+        rows = trees_of(run, examples)
+        if len(set(rows.shared.tolist())) > 2:
+            return examples
+
+
+def trees_of(run, examples):
+    seq_len = run.options.seq_len
+    return pack_forests(as_documents(examples, seq_len), seq_len, 0, run.config.sharing, np.zeros(len(examples), int))
+
+
+def step_on_trees(run, examples):
+    rows = trees_of(run, examples)
+    indices = np.arange(run.options.global_batch_size)
+    assert len(rows) <= len(indices)
+    run.trainer.submit(rows.take(np.where(indices < len(rows), indices, -1)), 0.0)
+    return run.trainer.finish()
+
+
+def assert_equals_flat_rows(run, seed=0):
+    examples = examples_for(run, seed)
+    flat = run.step(examples)
+    expected = run.gradients()
+    trees = step_on_trees(run, examples)
+    assert (trees.loss, trees.mtp_loss) == pytest.approx((flat.loss, flat.mtp_loss), rel=1e-5)
+    assert_close(run.gradients(), expected)
+    assert trees.tokens == flat.tokens == flat.computed_tokens > trees.computed_tokens
+
+
+@pytest.mark.parametrize("name", SHARING)
+def test_loss_and_every_gradient_equal_those_of_flat_rows(folders, name, device):
+    run = Run(folders(name), device=device, aux_loss_coef=0, **BATCH | {"global_batch_size": 6})
+    assert_equals_flat_rows(run)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", DEFAULT)
+def test_more_forests(folders, name):
+    run = Run(folders(name), aux_loss_coef=0, **BATCH)
+    for seed in range(1, 4):
+        assert_equals_flat_rows(run, seed)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_moe_text"])
+def test_mtp_with_recompute_and_offloading(folders, name, device):
+    options = {"mtp_loss_weight": 0.5, "recompute": True, "offload": True}
+    assert_equals_flat_rows(Run(folders(name), device=device, aux_loss_coef=0, **BATCH, **options))
+
+
+def test_deepseek_v4_has_no_rule_for_sharing(folders):
+    assert Run(folders("deepseek_v4")).config.sharing is None
+
+
+def test_a_step_that_expects_flat_rows_refuses_trees(folders):
+    run = Run(folders("qwen3_moe"), **BATCH | {"trees": False})
+    with pytest.raises(AssertionError, match="branch"):
+        step_on_trees(run, examples_for(run, 0))
+
+
+def on_meshes(world, cases):
+    for folder, options in cases:
+        assert_equals_flat_rows(Run(folder, world=world, aux_loss_coef=0, **BATCH, **options))
+
+
+def test_on_meshes_and_with_context_parallelism(folders):
+    cases = [
+        (folders("gpt_oss"), {"gtp": 2, "ep": 2}),
+        (folders("lfm2_moe"), {"cp": 2}),
+        (folders("qwen3_5_moe_text"), {"cp": 2, "mtp_loss_weight": 0.5}),
+    ]
+    on_ranks(2, on_meshes, cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "nemotron_h", "lfm2_moe"])
+@pytest.mark.parametrize("matmul", ["bf16", "fp8"])
+def test_a_replayed_graph_takes_new_trees_and_is_as_near_to_fp32_as_flat_rows(folders, name, matmul):
+    exact = Run(folders(name), aux_loss_coef=0, **BATCH)
+    run = Run(folders(name), device="cuda", dtype="bfloat16", matmul=matmul, aux_loss_coef=0, **BATCH)
+    errors = []
+    for seed in range(5):
+        examples = examples_for(run, seed)
+        exact.step(examples)
+        expected = flatten(exact.gradients())
+        for step in (Run.step, step_on_trees):
+            step(run, examples)
+            errors.append(relative_error(flatten(run.gradients()), expected))
+    flat, trees = torch.tensor(errors).view(-1, 2).median(0).values.tolist()
+    assert run.options.cuda_graph == "full"
+    assert trees < 1.25 * flat
