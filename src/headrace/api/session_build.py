@@ -43,12 +43,13 @@ _REFUSED = {
     "early_update": "it keeps the gradients until `optim_step`",
     "aux_loss_coef": "it divides its losses by nothing, so no other could be weighed against them",
     "mtp_loss_weight": "it divides its losses by nothing, so no other could be weighed against them",
+    "z_loss_coef": "its loss is the one that `forward_backward` is given",
     "lora_dropout": "the gradient would be that of other log-probabilities than `forward` gives",
 }
 # Of the groups of options for data, schedules and saving, a Session reads only these.
 _READ = {"seq_len", "micro_batch_size", "global_batch_size", "max_batch_size", "router_bias_rate", "freeze"}
 _READ |= {"share_prefixes", "chat_template", "chat_template_kwargs", "template_date", *_REFUSED}
-_SCHEDULE = ("lr_scheduler", "warmup_ratio", "warmup_steps")
+_SCHEDULE = ("lr_scheduler", "min_lr_ratio", "decay_ratio", "warmup_ratio", "warmup_steps")
 
 
 def _ignored(asked: Options) -> list[str]:

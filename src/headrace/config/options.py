@@ -40,7 +40,8 @@ _RIVALS = (
     {"eval_data", "eval_split"},
     {"text_field", "prompt_field", "response_field"},
 )
-_OF_AN_OBJECTIVE = {"dpo_beta": "dpo", "teacher": "distill", "teacher_top_k": "distill"}
+_OF_AN_OBJECTIVE = {"z_loss_coef": "sft", "dpo_beta": "dpo", "teacher": "distill", "teacher_top_k": "distill"}
+_OF_SCHEDULES = {"min_lr_ratio": ("cosine", "linear", "wsd"), "decay_ratio": ("wsd",)}
 _ONE_FOR_EACH = dict.fromkeys(("data_weights", "data_shares", "data_samples", "data_fields"), "data")
 _ONE_FOR_EACH |= {"eval_fields": "eval_data"}
 
@@ -171,6 +172,9 @@ class Options:
         "Training", FIXED, 0.0, "after each step, move each expert's router bias this far toward an even load", least=0
     )
     mtp_loss_weight: float = _option("Training", FIXED, 0.0, "weight of the multi-token prediction (MTP) loss", least=0)
+    z_loss_coef: float = _option(
+        "Training", FIXED, 0.0, "weight of the z-loss, the squared log-sum-exp of the head's logits", least=0
+    )
     freeze: tuple[str, ...] = _option("Training", FIXED, (), f"what not to train: {', '.join(FREEZABLE)}, layers:A-B")
 
     objective: Literal["sft", "dpo", "distill"] = _option(
@@ -188,10 +192,20 @@ class Options:
         "Optimizer", FIXED, "adamw", "muon orthogonalises the updates of the layers' matrices; the rest keeps AdamW"
     )
     learning_rate: float | None = _option(
-        "Optimizer", FIXED, None, "the peak learning rate (default: 1e-5, or 3e-4 with LoRA; a tenth for DPO)", least=0
+        "Optimizer",
+        FIXED,
+        None,
+        "the peak learning rate (default: 1e-5, or 3e-4 with LoRA; a tenth for DPO; 3e-4 for random weights)",
+        least=0,
     )
     lr_scheduler: Literal["constant", "cosine", "linear", "wsd"] = _option(
         "Optimizer", FIXED, "cosine", "the learning rate schedule"
+    )
+    min_lr_ratio: float = _option(
+        "Optimizer", FIXED, 0.0, "the share of its peak to which the learning rate decays", least=0, most=1
+    )
+    decay_ratio: float = _option(
+        "Optimizer", FIXED, 0.2, "the share of the steps after warm-up over which wsd decays", above=0, most=1
     )
     warmup_ratio: float = _option(
         "Optimizer", KEPT, 0.1, "the share of the steps over which the learning rate rises to its peak", least=0, most=1
@@ -422,6 +436,15 @@ class Options:
         if self.objective == "dpo" and self.mtp_loss_weight:
             raise UserError("--mtp-loss-weight would learn the rejected answers too. Leave it out of a DPO run.")
 
+    def check_schedule(self) -> None:
+        """Refuses another schedule's options. Not at construction: a resume may take its checkpoint's schedule."""
+        for name, schedules in _OF_SCHEDULES.items():
+            if self.lr_scheduler not in schedules and getattr(self, name) != getattr(Options, name):
+                raise UserError(
+                    f"{flag(name)} shapes the decay of --lr-scheduler {' or '.join(schedules)}, and this run's is "
+                    f"{self.lr_scheduler}. Change the schedule, or leave it out."
+                )
+
     def check_lists(self) -> None:
         """Refuses lists that do not match the data. Not at construction: a recipe may leave the data to a flag."""
         for name, data in _ONE_FOR_EACH.items():
@@ -477,6 +500,8 @@ def lay_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, An
         displaced -= {"prompt_field", "response_field"}
     if "eval_split" in above:
         displaced.add("eval_fields")
+    if "lr_scheduler" in above:
+        displaced |= {name for name, schedules in _OF_SCHEDULES.items() if above["lr_scheduler"] not in schedules}
     return {name: value for name, value in below.items() if name not in displaced} | dict(above)
 
 

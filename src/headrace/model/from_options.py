@@ -12,7 +12,7 @@ from headrace.errors import UserError
 from headrace.model.build import build_model
 from headrace.model.core.batch import Column, Objective
 from headrace.model.core.lora import Lora
-from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
+from headrace.model.objectives.cross_entropy import CROSS_ENTROPY, CrossEntropyWithZLoss
 from headrace.model.objectives.distillation import Distillation
 from headrace.model.objectives.dpo import Dpo
 from headrace.model.parts.router import EXPERT_BIAS, REPLAY
@@ -109,7 +109,9 @@ def default_aux_loss_coef(spec: Spec, bare: bool) -> float:
 def objective_of(options: Options) -> Objective:
     if options.objective == "dpo":
         return Dpo(options.dpo_beta)
-    return Distillation(options.teacher_top_k) if options.objective == "distill" else CROSS_ENTROPY
+    if options.objective == "distill":
+        return Distillation(options.teacher_top_k)
+    return CrossEntropyWithZLoss(options.z_loss_coef) if options.z_loss_coef else CROSS_ENTROPY
 
 
 def sharing_of(options: Options, spec: Spec) -> Sharing | None:

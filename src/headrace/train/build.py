@@ -88,6 +88,7 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
     if training:
         options.check_batch()
         options.check_objective()
+        options.check_schedule()
     origin = open_model(options, Source(asked.model, asked.tokenizer, asked.revision))
     source = origin.source
     if not source.bare:
@@ -150,7 +151,7 @@ def resolve_config(
     """Places the model on the ranks, picks the fastest strategy that fits, and fills in the last defaults."""
     shape = data.shape if data else _usual_shape(request)
     options = shape.options
-    defaults: dict[str, Any] = {"learning_rate": peak_rate(options)}
+    defaults: dict[str, Any] = {"learning_rate": peak_rate(options, random_weights=origin.source.bare)}
     spec = request.spec
     if data:
         defaults["warmup_steps"] = warmup_steps(options, data.steps)

@@ -9,10 +9,10 @@ from headrace.runtime.distributed.context import DistContext
 from headrace.train.logs.metrics import is_built_in
 
 
-def _as_metric(name: str, value: Any) -> float:
+def _as_metric(name: str, value: Any, record: Mapping[str, float]) -> float:
     if not isinstance(name, str) or not name:
         raise UserError('A callback logged a metric without a name. Call it as step.log("bleu", 0.3).')
-    if is_built_in(name):
+    if is_built_in(name) or name in record:
         raise UserError(f"A callback logged `{name}`, which is a metric of headrace's own. Choose another name.")
     try:
         if not isinstance(value, str | bytes):
@@ -39,7 +39,7 @@ class Callbacks:
         def log(name: str, value: SupportsFloat) -> None:
             if not is_open:
                 raise UserError(f"`{name}` was logged after its step's line was written. Log within the callback.")
-            logged[name] = _as_metric(name, value)
+            logged[name] = _as_metric(name, value, record)
 
         for callback in self._callbacks:
             callback(Step(metrics={**record, **logged}, rank=self._world.rank, stop=self._ask_to_stop, log=log))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.kernels.basic import embedding, loss
-from tests.kernels.compare import assert_agree, both
+from tests.kernels.compare import assert_agree, assert_near, both
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -18,6 +18,20 @@ def test_cross_entropy(dtype, vocabulary):
     assert_agree(loss.cross_entropy, logits, targets, 0.5, torch.tensor([0.1]), 3.0, written=0)
     if vocabulary < 10_000:
         assert_agree(loss.cross_entropy, logits, targets, 0.5, torch.tensor([0.1, 1, -2, 0, 3]), written=0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("vocabulary", "softcap"), [(7, None), (9001, None), (9001, 3.0)])
+def test_z_loss(dtype, vocabulary, softcap):
+    logits = torch.randn(4, vocabulary, dtype=dtype) * 5
+    logits[1] = torch.nan  # It has no target.
+    logits[2] -= 60  # The log-sum-exp is negative.
+    targets = torch.tensor([0, -100, vocabulary - 1, 3], dtype=torch.int32)
+    for weight in (None, torch.tensor([0.1])):
+        (_, ours), (_, theirs) = both(loss.cross_entropy, logits, targets, 0.5, weight, softcap, torch.ones(4), 0.05)
+        assert_near(ours[5], theirs[5])
+        assert ours[5][1] == 0
+    assert_near(ours[0], theirs[0])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

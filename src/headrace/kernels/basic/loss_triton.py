@@ -31,8 +31,13 @@ def _scaled(logits: tl.tensor, scale: tl.tensor, SOFTCAP: tl.constexpr) -> tl.te
 
 
 @jit
-def _gradient(scaled: tl.tensor, lse: tl.tensor, is_target: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
-    gradient = tl.exp2(scaled - lse) - is_target.to(tl.float32)
+def _gradient(
+    scaled: tl.tensor, lse: tl.tensor, is_target: tl.tensor, SOFTCAP: tl.constexpr, Z_LOSS_COEF: tl.constexpr
+) -> tl.tensor:
+    gradient = tl.exp2(scaled - lse)
+    if Z_LOSS_COEF != 0:
+        gradient *= 1 + lse * (2 * _LOG_2 * Z_LOSS_COEF)
+    gradient -= is_target.to(tl.float32)
     if SOFTCAP is not None:
         tanh = scaled * (_LOG_2 / SOFTCAP)
         gradient *= 1 - tanh * tanh
@@ -45,8 +50,10 @@ def _cross_entropy(
     TARGETS: tl.tensor,
     WEIGHT: tl.tensor,
     LOSSES: tl.tensor,
+    Z_LOSSES: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
+    Z_LOSS_COEF: tl.constexpr,
     WEIGHT_PER_TOKEN: tl.constexpr,
     STRIDE: tl.constexpr,
     V: tl.constexpr,
@@ -73,29 +80,38 @@ def _cross_entropy(
     lse = row_max + tl.log2(tl.sum(total * tl.exp2(lane_max - row_max) + tl.sum(tl.exp2(tail - row_max), 1)))
     loss = (lse - target_logit) * _LOG_2
     tl.store(LOSSES + token, tl.where((target < 0) | (loss < 0), 0.0, loss))  # Rounding can take it below zero.
+    if Z_LOSSES is not None:
+        tl.store(Z_LOSSES + token, tl.where(has_target, lse * lse * (_LOG_2 * _LOG_2), 0.0))
 
     if WEIGHT is not None:
         tl.debug_barrier()  # The target's logit is read before any thread overwrites it.
         if WEIGHT_PER_TOKEN:
             WEIGHT += token
         weight = tl.load(WEIGHT) * scale
-        gradient = _gradient(tail, lse, column == target - LAST, SOFTCAP) * weight
+        gradient = _gradient(tail, lse, column == target - LAST, SOFTCAP, Z_LOSS_COEF) * weight
         tl.store(LOGITS + LAST + column, tl.where(has_target, gradient, 0.0), mask, eviction_policy="evict_first")
         for back in range(0, LAST, BLOCK):
             start = LAST - BLOCK - back
             logits = _scaled(
                 tl.load(LOGITS + start + column, has_target, eviction_policy="evict_first"), scale, SOFTCAP
             )
-            gradient = _gradient(logits, lse, column == target - start, SOFTCAP) * weight
+            gradient = _gradient(logits, lse, column == target - start, SOFTCAP, Z_LOSS_COEF) * weight
             tl.store(LOGITS + start + column, tl.where(has_target, gradient, 0.0), eviction_policy="evict_first")
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, scale: float, weight: Tensor | None = None, softcap: float | None = None
+    logits: Tensor,
+    targets: Tensor,
+    scale: float,
+    weight: Tensor | None = None,
+    softcap: float | None = None,
+    z_losses: Tensor | None = None,
+    z_loss_coef: float = 0.0,
 ) -> Tensor:
     size, vocabulary = logits.shape
     block = min(max(triton.next_power_of_2(vocabulary), 1024), _MAX_ODD_BLOCK if vocabulary % 8 else _MAX_BLOCK)
     losses = logits.new_empty(size, dtype=torch.float32)
     shape = (weight is not None and len(weight) > 1, logits.stride(0), vocabulary, block)
-    _cross_entropy[(size,)](logits, targets, weight, losses, float(scale), softcap, *shape, num_warps=block // 1024)
+    settings = (float(scale), softcap, 0.0 if z_losses is None else z_loss_coef)
+    _cross_entropy[(size,)](logits, targets, weight, losses, z_losses, *settings, *shape, num_warps=block // 1024)
     return losses

@@ -2,9 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from headrace.kernels.basic.loss import cross_entropy
 from headrace.model.core.batch import Batch, Logits, LossSums, Objective, Sweep
 
 
@@ -36,6 +39,24 @@ class TokenWise(Objective):
 class CrossEntropy(TokenWise):
     def losses(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> Tensor:
         return logits.differentiate(batch.target_weight) if differentiates else logits.losses()
+
+
+@dataclass(frozen=True)
+class CrossEntropyWithZLoss(TokenWise):
+    """The cross-entropy with PaLM's z-loss (Chowdhery et al., 2022): the squared log-sum-exp of a target's logits.
+
+    The z-loss joins the gradient, weighted by `coef`, and is reported apart from the loss.
+    """
+
+    coef: float
+    metrics = ("z_loss",)
+
+    def losses(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> Tensor:
+        weight = batch.target_weight if differentiates else None
+        z_losses = torch.empty_like(logits.targets, dtype=torch.float32)
+        losses = cross_entropy(logits.values, logits.targets, logits.scale, weight, logits.cap, z_losses, self.coef)
+        loss_sums.metrics[0].add_(z_losses.sum())
+        return losses
 
 
 CROSS_ENTROPY = CrossEntropy()
