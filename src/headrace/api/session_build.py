@@ -44,6 +44,7 @@ _REFUSED = {
     "aux_loss_coef": "it divides its losses by nothing, so no other could be weighed against them",
     "mtp_loss_weight": "it divides its losses by nothing, so no other could be weighed against them",
     "z_loss_coef": "its loss is the one that `forward_backward` is given",
+    "init_from": "it takes that folder as `checkpoint`",
     "lora_dropout": "the gradient would be that of other log-probabilities than `forward` gives",
 }
 # Of the groups of options for data, schedules and saving, a Session reads only these.

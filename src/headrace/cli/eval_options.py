@@ -24,6 +24,7 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
     trained = _as_trained(folder) if folder else None
     described = [x for x in (run_file and load_options(run_file, {}), trained) if x]
     changes: dict[str, Any] = {"eval_data": (), "eval_fields": (), "eval_steps": None, "output_dir": ""}
+    changes["init_from"] = None
     if trained:
         changes["template_date"] = options.template_date or trained.template_date
     if "data" in flags:
@@ -40,6 +41,9 @@ def options_to_score(run_file: Path | None, flags: Mapping[str, Any]) -> Options
         changes["adapter"] = None
     elif folder and "adapter" not in flags:
         changes |= {"model": str(_result(folder)), "revision": None, "adapter": None}
+    elif options.init_from and "adapter" not in flags:  # The run will start from that, and not from its model.
+        is_whole = Path(options.init_from, "config.json").expanduser().exists()
+        changes |= {"model": options.init_from, "revision": None} if is_whole else {"adapter": options.init_from}
     scored = options.given | changes
     if folder and not scored.get("adapter") and Path(_absolute(scored["model"])).resolve().parent == folder.resolve():
         scored |= {name: flags.get(name, getattr(Options, name)) for name in _AS_SERVED}

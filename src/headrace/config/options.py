@@ -315,6 +315,9 @@ class Options:
     resume: bool = _option(
         "Saving", FREE, False, "continue from the newest checkpoint, or start afresh if there is none"
     )
+    init_from: str | None = _option(
+        "Saving", FREE, None, "start a new run from this checkpoint's weights and optimizer state"
+    )
     no_export: bool = _option(
         "Saving", FREE, False, "write no final/, and skip the disk check for it; adapter/ is still written"
     )
@@ -421,7 +424,8 @@ class Options:
 
     def check(self, training: bool) -> None:
         """Refuses options that are not enough to train with, or to evaluate with."""
-        self.require("model", "data", *(["output_dir"] if training else []))
+        has_default_model = training and self.init_from
+        self.require(*([] if has_default_model else ["model"]), "data", *(["output_dir"] if training else []))
         self.check_lists()
         if training:
             self.check_batch()

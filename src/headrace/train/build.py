@@ -288,6 +288,7 @@ def _absolute_paths(options: Options) -> dict[str, Any]:
     return {
         "model": _absolute(options.model),
         "adapter": options.adapter and _absolute(options.adapter),
+        "init_from": options.init_from and str(Path(os.path.expanduser(options.init_from)).absolute()),
         "teacher": options.teacher and _absolute(options.teacher),
         "tokenizer": options.tokenizer and _absolute(options.tokenizer),
         "data": tuple(_absolute(name, is_data=True) for name in options.data),

@@ -57,19 +57,20 @@ def _show_model(config: RunConfig, rows: Rows, display: Display) -> None:
     source = config.source
     training = config.training
     parameters = sum(weight.size for weight in config.model.base_weights)
-    origin = "random weights" if source.bare else f"from {options.model}"
+    is_random = source.bare and not options.init_from
+    origin = "random weights" if is_random else f"from {options.init_from or options.model}"
     display.say(f"Model: {config.family.model_type}, {parameters:,} parameters, {origin}")
     if config.model.lora:
         display.say(f"Adapters: {_describe_adapters(config)}")
     if options.freeze:
         frozen = sum(weight.size for weight in config.model.weights if weight.frozen)
         display.say(f"Frozen: {', '.join(options.freeze)}, {frozen:,} parameters")
-    if source.bare and any(source.config_file.parent.glob("*.safetensors")):
+    if is_random and any(source.config_file.parent.glob("*.safetensors")):
         display.warn("--model names a config.json, so the weights beside it are not used. Give the folder to use them.")
     untrained = list(config.weights.layout.untrained) if training else []
     if untrained:
         display.say(f"Not trained, and exported as they are: {len(untrained)} tensors, such as {untrained[0]}")
-    if training and config.weights.layout.fresh and not source.bare:
+    if training and config.weights.layout.fresh and not (source.bare or options.init_from):
         display.say("The model has no MTP layer, so one starts from random weights")
     if training and source.bare and spec.experts and not (options.aux_loss_coef or options.router_bias_rate):
         display.warn("Nothing balances the experts, so a new router may collapse. Give --aux-loss-coef, such as 0.01.")

@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.formats.manifest import (
     METRICS,
+    STATE,
     Manifest,
     Progress,
     list_checkpoints,
@@ -21,6 +22,8 @@ from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.train.export import ADAPTER, FINAL
 from headrace.train.fingerprint import TEACHER, differences
+from headrace.train.init_from import conflicts
+from headrace.train.lineage import Lineage
 from headrace.train.logs import run_files
 from headrace.train.logs.display import Display
 from headrace.train.logs.run_folder import read_metrics
@@ -34,6 +37,11 @@ class SavedRun:
 
     checkpoint: Manifest | None
     progress: dict[Path, Progress]  # of the checkpoint, and then of each export, with migrated fingerprints
+
+    @property
+    def run(self) -> dict[str, Any] | None:
+        """The fingerprint of the run, unless it has saved nothing."""
+        return next((progress.run for progress in self.progress.values()), None)
 
 
 @dataclass(frozen=True)
@@ -50,10 +58,11 @@ class ResumePoint:
     """The point from which the training loop goes on. The defaults are those of a new run."""
 
     step: int = 0
-    updates: int = 0  # the steps that were not skipped
+    updates: int = 0  # the steps that were not skipped, with those of the lineage
     metrics: bytes = b""  # their lines of metrics.jsonl
     only_merge: bool = False  # True if only the merge is left, of an adapter that is chosen already.
     best_step: int | None = None  # that adapter's, with --keep-best
+    lineage: Lineage = field(default_factory=Lineage)
 
 
 def find_saved_run(folder: Path) -> SavedRun:
@@ -100,9 +109,12 @@ def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows:
     if before.get("held_out") != now.get("held_out") and not (changes or explain_other_rows(progress, rows)):
         changes.append("the held-out data differs, on which --keep-best compares the steps")
     if changes:
+        has_state = (folder / STATE).is_file()
+        suits = has_state and not differences(before, now, ()) and not conflicts(before, now["options"])
+        follow = f" To start there from its weights and optimizer state, add --init-from {folder}." if suits else ""
         raise UserError(
             f"{folder} belongs to another run: {'; '.join(changes)}. "
-            "Resume with the same model, data and options, or choose another --output-dir."
+            f"Resume with the same model, data and options, or choose another --output-dir.{follow}"
         )
     if steps < progress.step:
         raise UserError(f"{folder} is past the run's {steps} steps. Give --max-steps {progress.step} or more.")
@@ -146,13 +158,16 @@ def what_remains(config: RunConfig, saved: SavedRun, exports: Sequence[Path], st
     return Remaining(result=furthest)
 
 
-def read_resume_point(start: Manifest | None, config: RunConfig, data: RunData, display: Display) -> ResumePoint:
+def read_resume_point(
+    start: Manifest | None, lineage: Lineage, config: RunConfig, data: RunData, display: Display
+) -> ResumePoint:
     """Reads the progress and the metrics of `start`, once its files have proved whole."""
     folder = Path(config.options.output_dir)
     if start is None:
         if config.options.resume:
-            display.say(f"There is no checkpoint in {folder}, so the run starts afresh")
-        return ResumePoint()
+            how = "from --init-from" if config.options.init_from else "afresh"
+            display.say(f"There is no checkpoint in {folder}, so the run starts {how}")
+        return ResumePoint(updates=lineage.updates, lineage=lineage)
     with display.phase(f"Checking {start.folder.name}"):
         verify_files(start, config.world)
     progress = start.progress
@@ -160,8 +175,7 @@ def read_resume_point(start: Manifest | None, config: RunConfig, data: RunData, 
     if change:
         display.warn(change)
     display.say(f"Resuming from {start.folder}")
+    point = ResumePoint(progress.step, progress.updates, lineage=lineage)
     if start.files:
-        return ResumePoint(progress.step, progress.updates, (start.folder / METRICS).read_bytes())
-    return ResumePoint(
-        progress.step, progress.updates, read_metrics(folder), only_merge=True, best_step=progress.best_step
-    )
+        return replace(point, metrics=(start.folder / METRICS).read_bytes())
+    return replace(point, metrics=read_metrics(folder), only_merge=True, best_step=progress.best_step)

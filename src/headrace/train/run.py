@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.base.public_types import GradientHook, Result, StepCallback
+from headrace.checkpoint.formats.hf_files import stop_tokens_in
 from headrace.checkpoint.formats.manifest import Manifest, Progress
 from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.write.hf_assets import gather_hf_assets
@@ -19,10 +20,12 @@ from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.runtime.distributed.context import DistContext, init_distributed
+from headrace.train import init_from
 from headrace.train.build import build_config_and_data, fetch_and_replan, load_state
 from headrace.train.export import ADAPTER, FINAL, check_space, list_exports, make_savers
 from headrace.train.fingerprint import TEACHER, fingerprint_of
 from headrace.train.finite_checks import check_loaded
+from headrace.train.lineage import Lineage, follow
 from headrace.train.logs.display import Display
 from headrace.train.logs.loggers import check_loggers, open_loggers
 from headrace.train.logs.plan_summary import summarise_plan
@@ -52,28 +55,44 @@ def run_training(asked: Options, hooks: Sequence[GradientHook] = (), callbacks: 
     """Trains and exports. A run that a signal stops is saved, and raises SystemExit with the shell's status for it."""
     asked.check(training=True)
     folder = Path(os.path.expanduser(asked.output_dir)).absolute()
+    if asked.init_from:
+        init_from.check_outside(asked.init_from, folder)
     with init_distributed() as world, claim(folder, asked.resume) if world.rank == 0 else nullcontext():
         if world.rank == 0:
             check_loggers(asked)
         check_shared_folder(folder, world)
         saved = find_saved_run(folder) if asked.resume else SavedRun(None, {})
-        options = inherit(asked, next(iter(saved.progress.values())).run) if saved.progress else asked
+        parent = init_from.open_checkpoint(asked.init_from) if asked.init_from and not saved.run else None
+        options = _with_stored_options(asked, folder, saved, parent)
         _check_keep_best(options)
-        stop_signal, metrics = _train(options, world, saved, hooks, callbacks)
+        stop_signal, metrics = _train(options, world, saved, parent, hooks, callbacks)
     if stop_signal:
         raise SystemExit(128 + stop_signal)
     exports = {name: folder / name for name in list_exports(options)}
     return Result(output_dir=folder, model=exports.get(FINAL), adapter=exports.get(ADAPTER), metrics=metrics)
 
 
+def _with_stored_options(asked: Options, folder: Path, saved: SavedRun, parent: Manifest | None) -> Options:
+    """The options, filled in from the run that is resumed, or from the checkpoint that a new run starts from."""
+    options = asked
+    if saved.run:
+        options = inherit(init_from.with_own_paths(folder, saved.run, asked), saved.run)
+    elif parent:
+        init_from.check_options(asked, parent)
+        options = inherit(init_from.with_paths_of(parent, asked), init_from.defaults_of(parent))
+    options.require("model")
+    return options
+
+
 def _train(
     options: Options,
     world: DistContext,
     saved: SavedRun,
+    parent: Manifest | None,
     hooks: Sequence[GradientHook],
     callbacks: Sequence[StepCallback],
 ) -> tuple[int, Mapping[str, float]]:
-    """Returns the signal that stopped the run, or 0, and the last step's metrics."""
+    """Returns the signal that stopped the run, or 0, and the last step's metrics. `parent` is --init-from's."""
     display = Display(world.rank)
     config, data = build_config_and_data(options, world, display, training=True)
     data = count_steps_again(config, data, saved)
@@ -81,7 +100,9 @@ def _train(
     teacher = Teacher(config, data, display) if options.objective == "distill" else None
     if teacher:
         config = config.reserving(teacher.nccl_bytes)
-    hf_assets = _export_assets(options, config, data, teacher)
+    lineage = Lineage.of(saved.run or {})
+    earlier = parent.folder if parent else next(iter(saved.progress)) if lineage.xxh3_64 else None
+    hf_assets = _export_assets(options, config, data, teacher, earlier)
     config = fetch_and_replan(config, data, display)
     folder = Path(config.options.output_dir)
 
@@ -93,20 +114,24 @@ def _train(
                 for path, progress in saved.progress.items():
                     check_continues(path, progress, fingerprint, data.rows, data.steps)
                 remaining = what_remains(config, saved, remaining.exports, data.steps)
+        if parent:
+            with display.phase(f"Checking {parent.folder.name}"):
+                init_from.check_model(parent, config, fingerprint_of(config, weights_hash()))
+            lineage = follow(parent, config, data, display)
         if remaining.result:
             display.say(f"The run is finished, and its model is {remaining.result}")
             return 0, last_record(read_metrics(folder))
-        start = read_resume_point(remaining.start, config, data, display)
+        start = read_resume_point(remaining.start, lineage, config, data, display)
         log = _open_log(config, data, start, remaining.exports, display) if world.rank == 0 else None
 
         has_steps = start.step < data.steps
         if teacher and has_steps:
             teacher.attach(display)
         reference = Reference(config, data, weights_hash()) if options.objective == "dpo" and has_steps else None
-        state = _load(config, remaining.start, reference, display)
+        state = _load(config, remaining.start or parent, reference, display)
         if world.local_rank == 0:
             data.dataset.cache.prune()
-        fingerprint = _fingerprint(config, data, weights_hash(), teacher)
+        fingerprint = _fingerprint(config, data, weights_hash(), teacher) | lineage.fingerprint
         step = FusedStep(state, config.step_config, describe_packing(data.rows, state.deterministic), hooks)
         saver, exporters = make_savers(config, state.storage, hf_assets)
         trainer = Trainer(
@@ -161,15 +186,22 @@ def _check_length(config: RunConfig, data: RunData, display: Display, is_new: bo
         display.warn(f"The run ends after {data.steps} of its {warmup} --warmup-steps, below --learning-rate.")
 
 
-def _export_assets(options: Options, config: RunConfig, data: RunData, teacher: Teacher | None) -> dict[str, bytes]:
-    """The config, tokenizer, chat template and stop tokens that are saved with the weights."""
+def _export_assets(
+    options: Options, config: RunConfig, data: RunData, teacher: Teacher | None, earlier: Path | None
+) -> dict[str, bytes]:
+    """The config, tokenizer, chat template and stop tokens that are saved with the weights.
+
+    With --init-from, the `earlier` checkpoint adds its stop tokens, and its tokenizer if the run has none.
+    """
     stop_tokens = [
+        *(stop_tokens_in(earlier) if earlier else ()),
         *(config.adapter.folder.stop_tokens if config.adapter else ()),
         *data.rows.stop_tokens,
         *(teacher.stop_tokens if teacher else ()),
     ]
     template = find_template(options.chat_template)
-    return gather_hf_assets(config.source, options.dtype, stop_tokens, template, options.chat_template_kwargs)
+    lender = None if config.source.tokenizer_files else earlier
+    return gather_hf_assets(config.source, options.dtype, stop_tokens, template, options.chat_template_kwargs, lender)
 
 
 def _fingerprint(config: RunConfig, data: RunData, weights_hash: str | None, teacher: Teacher | None) -> dict[str, Any]:
@@ -233,7 +265,7 @@ def _show_ending(trainer: Trainer, stop_signal: int, exports: Sequence[Path], ol
     finished = trainer.finished
     if not stop_signal and finished < trainer.steps:
         display.say(f"A callback ended the run after step {finished}")
-    skipped = finished - trainer.updates
+    skipped = trainer.skipped
     if skipped:
         display.warn(f"{skipped} of {finished} steps changed nothing. Check the weights and the learning rate.")
     if stop_signal:

@@ -15,7 +15,7 @@ from headrace.base.public_types import StepCallback
 from headrace.checkpoint.formats.manifest import Progress, checkpoint_folder, read_manifest
 from headrace.checkpoint.read.resume import rewind_weights
 from headrace.checkpoint.write.saver import Saver
-from headrace.data import Rows, steps_per_epoch
+from headrace.data import PackedBatch, Rows, steps_per_epoch
 from headrace.engine.evaluation import evaluate
 from headrace.engine.fused_step import FusedStep, StepMetrics
 from headrace.engine.runner import Timestamp
@@ -96,6 +96,7 @@ class Trainer:
         self._fingerprint = fingerprint
         self._log = log
         self._only_merge = start.only_merge
+        self._lineage = start.lineage
         self._utilization = Utilization(config.model, config.device, config.dtype, config.world)
         self._callbacks = Callbacks(callbacks, config.world)
         self._initial: dict[str, float] = {}  # the metrics from before step 1, which that step's line takes
@@ -105,7 +106,7 @@ class Trainer:
         self._losses = [record["loss"] for record in earlier]
         self._has_learnt = any(math.isfinite(record["grad_norm"]) for record in earlier)
         if not earlier:  # An adapter that is only to be merged may have come without its metrics.
-            self._has_learnt = bool(start.updates)
+            self._has_learnt = start.updates > start.lineage.updates
         self._warned_of_divergence = False
         self._last_update = start.step
         self._best = BestStep()
@@ -119,13 +120,22 @@ class Trainer:
 
     @property
     def updates(self) -> int:
-        """The steps that were not skipped."""
+        """The optimizer's count: the steps that were not skipped, with those before --init-from."""
         return int(self._fused_step.optimizer.updates)
+
+    @property
+    def skipped(self) -> int:
+        """The steps of this run that changed nothing."""
+        return self.finished - (self.updates - self._lineage.updates)
+
+    def _batch(self, step: int) -> PackedBatch:
+        """The global batch of a step, counted from 1."""
+        return self._rows.take(self._order.batch(self._lineage.first_batch + step - 1))
 
     def prepare(self) -> None:
         """Compiles the kernels and captures the CUDA graphs."""
         with self.display.phase("Compiling kernels") if self.on_gpu else nullcontext():
-            self._fused_step.prepare(self._rows.take(self._order.batch(self.finished)))
+            self._fused_step.prepare(self._batch(self.finished + 1))
             # Evaluation needs memory beside the graph's. If there is none, say so now, as a new run does anyway.
             if self.on_gpu and self._eval_rows is not None and self.finished:
                 evaluate(self._fused_step.state, self._eval_rows, passes=1)
@@ -146,8 +156,7 @@ class Trainer:
         stop_signal = 0
         ends = False  # at a callback's request
         for step in range(self.finished + 1, self.steps + 1):
-            batch = self._rows.take(self._order.batch(step - 1))
-            self._fused_step.submit(batch, learning_rate(options, step, self.steps))
+            self._fused_step.submit(self._batch(step), learning_rate(options, step, self.steps))
             self._saver.check()
             stop_signal = self.config.world.all_reduce_max(request.signal)
             saves = bool(stop_signal) or bool(options.save_steps and self._is_due(step, options.save_steps))
@@ -263,10 +272,9 @@ class Trainer:
             self._last_update = self.finished
             self._has_learnt = True
         elif self.finished - self._last_update == _MAX_CONSECUTIVE_SKIPS:
-            start = "" if self.config.model.lora else " Its --model may be an earlier checkpoint."
             raise UserError(
                 f"No step since step {self._last_update} had finite gradients, so the run was stopped. "
-                f"Start a new run with a lower --learning-rate.{start}"
+                "Start a new run with a lower --learning-rate, perhaps with --init-from an earlier checkpoint."
             )
 
     def progress(self, only_as_best: bool = False) -> Progress:

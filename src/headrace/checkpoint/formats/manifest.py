@@ -103,10 +103,19 @@ def read_export(folder: Path) -> Progress:
         ) from None
 
 
-def damaged(folder: Path, name: str, how: str) -> UserError:
+class DamagedCheckpoint(UserError):
+    """A checkpoint with a missing or changed file. `fault` is the message without its remedy."""
+
+    fault = ""
+
+
+def damaged(folder: Path, name: str, how: str) -> DamagedCheckpoint:
     older = [path.name for path in list_checkpoints(folder.parent) if path != folder]
     start = f"resume from {older[-1]}" if older else "start afresh"
-    return UserError(f"{folder / name} {how}. Restore the file, or move {folder.name} away to {start}.")
+    fault = f"{folder / name} {how}"
+    error = DamagedCheckpoint(f"{fault}. Restore the file, or move {folder.name} away to {start}.")
+    error.fault = fault
+    return error
 
 
 def read_manifest(folder: Path) -> Manifest:

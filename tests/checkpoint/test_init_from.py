@@ -1,0 +1,208 @@
+"""--init-from: a new run from a checkpoint's weights and optimizer state."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+
+import headrace
+from headrace import Options, UserError
+from headrace.checkpoint.formats.manifest import read_manifest
+from headrace.cli import main
+from headrace.data import PackedSequences
+from tests.checkpoint.runs import history, options_for, same_tensors, snapshot, train
+from tests.checkpoint.test_resume import FIXTURE
+from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
+from tests.oracle import load_tensors
+from tests.tiny import FAMILIES, assert_close, documents, exhaustive, read_metrics, save_model, write_jsonl
+
+
+def first_run(model, root, **more):
+    """The options of a run with checkpoints 2 and 4, which it runs."""
+    options = options_for(model, root, **{"max_steps": 4, "save_steps": 2, "warmup_steps": 0, **more})
+    train(options)
+    return options
+
+
+def next_phase(root, **more):
+    """The fewest options that go on from checkpoint 2 to step 4."""
+    paths = {"init_from": root / "run/checkpoint-2", "data": root / "data.jsonl", "output_dir": root / "next"}
+    return {**paths, "device": "cpu", "max_steps": 2, "save_steps": 2, **more}
+
+
+def figures(folder):
+    return [record[1:] for record in history(folder)]
+
+
+def refusal(options):
+    with pytest.raises(UserError) as error:
+        train(options)
+    return str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("deepseek_v3", {"router_bias_rate": 0.01, "mtp_loss_weight": 0.3, "freeze": ("embedding",)}),
+        ("mixtral", {"optimizer_state": "8bit"}),
+        ("mixtral", {"lora_rank": 2, "lora_dropout": 0.3, "train_tokens": ("5",)}),
+        exhaustive("mixtral", {"optimizer_state": "bf16", "weight_format": "mxfp8"}),
+    ],
+)
+def test_with_nothing_changed_it_is_the_first_run_bit_for_bit(tmp_path, folders, name, more, capsys):
+    first_run(folders(name), tmp_path, dtype="bfloat16", **more)
+    train(next_phase(tmp_path))
+    assert figures(tmp_path / "next") == figures(tmp_path / "run")[2:]
+    assert [record["step"] for record in read_metrics(tmp_path / "next")] == [1, 2]
+    assert same_tensors(tmp_path / "next/final", tmp_path / "run/final")
+    assert same_tensors(tmp_path / "next/checkpoint-2/trainer/mean", tmp_path / "run/checkpoint-4/trainer/mean")
+    assert "changed nothing" not in capsys.readouterr().err
+
+
+def test_a_refused_resume_names_it_and_the_new_run_resumes_once_the_checkpoint_is_gone(tmp_path, folders, capsys):
+    options = first_run(folders("mixtral") / "config.json", tmp_path, max_steps=2, dtype="bfloat16")
+    other = write_jsonl(tmp_path / "other.jsonl", documents([9] * 30, seed=1))
+    options |= {"resume": True, "data": other, "learning_rate": 1e-3, "global_batch_size": 2, "seq_len": 20}
+    init_from = re.search(r"--init-from (\S+)\.$", refusal(options))[1]
+    options |= {"init_from": init_from, "output_dir": tmp_path / "next"}
+    train(options | {"output_dir": tmp_path / "unbroken", "max_steps": 4})
+    assert "Data order: it starts anew" in capsys.readouterr().out
+    train(options)
+    shutil.rmtree(tmp_path / "run")
+    train(options | {"max_steps": 3})
+    train(options | {"max_steps": 4, "init_from": None})
+    assert history(tmp_path / "next") == history(tmp_path / "unbroken")
+    assert same_tensors(tmp_path / "next/final", tmp_path / "unbroken/final")
+    assert read_manifest(tmp_path / "next/checkpoint-4").progress.updates == 6
+    assert f"init_from: {init_from}" in (tmp_path / "next/run.yaml").read_text()
+    assert "did not start from" in refusal(options | {"init_from": tmp_path / "unbroken/checkpoint-2"})
+
+
+def test_a_ramp_of_the_batch_reads_no_row_twice(tmp_path, folders, monkeypatch, capsys):
+    taken = []
+    take = PackedSequences.take
+    monkeypatch.setattr(PackedSequences, "take", lambda self, rows: taken.append(rows.tolist()) or take(self, rows))
+    write_jsonl(tmp_path / "data.jsonl", documents([32] * 24))
+    first_run(folders("mixtral"), tmp_path, global_batch_size=2, max_steps=2)
+    train(next_phase(tmp_path, global_batch_size=3, max_steps=1, save_steps=1))
+    train(next_phase(tmp_path, init_from=tmp_path / "next/checkpoint-1", output_dir=tmp_path / "last", resume=True))
+    train(
+        next_phase(
+            tmp_path, init_from=None, output_dir=tmp_path / "last", resume=True, max_steps=3, model=folders("mixtral")
+        )
+    )
+    batches = list(dict.fromkeys(map(tuple, taken)))
+    order = headrace.data.Order(24, 24, seed=0).batch(0).tolist()
+    assert [row for batch in batches for row in batch] == order[:4] + order[6:18]
+    assert "Data order: it goes on after checkpoint-2" in capsys.readouterr().out
+    train(next_phase(tmp_path, output_dir=tmp_path / "other", seed=1, eval_split=0.1))
+    printed = capsys.readouterr()
+    assert "it starts anew" in printed.out and "--eval-split may now hold out" in printed.err
+
+
+def test_a_checkpoint_of_format_version_1_from_two_ranks_starts_a_run(tmp_path):
+    root = shutil.copytree(FIXTURE, tmp_path / "fixture")
+    first = {"model": root / "model", "data": root / "data.jsonl", "device": "cpu", "output_dir": root / "run"}
+    # Its own steps 3 and 4 both have the peak rate.
+    train(
+        first | {"init_from": root / "run/checkpoint-2", "output_dir": root / "next", "max_steps": 2, "save_steps": 2}
+    )
+    assert_close(load_tensors(root / "next/checkpoint-2/trainer/weights"), load_tensors(root / "expected"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("forked_ranks")
+def test_another_mesh_starts_from_it(tmp_path, folders):
+    first_run(folders("qwen2_moe"), tmp_path)
+    words = [word for name, x in next_phase(tmp_path).items() for word in ("--" + name.replace("_", "-"), str(x))]
+    assert main(["train", *words, "--nproc", "2", "--gtp", "2", "--ep", "2"]) == 0
+    assert_close(load_tensors(tmp_path / "next/final"), load_tensors(tmp_path / "run/final"))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, folders):
+    """A folder with the first run and its data. Do not change them."""
+    root = tmp_path_factory.mktemp("first")
+    first_run(folders("mixtral"), root)
+    return root
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"optimizer": "muon"}, {"optimizer_state": "8bit"}, {"freeze": ("router",)}, {"lora_rank": 2}],
+    ids=lambda change: next(iter(change)),
+)
+def test_options_that_need_other_state_are_refused_and_its_weights_alone_serve(tmp_path, trained, folders, change):
+    options = next_phase(trained, output_dir=tmp_path / "next", max_steps=1, dtype="float32", **change)
+    message = refusal(options)
+    assert f"--{next(iter(change)).replace('_', '-')} was" in message and not (tmp_path / "next").exists()
+    train(options | {"init_from": None, "model": re.search(r"--model (\S+)\.$", message)[1]})
+    assert "--init-from" not in refusal(options_for(folders("mixtral"), trained, resume=True, warmup_steps=0, **change))
+
+
+def test_a_lora_checkpoint_keeps_its_tokens_template_and_stop_tokens_and_can_be_merged_for_muon(tmp_path):
+    model = save_model(tmp_path / "model", FAMILIES["mixtral"] | {"vocab_size": VOCAB_SIZE})
+    tiny_tokenizer(None).save_pretrained(model)
+    (tmp_path / "plain.jinja").write_text(PLAIN)
+    (tmp_path / "data.jsonl").write_text(json.dumps(chat("1 + 1?", "2")) + "\n")
+    first_run(model, tmp_path, lora_rank=2, chat_template=tmp_path / "plain.jinja", seq_len=64, max_steps=2)
+    ids = write_jsonl(tmp_path / "ids.jsonl", documents([9] * 4))
+    options = next_phase(tmp_path, data=ids, lora_rank=2, train_tokens="auto", max_steps=1, resume=True)
+    train(options)
+    train(options | {"max_steps": 2})
+    for name in ("adapter_config.json", "generation_config.json", "chat_template.jinja"):
+        assert (tmp_path / "next/adapter" / name).read_text() == (tmp_path / "run/adapter" / name).read_text()
+
+    options = next_phase(tmp_path, data=ids, optimizer="muon", output_dir=tmp_path / "muon", max_steps=1)
+    merge = re.search(r"`headrace (convert .*)`, and give that as --model", refusal(options))[1]
+    assert main(merge.replace("BASE DST", f"{model} {tmp_path / 'merged'}").split()) == 0
+    train(options | {"init_from": None, "model": tmp_path / "merged"})
+
+
+def test_another_model_is_refused_and_the_checkpoint_can_be_its_own(tmp_path, trained):
+    other = save_model(tmp_path / "other", FAMILIES["mixtral"], seed=1)
+    message = refusal(next_phase(trained, model=other, output_dir=tmp_path / "next"))
+    assert "other weights" in message
+    train(next_phase(trained, model=re.search(r"or --model (\S+)\.$", message)[1], output_dir=tmp_path / "next"))
+    alone = shutil.copytree(trained / "run/checkpoint-2", tmp_path / "inside/start")
+    train(next_phase(trained, init_from=alone, output_dir=tmp_path / "inside", save_total_limit=1, save_steps=1))
+    for name in ("next", "inside"):
+        assert same_tensors(tmp_path / name / "final", trained / "run/final")
+    assert same_tensors(alone, trained / "run/checkpoint-2")
+
+
+def test_a_trained_router_bias_is_not_narrowed_once_it_stops_moving(tmp_path):
+    model = save_model(tmp_path / "model", FAMILIES["deepseek_v3"], dtype=torch.bfloat16)
+    first_run(model, tmp_path, router_bias_rate=0.001, max_steps=2)
+    options = next_phase(tmp_path, router_bias_rate=0, max_steps=1)
+    train(options | {"model": re.search(r"Give --model (\S+),", refusal(options))[1]})
+    before, after = (load_tensors(tmp_path / name) for name in ("run/checkpoint-2", "next/final"))
+    biases = [name for name in before if name.endswith("correction_bias")]
+    assert biases and all(torch.equal(before[name], after[name]) for name in biases)
+
+
+def test_what_is_no_usable_checkpoint_is_refused_and_nothing_is_lost(tmp_path, trained):
+    run = trained / "run"
+    before = snapshot(run)
+    options = next_phase(trained, output_dir=tmp_path / "next")
+    for resume in (False, True):
+        assert "belongs to the run in --output-dir" in refusal(options | {"output_dir": run, "resume": resume})
+    assert f"such as {run / 'checkpoint-4'}" in refusal(options | {"init_from": run})
+    assert "no optimizer state" in refusal(options | {"init_from": run / "final"})
+    assert "does not exist" in refusal(options | {"init_from": run / "checkpoint-3"})
+    damaged = shutil.copytree(run / "checkpoint-2", tmp_path / "damaged")
+    assert "did not start from" in refusal(options | {"init_from": damaged, "output_dir": run, "resume": True})
+    (damaged / "trainer/mean/model.safetensors").write_bytes(b"")
+    assert re.search("mean/model.safetensors has 0 bytes.*--init-from", refusal(options | {"init_from": damaged}))
+    assert snapshot(run) == before and not (tmp_path / "next").exists()
+    with pytest.raises(UserError, match="Session cannot have --init-from"):
+        headrace.Session(Options(model=str(run / "final"), init_from=str(run / "checkpoint-2")))
+
+
+def test_before_the_run_eval_scores_the_checkpoint(tmp_path, trained, folders, capsys):
+    options = next_phase(trained, model=folders("mixtral"), output_dir=tmp_path / "next")
+    (tmp_path / "run.yaml").write_text(Options(**options).to_yaml(only_given=True))
+    assert main(["eval", str(tmp_path / "run.yaml")]) == 0
+    assert f"Scored {trained / 'run/checkpoint-2'} on" in capsys.readouterr().out
