@@ -58,13 +58,16 @@ def our_dpo(options: Options, pairs: list[dict[str, list[int]]]) -> float:
         attach(*arguments)
         taken.append(time.perf_counter() - began)
 
-    options = replace(options, data=pairs, objective="dpo", examples_per_row=2, train_tokens=("none",))
+    options = replace(options, data=pairs, objective="dpo", train_tokens=("none",))
     with mock.patch.object(Reference, "attach", timed):
         _timed_steps(replace(options, max_steps=WARMUP_STEPS + 1), "warm")
         return _timed_steps(options, "dpo") + taken[-1] / (options.max_steps or 1)
 
 
-def their_dpo(options: Options, pairs: list[dict[str, list[int]]], at_once: int, recompute: bool) -> float:
+def their_dpo(
+    options: Options, pairs: list[dict[str, list[int]]], at_once: int, recompute: bool, compiled: bool = False
+) -> float:
+    """The seconds of TRL's step, in a run that takes each of `pairs` once."""
     import datasets
     import peft
     import tokenizers
@@ -83,6 +86,9 @@ def their_dpo(options: Options, pairs: list[dict[str, list[int]]], at_once: int,
             config, dtype=run_config.dtype, experts_implementation="grouped_mm"
         )
 
+    for layer in model.model.layers if compiled else ():
+        layer.compile()
+
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if run_config.device.type == "cuda":
@@ -94,7 +100,7 @@ def their_dpo(options: Options, pairs: list[dict[str, list[int]]], at_once: int,
         max_steps=options.max_steps,
         max_length=options.sequence_length,
         per_device_train_batch_size=at_once,
-        gradient_accumulation_steps=2 * options.batch_sequences // at_once,
+        gradient_accumulation_steps=len(pairs) // (options.max_steps or 1) // at_once,
         gradient_checkpointing=recompute,
         use_cpu=run_config.device.type == "cpu",
         save_strategy="no",
@@ -123,7 +129,7 @@ def session_step(options: Options) -> float:
 def compare(options: Options, vocabulary: int, peers: list[tuple[int, bool]]) -> None:
     """Prints the speeds. Each of `peers` is TRL's micro-batch size, and whether it checkpoints activations."""
     pairs, count = make_pairs(options, vocabulary), 2 * options.batch_sequences
-    ours = our_dpo(options, pairs)
+    ours = our_dpo(replace(options, examples_per_row=2, share_prefixes=False), pairs)
     print(f"headrace DPO: {count / ours:,.1f} pairs/s", flush=True)
     tokens, fused, apart = (
         options.batch_sequences * options.sequence_length,
