@@ -15,6 +15,7 @@ from headrace.errors import UserError
 from headrace.planner.hardware import load_hardware
 from headrace.runtime.moe.message_dispatchers import PeerDispatcher
 from tests.ranks import on_ranks
+from tests.runtime.moe import deepep_imitation
 
 
 @pytest.mark.usefixtures("forked_ranks")
@@ -58,7 +59,37 @@ def without_peers(world, folder):
     return text.getvalue()
 
 
-def test_ranks_that_cannot_share_memory_leave_that_exchange_out(tmp_path):
+def test_ranks_that_can_neither_share_memory_nor_run_deepep_leave_those_exchanges_out(tmp_path):
     text, _ = on_ranks(2, without_peers, tmp_path)
-    assert text.count("--exchange peer") == text.count("and so is left out") == 1
+    assert text.count("--exchange peer") == len(re.findall("--exchange peer.* and so is left out", text)) == 1
+    assert text.count("--exchange deepep") == len(re.findall("--exchange deepep.* and so is left out", text)) == 1
     assert (tmp_path / "hardware.yaml").exists()
+
+
+def with_deepep(world, folder):
+    deepep_imitation.install()
+    with redirect_stdout(io.StringIO()) as text:
+        run_bench(Options(device="cpu", output_dir=str(folder / "sound")))
+    combine = deepep_imitation.Buffer.combine
+    deepep_imitation.Buffer.combine = lambda self, x, *rest, **more: combine(self, x.roll(world.rank, 0), *rest, **more)
+    with pytest.raises(UserError, match=r"--exchange deepep, the .* is off by"):
+        run_bench(Options(device="cpu", output_dir=str(folder / "faulty")))
+    return text.getvalue()
+
+
+def assert_checks_and_times_deepep(text):
+    print(text)
+    (error,), times = (line.split() for line in re.findall(r"--exchange deepep  +(.*)", text))
+    assert float(error) < 2e-2 and len(times) == 3
+
+
+@pytest.mark.exhaustive
+def test_it_checks_deepep_against_the_all_to_all_and_times_it(tmp_path):
+    assert_checks_and_times_deepep(on_ranks(2, with_deepep, tmp_path)[0])
+
+
+@pytest.mark.gpu
+def test_it_takes_the_real_deepep_where_that_is_installed(tmp_path, capfd):
+    pytest.importorskip("deep_ep")
+    assert main(["bench", "--nproc", "2", "--output-dir", str(tmp_path)]) == 0
+    assert_checks_and_times_deepep(capfd.readouterr().out)

@@ -277,8 +277,8 @@ class Options:
     cp: int | None = _option(
         "Placement", FREE, None, "context parallelism: ranks that each sequence is split over (default: 1)", least=1
     )
-    exchange: Literal["collective", "peer"] = _option(
-        "Placement", FREE, "collective", "the token dispatcher: all-to-all, or direct writes into the peers' memory"
+    exchange: Literal["collective", "peer", "deepep"] = _option(
+        "Placement", FREE, "collective", "the token dispatcher: all-to-all, writes into the peers' memory, or DeepEP"
     )
     offload: bool | None = _option(
         "Placement",

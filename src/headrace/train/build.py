@@ -41,6 +41,7 @@ from headrace.planner.search import can_fit, search
 from headrace.planner.strategy import Strategy
 from headrace.runtime.device import choose_device
 from headrace.runtime.distributed.context import DistContext
+from headrace.runtime.moe.build import check_deepep, check_exchange
 from headrace.runtime.parallelize import check_context_parallel
 from headrace.runtime.storage import Storage
 from headrace.schedule.mesh import Mesh, choose_mesh
@@ -119,7 +120,10 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
         aux_loss_coef=aux_loss_coef,
         freeze=tuple(sorted(set(options.freeze))),
     )
-    return replace(origin, spec=spec), PlanRequest(options, spec, mesh, machine, training)
+    request = PlanRequest(options, spec, mesh, machine, training)
+    if options.exchange == "deepep" and (training or mesh.ep > 1):  # One GPU may evaluate a cluster's run.yaml.
+        check_deepep(world, mesh, spec, device)
+    return replace(origin, spec=spec), request
 
 
 def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> RunData:
@@ -255,6 +259,7 @@ def leanest_mesh(options: Options, spec: Spec, ranks: int, ranks_per_node: int) 
     """The mesh with the axes that are given, which otherwise takes the least memory."""
     mesh = choose_mesh(ranks, ranks_per_node, spec.experts, *options.axes)
     check_context_parallel(spec, mesh)
+    check_exchange(options, spec, mesh)
     return mesh
 
 

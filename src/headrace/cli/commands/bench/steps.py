@@ -1,10 +1,12 @@
 """Whole steps on random tokens: their gradients beside those of one rank, and their time."""
 
 import math
+import re
 import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,23 +23,26 @@ from headrace.planner.search import simulated_seconds
 from headrace.runtime.distributed.context import DistContext
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.plan import COMPUTE, Communicator
-from headrace.train.build import build_config, load_state
+from headrace.train.build import build_config, load_state, open_run
 from headrace.train.run_config import RunConfig
 
-MOST_ERROR = 1e-4
+MOST_ERROR = {"float32": 1e-4, "bfloat16": 2e-2}
 _WARM_UP = 2  # steps
 _TIMED = 6
 
 
-def placements(options: Options, world: DistContext, hardware: Hardware, peer: bool) -> list[Options]:
+def placements(options: Options, world: DistContext, hardware: Hardware, exchanges: Sequence[str]) -> list[Options]:
     """The placements to try: sharded experts, and then experts that are split within a node, with each exchange."""
-    ranks = world.size
-    node = hardware.ranks_per_node(world.size)
-    sharded = replace(options, gtp=ranks, ep=1, egtp=ranks)
-    if node == 1:
+    sharded = replace(options, gtp=world.size, ep=1, egtp=world.size)
+    if hardware.ranks_per_node(world.size) == 1:
         return [sharded]
-    split = replace(sharded, ep=node, egtp=ranks // node)
-    return [sharded, split, replace(split, exchange="peer")] if peer else [sharded, split]
+    return [sharded, *(split_experts(options, world, hardware, exchange) for exchange in exchanges)]
+
+
+def split_experts(options: Options, world: DistContext, hardware: Hardware, exchange: Any) -> Options:
+    """The placement with the experts split within a node."""
+    node = hardware.ranks_per_node(world.size)
+    return replace(options, gtp=world.size, ep=node, egtp=world.size // node, exchange=exchange)
 
 
 def why_no_peers(world: DistContext, hardware: Hardware, device: torch.device) -> str | None:
@@ -51,6 +56,16 @@ def why_no_peers(world: DistContext, hardware: Hardware, device: torch.device) -
         world.symmetric_buffer(group, 1, device)
     except UserError as error:
         reason = str(error).partition(". Keep")[0]
+    return next(filter(None, world.all_gather_object(reason)), None)
+
+
+def why_no_deepep(options: Options, world: DistContext) -> str | None:
+    """The reason why a run with these options, which ask for DeepEP, would be refused. All ranks must call it."""
+    reason = None
+    try:
+        open_run(options, world, training=True)
+    except UserError as error:
+        reason = re.split(r"\. (?=Install|Use|Build|Change|It needs)", str(error))[0]
     return next(filter(None, world.all_gather_object(reason)), None)
 
 
@@ -78,15 +93,25 @@ def _gradients(options: Options, world: DistContext) -> tuple[Mesh, float, dict[
 
 def compare_with_one_rank(options: Options, world: DistContext) -> tuple[Mesh, str, float]:
     """The loss or gradient that is furthest off on any rank, and its relative error. Each also takes the step alone."""
+    alone = replace(options, nproc=1, gtp=1, ep=1, egtp=1, exchange="collective")
+    return _compare(options, world, alone, DistContext())
+
+
+def compare_with_all_to_all(options: Options, world: DistContext) -> tuple[Mesh, str, float]:
+    """The same against the default exchange on the same mesh, for bf16, in which one rank would route otherwise."""
+    return _compare(options, world, replace(options, exchange="collective"), world)
+
+
+def _compare(
+    options: Options, world: DistContext, reference: Options, its_world: DistContext
+) -> tuple[Mesh, str, float]:
     mesh, loss, parts = _gradients(options, world)
-    _, expected, wholes = _gradients(
-        replace(options, nproc=1, gtp=1, ep=1, egtp=1, exchange="collective"), DistContext()
-    )
+    _, expected, wholes = _gradients(reference, its_world)
     errors = [(abs(loss - expected) / expected, "the loss")]
     for name, (first, part) in parts.items():
-        whole = wholes[name][1]
-        error = (part - whole[first:][: len(part)]).norm() / whole.norm()
-        errors.append((error.item(), f"the gradient of {name}"))
+        start, whole = wholes[name]
+        difference = (part - whole[first - start :][: len(part)]).norm()
+        errors.append(((difference / whole.norm()).item() if difference else 0.0, f"the gradient of {name}"))
     error, name = max(
         max(world.all_gather_object([(math.inf if math.isnan(x) else x, name) for x, name in errors]), key=max)
     )

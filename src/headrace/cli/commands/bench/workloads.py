@@ -21,3 +21,5 @@ LIGHT = TIMED | {"vocab_size": 256, "hidden_size": 64, "num_attention_heads": 4,
 LIGHT |= {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 # With a shared expert, which runs while tokens travel. Three layers make every chain use a buffer again.
 CHECKED = LIGHT | {"model_type": "qwen2_moe", "num_hidden_layers": 3, "shared_expert_intermediate_size": 32}
+# The narrowest tokens that DeepEP takes.
+DEEPEP_WIDTH = {"hidden_size": 256}
