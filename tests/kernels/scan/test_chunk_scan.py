@@ -1,5 +1,7 @@
 """The chunked scan, in its reference and in Triton, against the definition token by token."""
 
+from itertools import islice, pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -27,8 +29,11 @@ def flat(rows, device="cpu"):
 
 
 def random_trees(seed, sequences, seq_len, device="cpu"):
+    """Sequences of four branches or more."""
     random = np.random.default_rng(seed)
-    return forest_of([random_row(random, seq_len, 150, CHUNK) for _ in range(sequences)], seq_len, CHUNK, device)
+    candidates = iter(lambda: random_row(random, seq_len, 150, CHUNK), None)
+    branching = (row for row in candidates if sum(0 < b[0] < a[1] for a, b in pairwise(row)) >= 4)
+    return forest_of(list(islice(branching, sequences)), seq_len, CHUNK, device)
 
 
 def operands(forest, groups, heads, key_size, value_size, delta, dtype):
@@ -81,7 +86,7 @@ def assert_matches(function, layout, sizes, delta, dtype, tolerance):
 
 @pytest.mark.parametrize("delta", [True, False])
 def test_the_reference_follows_the_definition(delta):
-    for layout in flat(AWKWARD), random_trees(0, 2, 600):
+    for layout in flat(AWKWARD), random_trees(0, 2, 650):
         assert_matches(chunk_scan.__wrapped__, layout, (2, 4, 6, 10), delta, torch.float32, 1e-5)
 
 

@@ -71,7 +71,7 @@ def _scan(x: ScanInputs, forest: Forest, scale: float, delta_rule: bool) -> Tens
 
     state = values.new_zeros(sequences, heads, keys.shape[-1], values.shape[-1])
     states = []  # after each chunk, and before the first
-    outs = []
+    outs: list[Tensor] = []
     for q, k, v, beta, decay_mask, decay_in in zip(queries, keys, values, betas, decay_masks, decays_in, strict=True):
         if forest.forks:
             states.append(state)
