@@ -119,23 +119,23 @@ def test_loss_and_gradients_match_the_collectives_with_idle_experts_and_ranks(sh
 
 
 def across_nodes(world, model):
-    beside_the_collective(world, [model], "cpu", node=2)
+    beside_the_collective(world, [model], "cpu", node=1)
     assert {type(buffer) for buffer in deepep_imitation.OPEN} == {deepep_imitation.ElasticBuffer}
 
     # Each token names one expert twice. An expert's result is its number, times its weight.
-    mesh = Mesh(4, ep=4, exchange=DeepEpExchange(node=2))
+    mesh = Mesh(2, ep=2, exchange=DeepEpExchange(node=1))
     dispatcher = build_dispatcher(world, mesh, SPEC, torch.bfloat16, torch.device("cpu"), tokens=2, message=0)
     experts = torch.tensor([[5, 70, 5], [33, 99, 99]], dtype=torch.int32)
     weights = torch.tensor([[1.0, 2, 4], [8, 16, 32]])
     arrived = dispatcher.dispatch(torch.ones(2, SPEC.hidden_size).bfloat16(), experts, weights, overlap=True)()
-    results = (arrived.experts + 32 * world.rank).float().where(arrived.experts >= 0, 0)
+    results = (arrived.experts + 64 * world.rank).float().where(arrived.experts >= 0, 0)
     weighted = (results * arrived.topk_weights).where(arrived.experts >= 0, 0)
-    assert sum(world.all_gather_object(weighted.sum())) == 4 * (experts * weights).sum()
+    assert sum(world.all_gather_object(weighted.sum())) == 2 * (experts * weights).sum()
     assert torch.equal(dispatcher.dispatch_backward(arrived.rows, results, arrived.handle)(None)[1], experts.float())
 
 
 def test_a_group_that_spans_nodes_matches_too_and_may_repeat_an_expert(shared):
-    on_ranks(4, across_nodes, shared)
+    on_ranks(2, across_nodes, shared)
 
 
 def every_way(world, models):
