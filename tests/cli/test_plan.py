@@ -11,7 +11,7 @@ from headrace.cli import main
 from headrace.cli.commands.plan.forecast import make_forecast
 from headrace.config import Options
 from headrace.planner.hardware import load_hardware
-from tests.tiny import MODELS, UNLIKE_FAMILIES_THEN_THE_REST, exhaustive
+from tests.tiny import MODELS, UNLIKE_FAMILIES_THEN_THE_REST, documents, exhaustive, write_jsonl
 
 CONFIG = {
     "model_type": "mixtral",
@@ -133,6 +133,42 @@ def test_the_text_says_that_it_is_simulated_and_whether_it_fits(plan):
     assert plan("--json", *huge)["fits"] is False
 
 
+def test_it_says_what_it_does_while_it_works_but_not_in_the_answer(config, capsys):
+    assert main(["plan", "--model", str(config), "--json", *map(str, ONE_ROW_EACH)]) == 0
+    out, error = capsys.readouterr()
+    assert json.loads(out)["fits"] and "Searching for the fastest way to run on 2 GPUs" in error
+
+
+def test_mfu_counts_the_models_own_flops_and_no_recompute(plan):
+    times = plan("--json", *ONE_ROW_EACH, "--recompute", "--hardware", "a100")["simulated"]
+    per_token = 6 * (ATTENTION + 4 * 16 + TABLE + EXPERTS // 2) + 12 * 16 * 5
+    assert times["mfu"] == pytest.approx(20 * per_token / times["step_s"] / (2 * 312e12), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("length", "steps"),
+    [((), None), (("--max-steps", 7), 7), (("--token-budget", 201), 11), (("--data", "absent.jsonl"), None)],
+)
+def test_the_runs_time_is_that_of_its_steps(plan, length, steps):
+    times = plan("--json", *ONE_ROW_EACH, *length)["simulated"]
+    assert (times["steps"], times["run_s"]) == (steps, steps and steps * times["step_s"])
+
+
+@pytest.mark.parametrize(("length", "steps"), [(("--epochs", 3), 18), (("--token-budget", 140), 10)])
+def test_the_data_gives_the_steps_that_training_takes(plan, tmp_path, length, steps):
+    data = write_jsonl(tmp_path / "data.jsonl", documents([7] * 12, vocab=33))
+    assert f"whole run, {steps} steps" in plan(*ONE_ROW_EACH, "--data", data, *length)
+
+
+def test_a_nodes_host_memory_is_that_of_its_ranks_and_can_be_stated(plan):
+    offloading = ("--nproc", 16, "--gtp", 16, "--ep", 4, "--global-batch-size", 16, "--offload", "--hardware", "h100")
+    assumed, stated = (plan("--json", *offloading, *more) for more in ((), ("--host-memory", "2TiB")))
+    held = sum(size for kind, size in assumed["host_memory_bytes"].items() if kind != "available")
+    assert assumed["node"] == {"ranks": 8, "host_bytes": 8 * held, "host_available": 960 << 30, "assumed": True}
+    assert stated["node"] == assumed["node"] | {"host_available": (2048 - 8 * 4) << 30, "assumed": False}
+    assert held and "State yours with --host-memory" in plan(*offloading)
+
+
 def test_the_timeline_ends_with_the_step(plan, tmp_path):
     step = plan("--json", *ONE_ROW_EACH, "--timeline", tmp_path / "trace.json")["simulated"]["step_s"]
     last = json.loads((tmp_path / "trace.json").read_text())["traceEvents"][-1]
@@ -144,7 +180,8 @@ def test_the_manual_lists_every_key_of_the_json(plan):
         return {*value, *(key for inner in value.values() for key in keys(inner))} if isinstance(value, dict) else set()
 
     manual = (Path(__file__).parents[2] / "docs" / "planning.md").read_text().partition("## JSON")[2]
-    assert keys(plan("--json")) <= set(re.findall(r"`(\w+)`", manual.partition("\n## ")[0]))
+    summary = plan("--json", "--recompute")
+    assert keys(summary) | set(summary["speedups"][0]) <= set(re.findall(r"`(\w+)`", manual.partition("\n## ")[0]))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from headrace.config import Options
 from headrace.planner import machine as machines
 from headrace.planner.advice import explain_no_fit, smallest_strategy
 from headrace.planner.hardware import load_hardware
-from headrace.planner.machine import _shortest_plan, with_communicators
+from headrace.planner.machine import _shortest_plan, less_communicators
 from headrace.planner.offload_policy import offload_everything
 from headrace.planner.search import candidates, search
 from headrace.runtime.distributed import nccl
@@ -49,7 +49,7 @@ def test_what_is_connected_covers_whatever_plan_is_chosen(mesh, options):
 def test_plan_counts_each_communicator_and_each_peer_of_the_exchange(mesh, communicators, peers):
     hardware = replace(load_hardware("h100"), nccl_communicator_gib=1, nccl_peer_gib=0.125)
     bare = machines.described_machine(hardware, mesh.ranks)
-    counted = with_communicators(bare, Options(), SPEC, mesh)
+    counted = less_communicators(bare, _shortest_plan(Options(), SPEC, mesh, training=True))
     assert bare.available - counted.available == (communicators + peers / 8) * GIB
 
 

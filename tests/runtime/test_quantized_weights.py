@@ -191,11 +191,14 @@ def test_a_bare_run_of_the_first_release_resumes_on_the_unquantised_weights_that
     assert inherit(Options(), migrate(stored | {"kept": {}}, tmp_path)).weight_format == "native"
 
 
-def test_plan_names_4_bits_where_experts_wait_on_the_host(capsys):
-    def said(*flags):
-        model = Path(__file__).parents[2] / "benchmarks" / "qwen3-30b-a3b.json"
-        assert main(["plan", "--model", str(model), "--lora-rank", "8", "--hardware", "h100", *flags]) == 0
-        return "--weight-format nvfp4 holds" in capsys.readouterr().out
+def test_plan_names_4_bits_where_experts_wait_on_the_host(tmp_path, capsys):
+    model = tmp_path / "config.json"
+    config = json.loads((Path(__file__).parents[2] / "benchmarks" / "qwen3-30b-a3b.json").read_text())
+    model.write_text(json.dumps(config | {"num_hidden_layers": 4, "vocab_size": 12672}))
 
-    assert said("--gpu-memory", "24GiB")
-    assert not said("--gpu-memory", "24GiB", "--weight-format", "nvfp4")
+    def said(*flags):
+        assert main(["plan", "--model", str(model), "--lora-rank", "8", "--hardware", "h100", *flags]) == 0
+        return "--weight-format nvfp4" in capsys.readouterr().out
+
+    assert said("--gpu-memory", "5GiB")
+    assert not said("--gpu-memory", "5GiB", "--weight-format", "nvfp4")

@@ -182,11 +182,6 @@ def connect_ranks(
     world.connect(_shortest_plan(options, spec, mesh, training), device)
 
 
-def with_communicators(machine: Machine, options: Options, spec: Spec, mesh: Mesh) -> Machine:
-    """The machine less an estimate of NCCL's memory, for a training run whose ranks are not there to be measured."""
-    return less_communicators(machine, _shortest_plan(options, spec, mesh, training=True))
-
-
 def less_communicators(machine: Machine, plan: Plan) -> Machine:
     """The machine less an estimate of NCCL's memory, for a run whose ranks are not there to be measured."""
     mesh = plan.mesh

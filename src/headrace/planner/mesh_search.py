@@ -73,7 +73,8 @@ def expert_meshes(request: PlanRequest) -> list[Mesh]:
     return list(dict.fromkeys(meshes))
 
 
-def _has_choice(request: PlanRequest) -> bool:
+def has_choice(request: PlanRequest) -> bool:
+    """Whether the run has more than one mesh to choose from."""
     return request.mesh.ranks > 1 and request.options.mesh_is_open
 
 
@@ -86,7 +87,7 @@ def choose(request: PlanRequest) -> Choice:
     """
     model = request.build_model(torch.device("cpu"))
     best = choose_on(request, request.mesh, model)
-    if not _has_choice(request):
+    if not has_choice(request):
         return best
     best = _best(request, model, best, expert_meshes(request))
     return _best(request, model, best, [replace(best.request.mesh, gtp=size) for size in group_sizes(request)])
@@ -94,4 +95,4 @@ def choose(request: PlanRequest) -> Choice:
 
 def fastest_mesh(request: PlanRequest) -> Mesh:
     """The mesh of `choose`, for a run that measures NCCL's memory before it searches for its strategy."""
-    return choose(request).request.mesh if _has_choice(request) else request.mesh
+    return choose(request).request.mesh if has_choice(request) else request.mesh

@@ -1,76 +1,135 @@
 """The forecast of `headrace plan`: the plan that training would run, verified and simulated."""
 
-import sys
 from dataclasses import dataclass, replace
 
 import torch
 
 from headrace.checkpoint.read.source import Source
-from headrace.cli.commands.output import write_lines
 from headrace.config import Options
-from headrace.data.blend import open_data
-from headrace.data.read.notes import describe_skipped
-from headrace.data.shape import Shape, choose_shape
-from headrace.errors import printable
-from headrace.planner.advice import explain_no_fit, nvfp4_hint, smallest_strategy
+from headrace.data.read.notes import counted
+from headrace.data.shape import Shape, count_steps
+from headrace.errors import UserError
+from headrace.model.build import Model
+from headrace.model.spec import Spec
+from headrace.planner.advice import explain_no_fit, smallest_strategy
 from headrace.planner.hardware import Hardware, load_hardware
-from headrace.planner.machine import Machine, described_machine, this_machine, with_communicators
-from headrace.planner.mesh_search import fastest_mesh
+from headrace.planner.machine import Machine, described_machine, this_machine
+from headrace.planner.mesh_search import choose
 from headrace.planner.request import PlanRequest
-from headrace.planner.search import search
 from headrace.planner.simulate import Simulation, simulate
 from headrace.planner.strategy import Strategy
 from headrace.runtime.distributed.context import DistContext
+from headrace.runtime.streams import gc_paused
 from headrace.schedule.verify import verify
-from headrace.train.build import leanest_mesh
+from headrace.train.build import leanest_mesh, load_data
+from headrace.train.logs.display import Display
 from headrace.train.model_source import ModelSource, open_model
+from headrace.train.run_config import RunData
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Forecast:
-    options: Options
-    machine: Machine
+    """A run as it would go on ranks that are only described."""
+
+    request: PlanRequest  # It has the chosen mesh.
+    bare_machine: Machine  # before that mesh's communicators
+    host_is_assumed: bool
+    model: Model
+    data: RunData | None
     strategy: Strategy
     simulation: Simulation
     obstacle: str | None  # Why it does not fit. The strategy is then the smallest.
-    hint: str | None  # What would make it quicker.
+
+    @property
+    def options(self) -> Options:
+        return self.request.options
+
+    @property
+    def tokens_per_s(self) -> float:
+        return step_tokens(self.options) / self.simulation.step
+
+    @property
+    def mfu(self) -> float:
+        """The model FLOPs utilisation, as a run logs it."""
+        flops = self.model.flops(self.options.sequence_length)
+        return self.tokens_per_s * flops / (self.request.mesh.ranks * self.bare_machine.hardware.bf16_tflops * 1e12)
+
+    def steps(self, options: Options) -> int | None:
+        """The length of the run under these options, if they or the data give it."""
+        if self.data:
+            return count_steps(options, self.data.rows)
+        if options.token_budget:
+            return -(-options.token_budget // step_tokens(options))
+        return options.max_steps
 
 
-def _machine(hardware: Hardware | None, ranks: int) -> Machine:
-    if hardware is None and torch.cuda.is_available():
-        return this_machine(torch.device("cuda"), DistContext(), ranks, min(ranks, torch.cuda.device_count()))
-    return described_machine(hardware or load_hardware("h100"), ranks)
+def step_tokens(options: Options) -> int:
+    """The tokens of a step whose rows are full."""
+    return options.batch_sequences * options.sequence_length
 
 
-def _shape(options: Options, origin: ModelSource) -> Shape:
-    """The shape of the batches as training would choose it. Without data it is the usual one."""
-    if not options.data or (options.seq_len and options.global_batch_size):
-        return Shape(options)
-    dataset, eval_dataset = open_data(options, origin.spec.vocab_size, lambda: origin.source.tokenizer)
-    shape = choose_shape(options, dataset, eval_dataset, origin.spec.config.max_position_embeddings, training=True)
-    skipped = describe_skipped(dataset.skipped + (eval_dataset.skipped if eval_dataset else []))
-    write_lines(sys.stderr, (f"warning: {printable(sentence)}" for sentence in skipped))
-    return shape
-
-
-def make_forecast(asked: Options, hardware: Hardware | None) -> Forecast:
-    """Plans as a run does, but for ranks that are only described, and without any file of weights."""
-    origin = open_model(asked, Source(asked.model, asked.tokenizer if asked.data else None, asked.revision))
-    shape = _shape(replace(asked, **origin.lora_options, device="cuda"), origin)
-    options = shape.options
+def plan_request(options: Options, spec: Spec, machine: Machine) -> PlanRequest:
+    """The request from which the mesh search starts."""
     ranks = options.nproc or 1
-    machine = _machine(hardware, ranks)
-    mesh = leanest_mesh(options, origin.spec, ranks, machine.hardware.ranks_per_node(ranks))
-    mesh = fastest_mesh(PlanRequest(options, origin.spec, mesh, machine))
-    machine = with_communicators(machine, options, origin.spec, mesh)
-    request = PlanRequest(options, origin.spec, mesh, machine)
-    strategy = search(request)
-    obstacle = None
-    if strategy is None:
-        strategy = smallest_strategy(request)
-        obstacle = shape.explain(explain_no_fit(request, strategy))
-    stalls = verify(strategy.plan)
-    if stalls:
-        raise AssertionError(f"The plan would stall: {stalls[0]}")
-    simulation = simulate(strategy.plan, machine.hardware, strategy.costs)
-    return Forecast(options, machine.within(options), strategy, simulation, obstacle, nvfp4_hint(request, strategy))
+    mesh = leanest_mesh(options, spec, ranks, machine.hardware.ranks_per_node(ranks))
+    return PlanRequest(options, spec, mesh, machine)
+
+
+def _machine(options: Options, hardware: Hardware | None) -> Machine:
+    """The machine of the hardware's table, or else this one. --host-memory replaces the host memory of either."""
+    ranks = options.nproc or 1
+    if hardware:
+        machine = described_machine(hardware, ranks)
+    else:
+        machine = this_machine(torch.device("cuda"), DistContext(), ranks, min(ranks, torch.cuda.device_count()))
+    is_stated = options.host_memory and not machine.unified
+    return replace(machine, host=machine.stated_host(options)) if is_stated else machine
+
+
+def _read_data(origin: ModelSource, request: PlanRequest, display: Display) -> RunData | None:
+    """The data, where it decides the shape of the batches or the number of steps."""
+    options = request.options
+    has_shape = options.seq_len and options.global_batch_size
+    if not options.data or (has_shape and options.max_steps):
+        return None
+    try:
+        options.check_lists()
+        return load_data(origin, request, display)
+    except UserError as error:
+        if not has_shape:
+            raise
+        # A cluster's run is often planned on a machine without its files.
+        display.warn(f"The data cannot be read, so it does not count toward the run's time. {error}")
+        return None
+
+
+def make_forecast(asked: Options, hardware: Hardware | None, display: Display | None = None) -> Forecast:
+    """Plans as a run does, but for ranks that are only described, and without any file of weights."""
+    display = display or Display(rank=1)  # which shows nothing
+    origin = open_model(asked, Source(asked.model, asked.tokenizer if asked.data else None, asked.revision))
+    options = replace(asked, **origin.lora_options, device="cuda")
+    hardware = hardware or (None if torch.cuda.is_available() else load_hardware("h100"))
+    machine = _machine(options, hardware)
+    data = _read_data(origin, plan_request(options, origin.spec, machine), display)
+    shape = data.shape if data else Shape(options)
+    request = plan_request(shape.options, origin.spec, machine)
+    model = request.build_model(torch.device("cpu"))
+
+    with display.phase(f"Searching for the fastest way to run on {counted(options.nproc or 1, 'GPU')}"), gc_paused():
+        choice = choose(request)
+        strategy = choice.strategy or smallest_strategy(choice.request)
+        obstacle = None if choice.strategy else shape.explain(explain_no_fit(choice.request, strategy))
+        stalls = verify(strategy.plan)
+        if stalls:
+            raise AssertionError(f"The plan would stall: {stalls[0]}")
+        simulation = simulate(strategy.plan, machine.hardware, strategy.costs)
+    return Forecast(
+        request=choice.request,
+        bare_machine=machine,
+        host_is_assumed=hardware is not None and not options.host_memory,
+        model=model,
+        data=data,
+        strategy=strategy,
+        simulation=simulation,
+        obstacle=obstacle,
+    )

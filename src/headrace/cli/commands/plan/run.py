@@ -2,13 +2,13 @@
 
 import json
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
 from headrace.errors import UserError
 from headrace.planner.hardware import load_hardware
-from headrace.planner.simulate import trace
 
 
 def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_json: bool) -> None:
@@ -20,9 +20,17 @@ def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_j
 
     # Not at the top, so that the mistakes above show without the wait for torch.
     from headrace.cli.commands.plan.forecast import make_forecast
-    from headrace.cli.commands.plan.report import render, summarize
+    from headrace.cli.commands.plan.report import render
+    from headrace.cli.commands.plan.speedups import find_speedups
+    from headrace.cli.commands.plan.summary import summarize
+    from headrace.planner.simulate import trace
+    from headrace.train.logs.display import Display
 
-    forecast = make_forecast(options, gpu)
+    with redirect_stdout(sys.stderr):  # Progress stays out of the answer, which a program may read.
+        display = Display(rank=0)
+        forecast = make_forecast(options, gpu, display)
+        with display.phase("Trying changes that might speed it", announce=not forecast.obstacle):
+            summary = summarize(forecast, find_speedups(forecast))
     if timeline is not None:
         try:
             timeline.expanduser().write_text(json.dumps(trace(forecast.strategy.plan, forecast.simulation)))
@@ -31,4 +39,4 @@ def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_j
                 f"Cannot write the timeline to {timeline}: {error.strerror}. "
                 "Give --timeline a file in a folder that exists and that you can write to."
             ) from error
-    write_lines(sys.stdout, [json.dumps(summarize(forecast)) if as_json else render(forecast)])
+    write_lines(sys.stdout, [json.dumps(summary) if as_json else render(forecast, summary)])
