@@ -254,7 +254,7 @@ COMMANDS = {
         options=_ALL_OPTIONS,
     ),
     "plan": Command(
-        summary="simulate a run from its config alone: memory, traffic, step time",
+        summary="simulate a run from its config alone: memory, time, speed-ups",
         usage="[RUN.yaml] --model M [options]",
         add_arguments=_plan_arguments,
         run=_plan,

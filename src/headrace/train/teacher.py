@@ -31,6 +31,7 @@ _SHARED = (
     "cp",
     "offload",
     "gpu_memory",
+    "host_memory",
     "deterministic",
     "share_prefixes",
 )
