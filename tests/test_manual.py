@@ -19,6 +19,7 @@ from benchmarks.workloads import WHOLE_MODELS, WORKLOADS
 from examples import grpo
 from headrace import cli
 from headrace.config import Options, flag, load_options
+from tests.data.corpora import write_corpus
 from tests.data.tiny import INST, PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
 from tests.tiny import FAMILIES, save_model
 
@@ -30,7 +31,7 @@ SHAPES = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": WORKLOADS["small-batch"].config,
     **WHOLE_MODELS,
     "HuggingFaceTB/SmolLM2-135M-Instruct": FAMILIES["llama"],
-    "recipes/pretrain.json": json.loads((ROOT / "recipes/pretrain.json").read_text()),
+    **{f"recipes/{path.name}": json.loads(path.read_text()) for path in ROOT.glob("recipes/*.json")},
 }
 # They install, download, measure or serve.
 OTHER_PROGRAMS = {".", "conda", "curl", "git", "head", "llama-server", "pip", "python", "python3"}
@@ -85,6 +86,10 @@ def desk(tmp_path, tiny, monkeypatch):
     for name in ("my-model", "my-teacher", *SHAPES):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).symlink_to(tiny / "config.json" if name.endswith(".json") else tiny)
+    Path("recipes/deepseek-v4.json").unlink()
+    Path("recipes/deepseek-v4.json").write_text(json.dumps(FAMILIES["deepseek_v4"]))
+    for name in ("corpus", "curated"):
+        write_corpus(Path(name), [range(n, n + 20) for n in range(24)])
     sums = [(f"{n} + {n}?", f"It is {2 * n}.") for n in range(24)]
     Path("chats.jsonl").write_text("".join(json.dumps(chat(*pair)) + "\n" for pair in sums))
     for name in ("train.jsonl", "test16.jsonl"):

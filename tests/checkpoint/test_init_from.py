@@ -49,6 +49,7 @@ def refusal(options):
         ("mixtral", {"optimizer_state": "8bit"}),
         ("mixtral", {"lora_rank": 2, "lora_dropout": 0.3, "train_tokens": ("5",)}),
         exhaustive("mixtral", {"optimizer_state": "bf16", "weight_format": "mxfp8"}),
+        exhaustive("mixtral", {"optimizer_state": "8bit", "optimizer": "muon", "offload": True}),
     ],
 )
 def test_with_nothing_changed_it_is_the_first_run_bit_for_bit(tmp_path, folders, name, more, capsys):
@@ -78,6 +79,44 @@ def test_a_refused_resume_names_it_and_the_new_run_resumes_once_the_checkpoint_i
     assert read_manifest(tmp_path / "next/checkpoint-4").progress.updates == 6
     assert f"init_from: {init_from}" in (tmp_path / "next/run.yaml").read_text()
     assert "did not start from" in refusal(options | {"init_from": tmp_path / "unbroken/checkpoint-2"})
+
+
+@pytest.mark.exhaustive
+def test_dpo_keeps_its_reference_and_a_sessions_checkpoint_serves_too(tmp_path):
+    model = save_model(tmp_path / "model", FAMILIES["mixtral"] | {"vocab_size": VOCAB_SIZE})
+    tiny_tokenizer(PLAIN).save_pretrained(model)
+    pairs = [{"prompt": f"{n} + {n}?", "chosen": str(2 * n), "rejected": "No."} for n in range(6)]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    first_run(model, tmp_path, objective="dpo", seq_len=64)
+    options = next_phase(tmp_path, data_cache=tmp_path / "empty")
+    assert "another model" in refusal(options | {"model": options["init_from"]})
+    train(options)
+    assert figures(tmp_path / "next") == [pytest.approx(x, rel=1e-4) for x in figures(tmp_path / "run")[2:]]
+
+    with headrace.Session(Options(model=str(model), device="cpu", seq_len=32)) as session:
+        session.forward_backward([{"input_ids": [5, 6, 7]}])
+        session.optim_step(0.01)
+        session.save(tmp_path / "saved")
+    ids = write_jsonl(tmp_path / "ids.jsonl", documents([9] * 4))
+    train(next_phase(tmp_path, init_from=tmp_path / "saved", data=ids, output_dir=tmp_path / "last", learning_rate=0))
+    assert same_tensors(tmp_path / "last/final", tmp_path / "saved")
+    assert read_manifest(tmp_path / "last/checkpoint-2").progress.updates == 3
+
+
+def test_a_bare_configs_tokenizer_stays_and_another_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(FAMILIES["mixtral"] | {"vocab_size": VOCAB_SIZE}))
+    for name in ("own", "other"):
+        tiny_tokenizer(PLAIN).save_pretrained(tmp_path / name)
+    rules = json.loads((tmp_path / "other/tokenizer.json").read_text())
+    vocabulary = rules["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (tmp_path / "other/tokenizer.json").write_text(json.dumps(rules))
+    first_run(tmp_path / "config.json", tmp_path, tokenizer=tmp_path / "own", max_steps=2)
+    options = next_phase(tmp_path, model=tmp_path / "config.json", max_steps=1)
+    assert "would read other text" in refusal(options | {"tokenizer": tmp_path / "other"})
+    (tmp_path / "run/run.yaml").unlink()
+    train(options)
+    assert (tmp_path / "next/final/tokenizer.json").read_bytes() == (tmp_path / "own/tokenizer.json").read_bytes()
 
 
 def test_a_ramp_of_the_batch_reads_no_row_twice(tmp_path, folders, monkeypatch, capsys):
@@ -177,7 +216,7 @@ def test_a_trained_router_bias_is_not_narrowed_once_it_stops_moving(tmp_path):
     model = save_model(tmp_path / "model", FAMILIES["deepseek_v3"], dtype=torch.bfloat16)
     first_run(model, tmp_path, router_bias_rate=0.001, max_steps=2)
     options = next_phase(tmp_path, router_bias_rate=0, max_steps=1)
-    train(options | {"model": re.search(r"Give --model (\S+),", refusal(options))[1]})
+    train(options | {"model": re.search(r"give --model (\S+),", refusal(options))[1]})
     before, after = (load_tensors(tmp_path / name) for name in ("run/checkpoint-2", "next/final"))
     biases = [name for name in before if name.endswith("correction_bias")]
     assert biases and all(torch.equal(before[name], after[name]) for name in biases)

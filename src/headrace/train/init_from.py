@@ -33,8 +33,8 @@ from headrace.train.run_config import RunConfig
 from headrace.train.token_rows import AUTO
 
 # They decide which tensors a checkpoint has, or what its moments mean.
-_MUST_STAY = ("optimizer", "optimizer_state", "dtype", "objective", "freeze")
-_MUST_STAY += ("lora_rank", "lora_alpha", "lora_targets", "train_tokens")
+_MUST_STAY = ["optimizer", "optimizer_state", "dtype", "objective", "freeze"]
+_MUST_STAY += ["lora_rank", "lora_alpha", "lora_targets", "train_tokens"]
 _PATHS = ("model", "tokenizer", "adapter", "chat_template", "teacher")
 
 
@@ -183,5 +183,5 @@ def check_model(checkpoint: Manifest, config: RunConfig, fingerprint: dict[str, 
     if before["options"]["router_bias_rate"] and any(entry.dtype != "F32" for entry in biases):
         raise UserError(
             "Without --router-bias-rate, the routers' trained biases would be saved in the 16 bits that "
-            f"{config.options.model} has for them. Give --model {folder}, which has them in fp32."
+            f"{config.options.model} has for them. Keep the rate, or give --model {folder}, which has fp32."
         )
