@@ -101,7 +101,9 @@ def _train(
     if teacher:
         config = config.reserving(teacher.nccl_bytes)
     lineage = Lineage.of(saved.run or {})
-    earlier = parent.folder if parent else next(iter(saved.progress)) if lineage.xxh3_64 else None
+    earlier = parent.folder if parent else None
+    if lineage.xxh3_64:  # The parent may be gone, and what the run has saved since has taken over its files.
+        earlier = next(iter(saved.progress))
     hf_assets = _export_assets(options, config, data, teacher, earlier)
     config = fetch_and_replan(config, data, display)
     folder = Path(config.options.output_dir)
@@ -265,9 +267,8 @@ def _show_ending(trainer: Trainer, stop_signal: int, exports: Sequence[Path], ol
     finished = trainer.finished
     if not stop_signal and finished < trainer.steps:
         display.say(f"A callback ended the run after step {finished}")
-    skipped = trainer.skipped
-    if skipped:
-        display.warn(f"{skipped} of {finished} steps changed nothing. Check the weights and the learning rate.")
+    if trainer.skipped:
+        display.warn(f"{trainer.skipped} of {finished} steps changed nothing. Check the weights and the learning rate.")
     if stop_signal:
         display.say(f"Stopped after step {finished}, which is saved. Pass --resume to go on.")
     elif exports:
