@@ -70,6 +70,8 @@ def held_out_losses(options: Options, seeds: Sequence[int], **changes: Any) -> l
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             result = fit(dataclasses.replace(options, output_dir=folder, seed=seed, eval_data=(), **changes))
             scoring = Options(model=str(result.model), data=options.eval_data, device=options.device, seq_len=SEQ_LEN)
+            if options.device == "cpu":  # It would take one short sequence at a time.
+                scoring = dataclasses.replace(scoring, micro_batch_size=BATCH)
             losses.append(evaluate(scoring).loss)
     return losses
 
@@ -106,10 +108,10 @@ def compare_precisions(table: Table, names: Sequence[str]) -> list[str]:
     return [name for name, mean in means.items() if not table.passes(mean, abs(mean / base - 1))]
 
 
-def compare_optimizers(table: Table) -> list[str]:
+def compare_optimizers(table: Table, rates: Sequence[float]) -> list[str]:
     """The variants of Muon that miss the bar. Their base is AdamW at its best rate."""
-    base = min(table.add(f"adamw {rate:g}", None, learning_rate=rate) for rate in RATES)
-    best, rate = min((table.add(f"muon {rate:g}", base, optimizer="muon", learning_rate=rate), rate) for rate in RATES)
+    base = min(table.add(f"adamw {rate:g}", None, learning_rate=rate) for rate in rates)
+    best, rate = min((table.add(f"muon {rate:g}", base, optimizer="muon", learning_rate=rate), rate) for rate in rates)
     in_8_bits = table.add(f"muon {rate:g}, 8bit", base, optimizer="muon", learning_rate=rate, optimizer_state="8bit")
     means = {"muon": best, "muon, 8bit": in_8_bits}
     return [name for name, mean in means.items() if not table.passes(mean, mean / base - 1)]
@@ -121,6 +123,7 @@ def main() -> None:
     parser.add_argument(
         "--rows", nargs="+", choices=[*ROWS, "muon"], default=[*ROWS, "muon"], help="each with its base"
     )
+    parser.add_argument("--rates", nargs="+", type=float, default=RATES, help="for AdamW and Muon")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--width", type=int, default=WIDTH, help="the model's hidden size")
     parser.add_argument("--device", choices=["cuda", "cpu"])
@@ -132,7 +135,7 @@ def main() -> None:
         )
         table = Table(options, arguments.seeds)
         missed = compare_precisions(table, precisions) if precisions else []
-        missed += compare_optimizers(table) if "muon" in arguments.rows else []
+        missed += compare_optimizers(table, arguments.rates) if "muon" in arguments.rows else []
     if missed:
         raise SystemExit(f"Missed the bar: {', '.join(missed)}")
 

@@ -30,6 +30,8 @@ CASES = [
     ("granitemoe", {"lora_rank": 8, "lora_targets": ALL_TARGETS, "train_tokens": ROW_TOKENS}),
     ("qwen2_moe", {"freeze": ("embedding", "layers:0", "attention"), "recompute": True}),
     ("granitemoe", {"freeze": ("router", "experts", "head")}),
+    ("gpt_oss", {"optimizer": "muon", "micro_batch_size": 4}),
+    ("deepseek_v4", {"optimizer": "muon", "optimizer_state": "8bit", "early_update": True, "max_grad_norm": 0}),
 ]
 
 

@@ -24,14 +24,14 @@ def moves(before, after):
     return {key: after[key] - before[key] for key in before}
 
 
-def compare_steps(run, steps, rows):
+def compare_steps(run, batches):
     """Asserts each step's move of each matrix. Returns the moves of all else over the steps, ours and torch's."""
     config = run.config.model.spec.config
     reference = TorchOptimizers(run.weights(), config, RATE, run.options.weight_decay)
     before, start = split(run.weights(), config)
-    for step in range(steps):
+    for step, lengths in enumerate(batches):
         theirs = {key: x.clone() for key, x in reference.matrices.items()}
-        run.step(documents([32] * rows, step), RATE)
+        run.step(documents(lengths, step), RATE)
         reference.step(run.gradients(), run.options.max_grad_norm or math.inf)
         after, others = split(run.weights(), config)
         assert_close(moves(before, after), moves(theirs, reference.matrices), 0.1)
@@ -41,14 +41,10 @@ def compare_steps(run, steps, rows):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_updates_match_torch_with_momentum_clipping_and_decay(folders, dtype, device):
-    scales = iter([1.0] * 3 + [100.0, 1.0])  # Unclipped, the fourth gradient would swamp the fifth.
-    scale = torch.ones((), device=device)
     batch = {"global_batch_size": 16, "micro_batch_size": 16}
     options = {"dtype": dtype, "device": device, "weight_decay": 1.0, "max_grad_norm": 0.1, **batch}
-    run = Run(folders("qwen3_moe"), hooks=[lambda ready: ready.values.mul_(scale)], optimizer="muon", **options)
-    step = run.step
-    run.step = lambda *arguments: (scale.fill_(next(scales)), step(*arguments))
-    compare_steps(run, steps=5, rows=16)
+    run = Run(folders("qwen3_moe"), optimizer="muon", **options)
+    compare_steps(run, [[32] * 16, [32] * 16, [9], [32] * 16])  # Unclipped, the third's large gradient would linger.
 
 
 def noise(ready):
@@ -60,7 +56,7 @@ def test_each_logical_matrix_is_taken_alone_and_all_else_keeps_adamw(folders, na
     torch.manual_seed(0)
     mtp = {"mtp_loss_weight": 0.1} if name in ("deepseek_v3", "deepseek_v4", "qwen3_5_moe_text") else {}
     run = Run(folders(name), hooks=[noise], optimizer="muon", max_grad_norm=0, global_batch_size=2, **mtp)
-    assert_close(*compare_steps(run, steps=2, rows=1), 1e-3)
+    assert_close(*compare_steps(run, [[9], [9]]), 1e-3)
 
 
 def test_frozen_matrices_stay_and_have_no_state(folders):

@@ -30,6 +30,10 @@ CASES = {
     "wide heads": (SLICE | {"num_hidden_layers": 1, "head_dim": 256}, {"optimizer_state": "bf16"}),
     "mla": (WORKLOADS["moonlight"].config | {"num_hidden_layers": 2}, {"optimizer_state": "8bit"}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 2}, {"weight_format": "mxfp8"}),
+    **{
+        f"muon {state}": (SLICE | {"num_hidden_layers": 1}, {"optimizer": "muon", "optimizer_state": state})
+        for state in ("fp32", "bf16", "8bit")
+    },
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),

@@ -45,7 +45,7 @@ def test_mxfp8_products_take_blackwells_block_scaled_instruction_and_no_other():
 
 def test_kernels_fuse_multiply_add_whatever_tritons_default_unless_they_opt_out(compiled):
     unfused = {name for name, kernel in compiled.items() if not kernel["fuses"]}
-    assert unfused - {"_adamw_8bit"} == {"_adamw"}
+    assert unfused - {"_adamw_8bit", "_nesterov", "_nesterov_8bit", "_descend"} == {"_adamw"}
 
 
 def test_every_triton_function_takes_the_decorator_that_states_the_fusion():

@@ -67,6 +67,10 @@ CASES = {
         {"lora_rank": 8, "offload": True, "recompute": True, "micro_batch_size": 4, "train_tokens": ROW_TOKENS},
     ),
     "early": (SLICE, {"optimizer_state": "8bit", "gpu_memory": "12GiB", **EARLY}),
+    "muon": (
+        SLICE | {"num_hidden_layers": 2},
+        {"optimizer": "muon", "optimizer_state": "8bit", "offload": True, **EARLY},
+    ),
     "shared expert": (QWEN2, {"offload": True, "recompute": True, "micro_batch_size": 4}),
 }
 

@@ -65,9 +65,9 @@ def assert_meshes_match_one_rank(model, ranks, meshes, device="cpu"):
 
 def test_meshes_of_four_ranks_match_one_rank(model, device):
     meshes = [
-        ({"gtp": 4, "ep": 2, "egtp": 2}, {"gtp", "egtp"}),  # Shards cut an expert, and the last expert is padding.
+        ({"gtp": 4, "egtp": 4}, {"gtp", "egtp"}),  # Each shard cuts an expert.
         ({"gtp": 1, "ep": 4}, set()),  # The last rank has no expert.
-        ({"gtp": 2, "egtp": 4, "cp": 2, "offload": True, "early_update": True}, {"gtp", "egtp"}),
+        ({"gtp": 2, "ep": 2, "egtp": 2, "cp": 2, "offload": True, "early_update": True}, {"gtp", "egtp"}),
     ]
     assert_meshes_match_one_rank(model, 4, meshes, device)
 
