@@ -24,7 +24,8 @@ class Work:
 
     def repeated(self, count: int) -> "Work":
         """The work of `count` runs, one after another."""
-        return Work(**{name: value * count for name, value in vars(self).items()} | {"transient": self.transient})
+        total = Work(**{name: value * count for name, value in vars(self).items()})
+        return replace(total, transient=self.transient)
 
 
 def sequential(works: Iterable[Work]) -> Work:

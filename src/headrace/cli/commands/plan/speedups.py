@@ -49,7 +49,8 @@ def _larger_batch(forecast: Forecast) -> int | None:
         return None
     for factor in (4, 2):
         larger = replace(options, global_batch_size=factor * options.batch_sequences)
-        counts = [forecast.steps(larger), forecast.data and len(forecast.data.rows) // larger.batch_sequences]
+        in_an_epoch = len(forecast.data.rows) // larger.batch_sequences if forecast.data else None
+        counts = [forecast.steps(larger), in_an_epoch]
         if step_tokens(larger) <= _MOST_STEP_TOKENS and all(x is None or x >= _LEAST_STEPS for x in counts):
             return larger.batch_sequences
     return None
