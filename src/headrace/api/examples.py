@@ -16,6 +16,7 @@ from headrace.data.packing.forests import pack_forests
 from headrace.data.schemas.token_ids import are_shifted
 from headrace.errors import UserError
 from headrace.model.core.batch import Column
+from headrace.model.objectives.policy import MIN_TEMPERATURE, TEMPERATURE
 from headrace.model.parts.router import REPLAY
 from headrace.model.spec import Spec
 
@@ -97,6 +98,17 @@ def _routing(examples: Examples, index: int, length: int, spec: Spec) -> np.ndar
     return routing
 
 
+def _temperature(examples: Examples, index: int, length: int) -> np.ndarray | None:
+    """The temperature at which an example was sampled, for each token. A greedy sample is scored at 1."""
+    if examples[index].get(TEMPERATURE) is None:
+        return None
+    given = numbers(examples, index, TEMPERATURE)
+    if given.ndim or not (given == 0 or MIN_TEMPERATURE <= given <= np.finfo(np.float32).max):
+        remedy = f"Give one number: 0 for a greedy sample, or from {MIN_TEMPERATURE:g} up."
+        raise mistake(index, TEMPERATURE, f"cannot be {examples[index][TEMPERATURE]!r}. {remedy}")
+    return np.full(length, given or 1, np.float32)
+
+
 class Packed:
     """A call's examples, packed into sequences as one record, with their per-token columns."""
 
@@ -111,6 +123,9 @@ class Packed:
         if self.columns:
             free = np.full((seq_len, spec.layers, spec.top_k), -1, dtype=np.int16)
             replayed = [free if own is None else own for own in routing]
+        temperatures = [_temperature(examples, index, len(x)) for index, x in enumerate(self.documents)]
+        if any(x is not None for x in temperatures):
+            self.columns[TEMPERATURE] = temperatures
         documents = as_documents(self.documents, seq_len)
         self.rows = pack_forests(documents, seq_len, 0, sharing, np.zeros(len(documents), int), routing=replayed)
 

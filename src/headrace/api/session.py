@@ -27,7 +27,6 @@ from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.errors import UserError
 from headrace.kernels.attention.backend import Packing
 from headrace.model.from_options import replay_columns
-from headrace.model.objectives.cross_entropy import CROSS_ENTROPY
 from headrace.model.objectives.policy import POLICY
 from headrace.model.parts.router import REPLAY
 from headrace.runtime.distributed.context import init_distributed
@@ -67,7 +66,7 @@ class Session:
                 multiple = config.sharing.multiple if config.sharing else 0
                 packing = Packing(state.seq_len, one_per_row=False, branch_multiple=multiple)
                 replay = replay_columns(state.model.spec)
-                self._forward_step = ForwardStep(state, packing, CROSS_ENTROPY, replay)
+                self._forward_step = ForwardStep(state, packing, POLICY, replay)
                 self._accum_step = GradAccumStep(state, config.step_config, packing, replay)
             self._columns = {**POLICY.columns, **replay}
             self._accum_step.optimizer.updates.fill_(start.progress.updates if start else 0)

@@ -86,6 +86,18 @@ def build_model(
     return model
 
 
+def build_sampled_model(trained: Model, seq_len: int, device: torch.device) -> Model:
+    """The model that samples from the weights of `trained`, for up to `seq_len` positions. It has no MTP layer.
+
+    Its stages take each weight's `stored_entries`. They never quantise activations, also where training's GEMMs do.
+    """
+    model = build_model(replace(trained.spec, mtp_loss_weight=0.0), seq_len, 0.0, device, trained.lora)
+    quants = {weight.name: weight.quant for weight in trained.weights}
+    for stage in (*model.stages, model.head):
+        stage.revise(lambda weight: replace(weight, quant=quants[weight.name], sampled=True))
+    return model
+
+
 def _stages(block: Block, site: Site) -> tuple[Stage, ...]:
     stages = [(stage, part.section) for part in block for stage in part.stages(site)]
     for stage, section in stages:

@@ -1,7 +1,7 @@
 """Linear layers with their bias and LoRA adapter, forward and backward: dense, and as grouped GEMMs for experts.
 
 LoRA's term is written first and the large GEMM adds to it, so their sum is rounded once. Beside an FP8 GEMM, the
-adapter takes its operands unquantised. See `lora` for `lora_hidden`.
+adapter takes its operands unquantised. See `lora` for `lora_hidden`, and `stored_linear` for a sampler's weights.
 """
 
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.core.lora import LoraSaved, lora_backward, lora_factors
 from headrace.model.core.quant import as_fp8, fp8_weight, unquantized
 from headrace.model.core.stage import Gradients, Weights
+from headrace.model.core.stored_linear import stored_grouped_linear, stored_linear, takes_gemv
 from headrace.model.core.weight import Weight
 
 
@@ -49,6 +50,8 @@ def linear(
     scale: float = 1.0,
 ) -> Tensor:
     """Returns x @ W.T with its bias and its adapter; or `onto` plus `scale` times that."""
+    if weight.sampled and takes_gemv(weight, len(unquantized(x))):
+        return stored_linear(weight, weights, unquantized(x), onto, scale)
     values = weights[weight.role]
     bias = weights.get(f"{weight.role}_bias")
     lora_hidden = None
@@ -153,6 +156,8 @@ def grouped_linear(
 
     x has been multiplied by `topk_weights`, and the bias has not.
     """
+    if weight.sampled and takes_gemv(weight, len(unquantized(x.values) if x.tokens is None else x.tokens)):
+        return stored_grouped_linear(weight, weights, unquantized(x.values), x.offsets, x.tokens, topk_weights), None
     lora_hidden = grouped_lora_hidden(weight, weights, x)
     lora_b = weights[weight.adapter.b.role].mT if weight.adapter else None
     bias = (weights[f"{weight.role}_bias"], topk_weights) if f"{weight.role}_bias" in weights else ()

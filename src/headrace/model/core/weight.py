@@ -54,6 +54,7 @@ class Weight:
     muon: bool = False  # Muon updates it, and not AdamW.
     quant: QuantSpec | None = None  # the quantised format in which it is stored and moved
     matmul: Fp8Recipe | None = None  # where its matmuls take FP8 operands
+    sampled: bool = False  # It is a sampler's, whose stages are handed it as it is stored.
     adapter: "Adapter | None" = None
     token_rows: "TokenRows | None" = None
 

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from headrace.kernels.basic.loss import cross_entropy
 from headrace.model.core.batch import Batch, Column, Logits, LossSums
 from headrace.model.objectives.cross_entropy import TokenWise
 
@@ -18,7 +19,14 @@ ADVANTAGE = "advantage"
 OLD_LOGPROB = "old_logprob"
 MIN_RATIO = "least_ratio"
 MAX_RATIO = "most_ratio"
-_ABSENT = {WEIGHT: 0, ADVANTAGE: 0, OLD_LOGPROB: 0, MIN_RATIO: 0, MAX_RATIO: math.inf}
+TEMPERATURE = "temperature"  # It divides the logits, for every loss and for the scores.
+MIN_TEMPERATURE = 1e-6  # of those above 0. Far below it, logits would overflow.
+_ABSENT = {WEIGHT: 0, ADVANTAGE: 0, OLD_LOGPROB: 0, MIN_RATIO: 0, MAX_RATIO: math.inf, TEMPERATURE: 1}
+
+
+def _tempered_losses(logits: Logits, temperatures: Tensor, weight: Tensor | None = None) -> Tensor:
+    """The cross-entropies at each token's temperature. With `weight`, the logits become their gradient."""
+    return cross_entropy(logits.values, logits.targets, logits.scale, weight, logits.cap, None, 0.0, temperatures)
 
 
 class Policy(TokenWise):
@@ -34,8 +42,9 @@ class Policy(TokenWise):
         return {name: Column(torch.float32, absent=value) for name, value in _ABSENT.items()}
 
     def losses(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> Tensor:
-        weight, advantage, old_logprob, min_ratio, max_ratio = (batch.columns[name][logits.tokens] for name in _ABSENT)
-        cross_entropy = logits.losses()
+        columns = (batch.columns[name][logits.tokens] for name in _ABSENT)
+        weight, advantage, old_logprob, min_ratio, max_ratio, temperature = columns
+        cross_entropy = _tempered_losses(logits, temperature)
         ratio = (-cross_entropy - old_logprob).exp().where(advantage != 0, 1)
         unclipped = ratio * advantage
         clipped = ratio.clamp(min_ratio, max_ratio) * advantage
@@ -43,7 +52,7 @@ class Policy(TokenWise):
         loss_sums.metrics[0].add_(losses.where(logits.targets >= 0, 0).sum())
         if differentiates:
             slope = weight + unclipped.where(unclipped <= clipped, 0)
-            logits.differentiate(slope.where(batch.target_weight > 0, 0))
+            _tempered_losses(logits, temperature, slope.where(batch.target_weight > 0, 0))
         return cross_entropy
 
 
