@@ -55,13 +55,18 @@ def compress_kv(x: Tensor, bias: Tensor, blocks: TokenBlocks, overlap: bool) -> 
     x [T, 2 * W] holds values, then logits, to which `bias` [rate, W] is added. Entries are [C, W]. With `overlap` they
     are [C, W / 2], and pool the first half of the channels from the block before with the second half from their own.
     """
-    values, logits = _GatherBlocks.apply(x, blocks).float().unflatten(0, blocks.members.shape).chunk(2, 2)
+    return pool_blocks(
+        _GatherBlocks.apply(x, blocks).unflatten(0, blocks.members.shape), bias, blocks.is_first, overlap
+    )
+
+
+def pool_blocks(x: Tensor, bias: Tensor, is_first: Tensor, overlap: bool) -> Tensor:
+    """`compress_kv` of blocks that are already gathered, as x [C, rate, 2 * W]."""
+    values, logits = x.float().chunk(2, 2)
     logits = logits + bias
     if overlap:
         previous_values, values = values.chunk(2, 2)
         previous_logits, logits = logits.chunk(2, 2)
         values = torch.cat([previous_values.roll(1, 0), values], 1)
-        logits = torch.cat(
-            [previous_logits.roll(1, 0).masked_fill(blocks.is_first[:, None, None], -torch.inf), logits], 1
-        )
+        logits = torch.cat([previous_logits.roll(1, 0).masked_fill(is_first[:, None, None], -torch.inf), logits], 1)
     return (values * logits.softmax(1)).sum(1).to(x.dtype)

@@ -11,6 +11,7 @@ from torch import Tensor
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.loss import cross_entropy
 from headrace.kernels.forest import Forest
+from headrace.model.core.cache import CacheAccess
 from headrace.model.core.context_parallel import ContextParallel
 
 
@@ -54,6 +55,7 @@ class Batch:
     columns: Mapping[str, Tensor] = field(default_factory=dict)  # [T, ...], in fixed buffers
     cp: ContextParallel | None = None  # With it, all other fields describe only this rank's tokens.
     mtp_targets: Tensor | None = None  # [T], the token after the next, or negative
+    cache: CacheAccess | None = None  # With it, the stages that mix tokens prefill or decode, and no backward follows.
 
     @property
     def positions(self) -> Tensor:

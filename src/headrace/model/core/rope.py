@@ -62,6 +62,16 @@ class Rope:
             return min(self.config.max_position_embeddings, seq_len), seq_len
         return seq_len, seq_len
 
+    def require_constant(self, shortest: int, longest: int) -> None:
+        """Raises unless a sequence keeps its frequencies as it grows between these lengths, as cached keys need."""
+        low, high = self.distinct_lengths(longest)
+        if max(shortest, low) < min(longest, high):
+            raise UserError(
+                f"RoPE of type `{self.parameters['rope_type']}` changes all of a sequence's keys once it grows past "
+                f"{low:,} tokens, and a prompt with its answer may have {longest:,}. "
+                f"Shorten the prompt or lower `max_new_tokens`, so that together they stay within {low:,}."
+            )
+
 
 class RopeTable:
     """The frequencies on the device, from which a micro-batch gets its cos and sin.

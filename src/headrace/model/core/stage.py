@@ -16,6 +16,7 @@ from headrace.base.cost import StageCost
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.gemm import matmul_into
 from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.cache import CacheShape
 from headrace.model.core.costs import Sizes
 from headrace.model.core.weight import Weight
 
@@ -99,6 +100,10 @@ class Stage(StageBase):
     def sliced(self, count: int) -> "Stage":
         """A stage with the same results, which saves memory by working in up to `count` slices."""
         return self
+
+    def cache_shapes(self, max_length: int) -> list[CacheShape]:
+        """What a stage that mixes tokens keeps of sequences of up to `max_length` tokens, to decode their next."""
+        return []
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str | None:
         return None

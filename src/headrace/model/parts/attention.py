@@ -19,6 +19,8 @@ from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward
 from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.quant.fp8 import Operand
 from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.cache import CacheShape, windowed
+from headrace.model.core.cached_ops import attend_cached
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.linear import linear, linear_backward
 from headrace.model.core.lora import LoraSaved
@@ -138,7 +140,7 @@ class AttentionStage(Stage):
 
     def __init__(self, part: Attention, site: Site) -> None:
         self.part = part
-        layer = site.layer
+        self.layer = layer = site.layer
         q = part.heads * part.head_dim
         k = part.kv_heads * part.head_dim
         q_and_gate = 2 * q if part.gated else q
@@ -193,8 +195,7 @@ class AttentionStage(Stage):
             v = v.contiguous()
         return q, k, v if clip is None else v.clamp(-clip, clip)
 
-    def _gated(self, results: list[tuple[Tensor, Backward]], qkv: Tensor) -> Tensor:
-        out = _joined(results)
+    def _gated(self, out: Tensor, qkv: Tensor) -> Tensor:
         return (sigmoid_gate(out, self._split(qkv).gate) if self.part.gated else out).flatten(1)
 
     def _normed(self, weights: Weights, hidden: Tensor) -> Operand:
@@ -210,16 +211,28 @@ class AttentionStage(Stage):
             for heads, group_sinks in zip(self._split(qkv).groups(self.groups), sinks, strict=True)
         ]
 
+    def cache_shapes(self, max_length: int) -> list[CacheShape]:
+        shape = (self.part.kv_heads, self.part.head_dim)
+        return [windowed(role, self.layer, shape, self.part.window, max_length) for role in ("keys", "values")]
+
+    def _attend_cached(self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+        operands = self._operands(weights, self._split(qkv), angles)
+        return attend_cached(*operands, batch, self.part.scale, self.part.window, weights.get("sinks"), self.layer)
+
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         part = self.part
         hidden = flow["hidden"]
         angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
         lora_saved = LoraSaved(batch)
         qkv = linear(self.weights[self.projection], weights, self._normed(weights, hidden), lora_saved)
-        results = tape.kept or self._attend(weights, qkv, angles, batch)
+        if batch.cache:
+            results = []
+            gated = self._gated(self._attend_cached(weights, qkv, angles, batch), qkv)
+        else:
+            results = tape.kept or self._attend(weights, qkv, angles, batch)
+            gated = self._gated(_joined(results), qkv)
         if tape.keeps_result:
             tape.kept = results
-        gated = self._gated(results, qkv)
         unnormed = None
         if part.post_norm:
             unnormed = linear(self.weights["out"], weights, gated, lora_saved)
@@ -247,7 +260,7 @@ class AttentionStage(Stage):
         dout = dhidden if part.residual_scale == 1 else dhidden * part.residual_scale
         if saved.unnormed is not None:
             dout = norm_backward("attention_post_norm", weights, gradients, dout, saved.unnormed, part.eps)
-        gated = self._gated(saved.results, saved.qkv)
+        gated = self._gated(_joined(saved.results), saved.qkv)
         dgated = linear_backward(self.weights["out"], weights, gradients, dout, gated, saved.lora_saved)
         return dgated.unflatten(1, (part.heads, -1))
 

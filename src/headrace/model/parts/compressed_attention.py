@@ -7,6 +7,9 @@ Beside its window, a query sees these compressed entries of its document, by the
     sparse attention        the indexer's top-k, each of which stands for a few tokens (CSA)
 
 It has no residual connection of its own. Its kernels are matmuls over chunks, so they cost as dense GEMMs do.
+
+The sampler caches the window in the slot, and the entries in pages. The slot also holds the compressors' latest inputs,
+from which each decode step pools an entry. Only the token that ends a block writes that.
 """
 
 from dataclasses import dataclass, replace
@@ -17,11 +20,15 @@ from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.attention.backend import Packing
-from headrace.kernels.attention.kv_compressor import TokenBlocks, compress_kv, find_blocks
+from headrace.kernels.attention.kv_compressor import TokenBlocks, compress_kv, find_blocks, pool_blocks
 from headrace.kernels.attention.mqa import QUERY_CHUNK, Mask, MultiQueryAttention, TopkIndices, indexer_topk
 from headrace.kernels.attention.rope import RopeInplace
 from headrace.kernels.basic.norm import RMSNorm
+from headrace.kernels.cache.entries import latest_entries, write_entries
+from headrace.kernels.cache.indexer import cached_indexer_topk
+from headrace.kernels.cache.paged_attention import attend_splits, merge_splits
 from headrace.model.core.autograd_stage import AutogradStage, Call
+from headrace.model.core.cache import CacheAccess, CacheShape, windowed
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.part import Part, Site
 from headrace.model.core.rope import Rope
@@ -72,7 +79,7 @@ class CompressedAttentionStage(AutogradStage):
         self.part = part
         variant = "sparse" if part.indexer else "compressed" if part.compress_ratio else "sliding"
         self.kind = f"{variant} attention"
-        layer = site.layer
+        self.layer = layer = site.layer
         hidden = site.hidden_size
         heads = part.heads * part.head_dim
         low_rank = part.out_groups * part.out_rank
@@ -108,11 +115,19 @@ class CompressedAttentionStage(AutogradStage):
 
     def _compress(self, call: Call, role: str, x: Tensor, blocks: TokenBlocks, angles: _Angles) -> Tensor:
         """The KV compressor, with its norm and RoPE. An entry has the position of its first token."""
-        compressed = compress_kv(
-            call.project(role, x), call.vector(f"{role}_positions"), blocks, overlap=bool(self.part.indexer)
-        )
+        projected = call.project(role, x)
+        compressed = compress_kv(projected, call.vector(f"{role}_positions"), blocks, overlap=bool(self.part.indexer))
         normed = call.norm(f"{role}_norm", compressed, self.part.eps)
-        return RopeInplace.apply(normed, *(each.index_select(0, blocks.members[:, 0]) for each in angles))
+        entries = RopeInplace.apply(normed, *(each.index_select(0, blocks.members[:, 0]) for each in angles))
+        if cache := call.batch.cache:
+            write_entries(projected, cache[self.layer, f"{role} inputs"], cache.places)
+            write_entries(entries, cache[self.layer, role], cache.places.at(blocks.ends))
+        return entries
+
+    def _index_query(self, call: Call, q_latent: Tensor, angles: _Angles) -> Tensor:
+        assert self.part.indexer is not None
+        q = call.project("index_query", q_latent).unflatten(1, (self.part.indexer.heads, -1))
+        return RopeInplace.apply(q, *angles)
 
     @torch.no_grad()
     def _select_topk(
@@ -121,13 +136,77 @@ class CompressedAttentionStage(AutogradStage):
         """The indexer's top-k entries for each query. Constant factors change no ranking, and are left out."""
         indexer = self.part.indexer
         assert indexer is not None
-        q = RopeInplace.apply(call.project("index_query", q_latent).unflatten(1, (-1, indexer.head_dim)), *angles)
+        q = self._index_query(call, q_latent, angles)
         keys = self._compress(call, "index_pool", x, blocks, angles)
         return indexer_topk(q, call.project("index_heads", x), keys, mask, indexer.top_k)
 
     def _needs_topk(self, length: float) -> bool:
         """True if documents of this length have more entries than a query may see."""
         return self.part.indexer is not None and length // self.part.compress_ratio > self.part.indexer.top_k
+
+    def _query(self, call: Call, q_latent: Tensor, angles: _Angles) -> Tensor:
+        part = self.part
+        ones = q_latent.new_ones(part.head_dim, dtype=torch.float32)
+        q = RMSNorm.apply(call.project("query_up", q_latent).view(-1, part.head_dim), ones, part.eps)
+        return RopeInplace.apply(q.view(len(q_latent), part.heads, -1), *angles)
+
+    def _attend(self, call: Call, x: Tensor, q_latent: Tensor, kv: Tensor, angles: _Angles) -> Tensor:
+        part = self.part
+        batch = call.batch
+        mask = Mask(batch.positions, part.window)
+        compressed_kv = kv.new_empty(0, part.head_dim)
+        if part.compress_ratio:
+            blocks = find_blocks(batch.positions.flatten(), part.compress_ratio)
+            mask = replace(mask, rate=part.compress_ratio, ends=blocks.ends)
+            compressed_kv = self._compress(call, "pool", x, blocks, angles)
+            longest = batch.cache.max_length if batch.cache else batch.packing.longest
+            if call.tape.kept is None and self._needs_topk(longest):
+                call.tape.kept = self._select_topk(call, x, q_latent, blocks, angles, mask)
+        q = self._query(call, q_latent, angles)
+        sinks = call.vector("sinks")
+        return MultiQueryAttention.apply(q, kv, compressed_kv, sinks, mask, call.tape.kept, part.head_dim**-0.5)
+
+    def cache_shapes(self, max_length: int) -> list[CacheShape]:
+        part = self.part
+        rate = part.compress_ratio
+        shapes = [windowed("window", self.layer, (1, part.head_dim), part.window, max_length)]
+        if not rate:
+            return shapes
+        shapes.append(CacheShape("angles", self.layer, (part.rope.rotary_dim,), latest=rate, fp32=True))
+        pooled = 2 * rate if part.indexer else rate  # tokens for an entry
+        for role in ("pool", "index_pool") if self._needs_topk(max_length) else ("pool",):
+            shapes.append(CacheShape(f"{role} inputs", self.layer, self.weights[role].shape[:1], latest=pooled))
+            shapes.append(CacheShape(role, self.layer, (1, self.weights[f"{role}_norm"].size), rate=rate))
+        return shapes
+
+    def _compress_latest(self, call: Call, cache: CacheAccess, role: str, x: Tensor, angles: _Angles) -> None:
+        """`_compress` in a decode step, as if each token ended a block. `angles` are those of that block's start."""
+        rate = self.part.compress_ratio
+        inputs = cache[self.layer, f"{role} inputs"]
+        write_entries(call.project(role, x), inputs, cache.places)
+        blocks = latest_entries(inputs, cache.places).unflatten(1, (-1, rate))  # With overlap, two for each token.
+        is_first = (cache.places.positions < rate)[:, None].expand(blocks.shape[:2]).flatten()
+        pooled = pool_blocks(blocks.flatten(0, 1), call.vector(f"{role}_positions"), is_first, bool(self.part.indexer))
+        normed = call.norm(f"{role}_norm", pooled.unflatten(0, (len(x), -1))[:, -1].contiguous(), self.part.eps)
+        write_entries(RopeInplace.apply(normed, *angles), cache[self.layer, role], cache.places)
+
+    def _decode(self, call: Call, cache: CacheAccess, x: Tensor, q_latent: Tensor, angles: _Angles) -> Tensor:
+        part = self.part
+        places = cache.places
+        scale = part.head_dim**-0.5
+        q = self._query(call, q_latent, angles)
+        splits = attend_splits(q, cache[self.layer, "window"], part.head_dim, places, scale)
+        if part.compress_ratio:
+            cos, sin = latest_entries(cache[self.layer, "angles"], places)[:, 0].chunk(2, 1)
+            block_angles = cos.contiguous(), sin.contiguous()
+            self._compress_latest(call, cache, "pool", x, block_angles)
+            selected = None
+            if part.indexer and self._needs_topk(cache.max_length):
+                self._compress_latest(call, cache, "index_pool", x, block_angles)
+                operands = self._index_query(call, q_latent, angles), call.project("index_heads", x)
+                selected = cached_indexer_topk(*operands, cache[self.layer, "index_pool"], places, part.indexer.top_k)
+            splits = splits.joined(attend_splits(q, cache[self.layer, "pool"], part.head_dim, places, scale, selected))
+        return merge_splits(splits, call.vector("sinks"), q.dtype)
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         part = self.part
@@ -139,20 +218,14 @@ class CompressedAttentionStage(AutogradStage):
         x = call.norm("attention_norm", inputs[0], eps)
         q_latent = call.norm("query_norm", call.project("query_down", x), eps)
         kv = RopeInplace.apply(call.norm("key_value_norm", call.project("key_value", x), eps), cos, sin)
-        mask = Mask(batch.positions, part.window)
-        compressed_kv = kv.new_empty(0, part.head_dim)
-        if part.compress_ratio:
-            blocks = find_blocks(batch.positions.flatten(), part.compress_ratio)
-            mask = replace(mask, rate=part.compress_ratio, ends=blocks.ends)
-            compressed_kv = self._compress(call, "pool", x, blocks, angles)
-            if call.tape.kept is None and self._needs_topk(batch.packing.longest):
-                call.tape.kept = self._select_topk(call, x, q_latent, blocks, angles, mask)
-
-        ones = x.new_ones(part.head_dim, dtype=torch.float32)
-        q = RMSNorm.apply(call.project("query_up", q_latent).view(-1, part.head_dim), ones, eps)
-        q = RopeInplace.apply(q.view(len(x), part.heads, -1), cos, sin)
-        sinks = call.vector("sinks")
-        out = MultiQueryAttention.apply(q, kv, compressed_kv, sinks, mask, call.tape.kept, part.head_dim**-0.5)
+        if cache := batch.cache:
+            write_entries(kv, cache[self.layer, "window"], cache.places)
+            if part.compress_ratio:
+                write_entries(torch.cat(angles, 1), cache[self.layer, "angles"], cache.places)
+        if cache and cache.decodes:
+            out = self._decode(call, cache, x, q_latent, angles)
+        else:
+            out = self._attend(call, x, q_latent, kv, angles)
         # The values are the keys, and so are rotated too. Rotating back leaves only their distance from the query.
         out = RopeInplace.apply(out, cos, sin, -1)
         return call.project("out", call.project("out_groups", out.flatten(1)))

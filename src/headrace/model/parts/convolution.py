@@ -11,6 +11,8 @@ from headrace.base.matrices import Band
 from headrace.kernels.scan.causal_conv import MAX_KERNEL_SIZE, ConvEpilogue
 from headrace.model.core.autograd_stage import AutogradStage, Call
 from headrace.model.core.batch import Batch
+from headrace.model.core.cache import CacheShape
+from headrace.model.core.cached_ops import convolve_cached
 from headrace.model.core.costs import Sizes, matmul_cost
 from headrace.model.core.part import Part, Site, require
 from headrace.model.core.sequence_ops import convolve, convolve_backward
@@ -72,14 +74,22 @@ class GatedConvolutionStage(AutogradStage):
             conv_weight(layer, size, part.kernel_size),
             matrix("mixer_out", layer, size, size, adaptable=True),
         ]
+        self._cached = CacheShape("conv inputs", layer, (size,), latest=part.kernel_size)
         biases = map(bias, weights) if part.biases else ()
         super().__init__(norm_weight("attention_norm", layer, size), *weights, *biases)
+
+    def cache_shapes(self, max_length: int) -> list[CacheShape]:
+        return [self._cached]
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         (hidden,) = inputs
         b, c, x = call.project("mixer_in", call.norm("attention_norm", hidden, self.part.eps)).chunk(3, 1)
         conv_bias = call.vector("taps_bias") if self.part.biases else None
-        convolved = _Convolve.apply(b * x, call.vector("taps")[:, 0], conv_bias, call.batch)
+        operands = (b * x, call.vector("taps")[:, 0], conv_bias, call.batch)
+        if call.batch.cache:
+            convolved = convolve_cached(*operands, ConvEpilogue(), self._cached)
+        else:
+            convolved = _Convolve.apply(*operands)
         return hidden + call.project("mixer_out", c * convolved)
 
     def cost(self, sizes: Sizes) -> StageCost:

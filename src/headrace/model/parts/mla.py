@@ -2,9 +2,12 @@
 
 k and v, and in most models q, are projected down to a low-rank latent, normed, and projected up. RoPE rotates the end
 of each head. For k that part bypasses the latent, and all heads share it.
+
+The sampler caches only the latent and that shared part. In decoding, the query absorbs the keys' up-projection, and the
+values' follows attention, so that all heads attend to the latent itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,8 +18,13 @@ from headrace.base.cost import StageCost, Work
 from headrace.base.matrices import Band
 from headrace.kernels.attention.backend import Packing, choose_backend
 from headrace.kernels.attention.mla import mla_qkv, mla_qkv_backward
+from headrace.kernels.attention.rope import norm_rope
+from headrace.kernels.basic.gemm import matmul
 from headrace.kernels.basic.norm import rms_norm
+from headrace.kernels.cache.entries import write_entries
+from headrace.kernels.cache.paged_attention import attend_splits, merge_splits
 from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.cache import CacheAccess, CacheShape
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.linear import linear, linear_backward
 from headrace.model.core.lora import LoraSaved
@@ -80,7 +88,7 @@ class MlaStage(Stage):
 
     def __init__(self, part: MultiLatentAttention, site: Site) -> None:
         self.part = part
-        layer = site.layer
+        self.layer = layer = site.layer
         hidden = site.hidden_size
         rotary_dim = part.rope.rotary_dim
 
@@ -103,6 +111,43 @@ class MlaStage(Stage):
         weights += projection("out", hidden, part.heads * part.value_dim, part.biases)
         super().__init__(*weights)
 
+    def cache_shapes(self, max_length: int) -> list[CacheShape]:
+        return [CacheShape("latents", self.layer, (1, self.part.kv_lora_rank + self.part.rope.rotary_dim))]
+
+    def _rotated(self, x: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:
+        return norm_rope(x, None, *angles, self.part.eps, None, self.part.interleaved)
+
+    def _attend_absorbed(
+        self, weights: Weights, q: Tensor, angles: tuple[Tensor, Tensor], cache: CacheAccess, lora_saved: LoraSaved
+    ) -> Tensor:
+        """A decode step's attention [T, heads, Dv]. The adapter is absorbed as its two factors, and is never merged."""
+        part = self.part
+        kv_up = self.weights["kv_up"]
+        adapter = kv_up.adapter
+        sizes = [part.head_dim - part.rope.rotary_dim, part.value_dim]
+
+        def by_head(rows: Tensor) -> Sequence[Tensor]:
+            return rows.unflatten(0, (part.heads, -1)).split(sizes, 1)
+
+        values = weights["kv_up"]
+        if kv_up.matmul:
+            eye = torch.eye(part.kv_lora_rank, dtype=q.dtype, device=q.device)
+            values = linear(replace(kv_up, adapter=None), weights, eye, lora_saved).T
+        key_up, value_up = by_head(values)
+        q_nope = q[..., : sizes[0]].transpose(0, 1)
+        absorbed = matmul(q_nope, key_up)
+        if adapter:
+            lora_a = weights[adapter.a.role]
+            key_b, value_b = by_head(weights[adapter.b.role])
+            absorbed.add_(matmul(matmul(q_nope, key_b), lora_a), alpha=adapter.scale)
+        query = torch.cat([absorbed.transpose(0, 1), self._rotated(q[..., sizes[0] :], angles)], 2)
+        splits = attend_splits(query, cache[self.layer, "latents"], part.kv_lora_rank, cache.places, part.scale)
+        latent = merge_splits(splits, None, q.dtype)
+        out = matmul(latent.transpose(0, 1), value_up.mT)
+        if adapter:
+            out.add_(matmul(matmul(latent, lora_a.T).transpose(0, 1), value_b.mT), alpha=adapter.scale)
+        return out.transpose(0, 1)
+
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         part = self.part
         hidden = flow["hidden"]
@@ -121,6 +166,13 @@ class MlaStage(Stage):
         q = q.unflatten(1, (part.heads, -1))
         down = project("kv_down", x)
         compressed_kv = latent("kv_latent_norm", down[:, : part.kv_lora_rank].contiguous())
+        if cache := batch.cache:
+            k_rope = self._rotated(down[:, None, part.kv_lora_rank :], angles)
+            entries = torch.cat([compressed_kv.normed[:, None], k_rope], 2)
+            write_entries(entries, cache[self.layer, "latents"], cache.places)
+            if cache.decodes:
+                out = self._attend_absorbed(weights, q, angles, cache, lora_saved).flatten(1)
+                return {**flow, "hidden": linear(self.weights["out"], weights, out, lora_saved, onto=hidden)}
         kv = project("kv_up", compressed_kv.normed).unflatten(1, (part.heads, -1))
         k, v = mla_qkv(q, kv, down[:, part.kv_lora_rank :], *angles, part.interleaved)
         del down, kv

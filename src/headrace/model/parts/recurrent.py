@@ -1,6 +1,7 @@
 """The mixer that Mamba2 and Gated DeltaNet share: norm, projection, short convolution, scan, gated norm, and output."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from headrace.kernels.basic.gating import GatedNorm, gated_norm, gated_norm_back
 from headrace.kernels.scan import chunk_scan
 from headrace.kernels.scan.causal_conv import ConvEpilogue
 from headrace.model.core.batch import Batch, LossSums
+from headrace.model.core.cache import CacheShape
+from headrace.model.core.cached_ops import convolve_cached, scan_cached
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.linear import linear, linear_backward
 from headrace.model.core.lora import LoraSaved
@@ -90,7 +93,7 @@ class _Saved(NamedTuple):
     hidden: Tensor
     projected: Tensor
     decay: _Decay
-    scan_backward: chunk_scan.Backward
+    scan_backward: chunk_scan.Backward | None  # None while sampling
     out: Tensor
     gated: Tensor
     lora_saved: LoraSaved
@@ -108,6 +111,14 @@ class RecurrentStage(Stage):
             (columns.values, columns.value_channels, ConvEpilogue(True)),
         )
         super().__init__(*weights)
+        heads = config.heads
+        taps = self.weights["taps"]
+        self._cached_inputs = (
+            CacheShape("qk inputs", taps.layer, (heads.qk,), latest=taps.shape[2]),
+            CacheShape("value inputs", taps.layer, (heads.values,), latest=taps.shape[2]),
+        )
+        state = (heads.total, heads.value_dim, heads.key_dim)
+        self._cached_state = CacheShape("state", taps.layer, state, latest=1, fp32=True)
 
     @abstractmethod
     def decay_and_beta(self, x: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,6 +144,15 @@ class RecurrentStage(Stage):
         with torch.set_grad_enabled(saving):
             return _Decay(leaves, *self.decay_and_beta(*leaves))
 
+    def cache_shapes(self, max_length: int) -> list[CacheShape]:
+        return [*self._cached_inputs, self._cached_state]
+
+    def _convolve(self, weights: Weights, projected: Tensor, batch: Batch) -> Iterator[Tensor]:
+        """The convolved queries and keys, and then the values."""
+        for (columns, channels, epilogue), cached in zip(self._convolutions, self._cached_inputs, strict=True):
+            operands = (projected[:, columns], *self._conv_weight(weights, channels), batch, epilogue)
+            yield convolve_cached(*operands, cached) if batch.cache else convolve(*operands)
+
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         config = self.config
         hidden = flow["hidden"]
@@ -140,10 +160,7 @@ class RecurrentStage(Stage):
         normed = norm_for_linear(self.weights["mixer_in"], hidden, weights["attention_norm"], config.eps)
         projected = self.reorder(linear(self.weights["mixer_in"], weights, normed, lora_saved))
         del normed
-        qk, values = (
-            convolve(projected[:, columns], *self._conv_weight(weights, channels), batch, epilogue)
-            for columns, channels, epilogue in self._convolutions
-        )
+        qk, values = self._convolve(weights, projected, batch)
         decay = self._record_decay(weights, projected, tape.saving)
         operands = chunk_scan.ScanInputs(
             *self._queries_and_keys(qk),
@@ -153,7 +170,11 @@ class RecurrentStage(Stage):
             skip=weights["skip"].to(torch.float32, copy=True) if "skip" in weights else None,
         )
         scale = config.heads.key_dim**-0.5 if config.delta else 1.0
-        out, scan_backward = scan(batch, operands, scale, config.delta, tape.saving)
+        scan_backward = None
+        if batch.cache:
+            out = scan_cached(batch, operands, scale, config.delta, self._cached_state)
+        else:
+            out, scan_backward = scan(batch, operands, scale, config.delta, tape.saving)
         out = out.flatten(1).contiguous()
         gated = gated_norm(out, projected[:, config.columns.gate], weights["mixer_norm"], config.norm)
         tape.saved = _Saved(hidden, projected, decay, scan_backward, out, gated, lora_saved)
@@ -173,6 +194,7 @@ class RecurrentStage(Stage):
         del dgated
 
         dqk = dscan_out.new_empty(len(dscan_out), config.heads.qk)
+        assert saved.scan_backward is not None
         grads = saved.scan_backward(dscan_out.unflatten(1, (config.heads.total, -1)), *self._queries_and_keys(dqk))
         del dscan_out
         decay = saved.decay
