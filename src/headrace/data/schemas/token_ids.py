@@ -52,6 +52,14 @@ def take_token_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> 
     return Example(input_ids, _masked(reading, labels, masks) if masks else labels)
 
 
+def read_ids(place: Place, name: str, value: Any, vocab_size: int) -> list[int]:
+    """A field that is one list of token ids."""
+    value = unpacked(place, name, value)
+    ids = _integers(place, {"input_ids": value, name: value}, name)
+    _in_vocabulary(place, name, ids, vocab_size)
+    return ids
+
+
 def take_pair_ids(reading: Reading, given: dict[str, Any], vocab_size: int) -> list[TokenIds | None]:
     """The two sides of a tokenised preference, or None where an answer is empty."""
     place = reading.place

@@ -69,6 +69,10 @@ class Encoder:
             encoded.append(Encoded(text.place, "text", Example(input_ids, input_ids), True, stops, warnings))
         return encoded
 
+    def text_to_continue(self, place: Place, text: str) -> list[int]:
+        """The ids of a text that is not at its end."""
+        return list(self._checked(place, self._opened(self._tokenize([text])["input_ids"][0])).tolist())
+
     def pairs(self, pairs: Sequence[Pair]) -> list[Encoded]:
         if self._renderer is not None:
             return self._encode(map(self._checked_renderer(pairs[0].place).pair, pairs))

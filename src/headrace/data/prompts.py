@@ -1,0 +1,160 @@
+"""Reads records as prompts to answer. A prompt gets exactly the tokens that training would put before its answer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from headrace.config import Options
+from headrace.data.chat.template import MARKER
+from headrace.data.read.files import Parsed, Place, Refusal, fold
+from headrace.data.read.headers import Columns
+from headrace.data.read.json_reader import read_json
+from headrace.data.read.notes import Notes
+from headrace.data.read.sources import DataSource, find_sources
+from headrace.data.read.table_reader import read_table
+from headrace.data.schemas.dialogues import CONTEXT_FIELDS, SETTING_FIELDS, read_pair, read_response
+from headrace.data.schemas.fields import Reading, as_text, folded, is_filled, listed
+from headrace.data.schemas.kinds import IGNORE, Chat, Example, Pair
+from headrace.data.schemas.token_ids import PAIR_IDS, TOKEN_FIELDS, read_ids, take_token_ids
+from headrace.data.schemas.unread import is_media
+from headrace.data.tokenize.encoder import Encoder
+from headrace.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_IDS = (*PAIR_IDS["prompt"], "input_ids")
+_CHATS = ("messages", "conversations", "conversation", "chosen")  # They may end with an answer.
+# Of these, the first that a record has is its prompt.
+_PROMPT_FIELDS = (*_IDS, "prompt", *_CHATS[:-1], "question", "instruction", "text", "input", "chosen")
+_BESIDE = (*CONTEXT_FIELDS, *SETTING_FIELDS)
+_KNOWN = frozenset((*_PROMPT_FIELDS, *_BESIDE, *TOKEN_FIELDS, "context", "instructions"))
+_ANSWER = "completion"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A record's prompt, and all the record's fields."""
+
+    place: Place
+    ids: list[int]
+    fields: dict[str, Any]
+
+
+def check_prompt_length(length: int, context: int, place: Place) -> None:
+    if not length:
+        raise place.error("the prompt has no tokens. Give some text to continue.")
+    if length >= context:
+        raise place.error(
+            f"the prompt has {length:,} tokens, which leaves no room for an answer in the model's context of "
+            f"{context:,}. Shorten it."
+        )
+
+
+@dataclass(kw_only=True)
+class PromptReader:
+    """The reader of `options.data`. With `raw`, no chat template is applied. `system` is for records without one."""
+
+    options: Options
+    vocab_size: int
+    context: int
+    tokenizer: Callable[[], "PreTrainedTokenizerBase"]  # Token ids need none.
+    template: str | None
+    raw: bool = False
+    system: str | None = None
+
+    def read(self, notes: Notes) -> list[Prompt]:
+        prompts = []
+        for source in find_sources(self.options.data, notes, evaluating=True):
+            for place, fields in self._objects(source, notes):
+                try:
+                    if isinstance(fields, Refusal):
+                        raise fields
+                    ids = self._ids(Reading(place, frozenset(map(fold, self.options.ignore_fields)), notes), fields)
+                    check_prompt_length(len(ids), self.context, place)
+                    prompts.append(Prompt(place, ids, fields))
+                except Refusal as refusal:
+                    notes.refuse(place, refusal)
+        if not prompts:
+            raise UserError(f"There is no prompt in {', '.join(self.options.data)}. Give records with a `prompt`.")
+        return prompts
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        """The fields that may hold the prompt."""
+        flagged = self.options.prompt_field or self.options.text_field
+        return (fold(flagged),) if flagged else _PROMPT_FIELDS
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        options = self.options
+        assert options.template_date is not None
+        settings = options.chat_template_kwargs
+        return Encoder(self.tokenizer(), self.vocab_size, options.template_date, self.template, settings)
+
+    def _objects(self, source: DataSource, notes: Notes) -> Iterator[Parsed]:
+        if source.kind == "json":
+            return read_json(source.path)
+        if source.kind == "table":
+            columns = Columns(lambda names: any(fold(name) in self._names for name in names), lambda _: True)
+            return read_table(source.path, columns, notes)
+        if source.kind in ("parquet", "arrow"):
+            from headrace.data.read.arrow_reader import read_arrow  # pyarrow is slow to import.
+
+            return read_arrow(source, lambda name: not is_media(name))
+        raise UserError(f'{source.name} has no records. Give a .jsonl file, with a {{"prompt": "..."}} on each line.')
+
+    def _ids(self, reading: Reading, fields: dict[str, Any]) -> list[int]:
+        place = reading.place
+        given = folded(place, reading.without_ignored(fields), _KNOWN.union(self._names))
+        name = next((name for name in self._names if name in given), None)
+        if name is None:
+            wanted = "`prompt`, as text or messages, or `prompt_ids`" if self._names[1:] else f"`{self._names[0]}`"
+            raise place.error(f"the record has {listed(fields)}, and no prompt. Give it {wanted}.")
+        media = [key for key, value in given.items() if is_media(key) and is_filled(value)]
+        if media:
+            raise reading.refusal(f"`{media[0]}` holds media that the model would not see", "Remove it", *media)
+        if name == "input_ids":
+            return _before_last_answer(take_token_ids(reading, given, self.vocab_size))
+        if name in _IDS:
+            return read_ids(place, name, given[name], self.vocab_size)
+        if not is_filled(given[name]):
+            raise place.error(f"`{name}` is empty. Give a prompt.")
+        if self.raw or name == "text" or self.options.text_field:
+            return self._encoder.text_to_continue(place, as_text(place, name, given[name]))
+        record = self._with_an_answer(reading, name, given)
+        encoded = self._encoder.pairs([record]) if isinstance(record, Pair) else self._encoder.chats([record])
+        return _before_last_answer(encoded[-1].example)
+
+    def _with_an_answer(self, reading: Reading, name: str, given: dict[str, Any]) -> Pair | Chat:
+        """The record's prompt with a stand-in as its last answer, which is how training's readers take it."""
+        more = {"instruction": ("input", "context"), "input": ("instructions",)}.get(name, ())
+        read = {key: given[key] for key in (name, *more, *_BESIDE) if key in given}
+        if name == "input":
+            record = read_response(reading, read | {"output": MARKER})
+        else:
+            record = read_pair(reading, read | {_ANSWER: MARKER}, name, _ANSWER)
+        assert record is not None
+        if isinstance(record, Pair):
+            if self.system is None:
+                return record
+            turn = [{"role": "user", "content": record.prompt}, {"role": "assistant", "content": MARKER}]
+            record = Chat(record.place, turn)
+        *messages, answer = record.messages
+        while name in _CHATS and messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not messages or messages[-1]["role"] in ("system", "assistant"):
+            raise reading.place.error(f"`{name}` ends with no question to answer. End it with a user's message.")
+        if self.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system})
+        return replace(record, messages=[*messages, answer])
+
+
+def _before_last_answer(example: Example) -> list[int]:
+    """The ids before the last run of targets. An example that is all targets, or has none, is a prompt as it is."""
+    is_target = example.labels != IGNORE
+    starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
+    return list(example.input_ids[: starts[-1] if len(starts) else None].tolist())
