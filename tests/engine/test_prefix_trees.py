@@ -1,20 +1,32 @@
 """A step on prefix trees against the same step on flat rows."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
+from headrace.data import pack
 from headrace.data.packing.best_fit import as_documents
 from headrace.data.packing.forests import pack_forests
+from headrace.runtime.parallelize import build_model_graph
 from tests.forests import random_examples
+from tests.model.test_parity import interpret
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, MODELS, Run, assert_close, exhaustive, flatten, relative_error
 
-SEQ_LEN = 330  # no multiple of a chunk
 FLAT = [name for name in MODELS if "deepseek_v4" in MODELS[name]["model_type"]]
 DEFAULT = [x for x in FAMILIES if x not in FLAT] + ["rope_dynamic", "rope_longrope", "qwen3_biases_window_tied"]
 SHARING = [name if name in DEFAULT else exhaustive(name) for name in MODELS if name not in FLAT]
-BATCH = {"seq_len": SEQ_LEN, "global_batch_size": 8, "micro_batch_size": 2, "trees": True}
+_CHUNKED = ("qwen3_5", "qwen3_next", "nemotron_h", "granitemoehybrid")
+
+
+def run_for(folder, **options):
+    """A model with a scan needs rows of several chunks. Their length is no multiple of one."""
+    is_chunked = json.loads((folder / "config.json").read_text())["model_type"].startswith(_CHUNKED)
+    shape = {"seq_len": 330, "global_batch_size": 4} if is_chunked else {"seq_len": 90, "global_batch_size": 8}
+    return Run(folder, **{"aux_loss_coef": 0, "trees": True, **shape, **options})
 
 
 def examples_for(run, seed):
@@ -22,9 +34,9 @@ def examples_for(run, seed):
     is_chunked = run.config.sharing.multiple > 1
     random = np.random.default_rng(seed)
     while True:
-        examples = random_examples(random, *((9, 200, 110) if is_chunked else (24, 40, 12)))
-        rows = trees_of(run, examples)
-        if len(set(rows.shared.tolist())) > 2:
+        examples = random_examples(random, *((8, 200, 110) if is_chunked else (24, 40, 12)))
+        fits = len(pack(examples, run.options.seq_len, 0)) <= run.options.global_batch_size
+        if fits and len(set(trees_of(run, examples).shared.tolist())) > 2:
             return examples
 
 
@@ -53,14 +65,14 @@ def assert_equals_flat_rows(run, seed=0):
 
 @pytest.mark.parametrize("name", SHARING)
 def test_loss_and_every_gradient_equal_those_of_flat_rows(folders, name, device):
-    run = Run(folders(name), device=device, aux_loss_coef=0, **BATCH | {"global_batch_size": 6})
+    run = run_for(folders(name), device=device)
     assert_equals_flat_rows(run)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", DEFAULT)
 def test_more_forests(folders, name):
-    run = Run(folders(name), aux_loss_coef=0, **BATCH)
+    run = run_for(folders(name))
     for seed in range(1, 4):
         assert_equals_flat_rows(run, seed)
 
@@ -68,7 +80,26 @@ def test_more_forests(folders, name):
 @pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5_moe_text"])
 def test_mtp_with_recompute_and_offloading(folders, name, device):
     options = {"mtp_loss_weight": 0.5, "recompute": True, "offload": True}
-    assert_equals_flat_rows(Run(folders(name), device=device, aux_loss_coef=0, **BATCH, **options))
+    assert_equals_flat_rows(run_for(folders(name), device=device, **options))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_5_moe_text"])
+def test_slices_of_a_long_row(folders, name):
+    model = run_for(folders(name)).config.model
+    run = run_for(folders(name), arrange=lambda x: replace(x, model_graph=build_model_graph(model, x.mesh, 3)))
+    assert_equals_flat_rows(run)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "nemotron_h", "lfm2_moe"])
+def test_with_the_triton_kernels(folders, monkeypatch, name):
+    run = run_for(folders(name))
+    examples = examples_for(run, 0)
+    run.step(examples)
+    expected = run.gradients()
+    interpret(monkeypatch)
+    step_on_trees(run, examples)
+    assert_close(run.gradients(), expected)
 
 
 def test_deepseek_v4_has_no_rule_for_sharing(folders):
@@ -76,14 +107,14 @@ def test_deepseek_v4_has_no_rule_for_sharing(folders):
 
 
 def test_a_step_that_expects_flat_rows_refuses_trees(folders):
-    run = Run(folders("qwen3_moe"), **BATCH | {"trees": False})
+    run = run_for(folders("qwen3_moe"), trees=False)
     with pytest.raises(AssertionError, match="branch"):
         step_on_trees(run, examples_for(run, 0))
 
 
 def on_meshes(world, cases):
     for folder, options in cases:
-        assert_equals_flat_rows(Run(folder, world=world, aux_loss_coef=0, **BATCH, **options))
+        assert_equals_flat_rows(run_for(folder, world=world, **options))
 
 
 def test_on_meshes_and_with_context_parallelism(folders):
@@ -99,8 +130,8 @@ def test_on_meshes_and_with_context_parallelism(folders):
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5_moe_text", "nemotron_h", "lfm2_moe"])
 @pytest.mark.parametrize("matmul", ["bf16", "fp8"])
 def test_a_replayed_graph_takes_new_trees_and_is_as_near_to_fp32_as_flat_rows(folders, name, matmul):
-    exact = Run(folders(name), aux_loss_coef=0, **BATCH)
-    run = Run(folders(name), device="cuda", dtype="bfloat16", matmul=matmul, aux_loss_coef=0, **BATCH)
+    exact = run_for(folders(name))
+    run = run_for(folders(name), device="cuda", dtype="bfloat16", matmul=matmul)
     errors = []
     for seed in range(5):
         examples = examples_for(run, seed)

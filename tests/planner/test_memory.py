@@ -19,6 +19,7 @@ from headrace.model.core.stage import Gradient
 from headrace.model.families.registry import describe
 from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
+from headrace.planner.search import search
 from headrace.runtime.buffers import StepSums
 from headrace.train.build import build_config
 from tests.adapters import ALL_TARGETS, ROW_TOKENS
@@ -36,6 +37,7 @@ CASES = {
     "nvfp4": (SLICE, {"lora_rank": 8, "weight_format": "nvfp4", "recompute": True, "micro_batch_size": 4}),
     **{name: (WORKLOADS[name].config, {"micro_batch_size": 2, **BF16}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "delta rule, lora": (WORKLOADS["qwen3.5"].config, {"lora_rank": 8, "recompute": True, "micro_batch_size": 4}),
+    "trees": (WORKLOADS["nemotron"].config, {"lora_rank": 8, "recompute": True, "global_batch_size": 1}),
     "convolution": (LFM2, {"micro_batch_size": 4}),
     "frozen layers": (SLICE, {"freeze": ("embedding", "layers:0-1"), "micro_batch_size": 2}),
     "frozen experts": (
@@ -107,7 +109,11 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     monkeypatch.setattr("headrace.train.build.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
     options = Options(model=str(tmp_path / "config.json"), device="cpu", **{"seq_len": 4096} | options)
     run_config = build_config(replace(options, micro_batch_size=options.micro_batch_size or 1))
-    allocations = trace_step(run_config)
+    multiple = run_config.sharing.multiple if "trees" in name else 0
+    if multiple:
+        request = replace(run_config.request, forks=True)
+        run_config = replace(run_config, request=request, strategy=search(request))
+    allocations = trace_step(run_config, branch_multiple=multiple)
     memory = run_config.strategy.memory
     assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations
     assert allocations.reserved() <= run_config.strategy.gpu_bytes

@@ -1,5 +1,7 @@
 """Runs on data that shares prefixes, against the same runs with --no-share-prefixes."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,13 @@ def test_a_pair_needs_a_row_only_as_long_as_its_tree(folders, tmp_path, capsys):
     data = write(tmp_path / "pairs.jsonl", pairs(5, prompt=21))
     assert command("data", model=folders("qwen3_moe"), data=data, objective="dpo", seq_len=32) == 0
     assert "in 5 rows of 32, 100.0% full; shared prefixes leave 160 tokens" in capsys.readouterr().out
+
+
+def test_plan_counts_the_saving(folders, tmp_path, capsys):
+    data = write(tmp_path / "pairs.jsonl", pairs(5, prompt=21))
+    assert command("plan", model=folders("qwen3_moe"), data=data, objective="dpo", seq_len=32, json=True) == 0
+    simulated = json.loads(capsys.readouterr().out)["simulated"]
+    assert simulated["input_tokens_per_s"] == pytest.approx(simulated["tokens_per_s"] * 52 / 32)
 
 
 def test_small_data_keeps_its_updates_though_it_fills_fewer_rows(folders, tmp_path, capsys):

@@ -51,6 +51,7 @@ def _sizes(request: PlanRequest, micro_batch_size: int, element: int) -> Sizes:
         element=element,
         masked=request.options.device == "cpu",
         cp_size=mesh.cp,
+        forks=request.forks,
         slots=capacity.assignments,
         filled=filled,
         top_k=spec.top_k,

@@ -30,6 +30,7 @@ class PlanRequest:
     training: bool = True
     stored_formats: Mapping[str, QuantFormat] | None = None  # of the source's tensors, by weight, once they are known
     accumulates: bool = False  # Whether the run is a `Session`'s, in which any number of passes make a step.
+    forks: bool = False  # Whether its sequences may hold prefix trees.
 
     def __post_init__(self) -> None:
         if self.options.weight_format == "nvfp4" and self.training and not self.options.lora_rank:

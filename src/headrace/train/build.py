@@ -163,7 +163,10 @@ def resolve_config(
         defaults["train_tokens"], spec = with_token_rows(options.train_tokens, spec, origin.source, data.rows)
 
     device = selected_device(options)
-    request = _on_fastest_mesh(replace(request, options=options, spec=spec), world, device)
+    # Without data, a Session or a teacher may get any examples.
+    may_fork = (request.accumulates or not request.training) and sharing_of(options, spec) is not None
+    forks = data.forks if data else may_fork
+    request = _on_fastest_mesh(replace(request, options=options, spec=spec, forks=forks), world, device)
     weights = _source_weights(origin, request, device)
     is_local = origin.source.commit is None  # The hub's weights are fetched only once the run is known to fit.
     if is_local and _needs_stored_formats(origin, request):

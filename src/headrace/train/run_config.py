@@ -124,6 +124,11 @@ class RunData:
     steps: int
 
     @property
+    def forks(self) -> bool:
+        """True if any sequence holds a prefix tree."""
+        return any(rows.branch_multiple for rows in self.all_rows)
+
+    @property
     def all_rows(self) -> list[PackedSequences]:
         """The parts that a teacher or DPO's reference scores. Those objectives take no .bin corpus."""
         return self.rows.packed + ([] if self.eval_rows is None else self.eval_rows.packed)

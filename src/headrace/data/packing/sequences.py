@@ -111,6 +111,11 @@ class Rows(ABC):
         return []
 
     @property
+    def distinct_tokens(self) -> int:
+        """The tokens of all documents, with each shared one counted once."""
+        return self.tokens - sum(int(rows.shared.sum()) for rows in self.packed)
+
+    @property
     def usual_row_tokens(self) -> float:
         return self.tokens / len(self)
 

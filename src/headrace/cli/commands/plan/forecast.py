@@ -49,6 +49,12 @@ class Forecast:
         return step_tokens(self.options) / self.simulation.step
 
     @property
+    def input_tokens_per_s(self) -> float:
+        """The rate with each example counted whole, which shared prefixes raise."""
+        rows = self.data.rows if self.data else None
+        return self.tokens_per_s * (rows.tokens / rows.distinct_tokens if rows else 1)
+
+    @property
     def mfu(self) -> float:
         """The model FLOPs utilisation, as a run logs it."""
         flops = self.model.flops(self.options.sequence_length)
@@ -68,11 +74,11 @@ def step_tokens(options: Options) -> int:
     return options.batch_sequences * options.sequence_length
 
 
-def plan_request(options: Options, spec: Spec, machine: Machine) -> PlanRequest:
+def plan_request(options: Options, spec: Spec, machine: Machine, forks: bool = False) -> PlanRequest:
     """The request from which the mesh search starts."""
     ranks = options.nproc or 1
     mesh = leanest_mesh(options, spec, ranks, machine.hardware.ranks_per_node(ranks))
-    return PlanRequest(options, spec, mesh, machine)
+    return PlanRequest(options, spec, mesh, machine, forks=forks)
 
 
 def _machine(options: Options, hardware: Hardware | None) -> Machine:
@@ -112,7 +118,7 @@ def make_forecast(asked: Options, hardware: Hardware | None, display: Display | 
     machine = _machine(options, hardware)
     data = _read_data(origin, plan_request(options, origin.spec, machine), display)
     shape = data.shape if data else Shape(options)
-    request = plan_request(shape.options, origin.spec, machine)
+    request = plan_request(shape.options, origin.spec, machine, forks=bool(data and data.forks))
     model = request.build_model(torch.device("cpu"))
 
     with display.phase(f"Searching for the fastest way to run on {counted(options.nproc or 1, 'GPU')}"), gc_paused():

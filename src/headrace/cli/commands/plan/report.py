@@ -70,6 +70,8 @@ def _speed(summary: _Summary) -> str:
         "tokens/s per GPU": [f"{times['tokens_per_s'] / summary['placement']['ranks']:,.0f}"],
         "MFU": [f"{times['mfu']:.1%}"],
     }
+    if times["input_tokens_per_s"] > times["tokens_per_s"]:
+        rows["tokens/s, with shared prefixes"] = [f"{times['input_tokens_per_s']:,.0f}"]
     return _table("Simulated speed", [], rows)
 
 

@@ -93,7 +93,7 @@ class _Trial:
         self.forecast = forecast
         self.change = change
         self.effect = effect
-        self.request = plan_request(options, forecast.request.spec, forecast.bare_machine)
+        self.request = plan_request(options, forecast.request.spec, forecast.bare_machine, forecast.request.forks)
         self.is_final = _needs_mesh_search(forecast, change) or not has_choice(self.request)
         if self.is_final:
             self.choice = choose(self.request)

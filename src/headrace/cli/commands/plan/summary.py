@@ -93,6 +93,7 @@ def summarize(forecast: Forecast, speedups: Sequence[Speedup]) -> dict[str, Any]
             "step_s": simulation.step,
             "exposed_transfer_s": simulation.exposed,
             "tokens_per_s": forecast.tokens_per_s,
+            "input_tokens_per_s": forecast.input_tokens_per_s,
             "mfu": forecast.mfu,
             "steps": steps,
             "run_s": steps and steps * simulation.step,
