@@ -38,9 +38,22 @@ def pytest_unconfigure():
     gc.unfreeze()  # Triton reports whatever is left at the exit as a leak.
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef):
+    """A shared fixture draws the same numbers whichever test asks first, and leaves that test's own draws alone."""
+    if fixturedef.scope == "function":
+        return (yield)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(1)
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+    torch.default_generator.manual_seed(0)  # What a test draws must not depend on the tests before it.
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -71,4 +84,9 @@ def folders(tmp_path_factory):
     """`folders(name)` is a model folder that transformers wrote for that entry of `MODELS`. Do not change it."""
     from tests.tiny import save_named
 
-    return functools.cache(lambda name: save_named(tmp_path_factory.mktemp(name), name))
+    @functools.cache
+    def folder(name):
+        with torch.random.fork_rng(devices=[]):  # Whether it was cached must not change the test's next draws.
+            return save_named(tmp_path_factory.mktemp(name), name)
+
+    return folder

@@ -1,4 +1,4 @@
-"""Jobs of several ranks. Three tests start real interpreters, as a user does, and the others start forks."""
+"""Jobs of several ranks. In two tests they are real interpreters, as a user's are, and in the others forks."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from headrace.config import Options, load_options
 from headrace.errors import UserError
 from headrace.train.build import build_config
 from headrace.train.fingerprint import check_ranks_agree
+from tests.cli.test_job_control import state, wait_until
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks, python
 from tests.tiny import FAMILIES, assert_close, command, documents, read_metrics, save_model, write_jsonl
@@ -34,14 +34,18 @@ def run_file(tmp_path, folders):
     return tmp_path / "options.yaml"
 
 
+def with_pipes():
+    """The settings of a program whose output is read, and whose interpreters find this checkout."""
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    return {"env": os.environ | paths, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+
+
 @pytest.fixture
 def start():
     processes = []
 
     def start(*arguments):
-        paths = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        processes.append(subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | paths, **pipes))
+        processes.append(subprocess.Popen([sys.executable, *map(str, arguments)], text=True, **with_pipes()))
         return processes[-1]
 
     yield start
@@ -65,14 +69,24 @@ def fork():
 
 
 @pytest.fixture
-def two_nodes(start):
-    def launch(*program):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        return [start(*torchrun, f"--node-rank={node}", *program) for node in range(2)]
+def two_nodes():
+    """Two torchruns, which are forks. Each starts a real interpreter, unless it is told to fork."""
+    nodes = []
 
-    return launch
+    def launch(*program):
+        port = reserved.getsockname()[1]
+        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        nodes.extend(python(*torchrun, f"--node-rank={node}", *program, **with_pipes()) for node in range(2))
+        return nodes
+
+    # While this socket is bound and does not listen, torchrun can take its port, but no other test is given it.
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield launch
+    for node in nodes:
+        node.terminate()
+        node.communicate()
 
 
 def assert_as_on_one_rank(run_file):
@@ -85,20 +99,15 @@ def assert_as_on_one_rank(run_file):
 
 
 def ranks_of(launcher, run_file):
-    """Once they are training."""
-    deadline = time.monotonic() + 200
-    while not run_file.with_name("run").joinpath("run.yaml").exists():
+    """Their process ids, once all of them have taken a step."""
+    metrics = run_file.with_name("run") / "metrics.jsonl"
+
+    def has_stepped():
         assert launcher.poll() is None, launcher.communicate()
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+        return metrics.exists() and metrics.stat().st_size
+
+    wait_until(has_stepped, 200)
     return [int(pid) for x in Path(f"/proc/{launcher.pid}/task").glob("*/children") for pid in x.read_text().split()]
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def test_nproc_chooses_and_prints_a_placement_and_trains_as_one_rank(start, run_file, device):
@@ -145,8 +154,7 @@ def test_when_a_process_is_killed_the_others_stop(fork, run_file, victim):
     if victim == "rank":
         assert launcher.returncode == 2
         assert [line[:35] for line in errors.splitlines()] == ["error: Rank 1 was killed by SIGKILL"]
-    time.sleep(0.5)
-    assert not any(map(is_running, ranks))
+    wait_until(lambda: {state(rank) for rank in ranks} == {"Z"})
 
 
 SCRIPT = """
@@ -162,7 +170,7 @@ headrace.fit(headrace.Options(**yaml.safe_load(open(sys.argv[1]))), gradient_hoo
 
 def test_when_a_rank_raises_all_nodes_stop_and_its_error_is_shown_once(two_nodes, run_file):
     run_file.with_name("script.py").write_text(SCRIPT)
-    nodes = two_nodes(run_file.with_name("script.py"), run_file)
+    nodes = two_nodes("--start-method=fork", "--run-path", run_file.with_name("script.py"), run_file)
     second, first = nodes[1].communicate(timeout=200)[1], nodes[0].communicate(timeout=60)[1]
     assert all(node.returncode for node in nodes)
     assert (first + second).count("the hook broke") == second.count("Rank 1 failed") == 1

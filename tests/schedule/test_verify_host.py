@@ -268,8 +268,10 @@ def test_over_the_host_link_only_late_events_make_uses_wait_needlessly(early):
     assert needless(late_events=True) and needless(merged=True, late_events=True)
 
 
-def test_a_deep_model_with_many_micro_batches_verifies_in_seconds():
+def test_a_deep_model_with_many_micro_batches_verifies_nearly_as_quickly_as_it_is_built():
+    """Both are timed by this thread's use of the CPU, so neither the machine's speed nor its load matters."""
+    start = time.thread_time()
     plan = make_plan("M" * 48, Mesh(), micro_batches=32, recompute=True, by_block=True, place=on_host(early=True))
-    start = time.process_time()
+    built = time.thread_time()
     assert verify(plan) == []
-    assert len(plan.ops) > 20_000 and time.process_time() - start < 5
+    assert len(plan.ops) > 20_000 and time.thread_time() - built < 4 * (built - start)

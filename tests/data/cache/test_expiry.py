@@ -4,6 +4,7 @@ import errno
 import gc
 import os
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -67,7 +68,9 @@ def test_a_teacher_s_scores_expire_unless_the_run_uses_them(folders):
 
 def test_a_long_run_keeps_its_files_fresh_until_it_ends(monkeypatch):
     monkeypatch.setattr(expiry, "_REFRESH_SECONDS", 0.01)
+    others = set(threading.enumerate())
     rows, _ = start()
+    refreshers = [x for x in set(threading.enumerate()) - others if x.name == "headrace cache"]
     gc.collect()
     age(CACHE, days=32)
     deadline = time.monotonic() + 60
@@ -79,9 +82,10 @@ def test_a_long_run_keeps_its_files_fresh_until_it_ends(monkeypatch):
 
     del rows
     gc.collect()
-    time.sleep(0.2)
+    for refresher in refreshers:
+        refresher.join(60)
+    assert refreshers and not any(x.is_alive() for x in refreshers)
     age(CACHE, days=32)
-    time.sleep(0.05)
     expiry.prune(CACHE)
     assert contents(CACHE) == {}
 
