@@ -246,14 +246,17 @@ class Run:
     def _by_name(self, pick, weights):
         """Puts all ranks' shards together. Replicas must agree bit for bit."""
         shards = {weight.name: self.storage.shards[weight.name] for weight in weights}
-        own = {name: (x.share.first, pick(x).cpu().clone()) for name, x in shards.items()}
+        # As bytes, since pickling a tensor takes far longer.
+        own = {name: (x.share.first, pick(x).cpu().view(torch.uint8).numpy().tobytes()) for name, x in shards.items()}
         everyone, wholes = self.config.world.all_gather_object(own), {}
         for weight in weights:
             pieces = {}
-            for first, values in (shards[weight.name] for shards in everyone):
-                if len(values):
-                    assert torch.equal(pieces.setdefault(first, values).view(torch.uint8), values.view(torch.uint8))
-            wholes[weight] = torch.cat([torch.empty(0, dtype=values.dtype), *(pieces[x] for x in sorted(pieces))])
+            for first, values in (theirs[weight.name] for theirs in everyone):
+                if values and pieces.setdefault(first, values) != values:
+                    raise AssertionError(f"The replicas of {weight.name} differ.")
+            joined = bytearray().join(pieces[x] for x in sorted(pieces))
+            dtype = pick(shards[weight.name]).dtype
+            wholes[weight] = torch.frombuffer(joined, dtype=dtype).clone() if joined else torch.empty(0, dtype=dtype)
             assert len(wholes[weight]) == weight.size
         return {
             name: wholes[part.weight][part.start :][: np.prod(part.entry.shape)].view(part.entry.shape)

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from headrace.checkpoint.formats.manifest import list_checkpoints, read_manifest
 from headrace.checkpoint.read.resume import verify_files
@@ -27,6 +28,7 @@ KILLS = int(os.environ.get("HEADRACE_KILLS", 2))
 def doomed(options, environment, scratch, fuse):
     """A fuse (saves, calls) kills it at that call into the file system, counted from the start of that save."""
     take_over(environment)
+    torch.backends.mkldnn.enabled = False  # Each short life would compile a kernel for every size of an expert's GEMM.
     left, lock = list(fuse or (10**9, 0)), threading.Lock()
 
     def counted(call):
@@ -77,7 +79,7 @@ def attempt(options, ranks, victim, fuse):
 @pytest.mark.parametrize("ranks", [1, 2, exhaustive(4)])
 def test_kills_never_leave_an_incomplete_folder_and_the_run_ends_as_an_unbroken_one(tmp_path, folders, ranks):
     options = options_for(folders("mixtral"), tmp_path, dtype="bfloat16", max_steps=6, save_steps=1)
-    options |= {"save_total_limit": 2, "resume": True}
+    options |= {"save_total_limit": 2, "resume": True, "micro_batch_size": 4 // ranks}
     attempt(options | {"output_dir": tmp_path / "unbroken"}, ranks, 0, None)  # On as many threads, to round alike.
     folder, chance, deaths, newest = tmp_path / "run", random.Random(ranks), [], 0
     names = load_tensors(tmp_path / "unbroken/final").keys()

@@ -21,6 +21,8 @@ from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, assert_close, batch_of, documents, exhaustive, read_metrics, save_model, write_jsonl
 
 FIXTURE = Path(__file__).with_name("version_1")
+TWO = {"micro_batch_size": 2}  # Two micro-batches still accumulate, in half the time of four.
+WHOLE = {"micro_batch_size": 4}  # for the tests of what happens to the folder
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ FIXTURE = Path(__file__).with_name("version_1")
 )
 def test_four_steps_and_four_more_equal_eight_bit_for_bit(tmp_path, stored, dtype, state, extra, device):
     model = save_model(tmp_path / "model", FAMILIES["qwen2_moe"], dtype=stored)
-    options = options_for(model, tmp_path, dtype=dtype, optimizer_state=state, device=device)
+    options = options_for(model, tmp_path, dtype=dtype, optimizer_state=state, device=device, **TWO)
     train(options | {"output_dir": tmp_path / "unbroken", "save_steps": None})
     train(options | {"max_steps": 4})
     assert {path.parent.name for path in (tmp_path / "run/checkpoint-4/trainer").glob("*/*")} == {
@@ -62,6 +64,7 @@ def test_four_steps_and_four_more_equal_eight_bit_for_bit(tmp_path, stored, dtyp
 )
 def test_other_kinds_of_layer_resume_bit_for_bit_with_8bit_state(tmp_path, folders, name):
     options = options_for(folders(name), tmp_path, dtype="bfloat16", optimizer_state="8bit", max_steps=2, save_steps=1)
+    options |= TWO
     train(options | {"output_dir": tmp_path / "unbroken", "save_steps": None})
     train(options | {"max_steps": 1})
     train(options | {"resume": True})
@@ -119,8 +122,8 @@ def test_every_kind_of_weight_moves_between_meshes(tmp_path, folders):
 
 def test_an_expert_that_never_had_a_gradient_resumes(tmp_path):
     model = fix_routing(save_model(tmp_path / "model", FAMILIES["qwen3_moe"]), [(0, 1), (0, 1)])
-    train(options_for(model, tmp_path, max_steps=4))
-    train(options_for(model, tmp_path, resume=True))
+    train(options_for(model, tmp_path, max_steps=4, **TWO))
+    train(options_for(model, tmp_path, resume=True, **TWO))
     name = "model.layers.0.mlp.experts.4.up_proj.weight"
     assert not load_tensors(tmp_path / "run/checkpoint-8/trainer/variance")[name].any()
     assert torch.equal(load_tensors(tmp_path / "run/final")[name], load_tensors(model)[name])
@@ -143,8 +146,8 @@ def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
 def saved(tmp_path, folders):
     """The options that resume a run with checkpoints 2 and 4."""
     model = shutil.copytree(folders("mixtral"), tmp_path / "model")
-    train(options_for(model, tmp_path, max_steps=4, save_steps=2))
-    return options_for(model, tmp_path, resume=True, save_total_limit=1)
+    train(options_for(model, tmp_path, max_steps=4, save_steps=2, **WHOLE))
+    return options_for(model, tmp_path, resume=True, save_total_limit=1, **WHOLE)
 
 
 def assert_refused(options, *words):
@@ -211,7 +214,7 @@ def test_a_finished_run_is_left_alone_unless_its_export_is_missing(tmp_path, sav
 
 
 def test_without_a_checkpoint_resume_starts_afresh_but_not_over_another_or_a_longer_run(tmp_path, folders):
-    options = options_for(folders("olmoe"), tmp_path, resume=True, save_steps=None, max_steps=2)
+    options = options_for(folders("olmoe"), tmp_path, resume=True, save_steps=None, max_steps=2, **WHOLE)
     train(options)
     shutil.rmtree(tmp_path / "run/final")
     train(options | {"max_steps": 3})
@@ -229,7 +232,7 @@ def test_a_run_resumes_exactly_after_skipped_steps(tmp_path, folders):
         calls = iter(range(100))
         return [lambda x: x.values.fill_(torch.nan) if x.name == "embedding" and next(calls) == 1 else None]
 
-    options = options_for(folders("olmoe"), tmp_path, dtype="bfloat16", optimizer_state="bf16")
+    options = options_for(folders("olmoe"), tmp_path, dtype="bfloat16", optimizer_state="bf16", **TWO)
     fit(Options(**options | {"output_dir": tmp_path / "unbroken"}), gradient_hooks=spoil_second_step())
     fit(Options(**options | {"max_steps": 4}), gradient_hooks=spoil_second_step())
     assert manifest.read_manifest(tmp_path / "run/checkpoint-4").progress.updates == 3

@@ -82,8 +82,9 @@ def compare(folders, ranks, cases):
 
 @pytest.mark.parametrize("cp", [exhaustive(2), 3, exhaustive(4)])
 def test_attention_windows_sinks_latents_recurrences_convolutions_and_mtp(folders, cp):
-    cases = [("qwen3_biases_window_tied", {}), ("gpt_oss", {}), ("deepseek_v3", MTP), ("qwen3_5_moe_text", {})]
-    cases += [("nemotron_h", {}), ("lfm2_moe", {})]
+    two = {"micro_batch_size": 4}  # The first model has four micro-batches, of which one is all padding.
+    cases = [("qwen3_biases_window_tied", {}), ("gpt_oss", two), ("deepseek_v3", MTP | two), ("qwen3_5_moe_text", two)]
+    cases += [("nemotron_h", two), ("lfm2_moe", two)]
     compare(folders, cp, [(name, shared, {"cp": cp}) for name, shared in cases])
 
 
@@ -101,9 +102,9 @@ def test_every_family(folders, family):
 
 
 def post_training(world, model, teacher, folder):
-    test_dpo.train(world, model, folder / "dpo", {"cp": 3})
+    test_dpo.train(world, model, folder / "dpo", {"cp": 3, "micro_batch_size": 4})
     test_distill.train(world, model, teacher, folder / "distill", {"cp": 3})
-    return test_session.every_loss(world, model, folder, {"cp": 3, **LORA})
+    return test_session.every_loss(world, model, folder, {"cp": 3, "micro_batch_size": 2, **LORA})
 
 
 def test_dpo_distillation_and_a_session(folders, tmp_path):

@@ -105,13 +105,17 @@ def test_experts_and_their_gradients_are_those_of_the_plain_definition(model, mo
     )
 
 
-def gradient(folder, examples=EXAMPLES, **options):
-    """In a second step, so that no adapter's is zero."""
+def gradients_of(folder, batches, **options):
+    """Each batch's gradient. Adapters take a step first, so that none of theirs is zero."""
     sums = {}
     run = Run(folder, hooks=[lambda ready: sums.update({ready.name: ready.values.cpu().clone()})], **options)
-    for _ in range(2):
-        run.step(examples, 1e-5)
-    return flatten(sums)
+    if run.options.lora_rank:
+        run.step(batches[0], 1e-5)
+    gradients = []
+    for examples in batches:
+        run.step(examples)
+        gradients.append(flatten(sums))
+    return gradients
 
 
 @pytest.mark.parametrize("adapters", [{}, {"lora_rank": 2, "lora_dropout": 0.1}], ids=["whole", "lora"])
@@ -122,10 +126,10 @@ def test_each_family_has_nearly_its_unquantised_gradient(folders, family, adapte
     One token that takes another expert can triple a batch's error, hence the median.
     """
     batches = [documents(LENGTHS[0], seed) for seed in range(3)]
-    exact = [gradient(folders(family), x, **adapters) for x in batches]
+    exact = gradients_of(folders(family), batches, **adapters)
 
     def error(**options):
-        actual = [gradient(folders(family), x, **options, **adapters) for x in batches]
+        actual = gradients_of(folders(family), batches, **options, **adapters)
         return median(map(relative_error, actual, exact))
 
     rounded = error(weight_format="mxfp8")
@@ -138,10 +142,11 @@ def test_each_family_has_nearly_its_unquantised_gradient(folders, family, adapte
     ("family", "adapters"), [("qwen3_moe", {}), ("gpt_oss", {}), ("gpt_oss", {"lora_rank": 2})], ids=str
 )
 def test_a_gpu_is_nearer_to_the_cpus_reference_than_that_is_to_the_unquantised_step(folders, family, adapters, mode):
-    options = {"folder": folders(family), **adapters}
-    reference = gradient(**options, matmul=mode)
-    actual = gradient(**options, matmul=mode, device="cuda", cuda_graph="off")
-    assert relative_error(actual, reference) < relative_error(gradient(**options), reference)
+    options = {"folder": folders(family), "batches": [EXAMPLES], **adapters}
+    (reference,) = gradients_of(**options, matmul=mode)
+    (actual,) = gradients_of(**options, matmul=mode, device="cuda", cuda_graph="off")
+    (unquantized,) = gradients_of(**options)
+    assert relative_error(actual, reference) < relative_error(unquantized, reference)
 
 
 def test_a_frozen_base_is_quantised_once_and_held_only_so(model, mode):

@@ -153,10 +153,17 @@ def skewed_steps(world, model, capacity):
     return [*outcomes, loss], run.weights(), run.gradients(), run.trainer.executor.capacity
 
 
+@pytest.fixture(scope="module")
+def skewed(tmp_path_factory):
+    """A model that sends every token to the second of three ranks, with its result on one rank."""
+    model = save_model(tmp_path_factory.mktemp("skewed"), FAMILIES["qwen3_moe"] | {"num_experts": 6})
+    model = fix_routing(model, [(2, 3), (2, 3)])
+    return model, skewed_steps(DistContext(), model, None)
+
+
 @pytest.mark.parametrize("capacity", [None, Capacity(3, 10_000), Capacity(64, 5)], ids=["usual", "message", "slots"])
-def test_when_one_rank_gets_every_token_and_overflows_all_redo_the_step(tmp_path, capacity):
-    model = fix_routing(save_model(tmp_path, FAMILIES["qwen3_moe"] | {"num_experts": 6}), [(2, 3), (2, 3)])
-    expected, weights, _, _ = skewed_steps(DistContext(), model, None)
+def test_when_one_rank_gets_every_token_and_overflows_all_redo_the_step(skewed, capacity):
+    model, (expected, weights, _, _) = skewed
     results = on_ranks(3, skewed_steps, model, capacity)
     for outcomes, actual, gradients, grown in results:
         assert outcomes == pytest.approx(expected, rel=1e-5)
