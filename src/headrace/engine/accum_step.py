@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.data import PackedBatch, padding
+from headrace.engine.graphs import LendingGraph
 from headrace.engine.inputs import ScoredInputs, upload
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
@@ -76,11 +77,26 @@ class GradAccumStep(StepRunner):
         self._tokens_per_expert += step_sums.loss_sums.tokens_per_expert
         return step_sums.loss_sums.metrics[0].item()
 
+    def _padding(self) -> PackedBatch:
+        """The batch for a warm-up. It has no target, so it adds nothing to the sums."""
+        return padding(self.inputs.sequences_per_pass, self.state.seq_len)
+
+    def lend_activations(self, size: int) -> Tensor:
+        """The bytes in which the captured pass keeps its activations. They are free until the next pass.
+
+        Collective, since the first call captures the pass anew. `close` frees them.
+        """
+        if self._replay is None or self._lent_bytes != size:
+            self._lent_bytes = size
+            self.close()
+            torch.cuda.empty_cache()  # The warm-up needs the old graph's memory.
+            self.prepare(self._padding())
+        assert isinstance(self._replay, LendingGraph)
+        return self._replay.block
+
     def _run(self, rows: PackedBatch) -> StepSums:
         if self.cuda_graph != "off" and self._replay is None:
-            self.prepare(
-                padding(self.inputs.sequences_per_pass, self.state.seq_len)
-            )  # It has no target, so it adds nothing.
+            self.prepare(self._padding())
         with self._stepping():
             self.inputs.load(rows)
             step_sums = self._launch()

@@ -11,7 +11,7 @@ import torch
 
 from headrace.base.public_types import GradientHook, ReadyGradient
 from headrace.data import PackedBatch
-from headrace.engine.graphs import capture
+from headrace.engine.graphs import LendingGraph, capture, release
 from headrace.engine.inputs import Inputs
 from headrace.engine.optimizer import AdamWConfig, Optimizer, RouterBiases
 from headrace.engine.state import TrainState
@@ -89,6 +89,7 @@ class StepRunner(ABC):
         self._learning_rate = torch.zeros((), device=self.device)
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
         self._replay: Callable[[], None] | None = None
+        self._lent_bytes = 0  # of the activations' memory, once a sampler has asked for it
         self._stepping = functools.partial(state.world.heartbeat.step, self.device)  # The watchdog looks for hangs.
 
     @abstractmethod
@@ -159,7 +160,12 @@ class StepRunner(ABC):
         if graphed:
             if self._releases_gradients:
                 self.storage.release_gradients()
-            self._replay = capture(self.cuda_graph, self.streams, self.perform, stream)
+            self._replay = self._capture(stream)
+
+    def _capture(self, stream: torch.cuda.Stream) -> Callable[[], None]:
+        if self._lent_bytes:
+            return LendingGraph(self.cuda_graph, self.streams, self.perform, stream, self._lent_bytes)
+        return capture(self.cuda_graph, self.streams, self.perform, stream)
 
     def _launch(self) -> StepSums:
         """Queues the plan on the loaded batch. Its sums are valid once the current stream has got this far."""
@@ -174,4 +180,6 @@ class StepRunner(ABC):
         if self._replay is not None:
             with self._stepping():
                 torch.cuda.synchronize(self.device)
+            if isinstance(self._replay, LendingGraph):
+                release(self._replay.block)
             self._replay = None

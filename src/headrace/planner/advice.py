@@ -101,7 +101,7 @@ def _adapters(options: Options) -> Iterator[Change]:
         yield {"lora_rank": options.lora_rank or 8, "weight_format": "mxfp8"}
 
 
-def _nvfp4(request: PlanRequest) -> Iterator[Change]:
+def to_nvfp4(request: PlanRequest) -> Iterator[Change]:
     """The change to NVFP4 experts, where that would make them smaller."""
     options = request.options
     model = request.build_model(torch.device("cpu"))
@@ -116,7 +116,7 @@ def nvfp4_hint(request: PlanRequest, strategy: Strategy) -> str | None:
     waiting = [
         x for x in map(strategy.model_graph.weights.__getitem__, strategy.placement.values) if x.is_expert and x.frozen
     ]
-    if not (request.options.lora_rank and waiting and any(_nvfp4(request))) or request.must_offload:
+    if not (request.options.lora_rank and waiting and any(to_nvfp4(request))) or request.must_offload:
         return None
     held = sum(strategy.mesh.share(x, 0).size * strategy.costs.values(x) for x in waiting)
     return (
@@ -160,7 +160,7 @@ def nearest_settings(request: PlanRequest) -> list[str]:
     kinds = [_rearranged(options), _smaller_steps(options)]
     if request.training:
         kinds[1:1] = [_no_evaluation(), _other_arithmetic(options), _adapters(options)]
-    kinds.append(_nvfp4(request))
+    kinds.append(to_nvfp4(request))
     settings = []
     for changes in kinds:
         for wanted in changes:

@@ -105,18 +105,28 @@ class Strategy:
         return replace(memory, activations=memory.activations + more, peak=memory.peak + more)
 
     @cached_property
+    def _stage_bytes(self) -> list[int]:
+        """The most that each stage's own tensors take."""
+        works = [(x, x.backward if self.trains else x.forward) for x in self.costs.stages]
+        return [stage.saved + max(work.transient, stage.forward.transient) for stage, work in works]
+
+    @property
+    def fragmentation(self) -> int:
+        """The bytes that torch's allocator may leave unused between the activations.
+
+        While it captures a graph it can return nothing, so one stage's tensors may stay unused beside the next's. In
+        slices, only tensors of a few sizes are large. Traced steps then left up to a third of their memory unused.
+        """
+        activations = self.memory.activations
+        return activations // 3 if self.model_graph.slices > 1 else max(self._stage_bytes[:-1]) + activations // 10
+
+    @cached_property
     def gpu_bytes(self) -> int:
         """The bytes that torch's allocator needs to serve the peak.
 
-        While it captures a graph it can return nothing, so one stage's tensors may stay unused beside the next's. The
-        head counts apart, since its logits are one tensor that may fit in nothing that the others leave. In slices,
-        only tensors of a few sizes are large. Traced steps then left up to a third of their memory unused.
+        The head counts apart, since its logits are one tensor that may fit in nothing that the others leave.
         """
-        works = [(x, x.backward if self.trains else x.forward) for x in self.costs.stages]
-        *others, head = (stage.saved + max(work.transient, stage.forward.transient) for stage, work in works)
-        activations = self.memory.activations
-        fragmentation = activations // 3 if self.model_graph.slices > 1 else max(others) + activations // 10
-        return self.memory.peak + head + fragmentation
+        return self.memory.peak + self._stage_bytes[-1] + self.fragmentation
 
     def fits(self, machine: Machine) -> bool:
         return self.gpu_bytes <= machine.available and self.memory.host <= machine.host

@@ -24,6 +24,7 @@ _ALIGNMENT = 128  # elements
 _PIECE = 1 << 22  # elements
 # Each addition to a bf16 sum is rounded. The gradient's error was 0.8% after 64 micro-batches, and 7% after 1,024.
 _MOST_BF16_ADDITIONS = 32
+PARKABLE = ("gradient", "exp_avg", "exp_avg_sq", "master")  # the kinds of tensor that no forward pass reads
 
 
 def _release(address: int, memory: mmap.mmap, device: torch.device) -> None:
@@ -78,13 +79,17 @@ def state_numel(kind: str, elements: int, shape: tuple[int, ...]) -> int:
     return count_scales(elements, shape[-1]) if kind == "scales" else elements
 
 
+def used_kinds(weight: WeightNode) -> tuple[str, ...]:
+    """The kinds of tensor that a weight's uses read."""
+    return tuple(weight.quant.qdata) if weight.quant else ("value",)
+
+
 def stored_kinds(weight: WeightNode, dtypes: dict[str, torch.dtype], placement: Placement) -> dict[str, bool]:
     """The kinds of tensor that are stored for a weight, and for each whether it is on the host.
 
     Where uses read a quantised copy, the precise value is part of the optimizer's state.
     """
-    used = tuple(weight.quant.qdata) if weight.quant else ("value",)
-    on_host = dict.fromkeys(used, weight.name in placement.values)
+    on_host = dict.fromkeys(used_kinds(weight), weight.name in placement.values)
     for kind in () if weight.frozen else dtypes:
         if keeps_state(kind, weight.muon is not None):
             on_host.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))
@@ -209,6 +214,8 @@ class Storage:
         self.placement = placement or Placement()
         self.shards: dict[str, Shard] = {}
         self.resident_gradients: dict[str, int] = {}  # their sizes
+        self.parkable: dict[str, Tensor] = {}  # all of a kind that is on the device, in one piece
+        self.buffers: dict[Hashable, Tensor] = {}  # Between two steps they hold nothing.
         groups: dict[tuple[str, torch.dtype, bool], list[Shard]] = defaultdict(list)
         index = 0
         for name, weight in model_graph.weights.items():
@@ -219,14 +226,14 @@ class Storage:
             self.shards[name] = Shard(share, index + share.first, {}, hosted, device, weight.quant, dither)
             index += torch.Size(weight.shape).numel()
             for kind, on_host in kinds.items():
-                if (kind, on_host) == ("gradient", False):
+                is_resident_gradient = kind == "gradient" and not on_host
+                if is_resident_gradient:
                     self.resident_gradients[name] = share.size
-                else:
+                if self.placement.accumulates or not is_resident_gradient:
                     dtype = getattr(torch, weight.dtype) if weight.dtype else dtypes.get(kind, torch.uint8)
                     groups[kind, dtype, on_host].append(self.shards[name])
         for group, shards in groups.items():
             self._allocate(*group, shards)
-        self._buffers: dict[tuple[Hashable, tuple[int, ...]], Tensor] = {}
 
     def _allocate(self, kind: str, dtype: torch.dtype, on_host: bool, shards: list[Shard]) -> None:
         """Allocates one kind of tensor for the shards, in one piece, since the allocator rounds every one up."""
@@ -234,6 +241,8 @@ class Storage:
         padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
         zeros: Callable[..., Tensor] = host_zeros if on_host else torch.zeros
         flat = zeros(sum(padded), dtype=dtype, device=self.device)
+        if kind in PARKABLE and not on_host:
+            self.parkable[kind] = flat
         for shard, size, padded_tensor in zip(shards, sizes, flat.split(padded), strict=True):
             shard.tensors[kind] = padded_tensor[:size]
 
@@ -244,7 +253,7 @@ class Storage:
                 shard.quantize(0, shard.precise)
 
     def gradient(self, name: str) -> Tensor:
-        """A resident gradient sum. It is allocated, but not cleared, when first asked for."""
+        """A resident gradient sum. Unless sums outlast a pass, it is allocated uncleared when first asked for."""
         shard = self.shards[name]
         if "gradient" not in shard.tensors:
             shard.tensors["gradient"] = torch.empty(shard.share.size, dtype=self.dtypes["gradient"], device=self.device)
@@ -260,6 +269,6 @@ class Storage:
 
     def buffer(self, buffer: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A chain's buffer. Plans that take turns on this storage, as training and evaluation do, share it."""
-        if (buffer, shape) not in self._buffers:
-            self._buffers[buffer, shape] = torch.empty(shape, dtype=dtype, device=self.device)
-        return self._buffers[buffer, shape]
+        if (buffer, shape) not in self.buffers:
+            self.buffers[buffer, shape] = torch.empty(shape, dtype=dtype, device=self.device)
+        return self.buffers[buffer, shape]

@@ -1,0 +1,278 @@
+"""A sampler's turns in the trainer's memory: the weights that it sees, and that training ends in the same bits."""
+
+import threading
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+import torch
+
+from headrace import Session
+from headrace.checkpoint.formats.manifest import Progress
+from headrace.checkpoint.write import saver
+from headrace.engine.residence import Residence
+from headrace.errors import UserError
+from headrace.model.core.stored import stored_entries
+from headrace.model.decoding import cache_layout
+from headrace.planner.turns import CacheSize, Demand, estimate_turn, weight_copies
+from headrace.runtime.storage import PARKABLE, used_kinds
+from headrace.train.build import build_config, load_state
+from tests.oracle import load_tensors
+from tests.plain_losses import LORA, assert_same_bits, examples, options
+from tests.ranks import on_ranks
+from tests.tiny import FAMILIES, exhaustive, save_model
+
+SMALL = CacheSize(slots=1, pages=1)
+BOUNDLESS = CacheSize(slots=1, pages=1 << 24)
+NVFP4 = {"weight_format": "nvfp4", **LORA}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 16})
+
+
+def demand_of(state, wanted=BOUNDLESS):
+    return Demand(cache_layout(state.model, state.storage.dtypes["value"], 32), SMALL, wanted)
+
+
+def residence_of(session, spare=None):
+    """By default there is so much `spare` memory that the copies fit, and they still go into what is lent first."""
+    step = session._accum_step
+    strategy = step.state.strategy
+    request = session._config.request.with_options(gpu_memory="64GiB")
+    spare = 2 * sum(weight_copies(strategy).values()) if spare is None else spare
+    machine = replace(request.machine, gpu=strategy.gpu_bytes + request.machine.reserved + spare)
+    return Residence(step.state, replace(request, machine=machine), step)
+
+
+def spoil(resident):
+    """Writes NaN to all that the turn has borrowed, except the spare memory, which stays the sampler's."""
+    for piece, tensor in zip(resident.plan.pieces, resident.pieces, strict=True):
+        if piece.source != "spare":
+            tensor.fill_(255)
+
+
+def bits(tensor):
+    return tensor.detach().flatten().cpu().view(torch.uint8).clone()
+
+
+def state_bits(session):
+    shards = session._accum_step.storage.shards
+    return {f"{name} {kind}": bits(x) for name, shard in shards.items() for kind, x in shard.tensors.items()}
+
+
+def expected_entries(state):
+    """Each weight's entries, put together on the host from all ranks' shards."""
+    entries = {}
+    for weight in state.model.weights:
+        shard = state.storage.shards[weight.name]
+        own = {kind: shard.real(kind).cpu() for kind in used_kinds(state.storage.model_graph.weights[weight.name])}
+        everyone = state.world.all_gather_object((shard.share.first, shard.share.count, own))
+        parts = [x for _, x in sorted({(first, count): x for first, count, x in everyone}.items())]
+        whole = {kind: torch.cat([part[kind] for part in parts]) for kind in own}
+        entries[weight.name] = stored_entries(weight.role, weight, whole)
+    return entries
+
+
+def assert_current_weights(resident, state):
+    """It also shows that the cache's memory overlaps no weight."""
+    for memory in resident.memory:
+        memory.fill_(255)
+    expected = expected_entries(state)
+    for stage in (*state.model.stages, state.model.head):
+        found = resident.weights(stage)
+        wanted = {key: x for weight in stage.weights.values() for key, x in expected[weight.name].items()}
+        assert {key: (x.shape, x.device) for key, x in found.items()} == {
+            key: (x.shape, state.storage.device) for key, x in wanted.items()
+        }
+        assert all(torch.equal(bits(found[key]), bits(wanted[key])) for key in wanted)
+
+
+def train(model, changes, takes_turns):
+    """Two steps of two calls each. Turns come before, between and after them, and the last ones fail."""
+    borrowed = set()
+    with Session(options(model, **changes)) as session:
+        state = session._accum_step.state
+        residence = residence_of(session)
+
+        def turn(fails):
+            if not takes_turns:
+                return
+            outcome = pytest.raises(KeyboardInterrupt) if fails else nullcontext()
+            with outcome, residence.turn(demand_of(state)) as resident:
+                assert_current_weights(resident, state)
+                borrowed.update(x.key if x.source == "state" else x.source for x in resident.plan.pieces)
+                spoil(resident)
+                if fails:
+                    raise KeyboardInterrupt
+
+        results = []
+        for step in range(2):
+            for call in range(2):
+                turn(fails=step)
+                results.append(session.forward_backward(examples([30, 9, 20, 31], 2 * step + call)).loss)
+            turn(fails=step)
+            results.append(session.optim_step(0.02))
+        turn(fails=False)
+        results.append([x.tolist() for x in session.forward(examples([12, 25]))])
+        assert not takes_turns or borrowed >= {"eager", *state.storage.parkable}
+        return results, state_bits(session), borrowed
+
+
+def check_turns_leave_no_trace(model, changes):
+    """Returns what was borrowed."""
+    results, state, borrowed = train(model, changes, takes_turns=True)
+    plain_results, plain_state, _ = train(model, changes, takes_turns=False)
+    assert results == plain_results
+    assert_same_bits(state, plain_state)
+    return borrowed
+
+
+@pytest.mark.parametrize(
+    ("changes", "borrows"),
+    [
+        ({"dtype": "bfloat16"}, set(PARKABLE)),
+        ({"optimizer": "muon", "optimizer_state": "8bit"}, {"gradient", "exp_avg"}),
+        ({"offload": True}, {"buffer"}),
+        ({"offload": True, **NVFP4}, {"buffer"}),
+        ({"weight_format": "mxfp8", "dtype": "bfloat16"}, {"buffer", "master"}),
+        exhaustive({"offload": True, "matmul": "fp8", "dtype": "bfloat16"}, {"buffer"}),
+        exhaustive({"offload": True, "optimizer": "muon", "optimizer_state": "bf16"}, {"buffer"}),
+    ],
+)
+def test_training_that_takes_turns_ends_in_the_same_bits(model, changes, borrows):
+    assert check_turns_leave_no_trace(model, changes) >= borrows
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", *(exhaustive(x) for x in FAMILIES if x != "qwen3_5_moe_text")])
+def test_a_turn_sees_each_familys_weights_as_they_are_after_an_update(tmp_path, family):
+    with Session(options(save_model(tmp_path, FAMILIES[family]), offload=True)) as session:
+        state = session._accum_step.state
+        residence = residence_of(session, spare=1 << 26)
+        demand = demand_of(state, SMALL)
+        with residence.turn(demand) as first:
+            assert_current_weights(first, state)
+        session.forward_backward(examples([30, 9]))
+        session.optim_step(0.02)
+        with residence.turn(demand) as second:
+            assert second is first
+            assert_current_weights(second, state)
+
+
+def on_each_mesh(world, model, meshes):
+    for changes in meshes:
+        check_turns_leave_no_trace(model, changes)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "meshes"),
+    [
+        (2, [{"gtp": 1, "ep": 2, **NVFP4}, {"gtp": 2, "egtp": 1, "optimizer": "muon"}]),
+        (4, [{"gtp": 4, "ep": 2, "egtp": 2, "offload": True, "weight_format": "mxfp8"}]),
+        exhaustive(4, [{"gtp": 2, "ep": 2, "egtp": 2, **NVFP4}, {"gtp": 1, "ep": 4}, {"gtp": 2, "egtp": 2, "cp": 2}]),
+    ],
+)
+def test_sharded_ranks_and_replicas_each_see_whole_weights_and_train_alike(model, ranks, meshes):
+    on_ranks(ranks, on_each_mesh, model, meshes)
+
+
+def test_with_room_to_spare_nothing_is_borrowed_or_copied(model):
+    with Session(options(model, **LORA)) as session:
+        state = session._accum_step.state
+        demand = demand_of(state, CacheSize(4, 8))
+        with Residence(state, session._config.request, session._accum_step).turn(demand) as resident:
+            assert [(x.source, x.size) for x in resident.plan.pieces] == [("spare", demand.wanted_bytes)]
+            table = resident.weights(state.model.stages[0])["embedding"]
+            assert table.data_ptr() == state.storage.shards["embedding"].tensors["value"].data_ptr()
+
+
+def test_a_turn_says_when_its_addresses_change_and_frees_what_it_leaves(model):
+    with Session(options(model)) as session:
+        state = session._accum_step.state
+        residence = residence_of(session, spare=1 << 20)
+        residents = []
+        for pages in (4, 4, 2, 8, BOUNDLESS.pages):
+            with residence.turn(demand_of(state, CacheSize(1, pages))) as resident:
+                residents.append(resident)
+                assert all(x.untyped_storage().nbytes() for x in resident.memory)
+        assert [residents.index(x) for x in residents] == [0, 0, 0, 3, 4]
+        assert not residents[0].memory[0].untyped_storage().nbytes()
+
+        eager = resident.pieces[[x.source for x in resident.plan.pieces].index("eager")].untyped_storage()
+        assert not eager.nbytes()
+        eager.resize_(1 << 26)  # It is then elsewhere.
+        with residence.turn(demand_of(state)) as moved:
+            assert moved is not resident
+
+
+def test_the_estimate_borrows_what_a_loaded_run_does(model):
+    with Session(options(model, dtype="bfloat16", weight_format="mxfp8")) as session:
+        state = session._accum_step.state
+        residence = residence_of(session)
+        estimate = estimate_turn(residence._request, state.strategy, demand_of(state))
+        with residence.turn(demand_of(state)) as resident:
+            plan = resident.plan
+        assert 0.95 * plan.parked < estimate.parked <= plan.parked
+        assert 0.95 < sum(x.size for x in estimate.cache) / sum(x.size for x in plan.cache) <= 1
+
+
+def test_a_checkpoint_that_is_still_being_written_is_not_touched(model, tmp_path, monkeypatch):
+    with Session(options(model, dtype="bfloat16")) as session:
+        state = session._accum_step.state
+        session.forward_backward(examples([30, 9]))
+        session.optim_step(0.02)
+        session.save(tmp_path / "before")
+        spoilt = threading.Event()
+        commit = saver.Saver._commit
+        monkeypatch.setattr(saver.Saver, "_commit", lambda *arguments: (spoilt.wait(60), commit(*arguments)))
+        session._saver.save_state(tmp_path / "during", Progress(1, 1, session._fingerprint))
+        with residence_of(session).turn(demand_of(state)) as resident:
+            spoil(resident)
+            spoilt.set()
+            session._saver.wait()
+    folders = {x.parent.relative_to(tmp_path / "before") for x in (tmp_path / "before").rglob("*.safetensors")}
+    assert len(folders) >= 3
+    for folder in folders:
+        assert_same_bits(load_tensors(tmp_path / "during" / folder), load_tensors(tmp_path / "before" / folder))
+
+
+def test_a_second_interrupt_while_the_state_returns_loses_nothing(model, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with Session(options(model)) as session:
+        session.forward_backward(examples([30, 9]))
+        before = state_bits(session)
+        residence = residence_of(session)
+        with pytest.raises(KeyboardInterrupt), residence.turn(demand_of(session._accum_step.state)) as resident:
+            spoil(resident)
+            with pytest.raises(UserError, match="is sampling"):
+                residence.check_idle()
+            monkeypatch.setattr(residence, "_synchronize", interrupt)
+        monkeypatch.undo()
+        residence.check_idle()
+        assert_same_bits(state_bits(session), before)
+
+
+def test_weights_that_cannot_be_resident_are_refused_and_training_goes_on(model):
+    with Session(options(model, offload=True, **LORA)) as session:
+        state = session._accum_step.state
+        demand = replace(demand_of(state), least=CacheSize(1, 4096))
+        with pytest.raises(UserError, match=r"whole model resident.*Each of these fits"):
+            residence_of(session, spare=0).turn(demand).__enter__()
+        assert session.forward_backward(examples([30, 9])).loss > 0
+
+
+@pytest.mark.parametrize("offload", [None, True])
+def test_a_model_that_is_not_trained_is_made_resident_once(model, offload):
+    config = build_config(options(model, weight_format="nvfp4", offload=offload), training=False)
+    state = load_state(config)
+    residence = Residence(state, config.request)
+    with residence.turn(demand_of(state, SMALL)) as resident:
+        assert bool(resident.plan.weights) == bool(offload)
+        assert_current_weights(resident, state)
+    resident.whole.fill = None
+    with residence.turn(demand_of(state, SMALL)) as again:
+        assert again is resident
+        assert_current_weights(again, state)
