@@ -207,3 +207,11 @@ def test_a_closed_pipe_ends_it_quietly(plan, monkeypatch):
     with open(writer, "w") as pipe, monkeypatch.context() as patch:
         patch.setattr("sys.stdout", pipe)
         assert plan("--hardware", "h100") == ""
+
+
+def test_muon_gathers_its_dense_matrices_once_more_and_holds_one_moment(plan):
+    flags = ("--hardware", "h100", "--json", *ONE_ROW_EACH)
+    adamw, muon = (plan(*flags, "--optimizer", name) for name in ("adamw", "muon"))
+    gathered = [figures["link_bytes"]["nvlink"]["all_gather"] for figures in (adamw, muon)]
+    assert gathered[1] - gathered[0] == ATTENTION // 2 * 2
+    assert adamw["memory_bytes"]["optimizer"] - muon["memory_bytes"]["optimizer"] == (ATTENTION + EXPERTS) // 2 * 4

@@ -14,6 +14,7 @@ from headrace.schedule.model_graph import Chain
 
 _COLLECTIVES = {
     "gather": "all_gather",
+    "update": "all_gather",
     "reduce_scatter": "reduce_scatter",
     "all_reduce": "all_reduce",
     "reduce_sums": "all_reduce",
