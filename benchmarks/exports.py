@@ -58,7 +58,7 @@ def save_fp8_source(model: str, folder: Path) -> str:
 def train(options: dict[str, Any], data: Any, folder: Path) -> tuple[Tensors, Tensors]:
     """Trains a run, and returns its master weights and the weights of its final/."""
     with contextlib.redirect_stdout(io.StringIO()):
-        result = fit(Options(**options, data=data, output_dir=str(folder), save_steps=10**9))
+        result = fit(Options(**options, data=data, output_dir=str(folder), save_steps=10**9, share_prefixes=False))
         checkpoint = folder / f"checkpoint-{result.metrics['step']}"
         with Session(Options(model=options["model"], seq_len=64), checkpoint) as session:
             masters = dict(session.weights(dtype=torch.float32))

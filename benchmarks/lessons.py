@@ -30,7 +30,7 @@ _HELD_OUT = 20  # words
 
 def _quietly(**options: Any) -> Result:
     with contextlib.redirect_stdout(io.StringIO()):
-        return fit(Options(lora_rank=8, dtype="float32", **options))
+        return fit(Options(lora_rank=8, dtype="float32", share_prefixes=False, **options))
 
 
 def make_pairs(words: list[str]) -> list[dict[str, str]]:
