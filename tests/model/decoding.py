@@ -5,17 +5,21 @@ from dataclasses import replace
 
 import torch
 
-from headrace.model.build import build_model
+from headrace.kernels.quant.weight_formats import quantize
+from headrace.model.build import build_model, build_sampled_model
 from headrace.model.core.cache import Cache
 from headrace.model.core.cached_batches import decode_batch, prefill_batch
 from headrace.model.core.stage import Tape
+from headrace.model.core.stored import stored_entries
 from headrace.model.decoding import cache_layout, decoding_stages
 from headrace.model.families.registry import describe
 from headrace.runtime.buffers import StepSums
 
 
 def model_of(config, max_length, device="cpu", **settings):
-    return build_model(describe(copy.deepcopy(config))[1], max_length, 0.0, torch.device(device), **settings)
+    device = torch.device(device)
+    trained = build_model(describe(copy.deepcopy(config))[1], max_length, 0.0, device, **settings)
+    return build_sampled_model(trained, max_length, device)
 
 
 def garbage(size, device="cpu"):
@@ -25,17 +29,26 @@ def garbage(size, device="cpu"):
 
 def _random(weight, dtype):
     if weight.init == "experts":
-        return torch.rand(weight.shape[0], 5).argsort()[:, : weight.shape[1]].contiguous()
+        return torch.rand(weight.shape[0], weight.shape[1] + 2).argsort()[:, 2:]
     if weight.init == "A_log":  # Slow decays, so that a state from long ago still shows.
         return torch.linspace(-4, 1, weight.size).to(dtype)
     if weight.kind in ("vector", "buffer"):
-        values = torch.randn(weight.shape) * 0.3 + (weight.init == "ones" or weight.centred)
-        return values if weight.dtype or weight.centred else values.to(dtype)
+        values = torch.randn(weight.shape) * 0.3 + (weight.init == "ones")
+        return values if weight.dtype else values.to(dtype)
     return (torch.randn(weight.shape) * (0.7 * max(weight.sides[1], 1) ** -0.5)).to(dtype)
 
 
+def _stored(weight, dtype):
+    values = _random(weight, dtype).flatten()
+    if weight.quant is None:
+        return {"value": values}
+    qdata = {kind: torch.empty(weight.quant.count(kind, weight.size), dtype=torch.uint8) for kind in weight.quant.qdata}
+    quantize(values, weight.quant, list(qdata.values()))
+    return qdata
+
+
 class Decoder:
-    """It gives a slot its pages in a random order, and only when they are needed."""
+    """Its cache lies in two pieces at odd addresses. A slot gets its pages in a random order, as it needs them."""
 
     def __init__(self, config, device="cpu", slots=4, max_length=40, dtype=torch.float32, **settings):
         torch.manual_seed(0)
@@ -43,10 +56,12 @@ class Decoder:
         self.model = model_of(config, max_length, device, **settings)
         self.stages = decoding_stages(self.model)
         declared = dict.fromkeys(weight for stage in self.stages for weight in stage.weights.values())
-        self.weights = {weight.name: _random(weight, dtype).to(device) for weight in declared}
+        with torch.device(device):
+            self.stored = {weight: _stored(weight, dtype) for weight in declared}
         layout = cache_layout(self.model, dtype, max_length)
         pages = slots * layout.pages_per_sequence
-        self.cache = Cache(layout, [garbage(layout.nbytes(slots, pages), device)], slots, pages)
+        size = layout.nbytes(slots, pages)
+        self.cache = Cache(layout, garbage(size * 3 // 2 + 3, device)[3:].chunk(2), slots, pages)
         self.cache.table.fill_(1 << 30)
         self.free_pages = torch.randperm(pages).tolist()
         self.lengths = [0] * slots
@@ -55,7 +70,9 @@ class Decoder:
     def forward(self, batch):
         flow = {}
         for stage in self.stages:
-            weights = {role: self.weights[weight.name] for role, weight in stage.weights.items()}
+            weights = {}
+            for role, weight in stage.weights.items():
+                weights |= stored_entries(role, weight, self.stored[weight])
             flow = stage.forward(weights, flow, batch, Tape(saving=False), self.loss_sums)
         return flow["hidden"]
 
@@ -64,6 +81,16 @@ class Decoder:
         for page in range(-(-self.lengths[slot] // size), -(-length // size)):
             self.cache.table[slot, page] = self.free_pages.pop()
         self.lengths[slot] = length
+
+    def fork(self, source, target):
+        """The target shares the source's full pages, and gets a copy of the last one and of the slot."""
+        full = self.lengths[source] // self.cache.layout.page_size
+        table = self.cache.table
+        table[target, :full] = table[source, :full]
+        self.lengths[target] = full * self.cache.layout.page_size
+        self.grow(target, self.lengths[source])
+        self.cache.copy_pages(table[source, full : full + 1], table[target, full : full + 1])
+        self.cache.copy_slots(*torch.tensor([[source], [target]], device=self.device))
 
     def _rows(self, batch, texts):
         sizes = [len(text) for text in texts]
@@ -80,11 +107,23 @@ class Decoder:
         used = [(text, slot) for text, slot in zip(texts, slots, strict=True) if text]
         return self._rows(prefill_batch(self.cache, *zip(*used, strict=True)), texts)
 
-    def decode(self, texts, slots, run=None):
-        """Feeds each slot its text, a token a step. `run(batch)` gives a function that runs the step."""
+    def _captured(self, batch):
+        self.forward(batch)  # All slots are idle in the warm-up.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            hidden = self.forward(batch)
+
+        def replay():
+            graph.replay()
+            return hidden
+
+        return replay
+
+    def decode(self, texts, slots):
+        """Feeds each slot its text, a token a step. On a GPU the step is a CUDA graph."""
         inputs = torch.zeros(3, self.cache.slots, dtype=torch.int32, device=self.device)
         batch = decode_batch(self.cache, *inputs)
-        step = run(batch) if run else lambda: self.forward(batch)
+        step = self._captured(batch) if self.device == "cuda" else lambda: self.forward(batch)
         steps = []
         for number in range(max(map(len, texts))):
             inputs[2] = 0

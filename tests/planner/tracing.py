@@ -1,7 +1,7 @@
 """A step's allocations as on a GPU, without one: tensors have no data, and Triton's launches do nothing."""
 
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -73,10 +73,9 @@ def _cudnn_backward(dout, q, k, v, *_, scale):
     return gradients
 
 
-def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True, branch_multiple=0):
-    """From the creation of the storage to the end of one step. `launch` gets each Triton kernel and its arguments."""
-    options = run_config.options
-    strategy = run_config.strategy
+@contextmanager
+def as_on_a_gpu(launch, capability=(9, 0), one_per_row=False):
+    """Tensors without data take the GPU's path. `launch` gets each Triton kernel and its arguments."""
     with ExitStack() as stack:
         for target, stand_in in {
             "headrace.kernels.selection.runs_triton": lambda _: True,
@@ -94,7 +93,14 @@ def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_
         }.items():
             stack.enter_context(patch(target, stand_in))
         stack.enter_context(patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)))
-        allocations = stack.enter_context(Allocations())
+        yield
+
+
+def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_per_row=True, branch_multiple=0):
+    """From the creation of the storage to the end of one step."""
+    options = run_config.options
+    strategy = run_config.strategy
+    with as_on_a_gpu(launch, capability, one_per_row), Allocations() as allocations:
         model = run_config.request.build_model(META)
         storage = Storage(
             run_config.strategy.model_graph, run_config.mesh, 0, run_config.state_dtypes, META, strategy.placement

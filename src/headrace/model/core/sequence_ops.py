@@ -19,10 +19,15 @@ from headrace.model.core.batch import Batch
 from headrace.model.core.context_parallel import ContextParallel, kv_replicas
 
 
+def _assert_whole_sequences(batch: Batch) -> None:
+    assert not (batch.cache and batch.cache.decodes), "A stage that mixes tokens must decode through `cached_ops`."
+
+
 def attend(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, window: int | None, sinks: Tensor | None = None
 ) -> tuple[Tensor, backend.Backward]:
     """Causal attention within each example. Returns the output and its backward function."""
+    _assert_whole_sequences(batch)
     cp = batch.cp
     if cp is None:
         return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks)
@@ -51,6 +56,7 @@ def attend(
 
 def scan(batch: Batch, x: ScanInputs, scale: float, delta: bool, saving: bool) -> tuple[Tensor, chunk_scan.Backward]:
     """The chunked scan of Mamba2 or the delta rule. Returns the output and its backward function."""
+    _assert_whole_sequences(batch)
     assert batch.packing.branch_multiple % chunk_scan.CHUNK == 0, "A branch must start a chunk of the scan."
     cp = batch.cp
     if cp is None:
@@ -111,6 +117,7 @@ def _forest_with_halo(cp: ContextParallel, forest: Forest) -> Forest:
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch, epilogue: ConvEpilogue) -> Tensor:
     """The causal depthwise convolution over each token and its nearest ancestors."""
+    _assert_whole_sequences(batch)
     cp = batch.cp
     if cp is None:
         return causal_conv.causal_conv1d(x, weight, bias, batch.forest, epilogue)
@@ -166,4 +173,5 @@ def convolve_backward(
 
 def roll(x: Tensor, shift: int, batch: Batch) -> Tensor:
     """Shifts x [T, ...] by one token. What wraps around at a sequence's end is undefined."""
+    _assert_whole_sequences(batch)
     return x.roll(shift, 0) if batch.cp is None else batch.cp.roll(x, shift)
