@@ -13,7 +13,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def moved(value, device):
     if isinstance(value, torch.Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=device).copy_(value)
-    return type(value)(*(moved(x, device) for x in value)) if isinstance(value, tuple) else value
+    return type(value)(*(moved(x, device) for x in value)) if hasattr(value, "_fields") else value
 
 
 def both(kernel, *arguments):

@@ -54,6 +54,21 @@ def read_m_tile(M_TILES: tl.tensor, m_tile: tl.tensor) -> tuple[tl.tensor, tl.te
     return tl.load(M_TILES + 3 * m_tile + 1), tl.load(M_TILES + 3 * m_tile + 2), tl.load(M_TILES + 3 * m_tile + 3)
 
 
+@jit
+def find_m_tile(
+    OFFSETS: tl.tensor, m_tile: tl.tensor, E: tl.constexpr, BLOCK_E: tl.constexpr, TILE_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`read_m_tile` without a list, for tiles of any size. Past the last tile, the expert is E or more."""
+    experts = tl.arange(0, BLOCK_E)
+    starts = tl.load(OFFSETS + experts, experts < E, 0)
+    ends = tl.load(OFFSETS + experts + 1, experts < E, 0)
+    m_tiles = tl.cdiv(ends - starts, TILE_ROWS)
+    tiles_through = tl.cumsum(m_tiles, 0)
+    expert = tl.sum((tiles_through <= m_tile).to(tl.int32))
+    first = tl.sum(tl.where(experts == expert, starts + (m_tile - tiles_through + m_tiles) * TILE_ROWS, 0))
+    return expert, first, tl.sum(tl.where(experts == expert, ends, 0))
+
+
 def list_m_tiles(offsets: Tensor, num_rows: int, min_tiles: int = 0) -> MTiles:
     """Lists the tiles of at most `num_rows` rows. An expert without rows has `min_tiles`, which is 0 or 1."""
     experts = len(offsets) - 1

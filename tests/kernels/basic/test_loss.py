@@ -35,6 +35,15 @@ def test_z_loss(dtype, vocabulary, softcap):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_each_token_has_its_own_temperature(dtype, softcap):
+    logits = torch.randn(3, 9001, dtype=dtype) * 5
+    targets = torch.tensor([0, 9000, 3], dtype=torch.int32)
+    settings = (torch.tensor([0.1, 1, -2]), softcap, None, 0.0, torch.tensor([0.3, 1, 2.5]))
+    assert_agree(loss.cross_entropy, logits, targets, 0.5, *settings, written=0)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_certain_target_has_no_negative_loss_and_a_fault_is_not_hidden(dtype):
     logits = torch.zeros(12, 32832, dtype=dtype)
     logits[:, 0] = torch.linspace(50, 500, 12)

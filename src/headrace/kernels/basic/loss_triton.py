@@ -21,7 +21,7 @@ _LOG_2 = tl.constexpr(math.log(2))
 
 
 @jit
-def _scaled(logits: tl.tensor, scale: tl.tensor, temperature: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+def scaled_logits(logits: tl.tensor, scale: tl.tensor, temperature: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     """The scaled and soft-capped logits over the temperature, in units of log 2."""
     if SOFTCAP is None:
         scaled = logits.to(tl.float32) * (scale / _LOG_2 / temperature)
@@ -72,18 +72,18 @@ def _cross_entropy(
     target = tl.load(TARGETS + token)
     has_target = target >= 0
     temperature = 1.0 if TEMPERATURES is None else tl.load(TEMPERATURES + token)
-    target_logit = _scaled(tl.load(LOGITS + tl.maximum(target, 0)), scale, temperature, SOFTCAP)
+    target_logit = scaled_logits(tl.load(LOGITS + tl.maximum(target, 0)), scale, temperature, SOFTCAP)
 
     lane_max = tl.full([BLOCK // _LANE], -3e38, tl.float32)
     total = tl.zeros([BLOCK // _LANE], tl.float32)
     for start in range(0, tl.where(has_target, LAST, 0), BLOCK):
-        logits = _scaled(tl.load(LOGITS + start + column), scale, temperature, SOFTCAP)
+        logits = scaled_logits(tl.load(LOGITS + start + column), scale, temperature, SOFTCAP)
         prev_max = lane_max
         lane_max = tl.maximum(lane_max, tl.max(logits, 1))
         total = total * tl.exp2(prev_max - lane_max) + tl.sum(tl.exp2(logits - lane_max[:, None]), 1)
     mask = column < V - LAST
     tail = tl.where(
-        mask, _scaled(tl.load(LOGITS + LAST + column, mask, 0.0), scale, temperature, SOFTCAP), float("-inf")
+        mask, scaled_logits(tl.load(LOGITS + LAST + column, mask, 0.0), scale, temperature, SOFTCAP), float("-inf")
     )
     row_max = tl.max(tl.maximum(lane_max, tl.max(tail, 1)))
     lse = row_max + tl.log2(tl.sum(total * tl.exp2(lane_max - row_max) + tl.sum(tl.exp2(tail - row_max), 1)))
@@ -101,7 +101,7 @@ def _cross_entropy(
         tl.store(LOGITS + LAST + column, tl.where(has_target, gradient, 0.0), mask, eviction_policy="evict_first")
         for back in range(0, LAST, BLOCK):
             start = LAST - BLOCK - back
-            logits = _scaled(
+            logits = scaled_logits(
                 tl.load(LOGITS + start + column, has_target, eviction_policy="evict_first"), scale, temperature, SOFTCAP
             )
             gradient = _gradient(logits, lse, column == target - start, temperature, SOFTCAP, Z_LOSS_COEF) * weight

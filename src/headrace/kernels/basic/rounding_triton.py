@@ -12,11 +12,15 @@ _MIX_A, _MIX_B, GOLDEN = (tl.constexpr(number) for number in (rng.MIX_A, rng.MIX
 
 
 @jit
-def random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
-    x = (index.to(tl.int32) + (index >> 32).to(tl.int32) * GOLDEN) ^ key
+def hash32(x: tl.tensor) -> tl.tensor:
     x = (x ^ ((x >> 16) & 0xFFFF)) * _MIX_A
     x = (x ^ ((x >> 15) & 0x1FFFF)) * _MIX_B
     return x ^ ((x >> 16) & 0xFFFF)
+
+
+@jit
+def random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return hash32((index.to(tl.int32) + (index >> 32).to(tl.int32) * GOLDEN) ^ key)
 
 
 @jit

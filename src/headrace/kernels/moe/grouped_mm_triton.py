@@ -12,6 +12,7 @@ from torch import Tensor
 
 from headrace.kernels import arch
 from headrace.kernels.common_triton import jit
+from headrace.kernels.m_tiles_triton import find_m_tile
 from headrace.kernels.moe import grouped_mm_tma_triton
 from headrace.kernels.quant import mxfp8
 
@@ -85,16 +86,9 @@ def _grouped_mm(
     # The grid has room for any split of the rows. Each program finds the expert that its M tile belongs to.
     m_tile = tl.program_id(0) // tl.cdiv(N, COLUMNS)
     column_tile = tl.program_id(0) % tl.cdiv(N, COLUMNS)
-    experts = tl.arange(0, BLOCK_E)
-    starts = tl.load(OFFSETS + experts, experts < E, 0)
-    ends = tl.load(OFFSETS + experts + 1, experts < E, 0)
-    m_tiles = tl.cdiv(ends - starts, ROWS)
-    tiles_through = tl.cumsum(m_tiles, 0)
-    expert = tl.sum((tiles_through <= m_tile).to(tl.int32))
+    expert, first, end = find_m_tile(OFFSETS, m_tile, E, BLOCK_E, ROWS)
     if expert >= E:
         return
-    first = tl.sum(tl.where(experts == expert, starts + (m_tile - tiles_through + m_tiles) * ROWS, 0))
-    end = tl.sum(tl.where(experts == expert, ends, 0))
 
     perm_row = first + tl.arange(0, ROWS)
     row = tl.minimum(perm_row, end - 1)  # Spare rows repeat the last one, so the loop needs no mask for them.

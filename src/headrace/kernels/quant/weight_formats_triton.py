@@ -12,13 +12,13 @@ _TILE = 4096  # elements
 
 
 @jit
-def _decode_e4m3(code: tl.tensor) -> tl.tensor:
+def decode_e4m3(code: tl.tensor) -> tl.tensor:
     """An E4M3 code in fp32. Shifted into fp16, it stands for 2 ** -8 of its value, subnormal ones too."""
     return (((code & 0x7F) << 7) | ((code & 0x80) << 8)).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
 @jit
-def _decode_4bit(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def decode_4bit(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT == "int4":
         value = (code - 8).to(tl.float32)
     else:  # Likewise, 2 ** -14 of it.
@@ -26,6 +26,13 @@ def _decode_4bit(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
             tl.float32
         ) * 16384
     return value
+
+
+@jit
+def decode_e8m0(code: tl.tensor) -> tl.tensor:
+    """An E8M0 scale in fp32. The top bit of the mantissa makes 2 ** -127 of the lowest, and NaN of the highest."""
+    bits = (code.to(tl.int32) << 23) | tl.where((code == 0) | (code == 255), 0x400000, 0)
+    return bits.to(tl.float32, bitcast=True)
 
 
 @jit
@@ -46,13 +53,11 @@ def _dequantize_4bit(
     packed = tl.load(QDATA + block * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, :], mask, 0).to(tl.int32)
     scale = tl.load(SCALES + block, mask, 0)
     if FORMAT == "nvfp4":
-        scale = tl.load(GLOBAL_SCALES + number // BLOCKS_PER_ROW, mask, 0.0) * _decode_e4m3(scale.to(tl.int32))
+        scale = tl.load(GLOBAL_SCALES + number // BLOCKS_PER_ROW, mask, 0.0) * decode_e4m3(scale.to(tl.int32))
     elif FORMAT == "mxfp4":
-        # The top bit of the mantissa makes 2 ** -127 of the lowest exponent, and NaN of the highest.
-        bits = (scale.to(tl.int32) << 23) | tl.where((scale == 0) | (scale == 255), 0x400000, 0)
-        scale = bits.to(tl.float32, bitcast=True)
-    low = _decode_4bit(packed & 15, FORMAT) * scale
-    high = _decode_4bit(packed >> 4, FORMAT) * scale
+        scale = decode_e8m0(scale)
+    low = decode_4bit(packed & 15, FORMAT) * scale
+    high = decode_4bit(packed >> 4, FORMAT) * scale
     values = tl.interleave(low.to(OUT.dtype.element_ty), high.to(OUT.dtype.element_ty))
     tl.store(OUT + block * BLOCK + tl.arange(0, BLOCK)[None, :], values, mask)
 
@@ -73,7 +78,7 @@ def _dequantize_fp8(
     offs = (block // BLOCKS_PER_ROW).to(tl.int64) * WIDTH + column
     mask = (block < blocks) & (column < WIDTH)
     scale = tl.load(SCALES + block, block < blocks, 0.0)
-    tl.store(OUT + offs, _decode_e4m3(tl.load(QDATA + offs, mask, 0).to(tl.int32)) * scale, mask)
+    tl.store(OUT + offs, decode_e4m3(tl.load(QDATA + offs, mask, 0).to(tl.int32)) * scale, mask)
 
 
 def dequantize_blocks(

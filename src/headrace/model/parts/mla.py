@@ -32,6 +32,7 @@ from headrace.model.core.part import Part, Site, require
 from headrace.model.core.rope import Rope
 from headrace.model.core.sequence_ops import attend
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
+from headrace.model.core.stored import dequantized
 from headrace.model.core.weight import Weight, bias, matrix, norm_weight
 from headrace.model.parts.attention import causal_flops, mean_keys_per_query, with_context_parallel
 from headrace.model.parts.norm import norm_backward
@@ -118,7 +119,7 @@ class MlaStage(Stage):
         return norm_rope(x, None, *angles, self.part.eps, None, self.part.interleaved)
 
     def _attend_absorbed(
-        self, weights: Weights, q: Tensor, angles: tuple[Tensor, Tensor], cache: CacheAccess, lora_saved: LoraSaved
+        self, weights: Weights, q: Tensor, angles: tuple[Tensor, Tensor], cache: CacheAccess
     ) -> Tensor:
         """A decode step's attention [T, heads, Dv]. The adapter is absorbed as its two factors, and is never merged."""
         part = self.part
@@ -129,11 +130,7 @@ class MlaStage(Stage):
         def by_head(rows: Tensor) -> Sequence[Tensor]:
             return rows.unflatten(0, (part.heads, -1)).split(sizes, 1)
 
-        values = weights["kv_up"]
-        if kv_up.matmul:
-            eye = torch.eye(part.kv_lora_rank, dtype=q.dtype, device=q.device)
-            values = linear(replace(kv_up, adapter=None), weights, eye, lora_saved).T
-        key_up, value_up = by_head(values)
+        key_up, value_up = by_head(dequantized(kv_up, weights, q.dtype))
         q_nope = q[..., : sizes[0]].transpose(0, 1)
         absorbed = matmul(q_nope, key_up)
         if adapter:
@@ -171,7 +168,7 @@ class MlaStage(Stage):
             entries = torch.cat([compressed_kv.normed[:, None], k_rope], 2)
             write_entries(entries, cache[self.layer, "latents"], cache.places)
             if cache.decodes:
-                out = self._attend_absorbed(weights, q, angles, cache, lora_saved).flatten(1)
+                out = self._attend_absorbed(weights, q, angles, cache).flatten(1)
                 return {**flow, "hidden": linear(self.weights["out"], weights, out, lora_saved, onto=hidden)}
         kv = project("kv_up", compressed_kv.normed).unflatten(1, (part.heads, -1))
         k, v = mla_qkv(q, kv, down[:, part.kv_lora_rank :], *angles, part.interleaved)
