@@ -1,12 +1,17 @@
 """A sampler's turns in the trainer's memory: the weights that it sees, and that training ends in the same bits."""
 
+import gc
+import json
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from benchmarks.workloads import SLICE
 from headrace import Session
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write import saver
@@ -15,6 +20,7 @@ from headrace.errors import UserError
 from headrace.model.core.stored import stored_entries
 from headrace.model.decoding import cache_layout
 from headrace.planner.turns import CacheSize, Demand, estimate_turn, weight_copies
+from headrace.runtime.moe.token_dispatcher import Capacity
 from headrace.runtime.storage import PARKABLE, used_kinds
 from headrace.train.build import build_config, load_state
 from tests.oracle import load_tensors
@@ -25,6 +31,7 @@ from tests.tiny import FAMILIES, exhaustive, save_model
 SMALL = CacheSize(slots=1, pages=1)
 BOUNDLESS = CacheSize(slots=1, pages=1 << 24)
 NVFP4 = {"weight_format": "nvfp4", **LORA}
+ON_GPU = {"device": "cuda", "dtype": "bfloat16", "deterministic": True}
 
 
 @pytest.fixture(scope="module")
@@ -37,11 +44,11 @@ def demand_of(state, wanted=BOUNDLESS):
 
 
 def residence_of(session, spare=None):
-    """By default there is so much `spare` memory that the copies fit, and they still go into what is lent first."""
+    """On a machine with so much `spare` memory. By default the copies of the weights would just fit in it."""
     step = session._accum_step
     strategy = step.state.strategy
-    request = session._config.request.with_options(gpu_memory="64GiB")
-    spare = 2 * sum(weight_copies(strategy).values()) if spare is None else spare
+    request = session._config.request.with_options(gpu_memory="64GiB", cuda_graph=step.cuda_graph)
+    spare = sum(size + 256 for size in weight_copies(strategy).values()) if spare is None else spare
     machine = replace(request.machine, gpu=strategy.gpu_bytes + request.machine.reserved + spare)
     return Residence(step.state, replace(request, machine=machine), step)
 
@@ -89,34 +96,64 @@ def assert_current_weights(resident, state):
         assert all(torch.equal(bits(found[key]), bits(wanted[key])) for key in wanted)
 
 
+def pretend_to_capture(step):
+    """Takes a CPU's step through the warm-up and the capture. A replay is an eager pass that spoils the lent block."""
+
+    def replay():
+        step._replay.block.fill_(255)
+        step.streams.issue(step.perform)
+
+    def prepare(rows):
+        step.close()
+        step._warm_up(rows)
+        step._halted.fill_(False)
+
+    stream = SimpleNamespace(device=step.device, wait_stream=lambda _: None)
+    cuda = dict.fromkeys(("CUDAGraph", "graph_pool_handle", "synchronize"), mock.Mock())
+    cuda |= {"Stream": lambda _: stream, "current_stream": lambda: stream, "stream": nullcontext}
+    stack = ExitStack()
+    stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
+    stack.enter_context(mock.patch("headrace.engine.graphs._full", lambda *_: replay))
+    stack.enter_context(mock.patch.multiple(step, cuda_graph="full", prepare=prepare))
+    stack.callback(step.close)
+    step._replay = lambda: step.streams.issue(step.perform)  # as if an earlier call had captured it
+    return stack
+
+
 def train(model, changes, takes_turns):
-    """Two steps of two calls each. Turns come before, between and after them, and the last ones fail."""
+    """Two steps of two calls each. Every call has a turn after it, so the first finds a step half summed."""
+    changes = dict(changes)
+    pretends = changes.pop("pretends", False) and takes_turns
+    overflows = changes.pop("overflows", False)
     borrowed = set()
-    with Session(options(model, **changes)) as session:
-        state = session._accum_step.state
+    with Session(options(model, **changes)) as session, ExitStack() as stack:
+        step = session._accum_step
+        if pretends:
+            stack.enter_context(pretend_to_capture(step))
         residence = residence_of(session)
 
         def turn(fails):
-            if not takes_turns:
-                return
             outcome = pytest.raises(KeyboardInterrupt) if fails else nullcontext()
-            with outcome, residence.turn(demand_of(state)) as resident:
-                assert_current_weights(resident, state)
+            with outcome, residence.turn(demand_of(step.state)) as resident:
+                assert_current_weights(resident, step.state)
                 borrowed.update(x.key if x.source == "state" else x.source for x in resident.plan.pieces)
                 spoil(resident)
                 if fails:
                     raise KeyboardInterrupt
 
         results = []
-        for step in range(2):
-            for call in range(2):
-                turn(fails=step)
-                results.append(session.forward_backward(examples([30, 9, 20, 31], 2 * step + call)).loss)
-            turn(fails=step)
-            results.append(session.optim_step(0.02))
-        turn(fails=False)
+        for call in range(4):
+            if overflows and call == 2:  # The step is then captured anew, and the lent block is gone.
+                step.executor.set_capacity(Capacity(3, 5))
+            results.append(session.forward_backward(examples([30, 9, 20], call)).loss)
+            if takes_turns:
+                turn(fails=call == 2)
+            if call % 2:
+                results.append(session.optim_step(0.02))
         results.append([x.tolist() for x in session.forward(examples([12, 25]))])
-        assert not takes_turns or borrowed >= {"eager", *state.storage.parkable}
+        if takes_turns:
+            assert borrowed >= {"eager", *step.storage.parkable}
+            assert ("graph" in borrowed) == (step.cuda_graph != "off")
         return results, state_bits(session), borrowed
 
 
@@ -132,17 +169,49 @@ def check_turns_leave_no_trace(model, changes):
 @pytest.mark.parametrize(
     ("changes", "borrows"),
     [
-        ({"dtype": "bfloat16"}, set(PARKABLE)),
+        ({"dtype": "bfloat16", "pretends": True}, set(PARKABLE)),
         ({"optimizer": "muon", "optimizer_state": "8bit"}, {"gradient", "exp_avg"}),
-        ({"offload": True}, {"buffer"}),
+        ({"offload": True, "pretends": True}, {"buffer"}),
         ({"offload": True, **NVFP4}, {"buffer"}),
-        ({"weight_format": "mxfp8", "dtype": "bfloat16"}, {"buffer", "master"}),
+        exhaustive({"weight_format": "mxfp8", "dtype": "bfloat16"}, {"buffer", "master"}),
         exhaustive({"offload": True, "matmul": "fp8", "dtype": "bfloat16"}, {"buffer"}),
         exhaustive({"offload": True, "optimizer": "muon", "optimizer_state": "bf16"}, {"buffer"}),
     ],
 )
 def test_training_that_takes_turns_ends_in_the_same_bits(model, changes, borrows):
     assert check_turns_leave_no_trace(model, changes) >= borrows
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["full", "local", "off"])
+@pytest.mark.parametrize("changes", [{}, {"offload": True}, {"offload": True, **NVFP4}])
+def test_on_a_gpu_training_that_takes_turns_ends_in_the_same_bits(model, changes, mode):
+    check_turns_leave_no_trace(model, ON_GPU | changes | {"cuda_graph": mode})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["full", "local"])
+def test_a_graphs_memory_is_lent_in_place_and_within_the_budget(tmp_path, mode):
+    (tmp_path / "config.json").write_text(json.dumps(SLICE))
+    changes = {"seq_len": 2048, "lora_rank": 8, "weight_format": "nvfp4", "gpu_memory": "6GiB", "cuda_graph": mode}
+    gc.collect()
+    torch.cuda.empty_cache()
+    others = torch.cuda.memory_reserved()
+    with Session(options(tmp_path / "config.json", **ON_GPU | changes)) as session:
+        step = session._accum_step
+        request = session._config.request
+        residence = Residence(step.state, request, step)
+        demand = replace(demand_of(step.state), workspace=1 << 27)
+        graphs = set()
+        for seed in range(3):
+            with residence.turn(demand) as resident:
+                assert torch.cuda.memory_reserved() - others <= request.room.available + (1 << 28)
+                spoil(resident)
+            assert session.forward_backward(examples([2048] * 4, seed)).loss > 0
+            assert not session.optim_step()["skipped"]
+            graphs.add(step._replay)
+            assert not step._replay.block.eq(255).all()  # The activations were there.
+        assert len(graphs) == 1
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", *(exhaustive(x) for x in FAMILIES if x != "qwen3_5_moe_text")])
@@ -168,13 +237,29 @@ def on_each_mesh(world, model, meshes):
 @pytest.mark.parametrize(
     ("ranks", "meshes"),
     [
-        (2, [{"gtp": 1, "ep": 2, **NVFP4}, {"gtp": 2, "egtp": 1, "optimizer": "muon"}]),
-        (4, [{"gtp": 4, "ep": 2, "egtp": 2, "offload": True, "weight_format": "mxfp8"}]),
-        exhaustive(4, [{"gtp": 2, "ep": 2, "egtp": 2, **NVFP4}, {"gtp": 1, "ep": 4}, {"gtp": 2, "egtp": 2, "cp": 2}]),
+        (2, [{"gtp": 1, "ep": 2, "pretends": True, "overflows": True, **NVFP4}, {"gtp": 2, "optimizer": "muon"}]),
+        exhaustive(4, [{"gtp": 4, "ep": 2, "egtp": 2, "offload": True, "weight_format": "mxfp8", "pretends": True}]),
+        exhaustive(4, [{"gtp": 2, "ep": 2, "offload": True, "pretends": True}, {"gtp": 2, "egtp": 2, "cp": 2}]),
     ],
 )
 def test_sharded_ranks_and_replicas_each_see_whole_weights_and_train_alike(model, ranks, meshes):
     on_ranks(ranks, on_each_mesh, model, meshes)
+
+
+@pytest.mark.gpu
+def test_ranks_on_a_gpu_each_see_whole_weights_and_train_alike(model):
+    on_ranks(2, on_each_mesh, model, [ON_GPU | {"gtp": 2, "ep": 2}], gpu=True)
+
+
+def gather_on_both_axes(world, model):
+    config = build_config(options(model, gtp=4, ep=2, egtp=2, weight_format="nvfp4", offload=True), world, False)
+    state = load_state(config)
+    with Residence(state, config.request).turn(demand_of(state, SMALL)) as resident:
+        assert_current_weights(resident, state)
+
+
+def test_experts_that_are_both_divided_and_sharded_with_padding_arrive_whole(model):
+    on_ranks(4, gather_on_both_axes, model)
 
 
 def test_with_room_to_spare_nothing_is_borrowed_or_copied(model):

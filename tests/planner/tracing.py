@@ -40,9 +40,10 @@ class Allocations(TorchDispatchMode):
                 weakref.finalize(storage, self._release, key, storage.nbytes())
         return result
 
-    def reserved(self):
+    def reserved(self, first_segment=0):
         """What torch's allocator takes for them if it returns nothing: the best fit, or else a new segment."""
-        free, used, total = set(), {}, 0  # Blocks are (size, start). Segments lie apart, so that they never merge.
+        free = {(first_segment, 0)}  # Blocks are (size, start). Segments lie apart, so that they never merge.
+        used, total = {}, first_segment
         for key, size in self.events:
             if size > 0:
                 best = min((block for block in free if block[0] >= size), default=None)

@@ -137,6 +137,12 @@ def _idle_pieces(request: PlanRequest, strategy: Strategy, workspace: int) -> tu
     return Piece("spare", None, spare), Piece("graph", None, graph), Piece("eager", None, max(eager, 0))
 
 
+def workspace_room(request: PlanRequest, strategy: Strategy) -> int:
+    """The most that a sampler can allocate itself. All else that training can give up, it can only lend."""
+    spare, _, eager = _idle_pieces(request, strategy, 0)
+    return spare.size + eager.size
+
+
 def _host_room(request: PlanRequest, strategy: Strategy) -> float:
     """The bytes that can be parked. Where the device's memory is the host's, parking would free nothing."""
     if request.machine.unified or (request.options.device == "cpu" and not request.options.gpu_memory):
