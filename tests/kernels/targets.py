@@ -1,26 +1,31 @@
 """`python -m tests.kernels.targets CAPABILITY CASE...` compiles whole steps for a GPU that is not there.
 
 It prints each kernel's shared memory, whether it fuses multiply-add, and GEMMs' instructions, as JSON. It needs its own
-process, without Triton's interpreter.
+process, without Triton's interpreter. The case `gemv` is no step, but the launches of `gemv_targets`.
 """
 
 import json
 import re
+import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
+from triton.runtime.jit import KernelInterface
 
 from benchmarks.workloads import SLICE, WORKLOADS
 from headrace.config import Options
 from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
 from headrace.train.build import build_config
+from tests.kernels import gemv_targets
 from tests.planner.test_memory import V4
 from tests.planner.tracing import trace_step
 
@@ -49,10 +54,23 @@ NEED_FP8 = {
 }
 
 
+def _spilled_bytes(compiled):
+    with tempfile.NamedTemporaryFile() as cubin:
+        Path(cubin.name).write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def _widest_copy(compiled):
+    """The bytes of a thread's widest pipelined load."""
+    return max((int(x, 16) for x in re.findall(r"cp\.async\.c[ag]\S* \[.*\], (0x\w+)", compiled.asm["ptx"])), default=0)
+
+
 def compile_steps(capability, cases):
     target = GPUTarget("cuda", capability, 32)
     kernels = {}
     instructions = defaultdict(list)
+    gemvs = []
     driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
@@ -66,9 +84,16 @@ def compile_steps(capability, cases):
                 instructions[compiled.name]
             )
             kernels[compiled.name]["products"] = instructions[compiled.name] = sorted(products)
+        if compiled.name == "_gemv" and arguments[0].itemsize == 2:
+            gemvs.append({"spilled": _spilled_bytes(compiled), "widest copy": _widest_copy(compiled)})
+            kernels[compiled.name]["variants"] = gemvs
 
     machine = described_machine(load_hardware("h100"), 1)
     for case in cases:
+        if case == "gemv":
+            with patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)):
+                gemv_targets.launch_all()
+            continue
         config, options = (CASES | NEED_FP8)[case]
         with tempfile.TemporaryDirectory() as folder, patch("headrace.train.build.this_machine", lambda *_: machine):
             Path(folder, "config.json").write_text(json.dumps(config))

@@ -43,6 +43,14 @@ def test_mxfp8_products_take_blackwells_block_scaled_instruction_and_no_other():
         assert instruction.startswith("tcgen05.mma") and "kind::mxf8f6f4.block_scale" in instruction
 
 
+@pytest.mark.exhaustive
+def test_decode_gemms_and_the_draw_compile_with_wide_loads_and_without_spills(capability):
+    kernels = compile_for(capability, "gemv")
+    assert max(kernels[name]["shared"] for name in ("_gemv", "_draw_tokens")) <= SHARED_KIB[capability] * 1024
+    variants = kernels["_gemv"]["variants"]
+    assert variants == [{"spilled": 0, "widest copy": 16}] * len(variants)
+
+
 def test_kernels_fuse_multiply_add_whatever_tritons_default_unless_they_opt_out(compiled):
     unfused = {name for name, kernel in compiled.items() if not kernel["fuses"]}
     assert unfused - {"_adamw_8bit", "_nesterov", "_nesterov_8bit", "_descend"} == {"_adamw"}
