@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from benchmarks import layer
+from benchmarks import layer, sampling
 from benchmarks.workloads import SLICE, WORKLOADS, PeerSetup
 from headrace.model.build import build_model
 from headrace.model.families.registry import describe
-from tests.tiny import relative_error
+from tests.tiny import FAMILIES, relative_error
 
 
 @pytest.mark.parametrize(
@@ -37,3 +37,12 @@ def test_a_peers_set_up_is_read_from_its_words():
     for text in ("liger", "default+max-autotune", ""):
         with pytest.raises(ValueError, match="A set-up is one of"):
             PeerSetup.parse(text)
+
+
+def test_the_sampling_benchmark_counts_the_bytes_that_a_step_uses(tmp_path):
+    config = FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 16}
+    job = sampling.Job(prompts=1, answers=1, prompt_tokens=6, new_tokens=4, options={"device": "cpu"})
+    layer = 2 * 3 * 16 * 48 + (2 * 6 + 2 * 2) * 16 * 48 + 5 * 48 + 2 * 48 + 2 * 16  # with two of its five experts
+    cache = (6 + 4 / 2) * 2 * 2 * 16
+    assert sampling.speed(config, job, tmp_path).step_bytes == pytest.approx(2 * (2 * (layer + cache) + 102 * 48))
+    assert sampling.peer_speed(config, job, "grouped_mm+dynamic") > 0

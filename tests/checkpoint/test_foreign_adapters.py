@@ -18,9 +18,9 @@ from tests.checkpoint.test_stored_adapters import (
     convert,
     edited,
     from_peft,
-    merged_in_memory,
     score,
 )
+from tests.generated import assert_generates, open_generator
 from tests.oracle import Oracle
 from tests.tiny import MODELS, Run, assert_close, batch_of, relative_error
 
@@ -62,7 +62,7 @@ def grouped(folder, modules=r"experts.*", join=torch.cat):
 def test_unsloths_experts_are_read_in_the_layout_that_it_marks(tmp_path, folders, fused, marks, regrouping):
     folder, oracle = fused
     adapter = edited(folder, tmp_path / "adapter", UNSLOTH | marks, grouped(folder, **regrouping))
-    assert relative_error(merged_in_memory(folders("qwen3_moe"), adapter), oracle.logits(TOKENS)) < 1e-5
+    assert_generates(folders("qwen3_moe"), adapter, TOKENS, oracle.logits(TOKENS))
 
 
 def test_unsloths_unmarked_experts_are_refused_and_the_remedy_works(tmp_path, folders, fused):
@@ -79,13 +79,13 @@ def test_unsloths_unmarked_experts_are_refused_and_the_remedy_works(tmp_path, fo
 def test_an_unknown_layout_is_refused(tmp_path, folders, fused):
     adapter = edited(fused[0], tmp_path / "adapter", details({"lora_B_layout": "mixed"}, GROUPED))
     with pytest.raises(UserError, match='"mixed" as the `lora_B_layout` of gate_up_proj'):
-        merged_in_memory(folders("qwen3_moe"), adapter)
+        open_generator(folders("qwen3_moe"), adapter)
 
 
 def test_unsloths_adapter_without_fused_experts_needs_no_mark(tmp_path, folders):
     oracle = from_peft(folders("qwen3_moe"), tmp_path / "peft", target_modules=["q_proj"])
     adapter = edited(tmp_path / "peft", tmp_path / "adapter", UNSLOTH)
-    assert relative_error(merged_in_memory(folders("qwen3_moe"), adapter), oracle.logits(TOKENS)) < 1e-5
+    assert_generates(folders("qwen3_moe"), adapter, TOKENS, oracle.logits(TOKENS))
 
 
 @needs_mlp_adapters
@@ -121,7 +121,7 @@ def test_an_adapter_on_a_tied_embedding_is_refused_and_the_remedy_works(tmp_path
     source = folders("granitemoe")
     oracle = from_peft(source, tmp_path / "peft", **settings)
     with pytest.raises(UserError, match=cause) as refusal:
-        merged_in_memory(source, tmp_path / "peft")
+        open_generator(source, tmp_path / "peft")
     base = AutoModelForCausalLM.from_pretrained(source, experts_implementation="eager")
     model = PeftModel.from_pretrained(base, tmp_path / "peft")
     exec(str(refusal.value).split("`")[-2], {"model": model, "torch": torch})

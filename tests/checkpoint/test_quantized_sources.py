@@ -8,7 +8,6 @@ import torch
 
 from headrace.checkpoint.formats import row_reader
 from headrace.checkpoint.read.source import Source
-from headrace.cli.commands.generate.loading import load_model
 from headrace.errors import UserError
 from headrace.model.families.quantization import announced_formats
 from headrace.model.families.registry import describe
@@ -18,6 +17,7 @@ from tests.checkpoint.runs import options_for, train
 from tests.checkpoint.test_convert import convert
 from tests.checkpoint.test_experts import TOKENS, assert_same, assert_same_logits
 from tests.configs.wrappers import WRAPPERS, with_text
+from tests.generated import assert_generates, open_generator
 from tests.oracle import TOWER, Oracle, load_tensors
 from tests.tiny import FAMILIES, Run, batch_of, command, documents, exhaustive, relative_error, save_model, write_jsonl
 
@@ -185,10 +185,9 @@ def test_a_shard_of_stacked_experts_may_start_and_end_inside_any_projection(publ
 
 
 @pytest.mark.parametrize("case", MAIN_CASES)
-def test_generate_loads_the_values_and_not_the_codes(published, case):
-    source, _, rounded = published(case)
-    model = load_model(Source(str(source), None), None, "float32")
-    assert relative_error(model(TOKENS[None], use_cache=False).logits[0], Oracle(rounded).logits(TOKENS)) < 1e-5
+def test_generate_takes_the_values_and_not_the_codes(published, case):
+    source, exact, _ = published(case)
+    assert_generates(source, None, TOKENS, Oracle(exact).logits(TOKENS))
 
 
 @pytest.mark.parametrize("case", MAIN_CASES)
@@ -252,7 +251,7 @@ def test_another_scheme_is_refused_by_its_setting_before_any_weight_is_needed(tm
     (tmp_path / "config.json").write_text(json.dumps(QWEN | {"quantization_config": settings}))
     assert convert(tmp_path, tmp_path / "out") == command("plan", model=tmp_path) == 2
     with pytest.raises(UserError) as refusal:
-        load_model(Source(str(tmp_path), None), None, None)
+        open_generator(tmp_path)
     for message in (*capsys.readouterr().err.splitlines(), str(refusal.value)):
         assert cause in message
         assert message.endswith("Use the model that it was quantized from.")

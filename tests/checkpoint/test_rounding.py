@@ -6,11 +6,6 @@ import pytest
 import torch
 
 import headrace
-from headrace.checkpoint.convert.source_weights import describe_weights
-from headrace.checkpoint.read.adapter import StoredAdapter
-from headrace.checkpoint.read.adapter_folder import AdapterFolder
-from headrace.checkpoint.read.source import Source
-from headrace.cli.commands.generate.loading import load_model
 from headrace.kernels.basic.rounding import cast, dither_offset
 from tests import tiny
 from tests.checkpoint.test_convert import convert, folder_of
@@ -107,18 +102,13 @@ def test_every_path_keeps_the_change_and_gives_the_same_bits(sources, tmp_path, 
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "qwen3_vl_moe"])
-def test_the_run_and_convert_and_generate_merge_alike_however_the_experts_are_stored(tmp_path, name):
+def test_the_run_and_convert_merge_alike_however_the_experts_are_stored(tmp_path, name):
     source = tmp_path / "source"
     assert convert(tiny.save_named(tmp_path / "saved", name), source, "--dtype", "bfloat16") == 0
     result = train(options_for(source, **LORA), tmp_path / "run")
     assert convert(source, tmp_path / "merged", "--adapter", result.adapter) == 0
     assert_same(load_tensors(tmp_path / "merged"), load_tensors(result.model))
-    base = Source(str(source), None)
-    family, model = describe_weights(base.config)
-    adapter = StoredAdapter(AdapterFolder(str(result.adapter)), family.names, model.spec)
-    served = load_model(Source(str(result.model), None), None, None).state_dict()
-    assert_same(load_model(base, adapter, None).state_dict(), served)
-    assert tiny.relative_error(tiny.flatten(load_model(base, None, None).state_dict()), tiny.flatten(served)) > 0
+    assert tiny.relative_error(tiny.flatten(load_tensors(source)), tiny.flatten(load_tensors(result.model))) > 0
 
 
 def export_checkpoints(world, cases):

@@ -10,17 +10,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import headrace
-from headrace.checkpoint.read.adapter import StoredAdapter
-from headrace.checkpoint.read.adapter_folder import AdapterFolder
-from headrace.checkpoint.read.source import Source
 from headrace.cli import main
-from headrace.cli.commands.generate.loading import load_model
 from headrace.errors import UserError
-from headrace.model.families.registry import describe
 from tests.adapters import ALL_TARGETS, RANK, ROW_TOKENS, PeftOracle, whole
 from tests.checkpoint.runs import history, same_tensors, train
 from tests.checkpoint.test_lora import TOKENS, export, lora_options
 from tests.configs.wrappers import WRAPPERS
+from tests.generated import assert_generates
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
 from tests.tiny import (
@@ -89,12 +85,6 @@ def convert(*words):
     return main(["convert", *map(str, words)])
 
 
-def merged_in_memory(source, adapter):
-    family, spec = describe((opened := Source(str(source), None)).config)
-    model = load_model(opened, StoredAdapter(AdapterFolder(str(adapter)), family.names, spec), "float32")
-    return model(TOKENS[None], use_cache=False).logits[0]
-
-
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("case", FROM_PEFT)
 def test_an_adapter_from_peft_is_scored_merged_and_trained_on_from(tmp_path, folders, case):
@@ -106,7 +96,7 @@ def test_an_adapter_from_peft_is_scored_merged_and_trained_on_from(tmp_path, fol
 
     assert convert(source, tmp_path / "merged", "--adapter", adapter) == 0
     assert relative_error(Oracle(tmp_path / "merged").logits(TOKENS), logits) < 1e-5
-    assert relative_error(merged_in_memory(source, adapter), logits) < 1e-5
+    assert_generates(source, adapter, TOKENS, logits)
 
     options = lora_options(source, tmp_path, lora_rank=None, lora_alpha=None, max_steps=1, save_steps=None)
     train(options | {"adapter": str(adapter), "train_tokens": ("3", "51")})
@@ -141,14 +131,14 @@ def test_our_adapter_is_read_back_and_merges_to_the_runs_own_model(tmp_path, fol
     assert convert(folders(name), tmp_path / "merged", "--adapter", tmp_path / "adapter") == 0
     logits = Oracle(tmp_path / "final").logits(TOKENS)
     assert relative_error(Oracle(tmp_path / "merged").logits(TOKENS), logits) < 1e-6
-    assert relative_error(merged_in_memory(folders(name), tmp_path / "adapter"), logits) < 1e-5
+    assert_generates(folders(name), tmp_path / "adapter", TOKENS, logits)
 
 
 def test_an_adapter_from_the_text_only_class_goes_on_the_wrapper(tmp_path, folders):
     text = AutoModelForCausalLM.from_pretrained(folders("qwen3_5_moe"))
     targets = {"target_modules": ["q_proj", "in_proj_z"], "target_parameters": EXPERTS, "trainable_token_indices": [7]}
     save_random_adapter(text, tmp_path, **targets)
-    assert relative_error(merged_in_memory(folders("qwen3_5_moe"), tmp_path), text(TOKENS[None]).logits[0]) < 1e-5
+    assert_generates(folders("qwen3_5_moe"), tmp_path, TOKENS, text(TOKENS[None]).logits[0])
 
 
 def test_a_quantised_base_is_merged_as_training_merges_it(tmp_path):
@@ -158,8 +148,8 @@ def test_a_quantised_base_is_merged_as_training_merges_it(tmp_path):
     export(None, source, tmp_path, {})
     assert convert(source, tmp_path / "merged", "--adapter", tmp_path / "adapter") == 0
     assert_close(load_tensors(tmp_path / "merged"), load_tensors(tmp_path / "final"), 1e-3)
-    expected = Oracle(tmp_path / "merged").logits(TOKENS)
-    assert relative_error(merged_in_memory(source, tmp_path / "adapter"), expected) < 1e-5
+    assert convert(source, tmp_path / "wide", "--adapter", tmp_path / "adapter", "--dtype", "float32") == 0
+    assert_generates(source, tmp_path / "adapter", TOKENS, Oracle(tmp_path / "wide").logits(TOKENS))
 
 
 def _loaded_on(world, source, adapter):

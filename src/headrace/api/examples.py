@@ -24,15 +24,19 @@ Examples = Sequence[Mapping[str, Any]]
 Columns = dict[str, list[np.ndarray | None]]  # For each example, by the position that predicts; or None for `absent`.
 
 
-def numbers(examples: Examples, index: int, name: str, whole: bool = False) -> np.ndarray:
-    """An example's column, which may be a list, an array or a tensor on any device."""
-    value = examples[index][name]
+def as_array(value: Any) -> np.ndarray:
+    """A list, an array or a tensor on any device. What has no even shape becomes an array of one object."""
     try:
         if isinstance(value, torch.Tensor):
             value = value.detach().to("cpu", torch.float64 if value.is_floating_point() else None)
-        array = np.asarray(value)
+        return np.asarray(value)
     except (ValueError, TypeError, RuntimeError):
-        array = np.asarray(None)
+        return np.asarray(None)
+
+
+def numbers(examples: Examples, index: int, name: str, whole: bool = False) -> np.ndarray:
+    """An example's column, as whole numbers or floats."""
+    array = as_array(examples[index][name])
     if array.size and array.dtype.kind not in ("iu" if whole else "biuf"):
         kind = "whole numbers" if whole else "numbers"
         raise mistake(index, name, f"does not hold {kind} in an even shape. Give an array of them.")

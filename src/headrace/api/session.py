@@ -1,11 +1,12 @@
-"""`Session`: forward, backward and optimizer step, for users who write the loop. See docs/post-training.md."""
+"""`Session`: sample, forward, backward and update, for users who write the loop. See docs/post-training.md."""
 
+import json
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self, SupportsFloat, overload
+from typing import Any, Literal, Self, SupportsFloat, TypeVar, overload
 
 import numpy as np
 import torch
@@ -13,8 +14,10 @@ from torch import Tensor
 
 from headrace.api.examples import Examples, Packed
 from headrace.api.losses import LossFunction, built_in_columns, differentiate
+from headrace.api.sampling import Prompts, as_example, derived_seed, digest_of, requests_for, sampling_params
 from headrace.api.session_build import load_session, read_checkpoint, session_config, session_files
 from headrace.base.public_types import Scored
+from headrace.checkpoint.formats.hf_files import GENERATION_CONFIG
 from headrace.checkpoint.formats.manifest import Progress
 from headrace.checkpoint.write.gather import named_tensors
 from headrace.checkpoint.write.model_folder import check_free
@@ -24,6 +27,8 @@ from headrace.config import Options
 from headrace.data import IGNORE
 from headrace.engine.accum_step import GradAccumStep
 from headrace.engine.forward_step import ForwardStep, passes_over
+from headrace.engine.residence import Residence
+from headrace.engine.sampler.sampler import Sampler
 from headrace.errors import UserError
 from headrace.kernels.attention.backend import Packing
 from headrace.model.from_options import replay_columns
@@ -34,8 +39,10 @@ from headrace.train.export import FINAL, make_savers
 from headrace.train.finite_checks import check_trained
 from headrace.train.lr_schedule import peak_rate
 from headrace.train.oom import explain_out_of_memory
+from headrace.train.sampling import default_stop_ids
 
 Folder = str | os.PathLike[str]
+_Result = TypeVar("_Result")
 
 
 def _make_free(folder: Path) -> None:
@@ -68,6 +75,10 @@ class Session:
                 replay = replay_columns(state.model.spec)
                 self._forward_step = ForwardStep(state, packing, POLICY, replay)
                 self._accum_step = GradAccumStep(state, config.step_config, packing, replay)
+            self._residence = Residence(state, config.request, self._accum_step)
+            self._sampler = Sampler(state, self._residence, config.options.cuda_graph != "off", keeps_routing=True)
+            self._generation_config = json.loads(hf_assets[GENERATION_CONFIG])
+            self._unseeded_samples = 0  # calls of `sample` without a seed, since the last step
             self._columns = {**POLICY.columns, **replay}
             self._accum_step.optimizer.updates.fill_(start.progress.updates if start else 0)
             self._saver, exporters = make_savers(config, state.storage, hf_assets, publishes_adapter=False)
@@ -85,7 +96,7 @@ class Session:
             if error[0] is None:  # Otherwise other ranks may never finish what this one would wait for.
                 self._accum_step.close()
             self._stack = None
-            del self._forward_step, self._accum_step, self._saver, self._exporter
+            del self._sampler, self._residence, self._forward_step, self._accum_step, self._saver, self._exporter
             stack.__exit__(*error)
 
     def close(self) -> None:
@@ -102,10 +113,11 @@ class Session:
     def _check_open(self) -> None:
         if self._stack is None:
             raise UserError("This Session is closed. Use it inside its `with` block.")
+        self._residence.check_idle()
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        """Leaves the caller's autocast and inference mode. A sampler may share the process, so memory is not capped."""
+        """Leaves the caller's autocast and inference mode. The caller may use the GPU too, so memory is not capped."""
         with (
             torch.inference_mode(False),
             torch.autocast(self._config.device.type, enabled=False),
@@ -134,9 +146,37 @@ class Session:
     def _pack(self, examples: Examples) -> Packed:
         return Packed(examples, self._config.model.spec, self._config.seq_len, self._config.sharing)
 
-    def _in_order(self, own: dict[int, Tensor]) -> list[Tensor]:
+    def _in_order(self, own: dict[int, _Result]) -> list[_Result]:
         by_example = {index: x for theirs in self._world.all_gather_object(own) for index, x in theirs.items()}
         return [by_example[index] for index in range(len(by_example))]
+
+    def sample(
+        self,
+        prompts: Prompts,
+        n: int = 1,
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop_ids: Collection[int] | None = None,
+        seed: int | None = None,
+    ) -> list[list[dict[str, Any]]]:
+        """Draws `n` answers to each prompt from the current weights, as examples for `forward_backward`.
+
+        `old_logprobs` are those of softmax(logits / temperature), before top-k and top-p; at 0, of the plain logits.
+        `stop_ids` default to the model's. Without a `seed`, each call draws anew, and a rerun of the program alike.
+        """
+        config = self._config
+        with self._agreed_by_ranks(lambda: ("sample", digest_of(requests))):
+            spec = config.model.spec
+            stops = default_stop_ids(self._generation_config, config.source) if stop_ids is None else stop_ids
+            drawn = derived_seed(config.options.seed, self._steps, self._unseeded_samples) if seed is None else seed
+            params = sampling_params(spec, max_new_tokens, temperature, top_p, top_k, stops, drawn)
+            requests = requests_for(prompts, n, params, spec, config.seq_len)
+        with self._agreed_by_ranks(), self._computing():
+            own = self._sampler.sample(requests)
+        self._unseeded_samples += seed is None
+        return self._in_order({index: [as_example(answer) for answer in answers] for index, answers in own.items()})
 
     def _score(self, packed: Packed, routes: bool = False) -> tuple[list[Tensor], list[Tensor]]:
         inputs = self._forward_step.inputs
@@ -229,6 +269,7 @@ class Session:
         with self._computing():
             norm = self._accum_step.update(rate)
         self._steps += 1
+        self._unseeded_samples = 0
         metrics = {"step": self._steps, "loss": self._loss, "tokens": self._targets, "grad_norm": norm, "lr": rate}
         metrics |= {"input_tokens": self._input_tokens, "computed_tokens": self._computed_tokens}
         self._reset_sums()

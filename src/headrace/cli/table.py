@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from headrace.checkpoint.names.experts import LAYOUTS
-from headrace.cli.commands.generate.request import GENERATE_OPTIONS, Request
+from headrace.cli.commands.generate.request import GENERATE_OPTIONS, GenerateRequest
 from headrace.cli.eval_options import options_to_score
 from headrace.cli.launch import is_launched_rank, launch, needs_launcher
 from headrace.config import Options, load_options
@@ -49,22 +49,26 @@ def _add_options(parser: ArgumentParser, shown: Sequence[str] | None = None) -> 
         title = field.metadata["group"]
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
-        kind = value_type(field)
-        text = field.metadata["help"]
-        if field.default not in (None, "", ()) and kind is not bool:
-            text += f" (default: {field.default})"
-        settings: dict[str, Any] = {"help": text if shown is None or title in shown else argparse.SUPPRESS}
-        if kind is bool:
-            settings["action"] = "store_true"
-            opposite = field.name[3:] if field.name.startswith("no_") else f"no_{field.name}"
-            groups[title].add_argument(flag(opposite), dest=field.name, action="store_false", help=argparse.SUPPRESS)
-        elif kind is DataEntries or typing.get_origin(kind) is tuple:
-            settings |= {"nargs": "+", "action": "extend", "metavar": _ITEM_PLACEHOLDERS.get(field.name, "NAME")}
-        elif typing.get_origin(kind) is dict:
-            settings["metavar"] = "JSON"
-        else:
-            settings["metavar"] = _PLACEHOLDERS.get(kind) or "|".join(typing.get_args(kind))
-        groups[title].add_argument(flag(field.name), **settings)
+        _add_flag(groups[title], field, field.metadata["help"] if shown is None or title in shown else None)
+
+
+def _add_flag(group: Any, field: dataclasses.Field[Any], text: str | None) -> None:
+    """Adds the flag for a field of `Options`. Without a `text`, the help does not list it."""
+    kind = value_type(field)
+    if text and "default:" not in text and field.default not in (None, "", ()) and kind is not bool:
+        text += f" (default: {field.default})"
+    settings: dict[str, Any] = {"help": text or argparse.SUPPRESS}
+    if kind is bool:
+        settings["action"] = "store_true"
+        opposite = field.name[3:] if field.name.startswith("no_") else f"no_{field.name}"
+        group.add_argument(flag(opposite), dest=field.name, action="store_false", help=argparse.SUPPRESS)
+    elif kind is DataEntries or typing.get_origin(kind) is tuple:
+        settings |= {"nargs": "+", "action": "extend", "metavar": _ITEM_PLACEHOLDERS.get(field.name, "NAME")}
+    elif typing.get_origin(kind) is dict:
+        settings["metavar"] = "JSON"
+    else:
+        settings["metavar"] = _PLACEHOLDERS.get(kind) or "|".join(typing.get_args(kind))
+    group.add_argument(flag(field.name), **settings)
 
 
 def _load_options(flags: Flags) -> Options:
@@ -176,28 +180,36 @@ def _convert(flags: Flags) -> int:
 def _generate_arguments(parser: ArgumentParser) -> None:
     texts = {
         "model": "a hub id or a model folder",
-        "adapter": "a LoRA adapter to merge in",
+        "adapter": "a LoRA adapter for the model",
+        "data": "files of prompts to answer, as JSON lines",
         "dtype": "default: the model's own",
         "seed": "for sampling",
     }
     add = parser.add_argument
     for field in dataclasses.fields(Options):
         if field.name in GENERATE_OPTIONS:
-            add(flag(field.name), metavar="X", help=texts.get(field.name, field.metadata["help"]))
+            _add_flag(parser, field, texts.get(field.name, field.metadata["help"]))
     add("--prompt", default=None, metavar="TEXT", help="default: each line of the standard input, as one chat")
     add("--system", default=None, metavar="TEXT", help="a system message")
     add("--chat", type=Path, default=None, metavar="FILE", help="JSON with the `messages` so far, and any `tools`")
     add("--raw", action="store_true", default=False, help="continue the text, without the chat template")
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
     add("--temperature", type=float, default=0.0, metavar="X", help="default: 0, which is greedy")
+    add("--top-p", type=float, default=None, metavar="X", help="1 keeps every token (default: the model's own)")
+    add("--top-k", type=int, default=None, metavar="N", help="0 keeps every token (default: the model's own)")
+    add("--num-generations", type=int, default=1, metavar="N", help="answers to each prompt of --data (default: 1)")
 
 
 def _generate(flags: Flags) -> int:
     options = Options(**{name: flags.pop(name) for name in GENERATE_OPTIONS if name in flags})
-    request = Request(options=options, **flags)
-    from headrace.cli.commands.generate.run import run_generate
+    request = GenerateRequest(options=options, **flags)
+    from headrace.cli.commands.generate.answers import run_answers
+    from headrace.cli.commands.generate.chat import run_chat
 
-    run_generate(request)
+    if options.data:
+        run_answers(request)
+    else:
+        run_chat(request)
     return 0
 
 
@@ -274,7 +286,7 @@ COMMANDS = {
         run=_convert,
     ),
     "generate": Command(
-        summary="answer a prompt or a chat, through transformers",
+        summary="answer a prompt, a chat or a file of prompts",
         usage="--model M [options]",
         add_arguments=_generate_arguments,
         run=_generate,

@@ -33,6 +33,7 @@ _PROMPT_FIELDS = (*_IDS, "prompt", *_CHATS[:-1], "question", "instruction", "tex
 _BESIDE = (*CONTEXT_FIELDS, *SETTING_FIELDS)
 _KNOWN = frozenset((*_PROMPT_FIELDS, *_BESIDE, *TOKEN_FIELDS, "context", "instructions"))
 _ANSWER = "completion"
+_REFERENCE = "reference"
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,23 @@ class Prompt:
     ids: list[int]
     fields: dict[str, Any]
 
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The fields as they stand beside a new answer: the record's own `completion` is its `reference`."""
+        return {_REFERENCE if name == _ANSWER else name: value for name, value in self.fields.items()}
 
-def check_prompt_length(length: int, context: int, place: Place) -> None:
-    if not length:
+
+def check_prompt(ids: list[int], vocab_size: int, context: int, place: Place) -> None:
+    if not ids:
         raise place.error("the prompt has no tokens. Give some text to continue.")
-    if length >= context:
+    if max(ids) >= vocab_size:
+        raise place.fault(
+            f"the tokenizer gives id {max(ids)}, but the model's ids run from 0 to {vocab_size - 1}. "
+            "Give --tokenizer the one that belongs to this model."
+        )
+    if len(ids) >= context:
         raise place.error(
-            f"the prompt has {length:,} tokens, which leaves no room for an answer in the model's context of "
+            f"the prompt has {len(ids):,} tokens, which leaves no room for an answer in the model's context of "
             f"{context:,}. Shorten it."
         )
 
@@ -74,7 +85,7 @@ class PromptReader:
                     if isinstance(fields, Refusal):
                         raise fields
                     ids = self._ids(Reading(place, frozenset(map(fold, self.options.ignore_fields)), notes), fields)
-                    check_prompt_length(len(ids), self.context, place)
+                    check_prompt(ids, self.vocab_size, self.context, place)
                     prompts.append(Prompt(place, ids, fields))
                 except Refusal as refusal:
                     notes.refuse(place, refusal)
@@ -114,6 +125,8 @@ class PromptReader:
         if name is None:
             wanted = "`prompt`, as text or messages, or `prompt_ids`" if self._names[1:] else f"`{self._names[0]}`"
             raise place.error(f"the record has {listed(fields)}, and no prompt. Give it {wanted}.")
+        if _ANSWER in fields and _REFERENCE in fields:
+            raise place.error(f"`{_ANSWER}` would be kept as `{_REFERENCE}`, which the record has too. Rename one.")
         media = [key for key, value in given.items() if is_media(key) and is_filled(value)]
         if media:
             raise reading.refusal(f"`{media[0]}` holds media that the model would not see", "Remove it", *media)

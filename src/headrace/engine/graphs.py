@@ -69,6 +69,18 @@ def capture(
         return (_full if mode == "full" else _local)(streams, perform, compute, pool)
 
 
+def capture_function(function: Callable[[], None], stream: torch.cuda.Stream) -> Callable[[], None]:
+    """Captures work that needs no plan. It first runs once on `stream`, which compiles its kernels."""
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    _collect()
+    graph = torch.cuda.CUDAGraph()
+    with gc_paused(), _capture(graph, stream, None):
+        function()
+    return graph.replay
+
+
 def release(tensor: Tensor) -> None:
     """Frees a tensor's memory now, whatever views of it are still held."""
     tensor.untyped_storage().resize_(0)

@@ -46,10 +46,10 @@ class ToyDevice:
         self.steps += 1
         self.fork(work.early_forks)
         self.prefill_calls += bool(work.prefills)
-        for answer, slot, pages in work.prefills:
+        for answer, ids, slot, pages in work.prefills:
             self.prefilled.append(answer.request.index)
-            self.states[slot] = answer.ids[:-1]
-            for position, token in enumerate(answer.ids[:-1]):
+            self.states[slot] = list(ids)
+            for position, token in enumerate(ids):
                 self.write(pages, position, token)
         self.fork(work.forks)
         for source, target in work.page_copies:

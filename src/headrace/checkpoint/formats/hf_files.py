@@ -1,6 +1,7 @@
 """The names of the files in a Hugging Face folder, and readers for its JSON files."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,11 +46,15 @@ def tokenizer_files_in(folder: Path) -> dict[str, Path]:
     return {str(file.relative_to(folder)): file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)}
 
 
+def stop_tokens_of(generation_config: Mapping[str, Any]) -> list[int]:
+    stops = generation_config.get("eos_token_id")
+    return [token for token in (stops if isinstance(stops, list) else [stops]) if type(token) is int]
+
+
 def stop_tokens_in(folder: Path) -> list[int]:
     """The EOS token ids in a folder's generation config."""
     file = folder / GENERATION_CONFIG
-    stops = read_json(file).get("eos_token_id") if file.is_file() else None
-    return [token for token in (stops if isinstance(stops, list) else [stops]) if type(token) is int]
+    return stop_tokens_of(read_json(file)) if file.is_file() else []
 
 
 def indexed_files(folder: Path) -> list[str]:

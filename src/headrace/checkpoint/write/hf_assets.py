@@ -71,7 +71,8 @@ def _config(source: Source, dtype: str) -> bytes:
     return source.config_file.read_bytes() if exported == source.config else json_bytes(exported)
 
 
-def _generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
+def generation_config(source: Source, stop_tokens: Sequence[int]) -> bytes:
+    """The source's generation config, with more stop tokens."""
     file = source.config_file.with_name(GENERATION_CONFIG)
     copied = not source.bare and file.is_file()
     if copied:
@@ -124,7 +125,7 @@ def gather_hf_assets(
         files = with_template(files, chat_template)
     if template_defaults:
         files = with_template_defaults(files, template_defaults)
-    return files | {"config.json": _config(source, dtype), GENERATION_CONFIG: _generation_config(source, stop_tokens)}
+    return files | {"config.json": _config(source, dtype), GENERATION_CONFIG: generation_config(source, stop_tokens)}
 
 
 def untied_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,10 @@ class Answer:
     def ids(self) -> list[int]:
         return self.request.ids + self.tokens
 
+    @property
+    def without_stop(self) -> list[int]:
+        return self.tokens[:-1] if self.finish_reason == "stop" else self.tokens
+
     def append(self, token: int, logprob: float, routing: np.ndarray | None) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)

@@ -18,6 +18,7 @@ from headrace.engine.sampler.pages import PagePool
 from headrace.engine.sampler.requests import Answer, Request
 
 ON_DEVICE = -1  # It stands for the token that the slot drew in the step before, which the host has not seen yet.
+PARKING_SLOTS = 1  # The cache has it after the others. A prompt is parked there while some of its answers wait.
 # A prefill reads every weight, however few its tokens, so it waits until this share of the slots is free.
 _REFILL_SHARE = 1 / 8
 
@@ -26,6 +27,7 @@ class Prefill(NamedTuple):
     """All of an answer's ids but the last, to be written to a slot and its pages."""
 
     answer: Answer
+    ids: list[int]
     slot: int
     pages: list[int]
 
@@ -71,11 +73,12 @@ def fewest_pages(longest: int, page_size: int) -> int:
 
 def most_pages(requests: Sequence[Request], slots: int, page_size: int) -> int:
     """The pages with which no answer ever waits for any."""
-    one = fewest_pages(max(request.longest for request in requests), page_size)
+    longest = max(request.longest for request in requests)
     every_answer = sum(
         -(-len(x.ids) // page_size) + len(x.numbers) * _own_pages(x, len(x.ids) - 1, page_size) for x in requests
     )
-    return max(one, min(every_answer, (slots + 1) * one))
+    every_slot = (slots + PARKING_SLOTS) * -(-longest // page_size)
+    return max(fewest_pages(longest, page_size), min(every_answer, every_slot))
 
 
 def _own_pages(request: Request, position: int, page_size: int) -> int:
@@ -84,10 +87,7 @@ def _own_pages(request: Request, position: int, page_size: int) -> int:
 
 
 class Scheduler:
-    """The queue of waiting answers, and the slots and pages of the running ones.
-
-    The cache has one more slot than `slots`. A prompt is parked there while some of its answers still wait.
-    """
+    """The queue of waiting answers, and the slots and pages of the running ones."""
 
     def __init__(self, slots: int, pool: PagePool) -> None:
         self.slots = slots
@@ -201,7 +201,7 @@ class Scheduler:
         if self._parked is None:
             source = slots[0] if count == len(group) else self.slots
             pages = [self.pool.allocate() for _ in range(self.pool.pages_for(len(context)))]
-            work.prefills.append(Prefill(group[0], source, pages))
+            work.prefills.append(Prefill(group[0], context, source, pages))
             work.forks += [Copy(source, slot) for slot in slots if slot != source]
         else:
             pages = self._parked

@@ -129,14 +129,6 @@ def refuse_quantization(config: Mapping[str, Any]) -> None:
         _targets(settings)
 
 
-def needs_converting(config: Mapping[str, Any]) -> bool:
-    """True if transformers alone cannot be given these weights. It would load ModelOpt's FP8 without the scales."""
-    settings = quantization_of(config)
-    if _method(settings) == "fp8" and isinstance(settings, dict):
-        return "quant_algo" in settings or not settings.get("weight_block_size")
-    return _method(settings) in ("modelopt", "compressed-tensors")
-
-
 def _mixed_formats(targets: _Targets) -> dict[str, QuantFormat]:
     """The format that most targets have, for each group of weights."""
     counts: dict[str, Counter[QuantFormat]] = defaultdict(Counter)

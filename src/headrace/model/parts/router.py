@@ -114,10 +114,10 @@ class RouterStage(Stage):
             routing = self._route(weights, logits, batch)
             if batch.cp:
                 routing = routing._replace(counts=batch.cp.all_reduce(routing.counts))
-            loss_sums.aux_loss.add_(
-                (routing.counts * batch.sequence_weight * routing.prob_sums).sum(), alpha=self.aux_loss_scale
-            )
-            loss_sums.tokens_per_expert[self.layer].add_(routing.offsets.diff())
+            if batch.cache is None:  # A decode step has no use for these, and their kernels would add to its latency.
+                aux_loss = (routing.counts * batch.sequence_weight * routing.prob_sums).sum()
+                loss_sums.aux_loss.add_(aux_loss, alpha=self.aux_loss_scale)
+                loss_sums.tokens_per_expert[self.layer].add_(routing.offsets.diff())
             tape.kept = routing
         tape.saved = _Saved(x if router.needs_input else None, logits, lora_saved)
         return flow | {name: getattr(tape.kept, name) for name in ROUTING}

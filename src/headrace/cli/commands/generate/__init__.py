@@ -1,1 +1,1 @@
-"""`headrace generate`: a model's answer to a prompt or a chat, through transformers."""
+"""`headrace generate`: a model's answers to a prompt, a chat or a file of prompts, from the built-in sampler."""

@@ -1,79 +1,125 @@
-"""Loads a model into transformers, with an adapter merged in as `final/` would have it. It needs no PEFT."""
+"""Opens the model of `headrace generate`, and loads it for the sampler once the prompts are known to be good."""
 
-import sys
-import tempfile
-from contextlib import redirect_stdout
-from pathlib import Path
-from typing import Any
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from headrace.base.drafts import scratch_folder
 from headrace.checkpoint.formats.tensor_files import list_tensors
-from headrace.checkpoint.names.peft import paths_of
-from headrace.checkpoint.read.adapter import StoredAdapter
-from headrace.checkpoint.read.fingerprint import weights_fingerprint
 from headrace.checkpoint.read.source import Source
-from headrace.cli.commands.convert import run_convert
-from headrace.errors import UserError, one_line
-from headrace.model.families.quantization import needs_converting, quantization_of, refuse_quantization
+from headrace.checkpoint.write.hf_assets import generation_config
+from headrace.cli.commands.generate.request import GenerateRequest
+from headrace.config import Options
+from headrace.data.chat.template import find_template
+from headrace.engine.residence import Residence
+from headrace.engine.sampler.requests import Answer, Request, SamplingParams
+from headrace.engine.sampler.sampler import Decoding, Sampler
+from headrace.engine.sampler.sizing import Workload
+from headrace.errors import UserError
+from headrace.model.decoding import check_rope
+from headrace.model.families.family import text_settings
+from headrace.model.families.quantization import quantization_of
+from headrace.model.families.registry import describe
+from headrace.model.objectives.policy import MIN_TEMPERATURE
+from headrace.planner.turn_advice import check_turn_fits
+from headrace.runtime.distributed.context import DistContext
+from headrace.train.build import check_and_replan, load_state, open_run, resolve_config
+from headrace.train.logs.display import Display
+from headrace.train.oom import explain_out_of_memory
+from headrace.train.run_config import RunConfig
+from headrace.train.sampling import context_length, default_stop_ids
 
-_PIECE = 1 << 24  # elements
+# The planner sizes a forward pass that never runs here, so it is given the least.
+_NO_BATCH = {"seq_len": 2, "global_batch_size": 1, "micro_batch_size": 1}
 
 
-def _from_folder(source: Source, folder: Path, dtype: str | None) -> Any:
-    kind = AutoModelForImageTextToText if source.wraps else AutoModelForCausalLM
-    try:
-        model, report = kind.from_pretrained(
-            folder, dtype=dtype or "auto", trust_remote_code=False, use_safetensors=True, output_loading_info=True
+def _own_dtype(source: Source) -> str:
+    """The precision for the model's own dtype, which its config states, or else its largest tensor has."""
+    if quantization_of(source.config):
+        return "bfloat16"
+    configs = (source.config, text_settings(source.config))
+    stated = next((config[key] for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), None)
+    if stated is None:
+        tensors = list_tensors(source.weight_folder()).values()
+        stated = max(tensors, key=lambda tensor: math.prod(tensor.shape)).entry.dtype
+    return "float32" if stated in ("float32", "float64", "F32", "F64") else "bfloat16"
+
+
+def _for_sampling(options: Options) -> Options:
+    source = Source(options.model, options.tokenizer, options.revision)
+    if source.bare:
+        raise UserError(f"{options.model} is a config, which has no weights. Give a model folder or a hub id.")
+    describe(source.config)  # It refuses a type that is not trained, before any weights are fetched.
+    dtype = options.given.get("dtype") or _own_dtype(source)
+    return Options(**options.given | _NO_BATCH | {"dtype": dtype, "train_tokens": ("none",)})
+
+
+class Generator:
+    """A model that answers requests. Opening it reads no weights: the first turn loads them."""
+
+    def __init__(self, request: GenerateRequest) -> None:
+        self._origin, self._plan_request = open_run(_for_sampling(request.options), DistContext(), training=False)
+        self.options = self._plan_request.options
+        self.source = self._origin.source
+        self.spec = self._origin.spec
+        self.context = context_length(self.spec)
+        self.template = find_template(self.options.chat_template)
+        self.params = self._sampling_params(request)
+        self._sampler: Sampler | None = None
+
+    @cached_property
+    def config(self) -> RunConfig:
+        """The plan. Making it fetches the weights' files."""
+        return check_and_replan(resolve_config(self._origin, self._plan_request, DistContext()))
+
+    def _sampling_params(self, request: GenerateRequest) -> SamplingParams:
+        """The request's settings. It takes only the stop tokens, top-k and top-p from the model's own."""
+        if request.needs_temperature:
+            Display(0).warn("--top-p, --top-k and --num-generations are for a --temperature above 0. This is greedy.")
+        adapter = self._origin.adapter
+        own = json.loads(generation_config(self.source, adapter.folder.stop_tokens if adapter else []))
+        return SamplingParams(
+            max_new_tokens=request.max_new_tokens,
+            temperature=max(request.temperature, MIN_TEMPERATURE) if request.temperature else 0,
+            top_p=request.top_p or own.get("top_p") or 1.0,
+            top_k=max(own.get("top_k") or 0, 0) if request.top_k is None else request.top_k,
+            stop_ids=default_stop_ids(own, self.source),
+            seed=self.options.seed,
         )
-    except Exception as error:  # It passes on the errors of the config classes and of every quantisation library.
-        raise UserError(f"transformers cannot load {source.model}: {one_line(error)}") from error
-    missing = report["missing_keys"]
-    if missing:
-        raise UserError(f"{source.model} lacks the tensor {min(missing)}. Check that its download is complete.")
-    stacks = [x for name, x in model.named_parameters() if x.ndim == 3 and ".experts." in name]
-    if any(size % 8 for stack in stacks for size in stack.shape[1:]):  # torch's grouped_mm needs aligned rows.
-        model.set_experts_implementation("eager")
-    return model
+
+    def text_of(self, answer: Answer) -> str:
+        """An answer without its stop token. Other special tokens stay, since they may open a tool call."""
+        return str(self.source.tokenizer.decode(answer.without_stop, clean_up_tokenization_spaces=False))
+
+    def _load(self, requests: Sequence[Request]) -> Sampler:
+        config = self.config
+        demand = Workload([requests], config.model, config.dtype, config.device.type).demand
+        check_turn_fits(config.request, config.strategy, demand)
+        state = load_state(config)
+        graphed = config.options.cuda_graph != "off"
+        return Sampler(state, Residence(state, config.request), graphed, keeps_routing=False)
+
+    @contextmanager
+    def turn(self, requests: Sequence[Request]) -> Iterator[Decoding]:
+        """Yields an empty decode loop that has room for the requests."""
+        for length in {len(request.ids) for request in requests}:
+            check_rope(self.spec, length, self.params.max_new_tokens)
+        with _within_memory(self.config):
+            self._sampler = self._sampler or self._load(requests)
+            with self._sampler.turn([requests]) as decoding:
+                yield decoding
 
 
-@torch.no_grad()
-def _merge(model: Any, adapter: StoredAdapter, fingerprint: str) -> None:
-    if adapter.spec.tuning.unties:
-        head = model.get_output_embeddings()
-        head.weight = torch.nn.Parameter(head.weight.clone())
-    changes = adapter.merges(fingerprint)
-    for weight in (weight for weight in adapter.model.weights if weight.additions):
-        change = changes[weight.name]()
-        first = 0
-        for path in paths_of(weight, adapter.names):
-            parameter = model.get_parameter(path if weight.kind == "experts" else f"{path}.weight")
-            if parameter.shape[-1] != weight.shape[-1]:
-                raise AssertionError(f"transformers holds {path} as {list(parameter.shape)}.")
-            merged = parameter.contiguous().clone()  # The parameter may be a view of the model's file.
-            for piece in merged.view(-1).split(_PIECE):
-                piece.copy_(change.apply(piece, first, piece.dtype))
-                first += len(piece)
-            parameter.data = merged
-
-
-def load_model(source: Source, adapter: StoredAdapter | None, dtype: str | None) -> Any:
-    """The model as transformers holds it, on the host, with `adapter` merged in."""
-    if adapter is None and not needs_converting(source.config):
-        return _from_folder(source, source.weight_folder(), dtype)
-    refuse_quantization(source.config)  # Before any download.
-    folder = source.weight_folder()
-    if adapter:
-        adapter.check_base(source.model, list_tensors(folder))
-    if adapter and not quantization_of(source.config):
-        model = _from_folder(source, folder, dtype)
-        _merge(model, adapter, weights_fingerprint(list_tensors(folder)))
-        return model
-    # transformers may keep quantised weights as they are, and nothing can be added to those.
-    with scratch_folder(Path(tempfile.gettempdir()), "headrace", mode=0o700) as scratch, redirect_stdout(sys.stderr):
-        merged = Path(scratch, "merged")
-        name = adapter.folder.name if adapter else None
-        run_convert(str(folder), str(merged), config=None, dtype=None, quantize=None, layout=None, adapter=name)
-        return _from_folder(source, merged, dtype)
+@contextmanager
+def _within_memory(config: RunConfig) -> Iterator[None]:
+    with explain_out_of_memory(config):
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                "The GPU ran out of memory, of which another process may have taken some. "
+                "Give a lower --gpu-memory, a smaller --weight-format, or --device cpu."
+            ) from error

@@ -1,0 +1,118 @@
+"""The arguments of `Session.sample`, checked and made into requests, and its answers as examples."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence, Sized
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from headrace.api.examples import as_array
+from headrace.data import IGNORE
+from headrace.engine.sampler.requests import Answer, Request, SamplingParams
+from headrace.errors import UserError
+from headrace.model.decoding import check_rope
+from headrace.model.objectives.policy import MIN_TEMPERATURE, TEMPERATURE
+from headrace.model.parts.router import REPLAY
+from headrace.model.spec import Spec
+
+Prompts = Sequence[Sequence[int] | Mapping[str, Any]]
+_MAX_TEMPERATURE = float(np.finfo(np.float32).max)
+
+
+def _whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise UserError(f"`{name}` cannot be {value!r}. Give a whole number from {least} up.")
+    return int(value)
+
+
+def _as_float(value: Any) -> float:
+    return float(value) if isinstance(value, Real) else math.nan
+
+
+def _token_ids(name: str, value: Any, spec: Spec) -> list[int]:
+    ids = as_array(value)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise UserError(f"{name} is no flat list of token ids. Give one, such as a tokenizer's `input_ids`.")
+    wrong = ids[(ids < 0) | (ids >= spec.vocab_size)]
+    if len(wrong):
+        raise UserError(f"{name} holds {wrong[0]}, and the model's ids run from 0 to {spec.vocab_size - 1}.")
+    return list(ids.tolist())
+
+
+def sampling_params(
+    spec: Spec, max_new_tokens: Any, temperature: Any, top_p: Any, top_k: Any, stop_ids: Any, seed: Any
+) -> SamplingParams:
+    if temperature != 0 and not MIN_TEMPERATURE <= _as_float(temperature) <= _MAX_TEMPERATURE:
+        remedy = f"Give 0 for the likeliest tokens, or a number from {MIN_TEMPERATURE:g} up."
+        raise UserError(f"`temperature` cannot be {temperature!r}. {remedy}")
+    if not 0 < _as_float(top_p) <= 1:
+        raise UserError(f"`top_p` cannot be {top_p!r}. Give a number above 0, or 1 to keep every token.")
+    if not isinstance(stop_ids, frozenset):  # The model's own may lie outside a small vocabulary, and do no harm.
+        stop_ids = _token_ids("`stop_ids`", list(stop_ids) if isinstance(stop_ids, set) else stop_ids, spec)
+    return SamplingParams(
+        max_new_tokens=_whole_number("max_new_tokens", max_new_tokens, 1),
+        temperature=float(temperature),
+        top_p=float(top_p),
+        top_k=_whole_number("top_k", top_k, 0),
+        stop_ids=frozenset(stop_ids),
+        seed=_whole_number("seed", seed, 0),
+    )
+
+
+def derived_seed(seed: int, step: int, call: int) -> int:
+    """The seed of a call that gives none. It counts calls within a step, so a checkpoint goes on with the same."""
+    return xxhash.xxh3_64_intdigest(f"{seed} {step} {call}".encode())
+
+
+def _prompt_ids(prompt: Any, index: int, spec: Spec) -> list[int]:
+    name = f"Prompt {index}"
+    if isinstance(prompt, Mapping):
+        if prompt.get("attention_mask") is not None and not as_array(prompt["attention_mask"]).all():
+            raise UserError(f"{name} has an `attention_mask` that marks padding. Give each prompt without any.")
+        if isinstance(prompt.get("images"), Sized) and len(prompt["images"]):
+            raise UserError(f"{name} has `images`, which the model would not see. Give prompts of text alone.")
+        prompt = prompt.get("input_ids")
+    ids = _token_ids(name, prompt, spec)
+    if not ids:
+        raise UserError(f"{name} is empty. Give at least one id.")
+    return ids
+
+
+def requests_for(prompts: Prompts, n: Any, params: SamplingParams, spec: Spec, seq_len: int) -> list[Request]:
+    if isinstance(prompts, Mapping | str) or not isinstance(prompts, Collection) or not len(prompts):
+        raise UserError("There are no prompts. Give a list with a list of ids for each.")
+    numbers = range(_whole_number("n", n, 1))
+    requests = [Request(_prompt_ids(x, index, spec), index, numbers, params) for index, x in enumerate(prompts)]
+    for request in requests:
+        if request.longest > seq_len:
+            raise UserError(
+                f"Prompt {request.index} has {len(request.ids):,} ids, so with {params.max_new_tokens:,} new ones it "
+                f"would not fit a row of {seq_len:,}. Shorten it, lower `max_new_tokens`, or raise `seq_len`."
+            )
+    for length in {len(request.ids) for request in requests}:
+        check_rope(spec, length, params.max_new_tokens)
+    return requests
+
+
+def digest_of(requests: Sequence[Request]) -> str:
+    """A hash of all that decides the answers."""
+    first = requests[0]
+    settings = vars(first.params) | {"stop_ids": sorted(first.params.stop_ids)}
+    return xxhash.xxh3_128_hexdigest(repr((settings, first.numbers, [request.ids for request in requests])).encode())
+
+
+def as_example(answer: Answer) -> dict[str, Any]:
+    """A finished answer with its prompt, as `forward_backward` takes it."""
+    prompt_length = len(answer.request.ids)
+    example = {
+        "input_ids": answer.ids,
+        "labels": [IGNORE] * prompt_length + answer.tokens,
+        "old_logprobs": torch.tensor([0.0] * prompt_length + answer.logprobs, dtype=torch.float32),
+        TEMPERATURE: answer.request.params.temperature,
+        "finish_reason": answer.finish_reason,
+    }
+    routing = answer.routing_so_far()
+    return example if routing is None else example | {REPLAY: torch.from_numpy(routing)}

@@ -1,0 +1,101 @@
+"""The sampler's sizes: the memory that it asks for, and the slots and pages that it makes of what it gets."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from headrace.engine.sampler.requests import Request
+from headrace.engine.sampler.scheduler import PARKING_SLOTS, fewest_pages, most_pages
+from headrace.model.build import Model
+from headrace.model.core.cache import CacheLayout
+from headrace.model.core.costs import FP32, Sizes
+from headrace.model.decoding import cache_layout
+from headrace.planner.turns import CacheSize, Demand
+
+MAX_SLOTS = 256
+_MIN_LENGTH = 16
+# Tokens in a prefill, unless one prompt has more. A CPU's attention is quadratic in all of them, not in each prompt's.
+_PREFILL_TOKENS = {"cpu": 256, "cuda": 4096}
+_FRAGMENTATION = 1.25
+
+
+class SamplerShape(NamedTuple):
+    """The sizes for which a decode step is captured."""
+
+    layout: CacheLayout
+    slots: int
+    pages: int
+
+
+class Workload:
+    """The requests of one turn, by rank. Every rank gets the same sizes from it.
+
+    They follow from the requests alone, and not from earlier turns, since in bf16 the kernels' shapes affect the bits.
+    """
+
+    def __init__(self, shares: Sequence[Sequence[Request]], model: Model, dtype: torch.dtype, device: str) -> None:
+        self._shares = [share for share in shares if share]
+        self._model = model
+        self._device = device
+        self._longest = max(request.longest for share in shares for request in share)
+        self._slots = min(max(sum(len(request.numbers) for request in share) for share in shares), MAX_SLOTS)
+        # A power of two, so that the next turn can usually replay this one's graph.
+        self.layout = cache_layout(model, dtype, max(1 << (self._longest - 1).bit_length(), _MIN_LENGTH))
+        self.prefill_tokens = min(_PREFILL_TOKENS[device], self._slots * self.layout.max_length)
+
+    @property
+    def demand(self) -> Demand:
+        least = CacheSize(1 + PARKING_SLOTS, self._fewest_pages)
+        wanted = CacheSize(self._slots + PARKING_SLOTS, self._most_pages(self._slots))
+        prefill = self._activation_bytes(max(self.prefill_tokens, self._longest))
+        logits = self._slots * self._model.spec.vocab_size * (self.layout.dtype.itemsize + FP32)
+        decode = self._activation_bytes(self._slots) + logits
+        return Demand(self.layout, least, wanted, math.ceil((prefill + decode) * _FRAGMENTATION))
+
+    def shape_within(self, pieces: Sequence[int]) -> SamplerShape:
+        """The most slots that have half the pages that they could use, in pieces of memory of those sizes.
+
+        More would mostly wait or be recomputed, while their states took the pages' room.
+        """
+
+        def pages_beside(slots: int) -> int:
+            return self.layout.max_pages(pieces, slots + PARKING_SLOTS)
+
+        def is_starved(slots: int) -> bool:
+            return pages_beside(slots) < max(self._fewest_pages, self._most_pages(slots) // 2)
+
+        slots = self._slots
+        if is_starved(slots):
+            slots = max(bisect_left(range(1, slots), True, key=is_starved), 1)
+        return SamplerShape(self.layout, slots, pages_beside(slots))
+
+    @property
+    def _fewest_pages(self) -> int:
+        return fewest_pages(self._longest, self.layout.page_size)
+
+    def _most_pages(self, slots: int) -> int:
+        return max(most_pages(share, slots, self.layout.page_size) for share in self._shares)
+
+    def _activation_bytes(self, tokens: int) -> int:
+        """A bound on a forward pass's memory: all that a layer would save for backward, and its largest transient."""
+        spec = self._model.spec
+        sizes = Sizes(
+            sequences=1,
+            seq_len=tokens,
+            hidden_size=spec.hidden_size,
+            element=self.layout.dtype.itemsize,
+            masked=self._device == "cpu",
+            slots=tokens * spec.top_k,
+            filled=tokens * spec.top_k,
+            top_k=spec.top_k,
+            ep_size=1,
+            message=tokens,
+            sent=0,
+        )
+        blocks = ([stage.cost(sizes) for stage in block] for block in self._model.blocks)
+        layer = max(sum(x.saved for x in costs) + max(x.forward.transient for x in costs) for costs in blocks)
+        routing = 3 * tokens * spec.layers * spec.top_k * torch.int32.itemsize
+        return layer + 2 * sizes.hidden * spec.hc_mult + routing
