@@ -71,7 +71,7 @@ def test_sequences_within_a_window_and_the_indexers_top_k_need_neither(name, max
     assert errors(decoder, [max_length] * 2, [0, 3], [1, 0]).max() < 1e-4
 
 
-@pytest.mark.parametrize("weight_format", ["plain"])
+@pytest.mark.parametrize("weight_format", ["plain", "mxfp8"])
 def test_the_absorbed_decode_honours_adapters_and_quantised_weights(weight_format, device):
     policy = QuantPolicy(weight_format, keeps_source=True)
     decoder = Decoder(MODELS["moonlight"], device, lora=Lora(3, 7.0, ("attention",)), quant_policy=policy)
