@@ -1,7 +1,7 @@
 """`python -m tests.kernels.targets CAPABILITY CASE...` compiles whole steps for a GPU that is not there.
 
 It prints each kernel's shared memory, whether it fuses multiply-add, and GEMMs' instructions, as JSON. It needs its own
-process, without Triton's interpreter. The case `gemv` is no step, but the launches of `gemv_targets`.
+process, without Triton's interpreter. The cases `gemv` and `cache` are the sampler's kernels alone.
 """
 
 import json
@@ -26,6 +26,7 @@ from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
 from headrace.train.build import build_config
 from tests.kernels import gemv_targets
+from tests.kernels.cache.targets import trace_cache
 from tests.planner.test_memory import V4
 from tests.planner.tracing import trace_step
 
@@ -93,6 +94,9 @@ def compile_steps(capability, cases):
         if case == "gemv":
             with patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)):
                 gemv_targets.launch_all()
+            continue
+        if case == "cache":
+            trace_cache(launch, divmod(capability, 10))
             continue
         config, options = (CASES | NEED_FP8)[case]
         with tempfile.TemporaryDirectory() as folder, patch("headrace.train.build.this_machine", lambda *_: machine):

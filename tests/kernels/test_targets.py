@@ -51,6 +51,13 @@ def test_decode_gemms_and_the_draw_compile_with_wide_loads_and_without_spills(ca
     assert variants == [{"spilled": 0, "widest copy": 16}] * len(variants)
 
 
+@pytest.mark.exhaustive
+def test_the_caches_kernels_compile_and_fit_the_shared_memory(capability):
+    kernels = compile_for(capability, "cache")
+    assert kernels.keys() == {"_write_entries", "_attend_splits", "_merge_splits", "_conv_step", "_advance_states"}
+    assert max(kernel["shared"] for kernel in kernels.values()) <= SHARED_KIB[capability] * 1024
+
+
 def test_kernels_fuse_multiply_add_whatever_tritons_default_unless_they_opt_out(compiled):
     unfused = {name for name, kernel in compiled.items() if not kernel["fuses"]}
     assert unfused - {"_adamw_8bit", "_nesterov", "_nesterov_8bit", "_descend"} == {"_adamw"}
