@@ -12,8 +12,10 @@ from headrace import Options, UserError
 from headrace.checkpoint.formats.manifest import read_manifest
 from headrace.cli import main
 from headrace.data import PackedSequences
+from headrace.data.packing.mapped import MappedRows
 from tests.checkpoint.runs import history, options_for, same_tensors, snapshot, train
 from tests.checkpoint.test_resume import FIXTURE
+from tests.data.corpora import write_corpus
 from tests.data.tiny import PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
 from tests.oracle import load_tensors
 from tests.tiny import FAMILIES, assert_close, documents, exhaustive, read_metrics, save_model, write_jsonl
@@ -139,6 +141,34 @@ def test_a_ramp_of_the_batch_reads_no_row_twice(tmp_path, folders, monkeypatch, 
     train(next_phase(tmp_path, output_dir=tmp_path / "other", seed=1, eval_split=0.1))
     printed = capsys.readouterr()
     assert "it starts anew" in printed.out and "--eval-split may now hold out" in printed.err
+
+
+def test_in_another_mix_each_source_goes_on_where_it_stood(tmp_path, folders, monkeypatch, capsys):
+    taken = {14: [], 15: [], 16: []}  # by the source's number of rows
+    for kind in (PackedSequences, MappedRows):
+
+        def take(self, rows, take=kind.take):
+            taken[len(self)] += [row for row in rows.tolist() if row not in taken[len(self)][-4:]]  # The warm-up's.
+            return take(self, rows)
+
+        monkeypatch.setattr(kind, "take", take)
+    records = write_jsonl(tmp_path / "data.jsonl", documents([32] * 14))
+    web, code = (write_corpus(tmp_path / name, [[5] * 32] * rows) for name, rows in [("web", 15), ("code", 16)])
+    first_run(folders("mixtral"), tmp_path, max_steps=1)
+    start = tmp_path / "run/checkpoint-1"
+    phases = [
+        {"data": [web, records], "data_shares": [3, 1], "max_steps": 2},
+        {"data": [code, web], "max_steps": 2},  # The records pause, and there are no shares.
+        {"data": [records, web, code], "data_shares": [2, 1, 1], "max_steps": 2, "global_batch_size": 6},
+    ]
+    for number, phase in enumerate(phases):
+        options = next_phase(tmp_path, init_from=start, output_dir=tmp_path / str(number), resume=True, **phase)
+        train(options | {"max_steps": 1})
+        train(options)
+        start = tmp_path / f"{number}/checkpoint-2"
+    assert [len(set(rows)) for rows in taken.values()] == [12, 13, 7] == [len(rows) for rows in taken.values()]
+    printed = capsys.readouterr().out
+    assert "for 1 of the 2 sources" in printed and "each source goes on" in printed
 
 
 def test_a_checkpoint_of_format_version_1_from_two_ranks_starts_a_run(tmp_path):

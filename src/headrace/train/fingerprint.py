@@ -31,6 +31,7 @@ def fingerprint_of(config: RunConfig, weights_hash: str | None, data: RunData | 
             "sha256": data.rows.digest if data else None,
             "summary": data.rows.summary if data else "the examples of a Session",
             "reading": DATA_VERSION,
+            "sources": [source._asdict() for source in data.rows.turn_takers] if data else [],
         },
     }
     if options.keep_best and data and data.eval_rows is not None:

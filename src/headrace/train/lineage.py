@@ -1,11 +1,12 @@
 """What a run keeps of the checkpoint that it started from. It is in the fingerprint, so a resume needs no more."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from headrace.checkpoint.formats.manifest import STATE, Manifest, checksum_file
 from headrace.data import steps_per_epoch
+from headrace.data.packing.order import BlendOrder, Source, Taken
 from headrace.train.logs.display import Display
 from headrace.train.run_config import RunConfig, RunData
 
@@ -19,6 +20,7 @@ class Lineage:
     xxh3_64: str | None = None  # of the checkpoint's state.json, which has the checksums of all its tensors
     updates: int = 0  # the optimizer's count, from which bias correction, rounding and dropout go on
     first_batch: int = 0  # the place of step 1 in the data order
+    taken: Taken = field(default_factory=dict)  # the rows that each source had given before that order begins
 
     @classmethod
     def of(cls, run: dict[str, Any]) -> Self:
@@ -36,26 +38,52 @@ def checksum_of(checkpoint: Path) -> str:
 def follow(checkpoint: Manifest, config: RunConfig, data: RunData, display: Display) -> Lineage:
     """The lineage of a new run that starts from `checkpoint`. It says what becomes of the data order."""
     options = config.options
-    progress = checkpoint.progress
-    before = progress.run
+    name = checkpoint.folder.name
+    before = checkpoint.progress.run
+    earlier = Lineage.of(before)
+    done = earlier.first_batch + checkpoint.progress.step
+    lineage = Lineage(checksum_of(checkpoint.folder), checkpoint.progress.updates)
     same_seed = before["options"]["seed"] == options.seed
-    first_batch = 0
     if same_seed and before["data"]["sha256"] == data.rows.digest:
-        done = Lineage.of(before).first_batch + progress.step
-        first_batch = _next_batch(done, before["options"]["global_batch_size"], config, len(data.rows))
         display.say(
-            f"Data order: it goes on after {checkpoint.folder.name}, with the rows that its run read next or would "
-            "have. Another --seed gives another order."
+            f"Data order: it goes on after {name}, with the rows that its run read next or would have. "
+            "Another --seed gives another order."
         )
-    else:
+        first_batch = _next_batch(done, before["options"]["global_batch_size"], config, len(data.rows))
+        return replace(lineage, first_batch=first_batch, taken=earlier.taken)
+
+    taken = _taken_by(before, done) if same_seed else {}
+    keys = {source.key for source in data.rows.turn_takers}
+    known = keys & taken.keys()
+    if not known:
         again = " and in the same order: give another --seed to avoid that" if same_seed else ""
         display.say(
             f"Data order: it starts anew, as the {'rows are' if same_seed else 'seed is'} not the checkpoint's. "
             f"Data that its run has read may come again{again}."
         )
-        if options.eval_split:
-            display.warn("--eval-split may now hold out examples that the checkpoint was trained on. Give --eval-data.")
-    return Lineage(checksum_of(checkpoint.folder), progress.updates, first_batch)
+    elif known == keys:
+        display.say(f"Data order: each source goes on where it stood at {name}.")
+    else:
+        display.say(
+            f"Data order: it goes on where it stood at {name} for {len(known)} of the {len(keys)} sources. "
+            "The others have rows that no earlier phase had, and start anew."
+        )
+    # Where rows are gone and others are new, the new ones may be the same data under another split.
+    if options.eval_split and not (known and known in (keys, taken.keys())):
+        display.warn("--eval-split may now hold out examples that the checkpoint was trained on. Give --eval-data.")
+    return replace(lineage, taken=taken)
+
+
+def _taken_by(run: dict[str, Any], batches: int) -> Taken:
+    """The rows that each source has given after so many batches of a run's order, also in the phases before it."""
+    sources = [Source(**source) for source in run["data"].get("sources", ())]
+    if not sources:
+        return {}
+    options = run["options"]
+    pads = not run["kept"].get("data_shares")
+    return BlendOrder(sources, options["global_batch_size"], options["seed"], pads, Lineage.of(run).taken).taken(
+        batches
+    )
 
 
 def _next_batch(done: int, old_size: int, config: RunConfig, rows: int) -> int:

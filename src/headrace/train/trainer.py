@@ -90,7 +90,7 @@ class Trainer:
         self.on_gpu = config.device.type == "cuda"
         self._rows = data.rows
         self._eval_rows = data.eval_rows
-        self._order = data.rows.order(config.global_batch_size, config.options.seed)
+        self._order = data.rows.order(config.global_batch_size, config.options.seed, start.lineage.taken)
         self._fused_step = fused_step
         self._saver = saver
         self._fingerprint = fingerprint

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from headrace.config import Options
-from headrace.data.packing.order import BlendOrder, shuffled
+from headrace.data import IGNORE
+from headrace.data.packing.order import BlendOrder, Source, shuffled
 from headrace.data.shape import count_steps
 from headrace.errors import UserError
 from tests.data.corpora import write_corpus
@@ -51,7 +52,8 @@ def test_without_shares_an_epoch_has_all_of_every_source_and_knows_whose_each_to
     rows, held = load("ids.jsonl", "code", "book.txt", eval_data=["ids.jsonl", "code", "book.txt"])
     assert drawn(rows, range(-(-len(rows) // 8)))[[3, 2, BOOK]].tolist() == [600, 77, 1000]
     indices = np.array([-1, *range(len(held))])[::-1]
-    tokens, sources = held.take(indices).tokens, held.take_sources(indices)
+    batch, sources = held.take(indices), held.take_sources(indices)
+    tokens = np.where(batch.targets == IGNORE, -1, batch.tokens)
     names = [{held.source_names[number] for number in sources[tokens == token]} for token in (3, 2, BOOK)]
     assert names == [{"ids.jsonl"}, {"code"}, {"book.txt"}]
 
@@ -87,12 +89,26 @@ def test_the_order_is_one_stream_for_any_batch_size_and_a_source_repeats_no_row_
     for _ in range(10):
         sizes = random.integers(1, 40, random.integers(1, 12))
         rates = random.choice([1, 1, 3, 0.01, random.random()], len(sizes))
-        stream = BlendOrder(sizes, rates, 300, seed=1).batch(0)
-        by_threes = BlendOrder(sizes, rates, 3, seed=1)
+        sources = [Source(str(n), size, rates[n], is_mapped=n % 2) for n, size in enumerate(sizes.tolist())]
+        stream = BlendOrder(sources, 300, seed=1).batch(0)
+        by_threes = BlendOrder(sources, 3, seed=1)
         assert all(by_threes.batch(step).tolist() == stream[3 * step :][:3].tolist() for step in range(0, 100, 7))
         for first, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True):
             own = stream[(first <= stream) & (stream < first + size)]
             assert all(len(set(rows)) == len(rows) for rows in np.split(own, range(size, len(own), size)))
+        owners = np.searchsorted(np.cumsum(sizes), stream, side="right")
+        for step in (0, 1, 2, 5, 41, 100):
+            counts = np.bincount(owners[: 3 * step], minlength=len(sizes))
+            assert list(by_threes.taken(step).values()) == counts.tolist()
+
+
+def test_a_source_that_is_given_twice_has_two_orders(load):
+    write_corpus("copy", [[2] * 11] * 700)
+    write_corpus("again", [[2] * 11] * 700)
+    rows, _ = load("copy", "again", data_shares=[1, 1])
+    order = rows.order(20, seed=0)
+    assert len(set(order.batch(0) % (len(rows) // 2))) > 15
+    assert list(order.taken(1).values()) == [10, 10]
 
 
 def test_a_shuffle_is_a_permutation_that_mixes_well():

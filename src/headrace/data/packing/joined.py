@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.data.cache.keys import key
-from headrace.data.packing.order import Batches, BlendOrder, LazyOrder
+from headrace.data.packing.order import Source
 from headrace.data.packing.sequences import DataReport, PackedBatch, PackedSequences, Rows
 from headrace.data.read.notes import counted
 from headrace.data.schemas.kinds import Example
@@ -35,6 +36,7 @@ class JoinedRows(Rows):
         self._shares = [share / math.fsum(shares) for share in shares]
         # Rows of chats are less full than those of a corpus, so equal shares of tokens take more of them.
         self._rates = [share * len(rows) / rows.tokens for share, rows in zip(self._shares, members, strict=False)]
+        self.has_shares = bool(shares)
         self.seq_len = members[0].seq_len
         self.tokens = sum(rows.tokens for rows in members)
         self.longest_document = max(rows.longest_document for rows in members)
@@ -60,13 +62,18 @@ class JoinedRows(Rows):
             return 1 / math.fsum(self._rates)
         return sum(part.rows.usual_row_tokens * len(part.rows) for part in self._parts) / len(self)
 
-    def order(self, batch_size: int, seed: int) -> Batches:
-        if self._shares:
-            return BlendOrder(np.diff(self._firsts).tolist(), self._rates, batch_size, seed)
-        return LazyOrder(len(self), batch_size, seed)
+    @property
+    def turn_takers(self) -> list[Source]:
+        sources = []
+        copies: Counter[str] = Counter()
+        for number, (rows, _) in enumerate(self._parts):
+            rate = self._rates[number] if self._shares else len(rows)
+            sources.append(Source(rows.digest, len(rows), rate, is_mapped=not rows.packed, copy=copies[rows.digest]))
+            copies[rows.digest] += 1
+        return sources
 
     def steps_for(self, tokens: int, batch_size: int) -> int:
-        if self._shares:  # No batch is padded, since the sources' turns run on from one epoch into the next.
+        if self._shares:
             return math.ceil(round(tokens / (batch_size * self.usual_row_tokens), 6))
         return super().steps_for(tokens, batch_size)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from headrace.base.sharing import Sharing
-from headrace.data.packing.order import Batches, Order, steps_per_epoch
+from headrace.data.packing.order import BlendOrder, Source, Taken, steps_per_epoch
 from headrace.data.packing.trees import branch_starts
 from headrace.data.read.notes import Skipped, counted
 from headrace.data.schemas.kinds import IGNORE, Example
@@ -81,6 +81,7 @@ class Rows(ABC):
     most_targets: int  # in a sequence
     one_per_row: bool  # True if no sequence has two documents.
     branch_multiple = 0  # Branches start at multiples of it. With 0, no document shares a token.
+    has_shares = False  # With them, the sources' turns run on from one epoch into the next, and no batch is padded.
     digest: str  # Equal sequences have one digest.
     summary: str
     report: DataReport
@@ -119,8 +120,13 @@ class Rows(ABC):
     def usual_row_tokens(self) -> float:
         return self.tokens / len(self)
 
-    def order(self, batch_size: int, seed: int) -> Batches:
-        return Order(len(self), batch_size, seed)
+    @property
+    def turn_takers(self) -> list[Source]:
+        """The parts that are each shuffled by themselves, and take turns in the order."""
+        return [Source(self.digest, len(self))]
+
+    def order(self, batch_size: int, seed: int, taken: Taken | None = None) -> BlendOrder:
+        return BlendOrder(self.turn_takers, batch_size, seed, pads=not self.has_shares, taken=taken)
 
     def steps_for(self, tokens: int, batch_size: int) -> int:
         """The steps that take this many tokens, without padding."""
