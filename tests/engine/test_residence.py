@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
+from benchmarks import turns
 from benchmarks.workloads import SLICE
 from headrace import Session
 from headrace.checkpoint.formats.manifest import Progress
@@ -26,7 +27,7 @@ from headrace.train.build import build_config, load_state
 from tests.oracle import load_tensors
 from tests.plain_losses import LORA, assert_same_bits, examples, options
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, exhaustive, save_model
+from tests.tiny import FAMILIES, VOCAB, exhaustive, save_model
 
 SMALL = CacheSize(slots=1, pages=1)
 BOUNDLESS = CacheSize(slots=1, pages=1 << 24)
@@ -260,6 +261,31 @@ def gather_on_both_axes(world, model):
 
 def test_experts_that_are_both_divided_and_sharded_with_padding_arrive_whole(model):
     on_ranks(4, gather_on_both_axes, model)
+
+
+def test_sampling_within_a_tight_budget_draws_the_same_and_leaves_training_alone(model):
+    def run(is_tight):
+        with Session(options(model, offload=True)) as session:
+            residence = residence_of(session, spare=None if is_tight else 1 << 28)
+            session._sampler._residence = residence
+            drawn = []
+            for _ in range(2):
+                session.forward_backward(examples([30, 9]))
+                groups = session.sample([[5, 6, 7], [8] * 9], n=2, max_new_tokens=3, stop_ids=[], seed=0)
+                drawn.append([x["input_ids"] for group in groups for x in group])
+                session.optim_step(0.05)
+            assert any(x.source == "buffer" for x in residence._resident.plan.pieces) == is_tight
+            return drawn, state_bits(session)
+
+    (tight, tight_state), (roomy, roomy_state) = run(True), run(False)
+    assert tight == roomy
+    assert_same_bits(tight_state, roomy_state)
+
+
+@pytest.mark.exhaustive
+def test_the_benchmark_of_turns_runs(model, capsys):
+    turns.measure(options(model, global_batch_size=1, **LORA), VOCAB, prompts=1, tokens=2, steps=1)
+    assert "between turns" in capsys.readouterr().out
 
 
 def test_with_room_to_spare_nothing_is_borrowed_or_copied(model):

@@ -11,10 +11,11 @@ from headrace.config import Options
 from headrace.engine.accum_step import GradAccumStep
 from headrace.engine.optimizer import AdamWConfig
 from headrace.engine.runner import StepConfig
+from headrace.engine.sampler.requests import Request, SamplingParams
+from headrace.engine.sampler.sizing import Workload
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.kernels.attention.backend import Packing
-from headrace.model.decoding import cache_layout
 from headrace.model.families.registry import describe
 from headrace.model.from_options import replay_columns
 from headrace.model.objectives.policy import POLICY
@@ -23,7 +24,7 @@ from headrace.planner.machine import described_machine
 from headrace.planner.request import PlanRequest
 from headrace.planner.search import search
 from headrace.planner.turn_advice import check_turn_fits
-from headrace.planner.turns import CacheSize, Demand, estimate_turn, weight_copies
+from headrace.planner.turns import CacheSize, estimate_turn, weight_copies, workspace_room
 from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage, state_dtypes
 from headrace.schedule.mesh import Mesh
@@ -41,12 +42,11 @@ def request_for(config=QWEN3, machine=H100, training=True, **options):
     return PlanRequest(options, describe(config)[1], Mesh(), machine, training, accumulates=training)
 
 
-def demand_for(request, prompts, answers, prompt_tokens, new_tokens):
-    """The answers to a prompt share its pages. A prefill of 4,096 tokens takes less than the workspace."""
-    length = prompt_tokens + new_tokens
-    layout = cache_layout(request.build_model(torch.device("cpu")), torch.bfloat16, length)
-    pages = prompts * (prompt_tokens + answers * (new_tokens + layout.page_size)) // layout.page_size
-    return Demand(layout, CacheSize(1, layout.pages_per_sequence), CacheSize(prompts * answers, pages), GIB)
+def demand_for(request, strategy, prompts, answers, prompt_tokens, new_tokens):
+    params = SamplingParams(max_new_tokens=new_tokens, temperature=1.0)
+    requests = [Request([0] * prompt_tokens, index, range(answers), params) for index in range(prompts)]
+    model = request.build_model(torch.device("cpu"))
+    return Workload([requests], model, torch.bfloat16, "cuda", workspace_room(request, strategy)).demand
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,9 @@ def demand_for(request, prompts, answers, prompt_tokens, new_tokens):
 def test_the_benchmarks_fit_with_no_sequence_waiting(options, sequences, parks):
     request = request_for(**options)
     strategy = search(request)
-    demand = demand_for(request, *sequences)
+    demand = demand_for(request, strategy, *sequences)
     plan = estimate_turn(request, strategy, demand)
+    assert demand.wanted.slots > sequences[0] * sequences[1]
     assert plan.holds(demand.layout, demand.wanted)
     assert bool(plan.parked) == parks
     assert bool(plan.weights) == ("gpu_memory" in options)
@@ -80,10 +81,20 @@ def test_the_benchmarks_fit_with_no_sequence_waiting(options, sequences, parks):
     assert link_seconds < 0.6
 
 
+def test_after_steps_on_one_short_sequence_the_sampler_keeps_its_activations_as_small():
+    request = request_for(**DESKTOP, seq_len=512, global_batch_size=1)
+    strategy = search(request)
+    demand = demand_for(request, strategy, 8, 8, 256, 256)
+    assert demand.workspace <= workspace_room(request, strategy) < GIB // 2
+    assert demand.wanted.slots > 64
+    assert estimate_turn(request, strategy, demand).holds(demand.layout, demand.wanted)
+
+
 def test_state_is_parked_only_as_far_as_the_host_has_room():
     request = request_for(lora_rank=16, machine=replace(H100, host=3 * GIB))
-    demand = demand_for(request, 128, 1, 768, 512)
-    plan = estimate_turn(request, search(request), demand)
+    strategy = search(request)
+    demand = demand_for(request, strategy, 128, 1, 768, 512)
+    plan = estimate_turn(request, strategy, demand)
     assert 0 < plan.parked <= 3 * GIB
     assert plan.holds(demand.layout, demand.least) and not plan.holds(demand.layout, demand.wanted)
 
@@ -97,7 +108,8 @@ def test_state_is_parked_only_as_far_as_the_host_has_room():
 )
 def test_weights_that_cannot_be_resident_are_refused_with_what_would_fit(changes, remedy):
     def check(request):
-        check_turn_fits(request, search(request), replace(demand_for(request, 8, 8, 256, 256), workspace=GIB // 8))
+        strategy = search(request)
+        check_turn_fits(request, strategy, demand_for(request, strategy, 8, 8, 256, 256))
 
     request = request_for(SLICE, global_batch_size=1, **changes)
     with pytest.raises(UserError, match=r"4\.\d\d GiB of weights.*fits: .*--weight-format nvfp4") as refusal:
@@ -125,7 +137,8 @@ def test_a_pass_fits_in_the_block_that_is_lent_and_leaves_nothing_in_it(config, 
     tracing = pytest.importorskip("tests.planner.tracing")
     request = request_for(config, **options)
     strategy = search(request)
-    plan = estimate_turn(request, strategy, demand_for(request, 1 << 20, 1, 256, 256))
+    boundless = replace(demand_for(request, strategy, 1, 1, 256, 256), wanted=CacheSize(1, 1 << 30))
+    plan = estimate_turn(request, strategy, boundless)
     (block,) = (piece.size for piece in plan.pieces if piece.source == "graph")
 
     adam = AdamWConfig(beta1=0.9, beta2=0.99, epsilon=1e-8, weight_decay=0.0, max_grad_norm=1.0, seed=0)

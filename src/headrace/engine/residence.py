@@ -6,6 +6,7 @@ memory that training lends, so the CUDA graphs of both sides stay valid. planner
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ from headrace.model.core.stored import stored_entries
 from headrace.model.core.weight import Weight
 from headrace.planner.request import PlanRequest
 from headrace.planner.turn_advice import explain_no_turn
-from headrace.planner.turns import Demand, Extent, Piece, TurnPlan, plan_turn
+from headrace.planner.turns import Demand, Extent, Piece, TurnPlan, plan_turn, workspace_room
 from headrace.runtime.storage import host_zeros
 from headrace.runtime.whole_weights import WholeWeights
 from headrace.schedule.mesh import Group
@@ -87,6 +88,11 @@ class Residence:
         self._host: dict[str, Tensor] = {}  # where each kind of state is parked
         self._parked: list[str] = []
         self._in_turn = False
+
+    @cached_property
+    def workspace_room(self) -> int:
+        """The bytes within which a demand should keep its workspace."""
+        return workspace_room(self._request, self._state.strategy)
 
     @contextmanager
     def turn(self, demand: Demand) -> Iterator[Resident]:

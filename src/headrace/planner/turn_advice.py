@@ -9,7 +9,7 @@ from headrace.planner.advice import Change, format_size, spell, to_nvfp4
 from headrace.planner.request import PlanRequest
 from headrace.planner.search import search
 from headrace.planner.strategy import Strategy
-from headrace.planner.turns import Demand, estimate_turn, weight_copies
+from headrace.planner.turns import Demand, estimate_turn, resident_bytes
 
 _GROWTH = (1.0, 1.05, 1.1, 1.25, 1.5, 2.0, 4.0)  # the budgets that are tried, over the bytes that are surely needed
 
@@ -17,11 +17,6 @@ _GROWTH = (1.0, 1.05, 1.1, 1.25, 1.5, 2.0, 4.0)  # the budgets that are tried, o
 def _fits(request: PlanRequest, demand: Demand) -> bool:
     strategy = search(request)
     return strategy is not None and estimate_turn(request, strategy, demand) is not None
-
-
-def _weight_bytes(strategy: Strategy) -> int:
-    """The bytes of all weights on one GPU during a turn. A rank's shards stay beside the gathered copies."""
-    return strategy.memory.weights + sum(weight_copies(strategy).values())
 
 
 def _changes(request: PlanRequest) -> Iterator[Change]:
@@ -56,7 +51,7 @@ def _memory_that_fits(request: PlanRequest, demand: Demand, needed: float) -> It
 def explain_no_turn(request: PlanRequest, strategy: Strategy, demand: Demand) -> str:
     """The message for a turn that does not fit."""
     room = request.room
-    weights = _weight_bytes(strategy)
+    weights = resident_bytes(strategy)
     cache = demand.least_bytes
     rest = demand.workspace + room.reserved
     remedies = [*_settings_that_fit(request, demand), *_memory_that_fits(request, demand, weights + cache + rest)]

@@ -137,10 +137,18 @@ def _idle_pieces(request: PlanRequest, strategy: Strategy, workspace: int) -> tu
     return Piece("spare", None, spare), Piece("graph", None, graph), Piece("eager", None, max(eager, 0))
 
 
+def resident_bytes(strategy: Strategy) -> int:
+    """The bytes of all weights on one GPU during a turn. A rank's shards stay beside the gathered copies."""
+    return strategy.memory.weights + sum(weight_copies(strategy).values())
+
+
 def workspace_room(request: PlanRequest, strategy: Strategy) -> int:
-    """The most that a sampler can allocate itself. All else that training can give up, it can only lend."""
+    """The bytes that a sampler should allocate itself at most: what training frees, rather than only lends.
+
+    The cache keeps at least half of what the weights leave.
+    """
     spare, _, eager = _idle_pieces(request, strategy, 0)
-    return spare.size + eager.size
+    return min(spare.size + eager.size, (int(request.room.available) - resident_bytes(strategy)) // 2)
 
 
 def _host_room(request: PlanRequest, strategy: Strategy) -> float:

@@ -76,7 +76,8 @@ class Sampler:
     def turn(self, shares: Sequence[Sequence[Request]]) -> Iterator[Decoding]:
         """Yields an empty decode loop with room for any one of `shares`. Collective: all ranks give the same."""
         state = self._state
-        workload = Workload(shares, state.model, state.storage.dtypes["value"], state.storage.device.type)
+        room = self._residence.workspace_room
+        workload = Workload(shares, state.model, state.storage.dtypes["value"], state.storage.device.type, room)
         with self._residence.turn(workload.demand) as resident:
             runner = self._runner_for(resident, workload.shape_within([len(piece) for piece in resident.memory]))
             yield Decoding(runner, workload.prefill_tokens, state.world.heartbeat)

@@ -33,10 +33,13 @@ class SamplerShape(NamedTuple):
 class Workload:
     """The requests of one turn, by rank. Every rank gets the same sizes from it.
 
-    They follow from the requests alone, and not from earlier turns, since in bf16 the kernels' shapes affect the bits.
+    They follow from the requests and the `room` for activations, and not from earlier turns, since in bf16 the kernels'
+    shapes affect the bits. Where that room is short, prefills are smaller, and after that there are fewer slots.
     """
 
-    def __init__(self, shares: Sequence[Sequence[Request]], model: Model, dtype: torch.dtype, device: str) -> None:
+    def __init__(
+        self, shares: Sequence[Sequence[Request]], model: Model, dtype: torch.dtype, device: str, room: int
+    ) -> None:
         self._shares = [share for share in shares if share]
         self._model = model
         self._device = device
@@ -45,15 +48,23 @@ class Workload:
         # A power of two, so that the next turn can usually replay this one's graph.
         self.layout = cache_layout(model, dtype, max(1 << (self._longest - 1).bit_length(), _MIN_LENGTH))
         self.prefill_tokens = min(_PREFILL_TOKENS[device], self._slots * self.layout.max_length)
+        while self._workspace > room and self.prefill_tokens > self._longest:
+            self.prefill_tokens //= 2
+        while self._workspace > room and self._slots > 1:
+            self._slots //= 2
 
     @property
     def demand(self) -> Demand:
         least = CacheSize(1 + PARKING_SLOTS, self._fewest_pages)
         wanted = CacheSize(self._slots + PARKING_SLOTS, self._most_pages(self._slots))
+        return Demand(self.layout, least, wanted, self._workspace)
+
+    @property
+    def _workspace(self) -> int:
         prefill = self._activation_bytes(max(self.prefill_tokens, self._longest))
         logits = self._slots * self._model.spec.vocab_size * (self.layout.dtype.itemsize + FP32)
         decode = self._activation_bytes(self._slots) + logits
-        return Demand(self.layout, least, wanted, math.ceil((prefill + decode) * _FRAGMENTATION))
+        return math.ceil((prefill + decode) * _FRAGMENTATION)
 
     def shape_within(self, pieces: Sequence[int]) -> SamplerShape:
         """The most slots that have half the pages that they could use, in pieces of memory of those sizes.

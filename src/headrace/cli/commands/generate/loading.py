@@ -25,6 +25,7 @@ from headrace.model.families.quantization import quantization_of
 from headrace.model.families.registry import describe
 from headrace.model.objectives.policy import MIN_TEMPERATURE
 from headrace.planner.turn_advice import check_turn_fits
+from headrace.planner.turns import workspace_room
 from headrace.runtime.distributed.context import DistContext
 from headrace.train.build import check_and_replan, load_state, open_run, resolve_config
 from headrace.train.logs.display import Display
@@ -96,7 +97,8 @@ class Generator:
 
     def _load(self, requests: Sequence[Request]) -> Sampler:
         config = self.config
-        demand = Workload([requests], config.model, config.dtype, config.device.type).demand
+        room = workspace_room(config.request, config.strategy)
+        demand = Workload([requests], config.model, config.dtype, config.device.type, room).demand
         check_turn_fits(config.request, config.strategy, demand)
         state = load_state(config)
         graphed = config.options.cuda_graph != "off"
