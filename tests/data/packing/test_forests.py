@@ -112,6 +112,12 @@ def test_data_that_shares_nothing_has_the_flat_rows():
     assert (rows.digest, rows.branch_multiple) == (pack(examples, 128, seed=5).digest, 0)
 
 
+def test_data_whose_examples_begin_alike_only_by_chance_has_the_flat_rows():
+    examples = [answered([*[x % 97] * 8, *[x] * 20], [1] * (x % 7 + 1)) for x in range(1000)]
+    rows = forests(examples, 128, np.arange(1000))
+    assert (rows.digest, rows.branch_multiple) == (pack(examples, 128, seed=0).digest, 0)
+
+
 def test_chats_with_one_system_prompt_fill_the_room_that_it_saves():
     random = np.random.default_rng(3)
     examples = [answered([*range(300), x], [1] * random.integers(5, 40)) for x in range(300, 700)]

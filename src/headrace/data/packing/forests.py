@@ -18,6 +18,7 @@ from headrace.data.packing.trees import build_trees, claimed_tokens, cut_tree, e
 from headrace.data.tokenize.documents import Documents
 
 _SHORTEST_STEM = 8  # Unrelated records share no fewer tokens. A few would not pay for the kernels that follow forks.
+_LEAST_SAVING = 0.01  # of the tokens. One chance match must not move a whole run to the kernels that follow forks.
 _FULL = 0.98  # Trees stay whole unless their documents alone fill less than this share of their sequences.
 _MATES = 4  # the latest trees of a sequence that a new one is compared with
 
@@ -47,6 +48,7 @@ def pack_forests(
     """Packs `documents`, of which those with equal `records` form trees. Without `sharing`, the sequences are flat.
 
     Large items leave larger gaps, so trees are taken apart if their documents alone fill clearly fewer sequences.
+    If sharing saves next to nothing, the sequences are flat too.
     """
     spans = documents.spans
     if sharing is None or (spans["ids"] == spans["labels"]).all():  # Text is all targets.
@@ -59,6 +61,8 @@ def pack_forests(
         singles = _Trees(alone, np.zeros_like(alone), alone, spans["length"])
         apart = _Forest(documents, singles, sharing, joins_stems).place(seq_len, seed, most_per_row)
         rows = apart if len(apart) < _FULL * len(rows) else rows
+    if 0 < rows.shared.sum() < _LEAST_SAVING * rows.tokens:
+        rows = pack_documents(documents, seq_len, seed, most_per_row)
     rows.largest_tree = largest
     return rows
 
