@@ -76,6 +76,27 @@ def test_small_data_keeps_its_updates_though_it_fills_fewer_rows(folders, tmp_pa
     assert int(capsys.readouterr().out.split()[-1]) >= 25
 
 
+def test_given_sizes_that_leave_few_steps_get_a_warning(folders, tmp_path, capsys):
+    data = write(tmp_path / "chats.jsonl", chats(16))
+    settings = {"model": folders("qwen3_moe"), "data": data, "seq_len": 64, "global_batch_size": 2}
+    warning = "Shared prefixes leave an epoch only 1 step, where flat rows give at least 4."
+    assert command("train", **settings, output_dir=tmp_path / "run") == 0
+    assert warning in "".join(capsys.readouterr())
+    for changes, warns in ({}, True), ({"epochs": 25}, False), ({"max_steps": 1}, False), ({"seq_len": 28}, False):
+        assert command("data", **settings | changes) == 0
+        assert ("Shared prefixes leave" in capsys.readouterr().out) == warns
+
+
+def test_a_new_run_from_a_flat_checkpoint_shares_only_if_asked(folders, tmp_path):
+    settings = {"data": write(tmp_path / "chats.jsonl", chats(16)), "seq_len": 64, "max_steps": 1}
+    model = folders("qwen3_moe")
+    headrace.fit(options(model, **settings, output_dir=str(tmp_path / "first"), save_steps=1, share_prefixes=False))
+    for share in (None, True):
+        own = {"output_dir": str(tmp_path / str(share)), "init_from": str(tmp_path / "first/checkpoint-1")}
+        metrics = headrace.fit(options(model, **settings, **own, share_prefixes=share)).metrics
+        assert (metrics["computed_tokens"] < metrics["input_tokens"]) == bool(share)
+
+
 def test_deepseek_v4_says_that_its_rows_are_flat(folders, tmp_path, capsys):
     assert command("eval", model=folders("deepseek_v4"), data=write(tmp_path / "chats.jsonl", chats(3))) == 0
     assert "Rows are flat, because deepseek_v4 cannot share" in capsys.readouterr().out

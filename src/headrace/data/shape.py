@@ -17,6 +17,7 @@ from headrace.data.tokenize.corpus import Corpus
 from headrace.errors import UserError
 
 LEAST_UPDATES = 25  # in an epoch
+_FAR_FEWER = 1.5  # times fewer steps
 _SHORTEST_ROW = 64
 _ROW_MULTIPLE = 128
 
@@ -64,6 +65,20 @@ def count_steps(options: Options, rows: Rows) -> int:
 def describe_steps(options: Options, rows: int, steps: int) -> str:
     batch = options.batch_sequences
     return f"{steps:,} of {counted(batch, 'row')} each; an epoch has {steps_per_epoch(rows, batch):,}"
+
+
+def few_steps_warning(options: Options, rows: Rows) -> str | None:
+    """A warning if a run has few updates because of shared prefixes. The defaults avoid that, but given sizes stay."""
+    if options.max_steps or count_steps(options, rows) >= LEAST_UPDATES or rows.distinct_tokens == rows.tokens:
+        return None
+    steps = steps_per_epoch(len(rows), options.batch_sequences)
+    flat_steps = steps_per_epoch(math.ceil(rows.tokens / rows.seq_len), options.batch_sequences)
+    if flat_steps < _FAR_FEWER * steps:
+        return None
+    return (
+        f"Shared prefixes leave an epoch only {counted(steps, 'step')}, where flat rows give at least {flat_steps:,}. "
+        "For more updates, lower or leave out --global-batch-size and --seq-len, or give --no-share-prefixes."
+    )
 
 
 def _longest(sides: list[Data], measure: Callable[[Corpus], np.ndarray]) -> tuple[int, Place | None]:

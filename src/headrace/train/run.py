@@ -14,7 +14,7 @@ from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.config import Options
 from headrace.data.chat.template import find_template
-from headrace.data.shape import describe_steps
+from headrace.data.shape import describe_steps, few_steps_warning
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
@@ -183,6 +183,9 @@ def _check_length(config: RunConfig, data: RunData, display: Display, is_new: bo
             "Give a smaller one, or leave it out."
         )
     display.say(f"Steps: {describe_steps(options, sequences, data.steps)}")
+    few_steps = few_steps_warning(options, data.rows)
+    if is_new and few_steps:
+        display.warn(few_steps)
     warmup = options.warmup_steps or 0
     if warmup > data.steps:
         display.warn(f"The run ends after {data.steps} of its {warmup} --warmup-steps, below --learning-rate.")

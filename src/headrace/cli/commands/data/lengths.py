@@ -24,6 +24,6 @@ def show_lengths(corpus: Corpus, fit: Fit, rows: PackedSequences) -> Iterator[st
         quantiles = np.quantile(values, list(_QUANTILES.values()), method="inverted_cdf")
         yield f"{title:<20}" + "".join(f"{int(value):>10,}" for value in quantiles)
     if rows.largest_tree > rows.seq_len:
-        yield f"Cut the prefix trees that do not fit a row. With --seq-len {rows.largest_tree}, all would stay whole."
+        yield f"Some prefix trees exceed a row, and repeat their prefix. --seq-len {rows.largest_tree} would hold all."
     if fit.split:
         yield f"Split {counted(fit.split, 'example')} of text or token ids into pieces of {rows.seq_len} tokens."

@@ -19,7 +19,7 @@ from headrace.config import Options
 from headrace.data import Example, OnProgress, Rows, steps_per_epoch
 from headrace.data.blend import open_data
 from headrace.data.read.notes import Skipped
-from headrace.data.shape import choose_shape, count_steps, describe_steps
+from headrace.data.shape import choose_shape, count_steps, describe_steps, few_steps_warning
 from headrace.errors import UserError, printable
 from headrace.model.families.registry import describe
 from headrace.model.from_options import sharing_of
@@ -69,7 +69,9 @@ def run_data(options: Options, as_json: bool) -> None:
         lines += [f"  {printable(share)}" for share in rows.report.shares]
         lines += [f"  {printable(warning)}" for warning in rows.report.warnings or ["Nothing was cut or left out."]]
     steps = describe_steps(shaped, len(packed["Data"]), count_steps(shaped, packed["Data"]))
-    write_lines(sys.stdout, [*lines, "", f"Steps: {steps}"])
+    lines += ["", f"Steps: {steps}"]
+    few_steps = few_steps_warning(shaped, packed["Data"])
+    write_lines(sys.stdout, [*lines, f"  {few_steps}"] if few_steps else lines)
 
 
 def _row_by_row(rows: Rows, shaped: Options) -> Iterator[Example]:
