@@ -207,5 +207,6 @@ def estimate_turn(request: PlanRequest, strategy: Strategy, demand: Demand) -> T
             if kind in PARKABLE and not on_host:
                 state[kind] += state_numel(kind, elements, weight.shape) * dtypes[kind].itemsize
     # Codes and scales land in tensors of their own, of which only the sum is known here.
-    buffers = {x: size for x, size in buffer_bytes(strategy.plan, strategy.costs).items() if x.slot != "landing"}
-    return plan_turn(request, strategy, demand, dict(buffers), state)
+    sizes = buffer_bytes(strategy.plan, strategy.costs)
+    buffers: dict[Hashable, int] = {buffer: size for buffer, size in sizes.items() if buffer.slot != "landing"}
+    return plan_turn(request, strategy, demand, buffers, state)

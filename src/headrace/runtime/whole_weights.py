@@ -28,7 +28,7 @@ def copy_bytes(
     model_graph: ModelGraph, mesh: Mesh, placement: Placement, value_size: int
 ) -> dict[tuple[str, str], int]:
     """The size of each copy, by weight and kind of tensor. It ends with the padding that the gathers write."""
-    sizes = {}
+    sizes: dict[tuple[str, str], int] = {}
     for name, weight in model_graph.weights.items():
         share = mesh.share(weight, 0)
         groups = _expert_groups(weight, mesh)
