@@ -10,11 +10,6 @@ from headrace.model.core.stage import Weights
 from headrace.model.core.weight import Weight
 
 
-def stored_kinds(weight: Weight) -> tuple[str, ...]:
-    """The kinds of tensor of a weight that sampling reads."""
-    return tuple(weight.quant.qdata) if weight.quant else ("value",)
-
-
 def stored_entries(role: str, weight: Weight, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A weight's entries in the `Weights` of a stage, from its flat tensors by kind, which may end in padding.
 
