@@ -27,7 +27,7 @@ def convolved(batch, x, dy, weight, bias, epilogue):
 def compare_with_one_rank(world):
     random = np.random.default_rng(0)
     forest, _ = forest_of([random_row(random, SEQ_LEN, 4) for _ in range(3)], SEQ_LEN)
-    cp = ContextParallel(dist.group.WORLD, 2, world.rank, forest, forest.positions)
+    cp = ContextParallel(dist.group.WORLD, 2, world.rank, forest)
 
     def local(x):
         return x.unflatten(0, (3, 2, -1))[:, world.rank].flatten(0, 1)
