@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import logging
 
 from transformers import CONFIG_MAPPING
 
@@ -22,10 +23,12 @@ _MODULES = [
 ]
 
 speed_up()
+logging.disable(logging.WARNING)  # What these imports log would land in the output of whichever test came first.
 for _name in _MODULES:
     importlib.import_module(_name)
 for _config in MODELS.values():
     CONFIG_MAPPING[_config["model_type"]]  # It imports the family's config class.
+logging.disable(logging.NOTSET)
 load_hardware("h100")  # It parses the table of GPUs once.
 gc.freeze()  # A collection in a fork would copy every page that it walks.
 atexit.register(gc.unfreeze)  # Triton reports whatever is left at the exit as a leak.

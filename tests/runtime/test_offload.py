@@ -162,6 +162,7 @@ def test_a_step_that_is_not_finite_changes_nothing_on_the_host(model, device):
 
 
 def on_a_mesh(world, model, tied, mesh, device, folder):
+    torch.backends.mkldnn.enabled = False  # Each rank would compile a kernel for every size of an expert's GEMM.
     results = {}
     gpu = device == "cuda"
     for name, modes in {"fp32": ("full",), "8bit, early": ("off", "full", "local"), "lora": ("local",)}.items():
