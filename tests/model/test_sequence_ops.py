@@ -38,8 +38,8 @@ def compare_with_one_rank(world):
     for bias, epilogue in (torch.randn(15), ConvEpilogue()), (None, ConvEpilogue(True, 5)):
         x, dy = torch.randn(2, 3 * SEQ_LEN, 15)
         rest = (torch.randn(15, 4), bias, epilogue)
-        y, dx, dweight, dbias = convolved(SimpleNamespace(forest=forest, cp=None), x, dy, *rest)
-        ours = convolved(SimpleNamespace(forest=local_forest, cp=cp), local(x), local(dy), *rest)
+        y, dx, dweight, dbias = convolved(SimpleNamespace(cache=None, forest=forest, cp=None), x, dy, *rest)
+        ours = convolved(SimpleNamespace(cache=None, forest=local_forest, cp=cp), local(x), local(dy), *rest)
         torch.testing.assert_close((*ours[:2], *map(cp.all_reduce, ours[2:])), (local(y), local(dx), dweight, dbias))
 
 
@@ -48,6 +48,6 @@ def test_a_convolution_reads_ancestors_that_lie_on_another_rank():
 
 
 def test_the_scan_refuses_rows_whose_branches_may_start_inside_a_chunk():
-    batch = SimpleNamespace(packing=Packing(SEQ_LEN, False, branch_multiple=32))
+    batch = SimpleNamespace(cache=None, packing=Packing(SEQ_LEN, False, branch_multiple=32))
     with pytest.raises(AssertionError, match="must start a chunk"):
         scan(batch, None, 1.0, True, False)
