@@ -135,16 +135,15 @@ class Data:
     def notes(self) -> list[str]:
         return self._passed_over.sentences() + self.corpus.notes + describe_skipped(self.skipped)
 
-    def shared_tokens(self, shaped: Options) -> int:
-        """The tokens that sharing saves in `pack(shaped)`."""
+    def shared_tokens(self, seq_len: int, most_per_row: int | None) -> int:
+        """The tokens that sharing saves in training sequences of that shape."""
         if self._sharing is None or not self.corpus.answered.any():
             return 0
-        return int(self._packing(shaped, held=False, dense=False).array("shared", np.int64).sum())
+        return int(self._packing(seq_len, most_per_row, held=False, dense=False).array("shared", np.int64).sum())
 
-    def _packing(self, shaped: Options, held: bool, dense: bool) -> Archive:
-        seq_len = shaped.sequence_length
+    def _packing(self, seq_len: int, most_per_row: int | None, held: bool, dense: bool) -> Archive:
         seed = self._options.seed
-        most = None if dense else shaped.examples_per_row
+        most = None if dense else most_per_row
         mixing = self._mixture.samples, () if dense else self._mixture.weights
         split = self._split, held, self._mixture.is_part
         limits = seq_len, most, self._length_limit, repr(self._sharing)
@@ -174,7 +173,7 @@ class Data:
     def pack(self, shaped: Options, held: bool = False, dense: bool = False) -> PackedSequences:
         """Packs sequences of the length in `shaped`. `dense` ones are for evaluation: full, with each example once."""
         seq_len = shaped.sequence_length
-        archive = self._packing(shaped, held, dense)
+        archive = self._packing(seq_len, shaped.examples_per_row, held, dense)
         documents = self.corpus.documents(archive.array("spans", SPAN))
         facts = archive.facts
         measured = facts["digest"], facts["summary"], facts["most_targets"]

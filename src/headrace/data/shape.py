@@ -117,7 +117,7 @@ def _spread(asked: Options, seq_len: int, sides: list[Blend]) -> Options:
     for part in sides[0].records:
         fit = part.fit(seq_len)
         tokens += int(fit.documents.spans["length"].sum(dtype=np.int64))
-        tokens -= part.shared_tokens(replace(asked, seq_len=seq_len))
+        tokens -= part.shared_tokens(seq_len, asked.examples_per_row)
         examples += len(fit.documents if fit.groups is None else fit.groups)
 
     def too_few(per_row: int | None = asked.examples_per_row) -> bool:
