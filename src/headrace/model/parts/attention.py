@@ -226,7 +226,7 @@ class AttentionStage(Stage):
         lora_saved = LoraSaved(batch)
         qkv = linear(self.weights[self.projection], weights, self._normed(weights, hidden), lora_saved)
         if batch.cache:
-            results = []
+            results: list[tuple[Tensor, Backward]] = []
             gated = self._gated(self._attend_cached(weights, qkv, angles, batch), qkv)
         else:
             results = tape.kept or self._attend(weights, qkv, angles, batch)
