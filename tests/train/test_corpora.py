@@ -8,9 +8,12 @@ import pytest
 import torch
 import yaml
 
+from headrace.data.packing.mapped import MappedRows
+from tests.checkpoint.runs import options_for, train_on
 from tests.data.corpora import write_corpus
 from tests.oracle import Oracle
 from tests.plain_losses import logprobs
+from tests.ranks import on_ranks
 from tests.tiny import VOCAB, command, documents, read_metrics, write_jsonl
 from tests.train.test_dpo import pairs, write
 
@@ -68,6 +71,33 @@ def test_a_mix_resumes_on_more_ranks_with_the_same_batches_and_refuses_changes(
     write_corpus("web", web)
     assert train("--resume", output_dir="parts", max_steps=6) == 2
     assert "the data differs" in capsys.readouterr().err
+
+
+def rows_read(world, runs):
+    """The rows that this rank reads in each run."""
+    read = []
+    original = MappedRows.read
+    MappedRows.read = lambda self, row: read[-1].add((len(self), row)) or original(self, row)
+    for options in runs:
+        read.append(set())
+        train_on(world, options)
+    return read
+
+
+def test_each_rank_reads_only_its_own_rows_and_counts_those_of_all(folders, tmp_path):
+    data = {"data": write_corpus(tmp_path / "web", texts([9, 30, 4, 17, 5]))}  # The last batch has one row.
+    data["eval_data"] = write_corpus(tmp_path / "held", texts([20, 21], seed=1))
+    options = options_for(folders("qwen3_moe"), tmp_path, **data, seq_len=16, max_steps=2, no_export=True)
+    train_on(None, options)
+    runs = [options | {"output_dir": tmp_path / f"cp{cp}", "cp": cp} for cp in (1, 2)]
+    (first, first_with_cp), (second, second_with_cp) = on_ranks(2, rows_read, runs)
+    assert not first & second and len(first | second) == 5 + 3
+    assert first_with_cp == second_with_cp == first | second
+    names = ("loss", "aux_loss", "grad_norm", "tokens", "input_tokens", "computed_tokens", "eval_loss")
+    alone, *together = (
+        [step.get(name, 0) for step in read_metrics(tmp_path / run) for name in names] for run in ("run", "cp1", "cp2")
+    )
+    assert together == [pytest.approx(alone, rel=1e-4)] * 2
 
 
 def test_preferences_are_mixed_by_shares_with_their_reference_scores(folders, tmp_path):

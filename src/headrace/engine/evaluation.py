@@ -74,8 +74,7 @@ def evaluate(
     loss_denominator = 0
     for indices in islice(passes_over(len(rows), step.inputs.sequences_per_pass), passes):
         progress(int(indices[0]), len(rows))
-        batch = rows.take(indices)
-        local = step.inputs.local
+        batch = step.inputs.take(rows, indices)
         counts, loss_sums = step.score(batch)
         loss += loss_sums.loss.item()
         targets += counts.targets
@@ -83,7 +82,7 @@ def evaluate(
         metrics += loss_sums.metrics[: len(metrics)].numpy()
         scores = step.inputs.read_scores()
         if state.strategy.mesh.index("cp", state.world.rank) == 0:  # The others have the same sequences.
-            breakdown.add(batch.targets[local], rows.take_sources(indices[local]), *scores)
+            breakdown.add(batch.rows.targets, rows.take_sources(indices[step.inputs.local]), *scores)
     result = Evaluation(loss / loss_denominator, targets)
     if isinstance(objective, TokenWise):  # Otherwise a token has no loss of its own.
         result = breakdown.conclude(state.world, result.loss, targets)

@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from headrace.data import PackedBatch
-from headrace.engine.inputs import Counts, ScoredInputs
+from headrace.engine.inputs import Counts, ScoredInputs, StepBatch
 from headrace.engine.runner import Timestamp
 from headrace.engine.state import TrainState
 from headrace.kernels.attention.backend import Packing
@@ -33,7 +32,7 @@ class ForwardStep:
             state.model, state.storage, strategy.evaluation_plan, state.world, self.inputs.batches
         )
 
-    def score(self, rows: PackedBatch) -> tuple[Counts, LossSums]:
+    def score(self, rows: StepBatch) -> tuple[Counts, LossSums]:
         """Runs one pass, and returns its counts and sums over all ranks. Each token's scores are then in `inputs`."""
         executor = self._executor
         device = executor.storage.device

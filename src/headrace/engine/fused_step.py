@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headrace.base.public_types import GradientHook
-from headrace.data import PackedBatch
-from headrace.engine.inputs import Counts, Inputs, upload
+from headrace.engine.inputs import Counts, Inputs, StepBatch, upload
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
 from headrace.kernels.attention.backend import Packing
@@ -48,7 +47,7 @@ class StepMetrics:
 
 @dataclass(frozen=True)
 class _Queued:
-    rows: PackedBatch
+    rows: StepBatch
     learning_rate: float
     counts: Counts
     step_sums: StepSums  # on the host; valid from `end` on
@@ -87,7 +86,7 @@ class FusedStep(StepRunner):
         if self._has_dropout:
             self.inputs.draw_noise(hash32(self.optimizer.updates ^ make_key(self.optimizer.config.seed, "dropout")))
 
-    def submit(self, rows: PackedBatch, learning_rate: float) -> None:
+    def submit(self, rows: StepBatch, learning_rate: float) -> None:
         """Queues one step on a global batch and, on a GPU, returns without waiting for it."""
         if self.cuda_graph != "off" and self._replay is None:
             self.prepare(rows)
@@ -112,9 +111,9 @@ class FusedStep(StepRunner):
                 self.submit(step.rows, step.learning_rate)
             self._wait_for_oldest()
         step = self._queue.popleft()
-        tokens, targets, mtp_targets, loss_denominator = step.counts
+        counts = step.counts
         loss_sums = step.step_sums.loss_sums
-        divisor = max(loss_denominator, 1)
+        divisor = max(counts.loss_denominator, 1)
         return StepMetrics(
             loss=loss_sums.loss.item() / divisor,
             objective_metrics={
@@ -122,13 +121,13 @@ class FusedStep(StepRunner):
                 for name, total in zip(self.objective.metrics, loss_sums.metrics.tolist(), strict=False)
             },
             aux_loss=loss_sums.aux_loss.item(),
-            mtp_loss=loss_sums.mtp_loss.item() / max(mtp_targets, 1),
+            mtp_loss=loss_sums.mtp_loss.item() / max(counts.mtp_targets, 1),
             grad_norm=step.step_sums.grad_norm_sq.sqrt().item(),
             learning_rate=step.learning_rate,
-            tokens=step.rows.input_tokens,
-            computed_tokens=step.rows.computed_tokens,
-            targets=targets,
-            context_length=2 * int(step.rows.positions.sum(where=step.rows.lengths > 0)) / max(tokens, 1) + 1,
+            tokens=counts.input_tokens,
+            computed_tokens=counts.computed_tokens,
+            targets=counts.targets,
+            context_length=2 * counts.position_sum / max(counts.tokens, 1) + 1,
             tokens_per_expert=loss_sums.tokens_per_expert.numpy(),
             early=self._early,
             end=step.end,

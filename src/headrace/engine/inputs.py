@@ -58,6 +58,34 @@ class Counts(NamedTuple):
     targets: int
     mtp_targets: int
     loss_denominator: int
+    input_tokens: int  # of the examples, each counted whole
+    computed_tokens: int
+    position_sum: int
+
+
+def _count(rows: PackedBatch) -> Counts:
+    is_real = rows.lengths > 0
+    has_target = rows.targets != IGNORE
+    targets = int(np.count_nonzero(has_target))
+    return Counts(
+        tokens=int(np.count_nonzero(is_real)),
+        targets=targets,
+        mtp_targets=int(np.count_nonzero(has_target & (rows.positions > 0))),
+        loss_denominator=targets if rows.terms is None else rows.terms,
+        input_tokens=rows.input_tokens,
+        computed_tokens=rows.computed_tokens,
+        position_sum=int(rows.positions.sum(where=is_real)),
+    )
+
+
+class LocalBatch(NamedTuple):
+    """One rank's sequences of a global batch, with the counts of all of it."""
+
+    rows: PackedBatch
+    counts: Counts
+
+
+StepBatch = PackedBatch | LocalBatch  # A `PackedBatch` is the whole global batch.
 
 
 class Inputs:
@@ -75,6 +103,7 @@ class Inputs:
         """`shape` is [micro-batches, micro-batch size, seq_len]. `columns` are for other stages than the head."""
         micro_batches, batch_size, self._seq_len = shape
         world, mesh, device = parallel
+        self._world = world
         self._packing = packing
         self.sequences_per_pass = micro_batches * batch_size * mesh.dp_size  # on all ranks
         # This rank's sequences. They are dealt out in turn, to spread a short batch evenly.
@@ -103,9 +132,8 @@ class Inputs:
             ]
         if noisy:  # A token's noise follows from its place in the global batch, however that is split.
             token_index = np.arange(self.sequences_per_pass * self._seq_len, dtype=np.int32).reshape(-1, self._seq_len)
-            self._token_index = (
-                torch.from_numpy(self._cp_slice(token_index, 0)).reshape(micro_batches, -1, 1).to(device)
-            )
+            own_index = self._cp_slice(token_index[self.local], 0)
+            self._token_index = torch.from_numpy(own_index).reshape(micro_batches, -1, 1).to(device)
             self._noise = torch.zeros(2, *self._token_index.shape, dtype=torch.int32, device=device)
         tokens, targets, mtp_targets = self._token_data[:3]
         lengths = self._token_data[6]
@@ -132,9 +160,8 @@ class Inputs:
         positions, parent_offsets, subtree_sizes = grids
         return Forest(positions, parent_offsets, subtree_sizes, forks=self._packing.branch_multiple > 0)
 
-    def _padded(self, values: np.ndarray, padding: float | None) -> np.ndarray:
+    def _padded(self, sequences: np.ndarray, padding: float | None) -> np.ndarray:
         """This rank's sequences, padded to split evenly under context parallelism. `None` pads with 0, 1, 2..."""
-        sequences = values[self.local]
         missing = self._local_len * self._cp_size - self._seq_len
         if not missing:
             return sequences
@@ -142,9 +169,9 @@ class Inputs:
         tail = np.full((len(sequences), missing, *sequences.shape[2:]), fill, sequences.dtype)
         return np.concatenate([sequences, tail], 1)
 
-    def _cp_slice(self, values: np.ndarray, padding: float | None) -> np.ndarray:
+    def _cp_slice(self, sequences: np.ndarray, padding: float | None) -> np.ndarray:
         """This rank's context-parallel slice of each of its sequences."""
-        return np.ascontiguousarray(self._padded(values, padding)[:, self._cp_tokens])
+        return np.ascontiguousarray(self._padded(sequences, padding)[:, self._cp_tokens])
 
     def _to_host(self, buffer: Tensor) -> np.ndarray:
         """A copy of an output buffer for this rank's whole sequences, [B, seq_len, ...]. All ranks must call it."""
@@ -168,8 +195,15 @@ class Inputs:
         mtp_targets = _mtp_targets(targets, parent_offsets)
         return np.stack([tokens, targets, mtp_targets, positions, parent_offsets, subtree_sizes, lengths])
 
-    def load(self, rows: PackedBatch) -> Counts:
+    def take(self, rows: Rows, indices: np.ndarray) -> LocalBatch:
+        """Reads only this rank's sequences of the global batch at `indices`. Collective: the ranks sum their counts."""
+        own = rows.take(indices[self.local])
+        sums = self._world.all_reduce_sum(torch.tensor(_count(own)))
+        return LocalBatch(own, Counts(*(sums // self._cp_size).tolist()))
+
+    def load(self, batch: StepBatch) -> Counts:
         """Uploads this rank's sequences of the global batch, and the loss weights of all of it."""
+        rows, counts = batch if isinstance(batch, LocalBatch) else (batch.select(self.local), _count(batch))
         grids = self._grids(rows)
         upload(self._token_data, grids[..., self._cp_tokens].reshape(self._token_data.shape))
         if self._cp:
@@ -181,13 +215,9 @@ class Inputs:
                 column.fill_(self._kinds[name].absent)
 
         sequence_tokens = np.count_nonzero(rows.lengths, axis=1)
-        tokens = int(sequence_tokens.sum())
-        targets = int(np.count_nonzero(rows.targets != IGNORE))
-        mtp_targets = int(np.count_nonzero((rows.targets != IGNORE) & (rows.positions > 0)))
-        loss_denominator = targets if rows.terms is None else rows.terms
-        denominators = [loss_denominator, mtp_targets, *(sequence_tokens[self.local] * tokens)]
+        denominators = [counts.loss_denominator, counts.mtp_targets, *(sequence_tokens * counts.tokens)]
         upload(self._loss_weights, 1 / np.maximum(denominators, 1))
-        return Counts(tokens, targets, mtp_targets, loss_denominator)
+        return counts
 
     def zero_loss_weights(self, condition: Tensor) -> None:
         """Makes the loaded batch count for nothing, if `condition` holds on the device."""

@@ -10,9 +10,8 @@ from typing import Literal
 import torch
 
 from headrace.base.public_types import GradientHook, ReadyGradient
-from headrace.data import PackedBatch
 from headrace.engine.graphs import LendingGraph, capture, release
-from headrace.engine.inputs import Inputs
+from headrace.engine.inputs import Inputs, StepBatch
 from headrace.engine.optimizer import AdamWConfig, Optimizer, RouterBiases
 from headrace.engine.state import TrainState
 from headrace.runtime.buffers import StepSums
@@ -136,7 +135,7 @@ class StepRunner(ABC):
         group = self.executor.groups[op.communicator] if op.communicator else None
         self.optimizer.update(op.weight, op.part, {**buffers.staged(op), **summed}, group)
 
-    def prepare(self, rows: PackedBatch) -> None:
+    def prepare(self, rows: StepBatch) -> None:
         """Warms a GPU up, by a step that compiles kernels, connects ranks and leaves no trace, and then captures."""
         self.close()
         needed = self.cuda_graph != "off" or self.state.world.size > 1  # On a long sequence it takes minutes.
@@ -145,7 +144,7 @@ class StepRunner(ABC):
                 self._warm_up(rows)
         self._halted.fill_(False)
 
-    def _warm_up(self, rows: PackedBatch) -> None:
+    def _warm_up(self, rows: StepBatch) -> None:
         self.inputs.load(rows)
         self._halted.fill_(True)
         # Libraries set up workspaces for each stream, so the warm-up runs on the one that will compute.

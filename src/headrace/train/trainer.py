@@ -15,9 +15,10 @@ from headrace.base.public_types import StepCallback
 from headrace.checkpoint.formats.manifest import Progress, checkpoint_folder, read_manifest
 from headrace.checkpoint.read.resume import rewind_weights
 from headrace.checkpoint.write.saver import Saver
-from headrace.data import PackedBatch, Rows, steps_per_epoch
+from headrace.data import Rows, steps_per_epoch
 from headrace.engine.evaluation import evaluate
 from headrace.engine.fused_step import FusedStep, StepMetrics
+from headrace.engine.inputs import LocalBatch
 from headrace.engine.runner import Timestamp
 from headrace.errors import UserError
 from headrace.train.callbacks import Callbacks
@@ -128,9 +129,9 @@ class Trainer:
         """The steps of this run that changed nothing."""
         return self.finished - (self.updates - self._lineage.updates)
 
-    def _batch(self, step: int) -> PackedBatch:
-        """The global batch of a step, counted from 1."""
-        return self._rows.take(self._order.batch(self._lineage.first_batch + step - 1))
+    def _batch(self, step: int) -> LocalBatch:
+        """This rank's part of the batch of a step, counted from 1."""
+        return self._fused_step.inputs.take(self._rows, self._order.batch(self._lineage.first_batch + step - 1))
 
     def prepare(self) -> None:
         """Compiles the kernels and captures the CUDA graphs."""

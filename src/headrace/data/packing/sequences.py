@@ -39,6 +39,11 @@ class PackedBatch:
         """The positions up to each sequence's last token, with any padding that aligns a branch."""
         return int(np.where(self.lengths > 0, np.arange(self.lengths.shape[1]) + 1, 0).max(1).sum())
 
+    def select(self, sequences: slice) -> "PackedBatch":
+        """Some of the sequences. `terms` counts for the whole batch, and is left out."""
+        grids: dict[str, Any] = {name: x[sequences] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+        return PackedBatch(**grids, columns={name: x[sequences] for name, x in self.columns.items()})
+
 
 def padding(rows: int, seq_len: int) -> PackedBatch:
     tokens, lengths = np.zeros((2, rows, seq_len), dtype=np.int32)
