@@ -275,3 +275,24 @@ def test_before_the_run_eval_scores_the_checkpoint(tmp_path, trained, folders, c
     (tmp_path / "run.yaml").write_text(Options(**options).to_yaml(only_given=True))
     assert main(["eval", str(tmp_path / "run.yaml")]) == 0
     assert f"Scored {trained / 'run/checkpoint-2'} on" in capsys.readouterr().out
+
+
+def test_plan_and_data_describe_the_run_that_train_makes(tmp_path, trained, folders, capsys):
+    words = ["--init-from", str(trained / "run/checkpoint-2"), "--data", str(trained / "data.jsonl")]
+    assert main(["data", *words]) == 0
+    assert "11 rows of 32" in (printed := capsys.readouterr().out) and "Steps: 3 of 4 rows each" in printed
+    assert main(["plan", *words, "--json", "--hardware", "h100"]) == 0
+    assert json.loads(capsys.readouterr().out)["batch"].items() >= {"rows": 4, "seq_len": 32}.items()
+    assert main(["plan", *words, "--optimizer", "muon"]) == 2
+    assert "--optimizer was adamw" in capsys.readouterr().err
+    assert main(["data", *words, "--model", str(folders("mixtral")), "--init-from", str(tmp_path / "later")]) == 0
+    assert "its options do not count" in capsys.readouterr().err
+
+
+def test_a_rate_that_jumps_back_to_its_peak_gets_a_warning(tmp_path, folders, capsys):
+    first_run(folders("mixtral"), tmp_path, lr_scheduler="linear")
+    options = next_phase(tmp_path, init_from=tmp_path / "run/checkpoint-4", max_steps=1, no_export=True)
+    train(options)
+    rate = re.search(r"jumps from 0.00075 at checkpoint-4 to 0.003. .* --learning-rate (\S+),", capsys.readouterr().err)
+    train(options | {"learning_rate": rate[1], "output_dir": tmp_path / "smooth"})
+    assert "jumps" not in capsys.readouterr().err

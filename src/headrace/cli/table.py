@@ -76,6 +76,21 @@ def _load_options(flags: Flags) -> Options:
     return load_options(run_file, flags)
 
 
+def _load_as_train_would(flags: Flags) -> Options:
+    """The options with those that --init-from adds. A phase may be planned before its checkpoint is there."""
+    options = _load_options(flags)
+    if not options.init_from:
+        return options
+    from headrace.train.init_from import open_checkpoint
+    from headrace.train.logs.display import Display
+    from headrace.train.resume import starting_from
+
+    if options.model and not Path(options.init_from).expanduser().exists():
+        Display(rank=0).warn(f"--init-from {options.init_from} does not exist, so its options do not count here.")
+        return options
+    return starting_from(open_checkpoint(options.init_from), options)
+
+
 def _train(flags: Flags) -> int:
     options = _load_options(flags)
     options.check(training=True)
@@ -111,7 +126,7 @@ def _data_arguments(parser: ArgumentParser) -> None:
 
 def _data(flags: Flags) -> int:
     as_json = flags.pop("json")
-    options = _load_options(flags)
+    options = _load_as_train_would(flags)
     options.check(training=False)
     from headrace.cli.commands.data.run import run_data
 
@@ -131,7 +146,7 @@ def _plan(flags: Flags) -> int:
     hardware = flags.pop("hardware")
     timeline = flags.pop("timeline")
     as_json = flags.pop("json")
-    options = _load_options(flags)
+    options = _load_as_train_would(flags)
     options.require("model")
     from headrace.cli.commands.plan.run import run_plan
 

@@ -4,13 +4,16 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from headrace.checkpoint.formats.manifest import STATE, Manifest, checksum_file
+from headrace.checkpoint.formats.manifest import METRICS, STATE, Manifest, checksum_file
 from headrace.data import steps_per_epoch
 from headrace.data.packing.order import BlendOrder, Source, Taken
 from headrace.train.logs.display import Display
+from headrace.train.logs.run_folder import last_record
+from headrace.train.lr_schedule import learning_rate
 from headrace.train.run_config import RunConfig, RunData
 
 _KEY = "init_from"
+_LARGEST_RISE = 1.5  # of the learning rate from one phase to the next, that needs no warning
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ def checksum_of(checkpoint: Path) -> str:
 
 def follow(checkpoint: Manifest, config: RunConfig, data: RunData, display: Display) -> Lineage:
     """The lineage of a new run that starts from `checkpoint`. It says what becomes of the data order."""
+    _warn_of_rising_rate(checkpoint, learning_rate(config.options, 1, data.steps), display)
     options = config.options
     name = checkpoint.folder.name
     before = checkpoint.progress.run
@@ -72,6 +76,17 @@ def follow(checkpoint: Manifest, config: RunConfig, data: RunData, display: Disp
     if options.eval_split and not (known and known in (keys, taken.keys())):
         display.warn("--eval-split may now hold out examples that the checkpoint was trained on. Give --eval-data.")
     return replace(lineage, taken=taken)
+
+
+def _warn_of_rising_rate(checkpoint: Manifest, first: float, display: Display) -> None:
+    """A new run inherits the peak rate and no warm-up, also from a checkpoint whose rate has decayed."""
+    metrics = (checkpoint.folder / METRICS).read_bytes() if METRICS in checkpoint.files else b""
+    last = last_record(metrics).get("lr", first)
+    if first > _LARGEST_RISE * last:
+        display.warn(
+            f"The learning rate jumps from {last:.3g} at {checkpoint.folder.name} to {first:.3g}. "
+            f"To go on smoothly, give --learning-rate {last:.3g}, or --warmup-steps."
+        )
 
 
 def _taken_by(run: dict[str, Any], batches: int) -> Taken:

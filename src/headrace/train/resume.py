@@ -22,7 +22,7 @@ from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.train.export import ADAPTER, FINAL
 from headrace.train.fingerprint import TEACHER, differences
-from headrace.train.init_from import conflicts
+from headrace.train.init_from import check_options, conflicts, defaults_of, with_paths_of
 from headrace.train.lineage import Lineage
 from headrace.train.logs import run_files
 from headrace.train.logs.display import Display
@@ -87,6 +87,12 @@ def inherit(options: Options, run: dict[str, Any]) -> Options:
     if "eval_data" not in values and not options.eval_fields:
         values.pop("eval_fields", None)
     return Options(**values)
+
+
+def starting_from(checkpoint: Manifest, asked: Options) -> Options:
+    """The options of a new run that starts from `checkpoint`. It refuses those that the checkpoint cannot serve."""
+    check_options(asked, checkpoint)
+    return inherit(with_paths_of(checkpoint, asked), defaults_of(checkpoint))
 
 
 def count_steps_again(config: RunConfig, data: RunData, saved: SavedRun) -> RunData:
