@@ -37,7 +37,7 @@ def run(tmp_path):
 
 def as_of_reading_2(checkpoint, digest):
     state = json.loads((checkpoint / manifest.STATE).read_text())
-    del state["xxh3_64"], state["run"]["kept"]["skip_invalid"]
+    del state["xxh3_64"], state["run"]["kept"]["skip_invalid"], state["run"]["options"]["share_prefixes"]
     state["run"]["data"] |= {"reading": 2, "sha256": digest}
     (checkpoint / manifest.STATE).write_text(json.dumps(state | {"xxh3_64": manifest._checksum_state(state)}))
 

@@ -41,6 +41,7 @@ from headrace.train.resume import (
     find_saved_run,
     inherit,
     read_resume_point,
+    starting_from,
     what_remains,
 )
 from headrace.train.run_config import RunConfig, RunData
@@ -78,8 +79,7 @@ def _with_stored_options(asked: Options, folder: Path, saved: SavedRun, parent: 
     if saved.run:
         options = inherit(init_from.with_own_paths(folder, saved.run, asked), saved.run)
     elif parent:
-        init_from.check_options(asked, parent)
-        options = inherit(init_from.with_paths_of(parent, asked), init_from.defaults_of(parent))
+        options = starting_from(parent, asked)
     options.require("model")
     return options
 
