@@ -59,8 +59,12 @@ class Resident:
         return stored_entries(weight.role, weight, self.whole.stored(weight.name))
 
     def weights(self, stage: StageBase) -> Weights:
-        """The weights that a stage of the sampled model is handed."""
-        return {key: x for weight in stage.weights.values() for key, x in self._entries[weight.name].items()}
+        """The weights that a stage of the sampled model is handed. A tied head has the embedding in its own role."""
+        return {
+            role + key.removeprefix(weight.role): x
+            for role, weight in stage.weights.items()
+            for key, x in self._entries[weight.name].items()
+        }
 
     def refresh_centred(self) -> None:
         """Brings the centred norms up to date, since their entries are no views."""

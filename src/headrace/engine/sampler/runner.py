@@ -75,8 +75,7 @@ class ModelRunner:
         self._model = build_sampled_model(trained, shape.layout.max_length, device)
         spec = self._model.spec
         self._stages = [(stage, resident.weights(stage)) for stage in decoding_stages(self._model)]
-        head_weights = resident.weights(self._model.head)
-        self._head_weights = {"head" if role == "embedding" else role: x for role, x in head_weights.items()}  # if tied
+        self._head_weights = resident.weights(self._model.head)
         self._loss_sums = StepSums.zeros(spec, 1, device).loss_sums  # Nothing reads them.
         self._keeps_routing = keeps_routing and bool(spec.experts)
 
