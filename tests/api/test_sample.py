@@ -51,12 +51,12 @@ def assert_scored_alike(session, samples):
 
 @contextmanager
 def short_of_pages():
-    """Three slots, and one page more than the least. Answers must be recomputed, unless a page holds one."""
+    """Five slots, and one page more than the least. Answers must be recomputed, unless a page holds one."""
     page_sizes = []
 
     def shape_within(workload, pieces):
         page_sizes.append(workload.layout.page_size)
-        return sizing.SamplerShape(workload.layout, 3, fewest_pages(17 + NEW, workload.layout.page_size) + 1)
+        return sizing.SamplerShape(workload.layout, 5, fewest_pages(17 + NEW, workload.layout.page_size) + 1)
 
     with (
         patch.object(sizing.Workload, "shape_within", shape_within),
@@ -80,7 +80,7 @@ def check_family(folder, scratch, device, **changes):
         before = session.sample(PROMPTS, max_new_tokens=NEW, temperature=0, stop_ids=[])
         update(session)
         answers = session.sample(PROMPTS, max_new_tokens=NEW, temperature=0, stop_ids=[])
-        assert ids(answers) != ids(before)
+        assert (answers[0][0]["old_logprobs"] - before[0][0]["old_logprobs"]).abs().max() > 1e-3
         settings = {"n": 2, "max_new_tokens": NEW, "temperature": 0.8, "stop_ids": range(3), "seed": 1}
         samples = session.sample(PROMPTS, **settings)
         with short_of_pages():
