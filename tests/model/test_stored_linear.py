@@ -5,12 +5,13 @@ import torch
 
 from benchmarks import gemv as benchmark
 from headrace.base.quant_formats import FP8, INT4, MXFP4
-from headrace.model.build import build_sampled_model
+from headrace.kernels.quant.weight_formats import dequantize
+from headrace.model.build import build_model
 from headrace.model.core import stored_linear
 from headrace.model.core.lora import Lora
 from headrace.model.core.quant import QuantPolicy
 from headrace.model.core.stage import Tape
-from headrace.model.decoding import decoding_stages
+from headrace.model.core.stored import stored_entries
 from tests.model.decoding import Decoder
 from tests.tiny import FAMILIES, counting, exhaustive, relative_error
 
@@ -29,23 +30,26 @@ WIDE = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32}
 TEXTS = [[5, 9, 2, 40, 7, 7, 3], [8, 1, 30, 4]]
 
 
-class StoredDecoder(Decoder):
-    """It prefills and decodes on stored weights. `whole` is training's forward without FP8 GEMMs, on their values."""
+def dequantized(weight, tensors):
+    """The values that the executor hands to a stage in training."""
+    quant = weight.quant
+    if quant is None:
+        return stored_entries("value", weight, tensors)["value"]
+    values = torch.empty(weight.shape, device=tensors["codes"].device)
+    dequantize(values.view(-1), quant.format, quant.width, list(tensors.values()))
+    return values.view(values.mT.shape).mT if quant.transposed else values
 
-    def __init__(self, config, device, lora, policy, dtype=torch.float32):
-        super().__init__(config, device, dtype=dtype, lora=lora)
-        quantized = Decoder(config, lora=lora, quant_policy=policy).model
-        self.sampled = decoding_stages(build_sampled_model(quantized, 40, torch.device(device)))
-        self.entries = {}
-        for weight in dict.fromkeys(weight for stage in self.sampled for weight in stage.weights.values()):
-            self.entries[weight.name], self.weights[weight.name] = benchmark.store(weight, self.weights[weight.name])
+
+class StoredDecoder(Decoder):
+    """Its `whole` runs training's stages, without FP8 GEMMs."""
 
     def forward(self, batch):
-        if batch.cache is None:
+        if batch.cache is not None:
             return super().forward(batch)
+        values = {weight.name: dequantized(weight, tensors) for weight, tensors in self.stored.items()}
         flow = {}
-        for stage in self.sampled:
-            weights = {role: x for weight in stage.weights.values() for role, x in self.entries[weight.name].items()}
+        for stage in build_model(self.model.spec, 40, 0.0, torch.device(self.device), self.model.lora).stages:
+            weights = {role: values[weight.name] for role, weight in stage.weights.items()}
             flow = stage.forward(weights, flow, batch, Tape(saving=False), self.loss_sums)
         return flow["hidden"]
 
@@ -66,7 +70,7 @@ THE_REST = [exhaustive(x, y, LORA) for x in FAMILIES for y in ("plain", "mxfp8")
 @pytest.mark.parametrize(("family", "policy", "lora"), CASES + THE_REST, ids=lambda x: x if type(x) is str else "")
 def test_prefill_and_decode_equal_the_training_forward(family, policy, lora, device, monkeypatch):
     config = FAMILIES[family] | (WIDE if policy in ("nvfp4", "mxfp4", "int4") else {})
-    decoder = StoredDecoder(config, device, lora, POLICIES[policy])
+    decoder = StoredDecoder(config, device, lora=lora, quant_policy=POLICIES[policy])
     calls = counting(monkeypatch, stored_linear, "stored_stack")
     expected = decoder.whole(TEXTS)
     assert not calls
