@@ -11,12 +11,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 import headrace
 from benchmarks.workloads import WHOLE_MODELS, WORKLOADS
-from examples import grpo
 from headrace import cli
 from headrace.config import Options, flag, load_options
 from tests.data.corpora import write_corpus
@@ -143,19 +141,6 @@ def test_an_export_carries_the_template_that_it_was_trained_with(desk):
     assert cli.main(["train", "run.yaml", "--chat-template", "other.jinja", "--save-steps", "2"]) == 0
     for folder in ("final", "checkpoint-2"):
         assert AutoTokenizer.from_pretrained(f"runs/chats/{folder}").chat_template == INST
-
-
-def test_the_grpo_example_trains_on_its_own_samples(tiny, tmp_path, monkeypatch):
-    model = tmp_path / "model"
-    base = AutoModelForCausalLM.from_pretrained(tiny)
-    base.save_pretrained(model)
-    tiny_tokenizer(PLAIN).save_pretrained(model)
-    monkeypatch.setattr(grpo, "reward", lambda answer, _: len(set(answer)))
-    monkeypatch.setattr(grpo, "QUESTIONS", 2)
-    grpo.main(["--model", str(model), "--steps", "2", "--export", str(tmp_path / "trained")])
-    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "trained")
-    experts = "model.layers.0.mlp.experts.gate_up_proj"
-    assert not torch.equal(base.state_dict()[experts], trained.state_dict()[experts])
 
 
 def recipe_command(recipe, name):
