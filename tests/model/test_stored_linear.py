@@ -5,7 +5,7 @@ import torch
 
 from benchmarks import gemv as benchmark
 from headrace.base.quant_formats import FP8, INT4, MXFP4
-from headrace.kernels.quant.weight_formats import dequantize
+from headrace.kernels.quant.weight_formats import dequantize, quantize
 from headrace.model.build import build_model
 from headrace.model.core import stored_linear
 from headrace.model.core.lora import Lora
@@ -36,7 +36,8 @@ def dequantized(weight, tensors):
     if quant is None:
         return stored_entries("value", weight, tensors)["value"]
     values = torch.empty(weight.shape, device=tensors["codes"].device)
-    dequantize(values.view(-1), quant.format, quant.width, list(tensors.values()))
+    if weight.size:
+        dequantize(values.view(-1), quant.format, quant.width, list(tensors.values()))
     return values.view(values.mT.shape).mT if quant.transposed else values
 
 
@@ -80,6 +81,13 @@ def test_prefill_and_decode_equal_the_training_forward(family, policy, lora, dev
         assert relative_error(torch.cat([first, rest]), whole) < 1e-5
     assert calls
     assert any(weight.quant for weight in calls) == (policy != "plain")
+
+
+def test_a_quantised_shared_expert_may_have_no_width(monkeypatch):
+    monkeypatch.setattr("tests.model.decoding.quantize", lambda x, *rest: quantize(x, *rest) if len(x) else None)
+    config = FAMILIES["qwen2_moe"] | {"shared_expert_intermediate_size": 0}
+    decoder = StoredDecoder(config, quant_policy=POLICIES["mxfp8"])
+    assert relative_error(decoder.prefill(TEXTS, [0, 1])[0], decoder.whole(TEXTS)[0]) < 1e-5
 
 
 def test_the_benchmark_compares_equal_products(capsys):
