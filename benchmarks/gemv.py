@@ -104,7 +104,7 @@ def _sweep(run: Callable[[Weights], Tensor], copies: Sequence[Weights], format: 
 
 def measure(weight: Weight, format_name: str, top_k: int, arguments: argparse.Namespace) -> None:
     format = FORMATS[format_name]
-    sampled = replace(weight, sampled=True, quant=format and quant_spec(weight, format))
+    sampled = replace(weight, sampled=True, quant=quant_spec(weight, format) if format else None)
     random = partial(torch.randn, device=arguments.device, dtype=torch.bfloat16)
     factors = {factor.role: random(factor.shape) * 0.02 for factor in weight.additions}
     entries, values = store(sampled, random(weight.shape) * 0.02)
