@@ -100,7 +100,7 @@ def test_no_step_reads_the_device_the_decode_step_is_static_and_all_fits_the_wor
                 runner.decode_step()
             recordings.append(Recording())
 
-        runner._launch = recorded
+        runner._replay = recorded
         scheduler = Scheduler(runner.shape.slots, PagePool(runner.shape.pages, runner.shape.layout.page_size))
         recorded()  # As in the capture, every slot is idle.
         for request in requests:

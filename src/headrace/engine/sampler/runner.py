@@ -89,7 +89,7 @@ class ModelRunner:
         tokens, positions, lengths = self._inputs
         batch = decode_batch(self.cache, tokens, positions, lengths)
         self._batch = replace(batch, objective=SAMPLING, columns=self._columns)
-        self._launch: Callable[[], None] = self.decode_step
+        self._replay: Callable[[], None] | None = None
 
         # The host's copies of what stays the same from step to step.
         self._table = np.zeros(self.cache.table.shape, np.int32)
@@ -118,7 +118,7 @@ class ModelRunner:
     def capture(self, stream: torch.cuda.Stream) -> None:
         """Captures the decode step. In the warm-up every slot is idle, so it leaves the cache alone."""
         self._inputs.zero_()
-        self._launch = capture_function(self.decode_step, stream)
+        self._replay = capture_function(self.decode_step, stream)
 
     def submit(self, work: Work, prefill_tokens: int) -> StepResults:
         self._copy_slots(work.early_forks)
@@ -127,7 +127,8 @@ class ModelRunner:
         if work.page_copies:
             self.cache.copy_pages(*self._upload_copies(work.page_copies))
         self._load(work.decodes)
-        self._launch()
+        launch = self._replay or self.decode_step
+        launch()
         tokens = _to_host(self._columns[DRAWN])
         logprobs = _to_host(self._columns[DRAWN_LOGPROB])
         routing = _to_host(self._routing) if self._keeps_routing else None
