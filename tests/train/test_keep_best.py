@@ -31,7 +31,7 @@ def options(folders, tmp_path):
 def losses(monkeypatch):
     """The held-out loss by step. Any other step has 9."""
     given, real = {}, Trainer._evaluate
-    monkeypatch.setattr(Trainer, "_evaluate", lambda x, rows: real(x, rows) | {"eval_loss": given.get(x.finished, 9)})
+    monkeypatch.setattr(Trainer, "_evaluate", lambda x: real(x) | {"eval_loss": given.get(x.finished, 9)})
     return given
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.api.examples import Columns, Packed, check_length, mistake, numbers
 from headrace.data import IGNORE
 from headrace.data.schemas.masks import may_mask
 from headrace.data.schemas.token_ids import TOKEN_FIELDS
+from headrace.engine.examples import Columns, Packed, check_length, mistake, numbers
 from headrace.errors import UserError
 from headrace.model.objectives.policy import ADVANTAGE, MAX_RATIO, MIN_RATIO, OLD_LOGPROB, WEIGHT
 

@@ -1,4 +1,4 @@
-"""The arguments of `Session.sample`, checked and made into requests, and its answers as examples."""
+"""The arguments of `Session.sample`, checked and made into requests."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence, Sized
@@ -6,16 +6,13 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 
-from headrace.api.examples import as_array
-from headrace.data import IGNORE
-from headrace.engine.sampler.requests import Answer, Request, SamplingParams
+from headrace.engine.examples import as_array
+from headrace.engine.sampler.requests import Request, SamplingParams
 from headrace.errors import UserError
 from headrace.model.decoding import check_rope
-from headrace.model.objectives.policy import MIN_TEMPERATURE, TEMPERATURE
-from headrace.model.parts.router import REPLAY
+from headrace.model.objectives.policy import MIN_TEMPERATURE
 from headrace.model.spec import Spec
 
 Prompts = Sequence[Sequence[int] | Mapping[str, Any]]
@@ -62,11 +59,6 @@ def sampling_params(
     )
 
 
-def derived_seed(seed: int, step: int, call: int) -> int:
-    """The seed of a call that gives none. It counts calls within a step, so a checkpoint goes on with the same."""
-    return xxhash.xxh3_64_intdigest(f"{seed} {step} {call}".encode())
-
-
 def _prompt_ids(prompt: Any, index: int, spec: Spec) -> list[int]:
     name = f"Prompt {index}"
     if isinstance(prompt, Mapping):
@@ -102,17 +94,3 @@ def digest_of(requests: Sequence[Request]) -> str:
     first = requests[0]
     settings = vars(first.params) | {"stop_ids": sorted(first.params.stop_ids)}
     return xxhash.xxh3_128_hexdigest(repr((settings, first.numbers, [request.ids for request in requests])).encode())
-
-
-def as_example(answer: Answer) -> dict[str, Any]:
-    """A finished answer with its prompt, as `forward_backward` takes it."""
-    prompt_length = len(answer.request.ids)
-    example = {
-        "input_ids": answer.ids,
-        "labels": [IGNORE] * prompt_length + answer.tokens,
-        "old_logprobs": torch.tensor([0.0] * prompt_length + answer.logprobs, dtype=torch.float32),
-        TEMPERATURE: answer.request.params.temperature,
-        "finish_reason": answer.finish_reason,
-    }
-    routing = answer.routing_so_far()
-    return example if routing is None else example | {REPLAY: torch.from_numpy(routing)}

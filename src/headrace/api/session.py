@@ -6,15 +6,14 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Literal, Self, SupportsFloat, TypeVar, overload
+from typing import Any, Literal, Self, SupportsFloat, overload
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.api.examples import Examples, Packed
 from headrace.api.losses import LossFunction, built_in_columns, differentiate
-from headrace.api.sampling import Prompts, as_example, derived_seed, digest_of, requests_for, sampling_params
+from headrace.api.sampling import Prompts, digest_of, requests_for, sampling_params
 from headrace.api.session_build import load_session, read_checkpoint, session_config, session_files
 from headrace.base.public_types import Scored
 from headrace.checkpoint.formats.hf_files import GENERATION_CONFIG
@@ -25,24 +24,20 @@ from headrace.checkpoint.write.publish import cannot_write
 from headrace.checkpoint.write.saver import check_shared_folder
 from headrace.config import Options
 from headrace.data import IGNORE
-from headrace.engine.accum_step import GradAccumStep
-from headrace.engine.forward_step import ForwardStep, passes_over
+from headrace.engine.examples import Examples, Packed
+from headrace.engine.passes import Passes, in_order
 from headrace.engine.residence import Residence
+from headrace.engine.sampler.examples import as_example
 from headrace.engine.sampler.sampler import Sampler
 from headrace.errors import UserError
-from headrace.kernels.attention.backend import Packing
-from headrace.model.from_options import replay_columns
-from headrace.model.objectives.policy import POLICY
-from headrace.model.parts.router import REPLAY
 from headrace.runtime.distributed.context import init_distributed
 from headrace.train.export import FINAL, make_savers
 from headrace.train.finite_checks import check_trained
 from headrace.train.lr_schedule import peak_rate
 from headrace.train.oom import explain_out_of_memory
-from headrace.train.sampling import default_stop_ids
+from headrace.train.sampling import default_stop_ids, derived_seed
 
 Folder = str | os.PathLike[str]
-_Result = TypeVar("_Result")
 
 
 def _make_free(folder: Path) -> None:
@@ -70,16 +65,12 @@ class Session:
             hf_assets = session_files(config, start)
             with self._computing():
                 state, self._fingerprint = load_session(config, start)
-                multiple = config.sharing.multiple if config.sharing else 0
-                packing = Packing(state.seq_len, one_per_row=False, branch_multiple=multiple)
-                replay = replay_columns(state.model.spec)
-                self._forward_step = ForwardStep(state, packing, POLICY, replay)
-                self._accum_step = GradAccumStep(state, config.step_config, packing, replay)
+                self._passes = Passes(state, config.step_config, config.sharing)
+            self._accum_step = self._passes.accum_step
             self._residence = Residence(state, config.request, self._accum_step)
             self._sampler = Sampler(state, self._residence, config.options.cuda_graph != "off", keeps_routing=True)
             self._generation_config = json.loads(hf_assets[GENERATION_CONFIG])
             self._unseeded_samples = 0  # calls of `sample` without a seed, since the last step
-            self._columns = {**POLICY.columns, **replay}
             self._accum_step.optimizer.updates.fill_(start.progress.updates if start else 0)
             self._saver, exporters = make_savers(config, state.storage, hf_assets, publishes_adapter=False)
             self._exporter = exporters[FINAL]
@@ -96,7 +87,7 @@ class Session:
             if error[0] is None:  # Otherwise other ranks may never finish what this one would wait for.
                 self._accum_step.close()
             self._stack = None
-            del self._sampler, self._residence, self._forward_step, self._accum_step, self._saver, self._exporter
+            del self._sampler, self._residence, self._passes, self._accum_step, self._saver, self._exporter
             stack.__exit__(*error)
 
     def close(self) -> None:
@@ -143,13 +134,6 @@ class Session:
         if len(set(calls)) > 1:
             raise UserError("The ranks differ in this call. Give them all the same examples and arguments.")
 
-    def _pack(self, examples: Examples) -> Packed:
-        return Packed(examples, self._config.model.spec, self._config.seq_len, self._config.sharing)
-
-    def _in_order(self, own: dict[int, _Result]) -> list[_Result]:
-        by_example = {index: x for theirs in self._world.all_gather_object(own) for index, x in theirs.items()}
-        return [by_example[index] for index in range(len(by_example))]
-
     def sample(
         self,
         prompts: Prompts,
@@ -176,20 +160,11 @@ class Session:
         with self._agreed_by_ranks(), self._computing():
             own = self._sampler.sample(requests)
         self._unseeded_samples += seed is None
-        return self._in_order({index: [as_example(answer) for answer in answers] for index, answers in own.items()})
+        return in_order(self._world, {index: [as_example(x) for x in answers] for index, answers in own.items()})
 
     def _score(self, packed: Packed, routes: bool = False) -> tuple[list[Tensor], list[Tensor]]:
-        inputs = self._forward_step.inputs
-        layers = list(self._config.model.spec.routers)
-        logprobs: dict[int, Tensor] = {}
-        routing: dict[int, Tensor] = {}
-        for indices in passes_over(len(packed.rows), inputs.sequences_per_pass):
-            with self._computing():
-                self._forward_step.score(packed.take(indices, self._columns))
-            logprobs |= packed.unpack_logprobs(indices[inputs.local], inputs.read_scores()[0])
-            if routes:
-                routing |= packed.unpack_routing(indices[inputs.local], inputs.read(REPLAY)[:, :, layers])
-        return self._in_order(logprobs), self._in_order(routing)
+        with self._computing():
+            return self._passes.score(packed, routes)
 
     @overload
     def forward(self, examples: Examples, *, return_routing: Literal[False] = False) -> list[Tensor]: ...
@@ -205,7 +180,7 @@ class Session:
         with self._agreed_by_ranks(lambda: ("forward", return_routing, packed.digest)):
             if return_routing and not self._config.model.spec.experts:
                 raise UserError("The model has no experts, so there is no routing to return.")
-            packed = self._pack(examples)
+            packed = self._passes.pack(examples)
         logprobs, routing = self._score(packed, return_routing)
         return (logprobs, routing) if return_routing else logprobs
 
@@ -224,7 +199,7 @@ class Session:
         with self._agreed_by_ranks(lambda: ("forward_backward", callable(loss), packed.digest)):
             if clip is not None and loss != "ppo":
                 raise UserError('`clip` is for loss="ppo". Leave it out.')
-            packed = self._pack(examples)
+            packed = self._passes.pack(examples)
             packed.columns |= {} if callable(loss) else built_in_columns(packed, loss, clip)
         if callable(loss):
             logprobs = self._score(packed)[0]
@@ -239,23 +214,17 @@ class Session:
         return Scored(loss=value, logprobs=logprobs)
 
     def _add(self, packed: Packed) -> tuple[float, list[Tensor]]:
-        inputs = self._accum_step.inputs
-        loss = 0.0
-        logprobs: dict[int, Tensor] = {}
         try:
-            for indices in passes_over(len(packed.rows), inputs.sequences_per_pass):
-                batch = packed.take(indices, self._columns)
-                with self._computing():
-                    loss += self._accum_step.add(batch)
-                self._input_tokens += batch.input_tokens
-                self._computed_tokens += batch.computed_tokens
-                logprobs |= packed.unpack_logprobs(indices[inputs.local], inputs.read_scores()[0])
-            return loss, self._in_order(logprobs)
+            with self._computing():
+                added = self._passes.add(packed)
         except BaseException as error:
             error.add_note("The sums held a part of this call, so all gradients since the last step were dropped.")
             self._reset_sums()
             self._accum_step.clear()
             raise
+        self._input_tokens += added.input_tokens
+        self._computed_tokens += added.computed_tokens
+        return added.loss, added.logprobs
 
     def optim_step(self, learning_rate: float | None = None) -> dict[str, float]:
         """Clips the sum of the gradients since the last step, and updates. The rate defaults to that of the options."""

@@ -56,7 +56,7 @@ _SCHEDULE = ("lr_scheduler", "min_lr_ratio", "decay_ratio", "warmup_ratio", "war
 def _ignored(asked: Options) -> list[str]:
     """The options that were given and mean nothing to a Session."""
     given = asked.given
-    unread = [x.name for x in fields(Options) if x.metadata["group"] in ("Data", "Training", "Saving")]
+    unread = [x.name for x in fields(Options) if x.metadata["group"] in ("Data", "Training", "RL", "Saving")]
     unread = [name for name in (*unread, *_SCHEDULE) if name in given and name not in _READ]
     is_copy = given.keys() >= replace(Options()).given.keys()  # `dataclasses.replace` gives every option.
     return [name for name in unread if not (is_copy and given[name] == getattr(Options, name))]

@@ -12,7 +12,16 @@ from typing import Any, Literal, Self
 
 import yaml
 
-from headrace.config.parse import DataEntries, LargeCount, check_bounds, convert, flag, parse_fields, read_run_file
+from headrace.config.parse import (
+    Code,
+    DataEntries,
+    LargeCount,
+    check_bounds,
+    convert,
+    flag,
+    parse_fields,
+    read_run_file,
+)
 from headrace.errors import UserError
 
 State = Literal["fp32", "bf16", "8bit"]
@@ -41,6 +50,15 @@ _RIVALS = (
     {"text_field", "prompt_field", "response_field"},
 )
 _OF_AN_OBJECTIVE = {"z_loss_coef": "sft", "dpo_beta": "dpo", "teacher": "distill", "teacher_top_k": "distill"}
+_NOT_IN_RL = {
+    "early_update": "it sums the gradients of several passes",
+    "lora_dropout": "it trains the policy that sampled",
+    "token_budget": "its tokens are not known in advance",
+    "examples_per_row": "its steps are sized by --prompts-per-step",
+    **dict.fromkeys(("aux_loss_coef", "mtp_loss_weight"), "it has no loss beside the policy's"),
+    **dict.fromkeys(("data_weights", "data_shares", "data_samples"), "it takes each prompt once in an epoch"),
+    **dict.fromkeys(("data_fields", "eval_fields"), "it reads all files alike"),
+}
 _OF_SCHEDULES = {"min_lr_ratio": ("cosine", "linear", "wsd"), "decay_ratio": ("wsd",)}
 _ONE_FOR_EACH = dict.fromkeys(("data_weights", "data_shares", "data_samples", "data_fields"), "data")
 _ONE_FOR_EACH |= {"eval_fields": "eval_data"}
@@ -177,8 +195,8 @@ class Options:
     )
     freeze: tuple[str, ...] = _option("Training", FIXED, (), f"what not to train: {', '.join(FREEZABLE)}, layers:A-B")
 
-    objective: Literal["sft", "dpo", "distill"] = _option(
-        "Objective", FIXED, "sft", "supervised fine-tuning, DPO on preference pairs, or distillation from a --teacher"
+    objective: Literal["sft", "dpo", "distill", "grpo"] = _option(
+        "Objective", FIXED, "sft", "supervised fine-tuning, DPO on pairs, distillation from a --teacher, or RL by GRPO"
     )
     dpo_beta: float = _option(
         "Objective", FIXED, 0.1, "DPO's beta; a larger value stays closer to the reference model", above=0
@@ -187,6 +205,19 @@ class Options:
     teacher_top_k: int = _option(
         "Objective", FIXED, 32, "how many of the teacher's top tokens to distil at each position", least=1, most=256
     )
+
+    # Options that name code are FREE, so that no checkpoint ever supplies them.
+    reward: tuple[Code, ...] = _option("RL", FREE, (), "reward functions, each as FILE.py:NAME or MODULE:NAME")
+    reward_weights: tuple[float, ...] = _option("RL", KEPT, (), "one for each --reward: its weight (default: 1)")
+    prompts_per_step: int = _option("RL", FIXED, 8, "prompts in one step", least=1)
+    num_generations: int = _option("RL", FIXED, 8, "answers to each prompt, which are compared as a group", least=2)
+    max_new_tokens: int = _option("RL", FIXED, 512, "the most tokens in an answer", least=1)
+    temperature: float = _option("RL", FIXED, 1.0, "the sampling temperature", least=1e-6, most=1e6)
+    top_p: float = _option("RL", FIXED, 1.0, "sample from the likeliest tokens of this total mass", above=0, most=1)
+    top_k: int = _option("RL", FIXED, 0, "sample from so many of the likeliest tokens; 0 keeps all", least=0)
+    rl_loss: Literal["dapo", "dr_grpo", "gspo", "cispo"] = _option("RL", FIXED, "dapo", "the policy loss")
+    kl_coef: float = _option("RL", FIXED, 0.0, "weight of the KL divergence to the starting model", least=0)
+    updates_per_rollout: int = _option("RL", FIXED, 1, "optimizer updates on each step's answers", least=1)
 
     optimizer: Literal["adamw", "muon"] = _option(
         "Optimizer", FIXED, "adamw", "muon orthogonalises the updates of the layers' matrices; the rest keeps AdamW"
@@ -310,7 +341,10 @@ class Options:
     )
     save_total_limit: int | None = _option("Saving", KEPT, None, "checkpoints to keep (default: all)", least=1)
     keep_best: bool = _option(
-        "Saving", FIXED, False, "keep the checkpoint with the lowest eval loss, and export it instead of the last step"
+        "Saving",
+        FIXED,
+        False,
+        "keep the checkpoint with the best eval loss or reward, and export it, not the last step",
     )
     resume: bool = _option(
         "Saving", FREE, False, "continue from the newest checkpoint, or start afresh if there is none"
@@ -417,6 +451,11 @@ class Options:
         """`global_batch_size`, which the data decides if it is not given. Without data it is that of large data."""
         return self.global_batch_size or self.max_batch_size + -self.max_batch_size % self.batch_unit
 
+    @property
+    def step_rows(self) -> int:
+        """The rows that a step takes from the data: sequences, or in RL prompts."""
+        return self.prompts_per_step if self.objective == "grpo" else self.batch_sequences
+
     def require(self, *names: str) -> None:
         missing = [flag(name) for name in names if not getattr(self, name)]
         if missing:
@@ -432,13 +471,27 @@ class Options:
 
     def check_objective(self) -> None:
         """Refuses another objective's options. Not at construction: a resume may take its checkpoint's objective."""
-        for name, objective in _OF_AN_OBJECTIVE.items():
+        of_rl = {x.name: "grpo" for x in dataclasses.fields(self) if x.metadata["group"] == "RL"}
+        for name, objective in (_OF_AN_OBJECTIVE | of_rl).items():
             if self.objective != objective and getattr(self, name) != getattr(Options, name):
                 raise UserError(f"{flag(name)} is for --objective {objective}. Give that as well, or leave it out.")
         if self.objective == "distill" and not self.teacher:
             raise UserError("--objective distill needs a model to learn from. Give it as --teacher.")
         if self.objective == "dpo" and self.mtp_loss_weight:
             raise UserError("--mtp-loss-weight would learn the rejected answers too. Leave it out of a DPO run.")
+        for name, reason in _NOT_IN_RL.items():
+            if self.objective == "grpo" and getattr(self, name):
+                raise UserError(f"--objective grpo cannot have {flag(name)}: {reason}. Leave it out.")
+
+    def check_rewards(self) -> None:
+        """Refuses an RL run that has nothing to score its answers with."""
+        if not self.reward:
+            again = " A resume needs it again, since a checkpoint names no code." if self.resume else ""
+            raise UserError(f"--objective grpo needs a reward function. Give it as --reward FILE.py:NAME.{again}")
+        if self.reward_weights and len(self.reward_weights) != len(self.reward):
+            raise UserError(
+                f"--reward-weights has {len(self.reward_weights)} for {len(self.reward)} rewards. Give one for each."
+            )
 
     def check_schedule(self) -> None:
         """Refuses another schedule's options. Not at construction: a resume may take its checkpoint's schedule."""

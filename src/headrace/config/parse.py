@@ -9,7 +9,7 @@ import math
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +19,7 @@ from headrace.config.in_memory import as_entries
 from headrace.errors import UserError, one_line
 
 DataEntries = Sequence[Any]  # Once converted, a tuple of names and of `InMemory` data.
+Code = str | Callable[..., Any]  # FILE.py:NAME or MODULE:NAME, or from Python the object itself
 LargeCount = Annotated[int, "It may be written as 2.5e9 or 2.5B."]
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -61,8 +62,8 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
 
 def _convert_item(name: str, kind: Any, value: Any) -> Any:
     """One item of a list. Its type may be a number or a word, as in `int | Literal["all"]`."""
-    if kind is str:
-        return str(value)
+    if kind in (str, Code):
+        return value if kind == Code and callable(value) else str(value)
     if typing.get_origin(kind) is not typing.Union:
         return _convert_scalar(name, kind, value)
     number, *others = typing.get_args(kind)

@@ -1,7 +1,7 @@
 """Reads records as prompts to answer. A prompt gets exactly the tokens that training would put before its answer."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +43,7 @@ class Prompt:
     place: Place
     ids: list[int]
     fields: dict[str, Any]
+    given: str | list[dict[str, Any]] | None = None  # Its text or messages, before any template. Ids have none.
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -76,22 +77,38 @@ class PromptReader:
     template: str | None
     raw: bool = False
     system: str | None = None
+    new_tokens: int = 1  # The room for an answer that each prompt must leave in the context.
+    stop_tokens: set[int] = field(default_factory=set)  # those that end an answer to the prompts that were read
 
-    def read(self, notes: Notes) -> list[Prompt]:
+    def read(self, notes: Notes, names: Sequence[str] = ()) -> list[Prompt]:
+        """The prompts in `names`, or else in the options' data."""
+        names = names or self.options.data
         prompts = []
-        for source in find_sources(self.options.data, notes, evaluating=True):
+        for source in find_sources(names, notes, evaluating=True):
             for place, fields in self._objects(source, notes):
                 try:
                     if isinstance(fields, Refusal):
                         raise fields
-                    ids = self._ids(Reading(place, frozenset(map(fold, self.options.ignore_fields)), notes), fields)
+                    reading = Reading(place, frozenset(map(fold, self.options.ignore_fields)), notes)
+                    ids, given = self._read_prompt(reading, fields)
                     check_prompt(ids, self.vocab_size, self.context, place)
-                    prompts.append(Prompt(place, ids, fields))
+                    self._check_room(ids, place)
+                    prompts.append(Prompt(place, ids, fields, given))
                 except Refusal as refusal:
                     notes.refuse(place, refusal)
         if not prompts:
-            raise UserError(f"There is no prompt in {', '.join(self.options.data)}. Give records with a `prompt`.")
+            raise UserError(f"There is no prompt in {', '.join(names)}. Give records with a `prompt`.")
         return prompts
+
+    def _check_room(self, ids: list[int], place: Place) -> None:
+        seq_len = self.options.seq_len if self.options.objective == "grpo" else None
+        limits = {"the model's context of": self.context, "--seq-len": seq_len}
+        for name, limit in limits.items():
+            if limit and len(ids) + self.new_tokens > limit:
+                raise place.error(
+                    f"the prompt has {len(ids):,} tokens, and with {self.new_tokens:,} new ones it would pass {name} "
+                    f"{limit:,}. Shorten it, lower --max-new-tokens, or leave such prompts out with --skip-invalid."
+                )
 
     @cached_property
     def _names(self) -> tuple[str, ...]:
@@ -118,7 +135,8 @@ class PromptReader:
             return read_arrow(source, lambda name: not is_media(name))
         raise UserError(f'{source.name} has no records. Give a .jsonl file, with a {{"prompt": "..."}} on each line.')
 
-    def _ids(self, reading: Reading, fields: dict[str, Any]) -> list[int]:
+    def _read_prompt(self, reading: Reading, fields: dict[str, Any]) -> tuple[list[int], Any]:
+        """The ids of a record's prompt, and its text or messages."""
         place = reading.place
         given = folded(place, reading.without_ignored(fields), _KNOWN.union(self._names))
         name = next((name for name in self._names if name in given), None)
@@ -131,16 +149,22 @@ class PromptReader:
         if media:
             raise reading.refusal(f"`{media[0]}` holds media that the model would not see", "Remove it", *media)
         if name == "input_ids":
-            return _before_last_answer(take_token_ids(reading, given, self.vocab_size))
+            return _before_last_answer(take_token_ids(reading, given, self.vocab_size)), None
         if name in _IDS:
-            return read_ids(place, name, given[name], self.vocab_size)
+            return read_ids(place, name, given[name], self.vocab_size), None
         if not is_filled(given[name]):
             raise place.error(f"`{name}` is empty. Give a prompt.")
         if self.raw or name == "text" or self.options.text_field:
-            return self._encoder.text_to_continue(place, as_text(place, name, given[name]))
+            text = as_text(place, name, given[name])
+            return self._encoder.text_to_continue(place, text), text
         record = self._with_an_answer(reading, name, given)
         encoded = self._encoder.pairs([record]) if isinstance(record, Pair) else self._encoder.chats([record])
-        return _before_last_answer(encoded[-1].example)
+        self.stop_tokens.update(encoded[-1].stop_tokens)
+        ids = _before_last_answer(encoded[-1].example)
+        if isinstance(record, Pair):
+            return ids, record.prompt
+        is_text = isinstance(given[name], str) and name not in _CHATS
+        return ids, given[name] if is_text else record.messages[:-1]
 
     def _with_an_answer(self, reading: Reading, name: str, given: dict[str, Any]) -> Pair | Chat:
         """The record's prompt with a stand-in as its last answer, which is how training's readers take it."""

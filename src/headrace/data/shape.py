@@ -58,13 +58,14 @@ def count_steps(options: Options, rows: Rows) -> int:
         return options.max_steps
     if options.token_budget:
         return max(rows.steps_for(options.token_budget, options.batch_sequences), 1)
-    in_epochs = (options.epochs or 1) * steps_per_epoch(len(rows), options.batch_sequences)
+    in_epochs = (options.epochs or 1) * steps_per_epoch(len(rows), options.step_rows)
     return max(math.ceil(round(in_epochs, 6)), 1)  # Rounding first keeps 1.1 epochs of 10 steps at 11.
 
 
 def describe_steps(options: Options, rows: int, steps: int) -> str:
-    batch = options.batch_sequences
-    return f"{steps:,} of {counted(batch, 'row')} each; an epoch has {steps_per_epoch(rows, batch):,}"
+    batch = options.step_rows
+    unit = "prompt" if options.objective == "grpo" else "row"
+    return f"{steps:,} of {counted(batch, unit)} each; an epoch has {steps_per_epoch(rows, batch):,}"
 
 
 def few_steps_warning(options: Options, rows: Rows) -> str | None:

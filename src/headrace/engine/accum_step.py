@@ -1,4 +1,4 @@
-"""Gradient accumulation for a `Session`: any number of passes add to the gradients, and one update follows."""
+"""Gradient accumulation for a `Session` and RL: any number of passes add to the gradients, and an update follows."""
 
 from collections.abc import Mapping
 
@@ -36,7 +36,7 @@ class GradAccumStep(StepRunner):
         gradient_half, update_half = self.executor.plan.halves()
         self.streams = Streams(gradient_half, self.device)
         self._update_streams = Streams(update_half, self.device)
-        self._tokens_per_expert = torch.zeros_like(self.executor.step_sums.loss_sums.tokens_per_expert, device="cpu")
+        self.tokens_per_expert = torch.zeros_like(self.executor.step_sums.loss_sums.tokens_per_expert, device="cpu")
         self.clear()
 
     def perform(self, op: Op) -> None:
@@ -74,7 +74,7 @@ class GradAccumStep(StepRunner):
         while self.executor.grow_capacity(step_sums):
             self.close()
             step_sums = self._run(rows)
-        self._tokens_per_expert += step_sums.loss_sums.tokens_per_expert
+        self.tokens_per_expert += step_sums.loss_sums.tokens_per_expert
         return step_sums.loss_sums.metrics[0].item()
 
     def _padding(self) -> PackedBatch:
@@ -111,7 +111,7 @@ class GradAccumStep(StepRunner):
         step_sums = self.executor.step_sums
         with self._stepping():
             upload(self._learning_rate, np.array(learning_rate))
-            upload(step_sums.loss_sums.tokens_per_expert, self._tokens_per_expert.numpy())
+            upload(step_sums.loss_sums.tokens_per_expert, self.tokens_per_expert.numpy())
             self._update_streams.issue(self._perform_update)
             norm = step_sums.grad_norm_sq.sqrt().item()
         self.clear()
@@ -123,4 +123,4 @@ class GradAccumStep(StepRunner):
             torch.cuda.synchronize(self.device)  # A copy to the host may be under way.
         for name in self.storage.model_graph.trained:
             self.storage.shards[name].tensors["gradient"].zero_()
-        self._tokens_per_expert.zero_()
+        self.tokens_per_expert.zero_()

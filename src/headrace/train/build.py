@@ -24,8 +24,11 @@ from headrace.checkpoint.read.load import orient_experts, stored_formats
 from headrace.checkpoint.read.source import Source
 from headrace.config import USUAL_SEQ_LEN, Options
 from headrace.data import Rows
-from headrace.data.blend import open_data
+from headrace.data.blend import Blend, open_data
+from headrace.data.chat.template import find_template
 from headrace.data.in_memory import store_records
+from headrace.data.prompt_rows import read_prompts, with_rl_shape
+from headrace.data.prompts import PromptReader
 from headrace.data.read.sources import is_pattern, is_prefix
 from headrace.data.shape import Shape, choose_shape, count_steps
 from headrace.engine.state import TrainState
@@ -51,6 +54,7 @@ from headrace.train.lr_schedule import peak_rate, warmup_steps
 from headrace.train.model_source import ModelSource, SourceWeights, open_model
 from headrace.train.overview import show_overview
 from headrace.train.run_config import RunConfig, RunData
+from headrace.train.sampling import context_length
 from headrace.train.token_rows import with_token_rows
 
 _SHORT_SEQ_LEN = 64
@@ -106,9 +110,10 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
     device = world.select_gpu() if options.device == "cuda" else torch.device("cpu")
     machine = this_machine(device, world, world.size, world.local_size).in_nodes_of(ranks_per_node, world.size)
 
+    is_rl = training and options.objective == "grpo"
     aux_loss_coef = options.aux_loss_coef
     if aux_loss_coef is None:
-        aux_loss_coef = default_aux_loss_coef(spec, source.bare)
+        aux_loss_coef = 0.0 if is_rl else default_aux_loss_coef(spec, source.bare)
     options = replace(
         options,
         **origin.lora_options,
@@ -120,7 +125,7 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
         aux_loss_coef=aux_loss_coef,
         freeze=tuple(sorted(set(options.freeze))),
     )
-    request = PlanRequest(options, spec, mesh, machine, training)
+    request = PlanRequest(options, spec, mesh, machine, training, accumulates=is_rl)
     if options.exchange == "deepep" and (training or mesh.ep > 1):  # One GPU may evaluate a cluster's run.yaml.
         check_deepep(world, mesh, spec, device)
     return replace(origin, spec=spec), request
@@ -129,6 +134,8 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
 def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> RunData:
     """Tokenises and packs the data. Without training, that is what `eval_split` holds out, or else all of it."""
     options = request.options
+    if options.objective == "grpo":
+        return _load_prompts(origin, options, display)
     sharing = sharing_of(options, origin.spec)
     with display.phase("Tokenising", announce=False) as advance:
         dataset, eval_dataset = open_data(
@@ -142,6 +149,24 @@ def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> Ru
         else:
             rows = dataset.pack(shape.options, held=bool(options.eval_split), dense=True)
             eval_rows = None
+    return _shown(dataset, shape, rows, eval_rows, display)
+
+
+def _load_prompts(origin: ModelSource, options: Options, display: Display) -> RunData:
+    reader = PromptReader(
+        options=options,
+        vocab_size=origin.spec.vocab_size,
+        context=context_length(origin.spec),
+        tokenizer=lambda: origin.source.tokenizer,
+        template=find_template(options.chat_template),
+        new_tokens=options.max_new_tokens,
+    )
+    with display.phase("Tokenising", announce=False):
+        rows, eval_rows = read_prompts(reader)
+    return _shown(None, Shape(with_rl_shape(options, rows.longest_prompt)), rows, eval_rows, display)
+
+
+def _shown(dataset: Blend | None, shape: Shape, rows: Rows, eval_rows: Rows | None, display: Display) -> RunData:
     display.rows("Data", rows)
     if eval_rows is not None:
         display.rows("Eval data", eval_rows)
@@ -163,9 +188,9 @@ def resolve_config(
         defaults["train_tokens"], spec = with_token_rows(options.train_tokens, spec, origin.source, data.rows)
 
     device = selected_device(options)
-    # Without data, a Session or a teacher may get any examples.
+    # A Session, an RL run or a teacher without data may get any examples.
     may_fork = (request.accumulates or not request.training) and sharing_of(options, spec) is not None
-    forks = data.forks if data else may_fork
+    forks = data.forks if data and not request.accumulates else may_fork
     request = _on_fastest_mesh(replace(request, options=options, spec=spec, forks=forks), world, device)
     weights = _source_weights(origin, request, device)
     is_local = origin.source.commit is None  # The hub's weights are fetched only once the run is known to fit.

@@ -59,6 +59,7 @@ class CachedScores:
         self._sharing = config.sharing
         # Packing changes the rounding, so a deterministic run takes no scores from other sequences.
         packing = [rows.digest for rows in data.all_rows] if config.options.deterministic else None
+        assert data.dataset is not None
         self._store = ScoreStore(data.dataset.cache.folder, key(str(kind), model, packing), kind)
         self._hashes = {rows: hash_documents(rows.documents) for rows in data.all_rows}
         self._located = {rows: self._store.locate(hashes) for rows, hashes in self._hashes.items()}

@@ -89,7 +89,7 @@ def run_evaluation(asked: Options) -> Evaluation:
             _check_split(config, run)
         config = fetch_and_replan(config, data, display)
         if world.local_rank == 0:
-            data.dataset.cache.prune()
+            data.prune_cache()
         rows = data.rows
         for part in rows.packed:
             if part.rejected is not None:

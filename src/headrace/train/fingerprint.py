@@ -10,7 +10,7 @@ from headrace.data import Rows
 from headrace.train.run_config import RunConfig, RunData
 
 _PATHS = {"model", "adapter", "teacher", "tokenizer", "chat_template", "init_from"}
-_PATHS |= {"data", "eval_data", "data_cache", "output_dir"}
+_PATHS |= {"data", "eval_data", "data_cache", "output_dir", "reward"}
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
 DATA_VERSION = 3  # It rises whenever a release turns some data into other sequences than the release before.
 TEACHER = "teacher_xxh3_128"

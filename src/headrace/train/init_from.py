@@ -77,8 +77,9 @@ def _instead_of(folder: Path) -> str:
 
 
 def _needs_source(run: dict[str, Any]) -> bool:
-    """True if a run computes with the weights that it started from: the base of adapters, or DPO's reference."""
-    return bool(run["options"]["lora_rank"] or run["options"]["objective"] == "dpo")
+    """True if a run computes with the weights that it started from: the base of adapters, or a reference."""
+    options = run["options"]
+    return bool(options["lora_rank"] or options["objective"] == "dpo" or options["kl_coef"])
 
 
 def conflicts(before: dict[str, Any], now: Mapping[str, Any]) -> list[str]:

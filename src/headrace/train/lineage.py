@@ -53,7 +53,7 @@ def follow(checkpoint: Manifest, config: RunConfig, data: RunData, display: Disp
             f"Data order: it goes on after {name}, with the rows that its run read next or would have. "
             "Another --seed gives another order."
         )
-        first_batch = _next_batch(done, before["options"]["global_batch_size"], config, len(data.rows))
+        first_batch = _next_batch(done, _step_rows(before), config, len(data.rows))
         return replace(lineage, first_batch=first_batch, taken=earlier.taken)
 
     taken = _taken_by(before, done) if same_seed else {}
@@ -89,6 +89,11 @@ def _warn_of_rising_rate(checkpoint: Manifest, first: float, display: Display) -
         )
 
 
+def _step_rows(run: dict[str, Any]) -> int:
+    options = run["options"]
+    return int(options["prompts_per_step" if options["objective"] == "grpo" else "global_batch_size"])
+
+
 def _taken_by(run: dict[str, Any], batches: int) -> Taken:
     """The rows that each source has given after so many batches of a run's order, also in the phases before it."""
     sources = [Source(**source) for source in run["data"].get("sources", ())]
@@ -96,14 +101,12 @@ def _taken_by(run: dict[str, Any], batches: int) -> Taken:
         return {}
     options = run["options"]
     pads = not run["kept"].get("data_shares")
-    return BlendOrder(sources, options["global_batch_size"], options["seed"], pads, Lineage.of(run).taken).taken(
-        batches
-    )
+    return BlendOrder(sources, _step_rows(run), options["seed"], pads, Lineage.of(run).taken).taken(batches)
 
 
 def _next_batch(done: int, old_size: int, config: RunConfig, rows: int) -> int:
     """The first of this run's batches that lies wholly after `done` batches of `old_size` rows."""
-    new_size = config.global_batch_size
+    new_size = config.options.step_rows
     # An epoch's last batch is padded, but the sources of a blend run on.
     epoch, batches = (0, done) if config.options.data_shares else divmod(done, steps_per_epoch(rows, old_size))
     return epoch * steps_per_epoch(rows, new_size) + -(-batches * old_size // new_size)

@@ -15,8 +15,6 @@ from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.config import Options
 from headrace.data.chat.template import find_template
 from headrace.data.shape import describe_steps, few_steps_warning
-from headrace.engine.fused_step import FusedStep
-from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.runtime.distributed.context import DistContext, init_distributed
@@ -25,6 +23,7 @@ from headrace.train.build import build_config_and_data, fetch_and_replan, load_s
 from headrace.train.export import ADAPTER, FINAL, check_space, list_exports, make_savers
 from headrace.train.fingerprint import TEACHER, fingerprint_of
 from headrace.train.finite_checks import check_loaded
+from headrace.train.grpo import GrpoSteps, Task
 from headrace.train.lineage import Lineage, follow
 from headrace.train.logs.display import Display
 from headrace.train.logs.loggers import check_loggers, open_loggers
@@ -44,8 +43,11 @@ from headrace.train.resume import (
     starting_from,
     what_remains,
 )
+from headrace.train.rl.reference import ReferencePolicy
+from headrace.train.rl.user_code import UserCode
 from headrace.train.run_config import RunConfig, RunData
 from headrace.train.signals import catch_stop_signals
+from headrace.train.steps import Steps, SupervisedSteps
 from headrace.train.teacher import Teacher
 from headrace.train.trainer import Trainer
 
@@ -66,7 +68,11 @@ def run_training(asked: Options, hooks: Sequence[GradientHook] = (), callbacks: 
         parent = init_from.open_checkpoint(asked.init_from) if asked.init_from and not saved.run else None
         options = _with_stored_options(asked, folder, saved, parent)
         _check_keep_best(options)
-        stop_signal, metrics = _train(options, world, saved, parent, hooks, callbacks)
+        with UserCode() as code:
+            task = _open_task(options, hooks, code) if options.objective == "grpo" else None
+            stop_signal, metrics = _train(
+                task.options if task else options, world, saved, parent, task, hooks, callbacks
+            )
     if stop_signal:
         raise SystemExit(128 + stop_signal)
     exports = {name: folder / name for name in list_exports(options)}
@@ -84,11 +90,20 @@ def _with_stored_options(asked: Options, folder: Path, saved: SavedRun, parent: 
     return options
 
 
+def _open_task(options: Options, hooks: Sequence[GradientHook], code: UserCode) -> Task:
+    options.check_objective()
+    options.check_rewards()
+    if hooks:
+        raise UserError("--objective grpo sums the gradients of several passes, so it takes no `gradient_hooks`.")
+    return Task(options, code)
+
+
 def _train(
     options: Options,
     world: DistContext,
     saved: SavedRun,
     parent: Manifest | None,
+    task: Task | None,
     hooks: Sequence[GradientHook],
     callbacks: Sequence[StepCallback],
 ) -> tuple[int, Mapping[str, float]]:
@@ -106,6 +121,8 @@ def _train(
         earlier = next(iter(saved.progress))
     hf_assets = _export_assets(options, config, data, teacher, earlier)
     config = fetch_and_replan(config, data, display)
+    if task:
+        task.bind(config, data, hf_assets)
     folder = Path(config.options.output_dir)
 
     with hashing_weights(config.weights.stored, world) as weights_hash, explain_out_of_memory(config):
@@ -130,16 +147,20 @@ def _train(
         if teacher and has_steps:
             teacher.attach(display)
         reference = Reference(config, data, weights_hash()) if options.objective == "dpo" and has_steps else None
-        state = _load(config, remaining.start or parent, reference, display)
+        state, policy = _load(config, remaining.start or parent, reference, has_steps, display)
         if world.local_rank == 0:
-            data.dataset.cache.prune()
+            data.prune_cache()
         fingerprint = _fingerprint(config, data, weights_hash(), teacher) | lineage.fingerprint
-        step = FusedStep(state, config.step_config, describe_packing(data.rows, state.deterministic), hooks)
+        stepper: Steps = (
+            GrpoSteps(config, data, state, task, policy, display)
+            if task
+            else SupervisedSteps(config, data, state, hooks)
+        )
         saver, exporters = make_savers(config, state.storage, hf_assets)
         trainer = Trainer(
             config,
             data,
-            step,
+            stepper,
             saver,
             start=start,
             fingerprint=fingerprint,
@@ -155,7 +176,7 @@ def _train(
         with open_loggers(config.options, start.step, display) as send, catch_stop_signals() as stop_request, saver:
             with display.steps(start.step, data.steps) as show:
                 stop_signal = trainer.run(stop_request, show, send)
-            step.close()
+            stepper.runner.close()
             if not stop_signal:
                 _export(trainer, remaining.exports, exporters, display)
 
@@ -177,7 +198,11 @@ def _check_length(config: RunConfig, data: RunData, display: Display, is_new: bo
     """Says how long the run is, and refuses a new run whose batch would be mostly padding."""
     options = config.options
     sequences = len(data.rows)
-    if is_new and config.global_batch_size > sequences + max(_MAX_PADDING_SEQUENCES, options.batch_unit):
+    if (
+        is_new
+        and options.objective != "grpo"
+        and config.global_batch_size > sequences + max(_MAX_PADDING_SEQUENCES, options.batch_unit)
+    ):
         raise UserError(
             f"--global-batch-size {config.global_batch_size} counts rows, and the data fills only {sequences:,}. "
             "Give a smaller one, or leave it out."
@@ -241,19 +266,23 @@ def _open_log(
     return log
 
 
-def _load(config: RunConfig, checkpoint: Manifest | None, reference: Reference | None, display: Display) -> TrainState:
-    """Loads the weights. Reference log-probabilities that are not cached need those from before the checkpoint too."""
-    first = None if reference and reference.missing else checkpoint
+def _load(
+    config: RunConfig, checkpoint: Manifest | None, reference: Reference | None, has_steps: bool, display: Display
+) -> tuple[TrainState, ReferencePolicy | None]:
+    """Loads the weights. A reference needs those from before the checkpoint too, unless its scores are cached."""
+    needs_policy = bool(config.options.kl_coef) and has_steps
+    first = None if needs_policy or (reference and reference.missing) else checkpoint
     with display.phase("Loading weights"):
         state = load_state(config, first)
         check_loaded(config, state.storage, str(first.folder if first else config.options.model))
     if reference:
         reference.attach(state, display)
+    policy = ReferencePolicy(state) if needs_policy else None
     if checkpoint and not first:
         with display.phase(f"Loading {checkpoint.folder.name}"):
             config.weights.fill(state.storage, config.options.seed, checkpoint)
             config.world.all_gather_object(None)
-    return state
+    return state, policy
 
 
 def _export(trainer: Trainer, exports: Sequence[Path], exporters: Mapping[str, Saver], display: Display) -> None:

@@ -117,11 +117,15 @@ class RunConfig:
 class RunData:
     """The tokenised and packed data of a run. Without training, `rows` are the sequences to score."""
 
-    dataset: Blend
+    dataset: Blend | None  # None in RL, whose rows are prompts
     shape: Shape
     rows: Rows
     eval_rows: Rows | None
     steps: int
+
+    def prune_cache(self) -> None:
+        if self.dataset is not None:
+            self.dataset.cache.prune()
 
     @property
     def forks(self) -> bool:

@@ -1,7 +1,9 @@
-"""A model's own settings for sampling, which `generate` and a `Session` share: its stop tokens and its context."""
+"""The settings for sampling that `generate`, a `Session` and RL share: stop tokens, seeds and the context."""
 
 from collections.abc import Mapping
 from typing import Any
+
+import xxhash
 
 from headrace.checkpoint.formats.hf_files import VOCABULARIES, stop_tokens_of
 from headrace.checkpoint.read.source import Source
@@ -14,6 +16,11 @@ def default_stop_ids(generation_config: Mapping[str, Any], source: Source) -> fr
     if not stops and source.tokenizer_files.keys() & VOCABULARIES and source.tokenizer.eos_token_id is not None:
         stops = [source.tokenizer.eos_token_id]
     return frozenset(stops)
+
+
+def derived_seed(seed: int, step: int, call: int) -> int:
+    """The seed of a call that gives none. It counts calls within a step, so a checkpoint goes on with the same."""
+    return xxhash.xxh3_64_intdigest(f"{seed} {step} {call}".encode())
 
 
 def context_length(spec: Spec) -> int:

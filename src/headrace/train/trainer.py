@@ -5,32 +5,32 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from headrace.base.public_types import StepCallback
 from headrace.checkpoint.formats.manifest import Progress, checkpoint_folder, read_manifest
 from headrace.checkpoint.read.resume import rewind_weights
 from headrace.checkpoint.write.saver import Saver
-from headrace.data import Rows, steps_per_epoch
-from headrace.engine.evaluation import evaluate
-from headrace.engine.fused_step import FusedStep, StepMetrics
-from headrace.engine.inputs import LocalBatch
+from headrace.data import steps_per_epoch
+from headrace.engine.fused_step import StepMetrics
 from headrace.engine.runner import Timestamp
 from headrace.errors import UserError
 from headrace.train.callbacks import Callbacks
 from headrace.train.finite_checks import check_learnt, check_trained
 from headrace.train.logs.display import Display, describe_scores
-from headrace.train.logs.metrics import INITIAL, TokenDecoder, as_metrics, as_record, describe_divergence
+from headrace.train.logs.metrics import INITIAL, describe_divergence
 from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
 from headrace.train.lr_schedule import learning_rate
 from headrace.train.resume import ResumePoint
+from headrace.train.rl.user_code import RolloutError
 from headrace.train.run_config import RunConfig, RunData
 from headrace.train.signals import StopRequest
+from headrace.train.steps import Steps
 
 MetricsSink = Callable[[Mapping[str, Any]], None]  # It gets each step's metrics.
 
@@ -40,32 +40,45 @@ _DIVERGENCE_CHECK_INTERVAL = 100  # steps
 
 @dataclass
 class BestStep:
-    """The step that --keep-best keeps and exports: the first with the lowest held-out loss."""
+    """The step that --keep-best keeps and exports: the first with the lowest eval loss, or the highest eval reward."""
 
+    metric: str
     step: int | None = None
-    loss: float = math.inf
+    value: float = math.nan
 
     def consider(self, record: Mapping[str, float]) -> None:
-        """Takes a step's metrics. A loss that is not finite never wins."""
-        if record.get("eval_loss", math.inf) < self.loss:
+        """Takes a step's metrics. A value that is not finite never wins."""
+        value = record.get(self.metric, math.nan)
+        is_no_better = value >= self.value if self.metric == "eval_loss" else value <= self.value
+        if math.isfinite(value) and not is_no_better:
             self.step = int(record["step"])
-            self.loss = record["eval_loss"]
+            self.value = value
+
+    @property
+    def title(self) -> str:
+        return self.metric.replace("_", " ")
 
 
-def _best_so_far(records: list[dict[str, float]], run_folder: Path) -> tuple[BestStep, str | None]:
+def _best_so_far(metric: str, records: list[dict[str, float]], run_folder: Path) -> tuple[BestStep, str | None]:
     """The best earlier step whose checkpoint is there, with a warning if a better one has been taken away."""
-    present = BestStep()
-    ever = BestStep()
+    present = BestStep(metric)
+    ever = BestStep(metric)
     for record in records:
         ever.consider(record)
-        if "eval_loss" in record and checkpoint_folder(run_folder, int(record["step"])).exists():
+        if metric in record and checkpoint_folder(run_folder, int(record["step"])).exists():
             present.consider(record)
-    lost = f"checkpoint-{ever.step} had the lowest eval loss and is gone, so --keep-best chooses among the others."
+    best = f"the {'lowest' if metric == 'eval_loss' else 'highest'} {ever.title}"
+    lost = f"checkpoint-{ever.step} had {best} and is gone, so --keep-best chooses among the others."
     return present, lost if ever.step != present.step else None
 
 
+def _was_not_finite(record: Mapping[str, float]) -> bool:
+    """True if a step changed nothing for its gradients' sake. An RL step may also have had nothing to learn from."""
+    return bool(record.get("skipped", True)) and not math.isfinite(record["grad_norm"])
+
+
 class Trainer:
-    """The training loop. `fused_step` runs each step; this feeds it, logs, evaluates and saves checkpoints.
+    """The training loop. `stepper` runs each step; this feeds it, logs, evaluates and saves checkpoints.
 
     All ranks make one and call the same methods. Only rank 0 has a `log`.
     """
@@ -74,7 +87,7 @@ class Trainer:
         self,
         config: RunConfig,
         data: RunData,
-        fused_step: FusedStep,
+        stepper: Steps,
         saver: Saver,
         *,
         start: ResumePoint,
@@ -90,9 +103,10 @@ class Trainer:
         self.last_record: Mapping[str, Any] = last_record(start.metrics)
         self.on_gpu = config.device.type == "cuda"
         self._rows = data.rows
-        self._eval_rows = data.eval_rows
-        self._order = data.rows.order(config.global_batch_size, config.options.seed, start.lineage.taken)
-        self._fused_step = fused_step
+        self._has_eval_rows = data.eval_rows is not None
+        self._order = data.rows.order(config.options.step_rows, config.options.seed, start.lineage.taken)
+        self._stepper = stepper
+        self._runner = stepper.runner
         self._saver = saver
         self._fingerprint = fingerprint
         self._log = log
@@ -101,45 +115,40 @@ class Trainer:
         self._utilization = Utilization(config.model, config.device, config.dtype, config.world)
         self._callbacks = Callbacks(callbacks, config.world)
         self._initial: dict[str, float] = {}  # the metrics from before step 1, which that step's line takes
-        fused_step.optimizer.updates.fill_(start.updates)
+        self._runner.optimizer.updates.fill_(start.updates)
 
         earlier = [last_record(line) for line in start.metrics.splitlines()]
         self._losses = [record["loss"] for record in earlier]
+        self.skipped = sum(map(_was_not_finite, earlier))  # the steps of this run whose gradients were not finite
         self._has_learnt = any(math.isfinite(record["grad_norm"]) for record in earlier)
         if not earlier:  # An adapter that is only to be merged may have come without its metrics.
             self._has_learnt = start.updates > start.lineage.updates
         self._warned_of_divergence = False
         self._last_update = start.step
-        self._best = BestStep()
+        self._last_save = start.step
+        metric = "eval_reward" if config.options.objective == "grpo" else "eval_loss"
+        self._best = BestStep(metric)
         if start.only_merge:
-            self._best = BestStep(start.best_step)
+            self._best = BestStep(metric, start.best_step)
         elif config.options.keep_best:
-            own = _best_so_far(earlier, Path(config.options.output_dir))
+            own = _best_so_far(metric, earlier, Path(config.options.output_dir))
             self._best, warning = config.world.all_gather_object(own)[0]
             if warning and self.finished < self.steps:
                 display.warn(warning)
 
     @property
     def updates(self) -> int:
-        """The optimizer's count: the steps that were not skipped, with those before --init-from."""
-        return int(self._fused_step.optimizer.updates)
+        """The optimizer's count: the updates that were not skipped, with those before --init-from."""
+        return int(self._runner.optimizer.updates)
 
-    @property
-    def skipped(self) -> int:
-        """The steps of this run that changed nothing."""
-        return self.finished - (self.updates - self._lineage.updates)
-
-    def _batch(self, step: int) -> LocalBatch:
-        """This rank's part of the batch of a step, counted from 1."""
-        return self._fused_step.inputs.take(self._rows, self._order.batch(self._lineage.first_batch + step - 1))
+    def _indices(self, step: int) -> np.ndarray:
+        """The rows of a step, counted from 1."""
+        return self._order.batch(self._lineage.first_batch + step - 1)
 
     def prepare(self) -> None:
         """Compiles the kernels and captures the CUDA graphs."""
         with self.display.phase("Compiling kernels") if self.on_gpu else nullcontext():
-            self._fused_step.prepare(self._batch(self.finished + 1))
-            # Evaluation needs memory beside the graph's. If there is none, say so now, as a new run does anyway.
-            if self.on_gpu and self._eval_rows is not None and self.finished:
-                evaluate(self._fused_step.state, self._eval_rows, passes=1)
+            self._stepper.prepare(self._indices(self.finished + 1), is_resumed=bool(self.finished))
 
     def run(self, request: StopRequest, show: MetricsSink, send: MetricsSink) -> int:
         """Trains to the last step, and returns the signal that stopped the run before it, or 0.
@@ -147,9 +156,24 @@ class Trainer:
         A GPU gets the next step before the last is read, so it never waits for the host.
         `show` and `send` get each step's metrics, and `send` also those that callbacks log.
         """
+        try:
+            stop_signal = self._run(request, show, send)
+        except RolloutError as error:  # All ranks raise it, with the weights of the last finished step.
+            if not self.finished:
+                raise
+            if self._last_save < self.finished:
+                self._save(only_as_best=False)
+            self._saver.wait()
+            saved = f"Step {self.finished} is saved, so --resume goes on from there."
+            raise RolloutError(f"{error} {saved}") from error.__cause__
+        if self._log:
+            self._log.end()
+        return stop_signal
+
+    def _run(self, request: StopRequest, show: MetricsSink, send: MetricsSink) -> int:
         options = self.config.options
-        if self._eval_rows is not None and not self.finished:
-            scores = self._evaluate(self._eval_rows)
+        if self._has_eval_rows and not self.finished:
+            scores = self._evaluate()
             self._initial = {INITIAL + name: value for name, value in scores.items()}
             self.display.say(f"Before training: {describe_scores(scores)}")
         self._run_began = Timestamp(self.config.device)
@@ -157,13 +181,13 @@ class Trainer:
         stop_signal = 0
         ends = False  # at a callback's request
         for step in range(self.finished + 1, self.steps + 1):
-            self._fused_step.submit(self._batch(step), learning_rate(options, step, self.steps))
+            self._stepper.submit(step, self._indices(step), learning_rate(options, step, self.steps))
             self._saver.check()
             stop_signal = self.config.world.all_reduce_max(request.signal)
             saves = bool(stop_signal) or bool(options.save_steps and self._is_due(step, options.save_steps))
-            evaluates = self._eval_rows is not None and self._is_due(step, options.eval_steps or self.steps)
+            evaluates = self._has_eval_rows and self._is_due(step, options.eval_steps or self.steps)
             pauses = saves or evaluates or step == self.steps
-            in_flight = 1 if self.on_gpu and not pauses else 0
+            in_flight = 1 if self.on_gpu and self._stepper.runs_ahead and not pauses else 0
             while self.finished + in_flight < step:
                 is_this_step = self.finished + 1 == step
                 self._finish_step(show, send, evaluates and is_this_step)
@@ -177,12 +201,10 @@ class Trainer:
                 break
             if pauses:
                 self._step_began = Timestamp(self.config.device)
-        if self._log:
-            self._log.end()
         return stop_signal
 
     def _finish_step(self, show: MetricsSink, send: MetricsSink, evaluates: bool) -> None:
-        metrics = self._fused_step.finish()
+        metrics = self._stepper.finish()
         self.finished += 1
         # The host may read a step's end long after the device reached it.
         seconds = metrics.end.since(self._step_began)
@@ -192,8 +214,11 @@ class Trainer:
         self._step_began = metrics.end
         if self.finished == 1:
             record |= self._initial
-        if evaluates and self._eval_rows is not None:
-            record |= self._evaluate(self._eval_rows)
+        failure = None
+        try:
+            record |= self._evaluate() if evaluates else {}
+        except RolloutError as error:  # The step is finished all the same.
+            failure = error
         if self.config.options.keep_best:
             self._best.consider(record)
         show(record)
@@ -201,23 +226,22 @@ class Trainer:
             record |= self._callbacks.call(record)
         finally:  # A callback that fails costs the step no line.
             if self._log:  # NaN scores choose no real expert.
-                self._log.add(record, metrics.tokens_per_expert if metrics.finite else None)
+                self._log.add(record, metrics.tokens_per_expert if metrics.finite and metrics.tokens else None)
             send(record)
         self._losses.append(metrics.loss)
+        self.skipped += _was_not_finite(record)
         if self.finished % _DIVERGENCE_CHECK_INTERVAL == 0 and not self._warned_of_divergence:
             self._warn_of_divergence()
         self._check_progress(metrics)
+        if failure:
+            raise failure
 
-    def _evaluate(self, rows: Rows) -> dict[str, float]:
+    def _evaluate(self) -> dict[str, float]:
         with self.display.phase("Evaluating", announce=False) as advance:
-            evaluation = evaluate(self._fused_step.state, rows, advance)
-        if self._log:
-            self._log.add_evaluation(as_record(self.finished, self._token_decoder.with_text(evaluation)))
-        return as_metrics(evaluation)
-
-    @cached_property
-    def _token_decoder(self) -> TokenDecoder:
-        return TokenDecoder(self.config.source)
+            scores, details = self._stepper.evaluate(self.finished, advance)
+        if self._log and details:
+            self._log.add_evaluation(details)
+        return scores
 
     def _warn_of_divergence(self) -> None:
         steps = range(self.finished - len(self._losses) + 1, self.finished + 1)
@@ -232,17 +256,17 @@ class Trainer:
         step = self._best.step
         if step is None or self._only_merge:
             return
-        self.display.say(f"The best step is {step}, with an eval loss of {self._best.loss:.4f}")
+        self.display.say(f"The best step is {step}, with an {self._best.title} of {self._best.value:.4f}")
         if step != self.finished:
             self._saver.wait()
             with self.display.phase(f"Loading checkpoint-{step}"):
                 checkpoint = read_manifest(checkpoint_folder(Path(config.options.output_dir), step))
-                rewind_weights(checkpoint, self._fused_step.storage, config.model, config.family.names, config.world)
+                rewind_weights(checkpoint, self._runner.storage, config.model, config.family.names, config.world)
 
     def check_result(self) -> None:
         """Refuses to export a broken model. What came after the best step is no part of it."""
         self._warn_of_divergence()
-        check_trained(self.config, self._fused_step.storage, self.finished)
+        check_trained(self.config, self._runner.storage, self.finished)
         check_learnt({} if self._best.step else self.last_record, self._has_learnt)
 
     def _is_due(self, step: int, every: int) -> bool:
@@ -262,7 +286,7 @@ class Trainer:
             "computed_tokens": metrics.computed_tokens,
             "tokens_per_s": metrics.tokens / seconds,
             **self._utilization.measure(metrics.computed_tokens / seconds, metrics.context_length),
-            "epoch": self.finished / steps_per_epoch(len(self._rows), self.config.global_batch_size),
+            "epoch": self.finished / steps_per_epoch(len(self._rows), self.config.options.step_rows),
             "seconds": since_start,
             "skipped": metrics.skipped,
             **({"peak_memory": torch.cuda.max_memory_allocated(self.config.device)} if self.on_gpu else {}),
@@ -285,7 +309,8 @@ class Trainer:
     def _save(self, only_as_best: bool) -> None:
         options = self.config.options
         began = time.perf_counter()
-        check_trained(self.config, self._fused_step.storage, self.finished)
+        self._last_save = self.finished
+        check_trained(self.config, self._runner.storage, self.finished)
         # After a skipped step the run may have diverged, and an older checkpoint may be the last good one.
         keep = options.save_total_limit if self._last_update == self.finished else None
         with self.display.phase(f"Saving checkpoint-{self.finished}", announce=False):

@@ -34,7 +34,7 @@ from headrace.model.spec import Spec
 _NO_LONGER_TRUE = ("quantization_config", "expert_dtype", "auto_map")  # The last names code, which no export holds.
 
 _UNTIED = {"tie_word_embeddings": False}
-_CARD_METHODS = {"sft": "supervised fine-tuning", "dpo": "DPO", "distill": "distillation"}
+_CARD_METHODS = {"sft": "supervised fine-tuning", "dpo": "DPO", "distill": "distillation", "grpo": "GRPO"}
 _CARD_OPTIONS = ("learning_rate", "weight_decay", "seq_len", "dtype", "optimizer_state", "seed", "chat_template_kwargs")
 _CARD_LORA_OPTIONS = ("lora_rank", "lora_alpha", "lora_targets", "weight_format")
 

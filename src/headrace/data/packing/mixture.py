@@ -97,12 +97,7 @@ class Mixture:
                 "Move its end to a file of its own and give that as --eval-data, or give several documents."
             )
         count = max(count, int(self.is_part))  # A fraction that suits a large corpus may be none of a small source.
-        if total and count in (0, total):
-            raise UserError(
-                f"--eval-split {fraction} of {counted(total, 'example')} leaves none to "
-                f"{'train on. Give a smaller' if count else 'evaluate. Give a larger'} fraction, or more data."
-            )
-        is_held = np.isin(records, candidates[permutation(total, seed, *_SPLIT)[:count]])
+        is_held = np.isin(records, candidates[held_out(total, count, fraction, seed)])
         return corpus, among & (is_held == held)
 
     def copies(self, corpus: Corpus, chosen: np.ndarray, seed: int) -> np.ndarray:
@@ -121,6 +116,16 @@ class Mixture:
             lucky = candidates[permutation(len(candidates), seed, *_WEIGHTING, number)[:more]]
             copies[own] *= each + np.isin(records, lucky)
         return copies
+
+
+def held_out(total: int, count: int, fraction: float, seed: int) -> np.ndarray:
+    """The indices of the `count` examples that --eval-split takes. It refuses to take none or all."""
+    if total and count in (0, total):
+        raise UserError(
+            f"--eval-split {fraction} of {counted(total, 'example')} leaves none to "
+            f"{'train on. Give a smaller' if count else 'evaluate. Give a larger'} fraction, or more data."
+        )
+    return permutation(total, seed, *_SPLIT)[:count]
 
 
 def describe_shares(rows: PackedSequences) -> list[str]:

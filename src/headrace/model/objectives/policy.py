@@ -1,4 +1,4 @@
-"""Weighted cross-entropy and the clipped policy gradient (PPO; Schulman et al., 2017): every loss of a `Session`.
+"""Weighted cross-entropy and the clipped policy gradient (PPO; Schulman et al., 2017): for a `Session`, and for RL.
 
 A target's loss is `weight` times its cross-entropy, less PPO's clipped surrogate. Any function of the log-probabilities
 is a choice of `weight`. The losses differ only in their columns, so one CUDA graph serves them all.
@@ -19,9 +19,18 @@ ADVANTAGE = "advantage"
 OLD_LOGPROB = "old_logprob"
 MIN_RATIO = "least_ratio"
 MAX_RATIO = "most_ratio"
+RATIO_CAP = "ratio_cap"  # Unlike a ratio that is clipped, one that this truncates keeps its gradient.
 TEMPERATURE = "temperature"  # It divides the logits, for every loss and for the scores.
 MIN_TEMPERATURE = 1e-6  # of those above 0. Far below it, logits would overflow.
-_ABSENT = {WEIGHT: 0, ADVANTAGE: 0, OLD_LOGPROB: 0, MIN_RATIO: 0, MAX_RATIO: math.inf, TEMPERATURE: 1}
+_ABSENT = {
+    WEIGHT: 0,
+    ADVANTAGE: 0,
+    OLD_LOGPROB: 0,
+    MIN_RATIO: 0,
+    MAX_RATIO: math.inf,
+    RATIO_CAP: math.inf,
+    TEMPERATURE: 1,
+}
 
 
 def _tempered_losses(logits: Logits, temperatures: Tensor, weight: Tensor | None = None) -> Tensor:
@@ -43,9 +52,9 @@ class Policy(TokenWise):
 
     def losses(self, logits: Logits, batch: Batch, loss_sums: LossSums, differentiates: bool) -> Tensor:
         columns = (batch.columns[name][logits.tokens] for name in _ABSENT)
-        weight, advantage, old_logprob, min_ratio, max_ratio, temperature = columns
+        weight, advantage, old_logprob, min_ratio, max_ratio, cap, temperature = columns
         cross_entropy = _tempered_losses(logits, temperature)
-        ratio = (-cross_entropy - old_logprob).exp().where(advantage != 0, 1)
+        ratio = (-cross_entropy - old_logprob).exp().minimum(cap).where(advantage != 0, 1)
         unclipped = ratio * advantage
         clipped = ratio.clamp(min_ratio, max_ratio) * advantage
         losses = weight * cross_entropy - unclipped.minimum(clipped)

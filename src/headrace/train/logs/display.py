@@ -18,10 +18,12 @@ from rich.console import Console
 from headrace.data import Rows
 from headrace.errors import printable
 from headrace.planner.advice import format_size
+from headrace.train.logs.metrics import is_evaluated
 
 _SECONDS_BETWEEN_LINES = 2.0
 _SECONDS_BETWEEN_REMINDERS = 15.0
 _STEPS_OF_PACE = 1000  # Time left goes by so many of the last steps, with their pauses.
+_EARLY_UPDATE_SKIPS = "The early update left those elements out."
 
 
 def _print(message: str, stream: TextIO) -> None:
@@ -49,6 +51,8 @@ def describe_step(record: Mapping[str, Any], steps: int, seconds_left: float) ->
 
 
 def describe_scores(record: Mapping[str, Any]) -> str:
+    if "eval_loss" not in record:
+        return f"eval reward {record['eval_reward']:.4f}"
     if "eval_reward_accuracy" in record:
         return f"eval loss {record['eval_loss']:.4f}  preferred {record['eval_reward_accuracy']:.1%}"
     return f"eval loss {record['eval_loss']:.4f}  accuracy {record['eval_accuracy']:.1%}"
@@ -153,13 +157,15 @@ class Display:
             ends.append(record["seconds"])
             line = describe_step(record, steps, (steps - step) * (ends[-1] - ends[0]) / (len(ends) - 1))
             update(completed=step, description=line)
-            if record["skipped"]:
+            left_out = "Those updates were left out." if "sampler_kl" in record else _EARLY_UPDATE_SKIPS
+            is_finite = math.isfinite(record["grad_norm"])
+            if record["skipped"] and not is_finite:
                 self.warn(f"step {step} changed nothing, because its gradients were not finite.")
-            elif not math.isfinite(record["grad_norm"]):
-                self.warn(f"step {step} had gradients that were not finite. The early update left those elements out.")
-            if "eval_loss" in record:
+            elif not is_finite:
+                self.warn(f"step {step} had gradients that were not finite. {left_out}")
+            if is_evaluated(record):
                 line += f"  {describe_scores(record)}"
-            if step in (1, steps) or "eval_loss" in record or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            if step in (1, steps) or is_evaluated(record) or time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
                 last_line = time.monotonic()
                 self.say(line)
 

@@ -4,7 +4,7 @@ The report uses this module too, so it imports no torch.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,13 @@ _FIXED = {
     *("input_tokens", "computed_tokens"),
     *("tokens_per_s", "seconds", "mfu", "peak_memory", "eval_loss", "eval_accuracy"),
 }
+REWARD_OF = "reward/"  # before the name of a reward function
+_OF_ROLLOUTS = ("reward", "reward_std", "completion_length", "max_completion_length", "cut_share", "signal_share")
+_OF_RL = {
+    *(prefix + name for name in _OF_ROLLOUTS for prefix in ("", "eval_")),
+    *("sampler_kl", "kl", "clipped_share", "new_tokens_per_s"),
+    *("sampling_seconds", "reward_seconds", "training_seconds"),
+}
 
 
 def is_initial(name: str) -> bool:
@@ -37,6 +44,16 @@ def is_initial(name: str) -> bool:
 def is_built_in(name: str) -> bool:
     """True for a metric that headrace logs. Any other is a callback's."""
     return name in _FIXED or name.startswith(SOURCE_LOSS) or is_initial(name)
+
+
+def is_rl_metric(name: str) -> bool:
+    """True for a metric that headrace logs in an RL run. Under other objectives, a callback may have such a name."""
+    return is_built_in(name) or name in _OF_RL or name.startswith((REWARD_OF, f"eval_{REWARD_OF}"))
+
+
+def is_evaluated(record: Mapping[str, Any]) -> bool:
+    """True if a step's metrics hold an evaluation."""
+    return "eval_loss" in record or "eval_signal_share" in record
 
 
 class TokenDecoder:

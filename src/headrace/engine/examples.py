@@ -1,4 +1,4 @@
-"""The examples of one call of a `Session`: checked, packed into sequences, and their results unpacked."""
+"""The examples of a `Session`'s call or an RL step: checked, packed into sequences, and their results unpacked."""
 
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace

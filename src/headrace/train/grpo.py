@@ -1,0 +1,238 @@
+"""The steps of `--objective grpo`: roll out, score, and update. See docs/rl.md.
+
+Each rank rolls out and scores its share of a step's prompts. All ranks then train on all the groups, as a `Session`
+does. A step's samples follow from the seed, the step and the weights, so a checkpoint needs nothing more.
+"""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from headrace.checkpoint.formats.hf_files import GENERATION_CONFIG, VOCABULARIES
+from headrace.config import Options
+from headrace.data import steps_per_epoch
+from headrace.data.prompt_rows import PromptRows
+from headrace.data.prompts import Prompt
+from headrace.engine.fused_step import StepMetrics
+from headrace.engine.passes import Passes
+from headrace.engine.residence import Residence
+from headrace.engine.runner import Timestamp
+from headrace.engine.sampler.requests import SamplingParams
+from headrace.engine.sampler.sampler import Sampler
+from headrace.engine.sampler.sizing import Workload
+from headrace.engine.state import TrainState
+from headrace.model.decoding import check_rope
+from headrace.planner.turn_advice import check_turn_fits
+from headrace.planner.turns import workspace_room
+from headrace.train.logs.display import Display
+from headrace.train.rl.reference import ReferencePolicy
+from headrace.train.rl.rewards import Rewards
+from headrace.train.rl.rollouts import Actor, BuiltInSource, Rollout, SingleTurn, TurnSource, share_out
+from headrace.train.rl.summary import summarise
+from headrace.train.rl.updates import Group, Updater, sampled_tokens
+from headrace.train.rl.user_code import RolloutError, UserCode, spelled
+from headrace.train.run_config import RunConfig, RunData
+from headrace.train.sampling import default_stop_ids, derived_seed
+from headrace.train.steps import Advance
+
+_STEPS_WITHOUT_SIGNAL = 10  # in a row, after which the run warns
+
+
+def _prompts_of(rows: object) -> Sequence[Prompt]:
+    return rows.prompts if isinstance(rows, PromptRows) else []
+
+
+class Task:
+    """What an RL run asks of the model, and how it scores the answers. Making it imports the user's code."""
+
+    actor: Actor
+    params: SamplingParams
+
+    def __init__(self, options: Options, code: UserCode) -> None:
+        self.code = code
+        self.rewards = Rewards(options, code)
+        self.options = replace(options, reward=tuple(map(spelled, options.reward)))  # Files can hold these.
+
+    def bind(self, config: RunConfig, data: RunData, hf_assets: Mapping[str, bytes]) -> None:
+        """Joins the task to the model and the data, and refuses what cannot run. No weight is loaded yet."""
+        options = config.options
+        source = config.source
+        prompts = [*_prompts_of(data.rows), *_prompts_of(data.eval_rows)]
+        self.rewards.take_columns(prompts)
+        self.actor = SingleTurn(source.tokenizer if source.tokenizer_files.keys() & VOCABULARIES else None)
+        self.params = SamplingParams(
+            max_new_tokens=options.max_new_tokens,
+            temperature=options.temperature,
+            top_p=options.top_p,
+            top_k=options.top_k,
+            stop_ids=default_stop_ids(json.loads(hf_assets[GENERATION_CONFIG]), source),
+        )
+        for length in {len(prompt.ids) for prompt in prompts}:
+            check_rope(config.model.spec, length, options.max_new_tokens)
+        longest = [max(prompts, key=lambda prompt: len(prompt.ids))] * options.prompts_per_step
+        shares = share_out(longest, options.num_generations, self.params, config.world.size)
+        room = workspace_room(config.request, config.strategy)
+        workload = Workload(shares, config.model, config.dtype, config.device.type, room)
+        check_turn_fits(config.request, config.strategy, workload.demand)
+
+
+@dataclass(frozen=True)
+class _RlStepMetrics(StepMetrics):
+    committed: int = 0  # of the step's updates
+
+    @property
+    def skipped(self) -> bool:
+        return not self.committed
+
+
+class _Scored(NamedTuple):
+    """Rollouts with their rewards."""
+
+    groups: list[Group]
+    logged: dict[str, list[float]]  # by the rewards
+    sampling_seconds: float
+    reward_seconds: float
+
+
+class GrpoSteps:
+    """The steps of an RL run. `submit` does all the work, since a step's samples need the last step's weights."""
+
+    runs_ahead = False
+
+    def __init__(
+        self,
+        config: RunConfig,
+        data: RunData,
+        state: TrainState,
+        task: Task,
+        reference: ReferencePolicy | None,
+        display: Display,
+    ) -> None:
+        options = config.options
+        passes = Passes(state, config.step_config, config.sharing)
+        self.runner = passes.accum_step
+        self._config = config
+        self._data = data
+        self._task = task
+        self._display = display
+        self._updater = Updater(options, passes, reference)
+        residence = Residence(state, config.request, self.runner)
+        sampler = Sampler(state, residence, options.cuda_graph != "off", keeps_routing=True)
+        self._source: TurnSource = BuiltInSource(sampler)
+        self._steps_without_signal = 0
+
+    def prepare(self, indices: np.ndarray, is_resumed: bool) -> None:
+        """Nothing: the first turn and the first pass capture their graphs, in memory that they share."""
+
+    def submit(self, step: int, indices: np.ndarray, learning_rate: float) -> None:
+        prompts = _prompts_of(self._data.rows)
+        seed = derived_seed(self._config.options.seed, step, 0)
+        scored = self._roll_out([prompts[index] for index in indices if index >= 0], seed, step - 1)
+        began = time.perf_counter()
+        updated = self._updater.update(scored.groups, learning_rate, self._source.check)
+        if updated.committed:
+            self._source.weights_changed()
+        seconds = {"sampling_seconds": scored.sampling_seconds, "reward_seconds": scored.reward_seconds}
+        seconds["training_seconds"] = time.perf_counter() - began
+        new_tokens = sum(sampled_tokens(rollout) for group in scored.groups for rollout in group)
+        metrics = summarise(scored.groups, scored.logged) | updated.metrics | seconds
+        metrics["new_tokens_per_s"] = new_tokens / sum(seconds.values())
+        self._watch_signal(step, metrics["signal_share"])
+        self._metrics = _RlStepMetrics(
+            loss=metrics.pop("loss"),
+            grad_norm=metrics.pop("grad_norm"),
+            objective_metrics=metrics,
+            aux_loss=0.0,
+            mtp_loss=0.0,
+            learning_rate=learning_rate,
+            tokens=updated.input_tokens,
+            computed_tokens=updated.computed_tokens,
+            targets=new_tokens,
+            context_length=updated.context_length,
+            tokens_per_expert=np.zeros(0) if updated.tokens_per_expert is None else updated.tokens_per_expert,
+            early=False,
+            end=Timestamp(self._config.device),
+            committed=updated.committed,
+        )
+
+    def finish(self) -> StepMetrics:
+        return self._metrics
+
+    def evaluate(self, step: int, advance: Advance) -> tuple[dict[str, float], dict[str, Any] | None]:
+        """Rolls the held-out prompts out as a step would. Each evaluation has the same noise, so that they compare."""
+        options = self._config.options
+        prompts = _prompts_of(self._data.eval_rows)
+        groups: list[Group] = []
+        logged: dict[str, list[float]] = defaultdict(list)
+        for first in range(0, len(prompts), options.prompts_per_step):
+            advance(first, len(prompts))
+            seed = derived_seed(options.seed, 0, first)
+            scored = self._roll_out(prompts[first : first + options.prompts_per_step], seed, step)
+            groups += [[_without_tensors(rollout) for rollout in group] for group in scored.groups]
+            for name, values in scored.logged.items():
+                logged[name] += values
+        return {f"eval_{name}": value for name, value in summarise(groups, logged).items()}, None
+
+    def _roll_out(self, prompts: Sequence[Prompt], seed: int, finished: int) -> _Scored:
+        """The scored groups of all ranks, after so many `finished` steps. If one rank's fail, all ranks raise."""
+        task = self._task
+        world = self._config.world
+        size = self._config.options.num_generations
+        shares = share_out(prompts, size, replace(task.params, seed=seed), world.size)
+        began = time.perf_counter()
+        own: _Scored | str
+        cause = None
+        try:
+            rollouts = task.actor.roll_out(self._source, shares, world.rank, prompts)
+            sampled = time.perf_counter()
+            logged = task.rewards.score(rollouts, self._trainer_state(finished))
+            rollouts = [replace(rollout, environment=None) for rollout in rollouts]
+            groups: list[Group] = [rollouts[first : first + size] for first in range(0, len(rollouts), size)]
+            own = _Scored(groups, logged, sampled - began, time.perf_counter() - sampled)
+        except RolloutError as error:
+            own = str(error)
+            cause = error.__cause__
+        everyone = world.all_gather_object(own)
+        for theirs in everyone:
+            if isinstance(theirs, str):
+                raise RolloutError(theirs) from cause
+        all_logged: dict[str, list[float]] = defaultdict(list)
+        for name, values in (item for theirs in everyone for item in theirs.logged.items()):
+            all_logged[name] += values
+        groups = [everyone[index % world.size].groups[index // world.size] for index in range(len(prompts))]
+        reward_seconds = max(theirs.reward_seconds for theirs in everyone)
+        return _Scored(groups, all_logged, max(time.perf_counter() - began - reward_seconds, 0), reward_seconds)
+
+    def _trainer_state(self, finished: int) -> Any:
+        from transformers import TrainerState  # It is slow to import.
+
+        world = self._config.world
+        per_epoch = steps_per_epoch(len(self._data.rows), self._config.options.prompts_per_step)
+        return TrainerState(
+            epoch=finished / per_epoch,
+            global_step=finished,
+            max_steps=self._data.steps,
+            num_train_epochs=-(-self._data.steps // per_epoch),
+            is_local_process_zero=world.local_rank == 0,
+            is_world_process_zero=world.rank == 0,
+        )
+
+    def _watch_signal(self, step: int, signal_share: float) -> None:
+        """Warns once in each long stretch without a signal, and at the end of a run that has been one stretch."""
+        self._steps_without_signal = 0 if signal_share else self._steps_without_signal + 1
+        if self._steps_without_signal == min(_STEPS_WITHOUT_SIGNAL, self._data.steps):
+            self._display.warn(
+                f"No group has had a signal since step {step - self._steps_without_signal}: all answers to a prompt "
+                "got the same reward, so they teach nothing. Check the reward. If it is right, give easier or harder "
+                "prompts, or a larger --num-generations, --max-new-tokens or --temperature."
+            )
+
+
+def _without_tensors(rollout: Rollout) -> Rollout:
+    """The rollout without its routing and log-probabilities, which a large evaluation could not hold."""
+    return replace(rollout, examples=[{"labels": example["labels"]} for example in rollout.examples])

@@ -1,0 +1,126 @@
+"""Imports and calls the code that the options name. Only options that the user gave for this start may reach it."""
+
+import asyncio
+import functools
+import importlib
+import importlib.util
+import sys
+import threading
+from collections.abc import Awaitable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self, TypeVar
+
+import xxhash
+
+from headrace.errors import UserError, one_line
+
+_Result = TypeVar("_Result")
+
+
+class RolloutError(UserError):
+    """A failure of a reward, an environment or a server. The weights are sound, so the run is saved before it ends."""
+
+
+def name_of(code: Any) -> str:
+    """The name of a function, a class or a callable object."""
+    while isinstance(code, functools.partial):
+        code = code.func
+    return str(getattr(code, "__name__", type(code).__name__))
+
+
+def spelled(code: Any) -> str:
+    """The code as run.yaml names it, from any working folder."""
+    if not isinstance(code, str):
+        return f"{getattr(code, '__module__', None)}:{name_of(code)}"
+    where, _, name = code.rpartition(":")
+    return f"{Path(where).expanduser().absolute()}:{name}" if where.endswith(".py") else code
+
+
+def describe_failure(error: BaseException) -> str:
+    """The error, with the line that raised it."""
+    text = f"{type(error).__name__}: {one_line(error)}"
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return f"{text} ({trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno})" if trace else text
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Runs a file as a module, which may import those beside it."""
+    name = f"{path.stem}_{xxhash.xxh3_64_hexdigest(bytes(path))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module  # Dataclasses and process pools look for it there.
+    with _importing_from(path.parent):
+        spec.loader.exec_module(module)
+    return module
+
+
+class UserCode:
+    """The user's code in one run. It imports each file once, and runs all coroutines in one event loop."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, ModuleType] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def load(self, option: str, code: Any) -> Any:
+        """The object that FILE.py:NAME or MODULE:NAME names. Python callers may give the object itself."""
+        if not isinstance(code, str):
+            return code
+        where, _, name = code.rpartition(":")
+        if not (where and name):
+            raise UserError(f"{option} cannot be {code!r}. Give FILE.py:NAME or MODULE:NAME.")
+        if where.endswith(".py") and not Path(where).expanduser().is_file():
+            raise UserError(f"{option} names {where}, which is no file. Check the path.")
+        try:
+            module = self._import(where)
+        except (Exception, SystemExit) as error:
+            raise UserError(f"Cannot import {where} for {option}: {describe_failure(error)}. Correct it.") from error
+        if not callable(getattr(module, name, None)):
+            raise UserError(f"{where} has no function or class `{name}` for {option}. Check the name.")
+        return getattr(module, name)
+
+    def _import(self, where: str) -> ModuleType:
+        if not where.endswith(".py"):
+            with _importing_from(Path.cwd()):
+                return importlib.import_module(where)
+        path = Path(where).expanduser().resolve()
+        if path not in self._files:
+            self._files[path] = _import_file(path)
+        return self._files[path]
+
+    def start(self, awaitable: Awaitable[_Result]) -> Future[_Result]:
+        """Starts it in the run's event loop. That has a thread of its own, since a notebook's is running already."""
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            threading.Thread(target=_serve, args=(self._loop,), name="headrace async", daemon=True).start()
+
+        async def wait() -> _Result:
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    with asyncio.Runner(loop_factory=lambda: loop):  # It cancels what is left.
+        loop.run_forever()
