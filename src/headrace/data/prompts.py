@@ -170,6 +170,7 @@ class PromptReader:
         """The record's prompt with a stand-in as its last answer, which is how training's readers take it."""
         more = {"instruction": ("input", "context"), "input": ("instructions",)}.get(name, ())
         read = {key: given[key] for key in (name, *more, *_BESIDE) if key in given}
+        record: Pair | Chat | None
         if name == "input":
             record = read_response(reading, read | {"output": MARKER})
         else:

@@ -11,7 +11,7 @@ from headrace.cli.commands.generate.loading import Generator
 from headrace.cli.commands.generate.request import GenerateRequest
 from headrace.cli.commands.output import write_lines
 from headrace.data.prompts import Prompt, PromptReader
-from headrace.data.read.notes import Notes, counted, describe_skipped
+from headrace.data.read.notes import Notes, counted
 from headrace.engine.sampler.requests import Answer, Request
 from headrace.train.logs.display import Display
 
@@ -29,8 +29,7 @@ def _read_prompts(request: GenerateRequest, generator: Generator, display: Displ
     )
     with display.phase("Tokenising", announce=False):
         prompts = reader.read(notes)
-    skipped = [{"place": str(place), "cause": cause} for place, cause in notes.refused]
-    for sentence in (*notes.sentences(), *describe_skipped(skipped)):
+    for sentence in (*notes.sentences(), *(f"Skipped {place}: {cause}." for place, cause in notes.refused)):
         display.warn(sentence)
     return prompts
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -55,7 +56,8 @@ def _for_sampling(options: Options) -> Options:
         raise UserError(f"{options.model} is a config, which has no weights. Give a model folder or a hub id.")
     describe(source.config)  # It refuses a type that is not trained, before any weights are fetched.
     dtype = options.given.get("dtype") or _own_dtype(source)
-    return Options(**options.given | _NO_BATCH | {"dtype": dtype, "train_tokens": ("none",)})
+    values: dict[str, Any] = options.given | _NO_BATCH | {"dtype": dtype, "train_tokens": ("none",)}
+    return Options(**values)
 
 
 class Generator:
