@@ -22,8 +22,8 @@ from headrace import Options, Session
 from headrace.data import IGNORE
 from headrace.engine.sampler.runner import ModelRunner
 from headrace.engine.sampler.sampler import Decoding
+from headrace.engine.sampler.sizing import decode_bytes
 from headrace.model.build import Model
-from headrace.model.core.weight import Weight
 
 _QWEN = "Qwen/Qwen3-30B-A3B"
 _H100_BYTES_PER_S = 3.35e12
@@ -73,19 +73,10 @@ def _session(config: dict[str, Any], folder: Path, **options: Any) -> Session:
 
 def step_bytes(model: Model, runner: ModelRunner, job: Job, samples: list[dict[str, Any]]) -> float:
     """The bytes that a mean step must read: the weights that its tokens use, and its sequences' cache, each once."""
-    layout = runner.shape.layout
     routing = torch.stack([sample["routing"][job.prompt_tokens - 1 :] for sample in samples], -1).flatten(2).long()
     used = torch.zeros(*routing.shape[:2], model.spec.experts).scatter_(2, routing, 1).mean().item()
-
-    def read(weight: Weight) -> float:
-        size = weight.size * (weight.quant.element_bytes if weight.quant else layout.dtype.itemsize)
-        is_looked_up = weight.role == "embedding" and not model.spec.head.tied
-        return 0 if is_looked_up else size * used if weight.kind == "experts" else size
-
     tokens = job.prompts * job.prompt_tokens + len(samples) * job.new_tokens / 2
-    return (
-        sum(map(read, model.weights)) + tokens * layout.page_bytes / layout.page_size + len(samples) * layout.slot_bytes
-    )
+    return decode_bytes(model, runner.shape.layout, used, len(samples), tokens)
 
 
 def speed(config: dict[str, Any], job: Job, folder: Path) -> Speed:

@@ -139,7 +139,7 @@ def _plan_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--hardware", default=None, metavar="NAME", help=hardware)
     parser.add_argument("--timeline", type=Path, default=None, metavar="FILE", help="write a trace that Perfetto opens")
     parser.add_argument("--json", action="store_true", default=False, help="print one JSON object")
-    _add_options(parser, ("Model", "Data", "Training", "Optimizer", "Adapters", "Placement", "Execution"))
+    _add_options(parser, ("Model", "Data", "Training", "RL", "Optimizer", "Adapters", "Placement", "Execution"))
 
 
 def _plan(flags: Flags) -> int:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,8 @@ class PromptRows(Rows):
         notes = notes or Notes()
         skipped: list[Skipped] = [{"place": str(place), "cause": cause} for place, cause in notes.refused]
         sentences = notes.sentences() + describe_skipped(skipped)
-        self.report = DataReport(notes=sentences, warnings=sentences, skipped=skipped)
+        truncations: dict[str, Any] = {"warnings": [], "examples": []}  # A prompt is never cut.
+        self.report = DataReport(notes=sentences, warnings=sentences, truncations=truncations, skipped=skipped)
 
     def __len__(self) -> int:
         return len(self.prompts)

@@ -27,7 +27,7 @@ from headrace.data import Rows
 from headrace.data.blend import Blend, open_data
 from headrace.data.chat.template import find_template
 from headrace.data.in_memory import store_records
-from headrace.data.prompt_rows import read_prompts, with_rl_shape
+from headrace.data.prompt_rows import PromptRows, read_prompts, with_rl_shape
 from headrace.data.prompts import PromptReader
 from headrace.data.read.sources import is_pattern, is_prefix
 from headrace.data.shape import Shape, choose_shape, count_steps
@@ -152,17 +152,22 @@ def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> Ru
     return _shown(dataset, shape, rows, eval_rows, display)
 
 
-def _load_prompts(origin: ModelSource, options: Options, display: Display) -> RunData:
+def open_prompts(source: Source, spec: Spec, options: Options) -> tuple[PromptRows, PromptRows | None]:
+    """The prompts of an RL run: those to train on, and those that are held out."""
     reader = PromptReader(
-        options=options,
-        vocab_size=origin.spec.vocab_size,
-        context=context_length(origin.spec),
-        tokenizer=lambda: origin.source.tokenizer,
+        options=replace(options, template_date=options.template_date or datetime.date.today()),
+        vocab_size=spec.vocab_size,
+        context=context_length(spec),
+        tokenizer=lambda: source.tokenizer,
         template=find_template(options.chat_template),
         new_tokens=options.max_new_tokens,
     )
+    return read_prompts(reader)
+
+
+def _load_prompts(origin: ModelSource, options: Options, display: Display) -> RunData:
     with display.phase("Tokenising", announce=False):
-        rows, eval_rows = read_prompts(reader)
+        rows, eval_rows = open_prompts(origin.source, origin.spec, options)
     return _shown(None, Shape(with_rl_shape(options, rows.longest_prompt)), rows, eval_rows, display)
 
 

@@ -30,6 +30,7 @@ from headrace.model.decoding import check_rope
 from headrace.planner.turn_advice import check_turn_fits
 from headrace.planner.turns import workspace_room
 from headrace.train.logs.display import Display
+from headrace.train.rl.answers import best_and_worst
 from headrace.train.rl.reference import ReferencePolicy
 from headrace.train.rl.rewards import Rewards
 from headrace.train.rl.rollouts import Actor, BuiltInSource, Rollout, SingleTurn, TurnSource, share_out
@@ -103,6 +104,7 @@ class GrpoSteps:
     """The steps of an RL run. `submit` does all the work, since a step's samples need the last step's weights."""
 
     runs_ahead = False
+    answers: dict[str, Any] | None = None
 
     def __init__(
         self,
@@ -142,6 +144,7 @@ class GrpoSteps:
         new_tokens = sum(sampled_tokens(rollout) for group in scored.groups for rollout in group)
         metrics = summarise(scored.groups, scored.logged) | updated.metrics | seconds
         metrics["new_tokens_per_s"] = new_tokens / sum(seconds.values())
+        self.answers = best_and_worst(scored.groups, step, self._data.steps)
         self._watch_signal(step, metrics["signal_share"])
         self._metrics = _RlStepMetrics(
             loss=metrics.pop("loss"),

@@ -36,12 +36,18 @@ class Steps(Protocol):
     def finish(self) -> StepMetrics:
         """Waits for the oldest step that was submitted."""
 
+    @property
+    def answers(self) -> dict[str, Any] | None:
+        """Any line for answers.jsonl, about the step that finished last."""
+
     def evaluate(self, step: int, advance: Advance) -> tuple[dict[str, float], dict[str, Any] | None]:
         """The metrics of the held-out data, and any line for evaluations.jsonl."""
 
 
 class SupervisedSteps:
     """The steps of SFT, DPO and distillation, each of which is one launch of a `FusedStep`."""
+
+    answers = None
 
     runs_ahead = True
 

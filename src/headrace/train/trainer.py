@@ -227,6 +227,8 @@ class Trainer:
         finally:  # A callback that fails costs the step no line.
             if self._log:  # NaN scores choose no real expert.
                 self._log.add(record, metrics.tokens_per_expert if metrics.finite and metrics.tokens else None)
+            if self._log and self._stepper.answers:
+                self._log.add_answers(self._stepper.answers)
             send(record)
         self._losses.append(metrics.loss)
         self.skipped += _was_not_finite(record)

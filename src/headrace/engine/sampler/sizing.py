@@ -12,6 +12,7 @@ from headrace.engine.sampler.scheduler import PARKING_SLOTS, fewest_pages, most_
 from headrace.model.build import Model
 from headrace.model.core.cache import CacheLayout
 from headrace.model.core.costs import FP32, Sizes
+from headrace.model.core.weight import Weight
 from headrace.model.decoding import cache_layout
 from headrace.planner.turns import CacheSize, Demand
 
@@ -28,6 +29,20 @@ class SamplerShape(NamedTuple):
     layout: CacheLayout
     slots: int
     pages: int
+
+
+def decode_bytes(model: Model, layout: CacheLayout, used_experts: float, sequences: int, tokens: float) -> float:
+    """The bytes that a decode step must read: the weights that it uses, and the cache of so many tokens, each once.
+
+    `used_experts` is the share of the experts that get a token.
+    """
+
+    def read(weight: Weight) -> float:
+        size = weight.size * (weight.quant.element_bytes if weight.quant else layout.dtype.itemsize)
+        is_looked_up = weight.role == "embedding" and not model.spec.head.tied
+        return 0 if is_looked_up else size * used_experts if weight.kind == "experts" else size
+
+    return sum(map(read, model.weights)) + tokens * layout.page_bytes / layout.page_size + sequences * layout.slot_bytes
 
 
 class Workload:

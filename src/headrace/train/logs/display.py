@@ -38,12 +38,27 @@ def _clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def describe_step(record: Mapping[str, Any], steps: int, seconds_left: float) -> str:
-    parts = [f"step {record['step']}/{steps}", f"loss {record['loss']:.4f}", f"{record['tokens_per_s']:,.0f} tokens/s"]
+def _describe_training(record: Mapping[str, Any]) -> Iterator[str]:
+    yield f"loss {record['loss']:.4f}"
     if "reward_margin" in record:
-        parts.insert(2, f"margin {record['reward_margin']:.3f}")
+        yield f"margin {record['reward_margin']:.3f}"
+    yield f"{record['tokens_per_s']:,.0f} tokens/s"
     if "mfu" in record:
-        parts.append(f"MFU {record['mfu']:.1%}")
+        yield f"MFU {record['mfu']:.1%}"
+
+
+def _describe_rollouts(record: Mapping[str, Any]) -> Iterator[str]:
+    """An RL step. Its loss is left out, since that is near 0 however well the run goes."""
+    yield f"reward {record['reward']:.3f}"
+    yield f"signal {record['signal_share']:.0%}"
+    yield f"length {record['completion_length']:,.0f}"
+    yield f"cut {record['cut_share']:.0%}"
+    yield f"{record['new_tokens_per_s']:,.0f} new tokens/s"
+
+
+def describe_step(record: Mapping[str, Any], steps: int, seconds_left: float) -> str:
+    describe = _describe_rollouts if "signal_share" in record else _describe_training
+    parts = [f"step {record['step']}/{steps}", *describe(record)]
     parts.append(format_size(record["peak_memory"] if "peak_memory" in record else _peak_host_memory()))
     if record["step"] < steps:
         parts.append(f"{_clock(seconds_left)} left")

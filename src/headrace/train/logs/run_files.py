@@ -18,6 +18,7 @@ METRICS = "metrics.jsonl"
 EXPERTS = "experts.jsonl"
 PLAN = "plan.json"
 EVALUATIONS = "evaluations.jsonl"
+ANSWERS = "answers.jsonl"
 
 IsOurs = Callable[[Path], bool]
 

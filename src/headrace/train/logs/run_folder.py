@@ -15,7 +15,7 @@ from headrace.config import Options
 from headrace.errors import UserError
 from headrace.model.spec import Spec
 from headrace.train.logs import run_files
-from headrace.train.logs.run_files import EVALUATIONS, EXPERTS, METRICS, OPTIONS, PLAN, IsOurs
+from headrace.train.logs.run_files import ANSWERS, EVALUATIONS, EXPERTS, METRICS, OPTIONS, PLAN, IsOurs
 
 _WINDOWS = 100
 
@@ -51,6 +51,7 @@ _RUN_FOLDERS = ("final", "adapter", "checkpoint-*")
 _IS_METRICS = run_files.is_log_of("step", ("loss", "grad_norm", "lr", "tokens", "tokens_per_s"))
 _IS_EXPERTS = run_files.is_log_of("first", ("last", "layers", "counts"))
 _IS_EVALUATIONS = run_files.is_log_of("step", ("loss", "accuracy", "sources", "worst_tokens"))
+_IS_ANSWERS = run_files.is_log_of("step", ("best", "worst"))
 
 
 def _finite(value: Any) -> Any:
@@ -147,7 +148,9 @@ class RunLog:
         self._add_file(METRICS, earlier, _IS_METRICS)
         self._add_file(EXPERTS, b"", _IS_EXPERTS)
         evaluated = b'"eval_loss"' in earlier  # A resume may go on without held-out data.
-        if options.eval_data or options.eval_split or evaluated:
+        if options.objective == "grpo":
+            self._add_file(ANSWERS, b"", _IS_ANSWERS)
+        elif options.eval_data or options.eval_split or evaluated:
             self._add_file(EVALUATIONS, b"", _IS_EVALUATIONS)
         self.add_json(PLAN, plan)
 
@@ -175,7 +178,7 @@ class RunLog:
             return
         self._paths = self._place()
         with _writing(self.folder):
-            for name, key in ((EXPERTS, "last"), (EVALUATIONS, "step")):
+            for name, key in ((EXPERTS, "last"), (EVALUATIONS, "step"), (ANSWERS, "step")):
                 if self._done and name in self._paths and self._paths[name].exists():
                     self._contents[name] = run_files.lines_until(self._paths[name].read_bytes(), key, self._done)
             for name, content in self._contents.items():
@@ -196,6 +199,10 @@ class RunLog:
             self._append(EVALUATIONS, line)
         else:
             self._contents[EVALUATIONS] += line
+
+    def add_answers(self, record: Mapping[str, Any]) -> None:
+        """Adds the best and the worst answer of the RL step that was added last."""
+        self._append(ANSWERS, (json_line(record) + "\n").encode())
 
     def end(self) -> None:
         self._append(EXPERTS, self._load.flush())

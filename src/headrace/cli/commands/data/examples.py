@@ -8,6 +8,7 @@ import numpy as np
 from headrace.data import IGNORE, Example
 from headrace.data.packing.fitting import Fit
 from headrace.data.packing.mapped import MappedCorpus
+from headrace.data.prompt_rows import PromptRows
 from headrace.data.read.notes import counted
 from headrace.data.tokenize.corpus import Corpus
 from headrace.errors import printable
@@ -56,6 +57,14 @@ def show_examples(corpus: Corpus, fit: Fit, tokenizer: "PreTrainedTokenizerBase 
             f"{corpus.place(example)} ({corpus.kinds[entry['kind']].form}): {part}, {trained.sum():,} trained"
         )
         yield _marked(document, trained, tokenizer, colour)
+
+
+def show_prompts(rows: PromptRows, tokenizer: "PreTrainedTokenizerBase | None") -> Iterator[str]:
+    """The first prompts of an RL run, as the model gets them."""
+    for index, prompt in enumerate(rows.prompts[:_EXAMPLES]):
+        yield ""
+        yield printable(f"{prompt.place}: {counted(len(prompt.ids), 'token')}")
+        yield _marked(rows.documents_in(index)[0], np.zeros(len(prompt.ids), bool), tokenizer, colour=True)
 
 
 def _marked(document: Example, trained: np.ndarray, tokenizer: "PreTrainedTokenizerBase | None", colour: bool) -> str:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import Progress as Bar
@@ -12,8 +13,8 @@ from rich.progress import SpinnerColumn, TimeElapsedColumn
 
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
-from headrace.cli.commands.data.examples import show_documents, show_examples, show_legend
-from headrace.cli.commands.data.lengths import show_lengths
+from headrace.cli.commands.data.examples import show_documents, show_examples, show_legend, show_prompts
+from headrace.cli.commands.data.lengths import show_lengths, show_quantiles
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
 from headrace.data import Example, OnProgress, Rows, steps_per_epoch
@@ -23,6 +24,11 @@ from headrace.data.shape import choose_shape, count_steps, describe_steps, few_s
 from headrace.errors import UserError, printable
 from headrace.model.families.registry import describe
 from headrace.model.from_options import sharing_of
+from headrace.model.spec import Spec
+from headrace.train.build import open_prompts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _CORPORA_SHOWN = 8
 
@@ -33,6 +39,9 @@ def run_data(options: Options, as_json: bool) -> None:
     source = Source(options.model, options.tokenizer, options.revision)
     source = AdapterFolder(options.adapter).over(source) if options.adapter else source
     spec = describe(source.config)[1]
+    if options.objective == "grpo":
+        _run_on_prompts(options, source, spec, as_json)
+        return
     with _progress() as progress:
         sharing = sharing_of(options, spec)
         data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress, sharing=sharing)
@@ -41,8 +50,6 @@ def run_data(options: Options, as_json: bool) -> None:
         in_file_order = as_json and not (data.corpora or options.data_shares)
         packed = {} if in_file_order else {"Data": data.pack(shaped)}
         held_out = None if as_json else data.pack_eval(other, shaped)
-        if held_out is not None:
-            packed["Eval data"] = held_out
     data.cache.prune()
 
     if as_json:
@@ -50,28 +57,53 @@ def run_data(options: Options, as_json: bool) -> None:
         if in_file_order:
             fit = fits[0]
             warnings = data.cache.take_warnings() + data.records[0].notes + fit.notes + fit.warnings
-            _print_json(fit.documents, warnings, skipped)
+            _print_json(map(_as_record, fit.documents), warnings, skipped)
         else:
-            _print_json(_row_by_row(packed["Data"], shaped), packed["Data"].report.warnings, skipped)
+            _print_json(map(_as_record, _row_by_row(packed["Data"], shaped)), packed["Data"].report.warnings, skipped)
         return
-    try:
-        tokenizer = source.tokenizer
-    except UserError:  # Then the data is token ids, and they are shown as numbers.
-        tokenizer = None
+    tokenizer = _tokenizer_of(source)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     lines = [show_legend(colour)]
     for corpus in data.corpora[:_CORPORA_SHOWN]:
         lines += show_documents(corpus, tokenizer, colour)
     for part, fit, own_rows in zip(data.records, fits, packed["Data"].packed, strict=True):
         lines += [*show_examples(part.corpus, fit, tokenizer, colour), *show_lengths(part.corpus, fit, own_rows)]
-    for title, rows in packed.items():
-        lines += ["", f"{title}: {printable(rows.summary)}"]
-        lines += [f"  {printable(share)}" for share in rows.report.shares]
-        lines += [f"  {printable(warning)}" for warning in rows.report.warnings or ["Nothing was cut or left out."]]
-    steps = describe_steps(shaped, len(packed["Data"]), count_steps(shaped, packed["Data"]))
-    lines += ["", f"Steps: {steps}"]
+    lines += _summarize(shaped, packed["Data"], held_out)
     few_steps = few_steps_warning(shaped, packed["Data"])
     write_lines(sys.stdout, [*lines, f"  {few_steps}"] if few_steps else lines)
+
+
+def _run_on_prompts(options: Options, source: Source, spec: Spec, as_json: bool) -> None:
+    """Shows the data of an RL run. It imports no reward."""
+    rows, held_out = open_prompts(source, spec, options)
+    if as_json:
+        records = (prompt.fields | {"prompt_ids": prompt.ids} for prompt in rows.prompts)
+        _print_json(records, rows.report.warnings, rows.report.skipped)
+        return
+    columns = dict.fromkeys(name for prompt in rows.prompts for name in prompt.columns if name != "prompt")
+    lines = [
+        printable(f"Rewards get these columns: {', '.join(columns) or 'none'}."),
+        *show_prompts(rows, _tokenizer_of(source)),
+        *show_quantiles({"Tokens in a prompt": [len(prompt.ids) for prompt in rows.prompts]}),
+        *_summarize(options, rows, held_out),
+    ]
+    write_lines(sys.stdout, lines)
+
+
+def _tokenizer_of(source: Source) -> "PreTrainedTokenizerBase | None":
+    try:
+        return source.tokenizer
+    except UserError:  # Then the data is token ids, and they are shown as numbers.
+        return None
+
+
+def _summarize(shaped: Options, rows: Rows, held_out: Rows | None) -> Iterator[str]:
+    for title, own in {"Data": rows, "Eval data": held_out}.items():
+        if own is not None:
+            yield from ("", f"{title}: {printable(own.summary)}")
+            notes = [*own.report.shares, *(own.report.warnings or ["Nothing was cut or left out."])]
+            yield from (f"  {printable(note)}" for note in notes)
+    yield from ("", f"Steps: {describe_steps(shaped, len(rows), count_steps(shaped, rows))}")
 
 
 def _row_by_row(rows: Rows, shaped: Options) -> Iterator[Example]:
@@ -85,11 +117,14 @@ def _row_by_row(rows: Rows, shaped: Options) -> Iterator[Example]:
         yield from rows.documents_in(row)
 
 
-def _print_json(documents: Iterable[Example], warnings: list[str], skipped: list[Skipped]) -> None:
+def _as_record(document: Example) -> dict[str, Any]:
+    return {"input_ids": document.input_ids.tolist(), "labels": document.labels.tolist()}
+
+
+def _print_json(records: Iterable[dict[str, Any]], warnings: list[str], skipped: list[Skipped]) -> None:
     write_lines(sys.stderr, (f"warning: {printable(warning)}" for warning in warnings))
     write_lines(sys.stderr, (printable(f"skipped: {record['place']}: {record['cause']}") for record in skipped))
-    records = ({"input_ids": x.input_ids.tolist(), "labels": x.labels.tolist()} for x in documents)
-    write_lines(sys.stdout, map(json.dumps, records))
+    write_lines(sys.stdout, (json.dumps(record, default=str) for record in records))
 
 
 @contextmanager

@@ -5,11 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from headrace.checkpoint.read.source import Source
+from headrace.cli.commands.plan.rl import RlStep, assumed_prompt, forecast_step
 from headrace.config import Options
+from headrace.data.prompt_rows import PromptRows, with_rl_shape
 from headrace.data.read.notes import counted
 from headrace.data.shape import Shape, count_steps
 from headrace.errors import UserError
 from headrace.model.build import Model
+from headrace.model.from_options import sharing_of
 from headrace.model.spec import Spec
 from headrace.planner.advice import explain_no_fit, smallest_strategy
 from headrace.planner.hardware import Hardware, load_hardware
@@ -39,10 +42,15 @@ class Forecast:
     strategy: Strategy
     simulation: Simulation
     obstacle: str | None  # Why it does not fit. The strategy is then the smallest.
+    rl: RlStep | None = None  # of an RL run that fits. `simulation` is then one of its passes.
 
     @property
     def options(self) -> Options:
         return self.request.options
+
+    @property
+    def step_seconds(self) -> float:
+        return self.rl.seconds if self.rl else self.simulation.step
 
     @property
     def tokens_per_s(self) -> float:
@@ -78,6 +86,8 @@ def plan_request(options: Options, spec: Spec, machine: Machine, forks: bool = F
     """The request from which the mesh search starts."""
     ranks = options.nproc or 1
     mesh = leanest_mesh(options, spec, ranks, machine.hardware.ranks_per_node(ranks))
+    if options.objective == "grpo":  # Its passes add up their gradients, and may get any examples.
+        return PlanRequest(options, spec, mesh, machine, accumulates=True, forks=sharing_of(options, spec) is not None)
     return PlanRequest(options, spec, mesh, machine, forks=forks)
 
 
@@ -95,7 +105,7 @@ def _machine(options: Options, hardware: Hardware | None) -> Machine:
 def _read_data(origin: ModelSource, request: PlanRequest, display: Display) -> RunData | None:
     """The data, where it decides the shape of the batches or the number of steps."""
     options = request.options
-    has_shape = options.seq_len and options.global_batch_size
+    has_shape = options.seq_len and options.global_batch_size and options.objective != "grpo"
     if not options.data or (has_shape and options.max_steps):
         return None
     try:
@@ -117,7 +127,8 @@ def make_forecast(asked: Options, hardware: Hardware | None, display: Display | 
     hardware = hardware or (None if torch.cuda.is_available() else load_hardware("h100"))
     machine = _machine(options, hardware)
     data = _read_data(origin, plan_request(options, origin.spec, machine), display)
-    shape = data.shape if data else Shape(options)
+    is_rl = options.objective == "grpo"
+    shape = data.shape if data else Shape(with_rl_shape(options, assumed_prompt(options)) if is_rl else options)
     request = plan_request(shape.options, origin.spec, machine, forks=bool(data and data.forks))
     model = request.build_model(torch.device("cpu"))
 
@@ -129,7 +140,7 @@ def make_forecast(asked: Options, hardware: Hardware | None, display: Display | 
         if stalls:
             raise AssertionError(f"The plan would stall: {stalls[0]}")
         simulation = simulate(strategy.plan, machine.hardware, strategy.costs)
-    return Forecast(
+    forecast = Forecast(
         request=choice.request,
         bare_machine=machine,
         host_is_assumed=hardware is not None and not options.host_memory,
@@ -139,3 +150,16 @@ def make_forecast(asked: Options, hardware: Hardware | None, display: Display | 
         simulation=simulation,
         obstacle=obstacle,
     )
+    return _with_sampling(forecast) if is_rl and not obstacle else forecast
+
+
+def _with_sampling(forecast: Forecast) -> Forecast:
+    rows = forecast.data.rows if forecast.data else None
+    prompt_tokens = rows.longest_prompt if isinstance(rows, PromptRows) else assumed_prompt(forecast.options)
+    try:
+        step = forecast_step(
+            forecast.request, forecast.strategy, forecast.model, prompt_tokens, forecast.simulation.step
+        )
+    except UserError as error:
+        return replace(forecast, obstacle=str(error))
+    return replace(forecast, rl=step)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from headrace.cli.commands.plan.forecast import Forecast
+from headrace.cli.commands.plan.rl import RlStep
 from headrace.data.read.notes import counted
 from headrace.planner.advice import describe_batch, describe_offload, format_size, nvfp4_hint
 
@@ -34,10 +35,11 @@ def _heading(forecast: Forecast) -> str:
     placement = f"{mesh.ranks} x {hardware.name}"
     if mesh.ranks > 1:
         placement += f", {hardware.ranks_per_domain(mesh.ranks)} in each NVLink domain: {mesh.flags}"
+    unit = "Pass" if options.objective == "grpo" else "Batch"
     return (
         f"Model      {options.model}, {parameters:,} parameters\n"
         f"Placement  {placement}\n"
-        f"Batch      {options.batch_sequences} x {options.sequence_length} tokens, "
+        f"{unit:<11}{options.batch_sequences} x {options.sequence_length} tokens, "
         f"on each rank in {describe_batch(strategy)}\n"
         f"Residence  {describe_offload(strategy)}"
     )
@@ -75,6 +77,28 @@ def _speed(summary: _Summary) -> str:
     return _table("Simulated speed", [], rows)
 
 
+def _rl_tables(forecast: Forecast, step: RlStep, summary: _Summary) -> list[str]:
+    options = forecast.options
+    times = summary["simulated"]
+    rows: dict[str, Sequence[str]] = {}
+    if times["steps"]:
+        rows[f"whole run, {counted(times['steps'], 'step')}"] = [_duration(times["run_s"])]
+    rows |= {
+        f"step of {options.prompts_per_step:,} x {options.num_generations:,} answers": [_duration(step.seconds)],
+        "  sampling": [_duration(step.sampling_s)],
+        "  switching": [_duration(step.switching_s)],
+        f"  training, {step.passes:,} x {_duration(times['step_s'])}": [_duration(step.training_s)],
+        "new tokens/s": [f"{step.new_tokens / step.seconds:,.0f}"],
+    }
+    sampler: dict[str, Sequence[str]] = {
+        "answers at once": [f"{step.answers_at_once:,}"],
+        "weights": [format_size(step.weight_bytes)],
+        "KV cache": [format_size(step.cache_bytes)],
+        "state parked on the host": [format_size(step.parked_bytes)],
+    }
+    return [_table("Simulated speed", [], rows), _table("While sampling, per GPU", [], sampler)]
+
+
 def _speedups(forecast: Forecast, summary: _Summary) -> str:
     speedups = summary["speedups"]
     lines = ["To go faster (simulated, each change alone)" if speedups else "No change that was tried gains 5%."]
@@ -94,37 +118,46 @@ def _speedups(forecast: Forecast, summary: _Summary) -> str:
 def _details(forecast: Forecast, summary: _Summary) -> list[str]:
     memory = summary["memory_bytes"]
     links = summary["link_bytes"]
+    unit = "pass" if forecast.options.objective == "grpo" else "step"
     held: dict[str, Sequence[str]] = {_MEMORY.get(x, x): [format_size(memory[x])] for x in memory if x != "available"}
     tables = [_table("Simulated memory per GPU", [], held)]
     if forecast.strategy.placement.offloads:
         copied: dict[str, Sequence[str]] = {way: [format_size(x)] for way, x in summary["host_link_bytes"].items()}
-        tables.append(_table("Host link, bytes per step", [], copied))
+        tables.append(_table(f"Host link, bytes per {unit}", [], copied))
     sent: dict[str, Sequence[str]] = {
         kind.replace("_", " "): [format_size(kinds[kind]) for kinds in links.values()]
         for kind in links["nvlink"]
         if any(kinds[kind] for kinds in links.values())
     }
     if sent:
-        tables.append(_table("Simulated bytes sent per step", ["NVLink", "network"], sent))
+        tables.append(_table(f"Simulated bytes sent per {unit}", ["NVLink", "network"], sent))
     return tables
 
 
 def _caveats(forecast: Forecast, summary: _Summary) -> str:
     options = forecast.options
     lines = ["Nothing was run. The simulation takes balanced routing, full rows of one document, and a CUDA graph."]
+    if forecast.rl:
+        prompts = f"{forecast.rl.prompt_tokens:,} tokens{'' if forecast.data else ' (give --data for your own)'}"
+        lines.append(f"Each prompt has {prompts}, and each answer {options.max_new_tokens:,}. Every group is trained.")
+        lines.append("Sampling counts only the bytes that decoding reads. Rewards, tools and scoring are left out.")
     if not options.seq_len:
         lines.append(f"It assumes rows of {options.sequence_length:,} tokens. Give --data, or --seq-len.")
     if summary["simulated"]["steps"]:
         lines.append("The run's time is that of its steps, without loading, compiling, evaluating or saving.")
     elif not options.data:
-        lines.append("For the whole run's time, give --data, --max-steps or --token-budget.")
+        lengths = " or --max-steps" if forecast.rl else ", --max-steps or --token-budget"
+        lines.append(f"For the whole run's time, give --data{lengths}.")
     if options.dtype == "float32":
         lines.append("It knows only bf16 kernels: a run with --dtype float32 is much slower.")
     return "\n".join(lines)
 
 
 def render(forecast: Forecast, summary: _Summary) -> str:
-    parts = [_heading(forecast), _verdict(forecast, summary), _speed(summary)]
-    if not forecast.obstacle:
-        parts.append(_speedups(forecast, summary))
+    parts = [_heading(forecast), _verdict(forecast, summary)]
+    if forecast.rl:
+        parts += _rl_tables(forecast, forecast.rl, summary)
+    elif forecast.options.objective != "grpo":
+        parts.append(_speed(summary))
+        parts += [] if forecast.obstacle else [_speedups(forecast, summary)]
     return "\n\n".join([*parts, *_details(forecast, summary), _caveats(forecast, summary)])

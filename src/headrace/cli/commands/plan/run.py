@@ -29,7 +29,7 @@ def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_j
     with redirect_stdout(sys.stderr):  # Progress stays out of the answer, which a program may read.
         display = Display(rank=0)
         forecast = make_forecast(options, gpu, display)
-        with display.phase("Trying changes that might speed it", announce=not forecast.obstacle):
+        with display.phase("Trying changes that might speed it", announce=not (forecast.obstacle or forecast.rl)):
             summary = summarize(forecast, find_speedups(forecast))
     if timeline is not None:
         try:

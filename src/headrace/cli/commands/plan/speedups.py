@@ -112,7 +112,7 @@ class _Trial:
 @gc_paused()
 def find_speedups(forecast: Forecast) -> list[Speedup]:
     """The one or two changes that gain most, each taken alone. A run that does not fit has its remedies instead."""
-    if forecast.obstacle:
+    if forecast.obstacle or forecast.rl:  # RL's time is mostly sampling, which the trials know nothing of.
         return []
     trials = []
     for change, effect in [*((change, None) for change in _free_changes(forecast)), *_costly_changes(forecast)]:

@@ -63,6 +63,7 @@ def summarize(forecast: Forecast, speedups: Sequence[Speedup]) -> dict[str, Any]
     steps = forecast.steps(options)
     memory = dataclasses.asdict(strategy.memory)
     del memory["host"]
+    parked = forecast.rl.parked_bytes if forecast.rl else 0
     return {
         "hardware": room.hardware.name,
         "placement": {"ranks": mesh.ranks, "gtp": mesh.gtp, "ep": mesh.ep, "egtp": mesh.egtp, "cp": mesh.cp},
@@ -78,7 +79,7 @@ def summarize(forecast: Forecast, speedups: Sequence[Speedup]) -> dict[str, Any]
         "host_memory_bytes": {**host_bytes(strategy), "available": int(room.host)},
         "node": {
             "ranks": room.node_ranks,
-            "host_bytes": strategy.memory.host * room.node_ranks,
+            "host_bytes": (strategy.memory.host + parked) * room.node_ranks,
             "host_available": int(room.host * room.node_ranks),
             "assumed": forecast.host_is_assumed,
         },
@@ -97,7 +98,8 @@ def summarize(forecast: Forecast, speedups: Sequence[Speedup]) -> dict[str, Any]
             "input_tokens_per_s": forecast.input_tokens_per_s,
             "mfu": forecast.mfu,
             "steps": steps,
-            "run_s": steps and steps * simulation.step,
+            "run_s": steps and steps * forecast.step_seconds,
         },
+        **({"rl": dataclasses.asdict(forecast.rl)} if forecast.rl else {}),
         "speedups": [_speedup(speedup, forecast) for speedup in speedups],
     }

@@ -1,4 +1,4 @@
-"""The report's warnings: divergence, router collapse and dead experts.
+"""The report's warnings: divergence, router collapse, dead experts, and RL that has nothing to learn from.
 
 A router is judged only on enough steps and tokens that chance is no explanation.
 """
@@ -18,6 +18,8 @@ DEAD = 0.001  # of an even share
 _COLLAPSED = 0.1
 _COLLAPSING = 0.35  # where it has also halved since the start
 _NAMED = 4
+_RECENT_STEPS = 10  # by which RL is judged
+_MOSTLY_CUT = 0.5
 
 
 def _join(windows: Sequence[Window]) -> Window:
@@ -83,9 +85,25 @@ def _judge_routers(windows: Sequence[Window], remedy: str) -> list[str]:
     return warnings
 
 
+def _judge_rollouts(run: RunRecord) -> list[str]:
+    signal, cut = (run.series(metric)[1][-_RECENT_STEPS:] for metric in ("signal_share", "cut_share"))
+    warnings = []
+    if len(signal) == _RECENT_STEPS and not signal.any():
+        warnings.append(
+            f"No signal: in the last {_RECENT_STEPS} steps, all answers to a prompt got the same reward. "
+            "Check the reward, and whether the prompts are too easy or too hard."
+        )
+    if len(cut) == _RECENT_STEPS and cut.mean() > _MOSTLY_CUT:
+        warnings.append(
+            f"Cut answers: {cut.mean():.0%} of those in the last {_RECENT_STEPS} steps ended at a limit, and were "
+            "scored as they stood. Raise --max-new-tokens if they need more room."
+        )
+    return warnings
+
+
 def find_warnings(run: RunRecord) -> list[str]:
-    frozen = "lora_rank" in run.options
-    remedy = "Lower --learning-rate." if frozen else "Raise --aux-loss-coef, or lower --learning-rate."
+    cannot_balance = "lora_rank" in run.options or run.is_rl
+    remedy = "Lower --learning-rate." if cannot_balance else "Raise --aux-loss-coef, or lower --learning-rate."
     warnings = _judge_routers(run.windows, remedy) if run.windows else []
     steps, norms = run.series("grad_norm")
     bad = steps[~np.isfinite(norms)]
@@ -94,7 +112,8 @@ def find_warnings(run: RunRecord) -> list[str]:
             f"Gradients were not finite in {len(bad):,} of {len(steps):,} steps, first in step {bad[0]:,.0f}. "
             "Check the weights and the learning rate."
         )
-    divergence = describe_divergence(*(x.tolist() for x in run.series("loss")))
-    if divergence:
+    if run.is_rl:
+        warnings += _judge_rollouts(run)
+    elif divergence := describe_divergence(*(x.tolist() for x in run.series("loss"))):
         warnings.insert(0, divergence)
     return warnings + run.cuts + run.damage

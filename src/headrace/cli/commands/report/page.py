@@ -9,28 +9,15 @@ from pathlib import PurePath
 
 import numpy as np
 
-from headrace.cli.commands.report.charts import Line, line_chart, short
+from headrace.cli.commands.report.cards import MOST_LINES, WIDTHS, card, chart
+from headrace.cli.commands.report.charts import Line, short
 from headrace.cli.commands.report.findings import LEAST_SHARE, LEAST_STEPS, experts_in_use, is_enough, recent_load
 from headrace.cli.commands.report.maps import heat_map, timeline
 from headrace.cli.commands.report.record import RunRecord, WorstTokens
-from headrace.train.logs.metrics import SOURCE_LOSS, is_built_in
+from headrace.cli.commands.report.rl import rl_cards
+from headrace.train.logs.metrics import SOURCE_LOSS, is_built_in, is_rl_metric
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_MOST_SOURCES = 6  # in the chart, which has so many colours
-_WIDTHS = {1: 340, 2: 730, 3: 1120}  # of a picture, by the columns that its card takes
-
-
-def _card(title: str, columns: int, picture: str, note: str = "") -> str:
-    below = f'<p class="note">{escape(note)}</p>' if note else ""
-    return f'<section class="card span{columns}"><h2>{escape(title)}</h2>{picture}{below}</section>'
-
-
-def _last_step(run: RunRecord) -> int:
-    return int(max((record["step"] for record in run.records), default=0))
-
-
-def _chart(run: RunRecord, title: str, *lines: Line, columns: int = 1, note: str = "", from_zero: bool = True) -> str:
-    return _card(title, columns, line_chart(title, lines, _last_step(run), _WIDTHS[columns], from_zero), note)
 
 
 def _figures(run: RunRecord) -> str:
@@ -50,16 +37,24 @@ def _figures(run: RunRecord) -> str:
         ("Median MFU", "mfu", typical, "{:.1%}".format),
         ("Peak GPU memory", "peak_memory", np.max, lambda size: f"{size / 2**30:.1f} GiB"),
     ]
-    tiles = {"Steps": f"{_last_step(run):,}" + (f" of {run.plan.steps:,}" if run.plan else "")}
+    if run.is_rl:  # Its loss is near 0 however well it goes.
+        wanted[:1] = [
+            ("Last reward", "reward", last, short),
+            ("Last eval reward", "eval_reward", last, short),
+            ("Median new tokens/s", "new_tokens_per_s", typical, "{:,.0f}".format),
+        ]
+    tiles = {"Steps": f"{run.last_step:,}" + (f" of {run.plan.steps:,}" if run.plan else "")}
     for title, metric, pick, spell in wanted:
         _, values = run.series(metric)
         if len(values):
             value = pick(values)
             tiles[title] = spell(value) if math.isfinite(value) else "not finite"
-    steps, losses = run.series("eval_loss")
-    judged = (steps > 0) & np.isfinite(losses)
+    judged_by = "reward" if run.is_rl else "loss"
+    steps, values = run.series(f"eval_{judged_by}")
+    judged = (steps > 0) & np.isfinite(values)
     if run.options.get("keep_best") == "true" and judged.any():
-        tiles["Best eval loss"] = f"{losses[judged].min():.4f} at step {steps[judged][losses[judged].argmin()]:,.0f}"
+        best = values[judged].argmax() if run.is_rl else values[judged].argmin()
+        tiles[f"Best eval {judged_by}"] = f"{values[judged][best]:.4f} at step {steps[judged][best]:,.0f}"
     return "".join(f"<div><dt>{title}</dt><dd>{escape(text)}</dd></div>" for title, text in tiles.items())
 
 
@@ -69,11 +64,11 @@ def _curves(run: RunRecord) -> list[str]:
 
     losses = line("loss", "training"), line("eval_loss", "eval"), line("mtp_loss", "MTP")
     return [
-        _chart(run, "Loss", *losses, columns=2, from_zero=False),
-        _chart(run, "Learning rate", line("lr")),
-        _chart(run, "Gradient norm", line("grad_norm")),
-        _chart(run, "Tokens per second", line("tokens_per_s")),
-        _chart(run, "Balance loss", line("aux_loss"), from_zero=False),
+        chart(run, "Loss", *losses, columns=2, from_zero=False),
+        chart(run, "Learning rate", line("lr")),
+        chart(run, "Gradient norm", line("grad_norm")),
+        chart(run, "Tokens per second", line("tokens_per_s")),
+        chart(run, "Balance loss", line("aux_loss"), from_zero=False),
     ]
 
 
@@ -88,13 +83,14 @@ def _objective(run: RunRecord) -> list[str]:
         "Preference accuracy": lines("reward_accuracy"),
         "Cross-entropy of the data": lines("cross_entropy"),
     }
-    return [_chart(run, title, *own, from_zero=False) for title, own in charts.items() if len(own[0].steps)]
+    return [chart(run, title, *own, from_zero=False) for title, own in charts.items() if len(own[0].steps)]
 
 
 def _logged(run: RunRecord) -> list[str]:
-    """A chart for each metric that a callback has logged."""
-    names = [name for name in run.metrics if not is_built_in(name)]
-    return [_chart(run, name, Line("", *run.series(name), dots=True), from_zero=False) for name in names]
+    """A chart for each metric that a callback or a reward has logged."""
+    is_ours = is_rl_metric if run.is_rl else is_built_in
+    names = [name for name in run.metrics if not is_ours(name)]
+    return [chart(run, name, Line("", *run.series(name), dots=True), from_zero=False) for name in names]
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -110,10 +106,10 @@ def _sources(run: RunRecord) -> list[str]:
     if not lines:
         return []
     title = "Eval loss by source"
-    if len(lines) <= _MOST_SOURCES:
-        return [_chart(run, title, *lines, columns=3, from_zero=False)]
+    if len(lines) <= MOST_LINES:
+        return [chart(run, title, *lines, columns=3, from_zero=False)]
     rows = [(line.name, f"{line.values[0]:.4f}", f"{line.values[-1]:.4f}") for line in lines]
-    return [_card(title, 3, _table(("Source", "First", "Last"), rows))]
+    return [card(title, 3, _table(("Source", "First", "Last"), rows))]
 
 
 def _worst_tokens(worst: WorstTokens) -> str:
@@ -122,19 +118,19 @@ def _worst_tokens(worst: WorstTokens) -> str:
         for x in worst.tokens
     ]
     title = f"Worst tokens at step {worst.step:,}" if worst.step else "Worst tokens before training"
-    return _card(title, 1, _table(("Token", "Targets", "Loss"), rows), "By what they add to the loss, beyond its mean.")
+    return card(title, 1, _table(("Token", "Targets", "Loss"), rows), "By what they add to the loss, beyond its mean.")
 
 
 def _evaluations(run: RunRecord) -> list[str]:
     accuracy = Line("", *run.series("eval_accuracy"), dots=True)
-    cards = [_chart(run, "Eval token accuracy", accuracy, from_zero=False)] if len(accuracy.steps) else []
+    cards = [chart(run, "Eval token accuracy", accuracy, from_zero=False)] if len(accuracy.steps) else []
     first_and_last = run.worst[:1] + run.worst[1:][-1:] if len(accuracy.steps) else []
     return [*cards, *map(_worst_tokens, first_and_last), *_sources(run)]
 
 
 def _experts(run: RunRecord) -> list[str]:
     if not run.windows:
-        return [_card("Expert load", 3, "", "The run has recorded no expert counts.")]
+        return [card("Expert load", 3, "", "The run has recorded no expert counts.")]
     load = recent_load(run.windows)
     note = f"Each expert's tokens in steps {load.first:,} to {load.last:,}, against an even share."
     if not is_enough(load):
@@ -144,8 +140,8 @@ def _experts(run: RunRecord) -> list[str]:
     lines = Line("mean of layers", steps, used.mean(1)), Line("narrowest layer", steps, used.min(1))
     meaning = f"By entropy: {load.counts.shape[1]} is an even load, and {load.top_k} is a collapse."
     return [
-        _card("Expert load", 2, heat_map(load, _WIDTHS[2]), note),
-        _chart(run, "Experts in use", *lines, note=meaning),
+        card("Expert load", 2, heat_map(load, WIDTHS[2]), note),
+        chart(run, "Experts in use", *lines, note=meaning),
     ]
 
 
@@ -153,7 +149,8 @@ def _plan(run: RunRecord) -> list[str]:
     if run.plan is None:
         return []
     note = f"Simulated for one rank with {run.plan.hardware.upper()} figures, not measured. Plan: {run.plan.summary}."
-    return [_card("One step of the plan, simulated", 3, timeline(run.plan, _WIDTHS[3]), note)]
+    unit = "training pass" if run.is_rl else "step"
+    return [card(f"One {unit} of the plan, simulated", 3, timeline(run.plan, WIDTHS[3]), note)]
 
 
 def _without_folders(names: str) -> str:
@@ -163,11 +160,10 @@ def _without_folders(names: str) -> str:
 
 def render(run: RunRecord, warnings: Sequence[str]) -> str:
     style = resources.files("headrace.cli.commands.report").joinpath("style.css").read_text(encoding="utf-8")
-    cards = (
-        [*_curves(run), *_objective(run), *_evaluations(run), *_logged(run), *_experts(run)]
-        if run.records
-        else [_card("No step has finished yet", 3, "")]
-    )
+    cards = [card("No step has finished yet", 3, "")]
+    if run.records:
+        own = rl_cards(run) if run.is_rl else [*_curves(run), *_objective(run), *_evaluations(run)]
+        cards = [*own, *_logged(run), *_experts(run)]
     about = " on ".join(_without_folders(run.options[name]) for name in ("model", "data") if name in run.options)
     options = "".join(f"<div><dt>{escape(key)}</dt><dd>{escape(x)}</dd></div>" for key, x in run.options.items())
     return f"""<!doctype html>

@@ -14,7 +14,7 @@ import yaml
 from headrace.base.public_types import TokenLoss
 from headrace.errors import UserError
 from headrace.train.logs.metrics import INITIAL, is_initial
-from headrace.train.logs.run_files import EVALUATIONS, find
+from headrace.train.logs.run_files import ANSWERS, EVALUATIONS, find
 
 T = TypeVar("T")
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError, yaml.YAMLError)
@@ -47,6 +47,24 @@ class WorstTokens:
 
 
 @dataclass(frozen=True)
+class Answer:
+    """An answer of an RL run. `notes` has each function's reward, and what the functions have noted."""
+
+    prompt: str
+    completion: str
+    reward: float
+    is_cut: bool
+    notes: dict[str, str]
+
+
+@dataclass(frozen=True)
+class BestAndWorst:
+    step: int
+    best: Answer
+    worst: Answer
+
+
+@dataclass(frozen=True)
 class RunRecord:
     """All that the report shows of a run."""
 
@@ -58,6 +76,15 @@ class RunRecord:
     cuts: list[str]  # What --seq-len cut or left out.
     damage: list[str]
     worst: list[WorstTokens]  # of each evaluation
+    answers: list[BestAndWorst]
+
+    @property
+    def is_rl(self) -> bool:
+        return self.options.get("objective") == "grpo"
+
+    @property
+    def last_step(self) -> int:
+        return int(max((record["step"] for record in self.records), default=0))
 
     def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
         """The steps that have `metric`, and its values. Step 0 stands for the evaluation before training."""
@@ -105,6 +132,17 @@ def _worst_tokens(line: bytes) -> WorstTokens:
     fields = json.loads(line)
     tokens = [TokenLoss(int(x["id"]), x["text"], int(x["count"]), float(x["loss"])) for x in fields["worst_tokens"]]
     return WorstTokens(int(fields["step"]), tuple(tokens))
+
+
+def _answer(fields: dict[str, Any]) -> Answer:
+    notes = {name: f"{x:.4g}" for name, x in fields["rewards"].items() if x is not None}
+    notes |= {name: str(x) for name, x in fields["extras"].items()}
+    return Answer(str(fields["prompt"]), str(fields["completion"]), float(fields["reward"]), bool(fields["cut"]), notes)
+
+
+def _best_and_worst(line: bytes) -> BestAndWorst:
+    fields = json.loads(line)
+    return BestAndWorst(int(fields["step"]), _answer(fields["best"]), _answer(fields["worst"]))
 
 
 def _plan_summary(text: bytes) -> PlanSummary:
@@ -158,4 +196,5 @@ def read_run(folder: Path) -> RunRecord:
     plan = next(iter(_parse(find(folder, "plan.json"), _plan_summary, damage)), None)
     cuts = next(iter(_parse(find(folder, "rows.json"), _cuts, damage)), [])
     worst = _parse(find(folder, EVALUATIONS), _worst_tokens, damage)
-    return RunRecord(folder.resolve().name, options, records, windows, plan, cuts, damage, worst)
+    answers = _parse(find(folder, ANSWERS), _best_and_worst, damage) if options.get("objective") == "grpo" else []
+    return RunRecord(folder.resolve().name, options, records, windows, plan, cuts, damage, worst, answers)
