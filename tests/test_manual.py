@@ -51,6 +51,8 @@ def examples(page):
 def shrink(options):
     """The same run, but short and on one rank of the CPU."""
     options.check_batch()
+    if options.objective == "grpo":
+        options = dataclasses.replace(options, prompts_per_step=2, num_generations=2, max_new_tokens=4)
     return dataclasses.replace(
         options,
         **{
@@ -95,6 +97,8 @@ def desk(tmp_path, tiny, monkeypatch):
     pairs = [{"prompt": q, "chosen": a, "rejected": "No."} for q, a in sums]
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     Path("corpus.jsonl").write_text("".join(json.dumps({"text": f"{q} {a}"}) + "\n" for q, a in sums))
+    Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": q, "answer": a}) + "\n" for q, a in sums))
+    Path("rewards.py").write_text(blocks("docs/rl.md", "python")[0][1])
     Path("run.yaml").write_text(blocks("docs/training.md", "yaml")[0][1])
     monkeypatch.setattr(cli.table, "load_options", lambda *arguments: shrink(load_options(*arguments)))
     for name in ("fit", "evaluate"):

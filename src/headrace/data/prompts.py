@@ -163,8 +163,9 @@ class PromptReader:
         ids = _before_last_answer(encoded[-1].example)
         if isinstance(record, Pair):
             return ids, record.prompt
-        is_text = isinstance(given[name], str) and name not in _CHATS
-        return ids, given[name] if is_text else record.messages[:-1]
+        if isinstance(given[name], str) and name not in _CHATS:
+            return ids, given[name]
+        return ids, [{key: x for key, x in message.items() if key != "weight"} for message in record.messages[:-1]]
 
     def _with_an_answer(self, reading: Reading, name: str, given: dict[str, Any]) -> Pair | Chat:
         """The record's prompt with a stand-in as its last answer, which is how training's readers take it."""
