@@ -5,6 +5,7 @@
 """
 
 import argparse
+import contextlib
 import gc
 import json
 import tempfile
@@ -113,6 +114,8 @@ def peer_speed(config: dict[str, Any], job: Job, setup: str) -> float:
             AutoConfig.for_model(**config), dtype=torch.bfloat16, experts_implementation=experts
         )
         prompts = torch.tensor(_random_prompts(job.prompts, job.prompt_tokens, config["vocab_size"]))
+    # Some releases decode with `batched_mm` whatever they are told, which copies an expert for each token.
+    model._optimize_model_for_decode = contextlib.nullcontext
     times: list[float] = []
 
     def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -121,7 +124,8 @@ def peer_speed(config: dict[str, Any], job: Job, setup: str) -> float:
         times.append(time.perf_counter())
         return scores
 
-    settings = {"do_sample": True, "top_k": 0, "eos_token_id": None, "num_return_sequences": job.answers}
+    settings: dict[str, Any] = {"do_sample": True, "top_k": 0, "eos_token_id": None}
+    settings |= {"num_return_sequences": job.answers}
     settings |= {"max_new_tokens": job.new_tokens, "cache_implementation": cache, "logits_processor": [clock]}
     for _ in range(2):
         times.clear()
