@@ -130,6 +130,26 @@ def test_the_sampler_s_routing_is_replayed_and_the_reference_chooses_its_own(mod
     assert first["kl"] < 1e-9 < 1e-5 < second["kl"]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        *[(family, {}) for family in FAMILIES],
+        ("qwen3_moe", {"offload": True}),
+        ("qwen3_moe", {"share_prefixes": False, "lora_rank": 2, "lora_targets": ["head", "experts"]}),
+        ("qwen3_moe", {"lora_rank": 2, "train_tokens": ["3", "9"], "offload": True}),
+        ("qwen3_moe", {"optimizer": "muon", "recompute": True, "global_batch_size": 4, "seq_len": 16}),
+        ("qwen3_moe", {"freeze": ["experts"], "weight_format": "mxfp8"}),
+        ("deepseek_v3", {"router_bias_rate": 0.1}),
+    ],
+    ids=str,
+)
+def test_the_sampler_follows_the_updates_and_the_reference_does_not(folders, tmp_path, family, changes):
+    headrace.fit(rl_options(folders(family), tmp_path, **changes, kl_coef=0.1, max_steps=2, no_export=True))
+    first, second = records_of(tmp_path)
+    assert max(first["sampler_kl"], second["sampler_kl"], first["kl"]) < 1e-8 < 1e-6 < second["kl"]
+
+
 def test_a_step_without_a_signal_changes_nothing_and_a_long_stretch_is_warned_of(model, tmp_path, capsys):
     def only_at_first(completion_ids, trainer_state):
         return [0.1] * len(completion_ids) if trainer_state.global_step else low_ids(completion_ids)
