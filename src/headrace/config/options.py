@@ -17,6 +17,7 @@ from headrace.config.parse import (
     DataEntries,
     LargeCount,
     check_bounds,
+    check_url,
     convert,
     flag,
     parse_fields,
@@ -209,6 +210,11 @@ class Options:
     # Options that name code are FREE, so that no checkpoint ever supplies them.
     reward: tuple[Code, ...] = _option("RL", FREE, (), "reward functions, each as FILE.py:NAME or MODULE:NAME")
     reward_weights: tuple[float, ...] = _option("RL", KEPT, (), "one for each --reward: its weight (default: 1)")
+    environment: Code | None = _option(
+        "RL", FREE, None, "a class with `reset`, tools as methods and `get_reward`, as FILE.py:CLASS or MODULE:CLASS"
+    )
+    max_turns: int = _option("RL", FIXED, 10, "the most turns of the model in an --environment", least=1)
+    tool_timeout: float = _option("RL", KEPT, 60.0, "seconds after which a tool call fails", above=0, most=1e6)
     prompts_per_step: int = _option("RL", FIXED, 8, "prompts in one step", least=1)
     num_generations: int = _option("RL", FIXED, 8, "answers to each prompt, which are compared as a group", least=2)
     max_new_tokens: int = _option("RL", FIXED, 512, "the most tokens in an answer", least=1)
@@ -218,6 +224,7 @@ class Options:
     rl_loss: Literal["dapo", "dr_grpo", "gspo", "cispo"] = _option("RL", FIXED, "dapo", "the policy loss")
     kl_coef: float = _option("RL", FIXED, 0.0, "weight of the KL divergence to the starting model", least=0)
     updates_per_rollout: int = _option("RL", FIXED, 1, "optimizer updates on each step's answers", least=1)
+    sampler_url: str | None = _option("RL", FREE, None, "a vLLM or SGLang server that draws the answers")
 
     optimizer: Literal["adamw", "muon"] = _option(
         "Optimizer", FIXED, "adamw", "muon orthogonalises the updates of the layers' matrices; the rest keeps AdamW"
@@ -381,6 +388,8 @@ class Options:
             raise UserError("--prompt-field and --response-field name the two halves of a pair. Give both.")
         if self.text_field is not None and self.prompt_field is not None:
             raise UserError("--text-field and --prompt-field ask for different forms of data. Give one of them.")
+        if self.sampler_url is not None:
+            check_url("sampler_url", self.sampler_url)
         for name in ("data_fields", "eval_fields"):
             for fields in getattr(self, name):
                 parse_fields(name, fields)
@@ -485,13 +494,16 @@ class Options:
 
     def check_rewards(self) -> None:
         """Refuses an RL run that has nothing to score its answers with."""
-        if not self.reward:
+        if not (self.reward or self.environment):
             again = " A resume needs it again, since a checkpoint names no code." if self.resume else ""
             raise UserError(f"--objective grpo needs a reward function. Give it as --reward FILE.py:NAME.{again}")
         if self.reward_weights and len(self.reward_weights) != len(self.reward):
             raise UserError(
                 f"--reward-weights has {len(self.reward_weights)} for {len(self.reward)} rewards. Give one for each."
             )
+        for name in ("max_turns", "tool_timeout"):
+            if not self.environment and getattr(self, name) != getattr(Options, name):
+                raise UserError(f"{flag(name)} is for an --environment. Give that as well, or leave it out.")
 
     def check_schedule(self) -> None:
         """Refuses another schedule's options. Not at construction: a resume may take its checkpoint's schedule."""

@@ -12,6 +12,7 @@ import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import yaml
 
@@ -21,6 +22,8 @@ from headrace.errors import UserError, one_line
 DataEntries = Sequence[Any]  # Once converted, a tuple of names and of `InMemory` data.
 Code = str | Callable[..., Any]  # FILE.py:NAME or MODULE:NAME, or from Python the object itself
 LargeCount = Annotated[int, "It may be written as 2.5e9 or 2.5B."]
+
+KEY_VARIABLE = "HEADRACE_SAMPLER_KEY"
 
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXPECTED = {int: "a whole number", float: "a number", bool: "true or false", datetime.date: "a date like 2026-01-31"}
@@ -48,6 +51,8 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
     kind = value_type(field)
     if value is None and field.default is None:
         return None
+    if field.type == Code | None and callable(value):
+        return value
     if kind is DataEntries:
         return as_entries(field.name, value)
     if typing.get_origin(kind) is tuple:
@@ -58,6 +63,20 @@ def convert(field: dataclasses.Field[Any], value: Any) -> Any:
     if kind == LargeCount:
         return _large_count(field.name, value)
     return _convert_scalar(field.name, kind, value)
+
+
+def check_url(name: str, url: str) -> None:
+    """Refuses all but a server's plain address. The message does not repeat it, since it may hold a secret."""
+    try:
+        parts = urlsplit(url)
+        is_address = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_address = False
+    if not is_address or not re.fullmatch(r"[!-~]+", url) or re.search("[@?#]", url):
+        raise UserError(
+            f"{flag(name)} must be a plain address, such as http://localhost:8000. It is stored with the run, so give "
+            f"any key in {KEY_VARIABLE}."
+        )
 
 
 def _convert_item(name: str, kind: Any, value: Any) -> Any:

@@ -17,6 +17,7 @@ from headrace.data.schemas.kinds import IGNORE, Example
 
 # By default a sequence holds a prompt with all its answers, up to this length. A CPU's attention is quadratic in it.
 _LONGEST_TREE = {"cpu": 512, "cuda": 5120}
+_OBSERVATION_TOKENS = 1024  # The least room for the text that an environment adds to a prompt.
 _ROW_MULTIPLE = 64
 _LEAST_PASSES = 4  # in a step. The last is filled up with padding, so larger passes would waste more.
 
@@ -87,6 +88,8 @@ def with_rl_shape(options: Options, longest_prompt: int) -> Options:
     most_answers = max((room - longest_prompt) // new_tokens, 1)  # in a sequence
     trees = -(-options.num_generations // most_answers)  # of a group
     needed = longest_prompt + -(-options.num_generations // trees) * new_tokens
+    if options.environment:
+        needed = max(needed, longest_prompt + _OBSERVATION_TOKENS + new_tokens)
     unit = options.batch_unit
     rows = 1 if options.device == "cpu" else options.prompts_per_step * trees // _LEAST_PASSES
     batch = max(min(rows, options.batch_sequences) // unit, 1) * unit

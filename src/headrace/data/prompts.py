@@ -44,6 +44,7 @@ class Prompt:
     ids: list[int]
     fields: dict[str, Any]
     given: str | list[dict[str, Any]] | None = None  # Its text or messages, before any template. Ids have none.
+    record: Pair | Chat | None = None  # What the template was given, with a stand-in as its last answer.
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -90,10 +91,10 @@ class PromptReader:
                     if isinstance(fields, Refusal):
                         raise fields
                     reading = Reading(place, frozenset(map(fold, self.options.ignore_fields)), notes)
-                    ids, given = self._read_prompt(reading, fields)
-                    check_prompt(ids, self.vocab_size, self.context, place)
-                    self._check_room(ids, place)
-                    prompts.append(Prompt(place, ids, fields, given))
+                    prompt = self._read_prompt(reading, fields)
+                    check_prompt(prompt.ids, self.vocab_size, self.context, place)
+                    self._check_room(prompt.ids, place)
+                    prompts.append(prompt)
                 except Refusal as refusal:
                     notes.refuse(place, refusal)
         if not prompts:
@@ -135,8 +136,7 @@ class PromptReader:
             return read_arrow(source, lambda name: not is_media(name))
         raise UserError(f'{source.name} has no records. Give a .jsonl file, with a {{"prompt": "..."}} on each line.')
 
-    def _read_prompt(self, reading: Reading, fields: dict[str, Any]) -> tuple[list[int], Any]:
-        """The ids of a record's prompt, and its text or messages."""
+    def _read_prompt(self, reading: Reading, fields: dict[str, Any]) -> Prompt:
         place = reading.place
         given = folded(place, reading.without_ignored(fields), _KNOWN.union(self._names))
         name = next((name for name in self._names if name in given), None)
@@ -149,23 +149,27 @@ class PromptReader:
         if media:
             raise reading.refusal(f"`{media[0]}` holds media that the model would not see", "Remove it", *media)
         if name == "input_ids":
-            return _before_last_answer(take_token_ids(reading, given, self.vocab_size)), None
+            return Prompt(place, _before_last_answer(take_token_ids(reading, given, self.vocab_size)), fields)
         if name in _IDS:
-            return read_ids(place, name, given[name], self.vocab_size), None
+            return Prompt(place, read_ids(place, name, given[name], self.vocab_size), fields)
         if not is_filled(given[name]):
             raise place.error(f"`{name}` is empty. Give a prompt.")
         if self.raw or name == "text" or self.options.text_field:
             text = as_text(place, name, given[name])
-            return self._encoder.text_to_continue(place, text), text
+            return Prompt(place, self._encoder.text_to_continue(place, text), fields, text)
         record = self._with_an_answer(reading, name, given)
+        ids = self._ids_of(record)
+        if isinstance(record, Pair):
+            return Prompt(place, ids, fields, record.prompt, record)
+        if isinstance(given[name], str) and name not in _CHATS:
+            return Prompt(place, ids, fields, given[name], record)
+        messages = [{key: x for key, x in message.items() if key != "weight"} for message in record.messages[:-1]]
+        return Prompt(place, ids, fields, messages, record)
+
+    def _ids_of(self, record: Pair | Chat) -> list[int]:
         encoded = self._encoder.pairs([record]) if isinstance(record, Pair) else self._encoder.chats([record])
         self.stop_tokens.update(encoded[-1].stop_tokens)
-        ids = _before_last_answer(encoded[-1].example)
-        if isinstance(record, Pair):
-            return ids, record.prompt
-        if isinstance(given[name], str) and name not in _CHATS:
-            return ids, given[name]
-        return ids, [{key: x for key, x in message.items() if key != "weight"} for message in record.messages[:-1]]
+        return _before_last_answer(encoded[-1].example)
 
     def _with_an_answer(self, reading: Reading, name: str, given: dict[str, Any]) -> Pair | Chat:
         """The record's prompt with a stand-in as its last answer, which is how training's readers take it."""

@@ -13,7 +13,9 @@ import datetime
 import glob
 import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ from headrace.config import USUAL_SEQ_LEN, Options
 from headrace.data import Rows
 from headrace.data.blend import Blend, open_data
 from headrace.data.chat.template import find_template
+from headrace.data.environment_prompts import EnvironmentPromptReader, Tools
 from headrace.data.in_memory import store_records
 from headrace.data.prompt_rows import PromptRows, read_prompts, with_rl_shape
 from headrace.data.prompts import PromptReader
@@ -68,7 +71,7 @@ def build_config(options: Options, world: DistContext | None = None, training: b
 
 
 def build_config_and_data(
-    options: Options, world: DistContext, display: Display, training: bool
+    options: Options, world: DistContext, display: Display, training: bool, tools: Tools = None
 ) -> tuple[RunConfig, RunData]:
     """The config of `train` or `eval`, and the data that it is planned for."""
     with display.phase("Copying the records", announce=False):
@@ -78,7 +81,7 @@ def build_config_and_data(
         _check_may_fit(request)
     for warning in origin.source.warnings:
         display.warn(warning)
-    data = load_data(origin, request, display)
+    data = load_data(origin, request, display, tools)
     with display.phase("Planning", announce=False):
         return resolve_config(origin, request, world, data), data
 
@@ -131,11 +134,11 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
     return replace(origin, spec=spec), request
 
 
-def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> RunData:
+def load_data(origin: ModelSource, request: PlanRequest, display: Display, tools: Tools = None) -> RunData:
     """Tokenises and packs the data. Without training, that is what `eval_split` holds out, or else all of it."""
     options = request.options
     if options.objective == "grpo":
-        return _load_prompts(origin, options, display)
+        return _load_prompts(origin, options, display, tools)
     sharing = sharing_of(options, origin.spec)
     with display.phase("Tokenising", announce=False) as advance:
         dataset, eval_dataset = open_data(
@@ -152,9 +155,12 @@ def load_data(origin: ModelSource, request: PlanRequest, display: Display) -> Ru
     return _shown(dataset, shape, rows, eval_rows, display)
 
 
-def open_prompts(source: Source, spec: Spec, options: Options) -> tuple[PromptRows, PromptRows | None]:
+def open_prompts(
+    source: Source, spec: Spec, options: Options, tools: Tools = None
+) -> tuple[PromptRows, PromptRows | None]:
     """The prompts of an RL run: those to train on, and those that are held out."""
-    reader = PromptReader(
+    kind: Callable[..., PromptReader] = PromptReader if tools is None else partial(EnvironmentPromptReader, tools=tools)
+    reader = kind(
         options=replace(options, template_date=options.template_date or datetime.date.today()),
         vocab_size=spec.vocab_size,
         context=context_length(spec),
@@ -165,9 +171,9 @@ def open_prompts(source: Source, spec: Spec, options: Options) -> tuple[PromptRo
     return read_prompts(reader)
 
 
-def _load_prompts(origin: ModelSource, options: Options, display: Display) -> RunData:
+def _load_prompts(origin: ModelSource, options: Options, display: Display, tools: Tools) -> RunData:
     with display.phase("Tokenising", announce=False):
-        rows, eval_rows = open_prompts(origin.source, origin.spec, options)
+        rows, eval_rows = open_prompts(origin.source, origin.spec, options, tools)
     return _shown(None, Shape(with_rl_shape(options, rows.longest_prompt)), rows, eval_rows, display)
 
 

@@ -10,10 +10,11 @@ from headrace.data import Rows
 from headrace.train.run_config import RunConfig, RunData
 
 _PATHS = {"model", "adapter", "teacher", "tokenizer", "chat_template", "init_from"}
-_PATHS |= {"data", "eval_data", "data_cache", "output_dir", "reward"}
+_PATHS |= {"data", "eval_data", "data_cache", "output_dir", "reward", "environment"}
 _INCIDENTAL_CONFIG = ("transformers_version", "_name_or_path")
 DATA_VERSION = 3  # It rises whenever a release turns some data into other sequences than the release before.
 TEACHER = "teacher_xxh3_128"
+HAS_ENVIRONMENT = "has_environment"
 
 
 def fingerprint_of(config: RunConfig, weights_hash: str | None, data: RunData | None = None) -> dict[str, Any]:
@@ -34,6 +35,8 @@ def fingerprint_of(config: RunConfig, weights_hash: str | None, data: RunData | 
             "sources": [source._asdict() for source in data.rows.turn_takers] if data else [],
         },
     }
+    if options.environment:
+        run[HAS_ENVIRONMENT] = True
     if options.keep_best and data and data.eval_rows is not None:
         run["held_out"] = data.eval_rows.digest
     return dict(json.loads(json.dumps(run, default=str)))

@@ -9,13 +9,16 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from headrace.checkpoint.formats.hf_files import GENERATION_CONFIG, VOCABULARIES
+from headrace.checkpoint.write.saver import Saver
 from headrace.config import Options
 from headrace.data import steps_per_epoch
+from headrace.data.environment_prompts import EnvironmentPromptReader
 from headrace.data.prompt_rows import PromptRows
 from headrace.data.prompts import Prompt
 from headrace.engine.fused_step import StepMetrics
@@ -31,9 +34,13 @@ from headrace.planner.turn_advice import check_turn_fits
 from headrace.planner.turns import workspace_room
 from headrace.train.logs.display import Display
 from headrace.train.rl.answers import best_and_worst
+from headrace.train.rl.environments.actor import Environment, EnvironmentActor
 from headrace.train.rl.reference import ReferencePolicy
 from headrace.train.rl.rewards import Rewards
 from headrace.train.rl.rollouts import Actor, BuiltInSource, Rollout, SingleTurn, TurnSource, share_out
+from headrace.train.rl.servers.apis import Api, connect
+from headrace.train.rl.servers.handoff import Handoff
+from headrace.train.rl.servers.source import ServerSource
 from headrace.train.rl.summary import summarise
 from headrace.train.rl.updates import Group, Updater, sampled_tokens
 from headrace.train.rl.user_code import RolloutError, UserCode, spelled
@@ -57,26 +64,46 @@ class Task:
     def __init__(self, options: Options, code: UserCode) -> None:
         self.code = code
         self.rewards = Rewards(options, code)
-        self.options = replace(options, reward=tuple(map(spelled, options.reward)))  # Files can hold these.
+        self._environment = Environment(options, code) if options.environment else None
+        self.tools = self._environment.tools if self._environment else None
+        self.server: Api | None = None
+        environment = spelled(options.environment) if options.environment else None
+        # Files can hold these.
+        self.options = replace(options, reward=tuple(map(spelled, options.reward)), environment=environment)
 
     def bind(self, config: RunConfig, data: RunData, hf_assets: Mapping[str, bytes]) -> None:
         """Joins the task to the model and the data, and refuses what cannot run. No weight is loaded yet."""
         options = config.options
         source = config.source
         prompts = [*_prompts_of(data.rows), *_prompts_of(data.eval_rows)]
-        self.rewards.take_columns(prompts)
-        self.actor = SingleTurn(source.tokenizer if source.tokenizer_files.keys() & VOCABULARIES else None)
+        self.rewards.take_columns(prompts, has_environments=self._environment is not None)
+        self.actor = plain = SingleTurn(source.tokenizer if source.tokenizer_files.keys() & VOCABULARIES else None)
+        stop_ids = default_stop_ids(json.loads(hf_assets[GENERATION_CONFIG]), source)
+        if self._environment:
+            assert isinstance(data.rows, PromptRows) and isinstance(data.rows.reader, EnvironmentPromptReader)
+            self.actor = EnvironmentActor(self._environment, options, data.rows.reader, prompts, plain, config.world)
+            stop_ids |= self.actor.stop_ids
         self.params = SamplingParams(
             max_new_tokens=options.max_new_tokens,
             temperature=options.temperature,
             top_p=options.top_p,
             top_k=options.top_k,
-            stop_ids=default_stop_ids(json.loads(hf_assets[GENERATION_CONFIG]), source),
+            stop_ids=stop_ids,
         )
         for length in {len(prompt.ids) for prompt in prompts}:
             check_rope(config.model.spec, length, options.max_new_tokens)
-        longest = [max(prompts, key=lambda prompt: len(prompt.ids))] * options.prompts_per_step
-        shares = share_out(longest, options.num_generations, self.params, config.world.size)
+        longest = max(prompts, key=lambda prompt: len(prompt.ids))
+        if options.sampler_url:
+            self.server = connect(options.sampler_url, config.family.model_type)
+            self.server.check(self.params, len(longest.ids))
+        else:
+            self._check_sampler_fits(config, longest)
+
+    def _check_sampler_fits(self, config: RunConfig, longest: Prompt) -> None:
+        options = config.options
+        shares = share_out(
+            [longest] * options.prompts_per_step, options.num_generations, self.params, config.world.size
+        )
         room = workspace_room(config.request, config.strategy)
         workload = Workload(shares, config.model, config.dtype, config.device.type, room)
         check_turn_fits(config.request, config.strategy, workload.demand)
@@ -113,6 +140,7 @@ class GrpoSteps:
         state: TrainState,
         task: Task,
         reference: ReferencePolicy | None,
+        saver: Saver,
         display: Display,
     ) -> None:
         options = config.options
@@ -123,10 +151,19 @@ class GrpoSteps:
         self._task = task
         self._display = display
         self._updater = Updater(options, passes, reference)
-        residence = Residence(state, config.request, self.runner)
-        sampler = Sampler(state, residence, options.cuda_graph != "off", keeps_routing=True)
-        self._source: TurnSource = BuiltInSource(sampler)
+        self._source = self._open_source(state, saver)
         self._steps_without_signal = 0
+
+    def _open_source(self, state: TrainState, saver: Saver) -> TurnSource:
+        config = self._config
+        server = self._task.server
+        if server is None:
+            residence = Residence(state, config.request, self.runner)
+            return BuiltInSource(Sampler(state, residence, config.options.cuda_graph != "off", keeps_routing=True))
+        base = config.source if config.model.lora else None
+        handoff = Handoff(server, saver, Path(config.options.output_dir), base, config.world)
+        self._task.code.on_exit(handoff.close)
+        return ServerSource(server, handoff, config.model.spec)
 
     def prepare(self, indices: np.ndarray, is_resumed: bool) -> None:
         """Nothing: the first turn and the first pass capture their graphs, in memory that they share."""

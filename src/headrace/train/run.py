@@ -21,7 +21,7 @@ from headrace.runtime.distributed.context import DistContext, init_distributed
 from headrace.train import init_from
 from headrace.train.build import build_config_and_data, fetch_and_replan, load_state
 from headrace.train.export import ADAPTER, FINAL, check_space, list_exports, make_savers
-from headrace.train.fingerprint import TEACHER, fingerprint_of
+from headrace.train.fingerprint import HAS_ENVIRONMENT, TEACHER, fingerprint_of
 from headrace.train.finite_checks import check_loaded
 from headrace.train.grpo import GrpoSteps, Task
 from headrace.train.lineage import Lineage, follow
@@ -69,7 +69,7 @@ def run_training(asked: Options, hooks: Sequence[GradientHook] = (), callbacks: 
         options = _with_stored_options(asked, folder, saved, parent)
         _check_keep_best(options)
         with UserCode() as code:
-            task = _open_task(options, hooks, code) if options.objective == "grpo" else None
+            task = _open_task(options, saved, hooks, code) if options.objective == "grpo" else None
             stop_signal, metrics = _train(
                 task.options if task else options, world, saved, parent, task, hooks, callbacks
             )
@@ -90,8 +90,10 @@ def _with_stored_options(asked: Options, folder: Path, saved: SavedRun, parent: 
     return options
 
 
-def _open_task(options: Options, hooks: Sequence[GradientHook], code: UserCode) -> Task:
+def _open_task(options: Options, saved: SavedRun, hooks: Sequence[GradientHook], code: UserCode) -> Task:
     options.check_objective()
+    if saved.run and saved.run.get(HAS_ENVIRONMENT) and not options.environment:
+        raise UserError("The run has an environment, and a checkpoint names no code. Give --environment again.")
     options.check_rewards()
     if hooks:
         raise UserError("--objective grpo sums the gradients of several passes, so it takes no `gradient_hooks`.")
@@ -109,7 +111,7 @@ def _train(
 ) -> tuple[int, Mapping[str, float]]:
     """Returns the signal that stopped the run, or 0, and the last step's metrics. `parent` is --init-from's."""
     display = Display(world.rank)
-    config, data = build_config_and_data(options, world, display, training=True)
+    config, data = build_config_and_data(options, world, display, training=True, tools=task.tools if task else None)
     data = count_steps_again(config, data, saved)
     _check_length(config, data, display, is_new=not saved.progress)
     teacher = Teacher(config, data, display) if options.objective == "distill" else None
@@ -151,12 +153,12 @@ def _train(
         if world.local_rank == 0:
             data.prune_cache()
         fingerprint = _fingerprint(config, data, weights_hash(), teacher) | lineage.fingerprint
+        saver, exporters = make_savers(config, state.storage, hf_assets)
         stepper: Steps = (
-            GrpoSteps(config, data, state, task, policy, display)
+            GrpoSteps(config, data, state, task, policy, saver, display)
             if task
             else SupervisedSteps(config, data, state, hooks)
         )
-        saver, exporters = make_savers(config, state.storage, hf_assets)
         trainer = Trainer(
             config,
             data,

@@ -4,16 +4,21 @@ They have no trained token rows. K rows differ from a table by a matrix of rank 
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, StoredTensor
+from headrace.checkpoint.formats.hf_files import ADAPTER_CONFIG, ADAPTER_FILE, json_bytes
+from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, StoredTensor, float_entry
 from headrace.checkpoint.names.peft import GATES, ROOT, plain_number, published_modules
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.load import read_elements
+from headrace.checkpoint.write.model_folder import write_folder
+from headrace.checkpoint.write.writer import TensorGroup
 from headrace.errors import UserError
 from headrace.model.core.weight import TokenRows, Weight
 
@@ -157,3 +162,18 @@ def to_serving_adapter(
     settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", **kept, "r": rank, "lora_alpha": plain_number(alpha)}
     settings |= {"lora_dropout": 0.0, "bias": "none", "inference_mode": True}
     return tensors, settings | _targets(modules, adapter)
+
+
+def write_serving_adapter(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    settings: dict[str, Any],
+    dtype: torch.dtype,
+    files: Mapping[str, bytes],
+) -> None:
+    """Writes the results of `to_serving_adapter`, with other small `files`."""
+    groups = [
+        TensorGroup([float_entry(name, dtype, tuple(x.shape))], partial(iter, [x]), dtype)
+        for name, x in tensors.items()
+    ]
+    write_folder(folder, groups, {**files, ADAPTER_CONFIG: json_bytes(settings)}, ADAPTER_FILE)

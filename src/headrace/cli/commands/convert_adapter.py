@@ -1,21 +1,17 @@
 """`headrace convert` of an adapter alone: to the folder that vLLM and SGLang load beside the base model."""
 
-from functools import partial
 from pathlib import Path
 
 import torch
 
-from headrace.checkpoint.convert.serving_adapter import to_serving_adapter
+from headrace.checkpoint.convert.serving_adapter import to_serving_adapter, write_serving_adapter
 from headrace.checkpoint.convert.source_weights import describe_weights
 from headrace.checkpoint.convert.vllm_support import VLLM_SUPPORT
-from headrace.checkpoint.formats.hf_files import ADAPTER_CONFIG, ADAPTER_FILE, json_bytes
-from headrace.checkpoint.formats.tensor_files import float_entry, list_tensors
+from headrace.checkpoint.formats.tensor_files import list_tensors
 from headrace.checkpoint.read.adapter import StoredAdapter
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source, open_config
 from headrace.checkpoint.write.hf_assets import gather_hf_assets
-from headrace.checkpoint.write.model_folder import write_folder
-from headrace.checkpoint.write.writer import TensorGroup
 from headrace.cli.commands.serving_advice import ConvertedAdapter, serving_advice
 from headrace.errors import UserError
 
@@ -46,18 +42,14 @@ def run_convert_adapter(source: str, target: Path, config: str | None, dtype: st
     tensors, settings = to_serving_adapter(adapter, stored, fused=layout == "fused")
 
     written = getattr(torch, dtype or "float32")
-    runs = [
-        TensorGroup([float_entry(name, written, tuple(x.shape))], partial(iter, [x]), written)
-        for name, x in tensors.items()
-    ]
     files = gather_hf_assets(folder.over(base), "float32", folder.stop_tokens)
     del files["config.json"]
     files.pop("added_tokens.json", None)  # SGLang would take the base's own for new ones, and refuse the adapter.
-    write_folder(target, runs, {**files, ADAPTER_CONFIG: json_bytes(settings)}, ADAPTER_FILE)
+    write_serving_adapter(target, tensors, settings, written, files)
     if settings["r"] != adapter.lora.rank:
         print(f"Note: all modules are padded to the rank {settings['r']}, which the widest needs.")
-    size = sum(run.nbytes for run in runs)
-    print(f"Wrote {target}: an adapter of rank {settings['r']}, {len(runs):,} tensors, {size / 1e9:.2f} GB.")
+    size = sum(x.numel() for x in tensors.values()) * written.itemsize
+    print(f"Wrote {target}: an adapter of rank {settings['r']}, {len(tensors):,} tensors, {size / 1e9:.2f} GB.")
     base_files = gather_hf_assets(base, "float32", ())
     converted = ConvertedAdapter(adapter, base, target, settings["r"], layout, files, base_files)
     print("\n".join(serving_advice(converted)))

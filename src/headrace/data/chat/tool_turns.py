@@ -54,6 +54,10 @@ class ToolTurns:
         """The tokens that end an answer and a call."""
         return frozenset(self._template.tokenizer.convert_tokens_to_ids([self._turns.stop, self._turns.call_stop]))
 
+    @property
+    def tool_names(self) -> list[str]:
+        return [tool["function"]["name"] for tool in self._chat.tools or ()]
+
     def parse(self, prompt: list[int], turn: list[int]) -> Message:
         """The message in a `turn` that lacks its stop token. One with a malformed call is all `content`."""
         text = self._decode(turn)

@@ -30,8 +30,9 @@ _FIXED = {
 }
 REWARD_OF = "reward/"  # before the name of a reward function
 _OF_ROLLOUTS = ("reward", "reward_std", "completion_length", "max_completion_length", "cut_share", "signal_share")
+_OF_ENVIRONMENTS = ("turns", "tool_calls", "tool_errors")
 _OF_RL = {
-    *(prefix + name for name in _OF_ROLLOUTS for prefix in ("", "eval_")),
+    *(prefix + name for name in (*_OF_ROLLOUTS, *_OF_ENVIRONMENTS) for prefix in ("", "eval_")),
     *("sampler_kl", "kl", "clipped_share", "new_tokens_per_s"),
     *("sampling_seconds", "reward_seconds", "training_seconds"),
 }

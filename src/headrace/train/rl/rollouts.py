@@ -104,18 +104,21 @@ class SingleTurn:
             answers = [answer for request in shares[rank] for answer in turns.add(request)]
             while turns.busy:
                 turns.step()
-        return [self._rollout(prompts[answer.request.index], answer) for answer in answers]
+        return [self.rollout(prompts[answer.request.index], as_example(answer)) for answer in answers]
 
-    def _rollout(self, record: Prompt, answer: Answer) -> Rollout:
-        completion = self._text(answer.without_stop)
+    def rollout(self, record: Prompt, example: dict[str, Any]) -> Rollout:
+        """The rollout whose completion is all of `example` after the prompt."""
+        ids = example["input_ids"][len(record.ids) :]
+        is_cut = example["finish_reason"] == "length"
+        completion = self._text(ids if is_cut else ids[:-1])
         is_chat = isinstance(record.given, list)
         return Rollout(
             record=record,
-            examples=[as_example(answer)],
+            examples=[example],
             prompt=self._text(record.ids) if record.given is None else record.given,
             completion=[{"role": "assistant", "content": completion}] if is_chat else completion,
-            completion_ids=list(answer.tokens),
-            is_cut=answer.finish_reason == "length",
+            completion_ids=ids,
+            is_cut=is_cut,
         )
 
     def _text(self, ids: list[int]) -> str | list[int]:

@@ -6,9 +6,9 @@ import importlib
 import importlib.util
 import sys
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar
@@ -75,13 +75,20 @@ class UserCode:
     def __init__(self) -> None:
         self._files: dict[Path, ModuleType] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_lock = threading.Lock()  # Environments start coroutines from their own threads.
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
         if self._loop:
             self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def on_exit(self, callback: Callable[[], None]) -> None:
+        """Calls it when the run ends, in whichever way."""
+        self._cleanup.callback(callback)
 
     def load(self, option: str, code: Any) -> Any:
         """The object that FILE.py:NAME or MODULE:NAME names. Python callers may give the object itself."""
@@ -111,9 +118,10 @@ class UserCode:
 
     def start(self, awaitable: Awaitable[_Result]) -> Future[_Result]:
         """Starts it in the run's event loop. That has a thread of its own, since a notebook's is running already."""
-        if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            threading.Thread(target=_serve, args=(self._loop,), name="headrace async", daemon=True).start()
+        with self._loop_lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                threading.Thread(target=_serve, args=(self._loop,), name="headrace async", daemon=True).start()
 
         async def wait() -> _Result:
             return await awaitable

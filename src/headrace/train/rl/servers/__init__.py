@@ -1,0 +1,1 @@
+"""Rollouts from a vLLM or SGLang server, which gets each new version of the weights through a folder."""
