@@ -80,6 +80,7 @@ def tiny(tmp_path_factory):
 def desk(tmp_path, tiny, monkeypatch):
     """The current folder, with the files that the manual speaks of. A folder of that name stands in for a hub id."""
     monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
     Path("recipes").mkdir()
     for recipe in RECIPES:
         Path(recipe).symlink_to(ROOT / recipe)
@@ -92,8 +93,9 @@ def desk(tmp_path, tiny, monkeypatch):
         write_corpus(Path(name), [range(n, n + 20) for n in range(24)])
     sums = [(f"{n} + {n}?", f"It is {2 * n}.") for n in range(24)]
     Path("chats.jsonl").write_text("".join(json.dumps(chat(*pair)) + "\n" for pair in sums))
+    problems = [{"question": q, "answer": f"{a}\n#### {2 * n}"} for n, (q, a) in enumerate(sums)]
     for name in ("train.jsonl", "test16.jsonl"):
-        Path(name).write_text("".join(json.dumps({"question": q, "answer": a}) + "\n" for q, a in sums))
+        Path(name).write_text("".join(json.dumps(problem) + "\n" for problem in problems))
     pairs = [{"prompt": q, "chosen": a, "rejected": "No."} for q, a in sums]
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     Path("corpus.jsonl").write_text("".join(json.dumps({"text": f"{q} {a}"}) + "\n" for q, a in sums))
