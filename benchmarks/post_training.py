@@ -20,6 +20,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from benchmarks.peer_trl import word_tokenizer
 from benchmarks.rows import adapter_targets
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS
 from headrace import Options, Session, fit
@@ -70,16 +71,13 @@ def their_dpo(
     """The seconds of TRL's step, in a run that takes each of `pairs` once."""
     import datasets
     import peft
-    import tokenizers
     import transformers
     import trl
 
     run_config, ends = build_config(options), []
     config, lora = run_config.model.spec.config, run_config.model.lora
     assert lora is not None
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{n}": n for n in range(config.vocab_size)}, "t0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t0", pad_token="t0")
+    tokenizer = word_tokenizer(config.vocab_size)
     texts = [{side: "".join(f" t{n}" for n in pair[f"{side}_ids"]) for side in _SIDES} for pair in pairs]
     with run_config.device:
         model = transformers.AutoModelForCausalLM.from_config(

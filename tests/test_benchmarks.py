@@ -1,13 +1,16 @@
 """The benchmark's arithmetic. Speed itself is never tested."""
 
+from itertools import count
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from benchmarks import layer, sampling
+from benchmarks import grpo, layer, sampling
 from benchmarks.workloads import SLICE, WORKLOADS, PeerSetup
 from headrace.model.build import build_model
 from headrace.model.families.registry import describe
-from tests.tiny import FAMILIES, relative_error
+from tests.tiny import FAMILIES, exhaustive, relative_error
 
 
 @pytest.mark.parametrize(
@@ -46,3 +49,11 @@ def test_the_sampling_benchmark_counts_the_bytes_that_a_step_uses(tmp_path):
     cache = (6 + 4 / 2) * 2 * 2 * 16
     assert sampling.speed(config, job, tmp_path).step_bytes == pytest.approx(2 * (2 * (layer + cache) + 102 * 48))
     assert sampling.peer_speed(config, job, "grouped_mm+dynamic") > 0
+
+
+@pytest.mark.parametrize("set_up", [None, exhaustive("generate"), exhaustive("static+attention")])
+def test_the_grpo_benchmark_counts_the_new_tokens_of_its_timed_steps(set_up, tmp_path, monkeypatch):
+    monkeypatch.setattr(grpo, "time", SimpleNamespace(perf_counter=count().__next__))  # A step takes a second.
+    config = FAMILIES["qwen3_moe"] | {"moe_intermediate_size": 16}
+    job = grpo.Job(config, {"lora_rank": 2, "max_new_tokens": 1}, prompts=2, prompt_tokens=4)
+    assert grpo.new_tokens_per_s(job, 2, tmp_path, set_up) == 2 * 8
