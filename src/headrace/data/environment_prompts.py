@@ -6,10 +6,14 @@ from typing import Any
 
 from headrace.data.chat.template import Template
 from headrace.data.prompts import Prompt, PromptReader, check_prompt
+from headrace.data.read.files import fold
 from headrace.data.schemas.fields import Reading
 from headrace.data.schemas.kinds import Chat, Message, Pair
+from headrace.errors import UserError
 
 Tools = list[dict[str, Any]] | None  # The schemas of an environment's tools, or None without an environment.
+# Keywords that a schema gets from type hints alone. Some templates have no place for them, which is no mistake.
+_FROM_HINTS = frozenset(map(fold, ("return", "nullable", "additionalProperties", "prefixItems")))
 
 
 def _with_text(messages: list[Message], text: str) -> list[Message]:
@@ -18,7 +22,10 @@ def _with_text(messages: list[Message], text: str) -> list[Message]:
 
 @dataclass(kw_only=True)
 class EnvironmentPromptReader(PromptReader):
-    """A reader whose `tools`, if there are any, take the place of each record's own."""
+    """A reader whose `tools`, if there are any, take the place of each record's own.
+
+    With `--ignore-fields tools`, no prompt lists them.
+    """
 
     tools: list[dict[str, Any]]
 
@@ -26,6 +33,10 @@ class EnvironmentPromptReader(PromptReader):
     def chat_template(self) -> Template:
         options = self.options
         assert options.template_date is not None
+        if not (self.template or self.tokenizer().chat_template):
+            raise UserError(
+                "The environment's tools need a chat template, and the model has none. Give --chat-template."
+            )
         return Template(self.tokenizer(), options.template_date, self.template, options.chat_template_kwargs or {})
 
     def extended(self, prompt: Prompt, text: str) -> Prompt:
@@ -59,4 +70,5 @@ class EnvironmentPromptReader(PromptReader):
         return prompt
 
     def _with_an_answer(self, reading: Reading, name: str, given: dict[str, Any]) -> Pair | Chat:
-        return super()._with_an_answer(reading, name, given | ({"tools": self.tools} if self.tools else {}))
+        tools = reading.without_ignored({"tools": self.tools} if self.tools else {})
+        return super()._with_an_answer(replace(reading, ignored=reading.ignored | _FROM_HINTS), name, given | tools)

@@ -9,8 +9,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from headrace import fit
+from headrace import Options, fit
 from headrace.data import IGNORE
+from headrace.data.environment_prompts import EnvironmentPromptReader
+from headrace.data.read.notes import Notes
 from headrace.engine.sampler.requests import Request
 from headrace.engine.sampler.sampler import Decoding
 from headrace.errors import UserError
@@ -18,6 +20,7 @@ from headrace.train.rl.environments import pacing
 from headrace.train.rl.environments.instances import Instance, tool_schemas
 from headrace.train.rl.updates import Updater
 from headrace.train.rl.user_code import UserCode
+from tests.data.real_templates import real_tokenizer
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
 from tests.tiny import command
@@ -238,6 +241,28 @@ def test_an_environment_without_tools_needs_no_template_that_calls_any(model, tm
     assert command("train", model=model, data=data, output_dir=tmp_path / "run", **settings) == 0
     assert {str(rollout.prompt) for rollout in rollouts} == {"[{'role': 'user', 'content': 'Q1'}]", "A Q2"}
     assert records_of(tmp_path / "run")[0]["reward/Quiz"] == 2
+
+
+class Hinted(Adder):
+    def add(self, a: int | None, more: dict[str, int] | None = None) -> int:
+        """Adds.
+
+        Args:
+            a: It.
+            more: The others.
+        """
+
+
+@pytest.mark.parametrize(("name", "ignored"), [("gptoss", ()), ("gemma4", ()), ("deepseekv3", ("tools",))])
+def test_a_template_need_not_write_what_only_type_hints_say_nor_tools_that_are_ignored(name, ignored, tmp_path):
+    (tmp_path / "data.jsonl").write_text('{"prompt": "Go."}')
+    options = Options(data=tmp_path / "data.jsonl", template_date="2026-01-01", ignore_fields=ignored)
+    tokenizer = real_tokenizer(name)
+    sizes = {"vocab_size": len(tokenizer), "context": 4096}
+    tools = tool_schemas(Hinted())
+    reader = EnvironmentPromptReader(options=options, tokenizer=lambda: tokenizer, template=None, tools=tools, **sizes)
+    (prompt,) = reader.read(Notes())
+    assert ("The others." in tokenizer.decode(prompt.ids)) == (not ignored)
 
 
 def broken(**methods):

@@ -146,10 +146,10 @@ class EnvironmentActor:
     def _formats_of(self, prompt: Prompt) -> ToolTurns | None:
         if not self._environment.tools:
             return None
-        chat = prompt.record
-        assert isinstance(chat, Chat)  # The reader has refused all else.
-        key = json.dumps(chat.settings, default=str)
+        settings = prompt.record.settings if isinstance(prompt.record, Chat) else None
+        key = json.dumps(settings, default=str)
         if key not in self._formats:
+            chat = Chat(prompt.place, [], self._environment.tools, settings=settings)
             self._formats[key] = ToolTurns(self._reader.chat_template, chat)
         return self._formats[key]
 
