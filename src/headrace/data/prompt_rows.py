@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.base.sharing import Sharing
 from headrace.config import Options
 from headrace.data.packing.mixture import held_out
 from headrace.data.packing.sequences import DataReport, PackedBatch, Rows
@@ -81,13 +82,18 @@ def read_prompts(reader: PromptReader) -> tuple[PromptRows, PromptRows | None]:
     return PromptRows(trained, reader, notes), PromptRows([prompts[index] for index in sorted(held)], reader)
 
 
-def with_rl_shape(options: Options, longest_prompt: int) -> Options:
+def with_rl_shape(options: Options, longest_prompt: int, sharing: Sharing | None) -> Options:
     """The options with a sequence length and a batch size. In RL they size a pass, and do not change the result."""
     new_tokens = options.max_new_tokens
+    stem, branch = 0, longest_prompt + new_tokens
+    if sharing:  # Each answer has its own copy of the token that predicts its first, and is aligned.
+        multiple = sharing.multiple
+        stem = (longest_prompt - 1) // multiple * multiple
+        branch = new_tokens + multiple + -new_tokens % multiple
     room = options.seq_len or _LONGEST_TREE[options.device or "cuda"]
-    most_answers = max((room - longest_prompt) // new_tokens, 1)  # in a sequence
+    most_answers = max((room - stem) // branch, 1)  # in a sequence
     trees = -(-options.num_generations // most_answers)  # of a group
-    needed = longest_prompt + -(-options.num_generations // trees) * new_tokens
+    needed = stem + -(-options.num_generations // trees) * branch
     if options.environment:
         needed = max(needed, longest_prompt + _OBSERVATION_TOKENS + new_tokens)
     unit = options.batch_unit

@@ -106,9 +106,10 @@ class PromptReader:
         limits = {"the model's context of": self.context, "--seq-len": seq_len}
         for name, limit in limits.items():
             if limit and len(ids) + self.new_tokens > limit:
+                remedy = "Raise that" if name == "--seq-len" else "Shorten it"
                 raise place.error(
                     f"the prompt has {len(ids):,} tokens, and with {self.new_tokens:,} new ones it would pass {name} "
-                    f"{limit:,}. Shorten it, lower --max-new-tokens, or leave such prompts out with --skip-invalid."
+                    f"{limit:,}. {remedy}, lower --max-new-tokens, or leave such prompts out with --skip-invalid."
                 )
 
     @cached_property

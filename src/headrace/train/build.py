@@ -174,7 +174,9 @@ def open_prompts(
 def _load_prompts(origin: ModelSource, options: Options, display: Display, tools: Tools) -> RunData:
     with display.phase("Tokenising", announce=False):
         rows, eval_rows = open_prompts(origin.source, origin.spec, options, tools)
-    return _shown(None, Shape(with_rl_shape(options, rows.longest_prompt)), rows, eval_rows, display)
+    longest = max(rows.longest_prompt, eval_rows.longest_prompt if eval_rows else 0)
+    shape = Shape(with_rl_shape(options, longest, sharing_of(options, origin.spec)))
+    return _shown(None, shape, rows, eval_rows, display)
 
 
 def _shown(dataset: Blend | None, shape: Shape, rows: Rows, eval_rows: Rows | None, display: Display) -> RunData:

@@ -22,7 +22,7 @@ from headrace.errors import UserError
 from headrace.train.callbacks import Callbacks
 from headrace.train.finite_checks import check_learnt, check_trained
 from headrace.train.logs.display import Display, describe_scores
-from headrace.train.logs.metrics import INITIAL, describe_divergence
+from headrace.train.logs.metrics import INITIAL, REWARD_OF, describe_divergence
 from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
 from headrace.train.lr_schedule import learning_rate
@@ -157,18 +157,17 @@ class Trainer:
         `show` and `send` get each step's metrics, and `send` also those that callbacks log.
         """
         try:
-            stop_signal = self._run(request, show, send)
+            return self._run(request, show, send)
         except RolloutError as error:  # All ranks raise it, with the weights of the last finished step.
             if not self.finished:
                 raise
+            if self._log:
+                self._log.end()
             if self._last_save < self.finished:
                 self._save(only_as_best=False)
             self._saver.wait()
             saved = f"Step {self.finished} is saved, so --resume goes on from there."
             raise RolloutError(f"{error} {saved}") from error.__cause__
-        if self._log:
-            self._log.end()
-        return stop_signal
 
     def _run(self, request: StopRequest, show: MetricsSink, send: MetricsSink) -> int:
         options = self.config.options
@@ -201,6 +200,8 @@ class Trainer:
                 break
             if pauses:
                 self._step_began = Timestamp(self.config.device)
+        if self._log:
+            self._log.end()
         return stop_signal
 
     def _finish_step(self, show: MetricsSink, send: MetricsSink, evaluates: bool) -> None:
@@ -210,6 +211,7 @@ class Trainer:
         seconds = metrics.end.since(self._step_began)
         since_start = metrics.end.since(self._run_began)
         record = self._measure(metrics, seconds, since_start)
+        self._warn_of_other_rewards(record)
         self.last_record = record
         self._step_began = metrics.end
         if self.finished == 1:
@@ -244,6 +246,15 @@ class Trainer:
         if self._log and details:
             self._log.add_evaluation(details)
         return scores
+
+    def _warn_of_other_rewards(self, record: Mapping[str, Any]) -> None:
+        """A resume is given its reward functions anew, so one may have been forgotten."""
+        before, now = (
+            ", ".join(sorted(name.removeprefix(REWARD_OF) for name in each if name.startswith(REWARD_OF)))
+            for each in (self.last_record, record)
+        )
+        if before and now and before != now:
+            self.display.warn(f"The rewards were {before}, and from step {self.finished} on they are {now}.")
 
     def _warn_of_divergence(self) -> None:
         steps = range(self.finished - len(self._losses) + 1, self.finished + 1)

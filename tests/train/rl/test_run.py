@@ -7,8 +7,12 @@ import signal
 import pytest
 
 import headrace
+from headrace.base.sharing import Sharing
+from headrace.data.prompt_rows import with_rl_shape
+from headrace.engine.examples import Packed
 from headrace.engine.passes import Passes
 from headrace.errors import UserError
+from headrace.model.families.registry import describe
 from tests.oracle import load_tensors
 from tests.plain_losses import assert_same_bits
 from tests.ranks import on_ranks, python
@@ -33,7 +37,7 @@ def low_ids(completion_ids, trainer_state, **_):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("model"), FAMILIES["qwen3_moe"])
+    return save_model(tmp_path_factory.mktemp("model"), FAMILIES["qwen3_moe"] | {"max_position_embeddings": 128})
 
 
 def test_the_held_out_reward_rises_and_the_best_step_is_exported(model, tmp_path):
@@ -211,6 +215,25 @@ def test_a_resume_refuses_other_columns_and_init_from_goes_on_in_the_order(model
     other = [record | {"number": 0} for record in PROMPTS]
     with pytest.raises(UserError, match="the data differs"):
         headrace.fit(rl_options(model, tmp_path / "first", **changes, resume=True, data=other))
+
+
+@pytest.mark.parametrize("sharing", [None, Sharing(multiple=1), Sharing(multiple=64)], ids=str)
+@pytest.mark.parametrize(("prompt", "new_tokens", "rows"), [(256, 256, 1), (65, 63, 1), (1, 30, 1), (256, 1024, 2)])
+def test_the_default_sequences_hold_a_group_of_the_longest_answers(sharing, prompt, new_tokens, rows):
+    seq_len = with_rl_shape(headrace.Options(max_new_tokens=new_tokens), prompt, sharing).seq_len
+    group = [{"input_ids": [9] * prompt + [x] * new_tokens} for x in range(8)]
+    group = [x | {"labels": [-100] * prompt + x["input_ids"][prompt:]} for x in group]
+    packed = Packed(group, describe(FAMILIES["llama"])[1], seq_len, sharing)
+    assert len(packed.rows) == rows
+    if new_tokens >= 256:  # Short answers may be mostly the room that aligns them.
+        assert packed.rows.take([0]).computed_tokens > seq_len - 128
+
+
+def test_a_resume_takes_held_out_prompts_that_are_the_longest_and_warns_of_other_rewards(model, tmp_path, capsys):
+    changes = {"eval_data": [{"prompt_ids": [1] * 70}], "max_new_tokens": 1, "save_steps": 1, "no_export": True}
+    headrace.fit(rl_options(model, tmp_path, **changes, reward=[low_ids, low_ids], max_steps=1))
+    headrace.fit(rl_options(model, tmp_path, **changes, resume=True, max_steps=2))
+    assert "The rewards were low_ids, low_ids_2, and from step 2 on they are low_ids." in capsys.readouterr().err
 
 
 def test_no_checkpoint_adapter_or_run_folder_makes_code_run(model, tmp_path, capsys):

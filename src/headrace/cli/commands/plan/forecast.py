@@ -128,7 +128,9 @@ def make_forecast(asked: Options, hardware: Hardware | None, display: Display | 
     machine = _machine(options, hardware)
     data = _read_data(origin, plan_request(options, origin.spec, machine), display)
     is_rl = options.objective == "grpo"
-    shape = data.shape if data else Shape(with_rl_shape(options, assumed_prompt(options)) if is_rl else options)
+    shape = data.shape if data else Shape(options)
+    if is_rl and not data:
+        shape = Shape(with_rl_shape(options, assumed_prompt(options), sharing_of(options, origin.spec)))
     request = plan_request(shape.options, origin.spec, machine, forks=bool(data and data.forks))
     model = request.build_model(torch.device("cpu"))
 
