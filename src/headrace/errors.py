@@ -1,4 +1,4 @@
-"""The one exception that reaches the user as a message instead of a traceback."""
+"""The exceptions that reach the user as a message instead of a traceback."""
 
 import unicodedata
 
@@ -10,6 +10,10 @@ class UserError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))  # It may quote a name or a key from someone else's files.
+
+
+class StepDataError(UserError):
+    """A step's data could not be read or made. All ranks raise it, and the weights are sound, so a run saves them."""
 
 
 def printable(text: str, also: tuple[str, ...] = ()) -> str:

@@ -2,13 +2,17 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import yaml
 
+from headrace.data import blend
 from headrace.data.packing.mapped import MappedRows
+from headrace.data.read import megatron
+from headrace.errors import UserError
 from tests.checkpoint.runs import options_for, train_on
 from tests.data.corpora import write_corpus
 from tests.oracle import Oracle
@@ -98,6 +102,24 @@ def test_each_rank_reads_only_its_own_rows_and_counts_those_of_all(folders, tmp_
         [step.get(name, 0) for step in read_metrics(tmp_path / run) for name in names] for run in ("run", "cp1", "cp2")
     )
     assert together == [pytest.approx(alone, rel=1e-4)] * 2
+
+
+def fail_repair_and_resume(world, options, repaired):
+    blend._PROBES, megatron._PROBE = 4, 1  # So the start does not find the id.
+    with pytest.raises(UserError, match=r"has the id 101.* Step \d is saved"):
+        train_on(world, options)
+    if world.rank == 0:
+        write_corpus(Path(options["data"]).with_suffix(""), repaired)
+    world.all_gather_object(None)
+    train_on(world, options | {"resume": True})
+
+
+def test_a_wrong_id_that_one_rank_meets_late_loses_no_step(folders, tmp_path):
+    web = texts([8] * 12)
+    corpus = write_corpus(tmp_path / "web", [*web[:5], [*web[5][:3], VOCAB, *web[5][4:]], *web[6:]])
+    shape = {"seq_len": 8, "global_batch_size": 2, "max_steps": 6, "save_steps": None, "no_export": True}
+    on_ranks(2, fail_repair_and_resume, options_for(folders("qwen3_moe"), tmp_path, data=corpus, **shape), web)
+    assert [step["step"] for step in read_metrics(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
 
 
 def test_preferences_are_mixed_by_shares_with_their_reference_scores(folders, tmp_path):

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.data import IGNORE, PackedBatch, Rows
+from headrace.data import IGNORE, PackedBatch, Rows, padding
 from headrace.engine.state import ParallelContext
+from headrace.errors import StepDataError, UserError
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import token_noise
 from headrace.kernels.forest import Forest, link_tokens
@@ -197,9 +198,16 @@ class Inputs:
 
     def take(self, rows: Rows, indices: np.ndarray) -> LocalBatch:
         """Reads only this rank's sequences of the global batch at `indices`. Collective: the ranks sum their counts."""
-        own = rows.take(indices[self.local])
-        sums = self._world.all_reduce_sum(torch.tensor(_count(own)))
-        return LocalBatch(own, Counts(*(sums // self._cp_size).tolist()))
+        failure = ""
+        try:
+            own = rows.take(indices[self.local])
+        except UserError as error:
+            failure = str(error)
+            own = padding(1, self._seq_len)
+        *sums, failures = self._world.all_reduce_sum(torch.tensor([*_count(own), int(bool(failure))])).tolist()
+        if failures:
+            raise StepDataError(next(filter(None, self._world.all_gather_object(failure))))
+        return LocalBatch(own, Counts(*(total // self._cp_size for total in sums)))
 
     def load(self, batch: StepBatch) -> Counts:
         """Uploads this rank's sequences of the global batch, and the loss weights of all of it."""

@@ -18,7 +18,7 @@ from headrace.checkpoint.write.saver import Saver
 from headrace.data import steps_per_epoch
 from headrace.engine.fused_step import StepMetrics
 from headrace.engine.runner import Timestamp
-from headrace.errors import UserError
+from headrace.errors import StepDataError, UserError
 from headrace.train.callbacks import Callbacks
 from headrace.train.finite_checks import check_learnt, check_trained
 from headrace.train.logs.display import Display, describe_scores
@@ -27,7 +27,6 @@ from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
 from headrace.train.lr_schedule import learning_rate
 from headrace.train.resume import ResumePoint
-from headrace.train.rl.user_code import RolloutError
 from headrace.train.run_config import RunConfig, RunData
 from headrace.train.signals import StopRequest
 from headrace.train.steps import Steps
@@ -158,7 +157,7 @@ class Trainer:
         """
         try:
             return self._run(request, show, send)
-        except RolloutError as error:  # All ranks raise it, with the weights of the last finished step.
+        except StepDataError as error:
             if not self.finished:
                 raise
             if self._log:
@@ -167,7 +166,7 @@ class Trainer:
                 self._save(only_as_best=False)
             self._saver.wait()
             saved = f"Step {self.finished} is saved, so --resume goes on from there."
-            raise RolloutError(f"{error} {saved}") from error.__cause__
+            raise type(error)(f"{error} {saved}") from error.__cause__
 
     def _run(self, request: StopRequest, show: MetricsSink, send: MetricsSink) -> int:
         options = self.config.options
@@ -180,7 +179,12 @@ class Trainer:
         stop_signal = 0
         ends = False  # at a callback's request
         for step in range(self.finished + 1, self.steps + 1):
-            self._stepper.submit(step, self._indices(step), learning_rate(options, step, self.steps))
+            try:
+                self._stepper.submit(step, self._indices(step), learning_rate(options, step, self.steps))
+            except StepDataError:
+                if self.finished < step - 1:  # A GPU still has the step before.
+                    self._finish_step(show, send, evaluates=False)
+                raise
             self._saver.check()
             stop_signal = self.config.world.all_reduce_max(request.signal)
             saves = bool(stop_signal) or bool(options.save_steps and self._is_due(step, options.save_steps))
@@ -219,7 +223,7 @@ class Trainer:
         failure = None
         try:
             record |= self._evaluate() if evaluates else {}
-        except RolloutError as error:  # The step is finished all the same.
+        except StepDataError as error:  # The step is finished all the same.
             failure = error
         if self.config.options.keep_best:
             self._best.consider(record)

@@ -15,13 +15,13 @@ from typing import Any, Self, TypeVar
 
 import xxhash
 
-from headrace.errors import UserError, one_line
+from headrace.errors import StepDataError, UserError, one_line
 
 _Result = TypeVar("_Result")
 
 
-class RolloutError(UserError):
-    """A failure of a reward, an environment or a server. The weights are sound, so the run is saved before it ends."""
+class RolloutError(StepDataError):
+    """A failure of a reward, an environment or a server."""
 
 
 def name_of(code: Any) -> str:
