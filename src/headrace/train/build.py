@@ -237,7 +237,8 @@ def replan(config: RunConfig) -> RunConfig:
     if config.training:  # A save holds the untrained tensors in host memory.
         untrained_bytes = sum(tensor.entry.nbytes for tensor in layout.untrained.values())
     measured = this_machine(config.device, world, world.size, world.local_size)
-    request = replace(request, machine=request.machine.settled(measured, held=untrained_bytes / world.size))
+    held = untrained_bytes / world.size + _reference_bytes(config)
+    request = replace(request, machine=request.machine.settled(measured, held))
     if weights is config.weights and config.strategy.fits(request.room):
         return config
     strategy = _search(request, config.shape)
@@ -395,6 +396,14 @@ def _source_weights(origin: ModelSource, request: PlanRequest, device: torch.dev
 def _needs_stored_formats(origin: ModelSource, request: PlanRequest) -> bool:
     """True until a quantised model's files have been read: only its tensors say which of them are quantised."""
     return not origin.source.bare and request.stored_formats is None and bool(announced_formats(request.spec))
+
+
+def _reference_bytes(config: RunConfig) -> int:
+    """The host memory in which a rank keeps the reference policy of --kl-coef."""
+    if not (config.training and config.options.kl_coef):
+        return 0
+    graph = config.strategy.model_graph
+    return sum(config.mesh.share(graph.weights[name], 0).size for name in graph.trained) * config.dtype.itemsize
 
 
 def _search(request: PlanRequest, shape: Shape) -> Strategy:

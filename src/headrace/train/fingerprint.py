@@ -20,7 +20,7 @@ HAS_ENVIRONMENT = "has_environment"
 def fingerprint_of(config: RunConfig, weights_hash: str | None, data: RunData | None = None) -> dict[str, Any]:
     """The fingerprint is published with the model, so it holds no path. A `Session` has no `data`."""
     options = config.options
-    run = {
+    run: dict[str, Any] = {
         "options": {name: getattr(options, name) for name in options_that_are(FIXED)},
         "kept": {name: getattr(options, name) for name in options_that_are(KEPT)},
         "template_date": options.template_date,

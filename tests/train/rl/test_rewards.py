@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -99,6 +100,10 @@ def test_equal_and_missing_rewards_have_no_advantage():
     assert group_advantages([1, 3], scales=True) == pytest.approx([-1 / (2**0.5 + 1e-4), 1 / (2**0.5 + 1e-4)])
 
 
+async def exits_later(line):
+    sys.exit(3)
+
+
 async def raises_later(line):
     return [1 / (number - 2) for number in line]
 
@@ -110,6 +115,8 @@ async def raises_later(line):
             lambda line: [1 / (x - 3) for x in line],
             r"raised ZeroDivisionError.*test_rewards.py.*'a3' to p.jsonl, line 3",
         ),
+        (lambda line: sys.exit(0), "raised SystemExit: 0"),
+        (exits_later, r"it called exit\(3\)"),
         (raises_later, r"`raises_later` raised ZeroDivisionError.*'a2' to p.jsonl, line 2"),
         (lambda line: [1 / (len(line) - 4)] * len(line), "on 4 answers, of which the first is the answer 'a1'"),
         (lambda line: [math.nan if x == 2 else 0 for x in line], "gave nan for the answer 'a2' to p.jsonl, line 2"),

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,6 +48,14 @@ def _describe(rollout: Rollout) -> str:
     text = repr(rollout.completion)
     quote = text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
     return f"the answer {quote} to {rollout.record.place}"
+
+
+async def _without_exit(result: Awaitable[Any]) -> Any:
+    """The result. A `SystemExit` would end the event loop, and the run would wait for ever."""
+    try:
+        return await result
+    except SystemExit as error:
+        raise RuntimeError(f"it called exit({error.code!r})") from error
 
 
 def checked_reward(name: str, value: Any, rollout: Rollout) -> float | None:
@@ -133,9 +141,9 @@ class Rewards:
         try:
             result = reward.call(arguments)
             if inspect.isawaitable(result):
-                return self._code.start(result)
+                return self._code.start(_without_exit(result))
             future.set_result(list(result) if inspect.isgenerator(result) else result)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # An answer that a reward runs as code may call `exit`.
             future.set_exception(error)
         return future
 
