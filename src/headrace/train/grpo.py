@@ -36,7 +36,7 @@ from headrace.train.logs.display import Display
 from headrace.train.rl.answers import best_and_worst
 from headrace.train.rl.environments.actor import Environment, EnvironmentActor
 from headrace.train.rl.reference import ReferencePolicy
-from headrace.train.rl.rewards import Rewards
+from headrace.train.rl.rewards import Rewards, TrainerState
 from headrace.train.rl.rollouts import Actor, BuiltInSource, Rollout, SingleTurn, TurnSource, share_out
 from headrace.train.rl.servers.apis import Api, connect
 from headrace.train.rl.servers.handoff import Handoff
@@ -248,9 +248,7 @@ class GrpoSteps:
         reward_seconds = max(theirs.reward_seconds for theirs in everyone)
         return _Scored(groups, all_logged, max(time.perf_counter() - began - reward_seconds, 0), reward_seconds)
 
-    def _trainer_state(self, finished: int) -> Any:
-        from transformers import TrainerState  # It is slow to import.
-
+    def _trainer_state(self, finished: int) -> TrainerState:
         world = self._config.world
         per_epoch = steps_per_epoch(len(self._data.rows), self._config.options.prompts_per_step)
         return TrainerState(

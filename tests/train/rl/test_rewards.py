@@ -58,7 +58,7 @@ def test_text_gives_strings_and_messages_give_messages_beside_the_columns(model,
 
     def reward(prompts, completions, completion_ids, trainer_state, log_metric, log_extra, **columns):
         calls.append((prompts, completions, completion_ids, columns))
-        assert (trainer_state.global_step, trainer_state.max_steps) == (0, 1)
+        assert (trainer_state.global_step, trainer_state.max_steps, trainer_state.log_history) == (0, 1, [])
         log_metric("own", 1)
         log_metric("own", 2)
         log_extra("level", columns["level"])

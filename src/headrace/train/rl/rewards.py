@@ -21,6 +21,26 @@ _BUILT_IN = ("prompts", "completions", "completion_ids", "trainer_state", "log_m
 _LONGEST_QUOTE = 200  # characters
 
 
+@dataclass(kw_only=True)
+class TrainerState:
+    """The progress of a run, with the attributes of transformers' `TrainerState`."""
+
+    global_step: int  # the steps that are finished
+    max_steps: int
+    epoch: float
+    num_train_epochs: int
+    is_local_process_zero: bool
+    is_world_process_zero: bool
+
+    def __getattr__(self, name: str) -> Any:
+        """Any other attribute has its default. Importing that class takes seconds, so it waits until here."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        import transformers
+
+        return getattr(transformers.TrainerState(), name)
+
+
 @dataclass(frozen=True)
 class Reward:
     """A reward function, with the name of its metric."""
@@ -98,7 +118,7 @@ class Rewards:
                         f"Choose from {', '.join(known)}."
                     )
 
-    def score(self, rollouts: Sequence[Rollout], trainer_state: Any) -> dict[str, list[float]]:
+    def score(self, rollouts: Sequence[Rollout], trainer_state: TrainerState) -> dict[str, list[float]]:
         """Gives the rollouts their rewards, and returns the values that the functions have logged, by metric."""
         logged: dict[str, list[float]] = defaultdict(list)
 
