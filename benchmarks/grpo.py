@@ -83,7 +83,7 @@ def new_tokens_per_s(job: Job, steps: int, folder: Path, set_up: str | None = No
     if set_up:
         _theirs(options, job, prompts, mean_id, set_up)
     else:
-        fit(replace(options, data=[{"prompt_ids": prompt} for prompt in prompts], reward=[mean_id]))
+        fit(replace(options, data=[{"prompt_ids": prompt} for prompt in prompts], reward=(mean_id,)))
     assert len(times) == _UNTIMED + steps
     return sum(tokens[_UNTIMED:]) / (times[-1] - times[_UNTIMED - 1])
 

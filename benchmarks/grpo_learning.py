@@ -66,7 +66,7 @@ def held_out_reward(folder: str, records: list[dict[str, Any]]) -> str:
 
 def _ours(options: Options, records: list[dict[str, Any]], reward: Reward) -> str:
     with contextlib.redirect_stdout(io.StringIO()):
-        return str(fit(replace(options, data=records, reward=[reward])).model)
+        return str(fit(replace(options, data=records, reward=(reward,))).model)
 
 
 def _theirs(options: Options, records: list[dict[str, Any]], reward: Reward) -> str:

@@ -28,7 +28,9 @@ def _adapters(options: Options, on_experts: bool) -> Any:
     lora = run_config.model.lora
     assert lora is not None
     settings: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha, **adapter_targets(run_config)}
-    return peft.LoraConfig(**settings | ({} if on_experts else {"target_parameters": None}))
+    if not on_experts:
+        del settings["target_parameters"]
+    return peft.LoraConfig(**settings)
 
 
 def train_grpo(

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -97,8 +98,10 @@ def test_data_and_plan_show_the_prompts_and_run_no_reward(model, tmp_path, capsy
     assert "step of 2 x 8 answers" in output("plan")
 
 
-def test_a_run_that_could_train_and_not_sample_does_not_fit(tmp_path):
+def test_a_run_that_could_train_and_not_sample_fits_only_with_a_server(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(json.loads(QWEN3.read_text()) | {"num_hidden_layers": 6}))
     settings = {"data": None, "device": None, "dtype": None, "lora_rank": 8, "gpu_memory": "8GiB"}
     options = rl_options(tmp_path / "config.json", tmp_path, **settings)
     assert re.match("Sampling does not fit.*nvfp4", make_forecast(options, load_hardware("h100")).obstacle)
+    served = make_forecast(replace(options, sampler_url="https://server.invalid"), load_hardware("h100"))
+    assert served.obstacle is None and served.step_seconds == served.rl.training_s

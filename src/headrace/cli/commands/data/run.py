@@ -87,6 +87,8 @@ def _run_on_prompts(options: Options, source: Source, spec: Spec, as_json: bool)
         *show_quantiles({"Tokens in a prompt": [len(prompt.ids) for prompt in rows.prompts]}),
         *_summarize(options, rows, held_out),
     ]
+    if options.environment:
+        lines.append("The environment was not imported. A run adds its tools, and any text of its `reset`.")
     write_lines(sys.stdout, lines)
 
 

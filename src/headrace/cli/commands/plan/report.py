@@ -96,6 +96,8 @@ def _rl_tables(forecast: Forecast, step: RlStep, summary: _Summary) -> list[str]
         "KV cache": [format_size(step.cache_bytes)],
         "state parked on the host": [format_size(step.parked_bytes)],
     }
+    if options.sampler_url:
+        return [_table("Simulated speed, without the server's time", [], rows)]
     return [_table("Simulated speed", [], rows), _table("While sampling, per GPU", [], sampler)]
 
 
@@ -141,6 +143,8 @@ def _caveats(forecast: Forecast, summary: _Summary) -> str:
         prompts = f"{forecast.rl.prompt_tokens:,} tokens{'' if forecast.data else ' (give --data for your own)'}"
         lines.append(f"Each prompt has {prompts}, and each answer {options.max_new_tokens:,}. Every group is trained.")
         lines.append("Sampling counts only the bytes that decoding reads. Rewards, tools and scoring are left out.")
+    if options.environment:
+        lines.append("The environment was not imported, so its tools' descriptions and its later turns are left out.")
     if not options.seq_len:
         lines.append(f"It assumes rows of {options.sequence_length:,} tokens. Give --data, or --seq-len.")
     if summary["simulated"]["steps"]:

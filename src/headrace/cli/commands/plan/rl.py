@@ -1,7 +1,7 @@
 """The forecast of an RL step: whether its sampler fits beside training, and the time of its phases."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,16 +21,19 @@ _ASSUMED_PROMPT = 256  # tokens
 
 @dataclass(frozen=True, kw_only=True)
 class RlStep:
-    """A step whose prompts and answers all have their longest length. Sizes are of one rank."""
+    """A step whose prompts and answers all have their longest length. Sizes are of one rank.
+
+    The defaults are those of a run that samples on a server.
+    """
 
     prompt_tokens: int
     new_tokens: int  # of all answers
-    answers_at_once: int
-    weight_bytes: int
-    cache_bytes: int
-    parked_bytes: int
-    sampling_s: float
-    switching_s: float
+    answers_at_once: int = 0
+    weight_bytes: int = 0
+    cache_bytes: int = 0
+    parked_bytes: int = 0
+    sampling_s: float = 0
+    switching_s: float = 0
     passes: int
     training_s: float
 
@@ -85,6 +88,11 @@ def forecast_step(
 ) -> RlStep:
     """The step of an RL run whose training fits. Raises the run's own error if its sampler does not."""
     options = request.options
+    passes = _passes(request, prompt_tokens)
+    new_tokens = options.prompts_per_step * options.num_generations * options.max_new_tokens
+    step = RlStep(prompt_tokens=prompt_tokens, new_tokens=new_tokens, passes=passes, training_s=passes * pass_seconds)
+    if options.sampler_url:
+        return step
     params = SamplingParams(max_new_tokens=options.max_new_tokens, temperature=options.temperature)
     prompts = math.ceil(options.prompts_per_step / request.mesh.ranks)
     share = [Request([0] * prompt_tokens, index, range(options.num_generations), params) for index in range(prompts)]
@@ -93,16 +101,12 @@ def forecast_step(
     turn = estimate_turn(request, strategy, workload.demand)
     assert turn is not None
     shape = workload.shape_within([extent.size for extent in turn.cache])
-    passes = _passes(request, prompt_tokens)
-    return RlStep(
-        prompt_tokens=prompt_tokens,
-        new_tokens=options.prompts_per_step * options.num_generations * options.max_new_tokens,
+    return replace(
+        step,
         answers_at_once=shape.slots,
         weight_bytes=resident_bytes(strategy),
         cache_bytes=sum(extent.size for extent in turn.cache),
         parked_bytes=turn.parked,
         sampling_s=_sampling_seconds(request, model, workload, shape.slots, prompt_tokens),
         switching_s=_switching_seconds(request, strategy, turn),
-        passes=passes,
-        training_s=passes * pass_seconds,
     )

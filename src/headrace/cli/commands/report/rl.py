@@ -17,6 +17,7 @@ _CHARTS = {
     "Tokens in an answer": {"completion_length": "mean", "max_completion_length": "longest"},
     "Share of cut answers": {"cut_share": "training", "eval_cut_share": "eval"},
     "Share of groups with a signal": {"signal_share": "training", "eval_signal_share": "eval"},
+    "Turns and tool calls in a rollout": {"turns": "turns", "tool_calls": "calls", "tool_errors": "errors"},
     "KL between sampler and trainer": {"sampler_kl": ""},
     "KL to the starting model": {"kl": ""},
     "Share of clipped tokens": {"clipped_share": ""},
