@@ -9,6 +9,7 @@ output_dir: runs/gsm8k-grpo
 objective: grpo
 reward: examples/gsm8k_reward.py:correct
 lora_rank: 8
+learning_rate: 5e-5  # The default was chosen on short runs, and an epoch here has over 900 steps.
 eval_split: 0.02
 eval_steps: 50
 keep_best: true

@@ -4,9 +4,8 @@ import math
 
 from headrace.config import Options
 
-_RATES = 1e-5, 3e-4  # without LoRA and with it. docs/training.md has the measurements.
+_RATES = 1e-5, 3e-4  # without LoRA and with it. docs/training.md and docs/rl.md have the measurements.
 _DPO_RATES = 1e-6, 3e-5
-_GRPO_RATES = 1e-5, 3e-4
 _PRETRAINING_RATE = 3e-4  # for random weights
 
 
@@ -15,7 +14,7 @@ def peak_rate(options: Options, random_weights: bool = False) -> float:
         return options.learning_rate
     if random_weights:
         return _PRETRAINING_RATE
-    rate, with_lora = {"dpo": _DPO_RATES, "grpo": _GRPO_RATES}.get(options.objective, _RATES)
+    rate, with_lora = _DPO_RATES if options.objective == "dpo" else _RATES
     return with_lora if options.adapts else rate
 
 
