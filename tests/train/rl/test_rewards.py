@@ -104,6 +104,16 @@ async def exits_later(line):
     sys.exit(3)
 
 
+async def cancelled_later(line):
+    task = asyncio.ensure_future(asyncio.Event().wait())
+    task.cancel()
+    await task
+
+
+def times_out(line):
+    raise type("TimedOut", (BaseException,), {})
+
+
 async def raises_later(line):
     return [1 / (number - 2) for number in line]
 
@@ -117,6 +127,9 @@ async def raises_later(line):
         ),
         (lambda line: sys.exit(0), "raised SystemExit: 0"),
         (exits_later, r"it called exit\(3\)"),
+        (cancelled_later, "a task that was cancelled"),
+        (times_out, "`times_out` raised TimedOut"),
+        (lambda completions: map(float, completions), "raised ValueError.*'a1' to p.jsonl, line 1"),
         (raises_later, r"`raises_later` raised ZeroDivisionError.*'a2' to p.jsonl, line 2"),
         (lambda line: [1 / (len(line) - 4)] * len(line), "on 4 answers, of which the first is the answer 'a1'"),
         (lambda line: [math.nan if x == 2 else 0 for x in line], "gave nan for the answer 'a2' to p.jsonl, line 2"),

@@ -1,10 +1,11 @@
 """Reward functions, which are called as TRL's `GRPOTrainer` calls them."""
 
+import asyncio
 import copy
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -70,12 +71,19 @@ def _describe(rollout: Rollout) -> str:
     return f"the answer {quote} to {rollout.record.place}"
 
 
-async def _without_exit(result: Awaitable[Any]) -> Any:
-    """The result. A `SystemExit` would end the event loop, and the run would wait for ever."""
+def _drained(result: Any) -> Any:
+    """The result, in which a generator or a `map` has done its work."""
+    return list(result) if isinstance(result, Iterator) else result
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    """The result. An exit would end the event loop, and a cancellation would pass for the run's own."""
     try:
-        return await result
+        return _drained(await result)
     except SystemExit as error:
         raise RuntimeError(f"it called exit({error.code!r})") from error
+    except asyncio.CancelledError as error:
+        raise RuntimeError("it awaited a task that was cancelled") from error
 
 
 def checked_reward(name: str, value: Any, rollout: Rollout) -> float | None:
@@ -161,9 +169,11 @@ class Rewards:
         try:
             result = reward.call(arguments)
             if inspect.isawaitable(result):
-                return self._code.start(_without_exit(result))
-            future.set_result(list(result) if inspect.isgenerator(result) else result)
-        except (Exception, SystemExit) as error:  # An answer that a reward runs as code may call `exit`.
+                return self._code.start(_awaited(result))
+            future.set_result(_drained(result))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # An answer that is run as code may exit, and some time-outs are no `Exception`.
             future.set_exception(error)
         return future
 
