@@ -94,6 +94,16 @@ def test_rewards_are_weighted_and_summed_where_they_apply_and_async_ones_run_sid
     assert [rollout.reward for rollout in rollouts] == [20, 20, -1, None]
 
 
+def test_no_reward_takes_the_name_of_another():
+    def judge(line):
+        return [1] * 4
+
+    def judge_2(line):
+        return [10] * 4
+
+    assert scored(judge, judge, judge_2)[0].reward == scored(judge_2, judge, judge)[0].reward == 12
+
+
 def test_equal_and_missing_rewards_have_no_advantage():
     assert group_advantages([0.1, 0.1, None, 0.1], scales=True) == [0, 0, 0, 0]
     assert group_advantages([1, None, 3], scales=False) == [-1, 0, 1]

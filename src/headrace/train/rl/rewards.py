@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
@@ -107,12 +108,16 @@ class Rewards:
         self._columns: list[str] = []
         self.rewards: list[Reward] = []
         weights = options.reward_weights or [1.0] * len(options.reward)
-        names: list[str] = []
         for entry, weight in zip(options.reward, weights, strict=True):
             function = code.load("--reward", entry)
             name = entry.rpartition(":")[2] if isinstance(entry, str) else name_of(function)
-            names.append(name)
-            self.rewards.append(Reward(f"{name}_{names.count(name)}" if name in names[:-1] else name, function, weight))
+            self.rewards.append(Reward(self._free_name(name), function, weight))
+
+    def _free_name(self, name: str) -> str:
+        """The name, with a number if it is taken. A rollout keeps one value under each."""
+        taken = {reward.name for reward in self.rewards}
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        return next(x for x in itertools.chain([name], numbered) if x not in taken)
 
     def take_columns(self, prompts: Sequence[Prompt], has_environments: bool = False) -> None:
         """Notes the data's columns, and refuses a function that needs another. A record that lacks one gives None."""
