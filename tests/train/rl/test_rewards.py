@@ -16,7 +16,7 @@ from headrace.errors import UserError
 from headrace.train.rl.losses import group_advantages
 from headrace.train.rl.rewards import Rewards
 from headrace.train.rl.rollouts import Rollout
-from headrace.train.rl.user_code import UserCode
+from headrace.train.rl.user_code import UserCode, spelled
 from tests.data.tiny import PLAIN, VOCAB_SIZE, tiny_tokenizer
 from tests.oracle import load_tensors
 from tests.plain_losses import assert_same_bits
@@ -184,3 +184,12 @@ def test_a_file_is_run_once_and_imports_its_neighbours_and_a_module_may_be_in_th
     monkeypatch.chdir(tmp_path)
     rollouts = scored("code/file.py:first", "code/file.py:second", "rl_module:third")
     assert rollouts[1].rewards == {"first": 2, "second": 1, "third": 10}
+
+
+def test_a_run_file_names_no_other_function_than_the_one_that_was_given():
+    wrapper = functools.wraps(low_ids)(lambda **columns: low_ids(**columns))
+    with UserCode() as code:
+        assert code.load("--reward", spelled(low_ids)) is low_ids
+        for function in (wrapper, functools.partial(low_ids, scale=2), lambda: None):
+            with pytest.raises(UserError, match="an object that was given in Python"):
+                code.load("--reward", spelled(function))

@@ -32,9 +32,12 @@ def name_of(code: Any) -> str:
 
 
 def spelled(code: Any) -> str:
-    """The code as run.yaml names it, from any working folder."""
+    """The code as run.yaml names it, from any working folder. An object that no import gives is in angle brackets."""
     if not isinstance(code, str):
-        return f"{getattr(code, '__module__', None)}:{name_of(code)}"
+        module = str(getattr(code, "__module__", None))
+        name = name_of(code)
+        is_importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is code
+        return f"{module}:{name}" if is_importable else f"<{name.strip('<>')}>"
     where, _, name = code.rpartition(":")
     return f"{Path(where).expanduser().absolute()}:{name}" if where.endswith(".py") else code
 
@@ -94,6 +97,8 @@ class UserCode:
         """The object that FILE.py:NAME or MODULE:NAME names. Python callers may give the object itself."""
         if not isinstance(code, str):
             return code
+        if code.startswith("<"):
+            raise UserError(f"{code} stands for an object that was given in Python. Give {option} FILE.py:NAME.")
         where, _, name = code.rpartition(":")
         if not (where and name):
             raise UserError(f"{option} cannot be {code!r}. Give FILE.py:NAME or MODULE:NAME.")
