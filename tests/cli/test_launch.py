@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from headrace.cli.commands.plan.forecast import make_forecast
+from headrace.cli.launch import start_rank
 from headrace.config import Options, load_options
 from headrace.errors import UserError
 from headrace.train.build import build_config
@@ -120,6 +121,16 @@ def test_nproc_chooses_and_prints_a_placement_and_trains_as_one_rank(start, run_
     fastest = make_forecast(load_options(run_file, {"nproc": 2}), None).strategy.mesh
     assert placement.endswith(fastest.flags if device == "cuda" else "--gtp 2 --ep 1 --egtp 2")
     assert_as_on_one_rank(run_file)
+
+
+def test_a_rank_imports_from_the_current_folder_only_if_the_launcher_does(tmp_path, monkeypatch):
+    (tmp_path / "colorsys.py").write_text("raise SystemExit(7)")
+    monkeypatch.chdir(tmp_path)
+    for path, status in (([], 0), ([str(tmp_path)], 7)):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "path", path)
+            rank = start_rank(["-c", "import colorsys"], dict(os.environ), os.getpid)
+        assert rank.wait() == status
 
 
 def test_eval_spans_its_ranks(fork, run_file, capsys):

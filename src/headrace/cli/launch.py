@@ -69,8 +69,10 @@ def _starting() -> Iterator[Callable[[], None]]:
 
 def start_rank(arguments: list[str], environment: dict[str, str], prepare: Callable[[], None]) -> _Rank:
     """Starts `python ARGUMENTS` as a rank, which first calls `prepare`."""
+    # The current folder may be a model's, so a rank imports from there only if this process does.
+    python = [sys.executable] if {"", os.getcwd()}.intersection(sys.path) else [sys.executable, "-P"]
     # In a session of its own, a rank gets the terminal's signals only through this process.
-    return subprocess.Popen([sys.executable, *arguments], env=environment, start_new_session=True, preexec_fn=prepare)
+    return subprocess.Popen([*python, *arguments], env=environment, start_new_session=True, preexec_fn=prepare)
 
 
 def _signal_groups(processes: list[_Rank], number: int) -> None:

@@ -193,3 +193,14 @@ def test_a_run_file_names_no_other_function_than_the_one_that_was_given():
         for function in (wrapper, functools.partial(low_ids, scale=2), lambda: None):
             with pytest.raises(UserError, match="an object that was given in Python"):
                 code.load("--reward", spelled(function))
+
+
+def test_no_file_in_the_current_folder_stands_in_for_an_installed_module(tmp_path, monkeypatch):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/rl_installed.py").write_text("from rl_needed import reward")
+    (tmp_path / "site/rl_needed.py").write_text("def reward(line):\n    return line")
+    for name in ("rl_installed.py", "rl_needed.py"):
+        (tmp_path / name).write_text("raise AssertionError")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.chdir(tmp_path)
+    assert scored("rl_installed:reward")[1].reward == 2

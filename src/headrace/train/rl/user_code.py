@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar
@@ -114,7 +114,9 @@ class UserCode:
 
     def _import(self, where: str) -> ModuleType:
         if not where.endswith(".py"):
-            with _importing_from(Path.cwd()):
+            # The current folder may be a model's, whose files must not stand in for what is installed.
+            is_installed = importlib.util.find_spec(where.partition(".")[0]) is not None
+            with nullcontext() if is_installed else _importing_from(Path.cwd()):
                 return importlib.import_module(where)
         path = Path(where).expanduser().resolve()
         if path not in self._files:
