@@ -252,15 +252,17 @@ class Trainer:
         return scores
 
     def _warn_of_other_rewards(self, record: Mapping[str, Any]) -> None:
-        """A resume is given its reward functions anew, so one may have been forgotten."""
+        """A resume is given its reward functions anew, so one may be forgotten, or stand at another's weight."""
         before, now = (
-            ", ".join(sorted(name.removeprefix(REWARD_OF) for name in each if name.startswith(REWARD_OF)))
+            ", ".join(name.removeprefix(REWARD_OF) for name in each if name.startswith(REWARD_OF))
             for each in (self.last_record, record)
         )
         if before and now and before != now:
             self.display.warn(f"The rewards were {before}, and from step {self.finished} on they are {now}.")
 
     def _warn_of_divergence(self) -> None:
+        if self.config.options.objective == "grpo":  # Its loss wanders with the advantages, however well it goes.
+            return
         steps = range(self.finished - len(self._losses) + 1, self.finished + 1)
         divergence = describe_divergence(steps, self._losses)
         if divergence:

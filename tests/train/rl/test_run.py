@@ -13,6 +13,7 @@ from headrace.engine.examples import Packed
 from headrace.engine.passes import Passes
 from headrace.errors import UserError
 from headrace.model.families.registry import describe
+from headrace.train.logs.metrics import describe_divergence
 from tests.oracle import load_tensors
 from tests.plain_losses import assert_same_bits
 from tests.ranks import on_ranks, python
@@ -234,6 +235,25 @@ def test_a_resume_takes_held_out_prompts_that_are_the_longest_and_warns_of_other
     headrace.fit(rl_options(model, tmp_path, **changes, reward=[low_ids, low_ids], max_steps=1))
     headrace.fit(rl_options(model, tmp_path, **changes, resume=True, max_steps=2))
     assert "The rewards were low_ids, low_ids_2, and from step 2 on they are low_ids." in capsys.readouterr().err
+
+
+def test_a_resume_warns_of_rewards_that_have_swapped_their_weights(model, tmp_path, capsys):
+    def other(number):
+        return number
+
+    changes = {"max_new_tokens": 1, "save_steps": 1, "no_export": True}
+    headrace.fit(rl_options(model, tmp_path, **changes, reward=[low_ids, other], reward_weights=[1, 2], max_steps=1))
+    headrace.fit(rl_options(model, tmp_path, **changes, reward=[other, low_ids], resume=True, max_steps=2))
+    assert "The rewards were low_ids, other, and from step 2 on they are other, low_ids." in capsys.readouterr().err
+
+
+def test_a_rising_loss_is_no_divergence(model, tmp_path, capsys):
+    def length(completion_ids, trainer_state):
+        return [len(ids) * (-1000) ** trainer_state.global_step for ids in completion_ids]
+
+    headrace.fit(rl_options(model, tmp_path, reward=length, rl_loss="dr_grpo", max_new_tokens=40, max_steps=2))
+    assert describe_divergence([1, 2], [record["loss"] for record in records_of(tmp_path)])
+    assert "diverged" not in capsys.readouterr().err
 
 
 def test_no_checkpoint_adapter_or_run_folder_makes_code_run(model, tmp_path, capsys):
