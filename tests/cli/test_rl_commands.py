@@ -72,6 +72,14 @@ def test_the_report_warns_of_no_signal_and_of_cut_answers(tmp_path):
         assert re.findall(r'class="warning">(.*?):', report(tmp_path)) == expected
 
 
+def test_the_accuracy_that_a_reward_logs_has_its_curves(tmp_path):
+    (tmp_path / "run.yaml").write_text("objective: grpo\n")
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward": 0, "loss": 0, "accuracy": 5, "eval_accuracy": 7}\n')
+    page = report(tmp_path)
+    assert {"accuracy", "eval_accuracy"} < set(re.findall(r'aria-label="(.*?)"', page))
+    assert "700.0%" not in page
+
+
 def test_data_and_plan_show_the_prompts_and_run_no_reward(model, tmp_path, capsys):
     records = [{"prompt": "Why" + "?" * number, "completion": "So."} for number in range(1, 6)]
     (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))

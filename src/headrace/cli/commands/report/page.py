@@ -37,8 +37,8 @@ def _figures(run: RunRecord) -> str:
         ("Median MFU", "mfu", typical, "{:.1%}".format),
         ("Peak GPU memory", "peak_memory", np.max, lambda size: f"{size / 2**30:.1f} GiB"),
     ]
-    if run.is_rl:  # Its loss is near 0 however well it goes.
-        wanted[:1] = [
+    if run.is_rl:  # Its loss is near 0 however well it goes, and any accuracy is a reward's own metric.
+        wanted[:4] = [
             ("Last reward", "reward", last, short),
             ("Last eval reward", "eval_reward", last, short),
             ("Median new tokens/s", "new_tokens_per_s", typical, "{:,.0f}".format),
@@ -89,7 +89,8 @@ def _objective(run: RunRecord) -> list[str]:
 def _logged(run: RunRecord) -> list[str]:
     """A chart for each metric that a callback or a reward has logged."""
     is_ours = is_rl_metric if run.is_rl else is_built_in
-    names = [name for name in run.metrics if not is_ours(name)]
+    of_rewards = {f"eval_{name}" for name in run.metrics if run.is_rl and not is_ours(name)}
+    names = [name for name in run.metrics if name in of_rewards or not is_ours(name)]
     return [chart(run, name, Line("", *run.series(name), dots=True), from_zero=False) for name in names]
 
 
