@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from headrace.data import steps_per_epoch
 from headrace.engine.fused_step import StepMetrics
 from headrace.engine.runner import Timestamp
 from headrace.errors import StepDataError, UserError
+from headrace.train.best_step import BestStep, best_so_far
 from headrace.train.callbacks import Callbacks
 from headrace.train.finite_checks import check_learnt, check_trained
 from headrace.train.logs.display import Display, describe_scores
@@ -35,40 +35,6 @@ MetricsSink = Callable[[Mapping[str, Any]], None]  # It gets each step's metrics
 
 _MAX_CONSECUTIVE_SKIPS = 20
 _DIVERGENCE_CHECK_INTERVAL = 100  # steps
-
-
-@dataclass
-class BestStep:
-    """The step that --keep-best keeps and exports: the first with the lowest eval loss, or the highest eval reward."""
-
-    metric: str
-    step: int | None = None
-    value: float = math.nan
-
-    def consider(self, record: Mapping[str, float]) -> None:
-        """Takes a step's metrics. A value that is not finite never wins."""
-        value = record.get(self.metric, math.nan)
-        is_no_better = value >= self.value if self.metric == "eval_loss" else value <= self.value
-        if math.isfinite(value) and not is_no_better:
-            self.step = int(record["step"])
-            self.value = value
-
-    @property
-    def title(self) -> str:
-        return self.metric.replace("_", " ")
-
-
-def _best_so_far(metric: str, records: list[dict[str, float]], run_folder: Path) -> tuple[BestStep, str | None]:
-    """The best earlier step whose checkpoint is there, with a warning if a better one has been taken away."""
-    present = BestStep(metric)
-    ever = BestStep(metric)
-    for record in records:
-        ever.consider(record)
-        if metric in record and checkpoint_folder(run_folder, int(record["step"])).exists():
-            present.consider(record)
-    best = f"the {'lowest' if metric == 'eval_loss' else 'highest'} {ever.title}"
-    lost = f"checkpoint-{ever.step} had {best} and is gone, so --keep-best chooses among the others."
-    return present, lost if ever.step != present.step else None
 
 
 def _was_not_finite(record: Mapping[str, float]) -> bool:
@@ -130,7 +96,7 @@ class Trainer:
         if start.only_merge:
             self._best = BestStep(metric, start.best_step)
         elif config.options.keep_best:
-            own = _best_so_far(metric, earlier, Path(config.options.output_dir))
+            own = best_so_far(metric, earlier, Path(config.options.output_dir))
             self._best, warning = config.world.all_gather_object(own)[0]
             if warning and self.finished < self.steps:
                 display.warn(warning)
