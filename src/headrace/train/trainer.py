@@ -22,7 +22,7 @@ from headrace.train.best_step import BestStep, best_so_far
 from headrace.train.callbacks import Callbacks
 from headrace.train.finite_checks import check_learnt, check_trained
 from headrace.train.logs.display import Display, describe_scores
-from headrace.train.logs.metrics import INITIAL, REWARD_OF, describe_divergence
+from headrace.train.logs.metrics import INITIAL, REWARD_OF, describe_divergence, is_evaluated
 from headrace.train.logs.run_folder import RunLog, last_record
 from headrace.train.logs.utilization import Utilization
 from headrace.train.lr_schedule import learning_rate
@@ -140,6 +140,8 @@ class Trainer:
             scores = self._evaluate()
             self._initial = {INITIAL + name: value for name, value in scores.items()}
             self.display.say(f"Before training: {describe_scores(scores)}")
+        elif self._lacks_evaluation():
+            self._make_up_evaluation()
         self._run_began = Timestamp(self.config.device)
         self._step_began = self._run_began
         stop_signal = 0
@@ -154,7 +156,7 @@ class Trainer:
             self._saver.check()
             stop_signal = self.config.world.all_reduce_max(request.signal)
             saves = bool(stop_signal) or bool(options.save_steps and self._is_due(step, options.save_steps))
-            evaluates = self._has_eval_rows and self._is_due(step, options.eval_steps or self.steps)
+            evaluates = self._evaluates(step)
             pauses = saves or evaluates or step == self.steps
             in_flight = 1 if self.on_gpu and self._stepper.runs_ahead and not pauses else 0
             while self.finished + in_flight < step:
@@ -209,6 +211,22 @@ class Trainer:
         self._check_progress(metrics)
         if failure:
             raise failure
+
+    def _evaluates(self, step: int) -> bool:
+        return self._has_eval_rows and self._is_due(step, self.config.options.eval_steps or self.steps)
+
+    def _lacks_evaluation(self) -> bool:
+        """True if a reward failed in the evaluation of the step that the run resumes from."""
+        is_resumed_rl = self.config.options.objective == "grpo" and not self._only_merge
+        return is_resumed_rl and self._evaluates(self.finished) and not is_evaluated(self.last_record)
+
+    def _make_up_evaluation(self) -> None:
+        self.last_record = {**self.last_record, **self._evaluate()}
+        self.display.say(f"After step {self.finished}: {describe_scores(self.last_record)}")
+        if self.config.options.keep_best:
+            self._best.consider(self.last_record)
+        if self._log:
+            self._log.replace_last(self.last_record)
 
     def _evaluate(self) -> dict[str, float]:
         with self.display.phase("Evaluating", announce=False) as advance:

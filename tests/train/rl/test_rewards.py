@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import math
 import sys
 
@@ -21,7 +22,7 @@ from tests.data.tiny import PLAIN, VOCAB_SIZE, tiny_tokenizer
 from tests.oracle import load_tensors
 from tests.plain_losses import assert_same_bits
 from tests.tiny import FAMILIES, save_model
-from tests.train.rl.tasks import low_ids, records_of, rl_options
+from tests.train.rl.tasks import low_ids, records_of, rl_options, untimed
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +171,21 @@ def test_a_failure_loses_no_finished_step(model, tmp_path, failing_call):
     resumed = headrace.fit(rl_options(model, tmp_path / "run", **changes, resume=True))
     whole = headrace.fit(rl_options(model, tmp_path / "whole", **changes))
     assert_same_bits(load_tensors(resumed.model), load_tensors(whole.model))
+    assert untimed(tmp_path / "run") == untimed(tmp_path / "whole")
+
+
+def test_the_last_step_can_be_the_best_though_its_evaluation_failed(model, tmp_path):
+    def reward(completion_ids, trainer_state, fails=True):
+        value = math.nan if fails and trainer_state.global_step == 2 else trainer_state.global_step
+        return [value + share for share in low_ids(completion_ids)]
+
+    changes = {"eval_split": 0.3, "eval_steps": 1, "keep_best": True, "max_steps": 2, "max_new_tokens": 2}
+    with pytest.raises(UserError, match="Step 2 is saved"):
+        headrace.fit(rl_options(model, tmp_path, **changes, reward=reward))
+    corrected = functools.partial(reward, fails=False)
+    result = headrace.fit(rl_options(model, tmp_path, **changes, reward=corrected, resume=True))
+    assert result.metrics["eval_reward"] >= 2
+    assert json.loads((result.model / "headrace.json").read_text())["best_step"] == 2
 
 
 def test_a_file_is_run_once_and_imports_its_neighbours_and_a_module_may_be_in_the_current_folder(tmp_path, monkeypatch):

@@ -193,6 +193,12 @@ class RunLog:
         if tokens_per_expert is not None:
             self._append(EXPERTS, self._load.add(record["step"], tokens_per_expert))
 
+    def replace_last(self, record: Mapping[str, Any]) -> None:
+        """Replaces the line of the step that the run resumes from."""
+        self.metrics[self.metrics.rstrip().rfind(b"\n") + 1 :] = (json_line(record) + "\n").encode()
+        with _writing(self.folder):
+            run_files.replace(self._paths[METRICS], bytes(self.metrics))
+
     def add_evaluation(self, record: Mapping[str, Any]) -> None:
         line = (json_line(record) + "\n").encode()
         if self._begun:
