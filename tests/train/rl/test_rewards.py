@@ -220,3 +220,12 @@ def test_no_file_in_the_current_folder_stands_in_for_an_installed_module(tmp_pat
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.chdir(tmp_path)
     assert scored("rl_installed:reward")[1].reward == 2
+
+
+def test_each_module_of_a_package_in_the_current_folder_imports_from_there(tmp_path, monkeypatch):
+    (tmp_path / "rl_package").mkdir()
+    for name in "ab":
+        (tmp_path / f"rl_package/{name}.py").write_text(f"from rl_{name} import reward")
+        (tmp_path / f"rl_{name}.py").write_text("def reward(line):\n    return line")
+    monkeypatch.chdir(tmp_path)
+    assert scored("rl_package.a:reward", "rl_package.b:reward")[0].reward == 2

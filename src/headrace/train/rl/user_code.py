@@ -60,6 +60,12 @@ def _importing_from(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
+def _is_installed(module: str) -> bool:
+    """False if it is not found, or is in a package that was imported from the current folder."""
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    return spec is not None and Path.cwd() not in (Path(x).parent for x in spec.submodule_search_locations or ())
+
+
 def _import_file(path: Path) -> ModuleType:
     """Runs a file as a module, which may import those beside it."""
     name = f"{path.stem}_{xxhash.xxh3_64_hexdigest(bytes(path))}"
@@ -115,8 +121,7 @@ class UserCode:
     def _import(self, where: str) -> ModuleType:
         if not where.endswith(".py"):
             # The current folder may be a model's, whose files must not stand in for what is installed.
-            is_installed = importlib.util.find_spec(where.partition(".")[0]) is not None
-            with nullcontext() if is_installed else _importing_from(Path.cwd()):
+            with nullcontext() if _is_installed(where) else _importing_from(Path.cwd()):
                 return importlib.import_module(where)
         path = Path(where).expanduser().resolve()
         if path not in self._files:
