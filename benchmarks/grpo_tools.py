@@ -32,7 +32,7 @@ BOXES = """red blue green black white brown pink gray gold silver big small old 
 heavy light dark bright cold warm wet dry clean dirty soft hard left right top bottom first last front back"""
 THINGS = "key coin ring pen cup ball book shoe hat map bell rope fork sock lamp nail"
 _HELD_OUT = 12  # boxes
-_ANSWERS = 6  # to each of them
+_ANSWERS = 12  # to each of them
 _CHATS = 72
 _NEW_TOKENS = 48
 
@@ -88,7 +88,7 @@ def held_out_reward(folder: Path, records: list[dict[str, Any]]) -> str:
     answers = answer([record["prompt"] for record in rollouts], _NEW_TOKENS)
     called = {}
     for number, (record, text) in enumerate(zip(rollouts, answers, strict=True)):
-        if call := re.fullmatch(r'<tool_call>\{"name": "open", "arguments": \{"box": "(\w+)"\}\}</tool_call>', text):
+        if call := re.search(r'<tool_call>\{"name": "open", "arguments": \{"box": "(\w+)"\}\}</tool_call>', text):
             result = {"role": "tool", "content": record["thing"] if call[1] == record["box"] else "nothing"}
             called[number] = [*record["prompt"], {"role": "assistant", "content": text}, result]
     last = dict(enumerate(answers)) | dict(zip(called, answer(list(called.values()), 4) if called else [], strict=True))
