@@ -1,5 +1,6 @@
 """Runs with --sampler-url, against a mock server."""
 
+import threading
 from dataclasses import replace
 
 import pytest
@@ -84,6 +85,15 @@ def test_lost_replies_and_a_busy_server_are_retried(options, server, tmp_path):
     seeds = [body["seed"] for body in server.bodies("/v1/completions")]
     assert (len(seeds), len(set(seeds))) == (4 + 2, 4)
     assert records_of(tmp_path / "run")[0]["sampler_kl"] < SAME_WEIGHTS
+
+
+def test_a_server_that_hangs_is_given_up_on(server, monkeypatch):
+    monkeypatch.setattr(client, "_GET_SECONDS", 0.01)
+    release = threading.Event()
+    server.faults = {"/v1/models": [lambda *_: release.wait() and lose()]}
+    with pytest.raises(UserError, match="has not answered /v1/models"):
+        client.Client(server.url).ask("/v1/models")
+    release.set()
 
 
 def choice_with(**changes):

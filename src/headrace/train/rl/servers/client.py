@@ -16,6 +16,7 @@ from headrace.train.rl.user_code import RolloutError
 
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 16)
 _CONNECT_SECONDS = 10
+_GET_SECONDS = 60
 _REPLY_SECONDS = 1800  # An answer may wait in the server's queue behind all the others.
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 _LONGEST_SHOWN = 300
@@ -79,11 +80,16 @@ class Client:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
         with closing(kind(self._parts.netloc, timeout=_CONNECT_SECONDS)) as connection:
             connection.connect()
-            connection.sock.settimeout(_REPLY_SECONDS)
+            seconds = _GET_SECONDS if body is None else _REPLY_SECONDS
+            connection.sock.settimeout(seconds)
             content = None if body is None else json.dumps(body).encode()
             connection.request("GET" if body is None else "POST", self._root + path, content, headers)
-            response = connection.getresponse()
-            return response.status, response.read()
+            try:
+                response = connection.getresponse()
+                return response.status, response.read()
+            except TimeoutError:  # It is not tried again, which would only multiply the wait.
+                cause = f"has not answered {path} in {seconds:,} seconds"
+                raise RolloutError(f"The server at {self.url} {cause}. Check its log.") from None
 
     def _refusal(self, path: str, status: int, reply: bytes) -> ServerError:
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
