@@ -17,6 +17,7 @@ import headrace
 from benchmarks.workloads import WHOLE_MODELS, WORKLOADS
 from headrace import cli
 from headrace.config import Options, flag, load_options
+from headrace.config.checks import check_batch
 from tests.data.corpora import write_corpus
 from tests.data.tiny import INST, PLAIN, VOCAB_SIZE, chat, tiny_tokenizer
 from tests.tiny import FAMILIES, save_model
@@ -50,7 +51,7 @@ def examples(page):
 
 def shrink(options):
     """The same run, but short and on one rank of the CPU."""
-    options.check_batch()
+    check_batch(options)
     if options.objective == "grpo":
         options = dataclasses.replace(options, prompts_per_step=2, num_generations=2, max_new_tokens=4)
     return dataclasses.replace(

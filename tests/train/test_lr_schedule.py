@@ -3,6 +3,7 @@ import torch
 from transformers import get_scheduler
 
 from headrace.config import Options, load_options
+from headrace.config.checks import check_schedule
 from headrace.errors import UserError
 from headrace.train.lr_schedule import learning_rate
 from tests.checkpoint.runs import options_for, train
@@ -39,7 +40,7 @@ def test_a_floor_lifts_the_decay_as_in_transformers_and_leaves_the_warm_up():
 )
 def test_an_option_that_the_schedule_does_not_read_is_refused(given, word):
     with pytest.raises(UserError, match=word):
-        Options(**given).check_schedule()
+        check_schedule(Options(**given))
 
 
 def test_another_schedule_displaces_what_it_does_not_read(tmp_path):

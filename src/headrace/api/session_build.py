@@ -11,6 +11,7 @@ from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.read.resume import verify_files
 from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.config import Options, flag
+from headrace.config.checks import require
 from headrace.data.chat.template import find_template
 from headrace.data.read.files import Place
 from headrace.data.schemas.kinds import Chat
@@ -71,7 +72,7 @@ def read_checkpoint(name: str | os.PathLike[str]) -> Manifest:
 
 def session_config(asked: Options, world: DistContext, checkpoint: Manifest | None) -> RunConfig:
     """The config of a `Session`. LoRA and optimizer options default to the checkpoint's."""
-    asked.require("model")
+    require(asked, "model")
     for name, reason in _REFUSED.items():
         if getattr(asked, name) not in (0, getattr(Options, name)):
             raise UserError(f"A Session cannot have {flag(name)}: {reason}. Leave it out.")

@@ -19,6 +19,7 @@ from headrace.cli.commands.generate.request import GENERATE_OPTIONS, GenerateReq
 from headrace.cli.eval_options import options_to_score
 from headrace.cli.launch import is_launched_rank, launch, needs_launcher
 from headrace.config import Options, load_options
+from headrace.config.checks import check_complete, require
 from headrace.config.parse import DataEntries, LargeCount, flag, value_type
 
 Flags = dict[str, Any]  # a command's parsed arguments, by name
@@ -93,7 +94,7 @@ def _load_as_train_would(flags: Flags) -> Options:
 
 def _train(flags: Flags) -> int:
     options = _load_options(flags)
-    options.check(training=True)
+    check_complete(options, training=True)
     if needs_launcher(options):
         return launch("train", options)
     from headrace.train.run import run_training
@@ -110,7 +111,7 @@ def _eval(flags: Flags) -> int:
     run_file = flags.pop("run_file")
     # A launcher has already chosen what its ranks score.
     options = load_options(run_file, flags) if is_launched_rank() else options_to_score(run_file, flags)
-    options.check(training=False)
+    check_complete(options, training=False)
     if needs_launcher(options):
         return launch("eval", options)
     from headrace.train.evaluate import run_evaluation
@@ -127,7 +128,7 @@ def _data_arguments(parser: ArgumentParser) -> None:
 def _data(flags: Flags) -> int:
     as_json = flags.pop("json")
     options = _load_as_train_would(flags)
-    options.check(training=False)
+    check_complete(options, training=False)
     from headrace.cli.commands.data.run import run_data
 
     run_data(options, as_json)
@@ -147,7 +148,7 @@ def _plan(flags: Flags) -> int:
     timeline = flags.pop("timeline")
     as_json = flags.pop("json")
     options = _load_as_train_would(flags)
-    options.require("model")
+    require(options, "model")
     from headrace.cli.commands.plan.run import run_plan
 
     run_plan(options, hardware, timeline, as_json)

@@ -8,10 +8,9 @@ from headrace.config.options import (
     USUAL_SEQ_LEN,
     Options,
     State,
-    lay_over,
-    load_options,
     options_that_are,
 )
+from headrace.config.overrides import lay_over, load_options
 from headrace.config.parse import flag
 
 __all__ = [

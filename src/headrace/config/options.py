@@ -3,26 +3,13 @@
 import dataclasses
 import datetime
 import enum
-import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import yaml
 
-from headrace.config.parse import (
-    Code,
-    DataEntries,
-    LargeCount,
-    check_bounds,
-    check_url,
-    convert,
-    flag,
-    parse_fields,
-    read_run_file,
-)
+from headrace.config.parse import Code, DataEntries, LargeCount, check_bounds, check_url, convert, flag, parse_fields
 from headrace.errors import UserError
 
 State = Literal["fp32", "bf16", "8bit"]
@@ -41,28 +28,6 @@ class OnResume(enum.Enum):
 
 FIXED, KEPT, FREE = OnResume
 USUAL_SEQ_LEN = 2048
-_MOST_ROWS_ON_A_RANK = 4096  # in a step. Each micro-batch is a part of the plan, and of the graph.
-# Options that say one thing in different ways. Whatever sets one of a group displaces the others.
-_RIVALS = (
-    {"max_steps", "epochs", "token_budget"},
-    {"data_weights", "data_shares"},
-    {"warmup_steps", "warmup_ratio"},
-    {"eval_data", "eval_split"},
-    {"text_field", "prompt_field", "response_field"},
-)
-_OF_AN_OBJECTIVE = {"z_loss_coef": "sft", "dpo_beta": "dpo", "teacher": "distill", "teacher_top_k": "distill"}
-_NOT_IN_RL = {
-    "early_update": "it sums the gradients of several passes",
-    "lora_dropout": "it trains the policy that sampled",
-    "token_budget": "its tokens are not known in advance",
-    "examples_per_row": "its steps are sized by --prompts-per-step",
-    **dict.fromkeys(("aux_loss_coef", "mtp_loss_weight"), "it has no loss beside the policy's"),
-    **dict.fromkeys(("data_weights", "data_shares", "data_samples"), "it takes each prompt once in an epoch"),
-    **dict.fromkeys(("data_fields", "eval_fields"), "it reads all files alike"),
-}
-_OF_SCHEDULES = {"min_lr_ratio": ("cosine", "linear", "wsd"), "decay_ratio": ("wsd",)}
-_ONE_FOR_EACH = dict.fromkeys(("data_weights", "data_shares", "data_samples", "data_fields"), "data")
-_ONE_FOR_EACH |= {"eval_fields": "eval_data"}
 
 
 def _option(group: str, on_resume: OnResume, default: Any, text: str, **bounds: float) -> Any:
@@ -465,86 +430,6 @@ class Options:
         """The rows that a step takes from the data: sequences, or in RL prompts."""
         return self.prompts_per_step if self.objective == "grpo" else self.batch_sequences
 
-    def require(self, *names: str) -> None:
-        missing = [flag(name) for name in names if not getattr(self, name)]
-        if missing:
-            raise UserError(f"Missing {' and '.join(missing)}. Give a flag, or a key in a YAML file.")
-
-    def check(self, training: bool) -> None:
-        """Refuses options that are not enough to train with, or to evaluate with."""
-        has_default_model = training and self.init_from
-        self.require(*([] if has_default_model else ["model"]), "data", *(["output_dir"] if training else []))
-        self.check_lists()
-        if training:
-            self.check_batch()
-
-    def check_objective(self) -> None:
-        """Refuses another objective's options. Not at construction: a resume may take its checkpoint's objective."""
-        of_rl = {x.name: "grpo" for x in dataclasses.fields(self) if x.metadata["group"] == "RL"}
-        for name, objective in (_OF_AN_OBJECTIVE | of_rl).items():
-            if self.objective != objective and getattr(self, name) != getattr(Options, name):
-                raise UserError(f"{flag(name)} is for --objective {objective}. Give that as well, or leave it out.")
-        if self.objective == "distill" and not self.teacher:
-            raise UserError("--objective distill needs a model to learn from. Give it as --teacher.")
-        if self.objective == "dpo" and self.mtp_loss_weight:
-            raise UserError("--mtp-loss-weight would learn the rejected answers too. Leave it out of a DPO run.")
-        for name, reason in _NOT_IN_RL.items():
-            if self.objective == "grpo" and getattr(self, name):
-                raise UserError(f"--objective grpo cannot have {flag(name)}: {reason}. Leave it out.")
-
-    def check_rewards(self) -> None:
-        """Refuses an RL run that has nothing to score its answers with."""
-        if not (self.reward or self.environment):
-            again = " A resume needs it again, since a checkpoint names no code." if self.resume else ""
-            raise UserError(f"--objective grpo needs a reward function. Give it as --reward FILE.py:NAME.{again}")
-        if self.reward_weights and len(self.reward_weights) != len(self.reward):
-            raise UserError(
-                f"--reward-weights has {len(self.reward_weights)} for {len(self.reward)} rewards. Give one for each."
-            )
-        for name in ("max_turns", "tool_timeout"):
-            if not self.environment and getattr(self, name) != getattr(Options, name):
-                raise UserError(f"{flag(name)} is for an --environment. Give that as well, or leave it out.")
-
-    def check_schedule(self) -> None:
-        """Refuses another schedule's options. Not at construction: a resume may take its checkpoint's schedule."""
-        for name, schedules in _OF_SCHEDULES.items():
-            if self.lr_scheduler not in schedules and getattr(self, name) != getattr(Options, name):
-                raise UserError(
-                    f"{flag(name)} shapes the decay of --lr-scheduler {' or '.join(schedules)}, and this run's is "
-                    f"{self.lr_scheduler}. Change the schedule, or leave it out."
-                )
-
-    def check_lists(self) -> None:
-        """Refuses lists that do not match the data. Not at construction: a recipe may leave the data to a flag."""
-        for name, data in _ONE_FOR_EACH.items():
-            given = len(getattr(self, name))
-            entries = len(getattr(self, data))
-            if given and given != entries:
-                raise UserError(
-                    f"{flag(name)} needs one value for each entry of {flag(data)}, and has {given} for {entries}. "
-                    "A folder or a quoted pattern is one entry."
-                )
-
-    def check_batch(self) -> None:
-        """Refuses a global batch that is too large, or that the micro-batches and ranks do not divide."""
-        rows = self.batch_sequences
-        micro = self.micro_batch_size or 1
-        ranks = self.dp_size
-        if rows > _MOST_ROWS_ON_A_RANK * ranks:
-            raise UserError(
-                f"--global-batch-size {rows} counts rows, not tokens, and a rank takes at most "
-                f"{_MOST_ROWS_ON_A_RANK:,} in a step. Give a smaller one, or leave it out."
-            )
-        if rows % (micro * ranks):
-            on_ranks = (
-                f" on each of {ranks} {'groups of --cp ranks' if (self.cp or 1) > 1 else 'ranks'}" if ranks > 1 else ""
-            )
-            smaller = "" if rows % ranks else f", or a micro-batch size such as {math.gcd(rows // ranks, micro)}"
-            raise UserError(
-                f"--micro-batch-size {micro}{on_ranks} does not divide --global-batch-size {rows}. "
-                f"Choose a global batch size such as {rows + -rows % (micro * ranks)}{smaller}."
-            )
-
     @property
     def gpu_memory_bytes(self) -> int | None:
         return _bytes_of(self.gpu_memory)
@@ -560,27 +445,3 @@ class Options:
 
 def options_that_are(on_resume: OnResume) -> list[str]:
     return [field.name for field in dataclasses.fields(Options) if field.metadata["resume"] is on_resume]
-
-
-def lay_over(below: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of `below`, overridden by those of `above`, which also displace their rivals."""
-    displaced = {name for group in _RIVALS if group & above.keys() for name in group}
-    if above.keys() & {"prompt_field", "response_field"}:  # The two halves of a pair are no rivals of each other.
-        displaced -= {"prompt_field", "response_field"}
-    if "eval_split" in above:
-        displaced.add("eval_fields")
-    if "lr_scheduler" in above:
-        displaced |= {name for name, schedules in _OF_SCHEDULES.items() if above["lr_scheduler"] not in schedules}
-    return {name: value for name, value in below.items() if name not in displaced} | dict(above)
-
-
-def load_options(yaml_file: Path | None, flags: Mapping[str, Any]) -> Options:
-    """Options from a YAML file, with flags laid over them."""
-    known = [field.name for field in dataclasses.fields(Options)]
-    values = read_run_file(yaml_file, known) if yaml_file else {}
-    if "model" in flags and values.get("model", flags["model"]) != flags["model"]:
-        values.pop("revision", None)
-    if "nproc" in flags and values.get("nproc", flags["nproc"]) != flags["nproc"]:
-        for name in ("gtp", "ep", "egtp", "cp", "micro_batch_size", "recompute"):  # They were chosen for other ranks.
-            values.pop(name, None)
-    return Options(**lay_over(values, flags))

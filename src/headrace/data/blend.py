@@ -9,6 +9,7 @@ from pathlib import Path
 
 from headrace.base.sharing import Sharing
 from headrace.config import Options
+from headrace.config.checks import check_lists
 from headrace.data.cache.folder import Cache, OnProgress, cache_root
 from headrace.data.load import Data, GetTokenizer
 from headrace.data.packing.joined import JoinedRows, Part
@@ -33,7 +34,7 @@ def open_data(
     sharing: Sharing | None = None,
 ) -> tuple["Blend", "Blend | None"]:
     """--data and --eval-data. A wrong name or a damaged index in either is refused before anything is tokenised."""
-    options.check_lists()
+    check_lists(options)
     trained = mixture_of_data(options)
     held = mixture_of_eval_data(options)
     blend = partial(Blend, options=options, vocab_size=vocab_size, tokenizer=tokenizer, progress=progress)

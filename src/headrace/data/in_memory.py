@@ -11,6 +11,7 @@ from typing import Any
 
 from headrace.base.drafts import scratch_folder
 from headrace.config import Options
+from headrace.config.checks import check_lists
 from headrace.config.in_memory import InMemory
 from headrace.data.cache.folder import cache_root
 from headrace.data.cache.keys import hash_file, key
@@ -25,7 +26,7 @@ _NO_JSON = (TypeError, ValueError, RecursionError)
 
 def store_records(options: Options) -> Options:
     """Writes each in-memory entry of the data to a file, and returns `options` with those paths."""
-    options.check_lists()
+    check_lists(options)
     if not any(isinstance(entry, InMemory) for entry in (*options.data, *options.eval_data)):
         return options
     root = cache_root(options.data_cache) / "records"

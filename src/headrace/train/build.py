@@ -25,6 +25,7 @@ from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.read.load import orient_experts, stored_formats
 from headrace.checkpoint.read.source import Source
 from headrace.config import USUAL_SEQ_LEN, Options
+from headrace.config.checks import check_batch, check_objective, check_schedule
 from headrace.data import Rows
 from headrace.data.blend import Blend, open_data
 from headrace.data.chat.template import find_template
@@ -94,9 +95,9 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
     """
     options = replace(asked, **_machine_options(asked, world), **_absolute_paths(asked))
     if training:
-        options.check_batch()
-        options.check_objective()
-        options.check_schedule()
+        check_batch(options)
+        check_objective(options)
+        check_schedule(options)
     origin = open_model(options, Source(asked.model, asked.tokenizer, asked.revision))
     source = origin.source
     if not source.bare:

@@ -9,6 +9,7 @@ from typing import Any
 from headrace.base.public_types import Evaluation
 from headrace.checkpoint.write.publish import progress_of
 from headrace.config import Options
+from headrace.config.checks import check_complete, check_lists
 from headrace.data.blend import open_data
 from headrace.data.packing.pairs import only_chosen
 from headrace.data.shape import choose_shape
@@ -30,7 +31,7 @@ def _for_scoring(options: Options) -> Options:
     """The options without those that only train, which a run file may have. New adapters add nothing to a model."""
     if options.eval_data:
         options = replace(options, data_weights=(), data_shares=(), data_samples=(), data_fields=())
-        options.check_lists()
+        check_lists(options)
         options = replace(options, data=options.eval_data, data_fields=options.eval_fields)
     return replace(
         options,
@@ -78,7 +79,7 @@ def _check_split(config: RunConfig, run: dict[str, Any]) -> None:
 def run_evaluation(asked: Options) -> Evaluation:
     """Scores the model, and prints the result. Every rank returns the same."""
     options = _for_scoring(asked)
-    options.check(training=False)
+    check_complete(options, training=False)
     run = _run_that_split(options)
     if run:
         options = replace(options, template_date=options.template_date or run["template_date"])

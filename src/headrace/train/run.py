@@ -13,6 +13,7 @@ from headrace.checkpoint.read.fingerprint import hashing_weights
 from headrace.checkpoint.write.hf_assets import gather_hf_assets
 from headrace.checkpoint.write.saver import Saver, check_shared_folder
 from headrace.config import Options
+from headrace.config.checks import check_complete, check_objective, check_rewards, require
 from headrace.data.chat.template import find_template
 from headrace.data.shape import describe_steps, few_steps_warning
 from headrace.engine.state import TrainState
@@ -56,7 +57,7 @@ _MAX_PADDING_SEQUENCES = 256  # in a step. More is no last batch that falls shor
 
 def run_training(asked: Options, hooks: Sequence[GradientHook] = (), callbacks: Sequence[StepCallback] = ()) -> Result:
     """Trains and exports. A run that a signal stops is saved, and raises SystemExit with the shell's status for it."""
-    asked.check(training=True)
+    check_complete(asked, training=True)
     folder = Path(os.path.expanduser(asked.output_dir)).absolute()
     if asked.init_from:
         init_from.check_outside(asked.init_from, folder)
@@ -86,15 +87,15 @@ def _with_stored_options(asked: Options, folder: Path, saved: SavedRun, parent: 
         options = inherit(init_from.with_own_paths(folder, saved.run, asked), saved.run)
     elif parent:
         options = starting_from(parent, asked)
-    options.require("model")
+    require(options, "model")
     return options
 
 
 def _open_task(options: Options, saved: SavedRun, hooks: Sequence[GradientHook], code: UserCode) -> Task:
-    options.check_objective()
+    check_objective(options)
     if saved.run and saved.run.get(HAS_ENVIRONMENT) and not options.environment:
         raise UserError("The run has an environment, and a checkpoint names no code. Give --environment again.")
-    options.check_rewards()
+    check_rewards(options)
     if hooks:
         raise UserError("--objective grpo sums the gradients of several passes, so it takes no `gradient_hooks`.")
     return Task(options, code)

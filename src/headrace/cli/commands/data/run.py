@@ -17,6 +17,7 @@ from headrace.cli.commands.data.examples import show_documents, show_examples, s
 from headrace.cli.commands.data.lengths import show_lengths, show_quantiles
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
+from headrace.config.checks import check_complete
 from headrace.data import Example, OnProgress, Rows, steps_per_epoch
 from headrace.data.blend import open_data
 from headrace.data.read.notes import Skipped
@@ -35,7 +36,7 @@ _CORPORA_SHOWN = 8
 
 def run_data(options: Options, as_json: bool) -> None:
     """Shows the data. With `as_json`, stdout gets the examples to train on, cut and split."""
-    options.check(training=False)
+    check_complete(options, training=False)
     source = Source(options.model, options.tokenizer, options.revision)
     source = AdapterFolder(options.adapter).over(source) if options.adapter else source
     spec = describe(source.config)[1]

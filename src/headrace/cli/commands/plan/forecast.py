@@ -7,6 +7,7 @@ import torch
 from headrace.checkpoint.read.source import Source
 from headrace.cli.commands.plan.rl import RlStep, assumed_prompt, forecast_step
 from headrace.config import Options
+from headrace.config.checks import check_lists
 from headrace.data.prompt_rows import PromptRows, with_rl_shape
 from headrace.data.read.notes import counted
 from headrace.data.shape import Shape, count_steps
@@ -109,7 +110,7 @@ def _read_data(origin: ModelSource, request: PlanRequest, display: Display) -> R
     if not options.data or (has_shape and options.max_steps):
         return None
     try:
-        options.check_lists()
+        check_lists(options)
         return load_data(origin, request, display)
     except UserError as error:
         if not has_shape:

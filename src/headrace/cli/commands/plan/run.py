@@ -7,6 +7,7 @@ from pathlib import Path
 
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
+from headrace.config.checks import check_batch, check_objective
 from headrace.errors import UserError
 from headrace.planner.hardware import load_hardware
 
@@ -14,8 +15,8 @@ from headrace.planner.hardware import load_hardware
 def run_plan(options: Options, hardware: str | None, timeline: Path | None, as_json: bool) -> None:
     if not options.model:
         raise UserError("Missing --model. Give a flag, or a key in a YAML file.")
-    options.check_batch()
-    options.check_objective()
+    check_batch(options)
+    check_objective(options)
     gpu = load_hardware(hardware) if hardware else None
 
     # Not at the top, so that the mistakes above show without the wait for torch.

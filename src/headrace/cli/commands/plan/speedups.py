@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from heapq import nlargest
 
 from headrace.cli.commands.plan.forecast import Forecast, plan_request, step_tokens
+from headrace.config.checks import check_batch
 from headrace.errors import UserError
 from headrace.planner.advice import Change, nvfp4_hint, spell
 from headrace.planner.mesh_search import Choice, choose, choose_on, has_choice
@@ -89,7 +90,7 @@ class _Trial:
 
     def __init__(self, forecast: Forecast, change: Change, effect: str | None) -> None:
         options = replace(forecast.options, **change)
-        options.check_batch()
+        check_batch(options)
         self.forecast = forecast
         self.change = change
         self.effect = effect
