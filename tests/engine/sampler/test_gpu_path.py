@@ -1,7 +1,9 @@
 """The sampler's GPU path, at real widths: traced on tensors without data, and on a GPU where there is one."""
 
 import json
+import weakref
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -113,6 +115,42 @@ def test_no_step_reads_the_device_the_decode_step_is_static_and_all_fits_the_wor
     assert idle.operations == busy.operations
     assert busy.host_tensors == prefill.host_tensors == []
     assert allocations.reserved() <= workload.demand.workspace
+
+
+@pytest.mark.parametrize(("slots", "length"), [(256, 16384), exhaustive(256, 1024), exhaustive(4, 16384)])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_decode_step_fits_the_memory_that_its_graph_keeps(name, slots, length):
+    tracing = pytest.importorskip("tests.planner.tracing")
+    request = Request([1] * 8, 0, range(slots), SamplingParams(max_new_tokens=length - 8, temperature=1))
+    with tracing.as_on_a_gpu(lambda *_, **__: None), tracing.Allocations() as allocations:
+        runner, workload = runner_without_data(*CASES[name], [request], tracing.META)
+        allocations.events.clear()
+        runner._forward(runner._batch)
+        assert allocations.peak() <= workload.decode_activations
+        allocations.events.clear()
+        runner.decode_step()
+    assert runner.shape.slots == slots
+    assert allocations.reserved() <= workload.decode_workspace
+
+
+def test_a_graph_is_destroyed_before_the_next_capture_even_if_its_turn_is_still_held(folders):
+    graphs = weakref.WeakSet()
+
+    def capture(function, stream):
+        assert not graphs
+        replay = partial(function)
+        graphs.add(replay)
+        return replay
+
+    params = SamplingParams(max_new_tokens=2, temperature=1)
+    with Session(Options(model=str(folders("qwen3_moe")), seq_len=64, device="cpu")) as session:
+        session._sampler._stream = "a stream"
+        held = []
+        with patch("headrace.engine.sampler.runner.capture_function", capture):
+            for answers in (1, 2):
+                with session._sampler.turn([[Request([5, 6], 0, range(answers), params)]]) as decoding:
+                    held.append(decoding)
+        assert list(graphs) == [held[1].runner._replay]
 
 
 @pytest.mark.gpu

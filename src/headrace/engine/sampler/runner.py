@@ -120,6 +120,10 @@ class ModelRunner:
         self._inputs.zero_()
         self._replay = capture_function(self.decode_step, stream)
 
+    def close(self) -> None:
+        """Destroys the graph now, whoever still holds this runner."""
+        self._replay = None
+
     def submit(self, work: Work, prefill_tokens: int) -> StepResults:
         self._copy_slots(work.early_forks)
         prompts = [x for row in _in_rows(work.prefills, prefill_tokens) for x in self._prefill(row)]

@@ -16,6 +16,10 @@ from headrace.engine.state import TrainState
 from headrace.errors import UserError
 from headrace.runtime.distributed.watchdog import Heartbeat
 
+# Destroying a graph frees its stream's cuBLAS workspace (pytorch/pytorch#193402), so a stream has one graph at a time.
+# torch hands out the same 32 streams of each priority in turn, and training takes those of 0 and -1.
+_STREAM_PRIORITY = -2
+
 
 class Decoding:
     """The decode loop of one turn. Requests may be added between any two steps."""
@@ -69,7 +73,7 @@ class Sampler:
         self._state = state
         self._residence = residence
         self._keeps_routing = keeps_routing
-        self._stream = torch.cuda.Stream(state.storage.device) if graphed else None
+        self._stream = torch.cuda.Stream(state.storage.device, _STREAM_PRIORITY) if graphed else None
         self._runner: ModelRunner | None = None
 
     @contextmanager
@@ -84,7 +88,9 @@ class Sampler:
 
     def _runner_for(self, resident: Resident, shape: SamplerShape) -> ModelRunner:
         if self._runner is None or self._runner.resident is not resident or self._runner.shape != shape:
-            self._runner = None  # The new graph needs the old one's memory.
+            if self._runner:
+                self._runner.close()  # The new graph needs the old one's memory, and its stream.
+            self._runner = None
             runner = ModelRunner(self._state.model, resident, shape, self._keeps_routing)
             if self._stream:
                 with self._state.world.heartbeat.step(runner.device):

@@ -9,11 +9,12 @@ import torch
 
 from headrace.engine.sampler.requests import Request
 from headrace.engine.sampler.scheduler import PARKING_SLOTS, fewest_pages, most_pages
+from headrace.kernels.scan.chunk_scan import CHUNK
 from headrace.model.build import Model
 from headrace.model.core.cache import CacheLayout
 from headrace.model.core.costs import FP32, Sizes
 from headrace.model.core.weight import Weight
-from headrace.model.decoding import cache_layout
+from headrace.model.decoding import cache_layout, decoding_stages
 from headrace.planner.turns import CacheSize, Demand
 
 MAX_SLOTS = 256
@@ -21,6 +22,7 @@ _MIN_LENGTH = 16
 # Tokens in a prefill, unless one prompt has more. A CPU's attention is quadratic in all of them, not in each prompt's.
 _PREFILL_TOKENS = {"cpu": 256, "cuda": 4096}
 _FRAGMENTATION = 1.25
+_NEGLIGIBLE = 8  # the ratio of a prefill's memory to a decode step's, past which fewer slots save next to nothing
 
 
 class SamplerShape(NamedTuple):
@@ -60,13 +62,19 @@ class Workload:
         self._device = device
         self._longest = max(request.longest for share in shares for request in share)
         self._slots = min(max(sum(len(request.numbers) for request in share) for share in shares), MAX_SLOTS)
+        # An answer that is preempted is prefilled whole. One that is alone never is.
+        self._alone = self._slots == 1
         # A power of two, so that the next turn can usually replay this one's graph.
         self.layout = cache_layout(model, dtype, max(1 << (self._longest - 1).bit_length(), _MIN_LENGTH))
         self.prefill_tokens = min(_PREFILL_TOKENS[device], self._slots * self.layout.max_length)
         while self._workspace > room and self.prefill_tokens > self._longest:
             self.prefill_tokens //= 2
-        while self._workspace > room and self._slots > 1:
+        while self._workspace > room and self._slots > 1 and self._fewer_slots_help(room):
             self._slots //= 2
+
+    def _fewer_slots_help(self, room: int) -> bool:
+        """False if the longest prefill alone passes the room, and the decode step adds little to it."""
+        return self._prefill_workspace <= max(room, _NEGLIGIBLE * self.decode_workspace)
 
     @property
     def demand(self) -> Demand:
@@ -76,10 +84,26 @@ class Workload:
 
     @property
     def _workspace(self) -> int:
-        prefill = self._activation_bytes(max(self.prefill_tokens, self._longest))
+        return self._prefill_workspace + self.decode_workspace
+
+    @property
+    def _prefill_workspace(self) -> int:
+        longest_prompt = max(len(request.ids) for share in self._shares for request in share)
+        tokens = longest_prompt if self._alone else max(self.prefill_tokens, self._longest)
+        return math.ceil(self._activation_bytes(self._sizes(tokens + -tokens % CHUNK)) * _FRAGMENTATION)
+
+    @property
+    def decode_workspace(self) -> int:
+        """The bytes that the decode step's graph allocates."""
         logits = self._slots * self._model.spec.vocab_size * (self.layout.dtype.itemsize + FP32)
-        decode = self._activation_bytes(self._slots) + logits
-        return math.ceil((prefill + decode) * _FRAGMENTATION)
+        return math.ceil((self.decode_activations + logits) * _FRAGMENTATION)
+
+    @property
+    def decode_activations(self) -> int:
+        """A bound on the memory of a decode step before the head."""
+        sizes = self._sizes(self._slots)
+        reading = max(stage.decode_transient(sizes, self.layout.max_length) for stage in decoding_stages(self._model))
+        return self._activation_bytes(sizes) + reading
 
     def shape_within(self, pieces: Sequence[int]) -> SamplerShape:
         """The most slots that have half the pages that they could use, in pieces of memory of those sizes.
@@ -105,10 +129,9 @@ class Workload:
     def _most_pages(self, slots: int) -> int:
         return max(most_pages(share, slots, self.layout.page_size) for share in self._shares)
 
-    def _activation_bytes(self, tokens: int) -> int:
-        """A bound on a forward pass's memory: all that a layer would save for backward, and its largest transient."""
+    def _sizes(self, tokens: int) -> Sizes:
         spec = self._model.spec
-        sizes = Sizes(
+        return Sizes(
             sequences=1,
             seq_len=tokens,
             hidden_size=spec.hidden_size,
@@ -121,7 +144,11 @@ class Workload:
             message=tokens,
             sent=0,
         )
+
+    def _activation_bytes(self, sizes: Sizes) -> int:
+        """A bound on a forward pass's memory: all that a layer would save for backward, and its largest transient."""
+        spec = self._model.spec
         blocks = ([stage.cost(sizes) for stage in block] for block in self._model.blocks)
         layer = max(sum(x.saved for x in costs) + max(x.forward.transient for x in costs) for costs in blocks)
-        routing = 3 * tokens * spec.layers * spec.top_k * torch.int32.itemsize
+        routing = 3 * sizes.tokens * spec.layers * spec.top_k * torch.int32.itemsize
         return layer + 2 * sizes.hidden * spec.hc_mult + routing

@@ -11,6 +11,14 @@ from torch import Tensor
 from headrace.kernels.cache.entries import Entries, Places, count_entries, gather_entries
 from headrace.kernels.selection import kernel
 
+PROGRAM_HEADS = 16  # that one program of the GPU's kernel takes
+# A sequence is split further at this length, so that it still spreads out when most other slots are idle or short.
+LONG_SPLIT = 1024
+_LONG_SPLITS_BYTES = 64 << 20  # the most that such splits' results may take
+_PROGRAMS_PER_MULTIPROCESSOR = 8
+_MAX_SPLITS = 64
+_MAX_MULTIPROCESSORS = 192  # of any GPU
+
 
 class Splits(NamedTuple):
     """Attention over each of S disjoint sets of keys, in fp32."""
@@ -20,6 +28,23 @@ class Splits(NamedTuple):
 
     def joined(self, other: "Splits") -> "Splits":
         return Splits(torch.cat([self.out, other.out], 2), torch.cat([self.lse, other.lse], 2))
+
+
+def count_splits(tokens: int, heads: int, size: int, programs: int, keys: int, multiprocessors: int) -> tuple[int, int]:
+    """The number of splits that fills a GPU when all slots are busy, and the most that it makes of so many keys.
+
+    The queries are [tokens, heads, size], and each split of them takes so many `programs`.
+    """
+    usual = -(-_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // programs)
+    for_long = min(-(-keys // LONG_SPLIT), _LONG_SPLITS_BYTES // (tokens * heads * size * torch.float32.itemsize))
+    return usual, min(max(usual, for_long), _MAX_SPLITS)
+
+
+def splits_bytes(tokens: int, heads: int, size: int, keys: int) -> int:
+    """A bound on the size of the `Splits` of queries [tokens, heads, size] over so many keys, on any GPU."""
+    programs = tokens * -(-heads // PROGRAM_HEADS)
+    _, splits = count_splits(tokens, heads, size, programs, keys, _MAX_MULTIPROCESSORS)
+    return tokens * heads * splits * (size + 1) * torch.float32.itemsize
 
 
 @kernel

@@ -12,16 +12,12 @@ from torch import Tensor
 from headrace.kernels import arch
 from headrace.kernels.cache.entries import Entries, Places
 from headrace.kernels.cache.entries_triton import entry_row
-from headrace.kernels.cache.paged_attention import Splits
+from headrace.kernels.cache.paged_attention import LONG_SPLIT, PROGRAM_HEADS, Splits, count_splits
 from headrace.kernels.common_triton import jit, warps_for
 
-_MIN_BLOCK = 16  # of a dot's operands. It is also the number of heads in a program.
+_MIN_BLOCK = 16  # of a dot's operands
 _TILE_BYTES = 32 << 10  # of the keys and values that one step loads
-_PROGRAMS_PER_MULTIPROCESSOR = 8
-_MAX_SPLITS = 64
-# A sequence is split further at this length, so that it still spreads out when most other slots are idle or short.
-_LONG_SPLIT = tl.constexpr(1024)
-_LONG_SPLITS_BYTES = 64 << 20  # the most that such splits' results may take
+_LONG_SPLIT = tl.constexpr(LONG_SPLIT)
 
 
 @jit
@@ -141,14 +137,6 @@ def _block(size: int) -> int:
     return max(triton.next_power_of_2(size), _MIN_BLOCK)
 
 
-def _count_splits(q: Tensor, programs: int, limit: int, block_keys: int) -> tuple[int, int]:
-    """The number of splits that fills the GPU when all slots are busy, and the number that the grid has."""
-    multiprocessors = arch.multiprocessors(q.device) if q.is_cuda else 2
-    usual = triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors, programs)
-    for_long = min(triton.cdiv(limit, _LONG_SPLIT.value), _LONG_SPLITS_BYTES // (q.numel() * torch.float32.itemsize))
-    return usual, min(max(usual, for_long), triton.cdiv(limit, block_keys), _MAX_SPLITS)
-
-
 def attend_splits(
     q: Tensor, keys: Entries, values: Entries | int, places: Places, scale: float, selected: Tensor | None = None
 ) -> Splits:
@@ -158,9 +146,11 @@ def attend_splits(
     group = heads // kv_heads
     key_bytes = _block(v_dim) * q.element_size() * (1 if separate is None else 2)
     block_keys = min(max(_TILE_BYTES // key_bytes, _MIN_BLOCK), 64)
-    head_blocks = kv_heads * triton.cdiv(group, _MIN_BLOCK)
+    head_blocks = kv_heads * triton.cdiv(group, PROGRAM_HEADS)
     limit = keys.capacity if selected is None else selected.shape[1]
-    usual, splits = _count_splits(q, tokens * head_blocks, limit, block_keys)
+    multiprocessors = arch.multiprocessors(q.device) if q.is_cuda else 2
+    usual, splits = count_splits(tokens, heads, size, tokens * head_blocks, limit, multiprocessors)
+    splits = min(splits, triton.cdiv(limit, block_keys))
     out = q.new_empty(tokens, heads, splits, v_dim, dtype=torch.float32)
     lse = q.new_empty(tokens, heads, splits, dtype=torch.float32)
     _attend_splits[head_blocks, splits, tokens](
@@ -172,7 +162,7 @@ def attend_splits(
         REST=size - v_dim,
         SIZE=page_size,
         RATE=keys.rate,
-        BLOCK_HEADS=_MIN_BLOCK,
+        BLOCK_HEADS=PROGRAM_HEADS,
         BLOCK_KEYS=block_keys,
         BLOCK_V=_block(v_dim),
         BLOCK_REST=_block(size - v_dim),

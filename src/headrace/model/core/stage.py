@@ -105,6 +105,10 @@ class Stage(StageBase):
         """What a stage that mixes tokens keeps of sequences of up to `max_length` tokens, to decode their next."""
         return []
 
+    def decode_transient(self, sizes: Sizes, max_length: int) -> int:
+        """A bound on the bytes that reading that cache allocates in a decode step, beyond those of its `cost`."""
+        return 0
+
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str | None:
         return None
 

@@ -17,6 +17,7 @@ from headrace.kernels.attention.rope import norm_rope, norm_rope_backward
 from headrace.kernels.attention.varlen_attention import Backward
 from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward
 from headrace.kernels.basic.norm import rms_norm
+from headrace.kernels.cache.paged_attention import splits_bytes
 from headrace.kernels.quant.fp8 import Operand
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheShape, windowed
@@ -214,6 +215,9 @@ class AttentionStage(Stage):
     def cache_shapes(self, max_length: int) -> list[CacheShape]:
         shape = (self.part.kv_heads, self.part.head_dim)
         return [windowed(role, self.layer, shape, self.part.window, max_length) for role in ("keys", "values")]
+
+    def decode_transient(self, sizes: Sizes, max_length: int) -> int:
+        return splits_bytes(sizes.tokens, self.part.heads, self.part.head_dim, max_length)
 
     def _attend_cached(self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         operands = self._operands(weights, self._split(qkv), angles)

@@ -25,8 +25,8 @@ from headrace.kernels.attention.mqa import QUERY_CHUNK, Mask, MultiQueryAttentio
 from headrace.kernels.attention.rope import RopeInplace
 from headrace.kernels.basic.norm import RMSNorm
 from headrace.kernels.cache.entries import latest_entries, write_entries
-from headrace.kernels.cache.indexer import cached_indexer_topk
-from headrace.kernels.cache.paged_attention import attend_splits, merge_splits
+from headrace.kernels.cache.indexer import cached_indexer_topk, indexer_bytes
+from headrace.kernels.cache.paged_attention import attend_splits, merge_splits, splits_bytes
 from headrace.model.core.autograd_stage import AutogradStage, Call
 from headrace.model.core.cache import CacheAccess, CacheShape, windowed
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
@@ -178,6 +178,20 @@ class CompressedAttentionStage(AutogradStage):
             shapes.append(CacheShape(f"{role} inputs", self.layer, self.weights[role].shape[:1], latest=pooled))
             shapes.append(CacheShape(role, self.layer, (1, self.weights[f"{role}_norm"].size), rate=rate))
         return shapes
+
+    def decode_transient(self, sizes: Sizes, max_length: int) -> int:
+        part = self.part
+        window = splits_bytes(sizes.tokens, part.heads, part.head_dim, part.window)
+        if not part.compress_ratio:
+            return window
+        entries = max_length // part.compress_ratio
+        joined = 2 * (window + splits_bytes(sizes.tokens, part.heads, part.head_dim, entries))
+        pooled = 2 * part.compress_ratio if part.indexer else part.compress_ratio
+        pooling = sizes.tokens * pooled * self.weights["pool"].shape[0] * (sizes.element + 3 * FP32)
+        if part.indexer and self._needs_topk(max_length):
+            indexer = part.indexer
+            pooling += indexer_bytes(sizes.tokens, indexer.heads, indexer.head_dim, entries, indexer.top_k)
+        return max(joined, window + pooling)
 
     def _compress_latest(self, call: Call, cache: CacheAccess, role: str, x: Tensor, angles: _Angles) -> None:
         """`_compress` in a decode step, as if each token ended a block. `angles` are those of that block's start."""

@@ -22,7 +22,7 @@ from headrace.kernels.attention.rope import norm_rope
 from headrace.kernels.basic.gemm import matmul
 from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.cache.entries import write_entries
-from headrace.kernels.cache.paged_attention import attend_splits, merge_splits
+from headrace.kernels.cache.paged_attention import attend_splits, merge_splits, splits_bytes
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheAccess, CacheShape
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
@@ -114,6 +114,12 @@ class MlaStage(Stage):
 
     def cache_shapes(self, max_length: int) -> list[CacheShape]:
         return [CacheShape("latents", self.layer, (1, self.part.kv_lora_rank + self.part.rope.rotary_dim))]
+
+    def decode_transient(self, sizes: Sizes, max_length: int) -> int:
+        part = self.part
+        absorbed = sizes.of(part.heads * (part.kv_lora_rank + part.rope.rotary_dim))
+        dequantized_up = self.weights["kv_up"].size * sizes.element
+        return splits_bytes(sizes.tokens, part.heads, part.kv_lora_rank, max_length) + 4 * absorbed + dequantized_up
 
     def _rotated(self, x: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:
         return norm_rope(x, None, *angles, self.part.eps, None, self.part.interleaved)
