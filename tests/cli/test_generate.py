@@ -180,6 +180,7 @@ def test_a_type_that_is_not_trained_is_refused(tmp_path, capsys):
         ({"data": "base/chat.jsonl", "prompt": "a"}, "--data holds the prompts"),
         ({"data": "base/chat.jsonl"}, "line 1: a chat needs a chat template"),
         ({"prompt": "a" * 64}, "Turn 1: the prompt has 65 tokens"),
+        ({"prompt": "caf\udce9"}, "Turn 1: the text is not UTF-8"),
         ({"prompt": "a", "gpu_memory": "1KiB"}, "does not fit"),
         ({}, "There is nothing to answer"),
     ],

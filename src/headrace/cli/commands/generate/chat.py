@@ -35,7 +35,7 @@ class _Conversation:
 
     def _encode(self, prompt: str | None) -> list[int]:
         if not self.chats:
-            return list(self.tokenizer(prompt)["input_ids"])
+            return self._tokenize(prompt or "", add_special_tokens=True)
         if prompt is not None:
             self.messages.append({"role": "user", "content": prompt})
         settings = {"tools": self.tools, "chat_template": self.generator.template, "add_generation_prompt": True}
@@ -44,7 +44,14 @@ class _Conversation:
             text = self.tokenizer.apply_chat_template(self.messages, tokenize=False, **settings, **more)
         except Exception as error:  # A template may raise anything.
             raise UserError(f"The chat template refuses this chat: {one_line(error)}. Correct the chat.") from error
-        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+        return self._tokenize(str(text), add_special_tokens=False)
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:  # Python reads a stray byte as a lone surrogate, which no tokenizer takes.
+            raise UserError(f"Turn {self.turns + 1}: the text is not UTF-8. Convert it to that.") from None
+        return list(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
 
     def answer(self, prompt: str | None) -> None:
         """Prints the model's answer as it is drawn."""
