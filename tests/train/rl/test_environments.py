@@ -178,9 +178,6 @@ class Awkward:
     async def leave(self):
         raise SystemExit(3)
 
-    def hang(self):
-        self.release.wait(NEVER)
-
     async def sleep(self):
         try:
             await asyncio.sleep(NEVER)
@@ -190,7 +187,7 @@ class Awkward:
 
 def results_of(instance, *names, **arguments):
     calls = [{"function": {"name": name, "arguments": arguments}} for name in names]
-    tools = ["query", "parts", "leave", "hang", "sleep"]
+    tools = ["query", "parts", "leave", "sleep"]
     return [(message["content"], is_error) for message, is_error in instance.run(calls, tools).result()]
 
 
@@ -204,6 +201,17 @@ def test_a_tool_s_result_or_error_becomes_text_and_only_tools_can_be_called():
             ("{'error': 'Tool __init__ not found.'}", True),
         ]
         assert "unexpected keyword argument 'a'" in results_of(instance, "query", a=1)[0][0]
+        instance.close()
+
+
+def test_a_coroutine_that_takes_too_long_is_cancelled():
+    with UserCode() as code:
+        instance = Instance(Awkward, code.start, 0.01)
+        cancelled = instance.made.result().release
+        while not cancelled.is_set():  # On a busy machine, a call may time out before it has begun.
+            assert results_of(instance, "sleep") == [
+                ("{'error': 'Tool sleep did not finish within 0.01 seconds.'}", True)
+            ]
         instance.close()
 
 

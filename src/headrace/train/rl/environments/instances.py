@@ -4,6 +4,7 @@ Each instance has a thread of its own, so it may hold what must stay on one thre
 Coroutines all run on one event loop, so instances may share a client session.
 """
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -51,11 +52,17 @@ def _printed(result: Any) -> str:
     return _printed(str(result)) if text is None else text
 
 
-async def _awaited(awaitable: Any) -> tuple[Any, SystemExit | None]:
+class _Overdue(Exception):
+    """A coroutine has been cancelled at its time limit."""
+
+
+async def _awaited(awaitable: Any, seconds: float | None) -> tuple[Any, BaseException | None]:
+    """Its result, or else its error. A `SystemExit` that got out would end the event loop."""
     try:
-        return await awaitable, None
-    except SystemExit as error:  # It would end the event loop.
-        return None, error
+        async with asyncio.timeout(seconds) as limit:
+            return await awaitable, None
+    except (Exception, SystemExit) as error:
+        return None, _Overdue() if limit.expired() else error
 
 
 class Instance:
@@ -70,7 +77,6 @@ class Instance:
         self._tool_timeout = tool_timeout
         self._thread = DaemonThreads(1, _THREAD)
         self._timer = DaemonThreads(1, _THREAD)
-        self._coroutine: Future[Any] | None = None
         self.made: Future[Any] = self._thread.submit(factory)
 
     def reset(self, columns: Mapping[str, Any]) -> Future[Any]:
@@ -86,14 +92,11 @@ class Instance:
     def close(self) -> None:
         self._thread.shutdown()
         self._timer.shutdown()
-        if self._coroutine:
-            self._coroutine.cancel()
 
-    def _invoke(self, name: str, arguments: Any) -> Any:
+    def _invoke(self, name: str, arguments: Any, seconds: float | None = None) -> Any:
         result = getattr(self.made.result(), name)(**arguments)
         if inspect.isawaitable(result):
-            self._coroutine = self._start(_awaited(result))
-            result, error = self._coroutine.result()
+            result, error = self._start(_awaited(result, seconds)).result()
             if error:
                 raise error
         return result
@@ -108,11 +111,9 @@ class Instance:
 
     def _outcome(self, name: str, arguments: Any) -> tuple[str, str]:
         """A tool's result, or else its error."""
-        future = self._thread.submit(lambda: _printed(self._invoke(name, arguments)))
-        if not wait([future], self._tool_timeout).done:
+        future = self._thread.submit(lambda: _printed(self._invoke(name, arguments, self._tool_timeout)))
+        if not wait([future], self._tool_timeout).done or isinstance(future.exception(), _Overdue):
             self.is_sound = False
-            if self._coroutine:
-                self._coroutine.cancel()
             self._thread.shutdown()  # Python cannot stop a thread, so later calls get another.
             self._thread = DaemonThreads(1, _THREAD)
             return "", f"Tool {name} did not finish within {self._tool_timeout:g} seconds."
