@@ -110,11 +110,20 @@ class Late(Adder):
     """Its calls end in another order than they began in."""
 
     def _add(self, a):
-        threading.Event().wait(a % 4 / 400)
+        threading.Event().wait(a % 4 / 100)
         return super()._add(a)
 
 
-def test_a_resumed_run_ends_in_the_same_bits_whenever_its_tools_end(model, tmp_path):
+def test_a_resumed_run_ends_in_the_same_bits_whenever_its_tools_end(model, tmp_path, monkeypatch):
+    batches = []  # A model this small may round alike in any.
+    step = Decoding.step
+
+    def noting(self):
+        grown = step(self)
+        batches.append([(answer.request.index, answer.number) for answer in grown])
+        return grown
+
+    monkeypatch.setattr(Decoding, "step", noting)
     options = tool_options(model, tmp_path / "whole", dtype="bfloat16", save_steps=1, lr_scheduler="constant")
     fit(options)
     options = replace(options, output_dir=tmp_path / "parts", environment=type("Adder", (Late,), {}))
@@ -122,6 +131,7 @@ def test_a_resumed_run_ends_in_the_same_bits_whenever_its_tools_end(model, tmp_p
     with pytest.raises(UserError, match="Give --environment again"):
         fit(replace(options, resume=True, environment=None, reward=len))
     fit(replace(options, resume=True))
+    assert batches[: len(batches) // 2] == batches[len(batches) // 2 :]
     assert [x["loss"] for x in untimed(tmp_path / "parts")] == [x["loss"] for x in untimed(tmp_path / "whole")]
     whole, parts = (load_tensors(tmp_path / name / "final") for name in ("whole", "parts"))
     torch.testing.assert_close(parts, whole, rtol=0, atol=0)
