@@ -46,6 +46,7 @@ from headrace.train.rl.updates import Group, Updater, sampled_tokens
 from headrace.train.rl.user_code import RolloutError, UserCode, spelled
 from headrace.train.run_config import RunConfig, RunData
 from headrace.train.sampling import default_stop_ids, derived_seed
+from headrace.train.signals import Interrupted, StopRequest
 from headrace.train.steps import Advance
 
 _STEPS_WITHOUT_SIGNAL = 10  # in a row, after which the run warns
@@ -141,6 +142,7 @@ class GrpoSteps:
         task: Task,
         reference: ReferencePolicy | None,
         saver: Saver,
+        stop_request: StopRequest,
         display: Display,
     ) -> None:
         options = config.options
@@ -149,6 +151,7 @@ class GrpoSteps:
         self._config = config
         self._data = data
         self._task = task
+        self._stop_request = stop_request
         self._display = display
         self._updater = Updater(options, passes, reference)
         self._source = self._open_source(state, saver)
@@ -157,6 +160,8 @@ class GrpoSteps:
     def _open_source(self, state: TrainState, saver: Saver) -> TurnSource:
         config = self._config
         server = self._task.server
+        sampler = config.options.sampler_url or "the built-in sampler"
+        self._display.say(f"Answers come from {sampler}")
         if server is None:
             residence = Residence(state, config.request, self.runner)
             return BuiltInSource(Sampler(state, residence, config.options.cuda_graph != "off", keeps_routing=True))
@@ -238,6 +243,9 @@ class GrpoSteps:
             own = str(error)
             cause = error.__cause__
         everyone = world.all_gather_object(own)
+        stop_signal = world.all_reduce_max(self._stop_request.signal)
+        if stop_signal:  # A reward whose subprocess got it too would score a right answer as wrong.
+            raise Interrupted(stop_signal)
         for theirs in everyone:
             if isinstance(theirs, str):
                 raise RolloutError(theirs) from cause

@@ -47,7 +47,7 @@ from headrace.train.resume import (
 from headrace.train.rl.reference import ReferencePolicy
 from headrace.train.rl.user_code import UserCode
 from headrace.train.run_config import RunConfig, RunData
-from headrace.train.signals import catch_stop_signals
+from headrace.train.signals import StopRequest, catch_stop_signals
 from headrace.train.steps import Steps, SupervisedSteps
 from headrace.train.teacher import Teacher
 from headrace.train.trainer import Trainer
@@ -155,8 +155,9 @@ def _train(
             data.prune_cache()
         fingerprint = _fingerprint(config, data, weights_hash(), teacher) | lineage.fingerprint
         saver, exporters = make_savers(config, state.storage, hf_assets)
+        stop_request = StopRequest()
         stepper: Steps = (
-            GrpoSteps(config, data, state, task, policy, saver, display)
+            GrpoSteps(config, data, state, task, policy, saver, stop_request, display)
             if task
             else SupervisedSteps(config, data, state, hooks)
         )
@@ -176,7 +177,7 @@ def _train(
         if log and remaining.start:
             log.begin()
         # Loggers close last, so that an upload which hangs holds back no export.
-        with open_loggers(config.options, start.step, display) as send, catch_stop_signals() as stop_request, saver:
+        with open_loggers(config.options, start.step, display) as send, catch_stop_signals(request=stop_request), saver:
             with display.steps(start.step, data.steps) as show:
                 stop_signal = trainer.run(stop_request, show, send)
             stepper.runner.close()
@@ -184,9 +185,8 @@ def _train(
                 _export(trainer, remaining.exports, exporters, display)
 
     _show_ending(trainer, stop_signal, remaining.exports, saved.progress.get(folder / FINAL))
-    stop_signal = stop_signal or world.all_reduce_max(
-        stop_request.signal
-    )  # One that came during the export let it end.
+    # One that came during the export let it end.
+    stop_signal = stop_signal or world.all_reduce_max(stop_request.signal)
     return stop_signal, trainer.last_record
 
 
@@ -304,7 +304,9 @@ def _show_ending(trainer: Trainer, stop_signal: int, exports: Sequence[Path], ol
         display.say(f"A callback ended the run after step {finished}")
     if trainer.skipped:
         display.warn(f"{trainer.skipped} of {finished} steps changed nothing. Check the weights and the learning rate.")
-    if stop_signal:
+    if stop_signal and not finished:
+        display.say("Stopped during the first step, so there is nothing to save.")
+    elif stop_signal:
         display.say(f"Stopped after step {finished}, which is saved. Pass --resume to go on.")
     elif exports:
         display.say(f"Wrote {' and '.join(map(str, exports))}")

@@ -9,12 +9,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
+from headrace.errors import StepDataError
+
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 @dataclass
 class StopRequest:
     signal: int = 0  # the first that came
+
+
+class Interrupted(StepDataError):
+    """A stop signal came while a step's data was made. It may have killed the processes that made it, too."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"{signal.Signals(number).name} interrupted the step.")
+        self.signal = number
 
 
 @contextmanager
@@ -41,9 +51,11 @@ def _discard_lost_output() -> None:
 
 
 @contextmanager
-def catch_stop_signals(notify: Callable[[], None] = lambda: None) -> Iterator[StopRequest]:
+def catch_stop_signals(
+    notify: Callable[[], None] = lambda: None, request: StopRequest | None = None
+) -> Iterator[StopRequest]:
     """Yields the request that a signal sets. Ctrl-C after it interrupts as usual. Under nohup, SIGHUP stays ignored."""
-    request = StopRequest()
+    request = request or StopRequest()
 
     def handle(number: int, _frame: object) -> None:
         _discard_lost_output()

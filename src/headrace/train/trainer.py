@@ -28,7 +28,7 @@ from headrace.train.logs.utilization import Utilization
 from headrace.train.lr_schedule import learning_rate
 from headrace.train.resume import ResumePoint
 from headrace.train.run_config import RunConfig, RunData
-from headrace.train.signals import StopRequest
+from headrace.train.signals import Interrupted, StopRequest
 from headrace.train.steps import Steps
 
 MetricsSink = Callable[[Mapping[str, Any]], None]  # It gets each step's metrics.
@@ -123,16 +123,22 @@ class Trainer:
         """
         try:
             return self._run(request, show, send)
+        except Interrupted as interruption:
+            self._save_what_is_finished()
+            return interruption.signal
         except StepDataError as error:
             if not self.finished:
                 raise
-            if self._log:
-                self._log.end()
-            if self._last_save < self.finished:
-                self._save(only_as_best=False)
-            self._saver.wait()
+            self._save_what_is_finished()
             saved = f"Step {self.finished} is saved, so --resume goes on from there."
             raise type(error)(f"{error} {saved}") from error.__cause__
+
+    def _save_what_is_finished(self) -> None:
+        if self._log:
+            self._log.end()
+        if self._last_save < self.finished:
+            self._save(only_as_best=False)
+        self._saver.wait()
 
     def _run(self, request: StopRequest, show: MetricsSink, send: MetricsSink) -> int:
         options = self.config.options
@@ -216,7 +222,7 @@ class Trainer:
         return self._has_eval_rows and self._is_due(step, self.config.options.eval_steps or self.steps)
 
     def _lacks_evaluation(self) -> bool:
-        """True if a reward failed in the evaluation of the step that the run resumes from."""
+        """True if a reward or a signal cut short the evaluation of the step that the run resumes from."""
         is_resumed_rl = self.config.options.objective == "grpo" and not self._only_merge
         return is_resumed_rl and self._evaluates(self.finished) and not is_evaluated(self.last_record)
 

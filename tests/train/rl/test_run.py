@@ -1,5 +1,6 @@
 """An RL run as a whole: it learns, resumes bit for bit, is the same on any ranks, and refuses what it cannot do."""
 
+import itertools
 import json
 import shutil
 import signal
@@ -153,6 +154,28 @@ def test_the_sampler_follows_the_updates_and_the_reference_does_not(folders, tmp
     headrace.fit(rl_options(folders(family), tmp_path, **changes, kl_coef=0.1, max_steps=2, no_export=True))
     first, second = records_of(tmp_path)
     assert max(first["sampler_kl"], second["sampler_kl"], first["kl"]) < 1e-8 < 1e-6 < second["kl"]
+
+
+@pytest.mark.parametrize(("interrupted_call", "saved"), [(1, []), (3, ["checkpoint-1"]), (4, ["checkpoint-2"])])
+def test_rewards_that_a_stop_signal_may_have_spoilt_are_never_used(model, tmp_path, interrupted_call, saved):
+    """The calls are the first evaluation, two steps, an evaluation, and so on."""
+    calls = itertools.count(1)
+    fuse = []
+
+    def reward(completion_ids, **_):
+        if fuse and next(calls) == interrupted_call:
+            signal.raise_signal(signal.SIGTERM)
+            return [0.0] * len(completion_ids)
+        return low_ids(completion_ids)
+
+    changes = {"reward": reward, "eval_data": PROMPTS[:3], "eval_steps": 2, "resume": True}
+    headrace.fit(rl_options(model, tmp_path / "whole", **changes))
+    fuse.append(True)
+    with pytest.raises(SystemExit, match="143"):
+        headrace.fit(rl_options(model, tmp_path / "run", **changes))
+    assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == saved
+    headrace.fit(rl_options(model, tmp_path / "run", **changes))
+    assert untimed(tmp_path / "run") == untimed(tmp_path / "whole")
 
 
 def test_a_step_without_a_signal_changes_nothing_and_a_long_stretch_is_warned_of(model, tmp_path, capsys):
