@@ -23,8 +23,8 @@ NOTES = {
     RecordWarning.SPLIT: (
         "chat",
         "Split {count} into examples that end with an earlier answer, because the chat template writes that answer "
-        "or its prompt otherwise once later messages follow (first: {first}). Each answer is still trained once, and "
-        "only flat rows compute the history anew for each.",
+        "or its prompt otherwise once later messages follow. Each answer is still trained once, and only flat rows "
+        "compute the history anew for each (first: {first}).",
     ),
     **{
         switch: (
