@@ -70,8 +70,8 @@ def state_bits(session):
     return {f"{name} {kind}": bits(x) for name, shard in shards.items() for kind, x in shard.tensors.items()}
 
 
-def expected_entries(state):
-    """Each weight's entries, put together on the host from all ranks' shards."""
+def whole_tensors(state):
+    """Each weight's stored tensors, put together on the host from all ranks' shards."""
     entries = {}
     for weight in state.model.weights:
         shard = state.storage.shards[weight.name]
@@ -79,7 +79,7 @@ def expected_entries(state):
         everyone = state.world.all_gather_object((shard.share.first, shard.share.count, own))
         parts = [x for _, x in sorted({(first, count): x for first, count, x in everyone}.items())]
         whole = {kind: torch.cat([part[kind] for part in parts]) for kind in own}
-        entries[weight.name] = stored_entries(weight.role, weight, whole)
+        entries[weight.name] = whole
     return entries
 
 
@@ -87,10 +87,12 @@ def assert_current_weights(resident, state):
     """It also shows that the cache's memory overlaps no weight."""
     for memory in resident.memory:
         memory.fill_(255)
-    expected = expected_entries(state)
+    expected = whole_tensors(state)
     for stage in (*state.model.stages, state.model.head):
         found = resident.weights(stage)
-        wanted = {key: x for weight in stage.weights.values() for key, x in expected[weight.name].items()}
+        wanted = {}
+        for role, weight in stage.weights.items():  # A tied head has the embedding under another role.
+            wanted |= stored_entries(role, weight, expected[weight.name])
         assert {key: (x.shape, x.device) for key, x in found.items()} == {
             key: (x.shape, state.storage.device) for key, x in wanted.items()
         }

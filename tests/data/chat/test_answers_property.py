@@ -133,6 +133,9 @@ class Oracle:
             for field in ("reasoning", "content"):
                 if not words_of(self.messages[turn].get(field)) <= words_of(self.render(turn + 1)):
                     return f"drops {field}"
+        for turn, message in enumerate(self.messages):
+            if message.get("weight") == 0 and not words_of(message["content"]) <= words_of(self.render(turn + 1)):
+                return "drops the content of an answer that is only context"
         return None
 
     def targets(self, turn):
