@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from headrace.base.images import Vision
 from headrace.model.core.lora import Lora
 from headrace.model.core.part import Block, require
 from headrace.model.core.weight import Adapter, AdapterShape, TokenRows, Weight
@@ -64,6 +65,7 @@ class Spec:
     blocks: tuple[Block, ...]
     head: Head
     mtp: Mtp | None = None
+    vision: Vision | None = None  # Without it, the model takes no images.
     centred_norms: bool = False  # Zero-centred RMSNorm: it scales by 1 + its weight.
     either_orientation: bool = False  # Fused experts are published as [E, in, out], and also load as [E, out, in].
     mtp_loss_weight: float = 0.0  # With one, this run trains that layer.

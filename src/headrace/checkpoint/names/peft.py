@@ -17,7 +17,7 @@ from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.core.lora import Lora
 from headrace.model.core.weight import Adapter, Weight
-from headrace.model.families.family import TEXT_MODULE, Names
+from headrace.model.families.family import TEXT_MODULE, TEXT_MODULES, Names
 
 ROOT = "base_model.model."  # of every tensor's name
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # In spite of that name, they replace a table's rows.
@@ -114,7 +114,7 @@ def _targets(model: Model, names: Names) -> dict[str, Any]:
     endings = {_ending(weight, path, names) for path, weight in adapted.items()}
     others = (path for weight in model.base_weights for path in paths_of(weight, names) if path not in adapted)
     suffixes = tuple(f".{ending}" for ending in endings)
-    whole = layer_prefixes(names)[-1].startswith(TEXT_MODULE) or any(path.endswith(suffixes) for path in others)
+    whole = layer_prefixes(names)[-1].startswith(TEXT_MODULES) or any(path.endswith(suffixes) for path in others)
     targets: dict[str, set[str]] = {"target_modules": set(), "target_parameters": set()}
     for path, weight in adapted.items():
         key = "target_parameters" if weight.kind == "experts" or weight.role == "router" else "target_modules"

@@ -16,7 +16,7 @@ from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 from headrace.checkpoint.formats.tensor_files import Entry, float_entry
 from headrace.checkpoint.names.locate import Shaped, checked
 from headrace.errors import UserError, one_line
-from headrace.model.families.family import TEXT_MODULE
+from headrace.model.families.family import TEXT_MODULES
 
 
 class Tower:
@@ -32,7 +32,7 @@ class Tower:
         except Exception as error:  # The config classes validate with several unrelated exception types.
             raise UserError(f"The config describes no valid vision tower. Correct it: {one_line(error)}") from error
         children = {f"model.{name}": module for name, module in self._model.model.named_children()}
-        self.modules = {name: module for name, module in children.items() if f"{name}." != TEXT_MODULE}
+        self.modules = {name: module for name, module in children.items() if f"{name}." not in TEXT_MODULES}
 
     def _tensors(self) -> dict[str, Tensor]:
         states = (module.state_dict(prefix=f"{name}.") for name, module in self.modules.items())

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.base.images import PlacedImage
 from headrace.base.sharing import Sharing
 from headrace.data.packing.order import BlendOrder, Source, Taken, steps_per_epoch
 from headrace.data.packing.trees import branch_starts
@@ -28,6 +29,8 @@ class PackedBatch:
     shared: np.ndarray  # [batch], the tokens that documents share with an earlier one, which take no position
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)  # [batch, seq_len, ...], for the objective
     terms: int | None = None  # What the loss is divided by, where that is not the number of targets.
+    # None, or for each sequence the images of all its documents. Those of a shared prefix come once for each.
+    images: tuple[tuple[PlacedImage, ...], ...] = ()
 
     @property
     def input_tokens(self) -> int:
@@ -42,7 +45,8 @@ class PackedBatch:
     def select(self, sequences: slice) -> "PackedBatch":
         """Some of the sequences. `terms` counts for the whole batch, and is left out."""
         grids: dict[str, Any] = {name: x[sequences] for name, x in vars(self).items() if isinstance(x, np.ndarray)}
-        return PackedBatch(**grids, columns={name: x[sequences] for name, x in self.columns.items()})
+        columns = {name: x[sequences] for name, x in self.columns.items()}
+        return PackedBatch(**grids, columns=columns, images=self.images[sequences])
 
 
 def padding(rows: int, seq_len: int) -> PackedBatch:
@@ -86,6 +90,8 @@ class Rows(ABC):
     most_targets: int  # in a sequence
     one_per_row: bool  # True if no sequence has two documents.
     branch_multiple = 0  # Branches start at multiples of it. With 0, no document shares a token.
+    largest_image = 0  # in features. With 0 there are no images, and the vision tower is not loaded.
+    image_share = 0.0  # of the tokens, whose embeddings are an image's features
     has_shares = False  # With them, the sources' turns run on from one epoch into the next, and no batch is padded.
     digest: str  # Equal sequences have one digest.
     summary: str

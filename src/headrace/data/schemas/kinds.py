@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from headrace.base.images import PlacedImage
 from headrace.data.read.files import Place
 
 Message = dict[str, Any]
@@ -22,6 +23,7 @@ class Example:
 
     input_ids: np.ndarray
     labels: np.ndarray
+    images: tuple[PlacedImage, ...] = ()  # in order, with their places among the ids
 
     def __len__(self) -> int:
         return len(self.input_ids)

@@ -7,10 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from headrace.base.images import Vision
 from headrace.model.spec import Spec
 
 TEXT_CONFIG = "text_config"
-TEXT_MODULE = "model.language_model."  # in each of transformers' wrappers
+TEXT_MODULE = "model.language_model."  # in transformers' wrappers, but for that of Idefics3
+IDEFICS_TEXT_MODULE = "model.text_model."
+TEXT_MODULES = (TEXT_MODULE, IDEFICS_TEXT_MODULE)
 
 Spelling = tuple[str, ...]
 """The tensors on disk that make up one weight: one for all of it, or one for each of its parts.
@@ -35,6 +38,7 @@ class Family:
     names: Names
     wraps: "Family | None" = None  # the text model's, where a vision tower lies beside that
     read_as: str | None = None  # the type whose config class reads it, where transformers has none of its own
+    vision: Callable[[Any], Vision] | None = None  # from transformers' whole config, if its images are supported
 
     @property
     def text_class(self) -> str:

@@ -8,6 +8,7 @@ from headrace.model.core.part import Block, Part
 from headrace.model.core.rope import Rope
 from headrace.model.families import common
 from headrace.model.families.family import NAMES, Family, wrapper
+from headrace.model.families.vision import gemma_vision
 from headrace.model.parts.attention import Attention
 from headrace.model.parts.experts import Experts
 from headrace.model.parts.norm import Norm
@@ -94,4 +95,4 @@ FAMILY = Family(
         "fc2": [("experts.down_proj",)],
     },
 )
-WRAPPER = wrapper("gemma4", FAMILY)
+WRAPPER = wrapper("gemma4", FAMILY, vision=gemma_vision)

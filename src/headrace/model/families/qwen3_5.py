@@ -4,6 +4,7 @@ from typing import Any
 
 from headrace.model.families.family import Family, wrapper
 from headrace.model.families.qwen3_5_moe import TEXT_NAMES, hybrid_spec
+from headrace.model.families.vision import qwen_vision
 from headrace.model.parts.mlp import Mlp
 from headrace.model.spec import Spec
 
@@ -14,4 +15,4 @@ def _describe(config: Any) -> Spec:
 
 
 FAMILY = Family("qwen3_5_text", _describe, TEXT_NAMES)
-WRAPPER = wrapper("qwen3_5", FAMILY)
+WRAPPER = wrapper("qwen3_5", FAMILY, vision=qwen_vision)

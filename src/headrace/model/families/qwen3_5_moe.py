@@ -6,6 +6,7 @@ from typing import Any
 from headrace.model.core.part import Block, Part
 from headrace.model.families import common, qwen2_moe
 from headrace.model.families.family import TEXT_MODULE, Family, Names, under, wrapper
+from headrace.model.families.vision import qwen_vision
 from headrace.model.parts.gated_delta import GatedDeltaNet
 from headrace.model.parts.mlp import SharedExpert
 from headrace.model.parts.mtp import MtpInput
@@ -64,4 +65,6 @@ def _describe(config: Any) -> Spec:
 
 FAMILY = Family("qwen3_5_moe_text", _describe, TEXT_NAMES)
 _FUSED_FIRST = {role: [HYBRID_NAMES[role][-1], *HYBRID_NAMES[role]] for role in ("fc1", "fc2")}
-WRAPPER = wrapper("qwen3_5_moe", FAMILY, names=under({**HYBRID_NAMES, **_FUSED_FIRST}, [TEXT_MODULE]))
+WRAPPER = wrapper(
+    "qwen3_5_moe", FAMILY, names=under({**HYBRID_NAMES, **_FUSED_FIRST}, [TEXT_MODULE]), vision=qwen_vision
+)

@@ -1,5 +1,6 @@
 """The supported families, and the reading of a config.json into a spec."""
 
+import copy
 import dataclasses
 import importlib
 import json
@@ -11,6 +12,7 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
+from headrace.base.images import Vision
 from headrace.errors import UserError, one_line
 from headrace.model import families
 from headrace.model.families.family import TEXT_CONFIG, Family, text_settings
@@ -39,12 +41,23 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     except Exception as error:  # The config classes validate with several unrelated exception types.
         raise UserError(f"The config is not a valid {model_type} config. Correct it: {one_line(error)}") from error
     try:
-        return family, family.describe(text)
+        return family, dataclasses.replace(family.describe(text), vision=_vision(config, family, text))
     except Exception as error:  # Besides a family's own refusals, a setting of the wrong type may raise anything.
         raise UserError(
             f"This {model_type} config is not supported: {one_line(error).rstrip('.')}. "
             "If you have edited the config, correct it. Otherwise use another model."
         ) from error
+
+
+def _vision(config: dict[str, Any], family: Family, text: Any) -> Vision | None:
+    """How the model takes images. A config without a valid tower takes none, and still serves for text."""
+    if family.vision is None or not config.get("vision_config"):
+        return None
+    try:
+        whole = CONFIG_MAPPING[family.model_type].from_dict(_decoded(config) | {TEXT_CONFIG: copy.deepcopy(text)})
+        return family.vision(whole)
+    except Exception:  # The config classes validate with several unrelated exception types.
+        return None
 
 
 def _unwrapped(config: dict[str, Any], text: Family) -> dict[str, Any]:
