@@ -55,6 +55,8 @@ def test_routing(dtype, experts, top_k, normalize):
         (256, routing.RoutingConfig(8, True, 2.5, "sigmoid", groups=8, top_groups=4), True),
         (384, routing.RoutingConfig(6, True, 2.5, "sqrtsoftplus"), True),
         (5, routing.RoutingConfig(2, True, 1.0, "sigmoid", eps=0.1), True),
+        (12, routing.RoutingConfig(4, False, 16.0, groups=4, top_groups=2, group_best=1), False),
+        (6, routing.RoutingConfig(2, True, 1.0), True),
     ],
 )
 def test_routing_with_a_bias_or_groups(dtype, experts, config, biased):

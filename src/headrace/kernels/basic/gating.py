@@ -1,11 +1,11 @@
-"""Output gates of token mixers: gated RMSNorm and the sigmoid gate. A gate may be a column range of a wider tensor."""
+"""Output gates of token mixers: gated RMSNorm, sigmoid and softplus. A gate may be a column range of a wider tensor."""
 
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import silu, softplus
 
 from headrace.kernels.selection import kernel, vjp
 
@@ -54,3 +54,14 @@ def sigmoid_gate_backward(dy: Tensor, x: Tensor, gate: Tensor, dgate: Tensor) ->
     sigmoid = gate.float().sigmoid()
     dgate.copy_(dy.float() * x.float() * sigmoid * (1 - sigmoid))
     return (dy.float() * sigmoid).to(x.dtype)
+
+
+def softplus_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x [T, heads, D] * softplus(gate), which is [T, heads, D] or [T, heads, 1]."""
+    return x * softplus(gate)
+
+
+def softplus_gate_backward(dy: Tensor, x: Tensor, gate: Tensor, dgate: Tensor) -> Tensor:
+    """The gradient of x. That of the gate goes to `dgate`."""
+    torch.mul((dy * x).sum_to_size(gate.shape), gate.sigmoid(), out=dgate)
+    return dy * softplus(gate)

@@ -31,8 +31,9 @@ class RoutingConfig(NamedTuple):
     scale: float
     scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     groups: int = 1
-    top_groups: int = 1  # Experts come from the groups whose two best have the largest sum.
+    top_groups: int = 1  # Experts come from the groups whose best experts have the largest sum.
     eps: float = 1e-20  # It is added to the sum that normalises weights which are no softmax.
+    group_best: Literal[1, 2] = 2  # the experts in that sum of a group
 
 
 def _scores(logits: Tensor, config: RoutingConfig) -> Tensor:
@@ -63,7 +64,7 @@ def _select_experts(logits: Tensor, config: RoutingConfig, expert_bias: Tensor |
     sort_key = _scores(logits, config) + (0 if expert_bias is None else expert_bias)
     if limited:
         groups = sort_key.unflatten(1, (config.groups, -1))
-        group_score = groups.topk(2).values.sum(-1)
+        group_score = groups.topk(config.group_best).values.sum(-1)
         best_groups = _top_indices(group_score, config.top_groups)
         excluded = torch.ones_like(group_score, dtype=torch.bool).scatter(1, best_groups, False)
         sort_key = groups.masked_fill(excluded[:, :, None], -torch.inf).flatten(1)

@@ -60,7 +60,12 @@ def _probs(scores: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
 
 @jit
 def _limit_groups(
-    sort_key: tl.tensor, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, E: tl.constexpr, BLOCK_E: tl.constexpr
+    sort_key: tl.tensor,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    GROUP_BEST: tl.constexpr,
+    E: tl.constexpr,
+    BLOCK_E: tl.constexpr,
 ) -> tl.tensor:
     """Ranks the experts outside the best groups below all others."""
     expert = tl.arange(0, BLOCK_E)[None, :]
@@ -68,9 +73,10 @@ def _limit_groups(
     group_score = tl.full(sort_key.shape, float("-inf"), tl.float32)  # of each expert's group
     for number in range(GROUPS):
         members = tl.where(group == number, sort_key, float("-inf"))
-        first, best = tl.max(members, 1, return_indices=True)
-        second = tl.max(tl.where(expert == best[:, None], float("-inf"), members), 1)
-        group_score = tl.where(group == number, tl.maximum(first + second, -3e38)[:, None], group_score)
+        total, best = tl.max(members, 1, return_indices=True)
+        if GROUP_BEST == 2:
+            total += tl.max(tl.where(expert == best[:, None], float("-inf"), members), 1)
+        group_score = tl.where(group == number, tl.maximum(total, -3e38)[:, None], group_score)
     for _ in range(TOP_GROUPS):
         group_score = tl.where(
             group == (tl.argmax(group_score, 1) // (E // GROUPS))[:, None], float("-inf"), group_score
@@ -89,6 +95,7 @@ def _select_experts(
     PROB_SUMS: tl.tensor,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    GROUP_BEST: tl.constexpr,
     seq_len: tl.tensor,
     SCORING: tl.constexpr,
     K: tl.constexpr,
@@ -114,7 +121,7 @@ def _select_experts(
         # Logits that are not finite must still give K distinct, valid experts: they are used as addresses.
         sort_key = tl.where(sort_key > -3e38, sort_key, tl.where(expert < E, -3e38, float("-inf"))[None, :])
         if TOP_GROUPS < GROUPS:
-            sort_key = _limit_groups(sort_key, GROUPS, TOP_GROUPS, E, BLOCK_E)
+            sort_key = _limit_groups(sort_key, GROUPS, TOP_GROUPS, GROUP_BEST, E, BLOCK_E)
         for k in range(K):
             best = tl.argmax(sort_key, 1)
             tl.store(EXPERTS + token * K + k, tl.where(valid, best, -1), exists)
@@ -269,9 +276,8 @@ def route(
     counts = lengths.new_empty(n_experts, sequences, grid[0])
     prob_sums = logits.new_empty(n_experts, sequences, grid[0])
     offsets = lengths.new_empty(n_experts + 1)
-    _select_experts[grid](
-        logits, lengths, expert_bias, forced, experts, counts, prob_sums, config.groups, config.top_groups, **tile
-    )
+    grouping = (config.groups, config.top_groups, config.group_best)
+    _select_experts[grid](logits, lengths, expert_bias, forced, experts, counts, prob_sums, *grouping, **tile)
     ends = counts.flatten().cumsum(0, dtype=torch.int32)
     tensors = (logits, experts, ends, permuted_index, tokens, topk_weights, offsets)
     _permute[grid](*tensors, scale=float(config.scale), eps=config.eps, NORMALIZE=config.normalize, **tile)

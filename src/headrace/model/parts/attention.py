@@ -15,7 +15,7 @@ from headrace.base.matrices import Band
 from headrace.kernels.attention.backend import Packing, choose_backend
 from headrace.kernels.attention.rope import norm_rope, norm_rope_backward
 from headrace.kernels.attention.varlen_attention import Backward
-from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward
+from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward, softplus_gate, softplus_gate_backward
 from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.cache.paged_attention import splits_bytes
 from headrace.kernels.quant.fp8 import Operand
@@ -76,6 +76,8 @@ class Attention(Part):
     scale: float
     eps: float
     rope: Rope | None
+    interleaved: bool = False  # RoPE pairs neighbours, not halves.
+    value_dim: int | None = None  # the size of a head of v, where it is not `head_dim`
     window: int | None = None
     qkv_bias: bool = False
     out_bias: bool = False
@@ -84,6 +86,7 @@ class Attention(Part):
     sinks: bool = False  # Each head has a learnt logit that takes part in the softmax, and has no value.
     residual_scale: float = 1.0
     gated: bool = False  # The projection gives each head of q a gate, whose sigmoid multiplies that head's result.
+    own_gate: Literal["sigmoid", "softplus", "softplus per head"] | None = None  # Instead, gates are stacked after v.
     value_norm: bool = False  # of each head, without a weight
     keys_are_values: bool = False  # before their norms
     post_norm: bool = False  # of the output projection, before it joins the residual stream
@@ -91,7 +94,7 @@ class Attention(Part):
     section = "attention"
 
     def __post_init__(self) -> None:
-        require({"Sizes must be positive": min(self.heads, self.kv_heads, self.head_dim) > 0})
+        require({"Sizes must be positive": min(self.heads, self.kv_heads, self.head_dim, self.v_dim) > 0})
         require(
             {
                 "`num_key_value_heads` must divide `num_attention_heads`": self.heads % self.kv_heads == 0,
@@ -99,6 +102,15 @@ class Attention(Part):
                 "A sliding layer needs a positive `sliding_window`": self.window is None or self.window > 0,
             }
         )
+
+    @property
+    def v_dim(self) -> int:
+        return self.head_dim if self.value_dim is None else self.value_dim
+
+    @property
+    def gate(self) -> str | None:
+        """The function of the gates on the heads' results, wherever those are projected."""
+        return "sigmoid" if self.gated else self.own_gate
 
     @property
     def ropes(self) -> tuple[Rope, ...]:
@@ -144,12 +156,17 @@ class AttentionStage(Stage):
         self.layer = layer = site.layer
         q = part.heads * part.head_dim
         k = part.kv_heads * part.head_dim
-        q_and_gate = 2 * q if part.gated else q
-        self.widths = (q_and_gate, k) if part.keys_are_values else (q_and_gate, k, k)
-        self.projection = "qk" if part.keys_are_values else "qkv"
-        bands = (Band((part.head_dim,) * 2, part.heads), Band(self.widths[1:])) if part.gated else ()
-        qkv = matrix(self.projection, layer, self.widths, site.hidden_size, bands=bands, adaptable=True)
-        out = matrix("out", layer, site.hidden_size, q, adaptable=True)
+        result = part.heads * part.v_dim
+        self.widths = {"q": 2 * q if part.gated else q, "k": k}
+        if not part.keys_are_values:
+            self.widths["v"] = part.kv_heads * part.v_dim
+        if part.own_gate:
+            self.widths["g"] = part.heads if part.own_gate == "softplus per head" else result
+        self.projection = "".join(self.widths)
+        widths = tuple(self.widths.values())
+        bands = (Band((part.head_dim,) * 2, part.heads), Band(widths[1:])) if part.gated else ()
+        qkv = matrix(self.projection, layer, widths, site.hidden_size, bands=bands, adaptable=True)
+        out = matrix("out", layer, site.hidden_size, result, adaptable=True)
         weights = [norm_weight("attention_norm", layer, site.hidden_size), qkv, out]
         if part.qkv_bias:
             weights.append(bias(qkv))
@@ -172,14 +189,16 @@ class AttentionStage(Stage):
         return stage
 
     def _split(self, qkv: Tensor) -> _Heads:
-        first, *others = qkv.split(list(self.widths), dim=1)
-        queries = first.unflatten(1, (self.part.heads, -1, self.part.head_dim))
-        k, v = (x.unflatten(1, (-1, self.part.head_dim)) for x in (others[0], others[-1]))
-        return _Heads(q=queries[:, :, 0], k=k, v=v, gate=queries[:, :, -1])
+        part = self.part
+        pieces = dict(zip(self.widths, qkv.split(list(self.widths.values()), dim=1), strict=True))
+        queries = pieces["q"].unflatten(1, (part.heads, -1, part.head_dim))
+        k, v = (x.unflatten(1, (part.kv_heads, -1)) for x in (pieces["k"], pieces.get("v", pieces["k"])))
+        gate = pieces["g"].unflatten(1, (part.heads, -1)) if part.own_gate else queries[:, :, -1]
+        return _Heads(q=queries[:, :, 0], k=k, v=v, gate=gate)
 
     def _value_norm(self, v: Tensor) -> tuple[Tensor, Tensor, Tensor, float, None]:
         """The arguments that make `norm_rope` a plain norm."""
-        return v.new_ones(self.part.head_dim), *_no_angles(v), self.part.eps, None
+        return v.new_ones(self.part.v_dim), *_no_angles(v), self.part.eps, None
 
     def _operands(
         self, weights: Weights, heads: _Heads, angles: tuple[Tensor, Tensor]
@@ -188,16 +207,19 @@ class AttentionStage(Stage):
         eps = self.part.eps
         clip = self.part.clip
         q, k, v, _ = heads
-        q = norm_rope(q, weights.get("q_norm"), *angles, eps, clip)
-        k = norm_rope(k, weights.get("k_norm"), *angles, eps, clip)
+        q = norm_rope(q, weights.get("q_norm"), *angles, eps, clip, self.part.interleaved)
+        k = norm_rope(k, weights.get("k_norm"), *angles, eps, clip, self.part.interleaved)
         if self.part.value_norm:
             v = norm_rope(v, *self._value_norm(v))
-        elif self.groups > 1:  # As a view, it could reach further than 32-bit offsets do.
+        elif self.groups > 1 or v.stride(0) % 8:  # A view could outgrow 32-bit offsets, or be misaligned for cuDNN.
             v = v.contiguous()
         return q, k, v if clip is None else v.clamp(-clip, clip)
 
     def _gated(self, out: Tensor, qkv: Tensor) -> Tensor:
-        return (sigmoid_gate(out, self._split(qkv).gate) if self.part.gated else out).flatten(1)
+        if self.part.gate:
+            apply_gate = sigmoid_gate if self.part.gate == "sigmoid" else softplus_gate
+            out = apply_gate(out, self._split(qkv).gate)
+        return out.flatten(1)
 
     def _normed(self, weights: Weights, hidden: Tensor) -> Operand:
         return norm_for_linear(self.weights[self.projection], hidden, weights["attention_norm"], self.part.eps)
@@ -213,8 +235,9 @@ class AttentionStage(Stage):
         ]
 
     def cache_shapes(self, max_length: int) -> list[CacheShape]:
-        shape = (self.part.kv_heads, self.part.head_dim)
-        return [windowed(role, self.layer, shape, self.part.window, max_length) for role in ("keys", "values")]
+        part = self.part
+        sizes = {"keys": part.head_dim, "values": part.v_dim}
+        return [windowed(role, self.layer, (part.kv_heads, x), part.window, max_length) for role, x in sizes.items()]
 
     def decode_transient(self, sizes: Sizes, max_length: int) -> int:
         return splits_bytes(sizes.tokens, self.part.heads, self.part.head_dim, max_length)
@@ -274,9 +297,10 @@ class AttentionStage(Stage):
         dqkv = None
         inputs = self._split(saved.qkv)
         dsinks = []
-        if self.part.gated:
+        if self.part.gate:
             dqkv = torch.empty_like(saved.qkv)
-            dattn = sigmoid_gate_backward(dattn, _joined(saved.results), inputs.gate, self._split(dqkv).gate)
+            gate_backward = sigmoid_gate_backward if self.part.gate == "sigmoid" else softplus_gate_backward
+            dattn = gate_backward(dattn, _joined(saved.results), inputs.gate, self._split(dqkv).gate)
         dgroups = list(dattn.chunk(self.groups, 1))
         del dattn
         for number, heads in enumerate(inputs.groups(self.groups)):
@@ -310,7 +334,9 @@ class AttentionStage(Stage):
         clip = self.part.clip
         dv = doperands[2]
         for role, drotated, x, dx in zip(("q_norm", "k_norm"), doperands, inputs, dinputs, strict=False):
-            dnorm = norm_rope_backward(drotated, x, weights.get(role), *saved.angles, eps, clip, dx, role in gradients)
+            dnorm = norm_rope_backward(
+                drotated, x, weights.get(role), *saved.angles, eps, clip, dx, role in gradients, self.part.interleaved
+            )
             if dnorm is not None:
                 gradients[role].add(dnorm)
         if self.part.value_norm:
@@ -329,32 +355,35 @@ class AttentionStage(Stage):
         hidden = sizes.hidden
         q = sizes.of(part.heads * part.head_dim)
         k = sizes.of(part.kv_heads * part.head_dim)
-        qkv = sizes.of(sum(self.widths))
+        v = sizes.of(part.kv_heads * part.v_dim)
+        out = sizes.of(part.heads * part.v_dim)
+        qkv = sizes.of(sum(self.widths.values()))
+        gated = part.gate is not None
         operands = q + k + k * part.value_norm
         dq_accumulator = sizes.tokens * part.heads * part.head_dim * FP32  # cuDNN sums the gradient of q there.
         keys = mean_keys_per_query(sizes.seq_len, part.window)
-        scores = 4 * sizes.tokens * keys * sizes.local_heads(part.heads) * part.head_dim
-        masked = sizes.mask and sizes.mask + 2 * q  # With a mask, k and v are repeated for each head.
-        extras = 3 * q * part.gated + 2 * k * part.value_norm + 4 * hidden * part.post_norm  # traffic
+        scores = 2 * sizes.tokens * keys * sizes.local_heads(part.heads) * (part.head_dim + part.v_dim)
+        masked = sizes.mask and sizes.mask + q + out  # With a mask, k and v are repeated for each head.
+        extras = 3 * out * gated + 2 * k * part.value_norm + 4 * hidden * part.post_norm  # traffic
         matmuls = matmul_cost(self.weights.values(), sizes)
         grouped = self.groups > 1  # The groups' results are then joined in a copy.
         forward = Work(
             attention=scores,
             traffic=4 * hidden + 2 * (q + k) + extras,
             kernels=7,
-            transient=max(hidden + q * grouped, (operands + masked) // self.groups),
+            transient=max(hidden + out * grouped, (operands + masked) // self.groups),
         )
-        of_group = q * grouped + operands + (q + 2 * k) + masked + dq_accumulator * (part.head_dim <= 192)
-        in_kernel = hidden + q + qkv * (part.gated or grouped) + of_group // self.groups
+        of_group = out * grouped + operands + (q + k + v) + masked + dq_accumulator * (part.head_dim <= 192)
+        in_kernel = hidden + out + qkv * (gated or grouped) + of_group // self.groups
         backward = Work(
             attention=2 * scores,
             traffic=6 * hidden + 5 * (q + k) + 2 * k + 2 * extras,
             kernels=20,
             transient=max(in_kernel, 3 * hidden + qkv),
         )
-        result = q + sizes.tokens * part.heads * FP32
+        result = out + sizes.tokens * part.heads * FP32
         saved = hidden * (1 + part.post_norm) + qkv + result
-        recompute = matmuls.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden + q * grouped)
+        recompute = matmuls.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden + out * grouped)
         cost = StageCost(
             matmuls.forward + forward,
             matmuls.backward + backward,
@@ -362,14 +391,14 @@ class AttentionStage(Stage):
             attention_output=result,
             from_attention_output=recompute,
         )
-        return with_context_parallel(cost, sizes, part.heads, part.kv_heads, part.head_dim, part.head_dim)
+        return with_context_parallel(cost, sizes, part.heads, part.kv_heads, part.head_dim, part.v_dim)
 
     def flops(self, context: float) -> float:
         part = self.part
-        return super().flops(context) + causal_flops(2 * part.heads * part.head_dim, context, part.window)
+        return super().flops(context) + causal_flops(part.heads * (part.head_dim + part.v_dim), context, part.window)
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:
-        return choose_backend(device, dtype, self.part.head_dim, self.part.window, packing, None)
+        return choose_backend(device, dtype, self.part.head_dim, self.part.window, packing, self.part.v_dim)
 
 
 def _no_angles(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -40,6 +40,18 @@ from headrace.model.parts.norm import norm_backward
 _LATENT_EPS = 1e-6  # transformers does not hand the config's epsilon to these two norms.
 
 
+class QueryScaling(NamedTuple):
+    """Llama 4's attention temperature, which multiplies a query by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
+
+    def apply(self, q: Tensor, batch: Batch) -> None:
+        """Scales q [T, heads, D], or its gradient, in place."""
+        periods = batch.positions.reshape(-1, 1, 1) // self.period
+        q.mul_(1 + self.beta * periods.float().log1p())
+
+
 @dataclass(frozen=True, kw_only=True)
 class MultiLatentAttention(Part):
     heads: int
@@ -52,6 +64,7 @@ class MultiLatentAttention(Part):
     rope: Rope
     interleaved: bool  # RoPE pairs neighbours, not halves.
     biases: bool  # on the projections from and to the residual stream
+    query_scaling: QueryScaling | None = None
 
     section = "attention"
 
@@ -167,6 +180,8 @@ class MlaStage(Stage):
         query = None if part.q_lora_rank is None else latent("q_latent_norm", project("q_down", x))
         q = project("q", x) if query is None else project("q_up", query.normed)
         q = q.unflatten(1, (part.heads, -1))
+        if part.query_scaling:
+            part.query_scaling.apply(q, batch)
         down = project("kv_down", x)
         compressed_kv = latent("kv_latent_norm", down[:, : part.kv_lora_rank].contiguous())
         if cache := batch.cache:
@@ -202,6 +217,8 @@ class MlaStage(Stage):
         dq, dk, dv = (gradient.contiguous() for gradient in saved.attend_backward(dattn, *saved.operands, False)[:3])
         dkv, dk_rope = mla_qkv_backward(dq, dk, dv, *saved.angles, part.interleaved)
         del dattn, dk, dv
+        if part.query_scaling:
+            part.query_scaling.apply(dq, batch)
 
         if saved.query is None:
             dx = project_backward("q", dq.flatten(1), saved.x)

@@ -24,6 +24,7 @@ class Mlp(Part):
     activation: Activation = Activation()
     scale: float = 1.0  # of its result
     one_module: bool = False  # for gate and up, in transformers
+    post_norm: bool = False  # of its result, before that joins the residual stream
 
     section = "mlp"
 
@@ -92,16 +93,24 @@ class MlpStage(AutogradStage):
 
     def __init__(self, part: Mlp, site: Site) -> None:
         self.part = part
-        norm = norm_weight("mlp_norm", site.layer, site.hidden_size)
-        super().__init__(norm, *projections("dense", site, part.width, part.activation, part.one_module))
+        norms = ("mlp_norm", "mlp_post_norm") if part.post_norm else ("mlp_norm",)
+        super().__init__(
+            *(norm_weight(role, site.layer, site.hidden_size) for role in norms),
+            *projections("dense", site, part.width, part.activation, part.one_module),
+        )
 
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         (hidden,) = inputs
-        x = call.norm("mlp_norm", hidden, self.part.eps)
-        return hidden.add(feed_forward(call, "dense", x, self.part.activation), alpha=self.part.scale)
+        part = self.part
+        y = feed_forward(call, "dense", call.norm("mlp_norm", hidden, part.eps), part.activation)
+        if part.post_norm:
+            y = call.norm("mlp_post_norm", y, part.eps)
+        return hidden.add(y, alpha=part.scale)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        return feed_forward_cost(self, "dense", sizes, kept=1 + self.weights["dense_fc1"].needs_input)
+        kept = 1 + self.weights["dense_fc1"].needs_input + self.part.post_norm
+        more = Work(traffic=3 * sizes.hidden, kernels=3) if self.part.post_norm else _NOTHING
+        return feed_forward_cost(self, "dense", sizes, kept, more)
 
 
 class SharedExpertStage(AutogradStage):

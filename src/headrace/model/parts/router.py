@@ -35,6 +35,7 @@ class Router(Part):
     # An expert bias (aux-loss-free balancing) is added to the scores for the top-k, and not to the top-k weights.
     # A table (hash routing) gives each token id its experts.
     chooses_by: Literal["scores", "expert_bias", "table"] = "scores"
+    bias_as_row: bool = False  # The expert bias is stored as [1, E].
 
     reads = ("normed",)
     writes = ROUTING
@@ -86,7 +87,7 @@ class RouterStage(Stage):
             shape: tuple[int, ...] = (site.vocab_size, part.config.top_k)
             weights.append(Weight("hash_table", site.layer, shape, "buffer", "experts", frozen=True, dtype="int64"))
         elif part.chooses_by == "expert_bias":
-            shape = (part.experts,)
+            shape = (1, part.experts) if part.bias_as_row else (part.experts,)
             weights.append(Weight(EXPERT_BIAS, site.layer, shape, "buffer", "zeros", frozen=True, dtype="float32"))
         super().__init__(*weights)
 

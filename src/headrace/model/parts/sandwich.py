@@ -1,4 +1,4 @@
-"""Gemma's feed-forward parts: an MLP between two norms, perhaps beside routed experts, and the experts' scales."""
+"""Feed-forward parts between two norms: Gemma's MLP and its experts' scales, and the norm after AFMoE's experts."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -77,6 +77,38 @@ class SandwichStage(AutogradStage):
         kept = 3 if self.part.beside_experts else 2
         more = Work(traffic=(13 if self.part.beside_experts else 5) * sizes.hidden, kernels=10)
         return feed_forward_cost(self, "dense", sizes, kept, more)
+
+
+@dataclass(frozen=True)
+class PostNorm(Part):
+    """The norm of the experts' output in "hidden". It adds that to the residual stream, which waits as "residual"."""
+
+    eps: float
+
+    reads = ("residual", "hidden")
+    takes = ("residual",)
+
+    def stages(self, site: Site) -> list[Stage]:
+        return [PostNormStage(self, site)]
+
+
+class PostNormStage(AutogradStage):
+    kind = "post-norm"
+    inputs = PostNorm.reads
+    takes = PostNorm.takes
+
+    def __init__(self, part: PostNorm, site: Site) -> None:
+        self.eps = part.eps
+        super().__init__(norm_weight("mlp_post_norm", site.layer, site.hidden_size))
+
+    def compute(self, call: Call, *inputs: Tensor) -> Tensor:
+        residual, branch = inputs
+        return residual + call.norm("mlp_post_norm", branch, self.eps)
+
+    def cost(self, sizes: Sizes) -> StageCost:
+        hidden = sizes.hidden
+        forward = Work(traffic=5 * hidden, kernels=3, transient=2 * hidden)
+        return StageCost(forward, Work(traffic=3 * hidden, kernels=3, transient=2 * hidden), saved=hidden)
 
 
 @dataclass(frozen=True)
