@@ -7,11 +7,15 @@ from headrace.kernels.basic import gating
 from tests.kernels.compare import assert_agree
 
 
-@pytest.mark.parametrize(("group", "shared", "gate_first"), [(12, True, False), (12, False, True), (36, False, True)])
-def test_gated_norm(dtype, group, shared, gate_first):
+@pytest.mark.parametrize(
+    ("group", "shared", "gate_first", "sigmoid"),
+    [(12, True, False, False), (12, True, False, True), (12, False, True, False), (36, False, True, False)],
+)
+def test_gated_norm(dtype, group, shared, gate_first, sigmoid):
     x, dy = torch.randn(2, 131, 36, dtype=dtype)
     gate = torch.randn(131, 50, dtype=dtype)[:, 8:44]
-    rest = (gate, torch.randn(group if shared else 36, dtype=dtype), gating.GatedNorm(group, 1e-2, gate_first))
+    config = gating.GatedNorm(group, 1e-2, gate_first, sigmoid)
+    rest = (gate, torch.randn(group if shared else 36, dtype=dtype), config)
     assert_agree(gating.gated_norm, x, *rest)
     assert_agree(gating.gated_norm_backward, dy, x, *rest, gate, written=-1)
 

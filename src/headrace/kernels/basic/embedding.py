@@ -1,9 +1,15 @@
-"""The gradient of an embedding lookup, added in place."""
+"""An embedding's lookup in a table that may be in host memory, and a lookup's gradient, added in place."""
 
 import torch
 from torch import Tensor
 
 from headrace.kernels.selection import kernel
+
+
+@kernel
+def gather_rows(rows: Tensor, table: Tensor) -> Tensor:
+    """The `rows` [T] of table [V, H]. A GPU also reads a table in pinned host memory, and then only these travel."""
+    return table.index_select(0, rows)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""The embedding's gradient in Triton: tokens are sorted, and the first program of each run of equal ones sums it."""
+"""Embeddings in Triton. For the gradient, tokens are sorted, and the first program of a run of equal ones sums it."""
 
 import triton
 import triton.language as tl
@@ -8,6 +8,33 @@ from headrace.kernels.common_triton import jit
 
 _ROWS = 8
 _COLUMNS = 512
+_GATHERED = 2048  # elements for each program
+
+
+@jit
+def _gather_rows(
+    ROWS: tl.tensor,
+    TABLE: tl.tensor,
+    OUT: tl.tensor,
+    size: tl.tensor,
+    H: tl.constexpr,
+    BLOCK: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * COUNT + tl.arange(0, COUNT)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    mask = (index < size) & (column < H)
+    row = tl.load(ROWS + index, index < size, 0).to(tl.int64)
+    tl.store(OUT + index * H + column, tl.load(TABLE + row * H + column, mask), mask)
+
+
+def gather_rows(rows: Tensor, table: Tensor) -> Tensor:
+    width = table.shape[1]
+    block = triton.next_power_of_2(width)
+    count = max(_GATHERED // block, 1)
+    out = rows.new_empty(len(rows), width, dtype=table.dtype)
+    _gather_rows[(triton.cdiv(len(rows), count),)](rows, table, out, len(rows), width, block, count)
+    return out
 
 
 @jit

@@ -11,18 +11,20 @@ from headrace.kernels.selection import kernel, vjp
 
 
 class GatedNorm(NamedTuple):
-    """RMSNorm of each run of `group` channels, times SiLU of the gate."""
+    """RMSNorm of each run of `group` channels, times SiLU of the gate, or its sigmoid."""
 
     group: int
     eps: float
     gate_first: bool  # Whether the gate comes before the norm, as in Mamba2.
+    sigmoid: bool = False
 
 
 def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, config: GatedNorm) -> Tensor:
-    groups = (x * silu(gate) if config.gate_first else x).unflatten(1, (-1, config.group))
+    gate = gate.sigmoid() if config.sigmoid else silu(gate)
+    groups = (x * gate if config.gate_first else x).unflatten(1, (-1, config.group))
     normed = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + config.eps)
     y = (normed * weight.view(-1, config.group)).flatten(1)
-    return y if config.gate_first else y * silu(gate)
+    return y if config.gate_first else y * gate
 
 
 @kernel

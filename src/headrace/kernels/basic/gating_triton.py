@@ -47,6 +47,7 @@ def _gated_norm(
     Y: tl.tensor,
     eps: tl.tensor,
     GATE_FIRST: tl.constexpr,
+    SIGMOID: tl.constexpr,
     SHARED: tl.constexpr,
     tokens: tl.tensor,
     stride: tl.tensor,
@@ -60,7 +61,7 @@ def _gated_norm(
     )
     x = tl.load(X + offs, mask, 0.0).to(tl.float32)
     gate = tl.load(GATE + gate_offs, mask, 0.0).to(tl.float32)
-    gated = x * gate * tl.sigmoid(gate)
+    gated = (x if SIGMOID else x * gate) * tl.sigmoid(gate)
     normed = gated if GATE_FIRST else x
     scale = tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + eps)
     tl.store(Y + offs, gated * scale * _weight(W, SHARED, GROUP, BLOCK), mask)
@@ -77,6 +78,7 @@ def _gated_norm_backward(
     DW: tl.tensor,
     eps: tl.tensor,
     GATE_FIRST: tl.constexpr,
+    SIGMOID: tl.constexpr,
     SHARED: tl.constexpr,
     TOKENS_PER_PROGRAM: tl.constexpr,
     tokens: tl.tensor,
@@ -97,8 +99,8 @@ def _gated_norm_backward(
         gate = tl.load(GATE + gate_offs, mask, 0.0).to(tl.float32)
         dy = tl.load(DY + offs, mask, 0.0).to(tl.float32)
         sigmoid = tl.sigmoid(gate)
-        silu = gate * sigmoid
-        gated = x * silu
+        factor = sigmoid if SIGMOID else gate * sigmoid
+        gated = x * factor
         normed = gated if GATE_FIRST else x
         scale = tl.rsqrt(tl.sum(normed * normed, 1, keep_dims=True) / GROUP + eps)
         dweight += dy * gated * scale
@@ -106,8 +108,9 @@ def _gated_norm_backward(
         dnormed = -normed * (scale * scale * tl.sum(dgated * gated, 1, keep_dims=True) / GROUP)  # through the scale
         if GATE_FIRST:
             dgated += dnormed
-        tl.store(DX + offs, dgated * silu if GATE_FIRST else dgated * silu + dnormed, mask)
-        tl.store(DGATE + gate_offs, dgated * x * (sigmoid + silu * (1 - sigmoid)), mask)
+        tl.store(DX + offs, dgated * factor if GATE_FIRST else dgated * factor + dnormed, mask)
+        slope = sigmoid * (1 - sigmoid) if SIGMOID else sigmoid + factor * (1 - sigmoid)
+        tl.store(DGATE + gate_offs, dgated * x * slope, mask)
     lane = tl.arange(0, BLOCK)
     tl.store(DW + program * WIDTH + tl.program_id(1) * GROUP + lane, tl.sum(dweight, 0), lane < GROUP)
 
@@ -153,7 +156,8 @@ def _tile(gate: Tensor, group: int) -> tuple[tuple[int, int], dict[str, Any]]:
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, config: GatedNorm) -> Tensor:
     y = torch.empty_like(x)
     grid, tile = _tile(gate, config.group)
-    _gated_norm[grid](x, gate, weight, y, config.eps, config.gate_first, len(weight) == config.group, **tile)
+    settings = (config.eps, config.gate_first, config.sigmoid, len(weight) == config.group)
+    _gated_norm[grid](x, gate, weight, y, *settings, **tile)
     return y
 
 
@@ -164,7 +168,7 @@ def gated_norm_backward(
     ((_, groups), tile) = _tile(gate, config.group)
     dx = torch.empty_like(x)
     dweight = x.new_empty(programs, x.shape[1], dtype=torch.float32)
-    settings = (config.eps, config.gate_first, len(weight) == config.group, _TOKENS_PER_PROGRAM)
+    settings = (config.eps, config.gate_first, config.sigmoid, len(weight) == config.group, _TOKENS_PER_PROGRAM)
     _gated_norm_backward[(programs, groups)](dy, x, gate, weight, dx, dgate, dweight, *settings, **tile)
     return dx, dweight.view(-1, len(weight)).sum(0)
 

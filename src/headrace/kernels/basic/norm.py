@@ -14,10 +14,14 @@ def normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return normalize(x.unflatten(-1, weight.shape), weight, eps).view(x.shape)
+
+
 @kernel
 def rms_norm_into(x: Tensor, weight: Tensor, eps: float, y: Operand) -> None:
-    """Writes the RMSNorm of x [T, H], times weight [H], to y."""
-    y.write(normalize(x.float(), weight.float(), eps))
+    """Writes the RMSNorm of x [T, H], times weight [H], to y. A weight [N, H] norms each stream of x [T, N * H]."""
+    y.write(_rms_norm(x.float(), weight.float(), eps))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -31,7 +35,7 @@ def rms_norm_backward(
     dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, trained: bool = True
 ) -> tuple[Tensor, Tensor | None]:
     """The gradient of x, plus the gradient that bypassed the norm in `residual`; and a `trained` weight's, in fp32."""
-    _, pullback = vjp(lambda x, weight: normalize(x, weight, eps), x.float(), weight.float())
+    _, pullback = vjp(lambda x, weight: _rms_norm(x, weight, eps), x.float(), weight.float())
     dx, dweight = pullback(dy.float())
     return (dx if residual is None else dx + residual).to(x.dtype), dweight if trained else None
 

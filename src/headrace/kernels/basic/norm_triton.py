@@ -1,4 +1,4 @@
-"""RMSNorm in Triton. One program holds whole rows."""
+"""RMSNorm in Triton. One program holds whole rows, of which a token has one for each of its STREAMS."""
 
 import torch
 import triton
@@ -18,9 +18,12 @@ def _norm_forward(
     QDATA: tl.tensor,
     SCALES: tl.tensor,
     eps: tl.tensor,
+    STREAMS: tl.constexpr,
     H: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    if STREAMS > 1:
+        W += tl.program_id(0) % STREAMS * H
     row = tl.full([1, 1], tl.program_id(0), tl.int64)
     column = tl.arange(0, BLOCK)[None, :]
     x = tl.load(X + row * H + column, column < H, 0.0).to(tl.float32)
@@ -40,17 +43,19 @@ def _norm_backward(
     rows: tl.tensor,
     eps: tl.tensor,
     ROWS_PER_PROGRAM: tl.constexpr,
+    STREAMS: tl.constexpr,
     H: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
+    stream = tl.program_id(1) if STREAMS > 1 else 0
     column = tl.arange(0, BLOCK)
-    w = tl.load(W + column, column < H, 0.0).to(tl.float32)
+    w = tl.load(W + stream * H + column, column < H, 0.0).to(tl.float32)
     dw = tl.zeros([BLOCK], tl.float32)
     for i in range(ROWS_PER_PROGRAM):
         row = program * ROWS_PER_PROGRAM + i
         mask = (column < H) & (row < rows)
-        offs = row * H + column
+        offs = (row * STREAMS + stream) * H + column
         x = tl.load(X + offs, mask, 0.0).to(tl.float32)
         dy = tl.load(DY + offs, mask, 0.0).to(tl.float32)
         dx = tl.zeros([BLOCK], tl.float32)
@@ -62,24 +67,27 @@ def _norm_backward(
         dnormed = dy * w
         tl.store(DX + offs, dx + (dnormed - normed * (tl.sum(dnormed * normed) / H)) * rstd, mask)
     if DW is not None:
-        tl.store(DW + program * H + column, dw, column < H)
+        tl.store(DW + (program * STREAMS + stream) * H + column, dw, column < H)
 
 
 def rms_norm_into(x: Tensor, weight: Tensor, eps: float, y: Operand) -> None:
-    rows, width = x.shape
+    width = weight.shape[-1]
+    streams = x.shape[1] // width
     block = triton.next_power_of_2(width)
-    _norm_forward[(rows,)](x, weight, *y.tensors, eps, width, block, num_warps=warps_for(block))
+    _norm_forward[(len(x) * streams,)](x, weight, *y.tensors, eps, streams, width, block, num_warps=warps_for(block))
 
 
 def rms_norm_backward(
     dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, trained: bool = True
 ) -> tuple[Tensor, Tensor | None]:
-    rows, width = x.shape
+    rows = len(x)
+    width = weight.shape[-1]
+    streams = x.shape[1] // width
     block = triton.next_power_of_2(width)
     programs, each = split_rows(rows)
     dx = torch.empty_like(x)
-    dweight = x.new_empty(programs, width, dtype=torch.float32) if trained else None
-    _norm_backward[(programs,)](
-        dy, x, weight, residual, dx, dweight, rows, eps, each, width, block, num_warps=warps_for(block)
+    dweight = x.new_empty(programs, x.shape[1], dtype=torch.float32) if trained else None
+    _norm_backward[programs, streams](
+        dy, x, weight, residual, dx, dweight, rows, eps, each, streams, width, block, num_warps=warps_for(block)
     )
-    return dx, None if dweight is None else sum_partials(dweight)
+    return dx, None if dweight is None else sum_partials(dweight).view(weight.shape)

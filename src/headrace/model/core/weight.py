@@ -11,6 +11,7 @@ Kind = Literal[
     "matrix",  # [out, in], which every token is multiplied by
     "experts",  # [E, out, in]
     "table",  # [vocabulary, H]
+    "ngrams",  # [rows, width], of which a token only looks a few up
     "vector",  # It acts on each channel apart: a norm, a bias, a depthwise convolution.
     "buffer",  # No gradient moves it.
 ]
@@ -38,6 +39,7 @@ class Weight:
     parts: tuple[int, ...] = ()  # Rows of the projections that are stacked in it, or in each of its experts.
     bands: tuple[Band, ...] = ()  # Its logical matrices, where those are not its `parts`.
     zero_row: int | None = None
+    constants: tuple[int, ...] = ()  # A buffer's values, where the config gives them.
     chain: Literal["dense", "fc1", "fc2"] | None = None  # It is prefetched in this one. None stays whole on each rank.
     decays: bool = False
     dtype: Literal["float32", "int64"] | None = None  # for a buffer that is not held in the run's precision
@@ -45,6 +47,7 @@ class Weight:
     transposed: bool = False  # The experts are stored as [E, in, out].
     section: Section | None = None
     adaptable: bool = False  # Whether LoRA gives it an adapter, where its section is a target.
+    quantizable: bool = True  # If not, it is stored and multiplied in the run's precision, as servers hold it.
     one_module: bool = False  # Its parts are one module in transformers, and so share an adapter.
     is_norm_weight: bool = False
     centred: bool = False  # A zero-centred norm weight: stages are handed 1 + its value, in fp32.
@@ -97,7 +100,12 @@ class Weight:
     @property
     def is_projection(self) -> bool:
         """True for a layer's large matrices, which are the ones that may be quantised."""
-        return self.kind in ("matrix", "experts") and self.chain is not None
+        return self.kind in ("matrix", "experts") and self.chain is not None and self.quantizable
+
+    @property
+    def hosted(self) -> bool:
+        """True for a frozen n-gram table. It stays whole in pinned host memory, where its stage reads it."""
+        return self.kind == "ngrams" and self.frozen
 
     @property
     def suits_muon(self) -> bool:

@@ -18,7 +18,8 @@ TEXT_MODULES = (TEXT_MODULE, IDEFICS_TEXT_MODULE)
 Spelling = tuple[str, ...]
 """The tensors on disk that make up one weight: one for all of it, or one for each of its parts.
 
-A layer's names leave out `model.layers.N.`. Names with `{e}` are repeated for each expert.
+A layer's names leave out `model.layers.N.`. Names with `{e}` are repeated for each expert, or for each
+part of an n-gram table.
 """
 
 Names = Mapping[str, Sequence[Spelling]]
@@ -39,6 +40,7 @@ class Family:
     wraps: "Family | None" = None  # the text model's, where a vision tower lies beside that
     read_as: str | None = None  # the type whose config class reads it, where transformers has none of its own
     vision: Callable[[Any], Vision] | None = None  # from transformers' whole config, if its images are supported
+    since: str | None = None  # the first release of transformers that has the type, if a supported one lacks it
 
     @property
     def text_class(self) -> str:

@@ -7,6 +7,7 @@ from headrace.model.core.part import Block, Part
 from headrace.model.families import common, qwen2_moe
 from headrace.model.families.family import TEXT_MODULE, Family, Names, under, wrapper
 from headrace.model.families.vision import qwen_vision
+from headrace.model.parts.attention import Attention
 from headrace.model.parts.gated_delta import GatedDeltaNet
 from headrace.model.parts.mlp import SharedExpert
 from headrace.model.parts.mtp import MtpInput
@@ -32,12 +33,10 @@ HYBRID_NAMES: Names = {
 TEXT_NAMES = under(HYBRID_NAMES, ["model.", TEXT_MODULE, "model."])
 
 
-def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) -> Spec:
-    """The spec of a Qwen hybrid. `feed_forward` has an entry for each layer, and then that of MTP."""
+def hybrid_mixers(config: Any, by_group: bool = False) -> tuple[GatedDeltaNet, Attention]:
+    """The two kinds of token mixer in a Qwen hybrid."""
     if not getattr(config, "attn_output_gate", True):
         raise ValueError("`attn_output_gate` is false, and transformers always gates.")
-    if getattr(config, "mtp_use_dedicated_embeddings", False):
-        raise ValueError("`mtp_use_dedicated_embeddings` is not supported.")
     eps = config.rms_norm_eps
     biased = config.attention_bias
     attention = common.attention(
@@ -49,7 +48,15 @@ def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) 
         key_dim=config.linear_key_head_dim,
         value_dim=config.linear_value_head_dim,
     )
-    delta = GatedDeltaNet(heads=heads, kernel_size=config.linear_conv_kernel_dim, eps=eps, by_group=by_group)
+    return GatedDeltaNet(heads=heads, kernel_size=config.linear_conv_kernel_dim, eps=eps, by_group=by_group), attention
+
+
+def hybrid_spec(config: Any, feed_forward: list[Block], by_group: bool = False) -> Spec:
+    """The spec of a Qwen hybrid. `feed_forward` has an entry for each layer, and then that of MTP."""
+    if getattr(config, "mtp_use_dedicated_embeddings", False):
+        raise ValueError("`mtp_use_dedicated_embeddings` is not supported.")
+    eps = config.rms_norm_eps
+    delta, attention = hybrid_mixers(config, by_group)
     known: dict[str, Part] = {"linear_attention": delta, "full_attention": attention}
     blocks = [(mixer, *rest) for mixer, rest in zip(common.by_layer_type(config, known), feed_forward, strict=False)]
     mtp_block = (MtpInput(eps=eps), attention, *feed_forward[-1])

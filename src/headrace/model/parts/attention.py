@@ -18,7 +18,6 @@ from headrace.kernels.attention.varlen_attention import Backward
 from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward, softplus_gate, softplus_gate_backward
 from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.cache.paged_attention import splits_bytes
-from headrace.kernels.quant.fp8 import Operand
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheShape, windowed
 from headrace.model.core.cached_ops import attend_cached
@@ -30,7 +29,7 @@ from headrace.model.core.rope import Rope
 from headrace.model.core.sequence_ops import attend
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, continuing
 from headrace.model.core.weight import Weight, bias, matrix, norm_weight
-from headrace.model.parts.norm import norm_backward, norm_for_linear
+from headrace.model.parts.norm import mixer_input, mixer_input_backward, norm_backward
 
 
 def mean_keys_per_query(context: float, window: int | None) -> float:
@@ -90,6 +89,7 @@ class Attention(Part):
     value_norm: bool = False  # of each head, without a weight
     keys_are_values: bool = False  # before their norms
     post_norm: bool = False  # of the output projection, before it joins the residual stream
+    bare: bool = False  # It has no norm before it and no residual connection, since other parts stand for those.
 
     section = "attention"
 
@@ -167,7 +167,7 @@ class AttentionStage(Stage):
         bands = (Band((part.head_dim,) * 2, part.heads), Band(widths[1:])) if part.gated else ()
         qkv = matrix(self.projection, layer, widths, site.hidden_size, bands=bands, adaptable=True)
         out = matrix("out", layer, site.hidden_size, result, adaptable=True)
-        weights = [norm_weight("attention_norm", layer, site.hidden_size), qkv, out]
+        weights = [qkv, out] if part.bare else [norm_weight("attention_norm", layer, site.hidden_size), qkv, out]
         if part.qkv_bias:
             weights.append(bias(qkv))
         if part.out_bias:
@@ -221,16 +221,24 @@ class AttentionStage(Stage):
             out = apply_gate(out, self._split(qkv).gate)
         return out.flatten(1)
 
-    def _normed(self, weights: Weights, hidden: Tensor) -> Operand:
-        return norm_for_linear(self.weights[self.projection], hidden, weights["attention_norm"], self.part.eps)
+    def attend_heads(
+        self, operands: tuple[Tensor, Tensor, Tensor], sinks: Tensor | None, flow: Flow, batch: Batch
+    ) -> tuple[Tensor, Backward]:
+        """Attention in one group of heads. A subclass may limit it to keys that the flow names."""
+        return attend(*operands, batch, self.part.scale, self.part.window, sinks)
+
+    def attend_cached(
+        self, operands: tuple[Tensor, Tensor, Tensor], sinks: Tensor | None, flow: Flow, batch: Batch
+    ) -> Tensor:
+        return attend_cached(*operands, batch, self.part.scale, self.part.window, sinks, self.layer)
 
     def _attend(
-        self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch
+        self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], flow: Flow, batch: Batch
     ) -> list[tuple[Tensor, Backward]]:
         part = self.part
         sinks = weights["sinks"].to(torch.float32, copy=True).chunk(self.groups) if part.sinks else [None] * self.groups
         return [
-            attend(*self._operands(weights, heads, angles), batch, part.scale, part.window, group_sinks)
+            self.attend_heads(self._operands(weights, heads, angles), group_sinks, flow, batch)
             for heads, group_sinks in zip(self._split(qkv).groups(self.groups), sinks, strict=True)
         ]
 
@@ -242,21 +250,20 @@ class AttentionStage(Stage):
     def decode_transient(self, sizes: Sizes, max_length: int) -> int:
         return splits_bytes(sizes.tokens, self.part.heads, self.part.head_dim, max_length)
 
-    def _attend_cached(self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
-        operands = self._operands(weights, self._split(qkv), angles)
-        return attend_cached(*operands, batch, self.part.scale, self.part.window, weights.get("sinks"), self.layer)
-
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         part = self.part
         hidden = flow["hidden"]
         angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
         lora_saved = LoraSaved(batch)
-        qkv = linear(self.weights[self.projection], weights, self._normed(weights, hidden), lora_saved)
+        projection = self.weights[self.projection]
+        qkv = linear(projection, weights, mixer_input(projection, weights, hidden, part.eps), lora_saved)
         if batch.cache:
             results: list[tuple[Tensor, Backward]] = []
-            gated = self._gated(self._attend_cached(weights, qkv, angles, batch), qkv)
+            operands = self._operands(weights, self._split(qkv), angles)
+            gated = self._gated(self.attend_cached(operands, weights.get("sinks"), flow, batch), qkv)
+            del operands
         else:
-            results = tape.kept or self._attend(weights, qkv, angles, batch)
+            results = tape.kept or self._attend(weights, qkv, angles, flow, batch)
             gated = self._gated(_joined(results), qkv)
         if tape.keeps_result:
             tape.kept = results
@@ -266,7 +273,8 @@ class AttentionStage(Stage):
             branch = rms_norm(unnormed, weights["attention_post_norm"], part.eps)
             result = torch.add(hidden, branch, alpha=part.residual_scale, out=branch)
         else:
-            result = linear(self.weights["out"], weights, gated, lora_saved, onto=hidden, scale=part.residual_scale)
+            onto = None if part.bare else hidden
+            result = linear(self.weights["out"], weights, gated, lora_saved, onto, scale=part.residual_scale)
         tape.saved = _Saved(hidden, qkv, angles, results, lora_saved, unnormed)
         return {**flow, "hidden": result}
 
@@ -276,10 +284,10 @@ class AttentionStage(Stage):
         projection = self.weights[self.projection]
         saved: _Saved = tape.saved
         dqkv = self._heads_backward(weights, gradients, saved, dhidden)
-        x = self._normed(weights, saved.hidden) if projection.needs_input else None
+        x = mixer_input(projection, weights, saved.hidden, part.eps) if projection.needs_input else None
         dx = linear_backward(projection, weights, gradients, dqkv, x, saved.lora_saved)
         del dqkv, x
-        dhidden = norm_backward("attention_norm", weights, gradients, dx, saved.hidden, part.eps, dhidden)
+        dhidden = mixer_input_backward(weights, gradients, dx, saved.hidden, part.eps, dhidden)
         return {**dflow, "hidden": dhidden}
 
     def _out_backward(self, weights: Weights, gradients: Gradients, saved: _Saved, dhidden: Tensor) -> Tensor:

@@ -44,7 +44,9 @@ class GatedConvolution(Part):
         return [GatedConvolutionStage(self, site)]
 
 
-class _Convolve(torch.autograd.Function):
+class Convolve(torch.autograd.Function):
+    """The short convolution without an epilogue, for autograd."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, batch: Batch) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
@@ -89,7 +91,7 @@ class GatedConvolutionStage(AutogradStage):
         if call.batch.cache:
             convolved = convolve_cached(*operands, ConvEpilogue(), self._cached)
         else:
-            convolved = _Convolve.apply(*operands)
+            convolved = Convolve.apply(*operands)
         return hidden + call.project("mixer_out", c * convolved)
 
     def cost(self, sizes: Sizes) -> StageCost:

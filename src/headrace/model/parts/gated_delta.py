@@ -23,6 +23,8 @@ class GatedDeltaNet(Part):
     kernel_size: int
     eps: float
     by_group: bool = False  # The projections hold each group's columns together, as in Qwen3-Next.
+    sigmoid_gate: bool = False  # on its output, in place of SiLU
+    bare: bool = False  # It has no norm before it and no residual connection, since other parts stand for those.
 
     section = "attention"
     branch_multiple = CHUNK  # A branch starts from a state, and those exist only between chunks.
@@ -58,11 +60,10 @@ class GatedDeltaStage(RecurrentStage):
         separate = (conv_dim, heads.values, heads.total, heads.total)
         joined = (conv_dim + heads.values, 2 * heads.total)
         parts = joined if part.by_group else separate
+        norm = GatedNorm(heads.value_dim, part.eps, gate_first=False, sigmoid=part.sigmoid_gate)
         super().__init__(
-            MixerConfig(
-                heads, columns, delta=True, norm=GatedNorm(heads.value_dim, part.eps, gate_first=False), eps=part.eps
-            ),
-            norm_weight("attention_norm", layer, site.hidden_size),
+            MixerConfig(heads, columns, delta=True, norm=norm, eps=part.eps, bare=part.bare),
+            *(() if part.bare else (norm_weight("attention_norm", layer, site.hidden_size),)),
             matrix("mixer_in", layer, parts, site.hidden_size, bands=part.bands, adaptable=True),
             conv_weight(layer, conv_dim, part.kernel_size),
             *decay_weights(layer, heads.total),

@@ -47,7 +47,7 @@ class Head:
     tied: bool
     scale: float = 1.0  # of the logits
     cap: float | None = None  # Soft-capping: they then become cap * tanh(logits / cap).
-    norm: str = "final_norm"
+    norm: str | None = "final_norm"  # Its role. Without one, the part `before` has normed.
     before: Part | None = None  # One stage that runs within the head's use, as the last `HcPre` does.
 
     def stage(self, site: Site, table: Weight) -> LossStage:
@@ -63,7 +63,7 @@ class HeadStage(LossStage):
         # cuBLAS is several times slower on odd sizes, so the last few ids of an odd vocabulary get their own matmul.
         even = vocab_size // _ALIGNMENT * _ALIGNMENT if vocab_size % 8 else 0
         self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, vocab_size}))]
-        super().__init__(norm_weight(part.norm, site.layer, site.hidden_size))
+        super().__init__(*([norm_weight(part.norm, site.layer, site.hidden_size)] if part.norm else []))
         untied = replace(table, role="head", zero_row=None, section="head", adaptable=True)
         self.weights["head"] = table if part.tied else untied
         self.device = site.device
@@ -96,7 +96,7 @@ class HeadStage(LossStage):
     ) -> Flow:
         part = self.part
         head = weights["head"]
-        x = rms_norm(hidden, weights[part.norm], part.eps)
+        x = rms_norm(hidden, weights[part.norm], part.eps) if part.norm else hidden
         dx = torch.empty_like(x)
         adapter, rows = self._additions(weights, x, batch)
         # Zeros, because a CPU's bf16 matmul reads the padding behind a row, and NaN times 0 is NaN.
@@ -130,7 +130,7 @@ class HeadStage(LossStage):
                 matmul_into(dlogits.T, x[chunk], dhead.buffer, dhead.accumulate or chunk.start > 0)
         for addition in additions:
             addition.finish(gradients, dx)
-        return {"hidden": norm_backward(part.norm, weights, gradients, dx, hidden, part.eps)}
+        return {"hidden": norm_backward(part.norm, weights, gradients, dx, hidden, part.eps) if part.norm else dx}
 
     def cost(self, sizes: Sizes) -> StageCost:
         hidden = sizes.hidden

@@ -25,6 +25,7 @@ class Mlp(Part):
     scale: float = 1.0  # of its result
     one_module: bool = False  # for gate and up, in transformers
     post_norm: bool = False  # of its result, before that joins the residual stream
+    bare: bool = False  # Other parts stand for its norm and its residual connection.
 
     section = "mlp"
 
@@ -41,7 +42,7 @@ class SharedExpert(Part):
     activation: Activation = Activation()
     scale: float = 1.0  # of its result
     gated: bool = False  # by a sigmoid for each token
-    adds: bool = True  # to "hidden". Otherwise it starts that, with neither gate nor scale.
+    adds: bool = True  # to "hidden". Otherwise it starts that, without a scale.
     one_module: bool = False  # for gate and up, in transformers
 
     section = "mlp"
@@ -93,7 +94,7 @@ class MlpStage(AutogradStage):
 
     def __init__(self, part: Mlp, site: Site) -> None:
         self.part = part
-        norms = ("mlp_norm", "mlp_post_norm") if part.post_norm else ("mlp_norm",)
+        norms = ("mlp_norm", "mlp_post_norm") if part.post_norm else () if part.bare else ("mlp_norm",)
         super().__init__(
             *(norm_weight(role, site.layer, site.hidden_size) for role in norms),
             *projections("dense", site, part.width, part.activation, part.one_module),
@@ -102,13 +103,15 @@ class MlpStage(AutogradStage):
     def compute(self, call: Call, *inputs: Tensor) -> Tensor:
         (hidden,) = inputs
         part = self.part
+        if part.bare:
+            return feed_forward(call, "dense", hidden, part.activation)
         y = feed_forward(call, "dense", call.norm("mlp_norm", hidden, part.eps), part.activation)
         if part.post_norm:
             y = call.norm("mlp_post_norm", y, part.eps)
         return hidden.add(y, alpha=part.scale)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        kept = 1 + self.weights["dense_fc1"].needs_input + self.part.post_norm
+        kept = (not self.part.bare) + self.weights["dense_fc1"].needs_input + self.part.post_norm
         more = Work(traffic=3 * sizes.hidden, kernels=3) if self.part.post_norm else _NOTHING
         return feed_forward_cost(self, "dense", sizes, kept, more)
 
@@ -131,7 +134,7 @@ class SharedExpertStage(AutogradStage):
         x = inputs[-1]
         y = feed_forward(call, "shared", x, part.activation)
         if not part.adds:
-            return y
+            return y * call.project("shared_gate", x).sigmoid() if part.gated else y
         if part.gated:
             return hidden.addcmul(y, call.project("shared_gate", x).sigmoid(), value=part.scale)
         return hidden.add(y, alpha=part.scale)

@@ -23,6 +23,22 @@ def norm_for_linear(weight: Weight, x: Tensor, scale: Tensor, eps: float) -> Ope
     return normed
 
 
+def mixer_input(projection: Weight, weights: Weights, hidden: Tensor, eps: float) -> Operand:
+    """The input of a token mixer's projection: `hidden` after the mixer's norm, or as it is if the mixer is bare."""
+    if "attention_norm" not in weights:
+        return Operand(hidden)
+    return norm_for_linear(projection, hidden, weights["attention_norm"], eps)
+
+
+def mixer_input_backward(
+    weights: Weights, gradients: Gradients, dx: Tensor, hidden: Tensor, eps: float, dresult: Tensor
+) -> Tensor:
+    """The gradient of `hidden`, from that of `mixer_input`, and that of the result through the residual connection."""
+    if "attention_norm" not in weights:
+        return dx
+    return norm_backward("attention_norm", weights, gradients, dx, hidden, eps, dresult)
+
+
 def norm_backward(
     role: str, weights: Weights, gradients: Gradients, dy: Tensor, x: Tensor, eps: float, residual: Tensor | None = None
 ) -> Tensor:

@@ -21,7 +21,7 @@ from headrace.model.core.part import require
 from headrace.model.core.sequence_ops import convolve, convolve_backward, scan
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
 from headrace.model.core.weight import Weight
-from headrace.model.parts.norm import norm_backward, norm_for_linear
+from headrace.model.parts.norm import mixer_input, mixer_input_backward
 
 _DECAY_ROLES = ("log_rates", "step_bias")  # A_log and dt_bias
 
@@ -71,6 +71,7 @@ class MixerConfig(NamedTuple):
     norm: GatedNorm
     eps: float
     residual_scale: float = 1.0
+    bare: bool = False
 
 
 def decay_weights(layer: int | None, heads: int) -> tuple[Weight, Weight]:
@@ -157,7 +158,7 @@ class RecurrentStage(Stage):
         config = self.config
         hidden = flow["hidden"]
         lora_saved = LoraSaved(batch)
-        normed = norm_for_linear(self.weights["mixer_in"], hidden, weights["attention_norm"], config.eps)
+        normed = mixer_input(self.weights["mixer_in"], weights, hidden, config.eps)
         projected = self.reorder(linear(self.weights["mixer_in"], weights, normed, lora_saved))
         del normed
         qk, values = self._convolve(weights, projected, batch)
@@ -178,7 +179,8 @@ class RecurrentStage(Stage):
         out = out.flatten(1).contiguous()
         gated = gated_norm(out, projected[:, config.columns.gate], weights["mixer_norm"], config.norm)
         tape.saved = _Saved(hidden, projected, decay, scan_backward, out, gated, lora_saved)
-        result = linear(self.weights["mixer_out"], weights, gated, lora_saved, onto=hidden, scale=config.residual_scale)
+        onto = None if config.bare else hidden
+        result = linear(self.weights["mixer_out"], weights, gated, lora_saved, onto, scale=config.residual_scale)
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
@@ -207,10 +209,10 @@ class RecurrentStage(Stage):
         self._convolve_backward(weights, gradients, (dqk, grads.v.flatten(1)), saved.projected, dprojected, batch)
         del dqk, grads
 
-        normed = norm_for_linear(self.weights["mixer_in"], saved.hidden, weights["attention_norm"], config.eps)
+        normed = mixer_input(self.weights["mixer_in"], weights, saved.hidden, config.eps)
         dprojected = self.reorder_backward(dprojected)
         dnormed = linear_backward(self.weights["mixer_in"], weights, gradients, dprojected, normed, saved.lora_saved)
-        dhidden = norm_backward("attention_norm", weights, gradients, dnormed, saved.hidden, config.eps, dhidden)
+        dhidden = mixer_input_backward(weights, gradients, dnormed, saved.hidden, config.eps, dhidden)
         return {**dflow, "hidden": dhidden}
 
     def _convolve_backward(
