@@ -9,6 +9,25 @@ if TYPE_CHECKING:
     import numpy as np
 
 Processor = Literal["Qwen2VLImageProcessorPil", "Gemma4ImageProcessorPil", "Idefics3ImageProcessorPil"]
+_PATCHES_AT_ONCE = 16384
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerSizes:
+    """The sizes of a vision transformer, from which its cost follows."""
+
+    layers: int
+    width: int
+    mlp_width: int
+    patches: int  # for each feature
+    gated: bool = False  # Whether its MLP is.
+    tile_patches: int = 0  # that see each other. With 0, all of an image's do.
+    masked: bool = False  # Whether its attention takes a mask.
+
+    @property
+    def features_at_once(self) -> int:
+        """The most that one call of the tower makes, unless one image has more. That many keep a GPU busy."""
+        return max(_PATCHES_AT_ONCE // self.patches, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +37,7 @@ class Vision:
     config: Any = field(compare=False, repr=False)  # transformers' config of the whole model
     processor: Processor  # transformers' class
     settings: Mapping[str, Any] = field(compare=False)  # the processor's keywords that follow from the config
+    tower: TowerSizes
     image_token: int  # at each place of a feature
     start_token: int | None = None  # before an image, where the config names one
     end_token: int | None = None
@@ -25,6 +45,15 @@ class Vision:
     rope_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow time, an image's rows and its columns
     deepstack_layers: int = 0  # DeepStack: this many first layers have further features added to their output.
     bidirectional: bool = False  # In sliding layers, the tokens of an image all see each other.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageLoad:
+    """What a run's images ask of the tower, for the planner."""
+
+    parameters: int  # of the tower
+    largest: int  # in features
+    share: float  # of all tokens
 
 
 class Image(ABC):

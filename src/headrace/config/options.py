@@ -119,6 +119,9 @@ class Options:
     )
     ignore_fields: tuple[str, ...] = _option("Data", KEPT, (), "fields to drop from every record")
     skip_invalid: bool = _option("Data", KEPT, False, "skip and list invalid records, instead of stopping")
+    max_image_tokens: int | None = _option(
+        "Data", KEPT, None, "scale larger images down to this many tokens (default: the model's own limit)", least=1
+    )
     data_cache: str | None = _option("Data", FREE, None, "the folder for tokenised data (default: ~/.cache/headrace)")
     template_date: datetime.date | None = _option(
         "Data", KEPT, None, "the date that chat templates print (default: today)"

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from headrace.data import PackedBatch, padding
 from headrace.engine.graphs import LendingGraph
-from headrace.engine.inputs import ScoredInputs, upload
+from headrace.engine.inputs import ScoredInputs
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
+from headrace.engine.uploads import upload
 from headrace.kernels.attention.backend import Packing
 from headrace.model.core.batch import Column
 from headrace.model.objectives.policy import POLICY
@@ -33,6 +34,7 @@ class GradAccumStep(StepRunner):
         strategy = state.strategy
         shape = (strategy.trained_together, strategy.micro_batch_size, state.seq_len)
         super().__init__(state, config, ScoredInputs(shape, packing, state.parallel, POLICY, columns))
+        self.inputs.accept_images(state.planned_tower)
         gradient_half, update_half = self.executor.plan.halves()
         self.streams = Streams(gradient_half, self.device)
         self._update_streams = Streams(update_half, self.device)

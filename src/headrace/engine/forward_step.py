@@ -28,6 +28,7 @@ class ForwardStep:
         strategy = state.strategy
         shape = (strategy.evaluated_together, strategy.micro_batch_size, state.seq_len)
         self.inputs = ScoredInputs(shape, packing, state.parallel, objective, columns)
+        self.inputs.accept_images(state.planned_tower)
         self._executor = Executor(
             state.model, state.storage, strategy.evaluation_plan, state.world, self.inputs.batches
         )

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from headrace.base.public_types import GradientHook
-from headrace.engine.inputs import Counts, Inputs, StepBatch, upload
+from headrace.engine.inputs import Counts, Inputs, StepBatch
 from headrace.engine.runner import StepConfig, StepRunner, Timestamp
 from headrace.engine.state import TrainState
+from headrace.engine.uploads import upload
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import hash32, make_key
 from headrace.runtime.buffers import StepSums
@@ -70,6 +71,7 @@ class FusedStep(StepRunner):
         self._has_dropout = any(adapter.dropout for adapter in state.model.adapters.values())
         shape = (strategy.micro_batches, strategy.micro_batch_size, state.seq_len)
         inputs = Inputs(shape, packing, state.parallel, self.objective, noisy=self._has_dropout)
+        inputs.accept_images(state.planned_tower)
         super().__init__(state, config, inputs, hooks, plan)
         self._queue: deque[_Queued] = deque()
 

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from headrace.data import IGNORE, PackedBatch, Rows, padding
+from headrace.engine.image_buffers import ImageBuffers
 from headrace.engine.state import ParallelContext
+from headrace.engine.tower import VisionTower
+from headrace.engine.uploads import upload
 from headrace.errors import StepDataError, UserError
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.basic.rng import token_noise
@@ -25,12 +28,6 @@ def describe_packing(rows: Rows, deterministic: bool) -> Packing:
     # Sequences of one document would go to cuDNN, whose backward sums in no fixed order.
     one_per_row = rows.one_per_row and not deterministic
     return Packing(rows.longest_document, one_per_row, rows.most_targets, rows.branch_multiple)
-
-
-def upload(buffer: Tensor, values: np.ndarray) -> None:
-    """Queues a copy behind the work on the current stream, without waiting for that work."""
-    staged = torch.from_numpy(values).to(buffer.dtype)
-    buffer.copy_(staged.pin_memory() if buffer.is_cuda else staged, non_blocking=True)
 
 
 def _check_bounds(packing: Packing, targets: np.ndarray, positions: np.ndarray, parent_offsets: np.ndarray) -> None:
@@ -121,6 +118,7 @@ class Inputs:
             name: torch.zeros(*local_shape, *kind.shape, dtype=kind.dtype, device=device)
             for name, kind in self._kinds.items()
         }
+        self._images: ImageBuffers | None = None
         self._cp: list[ContextParallel] = []
         if mesh.cp > 1:
             group = world.group(mesh, Communicator("cp", COMPUTE), device)
@@ -156,6 +154,15 @@ class Inputs:
             )
             for index in range(micro_batches)
         ]
+
+    def accept_images(self, tower: VisionTower | None) -> None:
+        """Adds buffers for images, if there is a `tower`. A graph that was captured before does not read them."""
+        if tower is None:
+            return
+        _, micro_batches, batch_size, _ = self._token_data.shape
+        shape = (micro_batches, batch_size, self._local_len * self._cp_size)
+        self._images = images = ImageBuffers(tower, shape, self._cp_tokens)
+        self.batches[:] = [replace(batch, images=images.inputs(index)) for index, batch in enumerate(self.batches)]
 
     def _forest(self, grids: Tensor) -> Forest:
         positions, parent_offsets, subtree_sizes = grids
@@ -216,6 +223,10 @@ class Inputs:
         upload(self._token_data, grids[..., self._cp_tokens].reshape(self._token_data.shape))
         if self._cp:
             upload(self._full_layout, grids[3:6].reshape(self._full_layout.shape))
+        if self._images:
+            self._images.load(rows.images, subtree_sizes=grids[5])
+        elif any(rows.images):
+            raise AssertionError("A row has images, and the step was built for text.")
         for name, column in self._columns.items():
             if name in rows.columns:
                 upload(column, self._cp_slice(rows.columns[name], self._kinds[name].absent).reshape(column.shape))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from headrace.engine.tower import VisionTower
 from headrace.model.build import Model
 from headrace.model.core.batch import Objective
 from headrace.planner.strategy import Strategy
@@ -32,6 +33,12 @@ class TrainState:
     seq_len: int
     deterministic: bool  # Whether to avoid kernels that sum in no fixed order.
     objective: Objective
+    tower: VisionTower | None = None  # of a model that takes images. A run on text never loads it.
+
+    @property
+    def planned_tower(self) -> VisionTower | None:
+        """The tower, if the run was planned with images."""
+        return self.tower if self.model.spec.images else None
 
     @property
     def parallel(self) -> ParallelContext:

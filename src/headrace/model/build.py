@@ -67,7 +67,8 @@ def build_model(
     outside = Site(None, spec.hidden_size, spec.vocab_size, len(spec.routers), aux_loss_coef, device)
     parts = [part for block in blocks for part in block]
     ropes = dict.fromkeys(rope for part in parts for rope in part.ropes)
-    tables = [RopeTable(rope, seq_len, device) for rope in ropes]
+    sections = spec.vision.rope_sections if spec.vision else ()
+    tables = [RopeTable(rope, seq_len, device, sections) for rope in ropes]
     embedding = spec.embedding.stage(outside, tables, keeps=any("embedded" in part.reads for part in parts))
     _check_flow(blocks, set(embedding.writes))
 

@@ -127,6 +127,7 @@ def sharing_of(options: Options, spec: Spec) -> Sharing | None:
         multiple=math.lcm(*multiples),
         lookahead=1 if options.mtp_loss_weight else 0,
         rope_lengths=(min(varying, default=0), max(varying, default=0)),
+        whole_images=spec.vision is not None and spec.vision.bidirectional,
     )
 
 

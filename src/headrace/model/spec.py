@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from headrace.base.images import Vision
+from headrace.base.images import ImageLoad, Vision
 from headrace.model.core.lora import Lora
 from headrace.model.core.part import Block, require
 from headrace.model.core.weight import Adapter, AdapterShape, TokenRows, Weight
+from headrace.model.parts.deepstack import with_deepstack
 from headrace.model.parts.embedding import Embedding
 from headrace.model.parts.experts import Experts
 from headrace.model.parts.head import Head
@@ -70,12 +71,19 @@ class Spec:
     either_orientation: bool = False  # Fused experts are published as [E, in, out], and also load as [E, out, in].
     mtp_loss_weight: float = 0.0  # With one, this run trains that layer.
     tuning: Tuning = Tuning()
+    images: ImageLoad | None = None  # With it, this run loads the tower.
 
     def __post_init__(self) -> None:
         require({"Sizes must be positive": min(self.vocab_size, self.hidden_size, self.layers) > 0})
         # The step's counts are one table, and the token dispatcher has one capacity.
         shapes = {(router.experts, router.config.top_k) for router in self.routers.values()}
         require({"All routed layers must have as many experts, and choose as many": len(shapes) <= 1})
+
+    def with_vision(self, vision: Vision | None) -> "Spec":
+        """The spec of this text model behind a tower."""
+        if vision is None:
+            return self
+        return replace(self, vision=vision, blocks=with_deepstack(self.blocks, vision.deepstack_layers))
 
     @property
     def vocab_size(self) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from headrace.base.cost import StageCost, Work
 from headrace.planner.hardware import Hardware
+from headrace.planner.images import ImageCosts
 from headrace.schedule.model_graph import WeightNode
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Op
@@ -55,6 +56,7 @@ class Costs:
     exchange_buffer: int = 0  # bytes that the token dispatcher keeps
     workspace: int = 0  # bytes that Muon's updates share
     step_sums: int = 0  # bytes of the step's sums
+    images: ImageCosts = ImageCosts()  # Their work is in the embedding's forward.
     # Kernels that run beside compute take its bandwidth, so they are charged to the `sum` and `end` operations.
     norm: Work = Work()
     update: Work = Work()

@@ -16,6 +16,7 @@ from headrace.model.core.costs import Sizes
 from headrace.model.from_options import objective_of, replay_columns
 from headrace.model.objectives.policy import POLICY
 from headrace.planner.costs import Costs
+from headrace.planner.images import image_costs
 from headrace.planner.request import PlanRequest
 from headrace.runtime.buffers import StepSums
 from headrace.runtime.moe.token_dispatcher import Capacity, balanced_tokens_per_peer, initial_capacity
@@ -113,6 +114,8 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
     *stages, head = cost_stages(abridged, mesh, model_graph.slices, micro_batch)
     for _ in range(1, objective.sweeps):
         head = replace(head, backward=head.backward + replace(head.forward, transient=0))
+    images = image_costs(model.spec, micro_batch.tokens, value)
+    stages[0] = replace(stages[0], forward=stages[0].forward + images.work)
     residual = micro_batch.hidden * model.spec.hc_mult
 
     def with_weights(stage: StageNode, cost: StageCost) -> StageCost:
@@ -159,6 +162,7 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
         exchange_buffer=_exchange_buffer(request, micro_batch),
         workspace=workspace(model_graph, mesh).elements * value if training else 0,
         step_sums=StepSums.zeros(model.spec, mesh.ranks, torch.device("cpu")).flat.nbytes,
+        images=images,
         norm=Work(traffic=sum(shards) * gradient),
         update=update + _muon_work(model_graph, mesh, value, gradient, variance) if training else update,
     )

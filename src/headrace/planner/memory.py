@@ -99,6 +99,7 @@ def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None, mi
     model_graph = plan.model_graph
     shards = {weight: plan.mesh.share(weight, 0).size for weight in model_graph.weights.values()}
     values = math.ceil(sum(size * costs.values(x) for x, size in shards.items() if x.name not in placement.values))
+    values += costs.images.weights
     state = math.ceil(sum(size * costs.state(x) for x, size in shards.items() if x.name not in placement.state))
     gradients = {
         name: shards[weight] * costs.gradient_size
@@ -107,6 +108,7 @@ def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None, mi
     }
     buffers = sum(round(size * scale) if x.holds == "inputs" else size for x, size in buffer_bytes(plan, costs).items())
     buffers += costs.exchange_buffer + costs.workspace + costs.columns * micro_batches
+    buffers += costs.images.workspace + costs.images.features * micro_batches
     activations, with_gradients = peak_activations(model_graph, placement, uses, costs, gradients)
     host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
     host += round(sum(op.kind == "offload" for op in plan.ops) * scale) * costs.block_input

@@ -102,6 +102,7 @@ class Strategy:
             return memory
         # The step's CUDA graph keeps its memory during an evaluation.
         more, _ = peak_activations(self.model_graph, Placement(), self._evaluation_uses(), self.costs, {})
+        more += self.costs.images.features * self.evaluated_together
         return replace(memory, activations=memory.activations + more, peak=memory.peak + more)
 
     @cached_property

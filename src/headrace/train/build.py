@@ -36,6 +36,7 @@ from headrace.data.prompts import PromptReader
 from headrace.data.read.sources import is_pattern, is_prefix
 from headrace.data.shape import Shape, choose_shape, count_steps
 from headrace.engine.state import TrainState
+from headrace.engine.tower import VisionTower
 from headrace.errors import UserError
 from headrace.model.families.quantization import announced_formats, refuse_quantization
 from headrace.model.from_options import default_aux_loss_coef, objective_of, sharing_of
@@ -200,6 +201,10 @@ def resolve_config(
         defaults["warmup_steps"] = warmup_steps(options, data.steps)
     if data and origin.lora:
         defaults["train_tokens"], spec = with_token_rows(options.train_tokens, spec, origin.source, data.rows)
+    if data:
+        spec = replace(spec, images=origin.image_load_of(data.parts))
+    elif request.training:
+        spec = replace(spec, images=origin.image_load(options.max_image_tokens))
 
     device = selected_device(options)
     # A Session, an RL run or a teacher without data may get any examples.
@@ -248,9 +253,11 @@ def replan(config: RunConfig) -> RunConfig:
 
 
 def check_and_replan(config: RunConfig, *data: Rows | None) -> RunConfig:
-    """Refuses an adapter that is for other weights, and ranks that differ, and then plans again."""
+    """Refuses an adapter that is for other weights, an incomplete tower and ranks that differ, and then plans again."""
     if config.adapter:
         config.adapter.check_base(config.options.model, config.weights.stored, config.options.seed)
+    if config.model.spec.images:
+        config.weights.check_tower()
     check_ranks_agree(config, *data)
     return replan(config)
 
@@ -281,12 +288,18 @@ def load_state(config: RunConfig, checkpoint: Manifest | None = None) -> TrainSt
         dithers,
     )
     config.weights.fill(storage, config.options.seed, checkpoint)
+    state = state_over(config, storage)
+    if state.planned_tower:
+        state.planned_tower.load()
     config.world.all_gather_object(None)  # Ranks load at different speeds, and NCCL would not wait for long.
-    return state_over(config, storage)
+    return state
 
 
 def state_over(config: RunConfig, storage: Storage) -> TrainState:
     """The state of a run whose shards are in `storage`."""
+    tower = None
+    if vision := config.model.spec.vision:
+        tower = VisionTower(vision, partial(config.weights.read_tower, storage.device), config.dtype, storage.device)
     return TrainState(
         model=config.model,
         storage=storage,
@@ -295,6 +308,7 @@ def state_over(config: RunConfig, storage: Storage) -> TrainState:
         seq_len=config.seq_len,
         deterministic=config.options.deterministic,
         objective=objective_of(config.options),
+        tower=tower,
     )
 
 

@@ -1,12 +1,14 @@
 """The model that a run starts from: its files, family, spec and adapter, and its stored weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from headrace.base.images import ImageLoad
 from headrace.checkpoint.formats.manifest import Manifest
 from headrace.checkpoint.formats.quantized import Readable
 from headrace.checkpoint.formats.tensor_files import StoredTensor, list_tensors
@@ -19,6 +21,7 @@ from headrace.checkpoint.read.load import read_elements
 from headrace.checkpoint.read.resume import fill_storage, load_adapter
 from headrace.checkpoint.read.source import Source
 from headrace.config import Options, flag
+from headrace.data import Rows
 from headrace.errors import UserError
 from headrace.kernels.basic.rounding import dither_offset
 from headrace.model.build import Model
@@ -30,6 +33,7 @@ from headrace.model.spec import Spec
 from headrace.runtime.storage import Storage
 
 _SAMPLE_ELEMENTS = 256
+_ASSUMED_IMAGE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,16 @@ class ModelSource:
         if self.lora is None:
             return {"lora_rank": None, "lora_alpha": None, "lora_targets": ()}
         return {"lora_rank": self.lora.rank, "lora_alpha": self.lora.alpha, "lora_targets": self.lora.targets}
+
+    def image_load(self, largest: int | None, share: float = _ASSUMED_IMAGE_SHARE) -> ImageLoad | None:
+        """The load of images of up to `largest` features, or None if there are none."""
+        if not largest or self.spec.vision is None:
+            return None
+        return ImageLoad(parameters=Tower(self.source.config).parameters, largest=largest, share=share)
+
+    def image_load_of(self, data: Sequence[Rows]) -> ImageLoad | None:
+        """The load of the images in any of the data. The first part is what the steps read."""
+        return self.image_load(max(rows.largest_image for rows in data), data[0].image_share)
 
 
 def open_model(options: Options, source: Source) -> ModelSource:
@@ -134,3 +148,10 @@ class SourceWeights:
         if self.adapter and not checkpoint:
             load_adapter(storage, self.model, self.adapter)
         storage.quantize()
+
+    def check_tower(self) -> None:
+        Tower(self.source.config).check(self.layout.untrained)
+
+    def read_tower(self, device: torch.device) -> Any:
+        """transformers' model without its head, in which the tower has the values that an export will hold."""
+        return Tower(self.source.config, self.dtype, attention="sdpa").load(self.layout.untrained, device)

@@ -128,6 +128,11 @@ class RunData:
             self.dataset.cache.prune()
 
     @property
+    def parts(self) -> list[Rows]:
+        """The rows, and any that are held out."""
+        return [self.rows] if self.eval_rows is None else [self.rows, self.eval_rows]
+
+    @property
     def forks(self) -> bool:
         """True if any sequence holds a prefix tree."""
         return any(rows.branch_multiple for rows in self.all_rows)

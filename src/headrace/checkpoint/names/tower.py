@@ -1,6 +1,6 @@
 """The vision tower of a wrapper and whatever joins it to the text model, as transformers builds them.
 
-A folder's tower is simply copied. This is for sources that have none, or whose tower may be incomplete.
+An export simply copies a folder's tower. This is for sources that have none or an incomplete one, and for images.
 """
 
 import copy
@@ -10,37 +10,65 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
-from headrace.checkpoint.formats.tensor_files import Entry, float_entry
+from headrace.checkpoint.formats.quantized import Readable
+from headrace.checkpoint.formats.tensor_files import TYPES, Entry, float_entry
 from headrace.checkpoint.names.locate import Shaped, checked
 from headrace.errors import UserError, one_line
 from headrace.model.families.family import TEXT_MODULES
 
+TowerTensors = Mapping[str, "Readable | RandomTensor"]
+_NEEDS_TOWER = "Images need the whole vision tower. Give the model as it was published, or data without images."
+
 
 class Tower:
-    """A wrapper's tower, which takes no memory until its random values are asked for."""
+    """A wrapper's tower, which takes no memory until its values are asked for."""
 
-    def __init__(self, config: Mapping[str, Any], dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, config: Mapping[str, Any], dtype: torch.dtype = torch.float32, attention: str = "eager") -> None:
         try:
             settings = CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(dict(config)))
             with torch.device("meta"):
                 self._model = AutoModelForImageTextToText.from_config(
-                    settings, dtype=dtype, attn_implementation="eager"
+                    settings, dtype=dtype, attn_implementation={"": "eager", "vision_config": attention}
                 )
         except Exception as error:  # The config classes validate with several unrelated exception types.
             raise UserError(f"The config describes no valid vision tower. Correct it: {one_line(error)}") from error
         children = {f"model.{name}": module for name, module in self._model.model.named_children()}
         self.modules = {name: module for name, module in children.items() if f"{name}." not in TEXT_MODULES}
+        self._for_images = {name: module for name, module in self.modules.items() if "audio" not in name}
 
-    def _tensors(self) -> dict[str, Tensor]:
-        states = (module.state_dict(prefix=f"{name}.") for name, module in self.modules.items())
+    def _tensors(self, modules: Mapping[str, nn.Module] | None = None) -> dict[str, Tensor]:
+        states = (module.state_dict(prefix=f"{name}.") for name, module in (modules or self.modules).items())
         return {name: tensor for state in states for name, tensor in state.items()}
 
     def find(self, tensors: Mapping[str, Shaped], remedy: str) -> list[str]:
         """The names of all its tensors, each of which must be among these."""
         return [checked(name, tuple(x.shape), tensors, lambda _: remedy) for name, x in self._tensors().items()]
+
+    @property
+    def parameters(self) -> int:
+        """The elements of the tensors that images need."""
+        return sum(x.numel() for x in self._tensors(self._for_images).values())
+
+    def check(self, stored: TowerTensors) -> None:
+        """Refuses a source that lacks a tensor which images need."""
+        for name, x in self._tensors(self._for_images).items():
+            checked(name, tuple(x.shape), stored, lambda _: _NEEDS_TOWER)
+
+    def load(self, stored: TowerTensors, device: torch.device) -> Any:
+        """transformers' model without its head, in which only the modules for images have weights."""
+        self.check(stored)
+        for module in self._for_images.values():
+            module.to_empty(device=device)
+            for inner in module.modules():
+                if inner._non_persistent_buffers_set:  # RoPE's frequencies are in no file.
+                    self._model._init_weights(inner)
+        for name, tensor in self._tensors(self._for_images).items():
+            dtype = TYPES[stored[name].entry.dtype]
+            tensor.copy_(torch.cat([piece.view(dtype) for piece in stored[name].pieces()]).view(tensor.shape))
+        return self._model.model.eval().requires_grad_(False)
 
     def random(self) -> dict[str, "RandomTensor"]:
         entries = (float_entry(name, x.dtype, tuple(x.shape)) for name, x in self._tensors().items())
@@ -65,6 +93,10 @@ class Tower:
 class RandomTensor:
     entry: Entry
     tower: Tower
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape
 
     def pieces(self) -> Iterator[Tensor]:
         yield self.tower.values[self.entry.name].flatten()

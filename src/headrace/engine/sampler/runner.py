@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from headrace.engine.graphs import capture_function
-from headrace.engine.inputs import upload
 from headrace.engine.residence import Resident
 from headrace.engine.runner import Timestamp
 from headrace.engine.sampler.requests import Request
 from headrace.engine.sampler.scheduler import ON_DEVICE, PARKING_SLOTS, Copy, Decode, Prefill, Work
 from headrace.engine.sampler.sizing import SamplerShape
+from headrace.engine.uploads import upload
 from headrace.model.build import Model, build_sampled_model
 from headrace.model.core.batch import Batch
 from headrace.model.core.cache import Cache

@@ -13,6 +13,7 @@ from headrace.kernels.basic.loss import cross_entropy
 from headrace.kernels.forest import Forest
 from headrace.model.core.cache import CacheAccess
 from headrace.model.core.context_parallel import ContextParallel
+from headrace.model.core.images import ImageInputs
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Batch:
     cp: ContextParallel | None = None  # With it, all other fields describe only this rank's tokens.
     mtp_targets: Tensor | None = None  # [T], the token after the next, or negative
     cache: CacheAccess | None = None  # With it, the stages that mix tokens prefill or decode, and no backward follows.
+    images: ImageInputs | None = None  # in a run that has any
 
     @property
     def positions(self) -> Tensor:

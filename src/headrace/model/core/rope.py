@@ -76,10 +76,11 @@ class Rope:
 class RopeTable:
     """The frequencies on the device, from which a micro-batch gets its cos and sin.
 
-    Where a variant depends on the length, each packed document gets what it would get alone.
+    Where a variant depends on the length, each packed document gets what it would get alone. With the
+    `sections` of M-RoPE, the frequencies take turns in following an image's time, its rows and its columns.
     """
 
-    def __init__(self, rope: Rope, seq_len: int, device: torch.device) -> None:
+    def __init__(self, rope: Rope, seq_len: int, device: torch.device, sections: tuple[int, ...] = ()) -> None:
         try:
             self.shortest, self.longest = rope.distinct_lengths(seq_len)
             table = [rope.frequencies(length) for length in range(self.shortest, self.longest + 1)]
@@ -90,9 +91,15 @@ class RopeTable:
         self.rope = rope
         self.table = torch.stack([frequencies for frequencies, _ in table]).to(device)
         self.factor = table[0][1]
+        if sections:
+            axes = [x % 3 if x < 3 * sections[x % 3] else 0 for x in range(self.table.shape[1])]
+            self.axes = torch.tensor(axes, device=device)
 
     def __call__(self, batch: Batch) -> Flow:
         row = batch.lengths.flatten().clamp(self.shortest, self.longest) - self.shortest
-        angles = batch.positions.reshape(-1, 1) * self.table.index_select(0, row)
+        positions = batch.positions.reshape(-1, 1)
+        if batch.images and batch.images.rope_shifts is not None:
+            positions = positions + batch.images.rope_shifts.index_select(1, self.axes)
+        angles = positions * self.table.index_select(0, row)
         cos, sin = self.rope.entries
         return {cos: angles.cos() * self.factor, sin: angles.sin() * self.factor}

@@ -41,7 +41,7 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     except Exception as error:  # The config classes validate with several unrelated exception types.
         raise UserError(f"The config is not a valid {model_type} config. Correct it: {one_line(error)}") from error
     try:
-        return family, dataclasses.replace(family.describe(text), vision=_vision(config, family, text))
+        return family, family.describe(text).with_vision(_vision(config, family, text))
     except Exception as error:  # Besides a family's own refusals, a setting of the wrong type may raise anything.
         raise UserError(
             f"This {model_type} config is not supported: {one_line(error).rstrip('.')}. "

@@ -1,4 +1,4 @@
-"""The embedding, which is the first stage. It also computes the cos and sin of each RoPE that the parts use."""
+"""The embedding, which is the first stage. It also inserts images' features, and computes each RoPE's cos and sin."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -65,6 +65,9 @@ class EmbeddingStage(Stage):
             torch.where(indices[:, None] >= 0, trained, embedded, out=embedded)
         if self.part.scale != 1:
             embedded *= self._scale(embedded.dtype)
+        images = batch.images
+        if images and images.is_feature is not None and images.features is not None:
+            torch.where(images.is_feature, images.features[0], embedded, out=embedded)
         flow = {"hidden": embedded if self.part.hc_mult == 1 else torch.cat([embedded] * self.part.hc_mult, 1)}
         if self.keeps:
             flow["embedded"] = embedded
@@ -87,6 +90,8 @@ class EmbeddingStage(Stage):
         skipped = batch.lengths.flatten() == 0
         if self.part.pad_token is not None:
             skipped |= batch.tokens == self.part.pad_token
+        if batch.images and batch.images.is_feature is not None:
+            skipped |= batch.images.is_feature.flatten()
         indices = self._row_index.index_select(0, batch.tokens) if rows else batch.tokens
         embedding_backward(dembedded, indices.masked_fill(skipped, -1), gradient.buffer, self._scale(dembedded.dtype))
         return {}

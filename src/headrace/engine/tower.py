@@ -1,0 +1,82 @@
+"""The frozen vision tower: transformers' own modules, which run eagerly before a step, on many images at once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.base.images import Image, Vision
+from headrace.engine.qwen_tower import QwenTower
+from headrace.engine.uploads import Arrays, joined_on
+from headrace.errors import UserError
+
+
+def _feature_count(image: Image) -> int:
+    return image.grid[0] * image.grid[1]
+
+
+def _chunks(images: Sequence[Image], most: int) -> Iterator[list[Image]]:
+    """The images in runs of up to so many features, with equal sizes together. A larger one is a run of its own."""
+    chunk: list[Image] = []
+    count = 0
+    for image in sorted(images, key=_feature_count):
+        if chunk and count + _feature_count(image) > most:
+            yield chunk
+            chunk = []
+            count = 0
+        chunk.append(image)
+        count += _feature_count(image)
+    if chunk:
+        yield chunk
+
+
+def _as_batch(pixels: Arrays) -> Mapping[str, np.ndarray]:
+    """The arguments of `get_image_features` for one image, such that those of several join on the first axis."""
+    if "image_position_ids" in pixels:  # Gemma 4 pads all images to the same number of patches.
+        return {name: pixels[name] for name in ("pixel_values", "image_position_ids")}
+    # Each of SmolVLM's tiles becomes a sample with one image.
+    return {name: pixels[name].swapaxes(0, 1) for name in ("pixel_values", "pixel_attention_mask") if name in pixels}
+
+
+class VisionTower:
+    """A model's tower on this rank's device. It holds no memory until `load`."""
+
+    def __init__(self, vision: Vision, read: Callable[[], Any], dtype: torch.dtype, device: torch.device) -> None:
+        """`read` returns transformers' model without its head, with the tower's weights on the device."""
+        self.vision = vision
+        self.dtype = dtype
+        self.device = device
+        self._read = read
+        self._model: Any = None
+
+    def load(self) -> None:
+        """Reads the weights onto the device, unless they are there."""
+        if self._model is None:
+            model = self._read()
+            self._model = QwenTower(model) if self.vision.processor == "Qwen2VLImageProcessorPil" else model
+
+    def encode(self, images: Sequence[Image]) -> Iterator[tuple[list[Image], Tensor]]:
+        """Yields some of the images at a time, with their features in turn, [1 + DeepStack's layers, features, H]."""
+        for chunk in _chunks(images, self.vision.tower.features_at_once):
+            with torch.no_grad():
+                features = self._features([image.pixels() for image in chunk])
+            expected = sum(map(_feature_count, chunk))
+            if features.shape[1] != expected:
+                raise UserError(
+                    f"The vision tower makes {features.shape[1]:,} features of images that have {expected:,} tokens. "
+                    "Check that the folder's preprocessor_config.json and processor_config.json are this model's."
+                )
+            yield chunk, features
+
+    def _features(self, pixels: Sequence[Arrays]) -> Tensor:
+        if isinstance(self._model, QwenTower):
+            return self._model.features(pixels)[: 1 + self.vision.deepstack_layers]
+        features: list[Tensor] = []
+        for _, run in groupby(map(_as_batch, pixels), key=lambda x: x["pixel_values"].shape[1:]):
+            alike = list(run)
+            arguments = {name: joined_on(self.device, [x[name] for x in alike]) for name in alike[0]}
+            features += self._model.get_image_features(**arguments, return_dict=True).pooler_output
+        return torch.cat([x.view(-1, x.shape[-1]) for x in features])[None]
