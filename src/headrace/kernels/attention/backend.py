@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.attention import cudnn
-from headrace.kernels.attention.varlen_attention import Backward, masked_attention, varlen_attention
+from headrace.kernels.attention.varlen_attention import Backward, Choice, masked_attention, varlen_attention
 from headrace.kernels.forest import Forest
 
 Backend = Literal["cudnn", "triton", "masked"]
@@ -52,6 +52,7 @@ def attend(
     window: int | None,
     sinks: Tensor | None = None,
     earlier_queries: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> tuple[Tensor, Backward]:
     """Causal grouped-query attention, with an optional sliding window and sinks. Returns the result and its backward.
 
@@ -61,11 +62,15 @@ def attend(
 
     `earlier_queries`, laid out as the forest is, says how many of the queries just before a key see it too. Thus an
     image's tokens see each other, if no fork lies among them. As in Gemma 4, a window hides only earlier keys.
+
+    An indexer's `chosen` [T, K] limits each query to those of its keys, for heads of up to 256. That saves no time.
     """
-    if earlier_queries is not None:
+    span = forest.positions.shape[1] if forest.forks else packing.longest
+    choice = None if chosen is None else Choice(chosen, span)
+    if earlier_queries is not None or choice:
         packing = replace(packing, one_per_row=False)  # cuDNN's mask is causal.
     backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1])
     if backend == "cudnn":
         return cudnn.attend(q, k, v, len(forest.positions), scale, sinks)
     run: Callable[..., tuple[Tensor, Backward]] = varlen_attention if backend == "triton" else masked_attention
-    return run(q, k, v, forest, scale, window, sinks, earlier_queries)
+    return run(q, k, v, forest, scale, window, sinks, earlier_queries, choice)

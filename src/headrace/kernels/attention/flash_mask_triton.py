@@ -5,6 +5,9 @@ In flat rows, a query sees one run of keys, and a key is seen by one run of quer
 On trees, or with `EARLIER` queries, a loop follows its row of `TILES` [programs, width], as in FlexAttention (Dong et
 al., 2024). A row has its number of entries, and then each entry: twice a tile's index, plus 1 if it needs the mask.
 `POSITIONS` is then None unless there is a window.
+
+Where an indexer has chosen among the keys, `CHOICE` [words, T] has a bit for each pair, 32 in a word. A program's token
+has a column of words. That is a ring, which is just long enough for the tokens that it may meet.
 """
 
 import triton.language as tl
@@ -70,6 +73,38 @@ def apply_tree_mask(
     if POSITIONS is not None:
         visible &= tl.load(POSITIONS + query) - window < depth(POSITIONS + start, key, tokens - start)
     return tl.where(visible, scores, -float("inf"))
+
+
+@jit
+def apply_choice(
+    scores: tl.tensor, start: tl.tensor, row: tl.tensor, CHOICE: tl.tensor, tokens: tl.tensor, words: tl.tensor
+) -> tl.tensor:
+    """Masks the pairs that were not chosen. `start` is a multiple of the number of columns, which is at most 64."""
+    CHOICE += tl.minimum(row, tokens - 1)
+    column = tl.arange(0, scores.shape[1])[None, :]
+    bits = (tl.load(CHOICE + start // 32 % words * tokens) >> start % 32)[:, None]
+    if scores.shape[1] > 32:
+        bits = tl.where(column < 32, bits, tl.load(CHOICE + (start // 32 + 1) % words * tokens)[:, None])
+    return tl.where((bits >> column % 32) & 1 != 0, scores, -float("inf"))
+
+
+@jit(do_not_specialize=["tokens", "words"])
+def mark_choice(
+    CHOICE: tl.tensor,
+    CHOSEN: tl.tensor,
+    tokens: tl.tensor,
+    words: tl.tensor,
+    BY_KEY: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sets the bits of one query's `CHOSEN` keys."""
+    slot = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    key = tl.load(CHOSEN + tl.program_id(0).to(tl.int64) * SLOTS + slot, slot < SLOTS, -1).to(tl.int32)
+    query = tl.zeros_like(key) + tl.program_id(0)
+    own = key if BY_KEY else query
+    other = query if BY_KEY else key
+    tl.atomic_or(CHOICE + other // 32 % words * tokens + own, 1 << (other & 31), key >= 0, sem="relaxed")
 
 
 @jit

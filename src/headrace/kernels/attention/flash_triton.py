@@ -12,6 +12,7 @@ operand is a tensor descriptor or a pointer. Logits and `LSE` [HEADS, T] are in 
 import triton.language as tl
 
 from headrace.kernels.attention.flash_mask_triton import (
+    apply_choice,
     apply_mask,
     apply_tree_mask,
     depth,
@@ -65,11 +66,11 @@ def _store(
 
 
 @jit
-def _dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
     return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee")
 
 
-@jit(do_not_specialize=["tokens", "window", "width"])
+@jit(do_not_specialize=["tokens", "window", "width", "words"])
 def flash_forward(
     Q: tl.tensor,
     Q_REST: tl.tensor,
@@ -86,6 +87,8 @@ def flash_forward(
     tokens: tl.tensor,
     window: tl.tensor,
     width: tl.tensor,
+    CHOICE: tl.tensor,
+    words: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -128,27 +131,31 @@ def flash_forward(
         entry = 0 if TILES is None else tl.load(entries + step)
         start = step if TILES is None else (entry >> 1) * INNER
         k = _load(K, start, kv_head, tokens, INNER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
-        scores = _dot(q, k.T, None)
+        scores = dot(q, k.T, None)
         if REST:
             k_rest = _load(K_REST, start, kv_head, tokens, INNER, MAIN, REST, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
-            scores = _dot(q_rest, k_rest.T, scores)
+            scores = dot(q_rest, k_rest.T, scores)
         if TILES is None:
             if (start < highest) | (start + INNER - 1 > outer):
                 scores = apply_mask(scores, start, first, query)
         elif entry & 1:
             scores = apply_tree_mask(scores, start, query, POSITIONS, SIZES, EARLIER, tokens, window)
+        if CHOICE is not None:
+            scores = apply_choice(scores, start, query, CHOICE, tokens, words)
         prev_max = row_max
         row_max = tl.maximum(row_max, tl.max(scores, 1) * qk_scale)
         p = tl.exp2(scores * qk_scale - row_max[:, None])
         rescale = tl.exp2(prev_max - row_max)
         row_sum = row_sum * rescale + tl.sum(p, 1)
         v = _load(V, start, kv_head, tokens, INNER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)
-        out = _dot(p, v, out * rescale[:, None])
+        out = dot(p, v, out * rescale[:, None])
+    if CHOICE is not None:  # Padding may have chosen nothing.
+        row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     _store(OUT, out * (1 / row_sum)[:, None], query, head, tokens, 0, V_DIM, HEADS)
     tl.store(LSE + head * tokens + query, row_max + tl.log2(row_sum), query < tokens)
 
 
-@jit(do_not_specialize=["tokens", "window", "width"])
+@jit(do_not_specialize=["tokens", "window", "width", "words"])
 def flash_backward_dq(
     Q: tl.tensor,
     Q_REST: tl.tensor,
@@ -167,6 +174,8 @@ def flash_backward_dq(
     tokens: tl.tensor,
     window: tl.tensor,
     width: tl.tensor,
+    CHOICE: tl.tensor,
+    words: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -209,26 +218,28 @@ def flash_backward_dq(
         start = step if TILES is None else (entry >> 1) * INNER
         k = _load(K, start, kv_head, tokens, INNER, 0, MAIN, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
         v = _load(V, start, kv_head, tokens, INNER, 0, V_BLOCK, V_DIM, V_TOKEN, V_HEAD)
-        scores = _dot(q, k.T, None)
+        scores = dot(q, k.T, None)
         if REST:
             k_rest = _load(K_REST, start, kv_head, tokens, INNER, MAIN, REST, QK_DIM, KV_HEADS * QK_DIM, QK_DIM)
-            scores = _dot(q_rest, k_rest.T, scores)
+            scores = dot(q_rest, k_rest.T, scores)
         if TILES is None:
             if (start < highest) | (start + INNER - 1 > outer):
                 scores = apply_mask(scores, start, first, query)
         elif entry & 1:
             scores = apply_tree_mask(scores, start, query, POSITIONS, SIZES, EARLIER, tokens, window)
+        if CHOICE is not None:
+            scores = apply_choice(scores, start, query, CHOICE, tokens, words)
         p = tl.exp2(scores * (scale * LOG2_E) - lse[:, None])
-        dscores = p * (_dot(dout, v.T, None) - delta[:, None])
-        dq = _dot(dscores, k, dq)
+        dscores = p * (dot(dout, v.T, None) - delta[:, None])
+        dq = dot(dscores, k, dq)
         if REST:
-            dq_rest = _dot(dscores, k_rest, dq_rest)
+            dq_rest = dot(dscores, k_rest, dq_rest)
     _store(DQ, dq * scale, query, head, tokens, 0, QK_DIM, HEADS)
     if REST:
         _store(DQ, dq_rest * scale, query, head, tokens, MAIN, QK_DIM, HEADS)
 
 
-@jit(do_not_specialize=["tokens", "window", "width"])
+@jit(do_not_specialize=["tokens", "window", "width", "words"])
 def flash_backward_dkv(
     Q: tl.tensor,
     Q_REST: tl.tensor,
@@ -248,6 +259,8 @@ def flash_backward_dkv(
     tokens: tl.tensor,
     window: tl.tensor,
     width: tl.tensor,
+    CHOICE: tl.tensor,
+    words: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -304,21 +317,23 @@ def flash_backward_dkv(
         delta = tl.load(DELTA + head * tokens + query, query < tokens, 0.0)
         q = _load(Q, start, head, tokens, INNER, 0, MAIN, QK_DIM, HEADS * QK_DIM, QK_DIM)
         dout = _load(DOUT, start, head, tokens, INNER, 0, V_BLOCK, V_DIM, HEADS * V_DIM, V_DIM)
-        scores = _dot(k, q.T, None)
+        scores = dot(k, q.T, None)
         if REST:
             q_rest = _load(Q_REST, start, head, tokens, INNER, MAIN, REST, QK_DIM, HEADS * QK_DIM, QK_DIM)
-            scores = _dot(k_rest, q_rest.T, scores)
+            scores = dot(k_rest, q_rest.T, scores)
         scores = apply_mask(scores, start, first, last)  # Here, a branch around it costs more than it saves.
         if TREE_WINDOW:
             scores = tl.where(depth(POSITIONS, query, tokens)[None, :] < too_deep[:, None], scores, -float("inf"))
+        if CHOICE is not None:
+            scores = apply_choice(scores, start, key, CHOICE, tokens, words)
         p = tl.exp2(scores * (scale * LOG2_E) - lse[None, :])
         if DV is not None:
-            dv = _dot(p, dout, dv)
+            dv = dot(p, dout, dv)
         if DK is not None:
-            dscores = p * (_dot(v, dout.T, None) - delta[None, :])
-            dk = _dot(dscores, q, dk)
+            dscores = p * (dot(v, dout.T, None) - delta[None, :])
+            dk = dot(dscores, q, dk)
             if REST:
-                dk_rest = _dot(dscores, q_rest, dk_rest)
+                dk_rest = dot(dscores, q_rest, dk_rest)
     if DV is not None:
         _store(DV, dv, key, kv_head, tokens, 0, V_DIM, KV_HEADS)
     if DK is not None:

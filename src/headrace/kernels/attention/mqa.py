@@ -28,10 +28,6 @@ class Chunk(NamedTuple):
     compressed: slice
 
 
-TopkIndices = list[Tensor | None]
-"""The entries [queries, top k] to which each chunk is limited, counted from the start of its range."""
-
-
 @dataclass(frozen=True)
 class Mask:
     """The attention mask. A query sees its window, itself included, and its document's entries that have ended."""
@@ -53,48 +49,30 @@ class Mask:
                     compressed = slice(sequence_start // step * ALIGNMENT, -(-stop // step) * ALIGNMENT)
                 yield Chunk(slice(start, stop), slice(max(start - lookback, sequence_start), stop), compressed)
 
-    def of_chunk(self, chunk: Chunk, indices: Tensor | None = None) -> ChunkMask:
+    def of_chunk(self, chunk: Chunk, chosen: Tensor | None) -> ChunkMask:
         positions = self.positions.flatten()[chunk.queries]
         block_ends = positions[:0] if self.ends is None else self.ends[chunk.compressed]
         selected = None
-        if indices is not None:
-            selected = positions.new_zeros(len(positions), len(block_ends), dtype=torch.bool)
-            selected.scatter_(1, indices.long(), True)
+        if chosen is not None and len(block_ends) > chosen.shape[1]:
+            # Empty slots mark a spare first column.
+            columns = (chosen[chunk.queries].long() + (1 - chunk.compressed.start)).clamp_(min=0)
+            marked = positions.new_zeros(len(positions), 1 + len(block_ends), dtype=torch.bool)
+            selected = marked.scatter_(1, columns, True)[:, 1:].contiguous()
         num_tokens = chunk.tokens.stop - chunk.tokens.start
         return ChunkMask(
             positions, block_ends, selected, chunk.queries.start, chunk.tokens.start, num_tokens, self.window
         )
 
 
-def indexer_topk(q: Tensor, head_weights: Tensor, keys: Tensor, mask: Mask, top_k: int) -> TopkIndices:
-    """The lightning indexer's top k entries for each query.
-
-    q [T, heads, D] scores keys [C, D] by the sum of its heads' positive dot products, with `head_weights` [T, heads].
-    """
-    topk_indices: TopkIndices = []
-    for chunk in mask.chunks():
-        candidates = keys[chunk.compressed]
-        if len(candidates) <= top_k:
-            topk_indices.append(None)
-            continue
-        scores = matmul_fp32(q[chunk.queries].flatten(0, 1), candidates.T).relu_().unflatten(0, (-1, q.shape[1]))
-        scores = scores.mul_(head_weights[chunk.queries, :, None]).sum(1)
-        # Scores of exactly 0 can tie, and `topk` would settle that by where the document lies in its sequence.
-        scores.masked_fill_(~mask.of_chunk(chunk).compressed(), -torch.inf)
-        order = scores.argsort(descending=True, stable=True)
-        topk_indices.append(order[:, :top_k].to(torch.int16 if len(candidates) <= 1 << 15 else torch.int32))
-    return topk_indices
-
-
 def _scores(
-    q: Tensor, tokens: Tensor, compressed_kv: Tensor, mask: Mask, topk_indices: TopkIndices | None
+    q: Tensor, tokens: Tensor, compressed_kv: Tensor, mask: Mask, chosen: Tensor | None
 ) -> Iterator[tuple[Chunk, ChunkMask, Tensor, Tensor]]:
     """Each chunk, its mask, its keys [K, D], and their products with its heads [queries * heads, K] in fp32."""
     zeros = tokens.new_zeros(_KEY_ALIGNMENT, tokens.shape[1])
-    for index, chunk in enumerate(mask.chunks()):
+    for chunk in mask.chunks():
         parts = [tokens[chunk.tokens], compressed_kv[chunk.compressed]]
         keys = torch.cat([*parts, zeros[: -sum(map(len, parts)) % _KEY_ALIGNMENT]])
-        chunk_mask = mask.of_chunk(chunk, topk_indices[index] if topk_indices else None)
+        chunk_mask = mask.of_chunk(chunk, chosen)
         yield chunk, chunk_mask, keys, matmul_fp32(q[chunk.queries].flatten(0, 1), keys.T)
 
 
@@ -109,13 +87,13 @@ class MultiQueryAttention(torch.autograd.Function):
         compressed_kv: Tensor,
         sinks: Tensor,
         mask: Mask,
-        topk_indices: TopkIndices | None,
+        chosen: Tensor | None,
         scale: float,
     ) -> Tensor:
         ctx.save_for_backward(q, tokens, compressed_kv, sinks)
-        ctx.settings = (mask, topk_indices, scale)
+        ctx.settings = (mask, chosen, scale)
         out = q.new_empty(q.shape)
-        for chunk, chunk_mask, keys, scores in _scores(q, tokens, compressed_kv, mask, topk_indices):
+        for chunk, chunk_mask, keys, scores in _scores(q, tokens, compressed_kv, mask, chosen):
             p = masked_softmax(scores, sinks, chunk_mask, scale, q.dtype)
             matmul_into(p, keys, out[chunk.queries].flatten(0, 1), accumulate=False)
             del scores, p
@@ -124,11 +102,11 @@ class MultiQueryAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
         q, tokens, compressed_kv, sinks = ctx.saved_tensors
-        mask, topk_indices, scale = ctx.settings
+        mask, chosen, scale = ctx.settings
         dq = q.new_empty(q.shape)
         dsinks = sinks.new_empty(q.shape[:2])
         dtokens, dcompressed_kv = (torch.zeros_like(x, dtype=torch.float32) for x in (tokens, compressed_kv))
-        for chunk, chunk_mask, keys, scores in _scores(q, tokens, compressed_kv, mask, topk_indices):
+        for chunk, chunk_mask, keys, scores in _scores(q, tokens, compressed_kv, mask, chosen):
             dout = dy[0][chunk.queries].flatten(0, 1)
             p, dscores = masked_softmax_backward(
                 scores, matmul_fp32(dout, keys.T), sinks, chunk_mask, scale, q.dtype, dsinks[chunk.queries]

@@ -1,7 +1,7 @@
 """Variable-length causal attention, within the examples of packed sequences. `backend.attend` has the arguments."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,19 @@ Backward = Callable[[Tensor, Tensor, Tensor, Tensor, bool], AttentionGradients]
 
 It holds on to none of q, k and v, so a caller may compute them again instead of keeping them.
 """
+
+
+class Choice(NamedTuple):
+    """An indexer's choice among the keys that each query would see."""
+
+    chosen: Tensor  # [T, K]; see `indexer`
+    span: int  # A chosen key lies fewer than so many places before its query.
+
+    def mask(self, seq_len: int) -> Tensor:
+        """Which keys each query chose, [R, S queries, S keys]."""
+        columns = (self.chosen.long() % seq_len).masked_fill_(self.chosen < 0, seq_len)
+        marked = columns.new_zeros(len(columns), seq_len + 1, dtype=torch.bool).scatter_(1, columns, True)
+        return marked[:, :seq_len].unflatten(0, (-1, seq_len))
 
 
 def attention_mask(forest: Forest, window: int | None, earlier_queries: Tensor | None) -> Tensor:
@@ -37,8 +50,11 @@ def _masked(
     window: int | None,
     sinks: Tensor | None,
     earlier_queries: Tensor | None,
+    choice: Choice | None = None,
 ) -> Tensor:
     visible = attention_mask(forest, window, earlier_queries)[:, None]
+    if choice:
+        visible = visible & choice.mask(visible.shape[-1])[:, None]
     q, k, v = (x.unflatten(0, forest.positions.shape).transpose(1, 2) for x in (q, k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     if sinks is None:
@@ -52,13 +68,13 @@ def _masked(
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Backward]:
     """Attention with an explicit mask. Its memory grows with the square of the sequence, though it keeps none."""
-    forest, scale, window, sinks, earlier_queries = rest
+    forest, scale, window, sinks, *masks = rest
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> AttentionGradients:
         leaves = [x.detach().requires_grad_() for x in ((q, k, v, sinks) if for_sinks else (q, k, v))]
         with torch.enable_grad():
             logits = leaves[3] if for_sinks else sinks
-            out = _masked(leaves[0], leaves[1], leaves[2], forest, scale, window, logits, earlier_queries)
+            out = _masked(leaves[0], leaves[1], leaves[2], forest, scale, window, logits, *masks)
         gradients = torch.autograd.grad(out, leaves, dout)
         return gradients[0], gradients[1], gradients[2], gradients[3] if for_sinks else None
 

@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import arch
-from headrace.kernels.attention.flash_mask_triton import list_tiles, order_key_tiles
+from headrace.kernels.attention.flash_mask_triton import list_tiles, mark_choice, order_key_tiles
 from headrace.kernels.attention.flash_triton import flash_backward_dkv, flash_backward_dq, flash_forward
-from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward
+from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward, Choice
 from headrace.kernels.forest import Forest
 
 
@@ -50,24 +50,26 @@ _PORTABLE = {
 }
 _FP32 = Tiles(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1))
 _LISTED_AT_ONCE = 64  # tiles
+_MARKED_AT_ONCE = 1024  # keys
 
 
 def _choose_tiles(q: Tensor, v: Tensor) -> Tiles:
     if q.dtype == torch.float32:
         return _FP32
-    head_dim = max(sum(_split(q.shape[2])), _block(v.shape[2]))
+    head_dim = max(sum(split_head(q.shape[2])), block_width(v.shape[2]))
     table = [*_HOPPER.items(), *_PORTABLE.items()] if arch.is_hopper(q.device) else [*_PORTABLE.items()]
     return next(tiles for max_head_dim, tiles in table if head_dim <= max_head_dim)
 
 
-def _block(head_dim: int) -> int:
+def block_width(head_dim: int) -> int:
     return max(triton.next_power_of_2(head_dim), 16)  # tl.dot needs 16.
 
 
-def _split(head_dim: int) -> tuple[int, int]:
+def split_head(head_dim: int) -> tuple[int, int]:
     """MAIN and REST, the widths of the two blocks that hold a head."""
-    half = _block(head_dim) // 2
-    return (half, _block(head_dim - half)) if half >= 64 and _block(head_dim - half) < half else (_block(head_dim), 0)
+    half = block_width(head_dim) // 2
+    rest = block_width(head_dim - half)
+    return (half, rest) if half >= 64 and rest < half else (2 * half, 0)
 
 
 def _operands(x: Tensor, tile: Tile, rows: int, *widths: int) -> list[Any]:
@@ -89,6 +91,7 @@ class Mask:
     forest: Forest
     window: int | None
     earlier_queries: Tensor | None
+    choice: Choice | None = None
 
     @property
     def tokens(self) -> int:
@@ -136,6 +139,18 @@ class Mask:
         )
         return lists
 
+    def choice_bits(self, by_key: bool) -> tuple[Tensor | None, int | None]:
+        """The kernels' `CHOICE` and its number of words."""
+        if self.choice is None:
+            return None, None
+        chosen, span = self.choice
+        bits = self.forest.positions.new_zeros(triton.cdiv(span, 32) + 1, self.tokens)
+        slots = chosen.shape[1]
+        block = min(triton.next_power_of_2(slots), _MARKED_AT_ONCE)
+        grid = self.tokens, triton.cdiv(slots, block)
+        mark_choice[grid](bits, chosen.contiguous(), self.tokens, len(bits), by_key, slots, block)
+        return bits, len(bits)
+
     def key_order(self, tile: Tile, lists: Tensor | None) -> Tensor:
         sizes = self.forest.subtree_sizes
         order = sizes.new_empty(triton.cdiv(self.tokens, tile.outer))
@@ -160,8 +175,8 @@ class _Call:
         q = self.q
         k = self.k
         v = self.v
-        blocks = _split(q.shape[2])
-        v_block = _block(v.shape[2])
+        blocks = split_head(q.shape[2])
+        v_block = block_width(v.shape[2])
         by_key = kernel is flash_backward_dkv
         queries, keys = (tile.inner, tile.outer) if by_key else (tile.outer, tile.inner)
         kernel[(triton.cdiv(len(q), tile.outer) * (k if by_key else q).shape[1],)](
@@ -169,7 +184,7 @@ class _Call:
             *_operands(k, tile, keys, *blocks),
             *_operands(v, tile, keys, v_block),
             *(() if dout is None else _operands(dout, tile, queries, v_block)),
-            *(*tensors, *self.mask.arguments(lists), self.scale),
+            *(*tensors, *self.mask.arguments(lists), *self.mask.choice_bits(by_key), self.scale),
             *(q.shape[1], k.shape[1], q.shape[2], *blocks, v.shape[2], v_block, *v.stride()[:2]),
             *(tile.outer, tile.inner),
             num_warps=tile.warps,
@@ -186,9 +201,11 @@ def varlen_attention(
     window: int | None,
     sinks: Tensor | None,
     earlier_queries: Tensor | None,
+    choice: Choice | None = None,
 ) -> tuple[Tensor, Backward]:
-    mask = Mask(forest, window, earlier_queries)
+    mask = Mask(forest, window, earlier_queries, choice)
     tiles = _choose_tiles(q, v)
+    assert choice is None or tiles.keys.outer % tiles.keys.inner == 0, "A tile of queries must start a word of bits."
 
     def call_on(q: Tensor, k: Tensor, v: Tensor) -> _Call:
         return _Call(q.contiguous(), k.contiguous(), v if v.stride(2) == 1 else v.contiguous(), mask, float(scale))

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's lightning indexer in a decode step. It is plain PyTorch on every device."""
+"""The lightning indexer in a decode step. It is plain PyTorch on every device."""
 
 import torch
 from torch import Tensor
@@ -19,14 +19,16 @@ def indexer_bytes(tokens: int, heads: int, size: int, keys: int, top_k: int) -> 
     return tokens * (chunk * (3 * size + heads) * torch.float32.itemsize + keys * _SORT_BYTES)
 
 
-def cached_indexer_topk(q: Tensor, head_weights: Tensor, keys: Entries, places: Places, top_k: int) -> Tensor:
-    """`mqa.indexer_topk` over cached keys [1, D], as [T, top_k] in int32. The entries that exist come first."""
+def cached_indexer_topk(q: Tensor, head_weights: Tensor | None, keys: Entries, places: Places, top_k: int) -> Tensor:
+    """`indexer_topk` over cached keys [1, D], as [T, top_k] in int32. The entries that exist come first."""
     index = torch.arange(keys.capacity, device=q.device).expand(len(q), -1)
     visible = index < count_entries(keys, places)[:, None]
     size = _chunk_size(len(q), q.shape[2], top_k)
     scores = []
     for chunk, valid in zip(index.split(size, 1), visible.split(size, 1), strict=True):
         candidates = gather_entries(keys, places, chunk, valid)[:, :, 0]
-        scores.append((q.float() @ candidates.float().mT).relu_().mul_(head_weights[:, :, None]).sum(1))
+        products = (q.float() @ candidates.float().mT).relu_()
+        scores.append((products if head_weights is None else products.mul_(head_weights[:, :, None])).sum(1))
+        del products
     order = torch.cat(scores, 1).masked_fill_(~visible, -torch.inf).argsort(descending=True, stable=True)
     return order[:, :top_k].int()

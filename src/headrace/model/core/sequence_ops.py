@@ -24,13 +24,21 @@ def _assert_whole_sequences(batch: Batch) -> None:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, window: int | None, sinks: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
+    chosen: Tensor | None = None,
 ) -> tuple[Tensor, backend.Backward]:
     """Causal attention within each example. Returns the output and its backward function."""
     _assert_whole_sequences(batch)
     cp = batch.cp
     if cp is None:
-        return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks)
+        return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks, chosen=chosen)
+    assert chosen is None, "An indexer's choice is not exchanged among ranks."
     heads = q.shape[1]
     kv_heads = k.shape[1]
     replicas = kv_replicas(heads, kv_heads, cp.size)

@@ -9,9 +9,10 @@ from headrace.model.core.part import Block, require
 from headrace.model.core.rope import Rope
 from headrace.model.families import common
 from headrace.model.families.family import Family, Names, Spelling
-from headrace.model.parts.compressed_attention import CompressedAttention, Indexer
+from headrace.model.parts.compressed_attention import CompressedAttention
 from headrace.model.parts.head import Head
 from headrace.model.parts.hyper_connections import HcPost, HcPre
+from headrace.model.parts.indexer import Indexer
 from headrace.model.parts.mlp import SharedExpert
 from headrace.model.parts.mtp import MtpInput
 from headrace.model.parts.norm import Norm

@@ -13,15 +13,15 @@ from which each decode step pools an entry. Only the token that ends a block wri
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.attention.backend import Packing
+from headrace.kernels.attention.indexer import indexer_topk
 from headrace.kernels.attention.kv_compressor import TokenBlocks, compress_kv, find_blocks, pool_blocks
-from headrace.kernels.attention.mqa import QUERY_CHUNK, Mask, MultiQueryAttention, TopkIndices, indexer_topk
+from headrace.kernels.attention.mqa import QUERY_CHUNK, Mask, MultiQueryAttention
 from headrace.kernels.attention.rope import RopeInplace
 from headrace.kernels.basic.norm import RMSNorm
 from headrace.kernels.cache.entries import latest_entries, write_entries
@@ -35,16 +35,9 @@ from headrace.model.core.rope import Rope
 from headrace.model.core.stage import Stage
 from headrace.model.core.weight import Weight, matrix, norm_weight
 from headrace.model.parts.attention import causal_flops
+from headrace.model.parts.indexer import Indexer
 
 _Angles = tuple[Tensor, Tensor]
-
-
-class Indexer(NamedTuple):
-    """The sizes of the lightning indexer, which selects the compressed KV entries that a query sees."""
-
-    heads: int
-    head_dim: int
-    top_k: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,15 +123,15 @@ class CompressedAttentionStage(AutogradStage):
         return RopeInplace.apply(q, *angles)
 
     @torch.no_grad()
-    def _select_topk(
-        self, call: Call, x: Tensor, q_latent: Tensor, blocks: TokenBlocks, angles: _Angles, mask: Mask
-    ) -> TopkIndices:
+    def _select_topk(self, call: Call, x: Tensor, q_latent: Tensor, blocks: TokenBlocks, angles: _Angles) -> Tensor:
         """The indexer's top-k entries for each query. Constant factors change no ranking, and are left out."""
         indexer = self.part.indexer
         assert indexer is not None
         q = self._index_query(call, q_latent, angles)
         keys = self._compress(call, "index_pool", x, blocks, angles)
-        return indexer_topk(q, call.project("index_heads", x), keys, mask, indexer.top_k)
+        head_weights = call.project("index_heads", x)
+        rate = self.part.compress_ratio
+        return indexer_topk(q, head_weights, keys, call.batch.forest, indexer.top_k, rate, blocks.ends)
 
     def _needs_topk(self, length: float) -> bool:
         """True if documents of this length have more entries than a query may see."""
@@ -161,7 +154,7 @@ class CompressedAttentionStage(AutogradStage):
             compressed_kv = self._compress(call, "pool", x, blocks, angles)
             longest = batch.cache.max_length if batch.cache else batch.packing.longest
             if call.tape.kept is None and self._needs_topk(longest):
-                call.tape.kept = self._select_topk(call, x, q_latent, blocks, angles, mask)
+                call.tape.kept = self._select_topk(call, x, q_latent, blocks, angles)
         q = self._query(call, q_latent, angles)
         sinks = call.vector("sinks")
         return MultiQueryAttention.apply(q, kv, compressed_kv, sinks, mask, call.tape.kept, part.head_dim**-0.5)
@@ -256,7 +249,8 @@ class CompressedAttentionStage(AutogradStage):
         chunk = queries * part.heads * (queries + part.window + max_compressed) * FP32
         q = sizes.of(part.heads * part.head_dim)
         compressed = sizes.of(self.weights["pool_positions"].shape[1]) if part.compress_ratio else 0
-        topk_bytes = 2 * sizes.tokens * part.indexer.top_k if part.indexer and self._needs_topk(sizes.seq_len) else 0
+        indexer = part.indexer if self._needs_topk(sizes.seq_len) else None
+        topk_bytes = indexer.chosen_bytes(sizes, part.compress_ratio) if indexer else 0
         matmuls = matmul_cost(self.weights.values(), sizes)
         forward = Work(
             dense=2 * matmul_flops,
