@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 # Saved, but not trained: the routers' buffers, and DeepSeek-V4's indexer, which only chooses.
 _FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|expert_bias|layer_scalar|gate\.bias|tid2eid)$")
-TOWER = re.compile(r"(^|\.)(visual|vision_tower|embed_vision|mm_projector)\.")
+TOWER = re.compile(r"(^|\.)(visual|vision_tower|embed_vision|mm_projector|multi_modal_projector)\.")
 _SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
@@ -20,8 +20,9 @@ _SCORES = {
 
 
 def auto_class(config):
-    """`AutoModelForCausalLM` would leave out some wrappers' towers."""
-    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
+    """`AutoModelForCausalLM` would leave out some wrappers' towers, and does not know Mistral 4."""
+    for_images = hasattr(config, "text_config") or config.model_type == "mistral4"
+    return AutoModelForImageTextToText if for_images else AutoModelForCausalLM
 
 
 def load_tensors(folder):
@@ -55,7 +56,7 @@ class Oracle:
         for name, module in self.model.named_modules():
             if name.endswith("norm"):
                 module.to(dtype)  # transformers 5.17 keeps DeepSeek-V4's in fp32, and then fails on their output.
-            if name.endswith((".gate", ".router")) and ".self_attn." not in name:
+            if name.endswith((".gate", ".router")) and ".self_attn." not in name and not name.endswith(".router.gate"):
                 module.register_forward_hook(self._note_routing)
 
     def _note_routing(self, router, inputs, outputs):
@@ -63,13 +64,14 @@ class Oracle:
         if hasattr(router, "per_expert_scale"):  # Gemma's has a norm of its own, and returns its scores.
             self.routed.append((outputs[0], outputs[2]))
             return
-        logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None))
+        linear = getattr(router, "gate", router)
+        logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), linear.weight, getattr(linear, "bias", None))
         config = self.body.config
         biased = hasattr(router, "e_score_correction_bias") or hasattr(router, "use_expert_bias")
-        biased |= config.model_type == "minimax_m2"  # Its bias lies beside the router.
+        biased |= config.model_type in ("minimax_m2", "afmoe", "hy_v3")  # Their bias lies beside the router.
         default = "sigmoid" if biased else "softmax"
         scores = _SCORES[getattr(config, "scoring_func", default)](logits.float())
-        if biased or hasattr(router, "tid2eid"):
+        if biased or any(hasattr(router, name) for name in ("tid2eid", "moe_statics", "topk_group")):
             (chosen,) = (x for x in outputs if not x.is_floating_point())
         else:
             chosen = scores.topk(config.num_experts_per_tok).indices

@@ -15,7 +15,7 @@ from headrace.data import IGNORE, Example, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.kernels.attention.backend import Packing
 from headrace.train.build import build_config, load_state
-from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2
+from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2, recent
 from tests.configs.wrappers import HEADLESS, WRAPPERS
 from tests.oracle import auto_class
 
@@ -108,7 +108,7 @@ SWITCHES = {
         original_max_position_embeddings=10,
     ),
 }
-for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids, dense, minimax_m2):
+for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids, dense, minimax_m2, recent):
     FAMILIES |= _module.FAMILIES
     SWITCHES |= _module.SWITCHES
 MODELS = FAMILIES | SWITCHES | WRAPPERS
@@ -143,7 +143,11 @@ def save_model(folder, config, seed=0, dtype=torch.float32, **saving):
             if parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
         for name, tensor in model.state_dict().items():
-            if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar", "proj_bias", "position_bias")):
+            if name.endswith("router.gate.weight"):  # AFMoE's starts at zero, where all experts tie.
+                tensor.normal_(0, 0.1)
+            elif name.endswith(
+                ("e_score_correction_bias", "expert_bias", "layer_scalar", "proj_bias", "position_bias")
+            ):
                 tensor.add_(torch.randn_like(tensor) * 0.1)
             elif name.endswith(".A_log"):  # Slow decays, so that a state which crossed a document would show.
                 tensor.copy_(torch.linspace(-4, 1, len(tensor)))

@@ -4,6 +4,7 @@ import importlib.util
 import json
 
 import pytest
+import torch
 from safetensors.torch import save_file
 
 from headrace.checkpoint.convert import vllm_support
@@ -12,9 +13,10 @@ from headrace.cli import main
 from tests.adapters import ALL_TARGETS
 from tests.checkpoint.test_lora import export
 from tests.cli.test_convert_adapter import convert_adapter, taught_with_template
+from tests.configs import recent
 from tests.configs.wrappers import HEADLESS, with_text
 from tests.data.tiny import PLAIN
-from tests.oracle import load_tensors
+from tests.oracle import TOWER, load_tensors
 from tests.tiny import MODELS, assert_close, relative_error, save_named
 
 pytestmark = [
@@ -22,18 +24,22 @@ pytestmark = [
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM"),
 ]
 SERVED = [name for name, support in VLLM_SUPPORT.items() if support.has_model]
-WITH_EMBEDDING_LORA = [name for name in SERVED if VLLM_SUPPORT[name].embedding_lora]
+WITH_LORA = [name for name in SERVED if VLLM_SUPPORT[name].has_lora]
+WITH_EMBEDDING_LORA = [name for name in WITH_LORA if VLLM_SUPPORT[name].embedding_lora]
 _DEEPSEEK = {"topk_method": "noaux_tc"}
 _V4_HEADS = {"head_dim": 512, "index_head_dim": 128, "qk_rope_head_dim": 64}
 _V4_RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 # What the published configs say and vLLM relies on, where the tiny ones differ.
 AS_PUBLISHED = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v4": _DEEPSEEK | _V4_HEADS | {"compress_rates": _V4_RATES},
     "glm4_moe_lite": _DEEPSEEK | {"first_k_dense_replace": 1},
     "gpt_oss": {"rope_scaling": MODELS["gpt_oss"]["rope_scaling"] | {"beta_fast": 32.0, "beta_slow": 1.0}},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 14, "qk_norm": True, "route_norm": True},
     "kimi_k2": _DEEPSEEK,
     "kimi_k25": _DEEPSEEK,
+    "mimo_v2_flash": recent.MIMO_AS_PUBLISHED,
     "minimax_m2": {"rotary_dim": 8, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_5": {"tie_word_embeddings": True},
     "qwen3_vl_moe": {"mlp_only_layers": []},
@@ -72,29 +78,37 @@ def base(name, tmp_path, monkeypatch):
     return tmp_path / "base"
 
 
-def assert_serves_final(vllm, command, base, root):
+def unloaded(folder, served):
+    """The folder's tensors that have a value which vLLM does not hold. Loaders skip some names without a word."""
+    held = torch.cat([x.flatten().float() for x in served.values()])
+    return [key for key, x in load_tensors(folder).items() if not TOWER.search(key) and not torch.isin(x, held).all()]
+
+
+def assert_serves_final(vllm, name, command, base, root):
     assert command[:2] == ["vllm", "serve"]
-    expected = vllm.served_weights([root / "final"])
-    untrained = vllm.served_weights([base])
+    flags = VLLM_SUPPORT[name].flags
+    expected = vllm.served_weights([root / "final", *flags])
+    untrained = vllm.served_weights([base, *flags])
+    assert unloaded(root / "final", expected) == []
     assert max(relative_error(untrained[key], expected[key]) for key in expected) > 0.05
     assert_close(vllm.served_weights(command[2:]), expected, 1e-6)
 
 
-@pytest.mark.parametrize("name", SERVED)
+@pytest.mark.parametrize("name", WITH_LORA)
 def test_the_base_and_the_adapter_s_slots_equal_final(vllm, name, base, tmp_path, capsys):
     options = {"lora_targets": ALL_TARGETS[:3]}
     if name not in WITH_EMBEDDING_LORA:
         options["train_tokens"] = "none"
     export(None, base, tmp_path, options)
     (command,), _ = convert_adapter(capsys, tmp_path)
-    assert_serves_final(vllm, command, base, tmp_path)
+    assert_serves_final(vllm, name, command, base, tmp_path)
 
 
 @pytest.mark.parametrize("name", [name for name in WITH_EMBEDDING_LORA if name != "lfm2_moe"])
 def test_an_adapter_on_the_head_is_served(vllm, name, base, tmp_path, capsys):
     export(None, base, tmp_path, {"lora_targets": ("head",), "train_tokens": "none"})
     (command,), _ = convert_adapter(capsys, tmp_path)
-    assert_serves_final(vllm, command, base, tmp_path)
+    assert_serves_final(vllm, name, command, base, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["lfm2_moe"])
@@ -107,15 +121,35 @@ def test_lfm2_s_head_is_served_from_the_adapter_and_not_from_final(vllm, name, b
     assert relative_error(vllm.served_weights([tmp_path / "final"])["lm_head.weight"][: len(head)], head) > 0.05
 
 
-@pytest.mark.parametrize("name", [name for name in SERVED if name not in WITH_EMBEDDING_LORA])
+@pytest.mark.parametrize("name", [name for name in WITH_LORA if name not in WITH_EMBEDDING_LORA])
 def test_where_vllm_refuses_token_rows_the_printed_merge_equals_final(vllm, name, base, tmp_path, capsys):
     export(None, base, tmp_path, {})
     (merge, command), _ = convert_adapter(capsys, tmp_path)
     assert main(merge[1:]) == 0
-    assert_serves_final(vllm, command, base, tmp_path)
+    assert_serves_final(vllm, name, command, base, tmp_path)
     flags = ["--enable-lora", "--enable-lora-embedding-modules", "--lora-modules", f"rows={tmp_path / 'served'}"]
+    if name == "mistral3":  # It loads the adapter, but for the head's rows.
+        heads = [vllm.served_weights([base, *VLLM_SUPPORT[name].flags, *x])["lm_head.weight"] for x in (flags, [])]
+        assert torch.equal(*heads)
+        return
     with pytest.raises(ValueError, match=r"expected target modules .* but received .*head"):
         vllm.served_weights([base, *flags])
+
+
+@pytest.mark.parametrize("name", [name for name in SERVED if name not in WITH_LORA])
+def test_where_vllm_takes_no_adapter_the_printed_merge_equals_final(vllm, name, base, tmp_path, capsys):
+    export(None, base, tmp_path, {"train_tokens": "none"})
+    (merge, command), _ = convert_adapter(capsys, tmp_path)
+    assert main(merge[1:]) == 0
+    assert_serves_final(vllm, name, command, base, tmp_path)
+    with pytest.raises(ValueError, match="LoRA is not supported"):
+        vllm.served_weights([base, "--enable-lora", "--lora-modules", f"served={tmp_path / 'served'}"])
+
+
+@pytest.mark.parametrize("name", ["laguna", "mistral3"])
+def test_vllm_s_own_class_fails_where_the_command_names_its_transformers_backend(vllm, name, base):
+    with pytest.raises(ValueError, match=r"not initialized from checkpoint|No model architectures"):
+        vllm.served_weights([base])
 
 
 def test_vllm_reads_the_trained_template_tokenizer_and_stop_token_from_an_awkward_path(vllm, tmp_path, capsys):

@@ -63,7 +63,8 @@ def test_the_manual_s_table_is_the_one_in_use():
     stated = {}
     for families, layout, rows in re.findall(r"^\| (`.*`) \|(.*)\| (yes|no) \|$", page, re.MULTILINE):
         stated |= dict.fromkeys(re.findall(r"\w+", families), ("fused" in layout, rows == "yes"))
-    assert stated == {name: (x.layout == "fused", x.embedding_lora) for name, x in VLLM_SUPPORT.items() if x.has_model}
+    with_lora = {name: x for name, x in VLLM_SUPPORT.items() if x.has_model and x.has_lora}
+    assert stated == {name: (x.layout == "fused", x.embedding_lora) for name, x in with_lora.items()}
 
 
 def test_a_plain_adapter_gets_a_command_without_further_flags(tmp_path, folders, capsys):

@@ -74,6 +74,13 @@ def test_several_layers_and_sequences_give_the_same_step_in_the_interpreter(fold
     assert_step_matches(folders(name), micro_batch_size=2, global_batch_size=4)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["ernie4_5_moe", "deepseek_v2", "afmoe", "laguna", "mimo_v2_flash"])
+def test_the_variants_of_attention_and_routing_give_the_same_step_in_the_interpreter(folders, name, monkeypatch):
+    interpret(monkeypatch)
+    assert_step_matches(folders(name), [8, 4], seq_len=12, global_batch_size=1, micro_batch_size=1)
+
+
 @pytest.mark.parametrize("name", UNLIKE_MODELS_THEN_THE_REST)
 def test_packed_documents_have_the_logits_they_have_alone(folders, name, monkeypatch):
     chunks = []
@@ -149,11 +156,16 @@ PACKED_ONLY |= dict.fromkeys(("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"),
 PACKED_ONLY["gemma4_text"] = WIDE | {"head_dim": 256, "global_head_dim": 512, "sliding_window": 100}
 PACKED_ONLY["nemotron_h"] = WIDE | {"mamba_head_dim": 64, "ssm_state_size": 128}
 PACKED_ONLY |= dict.fromkeys(("granitemoehybrid", "lfm2_moe", "minimax_m2", "mistral", "qwen2", "qwen3"), WIDE)
+PACKED_ONLY |= dict.fromkeys(("ernie4_5_moe", "afmoe", "hy_v3"), WIDE)
+PACKED_ONLY |= {"deepseek_v2": WIDE_MLA, "mistral4": WIDE_MLA | {"qk_nope_head_dim": 64, "head_dim": 128}}
+_WIDE_MIMO = WIDE | {"head_dim": 192, "v_head_dim": 128, "sliding_window": 100}
+PACKED_ONLY["mimo_v2_flash"] = _WIDE_MIMO
 BF16_CASES = [
     *((name, False, "bf16", PACKED_ONLY.get(name, WIDE)) for name in FAMILIES),
     *((name, True, "bf16", WIDE) for name in FAMILIES if name not in PACKED_ONLY),
     # With few experts, routing flips are so rare that a single one decides the ratio.
     ("moonlight", True, "bf16", WIDE_MLA | {"n_routed_experts": 16, "rms_norm_eps": 1e-5}),
+    ("mimo_v2_flash", True, "bf16", _WIDE_MIMO),
     ("qwen3_moe", False, "fp32", WIDE),
     ("qwen2_alternating_window", True, "fp32", WIDE),
     ("olmoe_clip_biases", False, "bf16", WIDE),

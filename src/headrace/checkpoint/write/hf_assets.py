@@ -50,7 +50,9 @@ def _architectures(config: Mapping[str, Any]) -> dict[str, list[str]]:
     if config.get("architectures"):
         return {}
     family = FAMILIES[config["model_type"]]
-    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if family.wraps else MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    classes = dict(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)  # transformers lists Mistral 4's text model only here.
+    if not family.wraps:
+        classes |= MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     name = classes.get(family.read_as or family.model_type)  # Qwen3-VL's text model has no class with a head.
     return {"architectures": [name.replace("Kimi_K25", "KimiK25")]} if name else {}  # Servers know Moonshot's spelling.
 

@@ -70,6 +70,8 @@ class ConvertedAdapter:
 
 def _refusal(converted: ConvertedAdapter) -> str | None:
     """Why vLLM cannot load the adapter beside its base, in any layout."""
+    if not converted.support.has_lora:
+        return f"takes no adapters for {converted.model_type}."
     if converted.rank > LORA_RANKS[-1]:
         return f"takes ranks up to {LORA_RANKS[-1]}, and this adapter needs {converted.rank}."
     head_fits = converted.adapter.spec.vocab_size <= MAX_HEAD_LORA_VOCAB
@@ -83,8 +85,8 @@ def _refusal(converted: ConvertedAdapter) -> str | None:
     if not causes:
         return None
     return (
-        f"has no LoRA on this {converted.model_type} model's embedding and head, so it refuses the adapter for its "
-        f"{' and '.join(causes)}. It would load one that is trained {' and '.join(causes.values())}."
+        f"has no LoRA on this {converted.model_type} model's embedding and head, so it cannot serve the adapter "
+        f"for its {' and '.join(causes)}. It would load one that is trained {' and '.join(causes.values())}."
     )
 
 
@@ -123,7 +125,7 @@ def _command(*words: str) -> str:
 def _vllm_serve(converted: ConvertedAdapter, *words: str) -> str:
     if converted.support.own_chat_encoder and converted.changes_template:
         words += ("--tokenizer-mode", "hf")
-    return _command("vllm", "serve", *words)
+    return _command("vllm", "serve", *words, *converted.support.flags)
 
 
 def _vllm_advice(converted: ConvertedAdapter) -> list[str]:
