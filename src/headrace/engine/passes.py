@@ -50,6 +50,15 @@ class Passes:
     def pack(self, examples: Examples) -> Packed:
         return Packed(examples, self._state.model.spec, self._state.seq_len, self._sharing)
 
+    def accept_images(self) -> None:
+        """Loads the tower for passes that were built for text. Their sums stay, and the next one is captured anew."""
+        tower = self._state.tower
+        assert tower is not None
+        self.accum_step.close()
+        tower.load()
+        for inputs in (self._forward_step.inputs, self.accum_step.inputs):
+            inputs.accept_images(tower)
+
     def score(self, packed: Packed, routes: bool = False) -> tuple[list[Tensor], list[Tensor]]:
         """Each example's log-probabilities and, with `routes`, the experts that its tokens took."""
         inputs = self._forward_step.inputs

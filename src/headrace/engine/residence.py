@@ -121,6 +121,18 @@ class Residence:
             self._in_turn = False
             self._give_back()
 
+    def replan(self, request: PlanRequest) -> None:
+        """Frees what the turns keep between them, and plans the next ones for the memory of `request`."""
+        self._request = request
+        vars(self).pop("workspace_room", None)
+        self._resident = None
+        self._forget()
+
+    def _forget(self) -> None:
+        self._lasting.clear()
+        while self._own:
+            release(self._own.popitem()[1])
+
     def check_idle(self) -> None:
         """Makes sure that training has its memory. It must precede all that reads or changes the state."""
         if self._in_turn:
@@ -147,9 +159,7 @@ class Residence:
         self._resident = None
         if not (last and last.plan == plan):
             last = None
-            self._lasting.clear()
-            while self._own:
-                release(self._own.popitem()[1])
+            self._forget()
         # The graph's piece comes first, since the warm-up for its capture needs the eager one's room.
         borrowed = {piece: self._borrow(piece) for piece in sorted(plan.pieces, key=lambda x: x.source != "graph")}
         pieces = [borrowed[piece] for piece in plan.pieces]

@@ -52,9 +52,13 @@ class VisionTower:
         self._read = read
         self._model: Any = None
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._model is not None
+
     def load(self) -> None:
         """Reads the weights onto the device, unless they are there."""
-        if self._model is None:
+        if not self.is_loaded:
             model = self._read()
             self._model = QwenTower(model) if self.vision.processor == "Qwen2VLImageProcessorPil" else model
 

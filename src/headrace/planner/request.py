@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from headrace.base.images import ImageLoad
 from headrace.base.quant_formats import QuantFormat
 from headrace.config import Options
 from headrace.errors import UserError
@@ -46,6 +47,9 @@ class PlanRequest:
 
     def with_options(self, **changes: Any) -> "PlanRequest":
         return replace(self, options=replace(self.options, **changes))
+
+    def with_images(self, images: ImageLoad | None) -> "PlanRequest":
+        return replace(self, spec=replace(self.spec, images=images))
 
     def additions(self, micro_batch_size: int, slices: int) -> float:
         """The number of additions to a gradient's sum in a step, over all ranks' micro-batches."""

@@ -129,8 +129,9 @@ def _graph_bytes(request: PlanRequest, strategy: Strategy) -> int:
 def _idle_pieces(request: PlanRequest, strategy: Strategy, workspace: int) -> tuple[Piece, Piece, Piece]:
     """The spare, the graph's and the eager piece. The workspace comes out of the last, and then out of the first."""
     memory = strategy.memory
-    taken = strategy.gpu_bytes if strategy.trains else memory.weights
-    lasting = memory.peak - memory.activations if strategy.trains else memory.weights
+    without_training = memory.weights + strategy.costs.images.workspace
+    taken = strategy.gpu_bytes if strategy.trains else without_training
+    lasting = memory.peak - memory.activations if strategy.trains else without_training
     graph = _graph_bytes(request, strategy)
     eager = taken - lasting - graph - workspace
     spare = int(request.room.available) - taken + min(eager, 0)

@@ -5,6 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from headrace.base.images import PlacedImage
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
@@ -26,6 +28,7 @@ class Request:
     index: int
     numbers: range  # of its answers
     params: SamplingParams
+    images: tuple[PlacedImage, ...] = ()  # None has the last of the ids, which a decode step embeds.
     routing: np.ndarray | None = None  # [all ids but the last, layers, top_k], once they have been prefilled
 
     @property

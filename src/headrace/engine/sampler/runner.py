@@ -8,17 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.base.images import PlacedImage
 from headrace.engine.graphs import capture_function
+from headrace.engine.image_buffers import ImageBuffers
 from headrace.engine.residence import Resident
 from headrace.engine.runner import Timestamp
 from headrace.engine.sampler.requests import Request
 from headrace.engine.sampler.scheduler import ON_DEVICE, PARKING_SLOTS, Copy, Decode, Prefill, Work
 from headrace.engine.sampler.sizing import SamplerShape
+from headrace.engine.tower import VisionTower
 from headrace.engine.uploads import upload
 from headrace.model.build import Model, build_sampled_model
 from headrace.model.core.batch import Batch
 from headrace.model.core.cache import Cache
 from headrace.model.core.cached_batches import decode_batch, prefill_batch
+from headrace.model.core.images import ImageInputs, rope_shift_after
 from headrace.model.core.stage import Flow, Tape
 from headrace.model.decoding import decoding_stages
 from headrace.model.objectives.policy import TEMPERATURE
@@ -67,8 +71,16 @@ def _in_rows(prefills: Sequence[Prefill], tokens: int) -> Iterator[list[Prefill]
 class ModelRunner:
     """A model's stages on resident weights and a cache. It queues each step, and never waits for the device."""
 
-    def __init__(self, trained: Model, resident: Resident, shape: SamplerShape, keeps_routing: bool) -> None:
+    def __init__(
+        self,
+        trained: Model,
+        resident: Resident,
+        shape: SamplerShape,
+        keeps_routing: bool,
+        tower: VisionTower | None = None,
+    ) -> None:
         self.resident = resident
+        self.tower = tower
         self.shape = shape
         self.cache = Cache(shape.layout, resident.memory, shape.slots + PARKING_SLOTS, shape.pages)
         self.device = device = self.cache.table.device
@@ -88,6 +100,10 @@ class ModelRunner:
         self._routing = torch.zeros(routing_shape, dtype=torch.int16, device=device)
         tokens, positions, lengths = self._inputs
         batch = decode_batch(self.cache, tokens, positions, lengths)
+        self._rope_shifts = None
+        if tower and tower.vision.rope_sections:
+            self._rope_shifts = torch.zeros(shape.slots, 3, dtype=torch.int32, device=device)
+            batch = replace(batch, images=ImageInputs(rope_shifts=self._rope_shifts))
         self._batch = replace(batch, objective=SAMPLING, columns=self._columns)
         self._replay: Callable[[], None] | None = None
 
@@ -95,6 +111,7 @@ class ModelRunner:
         self._table = np.zeros(self.cache.table.shape, np.int32)
         self._settings = {name: np.zeros(shape.slots) for name in (TEMPERATURE, TOP_K, TOP_P)}
         self._settings[NOISE_KEY] = np.zeros(shape.slots, np.int64)
+        self._slot_shifts = np.zeros((shape.slots, 3), np.int32)
 
     def _forward(self, batch: Batch) -> tuple[Flow, Tensor | None]:
         """The flow before the head, and each token's experts [T, layers with experts, top_k] if they are kept."""
@@ -156,7 +173,9 @@ class ModelRunner:
         batch = prefill_batch(self.cache, [x.ids for x in row], [x.slot for x in row])
         starts = np.cumsum([0, *(len(x.ids) for x in row[:-1])])
         known = [x.answer.routing_so_far() for x in row]
-        _, routing = self._forward(replace(batch, columns=self._replay_column(len(batch.tokens), starts, known)))
+        columns = self._replay_column(len(batch.tokens), starts, known)
+        images = self._image_inputs(row, starts, len(batch.tokens))
+        _, routing = self._forward(replace(batch, columns=columns, images=images))
         if routing is None:
             return []
         routing = _to_host(routing.short())
@@ -165,6 +184,21 @@ class ModelRunner:
             for prefill, start, earlier in zip(row, starts, known, strict=True)
             if earlier is None
         ]
+
+    def _image_inputs(self, row: Sequence[Prefill], starts: np.ndarray, tokens: int) -> ImageInputs | None:
+        """Runs the tower on the prompts' images, if they have any."""
+        images = [
+            PlacedImage(image, start + places)
+            for prefill, start in zip(row, starts, strict=True)
+            for image, places in prefill.answer.request.images
+        ]
+        if not images:
+            return None
+        assert self.tower is not None, "A prompt has images, and the tower is not loaded."
+        subtree_sizes = np.concatenate([np.arange(len(x.ids), 0, -1) for x in row])
+        buffers = ImageBuffers(self.tower, (1, 1, tokens), slice(0, tokens))
+        buffers.load([images], np.pad(subtree_sizes, (0, tokens - len(subtree_sizes)))[None])
+        return buffers.inputs(0)
 
     def _replay_column(self, tokens: int, starts: np.ndarray, known: list[np.ndarray | None]) -> dict[str, Tensor]:
         """The column by which recomputed tokens take the experts that they took before, which the trainer will get."""
@@ -192,8 +226,11 @@ class ModelRunner:
             self._settings[TOP_K][slot] = min(params.top_k, self._model.spec.vocab_size)
             self._settings[TOP_P][slot] = params.top_p
             self._settings[NOISE_KEY][slot] = noise_key(params.seed, answer.request.index, answer.number)
+            self._slot_shifts[slot] = sum(rope_shift_after(image) for image, _ in answer.request.images)
         if started:
             for name, values in self._settings.items():
                 upload(self._columns[name], values)
+            if self._rope_shifts is not None:
+                upload(self._rope_shifts, self._slot_shifts)
         upload(self._inputs, inputs)
         upload(self.cache.table, self._table)

@@ -87,16 +87,18 @@ class Sampler:
             yield Decoding(runner, workload.prefill_tokens, state.world.heartbeat)
 
     def _runner_for(self, resident: Resident, shape: SamplerShape) -> ModelRunner:
-        if self._runner is None or self._runner.resident is not resident or self._runner.shape != shape:
-            if self._runner:
-                self._runner.close()  # The new graph needs the old one's memory, and its stream.
-            self._runner = None
-            runner = ModelRunner(self._state.model, resident, shape, self._keeps_routing)
+        tower = self._state.tower if self._state.tower and self._state.tower.is_loaded else None
+        runner = self._runner
+        if runner is None or runner.resident is not resident or runner.shape != shape or runner.tower is not tower:
+            if runner:
+                runner.close()  # The new graph needs the old one's memory, and its stream.
+            self._runner = runner = None
+            runner = ModelRunner(self._state.model, resident, shape, self._keeps_routing, tower)
             if self._stream:
                 with self._state.world.heartbeat.step(runner.device):
                     runner.capture(self._stream)
             self._runner = runner
-        return self._runner
+        return runner
 
     def sample(self, requests: Sequence[Request]) -> dict[int, list[Answer]]:
         """The answers to this rank's share of the requests, by their index. Collective: all ranks give the same."""

@@ -15,6 +15,7 @@ from headrace.model.core.cache import CacheLayout
 from headrace.model.core.costs import FP32, Sizes
 from headrace.model.core.weight import Weight
 from headrace.model.decoding import cache_layout, decoding_stages
+from headrace.planner.images import image_costs
 from headrace.planner.turns import CacheSize, Demand
 
 MAX_SLOTS = 256
@@ -151,4 +152,5 @@ class Workload:
         blocks = ([stage.cost(sizes) for stage in block] for block in self._model.blocks)
         layer = max(sum(x.saved for x in costs) + max(x.forward.transient for x in costs) for costs in blocks)
         routing = 3 * sizes.tokens * spec.layers * spec.top_k * torch.int32.itemsize
-        return layer + 2 * sizes.hidden * spec.hc_mult + routing
+        features = image_costs(spec, sizes.tokens, sizes.element).features
+        return layer + 2 * sizes.hidden * spec.hc_mult + routing + features

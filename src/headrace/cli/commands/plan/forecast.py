@@ -133,6 +133,8 @@ def make_forecast(asked: Options, hardware: Hardware | None, display: Display | 
     if is_rl and not data:
         shape = Shape(with_rl_shape(options, assumed_prompt(options), sharing_of(options, origin.spec)))
     request = plan_request(shape.options, origin.spec, machine, forks=bool(data and data.forks))
+    images = origin.image_load_of(data.parts) if data else origin.image_load(options.max_image_tokens)
+    request = request.with_images(images)
     model = request.build_model(torch.device("cpu"))
 
     with display.phase(f"Searching for the fastest way to run on {counted(options.nproc or 1, 'GPU')}"), gc_paused():
