@@ -128,9 +128,10 @@ def _centred(weight: Weight) -> Weight:
 def _for_the_run(weight: Weight, tuning: Tuning, lora: Lora | None, quant_policy: QuantPolicy) -> Weight:
     """Decides, in this one place, whether a weight is frozen, adapted, quantised, multiplied in FP8 or Muon's."""
     weight = replace(weight, frozen=weight.frozen or tuning.freezes(weight))
+    frozen = replace(weight, frozen=weight.frozen or lora is not None)
     return replace(
-        weight,
-        frozen=weight.frozen or lora is not None,
+        frozen,
+        chain=None if frozen.hosted else weight.chain,
         muon=tuning.muon and weight.suits_muon and not weight.frozen,
         quant=quant_policy(weight),
         matmul=quant_policy.matmul_of(weight),

@@ -36,7 +36,7 @@ def host_bytes(strategy: Strategy) -> dict[str, int]:
         return round(sum(strategy.mesh.share(weights[name], 0).size * each(weights[name]) for name in names))
 
     return {
-        "weights": total(placement.values, costs.values),
+        "weights": total(frozenset(x for x in weights if placement.holds_on_host(weights[x])), costs.values),
         "gradients": total(placement.gradients, lambda _: costs.gradient_size),
         "optimizer": total(placement.state, costs.state),
         "block_inputs": max(len(placement.inputs) - 2, 0) * strategy.micro_batches * costs.block_input,

@@ -63,6 +63,7 @@ def is_hopeless(candidate: Strategy, room: Machine, offloads: bool) -> bool:
     costs = candidate.costs
     model_graph = candidate.model_graph
     shards = [(weight, candidate.mesh.share(weight, 0).size) for weight in model_graph.weights.values()]
+    shards = [(weight, size) for weight, size in shards if not weight.hosted]
     values = sum(size * costs.values(weight) for weight, size in shards)
     state = sum(size * costs.state(weight) for weight, size in shards)
     trained = sum(size for weight, size in shards if not weight.frozen)

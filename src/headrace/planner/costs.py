@@ -82,7 +82,7 @@ class Costs:
     def on_host(self, weight: WeightNode, placement: Placement, copy: str | None = None) -> float:
         """The bytes for each element that the host holds, or that a "load" or a "store" moves."""
         size = 0.0
-        if weight.name in placement.values and not (weight.quantized and copy == "load"):
+        if placement.holds_on_host(weight) and not (weight.quantized and copy == "load"):
             size += self.values(weight)
         if weight.name in placement.gradients and copy != "store":
             size += self.gradient_size

@@ -43,7 +43,9 @@ def _walk(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None = Non
 
 def _weight_nodes(stage: StageBase) -> tuple[WeightNode, ...]:
     return tuple(
-        WeightNode(x.name, x.shape, x.chain, x.frozen, x.dtype, x.quant, x.decays, x.matrices if x.muon else None)
+        WeightNode(
+            x.name, x.shape, x.chain, x.frozen, x.dtype, x.quant, x.decays, x.matrices if x.muon else None, x.hosted
+        )
         for x in stage.weights.values()
     )
 

@@ -89,7 +89,7 @@ def stored_kinds(weight: WeightNode, dtypes: dict[str, torch.dtype], placement: 
 
     Where uses read a quantised copy, the precise value is part of the optimizer's state.
     """
-    on_host = dict.fromkeys(used_kinds(weight), weight.name in placement.values)
+    on_host = dict.fromkeys(used_kinds(weight), placement.holds_on_host(weight))
     for kind in () if weight.frozen else dtypes:
         if keeps_state(kind, weight.muon is not None):
             on_host.setdefault(kind, weight.name in (placement.gradients if kind == "gradient" else placement.state))

@@ -39,7 +39,7 @@ def copy_bytes(
 
 
 class WholeWeights:
-    """Every weight of a storage, whole and on the device. `copies` are bytes of the sizes that `copy_bytes` gives."""
+    """Every weight of a storage, whole and where its uses read it. `copies` have the bytes that `copy_bytes` gives."""
 
     def __init__(self, storage: Storage, rank: int, copies: Mapping[tuple[str, str], Tensor]) -> None:
         self.storage = storage
@@ -50,6 +50,8 @@ class WholeWeights:
         """A weight's flat tensors by kind: its value, or its codes and scales. They may end in padding."""
         weight = self.storage.model_graph.weights[name]
         shard = self.storage.shards[name]
+        if weight.hosted:
+            return shard.tensors
         tensors = {}
         for kind in used_kinds(weight):
             own = shard.tensors[kind]

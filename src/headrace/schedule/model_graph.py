@@ -22,6 +22,7 @@ class WeightNode:
     quant: QuantSpec | None = None  # The quantised form in which it is stored and gathered.
     decays: bool = False
     muon: Matrices | None = None  # Its logical matrices, if Muon updates it.
+    hosted: bool = False  # It is frozen and in no chain, and its uses read it in host memory.
 
     @property
     def quantized(self) -> bool:

@@ -26,6 +26,10 @@ class Placement:
     def offloads(self) -> bool:
         return bool(self.values or self.gradients or self.state or self.inputs)
 
+    def holds_on_host(self, weight: WeightNode) -> bool:
+        """Whether the weight's value is in host memory, by this placement or in any."""
+        return weight.hosted or weight.name in self.values
+
     def arrives(self, weight: WeightNode, mesh: Mesh) -> bool:
         """Whether uses find the weight in a chain's buffer: gathered, copied from the host or dequantised."""
         return weight.dequantizes or weight.name in self.values or mesh.share(weight, 0).shards > 1

@@ -65,6 +65,8 @@ def _show_model(config: RunConfig, rows: Rows, display: Display) -> None:
     if options.freeze:
         frozen = sum(weight.size for weight in config.model.weights if weight.frozen)
         display.say(f"Frozen: {', '.join(options.freeze)}, {frozen:,} parameters")
+    if tables := sum(weight.size for weight in config.model.weights if weight.hosted):
+        display.say(f"N-gram tables: {tables:,} parameters, frozen in host memory")
     if is_random and any(source.config_file.parent.glob("*.safetensors")):
         display.warn("--model names a config.json, so the weights beside it are not used. Give the folder to use them.")
     untrained = list(config.weights.layout.untrained) if training else []

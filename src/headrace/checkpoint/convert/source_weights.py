@@ -88,6 +88,6 @@ def find_weights(model: Model, names: Names, tensors: Tensors, remedy: str) -> t
                 "Set `tie_word_embeddings` to false."
             )
         if weight.dtype == "int64":
-            check_table(own[0], (chunk for _, chunk in first.chunks()), model.spec)
+            check_table(weight, own[0], (chunk for _, chunk in first.chunks()), model.spec)
         used.update(own)
     return list(weights.values()), sorted(name for name in tensors.keys() - used if not is_extra_state(name))

@@ -1,6 +1,7 @@
 """Pairs a quantised source's values with their scales, so that each pair reads as one plain tensor."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
@@ -17,6 +18,8 @@ from headrace.errors import UserError
 from headrace.model.families.quantization import USE_ORIGINAL
 
 _BLOCKS = "_blocks"
+_TABLE_PART = re.compile(r"((.*\.ngram_embedding)\.shard_\d+)\.weight")
+_TABLE_SCALES = {FP8: ".weight_scale", "U8": ".weight_scale_2"}  # by the dtype of the table's parts
 
 
 class QuantizedTensor(RowReadable, Protocol):
@@ -118,9 +121,20 @@ def dequantized(name: str, values: RowReadable, scales: RowReadable) -> Dequanti
     return Dequantized(name, BlockFp8(name, values, scales))
 
 
+def _with_table_scales(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """The tensors, with the one scale of a quantised n-gram table under the name of each of its parts instead."""
+    result = dict(stored)
+    for name, tensor in stored.items():
+        leaf = _TABLE_SCALES.get(tensor.entry.dtype)
+        if leaf and (match := _TABLE_PART.fullmatch(name)) and match[2] + leaf in stored:
+            result[match[1] + leaf] = stored[match[2] + leaf]
+            result.pop(match[2] + leaf, None)
+    return result
+
+
 def fold_scales(stored: Mapping[str, StoredTensor], declared: bool) -> dict[str, Readable]:
     """Each quantised tensor and its scales become one, under the name that it has in a model that is not quantised."""
-    packed, stored = take_packed(stored) if declared else ({}, stored)
+    packed, stored = take_packed(_with_table_scales(stored)) if declared else ({}, stored)
     tensors: dict[str, Readable] = {**stored, **{name: Dequantized(name, x) for name, x in packed.items()}}
     for name, scales in scaled_names({name: x.entry.dtype for name, x in stored.items()}, declared).items():
         del tensors[scales]

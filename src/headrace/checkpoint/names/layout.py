@@ -144,7 +144,7 @@ def match_layout(model: Model, names: Names, stored: Mapping[str, StoredTensor],
     def exported(weight: Weight, tensor: Readable) -> Entry:
         name, dtype, shape, _ = tensor.entry
         if weight.dtype == "int64":
-            check_table(name, (piece.view(TYPES[dtype]) for piece in tensor.pieces()), spec)
+            check_table(weight, name, (piece.view(TYPES[dtype]) for piece in tensor.pieces()), spec)
         elif weight.role == "selection_bias" and moving_bias:
             return float_entry(name, torch.float32, shape)
         elif quantized and not weight.dtype:

@@ -1,9 +1,11 @@
 """Finds a model's weights among named tensors and checks their shapes, for training and for converting alike."""
 
+import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, INDEX_TYPES, Entry
@@ -22,7 +24,11 @@ from headrace.model.build import Model
 from headrace.model.core.weight import Weight
 from headrace.model.families.family import Names
 from headrace.model.families.quantization import USE_ORIGINAL
+from headrace.model.parts.ngram_embedding import HASH_ROLES, MULTIPLIERS
 from headrace.model.spec import Spec
+
+# Some checkpoints have these within a layer, and no loader reads them.
+_UNREAD = re.compile(r"(rotary_emb\.inv_freq|\.ple_embedding\.(hashstats_\w+|token_lookup))$")
 
 
 class Shaped(Protocol):
@@ -101,9 +107,7 @@ def misplaced(leftovers: Iterable[str], names: Names, spec: Spec, present: Conta
             outside |= {prefix + mtp_block(names, depth) for prefix in trained for depth in range(1, spec.mtp_depth)}
     own = tuple(within)
     other = tuple(outside)
-    return [
-        x for x in leftovers if x.startswith(own) and not x.startswith(other) and not x.endswith("rotary_emb.inv_freq")
-    ]
+    return [x for x in leftovers if x.startswith(own) and not x.startswith(other) and not _UNREAD.search(x)]
 
 
 def refuse_unexpected(unexpected: Sequence[str]) -> None:
@@ -115,8 +119,8 @@ def refuse_unexpected(unexpected: Sequence[str]) -> None:
 
 
 def is_table(name: str, names: Names) -> bool:
-    """Whether that tensor is a hash table of experts' numbers, where all other tensors hold floats."""
-    return any(name.endswith(spelling) for spelling in names.get("hash_table", ()))
+    """Whether that tensor holds integers: a hash router's experts, or an n-gram hash's constants. No others do."""
+    return any(name.endswith(spelling) for role in ("hash_table", *HASH_ROLES) for spelling in names.get(role, ()))
 
 
 def refuse_quantized(entry: Entry, names: Names) -> None:
@@ -126,8 +130,19 @@ def refuse_quantized(entry: Entry, names: Names) -> None:
         )
 
 
-def check_table(name: str, pieces: Iterable[Tensor], spec: Spec) -> None:
+def _check_hash(weight: Weight, name: str, values: Tensor, remedy: str) -> None:
+    """As in transformers, the stored multipliers count. The heads' ranges must be those that sized the table."""
+    if values.dtype != torch.int64:
+        raise UserError(f"The tensor {name} is {values.dtype}, but an n-gram hash's constants are int64. {remedy}")
+    if weight.role != MULTIPLIERS and tuple(values.tolist()) != weight.constants:
+        raise UserError(f"The tensor {name} differs from what `ngram_vocab_size_base` gives. {remedy}")
+
+
+def check_table(weight: Weight, name: str, pieces: Iterable[Tensor], spec: Spec) -> None:
     remedy = "Check that the config belongs to these weights, and that nothing has cast the table."
+    if weight.constants:
+        _check_hash(weight, name, torch.cat([piece.flatten() for piece in pieces]), remedy)
+        return
     for piece in pieces:
         if piece.dtype not in INDEX_TYPES.values():
             raise UserError(f"The tensor {name} is {piece.dtype}, but experts' numbers are int64 or int32. {remedy}")

@@ -42,14 +42,19 @@ class Naming:
         """The name after the prefix and the shape of each tensor, in the weight's order."""
         key = (weight.role, weight.shape, weight.parts)
         if key not in self._spelled:
-            spelling = self.spellings[weight.role]
-            experts, shape = (weight.shape[0], weight.shape[1:]) if "{e}" in spelling[0] else (1, weight.shape)
-            shapes = [(rows, *shape[1:]) for rows in weight.parts] if spelling[1:] else [shape]
-            if self.transposes(weight):
-                shapes = [(*shape[:-2], shape[-1], shape[-2]) for shape in shapes]
-            pairs = list(zip(spelling, shapes, strict=True))
-            self._spelled[key] = [(name.format(e=e), shape) for e in range(experts) for name, shape in pairs]
+            self._spelled[key] = self._spell(weight, self.spellings[weight.role])
         return self._spelled[key]
+
+    def _spell(self, weight: Weight, spelling: Spelling) -> _Tensors:
+        numbered = "{e}" in spelling[0]
+        if numbered and weight.kind == "ngrams":
+            return [(spelling[0].format(e=n), (rows, weight.shape[1])) for n, rows in enumerate(weight.parts)]
+        experts, shape = (weight.shape[0], weight.shape[1:]) if numbered else (1, weight.shape)
+        shapes = [(rows, *shape[1:]) for rows in weight.parts] if spelling[1:] else [shape]
+        if self.transposes(weight):
+            shapes = [(*shape[:-2], shape[-1], shape[-2]) for shape in shapes]
+        pairs = list(zip(spelling, shapes, strict=True))
+        return [(name.format(e=e), shape) for e in range(experts) for name, shape in pairs]
 
 
 def layer_prefixes(names: Names, mtp: bool = False) -> list[str]:

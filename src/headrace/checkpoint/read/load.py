@@ -186,6 +186,9 @@ def initialize_weights(storage: Storage, weights: Iterable[Weight], spec: Spec, 
     for weight in weights:
         shard = storage.shards[weight.name]
         own = shard.share.overlap(0, weight.size)
+        if weight.constants:
+            shard.write(0, torch.tensor(weight.constants))
+            continue
         if weight.init == "experts":  # transformers would send every token to the first expert.
             shard.write(own.start, _random_table(weight, spec.experts, seed)[own.start : own.stop])
             continue

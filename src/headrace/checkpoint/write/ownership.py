@@ -15,6 +15,8 @@ from headrace.checkpoint.names.layout import Layout, Segment
 from headrace.schedule.mesh import Mesh, Share
 from headrace.schedule.model_graph import ModelGraph, WeightNode
 
+_MOST_JOINED = 1 << 31  # elements. What is joined goes into one file, and an n-gram table has forty billion.
+
 
 class WriteItem(NamedTuple):
     """Tensors that follow each other in one weight, and that one rank writes."""
@@ -46,7 +48,8 @@ def _contiguous_ranges(segments: Iterable[Segment], shards: Iterable[Share]) -> 
                 yield range(start, stop), entries
             entries = []
             start = segment.start
-            limit = next((shard.first + shard.count for shard in shards if shard.overlap(start, 1)), -1)
+            shard_end = next((shard.first + shard.count for shard in shards if shard.overlap(start, 1)), -1)
+            limit = min(shard_end, start + _MOST_JOINED)
         entries.append(entry)
         stop = end
     yield range(start, stop), entries

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from difflib import SequenceMatcher
 from typing import Any
 
+import transformers
 from transformers import CONFIG_MAPPING
 
 from headrace.base.images import Vision
@@ -25,6 +26,11 @@ FAMILIES: dict[str, Family] = {family.model_type: family for family in _DECLARED
 _NEAREST_SHOWN = 3
 
 
+def is_available(family: Family) -> bool:
+    """Whether the installed transformers has the family's type."""
+    return family.since is None or family.model_type in CONFIG_MAPPING
+
+
 def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     """Reads a config.json, as transformers 4.x or 5.x wrote it, into its family and spec.
 
@@ -34,6 +40,11 @@ def describe(config: dict[str, Any]) -> tuple[Family, Spec]:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise _unsupported(config)
     family = FAMILIES[model_type]
+    if not is_available(family):
+        raise UserError(
+            f"Models of type `{model_type}` need transformers {family.since} or later, and this is "
+            f"{transformers.__version__}. Run `pip install 'transformers>={family.since}'`."
+        )
     settings = _unwrapped(config, family.wraps) if family.wraps else config
     _refuse_unsupported(settings)
     try:
@@ -106,10 +117,11 @@ def _similarity(config: Mapping[str, Any], family: Family) -> float:
     """A score of how near a family is to a config: by series first, then by name, shared settings and wrapping."""
     name = str(config.get("model_type"))
     text = text_settings(config)
-    known = {field.name for field in dataclasses.fields(CONFIG_MAPPING[family.text_class])}
+    fields = dataclasses.fields(CONFIG_MAPPING[family.text_class]) if is_available(family) else ()
+    known = {field.name for field in fields}
     same_series = _series(family.model_type) in (_series(name), _series(str(text.get("model_type"))))
     spelling = SequenceMatcher(None, name, family.model_type).ratio()
-    settings = len(known & text.keys()) / len(known | text.keys())
+    settings = len(known & text.keys()) / max(len(known | text.keys()), 1)
     same_form = (text is not config) == (family.wraps is not None)
     return 2 * same_series + spelling + 2 * settings + same_form / 4
 
