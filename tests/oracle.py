@@ -11,7 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 # Saved, but not trained: the routers' buffers, and DeepSeek-V4's indexer, which only chooses.
 _FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|expert_bias|layer_scalar|gate\.bias|tid2eid)$")
-TOWER = re.compile(r"(^|\.)(visual|vision_tower|embed_vision|mm_projector|multi_modal_projector)\.")
+TOWER = re.compile(
+    r"(^|\.)(visual|vision_tower|vision_model|connector|embed_vision|mm_projector|multi_modal_projector)\."
+)
 _SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
@@ -49,7 +51,7 @@ class Oracle:
         )
         assert not any(report.values()), report
         self.model.to(device)
-        self.body = getattr(self.model.model, "language_model", self.model.model)
+        self.body = self.model.get_decoder() if hasattr(self.model.config, "text_config") else self.model.model
         for name, parameter in self.model.named_parameters():
             parameter.requires_grad_(not _FROZEN.search(name) and not TOWER.search(name))
         self.routed = []

@@ -37,6 +37,7 @@ AS_PUBLISHED = {
     "glm4_moe_lite": _DEEPSEEK | {"first_k_dense_replace": 1},
     "gpt_oss": {"rope_scaling": MODELS["gpt_oss"]["rope_scaling"] | {"beta_fast": 32.0, "beta_slow": 1.0}},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 14, "qk_norm": True, "route_norm": True},
+    "idefics3": {"tie_word_embeddings": False},
     "kimi_k2": _DEEPSEEK,
     "kimi_k25": _DEEPSEEK,
     "mimo_v2_flash": recent.MIMO_AS_PUBLISHED,

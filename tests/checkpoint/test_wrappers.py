@@ -124,9 +124,8 @@ def test_a_bare_config_is_exported_with_a_random_tower(tmp_path, name):
 def test_peft_loads_the_adapter_onto_the_wrapper_and_leaves_its_tower_alone(tmp_path, sources, name):
     test_lora.assert_same_logits(sources[name], tmp_path, test_lora.export(None, sources[name], tmp_path, {}))
     adapted = [key for key, _ in PeftOracle(sources[name]).load(tmp_path / "adapter").peft.named_parameters()]
-    assert {key.partition(".layers.")[0] for key in adapted if "lora_" in key} == {
-        "base_model.model.model.language_model"
-    }
+    body = "text_model" if name == "idefics3" else "language_model"
+    assert {key.partition(".layers.")[0] for key in adapted if "lora_" in key} == {f"base_model.model.model.{body}"}
 
 
 def test_the_text_only_class_takes_the_export_and_refuses_the_wrappers_adapter(tmp_path, sources):

@@ -62,6 +62,11 @@ def _show_model(config: RunConfig, rows: Rows, display: Display) -> None:
     display.say(f"Model: {config.family.model_type}, {parameters:,} parameters, {origin}")
     if config.model.lora:
         display.say(f"Adapters: {_describe_adapters(config)}")
+    if images := config.model.spec.images:
+        display.say(
+            f"Vision tower: {images.parameters:,} parameters, frozen; images take {images.share:.0%} of the tokens, "
+            f"and up to {images.largest:,} each"
+        )
     if options.freeze:
         frozen = sum(weight.size for weight in config.model.weights if weight.frozen)
         display.say(f"Frozen: {', '.join(options.freeze)}, {frozen:,} parameters")

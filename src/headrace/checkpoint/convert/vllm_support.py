@@ -41,6 +41,7 @@ VLLM_SUPPORT = {
     # vLLM expects per-expert names with a prefix that its own check cuts off, so it refuses every spelling of them.
     "granitemoehybrid": VllmSupport(layout="fused", needs_mixed_format=True),
     "hy_v3": _NO_EMBEDDING_LORA,
+    "idefics3": _NO_EMBEDDING_LORA,
     "kimi_k2": _NO_EMBEDDING_LORA,
     "kimi_k25": _NO_EMBEDDING_LORA,
     "laguna": VllmSupport(flags=_TRANSFORMERS_BACKEND),  # vLLM's own class does not load the routers' bias.
