@@ -50,7 +50,7 @@ _REFUSED = {
 }
 # Of the groups of options for data, schedules and saving, a Session reads only these.
 _READ = {"seq_len", "micro_batch_size", "global_batch_size", "max_batch_size", "router_bias_rate", "freeze"}
-_READ |= {"share_prefixes", "chat_template", "chat_template_kwargs", "template_date", *_REFUSED}
+_READ |= {"share_prefixes", "chat_template", "chat_template_kwargs", "template_date", "max_image_tokens", *_REFUSED}
 _SCHEDULE = ("lr_scheduler", "min_lr_ratio", "decay_ratio", "warmup_ratio", "warmup_steps")
 
 
@@ -138,6 +138,7 @@ def session_files(config: RunConfig, checkpoint: Manifest | None) -> dict[str, b
     defaults = options.chat_template_kwargs
     if config.source.tokenizer_files.keys() & VOCABULARIES and (template or defaults):
         stop_tokens += _template_stop_tokens(config, template or _template_of(checkpoint))
+    lender = checkpoint.folder if checkpoint else None
     return gather_hf_assets(
-        config.source, options.dtype, stop_tokens, template, defaults, checkpoint.folder if checkpoint else None
+        config.source, options.dtype, stop_tokens, template, defaults, lender, options.max_image_tokens
     )

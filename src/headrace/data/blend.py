@@ -11,6 +11,7 @@ from headrace.base.sharing import Sharing
 from headrace.config import Options
 from headrace.config.checks import check_lists
 from headrace.data.cache.folder import Cache, OnProgress, cache_root
+from headrace.data.images.reader import ImageReader
 from headrace.data.load import Data, GetTokenizer
 from headrace.data.packing.joined import JoinedRows, Part
 from headrace.data.packing.mapped import MappedCorpus, MappedRows
@@ -32,12 +33,15 @@ def open_data(
     progress: OnProgress | None = None,
     training: bool = True,
     sharing: Sharing | None = None,
+    images: ImageReader | None = None,
 ) -> tuple["Blend", "Blend | None"]:
     """--data and --eval-data. A wrong name or a damaged index in either is refused before anything is tokenised."""
     check_lists(options)
     trained = mixture_of_data(options)
     held = mixture_of_eval_data(options)
-    blend = partial(Blend, options=options, vocab_size=vocab_size, tokenizer=tokenizer, progress=progress)
+    blend = partial(
+        Blend, options=options, vocab_size=vocab_size, tokenizer=tokenizer, progress=progress, images=images
+    )
     other = blend(held, evaluating=True, sharing=sharing) if held.names else None
     evaluating = not (training or options.eval_split)  # A split is that of the files which training read.
     return blend(trained, split=options.eval_split, evaluating=evaluating, sharing=sharing), other
@@ -59,6 +63,7 @@ class Blend:
         split: float | None = None,
         evaluating: bool = False,
         sharing: Sharing | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         self._mixture = mixture
         self._options = options
@@ -84,7 +89,9 @@ class Blend:
             if own:
                 found = own, self._passed_over
                 part = mixture.part(entries)
-                self._records[entries] = Data(part, options, vocab_size, tokenizer, progress, split, found, sharing)
+                self._records[entries] = Data(
+                    part, options, vocab_size, tokenizer, progress, split, found, sharing, images
+                )
 
     @property
     def records(self) -> list[Data]:

@@ -17,7 +17,9 @@ _FROM_HINTS = frozenset(map(fold, ("return", "nullable", "additionalProperties",
 
 
 def _with_text(messages: list[Message], text: str) -> list[Message]:
-    return [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + text}]
+    content = messages[-1]["content"]
+    longer = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
+    return [*messages[:-1], messages[-1] | {"content": longer}]
 
 
 @dataclass(kw_only=True)
@@ -47,12 +49,12 @@ class EnvironmentPromptReader(PromptReader):
         given = prompt.given + text if isinstance(prompt.given, str) else _with_text(prompt.given, text)
         record = prompt.record
         if record is None:
-            ids = self._encoder.text_to_continue(place, str(given))
+            ids, images = self._encoder.text_to_continue(place, str(given)), prompt.images
         elif isinstance(record, Pair):
-            ids = self._ids_of(replace(record, prompt=record.prompt + text))
+            ids, images = self._tokens_of(replace(record, prompt=record.prompt + text))
         else:
             messages = [*_with_text(record.messages[:-1], text), record.messages[-1]]
-            ids = self._ids_of(replace(record, messages=messages))
+            ids, images = self._tokens_of(replace(record, messages=messages))
         check_prompt(ids, self.vocab_size, self.context, place)
         limit = min(self.context, self.options.sequence_length)
         if len(ids) + self.new_tokens > limit:
@@ -61,7 +63,7 @@ class EnvironmentPromptReader(PromptReader):
                 f"room for {self.new_tokens:,} new ones in {limit:,}. Shorten that text, or give a new run a larger "
                 "--seq-len or a lower --max-new-tokens."
             )
-        return replace(prompt, ids=ids, given=given)
+        return replace(prompt, ids=ids, given=given, images=images)
 
     def _read_prompt(self, reading: Reading, fields: dict[str, Any]) -> Prompt:
         prompt = super()._read_prompt(reading, fields)

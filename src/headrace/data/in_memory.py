@@ -4,19 +4,25 @@ From there it is data like any other: run.yaml names it, it is cached, and ranks
 """
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import PIL.Image
 
 from headrace.base.drafts import scratch_folder
 from headrace.config import Options
 from headrace.config.checks import check_lists
 from headrace.config.in_memory import InMemory
 from headrace.data.cache.folder import cache_root
-from headrace.data.cache.keys import hash_file, key
+from headrace.data.cache.keys import hash_content, hash_file, key
 from headrace.data.packing.mixture import mixture_of_data, mixture_of_eval_data
-from headrace.data.read.files import UNDECODED
+from headrace.data.read.files import UNDECODED, fold
+from headrace.data.read.images import ImageError, encode
+from headrace.data.read.sources import RECORDS
+from headrace.data.schemas.images import IMAGE_FIELDS
 from headrace.data.schemas.recognise import is_read
 from headrace.errors import UserError, one_line
 
@@ -29,7 +35,7 @@ def store_records(options: Options) -> Options:
     check_lists(options)
     if not any(isinstance(entry, InMemory) for entry in (*options.data, *options.eval_data)):
         return options
-    root = cache_root(options.data_cache) / "records"
+    root = cache_root(options.data_cache) / RECORDS
     changes = dict[str, Any]()
     known: dict[str, Path] = {}  # by content. The same records twice are then the same file twice.
     for option, mixture in (("data", mixture_of_data(options)), ("eval_data", mixture_of_eval_data(options))):
@@ -52,7 +58,7 @@ def _store(root: Path, name: str, records: Any, reading: Options, known: dict[st
             if as_table:
                 _write_table(draft, records)
             else:
-                _write_lines(draft, records, reading)
+                _write_lines(draft, records, reading, root / "images")
             content = hash_file(draft)
             if content not in known:
                 known[content] = _publish(draft, root / key(content, name) / draft.name, content)
@@ -86,7 +92,7 @@ def _write_table(path: Path, dataset: Any) -> None:
             writer.write_table(table.select(columns).combine_chunks())
 
 
-def _write_lines(path: Path, records: Any, reading: Options) -> None:
+def _write_lines(path: Path, records: Any, reading: Options, images: Path) -> None:
     with path.open("w", encoding="ascii") as file:
         for number, record in enumerate(records, start=1):
             place = f"Record {number:,} of {path.stem}"
@@ -95,7 +101,7 @@ def _write_lines(path: Path, records: Any, reading: Options) -> None:
             try:
                 line = json.dumps(record, default=_plain)
             except _NO_JSON:
-                fields = {str(name): _writable(place, str(name), value, reading) for name, value in record.items()}
+                fields = {str(name): _writable(place, str(name), x, reading, images) for name, x in record.items()}
                 line = json.dumps(fields, default=_plain)
             file.write(line + "\n")
 
@@ -108,12 +114,33 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds the type {type(value).__name__}")
 
 
-def _writable(place: str, name: str, value: Any, reading: Options) -> Any:
-    """The value as JSON can hold it. An unused field that it cannot, such as a picture, becomes a placeholder."""
+def _writable(place: str, name: str, value: Any, reading: Options, images: Path) -> Any:
+    """The value as JSON can hold it, with its images as files. An unused field that it cannot becomes a placeholder."""
+    is_needed = is_read(reading, name, takes_images=True)
+
+    def convert(item: Any) -> Any:
+        is_listed = fold(name) in IMAGE_FIELDS
+        if is_needed and (isinstance(item, PIL.Image.Image) or (is_listed and isinstance(item, bytes))):
+            return {"path": str(_store_image(item, images))}
+        return os.fspath(item) if is_needed and is_listed and isinstance(item, os.PathLike) else _plain(item)
+
     try:
-        json.dumps(value, default=_plain)
+        return json.loads(json.dumps(value, default=convert))
+    except ImageError as error:
+        raise UserError(f"{place}: an image in `{name}` {error}") from error
     except _NO_JSON as error:
-        if is_read(reading, name):
+        if is_needed:
             raise UserError(f"{place}: `{name}` is no JSON ({one_line(error)}). Convert it to text.") from error
         return UNDECODED
-    return value
+
+
+def _store_image(image: PIL.Image.Image | bytes, folder: Path) -> Path:
+    """Writes an image to a file that is named by its content. A line of JSON could not hold a large one."""
+    content = image if isinstance(image, bytes) else encode(image, "PNG")
+    path = folder.absolute() / hash_content(content)
+    if not path.is_file() or hash_file(path) != path.name:
+        with scratch_folder(folder, path.name) as scratch:
+            draft = scratch / path.name
+            draft.write_bytes(content)
+            draft.replace(path)
+    return path

@@ -15,13 +15,15 @@ from headrace.data.cache.archive import Archive, ArchiveWriter
 from headrace.data.cache.folder import Cache, OnProgress, cache_root
 from headrace.data.cache.keys import data_key, key, template_key, tokenizer_key
 from headrace.data.chat.template import find_template
+from headrace.data.images.reader import ImageReader
+from headrace.data.images.stored import FileList, ImageWriter
 from headrace.data.packing.fitting import Fit
 from headrace.data.packing.mixture import Mixture, describe_shares
 from headrace.data.packing.pairs import PairFit, pair_sizes
-from headrace.data.packing.sequences import DataReport, PackedSequences
+from headrace.data.packing.sequences import DataReport, Measures, PackedSequences
 from headrace.data.read.notes import Notes, Skipped, counted, describe_skipped
 from headrace.data.read.sources import DataSource, find_sources, short_names
-from headrace.data.schemas.kinds import Record, Text, TokenIds, sides_of
+from headrace.data.schemas.kinds import Record, Text, TokenIds, images_of, sides_of
 from headrace.data.schemas.records import read_records
 from headrace.data.tokenize.corpus import Corpus, StoredBatch, write_corpus
 from headrace.data.tokenize.documents import SPAN
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _MOST_LISTED = 10_000
+_WITH_IMAGES = "+images"  # in the name of a corpus
 GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]  # It is called only if a record holds text.
 
 
@@ -49,6 +52,7 @@ class Data:
         split: float | None = None,
         found: tuple[list[DataSource], Notes] | None = None,
         sharing: Sharing | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         """`found` has the entries' files and the notes on those passed over, if the caller has looked for them."""
         self._files = mixture.names
@@ -56,6 +60,7 @@ class Data:
         self._vocab_size = vocab_size
         self._split = split
         self._sharing = sharing
+        self._images = images  # None if the model takes none.
         self._mixture = mixture
         self._readings = mixture.readings(options)
         self._get_tokenizer = tokenizer
@@ -64,7 +69,7 @@ class Data:
         self._stamps = [source.stamp() for source in self._sources]
         self._template = find_template(options.chat_template)
         self._date = options.template_date or datetime.date.today()
-        folder = cache_root(options.data_cache) / data_key(self._sources, self._readings, vocab_size)
+        folder = cache_root(options.data_cache) / data_key(self._sources, self._readings, vocab_size, bool(images))
         self.cache = Cache(folder, progress)
         self._corpus: Corpus | None = None
         self.context: int | None = None  # The model's context length. --skip-invalid drops answers beyond it.
@@ -76,7 +81,7 @@ class Data:
         return self._corpus
 
     def _load_corpus(self) -> Corpus:
-        corpus = Corpus(self.cache.fetch(self._find_tokens, self._write_tokens))
+        corpus = Corpus(self.cache.fetch(self._find_tokens, self._write_tokens), self._images)
         sharing = self._sharing
         if corpus.prefers and sharing:
             name = f"{key(corpus.checksum, repr(sharing))}.rows"
@@ -146,7 +151,7 @@ class Data:
         most = None if dense else most_per_row
         mixing = self._mixture.samples, () if dense else self._mixture.weights
         split = self._split, held, self._mixture.is_part
-        limits = seq_len, most, self._length_limit, repr(self._sharing)
+        limits = seq_len, most, self._length_limit, repr(self._sharing), self._image_settings
         name = f"{key(self.corpus.checksum, seed, split, mixing, limits)}.rows"
 
         def write(writer: ArchiveWriter, _: OnProgress) -> str:
@@ -160,8 +165,7 @@ class Data:
                 writer.append("pairs", rows.pairs)
             names = ", ".join(f"`{name}`" for name in self.corpus.unread)
             unread = f". Not read: {names}" if names else ""
-            facts: dict[str, Any] = {"digest": rows.digest, "summary": f"{forms}: {rows.summary}{unread}"}
-            facts["most_targets"] = rows.most_targets
+            facts: dict[str, Any] = {"measures": rows.measures._replace(summary=f"{forms}: {rows.summary}{unread}")}
             facts["largest_tree"] = rows.largest_tree
             facts["conversions"] = fit.conversions
             facts["truncations"] = {"warnings": fit.truncations, "examples": self._too_long(fit, seq_len)}
@@ -176,7 +180,7 @@ class Data:
         archive = self._packing(seq_len, shaped.examples_per_row, held, dense)
         documents = self.corpus.documents(archive.array("spans", SPAN))
         facts = archive.facts
-        measured = facts["digest"], facts["summary"], facts["most_targets"]
+        measured = Measures(*facts["measures"])
         per_row = archive.array("documents_per_row", np.int64)
         rows = PackedSequences(documents, per_row, seq_len, archive.array("shared", np.int64), self._sharing, measured)
         rows.largest_tree = facts["largest_tree"]
@@ -203,6 +207,10 @@ class Data:
         examples = np.flatnonzero(fit.chosen & self.corpus.answered & (lengths > seq_len))[:_MOST_LISTED].tolist()
         return [{"place": str(self.corpus.place(example)), "tokens": int(lengths[example])} for example in examples]
 
+    @property
+    def _image_settings(self) -> str | None:
+        return self._images.decoder.settings_key if self._images and self.corpus.images else None
+
     @cached_property
     def _tokenizer(self) -> "PreTrainedTokenizerBase":
         return self._get_tokenizer()
@@ -212,19 +220,24 @@ class Data:
         settings = self._options.chat_template_kwargs
         return Encoder(self._tokenizer, self._vocab_size, self._date, self._template, settings)
 
-    def _tokens_name(self, holds: str) -> str:
+    def _tokens_name(self, holds: str, files: FileList | None) -> str:
         """The corpus's file name. Ids depend on no tokenizer, and plain text only on the template's turn format."""
         keys = [] if holds == "ids" else [tokenizer_key(self._tokenizer)]
         if holds == "text":
             keys.append(key(self._encoder.text_facts))
         if holds == "chats":
             keys.append(template_key(self._template or self._tokenizer.chat_template, self._date))
+        if files and self._images:
+            holds += _WITH_IMAGES
+            keys.append(key(self._images.facts, files.state))
         return f"{holds}-{key(keys)}.tokens"
 
     def _find_tokens(self) -> str | None:
         """The corpus's file name, if any earlier build tells what these files hold."""
         earlier = next(self.cache.folder.glob("*-*.tokens"), None)
-        return self._tokens_name(earlier.name.partition("-")[0]) if earlier else None
+        holds, has_images, _ = earlier.name.partition("-")[0].partition(_WITH_IMAGES) if earlier else ("", "", "")
+        files = FileList.load(self.cache) if has_images else None
+        return self._tokens_name(holds, files) if holds and (files or not has_images) else None
 
     def _list_skipped(self, notes: Notes, with_examples: set[str]) -> list[Skipped]:
         """The skipped records, in file order. It raises if a file has several and yields no example."""
@@ -243,26 +256,32 @@ class Data:
         notes = Notes(self._options.skip_invalid)
         tokenising = Notes()  # Apart, so that the account does not depend on how far workers lag behind reading.
 
+        files = FileList()
+
         def records() -> Iterator[Record]:
             for source in self._sources:
-                for record in read_records(source, self._readings[source.number], self._vocab_size, notes):
+                reading = self._readings[source.number]
+                for record in read_records(source, reading, self._vocab_size, notes, bool(self._images)):
+                    files.note(image for side in sides_of(record) for image in images_of(side))
                     seen.update(map(type, sides_of(record)))
                     yield record
 
         def chunks() -> Generator[StoredBatch, None, None]:
-            with closing(tokenize_records(records(), lambda: self._encoder, notes.skip_invalid)) as batches:
+            batches = tokenize_records(records(), lambda: self._encoder, self._images, notes.skip_invalid)
+            with closing(batches):
                 for chunk, left_out in batches:
                     tokenising.merge(left_out)
                     yield chunk
 
-        with closing(chunks()) as stored:
-            kinds = write_corpus(writer, stored, progress)
+        with closing(chunks()) as stored, closing(ImageWriter(self.cache.folder)) as images:
+            kinds = write_corpus(writer, stored, images, progress)
         notes.merge(tokenising)
         skipped = self._list_skipped(notes, {dict(kind.origin)["file"] for kind in kinds})
         writer.finish({"kinds": kinds, "notes": notes.sentences(), "unread": sorted(notes.unread), "skipped": skipped})
         for source, stamp in zip(self._sources, self._stamps, strict=True):
             if source.stamp() != stamp:
                 raise UserError(f"{source.name} changed while it was read. Start again once it is complete.")
-        if seen - {TokenIds, Text}:
-            return self._tokens_name("chats")
-        return self._tokens_name("text" if "_encoder" in vars(self) else "ids")
+        if files.has_images:
+            files.save(self.cache)
+        holds = "chats" if seen - {TokenIds, Text} else "text" if "_encoder" in vars(self) else "ids"
+        return self._tokens_name(holds, files if files.has_images else None)

@@ -11,7 +11,7 @@ import numpy as np
 from headrace.base.sharing import Sharing
 from headrace.config import Options
 from headrace.data.packing.mixture import held_out
-from headrace.data.packing.sequences import DataReport, PackedBatch, Rows
+from headrace.data.packing.sequences import DataReport, PackedBatch, Rows, describe_images
 from headrace.data.prompts import Prompt, PromptReader
 from headrace.data.read.notes import Notes, Skipped, counted, describe_skipped
 from headrace.data.schemas.kinds import IGNORE, Example
@@ -37,9 +37,14 @@ class PromptRows(Rows):
         self.stop_tokens = sorted(reader.stop_tokens)
         self.source_names = ["data"]
         self.summary = f"{counted(len(prompts), 'prompt')} of up to {counted(self.longest_prompt, 'token')}"
+        features = [len(image.places) for prompt in prompts for image in prompt.images]
+        self.largest_image = max(features, default=0)
+        self.image_share = sum(features) / self.tokens
+        self.summary += describe_images(features)
         digest = hashlib.sha256()
         for prompt in prompts:  # Rewards read the fields.
-            digest.update(json.dumps([prompt.ids, prompt.fields], default=str).encode())
+            digest.update(json.dumps([prompt.ids, dict(prompt.fields)], default=str).encode())
+            digest.update("".join(image.digest for image, _ in prompt.images).encode())
         self.digest = digest.hexdigest()
         notes = notes or Notes()
         skipped: list[Skipped] = [{"place": str(place), "cause": cause} for place, cause in notes.refused]
@@ -58,7 +63,7 @@ class PromptRows(Rows):
 
     def documents_in(self, row: int) -> list[Example]:
         ids = np.array(self.prompts[row].ids, np.int32)
-        return [Example(ids, np.full_like(ids, IGNORE))]
+        return [Example(ids, np.full_like(ids, IGNORE), self.prompts[row].images)]
 
     def tokens_among(self, candidates: Sequence[int], vocab_size: int) -> list[int]:
         """None, since RL teaches no new token."""

@@ -1,14 +1,18 @@
 """Reads records as prompts to answer. A prompt gets exactly the tokens that training would put before its answer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from headrace.base.images import PlacedImage
 from headrace.config import Options
+from headrace.data.cache.folder import cache_root
 from headrace.data.chat.template import MARKER
+from headrace.data.images.reader import ImageReader
+from headrace.data.images.spool import Spool
 from headrace.data.read.files import Parsed, Place, Refusal, fold
 from headrace.data.read.headers import Columns
 from headrace.data.read.json_reader import read_json
@@ -17,10 +21,12 @@ from headrace.data.read.sources import DataSource, find_sources
 from headrace.data.read.table_reader import read_table
 from headrace.data.schemas.dialogues import CONTEXT_FIELDS, SETTING_FIELDS, read_pair, read_response
 from headrace.data.schemas.fields import Reading, as_text, folded, is_filled, listed
-from headrace.data.schemas.kinds import IGNORE, Chat, Example, Pair
+from headrace.data.schemas.images import IMAGE_FIELDS, PLACEHOLDER, RecordImages
+from headrace.data.schemas.kinds import IGNORE, IMAGE, Chat, Example, Pair, as_parts
+from headrace.data.schemas.recognise import take_images
 from headrace.data.schemas.token_ids import PAIR_IDS, TOKEN_FIELDS, read_ids, take_token_ids
 from headrace.data.schemas.unread import is_media
-from headrace.data.tokenize.encoder import Encoder
+from headrace.data.tokenize.encoder import Encoded, Encoder, with_images
 from headrace.errors import UserError
 
 if TYPE_CHECKING:
@@ -42,9 +48,10 @@ class Prompt:
 
     place: Place
     ids: list[int]
-    fields: dict[str, Any]
+    fields: Mapping[str, Any]
     given: str | list[dict[str, Any]] | None = None  # Its text or messages, before any template. Ids have none.
     record: Pair | Chat | None = None  # What the template was given, with a stand-in as its last answer.
+    images: tuple[PlacedImage, ...] = ()  # with their places among the ids
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -76,6 +83,7 @@ class PromptReader:
     context: int
     tokenizer: Callable[[], "PreTrainedTokenizerBase"]  # Token ids need none.
     template: str | None
+    images: ImageReader | None = None  # None if the model takes none.
     raw: bool = False
     system: str | None = None
     new_tokens: int = 1  # The room for an answer that each prompt must leave in the context.
@@ -90,11 +98,12 @@ class PromptReader:
                 try:
                     if isinstance(fields, Refusal):
                         raise fields
-                    reading = Reading(place, frozenset(map(fold, self.options.ignore_fields)), notes)
+                    images = RecordImages(place, source.image_folder, notes) if self.images else None
+                    reading = Reading(place, frozenset(map(fold, self.options.ignore_fields)), notes, images)
                     prompt = self._read_prompt(reading, fields)
                     check_prompt(prompt.ids, self.vocab_size, self.context, place)
                     self._check_room(prompt.ids, place)
-                    prompts.append(prompt)
+                    prompts.append(self._without_image_bytes(prompt))
                 except Refusal as refusal:
                     notes.refuse(place, refusal)
         if not prompts:
@@ -125,6 +134,22 @@ class PromptReader:
         settings = options.chat_template_kwargs
         return Encoder(self.tokenizer(), self.vocab_size, options.template_date, self.template, settings)
 
+    @cached_property
+    def _spool(self) -> Spool:
+        return Spool(cache_root(self.options.data_cache))
+
+    def _without_image_bytes(self, prompt: Prompt) -> Prompt:
+        """The prompt, with the images that its record holds moved from memory to a file."""
+        if not prompt.images:
+            return prompt
+        images = tuple(PlacedImage(self._spool.image(image), places) for image, places in prompt.images)
+        record = prompt.record and replace(prompt.record, images=tuple(image for image, _ in images))
+        return replace(prompt, fields=self._spool.fields(prompt.fields), record=record, images=images)
+
+    def _is_decoded(self, column: str) -> bool:
+        is_wanted = fold(column) in IMAGE_FIELDS and fold(column) not in map(fold, self.options.ignore_fields)
+        return not is_media(column) or (is_wanted and bool(self.images))
+
     def _objects(self, source: DataSource, notes: Notes) -> Iterator[Parsed]:
         if source.kind == "json":
             return read_json(source.path)
@@ -134,12 +159,12 @@ class PromptReader:
         if source.kind in ("parquet", "arrow"):
             from headrace.data.read.arrow_reader import read_arrow  # pyarrow is slow to import.
 
-            return read_arrow(source, lambda name: not is_media(name))
+            return read_arrow(source, self._is_decoded)
         raise UserError(f'{source.name} has no records. Give a .jsonl file, with a {{"prompt": "..."}} on each line.')
 
     def _read_prompt(self, reading: Reading, fields: dict[str, Any]) -> Prompt:
         place = reading.place
-        given = folded(place, reading.without_ignored(fields), _KNOWN.union(self._names))
+        given = folded(place, take_images(reading, reading.without_ignored(fields)), _KNOWN.union(self._names))
         name = next((name for name in self._names if name in given), None)
         if name is None:
             wanted = "`prompt`, as text or messages, or `prompt_ids`" if self._names[1:] else f"`{self._names[0]}`"
@@ -149,28 +174,48 @@ class PromptReader:
         media = [key for key, value in given.items() if is_media(key) and is_filled(value)]
         if media:
             raise reading.refusal(f"`{media[0]}` holds media that the model would not see", "Remove it", *media)
-        if name == "input_ids":
-            return Prompt(place, _before_last_answer(take_token_ids(reading, given, self.vocab_size)), fields)
+        listed_images = tuple(reading.images.listed()) if reading.images else ()
         if name in _IDS:
-            return Prompt(place, read_ids(place, name, given[name], self.vocab_size), fields)
+            if name == "input_ids":
+                example = take_token_ids(reading, given, self.vocab_size)
+            else:
+                example = Example(*[np.array(read_ids(place, name, given[name], self.vocab_size), np.int32)] * 2)
+            encoded = Encoded(place, "token ids", example, splittable=True, images=listed_images)
+            ids, images = self._before_last_answer(encoded)
+            return Prompt(place, ids, fields, images=images)
         if not is_filled(given[name]):
             raise place.error(f"`{name}` is empty. Give a prompt.")
         if self.raw or name == "text" or self.options.text_field:
+            if listed_images:
+                raise place.error(f"`{name}` is continued as text, and images need the chat template. Give a `prompt`.")
             text = as_text(place, name, given[name])
             return Prompt(place, self._encoder.text_to_continue(place, text), fields, text)
         record = self._with_an_answer(reading, name, given)
-        ids = self._ids_of(record)
+        ids, images = self._tokens_of(record)
         if isinstance(record, Pair):
-            return Prompt(place, ids, fields, record.prompt, record)
+            text = record.prompt.replace(IMAGE, PLACEHOLDER) if images else record.prompt
+            return Prompt(place, ids, fields, text, record, images)
         if isinstance(given[name], str) and name not in _CHATS:
-            return Prompt(place, ids, fields, given[name], record)
+            return Prompt(place, ids, fields, given[name], record, images)
         messages = [{key: x for key, x in message.items() if key != "weight"} for message in record.messages[:-1]]
-        return Prompt(place, ids, fields, messages, record)
+        for message in messages:
+            if images and IMAGE in message["content"]:
+                message["content"] = as_parts(message["content"])
+        return Prompt(place, ids, fields, messages, record, images)
 
-    def _ids_of(self, record: Pair | Chat) -> list[int]:
+    def _tokens_of(self, record: Pair | Chat) -> tuple[list[int], tuple[PlacedImage, ...]]:
         encoded = self._encoder.pairs([record]) if isinstance(record, Pair) else self._encoder.chats([record])
         self.stop_tokens.update(encoded[-1].stop_tokens)
-        return _before_last_answer(encoded[-1].example)
+        return self._before_last_answer(encoded[-1])
+
+    def _before_last_answer(self, encoded: Encoded) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """The ids and images before the last run of targets. With only targets or none, an example is all prompt."""
+        is_whole = (encoded.example.labels != IGNORE).all()
+        example = with_images(encoded, self.images).example
+        is_target = example.labels != IGNORE
+        starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
+        ids = example.input_ids[: starts[-1] if len(starts) and not is_whole else None].tolist()
+        return ids, tuple(image for image in example.images if image.places[-1] < len(ids))
 
     def _with_an_answer(self, reading: Reading, name: str, given: dict[str, Any]) -> Pair | Chat:
         """The record's prompt with a stand-in as its last answer, which is how training's readers take it."""
@@ -182,11 +227,12 @@ class PromptReader:
         else:
             record = read_pair(reading, read | {_ANSWER: MARKER}, name, _ANSWER)
         assert record is not None
+        record = reading.images.with_images(record) if reading.images else record
         if isinstance(record, Pair):
             if self.system is None:
                 return record
             turn = [{"role": "user", "content": record.prompt}, {"role": "assistant", "content": MARKER}]
-            record = Chat(record.place, turn)
+            record = Chat(record.place, turn, images=record.images)
         *messages, answer = record.messages
         while name in _CHATS and messages and messages[-1]["role"] == "assistant":
             messages.pop()
@@ -195,10 +241,3 @@ class PromptReader:
         if self.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system})
         return replace(record, messages=[*messages, answer])
-
-
-def _before_last_answer(example: Example) -> list[int]:
-    """The ids before the last run of targets. An example that is all targets, or has none, is a prompt as it is."""
-    is_target = example.labels != IGNORE
-    starts = np.flatnonzero(is_target[1:] & ~is_target[:-1]) + 1
-    return list(example.input_ids[: starts[-1] if len(starts) else None].tolist())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from headrace.base.public_types import Evaluation, TokenLoss
-from headrace.data import Rows
+from headrace.data import Rows, decode_ahead
 from headrace.engine.forward_step import ForwardStep, passes_over
 from headrace.engine.inputs import describe_packing
 from headrace.engine.state import TrainState
@@ -74,6 +74,9 @@ def evaluate(
     loss_denominator = 0
     for indices in islice(passes_over(len(rows), step.inputs.sequences_per_pass), passes):
         progress(int(indices[0]), len(rows))
+        own = indices[step.inputs.local]
+        upcoming = own[own >= 0] + len(indices)
+        decode_ahead(rows.images_in(np.append(own, upcoming[upcoming < len(rows)])))
         batch = step.inputs.take(rows, indices)
         counts, loss_sums = step.score(batch)
         loss += loss_sums.loss.item()
@@ -82,7 +85,7 @@ def evaluate(
         metrics += loss_sums.metrics[: len(metrics)].numpy()
         scores = step.inputs.read_scores()
         if state.strategy.mesh.index("cp", state.world.rank) == 0:  # The others have the same sequences.
-            breakdown.add(batch.rows.targets, rows.take_sources(indices[step.inputs.local]), *scores)
+            breakdown.add(batch.rows.targets, rows.take_sources(own), *scores)
     result = Evaluation(loss / loss_denominator, targets)
     if isinstance(objective, TokenWise):  # Otherwise a token has no loss of its own.
         result = breakdown.conclude(state.world, result.loss, targets)

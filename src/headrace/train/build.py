@@ -56,7 +56,7 @@ from headrace.schedule.mesh import Mesh, choose_mesh
 from headrace.train.fingerprint import check_ranks_agree
 from headrace.train.logs.display import Display
 from headrace.train.lr_schedule import peak_rate, warmup_steps
-from headrace.train.model_source import ModelSource, SourceWeights, open_model
+from headrace.train.model_source import ModelSource, SourceWeights, image_reader, open_model
 from headrace.train.overview import show_overview
 from headrace.train.run_config import RunConfig, RunData
 from headrace.train.sampling import context_length
@@ -126,6 +126,7 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
         revision=source.commit,
         epochs=options.epochs or (None if options.max_steps or options.token_budget else 1),
         template_date=options.template_date or dates[0],
+        max_image_tokens=options.max_image_tokens or (origin.adapter and origin.adapter.folder.max_image_tokens),
         share_prefixes=options.share_prefixes is not False,
         aux_loss_coef=aux_loss_coef,
         freeze=tuple(sorted(set(options.freeze))),
@@ -142,9 +143,10 @@ def load_data(origin: ModelSource, request: PlanRequest, display: Display, tools
     if options.objective == "grpo":
         return _load_prompts(origin, options, display, tools)
     sharing = sharing_of(options, origin.spec)
+    images = image_reader(origin.source, origin.spec, options)
     with display.phase("Tokenising", announce=False) as advance:
         dataset, eval_dataset = open_data(
-            options, origin.spec.vocab_size, lambda: origin.source.tokenizer, advance, request.training, sharing
+            options, origin.spec.vocab_size, lambda: origin.source.tokenizer, advance, request.training, sharing, images
         )
         context = origin.spec.config.max_position_embeddings
         shape = choose_shape(options, dataset, eval_dataset, context, request.training)
@@ -168,6 +170,7 @@ def open_prompts(
         context=context_length(spec),
         tokenizer=lambda: source.tokenizer,
         template=find_template(options.chat_template),
+        images=image_reader(source, spec, options),
         new_tokens=options.max_new_tokens,
     )
     return read_prompts(reader)

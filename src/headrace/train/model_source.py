@@ -22,6 +22,7 @@ from headrace.checkpoint.read.resume import fill_storage, load_adapter
 from headrace.checkpoint.read.source import Source
 from headrace.config import Options, flag
 from headrace.data import Rows
+from headrace.data.images.reader import ImageReader
 from headrace.errors import UserError
 from headrace.kernels.basic.rounding import dither_offset
 from headrace.model.build import Model
@@ -75,6 +76,11 @@ def open_model(options: Options, source: Source) -> ModelSource:
         spec = adapter.spec
     spec = configure(spec, options)
     return ModelSource(source, family, spec, adapter, lora_of(options, spec))
+
+
+def image_reader(source: Source, spec: Spec, options: Options) -> ImageReader | None:
+    """The reader of the data's images, or None for a model that takes none."""
+    return source.image_reader(spec.vision, options.max_image_tokens) if spec.vision else None
 
 
 def _with_lora_of(adapter: StoredAdapter, options: Options) -> Options:

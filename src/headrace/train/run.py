@@ -234,7 +234,10 @@ def _export_assets(
     ]
     template = find_template(options.chat_template)
     lender = None if config.source.tokenizer_files else earlier
-    return gather_hf_assets(config.source, options.dtype, stop_tokens, template, options.chat_template_kwargs, lender)
+    defaults = options.chat_template_kwargs
+    return gather_hf_assets(
+        config.source, options.dtype, stop_tokens, template, defaults, lender, options.max_image_tokens
+    )
 
 
 def _fingerprint(config: RunConfig, data: RunData, weights_hash: str | None, teacher: Teacher | None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from headrace.checkpoint.write.publish import check_disk
-from headrace.data import IGNORE
+from headrace.data import IGNORE, Example
 from headrace.data.cache.archive import Archive, ArchiveWriter
 from headrace.data.cache.folder import Cache, CachedArchive, OnProgress
 from headrace.data.tokenize.documents import Documents
@@ -22,9 +22,13 @@ _HASH = np.dtype("S16")
 
 
 def hash_documents(documents: Documents) -> np.ndarray:
-    """A hash of each document's ids and labels."""
-    digests = (xxhash.xxh3_128_digest(x.input_ids.tobytes() + x.labels[1:].tobytes()) for x in documents)
-    return np.fromiter(digests, _HASH, len(documents))
+    """A hash of each document's ids, labels and images."""
+    return np.fromiter(map(_hash_document, documents), _HASH, len(documents))
+
+
+def _hash_document(document: Example) -> bytes:
+    images = "".join(image.digest for image, _ in document.images).encode()
+    return xxhash.xxh3_128_digest(document.input_ids.tobytes() + document.labels[1:].tobytes() + images)
 
 
 @dataclass(frozen=True)

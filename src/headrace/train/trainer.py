@@ -14,7 +14,7 @@ from headrace.base.public_types import StepCallback
 from headrace.checkpoint.formats.manifest import Progress, checkpoint_folder, read_manifest
 from headrace.checkpoint.read.resume import rewind_weights
 from headrace.checkpoint.write.saver import Saver
-from headrace.data import steps_per_epoch
+from headrace.data import decode_ahead, steps_per_epoch
 from headrace.engine.fused_step import StepMetrics
 from headrace.engine.runner import Timestamp
 from headrace.errors import StepDataError, UserError
@@ -110,6 +110,12 @@ class Trainer:
         """The rows of a step, counted from 1."""
         return self._order.batch(self._lineage.first_batch + step - 1)
 
+    def _decode_ahead(self, step: int) -> None:
+        """Starts to decode this rank's images for a step, and for the one after it."""
+        if self._rows.largest_image and self._stepper.runs_ahead:
+            batches = [self._indices(each)[self._runner.inputs.local] for each in range(step, self.steps + 1)[:2]]
+            decode_ahead(image for indices in batches for image in self._rows.images_in(indices))
+
     def prepare(self) -> None:
         """Compiles the kernels and captures the CUDA graphs."""
         with self.display.phase("Compiling kernels") if self.on_gpu else nullcontext():
@@ -153,6 +159,7 @@ class Trainer:
         stop_signal = 0
         ends = False  # at a callback's request
         for step in range(self.finished + 1, self.steps + 1):
+            self._decode_ahead(step)
             try:
                 self._stepper.submit(step, self._indices(step), learning_rate(options, step, self.steps))
             except StepDataError:

@@ -68,6 +68,13 @@ class AdapterFolder:
     def stop_tokens(self) -> list[int]:
         return stop_tokens_in(self.folder)
 
+    @property
+    def max_image_tokens(self) -> int | None:
+        """The --max-image-tokens that it was trained with, which holds wherever it is used."""
+        kept = (self.run or {}).get("kept")
+        most = kept.get("max_image_tokens") if isinstance(kept, dict) else None
+        return most if isinstance(most, int) else None
+
     def over(self, source: Source) -> Source:
         """The source with the tokenizer, and so the chat template, that the adapter was trained with."""
         own = tokenizer_files_in(self.folder)

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from headrace.base.hub import HUB_ID, HubModel
+from headrace.base.images import Vision
 from headrace.checkpoint.formats.hf_files import (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
@@ -22,6 +23,7 @@ from headrace.checkpoint.formats.hf_files import (
     read_json,
     tokenizer_files_in,
 )
+from headrace.data.images.reader import ImageReader
 from headrace.errors import UserError, one_line
 from headrace.model.families.quantization import MIXED_PRECISION, quantization_of
 from headrace.model.families.registry import FAMILIES
@@ -190,6 +192,10 @@ class Source:
             return []
         folder = _folder(self._place, _PROCESSOR_FILES)
         return [file for pattern in _PROCESSOR_FILES for file in sorted(folder.glob(pattern))]
+
+    def image_reader(self, vision: Vision, max_tokens: int | None) -> ImageReader:
+        """The reader of images for this model. It fetches and loads nothing until there is one."""
+        return ImageReader(vision, lambda: self.processor_files, max_tokens, lambda: self.tokenizer)
 
     @cached_property
     def tokenizer_files(self) -> dict[str, Path]:

@@ -28,7 +28,7 @@ from headrace.checkpoint.write.chat_templates import with_template, with_templat
 from headrace.config import Options
 from headrace.model.families.family import TEXT_CONFIG, text_settings, with_text_settings
 from headrace.model.families.quantization import quantization_of
-from headrace.model.families.registry import FAMILIES
+from headrace.model.families.registry import FAMILIES, describe
 from headrace.model.spec import Spec
 
 _NO_LONGER_TRUE = ("quantization_config", "expert_dtype", "auto_map")  # The last names code, which no export holds.
@@ -112,17 +112,23 @@ def gather_hf_assets(
     chat_template: str | None = None,
     template_defaults: Mapping[str, Any] | None = None,
     checkpoint: Path | None = None,
+    max_image_tokens: int | None = None,
 ) -> dict[str, bytes]:
     """The config, generation config, tokenizer and processor files of an export, by name.
 
     A bare config's weights are exported in `dtype`. `stop_tokens` are those that training ends examples with.
 
     `chat_template` is the text of the one that training used in place of the tokenizer's, and `template_defaults` are
-    its variables. The tokenizer files of a `checkpoint` replace the source's.
+    its variables. The tokenizer files of a `checkpoint` replace the source's. The image processor gets the bound
+    `max_image_tokens`, so that a server scales images as training did.
     """
     inherited = tokenizer_files_in(checkpoint) if checkpoint else {}
     files = {name: path.read_bytes() for name, path in inherited.items()} or _tokenizer_files(source)
     files |= {file.name: file.read_bytes() for file in source.processor_files}
+    vision = describe(source.config)[1].vision if max_image_tokens else None
+    if vision:
+        bounded = source.image_reader(vision, max_image_tokens).processor.exported_files()
+        files |= {name: json_bytes(settings) for name, settings in bounded.items()}
     if chat_template is not None:
         files = with_template(files, chat_template)
     if template_defaults:

@@ -178,7 +178,10 @@ def run_convert(
     quantized = bool(quantization_of(origin.config))
     merged = StoredAdapter(AdapterFolder(adapter), family.names, model.spec) if adapter else None
     stop_tokens = merged.folder.stop_tokens if merged else ()
-    files = gather_hf_assets(merged.folder.over(origin) if merged else origin, "float32", stop_tokens)
+    most = merged.folder.max_image_tokens if merged else None
+    files = gather_hf_assets(
+        merged.folder.over(origin) if merged else origin, "float32", stop_tokens, max_image_tokens=most
+    )
 
     shards = unconsolidated.shard_files(local)
     if shards:

@@ -21,7 +21,7 @@ _REFRESH_SECONDS = 3600.0
 
 _KEY = "[0-9a-f]{32}"
 _FOLDER = re.compile(_KEY)
-_ARCHIVE = re.compile(rf"(ids|text|chats)-{_KEY}\.tokens|{_KEY}\.rows|{_KEY}(-[0-9]+-{_KEY})?\.scores")
+_ARCHIVE = re.compile(rf"(ids|text|chats)(\+images)?-{_KEY}\.tokens|{_KEY}\.rows|{_KEY}(-[0-9]+-{_KEY})?\.scores")
 _DRAFT = re.compile(rf"\.{_KEY}\.(?P<process>.*@[0-9]+)\.partial")
 _LOCK = re.compile(rf"(\.{_KEY})?\.lock")
 

@@ -23,7 +23,7 @@ def key(*facts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
-def data_key(sources: Sequence[DataSource], readings: Sequence[Options], vocab_size: int) -> str:
+def data_key(sources: Sequence[DataSource], readings: Sequence[Options], vocab_size: int, takes_images: bool) -> str:
     """The key of the records in `sources`, as this code reads them. Names count, because warnings quote them."""
     code = [hash_file(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))]
     files = []
@@ -33,7 +33,9 @@ def data_key(sources: Sequence[DataSource], readings: Sequence[Options], vocab_s
         except OSError as error:
             raise unreadable(source.name, error) from error
     fields = [(x.text_field, x.prompt_field, x.response_field, x.ignore_fields, x.objective == "dpo") for x in readings]
-    return key(code, files, fields, json.dumps(readings[0].chat_template_kwargs), readings[0].skip_invalid, vocab_size)
+    settings = json.dumps(readings[0].chat_template_kwargs)
+    folders = [source.image_folder for source in sources] if takes_images else None
+    return key(code, files, fields, settings, readings[0].skip_invalid, vocab_size, folders)
 
 
 def tokenizer_key(tokenizer: "PreTrainedTokenizerBase") -> str:
@@ -53,6 +55,10 @@ def tokenizer_key(tokenizer: "PreTrainedTokenizerBase") -> str:
 
 def template_key(template: str | dict[str, str] | None, date: datetime.date) -> str:
     return key(template, str(date) if "strftime_now" in json.dumps(template) else None)
+
+
+def hash_content(content: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(content)
 
 
 def hash_file(path: Path) -> str:

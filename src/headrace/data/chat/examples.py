@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from headrace.data.chat.answers import AnswerLocator, Completion
 from headrace.data.chat.template import Template
 from headrace.data.chat.turns import Turns
-from headrace.data.schemas.kinds import Chat, is_learnt
+from headrace.data.schemas.kinds import IMAGE, Chat, is_learnt
 
 MAX_SPLIT = 2**25  # Characters in all texts of a chat. Each repeats the history, so they grow with its square.
 _SPACE = re.compile(r"\s*")
@@ -36,6 +36,7 @@ class RenderedExample:
     is_amended: bool = False  # An answer ends in a stop token that the template does not write there.
     # Where the text has a token that only keeps the prompt's last token apart from the answer's first, and is dropped.
     separator: int | None = None
+    images: int = 0  # How many of the chat's first images it has.
 
 
 def split_chat(template: Template, turns: Turns, chat: Chat, rendered: str) -> list[RenderedExample]:
@@ -53,12 +54,15 @@ def split_chat(template: Template, turns: Turns, chat: Chat, rendered: str) -> l
         elif not any(_share(template, turns, example, completion) for example in examples[:1] + examples[1:][-1:]):
             examples.append(example_of(template, completion))
             examples[-1].is_whole = False
+            if chat.images:
+                examples[-1].images = sum((earlier["content"] or "").count(IMAGE) for earlier in chat.messages[:turn])
             size += len(examples[-1].text)
         if size > MAX_SPLIT:
             raise chat.place.error(
                 "the chat template writes earlier answers otherwise than a last one, so these need examples of their "
                 f"own, which together pass the limit of {MAX_SPLIT:,} characters. Divide the chat into shorter ones."
             )
+    examples[0].images = len(chat.images)
     return [example for example in reversed(examples) if example.answers] or examples
 
 

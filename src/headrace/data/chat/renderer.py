@@ -19,7 +19,7 @@ from headrace.data.chat.template import MARKER, Template
 from headrace.data.chat.turns import Turns
 from headrace.data.chat.warnings import THINKING_SWITCHES, RecordWarning
 from headrace.data.read.files import Place
-from headrace.data.schemas.kinds import Chat, Message, Pair
+from headrace.data.schemas.kinds import IMAGE, Chat, Images, Message, Pair
 from headrace.data.schemas.parts import REASONING
 from headrace.errors import UserError
 
@@ -38,6 +38,7 @@ class RenderedRecord:
     warnings: tuple[RecordWarning, ...] = ()
     tokens: frozenset[str] = frozenset()
     disguises: dict[str, str] = field(default_factory=dict)
+    images: Images = ()
 
 
 def check_size(place: Place, *texts: str) -> None:
@@ -49,8 +50,7 @@ def check_size(place: Place, *texts: str) -> None:
 
 
 def _as_chat(pair: Pair) -> Chat:
-    messages = [{"role": "user", "content": pair.prompt}, {"role": "assistant", "content": pair.response}]
-    return Chat(pair.place, messages, form=f"{pair.form} in the chat template")
+    return Chat(pair.place, pair.as_messages(), form=f"{pair.form} in the chat template", images=pair.images)
 
 
 def _with_settings(chat: Chat, settings: dict[str, bool]) -> Chat:
@@ -146,8 +146,10 @@ class Renderer:
         chat = _as_chat(pair)
         self._template.check_settings(chat)
         turns = self.turns(chat)
-        if not turns.starts(pair.prompt):
+        if not turns.starts(pair.prompt.replace(IMAGE, "")):
             return self.chat(chat)
+        if pair.images:
+            raise pair.place.error("the prompt has images, and is in the chat template already. Give it as messages.")
         check_size(pair.place, pair.prompt, pair.response)
         prompt = pair.prompt if pair.prompt.lstrip().startswith(turns.bos) else turns.bos + pair.prompt
         response, stop = turns.ended(pair.response)
@@ -206,4 +208,6 @@ class Renderer:
             warnings.append(RecordWarning.PROMPTED)
         if any(example.is_amended for example in examples):
             warnings.append(RecordWarning.STOP)
-        return RenderedRecord(chat.place, chat.form, examples, turns.stop, tuple(warnings), tokens, disguises)
+        return RenderedRecord(
+            chat.place, chat.form, examples, turns.stop, tuple(warnings), tokens, disguises, chat.images
+        )

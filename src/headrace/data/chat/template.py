@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from jinja2 import TemplateSyntaxError
 
 from headrace.base.hub import HUB_ID, fetch_files
 from headrace.data.read.files import Place, read_blocks
-from headrace.data.schemas.kinds import Chat, Message
+from headrace.data.schemas.kinds import IMAGE, Chat, Message, as_parts
 from headrace.errors import UserError, one_line
 
 if TYPE_CHECKING:
@@ -80,6 +81,7 @@ class Template:
         plain_tokens = (token for token in added if not (token.lstrip or token.rstrip or token.single_word))
         self.separator: str = next((token.content for token in plain_tokens if token.special), "")
         self._prompt_ids = functools.lru_cache(1024)(self._ids)
+        self._takes_text = functools.lru_cache(self._writes_text)
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved = parameters.union(_GIVEN, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)
 
@@ -124,14 +126,32 @@ class Template:
         backend.no_truncation()
         return backend.encode(text, add_special_tokens=False).ids
 
+    def _writes_text(self, source: str) -> bool:
+        """False for a template that writes a message's content only if that is a list of parts, as SmolVLM's does."""
+        if "image" not in source:
+            return True
+        for content in (MARKER, as_parts(MARKER)):
+            with suppress(Exception):
+                question = [{"role": "user", "content": content}]
+                if MARKER in self.tokenizer.apply_chat_template(question, chat_template=source, tokenize=False):
+                    return content == MARKER
+        return True
+
+    def _with_parts(self, chat: Chat, message: Message, source: str) -> Message:
+        content = message["content"]
+        if content is None or (self._takes_text(source) and not (chat.images and IMAGE in content)):
+            return message
+        return message | {"content": as_parts(content)}
+
     def render(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         """Renders `messages` with the tools and settings of `chat`, and with the generation prompt if `prompt`."""
         try:
             source = self.source(chat)
+            given = [self._with_parts(chat, message, source) for message in messages]
             if any(message["content"] is None for message in messages):
                 source = _NULL_CONTENT + source
             return self.tokenizer.apply_chat_template(
-                messages,
+                given,
                 chat_template=_FIXED_CLOCK + source if "strftime_now" in source else source,
                 tools=chat.tools,
                 add_generation_prompt=prompt,

@@ -31,7 +31,8 @@ def as_documents(examples: Sequence[Example], seq_len: int) -> Documents:
         spans[index] = size, size + length, length
         size += 2 * length
     values = np.concatenate([part for x in examples for part in (x.input_ids, x.labels)], dtype=np.int32)
-    return Documents(values, spans)
+    images = {start: x.images for start, x in zip(spans["ids"].tolist(), examples, strict=True) if x.images}
+    return Documents(values, spans, images=(lambda start, _: images.get(start, ())) if images else None)
 
 
 def pack_documents(

@@ -123,6 +123,8 @@ class Fit:
         spans["ids"] = entries["ids"][examples] + offsets
         spans["labels"] = entries["labels"][examples] + offsets
         spans["length"] = np.minimum(entries["length"][examples] - offsets, self._seq_len)
+        if self._corpus.images:  # An example with images is never split, and has no target within one.
+            spans["length"] = self._corpus.images.before_cut_images(spans["ids"] + spans["length"]) - spans["ids"]
         return spans, examples
 
     def _warn(self, affected: np.ndarray, sentence: str, noun: str = "example") -> None:

@@ -14,7 +14,17 @@ import numpy as np
 from headrace.base.sharing import Sharing
 from headrace.data.packing.best_fit import best_fit, members_of, pack_documents
 from headrace.data.packing.sequences import PackedSequences
-from headrace.data.packing.trees import build_trees, claimed_tokens, cut_tree, equal_tokens, first_true, tree_size
+from headrace.data.packing.trees import (
+    build_trees,
+    claimed_tokens,
+    cut_tree,
+    equal_tokens,
+    first_true,
+    fork_at,
+    sorting_ids,
+    tree_size,
+)
+from headrace.data.schemas.kinds import Example
 from headrace.data.tokenize.documents import Documents
 
 _SHORTEST_STEM = 8  # Unrelated records share no fewer tokens. A few would not pay for the kernels that follow forks.
@@ -178,18 +188,19 @@ class _Forest:
             documents = list(self._documents.select(trees.members[own]))
             unclaimed = [first_true(claimed_tokens(x, self._sharing)[:-1]) for x in documents]
             self._stems[item] = min(unclaimed + trees.shared[own][1:].tolist())
-            self._keys[item] = hash(tuple(documents[0].input_ids[: self._shortest].tolist()))
+            self._keys[item] = hash(tuple(sorting_ids(documents[0])[: self._shortest].tolist()))
         self._stems[self._stems < self._shortest] = 0
         keys, counts = np.unique(self._keys[self._stems > 0], return_counts=True)
         self._stems[~np.isin(self._keys, keys[counts > 1])] = 0
 
-    def _ids(self, item: int) -> np.ndarray:
-        return self._documents.load(self._trees.members[self._trees.firsts[item]]).input_ids
+    def _leader(self, item: int) -> Example:
+        return self._documents.load(self._trees.members[self._trees.firsts[item]])
 
     def _common(self, first: int, second: int) -> int:
         """The tokens that the stems of two trees can share."""
-        count = min(equal_tokens(self._ids(first), self._ids(second), self._sharing), *self._stems[[first, second]])
-        return int(count - count % self._sharing.multiple)
+        document = self._leader(first)
+        count = min(equal_tokens(document, self._leader(second), self._sharing), *self._stems[[first, second]])
+        return fork_at(int(count), document, self._sharing)
 
     def _padding(self, item: int) -> int:
         return 0 if self._aligned[item] else int(-self._trees.sizes[item] % self._sharing.multiple)
@@ -220,7 +231,7 @@ class _Forest:
         return saving
 
     def _stem_key(self, item: int) -> tuple[int, bytes]:
-        ids = self._ids(item)
+        ids = sorting_ids(self._leader(item))
         return self._sharing.rope_class(len(ids)), ids[: self._stems[item] + self._sharing.lookahead].tobytes()
 
     def _arrange(self, items: np.ndarray, shared: np.ndarray) -> None:

@@ -43,6 +43,9 @@ class JoinedRows(Rows):
         self.most_targets = max(rows.most_targets for rows in members)
         self.one_per_row = all(rows.one_per_row for rows in members)
         self.branch_multiple = max(rows.branch_multiple for rows in members)
+        self.largest_image = max(rows.largest_image for rows in members)
+        weights = self._shares or [rows.tokens for rows in members]
+        self.image_share = float(np.average([rows.image_share for rows in members], weights=weights))
         self.stop_tokens = sorted({token for rows in members for token in rows.stop_tokens})
         self.source_names = list(names)
         self.digest = key([rows.digest for rows in members], [f"{share:.9g}" for share in self._shares])
@@ -87,7 +90,9 @@ class JoinedRows(Rows):
         grids: dict[str, Any] = {name: np.concatenate([getattr(x, name) for x in batches])[back] for name in names}
         columns = {name: np.concatenate([batch.columns[name] for batch in batches])[back] for name in first.columns}
         terms = None if first.terms is None else sum(batch.terms for batch in batches)
-        return dataclasses.replace(first, **grids, columns=columns, terms=terms)
+        images = [own for batch in batches for own in batch.images or [()] * len(batch.tokens)]
+        in_order = tuple(images[index] for index in back) if any(images) else ()
+        return dataclasses.replace(first, **grids, columns=columns, terms=terms, images=in_order)
 
     def take_sources(self, indices: np.ndarray) -> np.ndarray:
         sources = np.zeros((len(indices), self.seq_len), dtype=np.int32)

@@ -4,12 +4,12 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from headrace.base.images import PlacedImage
+from headrace.base.images import Image, PlacedImage
 from headrace.base.sharing import Sharing
 from headrace.data.packing.order import BlendOrder, Source, Taken, steps_per_epoch
 from headrace.data.packing.trees import branch_starts
@@ -70,6 +70,23 @@ class DataReport:
     )  # What --seq-len cuts or leaves out: `warnings`, `examples`.
     skipped: list[Skipped] = field(default_factory=list)
     shares: list[str] = field(default_factory=list)  # A line for each source, where options mix them.
+
+
+class Measures(NamedTuple):
+    """The attributes of `Rows` that take a pass over all documents."""
+
+    digest: str
+    summary: str
+    most_targets: int
+    largest_image: int
+    image_share: float
+
+
+def describe_images(features: Sequence[int]) -> str:
+    """A sentence to add to a summary, given each image's features. It is empty without images."""
+    if not len(features):
+        return ""
+    return f". {counted(len(features), 'image')} of up to {counted(max(features), 'token')}, {sum(features):,} in all"
 
 
 def describe_fill(tokens: int, targets: int, rows: int, seq_len: int, shared: int = 0) -> str:
@@ -136,6 +153,11 @@ class Rows(ABC):
         """The parts that are each shuffled by themselves, and take turns in the order."""
         return [Source(self.digest, len(self))]
 
+    def images_in(self, indices: np.ndarray) -> list[Image]:
+        """The images of the sequences at `indices`, in order."""
+        rows = [row for row in np.asarray(indices).tolist() if row >= 0] if self.largest_image else []
+        return [x.image for row in rows for document in self.documents_in(row) for x in document.images]
+
     def order(self, batch_size: int, seed: int, taken: Taken | None = None) -> BlendOrder:
         return BlendOrder(self.turn_takers, batch_size, seed, pads=not self.has_shares, taken=taken)
 
@@ -156,11 +178,11 @@ class PackedSequences(Rows):
         seq_len: int,
         shared: np.ndarray | None = None,
         sharing: Sharing | None = None,
-        measured: tuple[str, str, int] | None = None,
+        measured: Measures | None = None,
     ) -> None:
         """`shared` has the tokens that each document shares with the one before, by the rule `sharing`.
 
-        It measures the digest, the summary and the most targets in a sequence, unless `measured` has them.
+        It passes over all documents, unless their `Measures` are given.
         """
         self.documents = documents
         self.documents_per_sequence = documents_per_sequence
@@ -172,7 +194,8 @@ class PackedSequences(Rows):
         self.one_per_row = bool(documents_per_sequence.max() == 1)
         self.longest_document = int(documents.spans["length"].max())
         self._first_document = np.concatenate([[0], np.cumsum(documents_per_sequence)])
-        self.digest, self.summary, self.most_targets = measured or self._measure()
+        self.measures = measured or self._measure()
+        self.digest, self.summary, self.most_targets, self.largest_image, self.image_share = self.measures
         self.report = DataReport()
         self.stop_tokens = []
         self.source_names = ["data"]
@@ -195,11 +218,17 @@ class PackedSequences(Rows):
         """The distinct tokens of each sequence."""
         return np.add.reduceat(self.documents.spans["length"] - self.shared, self._first_document[:-1])
 
-    def _measure(self) -> tuple[str, str, int]:
+    def _measure(self) -> Measures:
         # Checkpoints hold the digest, so the bytes that go into it must stay as they are.
         digest = hashlib.sha256(self.documents_per_sequence.tobytes() + self.documents.spans["length"].tobytes())
-        for document in self.documents:
+        features = []
+        computed = 0  # features, with each shared one counted once
+        for document, shared in zip(self.documents, self.shared.data, strict=True):
             digest.update(document.input_ids.data)
+            for image, places in document.images:
+                digest.update(image.digest.encode())
+                features.append(len(places))
+                computed += int(np.count_nonzero(places >= shared))
         counts = np.zeros(len(self.documents), np.int64)
         no_target = np.int32(IGNORE).tobytes()
         for index, document in enumerate(self.documents):
@@ -209,7 +238,9 @@ class PackedSequences(Rows):
         if self.branch_multiple:
             digest.update(np.append(self.shared, self.branch_multiple).tobytes())
         summary = describe_fill(self.tokens, int(counts.sum()), len(self), self.seq_len, int(self.shared.sum()))
-        return digest.hexdigest(), summary, int(np.add.reduceat(counts, self._first_document[:-1]).max())
+        most_targets = int(np.add.reduceat(counts, self._first_document[:-1]).max())
+        images = max(features, default=0), computed / self.distinct_tokens
+        return Measures(digest.hexdigest(), summary + describe_images(features), most_targets, *images)
 
     def placed(self, indices: np.ndarray) -> Iterator[tuple[int, int, np.ndarray]]:
         """Yields each document in `take(indices)`: its index, its sequence in that batch, and its tokens' places."""
@@ -249,6 +280,7 @@ class PackedSequences(Rows):
             raise IndexError(f"There is no row {missing[0]} among {len(self)}.")
         batch = padding(len(indices), self.seq_len)
         ramp = np.arange(self.seq_len, dtype=np.int32)
+        images: list[list[PlacedImage]] = [[] for _ in indices]
         for index, sequence, places in self.placed(indices):
             document = self.documents[index]
             shared = int(self.shared[index])
@@ -259,6 +291,9 @@ class PackedSequences(Rows):
             batch.tokens[sequence, own] = document.input_ids[shared:]
             batch.positions[sequence, own] = ramp[shared : len(document)]
             batch.lengths[sequence, own] = len(document)
+            images[sequence] += [PlacedImage(x.image, places[x.places]) for x in document.images]
+        if any(images):
+            batch = replace(batch, images=tuple(map(tuple, images)))
         is_padding = batch.lengths == 0
         padding_starts = np.maximum.accumulate(np.where(is_padding, 0, ramp + 1), axis=1)
         np.subtract(ramp, padding_starts, out=batch.positions, where=is_padding)

@@ -2,11 +2,13 @@
 
 A tree is its documents in depth-first order, each with the number of tokens that it shares with the one before.
 Documents share a token only if all tokens up to it are equal, and at most one of them has a target there. So a fork
-comes one token before answers differ, and the head still has one target for a token.
+comes one token before answers differ, and the head still has one target for a token. The tokens of an
+image are equal only if the images are.
 """
 
+import zlib
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
@@ -28,12 +30,38 @@ def claimed_tokens(document: Example, sharing: Sharing) -> np.ndarray:
     return claimed
 
 
-def equal_tokens(first: np.ndarray, second: np.ndarray, sharing: Sharing) -> int:
-    """How many leading tokens the model computes alike in two documents with these ids."""
+def sorting_ids(document: Example) -> np.ndarray:
+    """The document's ids, with a negative number for each image's features, so that equal images sort together."""
+    ids = document.input_ids.copy() if document.images else document.input_ids
+    for image, places in document.images:
+        ids[places] = -1 - (zlib.crc32(image.digest.encode()) >> 1)
+    return ids
+
+
+def _before_other_images(first: Example, second: Example) -> int:
+    """The tokens before the first image that is not the same, at the same place, in both documents."""
+    starts = ([(int(places[0]), image.digest) for image, places in x.images] for x in (first, second))
+    differing = (pair for pair in zip_longest(*starts, fillvalue=(len(first), "")) if pair[0] != pair[1])
+    return min((place for place, _ in next(differing, ())), default=len(first))
+
+
+def fork_at(count: int, document: Example, sharing: Sharing) -> int:
+    """The most tokens, up to `count`, that the document may share before it forks."""
+    count -= count % sharing.multiple
+    for _, places in reversed(document.images if sharing.whole_images else ()):
+        if places[0] < count <= places[-1]:
+            count = int(places[0] - places[0] % sharing.multiple)
+    return count
+
+
+def equal_tokens(first: Example, second: Example, sharing: Sharing) -> int:
+    """How many leading tokens the model computes alike in two documents."""
     if sharing.rope_class(len(first)) != sharing.rope_class(len(second)):
         return 0
     length = min(len(first), len(second))
-    return max(first_true(first[:length] != second[:length]) - sharing.lookahead, 0)
+    if first.images or second.images:
+        length = min(length, _before_other_images(first, second))
+    return max(first_true(first.input_ids[:length] != second.input_ids[:length]) - sharing.lookahead, 0)
 
 
 def build_trees(
@@ -43,19 +71,19 @@ def build_trees(
 
     `routing` has each document's replayed experts, [length, ...]. Sharing ends where those differ.
     """
-    keys = [(sharing.rope_class(len(x)), x.input_ids.tobytes()) for x in documents]
+    keys = [(sharing.rope_class(len(x)), sorting_ids(x).tobytes()) for x in documents]
     order = sorted(range(len(documents)), key=keys.__getitem__)
     shared = [0]
     path_claimed = claimed_tokens(documents[order[0]], sharing)  # by any document that has the latest one's tokens
     for before, index in pairwise(order):
         document = documents[index]
         claimed = claimed_tokens(document, sharing)
-        count = equal_tokens(documents[before].input_ids, document.input_ids, sharing)
+        count = equal_tokens(documents[before], document, sharing)
         count = first_true(path_claimed[:count] & claimed[:count])
         if routing is not None and count:
             count = first_true((routing[before][:count] != routing[index][:count]).reshape(count, -1).any(1))
         if count < len(documents[before]):
-            count -= count % sharing.multiple
+            count = fork_at(count, document, sharing)
         claimed[:count] |= path_claimed[:count]
         path_claimed = claimed
         shared.append(count)

@@ -10,10 +10,13 @@ from pathlib import Path
 
 from headrace.base.hub import HUB_NAME, fetch_data_set
 from headrace.data.read.files import unreadable
+from headrace.data.read.images import SUFFIXES
 from headrace.data.read.notes import Notes
 from headrace.errors import UserError
 
 MEGATRON = "megatron"  # The kind of a .bin file, which stands for its .idx file too.
+RECORDS = "records"  # The cache's folder for data that was given in memory.
+_IN_MEMORY = re.compile(rf".*/{RECORDS}/[0-9a-f]{{32}}/[^/]+")
 _KINDS = {
     **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
@@ -43,6 +46,11 @@ class DataSource:
     path: str
     kind: str
     number: int = 0  # of the entry of --data or --eval-data that names it
+
+    @property
+    def image_folder(self) -> str:
+        """The folder at which a relative path starts. For data that was given in memory, it is the working one."""
+        return os.getcwd() if _IN_MEMORY.fullmatch(self.path) else os.path.dirname(self.path)
 
     def stamp(self) -> str:
         """Changes whenever the content may have, without reading it. The change time cannot be set back."""
@@ -210,7 +218,7 @@ def _walk(folder: str, above: tuple[str, ...], notes: Notes) -> Iterator[str]:
         raise unreadable(folder, error) from error
     for name in names:
         path = os.path.join(folder, name)
-        if _MEGATRON_CACHE.fullmatch(name):
+        if _MEGATRON_CACHE.fullmatch(name) or name.lower().endswith(SUFFIXES):  # Records name their images.
             continue
         if os.path.isdir(path):
             if not name.startswith((".", "__")):

@@ -13,6 +13,7 @@ from typing import Any
 from headrace.data.read.files import Place, describe, fold
 from headrace.data.read.json_reader import parse_embedded
 from headrace.data.read.notes import Notes
+from headrace.data.schemas.images import RecordImages
 from headrace.errors import UserError
 
 _MOST_UNREAD = 100
@@ -28,6 +29,7 @@ class Reading:
     place: Place
     ignored: frozenset[str]  # Folded names.
     notes: Notes
+    images: RecordImages | None = None  # None if the model takes no images.
 
     def without_ignored(self, fields: dict[str, Any], within: str = "", needed: Iterable[str] = ()) -> dict[str, Any]:
         """The fields that --ignore-fields leaves. A name that is `needed` here means the record's own field."""

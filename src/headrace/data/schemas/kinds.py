@@ -8,13 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from headrace.base.images import PlacedImage
+from headrace.base.images import Image, PlacedImage
 from headrace.data.read.files import Place
+from headrace.data.read.images import ImageFile
 
 Message = dict[str, Any]
+Images = tuple[ImageFile | Image, ...]
 
 
 IGNORE = -100
+IMAGE = "\ufdd0"  # It marks the place of an image in the text of a message. Unicode reserves it for such use.
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,10 @@ class Pair:
     prompt: str
     response: str
     form: str = "pairs"
+    images: Images = ()  # one for each `IMAGE` in the prompt
+
+    def as_messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}, {"role": "assistant", "content": self.response}]
 
 
 @dataclass(frozen=True)
@@ -88,6 +95,7 @@ class Chat:
     # The record's own path for a path in this chat, where they differ.
     paths: dict[str, str] = field(default_factory=dict, compare=False)
     ignored: frozenset[str] = frozenset()  # --ignore-fields, for the keywords of tool schemas.
+    images: Images = ()  # one for each `IMAGE` in the messages
 
     def message_path(self, turn: int) -> str:
         return self.path(f"messages[{turn}]")
@@ -103,6 +111,7 @@ class Chat:
 class TokenIds:
     place: Place
     example: Example
+    images: Images = ()
 
 
 Side = Text | Pair | Chat | TokenIds
@@ -121,6 +130,16 @@ class Preference:
 
 
 Record = Side | Preference
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """A message's text with `IMAGE` marks, as the parts that chat templates take."""
+    first, *others = ([{"type": "text", "text": text}] if text else [] for text in content.split(IMAGE))
+    return first + [part for text in others for part in ({"type": "image"}, *text)] or [{"type": "text", "text": ""}]
+
+
+def images_of(side: Side) -> Images:
+    return () if isinstance(side, Text) else side.images
 
 
 def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from headrace.data.read.files import describe, fold
 from headrace.data.schemas.fields import Reading, as_text, as_written, folded, path, take
+from headrace.data.schemas.images import is_image_part
 from headrace.data.schemas.kinds import path_of
 from headrace.data.schemas.masks import Range, take_mask
 from headrace.data.schemas.unread import check_metadata, check_verdicts, is_media, is_metadata, reasoning_marks
@@ -53,6 +54,11 @@ def read_content(reading: Reading, name: str, parts: Any) -> Content:
         kind = fold(as_text(place, f"{within}.type", given.pop("type", "text")))
         if len(fields) == 1 and not given and is_media(*fields):  # It was ignored.
             continue
+        if reading.images and is_image_part(fields) and _is_wanted(reading, fields):
+            texts.append(reading.images.mark_of_part(within, given))
+            length += len(texts[-1])
+            check_metadata(reading, given, within)
+            continue
         for mark in reasoning_marks(given) if kind in TEXT_TYPES else ():
             del given[mark]
             kind = "reasoning"
@@ -85,6 +91,11 @@ def read_content(reading: Reading, name: str, parts: Any) -> Content:
     content.text = "".join(texts)
     content.reasoning = "\n\n".join(filter(None, thoughts))
     return content
+
+
+def _is_wanted(reading: Reading, part: dict[str, Any]) -> bool:
+    """True unless --ignore-fields names an image part's type, or the key that holds its image."""
+    return reading.ignored.isdisjoint([part_type(part), *(fold(key) for key in part if is_media(key))])
 
 
 def _would_fuse(first: Any, second: Any) -> bool:

@@ -21,11 +21,12 @@ from headrace.data.schemas.dialogues import (
     read_response,
 )
 from headrace.data.schemas.fields import Reading, as_text, folded, is_filled, listed
-from headrace.data.schemas.kinds import Record, Text, TokenIds
+from headrace.data.schemas.images import IMAGE_FIELDS, RecordImages
+from headrace.data.schemas.kinds import Record, Text, TokenIds, sides_of
 from headrace.data.schemas.masks import may_mask, take_message_masks, take_record_mask
 from headrace.data.schemas.preference import PREFERENCE_FIELDS, has_preference, preference_form, read_preference
 from headrace.data.schemas.token_ids import TARGET_FIELDS, TOKEN_FIELDS, take_token_ids
-from headrace.data.schemas.unread import Beside, check_unread, check_verdicts, is_judged
+from headrace.data.schemas.unread import Beside, check_unread, check_verdicts, holds_media, is_judged
 
 _CHATS = (("messages",), ("conversations",), ("conversation",))
 _PAIRS = (
@@ -40,12 +41,13 @@ _MASKED_RECORDS = "Masks in the data leave out {count} (first: {first})."
 _EMPTY_TEXTS = "Left out {count} without text (first: {first})."
 
 
-def is_read(options: Options, name: str) -> bool:
+def is_read(options: Options, name: str, takes_images: bool = False) -> bool:
     """True if the value of a field of this name is needed."""
     if fold(name) in _ignored(options):
         return False
     is_known = fold(name) in (_flagged(options) or _KNOWN) or fold(name) in _beside_flags(options)
     is_known = is_known or (options.objective == "dpo" and fold(name) in PREFERENCE_FIELDS)
+    is_known = is_known or (takes_images and fold(name) in IMAGE_FIELDS)
     return is_known or may_mask(name) or is_judged(name)
 
 
@@ -82,16 +84,41 @@ def has_form(options: Options, names: list[str]) -> bool:
     return any(set(map(fold, names)).issuperset(form) for form in forms)
 
 
-def read_record(place: Place, fields: dict[str, Any], options: Options, vocab_size: int, notes: Notes) -> Record | None:
-    """The record in its inner form, or None if it is left out, which `notes` counts."""
-    reading = Reading(place, _ignored(options), notes)
-    fields = reading.without_ignored(fields)
+def read_record(
+    place: Place, fields: dict[str, Any], options: Options, vocab_size: int, notes: Notes, folder: str | None = None
+) -> Record | None:
+    """The record in its inner form, or None if it is left out, which `notes` counts.
+
+    The paths of images start at `folder`. Without one, the model takes no images.
+    """
+    images = None if folder is None else RecordImages(place, folder, notes)
+    reading = Reading(place, _ignored(options), notes, images)
+    record = _read(reading, take_images(reading, reading.without_ignored(fields)), options, vocab_size)
+    if record is None or images is None:
+        return record
+    if isinstance(sides_of(record)[0], Text):
+        check_unread(reading, {name: x for name, x in images.field.items() if x is not None}, Beside.TEXT)
+    return images.attach(record)
+
+
+def take_images(reading: Reading, fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields without the one that lists images, which goes to `reading.images`."""
+    names = [name for wanted in IMAGE_FIELDS for name in fields if fold(name) == wanted] if reading.images else []
+    if reading.images is None or not names:
+        return fields
+    filled = next((name for name in names if holds_media(fields[name])), None)
+    reading.images.field = {filled: fields[filled]} if filled else {names[0]: None}
+    return {name: value for name, value in fields.items() if name != filled}
+
+
+def _read(reading: Reading, fields: dict[str, Any], options: Options, vocab_size: int) -> Record | None:
+    place = reading.place
     named, others = _named(place, fields, options)
     known = _beside_flags(options) if named else _KNOWN
     prefers = options.objective == "dpo"
     given = folded(place, others, known | PREFERENCE_FIELDS if prefers else known)
     if not take_record_mask(reading, given):
-        notes.add(_MASKED_RECORDS, place)
+        reading.notes.add(_MASKED_RECORDS, place)
         return None
     if prefers:
         return read_preference(reading, given, fields, named, vocab_size)

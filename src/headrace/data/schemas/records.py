@@ -27,10 +27,14 @@ _PIECE = 2**20
 # Tokenizers begin a token at the space before a word, so a cut there changes none. Not every script has spaces.
 _CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\n", re.DOTALL))
 
+Read = Callable[[Place, dict[str, Any], Notes], Record | None]
 
-def read_records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record]:
+
+def read_records(
+    source: DataSource, options: Options, vocab_size: int, notes: Notes, takes_images: bool = False
+) -> Iterator[Record]:
     empty = True
-    for record in _records(source, options, vocab_size, notes):
+    for record in _records(source, options, vocab_size, notes, takes_images):
         empty = False
         if record is not None:
             yield _from_entry(record, source.number) if source.number else record
@@ -46,21 +50,29 @@ def _from_entry(record: Record, number: int) -> Record:
     return replace(record, **changes)
 
 
-def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes) -> Iterator[Record | None]:
+def _records(
+    source: DataSource, options: Options, vocab_size: int, notes: Notes, takes_images: bool
+) -> Iterator[Record | None]:
     """Yields the source's records, with None for each that is left out."""
+    is_needed = partial(is_read, options, takes_images=takes_images)
+    folder = source.image_folder if takes_images else None
+
+    def read(place: Place, fields: dict[str, Any], notes: Notes) -> Record | None:
+        return read_record(place, fields, options, vocab_size, notes, folder)
+
     if source.kind == MEGATRON:
         raise UserError(f"{source.name} is a corpus of token ids, and records are needed here. Give a .jsonl file.")
     if source.kind in ("parquet", "arrow"):
         from headrace.data.read.arrow_reader import read_arrow  # pyarrow is slow to import.
 
-        rows = partial(read_arrow, source, partial(is_read, options), partial(is_compared, options))
-        yield from _of_objects(lambda _: rows(), options, vocab_size, notes)
+        rows = partial(read_arrow, source, is_needed, partial(is_compared, options))
+        yield from _of_objects(lambda _: rows(), options, read, notes)
         return
     try:
         check_unpacked_size(source.path)
     except OSError as error:
         raise unreadable(source.name, error) from error
-    columns = Columns(partial(has_form, options), partial(is_read, options))
+    columns = Columns(partial(has_form, options), is_needed)
     kind = kind_of_text(source.path, columns) if source.kind == "text" else source.kind
     if kind == "text":
         yield from _document(source)
@@ -75,12 +87,12 @@ def _records(source: DataSource, options: Options, vocab_size: int, notes: Notes
         return ((place, with_empty_sides(row) if isinstance(row, dict) else row) for place, row in rows)
 
     if kind == source.kind:
-        yield from _of_objects(objects, options, vocab_size, notes)
+        yield from _of_objects(objects, options, read, notes)
         return
     held = "JSON" if kind == "json" else "a table"
     notes.add(f"Read {{count}} named .txt as {held}, not as one document (first: {{first}}).", source.name, "file")
     try:
-        yield from _of_objects(objects, options, vocab_size, notes)
+        yield from _of_objects(objects, options, read, notes)
     except UserError as error:
         remedy = 'If the file is meant as one document, give it as {"text": "..."} in a .jsonl file.'
         raise UserError(f"{error} This .txt file holds {held}. {remedy}") from error
@@ -94,26 +106,26 @@ def _document(source: DataSource) -> Iterator[Text]:
             yield replace(piece, text=piece.text.rstrip())
 
 
-def _survey(objects: Iterable[Parsed], neighbours: Neighbours, options: Options, vocab_size: int) -> None:
+def _survey(objects: Iterable[Parsed], neighbours: Neighbours, read: Read) -> None:
     """Shows `neighbours` the whole file, since a record cannot be skipped once it has been passed on."""
     for place, fields in objects:
         if isinstance(fields, dict) and not neighbours.knows(fields):
             with suppress(Refusal):
-                if read_record(place, fields, options, vocab_size, Notes()):
+                if read(place, fields, Notes()):
                     neighbours.learn(place, fields)
 
 
 def _of_objects(
-    objects: Callable[[Notes], Iterable[Parsed]], options: Options, vocab_size: int, notes: Notes
+    objects: Callable[[Notes], Iterable[Parsed]], options: Options, read: Read, notes: Notes
 ) -> Iterator[Record | None]:
     neighbours = Neighbours(options)
     if notes.skip_invalid:
-        _survey(objects(Notes()), neighbours, options, vocab_size)
+        _survey(objects(Notes()), neighbours, read)
     for place, fields in objects(notes):
         try:
             if isinstance(fields, Refusal):
                 raise fields
-            record = read_record(place, fields, options, vocab_size, notes)
+            record = read(place, fields, notes)
         except Refusal as refusal:
             notes.refuse(place, refusal)
             yield None

@@ -55,8 +55,8 @@ _CHOSEN = _Loss(
 _MEDIA = _Loss(
     rf"{_MEDIUM}(_?(path|file|file_?name|byte|base64|b64|data|list|\d+)s?)?|pixel_values|input_features",
     {*_DIALOGUE, Beside.TEXT, Beside.TOKEN_IDS, Beside.NAMED_PAIR},
-    "holds images, sound or other media, and only text can be trained on",
-    "Remove such records",
+    "holds images, sound or other media that the model would not see",
+    "Remove such records, give the images of a chat as `images` to a model that takes them",
 )
 # Beside a document, a link only says where it came from.
 _LINKED_MEDIA = _Loss(f"{_MEDIUM}_?(url|uri|link)s?", {*_DIALOGUE, Beside.NAMED_PAIR}, _MEDIA.cause, _MEDIA.remedy)
@@ -168,6 +168,11 @@ def check_metadata(reading: Reading, fields: dict[str, Any], within: str) -> Non
 
 def is_media(name: str) -> bool:
     return any(loss in (_MEDIA, _LINKED_MEDIA) for loss in _losses(name))
+
+
+def holds_media(value: Any) -> bool:
+    """True for a field's value that is media or names some, as opposed to a switch or a number."""
+    return is_filled(value) if isinstance(value, dict | list | bytes) else _is_content(_MEDIA, value)
 
 
 def is_judged(name: str) -> bool:

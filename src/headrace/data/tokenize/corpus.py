@@ -10,6 +10,8 @@ import numpy as np
 
 from headrace.data.cache.archive import Archive, ArchiveWriter
 from headrace.data.cache.folder import OnProgress
+from headrace.data.images.reader import ImageReader
+from headrace.data.images.stored import ImageWriter, StoredImages, store_images
 from headrace.data.read.files import Place
 from headrace.data.read.notes import Skipped
 from headrace.data.schemas.kinds import IGNORE
@@ -42,18 +44,21 @@ class StoredBatch:
     entries: np.ndarray
     kinds: list[Kind]
     unfinished: Sequence[int]  # Entries that are parts of a long text, which goes on in the next.
+    images: tuple[np.ndarray, bytes]
 
     @classmethod
     def of(cls, batch: Sequence[Encoded], unfinished: Sequence[int] = ()) -> "StoredBatch":
         kinds: dict[Kind, int] = {}
         arrays = [np.empty(0, np.int32)]
         entries = []
+        images = []
         size = 0
         for encoded in batch:
             ids = encoded.example.input_ids
             labels = encoded.example.labels
             start = size
             first_target = int(len(ids) > 1)
+            images += [(start, image) for image in encoded.example.images]
             arrays.append(ids)
             if labels is not ids:  # Text is its own labels, and takes half the room.
                 arrays.append(labels)
@@ -64,10 +69,13 @@ class StoredBatch:
             number = kinds.setdefault(kind, len(kinds))
             entries.append((start, size, len(ids), encoded.place.line or 0, first_target, number, encoded.part))
             size += len(ids)
-        return cls(np.concatenate(arrays, dtype=np.int32), np.array(entries, _ENTRY), list(kinds), unfinished)
+        values = np.concatenate(arrays, dtype=np.int32)
+        return cls(values, np.array(entries, _ENTRY), list(kinds), unfinished, store_images(images))
 
 
-def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], progress: OnProgress) -> list[Kind]:
+def write_corpus(
+    writer: ArchiveWriter, chunks: Iterable[StoredBatch], images: ImageWriter, progress: OnProgress
+) -> list[Kind]:
     """Writes the arrays, and returns the kinds, which belong among the archive's facts."""
     kinds: dict[Kind, int] = {}
     parts = [np.empty(0, _ENTRY)]
@@ -79,6 +87,7 @@ def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], progress:
         if not chunk.kinds:
             continue
         writer.append("values", chunk.values)
+        images.add(*chunk.images, size)
         entries = chunk.entries.copy()
         entries["ids"] += size
         entries["labels"] += size
@@ -91,6 +100,7 @@ def write_corpus(writer: ArchiveWriter, chunks: Iterable[StoredBatch], progress:
         progress(done)
     for entries in parts:
         writer.append("entries", entries)
+    images.write(writer)
     return list(kinds)
 
 
@@ -106,8 +116,9 @@ def _join(entries: np.ndarray, unfinished: Sequence[int], carried: int) -> tuple
 
 
 class Corpus:
-    def __init__(self, archive: Archive) -> None:
+    def __init__(self, archive: Archive, reader: ImageReader | None = None) -> None:
         self._archive = archive
+        self.images = StoredImages(archive, reader.decoder) if reader and StoredImages.are_in(archive) else None
         self.checksum = archive.checksum
         self.entries = archive.array("entries", _ENTRY)
         self.kinds = [Kind(*kind) for kind in archive.facts["kinds"]]
@@ -118,7 +129,8 @@ class Corpus:
 
     def documents(self, spans: np.ndarray) -> Documents:
         read = functools.partial(self._archive.read, "values", np.dtype(np.int32))
-        return Documents(self._archive.array("values", np.int32), spans, read)
+        images = self.images.of_document if self.images else None
+        return Documents(self._archive.array("values", np.int32), spans, read, images)
 
     @property
     def sources(self) -> np.ndarray:

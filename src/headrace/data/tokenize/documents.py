@@ -1,11 +1,12 @@
 """Documents as spans of an array of tokens, and the special tokens that they hold."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from headrace.base.images import PlacedImage
 from headrace.data.schemas.kinds import Example
 
 if TYPE_CHECKING:
@@ -25,13 +26,14 @@ class Documents:
     values: np.ndarray
     spans: np.ndarray
     read: Callable[[int, int], np.ndarray] | None = None
+    images: Callable[[int, np.ndarray], tuple[PlacedImage, ...]] | None = None  # of a document's start and ids
 
     def __len__(self) -> int:
         return len(self.spans)
 
     def __getitem__(self, index: int) -> Example:
         ids, labels, length = self.spans[index].item()
-        return Example(self.values[ids : ids + length], self.values[labels : labels + length])
+        return self._example(ids, self.values[ids : ids + length], self.values[labels : labels + length])
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.load, range(len(self)))
@@ -42,10 +44,13 @@ class Documents:
             return self[index]
         ids, labels, length = self.spans[index].item()
         input_ids = self.read(ids, length)
-        return Example(input_ids, input_ids if labels == ids else self.read(labels, length))
+        return self._example(ids, input_ids, input_ids if labels == ids else self.read(labels, length))
 
     def select(self, which: np.ndarray) -> "Documents":
-        return Documents(self.values, self.spans[which], self.read)
+        return replace(self, spans=self.spans[which])
+
+    def _example(self, start: int, input_ids: np.ndarray, labels: np.ndarray) -> Example:
+        return Example(input_ids, labels, self.images(start, input_ids) if self.images else ())
 
 
 def special_tokens(tokenizer: "PreTrainedTokenizerBase") -> set[int]:

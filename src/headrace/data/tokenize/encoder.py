@@ -3,7 +3,7 @@
 import bisect
 import datetime
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -16,8 +16,11 @@ from headrace.data.chat.renderer import RenderedRecord, Renderer, check_size
 from headrace.data.chat.template import Template
 from headrace.data.chat.turns import Turns
 from headrace.data.chat.warnings import RecordWarning
+from headrace.data.images.reader import ImageReader
 from headrace.data.read.files import Place
-from headrace.data.schemas.kinds import IGNORE, Chat, Example, Pair, Text
+from headrace.data.read.images import ImageError
+from headrace.data.read.notes import counted
+from headrace.data.schemas.kinds import IGNORE, Chat, Example, Images, Pair, Text
 from headrace.errors import UserError
 
 if TYPE_CHECKING:
@@ -37,6 +40,7 @@ class Encoded:
     stop_tokens: tuple[int, ...] = ()  # The tokens that the example teaches the model to end with.
     warnings: tuple[RecordWarning, ...] = ()
     part: int = 0  # How many examples of the same record come before it.
+    images: Images = ()  # Those that `example` has yet to get.
 
 
 class Encoder:
@@ -74,8 +78,9 @@ class Encoder:
         return list(self._checked(place, self._opened(self._tokenize([text])["input_ids"][0])).tolist())
 
     def pairs(self, pairs: Sequence[Pair]) -> list[Encoded]:
-        if self._renderer is not None:
-            return self._encode(map(self._checked_renderer(pairs[0].place).pair, pairs))
+        illustrated = [pair for pair in pairs if pair.images]
+        if self._renderer is not None or illustrated:
+            return self._encode(map(self._checked_renderer((illustrated or pairs)[0].place).pair, pairs))
         for pair in pairs:
             check_size(pair.place, pair.prompt, pair.response)
         # Apart, so that no token spans both, and the prompt has the ids that it will have at inference.
@@ -134,7 +139,10 @@ class Encoder:
                 self._checked(record.place, stops)
                 example = labelled(rendered, self._checked(record.place, ids), offsets, self._added)
                 taught = tuple(sorted(stops)) if rendered.answers else ()
-                encoded.append(Encoded(record.place, record.form, example, False, taught, record.warnings, part))
+                images = record.images[: rendered.images]
+                encoded.append(
+                    Encoded(record.place, record.form, example, False, taught, record.warnings, part, images)
+                )
         return encoded
 
     @cached_property
@@ -223,6 +231,29 @@ class Encoder:
                 "model, or raise `vocab_size` in a bare config."
             )
         return input_ids
+
+
+def with_images(encoded: Encoded, reader: ImageReader | None) -> Encoded:
+    """The example with each image's tokens in place of its placeholder. It decodes the images, to check them."""
+    if reader is None:
+        return encoded
+    ids = encoded.example.input_ids
+    is_chat = encoded.stop_tokens and not encoded.splittable
+    if is_chat and (encoded.images or reader.reserves_placeholder):
+        written = np.count_nonzero(ids == reader.vision.image_token)
+        if written != len(encoded.images):
+            raise encoded.place.error(
+                f"the chat has {counted(len(encoded.images), 'image')}, and its text in the chat template has "
+                f"{counted(written, 'image token')}. Give `images`, with one `<image>` in the questions for each and "
+                "no other image token, and a chat template that writes parts of the type `image`."
+            )
+    if not encoded.images:
+        return encoded
+    try:
+        example = reader.example(ids, encoded.example.labels, encoded.images)
+    except ImageError as error:
+        raise encoded.place.error(str(error)) from error
+    return replace(encoded, example=example, splittable=False, images=())
 
 
 def _batches(records: Iterable[RenderedRecord]) -> Iterator[list[tuple[RenderedRecord, int]]]:

@@ -15,37 +15,39 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from headrace.data.chat.control_tokens import strings
+from headrace.data.images.reader import ImageReader
 from headrace.data.read.files import Refusal
 from headrace.data.read.notes import Notes
 from headrace.data.schemas.dialogues import EMPTY_RECORDS
-from headrace.data.schemas.kinds import Chat, Pair, Preference, Record, Side, Text, TokenIds, sides_of
+from headrace.data.schemas.kinds import Chat, Pair, Preference, Record, Side, Text, TokenIds, images_of, sides_of
 from headrace.data.tokenize.corpus import StoredBatch
-from headrace.data.tokenize.encoder import BATCH_CHARACTERS, Encoded, Encoder
+from headrace.data.tokenize.encoder import BATCH_CHARACTERS, Encoded, Encoder, with_images
 from headrace.data.tokenize.preferences import encode_preferences, is_empty
 from headrace.errors import UserError
 
 # A batch ends at either.
 _BATCH_RECORDS = 256
 _BATCH_CHARACTERS = BATCH_CHARACTERS
+_IMAGE_CHARACTERS = BATCH_CHARACTERS // 8  # An image counts as these. Checking it is slow, and it may be in memory.
 _MAX_PAIR = 2**21  # Bytes. A preference cannot be split, and the tokenizer needs up to 300 for each.
 _BATCHES_ALONE = 8  # Less data than this is done before workers would have started.
 _MOST_WORKERS = 8  # One process reads and parses for all of them, and cannot feed more.
 
-_inherited: Encoder  # Set only in a worker.
+_inherited: tuple[Encoder, ImageReader | None]  # Set only in a worker.
 
 
 def tokenize_records(
-    records: Iterable[Record], encoder: Callable[[], Encoder], skip_invalid: bool
+    records: Iterable[Record], encoder: Callable[[], Encoder], images: ImageReader | None, skip_invalid: bool
 ) -> Generator[tuple[StoredBatch, Notes], None, None]:
     """Yields each batch of examples, with notes of what it leaves out. `encoder` is called only where it is needed."""
     batches = _batches(records)
     workers = _count_workers()
     alone = 0
     for batch in batches:
-        yield _encode(batch, encoder, skip_invalid)
+        yield _encode(batch, encoder, images, skip_invalid)
         alone += not isinstance(sides_of(batch[0])[0], TokenIds)
         if alone == _BATCHES_ALONE and workers > 1:
-            yield from _in_parallel(batches, encoder(), workers, skip_invalid)
+            yield from _in_parallel(batches, encoder(), images, workers, skip_invalid)
 
 
 def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -64,9 +66,9 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def _size(record: Record) -> int:
-    return sum(
-        len(side.example) if isinstance(side, TokenIds) else sum(map(len, _texts(side))) for side in sides_of(record)
-    )
+    sides = sides_of(record)
+    texts = sum(len(side.example) if isinstance(side, TokenIds) else sum(map(len, _texts(side))) for side in sides)
+    return texts + _IMAGE_CHARACTERS * len(images_of(sides[0]))
 
 
 def _texts(side: Side) -> Iterable[str]:
@@ -84,17 +86,19 @@ def _check_pair_size(record: Preference) -> None:
         )
 
 
-def _encode(batch: list[Record], encoder: Callable[[], Encoder], skip_invalid: bool) -> tuple[StoredBatch, Notes]:
+def _encode(
+    batch: list[Record], encoder: Callable[[], Encoder], images: ImageReader | None, skip_invalid: bool
+) -> tuple[StoredBatch, Notes]:
     notes = Notes(skip_invalid)
     try:
-        examples = _examples(batch, encoder, notes)
+        examples = [with_images(x, images) for x in _examples(batch, encoder, notes)]
     except Refusal:  # One at a time, to tell which records are refused.
         notes = Notes(skip_invalid)
         kept = []
         examples = []
         for record in batch:
             try:
-                examples += _examples([record], encoder, notes)
+                examples += [with_images(x, images) for x in _examples([record], encoder, notes)]
                 kept.append(record)
             except Refusal as refusal:
                 if isinstance(record, Text) and not (record.opens and record.closes):
@@ -129,7 +133,7 @@ def _encode_sides(batch: list[Any], encoder: Callable[[], Encoder]) -> list[Enco
         return encoder().pairs(batch)
     if isinstance(batch[0], Chat):
         return encoder().chats(batch)
-    return [Encoded(record.place, "token ids", record.example, splittable=True) for record in batch]
+    return [Encoded(x.place, "token ids", x.example, splittable=True, images=x.images) for x in batch]
 
 
 def _count_workers() -> int:
@@ -139,10 +143,11 @@ def _count_workers() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
 
 
-def _fork(encoder: Encoder, workers: int) -> ProcessPoolExecutor:
+def _fork(encoder: Encoder, images: ImageReader | None, workers: int) -> ProcessPoolExecutor:
     """Starts processes, since templates run in Python. Forked ones share the tokenizer and import nothing."""
     try:
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (encoder, os.getpid()))
+        arguments = encoder, images, os.getpid()
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, arguments)
         with warnings.catch_warnings():  # Python warns of other threads' locks, which workers never take.
             warnings.simplefilter("ignore", DeprecationWarning)
             pool.submit(int)  # The first task forks them all.
@@ -155,9 +160,9 @@ def _fork(encoder: Encoder, workers: int) -> ProcessPoolExecutor:
 
 
 def _in_parallel(
-    batches: Iterator[list[Record]], encoder: Encoder, workers: int, skip_invalid: bool
+    batches: Iterator[list[Record]], encoder: Encoder, images: ImageReader | None, workers: int, skip_invalid: bool
 ) -> Iterator[tuple[StoredBatch, Notes]]:
-    pool = _fork(encoder, workers)
+    pool = _fork(encoder, images, workers)
     pending: deque[Future[tuple[StoredBatch, Notes]]] = deque()
     try:
         for batch in batches:
@@ -175,9 +180,9 @@ def _in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(encoder: Encoder, parent: int) -> None:
+def _start_worker(encoder: Encoder, images: ImageReader | None, parent: int) -> None:
     global _inherited
-    _inherited = encoder
+    _inherited = encoder, images
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The tokenizer's threads stayed behind in the parent.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
@@ -191,4 +196,5 @@ def _follow(parent: int) -> None:
 
 
 def _work(batch: list[Record], skip_invalid: bool) -> tuple[StoredBatch, Notes]:
-    return _encode(batch, lambda: _inherited, skip_invalid)
+    encoder, images = _inherited
+    return _encode(batch, lambda: encoder, images, skip_invalid)

@@ -1,11 +1,13 @@
 """A few examples as text, with the tokens that the model learns to predict marked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from headrace.base.images import PlacedImage
 from headrace.data import IGNORE, Example
+from headrace.data.images.decoder import CheckedImage
 from headrace.data.packing.fitting import Fit
 from headrace.data.packing.mapped import MappedCorpus
 from headrace.data.prompt_rows import PromptRows
@@ -57,6 +59,7 @@ def show_examples(corpus: Corpus, fit: Fit, tokenizer: "PreTrainedTokenizerBase 
             f"{corpus.place(example)} ({corpus.kinds[entry['kind']].form}): {part}, {trained.sum():,} trained"
         )
         yield _marked(document, trained, tokenizer, colour)
+        yield from _list_images(document)
 
 
 def show_prompts(rows: PromptRows, tokenizer: "PreTrainedTokenizerBase | None") -> Iterator[str]:
@@ -64,7 +67,22 @@ def show_prompts(rows: PromptRows, tokenizer: "PreTrainedTokenizerBase | None") 
     for index, prompt in enumerate(rows.prompts[:_EXAMPLES]):
         yield ""
         yield printable(f"{prompt.place}: {counted(len(prompt.ids), 'token')}")
-        yield _marked(rows.documents_in(index)[0], np.zeros(len(prompt.ids), bool), tokenizer, colour=True)
+        (document,) = rows.documents_in(index)
+        yield _marked(document, np.zeros(len(document), bool), tokenizer, colour=True)
+        yield from _list_images(document)
+
+
+def checked_images(document: Example) -> list[CheckedImage]:
+    return [image for image, _ in document.images if isinstance(image, CheckedImage)]
+
+
+def _list_images(document: Example) -> Iterator[str]:
+    for number, (image, (_, places)) in enumerate(zip(checked_images(document), document.images, strict=True), start=1):
+        width, height = image.size
+        yield printable(
+            f"  Image {number}: {image.path or 'in the record'}, {width} x {height} pixels, "
+            f"{counted(len(places), 'token')} from position {places[0]:,}"
+        )
 
 
 def _marked(document: Example, trained: np.ndarray, tokenizer: "PreTrainedTokenizerBase | None", colour: bool) -> str:
@@ -77,9 +95,11 @@ def _marked(document: Example, trained: np.ndarray, tokenizer: "PreTrainedTokeni
 
 
 def _choose(corpus: Corpus, fit: Fit) -> list[int]:
-    """The first document of each form, and then those that come first."""
+    """The first document of each form and the first with images, and then those that come first."""
     forms = np.unique([kind.form for kind in corpus.kinds], return_inverse=True)[1]
     firsts = np.unique(forms[corpus.entries["kind"][fit.examples]], return_index=True)[1].tolist()
+    if corpus.images:
+        firsts = list({*firsts, next((index for index, x in enumerate(fit.documents) if x.images), firsts[0])})
     without_copies = np.unique(fit.documents.spans["ids"], return_index=True)[1]
     others = [index for index in without_copies[:_EXAMPLES].tolist() if index not in firsts]
     return sorted(firsts + others[: max(_EXAMPLES - len(firsts), 0)])
@@ -91,16 +111,27 @@ def _stretches(
     # An earlier answer's last target can be a stop token where the history has another.
     ids = np.where(trained, document.labels, document.input_ids).tolist()
     before = ""
+    known = tokenizer if tokenizer and max(ids) < len(tokenizer) else None
     for stop in [*(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(ids)]:
-        # From the start each time: decoded alone, a stretch may lose its leading space.
-        if tokenizer is None or max(ids) >= len(tokenizer):
-            text = " ".join(map(str, ids[:stop]))
-        else:
-            text = str(tokenizer.decode(ids[:stop], clean_up_tokenization_spaces=False))
+        text = _decoded(ids[:stop], document.images, known)  # Decoded alone, a stretch may lose its leading space.
         if not text.startswith(before):  # The last stretch ended within a character.
             before = before.rstrip("\ufffd")
         yield text[len(before) :], bool(trained[stop - 1])
         before = text
+
+
+def _decoded(ids: list[int], images: Sequence[PlacedImage], tokenizer: "PreTrainedTokenizerBase | None") -> str:
+    """The text of `ids`, with a label in place of the tokens of each image."""
+    pieces = []
+    start = 0
+    for number, (_, places) in enumerate(images, start=1):
+        if places[0] < len(ids):
+            label = f"[image {number}: {counted(len(places), 'token')}]"
+            pieces += [_decoded(ids[start : places[0]], (), tokenizer), label]
+            start = places[-1] + 1
+    if tokenizer is None:
+        return " ".join([*pieces, *map(str, ids[start:])])
+    return "".join(pieces) + str(tokenizer.decode(ids[start:], clean_up_tokenization_spaces=False))
 
 
 def _shorten(text: str, markers: tuple[str, ...]) -> str:

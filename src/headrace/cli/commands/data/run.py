@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -13,7 +14,7 @@ from rich.progress import SpinnerColumn, TimeElapsedColumn
 
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.source import Source
-from headrace.cli.commands.data.examples import show_documents, show_examples, show_legend, show_prompts
+from headrace.cli.commands.data.examples import checked_images, show_documents, show_examples, show_legend, show_prompts
 from headrace.cli.commands.data.lengths import show_lengths, show_quantiles
 from headrace.cli.commands.output import write_lines
 from headrace.config import Options
@@ -27,6 +28,7 @@ from headrace.model.families.registry import describe
 from headrace.model.from_options import sharing_of
 from headrace.model.spec import Spec
 from headrace.train.build import open_prompts
+from headrace.train.model_source import image_reader
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,14 +40,20 @@ def run_data(options: Options, as_json: bool) -> None:
     """Shows the data. With `as_json`, stdout gets the examples to train on, cut and split."""
     check_complete(options, training=False)
     source = Source(options.model, options.tokenizer, options.revision)
-    source = AdapterFolder(options.adapter).over(source) if options.adapter else source
+    if options.adapter:
+        adapter = AdapterFolder(options.adapter)
+        source = adapter.over(source)
+        options = replace(options, max_image_tokens=options.max_image_tokens or adapter.max_image_tokens)
     spec = describe(source.config)[1]
     if options.objective == "grpo":
         _run_on_prompts(options, source, spec, as_json)
         return
     with _progress() as progress:
         sharing = sharing_of(options, spec)
-        data, other = open_data(options, spec.vocab_size, lambda: source.tokenizer, progress, sharing=sharing)
+        images = image_reader(source, spec, options)
+        data, other = open_data(
+            options, spec.vocab_size, lambda: source.tokenizer, progress, sharing=sharing, images=images
+        )
         shaped = choose_shape(options, data, other, spec.config.max_position_embeddings, training=True).options
         fits = [part.fit(shaped.sequence_length) for part in data.records]
         in_file_order = as_json and not (data.corpora or options.data_shares)
@@ -78,7 +86,7 @@ def _run_on_prompts(options: Options, source: Source, spec: Spec, as_json: bool)
     """Shows the data of an RL run. It imports no reward."""
     rows, held_out = open_prompts(source, spec, options)
     if as_json:
-        records = (prompt.fields | {"prompt_ids": prompt.ids} for prompt in rows.prompts)
+        records = ({**prompt.fields, "prompt_ids": prompt.ids} for prompt in rows.prompts)
         _print_json(records, rows.report.warnings, rows.report.skipped)
         return
     columns = dict.fromkeys(name for prompt in rows.prompts for name in prompt.columns if name != "prompt")
@@ -121,7 +129,8 @@ def _row_by_row(rows: Rows, shaped: Options) -> Iterator[Example]:
 
 
 def _as_record(document: Example) -> dict[str, Any]:
-    return {"input_ids": document.input_ids.tolist(), "labels": document.labels.tolist()}
+    record = {"input_ids": document.input_ids.tolist(), "labels": document.labels.tolist()}
+    return record | {"images": [image.spelled() for image in checked_images(document)]} if document.images else record
 
 
 def _print_json(records: Iterable[dict[str, Any]], warnings: list[str], skipped: list[Skipped]) -> None:

@@ -14,6 +14,7 @@ from headrace.data.prompts import Prompt, PromptReader
 from headrace.data.read.notes import Notes, counted
 from headrace.engine.sampler.requests import Answer, Request
 from headrace.train.logs.display import Display
+from headrace.train.model_source import image_reader
 
 
 def _read_prompts(request: GenerateRequest, generator: Generator, display: Display) -> list[Prompt]:
@@ -24,6 +25,7 @@ def _read_prompts(request: GenerateRequest, generator: Generator, display: Displ
         context=generator.context,
         tokenizer=lambda: generator.source.tokenizer,
         template=generator.template,
+        images=image_reader(generator.source, generator.spec, generator.options),
         raw=request.raw,
         system=request.system,
     )

@@ -9,7 +9,7 @@ from typing import Any
 from headrace.config import Options, flag
 from headrace.errors import UserError, one_line
 
-_OF_DATA = ("prompt_field", "response_field", "text_field", "ignore_fields", "skip_invalid")
+_OF_DATA = ("prompt_field", "response_field", "text_field", "ignore_fields", "skip_invalid", "max_image_tokens")
 # The fields of `Options` that it shares with training.
 GENERATE_OPTIONS = (
     "model",
@@ -87,6 +87,10 @@ class GenerateRequest:
         return [*system, *record["messages"]], record.get("tools")
 
 
+def _is_media(part: dict[str, Any]) -> bool:
+    return any(medium in str(name) for name in (part.get("type"), *part) for medium in ("image", "video", "audio"))
+
+
 def _read_chat(file: Path) -> dict[str, Any]:
     form = 'Give one JSON object, as {"messages": [{"role": "user", "content": "..."}], "tools": [...]}.'
     try:
@@ -97,6 +101,9 @@ def _read_chat(file: Path) -> dict[str, Any]:
     messages = record.get("messages")
     if not isinstance(messages, list) or not all(isinstance(x, dict) and "role" in x for x in messages):
         raise UserError(f"--chat {file} has no list of messages with a role each. {form}")
+    parts = [part for x in messages if isinstance(x.get("content"), list) for part in x["content"]]
+    if "images" in record or any(isinstance(part, dict) and _is_media(part) for part in parts):
+        raise UserError(f"--chat {file} has images or other media, which it cannot show. Give the file as --data.")
     unknown = record.keys() - {"messages", "tools"}
     if unknown:
         raise UserError(f"--chat {file} has the field `{min(unknown)}`, which would not be read. {form}")

@@ -1,0 +1,1 @@
+"""From image files to tokens and pixels, with transformers' image processors."""
