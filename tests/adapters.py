@@ -19,9 +19,10 @@ needs_mlp_adapters = pytest.mark.skipif(not _PEFT_ADAPTS_MLPS, reason="needs PEF
 ROW_TOKENS = ("0", "7", "51", "100")  # The first two are some models' padding.
 # For each projection that gets an adapter, the roles that it has in one family or another.
 _ROLES = {
-    "self_attn.q_proj": ("qkv", "qk", "q"),
-    "self_attn.k_proj": ("qkv", "qk"),
-    "self_attn.v_proj": ("qkv",),
+    "self_attn.q_proj": ("qkv", "qkvg", "qk", "q"),
+    "self_attn.k_proj": ("qkv", "qkvg", "qk"),
+    "self_attn.v_proj": ("qkv", "qkvg"),
+    **{f"self_attn.{x}_proj": ("qkvg",) for x in ("gate", "g")},
     "self_attn.o_proj": ("out",),
     "self_attn.q_a_proj": ("q_down", "query_down"),
     "self_attn.q_b_proj": ("q_up", "query_up"),
@@ -50,6 +51,7 @@ _ROLES = {
 }
 _STACKS = {
     "qkv": [["q_proj", "k_proj", "v_proj"]],
+    "qkvg": [["q_proj", "k_proj", "v_proj", "gate_proj", "g_proj"]],
     "qk": [["q_proj", "k_proj"]],
     "mixer_in": [["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"], ["in_proj_qkvz", "in_proj_ba"]],
     "dense_fc1": [["gate_proj", "up_proj"], ["w1", "w3"]],
@@ -167,6 +169,8 @@ class PeftOracle(Oracle):
             warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")
             self.peft = PeftModel.from_pretrained(self.model, folder)
         expected = get_peft_model_state_dict(self.peft, save_embedding_layers=False)
+        if self.model.config.model_type == "laguna":  # PEFT cannot load these under the names that it saves.
+            expected = {name.replace(".shared_experts.", ".shared_expert.") for name in expected}
         assert set(safe_open(folder / "adapter_model.safetensors", "pt").keys()) == set(expected)
         return self
 

@@ -49,6 +49,13 @@ MIXED_GROUPS = NVFP4 | {
         for name, settings in {"self_attn": FP8_BLOCK, "mlp": NVFP4}.items()
     },
 }
+
+
+def rotated(*locations):
+    applied = [{"targets": ["Linear"], "location": location} for location in locations]
+    return NVFP4 | {"transform_config": {"config_groups": {"R1": {"type": "hadamard", "apply": applied}}}}
+
+
 # The model, its settings, the quantiser for each pattern of modules, and the formats that LoRA holds by role.
 CASES = {
     "gemma modelopt": (GEMMA, modelopt("NVFP4"), {"experts": "modelopt"}, {"fc1": "nvfp4", "fc2": "nvfp4"}),
@@ -84,6 +91,12 @@ CASES = {
         MIXED_GROUPS,
         {"experts": "nvfp4", ATTENTION: "fp8 block"},
         {"fc1": "nvfp4", "qkv": "fp8"},
+    ),
+    "laguna": (
+        FAMILIES["laguna"] | SIZES | {"shared_expert_intermediate_size": 32},
+        rotated("weight_input", "weight_output"),
+        {"expert": "nvfp4", ATTENTION: "fp8 block"},
+        {"fc1": "nvfp4", "out": "fp8", "qkvg": None},
     ),
     "granite": (FAMILIES["granitemoe"], FP8_BLOCK, {"experts": "fp8 block"}, {"fc1": "fp8"}),
 }
@@ -245,6 +258,7 @@ def test_a_bare_config_holds_each_group_of_weights_in_its_announced_format(tmp_p
         (compressed_tensors("float-quantized", strategy="group", group_size=32), "`strategy` group"),
         (compressed_tensors("float-quantized", block_structure=[64, 64]), "`block_structure` [64, 64]"),
         (compressed_tensors("pack-quantized", type="int", num_bits=4, group_size=16), "`group_size` 16"),
+        (rotated("weight_input", "input"), "`transform_config`"),
     ],
 )
 def test_another_scheme_is_refused_by_its_setting_before_any_weight_is_needed(tmp_path, capsys, settings, cause):

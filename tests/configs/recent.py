@@ -57,6 +57,13 @@ FAMILIES = {
         },
     },
 }
+# A dense layer and one with experts, at transformers' default widths.
+_TWO_LAYERS = {"num_hidden_layers": 2, "vocab_size": 8192, "layer_types": _WINDOW["layer_types"]}
+REAL_WIDTHS = {
+    "afmoe": _TWO_LAYERS | {"model_type": "afmoe", "num_experts": 16},
+    "laguna": _TWO_LAYERS | {"model_type": "laguna", "num_experts": 16, "num_attention_heads_per_layer": [48, 64]},
+    "mimo": _TWO_LAYERS | {"model_type": "mimo_v2_flash", "n_routed_experts": 8},
+}
 # The spellings of the published config, which transformers ignores, but for the window's.
 MIMO_AS_PUBLISHED = {
     "hybrid_layer_pattern": [0, 1],

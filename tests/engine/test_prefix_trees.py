@@ -17,7 +17,9 @@ from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, MODELS, Run, assert_close, exhaustive, flatten, relative_error
 
 FLAT = [name for name in MODELS if "deepseek_v4" in MODELS[name]["model_type"]]
-DEFAULT = [x for x in FAMILIES if x not in FLAT] + ["rope_dynamic", "rope_longrope", "qwen3_biases_window_tied"]
+_NOTHING_NEW = ["ernie4_5_moe", "deepseek_v2", "afmoe", "hy_v3", "laguna"]
+DEFAULT = [x for x in FAMILIES if x not in FLAT + _NOTHING_NEW]
+DEFAULT += ["rope_dynamic", "rope_longrope", "qwen3_biases_window_tied"]
 SHARING = [name if name in DEFAULT else exhaustive(name) for name in MODELS if name not in FLAT]
 _CHUNKED = ("qwen3_5", "qwen3_next", "nemotron_h", "granitemoehybrid")
 

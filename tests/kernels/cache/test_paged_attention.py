@@ -21,11 +21,13 @@ class Case(NamedTuple):
     rate: int = 1
     sinks: bool = False
     top_k: int | None = None
+    value_dim: int | None = None  # of values that are cached apart, where it is not that of the keys
 
 
 SMALL = {
     "grouped": Case(6, 2, 10, [1, 0, 150, 64]),
     "window and sinks": Case(4, 2, 16, [3, 0, 5, 23], ring=5, sinks=True),
+    "narrow values": Case(4, 2, 12, [3, 0, 70], value_dim=10),
     "latent": Case(18, 1, 26, [70, 2], shared=20),
     "compressed": Case(3, 1, 16, [3, 9, 50], shared=16, rate=4, sinks=True, top_k=5),
 }
@@ -37,6 +39,7 @@ REAL = {
     "gpt-oss": Case(64, 8, 64, _MANY, ring=128, sinks=True),
     "qwen3.5": Case(16, 2, 256, _MANY),
     "gemma4": Case(16, 2, 512, [1, 700, 0]),
+    "mimo": Case(64, 8, 192, _MANY, ring=129, sinks=True, value_dim=128),
     "olmoe": Case(16, 16, 128, [300, 31]),
     "deepseek v3": Case(128, 1, 576, [1, 0, 1300, 33], shared=512),
     "deepseek v4": Case(64, 1, 512, [3, 700, 3000], shared=512, rate=4, sinks=True, top_k=512),
@@ -67,8 +70,7 @@ def plain_attention(case, q, k, v, sinks, selected):
 def test_the_kernels_and_the_reference_attend_to_what_each_sequence_has_cached(dtype, case):
     q = 2 * torch.randn(len(case.lengths), case.heads, case.dim).to(dtype)
     k, v = ([torch.randn(n, case.kv_heads, case.dim).to(dtype) for n in case.lengths] for _ in range(2))
-    if case.shared:
-        v = [x[..., : case.shared] for x in k]
+    v = [x[..., : case.shared] for x in k] if case.shared else [x[..., : case.value_dim].contiguous() for x in v]
     sinks = torch.randn(case.heads).to(dtype) if case.sinks else None
     selected = None
     if case.top_k:

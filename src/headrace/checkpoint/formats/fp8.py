@@ -98,27 +98,65 @@ class BlockFp8:
         self.scales = scales
         self.shape = values.shape
 
-    def _scales(self, matrix: int, rows: range) -> Tensor:
-        return self.scales.read_rows(matrix, range(rows.start // BLOCK, -(-rows.stop // BLOCK)))
+    def _row_scales(self, matrix: int, rows: range) -> Tensor:
+        """The scales of each of these rows' blocks, in fp32."""
+        blocks = range(rows.start // BLOCK, -(-rows.stop // BLOCK))
+        return _per_row(self.scales.read_rows(matrix, blocks).float(), rows)
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:
-        return [self.values.read_rows(matrix, rows), _per_row(self._scales(matrix, rows).float(), rows)]
+        return [self.values.read_rows(matrix, rows), self._row_scales(matrix, rows)]
 
     def read_rows(self, matrix: int, rows: range) -> Tensor:
-        scales = _per_element(self._scales(matrix, rows), rows, self.shape[-1])
+        scales = self._row_scales(matrix, rows).repeat_interleave(BLOCK, 1)[:, : self.shape[-1]]
         return self.values.read_rows(matrix, rows).float().mul_(scales)
 
 
+def blocks_span_heads(
+    keys: RowReadable, key_scales: RowReadable, values: RowReadable, value_scales: RowReadable
+) -> bool:
+    """Whether k_proj and v_proj were quantised as in MiMo-V2-Flash's global layers, whose heads of v have 128 rows.
+
+    Each head's keys and then its values were one matrix. The scales of the blocks that start in the keys are k_proj's.
+    """
+    if len(keys.shape) != 2 or key_scales.shape == grid(keys.shape) or value_scales.shape != grid(values.shape):
+        return False
+    heads, rest = divmod(values.shape[0], BLOCK)
+    if rest or not heads or keys.shape[0] % heads:
+        return False
+    down, across = grid((keys.shape[0] // heads, keys.shape[1]))
+    return key_scales.shape == (heads * down, across)
+
+
+class HeadBlockFp8(BlockFp8):
+    """The keys or the values of a layer whose `blocks_span_heads`. A head's rows start at row `first` of its matrix."""
+
+    def __init__(self, values: RowReadable, key_scales: RowReadable, value_scales: RowReadable, first: int) -> None:
+        self.values = values
+        self.scales = key_scales
+        self.value_scales = value_scales
+        self.first = first
+        self.shape = values.shape
+
+    def _row_scales(self, matrix: int, rows: range) -> Tensor:
+        heads, across = self.value_scales.shape
+        both = [
+            x.read_rows(0, range(x.shape[0])).float().view(heads, -1, across) for x in (self.scales, self.value_scales)
+        ]
+        index = torch.arange(rows.start, rows.stop)
+        height = self.shape[0] // heads
+        return torch.cat(both, 1)[index // height, (self.first + index % height) // BLOCK]
+
+
 def has_row_scales(values: RowReadable, scales: RowReadable) -> bool:
-    """Whether the tensor has one scale in all, or one for each row."""
+    """Whether the tensor has one scale in all, one for each matrix of a stack, or one for each row."""
     one = math.prod(scales.shape) == 1
-    column = scales.shape == (*values.shape[:-1], 1)
+    column = scales.shape in ((*values.shape[:-1], 1), (*values.shape[:-2], 1, 1))
     vector = len(values.shape) == 2 and scales.shape == values.shape[:1]
     return len(values.shape) >= 2 and (one or column or vector)
 
 
 class RowFp8:
-    """E4M3 values with a scale for each row or for the tensor, as ModelOpt and compressed-tensors publish them.
+    """E4M3 values with a scale for each row or matrix, as ModelOpt, compressed-tensors and Mistral publish them.
 
     Its qdata are block FP8's, with that scale in each of the row's blocks.
     """
@@ -136,6 +174,8 @@ class RowFp8:
         """The scales of these rows, as fp32 [rows, 1]."""
         if math.prod(self.scales.shape) == 1:
             return self.scales.read_rows(0, range(1)).float().expand(len(rows), 1)
+        if self.scales.shape[-2:] == (1, 1):
+            return self.scales.read_rows(matrix, range(1)).float().expand(len(rows), 1)
         return self.scales.read_rows(matrix, rows).float()
 
     def qdata(self, matrix: int, rows: range) -> list[Tensor]:

@@ -18,7 +18,7 @@ from headrace.model.families.quantization import USE_ORIGINAL
 
 # They say how a server quantises activations and its cache, which training does not do.
 _FOR_SERVERS = (
-    *(".input_scale", ".input_global_scale", ".activation_scale", ".output_scale"),
+    *(".input_scale", ".input_global_scale", ".activation_scale", "_proj_activation_scale", ".output_scale"),
     *(".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_proj.k_bias", ".v_proj.v_bias"),
 )
 _FACTORS = {".weight": ".weight_scale_2", ".weight_packed": ".weight_global_scale"}  # The second divides.

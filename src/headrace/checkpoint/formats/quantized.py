@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.base.quant_formats import QuantFormat
 from headrace.checkpoint.formats.fp4 import Fp4Columns, Fp4Rows
-from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8, RowFp8, has_row_scales
+from headrace.checkpoint.formats.fp8 import SCALE, BlockFp8, HeadBlockFp8, RowFp8, blocks_span_heads, has_row_scales
 from headrace.checkpoint.formats.packed_4bit import take_packed
 from headrace.checkpoint.formats.row_reader import DiskTensor, RowReadable, as_stack, row_chunks
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, FP8, StoredTensor, float_entry
@@ -132,12 +132,32 @@ def _with_table_scales(stored: Mapping[str, StoredTensor]) -> dict[str, StoredTe
     return result
 
 
+def _keys_and_values(stored: Mapping[str, StoredTensor], scales_of: Mapping[str, str]) -> dict[str, Dequantized]:
+    """The projections of k and v that share blocks, which neither can be read without the other."""
+    tensors = {}
+    for key in (name for name in scales_of if name.endswith(".k_proj.weight")):
+        value = key.replace(".k_proj.", ".v_proj.")
+        if value not in scales_of or not stored[key].entry.dtype == stored[value].entry.dtype == FP8:
+            continue
+        k, k_scales, v, v_scales = (DiskTensor.whole(stored[x]) for x in (key, scales_of[key], value, scales_of[value]))
+        if blocks_span_heads(k, k_scales, v, v_scales):
+            key_dim = k.shape[0] // v_scales.shape[0]
+            tensors[key] = Dequantized(key, HeadBlockFp8(k, k_scales, v_scales, 0))
+            tensors[value] = Dequantized(value, HeadBlockFp8(v, k_scales, v_scales, key_dim))
+    return tensors
+
+
 def fold_scales(stored: Mapping[str, StoredTensor], declared: bool) -> dict[str, Readable]:
     """Each quantised tensor and its scales become one, under the name that it has in a model that is not quantised."""
     packed, stored = take_packed(_with_table_scales(stored)) if declared else ({}, stored)
     tensors: dict[str, Readable] = {**stored, **{name: Dequantized(name, x) for name, x in packed.items()}}
-    for name, scales in scaled_names({name: x.entry.dtype for name, x in stored.items()}, declared).items():
+    scales_of = scaled_names({name: x.entry.dtype for name, x in stored.items()}, declared)
+    paired = _keys_and_values(stored, scales_of)
+    for name, scales in scales_of.items():
         del tensors[scales]
+        if name in paired:
+            tensors[name] = paired[name]
+            continue
         if stored[name].entry.dtype != "U8":
             tensors[name] = dequantized(name, DiskTensor.whole(stored[name]), DiskTensor.whole(stored[scales]))
             continue

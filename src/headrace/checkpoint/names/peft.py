@@ -88,6 +88,17 @@ def _adapted_paths(weight: Weight, names: Names) -> list[str]:
     return [] if skipped is None else [path for n, path in enumerate(paths_of(weight, names)) if n not in skipped]
 
 
+def _saved_paths(weight: Weight, names: Names) -> list[str]:
+    """The modules in the names of an adapter's tensors.
+
+    PEFT renames those as transformers does a checkpoint's, by a pattern that garbles a module whose name only extends
+    its published one, as Laguna's `shared_experts` does. Such a module loads under its published name alone.
+    """
+    published, in_memory = (_modules(names[weight.role][index])[0].rpartition(".")[0] for index in (0, -1))
+    paths = _adapted_paths(weight, names)
+    return [path.replace(in_memory, published) for path in paths] if in_memory == f"{published}s" else paths
+
+
 def _ending(weight: Weight, path: str, names: Names) -> str:
     """The suffix that targets a module.
 
@@ -164,7 +175,7 @@ class PeftFormat:
         self._interleaved: set[Weight] = set()
         for base in self.adapted.values():
             if base.adapter:
-                self._add_adapter(base, base.adapter, _adapted_paths(base, names))
+                self._add_adapter(base, base.adapter, _saved_paths(base, names))
             rows = base.own_token_rows
             if rows:
                 name = ROOT + _token_rows_path(base, names) + TOKEN_ROWS

@@ -71,10 +71,18 @@ def _check_weights(how: str, weights: Mapping[str, Any], format: QuantFormat) ->
         )
 
 
+def _is_folded(transforms: Any) -> bool:
+    """Whether a `transform_config` only rotated the weights before they were quantised, which leaves a plain model."""
+    schemes = transforms.get("config_groups") if isinstance(transforms, dict) else None
+    locations = {x.get("location") for scheme in (schemes or {}).values() for x in scheme.get("apply") or ()}
+    return bool(locations) and locations <= {"weight_input", "weight_output"}
+
+
 def _compressed_tensors(settings: Mapping[str, Any]) -> _Targets:
     how = "by compressed-tensors"
     overall = _require(how, settings, "format", *_COMPRESSED_TENSORS, "mixed-precision")
-    _require(how, settings, "transform_config", None, {})
+    if not _is_folded(settings.get("transform_config")):
+        _require(how, settings, "transform_config", None, {})
     _require(how, settings.get("sparsity_config") or {}, "format", None, "dense")
     targets: _Targets = {}
     for group in (settings.get("config_groups") or {}).values():

@@ -79,7 +79,10 @@ def _unwrapped(config: dict[str, Any], text: Family) -> dict[str, Any]:
         raise UserError(f"The config of this {model_type} model has no `{TEXT_CONFIG}` object. Give its own config.")
     inner = settings.get("model_type", text.model_type)
     if inner not in (text.model_type, text.text_class):
-        raise UserError(f"`{TEXT_CONFIG}` is of type `{inner}`, but {model_type} wraps {text.model_type}. Correct it.")
+        raise UserError(
+            f"`{TEXT_CONFIG}` is of type `{inner}`, and {model_type} is supported only around {text.model_type}. "
+            "If you have edited the config, correct it. Otherwise use another model."
+        )
     # The head is the wrapper's, so that of `text_config` says nothing: Qwen3-VL's is tied by default, and wrongly.
     decided = {"tie_word_embeddings": config.get("tie_word_embeddings", CONFIG_MAPPING[model_type].tie_word_embeddings)}
     if quantization := quantization_of(config):
