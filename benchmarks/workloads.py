@@ -169,7 +169,7 @@ _GPT_OSS_20B = {
     "num_experts_per_tok": 4,
     "intermediate_size": 2880,
 }
-# These three have one period of their pattern of layers, and the same fraction of their vocabulary.
+# These have one period of their pattern of layers, and the same fraction of their vocabulary.
 QWEN3_5 = {
     "model_type": "qwen3_5_moe_text",
     "vocab_size": 24832,
@@ -188,6 +188,21 @@ QWEN3_5 = {
     "shared_expert_intermediate_size": 512,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
 }
+# transformers' defaults. `qwen4_moe_text` is the same architecture, and this type loads in transformers 5.17 too.
+QWEN4 = QWEN3_5 | {
+    "model_type": "qwen4_exp_text",
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+# A twentieth of the default table, which is still too large to be trained.
+QWEN4_NGRAMS = QWEN4 | {"ple_layer_ids": [2], "ngram_vocab_size_base": 1_000_000, "eos_token_id": 0}
 _GEMMA_4_26B = {
     "model_type": "gemma4_text",
     "vocab_size": 52480,

@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-# Saved, but not trained: the routers' buffers, and DeepSeek-V4's indexer, which only chooses.
-_FROZEN = re.compile(r"\.indexer\.|\.(e_score_correction_bias|expert_bias|layer_scalar|gate\.bias|tid2eid)$")
+# Saved, but not trained: the buffers of routers and of n-gram hashes, and indexers, which only choose.
+_FROZEN = re.compile(
+    r"\.indexer\.|\.ple_embedding\.\w+$|\.(e_score_correction_bias|expert_bias|layer_scalar|gate\.bias|tid2eid)$"
+)
 TOWER = re.compile(
     r"(^|\.)(visual|vision_tower|vision_model|connector|embed_vision|mm_projector|multi_modal_projector)\."
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from headrace.errors import UserError
-from headrace.model.families.registry import FAMILIES, describe
+from headrace.model.families.registry import FAMILIES, describe, is_available
 from tests.configs.wrappers import WRAPPERS
 from tests.ranks import on_ranks
 from tests.tiny import UNLIKE_FAMILIES_THEN_THE_REST, Run, assert_close, documents, exhaustive
@@ -41,7 +41,7 @@ def test_another_model_gets_the_list_of_families():
         ({"model_type": "gemma3_text"}, "gemma4_text"),
         ({"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}, "gemma4"),
         ({"model_type": "deepseek_v32", "kv_lora_rank": 512}, "deepseek_v3"),
-        ({"model_type": "qwen4_moe", "text_config": WRAPPERS["qwen3_5_moe"]["text_config"]}, "qwen3_5_moe"),
+        ({"model_type": "qwen3_6_moe", "text_config": WRAPPERS["qwen3_5_moe"]["text_config"]}, "qwen3_5_moe"),
     ],
 )
 def test_the_nearest_families_come_first(config, nearest):
@@ -80,7 +80,7 @@ def together(world, models, placement):
 
 @pytest.mark.parametrize("families", [list(TABLE)[::3], exhaustive(list(TABLE))], ids=["a third", "all"])
 def test_sharded_and_offloaded_each_family_equals_one_resident_rank(folders, families):
-    models = {family: folders(family) for family in families}
+    models = {family: folders(family) for family in families if is_available(FAMILIES[family])}
     alone = together(None, models, {})
     (sharded, *_) = on_ranks(4, together, models, {"gtp": 2, "ep": 2, "egtp": 2, "offload": True, "recompute": True})
     for family, (gradients, weights) in alone.items():

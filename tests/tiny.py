@@ -15,7 +15,7 @@ from headrace.data import IGNORE, Example, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.kernels.attention.backend import Packing
 from headrace.train.build import build_config, load_state
-from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2, recent
+from tests.configs import deepseek_v3, deepseek_v4, dense, gpt_oss, hybrids, lfm2_moe, minimax_m2, qwen4, recent
 from tests.configs.wrappers import HEADLESS, WRAPPERS
 from tests.oracle import auto_class
 
@@ -108,7 +108,7 @@ SWITCHES = {
         original_max_position_embeddings=10,
     ),
 }
-for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids, dense, minimax_m2, recent):
+for _module in (deepseek_v3, deepseek_v4, gpt_oss, lfm2_moe, hybrids, dense, minimax_m2, recent, qwen4):
     FAMILIES |= _module.FAMILIES
     SWITCHES |= _module.SWITCHES
 MODELS = FAMILIES | SWITCHES | WRAPPERS
@@ -149,6 +149,8 @@ def save_model(folder, config, seed=0, dtype=torch.float32, **saving):
                 ("e_score_correction_bias", "expert_bias", "layer_scalar", "proj_bias", "position_bias")
             ):
                 tensor.add_(torch.randn_like(tensor) * 0.1)
+            elif name.endswith("ple.conv1d.weight"):  # It starts at zero.
+                tensor.normal_(0, 0.3)
             elif name.endswith(".A_log"):  # Slow decays, so that a state which crossed a document would show.
                 tensor.copy_(torch.linspace(-4, 1, len(tensor)))
             elif name.endswith(".dt_bias"):
@@ -216,7 +218,8 @@ def relative_error(actual, expected):
 
 
 def flatten(tensors):
-    return torch.cat([tensors[name].flatten().float() for name in sorted(tensors)])
+    """Without an n-gram hash's multipliers, which would drown all else in a norm."""
+    return torch.cat([tensors[name].flatten().float() for name in sorted(tensors) if "layer_multipliers" not in name])
 
 
 class Run:

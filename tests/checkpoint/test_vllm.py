@@ -44,6 +44,7 @@ AS_PUBLISHED = {
     "minimax_m2": {"rotary_dim": 8, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_5": {"tie_word_embeddings": True},
     "qwen3_vl_moe": {"mlp_only_layers": []},
+    **{name: {"indexer_compress_ratio": 4, "indexer_budget": 2048} for name in SERVED if name.startswith("qwen4")},
 }
 ARCHITECTURES = {"kimi_k2": "DeepseekV3ForCausalLM", "kimi_k25": "KimiK25ForConditionalGeneration"}
 

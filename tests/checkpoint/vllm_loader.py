@@ -60,11 +60,30 @@ def _stub_image_processing(patch):
             patch.setitem(sys.modules, "torchvision" + module, MagicMock())
 
 
+def _stub_qwen4(patch):
+    """Its n-gram table would be pinned, and its attention and residual streams insist on bf16."""
+    from vllm.models.qwen4_exp.nvidia import model, ngram_embedding
+
+    patch.setattr(ngram_embedding, "Qwen4ExpPLEPinnedHostEmbedding", ngram_embedding.Qwen4ExpPLEDeviceEmbedding)
+    patch.setattr(ngram_embedding, "is_uva_available", lambda: True)
+    streams = model.HyperConnectionConfig
+    patch.setattr(model, "HyperConnectionConfig", lambda **fields: streams(**fields | {"params_dtype": torch.float32}))
+    build = model.Qwen4ExpQSAAttention.__init__
+
+    def build_as_bf16(attention, *, vllm_config, **arguments):
+        with pytest.MonkeyPatch.context() as during:
+            during.setattr(vllm_config.model_config, "dtype", torch.bfloat16)
+            build(attention, vllm_config=vllm_config, **arguments)
+
+    patch.setattr(model.Qwen4ExpQSAAttention, "__init__", build_as_bf16)
+
+
 @contextmanager
 def one_rank_without_kernels(rendezvous_file):
     with pytest.MonkeyPatch.context() as patch:
         _stub_kernels(patch)
         _stub_image_processing(patch)
+        _stub_qwen4(patch)
         patch.setattr(registry, "_run_in_subprocess", lambda inspect_model: inspect_model())
         for name, package in _NVIDIA_CLASSES.items():
             registry.ModelRegistry.register_model(name, f"vllm.models.{package}.nvidia.model:{name}")
@@ -117,6 +136,14 @@ def _add_adapter(weights, model, config, adapter):
                 weights[name][: len(delta)] += delta  # Tables are padded.
 
 
+def _with_fused_indexers(weights):
+    """Without LoRA, vLLM stacks the projection of Qwen4's indexer after q, k and v."""
+    for name in [name for name in weights if name.endswith("indexer.index_qk_proj.weight")]:
+        qkv = name.replace("indexer.index_qk_proj", "qkv_proj")
+        weights[qkv] = torch.cat([weights[qkv], weights.pop(name)])
+    return weights
+
+
 @torch.no_grad()
 def served_weights(words):
     """The weights that `vllm serve` with these words computes with, by vLLM's names. An adapter's slots are added."""
@@ -130,8 +157,9 @@ def served_weights(words):
             get_model_loader(config.load_config).load_weights(model, config.model_config)
             parameters = model.named_parameters(remove_duplicate=False)
             weights = {name: x.masked_fill(x.isneginf(), 0) for name, x in parameters}  # Sinks are padded with -inf.
+            weights |= {name: x for name, x in model.named_buffers() if ".ple_embedding." in name}
             for adapter in arguments.lora_modules or ():
                 _add_adapter(weights, model, config, adapter)
-            return weights
+            return _with_fused_indexers(weights)
         finally:
             distributed.destroy_model_parallel()

@@ -1,6 +1,6 @@
 """Checkpoints with a vision tower, and those of their text types that transformers has no language model for."""
 
-from tests.configs import deepseek_v3, dense, hybrids, recent
+from tests.configs import deepseek_v3, dense, hybrids, qwen4, recent
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 12, "patch_size": 2}
 _QWEN_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 48, "num_position_embeddings": 4}
@@ -53,6 +53,8 @@ WRAPPERS = {
     **_wrap("kimi_k25", _KIMI_TEXT, _LAYERED_TOWER | {"pos_emb_height": 2, "pos_emb_width": 2}, tied=False),
     **_wrap("mistral3", recent.FAMILIES["mistral4"], _LAYERED_TOWER | {"model_type": "pixtral"}, tied=False),
 }
+for _name, _text in qwen4.FAMILIES.items():
+    WRAPPERS |= _wrap(_name.removesuffix("_text"), _text, _QWEN_TOWER, tied=False)
 WRAPPERS["kimi_k25"]["projection_hidden_size"] = 16
 # Each config, and the type whose class in transformers computes the same.
 HEADLESS = {

@@ -16,7 +16,7 @@ from tests.model.test_parity import interpret
 from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, MODELS, Run, assert_close, exhaustive, flatten, relative_error
 
-FLAT = [name for name in MODELS if "deepseek_v4" in MODELS[name]["model_type"]]
+FLAT = [name for name in MODELS if MODELS[name]["model_type"].startswith(("deepseek_v4", "qwen4"))]
 _NOTHING_NEW = ["ernie4_5_moe", "deepseek_v2", "afmoe", "hy_v3", "laguna"]
 DEFAULT = [x for x in FAMILIES if x not in FLAT + _NOTHING_NEW]
 DEFAULT += ["rope_dynamic", "rope_longrope", "qwen3_biases_window_tied"]

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import KernelInterface
 
-from benchmarks.workloads import SLICE, WORKLOADS
+from benchmarks.workloads import QWEN4_NGRAMS, SLICE, WORKLOADS
 from headrace.config import Options
 from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
@@ -42,6 +42,7 @@ CASES = {
     },
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
+    "qwen4": (QWEN4_NGRAMS | {"num_experts": 32, "output_gate_type": "sigmoid"}, {"optimizer_state": "bf16"}),
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
 }
 ON_TREES = {

@@ -28,6 +28,8 @@ def garbage(size, device="cpu"):
 
 
 def _random(weight, dtype):
+    if weight.constants:
+        return torch.tensor(weight.constants)
     if weight.init == "experts":
         return torch.rand(weight.shape[0], weight.shape[1] + 2).argsort()[:, 2:]
     if weight.init == "A_log":  # Slow decays, so that a state from long ago still shows.

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.workloads import SLICE, WORKLOADS
+from benchmarks.workloads import QWEN4, QWEN4_NGRAMS, SLICE, WORKLOADS
 from headrace.config import Options
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.forest import Forest
@@ -37,6 +37,9 @@ CASES = {
     "nvfp4": (SLICE, {"lora_rank": 8, "weight_format": "nvfp4", "recompute": True, "micro_batch_size": 4}),
     **{name: (WORKLOADS[name].config, {"micro_batch_size": 2, **BF16}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "delta rule, lora": (WORKLOADS["qwen3.5"].config, {"lora_rank": 8, "recompute": True, "micro_batch_size": 4}),
+    "qwen4": (QWEN4_NGRAMS | {"num_experts": 32}, {"micro_batch_size": 2, "global_batch_size": 4, **BF16}),
+    "qwen4, long row": (QWEN4 | {"num_experts": 32}, LONG | {"seq_len": 32768, "recompute": True}),
+    "qwen4, gathered": (QWEN4 | {"num_experts": 32, "indexer_budget": 64}, LONG | {"recompute": True}),
     "trees": (WORKLOADS["nemotron"].config, {"lora_rank": 8, "recompute": True, "global_batch_size": 1}),
     "convolution": (LFM2, {"micro_batch_size": 4}),
     "frozen layers": (SLICE, {"freeze": ("embedding", "layers:0-1"), "micro_batch_size": 2}),

@@ -96,7 +96,7 @@ def test_with_other_axes_offloading_recompute_and_dropout(folders):
     compare(folders, 4, cases)
 
 
-@pytest.mark.parametrize("family", [exhaustive(name) for name in FAMILIES if name != "deepseek_v4"])
+@pytest.mark.parametrize("family", [exhaustive(x) for x in FAMILIES if not x.startswith(("deepseek_v4", "qwen4"))])
 def test_every_family(folders, family):
     compare(folders, 3, [(family, {}, {"cp": 3, "recompute": True})])
 

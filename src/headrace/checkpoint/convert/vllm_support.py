@@ -21,6 +21,7 @@ class VllmSupport:
 
 _USUAL = VllmSupport()
 _NO_EMBEDDING_LORA = VllmSupport(embedding_lora=False)
+_NO_MODEL = VllmSupport(has_model=False)
 _FUSED = VllmSupport(layout="fused")
 _TRANSFORMERS_BACKEND = ("--model-impl", "transformers")
 _HF_FILES = ("--config-format", "hf", "--load-format", "hf")  # Mistral's repositories also have its own format.
@@ -66,5 +67,11 @@ VLLM_SUPPORT = {
     "qwen3_moe": _USUAL,
     "qwen3_next": _NO_EMBEDDING_LORA,
     "qwen3_vl_moe": _FUSED,
-    "qwen3_vl_moe_text": VllmSupport(has_model=False),
+    "qwen3_vl_moe_text": _NO_MODEL,
+    "qwen4": _NO_MODEL,
+    "qwen4_exp": _USUAL,
+    "qwen4_exp_text": _USUAL,
+    "qwen4_moe": _USUAL,
+    "qwen4_moe_text": _NO_MODEL,
+    "qwen4_text": _NO_MODEL,
 }

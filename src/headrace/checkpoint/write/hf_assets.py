@@ -31,7 +31,8 @@ from headrace.model.families.quantization import quantization_of
 from headrace.model.families.registry import FAMILIES, describe
 from headrace.model.spec import Spec
 
-_NO_LONGER_TRUE = ("quantization_config", "expert_dtype", "auto_map")  # The last names code, which no export holds.
+# The last names code, which no export holds.
+_NO_LONGER_TRUE = ("quantization_config", "expert_dtype", "ple_embedding_dtype", "auto_map")
 
 _UNTIED = {"tie_word_embeddings": False}
 _CARD_METHODS = {"sft": "supervised fine-tuning", "dpo": "DPO", "distill": "distillation", "grpo": "GRPO"}

@@ -13,14 +13,15 @@ from torch.nn.functional import silu
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.norm import RMSNorm
 from headrace.kernels.cache.entries import latest_entries, write_entries
+from headrace.kernels.scan.causal_conv import MAX_KERNEL_SIZE
 from headrace.model.core.autograd_stage import AutogradStage, Call
 from headrace.model.core.batch import Batch
 from headrace.model.core.cache import CacheShape
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
-from headrace.model.core.part import Part, Site
+from headrace.model.core.part import Part, Site, require
 from headrace.model.core.stage import Stage
 from headrace.model.core.weight import matrix, norm_weight
-from headrace.model.parts.convolution import Convolve, conv_weight, require_kernel_size
+from headrace.model.parts.convolution import Convolve, conv_weight
 
 _LEAST_MATCH = 1e-6  # Its square root has a finite slope.
 
@@ -38,7 +39,9 @@ class NgramGate(Part):
     branch_multiple = None  # Its convolution takes tokens by their distance in the sequence.
 
     def __post_init__(self) -> None:
-        require_kernel_size(self.kernel_size)
+        require(
+            {f"`ple_conv_kernel_size` must be from 1 to {MAX_KERNEL_SIZE}": 1 <= self.kernel_size <= MAX_KERNEL_SIZE}
+        )
 
     def stages(self, site: Site) -> list[Stage]:
         return [NgramGateStage(self, site)]
