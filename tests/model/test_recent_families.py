@@ -100,7 +100,6 @@ def test_mimo_s_window_has_the_query_s_own_key_beside_the_published_size():
 
 def test_laguna_s_outer_rotary_factor_leaves_the_sliding_layers_their_own(tmp_path):
     config = FAMILIES["laguna"] | {"partial_rotary_factor": 0.5, "mlp_only_layers": [0], "norm_topk_prob": True}
-    config["rope_parameters"] = config["rope_parameters"] | {"original_max_position_embeddings": 16}
     save_model(tmp_path, config)
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_step_matches(tmp_path)

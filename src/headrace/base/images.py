@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 if TYPE_CHECKING:
     import numpy as np
 
-Processor = Literal["Qwen2VLImageProcessorPil", "Gemma4ImageProcessorPil", "Idefics3ImageProcessorPil"]
+Processor = Literal[
+    "Qwen2VLImageProcessorPil", "Gemma4ImageProcessorPil", "Idefics3ImageProcessorPil", "PixtralImageProcessorPil"
+]
 _PATCHES_AT_ONCE = 16384
 
 

@@ -78,9 +78,16 @@ class VisionTower:
     def _features(self, pixels: Sequence[Arrays]) -> Tensor:
         if isinstance(self._model, QwenTower):
             return self._model.features(pixels)[: 1 + self.vision.deepstack_layers]
+        if self.vision.processor == "PixtralImageProcessorPil":
+            return torch.cat([self._pixtral_features(x["pixel_values"]) for x in pixels])[None]
         features: list[Tensor] = []
         for _, run in groupby(map(_as_batch, pixels), key=lambda x: x["pixel_values"].shape[1:]):
             alike = list(run)
             arguments = {name: joined_on(self.device, [x[name] for x in alike]) for name in alike[0]}
             features += self._model.get_image_features(**arguments, return_dict=True).pooler_output
         return torch.cat([x.view(-1, x.shape[-1]) for x in features])[None]
+
+    def _pixtral_features(self, pixels: np.ndarray) -> Tensor:
+        """The features of one image. Those of one call share a dense mask, so several would cost their square."""
+        patches = self._model.vision_tower(joined_on(self.device, [pixels])).last_hidden_state[0]
+        return self._model.multi_modal_projector(patches, [pixels.shape[2:]])

@@ -4,7 +4,7 @@ An export simply copies a folder's tower. This is for sources that have none or 
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,12 @@ from headrace.model.families.family import TEXT_MODULES
 
 TowerTensors = Mapping[str, "Readable | RandomTensor"]
 _NEEDS_TOWER = "Images need the whole vision tower. Give the model as it was published, or data without images."
+
+
+def _as_stored(name: str, stored: Container[str]) -> str:
+    """The name of a tower's tensor in a source. Mistral publishes it without `model.`."""
+    published = name.removeprefix("model.")
+    return published if name not in stored and published in stored else name
 
 
 class Tower:
@@ -45,7 +51,8 @@ class Tower:
 
     def find(self, tensors: Mapping[str, Shaped], remedy: str) -> list[str]:
         """The names of all its tensors, each of which must be among these."""
-        return [checked(name, tuple(x.shape), tensors, lambda _: remedy) for name, x in self._tensors().items()]
+        shapes = {_as_stored(name, tensors): tuple(x.shape) for name, x in self._tensors().items()}
+        return [checked(name, shape, tensors, lambda _: remedy) for name, shape in shapes.items()]
 
     @property
     def parameters(self) -> int:
@@ -55,7 +62,7 @@ class Tower:
     def check(self, stored: TowerTensors) -> None:
         """Refuses a source that lacks a tensor which images need."""
         for name, x in self._tensors(self._for_images).items():
-            checked(name, tuple(x.shape), stored, lambda _: _NEEDS_TOWER)
+            checked(_as_stored(name, stored), tuple(x.shape), stored, lambda _: _NEEDS_TOWER)
 
     def load(self, stored: TowerTensors, device: torch.device) -> Any:
         """transformers' model without its head, in which only the modules for images have weights."""
@@ -66,8 +73,9 @@ class Tower:
                 if inner._non_persistent_buffers_set:  # RoPE's frequencies are in no file.
                     self._model._init_weights(inner)
         for name, tensor in self._tensors(self._for_images).items():
-            dtype = TYPES[stored[name].entry.dtype]
-            tensor.copy_(torch.cat([piece.view(dtype) for piece in stored[name].pieces()]).view(tensor.shape))
+            source = stored[_as_stored(name, stored)]
+            dtype = TYPES[source.entry.dtype]
+            tensor.copy_(torch.cat([piece.view(dtype) for piece in source.pieces()]).view(tensor.shape))
         return self._model.model.eval().requires_grad_(False)
 
     def random(self) -> dict[str, "RandomTensor"]:

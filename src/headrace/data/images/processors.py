@@ -137,10 +137,36 @@ class _Idefics(ImageProcessor):
         return {"size": {"longest_edge": longest}} if processor.do_image_splitting else {}
 
 
-PROCESSORS: dict[str, type[_Qwen | _Gemma | _Idefics]] = {
+class _Pixtral(ImageProcessor):
+    """A token follows each row of an image's features, and another one the last row."""
+
+    @property
+    def _side(self) -> int:
+        """The pixels along a feature. The stored `patch_size` is the tower's, before it merges patches."""
+        config = self._vision.config
+        return int(config.vision_config.patch_size * config.spatial_merge_size)
+
+    def pixels(self, image: PIL.Image.Image) -> Mapping[str, np.ndarray]:
+        return dict(self._processor(images=[image], patch_size=self._side, return_tensors="np"))
+
+    def layout(self, image: PIL.Image.Image) -> Layout:
+        rows, columns = (self.pixels(image)["image_sizes"][0] // self._side).tolist()
+        ends = self._tokenizer()("[IMG_BREAK][IMG_END]", add_special_tokens=False)["input_ids"]
+        if len(ends) != 2:
+            raise UserError("The tokenizer lacks the tokens [IMG_BREAK] and [IMG_END]. Give the model's --tokenizer.")
+        ids = np.full((rows, columns + 1), self._vision.image_token, np.int32)
+        ids[:-1, -1], ids[-1, -1] = ends
+        return Layout(ids.flatten(), (rows, columns))
+
+    def _bound_of(self, processor: Any, most: int) -> Settings:
+        return {"size": {"longest_edge": min(processor.size.longest_edge, math.isqrt(most) * self._side)}}
+
+
+PROCESSORS: dict[str, type[_Qwen | _Gemma | _Idefics | _Pixtral]] = {
     "Qwen2VLImageProcessorPil": _Qwen,
     "Gemma4ImageProcessorPil": _Gemma,
     "Idefics3ImageProcessorPil": _Idefics,
+    "PixtralImageProcessorPil": _Pixtral,
 }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from headrace.kernels.moe.routing import RoutingConfig
 from headrace.model.families import deepseek_v2, deepseek_v3
 from headrace.model.families.family import NAMES, TEXT_MODULE, Family, under, wrapper
+from headrace.model.families.vision import pixtral_vision
 from headrace.model.parts.mla import QueryScaling
 from headrace.model.spec import Spec
 
@@ -40,6 +41,5 @@ def _describe(config: Any) -> Spec:
 
 _NAMES = {**deepseek_v2.FAMILY.names, "fc1": NAMES["fc1"][-1:], "fc2": NAMES["fc2"][-1:]}
 FAMILY = Family("mistral4", _describe, _NAMES)
-WRAPPER = wrapper(
-    "mistral3", FAMILY, names=under(_NAMES, ["language_model.model.", TEXT_MODULE], ["language_model.", ""])
-)
+_WRAPPED = under(_NAMES, ["language_model.model.", TEXT_MODULE], ["language_model.", ""])
+WRAPPER = wrapper("mistral3", FAMILY, names=_WRAPPED, vision=pixtral_vision)

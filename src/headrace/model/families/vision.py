@@ -67,3 +67,16 @@ def idefics_vision(config: Any) -> Vision:
         image_token=config.image_token_id,
         tile_tokens=tile_patches // config.scale_factor**2,
     )
+
+
+def pixtral_vision(config: Any) -> Vision:
+    """The tower of Pixtral (Agrawal et al., 2024), with Mistral's merging of neighbouring patches."""
+    tower = config.vision_config
+    require({"The features must be those of the tower's last layer": config.vision_feature_layer == -1})
+    return Vision(
+        config=config,
+        processor="PixtralImageProcessorPil",
+        settings={"patch_size": tower.patch_size, "size": {"longest_edge": tower.image_size}},
+        tower=_sizes(tower, patches=config.spatial_merge_size**2, gated=True, masked=True),
+        image_token=config.image_token_id,
+    )
