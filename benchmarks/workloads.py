@@ -203,6 +203,28 @@ QWEN4 = QWEN3_5 | {
 }
 # A twentieth of the default table, which is still too large to be trained.
 QWEN4_NGRAMS = QWEN4 | {"ple_layer_ids": [2], "ngram_vocab_size_base": 1_000_000, "eos_token_id": 0}
+_GLM_5_2 = {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 7936,
+    "hidden_size": 6144,
+    "num_hidden_layers": 4,
+    "first_k_dense_replace": 0,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 64,
+    "q_lora_rank": 2048,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 256,
+    "indexer_types": ["full", "shared", "shared", "shared"],
+    "index_n_heads": 32,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+    "n_routed_experts": 16,  # of 256
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 8e6},
+}
 _GEMMA_4_26B = {
     "model_type": "gemma4_text",
     "vocab_size": 52480,
@@ -267,6 +289,10 @@ WORKLOADS = {
     "qwen3.5": Workload(QWEN3_5, rows=4, seq_len=4096, accumulation=4, steps=5),
     "qwen3.5-lora": Workload(QWEN3_5, rows=8, seq_len=2048, accumulation=1, steps=8, lora_rank=16),
     "gemma4": Workload(_GEMMA_4_26B, rows=4, seq_len=4096, accumulation=4, steps=4),
+    "glm-5.2": Workload(_GLM_5_2, rows=2, seq_len=4096, accumulation=4, steps=2),
+    "glm-5.2-long": Workload(_GLM_5_2, rows=1, seq_len=32768, accumulation=1, steps=2),
+    "qwen4": Workload(QWEN4, rows=2, seq_len=4096, accumulation=8, steps=2),
+    "qwen4-long": Workload(QWEN4, rows=1, seq_len=32768, accumulation=2, steps=2),
     "nemotron": Workload(_NEMOTRON_3_NANO, rows=4, seq_len=4096, accumulation=4, steps=4),
 }
 WHOLE_MODELS: dict[str, dict[str, Any]] = {

@@ -40,7 +40,7 @@ def test_another_model_gets_the_list_of_families():
     [
         ({"model_type": "gemma3_text"}, "gemma4_text"),
         ({"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}, "gemma4"),
-        ({"model_type": "deepseek_v32", "kv_lora_rank": 512}, "deepseek_v3"),
+        ({"model_type": "deepseek_v31", "kv_lora_rank": 512}, "deepseek_v3"),
         ({"model_type": "qwen3_6_moe", "text_config": WRAPPERS["qwen3_5_moe"]["text_config"]}, "qwen3_5_moe"),
     ],
 )

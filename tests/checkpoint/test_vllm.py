@@ -27,14 +27,17 @@ SERVED = [name for name, support in VLLM_SUPPORT.items() if support.has_model]
 WITH_LORA = [name for name in SERVED if VLLM_SUPPORT[name].has_lora]
 WITH_EMBEDDING_LORA = [name for name in WITH_LORA if VLLM_SUPPORT[name].embedding_lora]
 _DEEPSEEK = {"topk_method": "noaux_tc"}
+_DSA = _DEEPSEEK | {"index_head_dim": 128, "qk_rope_head_dim": 64}
 _V4_HEADS = {"head_dim": 512, "index_head_dim": 128, "qk_rope_head_dim": 64}
 _V4_RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 # What the published configs say and vLLM relies on, where the tiny ones differ.
 AS_PUBLISHED = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DSA,
     "deepseek_v4": _DEEPSEEK | _V4_HEADS | {"compress_rates": _V4_RATES},
     "glm4_moe_lite": _DEEPSEEK | {"first_k_dense_replace": 1},
+    "glm_moe_dsa": _DSA | {"index_topk_pattern": "FFS", "indexer_rope_interleave": True},
     "gpt_oss": {"rope_scaling": MODELS["gpt_oss"]["rope_scaling"] | {"beta_fast": 32.0, "beta_slow": 1.0}},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 14, "qk_norm": True, "route_norm": True},
     "idefics3": {"tie_word_embeddings": False},

@@ -1,4 +1,4 @@
-"""DeepSeek-V3, and GLM, which has its experts."""
+"""DeepSeek-V3 and V3.2, and GLM, which has its experts."""
 
 _SHAPE = {
     "vocab_size": 101,
@@ -63,4 +63,23 @@ SWITCHES["glm_lite_dense_last"] = FAMILIES["glm4_moe_lite"] | {
     "mlp_layer_types": ["sparse", "dense"],
     "q_lora_rank": None,
     "rope_interleave": False,
+}
+# With few indexer heads, scores of zero tie. In rows of 32, the first masks its keys and the second gathers them.
+_INDEXER = {"index_n_heads": 23, "index_head_dim": 8}
+FAMILIES["deepseek_v32"] = FAMILIES["deepseek_v3"] | _INDEXER | {"model_type": "deepseek_v32", "index_topk": 7}
+FAMILIES["deepseek_v32"]["num_hidden_layers"] = 2
+FAMILIES["glm_moe_dsa"] = FAMILIES["deepseek_v32"] | {
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 3,
+    "indexer_types": ["full", "full", "shared"],
+    "index_topk": 4,
+    "rope_scaling": None,
+}
+SWITCHES["deepseek_v32_gathered"] = FAMILIES["deepseek_v32"] | {"index_topk": 3, "attention_bias": True}
+SWITCHES["glm_dsa_masked_pattern"] = FAMILIES["glm_moe_dsa"] | {
+    "indexer_types": None,
+    "index_topk_pattern": "FSF",
+    "index_topk": 9,
+    "index_head_dim": 6,
+    "v_head_dim": 20,
 }

@@ -27,7 +27,7 @@ from headrace.planner.machine import described_machine
 from headrace.train.build import build_config
 from tests.kernels import gemv_targets
 from tests.kernels.cache.targets import trace_cache
-from tests.planner.test_memory import V4
+from tests.planner.test_memory import GLM, V4
 from tests.planner.tracing import trace_step
 
 CASES = {
@@ -43,6 +43,8 @@ CASES = {
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "qwen4": (QWEN4_NGRAMS | {"num_experts": 32, "output_gate_type": "sigmoid"}, {"optimizer_state": "bf16"}),
+    "glm": (GLM, {"optimizer_state": "bf16"}),
+    "glm, gathered": (GLM, {"optimizer_state": "bf16", "seq_len": 16384, "global_batch_size": 1}),
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
 }
 ON_TREES = {

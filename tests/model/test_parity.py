@@ -151,6 +151,9 @@ WIDE_MLA = WIDE | {
 # Families for which sequences of one document would test nothing new, or which another case covers.
 PACKED_ONLY = {"deepseek_v3": WIDE_MLA, "glm4_moe": WIDE | {"num_hidden_layers": 2}, "deepseek_v4": WIDE}
 PACKED_ONLY["glm4_moe_lite"] = WIDE_MLA | {"qk_nope_head_dim": 192, "v_head_dim": 256}
+PACKED_ONLY["deepseek_v32"] = WIDE_MLA | {"index_head_dim": 128, "index_topk": 128}
+PACKED_ONLY["glm_moe_dsa"] = PACKED_ONLY["glm4_moe_lite"] | {"index_head_dim": 128, "index_topk": 40}
+PACKED_ONLY["glm_moe_dsa"] |= {"indexer_types": ["full", "shared"]}
 _WIDE_DELTA = WIDE | {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 PACKED_ONLY |= dict.fromkeys(("qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"), _WIDE_DELTA)
 _WIDE_INDEXER = {"hc_lowrank": 32, "indexer_head_dim": 256, "indexer_budget": 96}

@@ -32,6 +32,7 @@ V4 = json.loads((Path(__file__).parents[2] / "benchmarks" / "deepseek-v4-pro-30.
 V4 |= {"num_hidden_layers": 2, "compress_ratios": [128, 4, 0], "n_routed_experts": 8, "vocab_size": 8192}
 MOONLIGHT = WORKLOADS["moonlight"].config | {"num_hidden_layers": 3}
 LFM2 = {"model_type": "lfm2_moe", "num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]}
+GLM = WORKLOADS["glm-5.2"].config | {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
 LONG = {"lora_rank": 8, "global_batch_size": 1, **BF16}
 CASES = {
     "nvfp4": (SLICE, {"lora_rank": 8, "weight_format": "nvfp4", "recompute": True, "micro_batch_size": 4}),
@@ -51,6 +52,8 @@ CASES = {
         QWEN2,
         {"lora_rank": 8, "lora_targets": ALL_TARGETS, "lora_dropout": 0.1, "train_tokens": ROW_TOKENS},
     ),
+    "chosen keys": (GLM, {"global_batch_size": 1, **BF16}),
+    "chosen keys, gathered": (GLM, {"seq_len": 16384, "global_batch_size": 1, **BF16}),
     "latent": (MOONLIGHT, {"micro_batch_size": 4}),
     "mtp": (MOONLIGHT, {"mtp_loss_weight": 0.1, "offload": True, "recompute": True, "global_batch_size": 24}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config, {"lora_rank": 8, "weight_format": "mxfp8", "micro_batch_size": 4}),

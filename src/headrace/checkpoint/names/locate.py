@@ -107,7 +107,9 @@ def misplaced(leftovers: Iterable[str], names: Names, spec: Spec, present: Conta
             outside |= {prefix + mtp_block(names, depth) for prefix in trained for depth in range(1, spec.mtp_depth)}
     own = tuple(within)
     other = tuple(outside)
-    return [x for x in leftovers if x.startswith(own) and not x.startswith(other) and not _UNREAD.search(x)]
+    spare = [module for (module,) in names.get("spare", ())]
+    inside = (x for x in leftovers if x.startswith(own) and not x.startswith(other))
+    return [x for x in inside if not _UNREAD.search(x) and not any(module in x for module in spare)]
 
 
 def refuse_unexpected(unexpected: Sequence[str]) -> None:

@@ -23,7 +23,7 @@ def _load_rows(ROWS: tl.tensor, DIM: tl.constexpr, BLOCK: tl.constexpr) -> tl.te
     return tl.load(ROWS[:, None] + column, column < DIM, 0.0)
 
 
-@jit(do_not_specialize=["first_query", "queries", "first_key", "keys"])
+@jit(do_not_specialize=["first_query", "first_token", "queries", "first_key", "keys"])
 def _rank_keys(
     Q: tl.tensor,
     HEAD_WEIGHTS: tl.tensor,
@@ -32,6 +32,7 @@ def _rank_keys(
     SIZES: tl.tensor,
     RANKS: tl.tensor,
     first_query: tl.tensor,
+    first_token: tl.tensor,
     queries: tl.tensor,
     first_key: tl.tensor,
     keys: tl.tensor,
@@ -45,15 +46,15 @@ def _rank_keys(
     """Writes one tile of `RANKS`, which has room for whole tiles."""
     row = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
     column = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
-    query = first_query + tl.minimum(row, queries - 1)
+    query = tl.minimum(row, queries - 1)
     key = first_key + tl.minimum(column, keys - 1)
     first = key if ENDS is None else tl.load(ENDS + key).to(tl.int32)
     stop = first + tl.load(SIZES + first, (first >= 0) & (column < keys), 0)
-    low = first_query + tl.program_id(1) * QUERIES
+    low = first_token + tl.program_id(1) * QUERIES
     is_seen = tl.max(((first < low + QUERIES) & (stop > low)).to(tl.int32))
 
     k = _load_rows(K + key.to(tl.int64) * DIM, DIM, BLOCK)
-    first_head = query.to(tl.int64) * HEADS
+    first_head = (first_query + query).to(tl.int64) * HEADS
     scores = tl.zeros([QUERIES, KEYS], tl.float32)
     for head in range(is_seen * HEADS):
         q = _load_rows(Q + (first_head + head) * DIM, DIM, BLOCK)
@@ -64,7 +65,8 @@ def _rank_keys(
 
     bits = scores.to(tl.int32, bitcast=True)
     ranks = tl.maximum(tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), _HIDDEN + 1)
-    visible = (first[None, :] <= query[:, None]) & (query[:, None] < stop[None, :])
+    token = first_token + query[:, None]
+    visible = (first[None, :] <= token) & (token < stop[None, :])
     tl.store(RANKS + row[:, None] * width + column[None, :], tl.where(visible, ranks, _HIDDEN))
 
 
@@ -151,6 +153,7 @@ def indexer_topk(
     top_k: int,
     rate: int = 1,
     ends: Tensor | None = None,
+    offset: int = 0,
 ) -> Tensor:
     q = q.contiguous()
     keys = keys.contiguous()
@@ -159,7 +162,7 @@ def indexer_topk(
     tile_queries, tile_keys = _tile(q)
     at_once = min(triton.next_power_of_2(forest.positions.shape[1] // rate + tile_keys), _RANKS_AT_ONCE)
     chosen = torch.full((tokens, top_k), -1, dtype=index_dtype(len(keys)), device=q.device)
-    for queries, candidates in query_chunks(forest, rate, heads_at_once=1):
+    for queries, first_token, candidates in query_chunks(forest, tokens, offset, rate, heads_at_once=1):
         num_queries = queries.stop - queries.start
         num_keys = candidates.stop - candidates.start
         grid = triton.cdiv(num_keys, tile_keys), triton.cdiv(num_queries, tile_queries)
@@ -167,7 +170,7 @@ def indexer_topk(
         ranks = q.new_empty(grid[1] * tile_queries, width, dtype=torch.int32)
         _rank_keys[grid](
             *(q, head_weights, keys, ends, forest.subtree_sizes, ranks),
-            *(queries.start, num_queries, candidates.start, num_keys, width),
+            *(queries.start, first_token, num_queries, candidates.start, num_keys, width),
             *(heads, head_dim, max(triton.next_power_of_2(head_dim), 16), tile_queries, tile_keys),
             num_stages=3 if head_dim <= 128 else 2,
         )

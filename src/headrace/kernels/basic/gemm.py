@@ -52,6 +52,14 @@ def matmul_into(a: Tensor, b: Tensor, out: Tensor, accumulate: bool, scale: floa
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(accumulate), alpha=scale)
 
 
+def bmm_into(a: Tensor, b: Tensor, out: Tensor, accumulate: bool, scale: float = 1.0) -> None:
+    """`matmul_into` for stacks of matrices of one dtype. The matrices of `out` may be interleaved."""
+    if _upcasts(out):
+        out.copy_(torch.baddbmm(out.float(), a.float(), b.float(), beta=int(accumulate), alpha=scale))
+    else:
+        out.baddbmm_(a, b, beta=int(accumulate), alpha=scale)
+
+
 def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     """a @ b without the final rounding."""
     out = a.new_empty(len(a), b.shape[1], dtype=torch.float32)

@@ -52,6 +52,15 @@ class ContextParallel:
         """The whole sequences [R, S, ...], from each rank's tokens."""
         return self._from_all(local).movedim(0, 1).flatten(1, 2)
 
+    def all_tokens(self, x: Tensor) -> Tensor:
+        """`all_gather` of x [T, ...], as one run of tokens."""
+        return self.all_gather(self._by_sequence(x)).flatten(0, 1)
+
+    def all_tokens_backward(self, dx: Tensor) -> Tensor:
+        """The transpose of `all_tokens`, which is a reduce-scatter."""
+        by_rank = self._by_sequence(dx).unflatten(1, (self.size, -1)).movedim(1, 0)
+        return self._all_to_all(by_rank).sum(0).flatten(0, 1)
+
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._from_all(x).sum(0, dtype=x.dtype)
 

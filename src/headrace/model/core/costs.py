@@ -67,6 +67,13 @@ class Sizes:
         messages = tuple(size // self.cp_size for size in sizes)
         return Work(traffic=4 * sum(sizes), kernels=2 * len(sizes), transient=2 * max(sizes), messages=messages)
 
+    def all_gather_cost(self, width: int) -> Work:
+        """The cost of gathering a tensor [T, width] from all ranks that share its sequences, or of the reverse."""
+        if self.cp_size == 1:
+            return Work()
+        whole = self.cp_size * self.of(width)
+        return Work(traffic=4 * whole, kernels=2, transient=2 * whole, messages=(self.of(width),))
+
     def conv_exchange_cost(self, width: int, backward: bool = False) -> Work:
         """The cost that context parallelism adds to a convolution: copies with a halo, or with forks all-to-alls."""
         if self.cp_size == 1:

@@ -38,7 +38,6 @@ def attend(
     cp = batch.cp
     if cp is None:
         return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks, chosen=chosen)
-    assert chosen is None, "An indexer's choice is not exchanged among ranks."
     heads = q.shape[1]
     kv_heads = k.shape[1]
     replicas = kv_replicas(heads, kv_heads, cp.size)
@@ -47,7 +46,10 @@ def attend(
         return cp.seq_to_heads(q), cp.seq_to_heads(k, replicas), cp.seq_to_heads(v, replicas)
 
     local_sinks = None if sinks is None else cp.local_heads(sinks)
-    out, attend_backward = backend.attend(*seq_to_heads(q, k, v), cp.forest, batch.packing, scale, window, local_sinks)
+    chosen = None if chosen is None else cp.all_tokens(chosen)
+    out, attend_backward = backend.attend(
+        *seq_to_heads(q, k, v), cp.forest, batch.packing, scale, window, local_sinks, chosen=chosen
+    )
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, wants_sinks: bool) -> Any:
         dq, dk, dv, dsinks = attend_backward(cp.seq_to_heads(dout), *seq_to_heads(q, k, v), wants_sinks)

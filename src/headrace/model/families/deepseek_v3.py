@@ -86,7 +86,7 @@ def mla(config: Any) -> MultiLatentAttention:
         scale=head_dim**-0.5 * _yarn_mscale(config.rope_parameters),
         eps=config.rms_norm_eps,
         rope=Rope(config, config.qk_rope_head_dim),
-        interleaved=bool(config.rope_interleave),
+        interleaved=bool(getattr(config, "rope_interleave", True)),
         biases=config.attention_bias,
     )
 

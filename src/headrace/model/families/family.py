@@ -27,6 +27,7 @@ Names = Mapping[str, Sequence[Spelling]]
 
 "layer" and "mtp_layer", where a family has them, list the prefixes of layers, with `{n}` for the number.
 "mtp_block" follows the MTP layer's prefix in the names of its block, which are the roles that do not start with `mtp_`.
+"spare" lists modules that a layer may hold without using them. They are exported as they are.
 """
 
 

@@ -21,7 +21,7 @@ class Indexer(NamedTuple):
 
     def chosen_bytes(self, sizes: Sizes, rate: int = 1) -> int:
         """The size of its result, where a key stands for `rate` tokens."""
-        return sizes.tokens * self.top_k * index_dtype(sizes.tokens // rate).itemsize
+        return sizes.tokens * self.top_k * index_dtype(sizes.tokens * sizes.cp_size // rate).itemsize
 
     def cost(self, sizes: Sizes, rate: int = 1) -> Work:
         """The cost of `indexer_topk`, with its queries."""
@@ -49,6 +49,6 @@ def sparse_attention_cost(
         attention=2 * pairs * heads * (2 * head_dim + value_dim),
         traffic=2 * gathered + 2 * sizes.tokens * slots * slot_bytes,
         kernels=20 * -(-sizes.tokens // queries),
-        transient=queries * slots * (slot_bytes + _SORT_BYTES) + sizes.tokens * kv_width * FP32,
+        transient=queries * slots * (slot_bytes + _SORT_BYTES) + sizes.cp_size * sizes.tokens * kv_width * FP32,
     )
     return forward, backward

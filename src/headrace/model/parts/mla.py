@@ -7,7 +7,7 @@ The sampler caches only the latent and that shared part. In decoding, the query 
 values' follows attention, so that all heads attend to the latent itself.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -19,10 +19,10 @@ from headrace.base.matrices import Band
 from headrace.kernels.attention.backend import Packing, choose_backend
 from headrace.kernels.attention.mla import mla_qkv, mla_qkv_backward
 from headrace.kernels.attention.rope import norm_rope
-from headrace.kernels.basic.gemm import matmul
 from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.cache.entries import write_entries
 from headrace.kernels.cache.paged_attention import attend_splits, merge_splits, splits_bytes
+from headrace.model.core.absorbed import AbsorbedProjection
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheAccess, CacheShape
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
@@ -32,11 +32,11 @@ from headrace.model.core.part import Part, Site, require
 from headrace.model.core.rope import Rope
 from headrace.model.core.sequence_ops import attend
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
-from headrace.model.core.stored import dequantized
 from headrace.model.core.weight import Weight, bias, matrix, norm_weight
 from headrace.model.parts.attention import causal_flops, mean_keys_per_query, with_context_parallel
 from headrace.model.parts.norm import norm_backward
 
+CHOSEN = "chosen keys"  # The flow's entry for an indexer's choice. Without it, a query sees all its keys.
 _LATENT_EPS = 1e-6  # transformers does not hand the config's epsilon to these two norms.
 
 
@@ -72,6 +72,11 @@ class MultiLatentAttention(Part):
         require({"Sizes must be positive": self.heads > 0, "The size of a head must be even": self.head_dim % 2 == 0})
 
     @property
+    def nope_dim(self) -> int:
+        """The start of a head of q or k, which RoPE leaves alone."""
+        return self.head_dim - self.rope.rotary_dim
+
+    @property
     def ropes(self) -> tuple[Rope, ...]:
         return (self.rope,)
 
@@ -84,16 +89,32 @@ class _Latent(NamedTuple):
     normed: Tensor
 
 
-class _Saved(NamedTuple):
-    hidden: Tensor
-    x: Tensor
+class MlaInputs(NamedTuple):
+    """The narrow activations from which attention's operands are made."""
+
+    x: Tensor  # the normed hidden state
     query: _Latent | None
     compressed_kv: _Latent
+    k_rope: Tensor  # before RoPE
     angles: tuple[Tensor, Tensor]
-    operands: tuple[Tensor, Tensor, Tensor]
-    out: Tensor
-    attend_backward: Callable[..., Any]
     lora_saved: LoraSaved
+
+
+_Result = tuple[Tensor, Callable[..., Any]]  # of an attention kernel, with its backward
+
+
+class Attended(NamedTuple):
+    out: Tensor  # [T, heads, Dv]
+    operands: tuple[Tensor, ...]
+    result: _Result
+
+
+@dataclass
+class _Kept:
+    """What recompute takes from forward."""
+
+    chosen: Tensor | None = None
+    result: _Result | None = None
 
 
 class MlaStage(Stage):
@@ -120,7 +141,7 @@ class MlaStage(Stage):
             weights += projection("q_up", part.heads * part.head_dim, part.q_lora_rank)
         weights += projection("kv_down", Band((part.kv_lora_rank, rotary_dim)), hidden, part.biases)
         weights += [norm_weight("kv_latent_norm", layer, part.kv_lora_rank)]
-        keys_and_values = Band((part.head_dim - rotary_dim, part.value_dim), part.heads)
+        keys_and_values = Band((part.nope_dim, part.value_dim), part.heads)
         weights += projection("kv_up", keys_and_values, part.kv_lora_rank)
         weights += projection("out", hidden, part.heads * part.value_dim, part.biases)
         super().__init__(*weights)
@@ -137,37 +158,65 @@ class MlaStage(Stage):
     def _rotated(self, x: Tensor, angles: tuple[Tensor, Tensor]) -> Tensor:
         return norm_rope(x, None, *angles, self.part.eps, None, self.part.interleaved)
 
-    def _attend_absorbed(
-        self, weights: Weights, q: Tensor, angles: tuple[Tensor, Tensor], cache: CacheAccess
+    def _entries(self, inputs: MlaInputs) -> Tensor:
+        """The key and value [T, 1, C + P] that all heads share, once the up-projection is absorbed."""
+        k_rope = self._rotated(inputs.k_rope[:, None], inputs.angles)
+        return torch.cat([inputs.compressed_kv.normed[:, None], k_rope], 2)
+
+    def _absorb(self, up: AbsorbedProjection, q: Tensor, inputs: MlaInputs) -> Tensor:
+        """The queries of those entries, from q before RoPE."""
+        part = self.part
+        absorbed = q.new_empty(len(q), part.heads, part.kv_lora_rank + part.rope.rotary_dim)
+        up.to_latents("keys", q[..., : part.nope_dim], absorbed[..., : part.kv_lora_rank])
+        absorbed[..., part.kv_lora_rank :] = self._rotated(q[..., part.nope_dim :], inputs.angles)
+        return absorbed
+
+    def _expand(self, up: AbsorbedProjection, latents: Tensor) -> Tensor:
+        """Attention's output, from its result over those entries."""
+        out = latents.new_empty(len(latents), self.part.heads, self.part.value_dim)
+        up.to_heads("values", latents, out)
+        return out
+
+    def _decode(
+        self, weights: Weights, inputs: MlaInputs, q: Tensor, chosen: Tensor | None, cache: CacheAccess
     ) -> Tensor:
-        """A decode step's attention [T, heads, Dv]. The adapter is absorbed as its two factors, and is never merged."""
         part = self.part
-        kv_up = self.weights["kv_up"]
-        adapter = kv_up.adapter
-        sizes = [part.head_dim - part.rope.rotary_dim, part.value_dim]
+        up = AbsorbedProjection(self.weights["kv_up"], weights, q.dtype)
+        entries = cache[self.layer, "latents"]
+        splits = attend_splits(
+            self._absorb(up, q, inputs), entries, part.kv_lora_rank, cache.places, part.scale, chosen
+        )
+        return self._expand(up, merge_splits(splits, None, q.dtype))
 
-        def by_head(rows: Tensor) -> Sequence[Tensor]:
-            return rows.unflatten(0, (part.heads, -1)).split(sizes, 1)
+    def _choose(self, weights: Weights, inputs: MlaInputs, flow: Flow, batch: Batch, tape: Tape) -> Flow:
+        """The flow, to which a layer with an indexer adds its `CHOSEN` keys."""
+        return flow
 
-        key_up, value_up = by_head(dequantized(kv_up, weights, q.dtype))
-        q_nope = q[..., : sizes[0]].transpose(0, 1)
-        absorbed = matmul(q_nope, key_up)
-        if adapter:
-            lora_a = weights[adapter.a.role]
-            key_b, value_b = by_head(weights[adapter.b.role])
-            absorbed.add_(matmul(matmul(q_nope, key_b), lora_a), alpha=adapter.scale)
-        query = torch.cat([absorbed.transpose(0, 1), self._rotated(q[..., sizes[0] :], angles)], 2)
-        splits = attend_splits(query, cache[self.layer, "latents"], part.kv_lora_rank, cache.places, part.scale)
-        latent = merge_splits(splits, None, q.dtype)
-        out = matmul(latent.transpose(0, 1), value_up.mT)
-        if adapter:
-            out.add_(matmul(matmul(latent, lora_a.T).transpose(0, 1), value_b.mT), alpha=adapter.scale)
-        return out.transpose(0, 1)
-
-    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
+    def _attend(
+        self, weights: Weights, inputs: MlaInputs, q: Tensor, chosen: Tensor | None, batch: Batch, tape: Tape
+    ) -> Attended:
         part = self.part
-        hidden = flow["hidden"]
-        angles = part.rope.angles(flow)
+        kv = linear(self.weights["kv_up"], weights, inputs.compressed_kv.normed, inputs.lora_saved)
+        k, v = mla_qkv(q, kv.unflatten(1, (part.heads, -1)), inputs.k_rope, *inputs.angles, part.interleaved)
+        del kv
+        result = tape.kept.result or attend(q, k, v, batch, part.scale, None, chosen=chosen)
+        return Attended(result[0], (q, k, v), result)
+
+    def _attend_backward(
+        self, weights: Weights, gradients: Gradients, dout: Tensor, inputs: MlaInputs, attended: Attended
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gradients of q, of the normed latent and of `k_rope`."""
+        _, attend_backward = attended.result
+        dq, dk, dv = (gradient.contiguous() for gradient in attend_backward(dout, *attended.operands, False)[:3])
+        dkv, dk_rope = mla_qkv_backward(dq, dk, dv, *inputs.angles, self.part.interleaved)
+        del dk, dv
+        normed = inputs.compressed_kv.normed
+        dnormed = linear_backward(self.weights["kv_up"], weights, gradients, dkv.flatten(1), normed, inputs.lora_saved)
+        return dq, dnormed, dk_rope
+
+    def _project(self, weights: Weights, flow: Flow, batch: Batch) -> tuple[MlaInputs, Tensor]:
+        """The inputs, and q [T, heads, D] before RoPE."""
+        part = self.part
         lora_saved = LoraSaved(batch)
 
         def project(role: str, x: Tensor) -> Tensor:
@@ -176,69 +225,75 @@ class MlaStage(Stage):
         def latent(role: str, raw: Tensor) -> _Latent:
             return _Latent(raw, rms_norm(raw, weights[role], _LATENT_EPS))
 
-        x = rms_norm(hidden, weights["attention_norm"], part.eps)
+        x = rms_norm(flow["hidden"], weights["attention_norm"], part.eps)
         query = None if part.q_lora_rank is None else latent("q_latent_norm", project("q_down", x))
         q = project("q", x) if query is None else project("q_up", query.normed)
         q = q.unflatten(1, (part.heads, -1))
         if part.query_scaling:
             part.query_scaling.apply(q, batch)
-        down = project("kv_down", x)
-        compressed_kv = latent("kv_latent_norm", down[:, : part.kv_lora_rank].contiguous())
-        if cache := batch.cache:
-            k_rope = self._rotated(down[:, None, part.kv_lora_rank :], angles)
-            entries = torch.cat([compressed_kv.normed[:, None], k_rope], 2)
-            write_entries(entries, cache[self.layer, "latents"], cache.places)
-            if cache.decodes:
-                out = self._attend_absorbed(weights, q, angles, cache).flatten(1)
-                return {**flow, "hidden": linear(self.weights["out"], weights, out, lora_saved, onto=hidden)}
-        kv = project("kv_up", compressed_kv.normed).unflatten(1, (part.heads, -1))
-        k, v = mla_qkv(q, kv, down[:, part.kv_lora_rank :], *angles, part.interleaved)
-        del down, kv
+        raw, k_rope = project("kv_down", x).split([part.kv_lora_rank, part.rope.rotary_dim], 1)
+        compressed_kv = latent("kv_latent_norm", raw.contiguous())
+        return MlaInputs(x, query, compressed_kv, k_rope.contiguous(), part.rope.angles(flow), lora_saved), q
 
-        out, attend_backward = tape.kept or attend(q, k, v, batch, part.scale, None)
-        if tape.keeps_result:
-            tape.kept = out, attend_backward
-        tape.saved = _Saved(hidden, x, query, compressed_kv, angles, (q, k, v), out, attend_backward, lora_saved)
-        return {**flow, "hidden": linear(self.weights["out"], weights, out.flatten(1), lora_saved, onto=hidden)}
+    def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
+        hidden = flow["hidden"]
+        inputs, q = self._project(weights, flow, batch)
+        tape.kept = tape.kept or _Kept()
+        flow = self._choose(weights, inputs, flow, batch, tape)
+        if cache := batch.cache:
+            write_entries(self._entries(inputs), cache[self.layer, "latents"], cache.places)
+        if cache and cache.decodes:
+            out = self._decode(weights, inputs, q, flow.get(CHOSEN), cache)
+        else:
+            attended = self._attend(weights, inputs, q, flow.get(CHOSEN), batch, tape)
+            if tape.keeps_result:
+                tape.kept.result = attended.result
+            tape.saved = hidden, inputs, attended
+            out = attended.out
+        return {**flow, "hidden": linear(self.weights["out"], weights, out.flatten(1), inputs.lora_saved, onto=hidden)}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         part = self.part
         dhidden = dflow["hidden"]
-        saved: _Saved = tape.saved
+        hidden, inputs, attended = tape.saved
 
         def project_backward(role: str, dy: Tensor, x: Tensor, dx: Tensor | None = None) -> Tensor:
-            return linear_backward(self.weights[role], weights, gradients, dy, x, saved.lora_saved, dx)
+            return linear_backward(self.weights[role], weights, gradients, dy, x, inputs.lora_saved, dx)
 
-        def latent_backward(up: str, norm: str, dy: Tensor, latent: _Latent) -> Tensor:
-            dnormed = project_backward(up, dy.flatten(1), latent.normed)
-            return norm_backward(norm, weights, gradients, dnormed, latent.raw, _LATENT_EPS)
+        def latent_backward(role: str, dnormed: Tensor, latent: _Latent) -> Tensor:
+            return norm_backward(role, weights, gradients, dnormed, latent.raw, _LATENT_EPS)
 
-        dattn = project_backward("out", dhidden, saved.out.flatten(1)).view_as(saved.out)
-        dq, dk, dv = (gradient.contiguous() for gradient in saved.attend_backward(dattn, *saved.operands, False)[:3])
-        dkv, dk_rope = mla_qkv_backward(dq, dk, dv, *saved.angles, part.interleaved)
-        del dattn, dk, dv
+        dout = project_backward("out", dhidden, attended.out.flatten(1)).view_as(attended.out)
+        dq, dnormed_kv, dk_rope = self._attend_backward(weights, gradients, dout, inputs, attended)
+        del dout
         if part.query_scaling:
             part.query_scaling.apply(dq, batch)
 
-        if saved.query is None:
-            dx = project_backward("q", dq.flatten(1), saved.x)
+        if inputs.query is None:
+            dx = project_backward("q", dq.flatten(1), inputs.x)
         else:
-            dx = project_backward("q_down", latent_backward("q_up", "q_latent_norm", dq, saved.query), saved.x)
-        dlatent = latent_backward("kv_up", "kv_latent_norm", dkv, saved.compressed_kv)
-        dx = project_backward("kv_down", torch.cat([dlatent, dk_rope], dim=1), saved.x, dx)
-        dhidden = norm_backward("attention_norm", weights, gradients, dx, saved.hidden, part.eps, dhidden)
+            dnormed = project_backward("q_up", dq.flatten(1), inputs.query.normed)
+            dx = project_backward("q_down", latent_backward("q_latent_norm", dnormed, inputs.query), inputs.x)
+        dlatent = latent_backward("kv_latent_norm", dnormed_kv, inputs.compressed_kv)
+        dx = project_backward("kv_down", torch.cat([dlatent, dk_rope], dim=1), inputs.x, dx)
+        dhidden = norm_backward("attention_norm", weights, gradients, dx, hidden, part.eps, dhidden)
         return {**dflow, "hidden": dhidden}
+
+    @property
+    def _attention_weights(self) -> list[Weight]:
+        """The weights without those of an indexer."""
+        return [weight for role, weight in self.weights.items() if not role.startswith("index_")]
 
     def cost(self, sizes: Sizes) -> StageCost:
         part = self.part
         hidden = sizes.hidden
         q = sizes.of(part.heads * part.head_dim)
         v = sizes.of(part.heads * part.value_dim)
-        latents = 2 * sizes.of(part.kv_lora_rank + (part.q_lora_rank or 0))
+        latents = sizes.of(2 * (part.kv_lora_rank + (part.q_lora_rank or 0)) + part.rope.rotary_dim)
         dq_accumulator = sizes.tokens * part.heads * part.head_dim * FP32  # The kernel sums the gradient of q there.
         keys = mean_keys_per_query(sizes.seq_len, None)
         scores = 2 * sizes.tokens * keys * sizes.local_heads(part.heads) * (part.head_dim + part.value_dim)
-        matmuls = matmul_cost(self.weights.values(), sizes)
+        matmuls = matmul_cost(self._attention_weights, sizes)
         forward = Work(
             attention=scores, traffic=4 * hidden + 2 * (q + v), kernels=11, transient=hidden + v + sizes.mask
         )
