@@ -84,7 +84,7 @@ MIMO_AS_PUBLISHED = {
 SWITCHES = {
     "ernie_interval_unshared": FAMILIES["ernie4_5_moe"]
     | {"num_hidden_layers": 4, "moe_layer_interval": 2, "moe_layer_end_index": 2, "moe_num_shared_experts": 0},
-    "deepseek_v2_lite": FAMILIES["deepseek_v2"] | {"topk_method": "greedy", "q_lora_rank": None},
+    "deepseek_v2_lite": FAMILIES["deepseek_v2"] | {"topk_method": "greedy", "topk_group": 3, "q_lora_rank": None},
     "hy_v3_biases_dense_last": FAMILIES["hy_v3"] | {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"]},
     "laguna_gate_per_element": FAMILIES["laguna"] | {"gating": "per-element"},
     "mimo_biases_groups": FAMILIES["mimo_v2_flash"]

@@ -21,6 +21,7 @@ from tests.tiny import MODELS, VOCAB, exhaustive, relative_error
 
 MIXERS = ["gpt_oss", "deepseek_v3", "deepseek_v4", "lfm2_moe", "qwen3_next", "nemotron_h"]  # one model for each kind
 QUICK = {*MIXERS, "qwen3_moe", "gemma4_text", "olmoe_clip_biases", "deepseek_v3_biases_halves"}
+QUICK |= {"mimo_v2_flash", "mistral4"}  # narrow values, and queries that depend on their position
 GROWING_ROPES = ["rope_dynamic", "rope_longrope"]  # Their frequencies change after 10 tokens.
 EVERY_MODEL = [x if x in QUICK else exhaustive(x) for x in MODELS if x not in GROWING_ROPES]
 

@@ -88,6 +88,11 @@ def test_mistral_s_rope_settings_are_refused_by_name(setting, value):
         build("mistral4", rope_parameters=_MISTRAL_ROPE | {setting: value})
 
 
+def test_deepseek_v2_s_greedy_routing_is_refused_beside_a_limit_on_groups():
+    with pytest.raises(UserError, match="`topk_group` is 2, but transformers ignores it"):
+        build("deepseek_v2", topk_method="greedy")
+
+
 def test_mistral_small_3_is_refused_for_its_text_model():
     with pytest.raises(UserError, match="supported only around mistral4"):
         describe({"model_type": "mistral3", "text_config": {"model_type": "mistral"}})

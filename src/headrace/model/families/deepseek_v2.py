@@ -31,7 +31,9 @@ def _describe(config: Any) -> Spec:
     routing = RoutingConfig(config.num_experts_per_tok or 0, normalize=False, scale=config.routed_scaling_factor)
     if config.topk_method == "group_limited_greedy":
         routing = routing._replace(groups=config.n_group or 0, top_groups=config.topk_group or 0, group_best=1)
-    elif config.topk_method != "greedy":
+    elif config.topk_method == "greedy":  # Servers limit the groups all the same.
+        common.refuse_contradictions(config, {"topk_group": config.n_group})
+    else:
         raise ValueError(f"`topk_method` is {config.topk_method}, and must be greedy or group_limited_greedy.")
     return softmax_spec(config, deepseek_v3.mla(config), routing)
 

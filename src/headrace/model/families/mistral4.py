@@ -13,8 +13,8 @@ from headrace.model.spec import Spec
 
 def _query_scaling(rope: dict[str, Any]) -> QueryScaling | None:
     beta = rope.get("llama_4_scaling_beta")
-    period = rope.get("original_max_position_embeddings")
-    if beta is None or (period or 0) < 1:
+    period = rope.get("original_max_position_embeddings") or 0
+    if beta is None or period < 1:
         raise ValueError(
             "`rope_parameters` must have `llama_4_scaling_beta` and a positive `original_max_position_embeddings`."
         )
