@@ -92,3 +92,19 @@ def folders(tmp_path_factory):
             return save_named(tmp_path_factory.mktemp(name), name)
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """`seeing(name)` is a folder with that entry of `SEEING` and its image processor. Do not change it."""
+    from tests.seeing import SEEING, processor_of
+    from tests.tiny import save_model
+
+    @functools.cache
+    def folder(name):
+        path = tmp_path_factory.mktemp(name)
+        processor_of(name).save_pretrained(path)
+        with torch.random.fork_rng(devices=[]):
+            return save_model(path, SEEING[name])
+
+    return folder

@@ -1,17 +1,19 @@
 """The arguments of `Session.sample`, checked and made into requests."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from headrace.engine.examples import as_array
+from headrace.data import Example
+from headrace.data.images.reader import ImageReader
+from headrace.engine.examples import as_array, with_images
 from headrace.engine.sampler.requests import Request, SamplingParams
 from headrace.errors import UserError
-from headrace.model.decoding import check_rope
+from headrace.model.decoding import check_last_token, check_rope
 from headrace.model.objectives.policy import MIN_TEMPERATURE
 from headrace.model.spec import Spec
 
@@ -59,25 +61,27 @@ def sampling_params(
     )
 
 
-def _prompt_ids(prompt: Any, index: int, spec: Spec) -> list[int]:
+def _prompt(prompt: Any, index: int, spec: Spec, reader: ImageReader | None) -> Example:
     name = f"Prompt {index}"
-    if isinstance(prompt, Mapping):
-        if prompt.get("attention_mask") is not None and not as_array(prompt["attention_mask"]).all():
-            raise UserError(f"{name} has an `attention_mask` that marks padding. Give each prompt without any.")
-        if isinstance(prompt.get("images"), Sized) and len(prompt["images"]):
-            raise UserError(f"{name} has `images`, which the model would not see. Give prompts of text alone.")
-        prompt = prompt.get("input_ids")
-    ids = _token_ids(name, prompt, spec)
-    if not ids:
+    given = prompt if isinstance(prompt, Mapping) else {"input_ids": prompt}
+    if given.get("attention_mask") is not None and not as_array(given["attention_mask"]).all():
+        raise UserError(f"{name} has an `attention_mask` that marks padding. Give each prompt without any.")
+    ids = np.array(_token_ids(name, given.get("input_ids"), spec), np.int32)
+    if not len(ids):
         raise UserError(f"{name} is empty. Give at least one id.")
-    return ids
+    whole = with_images(name, given, Example(ids, ids), spec, reader)
+    check_last_token(name, len(whole), whole.images)
+    return whole
 
 
-def requests_for(prompts: Prompts, n: Any, params: SamplingParams, spec: Spec, seq_len: int) -> list[Request]:
+def requests_for(
+    prompts: Prompts, n: Any, params: SamplingParams, spec: Spec, seq_len: int, reader: ImageReader | None
+) -> list[Request]:
     if isinstance(prompts, Mapping | str) or not isinstance(prompts, Collection) or not len(prompts):
         raise UserError("There are no prompts. Give a list with a list of ids for each.")
     numbers = range(_whole_number("n", n, 1))
-    requests = [Request(_prompt_ids(x, index, spec), index, numbers, params) for index, x in enumerate(prompts)]
+    read = [_prompt(prompt, index, spec, reader) for index, prompt in enumerate(prompts)]
+    requests = [Request(x.input_ids.tolist(), index, numbers, params, x.images) for index, x in enumerate(read)]
     for request in requests:
         if request.longest > seq_len:
             raise UserError(
@@ -93,4 +97,5 @@ def digest_of(requests: Sequence[Request]) -> str:
     """A hash of all that decides the answers."""
     first = requests[0]
     settings = vars(first.params) | {"stop_ids": sorted(first.params.stop_ids)}
-    return xxhash.xxh3_128_hexdigest(repr((settings, first.numbers, [request.ids for request in requests])).encode())
+    prompts = [(request.ids, [image.digest for image, _ in request.images]) for request in requests]
+    return xxhash.xxh3_128_hexdigest(repr((settings, first.numbers, prompts)).encode())

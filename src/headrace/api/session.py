@@ -14,7 +14,13 @@ from torch import Tensor
 
 from headrace.api.losses import LossFunction, built_in_columns, differentiate
 from headrace.api.sampling import Prompts, digest_of, requests_for, sampling_params
-from headrace.api.session_build import load_session, read_checkpoint, session_config, session_files
+from headrace.api.session_build import (
+    load_session,
+    make_room_for_images,
+    read_checkpoint,
+    session_config,
+    session_files,
+)
 from headrace.base.public_types import Scored
 from headrace.checkpoint.formats.hf_files import GENERATION_CONFIG
 from headrace.checkpoint.formats.manifest import Progress
@@ -27,13 +33,14 @@ from headrace.data import IGNORE
 from headrace.engine.examples import Examples, Packed
 from headrace.engine.passes import Passes, in_order
 from headrace.engine.residence import Residence
-from headrace.engine.sampler.examples import as_example
+from headrace.engine.sampler.examples import as_example, for_other_ranks, from_any_rank
 from headrace.engine.sampler.sampler import Sampler
 from headrace.errors import UserError
 from headrace.runtime.distributed.context import init_distributed
 from headrace.train.export import FINAL, make_savers
 from headrace.train.finite_checks import check_trained
 from headrace.train.lr_schedule import peak_rate
+from headrace.train.model_source import image_reader
 from headrace.train.oom import explain_out_of_memory
 from headrace.train.sampling import default_stop_ids, derived_seed
 
@@ -69,6 +76,8 @@ class Session:
             self._accum_step = self._passes.accum_step
             self._residence = Residence(state, config.request, self._accum_step)
             self._sampler = Sampler(state, self._residence, config.options.cuda_graph != "off", keeps_routing=True)
+            self._images = image_reader(config.source, config.model.spec, config.options)
+            self._takes_images = config.model.spec.images is not None
             self._generation_config = json.loads(hf_assets[GENERATION_CONFIG])
             self._unseeded_samples = 0  # calls of `sample` without a seed, since the last step
             self._accum_step.optimizer.updates.fill_(start.progress.updates if start else 0)
@@ -134,6 +143,14 @@ class Session:
         if len(set(calls)) > 1:
             raise UserError("The ranks differ in this call. Give them all the same examples and arguments.")
 
+    def _accept_images(self, needed: bool) -> None:
+        """Loads the tower for the first call with images, unless the Session was planned with it. Collective."""
+        if needed and not self._takes_images:
+            with self._agreed_by_ranks(), self._computing():
+                self._residence.replan(make_room_for_images(self._config))
+                self._passes.accept_images()
+            self._takes_images = True
+
     def sample(
         self,
         prompts: Prompts,
@@ -156,11 +173,14 @@ class Session:
             stops = default_stop_ids(self._generation_config, config.source) if stop_ids is None else stop_ids
             drawn = derived_seed(config.options.seed, self._steps, self._unseeded_samples) if seed is None else seed
             params = sampling_params(spec, max_new_tokens, temperature, top_p, top_k, stops, drawn)
-            requests = requests_for(prompts, n, params, spec, config.seq_len)
+            requests = requests_for(prompts, n, params, spec, config.seq_len, self._images)
+        self._accept_images(any(request.images for request in requests))
         with self._agreed_by_ranks(), self._computing():
             own = self._sampler.sample(requests)
         self._unseeded_samples += seed is None
-        return in_order(self._world, {index: [as_example(x) for x in answers] for index, answers in own.items()})
+        sent = {index: [for_other_ranks(as_example(x)) for x in answers] for index, answers in own.items()}
+        groups = zip(requests, in_order(self._world, sent), strict=True)
+        return [[from_any_rank(example, request.images) for example in group] for request, group in groups]
 
     def _score(self, packed: Packed, routes: bool = False) -> tuple[list[Tensor], list[Tensor]]:
         with self._computing():
@@ -180,7 +200,8 @@ class Session:
         with self._agreed_by_ranks(lambda: ("forward", return_routing, packed.digest)):
             if return_routing and not self._config.model.spec.experts:
                 raise UserError("The model has no experts, so there is no routing to return.")
-            packed = self._passes.pack(examples)
+            packed = self._passes.pack(examples, self._images)
+        self._accept_images(packed.has_images)
         logprobs, routing = self._score(packed, return_routing)
         return (logprobs, routing) if return_routing else logprobs
 
@@ -199,8 +220,9 @@ class Session:
         with self._agreed_by_ranks(lambda: ("forward_backward", callable(loss), packed.digest)):
             if clip is not None and loss != "ppo":
                 raise UserError('`clip` is for loss="ppo". Leave it out.')
-            packed = self._passes.pack(examples)
+            packed = self._passes.pack(examples, self._images)
             packed.columns |= {} if callable(loss) else built_in_columns(packed, loss, clip)
+        self._accept_images(packed.has_images)
         if callable(loss):
             logprobs = self._score(packed)[0]
             with self._agreed_by_ranks():

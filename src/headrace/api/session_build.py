@@ -18,6 +18,10 @@ from headrace.data.schemas.kinds import Chat
 from headrace.data.tokenize.encoder import Encoder
 from headrace.engine.state import TrainState
 from headrace.errors import UserError
+from headrace.model.core.context_parallel import local_seq_len
+from headrace.planner.advice import format_size
+from headrace.planner.images import image_costs
+from headrace.planner.request import PlanRequest
 from headrace.runtime.distributed.context import DistContext
 from headrace.train.build import check_and_replan, load_state, open_run, resolve_config
 from headrace.train.fingerprint import differences, fingerprint_of
@@ -109,6 +113,22 @@ def load_session(config: RunConfig, checkpoint: Manifest | None) -> tuple[TrainS
         state = load_state(config, checkpoint)
         check_loaded(config, state.storage, str(checkpoint.folder if checkpoint else config.options.model))
         return state, fingerprint_of(config, weights_hash())
+
+
+def make_room_for_images(config: RunConfig) -> PlanRequest:
+    """The request of a Session that was planned for text, less the memory that images take. It must have that left."""
+    strategy = config.strategy
+    spec = replace(config.model.spec, images=config.origin.image_load(config.seq_len))
+    tokens = strategy.micro_batch_size * local_seq_len(config.seq_len, config.mesh.cp)
+    costs = image_costs(spec, tokens, config.dtype.itemsize)
+    size = costs.weights + costs.workspace + costs.features * (strategy.trained_together + strategy.evaluated_together)
+    request = config.reserving(size).request
+    if not strategy.fits(request.room):
+        raise UserError(
+            f"Images need {format_size(size)} more, and this Session was planned for text. "
+            "Open it with `max_image_tokens`, so that its plan leaves room for them."
+        )
+    return request
 
 
 def _template_of(checkpoint: Manifest | None) -> str | None:

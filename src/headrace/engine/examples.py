@@ -9,10 +9,13 @@ import torch
 import xxhash
 from torch import Tensor
 
+from headrace.base.images import PlacedImage
 from headrace.base.sharing import Sharing
 from headrace.data import IGNORE, Example, PackedBatch
+from headrace.data.images.reader import ImageReader
 from headrace.data.packing.best_fit import as_documents
 from headrace.data.packing.forests import pack_forests
+from headrace.data.read.images import ImageError
 from headrace.data.schemas.token_ids import are_shifted
 from headrace.errors import UserError
 from headrace.model.core.batch import Column
@@ -52,7 +55,33 @@ def check_length(index: int, name: str, array: np.ndarray, length: int) -> None:
         raise mistake(index, name, f"has the shape {list(array.shape)}. Give one value for each of its {length} ids.")
 
 
-def _document(examples: Examples, index: int, spec: Spec, seq_len: int) -> Example:
+def with_images(name: str, given: Mapping[str, Any], text: Example, spec: Spec, reader: ImageReader | None) -> Example:
+    """`text` with the images of the example or prompt that was `given`. Those of a sample have their places already."""
+    if given.get("pixel_values") is not None:
+        raise UserError(f"{name} has `pixel_values`, which would be ignored. Give the pictures themselves as `images`.")
+    value = next((given[key] for key in ("images", "image") if given.get(key) is not None), [])
+    images = list(value) if isinstance(value, list | tuple) and not isinstance(value, PlacedImage) else [value]
+    if not images:
+        return text
+    if spec.vision is None:
+        raise UserError(f"{name} has `images`, which the model would not see. Give text alone, or another model.")
+    if all(isinstance(image, PlacedImage) for image in images):
+        places = np.concatenate([image.places for image in images])
+        are_valid = places[-1] < len(text) and (np.diff(places) > 0).all()
+        if are_valid and (text.input_ids[places] == spec.vision.image_token).all():
+            labels = text.labels.copy()
+            labels[places] = IGNORE
+            return Example(text.input_ids, labels, tuple(images))
+    assert reader is not None
+    try:
+        return reader.example(
+            text.input_ids, text.labels, [x.image if isinstance(x, PlacedImage) else x for x in images]
+        )
+    except ImageError as error:
+        raise UserError(f"{name}: {error}") from error
+
+
+def _document(examples: Examples, index: int, spec: Spec, seq_len: int, reader: ImageReader | None) -> Example:
     example = examples[index]
     if not isinstance(example, Mapping) or example.get("input_ids") is None:
         raise UserError(f"Example {index} has no `input_ids`. Give a list of dicts that have them.")
@@ -75,7 +104,13 @@ def _document(examples: Examples, index: int, spec: Spec, seq_len: int) -> Examp
         raise mistake(index, "position_ids", "do not count up, and would be ignored. Give each document as an example.")
     if example.get("routed_experts") is not None and example.get(REPLAY) is None:
         raise mistake(index, "routed_experts", f"would be ignored. To replay them, name them `{REPLAY}`.")
-    return Example(ids.astype(np.int32), labels.astype(np.int32))
+    document = with_images(
+        f"Example {index}", example, Example(ids.astype(np.int32), labels.astype(np.int32)), spec, reader
+    )
+    if len(document) > seq_len:
+        remedy = "Raise `seq_len`, or lower `max_image_tokens`."
+        raise mistake(index, "images", f"bring it to {len(document):,} ids, and a row holds {seq_len:,}. {remedy}")
+    return document
 
 
 def _routing(examples: Examples, index: int, length: int, spec: Spec) -> np.ndarray | None:
@@ -116,11 +151,13 @@ def _temperature(examples: Examples, index: int, length: int) -> np.ndarray | No
 class Packed:
     """A call's examples, packed into sequences as one record, with their per-token columns."""
 
-    def __init__(self, examples: Examples, spec: Spec, seq_len: int, sharing: Sharing | None) -> None:
+    def __init__(
+        self, examples: Examples, spec: Spec, seq_len: int, sharing: Sharing | None, reader: ImageReader | None = None
+    ) -> None:
         if isinstance(examples, Mapping) or not isinstance(examples, Sized) or not len(examples):
             raise UserError("There are no examples. Give a list with a dict for each.")
         self.examples = examples
-        self.documents = [_document(examples, index, spec, seq_len) for index in range(len(examples))]
+        self.documents = [_document(examples, index, spec, seq_len, reader) for index in range(len(examples))]
         routing = [_routing(examples, index, len(x), spec) for index, x in enumerate(self.documents)]
         self.columns: Columns = {REPLAY: routing} if any(x is not None for x in routing) else {}
         replayed = None
@@ -132,6 +169,10 @@ class Packed:
             self.columns[TEMPERATURE] = temperatures
         documents = as_documents(self.documents, seq_len)
         self.rows = pack_forests(documents, seq_len, 0, sharing, np.zeros(len(documents), int), routing=replayed)
+
+    @property
+    def has_images(self) -> bool:
+        return any(document.images for document in self.documents)
 
     @property
     def digest(self) -> str:

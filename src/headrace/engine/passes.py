@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from headrace.base.sharing import Sharing
+from headrace.data.images.reader import ImageReader
 from headrace.engine.accum_step import GradAccumStep
 from headrace.engine.examples import Examples, Packed
 from headrace.engine.forward_step import ForwardStep, passes_over
@@ -47,8 +48,8 @@ class Passes:
         self._forward_step = ForwardStep(state, packing, POLICY, replay)
         self.accum_step = GradAccumStep(state, config, packing, replay)
 
-    def pack(self, examples: Examples) -> Packed:
-        return Packed(examples, self._state.model.spec, self._state.seq_len, self._sharing)
+    def pack(self, examples: Examples, reader: ImageReader | None = None) -> Packed:
+        return Packed(examples, self._state.model.spec, self._state.seq_len, self._sharing, reader)
 
     def accept_images(self) -> None:
         """Loads the tower for passes that were built for text. Their sums stay, and the next one is captured anew."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.base.images import Image, Vision
+from headrace.data import decode_ahead
 from headrace.engine.qwen_tower import QwenTower
 from headrace.engine.uploads import Arrays, joined_on
 from headrace.errors import UserError
@@ -19,10 +20,10 @@ def _feature_count(image: Image) -> int:
 
 
 def _chunks(images: Sequence[Image], most: int) -> Iterator[list[Image]]:
-    """The images in runs of up to so many features, with equal sizes together. A larger one is a run of its own."""
+    """The images in runs of up to so many features. A larger one is a run of its own."""
     chunk: list[Image] = []
     count = 0
-    for image in sorted(images, key=_feature_count):
+    for image in images:
         if chunk and count + _feature_count(image) > most:
             yield chunk
             chunk = []
@@ -64,9 +65,12 @@ class VisionTower:
 
     def encode(self, images: Sequence[Image]) -> Iterator[tuple[list[Image], Tensor]]:
         """Yields some of the images at a time, with their features in turn, [1 + DeepStack's layers, features, H]."""
-        for chunk in _chunks(images, self.vision.tower.features_at_once):
+        decode_ahead(images)
+        for decoded in _chunks(images, self.vision.tower.features_at_once):
+            pixels = {image.digest: image.pixels() for image in decoded}
+            chunk = sorted(decoded, key=_feature_count)  # Neighbours of one size share their launches.
             with torch.no_grad():
-                features = self._features([image.pixels() for image in chunk])
+                features = self._features([pixels[image.digest] for image in chunk])
             expected = sum(map(_feature_count, chunk))
             if features.shape[1] != expected:
                 raise UserError(

@@ -1,7 +1,11 @@
 """A whole model as the sampler sees it: the stages that it runs, their cache, and the lengths that it takes."""
 
+from collections.abc import Sequence
+
 import torch
 
+from headrace.base.images import PlacedImage
+from headrace.errors import UserError
 from headrace.model.build import Model
 from headrace.model.core.cache import CacheLayout
 from headrace.model.core.stage import Stage
@@ -17,6 +21,12 @@ def cache_layout(model: Model, dtype: torch.dtype, max_length: int) -> CacheLayo
     """The model's cache for sequences of up to `max_length` tokens."""
     shapes = tuple(shape for stage in decoding_stages(model) for shape in stage.cache_shapes(max_length))
     return CacheLayout(shapes, dtype, max_length)
+
+
+def check_last_token(name: str, prompt_length: int, images: Sequence[PlacedImage]) -> None:
+    """Refuses a prompt that ends with an image's feature, since a decode step takes its last token."""
+    if images and images[-1].places[-1] == prompt_length - 1:
+        raise UserError(f"{name} ends within an image. Add the tokens that the chat template puts after it.")
 
 
 def check_rope(spec: Spec, prompt_length: int, max_new_tokens: int) -> None:

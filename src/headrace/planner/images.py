@@ -32,8 +32,8 @@ def image_costs(spec: Spec, tokens: int, element: int) -> ImageCosts:
     context = tower.tile_patches or images.largest * tower.patches  # the patches that see each other
 
     at_once = max(tower.features_at_once, images.largest)
-    # A patch's peak is in the MLP, or else in fp32 where positions are interpolated or RoPE is applied.
-    of_patch = (mlp + 6 * tower.width) * element + 4 * tower.width * FP32 + tower.masked * context * (element + 1)
+    # The MLP's tensors cannot reuse the blocks of those in fp32, in which positions are interpolated.
+    of_patch = (mlp + 6 * tower.width) * element + 8 * tower.width * FP32 + tower.masked * context * (element + 1)
     workspace = at_once * (tower.patches * of_patch + 3 * levels * hidden)
 
     patches = tokens * images.share * tower.patches * tower.layers

@@ -13,7 +13,7 @@ import datetime
 import glob
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -65,11 +65,13 @@ from headrace.train.token_rows import with_token_rows
 _SHORT_SEQ_LEN = 64
 
 
-def build_config(options: Options, world: DistContext | None = None, training: bool = True) -> RunConfig:
-    """The config of a run that reads no data files."""
+def build_config(
+    options: Options, world: DistContext | None = None, training: bool = True, rows: Sequence[Rows] = ()
+) -> RunConfig:
+    """The config of a run that reads no data files. It leaves room for the images of `rows`."""
     world = world or DistContext()
     origin, request = open_run(options, world, training)
-    return resolve_config(origin, request, world)
+    return resolve_config(origin, request.with_images(origin.image_load_of(rows) if rows else None), world)
 
 
 def build_config_and_data(

@@ -29,7 +29,8 @@ from headrace.engine.sampler.requests import SamplingParams
 from headrace.engine.sampler.sampler import Sampler
 from headrace.engine.sampler.sizing import Workload
 from headrace.engine.state import TrainState
-from headrace.model.decoding import check_rope
+from headrace.errors import UserError
+from headrace.model.decoding import check_last_token, check_rope
 from headrace.planner.turn_advice import check_turn_fits
 from headrace.planner.turns import workspace_room
 from headrace.train.logs.display import Display
@@ -93,6 +94,13 @@ class Task:
         )
         for length in {len(prompt.ids) for prompt in prompts}:
             check_rope(config.model.spec, length, options.max_new_tokens)
+        for prompt in (prompt for prompt in prompts if prompt.images):
+            check_last_token(f"The prompt of {prompt.place}", len(prompt.ids), prompt.images)
+            if options.sampler_url:
+                raise UserError(
+                    f"The prompt of {prompt.place} has images, and --sampler-url would send only its ids. "
+                    "Leave it out, for the built-in sampler."
+                )
         longest = max(prompts, key=lambda prompt: len(prompt.ids))
         if options.sampler_url:
             self.server = connect(options.sampler_url, config.family.model_type)
@@ -236,7 +244,7 @@ class GrpoSteps:
             rollouts = task.actor.roll_out(self._source, shares, world.rank, prompts)
             sampled = time.perf_counter()
             logged = task.rewards.score(rollouts, self._trainer_state(finished))
-            rollouts = [replace(rollout, environment=None) for rollout in rollouts]
+            rollouts = [rollout.for_other_ranks() for rollout in rollouts]
             groups: list[Group] = [rollouts[first : first + size] for first in range(0, len(rollouts), size)]
             own = _Scored(groups, logged, sampled - began, time.perf_counter() - sampled)
         except RolloutError as error:
@@ -252,7 +260,10 @@ class GrpoSteps:
         all_logged: dict[str, list[float]] = defaultdict(list)
         for name, values in (item for theirs in everyone for item in theirs.logged.items()):
             all_logged[name] += values
-        groups = [everyone[index % world.size].groups[index // world.size] for index in range(len(prompts))]
+        groups = [
+            [rollout.with_record(prompt) for rollout in everyone[index % world.size].groups[index // world.size]]
+            for index, prompt in enumerate(prompts)
+        ]
         reward_seconds = max(theirs.reward_seconds for theirs in everyone)
         return _Scored(groups, all_logged, max(time.perf_counter() - began - reward_seconds, 0), reward_seconds)
 

@@ -20,6 +20,7 @@ from headrace.train.cached_scores import CachedScores
 from headrace.train.logs.display import Display
 from headrace.train.oom import explain_out_of_memory
 from headrace.train.run_config import RunConfig, RunData
+from headrace.train.teacher_images import check_sees_alike
 from headrace.train.teacher_vocabulary import SharedVocabulary
 
 _SHARED = (
@@ -59,11 +60,13 @@ class Teacher:
         with self._named():
             own = Options(model=self._name, cuda_graph="off", **{name: getattr(options, name) for name in _SHARED})
             connected = student.world.nccl_bytes
-            config = build_config(own, student.world, training=False)
+            config = build_config(own, student.world, training=False, rows=data.parts)
             self._config = config
             self.nccl_bytes = student.world.nccl_bytes - connected  # of its communicators, which outlast it
             if config.source.bare:
                 raise UserError("It is a config without weights, and knows nothing. Give the model's folder.")
+            if student.model.spec.images:
+                check_sees_alike(config, student)
             self._vocabulary = SharedVocabulary(config, student, data)
             shared = config.model.spec.vocab_size - len(self._vocabulary.foreign)
             if options.teacher_top_k > shared:

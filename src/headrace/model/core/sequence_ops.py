@@ -36,8 +36,9 @@ def attend(
     """Causal attention within each example. Returns the output and its backward function."""
     _assert_whole_sequences(batch)
     cp = batch.cp
+    earlier = batch.images.earlier_queries if batch.images and window else None  # Global layers stay causal.
     if cp is None:
-        return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks, chosen=chosen)
+        return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks, earlier, chosen)
     heads = q.shape[1]
     kv_heads = k.shape[1]
     replicas = kv_replicas(heads, kv_heads, cp.size)
@@ -48,7 +49,7 @@ def attend(
     local_sinks = None if sinks is None else cp.local_heads(sinks)
     chosen = None if chosen is None else cp.all_tokens(chosen)
     out, attend_backward = backend.attend(
-        *seq_to_heads(q, k, v), cp.forest, batch.packing, scale, window, local_sinks, chosen=chosen
+        *seq_to_heads(q, k, v), cp.forest, batch.packing, scale, window, local_sinks, earlier, chosen
     )
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, wants_sinks: bool) -> Any:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from headrace.data.prompts import Prompt
-from headrace.engine.sampler.examples import as_example
+from headrace.engine.sampler.examples import as_example, for_other_ranks, from_any_rank
 from headrace.engine.sampler.requests import Answer, Request, SamplingParams
 from headrace.engine.sampler.sampler import Sampler
 
@@ -75,6 +75,15 @@ class Rollout:
     metrics: dict[str, float] = field(default_factory=dict)  # A step logs the mean of each.
     extras: dict[str, str] = field(default_factory=dict)  # what rewards have noted with `log_extra`
 
+    def for_other_ranks(self) -> "Rollout":
+        """The rollout without what must stay on its rank: its environment, and its record, which every rank has."""
+        examples = [for_other_ranks(example) for example in self.examples]
+        return replace(self, record=Prompt(self.record.place, [], {}), examples=examples, environment=None)
+
+    def with_record(self, record: Prompt) -> "Rollout":
+        """The inverse of `for_other_ranks`, but for the environment."""
+        return replace(self, record=record, examples=[from_any_rank(x, record.images) for x in self.examples])
+
 
 class Actor(Protocol):
     """Makes the rollouts of a task."""
@@ -87,7 +96,7 @@ class Actor(Protocol):
 
 def share_out(prompts: Sequence[Prompt], answers: int, params: SamplingParams, ranks: int) -> list[list[Request]]:
     """Each rank's requests. A prompt's noise follows from its place among all, so it is the same on any rank."""
-    requests = [Request(prompt.ids, index, range(answers), params) for index, prompt in enumerate(prompts)]
+    requests = [Request(x.ids, index, range(answers), params, x.images) for index, x in enumerate(prompts)]
     return [requests[rank::ranks] for rank in range(ranks)]
 
 

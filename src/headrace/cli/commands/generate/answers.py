@@ -13,6 +13,7 @@ from headrace.cli.commands.output import write_lines
 from headrace.data.prompts import Prompt, PromptReader
 from headrace.data.read.notes import Notes, counted
 from headrace.engine.sampler.requests import Answer, Request
+from headrace.model.decoding import check_last_token
 from headrace.train.logs.display import Display
 from headrace.train.model_source import image_reader
 
@@ -56,7 +57,10 @@ def run_answers(request: GenerateRequest) -> None:
         generator = Generator(request)
         prompts = _read_prompts(request, generator, display)
         numbers = range(request.num_generations)
-        requests = [Request(prompt.ids, index, numbers, generator.params) for index, prompt in enumerate(prompts)]
+        for prompt in prompts:
+            check_last_token(f"The prompt of {prompt.place}", len(prompt.ids), prompt.images)
+        requests = [Request(x.ids, index, numbers, generator.params, x.images) for index, x in enumerate(prompts)]
+        generator.expect_images(requests)
         total = len(requests) * len(numbers)
         reasons: list[str] = []
         # On a terminal the answers themselves show the progress, and a bar would overwrite them.

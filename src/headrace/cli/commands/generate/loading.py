@@ -73,6 +73,11 @@ class Generator:
         self.params = self._sampling_params(request)
         self._sampler: Sampler | None = None
 
+    def expect_images(self, requests: Sequence[Request]) -> None:
+        """Makes the plan count the tower, if any of the requests has an image. It precedes the first turn."""
+        largest = max((len(places) for request in requests for _, places in request.images), default=0)
+        self._plan_request = self._plan_request.with_images(self._origin.image_load(largest))
+
     @cached_property
     def config(self) -> RunConfig:
         """The plan. Making it fetches the weights' files."""

@@ -104,7 +104,8 @@ class EnvironmentActor:
             episodes = self._start(requests, prompts)
         except UserError as error:
             failure = error
-        everyone = self._world.all_gather_object(str(failure) if failure else [x.request for x in episodes])
+        sizes = [replace(episode.request, images=()) for episode in episodes]
+        everyone = self._world.all_gather_object(str(failure) if failure else sizes)
         for theirs in everyone:
             if isinstance(theirs, str):
                 raise RolloutError(theirs) from failure and failure.__cause__
@@ -122,7 +123,7 @@ class EnvironmentActor:
             if (observation := self._result(reset, "reset", record)) is not None:
                 key = request.index, self._checked_observation(observation, record)
                 prompt = observed[key] = observed.get(key) or self._reader.extended(record, key[1])
-            request = replace(request, ids=prompt.ids)
+            request = replace(request, ids=prompt.ids, images=prompt.images)
             episodes.append(
                 Episode(prompt=prompt, request=request, instance=instance, formats=self._formats_of(record))
             )

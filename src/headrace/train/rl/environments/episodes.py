@@ -71,4 +71,4 @@ class Episode:
             return None
         self.messages += results
         params = replace(self.request.params, max_new_tokens=room - len(following))
-        return Request(ids + following, self.request.index, self.request.numbers, params)
+        return Request(ids + following, self.request.index, self.request.numbers, params, self.request.images)
