@@ -31,12 +31,14 @@ def workload_parser() -> argparse.ArgumentParser:
 def compare(arguments: argparse.Namespace, folder: Path) -> None:
     name, packed, optimizer_state = arguments.workload, arguments.packed, arguments.optimizer_state
     workload = WORKLOADS[name]
-    chosen = {name: getattr(arguments, name) for name in ("cuda_graph", "recompute", "weight_format")}
+    chosen = {name: getattr(arguments, name) for name in ("cuda_graph", "recompute", "weight_format", "gpu_memory")}
     options = dataclasses.replace(workload.write(folder, packed, optimizer_state), **chosen)
+    if arguments.gpu_memory:  # The planner then chooses how to fit.
+        options = dataclasses.replace(options, micro_batch_size=None, recompute=arguments.recompute or None)
     (folder / "bf16.yaml").write_text(options.to_yaml())
     for matmul in arguments.matmul:
         (folder / f"{matmul}.yaml").write_text(dataclasses.replace(options, matmul=matmul).to_yaml())
-    run_config = build_config(dataclasses.replace(options, device="cpu", cuda_graph=None))
+    run_config = build_config(dataclasses.replace(options, device="cpu", cuda_graph=None, gpu_memory=None))
     rows = read_rows(run_config)
     order = Order(len(rows), options.batch_sequences, options.seed)
     lengths = np.stack([rows.take(order.batch(WARMUP_STEPS + step)).lengths for step in range(workload.steps)])
@@ -73,7 +75,10 @@ if __name__ == "__main__":
     parser.add_argument("--cuda-graph", choices=["full", "local", "off"], help="of headrace")
     parser.add_argument("--recompute", action="store_true", help="of headrace and Unsloth")
     parser.add_argument("--weight-format", choices=["native", "nvfp4"], default="native", help="Unsloth then takes NF4")
+    parser.add_argument("--gpu-memory", metavar="SIZE", help="of headrace")
     arguments = parser.parse_args()
+    if arguments.packed and WORKLOADS[arguments.workload].images:
+        parser.error("Rows with images are one document each. Leave --packed out.")
     try:
         for peer in set(arguments.peers) - {_UNSLOTH}:
             PeerSetup.parse(peer)

@@ -7,6 +7,7 @@ The data is on the GPU before the clock starts. With `offload`, FSDP2 keeps fp32
 import json
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from benchmarks import peer_kernels
+from benchmarks.peer_tower import PeerImages, PeerTower, peer_images
 from benchmarks.rows import adapter_targets, read_rows
 from benchmarks.workloads import PeerSetup
 from headrace.config import load_options
@@ -51,12 +53,13 @@ class _Objective(torch.nn.Module):
     def __init__(self, model: Any, loss: peer_kernels.Loss, masks: dict[str, Any] | None) -> None:
         super().__init__()
         self.model, self.loss, self.masks = model, loss, masks
+        self.tower: PeerTower | None = None
 
-    def forward(self, batch: Batch, boundaries: Any) -> Tensor:
+    def forward(self, batch: Batch, boundaries: Any, images: PeerImages | None) -> Tensor:
         packed = {} if batch.packing.one_per_row else {"position_ids": batch.positions, "boundaries": boundaries}
-        hidden = self.model.model(
-            batch.tokens.view_as(batch.positions), attention_mask=self.masks, use_cache=False, **packed
-        ).last_hidden_state
+        tokens = batch.tokens.view_as(batch.positions)
+        inputs = self.tower.inputs(self.model.model, tokens, images) if self.tower and images else {"input_ids": tokens}
+        hidden = self.model.model(**inputs, attention_mask=self.masks, use_cache=False, **packed).last_hidden_state
         return self.loss(hidden, self.model.lm_head.weight, batch.targets.long()) * batch.target_weight[0]
 
 
@@ -131,14 +134,19 @@ def main(run_file: Path, peer: PeerSetup) -> None:
     packing = describe_packing(rows, options.deterministic)
     shape = (run_config.strategy.micro_batches, run_config.strategy.micro_batch_size, options.sequence_length)
     steps = []
+    images: list[PeerImages | None] = []  # of each step, which then has one micro-batch
     for step in range(options.max_steps or 0):
         inputs = Inputs(shape, packing, ParallelContext(run_config.world, run_config.mesh, run_config.device))
-        inputs.load(rows.take(order.batch(step)))
+        taken = rows.take(order.batch(step))
+        inputs.load(replace(taken, images=()))
+        images.append(peer_images(taken, run_config.device, torch.bfloat16) if rows.largest_image else None)
         steps.append(inputs.batches)
     find_boundaries = peer_kernels.flex_boundaries if peer.flex else peer_kernels.flash_boundaries
     layouts = [[None] * len(batches) for batches in steps] if packing.one_per_row else find_boundaries(steps)
 
     objective = _build(run_config, not packing.one_per_row, peer)
+    if rows.largest_image and (vision := run_config.model.spec.vision):
+        objective.tower = PeerTower(vision, run_config.device, torch.bfloat16)
     if options.offload:
         _offload(objective, run_config.device)
 
@@ -152,11 +160,11 @@ def main(run_file: Path, peer: PeerSetup) -> None:
         parameter.grad = torch.zeros_like(parameter)
 
     records = []
-    for batches, boundaries in zip(steps, layouts, strict=True):
+    for batches, boundaries, own_images in zip(steps, layouts, images, strict=True):
         losses = []
         for arguments in zip(batches, boundaries, strict=True):
             torch.compiler.cudagraph_mark_step_begin()
-            loss = objective(*arguments)
+            loss = objective(*arguments, own_images)
             loss.backward()
             losses.append(loss.detach())
         if options.max_grad_norm:

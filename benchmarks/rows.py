@@ -5,22 +5,25 @@ from typing import Any
 
 from headrace.config import Options
 from headrace.data import PackedSequences
+from headrace.data.images.reader import ImageReader
 from headrace.data.load import Data, GetTokenizer
 from headrace.data.packing.mixture import Mixture
+from headrace.train.model_source import image_reader
 from headrace.train.run_config import RunConfig
 
 
-def load_rows(files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer) -> PackedSequences:
+def load_rows(
+    files: Sequence[str], options: Options, vocab_size: int, tokenizer: GetTokenizer, images: ImageReader | None = None
+) -> PackedSequences:
     """The packed sequences of all of `files`."""
-    return Data(Mixture(files), options, vocab_size, tokenizer).pack(options)
+    return Data(Mixture(files), options, vocab_size, tokenizer, images=images).pack(options)
 
 
 def read_rows(run_config: RunConfig, files: Sequence[str] = ()) -> PackedSequences:
     """The packed sequences of `files`, or of the run's own data."""
-    vocab_size = run_config.model.spec.vocab_size
-    return load_rows(
-        files or run_config.options.data, run_config.options, vocab_size, lambda: run_config.source.tokenizer
-    )
+    options, source, spec = run_config.options, run_config.source, run_config.model.spec
+    images = image_reader(source, spec, options)
+    return load_rows(files or options.data, options, spec.vocab_size, lambda: source.tokenizer, images)
 
 
 def adapter_targets(run_config: RunConfig) -> dict[str, Any]:

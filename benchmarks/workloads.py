@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.photos import with_tower, write_photos
 from headrace.config import Options
 from headrace.data import IGNORE
 
@@ -59,12 +60,16 @@ class Workload:
     accumulation: int
     steps: int  # timed, after the warm-up
     lora_rank: int | None = None
+    images: int = 0  # in a row
 
     def write(self, folder: Path, packed: bool, optimizer_state: str) -> Options:
         """Writes the config and the data, and returns the options of the run."""
         (folder / "config.json").write_text(json.dumps(self.config))
         rows = (WARMUP_STEPS + self.steps) * self.rows * self.accumulation
-        write_tokens(folder / "data.jsonl", rows, self.seq_len, self.config["vocab_size"], packed)
+        if self.images:
+            write_photos(folder / "data.jsonl", rows, self.seq_len, self.images, self.config)
+        else:
+            write_tokens(folder / "data.jsonl", rows, self.seq_len, self.config["vocab_size"], packed)
         return self.options(folder, optimizer_state)
 
     def options(self, folder: Path, optimizer_state: str) -> Options:
@@ -276,6 +281,8 @@ _V4 = json.loads(Path(__file__).with_name("deepseek-v4-pro-30.json").read_text()
     "moe_intermediate_size": 1024,
 }
 _EIGHT_LAYERS = SLICE | {"vocab_size": 151936, "num_hidden_layers": 8}
+_WHOLE_QWEN3_5 = QWEN3_5 | {"num_hidden_layers": 40, "vocab_size": 248320}
+_HALF_IMAGES: dict[str, Any] = {"rows": 8, "seq_len": 2400, "accumulation": 1, "lora_rank": 16, "images": 4}
 WORKLOADS = {
     "slice": Workload(SLICE, rows=4, seq_len=4096, accumulation=4, steps=10),
     "vocabulary": Workload(SLICE | {"vocab_size": 151936}, rows=4, seq_len=4096, accumulation=4, steps=6),
@@ -288,6 +295,8 @@ WORKLOADS = {
     "gpt-oss": Workload(_GPT_OSS_20B, rows=4, seq_len=4096, accumulation=4, steps=6),
     "qwen3.5": Workload(QWEN3_5, rows=4, seq_len=4096, accumulation=4, steps=5),
     "qwen3.5-lora": Workload(QWEN3_5, rows=8, seq_len=2048, accumulation=1, steps=8, lora_rank=16),
+    "qwen3.5-images": Workload(with_tower(QWEN3_5), steps=8, **_HALF_IMAGES),
+    "qwen3.5-whole-images": Workload(with_tower(_WHOLE_QWEN3_5), steps=3, **_HALF_IMAGES),
     "gemma4": Workload(_GEMMA_4_26B, rows=4, seq_len=4096, accumulation=4, steps=4),
     "glm-5.2": Workload(_GLM_5_2, rows=2, seq_len=4096, accumulation=4, steps=2),
     "glm-5.2-long": Workload(_GLM_5_2, rows=1, seq_len=32768, accumulation=1, steps=2),
@@ -297,7 +306,7 @@ WORKLOADS = {
 }
 WHOLE_MODELS: dict[str, dict[str, Any]] = {
     "Qwen/Qwen3-30B-A3B": json.loads(Path(__file__).with_name("qwen3-30b-a3b.json").read_text()),
-    "Qwen/Qwen3.5-35B-A3B": QWEN3_5 | {"num_hidden_layers": 40, "vocab_size": 248320},
+    "Qwen/Qwen3.5-35B-A3B": _WHOLE_QWEN3_5,
     "openai/gpt-oss-20b": _GPT_OSS_20B
     | {"num_hidden_layers": 24, "vocab_size": 201088, "quantization_config": {"quant_method": "mxfp4"}},
 }
