@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -218,8 +219,9 @@ def relative_error(actual, expected):
 
 
 def flatten(tensors):
-    """Without an n-gram hash's multipliers, which would drown all else in a norm."""
-    return torch.cat([tensors[name].flatten().float() for name in sorted(tensors) if "layer_multipliers" not in name])
+    """Without an n-gram hash's constants, which would drown all else in a norm."""
+    names = sorted(name for name in tensors if not re.search(r"\.ple_embedding\.\w+$", name))
+    return torch.cat([tensors[name].flatten().float() for name in names])
 
 
 class Run:

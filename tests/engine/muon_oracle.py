@@ -19,7 +19,7 @@ def _of_one_tensor(name, x, config):
         return x[::2], x[1::2]
     if module in ("gate_up_proj", "input_linear"):
         return x.chunk(2)
-    if module == "q_proj" and kind.startswith(("qwen3_5", "qwen3_next")):
+    if module == "q_proj" and kind.startswith(("qwen3_5", "qwen3_next", "qwen4")):
         return _per_head(x, config.num_attention_heads, config.head_dim)
     if module == "kv_a_proj_with_mqa":
         return x.split([config.kv_lora_rank, config.qk_rope_head_dim])
