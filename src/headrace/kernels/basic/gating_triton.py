@@ -40,6 +40,12 @@ def _weight(W: tl.tensor, SHARED: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.c
 
 
 @jit
+def _slope(sigmoid: tl.tensor, factor: tl.tensor, SIGMOID: tl.constexpr) -> tl.tensor:
+    """The derivative of the gate's `factor`, which is its sigmoid or its SiLU."""
+    return sigmoid * (1 - sigmoid) if SIGMOID else sigmoid + factor * (1 - sigmoid)
+
+
+@jit
 def _gated_norm(
     X: tl.tensor,
     GATE: tl.tensor,
@@ -109,8 +115,7 @@ def _gated_norm_backward(
         if GATE_FIRST:
             dgated += dnormed
         tl.store(DX + offs, dgated * factor if GATE_FIRST else dgated * factor + dnormed, mask)
-        slope = sigmoid * (1 - sigmoid) if SIGMOID else sigmoid + factor * (1 - sigmoid)
-        tl.store(DGATE + gate_offs, dgated * x * slope, mask)
+        tl.store(DGATE + gate_offs, dgated * x * _slope(sigmoid, factor, SIGMOID), mask)
     lane = tl.arange(0, BLOCK)
     tl.store(DW + program * WIDTH + tl.program_id(1) * GROUP + lane, tl.sum(dweight, 0), lane < GROUP)
 
