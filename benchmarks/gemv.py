@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.workloads import WORKLOADS
-from headrace.base.quant_formats import FP8, FP8_ROWS, INT4, MXFP4, MXFP8, NVFP4, QuantFormat
+from headrace.base.quant_formats import FP8, FP8_ROWS, INT4, MXFP4, MXFP8, NVFP4
+from headrace.kernels.moe.gemv import Stack
 from headrace.kernels.quant.weight_formats import quantize
 from headrace.model.build import build_model
 from headrace.model.core.linear import GroupedInput, grouped_linear, linear
@@ -85,16 +86,18 @@ def _copies(weights: Weights, share: float) -> list[Weights]:
     return [{role: x.clone() for role, x in weights.items()} for _ in range(count)]
 
 
-def _sweep(run: Callable[[Weights], Tensor], copies: Sequence[Weights], format: QuantFormat | None) -> None:
-    """Prints the time under other tiles, each with the tokens of the table's own."""
+def _sweep(run: Callable[[Weights], Tensor], copies: Sequence[Weights]) -> None:
+    """Prints the time under other tiles, each with the tokens of the chosen one. An adapter's A keeps its tile."""
     from triton.runtime.errors import OutOfResources
 
-    from headrace.kernels.moe.gemv_triton import TILES
+    from headrace.kernels.moe.gemv_triton import Tile, choose_tile
 
-    bits = format.bits if format else 16
+    def other_tile(x: Tensor, stack: Stack, rows: int) -> Tile:
+        tile = choose_tile(x, stack, rows)
+        return Tile(tile.tokens, outputs, depth, warps, stages) if stack.outputs > 64 else tile
+
     for (outputs, warps), depth, stages in product([(64, 4), (128, 4), (128, 8)], [128, 256], [3, 5]):
-        tiles = tuple(x._replace(outputs=outputs, depth=depth, warps=warps, stages=stages) for x in TILES[bits])
-        with patch.dict(TILES, {bits: tiles}):
+        with patch("headrace.kernels.moe.gemv_triton.choose_tile", other_tile):
             try:
                 result = f"{_microseconds(run, copies):.1f}"
             except OutOfResources:
@@ -119,7 +122,7 @@ def measure(weight: Weight, format_name: str, top_k: int, arguments: argparse.Na
             f"{weight.role:12}{format_name:10}{tokens:7}{time:10.1f}{rate:7.2f}{training:12.1f}{error:9.1e}", flush=True
         )
         if arguments.sweep:
-            _sweep(partial(run, sampled), _copies(sides[sampled], share), format)
+            _sweep(partial(run, sampled), _copies(sides[sampled], share))
 
 
 def compare(config: dict[str, Any], arguments: argparse.Namespace) -> None:

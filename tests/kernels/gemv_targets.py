@@ -27,17 +27,18 @@ def _stack(format, dtype, experts, outputs, transposed=False):
 
 def _experts(format, tokens=8, dtype=torch.bfloat16, outputs=1536, transposed=False):
     rows = tokens * EXPERTS
-    lora = LowRank(_empty(dtype, rows, 16), _empty(dtype, EXPERTS, outputs, 16), ((0, outputs),))
+    lora = LowRank(_empty(dtype, EXPERTS, 16, INPUTS), _empty(dtype, EXPERTS, outputs, 16), ((0, outputs),), 2.0)
     gemv(
         _empty(dtype, rows, INPUTS),
         _stack(format, dtype, EXPERTS, outputs, transposed),
-        *(_empty(torch.int32, EXPERTS + 1), _empty(torch.int32, rows), lora if outputs > 64 else None),
+        *(_empty(torch.int32, EXPERTS + 1), _empty(torch.int32, rows), lora),
         *(_empty(dtype, EXPERTS, outputs), _empty(torch.float32, rows)),
     )
 
 
 def _dense(format, tokens, dtype=torch.bfloat16):
-    lora = LowRank(_empty(dtype, tokens, 48), _empty(dtype, 1, 5120, 16), ((0, 4096), (4096, 4608), (4608, 5120)))
+    spans = ((0, 4096), (4096, 4608), (4608, 5120))
+    lora = LowRank(_empty(dtype, 1, 48, INPUTS), _empty(dtype, 1, 5120, 16), spans, 2.0)
     gemv(_empty(dtype, tokens, INPUTS), _stack(format, dtype, 1, 5120), lora=lora, onto=_empty(dtype, tokens, 5120))
 
 
@@ -55,8 +56,7 @@ def launch_all():
         _experts(format, dtype=torch.float32)
     for tokens in (8, 32):
         _experts(None, tokens)
-    _experts(None, outputs=16)
-    for format, tokens in [(None, 1), (None, 128), (FP8, 4096)]:
+    for format, tokens in [(None, 1), (None, 32), (None, 64), (None, 128), (FP8, 4096)]:
         _dense(format, tokens)
     _draw(torch.bfloat16, 151_936, None)
     _draw(torch.float32, 50_257, 30.0)

@@ -31,8 +31,37 @@ def assert_routing_agrees(dtype, logits, config, expert_bias=None, forced=None):
     return expected
 
 
-def tied_logits(experts):
-    return (torch.randn(3 * 21, experts) * 8).round() / 4
+def tied_logits(experts, tokens=3 * 21):
+    return (torch.randn(tokens, experts) * 8).round() / 4
+
+
+def on_a_gpu(*case):
+    return pytest.param(*case, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "experts", "config", "chooses_by"),
+    [
+        (1, 6, routing.RoutingConfig(1, True, 1.0), "scores"),
+        (7, 5, routing.RoutingConfig(3, True, 0.5), "scores"),
+        (3, 12, routing.RoutingConfig(2, False, 2.5, "sigmoid", groups=3, top_groups=2), "bias"),
+        (5, 3, routing.RoutingConfig(3, True, 2.5, "sqrtsoftplus", eps=0.1), "table"),
+        on_a_gpu(1, 128, routing.RoutingConfig(8, True, 1.0), "scores"),
+        on_a_gpu(128, 128, routing.RoutingConfig(8, True, 1.0), "scores"),
+        on_a_gpu(250, 384, routing.RoutingConfig(10, True, 2.5, "sigmoid"), "scores"),
+    ],
+)
+def test_a_decode_steps_routing(tokens, experts, config, chooses_by):
+    torch.manual_seed(0)
+    lengths = (torch.arange(tokens)[None] % 4 != 1).int()
+    expert_bias = torch.randn(experts) if chooses_by == "bias" else None
+    forced = torch.randint(-1, experts + 1, (tokens, config.top_k)) if chooses_by == "table" else None
+    logits = tied_logits(experts, tokens).where(lengths.T > 0, torch.nan)
+    (actual, _), (expected, _) = both(routing.route_few, logits, lengths, config, expert_bias, forced)
+    used = int(lengths.sum()) * config.top_k
+    for index, rows in ((0, None), (1, None), (2, used), (4, None)):
+        assert torch.equal(actual[index][:rows].cpu(), expected[index][:rows])
+    assert_near(actual[3], expected[3], used)
 
 
 @pytest.mark.parametrize(

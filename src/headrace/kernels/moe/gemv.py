@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.base.quant_formats import QuantFormat
-from headrace.kernels.basic.gemm import addmm_, matmul
+from headrace.kernels.basic.gemm import addmm_, matmul, matmul_fp32
 from headrace.kernels.quant.weight_formats import dequantize
 from headrace.kernels.selection import kernel
 
@@ -44,11 +44,12 @@ class Stack(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    """An adapter's term of a GEMM. Each adapted projection has `rank` columns of `hidden`, and its own rows of `b`."""
+    """An adapter's term of a GEMM. Each adapted projection has `rank` rows of `a`, and its own rows of `b`."""
 
-    hidden: Tensor  # [A, projections * rank], which includes the adapter's scale
+    a: Tensor  # [E, projections * rank, M]
     b: Tensor  # [E, the projections' outputs, rank]
     spans: tuple[tuple[int, int], ...]  # each projection's first output, and the one after its last
+    scale: float
 
 
 @kernel
@@ -73,12 +74,13 @@ def gemv(
             continue
         rows = slice(start, end)
         y = out[rows]
+        inputs = x[rows] if tokens is None else x[tokens[rows]]
         if lora:
-            hiddens = lora.hidden[rows].chunk(len(lora.spans), 1)
+            hiddens = (matmul_fp32(inputs, lora.a[expert].T) * lora.scale).to(x.dtype).chunk(len(lora.spans), 1)
             factors = lora.b[expert].split([stop - first for first, stop in lora.spans])
             for span, hidden, b in zip(lora.spans, hiddens, factors, strict=True):
                 y[:, slice(*span)] = matmul(hidden, b.T)
-        addmm_(y, x[rows] if tokens is None else x[tokens[rows]], stack.matrix(expert, x.dtype).T)
+        addmm_(y, inputs, stack.matrix(expert, x.dtype).T)
         if bias is not None:
             y += bias[expert] if topk_weights is None else topk_weights[rows, None] * bias[expert]
     return out.mul_(scale) if onto is None else onto.add(out, alpha=scale)

@@ -2,6 +2,9 @@
 
 Codes are dequantised in registers, to the dtype of x. Those of 4 bits are loaded as 16-bit words of four. Each of a
 word's four places is a dot of its own, so no code changes its thread, and x is first sorted by place.
+
+An adapter's A is a launch of its own, with few programs. On Hopper the weight's launch starts beside it, and waits for
+it only before the adapter's term (CUDA's programmatic dependent launch).
 """
 
 from typing import NamedTuple
@@ -10,7 +13,9 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from headrace.kernels import arch
 from headrace.kernels.common_triton import jit
 from headrace.kernels.m_tiles_triton import find_m_tile
 from headrace.kernels.moe.gemv import LowRank, Stack
@@ -31,17 +36,22 @@ TILES = {
     8: (Tile(16, 64, 256, 4, 3), Tile(64, 64, 128, 4, 3), Tile(128, 128, 64, 8, 3)),
     16: (Tile(16, 64, 128, 4, 5), Tile(64, 64, 64, 4, 6), Tile(128, 128, 64, 8, 3)),
 }
-_LORA_A = Tile(16, 16, 256, 4, 5)  # for up to 64 outputs
+_NARROW = Tile(16, 16, 256, 4, 5)  # for up to 64 outputs, as of an adapter's A
+_DENSE = (_NARROW, *TILES[16][:2], Tile(32, 64, 128, 4, 4), Tile(128, 64, 64, 4, 4))  # for one unquantised matrix
 _FP32 = Tile(16, 32, 64, 4, 2)
+_OVERLAPS_LORA_A = True
+_NVFP4_SHRINK = tl.constexpr(2.0**-8)  # of its values in bf16, which keeps 2 ** 126 times any scale finite
 
 
-def _e2m1_ptx(place: int) -> str:
+def _e2m1_ptx(place: int, scales_have_power: bool) -> str:
     """The PTX that dequantises one place of two words of E2M1 codes to bf16, exactly, and multiplies by their scales.
 
     One integer product copies a code to bits 6 to 9 and to bits 12 to 15 of its half. Of those, the mask leaves the
     sign and the other three bits where bf16 has them. There they stand for 2 ** -126 of the value, 0.5 included.
+    Scales that already include 2 ** 126 save a product.
     """
     byte, nibble = divmod(place, 2)
+    apply_power = "" if scales_have_power else "fma.rn.bf16x2 bits, bits, power, zeros;"
     return f"""{{
         .reg .b32 bits, power, zeros;
         mov.b32 power, 0x7E807E80;
@@ -50,30 +60,42 @@ def _e2m1_ptx(place: int) -> str:
         and.b32 bits, bits, {0x000F000F << 4 * nibble:#x};
         mul.lo.u32 bits, bits, {0x1040 >> 4 * nibble:#x};
         and.b32 bits, bits, 0x81C081C0;
-        fma.rn.bf16x2 bits, bits, power, zeros;
+        {apply_power}
         fma.rn.bf16x2 $0, bits, $2, zeros;
     }}"""
 
 
-_E2M1_PTX = tl.constexpr(tuple(_e2m1_ptx(place) for place in range(4)))
+_MXFP4_PTX = tl.constexpr(tuple(_e2m1_ptx(place, scales_have_power=False) for place in range(4)))
+_NVFP4_PTX = tl.constexpr(tuple(_e2m1_ptx(place, scales_have_power=True) for place in range(4)))
 
 
-def choose_tile(dtype: torch.dtype, stack: Stack, rows: int) -> Tile:
-    if dtype == torch.float32:
+def choose_tile(x: Tensor, stack: Stack, rows: int) -> Tile:
+    def busiest_load(tile: Tile) -> int:
+        """The rows of x and of the matrix that the busiest multiprocessor loads."""
+        programs = triton.cdiv(rows, tile.tokens) * triton.cdiv(stack.outputs, tile.outputs)
+        return triton.cdiv(programs, arch.multiprocessors(x.device) if x.is_cuda else 2) * (tile.tokens + tile.outputs)
+
+    if x.dtype == torch.float32:
         return _FP32
+    if stack.format is None and len(stack.values) == 1:
+        return min(_DENSE, key=busiest_load)
     if stack.format is None and stack.outputs <= 64:
-        return _LORA_A
+        return _NARROW
     tokens = rows / len(stack.values)
     return TILES[stack.format.bits if stack.format else 16][(tokens > 16) + (tokens > 128)]
 
 
 @jit
-def _decode_scales(scales: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT == "nvfp4":
+def _decode_scales(scales: tl.tensor, DTYPE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT == "nvfp4" and DTYPE.is_bf16():
+        # As in `decode_e4m3`, but the sign reaches its place by extension. In fp16 a code has 2 ** -8 of its value.
+        bits = (scales.to(tl.int8, bitcast=True).to(tl.int32) << 7) & 0xBF80
+        scales = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * (2.0**134 * _NVFP4_SHRINK)
+    elif FORMAT == "nvfp4":
         scales = decode_e4m3(scales.to(tl.int32))
     elif FORMAT == "mxfp4" or FORMAT == "mxfp8":
         scales = decode_e8m0(scales)
-    return scales
+    return scales.to(DTYPE)
 
 
 @jit
@@ -100,12 +122,12 @@ def _load_scales(
         row = step * DEPTH + tl.arange(0, DEPTH)[None, :]
         block = output_tile * SPAN // BLOCK + tl.arange(0, BLOCKS)[:, None]
         scales = tl.load(SCALES + row * BLOCKS_PER_ROW + block, (row < M) & (block < BLOCKS_PER_ROW), 0)
-        scales = _decode_scales(scales, FORMAT).to(DTYPE)[:, None, :].broadcast_to(BLOCKS, SPAN // BLOCKS, DEPTH)
+        scales = _decode_scales(scales, DTYPE, FORMAT)[:, None, :].broadcast_to(BLOCKS, SPAN // BLOCKS, DEPTH)
     else:
         row = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
         block = (step * BLOCKS if SPAN >= BLOCK else step // (BLOCK // SPAN)) + tl.arange(0, BLOCKS)[None, :]
         mask = ((row < N) | (N % OUTPUTS == 0)) & ((block < BLOCKS_PER_ROW) | (M % DEPTH == 0))
-        scales = _decode_scales(tl.load(SCALES + row * BLOCKS_PER_ROW + block, mask, 0), FORMAT).to(DTYPE)
+        scales = _decode_scales(tl.load(SCALES + row * BLOCKS_PER_ROW + block, mask, 0), DTYPE, FORMAT)
         scales = scales[:, :, None].broadcast_to(OUTPUTS, BLOCKS, SPAN // BLOCKS // PLACES)
     return scales.reshape(OUTPUTS, DEPTH // PLACES)
 
@@ -116,7 +138,8 @@ def _dequantize(codes: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, FORMAT
     if codes.dtype == tl.uint8:
         values = decode_e4m3(codes.to(tl.int32)) * scales
     elif scales.dtype == tl.bfloat16:
-        values = tl.inline_asm_elementwise(_E2M1_PTX[PLACE], "=r,r,r", [codes, scales], tl.bfloat16, True, 2)
+        PTX: tl.constexpr = _NVFP4_PTX[PLACE] if FORMAT == "nvfp4" else _MXFP4_PTX[PLACE]
+        values = tl.inline_asm_elementwise(PTX, "=r,r,r", [codes, scales], tl.bfloat16, True, 2)
     else:
         values = decode_4bit((codes.to(tl.int32) >> 4 * PLACE) & 15, FORMAT) * scales
     return values
@@ -183,10 +206,13 @@ def _gemv(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    OVERLAPS: tl.constexpr,
     SPANS: tl.constexpr = None,
     RANK: tl.constexpr = 0,
     LORA_HEIGHT: tl.constexpr = 0,
 ) -> None:
+    if OVERLAPS and LORA_HIDDEN is None:  # This is the adapter's A.
+        gdc_launch_dependents()
     m_tile = tl.program_id(0) // tl.cdiv(N, OUTPUTS)
     output_tile = tl.program_id(0) % tl.cdiv(N, OUTPUTS)
     if OFFSETS is None:
@@ -227,9 +253,13 @@ def _gemv(
             x_ptrs = X + row.to(tl.int64)[None, :] * M + place * UNITS + unit[:, None]
             acc = tl.dot(w, tl.load(x_ptrs, used[None, :] & in_depth[:, None], 0.0), acc, input_precision="ieee")
 
+    if FORMAT == "nvfp4" and SCALE_DTYPE.is_bf16():
+        acc *= 1 / _NVFP4_SHRINK
     if FACTORS is not None:
         acc *= factors[:, None]
     if LORA_HIDDEN is not None:
+        if OVERLAPS:
+            gdc_wait()
         acc = _add_low_rank(acc, LORA_HIDDEN, LORA_B, expert, output, perm_row, used, SPANS, RANK, LORA_HEIGHT)
     if BIAS is not None:
         bias = tl.load(BIAS + expert * N + output, in_outputs, 0.0).to(tl.float32)[:, None]
@@ -253,29 +283,53 @@ def gemv(
     scale: float = 1.0,
     onto: Tensor | None = None,
 ) -> Tensor:
+    x = x.contiguous()
+    onto = None if onto is None else onto.contiguous()
+    operand = x.unflatten(1, (-1, _places(stack))).mT.contiguous().view_as(x)
+    overlaps = _OVERLAPS_LORA_A and lora is not None and x.is_cuda and arch.is_hopper(x.device)
+    # No kernel may come between these two, since the second reads its other operands without waiting.
+    hidden = _launch(x, Stack(lora.a), offsets, tokens, overlaps, lora.scale) if lora else None
+    return _launch(operand, stack, offsets, tokens, overlaps, scale, lora, hidden, bias, topk_weights, onto)
+
+
+def _places(stack: Stack) -> int:
+    return 4 if stack.format and stack.format.bits == 4 else 1
+
+
+def _launch(
+    x: Tensor,
+    stack: Stack,
+    offsets: Tensor | None,
+    tokens: Tensor | None,
+    overlaps: bool,
+    scale: float,
+    lora: LowRank | None = None,
+    lora_hidden: Tensor | None = None,
+    bias: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+    onto: Tensor | None = None,
+) -> Tensor:
     values, scales, factors, format, transposed = stack
     experts = len(values)
     out = x.new_empty(len(x if tokens is None else tokens), stack.outputs)
     rows, outputs = out.shape
-    inputs = x.shape[1]
-    places = 4 if format and format.bits == 4 else 1
+    places = _places(stack)
     if places > 1:
         values = values.view(torch.int16)
-        x = x.unflatten(1, (-1, places)).mT
     if scales is not None and format and format.scale_bytes == 4:
         scales = scales.view(torch.float32)
-    tile = choose_tile(x.dtype, stack, rows)
+    tile = choose_tile(x, stack, rows)
     # Each expert may end in a part-filled tile, and no tile is empty.
     m_tiles = triton.cdiv(rows, tile.tokens) if offsets is None else min(rows // tile.tokens + experts, rows)
     _gemv[(m_tiles * triton.cdiv(outputs, tile.outputs),)](
-        *(x.contiguous(), values, scales, None if factors is None else factors.view(torch.float32), offsets, tokens),
-        *((lora.hidden, lora.b) if lora else (None, None)),
-        *(bias, topk_weights, None if onto is None else onto.contiguous(), out, rows, float(scale)),
+        *(x, values, scales, None if factors is None else factors.view(torch.float32), offsets, tokens),
+        *(lora_hidden, lora.b if lora else None, bias, topk_weights, onto, out, rows, float(scale)),
         *((format.name, format.block) if format else (None, 1)),
-        *(places, transposed, experts, inputs, outputs, triton.next_power_of_2(experts)),
-        *(tile.tokens, tile.outputs, tile.depth),
+        *(places, transposed, experts, x.shape[1], outputs, triton.next_power_of_2(experts)),
+        *(tile.tokens, tile.outputs, tile.depth, overlaps),
         *((lora.spans, lora.b.shape[2], lora.b.shape[1]) if lora else ()),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        launch_pdl=overlaps and lora is not None,
     )
     return out

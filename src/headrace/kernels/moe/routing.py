@@ -105,6 +105,18 @@ def route(
 
 
 @kernel
+def route_few(
+    logits: Tensor,
+    lengths: Tensor,
+    config: RoutingConfig,
+    expert_bias: Tensor | None = None,
+    forced: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """The results of `route` up to `offsets`, for a decode step. On a GPU, its work is quadratic in the tokens."""
+    return route(logits, lengths, config, expert_bias, forced)[:5]
+
+
+@kernel
 def route_backward(
     logits: Tensor,
     routing: Routing,

@@ -2,6 +2,8 @@
 
 One kernel selects experts and counts them for each block of tokens. A running sum over those counts, expert by expert,
 tells every block where its permuted rows lie, and a second kernel fills them. No block crosses two sequences.
+
+A decode step has so few tokens that each assignment finds its row by counting those before it, which saves launches.
 """
 
 from typing import Any
@@ -11,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.common_triton import jit
+from headrace.kernels.common_triton import jit, warps_for
 from headrace.kernels.moe.routing import Routing, RoutingConfig
 
 
@@ -127,9 +129,10 @@ def _select_experts(
             tl.store(EXPERTS + token * K + k, tl.where(valid, best, -1), exists)
             sort_key = tl.where(expert[None, :] == best[:, None], float("-inf"), sort_key)
         chosen = (sort_key == float("-inf")).to(tl.int32)
-    tl.store(COUNTS + _table_column(BLOCK_E), tl.sum(tl.where(valid[:, None], chosen, 0), 0), expert < E)
-    prob_sums = tl.sum(tl.where(valid[:, None], _probs(scores, SCORING), 0.0), 0)
-    tl.store(PROB_SUMS + _table_column(BLOCK_E), prob_sums, expert < E)
+    if COUNTS is not None:
+        tl.store(COUNTS + _table_column(BLOCK_E), tl.sum(tl.where(valid[:, None], chosen, 0), 0), expert < E)
+        prob_sums = tl.sum(tl.where(valid[:, None], _probs(scores, SCORING), 0.0), 0)
+        tl.store(PROB_SUMS + _table_column(BLOCK_E), prob_sums, expert < E)
 
 
 @jit
@@ -172,6 +175,46 @@ def _permute(
     if (tl.program_id(0) == tl.num_programs(0) - 1) & (tl.program_id(1) == tl.num_programs(1) - 1):
         tl.store(OFFSETS, 0)
         tl.store(OFFSETS + 1 + expert, ends, expert < E)
+
+
+@jit
+def _permute_few(
+    LOGITS: tl.tensor,
+    EXPERTS: tl.tensor,
+    PERMUTED_INDEX: tl.tensor,
+    TOKENS: tl.tensor,
+    TOPK_WEIGHTS: tl.tensor,
+    OFFSETS: tl.tensor,
+    assignments: tl.tensor,
+    scale: tl.tensor,
+    eps: tl.tensor,
+    NORMALIZE: tl.constexpr,
+    SCORING: tl.constexpr,
+    K: tl.constexpr,
+    E: tl.constexpr,
+    BLOCK_A: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+) -> None:
+    """Program n gives assignment n its permuted row, and expert n its offset, as far as each exists."""
+    number = tl.program_id(0)
+    other = tl.arange(0, BLOCK_A)
+    others_expert = tl.load(EXPERTS + other, other < assignments, -1)
+    others_expert = tl.where(others_expert < 0, E, others_expert)  # Padding comes last.
+    tl.store(OFFSETS + number, tl.sum((others_expert < number).to(tl.int32)), number <= E)
+    if number < assignments:
+        token = number // K
+        own = tl.load(EXPERTS + number)
+        perm_row = tl.sum(((others_expert < own) | ((others_expert == own) & (other < number))).to(tl.int32))
+        expert = tl.arange(0, BLOCK_E)[None, :]
+        _, scores = _score(LOGITS, tl.full([1], token, tl.int32), tl.full([1], True, tl.int1), SCORING, E, BLOCK_E)
+        if NORMALIZE:
+            chosen = tl.zeros([1, BLOCK_E], tl.int32)
+            for k in tl.static_range(K):
+                chosen += (expert == tl.load(EXPERTS + token * K + k)).to(tl.int32)
+            scores /= tl.sum(scores * chosen) + eps
+        tl.store(PERMUTED_INDEX + number, tl.where(own >= 0, perm_row, -1))
+        tl.store(TOKENS + perm_row, token, own >= 0)
+        tl.store(TOPK_WEIGHTS + perm_row, tl.sum(tl.where(expert == own, scores, 0.0)) * scale, own >= 0)
 
 
 @jit
@@ -285,6 +328,36 @@ def route(
     return Routing(
         experts, permuted_index, tokens, topk_weights, offsets, sequence_counts, prob_sums.transpose(0, 1).sum(2)
     )
+
+
+def route_few(
+    logits: Tensor,
+    lengths: Tensor,
+    config: RoutingConfig,
+    expert_bias: Tensor | None = None,
+    forced: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    size, n_experts = logits.shape
+    assignments = size * config.top_k
+    block = triton.next_power_of_2(assignments)
+    sizes = {"SCORING": config.scoring, "K": config.top_k, "E": n_experts, "BLOCK_E": triton.next_power_of_2(n_experts)}
+    experts, permuted_index = (lengths.new_empty(size, config.top_k) for _ in range(2))
+    permuted = (permuted_index, lengths.new_empty(assignments), logits.new_empty(assignments))
+    offsets = lengths.new_empty(n_experts + 1)
+    _select_experts[size, 1](
+        *(logits, lengths, expert_bias, forced, experts, None, None),
+        *(config.groups, config.top_groups, config.group_best, size),
+        **sizes,
+        BLOCK_T=1,
+        num_warps=1,
+    )
+    _permute_few[(max(assignments, len(offsets)),)](
+        *(logits, experts, *permuted, offsets, assignments, float(config.scale), config.eps, config.normalize),
+        **sizes,
+        BLOCK_A=block,
+        num_warps=warps_for(block // 2),
+    )
+    return experts, *permuted, offsets
 
 
 def route_backward(

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from headrace.kernels.moe.gemv import LowRank, Stack, gemv
+from headrace.kernels.moe.gemv import LowRank, gemv
 from headrace.model.core.stage import Weights
 from headrace.model.core.stored import stored_stack
 from headrace.model.core.weight import Weight
@@ -26,16 +26,14 @@ def takes_gemv(weight: Weight, rows: int) -> bool:
     return weight.adapter is not None and rows <= _FEW_DENSE_TOKENS  # Without an adapter, it is one call of cuBLAS.
 
 
-def _low_rank(
-    weight: Weight, weights: Weights, x: Tensor, offsets: Tensor | None = None, tokens: Tensor | None = None
-) -> LowRank | None:
+def _low_rank(weight: Weight, weights: Weights) -> LowRank | None:
     adapter = weight.adapter
     if adapter is None:
         return None
     a, b = (weights[factor.role].view(-1, *factor.shape[-2:]) for factor in (adapter.a, adapter.b))
     spans = pairwise(accumulate(weight.sides[0], initial=0))
     adapted = tuple(span for number, span in enumerate(spans) if number not in adapter.skipped)
-    return LowRank(gemv(x, Stack(a), offsets, tokens, scale=adapter.scale), b, adapted)
+    return LowRank(a, b, adapted, adapter.scale)
 
 
 def _block_diagonal(weight: Weight, weights: Weights, x: Tensor) -> Tensor:
@@ -57,7 +55,7 @@ def stored_linear(weight: Weight, weights: Weights, x: Tensor, onto: Tensor | No
     return gemv(
         x,
         stored_stack(weight, weights, 1),
-        lora=_low_rank(weight, weights, x),
+        lora=_low_rank(weight, weights),
         bias=None if bias is None else bias[None],
         scale=1.0 if onto is None else scale,
         onto=onto,
@@ -68,6 +66,6 @@ def stored_grouped_linear(
     weight: Weight, weights: Weights, x: Tensor, offsets: Tensor, tokens: Tensor | None, topk_weights: Tensor | None
 ) -> Tensor:
     """`grouped_linear`, as a decode GEMM."""
-    lora = _low_rank(weight, weights, x, offsets, tokens)
+    lora = _low_rank(weight, weights)
     bias = weights.get(f"{weight.role}_bias")
     return gemv(x, stored_stack(weight, weights, weight.shape[0]), offsets, tokens, lora, bias, topk_weights)

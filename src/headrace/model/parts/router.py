@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.gemm import matmul_fp32
-from headrace.kernels.moe.routing import Routing, RoutingConfig, route, route_backward
+from headrace.kernels.moe.routing import Routing, RoutingConfig, route, route_backward, route_few
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.linear import linear_backward
@@ -19,7 +19,7 @@ from headrace.model.core.part import Part, Site, require
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, without
 from headrace.model.core.weight import Weight, bias, matrix
 
-ROUTING = ("experts", "topk_weights", "tokens", "permuted_index", "offsets")  # entries of the flow; see `Routing`
+ROUTING = ("experts", "permuted_index", "tokens", "topk_weights", "offsets")  # entries of the flow; see `Routing`
 # Routing replay: a column of the batch, [T, layers, K], with the experts that a token is to take, or -1. It is left
 # with those that the token took.
 REPLAY = "routing"
@@ -91,9 +91,13 @@ class RouterStage(Stage):
             weights.append(Weight(EXPERT_BIAS, site.layer, shape, "buffer", "zeros", frozen=True, dtype="float32"))
         super().__init__(*weights)
 
-    def _route(self, weights: Weights, logits: Tensor, batch: Batch) -> Routing:
+    def _selection(self, weights: Weights, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+        """The expert bias, and each token's experts by the table."""
         table = weights["hash_table"].index_select(0, batch.tokens) if "hash_table" in weights else None
-        routing = route(logits, batch.lengths, self.config, weights.get(EXPERT_BIAS), table)
+        return weights.get(EXPERT_BIAS), table
+
+    def _route(self, weights: Weights, logits: Tensor, batch: Batch) -> Routing:
+        routing = route(logits, batch.lengths, self.config, *self._selection(weights, batch))
         if REPLAY not in batch.columns:
             return routing
         given = batch.columns[REPLAY][:, self.layer]
@@ -111,11 +115,14 @@ class RouterStage(Stage):
             logits += weights["router_bias"]
         if self.logit_scale != 1:
             logits *= self.logit_scale
+        if batch.cache and batch.cache.decodes and REPLAY not in batch.columns:
+            results = route_few(logits, batch.lengths, self.config, *self._selection(weights, batch))
+            return flow | dict(zip(ROUTING, results, strict=True))
         if tape.kept is None:
             routing = self._route(weights, logits, batch)
             if batch.cp:
                 routing = routing._replace(counts=batch.cp.all_reduce(routing.counts))
-            if batch.cache is None:  # A decode step has no use for these, and their kernels would add to its latency.
+            if batch.cache is None:  # A sampler has no use for these.
                 aux_loss = (routing.counts * batch.sequence_weight * routing.prob_sums).sum()
                 loss_sums.aux_loss.add_(aux_loss, alpha=self.aux_loss_scale)
                 loss_sums.tokens_per_expert[self.layer].add_(routing.offsets.diff())
