@@ -32,6 +32,8 @@ CASES = [
     ("granitemoe", {"freeze": ("router", "experts", "head")}),
     ("gpt_oss", {"optimizer": "muon", "micro_batch_size": 4}),
     ("deepseek_v4", {"optimizer": "muon", "optimizer_state": "8bit", "early_update": True, "max_grad_norm": 0}),
+    ("glm_moe_dsa", {"recompute": True}),
+    ("deepseek_v32", {"lora_rank": 8}),
     ("qwen4_exp_text", {"recompute": True}),
     ("qwen4_exp_text", {"lora_rank": 8}),  # Its n-gram table is then read in host memory.
 ]

@@ -27,7 +27,7 @@ from headrace.planner.turns import estimate_turn
 from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.storage import Storage, state_dtypes
 from headrace.schedule.mesh import Mesh
-from tests.planner.test_memory import LFM2, MOONLIGHT, V4
+from tests.planner.test_memory import GLM, LFM2, MOONLIGHT, V4
 from tests.planner.test_turns import request_for
 from tests.tiny import exhaustive
 
@@ -39,6 +39,7 @@ CASES = {
     "gpt-oss": (WORKLOADS["gpt-oss"].config | {"quantization_config": {"quant_method": "mxfp4"}}, {}),
     "mla": (MOONLIGHT, {"weight_format": "mxfp8"}),
     "v4": (V4, {}),
+    "glm": (GLM, {}),
     "lfm2": (LFM2, {}),
     "gemma4": (WORKLOADS["gemma4"].config, {}),
     "nemotron": (WORKLOADS["nemotron"].config, {}),

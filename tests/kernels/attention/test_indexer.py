@@ -49,6 +49,19 @@ def test_each_query_gets_its_best_keys_and_the_earlier_wins_a_tie(run, rows, top
     assert_as_alone(run, rows, 37, 3, 6, top_k, rate)
 
 
+@pytest.mark.parametrize("run", [REFERENCE, in_triton], ids=["reference", "triton"])
+def test_a_part_of_each_sequences_queries_chooses_as_in_the_whole(run):
+    torch.manual_seed(0)
+    forest, _ = forest_of(PACKED, 37, device=DEVICE)
+    q, keys = torch.randint(-2, 3, (2, 74, 3, 6), device=DEVICE).float()
+
+    def part(x):
+        return x.unflatten(0, (2, 37))[:, 19:24].flatten(0, 1)
+
+    expected = REFERENCE(q, q[..., 0], keys[:, 0], forest, 4)
+    assert torch.equal(run(part(q), part(q[..., 0]), keys[:, 0], forest, 4, 1, None, 19), part(expected))
+
+
 @pytest.mark.exhaustive
 def test_the_selection_carries_its_counts_from_block_to_block(monkeypatch):
     monkeypatch.setattr("headrace.kernels.attention.indexer_triton._RANKS_AT_ONCE", 16)

@@ -199,7 +199,7 @@ class MlaStage(Stage):
         kv = linear(self.weights["kv_up"], weights, inputs.compressed_kv.normed, inputs.lora_saved)
         k, v = mla_qkv(q, kv.unflatten(1, (part.heads, -1)), inputs.k_rope, *inputs.angles, part.interleaved)
         del kv
-        result = tape.kept.result or attend(q, k, v, batch, part.scale, None, chosen=chosen)
+        result = tape.kept.result or attend(q, k, v, batch, part.scale, None, None, chosen)
         return Attended(result[0], (q, k, v), result)
 
     def _attend_backward(
