@@ -31,6 +31,7 @@ def _qwen(name, **tower):
 SEEING = {
     "qwen3_5_moe": _qwen("qwen3_5_moe", depth=2),
     "qwen3_5": _qwen("qwen3_5"),
+    "qwen4_exp": _qwen("qwen4_exp"),
     "qwen3_vl_moe": _qwen("qwen3_vl_moe", depth=3, deepstack_visual_indexes=[0, 1]),
     "qwen3_vl_moe_in_every_layer": _qwen("qwen3_vl_moe", depth=3, deepstack_visual_indexes=[0, 1, 2]),
     "gemma4": _with_tower(

@@ -24,7 +24,7 @@ def as_given(whole):
     return {"input_ids": whole.input_ids, "images": [placed.image.original for placed in whole.images]}
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_vl_moe", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen4_exp", "qwen3_vl_moe", "gemma4"])
 def test_samples_have_the_log_probabilities_of_transformers_and_of_the_trainer(seeing, name, device):
     prompts = prompts_for(name)
     oracle = SeeingOracle(seeing(name), name)

@@ -29,6 +29,7 @@ from tests.model.decoding import Decoder
 from tests.model.test_cache import errors
 from tests.model.test_parity import assert_step_matches, interpret
 from tests.oracle import Oracle, load_tensors
+from tests.ranks import on_ranks
 from tests.tiny import FAMILIES, Run, assert_close, command, documents, exported_config, save_model, write_jsonl
 
 NAME = "qwen4_exp_text"
@@ -75,6 +76,22 @@ def test_a_table_that_is_too_large_is_frozen_on_the_host_and_exported_unchanged(
     unchanged = {name for name in source if torch.equal(source[name], trained[name])}
     assert unchanged == {name for name in source if name.startswith(HASH) or ".indexer." in name}
     assert "N-gram tables: 800 parameters, frozen in host memory" in capsys.readouterr().out
+
+
+def gradients_on(world, folder, placement):
+    runs = [Run(folder, world=world, micro_batch_size=1, lora_rank=rank, **placement) for rank in (None, 2)]
+    for run in runs:
+        for _ in range(2):
+            run.step(EXAMPLES, 3e-3)
+    return [run.gradients() for run in runs]
+
+
+@pytest.mark.exhaustive
+def test_sharded_and_offloaded_a_trained_and_a_frozen_table_equal_one_resident_rank(folders):
+    placement = {"gtp": 2, "ep": 2, "offload": True, "recompute": True}
+    together, _ = on_ranks(2, gradients_on, folders(NAME), placement)
+    for actual, expected in zip(together, gradients_on(None, folders(NAME), {}), strict=True):
+        assert_close(actual, expected)
 
 
 def test_the_sampler_reads_a_frozen_table_and_scores_as_the_trainer_does(folders, device):
