@@ -114,6 +114,8 @@ def _build(run_config: RunConfig, packed: bool, peer: PeerSetup) -> _Objective:
         from torchao.float8 import convert_to_float8_training
 
         convert_to_float8_training(model.model.layers)  # Tensorwise scaling is torchao's fastest recipe.
+    if peer.recompute:
+        model.gradient_checkpointing_enable()
     for layer in model.model.layers:
         layer.compile(mode=peer.mode)
     if peer.liger_experts:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import CONFIG_MAPPING
 
 from benchmarks import peer
 from benchmarks.workloads import WARMUP_STEPS, WORKLOADS, PeerSetup, Workload
@@ -25,6 +26,8 @@ from headrace.train.logs.utilization import peak_flops
 
 NAMES = ["glm-5.2", "glm-5.2-long", "qwen4", "qwen4-long"]
 OURS = "headrace"
+# What the peer adds to its set-up, and the sequences that it takes at once, so that it compiles soon and fits.
+_PEER = {"qwen4": ("+eager-scan", 2), "qwen4-ngrams": ("+eager-scan", 2), "qwen4-long": ("+eager-scan+recompute", 1)}
 
 
 def train(workload: Workload, side: str, folder: Path, **changes: Any) -> list[dict[str, float]]:
@@ -52,13 +55,20 @@ def summarize(workload: Workload, records: list[dict[str, float]], peak: float |
     )
 
 
-def measure(workload: Workload, side: str) -> str:
+def measure(name: str, side: str) -> str:
+    workload = WORKLOADS[name]
+    rows = workload.rows
+    if side != OURS and name in _PEER:
+        if "qwen4_moe_text" not in CONFIG_MAPPING:
+            return "needs transformers 5.26 or later, since the indexer of earlier ones loops over the queries"
+        switches, rows = _PEER[name]
+        side += switches
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            records = train(workload, side, Path(folder))
+            records = train(workload, side, Path(folder), micro_batch_size=rows)
         except torch.OutOfMemoryError:
             return "out of memory"
     return summarize(workload, records, peak_flops(torch.cuda.get_device_name()))
@@ -75,4 +85,4 @@ if __name__ == "__main__":
         sys.exit("The benchmarks need a CUDA GPU.")
     for side in arguments.sides:
         for name in arguments.workloads:
-            print(f"{name}, {side}: {measure(WORKLOADS[name], side)}", flush=True)
+            print(f"{name}, {side}: {measure(name, side)}", flush=True)

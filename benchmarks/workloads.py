@@ -38,6 +38,7 @@ class PeerSetup:
     eager_scan: bool  # Gated DeltaNet's loop over chunks is not compiled.
     fla: bool  # Gated DeltaNet uses the kernels of the package `fla`.
     float8: bool  # torchao's FP8, for the layers' dense GEMMs
+    recompute: bool  # transformers' gradient checkpointing
 
     @classmethod
     def parse(cls, text: str = "default") -> "PeerSetup":
@@ -300,8 +301,9 @@ WORKLOADS = {
     "gemma4": Workload(_GEMMA_4_26B, rows=4, seq_len=4096, accumulation=4, steps=4),
     "glm-5.2": Workload(_GLM_5_2, rows=2, seq_len=4096, accumulation=4, steps=2),
     "glm-5.2-long": Workload(_GLM_5_2, rows=1, seq_len=32768, accumulation=1, steps=2),
-    "qwen4": Workload(QWEN4, rows=2, seq_len=4096, accumulation=8, steps=2),
-    "qwen4-long": Workload(QWEN4, rows=1, seq_len=32768, accumulation=2, steps=2),
+    "qwen4": Workload(QWEN4, rows=4, seq_len=4096, accumulation=4, steps=2),
+    "qwen4-long": Workload(QWEN4, rows=1, seq_len=32768, accumulation=1, steps=2),
+    "qwen4-ngrams": Workload(QWEN4_NGRAMS, rows=4, seq_len=4096, accumulation=4, steps=2),
     "nemotron": Workload(_NEMOTRON_3_NANO, rows=4, seq_len=4096, accumulation=4, steps=4),
 }
 WHOLE_MODELS: dict[str, dict[str, Any]] = {

@@ -35,8 +35,8 @@ def test_both_sides_of_the_layer_benchmark_do_the_same_work(skewed):
 
 
 def test_a_peers_set_up_is_read_from_its_words():
-    assert PeerSetup.parse() == PeerSetup("default", *[False] * 6)
-    assert PeerSetup.parse("flex+max-autotune+liger-loss") == PeerSetup("max-autotune", False, True, True, *[False] * 3)
+    assert PeerSetup.parse() == PeerSetup("default", *[False] * 7)
+    assert PeerSetup.parse("flex+max-autotune+liger-loss") == PeerSetup("max-autotune", False, True, True, *[False] * 4)
     for text in ("liger", "default+max-autotune", ""):
         with pytest.raises(ValueError, match="A set-up is one of"):
             PeerSetup.parse(text)
