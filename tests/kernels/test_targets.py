@@ -55,7 +55,8 @@ def test_decode_gemms_and_the_draw_compile_with_wide_loads_and_without_spills(ca
 @pytest.mark.exhaustive
 def test_the_caches_kernels_compile_and_fit_the_shared_memory(capability):
     kernels = compile_for(capability, "cache")
-    assert kernels.keys() == {"_write_entries", "_attend_splits", "_merge_splits", "_conv_step", "_advance_states"}
+    attention = {"_write_entries", "_rope_and_write", "_attend_splits", "_merge_splits"}
+    assert kernels.keys() == attention | {"_conv_step", "_advance_states"}
     assert max(kernel["shared"] for kernel in kernels.values()) <= SHARED_KIB[capability] * 1024
 
 

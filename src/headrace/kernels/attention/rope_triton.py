@@ -40,7 +40,7 @@ def _mean(x: tl.tensor, NORM: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _rope_forward(
+def rope_forward(
     X: tl.tensor,
     W: tl.tensor,
     COS: tl.tensor,
@@ -179,7 +179,7 @@ def norm_rope(
     interleaved: bool = False,
 ) -> Tensor:
     y = x.new_empty(x.shape)
-    _rope_forward[(len(x),)](x, weight, cos, sin, y, *x.stride()[:2], eps, clip, **_tile(x, weight, cos, interleaved))
+    rope_forward[(len(x),)](x, weight, cos, sin, y, *x.stride()[:2], eps, clip, **_tile(x, weight, cos, interleaved))
     return y
 
 

@@ -17,9 +17,10 @@ from headrace.kernels.attention.rope import norm_rope, norm_rope_backward
 from headrace.kernels.attention.varlen_attention import Backward
 from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward, softplus_gate, softplus_gate_backward
 from headrace.kernels.basic.norm import rms_norm
-from headrace.kernels.cache.paged_attention import splits_bytes
+from headrace.kernels.cache.decode_rope import rope_and_write
+from headrace.kernels.cache.paged_attention import attend_splits, merge_splits, splits_bytes
 from headrace.model.core.batch import Batch, LossSums
-from headrace.model.core.cache import CacheShape, windowed
+from headrace.model.core.cache import CacheAccess, CacheShape, windowed
 from headrace.model.core.cached_ops import attend_cached
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.linear import linear, linear_backward
@@ -150,6 +151,7 @@ class AttentionStage(Stage):
     kind = "attention"
     cp_support = "exchanges"
     groups = 1  # of heads, which take turns in the kernel
+    sees_all_keys = True  # A subclass that limits them decodes through its own `attend_cached`.
 
     def __init__(self, part: Attention, site: Site) -> None:
         self.part = part
@@ -232,6 +234,14 @@ class AttentionStage(Stage):
     ) -> Tensor:
         return attend_cached(*operands, batch, self.part.scale, self.part.window, sinks, self.layer)
 
+    def _decode(self, weights: Weights, heads: _Heads, angles: tuple[Tensor, Tensor], cache: CacheAccess) -> Tensor:
+        """`_operands` and `attend_cached` in three launches fewer, for a decode step that leaves v as it is."""
+        part = self.part
+        cached = cache[self.layer, "keys"], cache[self.layer, "values"], cache.places
+        norms = weights.get("q_norm"), weights.get("k_norm")
+        q = rope_and_write(heads.q, heads.k, heads.v, *norms, *angles, part.eps, part.interleaved, *cached)
+        return merge_splits(attend_splits(q, *cached, part.scale), weights.get("sinks"), q.dtype)
+
     def _attend(
         self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], flow: Flow, batch: Batch
     ) -> list[tuple[Tensor, Backward]]:
@@ -257,8 +267,10 @@ class AttentionStage(Stage):
         lora_saved = LoraSaved(batch)
         projection = self.weights[self.projection]
         qkv = linear(projection, weights, mixer_input(projection, weights, hidden, part.eps), lora_saved)
-        if batch.cache:
-            results: list[tuple[Tensor, Backward]] = []
+        results: list[tuple[Tensor, Backward]] = []
+        if batch.cache and batch.cache.decodes and self.sees_all_keys and part.clip is None and not part.value_norm:
+            gated = self._gated(self._decode(weights, self._split(qkv), angles, batch.cache), qkv)
+        elif batch.cache:
             operands = self._operands(weights, self._split(qkv), angles)
             gated = self._gated(self.attend_cached(operands, weights.get("sinks"), flow, batch), qkv)
             del operands

@@ -58,6 +58,7 @@ def _attend_gathered(q: Tensor, k: Tensor, v: Tensor, chosen: Tensor, scale: flo
 class IndexedAttentionStage(AttentionStage):
     part: IndexedAttention
     cp_support = "needs all"
+    sees_all_keys = False
 
     def attend_heads(
         self, operands: tuple[Tensor, Tensor, Tensor], sinks: Tensor | None, flow: Flow, batch: Batch
