@@ -162,9 +162,9 @@ def test_each_tile_of_a_dense_matrix(tokens, outputs):
 @pytest.mark.gpu
 def test_in_a_graph_the_adapters_term_waits_for_an_a_that_is_slower_than_the_weight():
     random = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    x = random(16, 1 << 14)
-    stack = Stack(random(1, 16, 1 << 14))
-    lora = LowRank(random(1, 1024, 1 << 14), random(1, 16, 1024), ((0, 16),), 0.03)
+    x = random(16, 1024)
+    stack = Stack(random(1, 16, 1024))
+    lora = LowRank(random(1, 1 << 14, 1024), random(1, 16, 1 << 14), ((0, 16),), 0.03)
     out = random(16, 16)
     replay = capture_function(lambda: out.copy_(gemv(x, stack, lora=lora)), torch.cuda.Stream())
     for _ in range(3):
