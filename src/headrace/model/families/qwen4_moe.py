@@ -36,7 +36,7 @@ def _mixers(config: Any) -> list[Block]:
     group = config.indexer_compress_ratio
     sizes = Indexer(config.indexer_n_heads, config.indexer_head_dim, config.indexer_budget // group)
     indexer = GroupIndexer(indexer=sizes, group=group, eps=config.rms_norm_eps, rope=attention.rope)
-    indexed = (indexer, IndexedAttention(**vars(attention) | {"bare": True}, indexer=indexer))
+    indexed = (indexer, IndexedAttention(**vars(replace(attention, bare=True)), indexer=indexer))
     known: dict[str, Block] = {
         "linear_attention": (replace(delta, bare=True, sigmoid_gate=config.output_gate_type == "sigmoid"),),
         "indexed_attention": indexed,

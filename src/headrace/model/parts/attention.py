@@ -149,7 +149,7 @@ def _joined(results: list[tuple[Tensor, Backward]]) -> Tensor:
 
 class AttentionStage(Stage):
     kind = "attention"
-    cp_support = "exchanges"
+    cp_support: Literal["exchanges", "needs all"] = "exchanges"
     groups = 1  # of heads, which take turns in the kernel
     sees_all_keys = True  # A subclass that limits them decodes through its own `attend_cached`.
 
