@@ -86,7 +86,9 @@ def base(name, tmp_path, monkeypatch):
 def unloaded(folder, served):
     """The folder's tensors that have a value which vLLM does not hold. Loaders skip some names without a word."""
     held = torch.cat([x.flatten().float() for x in served.values()])
-    return [key for key, x in load_tensors(folder).items() if not TOWER.search(key) and not torch.isin(x, held).all()]
+    tensors = {key: x for key, x in load_tensors(folder).items() if not TOWER.search(key)}
+    tensors |= {key: -x.exp() for key, x in tensors.items() if key.endswith(("mamba.A_log", "mixer.A_log"))}
+    return [key for key, x in tensors.items() if not torch.isin(x, held).all()]
 
 
 def assert_serves_final(vllm, name, command, base, root):

@@ -4,6 +4,7 @@ It needs `VLLM_TARGET_DEVICE=cpu` in the environment before it is imported.
 """
 
 import importlib.util
+import re
 import sys
 from collections import defaultdict
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.lora import layers
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as moe
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
@@ -28,8 +30,10 @@ from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
 _TEST_FLAGS = ["--dtype", "float32", "--enforce-eager", "--skip-tokenizer-init", "--language-model-only"]
 _SLOT = 0
+_LOADED_BUFFERS = re.compile(r"\.ple_embedding\.|\.layer_scalar$")
 # vLLM has a class for each kind of device for these. Those for NVIDIA's GPUs are the ones to check.
 _NVIDIA_CLASSES = {
+    "DeepseekV32ForCausalLM": "deepseek_v32",
     "DeepseekV4ForCausalLM": "deepseek_v4",
     "Qwen3_5ForCausalLM": "qwen3_5",
     "Qwen3_5MoeForCausalLM": "qwen3_5",
@@ -51,6 +55,14 @@ def _stub_kernels(patch):
     patch.setattr(layers.FusedMoEWithLoRA, "set_mapping", layers.BaseLayerWithLoRA.set_mapping)
     patch.setattr(layers.fused_moe, "FusedMoEKernelModularImpl", MagicMock)
     patch.setattr(layers.fused_moe, "FusedMoEModularMethod", lambda method, _: method)
+
+
+def _stub_sparse_attention(patch):
+    """The CPU has no kernel for it. A backend holds no weights."""
+    sparse = MagicMock()
+    sparse.get_impl_cls()().configure_mock(use_shardq=False, supports_dense_mha_prefill=False, dcp_world_size=1)
+    usual = mla_attention.get_attn_backend
+    patch.setattr(mla_attention, "get_attn_backend", lambda *x, **y: sparse if y["use_sparse"] else usual(*x, **y))
 
 
 def _stub_image_processing(patch):
@@ -84,9 +96,13 @@ def one_rank_without_kernels(rendezvous_file):
         _stub_kernels(patch)
         _stub_image_processing(patch)
         _stub_qwen4(patch)
+        _stub_sparse_attention(patch)
         patch.setattr(registry, "_run_in_subprocess", lambda inspect_model: inspect_model())
         for name, package in _NVIDIA_CLASSES.items():
             registry.ModelRegistry.register_model(name, f"vllm.models.{package}.nvidia.model:{name}")
+        registry.ModelRegistry.register_model(
+            "GlmMoeDsaForCausalLM", "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM"
+        )
         with set_current_vllm_config(VllmConfig()):
             distributed.init_distributed_environment(1, 0, f"file://{rendezvous_file}", 0, "gloo")
         yield
@@ -157,7 +173,7 @@ def served_weights(words):
             get_model_loader(config.load_config).load_weights(model, config.model_config)
             parameters = model.named_parameters(remove_duplicate=False)
             weights = {name: x.masked_fill(x.isneginf(), 0) for name, x in parameters}  # Sinks are padded with -inf.
-            weights |= {name: x for name, x in model.named_buffers() if ".ple_embedding." in name}
+            weights |= {name: x for name, x in model.named_buffers() if _LOADED_BUFFERS.search(name)}
             for adapter in arguments.lora_modules or ():
                 _add_adapter(weights, model, config, adapter)
             return _with_fused_indexers(weights)

@@ -7,13 +7,16 @@ import torch
 
 from headrace.errors import UserError
 from headrace.model.families.registry import describe
+from tests.adapters import needs_mlp_adapters
+from tests.checkpoint import test_lora
 from tests.checkpoint.published import write_folder
 from tests.checkpoint.runs import options_for, same_tensors, train
+from tests.checkpoint.test_convert import convert
 from tests.configs.recent import FAMILIES, MIMO_AS_PUBLISHED
 from tests.model.test_deepseek_v3 import build
 from tests.model.test_parity import assert_step_matches
 from tests.oracle import load_tensors
-from tests.tiny import Run, documents, save_model
+from tests.tiny import Run, assert_close, documents, save_model
 
 _MISTRAL_ROPE = FAMILIES["mistral4"]["rope_parameters"]
 REFUSED = {
@@ -123,6 +126,14 @@ def test_mtp_tensors_reach_the_export(tmp_path, folders, name, extra):
     source = write_folder(tmp_path / "source", tensors, FAMILIES[name] | {"num_nextn_predict_layers": 1})
     train(options_for(source, tmp_path, max_steps=1, learning_rate=0))
     assert same_tensors(tmp_path / "run/final", source)
+
+
+@needs_mlp_adapters
+def test_peft_and_headrace_both_read_the_adapter_of_laguna_s_shared_expert(tmp_path, folders):
+    adapters = test_lora.export(None, folders("laguna"), tmp_path, {"lora_targets": ("mlp",)})
+    test_lora.assert_same_logits(folders("laguna"), tmp_path, adapters)
+    assert convert(folders("laguna"), tmp_path / "merged", "--adapter", tmp_path / "adapter") == 0
+    assert_close(load_tensors(tmp_path / "merged"), load_tensors(tmp_path / "final"), 1e-6)
 
 
 def test_ernie_s_bias_moves_in_its_published_shape(folders):

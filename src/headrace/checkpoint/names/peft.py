@@ -88,15 +88,24 @@ def _adapted_paths(weight: Weight, names: Names) -> list[str]:
     return [] if skipped is None else [path for n, path in enumerate(paths_of(weight, names)) if n not in skipped]
 
 
-def _saved_paths(weight: Weight, names: Names) -> list[str]:
-    """The modules in the names of an adapter's tensors.
+def _renaming(weight: Weight, names: Names) -> tuple[str, str]:
+    """The parent of a weight's modules in an adapter's tensors, and in its config. They seldom differ.
 
-    PEFT renames those as transformers does a checkpoint's, by a pattern that garbles a module whose name only extends
-    its published one, as Laguna's `shared_experts` does. Such a module loads under its published name alone.
+    PEFT renames the tensors as transformers does a checkpoint's, by a pattern that garbles a module whose name only
+    extends its published one, as Laguna's `shared_experts` does. Such a module loads under its published name alone.
     """
     published, in_memory = (_modules(names[weight.role][index])[0].rpartition(".")[0] for index in (0, -1))
-    paths = _adapted_paths(weight, names)
-    return [path.replace(in_memory, published) for path in paths] if in_memory == f"{published}s" else paths
+    return f"{published if in_memory == f'{published}s' else in_memory}.", f"{in_memory}."
+
+
+def _saved_paths(weight: Weight, names: Names) -> list[str]:
+    in_tensors, in_config = _renaming(weight, names)
+    return [path.replace(in_config, in_tensors) for path in _adapted_paths(weight, names)]
+
+
+def configured_path(path: str, weight: Weight, names: Names) -> str:
+    """The name under which a config for today's transformers has the module of the tensors at `path`."""
+    return path.replace(*_renaming(weight, names))
 
 
 def _ending(weight: Weight, path: str, names: Names) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.checkpoint.formats.quantized import Readable, fold_scales
 from headrace.checkpoint.formats.tensor_files import FLOAT_TYPES, StoredTensor
-from headrace.checkpoint.names.peft import GATES, ROOT, TOKEN_ROWS, known_paths, token_rows_path
+from headrace.checkpoint.names.peft import GATES, ROOT, TOKEN_ROWS, configured_path, known_paths, token_rows_path
 from headrace.checkpoint.read.adapter_folder import AdapterFolder
 from headrace.checkpoint.read.load import read_elements
 from headrace.checkpoint.read.lora_merge import LoraMerge
@@ -170,16 +170,21 @@ class StoredAdapter:
             return spellings[0] if named else []
         return []
 
+    def _in_config(self, path: str, weight: Weight) -> str:
+        renamed = configured_path(path, weight, self.names)
+        return path if self._settings.names_module(renamed, weight.layer) is False else renamed
+
     def _match_dense(self, weight: Weight, paths: list[str]) -> list[str]:
         heights, inputs = weight.sides
-        named = {x: self._settings.names_module(x, weight.layer) for x in paths}
+        configured = {x: self._in_config(x, weight) for x in paths}
+        named = {x: self._settings.names_module(configured[x], weight.layer) for x in paths}
         present = {path: height for path, height in zip(paths, heights, strict=True) if self._has(path)}
         unnamed = [path for path in present if named[path] is False]
         if unnamed:
             raise UserError(
                 f"{self.folder.name} has tensors for {unnamed[0]}, which its config leaves out. Correct that."
             )
-        pairs = [self._take_pair(path, path, height, inputs) for path, height in present.items()]
+        pairs = [self._take_pair(path, configured[path], height, inputs) for path, height in present.items()]
         if pairs:
             skipped = tuple(number for number, path in enumerate(paths) if path not in present)
             a = partial(_stacked, [x.a for x in pairs])
