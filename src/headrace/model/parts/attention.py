@@ -238,8 +238,9 @@ class AttentionStage(Stage):
         """`_operands` and `attend_cached` in three launches fewer, for a decode step that leaves v as it is."""
         part = self.part
         cached = cache[self.layer, "keys"], cache[self.layer, "values"], cache.places
-        norms = weights.get("q_norm"), weights.get("k_norm")
-        q = rope_and_write(heads.q, heads.k, heads.v, *norms, *angles, part.eps, part.interleaved, *cached)
+        operands = heads.q, heads.k, heads.v, weights.get("q_norm"), weights.get("k_norm")
+        cos, sin = angles
+        q = rope_and_write(*operands, cos, sin, part.eps, part.interleaved, *cached)
         return merge_splits(attend_splits(q, *cached, part.scale), weights.get("sinks"), q.dtype)
 
     def _attend(
