@@ -23,6 +23,7 @@ from headrace.planner.search import search
 from headrace.runtime.buffers import StepSums
 from headrace.train.build import build_config
 from tests.adapters import ALL_TARGETS, ROW_TOKENS
+from tests.configs.recent import REAL_WIDTHS
 from tests.tiny import Run, documents
 
 BF16 = {"optimizer_state": "bf16"}
@@ -54,6 +55,7 @@ CASES = {
     ),
     "chosen keys": (GLM, {"global_batch_size": 1, **BF16}),
     "chosen keys, gathered": (GLM, {"seq_len": 16384, "global_batch_size": 1, **BF16}),
+    **{name: (config, {"micro_batch_size": 2, **BF16}) for name, config in REAL_WIDTHS.items()},
     "latent": (MOONLIGHT, {"micro_batch_size": 4}),
     "mtp": (MOONLIGHT, {"mtp_loss_weight": 0.1, "offload": True, "recompute": True, "global_batch_size": 24}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config, {"lora_rank": 8, "weight_format": "mxfp8", "micro_batch_size": 4}),
