@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import PIL.Image
 import torch
-import transformers
 
 from headrace.base.images import Image, PlacedImage
 from headrace.data import IGNORE, Example
+from headrace.data.images.processors import processor_class
 from headrace.model.families.registry import describe
 from tests.configs.wrappers import WRAPPERS, with_text
 from tests.oracle import Oracle
@@ -52,7 +52,7 @@ _SMALL = {
 @functools.cache
 def processor_of(name):
     vision = describe(SEEING[name])[1].vision
-    return getattr(transformers, vision.processor)(**dict(vision.settings) | _SMALL[vision.processor])
+    return processor_class(vision.processor)(**dict(vision.settings) | _SMALL[vision.processor])
 
 
 def picture(width, height, seed):

@@ -1,15 +1,21 @@
 """The benchmark's arithmetic. Speed itself is never tested."""
 
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
-from benchmarks import grpo, layer, sampling
+from benchmarks import grpo, layer, peer_unsloth, photos, sampling
+from benchmarks.peer_tower import PeerTower, peer_images
+from benchmarks.rows import read_rows
 from benchmarks.workloads import SLICE, WORKLOADS, PeerSetup
 from headrace.model.build import build_model
 from headrace.model.families.registry import describe
+from headrace.train.build import build_config
 from tests.tiny import FAMILIES, exhaustive, relative_error
 
 
@@ -32,6 +38,25 @@ def test_both_sides_of_the_layer_benchmark_do_the_same_work(skewed):
     x, (step, loss_sums) = layer.random_input(dy, skewed), layer.ours(spec, weights, dy, rows=2)
     assert relative_error(step(x) - dy, layer.theirs(spec, weights, dy, compiled=False)(x) - dy) < 1e-4
     assert (loss_sums.tokens_per_expert[0, :8].sum() == 64 * 8 / 2) == skewed
+
+
+def test_the_image_benchmark_has_half_its_tokens_from_images_and_its_peers_do_the_same_work(tmp_path):
+    config = photos.with_tower(FAMILIES["qwen3_5_moe_text"], depth=1, hidden_size=16, intermediate_size=8, num_heads=2)
+    assert 2 * WORKLOADS["qwen3.5-images"].images * photos.TOKENS == WORKLOADS["qwen3.5-images"].seq_len
+    workload = replace(WORKLOADS["qwen3.5-images"], config=config, rows=1, steps=0, seq_len=620, images=2)
+    run_config = build_config(replace(workload.write(tmp_path, False, "bf16"), device="cpu"))
+    rows, vision = read_rows(run_config), run_config.model.spec.vision
+    assert rows.tokens == len(rows) * 620 and rows.largest_image == photos.TOKENS
+
+    batch = rows.take(np.arange(1))
+    model = AutoModelForImageTextToText.from_config(vision.config).model
+    inputs = peer_unsloth._step_inputs(batch, vision)
+    expected = model(**{name: x for name, x in inputs.items() if name != "labels"}).last_hidden_state
+    tower = PeerTower(vision, torch.device("cpu"), torch.float32, compiled=False)
+    tower.visual.load_state_dict(model.visual.state_dict())
+    images = peer_images(batch, torch.device("cpu"), torch.bfloat16)
+    actual = model.language_model(**tower.inputs(model.language_model, inputs["input_ids"], images))
+    assert relative_error(actual.last_hidden_state, expected) < 1e-5
 
 
 def test_a_peers_set_up_is_read_from_its_words():

@@ -7,18 +7,27 @@ import pytest
 import torch
 
 from headrace import UserError
+from headrace.base.quant_formats import NVFP4, QuantSpec
 from headrace.data.packing.best_fit import as_documents
 from headrace.data.packing.forests import pack_forests
 from headrace.runtime.parallelize import build_model_graph
 from tests.checkpoint.published import write_folder
+from tests.configs.wrappers import with_text
+from tests.kernels.quant.test_weight_formats import rounded
 from tests.model.test_parity import interpret
 from tests.oracle import load_tensors
 from tests.ranks import on_ranks
 from tests.seeing import SEEING, SeeingOracle, example, image, text, unlike_examples
-from tests.tiny import Run, assert_close, counting, documents, exhaustive, flatten, relative_error
+from tests.tiny import Run, assert_close, counting, documents, exhaustive, flatten, relative_error, save_model
 
 SHAPE = {"seq_len": 200, "global_batch_size": 4, "aux_loss_coef": 0, "max_image_tokens": 70}
 KINDS = ("qwen3_5_moe", "qwen3_vl_moe", "gemma4")  # M-RoPE beside a scan, DeepStack, and two-way attention
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions(monkeypatch):
+    """On a GPU, SmolVLM's patch embedding would take TF32, as it does in transformers."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def step(run, examples, sharing=None):
@@ -87,6 +96,16 @@ def test_recompute_offloading_and_slices_change_nothing(seeing, name, device):
         **SHAPE,
     )
     assert_equals_transformers(run, seeing(name), name, unlike_examples(name))
+
+
+def test_lora_on_a_4_bit_base_has_the_loss_of_transformers_on_its_values(tmp_path, device):
+    base = save_model(tmp_path, with_text(SEEING["qwen3_vl_moe"], moe_intermediate_size=16))
+    run = Run(base, device=device, lora_rank=2, weight_format="nvfp4", **SHAPE)
+    oracle, examples = SeeingOracle(base, "qwen3_vl_moe"), unlike_examples("qwen3_vl_moe")
+    for name, stack in oracle.model.named_parameters():
+        for x in stack.data.flatten(0, 1).split(16 if "gate_up" in name else 48) if ".experts." in name else ():
+            x.copy_(rounded(x, QuantSpec(NVFP4, x.shape[1], (len(x),))).view(x.shape))
+    assert step(run, examples).loss == pytest.approx(oracle.losses(examples)[0].item(), rel=1e-5)
 
 
 def gradients_on(world, folders, meshes):

@@ -42,6 +42,11 @@ CASES = {
     },
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
+    "gemma4 with images": (
+        {"model_type": "gemma4", "vision_config": {"num_hidden_layers": 1}}
+        | {"text_config": WORKLOADS["gemma4"].config | {"use_bidirectional_attention": "vision"}},
+        {"optimizer_state": "bf16", "max_image_tokens": 280},
+    ),
     "qwen4": (QWEN4_NGRAMS | {"num_experts": 32, "output_gate_type": "sigmoid"}, {"optimizer_state": "bf16"}),
     "glm": (GLM, {"optimizer_state": "bf16"}),
     "glm, gathered": (GLM, {"optimizer_state": "bf16", "seq_len": 16384, "global_batch_size": 1}),

@@ -14,6 +14,8 @@ from headrace.config import Options
 from headrace.engine.qwen_tower import QwenTower
 from headrace.planner.hardware import load_hardware
 from headrace.planner.images import image_costs
+from tests.tiny import command
+from tests.train.test_seeing import NAME, tuning_data
 
 CONFIG = with_tower(QWEN3_5)
 
@@ -34,6 +36,12 @@ def test_a_plan_counts_the_tower_only_with_images(forecasts):
     assert images.peak - text.peak > images.weights - text.weights + 8 * 2400 * 2048 * 2
     tower_flops = 9600 * 4 * 2 * 27 * 1152 * (4 * 1152 + 2 * 4304)
     assert 1 < (forecasts[1].step_seconds - forecasts[0].step_seconds) / (tower_flops / 989e12) < 4
+
+
+def test_plan_finds_the_images_in_the_data(seeing, tmp_path, capsys):
+    shape = {"seq_len": 64, "global_batch_size": 2, "max_steps": 3}
+    assert command("plan", model=seeing(NAME), data=tuning_data(tmp_path), hardware="h100", **shape) == 0
+    assert "Images     66% of the tokens; the frozen tower has" in capsys.readouterr().out
 
 
 def test_the_tower_s_workspace_is_predicted(forecasts, monkeypatch):

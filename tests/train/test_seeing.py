@@ -7,17 +7,22 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import headrace
 from headrace import UserError
 from headrace.checkpoint.formats.fp8 import SETTINGS
+from headrace.train.rl.environments import pacing
 from tests.checkpoint.published import write_folder
+from tests.configs.wrappers import with_text
 from tests.oracle import TOWER, load_tensors
 from tests.plain_losses import assert_same_bits, options
 from tests.ranks import on_ranks
 from tests.seeing import END, IMAGE, SEEING, START, SeeingOracle, example, image, text
 from tests.tiny import command, exhaustive, read_metrics, save_model
 from tests.train.rl.tasks import records_of, rl_options, untimed
+from tests.train.rl.test_environments import Observing
+from tests.train.rl.tool_tasks import TEMPLATE, save_caller, tool_options
 from tests.train.test_dpo import write
 
 NAME = "qwen3_vl_moe"
@@ -128,6 +133,26 @@ def test_rl_trains_on_the_images_that_it_sampled_with(seeing, tmp_path):
     reinforce(None, seeing(NAME), records(tmp_path, prompt_ids=QUESTION), tmp_path / "run")
     steps = records_of(tmp_path / "run")
     assert all(x["sampler_kl"] < 1e-9 < x["grad_norm"] and x["computed_tokens"] < x["input_tokens"] / 2 for x in steps)
+
+
+def test_an_environment_s_later_turns_see_the_prompt_s_image(tmp_path, monkeypatch):
+    monkeypatch.setattr(pacing, "PATIENCE_SECONDS", 600)
+    model = save_caller(tmp_path / "model")
+    parts = "(m.content if m.content is string else m.content | map(attribute='text', default='<|image_pad|>') | join)"
+    tokenizer = AutoTokenizer.from_pretrained(model, chat_template=TEMPLATE.replace("m.content", parts))
+    tokenizer.add_tokens(["<|image_pad|>"], special_tokens=True)
+    token = tokenizer.convert_tokens_to_ids("<|image_pad|>")
+    stops = (model / "generation_config.json").read_text()
+    save_model(model, with_text(SEEING[NAME], vocab_size=560) | {"image_token_id": token})
+    (model / "generation_config.json").write_text(stops)
+    tokenizer.save_pretrained(model)
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Go."}]}
+    data = [{"prompt": [turn], "images": [x.original], "start": 1} for x in PICTURES[:2]]
+    headrace.fit(
+        tool_options(model, tmp_path / "run", data=data, environment=Observing, max_image_tokens=20, max_steps=1)
+    )
+    (only,) = records_of(tmp_path / "run")
+    assert only["turns"] > 1 and only["sampler_kl"] < 1e-9 < only["grad_norm"]
 
 
 @pytest.mark.parametrize("ranks", [exhaustive(2)])

@@ -59,7 +59,7 @@ def with_images(name: str, given: Mapping[str, Any], text: Example, spec: Spec, 
     """`text` with the images of the example or prompt that was `given`. Those of a sample have their places already."""
     if given.get("pixel_values") is not None:
         raise UserError(f"{name} has `pixel_values`, which would be ignored. Give the pictures themselves as `images`.")
-    value = next((given[key] for key in ("images", "image") if given.get(key) is not None), [])
+    value: Any = next((given[key] for key in ("images", "image") if given.get(key) is not None), [])
     images = list(value) if isinstance(value, list | tuple) and not isinstance(value, PlacedImage) else [value]
     if not images:
         return text

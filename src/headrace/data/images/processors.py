@@ -3,6 +3,7 @@
 transformers' whole processors need torchvision, for video. So each family's rule for the placeholder is here.
 """
 
+import importlib
 import json
 import math
 from abc import ABC, abstractmethod
@@ -26,6 +27,12 @@ _SHARED_FILE = "processor_config.json"  # From transformers 5 on, it holds the s
 _KEY = "image_processor"
 _NAMES = ("image_processor_type", "processor_class", "auto_map")
 _GEMMA_BUDGETS = (70, 140, 280, 560, 1120)
+
+
+def processor_class(name: str) -> Any:
+    """transformers' class, from its own module. The top level of 5.17 wrongly asks for torchvision for some."""
+    model = name.removesuffix("ImageProcessorPil").replace("VL", "_vl").lower()
+    return getattr(importlib.import_module(f"transformers.models.{model}.image_processing_pil_{model}"), name)
 
 
 class Layout(NamedTuple):
@@ -78,10 +85,8 @@ class ImageProcessor(ABC):
         return self._build(self.settings)
 
     def _build(self, settings: Settings) -> Any:
-        import transformers
-
         try:
-            return getattr(transformers, self._vision.processor)(**json.loads(json.dumps(settings)))  # a deep copy
+            return processor_class(self._vision.processor)(**json.loads(json.dumps(settings)))  # a deep copy
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise UserError(
                 f"The model's image processor refuses its settings ({one_line(error)}). Correct {_OWN_FILE}."

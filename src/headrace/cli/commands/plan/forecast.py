@@ -104,10 +104,10 @@ def _machine(options: Options, hardware: Hardware | None) -> Machine:
 
 
 def _read_data(origin: ModelSource, request: PlanRequest, display: Display) -> RunData | None:
-    """The data, where it decides the shape of the batches or the number of steps."""
+    """The data, where it decides the shape of the batches, the number of steps, or whether the tower is loaded."""
     options = request.options
     has_shape = options.seq_len and options.global_batch_size and options.objective != "grpo"
-    if not options.data or (has_shape and options.max_steps):
+    if not options.data or (has_shape and options.max_steps and origin.spec.vision is None):
         return None
     try:
         check_lists(options)

@@ -41,7 +41,21 @@ def _heading(forecast: Forecast) -> str:
         f"Placement  {placement}\n"
         f"{unit:<11}{options.batch_sequences} x {options.sequence_length} tokens, "
         f"on each rank in {describe_batch(strategy)}\n"
-        f"Residence  {describe_offload(strategy)}"
+        f"Residence  {describe_offload(strategy)}{_images(forecast)}"
+    )
+
+
+def _images(forecast: Forecast) -> str:
+    """The line on images, if the run has any."""
+    images = forecast.request.spec.images
+    if images is None:
+        return ""
+    strategy = forecast.strategy
+    costs = strategy.costs.images
+    buffers = costs.workspace + costs.features * strategy.trained_together
+    return (
+        f"\nImages     {images.share:.0%} of the tokens; the frozen tower has {format_size(costs.weights)} of the "
+        f"weights, and {format_size(buffers)} of the buffers"
     )
 
 
