@@ -1,6 +1,7 @@
 """Steps on packed rows with images, against transformers on each example alone."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from headrace import UserError
 from headrace.base.quant_formats import NVFP4, QuantSpec
 from headrace.data.packing.best_fit import as_documents
 from headrace.data.packing.forests import pack_forests
+from headrace.errors import StepDataError
 from headrace.runtime.parallelize import build_model_graph
 from tests.checkpoint.published import write_folder
 from tests.configs.wrappers import with_text
@@ -115,10 +117,14 @@ def gradients_on(world, folders, meshes):
             run = Run(folder, world=world, micro_batch_size=1, trees=True, **SHAPE | {"seq_len": 271}, **mesh)
             step(run, forking_examples(name), run.config.sharing)
             results.append(run.gradients())
+    lost = image(name, 8, 20)
+    lost.pixels = Mock(side_effect=StepDataError("It is gone."))
+    with pytest.raises(StepDataError, match="It is gone"):  # Only one rank has the row.
+        step(run, [example(lost, text(3, 0))])
     return results
 
 
-def test_every_mesh_equals_one_rank(seeing):
+def test_every_mesh_equals_one_rank_and_all_ranks_raise_for_a_lost_image(seeing):
     """Under context parallelism, the ranks' border cuts images."""
     folders = {name: seeing(name) for name in KINDS}
     meshes = [{"cp": 2}, {"ep": 2, "gtp": 2}]

@@ -212,9 +212,21 @@ class Inputs:
             failure = str(error)
             own = padding(1, self._seq_len)
         *sums, failures = self._world.all_reduce_sum(torch.tensor([*_count(own), int(bool(failure))])).tolist()
-        if failures:
-            raise StepDataError(next(filter(None, self._world.all_gather_object(failure))))
+        self._raise_on_all_ranks(failure, failures)
         return LocalBatch(own, Counts(*(total // self._cp_size for total in sums)))
+
+    def _load_images(self, buffers: ImageBuffers, rows: PackedBatch, subtree_sizes: np.ndarray) -> None:
+        """Runs the tower. Collective: if one rank cannot read an image, all raise."""
+        failure = ""
+        try:
+            buffers.load(rows.images, subtree_sizes)
+        except UserError as error:
+            failure = str(error)
+        self._raise_on_all_ranks(failure, self._world.all_reduce_max(int(bool(failure))))
+
+    def _raise_on_all_ranks(self, own_failure: str, failures: int) -> None:
+        if failures:
+            raise StepDataError(next(filter(None, self._world.all_gather_object(own_failure))))
 
     def load(self, batch: StepBatch) -> Counts:
         """Uploads this rank's sequences of the global batch, and the loss weights of all of it."""
@@ -224,7 +236,7 @@ class Inputs:
         if self._cp:
             upload(self._full_layout, grids[3:6].reshape(self._full_layout.shape))
         if self._images:
-            self._images.load(rows.images, subtree_sizes=grids[5])
+            self._load_images(self._images, rows, subtree_sizes=grids[5])
         elif any(rows.images):
             raise AssertionError("A row has images, and the step was built for text.")
         for name, column in self._columns.items():

@@ -29,7 +29,7 @@ from headrace.engine.sampler.requests import SamplingParams
 from headrace.engine.sampler.sampler import Sampler
 from headrace.engine.sampler.sizing import Workload
 from headrace.engine.state import TrainState
-from headrace.errors import UserError
+from headrace.errors import StepDataError, UserError
 from headrace.model.decoding import check_last_token, check_rope
 from headrace.planner.turn_advice import check_turn_fits
 from headrace.planner.turns import workspace_room
@@ -247,7 +247,7 @@ class GrpoSteps:
             rollouts = [rollout.for_other_ranks() for rollout in rollouts]
             groups: list[Group] = [rollouts[first : first + size] for first in range(0, len(rollouts), size)]
             own = _Scored(groups, logged, sampled - began, time.perf_counter() - sampled)
-        except RolloutError as error:
+        except StepDataError as error:  # Besides a rollout's own, that of an image which has changed.
             own = str(error)
             cause = error.__cause__
         everyone = world.all_gather_object(own)
