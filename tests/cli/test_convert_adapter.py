@@ -156,12 +156,23 @@ def test_a_base_that_vllm_cannot_load_gets_no_command(tmp_path, folders, capsys)
     export(None, folders("qwen3_vl_moe_text"), tmp_path, NO_ROWS)
     commands, text = convert_adapter(capsys, tmp_path)
     assert commands == []
-    assert "has no model of the type qwen3_vl_moe_text" in text
+    assert "has no model of the type qwen3_vl_moe_text. To serve an adapter there" in text
 
     (tmp_path / "bare.json").write_bytes((folders("qwen3_vl_moe_text") / "config.json").read_bytes())
     commands, text = convert_adapter(capsys, tmp_path, "--config", tmp_path / "bare.json", target="bare")
     assert commands == []
     assert "bare config" in text
+
+
+def test_a_family_s_own_flags_and_its_lack_of_lora_reach_the_commands(tmp_path, folders, capsys):
+    export(None, folders("laguna"), tmp_path / "laguna", NO_ROWS)
+    (serve,), _ = convert_adapter(capsys, tmp_path / "laguna")
+    assert value_of(serve, "--model-impl") == "transformers"
+
+    export(None, folders("mimo_v2_flash"), tmp_path / "mimo", NO_ROWS)
+    (merge, serve), text = convert_adapter(capsys, tmp_path / "mimo")
+    assert "takes no adapters for mimo_v2_flash" in text
+    assert serve == ["vllm", "serve", merge[3]]
 
 
 def test_the_command_names_the_trained_template_and_stop_tokens(tmp_path, capsys):

@@ -25,6 +25,7 @@ from headrace.config import Options
 from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
 from headrace.train.build import build_config
+from tests.configs.recent import REAL_WIDTHS
 from tests.kernels import gemv_targets
 from tests.kernels.cache.targets import trace_cache
 from tests.planner.test_memory import GLM, V4
@@ -50,6 +51,7 @@ CASES = {
     "qwen4": (QWEN4_NGRAMS | {"num_experts": 32, "output_gate_type": "sigmoid"}, {"optimizer_state": "bf16"}),
     "glm": (GLM, {"optimizer_state": "bf16"}),
     "glm, gathered": (GLM, {"optimizer_state": "bf16", "seq_len": 16384, "global_batch_size": 1}),
+    "mimo": (REAL_WIDTHS["mimo"], {"optimizer_state": "bf16"}),
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
 }
 ON_TREES = {

@@ -133,10 +133,12 @@ def _vllm_advice(converted: ConvertedAdapter) -> list[str]:
     if base.bare:
         return ["Note: the base is a bare config, which a server cannot load. Serve the run's final/ instead."]
     if not converted.support.has_model:
-        return [
-            f"Note: vLLM {VERSION} has no model of the type {converted.model_type}. To serve an adapter there, "
-            "train it on the model with its vision tower."
-        ]
+        wrapper = VLLM_SUPPORT.get(converted.model_type.removesuffix("_text"))
+        if wrapper and wrapper.has_model:
+            remedy = "To serve an adapter there, train it on the model with its vision tower."
+        else:
+            remedy = "Serve the run's final/ with transformers."
+        return [f"Note: vLLM {VERSION} has no model of the type {converted.model_type}. {remedy}"]
     base_words = [str(Path(base.model).expanduser())]
     if base.commit:
         base_words += ["--revision", base.commit]
