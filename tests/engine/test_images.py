@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from headrace import UserError
 from headrace.base.quant_formats import NVFP4, QuantSpec
@@ -141,9 +142,25 @@ def test_the_tower_takes_many_images_in_chunks_and_each_only_once(seeing, monkey
     assert sorted(map(len, calls)) == [1, 2]
 
 
-def test_a_run_on_text_has_no_tower_and_no_buffers_for_images(seeing):
-    run = Run(seeing("qwen3_vl_moe"), seq_len=200)
-    run.step(documents([20, 9]))
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.called = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.called.append(function)
+        return function(*arguments, **keywords or {})
+
+
+def test_a_run_on_text_loads_no_tower_and_does_what_a_model_without_one_does(seeing, tmp_path):
+    blind = write_folder(tmp_path, load_tensors(seeing("qwen3_vl_moe")), SEEING["qwen3_vl_moe"] | {"vision_config": {}})
+    calls = []
+    for folder in (blind, seeing("qwen3_vl_moe")):
+        run = Run(folder, seq_len=200, recompute=True)
+        with Operations() as operations:
+            run.step(documents([20, 9]))
+        calls.append(operations.called)
+    assert calls[0] == calls[1]
     assert not run.loaded.tower.is_loaded and run.trainer.inputs.batches[0].images is None
     with pytest.raises(AssertionError, match="built for text"):
         step(run, unlike_examples("qwen3_vl_moe"))
