@@ -42,12 +42,14 @@ def files(see):
     os.mkdir("set/deep")
     Path("set/a.png").write_bytes(A)
     Path("set/deep/b.png").write_bytes(B)
+    Path("set/caf\xe9 a.png").write_bytes(A)
 
 
 FORMS = {
     "TRL": parts(SLOT, SLOT | {"text": None}, images=PATHS),
     "numbered parts": parts(SLOT | {"index": 1}, SLOT | {"index": 0}, images=PATHS[::-1]),
     "parts with paths": parts(SLOT | {"image": "a.png"}, SLOT | {"path": "deep\\b.png"}),
+    "other spellings of paths": parts(SLOT | {"url": "file://cafe\u0301%20a.png"}, SLOT, img="deep/b.png"),
     "parts that a field repeats": parts(SLOT | {"url": "a.png"}, {"image": "deep/b.png"}, images=PATHS),
     "OpenAI": parts(
         {"type": "image_url", "image_url": {"url": as_url(A), "detail": "low"}},

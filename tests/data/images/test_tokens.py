@@ -9,11 +9,13 @@ import transformers
 
 from headrace.base.images import Vision
 from headrace.data import IGNORE
+from headrace.data.images.processors import processor_class
 from headrace.data.images.reader import ImageReader
 from headrace.data.read.images import ImageError
 from headrace.errors import UserError
 from tests.data.images.seeing import picture, qwen_vision
 from tests.data.real_templates import real_tokenizer
+from tests.data.tiny import chat
 
 SIZES = [(40, 25), (9, 70), (33, 33)]
 GEMMA_TOKENS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
@@ -84,7 +86,7 @@ def test_a_server_with_the_exported_settings_gets_the_same_ids_and_pixels(see, m
     (document,) = see([record], (tokenizer, reader), seq_len=2048).documents_in(0)
 
     exported = reader.processor.exported_files().get("preprocessor_config.json", reader.vision.settings)
-    image_processor = getattr(transformers, reader.vision.processor).from_dict(dict(exported))
+    image_processor = processor_class(reader.vision.processor).from_dict(dict(exported))
     monkeypatch.setattr(whole, "check_argument_for_proper_class", lambda *_: None)  # Its video needs torchvision.
     processor = whole(image_processor=image_processor, tokenizer=tokenizer, **keywords)
     text = tokenizer.apply_chat_template(messages[:3], add_generation_prompt=True, tokenize=False)
@@ -132,3 +134,17 @@ def test_the_model_s_files_go_over_its_config_and_keep_their_other_settings(tmp_
     for file in (own, shared):
         file.write_text(json.dumps(exported[file.name]))
     assert only(model(qwen, "qwen3_vl", files=[own, shared])[1], (80, 80)).grid == (2, 2)
+
+
+@pytest.mark.parametrize(("family", "template"), [(qwen, "qwen3_5_think"), (gemma, "gemma4_v10")])
+def test_an_agent_s_result_may_be_an_image(see, family, template):
+    tokenizer, reader, *_ = model(family, template)
+    for number in range(2):
+        picture(number).save(f"set/{number}.png")
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "zoom", "arguments": {"x": 1}}]}
+    result = {"role": "tool", "content": [{"type": "text", "text": "Closer:"}, {"type": "image", "image": "1.png"}]}
+    answer = {"role": "assistant", "content": "An oak.", "reasoning_content": "Lobes."}
+    record = chat("<image>Tree?", call, result, answer, "Sure?", "Yes.", images=["0.png"])
+    rows = see([record], (tokenizer, reader), seq_len=2048)
+    paths = [[image.path for image, _ in document.images] for document in rows.documents]
+    assert max(paths) == ["set/0.png", "set/1.png"] and all(own == max(paths)[: len(own)] for own in paths)

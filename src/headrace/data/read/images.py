@@ -7,6 +7,7 @@ import re
 import stat
 from dataclasses import dataclass, field
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote
 
 import numpy as np
@@ -18,6 +19,7 @@ from headrace.errors import UserError, one_line
 
 MAX_PIXELS = 89_478_485  # Pillow's own limit. Decoding that many takes about 1 GiB.
 MAX_BYTES = 2**28
+_LONGEST_PATH = 4095
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 # Some of Pillow's other formats start a program, as EPS does.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -25,7 +27,6 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _LOCAL_URL = re.compile(r"file://(localhost(?=/))?", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[\w+/=\s-]{32,}")  # as JPEG, PNG, GIF and WebP start
-_NO_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]|.{4096}")
 _KEYS = ("bytes", "base64", "data", "image", "image_url", "url", "path")  # Beside its content, a path is only a name.
 _GIVE = "Give a file's path, or a data URL in base64."
 
@@ -52,8 +53,8 @@ class ImageFile:
                 raise ImageError(f"has {status.st_size:,} bytes, and the limit is {MAX_BYTES:,}. Scale it down.")
             with open(self.path, "rb") as file:
                 return file.read()
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or one_line(error)
+        except OSError as error:
+            cause = error.strerror or one_line(error)
             raise ImageError(
                 f"cannot be read: {cause}. Correct its path. A relative one starts at the data file's folder."
             ) from error
@@ -88,14 +89,22 @@ def _from_text(text: str, folder: str) -> ImageFile:
         raise ImageError(
             f"is the URL {describe(text)}, and headrace fetches none. Download it, and give its path or a data URL."
         )
-    if _NO_PATH.search(text):
-        raise ImageError(f"is {describe(text)}, which is no path. {_GIVE}")
     if text.startswith("data:"):
         raise ImageError(f"is a data URL that is not in base64. {_GIVE}")
     text = text[local.end() :] if local else text
-    spellings = text, unquote(text) if local else text.replace("\\", "/")  # The data may have been listed on Windows.
-    path, other = (os.path.join(folder, os.path.expanduser(spelling)) for spelling in spellings)
-    return ImageFile(path if path == other or os.path.exists(path) else other)
+    usual = unquote(text) if local else text.replace("\\", "/")  # The data may have been listed on Windows,
+    spellings = [text, usual, normalize("NFC", usual), normalize("NFD", usual)]  # or on macOS, which splits accents.
+    if not (_is_path(text) and _is_path(usual)):
+        raise ImageError(f"is {describe(text)}, which is no path on this system. {_GIVE}")
+    paths = [os.path.join(folder, os.path.expanduser(spelling)) for spelling in spellings]
+    return ImageFile(next(filter(os.path.exists, paths), paths[1]) if len(set(paths)) > 1 else paths[0])
+
+
+def _is_path(text: str) -> bool:
+    try:
+        return len(os.fsencode(text)) <= _LONGEST_PATH and "\0" not in text
+    except UnicodeEncodeError:
+        return False
 
 
 def _from_base64(text: str) -> ImageFile:
@@ -119,7 +128,7 @@ def stamp(path: str) -> str:
     """Changes whenever a file's content may have, or it appears or goes. The change time cannot be set back."""
     try:
         status = os.stat(path)
-    except (OSError, ValueError):
+    except OSError:
         return "absent"
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
