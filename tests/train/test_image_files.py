@@ -10,6 +10,7 @@ import pytest
 import headrace
 from headrace import cli
 from headrace.errors import UserError
+from tests.data.tiny import PLAIN, tiny_tokenizer
 from tests.seeing import IMAGE
 
 COLOURS = {5: "red", 6: "blue"}  # by their answers
@@ -62,3 +63,10 @@ def test_data_shows_each_image_and_writes_records_that_read_the_same(options, ca
     Path("again.jsonl").write_text(capsys.readouterr().out)
     assert cli.main([*command, "again.jsonl", "--json"]) == 0
     assert capsys.readouterr().out == Path("again.jsonl").read_text()
+
+
+def test_a_chat_on_the_command_line_refuses_images_that_it_would_drop(options, capsys):
+    Path("chat.json").write_text(json.dumps([{"role": "user", "content": [{"type": "image", "image": "set/0.png"}]}]))
+    tiny_tokenizer(PLAIN).save_pretrained("words")
+    assert cli.main(["generate", "--model", options["model"], "--tokenizer", "words", "--chat", "chat.json"]) != 0
+    assert "has images or other media" in capsys.readouterr().err

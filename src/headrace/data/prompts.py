@@ -179,7 +179,8 @@ class PromptReader:
             if name == "input_ids":
                 example = take_token_ids(reading, given, self.vocab_size)
             else:
-                example = Example(*[np.array(read_ids(place, name, given[name], self.vocab_size), np.int32)] * 2)
+                input_ids = np.array(read_ids(place, name, given[name], self.vocab_size), np.int32)
+                example = Example(input_ids, input_ids)
             encoded = Encoded(place, "token ids", example, splittable=True, images=listed_images)
             ids, images = self._before_last_answer(encoded)
             return Prompt(place, ids, fields, images=images)

@@ -128,7 +128,8 @@ def open_run(asked: Options, world: DistContext, training: bool) -> tuple[ModelS
         revision=source.commit,
         epochs=options.epochs or (None if options.max_steps or options.token_budget else 1),
         template_date=options.template_date or dates[0],
-        max_image_tokens=options.max_image_tokens or (origin.adapter and origin.adapter.folder.max_image_tokens),
+        max_image_tokens=options.max_image_tokens
+        or (origin.adapter.folder.max_image_tokens if origin.adapter else None),
         share_prefixes=options.share_prefixes is not False,
         aux_loss_coef=aux_loss_coef,
         freeze=tuple(sorted(set(options.freeze))),

@@ -23,7 +23,7 @@ GEMMA_TOKENS |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token
 
 
 def qwen(tokenizer):
-    return qwen_vision(tokenizer), transformers.Qwen3VLProcessor, {}
+    return qwen_vision(tokenizer), "Qwen3VLProcessor", {}
 
 
 def gemma(tokenizer):
@@ -33,7 +33,7 @@ def gemma(tokenizer):
     settings = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 140}
     ids = {"image_token": image, "start_token": start, "end_token": end}
     vision = Vision(config=None, tower=None, processor="Gemma4ImageProcessorPil", settings=settings, **ids)
-    return vision, transformers.Gemma4Processor, {"feature_extractor": None, "video_processor": None}
+    return vision, "Gemma4Processor", {"feature_extractor": None, "video_processor": None}
 
 
 def idefics(tokenizer):
@@ -46,7 +46,7 @@ def idefics(tokenizer):
         image_token=tokenizer.convert_tokens_to_ids("<image>"),
         tile_tokens=4,
     )
-    return vision, transformers.Idefics3Processor, {"image_seq_len": 4}
+    return vision, "Idefics3Processor", {"image_seq_len": 4}
 
 
 def model(family, template, most=None, files=()):
@@ -72,7 +72,11 @@ def only(reader, size):
     ],
 )
 def test_a_server_with_the_exported_settings_gets_the_same_ids_and_pixels(see, monkeypatch, family, template, most):
-    tokenizer, reader, whole, keywords = model(family, template, most)
+    tokenizer, reader, name, keywords = model(family, template, most)
+    try:
+        whole = getattr(transformers, name)
+    except ModuleNotFoundError:
+        pytest.skip(f"in this release of transformers, {name} needs torchvision")
     images = [picture(seed, size) for seed, size in enumerate(SIZES)]
     for number, image in enumerate(images):
         image.save(f"set/{number}.png")

@@ -240,7 +240,7 @@ def with_images(encoded: Encoded, reader: ImageReader | None) -> Encoded:
     ids = encoded.example.input_ids
     is_chat = encoded.stop_tokens and not encoded.splittable
     if is_chat and (encoded.images or reader.reserves_placeholder):
-        written = np.count_nonzero(ids == reader.vision.image_token)
+        written = int(np.count_nonzero(ids == reader.vision.image_token))
         if written != len(encoded.images):
             raise encoded.place.error(
                 f"the chat has {counted(len(encoded.images), 'image')}, and its text in the chat template has "
