@@ -30,7 +30,6 @@ from headrace.model.families.registry import describe
 from headrace.model.from_options import sharing_of
 
 _VOCABULARY = 150_000
-_TIMED_STEPS = 2
 Records = list[list[Example]]
 
 
@@ -72,30 +71,32 @@ class Job(NamedTuple):
     records: Callable[[np.random.Generator], Records]
     flat_row: int
     tree_row: int
+    timed_steps: int = 1
 
 
 JOBS = {
     "traces": Job("Qwen/Qwen3-30B-A3B", traces, 12_288, 13_056),
     "hybrid-traces": Job("Qwen/Qwen3.5-35B-A3B", traces, 14_336, 15_360),
     "groups": Job("Qwen/Qwen3-30B-A3B", groups, 12_288, 12_416),
-    "chats": Job("Qwen/Qwen3-30B-A3B", chats, 12_288, 12_288),
+    "chats": Job("Qwen/Qwen3-30B-A3B", chats, 12_288, 12_288, timed_steps=2),
 }
 
 
-def session_rate(options: Options, records: Callable[[np.random.Generator], Records]) -> tuple[float, float]:
-    """Input tokens a second after one step of warm-up, and their ratio to the computed ones."""
+def session_rate(options: Options, job: Job) -> tuple[float, float]:
+    """Input tokens a second after two short steps of warm-up, and their ratio to the computed ones."""
     random = np.random.default_rng(0)
     steps = []
     with Session(options) as session:
-        for _ in range(1 + _TIMED_STEPS):
-            examples = [{"input_ids": x.input_ids, "labels": x.labels} for record in records(random) for x in record]
+        warm_up = [traces(random, chats=1, turns=2)] * 2
+        for records in [*warm_up, *(job.records(random) for _ in range(job.timed_steps))]:
+            examples = [{"input_ids": x.input_ids, "labels": x.labels} for record in records for x in record]
             began = time.perf_counter()
             session.forward_backward(examples)
             metrics = session.optim_step()
             steps.append((metrics["input_tokens"], metrics["computed_tokens"], time.perf_counter() - began))
     gc.collect()
     torch.cuda.empty_cache()
-    tokens, computed, seconds = np.sum(steps[1:], axis=0).tolist()
+    tokens, computed, seconds = np.sum(steps[len(warm_up) :], axis=0).tolist()
     return tokens / seconds, tokens / computed
 
 
@@ -104,8 +105,8 @@ def compare_sessions(name: str, folder: Path) -> None:
     config = folder / "config.json"
     config.write_text(json.dumps(WHOLE_MODELS[job.model]))
     options = partial(Options, model=str(config), lora_rank=16, weight_format="nvfp4", global_batch_size=1)
-    flat, _ = session_rate(options(device="cuda", seq_len=job.flat_row, share_prefixes=False), job.records)
-    trees, ratio = session_rate(options(device="cuda", seq_len=job.tree_row), job.records)
+    flat, _ = session_rate(options(device="cuda", seq_len=job.flat_row, share_prefixes=False), job)
+    trees, ratio = session_rate(options(device="cuda", seq_len=job.tree_row), job)
     print(f"{name}: flat {flat:,.0f} tokens/s, trees {trees:,.0f}: {trees / flat:.2f} times, of {ratio:.2f} in tokens")
 
 

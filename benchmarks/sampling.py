@@ -58,7 +58,7 @@ JOBS = {
 class Speed(NamedTuple):
     tokens_per_s: float  # of decoding alone
     step_bytes: float
-    other_seconds: float  # of a call: the turn's changes, the prefill, and making the examples
+    other_seconds: float  # of a call: the turn's changes, the capture, the prefill, and making the examples
     slots: int
     preemptions: int
 
@@ -81,7 +81,7 @@ def step_bytes(model: Model, runner: ModelRunner, job: Job, samples: list[dict[s
 
 
 def speed(config: dict[str, Any], job: Job, folder: Path) -> Speed:
-    """The second of two calls, since the first compiles and captures."""
+    """The speed of a call that follows a short one, which compiles the kernels."""
     prompts = _random_prompts(job.prompts, job.prompt_tokens, config["vocab_size"])
     step = Decoding.step
     ends: list[tuple[float, int, Decoding]] = []
@@ -92,11 +92,11 @@ def speed(config: dict[str, Any], job: Job, folder: Path) -> Speed:
         return grown
 
     with _session(config, folder, **job.options) as session, mock.patch.object(Decoding, "step", timed):
-        for _ in range(2):
-            ends.clear()
-            began = time.perf_counter()
-            groups = session.sample(prompts, job.answers, job.new_tokens, stop_ids=[])
-            whole = time.perf_counter() - began
+        session.sample(prompts[:2], job.answers, 2, stop_ids=[])
+        ends.clear()
+        began = time.perf_counter()
+        groups = session.sample(prompts, job.answers, job.new_tokens, stop_ids=[])
+        whole = time.perf_counter() - began
         # A step's results arrive in the next call, so the second call ends with the prefill and the first tokens.
         seconds = ends[-1][0] - ends[1][0]
         decoding = ends[0][2]
