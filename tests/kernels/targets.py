@@ -51,11 +51,14 @@ CASES = {
     "qwen4": (QWEN4_NGRAMS | {"num_experts": 32, "output_gate_type": "sigmoid"}, {"optimizer_state": "bf16"}),
     "glm": (GLM, {"optimizer_state": "bf16"}),
     "glm, gathered": (GLM, {"optimizer_state": "bf16", "seq_len": 16384, "global_batch_size": 1}),
+    "qwen4, gathered": (QWEN4_NGRAMS | {"num_experts": 32, "indexer_budget": 124}, {"optimizer_state": "bf16"}),
     "mimo": (REAL_WIDTHS["mimo"], {"optimizer_state": "bf16"}),
     "v4": (V4, {"optimizer_state": "bf16", "seq_len": 512}),
+    "v4, indexed": (V4, {"optimizer_state": "bf16", "seq_len": 8192, "global_batch_size": 1}),
 }
 ON_TREES = {
-    f"{name} on trees": CASES[name] for name in ("qwen3", "fp32", "mla", "gpt-oss", "gemma4", "qwen3.5", "nemotron")
+    f"{name} on trees": CASES[name]
+    for name in ("qwen3", "fp32", "mla", "glm", "gpt-oss", "gemma4", "qwen3.5", "nemotron")
 }
 CASES |= ON_TREES
 NEED_FP8 = {

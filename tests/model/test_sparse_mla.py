@@ -5,9 +5,12 @@ import torch
 
 from headrace.errors import UserError
 from headrace.kernels.attention.backend import Packing
+from headrace.kernels.basic.rng import dropout_mask, make_key
+from headrace.model.core import lora
 from headrace.model.families.registry import describe
 from headrace.model.parts import sparse_mla
 from headrace.planner.search import least_recompute
+from tests.adapters import PeftOracle, as_in_peft, whole
 from tests.checkpoint.published import write_folder
 from tests.checkpoint.quantizers import quantized_module
 from tests.checkpoint.runs import options_for, same_tensors, train
@@ -18,6 +21,7 @@ from tests.runtime.test_offload import steps
 from tests.tiny import (
     FAMILIES,
     Run,
+    assert_close,
     counting,
     documents,
     exhaustive,
@@ -70,14 +74,33 @@ def test_a_quantised_up_projection_is_absorbed(tmp_path, options, tolerance, mon
     assert 0 < relative_error(gathered, flatten(run.gradients())) < tolerance
 
 
-@pytest.mark.parametrize(("dropout", "backend"), [(0.0, "gathered"), (0.1, "dense (for --lora-dropout)")])
-def test_an_adapter_with_dropout_is_not_absorbed_and_the_run_says_so(tmp_path, dropout, backend, monkeypatch):
-    gathered = counting(monkeypatch, sparse_mla, "attend_gathered")
-    run = adapted(save_model(tmp_path, ONE_LAYER), lora_dropout=dropout)
-    run.step(EXAMPLES)
-    assert bool(gathered) == (not dropout)
+@pytest.mark.parametrize(("top_k", "backend"), [(5, "gathered (no dropout on kv_b_proj)"), (6, "masked")])
+def test_dropout_skips_only_an_absorbed_up_projection_and_the_run_says_so(tmp_path, top_k, backend, monkeypatch):
+    masks = {}
+    monkeypatch.setattr(lora, "dropout_mask", lambda x, key, *rest: masks.setdefault(key, dropout_mask(x, key, *rest)))
+    folder = save_model(tmp_path, ONE_LAYER | {"index_topk": top_k})
+    run = adapted(folder, lora_dropout=0.25, global_batch_size=1, micro_batch_size=1)
     stage = run.config.model.stages[1]
-    assert stage.attention_backend(torch.device("cpu"), torch.float32, Packing(32, False)) == backend
+    assert stage.attention_backend(torch.device("cpu"), torch.float32, Packing(32, False), 1) == backend
+
+    oracle = PeftOracle(folder).adapt(whole(run))
+    examples = documents([32])
+    outcome = run.step(examples)
+    undropped = [x.role for x in stage.weights.values() if x.adapter and make_key(x.name) not in masks]
+    assert undropped == ([] if backend == "masked" else ["kv_up"])
+    oracle.drop(lambda name: ~masks[make_key(name)] / 0.75 if make_key(name) in masks else 1.0, whole(run))
+    assert outcome.loss == pytest.approx(oracle.backward(run.batch(examples), 0.3)[0], rel=1e-5)
+    assert_close(as_in_peft(whole(run, "gradient"), oracle.peft), oracle.adapter_gradients())
+
+
+def test_context_parallelism_gathers_wherever_keys_are_chosen(folders):
+    stage = Run(folders("deepseek_v32")).config.model.stages[1]
+    top_k = stage.part.indexer.top_k
+    backends = [
+        stage.attention_backend(torch.device("cpu"), torch.float32, Packing(longest, False), cp_size)
+        for longest, cp_size in ((top_k + 1, 1), (top_k + 1, 2), (top_k, 2))
+    ]
+    assert backends == ["masked", "gathered", "masked"]
 
 
 @pytest.mark.exhaustive

@@ -91,11 +91,9 @@ def _show_model(config: RunConfig, rows: Rows, display: Display) -> None:
 def _show_execution(config: RunConfig, rows: Rows, display: Display) -> None:
     options = config.options
     packing = describe_packing(rows, options.deterministic)
-    backends = set(
-        filter(None, (x.attention_backend(config.device, config.dtype, packing) for x in config.model.stages))
-    )
+    backends = [x.attention_backend(config.device, config.dtype, packing, config.mesh.cp) for x in config.model.stages]
     place = torch.cuda.get_device_name(config.device) if config.device.type == "cuda" else "the CPU"
-    facts = [options.dtype, f"{' and '.join(sorted(backends))} attention"]
+    facts = [options.dtype, f"{' and '.join(sorted(set(filter(None, backends))))} attention"]
     facts += sorted({f"{weight.quant.format.title} weights" for weight in config.model.weights if weight.quant})
     if options.matmul != "bf16":
         facts.append(f"{options.matmul.upper()} products")

@@ -81,10 +81,11 @@ def apply_choice(
 ) -> tl.tensor:
     """Masks the pairs that were not chosen. `start` is a multiple of the number of columns, which is at most 64."""
     CHOICE += tl.minimum(row, tokens - 1)
+    stride = tokens.to(tl.int64)  # A tree of 2^18 tokens has more than 2^31 words.
     column = tl.arange(0, scores.shape[1])[None, :]
-    bits = (tl.load(CHOICE + start // 32 % words * tokens) >> start % 32)[:, None]
+    bits = (tl.load(CHOICE + start // 32 % words * stride) >> start % 32)[:, None]
     if scores.shape[1] > 32:
-        bits = tl.where(column < 32, bits, tl.load(CHOICE + (start // 32 + 1) % words * tokens)[:, None])
+        bits = tl.where(column < 32, bits, tl.load(CHOICE + (start // 32 + 1) % words * stride)[:, None])
     return tl.where((bits >> column % 32) & 1 != 0, scores, -float("inf"))
 
 
@@ -104,7 +105,7 @@ def mark_choice(
     query = tl.zeros_like(key) + tl.program_id(0)
     own = key if BY_KEY else query
     other = query if BY_KEY else key
-    tl.atomic_or(CHOICE + other // 32 % words * tokens + own, 1 << (other & 31), key >= 0, sem="relaxed")
+    tl.atomic_or(CHOICE + other // 32 % words * tokens.to(tl.int64) + own, 1 << (other & 31), key >= 0, sem="relaxed")
 
 
 @jit

@@ -39,6 +39,7 @@ def attend(
     earlier = batch.images.earlier_queries if batch.images and window else None  # Global layers stay causal.
     if cp is None:
         return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks, earlier, chosen)
+    assert chosen is None, "Under context parallelism, chosen keys are gathered."
     heads = q.shape[1]
     kv_heads = k.shape[1]
     replicas = kv_replicas(heads, kv_heads, cp.size)
@@ -47,9 +48,8 @@ def attend(
         return cp.seq_to_heads(q), cp.seq_to_heads(k, replicas), cp.seq_to_heads(v, replicas)
 
     local_sinks = None if sinks is None else cp.local_heads(sinks)
-    chosen = None if chosen is None else cp.all_tokens(chosen)
     out, attend_backward = backend.attend(
-        *seq_to_heads(q, k, v), cp.forest, batch.packing, scale, window, local_sinks, earlier, chosen
+        *seq_to_heads(q, k, v), cp.forest, batch.packing, scale, window, local_sinks, earlier
     )
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, wants_sinks: bool) -> Any:

@@ -109,7 +109,7 @@ class Stage(StageBase):
         """A bound on the bytes that reading that cache allocates in a decode step, beyond those of its `cost`."""
         return 0
 
-    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str | None:
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing, cp_size: int) -> str | None:
         return None
 
 

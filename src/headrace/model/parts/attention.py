@@ -418,7 +418,7 @@ class AttentionStage(Stage):
         part = self.part
         return super().flops(context) + causal_flops(part.heads * (part.head_dim + part.v_dim), context, part.window)
 
-    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing, cp_size: int) -> str:
         return choose_backend(device, dtype, self.part.head_dim, self.part.window, packing, self.part.v_dim)
 
 

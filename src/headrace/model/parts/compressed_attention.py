@@ -278,5 +278,5 @@ class CompressedAttentionStage(AutogradStage):
             total += causal_flops(width, context / part.compress_ratio, part.indexer and part.indexer.top_k)
         return total
 
-    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing, cp_size: int) -> str:
         return "chunked"

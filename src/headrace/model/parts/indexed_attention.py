@@ -109,8 +109,8 @@ class IndexedAttentionStage(AttentionStage):
         attention = causal_flops(2 * part.heads * part.head_dim, context, part.indexer.budget)
         return StageBase.flops(self, context) + attention
 
-    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing, cp_size: int) -> str:
         if self.part.gathers(packing.longest):
             return "gathered"
-        masked = self.part.indexer.chooses(packing.longest)
-        return super().attention_backend(device, dtype, replace(packing, one_per_row=False) if masked else packing)
+        plain = packing.one_per_row and not self.part.indexer.chooses(packing.longest)
+        return super().attention_backend(device, dtype, replace(packing, one_per_row=plain), cp_size)

@@ -6,6 +6,8 @@ The longest document decides, before capture, how attention runs:
     up to a few times that  as MLA with a mask, since dense tiles are still the fastest
     beyond                  on gathered latents, with the up-projection absorbed, in time that follows the chosen keys
 
+Context parallelism takes no mask, since each rank would have to hold the choices of all ranks' queries.
+
 The choice passes down the flow, for layers without an indexer of their own (IndexCache; arXiv 2603.12201).
 """
 
@@ -88,17 +90,12 @@ class SparseMlaStage(MlaStage):
         """True if this layer runs its indexer on documents of this length."""
         return not self.part.reuses_choice and length > self.part.indexer.top_k
 
-    @property
-    def _has_dropout(self) -> bool:
-        """True if the up-projection's adapter drops inputs. That differs by key, so a query cannot absorb it."""
-        adapter = self.weights["kv_up"].adapter
-        return adapter is not None and adapter.dropout > 0 and not self.weights["kv_up"].sampled
+    def _gathers(self, length: int, cp_size: int) -> bool:
+        """True if documents of up to this length have their chosen keys gathered."""
+        return length > self.part.indexer.top_k * (_MASKED_UP_TO if cp_size == 1 else 1)
 
-    def _is_long(self, length: int) -> bool:
-        return length > _MASKED_UP_TO * self.part.indexer.top_k
-
-    def _gathers(self, length: int) -> bool:
-        return self._is_long(length) and not self._has_dropout
+    def _gathers_in(self, batch: Batch) -> bool:
+        return self._gathers(batch.packing.longest, batch.cp.size if batch.cp else 1)
 
     def cache_shapes(self, max_length: int) -> list[CacheShape]:
         keys = CacheShape("index keys", self.layer, (1, self.part.indexer.head_dim))
@@ -143,7 +140,7 @@ class SparseMlaStage(MlaStage):
     def _attend(
         self, weights: Weights, inputs: MlaInputs, q: Tensor, chosen: Tensor | None, batch: Batch, tape: Tape
     ) -> Attended:
-        if not self._gathers(batch.packing.longest):
+        if not self._gathers_in(batch):
             return super()._attend(weights, inputs, q, chosen, batch, tape)
         assert chosen is not None
         part = self.part
@@ -157,7 +154,7 @@ class SparseMlaStage(MlaStage):
     def _attend_backward(
         self, weights: Weights, gradients: Gradients, dout: Tensor, inputs: MlaInputs, attended: Attended
     ) -> tuple[Tensor, Tensor, Tensor]:
-        if not self._gathers(inputs.lora_saved.batch.packing.longest):
+        if not self._gathers_in(inputs.lora_saved.batch):
             return super()._attend_backward(weights, gradients, dout, inputs, attended)
         rank = self.part.kv_lora_rank
         nope_dim = self.part.nope_dim
@@ -204,13 +201,7 @@ class SparseMlaStage(MlaStage):
 
     def cost(self, sizes: Sizes) -> StageCost:
         indexer = self.part.indexer
-        cost = self._gathered_cost(sizes) if self._gathers(sizes.seq_len) else super().cost(sizes)
-        if sizes.cp_size > 1 and sizes.seq_len > indexer.top_k and not self._gathers(sizes.seq_len):
-            gathered = sizes.cp_size * indexer.chosen_bytes(sizes)  # for the mask
-            forward = cost.forward + sizes.all_gather_cost(indexer.chosen_bytes(sizes) // sizes.of(1))
-            cost = replace(
-                cost, forward=forward, saved=cost.saved + gathered, attention_output=cost.attention_output + gathered
-            )
+        cost = self._gathered_cost(sizes) if self._gathers(sizes.seq_len, sizes.cp_size) else super().cost(sizes)
         if not self._indexes(sizes.seq_len):
             return cost
         projections = (self.weights[role] for role in ("index_query", "index_key", "index_heads"))
@@ -225,8 +216,9 @@ class SparseMlaStage(MlaStage):
         matrices = sum(training_flops(weight) for weight in self._attention_weights if weight.kind == "matrix")
         return matrices + causal_flops(part.heads * (part.head_dim + part.value_dim), context, part.indexer.top_k)
 
-    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing) -> str:
-        if self._is_long(packing.longest):
-            return "dense (for --lora-dropout)" if self._has_dropout else "gathered"
+    def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing, cp_size: int) -> str:
+        if self._gathers(packing.longest, cp_size):
+            adapter = self.weights["kv_up"].adapter
+            return "gathered (no dropout on kv_b_proj)" if adapter and adapter.dropout else "gathered"
         plain = packing.one_per_row and packing.longest <= self.part.indexer.top_k
-        return super().attention_backend(device, dtype, replace(packing, one_per_row=plain))
+        return super().attention_backend(device, dtype, replace(packing, one_per_row=plain), cp_size)
