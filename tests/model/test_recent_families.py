@@ -39,7 +39,13 @@ REFUSED = {
         "num_experts_per_tok": None,
     },
     "afmoe": {"attention_bias": True, "score_func": "softmax", "route_norm": False, "n_group": 5, "sliding_window": 0},
-    "mistral4": {"num_key_value_heads": 1, "topk_group": 4},
+    "mistral4": {
+        "num_key_value_heads": 1,
+        "topk_group": 4,
+        "scoring_func": "sigmoid",
+        "moe_layer_freq": 2,
+        "mlp_bias": True,
+    },
     "hy_v3": {
         "mlp_bias": True,
         "qk_norm": False,

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.kernels.moe.routing import RoutingConfig
-from headrace.model.families import deepseek_v2, deepseek_v3
+from headrace.model.families import common, deepseek_v2, deepseek_v3
 from headrace.model.families.family import NAMES, TEXT_MODULE, Family, under, wrapper
 from headrace.model.families.vision import pixtral_vision
 from headrace.model.parts.mla import QueryScaling
@@ -22,6 +22,7 @@ def _query_scaling(rope: dict[str, Any]) -> QueryScaling | None:
 
 
 def _describe(config: Any) -> Spec:
+    common.refuse_contradictions(config, {"scoring_func": "softmax", "moe_layer_freq": 1, "mlp_bias": False})
     # transformers takes the part that RoPE turns as a share of the whole head. DeepSeek's configs state its size.
     rotary_dim = int(config.head_dim * config.rope_parameters.pop("partial_rotary_factor"))
     if rotary_dim != config.qk_rope_head_dim:
