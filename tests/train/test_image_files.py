@@ -46,7 +46,7 @@ def test_a_run_learns_from_its_images_and_resumes_only_on_the_same(options, tmp_
 
     shutil.move("set/7.png", "7.png")
     shutil.copy("set/9.png", "set/7.png")
-    with pytest.raises(UserError, match="belongs to another run: the data differs"):
+    with pytest.raises(UserError, match="belongs to another run: the data differs in its images or records"):
         headrace.fit(headrace.Options(**options, max_steps=31, resume=True))
     shutil.move("7.png", "set/7.png")
     headrace.fit(headrace.Options(**options, max_steps=31, resume=True))

@@ -25,7 +25,7 @@ from headrace.data.schemas.images import IMAGE_FIELDS, PLACEHOLDER, RecordImages
 from headrace.data.schemas.kinds import IGNORE, IMAGE, Chat, Example, Pair, as_parts
 from headrace.data.schemas.recognise import take_images
 from headrace.data.schemas.token_ids import PAIR_IDS, TOKEN_FIELDS, read_ids, take_token_ids
-from headrace.data.schemas.unread import is_media
+from headrace.data.schemas.unread import is_media, suspected_image
 from headrace.data.tokenize.encoder import Encoded, Encoder, with_images
 from headrace.errors import UserError
 
@@ -103,6 +103,8 @@ class PromptReader:
                     prompt = self._read_prompt(reading, fields)
                     check_prompt(prompt.ids, self.vocab_size, self.context, place)
                     self._check_room(prompt.ids, place)
+                    if images and not prompt.images:
+                        images.count_unseen()
                     prompts.append(self._without_image_bytes(prompt))
                 except Refusal as refusal:
                     notes.refuse(place, refusal)
@@ -164,7 +166,8 @@ class PromptReader:
 
     def _read_prompt(self, reading: Reading, fields: dict[str, Any]) -> Prompt:
         place = reading.place
-        given = folded(place, take_images(reading, reading.without_ignored(fields)), _KNOWN.union(self._names))
+        others = take_images(reading, reading.without_ignored(fields), self.options)
+        given = folded(place, others, _KNOWN.union(self._names))
         name = next((name for name in self._names if name in given), None)
         if name is None:
             wanted = "`prompt`, as text or messages, or `prompt_ids`" if self._names[1:] else f"`{self._names[0]}`"
@@ -174,6 +177,8 @@ class PromptReader:
         media = [key for key, value in given.items() if is_media(key) and is_filled(value)]
         if media:
             raise reading.refusal(f"`{media[0]}` holds media that the model would not see", "Remove it", *media)
+        if reading.images:
+            reading.images.suspect = suspected_image({key: given[key] for key in given if key not in {name, *_KNOWN}})
         listed_images = tuple(reading.images.listed()) if reading.images else ()
         if name in _IDS:
             if name == "input_ids":

@@ -103,6 +103,12 @@ def count_steps_again(config: RunConfig, data: RunData, saved: SavedRun) -> RunD
     return data
 
 
+def _how_it_differs(summary: str, rows: Rows) -> str:
+    if summary != rows.summary:
+        return f"(it was {summary}, and is now {rows.summary})"
+    return f"in its {'images or records' if rows.largest_image else 'records'}, though not in its size"
+
+
 def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows: Rows, steps: int) -> None:
     """Refuses to build on or replace a folder that is another run's, or further along than this run will get."""
     before = progress.run
@@ -111,7 +117,7 @@ def check_continues(folder: Path, progress: Progress, now: dict[str, Any], rows:
         changes.append("--teacher has other weights")
     other_data = before["data"]["sha256"] != rows.digest and not explain_other_rows(progress, rows)
     if other_data and not changes:  # The seed and --seq-len change the sequences too.
-        changes.append(f"the data differs (it was {before['data']['summary']}, and is now {rows.summary})")
+        changes.append(f"the data differs {_how_it_differs(before['data']['summary'], rows)}")
     if before.get("held_out") != now.get("held_out") and not (changes or explain_other_rows(progress, rows)):
         changes.append("the held-out data differs, on which --keep-best compares the steps")
     if changes:

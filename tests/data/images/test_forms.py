@@ -37,6 +37,19 @@ def texts(rows):
     return shown(rows, MODEL[0], a=A, b=B)
 
 
+def prompt_reader(*files):
+    options = Options(data=files, data_cache="cache", template_date=datetime.date.min)
+    return EnvironmentPromptReader(
+        options=options,
+        vocab_size=VOCAB_SIZE,
+        context=99,
+        tokenizer=lambda: MODEL[0],
+        template=None,
+        images=MODEL[1],
+        tools=[],
+    )
+
+
 @pytest.fixture(autouse=True)
 def files(see):
     os.mkdir("set/deep")
@@ -63,6 +76,7 @@ FORMS = {
     "LLaVA": {"image": PATHS, "conversations": [{"from": "human", "value": ASKED}, {"from": "gpt", "value": "No."}]},
     "ms-swift": chat(ASKED, "No.", Images=[{"path": "a.png", "bytes": None}, base64.b64encode(B).decode()]),
     "Alpaca": {"instruction": ASKED, "input": "", "output": "No.", "images": json.dumps(PATHS)},
+    "ImageFolder": {"file_names": PATHS, "question": ASKED, "answer": "No."},
     "prompt and completion": {"prompt": parts(SLOT, SLOT)["messages"][:1], "completion": "No.", "images": PATHS},
 }
 
@@ -83,6 +97,35 @@ def test_images_without_placeholders_open_the_first_question_and_text_stays_text
     assert "Read `<image>` as text in 1 record without images (first: set/data.jsonl, line 2)." in rows.report.notes
     assert "2 images of up to 6 tokens, 10 in all" in rows.summary
     assert (rows.largest_image, rows.image_share) == (6, 10 / rows.tokens)
+
+
+def test_an_image_folder_s_metadata_names_images_and_other_files_stay_unread(see):
+    records = [{"file_name": name, "question": "?", "answer": "No."} for name in ("a.png", "main.py")]
+    Path("set/phone.heic").touch()
+    Path("set/metadata.csv").write_text("file_name,question,answer\na.png,?,No.\nmain.py,?,No.\n")
+    pq.write_table(pa.Table.from_pylist(records), "set/metadata.parquet")
+    expected = ["user:? assistant:No.", "user:[a:4]? assistant:No."]
+    assert texts(see("set", MODEL)) == sorted(expected * 2)
+    assert texts(see(records, MODEL)) == expected
+    assert not see(records, MODEL, ignore_fields=("file_name",)).largest_image
+    assert texts(see(records[:1], MODEL, prompt_field="question", response_field="file_name")) == [
+        "user:? assistant:a.png"
+    ]
+
+
+def test_an_unread_field_that_seems_to_have_a_record_s_only_image_is_counted(see):
+    blind = [chat("?", "No.", **field) for field in ({"chart": "a.png"}, {"imageId": "a"}, {"query_image": PATHS})]
+    others = [chat("Open a.png", "No.", has_image=False, source="a.txt"), chat("?", "No.", image="a.png", old="b.png")]
+    (note,) = see(blind + others, MODEL).report.notes
+    assert note.startswith("Read 3 records as text alone") and "(first: `chart` in set/data.jsonl, line 1)" in note
+    notes = Notes()
+    prompts = prompt_reader("set/data.jsonl").read(notes)
+    assert notes.sentences() == [note] and [len(prompt.images) for prompt in prompts] == [0, 0, 0, 0, 1]
+
+
+def test_images_that_leave_no_room_for_the_answer_name_their_option(see):
+    with pytest.raises(UserError, match=r"no room for the answer.* A lower --max-image-tokens"):
+        see([FORMS["TRL"]], MODEL, seq_len=8)
 
 
 def test_parquet_tables_folders_and_data_in_memory_are_read(see):
@@ -156,7 +199,9 @@ REFUSED = {
     "in an answer": (chat("?", {"role": "assistant", "content": [{"image": "a.png"}]}), "an answer has an image"),
     "a spelled token": (chat("<|image_pad|>?", "No.", image="a.png"), "has 1 image, and its text in the chat"),
     "a part's size": (parts(SLOT | {"image": "a.png", "max_pixels": 9}, OR), "max_pixels` is not read"),
-    "plain text": ({"text": "A tree.", "image": "a.png"}, "`image` holds images"),
+    "plain text": ({"text": "A tree.", "image": "a.png"}, "`image` holds images, and plain text has no place"),
+    "a caption": ({"file_name": "a.png", "text": "A tree."}, "`file_name` holds images, and plain text has no place"),
+    "a phone's photo": (chat("?", "No.", file_name="a.HEIC"), "image 1 (set/a.HEIC) cannot be read"),
     "video": (chat("<video>", "No.", videos=["a.mp4"]), "`videos` holds"),
     "sound": (parts({"type": "audio", "audio": "a.wav"}, OR), 'a part of the type "audio"'),
 }
@@ -187,16 +232,7 @@ def test_prompts_have_the_tokens_and_images_that_training_has(see):
     embedded = [{"prompt": ASKED, "images": [{"bytes": A}, {"bytes": B}], "truth": 1}]
     pq.write_table(pa.Table.from_pylist(embedded), "set/a.parquet")
     (trained,) = see([FORMS["TRL"]], MODEL).documents_in(0)
-    options = Options(data=("set/data.jsonl", "set/a.parquet"), data_cache="cache", template_date=datetime.date.min)
-    reader = EnvironmentPromptReader(
-        options=options,
-        vocab_size=VOCAB_SIZE,
-        context=99,
-        tokenizer=lambda: MODEL[0],
-        template=None,
-        images=MODEL[1],
-        tools=[],
-    )
+    reader = prompt_reader("set/data.jsonl", "set/a.parquet")
     prompts = reader.read(Notes())
     for prompt in prompts:
         assert prompt.ids == trained.input_ids[trained.labels == -100].tolist()

@@ -136,6 +136,8 @@ class Fit:
                 sentence.format(examples=counted(count, noun), first=first, longest=longest, seq_len=self._seq_len)
             )
             if "--seq-len" in sentence:
+                if self._corpus.images:
+                    self.warnings[-1] += " A lower --max-image-tokens would make images shorter."
                 self.truncations.append(self.warnings[-1])
 
     def _tell(self, sentences: dict[RecordWarning, tuple[str, str]]) -> list[str]:

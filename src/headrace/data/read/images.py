@@ -20,7 +20,10 @@ from headrace.errors import UserError, one_line
 MAX_PIXELS = 89_478_485  # Pillow's own limit. Decoding that many takes about 1 GiB.
 MAX_BYTES = 2**28
 _LONGEST_PATH = 4095
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm"),
+    *(".heic", ".heif"),  # Phones write these, and a record that names one is refused.
+)
 # Some of Pillow's other formats start a program, as EPS does.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)

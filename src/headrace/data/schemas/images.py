@@ -9,18 +9,31 @@ from dataclasses import replace
 from typing import Any
 
 from headrace.data.read.files import Place, fold
-from headrace.data.read.images import ImageError, ImageFile, image_file
+from headrace.data.read.images import SUFFIXES, ImageError, ImageFile, image_file
 from headrace.data.read.json_reader import parse_embedded
 from headrace.data.read.notes import Notes, counted
-from headrace.data.schemas.kinds import IMAGE, Chat, Pair, Preference, Record, Side, Text, TokenIds
+from headrace.data.schemas.kinds import IMAGE, Chat, Pair, Preference, Record, Side, Text, TokenIds, images_of, sides_of
 
 PLACEHOLDER = "<image>"
-IMAGE_FIELDS = ("images", "image", "image_paths", "image_path", "image_file", "img")  # The first that is filled counts.
+FILE_FIELDS = ("file_names", "file_name")  # of an ImageFolder's metadata. In other data, they name other files.
+# The first that is filled counts.
+IMAGE_FIELDS = ("images", "image", "image_paths", "image_path", "image_file", "img", *FILE_FIELDS)
 IMAGE_TYPES = ("image", "image_url", "input_image")
 _IN_A_PART = ("image", "image_url", "url", "path", "bytes", "base64")
 _MARK = re.compile(f"{PLACEHOLDER}|{IMAGE}(\\d+){IMAGE}")
 _PACKED_LIST = re.compile(r"""\s*\[\s*["'{]""")
 _NO_IMAGE = f"Read `{PLACEHOLDER}` as text in {{count}} without images (first: {{first}})."
+_UNSEEN = (
+    "Read {count} as text alone, though a field seems to have an image (first: {first}). "
+    "For the model to see it, name that field `images`."
+)
+
+
+def names_image(value: Any) -> bool:
+    """True for the name of an image's file, or a list with one."""
+    if isinstance(value, list):
+        return any(map(names_image, value))
+    return isinstance(value, str) and value.rstrip("\"'] ")[-8:].lower().endswith(SUFFIXES)  # CSV packs its lists.
 
 
 def is_image_part(fields: dict[str, Any]) -> bool:
@@ -36,6 +49,7 @@ class RecordImages:
         self._folder = folder
         self._notes = notes
         self.field: dict[str, Any] = {}  # The one that lists images, if the record has it, even if it is empty.
+        self.suspect: str | None = None  # An unread field that seems to have an image.
         self._has_parts = False
         self._in_parts: dict[ImageFile | int, int] = {}  # The number in the mark of each. An int is a list's index.
 
@@ -68,8 +82,17 @@ class RecordImages:
     def attach(self, record: Record) -> Record:
         """The record with its images. Plain text has no place for any."""
         if isinstance(record, Preference):
-            return replace(record, chosen=self._attach(record.chosen), rejected=self._attach(record.rejected))
-        return self._attach(record)
+            record = replace(record, chosen=self._attach(record.chosen), rejected=self._attach(record.rejected))
+        else:
+            record = self._attach(record)
+        if not images_of(sides_of(record)[0]):
+            self.count_unseen()
+        return record
+
+    def count_unseen(self) -> None:
+        """Counts a record without images for a warning, if it has a `suspect`."""
+        if self.suspect:
+            self._notes.add(_UNSEEN, f"`{self.suspect}` in {self._place}")
 
     def _attach(self, side: Side) -> Side:
         if isinstance(side, TokenIds):

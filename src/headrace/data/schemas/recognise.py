@@ -20,8 +20,8 @@ from headrace.data.schemas.dialogues import (
     read_pair,
     read_response,
 )
-from headrace.data.schemas.fields import Reading, as_text, folded, is_filled, listed
-from headrace.data.schemas.images import IMAGE_FIELDS, RecordImages
+from headrace.data.schemas.fields import Reading, as_text, folded, is_filled, listed, path
+from headrace.data.schemas.images import FILE_FIELDS, IMAGE_FIELDS, RecordImages, names_image
 from headrace.data.schemas.kinds import Record, Text, TokenIds, sides_of
 from headrace.data.schemas.masks import may_mask, take_message_masks, take_record_mask
 from headrace.data.schemas.preference import PREFERENCE_FIELDS, has_preference, preference_form, read_preference
@@ -93,22 +93,32 @@ def read_record(
     """
     images = None if folder is None else RecordImages(place, folder, notes)
     reading = Reading(place, _ignored(options), notes, images)
-    record = _read(reading, take_images(reading, reading.without_ignored(fields)), options, vocab_size)
+    record = _read(reading, take_images(reading, reading.without_ignored(fields), options), options, vocab_size)
     if record is None or images is None:
         return record
-    if isinstance(sides_of(record)[0], Text):
-        check_unread(reading, {name: x for name, x in images.field.items() if x is not None}, Beside.TEXT)
+    name = next((name for name, value in images.field.items() if value is not None), None)
+    if name and isinstance(sides_of(record)[0], Text):
+        raise reading.refusal(
+            f"`{path('', name)}` holds images, and plain text has no place for them",
+            "Add a `prompt` that asks for the text and name the text `completion`",
+            name,
+        )
     return images.attach(record)
 
 
-def take_images(reading: Reading, fields: dict[str, Any]) -> dict[str, Any]:
+def take_images(reading: Reading, fields: dict[str, Any], options: Options) -> dict[str, Any]:
     """The fields without the one that lists images, which goes to `reading.images`."""
     names = [name for wanted in IMAGE_FIELDS for name in fields if fold(name) == wanted] if reading.images else []
+    names = [name for name in names if fold(name) not in FILE_FIELDS or _is_image_file(name, fields[name], options)]
     if reading.images is None or not names:
         return fields
     filled = next((name for name in names if holds_media(fields[name])), None)
     reading.images.field = {filled: fields[filled]} if filled else {names[0]: None}
     return {name: value for name, value in fields.items() if name != filled}
+
+
+def _is_image_file(name: str, value: Any, options: Options) -> bool:
+    return names_image(value) and fold(name) not in _flagged(options)
 
 
 def _read(reading: Reading, fields: dict[str, Any], options: Options, vocab_size: int) -> Record | None:

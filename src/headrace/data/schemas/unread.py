@@ -9,6 +9,7 @@ from typing import Any
 
 from headrace.data.read.files import describe, fold
 from headrace.data.schemas.fields import Reading, as_scalar, is_filled, path, snake
+from headrace.data.schemas.images import names_image
 
 
 class Beside(Enum):
@@ -115,6 +116,7 @@ _LETTERS = ("a", "b", "c")  # Together, they are the columns of choices.
 # Words that say how a record was made, as in `"reasoning": "on"`, or that a cell has nothing.
 _MODES = frozenset(("on", "off", "yes", "no", "minimal", "low", "medium", "high", "auto", "none", "null", "n/a"))
 _FILE_OR_LINK = re.compile(r"https?://\S+|\S{1,255}\.(pdf|txt|md|html?|docx?|jsonl?|csv|xml)", re.IGNORECASE)
+_OF_AN_IMAGE = re.compile(r"(.*_)?(image|img|picture|photo|jpe?g|png)s?(_(id|name)s?)?")
 _CLOSING_MARKUP = re.compile(r"(?:[\s.]|<[^<>]*>)*")
 
 _GOOD = re.compile(r"label|kto_(tag|label)|(is_)?(desirable|preferred|chosen|accepted|correct|good)|thumbs_up")
@@ -204,7 +206,17 @@ def check_unread(
         name, loss = lost[0]
         names = dict.fromkeys(name for name, _ in lost[:12])
         raise reading.refusal(f"{opening}`{path('', name)}` {loss.cause}", loss.remedy, *names)
+    if reading.images and beside in (*_DIALOGUE, Beside.NAMED_PAIR):
+        reading.images.suspect = suspected_image(fields)
     reading.note_unread(fields)
+
+
+def suspected_image(unread: dict[str, Any]) -> str | None:
+    """The first of these fields that seems to have an image, by its value or by its name."""
+    for name, value in unread.items():
+        if names_image(value) or (_OF_AN_IMAGE.fullmatch(snake(name)) and holds_media(value)):
+            return path("", name)
+    return None
 
 
 def check_verdicts(reading: Reading, fields: dict[str, Any], within: str = "", answered: bool = True) -> None:
