@@ -64,6 +64,10 @@ class Image(ABC):
     digest: str  # Images have the same one if the tower gets the same input from them.
     grid: tuple[int, int]  # the rows and columns of its features. Only M-RoPE needs more than their product.
 
+    @property
+    def features(self) -> int:
+        return self.grid[0] * self.grid[1]
+
     @abstractmethod
     def pixels(self) -> "Mapping[str, np.ndarray]":
         """What the model's image processor returns for this image alone. It may wait for the decoding."""

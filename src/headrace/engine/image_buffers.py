@@ -52,7 +52,7 @@ class ImageBuffers:
         distinct, moves = self._moves(images)
         is_feature = np.zeros(self._is_feature.shape, bool)
         for chunk, features in self._tower.encode(distinct):
-            starts = np.cumsum([0, *(image.grid[0] * image.grid[1] for image in chunk)])
+            starts = np.cumsum([0, *(image.features for image in chunk)])
             shifted = [moves[image.digest] + [start, 0] for image, start in zip(chunk, starts, strict=False)]
             sources, targets = joined_on(self._tower.device, shifted).unbind(1)
             self._features.flatten(1, 2).index_copy_(1, targets, features.index_select(1, sources))

@@ -15,21 +15,17 @@ from headrace.engine.uploads import Arrays, joined_on
 from headrace.errors import UserError
 
 
-def _feature_count(image: Image) -> int:
-    return image.grid[0] * image.grid[1]
-
-
 def _chunks(images: Sequence[Image], most: int) -> Iterator[list[Image]]:
     """The images in runs of up to so many features. A larger one is a run of its own."""
     chunk: list[Image] = []
     count = 0
     for image in images:
-        if chunk and count + _feature_count(image) > most:
+        if chunk and count + image.features > most:
             yield chunk
             chunk = []
             count = 0
         chunk.append(image)
-        count += _feature_count(image)
+        count += image.features
     if chunk:
         yield chunk
 
@@ -68,10 +64,10 @@ class VisionTower:
         decode_ahead(images)
         for decoded in _chunks(images, self.vision.tower.features_at_once):
             pixels = {image.digest: image.pixels() for image in decoded}
-            chunk = sorted(decoded, key=_feature_count)  # Neighbours of one size share their launches.
+            chunk = sorted(decoded, key=lambda image: image.features)  # Neighbours of one size share their launches.
             with torch.no_grad():
                 features = self._features([pixels[image.digest] for image in chunk])
-            expected = sum(map(_feature_count, chunk))
+            expected = sum(image.features for image in chunk)
             if features.shape[1] != expected:
                 raise UserError(
                     f"The vision tower makes {features.shape[1]:,} features of images that have {expected:,} tokens. "

@@ -37,10 +37,6 @@ class CheckedImage(Image):
     def __deepcopy__(self, memo: object) -> "CheckedImage":
         return self
 
-    @property
-    def features(self) -> int:
-        return self.grid[0] * self.grid[1]
-
     def spelled(self) -> str:
         """The image as a record in any folder can give it."""
         return os.path.abspath(self.path) if self.path else data_url(self.read())

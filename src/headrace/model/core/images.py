@@ -23,8 +23,7 @@ class ImageInputs:
 
 def rope_shift_after(image: Image) -> int:
     """The change in M-RoPE's positions of the tokens after an image, which takes as many as its longer side has."""
-    rows, columns = image.grid
-    return max(rows, columns) - rows * columns
+    return max(image.grid) - image.features
 
 
 def rope_shifts(images: ImageRows, subtree_sizes: np.ndarray) -> np.ndarray:
