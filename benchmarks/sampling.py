@@ -36,6 +36,7 @@ _QUESTIONS = (
 )
 # Of transformers: how it multiplies by the experts, and its cache. A static cache compiles the decode step.
 _PEERS = ("grouped_mm+dynamic", "grouped_mm+static", "batched_mm+static")
+_PEER_WARMUP_TOKENS = 8
 
 
 class Job(NamedTuple):
@@ -124,12 +125,15 @@ def peer_speed(config: dict[str, Any], job: Job, setup: str) -> float:
         times.append(time.perf_counter())
         return scores
 
+    def warmed_up(ids: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        return torch.full_like(ids[:, 0], len(times) >= _PEER_WARMUP_TOKENS, dtype=torch.bool)
+
     settings: dict[str, Any] = {"do_sample": True, "top_k": 0, "eos_token_id": None}
     settings |= {"num_return_sequences": job.answers}
     settings |= {"max_new_tokens": job.new_tokens, "cache_implementation": cache, "logits_processor": [clock]}
-    for _ in range(2):
+    for stops in ([warmed_up], []):
         times.clear()
-        model.generate(prompts, attention_mask=torch.ones_like(prompts), **settings).cpu()
+        model.generate(prompts, attention_mask=torch.ones_like(prompts), stopping_criteria=stops, **settings).cpu()
     return job.prompts * job.answers * (job.new_tokens - 1) / (time.perf_counter() - times[0])
 
 

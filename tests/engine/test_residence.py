@@ -250,7 +250,8 @@ def test_sharded_ranks_and_replicas_each_see_whole_weights_and_train_alike(model
 
 
 @pytest.mark.gpu
-def test_ranks_on_a_gpu_each_see_whole_weights_and_train_alike(model):
+def test_ranks_on_a_gpu_each_see_whole_weights_and_train_alike(model, monkeypatch):
+    monkeypatch.setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1")  # The ranks open a Session in a group that they have set up.
     on_ranks(2, on_each_mesh, model, [ON_GPU | {"gtp": 2, "ep": 2}], gpu=True)
 
 

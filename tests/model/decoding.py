@@ -33,7 +33,7 @@ def _random(weight, dtype):
     if weight.init == "experts":
         return torch.rand(weight.shape[0], weight.shape[1] + 2).argsort()[:, 2:]
     if weight.init == "A_log":  # Slow decays, so that a state from long ago still shows.
-        return torch.linspace(-4, 1, weight.size).to(dtype)
+        return torch.linspace(-4, 1, weight.size, device=torch.get_default_device()).to(dtype)
     if weight.kind in ("vector", "buffer"):
         values = torch.randn(weight.shape) * 0.3 + (weight.init == "ones")
         return values if weight.dtype else values.to(dtype)

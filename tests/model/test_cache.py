@@ -15,6 +15,7 @@ from headrace.model.core.cached_batches import decode_batch
 from headrace.model.core.lora import Lora
 from headrace.model.core.quant import QuantPolicy
 from headrace.model.decoding import cache_layout, check_rope
+from headrace.model.parts.router import EXPERT_BIAS
 from tests.model.decoding import Decoder, garbage, model_of
 from tests.model.test_parity import interpret
 from tests.tiny import MODELS, VOCAB, exhaustive, relative_error
@@ -109,8 +110,14 @@ def test_the_triton_kernels_decode_alike_in_the_interpreter(name, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["slice", "gpt-oss", "moonlight", "qwen3.5", "gemma4", "nemotron", "v4"])
 def test_real_layers_decode_in_bf16_as_near_to_fp32_as_the_whole_forward_is(name):
-    """The median leaves out the tokens whose routing flips."""
+    """The median leaves out the tokens whose routing flips.
+
+    Mamba carries a flip to most later tokens, so Nemotron's routers get a bias that leaves them no choice.
+    """
     exact, rounded = (Decoder(WORKLOADS[name].config, "cuda", 4, 2400, x) for x in (torch.float32, torch.bfloat16))
+    for decoder in (exact, rounded) if name == "nemotron" else ():
+        for bias in (x["value"] for weight, x in decoder.stored.items() if weight.role == EXPERT_BIAS):
+            bias.copy_(2 * torch.arange(len(bias)))
     texts = sequences([40, 160, 2340])
     expected = torch.cat([hidden[-40:] for hidden in exact.whole(texts)])
     whole = torch.cat([hidden[-40:] for hidden in rounded.whole(texts)])

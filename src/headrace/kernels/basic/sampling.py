@@ -59,7 +59,10 @@ def draw_tokens(
     scaled = logits.float() * scale
     if softcap is not None:
         scaled = softcap * (scaled / softcap).tanh()
-    log_probs = (scaled / temperatures[:, None].where(~is_greedy, 1)).log_softmax(-1)
+    scaled /= temperatures[:, None].where(~is_greedy, 1)
+    shifted = scaled - scaled.amax(1, keepdim=True)
+    # A CPU's `log_softmax` sums in order, and is off by 1e-5 on a real vocabulary.
+    log_probs = shifted - shifted.exp().sum(1, keepdim=True).log()
     scores = logits.float()
     if not is_greedy.all():
         scores = scores.where(is_greedy, log_probs + gumbel_noise(keys, positions, logits.shape[1]))

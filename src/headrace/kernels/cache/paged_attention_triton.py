@@ -26,6 +26,12 @@ def _load_rows(ROWS: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl
     return tl.load(ROWS[:, None] + column, valid[:, None] & (column < WIDTH), 0.0)
 
 
+@jit
+def _row_start(row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Without the hint, Triton 3.6 takes the alignment of a page's first row for that of every row, and faults."""
+    return tl.multiple_of(row * WIDTH, WIDTH & -WIDTH)
+
+
 @jit(do_not_specialize=["capacity", "limit", "usual_splits"])
 def _attend_splits(
     Q: tl.tensor,
@@ -84,10 +90,10 @@ def _attend_splits(
         if SELECTED is not None:
             index = tl.load(SELECTED + token * limit + index, visible, 0)
         row = entry_row(TABLE, slot, index, visible, capacity, SIZE) * KV_HEADS + kv_head
-        k = _load_rows(KEYS + row * (V_DIM + REST), visible, V_DIM, BLOCK_V)
+        k = _load_rows(KEYS + _row_start(row, V_DIM + REST), visible, V_DIM, BLOCK_V)
         scores = tl.dot(q, k.T, input_precision="ieee")
         if REST:
-            k_rest = _load_rows(KEYS + row * (V_DIM + REST) + V_DIM, visible, REST, BLOCK_REST)
+            k_rest = _load_rows(KEYS + _row_start(row, V_DIM + REST) + V_DIM, visible, REST, BLOCK_REST)
             scores = tl.dot(q_rest, k_rest.T, scores, input_precision="ieee")
         scores = tl.where(visible[None, :], scores * scale, -float("inf"))
         prev_max = row_max
@@ -95,7 +101,7 @@ def _attend_splits(
         p = tl.exp(scores - row_max[:, None])
         rescale = tl.exp(prev_max - row_max)
         row_sum = row_sum * rescale + tl.sum(p, 1)
-        v = k if VALUES is None else _load_rows(VALUES + row * V_DIM, visible, V_DIM, BLOCK_V)
+        v = k if VALUES is None else _load_rows(VALUES + _row_start(row, V_DIM), visible, V_DIM, BLOCK_V)
         out = tl.dot(p.to(v.dtype), v, out * rescale[:, None], input_precision="ieee")
     column = tl.arange(0, BLOCK_V)[None, :]
     result = head * splits + split
