@@ -43,7 +43,7 @@ class RecipeRun(NamedTuple):
 
 _WHOLE_CARD = {"lora_rank": 16, "weight_format": "native"}
 RUNS = {
-    "qwen3-full": RecipeRun("qwen3-30b-1gpu", 32, 4096, packed=False, steps=4),
+    "qwen3-full": RecipeRun("qwen3-30b-1gpu", 32, 4096, packed=False, steps=3),
     "qwen3.5-full": RecipeRun("qwen3.5-35b-1gpu", 32, 4096, packed=False, steps=3),
     "qwen3-lora": RecipeRun("qwen3-30b-lora", 8, 2048, packed=True, steps=6, gpu_memory="24GiB"),
     "qwen3-chats": RecipeRun("qwen3-30b-lora", 8, 2048, packed=True, steps=6, chats=True, changes=_WHOLE_CARD),

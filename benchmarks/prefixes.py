@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from benchmarks.post_training import our_dpo, their_dpo
-from benchmarks.workloads import WARMUP_STEPS, WHOLE_MODELS, WORKLOADS
+from benchmarks.workloads import WHOLE_MODELS, WORKLOADS
 from headrace import Options, Session
 from headrace.base.sharing import Sharing
 from headrace.data import IGNORE, Example
@@ -120,16 +120,16 @@ def compare_dpo(options: Options, prompt: int = 1536, answer: int = 256) -> None
         {x: random.integers(1, vocabulary, size).tolist() + [0] * (x != "prompt_ids") for x, size in sizes.items()}
         for _ in range(per_step * (options.max_steps or 0))
     ]
+    rows = {"trees": 4, "flat": 7}
     seconds = {}
-    for name, rows in (("trees", 4), ("flat", 7)):
-        own = replace(options, global_batch_size=rows, output_dir=f"{options.output_dir}-{name}")
-        seconds[name] = our_dpo(replace(own, share_prefixes=name == "trees"), pairs)
-    peers = {"TRL": False, "TRL, compiled": True}
-    for name in ("trees", "flat", *peers):
-        if name in peers:
-            gc.collect()
-            torch.cuda.empty_cache()
-            seconds[name] = their_dpo(options, pairs, 4, recompute=False, compiled=peers[name])
+    for name in (*rows, "TRL, compiled", "TRL"):
+        gc.collect()
+        torch.cuda.empty_cache()
+        if name in rows:
+            own = replace(options, global_batch_size=rows[name], output_dir=f"{options.output_dir}-{name}")
+            seconds[name] = our_dpo(replace(own, share_prefixes=name == "trees"), pairs)
+        else:
+            seconds[name] = their_dpo(options, pairs, 4, recompute=False, compiled=name != "TRL")
         speedup = seconds[name] / seconds["trees"]
         print(f"DPO, {name}: {per_step / seconds[name]:,.1f} pairs/s; trees have {speedup:.2f} times that", flush=True)
 
@@ -171,7 +171,7 @@ if __name__ == "__main__":
             if chosen == "packing":
                 measure_packing()
             elif chosen == "dpo":
-                workload = replace(WORKLOADS["lora-8"], rows=1, seq_len=14_464, steps=WARMUP_STEPS)
+                workload = replace(WORKLOADS["lora-8"], rows=1, seq_len=14_464, steps=2)
                 compare_dpo(workload.write(Path(scratch), packed=False, optimizer_state="fp32"))
             else:
                 compare_sessions(chosen, Path(scratch))
