@@ -122,7 +122,7 @@ def compare_dpo(options: Options, prompt: int = 1536, answer: int = 256) -> None
     ]
     rows = {"trees": 4, "flat": 7}
     seconds = {}
-    for name in (*rows, "TRL, compiled", "TRL"):
+    for name in (*rows, "TRL", "TRL, compiled"):
         gc.collect()
         torch.cuda.empty_cache()
         if name in rows:
