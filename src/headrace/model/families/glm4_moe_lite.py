@@ -8,7 +8,8 @@ from headrace.model.spec import Spec
 
 
 def _describe(config: Any) -> Spec:
-    return deepseek_v3.deepseek_spec(config, deepseek_v3.mla(config), common.dense_layers(config))
+    dense = common.dense_layers(config)
+    return deepseek_v3.deepseek_spec(config, deepseek_v3.mla(config), dense)
 
 
 FAMILY = Family("glm4_moe_lite", _describe, deepseek_v3.FAMILY.names)
