@@ -133,6 +133,11 @@ def with_a_mark(rng, record):
     return record
 
 
+def drops_plain_text(tokenizer):
+    """SmolVLM's template writes only lists of parts, and servers give it those."""
+    return "w0w" not in tokenizer.apply_chat_template([{"role": "user", "content": "w0w"}], tokenize=False)
+
+
 def server_prompts(tokenizer, record, turn):
     """The ids of the prompt for `turn`, by the switch that is on, in each spelling that a server may give calls."""
     history = copy.deepcopy(record["messages"][:turn])
@@ -142,6 +147,8 @@ def server_prompts(tokenizer, record, turn):
             if "reasoning_content" in message
             else {}
         )
+    for message in history if drops_plain_text(tokenizer) else ():
+        message["content"] = [{"type": "text", "text": message["content"]}]
     calls = [call for message in history for call in message.get("tool_calls", ())]
     plain = json.dumps(history)
     named, strings = plain, plain
