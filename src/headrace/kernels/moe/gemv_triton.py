@@ -77,10 +77,10 @@ def choose_tile(x: Tensor, stack: Stack, rows: int) -> Tile:
 
     if x.dtype == torch.float32:
         return _FP32
-    if stack.format is None and len(stack.values) == 1:
-        return min(_DENSE, key=busiest_load)
     if stack.format is None and stack.outputs <= 64:
         return _NARROW
+    if stack.format is None and len(stack.values) == 1:
+        return min(_DENSE, key=busiest_load)
     tokens = rows / len(stack.values)
     return TILES[stack.format.bits if stack.format else 16][(tokens > 16) + (tokens > 128)]
 
