@@ -15,7 +15,7 @@ from headrace.cli import main
 from tests import tiny
 from tests.data.tiny import PLAIN, VOCAB_SIZE, tiny_tokenizer
 
-CONFIG = tiny.FAMILIES["qwen3_moe"] | {"vocab_size": VOCAB_SIZE}
+CONFIG = tiny.FAMILIES["qwen3_moe"] | {"vocab_size": VOCAB_SIZE, "moe_intermediate_size": 16}  # for NVFP4
 WITH_EFFORT = "\n{% macro show() %}{{ effort | default('high') | tojson }}{% endmacro %}{{ show() }}" + PLAIN
 QUESTION = [{"role": "user", "content": "3+1?"}]
 RUN = {"seq_len": 64, "global_batch_size": 1, "max_steps": 2, "learning_rate": 1e-2}
@@ -83,13 +83,25 @@ def test_every_folder_of_a_run_is_asked_as_the_run_was(base, capsys, more):
     assert last_loss(capsys) == pytest.approx(tiny.read_metrics(run)[-1]["eval_loss"], rel=1e-5)
 
 
+def test_generate_asks_as_the_run_did(base, capsys):
+    final = train(base, learning_rate=0) / "final"  # Trained, it would give one answer to every prompt.
+
+    def answer(**settings):
+        capsys.readouterr()
+        assert tiny.command("generate", model=final, prompt="a", max_new_tokens=8, temperature=0, **settings) == 0
+        return capsys.readouterr().out
+
+    low, high = (answer(chat_template_kwargs=json.dumps({"effort": effort})) for effort in ("low", "high"))
+    assert answer() == low != high
+
+
 def test_generate_refuses_a_setting_that_the_template_does_not_read(base, capsys):
     template = base.parent / "effort.jinja"
     assert tiny.command("generate", model=base, prompt="a", chat_template=template, chat_template_kwargs='{"efort": 1}')
     assert "does not read `efort`" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("narrow", [{"weight_format": "mxfp8"}, {"matmul": "fp8"}])
+@pytest.mark.parametrize("narrow", [{"weight_format": "mxfp8"}, {"weight_format": "nvfp4"}, {"matmul": "fp8"}])
 def test_eval_of_a_run_file_scores_the_export_as_it_is_served(base, capsys, narrow):
     data = base.parent / "data.jsonl"
     run = train(base, eval_data=data, lora_rank=2, **narrow)
