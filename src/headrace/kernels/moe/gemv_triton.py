@@ -39,7 +39,6 @@ TILES = {
 _NARROW = Tile(16, 16, 256, 4, 5)  # for up to 64 outputs, as of an adapter's A
 _DENSE = (_NARROW, *TILES[16][:2], Tile(32, 64, 128, 4, 4), Tile(128, 64, 64, 4, 4))  # for one unquantised matrix
 _FP32 = Tile(16, 32, 64, 4, 2)
-_OVERLAPS_LORA_A = True
 _NVFP4_SHRINK = tl.constexpr(2.0**-8)  # of its values in bf16, which keeps 2 ** 126 times any scale finite
 
 
@@ -286,7 +285,7 @@ def gemv(
     x = x.contiguous()
     onto = None if onto is None else onto.contiguous()
     operand = x.unflatten(1, (-1, _places(stack))).mT.contiguous().view_as(x)
-    overlaps = _OVERLAPS_LORA_A and lora is not None and x.is_cuda and arch.is_hopper(x.device)
+    overlaps = lora is not None and x.is_cuda and arch.is_hopper(x.device)
     # No kernel may come between these two, since the second reads its other operands without waiting.
     hidden = _launch(x, Stack(lora.a), offsets, tokens, overlaps, lora.scale) if lora else None
     return _launch(operand, stack, offsets, tokens, overlaps, scale, lora, hidden, bias, topk_weights, onto)

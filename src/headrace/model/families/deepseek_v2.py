@@ -27,7 +27,6 @@ def softmax_spec(config: Any, attention: Part, routing: RoutingConfig) -> Spec:
 def _describe(config: Any) -> Spec:
     common.refuse_other_values(config, {"mlp_bias": False})
     common.refuse_contradictions(config, _AS_IN_TRANSFORMERS)
-    config.rope_interleave = True
     routing = RoutingConfig(config.num_experts_per_tok or 0, normalize=False, scale=config.routed_scaling_factor)
     if config.topk_method == "group_limited_greedy":
         routing = routing._replace(groups=config.n_group or 0, top_groups=config.topk_group or 0, group_best=1)
