@@ -69,7 +69,8 @@ class Oracle:
             self.routed.append((outputs[0], outputs[2]))
             return
         linear = getattr(router, "gate", router)
-        logits = torch.nn.functional.linear(inputs[0].flatten(0, -2), linear.weight, getattr(linear, "bias", None))
+        hidden = inputs[0].flatten(0, -2).to(linear.weight.dtype)  # ERNIE keeps its router in fp32.
+        logits = torch.nn.functional.linear(hidden, linear.weight, getattr(linear, "bias", None))
         config = self.body.config
         biased = hasattr(router, "e_score_correction_bias") or hasattr(router, "use_expert_bias")
         biased |= config.model_type in ("minimax_m2", "afmoe", "hy_v3")  # Their bias lies beside the router.
