@@ -113,3 +113,12 @@ def test_a_run_that_could_train_and_not_sample_fits_only_with_a_server(tmp_path)
     assert re.match("Sampling does not fit.*nvfp4", make_forecast(options, load_hardware("h100")).obstacle)
     served = make_forecast(replace(options, sampler_url="https://server.invalid"), load_hardware("h100"))
     assert served.obstacle is None and served.step_seconds == served.rl.training_s
+
+
+def test_the_forecast_of_a_pass_has_all_its_micro_batches(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads(QWEN3.read_text()) | {"num_hidden_layers": 2}))
+    settings = {"data": None, "device": None, "dtype": None, "lora_rank": 8, "seq_len": 4096, "micro_batch_size": 1}
+    options = rl_options(tmp_path / "config.json", tmp_path, **settings)
+    one, four = (make_forecast(replace(options, global_batch_size=rows), load_hardware("h100")) for rows in (1, 4))
+    assert four.tokens_per_s == pytest.approx(one.tokens_per_s, rel=0.05)
+    assert four.rl.training_s / four.rl.passes == pytest.approx(4 * one.rl.training_s / one.rl.passes, rel=0.05)

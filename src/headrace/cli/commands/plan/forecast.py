@@ -43,19 +43,28 @@ class Forecast:
     strategy: Strategy
     simulation: Simulation
     obstacle: str | None  # Why it does not fit. The strategy is then the smallest.
-    rl: RlStep | None = None  # of an RL run that fits. `simulation` is then one of its passes.
+    rl: RlStep | None = None  # of an RL run that fits. A batch is then one of its passes.
 
     @property
     def options(self) -> Options:
         return self.request.options
 
     @property
+    def plan_runs(self) -> int:
+        """How often the simulated plan runs for one batch. RL's may have a single micro-batch."""
+        return self.strategy.micro_batches // self.strategy.trained_together
+
+    @property
+    def batch_seconds(self) -> float:
+        return self.simulation.step * self.plan_runs
+
+    @property
     def step_seconds(self) -> float:
-        return self.rl.seconds if self.rl else self.simulation.step
+        return self.rl.seconds if self.rl else self.batch_seconds
 
     @property
     def tokens_per_s(self) -> float:
-        return step_tokens(self.options) / self.simulation.step
+        return step_tokens(self.options) / self.batch_seconds
 
     @property
     def input_tokens_per_s(self) -> float:
@@ -162,9 +171,7 @@ def _with_sampling(forecast: Forecast) -> Forecast:
     rows = forecast.data.rows if forecast.data else None
     prompt_tokens = rows.longest_prompt if isinstance(rows, PromptRows) else assumed_prompt(forecast.options)
     try:
-        step = forecast_step(
-            forecast.request, forecast.strategy, forecast.model, prompt_tokens, forecast.simulation.step
-        )
+        step = forecast_step(forecast.request, forecast.strategy, forecast.model, prompt_tokens, forecast.batch_seconds)
     except UserError as error:
         return replace(forecast, obstacle=str(error))
     return replace(forecast, rl=step)

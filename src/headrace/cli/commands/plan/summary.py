@@ -27,7 +27,7 @@ def _link_bytes(forecast: Forecast) -> dict[str, dict[str, int]]:
     links = {link: dict.fromkeys(_COLLECTIVES.values(), 0) for link in get_args(Link)}
     for op, transfer in zip(forecast.strategy.plan.ops, forecast.simulation.transfers, strict=True):
         for link, size in transfer.sent.items():
-            links[link][_COLLECTIVES[op.kind]] += size
+            links[link][_COLLECTIVES[op.kind]] += size * forecast.plan_runs
     return links
 
 
@@ -86,14 +86,14 @@ def summarize(forecast: Forecast, speedups: Sequence[Speedup]) -> dict[str, Any]
         "fits": forecast.obstacle is None,
         "obstacle": forecast.obstacle,
         "host_link_bytes": {
-            "in": sum(transfer.copied_in for transfer in simulation.transfers),
-            "out": sum(transfer.copied_out for transfer in simulation.transfers),
+            "in": sum(transfer.copied_in for transfer in simulation.transfers) * forecast.plan_runs,
+            "out": sum(transfer.copied_out for transfer in simulation.transfers) * forecast.plan_runs,
         },
         "link_bytes": _link_bytes(forecast),
         "chains": _chains(forecast),
         "simulated": {
-            "step_s": simulation.step,
-            "exposed_transfer_s": simulation.exposed,
+            "step_s": forecast.batch_seconds,
+            "exposed_transfer_s": simulation.exposed * forecast.plan_runs,
             "tokens_per_s": forecast.tokens_per_s,
             "input_tokens_per_s": forecast.input_tokens_per_s,
             "mfu": forecast.mfu,
