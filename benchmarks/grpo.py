@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.peer_trl import train_grpo, word_tokenizer
+from benchmarks.peer_trl import decoding_model, train_grpo, word_tokenizer
 from benchmarks.workloads import WHOLE_MODELS, WORKLOADS
 from headrace import Options, fit
 
@@ -46,10 +45,7 @@ JOBS = {
 
 
 def _theirs(options: Options, job: Job, prompts: list[list[int]], reward: Any, set_up: str) -> None:
-    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**job.config), dtype=torch.bfloat16, experts_implementation="grouped_mm"
-        )
+    model = decoding_model(job.config, "grouped_mm")
     records = [{"prompt": " ".join(f"t{n}" for n in prompt)} for prompt in prompts]
     changes = {name: value for word in set_up.split("+") for name, value in _SET_UPS[word].items()}
     tokenizer = word_tokenizer(job.config["vocab_size"])

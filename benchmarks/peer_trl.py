@@ -6,12 +6,24 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
+import torch
 import transformers
 
 from benchmarks.rows import adapter_targets
 from headrace import Options
 from headrace.train.build import build_config
 from headrace.train.lr_schedule import warmup_steps
+
+
+def decoding_model(config: Mapping[str, Any], experts: str) -> Any:
+    """transformers' model with random weights, which keeps that implementation of the experts as it decodes."""
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16, experts_implementation=experts
+        )
+    # Some releases decode with `batched_mm` whatever they are told, which copies an expert for each token.
+    model._optimize_model_for_decode = contextlib.nullcontext
+    return model
 
 
 def word_tokenizer(vocab_size: int) -> Any:

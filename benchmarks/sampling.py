@@ -5,7 +5,6 @@
 """
 
 import argparse
-import contextlib
 import gc
 import json
 import tempfile
@@ -16,8 +15,9 @@ from unittest import mock
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from benchmarks.peer_trl import decoding_model
 from benchmarks.workloads import WHOLE_MODELS, WORKLOADS
 from headrace import Options, Session
 from headrace.data import IGNORE
@@ -109,14 +109,9 @@ def speed(config: dict[str, Any], job: Job, folder: Path) -> Speed:
 def peer_speed(config: dict[str, Any], job: Job, setup: str) -> float:
     """The new tokens a second of transformers' `generate` after its first, without adapters, as if they were merged."""
     experts, cache = setup.split("+")
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    with device:
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**config), dtype=torch.bfloat16, experts_implementation=experts
-        )
-        prompts = torch.tensor(_random_prompts(job.prompts, job.prompt_tokens, config["vocab_size"]))
-    # Some releases decode with `batched_mm` whatever they are told, which copies an expert for each token.
-    model._optimize_model_for_decode = contextlib.nullcontext
+    model = decoding_model(config, experts)
+    prompts = torch.tensor(_random_prompts(job.prompts, job.prompt_tokens, config["vocab_size"]), device=model.device)
+    torch.backends.cuda.enable_cudnn_sdp(cache == "static")  # cuDNN would build a plan for each length of the cache.
     times: list[float] = []
 
     def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:

@@ -26,8 +26,8 @@ from headrace.train.logs.utilization import peak_flops
 
 NAMES = ["glm-5.2", "glm-5.2-long", "qwen4", "qwen4-long"]
 OURS = "headrace"
-# What the peer adds to its set-up, and the sequences that it takes at once, so that it compiles soon and fits.
-_PEER = {"qwen4": ("+eager-scan", 2), "qwen4-ngrams": ("+eager-scan", 2), "qwen4-long": ("+eager-scan+recompute", 1)}
+# What the peer adds to its set-up, so that it compiles soon and fits. In these it takes one sequence at a time.
+_PEER = {"qwen4": "+eager-scan", "qwen4-ngrams": "+eager-scan", "qwen4-long": "+eager-scan+recompute"}
 
 
 def train(workload: Workload, side: str, folder: Path, **changes: Any) -> list[dict[str, float]]:
@@ -61,8 +61,8 @@ def measure(name: str, side: str) -> str:
     if side != OURS and name in _PEER:
         if "qwen4_moe_text" not in CONFIG_MAPPING:
             return "needs transformers 5.26 or later, since the indexer of earlier ones loops over the queries"
-        switches, rows = _PEER[name]
-        side += switches
+        side += _PEER[name]
+        rows = 1
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
