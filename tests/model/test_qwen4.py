@@ -27,10 +27,10 @@ from tests.checkpoint.quantizers import E2M1
 from tests.checkpoint.test_export import assert_same_bits
 from tests.model.decoding import Decoder
 from tests.model.test_cache import errors
-from tests.model.test_parity import assert_step_matches, interpret
+from tests.model.test_parity import LENGTHS, assert_step_matches, interpret
 from tests.oracle import Oracle, load_tensors
 from tests.ranks import on_ranks
-from tests.tiny import FAMILIES, Run, assert_close, command, documents, exported_config, save_model, write_jsonl
+from tests.tiny import FAMILIES, MODELS, Run, assert_close, command, documents, exported_config, save_model, write_jsonl
 
 NAME = "qwen4_exp_text"
 TINY = FAMILIES[NAME]
@@ -46,6 +46,24 @@ def assert_matches(folder, examples=EXAMPLES, leaving_out="?", **options):
     assert loss == pytest.approx(oracle.backward(run.batch(examples))[0], rel=1e-5)
     assert_close(run.gradients(), {name: x for name, x in oracle.gradients().items() if leaving_out not in name})
     return run
+
+
+@pytest.mark.parametrize("name", [name for name, config in MODELS.items() if config.get("ple_layer_ids")])
+def test_the_parity_documents_keep_the_ngram_gate_well_conditioned(folders, name):
+    """The gate takes a match's square root, so its gradient's rounding error grows as match ** -1.5.
+
+    At 0.001, transformers in fp32 is about 1e-4 from itself in fp64. If this fails, give the config another `seed`.
+    """
+    oracle = Oracle(folders(name))
+    normed = []
+    for path, module in oracle.model.named_modules():
+        if path.endswith(("ple.norm_key", "ple.norm_query")):
+            module.register_forward_hook(lambda _, inputs, output: normed.append(output.flatten()))
+    for example in documents(LENGTHS):
+        oracle.logits(torch.tensor(example.input_ids).long())
+    size = oracle.model.config.hidden_size
+    matches = (torch.cat(normed[::2]) * torch.cat(normed[1::2])).view(-1, size).sum(1) * size**-0.5
+    assert matches.abs().min() > 0.005
 
 
 def edited(folder, source, changes, config=TINY):
