@@ -45,7 +45,7 @@ JOBS = {
 
 
 def _theirs(options: Options, job: Job, prompts: list[list[int]], reward: Any, set_up: str) -> None:
-    model = decoding_model(job.config, "grouped_mm")
+    model = decoding_model(job.config, "grouped_mm", is_static="static" in set_up)
     records = [{"prompt": " ".join(f"t{n}" for n in prompt)} for prompt in prompts]
     changes = {name: value for word in set_up.split("+") for name, value in _SET_UPS[word].items()}
     tokenizer = word_tokenizer(job.config["vocab_size"])

@@ -15,7 +15,7 @@ from headrace.train.build import build_config
 from headrace.train.lr_schedule import warmup_steps
 
 
-def decoding_model(config: Mapping[str, Any], experts: str) -> Any:
+def decoding_model(config: Mapping[str, Any], experts: str, is_static: bool) -> Any:
     """transformers' model with random weights, which keeps that implementation of the experts as it decodes."""
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(
@@ -23,6 +23,7 @@ def decoding_model(config: Mapping[str, Any], experts: str) -> Any:
         )
     # Some releases decode with `batched_mm` whatever they are told, which copies an expert for each token.
     model._optimize_model_for_decode = contextlib.nullcontext
+    torch.backends.cuda.enable_cudnn_sdp(is_static)  # cuDNN would build a plan for each length of a growing cache.
     return model
 
 

@@ -109,9 +109,8 @@ def speed(config: dict[str, Any], job: Job, folder: Path) -> Speed:
 def peer_speed(config: dict[str, Any], job: Job, setup: str) -> float:
     """The new tokens a second of transformers' `generate` after its first, without adapters, as if they were merged."""
     experts, cache = setup.split("+")
-    model = decoding_model(config, experts)
+    model = decoding_model(config, experts, is_static=cache == "static")
     prompts = torch.tensor(_random_prompts(job.prompts, job.prompt_tokens, config["vocab_size"]), device=model.device)
-    torch.backends.cuda.enable_cudnn_sdp(cache == "static")  # cuDNN would build a plan for each length of the cache.
     times: list[float] = []
 
     def clock(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
