@@ -177,6 +177,13 @@ def test_long_documents_gather_their_keys_in_training_and_in_a_prefill(folders, 
     assert errors(Decoder(TINY, device, slots=2), [40, 20], [29, 7], [1, 0]).max() < 1e-4
 
 
+def test_wide_heads_store_their_pairs_in_training_and_in_a_prefill(folders, monkeypatch, device):
+    monkeypatch.setattr(indexed_attention, "_STORED_HEAD_DIM", TINY["head_dim"])
+    monkeypatch.setattr(indexed_attention, "attend", None)
+    assert_step_matches(folders(NAME), device=device)
+    assert errors(Decoder(TINY, device, slots=2), [40, 20], [29, 7], [1, 0]).max() < 1e-4
+
+
 def test_decoding_begins_to_choose_at_the_budget_and_short_sequences_need_no_indexer(device):
     assert errors(Decoder(TINY, device, slots=3, max_length=20), [20, 12, 9], [0, 8, 2], [2, 0, 1]).max() < 1e-4
     decoder = Decoder(TINY, device, slots=1, max_length=8)

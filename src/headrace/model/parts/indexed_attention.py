@@ -11,12 +11,13 @@ from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.attention.backend import Packing
+from headrace.kernels.attention.chosen_attention import Band, chosen_attention
 from headrace.kernels.attention.sparse_attention import sparse_attention
-from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward
+from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward, Choice
 from headrace.kernels.cache.entries import write_entries
 from headrace.kernels.cache.paged_attention import attend_splits, merge_splits
 from headrace.model.core.batch import Batch, LossSums
-from headrace.model.core.costs import Sizes
+from headrace.model.core.costs import FP32, Sizes
 from headrace.model.core.part import Site
 from headrace.model.core.sequence_ops import attend
 from headrace.model.core.stage import Flow, Stage, StageBase, Tape, Weights, without
@@ -26,6 +27,7 @@ from headrace.model.parts.indexer import sparse_attention_cost
 
 _MASKED_BUDGETS = 32  # Documents of up to so many times the budget take the mask. It is an estimate for the H100.
 _MAX_MASKED_HEAD_DIM = 256
+_STORED_HEAD_DIM = 256  # Such heads take `chosen_attention`, whose backward stores the pairs.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,9 @@ class IndexedAttentionStage(AttentionStage):
     ) -> tuple[Tensor, Backward]:
         if self.part.gathers(batch.packing.longest):
             return _attend_gathered(*operands, flow[CHOSEN], self.part.scale)
+        if CHOSEN in flow and self.part.head_dim == _STORED_HEAD_DIM:
+            choice = Choice(flow[CHOSEN], batch.packing.longest)
+            return chosen_attention(*operands, batch.forest, choice, self.part.scale)
         return attend(*operands, batch, self.part.scale, None, chosen=flow.get(CHOSEN))
 
     def attend_cached(
@@ -97,11 +102,31 @@ class IndexedAttentionStage(AttentionStage):
             forward, backward = (work.repeated(self.groups) + Work(transient=sizes.of(kv_width)) for work in works)
             forward += replace(cost.forward, attention=0)
             return replace(cost, forward=forward, backward=backward + replace(cost.backward, attention=0))
-        if part.indexer.chooses(sizes.seq_len):
-            bits = sizes.tokens * sizes.seq_len // 8
-            masking = Work(traffic=part.indexer.chosen_bytes(sizes) + 4 * bits, kernels=2, transient=bits)
-            return replace(cost, forward=cost.forward + masking, backward=cost.backward + masking.repeated(2))
-        return cost
+        if not part.indexer.chooses(sizes.seq_len):
+            return cost
+        if part.head_dim == _STORED_HEAD_DIM and not sizes.masked:
+            return self._with_stored_pairs(cost, sizes)
+        bits = sizes.tokens * sizes.seq_len // 8
+        masking = Work(traffic=part.indexer.chosen_bytes(sizes) + 4 * bits, kernels=2, transient=bits)
+        return replace(cost, forward=cost.forward + masking, backward=cost.backward + masking.repeated(2))
+
+    def _with_stored_pairs(self, cost: StageCost, sizes: Sizes) -> StageCost:
+        """Adds what `chosen_attention` takes beyond flash attention. Each group of heads keeps a mask of its own."""
+        part = self.part
+        heads = part.heads // self.groups
+        band = Band.of(sizes.tokens, sizes.seq_len, heads)
+        bits = sizes.tokens * band.keys // 8
+        pairs = 2 * band.chunk * heads * band.keys * sizes.element
+        sums = 2 * sizes.tokens * part.kv_heads * part.head_dim * FP32 // self.groups
+        marking = Work(traffic=part.indexer.chosen_bytes(sizes) + 4 * bits, kernels=2)
+        chunks = Work(traffic=3 * sums, kernels=3 * -(-sizes.tokens // band.chunk), transient=pairs + sums)
+        return replace(
+            cost,
+            forward=cost.forward + marking.repeated(self.groups),
+            backward=cost.backward + chunks.repeated(self.groups),
+            saved=cost.saved + self.groups * bits,
+            attention_output=cost.attention_output + self.groups * bits,
+        )
 
     def flops(self, context: float) -> float:
         """The model FLOPs, of the chosen keys alone."""
