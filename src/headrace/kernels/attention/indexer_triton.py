@@ -14,7 +14,8 @@ from headrace.kernels.common_triton import jit
 from headrace.kernels.forest import Forest
 
 _HIDDEN = tl.constexpr(-(2**31) + 1)  # the rank of a key that the query does not see
-_RANKS_AT_ONCE = 4096
+_RANKS_AT_ONCE = 1024  # A pass ends in sums over the whole program, which are slow on many warps.
+_MANY_KEYS = 16384  # With more, a chunk has too few queries to fill the GPU with such small programs.
 
 
 @jit
@@ -160,7 +161,8 @@ def indexer_topk(
     head_weights = None if head_weights is None else head_weights.float().contiguous()
     tokens, heads, head_dim = q.shape
     tile_queries, tile_keys = _tile(q)
-    at_once = min(triton.next_power_of_2(forest.positions.shape[1] // rate + tile_keys), _RANKS_AT_ONCE)
+    most_keys = forest.positions.shape[1] // rate
+    at_once = min(triton.next_power_of_2(most_keys + tile_keys), _RANKS_AT_ONCE * (4 if most_keys > _MANY_KEYS else 1))
     chosen = torch.full((tokens, top_k), -1, dtype=index_dtype(len(keys)), device=q.device)
     for queries, first_token, candidates in query_chunks(forest, tokens, offset, rate, heads_at_once=1):
         num_queries = queries.stop - queries.start
