@@ -1,6 +1,6 @@
 """The feed-forward parts that every token takes: a dense layer's MLP, and a shared expert."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -132,12 +132,17 @@ class SharedExpertStage(AutogradStage):
         part = self.part
         hidden = inputs[0]
         x = inputs[-1]
+        if part.gated and not part.adds:  # The gate scales FC2's input, which is narrower than its output.
+            act = SwiGLU.apply(call.project("shared_fc1", x), part.activation)
+            return call.project("shared_fc2", act * call.project("shared_gate", x).sigmoid())
         y = feed_forward(call, "shared", x, part.activation)
         if not part.adds:
-            return y * call.project("shared_gate", x).sigmoid() if part.gated else y
+            return y
         if part.gated:
             return hidden.addcmul(y, call.project("shared_gate", x).sigmoid(), value=part.scale)
         return hidden.add(y, alpha=part.scale)
 
     def cost(self, sizes: Sizes) -> StageCost:
-        return feed_forward_cost(self, "shared", sizes, kept=1 + self.part.gated)
+        part = self.part
+        cost = feed_forward_cost(self, "shared", sizes, kept=1 + (part.gated and part.adds))
+        return replace(cost, saved=cost.saved + sizes.of(part.width)) if part.gated and not part.adds else cost
