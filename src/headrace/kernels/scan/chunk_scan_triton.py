@@ -1,11 +1,13 @@
 """The chunked scan on a GPU: launches the kernels of `chunk_states_triton` and `chunk_grads_triton`."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from headrace.kernels import arch
 from headrace.kernels.forest import Forest
 from headrace.kernels.scan.chunk_grads_triton import through_states, within_chunks
 from headrace.kernels.scan.chunk_scan import CHUNK, Backward, ScanGradients, ScanInputs
@@ -23,6 +25,11 @@ _FP32 = _Tile(32, 16)
 _LAUNCH = {"num_warps": 4, "num_stages": 1}  # Two programs on a multiprocessor beat one that loads ahead.
 
 
+def _loads_ahead(v: Tensor, grid: tuple[int, ...]) -> bool:
+    """True if each program of a scan has a multiprocessor to itself, with the shared memory for three chunks."""
+    return v.is_cuda and arch.is_hopper(v.device) and math.prod(grid) <= arch.multiprocessors(v.device)
+
+
 def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, saving: bool) -> tuple[Tensor, Backward]:
     positions = forest.positions
     q, k, v, _, _, skip = x
@@ -37,7 +44,7 @@ def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, sa
     grid = (triton.cdiv(value_size, columns), heads, sequences)
 
     def launch_scan(kernel: Any, *tensors: Tensor | None, **more: int) -> None:
-        kernel[grid](*tensors, float(scale), V=value_size, BLOCK_V=columns, **sizes, **more, **_LAUNCH)
+        kernel[grid](*tensors, float(scale), V=value_size, BLOCK_V=columns, **sizes, **_LAUNCH | more)
 
     def fork_operands() -> tuple[Tensor | None, ...]:
         if not forest.forks:
@@ -59,6 +66,7 @@ def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, sa
         *(q, k, v, cum_decay, beta, skip, positions, *fork_operands(), inverse),
         *(out, v_new, states),
         V_STRIDE=v.stride(0),
+        num_stages=3 if delta_rule and not forest.forks and _loads_ahead(v, grid) else 1,
     )
 
     def backward(dout: Tensor, dq: Tensor, dk: Tensor) -> ScanGradients:
