@@ -134,7 +134,6 @@ def through_states(
     chunk = number % chunks
     token, valid = _tokens(sequence, chunk, seq_len, C)
     k_column = piece * BLOCK_K + tl.arange(0, BLOCK_K)
-    column = tl.arange(0, BLOCK_V)
     gate_stride = HEADS * tl.cast(tokens, tl.int64)
     DGATES += (1 + piece) * 3 * gate_stride
     q = _load(QUERIES + group * K, token, valid, k_column, K_STRIDE, K)
@@ -151,31 +150,35 @@ def through_states(
         gate_offs = head.to(tl.int64) * tokens
         matrix = (number.to(tl.int64) * HEADS + head) * (K * V)
         _, _, decay_in, decay_out, chunk_decay = _decays(CUM_DECAY + gate_offs, POSITIONS, sequence, chunk, seq_len, C)
-        state_in = _load(STATES + matrix, k_column, k_column < K, column, V, V)
-        dstate_out = _load(DSTATES + matrix, k_column, k_column < K, column, V, V)
+        beta = tl.load(BETA + gate_offs + token, valid, 0.0)
+        read = tl.zeros([C, BLOCK_K], tl.float32)
+        erased = tl.zeros([C, BLOCK_K], tl.float32)
+        ddecay_out = tl.zeros([C], tl.float32)
+        kept = tl.zeros([BLOCK_K], tl.float32)
+        # In a loop, the five loads go to shared memory at once. Through registers they would wait for each other.
+        for first in range(0, V, BLOCK_V):
+            column = first + tl.arange(0, BLOCK_V)
+            state_in = _load(STATES + matrix, k_column, k_column < K, column, V, V)
+            dstate_out = _load(DSTATES + matrix, k_column, k_column < K, column, V, V)
+            kept += tl.sum(state_in.to(tl.float32) * dstate_out, 1)
+            read = _dot(_load(DOUT + head * V, token, valid, column, HEADS * V, V), state_in.T, read)
+            if DKKT is not None:
+                erased = _dot(_load(DRHS + head * V, token, valid, column, HEADS * V, V), state_in.T, erased)
+            # The last product must be used here, which waits for all three. The states have a single buffer, since
+            # `kept` reads them too, and Triton 3.6 would load the next ones over a GEMM that is still in flight.
+            v_new = _load(V_NEW + head * V, token, valid, column, HEADS * V, V)
+            written = decay_out[:, None] * _dot(v_new, dstate_out.T, None)
+            dk += written
+            ddecay_out += tl.sum(written * k, 1)
 
-        term = (
-            _dot(_load(DOUT + head * V, token, valid, column, HEADS * V, V), state_in.T, None)
-            * scale
-            * decay_in[:, None]
-        )
-        dq += term
-        ddecay_in = tl.sum(term * q, 1)  # of its logarithm, as are the next ones
+        dq += read * (scale * decay_in)[:, None]
+        ddecay_in = scale * decay_in * tl.sum(read * q, 1)  # of its logarithm, as are the other decays'
         if DKKT is not None:
-            beta = tl.load(BETA + gate_offs + token, valid, 0.0)
-            term = -decay_in[:, None] * _dot(
-                _load(DRHS + head * V, token, valid, column, HEADS * V, V), state_in.T, None
-            )
-            dk += term * beta[:, None]
-            dbeta = tl.sum(term * k, 1)
+            dk -= erased * (decay_in * beta)[:, None]
+            dbeta = -decay_in * tl.sum(erased * k, 1)
             ddecay_in += dbeta * beta
             tl.store(DGATES + gate_stride + gate_offs + token, dbeta, valid)
-        term = decay_out[:, None] * _dot(
-            _load(V_NEW + head * V, token, valid, column, HEADS * V, V), dstate_out.T, None
-        )
-        dk += term
-        ddecay_out = tl.sum(term * k, 1)
-        dchunk_decay = chunk_decay * tl.sum(state_in.to(tl.float32) * dstate_out)
+        dchunk_decay = chunk_decay * tl.sum(kept)
         tl.store(
             DGATES + gate_offs + token,
             dchunk_decay + tl.sum(ddecay_in) + _exclusive_cumsum(ddecay_out - ddecay_in),

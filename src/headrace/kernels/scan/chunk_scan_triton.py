@@ -89,7 +89,7 @@ def chunk_scan(forest: Forest, x: ScanInputs, scale: float, delta_rule: bool, sa
         through_states[(count * groups * pieces,)](
             *(q, k, dout, v_new, drhs, states, dstates, cum_decay, beta, positions, dscores, dkkt),
             *(dq, dk, dgates),
-            **whole | {"BLOCK_K": columns},
+            **whole | {"BLOCK_K": columns, "BLOCK_V": columns, "num_stages": 2},
         )
         dlog_decay, dbeta, dskip = dgates.sum(0)
         return ScanGradients(dv, dlog_decay.T, dbeta.T, None if skip is None else dskip.sum(1))
