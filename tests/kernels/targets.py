@@ -1,7 +1,8 @@
 """`python -m tests.kernels.targets CAPABILITY CASE...` compiles whole steps for a GPU that is not there.
 
 It prints each kernel's shared memory, whether it fuses multiply-add, and GEMMs' instructions, as JSON. It needs its own
-process, without Triton's interpreter. The cases `gemv` and `cache` are the sampler's kernels alone.
+process, without Triton's interpreter. The cases `gemv` and `cache` are the sampler's kernels alone, and those of
+`gluon_targets` are Hopper's attention.
 """
 
 import json
@@ -26,7 +27,8 @@ from headrace.planner.hardware import load_hardware
 from headrace.planner.machine import described_machine
 from headrace.train.build import build_config
 from tests.configs.recent import REAL_WIDTHS
-from tests.kernels import gemv_targets
+from tests.kernels import gemv_targets, sass
+from tests.kernels.attention import gluon_targets
 from tests.kernels.cache.targets import trace_cache
 from tests.planner.test_memory import GLM, V4
 from tests.planner.tracing import trace_step
@@ -85,6 +87,7 @@ def compile_steps(capability, cases):
     kernels = {}
     instructions = defaultdict(list)
     gemvs = []
+    faults = defaultdict(list)
     driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
     )
@@ -98,6 +101,9 @@ def compile_steps(capability, cases):
                 instructions[compiled.name]
             )
             kernels[compiled.name]["products"] = instructions[compiled.name] = sorted(products)
+        if kernel.is_gluon():
+            faults[compiled.name] += sass.faults(compiled.asm["cubin"])
+            kernels[compiled.name]["faults"] = faults[compiled.name]
         if compiled.name == "_gemv" and arguments[0].itemsize == 2:
             gemvs.append({"spilled": _spilled_bytes(compiled), "widest copy": _widest_copy(compiled)})
             kernels[compiled.name]["variants"] = gemvs
@@ -107,6 +113,9 @@ def compile_steps(capability, cases):
         if case == "gemv":
             with patch.object(KernelInterface, "__getitem__", lambda kernel, _: partial(launch, kernel)):
                 gemv_targets.launch_all()
+            continue
+        if case in gluon_targets.CASES:
+            gluon_targets.trace(case, launch)
             continue
         if case == "cache":
             trace_cache(launch, divmod(capability, 10))

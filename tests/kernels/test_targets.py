@@ -60,6 +60,15 @@ def test_the_caches_kernels_compile_and_fit_the_shared_memory(capability):
     assert max(kernel["shared"] for kernel in kernels.values()) <= SHARED_KIB[capability] * 1024
 
 
+@pytest.mark.parametrize("case", ["gluon", pytest.param("gluon, every shape", marks=pytest.mark.exhaustive)])
+def test_hoppers_attention_fits_and_its_products_keep_their_registers(case):
+    kernels = compile_for(90, case)
+    for name in ("flash3_forward", "flash3_backward_dq", "flash3_backward_dkv"):
+        assert kernels[name]["shared"] <= SHARED_KIB[90] * 1024
+        assert kernels[name]["fuses"]
+        assert kernels[name]["faults"] == []
+
+
 def test_kernels_fuse_multiply_add_whatever_tritons_default_unless_they_opt_out(compiled):
     unfused = {name for name, kernel in compiled.items() if not kernel["fuses"]}
     assert unfused - {"_adamw_8bit", "_nesterov", "_nesterov_8bit", "_descend"} == {"_adamw"}

@@ -1,4 +1,7 @@
-"""Variable-length attention on a GPU: launches `flash_triton`, with tiles that suit the GPU and the head size."""
+"""Variable-length attention on a GPU: launches `flash_triton`, with tiles that suit the GPU and the head size.
+
+On Hopper, `varlen_attention_gluon` takes the cases that it serves.
+"""
 
 import math
 from dataclasses import dataclass
@@ -20,8 +23,8 @@ from headrace.kernels.forest import Forest
 class Tile(NamedTuple):
     outer: int
     inner: int
-    warps: int
-    stages: int
+    warps: int = 4
+    stages: int = 1
     tma: bool = False
 
 
@@ -98,6 +101,16 @@ class Mask:
         return self.forest.positions.numel()
 
     @property
+    def reach(self) -> int:
+        """The window, or without one a distance that hides nothing."""
+        return min(self.window or self.tokens, self.tokens)
+
+    @property
+    def has_runs_of_queries(self) -> bool:
+        """Whether each key is seen by just one run of queries, which starts with its own."""
+        return self.earlier_queries is None and self.choice is None and not (self.forest.forks and self._has_window)
+
+    @property
     def _is_flat(self) -> bool:
         return not self.forest.forks and self.earlier_queries is None
 
@@ -111,7 +124,7 @@ class Mask:
         return positions, self.forest.subtree_sizes, self.earlier_queries
 
     def _sizes(self, lists: Tensor | None) -> tuple[int, int, int | None]:
-        return self.tokens, min(self.window or self.tokens, self.tokens), None if lists is None else lists.shape[1]
+        return self.tokens, self.reach, None if lists is None else lists.shape[1]
 
     def arguments(self, lists: Tensor | None) -> tuple[Tensor | int | None, ...]:
         return *self._tensors, lists, *self._sizes(lists)
@@ -204,6 +217,11 @@ def varlen_attention(
     choice: Choice | None = None,
 ) -> tuple[Tensor, Backward]:
     mask = Mask(forest, window, earlier_queries, choice)
+    if q.dtype == torch.bfloat16 and arch.is_hopper(q.device):
+        from headrace.kernels.attention import varlen_attention_gluon  # Gluon is experimental, so only Hopper needs it.
+
+        if varlen_attention_gluon.serves(q, v, mask):
+            return varlen_attention_gluon.attend(q, k, v, mask, float(scale), sinks)
     tiles = _choose_tiles(q, v)
     assert choice is None or tiles.keys.outer % tiles.keys.inner == 0, "A tile of queries must start a word of bits."
 
