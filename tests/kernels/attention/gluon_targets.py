@@ -14,7 +14,7 @@ CASES = {
     "gluon": [(128, (32, 4), False, False)],
     "gluon, every shape": [
         (size, heads, forks, heads == (16, 4))
-        for size, heads, forks in itertools.product((128, 256), _HEADS, (False, True))
+        for size, heads, forks in itertools.product((64, 128, 256), _HEADS, (False, True))
     ],
 }
 

@@ -12,7 +12,7 @@ from headrace.kernels.attention.varlen_attention import Choice, varlen_attention
 from headrace.kernels.attention.varlen_attention_triton import Mask
 from headrace.kernels.forest import Forest
 from tests.kernels.attention import gluon_model
-from tests.kernels.attention.test_backend import QWEN3, errors, geometry, operands
+from tests.kernels.attention.test_backend import GPT_OSS, QWEN3, errors, geometry, operands
 from tests.kernels.attention.test_trees import assert_as_alone, group, random_rows
 from tests.kernels.compare import DEVICE
 from tests.planner.tracing import META, as_on_a_gpu
@@ -38,7 +38,7 @@ def in_gluon(launcher):
     [
         ([[270, 1, 29, -3]], (8, 1, 128, 128), None, False),
         ([[150, 37], [2, 185]], (2, 2, 128, 128), 70, True),
-        ([[9, 141]], (12, 2, 128, 128), None, True),
+        ([[9, 141]], (12, 2, 64, 64), None, True),
         ([[140, 9]], (4, 1, 256, 256), None, False),
         ([[3]], (8, 1, 128, 128), None, False),
     ],
@@ -55,7 +55,7 @@ def test_packed_documents_get_their_own_results(in_gluon, rows, sizes, window, s
     ids=["group", "padding inside"],
 )
 def test_the_examples_of_trees_get_their_own_results(in_gluon, rows, seq_len, multiple):
-    assert_as_alone(rows, seq_len, (2, 1, 128, 128), None, False, multiple=multiple, run=in_gluon, dtype=torch.bfloat16)
+    assert_as_alone(rows, seq_len, (2, 1, 64, 64), None, False, multiple=multiple, run=in_gluon, dtype=torch.bfloat16)
 
 
 def test_programs_that_split_a_tile_of_keys_count_each_query_once(launcher, in_gluon, monkeypatch):
@@ -70,7 +70,7 @@ CHATS = [[1500, 61, 487], [2048], [50] * 40 + [-48], [700, 1348]]
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("sizes", "window", "sinks"),
-    [(QWEN3, None, False), ((16, 2, 256, 256), None, False)],
+    [(QWEN3, None, False), (GPT_OSS, None, True), (GPT_OSS, 128, True), ((16, 2, 256, 256), None, False)],
 )
 def test_at_real_sizes_results_are_right_whichever_program_takes_a_tile(sizes, window, sinks):
     measured = errors(CHATS, sizes, window, sinks, "cuda", torch.bfloat16)

@@ -1,7 +1,10 @@
 """The gradient of flash attention's queries, in Gluon for Hopper. It also writes `DELTA`, the softmax's own term.
 
 Only `DELTA` needs the forward's result, which passes through the ring of keys and values, in tiles of their size.
+Values come before their keys there, since they are released first.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -41,6 +44,104 @@ from headrace.kernels.attention.ring_gluon import (
 from headrace.kernels.common_triton import LOG2_E
 
 
+class _Rows(NamedTuple):
+    """What turns a consumer's scores into weights, and into their gradient."""
+
+    bounds: gl.tuple
+    lse: gl.tensor
+    delta: gl.tensor
+    scale: gl.tensor
+
+
+@gluon.jit
+def _weights(scores: gl.tensor, mask: Mask, rows: _Rows, entry: gl.tensor) -> gl.tensor:
+    return gl.exp2(masked(scores, mask, rows.bounds, entry) * rows.scale - rows.lse[:, None])
+
+
+@gluon.jit
+def _sum_in_turn(
+    shared: Shared,
+    mask: Mask,
+    rows: _Rows,
+    q: gl.tensor,
+    dout: gl.tensor,
+    begin: gl.tensor,
+    count: gl.tensor,
+    streamed: gl.tensor,
+    HALF: gl.constexpr,
+) -> gl.tensor:
+    """Sums over an item's keys, one tile after the other. With a `HALF`, q and `dout` are both consumers' buffers."""
+    INNER: gl.constexpr = shared.tiles.shape[1]
+    D: gl.constexpr = shared.tiles.shape[2]
+    dq = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    for step in range(count):
+        entry = key_entry(mask, begin, step, INNER)
+        v = shared.tiles.index(receive(shared.stream, streamed))
+        k = shared.tiles.index(receive(shared.stream, streamed + 1))
+        zero = streamed >> 31  # If it knew that the buffers stay, the compiler would keep their addresses, and spill.
+        pending_scores = start_scores(q if HALF is None else q.index(HALF + zero), k)
+        pending_dp = start_scores(dout if HALF is None else dout.index(HALF + zero), v)
+        p = _weights(warpgroup_mma_wait(1, [pending_scores]), mask, rows, entry)
+        receive(shared.stream, streamed + 1)  # only to keep the exponentials before the wait
+        dp, p = warpgroup_mma_wait(0, [pending_dp, p])
+        dscores = as_operand(p * (dp - rows.delta[:, None]), D)
+        pending_dq = warpgroup_mma(dscores, k, dq, is_async=True)
+        release(shared.stream, streamed)
+        dq, dscores = warpgroup_mma_wait(0, [pending_dq, dscores])
+        release(shared.stream, streamed + 1)
+        streamed += 2
+    return dq
+
+
+@gluon.jit
+def _sum_overlapped(
+    shared: Shared,
+    mask: Mask,
+    rows: _Rows,
+    q: gl.tensor,
+    dout: gl.tensor,
+    begin: gl.tensor,
+    count: gl.tensor,
+    streamed: gl.tensor,
+) -> gl.tensor:
+    """The same sum, with a tile's last product in flight beside the next tile's first two.
+
+    It takes more registers, but it is safe where all three have one shape. See `IN_REGISTERS`.
+    """
+    INNER: gl.constexpr = shared.tiles.shape[1]
+    D: gl.constexpr = shared.tiles.shape[2]
+    dq = gl.zeros([ROWS, D], gl.float32, product_layout(D))
+    entry = key_entry(mask, begin, 0, INNER)
+    v = shared.tiles.index(receive(shared.stream, streamed))
+    keys = receive(shared.stream, streamed + 1)
+    pending_scores = start_scores(q, shared.tiles.index(keys))
+    pending_dp = start_scores(dout, v)
+    p = _weights(warpgroup_mma_wait(1, [pending_scores]), mask, rows, entry)
+    dp = warpgroup_mma_wait(0, [pending_dp])
+    release(shared.stream, streamed)
+    dscores = as_operand(p * (dp - rows.delta[:, None]), D)
+    for step in range(1, count):
+        entry = key_entry(mask, begin, step, INNER)
+        v = shared.tiles.index(receive(shared.stream, streamed + 2))
+        next_keys = receive(shared.stream, streamed + 3)
+        pending_scores = start_scores(q, shared.tiles.index(next_keys))
+        pending_dp = start_scores(dout, v)
+        pending_dq = warpgroup_mma(dscores, shared.tiles.index(keys), dq, is_async=True)
+        scores, dp = warpgroup_mma_wait(1, [pending_scores, pending_dp])
+        next_dscores = _weights(scores, mask, rows, entry) * (dp - rows.delta[:, None])
+        receive(shared.stream, streamed + 3)  # only to keep the exponentials before the wait
+        dq, dscores, next_dscores = warpgroup_mma_wait(0, [pending_dq, dscores, next_dscores])
+        release(shared.stream, streamed + 1)
+        release(shared.stream, streamed + 2)
+        dscores = as_operand(next_dscores, D)
+        keys = next_keys
+        streamed += 2
+    pending_dq = warpgroup_mma(dscores, shared.tiles.index(keys), dq, is_async=True)
+    dq, dscores = warpgroup_mma_wait(0, [pending_dq, dscores])
+    release(shared.stream, streamed + 1)
+    return dq
+
+
 @gluon.jit
 def _consume(
     shared: Shared,
@@ -56,7 +157,6 @@ def _consume(
     D: gl.constexpr = DQ.block_shape[2]
     INNER: gl.constexpr = shared.tiles.shape[1]
     queries, douts, lses = buffers
-    qk_scale = scale * LOG2_E
     turn = 0
     streamed = 0
     item = receive_item(shared, turn)
@@ -80,24 +180,14 @@ def _consume(
         if D <= IN_REGISTERS:
             release(shared.own, turn)
 
-        dq = gl.zeros([ROWS, D], gl.float32, product_layout(D))
-        for step in range(count):
-            entry = key_entry(mask, begin, step, INNER)
-            v = shared.tiles.index(receive(shared.stream, streamed))  # Values are released first.
-            k = shared.tiles.index(receive(shared.stream, streamed + 1))
-            half = HALF + (streamed >> 31)  # Known to be constant, the operands' addresses would be kept, and spill.
-            pending_scores = start_scores(q if D <= IN_REGISTERS else queries.index(half), k)
-            pending_dp = start_scores(dout if D <= IN_REGISTERS else douts.index(half), v)
-            scores = warpgroup_mma_wait(1, [pending_scores])
-            p = gl.exp2(masked(scores, mask, bounds, entry) * qk_scale - lse[:, None])
-            receive(shared.stream, streamed + 1)  # only to keep the exponentials before the wait
-            dp, p = warpgroup_mma_wait(0, [pending_dp, p])
-            dscores = as_operand(p * (dp - delta[:, None]), D)
-            pending_dq = warpgroup_mma(dscores, k, dq, is_async=True)
-            release(shared.stream, streamed)
-            dq, dscores = warpgroup_mma_wait(0, [pending_dq, dscores])
-            release(shared.stream, streamed + 1)
-            streamed += 2
+        rows = _Rows(bounds, lse, delta, scale * LOG2_E)
+        if D == INNER:
+            dq = _sum_overlapped(shared, mask, rows, q, dout, begin, count, streamed)
+        elif D <= IN_REGISTERS:
+            dq = _sum_in_turn(shared, mask, rows, q, dout, begin, count, streamed, None)
+        else:
+            dq = _sum_in_turn(shared, mask, rows, queries, douts, begin, count, streamed, HALF)
+        streamed += 2 * count
 
         write(DQ, shared.results.index(HALF), dq * scale, outer, pack)
         if D > IN_REGISTERS:

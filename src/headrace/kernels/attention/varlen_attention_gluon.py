@@ -33,6 +33,7 @@ class _Streams(NamedTuple):
 
 
 _BY_HEAD_SIZE = {
+    64: _Streams(_Stream(64, 8), _Stream(64, 8), _Stream(64, 4)),
     128: _Streams(_Stream(128, 5), _Stream(64, 8), _Stream(64, 4)),
     256: _Streams(_Stream(64, 5), _Stream(64, 3), _Stream(32, 3), _Stream(64, 2)),
 }
