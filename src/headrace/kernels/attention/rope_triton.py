@@ -195,7 +195,7 @@ def norm_rope_backward(
     trained: bool = True,
     interleaved: bool = False,
 ) -> Tensor | None:
-    programs, each = split_rows(len(x))
+    programs, each = split_rows(len(x)) if trained and weight is not None else (len(x), 1)
     tile = _tile(x, weight, cos, interleaved)
     dweight = None if weight is None or not trained else x.new_empty(programs, len(weight), dtype=torch.float32)
     tensors = (dy.contiguous(), x, weight, cos, sin, dx, dweight)
