@@ -23,6 +23,7 @@ from headrace.kernels.attention.ring_gluon import (
     as_operand,
     fetch,
     keep_run,
+    make_barriers,
     make_ring,
     product_layout,
     receive,
@@ -42,7 +43,7 @@ class _Work(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    own: Ring
+    own: Buffer  # the barrier of `k` and `v`
     k: Buffer
     v: Buffer
     stream: Ring
@@ -109,7 +110,7 @@ def _consume(
     qk_scale = scale * LOG2_E
     dk = gl.zeros([ROWS, D], gl.float32, product_layout(D))
     dv = gl.zeros([ROWS, D], gl.float32, product_layout(D))
-    receive(shared.own, 0)
+    mbarrier.wait(shared.own.index(0), 0)
     for step in range(work.steps):
         start = _locate(work, step, TOKENS, PACKS)[0]
         slot = receive(shared.stream, step)
@@ -167,9 +168,9 @@ def flash3_backward_dkv(
     keys = allocate(K, CONSUMERS)
     values = keys if DK is None else allocate(V, CONSUMERS)
     tiles = allocate(Q, SLOTS), allocate(DOUT, SLOTS), allocate(LSE, SLOTS), allocate(DELTA, SLOTS)
-    shared = _Shared(make_ring(1), keys, values, make_ring(SLOTS), tiles)
+    shared = _Shared(make_barriers(1, 1), keys, values, make_ring(SLOTS), tiles)
 
-    barrier = shared.own.ready.index(0)
+    barrier = shared.own.index(0)
     mbarrier.expect(barrier, (1 if DK is None else 2) * CONSUMERS * K.block_type.nbytes)
     for half in gl.static_range(CONSUMERS):
         fetch(K, keys.index(half), barrier, outer + half * ROWS, kv_head, 1)

@@ -34,14 +34,18 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def make_ring(SLOTS: gl.constexpr) -> Ring:
-    ready = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(SLOTS):
-        mbarrier.init(ready.index(slot), 1)
-        mbarrier.init(free.index(slot), CONSUMERS)
+def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Buffer:
+    """Barriers that must be used. Triton lays a tile over one that is not, and PTX leaves the result undefined."""
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for number in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(number), ARRIVALS)
     fence_async_shared()
-    return Ring(ready, free)
+    return barriers
+
+
+@gluon.jit
+def make_ring(SLOTS: gl.constexpr) -> Ring:
+    return Ring(make_barriers(SLOTS, 1), make_barriers(SLOTS, CONSUMERS))
 
 
 @gluon.jit
