@@ -54,6 +54,9 @@ def interpret_bf16(monkeypatch):
 
     class InlineAsm:
         def __init__(self, text, constraints, inputs, types, is_pure, pack):
+            if text == "mov.b32 $0, $1;":
+                (self.result,) = inputs
+                return
             assert (constraints, pack) == ("=r" + ",r" * len(inputs), 2)
             self.result = TensorHandle(run_ptx(text, *(x.data for x in inputs)), tl.bfloat16)
 

@@ -104,6 +104,9 @@ def compile_steps(capability, cases):
         if kernel.is_gluon():
             faults[compiled.name] += sass.faults(compiled.asm["cubin"])
             kernels[compiled.name]["faults"] = faults[compiled.name]
+        if compiled.name in ("_gemv", "_fp4_grouped_mm") and capability == 90:
+            faults[compiled.name] += sass.touched_in_flight(sass.disassemble(compiled.asm["cubin"]))
+            kernels[compiled.name]["faults"] = faults[compiled.name]
         if compiled.name == "_gemv" and arguments[0].itemsize == 2:
             gemvs.append({"spilled": _spilled_bytes(compiled), "widest copy": _widest_copy(compiled)})
             kernels[compiled.name]["variants"] = gemvs

@@ -69,6 +69,12 @@ def test_hoppers_attention_fits_and_its_products_keep_their_registers(case):
         assert kernels[name]["faults"] == []
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("case", "name"), [("gemv", "_gemv")])
+def test_products_keep_the_registers_into_which_their_weights_are_dequantised(case, name):
+    assert compile_for(90, case)[name]["faults"] == []
+
+
 def test_kernels_fuse_multiply_add_whatever_tritons_default_unless_they_opt_out(compiled):
     unfused = {name for name, kernel in compiled.items() if not kernel["fuses"]}
     assert unfused - {"_adamw_8bit", "_nesterov", "_nesterov_8bit", "_descend"} == {"_adamw"}

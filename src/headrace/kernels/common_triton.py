@@ -25,6 +25,16 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 _MAX_PARTIAL_SUMS = 1024
 
 
+@jit
+def finish_dots(acc: tl.tensor) -> tl.tensor:
+    """Makes a loop's dots finish before its next step, by a use of their sum that compiles to nothing.
+
+    A loop needs this if it computes a dot's left operand in registers. On Hopper, Triton would let the dot run on into
+    the next step, where ptxas 12 overwrites those registers. `tests/kernels/sass.py` finds that in the machine code.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], tl.float32, True, 1)
+
+
 def warps_for(elements: int) -> int:
     """The number of warps at which a thread holds about 16 of a tile's elements."""
     return min(max(elements // 512, 1), 16)

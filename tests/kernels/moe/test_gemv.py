@@ -141,6 +141,19 @@ def test_every_e2m1_code_is_exact_at_every_place_and_far_outside_fp16s_range(dty
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("format", [FP8_ROWS, NVFP4], ids=name_of)
+@pytest.mark.parametrize("tokens", [8, 64, 256])
+def test_on_a_full_gpu_equal_experts_give_equal_bits(format, tokens):
+    """A race shows only where programs compete for a multiprocessor."""
+    stack = random_stack(1, 1536, 2048, format, torch.bfloat16)
+    x = torch.randn(tokens, 2048).bfloat16()
+    copies = Stack(*(None if each is None else each.cuda().repeat(64, 1, 1) for each in stack[:3]), format)
+    offsets = torch.arange(65, dtype=torch.int32, device="cuda") * tokens
+    y = torch.cat([gemv(x.cuda().repeat(64, 1), copies, offsets) for _ in range(4)]).view(-1, tokens, 1536)
+    assert (y == y[0]).all() and relative_error(y[0], exact(x, stack)) < 3e-3
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("format", FORMATS, ids=name_of)
 @pytest.mark.parametrize("tokens", [1, 40, 300])
 def test_at_real_sizes(format, tokens):

@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from headrace.kernels import arch
-from headrace.kernels.common_triton import jit
+from headrace.kernels.common_triton import finish_dots, jit
 from headrace.kernels.m_tiles_triton import find_m_tile
 from headrace.kernels.moe.gemv import LowRank, Stack
 from headrace.kernels.quant.weight_formats_triton import decode_4bit, decode_e4m3, decode_e8m0
@@ -251,6 +251,8 @@ def _gemv(
             w = stored if SCALES is None else _dequantize(stored, scales, place, FORMAT).to(X.dtype.element_ty)
             x_ptrs = X + row.to(tl.int64)[None, :] * M + place * UNITS + unit[:, None]
             acc = tl.dot(w, tl.load(x_ptrs, used[None, :] & in_depth[:, None], 0.0), acc, input_precision="ieee")
+        if SCALES is not None and PLACES == 1 and X.dtype.element_ty == tl.bfloat16:  # Triton waits for several itself.
+            acc = finish_dots(acc)
 
     if FORMAT == "nvfp4" and SCALE_DTYPE.is_bf16():
         acc *= 1 / _NVFP4_SHRINK
