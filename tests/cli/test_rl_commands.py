@@ -101,7 +101,7 @@ def test_data_and_plan_show_the_prompts_and_run_no_reward(model, tmp_path, capsy
     plan = json.loads(output("plan", "--json"))
     step = plan["rl"]
     assert (step["prompt_tokens"], step["new_tokens"], step["answers_at_once"]) == (len(ids[-1]), 2 * 8 * 8, 16)
-    assert step["training_s"] == pytest.approx(2 * plan["simulated"]["step_s"])
+    assert step["passes"] == 2 and 2 < step["training_s"] / plan["simulated"]["step_s"] < 3
     assert plan["simulated"]["run_s"] == pytest.approx(3 * (step["sampling_s"] + step["training_s"]))
     assert "step of 2 x 8 answers" in output("plan")
 
@@ -115,10 +115,12 @@ def test_a_run_that_could_train_and_not_sample_fits_only_with_a_server(tmp_path)
     assert served.obstacle is None and served.step_seconds == served.rl.training_s
 
 
-def test_the_forecast_of_a_pass_has_all_its_micro_batches(tmp_path):
+def test_the_forecast_of_a_step_has_all_its_micro_batches_and_one_update(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(json.loads(QWEN3.read_text()) | {"num_hidden_layers": 2}))
-    settings = {"data": None, "device": None, "dtype": None, "lora_rank": 8, "seq_len": 4096, "micro_batch_size": 1}
+    settings = {"data": None, "device": None, "dtype": None, "seq_len": 4096, "micro_batch_size": 1}
     options = rl_options(tmp_path / "config.json", tmp_path, **settings)
     one, four = (make_forecast(replace(options, global_batch_size=rows), load_hardware("h100")) for rows in (1, 4))
-    assert four.tokens_per_s == pytest.approx(one.tokens_per_s, rel=0.05)
-    assert four.rl.training_s / four.rl.passes == pytest.approx(4 * one.rl.training_s / one.rl.passes, rel=0.05)
+    assert four.batch_seconds == pytest.approx(4 * one.batch_seconds, rel=0.05)
+    state_bytes = 28 * sum(weight.size for weight in four.model.weights)  # what AdamW reads and writes in fp32
+    assert four.update_seconds == pytest.approx(state_bytes / 3e12, rel=0.2)
+    assert four.rl.training_s == pytest.approx(four.rl.passes * four.batch_seconds + four.update_seconds)

@@ -1,6 +1,7 @@
 """The forecast of `headrace plan`: the plan that training would run, verified and simulated."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -24,6 +25,7 @@ from headrace.planner.simulate import Simulation, simulate
 from headrace.planner.strategy import Strategy
 from headrace.runtime.distributed.context import DistContext
 from headrace.runtime.streams import gc_paused
+from headrace.schedule.plan import Op
 from headrace.schedule.verify import verify
 from headrace.train.build import leanest_mesh, load_data
 from headrace.train.logs.display import Display
@@ -54,9 +56,23 @@ class Forecast:
         """How often the simulated plan runs for one batch. RL's may have a single micro-batch."""
         return self.strategy.micro_batches // self.strategy.trained_together
 
+    @cached_property
+    def _update(self) -> int:
+        """The number of the operation with which the optimizer's update starts."""
+        return next(op.id for op in self.strategy.plan.ops if op.kind == "decide")
+
+    def runs_of(self, op: Op) -> int:
+        """How often the operation runs for one batch."""
+        return self.plan_runs if op.id < self._update else 1
+
+    @property
+    def update_seconds(self) -> float:
+        """The time of an update that follows all of a step's batches. It is 0 where each batch includes its own."""
+        return self.simulation.step - self.simulation.starts[self._update] if self.request.accumulates else 0
+
     @property
     def batch_seconds(self) -> float:
-        return self.simulation.step * self.plan_runs
+        return (self.simulation.step - self.update_seconds) * self.plan_runs
 
     @property
     def step_seconds(self) -> float:
@@ -171,7 +187,14 @@ def _with_sampling(forecast: Forecast) -> Forecast:
     rows = forecast.data.rows if forecast.data else None
     prompt_tokens = rows.longest_prompt if isinstance(rows, PromptRows) else assumed_prompt(forecast.options)
     try:
-        step = forecast_step(forecast.request, forecast.strategy, forecast.model, prompt_tokens, forecast.batch_seconds)
+        step = forecast_step(
+            forecast.request,
+            forecast.strategy,
+            forecast.model,
+            prompt_tokens,
+            forecast.batch_seconds,
+            forecast.update_seconds,
+        )
     except UserError as error:
         return replace(forecast, obstacle=str(error))
     return replace(forecast, rl=step)

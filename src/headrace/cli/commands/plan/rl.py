@@ -84,13 +84,19 @@ def _switching_seconds(request: PlanRequest, strategy: Strategy, turn: TurnPlan)
 
 
 def forecast_step(
-    request: PlanRequest, strategy: Strategy, model: Model, prompt_tokens: int, pass_seconds: float
+    request: PlanRequest,
+    strategy: Strategy,
+    model: Model,
+    prompt_tokens: int,
+    pass_seconds: float,
+    update_seconds: float,
 ) -> RlStep:
     """The step of an RL run whose training fits. Raises the run's own error if its sampler does not."""
     options = request.options
     passes = _passes(request, prompt_tokens)
     new_tokens = options.prompts_per_step * options.num_generations * options.max_new_tokens
-    step = RlStep(prompt_tokens=prompt_tokens, new_tokens=new_tokens, passes=passes, training_s=passes * pass_seconds)
+    training_s = passes * pass_seconds + options.updates_per_rollout * update_seconds
+    step = RlStep(prompt_tokens=prompt_tokens, new_tokens=new_tokens, passes=passes, training_s=training_s)
     if options.sampler_url:
         return step
     params = SamplingParams(max_new_tokens=options.max_new_tokens, temperature=options.temperature)

@@ -27,8 +27,16 @@ def _link_bytes(forecast: Forecast) -> dict[str, dict[str, int]]:
     links = {link: dict.fromkeys(_COLLECTIVES.values(), 0) for link in get_args(Link)}
     for op, transfer in zip(forecast.strategy.plan.ops, forecast.simulation.transfers, strict=True):
         for link, size in transfer.sent.items():
-            links[link][_COLLECTIVES[op.kind]] += size * forecast.plan_runs
+            links[link][_COLLECTIVES[op.kind]] += size * forecast.runs_of(op)
     return links
+
+
+def _host_link_bytes(forecast: Forecast) -> dict[str, int]:
+    copied = {"in": 0, "out": 0}
+    for op, transfer in zip(forecast.strategy.plan.ops, forecast.simulation.transfers, strict=True):
+        copied["in"] += transfer.copied_in * forecast.runs_of(op)
+        copied["out"] += transfer.copied_out * forecast.runs_of(op)
+    return copied
 
 
 def _chains(forecast: Forecast) -> dict[str, dict[str, int]]:
@@ -85,10 +93,7 @@ def summarize(forecast: Forecast, speedups: Sequence[Speedup]) -> dict[str, Any]
         },
         "fits": forecast.obstacle is None,
         "obstacle": forecast.obstacle,
-        "host_link_bytes": {
-            "in": sum(transfer.copied_in for transfer in simulation.transfers) * forecast.plan_runs,
-            "out": sum(transfer.copied_out for transfer in simulation.transfers) * forecast.plan_runs,
-        },
+        "host_link_bytes": _host_link_bytes(forecast),
         "link_bytes": _link_bytes(forecast),
         "chains": _chains(forecast),
         "simulated": {
