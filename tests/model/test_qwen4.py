@@ -12,7 +12,9 @@ from benchmarks.workloads import QWEN4, QWEN4_NGRAMS
 from headrace import Session
 from headrace.config import Options
 from headrace.errors import UserError
+from headrace.kernels.attention.chosen_attention import Band
 from headrace.model.build import build_model
+from headrace.model.core.costs import Sizes
 from headrace.model.families import registry
 from headrace.model.families.registry import describe
 from headrace.model.parts import indexed_attention, ngram_embedding
@@ -223,3 +225,16 @@ def test_an_older_transformers_is_told_the_release_that_it_needs(monkeypatch):
     monkeypatch.setattr(registry, "CONFIG_MAPPING", older)
     with pytest.raises(UserError, match=r"`qwen4_moe` need transformers 5\.26 or later.*pip install"):
         describe({"model_type": "qwen4_moe"})
+
+
+@pytest.mark.parametrize(("seq_len", "longest"), [(65536, 65400), (131072, 60000), (131072, 65400)])
+def test_a_long_row_is_planned_with_the_memory_that_shorter_documents_take(seq_len, longest):
+    model = build_model(describe(QWEN4)[1], seq_len, 0.0, torch.device("cpu"))
+    (stage,) = (x for x in model.stages if isinstance(x, indexed_attention.IndexedAttentionStage))
+    routing = dict.fromkeys(("slots", "filled", "top_k", "message", "sent"), 0)
+    cost = stage.cost(
+        Sizes(sequences=1, seq_len=seq_len, hidden_size=2048, element=2, masked=False, ep_size=1, **routing)
+    )
+    band = Band.of(seq_len, longest, 16)
+    assert cost.backward.transient > 2 * 2 * band.chunk * 16 * band.keys + seq_len * 16 * 256 * 2
+    assert cost.attention_output > seq_len * (band.keys // 8 + 16 * 256 * 2)

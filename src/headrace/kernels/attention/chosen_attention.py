@@ -36,6 +36,12 @@ class Band(NamedTuple):
         return self.width * SQUARE
 
 
+def most_pairs(tokens: int, span: int, heads: int) -> int:
+    """A bound on the pairs that backward stores at once, for any span up to this one."""
+    longest_chunk = Band.of(tokens, 1, heads).chunk
+    return min(longest_chunk * heads * Band.of(tokens, span, heads).keys, _MAX_STORED)
+
+
 @kernel
 def chosen_attention(
     q: Tensor, k: Tensor, v: Tensor, forest: Forest, choice: Choice, scale: float

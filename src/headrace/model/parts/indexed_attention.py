@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.attention.backend import Packing
-from headrace.kernels.attention.chosen_attention import Band, chosen_attention
+from headrace.kernels.attention.chosen_attention import Band, chosen_attention, most_pairs
 from headrace.kernels.attention.sparse_attention import sparse_attention
 from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward, Choice
 from headrace.kernels.cache.entries import write_entries
@@ -95,28 +95,45 @@ class IndexedAttentionStage(AttentionStage):
     def cost(self, sizes: Sizes) -> StageCost:
         part = self.part
         cost = super().cost(sizes)
-        if part.gathers(sizes.seq_len):
-            heads = part.heads // self.groups
-            kv_width = 2 * part.kv_heads * part.head_dim // self.groups
-            works = sparse_attention_cost(sizes, heads, part.head_dim, part.head_dim, kv_width, part.indexer.slots)
-            forward, backward = (work.repeated(self.groups) + Work(transient=sizes.of(kv_width)) for work in works)
-            forward += replace(cost.forward, attention=0)
-            return replace(cost, forward=forward, backward=backward + replace(cost.backward, attention=0))
         if not part.indexer.chooses(sizes.seq_len):
             return cost
-        if part.head_dim == _STORED_HEAD_DIM and not sizes.masked:
-            return self._with_stored_pairs(cost, sizes)
-        bits = sizes.tokens * sizes.seq_len // 8
-        masking = Work(traffic=part.indexer.chosen_bytes(sizes) + 4 * bits, kernels=2, transient=bits)
+        if part.head_dim > _MAX_MASKED_HEAD_DIM:
+            return self._with_gathering(cost, sizes)
+        masked = self._with_mask(cost, sizes, min(sizes.seq_len, _MASKED_BUDGETS * part.indexer.budget))
+        if not part.gathers(sizes.seq_len):
+            return masked
+        # The longest document chooses the path, so a long row must have the memory for either.
+        gathered = self._with_gathering(cost, sizes)
+        return replace(
+            masked,
+            forward=replace(gathered.forward, transient=max(x.forward.transient for x in (masked, gathered))),
+            backward=replace(gathered.backward, transient=max(x.backward.transient for x in (masked, gathered))),
+        )
+
+    def _with_gathering(self, cost: StageCost, sizes: Sizes) -> StageCost:
+        part = self.part
+        heads = part.heads // self.groups
+        kv_width = 2 * part.kv_heads * part.head_dim // self.groups
+        works = sparse_attention_cost(sizes, heads, part.head_dim, part.head_dim, kv_width, part.indexer.slots)
+        forward, backward = (work.repeated(self.groups) + Work(transient=sizes.of(kv_width)) for work in works)
+        forward += replace(cost.forward, attention=0)
+        return replace(cost, forward=forward, backward=backward + replace(cost.backward, attention=0))
+
+    def _with_mask(self, cost: StageCost, sizes: Sizes, span: int) -> StageCost:
+        """Adds what masking takes, in documents of up to `span` tokens."""
+        if self.part.head_dim == _STORED_HEAD_DIM and not sizes.masked:
+            return self._with_stored_pairs(cost, sizes, span)
+        bits = sizes.tokens * span // 8
+        masking = Work(traffic=self.part.indexer.chosen_bytes(sizes) + 4 * bits, kernels=2, transient=bits)
         return replace(cost, forward=cost.forward + masking, backward=cost.backward + masking.repeated(2))
 
-    def _with_stored_pairs(self, cost: StageCost, sizes: Sizes) -> StageCost:
+    def _with_stored_pairs(self, cost: StageCost, sizes: Sizes, span: int) -> StageCost:
         """Adds what `chosen_attention` takes beyond flash attention. Each group of heads keeps a mask of its own."""
         part = self.part
         heads = part.heads // self.groups
-        band = Band.of(sizes.tokens, sizes.seq_len, heads)
+        band = Band.of(sizes.tokens, span, heads)
         bits = sizes.tokens * band.keys // 8
-        pairs = 2 * band.chunk * heads * band.keys * sizes.element
+        pairs = 2 * most_pairs(sizes.tokens, span, heads) * sizes.element
         sums = 2 * sizes.tokens * part.kv_heads * part.head_dim * FP32 // self.groups
         marking = Work(traffic=part.indexer.chosen_bytes(sizes) + 4 * bits, kernels=2)
         chunks = Work(traffic=3 * sums, kernels=3 * -(-sizes.tokens // band.chunk), transient=pairs + sums)
