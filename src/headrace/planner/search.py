@@ -78,8 +78,7 @@ def simulated_seconds(strategy: Strategy, machine: Machine) -> float:
         one = simulated_seconds(replace(strategy, micro_batches=1, caches_transposes=False), machine)
         two = simulated_seconds(replace(strategy, micro_batches=2), machine)
         return one + (strategy.micro_batches - 1) * (two - one)
-    runs = strategy.micro_batches / strategy.trained_together
-    return simulate(strategy.plan, machine.hardware, strategy.costs).step * runs
+    return simulate(strategy.plan, machine.hardware, strategy.costs).step * strategy.plan_runs
 
 
 def _place(strategy: Strategy, request: PlanRequest) -> Strategy | None:

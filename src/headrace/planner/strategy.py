@@ -70,6 +70,11 @@ class Strategy:
         return 1 if self.placement.accumulates and not self.by_block else self.micro_batches
 
     @property
+    def plan_runs(self) -> int:
+        """How often the training plan runs for one batch."""
+        return self.micro_batches // self.trained_together
+
+    @property
     def evaluated_together(self) -> int:
         """The micro-batches of one pass of evaluation. Several share the arrival of weights from the host."""
         return self.micro_batches if self.placement.values else 1

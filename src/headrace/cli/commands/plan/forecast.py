@@ -51,11 +51,6 @@ class Forecast:
     def options(self) -> Options:
         return self.request.options
 
-    @property
-    def plan_runs(self) -> int:
-        """How often the simulated plan runs for one batch. RL's may have a single micro-batch."""
-        return self.strategy.micro_batches // self.strategy.trained_together
-
     @cached_property
     def _update(self) -> int:
         """The number of the operation with which the optimizer's update starts."""
@@ -63,7 +58,7 @@ class Forecast:
 
     def runs_of(self, op: Op) -> int:
         """How often the operation runs for one batch."""
-        return self.plan_runs if op.id < self._update else 1
+        return self.strategy.plan_runs if op.id < self._update else 1
 
     @property
     def update_seconds(self) -> float:
@@ -72,7 +67,7 @@ class Forecast:
 
     @property
     def batch_seconds(self) -> float:
-        return (self.simulation.step - self.update_seconds) * self.plan_runs
+        return (self.simulation.step - self.update_seconds) * self.strategy.plan_runs
 
     @property
     def step_seconds(self) -> float:

@@ -98,7 +98,7 @@ def summarize(forecast: Forecast, speedups: Sequence[Speedup]) -> dict[str, Any]
         "chains": _chains(forecast),
         "simulated": {
             "step_s": forecast.batch_seconds,
-            "exposed_transfer_s": simulation.exposed * forecast.plan_runs,
+            "exposed_transfer_s": simulation.exposed * forecast.strategy.plan_runs,
             "tokens_per_s": forecast.tokens_per_s,
             "input_tokens_per_s": forecast.input_tokens_per_s,
             "mfu": forecast.mfu,
