@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -98,10 +99,12 @@ def test_data_and_plan_show_the_prompts_and_run_no_reward(model, tmp_path, capsy
     text = output("data")
     assert all(words in text for words in ("columns: reference.", "Why???", "Steps: 3 of 2 prompts each"))
 
-    plan = json.loads(output("plan", "--json"))
+    with mock.patch("headrace.cli.commands.plan.forecast.make_forecast", wraps=make_forecast) as forecasting:
+        plan = json.loads(output("plan", "--json"))
+    update_s = make_forecast(*forecasting.call_args.args[:2]).update_seconds
     step = plan["rl"]
     assert (step["prompt_tokens"], step["new_tokens"], step["answers_at_once"]) == (len(ids[-1]), 2 * 8 * 8, 16)
-    assert step["passes"] == 2 and 2 < step["training_s"] / plan["simulated"]["step_s"] < 3
+    assert step["training_s"] == pytest.approx(2 * plan["simulated"]["step_s"] + update_s)
     assert plan["simulated"]["run_s"] == pytest.approx(3 * (step["sampling_s"] + step["training_s"]))
     assert "step of 2 x 8 answers" in output("plan")
 
