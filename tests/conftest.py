@@ -4,9 +4,7 @@ import importlib.util
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"
-os.environ["USE_HUB_KERNELS"] = (
-    "0"  # On a GPU, transformers would swap its own code, the oracle, for kernels of the hub.
-)
+os.environ["USE_HUB_KERNELS"] = "0"  # On a GPU, transformers would swap the oracle's code for kernels of the hub.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process that a test starts would compile the package again.
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Workers whose threads spin on each other's cores are many times slower.
 
