@@ -10,6 +10,7 @@ from headrace.data import pack
 from headrace.engine.evaluation import evaluate
 from headrace.kernels.basic import rng
 from headrace.model.core import batch as batch_module
+from headrace.model.core import linear as linear_module
 from headrace.model.core import lora as lora_module
 from headrace.model.parts import head
 from tests.adapters import ALL_TARGETS, ALPHA, LAYER_TARGETS, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
@@ -140,6 +141,19 @@ def test_dropout_depends_on_the_step_and_not_on_how_it_runs(folders, device):
 def test_any_rank_matches_under_recompute(folders, rank, offload, device):
     run = adapted(folders("qwen2_moe"), device=device, lora_rank=rank, recompute=True, offload=offload)
     assert_step_matches(folders("qwen2_moe"), run)
+
+
+@pytest.mark.parametrize(("rank", "per_layer"), [(32, 2), (33, 4)])
+def test_the_experts_multiply_by_a_only_once_unless_the_result_is_too_wide_to_keep(
+    folders, rank, per_layer, monkeypatch
+):
+    calls = []
+    real = linear_module.grouped_lora_hidden
+    for module in ("core.linear", "parts.experts"):
+        monkeypatch.setattr(f"headrace.model.{module}.grouped_lora_hidden", lambda *x: calls.append(1) or real(*x))
+    run = adapted(folders("qwen3_moe"), lora_rank=rank, recompute=True, global_batch_size=1, micro_batch_size=1)
+    assert_step_matches(folders("qwen3_moe"), run, documents([6, 4]))
+    assert len(calls) == per_layer * run.config.model.spec.layers
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])

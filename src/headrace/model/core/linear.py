@@ -150,15 +150,20 @@ def grouped_lora_hidden(weight: Weight, weights: Weights, x: GroupedInput) -> Te
 
 
 def grouped_linear(
-    weight: Weight, weights: Weights, x: GroupedInput, topk_weights: Tensor | None = None
+    weight: Weight,
+    weights: Weights,
+    x: GroupedInput,
+    topk_weights: Tensor | None = None,
+    lora_hidden: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns each slot's projection by its expert, and `lora_hidden`.
+    """Returns each slot's projection by its expert, and `lora_hidden`, which it computes unless that is given.
 
     x has been multiplied by `topk_weights`, and the bias has not.
     """
     if weight.sampled and takes_gemv(weight, len(unquantized(x.values) if x.tokens is None else x.tokens)):
         return stored_grouped_linear(weight, weights, unquantized(x.values), x.offsets, x.tokens, topk_weights), None
-    lora_hidden = grouped_lora_hidden(weight, weights, x)
+    if lora_hidden is None:
+        lora_hidden = grouped_lora_hidden(weight, weights, x)
     lora_b = weights[weight.adapter.b.role].mT if weight.adapter else None
     bias = (weights[f"{weight.role}_bias"], topk_weights) if f"{weight.role}_bias" in weights else ()
     return _grouped_mm(weight, weights, x, False, lora_hidden, lora_b, *bias), lora_hidden

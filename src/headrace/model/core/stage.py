@@ -6,7 +6,7 @@ move. It never makes the host wait for the device.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -50,6 +50,7 @@ class Tape:
     keeps_result: bool = False  # Whether attention puts its output in `kept`, which spares recompute that kernel.
     saved: Any = None
     kept: Any = None  # It outlives `saved`, so that recompute repeats a discrete decision, such as routing, exactly.
+    lora_hidden: dict[str, Tensor] = field(default_factory=dict)  # by role. It outlives `saved` too.
 
 
 Flow = dict[str, Tensor]

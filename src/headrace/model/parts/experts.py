@@ -35,6 +35,8 @@ from headrace.model.parts.router import ROUTING
 
 # In backward, FC2 leaves the gradient of "gate_up" in those of these forms that FC1 takes.
 _DGATE_UP = ("gate_up", "gate_up qdata", "gate_up scales")
+# Up to this rank, `lora_hidden` is small enough to be kept under recompute, which spares a pass over the activations.
+_MAX_KEPT_RANK = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,16 @@ class _Projection(Stage):
         all_experts = sum(training_flops(weight) for weight in self.weights.values() if weight.kind == "experts")
         return all_experts * self.part.top_k / self.part.count
 
+    @property
+    def _kept_rank(self) -> int:
+        """The width of the `lora_hidden` that the tape keeps, or 0."""
+        adapter = self.weights[self.kind].adapter
+        return adapter.rank if adapter and adapter.rank <= _MAX_KEPT_RANK else 0
+
+    def _keep(self, tape: Tape, lora_hidden: Tensor | None) -> None:
+        if self._kept_rank and lora_hidden is not None:
+            tape.lora_hidden[self.kind] = lora_hidden
+
 
 class _SavedFC1(NamedTuple):
     x: GroupedInput
@@ -88,7 +100,8 @@ class _SavedFC1(NamedTuple):
 class FC1(_Projection):
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         x = GroupedInput.of(self.weights["fc1"], flow["normed"], flow["offsets"], flow["tokens"])
-        gate_up, lora_hidden = grouped_linear(self.weights["fc1"], weights, x)
+        gate_up, lora_hidden = grouped_linear(self.weights["fc1"], weights, x, None, tape.lora_hidden.get("fc1"))
+        self._keep(tape, lora_hidden)
         tape.saved = _SavedFC1(x._replace(values=Operand(flow["normed"])), flow["permuted_index"], lora_hidden)
         return {**without(flow, "normed"), "gate_up": gate_up}
 
@@ -126,10 +139,13 @@ class FC1(_Projection):
         # The slots' gradients are summed and freed before the weight's gradient takes its memory.
         largest = max(sizes.slots * sizes.token_bytes, matmuls.backward.transient)
         held = sizes.hidden + dgate_up + largest + sizes.received + sizes.exchanged
+        kept = sizes.slots * self._kept_rank * sizes.element
         return StageCost(
             matmuls.forward + forward,
             replace(backward, transient=held),
-            saved=sizes.exchanged,  # Without an exchange, its input is counted with the norm.
+            saved=sizes.exchanged + kept,  # Without an exchange, its input is counted with the norm.
+            always_saved=kept,
+            recompute=matmuls.forward + forward + Work(traffic=-sizes.filled * sizes.token_bytes * bool(kept)),
         )
 
     def gradient_bytes(self, sizes: Sizes) -> int:
@@ -162,8 +178,10 @@ class FC2(_Projection):
             return {}
         act = empty_operand(weight, gate_up, (len(gate_up), self.part.width))
         swiglu_into(gate_up, topk_weights, offsets[-1:], self.part.activation, act)
-        y, _ = grouped_linear(weight, weights, GroupedInput.of(weight, act, offsets), topk_weights)
-        del act
+        x = GroupedInput.of(weight, act, offsets)
+        y, lora_hidden = grouped_linear(weight, weights, x, topk_weights, tape.lora_hidden.get("fc2"))
+        self._keep(tape, lora_hidden)
+        del act, x
         return {**without(flow, "gate_up", *ROUTING), "hidden": combine(y, flow["permuted_index"], flow.get("hidden"))}
 
     def _empty_act(self, dact: Tensor) -> Operand:
@@ -191,7 +209,9 @@ class FC2(_Projection):
         del dact
         if self.part.biases:
             add_topk_weight_grad(dflow["hidden"], weights["fc2_bias"], offsets, tokens, dtopk_weights)
-        lora_hidden = grouped_lora_hidden(weight, weights, act)  # Recompute stops short of it.
+        lora_hidden = tape.lora_hidden.get("fc2")
+        if lora_hidden is None:  # Recompute stops short of it.
+            lora_hidden = grouped_lora_hidden(weight, weights, act)
         grouped_linear_wgrad(weight, gradients, dy, act, dlora_hidden, lora_hidden, topk_weights)
         forms = {name: x for name, x in zip(_DGATE_UP, dgate_up.tensors, strict=True) if x is not None}
         return {**dflow, **forms, "topk_weights": dtopk_weights}
@@ -218,6 +238,11 @@ class FC2(_Projection):
             kernels=3,
             transient=sizes.hidden + sizes.exchanged + qdata + slots * (dgate_up + act),
         )
+        kept = slots * self._kept_rank * sizes.element
         return StageCost(
-            matmuls.forward + forward, matmuls.backward + backward, saved=slots * gate_up, saving_only=Work()
+            matmuls.forward + forward,
+            matmuls.backward + backward,
+            saved=slots * gate_up + kept,
+            always_saved=kept,
+            saving_only=Work(),
         )

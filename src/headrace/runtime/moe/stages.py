@@ -98,7 +98,7 @@ class Dispatch(_ExpertParallelStage):
             routes + recompute,
             sequential([fc1.backward + Work(transient=sizes.received), backward]),
             saved=routing + fc1.saved + sum(x.saved for x in shared),
-            always_saved=routing,
+            always_saved=routing + fc1.always_saved,
             recompute=recompute,
         )
 
@@ -134,7 +134,7 @@ class Dispatch(_ExpertParallelStage):
         return wait
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        tape.saved = [Tape(tape.saving) for _ in (*self.shared, self.fc1)]
+        tape.saved = [Tape(tape.saving, lora_hidden=tape.lora_hidden) for _ in (*self.shared, self.fc1)]
         *tapes, fc1_tape = tape.saved
         wait = self._send(flow, tape)
         for stage, own in zip(self.shared, tapes, strict=True):
