@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from headrace.base.cost import Work, sequential
 from headrace.kernels.arch import M_TILE
+from headrace.kernels.moe.lora_backward import MAX_ONE_PASS_RANK
 from headrace.model.core.context_parallel import HALO, kv_replicas, local_seq_len
 from headrace.model.core.weight import Weight
 
@@ -157,7 +158,8 @@ def matmul_cost(weights: Iterable[Weight], sizes: Sizes) -> MatmulCost:
             # LoRA's matmuls are bound by their traffic. For experts, the second of each pair is fused into the GEMM.
             inputs, outputs = (rows * sizes.element * width for width in (adapter.a.shape[-1], adapter.b.shape[-2]))
             forward += Work(traffic=inputs + (0 if routed else 2 * outputs), kernels=2)
-            backward += Work(traffic=(1 if routed else 3) * inputs + 2 * outputs, kernels=4)
+            passes = 1.3 if routed and adapter.rank <= MAX_ONE_PASS_RANK else 2  # over dy, with its partial sums
+            backward += Work(traffic=(1 if routed else 3) * inputs + passes * outputs, kernels=4)
     quantize_costs = [_quantize_cost(weight, sizes) for weight in weights if weight.matmul]
     forward += sequential(x.forward for x in quantize_costs)
     backward += sequential(x.backward for x in quantize_costs)

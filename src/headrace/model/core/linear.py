@@ -14,6 +14,7 @@ from headrace.kernels.basic import gemm
 from headrace.kernels.basic.gemm import addmm, addmm_, matmul, matmul_into
 from headrace.kernels.moe.grouped_bias import grouped_bias_grad
 from headrace.kernels.moe.grouped_mm import grouped_mm, grouped_wgrad, lora_mm, lora_wgrad
+from headrace.kernels.moe.lora_backward import lora_b_backward
 from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.core.lora import LoraSaved, lora_backward, lora_factors
@@ -169,14 +170,24 @@ def grouped_linear(
     return _grouped_mm(weight, weights, x, False, lora_hidden, lora_b, *bias), lora_hidden
 
 
-def grouped_linear_backward(weight: Weight, weights: Weights, dy: GroupedInput) -> tuple[Tensor, Tensor | None]:
-    """Returns the gradient of each slot's input (dgrad), and `dlora_hidden`."""
-    dlora_hidden = None
-    lora_a = None
-    if adapter := weight.adapter:
-        dlora_hidden = lora_mm(unquantized(dy.values), weights[adapter.b.role], dy.offsets, dy.tokens, adapter.scale)
-        lora_a = weights[adapter.a.role]
-    return _grouped_mm(weight, weights, dy, True, dlora_hidden, lora_a), dlora_hidden
+def grouped_lora_backward(
+    weight: Weight, weights: Weights, gradients: Gradients, dy: GroupedInput, lora_hidden: Tensor | None
+) -> Tensor | None:
+    """Returns `dlora_hidden`. With `lora_hidden`, the same pass over dy adds the gradient of B."""
+    adapter = weight.adapter
+    if adapter is None:
+        return None
+    operands = (unquantized(dy.values), weights[adapter.b.role], dy.offsets, dy.tokens, adapter.scale)
+    if lora_hidden is None:
+        return lora_mm(*operands)
+    db = gradients[adapter.b.role]
+    return lora_b_backward(*operands, lora_hidden, db.buffer, db.accumulate)
+
+
+def grouped_linear_backward(weight: Weight, weights: Weights, dy: GroupedInput, dlora_hidden: Tensor | None) -> Tensor:
+    """Returns the gradient of each slot's input (dgrad)."""
+    lora_a = weights[weight.adapter.a.role] if weight.adapter else None
+    return _grouped_mm(weight, weights, dy, True, dlora_hidden, lora_a)
 
 
 def grouped_linear_wgrad(
@@ -188,7 +199,7 @@ def grouped_linear_wgrad(
     lora_hidden: Tensor | None,
     topk_weights: Tensor | None = None,
 ) -> None:
-    """Adds the gradients of the experts' weight, their bias and their adapter."""
+    """Adds the gradients of the experts' weight, their bias and their adapter: of its B only with `lora_hidden`."""
     offsets = x.offsets
     if gradient := gradients.get(weight.role):
         left, right = (x, dy) if weight.transposed else (dy, x)
@@ -200,8 +211,9 @@ def grouped_linear_wgrad(
     if bias := gradients.get(f"{weight.role}_bias"):
         grouped_bias_grad(unquantized(dy.values), offsets, bias.buffer, bias.accumulate, dy.tokens, topk_weights)
     if adapter := weight.adapter:
-        assert dlora_hidden is not None and lora_hidden is not None
+        assert dlora_hidden is not None
         a = gradients[adapter.a.role]
         b = gradients[adapter.b.role]
         lora_wgrad(dlora_hidden, unquantized(x.values), offsets, a.buffer, a.accumulate, None, x.tokens)
-        lora_wgrad(unquantized(dy.values), lora_hidden, offsets, b.buffer, b.accumulate, dy.tokens, None)
+        if lora_hidden is not None:
+            lora_wgrad(unquantized(dy.values), lora_hidden, offsets, b.buffer, b.accumulate, dy.tokens, None)

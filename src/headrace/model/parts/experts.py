@@ -25,6 +25,7 @@ from headrace.model.core.linear import (
     grouped_linear,
     grouped_linear_backward,
     grouped_linear_wgrad,
+    grouped_lora_backward,
     grouped_lora_hidden,
 )
 from headrace.model.core.part import Part, Site, require
@@ -105,27 +106,23 @@ class FC1(_Projection):
         tape.saved = _SavedFC1(x._replace(values=Operand(flow["normed"])), flow["permuted_index"], lora_hidden)
         return {**without(flow, "normed"), "gate_up": gate_up}
 
-    def input_gradient(self, weights: Weights, dflow: Flow, tape: Tape) -> tuple[Flow, Callable[[Gradients], None]]:
+    def input_gradient(
+        self, weights: Weights, gradients: Gradients, dflow: Flow, tape: Tape
+    ) -> tuple[Flow, Callable[[], None]]:
         """Runs the dgrad half of backward, and returns with it the wgrad half, which adds the weights' gradients."""
         saved: _SavedFC1 = tape.saved
         weight = self.weights["fc1"]
         values, qdata, scales = map(dflow.get, _DGATE_UP)
         fp8 = None if qdata is None or scales is None else Fp8Tensor(qdata, scales, unquantized(saved.x.values).dtype)
         dgate_up = GroupedInput.of(weight, Operand(values, fp8), saved.x.offsets)
-        dx, dlora_hidden = grouped_linear_backward(weight, weights, dgate_up)
-        wgrad = partial(
-            grouped_linear_wgrad,
-            weight,
-            dy=dgate_up,
-            x=saved.x,
-            dlora_hidden=dlora_hidden,
-            lora_hidden=saved.lora_hidden,
-        )
+        dlora_hidden = grouped_lora_backward(weight, weights, gradients, dgate_up, saved.lora_hidden)
+        dx = grouped_linear_backward(weight, weights, dgate_up, dlora_hidden)
+        wgrad = partial(grouped_linear_wgrad, weight, gradients, dgate_up, saved.x, dlora_hidden, None)
         return {**without(dflow, *_DGATE_UP), "normed": combine(dx, saved.permuted_index)}, wgrad
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
-        dflow, add_gradients = self.input_gradient(weights, dflow, tape)
-        add_gradients(gradients)
+        dflow, add_gradients = self.input_gradient(weights, gradients, dflow, tape)
+        add_gradients()
         return dflow
 
     def cost(self, sizes: Sizes) -> StageCost:
@@ -198,7 +195,9 @@ class FC2(_Projection):
         weight = self.weights["fc2"]
         gate_up, topk_weights, tokens, offsets = tape.saved
         dy = GroupedInput.of(weight, dflow["hidden"], offsets, tokens)
-        dact, dlora_hidden = grouped_linear_backward(weight, weights, dy)
+        kept = tape.lora_hidden.get("fc2")
+        dlora_hidden = grouped_lora_backward(weight, weights, gradients, dy, kept)
+        dact = grouped_linear_backward(weight, weights, dy, dlora_hidden)
         dgate_up = empty_operand(
             self.first.weights["fc1"], gate_up, gate_up.shape, self.first.needs_unquantized_gradient
         )
@@ -209,9 +208,7 @@ class FC2(_Projection):
         del dact
         if self.part.biases:
             add_topk_weight_grad(dflow["hidden"], weights["fc2_bias"], offsets, tokens, dtopk_weights)
-        lora_hidden = tape.lora_hidden.get("fc2")
-        if lora_hidden is None:  # Recompute stops short of it.
-            lora_hidden = grouped_lora_hidden(weight, weights, act)
+        lora_hidden = grouped_lora_hidden(weight, weights, act) if kept is None else None  # Recompute stops before it.
         grouped_linear_wgrad(weight, gradients, dy, act, dlora_hidden, lora_hidden, topk_weights)
         forms = {name: x for name, x in zip(_DGATE_UP, dgate_up.tensors, strict=True) if x is not None}
         return {**dflow, **forms, "topk_weights": dtopk_weights}

@@ -148,10 +148,10 @@ class Dispatch(_ExpertParallelStage):
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         routing, handle, home_index = tape.kept
         *tapes, fc1_tape = tape.saved
-        dflow, add_gradients = self.fc1.input_gradient(weights, dflow, fc1_tape)
+        dflow, add_gradients = self.fc1.input_gradient(weights, gradients, dflow, fc1_tape)
         by_row = _unpermute(dflow["topk_weights"], routing["permuted_index"])
         wait = self.group.dispatcher.dispatch_backward(dflow["normed"], by_row, handle)
-        add_gradients(gradients)
+        add_gradients()
         dflow = {**without(dflow, "home", "normed"), "hidden": dflow["home"]}
         for stage, own in zip(self.shared, tapes, strict=True):
             dflow = stage.backward(weights, gradients, dflow, batch, own)

@@ -1,0 +1,25 @@
+"""The backward of the experts' LoRA adapters, in few passes over the activations. Names are those of `grouped_mm`."""
+
+from torch import Tensor
+
+from headrace.kernels.moe.grouped_mm import lora_mm, lora_wgrad
+from headrace.kernels.selection import kernel
+
+MAX_ONE_PASS_RANK = 16  # Above it, a GPU's partial sums take longer than a second pass.
+SEGMENT_ROWS = 1024  # of an expert, which share a partial sum. So a crowded expert has several programs.
+
+
+@kernel
+def lora_b_backward(
+    dy: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    tokens: Tensor | None,
+    scale: float,
+    lora_hidden: Tensor,
+    db: Tensor,
+    accumulate: bool,
+) -> Tensor:
+    """Writes, or adds, each expert's dy.T @ lora_hidden to db [E, N, r], and returns scale * dy @ b [A, r]."""
+    lora_wgrad(dy, lora_hidden, offsets, db, accumulate, tokens, None)
+    return lora_mm(dy, b, offsets, tokens, scale)

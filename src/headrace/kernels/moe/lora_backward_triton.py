@@ -1,0 +1,174 @@
+"""LoRA's backward in Triton, which sums a block of activations both along its rows and along its columns.
+
+A block is a segment of one expert's rows by a chunk of the columns. It leaves partial sums in fp32, which are only a
+rank wide, and two small kernels add those up in a fixed order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from headrace.kernels.common_triton import jit
+from headrace.kernels.m_tiles_triton import find_m_tile
+from headrace.kernels.moe.grouped_mm_triton import lora_mm, lora_wgrad
+from headrace.kernels.moe.lora_backward import MAX_ONE_PASS_RANK, SEGMENT_ROWS
+
+
+class Block(NamedTuple):
+    """The rows that a program takes in one step, its chunk of the columns, and its pipeline's stages."""
+
+    rows: int
+    columns: int
+    stages: int
+
+
+SEGMENT = tl.constexpr(SEGMENT_ROWS)
+_FP32 = Block(32, 32, 2)
+_BF16 = Block(64, 256, 3)
+
+
+@jit
+def load_block(X: tl.tensor, row: tl.tensor, used: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    BLOCK: tl.constexpr = column.shape[0]
+    mask = used[:, None] & ((column[None, :] < WIDTH) | (WIDTH // BLOCK * BLOCK == WIDTH))
+    return tl.load(X + row.to(tl.int64)[:, None] * WIDTH + column[None, :], mask, 0.0)
+
+
+@jit
+def store_block(
+    X: tl.tensor, x: tl.tensor, row: tl.tensor, used: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    BLOCK: tl.constexpr = column.shape[0]
+    mask = used[:, None] & ((column[None, :] < WIDTH) | (WIDTH // BLOCK * BLOCK == WIDTH))
+    tl.store(X + row.to(tl.int64)[:, None] * WIDTH + column[None, :], x, mask)
+
+
+@jit
+def _lora_b_backward(
+    DY: tl.tensor,
+    B: tl.tensor,
+    OFFSETS: tl.tensor,
+    TOKENS: tl.tensor,
+    LORA_HIDDEN: tl.tensor,
+    DLORA_HIDDEN: tl.tensor,
+    DB: tl.tensor,
+    num_rows: tl.tensor,
+    N: tl.constexpr,
+    E: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    # Programs that gather the same columns run together, and find each other's tokens in the cache.
+    segment = tl.program_id(1 if TOKENS is None else 0)
+    chunk = tl.program_id(0 if TOKENS is None else 1)
+    expert, first, end = find_m_tile(OFFSETS, segment, E, BLOCK_E, SEGMENT)
+    if expert >= E:
+        return
+    end = tl.minimum(end, first + SEGMENT)
+    column = chunk * COLUMNS + tl.arange(0, COLUMNS)
+    rank = tl.arange(0, BLOCK_RANK)
+    b = load_block(B, expert * N + column, column < N, rank, RANK)
+    db = tl.zeros([COLUMNS, BLOCK_RANK], tl.float32)
+    for start in range(first, end, ROWS):
+        perm_row = start + tl.arange(0, ROWS)
+        used = perm_row < end
+        row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row, used, 0)
+        dy = load_block(DY, row, used, column, N)
+        db = tl.dot(dy.T, load_block(LORA_HIDDEN, perm_row, used, rank, RANK), db, input_precision="ieee")
+        store_block(DLORA_HIDDEN, tl.dot(dy, b, input_precision="ieee"), chunk * num_rows + perm_row, used, rank, RANK)
+    store_block(DB, db, segment * N + column, column < N, rank, RANK)
+
+
+@jit
+def _add_chunks(
+    PARTIALS: tl.tensor, OUT: tl.tensor, scale: tl.tensor, size: tl.tensor, CHUNKS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    ptrs = PARTIALS + index
+    for _ in tl.static_range(CHUNKS):
+        total += tl.load(ptrs, index < size, 0.0)
+        ptrs += size
+    tl.store(OUT + index, total * scale, index < size)
+
+
+@jit
+def _add_segments(
+    PARTIALS: tl.tensor,
+    OFFSETS: tl.tensor,
+    OUT: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    SIZE: tl.constexpr,
+    E: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    expert = tl.program_id(1)
+    experts = tl.arange(0, BLOCK_E)
+    rows = tl.load(OFFSETS + experts + 1, experts < E, 0) - tl.load(OFFSETS + experts, experts < E, 0)
+    segments = tl.cdiv(rows, SEGMENT)
+    first = tl.sum(tl.where(experts < expert, segments, 0))
+    end = tl.sum(tl.where(experts <= expert, segments, 0))
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    ptrs = OUT + expert.to(tl.int64) * SIZE + index
+    total = tl.load(ptrs, index < SIZE, 0.0).to(tl.float32) if ACCUMULATE else tl.zeros([BLOCK], tl.float32)
+    for segment in range(first, end):
+        total += tl.load(PARTIALS + tl.cast(segment, tl.int64) * SIZE + index, index < SIZE, 0.0)
+    tl.store(ptrs, total, index < SIZE)
+
+
+def sum_chunks(partials: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
+    out = partials.new_empty(partials.shape[1:], dtype=dtype)
+    _add_chunks[(triton.cdiv(out.numel(), 1024),)](partials, out, float(scale), out.numel(), len(partials), 1024)
+    return out
+
+
+def sum_segments(partials: Tensor, offsets: Tensor, out: Tensor, accumulate: bool) -> None:
+    experts, height, width = out.shape
+    sizes = (height * width, experts, triton.next_power_of_2(experts), 2048)
+    _add_segments[triton.cdiv(height * width, 2048), experts](partials, offsets, out, accumulate, *sizes)
+
+
+def empty_partials(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def block_sizes(b: Tensor, block: Block) -> tuple[int, ...]:
+    """The kernels' arguments from `E` to `COLUMNS`."""
+    experts, _, rank = b.shape
+    block_rank = max(triton.next_power_of_2(rank), 16)  # tl.dot needs 16.
+    return experts, rank, triton.next_power_of_2(experts), block_rank, block.rows, block.columns
+
+
+def lora_b_backward(
+    dy: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    tokens: Tensor | None,
+    scale: float,
+    lora_hidden: Tensor,
+    db: Tensor,
+    accumulate: bool,
+) -> Tensor:
+    experts, width, rank = b.shape
+    if rank > MAX_ONE_PASS_RANK:
+        lora_wgrad(dy, lora_hidden, offsets, db, accumulate, tokens, None)
+        return lora_mm(dy, b, offsets, tokens, scale)
+    rows = len(lora_hidden)
+    block = _FP32 if dy.dtype == torch.float32 else _BF16
+    chunks = triton.cdiv(width, block.columns)
+    segments = rows // SEGMENT.value + experts  # Each expert may end in a part-filled one.
+    dlora_hiddens = empty_partials(dy, chunks, rows, rank)
+    dbs = empty_partials(dy, segments, width, rank)
+    _lora_b_backward[(chunks, segments) if tokens is None else (segments, chunks)](
+        *(dy, b, offsets, tokens, lora_hidden, dlora_hiddens, dbs, rows, width, *block_sizes(b, block)),
+        num_stages=block.stages,
+    )
+    sum_segments(dbs, offsets, db, accumulate)
+    return sum_chunks(dlora_hiddens, dy.dtype, scale)
