@@ -44,6 +44,7 @@ CASES = {
         for state in ("fp32", "bf16", "8bit")
     },
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
+    "lora, low rank": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 16, "recompute": True}),
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "gemma4 with images": (
         {"model_type": "gemma4", "vision_config": {"num_hidden_layers": 1}}

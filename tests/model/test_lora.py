@@ -172,7 +172,7 @@ def _step_on(world, folder, mesh):
 @pytest.mark.parametrize("name", ["qwen2_moe", "gpt_oss"])
 def test_sharded_adapters_start_the_same_and_get_the_same_gradients(folders, name):
     weights, gradients = _step_on(None, folders(name), {})
-    sharded = on_ranks(4, _step_on, folders(name), {"gtp": 4, "ep": 2, "egtp": 2})[0]
+    sharded = on_ranks(4, _step_on, folders(name), {"gtp": 4, "ep": 2, "egtp": 2, "recompute": name == "gpt_oss"})[0]
     assert torch.equal(flatten(sharded[0]), flatten(weights))
     assert_close(sharded[1], gradients)
 

@@ -74,6 +74,28 @@ def _activate(gate: tl.tensor, SLOPE: tl.constexpr, KIND: tl.constexpr) -> tuple
 
 
 @jit
+def swiglu_gradients(
+    dy: tl.tensor,
+    raw_gate: tl.tensor,
+    raw_up: tl.tensor,
+    weight: tl.tensor,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    SHIFT: tl.constexpr,
+    KIND: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The activation before its top-k weight, and the gradients of gate and up. All are in fp32."""
+    gate, up = _clamp_and_shift(raw_gate, raw_up, LIMIT, SHIFT)
+    act_gate, derivative = _activate(gate, SLOPE, KIND)
+    dgate = dy * weight * up * derivative
+    dup = dy * weight * act_gate
+    if LIMIT is not None:
+        dgate = tl.where(raw_gate > LIMIT, 0.0, dgate)
+        dup = tl.where(tl.abs(raw_up) > LIMIT, 0.0, dup)
+    return act_gate * up, dgate, dup
+
+
+@jit
 def _swiglu_forward(
     X: tl.tensor,
     TOPK_WEIGHTS: tl.tensor,
@@ -128,19 +150,13 @@ def _swiglu_backward(
     dweight = tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        raw_gate, raw_up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
-        gate, up = _clamp_and_shift(raw_gate, raw_up, LIMIT, SHIFT)
+        gate, up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
         dy = tl.load(DY + row * WIDTH + column, used & (column < WIDTH), 0.0).to(tl.float32)
-        act_gate, derivative = _activate(gate, SLOPE, KIND)
-        dweight += dy * act_gate * up
+        act, dgate, dup = swiglu_gradients(dy, gate, up, weight, LIMIT, SLOPE, SHIFT, KIND)
+        dweight += dy * act
         if Y is not None:
             tl.debug_barrier()  # `Y` may be `DY`, which every thread has then read.
-        store_operand(Y, Y_QDATA, Y_SCALES, (act_gate * up * weight).to(X.dtype.element_ty), row, column, used, WIDTH)
-        dgate = dy * weight * up * derivative
-        dup = dy * weight * act_gate
-        if LIMIT is not None:
-            dgate = tl.where(raw_gate > LIMIT, 0.0, dgate)
-            dup = tl.where(tl.abs(raw_up) > LIMIT, 0.0, dup)
+        store_operand(Y, Y_QDATA, Y_SCALES, (act * weight).to(X.dtype.element_ty), row, column, used, WIDTH)
         dgate = dgate.to(X.dtype.element_ty)
         dup = dup.to(X.dtype.element_ty)
         if INTERLEAVED:

@@ -16,7 +16,9 @@ from headrace.base.cost import StageCost, Work
 from headrace.base.matrices import Band
 from headrace.kernels.basic.swiglu import Activation, swiglu_backward, swiglu_into
 from headrace.kernels.moe.grouped_bias import add_topk_weight_grad
+from headrace.kernels.moe.lora_backward import MAX_ONE_PASS_RANK
 from headrace.kernels.moe.routing import combine
+from headrace.kernels.moe.swiglu_lora import LoraInput, partials_bytes, swiglu_lora_backward
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import Sizes, matmul_cost
@@ -36,6 +38,8 @@ from headrace.model.parts.router import ROUTING
 
 # In backward, FC2 leaves the gradient of "gate_up" in those of these forms that FC1 takes.
 _DGATE_UP = ("gate_up", "gate_up qdata", "gate_up scales")
+# Where SwiGLU's backward also does that of FC1's B, it gets `lora_hidden` and a copy of B, and returns their gradients.
+_FC1_LORA = ("fc1 lora_hidden", "fc1 lora_b")
 # Up to this rank, `lora_hidden` is small enough to be kept under recompute, which spares a pass over the activations.
 _MAX_KEPT_RANK = 32
 
@@ -99,12 +103,25 @@ class _SavedFC1(NamedTuple):
 
 
 class FC1(_Projection):
+    second: "FC2"
+
+    @property
+    def fused_rank(self) -> int:
+        """The rank of both stages' adapters if SwiGLU's backward serves those too, and otherwise 0."""
+        rank = self._kept_rank
+        gated = self.part.activation.inputs == 2
+        writes_fp8 = self.weights["fc1"].matmul == "fp8"  # That takes whole rows, which the fused kernel does not hold.
+        return rank if gated and not writes_fp8 and rank == self.second._kept_rank <= MAX_ONE_PASS_RANK else 0
+
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         x = GroupedInput.of(self.weights["fc1"], flow["normed"], flow["offsets"], flow["tokens"])
         gate_up, lora_hidden = grouped_linear(self.weights["fc1"], weights, x, None, tape.lora_hidden.get("fc1"))
         self._keep(tape, lora_hidden)
         tape.saved = _SavedFC1(x._replace(values=Operand(flow["normed"])), flow["permuted_index"], lora_hidden)
-        return {**without(flow, "normed"), "gate_up": gate_up}
+        flow = {**without(flow, "normed"), "gate_up": gate_up}
+        if tape.saving and self.fused_rank:  # B may have left its buffer by the time of FC2's backward.
+            flow |= zip(_FC1_LORA, (tape.lora_hidden["fc1"], weights["fc1_b"].clone()), strict=True)
+        return flow
 
     def input_gradient(
         self, weights: Weights, gradients: Gradients, dflow: Flow, tape: Tape
@@ -115,10 +132,14 @@ class FC1(_Projection):
         values, qdata, scales = map(dflow.get, _DGATE_UP)
         fp8 = None if qdata is None or scales is None else Fp8Tensor(qdata, scales, unquantized(saved.x.values).dtype)
         dgate_up = GroupedInput.of(weight, Operand(values, fp8), saved.x.offsets)
-        dlora_hidden = grouped_lora_backward(weight, weights, gradients, dgate_up, saved.lora_hidden)
+        dlora_hidden, db = map(dflow.get, _FC1_LORA)
+        if db is None:
+            dlora_hidden = grouped_lora_backward(weight, weights, gradients, dgate_up, saved.lora_hidden)
+        else:
+            gradients["fc1_b"].add(db)
         dx = grouped_linear_backward(weight, weights, dgate_up, dlora_hidden)
         wgrad = partial(grouped_linear_wgrad, weight, gradients, dgate_up, saved.x, dlora_hidden, None)
-        return {**without(dflow, *_DGATE_UP), "normed": combine(dx, saved.permuted_index)}, wgrad
+        return {**without(dflow, *_DGATE_UP, *_FC1_LORA), "normed": combine(dx, saved.permuted_index)}, wgrad
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         dflow, add_gradients = self.input_gradient(weights, gradients, dflow, tape)
@@ -158,11 +179,13 @@ class _SavedFC2(NamedTuple):
     topk_weights: Tensor
     tokens: Tensor
     offsets: Tensor
+    fc1_lora: LoraInput | None
 
 
 class FC2(_Projection):
     def __init__(self, first: FC1, layer: int | None, size: int) -> None:
         self.first = first
+        first.second = self
         super().__init__(first.part, "fc2", layer, first.part.width, (size,))
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
@@ -170,7 +193,7 @@ class FC2(_Projection):
         gate_up = flow["gate_up"]
         topk_weights = flow["topk_weights"]
         offsets = flow["offsets"]
-        tape.saved = _SavedFC2(gate_up, topk_weights, flow["tokens"], offsets)
+        tape.saved = _SavedFC2(gate_up, topk_weights, flow["tokens"], offsets, self._fc1_lora(flow))
         if not tape.passes_on:
             return {}
         act = empty_operand(weight, gate_up, (len(gate_up), self.part.width))
@@ -179,7 +202,13 @@ class FC2(_Projection):
         y, lora_hidden = grouped_linear(weight, weights, x, topk_weights, tape.lora_hidden.get("fc2"))
         self._keep(tape, lora_hidden)
         del act, x
-        return {**without(flow, "gate_up", *ROUTING), "hidden": combine(y, flow["permuted_index"], flow.get("hidden"))}
+        hidden = combine(y, flow["permuted_index"], flow.get("hidden"))
+        return {**without(flow, "gate_up", *_FC1_LORA, *ROUTING), "hidden": hidden}
+
+    def _fc1_lora(self, flow: Flow) -> LoraInput | None:
+        adapter = self.first.weights["fc1"].adapter
+        lora_hidden, b = map(flow.get, _FC1_LORA)
+        return None if adapter is None or lora_hidden is None or b is None else LoraInput(lora_hidden, b, adapter.scale)
 
     def _empty_act(self, dact: Tensor) -> Operand:
         """The buffer for the activation that the weight's and the adapter's gradients take.
@@ -193,11 +222,18 @@ class FC2(_Projection):
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         weight = self.weights["fc2"]
-        gate_up, topk_weights, tokens, offsets = tape.saved
+        gate_up, topk_weights, tokens, offsets, fc1_lora = tape.saved
         dy = GroupedInput.of(weight, dflow["hidden"], offsets, tokens)
         kept = tape.lora_hidden.get("fc2")
         dlora_hidden = grouped_lora_backward(weight, weights, gradients, dy, kept)
         dact = grouped_linear_backward(weight, weights, dy, dlora_hidden)
+        if fc1_lora and kept is not None and dlora_hidden is not None:
+            da = gradients["fc2_a"]
+            operands = (dact, gate_up, topk_weights, offsets, self.part.activation, fc1_lora, dlora_hidden)
+            results = swiglu_lora_backward(*operands, da.buffer, da.accumulate)
+            if self.part.biases:
+                add_topk_weight_grad(dflow["hidden"], weights["fc2_bias"], offsets, tokens, results.dtopk_weights)
+            return dflow | dict(zip(("gate_up", "topk_weights", *_FC1_LORA), results, strict=True))
         dgate_up = empty_operand(
             self.first.weights["fc1"], gate_up, gate_up.shape, self.first.needs_unquantized_gradient
         )
@@ -236,10 +272,16 @@ class FC2(_Projection):
             transient=sizes.hidden + sizes.exchanged + qdata + slots * (dgate_up + act),
         )
         kept = slots * self._kept_rank * sizes.element
+        experts = self.part.count // sizes.ep_size
+        rank = self.first.fused_rank
+        if rank:  # The activation is not written, and FC2's A and FC1's B take no passes of their own.
+            spared = filled * (2 * dact + 1.3 * gate_up)
+            partials = partials_bytes(slots, experts, width, rank)
+            backward += Work(traffic=3 * partials - spared, kernels=2, transient=partials)
         return StageCost(
             matmuls.forward + forward,
             matmuls.backward + backward,
-            saved=slots * gate_up + kept,
+            saved=(slots + experts * rank) * gate_up + kept,  # with the copy of B
             always_saved=kept,
             saving_only=Work(),
         )
