@@ -13,6 +13,7 @@ from headrace.model.core import batch as batch_module
 from headrace.model.core import linear as linear_module
 from headrace.model.core import lora as lora_module
 from headrace.model.parts import head
+from headrace.model.spec import Tuning
 from tests.adapters import ALL_TARGETS, ALPHA, LAYER_TARGETS, RANK, ROW_TOKENS, PeftOracle, as_in_peft, randomize, whole
 from tests.model.test_parity import LENGTHS, WIDE, interpret
 from tests.oracle import unpack
@@ -154,6 +155,21 @@ def test_the_experts_multiply_by_a_only_once_unless_the_result_is_too_wide_to_ke
     run = adapted(folders("qwen3_moe"), lora_rank=rank, recompute=True, global_batch_size=1, micro_batch_size=1)
     assert_step_matches(folders("qwen3_moe"), run, documents([6, 4]))
     assert len(calls) == per_layer * run.config.model.spec.layers
+
+
+@pytest.mark.parametrize("role", ["fc1", "fc2"])
+def test_one_of_the_experts_projections_may_be_the_only_adapted_weight(folders, role, monkeypatch):
+    """A stored adapter can be so. Backward then ends between FC1 and FC2, or passes through a frozen FC2."""
+    adapter_of = Tuning.adapter_of
+    monkeypatch.setattr(
+        Tuning, "adapter_of", lambda self, x, lora: adapter_of(self, x, lora) if x.role == role else None
+    )
+    runs = [adapted(folders("qwen3_moe"), train_tokens="none", recompute=recompute) for recompute in (False, True)]
+    for run in runs:
+        run.step(EXAMPLES)
+    saved, recomputed = (whole(run, "gradient") for run in runs)
+    assert {name.rpartition(".")[2] for name, x in saved.items() if x.any()} == {f"{role}_a", f"{role}_b"}
+    assert_close(recomputed, saved)
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])

@@ -74,6 +74,16 @@ def _activate(gate: tl.tensor, SLOPE: tl.constexpr, KIND: tl.constexpr) -> tuple
 
 
 @jit
+def swiglu(
+    gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SLOPE: tl.constexpr, SHIFT: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    """The activation before its top-k weight, in fp32."""
+    gate, up = _clamp_and_shift(gate.to(tl.float32), up.to(tl.float32), LIMIT, SHIFT)
+    act_gate, _ = _activate(gate, SLOPE, KIND)
+    return act_gate * up
+
+
+@jit
 def swiglu_gradients(
     dy: tl.tensor,
     raw_gate: tl.tensor,
@@ -117,9 +127,7 @@ def _swiglu_forward(
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         gate, up = _load(X + row * (2 * WIDTH), used, start, WIDTH, COLUMNS, INTERLEAVED)
-        gate, up = _clamp_and_shift(gate, up, LIMIT, SHIFT)
-        act_gate, _ = _activate(gate, SLOPE, KIND)
-        y = (act_gate * up * weight).to(X.dtype.element_ty)
+        y = (swiglu(gate, up, LIMIT, SLOPE, SHIFT, KIND) * weight).to(X.dtype.element_ty)
         store_operand(Y, Y_QDATA, Y_SCALES, y, row, column, used, WIDTH)
 
 

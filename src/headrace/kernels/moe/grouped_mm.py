@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.basic.gemm import matmul, matmul_fp32, matmul_into
+from headrace.kernels.basic.swiglu import Activation, swiglu_into
+from headrace.kernels.quant.fp8 import Operand
 from headrace.kernels.selection import kernel
 
 
@@ -48,6 +50,25 @@ def grouped_mm(
             row_weights = 1.0 if topk_weights is None else topk_weights[start:end, None]
             out[start:end] = matmul_fp32(rows, matrix) + row_weights * bias[expert].float()
     return out
+
+
+@kernel
+def grouped_mm_swiglu(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    tokens: Tensor,
+    lora_hidden: Tensor | None,
+    lora_b: Tensor | None,
+    bias: Tensor | None,
+    topk_weights: Tensor,
+    activation: Activation,
+) -> Tensor:
+    """The activation of `grouped_mm`, times `topk_weights`, for a forward that saves no gate and up."""
+    gate_up = grouped_mm(x, weight, offsets, tokens, lora_hidden, lora_b, bias)
+    act = x.new_empty(len(tokens), weight.shape[2] // activation.inputs)
+    swiglu_into(gate_up, topk_weights, offsets[-1:], activation, Operand(act))
+    return act
 
 
 @kernel

@@ -15,6 +15,8 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import arch
+from headrace.kernels.basic.swiglu import Activation
+from headrace.kernels.basic.swiglu_triton import swiglu
 from headrace.kernels.common_triton import jit
 from headrace.kernels.m_tiles_triton import ROWS, list_m_tiles, read_m_tile
 
@@ -59,6 +61,36 @@ def _epilogue(
 
 
 @jit
+def _swiglu_epilogue(
+    acc: tl.tensor,
+    OUT: tl.tensor,
+    BIAS: tl.tensor,
+    topk_weights: tl.tensor,
+    expert: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    left: tl.tensor,
+    N: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    SHIFT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    """Stores the activation of a tile of gate and up. Those are rounded first, as recompute will store them."""
+    HALF: tl.constexpr = _COLUMNS // 2
+    if BIAS is not None:
+        column = left + tl.arange(0, _COLUMNS)[None, :]
+        acc += tl.load(BIAS + expert * N + column, column < N, 0.0).to(tl.float32)
+    if INTERLEAVED:
+        gate, up = acc.to(OUT.dtype).reshape(_ROWS, HALF, 2).split()
+    else:
+        gate, up = acc.to(OUT.dtype).reshape(_ROWS, 2, HALF).permute(0, 2, 1).split()
+    act = swiglu(gate, up, LIMIT, SLOPE, SHIFT, KIND) * topk_weights[:, None]
+    _epilogue(act, OUT, None, None, expert, first, end, left // 2, N // 2)
+
+
+@jit
 def _prefetch(PTRS: tl.tensor) -> None:
     tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.u32 $0, 0;", "=r,l", [PTRS], tl.int32, False, 1)
 
@@ -97,10 +129,16 @@ def _persistent_grouped_mm(
     ROWWISE_W_SCALES: tl.constexpr,
     RANK: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
+    LIMIT: tl.constexpr = None,
+    SLOPE: tl.constexpr = None,
+    SHIFT: tl.constexpr = None,
+    INTERLEAVED: tl.constexpr = None,
+    KIND: tl.constexpr = None,
 ) -> None:
     """The persistent grouped GEMM. In bf16, LoRA is the last steps of the sum, so its loads run ahead as the others do.
 
     LoRA cannot be a part of an FP8 sum, and follows that. `LORA_B` is then [E, RANK, N].
+    With the fields of an `Activation`, it stores that. Unless they are interleaved, gate and up are then two matrices.
     """
     DEPTH: tl.constexpr = W.block_shape[2 if TRANSPOSED else 1]
     N_TILES: tl.constexpr = (N + _COLUMNS.value - 1) // _COLUMNS.value
@@ -116,6 +154,8 @@ def _persistent_grouped_mm(
         row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row)
         if TOKENS is not None:
             x_ptrs = X + row.to(tl.int64)[:, None] * M + depth
+        if KIND is not None:
+            topk_weights = tl.load(TOPK_WEIGHTS + perm_row)
         if X_SCALES is not None:
             scales = tl.load(X_SCALES + row)
             if ROWWISE_W_SCALES:  # There are no registers to hold them until the end.
@@ -142,7 +182,9 @@ def _persistent_grouped_mm(
                 x = tl.load(ptrs, depth < tl.where(step < PADDED_M, M, RANK) - start, 0.0)
             else:
                 x = tl.load(x_ptrs + start, (depth < M - start) | (PADDED_M == M), 0.0)
-            if TRANSPOSED:
+            if KIND is not None and not INTERLEAVED:
+                w = matrix.load([2 * expert, left // 2, start]).reshape(_COLUMNS, DEPTH).T
+            elif TRANSPOSED:
                 w = matrix.load([expert, left, start]).reshape(_COLUMNS, DEPTH).T
             else:
                 w = matrix.load([expert, start, left]).reshape(DEPTH, _COLUMNS)
@@ -162,7 +204,12 @@ def _persistent_grouped_mm(
                 )
                 lora_b_ptrs = LORA_B + (expert.to(tl.int64) * RANK + rank[:, None]) * N + column
                 acc = tl.dot(lora_hidden, tl.load(lora_b_ptrs, (rank[:, None] < RANK) & mask, 0.0), acc)
-        _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N)
+        if KIND is None:
+            _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N)
+        else:
+            _swiglu_epilogue(
+                acc, OUT, BIAS, topk_weights, expert, first, end, left, N, LIMIT, SLOPE, SHIFT, INTERLEAVED, KIND
+            )
 
 
 @jit
@@ -226,26 +273,34 @@ def supports(dtype: torch.dtype, stack: Tensor) -> bool:
     return dtype == torch.bfloat16 and arch.is_hopper(stack.device) and whole_vectors and stack.numel() > 0
 
 
+def supports_swiglu(weight: Tensor, bias: Tensor | None, activation: Activation) -> bool:
+    """Whether the GEMM's epilogue can apply the activation. A tile must hold both gate and up of its columns."""
+    paired = activation.interleaved or (weight.stride(2) != 1 and bias is None)
+    return activation.inputs == 2 and paired and weight.shape[2] % 16 == 0
+
+
 def _rows_of(x: Tensor, tokens: Tensor | None) -> Any:
     return TensorDescriptor.from_tensor(x, [_ROWS.value, _STEP_BYTES // x.itemsize]) if tokens is None else x
 
 
-def _matrices_of(stack: Tensor, transposed: bool) -> TensorDescriptor:
+def _matrices_of(stack: Tensor, transposed: bool, parts: int = 1) -> TensorDescriptor:
+    """The descriptor of a stack. A transposed matrix may have several `parts`, and a tile takes columns of each."""
     columns = _COLUMNS.value
     step = _STEP_BYTES // stack.itemsize
     stored = (stack.mT if transposed else stack).contiguous()
-    return TensorDescriptor.from_tensor(stored, [1, columns, step] if transposed else [1, step, columns])
+    block = [parts, columns // parts, step] if transposed else [1, step, columns]
+    return TensorDescriptor.from_tensor(stored.view(len(stored) * parts, -1, stored.shape[2]), block)
 
 
 def _lora_operands(
-    lora_hidden: Tensor, lora_b: Tensor, tokens: Tensor | None, transposed: bool
+    lora_hidden: Tensor, lora_b: Tensor, tokens: Tensor | None, transposed: bool, parts: int
 ) -> tuple[Any, Any, int]:
     """LoRA's operands as the steps of a bf16 sum take them, and the rank. Rows must fill 16 bytes."""
     missing = -lora_hidden.shape[1] % 8
     if missing:
         lora_hidden = pad(lora_hidden, (0, missing))
         lora_b = pad(lora_b, (0, 0, 0, missing))
-    return _rows_of(lora_hidden, tokens), _matrices_of(lora_b, transposed), lora_hidden.shape[1]
+    return _rows_of(lora_hidden, tokens), _matrices_of(lora_b, transposed, parts), lora_hidden.shape[1]
 
 
 def grouped_mm_into(
@@ -259,8 +314,13 @@ def grouped_mm_into(
     bias: Tensor | None,
     topk_weights: Tensor | None,
     scales: tuple[Tensor, Tensor] | None = None,
+    activation: Activation | None = None,
 ) -> None:
-    """`grouped_mm` into `out`. `scales` are those of x [T, 1], and of the weight: [E, N, 1] or [E, 1, 1]."""
+    """`grouped_mm` into `out`, or with `activation` `grouped_mm_swiglu`.
+
+    `scales` are those of x [T, 1], and of the weight: [E, N, 1] or [E, 1, 1].
+    """
+    parts = 2 if activation and not activation.interleaved else 1
     _, depth, width = weight.shape
     transposed = weight.stride(2) != 1
     m_tiles = list_m_tiles(offsets, len(out))
@@ -273,15 +333,16 @@ def grouped_mm_into(
         rank = lora_hidden.shape[1]
         stages = 3  # LoRA's tiles take the room of the fourth.
     elif lora_hidden is not None and lora_b is not None:
-        lora_hidden, lora_b, rank = _lora_operands(lora_hidden, lora_b, tokens, transposed)
+        lora_hidden, lora_b, rank = _lora_operands(lora_hidden, lora_b, tokens, transposed, parts)
     wave = arch.multiprocessors(x.device)
     waves = max(m_tiles.capacity * n_tiles // (wave * _TILES_BESIDE_NCCL), 1) if arch.runs_collectives() else 1
     _persistent_grouped_mm[(wave * waves,)](
-        *(_rows_of(x, tokens), _matrices_of(weight, transposed), m_tiles.table, tokens),
+        *(_rows_of(x, tokens), _matrices_of(weight, transposed, parts), m_tiles.table, tokens),
         create_ragged_descriptor(out, [_ROWS.value, stored]),
         *(bias, topk_weights, *(scales or (None, None)), lora_hidden, lora_b),
         *(depth, width, _GROUP_M if n_tiles > _GROUP_M else 1, transposed),
         *(bool(scales and scales[1].shape[1] > 1), rank, max(triton.next_power_of_2(rank), 16)),
+        *(activation or ()),
         num_warps=8,
         num_stages=stages,
     )

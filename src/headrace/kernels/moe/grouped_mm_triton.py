@@ -11,10 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels import arch
+from headrace.kernels.basic.swiglu import Activation
+from headrace.kernels.basic.swiglu_triton import swiglu_into
 from headrace.kernels.common_triton import jit
 from headrace.kernels.m_tiles_triton import find_m_tile
 from headrace.kernels.moe import grouped_mm_tma_triton
 from headrace.kernels.quant import mxfp8
+from headrace.kernels.quant.fp8 import Operand
 
 
 class Tile(NamedTuple):
@@ -267,6 +270,28 @@ def grouped_mm(
     out = _new_output(x, weight, tokens)
     grouped_mm_into(x, weight, offsets, out, tokens, lora_hidden, lora_b, bias, topk_weights)
     return out
+
+
+def grouped_mm_swiglu(
+    x: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    tokens: Tensor,
+    lora_hidden: Tensor | None,
+    lora_b: Tensor | None,
+    bias: Tensor | None,
+    topk_weights: Tensor,
+    activation: Activation,
+) -> Tensor:
+    act = x.new_empty(len(tokens), weight.shape[2] // activation.inputs)
+    rest = (tokens, lora_hidden, lora_b, bias)
+    if grouped_mm_tma_triton.supports(x.dtype, weight) and grouped_mm_tma_triton.supports_swiglu(
+        weight, bias, activation
+    ):
+        grouped_mm_tma_triton.grouped_mm_into(x, weight, offsets, act, *rest, topk_weights, activation=activation)
+    else:
+        swiglu_into(grouped_mm(x, weight, offsets, *rest), topk_weights, offsets[-1:], activation, Operand(act))
+    return act
 
 
 def lora_mm(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:

@@ -1,8 +1,9 @@
 """Routed experts, as two stages of grouped GEMMs: FC1 (gate and up) and FC2 (activation and down).
 
 They are two because their weights are gathered separately. Between them the flow carries "gate_up" [A, 2I], or [A, I]
-where they have no gate. They take their sizes from the tensors, so they also serve one rank's experts on tokens from
-other ranks. FC2 adds its result to "hidden", or starts that where the flow has none.
+where they have no gate. If no backward needs that, FC1 applies the activation, and the flow carries "act" [A, I]. They
+take their sizes from the tensors, so they also serve one rank's experts on tokens from other ranks. FC2 adds its result
+to "hidden", or starts that where the flow has none.
 """
 
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from headrace.model.core.linear import (
     GroupedInput,
     grouped_linear,
     grouped_linear_backward,
+    grouped_linear_swiglu,
     grouped_linear_wgrad,
     grouped_lora_backward,
     grouped_lora_hidden,
@@ -91,6 +93,10 @@ class _Projection(Stage):
         adapter = self.weights[self.kind].adapter
         return adapter.rank if adapter and adapter.rank <= _MAX_KEPT_RANK else 0
 
+    @property
+    def _trained(self) -> bool:
+        return not all(weight.frozen for weight in self.weights.values())
+
     def _keep(self, tape: Tape, lora_hidden: Tensor | None) -> None:
         if self._kept_rank and lora_hidden is not None:
             tape.lora_hidden[self.kind] = lora_hidden
@@ -113,9 +119,21 @@ class FC1(_Projection):
         writes_fp8 = self.weights["fc1"].matmul == "fp8"  # That takes whole rows, which the fused kernel does not hold.
         return rank if gated and not writes_fp8 and rank == self.second._kept_rank <= MAX_ONE_PASS_RANK else 0
 
+    def _activates(self, tape: Tape) -> bool:
+        """Whether this forward applies the activation in its GEMM."""
+        weight = self.weights["fc1"]
+        stored = weight.sampled or weight.matmul or (weight.quant and weight.quant.direct)
+        backward_may_end_in_fc2 = self.second._trained and not self._trained
+        return not (tape.saving or stored or backward_may_end_in_fc2)
+
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        x = GroupedInput.of(self.weights["fc1"], flow["normed"], flow["offsets"], flow["tokens"])
-        gate_up, lora_hidden = grouped_linear(self.weights["fc1"], weights, x, None, tape.lora_hidden.get("fc1"))
+        weight = self.weights["fc1"]
+        x = GroupedInput.of(weight, flow["normed"], flow["offsets"], flow["tokens"])
+        if self._activates(tape):
+            act, lora_hidden = grouped_linear_swiglu(weight, weights, x, flow["topk_weights"], self.part.activation)
+            self._keep(tape, lora_hidden)
+            return {**without(flow, "normed"), "act": act}
+        gate_up, lora_hidden = grouped_linear(weight, weights, x, None, tape.lora_hidden.get("fc1"))
         self._keep(tape, lora_hidden)
         tape.saved = _SavedFC1(x._replace(values=Operand(flow["normed"])), flow["permuted_index"], lora_hidden)
         flow = {**without(flow, "normed"), "gate_up": gate_up}
@@ -190,20 +208,26 @@ class FC2(_Projection):
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         weight = self.weights["fc2"]
-        gate_up = flow["gate_up"]
         topk_weights = flow["topk_weights"]
         offsets = flow["offsets"]
-        tape.saved = _SavedFC2(gate_up, topk_weights, flow["tokens"], offsets, self._fc1_lora(flow))
+        if "act" not in flow:
+            tape.saved = _SavedFC2(flow["gate_up"], topk_weights, flow["tokens"], offsets, self._fc1_lora(flow))
         if not tape.passes_on:
             return {}
-        act = empty_operand(weight, gate_up, (len(gate_up), self.part.width))
-        swiglu_into(gate_up, topk_weights, offsets[-1:], self.part.activation, act)
-        x = GroupedInput.of(weight, act, offsets)
+        x = GroupedInput.of(weight, self._act(flow), offsets)
         y, lora_hidden = grouped_linear(weight, weights, x, topk_weights, tape.lora_hidden.get("fc2"))
         self._keep(tape, lora_hidden)
-        del act, x
+        del x
         hidden = combine(y, flow["permuted_index"], flow.get("hidden"))
-        return {**without(flow, "gate_up", *_FC1_LORA, *ROUTING), "hidden": hidden}
+        return {**without(flow, "gate_up", "act", *_FC1_LORA, *ROUTING), "hidden": hidden}
+
+    def _act(self, flow: Flow) -> Operand:
+        if "act" in flow:
+            return Operand(flow["act"])
+        gate_up = flow["gate_up"]
+        act = empty_operand(self.weights["fc2"], gate_up, (len(gate_up), self.part.width))
+        swiglu_into(gate_up, flow["topk_weights"], flow["offsets"][-1:], self.part.activation, act)
+        return act
 
     def _fc1_lora(self, flow: Flow) -> LoraInput | None:
         adapter = self.first.weights["fc1"].adapter
