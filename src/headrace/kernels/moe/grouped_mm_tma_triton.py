@@ -41,13 +41,14 @@ def _epilogue(
     end: tl.tensor,
     left: tl.tensor,
     N: tl.constexpr,
+    ONTO: tl.tensor = None,
 ) -> None:
-    """Adds the bias and stores a tile. Storing a part at a time leaves shared memory for a fourth stage."""
+    """Adds the bias and `ONTO`, and stores a tile. Storing it in parts leaves shared memory for a fourth stage."""
     WIDTH: tl.constexpr = acc.shape[1]
     if OUT.block_shape[3] < WIDTH:
         first_half, second_half = acc.reshape(_ROWS, 2, WIDTH // 2).permute(0, 2, 1).split()
-        _epilogue(first_half, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N)
-        _epilogue(second_half, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left + WIDTH // 2, N)
+        _epilogue(first_half, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N, ONTO)
+        _epilogue(second_half, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left + WIDTH // 2, N, ONTO)
     else:
         if BIAS is not None:
             perm_row = first + tl.arange(0, _ROWS)
@@ -56,6 +57,10 @@ def _epilogue(
             acc += (
                 bias if TOPK_WEIGHTS is None else bias * tl.load(TOPK_WEIGHTS + perm_row, perm_row < end, 0.0)[:, None]
             )
+        if ONTO is not None:
+            rows = tl.minimum(first + tl.arange(0, _ROWS), end - 1).to(tl.int64)[:, None]
+            columns = left + tl.arange(0, WIDTH)[None, :]
+            acc += tl.load(ONTO + rows * N + columns, (columns < N) | (N % _COLUMNS.value == 0), 0.0).to(tl.float32)
         a, b, row = to_ragged_indices(first, end - first, 0)
         OUT.store([a, b, row, left], acc.to(OUT.dtype).reshape(1, 1, _ROWS, WIDTH))
 
@@ -134,6 +139,7 @@ def _persistent_grouped_mm(
     SHIFT: tl.constexpr = None,
     INTERLEAVED: tl.constexpr = None,
     KIND: tl.constexpr = None,
+    ONTO: tl.tensor = None,
 ) -> None:
     """The persistent grouped GEMM. In bf16, LoRA is the last steps of the sum, so its loads run ahead as the others do.
 
@@ -205,7 +211,7 @@ def _persistent_grouped_mm(
                 lora_b_ptrs = LORA_B + (expert.to(tl.int64) * RANK + rank[:, None]) * N + column
                 acc = tl.dot(lora_hidden, tl.load(lora_b_ptrs, (rank[:, None] < RANK) & mask, 0.0), acc)
         if KIND is None:
-            _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N)
+            _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N, ONTO)
         else:
             _swiglu_epilogue(
                 acc, OUT, BIAS, topk_weights, expert, first, end, left, N, LIMIT, SLOPE, SHIFT, INTERLEAVED, KIND
@@ -315,10 +321,11 @@ def grouped_mm_into(
     topk_weights: Tensor | None,
     scales: tuple[Tensor, Tensor] | None = None,
     activation: Activation | None = None,
+    onto: Tensor | None = None,
 ) -> None:
     """`grouped_mm` into `out`, or with `activation` `grouped_mm_swiglu`.
 
-    `scales` are those of x [T, 1], and of the weight: [E, N, 1] or [E, 1, 1].
+    `scales` are those of x [T, 1], and of the weight: [E, N, 1] or [E, 1, 1]. `onto` is added to the result.
     """
     parts = 2 if activation and not activation.interleaved else 1
     _, depth, width = weight.shape
@@ -327,7 +334,7 @@ def grouped_mm_into(
     n_tiles = triton.cdiv(width, _COLUMNS.value)
     rank = 0
     stages = 4
-    stored = _COLUMNS.value // 2
+    stored = _COLUMNS.value // (2 if onto is None else 4)  # `onto` passes through shared memory too.
     if lora_hidden is not None and lora_b is not None and scales:
         lora_b = lora_b.contiguous()
         rank = lora_hidden.shape[1]
@@ -343,6 +350,7 @@ def grouped_mm_into(
         *(depth, width, _GROUP_M if n_tiles > _GROUP_M else 1, transposed),
         *(bool(scales and scales[1].shape[1] > 1), rank, max(triton.next_power_of_2(rank), 16)),
         *(activation or ()),
+        ONTO=onto,
         num_warps=8,
         num_stages=stages,
     )

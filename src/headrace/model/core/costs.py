@@ -155,11 +155,11 @@ def matmul_cost(weights: Iterable[Weight], sizes: Sizes) -> MatmulCost:
         forward += matmul
         backward += matmul if weight.frozen else matmul + matmul
         if adapter := weight.adapter:
-            # LoRA's matmuls are bound by their traffic. For experts, the second of each pair is fused into the GEMM.
+            # LoRA's matmuls are bound by their traffic. The second of each pair is fused into the GEMM, as on Hopper.
             inputs, outputs = (rows * sizes.element * width for width in (adapter.a.shape[-1], adapter.b.shape[-2]))
-            forward += Work(traffic=inputs + (0 if routed else 2 * outputs), kernels=2)
+            forward += Work(traffic=inputs, kernels=2)
             passes = 1.3 if routed and adapter.rank <= MAX_ONE_PASS_RANK else 2  # over dy, with its partial sums
-            backward += Work(traffic=(1 if routed else 3) * inputs + passes * outputs, kernels=4)
+            backward += Work(traffic=inputs + passes * outputs, kernels=4)
     quantize_costs = [_quantize_cost(weight, sizes) for weight in weights if weight.matmul]
     forward += sequential(x.forward for x in quantize_costs)
     backward += sequential(x.backward for x in quantize_costs)

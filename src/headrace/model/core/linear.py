@@ -1,7 +1,7 @@
 """Linear layers with their bias and LoRA adapter, forward and backward: dense, and as grouped GEMMs for experts.
 
-LoRA's term is written first and the large GEMM adds to it, so their sum is rounded once. Beside an FP8 GEMM, the
-adapter takes its operands unquantised. See `lora` for `lora_hidden`, and `stored_linear` for a sampler's weights.
+LoRA's term is added before the large GEMM's sum is rounded. Beside an FP8 GEMM, the adapter takes its operands
+unquantised. See `lora` for `lora_hidden`, and `stored_linear` for a sampler's weights.
 """
 
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.moe.grouped_bias import grouped_bias_grad
 from headrace.kernels.moe.grouped_mm import grouped_mm, grouped_mm_swiglu, grouped_wgrad, lora_mm, lora_wgrad
 from headrace.kernels.moe.lora_backward import lora_b_backward
+from headrace.kernels.moe.lora_matmul import lora_matmul
 from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.core.lora import LoraSaved, lora_backward, lora_factors
@@ -63,7 +64,8 @@ def linear(
     if weight.matmul:
         y = _fp8_linear(weight, weights, as_fp8(weight, x), False, lora_hidden, lora_b)
     elif lora_hidden is not None and lora_b is not None:
-        y = addmm_(matmul(lora_hidden, lora_b), unquantized(x), values.T)
+        y = lora_matmul(unquantized(x), values.T, lora_hidden, lora_b, bias, onto if scale == 1 else None)
+        return y if onto is None or scale == 1 else torch.add(onto, y, alpha=scale, out=y)
     elif weight.groups > 1:
         y = values.new_empty(len(unquantized(x)), len(values))
         for inputs, group, outputs in _split_groups(weight, unquantized(x), values, y):
@@ -105,7 +107,9 @@ def linear_backward(
     if adapter := weight.adapter:
         dlora_hidden, dropout = lora_backward(weight, adapter, weights, gradients, dy, unquantized(x), lora_saved)
         lora_a = weights[adapter.a.role]
-        if dy_fp8 is None:
+        if dy_fp8 is None and dropout.mask is None:
+            dinput = lora_matmul(dy, values, dlora_hidden, lora_a, None, None)
+        elif dy_fp8 is None:
             dinput = addmm_(dropout(matmul(dlora_hidden, lora_a)), dy, values)
         elif dropout.mask is None:
             dinput = _fp8_linear(weight, weights, dy_fp8, True, dlora_hidden, lora_a)
