@@ -1,12 +1,14 @@
-"""The gradients of the experts' biases in Triton. One program does each sum.
+"""The gradients of the experts' biases in Triton.
 
-A bias's gradient sums over an expert's rows, and a top-k weight's along one row.
+One program sums a bias's gradient over its expert's rows. A top-k weight's is picked from the products of each token
+with every bias, since that GEMM reads a token only once.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.basic.gemm import matmul_fp32
 from headrace.kernels.common_triton import jit
 
 
@@ -41,25 +43,21 @@ def _grouped_bias_grad(
 
 @jit
 def _add_topk_weight_grad(
-    DY: tl.tensor,
-    BIAS: tl.tensor,
+    PRODUCTS: tl.tensor,
     OFFSETS: tl.tensor,
     TOKENS: tl.tensor,
     DTOPK_WEIGHTS: tl.tensor,
     E: tl.constexpr,
-    N: tl.constexpr,
     BLOCK_E: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    perm_row = tl.program_id(0)
-    experts = tl.arange(0, BLOCK_E)
-    expert = tl.sum(((tl.load(OFFSETS + experts + 1, experts < E, 0) <= perm_row) & (experts < E)).to(tl.int32))
-    if expert >= E:
-        return
-    column = tl.arange(0, BLOCK_N)
-    dy = tl.load(DY + tl.load(TOKENS + perm_row).to(tl.int64) * N + column, column < N, 0.0).to(tl.float32)
-    bias = tl.load(BIAS + expert * N + column, column < N, 0.0).to(tl.float32)
-    tl.store(DTOPK_WEIGHTS + perm_row, tl.load(DTOPK_WEIGHTS + perm_row) + tl.sum(dy * bias))
+    perm_row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    experts = tl.arange(0, BLOCK_E)[None, :]
+    ends = tl.load(OFFSETS + experts + 1, experts < E, 0)
+    expert = tl.sum(((ends <= perm_row[:, None]) & (experts < E)).to(tl.int32), 1)
+    used = expert < E
+    product = tl.load(PRODUCTS + tl.load(TOKENS + perm_row, used, 0).to(tl.int64) * E + expert, used)
+    tl.store(DTOPK_WEIGHTS + perm_row, tl.load(DTOPK_WEIGHTS + perm_row, used) + product, used)
 
 
 def grouped_bias_grad(
@@ -72,5 +70,8 @@ def grouped_bias_grad(
 
 
 def add_topk_weight_grad(dy: Tensor, bias: Tensor, offsets: Tensor, tokens: Tensor, dtopk_weights: Tensor) -> None:
-    blocks = map(triton.next_power_of_2, bias.shape)
-    _add_topk_weight_grad[(len(tokens),)](dy, bias, offsets, tokens, dtopk_weights, *bias.shape, *blocks)
+    experts = len(bias)
+    sizes = (experts, triton.next_power_of_2(experts), 32)
+    _add_topk_weight_grad[(triton.cdiv(len(tokens), 32),)](
+        matmul_fp32(dy, bias.T), offsets, tokens, dtopk_weights, *sizes
+    )
