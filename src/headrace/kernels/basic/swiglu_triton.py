@@ -13,6 +13,7 @@ from headrace.kernels.quant.fp8 import Operand
 from headrace.kernels.quant.fp8_triton import row_tile, store_operand
 
 _TILE = (4, 256, 4)  # rows, columns and warps
+_INTERLEAVED_BACKWARD_TILE = (2, 256, 2)
 _GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _CUBIC = tl.constexpr(0.044715)
 
@@ -213,8 +214,8 @@ def _squared_relu(
         tl.store(DTOPK_WEIGHTS + row, tl.sum(dweight, 1, keep_dims=True), used)
 
 
-def _tile(width: int, *outputs: Operand) -> tuple[int, int, int]:
-    return row_tile(width) if any(output.fp8 for output in outputs) else _TILE
+def _tile(width: int, *outputs: Operand, plain: tuple[int, int, int] = _TILE) -> tuple[int, int, int]:
+    return row_tile(width) if any(output.fp8 for output in outputs) else plain
 
 
 def swiglu_into(
@@ -242,7 +243,7 @@ def swiglu_backward(
 ) -> Tensor:
     rows, width = dy.shape
     dtopk_weights = x.new_empty(len(x), dtype=torch.float32)
-    height, columns, warps = _tile(width, dx, y)
+    height, columns, warps = _tile(width, dx, y, plain=_INTERLEAVED_BACKWARD_TILE if activation.interleaved else _TILE)
     arguments = (dy, x, topk_weights, count, *y.tensors, *dx.tensors, dtopk_weights, rows, width, height, columns)
     if activation.kind == "relu2":
         _squared_relu[(triton.cdiv(rows, height),)](*arguments, num_warps=warps)
