@@ -49,6 +49,26 @@ def test_each_part_has_its_own_factor_and_zeros_stay_zeros():
     assert not together[:, 3:].any()
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("parts", "width"), [((1,), 16), ((3, 2, 1), 96), pytest.param((768, 768), 2880, marks=pytest.mark.gpu)], ids=str
+)
+def test_triton_quantizes_to_the_same_nvfp4_and_shows_what_is_not_finite(dtype, parts, width):
+    height = sum(parts)
+    x = torch.randn(4, height, width) * torch.logspace(-6, 1, width)
+    x[1, : parts[0]] = -0.0
+    x[2] = torch.arange(-8, 8).repeat(width // 16).clamp(-6, 6) * 448.0
+    x[2, :, 8:15] = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]) * 448  # ties
+    rows = x.flatten(0, 1).to(dtype)
+    buffers = [torch.zeros_like(buffer) for buffer in buffers_of(rows, QuantSpec(NVFP4, width, parts))]
+    (_, ours), (_, theirs) = both(weight_formats.quantize_nvfp4, rows, parts, *buffers)
+    assert all(torch.equal(a.cpu(), b) for a, b in zip(ours[2:], theirs[2:], strict=True))
+    for fault in (torch.nan, -torch.inf):
+        rows[-1, 3] = fault
+        (_, ours), _ = both(weight_formats.quantize_nvfp4, rows, parts, *buffers)
+        assert not weight_formats.is_finite(NVFP4, ours[2:])
+
+
 @pytest.mark.parametrize(
     ("format", "width", "error"), [(FP8, 200, 0.03), (MXFP4, 96, 0.13), (NVFP4, 48, 0.11), (INT4, 64, 0.11)]
 )

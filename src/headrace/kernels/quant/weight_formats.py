@@ -47,21 +47,27 @@ def _divide(x: Tensor, divisor: float) -> Tensor:
     return x / x.new_tensor(divisor)  # A GPU would multiply by a plain number's reciprocal, and round otherwise.
 
 
-def _nvfp4(blocks: Tensor, amax: Tensor, parts: Sequence[int]) -> list[Tensor]:
-    """NVFP4 as in torchao's `nvfp4_quantize`, with a global scale for each part."""
+def _fill(buffers: Sequence[Tensor], quantized: Sequence[Tensor]) -> None:
+    for buffer, tensor in zip(buffers, quantized, strict=True):
+        buffer.copy_(tensor.contiguous().view(torch.uint8).flatten())
+
+
+@kernel
+def quantize_nvfp4(rows: Tensor, parts: tuple[int, ...], *buffers: Tensor) -> None:
+    """NVFP4 as in torchao's `nvfp4_quantize`, with a global scale for each of the `parts` of the rows, which repeat."""
+    blocks = rows.float().unflatten(1, (-1, NVFP4.block))
+    amax = blocks.abs().amax(-1, keepdim=True)
     by_part = amax.amax((1, 2)).view(-1, sum(parts)).split(list(parts), 1)
     part_amax = torch.cat([rows.amax(1, keepdim=True).expand_as(rows) for rows in by_part], 1).view(-1, 1, 1)
     global_scales = _divide(part_amax, _E4M3.max * _LARGEST_E2M1).where(part_amax != 0, 1)
     scales = (_divide(amax, _LARGEST_E2M1) / global_scales).clamp(_E4M3.tiny, _E4M3.max).to(torch.float8_e4m3fn)
-    return [_e2m1(blocks * (1 / global_scales / scales.float())), scales, global_scales]
+    _fill(buffers, [_e2m1(blocks * (1 / global_scales / scales.float())), scales, global_scales])
 
 
 def _quantize_blocks(rows: Tensor, spec: QuantSpec) -> list[Tensor]:
     format = spec.format
     blocks = pad(rows.float(), (0, -spec.width % format.block)).unflatten(1, (-1, format.block))
     amax = blocks.abs().amax(-1, keepdim=True)
-    if format is NVFP4:
-        return _nvfp4(blocks, amax, spec.parts)
     if format is MXFP4:
         exponents = ((amax.view(torch.int32) >> 23) - 2).clamp(min=1).where(amax.isfinite(), mxfp8.NAN)
         return [_e2m1(blocks / (exponents << 23).view(torch.float32)), exponents.to(torch.uint8)]
@@ -91,9 +97,12 @@ def quantize(values: Tensor, spec: QuantSpec, buffers: Sequence[Tensor]) -> None
         rows = values.view(-1, spec.width)
         quantize_into(rows, as_fp8_tensor(FP8_ROWS, rows.shape, buffers, values.dtype), exact_amax=True)
         return
-    rows = values.view(-1, spec.width, sum(spec.parts)).mT if spec.transposed else values
-    for buffer, quantized in zip(buffers, _quantize_blocks(rows.reshape(-1, spec.width), spec), strict=True):
-        buffer.copy_(quantized.contiguous().view(torch.uint8).flatten())
+    ordered = values.view(-1, spec.width, sum(spec.parts)).mT if spec.transposed else values
+    rows = ordered.reshape(-1, spec.width)
+    if spec.format is NVFP4:
+        quantize_nvfp4(rows, spec.parts, *buffers)
+    else:
+        _fill(buffers, _quantize_blocks(rows, spec))
 
 
 def dequantize(out: Tensor, format: QuantFormat, width: int, buffers: Sequence[Tensor]) -> None:
