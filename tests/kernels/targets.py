@@ -67,6 +67,7 @@ CASES |= ON_TREES
 NEED_FP8 = {
     "fp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "fp8"}),
     "fp8 lora": (WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 2}, {"matmul": "fp8", "lora_rank": 16}),
+    "fp8 nvfp4": (SLICE | {"num_hidden_layers": 1}, {"matmul": "fp8", "lora_rank": 8, "weight_format": "nvfp4"}),
     "mxfp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "mxfp8"}),
 }
 

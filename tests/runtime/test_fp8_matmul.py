@@ -188,8 +188,20 @@ def test_four_bit_experts_stay_so(model):
     run = Run(model, lora_rank=2, matmul="fp8", weight_format="nvfp4")
     formats = {x.role: x.quant.format.name for x in run.config.model.weights if x.quant}
     assert (formats["fc1"], formats["qkv"]) == ("nvfp4", "fp8 rows")
+    assert "gather" not in {op.kind for op in run.trainer.executor.plan.ops}
     expected = Run(model, lora_rank=2, weight_format="nvfp4").step(EXAMPLES).loss
     assert 0 < abs(run.step(EXAMPLES).loss - expected) < 0.02 * expected
+
+
+def test_transposed_four_bit_experts_have_nearly_their_unquantised_gradient(tmp_path):
+    """Their FC2 is square, so no check of shapes would find a missing transpose."""
+    config = FAMILIES["gpt_oss"] | {"hidden_size": 48, "intermediate_size": 48}
+    options = {"folder": save_model(tmp_path, config), "batches": [EXAMPLES], "lora_rank": 2}
+
+    def error(**format):
+        return relative_error(*gradients_of(**options, **format, matmul="fp8"), *gradients_of(**options, **format))
+
+    assert error(weight_format="nvfp4") < 1.5 * error()
 
 
 @pytest.mark.parametrize("options", [{}, {"optimizer_state": "8bit", **EARLY}, {"lora_rank": 2}], ids=str)

@@ -10,6 +10,7 @@ from typing import Literal
 Fp8Recipe = Literal["fp8", "mxfp8"]  # how a matmul scales its FP8 operands
 FormatName = Literal["mxfp8", "fp8", "fp8 rows", "mxfp4", "nvfp4", "int4"]
 QDATA_KINDS = ("codes", "block_scales", "factors")
+_ALIGNMENT = 256  # bytes
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class QuantFormat:
         """The bytes of one row, for each kind of qdata."""
         sizes = (width * self.bits // 8, -(-width // self.block) * self.scale_bytes, 4)
         return dict(zip(QDATA_KINDS[: 2 + self.has_factors], sizes, strict=False))
+
+    @property
+    def is_e2m1(self) -> bool:
+        return self.name in ("mxfp4", "nvfp4")
 
     def takes(self, width: int) -> bool:
         """True if the format can hold rows of `width` elements."""
@@ -51,7 +56,7 @@ class QuantSpec:
     width: int  # of a row of the qdata
     parts: tuple[int, ...] = (1,)  # These runs of rows repeat. Each has one factor, and no shard cuts a repeat.
     transposed: bool = False  # Each repeat is a matrix, whose transpose the qdata holds.
-    direct: bool = False  # Uses find the qdata itself, and it is never dequantised.
+    direct: bool = False  # Uses find the qdata itself, and no gather dequantises it.
 
     @property
     def unit(self) -> int:
@@ -70,3 +75,12 @@ class QuantSpec:
     def count(self, kind: str, elements: int) -> int:
         """The bytes of one kind of qdata for so many elements, which are whole rows."""
         return elements // self.width * self.qdata[kind] if self.width else 0
+
+    def packed(self, elements: int) -> dict[str, slice]:
+        """The place of each kind of qdata for so many elements, in one run of bytes."""
+        slices = {}
+        start = 0
+        for kind in self.qdata:
+            slices[kind] = slice(start, start + self.count(kind, elements))
+            start = slices[kind].stop + -slices[kind].stop % _ALIGNMENT
+        return slices

@@ -142,8 +142,9 @@ def _transfer(plan: Plan, op: Op, costs: Costs, route: _Route) -> Transfer:
         return route.ring(len(op.part or ()) * costs.value_size)
     if op.region is None:
         return route.all_reduce(plan.mesh.share(plan.weight_of(op), 0).size * costs.gradient_size)
-    each = costs.values(plan.weight_of(op)) if op.kind == "gather" else costs.gradient_size
-    return route.ring(round(op.region.size // route.size * each))
+    weight = plan.weight_of(op)
+    elements = plan.mesh.share(weight, 0).size if weight.quantized else op.region.size // route.size
+    return route.ring(round(elements * (costs.values(weight) if op.kind == "gather" else costs.gradient_size)))
 
 
 def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transfer:

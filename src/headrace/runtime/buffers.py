@@ -13,7 +13,6 @@ from headrace.schedule.mesh import groups_of
 from headrace.schedule.plan import Op, Plan, Region
 
 _ALIGNMENT = 256  # bytes
-_SCALE_ALIGNMENT = 4
 
 
 class Buffers:
@@ -50,11 +49,11 @@ class Buffers:
         return tensor[region.start] if region.buffer.holds == "inputs" else tensor.narrow(0, region.start, region.size)
 
     def quant_tensors(self, name: str, region: Region) -> dict[str, Tensor]:
-        """The codes and scales of a weight that is multiplied in FP8. They take about half of its region."""
+        """The codes and scales of a weight that stays quantised in its region."""
         shard = self.storage.shards[name]
+        assert shard.quant is not None
         raw = self[region].view(torch.uint8)
-        scales = raw[region.size + -region.size % _SCALE_ALIGNMENT :]
-        return {"codes": raw[: region.size], "block_scales": scales[: shard.numel("block_scales", region.size)]}
+        return {kind: raw[extent] for kind, extent in shard.quant.packed(shard.share.size * shard.share.shards).items()}
 
     def own(self, name: str, region: Region) -> Tensor:
         """This rank's shard of the weight, or of its gradient, within a region."""

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from headrace.model.build import Model
 from headrace.model.core.batch import Batch
 from headrace.model.core.quant import transposes
 from headrace.model.core.stage import SCALES, Flow, Gradient, Gradients, Tape, Weights, without
+from headrace.model.core.stored import stored_entries
 from headrace.model.core.weight import Weight
 from headrace.runtime.buffers import Buffers, StepSums
 from headrace.runtime.distributed.context import DistContext
@@ -185,6 +186,8 @@ class Executor:
         shard = self.storage.shards[weight.name]
         region = op.reads.get(weight.name)
         tensors = self.buffers.quant_tensors(weight.name, region) if region else shard.tensors
+        if weight.in_4_bits:
+            return stored_entries(role, replace(weight, shape=shard.share.shape), tensors)
         held = [tensors[kind] for kind in weight.quant.qdata]
         codes, scales, _ = as_fp8_tensor(weight.quant.format, shard.share.shape, held, self.storage.dtypes["value"])
         return {role: codes, role + SCALES: scales}

@@ -59,7 +59,8 @@ def _lay_out(buffer: Buffer, visit: Visit, mesh: Mesh) -> dict[str, Region]:
     start = 0
     for name, weight in sorted({weight.name: weight for _, weight in visit.needs}.items()):
         share = mesh.share(weight, 0)
-        regions[name] = Region(buffer, start, share.size * share.shards)
+        elements = share.size * share.shards
+        regions[name] = Region(buffer, start, weight.room(elements) if buffer.holds == "values" else elements)
         start += -(-regions[name].size // _ALIGNMENT) * _ALIGNMENT
     return regions
 

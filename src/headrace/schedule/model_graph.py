@@ -33,6 +33,12 @@ class WeightNode:
         """Whether the weight is dequantised into a chain's buffer before a use reads it."""
         return self.quant is not None and not self.quant.direct
 
+    def room(self, elements: int) -> int:
+        """The values of a chain's buffer that so many of its elements take. A value has at least two bytes."""
+        if self.quant is None or self.dequantizes:
+            return elements
+        return -(-max(extent.stop for extent in self.quant.packed(elements).values()) // 2)
+
     @property
     def is_expert(self) -> bool:
         return self.chain in ("fc1", "fc2")

@@ -84,8 +84,8 @@ class Buffer(NamedTuple):
 class Region(NamedTuple):
     """A range of a buffer.
 
-    Values and gradients count elements, and have room for all of a weight's shards, padding included. State counts the
-    elements of a part, and starts at 0. Inputs count micro-batches.
+    Values and gradients count elements, and have room for all of a weight's shards, padding included. A weight that
+    stays quantised takes fewer. State counts the elements of a part, and starts at 0. Inputs count micro-batches.
     """
 
     buffer: Buffer

@@ -39,6 +39,12 @@ def _pack(codes: Tensor) -> Tensor:
     return low | (high << 4)
 
 
+def decode_codes(qdata: Tensor, format: QuantFormat) -> Tensor:
+    """The values of 4-bit codes without their scales, flat and in fp32."""
+    pairs = _PAIRS["int4" if format is INT4 else "e2m1"].to(qdata.device)
+    return pairs.index_select(0, qdata.flatten().int()).view(torch.float32)
+
+
 def _e2m1(x: Tensor) -> Tensor:
     return _pack(torch.bucketize(x.abs().contiguous(), _EDGES.to(x.device), out_int32=True) + 8 * x.signbit())
 
@@ -136,10 +142,7 @@ def dequantize_blocks(
         if format is FP8:
             values = row_qdata.view(torch.float8_e4m3fn).float() * scales.repeat_interleave(FP8.block, 1)[:, :width]
         else:
-            pairs = (
-                _PAIRS["int4" if format is INT4 else "e2m1"].to(out.device).index_select(0, row_qdata.flatten().int())
-            )
-            values = pairs.view(torch.float32).view(*scales.shape, format.block).mul_(scales[..., None]).flatten(1)
+            values = decode_codes(row_qdata, format).view(*scales.shape, -1).mul_(scales[..., None]).flatten(1)
         out.view(count, width)[rows] = values
 
 

@@ -134,6 +134,9 @@ def _quantize_cost(weight: Weight, sizes: Sizes) -> MatmulCost:
     def quantizing(width: int) -> Work:
         return Work(traffic=3 * (quantized * width + per_use), kernels=3, transient=quantized * width + per_use)
 
+    if weight.quant and weight.in_4_bits:
+        requantizing = Work(traffic=matrices * (weight.quant.element_bytes + 1), kernels=5, transient=matrices)
+        return MatmulCost(requantizing, requantizing)
     if weight.transposed:
         return MatmulCost(quantizing(inputs) + transposing, quantizing(outputs) + wgrad)
     return MatmulCost(quantizing(inputs), quantizing(outputs) + sequential([transposing, wgrad]))

@@ -19,9 +19,11 @@ from headrace.kernels.moe.lora_backward import lora_b_backward
 from headrace.kernels.moe.lora_matmul import lora_matmul
 from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
+from headrace.kernels.quant.requantize import requantize
 from headrace.model.core.lora import LoraSaved, lora_backward, lora_factors
 from headrace.model.core.quant import as_fp8, fp8_weight, unquantized
 from headrace.model.core.stage import Gradients, Weights
+from headrace.model.core.stored import stored_stack
 from headrace.model.core.stored_linear import stored_grouped_linear, stored_linear, takes_gemv
 from headrace.model.core.weight import Weight
 
@@ -142,6 +144,11 @@ class GroupedInput(NamedTuple):
 
 def _grouped_mm(weight: Weight, weights: Weights, x: GroupedInput, backward: bool, *epilogue: Tensor | None) -> Tensor:
     """The grouped GEMM of forward or of dgrad. `epilogue` has the adapter's operands, and then the bias's."""
+    if weight.in_4_bits and (x_fp8 := x.values.fp8):
+        codes, scales, factors, format, _ = stored_stack(weight, weights, len(x.offsets) - 1)
+        assert scales is not None and format is not None
+        stack = Fp8Tensor(*requantize(codes, scales, factors, format, backward), x_fp8.dtype)
+        return scaled_grouped_mm(x.offsets, x_fp8, stack, x.tokens, *epilogue)
     transpose = weight.transposed != backward
     values = weights[weight.role]
     if x_fp8 := x.values.fp8:

@@ -13,8 +13,6 @@ from headrace.kernels.quant.weight_formats import quantize
 from headrace.model.core.stage import SCALES, TRANSPOSED, Weights
 from headrace.model.core.weight import Weight
 
-_MIN_DIRECT_WIDTH = 8  # Shorter rows and their scales would not fit in the place of their values.
-
 
 def quant_spec(weight: Weight, format: QuantFormat) -> QuantSpec | None:
     """The layout of a weight in a format, or None if the format cannot hold it.
@@ -48,8 +46,10 @@ class QuantPolicy:
         """The format that a weight is stored in. If its FP8 GEMMs take another, it is quantised in each use."""
         spec = self._storage_spec(weight)
         recipe = self.matmul_of(weight)
-        if recipe is None or weight.shape[-1] < _MIN_DIRECT_WIDTH:
+        if recipe is None:
             return spec
+        if recipe == "fp8" and spec and spec.format.is_e2m1 and weight.kind == "experts":
+            return replace(spec, direct=True)
         is_4bit = spec is not None and spec.format.bits == 4
         if self.weight_format in ("native", "nvfp4") and self._may_round(weight) and not is_4bit:
             spec = quant_spec(weight, RECIPE_FORMATS[recipe])

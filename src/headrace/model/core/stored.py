@@ -1,4 +1,4 @@
-"""Weights as a sampler's stages take them: whole, and in the format in which they are stored."""
+"""Weights in the format in which they are stored: all of a sampler's, and in training some experts of 4 bits."""
 
 from collections.abc import Mapping
 

@@ -93,9 +93,14 @@ class Weight:
         return self.adapter is not None or not self.frozen
 
     @property
+    def in_4_bits(self) -> bool:
+        """True if uses find the weight as 4-bit codes, in its `stored_entries`."""
+        return self.quant is not None and self.quant.direct and self.quant.format.bits == 4
+
+    @property
     def shares_transpose(self) -> bool:
         """True if backward transposes FP8 qdata that lasts for the step, so that micro-batches may share the result."""
-        return self.quant is not None and self.quant.direct and not self.transposed
+        return self.quant is not None and self.quant.direct and not (self.transposed or self.in_4_bits)
 
     @property
     def is_projection(self) -> bool:

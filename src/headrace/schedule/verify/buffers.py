@@ -20,8 +20,9 @@ class _Buffers:
     def access(self, op: Op, weight: str, region: Region, holds: str) -> tuple[Op, str, Region]:
         """The arguments for a method of `Regions`, if the region suits the weight."""
         buffer = region.buffer
-        if region.start < 0 or region.size != self.sizes[weight]:
-            problem = f"{region.size} elements at {region.start} for {weight}, which needs {self.sizes[weight]}"
+        size = self.weights[weight].room(self.sizes[weight]) if holds == "values" else self.sizes[weight]
+        if region.start < 0 or region.size != size:
+            problem = f"{region.size} elements at {region.start} for {weight}, which needs {size}"
         elif buffer.holds != holds or buffer.chain not in (self.weights[weight].chain, "merged"):
             problem = f"the {holds} of {weight} in a buffer for the {buffer.holds} of the chain {buffer.chain}"
         else:
