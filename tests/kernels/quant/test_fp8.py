@@ -128,7 +128,7 @@ def test_grouped_mm_and_wgrad(dtype, mode, counts, inner, outer, tiles):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("rank", [5, pytest.param(16, marks=pytest.mark.gpu), pytest.param(48, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("rank", [5, *(pytest.param(rank, marks=pytest.mark.gpu) for rank in (16, 48))])
 def test_adapters_and_biases_join_unquantised(dtype, mode, rank, tiles):
     offsets = torch.tensor([0, 130, 130, 141]).int()
     topk_weights = torch.rand(141)
@@ -198,7 +198,7 @@ def test_hoppers_kernels_in_the_interpreter(monkeypatch):
     weight = stack(torch.randn(3, 272, 144), "fp8")
     for arguments in [
         (x, weight, tokens),
-        (dy, weight.transposed(), None, torch.randn(133, 5), torch.randn(3, 5, 144)),
+        (dy, weight.transposed(), None, torch.randn(133, 21), torch.randn(3, 21, 144)),
     ]:
         (ours, _), (expected, _) = both(scaled_grouped_mm, offsets, *arguments)
         assert_product(ours, expected.double(), "fp8")

@@ -25,7 +25,7 @@ _COLUMNS = tl.constexpr(256)
 _DEPTH = tl.constexpr(64)
 _STEP_BYTES = 128  # of a row, in one step of a GEMM
 _GROUP_M = 8  # M tiles, for a matrix that is wider than so many tiles
-MAX_RANK_WITH_FP8 = 64  # Shared memory has no room for more.
+MAX_RANK_WITH_FP8 = 64  # At 192, the portable kernel is as fast.
 # One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
 _TILES_BESIDE_NCCL = 12
 
@@ -101,6 +101,24 @@ def _prefetch(PTRS: tl.tensor) -> None:
 
 
 @jit
+def _add_lora(
+    acc: tl.tensor, HIDDEN_ROWS: tl.tensor, B_COLUMNS: tl.tensor, mask: tl.tensor, RANK: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
+    """Adds LoRA's term to a finished tile, in a batch of dots with one for each warp.
+
+    A batch compiles to Ampere's instruction. With Hopper's here, ptxas would wait for every single one of the main loop.
+    """
+    WARPS: tl.constexpr = _ROWS // 16
+    for first in tl.static_range(0, RANK, 16):
+        rank = first + tl.arange(0, 16)
+        hidden = tl.load(HIDDEN_ROWS + rank[None, :], rank[None, :] < RANK, 0.0).reshape(WARPS, 16, 16)
+        b = tl.load(B_COLUMNS + rank[:, None] * N, (rank[:, None] < RANK) & mask, 0.0)
+        acc = tl.dot(hidden, b[None].broadcast_to(WARPS, 16, _COLUMNS), acc.reshape(WARPS, 16, _COLUMNS))
+        acc = acc.reshape(_ROWS, _COLUMNS)
+    return acc
+
+
+@jit
 def _swizzle(
     tile: tl.tensor, m_tiles: tl.tensor, N_TILES: tl.constexpr, GROUP_M: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -133,7 +151,6 @@ def _persistent_grouped_mm(
     TRANSPOSED: tl.constexpr,
     ROWWISE_W_SCALES: tl.constexpr,
     RANK: tl.constexpr,
-    BLOCK_RANK: tl.constexpr,
     LIMIT: tl.constexpr = None,
     SLOPE: tl.constexpr = None,
     SHIFT: tl.constexpr = None,
@@ -204,12 +221,8 @@ def _persistent_grouped_mm(
                 acc *= tl.load(W_SCALES + expert * N + column, mask, 0.0)
             if LORA_HIDDEN is not None:
                 perm_row = tl.minimum(first + tl.arange(0, _ROWS), end - 1)
-                rank = tl.arange(0, BLOCK_RANK)
-                lora_hidden = tl.load(
-                    LORA_HIDDEN + perm_row.to(tl.int64)[:, None] * RANK + rank[None, :], rank[None, :] < RANK, 0.0
-                )
-                lora_b_ptrs = LORA_B + (expert.to(tl.int64) * RANK + rank[:, None]) * N + column
-                acc = tl.dot(lora_hidden, tl.load(lora_b_ptrs, (rank[:, None] < RANK) & mask, 0.0), acc)
+                hidden_rows = LORA_HIDDEN + perm_row.to(tl.int64)[:, None] * RANK
+                acc = _add_lora(acc, hidden_rows, LORA_B + expert.to(tl.int64) * (RANK * N) + column, mask, RANK, N)
         if KIND is None:
             _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N, ONTO)
         else:
@@ -333,12 +346,11 @@ def grouped_mm_into(
     m_tiles = list_m_tiles(offsets, len(out))
     n_tiles = triton.cdiv(width, _COLUMNS.value)
     rank = 0
-    stages = 4
     stored = _COLUMNS.value // (2 if onto is None else 4)  # `onto` passes through shared memory too.
     if lora_hidden is not None and lora_b is not None and scales:
         lora_b = lora_b.contiguous()
         rank = lora_hidden.shape[1]
-        stages = 3  # LoRA's tiles take the room of the fourth.
+        stored = _COLUMNS.value // 4  # LoRA's tiles need shared memory too.
     elif lora_hidden is not None and lora_b is not None:
         lora_hidden, lora_b, rank = _lora_operands(lora_hidden, lora_b, tokens, transposed, parts)
     wave = arch.multiprocessors(x.device)
@@ -348,11 +360,11 @@ def grouped_mm_into(
         create_ragged_descriptor(out, [_ROWS.value, stored]),
         *(bias, topk_weights, *(scales or (None, None)), lora_hidden, lora_b),
         *(depth, width, _GROUP_M if n_tiles > _GROUP_M else 1, transposed),
-        *(bool(scales and scales[1].shape[1] > 1), rank, max(triton.next_power_of_2(rank), 16)),
+        *(bool(scales and scales[1].shape[1] > 1), rank),
         *(activation or ()),
         ONTO=onto,
         num_warps=8,
-        num_stages=stages,
+        num_stages=4,
     )
 
 
