@@ -43,6 +43,7 @@ CASES = {
         f"muon {state}": (SLICE | {"num_hidden_layers": 1}, {"optimizer": "muon", "optimizer_state": state})
         for state in ("fp32", "bf16", "8bit")
     },
+    "nvfp4": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 24, "weight_format": "nvfp4", "seq_len": 2048}),
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
     "lora, low rank": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 16, "recompute": True}),
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},

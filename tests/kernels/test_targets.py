@@ -70,7 +70,7 @@ def test_hoppers_attention_fits_and_its_products_keep_their_registers(case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("case", "name"), [("gemv", "_gemv")])
+@pytest.mark.parametrize(("case", "name"), [("gemv", "_gemv"), ("nvfp4", "_fp4_grouped_mm")])
 def test_products_keep_the_registers_into_which_their_weights_are_dequantised(case, name):
     assert compile_for(90, case)[name]["faults"] == []
 

@@ -63,6 +63,7 @@ CASES = {
     "fp8": (SLICE, {"matmul": "fp8", "micro_batch_size": 4, **BF16}),
     "fp8, shared transposes": (SLICE, {"matmul": "fp8", "micro_batch_size": 2, "global_batch_size": 6, **BF16}),
     "fp8, early": (SLICE, {"matmul": "fp8", "optimizer_state": "8bit", "gpu_memory": "12GiB", **EARLY}),
+    "nvfp4, few tokens": (SLICE, {"lora_rank": 8, "weight_format": "nvfp4", "offload": True, "global_batch_size": 1}),
     "fp8, nvfp4": (SLICE, {"matmul": "fp8", "lora_rank": 8, "weight_format": "nvfp4", "offload": True}),
     "fp8, lora": (WORKLOADS["gpt-oss"].config, {"matmul": "fp8", "lora_rank": 8, "micro_batch_size": 4}),
     "some recompute": (

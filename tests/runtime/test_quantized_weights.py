@@ -1,6 +1,7 @@
 """Frozen weights stay small: in their source's own format, or as NVFP4."""
 
 import json
+import math
 import re
 from pathlib import Path
 
@@ -117,9 +118,35 @@ def on_a_mesh(world, cases):
 def test_sharded_and_offloaded_it_equals_one_rank(sources, tmp_path):
     cases = [(sources[name][0], {}) for name in ("gpt_oss", "deepseek_v3", "modelopt")]
     cases.append((save_model(tmp_path, QWEN), {"weight_format": "nvfp4"}))
+    cases.append((sources["modelopt"][0], {"matmul": "fp8"}))
     for ours, expected in zip(on_ranks(4, on_a_mesh, cases)[0], on_a_mesh(None, cases), strict=True):
         assert ours[2] == expected[2] != {}
         assert_close(ours[1], expected[1])
+
+
+@pytest.mark.parametrize("source", ["gpt_oss", "modelopt"])
+def test_few_tokens_are_multiplied_by_4_bit_experts_as_they_are_stored(sources, source, monkeypatch):
+    folder = sources[source][0]
+    options = {"dtype": "bfloat16"}
+    run = Run(folder, lora_rank=2, **options)
+    assert {x.role for x in run.config.model.weights if x.in_4_bits} == {"fc1", "fc2"}
+    assert not any("fc" in op.weight for op in run.trainer.executor.plan.ops if op.kind == "gather")
+    loss, gradients, _ = stepped(None, folder, **options)
+    monkeypatch.setattr("headrace.planner.request._MAX_FP4_TOKENS", 0)
+    expected_loss, expected, _ = stepped(None, folder, **options)
+    assert loss == pytest.approx(expected_loss, rel=1e-6)
+    assert_close(gradients, expected, 1e-5)
+
+
+@pytest.mark.parametrize("matmul", ["bf16", "fp8"])
+def test_4_bit_experts_that_no_gather_dequantises_take_small_buffers(sources, matmul, device, tmp_path):
+    folder = sources["gpt_oss"][0]
+    options = BASE | {"lora_rank": 2, "matmul": matmul, "dtype": "bfloat16", "device": device}
+    run = Run(folder, arrange=everything, cuda_graph="full" if device == "cuda" else "off", **options)
+    plan = run.trainer.executor.plan
+    gather = next(op for op in plan.ops if op.kind == "gather" and op.weight == "layers.0.fc1")
+    assert gather.region.size < 0.3 * math.prod(plan.weight_of(gather).shape)
+    assert disturbed(run, tmp_path) == plainly(folder, options, 6 if device == "cuda" else 2)
 
 
 @pytest.mark.gpu

@@ -19,6 +19,9 @@ from headrace.model.spec import Spec
 from headrace.planner.machine import Machine
 from headrace.schedule.mesh import Mesh
 
+# Up to so many tokens for each expert in a step, GEMMs on 4-bit experts beat dequantising those for the bf16 GEMM.
+_MAX_FP4_TOKENS = 384
+
 
 @dataclass(frozen=True)
 class PlanRequest:
@@ -63,7 +66,9 @@ class PlanRequest:
         keeps_source = bool(options.lora_rank) or not self.training
         formats = announced_formats(self.spec)
         matmul = None if options.matmul == "bf16" else options.matmul
-        quant_policy = QuantPolicy(options.weight_format, keeps_source, formats, self.stored_formats, matmul)
+        slots = options.batch_sequences * options.sequence_length * self.spec.top_k
+        fp4 = options.dtype == "bfloat16" and slots <= _MAX_FP4_TOKENS * self.spec.experts
+        quant_policy = QuantPolicy(options.weight_format, keeps_source, formats, self.stored_formats, matmul, fp4)
         return build_model(
             self.spec, options.sequence_length, balance, device, lora_of(options, self.spec), quant_policy
         )

@@ -132,7 +132,7 @@ def _load_scales(
 
 
 @jit
-def _dequantize(codes: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+def dequantize_tile(codes: tl.tensor, scales: tl.tensor, PLACE: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
     """A tile's values in the dtype of its scales, which is bf16 only for E2M1. Of words, it takes one place."""
     if codes.dtype == tl.uint8:
         values = decode_e4m3(codes.to(tl.int32)) * scales
@@ -248,7 +248,7 @@ def _gemv(
                 SCALES, output_tile, step, SCALE_DTYPE, FORMAT, BLOCK, PLACES, TRANSPOSED, M, N, OUTPUTS, DEPTH
             )
         for place in tl.static_range(PLACES):
-            w = stored if SCALES is None else _dequantize(stored, scales, place, FORMAT).to(X.dtype.element_ty)
+            w = stored if SCALES is None else dequantize_tile(stored, scales, place, FORMAT).to(X.dtype.element_ty)
             x_ptrs = X + row.to(tl.int64)[None, :] * M + place * UNITS + unit[:, None]
             acc = tl.dot(w, tl.load(x_ptrs, used[None, :] & in_depth[:, None], 0.0), acc, input_precision="ieee")
         if SCALES is not None and PLACES == 1 and X.dtype.element_ty == tl.bfloat16:  # Triton waits for several itself.

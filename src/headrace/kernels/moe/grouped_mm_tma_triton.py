@@ -106,7 +106,7 @@ def _add_lora(
 ) -> tl.tensor:
     """Adds LoRA's term to a finished tile, in a batch of dots with one for each warp.
 
-    A batch compiles to Ampere's instruction. With Hopper's here, ptxas would wait for every single one of the main loop.
+    A batch compiles to Ampere's instruction. With Hopper's here, ptxas would serialise those of the main loop.
     """
     WARPS: tl.constexpr = _ROWS // 16
     for first in tl.static_range(0, RANK, 16):

@@ -15,6 +15,7 @@ from headrace.model.core.context_parallel import HALO, kv_replicas, local_seq_le
 from headrace.model.core.weight import Weight
 
 FP32 = 4
+_FP4_SLOWDOWN = 1.25  # of a bf16 GEMM that dequantises its weight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +156,9 @@ def matmul_cost(weights: Iterable[Weight], sizes: Sizes) -> MatmulCost:
         rows = sizes.filled if routed else sizes.tokens
         flops = 2 * rows * weight.shape[-2] * weight.shape[-1]
         matmul = Work(fp8=flops) if weight.matmul else Work(grouped=flops) if routed else Work(dense=flops)
+        if weight.quant and weight.in_4_bits and not weight.matmul:
+            scales = weight.size // sizes.ep_size // weight.quant.format.block * sizes.element
+            matmul = Work(grouped=flops * _FP4_SLOWDOWN, traffic=1.5 * scales, kernels=1, transient=scales)
         forward += matmul
         backward += matmul if weight.frozen else matmul + matmul
         if adapter := weight.adapter:

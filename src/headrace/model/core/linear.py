@@ -13,6 +13,7 @@ from torch import Tensor
 from headrace.kernels.basic import gemm
 from headrace.kernels.basic.gemm import addmm, addmm_, matmul, matmul_into
 from headrace.kernels.basic.swiglu import Activation
+from headrace.kernels.moe.fp4_mm import fp4_grouped_mm
 from headrace.kernels.moe.grouped_bias import grouped_bias_grad
 from headrace.kernels.moe.grouped_mm import grouped_mm, grouped_mm_swiglu, grouped_wgrad, lora_mm, lora_wgrad
 from headrace.kernels.moe.lora_backward import lora_b_backward
@@ -144,6 +145,9 @@ class GroupedInput(NamedTuple):
 
 def _grouped_mm(weight: Weight, weights: Weights, x: GroupedInput, backward: bool, *epilogue: Tensor | None) -> Tensor:
     """The grouped GEMM of forward or of dgrad. `epilogue` has the adapter's operands, and then the bias's."""
+    if weight.in_4_bits and not weight.matmul:
+        stored = stored_stack(weight, weights, len(x.offsets) - 1)
+        return fp4_grouped_mm(unquantized(x.values), stored, backward, x.offsets, x.tokens, *epilogue)
     if weight.in_4_bits and (x_fp8 := x.values.fp8):
         codes, scales, factors, format, _ = stored_stack(weight, weights, len(x.offsets) - 1)
         assert scales is not None and format is not None

@@ -38,6 +38,7 @@ class QuantPolicy:
     announced: Mapping[str, QuantFormat] | None = None  # what the config says of the source; see `announced_formats`
     stored: Mapping[str, QuantFormat] | None = None  # what its tensors are, by weight, once they are known
     matmul: Fp8Recipe | None = None
+    multiplies_fp4: bool = False  # Whether bf16 GEMMs take NVFP4 and MXFP4 experts as they are stored.
 
     def matmul_of(self, weight: Weight) -> Fp8Recipe | None:
         return self.matmul if weight.is_projection and weight.size and weight.groups == 1 else None
@@ -46,10 +47,10 @@ class QuantPolicy:
         """The format that a weight is stored in. If its FP8 GEMMs take another, it is quantised in each use."""
         spec = self._storage_spec(weight)
         recipe = self.matmul_of(weight)
+        if spec and spec.format.is_e2m1 and weight.kind == "experts":
+            return replace(spec, direct=recipe == "fp8" if recipe else self.multiplies_fp4)
         if recipe is None:
             return spec
-        if recipe == "fp8" and spec and spec.format.is_e2m1 and weight.kind == "experts":
-            return replace(spec, direct=True)
         is_4bit = spec is not None and spec.format.bits == 4
         if self.weight_format in ("native", "nvfp4") and self._may_round(weight) and not is_4bit:
             spec = quant_spec(weight, RECIPE_FORMATS[recipe])
