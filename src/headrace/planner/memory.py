@@ -86,31 +86,34 @@ def peak_activations(
     return activations, with_gradients
 
 
-def count_memory(plan: Plan, costs: Costs, uses: Sequence[Use] | None = None, micro_batches: int = 0) -> Memory:
-    """The memory of a plan, or of a step of `micro_batches` that has the plan's buffers and the peak of `uses`.
+def count_memory(
+    plan: Plan, costs: Costs, uses: Sequence[Use] = (), micro_batches: int = 0, placement: Placement | None = None
+) -> Memory:
+    """The memory of a plan, or of a step of `micro_batches` with the peak of `uses`, whose weights move as the plan's.
 
-    The second form spares building a long plan, or one for each choice of what to recompute.
+    The second form spares building a long plan, or one for each choice of what to recompute and which block inputs to
+    offload. Only in those may `placement` differ from the plan's.
     """
-    planned = max((op.use.micro_batch for op in plan.ops if op.use), default=0) + 1
     uses = uses or [op.use for op in plan.ops if op.use]
-    micro_batches = micro_batches or planned
-    scale = micro_batches / planned
-    placement = plan.placement
+    micro_batches = micro_batches or max(use.micro_batch for use in uses) + 1
+    placement = placement or plan.placement
     model_graph = plan.model_graph
-    shards = {weight: plan.mesh.share(weight, 0).size for weight in model_graph.weights.values()}
-    values = math.ceil(sum(size * costs.values(x) for x, size in shards.items() if not placement.holds_on_host(x)))
+    shards = [(weight, plan.mesh.share(weight, 0).size) for weight in model_graph.weights.values()]
+    values = math.ceil(sum(size * costs.values(x) for x, size in shards if not placement.holds_on_host(x)))
     values += costs.images.weights
-    state = math.ceil(sum(size * costs.state(x) for x, size in shards.items() if x.name not in placement.state))
+    state = math.ceil(sum(size * costs.state(x) for x, size in shards if x.name not in placement.state))
     gradients = {
-        name: shards[weight] * costs.gradient_size
-        for name, weight in model_graph.trained.items()
-        if not placement.sums_in_buffer(weight)
+        weight.name: size * costs.gradient_size
+        for weight, size in shards
+        if not (weight.frozen or placement.sums_in_buffer(weight))
     }
-    buffers = sum(round(size * scale) if x.holds == "inputs" else size for x, size in buffer_bytes(plan, costs).items())
+    in_slots = min(len(placement.inputs), 2)  # The last two blocks' inputs never travel.
+    buffers = sum(size for buffer, size in buffer_bytes(plan, costs).items() if buffer.holds != "inputs")
+    buffers += in_slots * micro_batches * costs.block_input
     buffers += costs.exchange_buffer + costs.workspace + costs.columns * micro_batches
     buffers += costs.images.workspace + costs.images.features * micro_batches
     activations, with_gradients = peak_activations(model_graph, placement, uses, costs, gradients)
-    host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards.items()))
-    host += round(sum(op.kind == "offload" for op in plan.ops) * scale) * costs.block_input
+    host = math.ceil(sum(size * costs.on_host(weight, placement) for weight, size in shards))
+    host += (len(placement.inputs) - in_slots) * micro_batches * costs.block_input
     peak = values + state + buffers + with_gradients
     return Memory(values, sum(gradients.values()), state, buffers, activations, peak, host)

@@ -90,11 +90,12 @@ class Strategy:
 
     @cached_property
     def short_plan(self) -> Plan:
-        """A plan with the same buffers and communicators, which is quick to build."""
+        """A plan with the same communicators and, but for block inputs, the same buffers. It is quick to build."""
         if not self.trains:
             return replace(self, micro_batches=1).plan
         passes = 1 if self.by_block else min(self.trained_together, 2)  # In the second, a layer may take another slot.
-        return _short_plan(self.model_graph, self.mesh, self.placement, passes, self.recompute)
+        placement = replace(self.placement, inputs=frozenset())
+        return _short_plan(self.model_graph, self.mesh, placement, passes, self.recompute)
 
     @cached_property
     def memory(self) -> Memory:
@@ -102,7 +103,8 @@ class Strategy:
             return count_memory(self.short_plan, self.costs, self._evaluation_uses(), self.evaluated_together)
         # Micro-batches that take turns peak alike, but for the first and the last.
         peaking = self if self.by_block else replace(self, micro_batches=min(self.micro_batches, 3))
-        memory = count_memory(self.short_plan, self.costs, peaking._training_uses(), self.trained_together)
+        uses = peaking._training_uses()
+        memory = count_memory(self.short_plan, self.costs, uses, self.trained_together, self.placement)
         if not self.evaluates:
             return memory
         # The step's CUDA graph keeps its memory during an evaluation.
