@@ -104,7 +104,7 @@ def test_what_travels_is_just_over_half_of_bf16(tmp_path):
         sent = 0
         planned = simulate(strategy.plan, run.config.machine.hardware, strategy.costs).transfers
         for op in strategy.plan.ops:
-            if op.kind == "gather" and op.weight.endswith((".fc1", ".fc2")):
+            if planned[op.id].copied_in and op.kind in ("land", "gather") and op.weight.endswith((".fc1", ".fc2")):
                 assert planned[op.id].copied_in == sum(x.nbytes for x in run.storage.shards[op.weight].tensors.values())
                 sent += planned[op.id].copied_in
         return sent

@@ -100,6 +100,18 @@ def test_offloaded_runs_equal_resident_ones(model, name, device, tmp_path):
             assert disturbed(run, tmp_path) == expected, (mode, arrange.__name__)
 
 
+def test_quantised_experts_land_ahead(device, tmp_path):
+    config = FAMILIES["qwen3_moe"] | {"num_hidden_layers": 5, "moe_intermediate_size": 16}
+    model = save_model(tmp_path / "model", config)
+    options = BASE | {"lora_rank": 2, "weight_format": "nvfp4", "device": device}
+    on_host = frozenset({"layers.1.fc1", "layers.4.fc1", *(f"layers.{n}.fc2" for n in range(5))})
+    expected = plainly(model, options, 6 if device == "cuda" else 2)
+    for mode in ("off", "full", "local") if device == "cuda" else ("off",):
+        run = Run(model, arrange=lambda x: replace(x, placement=Placement(values=on_host)), cuda_graph=mode, **options)
+        assert {op.weight for op in run.trainer.executor.plan.ops if op.kind == "land"} == on_host
+        assert disturbed(run, tmp_path) == expected, mode
+
+
 def test_stages_that_autograd_differentiates_find_their_weights_again(tmp_path):
     config = FAMILIES["qwen2_moe"] | {"num_hidden_layers": 4, "mlp_only_layers": [0]}
     model = save_model(tmp_path / "model", config)

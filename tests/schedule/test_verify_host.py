@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from headrace.base.quant_formats import NVFP4, QuantSpec
 from headrace.schedule.build import Variant
 from headrace.schedule.mesh import Mesh
+from headrace.schedule.model_graph import ModelGraph
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import COMPUTE, Op
 from headrace.schedule.verify import verify
@@ -33,6 +35,28 @@ RECOMPUTE = use_of(LATE, "1.attention", "recompute")
 BACKWARD = use_of(LATE, "1.fc1", "backward", 1)
 SCATTER = ops_of(LATE, "reduce_scatter", "1.fc1")[0]
 EVICT, LOAD, UPDATE, STORE = (ops_of(LATE, kind, "1.fc1")[0] for kind in ("evict", "load", "update", "store"))
+
+
+def quantized(model_graph):
+    def node(weight):
+        return replace(weight, frozen=True, quant=QuantSpec(NVFP4, 16)) if weight.name.endswith("fc1") else weight
+
+    return ModelGraph(tuple(replace(x, weights=tuple(map(node, x.weights))) for x in model_graph.stages))
+
+
+def test_a_copy_to_a_landing_buffer_waits_only_for_the_last_reader_of_that():
+    on_host = Placement(values=frozenset({"1.fc1", "5.fc1"}))
+    plan = make_plan("MMMMM", Mesh(), tune=quantized, place=lambda _: on_host)
+    land, gather = (ops_of(plan, kind, "5.fc1")[0] for kind in ("land", "gather"))
+    assert verify(plan) == []
+    assert land.waits == (ops_of(plan, "gather", "1.fc1")[0].id,)
+
+    assert fault(edit(plan, land, waits=(0,))).kind == "overwrite"
+    assert fault(edit(plan, gather, waits=tuple(set(gather.waits) - {land.id}))).kind == "early read"
+    assert fault(edit(plan, land, weight="1.fc1")).kind == "wrong weight"
+    assert fault(edit(plan, land, weight="2.fc1")).kind == "malformed"
+    assert fault(drop(plan, land)).kind == "wrong weight"
+    assert fault(double(plan, land)).kind == "overwrite"
 
 
 def placed(plan, **changes):

@@ -55,6 +55,8 @@ def simulate(plan: Plan, hardware: Hardware, costs: Costs) -> Simulation:
             weight = plan.weight_of(op)
             user = next(later for later in range(op.id, len(plan.ops)) if plan.ops[later].use)
             kernels[user] += seconds(Work(traffic=op.region.size * (costs.values(weight) + costs.value_size)), hardware)
+        if op.use and op.region:  # It copies a block input into its slot, or out of it.
+            kernels[op.id] += seconds(Work(traffic=2 * costs.block_input), hardware)
     phases = [
         _phases(op.stream, work, busy, transfer, hardware)
         for op, work, busy, transfer in zip(plan.ops, works, kernels, transfers, strict=True)
@@ -147,6 +149,12 @@ def _transfer(plan: Plan, op: Op, costs: Costs, route: _Route) -> Transfer:
     return route.ring(round(elements * (costs.values(weight) if op.kind == "gather" else costs.gradient_size)))
 
 
+def _copies_shard(plan: Plan, op: Op) -> bool:
+    if op.kind == "gather" and op.weight in plan.placement.values:
+        return bool(op.group) or not plan.lands(op)
+    return op.kind == "land"
+
+
 def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transfer:
     """The transfer with the operation's copy from or to the host."""
     size: float
@@ -156,11 +164,11 @@ def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transf
         size = len(op.part or ()) * costs.on_host(plan.weight_of(op), plan.placement, op.kind)
     elif op.kind == "evict":
         size = plan.mesh.share(plan.weight_of(op), 0).size * costs.gradient_size
-    elif op.kind == "gather" and op.weight in plan.placement.values:
+    elif _copies_shard(plan, op):
         size = plan.mesh.share(plan.weight_of(op), 0).size * costs.values(plan.weight_of(op))
     else:
         return transfer
-    if op.kind in ("gather", "reload", "load"):
+    if op.kind in ("land", "gather", "reload", "load"):
         return Transfer(transfer.latency, transfer.sent, copied_in=round(size))
     return Transfer(copied_out=round(size))
 

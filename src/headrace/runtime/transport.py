@@ -40,9 +40,13 @@ class Transport:
             for (_, kind), extent in self._landing_slices(gathers).items():
                 sizes[gathers[0].stream, kind] = max(sizes[gathers[0].stream, kind], extent.stop)
         self.landing = {key: storage.buffer(key, (size,), torch.uint8) for key, size in sizes.items()}
+        # An unsharded weight lands in the same place for each of its gathers.
+        self._gather_of = {op.weight: op for op in buffers.plan.ops if op.kind == "gather"}
 
     def perform(self, op: Op, group: _Group) -> None:
         match op.kind:
+            case "land":
+                self.land(op)
             case "gather":
                 self.gather(op, group)
             case "reduce_scatter":
@@ -92,6 +96,11 @@ class Transport:
         on_host = kind in self.shards[name].on_host
         return self.buffers.own_part(name, whole).copy_(own, non_blocking=True) if on_host else own
 
+    def land(self, op: Op) -> None:
+        gather = self._gather_of[op.weight]
+        for kind, landing in self._destinations(gather, self._landing_slices([gather])).items():
+            landing.copy_(self.shards[op.weight_name].tensors[kind], non_blocking=True)
+
     def gather(self, op: Op, group: _Group) -> None:
         """All-gathers weights, and dequantises them. The first of those that are coalesced does the work of all."""
         gathers = [x for x in self.buffers.plan.gathers.get(op.id, ()) if x.region and x.region.size]
@@ -100,6 +109,7 @@ class Transport:
         pairs = [
             (whole, self._own(each.weight_name, kind, whole))
             for each, by_kind in zip(gathers, wholes, strict=True)
+            if group or not self.buffers.plan.lands(each)
             for kind, whole in by_kind.items()
         ]
         if group and pairs:

@@ -56,6 +56,7 @@ class _Builder:
         self.sharded = {name for name, weight in model_graph.weights.items() if mesh.share(weight, 0).shards > 1}
         self.use_ids: list[int] = []
         self.in_flight: dict[str, Op] = {}  # gathers that no use has waited for yet
+        self.landed: dict[str, int] = {}  # by chain, the last gather to read its landing buffer
         self.leaving: dict[Buffer, dict[Region, int]] = defaultdict(dict)  # gradients' regions, and their last readers
         self.started: set[str] = set()
         self.open: set[str] = set()  # gradients that wait in their regions for more
@@ -93,9 +94,16 @@ class _Builder:
         # Into a fresh buffer, it waits for `begin` alone: the shard must have had the last step's update.
         after = BEGIN if arrival.after is None else self.use_ids[arrival.after]
         name = arrival.weight.name
-        stream = f"gather {arrival.region.buffer.chain}"
+        region = arrival.region
+        chain = region.buffer.chain
         group = groups_of(arrival.weight)[0] if name in self.sharded else None
-        self.in_flight[name] = self.add("gather", stream, [after], group=group, weight=name, region=arrival.region)
+        waits = [after]
+        lands = arrival.weight.dequantizes and (name in self.sharded or name in self.placement.values)
+        if lands and not group:  # The copy needs no slot, so it can run beside all the resident layers before it.
+            waits.append(self.add("land", f"land {chain}", [self.landed.get(chain, BEGIN)], weight=name).id)
+        self.in_flight[name] = self.add("gather", f"gather {chain}", waits, group=group, weight=name, region=region)
+        if lands:
+            self.landed[chain] = self.in_flight[name].id
 
     def use(self, position: int, use: Use, after: Sequence[int]) -> None:
         stage = self.model_graph.stages[use.stage]

@@ -21,6 +21,7 @@ COMPUTE = "compute"
 
 Kind = Literal[
     "begin",  # First, on the compute stream, and so behind the last step's update. It clears the step's sums.
+    "land",  # Copies the quantised form of `weight`, which is not sharded, from the host for its next gather.
     "gather",  # Brings `weight` into `region`: from the host, from other ranks, and out of its quantised form.
     "record",  # Does nothing. It only offers a point of its stream to wait for.
     "use",  # Runs a stage. With a communicator, the stage exchanges tokens.
@@ -42,6 +43,7 @@ Kind = Literal[
     "end",  # Last, on the compute stream. In training, it updates every trained shard that has no "update".
 ]
 _TRANSFERS = (
+    "land",
     "gather",
     "offload",
     "reload",

@@ -70,6 +70,28 @@ def check_buffers(order: HappensBefore, roles: Roles) -> dict[int, Op]:
     return first_readers
 
 
+def check_landings(order: HappensBefore, roles: Roles) -> None:
+    """Checks the buffers in which quantised weights wait to be dequantised. Each stream of gathers has one."""
+    travelling = roles.landed | (roles.dequantized & roles.sharded)
+    copies: dict[str, Op] = {}  # by weight, until its gather
+    last_readers: dict[str, Op] = {}  # by stream
+    for op in order.plan.ops:
+        if op.kind == "land" and copies.setdefault(op.weight_name, op) is not op:
+            raise UnsafePlan("overwrite", f"{order.name(op)} repeats {order.name(copies[op.weight_name])}")
+        if op.kind != "gather" or op.weight not in travelling:
+            continue
+        if op.weight in roles.landed:
+            if op.weight not in copies:
+                raise UnsafePlan("wrong weight", f"{order.name(op)} has no copy of its own ahead of it")
+            copy = copies.pop(op.weight_name)
+            order.require(copy, op, "early read")
+            if op.stream in last_readers:
+                order.require(last_readers[op.stream], copy, "overwrite")
+        last_readers[op.stream] = op
+    for copy in copies.values():
+        raise UnsafePlan("wrong weight", f"no gather follows {order.name(copy)}")
+
+
 def check_inputs(order: HappensBefore) -> None:
     """Checks the block inputs that wait in a slot or on the host."""
     memory = Regions(order, absent="wrong input", lost="wrong input")

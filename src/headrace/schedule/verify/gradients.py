@@ -81,6 +81,6 @@ def check_gradients(order: HappensBefore, roles: Roles) -> None:
             _check_weight(order, roles, weight, additions[weight])
     else:
         for op in plan.ops:
-            if op.weight is not None and op.kind != "gather":
+            if op.weight is not None and op.kind not in ("land", "gather"):
                 raise UnsafePlan("malformed", f"{order.name(op)} is in a plan that has no gradients")
     _check_step_sums(order, roles.trains)

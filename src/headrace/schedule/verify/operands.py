@@ -17,7 +17,9 @@ class Roles:
         self.trained = {name for name, weight in weights.items() if not weight.frozen}
         self.groups = {name: groups_of(weight) for name, weight in weights.items()}
         self.sharded = {name for name, (group, _) in self.groups.items() if group and plan.mesh.size(group) > 1}
-        self.arriving = self.sharded | placement.values | {name for name in weights if weights[name].dequantizes}
+        self.dequantized = {name for name, weight in weights.items() if weight.dequantizes}
+        self.arriving = self.sharded | placement.values | self.dequantized
+        self.landed = (self.dequantized & placement.values) - self.sharded
         self.evicted = self.trained & placement.gradients
         self.early = self.trained & self.chained if placement.early else set()
         self.buffered = self.evicted | self.early  # Their gradients have no sum in the storage.
@@ -71,6 +73,7 @@ class _Operands:
         self.writes = [x & leaving for x in names]
         self.offloading_stages = {plan.model_graph.blocks[block][0] for block in plan.placement.inputs}
         self.weights: dict[str, Collection[str]] = {
+            "land": roles.landed,
             "gather": roles.arriving,
             "reduce_scatter": roles.sharded & roles.trained,
             "all_reduce": roles.trained,

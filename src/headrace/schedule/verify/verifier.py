@@ -7,7 +7,7 @@ builder, so that a mistake there is not repeated here.
 from dataclasses import dataclass, field
 
 from headrace.schedule.plan import Op, Plan
-from headrace.schedule.verify.buffers import check_buffers, check_inputs
+from headrace.schedule.verify.buffers import check_buffers, check_inputs, check_landings
 from headrace.schedule.verify.gradients import check_gradients
 from headrace.schedule.verify.happens_before import HappensBefore, label
 from headrace.schedule.verify.operands import Roles, check_operands
@@ -44,6 +44,7 @@ def verify(plan: Plan) -> list[NeedlessWait]:
     _check_forks_and_joins(order)
     check_uses(order, roles.trains)
     first_readers = check_buffers(order, roles)
+    check_landings(order, roles)
     check_inputs(order)
     check_gradients(order, roles)
     check_updates(order, roles)

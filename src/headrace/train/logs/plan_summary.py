@@ -16,7 +16,7 @@ _TIME_BINS = 1000
 def _activity(op: Op) -> str:
     if op.use is not None:
         return "token exchange" if op.group else op.use.phase
-    if op.kind in ("gather", "reload", "load"):
+    if op.kind in ("land", "gather", "reload", "load"):
         return "arrival"
     if op.kind in ("offload", "evict", "store"):
         return "copy to host"
