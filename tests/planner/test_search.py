@@ -4,10 +4,12 @@ import json
 import random
 import re
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
+from benchmarks.workloads import WHOLE_MODELS
 from headrace.config import Options
 from headrace.model.families.registry import describe
 from headrace.planner.advice import explain_no_fit, nearest_settings, smallest_strategy
@@ -16,6 +18,7 @@ from headrace.planner.machine import Machine
 from headrace.planner.memory import count_memory
 from headrace.planner.request import PlanRequest
 from headrace.planner.search import search
+from headrace.planner.simulate import simulate
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.verify import verify
 
@@ -79,10 +82,28 @@ def test_offload_alone_takes_all_that_the_host_can_hold_and_with_a_budget_only_t
     assert 0.95 * 29 * GIB < choose(140, offload=True, gpu_memory="30GiB").gpu_bytes <= 29 * GIB
 
 
-def test_resident_blocks_are_spread_among_those_that_stream():
-    values = choose(9, lora_rank=8, micro_batch_size=1).placement.values
-    streams = "".join("s" if f"layers.{layer}.fc1" in values else "r" for layer in range(6))
-    assert {"s", "r"} <= set(streams) and "sr" in streams and "rs" in streams
+def whole_model(name, **options):
+    options = {"lora_rank": 8, "optimizer_state": "bf16", "seq_len": 2048, "global_batch_size": 8} | options
+    return replace(make_request(79, 120, **options), spec=describe(WHOLE_MODELS[name])[1])
+
+
+def test_frozen_experts_leave_at_equal_distances_and_fc2_first():
+    request = whole_model("Qwen/Qwen3-30B-A3B", gpu_memory="60GiB", micro_batch_size=8, recompute=True)
+    experts = {name for name in search(request).placement.values if ".fc" in name}
+    layers = [layer for layer in range(48) if f"layers.{layer}.fc2" in experts]
+    distances = {later - earlier for earlier, later in pairwise([-1, *layers])}
+    assert 4 < len(layers) == len(experts) < 24
+    assert layers[-1] == 47 and max(distances) - min(distances) <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("Qwen/Qwen3-30B-A3B", 8), ("Qwen/Qwen3.5-35B-A3B", 16)], ids=["qwen3", "hybrid"]
+)
+def test_within_24_gib_compute_hides_the_copies(name, rows):
+    request = whole_model(name, weight_format="nvfp4", gpu_memory="24GiB", global_batch_size=rows)
+    strategy = search(request)
+    simulation = simulate(strategy.plan, request.machine.hardware, strategy.costs)
+    assert simulation.exposed < 0.02 * simulation.step
 
 
 @pytest.mark.parametrize("seed", range(12))

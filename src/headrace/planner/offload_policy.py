@@ -1,12 +1,14 @@
 """The offload policy: what stays on the GPU when not everything can. First comes what saves most on the host link."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from headrace.planner.machine import Machine
 from headrace.planner.strategy import Strategy
+from headrace.schedule.model_graph import ModelGraph, WeightNode
 from headrace.schedule.placement import Placement, all_on_host
 
 _PIECE_BYTES = 128 << 20  # A copy this long hides its launch, and nine slots of it are small beside a block.
@@ -29,6 +31,32 @@ def _interleaved(block: int) -> float:
     return max(block - 1, 0) * _GOLDEN % 1
 
 
+def _is_stack(weight: WeightNode) -> bool:
+    return weight.frozen and weight.is_expert and len(weight.shape) == 3
+
+
+def _return_order(weight: WeightNode, block: int) -> tuple[int, float]:
+    """A sort key: the dense weights, and then the experts.
+
+    Of frozen experts, every FC1 comes before FC2. That is half as large, and so takes smaller buffers and shorter
+    copies.
+    """
+    if _is_stack(weight) and block > 1:
+        return 2 + (weight.chain == "fc2"), _interleaved(block)
+    return weight.is_expert, _interleaved(block)
+
+
+def _spread(model_graph: ModelGraph, values: frozenset[str]) -> frozenset[str]:
+    """`values` with as many frozen experts of each shape, but at equal distances, and ending with the last layer's."""
+    alike = defaultdict(list)
+    for weight in filter(_is_stack, model_graph.weights.values()):
+        alike[weight.chain, weight.shape, weight.quant].append(weight.name)
+    for names in alike.values():
+        count = len(values.intersection(names))
+        values = values.difference(names).union(names[~(turn * len(names) // count)] for turn in range(count))
+    return values
+
+
 def _offloaded(strategy: Strategy) -> Iterator[_Item]:
     """All that the strategy offloads, in the order in which it returns to the GPU.
 
@@ -38,7 +66,7 @@ def _offloaded(strategy: Strategy) -> Iterator[_Item]:
     costs = strategy.costs
     placement = strategy.placement
     blocks = {weight.name: stage.block for stage in model_graph.stages for weight in stage.weights}
-    weights = sorted(model_graph.weights.values(), key=lambda x: (x.is_expert, _interleaved(blocks[x.name])))
+    weights = sorted(model_graph.weights.values(), key=lambda x: _return_order(x, blocks[x.name]))
     for kind, frozen, size in (
         ("values", False, costs.values),
         ("state", False, costs.state),
@@ -70,6 +98,8 @@ def _make_resident(strategy: Strategy, items: Sequence[_Item]) -> Strategy:
         kind: getattr(strategy.placement, kind) - {item.member for item in items if item.kind == kind}
         for kind in {item.kind for item in items}
     }
+    if "values" in rest:
+        rest["values"] = _spread(strategy.model_graph, rest["values"])
     return replace(strategy, placement=replace(strategy.placement, **rest))
 
 
