@@ -99,11 +99,13 @@ def test_frozen_experts_leave_at_equal_distances_and_fc2_first():
 @pytest.mark.parametrize(
     ("name", "rows"), [("Qwen/Qwen3-30B-A3B", 8), ("Qwen/Qwen3.5-35B-A3B", 16)], ids=["qwen3", "hybrid"]
 )
-def test_within_24_gib_compute_hides_the_copies(name, rows):
+def test_within_24_gib_compute_hides_the_copies_and_only_rows_of_the_embedding_travel(name, rows):
     request = whole_model(name, weight_format="nvfp4", gpu_memory="24GiB", global_batch_size=rows)
     strategy = search(request)
     simulation = simulate(strategy.plan, request.machine.hardware, strategy.costs)
     assert simulation.exposed < 0.02 * simulation.step
+    assert "embedding" in strategy.placement.values
+    assert "embedding" not in {op.weight for op in strategy.plan.ops}
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -100,15 +100,16 @@ def test_offloaded_runs_equal_resident_ones(model, name, device, tmp_path):
             assert disturbed(run, tmp_path) == expected, (mode, arrange.__name__)
 
 
-def test_quantised_experts_land_ahead(device, tmp_path):
+def test_quantised_experts_land_ahead_and_the_embedding_is_read_on_the_host(device, tmp_path):
     config = FAMILIES["qwen3_moe"] | {"num_hidden_layers": 5, "moe_intermediate_size": 16}
     model = save_model(tmp_path / "model", config)
-    options = BASE | {"lora_rank": 2, "weight_format": "nvfp4", "device": device}
-    on_host = frozenset({"layers.1.fc1", "layers.4.fc1", *(f"layers.{n}.fc2" for n in range(5))})
+    options = BASE | {"lora_rank": 2, "weight_format": "mxfp8", "device": device}
+    on_host = frozenset({"embedding", "layers.1.fc1", "layers.4.fc1", *(f"layers.{n}.fc2" for n in range(5))})
     expected = plainly(model, options, 6 if device == "cuda" else 2)
     for mode in ("off", "full", "local") if device == "cuda" else ("off",):
         run = Run(model, arrange=lambda x: replace(x, placement=Placement(values=on_host)), cuda_graph=mode, **options)
-        assert {op.weight for op in run.trainer.executor.plan.ops if op.kind == "land"} == on_host
+        assert {op.weight for op in run.trainer.executor.plan.ops if op.kind == "land"} == on_host - {"embedding"}
+        assert run.storage.shards["embedding"].on_host == {"value"}
         assert disturbed(run, tmp_path) == expected, mode
 
 

@@ -51,6 +51,7 @@ class Costs:
     variance_size: int = 0  # of `state_size`, the second moment, which Muon's weights lack
     precise_size: int = 0  # more state for a quantised weight, where there is no master
     block_input: int = 0  # bytes that recompute keeps of each block
+    embedded: int = 0  # bytes that a micro-batch looks up in the embedding
     carried: int = 0  # bytes that a micro-batch has between two blocks beside that
     columns: int = 0  # bytes that a micro-batch has for its objective
     exchange_buffer: int = 0  # bytes that the token dispatcher keeps

@@ -156,6 +156,7 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
         variance_size=variance,
         precise_size=value if training and "master" not in sizes else 0,
         block_input=residual,
+        embedded=micro_batch.hidden,
         # Beside the residual stream, MTP carries the trunk or, in backward, the gradient of the embedded tokens.
         carried=residual if model.spec.mtp_loss_weight else 0,
         columns=micro_batch.tokens * sum(math.prod(x.shape) * x.dtype.itemsize for x in columns.values()),

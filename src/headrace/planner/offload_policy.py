@@ -36,11 +36,13 @@ def _is_stack(weight: WeightNode) -> bool:
 
 
 def _return_order(weight: WeightNode, block: int) -> tuple[int, float]:
-    """A sort key: the dense weights, and then the experts.
+    """A sort key: the dense weights, the experts, and then the embedding if only its rows would cross the link.
 
     Of frozen experts, every FC1 comes before FC2. That is half as large, and so takes smaller buffers and shorter
     copies.
     """
+    if weight.looked_up:
+        return 4, 0
     if _is_stack(weight) and block > 1:
         return 2 + (weight.chain == "fc2"), _interleaved(block)
     return weight.is_expert, _interleaved(block)

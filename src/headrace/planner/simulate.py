@@ -155,6 +155,12 @@ def _copies_shard(plan: Plan, op: Op) -> bool:
     return op.kind == "land"
 
 
+def _looks_up_on_host(plan: Plan, op: Op) -> bool:
+    if op.use is None or op.use.stage or op.use.differentiates:
+        return False
+    return any(plan.placement.reads_on_host(weight, plan.mesh) for weight in plan.model_graph.stages[0].weights)
+
+
 def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transfer:
     """The transfer with the operation's copy from or to the host."""
     size: float
@@ -166,9 +172,11 @@ def _with_copies(transfer: Transfer, plan: Plan, op: Op, costs: Costs) -> Transf
         size = plan.mesh.share(plan.weight_of(op), 0).size * costs.gradient_size
     elif _copies_shard(plan, op):
         size = plan.mesh.share(plan.weight_of(op), 0).size * costs.values(plan.weight_of(op))
+    elif _looks_up_on_host(plan, op):
+        size = costs.embedded
     else:
         return transfer
-    if op.kind in ("land", "gather", "reload", "load"):
+    if op.kind in ("land", "gather", "reload", "load", "use"):
         return Transfer(transfer.latency, transfer.sent, copied_in=round(size))
     return Transfer(copied_out=round(size))
 

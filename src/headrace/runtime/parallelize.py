@@ -11,6 +11,7 @@ from headrace.model.build import Model, build_model
 from headrace.model.core.costs import Sizes
 from headrace.model.core.sliced import SlicedExperts
 from headrace.model.core.stage import Stage, StageBase
+from headrace.model.core.weight import Weight
 from headrace.model.parts.experts import FC2
 from headrace.model.parts.mlp import SharedExpertStage
 from headrace.model.parts.router import ROUTING
@@ -41,13 +42,13 @@ def _walk(model: Model, mesh: Mesh, slices: int, group: ExpertGroup | None = Non
         yield from ((number, stage) for stage in _parallelize(block, mesh, slices, group))
 
 
-def _weight_nodes(stage: StageBase) -> tuple[WeightNode, ...]:
-    return tuple(
-        WeightNode(
-            x.name, x.shape, x.chain, x.frozen, x.dtype, x.quant, x.decays, x.matrices if x.muon else None, x.hosted
-        )
-        for x in stage.weights.values()
-    )
+def _weight_nodes(stage: StageBase, model: Model) -> tuple[WeightNode, ...]:
+    def node(x: Weight) -> WeightNode:
+        muon = x.matrices if x.muon else None
+        looked_up = x.kind == "table" and x.frozen and x not in model.head.weights.values()
+        return WeightNode(x.name, x.shape, x.chain, x.frozen, x.dtype, x.quant, x.decays, muon, x.hosted, looked_up)
+
+    return tuple(map(node, stage.weights.values()))
 
 
 def _exchanges(stage: StageBase, mesh: Mesh) -> Literal["ep", "cp"] | None:
@@ -73,13 +74,14 @@ def build_model_graph(model: Model, mesh: Mesh, slices: int = 1) -> ModelGraph:
         StageNode(
             name=f"{stage.kind} {block - 1}" if block else stage.kind,
             block=block,
-            weights=_weight_nodes(stage),
+            weights=_weight_nodes(stage, model),
             exchanges=_exchanges(stage, mesh),
             saves=not isinstance(stage, Combine),
         )
         for block, stage in _walk(model, mesh, slices)
     ]
-    head = StageNode(model.head.kind, len(model.blocks), _weight_nodes(model.head), _exchanges(model.head, mesh))
+    head_weights = _weight_nodes(model.head, model)
+    head = StageNode(model.head.kind, len(model.blocks), head_weights, _exchanges(model.head, mesh))
     return ModelGraph((*stages, head), slices)
 
 

@@ -32,7 +32,8 @@ def copy_bytes(
     for name, weight in model_graph.weights.items():
         share = mesh.share(weight, 0)
         groups = _expert_groups(weight, mesh)
-        if share.size and (name in placement.values or share.shards * groups > 1):
+        copied = name in placement.values and not placement.reads_on_host(weight, mesh)
+        if share.size and (copied or share.shards * groups > 1):
             elements = (groups - 1) * math.prod(share.shape) + share.shards * share.size
             sizes |= {(name, kind): _bytes(weight, kind, elements, value_size) for kind in used_kinds(weight)}
     return sizes
@@ -50,7 +51,7 @@ class WholeWeights:
         """A weight's flat tensors by kind: its value, or its codes and scales. They may end in padding."""
         weight = self.storage.model_graph.weights[name]
         shard = self.storage.shards[name]
-        if weight.hosted:
+        if self.storage.placement.reads_on_host(weight, self.storage.mesh):
             return shard.tensors
         tensors = {}
         for kind in used_kinds(weight):

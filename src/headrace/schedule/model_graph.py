@@ -23,6 +23,7 @@ class WeightNode:
     decays: bool = False
     muon: Matrices | None = None  # Its logical matrices, if Muon updates it.
     hosted: bool = False  # It is frozen and in no chain, and its uses read it in host memory.
+    looked_up: bool = False  # It is frozen, and its uses read only a few of its rows.
 
     @property
     def quantized(self) -> bool:

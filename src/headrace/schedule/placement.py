@@ -30,9 +30,14 @@ class Placement:
         """Whether the weight's value is in host memory, by this placement or in any."""
         return weight.hosted or weight.name in self.values
 
+    def reads_on_host(self, weight: WeightNode, mesh: Mesh) -> bool:
+        """Whether uses read the weight where it is, in host memory. Only the rows that they look up cross the link."""
+        return weight.hosted or (weight.looked_up and weight.name in self.values and mesh.share(weight, 0).shards == 1)
+
     def arrives(self, weight: WeightNode, mesh: Mesh) -> bool:
         """Whether uses find the weight in a chain's buffer: gathered, copied from the host or dequantised."""
-        return weight.dequantizes or weight.name in self.values or mesh.share(weight, 0).shards > 1
+        copied = weight.name in self.values and not weight.looked_up
+        return weight.dequantizes or copied or mesh.share(weight, 0).shards > 1
 
     def sums_in_buffer(self, weight: WeightNode) -> bool:
         """Whether the weight's gradient is summed in a chain's buffer, as the GPU has no lasting room for it."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.basic.embedding import embedding_backward
+from headrace.kernels.basic.embedding import embedding_backward, gather_rows
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import FP32, Sizes
 from headrace.model.core.part import Site, require
@@ -58,7 +58,7 @@ class EmbeddingStage(Stage):
         return torch.tensor(self.part.scale, dtype=dtype).item() if self.part.rounds_scale else self.part.scale
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        embedded = weights["embedding"].index_select(0, batch.tokens)
+        embedded = gather_rows(batch.tokens, weights["embedding"])
         if rows := self.weights["embedding"].token_rows:
             indices = self._row_index.index_select(0, batch.tokens)
             trained = weights[rows.weight.role].index_select(0, indices.clamp(min=0))

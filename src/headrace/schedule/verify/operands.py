@@ -18,7 +18,8 @@ class Roles:
         self.groups = {name: groups_of(weight) for name, weight in weights.items()}
         self.sharded = {name for name, (group, _) in self.groups.items() if group and plan.mesh.size(group) > 1}
         self.dequantized = {name for name, weight in weights.items() if weight.dequantizes}
-        self.arriving = self.sharded | placement.values | self.dequantized
+        copied = placement.values - {name for name, weight in weights.items() if weight.looked_up}
+        self.arriving = self.sharded | copied | self.dequantized
         self.landed = (self.dequantized & placement.values) - self.sharded
         self.evicted = self.trained & placement.gradients
         self.early = self.trained & self.chained if placement.early else set()
