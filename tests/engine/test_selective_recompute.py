@@ -8,10 +8,12 @@ import pytest
 from headrace.data import IGNORE, pack
 from headrace.engine.fused_step import FusedStep
 from headrace.engine.inputs import describe_packing
-from headrace.model.parts import attention, head, mla
-from headrace.planner.search import least_recompute
+from headrace.model.core import linear
+from headrace.model.parts import attention, experts, head, mla
+from headrace.planner.selective import least_recompute
+from headrace.schedule.uses import SelectiveRecompute
 from tests.runtime.test_offload import steps
-from tests.tiny import Run, assert_close, counting, documents, figures
+from tests.tiny import FAMILIES, Run, assert_close, counting, documents, exhaustive, figures
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2, "lora_dropout": 0.2}], ids=["whole", "lora"])
@@ -24,6 +26,33 @@ def test_spared_recompute_gives_the_same_bits_and_attends_once(folders, family, 
     assert len(run.config.strategy.selective.blocks) == layers - 1
     assert steps(run, 2) == expected
     assert len(calls) == 2 * 2 * layers  # in two steps, or in a warm-up and a capture, of two micro-batches
+
+
+def keeping_outputs(strategy):
+    stages = frozenset(number for number, cost in enumerate(strategy.costs.stages) if cost.output)
+    return replace(strategy, selective=SelectiveRecompute(output_stages=stages))
+
+
+ADAPTED = {"lora_rank": 2, "lora_dropout": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_next", ADAPTED),
+        ("gpt_oss", {"freeze": ("embedding", "attention")}),
+        *(exhaustive(family, ADAPTED) for family in FAMILIES),
+    ],
+)
+def test_saved_outputs_give_the_same_bits_and_are_not_multiplied_again(folders, family, options, device, monkeypatch):
+    options = options | {"recompute": True, "device": device}
+    matmuls = [(linear, "linear"), (experts, "grouped_linear"), (experts, "grouped_linear_swiglu")]
+    calls = [counting(monkeypatch, *matmul) for matmul in matmuls]
+    expected = steps(Run(folders(family), **options), 2)
+    recomputing = sum(map(len, calls))
+    run = Run(folders(family), arrange=keeping_outputs, **options)
+    assert steps(run, 2) == expected
+    assert 2 * recomputing - sum(map(len, calls)) == 2 * 2 * len(run.config.strategy.selective.output_stages)
 
 
 def answers_last(lengths):

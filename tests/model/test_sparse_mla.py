@@ -9,7 +9,7 @@ from headrace.kernels.basic.rng import dropout_mask, make_key
 from headrace.model.core import lora
 from headrace.model.families.registry import describe
 from headrace.model.parts import sparse_mla
-from headrace.planner.search import least_recompute
+from headrace.planner.selective import least_recompute
 from tests.adapters import PeftOracle, as_in_peft, whole
 from tests.checkpoint.published import write_folder
 from tests.checkpoint.quantizers import quantized_module

@@ -182,14 +182,14 @@ def test_the_gpu_is_filled_also_where_the_layers_inputs_come_last(gpu):
     assert strategy.memory.weights > 4 * GIB or strategy.gpu_bytes > (gpu - 2) * GIB
 
 
-def test_recompute_keeps_attentions_results_first_and_then_the_last_layers():
+def test_recompute_keeps_single_results_first_and_then_the_last_layers():
     options = {"lora_rank": 8, "micro_batch_size": 4, "offload": False}
     strategies = [strategy for gpu in range(24, 38) if (strategy := choose(gpu / 2, **options)) and strategy.recompute]
-    counts = [(len(x.selective.attention_stages), len(x.selective.blocks)) for x in strategies]
-    assert counts == sorted(counts) and any(0 < results < 6 for results, _ in counts) and counts[-1][1] > 2
+    counts = [tuple(map(len, x.selective)) for x in strategies]
+    assert counts == sorted(counts) and any(0 < outputs < 12 for _, outputs, _ in counts) and counts[-1][2] > 2
     for strategy in strategies:
         verify(strategy.plan)
-        assert not strategy.selective.blocks or len(strategy.selective.attention_stages) == 6
+        assert not strategy.selective.blocks or tuple(map(len, strategy.selective[:2])) == (6, 12)
         assert sorted(strategy.selective.blocks) == list(range(7 - len(strategy.selective.blocks), 7))
     assert choose(18, recompute=True, **options).recomputes_all
 

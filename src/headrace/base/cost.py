@@ -22,6 +22,11 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
+    def less(self, part: "Work") -> "Work":
+        """The work without a part of it that sends no messages. Its memory stays as it is."""
+        counts = ("dense", "grouped", "fp8", "attention", "traffic", "kernels")
+        return replace(self, **{name: getattr(self, name) - getattr(part, name) for name in counts})
+
     def repeated(self, count: int) -> "Work":
         """The work of `count` runs, one after another."""
         total = Work(**{name: value * count for name, value in vars(self).items()})
@@ -46,5 +51,7 @@ class StageCost:
     saving_only: Work | None = None  # where it differs from `recompute` when nothing reads the result
     attention_output: int = 0  # bytes of attention's output, which selective recompute may save too
     from_attention_output: Work | None = None  # `recompute`, where that was saved
+    output: int = 0  # bytes of its last matmul's output, which selective recompute may save as well
+    output_work: Work = Work()  # what that spares recompute
     sweeps: int = 1  # How often one use goes over the stage's weights.
     scores: int = 0  # bytes that it fills in an evaluation, which stay for the whole pass

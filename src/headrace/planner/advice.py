@@ -53,7 +53,7 @@ def describe_batch(strategy: Strategy) -> str:
         facts.append("with recompute")
     elif strategy.recompute:
         layers = len(strategy.model_graph.backward_layers)
-        facts.append(f"with recompute of {strategy.recomputed_layers} of {layers} layers")
+        facts.append(f"with selective recompute of {strategy.recomputed_layers} of {layers} layers")
     return ", ".join(facts)
 
 

@@ -1,5 +1,6 @@
 """The cost model: what a plan's operations ask of the GPU. The simulator and the memory count take these figures."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,8 @@ from headrace.schedule.model_graph import WeightNode
 from headrace.schedule.placement import Placement
 from headrace.schedule.plan import Op
 from headrace.schedule.uses import Use
+
+_less = functools.lru_cache(maxsize=256)(Work.less)  # Layers repeat their costs.
 
 
 def seconds(work: Work, hardware: Hardware) -> float:
@@ -35,9 +38,10 @@ def work_of(use: Use, cost: StageCost) -> Work:
         return cost.backward
     if use.phase != "recompute":
         return cost.forward
+    work = (None if use.passes_on else cost.saving_only) or cost.recompute or cost.forward
     if use.keeps_attention and cost.from_attention_output:
-        return cost.from_attention_output
-    return (None if use.passes_on else cost.saving_only) or cost.recompute or cost.forward
+        work = cost.from_attention_output
+    return _less(work, cost.output_work) if use.keeps_output else work
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -137,6 +137,7 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
             backward=_with_traffic(cost.backward, read * backward_reads + written),
             recompute=cost.recompute and _with_traffic(cost.recompute, read),
             from_attention_output=cost.from_attention_output and _with_traffic(cost.from_attention_output, read),
+            output_work=_with_traffic(cost.output_work, read),
         )
 
     numbers = [number for block in distinct for number in model_graph.blocks[block]]

@@ -78,6 +78,8 @@ def peak_activations(
                 own[use.stage] += costs.block_input
             if use.keeps_attention:
                 own[use.stage] += stage.attention_output
+            if use.keeps_output:
+                own[use.stage] += stage.output
         held += own.get(use.stage, 0)
         if use.transpose_cache == "frees":
             held -= stage.backward.transposed

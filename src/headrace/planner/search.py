@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
@@ -15,12 +14,12 @@ from headrace.planner.estimate import estimate_costs
 from headrace.planner.machine import Machine
 from headrace.planner.offload_policy import fill_gpu, offload_everything
 from headrace.planner.request import PlanRequest
+from headrace.planner.selective import least_recompute, save_what_fits
 from headrace.planner.simulate import simulate
 from headrace.planner.strategy import Strategy
 from headrace.runtime.parallelize import build_model_graph
 from headrace.runtime.streams import gc_paused
 from headrace.schedule.placement import Placement
-from headrace.schedule.uses import SelectiveRecompute
 
 _MAX_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
 _SLICE_TOKENS = 16384  # in each slice of a micro-batch that is too long to take whole
@@ -100,36 +99,6 @@ def can_fit(request: PlanRequest) -> bool:
     return any(_place(candidate, request) for candidate in candidates(request))
 
 
-def _with_selective_recompute(strategy: Strategy, count: int) -> Strategy:
-    """Selective activation checkpointing that saves `count` things: first attention outputs, then whole blocks.
-
-    An attention output saves the most time for its size, and more so the longer the sequences. Late blocks go first,
-    since backward frees their memory before it reruns the others.
-    """
-    model_graph = strategy.model_graph
-    blocks = model_graph.backward_layers[::-1]
-    stages = [stage for block in blocks for stage in model_graph.blocks[block]]
-    attention = [stage for stage in stages if strategy.costs.stages[stage].attention_output]
-    # With every block saved, it would be another candidate.
-    whole = blocks[:-1][: max(count - len(attention), 0)]
-    return replace(strategy, selective=SelectiveRecompute(frozenset(attention[:count]), frozenset(whole)))
-
-
-def least_recompute(strategy: Strategy) -> Strategy:
-    """The strategy with all saved that selective activation checkpointing can save, whether or not it fits."""
-    return _with_selective_recompute(strategy, len(strategy.model_graph.stages))
-
-
-def _save_what_fits(strategy: Strategy, machine: Machine) -> Strategy:
-    """Spends the memory that a fitting strategy leaves on recomputing less."""
-
-    def overflows(count: int) -> bool:
-        return not _with_selective_recompute(strategy, count).fits(machine)
-
-    counts = range(1, 1 + sum(map(len, least_recompute(strategy).selective)))
-    return _with_selective_recompute(strategy, bisect_left(counts, True, key=overflows))
-
-
 def _may_recompute_less(strategy: Strategy, request: PlanRequest) -> bool:
     """Whether the planner may save more than block inputs. Weights on the host have the first claim on any room."""
     offloads = request.must_offload or strategy.placement.offloads
@@ -189,7 +158,7 @@ def fastest_of(allowed: Iterable[Strategy], request: PlanRequest, to_beat: float
         if strategy is None:
             continue
         if _may_recompute_less(strategy, request):
-            strategy = _save_what_fits(strategy, request.room)
+            strategy = save_what_fits(strategy, request.room)
         # Within one mesh, the links between GPUs are left out: they have never been measured.
         step = (simulated_seconds if strategy.placement.offloads else kernel_seconds)(strategy, request.machine)
         if step < shortest:

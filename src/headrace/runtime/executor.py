@@ -145,6 +145,7 @@ class Executor:
                 tape.saving = use.keeps == "activations"
                 tape.passes_on = use.passes_on
                 tape.keeps_result = use.keeps_attention
+                tape.keeps_output = use.keeps_output
                 flow = self.stages[use.stage].forward(weights, flow, batch, tape, loss_sums)
                 state.flow = flow if use.passes_on else {}
                 if not tape.saving:

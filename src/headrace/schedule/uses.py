@@ -20,6 +20,7 @@ class Use:
     keeps: Literal["nothing", "inputs", "activations"] = "nothing"  # until the stage's next use on this micro-batch
     passes_on: bool = True  # Whether a later use reads its result.
     keeps_attention: bool = False  # Whether attention's output is saved by this forward, or was for this recompute.
+    keeps_output: bool = False  # The same for the output of the stage's last matmul.
     # The FP8 weight-transpose cache: the first micro-batch's backward fills it, and the last frees it.
     transpose_cache: Literal["fills", "reads", "frees"] | None = None
 
@@ -33,10 +34,15 @@ _use = functools.lru_cache(maxsize=1 << 14)(Use)  # The planner lists the same u
 
 
 class SelectiveRecompute(NamedTuple):
-    """Selective activation checkpointing: the attention outputs and blocks that are saved, not recomputed."""
+    """Selective activation checkpointing: what is saved, and not recomputed."""
 
-    attention_stages: frozenset[int] = frozenset()
-    blocks: frozenset[int] = frozenset()
+    attention_stages: frozenset[int] = frozenset()  # They save attention's output,
+    output_stages: frozenset[int] = frozenset()  # these the output of their last matmul,
+    blocks: frozenset[int] = frozenset()  # and these all their activations.
+
+    def of(self, stage: int) -> tuple[bool, bool]:
+        """`keeps_attention` and `keeps_output`, for the stage's forward and its recompute."""
+        return stage in self.attention_stages, stage in self.output_stages
 
 
 FULL_RECOMPUTE = SelectiveRecompute()
@@ -49,22 +55,26 @@ def _repeat(legs: list[list[Use]], micro_batches: int, by_block: bool) -> list[U
         order = [(leg, batch) for leg in legs for batch in batches]
     else:
         order = [(leg, batch) for batch in batches for leg in legs]
-    return [_use(x.stage, batch, x.phase, x.keeps, x.passes_on, x.keeps_attention) for leg, batch in order for x in leg]
+    return [
+        _use(x.stage, batch, x.phase, x.keeps, x.passes_on, x.keeps_attention, x.keeps_output)
+        for leg, batch in order
+        for x in leg
+    ]
 
 
 def _keeps(model_graph: ModelGraph, stage: int) -> Literal["nothing", "activations"]:
     return "activations" if stage >= model_graph.first_trained else "nothing"
 
 
-def _forward(model_graph: ModelGraph, block: list[int], recompute: bool, attention: frozenset[int]) -> list[Use]:
+def _forward(model_graph: ModelGraph, block: list[int], recompute: bool, saved: SelectiveRecompute) -> list[Use]:
     if recompute and block[-1] >= model_graph.first_trained:
-        return [_use(x, 0, "forward", "inputs" if x == block[0] else "nothing", True, x in attention) for x in block]
+        return [_use(x, 0, "forward", "inputs" if x == block[0] else "nothing", True, *saved.of(x)) for x in block]
     return [_use(stage, 0, "forward", _keeps(model_graph, stage)) for stage in block]
 
 
-def _backward(model_graph: ModelGraph, block: list[int], recompute: bool, attention: frozenset[int]) -> list[Use]:
+def _backward(model_graph: ModelGraph, block: list[int], recompute: bool, saved: SelectiveRecompute) -> list[Use]:
     last = max(stage for stage in block if model_graph.stages[stage].saves or stage == block[0])
-    recomputes = [_use(x, 0, "recompute", _keeps(model_graph, x), x < last, x in attention) for x in block if x <= last]
+    recomputes = [_use(x, 0, "recompute", _keeps(model_graph, x), x < last, *saved.of(x)) for x in block if x <= last]
     backwards = [_use(stage, 0, "backward") for stage in reversed(block) if stage >= model_graph.first_trained]
     return recomputes + backwards if recompute else backwards
 
@@ -83,7 +93,7 @@ def training_uses(
     """
     embedding, *_, (head,) = model_graph.blocks
     layers = {
-        number: (model_graph, block, recompute and number not in selective.blocks, selective.attention_stages)
+        number: (model_graph, block, recompute and number not in selective.blocks, selective)
         for number, block in enumerate(model_graph.blocks[1:-1], 1)
     }
     legs = [[Use(stage, 0, "forward", "activations") for stage in embedding]]  # It has nothing worth recomputing.

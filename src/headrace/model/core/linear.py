@@ -23,7 +23,7 @@ from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.kernels.quant.requantize import requantize
 from headrace.model.core.lora import LoraSaved, lora_backward, lora_factors
 from headrace.model.core.quant import as_fp8, fp8_weight, unquantized
-from headrace.model.core.stage import Gradients, Weights
+from headrace.model.core.stage import Gradients, Tape, Weights
 from headrace.model.core.stored import stored_stack
 from headrace.model.core.stored_linear import stored_grouped_linear, stored_linear, takes_gemv
 from headrace.model.core.weight import Weight
@@ -81,6 +81,22 @@ def linear(
     if bias is not None:
         y.add_(bias)
     return y if onto is None else torch.add(onto, y, alpha=scale, out=y)
+
+
+def output_linear(
+    tape: Tape,
+    weight: Weight,
+    weights: Weights,
+    x: Tensor,
+    lora_saved: LoraSaved,
+    onto: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """`linear` as a stage's last matmul, whose result recompute may find on the tape."""
+    own = LoraSaved(lora_saved.batch)
+    y, own = tape.output_of(lambda: (linear(weight, weights, x, own, onto, scale), own))
+    lora_saved.update(own)
+    return y
 
 
 def linear_backward(

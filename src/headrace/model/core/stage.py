@@ -7,7 +7,7 @@ move. It never makes the host wait for the device.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheShape
 from headrace.model.core.costs import Sizes
 from headrace.model.core.weight import Weight
+
+_Output = TypeVar("_Output")
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,21 @@ class Tape:
     saving: bool  # Whether a backward will follow this very forward.
     passes_on: bool = True  # If not, nothing reads the result, and the stage may stop once it has saved.
     keeps_result: bool = False  # Whether attention puts its output in `kept`, which spares recompute that kernel.
+    keeps_output: bool = False  # Whether recompute gets the result of `output_of` from forward.
     saved: Any = None
     kept: Any = None  # It outlives `saved`, so that recompute repeats a discrete decision, such as routing, exactly.
     lora_hidden: dict[str, Tensor] = field(default_factory=dict)  # by role. It outlives `saved` too.
+    _output: Any = None
+
+    def output_of(self, matmul: Callable[[], _Output]) -> _Output:
+        """The result of the stage's last matmul, which selective activation checkpointing spares recompute."""
+        if self._output is None:
+            output = matmul()
+            self._output = output if self.keeps_output else None
+        else:
+            output = self._output
+            self._output = None
+        return output
 
 
 Flow = dict[str, Tensor]

@@ -23,7 +23,7 @@ from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheAccess, CacheShape, windowed
 from headrace.model.core.cached_ops import attend_cached
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
-from headrace.model.core.linear import linear, linear_backward
+from headrace.model.core.linear import linear, linear_backward, output_linear
 from headrace.model.core.lora import LoraSaved
 from headrace.model.core.part import Part, Site, require
 from headrace.model.core.rope import Rope
@@ -282,12 +282,12 @@ class AttentionStage(Stage):
             tape.kept = results
         unnormed = None
         if part.post_norm:
-            unnormed = linear(self.weights["out"], weights, gated, lora_saved)
+            unnormed = output_linear(tape, self.weights["out"], weights, gated, lora_saved)
             branch = rms_norm(unnormed, weights["attention_post_norm"], part.eps)
             result = torch.add(hidden, branch, alpha=part.residual_scale, out=branch)
         else:
             onto = None if part.bare else hidden
-            result = linear(self.weights["out"], weights, gated, lora_saved, onto, scale=part.residual_scale)
+            result = output_linear(tape, self.weights["out"], weights, gated, lora_saved, onto, part.residual_scale)
         tape.saved = _Saved(hidden, qkv, angles, results, lora_saved, unnormed)
         return {**flow, "hidden": result}
 
@@ -411,6 +411,8 @@ class AttentionStage(Stage):
             saved,
             attention_output=result,
             from_attention_output=recompute,
+            output=hidden,
+            output_work=matmul_cost([self.weights["out"]], sizes).forward,
         )
         return with_context_parallel(cost, sizes, part.heads, part.kv_heads, part.head_dim, part.v_dim)
 

@@ -124,18 +124,20 @@ class FC1(_Projection):
         weight = self.weights["fc1"]
         stored = weight.sampled or weight.matmul or (weight.quant and weight.quant.direct)
         backward_may_end_in_fc2 = self.second._trained and not self._trained
-        return not (tape.saving or stored or backward_may_end_in_fc2)
+        return not (tape.saving or tape.keeps_output or stored or backward_may_end_in_fc2)
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         weight = self.weights["fc1"]
-        x = GroupedInput.of(weight, flow["normed"], flow["offsets"], flow["tokens"])
+        x = GroupedInput(Operand(flow["normed"]), flow["offsets"], flow["tokens"])
         if self._activates(tape):
             act, lora_hidden = grouped_linear_swiglu(weight, weights, x, flow["topk_weights"], self.part.activation)
             self._keep(tape, lora_hidden)
             return {**without(flow, "normed"), "act": act}
-        gate_up, lora_hidden = grouped_linear(weight, weights, x, None, tape.lora_hidden.get("fc1"))
+        gate_up, lora_hidden = tape.output_of(
+            lambda: grouped_linear(weight, weights, GroupedInput.of(weight, *x), None, tape.lora_hidden.get("fc1"))
+        )
         self._keep(tape, lora_hidden)
-        tape.saved = _SavedFC1(x._replace(values=Operand(flow["normed"])), flow["permuted_index"], lora_hidden)
+        tape.saved = _SavedFC1(x, flow["permuted_index"], lora_hidden)
         flow = {**without(flow, "normed"), "gate_up": gate_up}
         if tape.saving and self.fused_rank:  # B may have left its buffer by the time of FC2's backward.
             flow |= zip(_FC1_LORA, (tape.lora_hidden["fc1"], weights["fc1_b"].clone()), strict=True)
@@ -176,12 +178,15 @@ class FC1(_Projection):
         largest = max(sizes.slots * sizes.token_bytes, matmuls.backward.transient)
         held = sizes.hidden + dgate_up + largest + sizes.received + sizes.exchanged
         kept = sizes.slots * self._kept_rank * sizes.element
+        recompute = matmuls.forward + forward + Work(traffic=-sizes.filled * sizes.token_bytes * bool(kept))
         return StageCost(
             matmuls.forward + forward,
             replace(backward, transient=held),
             saved=sizes.exchanged + kept,  # Without an exchange, its input is counted with the norm.
             always_saved=kept,
-            recompute=matmuls.forward + forward + Work(traffic=-sizes.filled * sizes.token_bytes * bool(kept)),
+            recompute=recompute,
+            output=elements * sizes.element,
+            output_work=recompute,
         )
 
     def gradient_bytes(self, sizes: Sizes) -> int:

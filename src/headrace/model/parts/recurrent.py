@@ -15,7 +15,7 @@ from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheShape
 from headrace.model.core.cached_ops import convolve_cached, scan_cached
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
-from headrace.model.core.linear import linear, linear_backward
+from headrace.model.core.linear import linear, linear_backward, output_linear
 from headrace.model.core.lora import LoraSaved
 from headrace.model.core.part import require
 from headrace.model.core.sequence_ops import convolve, convolve_backward, scan
@@ -180,7 +180,7 @@ class RecurrentStage(Stage):
         gated = gated_norm(out, projected[:, config.columns.gate], weights["mixer_norm"], config.norm)
         tape.saved = _Saved(hidden, projected, decay, scan_backward, out, gated, lora_saved)
         onto = None if config.bare else hidden
-        result = linear(self.weights["mixer_out"], weights, gated, lora_saved, onto, scale=config.residual_scale)
+        result = output_linear(tape, self.weights["mixer_out"], weights, gated, lora_saved, onto, config.residual_scale)
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
@@ -266,7 +266,13 @@ class RecurrentStage(Stage):
                 forward += sizes.conv_exchange_cost(width)
                 backward += sizes.conv_exchange_cost(width, backward=True)
             saved += sizes.of(2 * keys) - qk
-        return StageCost(matmuls.forward + forward, matmuls.backward + backward, saved=saved)
+        return StageCost(
+            matmuls.forward + forward,
+            matmuls.backward + backward,
+            saved=saved,
+            output=hidden,
+            output_work=matmul_cost([self.weights["mixer_out"]], sizes).forward,
+        )
 
     def flops(self, context: float) -> float:
         """The model FLOPs. For each token the state is written and read, and under the delta rule read once more."""
