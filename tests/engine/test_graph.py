@@ -126,6 +126,21 @@ def test_evaluation_and_other_trainers_between_steps_change_nothing(folders, dev
     assert torch.equal(disturbed.state(), alone.state())
 
 
+@pytest.mark.parametrize("graph", ["full", "local"])
+def test_a_step_that_frees_its_memory_for_evaluations_ends_in_the_same_bits(folders, graph, device):
+    options = BF16 | {"device": device, "micro_batch_size": 4, "cuda_graph": graph if device == "cuda" else "off"}
+    alone, freeing = (Run(folders("qwen3_moe"), **options) for _ in range(2))
+    rows = pack(documents([30, 12, 9, 25, 4], seed=9), 32, seed=0)
+
+    def evaluating():
+        with freeing.trainer.memory_freed():
+            assert not any("gradient" in shard.tensors for shard in freeing.storage.shards.values())
+            evaluate(freeing.loaded, rows)
+
+    assert six_steps(freeing, between=evaluating) == six_steps(alone)
+    assert torch.equal(freeing.state(), alone.state())
+
+
 @pytest.mark.gpu
 def test_steps_queued_far_ahead_keep_their_own_data(folders):
     waiting, hurried = (Run(folders("mixtral"), **BF16) for _ in range(2))

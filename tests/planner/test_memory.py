@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.workloads import QWEN4, QWEN4_NGRAMS, SLICE, WORKLOADS
+from benchmarks.workloads import QWEN4, QWEN4_NGRAMS, SLICE, WORKLOADS, Workload
+from headrace import fit
 from headrace.config import Options
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.forest import Forest
@@ -127,6 +128,16 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     memory = run_config.strategy.memory
     assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations
     assert allocations.reserved() <= run_config.strategy.gpu_bytes
+
+
+@pytest.mark.gpu
+def test_a_run_that_fills_its_memory_evaluates_within_it(tmp_path):
+    workload = Workload(SLICE | {"num_experts": 16, "num_hidden_layers": 8}, 8, 2048, 1, steps=0, lora_rank=8)
+    options = replace(workload.write(tmp_path, packed=True, optimizer_state="bf16"), gpu_memory="5GiB")
+    options = replace(options, eval_data=options.data, eval_steps=2)
+    config = build_config(options)
+    assert not config.strategy.evaluates_beside_step(config.request.room)
+    assert math.isfinite(fit(options).metrics["eval_loss"])  # The allocator is capped, and would have raised.
 
 
 @pytest.mark.parametrize("how", ["traced", pytest.param("measured", marks=pytest.mark.gpu)])

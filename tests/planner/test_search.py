@@ -162,18 +162,12 @@ def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
     assert nearest_settings(make_request(16, 16, global_batch_size=256, lora_rank=8))[-2] == "--global-batch-size 128"
 
 
-@pytest.mark.parametrize(
-    ("evaluation", "named"),
-    [
-        ({"eval_split": 0.02}, "--eval-split"),
-        ({"eval_data": ("held.jsonl",), "eval_steps": 5}, "--eval-data and --eval-steps"),
-    ],
-)
-def test_where_a_long_row_fits_only_without_evaluation_that_is_named(evaluation, named):
-    long_row = {"seq_len": 131072, "global_batch_size": 1, "lora_rank": 8}
-    least = next(gpu for gpu in range(12, 40) if choose(gpu, **long_row))
-    assert choose(least, **long_row, **evaluation) is None
-    assert nearest_settings(make_request(least, **long_row, **evaluation))[0] == f"leaving out {named}"
+def test_evaluation_adds_nothing_to_the_memory_of_a_long_row():
+    long_row = {"seq_len": 131072, "global_batch_size": 1, "lora_rank": 8, "gpu_memory": "24GiB"}
+    alone, evaluated = choose(80, **long_row), choose(80, **long_row, eval_split=0.02)
+    assert evaluated.evaluates and (evaluated.gpu_bytes, evaluated.placement) == (alone.gpu_bytes, alone.placement)
+    assert not evaluated.evaluates_beside_step(make_request(80, **long_row).room)
+    assert evaluated.evaluates_beside_step(make_request(80).room)
 
 
 @pytest.mark.parametrize("gpu", [20, 24, 28, 32])

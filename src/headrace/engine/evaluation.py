@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import torch
@@ -58,13 +57,8 @@ class _Breakdown:
         )
 
 
-def evaluate(
-    state: TrainState,
-    rows: Rows,
-    progress: Callable[[int, int], None] = lambda done, total: None,
-    passes: int | None = None,
-) -> Evaluation:
-    """Scores `rows`, or only the first `passes` of them. Collective: all ranks must call it."""
+def evaluate(state: TrainState, rows: Rows, progress: Callable[[int, int], None] = lambda *_: None) -> Evaluation:
+    """Scores `rows`. Collective: all ranks must call it."""
     objective = state.objective
     breakdown = _Breakdown(state.model.spec.vocab_size, rows.source_names)
     step = ForwardStep(state, describe_packing(rows, state.deterministic), objective)
@@ -72,7 +66,7 @@ def evaluate(
     metrics = np.zeros(len(objective.metrics))
     targets = 0
     loss_denominator = 0
-    for indices in islice(passes_over(len(rows), step.inputs.sequences_per_pass), passes):
+    for indices in passes_over(len(rows), step.inputs.sequences_per_pass):
         progress(int(indices[0]), len(rows))
         own = indices[step.inputs.local]
         upcoming = own[own >= 0] + len(indices)

@@ -3,7 +3,8 @@
 import functools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -88,6 +89,7 @@ class StepRunner(ABC):
         self._learning_rate = torch.zeros((), device=self.device)
         self._halted = torch.zeros((), dtype=torch.bool, device=self.device)
         self._replay: Callable[[], None] | None = None
+        self._warm_stream: torch.cuda.Stream | None = None  # on which the graphs were captured
         self._lent_bytes = 0  # of the activations' memory, once a sampler has asked for it
         self._stepping = functools.partial(state.world.heartbeat.step, self.device)  # The watchdog looks for hangs.
 
@@ -157,14 +159,32 @@ class StepRunner(ABC):
             self.streams.issue(self.perform)
         self.hooks = hooks
         if graphed:
-            if self._releases_gradients:
-                self.storage.release_gradients()
+            self._warm_stream = stream
             self._replay = self._capture(stream)
 
     def _capture(self, stream: torch.cuda.Stream) -> Callable[[], None]:
+        if self._releases_gradients:
+            self.storage.release_gradients()
         if self._lent_bytes:
             return LendingGraph(self.cuda_graph, self.streams, self.perform, stream, self._lent_bytes)
         return capture(self.cuda_graph, self.streams, self.perform, stream)
+
+    @contextmanager
+    def memory_freed(self) -> Iterator[None]:
+        """Frees the memory of the step's activations for other work, and then captures again what it had captured.
+
+        Collective, and only between steps. After an error, the next step prepares itself.
+        """
+        stream = self._warm_stream if self._replay else None
+        self.close()
+        if self._releases_gradients:
+            self.storage.release_gradients()
+        if stream:
+            torch.cuda.empty_cache()
+        yield
+        if stream:
+            with self._stepping():
+                self._replay = self._capture(stream)
 
     def _launch(self) -> StepSums:
         """Queues the plan on the loaded batch. Its sums are valid once the current stream has got this far."""

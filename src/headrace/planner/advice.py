@@ -141,11 +141,6 @@ def _smaller_steps(options: Options) -> Iterator[Change]:
         length //= 2
 
 
-def _no_evaluation() -> Iterator[Change]:
-    """The change that drops evaluation. Its activations come on top of the step's, which tells on a long sequence."""
-    yield {"eval_split": None, "eval_data": (), "eval_fields": (), "eval_steps": None, "keep_best": False}
-
-
 def spell(change: Change, options: Options) -> str:
     """The change to `options` in the words of the command line."""
     if not any(change.values()):
@@ -159,7 +154,7 @@ def nearest_settings(request: PlanRequest) -> list[str]:
     options = request.options
     kinds = [_rearranged(options), _smaller_steps(options)]
     if request.training:
-        kinds[1:1] = [_no_evaluation(), _other_arithmetic(options), _adapters(options)]
+        kinds[1:1] = [_other_arithmetic(options), _adapters(options)]
     kinds.append(to_nvfp4(request))
     settings = []
     for changes in kinds:

@@ -107,10 +107,16 @@ class Strategy:
         memory = count_memory(self.short_plan, self.costs, uses, self.trained_together, self.placement)
         if not self.evaluates:
             return memory
-        # The step's CUDA graph keeps its memory during an evaluation.
-        more, _ = peak_activations(self.model_graph, Placement(), self._evaluation_uses(), self.costs, {})
-        more += self.costs.images.features * self.evaluated_together
+        more = self._evaluation_bytes
+        if not self.placement.accumulates:  # Otherwise forward passes are so frequent that the step's graph stays.
+            more = max(more - memory.activations, 0)
         return replace(memory, activations=memory.activations + more, peak=memory.peak + more)
+
+    @property
+    def _evaluation_bytes(self) -> int:
+        """The peak of an evaluation's own tensors."""
+        activations, _ = peak_activations(self.model_graph, Placement(), self._evaluation_uses(), self.costs, {})
+        return activations + self.costs.images.features * self.evaluated_together
 
     @cached_property
     def _stage_bytes(self) -> list[int]:
@@ -135,6 +141,10 @@ class Strategy:
         The head counts apart, since its logits are one tensor that may fit in nothing that the others leave.
         """
         return self.memory.peak + self._stage_bytes[-1] + self.fragmentation
+
+    def evaluates_beside_step(self, machine: Machine) -> bool:
+        """Whether an evaluation fits while the step's graph keeps its memory. The allocator may need twice its peak."""
+        return self.gpu_bytes + 2 * self._evaluation_bytes <= machine.available
 
     def fits(self, machine: Machine) -> bool:
         return self.gpu_bytes <= machine.available and self.memory.host <= machine.host

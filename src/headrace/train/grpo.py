@@ -178,7 +178,7 @@ class GrpoSteps:
         self._task.code.on_exit(handoff.close)
         return ServerSource(server, handoff, config.model.spec)
 
-    def prepare(self, indices: np.ndarray, is_resumed: bool) -> None:
+    def prepare(self, indices: np.ndarray) -> None:
         """Nothing: the first turn and the first pass capture their graphs, in memory that they share."""
 
     def submit(self, step: int, indices: np.ndarray, learning_rate: float) -> None:

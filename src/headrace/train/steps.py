@@ -1,6 +1,7 @@
 """What the training loop asks of a step, and the steps of all objectives whose sequences are packed before the run."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -28,7 +29,7 @@ class Steps(Protocol):
     def runs_ahead(self) -> bool:
         """True if a GPU may get a step before the last has finished."""
 
-    def prepare(self, indices: np.ndarray, is_resumed: bool) -> None:
+    def prepare(self, indices: np.ndarray) -> None:
         """Compiles the kernels and captures the CUDA graphs."""
 
     def submit(self, step: int, indices: np.ndarray, learning_rate: float) -> None: ...
@@ -56,11 +57,8 @@ class SupervisedSteps:
         self._data = data
         self.runner = FusedStep(state, config.step_config, describe_packing(data.rows, state.deterministic), hooks)
 
-    def prepare(self, indices: np.ndarray, is_resumed: bool) -> None:
+    def prepare(self, indices: np.ndarray) -> None:
         self.runner.prepare(self.runner.inputs.take(self._data.rows, indices))
-        # Evaluation needs memory beside the graph's. If there is none, say so now, as a new run does anyway.
-        if self._config.device.type == "cuda" and self._data.eval_rows is not None and is_resumed:
-            evaluate(self.runner.state, self._data.eval_rows, passes=1)
 
     def submit(self, step: int, indices: np.ndarray, learning_rate: float) -> None:
         self.runner.submit(self.runner.inputs.take(self._data.rows, indices), learning_rate)
@@ -70,7 +68,9 @@ class SupervisedSteps:
 
     def evaluate(self, step: int, advance: Advance) -> tuple[dict[str, float], dict[str, Any] | None]:
         assert self._data.eval_rows is not None
-        evaluation = evaluate(self.runner.state, self._data.eval_rows, advance)
+        has_room = self._config.strategy.evaluates_beside_step(self._config.request.room)
+        with nullcontext() if has_room else self.runner.memory_freed():
+            evaluation = evaluate(self.runner.state, self._data.eval_rows, advance)
         has_log = self._config.world.rank == 0
         return as_metrics(evaluation), as_record(step, self._token_decoder.with_text(evaluation)) if has_log else None
 

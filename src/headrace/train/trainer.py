@@ -119,7 +119,7 @@ class Trainer:
     def prepare(self) -> None:
         """Compiles the kernels and captures the CUDA graphs."""
         with self.display.phase("Compiling kernels") if self.on_gpu else nullcontext():
-            self._stepper.prepare(self._indices(self.finished + 1), is_resumed=bool(self.finished))
+            self._stepper.prepare(self._indices(self.finished + 1))
 
     def run(self, request: StopRequest, show: MetricsSink, send: MetricsSink) -> int:
         """Trains to the last step, and returns the signal that stopped the run before it, or 0.
