@@ -22,6 +22,9 @@ from headrace.model.parts.norm import norm_backward
 # Every chunk adds to the whole gradient of the head, so smaller chunks cost bandwidth. Qwen3's get 4,096 tokens.
 _MAX_CHUNK_TOKENS = 4096
 _MAX_CHUNK_LOGITS = 5 << 27
+# A frozen head's chunk need only fill the GPU. On an H100, Qwen3's GEMMs are as fast on 1,024 tokens.
+_MIN_FROZEN_CHUNK_TOKENS = 1024
+_MAX_FROZEN_CHUNK_LOGITS = 5 << 25
 _ALIGNMENT = 64
 _SCORE_BYTES = 4 + 1  # of a token: its loss, and whether it is a hit
 _SCORING_BYTES = 4 + 8 + 8 + 1  # of a token in a chunk: its loss, the likeliest token, the target in int64, and the hit
@@ -70,6 +73,9 @@ class HeadStage(LossStage):
 
     def revise(self, change: Callable[[Weight], Weight]) -> None:
         super().revise(change)
+        if self.weights["head"].frozen:
+            filling = _MAX_FROZEN_CHUNK_LOGITS // self.weights["head"].shape[0] // 256 * 256
+            self.chunk = min(self.chunk, max(filling, _MIN_FROZEN_CHUNK_TOKENS))
         if rows := self.weights["head"].token_rows:
             self._tokens = torch.tensor(rows.tokens).to(self.device)
 
