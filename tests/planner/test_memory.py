@@ -58,6 +58,10 @@ CASES = {
     "chosen keys, gathered": (GLM, {"seq_len": 16384, "global_batch_size": 1, **BF16}),
     **{name: (config, {"micro_batch_size": 2, **BF16}) for name, config in REAL_WIDTHS.items()},
     "latent": (MOONLIGHT, {"micro_batch_size": 4}),
+    "latent, lora": (
+        MOONLIGHT | {"num_hidden_layers": 9, "vocab_size": 150000},
+        {"lora_rank": 8, "gpu_memory": "16GiB", "micro_batch_size": 4, "global_batch_size": 4, **BF16},
+    ),
     "mtp": (MOONLIGHT, {"mtp_loss_weight": 0.1, "offload": True, "recompute": True, "global_batch_size": 24}),
     "gpt-oss": (WORKLOADS["gpt-oss"].config, {"lora_rank": 8, "weight_format": "mxfp8", "micro_batch_size": 4}),
     "v4": (V4, {"global_batch_size": 1, "recompute": False, "optimizer_state": "bf16"}),
@@ -127,7 +131,12 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     allocations = trace_step(run_config, branch_multiple=multiple)
     memory = run_config.strategy.memory
     assert abs(allocations.peak() - memory.peak) < 0.1 * memory.activations
-    assert allocations.reserved() <= run_config.strategy.gpu_bytes
+    gpu_bytes = run_config.strategy.gpu_bytes
+    lasting = sum(size for _, size in allocations.events[: allocations.before_step])
+    with_block = lasting + run_config.strategy.graph_bytes
+    assert allocations.reserved(with_block) <= gpu_bytes  # as in the capture
+    assert allocations.reserved(limit=gpu_bytes) <= gpu_bytes  # as in the warm-up
+    assert with_block > allocations.peak()
 
 
 @pytest.mark.gpu

@@ -1,9 +1,11 @@
 """A step's allocations as on a GPU, without one: tensors have no data, and Triton's launches do nothing."""
 
+import math
 import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from unittest.mock import patch
 
 import torch
@@ -40,22 +42,30 @@ class Allocations(TorchDispatchMode):
                 weakref.finalize(storage, self._release, key, storage.nbytes())
         return result
 
-    def reserved(self, first_segment=0):
-        """What torch's allocator takes for them if it returns nothing: the best fit, or else a new segment."""
+    def reserved(self, first_segment=0, limit=math.inf):
+        """The most that torch's allocator takes for them: the best fit, or else a new segment.
+
+        Before it passes the `limit`, it returns the segments that are free. While it captures a graph, it cannot.
+        """
         free = {(first_segment, 0)}  # Blocks are (size, start). Segments lie apart, so that they never merge.
-        used, total = {}, first_segment
+        used, segments, most = {}, set(free), first_segment
+        starts = count(1 << 50, 1 << 50)
         for key, size in self.events:
             if size > 0:
                 best = min((block for block in free if block[0] >= size), default=None)
-                room, start = best or (size, 2 * total)
+                if not best:
+                    if sum(x for x, _ in segments) + size > limit:
+                        free, segments = free - segments, segments - free
+                    segments.add(best := (size, next(starts)))
+                    most = max(most, sum(x for x, _ in segments))
+                room, start = best
                 free = free - {best} | ({(room - size, start + size)} if room > size else set())
                 used[key] = (size, start)
-                total = total + (0 if best else size)
             elif size:
                 size, start = used.pop(key)
                 beside = {block for block in free if sum(block) == start or block[1] == start + size}
                 free = free - beside | {(size + sum(x for x, _ in beside), min([start, *(x for _, x in beside)]))}
-        return total
+        return most
 
     def peak(self):
         return max(torch.tensor([size for _, size in self.events]).cumsum(0).tolist())
@@ -111,6 +121,7 @@ def trace_step(run_config, launch=lambda *_, **__: None, capability=(9, 0), one_
             run_config.step_config,
             Packing(options.seq_len, one_per_row, branch_multiple=branch_multiple),
         )
+        allocations.before_step = len(allocations.events)
         trainer.executor.streams.issue(trainer.perform)
     return allocations
 

@@ -82,7 +82,7 @@ class StepRunner(ABC):
         self._early = strategy.placement.early
         updated_apart = {op.weight for op in self.executor.plan.ops if op.kind == "update"}
         self._updated_last = [name for name in self.executor.plan.model_graph.trained if name not in updated_apart]
-        self._releases_gradients = strategy.micro_batches == 1 and not strategy.placement.accumulates
+        self._releases_gradients = strategy.releases_gradients
         if not self._releases_gradients:  # Then activations and all gradients coexist anyway.
             for name in storage.resident_gradients:
                 storage.gradient(name)
@@ -167,7 +167,14 @@ class StepRunner(ABC):
             self.storage.release_gradients()
         if self._lent_bytes:
             return LendingGraph(self.cuda_graph, self.streams, self.perform, stream, self._lent_bytes)
-        return capture(self.cuda_graph, self.streams, self.perform, stream)
+        size = self.state.strategy.graph_bytes
+
+        def perform(op: Op) -> None:
+            if op.kind == "begin":  # Freed memory merges only within a block, so the graph's pool starts as one.
+                torch.empty(size, dtype=torch.uint8, device=self.device)
+            self.perform(op)
+
+        return capture(self.cuda_graph, self.streams, perform, stream)
 
     @contextmanager
     def memory_freed(self) -> Iterator[None]:

@@ -20,6 +20,8 @@ from headrace.schedule.uses import (
     with_transpose_cache,
 )
 
+_MAX_OVERHEAD = 256 << 20  # cuBLAS's workspaces and the allocator's rounding, which took 0.18 GiB of 24 on an H100
+
 
 @lru_cache(maxsize=4)  # All micro-batch sizes, and all choices of what to recompute, share one.
 def _short_plan(model_graph: ModelGraph, mesh: Mesh, placement: Placement, passes: int, recompute: bool) -> Plan:
@@ -75,6 +77,11 @@ class Strategy:
         return self.micro_batches // self.trained_together
 
     @property
+    def releases_gradients(self) -> bool:
+        """Whether backward allocates each gradient, in memory that forward has used for activations."""
+        return self.trains and self.micro_batches == 1 and not self.placement.accumulates
+
+    @property
     def evaluated_together(self) -> int:
         """The micro-batches of one pass of evaluation. Several share the arrival of weights from the host."""
         return self.micro_batches if self.placement.values else 1
@@ -119,28 +126,46 @@ class Strategy:
         return activations + self.costs.images.features * self.evaluated_together
 
     @cached_property
-    def _stage_bytes(self) -> list[int]:
-        """The most that each stage's own tensors take."""
-        works = [(x, x.backward if self.trains else x.forward) for x in self.costs.stages]
-        return [stage.saved + max(work.transient, stage.forward.transient) for stage, work in works]
+    def _transients(self) -> list[int]:
+        """The most that each stage allocates and frees again within one use."""
+        return [max(x.forward.transient, x.backward.transient if self.trains else 0) for x in self.costs.stages]
 
     @property
     def fragmentation(self) -> int:
         """The bytes that torch's allocator may leave unused between the activations.
 
-        While it captures a graph it can return nothing, so one stage's tensors may stay unused beside the next's. In
+        What one use has freed may be too small for the next's tensors, and a graph's capture can return nothing. In
         slices, only tensors of a few sizes are large. Traced steps then left up to a third of their memory unused.
         """
         activations = self.memory.activations
-        return activations // 3 if self.model_graph.slices > 1 else max(self._stage_bytes[:-1]) + activations // 10
+        return activations // 3 if self.model_graph.slices > 1 else max(self._transients[:-1]) + activations // 20
+
+    @property
+    def _margin(self) -> int:
+        """The bytes that the step's tensors may need above their peak.
+
+        The head counts apart, since its logits are one tensor that may fit in nothing that the others leave. So does
+        the largest gradient, where backward allocates those.
+        """
+        apart = self._transients[-1]
+        if self.releases_gradients:
+            resident = [x for x in self.model_graph.trained.values() if not self.placement.sums_in_buffer(x)]
+            apart += max((self.mesh.share(x, 0).size for x in resident), default=0) * self.costs.gradient_size
+        return apart + self.fragmentation
 
     @cached_property
     def gpu_bytes(self) -> int:
-        """The bytes that torch's allocator needs to serve the peak.
+        """The bytes that torch's allocator needs to serve the peak. Room for forward passes covers its overhead too."""
+        overhead = 0 if self.placement.accumulates else min(self.memory.peak // 32, _MAX_OVERHEAD)
+        return self.memory.peak + self._margin + overhead
 
-        The head counts apart, since its logits are one tensor that may fit in nothing that the others leave.
-        """
-        return self.memory.peak + self._stage_bytes[-1] + self.fragmentation
+    @property
+    def graph_bytes(self) -> int:
+        """The size of the block from which a captured step cuts its tensors. Half of the margin stays outside."""
+        step = replace(self, evaluates=False)
+        memory = step.memory
+        lasting = memory.weights + memory.optimizer + memory.buffers + memory.gradients * (not self.releases_gradients)
+        return memory.peak - lasting + step._margin // 2
 
     def evaluates_beside_step(self, machine: Machine) -> bool:
         """Whether an evaluation fits while the step's graph keeps its memory. The allocator may need twice its peak."""

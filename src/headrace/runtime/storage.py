@@ -263,9 +263,6 @@ class Storage:
         """Frees the resident gradients for the next forward's activations, until backward asks for each again."""
         for name in self.resident_gradients:
             self.shards[name].tensors.pop("gradient", None)
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            # The allocator reuses memory only within one block, so the graph's pool starts with one that both share.
-            torch.empty(sum(self.resident_gradients.values()), dtype=self.dtypes["gradient"], device=self.device)
 
     def buffer(self, buffer: Hashable, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """A chain's buffer. Plans that take turns on this storage, as training and evaluation do, share it."""

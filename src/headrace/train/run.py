@@ -181,6 +181,7 @@ def _train(
             with display.steps(start.step, data.steps) as show:
                 stop_signal = trainer.run(stop_request, show, send)
             stepper.runner.close()
+            state.storage.release_gradients()  # They would hold on to all of the graph's memory.
             if not stop_signal:
                 _export(trainer, remaining.exports, exporters, display)
 
