@@ -12,6 +12,7 @@ import torch
 from benchmarks.workloads import QWEN4, QWEN4_NGRAMS, SLICE, WORKLOADS, Workload
 from headrace import fit
 from headrace.config import Options
+from headrace.kernels.attention import cudnn
 from headrace.kernels.attention.backend import Packing
 from headrace.kernels.forest import Forest
 from headrace.model.build import build_model
@@ -137,6 +138,21 @@ def test_the_peak_is_predicted_and_the_allocator_has_room(name, tmp_path, monkey
     assert allocations.reserved(with_block) <= gpu_bytes  # as in the capture
     assert allocations.reserved(limit=gpu_bytes) <= gpu_bytes  # as in the warm-up
     assert with_block > allocations.peak()
+    if run_config.strategy.model_graph.slices > 1:  # A tenth of their activations would be gigabytes.
+        assert memory.peak > 0.995 * allocations.peak()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_heads", [1, 8])
+def test_cudnn_takes_the_workspace_that_tracing_assumes(kv_heads):
+    cudnn_workspace = pytest.importorskip("tests.planner.tracing").cudnn_workspace
+    q, k, v = (torch.randn(16384, heads, 128, device="cuda").bfloat16() for heads in (8, kv_heads, kv_heads))
+    out, backward = cudnn.attend(q, k, v, 1, 0.1, None)
+    torch.cuda.reset_peak_memory_stats()
+    gradients = backward(out, q, k, v, False)
+    taken = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert gradients[0].shape == q.shape
+    assert taken == pytest.approx(cudnn_workspace(q, k), rel=0.05)
 
 
 @pytest.mark.gpu

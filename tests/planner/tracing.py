@@ -77,8 +77,13 @@ def _cudnn_forward(q, k, v, *_, scale):
     return out, q.new_empty(q.shape[:3], dtype=torch.float32), *[None] * 7
 
 
+def cudnn_workspace(q, k):
+    """The bytes that backward takes beside the gradients of q and k, whose second axes are the heads."""
+    return q.nbytes * (4 if k.shape[1] < q.shape[1] else 2)
+
+
 def _cudnn_backward(dout, q, k, v, *_, scale):
-    workspace = torch.empty_like(q, dtype=torch.float32)
+    workspace = q.new_empty(cudnn_workspace(q, k), dtype=torch.uint8)
     gradients = [torch.empty_like(x) for x in (q, k, v)]
     del workspace
     return gradients

@@ -381,7 +381,8 @@ class AttentionStage(Stage):
         qkv = sizes.of(sum(self.widths.values()))
         gated = part.gate is not None
         operands = q + k + k * part.value_norm
-        dq_accumulator = sizes.tokens * part.heads * part.head_dim * FP32  # cuDNN sums the gradient of q there.
+        # cuDNN sums the gradient of q in fp32, and under GQA holds those of k and v for each query head.
+        workspace = sizes.tokens * part.heads * part.head_dim * FP32 + (q + out) * (part.kv_heads < part.heads)
         keys = mean_keys_per_query(sizes.seq_len, part.window)
         scores = 2 * sizes.tokens * keys * sizes.local_heads(part.heads) * (part.head_dim + part.v_dim)
         masked = sizes.mask and sizes.mask + q + out  # With a mask, k and v are repeated for each head.
@@ -394,7 +395,7 @@ class AttentionStage(Stage):
             kernels=7,
             transient=max(hidden + out * grouped, (operands + masked) // self.groups),
         )
-        of_group = out * grouped + operands + (q + k + v) + masked + dq_accumulator * (part.head_dim <= 192)
+        of_group = out * grouped + operands + (q + k + v) + masked + workspace * (part.head_dim <= 192)
         in_kernel = hidden + out + qkv * (gated or grouped) + of_group // self.groups
         backward = Work(
             attention=2 * scores,
