@@ -115,7 +115,8 @@ def test_weights_that_cannot_be_resident_are_refused_with_what_would_fit(changes
     with pytest.raises(UserError, match=r"4\.\d\d GiB of weights.*fits: .*--weight-format nvfp4") as refusal:
         check(request)
     gib = int(re.search(remedy, str(refusal.value))[1])
-    assert 6 < gib <= 7
+    with pytest.raises(UserError):
+        check(replace(request.with_options(gpu_memory=f"{gib - 1}GiB"), machine=H100))
     check(replace(request.with_options(gpu_memory=f"{gib}GiB"), machine=H100))
     check(request.with_options(**NVFP4))
 
