@@ -25,10 +25,22 @@ def assert_routing_agrees(dtype, logits, config, expert_bias=None, forced=None):
 
     dtopk_weights = torch.randn(63 * config.top_k)
     dtopk_weights[used:] = torch.nan
-    assert_agree(
-        routing.route_backward, logits, expected, dtopk_weights, torch.randn(3, logits.shape[1]), config, dtype
-    )
+    assert_agree(routing.route_backward, logits, expected, dtopk_weights, torch.rand(3, 1), 0.1, config, dtype)
     return expected
+
+
+@pytest.mark.parametrize(("sequences", "length"), [(11, 5), pytest.param(2, 4200, marks=pytest.mark.gpu)])
+def test_many_or_long_sequences_and_their_balance(sequences, length):
+    lengths = (torch.rand(sequences, length) < 0.9).int()
+    logits = tied_logits(5, sequences * length)
+    (actual, _), (expected, _) = both(routing.route, logits, lengths, routing.RoutingConfig(2, True, 1.0))
+    for name in ("permuted_index", "offsets", "counts"):
+        assert torch.equal(getattr(actual, name).cpu(), getattr(expected, name)), name
+    assert_near(actual.prob_sums, expected.prob_sums)
+    sums = (torch.tensor(1.5, dtype=torch.float64), torch.arange(5.0, dtype=torch.float64) + 2**40)
+    (_, ours), (_, theirs) = both(routing.add_balance, expected, torch.rand(sequences, 1), 0.3, *sums)
+    assert_near(ours[3], theirs[3])
+    assert torch.equal(ours[4].cpu(), theirs[4])
 
 
 def tied_logits(experts, tokens=3 * 21):

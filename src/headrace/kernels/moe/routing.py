@@ -117,15 +117,24 @@ def route_few(
 
 
 @kernel
+def add_balance(routing: Routing, sequence_weight: Tensor, scale: float, aux_loss: Tensor, load: Tensor) -> None:
+    """Adds scale * sum(counts * sequence_weight * prob_sums) to `aux_loss`, and each expert's rows to `load` [E]."""
+    aux_loss.add_((routing.counts * sequence_weight * routing.prob_sums).sum(), alpha=scale)
+    load.add_(routing.offsets.diff())
+
+
+@kernel
 def route_backward(
     logits: Tensor,
     routing: Routing,
     dtopk_weights: Tensor,
-    dprob_sums: Tensor,
+    sequence_weight: Tensor,
+    aux_scale: float,
     config: RoutingConfig,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The gradient of the logits, from those of `topk_weights` and `prob_sums`. It is zero for padding."""
+    """The gradient of the logits, through `topk_weights` and the aux loss of `add_balance`. It is zero for padding."""
+    dprob_sums = routing.counts * (sequence_weight * aux_scale)
     experts = routing.experts.clamp(min=0).long()
     _, pullback = vjp(lambda x: (_topk_weights(x, experts, config), _probs(x, config)), logits)
     (dlogits,) = pullback(

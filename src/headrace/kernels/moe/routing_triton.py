@@ -1,7 +1,7 @@
 """Top-k routing in Triton, as a counting sort.
 
-One kernel selects experts and counts them for each block of tokens. A running sum over those counts, expert by expert,
-tells every block where its permuted rows lie, and a second kernel fills them. No block crosses two sequences.
+One kernel selects experts and counts them for each block of tokens. A second takes each expert's running sum of those
+counts, which tells every block where its permuted rows lie, and a third fills them. No block crosses two sequences.
 
 A decode step has so few tokens that each assignment finds its row by counting those before it, which saves launches.
 """
@@ -15,6 +15,10 @@ from torch import Tensor
 
 from headrace.kernels.common_triton import jit, warps_for
 from headrace.kernels.moe.routing import Routing, RoutingConfig
+
+_SEQUENCES = tl.constexpr(8)  # whose counts a program reads at a time
+_SUMMED_BLOCKS = 256
+_BLOCK_TOKENS = 4  # Up to 128 experts, they fit one warp, whose many reductions then need no barrier.
 
 
 @jit
@@ -136,10 +140,35 @@ def _select_experts(
 
 
 @jit
+def _sum_blocks(
+    BLOCK_COUNTS: tl.tensor,
+    BLOCK_PROB_SUMS: tl.tensor,
+    COUNTS: tl.tensor,
+    PROB_SUMS: tl.tensor,
+    blocks: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Sums one expert's blocks of one sequence, and replaces each count by those before it. The grid is (E, R)."""
+    first = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * blocks
+    count = 0
+    prob_sums = tl.zeros([BLOCK], tl.float32)
+    for start in range(0, blocks, BLOCK):
+        block = start + tl.arange(0, BLOCK)
+        counts = tl.load(BLOCK_COUNTS + first + block, block < blocks, 0)
+        prob_sums += tl.load(BLOCK_PROB_SUMS + first + block, block < blocks, 0.0)
+        tl.store(BLOCK_COUNTS + first + block, count + tl.cumsum(counts, 0) - counts, block < blocks)
+        count += tl.sum(counts)
+    entry = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    tl.store(COUNTS + entry, count)
+    tl.store(PROB_SUMS + entry, tl.sum(prob_sums))
+
+
+@jit
 def _permute(
     LOGITS: tl.tensor,
     EXPERTS: tl.tensor,
-    ENDS: tl.tensor,
+    COUNTS: tl.tensor,
+    COUNTS_BEFORE: tl.tensor,
     PERMUTED_INDEX: tl.tensor,
     TOKENS: tl.tensor,
     TOPK_WEIGHTS: tl.tensor,
@@ -163,8 +192,15 @@ def _permute(
     _, topk_weights = _score(LOGITS, token, valid, SCORING, E, BLOCK_E)
     if NORMALIZE:
         topk_weights /= tl.sum(topk_weights * chosen, 1, keep_dims=True) + eps
-    ends = tl.load(ENDS + _table_column(BLOCK_E), expert < E, 0)
-    permuted_index = (ends - tl.sum(chosen, 0))[None, :] + tl.cumsum(chosen, 0) - chosen
+    before = tl.load(COUNTS_BEFORE + _table_column(BLOCK_E), expert < E, 0)
+    total = tl.zeros([BLOCK_E], tl.int32)
+    for start in range(0, tl.num_programs(1), _SEQUENCES):
+        sequence = start + tl.arange(0, _SEQUENCES)[:, None]
+        counts = tl.load(COUNTS + sequence * E + expert[None, :], (sequence < tl.num_programs(1)) & (expert < E), 0)
+        before += tl.sum(tl.where(sequence < tl.program_id(1), counts, 0), 0)
+        total += tl.sum(counts, 0)
+    ends = tl.cumsum(total, 0)
+    permuted_index = (ends - total + before)[None, :] + tl.cumsum(chosen, 0) - chosen
     for k in range(K):
         picked = expert[None, :] == tl.load(EXPERTS + token * K + k, exists, -1)[:, None]
         perm_row = tl.sum(tl.where(picked, permuted_index, 0), 1)
@@ -172,7 +208,7 @@ def _permute(
         tl.store(PERMUTED_INDEX + token * K + k, tl.where(valid, perm_row, -1), exists)
         tl.store(TOKENS + perm_row, token, valid)
         tl.store(TOPK_WEIGHTS + perm_row, tl.sum(tl.where(picked, topk_weights, 0.0), 1) * scale, valid)
-    if (tl.program_id(0) == tl.num_programs(0) - 1) & (tl.program_id(1) == tl.num_programs(1) - 1):
+    if (tl.program_id(0) == 0) & (tl.program_id(1) == 0):
         tl.store(OFFSETS, 0)
         tl.store(OFFSETS + 1 + expert, ends, expert < E)
 
@@ -218,13 +254,41 @@ def _permute_few(
 
 
 @jit
+def _add_balance(
+    COUNTS: tl.tensor,
+    PROB_SUMS: tl.tensor,
+    OFFSETS: tl.tensor,
+    SEQUENCE_WEIGHT: tl.tensor,
+    AUX_LOSS: tl.tensor,
+    LOAD: tl.tensor,
+    sequences: tl.tensor,
+    scale: tl.tensor,
+    E: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+) -> None:
+    expert = tl.arange(0, BLOCK_E)
+    rows = tl.load(OFFSETS + expert + 1, expert < E) - tl.load(OFFSETS + expert, expert < E)
+    tl.store(LOAD + expert, tl.load(LOAD + expert, expert < E) + rows, expert < E)
+    terms = tl.zeros([_SEQUENCES, BLOCK_E], tl.float32)
+    for start in range(0, sequences, _SEQUENCES):
+        sequence = start + tl.arange(0, _SEQUENCES)[:, None]
+        offs = sequence * E + expert[None, :]
+        mask = (sequence < sequences) & (expert < E)
+        weight = tl.load(SEQUENCE_WEIGHT + sequence, sequence < sequences, 0.0)
+        terms += tl.load(COUNTS + offs, mask, 0) * weight * tl.load(PROB_SUMS + offs, mask, 0.0)
+    tl.store(AUX_LOSS, tl.load(AUX_LOSS) + tl.sum(terms) * scale)
+
+
+@jit
 def _route_backward(
     LOGITS: tl.tensor,
     EXPERTS: tl.tensor,
     PERMUTED_INDEX: tl.tensor,
     DTOPK_WEIGHTS: tl.tensor,
-    DPROB_SUMS: tl.tensor,
+    COUNTS: tl.tensor,
+    SEQUENCE_WEIGHT: tl.tensor,
     DLOGITS: tl.tensor,
+    aux_scale: tl.tensor,
     seq_len: tl.tensor,
     scale: tl.tensor,
     eps: tl.tensor,
@@ -255,7 +319,8 @@ def _route_backward(
     else:
         dlogits = scores * dtopk_weights
     probs = _probs(scores, SCORING)
-    dprob_sums = tl.load(DPROB_SUMS + tl.program_id(1) * E + expert, expert < E, 0.0)
+    counts = tl.load(COUNTS + tl.program_id(1) * E + expert, expert < E, 0)
+    dprob_sums = counts * (tl.load(SEQUENCE_WEIGHT + tl.program_id(1)) * aux_scale)
     dlogits += probs * (dprob_sums - tl.sum(probs * dprob_sums, 1, keep_dims=True))
     if SCORING == "sigmoid":
         dlogits *= 1 - scores
@@ -289,16 +354,15 @@ def _combine(
 def _tile(logits: Tensor, sequences: int, config: RoutingConfig) -> tuple[tuple[int, int], dict[str, Any]]:
     size, experts = logits.shape
     block_experts = triton.next_power_of_2(experts)
-    block_tokens = min(max(2048 // block_experts, 4), 16)
-    grid = (triton.cdiv(size // sequences, block_tokens), sequences)
+    grid = (triton.cdiv(size // sequences, _BLOCK_TOKENS), sequences)
     sizes = {
         "seq_len": size // sequences,
         "K": config.top_k,
         "E": experts,
-        "BLOCK_T": block_tokens,
+        "BLOCK_T": _BLOCK_TOKENS,
         "BLOCK_E": block_experts,
     }
-    return grid, {**sizes, "SCORING": config.scoring}
+    return grid, {**sizes, "SCORING": config.scoring, "num_warps": warps_for(_BLOCK_TOKENS * block_experts)}
 
 
 def route(
@@ -316,18 +380,16 @@ def route(
     permuted_index = lengths.new_empty(size, top_k)
     tokens = lengths.new_empty(size * top_k)
     topk_weights = logits.new_empty(size * top_k)
-    counts = lengths.new_empty(n_experts, sequences, grid[0])
-    prob_sums = logits.new_empty(n_experts, sequences, grid[0])
+    by_block = (lengths.new_empty(n_experts, sequences, grid[0]), logits.new_empty(n_experts, sequences, grid[0]))
+    counts = lengths.new_empty(sequences, n_experts)
+    prob_sums = logits.new_empty(sequences, n_experts)
     offsets = lengths.new_empty(n_experts + 1)
     grouping = (config.groups, config.top_groups, config.group_best)
-    _select_experts[grid](logits, lengths, expert_bias, forced, experts, counts, prob_sums, *grouping, **tile)
-    ends = counts.flatten().cumsum(0, dtype=torch.int32)
-    tensors = (logits, experts, ends, permuted_index, tokens, topk_weights, offsets)
+    _select_experts[grid](logits, lengths, expert_bias, forced, experts, *by_block, *grouping, **tile)
+    _sum_blocks[n_experts, sequences](*by_block, counts, prob_sums, grid[0], _SUMMED_BLOCKS, num_warps=1)
+    tensors = (logits, experts, counts, by_block[0], permuted_index, tokens, topk_weights, offsets)
     _permute[grid](*tensors, scale=float(config.scale), eps=config.eps, NORMALIZE=config.normalize, **tile)
-    sequence_counts = counts.transpose(0, 1).sum(2, dtype=torch.int32)
-    return Routing(
-        experts, permuted_index, tokens, topk_weights, offsets, sequence_counts, prob_sums.transpose(0, 1).sum(2)
-    )
+    return Routing(experts, permuted_index, tokens, topk_weights, offsets, counts, prob_sums)
 
 
 def route_few(
@@ -360,18 +422,31 @@ def route_few(
     return experts, *permuted, offsets
 
 
+def add_balance(routing: Routing, sequence_weight: Tensor, scale: float, aux_loss: Tensor, load: Tensor) -> None:
+    sequences, experts = routing.counts.shape
+    tensors = (routing.counts, routing.prob_sums, routing.offsets, sequence_weight.contiguous(), aux_loss, load)
+    _add_balance[(1,)](*tensors, sequences, float(scale), experts, triton.next_power_of_2(experts), num_warps=1)
+
+
 def route_backward(
     logits: Tensor,
     routing: Routing,
     dtopk_weights: Tensor,
-    dprob_sums: Tensor,
+    sequence_weight: Tensor,
+    aux_scale: float,
     config: RoutingConfig,
     dtype: torch.dtype,
 ) -> Tensor:
-    grid, tile = _tile(logits, len(dprob_sums), config)
+    grid, tile = _tile(logits, len(routing.counts), config)
     dlogits = torch.empty_like(logits, dtype=dtype)
-    tensors = (logits, routing.experts, routing.permuted_index, dtopk_weights, dprob_sums.contiguous(), dlogits)
-    _route_backward[grid](*tensors, scale=float(config.scale), eps=config.eps, NORMALIZE=config.normalize, **tile)
+    _route_backward[grid](
+        *(logits, routing.experts, routing.permuted_index, dtopk_weights),
+        *(routing.counts, sequence_weight.contiguous(), dlogits, float(aux_scale)),
+        scale=float(config.scale),
+        eps=config.eps,
+        NORMALIZE=config.normalize,
+        **tile,
+    )
     return dlogits
 
 

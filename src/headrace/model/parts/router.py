@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.gemm import matmul_fp32
-from headrace.kernels.moe.routing import Routing, RoutingConfig, route, route_backward, route_few
+from headrace.kernels.moe.routing import Routing, RoutingConfig, add_balance, route, route_backward, route_few
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.linear import linear_backward
@@ -123,9 +123,8 @@ class RouterStage(Stage):
             if batch.cp:
                 routing = routing._replace(counts=batch.cp.all_reduce(routing.counts))
             if batch.cache is None:  # A sampler has no use for these.
-                aux_loss = (routing.counts * batch.sequence_weight * routing.prob_sums).sum()
-                loss_sums.aux_loss.add_(aux_loss, alpha=self.aux_loss_scale)
-                loss_sums.tokens_per_expert[self.layer].add_(routing.offsets.diff())
+                load = loss_sums.tokens_per_expert[self.layer]
+                add_balance(routing, batch.sequence_weight, self.aux_loss_scale, loss_sums.aux_loss, load)
             tape.kept = routing
         tape.saved = _Saved(x if router.needs_input else None, logits, lora_saved)
         return flow | {name: getattr(tape.kept, name) for name in ROUTING}
@@ -133,9 +132,9 @@ class RouterStage(Stage):
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         saved: _Saved = tape.saved
         routing: Routing = tape.kept
-        dprob_sums = routing.counts * (batch.sequence_weight * (self.aux_loss_scale * self.aux_loss_coef))
+        aux_weights = (batch.sequence_weight, self.aux_loss_scale * self.aux_loss_coef)
         dlogits = route_backward(
-            saved.logits, routing, dflow["topk_weights"], dprob_sums, self.config, weights["router"].dtype
+            saved.logits, routing, dflow["topk_weights"], *aux_weights, self.config, weights["router"].dtype
         )
         if self.logit_scale != 1:
             dlogits *= self.logit_scale
@@ -150,8 +149,8 @@ class RouterStage(Stage):
         counts = (sizes.sequences * self.experts * FP32,) if sizes.cp_size > 1 else ()
         matmuls = matmul_cost(self.weights.values(), sizes)
         return StageCost(
-            matmuls.forward + Work(traffic=2 * logits, kernels=9, messages=counts),
-            matmuls.backward + Work(traffic=2 * hidden + 2 * logits, kernels=5, transient=2 * hidden + logits),
+            matmuls.forward + Work(traffic=2 * logits, kernels=4, messages=counts),
+            matmuls.backward + Work(traffic=2 * hidden + 2 * logits, kernels=3, transient=2 * hidden + logits),
             saved=logits + routing_bytes,
             always_saved=routing_bytes,
             recompute=replace(matmuls.forward, kernels=1),  # It keeps its routing.
