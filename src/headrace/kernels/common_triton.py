@@ -48,17 +48,24 @@ def split_rows(rows: int) -> tuple[int, int]:
 
 @jit
 def _sum_rows(
-    X: tl.tensor, OUT: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    X: tl.tensor,
+    OUT: tl.tensor,
+    rows: tl.tensor,
+    ACCUMULATE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     x = tl.load(X + row * WIDTH + column[None, :], (row < rows) & (column < WIDTH), 0.0)
-    tl.store(OUT + column, tl.sum(x, 0), column < WIDTH)
+    earlier = tl.load(OUT + column, column < WIDTH).to(tl.float32) if ACCUMULATE else 0.0
+    tl.store(OUT + column, earlier + tl.sum(x, 0), column < WIDTH)
 
 
-def sum_partials(x: Tensor) -> Tensor:
-    """`x.sum(0)`, for which torch starts too few blocks at this shape."""
+def sum_partials(x: Tensor, out: Tensor | None = None, accumulate: bool = False) -> Tensor:
+    """`x.sum(0)`, for which torch starts too few blocks at this shape. It may be written, or added, to `out`."""
     rows, width = x.shape
-    out = x.new_empty(width)
-    _sum_rows[(triton.cdiv(width, 8),)](x, out, rows, width, triton.next_power_of_2(rows), 8, num_warps=8)
+    out = x.new_empty(width) if out is None else out
+    _sum_rows[(triton.cdiv(width, 8),)](x, out, rows, accumulate, width, triton.next_power_of_2(rows), 8, num_warps=8)
     return out

@@ -34,10 +34,20 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def rms_norm_backward(
     dy: Tensor, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, trained: bool = True
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient of x, plus the gradient that bypassed the norm in `residual`; and a `trained` weight's, in fp32."""
+    """The gradient of x, plus the gradient that bypassed the norm in `residual`; and a `trained` weight's.
+
+    The weight's is left as partial sums in fp32, for `sum_rows`.
+    """
     _, pullback = vjp(lambda x, weight: _rms_norm(x, weight, eps), x.float(), weight.float())
     dx, dweight = pullback(dy.float())
-    return (dx if residual is None else dx + residual).to(x.dtype), dweight if trained else None
+    return (dx if residual is None else dx + residual).to(x.dtype), dweight.view(1, -1) if trained else None
+
+
+@kernel
+def sum_rows(x: Tensor, out: Tensor, accumulate: bool) -> None:
+    """Writes, or adds, the sum of the few rows of x [P, N] to the N elements of `out`."""
+    total = x.sum(0).view(out.shape)
+    out.copy_(out + total if accumulate else total)
 
 
 class RMSNorm(torch.autograd.Function):
@@ -52,4 +62,9 @@ class RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        return *rms_norm_backward(dy[0].contiguous(), x, weight, ctx.eps, None, ctx.needs_input_grad[1]), None
+        dx, partials = rms_norm_backward(dy[0].contiguous(), x, weight, ctx.eps, None, ctx.needs_input_grad[1])
+        if partials is None:
+            return dx, None, None
+        dweight = partials.new_empty(weight.shape)
+        sum_rows(partials, dweight, accumulate=False)
+        return dx, dweight, None

@@ -9,6 +9,8 @@ from headrace.kernels.common_triton import jit, split_rows, sum_partials, warps_
 from headrace.kernels.quant.fp8 import Operand
 from headrace.kernels.quant.fp8_triton import store_operand
 
+_MAX_PREFETCHED_BYTES = 4096  # of a row. Backward holds six such rows in shared memory.
+
 
 @jit
 def _norm_forward(
@@ -43,6 +45,7 @@ def _norm_backward(
     rows: tl.tensor,
     eps: tl.tensor,
     ROWS_PER_PROGRAM: tl.constexpr,
+    STAGES: tl.constexpr,
     STREAMS: tl.constexpr,
     H: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -52,7 +55,7 @@ def _norm_backward(
     column = tl.arange(0, BLOCK)
     w = tl.load(W + stream * H + column, column < H, 0.0).to(tl.float32)
     dw = tl.zeros([BLOCK], tl.float32)
-    for i in range(ROWS_PER_PROGRAM):
+    for i in tl.range(ROWS_PER_PROGRAM, num_stages=STAGES):
         row = program * ROWS_PER_PROGRAM + i
         mask = (column < H) & (row < rows)
         offs = (row * STREAMS + stream) * H + column
@@ -84,10 +87,15 @@ def rms_norm_backward(
     width = weight.shape[-1]
     streams = x.shape[1] // width
     block = triton.next_power_of_2(width)
-    programs, each = split_rows(rows)
+    programs, each = split_rows(rows) if trained else (rows, 1)
+    stages = 3 if each > 3 and block * x.itemsize <= _MAX_PREFETCHED_BYTES else 1
     dx = torch.empty_like(x)
     dweight = x.new_empty(programs, x.shape[1], dtype=torch.float32) if trained else None
     _norm_backward[programs, streams](
-        dy, x, weight, residual, dx, dweight, rows, eps, each, streams, width, block, num_warps=warps_for(block)
+        dy, x, weight, residual, dx, dweight, rows, eps, each, stages, streams, width, block, num_warps=warps_for(block)
     )
-    return dx, None if dweight is None else sum_partials(dweight).view(weight.shape)
+    return dx, dweight
+
+
+def sum_rows(x: Tensor, out: Tensor, accumulate: bool) -> None:
+    sum_partials(x, out, accumulate)

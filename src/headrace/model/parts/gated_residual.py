@@ -17,7 +17,7 @@ from torch.nn.functional import pad, silu
 from headrace.base.cost import StageCost, Work
 from headrace.kernels.basic.gated_residual import gated_mean, gated_mean_backward, inject, inject_backward
 from headrace.kernels.basic.gemm import addmm_, linear, matmul, matmul_fp32
-from headrace.kernels.basic.norm import rms_norm, rms_norm_backward
+from headrace.kernels.basic.norm import rms_norm, rms_norm_backward, sum_rows
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import FP32, Sizes
 from headrace.model.core.part import Part, Site, require
@@ -124,9 +124,9 @@ class ReadStreamsStage(Stage):
         del dlogits, normed
 
         addmm_(dnormed, dprojected, self._padded_down(weights))
-        dstreams, dnorm = rms_norm_backward(dnormed, streams, norm, part.eps, dflow.get("streams"), trained)
-        if dnorm is not None:
-            gradients[self.norm].add(dnorm.flatten())
+        dstreams, partials = rms_norm_backward(dnormed, streams, norm, part.eps, dflow.get("streams"), trained)
+        if partials is not None:
+            sum_rows(partials, gradients[self.norm].buffer, gradients[self.norm].accumulate)
         return {**without(dflow, *part.writes), "hidden": dstreams}
 
     def cost(self, sizes: Sizes) -> StageCost:

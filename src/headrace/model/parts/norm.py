@@ -6,7 +6,7 @@ from typing import Literal
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
-from headrace.kernels.basic.norm import rms_norm, rms_norm_backward, rms_norm_into
+from headrace.kernels.basic.norm import rms_norm, rms_norm_backward, rms_norm_into, sum_rows
 from headrace.kernels.quant.fp8 import Operand
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import Sizes
@@ -43,9 +43,9 @@ def norm_backward(
     role: str, weights: Weights, gradients: Gradients, dy: Tensor, x: Tensor, eps: float, residual: Tensor | None = None
 ) -> Tensor:
     """Adds the norm weight's gradient, and returns the gradient of x plus that in `residual`."""
-    dx, dweight = rms_norm_backward(dy, x, weights[role], eps, residual, role in gradients)
-    if dweight is not None:
-        gradients[role].add(dweight)
+    dx, partials = rms_norm_backward(dy, x, weights[role], eps, residual, role in gradients)
+    if partials is not None:
+        sum_rows(partials, gradients[role].buffer, gradients[role].accumulate)
     return dx
 
 
@@ -97,6 +97,6 @@ class NormStage(Stage):
         hidden = sizes.hidden
         return StageCost(
             Work(traffic=2 * hidden, kernels=1),
-            Work(traffic=4 * hidden, kernels=3, transient=3 * hidden),
+            Work(traffic=4 * hidden, kernels=2, transient=3 * hidden),
             saved=2 * hidden,  # Its result too, which the parts that read it save.
         )
