@@ -1,6 +1,7 @@
 """Cross-entropy: a program makes one pass over a token's logits for the loss, and one back for the gradient.
 
-Blocks are so large that a multiprocessor works on one token at a time. Most of the way back is then still in L2.
+Most of the way back should still be in L2. So a large vocabulary has blocks at which a multiprocessor works on one
+token at a time. A smaller one has room for several, which hide each other's latency.
 """
 
 import math
@@ -12,9 +13,6 @@ from torch import Tensor
 
 from headrace.kernels.common_triton import jit
 
-# An odd vocabulary's mask stops wide loads in its last block.
-_MAX_BLOCK = 32768
-_MAX_ODD_BLOCK = 8192
 # The logits that one thread loads together. Each lane has its own maximum, so threads need not sync.
 _LANE = tl.constexpr(8)
 _LOG_2 = tl.constexpr(math.log(2))
@@ -108,6 +106,13 @@ def _cross_entropy(
             tl.store(LOGITS + start + column, tl.where(has_target, gradient, 0.0), eviction_policy="evict_first")
 
 
+def _block(vocabulary: int) -> int:
+    if vocabulary <= 16384:
+        return min(max(triton.next_power_of_2(vocabulary), 1024), 4096)
+    # An odd vocabulary's mask stops wide loads in its last block.
+    return 8192 if vocabulary <= 65536 or vocabulary % 8 else 32768
+
+
 def cross_entropy(
     logits: Tensor,
     targets: Tensor,
@@ -119,7 +124,7 @@ def cross_entropy(
     temperatures: Tensor | None = None,
 ) -> Tensor:
     size, vocabulary = logits.shape
-    block = min(max(triton.next_power_of_2(vocabulary), 1024), _MAX_ODD_BLOCK if vocabulary % 8 else _MAX_BLOCK)
+    block = _block(vocabulary)
     losses = logits.new_empty(size, dtype=torch.float32)
     shape = (weight is not None and len(weight) > 1, logits.stride(0), vocabulary, block)
     settings = (float(scale), softcap, 0.0 if z_losses is None else z_loss_coef)
