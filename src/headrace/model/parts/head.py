@@ -63,7 +63,7 @@ class HeadStage(LossStage):
         self.part = part
         vocab_size = site.vocab_size
         self.chunk = min(_MAX_CHUNK_TOKENS, max(_MAX_CHUNK_LOGITS // vocab_size // 256, 1) * 256)
-        # cuBLAS is several times slower on odd sizes, so the last few ids of an odd vocabulary get their own matmul.
+        # cuBLAS is several times slower on odd sizes, so the last few ids of an odd vocabulary get their own matmuls.
         even = vocab_size // _ALIGNMENT * _ALIGNMENT if vocab_size % 8 else 0
         self.vocabulary = [slice(*ends) for ends in pairwise(sorted({0, even, vocab_size}))]
         super().__init__(*([norm_weight(part.norm, site.layer, site.hidden_size)] if part.norm else []))
@@ -105,8 +105,9 @@ class HeadStage(LossStage):
         x = rms_norm(hidden, weights[part.norm], part.eps) if part.norm else hidden
         dx = torch.empty_like(x)
         adapter, rows = self._additions(weights, x, batch)
-        # Zeros, because a CPU's bf16 matmul reads the padding behind a row, and NaN times 0 is NaN.
-        buffer = x.new_zeros(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
+        buffer = x.new_empty(min(self.chunk, len(x)), -(-len(head) // _ALIGNMENT) * _ALIGNMENT)
+        if buffer.is_cpu:  # Its bf16 matmul reads the padding behind a row, and NaN times 0 is NaN.
+            buffer.zero_()
 
         def sweep() -> Iterator[Logits]:
             for start in range(0, len(x), self.chunk):
@@ -132,8 +133,8 @@ class HeadStage(LossStage):
                 addition.backward(gradients, chunk, dlogits)
             for ids in self.vocabulary:
                 matmul_into(dlogits[:, ids], head[ids], dx[chunk], accumulate=ids.start > 0)
-            if dhead := gradients.get("head"):
-                matmul_into(dlogits.T, x[chunk], dhead.buffer, dhead.accumulate or chunk.start > 0)
+                if dhead := gradients.get("head"):
+                    matmul_into(dlogits[:, ids].T, x[chunk], dhead.buffer[ids], dhead.accumulate or chunk.start > 0)
         for addition in additions:
             addition.finish(gradients, dx)
         return {"hidden": norm_backward(part.norm, weights, gradients, dx, hidden, part.eps) if part.norm else dx}
