@@ -17,6 +17,7 @@ from headrace.engine.optimizer import AdamWConfig, Optimizer, RouterBiases
 from headrace.engine.state import TrainState
 from headrace.runtime.buffers import StepSums
 from headrace.runtime.executor import Executor
+from headrace.runtime.streams import Lanes
 from headrace.schedule.plan import Op, Plan
 
 
@@ -82,6 +83,7 @@ class StepRunner(ABC):
         self._early = strategy.placement.early
         updated_apart = {op.weight for op in self.executor.plan.ops if op.kind == "update"}
         self._updated_last = [name for name in self.executor.plan.model_graph.trained if name not in updated_apart]
+        self._lanes = Lanes(self.device)
         self._releases_gradients = strategy.releases_gradients
         if not self._releases_gradients:  # Then activations and all gradients coexist anyway.
             for name in storage.resident_gradients:
@@ -117,8 +119,7 @@ class StepRunner(ABC):
             case "update":
                 self._update(op)
             case "end":
-                for name in self._updated_last:
-                    self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
+                self._lanes.run(self._update_whole, self._updated_last)
                 self.biases.update(step_sums.loss_sums.tokens_per_expert, commit=self.optimizer.finish())
 
     def _finish_gradient(self, op: Op) -> None:
@@ -128,7 +129,10 @@ class StepRunner(ABC):
         gradient = self.executor.buffers.gradient(op)[: share.count]
         for hook in self.hooks:
             hook(ReadyGradient(name, shape, share.first, gradient))
-        self.optimizer.add_to_norm(name, gradient)
+        self.optimizer.add_to_norm(name, gradient if self.hooks or tile_norms is None else tile_norms)
+
+    def _update_whole(self, name: str) -> None:
+        self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
 
     def _update(self, op: Op) -> None:
         assert op.weight is not None and op.part is not None

@@ -1,8 +1,9 @@
 """CUDA streams and events: issues a plan's operations, each on its stream, behind its waits and before its event."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle
 
 import torch
 
@@ -36,6 +37,31 @@ class Streams:
                 perform(op)
             if op.id in self.plan.awaited:  # The one place where events are recorded, whatever the operation did.
                 events[op.id] = stream.record_event()
+
+
+class Lanes:
+    """Streams for many independent launches within one operation. Each kernel then starts as another drains.
+
+    Only a capture uses them. Eager launches are bound by the host, which changing streams would slow further.
+    """
+
+    def __init__(self, device: torch.device, count: int = 4) -> None:
+        self._streams = [torch.cuda.Stream(device) for _ in range(count if device.type == "cuda" else 0)]
+
+    def run(self, launch: Callable[[str], None], names: Sequence[str]) -> None:
+        """Launches each name's work behind that of the current stream, which then waits for it all."""
+        if not (self._streams and torch.cuda.is_current_stream_capturing()):
+            for name in names:
+                launch(name)
+            return
+        current = torch.cuda.current_stream()
+        for stream in self._streams:
+            stream.wait_stream(current)
+        for name, stream in zip(names, cycle(self._streams)):
+            with torch.cuda.stream(stream):
+                launch(name)
+        for stream in self._streams:
+            current.wait_stream(stream)
 
 
 @contextmanager
