@@ -30,6 +30,7 @@ def count_gemm_flops(stage, method, counts):
 @pytest.mark.parametrize("name", UNLIKE_FAMILIES_THEN_THE_REST)
 def test_each_stage_is_charged_the_gemms_that_it_runs(folders, name, monkeypatch):
     monkeypatch.setattr("headrace.model.parts.sparse_mla._MASKED_UP_TO", SEQ_LEN)  # Absorbed GEMMs are batched too.
+    monkeypatch.setattr("headrace.planner.strategy.defer_gradients", lambda plan: plan)  # They would run elsewhere.
     run = Run(folders(name), seq_len=SEQ_LEN, global_batch_size=1, micro_batch_size=1)
     executor = run.trainer.executor
     spec = executor.model.spec

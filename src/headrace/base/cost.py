@@ -53,5 +53,6 @@ class StageCost:
     from_attention_output: Work | None = None  # `recompute`, where that was saved
     output: int = 0  # bytes of its last matmul's output, which selective recompute may save as well
     output_work: Work = Work()  # what that spares recompute
+    operands: int = 0  # bytes that its weights' gradients are computed from, which deferring them keeps
     sweeps: int = 1  # How often one use goes over the stage's weights.
     scores: int = 0  # bytes that it fills in an evaluation, which stay for the whole pass

@@ -127,9 +127,12 @@ class StepRunner(ABC):
         share = self.storage.shards[name].share
         shape = self.storage.model_graph.weights[name].shape
         gradient = self.executor.buffers.gradient(op)[: share.count]
+        deferred = self.executor.deferred.get(name)
+        if deferred:
+            deferred.flush()
         for hook in self.hooks:
             hook(ReadyGradient(name, shape, share.first, gradient))
-        self.optimizer.add_to_norm(name, gradient if self.hooks or tile_norms is None else tile_norms)
+        self.optimizer.add_to_norm(name, gradient)
 
     def _update_whole(self, name: str) -> None:
         self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
@@ -155,7 +158,8 @@ class StepRunner(ABC):
         self._halted.fill_(True)
         # Libraries set up workspaces for each stream, so the warm-up runs on the one that will compute.
         graphed = self.cuda_graph != "off"
-        stream = torch.cuda.Stream(self.device) if graphed else torch.cuda.current_stream()
+        priority = self.streams.compute_priority
+        stream = torch.cuda.Stream(self.device, priority) if graphed else torch.cuda.current_stream()
         stream.wait_stream(torch.cuda.current_stream())
         hooks = self.hooks
         self.hooks = ()

@@ -68,9 +68,10 @@ class Costs:
 
     def work(self, op: Op) -> Work:
         if op.use is not None:
-            return work_of(op.use, self.stages[op.use.stage])
-        if op.kind == "sum":
-            return self.norm
+            work = work_of(op.use, self.stages[op.use.stage])
+            return replace(work, kernels=max(work.kernels - len(op.defers), 0)) if op.defers else work
+        if op.kind == "sum":  # A step that defers gradients has idle time, which hides their launches and their norm.
+            return Work() if op.frees else self.norm
         return self.update if op.kind == "end" else Work()
 
     def values(self, weight: WeightNode) -> float:

@@ -23,7 +23,7 @@ from headrace.runtime.moe.token_dispatcher import Capacity, balanced_tokens_per_
 from headrace.runtime.parallelize import cost_stages
 from headrace.runtime.storage import state_dtypes
 from headrace.schedule.mesh import Mesh
-from headrace.schedule.model_graph import ModelGraph, StageNode
+from headrace.schedule.model_graph import ModelGraph, StageNode, WeightNode
 from headrace.schedule.muon import batch_units, touched_units, workspace
 
 
@@ -66,6 +66,15 @@ def _exchange_buffer(request: PlanRequest, sizes: Sizes) -> int:
     if sizes.ep_size == 1 or not request.spec.experts:
         return 0
     return request.mesh.exchange.buffer_bytes(sizes.ep_size, sizes.message, sizes.token_bytes, sizes.top_k)
+
+
+def _operand_bytes(weight: WeightNode, sizes: Sizes) -> int:
+    """The input of a weight and its output's gradient. The experts gather one of those from the tokens."""
+    if not weight.is_expert or len(weight.shape) < 3:
+        return sizes.of(sum(weight.shape))
+    rows, columns = weight.shape[1:]
+    width = rows + columns - sizes.hidden_size * (sizes.hidden_size in (rows, columns))  # Latent experts count both.
+    return sizes.hidden + sizes.slots * width * sizes.element
 
 
 def _first_alike(model: Model) -> list[int]:
@@ -138,6 +147,7 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
             recompute=cost.recompute and _with_traffic(cost.recompute, read),
             from_attention_output=cost.from_attention_output and _with_traffic(cost.from_attention_output, read),
             output_work=_with_traffic(cost.output_work, read),
+            operands=sum(_operand_bytes(weight, micro_batch) for weight in stage.trained),
         )
 
     numbers = [number for block in distinct for number in model_graph.blocks[block]]

@@ -1,5 +1,6 @@
 """A strategy: one way to run a step, with its plan and its memory."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -7,6 +8,7 @@ from headrace.planner.costs import Costs
 from headrace.planner.machine import Machine
 from headrace.planner.memory import Memory, count_memory, peak_activations
 from headrace.schedule.build import Variant, build_plan
+from headrace.schedule.deferral import LAG, defer_gradients
 from headrace.schedule.mesh import Mesh
 from headrace.schedule.model_graph import ModelGraph
 from headrace.schedule.placement import Placement
@@ -21,6 +23,7 @@ from headrace.schedule.uses import (
 )
 
 _MAX_OVERHEAD = 256 << 20  # cuBLAS's workspaces and the allocator's rounding, which took 0.18 GiB of 24 on an H100
+_SMALL_RESIDUAL = 1 << 22  # bytes of a micro-batch's residual stream, up to which its kernels leave the GPU part idle
 
 
 @lru_cache(maxsize=4)  # All micro-batch sizes, and all choices of what to recompute, share one.
@@ -49,7 +52,8 @@ class Strategy:
     caches_transposes: bool = False  # Backward transposes an 8-bit weight once for all micro-batches.
 
     def training_plan(self, variant: Variant | None = None) -> Plan:
-        return build_plan(self.model_graph, self._training_uses(), self.mesh, variant, self.placement)
+        plan = build_plan(self.model_graph, self._training_uses(), self.mesh, variant, self.placement)
+        return defer_gradients(plan) if self.defers_gradients else plan
 
     def _training_uses(self) -> list[Use]:
         uses = training_uses(self.model_graph, self.trained_together, self.recompute, self.by_block, self.selective)
@@ -57,6 +61,19 @@ class Strategy:
 
     def _evaluation_uses(self) -> list[Use]:
         return evaluation_uses(self.model_graph, self.evaluated_together)
+
+    @property
+    def defers_gradients(self) -> bool:
+        """Whether the step is one small micro-batch on one rank, and trains most of the model."""
+        if self.mesh.ranks > 1 or not self.releases_gradients or self.costs.block_input > _SMALL_RESIDUAL:
+            return False
+        sizes = [(x.frozen, math.prod(x.shape)) for x in self.model_graph.weights.values()]
+        return sum(size for frozen, size in sizes if frozen) < sum(size for frozen, size in sizes if not frozen)
+
+    def _deferred_bytes(self) -> int:
+        """The most that deferred gradients keep at once. The embedding and the head defer no GEMM."""
+        operands = [stage.operands for stage in self.costs.stages[1:-1]]
+        return max((sum(operands[first : first + LAG]) for first in range(len(operands))), default=0)
 
     @property
     def recomputes_all(self) -> bool:
@@ -112,6 +129,9 @@ class Strategy:
         peaking = self if self.by_block else replace(self, micro_batches=min(self.micro_batches, 3))
         uses = peaking._training_uses()
         memory = count_memory(self.short_plan, self.costs, uses, self.trained_together, self.placement)
+        if self.defers_gradients:
+            kept = self._deferred_bytes()
+            memory = replace(memory, activations=memory.activations + kept, peak=memory.peak + kept)
         if not self.evaluates:
             return memory
         more = self._evaluation_bytes

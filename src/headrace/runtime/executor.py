@@ -62,6 +62,7 @@ class Executor:
         self._overflows = torch.zeros((), device=storage.device)  # ranks, as of the last "agree"
         self._micro_batches: dict[int, _MicroBatch] = defaultdict(_MicroBatch)
         self._transposes: dict[int, Weights] = {}  # by stage
+        self.deferred: dict[str, Gradient] = {}  # by weight
         self._revisited = {op.use.stage for op in plan.ops if op.use and op.use.phase in ("recompute", "backward")}
         self._dispatches = Communicator("ep", COMPUTE) in self.groups
         self.set_capacity(
@@ -101,10 +102,13 @@ class Executor:
     def perform(self, op: Op) -> None:
         """Queues the operation's work on the current stream."""
         self.world.heartbeat.advance()
+        for name in op.frees:
+            del self.deferred[name]
         if op.kind == "begin":
             self.step_sums.flat.zero_()
             self._micro_batches.clear()  # An error may have cut the last run short.
             self._transposes.clear()
+            self.deferred.clear()
         elif op.kind == "use":
             self._use(op)
         elif op.kind == "end":
@@ -210,7 +214,12 @@ class Executor:
                 # Also where a reduce-scatter will write it: memory that compute has freed is safe only behind this use.
                 self.storage.gradient(name)
             if region:
-                gradients[role] = Gradient(self._shaped(weight, self.buffers[region]), name in op.continues)
+                flat, accumulate = self.buffers[region], name in op.continues
             elif not weight.frozen:
-                gradients[role] = Gradient(self._shaped(weight, self.storage.gradient(name)), name not in op.starts)
+                flat, accumulate = self.storage.gradient(name), name not in op.starts
+            else:
+                continue
+            gradients[role] = Gradient(self._shaped(weight, flat), accumulate, name in op.defers)
+            if name in op.defers:
+                self.deferred[name] = gradients[role]
         return gradients

@@ -19,8 +19,15 @@ class Streams:
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self.plan = plan
         self.on_gpu = device.type == "cuda"
-        # At a higher priority, so that a transfer need not wait for a long kernel to give up the GPU.
-        self.side = {name: torch.cuda.Stream(device, -1) for name in plan.streams if self.on_gpu and name != COMPUTE}
+        # A lower number goes first. A transfer must not wait for a long kernel to give up the GPU, and deferred
+        # gradients only fill what the uses leave.
+        deferred = {name for op in plan.ops for name in op.defers}
+        filling = {op.stream for op in plan.ops if op.kind == "ready" and op.weight in deferred}
+        self.compute_priority = -1 if filling else 0
+        priorities = {name: 0 if name in filling else self.compute_priority - 1 for name in plan.streams}
+        self.side = {
+            name: torch.cuda.Stream(device, x) for name, x in priorities.items() if self.on_gpu and name != COMPUTE
+        }
 
     def issue(self, perform: Callable[[Op], None]) -> None:
         if not self.on_gpu:

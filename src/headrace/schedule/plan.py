@@ -114,6 +114,8 @@ class Op:
     continues: frozenset[str] = frozenset()  # Of `writes`, those that it adds to. It overwrites the others.
     # Gradient sums in the storage that this use or reduce-scatter starts. Later ones add to them.
     starts: frozenset[str] = frozenset()
+    defers: frozenset[str] = frozenset()  # Gradients whose only write this use may leave to their "ready".
+    frees: frozenset[str] = frozenset()  # Deferred gradients whose "ready" it waits for, so their operands may go.
     # For a gradient that is summed in a buffer, from its reduce-scatter on: the region that its uses wrote. The shard's
     # sum is this rank's piece of it.
     sums: Region | None = None

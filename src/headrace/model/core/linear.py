@@ -5,6 +5,7 @@ unquantised. See `lora` for `lora_hidden`, and `stored_linear` for a sampler's w
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -117,6 +118,8 @@ def linear_backward(
     gradient = gradients.get(weight.role)
     if gradient and dy_fp8:
         scaled_wgrad(gradient.buffer, dy_fp8, as_fp8(weight, x), gradient.accumulate)
+    elif gradient and weight.groups == 1:
+        gradient.write(partial(matmul_into, dy.T, unquantized(x)))
     elif gradient:
         for inputs, group, doutputs in _split_groups(weight, unquantized(x), gradient.buffer, dy):
             matmul_into(doutputs.T, inputs, group, gradient.accumulate)
@@ -248,11 +251,12 @@ def grouped_linear_wgrad(
     offsets = x.offsets
     if gradient := gradients.get(weight.role):
         left, right = (x, dy) if weight.transposed else (dy, x)
-        rest = (gradient.buffer, gradient.accumulate, left.tokens, right.tokens)
         if weight.matmul:
+            rest = (gradient.buffer, gradient.accumulate, left.tokens, right.tokens)
             scaled_grouped_wgrad(offsets, as_fp8(weight, left.values), as_fp8(weight, right.values), *rest)
         else:
-            grouped_wgrad(unquantized(left.values), unquantized(right.values), offsets, *rest)
+            wgrad = partial(grouped_wgrad, unquantized(left.values), unquantized(right.values), offsets)
+            gradient.write(partial(wgrad, dy_tokens=left.tokens, x_tokens=right.tokens))
     if bias := gradients.get(f"{weight.role}_bias"):
         grouped_bias_grad(unquantized(dy.values), offsets, bias.buffer, bias.accumulate, dy.tokens, topk_weights)
     if adapter := weight.adapter:

@@ -21,14 +21,42 @@ from headrace.model.core.costs import Sizes
 from headrace.model.core.weight import Weight
 
 _Output = TypeVar("_Output")
+Writer = Callable[[Tensor, bool], Tensor | None]
+"""Writes a gradient to a buffer, or if its flag says so adds it. It may return the norms of that gradient's tiles."""
 
 
-@dataclass(frozen=True)
 class Gradient:
-    """The buffer for a weight's gradient. Its first use in a step overwrites it, which spares clearing it."""
+    """The buffer for a weight's gradient. Its first use in a step overwrites it, which spares clearing it.
 
-    buffer: Tensor
-    accumulate: bool
+    If it `defers`, a writer waits for `flush`, which the engine calls beside the rest of backward.
+    """
+
+    def __init__(self, buffer: Tensor, accumulate: bool, defers: bool = False) -> None:
+        self._buffer = buffer
+        self._writer: Writer | None = None  # It stays, and so keeps its operands while another stream reads them.
+        self.accumulate = accumulate
+        self.defers = defers
+
+    @property
+    def buffer(self) -> Tensor:
+        self.flush()
+        return self._buffer
+
+    def write(self, writer: Writer) -> None:
+        """Runs `writer`, now or later. Nothing may overwrite its operands any more."""
+        if self.defers and self._writer is None:
+            self._writer = writer
+        else:
+            writer(self.buffer, self.accumulate)
+
+    def flush(self) -> Tensor | None:
+        """Ends the deferral. If a writer was waiting, it runs, and its result is returned."""
+        writer = self._writer if self.defers else None
+        self.defers = False
+        if writer is None:
+            return None
+        with torch.no_grad():  # An `AutogradStage`'s operands may require gradients.
+            return writer(self._buffer, self.accumulate)
 
     def add(self, value: Tensor) -> None:
         if self.accumulate:

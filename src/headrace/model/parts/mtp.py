@@ -17,7 +17,17 @@ from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import Sizes, matmul_cost
 from headrace.model.core.part import Part, Site
 from headrace.model.core.sequence_ops import roll
-from headrace.model.core.stage import Flow, Gradients, LossStage, Stage, Tape, Weights, training_flops, without
+from headrace.model.core.stage import (
+    Flow,
+    Gradients,
+    LossStage,
+    Stage,
+    Tape,
+    Weights,
+    continuing,
+    training_flops,
+    without,
+)
 from headrace.model.core.weight import Weight, matrix, norm_weight
 
 
@@ -154,7 +164,7 @@ class MtpHeads(LossStage):
         target_weight = batch.mtp_weight * self.loss_weight
         ahead = replace(batch, targets=batch.mtp_targets, target_weight=target_weight, objective=None)
         if "head" in gradients:
-            gradients = {**gradients, "head": replace(gradients["head"], accumulate=True)}
+            gradients = {**gradients, **continuing({"head": gradients["head"]})}
         dflow = self.second.loss(weights, gradients, flow, ahead, replace(loss_sums, loss=loss_sums.mtp_loss))
         return {**dflow, "trunk": dtrunk["hidden"]}
 

@@ -1,6 +1,7 @@
 """An RMSNorm of the residual stream that several parts read, as "normed"."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from torch import Tensor
@@ -45,7 +46,7 @@ def norm_backward(
     """Adds the norm weight's gradient, and returns the gradient of x plus that in `residual`."""
     dx, partials = rms_norm_backward(dy, x, weights[role], eps, residual, role in gradients)
     if partials is not None:
-        sum_rows(partials, gradients[role].buffer, gradients[role].accumulate)
+        gradients[role].write(partial(sum_rows, partials))
     return dx
 
 
