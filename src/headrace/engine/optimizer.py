@@ -47,7 +47,10 @@ class Optimizer:
         self._decided: Update | None = None
 
     def add_to_norm(self, name: str, gradient: Tensor) -> None:
-        """Takes a reduced gradient's share of the norm. Only one of a shard's replicas does."""
+        """Takes a reduced gradient's share of the norm. Only one of a shard's replicas does.
+
+        The norms of its tiles may stand for it.
+        """
         if name in self._partials_of:
             sum_squares(gradient, self._partials_of[name])
 

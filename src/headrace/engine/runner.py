@@ -128,11 +128,10 @@ class StepRunner(ABC):
         shape = self.storage.model_graph.weights[name].shape
         gradient = self.executor.buffers.gradient(op)[: share.count]
         deferred = self.executor.deferred.get(name)
-        if deferred:
-            deferred.flush()
+        tile_norms = deferred.flush() if deferred else None
         for hook in self.hooks:
             hook(ReadyGradient(name, shape, share.first, gradient))
-        self.optimizer.add_to_norm(name, gradient)
+        self.optimizer.add_to_norm(name, gradient if self.hooks or tile_norms is None else tile_norms)
 
     def _update_whole(self, name: str) -> None:
         self.optimizer.update(name, range(self.storage.shards[name].share.size), {})
@@ -162,7 +161,7 @@ class StepRunner(ABC):
         stream = torch.cuda.Stream(self.device, priority) if graphed else torch.cuda.current_stream()
         stream.wait_stream(torch.cuda.current_stream())
         hooks = self.hooks
-        self.hooks = ()
+        self.hooks = [lambda _: None for _ in hooks]  # A step with hooks takes other kernels for its norm.
         with torch.cuda.stream(stream):
             self.streams.issue(self.perform)
         self.hooks = hooks

@@ -161,6 +161,22 @@ def test_programs_that_take_many_tiles(counts, beside_nccl, monkeypatch):
     assert_agree(grouped_mm.grouped_wgrad, dy, x, offsets, held, True, None, tokens, written=3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("gathered", ["x", "dy"])
+def test_a_measured_weight_gradient_has_the_same_bits_and_gives_its_norm(gathered):
+    offsets = torch.tensor([0, 0, *torch.randint(600, (31,))]).cumsum(0).int().cuda()
+    tokens = torch.randint(1024, (int(offsets[-1]),)).int().cuda()
+    by_token, by_row = (torch.randn(shape).bfloat16().cuda() for shape in [(1024, 1024), (len(tokens), 1000)])
+    dy, x, *picks = (by_row, by_token, None, tokens) if gathered == "x" else (by_token, by_row, tokens, None)
+    plain, *measured = x.new_full((3, 32, dy.shape[1], x.shape[1]), torch.nan)
+    grouped_mm.grouped_wgrad(dy, x, offsets, plain, False, *picks)
+    first, second = (grouped_mm.grouped_wgrad(dy, x, offsets, out, False, *picks, measures=True) for out in measured)
+    if first is None:
+        pytest.skip("only Hopper's kernel measures")
+    assert all(torch.equal(out, plain) for out in measured) and torch.equal(first, second)
+    assert first.double().norm().item() == pytest.approx(plain.double().norm().item(), rel=1e-6)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs these kernels in the tests above")
 @pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0]], ids=str)
 def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
@@ -190,6 +206,7 @@ def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
         assert_near(ours, expected, used)
     for left, right, picks in [(dy, x, (None, tokens)), (x, dy, (tokens, None))]:
         ours, expected = torch.full((2, len(counts), left.shape[1], right.shape[1]), torch.nan)
-        grouped_mm_tma_triton.grouped_wgrad(left, right, offsets, ours, False, *picks)
+        tile_norms = grouped_mm_tma_triton.grouped_wgrad(left, right, offsets, ours, False, *picks, measures=True)
         grouped_mm.grouped_wgrad(left, right, offsets, expected, False, *picks)
         assert_near(ours, expected)
+        assert_near(tile_norms.norm(), expected.norm())

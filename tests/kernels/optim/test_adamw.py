@@ -10,7 +10,7 @@ from tests.kernels.compare import DEVICE, assert_agree, assert_near, both
 
 
 def test_sum_of_squares(dtype):
-    assert_agree(adamw.sum_squares, torch.randn(70_001, dtype=dtype), torch.empty(3), written=1)
+    assert_agree(adamw.sum_squares, torch.randn(70_001, dtype=dtype), torch.ones(5), written=1)
 
 
 @pytest.mark.parametrize("state", [torch.float32, torch.bfloat16])

@@ -89,10 +89,15 @@ def grouped_wgrad(
     accumulate: bool,
     dy_tokens: Tensor | None = None,
     x_tokens: Tensor | None = None,
-) -> None:
-    """The weight gradient: writes, or adds, each expert's dy.T @ x to out [E, N, M]. Tokens may gather dy or x."""
+    measures: bool = False,
+) -> Tensor | None:
+    """The weight gradient: writes, or adds, each expert's dy.T @ x to out [E, N, M]. Tokens may gather dy or x.
+
+    With `measures`, a kernel that has all of `out` in its registers returns the norms of its tiles.
+    """
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         matmul_into(_take(dy, dy_tokens, start, end).T, _take(x, x_tokens, start, end), out[expert], accumulate)
+    return None
 
 
 @kernel

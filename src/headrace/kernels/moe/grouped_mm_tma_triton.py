@@ -4,6 +4,7 @@ A "ragged" descriptor is Triton's way to let the TMA stop at an expert's last ro
 are dropped.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -262,6 +263,7 @@ def _tma_grouped_wgrad(
     DY_TOKENS: tl.tensor,
     X_TOKENS: tl.tensor,
     OUT: tl.tensor,
+    NORMS: tl.tensor,
     ACCUMULATE: tl.constexpr,
     N: tl.constexpr,
     M: tl.constexpr,
@@ -278,12 +280,15 @@ def _tma_grouped_wgrad(
         x = _load_rows(X, X_TOKENS, start, end, left, M, WIDTH)
         dy = _load_rows(DY, DY_TOKENS, start, end, top, N, HEIGHT)
         acc = tl.dot(x.T, dy, acc) if HEIGHT > WIDTH else tl.dot(dy.T, x, acc)
-    block = acc.to(OUT.dtype)
-    block = (block.T if HEIGHT > WIDTH else block).reshape(1, HEIGHT, WIDTH)
+    rounded = acc.to(OUT.dtype)
+    block = (rounded.T if HEIGHT > WIDTH else rounded).reshape(1, HEIGHT, WIDTH)
     if ACCUMULATE:  # The TMA adds, so nothing waits for the old values. Each has one writer, so the order is fixed.
         OUT.atomic_add([expert, top, left], block)
     else:
         OUT.store([expert, top, left], block)
+    if NORMS is not None:
+        tile = (expert * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+        tl.store(NORMS + tile, tl.sqrt_rn(tl.sum(tl.sum(rounded.to(tl.float32) * rounded.to(tl.float32), 1))))
 
 
 def supports(dtype: torch.dtype, stack: Tensor) -> bool:
@@ -376,17 +381,21 @@ def grouped_wgrad(
     accumulate: bool,
     dy_tokens: Tensor | None,
     x_tokens: Tensor | None,
-) -> None:
+    measures: bool = False,
+) -> Tensor | None:
     experts, height, width = out.shape
     rows = _ROWS.value
     columns = _COLUMNS.value
     if x_tokens is not None:  # Gathering is slower than the TMA, so that operand gets the tile's short side.
         rows, columns = columns, rows
-    _tma_grouped_wgrad[(triton.cdiv(width, columns), triton.cdiv(height, rows), experts)](
+    grid = (triton.cdiv(width, columns), triton.cdiv(height, rows), experts)
+    norms = out.new_empty(math.prod(grid), dtype=torch.float32) if measures and not accumulate else None
+    _tma_grouped_wgrad[grid](
         create_ragged_descriptor(dy, [_DEPTH.value, rows]) if dy_tokens is None else dy,
         create_ragged_descriptor(x, [_DEPTH.value, columns]) if x_tokens is None else x,
         *(offsets, dy_tokens, x_tokens, TensorDescriptor.from_tensor(out, [1, rows, columns])),
-        *(accumulate, height, width),
+        *(norms, accumulate, height, width),
         num_warps=8,
         num_stages=4 if dy_tokens is None and x_tokens is None else 7,  # Loading the tokens takes half of the stages.
     )
+    return norms

@@ -308,11 +308,11 @@ def grouped_wgrad(
     accumulate: bool,
     dy_tokens: Tensor | None = None,
     x_tokens: Tensor | None = None,
+    measures: bool = False,
     tile: Tile | None = None,
-) -> None:
+) -> Tensor | None:
     if tile is None and grouped_mm_tma_triton.supports(x.dtype, out):
-        grouped_mm_tma_triton.grouped_wgrad(dy, x, offsets, out, accumulate, dy_tokens, x_tokens)
-        return
+        return grouped_mm_tma_triton.grouped_wgrad(dy, x, offsets, out, accumulate, dy_tokens, x_tokens, measures)
     experts, height, width = out.shape
     tile = tile or _choose_tile(x)
     _grouped_wgrad[(triton.cdiv(width, tile.columns), triton.cdiv(height, tile.rows), experts)](
@@ -321,6 +321,7 @@ def grouped_wgrad(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    return None
 
 
 def lora_wgrad(
@@ -338,4 +339,4 @@ def lora_wgrad(
         tile = tile._replace(rows=tile.columns, columns=tile.rows)
     if dy_tokens is not None or x_tokens is not None:
         tile = tile._replace(stages=2 * tile.stages - 1)  # Loading the tokens takes half of the stages.
-    grouped_wgrad(dy, x, offsets, out, accumulate, dy_tokens, x_tokens, tile)
+    grouped_wgrad(dy, x, offsets, out, accumulate, dy_tokens, x_tokens, tile=tile)

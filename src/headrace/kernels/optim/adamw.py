@@ -29,8 +29,9 @@ class Update(NamedTuple):
 
 @kernel
 def sum_squares(x: Tensor, out: Tensor) -> None:
-    """Writes a sum to `out`, in fp32, for each run of `SUM_SQUARES_BLOCK` elements of a flat tensor."""
-    torch.stack([run.float().square().sum() for run in x.split(SUM_SQUARES_BLOCK)], out=out)
+    """Writes a sum to `out`, in fp32, for each run of `SUM_SQUARES_BLOCK` elements of a flat tensor, and then zeros."""
+    sums = [run.float().square().sum() for run in x.split(SUM_SQUARES_BLOCK)]
+    torch.stack(sums + [out.new_zeros(())] * (len(out) - len(sums)), out=out)
 
 
 def adamw_step(

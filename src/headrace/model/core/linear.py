@@ -256,7 +256,7 @@ def grouped_linear_wgrad(
             scaled_grouped_wgrad(offsets, as_fp8(weight, left.values), as_fp8(weight, right.values), *rest)
         else:
             wgrad = partial(grouped_wgrad, unquantized(left.values), unquantized(right.values), offsets)
-            gradient.write(partial(wgrad, dy_tokens=left.tokens, x_tokens=right.tokens))
+            gradient.write(partial(wgrad, dy_tokens=left.tokens, x_tokens=right.tokens, measures=gradient.defers))
     if bias := gradients.get(f"{weight.role}_bias"):
         grouped_bias_grad(unquantized(dy.values), offsets, bias.buffer, bias.accumulate, dy.tokens, topk_weights)
     if adapter := weight.adapter:
