@@ -113,7 +113,7 @@ def pretend_to_capture(step):
 
     stream = SimpleNamespace(device=step.device, wait_stream=lambda _: None)
     cuda = dict.fromkeys(("CUDAGraph", "graph_pool_handle", "synchronize"), mock.Mock())
-    cuda |= {"Stream": lambda _: stream, "current_stream": lambda: stream, "stream": nullcontext}
+    cuda |= {"Stream": lambda *_: stream, "current_stream": lambda: stream, "stream": nullcontext}
     stack = ExitStack()
     stack.enter_context(mock.patch.multiple(torch.cuda, **cuda))
     stack.enter_context(mock.patch("headrace.engine.graphs._full", lambda *_: replay))
