@@ -87,14 +87,19 @@ def assert_current_weights(resident, state):
     """It also shows that the cache's memory overlaps no weight."""
     for memory in resident.memory:
         memory.fill_(255)
+    storage = state.storage
     expected = whole_tensors(state)
     for stage in (*state.model.stages, state.model.head):
         found = resident.weights(stage)
         wanted = {}
+        devices = {}
         for role, weight in stage.weights.items():  # A tied head has the embedding under another role.
-            wanted |= stored_entries(role, weight, expected[weight.name])
+            entries = stored_entries(role, weight, expected[weight.name])
+            stays = storage.placement.reads_on_host(storage.model_graph.weights[weight.name], storage.mesh)
+            wanted |= entries
+            devices |= dict.fromkeys(entries, torch.device("cpu") if stays else storage.device)
         assert {key: (x.shape, x.device) for key, x in found.items()} == {
-            key: (x.shape, state.storage.device) for key, x in wanted.items()
+            key: (x.shape, devices[key]) for key, x in wanted.items()
         }
         assert all(torch.equal(bits(found[key]), bits(wanted[key])) for key in wanted)
 
