@@ -161,3 +161,12 @@ def test_a_pass_fits_in_the_block_that_is_lent_and_leaves_nothing_in_it(config, 
         step.streams.issue(step.perform)
         assert allocations.live == before
         assert allocations.reserved(block) == block
+
+
+def test_a_turn_that_borrows_all_it_can_leaves_the_allocator_its_overhead():
+    request = request_for(**DESKTOP)
+    strategy = search(request)
+    demand = demand_for(request, strategy, 16, 8, 256, 1024)
+    new = sum(x.size for x in estimate_turn(request, strategy, demand).pieces if x.source not in ("buffer", "state"))
+    lasting = strategy.memory.peak - strategy.memory.activations
+    assert 200 << 20 <= request.room.available - lasting - new - demand.workspace <= 300 << 20

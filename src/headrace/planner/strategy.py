@@ -173,11 +173,15 @@ class Strategy:
             apart += max((self.mesh.share(x, 0).size for x in resident), default=0) * self.costs.gradient_size
         return apart + self.fragmentation
 
+    @property
+    def overhead(self) -> int:
+        """The bytes that the allocator holds beside the tensors."""
+        return min(self.memory.peak // 32, _MAX_OVERHEAD)
+
     @cached_property
     def gpu_bytes(self) -> int:
-        """The bytes that torch's allocator needs to serve the peak. Room for forward passes covers its overhead too."""
-        overhead = 0 if self.placement.accumulates else min(self.memory.peak // 32, _MAX_OVERHEAD)
-        return self.memory.peak + self._margin + overhead
+        """The bytes that torch's allocator needs to serve the peak."""
+        return self.memory.peak + self._margin + self.overhead
 
     @property
     def graph_bytes(self) -> int:

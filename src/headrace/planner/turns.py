@@ -133,7 +133,7 @@ def _idle_pieces(request: PlanRequest, strategy: Strategy, workspace: int) -> tu
     taken = strategy.gpu_bytes if strategy.trains else without_training
     lasting = memory.peak - memory.activations if strategy.trains else without_training
     graph = _graph_bytes(request, strategy)
-    eager = taken - lasting - graph - workspace
+    eager = taken - lasting - graph - workspace - strategy.overhead * strategy.trains
     spare = int(request.room.available) - taken + min(eager, 0)
     return Piece("spare", None, spare), Piece("graph", None, graph), Piece("eager", None, max(eager, 0))
 
