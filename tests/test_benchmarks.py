@@ -10,6 +10,8 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from benchmarks import grpo, layer, peer_unsloth, photos, sampling
+from benchmarks.jobs import JOBS
+from benchmarks.measuring import real_tokens
 from benchmarks.peer_tower import PeerTower, peer_images
 from benchmarks.rows import read_rows
 from benchmarks.workloads import SLICE, WORKLOADS, PeerSetup
@@ -28,6 +30,13 @@ def test_workloads_have_the_size_and_the_cost_of_their_models(name, parameters, 
     model = build_model(describe(workload.config)[1], workload.seq_len, 0.0, torch.device("cpu"))
     assert sum(weight.size for weight in model.weights) == pytest.approx(parameters, rel=1e-3)
     assert model.flops(workload.seq_len) == pytest.approx(flops, rel=1e-3)
+
+
+def test_a_job_changes_its_recipe_and_counts_no_padding(tmp_path):
+    job = JOBS["oss-desktop"]
+    options = job.write(tmp_path, matmul="fp8")
+    assert (options.lora_rank, options.gpu_memory, options.matmul, options.eval_split) == (16, "16GiB", "fp8", None)
+    assert 0.94 < real_tokens(options, job.warmup) / (job.rows * job.seq_len) < 0.96
 
 
 @pytest.mark.parametrize("skewed", [False, True])
