@@ -59,6 +59,22 @@ def _check_step_sums(order: HappensBefore, trains: bool) -> None:
             order.require(part, op, "early read")
 
 
+def _check_deferrals(order: HappensBefore, additions: dict[str, list[Op]]) -> None:
+    """Checks that a deferred write is the only one of its gradient, and that its operands outlive it."""
+    under_way: dict[str, Op] = {}
+    for op in order.plan.ops:
+        for weight in sorted(op.frees):
+            if under_way.pop(weight, None) is None:
+                raise UnsafePlan("malformed", f"{order.name(op)} frees the operands of {weight}, which are not kept")
+            order.require(order.select("ready", weight)[0], op, "overwrite")
+        for weight in sorted(op.defers):
+            if [x.id for x in additions[weight]] != [op.id]:
+                raise UnsafePlan("unordered sum", f"{order.name(op)} defers {weight}, and is not alone in adding to it")
+            under_way[weight] = op
+    for weight, op in under_way.items():
+        raise UnsafePlan("malformed", f"nothing frees the operands of {weight}, which {order.name(op)} keeps")
+
+
 def check_gradients(order: HappensBefore, roles: Roles) -> None:
     """Checks the order of all that adds to a gradient or reads it. `check_buffers` proves that each leaves once."""
     plan = order.plan
@@ -79,6 +95,7 @@ def check_gradients(order: HappensBefore, roles: Roles) -> None:
     if roles.trains:
         for weight in sorted(roles.trained):
             _check_weight(order, roles, weight, additions[weight])
+        _check_deferrals(order, additions)
     else:
         for op in plan.ops:
             if op.weight is not None and op.kind not in ("land", "gather"):
