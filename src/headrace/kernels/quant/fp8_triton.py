@@ -145,8 +145,13 @@ def _transpose(
     COLUMNS: tl.constexpr,
 ) -> None:
     """Transposes a part of an M tile, into a matrix [WIDTH, HEIGHT] per expert or, with `M_TILES`, per tile."""
-    m_tile = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS)
-    left = tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS) * COLUMNS
+    if TOKENS is None:
+        m_tile = tl.program_id(0) // tl.cdiv(WIDTH, COLUMNS)
+        left = tl.program_id(0) % tl.cdiv(WIDTH, COLUMNS) * COLUMNS
+    else:  # Programs that gather the same columns run together, and find each other's tokens in the cache.
+        m_tiles = tl.num_programs(0) // tl.cdiv(WIDTH, COLUMNS)
+        m_tile = tl.program_id(0) % m_tiles
+        left = tl.program_id(0) // m_tiles * COLUMNS
     if M_TILES is None:
         expert = m_tile // tl.cdiv(HEIGHT, ROWS)
         top = m_tile % tl.cdiv(HEIGHT, ROWS) * ROWS
