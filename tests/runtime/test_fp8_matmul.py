@@ -118,6 +118,13 @@ def gradients_of(folder, batches, **options):
     return gradients
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_inputs_that_are_saved_in_fp8_give_the_bits_of_those_that_backward_quantises(model, monkeypatch, recompute):
+    (saved,) = gradients_of(model, [EXAMPLES], matmul="fp8", recompute=recompute)
+    monkeypatch.setattr("headrace.model.core.weight.Weight.saves_fp8_input", False)
+    assert torch.equal(saved, *gradients_of(model, [EXAMPLES], matmul="fp8", recompute=recompute))
+
+
 @pytest.mark.parametrize("adapters", [{}, {"lora_rank": 2, "lora_dropout": 0.1}], ids=["whole", "lora"])
 @pytest.mark.parametrize("family", UNLIKE_FAMILIES_THEN_THE_REST)
 def test_each_family_has_nearly_its_unquantised_gradient(folders, family, adapters):

@@ -88,7 +88,7 @@ def output_linear(
     tape: Tape,
     weight: Weight,
     weights: Weights,
-    x: Tensor,
+    x: Tensor | Operand,
     lora_saved: LoraSaved,
     onto: Tensor | None = None,
     scale: float = 1.0,

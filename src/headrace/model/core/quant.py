@@ -10,7 +10,7 @@ from headrace.base.quant_formats import MXFP8, NVFP4, RECIPE_FORMATS, Fp8Recipe,
 from headrace.errors import UserError
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand, quantize_rows
 from headrace.kernels.quant.weight_formats import quantize
-from headrace.model.core.stage import SCALES, TRANSPOSED, Weights
+from headrace.model.core.stage import SCALES, TRANSPOSED, Tape, Weights
 from headrace.model.core.weight import Weight
 
 
@@ -105,6 +105,11 @@ def as_fp8(weight: Weight, x: Tensor | Operand | None) -> Fp8Tensor:
     """Returns x in FP8. It is quantised here unless its producer has done so."""
     assert weight.matmul is not None
     return x.fp8 if isinstance(x, Operand) and x.fp8 else quantize_rows(unquantized(x), weight.matmul)
+
+
+def saved_fp8(weight: Weight, x: Tensor | Operand, tape: Tape) -> Operand | None:
+    """The weight's input in FP8 alone, if that serves this forward and then the weight's gradient."""
+    return Operand(fp8=as_fp8(weight, x)) if tape.saving and weight.saves_fp8_input else None
 
 
 def _stored_fp8(role: str, weights: Weights, dtype: torch.dtype) -> Fp8Tensor:

@@ -93,6 +93,11 @@ class Weight:
         return self.adapter is not None or not self.frozen
 
     @property
+    def saves_fp8_input(self) -> bool:
+        """True if the weight's gradient takes the FP8 input of forward's GEMM, so that a stage may save that."""
+        return self.matmul == "fp8" and not self.frozen
+
+    @property
     def in_4_bits(self) -> bool:
         """True if uses find the weight as 4-bit codes, in its `stored_entries`."""
         return self.quant is not None and self.quant.direct and self.quant.format.bits == 4

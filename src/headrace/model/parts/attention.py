@@ -1,6 +1,7 @@
 """Grouped-query attention: norm, one projection for q, k and v, RoPE, packed attention, and the output projection.
 
 Backward computes the norm and RoPE again. That takes a hundredth of a step, and spares a fifth of a layer's memory.
+Trained FP8 projections save their inputs, which take half the bytes.
 """
 
 from copy import copy
@@ -19,6 +20,7 @@ from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward, s
 from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.cache.decode_rope import rope_and_write
 from headrace.kernels.cache.paged_attention import attend_splits, merge_splits, splits_bytes
+from headrace.kernels.quant.fp8 import Operand
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheAccess, CacheShape, windowed
 from headrace.model.core.cached_ops import attend_cached
@@ -26,6 +28,7 @@ from headrace.model.core.costs import FP32, Sizes, matmul_cost
 from headrace.model.core.linear import linear, linear_backward, output_linear
 from headrace.model.core.lora import LoraSaved
 from headrace.model.core.part import Part, Site, require
+from headrace.model.core.quant import saved_fp8
 from headrace.model.core.rope import Rope
 from headrace.model.core.sequence_ops import attend
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, continuing
@@ -128,6 +131,8 @@ class _Saved(NamedTuple):
     results: list[tuple[Tensor, Backward]]  # for each group of heads
     lora_saved: LoraSaved
     unnormed: Tensor | None  # the input of the post-norm
+    x_fp8: Operand | None  # the inputs of the two projections
+    gated_fp8: Operand | None
 
 
 class _Heads(NamedTuple):
@@ -267,7 +272,10 @@ class AttentionStage(Stage):
         angles = part.rope.angles(flow) if part.rope else _no_angles(hidden)
         lora_saved = LoraSaved(batch)
         projection = self.weights[self.projection]
-        qkv = linear(projection, weights, mixer_input(projection, weights, hidden, part.eps), lora_saved)
+        x = mixer_input(projection, weights, hidden, part.eps)
+        x_fp8 = saved_fp8(projection, x, tape)
+        qkv = linear(projection, weights, x_fp8 or x, lora_saved)
+        del x
         results: list[tuple[Tensor, Backward]] = []
         if batch.cache and batch.cache.decodes and self.sees_all_keys and part.clip is None and not part.value_norm:
             gated = self._gated(self._decode(weights, self._split(qkv), angles, batch.cache), qkv)
@@ -280,15 +288,17 @@ class AttentionStage(Stage):
             gated = self._gated(_joined(results), qkv)
         if tape.keeps_result:
             tape.kept = results
+        out = self.weights["out"]
+        gated_fp8 = saved_fp8(out, gated, tape)
         unnormed = None
         if part.post_norm:
-            unnormed = output_linear(tape, self.weights["out"], weights, gated, lora_saved)
+            unnormed = output_linear(tape, out, weights, gated_fp8 or gated, lora_saved)
             branch = rms_norm(unnormed, weights["attention_post_norm"], part.eps)
             result = torch.add(hidden, branch, alpha=part.residual_scale, out=branch)
         else:
             onto = None if part.bare else hidden
-            result = output_linear(tape, self.weights["out"], weights, gated, lora_saved, onto, part.residual_scale)
-        tape.saved = _Saved(hidden, qkv, angles, results, lora_saved, unnormed)
+            result = output_linear(tape, out, weights, gated_fp8 or gated, lora_saved, onto, part.residual_scale)
+        tape.saved = _Saved(hidden, qkv, angles, results, lora_saved, unnormed, x_fp8, gated_fp8)
         return {**flow, "hidden": result}
 
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
@@ -297,7 +307,9 @@ class AttentionStage(Stage):
         projection = self.weights[self.projection]
         saved: _Saved = tape.saved
         dqkv = self._heads_backward(weights, gradients, saved, dhidden)
-        x = mixer_input(projection, weights, saved.hidden, part.eps) if projection.needs_input else None
+        x = saved.x_fp8
+        if x is None and projection.needs_input:
+            x = mixer_input(projection, weights, saved.hidden, part.eps)
         dx = linear_backward(projection, weights, gradients, dqkv, x, saved.lora_saved)
         del dqkv, x
         dhidden = mixer_input_backward(weights, gradients, dx, saved.hidden, part.eps, dhidden)
@@ -308,7 +320,7 @@ class AttentionStage(Stage):
         dout = dhidden if part.residual_scale == 1 else dhidden * part.residual_scale
         if saved.unnormed is not None:
             dout = norm_backward("attention_post_norm", weights, gradients, dout, saved.unnormed, part.eps)
-        gated = self._gated(_joined(saved.results), saved.qkv)
+        gated = saved.gated_fp8 or self._gated(_joined(saved.results), saved.qkv)
         dgated = linear_backward(self.weights["out"], weights, gradients, dout, gated, saved.lora_saved)
         return dgated.unflatten(1, (part.heads, -1))
 
@@ -397,14 +409,15 @@ class AttentionStage(Stage):
         )
         of_group = out * grouped + operands + (q + k + v) + masked + workspace * (part.head_dim <= 192)
         in_kernel = hidden + out + qkv * (gated or grouped) + of_group // self.groups
+        fp8_inputs = sum(sizes.tokens * x.shape[1] for x in self.weights.values() if x.saves_fp8_input)
         backward = Work(
             attention=2 * scores,
-            traffic=6 * hidden + 5 * (q + k) + 2 * k + 2 * extras,
+            traffic=6 * hidden + 5 * (q + k) + 2 * k + 2 * extras - 3 * fp8_inputs,
             kernels=20,
             transient=max(in_kernel, 3 * hidden + qkv),
         )
         result = out + sizes.tokens * part.heads * FP32
-        saved = hidden * (1 + part.post_norm) + qkv + result
+        saved = hidden * (1 + part.post_norm) + qkv + result + fp8_inputs
         recompute = matmuls.forward + Work(traffic=4 * hidden + extras, kernels=3, transient=hidden + out * grouped)
         cost = StageCost(
             matmuls.forward + forward,

@@ -133,6 +133,8 @@ class FC1(_Projection):
             act, lora_hidden = grouped_linear_swiglu(weight, weights, x, flow["topk_weights"], self.part.activation)
             self._keep(tape, lora_hidden)
             return {**without(flow, "normed"), "act": act}
+        if tape.saving and weight.saves_fp8_input:
+            x = GroupedInput.of(weight, *x)
         gate_up, lora_hidden = tape.output_of(
             lambda: grouped_linear(weight, weights, GroupedInput.of(weight, *x), None, tape.lora_hidden.get("fc1"))
         )
@@ -182,7 +184,8 @@ class FC1(_Projection):
         return StageCost(
             matmuls.forward + forward,
             replace(backward, transient=held),
-            saved=sizes.exchanged + kept,  # Without an exchange, its input is counted with the norm.
+            # Without an exchange, its unquantised input is counted with the norm.
+            saved=sizes.exchanged + kept + qdata * self.weights["fc1"].saves_fp8_input,
             always_saved=kept,
             recompute=recompute,
             output=elements * sizes.element,
