@@ -197,6 +197,13 @@ def test_transposes_are_shared_only_with_room_that_nothing_else_needs():
     assert choose(16, matmul="fp8", micro_batch_size=1, **EARLY).caches_transposes
 
 
+def test_only_trained_fp8_weights_take_a_batch_of_two_full_micro_batches_as_one():
+    options = {"matmul": "fp8", "optimizer_state": "bf16", "global_batch_size": 16}
+    assert choose(80, **options).micro_batch_size == 16
+    for change in [{"matmul": "bf16"}, {"lora_rank": 8}, {"global_batch_size": 32}]:
+        assert choose(80, **options | change).micro_batch_size == 8
+
+
 def test_the_first_layers_state_is_the_first_to_stay():
     state = choose(16, optimizer_state="bf16", micro_batch_size=1, **EARLY).placement.state
     assert [layer for layer in range(6) if f"layers.{layer}.fc1" not in state] == [0]

@@ -21,7 +21,7 @@ from headrace.runtime.parallelize import build_model_graph
 from headrace.runtime.streams import gc_paused
 from headrace.schedule.placement import Placement
 
-_MAX_TOKENS = 32768  # in a micro-batch. The GEMMs gain nothing from more.
+_MAX_TOKENS = 32768  # in a micro-batch. The GEMMs gain little from more.
 _SLICE_TOKENS = 16384  # in each slice of a micro-batch that is too long to take whole
 WORTHWHILE = 0.98  # A strategy that could not even be this much faster than the best so far is not tried.
 
@@ -31,7 +31,11 @@ def _micro_batch_sizes(request: PlanRequest, sequences: int) -> list[int]:
     options = request.options
     if options.micro_batch_size or options.device == "cpu":  # A CPU is no faster on more sequences.
         return [options.micro_batch_size or 1]
-    largest = max(min(sequences, _MAX_TOKENS * (options.cp or 1) // options.sequence_length), 1)
+    most = _MAX_TOKENS * (options.cp or 1) // options.sequence_length
+    trains_fp8 = options.matmul == "fp8" and request.training and not options.lora_rank and request.mesh.ep == 1
+    if trains_fp8 and sequences <= 2 * most:  # Beside so fast a sum, accumulating the experts' gradients costs more.
+        most = sequences
+    largest = max(min(sequences, most), 1)
     return [size for size in range(largest, 0, -1) if sequences % size == 0]
 
 
