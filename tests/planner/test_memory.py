@@ -39,6 +39,7 @@ GLM = WORKLOADS["glm-5.2"].config | {"num_hidden_layers": 2, "indexer_types": ["
 LONG = {"lora_rank": 8, "global_batch_size": 1, **BF16}
 CASES = {
     "nvfp4": (SLICE, {"lora_rank": 8, "weight_format": "nvfp4", "recompute": True, "micro_batch_size": 4}),
+    "dequantised": (SLICE, {"lora_rank": 8, "weight_format": "nvfp4", "gpu_memory": "11GiB", "micro_batch_size": 4}),
     **{name: (WORKLOADS[name].config, {"micro_batch_size": 2, **BF16}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "delta rule, lora": (WORKLOADS["qwen3.5"].config, {"lora_rank": 8, "recompute": True, "micro_batch_size": 4}),
     "qwen4": (QWEN4_NGRAMS | {"num_experts": 32}, {"micro_batch_size": 2, "global_batch_size": 4, **BF16}),

@@ -46,6 +46,23 @@ def test_with_room_for_all_nothing_is_offloaded_or_recomputed():
     assert (strategy.micro_batch_size, strategy.recompute, strategy.placement.offloads) == (4, False, False)
 
 
+def test_only_memory_that_has_no_other_use_keeps_weights_dequantised():
+    options = {"weight_format": "nvfp4", "lora_rank": 8}
+    tight, some, roomy = (choose(gpu, **options) for gpu in (7, 15.5, 40))
+    assert not tight.placement.dequantized
+    assert 0 < len(some.placement.dequantized) < len(roomy.placement.dequantized) == 12
+    assert not some.recompute and some.fits(make_request(15.5).room)
+    assert not any(op.kind == "gather" for plan in (roomy.plan, roomy.evaluation_plan) for op in plan.ops)
+    assert not choose(40, 0, **options).placement.dequantized  # The host has no room for the codes.
+    for refusal in ({"recompute": True}, {"offload": False}):
+        assert not choose(40, **options, **refusal).placement.dequantized
+    for other in ({"accumulates": True}, {"training": False}):
+        assert not search(replace(make_request(40, **options), **other)).placement.dequantized
+    evaluating = make_request(17.5, eval_split=0.1, **options)
+    assert search(evaluating).evaluates_beside_step(evaluating.room)
+    assert 0 < len(search(evaluating).placement.dequantized) < len(choose(17.5, **options).placement.dequantized)
+
+
 def test_smaller_micro_batches_and_recompute_come_before_the_host():
     assert not choose(70, global_batch_size=8).placement.offloads
     smaller, recomputed = (

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from headrace.base.quant_formats import NVFP4, QuantSpec
 from headrace.cli import main
 from headrace.config import Options
 from headrace.errors import UserError
+from headrace.schedule.placement import Placement
 from headrace.train.migrate import migrate
 from headrace.train.resume import inherit
 from tests.adapters import randomize, whole
@@ -159,9 +161,26 @@ def test_offloaded_and_replayed_it_equals_resident_and_eager(sources, source, fo
     )
 
 
+@pytest.mark.parametrize("source", ["gpt_oss", "deepseek_v3"])
+def test_weights_that_stay_dequantised_change_no_bit(sources, source, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("headrace.planner.request._MAX_FP4_TOKENS", 0)
+    folder = sources[source][0]
+    options = BASE | {"lora_rank": 2, "device": device}
+
+    def all_but_one(strategy):
+        names = [name for name, weight in strategy.model_graph.weights.items() if weight.dequantizes]
+        return replace(strategy, placement=Placement(dequantized=frozenset(names[:-1])))
+
+    run = Run(folder, arrange=all_but_one, cuda_graph="full" if device == "cuda" else "off", **options)
+    assert len({op.weight for op in run.trainer.executor.plan.ops if op.kind == "gather"}) == 1
+    assert all(x.is_cpu for name in run.storage.dequantized for x in run.storage.shards[name].tensors.values())
+    assert disturbed(run, tmp_path) == plainly(folder, options, 6 if device == "cuda" else 2)
+
+
 def train(model, folder, **options):
     data = write_jsonl(folder.with_suffix(".jsonl"), EXAMPLES)
-    return command("train", model=model, data=data, output_dir=folder, seq_len=32, lora_rank=2, max_steps=1, **options)
+    options = {"seq_len": 32, "lora_rank": 2, "max_steps": 1} | options
+    return command("train", model=model, data=data, output_dir=folder, **options)
 
 
 @pytest.mark.parametrize("source", ["gpt_oss", "int4"])
@@ -182,6 +201,21 @@ def test_a_bare_configs_quantisation_counts_and_its_export_is_what_was_trained_o
     bare, exported = (Run(model, lora_rank=2) for model in (config, tmp_path / "run/final"))
     assert bare.storage.shards["layers.0.fc1"].quant.format.name == "mxfp4"
     assert bare.step(EXAMPLES).loss == pytest.approx(exported.step(EXAMPLES).loss, rel=1e-6)
+
+
+def test_a_run_with_spare_memory_exports_the_same_and_resumes_without_it(tmp_path, capsys):
+    model = tmp_path / "config.json"
+    model.write_text(json.dumps(GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}))
+    shared = {"dtype": "float32", "lr_scheduler": "constant", "warmup_steps": 0, "save_steps": 1}
+    assert train(model, tmp_path / "plain", max_steps=2, **shared) == 0
+    assert "dequantised" not in "".join(capsys.readouterr())
+    assert train(model, tmp_path / "spare", gpu_memory="1GiB", **shared) == 0
+    assert "dequantised into spare memory" in "".join(capsys.readouterr())
+    assert train(model, tmp_path / "spare", max_steps=2, resume=True, recompute=True, **shared) == 0
+    assert "dequantised" not in "".join(capsys.readouterr())
+    assert train(model, tmp_path / "whole", max_steps=2, gpu_memory="1GiB", **shared) == 0
+    plain, *others = (flatten(load_tensors(tmp_path / name / "final")) for name in ("plain", "spare", "whole"))
+    assert all(torch.equal(plain, other) for other in others)
 
 
 def test_modelopts_own_file_may_be_all_that_says_that_a_model_is_quantised(sources, tmp_path):

@@ -145,6 +145,7 @@ BROKEN = {
     "wrong placement": {
         "a norm on the host": placed(LATE, state=LATE.placement.state | {"norm"}),
         "an unknown weight": placed(LATE, values=LATE.placement.values | {"9.fc1"}),
+        "a trained weight that stays dequantised": placed(LATE, dequantized=frozenset({"1.fc1"})),
         "the embedding's input": placed(LATE, inputs=frozenset({0})),
         "the head's input": placed(LATE, inputs=frozenset({5})),
         "an early update from a gradient on the host": offloaded(early=True, gradients=frozenset({"1.fc1"})),

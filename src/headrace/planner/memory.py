@@ -102,6 +102,7 @@ def count_memory(
     model_graph = plan.model_graph
     shards = [(weight, plan.mesh.share(weight, 0).size) for weight in model_graph.weights.values()]
     values = math.ceil(sum(size * costs.values(x) for x, size in shards if not placement.holds_on_host(x)))
+    values += sum(size * costs.value_size for x, size in shards if x.name in placement.dequantized)
     values += costs.images.weights
     state = math.ceil(sum(size * costs.state(x) for x, size in shards if x.name not in placement.state))
     gradients = {

@@ -10,6 +10,7 @@ import torch
 
 from headrace.model.build import Model
 from headrace.planner.bounds import exchanging_seconds, is_hopeless, kernel_seconds, late_load_seconds
+from headrace.planner.dequantized import dequantize_what_fits
 from headrace.planner.estimate import estimate_costs
 from headrace.planner.machine import Machine
 from headrace.planner.offload_policy import fill_gpu, offload_everything
@@ -168,7 +169,7 @@ def fastest_of(allowed: Iterable[Strategy], request: PlanRequest, to_beat: float
         if step < shortest:
             best = strategy
             shortest = step
-    return best and _cache_transposes(best, request)
+    return best and dequantize_what_fits(_cache_transposes(best, request), request)
 
 
 @gc_paused()  # It would spend as long on torch's objects as the search takes.

@@ -105,7 +105,7 @@ class Strategy:
 
     @cached_property
     def evaluation_plan(self) -> Plan:
-        placement = Placement(values=self.placement.values)
+        placement = Placement(values=self.placement.values, dequantized=self.placement.dequantized)
         return build_plan(self.model_graph, self._evaluation_uses(), self.mesh, placement=placement)
 
     @cached_property

@@ -199,7 +199,12 @@ class Executor:
 
     def _value(self, op: Op, weight: Weight) -> Tensor:
         region = op.reads.get(weight.name)
-        flat = self.buffers[region] if region else self.storage.shards[weight.name].tensors["value"]
+        if region:
+            flat = self.buffers[region]
+        elif weight.quant:
+            flat = self.storage.dequantized[weight.name]
+        else:
+            flat = self.storage.shards[weight.name].tensors["value"]
         value = self._shaped(weight, flat)
         if weight.quant and weight.quant.transposed:
             return value.view(value.mT.shape).mT

@@ -53,6 +53,15 @@ def host_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return tensor
 
 
+def _allocate_together(
+    allocate: Callable[..., Tensor], sizes: list[int], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, list[Tensor]]:
+    """One tensor, and aligned views of it with those sizes. The allocator would round each one up."""
+    padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
+    flat = allocate(sum(padded), dtype=dtype, device=device)
+    return flat, [tensor[:size] for tensor, size in zip(flat.split(padded), sizes, strict=True)]
+
+
 def state_dtypes(dtype: torch.dtype, state: State | None, passes: float) -> dict[str, torch.dtype]:
     """The dtype of each kind of tensor that a trained weight may have.
 
@@ -216,7 +225,7 @@ class Storage:
         self.resident_gradients: dict[str, int] = {}  # their sizes
         self.parkable: dict[str, Tensor] = {}  # all of a kind that is on the device, in one piece
         self.buffers: dict[Hashable, Tensor] = {}  # Between two steps they hold nothing.
-        groups: dict[tuple[str, torch.dtype, bool], list[Shard]] = defaultdict(list)
+        groups: dict[tuple[str, torch.dtype, bool, bool], list[Shard]] = defaultdict(list)
         index = 0
         for name, weight in model_graph.weights.items():
             share = mesh.share(weight, rank)
@@ -231,26 +240,31 @@ class Storage:
                     self.resident_gradients[name] = share.size
                 if self.placement.accumulates or not is_resident_gradient:
                     dtype = getattr(torch, weight.dtype) if weight.dtype else dtypes.get(kind, torch.uint8)
-                    groups[kind, dtype, on_host].append(self.shards[name])
+                    groups[kind, dtype, on_host, name in self.placement.dequantized].append(self.shards[name])
         for group, shards in groups.items():
             self._allocate(*group, shards)
+        sizes = {name: x.share.size for name, x in self.shards.items() if name in self.placement.dequantized}
+        _, values = _allocate_together(torch.empty, list(sizes.values()), dtypes["value"], device)
+        self.dequantized = dict(zip(sizes, values, strict=True))  # flat, in the order of the quantised form
 
-    def _allocate(self, kind: str, dtype: torch.dtype, on_host: bool, shards: list[Shard]) -> None:
-        """Allocates one kind of tensor for the shards, in one piece, since the allocator rounds every one up."""
+    def _allocate(self, kind: str, dtype: torch.dtype, on_host: bool, idle: bool, shards: list[Shard]) -> None:
+        """Allocates one kind of tensor for the shards. No step reads `idle` ones, so they need no pinning."""
         sizes = [shard.numel(kind, shard.share.size) for shard in shards]
-        padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
-        zeros: Callable[..., Tensor] = host_zeros if on_host else torch.zeros
-        flat = zeros(sum(padded), dtype=dtype, device=self.device)
+        zeros = host_zeros if on_host else torch.zeros
+        flat, tensors = _allocate_together(zeros, sizes, dtype, torch.device("cpu") if idle else self.device)
         if kind in PARKABLE and not on_host:
             self.parkable[kind] = flat
-        for shard, size, padded_tensor in zip(shards, sizes, flat.split(padded), strict=True):
-            shard.tensors[kind] = padded_tensor[:size]
+        for shard, tensor in zip(shards, tensors, strict=True):
+            shard.tensors[kind] = tensor
 
-    def quantize(self) -> None:
-        """Quantises the weights once their precise values are loaded. From then on, each update does it."""
-        for shard in self.shards.values():
+    def finish_loading(self) -> None:
+        """Derives the forms that uses read from those that were loaded. From then on, each update quantises anew."""
+        for name, shard in self.shards.items():
             if shard.quant and not shard.quantized_only and shard.share.count:
                 shard.quantize(0, shard.precise)
+            if shard.quant and name in self.dequantized and shard.share.size:
+                qdata = [shard.tensors[kind].to(self.device) for kind in shard.quant.qdata]
+                dequantize(self.dequantized[name], shard.quant.format, shard.quant.width, qdata)
 
     def gradient(self, name: str) -> Tensor:
         """A resident gradient sum. Unless sums outlast a pass, it is allocated uncleared when first asked for."""

@@ -32,7 +32,7 @@ def copy_bytes(
     for name, weight in model_graph.weights.items():
         share = mesh.share(weight, 0)
         groups = _expert_groups(weight, mesh)
-        copied = name in placement.values and not placement.reads_on_host(weight, mesh)
+        copied = placement.holds_on_host(weight) and not placement.reads_on_host(weight, mesh)
         if share.size and (copied or share.shards * groups > 1):
             elements = (groups - 1) * math.prod(share.shape) + share.shards * share.size
             sizes |= {(name, kind): _bytes(weight, kind, elements, value_size) for kind in used_kinds(weight)}

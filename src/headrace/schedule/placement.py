@@ -18,6 +18,9 @@ class Placement:
     gradients: frozenset[str] = frozenset()
     state: frozenset[str] = frozenset()  # the master weights and Adam's moments
     inputs: frozenset[int] = frozenset()  # Blocks whose inputs wait on the host for their recompute.
+    # Frozen, quantised weights that are dequantised once, and stay so on the GPU. No step reads their quantised form,
+    # which waits on the host for the exports.
+    dequantized: frozenset[str] = frozenset()
     early: bool = False  # A weight of a chain is updated once its gradient is whole, and that is not kept.
     accumulates: bool = False  # Gradient sums outlast a pass, and it adds to them. Several passes share one update.
     piece: int = 1 << 24  # Elements that an update brings from the host at a time.
@@ -27,8 +30,8 @@ class Placement:
         return bool(self.values or self.gradients or self.state or self.inputs)
 
     def holds_on_host(self, weight: WeightNode) -> bool:
-        """Whether the weight's value is in host memory, by this placement or in any."""
-        return weight.hosted or weight.name in self.values
+        """Whether the weight's stored form is in host memory, by this placement or in any."""
+        return weight.hosted or weight.name in self.values or weight.name in self.dequantized
 
     def reads_on_host(self, weight: WeightNode, mesh: Mesh) -> bool:
         """Whether uses read the weight where it is, in host memory. Only the rows that they look up cross the link."""
@@ -37,7 +40,8 @@ class Placement:
     def arrives(self, weight: WeightNode, mesh: Mesh) -> bool:
         """Whether uses find the weight in a chain's buffer: gathered, copied from the host or dequantised."""
         copied = weight.name in self.values and not weight.looked_up
-        return weight.dequantizes or copied or mesh.share(weight, 0).shards > 1
+        dequantizes = weight.dequantizes and weight.name not in self.dequantized
+        return dequantizes or copied or mesh.share(weight, 0).shards > 1
 
     def sums_in_buffer(self, weight: WeightNode) -> bool:
         """Whether the weight's gradient is summed in a chain's buffer, as the GPU has no lasting room for it."""

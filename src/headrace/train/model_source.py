@@ -153,7 +153,7 @@ class SourceWeights:
         fill_storage(storage, self.model, self.names, self.layout, self.stored, seed, checkpoint)
         if self.adapter and not checkpoint:
             load_adapter(storage, self.model, self.adapter)
-        storage.quantize()
+        storage.finish_loading()
 
     def check_tower(self) -> None:
         Tower(self.source.config).check(self.layout.untrained)

@@ -17,7 +17,7 @@ class Roles:
         self.trained = {name for name, weight in weights.items() if not weight.frozen}
         self.groups = {name: groups_of(weight) for name, weight in weights.items()}
         self.sharded = {name for name, (group, _) in self.groups.items() if group and plan.mesh.size(group) > 1}
-        self.dequantized = {name for name, weight in weights.items() if weight.dequantizes}
+        self.dequantized = {name for name, weight in weights.items() if weight.dequantizes} - placement.dequantized
         copied = placement.values - {name for name, weight in weights.items() if weight.looked_up}
         self.arriving = self.sharded | copied | self.dequantized
         self.landed = (self.dequantized & placement.values) - self.sharded
@@ -56,6 +56,10 @@ def _check_placement(plan: Plan, roles: Roles) -> None:
     stray = (placement.values | placement.gradients | placement.state) - roles.chained
     if stray:
         raise UnsafePlan("wrong placement", f"{min(stray)} is on the host, and is no weight of a chain")
+    quantized = {name for name, weight in plan.model_graph.weights.items() if weight.dequantizes}
+    stale = placement.dequantized - (quantized - roles.trained - roles.sharded - placement.values)
+    if stale:
+        raise UnsafePlan("wrong placement", f"{min(stale)} stays dequantised, and is not quantised, frozen and whole")
     blocks = placement.inputs.difference(range(1, len(plan.model_graph.blocks) - 1))
     if blocks:
         raise UnsafePlan("wrong placement", f"the input of block {min(blocks)} is on the host, and that is no layer")
