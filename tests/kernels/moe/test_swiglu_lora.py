@@ -5,17 +5,22 @@ import torch
 
 from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.moe.swiglu_lora import LoraInput, swiglu_lora_backward
-from tests.kernels.compare import assert_near, both
+from tests.kernels.bf16 import interpret_bf16
+from tests.kernels.compare import DEVICE, assert_near, both
 from tests.kernels.moe.permuted import COUNTS, OFFSETS, USED, assert_right_and_repeatable, full_size_routing, permuted
 
 GPT_OSS = Activation(1.5, 1.702, 1.0, True)
 
 
 @pytest.mark.parametrize(
-    ("width", "rank"), [(72, 5), *(pytest.param(*x, marks=pytest.mark.gpu) for x in [(768, 8), (2880, 16)])]
+    ("width", "rank"), [(72, 5), (5, 2), *(pytest.param(*x, marks=pytest.mark.gpu) for x in [(768, 8), (2880, 16)])]
 )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("activation", [Activation(), GPT_OSS], ids=["plain", "gpt-oss"])
-def test_swiglus_backward_gives_the_gradients_of_both_adapters(dtype, width, rank, activation):
+def test_swiglus_backward_gives_the_gradients_of_both_adapters(dtype, width, rank, activation, monkeypatch):
+    torch.manual_seed(0)
+    if DEVICE == "cpu":
+        interpret_bf16(monkeypatch)
     dact, gate_up, lora_hidden, dlora_hidden = (permuted(x, dtype) for x in (width, 2 * width, rank, rank))
     fc1 = LoraInput(lora_hidden, torch.randn(len(COUNTS), 2 * width, rank, dtype=dtype), 0.7)
     accumulate = activation.interleaved

@@ -6,7 +6,14 @@ from headrace.kernels.moe.grouped_mm import lora_mm, lora_wgrad
 from headrace.kernels.selection import kernel
 
 MAX_ONE_PASS_RANK = 16  # Above it, a GPU's partial sums take longer than a second pass.
-SEGMENT_ROWS = 1024  # of an expert, which share a partial sum. So a crowded expert has several programs.
+TILE_ROWS = 64  # of one expert. A GPU's programs take equally many such tiles: a span.
+_WAVE = 264  # programs that an H100 runs at once
+_MIN_SPAN = 4  # tiles
+
+
+def count_spans(rows: int, experts: int, chunks: int, waves: int = 3) -> int:
+    """The number of spans into which a GPU divides the rows, where it divides the columns into `chunks`."""
+    return max(min(waves * _WAVE // max(chunks, 1), (rows // TILE_ROWS + experts) // _MIN_SPAN), 1)
 
 
 @kernel

@@ -1,7 +1,8 @@
 """LoRA's backward in Triton, which sums a block of activations both along its rows and along its columns.
 
-A block is a segment of one expert's rows by a chunk of the columns. It leaves partial sums in fp32, which are only a
-rank wide, and two small kernels add those up in a fixed order.
+A program takes a chunk of the columns, and a span of the rows. Spans have equally many tiles however the tokens are
+routed, so programs end together. One expert's rows within a span are a segment, numbered span + expert. Programs leave
+partial sums in fp32, which are only a rank wide, and two small kernels add those up in a fixed order.
 """
 
 from typing import NamedTuple
@@ -12,9 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.common_triton import jit
-from headrace.kernels.m_tiles_triton import find_m_tile
 from headrace.kernels.moe.grouped_mm_triton import lora_mm, lora_wgrad
-from headrace.kernels.moe.lora_backward import MAX_ONE_PASS_RANK, SEGMENT_ROWS
+from headrace.kernels.moe.lora_backward import MAX_ONE_PASS_RANK, TILE_ROWS, count_spans
 
 
 class Block(NamedTuple):
@@ -25,9 +25,10 @@ class Block(NamedTuple):
     stages: int
 
 
-SEGMENT = tl.constexpr(SEGMENT_ROWS)
+_TILE = tl.constexpr(TILE_ROWS)
 _FP32 = Block(32, 32, 2)
-_BF16 = Block(64, 256, 3)
+_BF16 = Block(64, 256, 2)
+_BF16_GATHERED = Block(64, 256, 3)  # Loading the tokens takes a stage.
 
 
 @jit
@@ -44,6 +45,40 @@ def store_block(
     BLOCK: tl.constexpr = column.shape[0]
     mask = used[:, None] & ((column[None, :] < WIDTH) | (WIDTH // BLOCK * BLOCK == WIDTH))
     tl.store(X + row.to(tl.int64)[:, None] * WIDTH + column[None, :], x, mask)
+
+
+@jit
+def _count_tiles(
+    OFFSETS: tl.tensor, spans: tl.tensor, E: tl.constexpr, BLOCK_E: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tiles of each expert, and of a span."""
+    experts = tl.arange(0, BLOCK_E)
+    rows = tl.load(OFFSETS + experts + 1, experts < E, 0) - tl.load(OFFSETS + experts, experts < E, 0)
+    tiles = tl.cdiv(rows, _TILE)
+    return tiles, tl.maximum(tl.cdiv(tl.sum(tiles), spans), 1)
+
+
+@jit
+def find_span(
+    OFFSETS: tl.tensor, span: tl.tensor, spans: tl.tensor, E: tl.constexpr, BLOCK_E: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The range of a span's experts, its first tile as counted from the first of those, and its length in tiles."""
+    tiles, length = _count_tiles(OFFSETS, spans, E, BLOCK_E)
+    top = span * length
+    through = tl.cumsum(tiles, 0)
+    end_expert = tl.minimum(tl.sum((through - tiles < top + length).to(tl.int32)), E)
+    return tl.sum((through <= top).to(tl.int32)), end_expert, top - tl.sum(tl.where(through <= top, tiles, 0)), length
+
+
+@jit
+def find_segment(
+    OFFSETS: tl.tensor, expert: tl.tensor, top: tl.tensor, length: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The range of an expert's rows in a span that starts at its tile `top`, and `top` for the next expert."""
+    first = tl.load(OFFSETS + expert)
+    end = tl.load(OFFSETS + expert + 1)
+    next_top = top - tl.cdiv(end - first, _TILE)
+    return first + tl.maximum(top, 0) * _TILE, tl.minimum(end, first + (top + length) * _TILE), next_top
 
 
 @jit
@@ -65,24 +100,26 @@ def _lora_b_backward(
     COLUMNS: tl.constexpr,
 ) -> None:
     # Programs that gather the same columns run together, and find each other's tokens in the cache.
-    segment = tl.program_id(1 if TOKENS is None else 0)
-    chunk = tl.program_id(0 if TOKENS is None else 1)
-    expert, first, end = find_m_tile(OFFSETS, segment, E, BLOCK_E, SEGMENT)
-    if expert >= E:
-        return
-    end = tl.minimum(end, first + SEGMENT)
+    AXIS: tl.constexpr = 1 if TOKENS is None else 0
+    span = tl.program_id(AXIS)
+    chunk = tl.program_id(1 - AXIS)
     column = chunk * COLUMNS + tl.arange(0, COLUMNS)
     rank = tl.arange(0, BLOCK_RANK)
-    b = load_block(B, expert * N + column, column < N, rank, RANK)
-    db = tl.zeros([COLUMNS, BLOCK_RANK], tl.float32)
-    for start in range(first, end, ROWS):
-        perm_row = start + tl.arange(0, ROWS)
-        used = perm_row < end
-        row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row, used, 0)
-        dy = load_block(DY, row, used, column, N)
-        db = tl.dot(dy.T, load_block(LORA_HIDDEN, perm_row, used, rank, RANK), db, input_precision="ieee")
-        store_block(DLORA_HIDDEN, tl.dot(dy, b, input_precision="ieee"), chunk * num_rows + perm_row, used, rank, RANK)
-    store_block(DB, db, segment * N + column, column < N, rank, RANK)
+    first_expert, end_expert, top, length = find_span(OFFSETS, span, tl.num_programs(AXIS), E, BLOCK_E)
+    for expert in range(first_expert, end_expert):
+        first, end, top = find_segment(OFFSETS, expert, top, length)
+        if first < end:
+            b = load_block(B, expert * N + column, column < N, rank, RANK)
+            db = tl.zeros([COLUMNS, BLOCK_RANK], tl.float32)
+            for start in range(first, end, ROWS):
+                perm_row = start + tl.arange(0, ROWS)
+                used = perm_row < end
+                row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row, used, 0)
+                dy = load_block(DY, row, used, column, N)
+                db = tl.dot(dy.T, load_block(LORA_HIDDEN, perm_row, used, rank, RANK), db, input_precision="ieee")
+                dlora_hidden = tl.dot(dy, b, input_precision="ieee")
+                store_block(DLORA_HIDDEN, dlora_hidden, chunk * num_rows + perm_row, used, rank, RANK)
+            store_block(DB, db, (span + expert) * N + column, column < N, rank, RANK)
 
 
 @jit
@@ -98,11 +135,12 @@ def _add_chunks(
     tl.store(OUT + index, total * scale, index < size)
 
 
-@jit
+@jit(do_not_specialize=["spans"])
 def _add_segments(
     PARTIALS: tl.tensor,
     OFFSETS: tl.tensor,
     OUT: tl.tensor,
+    spans: tl.tensor,
     ACCUMULATE: tl.constexpr,
     SIZE: tl.constexpr,
     E: tl.constexpr,
@@ -111,15 +149,14 @@ def _add_segments(
 ) -> None:
     expert = tl.program_id(1)
     experts = tl.arange(0, BLOCK_E)
-    rows = tl.load(OFFSETS + experts + 1, experts < E, 0) - tl.load(OFFSETS + experts, experts < E, 0)
-    segments = tl.cdiv(rows, SEGMENT)
-    first = tl.sum(tl.where(experts < expert, segments, 0))
-    end = tl.sum(tl.where(experts <= expert, segments, 0))
+    tiles, length = _count_tiles(OFFSETS, spans, E, BLOCK_E)
+    first = tl.sum(tl.where(experts < expert, tiles, 0))
+    end = tl.sum(tl.where(experts <= expert, tiles, 0))
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ptrs = OUT + expert.to(tl.int64) * SIZE + index
     total = tl.load(ptrs, index < SIZE, 0.0).to(tl.float32) if ACCUMULATE else tl.zeros([BLOCK], tl.float32)
-    for segment in range(first, end):
-        total += tl.load(PARTIALS + tl.cast(segment, tl.int64) * SIZE + index, index < SIZE, 0.0)
+    for span in range(first // length, tl.where(first < end, tl.cdiv(end, length), 0)):
+        total += tl.load(PARTIALS + tl.cast(span + expert, tl.int64) * SIZE + index, index < SIZE, 0.0)
     tl.store(ptrs, total, index < SIZE)
 
 
@@ -132,7 +169,8 @@ def sum_chunks(partials: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
 def sum_segments(partials: Tensor, offsets: Tensor, out: Tensor, accumulate: bool) -> None:
     experts, height, width = out.shape
     sizes = (height * width, experts, triton.next_power_of_2(experts), 2048)
-    _add_segments[triton.cdiv(height * width, 2048), experts](partials, offsets, out, accumulate, *sizes)
+    spans = len(partials) - experts
+    _add_segments[triton.cdiv(height * width, 2048), experts](partials, offsets, out, spans, accumulate, *sizes)
 
 
 def empty_partials(like: Tensor, *shape: int) -> Tensor:
@@ -161,12 +199,12 @@ def lora_b_backward(
         lora_wgrad(dy, lora_hidden, offsets, db, accumulate, tokens, None)
         return lora_mm(dy, b, offsets, tokens, scale)
     rows = len(lora_hidden)
-    block = _FP32 if dy.dtype == torch.float32 else _BF16
+    block = _FP32 if dy.dtype == torch.float32 else _BF16 if tokens is None else _BF16_GATHERED
     chunks = triton.cdiv(width, block.columns)
-    segments = rows // SEGMENT.value + experts  # Each expert may end in a part-filled one.
+    spans = count_spans(rows, experts, chunks, waves=1 if tokens is None else 3)
     dlora_hiddens = empty_partials(dy, chunks, rows, rank)
-    dbs = empty_partials(dy, segments, width, rank)
-    _lora_b_backward[(chunks, segments) if tokens is None else (segments, chunks)](
+    dbs = empty_partials(dy, spans + experts, width, rank)
+    _lora_b_backward[(chunks, spans) if tokens is None else (spans, chunks)](
         *(dy, b, offsets, tokens, lora_hidden, dlora_hiddens, dbs, rows, width, *block_sizes(b, block)),
         num_stages=block.stages,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from headrace.kernels.basic.swiglu import Activation, swiglu_backward
 from headrace.kernels.moe.grouped_mm import lora_wgrad
-from headrace.kernels.moe.lora_backward import SEGMENT_ROWS, lora_b_backward
+from headrace.kernels.moe.lora_backward import count_spans, lora_b_backward
 from headrace.kernels.quant.fp8 import Operand
 from headrace.kernels.selection import kernel
 
@@ -57,5 +57,6 @@ def swiglu_lora_backward(
 
 def partials_bytes(rows: int, experts: int, width: int, rank: int) -> int:
     """The memory of that kernel's partial sums and of `db`, where the activation is [rows, width]."""
-    segments = rows // SEGMENT_ROWS + experts
-    return 4 * (-(-width // CHUNK_COLUMNS) * rows * (rank + 1) + (3 * segments + 2 * experts) * width * rank)
+    chunks = -(-width // CHUNK_COLUMNS)
+    segments = count_spans(rows, experts, chunks) + experts
+    return 4 * (chunks * rows * (rank + 1) + (3 * segments + 2 * experts) * width * rank)

@@ -1,4 +1,4 @@
-"""SwiGLU's backward with LoRA's in Triton. Its blocks and partial sums are those of `lora_backward_triton`."""
+"""SwiGLU's backward with LoRA's in Triton. Its spans and partial sums are those of `lora_backward_triton`."""
 
 import torch
 import triton
@@ -8,12 +8,13 @@ from torch import Tensor
 from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.basic.swiglu_triton import swiglu_gradients
 from headrace.kernels.common_triton import jit
-from headrace.kernels.m_tiles_triton import find_m_tile
+from headrace.kernels.moe.lora_backward import count_spans
 from headrace.kernels.moe.lora_backward_triton import (
-    SEGMENT,
     Block,
     block_sizes,
     empty_partials,
+    find_segment,
+    find_span,
     load_block,
     store_block,
     sum_chunks,
@@ -26,46 +27,85 @@ _BF16 = Block(64, CHUNK_COLUMNS, 2)
 
 
 @jit
-def _load_swiglu(
-    DACT: tl.tensor,
-    GATE_UP: tl.tensor,
-    row: tl.tensor,
+def _load_packed(
+    X: tl.tensor,
+    start: tl.tensor,
     end: tl.tensor,
-    column: tl.tensor,
-    both: tl.tensor,
+    chunk: tl.tensor,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The activation's gradient, gate and up. If those two are interleaved, each is both."""
-    dact = load_block(DACT, row, row < end, column, WIDTH)
-    if INTERLEAVED:
-        gate = load_block(GATE_UP, row, row < end, both, 2 * WIDTH)
-        up = gate
-    else:
-        gate = load_block(GATE_UP, 2 * row, row < end, column, WIDTH)
-        up = load_block(GATE_UP, 2 * row + 1, row < end, column, WIDTH)
-    return dact, gate, up
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:
+    """A block from row `start` on, of which a thread takes RUN columns at a time.
+
+    Two bf16 values stay in one word where they can. A loop would otherwise carry each in a register of its own.
+    """
+    PACK: tl.constexpr = 2 if X.dtype.element_ty == tl.bfloat16 and WIDTH % 2 == 0 else 1
+    WORDS: tl.constexpr = COLUMNS // PACK
+    words = X + tl.cast(start, tl.int64) * STRIDE
+    if PACK == 2:
+        words = words.to(tl.pointer_type(tl.int32))
+    row = tl.arange(0, ROWS)[:, None]
+    column = tl.max_contiguous(chunk * WORDS + tl.arange(0, WORDS), RUN // PACK)[None, :]
+    mask = (row < end - start) & ((column < WIDTH // PACK) | (WIDTH % COLUMNS == 0))
+    return tl.load(words + row * (STRIDE // PACK) + column, mask, 0)
 
 
 @jit
-def _swiglu_lora_backward(
+def _even_and_odd(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The even and the odd columns of such a block, in fp32."""
+    if x.dtype == tl.int32:
+        even, odd = (x << 16).to(tl.float32, bitcast=True), (x & -0x10000).to(tl.float32, bitcast=True)
+    else:
+        even, odd = x.to(tl.float32).reshape(x.shape[0], x.shape[1] // 2, 2).split()
+    return even, odd
+
+
+@jit
+def _unpacked(x: tl.tensor) -> tl.tensor:
+    even, odd = _even_and_odd(x)
+    return tl.interleave(even, odd)
+
+
+@jit
+def _load_swiglu(
     DACT: tl.tensor,
     GATE_UP: tl.tensor,
     TOPK_WEIGHTS: tl.tensor,
-    OFFSETS: tl.tensor,
-    LORA_HIDDEN: tl.tensor,
-    B: tl.tensor,
-    FC2_DLORA_HIDDEN: tl.tensor,
-    DGATE_UP: tl.tensor,
-    DTOPK_WEIGHTS: tl.tensor,
-    DLORA_HIDDEN: tl.tensor,
-    DA: tl.tensor,
-    DB: tl.tensor,
-    num_rows: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    chunk: tl.tensor,
     WIDTH: tl.constexpr,
-    E: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The activation's gradient, gate, up and the top-k weights. If gate and up are interleaved, each is both."""
+    row = start + tl.arange(0, ROWS)[:, None]
+    weight = tl.load(TOPK_WEIGHTS + row, row < end, 0.0)
+    if INTERLEAVED:  # A thread takes half as many of the gradient's columns, which are then those of its pairs.
+        dact = _load_packed(DACT, start, end, chunk, WIDTH, WIDTH, ROWS, COLUMNS, 4)
+        gate = _load_packed(GATE_UP, start, end, chunk, 2 * WIDTH, 2 * WIDTH, ROWS, 2 * COLUMNS, 8)
+        up = gate
+    else:
+        dact = _load_packed(DACT, start, end, chunk, WIDTH, WIDTH, ROWS, COLUMNS, 8)
+        gate = _load_packed(GATE_UP, start, end, chunk, 2 * WIDTH, WIDTH, ROWS, COLUMNS, 8)
+        up = _load_packed(GATE_UP + WIDTH, start, end, chunk, 2 * WIDTH, WIDTH, ROWS, COLUMNS, 8)
+    return dact, gate, up, weight
+
+
+@jit
+def _segment_backward(
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    num_rows: tl.tensor,
+    expert: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    WIDTH: tl.constexpr,
     RANK: tl.constexpr,
-    BLOCK_E: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -75,12 +115,11 @@ def _swiglu_lora_backward(
     INTERLEAVED: tl.constexpr,
     KIND: tl.constexpr,
 ) -> None:
+    """This program's chunk of the rows from `first` to `end`, which are one expert's."""
+    DACT, GATE_UP, TOPK_WEIGHTS, LORA_HIDDEN, B, FC2_DLORA_HIDDEN = inputs
+    DGATE_UP, DTOPK_WEIGHTS, DLORA_HIDDEN, DA, DB = outputs
     chunk = tl.program_id(0)
-    segment = tl.program_id(1)
-    expert, first, end = find_m_tile(OFFSETS, segment, E, BLOCK_E, SEGMENT)
-    if expert >= E:
-        return
-    end = tl.minimum(end, first + SEGMENT)
+    segment = tl.program_id(1) + expert
     DTYPE: tl.constexpr = DACT.dtype.element_ty
     column = chunk * COLUMNS + tl.arange(0, COLUMNS)
     both = 2 * chunk * COLUMNS + tl.arange(0, 2 * COLUMNS)
@@ -96,15 +135,16 @@ def _swiglu_lora_backward(
         db_up = tl.zeros([COLUMNS, BLOCK_RANK], tl.float32)
 
     # Triton does not pipeline these loads, so each step starts those of the next.
-    ahead = _load_swiglu(DACT, GATE_UP, first + tl.arange(0, ROWS), end, column, both, WIDTH, INTERLEAVED)
+    ahead = _load_swiglu(DACT, GATE_UP, TOPK_WEIGHTS, first, end, chunk, WIDTH, ROWS, COLUMNS, INTERLEAVED)
     for start in range(first, end, ROWS):
         row = start + tl.arange(0, ROWS)
         used = row < end
-        weight = tl.load(TOPK_WEIGHTS + row, used, 0.0)[:, None]
-        dact, gate, up = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2].to(tl.float32)
-        ahead = _load_swiglu(DACT, GATE_UP, row + ROWS, end, column, both, WIDTH, INTERLEAVED)
+        dact, weight = _unpacked(ahead[0]), ahead[3]
         if INTERLEAVED:
-            gate, up = gate.reshape(ROWS, COLUMNS, 2).split()
+            gate, up = _even_and_odd(ahead[1])
+        else:
+            gate, up = _unpacked(ahead[1]), _unpacked(ahead[2])
+        ahead = _load_swiglu(DACT, GATE_UP, TOPK_WEIGHTS, start + ROWS, end, chunk, WIDTH, ROWS, COLUMNS, INTERLEAVED)
         act, dgate, dup = swiglu_gradients(dact, gate, up, weight, LIMIT, SLOPE, SHIFT, KIND)
         dgate = dgate.to(DTYPE)
         dup = dup.to(DTYPE)
@@ -138,6 +178,46 @@ def _swiglu_lora_backward(
         store_block(DB, db_up, segment * (2 * WIDTH) + WIDTH + column, column < WIDTH, rank, RANK)
 
 
+@jit
+def _swiglu_lora_backward(
+    DACT: tl.tensor,
+    GATE_UP: tl.tensor,
+    TOPK_WEIGHTS: tl.tensor,
+    OFFSETS: tl.tensor,
+    LORA_HIDDEN: tl.tensor,
+    B: tl.tensor,
+    FC2_DLORA_HIDDEN: tl.tensor,
+    DGATE_UP: tl.tensor,
+    DTOPK_WEIGHTS: tl.tensor,
+    DLORA_HIDDEN: tl.tensor,
+    DA: tl.tensor,
+    DB: tl.tensor,
+    num_rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    E: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    SHIFT: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    KIND: tl.constexpr,
+) -> None:
+    first_expert, end_expert, top, length = find_span(OFFSETS, tl.program_id(1), tl.num_programs(1), E, BLOCK_E)
+    inputs = (DACT, GATE_UP, TOPK_WEIGHTS, LORA_HIDDEN, B, FC2_DLORA_HIDDEN)
+    outputs = (DGATE_UP, DTOPK_WEIGHTS, DLORA_HIDDEN, DA, DB)
+    for expert in range(first_expert, end_expert):
+        first, end, top = find_segment(OFFSETS, expert, top, length)
+        if first < end:
+            _segment_backward(
+                inputs, outputs, num_rows, expert, first, end, WIDTH, RANK, BLOCK_RANK, ROWS, COLUMNS,
+                LIMIT, SLOPE, SHIFT, INTERLEAVED, KIND,
+            )  # fmt: skip
+
+
 def swiglu_lora_backward(
     dact: Tensor,
     gate_up: Tensor,
@@ -153,13 +233,13 @@ def swiglu_lora_backward(
     experts, rank, _ = da.shape
     block = _FP32 if dact.dtype == torch.float32 else _BF16
     chunks = triton.cdiv(width, block.columns)
-    segments = rows // SEGMENT.value + experts
+    spans = count_spans(rows, experts, chunks)
     dgate_up = torch.empty_like(gate_up)
     dweights = empty_partials(dact, chunks, rows)
     dlora_hiddens = empty_partials(dact, chunks, rows, rank)
-    das = empty_partials(dact, segments, rank, width)
-    dbs = empty_partials(dact, segments, 2 * width, rank)
-    _swiglu_lora_backward[chunks, segments](
+    das = empty_partials(dact, spans + experts, rank, width)
+    dbs = empty_partials(dact, spans + experts, 2 * width, rank)
+    _swiglu_lora_backward[chunks, spans](
         *(dact, gate_up, topk_weights, offsets, fc1.lora_hidden, fc1.b, dlora_hidden),
         *(dgate_up, dweights, dlora_hiddens, das, dbs, rows, width, *block_sizes(fc1.b, block), *activation),
         num_stages=block.stages,
