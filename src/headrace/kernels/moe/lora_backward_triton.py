@@ -5,6 +5,7 @@ routed, so programs end together. One expert's rows within a span are a segment,
 partial sums in fp32, which are only a rank wide, and two small kernels add those up in a fixed order.
 """
 
+import itertools
 from typing import NamedTuple
 
 import torch
@@ -98,13 +99,19 @@ def _lora_b_backward(
     BLOCK_RANK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BOUNDS: tl.constexpr,
 ) -> None:
+    """`BOUNDS` divide the chunks among stacked projections, each of which has its own RANK columns of `LORA_HIDDEN`."""
     # Programs that gather the same columns run together, and find each other's tokens in the cache.
     AXIS: tl.constexpr = 1 if TOKENS is None else 0
     span = tl.program_id(AXIS)
     chunk = tl.program_id(1 - AXIS)
     column = chunk * COLUMNS + tl.arange(0, COLUMNS)
     rank = tl.arange(0, BLOCK_RANK)
+    PARTS: tl.constexpr = len(BOUNDS) - 1
+    part = 0
+    for number in tl.static_range(1, PARTS):
+        part += (chunk >= BOUNDS[number]).to(tl.int32)
     first_expert, end_expert, top, length = find_span(OFFSETS, span, tl.num_programs(AXIS), E, BLOCK_E)
     for expert in range(first_expert, end_expert):
         first, end, top = find_segment(OFFSETS, expert, top, length)
@@ -116,7 +123,8 @@ def _lora_b_backward(
                 used = perm_row < end
                 row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row, used, 0)
                 dy = load_block(DY, row, used, column, N)
-                db = tl.dot(dy.T, load_block(LORA_HIDDEN, perm_row, used, rank, RANK), db, input_precision="ieee")
+                lora_hidden = load_block(LORA_HIDDEN, perm_row * PARTS + part, used, rank, RANK)
+                db = tl.dot(dy.T, lora_hidden, db, input_precision="ieee")
                 dlora_hidden = tl.dot(dy, b, input_precision="ieee")
                 store_block(DLORA_HIDDEN, dlora_hidden, chunk * num_rows + perm_row, used, rank, RANK)
             store_block(DB, db, (span + expert) * N + column, column < N, rank, RANK)
@@ -124,15 +132,24 @@ def _lora_b_backward(
 
 @jit
 def _add_chunks(
-    PARTIALS: tl.tensor, OUT: tl.tensor, scale: tl.tensor, size: tl.tensor, CHUNKS: tl.constexpr, BLOCK: tl.constexpr
+    PARTIALS: tl.tensor,
+    OUT: tl.tensor,
+    scale: tl.tensor,
+    size: tl.tensor,
+    BOUNDS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    PARTS: tl.constexpr = len(BOUNDS) - 1
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
+    place = index if PARTS == 1 else index // WIDTH * (PARTS * WIDTH) + index % WIDTH
     ptrs = PARTIALS + index
-    for _ in tl.static_range(CHUNKS):
-        total += tl.load(ptrs, index < size, 0.0)
-        ptrs += size
-    tl.store(OUT + index, total * scale, index < size)
+    for part in tl.static_range(PARTS):
+        total = tl.zeros([BLOCK], tl.float32)
+        for _ in tl.static_range(BOUNDS[part + 1] - BOUNDS[part]):
+            total += tl.load(ptrs, index < size, 0.0)
+            ptrs += size
+        tl.store(OUT + place + part * WIDTH, total * scale, index < size)
 
 
 @jit(do_not_specialize=["spans"])
@@ -160,9 +177,12 @@ def _add_segments(
     tl.store(ptrs, total, index < SIZE)
 
 
-def sum_chunks(partials: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
-    out = partials.new_empty(partials.shape[1:], dtype=dtype)
-    _add_chunks[(triton.cdiv(out.numel(), 1024),)](partials, out, float(scale), out.numel(), len(partials), 1024)
+def sum_chunks(partials: Tensor, dtype: torch.dtype, scale: float, bounds: tuple[int, ...] = ()) -> Tensor:
+    """The sum of `partials` [chunks, rows, width]. With `bounds`, those of each range of chunks lie side by side."""
+    chunks, rows, width = partials.shape
+    bounds = bounds or (0, chunks)
+    out = partials.new_empty(rows, (len(bounds) - 1) * width, dtype=dtype)
+    _add_chunks[(triton.cdiv(rows * width, 1024),)](partials, out, float(scale), rows * width, bounds, width, 1024)
     return out
 
 
@@ -184,6 +204,17 @@ def block_sizes(b: Tensor, block: Block) -> tuple[int, ...]:
     return experts, rank, triton.next_power_of_2(experts), block_rank, block.rows, block.columns
 
 
+def _block(dtype: torch.dtype, gathers: bool = False) -> Block:
+    if dtype == torch.float32:
+        return _FP32
+    return _BF16_GATHERED if gathers else _BF16
+
+
+def takes_one_pass(b: Tensor, heights: tuple[int, ...]) -> bool:
+    """Whether the rank is small enough, and no chunk has columns of two of the stacked projections."""
+    return b.shape[-1] <= MAX_ONE_PASS_RANK and not any(height % _block(b.dtype).columns for height in heights[:-1])
+
+
 def lora_b_backward(
     dy: Tensor,
     b: Tensor,
@@ -193,20 +224,22 @@ def lora_b_backward(
     lora_hidden: Tensor,
     db: Tensor,
     accumulate: bool,
+    heights: tuple[int, ...] = (),
 ) -> Tensor:
     experts, width, rank = b.shape
     if rank > MAX_ONE_PASS_RANK:
         lora_wgrad(dy, lora_hidden, offsets, db, accumulate, tokens, None)
         return lora_mm(dy, b, offsets, tokens, scale)
     rows = len(lora_hidden)
-    block = _FP32 if dy.dtype == torch.float32 else _BF16 if tokens is None else _BF16_GATHERED
-    chunks = triton.cdiv(width, block.columns)
+    block = _block(dy.dtype, tokens is not None)
+    bounds = (0, *(triton.cdiv(end, block.columns) for end in itertools.accumulate(heights or (width,))))
+    chunks = bounds[-1]
     spans = count_spans(rows, experts, chunks, waves=1 if tokens is None else 3)
     dlora_hiddens = empty_partials(dy, chunks, rows, rank)
     dbs = empty_partials(dy, spans + experts, width, rank)
     _lora_b_backward[(chunks, spans) if tokens is None else (spans, chunks)](
-        *(dy, b, offsets, tokens, lora_hidden, dlora_hiddens, dbs, rows, width, *block_sizes(b, block)),
+        *(dy, b, offsets, tokens, lora_hidden, dlora_hiddens, dbs, rows, width, *block_sizes(b, block), bounds),
         num_stages=block.stages,
     )
     sum_segments(dbs, offsets, db, accumulate)
-    return sum_chunks(dlora_hiddens, dy.dtype, scale)
+    return sum_chunks(dlora_hiddens, dy.dtype, scale, bounds)

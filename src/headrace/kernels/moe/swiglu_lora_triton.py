@@ -235,7 +235,7 @@ def swiglu_lora_backward(
     chunks = triton.cdiv(width, block.columns)
     spans = count_spans(rows, experts, chunks)
     dgate_up = torch.empty_like(gate_up)
-    dweights = empty_partials(dact, chunks, rows)
+    dweights = empty_partials(dact, chunks, rows, 1)
     dlora_hiddens = empty_partials(dact, chunks, rows, rank)
     das = empty_partials(dact, spans + experts, rank, width)
     dbs = empty_partials(dact, spans + experts, 2 * width, rank)
@@ -247,5 +247,5 @@ def swiglu_lora_backward(
     db = torch.empty_like(fc1.b, dtype=torch.float32)
     sum_segments(das, offsets, da, accumulate)
     sum_segments(dbs, offsets, db, False)
-    dtopk_weights = sum_chunks(dweights, torch.float32, 1.0)
+    dtopk_weights = sum_chunks(dweights, torch.float32, 1.0)[:, 0]
     return SwigluGradients(dgate_up, dtopk_weights, sum_chunks(dlora_hiddens, dact.dtype, fc1.scale), db)

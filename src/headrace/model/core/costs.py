@@ -165,7 +165,7 @@ def matmul_cost(weights: Iterable[Weight], sizes: Sizes) -> MatmulCost:
             # LoRA's matmuls are bound by their traffic. The second of each pair is fused into the GEMM, as on Hopper.
             inputs, outputs = (rows * sizes.element * width for width in (adapter.a.shape[-1], adapter.b.shape[-2]))
             forward += Work(traffic=inputs, kernels=2)
-            passes = 1.3 if routed and adapter.rank <= MAX_ONE_PASS_RANK else 2  # over dy, with its partial sums
+            passes = 1.3 if adapter.rank <= MAX_ONE_PASS_RANK else 2  # over dy, with its partial sums
             backward += Work(traffic=inputs + passes * outputs, kernels=4)
     quantize_costs = [_quantize_cost(weight, sizes) for weight in weights if weight.matmul]
     forward += sequential(x.forward for x in quantize_costs)

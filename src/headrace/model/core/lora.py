@@ -15,8 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from headrace.kernels.basic.gemm import matmul_fp32, matmul_into
+from headrace.kernels.basic.gemm import matmul_into
 from headrace.kernels.basic.rng import dropout_mask, make_key
+from headrace.kernels.moe.dense_lora import block_diagonal, dense_b_backward
 from headrace.model.core.batch import Batch
 from headrace.model.core.stage import Gradients, Weights
 from headrace.model.core.weight import Adapter, TokenRows, Weight
@@ -62,31 +63,15 @@ class LoraDropout(NamedTuple):
         return x if self.mask is None else x.masked_fill(self.mask, 0)
 
 
-def _block_diagonal_b(weight: Weight, adapter: Adapter, weights: Weights) -> Tensor:
-    """The B of each stacked projection, on the diagonal of one matrix."""
-    b = weights[adapter.b.role]
-    heights, _ = weight.sides
-    if len(heights) == 1:
-        return b
-    blocks = list(b.split(list(adapter.b.parts)))
-    for number in adapter.skipped:
-        blocks.insert(number, b.new_empty(heights[number], 0))
-    return torch.block_diag(*blocks)
-
-
-def _scaled_matmul(x: Tensor, factor: Tensor, scale: float) -> Tensor:
-    out = x.new_empty(len(x), factor.shape[1])
-    matmul_into(x, factor, out, accumulate=False, scale=scale)
-    return out
-
-
 def lora_factors(
     weight: Weight, adapter: Adapter, weights: Weights, x: Tensor, lora_saved: LoraSaved
 ) -> tuple[Tensor, Tensor]:
     """Returns `lora_hidden` and B.T, whose product the adapter adds to the output. It saves the first for backward."""
     dropout = LoraDropout.of(weight, lora_saved.batch)
-    lora_saved[weight.role] = _scaled_matmul(dropout(x), weights[adapter.a.role].T, dropout.scale)
-    return lora_saved[weight.role], _block_diagonal_b(weight, adapter, weights).T
+    lora_hidden = x.new_empty(len(x), adapter.a.shape[0])
+    matmul_into(dropout(x), weights[adapter.a.role].T, lora_hidden, accumulate=False, scale=dropout.scale)
+    lora_saved[weight.role] = lora_hidden
+    return lora_hidden, block_diagonal(weights[adapter.b.role], weight.sides[0], adapter.skipped).T
 
 
 def lora_backward(
@@ -100,12 +85,10 @@ def lora_backward(
 ) -> tuple[Tensor, LoraDropout]:
     """Adds the adapter's gradients, and returns `dlora_hidden`."""
     dropout = LoraDropout.of(weight, lora_saved.batch)
-    dlora_hidden = _scaled_matmul(dy, _block_diagonal_b(weight, adapter, weights), dropout.scale)
+    b = (weights[adapter.b.role], weight.sides[0], adapter.skipped)
+    db = gradients[adapter.b.role]
+    dlora_hidden = dense_b_backward(dy, *b, dropout.scale, lora_saved[weight.role], db.buffer, db.accumulate)
     gradients[adapter.a.role].add_matmul(dlora_hidden.T, dropout(x))
-    stacked = matmul_fp32(dy.T, lora_saved[weight.role]).split(list(weight.sides[0]))
-    projections = [projection for number, projection in enumerate(stacked) if number not in adapter.skipped]
-    diagonal = [projection.split(adapter.rank, 1)[n] for n, projection in enumerate(projections)]
-    gradients[adapter.b.role].add(torch.cat(diagonal))
     return dlora_hidden, dropout
 
 
