@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.basic.swiglu import Activation
-from headrace.kernels.common_triton import jit
+from headrace.kernels.common_triton import LOG2_E, jit
 from headrace.kernels.quant.fp8 import Operand
 from headrace.kernels.quant.fp8_triton import row_tile, store_operand
 
@@ -54,22 +54,29 @@ def _load(
 def _clamp_and_shift(
     gate: tl.tensor, up: tl.tensor, LIMIT: tl.constexpr, SHIFT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    if LIMIT is not None:  # tl.minimum would hide a NaN.
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.maximum(tl.minimum(up, LIMIT, tl.PropagateNan.ALL), -LIMIT, tl.PropagateNan.ALL)
     if SHIFT != 0:
         up += SHIFT
     return gate, up
 
 
 @jit
+def _sigmoid(x: tl.tensor, SLOPE: tl.constexpr) -> tl.tensor:
+    """The sigmoid of SLOPE * x in five instructions. `tl.sigmoid` takes twelve, to keep subnormal numbers."""
+    root = tl.rsqrt(1 + tl.exp2(x * (-SLOPE * LOG2_E)))
+    return root * root
+
+
+@jit
 def _activate(gate: tl.tensor, SLOPE: tl.constexpr, KIND: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """SiLU or GELU, and its derivative. Both are the gate times a sigmoid."""
     if KIND == "gelu":
-        sigmoid = tl.sigmoid(gate * _GELU * (1 + gate * gate * _CUBIC))
+        sigmoid = _sigmoid(gate * (1 + gate * gate * _CUBIC), _GELU)
         slope = (1 + gate * gate * (3 * _CUBIC)) * _GELU
     else:
-        sigmoid, slope = tl.sigmoid(SLOPE * gate), SLOPE
+        sigmoid, slope = _sigmoid(gate, SLOPE), SLOPE
     act_gate = gate * sigmoid
     return act_gate, sigmoid + slope * act_gate * (1 - sigmoid)
 
@@ -98,12 +105,12 @@ def swiglu_gradients(
     """The activation before its top-k weight, and the gradients of gate and up. All are in fp32."""
     gate, up = _clamp_and_shift(raw_gate, raw_up, LIMIT, SHIFT)
     act_gate, derivative = _activate(gate, SLOPE, KIND)
-    dgate = dy * weight * up * derivative
-    dup = dy * weight * act_gate
+    dgate = dy * weight
+    dup = dgate
     if LIMIT is not None:
         dgate = tl.where(raw_gate > LIMIT, 0.0, dgate)
         dup = tl.where(tl.abs(raw_up) > LIMIT, 0.0, dup)
-    return act_gate * up, dgate, dup
+    return act_gate * up, dgate * up * derivative, dup * act_gate
 
 
 @jit
