@@ -180,6 +180,11 @@ def _run_together(calls):
         thread.join()
 
 
+def _span(x):
+    """The memory from the first element of x to its last."""
+    return x.as_strided([1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))], [1])
+
+
 class Kernel:
     def __init__(self, function):
         self.function = function
@@ -191,7 +196,7 @@ class Kernel:
         grid = (*grid, 1)[:2]
 
         def launch(*arguments, **_):
-            arguments = [Pointer(x.view(-1)) if isinstance(x, torch.Tensor) else x for x in arguments]
+            arguments = [Pointer(_span(x)) if isinstance(x, torch.Tensor) else x for x in arguments]
             _failures.clear()
             for y in range(grid[1]):
                 _run_together((self.function, arguments, (x, y), grid) for x in range(grid[0]))
@@ -209,7 +214,7 @@ _LAYOUTS = ["Blocked", "DotOperand", "NVMMADistributed", "NVMMAShared", "Slice",
 _GL = SimpleNamespace(
     **{f"{name}Layout": lambda *_, **__: None for name in _LAYOUTS},
     **{name: getattr(torch, name) for name in ("bfloat16", "float32", "int32", "int64", "uint32")},
-    **{name: getattr(torch, name) for name in ("exp2", "log2", "sum", "where")},
+    **{name: getattr(torch, name) for name in ("exp2", "log2", "rsqrt", "sum", "where")},
     **{name: getattr(Pointer, name) for name in ("load", "store", "atomic_add")},
     **{"tensor": Value, "tuple": tuple, "shared_memory_descriptor": Buffer, "max": torch.amax, "min": torch.amin},
     allocate_shared_memory=Buffer.allocate,
@@ -217,11 +222,14 @@ _GL = SimpleNamespace(
     cdiv=lambda a, b: (a + b - 1) // b,
     constexpr=lambda x: x,
     convert_layout=lambda x, *_, **__: x,
+    fma=lambda a, b, c: a * b + c,
     full=lambda shape, x, dtype, layout: value(x).to(dtype).expand(shape),
+    join=lambda a, b: torch.stack([a, b], -1),
     maximum=lambda a, b: torch.maximum(value(a), value(b)),
     minimum=lambda a, b: torch.minimum(value(a), value(b)),
     num_programs=lambda axis: _thread.grid[axis],
     program_id=lambda axis: value(_thread.program[axis]),
+    split=lambda x: x.unbind(-1),
     static_range=range,
     to_tensor=value,
     warp_specialize=lambda parts, *_: _run_together((*part, _thread.program, _thread.grid) for part in parts),
@@ -263,7 +271,7 @@ def launcher():
     """A copy of `varlen_attention_gluon`, whose kernels run on this model."""
     with patch.dict(sys.modules, _MODULES):
         _load_again("flash_mask_triton").tl = _GL
-        for name in ("ring", "flash_queries", "flash_forward", "flash_dq", "flash_dkv", "varlen_attention"):
+        for name in ("ring", "rope", "flash_queries", "flash_forward", "flash_dq", "flash_dkv", "varlen_attention"):
             module = _load_again(f"{name}_gluon")
     module.arch = SimpleNamespace(suits_tma=module.arch.suits_tma, multiprocessors=lambda _: MULTIPROCESSORS)
     return module

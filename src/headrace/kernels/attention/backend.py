@@ -7,8 +7,16 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from headrace.kernels import arch
 from headrace.kernels.attention import cudnn
-from headrace.kernels.attention.varlen_attention import Backward, Choice, masked_attention, varlen_attention
+from headrace.kernels.attention.rope import QueryRope
+from headrace.kernels.attention.varlen_attention import (
+    Backward,
+    Choice,
+    RopeBackward,
+    masked_attention,
+    varlen_attention,
+)
 from headrace.kernels.forest import Forest
 
 Backend = Literal["cudnn", "triton", "masked"]
@@ -74,3 +82,30 @@ def attend(
         return cudnn.attend(q, k, v, len(forest.positions), scale, sinks)
     run: Callable[..., tuple[Tensor, Backward]] = varlen_attention if backend == "triton" else masked_attention
     return run(q, k, v, forest, scale, window, sinks, earlier_queries, choice)
+
+
+def fuses_rope(q: Tensor, v: Tensor, forest: Forest, packing: Packing, window: int | None) -> bool:
+    """Whether `attend_with_rope` serves this case. Only Hopper's kernels can."""
+    backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1])
+    if backend != "triton" or q.dtype != torch.bfloat16 or not arch.is_hopper(q.device):
+        return False
+    from headrace.kernels.attention.varlen_attention_gluon import Mask, serves_rope  # The CPU has no Triton.
+
+    return serves_rope(q, v, Mask(forest, window, None))
+
+
+def attend_with_rope(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rope: QueryRope,
+    forest: Forest,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None,
+) -> tuple[Tensor, RopeBackward]:
+    """`attend` on a q that the kernels norm and rotate as they load it, which spares three passes over q."""
+    from headrace.kernels.attention import varlen_attention_gluon as gluon
+
+    with torch.cuda.device_of(q):
+        return gluon.attend_with_rope(q, k, v, rope, gluon.Mask(forest, window, None), float(scale), sinks)

@@ -2,6 +2,9 @@
 
 Only `DELTA` needs the forward's result, which passes through the ring of keys and values, in tiles of their size.
 Values come before their keys there, since they are released first.
+
+With a `Rope`, it takes q from before its norm and RoPE, and returns that one's gradient. It then also writes the
+rotated q, which the gradients of k and v need.
 """
 
 from typing import NamedTuple
@@ -41,6 +44,15 @@ from headrace.kernels.attention.ring_gluon import (
     start_scores,
     write,
 )
+from headrace.kernels.attention.rope_gluon import (
+    Place,
+    Rope,
+    load_factors,
+    load_tile,
+    norm_rope,
+    norm_rope_backward,
+    store_tile,
+)
 from headrace.kernels.common_triton import LOG2_E
 
 
@@ -51,6 +63,14 @@ class _Rows(NamedTuple):
     lse: gl.tensor
     delta: gl.tensor
     scale: gl.tensor
+
+
+class RopeResults(NamedTuple):
+    ROTATED: gl.tensor
+    DX: gl.tensor
+    DW: gl.tensor
+    token_stride: gl.tensor  # of `DX`
+    head_stride: gl.tensor
 
 
 @gluon.jit
@@ -146,15 +166,17 @@ def _sum_overlapped(
 def _consume(
     shared: Shared,
     mask: Mask,
+    rope: Rope,
     buffers: gl.tuple,
     DELTA: gl.tensor,
     DQ: Descriptor,
+    results: RopeResults,
     scale: gl.tensor,
+    PACK: gl.constexpr,
     PACKS: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    PACK: gl.constexpr = DQ.block_shape[1]
-    D: gl.constexpr = DQ.block_shape[2]
+    D: gl.constexpr = shared.tiles.shape[2]
     INNER: gl.constexpr = shared.tiles.shape[1]
     queries, douts, lses = buffers
     turn = 0
@@ -162,8 +184,11 @@ def _consume(
     item = receive_item(shared, turn)
     while item < query_tiles(mask, PACK) * PACKS:
         outer, pack = locate(item, mask, PACK, PACKS)
+        place = Place(outer + HALF * (ROWS // PACK), pack, mask.tokens)
+        if rope.COS is not None:
+            factors = load_factors(rope, place, PACK, D)
         begin, count = key_tiles(mask, outer, PACK, INNER)
-        outer += HALF * (ROWS // PACK)
+        outer = place.outer
         bounds = query_bounds(mask, outer, PACK, INNER)
         lse = lses.index(HALF).reshape([ROWS]).load(row_layout(INNER))
         halves = receive(shared.stream, streamed), receive(shared.stream, streamed + 1)
@@ -171,6 +196,13 @@ def _consume(
         dout = douts.index(HALF).load(operand_layout(INNER))
         delta = gl.convert_layout(gl.sum(out.to(gl.float32) * dout.to(gl.float32), 1), row_layout(INNER))
         gl.store(DELTA + statistic_rows(mask, outer, pack, PACK, INNER), delta)
+        if rope.COS is not None:
+            x = load_tile(queries.index(HALF))
+            rotated = norm_rope(x, rope, factors, place, PACK)
+            queries.index(HALF).store(rotated)
+            if rope.W is not None:
+                shared.results.index(HALF).store(x)
+            store_tile(results.ROTATED, rotated, PACKS * PACK * D, D, place, PACK)
         if D <= IN_REGISTERS:
             q = queries.index(HALF).load(operand_layout(INNER))
         fence_async_shared()
@@ -189,7 +221,11 @@ def _consume(
             dq = _sum_in_turn(shared, mask, rows, queries, douts, begin, count, streamed, HALF)
         streamed += 2 * count
 
-        write(DQ, shared.results.index(HALF), dq * scale, outer, pack)
+        if rope.COS is None:
+            write(DQ, shared.results.index(HALF), dq * scale, outer, pack)
+        else:
+            dx = norm_rope_backward(dq * scale, shared.results.index(HALF), rope, results.DW, place, PACK, PACKS)
+            store_tile(results.DX, dx, results.token_stride, results.head_stride, place, PACK)
         if D > IN_REGISTERS:
             tma.store_wait(0)
             release(shared.own, turn)
@@ -208,6 +244,15 @@ def flash3_backward_dq(
     LSE: Descriptor,
     DELTA: gl.tensor,
     DQ: Descriptor,
+    ROTATED: gl.tensor,
+    DX: gl.tensor,
+    DW: gl.tensor,
+    DX_TOKEN: gl.constexpr,
+    DX_HEAD: gl.constexpr,
+    W: gl.tensor,
+    COS: gl.tensor,
+    SIN: gl.tensor,
+    eps: gl.tensor,
     TAKEN: gl.tensor,
     POSITIONS: gl.tensor,
     SIZES: gl.tensor,
@@ -221,13 +266,16 @@ def flash3_backward_dq(
     SLOTS: gl.constexpr,
 ) -> None:
     mask = Mask(POSITIONS, SIZES, TILES, tokens, window, width)
+    rope = Rope(W, COS, SIN, eps)
+    results = RopeResults(ROTATED, DX, DW, DX_TOKEN, DX_HEAD)
+    PACK: gl.constexpr = Q.block_shape[1]
     buffers = allocate(Q, CONSUMERS), allocate(DOUT, CONSUMERS), allocate(LSE, CONSUMERS)
     shared = allocate_shared(Q, buffers[0], K, SLOTS)
     OWN_BYTES: gl.constexpr = Q.block_type.nbytes + DOUT.block_type.nbytes + LSE.block_type.nbytes
     gl.warp_specialize(
         [
-            (_consume, (shared, mask, buffers, DELTA, DQ, scale, PACKS, 0)),
-            (_consume, (shared, mask, buffers, DELTA, DQ, scale, PACKS, 1)),
+            (_consume, (shared, mask, rope, buffers, DELTA, DQ, results, scale, PACK, PACKS, 0)),
+            (_consume, (shared, mask, rope, buffers, DELTA, DQ, results, scale, PACK, PACKS, 1)),
             (produce, (shared, mask, TAKEN, (Q, DOUT, LSE), buffers, OUT, (V, K), OWN_BYTES, PACKS, KV_HEADS)),
         ],
         [4, 1],

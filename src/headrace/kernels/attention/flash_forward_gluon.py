@@ -40,6 +40,7 @@ from headrace.kernels.attention.ring_gluon import (
     start_scores,
     write,
 )
+from headrace.kernels.attention.rope_gluon import Place, Rope, load_factors, load_tile, norm_rope
 from headrace.kernels.common_triton import LOG2_E
 
 
@@ -61,6 +62,7 @@ def _scale_rows(x: gl.tensor, factor: gl.tensor) -> gl.tensor:
 def _consume(
     shared: Shared,
     mask: Mask,
+    rope: Rope,
     queries: Buffer,
     SINKS: gl.tensor,
     OUT: Descriptor,
@@ -78,8 +80,11 @@ def _consume(
     item = receive_item(shared, turn)
     while item < query_tiles(mask, PACK) * PACKS:
         outer, pack = locate(item, mask, PACK, PACKS)
+        place = Place(outer + HALF * (ROWS // PACK), pack, mask.tokens)
+        if rope.COS is not None:
+            factors = load_factors(rope, place, PACK, D)
         begin, count = key_tiles(mask, outer, PACK, INNER)
-        outer += HALF * (ROWS // PACK)
+        outer = place.outer
         bounds = query_bounds(mask, outer, PACK, INNER)
         # The maximum starts finite, since a query may see nothing of the first keys.
         row_max = gl.full([ROWS], -1e30, gl.float32, row_layout(INNER))
@@ -87,6 +92,9 @@ def _consume(
         if SINKS is not None:
             row_max = gl.load(SINKS + pack * PACK + gl.arange(0, ROWS, row_layout(INNER)) % PACK) * LOG2_E
             row_sum += 1
+        if rope.COS is not None:
+            receive(shared.stream, streamed)  # only to keep the loads of the factors early
+            queries.index(HALF).store(norm_rope(load_tile(queries.index(HALF)), rope, factors, place, PACK))
         if D <= IN_REGISTERS:
             q = queries.index(HALF).load(operand_layout(INNER))
             fence_async_shared()
@@ -138,6 +146,10 @@ def flash3_forward(
     SINKS: gl.tensor,
     OUT: Descriptor,
     LSE: gl.tensor,
+    W: gl.tensor,
+    COS: gl.tensor,
+    SIN: gl.tensor,
+    eps: gl.tensor,
     TAKEN: gl.tensor,
     POSITIONS: gl.tensor,
     SIZES: gl.tensor,
@@ -151,13 +163,14 @@ def flash3_forward(
     SLOTS: gl.constexpr,
 ) -> None:
     mask = Mask(POSITIONS, SIZES, TILES, tokens, window, width)
+    rope = Rope(W, COS, SIN, eps)
     queries = allocate(Q, CONSUMERS)
     shared = allocate_shared(Q, queries, K, SLOTS)
     OWN_BYTES: gl.constexpr = Q.block_type.nbytes
     gl.warp_specialize(
         [
-            (_consume, (shared, mask, queries, SINKS, OUT, LSE, scale, PACKS, 0)),
-            (_consume, (shared, mask, queries, SINKS, OUT, LSE, scale, PACKS, 1)),
+            (_consume, (shared, mask, rope, queries, SINKS, OUT, LSE, scale, PACKS, 0)),
+            (_consume, (shared, mask, rope, queries, SINKS, OUT, LSE, scale, PACKS, 1)),
             (produce, (shared, mask, TAKEN, (Q,), (queries,), None, (K, V), OWN_BYTES, PACKS, KV_HEADS)),
         ],
         [4, 1],

@@ -1,12 +1,24 @@
 """Rotary position embeddings (RoPE; Su et al., 2021), fused with the optional norm and clamp of queries and keys."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from headrace.kernels.basic.norm import normalize
 from headrace.kernels.selection import clamp, kernel, vjp
+
+
+class QueryRope(NamedTuple):
+    """The arguments of a `norm_rope` that attention applies to q itself.
+
+    A weight norms each head, nothing is clamped, and the two halves of a head rotate into each other.
+    """
+
+    weight: Tensor | None
+    cos: Tensor
+    sin: Tensor
+    eps: float
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from headrace.kernels.attention.rope import QueryRope
 from headrace.kernels.forest import Forest
 from headrace.kernels.selection import kernel
 
@@ -16,6 +17,9 @@ Backward = Callable[[Tensor, Tensor, Tensor, Tensor, bool], AttentionGradients]
 
 It holds on to none of q, k and v, so a caller may compute them again instead of keeping them.
 """
+RopeGradients = tuple[Tensor | None, Tensor, Tensor, Tensor | None]  # of q's norm, k, v and the sinks
+RopeBackward = Callable[[Tensor, Tensor, Tensor, Tensor, QueryRope, Tensor, bool, bool], RopeGradients]
+"""The same with q's RoPE. After v, it takes the RoPE, the place for q's gradient, and whether the norm needs one."""
 
 
 class Choice(NamedTuple):

@@ -1,7 +1,7 @@
 """Variable-length attention on Hopper: launches the Gluon kernels, for the head sizes and masks that they serve."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from headrace.kernels import arch
 from headrace.kernels.attention.flash_dkv_gluon import flash3_backward_dkv
-from headrace.kernels.attention.flash_dq_gluon import flash3_backward_dq
+from headrace.kernels.attention.flash_dq_gluon import RopeResults, flash3_backward_dq
 from headrace.kernels.attention.flash_forward_gluon import flash3_forward
-from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward
+from headrace.kernels.attention.rope import QueryRope
+from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward, RopeBackward, RopeGradients
 from headrace.kernels.attention.varlen_attention_triton import Mask, Tile
 
 
@@ -34,9 +35,13 @@ class _Streams(NamedTuple):
 
 _BY_HEAD_SIZE = {
     64: _Streams(_Stream(64, 8), _Stream(64, 8), _Stream(64, 4)),
-    128: _Streams(_Stream(128, 5), _Stream(64, 8), _Stream(64, 4)),
+    128: _Streams(_Stream(128, 5), _Stream(64, 7), _Stream(64, 4)),
     256: _Streams(_Stream(64, 5), _Stream(64, 3), _Stream(32, 3), _Stream(64, 2)),
 }
+# By head size, the packs in which a thread's rows share their angles. Heads of 256 have no buffer to spare for RoPE.
+_ROPE_PACKS = {64: (2, 4, 8), 128: (4, 8)}
+_NO_ROPE = (None,) * len(QueryRope._fields)
+_NO_ROPE_RESULTS = (None,) * len(RopeResults._fields)
 _CONSUMER_ROWS = 64
 _PROGRAM_ROWS = 128
 _LARGEST_PACK = 8
@@ -47,10 +52,18 @@ _ROWS_FOR_A_SPLIT = 4096  # Fewer rows of queries do not repay a partial sum.
 _LAUNCH = {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": True}
 
 
+def _pack(q: Tensor, k: Tensor) -> int:
+    return math.gcd(q.shape[1] // k.shape[1], _LARGEST_PACK)
+
+
 def serves(q: Tensor, v: Tensor, mask: Mask) -> bool:
     tokens, heads, head_dim = q.shape
     has_tiles = head_dim == v.shape[2] and head_dim in _BY_HEAD_SIZE
     return has_tiles and mask.has_runs_of_queries and tokens * heads >= _FEWEST_ROWS
+
+
+def serves_rope(q: Tensor, v: Tensor, mask: Mask) -> bool:
+    return serves(q, v, mask) and _pack(q, v) in _ROPE_PACKS.get(q.shape[2], ())
 
 
 def _tiles(x: Tensor, rows: int, pack: int = 1) -> TensorDescriptor:
@@ -73,12 +86,16 @@ class _Call:
     scale: float
 
     @property
+    def streams(self) -> _Streams:
+        return _BY_HEAD_SIZE[self.q.shape[2]]
+
+    @property
     def group(self) -> int:
         return self.q.shape[1] // self.k.shape[1]
 
     @property
     def pack(self) -> int:
-        return math.gcd(self.group, _LARGEST_PACK)
+        return _pack(self.q, self.k)
 
     @property
     def packs(self) -> int:
@@ -126,29 +143,63 @@ class _Call:
         )
         return [sums.pop(name)[0] if splits == 1 else sums.pop(name).sum(0).to(k.dtype) for name in wanted]
 
+    def forward(self, sinks: Tensor | None, rope: QueryRope | None) -> tuple[Tensor, Tensor]:
+        """The result, and its log-sum-exp [packs, tokens * pack]."""
+        out = self.q.new_empty(self.q.shape)
+        lse = self.q.new_empty(self.packs, self.query_tiles * _PROGRAM_ROWS, dtype=torch.float32)
+        self.by_queries(flash3_forward, self.streams.forward, sinks, self.own(out), lse, *(rope or _NO_ROPE))
+        return out, lse
+
+    def backward_dq(self, dout: Tensor, out: Tensor, lse: Tensor, *results: Any, rope: QueryRope | None) -> Tensor:
+        """Writes the `results`, which are `DQ` and those of a RoPE, and returns `DELTA`."""
+        delta = torch.empty_like(lse)
+        tensors = self.own(dout), self.own(out), _statistic_tiles(lse, _CONSUMER_ROWS), delta
+        self.by_queries(flash3_backward_dq, self.streams.queries, *tensors, *results, *(rope or _NO_ROPE))
+        return delta
+
+    def backward_rest(
+        self, dout: Tensor, lse: Tensor, delta: Tensor, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The gradients of k, v and any sinks."""
+        streams = self.streams
+        tile = Tile(_PROGRAM_ROWS, _CONSUMER_ROWS)
+        by_keys = dout, lse, delta, self.mask.key_order(tile, self.mask.tile_lists(tile, by_key=True))
+        if streams.values:
+            dk, dv = self.by_keys(streams.keys, *by_keys, "k") + self.by_keys(streams.values, *by_keys, "v")
+        else:
+            dk, dv = self.by_keys(streams.keys, *by_keys, "kv")
+        if sinks is None:
+            return dk, dv, None
+        by_head = self.packs, -1, self.pack
+        weights = (sinks.view(by_head) - lse.view(by_head) * math.log(2)).exp()
+        return dk, dv, -(weights * delta.view(by_head)).sum(1).flatten()
+
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, sinks: Tensor | None) -> tuple[Tensor, Backward]:
-    streams = _BY_HEAD_SIZE[q.shape[2]]
-    call = _Call(q, k, v, mask, scale)
-    out = q.new_empty(q.shape)
-    lse = q.new_empty(call.packs, call.query_tiles * _PROGRAM_ROWS, dtype=torch.float32)  # [packs, tokens * pack]
-    call.by_queries(flash3_forward, streams.forward, sinks, call.own(out), lse)
+    out, lse = _Call(q, k, v, mask, scale).forward(sinks, None)
 
     def backward(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, for_sinks: bool) -> AttentionGradients:
         call = _Call(q, k, v, mask, scale)
-        dq, delta = (x.new_empty(x.shape) for x in (q, lse))
-        tensors = call.own(dout), call.own(out), _statistic_tiles(lse, _CONSUMER_ROWS), delta, call.own(dq)
-        call.by_queries(flash3_backward_dq, streams.queries, *tensors)
-        tile = Tile(_PROGRAM_ROWS, _CONSUMER_ROWS)
-        by_keys = dout, lse, delta, mask.key_order(tile, mask.tile_lists(tile, by_key=True))
-        if streams.values:
-            dk, dv = call.by_keys(streams.keys, *by_keys, "k") + call.by_keys(streams.values, *by_keys, "v")
-        else:
-            dk, dv = call.by_keys(streams.keys, *by_keys, "kv")
-        if sinks is None or not for_sinks:
-            return dq, dk, dv, None
-        by_head = call.packs, -1, call.pack
-        weights = (sinks.view(by_head) - lse.view(by_head) * math.log(2)).exp()
-        return dq, dk, dv, -(weights * delta.view(by_head)).sum(1).flatten()
+        dq = q.new_empty(q.shape)
+        delta = call.backward_dq(dout, out, lse, call.own(dq), *_NO_ROPE_RESULTS, rope=None)
+        return dq, *call.backward_rest(dout, lse, delta, sinks if for_sinks else None)
+
+    return out, backward
+
+
+def attend_with_rope(
+    q: Tensor, k: Tensor, v: Tensor, rope: QueryRope, mask: Mask, scale: float, sinks: Tensor | None
+) -> tuple[Tensor, RopeBackward]:
+    out, lse = _Call(q, k, v, mask, scale).forward(sinks, rope)
+
+    def backward(
+        dout: Tensor, q: Tensor, k: Tensor, v: Tensor, rope: QueryRope, dq: Tensor, for_norm: bool, for_sinks: bool
+    ) -> RopeGradients:
+        call = _Call(q, k, v, mask, scale)
+        rotated = q.new_empty(q.shape)
+        partials = lse.new_empty(lse.numel() // _CONSUMER_ROWS, q.shape[2]) if for_norm else None
+        delta = call.backward_dq(dout, out, lse, None, rotated, dq, partials, *dq.stride()[:2], rope=rope)
+        dnorm = None if partials is None else partials.sum(0)
+        return dnorm, *replace(call, q=rotated).backward_rest(dout, lse, delta, sinks if for_sinks else None)
 
     return out, backward

@@ -23,6 +23,16 @@ def _assert_whole_sequences(batch: Batch) -> None:
     assert not (batch.cache and batch.cache.decodes), "A stage that mixes tokens must decode through `cached_ops`."
 
 
+def _earlier_queries(batch: Batch, window: int | None) -> Tensor | None:
+    return batch.images.earlier_queries if batch.images and window else None  # Global layers stay causal.
+
+
+def fuses_rope(q: Tensor, v: Tensor, batch: Batch, window: int | None) -> bool:
+    """Whether `backend.attend_with_rope` may stand for RoPE on q and `attend`."""
+    is_plain = batch.cp is None and _earlier_queries(batch, window) is None
+    return is_plain and backend.fuses_rope(q, v, batch.forest, batch.packing, window)
+
+
 def attend(
     q: Tensor,
     k: Tensor,
@@ -36,7 +46,7 @@ def attend(
     """Causal attention within each example. Returns the output and its backward function."""
     _assert_whole_sequences(batch)
     cp = batch.cp
-    earlier = batch.images.earlier_queries if batch.images and window else None  # Global layers stay causal.
+    earlier = _earlier_queries(batch, window)
     if cp is None:
         return backend.attend(q, k, v, batch.forest, batch.packing, scale, window, sinks, earlier, chosen)
     assert chosen is None, "Under context parallelism, chosen keys are gathered."

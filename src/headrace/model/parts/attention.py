@@ -4,17 +4,19 @@ Backward computes the norm and RoPE again. That takes a hundredth of a step, and
 Trained FP8 projections save their inputs, which take half the bytes.
 """
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from functools import cache
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from headrace.base.cost import StageCost, Work
 from headrace.base.matrices import Band
-from headrace.kernels.attention.backend import Packing, choose_backend
-from headrace.kernels.attention.rope import norm_rope, norm_rope_backward
+from headrace.kernels.attention.backend import Packing, attend_with_rope, choose_backend
+from headrace.kernels.attention.rope import QueryRope, norm_rope, norm_rope_backward
 from headrace.kernels.attention.varlen_attention import Backward
 from headrace.kernels.basic.gating import sigmoid_gate, sigmoid_gate_backward, softplus_gate, softplus_gate_backward
 from headrace.kernels.basic.norm import rms_norm
@@ -30,7 +32,7 @@ from headrace.model.core.lora import LoraSaved
 from headrace.model.core.part import Part, Site, require
 from headrace.model.core.quant import saved_fp8
 from headrace.model.core.rope import Rope
-from headrace.model.core.sequence_ops import attend
+from headrace.model.core.sequence_ops import attend, fuses_rope
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, continuing
 from headrace.model.core.weight import Weight, bias, matrix, norm_weight
 from headrace.model.parts.norm import mixer_input, mixer_input_backward, norm_backward
@@ -124,11 +126,14 @@ class Attention(Part):
         return [AttentionStage(self, site)]
 
 
+_Result = tuple[Tensor, Callable[..., Any]]  # with its `Backward`, or where RoPE is fused its `RopeBackward`
+
+
 class _Saved(NamedTuple):
     hidden: Tensor
     qkv: Tensor
     angles: tuple[Tensor, Tensor]
-    results: list[tuple[Tensor, Backward]]  # for each group of heads
+    results: list[_Result]  # for each group of heads
     lora_saved: LoraSaved
     unnormed: Tensor | None  # the input of the post-norm
     x_fp8: Operand | None  # the inputs of the two projections
@@ -148,7 +153,7 @@ class _Heads(NamedTuple):
         return [_Heads(*group) for group in zip(*(x.chunk(count, 1) for x in self), strict=True)]
 
 
-def _joined(results: list[tuple[Tensor, Backward]]) -> Tensor:
+def _joined(results: list[_Result]) -> Tensor:
     return torch.cat([out for out, _ in results], 1) if len(results) > 1 else results[0][0]
 
 
@@ -211,16 +216,31 @@ class AttentionStage(Stage):
         self, weights: Weights, heads: _Heads, angles: tuple[Tensor, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, as attention takes them."""
+        part = self.part
+        q = norm_rope(heads.q, weights.get("q_norm"), *angles, part.eps, part.clip, part.interleaved)
+        return q, *self._keys_and_values(weights, heads, angles)
+
+    def _keys_and_values(self, weights: Weights, heads: _Heads, angles: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         eps = self.part.eps
         clip = self.part.clip
-        q, k, v, _ = heads
-        q = norm_rope(q, weights.get("q_norm"), *angles, eps, clip, self.part.interleaved)
+        _, k, v, _ = heads
         k = norm_rope(k, weights.get("k_norm"), *angles, eps, clip, self.part.interleaved)
         if self.part.value_norm:
             v = norm_rope(v, *self._value_norm(v))
         elif self.groups > 1 or v.stride(0) % 8:  # A view could outgrow 32-bit offsets, or be misaligned for cuDNN.
             v = v.contiguous()
-        return q, k, v if clip is None else v.clamp(-clip, clip)
+        return k, v if clip is None else v.clamp(-clip, clip)
+
+    def _fused_rope(
+        self, weights: Weights, heads: _Heads, angles: tuple[Tensor, Tensor], batch: Batch
+    ) -> QueryRope | None:
+        """The norm and RoPE of q, if the attention kernels apply them."""
+        part = self.part
+        rotates_halves = 2 * angles[0].shape[1] == part.head_dim and not part.interleaved
+        is_plain = rotates_halves and part.qk_norm != "all heads" and part.clip is None and self.sees_all_keys
+        if is_plain and fuses_rope(heads.q, heads.v, batch, part.window):
+            return QueryRope(weights.get("q_norm"), *angles, float(part.eps))
+        return None
 
     def _gated(self, out: Tensor, qkv: Tensor) -> Tensor:
         if self.part.gate:
@@ -250,13 +270,17 @@ class AttentionStage(Stage):
 
     def _attend(
         self, weights: Weights, qkv: Tensor, angles: tuple[Tensor, Tensor], flow: Flow, batch: Batch
-    ) -> list[tuple[Tensor, Backward]]:
+    ) -> list[_Result]:
         part = self.part
         sinks = weights["sinks"].to(torch.float32, copy=True).chunk(self.groups) if part.sinks else [None] * self.groups
-        return [
-            self.attend_heads(self._operands(weights, heads, angles), group_sinks, flow, batch)
-            for heads, group_sinks in zip(self._split(qkv).groups(self.groups), sinks, strict=True)
-        ]
+
+        def attend_group(heads: _Heads, sinks: Tensor | None) -> _Result:
+            if rope := self._fused_rope(weights, heads, angles, batch):
+                k, v = self._keys_and_values(weights, heads, angles)
+                return attend_with_rope(heads.q, k, v, rope, batch.forest, part.scale, part.window, sinks)
+            return self.attend_heads(self._operands(weights, heads, angles), sinks, flow, batch)
+
+        return [attend_group(*group) for group in zip(self._split(qkv).groups(self.groups), sinks, strict=True)]
 
     def cache_shapes(self, max_length: int) -> list[CacheShape]:
         part = self.part
@@ -276,7 +300,7 @@ class AttentionStage(Stage):
         x_fp8 = saved_fp8(projection, x, tape)
         qkv = linear(projection, weights, x_fp8 or x, lora_saved)
         del x
-        results: list[tuple[Tensor, Backward]] = []
+        results: list[_Result] = []
         if batch.cache and batch.cache.decodes and self.sees_all_keys and part.clip is None and not part.value_norm:
             gated = self._gated(self._decode(weights, self._split(qkv), angles, batch.cache), qkv)
         elif batch.cache:
@@ -306,7 +330,7 @@ class AttentionStage(Stage):
         dhidden = dflow["hidden"]
         projection = self.weights[self.projection]
         saved: _Saved = tape.saved
-        dqkv = self._heads_backward(weights, gradients, saved, dhidden)
+        dqkv = self._heads_backward(weights, gradients, saved, dhidden, batch)
         x = saved.x_fp8
         if x is None and projection.needs_input:
             x = mixer_input(projection, weights, saved.hidden, part.eps)
@@ -324,49 +348,59 @@ class AttentionStage(Stage):
         dgated = linear_backward(self.weights["out"], weights, gradients, dout, gated, saved.lora_saved)
         return dgated.unflatten(1, (part.heads, -1))
 
-    def _heads_backward(self, weights: Weights, gradients: Gradients, saved: _Saved, dhidden: Tensor) -> Tensor:
+    def _heads_backward(
+        self, weights: Weights, gradients: Gradients, saved: _Saved, dhidden: Tensor, batch: Batch
+    ) -> Tensor:
         """Returns the gradient of the QKV projection's output. It is allocated late, after the kernel's own memory."""
         dattn = self._out_backward(weights, gradients, saved, dhidden)
-        dqkv = None
+        dqkv = cache(lambda: torch.empty_like(saved.qkv))
         inputs = self._split(saved.qkv)
+        for_sinks = "sinks" in gradients
         dsinks = []
         if self.part.gate:
-            dqkv = torch.empty_like(saved.qkv)
             gate_backward = sigmoid_gate_backward if self.part.gate == "sigmoid" else softplus_gate_backward
-            dattn = gate_backward(dattn, _joined(saved.results), inputs.gate, self._split(dqkv).gate)
+            dattn = gate_backward(dattn, _joined(saved.results), inputs.gate, self._split(dqkv()).gate)
         dgroups = list(dattn.chunk(self.groups, 1))
         del dattn
         for number, heads in enumerate(inputs.groups(self.groups)):
             _, attend_backward = saved.results[number]
-            operands = self._operands(weights, heads, saved.angles)
-            dq, dk, dv, dsink = attend_backward(dgroups.pop(0).contiguous(), *operands, "sinks" in gradients)
+            group_gradients = continuing(gradients) if number else gradients
+            if rope := self._fused_rope(weights, heads, saved.angles, batch):
+                operands = heads.q, *self._keys_and_values(weights, heads, saved.angles)
+                rest = rope, self._split(dqkv()).groups(self.groups)[number].q, "q_norm" in gradients
+                dnorm, dk, dv, dsink = attend_backward(dgroups.pop(0).contiguous(), *operands, *rest, for_sinks)
+                dq = None
+                if dnorm is not None:
+                    group_gradients["q_norm"].add(dnorm)
+            else:
+                operands = self._operands(weights, heads, saved.angles)
+                dq, dk, dv, dsink = attend_backward(dgroups.pop(0).contiguous(), *operands, for_sinks)
             del operands
             if dsink is not None:
                 dsinks.append(dsink)
-            if dqkv is None:
-                dqkv = torch.empty_like(saved.qkv)
-            group_gradients = continuing(gradients) if number else gradients
-            dheads = self._split(dqkv).groups(self.groups)[number]
+            dheads = self._split(dqkv()).groups(self.groups)[number]
             self._operands_backward(weights, group_gradients, saved, [dq, dk, dv], heads, dheads)
             del dq, dk, dv
         if dsinks:
             gradients["sinks"].add(torch.cat(dsinks))
-        assert dqkv is not None
-        return dqkv
+        return dqkv()
 
     def _operands_backward(
         self,
         weights: Weights,
         gradients: Gradients,
         saved: _Saved,
-        doperands: list[Tensor],
+        doperands: list[Any],
         inputs: _Heads,
         dinputs: _Heads,
     ) -> None:
+        """Writes `dinputs`. The gradient of q is None if attention has already written it there."""
         eps = self.part.eps
         clip = self.part.clip
         dv = doperands[2]
         for role, drotated, x, dx in zip(("q_norm", "k_norm"), doperands, inputs, dinputs, strict=False):
+            if drotated is None:
+                continue
             dnorm = norm_rope_backward(
                 drotated, x, weights.get(role), *saved.angles, eps, clip, dx, role in gradients, self.part.interleaved
             )
