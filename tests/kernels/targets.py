@@ -71,6 +71,7 @@ NEED_FP8 = {
     "fp8 nvfp4": (SLICE | {"num_hidden_layers": 1}, {"matmul": "fp8", "lora_rank": 8, "weight_format": "nvfp4"}),
     "mxfp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "mxfp8"}),
 }
+_CHECKED_IN_FLIGHT = ("_gemv", "_fp4_grouped_mm", "hopper_grouped_mm", "hopper_grouped_wgrad")
 
 
 def _spilled_bytes(compiled):
@@ -104,10 +105,10 @@ def compile_steps(capability, cases):
                 instructions[compiled.name]
             )
             kernels[compiled.name]["products"] = instructions[compiled.name] = sorted(products)
-        if kernel.is_gluon():
+        if compiled.name.startswith("flash3"):
             faults[compiled.name] += sass.faults(compiled.asm["cubin"])
             kernels[compiled.name]["faults"] = faults[compiled.name]
-        if compiled.name in ("_gemv", "_fp4_grouped_mm") and capability == 90:
+        if compiled.name in _CHECKED_IN_FLIGHT and capability == 90:
             faults[compiled.name] += sass.touched_in_flight(sass.disassemble(compiled.asm["cubin"]))
             kernels[compiled.name]["faults"] = faults[compiled.name]
         if compiled.name == "_gemv" and arguments[0].itemsize == 2:

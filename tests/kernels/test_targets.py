@@ -70,6 +70,13 @@ def test_hoppers_attention_fits_and_its_products_keep_their_registers(case):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["qwen3", "gpt-oss", "lora, low rank"])
+def test_hoppers_grouped_gemms_fit_and_their_sums_keep_their_registers(case):
+    kernels = [kernel for name, kernel in compile_for(90, case).items() if name.startswith("hopper_grouped")]
+    assert kernels and all(kernel["shared"] <= SHARED_KIB[90] * 1024 and not kernel["faults"] for kernel in kernels)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("case", "name"), [("gemv", "_gemv"), ("nvfp4", "_fp4_grouped_mm")])
 def test_products_keep_the_registers_into_which_their_weights_are_dequantised(case, name):
     assert compile_for(90, case)[name]["faults"] == []
@@ -95,6 +102,6 @@ def test_a_steps_kernels_compile_and_fit_the_shared_memory(capability, compiled)
         "flash_forward",
         "flash_backward_dkv",
         "list_tiles",
-        "_persistent_grouped_mm" if capability == 90 else "_grouped_mm",
+        "hopper_grouped_mm" if capability == 90 else "_grouped_mm",
     } <= shared.keys()
     assert {name: size for name, size in shared.items() if size > SHARED_KIB[capability] * 1024} == {}

@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.moe import grouped_bias, grouped_mm
-from tests.kernels.compare import DEVICE, assert_agree, assert_near
-from tests.kernels.moe.permuted import assert_right_and_repeatable, full_size_routing
+from tests.kernels.compare import DEVICE, assert_agree
 
 # Sizes that end within a second tile, and at a tile's edge. The interpreter only takes fp32's tiles, of 64 columns.
 SEVERAL_TILES = [(72, 264), (128, 256)] if DEVICE == "cuda" else [(72, 88), (64, 128)]
@@ -100,46 +98,6 @@ def test_grouped_mm_with_an_adapter(dtype, inner, outer, rank, picks, tiles):
     assert_agree(grouped_mm.lora_wgrad, dy, lora_hidden, offsets, db, picks == "x", dy_tokens, None, written=3)
 
 
-@pytest.mark.parametrize("rank", [0, 5, pytest.param(16, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("layout", ["halves", "interleaved", "interleaved, transposed"])
-def test_hoppers_gemm_applies_the_activation(layout, rank, monkeypatch):
-    from headrace.kernels.moe import grouped_mm_tma_triton
-
-    torch.manual_seed(0)
-    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-    counts = [0, 3, 130, 0]
-    used = sum(counts)
-    offsets = torch.tensor([0, *counts]).cumsum(0).int()
-    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
-    weight = torch.randn(4, 272, 72, dtype=dtype).mT / 8
-    weight = weight.contiguous() if "transposed" in layout else weight
-    lora = (torch.randn(used + 9, rank, dtype=dtype), torch.randn(4, 272, rank, dtype=dtype).mT / 4)
-    bias = None if layout == "halves" else torch.randn(4, 272, dtype=dtype)
-    activation = Activation() if layout == "halves" else Activation(1.5, 1.702, 1.0, True)
-    operands = (torch.randn(50, 72, dtype=dtype), weight, offsets)
-    rest = (tokens, *(lora if rank else (None, None)), bias, torch.rand(used + 9))
-    assert grouped_mm_tma_triton.supports_swiglu(weight, bias, activation)
-    assert_agree(grouped_mm.grouped_mm_swiglu, *operands, *rest, activation, rows=used)
-    if DEVICE == "cpu":
-        monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
-        act = torch.full((used + 9, 136), torch.nan)
-        grouped_mm_tma_triton.grouped_mm_into(*operands, act, *rest, activation=activation)
-        assert_near(act, grouped_mm.grouped_mm_swiglu(*operands, *rest, activation), used)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("interleaved", [False, True])
-def test_the_activation_in_the_epilogue_matches_its_own_kernel_at_full_size(interleaved):
-    torch.manual_seed(0)
-    offsets, tokens = full_size_routing(32, 4)
-    shapes = [(16384, 2048), (32, 1536, 2048), (len(tokens), 16), (32, 1536, 16), (32, 1536)]
-    x, weight, lora_hidden, b, bias = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) / 5 for shape in shapes)
-    operands = (x, weight.mT, offsets, tokens, lora_hidden, b.mT, bias if interleaved else None)
-    rest = (torch.rand(len(tokens), device="cuda"), Activation(interleaved=interleaved))
-    fused = grouped_mm.grouped_mm_swiglu
-    assert_right_and_repeatable(lambda: [fused(*operands, *rest)], [fused.__wrapped__(*operands, *rest)])
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("counts", [[0, 40_000, 0, 1], [700, 0, 129, 1, 0, 128] * 20], ids=["huge", "many"])
 @pytest.mark.parametrize("beside_nccl", [False, True])
@@ -175,38 +133,3 @@ def test_a_measured_weight_gradient_has_the_same_bits_and_gives_its_norm(gathere
         pytest.skip("only Hopper's kernel measures")
     assert all(torch.equal(out, plain) for out in measured) and torch.equal(first, second)
     assert first.double().norm().item() == pytest.approx(plain.double().norm().item(), rel=1e-6)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs these kernels in the tests above")
-@pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0]], ids=str)
-def test_hoppers_kernels_in_the_interpreter(counts, monkeypatch):
-    """The interpreter cannot add through a descriptor, so only a GPU tests accumulation."""
-    from headrace.kernels.moe import grouped_mm_tma_triton
-
-    monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
-    used = sum(counts)
-    offsets = torch.tensor([0, *counts]).cumsum(0).int()
-    tokens = torch.cat([torch.randint(0, 50, (used,)), torch.full((9,), 2**30)]).int()
-    x = torch.randn(50, 72)
-    dy = torch.randn(used + 9, 264)
-    topk_weights = torch.rand(used + 9)
-    weight = torch.randn(len(counts), 264, 72)
-    biases = torch.randn(len(counts), 264)
-    dy[used:] = torch.nan
-    lora_hidden = torch.randn(used + 9, 37)
-    lora_b = torch.randn(len(counts), 37, 264)
-    for operands, rest in [
-        ((x, weight.mT, offsets), (tokens, None, None, biases, topk_weights)),
-        ((x, weight.mT, offsets), (tokens, lora_hidden, lora_b, None, None)),
-        ((dy, weight, offsets), (None, lora_hidden, lora_b[..., :72], None, None)),
-    ]:
-        expected = grouped_mm.grouped_mm(*operands, *rest)
-        ours = torch.full_like(expected, torch.nan)
-        grouped_mm_tma_triton.grouped_mm_into(*operands, ours, *rest)
-        assert_near(ours, expected, used)
-    for left, right, picks in [(dy, x, (None, tokens)), (x, dy, (tokens, None))]:
-        ours, expected = torch.full((2, len(counts), left.shape[1], right.shape[1]), torch.nan)
-        tile_norms = grouped_mm_tma_triton.grouped_wgrad(left, right, offsets, ours, False, *picks, measures=True)
-        grouped_mm.grouped_wgrad(left, right, offsets, expected, False, *picks)
-        assert_near(ours, expected)
-        assert_near(tile_norms.norm(), expected.norm())

@@ -16,7 +16,7 @@ def test_a_large_gemm_takes_its_adapter_bias_and_residual_in_one_kernel(transpos
     )
     if DEVICE == "cpu":
         monkeypatch.setattr("headrace.kernels.moe.lora_matmul_triton._MIN_RESULT", 0)
-        monkeypatch.setattr("headrace.kernels.moe.grouped_mm_tma_triton.supports", lambda *_: True)
+        monkeypatch.setattr("headrace.kernels.moe.hopper.support.supports", lambda *_: True)
         monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
     x, lora_hidden, onto = (torch.randn(rows, width, dtype=dtype) for width in (inputs, rank, outputs))
     weight, lora_b = (torch.randn(outputs, depth, dtype=dtype).T * depth**-0.5 for depth in (inputs, rank))

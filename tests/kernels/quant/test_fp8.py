@@ -190,7 +190,7 @@ def test_hoppers_kernels_in_the_interpreter(monkeypatch):
     """The interpreter cannot add through a descriptor, so only a GPU tests accumulation."""
     monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
     monkeypatch.setattr("headrace.kernels.moe.grouped_mm_tma_triton._prefetch", lambda _: None)
-    monkeypatch.setattr("headrace.kernels.moe.grouped_mm_tma_triton.supports", lambda *_: True)
+    monkeypatch.setattr("headrace.kernels.moe.hopper.support.supports", lambda *_: True)
     torch.manual_seed(0)
     offsets = torch.tensor([0, 0, 130, 133]).int()
     tokens = torch.randint(0, 50, (133,)).int()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.basic.gemm import matmul, matmul_fp32, matmul_into
-from headrace.kernels.basic.swiglu import Activation, swiglu_into
+from headrace.kernels.basic.swiglu import Activation, swiglu_backward, swiglu_into
 from headrace.kernels.quant.fp8 import Operand
 from headrace.kernels.selection import kernel
 
@@ -63,12 +63,32 @@ def grouped_mm_swiglu(
     bias: Tensor | None,
     topk_weights: Tensor,
     activation: Activation,
-) -> Tensor:
-    """The activation of `grouped_mm`, times `topk_weights`, for a forward that saves no gate and up."""
+    keeps_gate_up: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """The activation of `grouped_mm`, times `topk_weights`, and if it is kept that GEMM's own result."""
     gate_up = grouped_mm(x, weight, offsets, tokens, lora_hidden, lora_b, bias)
     act = x.new_empty(len(tokens), weight.shape[2] // activation.inputs)
     swiglu_into(gate_up, topk_weights, offsets[-1:], activation, Operand(act))
-    return act
+    return act, gate_up if keeps_gate_up else None
+
+
+@kernel
+def grouped_mm_swiglu_backward(
+    dy: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    tokens: Tensor,
+    gate_up: Tensor,
+    topk_weights: Tensor,
+    activation: Activation,
+    needs_act: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`swiglu_backward` of `grouped_mm`: the gradients of `gate_up` and `topk_weights`, and any activation."""
+    dact = grouped_mm(dy, weight, offsets, tokens)
+    dgate_up = torch.empty_like(gate_up)
+    act = dact if needs_act else None
+    outputs = (Operand(dgate_up), Operand(act))
+    return dgate_up, swiglu_backward(dact, gate_up, topk_weights, offsets[-1:], activation, *outputs), act
 
 
 @kernel

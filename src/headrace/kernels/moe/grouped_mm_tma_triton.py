@@ -16,16 +16,13 @@ from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import arch
-from headrace.kernels.basic.swiglu import Activation
-from headrace.kernels.basic.swiglu_triton import swiglu
 from headrace.kernels.common_triton import jit
-from headrace.kernels.m_tiles_triton import ROWS, list_m_tiles, read_m_tile
+from headrace.kernels.m_tiles_triton import ROWS, group_m, list_m_tiles, read_m_tile, swizzle
 
 _ROWS = ROWS
 _COLUMNS = tl.constexpr(256)
 _DEPTH = tl.constexpr(64)
 _STEP_BYTES = 128  # of a row, in one step of a GEMM
-_GROUP_M = 8  # M tiles, for a matrix that is wider than so many tiles
 MAX_RANK_WITH_FP8 = 64  # At 192, the portable kernel is as fast.
 # One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
 _TILES_BESIDE_NCCL = 12
@@ -67,36 +64,6 @@ def _epilogue(
 
 
 @jit
-def _swiglu_epilogue(
-    acc: tl.tensor,
-    OUT: tl.tensor,
-    BIAS: tl.tensor,
-    topk_weights: tl.tensor,
-    expert: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    left: tl.tensor,
-    N: tl.constexpr,
-    LIMIT: tl.constexpr,
-    SLOPE: tl.constexpr,
-    SHIFT: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    KIND: tl.constexpr,
-) -> None:
-    """Stores the activation of a tile of gate and up. Those are rounded first, as recompute will store them."""
-    HALF: tl.constexpr = _COLUMNS // 2
-    if BIAS is not None:
-        column = left + tl.arange(0, _COLUMNS)[None, :]
-        acc += tl.load(BIAS + expert * N + column, column < N, 0.0).to(tl.float32)
-    if INTERLEAVED:
-        gate, up = acc.to(OUT.dtype).reshape(_ROWS, HALF, 2).split()
-    else:
-        gate, up = acc.to(OUT.dtype).reshape(_ROWS, 2, HALF).permute(0, 2, 1).split()
-    act = swiglu(gate, up, LIMIT, SLOPE, SHIFT, KIND) * topk_weights[:, None]
-    _epilogue(act, OUT, None, None, expert, first, end, left // 2, N // 2)
-
-
-@jit
 def _prefetch(PTRS: tl.tensor) -> None:
     tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.u32 $0, 0;", "=r,l", [PTRS], tl.int32, False, 1)
 
@@ -120,20 +87,6 @@ def _add_lora(
 
 
 @jit
-def _swizzle(
-    tile: tl.tensor, m_tiles: tl.tensor, N_TILES: tl.constexpr, GROUP_M: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's M tile and first column. M tiles that go across together find a wide matrix's columns in the cache."""
-    top = tile // (GROUP_M * N_TILES) * GROUP_M
-    within = tile % (GROUP_M * N_TILES)
-    if GROUP_M > 1:
-        height = tl.maximum(tl.minimum(m_tiles - top, GROUP_M), 1)
-        top = top + within % height
-        within = within // height
-    return top, within * _COLUMNS
-
-
-@jit
 def _persistent_grouped_mm(
     X: tl.tensor,
     W: tl.tensor,
@@ -152,17 +105,11 @@ def _persistent_grouped_mm(
     TRANSPOSED: tl.constexpr,
     ROWWISE_W_SCALES: tl.constexpr,
     RANK: tl.constexpr,
-    LIMIT: tl.constexpr = None,
-    SLOPE: tl.constexpr = None,
-    SHIFT: tl.constexpr = None,
-    INTERLEAVED: tl.constexpr = None,
-    KIND: tl.constexpr = None,
     ONTO: tl.tensor = None,
 ) -> None:
     """The persistent grouped GEMM. In bf16, LoRA is the last steps of the sum, so its loads run ahead as the others do.
 
     LoRA cannot be a part of an FP8 sum, and follows that. `LORA_B` is then [E, RANK, N].
-    With the fields of an `Activation`, it stores that. Unless they are interleaved, gate and up are then two matrices.
     """
     DEPTH: tl.constexpr = W.block_shape[2 if TRANSPOSED else 1]
     N_TILES: tl.constexpr = (N + _COLUMNS.value - 1) // _COLUMNS.value
@@ -171,15 +118,14 @@ def _persistent_grouped_mm(
     m_tiles = tl.load(M_TILES)
     # Flattened into one loop, a tile's first loads run under the end of the tile before.
     for tile in tl.range(tl.program_id(0), m_tiles * N_TILES, tl.num_programs(0), flatten=True):
-        m_tile, left = _swizzle(tile, m_tiles, N_TILES, GROUP_M)
+        m_tile, n_tile = swizzle(tile, m_tiles, N_TILES, GROUP_M)
+        left = n_tile * _COLUMNS
         expert, first, end = read_m_tile(M_TILES, m_tile)
         perm_row = tl.minimum(first + tl.arange(0, _ROWS), end - 1)
         depth = tl.arange(0, DEPTH)[None, :]
         row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row)
         if TOKENS is not None:
             x_ptrs = X + row.to(tl.int64)[:, None] * M + depth
-        if KIND is not None:
-            topk_weights = tl.load(TOPK_WEIGHTS + perm_row)
         if X_SCALES is not None:
             scales = tl.load(X_SCALES + row)
             if ROWWISE_W_SCALES:  # There are no registers to hold them until the end.
@@ -206,9 +152,7 @@ def _persistent_grouped_mm(
                 x = tl.load(ptrs, depth < tl.where(step < PADDED_M, M, RANK) - start, 0.0)
             else:
                 x = tl.load(x_ptrs + start, (depth < M - start) | (PADDED_M == M), 0.0)
-            if KIND is not None and not INTERLEAVED:
-                w = matrix.load([2 * expert, left // 2, start]).reshape(_COLUMNS, DEPTH).T
-            elif TRANSPOSED:
+            if TRANSPOSED:
                 w = matrix.load([expert, left, start]).reshape(_COLUMNS, DEPTH).T
             else:
                 w = matrix.load([expert, start, left]).reshape(DEPTH, _COLUMNS)
@@ -224,12 +168,7 @@ def _persistent_grouped_mm(
                 perm_row = tl.minimum(first + tl.arange(0, _ROWS), end - 1)
                 hidden_rows = LORA_HIDDEN + perm_row.to(tl.int64)[:, None] * RANK
                 acc = _add_lora(acc, hidden_rows, LORA_B + expert.to(tl.int64) * (RANK * N) + column, mask, RANK, N)
-        if KIND is None:
-            _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N, ONTO)
-        else:
-            _swiglu_epilogue(
-                acc, OUT, BIAS, topk_weights, expert, first, end, left, N, LIMIT, SLOPE, SHIFT, INTERLEAVED, KIND
-            )
+        _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N, ONTO)
 
 
 @jit
@@ -291,40 +230,25 @@ def _tma_grouped_wgrad(
         tl.store(NORMS + tile, tl.sqrt_rn(tl.sum(tl.sum(rounded.to(tl.float32) * rounded.to(tl.float32), 1))))
 
 
-def supports(dtype: torch.dtype, stack: Tensor) -> bool:
-    """Whether these kernels support the dtype and the stack of weights or gradients. Rows must be 16-byte aligned."""
-    whole_vectors = all(size % max(8, 16 // stack.itemsize) == 0 for size in stack.shape[1:])
-    return dtype == torch.bfloat16 and arch.is_hopper(stack.device) and whole_vectors and stack.numel() > 0
-
-
-def supports_swiglu(weight: Tensor, bias: Tensor | None, activation: Activation) -> bool:
-    """Whether the GEMM's epilogue can apply the activation. A tile must hold both gate and up of its columns."""
-    paired = activation.interleaved or (weight.stride(2) != 1 and bias is None)
-    return activation.inputs == 2 and paired and weight.shape[2] % 16 == 0
-
-
 def _rows_of(x: Tensor, tokens: Tensor | None) -> Any:
     return TensorDescriptor.from_tensor(x, [_ROWS.value, _STEP_BYTES // x.itemsize]) if tokens is None else x
 
 
-def _matrices_of(stack: Tensor, transposed: bool, parts: int = 1) -> TensorDescriptor:
-    """The descriptor of a stack. A transposed matrix may have several `parts`, and a tile takes columns of each."""
-    columns = _COLUMNS.value
+def _matrices_of(stack: Tensor, transposed: bool) -> TensorDescriptor:
     step = _STEP_BYTES // stack.itemsize
-    stored = (stack.mT if transposed else stack).contiguous()
-    block = [parts, columns // parts, step] if transposed else [1, step, columns]
-    return TensorDescriptor.from_tensor(stored.view(len(stored) * parts, -1, stored.shape[2]), block)
+    block = [1, _COLUMNS.value, step] if transposed else [1, step, _COLUMNS.value]
+    return TensorDescriptor.from_tensor((stack.mT if transposed else stack).contiguous(), block)
 
 
 def _lora_operands(
-    lora_hidden: Tensor, lora_b: Tensor, tokens: Tensor | None, transposed: bool, parts: int
+    lora_hidden: Tensor, lora_b: Tensor, tokens: Tensor | None, transposed: bool
 ) -> tuple[Any, Any, int]:
     """LoRA's operands as the steps of a bf16 sum take them, and the rank. Rows must fill 16 bytes."""
     missing = -lora_hidden.shape[1] % 8
     if missing:
         lora_hidden = pad(lora_hidden, (0, missing))
         lora_b = pad(lora_b, (0, 0, 0, missing))
-    return _rows_of(lora_hidden, tokens), _matrices_of(lora_b, transposed, parts), lora_hidden.shape[1]
+    return _rows_of(lora_hidden, tokens), _matrices_of(lora_b, transposed), lora_hidden.shape[1]
 
 
 def grouped_mm_into(
@@ -338,14 +262,12 @@ def grouped_mm_into(
     bias: Tensor | None,
     topk_weights: Tensor | None,
     scales: tuple[Tensor, Tensor] | None = None,
-    activation: Activation | None = None,
     onto: Tensor | None = None,
 ) -> None:
-    """`grouped_mm` into `out`, or with `activation` `grouped_mm_swiglu`.
+    """`grouped_mm` into `out`.
 
     `scales` are those of x [T, 1], and of the weight: [E, N, 1] or [E, 1, 1]. `onto` is added to the result.
     """
-    parts = 2 if activation and not activation.interleaved else 1
     _, depth, width = weight.shape
     transposed = weight.stride(2) != 1
     m_tiles = list_m_tiles(offsets, len(out))
@@ -357,16 +279,15 @@ def grouped_mm_into(
         rank = lora_hidden.shape[1]
         stored = _COLUMNS.value // 4  # LoRA's tiles need shared memory too.
     elif lora_hidden is not None and lora_b is not None:
-        lora_hidden, lora_b, rank = _lora_operands(lora_hidden, lora_b, tokens, transposed, parts)
+        lora_hidden, lora_b, rank = _lora_operands(lora_hidden, lora_b, tokens, transposed)
     wave = arch.multiprocessors(x.device)
     waves = max(m_tiles.capacity * n_tiles // (wave * _TILES_BESIDE_NCCL), 1) if arch.runs_collectives() else 1
     _persistent_grouped_mm[(wave * waves,)](
-        *(_rows_of(x, tokens), _matrices_of(weight, transposed, parts), m_tiles.table, tokens),
+        *(_rows_of(x, tokens), _matrices_of(weight, transposed), m_tiles.table, tokens),
         create_ragged_descriptor(out, [_ROWS.value, stored]),
         *(bias, topk_weights, *(scales or (None, None)), lora_hidden, lora_b),
-        *(depth, width, _GROUP_M if n_tiles > _GROUP_M else 1, transposed),
+        *(depth, width, group_m(n_tiles), transposed),
         *(bool(scales and scales[1].shape[1] > 1), rank),
-        *(activation or ()),
         ONTO=onto,
         num_warps=8,
         num_stages=4,

@@ -1,8 +1,9 @@
 """Grouped GEMMs in Triton. They gather tokens as they load, so no permuted copy is made, and accumulate as they store.
 
-These serve any GPU, size and LoRA rank. What `grouped_mm_tma_triton` supports goes there.
+These serve any GPU, size and LoRA rank. What Hopper's own kernels support goes there.
 """
 
+import inspect
 from typing import NamedTuple
 
 import torch
@@ -12,12 +13,12 @@ from torch import Tensor
 
 from headrace.kernels import arch
 from headrace.kernels.basic.swiglu import Activation
-from headrace.kernels.basic.swiglu_triton import swiglu_into
 from headrace.kernels.common_triton import jit
 from headrace.kernels.m_tiles_triton import find_m_tile
+from headrace.kernels.moe import grouped_mm as references
 from headrace.kernels.moe import grouped_mm_tma_triton
+from headrace.kernels.moe.hopper import support as hopper
 from headrace.kernels.quant import mxfp8
-from headrace.kernels.quant.fp8 import Operand
 
 
 class Tile(NamedTuple):
@@ -37,6 +38,8 @@ _BLOCK = tl.constexpr(mxfp8.BLOCK)
 # LoRA's GEMMs only stream their wide operand. Few warps and little shared memory let several blocks share a
 # multiprocessor, which keeps enough loads in flight. The rank takes the place of the columns.
 _LORA = Tile(128, 64, 64, 4, 4)
+# Elements, or about four tiles for each multiprocessor. With fewer, no products hide the epilogue of SwiGLU's backward.
+_MIN_FUSED_BACKWARD = 1 << 24
 
 
 def _choose_tile(x: Tensor) -> Tile:
@@ -245,9 +248,9 @@ def grouped_mm_into(
     rank = 0 if lora_hidden is None else lora_hidden.shape[1]
     if scales and scales[0].dtype == torch.uint8:
         _launch_grouped_mm(_MXFP8, *arguments)
-    elif grouped_mm_tma_triton.supports(out.dtype, weight) and not (
-        scales and rank > grouped_mm_tma_triton.MAX_RANK_WITH_FP8
-    ):
+    elif tokens is not None and not scales and hopper.supports(out.dtype, weight):
+        hopper.load("mm").grouped_mm_into(*arguments[:-1])
+    elif hopper.supports(out.dtype, weight) and not (scales and rank > grouped_mm_tma_triton.MAX_RANK_WITH_FP8):
         grouped_mm_tma_triton.grouped_mm_into(*arguments)
     else:
         _launch_grouped_mm(_FP8 if scales else _choose_tile(x), *arguments)
@@ -282,16 +285,30 @@ def grouped_mm_swiglu(
     bias: Tensor | None,
     topk_weights: Tensor,
     activation: Activation,
-) -> Tensor:
-    act = x.new_empty(len(tokens), weight.shape[2] // activation.inputs)
-    rest = (tokens, lora_hidden, lora_b, bias)
-    if grouped_mm_tma_triton.supports(x.dtype, weight) and grouped_mm_tma_triton.supports_swiglu(
-        weight, bias, activation
-    ):
-        grouped_mm_tma_triton.grouped_mm_into(x, weight, offsets, act, *rest, topk_weights, activation=activation)
-    else:
-        swiglu_into(grouped_mm(x, weight, offsets, *rest), topk_weights, offsets[-1:], activation, Operand(act))
-    return act
+    keeps_gate_up: bool,
+) -> tuple[Tensor, Tensor | None]:
+    arguments = (x, weight, offsets, tokens, lora_hidden, lora_b, bias, topk_weights, activation, keeps_gate_up)
+    paired = activation.interleaved or (weight.stride(2) != 1 and bias is None)  # A tile must hold gate and up.
+    if hopper.supports(x.dtype, weight) and activation.inputs == 2 and paired and weight.shape[2] % 16 == 0:
+        return hopper.load("mm").grouped_mm_swiglu(*arguments)
+    return inspect.unwrap(references.grouped_mm_swiglu)(*arguments)
+
+
+def grouped_mm_swiglu_backward(
+    dy: Tensor,
+    weight: Tensor,
+    offsets: Tensor,
+    tokens: Tensor,
+    gate_up: Tensor,
+    topk_weights: Tensor,
+    activation: Activation,
+    needs_act: bool,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    arguments = (dy, weight, offsets, tokens, gate_up, topk_weights, activation, needs_act)
+    large = len(tokens) * weight.shape[2] >= _MIN_FUSED_BACKWARD
+    if large and hopper.supports(dy.dtype, weight) and activation.inputs == 2 and not activation.interleaved:
+        return hopper.load("mm").grouped_mm_swiglu_backward(*arguments)
+    return inspect.unwrap(references.grouped_mm_swiglu_backward)(*arguments)
 
 
 def lora_mm(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:
@@ -311,7 +328,7 @@ def grouped_wgrad(
     measures: bool = False,
     tile: Tile | None = None,
 ) -> Tensor | None:
-    if tile is None and grouped_mm_tma_triton.supports(x.dtype, out):
+    if tile is None and hopper.supports(x.dtype, out):
         return grouped_mm_tma_triton.grouped_wgrad(dy, x, offsets, out, accumulate, dy_tokens, x_tokens, measures)
     experts, height, width = out.shape
     tile = tile or _choose_tile(x)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from headrace.kernels import arch
 from headrace.kernels.moe import grouped_mm_tma_triton
+from headrace.kernels.moe.hopper import support as hopper
 from headrace.kernels.moe.lora_matmul import library_lora_matmul
 
 _MIN_RESULT = 1 << 24  # elements, or about four tiles for each multiprocessor. Below that, cuBLAS fills the GPU better.
@@ -17,7 +18,7 @@ def lora_matmul(
     stack = weight[None]
     large = rows * weight.shape[1] >= _MIN_RESULT
     packed = all(each is None or (each.is_contiguous() and arch.suits_tma(each)) for each in (x, onto))
-    if not (large and packed and grouped_mm_tma_triton.supports(x.dtype, stack)):
+    if not (large and packed and hopper.supports(x.dtype, stack)):
         return library_lora_matmul(x, weight, lora_hidden, lora_b, bias, onto)
     y = x.new_empty(rows, weight.shape[1])
     offsets = torch.arange(0, rows + 1, rows, dtype=torch.int32, device=x.device)

@@ -9,7 +9,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from headrace.kernels import arch
 from headrace.kernels.common_triton import jit
 from headrace.kernels.m_tiles_triton import ROWS, list_m_tiles
-from headrace.kernels.moe import grouped_mm_tma_triton, grouped_mm_triton
+from headrace.kernels.moe import grouped_mm_triton
+from headrace.kernels.moe.hopper import support as hopper
 from headrace.kernels.moe.scaled_mm import one_expert
 from headrace.kernels.quant.fp8 import Fp8Tensor
 from headrace.kernels.quant.fp8_triton import BLOCK, transpose_m_tiles, transpose_matrices
@@ -156,7 +157,7 @@ def scaled_grouped_wgrad(
     experts_per_program = 1
     stages = 2
     short = not x.is_mx and num_rows <= experts * _MAX_FAST_ACCUM_ROWS
-    fast_accum = short and grouped_mm_tma_triton.supports(x.dtype, out) and arch.suits_tma(out)
+    fast_accum = short and hopper.supports(x.dtype, out) and arch.suits_tma(out)
     if fast_accum:
         columns = 256
         experts_per_program = min(experts, 2)

@@ -215,7 +215,7 @@ def grouped_linear_swiglu(
     lora_b = weights[weight.adapter.b.role].mT if weight.adapter else None
     operands = (unquantized(x.values), values if weight.transposed else values.mT, x.offsets, x.tokens)
     bias = weights.get(f"{weight.role}_bias")
-    return grouped_mm_swiglu(*operands, lora_hidden, lora_b, bias, topk_weights, activation), lora_hidden
+    return grouped_mm_swiglu(*operands, lora_hidden, lora_b, bias, topk_weights, activation, False)[0], lora_hidden
 
 
 def grouped_lora_backward(
