@@ -4,10 +4,8 @@ A "ragged" descriptor is Triton's way to let the TMA stop at an expert's last ro
 are dropped.
 """
 
-import math
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -21,7 +19,6 @@ from headrace.kernels.m_tiles_triton import ROWS, group_m, list_m_tiles, read_m_
 
 _ROWS = ROWS
 _COLUMNS = tl.constexpr(256)
-_DEPTH = tl.constexpr(64)
 _STEP_BYTES = 128  # of a row, in one step of a GEMM
 MAX_RANK_WITH_FP8 = 64  # At 192, the portable kernel is as fast.
 # One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
@@ -171,65 +168,6 @@ def _persistent_grouped_mm(
         _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N, ONTO)
 
 
-@jit
-def _load_rows(
-    X: tl.tensor,
-    TOKENS: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    left: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """A block [DEPTH, BLOCK], from the permuted row `start` and column `left` on."""
-    if TOKENS is None:
-        a, b, row = to_ragged_indices(start, end - start, 0)
-        block = X.load([a, b, row, left]).reshape(_DEPTH, BLOCK)
-    else:
-        perm_row = start + tl.arange(0, _DEPTH)
-        column = left + tl.arange(0, BLOCK)[None, :]
-        token = tl.load(TOKENS + perm_row, perm_row < end, 0)
-        mask = (perm_row[:, None] < end) & ((column < WIDTH) | (WIDTH % BLOCK == 0))
-        block = tl.load(X + token.to(tl.int64)[:, None] * WIDTH + column, mask, 0.0)
-    return block
-
-
-@jit
-def _tma_grouped_wgrad(
-    DY: tl.tensor,
-    X: tl.tensor,
-    OFFSETS: tl.tensor,
-    DY_TOKENS: tl.tensor,
-    X_TOKENS: tl.tensor,
-    OUT: tl.tensor,
-    NORMS: tl.tensor,
-    ACCUMULATE: tl.constexpr,
-    N: tl.constexpr,
-    M: tl.constexpr,
-) -> None:
-    HEIGHT: tl.constexpr = OUT.block_shape[1]
-    WIDTH: tl.constexpr = OUT.block_shape[2]
-    expert = tl.program_id(2)
-    top = tl.program_id(1) * HEIGHT
-    left = tl.program_id(0) * WIDTH
-    first = tl.load(OFFSETS + expert)
-    end = tl.load(OFFSETS + expert + 1)
-    acc = tl.zeros([_ROWS, _COLUMNS], tl.float32)  # An upright tile is summed on its side.
-    for start in range(first, end, _DEPTH):
-        x = _load_rows(X, X_TOKENS, start, end, left, M, WIDTH)
-        dy = _load_rows(DY, DY_TOKENS, start, end, top, N, HEIGHT)
-        acc = tl.dot(x.T, dy, acc) if HEIGHT > WIDTH else tl.dot(dy.T, x, acc)
-    rounded = acc.to(OUT.dtype)
-    block = (rounded.T if HEIGHT > WIDTH else rounded).reshape(1, HEIGHT, WIDTH)
-    if ACCUMULATE:  # The TMA adds, so nothing waits for the old values. Each has one writer, so the order is fixed.
-        OUT.atomic_add([expert, top, left], block)
-    else:
-        OUT.store([expert, top, left], block)
-    if NORMS is not None:
-        tile = (expert * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-        tl.store(NORMS + tile, tl.sqrt_rn(tl.sum(tl.sum(rounded.to(tl.float32) * rounded.to(tl.float32), 1))))
-
-
 def _rows_of(x: Tensor, tokens: Tensor | None) -> Any:
     return TensorDescriptor.from_tensor(x, [_ROWS.value, _STEP_BYTES // x.itemsize]) if tokens is None else x
 
@@ -292,31 +230,3 @@ def grouped_mm_into(
         num_warps=8,
         num_stages=4,
     )
-
-
-def grouped_wgrad(
-    dy: Tensor,
-    x: Tensor,
-    offsets: Tensor,
-    out: Tensor,
-    accumulate: bool,
-    dy_tokens: Tensor | None,
-    x_tokens: Tensor | None,
-    measures: bool = False,
-) -> Tensor | None:
-    experts, height, width = out.shape
-    rows = _ROWS.value
-    columns = _COLUMNS.value
-    if x_tokens is not None:  # Gathering is slower than the TMA, so that operand gets the tile's short side.
-        rows, columns = columns, rows
-    grid = (triton.cdiv(width, columns), triton.cdiv(height, rows), experts)
-    norms = out.new_empty(math.prod(grid), dtype=torch.float32) if measures and not accumulate else None
-    _tma_grouped_wgrad[grid](
-        create_ragged_descriptor(dy, [_DEPTH.value, rows]) if dy_tokens is None else dy,
-        create_ragged_descriptor(x, [_DEPTH.value, columns]) if x_tokens is None else x,
-        *(offsets, dy_tokens, x_tokens, TensorDescriptor.from_tensor(out, [1, rows, columns])),
-        *(norms, accumulate, height, width),
-        num_warps=8,
-        num_stages=4 if dy_tokens is None and x_tokens is None else 7,  # Loading the tokens takes half of the stages.
-    )
-    return norms

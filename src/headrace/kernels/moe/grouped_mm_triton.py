@@ -328,8 +328,8 @@ def grouped_wgrad(
     measures: bool = False,
     tile: Tile | None = None,
 ) -> Tensor | None:
-    if tile is None and hopper.supports(x.dtype, out):
-        return grouped_mm_tma_triton.grouped_wgrad(dy, x, offsets, out, accumulate, dy_tokens, x_tokens, measures)
+    if tile is None and hopper.supports(x.dtype, out) and (dy_tokens is None) != (x_tokens is None):
+        return hopper.load("wgrad_gluon").grouped_wgrad(dy, x, offsets, out, accumulate, dy_tokens, x_tokens, measures)
     experts, height, width = out.shape
     tile = tile or _choose_tile(x)
     _grouped_wgrad[(triton.cdiv(width, tile.columns), triton.cdiv(height, tile.rows), experts)](
