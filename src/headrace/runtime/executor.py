@@ -148,6 +148,7 @@ class Executor:
                 tape = state.tapes.setdefault(use.stage, Tape(saving=False))
                 tape.saving = use.keeps == "activations"
                 tape.passes_on = use.passes_on
+                tape.recomputes = use.phase == "recompute"
                 tape.keeps_result = use.keeps_attention
                 tape.keeps_output = use.keeps_output
                 flow = self.stages[use.stage].forward(weights, flow, batch, tape, loss_sums)

@@ -16,7 +16,13 @@ from headrace.kernels.basic.gemm import addmm, addmm_, matmul, matmul_into
 from headrace.kernels.basic.swiglu import Activation
 from headrace.kernels.moe.fp4_mm import fp4_grouped_mm
 from headrace.kernels.moe.grouped_bias import grouped_bias_grad
-from headrace.kernels.moe.grouped_mm import grouped_mm, grouped_mm_swiglu, grouped_wgrad, lora_mm, lora_wgrad
+from headrace.kernels.moe.grouped_mm import (
+    grouped_mm,
+    grouped_mm_swiglu,
+    grouped_wgrad,
+    lora_mm,
+    lora_wgrad,
+)
 from headrace.kernels.moe.lora_backward import lora_b_backward
 from headrace.kernels.moe.lora_matmul import lora_matmul
 from headrace.kernels.moe.scaled_mm import one_expert, scaled_grouped_mm, scaled_grouped_wgrad, scaled_wgrad
@@ -206,16 +212,21 @@ def grouped_linear(
 
 
 def grouped_linear_swiglu(
-    weight: Weight, weights: Weights, x: GroupedInput, topk_weights: Tensor, activation: Activation
-) -> tuple[Tensor, Tensor | None]:
-    """Returns the activation of `grouped_linear`, times `topk_weights`, and `lora_hidden`. It takes no FP8 weight."""
+    weight: Weight, weights: Weights, x: GroupedInput, topk_weights: Tensor, activation: Activation, keeps_gate_up: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Returns the activation of `grouped_linear`, times `topk_weights`, then the projection and `lora_hidden`.
+
+    The projection is None unless it is kept. The weight must be multiplied in the activations' dtype.
+    """
     assert x.tokens is not None
     values = weights[weight.role]
     lora_hidden = grouped_lora_hidden(weight, weights, x)
     lora_b = weights[weight.adapter.b.role].mT if weight.adapter else None
     operands = (unquantized(x.values), values if weight.transposed else values.mT, x.offsets, x.tokens)
     bias = weights.get(f"{weight.role}_bias")
-    return grouped_mm_swiglu(*operands, lora_hidden, lora_b, bias, topk_weights, activation, False)[0], lora_hidden
+    return *grouped_mm_swiglu(
+        *operands, lora_hidden, lora_b, bias, topk_weights, activation, keeps_gate_up
+    ), lora_hidden
 
 
 def grouped_lora_backward(

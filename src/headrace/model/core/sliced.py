@@ -63,7 +63,9 @@ class Sliced(Stage):
         dinputs = Flow()
         for tokens, sliced_batch in self._slices(batch):
             flow = sliced_flow = self._slice_flow(kept, tokens)
-            tapes = [Tape(saving=True, passes_on=stage is not self.stages[-1]) for stage in self.stages]
+            tapes = [
+                Tape(saving=True, passes_on=stage is not self.stages[-1], recomputes=True) for stage in self.stages
+            ]
             for stage, inner in zip(self.stages, tapes, strict=True):
                 flow = stage.forward(weights, flow, sliced_batch, inner, loss_sums)
             dsliced = Sliced._slice_flow(self, dflow, tokens)

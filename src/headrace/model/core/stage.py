@@ -77,6 +77,7 @@ class Tape:
 
     saving: bool  # Whether a backward will follow this very forward.
     passes_on: bool = True  # If not, nothing reads the result, and the stage may stop once it has saved.
+    recomputes: bool = False  # Whether this forward repeats one, so that the next stage may not pass on.
     keeps_result: bool = False  # Whether attention puts its output in `kept`, which spares recompute that kernel.
     keeps_output: bool = False  # Whether recompute gets the result of `output_of` from forward.
     saved: Any = None

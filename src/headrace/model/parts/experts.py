@@ -1,9 +1,9 @@
 """Routed experts, as two stages of grouped GEMMs: FC1 (gate and up) and FC2 (activation and down).
 
 They are two because their weights are gathered separately. Between them the flow carries "gate_up" [A, 2I], or [A, I]
-where they have no gate. If no backward needs that, FC1 applies the activation, and the flow carries "act" [A, I]. They
-take their sizes from the tensors, so they also serve one rank's experts on tokens from other ranks. FC2 adds its result
-to "hidden", or starts that where the flow has none.
+where they have no gate. Where FC1 applies the activation, the flow carries "act" [A, I], and "gate_up" only if backward
+needs it. They take their sizes from the tensors, so they also serve one rank's experts on tokens from other ranks. FC2
+adds its result to "hidden", or starts that where the flow has none.
 """
 
 from collections.abc import Callable
@@ -94,6 +94,12 @@ class _Projection(Stage):
         return adapter.rank if adapter and adapter.rank <= _MAX_KEPT_RANK else 0
 
     @property
+    def has_epilogues(self) -> bool:
+        """Whether its GEMMs multiply in the activations' dtype, and so can take in the activation or its backward."""
+        weight = self.weights[self.kind]
+        return not (weight.sampled or weight.matmul or (weight.quant and weight.quant.direct))
+
+    @property
     def _trained(self) -> bool:
         return not all(weight.frozen for weight in self.weights.values())
 
@@ -119,28 +125,33 @@ class FC1(_Projection):
         writes_fp8 = self.weights["fc1"].matmul == "fp8"  # That takes whole rows, which the fused kernel does not hold.
         return rank if gated and not writes_fp8 and rank == self.second._kept_rank <= MAX_ONE_PASS_RANK else 0
 
-    def _activates(self, tape: Tape) -> bool:
-        """Whether this forward applies the activation in its GEMM."""
-        weight = self.weights["fc1"]
-        stored = weight.sampled or weight.matmul or (weight.quant and weight.quant.direct)
-        backward_may_end_in_fc2 = self.second._trained and not self._trained
-        return not (tape.saving or tape.keeps_output or stored or backward_may_end_in_fc2)
+    @property
+    def _activates(self) -> bool:
+        """Whether its GEMM applies the activation. An FP8 FC2 takes that from SwiGLU's own kernel."""
+        return self.has_epilogues and not self.second.weights["fc2"].matmul
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
         weight = self.weights["fc1"]
         x = GroupedInput(Operand(flow["normed"]), flow["offsets"], flow["tokens"])
-        if self._activates(tape):
-            act, lora_hidden = grouped_linear_swiglu(weight, weights, x, flow["topk_weights"], self.part.activation)
-            self._keep(tape, lora_hidden)
-            return {**without(flow, "normed"), "act": act}
         if tape.saving and weight.saves_fp8_input:
             x = GroupedInput.of(weight, *x)
-        gate_up, lora_hidden = tape.output_of(
-            lambda: grouped_linear(weight, weights, GroupedInput.of(weight, *x), None, tape.lora_hidden.get("fc1"))
-        )
+        flow = without(flow, "normed")
+        backward_may_end_in_fc2 = self.second._trained and not self._trained
+        keeps_gate_up = tape.saving or tape.keeps_output or backward_may_end_in_fc2
+
+        def project() -> tuple[Tensor | None, Tensor | None]:
+            if not self._activates or (keeps_gate_up and tape.recomputes):  # FC2 may then stop before its GEMM.
+                return grouped_linear(weight, weights, GroupedInput.of(weight, *x), None, tape.lora_hidden.get("fc1"))
+            swiglu = (flow["topk_weights"], self.part.activation, keeps_gate_up)
+            flow["act"], gate_up, lora_hidden = grouped_linear_swiglu(weight, weights, x, *swiglu)
+            return gate_up, lora_hidden
+
+        gate_up, lora_hidden = tape.output_of(project)
         self._keep(tape, lora_hidden)
+        if gate_up is None:
+            return flow
         tape.saved = _SavedFC1(x, flow["permuted_index"], lora_hidden)
-        flow = {**without(flow, "normed"), "gate_up": gate_up}
+        flow["gate_up"] = gate_up
         if tape.saving and self.fused_rank:  # B may have left its buffer by the time of FC2's backward.
             flow |= zip(_FC1_LORA, (tape.lora_hidden["fc1"], weights["fc1_b"].clone()), strict=True)
         return flow
@@ -181,8 +192,9 @@ class FC1(_Projection):
         held = sizes.hidden + dgate_up + largest + sizes.received + sizes.exchanged
         kept = sizes.slots * self._kept_rank * sizes.element
         recompute = matmuls.forward + forward + Work(traffic=-sizes.filled * sizes.token_bytes * bool(kept))
+        act = Work(transient=sizes.slots * self.part.width * sizes.element * self._activates)
         return StageCost(
-            matmuls.forward + forward,
+            matmuls.forward + forward + act,
             replace(backward, transient=held),
             # Without an exchange, its unquantised input is counted with the norm.
             saved=sizes.exchanged + kept + qdata * self.weights["fc1"].saves_fp8_input,
@@ -218,7 +230,7 @@ class FC2(_Projection):
         weight = self.weights["fc2"]
         topk_weights = flow["topk_weights"]
         offsets = flow["offsets"]
-        if "act" not in flow:
+        if "gate_up" in flow:
             tape.saved = _SavedFC2(flow["gate_up"], topk_weights, flow["tokens"], offsets, self._fc1_lora(flow))
         if not tape.passes_on:
             return {}
@@ -227,11 +239,11 @@ class FC2(_Projection):
         self._keep(tape, lora_hidden)
         del x
         hidden = combine(y, flow["permuted_index"], flow.get("hidden"))
-        return {**without(flow, "gate_up", "act", *_FC1_LORA, *ROUTING), "hidden": hidden}
+        return {**without(flow, "gate_up", *_FC1_LORA, *ROUTING), "hidden": hidden}
 
     def _act(self, flow: Flow) -> Operand:
         if "act" in flow:
-            return Operand(flow["act"])
+            return Operand(flow.pop("act"))  # The caller's flow would hold it until the results are combined.
         gate_up = flow["gate_up"]
         act = empty_operand(self.weights["fc2"], gate_up, (len(gate_up), self.part.width))
         swiglu_into(gate_up, flow["topk_weights"], flow["offsets"][-1:], self.part.activation, act)
@@ -293,9 +305,10 @@ class FC2(_Projection):
         dact = width * sizes.element
         qdata = sizes.received // sizes.element * bool(weight.matmul)
         matmuls = matmul_cost(self.weights.values(), sizes)
+        given = self.first._activates
         forward = Work(
-            traffic=filled * (gate_up + act + sizes.token_bytes) + (sizes.exchanged or 2 * sizes.hidden),
-            kernels=3,
+            traffic=filled * (gate_up * (not given) + act + sizes.token_bytes) + (sizes.exchanged or 2 * sizes.hidden),
+            kernels=3 - given,
             transient=slots * sizes.token_bytes + max(slots * act, sizes.received),
         )
         backward = Work(

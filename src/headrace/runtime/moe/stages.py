@@ -134,7 +134,8 @@ class Dispatch(_ExpertParallelStage):
         return wait
 
     def forward(self, weights: Weights, flow: Flow, batch: Batch, tape: Tape, loss_sums: LossSums) -> Flow:
-        tape.saved = [Tape(tape.saving, lora_hidden=tape.lora_hidden) for _ in (*self.shared, self.fc1)]
+        stages = (*self.shared, self.fc1)
+        tape.saved = [Tape(tape.saving, recomputes=tape.recomputes, lora_hidden=tape.lora_hidden) for _ in stages]
         *tapes, fc1_tape = tape.saved
         wait = self._send(flow, tape)
         for stage, own in zip(self.shared, tapes, strict=True):
