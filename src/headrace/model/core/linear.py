@@ -19,6 +19,7 @@ from headrace.kernels.moe.grouped_bias import grouped_bias_grad
 from headrace.kernels.moe.grouped_mm import (
     grouped_mm,
     grouped_mm_swiglu,
+    grouped_mm_swiglu_backward,
     grouped_wgrad,
     lora_mm,
     lora_wgrad,
@@ -227,6 +228,19 @@ def grouped_linear_swiglu(
     return *grouped_mm_swiglu(
         *operands, lora_hidden, lora_b, bias, topk_weights, activation, keeps_gate_up
     ), lora_hidden
+
+
+def grouped_linear_swiglu_backward(
+    weight: Weight, weights: Weights, dy: GroupedInput, gate_up: Tensor, topk_weights: Tensor, activation: Activation
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The dgrad of a plain weight, and the backward of the activation before it.
+
+    Returns the gradients of `gate_up` and `topk_weights`, and the activation if the weight's gradient needs it.
+    """
+    assert dy.tokens is not None
+    values = weights[weight.role]
+    operands = (unquantized(dy.values), values.mT if weight.transposed else values, dy.offsets, dy.tokens)
+    return grouped_mm_swiglu_backward(*operands, gate_up, topk_weights, activation, weight.needs_input)
 
 
 def grouped_lora_backward(

@@ -28,6 +28,7 @@ from headrace.model.core.linear import (
     grouped_linear,
     grouped_linear_backward,
     grouped_linear_swiglu,
+    grouped_linear_swiglu_backward,
     grouped_linear_wgrad,
     grouped_lora_backward,
     grouped_lora_hidden,
@@ -264,28 +265,43 @@ class FC2(_Projection):
             return Operand(fp8=Fp8Tensor.empty(dact, dact.shape, "fp8"))
         return Operand(dact if weight.needs_input else None)
 
+    @property
+    def _fuses_backward(self) -> bool:
+        """Whether the dgrad also takes the activation's backward."""
+        return self.has_epilogues and not (self.weights["fc2"].adapter or self.first.weights["fc1"].matmul)
+
+    def _dgrad(
+        self, weights: Weights, dy: GroupedInput, dlora_hidden: Tensor | None, gate_up: Tensor, topk_weights: Tensor
+    ) -> tuple[Operand, Tensor, Operand]:
+        """The gradients of `gate_up` and `topk_weights`, and the activation."""
+        weight = self.weights["fc2"]
+        activation = self.part.activation
+        if self._fuses_backward:
+            results = grouped_linear_swiglu_backward(weight, weights, dy, gate_up, topk_weights, activation)
+            return Operand(results[0]), results[1], Operand(results[2])
+        dact = grouped_linear_backward(weight, weights, dy, dlora_hidden)
+        dgate_up = empty_operand(
+            self.first.weights["fc1"], gate_up, gate_up.shape, self.first.needs_unquantized_gradient
+        )
+        act = self._empty_act(dact)
+        return dgate_up, swiglu_backward(dact, gate_up, topk_weights, dy.offsets[-1:], activation, dgate_up, act), act
+
     def backward(self, weights: Weights, gradients: Gradients, dflow: Flow, batch: Batch, tape: Tape) -> Flow:
         weight = self.weights["fc2"]
         gate_up, topk_weights, tokens, offsets, fc1_lora = tape.saved
         dy = GroupedInput.of(weight, dflow["hidden"], offsets, tokens)
         kept = tape.lora_hidden.get("fc2")
         dlora_hidden = grouped_lora_backward(weight, weights, gradients, dy, kept)
-        dact = grouped_linear_backward(weight, weights, dy, dlora_hidden)
         if fc1_lora and kept is not None and dlora_hidden is not None:
+            dact = grouped_linear_backward(weight, weights, dy, dlora_hidden)
             da = gradients["fc2_a"]
             operands = (dact, gate_up, topk_weights, offsets, self.part.activation, fc1_lora, dlora_hidden)
             results = swiglu_lora_backward(*operands, da.buffer, da.accumulate)
             if self.part.biases:
                 add_topk_weight_grad(dflow["hidden"], weights["fc2_bias"], offsets, tokens, results.dtopk_weights)
             return dflow | dict(zip(("gate_up", "topk_weights", *_FC1_LORA), results, strict=True))
-        dgate_up = empty_operand(
-            self.first.weights["fc1"], gate_up, gate_up.shape, self.first.needs_unquantized_gradient
-        )
-        act = GroupedInput(self._empty_act(dact), offsets)
-        dtopk_weights = swiglu_backward(
-            dact, gate_up, topk_weights, offsets[-1:], self.part.activation, dgate_up, act.values
-        )
-        del dact
+        dgate_up, dtopk_weights, values = self._dgrad(weights, dy, dlora_hidden, gate_up, topk_weights)
+        act = GroupedInput(values, offsets)
         if self.part.biases:
             add_topk_weight_grad(dflow["hidden"], weights["fc2_bias"], offsets, tokens, dtopk_weights)
         lora_hidden = grouped_lora_hidden(weight, weights, act) if kept is None else None  # Recompute stops before it.
@@ -312,7 +328,8 @@ class FC2(_Projection):
             transient=slots * sizes.token_bytes + max(slots * act, sizes.received),
         )
         backward = Work(
-            traffic=filled * (gate_up + dgate_up + act + dact) + qdata * (1 + sizes.element),
+            traffic=filled * (dgate_up + act + (gate_up + dact) * (not self._fuses_backward))
+            + qdata * (1 + sizes.element),
             kernels=3,
             transient=sizes.hidden + sizes.exchanged + qdata + slots * (dgate_up + act),
         )
