@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from triton import knobs
 
+_PRODUCTS = ("HGMMA", "QGMMA")  # of 16 and of 8 bits
+
 
 class Instruction(NamedTuple):
     text: str
@@ -27,7 +29,7 @@ def _registers(operand, count=1):
 
 def _writes_and_reads(opcode, operands):
     """A product reads only its left operand, if that is in registers."""
-    if opcode.startswith("HGMMA"):
+    if opcode.startswith(_PRODUCTS):
         return _registers(operands[0], int(opcode.split("x")[1]) // 2), _registers(operands[1], 4)
     operands = [x for x in operands if not re.fullmatch(r"!?U?P[T\d]", x)]
     if not operands or not operands[0].startswith("R") or re.search("SETP|R2P|BRX", opcode):
@@ -74,7 +76,7 @@ def overwritten_operands(program):
             if (common := loaded.get(successor, after) & after) != loaded.get(successor):
                 loaded[successor] = common
                 waiting.append(successor)
-    products = [(program[place], held) for place, held in loaded.items() if program[place].opcode.startswith("HGMMA")]
+    products = [(program[place], held) for place, held in loaded.items() if program[place].opcode.startswith(_PRODUCTS)]
     return [x.text for x, held in products if "tnspB" not in x.text and not x.reads <= held]
 
 
@@ -89,7 +91,7 @@ def touched_in_flight(program):
         seen.add(state)
         place, groups = state
         x = program[place]
-        is_product = x.opcode.startswith("HGMMA")
+        is_product = x.opcode.startswith(_PRODUCTS)
         for product in (program[number] for group in groups for number in group):
             accumulates = is_product and x.writes == product.writes
             if x.writes & product.reads or (not accumulates and (x.writes | x.reads) & product.writes):
@@ -106,5 +108,5 @@ def touched_in_flight(program):
 def faults(cubin):
     """The faulty instructions of an attention kernel, whose scores are its only products without a transposition."""
     program = disassemble(cubin)
-    assert any(x.opcode.startswith("HGMMA") for x in program)
+    assert any(x.opcode.startswith(_PRODUCTS) for x in program)
     return overwritten_operands(program) + touched_in_flight(program)

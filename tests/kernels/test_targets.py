@@ -70,9 +70,9 @@ def test_hoppers_attention_fits_and_its_products_keep_their_registers(case):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["qwen3", "gpt-oss", "lora, low rank"])
+@pytest.mark.parametrize("case", ["qwen3", "gpt-oss", "lora, low rank", "fp8", "fp8 lora"])
 def test_hoppers_grouped_gemms_fit_and_their_sums_keep_their_registers(case):
-    kernels = [kernel for name, kernel in compile_for(90, case).items() if name.startswith("hopper_grouped")]
+    kernels = [kernel for name, kernel in compile_for(90, case).items() if name.startswith("hopper_")]
     assert kernels and all(kernel["shared"] <= SHARED_KIB[90] * 1024 and not kernel["faults"] for kernel in kernels)
 
 

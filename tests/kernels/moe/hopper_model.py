@@ -59,7 +59,11 @@ def _mma_wait(pending, deps):
 
 def _reinterpret(buffer, dtype, shape, layout):
     """Shared memory holds a wide matrix as one run of 64 columns after another."""
-    _, height, width = shape
+    if dtype != buffer.dtype:
+        return _Buffer(buffer.data.view(dtype).view(shape))
+    count, height, width = shape
+    if width > buffer.shape[2]:
+        return SimpleNamespace(index=lambda number: _Runs(buffer.data.view(count, -1, height, 64)[number]))
     parts = [part for slot in buffer.data for rows in slot.split(height) for part in rows.split(width, 1)]
     assert [len(parts), *parts[0].shape] == shape
     return SimpleNamespace(index=lambda number: _Buffer(parts[number]))
@@ -81,11 +85,37 @@ class _Buffer(model.Buffer):
         return _Buffer(self.data.narrow(dim, start, length))
 
 
+class _Runs:
+    """A wide matrix in the memory of a narrow one."""
+
+    def __init__(self, runs):
+        self.runs = runs
+
+    def reshape(self, shape):
+        return self
+
+    def slice(self, start, length, dim):
+        return _Buffer(self.data).slice(start, length, dim)
+
+    @property
+    def data(self):
+        return torch.cat(list(self.runs), 1)
+
+
+def _load(descriptor, corner, barrier, buffer):
+    if not isinstance(buffer, _Runs):
+        return descriptor.load(corner, barrier, buffer)
+    narrow = model.Descriptor(descriptor.data, [1, *buffer.runs.shape[1:]], None)
+    for number, run in enumerate(buffer.runs):
+        narrow.load((*corner[:2], corner[2] + 64 * number), barrier, model.Buffer(run[None]))
+
+
 _GL = _extended(
     model._GL,
     _core=SimpleNamespace(builtin=lambda function: function),
     abs=torch.abs,
     allocate_shared_memory=_Buffer.allocate,
+    float8e4nv=torch.float8_e4m3fn,
     inline_asm_elementwise=lambda asm, constraints, operands, dtype, *_: operands[0].to(dtype),
     maximum=lambda a, b, _=None: model._GL.maximum(a, b),
     minimum=lambda a, b, _=None: model._GL.minimum(a, b),
@@ -108,7 +138,7 @@ _MODULES = model._MODULES | {
             async_load=lambda buffer, pointer, mask: buffer.store(pointer.load(mask)),
             mbarrier_arrive=lambda barrier, increment_count: barrier._signal(128, 0),
         ),
-        tma=_extended(model._HOPPER.tma, async_atomic_add=_add, store_wait=_store_wait),
+        tma=_extended(model._HOPPER.tma, async_load=_load, async_atomic_add=_add, store_wait=_store_wait),
         warpgroup_mma=_mma,
         warpgroup_mma_wait=_mma_wait,
     ),
@@ -127,13 +157,13 @@ def _load_again(name):
 
 
 def launchers():
-    """Copies of the two launchers, by their names in `hopper`, whose kernels run on the model."""
+    """Copies of the launchers, by their names in `hopper`, whose kernels run on the model."""
     with patch.dict(sys.modules, _MODULES), patch("triton.language", _GL):
         _load_again("basic.swiglu_triton")
         vars(_load_again("m_tiles_triton")).update(
             list_m_tiles=m_tiles_triton.list_m_tiles, list_experts=m_tiles_triton.list_experts
         )
         _load_again("attention.ring_gluon")
-        names = ("pipeline_gluon", "epilogues_gluon", "mm_gluon", "mm", "wgrad_gluon")
+        names = ("pipeline_gluon", "epilogues_gluon", "scaled_gluon", "mm_gluon", "mm", "wgrad_gluon")
         modules = {name: _load_again(f"moe.hopper.{name}") for name in names}
     return modules

@@ -7,11 +7,13 @@ pytest.importorskip("triton")
 
 from headrace.kernels import arch
 from headrace.kernels.basic.swiglu import Activation
-from headrace.kernels.moe import grouped_mm
+from headrace.kernels.moe import grouped_mm, scaled_mm
 from headrace.kernels.moe.hopper import support
+from headrace.kernels.quant.fp8 import quantize_rows
 from tests.kernels.compare import DEVICE, assert_near, moved
 from tests.kernels.moe import hopper_model
 from tests.kernels.moe.permuted import assert_right_and_repeatable, full_size_routing
+from tests.kernels.quant.test_fp8 import assert_product, awkward, stack
 
 COUNTS = [0, 3, 0, 200, 64, 0]  # Some tiles have rows for only one consumer.
 USED = sum(COUNTS)
@@ -66,6 +68,30 @@ def test_the_product_with_each_addition(load, gathers, transposed, width, rank, 
     arguments = on_device(x, weight, OFFSETS, torch.full_like(expected, 7), tokens, *lora, *bias, onto)
     load("mm").grouped_mm_into(*arguments)
     assert_near(arguments[3], expected if onto is None else expected + onto, USED)
+    assert (arguments[3][USED:] == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("gathers", "dgrad", "width", "rank", "extra"),
+    [
+        (True, False, 272, 0, None),
+        (True, True, 368, 69, "bias"),
+        (False, False, 464, 24, "weighted bias"),
+        (False, True, 256, 5, None),
+        (False, False, 272, 16, "residual"),
+        (False, True, 32, 48, None),
+    ],
+)
+def test_the_fp8_product_with_each_addition(load, gathers, dgrad, width, rank, extra):
+    x = quantize_rows(awkward(50 if gathers else USED + 9, 656, torch.bfloat16), "fp8")
+    weight = stack(random(E, 656, width), "fp8").transposed() if dgrad else stack(random(E, width, 656), "fp8")
+    lora = (permuted(rank), random(E, rank, width) if dgrad else random(E, width, rank).mT) if rank else (None, None)
+    bias = (random(E, width, scale=8) if extra else None, permuted().float() if extra == "weighted bias" else None)
+    rest = (some_tokens() if gathers else None, *lora, *bias, permuted(width) * 8 if extra == "residual" else None)
+    expected = scaled_mm.scaled_grouped_mm(OFFSETS, x, weight, *rest)
+    arguments = on_device(x.qdata, weight.qdata.mT, OFFSETS, torch.full_like(expected, 7), *rest)
+    load("mm").grouped_mm_into(*arguments, on_device(x.scales, weight.scales))
+    assert_product(arguments[3][:USED], expected[:USED].double(), "fp8")
     assert (arguments[3][USED:] == 7).all()
 
 

@@ -186,22 +186,13 @@ def test_producers_quantise_what_they_would_have_written(dtype, width, activatio
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs these kernels in the tests above")
-def test_hoppers_kernels_in_the_interpreter(monkeypatch):
+def test_hoppers_wgrad_in_the_interpreter(monkeypatch):
     """The interpreter cannot add through a descriptor, so only a GPU tests accumulation."""
-    monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
-    monkeypatch.setattr("headrace.kernels.moe.grouped_mm_tma_triton._prefetch", lambda _: None)
     monkeypatch.setattr("headrace.kernels.moe.hopper.support.supports", lambda *_: True)
     torch.manual_seed(0)
     offsets = torch.tensor([0, 0, 130, 133]).int()
     tokens = torch.randint(0, 50, (133,)).int()
     x, dy = (quantize_rows(awkward(*shape, torch.float32), "fp8") for shape in [(50, 144), (133, 272)])
-    weight = stack(torch.randn(3, 272, 144), "fp8")
-    for arguments in [
-        (x, weight, tokens),
-        (dy, weight.transposed(), None, torch.randn(133, 21), torch.randn(3, 21, 144)),
-    ]:
-        (ours, _), (expected, _) = both(scaled_grouped_mm, offsets, *arguments)
-        assert_product(ours, expected.double(), "fp8")
     (_, ours), (_, expected) = both(
         scaled_grouped_wgrad, offsets, dy, x, torch.full((3, 272, 144), torch.nan), False, None, tokens
     )

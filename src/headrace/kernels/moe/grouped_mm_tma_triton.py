@@ -20,7 +20,6 @@ from headrace.kernels.m_tiles_triton import ROWS, group_m, list_m_tiles, read_m_
 _ROWS = ROWS
 _COLUMNS = tl.constexpr(256)
 _STEP_BYTES = 128  # of a row, in one step of a GEMM
-MAX_RANK_WITH_FP8 = 64  # At 192, the portable kernel is as fast.
 # One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
 _TILES_BESIDE_NCCL = 12
 
@@ -61,29 +60,6 @@ def _epilogue(
 
 
 @jit
-def _prefetch(PTRS: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L1 [$1]; mov.u32 $0, 0;", "=r,l", [PTRS], tl.int32, False, 1)
-
-
-@jit
-def _add_lora(
-    acc: tl.tensor, HIDDEN_ROWS: tl.tensor, B_COLUMNS: tl.tensor, mask: tl.tensor, RANK: tl.constexpr, N: tl.constexpr
-) -> tl.tensor:
-    """Adds LoRA's term to a finished tile, in a batch of dots with one for each warp.
-
-    A batch compiles to Ampere's instruction. With Hopper's here, ptxas would serialise those of the main loop.
-    """
-    WARPS: tl.constexpr = _ROWS // 16
-    for first in tl.static_range(0, RANK, 16):
-        rank = first + tl.arange(0, 16)
-        hidden = tl.load(HIDDEN_ROWS + rank[None, :], rank[None, :] < RANK, 0.0).reshape(WARPS, 16, 16)
-        b = tl.load(B_COLUMNS + rank[:, None] * N, (rank[:, None] < RANK) & mask, 0.0)
-        acc = tl.dot(hidden, b[None].broadcast_to(WARPS, 16, _COLUMNS), acc.reshape(WARPS, 16, _COLUMNS))
-        acc = acc.reshape(_ROWS, _COLUMNS)
-    return acc
-
-
-@jit
 def _persistent_grouped_mm(
     X: tl.tensor,
     W: tl.tensor,
@@ -92,26 +68,20 @@ def _persistent_grouped_mm(
     OUT: tl.tensor,
     BIAS: tl.tensor,
     TOPK_WEIGHTS: tl.tensor,
-    X_SCALES: tl.tensor,
-    W_SCALES: tl.tensor,
     LORA_HIDDEN: tl.tensor,
     LORA_B: tl.tensor,
     M: tl.constexpr,
     N: tl.constexpr,
     GROUP_M: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    ROWWISE_W_SCALES: tl.constexpr,
     RANK: tl.constexpr,
     ONTO: tl.tensor = None,
 ) -> None:
-    """The persistent grouped GEMM. In bf16, LoRA is the last steps of the sum, so its loads run ahead as the others do.
-
-    LoRA cannot be a part of an FP8 sum, and follows that. `LORA_B` is then [E, RANK, N].
-    """
+    """The persistent grouped GEMM. LoRA is the last steps of the sum, so its loads run ahead as the others do."""
     DEPTH: tl.constexpr = W.block_shape[2 if TRANSPOSED else 1]
     N_TILES: tl.constexpr = (N + _COLUMNS.value - 1) // _COLUMNS.value
     PADDED_M: tl.constexpr = (M + DEPTH - 1) // DEPTH * DEPTH
-    LORA_IN_LOOP: tl.constexpr = LORA_HIDDEN is not None and X_SCALES is None
+    LORA_IN_LOOP: tl.constexpr = LORA_HIDDEN is not None
     m_tiles = tl.load(M_TILES)
     # Flattened into one loop, a tile's first loads run under the end of the tile before.
     for tile in tl.range(tl.program_id(0), m_tiles * N_TILES, tl.num_programs(0), flatten=True):
@@ -123,12 +93,6 @@ def _persistent_grouped_mm(
         row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row)
         if TOKENS is not None:
             x_ptrs = X + row.to(tl.int64)[:, None] * M + depth
-        if X_SCALES is not None:
-            scales = tl.load(X_SCALES + row)
-            if ROWWISE_W_SCALES:  # There are no registers to hold them until the end.
-                _prefetch(W_SCALES + expert * N + tl.minimum(left + tl.arange(0, _COLUMNS), N - 1))
-            else:
-                scales *= tl.load(W_SCALES + expert)
 
         acc = tl.zeros([_ROWS, _COLUMNS], tl.float32)
         for step in range(0, PADDED_M + (RANK if LORA_IN_LOOP else 0), DEPTH):
@@ -155,16 +119,6 @@ def _persistent_grouped_mm(
                 w = matrix.load([expert, start, left]).reshape(DEPTH, _COLUMNS)
             acc = tl.dot(x, w, acc)
 
-        if X_SCALES is not None:
-            column = left + tl.arange(0, _COLUMNS)[None, :]
-            mask = (column < N) | (N % _COLUMNS.value == 0)
-            acc *= scales[:, None]
-            if ROWWISE_W_SCALES:
-                acc *= tl.load(W_SCALES + expert * N + column, mask, 0.0)
-            if LORA_HIDDEN is not None:
-                perm_row = tl.minimum(first + tl.arange(0, _ROWS), end - 1)
-                hidden_rows = LORA_HIDDEN + perm_row.to(tl.int64)[:, None] * RANK
-                acc = _add_lora(acc, hidden_rows, LORA_B + expert.to(tl.int64) * (RANK * N) + column, mask, RANK, N)
         _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N, ONTO)
 
 
@@ -199,33 +153,24 @@ def grouped_mm_into(
     lora_b: Tensor | None,
     bias: Tensor | None,
     topk_weights: Tensor | None,
-    scales: tuple[Tensor, Tensor] | None = None,
     onto: Tensor | None = None,
 ) -> None:
-    """`grouped_mm` into `out`.
-
-    `scales` are those of x [T, 1], and of the weight: [E, N, 1] or [E, 1, 1]. `onto` is added to the result.
-    """
+    """`grouped_mm` into `out`, with `onto` added."""
     _, depth, width = weight.shape
     transposed = weight.stride(2) != 1
     m_tiles = list_m_tiles(offsets, len(out))
     n_tiles = triton.cdiv(width, _COLUMNS.value)
     rank = 0
     stored = _COLUMNS.value // (2 if onto is None else 4)  # `onto` passes through shared memory too.
-    if lora_hidden is not None and lora_b is not None and scales:
-        lora_b = lora_b.contiguous()
-        rank = lora_hidden.shape[1]
-        stored = _COLUMNS.value // 4  # LoRA's tiles need shared memory too.
-    elif lora_hidden is not None and lora_b is not None:
+    if lora_hidden is not None and lora_b is not None:
         lora_hidden, lora_b, rank = _lora_operands(lora_hidden, lora_b, tokens, transposed)
     wave = arch.multiprocessors(x.device)
     waves = max(m_tiles.capacity * n_tiles // (wave * _TILES_BESIDE_NCCL), 1) if arch.runs_collectives() else 1
     _persistent_grouped_mm[(wave * waves,)](
         *(_rows_of(x, tokens), _matrices_of(weight, transposed), m_tiles.table, tokens),
         create_ragged_descriptor(out, [_ROWS.value, stored]),
-        *(bias, topk_weights, *(scales or (None, None)), lora_hidden, lora_b),
-        *(depth, width, group_m(n_tiles), transposed),
-        *(bool(scales and scales[1].shape[1] > 1), rank),
+        *(bias, topk_weights, lora_hidden, lora_b),
+        *(depth, width, group_m(n_tiles), transposed, rank),
         ONTO=onto,
         num_warps=8,
         num_stages=4,

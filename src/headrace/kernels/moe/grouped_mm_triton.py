@@ -32,8 +32,6 @@ class Tile(NamedTuple):
 _FP32 = Tile(64, 64, 32, 4, 2)
 _PORTABLE = Tile(128, 128, 32, 4, 4)  # Fits the 99 KiB of shared memory that Ampere and Ada give a block.
 _HOPPER = Tile(128, 256, 64, 8, 4)
-_FP8 = Tile(128, 128, 64, 4, 4)
-_MXFP8 = Tile(128, 128, 128, 8, 2)
 _BLOCK = tl.constexpr(mxfp8.BLOCK)
 # LoRA's GEMMs only stream their wide operand. Few warps and little shared memory let several blocks share a
 # multiprocessor, which keeps enough loads in flight. The rank takes the place of the columns.
@@ -191,7 +189,7 @@ def _grouped_wgrad(
     tl.store(ptrs, acc, mask)
 
 
-def _launch_grouped_mm(
+def launch_grouped_mm(
     tile: Tile,
     x: Tensor,
     weight: Tensor,
@@ -231,31 +229,6 @@ def _launch_grouped_mm(
     )
 
 
-def grouped_mm_into(
-    x: Tensor,
-    weight: Tensor,
-    offsets: Tensor,
-    out: Tensor,
-    tokens: Tensor | None,
-    lora_hidden: Tensor | None,
-    lora_b: Tensor | None,
-    bias: Tensor | None,
-    topk_weights: Tensor | None,
-    scales: tuple[Tensor, Tensor] | None = None,
-) -> None:
-    """Runs `grouped_mm` by the fastest kernel that supports it. With `scales`, x and the weight are FP8."""
-    arguments = (x, weight, offsets, out, tokens, lora_hidden, lora_b, bias, topk_weights, scales)
-    rank = 0 if lora_hidden is None else lora_hidden.shape[1]
-    if scales and scales[0].dtype == torch.uint8:
-        _launch_grouped_mm(_MXFP8, *arguments)
-    elif tokens is not None and not scales and hopper.supports(out.dtype, weight):
-        hopper.load("mm").grouped_mm_into(*arguments[:-1])
-    elif hopper.supports(out.dtype, weight) and not (scales and rank > grouped_mm_tma_triton.MAX_RANK_WITH_FP8):
-        grouped_mm_tma_triton.grouped_mm_into(*arguments)
-    else:
-        _launch_grouped_mm(_FP8 if scales else _choose_tile(x), *arguments)
-
-
 def _new_output(x: Tensor, weight: Tensor, tokens: Tensor | None) -> Tensor:
     return x.new_empty(len(x if tokens is None else tokens), weight.shape[2])
 
@@ -271,7 +244,13 @@ def grouped_mm(
     topk_weights: Tensor | None = None,
 ) -> Tensor:
     out = _new_output(x, weight, tokens)
-    grouped_mm_into(x, weight, offsets, out, tokens, lora_hidden, lora_b, bias, topk_weights)
+    arguments = (x, weight, offsets, out, tokens, lora_hidden, lora_b, bias, topk_weights)
+    if not hopper.supports(x.dtype, weight):
+        launch_grouped_mm(_choose_tile(x), *arguments)
+    elif tokens is None:
+        grouped_mm_tma_triton.grouped_mm_into(*arguments)
+    else:
+        hopper.load("mm").grouped_mm_into(*arguments)
     return out
 
 
@@ -313,7 +292,7 @@ def grouped_mm_swiglu_backward(
 
 def lora_mm(x: Tensor, weight: Tensor, offsets: Tensor, tokens: Tensor | None, scale: float) -> Tensor:
     out = _new_output(x, weight, tokens)
-    _launch_grouped_mm(_lora_tile(x, weight.shape[2]), x, weight, offsets, out, tokens, scale=float(scale))
+    launch_grouped_mm(_lora_tile(x, weight.shape[2]), x, weight, offsets, out, tokens, scale=float(scale))
     return out
 
 

@@ -35,8 +35,9 @@ def scaled_grouped_mm(
     lora_b: Tensor | None = None,
     bias: Tensor | None = None,
     topk_weights: Tensor | None = None,
+    onto: Tensor | None = None,
 ) -> Tensor:
-    """`grouped_mm` by the transposes of the matrices in `weight`."""
+    """`grouped_mm` by the transposes of the matrices in `weight`, plus `onto` if that is given."""
     out = offsets.new_zeros(len(x.qdata if tokens is None else tokens), weight.qdata.shape[1], dtype=x.dtype)
     for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
         total = _take(x, tokens, start, end).dequantize() @ weight.select(expert).dequantize().T
@@ -44,7 +45,7 @@ def scaled_grouped_mm(
             total += lora_hidden[start:end].float() @ lora_b[expert].float()
         if bias is not None:
             total += (1.0 if topk_weights is None else topk_weights[start:end, None]) * bias[expert].float()
-        out[start:end] = total
+        out[start:end] = total if onto is None else total + onto[start:end]
     return out
 
 

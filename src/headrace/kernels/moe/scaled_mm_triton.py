@@ -1,4 +1,4 @@
-"""FP8 grouped GEMMs in Triton. `grouped_mm_triton` does the forward and dgrad; wgrad goes over transposed M tiles."""
+"""FP8 grouped GEMMs in Triton. Forward and dgrad take the kernels of bf16, and wgrad goes over transposed M tiles."""
 
 import torch
 import triton
@@ -9,12 +9,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from headrace.kernels import arch
 from headrace.kernels.common_triton import jit
 from headrace.kernels.m_tiles_triton import ROWS, list_m_tiles
-from headrace.kernels.moe import grouped_mm_triton
+from headrace.kernels.moe.grouped_mm_triton import Tile, launch_grouped_mm
 from headrace.kernels.moe.hopper import support as hopper
 from headrace.kernels.moe.scaled_mm import one_expert
 from headrace.kernels.quant.fp8 import Fp8Tensor
 from headrace.kernels.quant.fp8_triton import BLOCK, transpose_m_tiles, transpose_matrices
 
+_FP8 = Tile(128, 128, 64, 4, 4)
+_MXFP8 = Tile(128, 128, 128, 8, 2)
 _STORED_BYTES = 256  # of each row at a time, which leaves shared memory for a fourth stage
 # Hopper's instruction keeps about 14 bits of a sum, and moving it to fp32 as it goes halves the speed.
 _MAX_FAST_ACCUM_ROWS = 16384  # rows of an expert, on average
@@ -128,13 +130,16 @@ def scaled_grouped_mm(
     lora_b: Tensor | None = None,
     bias: Tensor | None = None,
     topk_weights: Tensor | None = None,
+    onto: Tensor | None = None,
 ) -> Tensor:
     qdata, scales, _ = weight
     out = offsets.new_empty(len(x.qdata if tokens is None else tokens), qdata.shape[1], dtype=x.dtype)
-    grouped_mm_triton.grouped_mm_into(
-        x.qdata, qdata.mT, offsets, out, tokens, lora_hidden, lora_b, bias, topk_weights, (x.scales, scales)
-    )
-    return out
+    arguments = (x.qdata, qdata.mT, offsets, out, tokens, lora_hidden, lora_b, bias, topk_weights)
+    if not x.is_mx and hopper.supports(x.dtype, qdata):
+        hopper.load("mm").grouped_mm_into(*arguments, onto, (x.scales, scales))
+        return out
+    launch_grouped_mm(_MXFP8 if x.is_mx else _FP8, *arguments, (x.scales, scales))
+    return out if onto is None else out.add_(onto)
 
 
 def scaled_grouped_wgrad(

@@ -49,10 +49,12 @@ def _fp8_linear(
     transpose: bool,
     lora_hidden: Tensor | None,
     lora_factor: Tensor | None,
+    bias: Tensor | None = None,
+    onto: Tensor | None = None,
 ) -> Tensor:
     stack = fp8_weight(weight, weights, x, transpose)
     lora = (lora_hidden, None if lora_factor is None else lora_factor[None])
-    return scaled_grouped_mm(one_expert(x), x, stack, None, *lora)
+    return scaled_grouped_mm(one_expert(x), x, stack, None, *lora, bias if bias is None else bias[None], None, onto)
 
 
 def linear(
@@ -72,23 +74,24 @@ def linear(
     lora_b = None
     if weight.adapter:
         lora_hidden, lora_b = lora_factors(weight, weight.adapter, weights, unquantized(x), lora_saved)
+    addends = (bias, onto if scale == 1 else None)
     if weight.matmul:
-        y = _fp8_linear(weight, weights, as_fp8(weight, x), False, lora_hidden, lora_b)
+        y = _fp8_linear(weight, weights, as_fp8(weight, x), False, lora_hidden, lora_b, *addends)
     elif lora_hidden is not None and lora_b is not None:
-        y = lora_matmul(unquantized(x), values.T, lora_hidden, lora_b, bias, onto if scale == 1 else None)
-        return y if onto is None or scale == 1 else torch.add(onto, y, alpha=scale, out=y)
+        y = lora_matmul(unquantized(x), values.T, lora_hidden, lora_b, *addends)
     elif weight.groups > 1:
         y = values.new_empty(len(unquantized(x)), len(values))
         for inputs, group, outputs in _split_groups(weight, unquantized(x), values, y):
             matmul_into(inputs, group.T, outputs, accumulate=False)
+        if bias is not None:
+            y.add_(bias)
+        return y if onto is None else torch.add(onto, y, alpha=scale, out=y)
     elif onto is None:
         return gemm.linear(unquantized(x), values, bias)
     else:
         y = addmm(onto, unquantized(x), values.T, scale)
         return y if bias is None else y.add_(bias, alpha=scale)
-    if bias is not None:
-        y.add_(bias)
-    return y if onto is None else torch.add(onto, y, alpha=scale, out=y)
+    return y if onto is None or scale == 1 else torch.add(onto, y, alpha=scale, out=y)
 
 
 def output_linear(

@@ -1,1 +1,1 @@
-"""Hopper's grouped GEMMs in bf16, in Gluon. The Tensor Memory Accelerator (TMA) moves whatever is not gathered."""
+"""Hopper's grouped GEMMs in bf16 and FP8, in Gluon. The Tensor Memory Accelerator (TMA) moves what is not gathered."""

@@ -40,6 +40,8 @@ class Form:
     N: int
     rank: int
     transposed: bool
+    lora_transposed: bool  # In bf16, B must lie as the weight does.
+    scales_columns: bool  # Whether an FP8 weight has a scale for each, and not one for an expert.
     group_m: int
     last_width: int  # the columns that the last N tile multiplies
     last_depth: int  # and the depth that the last step does

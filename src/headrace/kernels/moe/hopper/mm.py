@@ -43,29 +43,34 @@ def _launch(
     operands: tuple[Tensor | None, Tensor | None] = (None, None),
     dtopk_weights: Tensor | None = None,
     activation: Activation = PLAIN,
+    scales: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     _, depth, width = weight.shape
     transposed = weight.stride(2) != 1
     parts = 2 if epilogue == "swiglu" and not activation.interleaved else 1
     lora = (None, None)
+    lora_transposed = transposed
     rank = 0
     if lora_hidden is not None and lora_b is not None:
         if missing := -lora_hidden.shape[1] % 8:  # Rows must fill 16 bytes.
             lora_hidden = pad(lora_hidden, (0, missing))
             lora_b = pad(lora_b, (0, 0, 0, missing))
-        lora = (ragged_blocks(lora_hidden), _matrices_of(lora_b, transposed, parts))
+        if scales:
+            lora_transposed = lora_b.stride(2) != 1
+        lora = (ragged_blocks(lora_hidden), _matrices_of(lora_b, lora_transposed, parts))
         rank = lora_hidden.shape[1]
     m_tiles = list_m_tiles(offsets, len(x if tokens is None else tokens))
     n_tiles = triton.cdiv(width, _COLUMNS)
     last_width = _last_block(width, _COLUMNS, 128 * parts if epilogue == "swiglu" else 64)
     last_depth = _last_block(rank, _DEPTH, 16)
+    layouts = (transposed, lora_transposed, bool(scales and scales[1].shape[1] > 1))
     programs, quota = programs_and_quota(m_tiles.capacity * n_tiles, x.device)
     hopper_grouped_mm[(programs,)](
         *(ragged_blocks(x) if tokens is None else x, tokens, _matrices_of(weight, transposed, parts), *lora),
         *(m_tiles.table, m_tiles.taken),
         *(None if each is None else ragged_blocks(each) for each in (*operands, *outputs)),
-        *(dtopk_weights, bias, topk_weights, quota),
-        Form(depth, width, rank, transposed, group_m(n_tiles), last_width, last_depth, epilogue, *activation),
+        *(dtopk_weights, bias, topk_weights, *(scales or (None, None)), quota),
+        Form(depth, width, rank, *layouts, group_m(n_tiles), last_width, last_depth, epilogue, *activation),
         **LAUNCH,
     )
 
@@ -81,10 +86,14 @@ def grouped_mm_into(
     bias: Tensor | None,
     topk_weights: Tensor | None,
     onto: Tensor | None = None,
+    scales: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """`grouped_mm` into `out`, with `onto` added."""
+    """`grouped_mm` into `out`, with `onto` added. With their `scales`, x and the transposed weight are FP8."""
+    if scales:
+        x = x.view(torch.bfloat16)
+        weight = weight.mT.view(torch.bfloat16).mT
     operands = (x, weight, offsets, tokens, lora_hidden, lora_b, bias, None if bias is None else topk_weights)
-    _launch(*operands, "product" if onto is None else "residual", (out, None, None), (onto, None))
+    _launch(*operands, "product" if onto is None else "residual", (out, None, None), (onto, None), scales=scales)
 
 
 def _halves(gate_up: Tensor) -> tuple[Tensor, Tensor]:

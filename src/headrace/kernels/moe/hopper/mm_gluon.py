@@ -35,10 +35,12 @@ from headrace.kernels.moe.hopper.pipeline_gluon import (
     load_tokens,
     make_pipeline,
     multiply,
+    pieces,
     post_tile,
     ragged_corner,
     receive_tile,
 )
+from headrace.kernels.moe.hopper.scaled_gluon import Scales, scaled_product
 
 
 class _Factors(NamedTuple):
@@ -92,8 +94,10 @@ def _fetch_step(
     else:
         mbarrier.expect(barrier, W.block_type.nbytes)
     PARTS: gl.constexpr = W.block_shape[0]
-    corner = (PARTS * tile.expert, tile.left // PARTS, start) if FORM.transposed else (tile.expert, start, tile.left)
-    fetch(W, corner, barrier, pipeline.right.index(slot))
+    TRANSPOSED: gl.constexpr = W.block_shape[2] == DEPTH
+    corner = (PARTS * tile.expert, tile.left // PARTS, start) if TRANSPOSED else (tile.expert, start, tile.left)
+    rights = pipeline.right if pipeline.right.shape[2] == W.block_shape[2] else pieces(pipeline.right, DEPTH, COLUMNS)
+    fetch(W, corner, barrier, rights.index(slot))
     for half in gl.static_range(CONSUMERS):
         buffer = pipeline.left.index(slot * CONSUMERS + half)
         if TOKENS is None:
@@ -161,6 +165,7 @@ def _produce(
 def _compute_tile(
     pipeline: Pipeline,
     turn: gl.tensor,
+    scales: Scales,
     results: Results,
     tile: Tile,
     STEPS: gl.constexpr,
@@ -169,7 +174,10 @@ def _compute_tile(
     HALF: gl.constexpr,
 ) -> None:
     topk_weights = load_topk_weights(results.TOPK_WEIGHTS, tile, HALF)
-    acc = multiply(pipeline, turn, STEPS, HALF, WIDTH, False, FORM.transposed, FORM.last_depth)
+    if scales.X is None:
+        acc = multiply(pipeline, turn, STEPS, HALF, WIDTH, False, FORM.transposed, FORM.last_depth)
+    else:
+        acc = scaled_product(pipeline, turn, scales, tile, WIDTH, FORM, HALF)
     if FORM.epilogue == "swiglu":
         store_swiglu(pipeline, results, tile, acc, topk_weights, FORM, HALF)
     elif FORM.epilogue == "swiglu_backward":
@@ -181,6 +189,7 @@ def _compute_tile(
 @gluon.jit
 def _consume(
     pipeline: Pipeline,
+    scales: Scales,
     results: Results,
     M_TILES: gl.tensor,
     OPERANDS: gl.constexpr,
@@ -201,9 +210,9 @@ def _consume(
                 release(pipeline.ring, passed)
         elif FORM.N <= COLUMNS or (FORM.last_width < COLUMNS and tile.left + COLUMNS >= FORM.N):
             # The first test is static, since Triton 3.6 fails on loads in a branch that it finds to be dead.
-            _compute_tile(pipeline, turn, results, tile, STEPS, FORM.last_width, FORM, HALF)
+            _compute_tile(pipeline, turn, scales, results, tile, STEPS, FORM.last_width, FORM, HALF)
         else:
-            _compute_tile(pipeline, turn, results, tile, STEPS, COLUMNS, FORM, HALF)
+            _compute_tile(pipeline, turn, scales, results, tile, STEPS, COLUMNS, FORM, HALF)
         turn = next_turn
         number = receive_tile(pipeline, received)
         received += 1
@@ -227,6 +236,8 @@ def hopper_grouped_mm(
     DTOPK_WEIGHTS: gl.tensor,
     BIAS: gl.tensor,
     TOPK_WEIGHTS: gl.tensor,
+    X_SCALES: gl.tensor,
+    W_SCALES: gl.tensor,
     quota: gl.tensor,
     FORM: gl.constexpr,
 ) -> None:
@@ -236,12 +247,13 @@ def hopper_grouped_mm(
     )
     results = Results(FIRST_OUT, SECOND_OUT, ACT, DTOPK_WEIGHTS, BIAS, TOPK_WEIGHTS)
     pipeline = make_pipeline(W, ACT if FIRST_OUT is None else FIRST_OUT, TOKENS is not None)
+    scales = Scales(X_SCALES, TOKENS, W_SCALES)
     factors = _Factors(X, TOKENS, W)
     lora = _Factors(LORA_HIDDEN, None, LORA_B)
     gl.warp_specialize(
         [
-            (_consume, (pipeline, results, M_TILES, len(OPERANDS), FORM, 0)),
-            (_consume, (pipeline, results, M_TILES, len(OPERANDS), FORM, 1)),
+            (_consume, (pipeline, scales, results, M_TILES, len(OPERANDS), FORM, 0)),
+            (_consume, (pipeline, scales, results, M_TILES, len(OPERANDS), FORM, 1)),
             (_produce, (pipeline, factors, lora, OPERANDS, M_TILES, TAKEN, quota, FORM)),
         ],
         [4, 4],

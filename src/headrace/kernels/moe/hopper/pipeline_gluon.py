@@ -65,7 +65,7 @@ _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _tma_add = getattr(tma, "async_atomic_add", _tma_add_in_3_6)
 _copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-_reinterpret = getattr(Buffer, "reinterpret", None) or Buffer._reinterpret
+reinterpret = getattr(Buffer, "reinterpret", None) or Buffer._reinterpret
 
 
 class Pipeline(NamedTuple):
@@ -153,11 +153,11 @@ def end_gathers(barrier: Buffer) -> None:
 @gluon.jit
 def pieces(right: Buffer, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> Buffer:
     """The right operands' memory in smaller matrices. A slot's first one is the first columns of its operand."""
-    return _reinterpret(right, right.dtype, [_SLOTS * COLUMNS * DEPTH // (HEIGHT * WIDTH), HEIGHT, WIDTH], right.layout)
+    return reinterpret(right, right.dtype, [_SLOTS * COLUMNS * DEPTH // (HEIGHT * WIDTH), HEIGHT, WIDTH], right.layout)
 
 
 @gluon.jit
-def _start_step(
+def start_step(
     pipeline: Pipeline,
     turn: gl.tensor,
     acc: gl.tensor,
@@ -197,12 +197,12 @@ def multiply(
     """A consumer's sum for a tile's first WIDTH columns. A last step that is shallow must not be the only one."""
     acc = gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH))
     for step in range(steps - 1 if LAST_DEPTH < DEPTH else steps):
-        pending = _start_step(pipeline, turn + step, acc, HALF, TRANSPOSES_LEFT, TRANSPOSES_RIGHT, DEPTH)
+        pending = start_step(pipeline, turn + step, acc, HALF, TRANSPOSES_LEFT, TRANSPOSES_RIGHT, DEPTH)
         acc = warpgroup_mma_wait(1, [pending])
         if step > 0:
             release(pipeline.ring, turn + step - 1)
     if LAST_DEPTH < DEPTH:
-        pending = _start_step(pipeline, turn + steps - 1, acc, HALF, TRANSPOSES_LEFT, TRANSPOSES_RIGHT, LAST_DEPTH)
+        pending = start_step(pipeline, turn + steps - 1, acc, HALF, TRANSPOSES_LEFT, TRANSPOSES_RIGHT, LAST_DEPTH)
         acc = warpgroup_mma_wait(1, [pending])
         release(pipeline.ring, turn + steps - 2)
     acc = warpgroup_mma_wait(0, [acc])
