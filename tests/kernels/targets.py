@@ -71,7 +71,7 @@ NEED_FP8 = {
     "fp8 nvfp4": (SLICE | {"num_hidden_layers": 1}, {"matmul": "fp8", "lora_rank": 8, "weight_format": "nvfp4"}),
     "mxfp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "mxfp8"}),
 }
-_CHECKED_IN_FLIGHT = ("_gemv", "_fp4_grouped_mm", "hopper_grouped_mm", "hopper_grouped_wgrad")
+_CHECKED_IN_FLIGHT = ("_gemv", "_fp4_grouped_mm", "hopper_grouped_mm", "hopper_grouped_wgrad", "hopper_scaled_wgrad")
 
 
 def _spilled_bytes(compiled):

@@ -164,6 +164,14 @@ def launchers():
             list_m_tiles=m_tiles_triton.list_m_tiles, list_experts=m_tiles_triton.list_experts
         )
         _load_again("attention.ring_gluon")
-        names = ("pipeline_gluon", "epilogues_gluon", "scaled_gluon", "mm_gluon", "mm", "wgrad_gluon")
+        names = (
+            "pipeline_gluon",
+            "epilogues_gluon",
+            "scaled_gluon",
+            "mm_gluon",
+            "mm",
+            "wgrad_gluon",
+            "scaled_wgrad_gluon",
+        )
         modules = {name: _load_again(f"moe.hopper.{name}") for name in names}
     return modules

@@ -7,9 +7,11 @@ pytest.importorskip("triton")
 
 from headrace.kernels import arch
 from headrace.kernels.basic.swiglu import Activation
+from headrace.kernels.m_tiles_triton import list_m_tiles
 from headrace.kernels.moe import grouped_mm, scaled_mm
 from headrace.kernels.moe.hopper import support
 from headrace.kernels.quant.fp8 import quantize_rows
+from headrace.kernels.quant.fp8_triton import transpose_m_tiles
 from tests.kernels.compare import DEVICE, assert_near, moved
 from tests.kernels.moe import hopper_model
 from tests.kernels.moe.permuted import assert_right_and_repeatable, full_size_routing
@@ -136,6 +138,20 @@ def test_the_weight_gradient_and_its_norm(load, gathered, dtype, accumulate):
     assert (
         norms is None if accumulate else norms.norm().item() == pytest.approx(arguments[3].double().norm().item(), 1e-5)
     )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "accumulate"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, True)], ids=str
+)
+def test_the_fp8_weight_gradient(load, dtype, accumulate):
+    dy, x = (quantize_rows(awkward(USED, width, torch.bfloat16), "fp8") for width in (136, 264))
+    out = torch.randn(E, 136, 264, dtype=dtype) * (100 if accumulate else torch.nan)
+    offsets, actual = on_device(OFFSETS, out)
+    m_tiles = list_m_tiles(offsets, USED, min_tiles=1)
+    operands = (transpose_m_tiles(each, offsets, None, m_tiles) for each in on_device(dy, x))
+    load("scaled_wgrad_gluon").scaled_grouped_wgrad(m_tiles.first_tiles, *operands, actual, accumulate)
+    scaled_mm.scaled_grouped_wgrad(OFFSETS, dy, x, out, accumulate)
+    assert_product(actual.flatten(1), out.flatten(1).double(), "fp8")
 
 
 def test_beside_nccl_programs_that_leave_early_cover_every_tile(load, monkeypatch):

@@ -183,17 +183,3 @@ def test_producers_quantise_what_they_would_have_written(dtype, width, activatio
         assert relative_error(ours[place].plain[:6], theirs[place].plain[:6]) < (1e-5 if dtype.itemsize == 4 else 4e-3)
     (_, alone), _ = both(swiglu.swiglu_into, x, *settings, room(x, width, plain=False))
     assert torch.equal(*(each[4].fp8.qdata[:6].view(torch.uint8) for each in (alone, forward[0][1])))
-
-
-@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU runs these kernels in the tests above")
-def test_hoppers_wgrad_in_the_interpreter(monkeypatch):
-    """The interpreter cannot add through a descriptor, so only a GPU tests accumulation."""
-    monkeypatch.setattr("headrace.kernels.moe.hopper.support.supports", lambda *_: True)
-    torch.manual_seed(0)
-    offsets = torch.tensor([0, 0, 130, 133]).int()
-    tokens = torch.randint(0, 50, (133,)).int()
-    x, dy = (quantize_rows(awkward(*shape, torch.float32), "fp8") for shape in [(50, 144), (133, 272)])
-    (_, ours), (_, expected) = both(
-        scaled_grouped_wgrad, offsets, dy, x, torch.full((3, 272, 144), torch.nan), False, None, tokens
-    )
-    assert_product(ours[3], expected[3].double(), "fp8")

@@ -4,7 +4,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import arch
 from headrace.kernels.common_triton import jit
@@ -17,7 +16,7 @@ from headrace.kernels.quant.fp8_triton import BLOCK, transpose_m_tiles, transpos
 
 _FP8 = Tile(128, 128, 64, 4, 4)
 _MXFP8 = Tile(128, 128, 128, 8, 2)
-_STORED_BYTES = 256  # of each row at a time, which leaves shared memory for a fourth stage
+_WGRAD_TILE = 128  # rows and columns
 # Hopper's instruction keeps about 14 bits of a sum, and moving it to fp32 as it goes halves the speed.
 _MAX_FAST_ACCUM_ROWS = 16384  # rows of an expert, on average
 
@@ -27,50 +26,8 @@ def _lines(
     X: tl.tensor, m_tile: tl.tensor, first: tl.tensor, LINES: tl.constexpr, COUNT: tl.constexpr, LENGTH: tl.constexpr
 ) -> tl.tensor:
     """A block [COUNT, LENGTH] of X [M tiles, LINES, LENGTH]. Lines past the last are undefined."""
-    if isinstance(X, tl.tensor_descriptor):
-        lines = X.load([m_tile, first, 0]).reshape(COUNT, LENGTH)
-    else:
-        line = tl.minimum(first + tl.arange(0, COUNT), LINES - 1)[:, None]
-        lines = tl.load(
-            X + tl.cast(m_tile, tl.int64) * (LINES * LENGTH) + (line * LENGTH + tl.arange(0, LENGTH)[None, :])
-        )
-    return lines
-
-
-@jit
-def _add_tile(
-    OUT: tl.tensor,
-    acc: tl.tensor,
-    expert: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    ACCUMULATE: tl.constexpr,
-    N: tl.constexpr,
-    M: tl.constexpr,
-) -> None:
-    HEIGHT: tl.constexpr = acc.shape[0]
-    WIDTH: tl.constexpr = acc.shape[1]
-    if not isinstance(OUT, tl.tensor_descriptor):
-        row = top + tl.arange(0, HEIGHT)[:, None]
-        column = left + tl.arange(0, WIDTH)[None, :]
-        ptrs = OUT + tl.cast(expert, tl.int64) * (N * M) + row * M + column
-        mask = (row < N) & (column < M)
-        if ACCUMULATE:
-            acc += tl.load(ptrs, mask, 0.0).to(tl.float32)
-        tl.store(ptrs, acc, mask)
-    elif OUT.block_shape[2] < WIDTH:
-        first_half, second_half = acc.reshape(HEIGHT, 2, WIDTH // 2).permute(0, 2, 1).split()
-        _add_tile(OUT, first_half, expert, top, left, ACCUMULATE, N, M)
-        _add_tile(OUT, second_half, expert, top, left + WIDTH // 2, ACCUMULATE, N, M)
-    elif ACCUMULATE:
-        OUT.atomic_add([expert, top, left], acc.to(OUT.dtype).reshape(1, HEIGHT, WIDTH))
-    else:
-        OUT.store([expert, top, left], acc.to(OUT.dtype).reshape(1, HEIGHT, WIDTH))
-
-
-@jit
-def _scale(DY_SCALES: tl.tensor, X_SCALES: tl.tensor, expert: tl.tensor, IS_MX: tl.constexpr) -> tl.tensor:
-    return 1.0 if IS_MX else tl.load(DY_SCALES + expert) * tl.load(X_SCALES + expert)
+    line = tl.minimum(first + tl.arange(0, COUNT), LINES - 1)[:, None]
+    return tl.load(X + tl.cast(m_tile, tl.int64) * (LINES * LENGTH) + (line * LENGTH + tl.arange(0, LENGTH)[None, :]))
 
 
 @jit
@@ -82,43 +39,33 @@ def _scaled_wgrad(
     X_SCALES: tl.tensor,
     FIRST_TILES: tl.tensor,
     ACCUMULATE: tl.constexpr,
-    E: tl.constexpr,
     N: tl.constexpr,
     M: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    EXPERTS_PER_PROGRAM: tl.constexpr,
-    FAST_ACCUM: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """One tile for a run of experts, in one loop. So the first loads of an expert run under the end of the last."""
     IS_MX: tl.constexpr = X_SCALES.dtype.element_ty == tl.uint8
-    expert = tl.program_id(2) * EXPERTS_PER_PROGRAM
-    top = tl.program_id(1) * HEIGHT
-    left = tl.program_id(0) * WIDTH
-    end = tl.load(FIRST_TILES + expert + 1)
-    scale = _scale(DY_SCALES, X_SCALES, expert, IS_MX)
-    acc = tl.zeros([HEIGHT, WIDTH], tl.float32)
-    for m_tile in range(
-        tl.load(FIRST_TILES + expert), tl.load(FIRST_TILES + tl.minimum(expert + EXPERTS_PER_PROGRAM, E))
-    ):
-        dy = _lines(DY, m_tile, top, N, HEIGHT, ROWS)
-        x = _lines(X, m_tile, left, M, WIDTH, ROWS)
+    expert = tl.program_id(2)
+    top = tl.program_id(1) * TILE
+    left = tl.program_id(0) * TILE
+    acc = tl.zeros([TILE, TILE], tl.float32)
+    for m_tile in range(tl.load(FIRST_TILES + expert), tl.load(FIRST_TILES + expert + 1)):
+        dy = _lines(DY, m_tile, top, N, TILE, ROWS)
+        x = _lines(X, m_tile, left, M, TILE, ROWS)
         if IS_MX:
-            dy_scales = _lines(DY_SCALES, m_tile, top, N, HEIGHT, ROWS // BLOCK)
-            x_scales = _lines(X_SCALES, m_tile, left, M, WIDTH, ROWS // BLOCK)
+            dy_scales = _lines(DY_SCALES, m_tile, top, N, TILE, ROWS // BLOCK)
+            x_scales = _lines(X_SCALES, m_tile, left, M, TILE, ROWS // BLOCK)
             acc = tl.dot_scaled(dy, dy_scales, "e4m3", x.T, x_scales, "e4m3", acc)
         else:
-            acc = tl.dot(dy, x.T, acc, max_num_imprecise_acc=None if FAST_ACCUM else ROWS)
-        if EXPERTS_PER_PROGRAM > 1 and m_tile + 1 == end:
-            next_expert = tl.minimum(expert + 1, E - 1)
-            end = tl.load(FIRST_TILES + next_expert + 1)
-            next_scale = _scale(DY_SCALES, X_SCALES, next_expert, IS_MX)
-            _add_tile(OUT, acc * scale, expert, top, left, ACCUMULATE, N, M)
-            expert = next_expert
-            scale = next_scale
-            acc = tl.zeros([HEIGHT, WIDTH], tl.float32)
-    if EXPERTS_PER_PROGRAM == 1:
-        _add_tile(OUT, acc * scale, expert, top, left, ACCUMULATE, N, M)
+            acc = tl.dot(dy, x.T, acc, max_num_imprecise_acc=ROWS)
+    if not IS_MX:
+        acc *= tl.load(DY_SCALES + expert) * tl.load(X_SCALES + expert)
+    row = top + tl.arange(0, TILE)[:, None]
+    column = left + tl.arange(0, TILE)[None, :]
+    ptrs = OUT + expert.to(tl.int64) * (N * M) + row * M + column
+    mask = (row < N) & (column < M)
+    if ACCUMULATE:
+        acc += tl.load(ptrs, mask, 0.0).to(tl.float32)
+    tl.store(ptrs, acc, mask)
 
 
 def scaled_grouped_mm(
@@ -156,24 +103,15 @@ def scaled_grouped_wgrad(
     dy = transpose_m_tiles(dy, offsets, dy_tokens, m_tiles)
     x = transpose_m_tiles(x, offsets, x_tokens, m_tiles)
     experts, height, width = out.shape
-    tensors = [dy.qdata, x.qdata, out]
-    rows = 128
-    columns = 128
-    experts_per_program = 1
-    stages = 2
     short = not x.is_mx and num_rows <= experts * _MAX_FAST_ACCUM_ROWS
-    fast_accum = short and hopper.supports(x.dtype, out) and arch.suits_tma(out)
-    if fast_accum:
-        columns = 256
-        experts_per_program = min(experts, 2)
-        stages = 4
-        blocks = ([1, rows, ROWS.value], [1, columns, ROWS.value], [1, rows, _STORED_BYTES // out.itemsize])
-        tensors = list(map(TensorDescriptor.from_tensor, tensors, blocks))
-    _scaled_wgrad[triton.cdiv(width, columns), triton.cdiv(height, rows), triton.cdiv(experts, experts_per_program)](
-        *(*tensors, dy.scales, x.scales, m_tiles.first_tiles),
-        *(accumulate, experts, height, width, rows, columns, experts_per_program, fast_accum),
+    if short and hopper.supports(x.dtype, out) and arch.suits_tma(out):
+        hopper.load("scaled_wgrad_gluon").scaled_grouped_wgrad(m_tiles.first_tiles, dy, x, out, accumulate)
+        return
+    _scaled_wgrad[triton.cdiv(width, _WGRAD_TILE), triton.cdiv(height, _WGRAD_TILE), experts](
+        *(dy.qdata, x.qdata, out, dy.scales, x.scales, m_tiles.first_tiles),
+        *(accumulate, height, width, _WGRAD_TILE),
         num_warps=8,
-        num_stages=stages,
+        num_stages=2,
     )
 
 

@@ -44,6 +44,7 @@ from headrace.kernels.attention.ring_gluon import (
 COLUMNS = gl.constexpr(256)
 DEPTH = gl.constexpr(64)
 CHUNK = gl.constexpr(64)  # columns that an epilogue takes at a time
+CHUNK_BYTES = 128  # of each row of a gradient's chunk, which may be fp32
 CONSUMER_REGISTERS = gl.constexpr(224)
 PRODUCER_REGISTERS = gl.constexpr(56)
 LAUNCH = {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": True}

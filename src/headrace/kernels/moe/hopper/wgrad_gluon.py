@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from headrace.kernels.attention.ring_gluon import CONSUMERS, ROWS, Descriptor, acquire
 from headrace.kernels.m_tiles_triton import list_experts, read_m_tile
 from headrace.kernels.moe.hopper.pipeline_gluon import (
+    CHUNK_BYTES,
     COLUMNS,
     CONSUMER_REGISTERS,
     DEPTH,
@@ -40,7 +41,6 @@ from headrace.kernels.moe.hopper.pipeline_gluon import (
     write,
 )
 
-_CHUNK_BYTES = 128  # of each of a consumer's rows
 _SHORT = gl.constexpr(128)
 
 
@@ -182,7 +182,7 @@ def grouped_wgrad(
     gathered, tokens, permuted = (x, x_tokens, dy) if on_its_side else (dy, dy_tokens, x)
     short_tiles = triton.cdiv(gathered.shape[1], 128)
     tiles = short_tiles * triton.cdiv(permuted.shape[1], 256)
-    chunk = _CHUNK_BYTES // out.itemsize
+    chunk = CHUNK_BYTES // out.itemsize
     norms = out.new_empty(2 * len(out) * tiles, dtype=torch.float32) if measures and not accumulate else None
     programs, quota = programs_and_quota(len(out) * tiles, out.device)
     if measures:  # A deferred gradient runs beside the rest of backward, which must find room.
