@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from headrace.base.quant_formats import FP8_ROWS
 from headrace.engine.muon import Muon
 from headrace.kernels.basic.rng import hash32, make_key
 from headrace.kernels.optim.adamw import SUM_SQUARES_BLOCK, Update, adamw, sum_squares
 from headrace.kernels.optim.adamw_8bit import adamw_8bit
-from headrace.kernels.quant.weight_formats import quantize
+from headrace.kernels.quant.weight_formats import as_fp8_tensor, quantize
 from headrace.model.build import Model
 from headrace.runtime.storage import Storage
 
@@ -98,6 +99,8 @@ class Optimizer:
         count = max(min(part.stop, shard.share.count) - part.start, 0)  # without padding
         x = {kind: tensor[: shard.numel(kind, count)] for kind, tensor in tensors.items()}
         decay = self.config.weight_decay if weight.decays else 0.0
+        qdata = [tensors[kind] for kind in shard.quant.qdata] if shard.quant else []
+        fp8 = None
         if weight.muon:
             self._muon.update(weight, part, x, decay, self._decided, group)
         elif count:
@@ -106,9 +109,11 @@ class Optimizer:
                 adamw_8bit(x["value"], x["gradient"], x["exp_avg"], x["exp_avg_sq"], x["scales"], shape[-1], *shared)
             else:
                 dither = shard.dither_at(shard.share.first + part.start)
-                adamw(x["value"], x.get("master"), x["gradient"], x["exp_avg"], x["exp_avg_sq"], *shared, dither)
-        if shard.quant and part:
-            quantize(tensors["value"], shard.quant, [tensors[kind] for kind in shard.quant.qdata])
+                if shard.quant and shard.quant.format is FP8_ROWS and count == len(part):
+                    fp8 = as_fp8_tensor(FP8_ROWS, (count // shape[-1], shape[-1]), qdata, x["value"].dtype)
+                adamw(x["value"], x.get("master"), x["gradient"], x["exp_avg"], x["exp_avg_sq"], *shared, dither, fp8)
+        if shard.quant and part and fp8 is None:
+            quantize(tensors["value"], shard.quant, qdata)
 
     def finish(self) -> Tensor:
         """Ends the step, and returns whether it was committed."""

@@ -156,7 +156,9 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
     shards = [mesh.share(weight, 0).size for weight in model_graph.trained.values() if training]
     # With a master copy, the update writes the value without reading it.
     updated = gradient + 2 * state + value * (1 if "master" in sizes else 2)
-    requantized = sum(mesh.share(x, 0).size * (value + 1) for x in model_graph.trained.values() if training and x.quant)
+    in_adamw = options.matmul == "fp8" and options.optimizer == "adamw" and precision != "8bit"
+    quantized = sum(mesh.share(x, 0).size for x in model_graph.trained.values() if training and x.quant)
+    requantized = quantized * (1 if in_adamw else value + 1)
     update = Work(traffic=sum(shards) * updated + requantized, kernels=len(shards))
     variance = sizes.get("exp_avg_sq", 0)
     return Costs(

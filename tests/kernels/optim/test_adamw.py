@@ -5,6 +5,7 @@ import torch
 
 from headrace.kernels.basic import rounding
 from headrace.kernels.optim import adamw
+from headrace.kernels.quant.fp8 import Fp8Tensor, quantize_into
 from headrace.kernels.selection import triton_kernel
 from tests.kernels.compare import DEVICE, assert_agree, assert_near, both
 
@@ -27,6 +28,22 @@ def test_adamw(dtype, state, commit):
         if expected is not None and expected.dtype == torch.bfloat16:  # Both round by the same random bits.
             assert (actual.cpu() == expected).float().mean() > 0.99
     assert torch.equal(ours[0].cpu(), value.to(dtype)) != commit
+
+
+@pytest.mark.parametrize("commit", [True, False])
+@pytest.mark.parametrize("shape", [(37, 20), (3, 768), (2, 4096), (2, 4100)], ids=str)
+def test_adamw_quantises_the_weight_that_it_leaves(dtype, shape, commit):
+    torch.manual_seed(0)
+    value, gradient, exp_avg = torch.randn(3, shape[0] * shape[1], dtype=dtype)
+    scalars = [torch.tensor(x) for x in (commit, 0.1, 0.5, 0.19, 0.0975)]
+    update = adamw.Update(*scalars, torch.tensor(-77, dtype=torch.int32), 0.9, 0.95, 1e-8)
+    arguments = (value, None, gradient, exp_avg, exp_avg.square(), 1000, 0.1, update, None)
+    fp8 = Fp8Tensor.empty(value, shape, "fp8")
+    for (_, after), (_, plain) in zip(both(adamw.adamw, *arguments, fp8), both(adamw.adamw, *arguments), strict=True):
+        assert all(torch.equal(after[place], plain[place]) for place in (0, 3, 4))
+        quantize_into(after[0].cpu().view(shape), fp8, exact_amax=True)
+        assert torch.equal(after[-1].qdata.cpu().view(torch.uint8), fp8.qdata.view(torch.uint8))
+        assert torch.equal(after[-1].scales.cpu(), fp8.scales)
 
 
 def test_adamw_dithers_the_working_copy_as_an_export_does():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.kernels.basic.rng import GOLDEN, random_bits, round_stochastically
 from headrace.kernels.basic.rounding import cast
+from headrace.kernels.quant.fp8 import Fp8Tensor, quantize_into
 from headrace.kernels.selection import kernel
 
 SUM_SQUARES_BLOCK = 1 << 15
@@ -66,15 +67,16 @@ def adamw(
     weight_decay: float,
     update: Update,
     dither_offset: int | None = None,
+    fp8: Fp8Tensor | None = None,
 ) -> None:
     """AdamW in place, on flat tensors. `offset` is the logical index of their first element.
 
     With a master, `param` is its copy: dithered from `dither_offset` on, or else rounded to nearest.
     Whatever is bf16 and has no master is rounded stochastically.
+    `fp8` [rows, width] gets `param` with a scale for each row. It may be a staging buffer, so it does so even if the
+    update is not committed.
     """
-    if not update.commit:
-        return
-    for start in range(0, len(param), CHUNK):
+    for start in range(0, len(param) if update.commit else 0, CHUNK):
         part = slice(start, start + CHUNK)
         w, m, v = (x[part].float() for x in (param if master is None else master, exp_avg, exp_avg_sq))
         w, m, v = adamw_step(w, gradient[part], m, v, weight_decay, update)
@@ -90,3 +92,5 @@ def adamw(
         exp_avg[part] = m
         exp_avg_sq[part] = v
         param[part] = w
+    if fp8 is not None:
+        quantize_into(param.view(fp8.qdata.shape), fp8, exact_amax=True)

@@ -7,8 +7,11 @@ from torch import Tensor
 from headrace.kernels.basic.rounding_triton import GOLDEN, dither_bits, random_bits, round_stochastically
 from headrace.kernels.common_triton import jit
 from headrace.kernels.optim.adamw import SUM_SQUARES_BLOCK, Update
+from headrace.kernels.quant.fp8 import Fp8Tensor
+from headrace.kernels.quant.fp8_triton import quantize_into, store_weight_rows
 
 _BLOCK = 2048
+_MAX_QUANTIZED_WIDTH = 4096  # A program holds whole rows of four tensors.
 
 
 @jit
@@ -49,6 +52,8 @@ def _adamw(
     GRADIENT: tl.tensor,
     EXP_AVG: tl.tensor,
     EXP_AVG_SQ: tl.tensor,
+    QDATA: tl.tensor,
+    SCALES: tl.tensor,
     size: tl.tensor,
     offset: tl.tensor,
     dither_offset: tl.tensor,
@@ -63,22 +68,34 @@ def _adamw(
     BETA2: tl.constexpr,
     EPSILON: tl.constexpr,
     DITHERS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    offs = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = offs < size
+    """With `QDATA`, a program takes whole rows of the weight, and also stores them in FP8."""
+    if QDATA is None:
+        offs = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+        mask = offs < size
+    else:
+        row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+        column = tl.arange(0, COLUMNS)[None, :]
+        offs = row * WIDTH + column
+        mask = (row * WIDTH < size) & (column < WIDTH)
     g = tl.load(GRADIENT + offs, mask, 0.0).to(tl.float32) * tl.load(GRADIENT_SCALE)
     m = tl.load(EXP_AVG + offs, mask, 0.0).to(tl.float32)
     v = tl.load(EXP_AVG_SQ + offs, mask, 0.0).to(tl.float32)
-    w = tl.load((PARAM if MASTER is None else MASTER) + offs, mask, 0.0).to(tl.float32)
-    w, m, v = adamw_step(w, g, m, v, weight_decay, LEARNING_RATE, CORRECTION1, CORRECTION2, BETA1, BETA2, EPSILON)
+    old = tl.load((PARAM if MASTER is None else MASTER) + offs, mask, 0.0).to(tl.float32)
+    commit = tl.load(COMMIT)
+    if QDATA is not None:
+        tl.debug_barrier()  # ptxas would otherwise start each load only after the work on the one before.
+    w, m, v = adamw_step(old, g, m, v, weight_decay, LEARNING_RATE, CORRECTION1, CORRECTION2, BETA1, BETA2, EPSILON)
     if EXP_AVG.dtype.element_ty == tl.bfloat16:
         bits = random_bits(tl.load(KEY), offset + offs)
         m = round_stochastically(m, bits >> 16)
         v = round_stochastically(v, (bits * GOLDEN) >> 16)
         if PARAM.dtype.element_ty == tl.bfloat16:
             w = round_stochastically(w, bits)
-    mask &= tl.load(COMMIT)
+    mask &= commit
     tl.store(EXP_AVG + offs, m, mask)
     tl.store(EXP_AVG_SQ + offs, v, mask)
     if MASTER is not None:
@@ -86,6 +103,8 @@ def _adamw(
     if DITHERS:
         w = round_stochastically(w, dither_bits(dither_offset + offs))
     tl.store(PARAM + offs, w, mask)
+    if QDATA is not None:
+        store_weight_rows(QDATA, SCALES, tl.where(mask, w, old), row, column, row * WIDTH < size, WIDTH)
 
 
 def sum_squares(x: Tensor, out: Tensor) -> None:
@@ -102,23 +121,34 @@ def adamw(
     weight_decay: float,
     update: Update,
     dither_offset: int | None = None,
+    fp8: Fp8Tensor | None = None,
 ) -> None:
     size = len(param)
     dithers = master is not None and dither_offset is not None
+    stores_unrounded = master is None and param.dtype == exp_avg.dtype  # Then the kernel holds what `param` will.
+    fused = fp8 if fp8 and stores_unrounded and fp8.qdata.shape[1] <= _MAX_QUANTIZED_WIDTH else None
+    width = fused.qdata.shape[1] if fused else _BLOCK
+    columns = triton.next_power_of_2(width)
+    rows = max(1024 // columns, 1)
     # The compiler fuses different products for sizes of different alignment, so bits would depend on the pieces.
-    settings = {"num_warps": 8, "enable_fp_fusion": False}
-    _adamw[(triton.cdiv(size, _BLOCK),)](
+    settings = {"num_warps": 4 if rows * columns < _BLOCK else 8, "enable_fp_fusion": False}
+    _adamw[(triton.cdiv(size, rows * width),)](
         param,
         master,
         gradient,
         exp_avg,
         exp_avg_sq,
+        *(fused[:2] if fused else (None, None)),
         size,
         offset,
         dither_offset or 0,
         weight_decay,
         *update,
         dithers,
-        _BLOCK,
+        width,
+        rows,
+        columns,
         **settings,
     )
+    if fp8 and not fused:
+        quantize_into(param.view(fp8.qdata.shape), fp8, exact_amax=True)

@@ -76,6 +76,23 @@ def store_operand(
 
 
 @jit
+def store_weight_rows(
+    QDATA: tl.tensor,
+    SCALES: tl.tensor,
+    x: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    used: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Stores whole rows with `exact_amax`. x is in fp32, and zero beyond their width."""
+    amax = tl.max(_magnitudes(x), 1, keep_dims=True)
+    scale = tl.maximum(amax.to(tl.float32, bitcast=True) * (1 / _LARGEST), _SMALLEST)
+    tl.store(SCALES + row, tl.where(amax < _INFINITE, scale, float("nan")), used)
+    tl.store(QDATA + row * WIDTH + column, (x * tl.div_rn(1.0, scale)).to(tl.float8e4nv), used & (column < WIDTH))
+
+
+@jit
 def _store_blocks(QDATA: tl.tensor, SCALES: tl.tensor, x: tl.tensor, mask: tl.tensor, used: tl.tensor) -> None:
     blocks = x.reshape(x.shape[0], x.shape[1] // BLOCK, BLOCK)
     exponent = _exponent(tl.max(_magnitudes(blocks), 2))
@@ -110,10 +127,7 @@ def _quantize(
             (row < rows) & (block < BLOCKS_PER_ROW),
         )
     elif EXACT_AMAX:
-        amax = tl.max(_magnitudes(x), 1, keep_dims=True)
-        scale = tl.maximum(amax.to(tl.float32, bitcast=True) * (1 / _LARGEST), _SMALLEST)
-        tl.store(SCALES + row, tl.where(amax < _INFINITE, scale, float("nan")), row < rows)
-        tl.store(QDATA + row * WIDTH + column, (x * tl.div_rn(1.0, scale)).to(tl.float8e4nv), mask)
+        store_weight_rows(QDATA, SCALES, x, row, column, row < rows, WIDTH)
     else:
         store_operand(None, QDATA, SCALES, x, row, column, row < rows, WIDTH)
 
