@@ -147,6 +147,20 @@ def _largest_scales(
 
 
 @jit
+def _rows_of(TOKENS: tl.tensor, perm_row: tl.tensor, end: tl.tensor) -> tl.tensor:
+    return (perm_row if TOKENS is None else tl.load(TOKENS + perm_row, perm_row < end, 0)).to(tl.int64)
+
+
+@jit
+def _every_fourth_row(
+    X: tl.tensor, TOKENS: tl.tensor, first: tl.tensor, end: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    perm_row = first + 4 * tl.arange(0, ROWS // 4)
+    mask = (perm_row[:, None] < end) & (column[None, :] < WIDTH)
+    return tl.load(X + _rows_of(TOKENS, perm_row, end)[:, None] * WIDTH + column[None, :], mask, 0.0)
+
+
+@jit
 def _transpose(
     X: tl.tensor,
     X_SCALES: tl.tensor,
@@ -179,14 +193,13 @@ def _transpose(
         matrix, top = m_tile, 0
     perm_row = first + tl.arange(0, ROWS)
     column = left + tl.arange(0, COLUMNS)
-    row = (perm_row if TOKENS is None else tl.load(TOKENS + perm_row, perm_row < end, 0)).to(tl.int64)
-    mask = (perm_row[:, None] < end) & (column[None, :] < WIDTH)
-    x = tl.load(X + row[:, None] * WIDTH + column[None, :], mask, 0.0)
-
+    row = _rows_of(TOKENS, perm_row, end)
     line = (matrix.to(tl.int64) * WIDTH + column)[:, None]
     place = top + tl.arange(0, ROWS)[None, :]
     fits = (column[:, None] < WIDTH) & (place < HEIGHT)
     if X_SCALES.dtype.element_ty == tl.uint8:
+        mask = (perm_row[:, None] < end) & (column[None, :] < WIDTH)
+        x = tl.load(X + row[:, None] * WIDTH + column[None, :], mask, 0.0)
         exponents = tl.load(X_SCALES + row[:, None] * tl.cdiv(WIDTH, BLOCK) + column[None, :] // BLOCK, mask, 1)
         values = x.to(tl.float32) * _power(exponents.to(tl.int32))
         block = top // BLOCK + tl.arange(0, ROWS // BLOCK)[None, :]
@@ -195,8 +208,15 @@ def _transpose(
             OUT + line * HEIGHT + place, OUT_SCALES + line * tl.cdiv(HEIGHT, BLOCK) + block, values.T, fits, used
         )
     else:
+        # Loaded in quarters, a thread holds four neighbouring rows. So words pass through shared memory, and not bytes.
+        a = _every_fourth_row(X, TOKENS, first, end, column, WIDTH)
+        b = _every_fourth_row(X, TOKENS, first + 1, end, column, WIDTH)
+        c = _every_fourth_row(X, TOKENS, first + 2, end, column, WIDTH)
+        d = _every_fourth_row(X, TOKENS, first + 3, end, column, WIDTH)
         ratio = tl.div_rn(tl.load(X_SCALES + row, perm_row < end, 0.0), tl.load(OUT_SCALES + expert)).to(tl.float16)
-        tl.store(OUT + line * HEIGHT + place, (x.to(tl.float16) * ratio[:, None]).to(tl.float8e4nv).T, fits)
+        values = tl.interleave(tl.interleave(a.T, c.T), tl.interleave(b.T, d.T)).to(tl.float16) * ratio[None, :]
+        EVICTION: tl.constexpr = "" if TOKENS is None else "evict_first"  # The cache is for the tokens.
+        tl.store(OUT + line * HEIGHT + place, values.to(tl.float8e4nv), fits, eviction_policy=EVICTION)
 
 
 def row_tile(width: int) -> tuple[int, int, int]:
