@@ -29,7 +29,8 @@ common:
   dense_efficiency: 0.78  # [slice] 40.3 TFLOP in 54.4 ms, of which 2.4 ms are traffic and launches
   grouped_efficiency: 0.78  # [slice] 59.4 TFLOP in 101 ms, of which 24.1 ms are traffic and launches
   attention_efficiency: 0.39  # [slice] 26.4 TFLOP in 69.2 ms, with backward counted as twice forward
-  fp8_efficiency: 0.74  # [slice] 89.1 TFLOP in 79.3 ms, of which 18.6 ms are traffic and launches; of twice bf16's rate
+  # [slice] 89.1 TFLOP in 76.6 ms (scaled from one layer), of which 18.6 ms are traffic and launches.
+  fp8_efficiency: 0.78  # of twice bf16's rate
   memory_efficiency: 0.91  # [slice] AdamW moves 35.6 GB in 11.7 ms
   link_efficiency: 0.8  # [assumed]
   kernel_latency_us: 3  # [aic], its estimate of a memory-bound kernel's fixed cost
