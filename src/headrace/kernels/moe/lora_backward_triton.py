@@ -163,6 +163,7 @@ def _add_segments(
     E: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK: tl.constexpr,
+    SPANS: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1)
     experts = tl.arange(0, BLOCK_E)
@@ -172,8 +173,12 @@ def _add_segments(
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     ptrs = OUT + expert.to(tl.int64) * SIZE + index
     total = tl.load(ptrs, index < SIZE, 0.0).to(tl.float32) if ACCUMULATE else tl.zeros([BLOCK], tl.float32)
-    for span in range(first // length, tl.where(first < end, tl.cdiv(end, length), 0)):
-        total += tl.load(PARTIALS + tl.cast(span + expert, tl.int64) * SIZE + index, index < SIZE, 0.0)
+    end_span = tl.where(first < end, tl.cdiv(end, length), 0)
+    for start in range(first // length, end_span, SPANS):
+        for step in tl.static_range(SPANS):  # Their loads wait for the memory together.
+            segment = tl.cast(start + step + expert, tl.int64)
+            size = SIZE if step == 0 else tl.where(segment < end_span + expert, SIZE, 0)
+            total += tl.load(PARTIALS + segment * SIZE + index, index < size, 0.0)
     tl.store(ptrs, total, index < SIZE)
 
 
@@ -188,9 +193,10 @@ def sum_chunks(partials: Tensor, dtype: torch.dtype, scale: float, bounds: tuple
 
 def sum_segments(partials: Tensor, offsets: Tensor, out: Tensor, accumulate: bool) -> None:
     experts, height, width = out.shape
-    sizes = (height * width, experts, triton.next_power_of_2(experts), 2048)
     spans = len(partials) - experts
-    _add_segments[triton.cdiv(height * width, 2048), experts](partials, offsets, out, spans, accumulate, *sizes)
+    block, together = (2048, 1) if spans <= 2 * experts else (512, 16)  # A dense matrix has all the spans.
+    sizes = (height * width, experts, triton.next_power_of_2(experts), block, together)
+    _add_segments[triton.cdiv(height * width, block), experts](partials, offsets, out, spans, accumulate, *sizes)
 
 
 def empty_partials(like: Tensor, *shape: int) -> Tensor:
