@@ -45,6 +45,7 @@ CASES = {
     },
     "nvfp4": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 24, "weight_format": "nvfp4", "seq_len": 2048}),
     "lora": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 64}),
+    "gpt-oss lora": (WORKLOADS["gpt-oss"].config | {"num_hidden_layers": 2}, {"lora_rank": 16}),
     "lora, low rank": (SLICE | {"num_hidden_layers": 1}, {"lora_rank": 16, "recompute": True}),
     **{name: (WORKLOADS[name].config, {"optimizer_state": "bf16"}) for name in ("qwen3.5", "gemma4", "nemotron")},
     "gemma4 with images": (
@@ -71,7 +72,15 @@ NEED_FP8 = {
     "fp8 nvfp4": (SLICE | {"num_hidden_layers": 1}, {"matmul": "fp8", "lora_rank": 8, "weight_format": "nvfp4"}),
     "mxfp8": (SLICE | {"num_hidden_layers": 1}, {"matmul": "mxfp8"}),
 }
-_CHECKED_IN_FLIGHT = ("_gemv", "_fp4_grouped_mm", "hopper_grouped_mm", "hopper_grouped_wgrad", "hopper_scaled_wgrad")
+_CHECKED_IN_FLIGHT = (
+    "_gemv",
+    "_fp4_grouped_mm",
+    "hopper_grouped_mm",
+    "hopper_grouped_wgrad",
+    "hopper_scaled_wgrad",
+    "_lora_b_backward",
+    "_swiglu_lora_backward",
+)
 
 
 def _spilled_bytes(compiled):

@@ -82,6 +82,13 @@ def test_products_keep_the_registers_into_which_their_weights_are_dequantised(ca
     assert compile_for(90, case)[name]["faults"] == []
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["lora, low rank", "gpt-oss lora"])
+def test_the_adapters_backward_keeps_the_registers_of_its_products(case):
+    kernels = compile_for(90, case)
+    assert kernels["_lora_b_backward"]["faults"] == kernels["_swiglu_lora_backward"]["faults"] == []
+
+
 def test_kernels_fuse_multiply_add_whatever_tritons_default_unless_they_opt_out(compiled):
     unfused = {name for name, kernel in compiled.items() if not kernel["fuses"]}
     assert unfused - {"_adamw_8bit", "_nesterov", "_nesterov_8bit", "_descend"} == {"_adamw"}
