@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from headrace.kernels.moe import grouped_bias, grouped_mm
-from tests.kernels.compare import DEVICE, assert_agree
+from tests.kernels.compare import DEVICE, assert_agree, assert_near
 
 # Sizes that end within a second tile, and at a tile's edge. The interpreter only takes fp32's tiles, of 64 columns.
 SEVERAL_TILES = [(72, 264), (128, 256)] if DEVICE == "cuda" else [(72, 88), (64, 128)]
@@ -133,3 +133,25 @@ def test_a_measured_weight_gradient_has_the_same_bits_and_gives_its_norm(gathere
         pytest.skip("only Hopper's kernel measures")
     assert all(torch.equal(out, plain) for out in measured) and torch.equal(first, second)
     assert first.double().norm().item() == pytest.approx(plain.double().norm().item(), rel=1e-6)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU runs this kernel in the tests above")
+@pytest.mark.parametrize("counts", [[0, 3, 0, 130, 64, 0], [0, 0]], ids=str)
+def test_hoppers_kernel_for_permuted_rows_in_the_interpreter(counts, monkeypatch):
+    from headrace.kernels.moe import grouped_mm_tma_triton
+
+    monkeypatch.setattr("headrace.kernels.arch.multiprocessors", lambda _: 3)
+    torch.manual_seed(0)
+    used = sum(counts)
+    offsets = torch.tensor([0, *counts]).cumsum(0).int()
+    x, lora_hidden = torch.randn(used + 9, 72), torch.randn(used + 9, 37)
+    x[used:] = torch.nan
+    weight, lora_b, biases = (torch.randn(len(counts), *shape) for shape in [(264, 72), (37, 264), (264,)])
+    for matrices, rest in [
+        (weight.mT, (None, None, biases, torch.rand(used + 9))),
+        (weight.mT.contiguous(), (lora_hidden, lora_b, None, None)),
+    ]:
+        expected = grouped_mm.grouped_mm(x, matrices, offsets, None, *rest)
+        ours = torch.full_like(expected, torch.nan)
+        grouped_mm_tma_triton.grouped_mm_into(x, matrices, offsets, ours, *rest)
+        assert_near(ours, expected, used)

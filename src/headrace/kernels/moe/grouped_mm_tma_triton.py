@@ -1,21 +1,18 @@
-"""Hopper's grouped GEMMs, in which the Tensor Memory Accelerator (TMA) moves every operand that is not gathered.
+"""Hopper's grouped GEMM for bf16 rows that need no gather. The Tensor Memory Accelerator (TMA) moves all operands.
 
-A "ragged" descriptor is Triton's way to let the TMA stop at an expert's last row: past it, loads give zeros and stores
-are dropped.
+Where `hopper/` has to gather, its producer pays off. Without a gather, this plain kernel is as fast or faster.
 """
-
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn.functional import pad
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from headrace.kernels import arch
 from headrace.kernels.common_triton import jit
 from headrace.kernels.m_tiles_triton import ROWS, group_m, list_m_tiles, read_m_tile, swizzle
+from headrace.kernels.moe.hopper import support as hopper
 
 _ROWS = ROWS
 _COLUMNS = tl.constexpr(256)
@@ -64,7 +61,6 @@ def _persistent_grouped_mm(
     X: tl.tensor,
     W: tl.tensor,
     M_TILES: tl.tensor,
-    TOKENS: tl.tensor,
     OUT: tl.tensor,
     BIAS: tl.tensor,
     TOPK_WEIGHTS: tl.tensor,
@@ -88,12 +84,6 @@ def _persistent_grouped_mm(
         m_tile, n_tile = swizzle(tile, m_tiles, N_TILES, GROUP_M)
         left = n_tile * _COLUMNS
         expert, first, end = read_m_tile(M_TILES, m_tile)
-        perm_row = tl.minimum(first + tl.arange(0, _ROWS), end - 1)
-        depth = tl.arange(0, DEPTH)[None, :]
-        row = perm_row if TOKENS is None else tl.load(TOKENS + perm_row)
-        if TOKENS is not None:
-            x_ptrs = X + row.to(tl.int64)[:, None] * M + depth
-
         acc = tl.zeros([_ROWS, _COLUMNS], tl.float32)
         for step in range(0, PADDED_M + (RANK if LORA_IN_LOOP else 0), DEPTH):
             rows, matrix, start = X, W, step
@@ -101,18 +91,8 @@ def _persistent_grouped_mm(
                 start = tl.where(step < PADDED_M, step, step - PADDED_M)
                 if step >= PADDED_M:
                     matrix = LORA_B
-                    if TOKENS is None:
-                        rows = LORA_HIDDEN
-            if TOKENS is None:
-                x = rows.load([first, start])
-            elif LORA_IN_LOOP:
-                ptrs = (
-                    tl.where(step < PADDED_M, x_ptrs, LORA_HIDDEN + perm_row.to(tl.int64)[:, None] * RANK + depth)
-                    + start
-                )
-                x = tl.load(ptrs, depth < tl.where(step < PADDED_M, M, RANK) - start, 0.0)
-            else:
-                x = tl.load(x_ptrs + start, (depth < M - start) | (PADDED_M == M), 0.0)
+                    rows = LORA_HIDDEN
+            x = rows.load([first, start])
             if TRANSPOSED:
                 w = matrix.load([expert, left, start]).reshape(_COLUMNS, DEPTH).T
             else:
@@ -122,8 +102,8 @@ def _persistent_grouped_mm(
         _epilogue(acc, OUT, BIAS, TOPK_WEIGHTS, expert, first, end, left, N, ONTO)
 
 
-def _rows_of(x: Tensor, tokens: Tensor | None) -> Any:
-    return TensorDescriptor.from_tensor(x, [_ROWS.value, _STEP_BYTES // x.itemsize]) if tokens is None else x
+def _rows_of(x: Tensor) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(x, [_ROWS.value, _STEP_BYTES // x.itemsize])
 
 
 def _matrices_of(stack: Tensor, transposed: bool) -> TensorDescriptor:
@@ -132,23 +112,11 @@ def _matrices_of(stack: Tensor, transposed: bool) -> TensorDescriptor:
     return TensorDescriptor.from_tensor((stack.mT if transposed else stack).contiguous(), block)
 
 
-def _lora_operands(
-    lora_hidden: Tensor, lora_b: Tensor, tokens: Tensor | None, transposed: bool
-) -> tuple[Any, Any, int]:
-    """LoRA's operands as the steps of a bf16 sum take them, and the rank. Rows must fill 16 bytes."""
-    missing = -lora_hidden.shape[1] % 8
-    if missing:
-        lora_hidden = pad(lora_hidden, (0, missing))
-        lora_b = pad(lora_b, (0, 0, 0, missing))
-    return _rows_of(lora_hidden, tokens), _matrices_of(lora_b, transposed), lora_hidden.shape[1]
-
-
 def grouped_mm_into(
     x: Tensor,
     weight: Tensor,
     offsets: Tensor,
     out: Tensor,
-    tokens: Tensor | None,
     lora_hidden: Tensor | None,
     lora_b: Tensor | None,
     bias: Tensor | None,
@@ -160,16 +128,19 @@ def grouped_mm_into(
     transposed = weight.stride(2) != 1
     m_tiles = list_m_tiles(offsets, len(out))
     n_tiles = triton.cdiv(width, _COLUMNS.value)
+    lora: tuple[TensorDescriptor | None, ...] = (None, None)
     rank = 0
     stored = _COLUMNS.value // (2 if onto is None else 4)  # `onto` passes through shared memory too.
     if lora_hidden is not None and lora_b is not None:
-        lora_hidden, lora_b, rank = _lora_operands(lora_hidden, lora_b, tokens, transposed)
+        lora_hidden, lora_b = hopper.padded_lora(lora_hidden, lora_b)
+        lora = (_rows_of(lora_hidden), _matrices_of(lora_b, transposed))
+        rank = lora_hidden.shape[1]
     wave = arch.multiprocessors(x.device)
     waves = max(m_tiles.capacity * n_tiles // (wave * _TILES_BESIDE_NCCL), 1) if arch.runs_collectives() else 1
     _persistent_grouped_mm[(wave * waves,)](
-        *(_rows_of(x, tokens), _matrices_of(weight, transposed), m_tiles.table, tokens),
+        *(_rows_of(x), _matrices_of(weight, transposed), m_tiles.table),
         create_ragged_descriptor(out, [_ROWS.value, stored]),
-        *(bias, topk_weights, lora_hidden, lora_b),
+        *(bias, topk_weights, *lora),
         *(depth, width, group_m(n_tiles), transposed, rank),
         ONTO=onto,
         num_warps=8,

@@ -248,7 +248,7 @@ def grouped_mm(
     if not hopper.supports(x.dtype, weight):
         launch_grouped_mm(_choose_tile(x), *arguments)
     elif tokens is None:
-        grouped_mm_tma_triton.grouped_mm_into(*arguments)
+        grouped_mm_tma_triton.grouped_mm_into(x, weight, offsets, out, lora_hidden, lora_b, bias, topk_weights)
     else:
         hopper.load("mm").grouped_mm_into(*arguments)
     return out

@@ -22,5 +22,5 @@ def lora_matmul(
         return library_lora_matmul(x, weight, lora_hidden, lora_b, bias, onto)
     y = x.new_empty(rows, weight.shape[1])
     offsets = torch.arange(0, rows + 1, rows, dtype=torch.int32, device=x.device)
-    grouped_mm_tma_triton.grouped_mm_into(x, stack, offsets, y, None, lora_hidden, lora_b[None], bias, None, onto=onto)
+    grouped_mm_tma_triton.grouped_mm_into(x, stack, offsets, y, lora_hidden, lora_b[None], bias, None, onto=onto)
     return y

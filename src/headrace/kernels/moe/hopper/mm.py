@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
-from torch.nn.functional import pad
 
 from headrace.kernels.basic.swiglu import PLAIN, Activation
 from headrace.kernels.m_tiles_triton import group_m, list_m_tiles
 from headrace.kernels.moe.hopper.epilogues_gluon import Form
 from headrace.kernels.moe.hopper.mm_gluon import hopper_grouped_mm
 from headrace.kernels.moe.hopper.pipeline_gluon import LAUNCH, blocks, programs_and_quota, ragged_blocks
+from headrace.kernels.moe.hopper.support import padded_lora
 
 _COLUMNS = 256
 _DEPTH = 64
@@ -52,9 +52,7 @@ def _launch(
     lora_transposed = transposed
     rank = 0
     if lora_hidden is not None and lora_b is not None:
-        if missing := -lora_hidden.shape[1] % 8:  # Rows must fill 16 bytes.
-            lora_hidden = pad(lora_hidden, (0, missing))
-            lora_b = pad(lora_b, (0, 0, 0, missing))
+        lora_hidden, lora_b = padded_lora(lora_hidden, lora_b)
         if scales:
             lora_transposed = lora_b.stride(2) != 1
         lora = (ragged_blocks(lora_hidden), _matrices_of(lora_b, lora_transposed, parts))
@@ -117,7 +115,7 @@ def grouped_mm_swiglu(
     act = x.new_empty(len(tokens), weight.shape[2] // 2)
     kept = (gate_up, None) if gate_up is None or activation.interleaved else _halves(gate_up)
     operands = (x, weight, offsets, tokens, lora_hidden, lora_b, bias, topk_weights)
-    _launch(*operands, "swiglu", (*kept, act), activation=activation)
+    _launch(*operands, "swiglu", (kept[0], kept[1], act), activation=activation)
     return act, gate_up
 
 

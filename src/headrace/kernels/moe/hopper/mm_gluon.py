@@ -130,13 +130,12 @@ def _produce(
         post_tile(pipeline, posted, number)
         posted += 1
         tile = _locate(M_TILES, number, FORM)
+        tokens: gl.tuple = ()
         if GATHERS:
             tokens = (
                 load_tokens(factors.TOKENS, tile.first, tile.end),
                 load_tokens(factors.TOKENS, tile.first + ROWS, tile.end),
             )
-        else:
-            tokens = ()
         number = count
         for step in range(STEPS):
             _fetch_step(pipeline, turn, factors, tokens, tile, step * DEPTH, FORM, GATHERS)
