@@ -43,8 +43,7 @@ class Form:
     lora_transposed: bool  # In bf16, B must lie as the weight does.
     scales_columns: bool  # Whether an FP8 weight has a scale for each, and not one for an expert.
     group_m: int
-    last_width: int  # the columns that the last N tile multiplies
-    last_depth: int  # and the depth that the last step does
+    last_depth: int  # that the sum's last step multiplies
     epilogue: str
     limit: float | None = None
     slope: float = 1.0

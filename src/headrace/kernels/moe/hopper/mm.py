@@ -24,11 +24,6 @@ def _matrices_of(stack: Tensor, transposed: bool, parts: int) -> Any:
     return blocks(stored.view(len(stored) * parts, -1, stored.shape[2]), block)
 
 
-def _last_block(size: int, block: int, least: int) -> int:
-    """The power of two that covers what is left of `size` after its whole blocks."""
-    return max(triton.next_power_of_2(size % block or block), least)
-
-
 def _launch(
     x: Tensor,
     weight: Tensor,
@@ -59,8 +54,7 @@ def _launch(
         rank = lora_hidden.shape[1]
     m_tiles = list_m_tiles(offsets, len(x if tokens is None else tokens))
     n_tiles = triton.cdiv(width, _COLUMNS)
-    last_width = _last_block(width, _COLUMNS, 128 * parts if epilogue == "swiglu" else 64)
-    last_depth = _last_block(rank, _DEPTH, 16)
+    last_depth = max(triton.next_power_of_2(rank % _DEPTH or _DEPTH), 16)
     layouts = (transposed, lora_transposed, bool(scales and scales[1].shape[1] > 1))
     programs, quota = programs_and_quota(m_tiles.capacity * n_tiles, x.device)
     hopper_grouped_mm[(programs,)](
@@ -68,7 +62,7 @@ def _launch(
         *(m_tiles.table, m_tiles.taken),
         *(None if each is None else ragged_blocks(each) for each in (*operands, *outputs)),
         *(dtopk_weights, bias, topk_weights, *(scales or (None, None)), quota),
-        Form(depth, width, rank, *layouts, group_m(n_tiles), last_width, last_depth, epilogue, *activation),
+        Form(depth, width, rank, *layouts, group_m(n_tiles), last_depth, epilogue, *activation),
         **LAUNCH,
     )
 

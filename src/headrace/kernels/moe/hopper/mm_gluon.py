@@ -1,7 +1,6 @@
 """The kernel of Hopper's grouped GEMM, for forward and dgrad. LoRA is the last steps of its sum.
 
-A tile takes only the work that it needs: the second consumer passes if it has no rows, and the last N tile and
-LoRA's last step take smaller products where they can.
+A tile's second consumer passes if it has no rows, and LoRA's last step is only as deep as its rank needs.
 """
 
 from typing import NamedTuple
@@ -61,12 +60,6 @@ def _locate(M_TILES: gl.tensor, number: gl.tensor, FORM: gl.constexpr) -> Tile:
     m_tile, n_tile = swizzle(number, gl.load(M_TILES), (FORM.N + COLUMNS - 1) // COLUMNS, FORM.group_m)
     expert, first, end = read_m_tile(M_TILES, m_tile)
     return Tile(expert, first, end, n_tile * COLUMNS)
-
-
-@gluon.jit
-def _operand_turns(tile: Tile, OPERANDS: gl.constexpr, FORM: gl.constexpr) -> gl.tensor:
-    """The turns that bring the epilogue's operands: one for each chunk."""
-    return gl.where(tile.left + COLUMNS < FORM.N, COLUMNS // CHUNK, FORM.last_width // CHUNK) * (OPERANDS > 0)
 
 
 @gluon.jit
@@ -147,7 +140,7 @@ def _produce(
                 _fetch_step(pipeline, turn, lora, (), tile, start, FORM, GATHERS)
                 turn += 1
         if len(OPERANDS) > 0:
-            for chunk in range(_operand_turns(tile, len(OPERANDS), FORM)):
+            for chunk in range(COLUMNS // CHUNK):
                 slot, barrier = acquire(pipeline.ring, turn)
                 mbarrier.expect(barrier, len(OPERANDS) * CONSUMERS * OPERANDS[0].block_type.nbytes)
                 for i in gl.static_range(len(OPERANDS)):
@@ -168,15 +161,14 @@ def _compute_tile(
     results: Results,
     tile: Tile,
     STEPS: gl.constexpr,
-    WIDTH: gl.constexpr,
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     topk_weights = load_topk_weights(results.TOPK_WEIGHTS, tile, HALF)
     if scales.X is None:
-        acc = multiply(pipeline, turn, STEPS, HALF, WIDTH, False, FORM.transposed, FORM.last_depth)
+        acc = multiply(pipeline, turn, STEPS, HALF, False, FORM.transposed, FORM.last_depth)
     else:
-        acc = scaled_product(pipeline, turn, scales, tile, WIDTH, FORM, HALF)
+        acc = scaled_product(pipeline, turn, scales, tile, FORM, HALF)
     if FORM.epilogue == "swiglu":
         store_swiglu(pipeline, results, tile, acc, topk_weights, FORM, HALF)
     elif FORM.epilogue == "swiglu_backward":
@@ -202,16 +194,13 @@ def _consume(
     turn = 0
     while number < count:
         tile = _locate(M_TILES, number, FORM)
-        next_turn = turn + STEPS + _operand_turns(tile, OPERANDS, FORM)
+        next_turn = turn + STEPS + (COLUMNS // CHUNK if OPERANDS > 0 else 0)  # Each chunk's operands take a turn.
         if HALF > 0 and tile.first + HALF * ROWS >= tile.end:
             for passed in range(turn, next_turn):
                 receive(pipeline.ring, passed)
                 release(pipeline.ring, passed)
-        elif FORM.N <= COLUMNS or (FORM.last_width < COLUMNS and tile.left + COLUMNS >= FORM.N):
-            # The first test is static, since Triton 3.6 fails on loads in a branch that it finds to be dead.
-            _compute_tile(pipeline, turn, scales, results, tile, STEPS, FORM.last_width, FORM, HALF)
         else:
-            _compute_tile(pipeline, turn, scales, results, tile, STEPS, COLUMNS, FORM, HALF)
+            _compute_tile(pipeline, turn, scales, results, tile, STEPS, FORM, HALF)
         turn = next_turn
         number = receive_tile(pipeline, received)
         received += 1

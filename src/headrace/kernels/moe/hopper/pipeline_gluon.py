@@ -153,7 +153,7 @@ def end_gathers(barrier: Buffer) -> None:
 
 @gluon.jit
 def pieces(right: Buffer, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> Buffer:
-    """The right operands' memory in smaller matrices. A slot's first one is the first columns of its operand."""
+    """The right operands' memory as matrices of another shape."""
     return reinterpret(right, right.dtype, [_SLOTS * COLUMNS * DEPTH // (HEIGHT * WIDTH), HEIGHT, WIDTH], right.layout)
 
 
@@ -168,11 +168,10 @@ def start_step(
     USED: gl.constexpr,
 ) -> Any:
     """Starts the product of a turn's operands, of whose depth only the first USED elements count."""
-    WIDTH: gl.constexpr = acc.shape[1]
     slot = receive(pipeline.ring, turn)
     left = pipeline.left.index(slot * CONSUMERS + HALF)
-    rights = pieces(pipeline.right, WIDTH, DEPTH) if TRANSPOSES_RIGHT else pieces(pipeline.right, DEPTH, WIDTH)
-    right = rights.index(slot * (COLUMNS // WIDTH))
+    rights = pieces(pipeline.right, COLUMNS, DEPTH) if TRANSPOSES_RIGHT else pieces(pipeline.right, DEPTH, COLUMNS)
+    right = rights.index(slot)
     if USED < DEPTH:
         left = left.slice(0, USED, 0 if TRANSPOSES_LEFT else 1)
         right = right.slice(0, USED, 1 if TRANSPOSES_RIGHT else 0)
@@ -190,13 +189,12 @@ def multiply(
     turn: gl.tensor,
     steps: gl.tensor,
     HALF: gl.constexpr,
-    WIDTH: gl.constexpr,
     TRANSPOSES_LEFT: gl.constexpr,
     TRANSPOSES_RIGHT: gl.constexpr,
     LAST_DEPTH: gl.constexpr,
 ) -> gl.tensor:
-    """A consumer's sum for a tile's first WIDTH columns. A last step that is shallow must not be the only one."""
-    acc = gl.zeros([ROWS, WIDTH], gl.float32, product_layout(WIDTH))
+    """A consumer's sum over a tile's steps. A last step that is shallow must not be the only one."""
+    acc = gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
     for step in range(steps - 1 if LAST_DEPTH < DEPTH else steps):
         pending = start_step(pipeline, turn + step, acc, HALF, TRANSPOSES_LEFT, TRANSPOSES_RIGHT, DEPTH)
         acc = warpgroup_mma_wait(1, [pending])

@@ -31,22 +31,20 @@ def _as_fp8(operands: Buffer, HEIGHT: gl.constexpr) -> Buffer:
 
 
 @gluon.jit
-def multiply_fp8(
-    pipeline: Pipeline, turn: gl.tensor, steps: gl.tensor, HALF: gl.constexpr, WIDTH: gl.constexpr
-) -> gl.tensor:
+def multiply_fp8(pipeline: Pipeline, turn: gl.tensor, steps: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
     """`multiply` for FP8 operands, which must both be contiguous along the sum."""
     lefts = _as_fp8(pipeline.left, ROWS)
-    rights = _as_fp8(pipeline.right, WIDTH)
-    acc = gl.zeros([ROWS, WIDTH], gl.float32, _fp8_product_layout(WIDTH))
+    rights = _as_fp8(pipeline.right, COLUMNS)
+    acc = gl.zeros([ROWS, COLUMNS], gl.float32, _fp8_product_layout(COLUMNS))
     for step in range(steps):
         slot = receive(pipeline.ring, turn + step)
-        right = rights.index(slot * (COLUMNS // WIDTH)).permute([1, 0])
+        right = rights.index(slot).permute([1, 0])
         acc = warpgroup_mma_wait(1, [warpgroup_mma(lefts.index(slot * CONSUMERS + HALF), right, acc, is_async=True)])
         if step > 0:
             release(pipeline.ring, turn + step - 1)
     acc = warpgroup_mma_wait(0, [acc])
     release(pipeline.ring, turn + steps - 1)
-    return gl.convert_layout(acc, product_layout(WIDTH), assert_trivial=True)
+    return gl.convert_layout(acc, product_layout(COLUMNS), assert_trivial=True)
 
 
 @gluon.jit
@@ -65,21 +63,20 @@ def scaled_product(
     turn: gl.tensor,
     scales: Scales,
     tile: Tile,
-    WIDTH: gl.constexpr,
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> gl.tensor:
     """A consumer's FP8 sum times its scales, which load meanwhile. LoRA's steps follow, in bf16."""
     STEPS: gl.constexpr = (FORM.M + DEPTH - 1) // DEPTH
-    perm_row = gl.minimum(tile.first + HALF * ROWS + gl.arange(0, ROWS, row_layout(WIDTH)), tile.end - 1)
+    perm_row = gl.minimum(tile.first + HALF * ROWS + gl.arange(0, ROWS, row_layout(COLUMNS)), tile.end - 1)
     x_scales = gl.load(scales.X + (perm_row if scales.TOKENS is None else gl.load(scales.TOKENS + perm_row)))[:, None]
     if FORM.scales_columns:
-        column = tile.left + gl.arange(0, WIDTH, gl.SliceLayout(0, product_layout(WIDTH)))
+        column = tile.left + gl.arange(0, COLUMNS, gl.SliceLayout(0, product_layout(COLUMNS)))
         w_scales = gl.load(scales.W + tile.expert * FORM.N + column, (column < FORM.N) | (FORM.N % COLUMNS == 0), 0.0)
-        acc = multiply_fp8(pipeline, turn, STEPS, HALF, WIDTH) * x_scales * w_scales[None, :]
+        acc = multiply_fp8(pipeline, turn, STEPS, HALF) * x_scales * w_scales[None, :]
     else:
         w_scale = gl.load(scales.W + tile.expert)
-        acc = multiply_fp8(pipeline, turn, STEPS, HALF, WIDTH) * (x_scales * w_scale)
+        acc = multiply_fp8(pipeline, turn, STEPS, HALF) * (x_scales * w_scale)
     # This use keeps the scaling here, so that the scales leave their registers before the epilogue's operands come.
     acc = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [acc], gl.float32, False, 1)
     LORA_STEPS: gl.constexpr = (FORM.rank + DEPTH - 1) // DEPTH

@@ -91,7 +91,7 @@ def _consume(
         expert, first, end, top, left = _locate(EXPERTS, number, ACROSS, TILES)
         dy_scale = gl.load(DY_SCALES + expert)
         x_scale = gl.load(X_SCALES + expert)
-        acc = multiply_fp8(pipeline, turn, end - first, HALF, COLUMNS)
+        acc = multiply_fp8(pipeline, turn, end - first, HALF)
         chunks = chunks_of(acc * (dy_scale * x_scale), CHUNK)
         for i in gl.static_range(len(chunks)):
             write(pipeline, OUT, (expert, top + HALF * ROWS, left + i * CHUNK), chunks[i], HALF, i, ACCUMULATE)

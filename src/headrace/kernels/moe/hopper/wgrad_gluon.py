@@ -119,7 +119,7 @@ def _consume(
     turn = 0
     while number < count:
         tile = _locate(EXPERTS, number, SHORT_TILES, TILES)
-        acc = multiply(pipeline, turn, tile.steps, HALF, COLUMNS, True, False, DEPTH)
+        acc = multiply(pipeline, turn, tile.steps, HALF, True, False, DEPTH)
         rounded = to_bf16(acc) if OUT.dtype == gl.bfloat16 else acc
         chunks = chunks_of(rounded, CHUNK)
         short = tile.short + HALF * ROWS
