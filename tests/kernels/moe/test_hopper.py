@@ -58,6 +58,7 @@ def on_device(*arguments):
         (False, False, 264, 0, "residual"),
         (False, True, 376, 8, "residual"),
         (True, False, 24, 0, "bias"),
+        (True, True, 2056, 8, "bias"),  # Its programs are in step.
     ],
 )
 def test_the_product_with_each_addition(load, gathers, transposed, width, rank, extra):

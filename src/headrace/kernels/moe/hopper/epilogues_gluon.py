@@ -43,6 +43,7 @@ class Form:
     lora_transposed: bool  # In bf16, B must lie as the weight does.
     scales_columns: bool  # Whether an FP8 weight has a scale for each, and not one for an expert.
     group_m: int
+    in_step: bool
     last_depth: int  # that the sum's last step multiplies
     epilogue: str
     limit: float | None = None

@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from headrace.kernels import arch
 from headrace.kernels.basic.swiglu import PLAIN, Activation
 from headrace.kernels.m_tiles_triton import group_m, list_m_tiles
 from headrace.kernels.moe.hopper.epilogues_gluon import Form
@@ -56,13 +57,14 @@ def _launch(
     n_tiles = triton.cdiv(width, _COLUMNS)
     last_depth = max(triton.next_power_of_2(rank % _DEPTH or _DEPTH), 16)
     layouts = (transposed, lora_transposed, bool(scales and scales[1].shape[1] > 1))
+    in_step = group_m(n_tiles) > 1 and not scales and not arch.runs_collectives()
     programs, quota = programs_and_quota(m_tiles.capacity * n_tiles, x.device)
     hopper_grouped_mm[(programs,)](
         *(ragged_blocks(x) if tokens is None else x, tokens, _matrices_of(weight, transposed, parts), *lora),
         *(m_tiles.table, m_tiles.taken),
         *(None if each is None else ragged_blocks(each) for each in (*operands, *outputs)),
         *(dtopk_weights, bias, topk_weights, *(scales or (None, None)), quota),
-        Form(depth, width, rank, *layouts, group_m(n_tiles), last_depth, epilogue, *activation),
+        Form(depth, width, rank, *layouts, group_m(n_tiles), in_step, last_depth, epilogue, *activation),
         **LAUNCH,
     )
 

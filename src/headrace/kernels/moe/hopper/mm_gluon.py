@@ -1,6 +1,9 @@
 """The kernel of Hopper's grouped GEMM, for forward and dgrad. LoRA is the last steps of its sum.
 
 A tile's second consumer passes if it has no rows, and LoRA's last step is only as deep as its rank needs.
+
+Programs that are *in step* instead take every nth tile, and all of it. They then read the same part of a wide matrix at
+the same time, which spares the cache.
 """
 
 from typing import NamedTuple
@@ -116,7 +119,7 @@ def _produce(
     STEPS: gl.constexpr = (FORM.M + DEPTH - 1) // DEPTH
     CLAIMING_STEP: gl.constexpr = STEPS - 2 if STEPS > 1 else 0  # The ring is then full, so the wait costs nothing.
     count = _count_tiles(M_TILES, FORM)
-    number = claim_tile(TAKEN)
+    number = gl.program_id(0) if FORM.in_step else claim_tile(TAKEN)
     posted = 0
     turn = 0
     while number < count:
@@ -129,11 +132,11 @@ def _produce(
                 load_tokens(factors.TOKENS, tile.first, tile.end),
                 load_tokens(factors.TOKENS, tile.first + ROWS, tile.end),
             )
-        number = count
+        number = number + gl.num_programs(0) if FORM.in_step else count
         for step in range(STEPS):
             _fetch_step(pipeline, turn, factors, tokens, tile, step * DEPTH, FORM, GATHERS)
             turn += 1
-            if (step == CLAIMING_STEP) & (posted < quota):
+            if not FORM.in_step and (step == CLAIMING_STEP) & (posted < quota):
                 number = claim_tile(TAKEN)
         if FORM.rank > 0:
             for start in range(0, FORM.rank, DEPTH):
@@ -195,7 +198,7 @@ def _consume(
     while number < count:
         tile = _locate(M_TILES, number, FORM)
         next_turn = turn + STEPS + (COLUMNS // CHUNK if OPERANDS > 0 else 0)  # Each chunk's operands take a turn.
-        if HALF > 0 and tile.first + HALF * ROWS >= tile.end:
+        if HALF > 0 and not FORM.in_step and tile.first + HALF * ROWS >= tile.end:
             for passed in range(turn, next_turn):
                 receive(pipeline.ring, passed)
                 release(pipeline.ring, passed)
