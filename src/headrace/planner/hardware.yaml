@@ -27,7 +27,8 @@ common:
   # Fractions of the peak rates. Those of GEMMs are net of the time to read weights and write gradients, which the
   # simulator adds as memory traffic.
   dense_efficiency: 0.78  # [slice] 40.3 TFLOP in 54.4 ms, of which 2.4 ms are traffic and launches
-  grouped_efficiency: 0.78  # [slice] 59.4 TFLOP in 101 ms, of which 24.1 ms are traffic and launches
+  # [slice] 59.4 TFLOP in 95.2 ms (scaled from one layer), of which 24.1 ms are traffic and launches.
+  grouped_efficiency: 0.84
   attention_efficiency: 0.39  # [slice] 26.4 TFLOP in 69.2 ms, with backward counted as twice forward
   # [slice] 89.1 TFLOP in 76.6 ms (scaled from one layer), of which 18.6 ms are traffic and launches.
   fp8_efficiency: 0.78  # of twice bf16's rate
