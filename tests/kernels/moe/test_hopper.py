@@ -1,21 +1,29 @@
 """Hopper's grouped GEMMs against their references. Without a GPU, they run on a model of Gluon."""
 
+import json
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from benchmarks.workloads import SLICE
+from headrace.config import Options
 from headrace.kernels import arch
 from headrace.kernels.basic.swiglu import Activation
-from headrace.kernels.m_tiles_triton import list_m_tiles
+from headrace.kernels.m_tiles_triton import list_experts, list_m_tiles
 from headrace.kernels.moe import grouped_mm, scaled_mm
 from headrace.kernels.moe.hopper import support
 from headrace.kernels.quant.fp8 import quantize_rows
 from headrace.kernels.quant.fp8_triton import transpose_m_tiles
+from headrace.planner.hardware import load_hardware
+from headrace.planner.machine import described_machine
+from headrace.train.build import build_config
 from tests.kernels.compare import DEVICE, assert_near, moved
 from tests.kernels.moe import hopper_model
 from tests.kernels.moe.permuted import assert_right_and_repeatable, full_size_routing
 from tests.kernels.quant.test_fp8 import assert_product, awkward, stack
+from tests.planner.tracing import trace_step
 
 COUNTS = [0, 3, 0, 200, 64, 0]  # Some tiles have rows for only one consumer.
 USED = sum(COUNTS)
@@ -167,6 +175,25 @@ def test_beside_nccl_programs_that_leave_early_cover_every_tile(load, monkeypatc
     load("wgrad_gluon").grouped_wgrad(*arguments)
     grouped_mm.grouped_wgrad(x, y, OFFSETS, weight, False, tokens, None)
     assert_near(arguments[3], weight)
+
+
+@pytest.mark.parametrize(("with_empty", "order"), [(True, [3, 5, 4, 2, 1, 0]), (False, [3, 1, 4])])
+def test_the_weight_gradient_takes_large_and_small_experts_in_turn(with_empty, order):
+    table, taken = list_experts(OFFSETS.to(DEVICE), with_empty)
+    assert (table[0], taken) == (len(order), 0)
+    assert table[1:].view(-1, 3)[: len(order)].tolist() == [[x, *OFFSETS[x : x + 2].tolist()] for x in order]
+
+
+@pytest.mark.parametrize(("options", "unfused"), [({}, set()), ({"lora_rank": 64}, {"_swiglu_backward"})])
+def test_a_step_on_hopper_takes_swiglu_in_its_gemms(tmp_path, options, unfused, monkeypatch):
+    monkeypatch.setattr("headrace.train.build.this_machine", lambda *_: described_machine(load_hardware("h100"), 1))
+    (tmp_path / "config.json").write_text(json.dumps(SLICE | {"num_hidden_layers": 1}))
+    sizes = {"seq_len": 4096, "global_batch_size": 1}
+    run_config = build_config(Options(model=str(tmp_path / "config.json"), device="cpu", **sizes, **options))
+    launched = set()
+    trace_step(run_config, lambda kernel, *_, **__: launched.add(kernel.fn.__name__))
+    assert "hopper_grouped_mm" in launched
+    assert {name for name in launched if "swiglu" in name} == unfused
 
 
 def test_without_rows_nothing_is_written_or_added(load):

@@ -64,7 +64,7 @@ def _launch(
         *(m_tiles.table, m_tiles.taken),
         *(None if each is None else ragged_blocks(each) for each in (*operands, *outputs)),
         *(dtopk_weights, bias, topk_weights, *(scales or (None, None)), quota),
-        Form(depth, width, rank, *layouts, group_m(n_tiles), in_step, last_depth, epilogue, *activation),
+        Form(depth, width, rank, *layouts, group_m(n_tiles), in_step, last_depth, epilogue, **activation._asdict()),
         **LAUNCH,
     )
 
