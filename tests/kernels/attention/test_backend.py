@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -134,12 +135,30 @@ PACKED = [[333, 1, 129, 100, -37], [600]]
     ],
 )
 def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
-    chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, geometry(rows, "cpu")[1], sizes[3])
+    packing = geometry(rows, "cpu")[1]
+    chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, packing, sizes[3], sizes[0])
     if sizes != MOONLIGHT or arch.is_hopper(torch.device("cuda")):
         assert chosen == backend
     measured = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)
     print(f"errors {chosen} {sizes} window={window}:", *(f"{error:.4f}" for error in measured))
     assert all(error < 1e-2 for error in measured), measured
+
+
+@pytest.mark.parametrize(
+    ("is_hopper", "size", "heads", "length", "backend"),
+    [
+        (True, 128, 16, 4096, "triton"),
+        (True, 64, 64, 2048, "triton"),
+        (True, 64, 16, 1024, "cudnn"),
+        (True, 128, 32, 32768, "cudnn"),
+        (True, 96, 32, 4096, "cudnn"),
+        (False, 128, 32, 4096, "cudnn"),
+    ],
+)
+def test_whole_sequences_leave_cudnn_only_where_it_is_slower(monkeypatch, is_hopper, size, heads, length, backend):
+    monkeypatch.setattr(arch, "is_hopper", lambda _: is_hopper)
+    packing = Packing(length, one_per_row=True)
+    assert choose_backend(torch.device("cuda"), torch.bfloat16, size, None, packing, size, heads) == backend
 
 
 @pytest.mark.gpu
@@ -151,7 +170,8 @@ def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
 def test_memory_grows_linearly_with_the_row(packed, sizes, window, sinks):
     def peak(tokens):
         leaves, dout = operands(tokens, *sizes, sinks, "cuda", torch.bfloat16)
-        layout = geometry([[tokens - 100, 100] if packed else [tokens]], "cuda")
+        forest, packing = geometry([[tokens - 100, 100] if packed else [tokens]], "cuda")
+        layout = forest, replace(packing, longest=8192)  # Both lengths take the same kernels.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         attend(*leaves[:3], *layout, 0.1, window, *leaves[3:])[1](dout, *leaves[:3], sinks)

@@ -167,7 +167,7 @@ def test_each_sibling_adds_the_same_number_of_tiles(window, for_each, by_key):
 
 def test_cudnn_takes_no_forks():
     packing = Packing(600, one_per_row=True, branch_multiple=1)
-    assert choose_backend(torch.device("cuda"), torch.bfloat16, 128, None, packing) == "triton"
+    assert choose_backend(torch.device("cuda"), torch.bfloat16, 128, None, packing, 128, 8) == "triton"
 
 
 ON_A_GPU = {"run": attend, "device": "cuda", "dtype": torch.bfloat16}

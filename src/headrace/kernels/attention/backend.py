@@ -32,22 +32,33 @@ class Packing:
     branch_multiple: int = 0  # Branches start at multiples of it, in depth and in the sequence. With 0 there are none.
 
 
+def _outruns_cudnn(device: torch.device, head_dim: int, heads: int, length: int) -> bool:
+    """Whether Hopper's own kernels are the faster ones on whole sequences, as measured on an H100.
+
+    They spare cuDNN's passes around its backward, but compute the scores twice, which long sequences do not repay.
+    """
+    fills_the_gpu = length * heads >= 65536
+    return head_dim in (64, 128) and fills_the_gpu and length <= 4096 and arch.is_hopper(device)
+
+
 def choose_backend(
     device: torch.device,
     dtype: torch.dtype,
     head_dim: int,
     window: int | None,
     packing: Packing,
-    value_dim: int | None = None,
+    value_dim: int,
+    heads: int,
 ) -> Backend:
-    """The fastest kernel that is right for this case. `value_dim` is the size of v, where it is not that of q."""
-    value_dim = value_dim or head_dim
+    """The fastest kernel that is right for this case. `heads` counts the query heads of one call."""
     if device.type != "cuda" or max(head_dim, value_dim) > 512:
         return "masked"
     # A causal mask alone hides the padding at the end of a sequence from its one document.
     one_document = packing.one_per_row and not packing.branch_multiple
     plain_causal = one_document and (window is None or window >= packing.longest)
-    return "cudnn" if plain_causal and cudnn.supports(device, dtype, head_dim, value_dim) else "triton"
+    if not plain_causal or not cudnn.supports(device, dtype, head_dim, value_dim):
+        return "triton"
+    return "triton" if _outruns_cudnn(device, head_dim, heads, packing.longest) else "cudnn"
 
 
 def attend(
@@ -77,7 +88,7 @@ def attend(
     choice = None if chosen is None else Choice(chosen, span)
     if earlier_queries is not None or choice:
         packing = replace(packing, one_per_row=False)  # cuDNN's mask is causal.
-    backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1])
+    backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1], q.shape[1])
     if backend == "cudnn":
         return cudnn.attend(q, k, v, len(forest.positions), scale, sinks)
     run: Callable[..., tuple[Tensor, Backward]] = varlen_attention if backend == "triton" else masked_attention
@@ -86,7 +97,7 @@ def attend(
 
 def fuses_rope(q: Tensor, v: Tensor, forest: Forest, packing: Packing, window: int | None) -> bool:
     """Whether `attend_with_rope` serves this case. Only Hopper's kernels can."""
-    backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1])
+    backend = choose_backend(q.device, q.dtype, q.shape[-1], window, packing, v.shape[-1], q.shape[1])
     if backend != "triton" or q.dtype != torch.bfloat16 or not arch.is_hopper(q.device):
         return False
     from headrace.kernels.attention.varlen_attention_gluon import Mask, serves_rope  # The CPU has no Triton.

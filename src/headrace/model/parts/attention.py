@@ -469,7 +469,9 @@ class AttentionStage(Stage):
         return super().flops(context) + causal_flops(part.heads * (part.head_dim + part.v_dim), context, part.window)
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing, cp_size: int) -> str:
-        return choose_backend(device, dtype, self.part.head_dim, self.part.window, packing, self.part.v_dim)
+        part = self.part
+        heads = -(-part.heads // (self.groups * cp_size))
+        return choose_backend(device, dtype, part.head_dim, part.window, packing, part.v_dim, heads)
 
 
 def _no_angles(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -320,4 +320,5 @@ class MlaStage(Stage):
         return super().flops(context) + causal_flops(part.heads * (part.head_dim + part.value_dim), context, None)
 
     def attention_backend(self, device: torch.device, dtype: torch.dtype, packing: Packing, cp_size: int) -> str:
-        return choose_backend(device, dtype, self.part.head_dim, None, packing, self.part.value_dim)
+        part = self.part
+        return choose_backend(device, dtype, part.head_dim, None, packing, part.value_dim, -(-part.heads // cp_size))
