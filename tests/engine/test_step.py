@@ -2,11 +2,13 @@
 
 import shutil
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.utils._pytree import tree_leaves
 
 from headrace.model.core import linear
 from headrace.model.parts import router
@@ -175,19 +177,21 @@ def test_the_seed_decides_the_rounding(folders):
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_recompute_frees_a_layers_activations_before_the_loss(folders, monkeypatch, recompute):
-    product, outputs, alive = linear.grouped_mm, [], []
+    outputs, alive = [], []
     run = Run(folders("mixtral"), recompute=recompute, micro_batch_size=4)
     loss = run.config.model.head.loss
 
-    def watched(*arguments):
-        outputs.append(weakref.ref(output := product(*arguments)))
-        return output
+    def watched(product, *arguments):
+        results = product(*arguments)
+        outputs.extend(weakref.ref(x) for x in tree_leaves(results) if x is not None)
+        return results
 
     def count(*arguments):
         alive.append(sum(output() is not None for output in outputs))
         return loss(*arguments)
 
-    monkeypatch.setattr(linear, "grouped_mm", watched)
+    for name in ("grouped_mm", "grouped_mm_swiglu"):
+        monkeypatch.setattr(linear, name, partial(watched, getattr(linear, name)))
     monkeypatch.setattr(run.config.model.head, "loss", count)
     run.step(documents(LENGTHS))
     assert alive == [0 if recompute else 2]

@@ -228,9 +228,8 @@ def grouped_linear_swiglu(
     lora_b = weights[weight.adapter.b.role].mT if weight.adapter else None
     operands = (unquantized(x.values), values if weight.transposed else values.mT, x.offsets, x.tokens)
     bias = weights.get(f"{weight.role}_bias")
-    return *grouped_mm_swiglu(
-        *operands, lora_hidden, lora_b, bias, topk_weights, activation, keeps_gate_up
-    ), lora_hidden
+    act, gate_up = grouped_mm_swiglu(*operands, lora_hidden, lora_b, bias, topk_weights, activation, keeps_gate_up)
+    return act, gate_up, lora_hidden
 
 
 def grouped_linear_swiglu_backward(
