@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -95,6 +96,13 @@ def _widest_copy(compiled):
     return max((int(x, 16) for x in re.findall(r"cp\.async\.c[ag]\S* \[.*\], (0x\w+)", compiled.asm["ptx"])), default=0)
 
 
+def _lone_arrivals(compiled):
+    """The signals that one thread gives for its warp group, where Triton has not synchronised that group first."""
+    pattern = r"bar\.sync|mbarrier\.try_wait|ld\.shared|wgmma\.wait_group|mbarrier\.arrive\.shared.*"
+    events = pairwise(re.findall(pattern, compiled.asm["ptx"]))
+    return [event for before, event in events if event.startswith("mbarrier.arrive") and before != "bar.sync"]
+
+
 def compile_steps(capability, cases):
     target = GPUTarget("cuda", capability, 32)
     kernels = {}
@@ -119,6 +127,7 @@ def compile_steps(capability, cases):
             kernels[compiled.name]["faults"] = faults[compiled.name]
         if compiled.name in _CHECKED_IN_FLIGHT and capability == 90:
             faults[compiled.name] += sass.touched_in_flight(sass.disassemble(compiled.asm["cubin"]))
+            faults[compiled.name] += _lone_arrivals(compiled)
             kernels[compiled.name]["faults"] = faults[compiled.name]
         if compiled.name == "_gemv" and arguments[0].itemsize == 2:
             gemvs.append({"spilled": _spilled_bytes(compiled), "widest copy": _widest_copy(compiled)})

@@ -17,8 +17,6 @@ from headrace.kernels.moe.hopper import support as hopper
 _ROWS = ROWS
 _COLUMNS = tl.constexpr(256)
 _STEP_BYTES = 128  # of a row, in one step of a GEMM
-# One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
-_TILES_BESIDE_NCCL = 12
 
 
 @jit
@@ -77,7 +75,6 @@ def _persistent_grouped_mm(
     DEPTH: tl.constexpr = W.block_shape[2 if TRANSPOSED else 1]
     N_TILES: tl.constexpr = (N + _COLUMNS.value - 1) // _COLUMNS.value
     PADDED_M: tl.constexpr = (M + DEPTH - 1) // DEPTH * DEPTH
-    LORA_IN_LOOP: tl.constexpr = LORA_HIDDEN is not None
     m_tiles = tl.load(M_TILES)
     # Flattened into one loop, a tile's first loads run under the end of the tile before.
     for tile in tl.range(tl.program_id(0), m_tiles * N_TILES, tl.num_programs(0), flatten=True):
@@ -85,9 +82,9 @@ def _persistent_grouped_mm(
         left = n_tile * _COLUMNS
         expert, first, end = read_m_tile(M_TILES, m_tile)
         acc = tl.zeros([_ROWS, _COLUMNS], tl.float32)
-        for step in range(0, PADDED_M + (RANK if LORA_IN_LOOP else 0), DEPTH):
+        for step in range(0, PADDED_M + RANK, DEPTH):
             rows, matrix, start = X, W, step
-            if LORA_IN_LOOP:
+            if RANK > 0:
                 start = tl.where(step < PADDED_M, step, step - PADDED_M)
                 if step >= PADDED_M:
                     matrix = LORA_B
@@ -136,7 +133,7 @@ def grouped_mm_into(
         lora = (_rows_of(lora_hidden), _matrices_of(lora_b, transposed))
         rank = lora_hidden.shape[1]
     wave = arch.multiprocessors(x.device)
-    waves = max(m_tiles.capacity * n_tiles // (wave * _TILES_BESIDE_NCCL), 1) if arch.runs_collectives() else 1
+    waves = max(m_tiles.capacity * n_tiles // (wave * hopper.TILES_BESIDE_NCCL), 1) if arch.runs_collectives() else 1
     _persistent_grouped_mm[(wave * waves,)](
         *(_rows_of(x), _matrices_of(weight, transposed), m_tiles.table),
         create_ragged_descriptor(out, [_ROWS.value, stored]),

@@ -351,7 +351,7 @@ class AttentionStage(Stage):
     def _heads_backward(
         self, weights: Weights, gradients: Gradients, saved: _Saved, dhidden: Tensor, batch: Batch
     ) -> Tensor:
-        """Returns the gradient of the QKV projection's output. It is allocated late, after the kernel's own memory."""
+        """Returns the gradient of the QKV projection's output. It is allocated only once a kernel writes it."""
         dattn = self._out_backward(weights, gradients, saved, dhidden)
         dqkv = cache(lambda: torch.empty_like(saved.qkv))
         inputs = self._split(saved.qkv)

@@ -261,7 +261,7 @@ class FC2(_Projection):
         Unquantised, the activation overwrites its own gradient.
         """
         weight = self.weights["fc2"]
-        if weight.matmul == "fp8" and not weight.frozen:
+        if weight.saves_fp8_input:
             return Operand(fp8=Fp8Tensor.empty(dact, dact.shape, "fp8"))
         return Operand(dact if weight.needs_input else None)
 

@@ -40,6 +40,7 @@ from headrace.kernels.attention.ring_gluon import (
     receive,
     release,
 )
+from headrace.kernels.moe.hopper.support import TILES_BESIDE_NCCL
 
 COLUMNS = gl.constexpr(256)
 DEPTH = gl.constexpr(64)
@@ -48,7 +49,6 @@ CHUNK_BYTES = 128  # of each row of a gradient's chunk, which may be fp32
 CONSUMER_REGISTERS = gl.constexpr(224)
 PRODUCER_REGISTERS = gl.constexpr(56)
 LAUNCH = {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": True}
-_QUOTA_BESIDE_NCCL = 12
 _SLOTS = gl.constexpr(4)
 _PRODUCER_THREADS = gl.constexpr(128)
 _GATHER_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -254,7 +254,7 @@ def programs_and_quota(tiles: int, device: torch.device) -> tuple[int, int]:
     """
     wave = arch.multiprocessors(device)
     if arch.runs_collectives():
-        return min(triton.cdiv(tiles, _QUOTA_BESIDE_NCCL) + wave, tiles), _QUOTA_BESIDE_NCCL
+        return min(triton.cdiv(tiles, TILES_BESIDE_NCCL) + wave, tiles), TILES_BESIDE_NCCL
     return min(wave, tiles), tiles
 
 

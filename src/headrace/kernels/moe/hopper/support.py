@@ -9,6 +9,9 @@ from torch.nn.functional import pad
 
 from headrace.kernels import arch
 
+# One program for each multiprocessor is fastest, but takes twice as long whenever NCCL holds a few of them.
+TILES_BESIDE_NCCL = 12
+
 
 def supports(dtype: torch.dtype, stack: Tensor) -> bool:
     """Whether these kernels support the dtype and the stack of weights or gradients. Rows must be 16-byte aligned."""
