@@ -165,7 +165,7 @@ def test_the_fp8_weight_gradient(load, dtype, accumulate):
 
 def test_beside_nccl_programs_that_leave_early_cover_every_tile(load, monkeypatch):
     monkeypatch.setattr(arch, "runs_collectives", lambda: True)
-    monkeypatch.setattr(load("pipeline_gluon"), "_QUOTA_BESIDE_NCCL", 2)
+    monkeypatch.setattr(load("pipeline_gluon"), "TILES_BESIDE_NCCL", 2)
     x, weight, tokens = random(50, 72), random(E, 72, 264), some_tokens()
     y = grouped_mm.grouped_mm(x, weight, OFFSETS, tokens)
     arguments = on_device(x, weight, OFFSETS, torch.zeros_like(y), tokens, None, None, None, None)
