@@ -21,10 +21,11 @@ class LongRow(NamedTuple):
     options: dict[str, Any]
 
 
+_QWEN3 = WHOLE_MODELS["Qwen/Qwen3-30B-A3B"]
+_DESKTOP = {"lora_rank": 8, "weight_format": "nvfp4", "gpu_memory": "24GiB"}
 ROWS = {
-    "qwen3": LongRow(
-        WHOLE_MODELS["Qwen/Qwen3-30B-A3B"], 131072, {"lora_rank": 8, "weight_format": "nvfp4", "gpu_memory": "24GiB"}
-    ),
+    "qwen3": LongRow(_QWEN3, 131072, _DESKTOP),
+    "qwen3-6": LongRow(_QWEN3 | {"num_hidden_layers": 6}, 131072, _DESKTOP),
     "gpt-oss": LongRow(WHOLE_MODELS["openai/gpt-oss-20b"] | {"num_hidden_layers": 2}, 524288, {"lora_rank": 16}),
 }
 
