@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from benchmarks.rows import load_rows
 from headrace.config import Options
@@ -34,6 +35,8 @@ def real_tokens(options: Options, warmup: int) -> float:
 
 
 def measure(title: str, module: list[str], options: Options, warmup: int) -> Measured:
+    if not torch.cuda.is_available():
+        sys.exit("The benchmarks need a CUDA GPU.")
     folder = Path(options.output_dir)
     folder.with_suffix(".yaml").write_text(options.to_yaml())
     with tempfile.TemporaryFile("w+") as samples, subprocess.Popen(_MEMORY_IN_USE, stdout=samples) as sampler:
