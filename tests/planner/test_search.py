@@ -179,6 +179,17 @@ def test_where_the_batch_is_too_large_the_next_that_fits_is_named():
     assert nearest_settings(make_request(16, 16, global_batch_size=256, lora_rank=8))[-2] == "--global-batch-size 128"
 
 
+def test_a_small_step_is_charged_the_four_bits_that_its_gemms_read():
+    def fc1_traffic(weight_format):
+        strategy = search(whole_model("Qwen/Qwen3-30B-A3B", weight_format=weight_format, global_batch_size=1))
+        stages = zip(strategy.model_graph.stages, strategy.costs.stages, strict=True)
+        return next(cost.forward.traffic for stage, cost in stages if stage.name == "fc1 0")
+
+    elements = 128 * 1536 * 2048
+    scales = 1.5 * 2 / 16  # They are written in bf16 and read again.
+    assert (fc1_traffic("plain") - fc1_traffic("nvfp4")) / elements == pytest.approx(2 - 4.5 / 8 - scales, abs=0.01)
+
+
 def test_evaluation_adds_nothing_to_the_memory_of_a_long_row():
     long_row = {"seq_len": 131072, "global_batch_size": 1, "lora_rank": 8, "gpu_memory": "24GiB"}
     alone, evaluated = choose(80, **long_row), choose(80, **long_row, eval_split=0.02)

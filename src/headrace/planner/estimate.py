@@ -77,6 +77,13 @@ def _operand_bytes(weight: WeightNode, sizes: Sizes) -> int:
     return sizes.hidden + sizes.slots * width * sizes.element
 
 
+def _bytes_read(weight: WeightNode, matmul: str, value_size: int) -> float:
+    """The bytes that a GEMM reads of each element. In bf16, it may read 4-bit experts as they are stored."""
+    if not (weight.quant and weight.quant.direct):
+        return value_size
+    return weight.quant.element_bytes if matmul == "bf16" else 1
+
+
 def _first_alike(model: Model) -> list[int]:
     """For each block, the first that has the same parts and the same kinds of weights, and so the same cost."""
     firsts: dict[Hashable, int] = {}
@@ -136,7 +143,7 @@ def estimate_costs(request: PlanRequest, model: Model, model_graph: ModelGraph, 
             # one use. The embedding's is only cleared.
             share = mesh.share(weight, 0)
             started = 1 if share.shards > 1 else mesh.dp_size / passes
-            read += math.prod(share.shape) * (1 if weight.quant and weight.quant.direct else value) * sweeps
+            read += math.prod(share.shape) * _bytes_read(weight, options.matmul, value) * sweeps
             if not weight.frozen:
                 written += math.prod(share.shape) * gradient * (2 * sweeps - started if sweeps else started)
         backward_reads = 2 if stage is model_graph.stages[-1] else 1  # The head's backward includes its forward.
