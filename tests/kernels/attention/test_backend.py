@@ -111,6 +111,7 @@ QWEN3 = (32, 4, 128, 128)
 GPT_OSS = (64, 8, 64, 64)
 MOONLIGHT = (16, 16, 192, 128)
 WHOLE = [[600], [600]]
+SHORT = [[250], [250]]
 PACKED = [[333, 1, 129, 100, -37], [600]]
 
 
@@ -118,7 +119,8 @@ PACKED = [[333, 1, 129, 100, -37], [600]]
 @pytest.mark.parametrize(
     ("backend", "rows", "sizes", "window", "sinks"),
     [
-        ("cudnn", WHOLE, GPT_OSS, None, True),
+        ("cudnn", SHORT, GPT_OSS, None, True),
+        ("triton", WHOLE, GPT_OSS, None, True),
         ("triton", WHOLE, GPT_OSS, 128, True),
         ("triton", PACKED, GPT_OSS, None, True),
         ("triton", PACKED, GPT_OSS, 128, True),
@@ -127,7 +129,8 @@ PACKED = [[333, 1, 129, 100, -37], [600]]
         ("triton", PACKED, (16, 8, 256, 256), 100, False),
         ("triton", PACKED, (8, 1, 512, 512), None, False),
         ("triton", PACKED, (4, 2, 96, 96), None, False),
-        ("cudnn", WHOLE, QWEN3, None, False),
+        ("cudnn", SHORT, QWEN3, None, False),
+        ("triton", WHOLE, QWEN3, None, False),
         ("triton", PACKED, QWEN3, None, False),
         ("triton", [[2500, 1596], [-4096], [50] * 81 + [46]], (8, 2, 128, 128), None, False),
         ("cudnn", WHOLE, MOONLIGHT, None, False),
@@ -137,7 +140,7 @@ PACKED = [[333, 1, 129, 100, -37], [600]]
 def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
     packing = geometry(rows, "cpu")[1]
     chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, packing, sizes[3], sizes[0])
-    if sizes != MOONLIGHT or arch.is_hopper(torch.device("cuda")):
+    if (rows != WHOLE and sizes != MOONLIGHT) or arch.is_hopper(torch.device("cuda")):
         assert chosen == backend
     measured = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)
     print(f"errors {chosen} {sizes} window={window}:", *(f"{error:.4f}" for error in measured))
@@ -149,7 +152,8 @@ def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
     [
         (True, 128, 16, 4096, "triton"),
         (True, 64, 64, 2048, "triton"),
-        (True, 64, 16, 1024, "cudnn"),
+        (True, 64, 16, 1024, "triton"),
+        (True, 64, 16, 512, "cudnn"),
         (True, 128, 32, 32768, "cudnn"),
         (True, 96, 32, 4096, "cudnn"),
         (False, 128, 32, 4096, "cudnn"),

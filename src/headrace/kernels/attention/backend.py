@@ -33,11 +33,12 @@ class Packing:
 
 
 def _outruns_cudnn(device: torch.device, head_dim: int, heads: int, length: int) -> bool:
-    """Whether Hopper's own kernels are the faster ones on whole sequences, as measured on an H100.
+    """Whether our kernels are the faster ones on whole sequences on Hopper, as measured on an H100.
 
-    They spare cuDNN's passes around its backward, but compute the scores twice, which long sequences do not repay.
+    They spare cuDNN's passes and memsets, which weigh most on short sequences.
+    But they compute the scores twice, which long sequences do not repay.
     """
-    fills_the_gpu = length * heads >= 65536
+    fills_the_gpu = length * heads >= 16384
     return head_dim in (64, 128) and fills_the_gpu and length <= 4096 and arch.is_hopper(device)
 
 
