@@ -98,7 +98,7 @@ class _Builder:
         chain = region.buffer.chain
         group = groups_of(arrival.weight)[0] if name in self.sharded else None
         waits = [after]
-        lands = arrival.weight.dequantizes and (name in self.sharded or name in self.placement.values)
+        lands = self.placement.lands(arrival.weight, self.mesh)
         if lands and not group:  # The copy needs no slot, so it can run beside all the resident layers before it.
             waits.append(self.add("land", f"land {chain}", [self.landed.get(chain, BEGIN)], weight=name).id)
         self.in_flight[name] = self.add("gather", f"gather {chain}", waits, group=group, weight=name, region=region)

@@ -43,6 +43,10 @@ class Placement:
         dequantizes = weight.dequantizes and weight.name not in self.dequantized
         return dequantizes or copied or mesh.share(weight, 0).shards > 1
 
+    def lands(self, weight: WeightNode, mesh: Mesh) -> bool:
+        """Whether a gather brings the weight's quantised form from elsewhere. It needs room until it is dequantised."""
+        return weight.dequantizes and (weight.name in self.values or mesh.share(weight, 0).shards > 1)
+
     def sums_in_buffer(self, weight: WeightNode) -> bool:
         """Whether the weight's gradient is summed in a chain's buffer, as the GPU has no lasting room for it."""
         return weight.name in self.gradients or (self.early and weight.chain is not None and not weight.frozen)

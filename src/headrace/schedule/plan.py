@@ -219,9 +219,7 @@ class Plan:
         return self.model_graph.weights[op.weight_name]
 
     def lands(self, gather: Op) -> bool:
-        """Whether the gather brings a quantised form from elsewhere, which needs room until it is dequantised."""
-        travels = gather.group is not None or gather.weight in self.placement.values
-        return travels and self.weight_of(gather).dequantizes
+        return self.placement.lands(self.weight_of(gather), self.mesh)
 
     def describe(self, op: Op) -> str:
         if op.use is not None:
