@@ -12,7 +12,7 @@ from tests.oracle import TOWER, Oracle
 RANK = 3
 ALPHA = 5.0
 ALL_TARGETS = ("attention", "experts", "mlp", "head")
-# Before 0.22, PEFT takes the MLPs of an MoE family for its experts.
+# Before 0.22, PEFT takes the MLPs of an MoE family, and AFMoE's attention gate, for its experts.
 _PEFT_ADAPTS_MLPS = Version(version("peft")) >= Version("0.22")
 LAYER_TARGETS = ALL_TARGETS[:3] if _PEFT_ADAPTS_MLPS else ()
 needs_mlp_adapters = pytest.mark.skipif(not _PEFT_ADAPTS_MLPS, reason="needs PEFT 0.22")
@@ -148,6 +148,8 @@ class PeftOracle(Oracle):
             target_parameters=[name for name in stacks if wanted(name, [_stack_role(name)])],
             trainable_token_indices={name: list(map(int, tokens)) for name in tables} or None,
         )
+        if not _PEFT_ADAPTS_MLPS and any(name.endswith("self_attn.gate_proj") for name in config.target_modules):
+            pytest.skip("needs PEFT 0.22")
         self.peft = get_peft_model(self.model, config)
         if tensors:
             assert not self.peft.load_state_dict(as_in_peft(tensors, self.peft), strict=False).unexpected_keys
