@@ -169,6 +169,14 @@ def test_a_nodes_host_memory_is_that_of_its_ranks_and_can_be_stated(plan):
     assert held and "State yours with --host-memory" in plan(*offloading)
 
 
+def test_the_weights_that_stay_dequantised_are_counted(plan, config):
+    config.write_text(json.dumps(CONFIG | {"hidden_size": 64, "intermediate_size": 64}))
+    lora = ("--json", "--lora-rank", 2, "--hardware", "h100", "--seq-len", 2048)
+    assert plan(*lora)["choice"]["dequantized_bytes"] == 0
+    experts = CONFIG["num_hidden_layers"] * 4 * 3 * 64 * 64
+    assert plan(*lora, "--weight-format", "nvfp4")["choice"]["dequantized_bytes"] == 2 * experts
+
+
 def test_the_timeline_ends_with_the_step(plan, tmp_path):
     step = plan("--json", *ONE_ROW_EACH, "--timeline", tmp_path / "trace.json")["simulated"]["step_s"]
     last = json.loads((tmp_path / "trace.json").read_text())["traceEvents"][-1]

@@ -57,15 +57,20 @@ def describe_batch(strategy: Strategy) -> str:
     return ", ".join(facts)
 
 
+def dequantized_bytes(strategy: Strategy) -> int:
+    """The GPU memory of the quantised weights that a rank keeps dequantised."""
+    weights = strategy.model_graph.weights
+    elements = sum(strategy.mesh.share(weights[name], 0).size for name in strategy.placement.dequantized)
+    return elements * strategy.costs.value_size
+
+
 def describe_offload(strategy: Strategy) -> str:
     names = {"optimizer": "optimizer state", "block_inputs": "block inputs"}
     held = [f"{format_size(size)} of {names.get(part, part)}" for part, size in host_bytes(strategy).items() if size]
     residence = f"in host memory {', '.join(held)}" if held else "all resident"
     if not strategy.placement.dequantized:
         return residence
-    weights = strategy.model_graph.weights
-    elements = sum(strategy.mesh.share(weights[name], 0).size for name in strategy.placement.dequantized)
-    return f"{format_size(elements * strategy.costs.value_size)} of weights dequantised into spare memory; {residence}"
+    return f"{format_size(dequantized_bytes(strategy))} of weights dequantised into spare memory; {residence}"
 
 
 def smallest_strategy(request: PlanRequest) -> Strategy:

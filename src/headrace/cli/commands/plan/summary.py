@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from headrace.cli.commands.plan.forecast import Forecast
 from headrace.cli.commands.plan.speedups import Speedup
-from headrace.planner.advice import host_bytes
+from headrace.planner.advice import dequantized_bytes, host_bytes
 from headrace.planner.hardware import Link
 from headrace.planner.memory import buffer_bytes
 from headrace.schedule.model_graph import Chain
@@ -82,6 +82,7 @@ def summarize(forecast: Forecast, speedups: Sequence[Speedup]) -> dict[str, Any]
             "recomputed_layers": strategy.recomputed_layers,
             "slices": strategy.model_graph.slices,
             "by_block": strategy.by_block,
+            "dequantized_bytes": dequantized_bytes(strategy),
         },
         "memory_bytes": {**memory, "available": int(room.available)},
         "host_memory_bytes": {**host_bytes(strategy), "available": int(room.host)},
