@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from headrace.kernels.moe import routing
+from headrace.kernels.moe.combine import combine
 from tests.kernels.compare import assert_agree, assert_near, both
 
 
@@ -83,9 +84,7 @@ def test_routing(dtype, experts, top_k, normalize):
     expected = assert_routing_agrees(dtype, tied_logits(experts), routing.RoutingConfig(top_k, normalize, 0.5))
     x = torch.randn(63 * top_k, 1100 if experts == 5 else 24, dtype=dtype)
     x[39 * top_k :] = torch.nan
-    assert_agree(
-        routing.combine, x, expected.permuted_index, torch.randn(63, x.shape[1], dtype=dtype) if normalize else None
-    )
+    assert_agree(combine, x, expected.permuted_index, torch.randn(63, x.shape[1], dtype=dtype) if normalize else None)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Dropless top-k routing, and the sum that undoes its permutation.
+"""Dropless top-k routing.
 
 Each token that is no padding gets K permuted rows. They are sorted by expert, then by token.
 """
@@ -141,12 +141,3 @@ def route_backward(
         (dtopk_weights[routing.permuted_index], dprob_sums.repeat_interleave(len(logits) // len(dprob_sums), dim=0))
     )
     return dlogits.where(routing.permuted_index[:, :1] >= 0, 0).to(dtype)
-
-
-@kernel
-def combine(x: Tensor, permuted_index: Tensor, base: Tensor | None = None) -> Tensor:
-    """Unpermutes: sums each token's rows of x [A, H] onto base [T, H]. It gathers, so the order of the sum is fixed."""
-    total = x.new_zeros(len(permuted_index), x.shape[1], dtype=torch.float32) if base is None else base.float()
-    for column in permuted_index.unbind(1):
-        total = total + x[column].where(column[:, None] >= 0, 0)
-    return total.to(x.dtype)

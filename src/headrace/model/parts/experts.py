@@ -16,9 +16,9 @@ from torch import Tensor
 from headrace.base.cost import StageCost, Work
 from headrace.base.matrices import Band
 from headrace.kernels.basic.swiglu import Activation, swiglu_backward, swiglu_into
+from headrace.kernels.moe.combine import combine
 from headrace.kernels.moe.grouped_bias import add_topk_weight_grad
 from headrace.kernels.moe.lora_backward import MAX_ONE_PASS_RANK
-from headrace.kernels.moe.routing import combine
 from headrace.kernels.moe.swiglu_lora import LoraInput, partials_bytes, swiglu_lora_backward
 from headrace.kernels.quant.fp8 import Fp8Tensor, Operand
 from headrace.model.core.batch import Batch, LossSums

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from headrace.kernels.moe.routing import combine
+from headrace.kernels.moe.combine import combine
 from headrace.runtime.distributed.symmetric_memory import SymmetricBuffer
 from headrace.runtime.moe.token_dispatcher import Dispatched, TokenDispatcher, sort_by_key
 
