@@ -6,7 +6,7 @@ Trained FP8 projections save their inputs, which take half the bytes.
 
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +23,7 @@ from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.cache.decode_rope import rope_and_write
 from headrace.kernels.cache.paged_attention import attend_splits, merge_splits, splits_bytes
 from headrace.kernels.quant.fp8 import Operand
+from headrace.model.core.attention_costs import causal_flops, mean_keys_per_query, with_context_parallel
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheAccess, CacheShape, windowed
 from headrace.model.core.cached_ops import attend_cached
@@ -36,41 +37,6 @@ from headrace.model.core.sequence_ops import attend, fuses_rope
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, continuing
 from headrace.model.core.weight import Weight, bias, matrix, norm_weight
 from headrace.model.parts.norm import mixer_input, mixer_input_backward, norm_backward
-
-
-def mean_keys_per_query(context: float, window: int | None) -> float:
-    """The keys that a causal query sees, on average over a document of `context` tokens."""
-    visible = min(window or context, context)
-    return visible - visible * (visible - 1) / (2 * context)
-
-
-def causal_flops(width: int, context: float, window: int | None) -> float:
-    """The attention FLOPs of training one token. `width` is that of all heads' keys and values together."""
-    visible = min(window or context, context)
-    return 3 * width * visible * (2 - visible / context)
-
-
-def with_context_parallel(
-    cost: StageCost, sizes: Sizes, heads: int, kv_heads: int, key_dim: int, value_dim: int
-) -> StageCost:
-    """Adds the cost of context parallelism: q, k, v and their gradients are held twice, and the output saved twice."""
-    if sizes.cp_size == 1:
-        return cost
-    local = sizes.local_heads(heads)
-    local_kv = sizes.local_kv_heads(heads, kv_heads)
-    operands = (local * key_dim, local_kv * key_dim, local_kv * value_dim)
-    result = local * value_dim
-    held = sizes.of(sum(operands))
-    forward = cost.forward + sizes.all_to_all_cost(*operands, result) + Work(transient=held)
-    backward = cost.backward + sizes.all_to_all_cost(result, *operands, *operands) + Work(transient=held)
-    second_copy = sizes.of(result)
-    return replace(
-        cost,
-        forward=forward,
-        backward=backward,
-        saved=cost.saved + second_copy,
-        attention_output=cost.attention_output + second_copy,
-    )
 
 
 @dataclass(frozen=True, kw_only=True)

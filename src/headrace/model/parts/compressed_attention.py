@@ -27,6 +27,7 @@ from headrace.kernels.basic.norm import RMSNorm
 from headrace.kernels.cache.entries import latest_entries, write_entries
 from headrace.kernels.cache.indexer import cached_indexer_topk, indexer_bytes
 from headrace.kernels.cache.paged_attention import attend_splits, merge_splits, splits_bytes
+from headrace.model.core.attention_costs import causal_flops
 from headrace.model.core.autograd_stage import AutogradStage, Call
 from headrace.model.core.cache import CacheAccess, CacheShape, windowed
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
@@ -34,7 +35,6 @@ from headrace.model.core.part import Part, Site
 from headrace.model.core.rope import Rope
 from headrace.model.core.stage import Stage
 from headrace.model.core.weight import Weight, matrix, norm_weight
-from headrace.model.parts.attention import causal_flops
 from headrace.model.parts.indexer import Indexer
 
 _Angles = tuple[Tensor, Tensor]

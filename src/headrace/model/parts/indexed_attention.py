@@ -16,12 +16,13 @@ from headrace.kernels.attention.sparse_attention import sparse_attention
 from headrace.kernels.attention.varlen_attention import AttentionGradients, Backward, Choice
 from headrace.kernels.cache.entries import write_entries
 from headrace.kernels.cache.paged_attention import attend_splits, merge_splits
+from headrace.model.core.attention_costs import causal_flops
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.costs import FP32, Sizes
 from headrace.model.core.part import Site
 from headrace.model.core.sequence_ops import attend
 from headrace.model.core.stage import Flow, Stage, StageBase, Tape, Weights, without
-from headrace.model.parts.attention import Attention, AttentionStage, causal_flops
+from headrace.model.parts.attention import Attention, AttentionStage
 from headrace.model.parts.group_indexer import CHOSEN, GroupIndexer
 from headrace.model.parts.indexer import sparse_attention_cost
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from headrace.base.cost import Work
 from headrace.kernels.attention.indexer import SCORES_AT_ONCE, index_dtype
 from headrace.kernels.attention.sparse_attention import QUERY_CHUNK
+from headrace.model.core.attention_costs import mean_keys_per_query
 from headrace.model.core.costs import FP32, Sizes
-from headrace.model.parts.attention import mean_keys_per_query
 
 _SELECTION_PASSES = 14  # over the scores, of which the radix selection usually takes about twelve
 _SORT_BYTES = 32  # for each index: the sort's double buffers of keys and int64 places

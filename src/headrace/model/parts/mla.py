@@ -23,6 +23,7 @@ from headrace.kernels.basic.norm import rms_norm
 from headrace.kernels.cache.entries import write_entries
 from headrace.kernels.cache.paged_attention import attend_splits, merge_splits, splits_bytes
 from headrace.model.core.absorbed import AbsorbedProjection
+from headrace.model.core.attention_costs import causal_flops, mean_keys_per_query, with_context_parallel
 from headrace.model.core.batch import Batch, LossSums
 from headrace.model.core.cache import CacheAccess, CacheShape
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
@@ -33,7 +34,6 @@ from headrace.model.core.rope import Rope
 from headrace.model.core.sequence_ops import attend
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights
 from headrace.model.core.weight import Weight, bias, matrix, norm_weight
-from headrace.model.parts.attention import causal_flops, mean_keys_per_query, with_context_parallel
 from headrace.model.parts.norm import norm_backward
 
 CHOSEN = "chosen keys"  # The flow's entry for an indexer's choice. Without it, a query sees all its keys.

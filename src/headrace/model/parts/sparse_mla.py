@@ -23,6 +23,7 @@ from headrace.kernels.attention.rope import norm_rope
 from headrace.kernels.cache.entries import write_entries
 from headrace.kernels.cache.indexer import cached_indexer_topk, indexer_bytes
 from headrace.model.core.absorbed import AbsorbedProjection
+from headrace.model.core.attention_costs import causal_flops
 from headrace.model.core.batch import Batch
 from headrace.model.core.cache import CacheShape
 from headrace.model.core.costs import FP32, Sizes, matmul_cost
@@ -31,7 +32,6 @@ from headrace.model.core.part import Site, require
 from headrace.model.core.sparse_ops import attend_gathered, choose_keys
 from headrace.model.core.stage import Flow, Gradients, Stage, Tape, Weights, training_flops
 from headrace.model.core.weight import Weight, bias, matrix, norm_weight
-from headrace.model.parts.attention import causal_flops
 from headrace.model.parts.indexer import Indexer, sparse_attention_cost
 from headrace.model.parts.mla import CHOSEN, Attended, MlaInputs, MlaStage, MultiLatentAttention
 
