@@ -140,7 +140,8 @@ PACKED = [[333, 1, 129, 100, -37], [600]]
 def test_fused_attention(backend, rows, sizes, window, sinks, tiles):
     packing = geometry(rows, "cpu")[1]
     chosen = choose_backend(torch.device("cuda"), torch.bfloat16, sizes[2], window, packing, sizes[3], sizes[0])
-    if (rows != WHOLE and sizes != MOONLIGHT) or arch.is_hopper(torch.device("cuda")):
+    depends_on_the_gpu = rows == WHOLE and window is None
+    if not depends_on_the_gpu or arch.is_hopper(torch.device("cuda")):
         assert chosen == backend
     measured = errors(rows, sizes, window, sinks, "cuda", torch.bfloat16)
     print(f"errors {chosen} {sizes} window={window}:", *(f"{error:.4f}" for error in measured))
